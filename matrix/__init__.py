@@ -1,0 +1,1 @@
+"""MATRIX: a many-task executor for HPC with no central server."""

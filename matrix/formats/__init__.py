@@ -1,0 +1,1 @@
+"""Readers of what users type and save: task lists, ranges, durations."""

@@ -1,0 +1,1 @@
+"""Jobs, tasks and messages as plain typed data."""

@@ -1,0 +1,33 @@
+"""How an attempt ended."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Reason = Literal["exit", "signal", "timeout", "memory", "launch", "node-lost", "unplaceable"]
+
+INLINE_BYTES = 16 * 1024
+"""Output up to this size travels with the result; more goes to a blob."""
+
+
+class Blob(Struct, frozen=True, array_like=True):
+    """Output kept in a file of its job's output directory."""
+
+    name: str
+    size: int
+    """What the task wrote. The file is shorter if the disk filled or lost it."""
+
+
+Output = bytes | Blob
+
+
+class Outcome(Struct, frozen=True, array_like=True, gc=False):
+    reason: Reason | None
+    """None for a success."""
+    exit_code: int | None
+    """As a shell reports it: 128 + N after signal N, 127 for a missing program."""
+    started: float
+    ended: float
+    max_rss_bytes: int | None = None
+    stdout: Output = b""
+    stderr: Output = b""

@@ -1,0 +1,53 @@
+"""Packing tasks into chunks."""
+
+from collections.abc import Iterable, Iterator
+
+from matrix.model.errors import InputError
+from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, MAX_TASKS, Chunk
+
+
+def check_task_count(count: int) -> None:
+    if count > MAX_TASKS:
+        raise InputError(
+            f"a job holds at most {MAX_TASKS:,} tasks, and this one has {count:,} or more.\n"
+            "Split it into several jobs, or give each task more to do."
+        )
+
+
+def chunk_rows(rows: Iterable[list[bytes]]) -> Iterator[Chunk]:
+    """Numbers the rows from 1."""
+    remaining = iter(rows)
+    start = 1
+    while batch := _next_batch(remaining):
+        stop = start + len(batch)
+        check_task_count(stop - 1)
+        yield Chunk([(start, stop, 1)], batch)
+        start = stop
+
+
+def _next_batch(rows: Iterator[list[bytes]]) -> list[list[bytes]]:
+    batch = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        for value in row:
+            size += len(value)
+        if size >= CHUNK_BYTES or len(batch) == CHUNK_TASKS:
+            break
+    return batch
+
+
+def chunk_indexes(spans: Iterable[range]) -> Iterator[Chunk]:
+    """Packs ascending spans without expanding them."""
+    packed: list[tuple[int, int, int]] = []
+    room = CHUNK_TASKS
+    for span in spans:
+        while span:
+            taken, span = span[:room], span[room:]
+            packed.append((taken.start, taken[-1] + 1, taken.step))
+            room -= len(taken)
+            if not room:
+                yield Chunk(packed)
+                packed, room = [], CHUNK_TASKS
+    if packed:
+        yield Chunk(packed)

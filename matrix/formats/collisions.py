@@ -1,0 +1,83 @@
+"""Refusing output patterns that give two tasks one file."""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain
+
+from matrix.model.errors import InputError
+from matrix.model.job import Chunk, Destination
+from matrix.model.pattern import INDEX, Pattern
+
+_DEVNULL = os.fsencode(os.devnull)
+
+
+def distinct_outputs(
+    chunks: Iterable[Chunk], *outputs: Destination | None, directory: bytes | None = None
+) -> Iterator[Chunk]:
+    """Passes the chunks through, and raises InputError at the first task to reuse another's file.
+
+    Relative names start in `directory`, by default the current one. Links are not followed.
+    One task may send both of its streams to one file.
+    """
+    patterns = list({output for output in outputs if isinstance(output, Pattern)})
+    remaining = iter(chunks)
+    first = next(remaining, None)
+    if first is None:
+        return
+    base = os.path.join(directory or os.getcwdb(), b"")
+    if _differ_by_index(patterns, base, is_array=first.rows is None):
+        yield from chain([first], remaining)
+        return
+    # A database with no name spills to a temporary file, so memory stays flat.
+    try:
+        with closing(sqlite3.connect("", check_same_thread=False)) as seen:
+            seen.execute("CREATE TABLE files (path BLOB PRIMARY KEY, task INTEGER) WITHOUT ROWID")
+            for chunk in chain([first], remaining):
+                _claim(seen, _files(chunk, patterns, base))
+                yield chunk
+    except sqlite3.OperationalError as error:
+        raise InputError(
+            f"cannot check that each task has its own output file: {error}.\n"
+            "Point TMPDIR at a disk with room, or name the files by {#} alone."
+        ) from None
+
+
+def _differ_by_index(patterns: list[Pattern], base: bytes, *, is_array: bool) -> bool:
+    """Whether the names are sure to be distinct, without trying every task."""
+    shapes = set()
+    for pattern in patterns:
+        if not is_array and any(slot.column != INDEX for slot in pattern.slots()):
+            return False
+        one, two = (_resolve(pattern.fill(index, [b"%d" % index]), base) for index in (1, 2))
+        if one == two != _DEVNULL:
+            return False
+        # Names that differ in more than their digits cannot meet.
+        shapes.add(one.translate(None, b"0123456789"))
+    return len(shapes) == len(patterns)
+
+
+def _files(chunk: Chunk, patterns: list[Pattern], base: bytes) -> list[tuple[bytes, int]]:
+    claims = dict.fromkeys(
+        (_resolve(pattern.fill(index, values), base), index)
+        for index, values in chunk.tasks()
+        for pattern in patterns
+    )
+    return [claim for claim in claims if claim[0] != _DEVNULL]
+
+
+def _resolve(name: bytes, base: bytes) -> bytes:
+    return os.path.normpath(name if name.startswith(b"/") else base + name)
+
+
+def _claim(seen: sqlite3.Connection, files: list[tuple[bytes, int]]) -> None:
+    if seen.executemany("INSERT OR IGNORE INTO files VALUES (?, ?)", files).rowcount == len(files):
+        return
+    for path, index in files:
+        (owner,) = seen.execute("SELECT task FROM files WHERE path = ?", (path,)).fetchone()
+        if owner != index:
+            raise InputError(
+                f"tasks {owner} and {index} would both write to {os.fsdecode(path)}.\n"
+                "Add {#}, the task's index, to the pattern of --stdout or --stderr."
+            )

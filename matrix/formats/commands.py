@@ -1,0 +1,160 @@
+"""Compiling the words that a user typed into a Command."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from matrix.formats.bash import HOLE, Context, Hole, find_holes
+from matrix.formats.lines import ends_in_escape
+from matrix.formats.placeholders import Columns, compile_pattern, joined, slots_of, spaced
+from matrix.model.command import Command
+from matrix.model.errors import InputError
+from matrix.model.pattern import Pattern, Quoting, Slot
+from matrix.model.quoting import quote
+
+_OPERATOR = re.compile(rb"\|[|&]?|&&?|;|[0-9&]?>>?|<|<<<|[0-9]?>&[0-9]")
+_FIND_ACTIONS = frozenset([b"-exec", b"-execdir", b"-ok", b"-okdir"])
+_ASSIGNMENT = re.compile(rb"[A-Za-z_]\w*=")
+
+# The "?" makes a shell that lacks the variable, such as one handed a function's text, fail
+# instead of going on with an empty value.
+_REFERENCES: dict[Context, bytes] = {
+    "bare": b'"${%b?}"',
+    "single": b"'\"${%b?}\"'",
+    "ansi": b"'\"${%b?}\"$'",
+    "double": b"${%b?}",
+    "document": b"${%b?}",
+    "expansion": b"${%b?}",
+}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    command: Command
+    integers: tuple[Slot, ...] = ()
+    """Bash evaluates these, so the command is safe only for tasks in which they are integers."""
+
+
+def values_as_commands(columns: Columns, *, pipefail: bool) -> Compiled:
+    return Compiled(Command(script=Pattern(tuple(spaced(_every(columns)))), pipefail=pipefail))
+
+
+def compile_command(
+    words: Sequence[bytes],
+    columns: Columns,
+    *,
+    append: bool,
+    pipefail: bool,
+    environment: Mapping[bytes, bytes],
+) -> Compiled:
+    """With `append`, a command that has no placeholder gets the values as its last arguments."""
+    if not words[0].strip():
+        raise InputError("the command is empty. Is it a variable that is not set?")
+    patterns = [compile_pattern(word, columns) for word in words]
+    extra = _every(columns) if append and not any(p.slots() for p in patterns) else []
+    if len(words) == 1:
+        return _script(_appended(patterns[0], extra) if extra else patterns[0], pipefail)
+
+    _refuse_shell_syntax(words)
+    arguments: list[Pattern] = []
+    for word, pattern in zip(words, patterns, strict=True):
+        slots = slots_of(word, columns)
+        arguments += [Pattern((slot,)) for slot in slots] if slots else [pattern]
+    arguments += [Pattern((slot,)) for slot in extra]
+    if _is_exported_function(words[0], environment):
+        return _script(joined(_call(arguments)), pipefail)
+    return Compiled(Command(tuple(p if p.slots() else p.fill(0, ()) for p in arguments)))
+
+
+def _every(columns: Columns) -> list[Slot]:
+    return [Slot(column) for column in range(1, columns.count + 1)]
+
+
+def _refuse_shell_syntax(words: Sequence[bytes]) -> None:
+    syntax = [word for word in words if _OPERATOR.fullmatch(word)]
+    if not _FIND_ACTIONS.isdisjoint(words):
+        syntax = [word for word in syntax if word != b";"]
+    if _ASSIGNMENT.match(words[0]):
+        syntax.append(words[0])
+    if syntax:
+        raise InputError(
+            f"a command of several words runs with no shell, so {os.fsdecode(syntax[0])!r} would "
+            "be an ordinary word.\nTo use the shell, quote the whole command, as in "
+            "'sort {} | uniq > {.}.out'."
+        )
+
+
+def _is_exported_function(name: bytes, environment: Mapping[bytes, bytes]) -> bool:
+    # Red Hat's builds of bash 4 use the second spelling.
+    return any(b"BASH_FUNC_" + name + suffix in environment for suffix in (b"%%", b"()"))
+
+
+def _call(arguments: list[Pattern]) -> Iterator[bytes | Slot]:
+    """A script in which each argument is one word."""
+    for position, argument in enumerate(arguments):
+        yield b" " if position else b""
+        for piece in argument.pieces or (b"",):
+            yield quote(piece) if isinstance(piece, bytes) else piece
+
+
+def _appended(script: Pattern, slots: list[Slot]) -> Pattern:
+    text = script.fill(0, ()).rstrip(b"\n")
+    find_holes(text)  # The script's own mistakes get their own message.
+    refusal = InputError(
+        "the values cannot be appended, because the command does not end in a list of arguments.\n"
+        "Write {} where they belong."
+    )
+    try:
+        (hole,) = find_holes(text + b" " + HOLE)
+    except InputError:
+        raise refusal from None
+    if hole.context != "bare" or hole.starts_command or ends_in_escape(text):
+        raise refusal
+    return Pattern((text + b" ", *spaced(slots)))
+
+
+def _script(template: Pattern, pipefail: bool) -> Compiled:
+    slots = template.slots()
+    if not slots:
+        return Compiled(Command(script=template, pipefail=pipefail))
+    holes = find_holes(b"".join(p if isinstance(p, bytes) else HOLE for p in template.pieces))
+    integers = [slot for slot, hole in zip(slots, holes, strict=True) if hole.arithmetic]
+    readable = not any(hole.opaque or hole.context == "ansi" for hole in holes)
+    command = Command(
+        script=joined(_with_variables(template, holes)),
+        shown=joined(_with_values(template, holes)) if readable else None,
+        pipefail=pipefail,
+    )
+    return Compiled(command, tuple(dict.fromkeys(integers)))
+
+
+def _with_variables(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Slot]:
+    """Assigns each value to a variable, and then runs the template with references to those."""
+    names = {slot: b"_matrix_%d" % n for n, slot in enumerate(dict.fromkeys(template.slots()), 1)}
+    for slot, name in names.items():
+        yield from (name + b"=", Slot(slot.column, slot.part, "word"), b"; ")
+    remaining = iter(holes)
+    for piece in template.pieces:
+        if isinstance(piece, bytes):
+            yield piece
+        elif (context := next(remaining).context) == "unexpanded":
+            # Only integers come here, and they mean nothing to the parser.
+            yield Slot(piece.column, piece.part, "word")
+        else:
+            yield _REFERENCES[context] % names[piece]
+
+
+def _with_values(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Slot]:
+    remaining = iter(holes)
+    for piece in template.pieces:
+        if isinstance(piece, bytes):
+            yield piece
+        else:
+            yield Slot(piece.column, piece.part, _quoting(next(remaining)))
+
+
+def _quoting(hole: Hole) -> Quoting:
+    if hole.context == "single" or hole.context == "double":
+        return hole.context
+    return "always" if hole.delicate and not hole.arithmetic else "word"

@@ -1,0 +1,129 @@
+"""Streaming the lines of a file, as bytes."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import chain
+from typing import BinaryIO
+
+from matrix.model.errors import InputError
+
+MAX_LINE_BYTES = 1024 * 1024
+_BLOCK_BYTES = 64 * 1024
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: str
+    """Or "-" for standard input."""
+    stdin: BinaryIO | None
+    """None if it is a terminal."""
+    null: bool = False
+    """Lines end in NUL, and every other byte is data."""
+
+    @property
+    def name(self) -> str:
+        return "standard input" if self.path == "-" else self.path
+
+    def can_reread(self) -> bool:
+        return self.path != "-" and os.path.isfile(self.path)
+
+    def error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self.name}, line {line}: {problem}")
+
+    def lines(self) -> Iterator[bytes]:
+        """Every line, without its ending (LF, CRLF or CR) or a byte-order mark."""
+        return chain.from_iterable(self._batches())
+
+    def _batches(self) -> Iterator[list[bytes]]:
+        number = 1
+        for text in self._whole_lines():
+            if self.null:
+                batch = text.removesuffix(b"\0").split(b"\0")
+            else:
+                batch = self._split(text, number)
+            # Any other line lies within one block.
+            if len(batch[0]) > MAX_LINE_BYTES:
+                raise self.error(
+                    number,
+                    f"it is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
+                    "Put long data in a file, and give the task its name.",
+                )
+            yield batch
+            number += len(batch)
+
+    def _split(self, text: bytes, number: int) -> list[bytes]:
+        if number == 1 and text.startswith(_WIDE_MARKS):
+            raise self.error(1, "the file is in UTF-16 or UTF-32. Save it as UTF-8.")
+        batch = text.splitlines()
+        if b"\0" in text:
+            raise self.error(
+                number + next(n for n, line in enumerate(batch) if b"\0" in line),
+                "it holds a NUL byte, which no task can be given. If NULs separate the values, "
+                "add -0. If the file is UTF-16, compressed or a workbook, save it as UTF-8 text.",
+            )
+        if codecs.BOM_UTF8 in text:
+            # Files joined with cat have a mark at the start of each.
+            return [line.removeprefix(codecs.BOM_UTF8) for line in batch]
+        return batch
+
+    def _whole_lines(self) -> Iterator[bytes]:
+        """The file in pieces that end where a line does, or that pass the limit on its length."""
+        rest = b""
+        try:
+            with self._open() as stream:
+                while block := stream.read(_BLOCK_BYTES):
+                    rest += block
+                    # A CR at the very end may be half of a CRLF.
+                    last = (
+                        rest.rfind(b"\0")
+                        if self.null
+                        else max(rest.rfind(b"\n"), rest.rfind(b"\r", 0, -1))
+                    )
+                    if last >= 0:
+                        yield rest[: last + 1]
+                        rest = rest[last + 1 :]
+                    elif len(rest) > MAX_LINE_BYTES + 1:
+                        break
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror}.") from None
+        if rest:
+            yield rest
+
+    def _open(self) -> AbstractContextManager[BinaryIO]:
+        if self.path != "-":
+            return open(self.path, "rb")
+        if self.stdin is None:
+            raise InputError("standard input is a terminal. Pipe the lines in, or name a file.")
+        return nullcontext(self.stdin)
+
+
+def read_values(file: TextFile) -> Iterator[bytes]:
+    """The lines that are not blank. Between NULs, even an empty value counts."""
+    return file.lines() if file.null else filter(bytes.strip, file.lines())
+
+
+def read_commands(file: TextFile) -> Iterator[bytes]:
+    """The lines that are neither blank nor comments."""
+    for number, line in enumerate(file.lines(), 1):
+        command = line.strip()
+        if command.startswith(b"#DISBATCH"):
+            raise file.error(
+                number,
+                "#DISBATCH directives change what other lines mean, and MATRIX does not follow "
+                "them. Write out each command; for REPEAT use --array, for BARRIER --after.",
+            )
+        if not command or (command.startswith(b"#") and b"\n" not in command):
+            continue
+        if command.endswith(b"\\") and ends_in_escape(line):
+            raise file.error(
+                number, "it ends in a backslash, but each line is a task. Join it with the next."
+            )
+        yield line
+
+
+def ends_in_escape(text: bytes) -> bool:
+    return (len(text) - len(text.rstrip(b"\\"))) % 2 == 1

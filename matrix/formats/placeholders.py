@@ -1,0 +1,141 @@
+"""Finding GNU parallel's placeholders in text."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from matrix.model.errors import InputError
+from matrix.model.pattern import INDEX, Part, Pattern, Slot
+
+_BRACES = re.compile(
+    rb"""
+      \$\$ | \$\{[\w\#%=-]      # A parameter of the shell's, unless its "$" is the second of two.
+    | \{\{ (?P<doubled>[^{}]*) \}\}
+    | \{ (?P<single>[^{}]* | -?\d*=.*?=) \}
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_PARTS: tuple[Part, ...] = ("", "/.", "//", "/", ".")
+_POSITION = re.compile(r"-?[0-9]{1,9}")
+_PERL = re.compile(r"-?[0-9]*=.*=", re.DOTALL)
+_NAME = re.compile(r"\w+(?:[ .-]\w+)*")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The values that each task of a source has."""
+
+    count: int
+    names: tuple[str, ...] = ()
+    """A sheet's header. Without one, {word} is ordinary text."""
+    origin: str = ""
+    """The file and line of the header."""
+
+    def find(self, name: str) -> list[int]:
+        """The column of exactly this name, or else those that differ in case and spacing."""
+        if name in self.names:
+            return [self.names.index(name) + 1]
+        key = _loosely(name)
+        return [n for n, known in enumerate(self.names, 1) if key and _loosely(known) == key]
+
+
+def compile_pattern(text: bytes, columns: Columns) -> Pattern:
+    """Raises InputError for a placeholder that these columns cannot fill."""
+    if b"\0" in text:
+        raise InputError(f"{os.fsdecode(text)!r} holds a NUL byte, which no program can be given.")
+    return joined(_pieces(text, columns))
+
+
+def slots_of(word: bytes, columns: Columns) -> list[Slot] | None:
+    """The slots of a word that is one placeholder and nothing else."""
+    braces = _BRACES.fullmatch(word)
+    return _resolve(braces["single"], columns) if braces and braces["single"] is not None else None
+
+
+def spaced(slots: list[Slot]) -> list[bytes | Slot]:
+    return [piece for slot in slots for piece in (b" ", slot)][1:]
+
+
+def joined(pieces: Iterator[bytes | Slot]) -> Pattern:
+    """A pattern with no empty text, and no text next to text."""
+    merged: list[bytes | Slot] = []
+    for piece in pieces:
+        if merged and isinstance(piece, bytes) and isinstance(merged[-1], bytes):
+            merged[-1] += piece
+        elif piece != b"":
+            merged.append(piece)
+    return Pattern(tuple(merged))
+
+
+def _pieces(text: bytes, columns: Columns) -> Iterator[bytes | Slot]:
+    done = 0
+    for braces in _BRACES.finditer(text):
+        yield text[done : braces.start()]
+        done = braces.end()
+        if braces["doubled"] is not None and _needs_doubling(braces["doubled"], columns):
+            yield braces[0][1:-1]
+        elif braces["single"] is not None and (slots := _resolve(braces["single"], columns)):
+            yield from spaced(slots)
+        else:
+            yield braces[0]
+    yield text[done:]
+
+
+def _needs_doubling(inside: bytes, columns: Columns) -> bool:
+    try:
+        return _resolve(inside, columns) is not None
+    except InputError:
+        return True
+
+
+def _resolve(inside: bytes, columns: Columns) -> list[Slot] | None:
+    """What a pair of braces stands for, or None if it is ordinary text."""
+    text = os.fsdecode(inside)
+    if text == "#":
+        return [Slot(INDEX)]
+    if text == "%":
+        raise _refusal(text, "is not supported: tasks have no slot numbers. {#} is the index.")
+    if _PERL.fullmatch(text):
+        raise _refusal(text, "is not supported: MATRIX runs no Perl. Use the shell: v={}; ${v%.*}.")
+
+    readings = [(text.removesuffix(part), part) for part in _PARTS if text.endswith(part)]
+    for key, part in readings:
+        if not key or _POSITION.fullmatch(key):
+            return [Slot(column, part) for column in _by_position(text, key, columns)]
+        if len(found := columns.find(key)) > 1:
+            choices = " or ".join(repr(columns.names[column - 1]) for column in found)
+            raise _refusal(text, f"could mean {choices} ({columns.origin}). Spell one exactly.")
+        if found:
+            return [Slot(found[0], part)]
+    if columns.names and any(_NAME.fullmatch(key) for key, _ in readings):
+        names = ", ".join(repr(name) for name in columns.names if name)
+        raise _refusal(
+            text,
+            f"names no column. The header ({columns.origin}) has {names}. "
+            "If that line is a title, delete it.",
+        )
+    return None
+
+
+def _by_position(text: str, key: str, columns: Columns) -> list[int]:
+    if not columns.count:
+        raise _refusal(
+            text, "has no value. List values after :::, or read piped lines with --each -."
+        )
+    if not key:
+        return list(range(1, columns.count + 1))
+    position = int(key)
+    if not 1 <= abs(position) <= columns.count:
+        have = "only {1}" if columns.count == 1 else f"{{1}} to {{{columns.count}}}"
+        raise _refusal(text, f"has no value: each task has {have}.")
+    return [position if position > 0 else columns.count + 1 + position]
+
+
+def _refusal(text: str, problem: str) -> InputError:
+    written = "{" + text + "}"
+    return InputError(f"{written} {problem}\nFor the text {written} itself, write {{{written}}}.")
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.removeprefix("#")).casefold()

@@ -1,0 +1,149 @@
+"""From a command line to a job's command and tasks."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import BinaryIO
+
+from matrix.formats.arrays import parse_array
+from matrix.formats.checks import checked
+from matrix.formats.chunking import chunk_indexes, chunk_rows
+from matrix.formats.commands import compile_command, values_as_commands
+from matrix.formats.files import list_files
+from matrix.formats.lines import TextFile
+from matrix.formats.lists import ValueList, combine, split_lists
+from matrix.formats.placeholders import Columns, compile_pattern
+from matrix.formats.sheets import read_sheet
+from matrix.model.command import Command, Pattern
+from matrix.model.errors import InputError
+from matrix.model.job import Chunk
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The options that say where tasks come from."""
+
+    each: tuple[str, ...] = ()
+    file: str | None = None
+    array: str | None = None
+    csv: str | None = None
+    files: str | None = None
+    null: bool = False
+    allow_empty: bool = False
+
+
+@dataclass(frozen=True)
+class Work:
+    command: Command
+    chunks: Iterator[Chunk]
+    """Read on demand, once. If that raises InputError, none of them may be submitted."""
+    max_running: int | None
+    columns: Columns
+
+    def pattern(self, text: str) -> Pattern:
+        """An option's pattern, to be filled with these tasks' values."""
+        return compile_pattern(os.fsencode(text), self.columns)
+
+
+@dataclass(frozen=True)
+class _Tasks:
+    name: str
+    columns: Columns
+    chunks: Iterator[Chunk]
+    append: bool = False
+    """A command with no placeholder gets the values as its last arguments."""
+    max_running: int | None = None
+
+
+def read_work(
+    words: Sequence[str],
+    sources: Sources,
+    *,
+    pipefail: bool = True,
+    environment: Mapping[bytes, bytes],
+    stdin: BinaryIO | None,
+) -> Work:
+    """`words` are the command and its lists. `stdin` is None if it is a terminal.
+
+    The first chunk is read at once, so most mistakes are raised here, before a cluster is needed.
+    """
+    typed, lists = split_lists(words, stdin, null=sources.null)
+    lists = [ValueList(TextFile(path, stdin, sources.null)) for path in sources.each] + lists
+    _refuse_conflicts(sources, lists, has_command=bool(typed))
+    tasks = _open(sources, lists, stdin, has_command=bool(typed))
+    if typed:
+        compiled = compile_command(
+            [os.fsencode(word) for word in typed],
+            tasks.columns,
+            append=tasks.append,
+            pipefail=pipefail,
+            environment=environment,
+        )
+    else:
+        compiled = values_as_commands(tasks.columns, pipefail=pipefail)
+
+    chunks = checked(tasks.chunks, compiled)
+    if (first := next(chunks, None)) is not None:
+        chunks = chain([first], chunks)
+    elif not sources.allow_empty:
+        raise InputError(
+            f"there are no tasks in {tasks.name}. If that is expected, add --allow-empty."
+        )
+    return Work(compiled.command, chunks, tasks.max_running, tasks.columns)
+
+
+def _refuse_conflicts(sources: Sources, lists: list[ValueList], *, has_command: bool) -> None:
+    options = {
+        "--file": sources.file,
+        "--array": sources.array,
+        "--csv": sources.csv,
+        "--files": sources.files,
+        "--each" if sources.each else ":::": lists or None,
+    }
+    given = [option for option, value in options.items() if value is not None]
+    if len(given) > 1:
+        raise InputError(
+            f"{given[0]} and {given[1]} both say where tasks come from. Use one of them.\n"
+            "Only :::, :::: and --each can be combined."
+        )
+    if has_command and sources.file is not None:
+        raise InputError(
+            "--file holds whole commands, so no other can be given.\n"
+            f"To run this command on each line, use --each {sources.file}."
+        )
+    if not has_command and given and given[0] in ("--array", "--csv", "--files"):
+        raise InputError(f"{given[0]} needs a command after the options, such as ./program {{}}.")
+    reads_lines = any(isinstance(one.source, TextFile) for one in lists)
+    if sources.null and not (reads_lines or sources.file or not (has_command or given)):
+        raise InputError("-0 applies to --each, :::: and --file. For piped values, add --each -.")
+
+
+def _open(
+    sources: Sources, lists: list[ValueList], stdin: BinaryIO | None, *, has_command: bool
+) -> _Tasks:
+    if sources.array is not None:
+        array = parse_array(sources.array)
+        chunks = chunk_indexes(array.spans)
+        return _Tasks(sources.array, Columns(1), chunks, max_running=array.max_running)
+    if sources.csv is not None:
+        file = TextFile(sources.csv, stdin)
+        sheet = read_sheet(file)
+        if sheet is None:
+            raise InputError(f"{file.name} is empty. It needs a header that names its columns.")
+        return _Tasks(file.name, sheet.columns, chunk_rows(sheet.rows))
+    if sources.files is not None:
+        rows = ([path] for path in list_files(sources.files))
+        return _Tasks(sources.files, Columns(1), chunk_rows(rows), append=True)
+    if not lists:
+        if has_command:
+            return _Tasks("the command", Columns(0), chunk_rows([[]]))
+        if sources.file is None and stdin is None:
+            raise InputError(
+                "there is nothing to run. Give a command, or --file with a list of them."
+            )
+        path = "-" if sources.file is None else sources.file
+        lists = [ValueList(TextFile(path, stdin, sources.null))]
+    name = lists[0].name if len(lists) == 1 else "one of the lists"
+    chunks = chunk_rows(combine(lists, are_commands=not has_command))
+    return _Tasks(name, Columns(len(lists)), chunks, append=True)

@@ -1,0 +1,49 @@
+"""Durations and sizes. Both need a unit, because other tools disagree on the default."""
+
+import re
+from fractions import Fraction
+
+from matrix.model.errors import InputError
+
+_NUMBER = r"([0-9]{1,18}(?:\.[0-9]{1,18})?|\.[0-9]{1,18})"
+
+_SECONDS = {
+    name: seconds
+    for seconds, names in {
+        Fraction(1, 1000): "ms",
+        Fraction(1): "s sec secs second seconds",
+        Fraction(60): "m min mins minute minutes",
+        Fraction(3600): "h hr hrs hour hours",
+        Fraction(86400): "d day days",
+    }.items()
+    for name in names.split()
+}
+_TERM = re.compile(rf"{_NUMBER} *([a-z]+) *")
+_CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])")
+_SIZE = re.compile(rf"{_NUMBER} *(?:b|([kmgtp])(?:i?b)?)")
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in "90s", "1.5h", "1h30m" or Slurm's "[DAYS-]HH:MM:SS"."""
+    spelled = text.strip().lower()
+    if clock := _CLOCK.fullmatch(spelled):
+        days, hours, minutes, seconds = map(int, clock.groups("0"))
+        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+    terms = _TERM.findall(spelled)
+    if not terms or _TERM.sub("", spelled) or any(unit not in _SECONDS for _, unit in terms):
+        raise InputError(
+            f"{text!r} is not a duration. Give a number and a unit (ms, s, m, h or d), "
+            "as in 90s or 1h30m, or HH:MM:SS."
+        )
+    return float(sum(Fraction(number) * _SECONDS[unit] for number, unit in terms))
+
+
+def parse_size(text: str) -> int:
+    """Bytes in "4G", "1.5GiB" or "512mb". As in Slurm, every unit is a power of 1024."""
+    size = _SIZE.fullmatch(text.strip().lower())
+    if size is None:
+        raise InputError(
+            f"{text!r} is not a size. Give a number and a unit (B, K, M, G or T), as in 4G."
+        )
+    number, prefix = size.groups("b")
+    return round(Fraction(number) * (1 << 10 * "bkmgtp".index(prefix)))

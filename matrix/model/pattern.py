@@ -1,0 +1,81 @@
+"""Text with placeholders, compiled so that filling it in parses nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from matrix.model.quoting import inside_double_quotes, inside_single_quotes, quote, quote_always
+
+INDEX = 0
+"""The column that holds a task's index. Its values are columns 1, 2, ..."""
+
+Part = Literal["", ".", "/", "//", "/."]
+"""Which part of a path to take, spelled as in the placeholder."""
+
+Quoting = Literal["raw", "word", "always", "single", "double"]
+"""How to write a value: as it is, as a shell word, or between quotes that are already open."""
+
+
+class Slot(Struct, frozen=True, array_like=True):
+    """Where one value goes."""
+
+    column: int
+    part: Part = ""
+    quoting: Quoting = "raw"
+
+    def fill(self, index: int, values: Sequence[bytes]) -> bytes:
+        value = b"%d" % index if self.column == INDEX else values[self.column - 1]
+        if self.part:
+            value = _PARTS[self.part](value)
+        return value if self.quoting == "raw" else _QUOTINGS[self.quoting](value)
+
+
+class Pattern(Struct, frozen=True, array_like=True):
+    """Text with placeholders."""
+
+    pieces: tuple[bytes | Slot, ...]
+
+    def fill(self, index: int, values: Sequence[bytes]) -> bytes:
+        return b"".join(
+            [
+                piece if isinstance(piece, bytes) else piece.fill(index, values)
+                for piece in self.pieces
+            ]
+        )
+
+    def slots(self) -> list[Slot]:
+        return [piece for piece in self.pieces if isinstance(piece, Slot)]
+
+
+# These follow GNU parallel, which differs from os.path on ".bashrc", "a/b/" and "a".
+def _without_extension(path: bytes) -> bytes:
+    stem, dot, extension = path.rpartition(b".")
+    return stem if dot and b"/" not in extension else path
+
+
+def _basename(path: bytes) -> bytes:
+    return path.rpartition(b"/")[2]
+
+
+def _dirname(path: bytes) -> bytes:
+    parent = path.rstrip(b"/").rpartition(b"/")[0].rstrip(b"/")
+    return parent or (b"/" if path.startswith(b"/") else b".")
+
+
+def _stem(path: bytes) -> bytes:
+    return _without_extension(_basename(path))
+
+
+_PARTS: dict[Part, Callable[[bytes], bytes]] = {
+    ".": _without_extension,
+    "/": _basename,
+    "//": _dirname,
+    "/.": _stem,
+}
+_QUOTINGS: dict[Quoting, Callable[[bytes], bytes]] = {
+    "word": quote,
+    "always": quote_always,
+    "single": inside_single_quotes,
+    "double": inside_double_quotes,
+}

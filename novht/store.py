@@ -1,0 +1,192 @@
+"""A sorted map from bytes to bytes whose writes are atomic and synced."""
+
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import plyvel
+
+FORMAT = 1
+
+_FORMAT_KEY = b"\x00format"
+_LINK = b"\x00link"
+_DATA = b"\x01"
+
+
+class StoreError(Exception):
+    """The store is locked, damaged, of another format, or cannot be written."""
+
+
+class Batch:
+    """Changes that take effect together. Made by `Store.batch`."""
+
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+        self._changes: dict[bytes, bytes | None] = {}
+
+    def put(self, key: bytes, value: bytes) -> None:
+        self._changes[key] = value
+
+    def remove(self, key: bytes) -> None:
+        self._changes[key] = None
+
+    def append(self, key: bytes, value: bytes) -> None:
+        """Add to the end of a value. A missing key counts as empty."""
+        before = self._changes[key] if key in self._changes else self._store.get(key)
+        self._changes[key] = (before or b"") + value
+
+    def clear(self, prefix: bytes) -> None:
+        """Remove every key that starts with `prefix`."""
+        doomed = [key for key in self._changes if key.startswith(prefix)]
+        doomed += (key for key, _ in self._store.scan(prefix))
+        self._changes.update(dict.fromkeys(doomed))
+
+
+class Store:
+    """Opens the store in a directory, creating it if needed. Threads may share one Store."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._open(Path(path), shown=Path(path))
+
+    @classmethod
+    @contextmanager
+    def snapshot(cls, path: str | os.PathLike[str]) -> Iterator[Self]:
+        """A read-only view of a store that nobody is writing.
+
+        LevelDB writes to whatever it opens, and its lock means nothing across hosts, so this opens
+        a scratch copy: links to the tables, which never change, and copies of the rest.
+        """
+        source = Path(path).absolute()
+        with tempfile.TemporaryDirectory(prefix="novht-") as scratch:
+            try:
+                shutil.copyfile(source / "CURRENT", Path(scratch, "CURRENT"))
+                for file in source.iterdir():
+                    if file.suffix == ".ldb":
+                        Path(scratch, file.name).symlink_to(file)
+                    elif file.suffix == ".log" or file.name.startswith("MANIFEST"):
+                        shutil.copyfile(file, Path(scratch, file.name))
+            except OSError as error:
+                raise StoreError(f"cannot read the store {source}: {error}") from error
+            store = cls.__new__(cls)
+            store._open(Path(scratch), shown=source)
+            store._refusal = "it is a snapshot"
+            with store:
+                yield store
+
+    def _open(self, path: Path, shown: Path) -> None:
+        self._path = shown
+        self._writing = threading.Lock()
+        self._refusal: str | None = None
+        with self._failing("open"):
+            path.mkdir(parents=True, exist_ok=True)
+            self._db = plyvel.DB(str(path), create_if_missing=True, paranoid_checks=True)
+        try:
+            with self._failing("open"):
+                self._link = self._check()
+        except StoreError:
+            self._db.close()
+            raise
+
+    def _check(self) -> int:
+        """Check the format and the chain of commits; return the number of the last commit.
+
+        LevelDB skips zeroed blocks of its log in silence, even with paranoid checks. Each commit
+        therefore writes a numbered link and deletes the one before: a lost commit leaves two.
+        """
+        if next(self._db.iterator(include_value=False), None) is None:
+            with self._db.write_batch(transaction=True, sync=True) as batch:
+                batch.put(_FORMAT_KEY, b"%d" % FORMAT)
+                batch.put(_LINK + b"0", b"")
+        found = self._db.get(_FORMAT_KEY)
+        if found is not None and found != b"%d" % FORMAT:
+            raise StoreError(
+                f"the store {self._path} has format {found.decode(errors='replace')}, and this "
+                f"release reads format {FORMAT}: use the release that wrote it, or a later one"
+            )
+        links = list(self._db.iterator(prefix=_LINK, include_value=False))
+        if found is None or len(links) != 1:
+            raise StoreError(f"the store {self._path} is damaged: some of its writes are missing")
+        return int(links[0].removeprefix(_LINK))
+
+    @contextmanager
+    def _failing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (plyvel.Error, OSError) as error:
+            raise StoreError(f"cannot {action} the store {self._path}: {error}") from error
+
+    def get(self, key: bytes) -> bytes | None:
+        try:
+            value: bytes | None = self._db.get(_DATA + key, verify_checksums=True)
+        except plyvel.Error as error:
+            raise StoreError(f"cannot read the store {self._path}: {error}") from error
+        return value
+
+    def scan(self, prefix: bytes = b"", start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        """The keys with this prefix, from `start` on, in order, with their values."""
+        with (
+            self._failing("read"),
+            self._db.iterator(prefix=_DATA + prefix, verify_checksums=True) as items,
+        ):
+            if start > prefix:
+                items.seek(_DATA + start)
+            for key, value in items:
+                yield key[1:], value
+
+    def put(self, key: bytes, value: bytes) -> None:
+        with self.batch() as batch:
+            batch.put(key, value)
+
+    def remove(self, key: bytes) -> None:
+        with self.batch() as batch:
+            batch.remove(key)
+
+    def append(self, key: bytes, value: bytes) -> None:
+        """Add to the end of a value. A missing key counts as empty."""
+        with self.batch() as batch:
+            batch.append(key, value)
+
+    @contextmanager
+    def batch(self) -> Iterator[Batch]:
+        """Gather changes, and sync them as one when the block ends. If it raises, none is made."""
+        batch = Batch(self)
+        with self._writing:
+            yield batch
+            self._commit(batch._changes)
+
+    def _commit(self, changes: dict[bytes, bytes | None]) -> None:
+        if self._refusal is not None:
+            raise StoreError(f"cannot write the store {self._path}: {self._refusal}")
+        batch = self._db.write_batch(sync=True)
+        for key, value in changes.items():
+            if value is None:
+                batch.delete(_DATA + key)
+            else:
+                batch.put(_DATA + key, value)
+        batch.delete(_LINK + b"%d" % self._link)
+        batch.put(_LINK + b"%d" % (self._link + 1), b"")
+        # After one failed append LevelDB acknowledges writes that are gone on reopening.
+        self._refusal = "an earlier write failed, so it must be reopened"
+        with self._failing("write"):
+            batch.write()
+        self._refusal = None
+        self._link += 1
+
+    def compact(self) -> None:
+        """Give the space of removed keys back to the file system."""
+        with self._failing("compact"):
+            self._db.compact_range(start=b"\x00", stop=b"\x02")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,9 @@
+"""ZHT: a replicated zero-hop hash table."""
+
+from zht.client import Client
+from zht.errors import Refused, Unreachable
+from zht.keys import Key
+from zht.placement import first_view
+from zht.server import Server
+
+__all__ = ["Client", "Key", "Refused", "Server", "Unreachable", "first_view"]

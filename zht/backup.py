@@ -1,0 +1,43 @@
+"""The backups' and learners' side of replication. They store bytes and run no service."""
+
+from zht import disk
+from zht.effects import Effects
+from zht.messages import Origin, Replicate, Replicated, Survey, Surveyed
+
+
+class Backups:
+    """Serves one view. Its sequence numbers mean nothing in another."""
+
+    def __init__(self, effects: Effects, store: disk.Reader) -> None:
+        self._effects = effects
+        self._store = store
+        self._received: dict[int, int] = {}
+
+    def on_survey(self, primary: Origin, survey: Survey) -> None:
+        def answer() -> None:
+            position = disk.read_position(self._store, survey.partition)
+            self._effects.send(primary.address, Surveyed(survey.view, survey.partition, position))
+
+        self._effects.write([], then=answer)
+
+    def on_replicate(self, primary: Origin, batch: Replicate) -> None:
+        def acknowledge() -> None:
+            ack = Replicated(batch.view, batch.partition, batch.sequence)
+            self._effects.send(primary.address, ack)
+
+        is_new = batch.sequence > self._received.get(batch.partition, 0)
+        if is_new:
+            self._received[batch.partition] = batch.sequence
+        if batch.changes is None:
+            acknowledge()
+            return
+        writes: list[disk.Write] = []
+        if is_new:
+            if batch.page is not None:
+                if batch.sequence == 1:
+                    writes.append(disk.Clear(disk.partition_prefix(batch.partition)))
+                prefix = disk.data_prefix(batch.partition)
+                writes += ((prefix + key, value) for key, value in batch.page)
+            writes += disk.batch_writes(batch.partition, batch.view, batch.sequence, batch.changes)
+        # A repeat is answered through the disk too: the first may not be synced yet.
+        self._effects.write(writes, then=acknowledge)

@@ -1,0 +1,91 @@
+"""A visitor on a thread of its own, so that blocking code can call the cluster."""
+
+import asyncio
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from random import Random
+from typing import Any
+
+from zht.calls import Target
+from zht.keys import Key
+from zht.shell import Shell, now
+from zht.view import View
+from zht.visitor import Visitor
+
+
+class Connection:
+    def __init__(
+        self, key: Key, *, cluster: int = 0, view: View | None = None, seeds: Sequence[str] = ()
+    ) -> None:
+        self.visitor = Visitor(secrets.token_hex(8), now(), Random(), view, seeds)
+        """Touch it only from what is given to `post`."""
+        self._posted: deque[Callable[[], object]] = deque()
+        self._is_woken = False
+        self._is_closed = False
+        self._loop = asyncio.new_event_loop()
+        self._shell = self._loop.run_until_complete(self._open(key, cluster))
+        self._thread = threading.Thread(target=self._run, name="zht-client", daemon=True)
+        self._thread.start()
+
+    async def _open(self, key: Key, cluster: int) -> Shell:
+        shell = Shell(key, cluster, lambda: None)
+        shell.machine = self.visitor
+        return shell
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._shell.failure)
+        finally:
+            self._is_closed = True
+            while self._posted:
+                self._posted.popleft()()
+            self.visitor.before_sending()
+            self.visitor.caller.abandon("the client was closed")
+            self._shell.close()
+            self._loop.close()
+
+    def post(self, action: Callable[[], object]) -> None:
+        """Run `action` on the connection's thread. Many posts share one wake-up."""
+        if self._is_closed:
+            raise ValueError("the client is closed")
+        self._posted.append(action)
+        if not self._is_woken:
+            self._is_woken = True
+            self._loop.call_soon_threadsafe(self._shell.event, self._run_posted)
+
+    def _run_posted(self) -> None:
+        self._is_woken = False
+        for _ in range(len(self._posted)):
+            self._posted.popleft()()
+
+    def call(
+        self, target: Target, service: int, body: bytes, *, timeout_s: float, once: bool = False
+    ) -> Future[bytes]:
+        future: Future[bytes] = pending_future()
+        call = partial(self.visitor.caller.call, timeout_s=timeout_s, once=once)
+        self.post(partial(call, target, service, body, partial(resolve, future)))
+        return future
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._loop.call_soon_threadsafe(self._shell.failure.set_result, None)
+            self._thread.join()
+
+
+def pending_future() -> Future[Any]:
+    """A future that cannot be cancelled, as a request cannot be taken back."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def resolve(future: Future[Any], answer: object) -> None:
+    if isinstance(answer, Exception):
+        future.set_exception(answer)
+    else:
+        future.set_result(answer)

@@ -1,0 +1,69 @@
+"""What state machines ask their shell to do."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from random import Random
+
+from zht.agenda import Agenda
+from zht.disk import Write
+from zht.messages import Message, Origin
+
+
+@dataclass(frozen=True)
+class Timing:
+    lease_s: float = 5.0
+    """How long a node may go unheard. A dead one is replaced in about 1.3 times this."""
+    resend_s: float = 1.0
+
+    @property
+    def ping_s(self) -> float:
+        return self.lease_s / 5
+
+    @property
+    def silence_s(self) -> float:
+        """A lease, plus a margin for clocks that drift and for processes to die."""
+        return self.lease_s * 1.1
+
+
+class Effects:
+    """A machine's whole world: its identity, the time, chance, and queues of sends and writes."""
+
+    def __init__(self, me: Origin, now: float, random: Random, timing: Timing) -> None:
+        self.me = me
+        self.agenda = Agenda(now)
+        self.random = random
+        self.timing = timing
+        self._messages: list[tuple[str, Message]] = []
+        self._writes: list[Write] = []
+        self._after_writes: list[Callable[[], None]] = []
+        self._after_sync: list[Callable[[], None]] | None = None
+
+    def send(self, address: str, message: Message) -> None:
+        self._messages.append((address, message))
+
+    def write(self, writes: Iterable[Write], then: Callable[[], None] | None = None) -> None:
+        """Store atomically and in order. `then` runs once these and all earlier writes are synced.
+
+        Whatever depends on a write is sent from its `then`: store before send.
+        """
+        self._writes += writes
+        if then is not None:
+            self._after_writes.append(then)
+
+    def take_messages(self) -> list[tuple[str, Message]]:
+        messages, self._messages = self._messages, []
+        return messages
+
+    def take_writes(self) -> list[Write] | None:
+        """The next batch for the disk, to be answered by `on_synced`. One is out at a time."""
+        if self._after_sync is not None or not (self._writes or self._after_writes):
+            return None
+        writes, self._writes = self._writes, []
+        self._after_sync, self._after_writes = self._after_writes, []
+        return writes
+
+    def on_synced(self) -> None:
+        assert self._after_sync is not None
+        waiting, self._after_sync = self._after_sync, None
+        for then in waiting:
+            then()

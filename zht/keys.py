@@ -1,0 +1,35 @@
+"""The secret that admits a process to a cluster."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import zmq
+
+
+@dataclass(frozen=True)
+class Key:
+    """A CURVE key pair. Every node and client uses the same one, and nodes admit no other."""
+
+    secret: bytes = field(repr=False)
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(zmq.curve_keypair()[1])
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        secret = Path(path).read_bytes().strip()
+        if len(secret) != 40:
+            raise ValueError(f"{path} does not hold a key")
+        return cls(secret)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a new file that only its owner can read."""
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(self.secret + b"\n")
+
+    @property
+    def public(self) -> bytes:
+        return zmq.curve_public(self.secret)

@@ -1,0 +1,90 @@
+"""Leases, and the suspicion that their lapse raises.
+
+A member holds a lease for `lease_s` from the moment it asked, once a quorum has granted it. A
+voter accepts a view that evicts the member only `silence_s` after its own last grant. The two
+quorums share a voter, so the lease has run out before anyone installs such a view.
+"""
+
+import math
+
+from zht.effects import Effects
+from zht.view import View
+
+
+class Leases:
+    def __init__(self, effects: Effects, view: View) -> None:
+        self._agenda = effects.agenda
+        self._timing = effects.timing
+        self._view = view
+        self.until = -math.inf
+        """When this node's own lease ends."""
+        self._grants: dict[str, float] = {}
+        # Before a restart this store may have granted leases that it no longer remembers.
+        self._granted_at = dict.fromkeys(view.by_name, self._agenda.now)
+        self._answered_at = dict(self._granted_at)
+        self._withheld_until: dict[str, float] = {}
+        self._ticked_at = self._agenda.now
+
+    def on_view(self, view: View) -> None:
+        before, self._view = self._view, view
+        now = self._agenda.now
+        # Quorums of different voters need not overlap, so what we know of past grants is void.
+        same_voters = view.number == before.number + 1 and _voters(view) == _voters(before)
+        for name in view.by_name:
+            if not same_voters or name in self._withheld_until:
+                self._granted_at[name] = now
+            if name not in before.by_name:
+                self._answered_at[name] = now
+        self._granted_at = {name: self._granted_at[name] for name in view.by_name}
+        self._answered_at = {name: self._answered_at[name] for name in view.by_name}
+        self._grants.clear()
+        self._withheld_until.clear()
+
+    def on_tick(self) -> None:
+        """Time during which this node did not run counts against nobody."""
+        now = self._agenda.now
+        overslept_s = now - self._ticked_at - self._timing.ping_s
+        self._ticked_at = now
+        if overslept_s > self._timing.ping_s / 2:
+            for times in (self._granted_at, self._answered_at):
+                for name, then in times.items():
+                    times[name] = min(now, then + overslept_s)
+
+    def grant(self, name: str) -> bool:
+        if self._agenda.now < self._withheld_until.get(name, -math.inf):
+            return False
+        self._granted_at[name] = self._agenda.now
+        return True
+
+    def withhold(self, name: str) -> None:
+        """Grant nothing for a while, so that a proposal to evict this member can be accepted."""
+        self._withheld_until[name] = self._agenda.now + 3 * self._timing.ping_s
+
+    def on_answer(self, voter: str, granted: float | None) -> None:
+        self._answered_at[voter] = self._agenda.now
+        if granted is None or granted > self._agenda.now:
+            return
+        self._grants[voter] = max(granted, self._grants.get(voter, granted))
+        if granted + self._timing.lease_s > self.until and self._view.is_quorum(
+            [name for name, asked in self._grants.items() if asked >= granted]
+        ):
+            self.until = granted + self._timing.lease_s
+
+    def has_lapsed(self, name: str) -> bool:
+        return self._agenda.now - self._granted_at[name] >= self._timing.silence_s
+
+    def is_answering(self, name: str) -> bool:
+        return self._agenda.now - self._answered_at[name] < 3 * self._timing.ping_s
+
+    def suspects(self) -> tuple[str, ...]:
+        """Members that have stopped asking, or that ask but never seem to hear."""
+        deaf_since = self._agenda.now - 2 * self._timing.silence_s
+        return tuple(
+            name
+            for name in self._view.by_name
+            if self.has_lapsed(name) or self._answered_at[name] < deaf_since
+        )
+
+
+def _voters(view: View) -> list[tuple[str, int]]:
+    return [(member.name, member.incarnation) for member in view.members]

@@ -1,0 +1,191 @@
+"""Keeps this node in the current view, and moves the cluster on to the next.
+
+Every node pings every voter. Pings renew leases, and carry what each node wants changed, so any
+voter can act as coordinator; the first one that is answering does. Two coordinators at once cost
+time, never safety.
+"""
+
+import math
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from zht import disk
+from zht.effects import Effects
+from zht.leases import Leases
+from zht.messages import (
+    Accept,
+    Accepted,
+    Agreement,
+    Decided,
+    Origin,
+    Ping,
+    Pong,
+    Prepare,
+    Promise,
+    Stage,
+)
+from zht.paxos import Acceptor, Proposer, Vote
+from zht.placement import Changes, next_view
+from zht.view import Member, View
+
+MAX_JOINING = 4096
+
+
+class Membership:
+    def __init__(
+        self,
+        effects: Effects,
+        store: disk.Reader,
+        me: Member,
+        view: View,
+        on_view: Callable[[View], None],
+    ) -> None:
+        self._effects = effects
+        self._me = me
+        self._on_view = on_view
+        self._stage: Stage = "up"
+        if stored := store.get(disk.VIEW):
+            view = max(view, msgpack.decode(stored, type=View), key=lambda view: view.number)
+        vote = msgpack.decode(stored, type=Vote) if (stored := store.get(disk.VOTE)) else Vote(0)
+        self.leases = Leases(effects, view)
+        self._ticker = effects.agenda.alarm(self._tick)
+        self._enter(view, vote if vote.view == view.number else Vote(view.number))
+
+    def start(self) -> None:
+        self._on_view(self.view)
+        self._tick()
+
+    @property
+    def is_member(self) -> bool:
+        return self.view.has(self._me.name, self._me.incarnation)
+
+    def set_stage(self, stage: Stage) -> None:
+        """`drained` promises that this node will never use its lease again."""
+        if stage != self._stage:
+            self._stage = stage
+            self._ping()
+
+    def on_caught_up(self, partition: int, learner: str) -> None:
+        self._caught_up.add((partition, learner))
+        mine = (p for p, copies in enumerate(self.view.copies) if copies[0] == self._me.name)
+        if len(self._caught_up) == sum(len(self.view.learners[p]) for p in mine):
+            self._ping()
+
+    def install(self, view: View) -> None:
+        if view.number > self.view.number:
+            self.leases.on_view(view)
+            self._enter(view, Vote(view.number))
+            self._on_view(view)
+            self._ping()
+
+    def _enter(self, view: View, vote: Vote) -> None:
+        self.view = view
+        self._effects.write([(disk.VIEW, msgpack.encode(view))])
+        self._acceptor = Acceptor(self._effects, self.leases, view, vote)
+        self._proposer = Proposer(self._effects, view, self._propose)
+        self._entered_at = self._effects.agenda.now
+        self._proposed_at = -math.inf
+        self._patience_s = self._effects.timing.ping_s / 2
+        self._caught_up: set[tuple[int, str]] = set()
+        self._wishes: dict[str, Ping] = {}
+        self._joining: dict[str, Member] = {}
+
+    def _tick(self) -> None:
+        self._ticker.set(self._effects.timing.ping_s)
+        self.leases.on_tick()
+        self._ping()
+        self._coordinate()
+
+    def _ping(self) -> None:
+        ping = Ping(
+            self.view.number,
+            self._effects.agenda.now,
+            joining=None if self.is_member else self._me,
+            stage=self._stage,
+            caught_up=tuple(sorted(self._caught_up)),
+            undecided=self._acceptor.has_accepted,
+        )
+        for member in self.view.members:
+            self._effects.send(member.address, ping)
+
+    def on_ping(self, sender: Origin, ping: Ping) -> None:
+        granted = self.view.has(sender.name, sender.incarnation) and self.leases.grant(sender.name)
+        # The next view may be decided already, and its voters know nothing of our grants.
+        granted = granted and not self._acceptor.has_accepted
+        self._effects.send(sender.address, Pong(self.view.number, ping.asked if granted else None))
+        if ping.joining is not None and len(self._joining) < MAX_JOINING:
+            known = self._joining.get(sender.name) or self.view.by_name.get(sender.name)
+            if known is None or known.incarnation < ping.joining.incarnation:
+                self._joining[sender.name] = ping.joining
+        wishes = ping.stage != "up" or ping.caught_up or ping.undecided
+        if wishes and sender.name in self.view.by_name:
+            self._wishes[sender.name] = ping
+        if wishes or ping.joining is not None:
+            self._coordinate()
+
+    def on_pong(self, sender: Origin, pong: Pong) -> None:
+        if sender.name in self.view.by_name:
+            self.leases.on_answer(sender.name, pong.granted if self.is_member else None)
+
+    def on_agreement(self, sender: Origin, message: Agreement) -> None:
+        if sender.name not in self.view.by_name or self._me.name not in self.view.by_name:
+            return
+        match message:
+            case Prepare():
+                self._acceptor.on_prepare(sender, message)
+            case Accept() if message.proposal.number == self.view.number + 1:
+                self._acceptor.on_accept(sender, message)
+            case Promise():
+                self._proposer.on_promise(sender.name, message)
+            case Accepted():
+                if decided := self._proposer.on_accepted(sender.name, message):
+                    self._announce(decided)
+
+    def _announce(self, decided: View) -> None:
+        for address in dict.fromkeys(m.address for m in (*decided.members, *self.view.members)):
+            self._effects.send(address, Decided(decided.number, decided))
+        self.install(decided)
+
+    def _coordinate(self) -> None:
+        now = self._effects.agenda.now
+        first = next((name for name in self.view.by_name if self.leases.is_answering(name)), None)
+        if first != self._me.name or now - self._proposed_at < self._patience_s:
+            return
+        if self._changes(set(self.leases.suspects())) or self._is_undecided():
+            self._proposed_at = now
+            # A slow disk must get to finish a round; a withheld lease must stay withheld.
+            self._patience_s = min(1.25 * self._patience_s, 1.5 * self._effects.timing.ping_s)
+            self._proposer.begin()
+
+    def _is_undecided(self) -> bool:
+        return any(ping.undecided for ping in self._wishes.values())
+
+    def _propose(self, lost: set[str]) -> View | None:
+        changes = self._changes(lost & self.view.by_name.keys())
+        remaining = len(self.view.members) - len(changes.lost | changes.left) + len(changes.joining)
+        if remaining and (changes or self._is_undecided()):
+            return next_view(self.view, changes)
+        return None
+
+    def _changes(self, lost: set[str]) -> Changes:
+        view = self.view
+        changes = Changes(lost=lost)
+        changes.joining = [
+            member
+            for name, member in self._joining.items()
+            if name in lost or name not in view.by_name
+        ]
+        for name, ping in self._wishes.items():
+            changes.caught_up.update(ping.caught_up)
+            if ping.stage == "up" or name in lost:
+                continue
+            if not view.by_name[name].draining:
+                changes.draining.add(name)
+            elif ping.stage == "drained" and not any(name in names for names in view.copies):
+                changes.left.add(name)
+        # A new view restarts unfinished transfers, so stragglers get some time.
+        patient = self._effects.agenda.now - self._entered_at < 2 * self._effects.timing.lease_s
+        if patient and not lost and len(changes.caught_up) < sum(map(len, view.learners)):
+            changes.caught_up.clear()
+        return changes

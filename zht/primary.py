@@ -1,0 +1,184 @@
+"""The primary's side of one partition's replication.
+
+One batch is in flight at a time, and writes gather behind it. Copies therefore differ by at most
+the keys of their last batches, which each copy stores. In a new view the primary surveys those
+keys and rewrites them with its own values; no log is kept and no whole copy is resent.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from zht import disk
+from zht.effects import Effects
+from zht.messages import Change, Position, Replicate, Replicated, Survey, Surveyed
+from zht.view import View
+
+PAGE_BYTES = 128 << 10
+GATHER_BYTES = 8 << 20
+GATHER_CALLBACKS = 1 << 16
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.changes: dict[bytes, bytes | None] = {}
+        self.after_commit: list[Callable[[], None]] = []
+        self.size = 0
+
+
+class Primary:
+    """Make one only when this node's earlier writes to the partition are in `store`."""
+
+    def __init__(
+        self,
+        effects: Effects,
+        store: disk.Reader,
+        partition: int,
+        on_work: Callable[[int], None],
+        on_caught_up: Callable[[int, str], None],
+    ) -> None:
+        self._effects = effects
+        self._store = store
+        self.partition = partition
+        self._prefix = disk.data_prefix(partition)
+        self._on_work = on_work
+        self._on_caught_up = on_caught_up
+        self._position = disk.read_position(store, partition)
+        self._gathering = _Batch()
+        self._flying: _Batch | None = None
+        self._awaited: dict[str, Survey | Replicate | None] = {}
+        """Who has yet to answer, and what to resend them. None stands for our own disk."""
+        self._resender = effects.agenda.alarm(self._resend)
+
+    def on_view(self, view: View) -> None:
+        self._view = view
+        if self._flying is not None:
+            self._gathering.changes = self._flying.changes | self._gathering.changes
+            self._gathering.after_commit[:0] = self._flying.after_commit
+            self._flying = None
+        self._sequence = 0
+        self._cursors = dict.fromkeys(view.learners[self.partition], b"")
+        """For each learner that is still copying, the key that its next page starts at."""
+        self._finishing: list[str] = []
+        self._surveyed = {self._position}
+        survey = Survey(view.number, self.partition)
+        self._awaited = dict.fromkeys(view.copies[self.partition][1:], survey)
+        self._resend()
+        self._on_work(self.partition)
+
+    def close(self) -> None:
+        """Whatever was not committed is abandoned; its callers will ask the next primary."""
+        self._resender.cancel()
+        self._awaited = {}
+
+    def get(self, key: bytes) -> bytes | None:
+        if key in self._gathering.changes:
+            return self._gathering.changes[key]
+        if self._flying is not None and key in self._flying.changes:
+            return self._flying.changes[key]
+        return self._store.get(self._prefix + key)
+
+    def scan(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        recent = (self._flying.changes if self._flying else {}) | self._gathering.changes
+        fresh = sorted(
+            (key, value)
+            for key, value in recent.items()
+            if value is not None and key.startswith(prefix) and key >= start
+        )
+        stored = (item for item in self._stored(prefix, start) if item[0] not in recent)
+        return heapq.merge(fresh, stored)
+
+    def _stored(self, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        for key, value in self._store.scan(self._prefix + prefix, self._prefix + start):
+            yield key[len(self._prefix) :], value
+
+    def set(self, key: bytes, value: bytes | None) -> None:
+        self._gathering.changes[key] = value
+        self._gathering.size += len(key) + len(value or b"")
+        self._on_work(self.partition)
+
+    def after_commit(self, then: Callable[[], None]) -> None:
+        """Run `then` once every copy has what is visible now, and has confirmed us as primary."""
+        self._gathering.after_commit.append(then)
+        self._on_work(self.partition)
+
+    @property
+    def is_full(self) -> bool:
+        batch = self._gathering
+        return batch.size >= GATHER_BYTES or len(batch.after_commit) >= GATHER_CALLBACKS
+
+    def seal(self) -> None:
+        """Send what has gathered, unless the last batch is still in flight."""
+        if self._awaited:
+            return
+        if len(self._surveyed) > 1:
+            for key in sorted({key for position in self._surveyed for key in position.keys}):
+                self._gathering.changes[key] = self.get(key)
+        stores = bool(self._gathering.changes or self._cursors or len(self._surveyed) > 1)
+        self._surveyed = set()
+        if not (stores or self._gathering.after_commit):
+            return
+        self._flying, self._gathering = self._gathering, _Batch()
+        self._sequence += 1
+        view, sequence = self._view, self._sequence
+        changes = list(self._flying.changes.items()) if stores else None
+        for name in (*view.copies[self.partition][1:], *view.learners[self.partition]):
+            page = self._page(name) if name in self._cursors else None
+            self._awaited[name] = Replicate(view.number, self.partition, sequence, changes, page)
+        if changes is not None:
+            me = self._effects.me.name
+            self._awaited[me] = None
+            self._position = Position(view.number, sequence, tuple(self._flying.changes))
+            self._effects.write(
+                disk.batch_writes(self.partition, view.number, sequence, changes),
+                then=partial(
+                    self.on_replicated, me, Replicated(view.number, self.partition, sequence)
+                ),
+            )
+        if self._awaited:
+            self._resend()
+        else:
+            self._commit()
+
+    def _page(self, learner: str) -> list[Change]:
+        page: list[Change] = []
+        size = 0
+        for key, value in self._stored(b"", self._cursors[learner]):
+            if size >= PAGE_BYTES:
+                self._cursors[learner] = key
+                return page
+            page.append((key, value))
+            size += len(key) + len(value)
+        del self._cursors[learner]
+        self._finishing.append(learner)
+        return page
+
+    def on_surveyed(self, name: str, surveyed: Surveyed) -> None:
+        if isinstance(self._awaited.get(name), Survey):
+            del self._awaited[name]
+            self._surveyed.add(surveyed.position)
+            self._on_work(self.partition)
+
+    def on_replicated(self, name: str, ack: Replicated) -> None:
+        current = (ack.view, ack.sequence) == (self._view.number, self._sequence)
+        if current and self._flying is not None and name in self._awaited:
+            del self._awaited[name]
+            if not self._awaited:
+                self._commit()
+
+    def _commit(self) -> None:
+        assert self._flying is not None
+        batch, self._flying = self._flying, None
+        self._resender.cancel()
+        while self._finishing:
+            self._on_caught_up(self.partition, self._finishing.pop())
+        for then in batch.after_commit:
+            then()
+        self._on_work(self.partition)
+
+    def _resend(self) -> None:
+        for name, message in self._awaited.items():
+            if message is not None:
+                self._effects.send(self._view.by_name[name].address, message)
+        if self._awaited:
+            self._resender.set(self._effects.timing.resend_s)

@@ -1,0 +1,229 @@
+"""One node of the table, as a state machine: composes the protocols and routes their messages."""
+
+from collections import deque
+from functools import partial
+from random import Random
+
+from zht import disk
+from zht.backup import Backups
+from zht.calls import Caller
+from zht.effects import Effects, Timing
+from zht.errors import Refused
+from zht.hosting import Host
+from zht.links import Links
+from zht.membership import Membership
+from zht.messages import (
+    Accept,
+    Accepted,
+    AskView,
+    Decided,
+    Message,
+    Origin,
+    Parcel,
+    Ping,
+    Pong,
+    Prepare,
+    Promise,
+    Receipt,
+    Replicate,
+    Replicated,
+    Replication,
+    Reply,
+    Request,
+    Survey,
+    Surveyed,
+)
+from zht.primary import Primary
+from zht.service import Service, Tenant
+from zht.table import TABLE, TableService
+from zht.view import Departure, Member, View
+
+MAX_DEFERRED = 4096
+
+
+class Replica:
+    """Its shell calls `receive`, `effects.on_synced` and `effects.agenda.advance`, then `settle`.
+
+    `view` is the first view, or, for a node that joins, any view that lists a live member.
+    """
+
+    def __init__(
+        self, me: Member, store: disk.Reader, view: View, now: float, random: Random, timing: Timing
+    ) -> None:
+        self.effects = Effects(Origin(me.name, me.incarnation, me.address), now, random, timing)
+        self.membership = Membership(self.effects, store, me, view, self._on_view)
+        self.caller = Caller(self.effects, self.view)
+        self.links = Links(self.effects, self.view, self._on_parcel)
+        self.services: dict[int, Service] = {TABLE: TableService()}
+        self.tenant: Tenant | None = None
+        self.departure: Departure | None = None
+        """Set when a view leaves this incarnation out. The replica then does nothing more."""
+        self._me = me
+        self._store = store
+        self._was_member = False
+        self._held = set(range(self.view.partitions))
+        self._hosts: dict[int, Host] = {}
+        self._to_seal: dict[int, None] = {}
+        self._deferred: deque[tuple[Origin, Message]] = deque(maxlen=MAX_DEFERRED)
+        """What came before its view, or before its partition opened. It is resent if dropped."""
+
+    @property
+    def view(self) -> View:
+        return self.membership.view
+
+    def start(self) -> None:
+        """Call once, after adding services and a tenant."""
+        self.membership.start()
+
+    def settle(self) -> list[tuple[str, Message]]:
+        """Finish reacting to the latest events, and return the messages for other processes."""
+        outgoing: list[tuple[str, Message]] = []
+        while self.departure is None:
+            if self.tenant is not None and self._was_member:
+                self.tenant.settle()
+            sealing, self._to_seal = self._to_seal, {}
+            for partition in sealing:
+                if partition in self._hosts:
+                    self._hosts[partition].seal()
+            looped = False
+            for address, message in self.effects.take_messages():
+                if address == self._me.address:
+                    looped = True
+                    self.receive(self.effects.me, message)
+                else:
+                    outgoing.append((address, message))
+            if not (looped or sealing):
+                break
+        return outgoing
+
+    def receive(self, sender: Origin, message: Message) -> None:
+        if self.departure is not None:
+            return
+        view = self.view
+        if isinstance(message, Reply):
+            self.caller.on_reply(message)
+        elif isinstance(message, Decided):
+            if message.decided.partitions == view.partitions:
+                self.membership.install(message.decided)
+        elif message.view > view.number:
+            self._deferred.append((sender, message))
+        elif isinstance(message, Request):
+            self._on_request(sender, message)
+        elif message.view == view.number:
+            self._on_current(sender, message)
+        elif isinstance(message, Ping | AskView):
+            self._tell_view(sender)
+
+    def _on_current(self, sender: Origin, message: Message) -> None:
+        match message:
+            case Ping():
+                self.membership.on_ping(sender, message)
+            case Pong():
+                self.membership.on_pong(sender, message)
+            case Prepare() | Promise() | Accept() | Accepted():
+                self.membership.on_agreement(sender, message)
+            case _ if not (self._was_member and self.view.has(sender.name, sender.incarnation)):
+                pass
+            case Parcel():
+                self.links.on_parcel(sender.name, message)
+            case Receipt():
+                self.links.on_receipt(sender.name, message)
+            case Survey() | Surveyed() | Replicate() | Replicated():
+                self._on_replication(sender, message)
+
+    def _on_replication(self, sender: Origin, message: Replication) -> None:
+        if message.partition not in self._held:
+            return
+        host = self._hosts.get(message.partition)
+        from_primary = self.view.copies[message.partition][0] == sender.name
+        match message:
+            case Survey() if from_primary:
+                self._backups.on_survey(sender, message)
+            case Replicate() if from_primary:
+                self._backups.on_replicate(sender, message)
+            case Surveyed() if host is not None:
+                host.primary.on_surveyed(sender.name, message)
+            case Replicated() if host is not None:
+                host.primary.on_replicated(sender.name, message)
+
+    def _on_request(self, sender: Origin, request: Request) -> None:
+        if request.view < self.view.number:
+            self._tell_view(sender)
+        if request.partition is None:
+            self._on_ask(sender, request)
+        elif request.partition in self._hosts:
+            self._hosts[request.partition].on_request(sender, request)
+        elif request.partition in self._held and self._leads(request.partition):
+            self._deferred.append((sender, request))
+
+    def _on_ask(self, sender: Origin, request: Request) -> None:
+        if self.tenant is not None:
+            answer = partial(Reply, request.view, (sender.name, sender.incarnation), request.id)
+            try:
+                self.effects.send(sender.address, answer(self.tenant.on_ask(request.body)))
+            except Refused as refusal:
+                self.effects.send(sender.address, answer(b"", str(refusal)))
+
+    def _on_parcel(self, sender: str, body: bytes) -> None:
+        if self.tenant is not None:
+            self.tenant.on_parcel(sender, body)
+
+    def _tell_view(self, sender: Origin) -> None:
+        self.effects.send(sender.address, Decided(self.view.number, self.view))
+
+    def _leads(self, partition: int) -> bool:
+        return self._was_member and self.view.copies[partition][0] == self._me.name
+
+    def _on_view(self, view: View) -> None:
+        me = self._me
+        if not self.membership.is_member:
+            for gone in view.departed:
+                if (gone.member.name, gone.member.incarnation) == (me.name, me.incarnation):
+                    self.departure = gone
+            if self._was_member and self.departure is None:
+                self.departure = Departure(me, lost=True)
+            return
+        self._was_member = True
+        self._backups = Backups(self.effects, self._store)
+        self.links.on_view(view)
+        self.caller.on_view(view)
+        for partition in [p for p in self._hosts if not self._leads(p)]:
+            self._hosts.pop(partition).close()
+        for host in self._hosts.values():
+            host.primary.on_view(view)
+        held = {p for p in range(view.partitions) if view.holds(me.name, p)}
+        self.effects.write(
+            [disk.Clear(disk.partition_prefix(p)) for p in sorted(self._held - held)],
+            # What we stored as a backup must be readable before we serve it as the primary.
+            then=partial(self._open_partitions, view),
+        )
+        self._held = held
+        if self.tenant is not None:
+            self.tenant.on_view(view)
+        self._replay()
+
+    def _open_partitions(self, view: View) -> None:
+        if view is not self.view:
+            return
+        for partition in sorted(self._held):
+            if self._leads(partition) and partition not in self._hosts:
+                primary = Primary(
+                    self.effects,
+                    self._store,
+                    partition,
+                    self._seal_soon,
+                    self.membership.on_caught_up,
+                )
+                primary.on_view(view)
+                self._hosts[partition] = Host(self.effects, primary, self.services)
+                self._hosts[partition].open()
+        self._replay()
+
+    def _seal_soon(self, partition: int) -> None:
+        self._to_seal[partition] = None
+
+    def _replay(self) -> None:
+        deferred = list(self._deferred)
+        self._deferred.clear()
+        for sender, message in deferred:
+            self.receive(sender, message)

@@ -1,0 +1,76 @@
+"""The seam between zht and what it hosts."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+from zht.primary import Primary
+from zht.view import View
+
+
+class Call(NamedTuple):
+    caller: str
+    body: bytes
+    resent: bool
+    """The caller has already waited a while for the answer."""
+
+
+class Wait(NamedTuple):
+    """In place of an answer: handle the call again when the partition wakes this topic."""
+
+    topic: bytes
+
+
+class Partition:
+    """One service's keys in a partition of which this node is primary.
+
+    Reads see earlier writes at once. All that a handler writes is replicated in one batch, and its
+    answer leaves only after that.
+    """
+
+    def __init__(self, primary: Primary, service: int, wake: Callable[[int, bytes], None]) -> None:
+        self.number = primary.partition
+        self.after_commit = primary.after_commit
+        self._primary = primary
+        self._service = service
+        self._prefix = bytes([service])
+        self._wake = wake
+
+    def get(self, key: bytes) -> bytes | None:
+        return self._primary.get(self._prefix + key)
+
+    def scan(self, prefix: bytes = b"", start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        for key, value in self._primary.scan(self._prefix + prefix, self._prefix + start):
+            yield key[1:], value
+
+    def put(self, key: bytes, value: bytes) -> None:
+        self._primary.set(self._prefix + key, value)
+
+    def remove(self, key: bytes) -> None:
+        self._primary.set(self._prefix + key, None)
+
+    def wake(self, topic: bytes) -> None:
+        self._wake(self._service, topic)
+
+
+class Service(Protocol):
+    def on_gain(self, partition: Partition) -> None: ...
+
+    def on_loss(self, partition: Partition) -> None: ...
+
+    def on_call(self, partition: Partition, call: Call) -> bytes | Wait:
+        """May raise Refused, before it writes anything."""
+
+
+class Tenant(Protocol):
+    """An application that runs on every node."""
+
+    def on_view(self, view: View) -> None:
+        """Called only while a member: after partitions are lost, before any is gained."""
+
+    def on_parcel(self, sender: str, body: bytes) -> None: ...
+
+    def on_ask(self, body: bytes) -> bytes:
+        """A call to this node itself. May raise Refused."""
+
+    def settle(self) -> None:
+        """Act on the events since the last time, as one batch."""

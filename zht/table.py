@@ -1,0 +1,111 @@
+"""The built-in service: a hash table whose operations are linearizable per key."""
+
+from msgspec import DecodeError, Struct, msgpack
+
+from zht.errors import Refused
+from zht.service import Call, Partition, Wait
+
+TABLE = 1
+MAX_ITEM_BYTES = 4 << 20
+"""The largest key or value, also after appends."""
+
+
+class _Operation(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    key: bytes
+
+
+class Lookup(_Operation, frozen=True):
+    pass
+
+
+class Insert(_Operation, frozen=True):
+    value: bytes
+
+
+class Remove(_Operation, frozen=True):
+    pass
+
+
+class Append(_Operation, frozen=True):
+    value: bytes
+
+
+class CompareSwap(_Operation, frozen=True):
+    expected: bytes | None
+    value: bytes | None
+
+
+class Watch(_Operation, frozen=True):
+    seen: bytes | None
+
+
+class Refusal(Struct, frozen=True, array_like=True):
+    reason: str
+
+
+Operation = Lookup | Insert | Remove | Append | CompareSwap
+Result = bytes | bool | Refusal | None
+
+_requests = msgpack.Decoder(list[Operation | Watch])
+results = msgpack.Decoder(list[Result])
+
+
+class TableService:
+    """A request is a list of operations, or a lone Watch.
+
+    To keep its answer small it may do only the first few; the caller sends the rest again.
+    """
+
+    def on_gain(self, partition: Partition) -> None:
+        pass
+
+    def on_loss(self, partition: Partition) -> None:
+        pass
+
+    def on_call(self, partition: Partition, call: Call) -> bytes | Wait:
+        try:
+            operations = _requests.decode(call.body)
+        except DecodeError as error:
+            raise Refused(f"malformed request: {error}") from error
+        match operations:
+            case [Watch(key, seen)] if partition.get(key) == seen:
+                return Wait(key)
+        answers: list[Result] = []
+        size = 0
+        for operation in operations:
+            answer, cost = _apply(partition, operation)
+            answers.append(answer)
+            if (size := size + cost) > MAX_ITEM_BYTES:
+                break
+        return msgpack.encode(answers)
+
+
+def _apply(partition: Partition, operation: Operation | Watch) -> tuple[Result, int]:
+    """The operation's result, and the bytes that it adds to the answer or to the batch."""
+    key = operation.key
+    match operation:
+        case Lookup() | Watch():
+            found = partition.get(key)
+            return found, len(found or b"")
+        case Insert():
+            return _set(partition, key, operation.value, None)
+        case Remove():
+            return _set(partition, key, None, partition.get(key) is not None)
+        case Append():
+            return _set(partition, key, (partition.get(key) or b"") + operation.value, None)
+        case CompareSwap():
+            if partition.get(key) != operation.expected:
+                return False, 0
+            return _set(partition, key, operation.value, True)
+
+
+def _set(partition: Partition, key: bytes, value: bytes | None, done: Result) -> tuple[Result, int]:
+    size = len(value or b"")
+    if size > MAX_ITEM_BYTES:
+        return Refusal(f"a value may have {MAX_ITEM_BYTES} bytes, not {size}"), 0
+    if value is None:
+        partition.remove(key)
+    else:
+        partition.put(key, value)
+    partition.wake(key)
+    return done, size

@@ -1,0 +1,48 @@
+"""Messages as bytes: the one place where they are encoded and decoded."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec import DecodeError, Raw, Struct, msgpack
+
+from zht.messages import WIRE, Message, Origin
+
+MAX_FRAME_BYTES = 128 << 20
+"""A peer that sends more is disconnected. The largest batch of writes is well below this."""
+_BUNDLE_BYTES = 1 << 20
+
+
+class _Frame(Struct, array_like=True):
+    wire: int
+    cluster: int
+    sender: Origin
+    messages: list[Raw]
+
+
+_encode = msgpack.Encoder().encode
+_decode_frame = msgpack.Decoder(_Frame).decode
+_decode_message = msgpack.Decoder(Message).decode
+
+
+def pack(cluster: int, sender: Origin, messages: Iterable[Message]) -> Iterator[bytes]:
+    """Bundle messages into few frames: sockets and encryption cost by the frame."""
+    bundle: list[Raw] = []
+    size = 0
+    for message in messages:
+        bundle.append(Raw(_encode(message)))
+        size += len(bundle[-1])
+        if size >= _BUNDLE_BYTES:
+            yield _encode(_Frame(WIRE, cluster, sender, bundle))
+            bundle, size = [], 0
+    if bundle:
+        yield _encode(_Frame(WIRE, cluster, sender, bundle))
+
+
+def unpack(cluster: int, data: bytes) -> tuple[Origin, list[Message]] | None:
+    """None if the frame is malformed, of another wire version, or for another cluster."""
+    try:
+        frame = _decode_frame(data)
+        if (frame.wire, frame.cluster) != (WIRE, cluster):
+            return None
+        return frame.sender, [_decode_message(raw) for raw in frame.messages]
+    except (DecodeError, UnicodeDecodeError, RecursionError):
+        return None

@@ -1,0 +1,35 @@
+"""The launcher's file descriptors: kept from tasks, and never exhausted."""
+
+import os
+import resource
+from contextlib import suppress
+
+_PER_ATTEMPT = 7
+"""For each of two streams, both ends of a pipe and a blob; and a script."""
+_SPARE = 12
+"""For the launcher's own use, so that it can always read /proc to find what it must kill."""
+
+
+def hide_inherited() -> None:
+    """Keep what the daemon passed down open, but away from tasks."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2:
+            # One of them belonged to the listing.
+            with suppress(OSError):
+                os.set_inheritable(fd, False)
+
+
+class Budget:
+    """Admits an attempt only if everything that it may come to need can be opened."""
+
+    def __init__(self) -> None:
+        self._reserved = len(os.listdir("/proc/self/fd")) + _SPARE
+        self._soft, self._hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    def allows(self, attempts: int) -> bool:
+        needed = self._reserved + attempts * _PER_ATTEMPT
+        if self._soft < needed <= self._hard:
+            # No higher than needed, because tasks inherit the limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, self._hard))
+            self._soft = needed
+        return needed <= self._soft

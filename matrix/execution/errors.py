@@ -1,0 +1,35 @@
+"""The two ways in which an attempt does not start."""
+
+import errno
+import os
+
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM}
+
+
+class Starved(Exception):
+    """The node is short of descriptors, processes or memory. The task is not to blame."""
+
+
+class LaunchError(Exception):
+    """The task cannot be started as it was submitted."""
+
+    def __init__(self, message: str, *, missing: bool = False) -> None:
+        super().__init__(message)
+        self.line = os.fsencode(f"matrix: {message}\n")
+        self.exit_code = 127 if missing else 126
+
+
+def blame(error: OSError | ValueError, action: str, subject: bytes) -> Starved | LaunchError:
+    """What a failed system call means. Python refuses a NUL in its arguments with ValueError."""
+    what = f"cannot {action} {shown(subject)}"
+    if not isinstance(error, OSError):
+        return LaunchError(f"{what}: {error}")
+    if error.errno in _SHORTAGES:
+        return Starved()
+    return LaunchError(f"{what}: {error.strerror}", missing=error.errno == errno.ENOENT)
+
+
+def shown(name: bytes) -> str:
+    """Quoted, on one line, and of a readable length."""
+    text = os.fsdecode(name)
+    return repr(text if len(text) <= 300 else text[:300] + "...")

@@ -1,0 +1,155 @@
+"""The launcher's side of the contract in matrix.model.launching: seats, backlogs and the lease."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import assert_never
+
+from matrix.execution import descriptors, processes
+from matrix.execution.backlog import Backlog
+from matrix.execution.environment import Site
+from matrix.execution.errors import LaunchError, Starved
+from matrix.execution.link import Link, Stop
+from matrix.execution.loop import Alarm, Loop, clock
+from matrix.execution.news import News
+from matrix.execution.signals import Signals
+from matrix.execution.starting import Starter
+from matrix.execution.supervisor import Supervisor
+from matrix.model.launching import Attempt, Define, Ended, Feed, Kill, Lease, Order, Undefine
+from matrix.model.outcome import Outcome
+
+
+@dataclass
+class _Job:
+    starter: Starter
+    backlog: Backlog = field(default_factory=Backlog)
+    seats: int = 0
+    """Between events each holds a run, and without one the backlog is empty."""
+
+
+class Launcher:
+    def __init__(self, fd: int, site: Site) -> None:
+        self._site = site
+        self._budget = descriptors.Budget()
+        self._null = os.open(os.devnull, os.O_RDWR)
+        self._loop = loop = Loop()
+        self._signals = Signals(loop, self._on_child)
+        self._news = News(loop, Link(loop, fd, self._on_order).send)
+        self._alarm = Alarm(loop, self._on_alarm)
+        self._supervisor = Supervisor(self._alarm)
+        self._jobs: dict[int, _Job] = {}
+        self._lease: float | None = None
+
+    def serve(self) -> None:
+        """Until the daemon is gone or SIGTERM comes. Not even a crash leaves a task running."""
+        try:
+            while True:
+                self._loop.turn()
+                if self._news.urgent:
+                    self._news.publish()
+        except Stop:
+            pass
+        finally:
+            self._supervisor.abandon_all()
+            processes.kill_descendants()
+        for run in self._supervisor.runs.values():
+            run.discard()
+
+    def _on_order(self, order: Order) -> None:
+        # A lease that ran out during a pause is not revived by a renewal waiting in the socket:
+        # the tasks may have been given to another node in between.
+        self._check_lease()
+        match order:
+            case Feed():
+                self._feed(order)
+            case Lease(until):
+                self._lease = until
+                self._watch_lease()
+            case Kill(attempts):
+                self._kill(set(attempts))
+            case Define(job, spec):
+                self._jobs[job] = _Job(Starter(self._loop, self._site, self._null, job, spec))
+            case Undefine(job):
+                assert not self._jobs[job].seats
+                del self._jobs[job]
+                # Staying in the job's directory would keep its file system from being unmounted.
+                os.chdir("/")
+            case _:
+                assert_never(order)
+
+    def _on_child(self) -> None:
+        self._check_lease()
+        for run in self._supervisor.reap():
+            self._news.ended(run.finish())
+            self._fill(self._jobs[run.job], run.seat)
+
+    def _on_alarm(self) -> None:
+        self._on_child()
+        self._supervisor.enforce_deadlines()
+        now = clock()
+        for job in self._jobs.values():
+            self._news.returned(job.backlog.remove_overdue(now))
+            self._alarm.ring_by(job.backlog.deadline())
+        self._watch_lease()
+
+    def _feed(self, feed: Feed) -> None:
+        job = self._jobs[feed.job]
+        job.backlog.extend(feed.attempts, clock())
+        job.seats += len(feed.seats)
+        for seat in feed.seats:
+            self._fill(job, seat)
+        if not job.seats or self._lease is None:
+            self._news.returned(job.backlog.remove_all())
+        job.backlog.mark_full()
+        self._alarm.ring_by(job.backlog.deadline())
+        self._watch_lease()
+
+    def _kill(self, attempts: set[int]) -> None:
+        for job in self._jobs.values():
+            self._news.returned(job.backlog.remove(attempts))
+        self._supervisor.interrupt(attempts)
+
+    def _fill(self, job: _Job, seat: int) -> None:
+        """Start the job's next attempt in an empty seat, or else free the seat."""
+        while self._check_lease() and (attempt := job.backlog.take()):
+            if job.backlog.ran_low():
+                self._news.urgent = True
+            try:
+                self._start(job, seat, attempt)
+                return
+            except LaunchError as error:
+                now = time.time()
+                outcome = Outcome("launch", error.exit_code, now, now, stderr=error.line)
+                self._news.ended(Ended(attempt.id, outcome))
+            except Starved:
+                self._news.returned([attempt.id])
+                self._news.starved()
+                break
+        self._news.freed(seat)
+        job.seats -= 1
+        if not job.seats:
+            self._news.returned(job.backlog.remove_all())
+
+    def _start(self, job: _Job, seat: int, attempt: Attempt) -> None:
+        if not self._budget.allows(len(self._supervisor.runs) + 1):
+            raise Starved
+        run = job.starter.start(seat, attempt)
+        self._supervisor.add(run)
+        self._news.started(attempt.id, run.started)
+
+    def _check_lease(self) -> bool:
+        """Whether tasks may run. The first call after the lease runs out stops them."""
+        if self._lease is None:
+            return False
+        if clock() < self._lease:
+            return True
+        self._lease = None
+        self._supervisor.abandon_all()
+        for job in self._jobs.values():
+            self._news.returned(job.backlog.remove_all())
+        return False
+
+    def _watch_lease(self) -> None:
+        # With nothing to kill, its end can wait until the next order.
+        if self._supervisor.runs and self._lease is not None and self._check_lease():
+            self._alarm.ring_by(self._lease)

@@ -1,0 +1,51 @@
+"""Gathering what happened into reports."""
+
+from collections.abc import Callable, Iterable
+
+from matrix.execution.loop import Alarm, Loop, clock
+from matrix.model.launching import REPORT_S, Ended, Report
+
+
+class News:
+    """What the daemon must act on is *urgent*. The rest goes with it, or after REPORT_S."""
+
+    def __init__(self, loop: Loop, send: Callable[[Report], None]) -> None:
+        self.urgent = False
+        self._send = send
+        self._alarm = Alarm(loop, self.publish)
+        self._report = Report()
+        self._started: dict[int, float] = {}
+        self._gathering = False
+
+    def started(self, attempt: int, at: float) -> None:
+        self._started[attempt] = at
+        if not self._gathering:
+            self._gather()
+
+    def ended(self, ended: Ended) -> None:
+        self._started.pop(ended.attempt, None)
+        self._report.ended.append(ended)
+        if not self._gathering:
+            self._gather()
+
+    def returned(self, attempts: Iterable[int]) -> None:
+        self._report.returned += attempts
+        self.urgent |= bool(self._report.returned)
+
+    def freed(self, seat: int) -> None:
+        self._report.freed.append(seat)
+        self.urgent = True
+
+    def starved(self) -> None:
+        self._report.starved = self.urgent = True
+
+    def publish(self) -> None:
+        if self.urgent or self._gathering:
+            report, self._report = self._report, Report()
+            report.started, self._started = list(self._started.items()), {}
+            self.urgent = self._gathering = False
+            self._send(report)
+
+    def _gather(self) -> None:
+        self._gathering = True
+        self._alarm.ring_by(clock() + REPORT_S)

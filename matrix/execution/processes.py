@@ -1,0 +1,116 @@
+"""Finding, inspecting and signalling trees of processes, through /proc.
+
+Any process but an unreaped child can vanish between two calls, and one that changed its user hides
+from us and refuses our signals. Neither is an error here.
+"""
+
+import os
+import signal
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from matrix.execution import linux
+
+_OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
+_TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+
+
+def adopt_orphans() -> None:
+    """From now on, a descendant whose parent dies becomes a child of this process."""
+    linux.set_child_subreaper()
+
+
+def kill_descendants(spare: Collection[int] = ()) -> None:
+    """SIGKILL and reap every descendant, except the spared children and their trees.
+
+    The caller must have adopted orphans. Then whatever escapes one round, by forking during it,
+    is a child in the next, and a round that finds no child proves that nothing is left.
+    """
+    while doomed := [pid for pid in children(os.getpid()) if pid not in spare]:
+        for pid in trees(doomed):
+            with suppress(*_OUT_OF_REACH):
+                os.kill(pid, signal.SIGKILL)
+        for pid in doomed:
+            # Another thread may be waiting for the same child.
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def children(pid: int) -> list[int]:
+    """Zombies included. Exact only if nothing is reaped meanwhile."""
+    threads = _listdir(f"/proc/{pid}/task")
+    return [int(child) for tid in threads for child in _read(pid, f"task/{tid}/children").split()]
+
+
+def trees(roots: Iterable[int]) -> list[int]:
+    """These processes and their descendants, parents first."""
+    found = list(roots)
+    for pid in found:
+        found += children(pid)
+    return found
+
+
+def signal_groups(pids: Collection[int], number: signal.Signals) -> None:
+    """Signal these processes once each, along with their process groups.
+
+    A signal to a group also reaches a child that is being forked. A group never spans sessions, so
+    the group of an attempt's process holds nothing but that attempt's processes.
+    """
+    groups = []
+    for pid in pids:
+        with suppress(*_OUT_OF_REACH):
+            groups.append(os.getpgid(pid))
+    for group in dict.fromkeys(groups):
+        with suppress(*_OUT_OF_REACH):
+            os.killpg(group, number)
+
+
+def kill(pids: Collection[int]) -> None:
+    """SIGKILL these processes and their groups."""
+    signal_groups(pids, signal.SIGKILL)
+    # A process may have left its group just before the group was signalled.
+    for pid in pids:
+        with suppress(*_OUT_OF_REACH):
+            os.kill(pid, signal.SIGKILL)
+
+
+def sessions(pids: Iterable[int]) -> set[int]:
+    found = set()
+    for pid in pids:
+        with suppress(*_OUT_OF_REACH):
+            found.add(os.getsid(pid))
+    return found
+
+
+def environment(pid: int) -> set[bytes]:
+    """The NAME=value entries that the process was started with."""
+    return set(_read(pid, "environ").split(b"\0"))
+
+
+def open_files(pid: int) -> set[str]:
+    """What its descriptors refer to: paths, or names such as pipe:[1234]."""
+    found = set()
+    for fd in _listdir(f"/proc/{pid}/fd"):
+        with suppress(*_OUT_OF_REACH):
+            found.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return found
+
+
+def born_before(pid: int) -> float:
+    """A reading of the boot clock by which the process existed."""
+    # The second field is the program's name, which may hold spaces and parentheses.
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    return (int(fields[19]) + 1) * _TICK_S if fields else float("inf")
+
+
+def _read(pid: int, name: str) -> bytes:
+    with suppress(*_OUT_OF_REACH):
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    return b""
+
+
+def _listdir(path: str) -> list[str]:
+    with suppress(*_OUT_OF_REACH):
+        return os.listdir(path)
+    return []

@@ -134,7 +134,7 @@ def _by_position(text: str, key: str, columns: Columns) -> list[int]:
 
 def _refusal(text: str, problem: str) -> InputError:
     written = "{" + text + "}"
-    return InputError(f"{written} {problem}\nFor the text {written} itself, write {{{written}}}.")
+    return InputError(f"{written} {problem} For the text {written} itself, write {{{written}}}.")
 
 
 def _loosely(name: str) -> str:

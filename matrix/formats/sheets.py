@@ -15,6 +15,7 @@ _DELIMITERS = "\t,;"
 _SAMPLE_LINES = 100
 _QUOTED = re.compile(r'"[^"]*"')
 _DECLARATION = re.compile(r'"?sep=([\t,;])"?', re.IGNORECASE)
+_TOTAL = re.compile(r"(?:grand |sub)?totals?:?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[0-9.]+")
 
 _Record = tuple[int, list[str]]
@@ -49,12 +50,10 @@ def read_sheet(file: TextFile) -> Sheet | None:
 
 def _find_delimiter(file: TextFile, sample: list[str]) -> str:
     """The one in the first line that has any. Of several, the one that cuts every line alike."""
-    unquoted = _QUOTED.sub(lambda cell: "_", "\n".join(sample)).split("\n")
+    unquoted = _QUOTED.sub("_", "\n".join(sample)).split("\n")
     lines = [line for line in unquoted if line.strip(_DELIMITERS + " ")]
     first = next((line for line in lines if any(mark in line for mark in _DELIMITERS)), ",")
-    present = [mark for mark in _DELIMITERS if mark in first.strip()] or [
-        mark for mark in _DELIMITERS if mark in first
-    ]
+    present = [mark for mark in _DELIMITERS if mark in first]
     even = [mark for mark in present if len({line.count(mark) for line in lines}) == 1]
     if "," in even and ";" in even and "\t" not in even:
         raise file.error(
@@ -118,6 +117,8 @@ def _rows(file: TextFile, records: Iterator[_Record], header: _Record) -> Iterat
             del cells[width:]
         if cells == names:
             raise file.error(line, f"it repeats the header of line {header_line}. Delete it.")
+        if "" in cells and _TOTAL.fullmatch(cells[0]):
+            raise file.error(line, "it looks like a row of totals, not a task. Delete it.")
         yield [os.fsencode(cell) for cell in cells]
 
 

@@ -27,7 +27,8 @@ def inside_double_quotes(value: bytes) -> bytes:
 
 
 def _leave_single_quotes(special: re.Match[bytes]) -> bytes:
-    return rb"'\''" if special[0] == b"'" else b"'%b'" % _spell(special[0])
+    # Not \', which bash 5.2 misreads in an array assignment inside "$(...)".
+    return b"'%b'" % (b'"\'"' if special[0] == b"'" else _spell(special[0]))
 
 
 def _leave_double_quotes(special: re.Match[bytes]) -> bytes:

@@ -1,0 +1,41 @@
+import pytest
+
+from matrix.formats.units import parse_duration, parse_size
+from matrix.model.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90s", 90),
+        ("250ms", 0.25),
+        (".5 min", 30),
+        ("1h30m", 5400),
+        ("2D", 172800),
+        ("0s", 0),
+        ("01:30:00", 5400),
+        ("1-00:00:01", 86401),
+    ],
+)
+def test_durations_are_read_in_seconds(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "90", "s", "-1s", "1h30", "10:00", "1,5s", "1e3s", "3w"])
+def test_a_duration_without_a_clear_unit_is_refused(text):
+    with pytest.raises(InputError, match="is not a duration"):
+        parse_duration(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("512B", 512), ("4k", 4096), ("100MB", 100 << 20), ("1.5 GiB", 3 << 29), ("2T", 2 << 40)],
+)
+def test_sizes_are_powers_of_1024(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "4000", "G", "-4G", "4X", "4,5G", "4iB"])
+def test_a_size_without_a_clear_unit_is_refused(text):
+    with pytest.raises(InputError, match="is not a size"):
+        parse_size(text)

@@ -20,7 +20,7 @@ class LaunchError(Exception):
 
 
 def blame(error: OSError | ValueError, action: str, subject: bytes) -> Starved | LaunchError:
-    """What a failed system call means. Python refuses a NUL in its arguments with ValueError."""
+    """What a failed system call means. ValueError stands for a NUL in its arguments."""
     what = f"cannot {action} {shown(subject)}"
     if not isinstance(error, OSError):
         return LaunchError(f"{what}: {error}")

@@ -9,8 +9,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _TFD_TIMER_ABSTIME = 1
 _MFD_CLOEXEC = 1
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_SignalSet = ctypes.c_uint64 * 16
+libc = ctypes.CDLL(None, use_errno=True)
+SignalSet = ctypes.c_uint64 * 16
 _TimerSetting = ctypes.c_long * 4
 
 
@@ -22,28 +22,28 @@ def _checked(result: int) -> int:
 
 
 def set_child_subreaper() -> None:
-    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+    _checked(libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
 
 
 def signalfd(signals: Iterable[int]) -> int:
     """A non-blocking descriptor that is readable while one of these blocked signals is pending."""
-    mask = _SignalSet()
+    mask = SignalSet()
     for number in signals:
-        _checked(_libc.sigaddset(mask, number))
-    return _checked(_libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))
+        _checked(libc.sigaddset(mask, number))
+    return _checked(libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))
 
 
 def timerfd() -> int:
     """A non-blocking timer on the boot clock."""
-    return _checked(_libc.timerfd_create(time.CLOCK_BOOTTIME, os.O_CLOEXEC | os.O_NONBLOCK))
+    return _checked(libc.timerfd_create(time.CLOCK_BOOTTIME, os.O_CLOEXEC | os.O_NONBLOCK))
 
 
 def set_timerfd(fd: int, at: float) -> None:
     """Make the timer readable from `at` on, and not before. Zero disarms it."""
     setting = _TimerSetting(0, 0, int(at), int(at % 1 * 1e9))
-    _checked(_libc.timerfd_settime(fd, _TFD_TIMER_ABSTIME, setting, None))
+    _checked(libc.timerfd_settime(fd, _TFD_TIMER_ABSTIME, setting, None))
 
 
 def memfd(name: bytes) -> int:
     """An empty file in memory."""
-    return _checked(_libc.memfd_create(name, _MFD_CLOEXEC))
+    return _checked(libc.memfd_create(name, _MFD_CLOEXEC))

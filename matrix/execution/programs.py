@@ -2,17 +2,13 @@
 
 import errno
 import os
-import signal
 
+from matrix.execution.environment import Environment
 from matrix.execution.errors import LaunchError, Starved, blame, shown
-
-Variables = dict[bytes, bytes]
-Actions = list[tuple[int, int, int]]
-"""The file actions of os.posix_spawn."""
+from matrix.execution.spawn import Streams, spawn
 
 _DEFAULT_PATH = os.fsencode(os.defpath)
 _REMEMBERED = 1024
-_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
 class TooLong(LaunchError):
@@ -20,58 +16,62 @@ class TooLong(LaunchError):
 
 
 class Programs:
-    """Starts one job's programs in the current directory, each in a session of its own.
+    """Starts one job's programs, in the current directory and the environment last prepared.
 
     Like a shell, it remembers where on the PATH it found them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
         self._found: dict[tuple[bytes, bytes], bytes] = {}
 
-    def start(self, argv: list[bytes], variables: Variables, actions: Actions) -> int:
+    def start(self, argv: list[bytes], streams: Streams) -> int:
         """As execvp: a file in no executable format is a script for /bin/sh."""
-        name = argv[0]
-        if pid := self._start_remembered(argv, variables, actions):
+        name, entries = argv[0], self._environment.entries
+        # If the remembered program has moved, or fails in any other way, search again.
+        if pid := self._try(self._found.get((self._search_path(), name)), argv, streams):
             return pid
-        path = self._search(name, variables)
+        path = self._search(name)
         if path is None:
             raise LaunchError(f"cannot run {shown(name)}: command not found", missing=True)
         try:
             try:
-                return _spawn(path, argv, variables, actions)
+                return spawn(path, argv, entries, streams)
             except OSError as error:
                 if error.errno != errno.ENOEXEC or _is_binary(path):
                     raise
-                return _spawn(b"/bin/sh", [b"sh", b"--", path, *argv[1:]], variables, actions)
+                return spawn(b"/bin/sh", [b"sh", b"--", path, *argv[1:]], entries, streams)
         except (OSError, ValueError) as error:
             raise _explain(error, path, argv) from error
 
-    def start_plain(self, argv: list[bytes], variables: Variables, actions: Actions) -> int | None:
+    def start_plain(self, argv: list[bytes], streams: Streams) -> int | None:
         """Start a command that was written for bash, or None if bash might do anything else."""
-        name = argv[0]
+        name, variables = argv[0], self._environment.variables
         if (
             b"BASH_ENV" in variables
             or b"BASH_FUNC_" + name + b"%%" in variables
             or b"BASH_FUNC_" + name + b"()" in variables  # Red Hat's spelling
         ):
             return None
-        if pid := self._start_remembered(argv, variables, actions):
-            return pid
-        path = self._search(name, variables)
-        return None if path is None else _try_spawn(path, argv, variables, actions)
+        remembered = self._found.get((self._search_path(), name))
+        return self._try(remembered, argv, streams) or self._try(self._search(name), argv, streams)
 
-    def _start_remembered(
-        self, argv: list[bytes], variables: Variables, actions: Actions
-    ) -> int | None:
-        """None also if the program has since moved, or fails to start for any other reason."""
-        path = self._found.get((variables.get(b"PATH", _DEFAULT_PATH), argv[0]))
-        return None if path is None else _try_spawn(path, argv, variables, actions)
+    def _try(self, path: bytes | None, argv: list[bytes], streams: Streams) -> int | None:
+        if path is None:
+            return None
+        try:
+            return spawn(path, argv, self._environment.entries, streams)
+        except (OSError, ValueError):
+            return None
 
-    def _search(self, name: bytes, variables: Variables) -> bytes | None:
+    def _search_path(self) -> bytes:
+        return self._environment.variables.get(b"PATH", _DEFAULT_PATH)
+
+    def _search(self, name: bytes) -> bytes | None:
         """The first executable file of that name, or else any, whose failure will say why."""
         if b"/" in name:
             return name
-        search_path = variables.get(b"PATH", _DEFAULT_PATH)
+        search_path = self._search_path()
         self._found.pop((search_path, name), None)
         same_everywhere = True
         unusable = None
@@ -86,21 +86,6 @@ class Programs:
                 return path
             unusable = unusable or path
         return unusable
-
-
-def _spawn(path: bytes, argv: list[bytes], variables: Variables, actions: Actions) -> int:
-    return os.posix_spawn(
-        path, argv, variables, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
-    )
-
-
-def _try_spawn(
-    path: bytes, argv: list[bytes], variables: Variables, actions: Actions
-) -> int | None:
-    try:
-        return _spawn(path, argv, variables, actions)
-    except (OSError, ValueError):
-        return None
 
 
 def _is_binary(path: bytes) -> bool:

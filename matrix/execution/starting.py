@@ -8,12 +8,11 @@ from matrix.execution.environment import Environment, Site
 from matrix.execution.errors import LaunchError, blame
 from matrix.execution.loop import Loop
 from matrix.execution.output import Capture, open_file
-from matrix.execution.programs import Actions, Programs, TooLong, Variables
+from matrix.execution.programs import Programs, TooLong
 from matrix.execution.runs import Run
+from matrix.execution.spawn import Streams
 from matrix.model.job import Destination, JobSpec
 from matrix.model.launching import Attempt
-
-_DUP2 = os.POSIX_SPAWN_DUP2
 
 
 class Starter:
@@ -27,7 +26,7 @@ class Starter:
         self._spec = spec
         self._blob_dir = os.path.join(site.output_dir, b"%d" % job)
         self._environment = Environment(site, job, spec)
-        self._programs = Programs()
+        self._programs = Programs(self._environment)
         # Attempt ids repeat on other nodes, and in a cluster that a task starts.
         self._mark_format = os.urandom(6).hex().encode() + b".%d"
 
@@ -44,10 +43,8 @@ class Starter:
             if len(files) == 2 and os.path.sameopenfile(stdout, stderr):
                 # With an offset each, they would overwrite one another.
                 stderr = stdout
-            actions = [(_DUP2, self._null, 0), (_DUP2, stdout, 1), (_DUP2, stderr, 2)]
-            run.leader = self._spawn(
-                run, self._environment.of(attempt, directory, run.mark), actions
-            )
+            self._environment.prepare(attempt, directory, run.mark)
+            run.leader = self._spawn(run, (self._null, stdout, stderr))
         except Exception as error:
             run.discard()
             if isinstance(error, LaunchError) and 2 in files:
@@ -92,21 +89,21 @@ class Starter:
         files[stream] = open_file(os.path.join(self._spec.directory, name))
         return files[stream], None
 
-    def _spawn(self, run: Run, variables: Variables, actions: Actions) -> int:
+    def _spawn(self, run: Run, streams: Streams) -> int:
         command, index, values = self._spec.command, run.attempt.index, run.attempt.values
         words = command.shortcut(index, values)
-        if words and (pid := self._programs.start_plain(words, variables, actions)):
+        if words and (pid := self._programs.start_plain(words, streams)):
             return pid
         argv = command.argv(index, values)
         try:
-            return self._programs.start(argv, variables, actions)
+            return self._programs.start(argv, streams)
         except TooLong:
             if argv[0] != b"bash" or argv[-2:-1] != [b"-c"]:
                 raise
         run.script = _in_memory(argv[-1])
         # By way of the launcher's descriptor, so that the task inherits none.
         argv = [*argv[:-1], b". /proc/%d/fd/%d" % (os.getpid(), run.script)]
-        return self._programs.start(argv, variables, actions)
+        return self._programs.start(argv, streams)
 
 
 def _in_memory(script: bytes) -> int:

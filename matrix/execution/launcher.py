@@ -2,8 +2,9 @@
 
 import os
 import time
-from dataclasses import dataclass, field
 from typing import assert_never
+
+from msgspec import Struct, field
 
 from matrix.execution import descriptors, processes
 from matrix.execution.backlog import Backlog
@@ -19,8 +20,7 @@ from matrix.model.launching import Attempt, Define, Ended, Feed, Kill, Lease, Or
 from matrix.model.outcome import Outcome
 
 
-@dataclass
-class _Job:
+class _Job(Struct):
     starter: Starter
     backlog: Backlog = field(default_factory=Backlog)
     seats: int = 0

@@ -1,7 +1,8 @@
 """Telling which attempt an adopted process belongs to."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from matrix.execution import processes
 from matrix.execution.environment import MARK
@@ -15,8 +16,7 @@ is reaped, and the second can be examined again.
 """
 
 
-@dataclass
-class Orphan:
+class Orphan(Struct):
     """A child of the launcher that is no leader. It stands for its whole tree."""
 
     pid: int

@@ -8,7 +8,6 @@ import os
 import signal
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from matrix.execution import linux
 
@@ -62,8 +61,10 @@ def signal_groups(pids: Collection[int], number: signal.Signals) -> None:
         with suppress(*_OUT_OF_REACH):
             groups.append(os.getpgid(pid))
     for group in dict.fromkeys(groups):
-        with suppress(*_OUT_OF_REACH):
-            os.killpg(group, number)
+        # A wrapper that exec'd this process may have left it a child in the daemon's own group.
+        if group != os.getpgrp():
+            with suppress(*_OUT_OF_REACH):
+                os.killpg(group, number)
 
 
 def kill(pids: Collection[int]) -> None:
@@ -105,8 +106,8 @@ def born_before(pid: int) -> float:
 
 
 def _read(pid: int, name: str) -> bytes:
-    with suppress(*_OUT_OF_REACH):
-        return Path(f"/proc/{pid}/{name}").read_bytes()
+    with suppress(*_OUT_OF_REACH), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
     return b""
 
 

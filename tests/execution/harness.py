@@ -68,6 +68,7 @@ class Daemon:
                 ["bash", "-c", f'{prelude}\nexec "$@"', "bash", *launcher],
                 pass_fds=[theirs.fileno(), *pass_fds],
                 stdin=subprocess.PIPE,
+                start_new_session=True,
             )
         self.reports: list[Report] = []
         self.started: dict[int, float] = {}

@@ -137,6 +137,13 @@ def test_the_launcher_exits_last_when_its_daemon_dies_or_sigterm_comes(daemon, s
     assert not list(daemon.output_dir.glob("*/*"))
 
 
+def test_a_child_left_by_a_wrapper_is_killed_without_its_process_group(start_daemon):
+    daemon = start_daemon(prelude="sleep 300 &")
+    assert daemon.run("true").reason is None
+    eventually(lambda: not daemon.launcher.children())
+    assert daemon.run("true").reason is None
+
+
 def test_signals_meant_for_the_daemon_leave_the_launcher_serving(daemon):
     daemon.run("true")
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):

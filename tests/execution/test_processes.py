@@ -2,24 +2,24 @@ import subprocess
 import sys
 
 SCRIPT = """
-import os, subprocess, psutil
+import subprocess, psutil
 from matrix.execution.processes import adopt_orphans, kill_descendants
 
 def family(script):
     parent = subprocess.Popen(["bash", "-c", script], stdout=subprocess.PIPE)
-    return parent.pid, int(parent.stdout.readline())
+    return parent, int(parent.stdout.readline())
 
 adopt_orphans()
-spared = family("setsid sleep 300 & echo $!; wait")
+spared, its_child = family("setsid sleep 300 & echo $!; wait")
 family("setsid sleep 300 & echo $!; wait")
-os.waitpid(family("setsid sleep 300 & echo $!")[0], 0)
+family("setsid sleep 300 & echo $!")[0].wait()
 
 def descendants():
     return {child.pid for child in psutil.Process().children(recursive=True)}
 
 before = descendants()
-kill_descendants(spare=[spared[0]])
-print(len(before), descendants() == set(spared))
+kill_descendants(spare=[spared.pid])
+print(len(before), descendants() == {spared.pid, its_child})
 kill_descendants()
 print(any(map(psutil.pid_exists, before)))
 """

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from matrix.model.command import Command, Pattern
+from matrix.model.resources import Demand, Positive
 
 Destination = Pattern | Literal["keep", "none"]
 """Where an output stream goes: a file per task, the store, or nowhere."""
@@ -20,13 +21,13 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     environment: dict[bytes, bytes] = {}
     """The submitter's environment."""
     name: str | None = None
-    cpus: int = 1
+    demand: Demand = Demand()
     timeout_s: float | None = None
     grace_s: float = 10.0
     retries: int = 0
     priority: int = 0
-    max_running: int | None = None
-    max_fails: int | None = None
+    max_running: Positive | None = None
+    max_fails: Positive | None = None
     cwd: Pattern | None = None
     env: dict[bytes, Pattern] = {}
     stdout: Destination = "keep"

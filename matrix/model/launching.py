@@ -19,6 +19,32 @@ REPORT_S = 0.02
 """The longest that a launcher sits on news."""
 
 
+class Seat(Struct, frozen=True, array_like=True, gc=False):
+    id: int
+    cores: int
+    cpu_ids: tuple[int, ...] = ()
+    """One for each core, or none if tasks are not pinned."""
+    gpu_ids: tuple[str, ...] = ()
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """The part of a task that runs on one node."""
+
+    node: str
+    host: str
+    """Where other nodes reach it."""
+    ranks: int
+
+
+class Team(Struct, frozen=True, array_like=True):
+    """Where the ranks of one attempt are. They are numbered piece by piece."""
+
+    pieces: list[Piece]
+    here: int
+    port: int
+    """Free on the first piece's host."""
+
+
 class Attempt(Struct, frozen=True, array_like=True, gc=False):
     id: int
     """Unique on this node."""
@@ -26,6 +52,8 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     number: int
     """Counts the task's attempts from 1."""
     values: list[bytes]
+    team: Team | None = None
+    """Set if the task has ranks. With several pieces, it is fed alone with a seat of its own."""
 
 
 class Define(Struct, frozen=True, array_like=True, tag="define"):
@@ -48,7 +76,7 @@ class Feed(Struct, frozen=True, array_like=True, tag="feed"):
     """
 
     job: int
-    seats: list[int]
+    seats: list[Seat]
     attempts: list[Attempt]
 
 
@@ -56,6 +84,16 @@ class Kill(Struct, frozen=True, array_like=True, tag="kill"):
     """Return these attempts, or interrupt them: SIGTERM, then SIGKILL after the job's grace."""
 
     attempts: list[int]
+    at_once: bool = False
+    """SIGKILL now, even during the grace of an earlier Kill."""
+
+
+class Relayed(Struct, frozen=True, array_like=True, tag="relayed"):
+    """Bytes from the launcher of another piece: in order, and never before the attempt's Feed."""
+
+    attempt: int
+    piece: int
+    data: bytes
 
 
 class Lease(Struct, frozen=True, array_like=True, tag="lease"):
@@ -64,7 +102,7 @@ class Lease(Struct, frozen=True, array_like=True, tag="lease"):
     until: float
 
 
-Order = Define | Undefine | Feed | Kill | Lease
+Order = Define | Undefine | Feed | Kill | Relayed | Lease
 
 
 class Ended(Struct, frozen=True, array_like=True, gc=False):
@@ -85,3 +123,5 @@ class Report(Struct, array_like=True):
     freed: list[int] = []
     starved: bool = False
     """A start failed for want of descriptors, processes or memory: feed less for a while."""
+    relays: list[tuple[int, int, bytes]] = []
+    """An attempt, another of its pieces, and bytes for that piece. Read before `ended`."""

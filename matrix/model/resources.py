@@ -1,0 +1,107 @@
+"""What nodes have and what tasks ask for."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+CORES, MEMORY, GPUS = "cores", "memory", "gpus"
+
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+Launch = Literal["rank", "node", "once"]
+
+
+class Amount(Struct, frozen=True, array_like=True):
+    """So many cores, bytes of memory, GPUs and units of named resources."""
+
+    counts: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> int:
+        return self.counts.get(name, 0)
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.counts | {name: self[name] + n for name, n in other.counts.items()})
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return Amount(self.counts | {name: self[name] - n for name, n in other.counts.items()})
+
+    def __mul__(self, times: int) -> "Amount":
+        return Amount({name: n * times for name, n in self.counts.items()})
+
+    def __floordiv__(self, need: "Amount") -> int:
+        """How many times `need` fits."""
+        return max(0, min([self[name] // n for name, n in need.counts.items() if n > 0]))
+
+    def __and__(self, other: "Amount") -> "Amount":
+        return Amount({name: min(n, other[name]) for name, n in self.counts.items()})
+
+    def short_of(self, need: "Amount") -> list[str]:
+        return [name for name, n in need.counts.items() if n > 0 and self[name] < n]
+
+
+class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one task asks for."""
+
+    cpus: Positive = 1
+    """Per rank."""
+    memory_bytes: Count = 0
+    """Per rank."""
+    per_node: Amount = Amount()
+    """GPUs and named resources, on each node that the task uses."""
+    ranks: Positive | None = None
+    """None for a plain task, which is one process and sees no rank variables."""
+    ranks_per_node: Positive | None = None
+    whole_nodes: Positive | None = None
+    launch: Launch = "rank"
+
+    def need(self, ranks: int, capacity: Amount) -> Amount:
+        """What this many of its ranks take of a node."""
+        counts = {CORES: ranks * self.cpus, **self.per_node.counts}
+        if self.whole_nodes:
+            counts[CORES] = max(counts[CORES], capacity[CORES])
+        if self.memory_bytes:
+            counts[MEMORY] = ranks * self.memory_bytes
+        return Amount(counts)
+
+    def need_alone(self, capacity: Amount) -> Amount | None:
+        """What the whole task takes of a node, if it can run there by itself."""
+        ranks = self.ranks or 1
+        need = self.need(ranks, capacity)
+        return need if self._node_count() in (None, 1) and capacity // need else None
+
+    def ranks_within(self, room: Amount, capacity: Amount) -> int:
+        """How many of its ranks a node with this much room can take."""
+        ranks = self.ranks or 1
+        if nodes := self._node_count():
+            each = min(ranks, self.ranks_per_node or math.ceil(ranks / nodes))
+            return each if room // self.need(each, capacity) else 0
+        if room.short_of(self.per_node):
+            return 0
+        return min(ranks, room // Amount({CORES: self.cpus, MEMORY: self.memory_bytes}))
+
+    def split(self, offers: Iterable[tuple[str, int]]) -> list[tuple[str, int]] | None:
+        """Ranks for each of the fewest nodes that suffice. Of equal offers, earlier ones win."""
+        best = sorted((offer for offer in offers if offer[1] > 0), key=lambda offer: -offer[1])
+        left = self.ranks or 1
+        if self.whole_nodes and not self.ranks_per_node:
+            each, over = divmod(left, self.whole_nodes)
+            chosen = best[: self.whole_nodes]
+            pieces = [(name, each + (place < over)) for place, (name, _) in enumerate(chosen)]
+            return pieces if len(pieces) == self.whole_nodes else None
+        pieces = []
+        for name, ranks in best:
+            pieces.append((name, min(ranks, left)))
+            if (left := left - ranks) <= 0:
+                return pieces
+        return None
+
+    def fits(self, capacities: Sequence[Amount]) -> bool:
+        """Whether an idle cluster of these nodes can run it."""
+        return self.split(("", self.ranks_within(each, each)) for each in capacities) is not None
+
+    def _node_count(self) -> int | None:
+        if self.ranks_per_node:
+            return math.ceil((self.ranks or 1) / self.ranks_per_node)
+        return self.whole_nodes

@@ -47,7 +47,7 @@ class Environment:
             b"MATRIX_DIR": site.cluster_dir,
             b"MATRIX_NODE": site.node,
             b"MATRIX_JOB": b"%d" % job,
-            b"MATRIX_CPUS": b"%d" % spec.cpus,
+            b"MATRIX_CPUS": b"%d" % spec.demand.cpus,
         }
         self._patterns = {
             name: pattern
@@ -80,7 +80,7 @@ def _inherited(spec: JobSpec) -> dict[bytes, bytes]:
     variables |= {k: v for k, v in os.environb.items() if _describes_node(k)}
     our_earlier_choice = variables.pop(_DEFAULT_THREADS, None)
     if _THREADS not in spec.env and variables.get(_THREADS) in (None, our_earlier_choice):
-        variables[_THREADS] = variables[_DEFAULT_THREADS] = b"%d" % spec.cpus
+        variables[_THREADS] = variables[_DEFAULT_THREADS] = b"%d" % spec.demand.cpus
     return variables
 
 

@@ -16,7 +16,18 @@ from matrix.execution.news import News
 from matrix.execution.signals import Signals
 from matrix.execution.starting import Starter
 from matrix.execution.supervisor import Supervisor
-from matrix.model.launching import Attempt, Define, Ended, Feed, Kill, Lease, Order, Undefine
+from matrix.model.launching import (
+    Attempt,
+    Define,
+    Ended,
+    Feed,
+    Kill,
+    Lease,
+    Order,
+    Relayed,
+    Seat,
+    Undefine,
+)
 from matrix.model.outcome import Outcome
 
 
@@ -65,8 +76,10 @@ class Launcher:
             case Lease(until):
                 self._lease = until
                 self._watch_lease()
-            case Kill(attempts):
-                self._kill(set(attempts))
+            case Kill(attempts, at_once):
+                self._kill(set(attempts), at_once)
+            case Relayed():
+                pass
             case Define(job, spec):
                 self._jobs[job] = _Job(Starter(self._loop, self._site, self._null, job, spec))
             case Undefine(job):
@@ -104,12 +117,12 @@ class Launcher:
         self._alarm.ring_by(job.backlog.deadline())
         self._watch_lease()
 
-    def _kill(self, attempts: set[int]) -> None:
+    def _kill(self, attempts: set[int], at_once: bool) -> None:
         for job in self._jobs.values():
             self._news.returned(job.backlog.remove(attempts))
-        self._supervisor.interrupt(attempts)
+        self._supervisor.interrupt(attempts, at_once)
 
-    def _fill(self, job: _Job, seat: int) -> None:
+    def _fill(self, job: _Job, seat: Seat) -> None:
         """Start the job's next attempt in an empty seat, or else free the seat."""
         while self._check_lease() and (attempt := job.backlog.take()):
             if job.backlog.ran_low():
@@ -125,12 +138,12 @@ class Launcher:
                 self._news.returned([attempt.id])
                 self._news.starved()
                 break
-        self._news.freed(seat)
+        self._news.freed(seat.id)
         job.seats -= 1
         if not job.seats:
             self._news.returned(job.backlog.remove_all())
 
-    def _start(self, job: _Job, seat: int, attempt: Attempt) -> None:
+    def _start(self, job: _Job, seat: Seat, attempt: Attempt) -> None:
         if not self._budget.allows(len(self._supervisor.runs) + 1):
             raise Starved
         run = job.starter.start(seat, attempt)

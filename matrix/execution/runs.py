@@ -7,7 +7,7 @@ from enum import Enum, auto
 from matrix.execution.loop import NEVER, clock
 from matrix.execution.output import Capture
 from matrix.model.job import JobSpec
-from matrix.model.launching import Attempt, Ended
+from matrix.model.launching import Attempt, Ended, Seat
 from matrix.model.outcome import Outcome, Reason
 
 
@@ -42,7 +42,7 @@ class Run:
 
     leader: int
 
-    def __init__(self, job: int, spec: JobSpec, seat: int, attempt: Attempt, mark: bytes) -> None:
+    def __init__(self, job: int, spec: JobSpec, seat: Seat, attempt: Attempt, mark: bytes) -> None:
         self.job = job
         self.spec = spec
         self.seat = seat

@@ -12,7 +12,7 @@ from matrix.execution.programs import Programs, TooLong
 from matrix.execution.runs import Run
 from matrix.execution.spawn import Streams
 from matrix.model.job import Destination, JobSpec
-from matrix.model.launching import Attempt
+from matrix.model.launching import Attempt, Seat
 
 
 class Starter:
@@ -30,7 +30,7 @@ class Starter:
         # Attempt ids repeat on other nodes, and in a cluster that a task starts.
         self._mark_format = os.urandom(6).hex().encode() + b".%d"
 
-    def start(self, seat: int, attempt: Attempt) -> Run:
+    def start(self, seat: Seat, attempt: Attempt) -> Run:
         """Raises LaunchError or Starved, and then holds nothing."""
         spec = self._spec
         run = Run(self._job, spec, seat, attempt, self._mark_format % attempt.id)

@@ -64,14 +64,16 @@ class Supervisor:
         for run in self.runs.values():
             self._alarm.ring_by(run.deadline)
 
-    def interrupt(self, attempts: Iterable[int]) -> None:
-        """Stop whichever of these attempts are running, with their grace."""
+    def interrupt(self, attempts: Iterable[int], at_once: bool) -> None:
+        """Stop whichever of these attempts are running, with their grace unless `at_once`."""
         runs = [self.runs[attempt] for attempt in attempts if attempt in self.runs]
         if runs:
             self._find_orphans()
         for run in runs:
             run.interrupted = True
-            if run.phase in (Phase.RUNNING, Phase.LINGERING):
+            if at_once:
+                self._kill(run)
+            elif run.phase in (Phase.RUNNING, Phase.LINGERING):
                 self._terminate(run)
 
     def abandon_all(self) -> None:

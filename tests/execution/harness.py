@@ -17,7 +17,7 @@ from matrix.formats.commands import compile_command
 from matrix.formats.placeholders import Columns, compile_pattern
 from matrix.model.command import Command, Pattern
 from matrix.model.job import JobSpec
-from matrix.model.launching import Attempt, Define, Ended, Feed, Lease, Order, Report
+from matrix.model.launching import Attempt, Define, Ended, Feed, Lease, Order, Report, Seat
 from matrix.model.outcome import Blob, Outcome, Output
 
 PATIENCE_S = 30
@@ -94,13 +94,13 @@ class Daemon:
         self.send(Define(job, JobSpec(command=command(*words), **options)))
         return job
 
-    def prepare(self, job: int, values: Sequence[str], seats: int) -> Feed:
+    def prepare(self, job: int, values: Sequence[str], seats: int, cores: int = 1) -> Feed:
         """One attempt for each value, with indexes from 1."""
         attempts = [
             Attempt(next(self._attempts), index, 1, [os.fsencode(value)])
             for index, value in enumerate(values, 1)
         ]
-        return Feed(job, [next(self._seats) for _ in range(seats)], attempts)
+        return Feed(job, [Seat(next(self._seats), cores) for _ in range(seats)], attempts)
 
     def feed(self, job: int, values: Sequence[str] = ("",), seats: int | None = None) -> list[int]:
         feed = self.prepare(job, values, len(values) if seats is None else seats)

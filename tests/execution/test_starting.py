@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from matrix.model.resources import Demand
 from tests.execution.harness import ENVIRONMENT, pattern
 
 
@@ -69,7 +70,7 @@ def test_the_environment_is_the_submitters_except_for_what_describes_the_node(st
             value="x",
             environment=ENVIRONMENT | submitted | {b"CUDA_VISIBLE_DEVICES": b"login"},
             env={b"INPUT": pattern("in-{}")},
-            cpus=3,
+            demand=Demand(cpus=3),
         )
     )
     expected = {
@@ -93,8 +94,10 @@ def test_the_environment_is_the_submitters_except_for_what_describes_the_node(st
 
 def test_a_nested_job_inherits_the_users_thread_count_but_not_ours(daemon):
     def nested_threads(**outer):
-        inherited = variables(daemon.run("env", "-0", cpus=2, **outer))
-        return variables(daemon.run("env", "-0", cpus=5, environment=inherited))[b"OMP_NUM_THREADS"]
+        inherited = variables(daemon.run("env", "-0", demand=Demand(cpus=2), **outer))
+        return variables(daemon.run("env", "-0", demand=Demand(cpus=5), environment=inherited))[
+            b"OMP_NUM_THREADS"
+        ]
 
     assert nested_threads() == b"5"
     assert nested_threads(environment=ENVIRONMENT | {b"OMP_NUM_THREADS": b"2"}) == b"2"

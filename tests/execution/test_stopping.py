@@ -56,6 +56,13 @@ def test_a_task_that_ignores_sigterm_is_killed_after_the_grace(daemon):
     assert daemon.end(attempt).outcome.exit_code == 128 + signal.SIGKILL
 
 
+def test_a_kill_at_once_cuts_the_grace_short(daemon):
+    attempt = daemon.start(f"exec {sleeper('pid', kind=STUBBORN)}", grace_s=300)
+    daemon.process("pid")
+    daemon.send(Kill([attempt]), Kill([attempt], at_once=True))
+    assert daemon.end(attempt).outcome.exit_code == 128 + signal.SIGKILL
+
+
 @pytest.mark.parametrize(("kind", "grace_s"), [(SLEEPER, 300), (STUBBORN, 0.05)])
 def test_children_and_grandchildren_die_before_the_seat_is_freed(daemon, kind, grace_s):
     bystander = gated(daemon, "true", "gate")

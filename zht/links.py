@@ -1,82 +1,101 @@
-"""Messages between members, delivered once and in order for as long as the view lasts.
+"""Messages between members, delivered once and in order for as long as both are members.
 
-A new view drops whatever is undelivered, so an application rebuilds its soft state in each view.
-A peer that stops acknowledging is evicted, which bounds what can pile up for it.
+A parcel from an older view is dropped unless it is lasting, so an application can rebuild its soft
+state in each view. A peer that stops acknowledging is evicted, which bounds what piles up for it.
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable
 
 from zht.effects import Effects
 from zht.messages import Parcel, Receipt
-from zht.view import View
+from zht.view import Member, View
 
 WINDOW = 1024
 """How far ahead of a missing parcel a receiver keeps, and a sender resends."""
 
 
 class _Link:
-    def __init__(self) -> None:
+    def __init__(self, peer: Member) -> None:
+        self.peer = peer
         self.sent = 0
         self.unacknowledged: dict[int, tuple[Parcel, float]] = {}
         self.delivered = 0
-        self.ahead: dict[int, bytes] = {}
+        self.ahead: dict[int, Parcel] = {}
+        self.owes_receipt = False
 
 
 class Links:
     def __init__(self, effects: Effects, view: View, deliver: Callable[[str, bytes], None]) -> None:
         self._effects = effects
+        self._view = view
         self._deliver = deliver
+        self._links: dict[str, _Link] = {}
         self._resender = effects.agenda.alarm(self._resend)
         self._acknowledger = effects.agenda.alarm(self._acknowledge)
-        self.on_view(view)
 
     def on_view(self, view: View) -> None:
         self._view = view
-        self._links: defaultdict[str, _Link] = defaultdict(_Link)
-        self._owed: dict[str, None] = {}
+        self._links = {
+            name: link
+            for name, link in self._links.items()
+            if view.has(name, link.peer.incarnation)
+        }
 
-    def send(self, name: str, body: bytes) -> None:
-        link = self._links[name]
+    def send(self, name: str, body: bytes, *, lasting: bool = False) -> None:
+        link = self._link(name)
         link.sent += 1
-        parcel = Parcel(self._view.number, link.sent, body)
+        parcel = Parcel(self._view.number, link.peer.incarnation, link.sent, body, lasting)
         link.unacknowledged[link.sent] = (parcel, self._effects.agenda.now)
-        self._effects.send(self._view.by_name[name].address, parcel)
+        self._effects.send(link.peer.address, parcel)
         self._resender.set_within(self._effects.timing.resend_s)
 
     def hint(self, name: str, body: bytes) -> None:
         """Send once, with no promise of delivery or order."""
-        self._effects.send(self._view.by_name[name].address, Parcel(self._view.number, 0, body))
+        peer = self._view.by_name[name]
+        self._effects.send(peer.address, Parcel(self._view.number, peer.incarnation, 0, body))
 
-    def on_parcel(self, name: str, parcel: Parcel) -> None:
-        if parcel.sequence == 0:
-            self._deliver(name, parcel.body)
+    def receive(self, name: str, message: Parcel | Receipt) -> None:
+        if message.incarnation != self._effects.me.incarnation:
             return
-        link = self._links[name]
+        if isinstance(message, Receipt):
+            pending = self._link(name).unacknowledged
+            for sequence in list(itertools.takewhile(lambda n: n <= message.through, pending)):
+                del pending[sequence]
+        elif message.sequence == 0:
+            self._open(name, message)
+        else:
+            self._on_parcel(self._link(name), message)
+
+    def _on_parcel(self, link: _Link, parcel: Parcel) -> None:
         if link.delivered < parcel.sequence <= link.delivered + WINDOW:
-            link.ahead[parcel.sequence] = parcel.body
+            link.ahead[parcel.sequence] = parcel
         while link.delivered + 1 in link.ahead:
             link.delivered += 1
-            self._deliver(name, link.ahead.pop(link.delivered))
-        self._owed[name] = None
+            self._open(link.peer.name, link.ahead.pop(link.delivered))
+        link.owes_receipt = True
         self._acknowledger.set_within(self._effects.timing.resend_s / 4)
 
-    def on_receipt(self, name: str, receipt: Receipt) -> None:
-        pending = self._links[name].unacknowledged
-        for sequence in list(itertools.takewhile(lambda n: n <= receipt.through, pending)):
-            del pending[sequence]
+    def _open(self, name: str, parcel: Parcel) -> None:
+        if parcel.lasting or parcel.view == self._view.number:
+            self._deliver(name, parcel.body)
+
+    def _link(self, name: str) -> _Link:
+        if name not in self._links:
+            self._links[name] = _Link(self._view.by_name[name])
+        return self._links[name]
 
     def _acknowledge(self) -> None:
-        for name in self._owed:
-            receipt = Receipt(self._view.number, self._links[name].delivered)
-            self._effects.send(self._view.by_name[name].address, receipt)
-        self._owed.clear()
+        for link in self._links.values():
+            if link.owes_receipt:
+                link.owes_receipt = False
+                receipt = Receipt(self._view.number, link.peer.incarnation, link.delivered)
+                self._effects.send(link.peer.address, receipt)
 
     def _resend(self) -> None:
         resend_s = self._effects.timing.resend_s
-        for name, link in self._links.items():
+        for link in self._links.values():
             for parcel, sent_at in itertools.islice(link.unacknowledged.values(), WINDOW):
                 if self._effects.agenda.now - sent_at >= resend_s / 2:
-                    self._effects.send(self._view.by_name[name].address, parcel)
+                    self._effects.send(link.peer.address, parcel)
                 self._resender.set_within(resend_s)

@@ -130,14 +130,19 @@ class Reply(_Message, frozen=True):
 
 
 class Parcel(_Message, frozen=True):
-    """An application's message to one member, valid only in this view."""
+    """An application's message to one member."""
 
+    incarnation: int
+    """The receiver's."""
     sequence: int
     """Counts from 1 for each pair of members; 0 for a hint, which is not resent."""
     body: bytes
+    lasting: bool = False
+    """It is delivered in a later view too."""
 
 
 class Receipt(_Message, frozen=True):
+    incarnation: int
     through: int
 
 

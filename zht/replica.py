@@ -109,6 +109,9 @@ class Replica:
             self._deferred.append((sender, message))
         elif isinstance(message, Request):
             self._on_request(sender, message)
+        elif isinstance(message, Parcel | Receipt):
+            if self._was_member and view.has(sender.name, sender.incarnation):
+                self.links.receive(sender.name, message)
         elif message.view == view.number:
             self._on_current(sender, message)
         elif isinstance(message, Ping | AskView):
@@ -122,17 +125,12 @@ class Replica:
                 self.membership.on_pong(sender, message)
             case Prepare() | Promise() | Accept() | Accepted():
                 self.membership.on_agreement(sender, message)
-            case _ if not (self._was_member and self.view.has(sender.name, sender.incarnation)):
-                pass
-            case Parcel():
-                self.links.on_parcel(sender.name, message)
-            case Receipt():
-                self.links.on_receipt(sender.name, message)
             case Survey() | Surveyed() | Replicate() | Replicated():
                 self._on_replication(sender, message)
 
     def _on_replication(self, sender: Origin, message: Replication) -> None:
-        if message.partition not in self._held:
+        are_members = self._was_member and self.view.has(sender.name, sender.incarnation)
+        if not are_members or message.partition not in self._held:
             return
         host = self._hosts.get(message.partition)
         from_primary = self.view.copies[message.partition][0] == sender.name

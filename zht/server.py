@@ -70,6 +70,7 @@ class Engine:
         self._timing = timing
         self._store = Store(path)
         self._writer = ThreadPoolExecutor(1, "zht-writer")
+        self._compactor = ThreadPoolExecutor(1, "zht-compactor")
         self.shell = Shell(key, cluster, self._after_turn)
         self.after_turn: Callable[[], None] = lambda: None
         self.publish: Callable[[View], None] = lambda view: None
@@ -93,13 +94,15 @@ class Engine:
     def replica(self, view: View) -> Replica:
         return Replica(self.member, self._store, view, now(), Random(), self._timing)
 
-    async def run(self, replica: Replica) -> Departure:
-        """Drive one incarnation until a view leaves it out."""
+    async def run(self, replica: Replica) -> Departure | None:
+        """Drive one incarnation until a view leaves it out, or until `halt`."""
         loop = asyncio.get_running_loop()
-        self._departed: asyncio.Future[Departure] = loop.create_future()
-        self.shell.machine = self._replica = replica
-        self.shell.event(replica.start)
-        endings: list[asyncio.Future[Any]] = [self._departed, self.shell.failure]
+        self._ended: asyncio.Future[None] = loop.create_future()
+        self._replica = replica
+        if not self.shell.failure.done():
+            self.shell.machine = replica
+            self.shell.event(replica.start)
+        endings: list[asyncio.Future[Any]] = [self._ended, self.shell.failure]
         try:
             await asyncio.wait(endings, return_when="FIRST_COMPLETED")
         finally:
@@ -108,14 +111,20 @@ class Engine:
         await loop.run_in_executor(self._writer, lambda: None)
         if self.shell.failure.done():
             self.shell.failure.result()
-        return self._departed.result()
+        return replica.departure
+
+    def halt(self) -> None:
+        self.shell.machine = None
+        if not self._ended.done():
+            self._ended.set_result(None)
 
     async def compact(self) -> None:
-        await asyncio.to_thread(self._store.compact)
+        await asyncio.get_running_loop().run_in_executor(self._compactor, self._store.compact)
 
     def close(self, linger_ms: int = 0) -> None:
         self.shell.close(linger_ms)
         self._writer.shutdown()
+        self._compactor.shutdown()
         self._store.close()
 
     def _after_turn(self) -> None:
@@ -130,8 +139,7 @@ class Engine:
         elif writes is not None:
             self._on_synced(replica)
         if replica.departure is not None:
-            self.shell.machine = None
-            self._departed.set_result(replica.departure)
+            self.halt()
         self.after_turn()
 
     def _write(

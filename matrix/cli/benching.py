@@ -1,0 +1,106 @@
+"""`matrix bench`: measures a cluster with real processes."""
+
+import os
+import time
+from collections import Counter
+from typing import Literal
+
+import click
+
+from matrix.cli import options as o
+from matrix.cli.running import temporary
+from matrix.cli.terminal import line, show
+from matrix.cli.verdict import conclude
+from matrix.cli.watching import Watcher
+from matrix.client import access
+from matrix.client.session import Session
+from matrix.client.submission import submit
+from matrix.cluster.directory import Directory
+from matrix.formats.chunking import chunk_indexes
+from matrix.model.command import Command
+from matrix.model.errors import InputError
+from matrix.model.job import MAX_TASKS, JobSpec
+from matrix.model.requests import Counters, Inspect
+from matrix.model.resources import CORES, Demand
+from matrix.peers import settings_of
+
+
+@click.group("bench")
+def bench_command() -> None:
+    """Measure the cluster's throughput, efficiency and balance."""
+
+
+@bench_command.command("sleep")
+@click.option(
+    "--tasks", type=click.IntRange(1, MAX_TASKS), default=1000, show_default=True, metavar="N"
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0, 1e6), default=0.0, show_default=True, metavar="S"
+)
+@o.ranks
+@o.shape
+@o.common
+def sleep_command(
+    directory: Directory,
+    as_json: bool,
+    tasks: int,
+    seconds: float,
+    ranks: int | None,
+    launch: Literal["rank", "node", "once"] | None,
+    local_nodes: int | None,
+    cores: int | None,
+    no_pin: bool,
+) -> int:
+    """Run N `sleep S` processes, all handed to one node, so that stealing does the balancing.
+
+    Time runs from the submission until every result is recorded. Efficiency is the core-seconds
+    slept over the core-seconds that the cluster had.
+    """
+    if launch and not ranks:
+        raise InputError("--launch needs --ranks.")
+    with access.require(directory, temporary(local_nodes, cores, no_pin)) as session:
+        nodes = {
+            m.name: settings_of(m).capacity[CORES] for m in session.view.members if not m.draining
+        }
+        spec = JobSpec(
+            command=Command((b"sleep", b"%r" % seconds)),
+            directory=os.getcwdb(),
+            environment=dict(os.environb),
+            name="bench",
+            demand=Demand(ranks=ranks, launch=launch or "rank"),
+            entry=next(iter(nodes)),
+        )
+        before = _counters(session)
+        began = time.perf_counter()
+        reader = submit(session, spec, chunk_indexes([range(1, tasks + 1)]))
+        summary = Watcher(session, reader, quiet=as_json).watch_or_cancel("nothing")
+        elapsed_s = time.perf_counter() - began
+        after = _counters(session)
+        if summary.succeeded < tasks:
+            return conclude(reader, summary, directory.output(reader.id), elapsed_s, quiet=False)
+        ran = Counter(node for task in reader.tasks() if task.result for node in task.result.nodes)
+    per_core = [ran[name] / count for name, count in nodes.items()]
+    figures = {
+        "tasks": tasks,
+        "seconds": elapsed_s,
+        "tasks_per_second": tasks / elapsed_s,
+        "efficiency": tasks * (ranks or 1) * seconds / (sum(nodes.values()) * elapsed_s),
+        "balance": min(per_core) / max(per_core),
+        "steals": after.steals - before.steals,
+        "backoffs": after.backoffs - before.backoffs,
+        "messages_per_task": (after.parcels - before.parcels) / tasks,
+    }
+    if as_json:
+        show([{"job": reader.id, **figures}], (), as_json=True)
+    else:
+        for name, value in figures.items():
+            line(f"{name.replace('_', ' '):18}{round(value, 3):,}")
+    return 0
+
+
+def _counters(session: Session) -> Counters:
+    each = [status.counters for status in session.ask_nodes(Inspect()).values()]
+    return Counters(*(sum(getattr(c, field) for c in each) for field in Counters.__struct_fields__))
+
+
+COMMANDS: list[click.Command] = [bench_command]

@@ -1,0 +1,180 @@
+"""`matrix up`, `down`, `nodes`, `node` and `drain`."""
+
+import logging
+import time
+from socket import gethostname
+from typing import Any, Literal
+
+import click
+
+from matrix.cli import options as o
+from matrix.cli.rows import NODE_COLUMNS, node_rows
+from matrix.cli.terminal import plural, say, show
+from matrix.client import access
+from matrix.cluster.directory import Directory
+from matrix.cluster.local import unused_name
+from matrix.cluster.machine import Shape
+from matrix.model.errors import ClusterError, InputError
+from matrix.model.requests import CATALOGUE, Drain, Get
+from matrix.model.resources import CORES
+from matrix.model.settings import ClusterSettings
+from matrix.peers import settings_of
+
+DRAIN_POLL_S = 0.1
+
+_node_options = o.options(
+    o.cores_option,
+    click.option("--mem", type=o.SIZE, help="Memory of each node."),
+    click.option("--gpus", type=click.IntRange(0, 1024), metavar="G", help="GPUs of each node."),
+    click.option(
+        "--resource", type=o.RESOURCE, multiple=True, help="A named resource of each node."
+    ),
+    o.pin_option,
+    click.option(
+        "--listen",
+        default="127.0.0.1",
+        show_default=True,
+        metavar="ADDRESS",
+        help="This host's IPv4 address, as the other nodes reach it.",
+    ),
+)
+
+
+def _shape(
+    nodes: int,
+    cores: int | None,
+    mem: int | None,
+    gpus: int | None,
+    resource: tuple[tuple[str, int], ...],
+    no_pin: bool,
+    listen: str,
+) -> Shape:
+    if listen in ("*", "0.0.0.0"):
+        raise InputError("--listen takes the one address at which other nodes reach this host.")
+    return Shape(nodes, cores, mem, gpus, dict(resource), not no_pin, listen)
+
+
+@click.command("up")
+@o.nodes_option
+@_node_options
+@click.option(
+    "--lease",
+    type=o.POSITIVE_DURATION,
+    default="5s",
+    show_default=True,
+    help="How long a node may go unheard.",
+)
+@click.option(
+    "--neighbours",
+    type=click.Choice(["free", "random"]),
+    default="free",
+    show_default=True,
+    help="Which nodes a multi-node task asks for cores first.",
+)
+@click.option(
+    "--accept-loss", is_flag=True, help="Go on even if every copy of some records is gone."
+)
+@o.common
+def up_command(
+    directory: Directory,
+    as_json: bool,
+    local_nodes: int | None,
+    lease: float,
+    neighbours: Literal["free", "random"],
+    accept_loss: bool,
+    **node: Any,
+) -> None:
+    """Start a cluster, and return when it is ready. Unfinished jobs continue.
+
+    \b
+      matrix up --local-nodes 4 --cores 8
+    """
+    if lease < 0.5:
+        raise InputError("--lease must be at least 0.5s.")
+    started: list[list[int]] = []
+    settings = ClusterSettings(lease_s=lease, neighbours=neighbours)
+    startup = access.Startup(
+        _shape(local_nodes or 1, **node), settings, accept_loss, started.append
+    )
+    with access.require(directory, startup) as session:
+        if session.settings.is_temporary:
+            raise ClusterError(
+                f"a temporary cluster is running in {directory.path}. Wait for its jobs, or stop "
+                "it with `matrix down`; `matrix up` then continues them."
+            )
+        members = session.view.members
+        cores = sum(settings_of(member).capacity[CORES] for member in members)
+        size = f"{plural(len(members), 'node')}, {plural(cores, 'core')}"
+        if not started:
+            say(f"a cluster is already up in {directory.path}: {size}")
+        else:
+            say(
+                f"up: {size}"
+                + (f"; continuing {plural(len(started[0]), 'job')}" if started[0] else "")
+            )
+        if as_json:
+            show(node_rows(session.epoch, session.view, is_up=True), (), as_json=True)
+
+
+@click.command("down")
+@o.common
+def down_command(directory: Directory, as_json: bool) -> None:
+    """Stop the cluster. Running tasks are ended, and run again after `matrix up`."""
+    say("down" if access.stop(directory) else f"no cluster is up in {directory.path}")
+    if as_json and (epoch := directory.founded()) and (view := epoch.view()):
+        show(node_rows(epoch, view, is_up=False), (), as_json=True)
+
+
+@click.command("nodes")
+@o.common
+def nodes_command(directory: Directory, as_json: bool) -> None:
+    """List the cluster's nodes."""
+    epoch = directory.founded()
+    if epoch is None or (view := epoch.view()) is None:
+        raise ClusterError(f"no cluster has run in {directory.path}. Start one with `matrix up`.")
+    if session := access.connect(directory, epoch):
+        session.close()
+    show(node_rows(epoch, view, is_up=session is not None), NODE_COLUMNS, as_json=as_json)
+
+
+@click.command("node")
+@_node_options
+@o.dir_option()
+def node_command(directory: Directory, **node: Any) -> None:
+    """Run one daemon in the foreground, and join the cluster that is up."""
+    from matrix.daemon.process import serve
+
+    with access.require(directory) as session:
+        epoch, view = session.epoch, session.view
+    shape = _shape(1, **node)
+    [settings] = shape.divide([settings_of(m) for m in view.members if m.host == gethostname()])
+    name = unused_name(epoch)
+    logging.getLogger("matrix").addHandler(logging.FileHandler(epoch.log(name)))
+    say(f"joining as {name}")
+    serve(epoch, name, settings, lambda _: view)
+
+
+@click.command("drain")
+@click.argument("node")
+@o.common
+def drain_command(directory: Directory, as_json: bool, node: str) -> None:
+    """Let a node finish its running tasks and hand the rest over; return when it has left."""
+    with access.require(directory) as session:
+        members = session.view.members
+        if node not in session.view.by_name:
+            raise InputError(
+                f"there is no node {node}. The nodes are {', '.join(m.name for m in members)}."
+            )
+        if all(member.draining or member.name == node for member in members):
+            raise InputError(f"{node} is the last node. `matrix down` stops the cluster.")
+        session.send(node, Drain()).result()
+        say(f"draining {node}; it leaves when its running tasks have ended")
+        while node in session.view.by_name:
+            time.sleep(DRAIN_POLL_S)
+            session.call(CATALOGUE, Get(b""))  # An answer brings the latest view with it.
+        if as_json:
+            found = node_rows(session.epoch, session.view, is_up=True)
+            show((row for row in found if row["name"] == node), (), as_json=True)
+
+
+COMMANDS = [up_command, down_command, nodes_command, node_command, drain_command]

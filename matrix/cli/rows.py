@@ -1,0 +1,110 @@
+"""Jobs, tasks and nodes as the rows that tables and --json show."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from matrix.cli.terminal import Row
+from matrix.client.queries import STATES, JobReader, Table, Task
+from matrix.client.session import Session
+from matrix.daemon.epoch import Epoch
+from matrix.model.records import PENDING, Job
+from matrix.model.requests import Inspect, Running
+from matrix.model.resources import CORES, GPUS, MEMORY
+from matrix.peers import settings_of
+from zht.view import Member, View
+
+JOB_COLUMNS = ("job", "name", "total", "ready", "running", "succeeded", "failed", "cancelled")
+TASK_COLUMNS = ("index", "state", "exit_code", "reason", "attempts", "nodes", "seconds", "command")
+NODE_COLUMNS = ("name", "host", "pid", "state", "cores", "gpus")
+
+RunningTasks = dict[tuple[int, int, int], Running]
+"""By job, chunk and offset."""
+
+
+def running_tasks(table: Table) -> RunningTasks:
+    """The table does not know what is running; the nodes do."""
+    statuses = table.ask_nodes(Inspect()).values() if isinstance(table, Session) else ()
+    return {(run.job, run.chunk, run.offset): run for status in statuses for run in status.running}
+
+
+def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
+    running = running_tasks(table)
+    for reader in readers:
+        summary = reader.summary() if isinstance(table, Session) else reader.recount()
+        pending = summary.total - summary.done
+        count = min(pending, sum(job == reader.id for job, _, _ in running))
+        yield {
+            "job": reader.id,
+            "name": reader.job.spec.name,
+            "total": summary.total,
+            "waiting": 0,
+            "ready": pending - count,
+            "running": count,
+            "succeeded": summary.succeeded,
+            "failed": summary.failed,
+            "cancelled": summary.cancelled,
+            "skipped": 0,
+        }
+
+
+def command_of(job: Job, task: Task) -> bytes | None:
+    return None if task.values is None else job.spec.command.line(task.index, task.values)
+
+
+def task_row(job: Job, task: Task, running: RunningTasks) -> Row:
+    command = command_of(job, task)
+    row: dict[str, object] = {
+        "index": task.index,
+        "name": None,
+        "command": None if command is None else os.fsdecode(command),
+        "input": None if task.values is None else list(map(os.fsdecode, task.values)),
+        "state": STATES[task.code],
+        "exit_code": None,
+        "reason": task.reason,
+        "attempts": task.attempts,
+        "nodes": None,
+        "cpus": None,
+        "started": None,
+        "ended": None,
+        "seconds": None,
+        "max_rss_bytes": None,
+    }
+    if result := task.result:
+        outcome = result.outcome
+        row.update(exit_code=outcome.exit_code, nodes=list(result.nodes), cpus=result.cpus)
+        row.update(started=outcome.started, ended=outcome.ended)
+        row.update(seconds=outcome.ended - outcome.started, max_rss_bytes=outcome.max_rss_bytes)
+    elif task.code == PENDING and (run := running.get((job.id, task.chunk, task.offset))):
+        row.update(state="running", attempts=run.attempt, started=run.started)
+        row.update(nodes=list(run.nodes), cpus=run.cpus)
+    return row
+
+
+def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
+    nodes = {
+        gone.member.name: (gone.member, "lost" if gone.lost else "left") for gone in view.departed
+    }
+    beats = epoch.beats()
+    for member in view.members:
+        if is_up:
+            state = "draining" if member.draining else "up"
+        else:
+            state = "left" if member.name in beats and beats[member.name].has_stopped else "lost"
+        nodes[member.name] = (member, state)
+    ordered = sorted(nodes, key=lambda name: (len(name), name))
+    return [_node_row(epoch, *nodes[name]) for name in ordered]
+
+
+def _node_row(epoch: Epoch, member: Member, state: str) -> Row:
+    settings = settings_of(member)
+    return {
+        "name": member.name,
+        "host": member.host,
+        "pid": settings.pid,
+        "state": state,
+        "cores": settings.capacity[CORES],
+        "memory_bytes": settings.capacity[MEMORY],
+        "gpus": settings.capacity[GPUS],
+        "state_dir": str(epoch.store(member.name)),
+        "log": str(epoch.log(member.name)),
+    }

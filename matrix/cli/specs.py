@@ -1,0 +1,239 @@
+"""The options of `run` and `submit`, and the job that they describe."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import click
+
+from matrix.cli import options as o
+from matrix.cli.terminal import printable
+from matrix.formats.collisions import distinct_outputs
+from matrix.formats.sources import Sources, Work, read_work
+from matrix.model.command import Command, Pattern
+from matrix.model.errors import InputError
+from matrix.model.job import Chunk, Destination, JobSpec
+from matrix.model.resources import GPUS, Amount, Demand, Launch
+
+_AMBIGUOUS = {
+    "-n": "--ranks (Slurm's tasks); GNU parallel's arguments per command have no counterpart",
+    "-N": "--nodes (Slurm's nodes); GNU parallel's arguments per command have no counterpart",
+    "-q": "--quiet for less output, or --priority for a Slurm queue; words never need quoting",
+}
+_MPI_LAUNCHER = re.compile(rb"(?:\S*/)?(?:mpirun|mpiexec|orterun)(?:\.\w+)?(?:\s|$)")
+
+
+def _refuse(_: click.Context, option: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        flag = option.opts[0]
+        raise InputError(
+            f"{flag} means different things in Slurm and GNU parallel. Use {_AMBIGUOUS[flag]}."
+        )
+
+
+def _ambiguous(flag: str) -> o.Decorator:
+    """Takes any value, so that -n4 gets the same answer as -n 4."""
+    return click.option(
+        flag, f"refused_{ord(flag[1])}", is_flag=False, flag_value="given", hidden=True,
+        is_eager=True, expose_value=False, callback=_refuse,
+    )  # fmt: skip
+
+
+_PATH = click.Path()
+job_options = o.options(
+    click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[COMMAND] [::: VALUES]..."),
+    click.option(
+        "--each",
+        multiple=True,
+        type=_PATH,
+        metavar="FILE",
+        help="A task per line; - is standard input.",
+    ),
+    click.option("-0", "--null", is_flag=True, help="Lines end in NUL."),
+    click.option("--file", type=_PATH, metavar="FILE", help="A shell command per line."),
+    click.option("--array", metavar="RANGES", help="A task per index, as in 1,3,5-99:2%4."),
+    click.option("--csv", type=_PATH, metavar="FILE", help="A task per row; {column} by header."),
+    click.option("--files", type=_PATH, metavar="DIR_OR_GLOB", help="A task per regular file."),
+    click.option("--allow-empty", is_flag=True, help="No tasks is no error."),
+    click.option("--resume", is_flag=True, help="Skip tasks that have succeeded before."),
+    click.option(
+        "-c", "--cpus", type=o.POSITIVE, default=1, metavar="N", help="Cores on one node, per rank."
+    ),
+    o.ranks,
+    click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="With --ranks or --nodes."),
+    click.option("--nodes", type=o.POSITIVE, metavar="N", help="Whole nodes."),
+    click.option("--mem", type=o.SIZE, help="Memory per rank, as in 4G; enforced."),
+    click.option("--gpus", type=o.COUNT, default=0, metavar="N", help="GPUs per node."),
+    click.option("--resource", type=o.RESOURCE, multiple=True, help="A named resource, per node."),
+    click.option("--timeout", type=o.POSITIVE_DURATION, help="Per attempt, as in 90s."),
+    click.option(
+        "--grace",
+        type=o.DURATION,
+        default="10s",
+        show_default=True,
+        help="Between SIGTERM and SIGKILL.",
+    ),
+    click.option("--retries", type=o.COUNT, default=0, metavar="N", help="Extra attempts."),
+    click.option(
+        "-j",
+        "--jobs",
+        type=o.POSITIVE,
+        metavar="N",
+        help="At most N tasks at once, across the cluster.",
+    ),
+    click.option(
+        "--priority",
+        type=click.IntRange(-o.MAX_COUNT, o.MAX_COUNT),
+        default=0,
+        metavar="N",
+        help="Higher runs first.",
+    ),
+    click.option(
+        "--max-fails", type=o.POSITIVE, metavar="N", help="Start no more tasks after N have failed."
+    ),
+    click.option("--name", metavar="NAME", help="Stands for the job's id."),
+    click.option("--cwd", metavar="PATTERN", help="Each task's directory."),
+    click.option("--env", multiple=True, metavar="NAME=PATTERN", help="A variable for each task."),
+    click.option("--stdout", metavar="PATTERN", help="A file per task, or none."),
+    click.option("--stderr", metavar="PATTERN", help="A file per task, or none."),
+    click.option("--no-pipefail", is_flag=True, help="A pipeline's status is its last command's."),
+    click.option("--dry-run", is_flag=True, help="Print the commands and run nothing."),
+    *map(_ambiguous, _AMBIGUOUS),
+)
+
+
+class Described(NamedTuple):
+    spec: JobSpec
+    chunks: Iterator[Chunk]
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    words: tuple[str, ...]
+    each: tuple[str, ...]
+    null: bool
+    file: str | None
+    array: str | None
+    csv: str | None
+    files: str | None
+    allow_empty: bool
+    resume: bool
+    cpus: int
+    ranks: int | None
+    launch: Launch | None
+    ranks_per_node: int | None
+    nodes: int | None
+    mem: int | None
+    gpus: int
+    resource: tuple[tuple[str, int], ...]
+    timeout: float | None
+    grace: float
+    retries: int
+    jobs: int | None
+    priority: int
+    max_fails: int | None
+    name: str | None
+    cwd: str | None
+    env: tuple[str, ...]
+    stdout: str | None
+    stderr: str | None
+    no_pipefail: bool
+    dry_run: bool
+
+    def describe(self) -> Described:
+        environment = dict(os.environb)
+        work = read_work(
+            self.words,
+            Sources(
+                self.each, self.file, self.array, self.csv, self.files, self.null, self.allow_empty
+            ),
+            pipefail=not self.no_pipefail,
+            environment=environment,
+            stdin=None if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer,
+        )
+        spec = JobSpec(
+            command=work.command,
+            directory=os.getcwdb(),
+            environment=environment,
+            name=self._name(),
+            demand=self._demand(work.command),
+            timeout_s=self.timeout,
+            grace_s=self.grace,
+            retries=self.retries,
+            priority=self.priority,
+            max_running=min(filter(None, (self.jobs, work.max_running)), default=None),
+            max_fails=self.max_fails,
+            cwd=None if self.cwd is None else work.pattern(self.cwd),
+            env=dict(_variable(setting, work) for setting in self.env),
+            stdout=_destination(self.stdout, work),
+            stderr=_destination(self.stderr, work),
+        )
+        if not self.dry_run:
+            _refuse_missing_program(spec)
+        return Described(spec, distinct_outputs(work.chunks, spec.stdout, spec.stderr))
+
+    def _name(self) -> str | None:
+        name = self.name
+        if name is not None and (name in ("", "last") or name.isdecimal()):
+            raise InputError(f"{name!r} cannot name a job: it would be taken for another's id.")
+        if name is not None and not (name.isprintable() and len(name) <= 200):
+            raise InputError("a job's name is at most 200 printable characters.")
+        return name
+
+    def _demand(self, command: Command) -> Demand:
+        ranks, each, nodes = self.ranks, self.ranks_per_node, self.nodes
+        if each and not (ranks or nodes):
+            raise InputError(
+                "--ranks-per-node needs --ranks or --nodes, to say how many there are."
+            )
+        if nodes:
+            ranks = ranks or nodes * (each or 1)
+            if ranks < nodes or (each and -(-ranks // each) != nodes):
+                placed = f" at {each} per node" if each else ""
+                raise InputError(f"{ranks} ranks{placed} do not make {nodes} nodes.")
+        if ranks and ranks > o.MAX_COUNT:
+            raise InputError(f"a task cannot have {ranks} ranks.")
+        if self.launch and not ranks:
+            raise InputError("--launch needs --ranks or --nodes.")
+        starts_mpi = _MPI_LAUNCHER.match(command.program() or os.fsencode("".join(self.words[:1])))
+        return Demand(
+            cpus=self.cpus,
+            memory_bytes=self.mem or 0,
+            per_node=Amount(dict(self.resource) | ({GPUS: self.gpus} if self.gpus else {})),
+            ranks=ranks,
+            ranks_per_node=each,
+            whole_nodes=nodes,
+            launch=self.launch or ("once" if ranks and starts_mpi else "rank"),
+        )
+
+
+def _variable(setting: str, work: Work) -> tuple[bytes, Pattern]:
+    name, equals, value = setting.partition("=")
+    if not (equals and name.isidentifier()):
+        raise InputError(
+            f"--env takes NAME=VALUE, not {setting!r}. Tasks inherit your environment."
+        )
+    return os.fsencode(name), work.pattern(value)
+
+
+def _destination(typed: str | None, work: Work) -> Destination:
+    if typed == "":
+        raise InputError("--stdout and --stderr take a file's name, or none.")
+    return "keep" if typed is None else "none" if typed == "none" else work.pattern(typed)
+
+
+def _refuse_missing_program(spec: JobSpec) -> None:
+    """One message now, instead of the same failure for every task."""
+    program = spec.command.program()
+    if program is None or spec.cwd is not None or b"PATH" in spec.env or shutil.which(program):
+        return
+    name = printable(program)
+    if not os.path.isfile(program):
+        raise InputError(f"{name}: {'no such file' if b'/' in program else 'command not found'}.")
+    if b"/" in program:
+        raise InputError(f"{name} is not executable. Try `chmod +x {name}`.")
+    raise InputError(f"{name}: command not found. For the file in this directory, write ./{name}.")

@@ -1,0 +1,96 @@
+"""The summary that closes a job: how it went, and why its failures failed."""
+
+import signal
+from collections import Counter
+from pathlib import Path
+
+from matrix.cli.rows import command_of
+from matrix.cli.terminal import duration, plural, printable, say
+from matrix.client.output import tail
+from matrix.client.queries import STATES, JobReader, Task
+from matrix.model.job import JobSpec
+from matrix.model.records import Summary
+
+FAILURES_SHOWN = 10
+STDERR_LINES = 3
+_BROKEN_PIPE = 128 + signal.SIGPIPE
+
+
+def cause(spec: JobSpec, task: Task) -> str:
+    code = (task.result.outcome.exit_code if task.result else None) or 0
+    match task.reason:
+        case "signal" if code - 128 in list(signal.Signals):
+            return f"killed by {signal.Signals(code - 128).name}"
+        case "timeout":
+            return f"timed out after {duration(spec.timeout_s or 0)}"
+        case "memory":
+            return "used more memory than its --mem"
+        case "launch":
+            return "could not be started"
+        case "node-lost" if task.values is None:
+            return "lost with every copy of its record"
+        case "node-lost":
+            return "its node or launcher died under it, repeatedly"
+        case "unplaceable":
+            return "no longer fits the cluster"
+    return f"exit status {code}"
+
+
+def stderr_lines(blobs: Path, task: Task, count: int) -> list[str]:
+    last = tail(blobs, task.result, "stderr", 4096) if task.result else b""
+    return [printable(line.expandtabs(), 200) for line in last.splitlines() if line.strip()][
+        -count:
+    ]
+
+
+def conclude(
+    reader: JobReader, summary: Summary, blobs: Path, seconds: float | None, *, quiet: bool
+) -> int:
+    """Returns the exit status."""
+    took = "" if seconds is None else f" in {duration(seconds)}"
+    if summary.succeeded == summary.total:
+        if not quiet:
+            say(f"job {reader.id}: {plural(summary.total, 'task')} succeeded{took}")
+        return 0
+    counts = {
+        "succeeded": summary.succeeded,
+        "failed": summary.failed,
+        "cancelled": summary.cancelled,
+    }
+    tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    lines = [f"job {reader.id}: {tally}{took}", *_failures(reader, blobs)]
+    spec = reader.job.spec
+    if spec.max_fails and summary.cancelled and summary.failed >= spec.max_fails:
+        lines.append(f"The rest were cancelled by --max-fails {spec.max_fails}.")
+    if summary.failed:
+        lines.append(
+            f"`matrix logs {reader.id} INDEX --stderr` has the rest. To run them again, repeat the "
+            f"command with --resume, or use `matrix retry {reader.id}` on a cluster that is up."
+        )
+    say("\n".join(lines))
+    return 1
+
+
+def _failures(reader: JobReader, blobs: Path) -> list[str]:
+    spec = reader.job.spec
+    lines: list[str] = []
+    causes: Counter[str] = Counter()
+    for task in reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed)):
+        if STATES[task.code] != "failed":
+            continue
+        why = cause(spec, task)
+        # The first of each cause is shown too, however many others came before it.
+        if causes.total() < FAILURES_SHOWN or (why not in causes and len(causes) < FAILURES_SHOWN):
+            tries = f" ({task.attempts} attempts)" if task.attempts > 1 else ""
+            command = printable(command_of(reader.job, task) or b"?", 160)
+            lines.append(f"  task {task.index}: {why}{tries}: {command}")
+            lines += (f"    | {line}" for line in stderr_lines(blobs, task, STDERR_LINES))
+        causes[why] += 1
+    if causes.total() > FAILURES_SHOWN:
+        grouped = "; ".join(f"{count:,} {why}" for why, count in causes.most_common(FAILURES_SHOWN))
+        lines.append(f"In all: {grouped}. `matrix tasks {reader.id} --state failed` lists them.")
+    if f"exit status {_BROKEN_PIPE}" in causes and spec.command.script and spec.command.pipefail:
+        lines.append(
+            "Status 141 is a broken pipe, as `| head` causes. If that is meant, add --no-pipefail."
+        )
+    return lines

@@ -1,0 +1,88 @@
+"""Follows a job until it is finished."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from matrix.client.queries import JobReader, Task
+from matrix.client.session import Session
+from matrix.model.errors import InputError
+from matrix.model.records import PENDING, SUCCEEDED, Result, Summary
+from matrix.model.requests import Await
+
+Interest = Literal["nothing", "failures", "as-they-end", "in-order"]
+
+
+class Progress(NamedTuple):
+    summary: Summary
+    tasks: Iterator[Task]
+    """Those that have ended since the last time. Read them before asking for more."""
+
+
+def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[Progress]:
+    """Yields about once a second at least. All that it reports is recorded on every copy."""
+    ordered, unordered = _InOrder(reader), _AsTheyEnd(reader)
+    version = -1
+    while True:
+        summary = session.call(session.home_of(reader.id), Await(reader.id, version))
+        if summary is None:
+            raise InputError(f"job {reader.id} has been forgotten")
+        if interest == "nothing" or summary.version == version:
+            yield Progress(summary, iter(()))
+        elif interest == "in-order":
+            yield Progress(summary, ordered.advance())
+        else:
+            yield Progress(summary, unordered.advance(only_failures=interest == "failures"))
+        if summary.is_finished:
+            return
+        version = summary.version
+
+
+def await_end(session: Session, reader: JobReader) -> Summary:
+    for progress in follow(session, reader, "nothing"):
+        summary = progress.summary
+    return summary
+
+
+class _AsTheyEnd:
+    def __init__(self, reader: JobReader) -> None:
+        self._reader = reader
+        self._stamp = 0
+        self._batches_read: dict[int, int] = {}
+
+    def advance(self, *, only_failures: bool) -> Iterator[Task]:
+        for tally in self._reader.news(self._stamp):
+            self._stamp, chunk = tally.stamp, tally.chunk
+            read = self._batches_read.get(chunk, 0)
+            if only_failures and not tally.failed:
+                self._batches_read[chunk] = max(read, tally.batches)
+            elif tally.batches > read:
+                for batch in self._reader.batches(chunk, read):
+                    read = self._batches_read[chunk] = read + 1
+                    for result in batch:
+                        if not (only_failures and result.code == SUCCEEDED):
+                            yield self._reader.task_of(chunk, result)
+
+
+class _InOrder:
+    """Keeps only the results of the chunk that holds the next task; the table keeps the rest."""
+
+    def __init__(self, reader: JobReader) -> None:
+        self._reader = reader
+        self._chunk = self._offset = self._batches_read = 0
+        self._last: dict[int, Result] = {}
+
+    def advance(self) -> Iterator[Task]:
+        while self._chunk < self._reader.job.chunks:
+            # The state first: each result that it counts is then among the batches.
+            state = self._reader.state(self._chunk)
+            for batch in self._reader.batches(self._chunk, self._batches_read):
+                self._batches_read += 1
+                self._last.update((result.offset, result) for result in batch)
+            for offset in range(self._offset, len(state.codes)):
+                if state.codes[offset] == PENDING:
+                    return
+                self._offset = offset + 1
+                yield self._reader.task(self._chunk, offset, state, self._last.pop(offset, None))
+            self._chunk += 1
+            self._offset = self._batches_read = 0
+            self._last.clear()

@@ -1,0 +1,169 @@
+"""Questions about jobs, answered alike by a running cluster and by what a stopped one left."""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol, TypeVar
+
+from msgspec import msgpack
+
+from matrix.home import keys
+from matrix.model import records
+from matrix.model.errors import InputError
+from matrix.model.job import Chunk
+from matrix.model.outcome import Reason
+from matrix.model.records import ChunkState, Job, Layout, Result, State, Summary, Tally
+from matrix.model.requests import CATALOGUE, home_of
+
+T = TypeVar("T")
+
+STATES: dict[int, State] = {
+    records.PENDING: "ready",
+    records.SUCCEEDED: "succeeded",
+    records.FAILED: "failed",
+    records.CANCELLED: "cancelled",
+    records.UNPLACEABLE: "failed",
+    records.NODE_LOST: "failed",
+}
+_REASONS: dict[int, Reason] = {records.UNPLACEABLE: "unplaceable", records.NODE_LOST: "node-lost"}
+
+
+class Table(Protocol):
+    partitions: int
+
+    def get(self, partition: int, key: bytes) -> bytes | None: ...
+
+    def scan(
+        self, partition: int, prefix: bytes, start: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    chunk: int
+    offset: int
+    index: int
+    values: list[bytes] | None
+    """None if they were lost."""
+    code: int
+    attempts: int
+    last: Result | None
+    """Its last recorded attempt, which may be from before a retry."""
+
+    @property
+    def result(self) -> Result | None:
+        """The attempt that gave it its present state."""
+        return self.last if self.last is not None and self.last.code == self.code else None
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.result.outcome.reason if self.result else _REASONS.get(self.code)
+
+
+def job_names(table: Table) -> dict[int, str | None]:
+    """Oldest first. Some may be submissions that have not been committed."""
+    names = table.scan(CATALOGUE, keys.NAMES)
+    return {keys.job_in(key) or 0: msgpack.decode(name) for key, name in names}
+
+
+def all_jobs(table: Table) -> Iterator["JobReader"]:
+    return filter(None, (read_job(table, job) for job in job_names(table)))
+
+
+def read_job(table: Table, job: int) -> "JobReader | None":
+    stored = table.get(home_of(job, 0, table.partitions), keys.record(job))
+    return None if stored is None else JobReader(table, msgpack.decode(stored, type=Job))
+
+
+def find_job(table: Table, typed: str) -> "JobReader":
+    """By id, as `last`, or by name."""
+    if typed.isascii() and typed.isdecimal():
+        candidates = [int(typed)] if len(typed) < 10 else []
+    else:
+        candidates = [job for job, name in job_names(table).items() if typed in (name, "last")]
+    for job in reversed(candidates):
+        if reader := read_job(table, job):
+            return reader
+    if typed == "last":
+        raise InputError("there are no jobs yet")
+    raise InputError(f"there is no job {typed}. `matrix status` lists the jobs.")
+
+
+class JobReader:
+    def __init__(self, table: Table, job: Job) -> None:
+        self._table = table
+        self.job = job
+        self.id = job.id
+        self.inputs = lru_cache(maxsize=32)(self._inputs)
+
+    def summary(self) -> Summary:
+        return self._load(0, keys.summary(self.id), Summary)
+
+    def recount(self) -> Summary:
+        """From the chunks themselves, whose last tallies a stop may have cut off."""
+        summary = self.summary()
+        if summary.is_finished:
+            return summary
+        tallies = [self.state(chunk).tally(chunk) for chunk in range(self.job.chunks)]
+        return Summary(
+            summary.total,
+            summary.version,
+            sum(tally.succeeded for tally in tallies),
+            sum(tally.failed for tally in tallies),
+            sum(tally.cancelled for tally in tallies),
+            sum(tally.generation < self.job.generation for tally in tallies),
+        )
+
+    def news(self, after: int = 0) -> list[Tally]:
+        """The tallies that changed after this version of the summary."""
+        found = self._scan(0, keys.news(self.id), keys.news(self.id, after + 1))
+        return [msgpack.decode(stored, type=Tally) for _, stored in found]
+
+    def state(self, chunk: int) -> ChunkState:
+        return self._load(chunk, keys.state(self.id, chunk), ChunkState)
+
+    def batches(self, chunk: int, first: int = 0) -> Iterator[list[Result]]:
+        start = keys.results(self.id, chunk, first)
+        for _, stored in self._scan(chunk, keys.results(self.id, chunk), start):
+            yield msgpack.decode(stored, type=list[Result])
+
+    def tasks(self, chunks: list[int] | None = None) -> Iterator[Task]:
+        """In index order."""
+        for chunk in range(self.job.chunks) if chunks is None else chunks:
+            state = self.state(chunk)
+            last = {result.offset: result for batch in self.batches(chunk) for result in batch}
+            for offset in range(len(state.codes)):
+                yield self.task(chunk, offset, state, last.get(offset))
+
+    def task(self, chunk: int, offset: int, state: ChunkState, last: Result | None) -> Task:
+        inputs, indexes = self.inputs(chunk)
+        values = None if state.is_lost else inputs.values(offset, indexes[offset])
+        attempts = max(state.attempts.get(offset, 0), last.attempts if last else 0)
+        return Task(chunk, offset, indexes[offset], values, state.codes[offset], attempts, last)
+
+    def task_of(self, chunk: int, result: Result) -> Task:
+        inputs, indexes = self.inputs(chunk)
+        index = indexes[result.offset]
+        values = inputs.values(result.offset, index)
+        return Task(chunk, result.offset, index, values, result.code, result.attempts, result)
+
+    def find(self, index: int) -> Task:
+        chunk = bisect.bisect(self._load(0, keys.layout(self.id), Layout).starts, index) - 1
+        for task in self.tasks([chunk] if chunk >= 0 else []):
+            if task.index == index:
+                return task
+        raise InputError(f"job {self.id} has no task {index}")
+
+    def _inputs(self, chunk: int) -> tuple[Chunk, list[int]]:
+        inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
+        return inputs, inputs.all_indexes()
+
+    def _load(self, chunk: int, key: bytes, kind: type[T]) -> T:
+        stored = self._table.get(home_of(self.id, chunk, self._table.partitions), key)
+        if stored is None:
+            raise InputError(f"job {self.id} has been forgotten")
+        return msgpack.decode(stored, type=kind)
+
+    def _scan(self, chunk: int, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        return self._table.scan(home_of(self.id, chunk, self._table.partitions), prefix, start)

@@ -1,0 +1,158 @@
+"""A client's connection to a running cluster."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Generic, Self, TypeVar
+
+from msgspec import msgpack
+
+from matrix.cluster.directory import STARTER, Directory, living
+from matrix.daemon.epoch import Epoch
+from matrix.home.catalogue import ATTEND_S
+from matrix.model import requests as r
+from matrix.model.errors import ClusterError, InputError
+from matrix.peers import decode_answer
+from zht.calls import Target
+from zht.connection import Connection
+from zht.errors import Refused, Unreachable
+from zht.view import View
+
+A = TypeVar("A")
+
+PATIENCE_LEASES = 6
+"""A request outlasts the replacement of a node, and of the next one too."""
+NODE_S = 2.0
+"""How long a question to one node waits, as that node may be dead."""
+_LOOK_S = 0.2
+
+
+class Stopped(ClusterError):
+    """The cluster has stopped, or is about to."""
+
+
+class Pending(Generic[A]):
+    def __init__(self, session: "Session", request: r.Request[A], future: Future[bytes]) -> None:
+        self._session = session
+        self._request = request
+        self._future = future
+
+    def result(self) -> A:
+        while not wait([self._future], _LOOK_S).done:
+            self._session.look_at_directory(self._future)
+        try:
+            return decode_answer(self._request, self._future.result())
+        except Refused as error:
+            raise InputError(str(error)) from error
+        except Unreachable as error:
+            raise self._session.unreachable() from error
+
+
+class Session:
+    """Requests go to whichever node has their partition, so no node is a client's own."""
+
+    def __init__(self, directory: Directory, epoch: Epoch, view: View) -> None:
+        self.directory = directory
+        self.epoch = epoch
+        self.settings = epoch.settings()
+        self.partitions = view.partitions
+        self._connection = Connection(directory.key(), cluster=epoch.number, view=view)
+        self._attendance = r.Attend()
+        self._attender = self._connection.visitor.effects.agenda.alarm(self._attend)
+        self.is_attending = False
+
+    @property
+    def view(self) -> View:
+        view = self._connection.visitor.caller.view
+        assert view is not None
+        return view
+
+    def send(
+        self, target: Target, request: r.Request[A], timeout_s: float | None = None
+    ) -> Pending[A]:
+        timeout_s = timeout_s or PATIENCE_LEASES * max(self.settings.lease_s, 5.0)
+        body = msgpack.encode(request)
+        future = self._connection.call(
+            target, r.SERVICE, body, timeout_s=timeout_s, once=request.once
+        )
+        return Pending(self, request, future)
+
+    def call(self, partition: int, request: r.Request[A]) -> A:
+        return self.send(partition, request).result()
+
+    def home_of(self, job: int, chunk: int = 0) -> int:
+        return r.home_of(job, chunk, self.partitions)
+
+    def ask_nodes(self, request: r.Request[A], timeout_s: float = NODE_S) -> dict[str, A]:
+        """The answers of the members that gave one in time."""
+        asked = {name: self.send(name, request, timeout_s) for name in self.view.by_name}
+        answers = {}
+        for name, pending in asked.items():
+            with contextlib.suppress(ClusterError):
+                answers[name] = pending.result()
+        return answers
+
+    def get(self, partition: int, key: bytes) -> bytes | None:
+        return self.call(partition, r.Get(key))
+
+    def scan(
+        self, partition: int, prefix: bytes, start: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]:
+        cursor: bytes | None = start
+        while cursor is not None:
+            page = self.call(partition, r.Scan(prefix, cursor))
+            yield from page.items
+            cursor = page.next
+
+    def attend(self, owns: int | None = None) -> None:
+        """Keep a temporary cluster up from now on, and keep `--resume` off the job that we own."""
+        self._attendance = r.Attend(owns)
+        if not self.call(r.CATALOGUE, self._attendance):
+            raise Stopped(f"the cluster in {self.directory.path} is stopping")
+        self.is_attending = True
+        self._connection.post(partial(self._attender.set, ATTEND_S))
+
+    def _attend(self) -> None:
+        self._attender.set(ATTEND_S)
+        body = msgpack.encode(self._attendance)
+        caller = self._connection.visitor.caller
+        caller.call(r.CATALOGUE, r.SERVICE, body, lambda _: None, timeout_s=ATTEND_S)
+
+    def leave(self) -> bool:
+        """Whether the cluster stops because of it."""
+        self._connection.post(self._attender.cancel)
+        try:
+            return self.is_attending and self.send(r.CATALOGUE, r.Leave(), NODE_S).result()
+        except ClusterError:
+            return False
+
+    def look_at_directory(self, awaited: Future[bytes]) -> None:
+        """The directory knows of a stop, and of views, that no node is left to tell us about."""
+        if not living(self.epoch) and not awaited.done():
+            raise Stopped(
+                f"the cluster in {self.directory.path} has stopped. Finished work is kept: "
+                "`matrix up` continues the rest."
+            )
+        if (view := self.epoch.view()) and view.number > self.view.number:
+            self._connection.post(partial(self._connection.visitor.caller.on_view, view))
+
+    def unreachable(self) -> ClusterError:
+        alive = living(self.epoch)
+        alive.pop(STARTER, None)
+        where = ", ".join(f"{name} (pid {beat.pid} on {beat.host})" for name, beat in alive.items())
+        return ClusterError(
+            f"the cluster in {self.directory.path} does not answer. It needs a majority of its "
+            f"{len(self.view.members)} nodes, and a copy of every partition; still there may be "
+            f"{where or 'none'}.\n"
+            "If the others are gone for good, `matrix down` and `matrix up` continue the work."
+        )
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,78 @@
+"""Submits a job whole or not at all: its chunks are inert until its record is committed."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from matrix.client.fit import refuse_misfit
+from matrix.client.queries import JobReader
+from matrix.client.session import Pending, Session
+from matrix.client.steering import erase
+from matrix.model.errors import ClusterError
+from matrix.model.job import Chunk, JobSpec
+from matrix.model.records import Job, Layout
+from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, Request
+from matrix.peers import settings_of
+
+WINDOW = 128
+"""Requests in flight."""
+ARRAY_CHUNKS = 64
+"""An array's chunks are tiny, so this many share a request."""
+
+
+class Upload:
+    """Keeps a bounded number of a submission's requests in flight."""
+
+    def __init__(self, session: Session, job: int) -> None:
+        self._session = session
+        self.job = job
+        self._pending: deque[Pending[None]] = deque()
+
+    def send(self, chunk: int, request: Request[None]) -> None:
+        if len(self._pending) >= WINDOW:
+            self._pending.popleft().result()
+        self._pending.append(self._session.send(self._session.home_of(self.job, chunk), request))
+
+    def finish(self) -> None:
+        while self._pending:
+            self._pending.popleft().result()
+
+    def put(self, chunks: Iterable[Chunk]) -> Layout:
+        layout = Layout([], [])
+        gathered: dict[int, dict[int, Chunk]] = {}
+        for number, chunk in enumerate(chunks):
+            layout.starts.append(chunk.indexes[0][0])
+            layout.sizes.append(len(chunk))
+            partition = self._session.home_of(self.job, number)
+            gathered.setdefault(partition, {})[number] = chunk
+            if chunk.rows is not None or len(gathered[partition]) == ARRAY_CHUNKS:
+                self.send(number, PutChunks(self.job, gathered.pop(partition)))
+        for some in gathered.values():
+            self.send(min(some), PutChunks(self.job, some))
+        self.finish()
+        return layout
+
+
+def submit(
+    session: Session,
+    spec: JobSpec,
+    chunks: Iterable[Chunk],
+    before_commit: Callable[[Upload], None] = lambda upload: None,
+) -> JobReader:
+    workers = [member for member in session.view.members if not member.draining]
+    refuse_misfit(spec.demand, [settings_of(member).capacity for member in workers])
+    upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
+    try:
+        layout = upload.put(chunks)
+        before_commit(upload)
+    except ClusterError:
+        raise  # Nobody is there to erase it. The next start leaves it behind.
+    except BaseException:
+        with contextlib.suppress(ClusterError):
+            upload.finish()
+            erase(session, upload.job)
+        raise
+    job = Job(id=upload.job, spec=spec, chunks=len(layout.sizes), submitted=time.time())
+    session.call(session.home_of(job.id), Commit(job, layout))
+    return JobReader(session, job)

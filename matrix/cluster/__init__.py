@@ -1,0 +1,1 @@
+"""The cluster directory, and starting nodes on it."""

@@ -1,0 +1,118 @@
+"""Decides what a new epoch takes over from the last, also when partitions are missing."""
+
+from collections.abc import Iterator
+
+from msgspec import msgpack
+
+from matrix.cluster.remains import MissingPartition, Remains
+from matrix.home import keys
+from matrix.model.errors import ClusterError
+from matrix.model.job import Chunk
+from matrix.model.records import NODE_LOST, ChunkState, Job, Layout, Tally
+from matrix.model.requests import CATALOGUE, home_of
+
+Items = dict[bytes, bytes]
+
+
+class Succession:
+    """Reading it through checks every byte, so that damage shows before anything is decided."""
+
+    def __init__(self, remains: Remains) -> None:
+        self._remains = remains
+        self._missing: set[int] = set()
+        self._jobs: dict[int, Job] = {}
+        self._named: set[int] = set()
+        self.last_job = 0
+        self.unfinished: list[int] = []
+        for partition in range(remains.partitions):
+            try:
+                self._survey(dict(remains.scan(partition, b"")))
+            except MissingPartition:
+                self._missing.add(partition)
+        self.unfinished.sort()
+
+    def _survey(self, items: Items) -> None:
+        for key, value in items.items():
+            job = keys.job_in(key)
+            if job is None:
+                self.last_job = max(self.last_job, msgpack.decode(value))
+                continue
+            self.last_job = max(self.last_job, job)
+            if key == keys.record(job):
+                self._jobs[job] = msgpack.decode(value, type=Job)
+            elif key == keys.active(job):
+                self.unfinished.append(job)
+            else:
+                self._named.add(job)
+
+    def refuse_loss(self) -> None:
+        if not self._missing:
+            return
+        gone = sorted(job for job in self._named if self._home(job) in self._missing)
+        damaged = sorted(job.id for job in self._jobs.values() if any(self._lost_chunks(job)))
+        lines = [
+            f"every copy of {len(self._missing)} partitions is gone:",
+            *(f"  {problem}" for problem in self._remains.problems.values()),
+        ]
+        if CATALOGUE in self._missing:
+            lines.append(
+                "The list of jobs is lost, so more jobs may be missing than are named here."
+            )
+        if gone:
+            lines.append(f"Jobs that are lost whole: {_listed(gone)}.")
+        if damaged:
+            lines.append(f"Jobs that have lost some of their tasks: {_listed(damaged)}.")
+        lines.append(
+            "Put those stores back, or go on with what is left: `matrix up --accept-loss`. Lost "
+            "tasks then count as failed, and `matrix run --resume` runs them again."
+        )
+        raise ClusterError("\n".join(lines))
+
+    def items(self, partition: int) -> Items:
+        """Keys of a job with no record, never committed or since forgotten, stay behind."""
+        if partition in self._missing:
+            items = self._stand_ins(partition)
+        else:
+            items = {
+                key: value
+                for key, value in self._remains.scan(partition, b"")
+                if keys.job_in(key) in self._jobs
+            }
+        if partition == CATALOGUE:
+            items[keys.LAST_ID] = msgpack.encode(self.last_job)
+            items |= {keys.name(j.id): msgpack.encode(j.spec.name) for j in self._jobs.values()}
+        return items
+
+    def _stand_ins(self, partition: int) -> Items:
+        items: Items = {}
+        for job in self._jobs.values():
+            if not (
+                lost := [c for c in self._lost_chunks(job) if self._home(job.id, c) == partition]
+            ):
+                continue
+            home = self._home(job.id)
+            layout = msgpack.decode(
+                self._remains.get(home, keys.layout(job.id)) or b"", type=Layout
+            )
+            for chunk in lost:
+                told = self._remains.get(home, keys.tally(job.id, chunk))
+                version = msgpack.decode(told, type=Tally).version + 1 if told else 1
+                start, size = layout.starts[chunk], layout.sizes[chunk]
+                codes = bytearray([NODE_LOST]) * size
+                state = ChunkState(codes, job.generation, version, is_lost=True)
+                items[keys.state(job.id, chunk)] = msgpack.encode(state)
+                items[keys.inputs(job.id, chunk)] = msgpack.encode(
+                    Chunk([(start, start + size, 1)])
+                )
+                items[keys.open_chunk(job.id, chunk)] = b""
+        return items
+
+    def _lost_chunks(self, job: Job) -> Iterator[int]:
+        return (chunk for chunk in range(job.chunks) if self._home(job.id, chunk) in self._missing)
+
+    def _home(self, job: int, chunk: int = 0) -> int:
+        return home_of(job, chunk, self._remains.partitions)
+
+
+def _listed(jobs: list[int]) -> str:
+    return ", ".join(map(str, jobs[:20])) + (f" and {len(jobs) - 20} more" if jobs[20:] else "")

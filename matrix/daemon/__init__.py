@@ -1,0 +1,1 @@
+"""The asyncio shell around a node. It performs effects, and has no rules."""

@@ -1,0 +1,169 @@
+"""Runs one node: connects its state machine to zht's shell, its launchers and its files."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from functools import partial
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from matrix.daemon.epoch import Beat, Epoch
+from matrix.daemon.pool import LauncherPool
+from matrix.model.errors import ClusterError
+from matrix.model.resources import CORES
+from matrix.model.settings import NodeSettings
+from matrix.node.node import Node
+from matrix.scheduling.launchers import launcher_count
+from zht.effects import Timing
+from zht.keys import Key
+from zht.server import Engine
+from zht.view import View
+
+ABANDONED_LEASES = 12
+"""Without a majority for this many leases' time, a node of a temporary cluster gives up."""
+
+log = logging.getLogger("matrix")
+
+
+class Daemon:
+    """`owns_process` is false when several daemons share one, and so cannot adopt orphans."""
+
+    def __init__(
+        self, epoch: Epoch, name: str, settings: NodeSettings, *, owns_process: bool
+    ) -> None:
+        self._epoch = epoch
+        self._name = name
+        self._settings = replace(settings, pid=os.getpid())
+        self._cluster = epoch.settings()
+        self._timing = Timing(self._cluster.lease_s)
+        self._owns_process = owns_process
+        self._beat = Beat.of_this_process()
+        epoch.save_beat(name, self._beat)
+        self.engine = Engine(
+            epoch.store(name),
+            Key.load(epoch.cluster_dir / "key"),
+            host=settings.listen,
+            name=name,
+            cluster=epoch.number,
+            info=msgpack.encode(self._settings),
+            timing=self._timing,
+        )
+        self.engine.publish = epoch.publish
+        self.engine.shell.on_wake = self._on_wake
+        self.node: Node | None = None
+        self._must_stop = False
+        self._compact = asyncio.Event()
+
+    def stop(self) -> None:
+        self._must_stop = True
+        if self.node is not None:
+            self.engine.shell.event(self.node.ending.stop)
+
+    async def run(self, view: View) -> None:
+        """Returns once the node has stopped or left. An evicted node joins again."""
+        chores = [
+            asyncio.create_task(chore)
+            for chore in (self._keep_beating(), self._compact_on_demand())
+        ]
+        for chore in chores:
+            chore.add_done_callback(self._on_chore_done)
+        try:
+            while not self._must_stop and (next_view := await self._live(view)):
+                log.warning(
+                    "%s was evicted, and its tasks rerun elsewhere; joining again", self._name
+                )
+                self.engine.reincarnate()
+                view = next_view
+        finally:
+            for chore in chores:
+                chore.cancel()
+            await asyncio.wait(chores)
+            self.engine.close(linger_ms=100)
+            with contextlib.suppress(OSError):
+                self._epoch.save_beat(self._name, replace(self._beat, has_stopped=True))
+
+    async def _live(self, view: View) -> View | None:
+        """One incarnation. Returns the view that evicted it, if one did."""
+        shell = self.engine.shell
+        replica = self.engine.replica(view)
+        node = self.node = Node(replica, self._cluster, self._settings, self._free_port)
+        pool = LauncherPool(
+            launcher_count(self._settings.capacity[CORES]),
+            self._name,
+            self._epoch.cluster_dir,
+            adopts_orphans=self._owns_process,
+            on_report=lambda report: shell.event(partial(node.on_report, report)),
+            on_replaced=lambda number: shell.event(partial(node.launchers.on_replaced, number)),
+            on_failure=shell.fail,
+        )
+        self.engine.after_turn = partial(self._after_turn, node, pool)
+        try:
+            departure = await self.engine.run(replica)
+        finally:
+            await pool.close()
+        return replica.view if departure and departure.lost and node.ending.is_up else None
+
+    def _after_turn(self, node: Node, pool: LauncherPool) -> None:
+        for launcher, orders in node.launchers.take_orders():
+            pool.send(launcher, orders)
+        if node.wants_compaction:
+            node.wants_compaction = False
+            self._compact.set()
+        if node.ending.has_stopped:
+            self.engine.halt()
+
+    def _on_wake(self, slept_s: float) -> None:
+        """During a long pause, a new cluster may have taken the directory over."""
+        if slept_s > self._cluster.lease_s / 2:
+            self._check_epoch()
+
+    def _check_epoch(self) -> None:
+        if self._epoch.is_superseded():
+            raise ClusterError(f"{self._epoch.cluster_dir} was deleted, or has a newer cluster")
+
+    async def _keep_beating(self) -> None:
+        """On a thread, because leases must not wait for the file system."""
+        silent_pings = 0
+        while True:
+            await asyncio.sleep(self._timing.ping_s)
+            is_told_to_stop = await asyncio.to_thread(self._beat_once)
+            was_silent = silent_pings > 1
+            silent_pings = 0 if self.node and self.node.has_lease else silent_pings + 1
+            if silent_pings == 2:
+                log.warning(
+                    "%s cannot reach a majority of the cluster, so it runs no tasks. If the other "
+                    "nodes are gone for good, run `matrix down` and then `matrix up`.",
+                    self._name,
+                )
+            elif was_silent and not silent_pings:
+                log.warning("%s has reached a majority again", self._name)
+            silent_s = silent_pings * self._timing.ping_s
+            is_abandoned = silent_s > ABANDONED_LEASES * self._cluster.lease_s
+            if is_told_to_stop or (is_abandoned and self._cluster.is_temporary):
+                self.stop()
+
+    def _beat_once(self) -> bool:
+        self._beat = replace(self._beat, count=self._beat.count + 1)
+        # Beat, then look: a starter claims, then looks at the beats, so one of us sees the other.
+        with contextlib.suppress(OSError):
+            self._epoch.save_beat(self._name, self._beat)
+        self._check_epoch()
+        return self._epoch.stop_file.exists()
+
+    async def _compact_on_demand(self) -> None:
+        while await self._compact.wait():
+            self._compact.clear()
+            await self.engine.compact()
+
+    def _on_chore_done(self, chore: asyncio.Task[None]) -> None:
+        if not chore.cancelled() and (error := chore.exception()):
+            self.engine.shell.fail(error)
+
+    def _free_port(self) -> int:
+        with socket.socket() as probe:
+            probe.bind((self._settings.listen, 0))
+            port: int = probe.getsockname()[1]
+            return port

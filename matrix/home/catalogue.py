@@ -1,0 +1,110 @@
+"""The catalogue: assigns job ids, knows which clients are present, and ends a temporary cluster."""
+
+from functools import partial
+
+from msgspec import msgpack
+
+from matrix.home import keys
+from matrix.model.parcels import Halt
+from matrix.model.records import Summary
+from matrix.model.requests import Attend, Await, NewJob
+from matrix.peers import Peers
+from zht.service import Partition, Wait
+
+ATTEND_S = 1.0
+"""How often a client says that it is present."""
+ABSENT_S = 4.0
+_TOPIC = b"presence"
+
+
+class Catalogue:
+    def __init__(self, partition: Partition, peers: Peers) -> None:
+        self._partition = partition
+        self._peers = peers
+        self._gained_at = peers.agenda.now
+        self._present: dict[str, tuple[float, int | None]] = {}
+        """When each client was last heard, and the job that it owns."""
+        self._leaving: dict[str, bool] = {}
+        """Clients that wait to hear whether the cluster stops, and whether that is settled."""
+        self._unanswered: set[int] | None = None
+        """The jobs that the check in progress has yet to find finished."""
+        self._is_halting = False
+        self._checker = peers.agenda.alarm(self._on_alarm)
+        self._checker.set(2 * ABSENT_S)
+
+    def on_loss(self) -> None:
+        self._checker.cancel()
+        self._unanswered = None
+
+    def new_job(self, request: NewJob) -> int:
+        job = (keys.load(self._partition, keys.LAST_ID, int) or 0) + 1
+        self._partition.put(keys.LAST_ID, msgpack.encode(job))
+        self._partition.put(keys.name(job), msgpack.encode(request.name))
+        return job
+
+    def attend(self, client: str, request: Attend) -> bool:
+        self._present[client] = (self._peers.agenda.now, request.owns)
+        self._settle()
+        return not self._is_halting
+
+    def owned(self) -> list[int] | Wait:
+        if not self._has_heard_everyone():
+            return Wait(_TOPIC)
+        self._expire()
+        return [job for _, job in self._present.values() if job is not None]
+
+    def leave(self, client: str) -> bool | Wait:
+        self._present.pop(client, None)
+        if self._leaving.get(client) or not self._may_halt():
+            self._leaving.pop(client, None)
+            return self._is_halting
+        self._leaving[client] = False
+        self._check()
+        return Wait(_TOPIC)
+
+    def _has_heard_everyone(self) -> bool:
+        """Presence is not stored, so a new primary has to wait for clients to speak again."""
+        is_first = self._peers.view.number == 1
+        return is_first or self._peers.agenda.now - self._gained_at >= 3 * ATTEND_S
+
+    def _may_halt(self) -> bool:
+        self._expire()
+        is_deserted = not self._present and self._has_heard_everyone()
+        return self._peers.cluster.is_temporary and is_deserted and not self._is_halting
+
+    def _expire(self) -> None:
+        since = self._peers.agenda.now - ABSENT_S
+        self._present = {name: seen for name, seen in self._present.items() if seen[0] > since}
+
+    def _on_alarm(self) -> None:
+        self._checker.set(ATTEND_S if self._peers.cluster.is_temporary else 60.0)
+        if self._may_halt():
+            self._check()
+
+    def _check(self) -> None:
+        if self._unanswered is not None:
+            return
+        first = keys.name(self._peers.cluster.paused_below)
+        jobs = [keys.job_in(key) or 0 for key, _ in self._partition.scan(keys.NAMES, first)]
+        # There is no job 0, but asking makes sure that every check has an answer to end it.
+        unanswered = self._unanswered = {0, *jobs}
+        for job in sorted(unanswered):
+            on_summary = partial(self._on_summary, unanswered, job)
+            self._peers.call(self._peers.home_of(job), Await(job), on_summary)
+
+    def _on_summary(self, unanswered: set[int], job: int, summary: Summary | None) -> None:
+        if unanswered is not self._unanswered:
+            return
+        unanswered.remove(job)
+        if summary is not None and not summary.is_finished:
+            self._settle()
+        elif not unanswered:
+            self._is_halting = True
+            self._settle()
+            self._partition.after_commit(partial(self._peers.broadcast, Halt()))
+
+    def _settle(self) -> None:
+        """End the check in progress."""
+        self._unanswered = None
+        self._leaving = dict.fromkeys(self._leaving, True)
+        self._partition.wake(_TOPIC)

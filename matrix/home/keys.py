@@ -1,0 +1,85 @@
+"""Where each record lives in a partition. All that belongs to a job shares a prefix."""
+
+from typing import Protocol, TypeVar
+
+from msgspec import msgpack
+
+T = TypeVar("T")
+
+LAST_ID = b"last"
+NAMES = b"n"
+"""In the catalogue: each job's name."""
+ACTIVE_JOBS = b"a"
+"""Jobs that are not finished."""
+OPEN_CHUNKS = b"o"
+"""Released chunks that have pending tasks, or news for their job's home."""
+JOBS = b"j"
+
+
+def name(job: int) -> bytes:
+    return NAMES + job.to_bytes(4)
+
+
+def active(job: int) -> bytes:
+    return ACTIVE_JOBS + job.to_bytes(4)
+
+
+def open_chunk(job: int, chunk: int) -> bytes:
+    return OPEN_CHUNKS + job.to_bytes(4) + chunk.to_bytes(4)
+
+
+def everything(job: int) -> bytes:
+    return JOBS + job.to_bytes(4)
+
+
+def record(job: int) -> bytes:
+    return everything(job) + b"r"
+
+
+def layout(job: int) -> bytes:
+    return everything(job) + b"l"
+
+
+def summary(job: int) -> bytes:
+    return everything(job) + b"s"
+
+
+def tally(job: int, chunk: int) -> bytes:
+    return everything(job) + b"t" + chunk.to_bytes(4)
+
+
+def news(job: int, stamp: int | None = None) -> bytes:
+    """Each chunk's latest tally again, in the order of change, for clients that follow the job."""
+    return everything(job) + b"u" + (b"" if stamp is None else stamp.to_bytes(8))
+
+
+def inputs(job: int, chunk: int) -> bytes:
+    return everything(job) + b"i" + chunk.to_bytes(4)
+
+
+def state(job: int, chunk: int | None = None) -> bytes:
+    return everything(job) + b"c" + (b"" if chunk is None else chunk.to_bytes(4))
+
+
+def results(job: int, chunk: int, batch: int | None = None) -> bytes:
+    prefix = everything(job) + b"b" + chunk.to_bytes(4)
+    return prefix if batch is None else prefix + batch.to_bytes(4)
+
+
+def job_in(key: bytes) -> int | None:
+    """The job that any key belongs to."""
+    return None if key == LAST_ID else int.from_bytes(key[1:5])
+
+
+def chunk_in(key: bytes) -> int:
+    """The chunk of a `state` or `open_chunk` key."""
+    return int.from_bytes(key[-4:])
+
+
+class Readable(Protocol):
+    def get(self, key: bytes) -> bytes | None: ...
+
+
+def load(partition: Readable, key: bytes, kind: type[T]) -> T | None:
+    stored = partition.get(key)
+    return None if stored is None else msgpack.decode(stored, type=kind)

@@ -1,0 +1,135 @@
+"""The service that zht hosts for MATRIX: routes each request to the home that it is for."""
+
+from typing import NamedTuple
+
+from msgspec import DecodeError, msgpack
+
+from matrix.home import keys
+from matrix.home.catalogue import Catalogue
+from matrix.home.chunks import ChunkHome
+from matrix.home.jobs import JobHome
+from matrix.home.lender import Lender
+from matrix.model import requests as r
+from matrix.model.parcels import Holdings
+from matrix.model.records import Lot
+from matrix.peers import Peers
+from zht.errors import Refused
+from zht.service import Call, Partition, Wait
+
+PAGE_BYTES = 1 << 20
+
+_decode = msgpack.Decoder(r.HomeRequest).decode
+
+
+class _Home(NamedTuple):
+    jobs: JobHome
+    chunks: ChunkHome
+
+
+class HomeService:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._homes: dict[int, _Home] = {}
+        self._catalogue: Catalogue | None = None
+        self.on_view()
+
+    def on_view(self) -> None:
+        self.lender = Lender(self._peers)
+        self._unreported = set(self._peers.view.by_name)
+        self._held: dict[tuple[int, int], list[Lot]] = {}
+        for home in self._homes.values():
+            home.jobs.on_view()
+
+    def on_holdings(self, node: str, holdings: Holdings) -> None:
+        for job, lots in holdings.lots.items():
+            for lot in lots:
+                self._held.setdefault((job, lot.chunk), []).append(lot)
+        self._unreported.discard(node)
+        if not self._unreported:
+            self.lender.open()
+            for home in self._homes.values():
+                home.chunks.recover(self._held)
+
+    def on_gain(self, partition: Partition) -> None:
+        home = _Home(JobHome(partition, self._peers), ChunkHome(partition, self._peers))
+        self._homes[partition.number] = home
+        home.jobs.on_gain()
+        home.chunks.on_gain()
+        if not self._unreported:
+            home.chunks.recover(self._held)
+        if partition.number == r.CATALOGUE:
+            self._catalogue = Catalogue(partition, self._peers)
+
+    def on_loss(self, partition: Partition) -> None:
+        self._homes.pop(partition.number).chunks.on_loss()
+        if partition.number == r.CATALOGUE and self._catalogue is not None:
+            self._catalogue.on_loss()
+            self._catalogue = None
+
+    def on_call(self, partition: Partition, call: Call) -> bytes | Wait:
+        try:
+            request: r.HomeRequest = _decode(call.body)
+        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise Refused(f"malformed request: {error}") from error
+        answer = self._route(partition, call, request)
+        return answer if isinstance(answer, Wait) else msgpack.encode(answer)
+
+    def _route(self, partition: Partition, call: Call, request: r.HomeRequest) -> object:
+        jobs, chunks = self._homes[partition.number]
+        match request:
+            case r.Record():
+                chunks.record(request)
+            case r.Tallies():
+                jobs.on_tallies(request)
+            case r.Await():
+                return jobs.wait(request, resent=call.resent)
+            case r.Get():
+                return partition.get(request.key)
+            case r.Scan():
+                return _page(partition, request)
+            case r.PutChunks():
+                chunks.put(request)
+            case r.Release():
+                chunks.release(request)
+            case r.Starting():
+                chunks.starting(request)
+            case r.Commit():
+                jobs.commit(request)
+            case r.Cancel():
+                jobs.cancel(request)
+            case r.Retry():
+                jobs.retry(request)
+            case r.Forget():
+                jobs.forget(request)
+            case r.Erase():
+                _erase(partition, request.job)
+            case _ if self._catalogue is None or partition.number != r.CATALOGUE:
+                raise Refused("this partition is not the catalogue")
+            case r.NewJob():
+                return self._catalogue.new_job(request)
+            case r.Attend():
+                return self._catalogue.attend(call.caller, request)
+            case r.Leave():
+                return self._catalogue.leave(call.caller)
+            case r.Owned():
+                return self._catalogue.owned()
+        return None
+
+
+def _page(partition: Partition, scan: r.Scan) -> r.Page:
+    items: list[tuple[bytes, bytes]] = []
+    size = 0
+    for key, value in partition.scan(scan.prefix, scan.start):
+        if size >= PAGE_BYTES:
+            return r.Page(items, key)
+        items.append((key, value))
+        size += len(key) + len(value)
+    return r.Page(items, None)
+
+
+def _erase(partition: Partition, job: int) -> None:
+    if partition.get(keys.record(job)) is not None:
+        raise Refused(f"job {job} has not been forgotten")
+    for prefix in (keys.everything(job), keys.open_chunk(job, 0)[:-4], keys.name(job)):
+        for key in [key for key, _ in partition.scan(prefix)]:
+            partition.remove(key)

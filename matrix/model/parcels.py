@@ -1,0 +1,181 @@
+"""What nodes say to each other. Unless it is marked lasting, a new view voids it."""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from matrix.model.job import JobSpec
+from matrix.model.launching import Attempt
+from matrix.model.outcome import Outcome
+from matrix.model.records import Cancels, Id, Lot
+from matrix.model.resources import Amount, Count, Demand
+
+
+class Parcel(Struct, frozen=True, array_like=True, tag=True):
+    delivery: ClassVar[Literal["hint", "view", "lasting"]] = "view"
+
+
+class Grant(Parcel, frozen=True):
+    """The receiver now holds these tasks, and the sender does not."""
+
+    lots: dict[Id, list[Lot]]
+    is_loot: bool = False
+
+
+class Holdings(Parcel, frozen=True):
+    """What the sender held, of the receiver's partitions, when it installed this view."""
+
+    lots: dict[Id, list[Lot]]
+
+
+class Cancelled(Parcel, frozen=True):
+    job: Id
+    cancels: Cancels
+
+
+class Halt(Parcel, frozen=True):
+    """The cluster is stopping."""
+
+    delivery = "lasting"
+
+
+class Halted(Parcel, frozen=True):
+    """The sender has nothing left to record."""
+
+    delivery = "lasting"
+
+
+# Work stealing.
+
+
+class Appetite(Struct, frozen=True, array_like=True):
+    floor: int | None
+    """If set, the thief has enough work of this priority, and wants only higher."""
+    spare: Amount
+    queued: dict[int, int]
+    """How many tasks of each job it has waiting."""
+    sated: tuple[int, ...]
+    """Jobs of which it wants no more."""
+
+
+class Probe(Parcel, frozen=True):
+    delivery = "hint"
+    appetite: Appetite
+
+
+class Load(Parcel, frozen=True):
+    """What a Steal would get: the answer to a Probe, or a wake-up call."""
+
+    delivery = "hint"
+    priority: int
+    tasks: int
+    free_cores: int
+
+
+class Steal(Parcel, frozen=True):
+    appetite: Appetite
+
+
+# Permits, for jobs with a limit on running tasks.
+
+
+class Borrow(Parcel, frozen=True):
+    job: Id
+    limit: int
+    wanted: int
+    change: int
+    """Negative when repaying; positive for permits in use since an earlier view."""
+
+
+class Lend(Parcel, frozen=True):
+    job: Id
+    permits: Count
+
+
+# Resource stealing. A gang is named by its holder and a number.
+
+Rank = tuple[int, int, int]
+"""Lower goes first: minus the priority, the job, the task's position."""
+
+
+class GangParcel(Parcel, frozen=True):
+    delivery = "lasting"
+    gang: int
+
+
+class Reserve(GangParcel, frozen=True):
+    round: int
+    rank: Rank
+    demand: Demand
+
+
+class Offer(GangParcel, frozen=True):
+    round: int
+    ranks: Count
+    """Reserved until a Start or an Unreserve."""
+    attainable: Count
+    """The ranks that a claim would get in the end."""
+    wait_s: float
+    """When running tasks' timeouts free those at the latest; 0 if that is unknown."""
+    free_cores: int
+    port: int
+
+
+class Unreserve(GangParcel, frozen=True):
+    claim: Count = 0
+    """Keep room for this many ranks as it comes free."""
+    horizon_s: float = 0.0
+    """The gang may not be complete for this long, so shorter tasks may use that room."""
+
+
+class Vacant(GangParcel, frozen=True):
+    """The claimed room is there."""
+
+
+class Start(GangParcel, frozen=True):
+    attempt: Attempt
+    spec: JobSpec | None
+    """Only with the gang's first attempt."""
+
+
+class Abort(GangParcel, frozen=True):
+    pass
+
+
+class Relay(GangParcel, frozen=True):
+    """Bytes between two pieces' launchers. They go through the holder, and so follow its Start."""
+
+    source: Count
+    target: Count
+    data: bytes
+    to_holder: bool
+
+
+class PieceEnded(GangParcel, frozen=True):
+    piece: Count
+    ending: Literal["finished", "interrupted", "lost"]
+    outcome: Outcome | None
+    pressure: Literal["none", "wanted", "outranked"]
+    """Whether other work waits for these cores."""
+
+
+class PieceStarted(GangParcel, frozen=True):
+    started: float
+
+
+ToHolder = Offer | Vacant | PieceStarted | PieceEnded
+ToHost = Reserve | Unreserve | Start | Abort
+Stealing = Probe | Load | Steal
+AnyParcel = (
+    Grant
+    | Holdings
+    | Cancelled
+    | Halt
+    | Halted
+    | Stealing
+    | Borrow
+    | Lend
+    | Relay
+    | ToHolder
+    | ToHost
+)

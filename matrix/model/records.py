@@ -1,0 +1,153 @@
+"""What the table holds about jobs. These are stored: add fields at the end, with a default."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from matrix.model.job import CHUNK_TASKS, JobSpec
+from matrix.model.outcome import Outcome, Output
+
+Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
+State = Literal["waiting", "ready", "running", "succeeded", "failed", "cancelled", "skipped"]
+
+# A task's byte in its chunk's `codes`. The last three need no result to go with them.
+PENDING, SUCCEEDED, FAILED, CANCELLED, UNPLACEABLE, NODE_LOST = range(6)
+FinalCode = Annotated[int, Meta(ge=SUCCEEDED, le=NODE_LOST)]
+
+# A task's caution: how likely it is to be what took a node or a launcher down.
+TRUSTED, RECOVERED, SUSPECT = range(3)
+
+
+class Cancels(Struct, frozen=True, array_like=True):
+    """What was cancelled, as the highest generation that each order applies to. It only grows."""
+
+    job: int = -1
+    queued: int = -1
+    """Tasks that have not started; set by --max-fails."""
+    tasks: dict[int, int] = {}
+    """By position: chunk * CHUNK_TASKS + offset."""
+
+    def __or__(self, other: "Cancels") -> "Cancels":
+        tasks = {p: max(g, self.tasks.get(p, g)) for p, g in other.tasks.items()}
+        return Cancels(max(self.job, other.job), max(self.queued, other.queued), self.tasks | tasks)
+
+    def stops(self, chunk: int, offset: int, generation: int) -> bool:
+        """Whether the task must end even if it is running."""
+        return generation <= max(self.job, self.tasks.get(chunk * CHUNK_TASKS + offset, -1))
+
+
+class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: Id
+    spec: JobSpec
+    chunks: Id
+    submitted: float
+    generation: int = 0
+    """Raised by each retry."""
+    cancels: Cancels = Cancels()
+    superseded: bool = False
+    """A resumed job has taken its tasks over."""
+
+
+class Layout(Struct, frozen=True, array_like=True):
+    """Each chunk's first index and number of tasks."""
+
+    starts: list[int]
+    sizes: list[Offset]
+
+
+class Tally(Struct, frozen=True, array_like=True):
+    """A chunk's counts. They are cumulative, so the highest version says everything."""
+
+    chunk: Id
+    version: int = 0
+    generation: int = 0
+    batches: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    stamp: int = 0
+    """The version of the job's summary that first included this tally."""
+
+
+class Summary(Struct, frozen=True, array_like=True):
+    total: int
+    version: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    behind: int = 0
+    """Chunks that have yet to answer the latest retry."""
+
+    @property
+    def done(self) -> int:
+        return self.succeeded + self.failed + self.cancelled
+
+    @property
+    def is_finished(self) -> bool:
+        return self.done == self.total and not self.behind
+
+
+class Lot(Struct, frozen=True, array_like=True, order=True, gc=False):
+    """Neighbouring tasks of one chunk with the same history: what queues hold and thieves take."""
+
+    chunk: Id
+    start: Offset
+    stop: Offset
+    generation: int = 0
+    attempts: int = 0
+    failures: int = 0
+    """Attempts that count against --retries."""
+    caution: int = TRUSTED
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def part(self, start: int, stop: int) -> "Lot":
+        return Lot(
+            self.chunk, start, stop, self.generation, self.attempts, self.failures, self.caution
+        )
+
+
+class Result(Struct, frozen=True, array_like=True, gc=False):
+    """A task's last attempt."""
+
+    offset: Offset
+    generation: int
+    code: FinalCode
+    attempts: int
+    nodes: tuple[str, ...]
+    cpus: int
+    outcome: Outcome
+    more_output: tuple[tuple[Output, Output], ...] = ()
+    """Standard output and error of the pieces after the first."""
+    origin: tuple[int, int] | None = None
+    """The job and index under which it ran, if a resumed job inherited it."""
+
+
+Mark = tuple[int, str, int]
+"""Where a task was started: epoch, node and incarnation."""
+
+
+class ChunkState(Struct, array_like=True):
+    codes: bytearray
+    generation: int = -1
+    """The job's generation at the last release; -1 while the chunk is inert."""
+    version: int = 0
+    batches: int = 0
+    """How many lists of results are stored."""
+    generations: dict[int, int] = {}
+    """By offset, for tasks that a retry revived."""
+    attempts: dict[int, int] = {}
+    """By offset, for tasks that ended without success."""
+    marks: dict[int, Mark] = {}
+    """By offset, for recovered tasks that may be running."""
+    suspects: set[int] = set()
+    is_lost: bool = False
+    """Its inputs were lost with every copy, so no retry can run it."""
+
+    def tally(self, chunk: int) -> Tally:
+        pending, succeeded, cancelled = map(self.codes.count, (PENDING, SUCCEEDED, CANCELLED))
+        failed = len(self.codes) - pending - succeeded - cancelled
+        generation = max(self.generation, 0)
+        return Tally(chunk, self.version, generation, self.batches, succeeded, failed, cancelled)

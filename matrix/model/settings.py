@@ -1,0 +1,31 @@
+"""How a cluster and its nodes were set up."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from matrix.model.resources import Amount
+
+
+class ClusterSettings(Struct, frozen=True, kw_only=True):
+    """The same on every node, for one epoch: one life of the cluster, from start to stop."""
+
+    epoch: int = 1
+    lease_s: float = 5.0
+    is_temporary: bool = False
+    """It stops when its jobs have ended and its last client has left."""
+    paused_below: int = 0
+    """Jobs with a lower id do not run."""
+    neighbours: Literal["free", "random"] = "free"
+    """Which nodes are asked for cores first."""
+
+
+class NodeSettings(Struct, frozen=True, kw_only=True):
+    """Every view carries these for every member."""
+
+    capacity: Amount
+    cpu_ids: tuple[int, ...] = ()
+    """One for each core, or none if tasks are not pinned."""
+    gpu_ids: tuple[str, ...] = ()
+    listen: str = "127.0.0.1"
+    pid: int = 0

@@ -1,0 +1,1 @@
+"""Composes one node's state machines."""

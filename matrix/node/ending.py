@@ -1,0 +1,75 @@
+"""The two ways in which a node ends on purpose.
+
+Draining hands the queue over, lets running tasks finish, and waits for the partitions to move.
+Stopping moves nothing: it ends the tasks, records what had already finished, and exits.
+"""
+
+from collections.abc import Callable
+
+from matrix.model.parcels import Grant, Halted
+from matrix.scheduling.context import Context
+from matrix.scheduling.pieces import Pieces
+from zht.messages import Stage
+
+LINGER_S = 2.0
+"""How long a stopping node serves its partitions for peers that are still recording."""
+
+
+class Ending:
+    def __init__(
+        self, context: Context, pieces: Pieces, set_stage: Callable[[Stage], None]
+    ) -> None:
+        self._context = context
+        self._peers = context.peers
+        self._pieces = pieces
+        self._set_stage = set_stage
+        self.is_draining = False
+        self.is_stopping = False
+        self._halted: set[str] = set()
+        self._linger = context.peers.agenda.alarm(lambda: None)
+
+    @property
+    def is_up(self) -> bool:
+        return not (self.is_draining or self.is_stopping)
+
+    @property
+    def has_stopped(self) -> bool:
+        all_recorded = self._halted >= self._peers.view.by_name.keys()
+        is_time = self.is_stopping and (all_recorded or not self._linger.is_set)
+        return is_time and not self._context.launchers
+
+    def drain(self) -> None:
+        if self.is_up:
+            self.is_draining, self._context.is_accepting = True, False
+            self._set_stage("draining")
+
+    def stop(self) -> None:
+        if not self.is_stopping:
+            self.is_stopping, self._context.is_accepting = True, False
+            self._context.runs.stop()
+            self._pieces.stop()
+            self._linger.set(LINGER_S)
+
+    def on_halted(self, name: str) -> None:
+        self._halted.add(name)
+
+    def settle(self) -> None:
+        context = self._context
+        if self.is_stopping:
+            context.complete.hurry()
+            if not context.complete and self._peers.me not in self._halted:
+                self._halted.add(self._peers.me)
+                self._peers.broadcast(Halted())
+        elif self.is_draining and self._peers.others:
+            self._hand_over()
+            if not (context.runs or context.complete or self._pieces):
+                self._set_stage("drained")
+
+    def _hand_over(self) -> None:
+        shares = self._context.shares
+        queued = [share for share in shares.by_job.values() if share.queue]
+        if queued:
+            lots = {share.job: share.queue.take_last(len(share.queue)) for share in queued}
+            self._peers.send(self._peers.random.choice(self._peers.others), Grant(lots))
+            for share in queued:
+                shares.drop_if_empty(share)

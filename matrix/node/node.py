@@ -1,0 +1,165 @@
+"""A node as one state machine: routes each event to the machine that it is for."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+
+from msgspec import DecodeError, msgpack
+
+from matrix.home.service import HomeService
+from matrix.model import parcels as p
+from matrix.model import requests as r
+from matrix.model.launching import Report
+from matrix.model.records import Lot
+from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.node.ending import Ending
+from matrix.peers import Peers
+from matrix.scheduling.context import Context
+from matrix.scheduling.dispatch import Dispatcher
+from matrix.scheduling.explain import waiting_for
+from matrix.scheduling.gangs import Gangs
+from matrix.scheduling.line import serve_line
+from matrix.scheduling.pieces import Pieces
+from matrix.scheduling.stealing import Thief, Victim
+from zht.errors import Refused
+from zht.replica import Replica
+from zht.view import View
+
+_MALFORMED = (DecodeError, UnicodeDecodeError, RecursionError)
+_decode_parcel = msgpack.Decoder(p.AnyParcel).decode
+_decode_ask = msgpack.Decoder(r.NodeRequest).decode
+
+
+class Node:
+    """The tenant of a replica. Its shell drives the replica, and carries the launchers' mail."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        cluster: ClusterSettings,
+        settings: NodeSettings,
+        free_port: Callable[[], int],
+    ) -> None:
+        self._leases = replica.membership.leases
+        peers = self.peers = Peers(replica, cluster)
+        context = self.context = Context(peers, settings, free_port)
+        self.launchers = context.launchers
+        self._homes = HomeService(peers)
+        self._dispatcher = Dispatcher(context)
+        self._thief = Thief(context)
+        self._victim = Victim(context)
+        self._gangs = Gangs(context)
+        self._pieces = Pieces(context)
+        self.ending = Ending(context, self._pieces, replica.membership.set_stage)
+        self.wants_compaction = False
+        self._unsent_holdings: dict[str, p.Holdings] = {}
+        replica.services[r.SERVICE] = self._homes
+        replica.tenant = self
+
+    @property
+    def has_lease(self) -> bool:
+        # A little short, or we would feed a launcher that has already seen the lease end.
+        return self.peers.agenda.now < self._leases.until - self.peers.cluster.lease_s / 100
+
+    def on_view(self, view: View) -> None:
+        self.peers.on_view()
+        self._homes.on_view()
+        self.context.shares.on_view()
+        self._thief.on_view()
+        self._victim.on_view()
+        self._pieces.on_view()
+        self._gangs.on_view()
+        self.context.permits.on_view()
+        self._unsent_holdings = self._holdings(view)
+
+    def _holdings(self, view: View) -> dict[str, p.Holdings]:
+        """Taken at the instant of the view: what moves later, moves with a grant of this view."""
+        context = self.context
+        lots: dict[str, dict[int, list[Lot]]] = {name: {} for name in view.by_name}
+        queues = (context.shares, context.runs, context.complete)
+        for job, lot in itertools.chain.from_iterable(queue.holdings() for queue in queues):
+            if home := view.primary(self.peers.home_of(job, lot.chunk)):
+                lots[home.name].setdefault(job, []).append(lot)
+        return {name: p.Holdings(held) for name, held in lots.items()}
+
+    def on_report(self, report: Report) -> None:
+        self.launchers.on_report(report)
+        if report.starved:
+            self._dispatcher.on_starved()
+
+    def on_parcel(self, sender: str, body: bytes) -> None:
+        parcel = None
+        with contextlib.suppress(*_MALFORMED):
+            parcel = _decode_parcel(body)
+        match parcel:
+            case p.Probe():
+                self._victim.on_probe(sender, parcel)
+            case p.Load():
+                self._gangs.free_cores[sender] = parcel.free_cores
+                self._thief.on_load(sender, parcel)
+            case p.Steal():
+                self._victim.on_steal(sender, parcel)
+            case p.Grant():
+                for job, lots in parcel.lots.items():
+                    self.context.shares.add(job, lots)
+                if parcel.is_loot:
+                    self._thief.on_loot(sender, parcel)
+            case (
+                p.Offer() | p.Vacant() | p.PieceStarted() | p.PieceEnded() | p.Relay(to_holder=True)
+            ):
+                self._gangs.on_parcel(sender, parcel)
+            case p.Reserve() | p.Unreserve() | p.Start() | p.Abort() | p.Relay():
+                self._pieces.on_parcel(sender, parcel)
+            case p.Borrow():
+                self._homes.lender.on_borrow(sender, parcel)
+            case p.Lend():
+                self.context.permits.on_lend(parcel)
+            case p.Holdings():
+                self._homes.on_holdings(sender, parcel)
+            case p.Cancelled():
+                # With no share there is nothing to remember: a new one fetches the job's record.
+                if share := self.context.shares.by_job.get(parcel.job):
+                    self.context.runs.cancel(share, parcel.cancels)
+            case p.Halt():
+                self.ending.stop()
+            case p.Halted():
+                self.ending.on_halted(sender)
+
+    def on_ask(self, body: bytes) -> bytes:
+        try:
+            request: r.NodeRequest = _decode_ask(body)
+        except _MALFORMED as error:
+            raise Refused(f"malformed request: {error}") from error
+        match request:
+            case r.Inspect():
+                return msgpack.encode(self._status(request.queue_of))
+            case r.Stop():
+                self.ending.stop()
+            case r.Drain():
+                self.ending.drain()
+            case r.Compact():
+                self.wants_compaction = True
+        return msgpack.encode(None)
+
+    def _status(self, job: int | None) -> r.NodeStatus:
+        context = self.context
+        queued = []
+        if job is not None and (share := context.shares.by_job.get(job)) and share.queue:
+            queued = [r.Queued(job, list(share.queue), waiting_for(context, self._gangs, share))]
+        return r.NodeStatus(self.has_lease, context.runs.running(), queued, self.peers.counters)
+
+    def settle(self) -> None:
+        context = self.context
+        context.is_accepting = self.has_lease and self.ending.is_up and not context.complete.is_full
+        self.launchers.extend_lease(self._leases.until)
+        if self._unsent_holdings and not self._pieces.has_orphans:
+            for name, holdings in self._unsent_holdings.items():
+                self.peers.send(name, holdings)
+            self._unsent_holdings = {}
+        spare, unclaimed = serve_line(context, self._dispatcher, self._pieces)
+        self._gangs.settle()
+        context.permits.settle(is_accepting=context.is_accepting)
+        self._thief.settle(spare)
+        self._victim.settle(spare, unclaimed)
+        self.ending.settle()
+        context.complete.flush()

@@ -1,0 +1,88 @@
+"""A node's typed access to the rest of the cluster, through zht."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from msgspec import msgpack
+
+from matrix.model.parcels import Parcel
+from matrix.model.records import Mark
+from matrix.model.requests import SERVICE, Counters, Request, home_of
+from matrix.model.resources import Amount
+from matrix.model.settings import ClusterSettings, NodeSettings
+from zht.calls import Answer
+from zht.replica import Replica
+from zht.view import Member
+
+A = TypeVar("A")
+
+
+@cache
+def settings_of(member: Member) -> NodeSettings:
+    return msgpack.decode(member.info, type=NodeSettings)
+
+
+@cache
+def _decoder(answer: Any) -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(answer)
+
+
+def decode_answer(request: Request[A], body: bytes) -> A:
+    answer: A = _decoder(request.answer).decode(body)
+    return answer
+
+
+class Peers:
+    def __init__(self, replica: Replica, cluster: ClusterSettings) -> None:
+        self._replica = replica
+        self.cluster = cluster
+        self.agenda = replica.effects.agenda
+        self.random = replica.effects.random
+        self.me = replica.effects.me.name
+        self.mark: Mark = (cluster.epoch, self.me, replica.effects.me.incarnation)
+        self.counters = Counters()
+        self.on_view()
+
+    def on_view(self) -> None:
+        self.view = self._replica.view
+        self.workers = {
+            m.name: settings_of(m).capacity for m in self.view.members if not m.draining
+        }
+        """The capacity of each member that takes new work."""
+        self.others = [name for name in self.workers if name != self.me]
+
+    def home_of(self, job: int, chunk: int = 0) -> int:
+        return home_of(job, chunk, self.view.partitions)
+
+    def capacity_of(self, name: str) -> Amount:
+        return settings_of(self.view.by_name[name]).capacity
+
+    def host_of(self, name: str) -> str:
+        """Where tasks on other nodes reach a member."""
+        return settings_of(self.view.by_name[name]).listen
+
+    def send(self, name: str, parcel: Parcel) -> None:
+        self.counters.parcels += 1
+        body = msgpack.encode(parcel)
+        if parcel.delivery == "hint":
+            self._replica.links.hint(name, body)
+        else:
+            self._replica.links.send(name, body, lasting=parcel.delivery == "lasting")
+
+    def broadcast(self, parcel: Parcel) -> None:
+        for name in self.view.by_name:
+            self.send(name, parcel)
+
+    def call(self, partition: int, request: Request[A], then: Callable[[A], None]) -> None:
+        """A node's request has its membership for a deadline: it is resent until it is answered."""
+
+        def on_answer(answer: Answer) -> None:
+            if isinstance(answer, Exception):
+                raise answer  # A node asks for nothing that may be refused: this is our bug.
+            then(decode_answer(request, answer))
+
+        body = msgpack.encode(request)
+        caller = self._replica.caller
+        caller.call(partition, SERVICE, body, on_answer, timeout_s=math.inf, once=request.once)

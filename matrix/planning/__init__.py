@@ -1,0 +1,1 @@
+"""Pure functions that decide what may run when."""

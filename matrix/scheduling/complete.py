@@ -1,0 +1,99 @@
+"""The complete queue: a node holds a finished task until its home has recorded the result."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from matrix.model.records import Lot, Result
+from matrix.model.requests import Record
+from matrix.peers import Peers
+
+PACE_S = 0.1
+"""A busy node records this often. A commit costs about as much as starting two tasks."""
+BATCH_BYTES = 2 << 20
+MAX_BYTES = 32 << 20
+"""With this much unrecorded, the node starts nothing."""
+MAX_IN_FLIGHT = 256
+_RESULT_BYTES = 256
+
+
+class CompleteQueue:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._gathering: dict[tuple[int, int], Record] = {}
+        self._in_flight: dict[tuple[int, int], Record] = {}
+        self._bytes = 0
+        self._is_urgent = False
+        self._sent_at = -math.inf
+        self._pacer = peers.agenda.alarm(self.hurry)
+
+    def __bool__(self) -> bool:
+        return bool(self._gathering or self._in_flight)
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= MAX_BYTES
+
+    def add(self, job: int, chunk: int, result: Result) -> None:
+        self._record(job, chunk).results.append(result)
+        self._bytes += _size(result)
+
+    def close(self, job: int, lot: Lot, code: int) -> None:
+        """End tasks that have no attempt to show."""
+        self._record(job, lot.chunk).closed.append((lot, code))
+
+    def hurry(self) -> None:
+        """Somebody waits for what is queued, or nothing more is coming to share its batch."""
+        self._is_urgent = bool(self._gathering)
+
+    def holdings(self) -> Iterator[tuple[int, Lot]]:
+        for record in (*self._gathering.values(), *self._in_flight.values()):
+            for result in record.results:
+                yield (
+                    record.job,
+                    Lot(record.chunk, result.offset, result.offset + 1, result.generation),
+                )
+            for lot, _ in record.closed:
+                yield record.job, lot
+
+    def flush(self) -> None:
+        if not self._gathering:
+            return
+        wait_s = self._sent_at + PACE_S - self._peers.agenda.now
+        if wait_s > 0 and not self._is_urgent and self._bytes < BATCH_BYTES:
+            self._pacer.set_within(wait_s)
+            return
+        for key in list(self._gathering):
+            if len(self._in_flight) >= MAX_IN_FLIGHT:
+                break
+            if key not in self._in_flight:
+                self._send(key)
+        self._is_urgent = bool(self._gathering)
+
+    def _send(self, key: tuple[int, int]) -> None:
+        record = self._in_flight[key] = self._gathering.pop(key)
+        size = 0
+        for count, result in enumerate(record.results):
+            if size >= BATCH_BYTES:
+                self._gathering[key] = Record(*key, record.results[count:])
+                del record.results[count:]
+                break
+            size += _size(result)
+        self._sent_at = self._peers.agenda.now
+        self._peers.call(self._peers.home_of(*key), record, partial(self._on_recorded, key, size))
+
+    def _on_recorded(self, key: tuple[int, int], size: int, _: None) -> None:
+        del self._in_flight[key]
+        self._bytes -= size
+
+    def _record(self, job: int, chunk: int) -> Record:
+        if (job, chunk) not in self._gathering:
+            self._gathering[job, chunk] = Record(job, chunk, [])
+        return self._gathering[job, chunk]
+
+
+def _size(result: Result) -> int:
+    size = _RESULT_BYTES
+    for streams in ((result.outcome.stdout, result.outcome.stderr), *result.more_output):
+        size += sum(len(output) for output in streams if isinstance(output, bytes))
+    return size

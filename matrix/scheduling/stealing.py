@@ -1,0 +1,202 @@
+"""Work stealing: a node asks a few peers for their load, and takes half of the busiest one's."""
+
+import math
+
+from matrix.model.parcels import Appetite, Grant, Load, Probe, Steal
+from matrix.model.resources import CORES, Amount
+from matrix.scheduling.context import Context
+from matrix.scheduling.shares import Share
+
+FIRST_DELAY_S = 0.002
+MAX_DELAY_S = 1.0
+PROBE_S = 0.1
+"""How long a thief waits for the slowest of the peers that it probed."""
+STEAL_S = 1.0
+JOBS_CONSIDERED = 256
+
+
+def fanout(nodes: int) -> int:
+    return math.ceil(math.sqrt(nodes))
+
+
+class Thief:
+    """Never stops asking: a node with plenty to do still looks for work of a higher priority."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._peers = context.peers
+        self._alarm = context.peers.agenda.alarm(self._on_alarm)
+        self._spare = Amount()
+        self._hunger = (-math.inf, False)
+        self.on_view()
+
+    def on_view(self) -> None:
+        self._probed: set[str] = set()
+        self._loads: dict[str, Load] = {}
+        self._victim: str | None = None
+        self._retry_soon()
+
+    def settle(self, spare: Amount) -> None:
+        self._spare = spare
+        if not self._peers.others or self._context.shares.unfetched:
+            return
+        floor = self._floor()
+        before = self._hunger
+        self._hunger = (math.inf if floor is None else -floor, spare[CORES] > 0)
+        is_hungrier = self._hunger[0] > before[0] or self._hunger[1] > before[1]
+        if is_hungrier and not self._is_busy:
+            self._retry_soon()
+
+    def on_load(self, peer: str, load: Load) -> None:
+        """Unasked, it is a wake-up call, and worth a steal like any other."""
+        self._probed.discard(peer)
+        if load.tasks and self._victim is None:
+            self._loads[peer] = load
+            self._alarm.set_within(PROBE_S)
+        if self._loads and not self._probed:
+            self._steal()
+
+    def on_loot(self, victim: str, loot: Grant) -> None:
+        self._peers.counters.steals += bool(loot.lots)
+        if victim == self._victim:
+            self._victim = None
+            if loot.lots:
+                self._delay_s = FIRST_DELAY_S
+            self._back_off()
+
+    @property
+    def _is_busy(self) -> bool:
+        return self._victim is not None or bool(self._loads)
+
+    def _retry_soon(self) -> None:
+        self._delay_s = FIRST_DELAY_S
+        self._alarm.set(0)
+
+    def _back_off(self) -> None:
+        self._alarm.set(self._delay_s * self._peers.random.uniform(0.5, 1.0))
+        self._delay_s = min(2 * self._delay_s, MAX_DELAY_S)
+
+    def _on_alarm(self) -> None:
+        self._victim = None
+        if self._loads:
+            self._steal()
+        elif others := self._peers.others:
+            self._back_off()
+            if self._may_steal:
+                count = min(len(others), fanout(len(others) + 1))
+                probed = self._peers.random.sample(others, count)
+                self._probed = set(probed)
+                probe = Probe(self._appetite())
+                for peer in probed:
+                    self._peers.send(peer, probe)
+
+    @property
+    def _may_steal(self) -> bool:
+        return self._context.is_accepting and not self._context.shares.unfetched
+
+    def _steal(self) -> None:
+        victim = max(self._loads, key=lambda p: (self._loads[p].priority, self._loads[p].tasks))
+        self._loads.clear()
+        self._probed.clear()
+        if self._may_steal:
+            self._victim = victim
+            self._peers.send(victim, Steal(self._appetite()))
+            self._alarm.set(STEAL_S)
+        else:
+            self._back_off()
+
+    def _floor(self) -> int | None:
+        """The priority at which the queue holds a task for every core, if it does."""
+        capacity = self._context.ledger.capacity
+        cores = 0
+        for share in self._context.shares.ready[:JOBS_CONSIDERED]:
+            if share.need is not None:
+                next_up = min(self._context.permits.startable(share), capacity // share.need)
+                cores += next_up * share.need[CORES]
+                if cores >= capacity[CORES]:
+                    return share.spec.priority
+        return None
+
+    def _appetite(self) -> Appetite:
+        capacity = self._context.ledger.capacity
+        shares = self._context.shares.ready[:JOBS_CONSIDERED]
+        return Appetite(
+            self._floor(),
+            self._spare,
+            {share.job: len(share.queue) for share in shares},
+            tuple(s.job for s in shares if s.need and len(s.queue) >= capacity // s.need),
+        )
+
+
+class Victim:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._peers = context.peers
+        self._spare = self._unclaimed = Amount()
+        self._sleepers: dict[str, Appetite] = {}
+
+    def on_view(self) -> None:
+        self._sleepers.clear()
+
+    def on_probe(self, thief: str, probe: Probe) -> None:
+        load = self._load(thief, probe.appetite)
+        self._peers.send(thief, load)
+        if not load.tasks:
+            self._sleepers[thief] = probe.appetite
+
+    def on_steal(self, thief: str, steal: Steal) -> None:
+        lots = {}
+        for share, count in self._loot(thief, steal.appetite):
+            lots[share.job] = share.queue.take_last(count)
+            self._context.shares.drop_if_empty(share)
+        self._peers.send(thief, Grant(lots, is_loot=True))
+
+    def settle(self, spare: Amount, unclaimed: Amount) -> None:
+        """New work wakes sleepers, and what they steal wakes theirs.
+
+        `unclaimed` is what our own tasks may take, and `spare` what they leave.
+        """
+        self._spare, self._unclaimed = spare, unclaimed
+        shares = self._context.shares
+        if not shares.has_new_work:
+            return
+        shares.has_new_work = False
+        calls = fanout(len(self._peers.workers))
+        for thief, appetite in list(self._sleepers.items()):
+            if calls and (load := self._load(thief, appetite)).tasks:
+                calls -= 1
+                del self._sleepers[thief]
+                self._peers.send(thief, load)
+
+    def _load(self, thief: str, appetite: Appetite) -> Load:
+        loot = self._loot(thief, appetite)
+        priority = loot[0][0].spec.priority if loot else 0
+        return Load(priority, sum(count for _, count in loot), self._spare[CORES])
+
+    def _loot(self, thief: str, appetite: Appetite) -> list[tuple[Share, int]]:
+        """Half of what the thief can run and wants, of the highest priority that has any."""
+        capacity = self._peers.workers.get(thief, Amount())
+        loot: list[tuple[Share, int]] = []
+        floor = -math.inf if appetite.floor is None else appetite.floor
+        odd_one = 1
+        room = self._unclaimed
+        for share in self._context.shares.ready[:JOBS_CONSIDERED]:
+            priority = share.spec.priority
+            if priority <= floor or (loot and priority < loot[0][0].spec.priority):
+                break
+            need = share.spec.demand.need_alone(capacity)
+            if need is None or share.job in appetite.sated:
+                continue
+            startable = self._context.permits.startable(share) if share.need else 0
+            about_to_start = min(startable, room // share.need) if share.need else 0
+            if share.need:
+                room -= share.need * about_to_start
+            surplus = len(share.queue) - about_to_start - appetite.queued.get(share.job, 0)
+            # Rounded up if the thief could start it: a lone task must not wait while a node idles.
+            # Otherwise down, or two nodes that cannot would pass it back and forth.
+            can_start = appetite.spare // need and startable > 0
+            if surplus > 0 and surplus % 2 and (can_start or share.need is None):
+                surplus, odd_one = surplus + odd_one, 1 - odd_one
+            if surplus >= 2:
+                loot.append((share, surplus // 2))
+        return loot

@@ -147,12 +147,18 @@ class Replica:
     def _on_request(self, sender: Origin, request: Request) -> None:
         if request.view < self.view.number:
             self._tell_view(sender)
+        if self._is_fenced(sender):
+            return
         if request.partition is None:
             self._on_ask(sender, request)
         elif request.partition in self._hosts:
             self._hosts[request.partition].on_request(sender, request)
         elif request.partition in self._held and self._leads(request.partition):
             self._deferred.append((sender, request))
+
+    def _is_fenced(self, sender: Origin) -> bool:
+        """Others have taken over the work of an evicted node, so it must no longer write."""
+        return sender.incarnation > 0 and not self.view.has(sender.name, sender.incarnation)
 
     def _on_ask(self, sender: Origin, request: Request) -> None:
         if self.tenant is not None:

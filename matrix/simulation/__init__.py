@@ -1,0 +1,1 @@
+"""Runs MATRIX in virtual time."""

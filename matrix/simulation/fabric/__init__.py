@@ -1,0 +1,1 @@
+"""The production node, driven by a virtual network, disk and launcher."""

@@ -1,0 +1,42 @@
+"""`python -m matrix.simulation.fabric`: runs many seeds, or replays one."""
+
+import os
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+
+import click
+
+from matrix.simulation.fabric.chaos import run_seed
+
+
+def _try(seed: int) -> str | None:
+    try:
+        run_seed(seed)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return f"seed {seed}: {error!r:.300} ({os.path.basename(place.filename)}:{place.lineno})"
+    return None
+
+
+@click.command()
+@click.option("--seeds", default=300, show_default=True, help="How many seeds to run.")
+@click.option("--first", default=0, show_default=True, help="The seed to start from.")
+@click.option("--replay", type=int, metavar="SEED", help="Run one seed, and print its story.")
+@click.option("--processes", default=len(os.sched_getaffinity(0)), help="How many run at once.")
+def main(seeds: int, first: int, replay: int | None, processes: int) -> None:
+    """Run the production state machines through seeded faults, and check the promises."""
+    if replay is not None:
+        run_seed(replay, print)
+        return
+    failed = 0
+    with ProcessPoolExecutor(processes) as pool:
+        for failure in filter(None, pool.map(_try, range(first, first + seeds), chunksize=5)):
+            failed += 1
+            print(failure, flush=True)
+    print(f"seeds: {seeds - failed} passed, {failed} failed")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

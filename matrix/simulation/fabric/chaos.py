@@ -1,0 +1,193 @@
+"""One seeded run: a random cluster under a random workload, through a series of faults."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+from matrix.model.resources import CORES, Amount
+from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.simulation.fabric.fabric import Fabric
+from matrix.simulation.fabric.host import Host
+from matrix.simulation.fabric.network import Weather
+from matrix.simulation.fabric.workload import Workload
+from matrix.simulation.fabric.world import Costs, Violation, World
+
+DRIFT = 0.03
+"""Two clocks may differ in rate by twice this, and the lease's margin is a tenth."""
+RECOVERY_S = 120.0
+FINISH_S = 400.0
+
+
+def node_of(cores: int) -> NodeSettings:
+    return NodeSettings(capacity=Amount({CORES: cores}), cpu_ids=tuple(range(cores)))
+
+
+def run_seed(seed: int, trace: Callable[[str], None] = lambda line: None) -> None:
+    """Raises Violation if a promise is broken. One seed in ten has no faults."""
+    world = World(seed, Costs())
+    world.trace = trace
+    chaos = Chaos(world)
+    is_faultless = seed % 10 == 0
+    world.run(world.random.uniform(0, 2))
+    if is_faultless:
+        world.run(10)
+    else:
+        for _ in range(world.random.randint(1, 2)):
+            chaos.episode()
+    chaos.heal()
+    chaos.workload.finish(FINISH_S, was_faultless=is_faultless)
+    chaos.check_nothing_leaked()
+
+
+class Chaos:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        random = self._random = world.random
+        self._cores = random.randint(1, 3)
+        self.workload = Workload(world)
+        self._fabric = Fabric(
+            world,
+            self.workload.witness,
+            self._random_nodes(),
+            ClusterSettings(neighbours=random.choice(("free", "random"))),
+            partitions=random.choice((2, 5)),
+            copies=random.choice((2, 2, 3)),
+            drift=DRIFT,
+        )
+        self._network = self._fabric.network
+        self._crashed: list[Host] = []
+        self.workload.start(self._fabric, self._cores)
+
+    def _random_node(self) -> NodeSettings:
+        return node_of(self._cores + (self._random.random() < 0.2))
+
+    def _random_nodes(self) -> list[NodeSettings]:
+        return [self._random_node() for _ in range(self._random.choice((2, 3, 3, 3, 4, 5)))]
+
+    def episode(self) -> None:
+        random = self._random
+        self._network.weather = Weather(
+            loss=random.choice((0.0, 0.02, 0.15)),
+            duplication=random.choice((0.0, 0.1)),
+            delay=random.choice((0.0, 0.1, 0.3)),
+            max_delay_s=random.choice((0.05, 1.0, 8.0)),
+        )
+        self._world.note(repr(self._network.weather))
+        random.choice((self._storm, self._storm, self._storm, self._death))()
+        if random.random() < 0.2:
+            self._world.note("everything is killed and restarted")
+            self._crashed.clear()
+            self._fabric.restart(self._random_nodes())
+
+    def heal(self) -> None:
+        self._world.note("faults end")
+        self._network.weather = Weather()
+        self._network.blocked.clear()
+        for host in self._fabric.hosts.values():
+            host.sync_s = self._world.costs.sync_s
+            host.shell.resume()
+        for host in list(self._crashed):
+            self._revive(host)
+
+    def check_nothing_leaked(self) -> None:
+        def is_idle(host: Host) -> bool:
+            context = host.node.context
+            return context.ledger.free == context.ledger.capacity and not context.shares.by_job
+
+        if running := self.workload.witness.running:
+            raise Violation(f"processes outlive their jobs: {running}")
+        self._world.run_until(
+            "every core is free", lambda: all(map(is_idle, self._fabric.up)), RECOVERY_S
+        )
+
+    def _death(self) -> None:
+        """Promise 1: once every partition has its copies, any node may die with its disk."""
+        fabric, weather = self._fabric, self._network.weather
+        self.heal()
+        self._world.run_until("the cluster is calm", lambda: fabric.is_calm, RECOVERY_S)
+        if len(fabric.up) < 3:
+            return
+        # Long delays could evict a second node, which is more than the promise covers.
+        self._network.weather = Weather(weather.loss / 2, weather.duplication, weather.delay, 0.5)
+        self._world.run(self._random.uniform(1, 3))
+        host = self._random.choice(fabric.up)
+        self._world.note(f"{host.name} dies with its disk")
+        host.crash()
+        del fabric.hosts[host.name]
+        self._world.run_until("the death is absorbed", lambda: fabric.is_calm, RECOVERY_S)
+
+    def _storm(self) -> None:
+        """Any number of faults at once, but no disk is lost."""
+        faults = (
+            self._partition, self._partition, self._cut_one_way, self._pause, self._pause_all,
+            self._crash, self._crash, self._slow_disk, self._kill_launcher, self._join, self._drain,
+        )  # fmt: skip
+        for _ in range(self._random.randint(1, 4)):
+            if self._fabric.up:
+                self._random.choice(faults)(self._random.choice(self._fabric.up))
+            self._world.run(
+                self._random.choice((0.002, 0.3, 2.0, 6.5)) * self._random.uniform(0.5, 1.5)
+            )
+
+    def _later(self, what: str, undo: Callable[[], object]) -> None:
+        seconds = self._random.choice((1.0, 4.0, 7.0, 9.0)) * self._random.uniform(0.8, 1.2)
+        self._world.note(f"{what} for {seconds:.1f} s")
+        self._world.after(seconds, undo)
+
+    def _block(self, what: str, pairs: set[tuple[str, str]]) -> None:
+        self._network.blocked |= pairs
+        self._later(what, partial(self._network.blocked.difference_update, pairs))
+
+    def _partition(self, host: Host) -> None:
+        side = {h.address for h in self._fabric.up if h is host or self._random.random() < 0.2}
+        rest = {h.address for h in self._fabric.hosts.values()} - side
+        self._block(
+            f"{sorted(side)} is cut off",
+            {*itertools.product(side, rest), *itertools.product(rest, side)},
+        )
+
+    def _cut_one_way(self, host: Host) -> None:
+        others = [h.address for h in self._fabric.up if self._random.random() < 0.8]
+        if self._random.random() < 0.5:
+            self._block(
+                f"{host.name} is unheard by {others}", {(host.address, to) for to in others}
+            )
+        else:
+            self._block(f"{host.name} is deaf to {others}", {(by, host.address) for by in others})
+
+    def _pause(self, host: Host) -> None:
+        host.shell.pause()
+        self._later(f"{host.name} pauses", host.shell.resume)
+
+    def _pause_all(self, _: Host) -> None:
+        shells = [host.shell for host in self._fabric.up]
+        for shell in shells:
+            shell.pause()
+        self._later("all pause", lambda: [shell.resume() for shell in shells])  # type: ignore[func-returns-value]
+
+    def _crash(self, host: Host) -> None:
+        host.crash()
+        self._crashed.append(host)
+        self._later(f"{host.name} crashes", partial(self._revive, host))
+
+    def _revive(self, host: Host) -> None:
+        if host in self._crashed:
+            self._crashed.remove(host)
+            host.start(self._fabric.view)
+
+    def _slow_disk(self, host: Host) -> None:
+        host.sync_s = self._random.choice((0.05, 0.5))
+        self._world.note(f"{host.name} syncs in {host.sync_s} s")
+
+    def _kill_launcher(self, host: Host) -> None:
+        self._world.note(f"a launcher of {host.name} is killed")
+        host.kill_launcher()
+
+    def _join(self, _: Host) -> None:
+        self._world.note(f"{self._fabric.join(self._random_node()).name} joins")
+
+    def _drain(self, host: Host) -> None:
+        staying = [h for h in self._fabric.hosts.values() if h.node.ending.is_up and h is not host]
+        if len(staying) >= 2 and host.replica.membership.is_member:
+            self._world.note(f"{host.name} drains")
+            host.shell.event(host.node.ending.drain)

@@ -1,0 +1,121 @@
+"""A simulated client. Its script is a generator that yields calls and pauses."""
+
+from collections.abc import Generator
+from functools import partial
+from random import Random
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec import msgpack
+
+from matrix.home import keys
+from matrix.model import requests as r
+from matrix.model.job import Chunk, JobSpec
+from matrix.model.records import Job, Layout, Summary
+from matrix.peers import decode_answer
+from matrix.simulation.fabric.fabric import Fabric
+from matrix.simulation.fabric.shell import Clock, Shell
+from zht.calls import Answer
+from zht.errors import Unreachable
+from zht.visitor import Visitor
+
+A = TypeVar("A")
+
+
+class Call(NamedTuple):
+    partition: int
+    service: int
+    body: bytes
+    once: bool = False
+    timeout_s: float = 30.0
+
+
+Script = Generator[Call | float, Any, A]
+"""Is sent the answer to each call. A refusal or a missed deadline is raised in it."""
+
+
+class Client:
+    def __init__(self, fabric: Fabric, name: str) -> None:
+        self._fabric = fabric
+        self._name = name
+        self._connections = 0
+        self.scripts = 0
+        """How many are still running."""
+        self._connect()
+        fabric.on_restart.append(self._reconnect)
+
+    def run(self, script: Script[None]) -> None:
+        self.scripts += 1
+        self._step(script, None)
+
+    def home_of(self, job: int, chunk: int = 0) -> int:
+        return r.home_of(job, chunk, self._fabric.view.partitions)
+
+    def ask(self, partition: int, request: r.Request[A]) -> Script[A]:
+        body = yield Call(partition, r.SERVICE, msgpack.encode(request), request.once)
+        return decode_answer(request, body)
+
+    def insist(self, partition: int, request: r.Request[A]) -> Script[A]:
+        """As a user would, try again after a missed deadline."""
+        while True:
+            try:
+                return (yield from self.ask(partition, request))
+            except Unreachable:
+                continue
+
+    def new_job(self) -> Script[int]:
+        return (yield from self.insist(r.CATALOGUE, r.NewJob(None)))
+
+    def submit(self, job: int, spec: JobSpec, sizes: list[int]) -> Script[bool]:
+        """Chunks of these sizes, indexed from 1. False if it is unknown whether it went through."""
+        starts = [1 + sum(sizes[:number]) for number in range(len(sizes))]
+        for number, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+            chunks = {number: Chunk([(start, start + size, 1)])}
+            yield from self.insist(self.home_of(job, number), r.PutChunks(job, chunks))
+        record = Job(id=job, spec=spec, chunks=len(sizes), submitted=self._fabric.world.now)
+        try:
+            yield from self.ask(self.home_of(job), r.Commit(record, Layout(starts, sizes)))
+        except Unreachable:
+            return (yield from self.insist(self.home_of(job), r.Get(keys.record(job)))) is not None
+        return True
+
+    def await_end(self, job: int) -> Script[Summary | None]:
+        version = -1
+        while True:
+            summary = yield from self.insist(self.home_of(job), r.Await(job, version))
+            if summary is None or summary.is_finished:
+                return summary
+            version = summary.version
+
+    def _connect(self) -> None:
+        world, fabric = self._fabric.world, self._fabric
+        self._connections += 1
+        name = f"{self._name}.{self._connections}"
+        clock = Clock(world, drift=0.0)
+        random = Random(world.random.getrandbits(32))
+        visitor = self._visitor = Visitor(name, clock.now(), random, fabric.view, address=name)
+        self._shell = Shell(
+            world, fabric.network, clock, visitor.effects, visitor.receive, visitor.settle
+        )
+
+    def _reconnect(self) -> None:
+        old = self._visitor
+        self._shell.is_alive = False
+        self._connect()
+        old.caller.abandon("the cluster was restarted")
+
+    def _step(self, script: Script[None], answer: Answer | None) -> None:
+        try:
+            wish = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
+        except StopIteration:
+            self.scripts -= 1
+            return
+        if not isinstance(wish, Call):
+            self._fabric.world.after(wish, partial(self._step, script, None))
+            return
+        caller = self._visitor.caller
+        if isinstance(answer, Unreachable):
+            caller.on_view(self._fabric.view)  # A real client reads it from the cluster directory.
+        call = partial(caller.call, timeout_s=wish.timeout_s, once=wish.once)
+        self._shell.event(
+            partial(call, wish.partition, wish.service, wish.body, partial(self._step, script))
+        )

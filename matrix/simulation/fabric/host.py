@@ -1,0 +1,133 @@
+"""A simulated machine: a disk that outlives its daemon, and a daemon that can crash."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+
+from msgspec import msgpack
+
+from matrix.model.launching import Report
+from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.node.node import Node
+from matrix.simulation.fabric.disk import Disk
+from matrix.simulation.fabric.launcher import Launcher, Observer
+from matrix.simulation.fabric.network import Network
+from matrix.simulation.fabric.shell import Clock, Shell
+from matrix.simulation.fabric.world import World
+from zht.disk import VIEW, Write
+from zht.effects import Timing
+from zht.replica import Replica
+from zht.view import Member, View
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the hosts of one epoch share."""
+
+    world: World
+    network: Network
+    observer: Observer
+    cluster: ClusterSettings
+    drift: float
+    ports: Iterator[int]
+    publish: Callable[[View], None]
+
+
+class Host:
+    replica: Replica
+    node: Node
+    shell: Shell
+
+    def __init__(self, site: Site, name: str, settings: NodeSettings) -> None:
+        self._site = site
+        self._world = site.world
+        self.name = name
+        self.address = f"{name}.{site.cluster.epoch}"
+        self.settings = settings
+        self.disk = Disk()
+        self.sync_s = site.world.costs.sync_s
+        self.is_up = False
+        self._clock = Clock(site.world, site.drift)
+        self._incarnation = 0
+        self._launchers: list[Launcher] = []
+        self._unsynced: list[Write] = []
+
+    def next_member(self) -> Member:
+        info = msgpack.encode(self.settings)
+        return Member(self.name, self._incarnation + 1, self.address, self.name, info)
+
+    def start(self, view: View) -> None:
+        site, member = self._site, self.next_member()
+        self._incarnation += 1
+        self.is_up = True
+        random = Random(self._world.random.getrandbits(32))
+        timing = Timing(site.cluster.lease_s)
+        replica = self.replica = Replica(member, self.disk, view, self._clock.now(), random, timing)
+        self.node = Node(replica, site.cluster, self.settings, site.ports.__next__)
+        self.shell = Shell(
+            self._world,
+            site.network,
+            self._clock,
+            replica.effects,
+            replica.receive,
+            replica.settle,
+            self._after_turn,
+        )
+        self._launchers = [self._new_launcher() for _ in self.node.launchers.seat_counts]
+        self.shell.event(replica.start)
+
+    def crash(self) -> None:
+        """The write under way may or may not have reached the disk; none after it has."""
+        if self.is_up:
+            self.is_up = self.shell.is_alive = False
+            for launcher in self._launchers:
+                launcher.die()
+            if self._world.random.random() < 0.5:
+                self.disk.apply(self._unsynced)
+            self._unsynced = []
+
+    def kill_launcher(self) -> None:
+        number = self._world.random.randrange(len(self._launchers))
+        self._launchers[number].die()
+        node, launchers = self.node, self._launchers
+
+        def replace() -> None:
+            launchers[number] = self._new_launcher()
+            node.launchers.on_replaced(number)
+
+        self.shell.event(replace)
+
+    def _new_launcher(self) -> Launcher:
+        shell, node = self.shell, self.node
+
+        def on_report(report: Report) -> None:
+            shell.event(partial(node.on_report, report))
+
+        return Launcher(
+            self._world, self.name, self._site.observer, self._clock.to_world, on_report
+        )
+
+    def _after_turn(self) -> None:
+        replica = self.replica
+        if (departure := replica.departure) or self.node.ending.has_stopped:
+            self._world.note(f"{self.name} exits from view {replica.view.number}")
+            self.crash()
+            if departure and departure.lost and self.node.ending.is_up:
+                self.start(replica.view)
+            return
+        for number, orders in self.node.launchers.take_orders():
+            self._launchers[number].obey(orders)
+        if (writes := replica.effects.take_writes()) is not None:
+            self._unsynced = writes
+            for write in writes:
+                if write[0] == VIEW:
+                    self._site.publish(msgpack.decode(write[-1] or b"", type=View))
+            delay_s = self._world.about(self.sync_s) if writes else 0.0
+            self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
+
+    def _on_synced(self, shell: Shell, writes: list[Write]) -> None:
+        if shell.is_alive:
+            self.disk.apply(writes)
+            self._unsynced = []
+            shell.event(self.replica.effects.on_synced)

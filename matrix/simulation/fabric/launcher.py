@@ -1,0 +1,168 @@
+"""A launcher that keeps the contract of matrix.model.launching with imaginary processes."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from matrix.model import launching as contract
+from matrix.model.job import JobSpec
+from matrix.model.launching import Attempt, Ended, Report, Seat
+from matrix.model.outcome import Outcome, Reason
+from matrix.simulation.fabric.world import World
+
+
+class Behaviour(NamedTuple):
+    seconds: float
+    exit_code: int = 0
+    lingers_s: float = 0.0
+    """How long it takes to die of SIGTERM, if the grace allows."""
+
+
+@dataclass(eq=False)
+class Process:
+    node: str
+    job: int
+    spec: JobSpec
+    attempt: Attempt
+    seat: Seat
+    started: float
+    is_interrupted: bool = False
+
+
+class Observer(Protocol):
+    def on_start(self, process: Process) -> Behaviour: ...
+
+    def on_end(self, process: Process, *, succeeded: bool) -> None: ...
+
+
+@dataclass
+class _Job:
+    spec: JobSpec
+    seats: int = 0
+    backlog: deque[tuple[Attempt, float]] = field(default_factory=deque)
+
+
+class Launcher:
+    """`to_world` turns a reading of its host's clock into the world's time."""
+
+    def __init__(
+        self,
+        world: World,
+        node: str,
+        observer: Observer,
+        to_world: Callable[[float], float],
+        on_report: Callable[[Report], None],
+    ) -> None:
+        self._world = world
+        self._node = node
+        self._observer = observer
+        self._to_world = to_world
+        self._on_report = on_report
+        self._jobs: dict[int, _Job] = {}
+        self._running: dict[int, tuple[Process, Behaviour]] = {}
+        self._lease_until = -math.inf
+        self._report: Report | None = None
+        self._is_dead = False
+
+    def die(self) -> None:
+        self._is_dead = True
+        for process, _ in self._running.values():
+            self._observer.on_end(process, succeeded=False)
+        self._running.clear()
+
+    def obey(self, orders: list[contract.Order]) -> None:
+        for order in () if self._is_dead else orders:
+            match order:
+                case contract.Lease():
+                    self._lease_until = self._to_world(order.until)
+                    if self._has_lease:
+                        self._world.after(self._lease_until - self._world.now + 1e-9, self._expire)
+                case contract.Define():
+                    self._jobs[order.job] = _Job(order.spec)
+                case contract.Undefine():
+                    assert not self._jobs.pop(order.job).seats
+                case contract.Feed():
+                    self._feed(order)
+                case contract.Kill():
+                    for attempt in order.attempts:
+                        self._kill(attempt, at_once=order.at_once)
+
+    @property
+    def _has_lease(self) -> bool:
+        return self._world.now < self._lease_until
+
+    def _feed(self, feed: contract.Feed) -> None:
+        job = self._jobs[feed.job]
+        job.backlog += ((attempt, self._world.now) for attempt in feed.attempts)
+        job.seats += len(feed.seats)
+        for seat in feed.seats:
+            self._fill(feed.job, seat)
+        if job.backlog:
+            self._world.after(
+                contract.BACKLOG_S if job.seats else 0, partial(self._age, job, self._world.now)
+            )
+
+    def _age(self, job: _Job, fed_by: float) -> None:
+        while job.backlog and job.backlog[0][1] <= fed_by:
+            self._news().returned.append(job.backlog.popleft()[0].id)
+
+    def _fill(self, number: int, seat: Seat) -> None:
+        job, world = self._jobs[number], self._world
+        if not (job.backlog and self._has_lease):
+            self._news().freed.append(seat.id)
+            job.seats -= 1
+            if not job.seats:
+                self._age(job, math.inf)
+            return
+        process = Process(self._node, number, job.spec, job.backlog.popleft()[0], seat, world.now)
+        self._news().started.append((process.attempt.id, world.now))
+        behaviour = self._observer.on_start(process)
+        self._running[process.attempt.id] = (process, behaviour)
+        seconds = behaviour.seconds + world.about(world.costs.spawn_s)
+        timeout_s = job.spec.timeout_s or math.inf
+        if seconds > timeout_s:
+            world.after(timeout_s, partial(self._end, process, "timeout", 143))
+        else:
+            reason: Reason | None = "exit" if behaviour.exit_code else None
+            world.after(seconds, partial(self._end, process, reason, behaviour.exit_code))
+
+    def _kill(self, attempt: int, *, at_once: bool) -> None:
+        for job in self._jobs.values():
+            for waiting in [waiting for waiting in job.backlog if waiting[0].id == attempt]:
+                job.backlog.remove(waiting)
+                self._news().returned.append(attempt)
+        if attempt in self._running:
+            process, behaviour = self._running[attempt]
+            process.is_interrupted = True
+            if at_once:
+                self._end(process, "signal", 137)
+            else:
+                delay_s = min(behaviour.lingers_s, process.spec.grace_s)
+                self._world.after(delay_s, partial(self._end, process, "signal", 143))
+
+    def _expire(self) -> None:
+        if not self._has_lease:
+            for attempt in list(self._running):
+                self._kill(attempt, at_once=True)
+
+    def _end(self, process: Process, reason: Reason | None, exit_code: int) -> None:
+        if self._running.pop(process.attempt.id, None) is None:
+            return
+        self._observer.on_end(process, succeeded=reason is None and not process.is_interrupted)
+        outcome = Outcome(reason, exit_code, process.started, self._world.now)
+        self._news().ended.append(Ended(process.attempt.id, outcome, process.is_interrupted))
+        self._fill(process.job, process.seat)
+
+    def _news(self) -> Report:
+        if self._report is None:
+            self._report = Report()
+            self._world.after(self._world.costs.turn_s, self._send_report)
+        return self._report
+
+    def _send_report(self) -> None:
+        report, self._report = self._report, None
+        if report is not None and not self._is_dead:
+            self._on_report(report)

@@ -1,0 +1,50 @@
+"""A network that may lose, delay, duplicate and block messages."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from matrix.simulation.fabric.world import World
+from zht.messages import Message, Origin
+
+Receiver = Callable[[Origin, list[Message]], None]
+
+
+@dataclass(frozen=True)
+class Weather:
+    """The chance of each mishap, for each frame."""
+
+    loss: float = 0.0
+    duplication: float = 0.0
+    delay: float = 0.0
+    max_delay_s: float = 0.0
+
+
+class Network:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.receivers: dict[str, Receiver] = {}
+        self.weather = Weather()
+        self.blocked: set[tuple[str, str]] = set()
+        """From one address to another."""
+        self.frames = 0
+
+    def send(self, sender: Origin, messages: list[tuple[str, Message]]) -> None:
+        frames: dict[str, list[Message]] = {}
+        for address, message in messages:
+            frames.setdefault(address, []).append(message)
+        world, weather = self._world, self.weather
+        chance = world.random.random
+        for address, frame in frames.items():
+            self.frames += 1
+            if (sender.address, address) in self.blocked or chance() < weather.loss:
+                continue
+            for _ in range(2 if chance() < weather.duplication else 1):
+                delay_s = world.about(world.costs.message_s)
+                if chance() < weather.delay:
+                    delay_s += weather.max_delay_s * chance() ** 3
+                world.after(delay_s, partial(self._deliver, sender, address, frame))
+
+    def _deliver(self, sender: Origin, address: str, frame: list[Message]) -> None:
+        if receiver := self.receivers.get(address):
+            receiver(sender, frame)

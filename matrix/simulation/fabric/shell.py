@@ -1,0 +1,94 @@
+"""Drives a state machine in virtual time, as zht's shell does in real time."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from matrix.simulation.fabric.network import Network
+from matrix.simulation.fabric.world import World
+from zht.effects import Effects
+from zht.messages import Message, Origin
+
+
+class Clock:
+    """A host's own clock, which starts anywhere and runs a little fast or slow."""
+
+    def __init__(self, world: World, drift: float) -> None:
+        self._world = world
+        self._offset = world.random.uniform(0, 1000)
+        self._rate = 1 + world.random.uniform(-drift, drift)
+
+    def now(self) -> float:
+        return self._offset + self._world.now * self._rate
+
+    def to_world(self, reading: float) -> float:
+        return (reading - self._offset) / self._rate
+
+
+class Shell:
+    def __init__(
+        self,
+        world: World,
+        network: Network,
+        clock: Clock,
+        effects: Effects,
+        receive: Callable[[Origin, Message], None],
+        settle: Callable[[], list[tuple[str, Message]]],
+        after_turn: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._world = world
+        self._network = network
+        self._clock = clock
+        self._effects = effects
+        self._receive = receive
+        self._settle = settle
+        self._after_turn = after_turn
+        self.is_alive = True
+        self._held: list[Callable[[], object]] | None = None
+        self._is_in_turn = False
+        self._timer_due = math.inf
+        network.receivers[effects.me.address] = self._on_frame
+
+    def event(self, deliver: Callable[[], object] = lambda: None) -> None:
+        if self._held is not None:
+            self._held.append(partial(self.event, deliver))
+        elif self.is_alive:
+            if not self._is_in_turn:
+                self._is_in_turn = True
+                self._world.after(self._world.costs.turn_s, self._finish_turn)
+            self._effects.agenda.advance(self._clock.now())
+            deliver()
+
+    def pause(self) -> None:
+        self._held = self._held or []
+
+    def resume(self) -> None:
+        held, self._held = self._held or [], None
+        for event in held:
+            event()
+
+    def _on_frame(self, sender: Origin, frame: list[Message]) -> None:
+        def deliver() -> None:
+            for message in frame:
+                self._receive(sender, message)
+
+        self.event(deliver)
+
+    def _finish_turn(self) -> None:
+        if self._held is not None:
+            self._held.append(self._finish_turn)
+        elif self.is_alive:
+            self._is_in_turn = False
+            if messages := self._settle():
+                self._network.send(self._effects.me, messages)
+            due = self._effects.agenda.next_due()
+            if due < self._timer_due:
+                self._timer_due = due
+                delay_s = max(0.0, self._clock.to_world(due) - self._world.now) + 1e-6
+                self._world.after(delay_s, partial(self._on_timer, due))
+            self._after_turn()
+
+    def _on_timer(self, due: float) -> None:
+        if due == self._timer_due:
+            self._timer_due = math.inf
+            self.event()

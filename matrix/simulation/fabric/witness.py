@@ -1,0 +1,66 @@
+"""Watches every imaginary process, and objects the moment that one breaks a promise."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from matrix.simulation.fabric.launcher import Behaviour, Process
+from matrix.simulation.fabric.world import Violation, World
+
+TaskId = tuple[int, int]
+"""Job and index."""
+
+
+class Witness:
+    def __init__(self, world: World, behave: Callable[[Process], Behaviour]) -> None:
+        self._world = world
+        self._behave = behave
+        self.running: list[Process] = []
+        self.starts: Counter[TaskId] = Counter()
+        self.succeeded: set[TaskId] = set()
+        self.recorded: set[TaskId] = set()
+        """Successes that a client has seen."""
+        self.history: defaultdict[int, list[tuple[Process, float]]] = defaultdict(list)
+        """By job: each process that has ended, and when."""
+
+    def on_start(self, process: Process) -> Behaviour:
+        task = (process.job, process.attempt.index)
+        self._world.note(f"task {task} starts on {process.node}")
+        if task in self.recorded:
+            raise Violation(f"task {task} ran again after its success was recorded")
+        siblings = [other for other in self.running if other.job == process.job]
+        for other in siblings:
+            if other.attempt.index == task[1] and _attempt(other) != _attempt(process):
+                raise Violation(f"task {task} runs on {other.node} and again on {process.node}")
+        limit = process.spec.max_running
+        if limit and len({other.attempt.index for other in (*siblings, process)}) > limit:
+            raise Violation(f"job {process.job} runs more than {limit} tasks at once")
+        self._check_seat(process)
+        self.running.append(process)
+        if process.attempt.team is None or process.attempt.team.here == 0:
+            self.starts[task] += 1
+        return self._behave(process)
+
+    def on_end(self, process: Process, *, succeeded: bool) -> None:
+        self.running.remove(process)
+        self.history[process.job].append((process, self._world.now))
+        if succeeded:
+            self.succeeded.add((process.job, process.attempt.index))
+
+    def _check_seat(self, process: Process) -> None:
+        """Simulated nodes always pin, so that each core has an identity to be checked."""
+        seat, team = process.seat, process.attempt.team
+        ranks = team.pieces[team.here].ranks if team else 1
+        if len(seat.cpu_ids) < ranks * process.spec.demand.cpus:
+            raise Violation(f"a task of job {process.job} has too few cores on {process.node}")
+        for other in self.running:
+            if other.node == process.node and (
+                set(other.seat.cpu_ids) & set(seat.cpu_ids)
+                or set(other.seat.gpu_ids) & set(seat.gpu_ids)
+            ):
+                raise Violation(f"{process.node} promised a core or a GPU twice")
+
+
+def _attempt(process: Process) -> object:
+    """Equal for the pieces of one attempt."""
+    team = process.attempt.team
+    return process if team is None else (team.port, process.attempt.number)

@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from matrix.client.session import NODE_S, Session, Stopped
-from matrix.cluster.directory import POLL_S, STARTER, Directory, is_alive, living
+from matrix.client.session import NODE_S, Session
+from matrix.cluster.directory import Directory
 from matrix.cluster.founding import Contended, found
+from matrix.cluster.liveness import POLL_S, Beats, living, stays_silent
 from matrix.cluster.local import START_S, start_daemons
 from matrix.cluster.machine import Shape
+from matrix.cluster.outlook import Stopped, explained
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
 from matrix.model.requests import Inspect, Stop
 from matrix.model.settings import ClusterSettings
+from zht.view import View
 
 STOP_S = 120.0
 
@@ -40,6 +43,7 @@ def attend(directory: Directory, startup: Startup | None = None) -> Iterator[Ses
             yield session
         finally:
             if session.leave():
+                session.epoch.order_stop()
                 await_stop(session.epoch)
 
 
@@ -54,59 +58,77 @@ def require(directory: Directory, startup: Startup | None = None) -> Iterator[Se
 def _attend(directory: Directory, startup: Startup | None) -> Session | None:
     """Goes round again when it meets a cluster that is starting or stopping."""
     deadline = time.monotonic() + START_S
-    has_started = False
+    ours: Epoch | None = None
     while time.monotonic() < deadline:
-        epoch = next(iter(directory.epochs()), None)
-        if epoch is not None and (session := connect(directory, epoch)):
-            try:
-                session.attend()
-                if has_started:
-                    _await_leases(session)
-            except BaseException as error:
-                session.close()
-                if not isinstance(error, Stopped):
-                    raise
-                await_stop(epoch)
-            else:
+        epoch = directory.newest()
+        # Every decision of a round rests on this one look, as the epoch may be founded meanwhile.
+        seen = living(epoch) if epoch else {}
+        view = epoch.view() if epoch and seen else None
+        if epoch and view and (session := _connect(directory, epoch, view, seen)):
+            if _enter(session, is_ours=epoch == ours):
                 return session
-        elif epoch is not None and STARTER in living(epoch) and is_alive(epoch):
+            await_stop(epoch)
+        elif epoch and not view and not stays_silent(epoch, seen):
             time.sleep(POLL_S)
+        elif epoch != directory.newest():
+            continue  # It looked dead because its successor had deleted it.
         elif startup is None:
             return None
-        elif has_started:
-            raise ClusterError(
-                f"the cluster stopped as it started: see the logs in {epoch and epoch.path}"
-            )
-        else:
-            has_started = _start(directory, epoch, startup)
+        elif epoch and epoch == ours and not _has_retired(epoch):
+            raise ClusterError(explained("the cluster stopped as it started.", epoch))
+        elif ours := _start(directory, epoch, seen, startup):
+            deadline = time.monotonic() + START_S
     raise ClusterError(f"the cluster in {directory.path} is taking too long to start")
 
 
 def connect(directory: Directory, epoch: Epoch) -> Session | None:
     """None if the epoch has no running daemon, yet or any more."""
-    alive = living(epoch)
-    if not alive or (view := epoch.view()) is None:
-        return None
+    seen = living(epoch)
+    view = epoch.view() if seen else None
+    return _connect(directory, epoch, view, seen) if view else None
+
+
+def _connect(directory: Directory, epoch: Epoch, view: View, seen: Beats) -> Session | None:
     session = Session(directory, epoch, view)
-    if any(beat.is_local for beat in alive.values()) or session.ask_nodes(Inspect(), NODE_S / 2):
-        return session
-    if is_alive(epoch):
+    is_local = any(beat.is_local for beat in seen.values())
+    if is_local or session.ask_nodes(Inspect(), NODE_S / 2) or not stays_silent(epoch, seen):
         return session
     session.close()
     return None
 
 
-def _start(directory: Directory, after: Epoch | None, startup: Startup) -> bool:
+def _enter(session: Session, *, is_ours: bool) -> bool:
+    """False, and the session is closed, if the cluster turns out to be stopping."""
+    with ExitStack() as on_failure, suppress(Stopped):
+        on_failure.callback(session.close)
+        if not session.epoch.is_ordered_to_stop():
+            session.attend()
+            if is_ours:
+                _await_leases(session)
+            on_failure.pop_all()
+            return True
+    return False
+
+
+def _has_retired(epoch: Epoch) -> bool:
+    """Another client may come, run its job and leave before a cluster's starter gets to attend."""
+    has_stopped = all(beat.has_stopped for beat in epoch.beats().values())
+    return epoch.settings().is_temporary and has_stopped and not epoch.complaints()
+
+
+def _start(
+    directory: Directory, after: Epoch | None, silent: Beats, startup: Startup
+) -> Epoch | None:
     nodes = startup.shape.divide()
     try:
         with found(
-            directory, after, len(nodes), startup.settings, accept_loss=startup.accept_loss
+            directory, after, silent, len(nodes), startup.settings, accept_loss=startup.accept_loss
         ) as founding:
             start_daemons(founding, nodes)
     except Contended:
-        return False
+        return None
     startup.on_started(founding.unfinished)
-    return True
+    return founding.epoch
 
 
 def _await_leases(session: Session) -> None:
@@ -115,33 +137,28 @@ def _await_leases(session: Session) -> None:
         statuses = session.ask_nodes(Inspect())
         if sum(status.has_lease for status in statuses.values()) == len(session.view.members):
             return
-        if not living(session.epoch):
-            raise Stopped
+        session.look_at_directory()
         time.sleep(POLL_S)
-    raise session.unreachable()
+    raise session.outlook.unreachable(session.view)
 
 
 def stop(directory: Directory) -> bool:
-    """Stop the cluster, and say whether one was up."""
-    epoch = next(iter(directory.epochs()), None)
-    if epoch is None or (session := connect(directory, epoch)) is None:
+    """Stop the cluster, also one that is only starting, and say whether there was one."""
+    epoch = directory.newest()
+    if epoch is None or not living(epoch):
         return False
-    with session:
-        epoch.stop_file.touch()
-        session.ask_nodes(Stop())
+    epoch.order_stop()
+    if view := epoch.view():
+        with Session(directory, epoch, view) as session:
+            session.ask_nodes(Stop())
     await_stop(epoch)
     return True
 
 
 def await_stop(epoch: Epoch) -> None:
     deadline = time.monotonic() + STOP_S
-    while is_alive(epoch):
+    while not stays_silent(epoch, seen := living(epoch)):
         if time.monotonic() > deadline:
-            left = ", ".join(f"pid {beat.pid} on {beat.host}" for beat in living(epoch).values())
+            left = ", ".join(f"pid {beat.pid} on {beat.host}" for beat in seen.values())
             raise ClusterError(f"these daemons have not stopped: {left}")
-        time.sleep(POLL_S / 4)
-    # A daemon says that it has stopped just before its process exits.
-    deadline = time.monotonic() + 1.0
-    daemons = [beat for name, beat in epoch.beats().items() if name != STARTER]
-    while any(beat.process_exists for beat in daemons) and time.monotonic() < deadline:
         time.sleep(POLL_S / 4)

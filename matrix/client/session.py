@@ -1,6 +1,7 @@
 """A client's connection to a running cluster."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from functools import partial
@@ -8,7 +9,8 @@ from typing import Generic, Self, TypeVar
 
 from msgspec import msgpack
 
-from matrix.cluster.directory import STARTER, Directory, living
+from matrix.cluster.directory import Directory
+from matrix.cluster.outlook import Outlook, Stopped
 from matrix.daemon.epoch import Epoch
 from matrix.home.catalogue import ATTEND_S
 from matrix.model import requests as r
@@ -16,6 +18,7 @@ from matrix.model.errors import ClusterError, InputError
 from matrix.peers import decode_answer
 from zht.calls import Target
 from zht.connection import Connection
+from zht.effects import Timing
 from zht.errors import Refused, Unreachable
 from zht.view import View
 
@@ -28,10 +31,6 @@ NODE_S = 2.0
 _LOOK_S = 0.2
 
 
-class Stopped(ClusterError):
-    """The cluster has stopped, or is about to."""
-
-
 class Pending(Generic[A]):
     def __init__(self, session: "Session", request: r.Request[A], future: Future[bytes]) -> None:
         self._session = session
@@ -39,14 +38,23 @@ class Pending(Generic[A]):
         self._future = future
 
     def result(self) -> A:
-        while not wait([self._future], _LOOK_S).done:
-            self._session.look_at_directory(self._future)
+        # Counted, not timed, so that the cluster is not blamed for a client's own suspension.
+        for _ in range(math.ceil(self._session.patience_s / _LOOK_S)):
+            if wait([self._future], _LOOK_S).done:
+                break
+            try:
+                self._session.look_at_directory()
+            except ClusterError:
+                if not self._future.done():  # A node's last act may have been to answer us.
+                    raise
+        if not self._future.done():
+            raise self._session.outlook.unreachable(self._session.view)
         try:
             return decode_answer(self._request, self._future.result())
         except Refused as error:
             raise InputError(str(error)) from error
         except Unreachable as error:
-            raise self._session.unreachable() from error
+            raise self._session.outlook.unreachable(self._session.view) from error
 
 
 class Session:
@@ -57,6 +65,8 @@ class Session:
         self.epoch = epoch
         self.settings = epoch.settings()
         self.partitions = view.partitions
+        self.patience_s = PATIENCE_LEASES * max(self.settings.lease_s, Timing().lease_s)
+        self.outlook = Outlook(epoch, self.patience_s)
         self._connection = Connection(directory.key(), cluster=epoch.number, view=view)
         self._attendance = r.Attend()
         self._attender = self._connection.visitor.effects.agenda.alarm(self._attend)
@@ -69,9 +79,8 @@ class Session:
         return view
 
     def send(
-        self, target: Target, request: r.Request[A], timeout_s: float | None = None
+        self, target: Target, request: r.Request[A], timeout_s: float = math.inf
     ) -> Pending[A]:
-        timeout_s = timeout_s or PATIENCE_LEASES * max(self.settings.lease_s, 5.0)
         body = msgpack.encode(request)
         future = self._connection.call(
             target, r.SERVICE, body, timeout_s=timeout_s, once=request.once
@@ -127,26 +136,11 @@ class Session:
         except ClusterError:
             return False
 
-    def look_at_directory(self, awaited: Future[bytes]) -> None:
-        """The directory knows of a stop, and of views, that no node is left to tell us about."""
-        if not living(self.epoch) and not awaited.done():
-            raise Stopped(
-                f"the cluster in {self.directory.path} has stopped. Finished work is kept: "
-                "`matrix up` continues the rest."
-            )
-        if (view := self.epoch.view()) and view.number > self.view.number:
+    def look_at_directory(self) -> None:
+        """The directory knows of deaths, and of views, that no node is left to tell us about."""
+        if view := self.epoch.view(after=self.view.number):
             self._connection.post(partial(self._connection.visitor.caller.on_view, view))
-
-    def unreachable(self) -> ClusterError:
-        alive = living(self.epoch)
-        alive.pop(STARTER, None)
-        where = ", ".join(f"{name} (pid {beat.pid} on {beat.host})" for name, beat in alive.items())
-        return ClusterError(
-            f"the cluster in {self.directory.path} does not answer. It needs a majority of its "
-            f"{len(self.view.members)} nodes, and a copy of every partition; still there may be "
-            f"{where or 'none'}.\n"
-            "If the others are gone for good, `matrix down` and `matrix up` continue the work."
-        )
+        self.outlook.check(view or self.view)
 
     def close(self) -> None:
         self._connection.close()

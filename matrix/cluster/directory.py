@@ -12,19 +12,18 @@ import os
 import shutil
 import stat
 import tempfile
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from matrix.daemon.epoch import Beat, Epoch
+from matrix.daemon.beat import Beat
+from matrix.daemon.epoch import STARTER, Epoch
+from matrix.daemon.files import scratch_for, sync
 from matrix.model.errors import ClusterError
-from zht.effects import Timing
 from zht.keys import Key
 
 FORMAT = 1
-STARTER = "starter"
-"""The name under which the process that starts an epoch beats."""
-POLL_S = 0.02
+_DRAFT, _DISCARDED = "draft-", "discarded-"
 
 
 @dataclass(frozen=True)
@@ -38,26 +37,37 @@ class Directory:
     def create(self) -> None:
         """Make the directory if need be, private to its owner. Many may do so at once."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        found = self.path.stat()
-        if found.st_uid != os.geteuid():
-            raise ClusterError(f"{self.path} belongs to another user. Choose your own with --dir.")
-        if stat.S_IMODE(found.st_mode) & 0o077:
-            if not (self.path / "format").exists() and any(self.path.iterdir()):
+        self._refuse_foreign()
+        # Listed before its mode is read: a rival makes it private before putting anything in it.
+        names = os.listdir(self.path)
+        if stat.S_IMODE(self.path.stat().st_mode) & 0o077:
+            if names and "format" not in names:
                 raise ClusterError(
                     f"{self.path} holds other files, and a cluster directory must be private. "
                     f"Give it one of its own, such as --dir {self.path / '.matrix'}."
                 )
             self.path.chmod(0o700)
-        if not (self.path / "key").exists():
-            with tempfile.TemporaryDirectory(dir=self.path) as scratch:
-                Path(scratch, "format").write_text(f"{FORMAT}\n")
-                Key.generate().save(Path(scratch, "key"))
-                for name in ("format", "key"):
-                    with contextlib.suppress(FileExistsError):
-                        os.link(Path(scratch, name), self.path / name)
+        self._create_once("format", lambda path: path.write_text(f"{FORMAT}\n"))
+        self._create_once("key", Key.generate().save)
         (self.path / "epochs").mkdir(exist_ok=True)
+        if not {"format", "key", "epochs"} <= set(names):
+            sync(self.path)
+
+    def _create_once(self, name: str, write: Callable[[Path], object]) -> None:
+        """The file appears whole, and of several writers the first wins."""
+        if not (path := self.path / name).exists():
+            with scratch_for(path) as scratch, contextlib.suppress(FileExistsError):
+                write(scratch)
+                sync(scratch)
+                os.link(scratch, path)
+
+    def _refuse_foreign(self) -> None:
+        """Its owner would get our commands and our environment."""
+        if self.path.stat().st_uid != os.geteuid():
+            raise ClusterError(f"{self.path} belongs to another user. Choose your own with --dir.")
 
     def key(self) -> Key:
+        self._refuse_foreign()
         try:
             return Key.load(self.path / "key")
         except ValueError as error:
@@ -80,8 +90,12 @@ class Directory:
                 f"{self.path} has format {found}, and this release reads format {FORMAT}. "
                 "Use the release that wrote it, or a later one."
             )
-        numbers = sorted((int(name) for name in names if name.isdigit()), reverse=True)
+        numbers = sorted((int(name) for name in names if name.isdecimal()), reverse=True)
         return [Epoch(self.path / "epochs" / str(number)) for number in numbers]
+
+    def newest(self) -> Epoch | None:
+        """The only epoch that may be running."""
+        return next(iter(self.epochs()), None)
 
     def founded(self) -> Epoch | None:
         """The newest epoch that has a view, and so holds the table."""
@@ -92,38 +106,33 @@ class Directory:
         epochs = self.path / "epochs"
         epoch = Epoch(epochs / str(after.number + 1 if after else 1))
         # It appears with our beat in it, so nobody can take it for one that has stopped.
-        draft = Epoch(Path(tempfile.mkdtemp(dir=epochs, prefix="draft-")))
-        draft.save_beat(STARTER, Beat.of_this_process())
+        draft = Epoch(Path(tempfile.mkdtemp(dir=epochs, prefix=_DRAFT)))
         try:
+            draft.save_beat(STARTER, Beat.of_this_process())
             draft.path.rename(epoch.path)
         except OSError as error:
-            shutil.rmtree(draft.path)
-            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            shutil.rmtree(draft.path, ignore_errors=True)
+            # The winner has the name, or has swept our draft away.
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
                 return None
             raise
-        if epoch.is_superseded():
-            shutil.rmtree(epoch.path, ignore_errors=True)
+        if epoch.is_superseded():  # The name was free because its epoch has come and gone.
+            _discard(epoch.path)
             return None
+        sync(epochs)
         return epoch
 
-
-def living(epoch: Epoch) -> dict[str, Beat]:
-    """The epoch's processes that may be alive, as far as one look can tell."""
-    return {
-        name: beat
-        for name, beat in epoch.beats().items()
-        if not beat.has_stopped and (beat.process_exists or not beat.is_local)
-    }
+    def sweep(self, ours: Epoch, *, keep: Epoch | None = None) -> None:
+        """Delete the epochs before ours, and what interrupted starts and sweeps have left."""
+        for path in list(ours.path.parent.iterdir()):
+            is_earlier = path.name.isdecimal() and int(path.name) < ours.number
+            if (is_earlier and Epoch(path) != keep) or path.name.startswith((_DRAFT, _DISCARDED)):
+                _discard(path)
 
 
-def is_alive(epoch: Epoch) -> bool:
-    """Unreachable is not down: a process on another host is dead only after a lease of silence."""
-    before = living(epoch)
-    if not before or any(beat.is_local for beat in before.values()):
-        return bool(before)
-    deadline = time.monotonic() + Timing(epoch.settings().lease_s).silence_s
-    while time.monotonic() < deadline:
-        time.sleep(POLL_S)
-        if (now := living(epoch)) != before:
-            return bool(now)
-    return False
+def _discard(path: Path) -> None:
+    """Renamed first, so that nobody takes half an epoch for a whole one."""
+    doomed = path.with_name(_DISCARDED + os.urandom(4).hex())
+    with contextlib.suppress(FileNotFoundError):
+        path.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)

@@ -1,6 +1,5 @@
 """Begins an epoch: claims the directory, and seeds new stores with what the last epoch left."""
 
-import shutil
 import socket
 import threading
 import time
@@ -9,10 +8,12 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
 
-from matrix.cluster.directory import STARTER, Directory, living
+from matrix.cluster.directory import Directory
+from matrix.cluster.liveness import Beats, living
 from matrix.cluster.remains import Remains
 from matrix.cluster.succession import Succession
-from matrix.daemon.epoch import Beat, Epoch
+from matrix.daemon.beat import Beat
+from matrix.daemon.epoch import STARTER, Epoch
 from matrix.model.errors import ClusterError
 from matrix.model.requests import SERVICE
 from matrix.model.settings import ClusterSettings
@@ -24,7 +25,7 @@ from zht.view import Member, View
 
 
 class Contended(Exception):
-    """Another process is starting the cluster."""
+    """Another process is starting the cluster, or the last one is alive after all."""
 
 
 class Founding:
@@ -39,7 +40,9 @@ class Founding:
 
     def inherit(self, settings: ClusterSettings, *, accept_loss: bool) -> None:
         settings = replace(settings, epoch=self.epoch.number)
-        if last := self._directory.founded():
+        last = self._directory.founded()
+        self._directory.sweep(self.epoch, keep=last)
+        if last is not None:
             with Remains(last) as remains:
                 succession = Succession(remains)
                 if not accept_loss:
@@ -50,6 +53,8 @@ class Founding:
             if settings.is_temporary:
                 settings = replace(settings, paused_below=succession.last_job + 1)
         self.epoch.save_settings(settings)
+        for name in self.names:
+            self.epoch.log(name).touch()
 
     def _seed(self, succession: Succession) -> None:
         # Placement depends on names and hosts alone, so this view places as the real one will.
@@ -71,47 +76,65 @@ class Founding:
     def complete(self, members: Sequence[Member]) -> View:
         """From here on the new stores are the table, and the old ones are deleted."""
         view = first_view(members, partitions=self._partitions)
+        # A rival that took us for dead has swept our stores away, or is reading the old ones.
+        self.yield_to_rival()
         self.epoch.publish(view)
-        for epoch in self._directory.epochs():
-            if epoch.number < self.epoch.number:
-                shutil.rmtree(epoch.path, ignore_errors=True)
+        self.yield_to_rival()
+        self._directory.sweep(self.epoch)
         return view
+
+    def yield_to_rival(self) -> None:
+        if self.epoch.is_superseded():
+            raise Contended
 
 
 @contextmanager
 def found(
     directory: Directory,
     after: Epoch | None,
+    silent: Beats,
     nodes: int,
     settings: ClusterSettings,
     *,
     accept_loss: bool = False,
 ) -> Iterator[Founding]:
-    """`after` is the newest epoch, which the caller has found to be dead."""
+    """`after` is the newest epoch, and `silent` its beats, which the caller saw stand still."""
     directory.create()
-    silent = living(after) if after else {}
-    if (epoch := directory.claim(after)) is None:
+    if (after and living(after) != silent) or (epoch := directory.claim(after)) is None:
         raise Contended
-    with _beating(epoch):
-        if after and living(after) != silent:
-            # It woke just then, and may not have seen our claim. It will at its next beat.
-            time.sleep(Timing(after.settings().lease_s).silence_s)
+    # Watchers assume the default lease until the settings are saved.
+    with _beating(epoch, min(Timing().ping_s, Timing(settings.lease_s).ping_s)):
+        if after and silent:
+            _outwait(after, silent)
         founding = Founding(directory, epoch, [f"n{number}" for number in range(nodes)])
         try:
             founding.inherit(settings, accept_loss=accept_loss)
-        except StoreError as error:
-            raise ClusterError(str(error)) from error
-        yield founding
+            yield founding
+        except (StoreError, ClusterError, OSError) as error:
+            founding.yield_to_rival()
+            if isinstance(error, StoreError):
+                raise ClusterError(str(error)) from error
+            raise
+
+
+def _outwait(last: Epoch, silent: Beats) -> None:
+    """Let any daemon that only seemed dead see our claim, before we read its store."""
+    timing = Timing(last.settings().lease_s)
+    # One that runs but cannot write its beat still looks for a claim at every ping.
+    time.sleep(2 * timing.ping_s)
+    if living(last) != silent:
+        # It woke just then, and may have got one more lease.
+        time.sleep(timing.silence_s)
 
 
 @contextmanager
-def _beating(epoch: Epoch) -> Iterator[None]:
+def _beating(epoch: Epoch, ping_s: float) -> Iterator[None]:
     beat = Beat.of_this_process()
     done = threading.Event()
 
     def keep_beating() -> None:
         count = 0
-        while not done.wait(Timing().ping_s):
+        while not done.wait(ping_s):
             with suppress(OSError):
                 epoch.save_beat(STARTER, replace(beat, count=(count := count + 1)))
 

@@ -4,7 +4,7 @@ import itertools
 import selectors
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from msgspec import json
 
@@ -31,7 +31,9 @@ def start_daemons(founding: Founding, nodes: list[NodeSettings]) -> None:
         view = json.encode(founding.complete(members)) + b"\n"
         for daemon in daemons.values():
             assert daemon.stdin
-            daemon.stdin.write(view)
+            # One that has died since is a lost node like any other.
+            with suppress(BrokenPipeError), daemon.stdin:
+                daemon.stdin.write(view)
 
 
 def unused_name(epoch: Epoch) -> str:

@@ -28,10 +28,10 @@ class Shape:
     def divide(self, beside: Sequence[NodeSettings] = ()) -> list[NodeSettings]:
         """`beside` are the nodes that already run here, and keep their cores and GPUs."""
         cpus = sorted(os.sched_getaffinity(0))
-        cores = self.cores or max(1, len(cpus) // self.nodes)
         unused = [cpu for cpu in cpus if all(cpu not in other.cpu_ids for other in beside)]
-        promised = cores * self.nodes + sum(other.capacity[CORES] for other in beside)
-        pinned = unused if self.pin and promised <= len(cpus) else []
+        free = len(unused) - sum(other.capacity[CORES] for other in beside if not other.cpu_ids)
+        cores = self.cores or max(1, free // self.nodes)
+        pinned = unused if self.pin and cores * self.nodes <= free else []
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         gpu_ids = self._gpu_ids({gpu for other in beside for gpu in other.gpu_ids})
         gpus = len(gpu_ids) // self.nodes if self.gpus is None else self.gpus

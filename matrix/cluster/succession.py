@@ -50,6 +50,8 @@ class Succession:
             return
         gone = sorted(job for job in self._named if self._home(job) in self._missing)
         damaged = sorted(job.id for job in self._jobs.values() if any(self._lost_chunks(job)))
+        if not (gone or damaged or CATALOGUE in self._missing):
+            return  # The catalogue names every job, so the missing partitions held nothing.
         lines = [
             f"every copy of {len(self._missing)} partitions is gone:",
             *(f"  {problem}" for problem in self._remains.problems.values()),

@@ -5,12 +5,14 @@ import contextlib
 import logging
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.daemon.epoch import Beat, Epoch
+from matrix.daemon.beat import Beat
+from matrix.daemon.epoch import Epoch
 from matrix.daemon.pool import LauncherPool
 from matrix.model.errors import ClusterError
 from matrix.model.resources import CORES
@@ -40,8 +42,6 @@ class Daemon:
         self._cluster = epoch.settings()
         self._timing = Timing(self._cluster.lease_s)
         self._owns_process = owns_process
-        self._beat = Beat.of_this_process()
-        epoch.save_beat(name, self._beat)
         self.engine = Engine(
             epoch.store(name),
             Key.load(epoch.cluster_dir / "key"),
@@ -51,11 +51,23 @@ class Daemon:
             info=msgpack.encode(self._settings),
             timing=self._timing,
         )
+        self._beat = Beat.of_this_process(owns_process=owns_process)
+        self._beater = ThreadPoolExecutor(1, "matrix-beater")
         self.engine.publish = epoch.publish
         self.engine.shell.on_wake = self._on_wake
         self.node: Node | None = None
         self._must_stop = False
         self._compact = asyncio.Event()
+        try:
+            epoch.save_beat(name, self._beat)
+            self._check_epoch()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def has_lease(self) -> bool:
+        return self.node is not None and self.node.has_lease
 
     def stop(self) -> None:
         self._must_stop = True
@@ -63,7 +75,10 @@ class Daemon:
             self.engine.shell.event(self.node.ending.stop)
 
     async def run(self, view: View) -> None:
-        """Returns once the node has stopped or left. An evicted node joins again."""
+        """Returns once the node has stopped or left, and is closed. An evicted node joins again.
+
+        To its peers, a node whose run is cancelled has crashed.
+        """
         chores = [
             asyncio.create_task(chore)
             for chore in (self._keep_beating(), self._compact_on_demand())
@@ -71,6 +86,7 @@ class Daemon:
         for chore in chores:
             chore.add_done_callback(self._on_chore_done)
         try:
+            self._refuse_unreachable(view)
             while not self._must_stop and (next_view := await self._live(view)):
                 log.warning(
                     "%s was evicted, and its tasks rerun elsewhere; joining again", self._name
@@ -81,9 +97,24 @@ class Daemon:
             for chore in chores:
                 chore.cancel()
             await asyncio.wait(chores)
-            self.engine.close(linger_ms=100)
-            with contextlib.suppress(OSError):
-                self._epoch.save_beat(self._name, replace(self._beat, has_stopped=True))
+            self.close()
+
+    def close(self) -> None:
+        self.engine.close(linger_ms=100)
+        # A beat that is still on its way must not overwrite the last one.
+        self._beater.shutdown()
+        with contextlib.suppress(OSError):
+            self._epoch.save_beat(self._name, replace(self._beat, has_stopped=True))
+
+    def _refuse_unreachable(self, view: View) -> None:
+        """It would be admitted, because it can send, and then evicted, because it cannot hear."""
+        me = self.engine.member
+        far = [member.host for member in view.members if member.host != me.host]
+        if far and me.address.startswith("tcp://127."):
+            raise ClusterError(
+                f"the nodes on {far[0]} cannot reach this one at {self._settings.listen}. "
+                "Give this host's address with --listen."
+            )
 
     async def _live(self, view: View) -> View | None:
         """One incarnation. Returns the view that evicted it, if one did."""
@@ -126,12 +157,13 @@ class Daemon:
 
     async def _keep_beating(self) -> None:
         """On a thread, because leases must not wait for the file system."""
+        loop = asyncio.get_running_loop()
         silent_pings = 0
         while True:
             await asyncio.sleep(self._timing.ping_s)
-            is_told_to_stop = await asyncio.to_thread(self._beat_once)
+            is_told_to_stop = await loop.run_in_executor(self._beater, self._beat_once)
             was_silent = silent_pings > 1
-            silent_pings = 0 if self.node and self.node.has_lease else silent_pings + 1
+            silent_pings = 0 if self.has_lease else silent_pings + 1
             if silent_pings == 2:
                 log.warning(
                     "%s cannot reach a majority of the cluster, so it runs no tasks. If the other "
@@ -151,7 +183,7 @@ class Daemon:
         with contextlib.suppress(OSError):
             self._epoch.save_beat(self._name, self._beat)
         self._check_epoch()
-        return self._epoch.stop_file.exists()
+        return self._epoch.is_ordered_to_stop()
 
     async def _compact_on_demand(self) -> None:
         while await self._compact.wait():

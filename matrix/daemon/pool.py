@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from matrix.execution.channel import Frames, frame
@@ -14,7 +15,10 @@ from matrix.model.launching import Order, Report
 
 class _Launcher(asyncio.Protocol):
     def __init__(
-        self, arguments: list[str], on_report: Callable[[Report], None], on_exit: Callable[[], None]
+        self,
+        arguments: list[str],
+        on_report: Callable[[Report], None],
+        on_exit: Callable[[Exception | None], None],
     ) -> None:
         self._on_report = on_report
         self._on_exit = on_exit
@@ -48,7 +52,8 @@ class _Launcher(asyncio.Protocol):
             self._on_report(report)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._on_exit()
+        # Anything but the socket's own errors came out of `data_received`.
+        self._on_exit(None if isinstance(exc, OSError) else exc)
 
     async def close(self) -> None:
         """On end of file a launcher kills its tasks, and exits when they are dead."""
@@ -88,10 +93,13 @@ class LauncherPool:
         self._kill_orphans()
 
     def _start(self, number: int) -> _Launcher:
-        return _Launcher(self._arguments, self._on_report, lambda: self._on_exit(number))
+        return _Launcher(self._arguments, self._on_report, partial(self._on_exit, number))
 
-    def _on_exit(self, number: int) -> None:
+    def _on_exit(self, number: int, bug: Exception | None) -> None:
         if self._is_closing:
+            return
+        if bug is not None:
+            self._on_failure(bug)
             return
         # Only once it has been reaped are its tasks our children.
         status = self._launchers[number].process.wait()

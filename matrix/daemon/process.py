@@ -31,7 +31,7 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
         try:
             view = meet(daemon.engine.member)
         except BaseException:
-            daemon.engine.close()
+            daemon.close()
             raise
         gc.freeze()
         await daemon.run(view)

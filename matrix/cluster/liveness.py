@@ -1,0 +1,50 @@
+"""Which of an epoch's processes are alive.
+
+Unreachable is not down: a process on another host is dead only after its beat has stood still.
+That is timed by the watcher's clock alone.
+"""
+
+import time
+
+from matrix.daemon.beat import Beat
+from matrix.daemon.epoch import Epoch
+from zht.effects import Timing
+
+POLL_S = 0.02
+
+Beats = dict[str, Beat]
+
+
+def living(epoch: Epoch) -> Beats:
+    """The epoch's processes that may be alive, as far as one look can tell."""
+    return {name: beat for name, beat in epoch.beats().items() if beat.may_be_alive}
+
+
+def stays_silent(epoch: Epoch, seen: Beats) -> bool:
+    """Whether all that were `seen` are dead. Proving that of another host takes a lease."""
+    if not seen or any(beat.is_local for beat in seen.values()):
+        return not seen
+    timing = Timing(epoch.settings().lease_s)
+    deadline = time.monotonic() + timing.silence_s
+    while time.monotonic() < deadline:
+        time.sleep(timing.ping_s / 10)
+        if living(epoch) != seen:
+            return False
+    return True
+
+
+class Vigil:
+    """For a watcher that cannot stop to wait: each look builds on the ones before."""
+
+    def __init__(self, silence_s: float) -> None:
+        self._silence_s = silence_s
+        self._first_seen: dict[Beat, float] = {}
+
+    def not_silent(self, seen: Beats) -> Beats:
+        now = time.monotonic()
+        self._first_seen = {beat: self._first_seen.get(beat, now) for beat in seen.values()}
+        return {
+            name: beat
+            for name, beat in seen.items()
+            if beat.is_local or now - self._first_seen[beat] < self._silence_s
+        }

@@ -1,0 +1,76 @@
+"""Tells a waiting client, from the directory alone, when its cluster cannot go on, and why."""
+
+import math
+import time
+
+from matrix.cluster.liveness import Beats, Vigil, living
+from matrix.daemon.epoch import Epoch
+from matrix.model.errors import ClusterError
+from zht.view import View
+
+COMPLAINTS_SHOWN = 5
+_WAY_ON = "`matrix down` and then `matrix up` continue the work."
+
+
+class Stopped(ClusterError):
+    """The cluster has stopped, or is about to."""
+
+
+class Outlook:
+    """A node on another host counts as dead once its beat has stood still for `silence_s`."""
+
+    def __init__(self, epoch: Epoch, silence_s: float) -> None:
+        self._epoch = epoch
+        self._lease_s = epoch.settings().lease_s
+        self._vigil = Vigil(silence_s)
+        self._stuck_since = math.inf
+
+    def check(self, view: View) -> None:
+        """A survivor may answer for ever that nothing has changed, so answers prove nothing."""
+        epoch = self._epoch
+        if not (seen := living(epoch)):
+            stopped = (
+                f"the cluster in {epoch.cluster_dir} has stopped. Finished work is kept: "
+                "`matrix up` continues the rest."
+            )
+            raise Stopped(explained(stopped, epoch))
+        if (obstacle := _obstacle(view, self._vigil.not_silent(seen))) is None:
+            self._stuck_since = math.inf
+            return
+        # The nodes may be stopping one by one, or have agreed on a view that is not published yet.
+        self._stuck_since = min(self._stuck_since, time.monotonic())
+        if time.monotonic() - self._stuck_since > self._lease_s:
+            stuck = f"the cluster in {epoch.cluster_dir} cannot go on: {obstacle}.\n{_WAY_ON}"
+            raise (Stopped if epoch.is_ordered_to_stop() else ClusterError)(explained(stuck, epoch))
+
+    def unreachable(self, view: View) -> ClusterError:
+        alive = {name: beat for name, beat in living(self._epoch).items() if name in view.by_name}
+        silent = f"the cluster in {self._epoch.cluster_dir} does not answer"
+        is_elsewhere = alive and not any(beat.is_local for beat in alive.values())
+        if is_elsewhere and view.members[0].address.startswith("tcp://127."):
+            return ClusterError(
+                f"{silent}: it listens only to its own host, {view.members[0].host}. Use it from "
+                "there, or start it with `matrix up --listen ADDRESS`."
+            )
+        where = ", ".join(f"{name} (pid {beat.pid} on {beat.host})" for name, beat in alive.items())
+        return ClusterError(
+            f"{silent}. It needs a majority of its {len(view.members)} nodes, and a copy of every "
+            f"partition; still there may be {where or 'none'}.\n"
+            f"If the others are gone for good, {_WAY_ON}"
+        )
+
+
+def explained(message: str, epoch: Epoch) -> str:
+    """The message, followed by what the daemons that failed have said."""
+    return "\n  ".join([message, *epoch.complaints()[:COMPLAINTS_SHOWN]])
+
+
+def _obstacle(view: View, alive: Beats) -> str | None:
+    """No dead node returns within its epoch, so either of these is for good."""
+    if not view.is_quorum(alive):
+        dead = ", ".join(name for name in view.by_name if name not in alive)
+        return f"without {dead} it has no majority of its {len(view.members)} nodes"
+    for copies in view.copies:
+        if alive.keys().isdisjoint(copies):
+            return f"it has lost {' and '.join(copies)}, which had the only copies of some records"
+    return None

@@ -1,0 +1,54 @@
+"""A process's sign of life."""
+
+import os
+import socket
+from functools import cache
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class Beat(Struct, frozen=True):
+    """Its writer rewrites it with a higher count every ping."""
+
+    host: str
+    machine: str
+    """Equal for processes that can see each other's pids."""
+    pid: int
+    born: int | None
+    """Tells the process from a later one with its pid."""
+    owns_process: bool = False
+    """The process ends when the writer does."""
+    count: int = 0
+    has_stopped: bool = False
+
+    @classmethod
+    def of_this_process(cls, *, owns_process: bool = False) -> "Beat":
+        pid = os.getpid()
+        return cls(socket.gethostname(), _machine(), pid, _born(pid), owns_process)
+
+    @property
+    def is_local(self) -> bool:
+        return self.machine == _machine()
+
+    @property
+    def may_be_alive(self) -> bool:
+        """Exact for a local writer. Of any other, only a clean stop shows at one look."""
+        if not self.is_local:
+            return not self.has_stopped
+        return _born(self.pid) == self.born and (self.owns_process or not self.has_stopped)
+
+
+@cache
+def _machine() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+
+
+def _born(pid: int) -> int | None:
+    """When a process started, in clock ticks; None if it has exited."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    return None if state in (b"Z", b"X") else int(fields[18])

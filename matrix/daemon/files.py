@@ -1,0 +1,43 @@
+"""Files that several hosts read while they are written, and that must outlast a power cut."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def save(path: Path, content: bytes, *, durable: bool) -> None:
+    """Readers see the old content or the new."""
+    with scratch_for(path) as scratch:
+        scratch.write_bytes(content)
+        if durable:
+            sync(scratch)
+        scratch.replace(path)
+    if durable:
+        sync(path.parent)
+
+
+@contextmanager
+def scratch_for(path: Path) -> Iterator[Path]:
+    """An unused name beside `path`, which is gone when the block ends."""
+    scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        yield scratch
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def names_in(directory: Path) -> list[str]:
+    """Unlike a glob, this does not take an unreadable directory for an empty one."""
+    try:
+        return os.listdir(directory)
+    except FileNotFoundError:
+        return []

@@ -24,12 +24,21 @@ class Budget:
 
     def __init__(self) -> None:
         self._reserved = len(os.listdir("/proc/self/fd")) + _SPARE
+        self._shares: dict[int, int] = {}
         self._soft, self._hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 
-    def allows(self, attempts: int) -> bool:
-        needed = self._reserved + attempts * _PER_ATTEMPT
+    def reserve(self, attempt: int, extra: int) -> bool:
+        """`extra` is what it needs beyond a plain attempt. A refusal reserves nothing."""
+        needed = self._reserved + _PER_ATTEMPT + extra
         if self._soft < needed <= self._hard:
             # No higher than needed, because tasks inherit the limit.
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed, self._hard))
             self._soft = needed
-        return needed <= self._soft
+        if needed > self._soft:
+            return False
+        self._shares[attempt] = needed - self._reserved
+        self._reserved = needed
+        return True
+
+    def release(self, attempt: int) -> None:
+        self._reserved -= self._shares.pop(attempt)

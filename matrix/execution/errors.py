@@ -15,7 +15,7 @@ class LaunchError(Exception):
 
     def __init__(self, message: str, *, missing: bool = False) -> None:
         super().__init__(message)
-        self.line = os.fsencode(f"matrix: {message}\n")
+        self.line = line(message)
         self.exit_code = 127 if missing else 126
 
 
@@ -27,6 +27,11 @@ def blame(error: OSError | ValueError, action: str, subject: bytes) -> Starved |
     if error.errno in _SHORTAGES:
         return Starved()
     return LaunchError(f"{what}: {error.strerror}", missing=error.errno == errno.ENOENT)
+
+
+def line(message: str) -> bytes:
+    """For a task's standard error."""
+    return os.fsencode(f"matrix: {message}\n")
 
 
 def shown(name: bytes) -> str:

@@ -2,13 +2,13 @@
 
 import os
 import time
-from typing import assert_never
+from typing import TYPE_CHECKING, assert_never
 
 from msgspec import Struct, field
 
 from matrix.execution import descriptors, processes
 from matrix.execution.backlog import Backlog
-from matrix.execution.environment import Site
+from matrix.execution.environment import Share, Site
 from matrix.execution.errors import LaunchError, Starved
 from matrix.execution.link import Link, Stop
 from matrix.execution.loop import Alarm, Loop, clock
@@ -30,6 +30,9 @@ from matrix.model.launching import (
 )
 from matrix.model.outcome import Outcome
 
+if TYPE_CHECKING:
+    from matrix.execution.teams.casting import Teams
+
 
 class _Job(Struct):
     starter: Starter
@@ -47,7 +50,8 @@ class Launcher:
         self._signals = Signals(loop, self._on_child)
         self._news = News(loop, Link(loop, fd, self._on_order).send)
         self._alarm = Alarm(loop, self._on_alarm)
-        self._supervisor = Supervisor(self._alarm)
+        self._supervisor = Supervisor(loop, self._alarm)
+        self._teams: Teams | None = None
         self._jobs: dict[int, _Job] = {}
         self._lease: float | None = None
 
@@ -63,6 +67,8 @@ class Launcher:
         finally:
             self._supervisor.abandon_all()
             processes.kill_descendants()
+            if self._teams is not None:
+                self._teams.tidy()
         for run in self._supervisor.runs.values():
             run.discard()
 
@@ -78,8 +84,10 @@ class Launcher:
                 self._watch_lease()
             case Kill(attempts, at_once):
                 self._kill(set(attempts), at_once)
-            case Relayed():
-                pass
+            case Relayed(attempt, piece, data):
+                # The piece may have ended while this was on its way.
+                if (run := self._supervisor.runs.get(attempt)) and run.role:
+                    run.role.on_relay(piece, data)
             case Define(job, spec):
                 self._jobs[job] = _Job(Starter(self._loop, self._site, self._null, job, spec))
             case Undefine(job):
@@ -87,6 +95,8 @@ class Launcher:
                 del self._jobs[job]
                 # Staying in the job's directory would keep its file system from being unmounted.
                 os.chdir("/")
+                if self._teams is not None and not self._jobs:
+                    self._teams.tidy()
             case _:
                 assert_never(order)
 
@@ -94,6 +104,7 @@ class Launcher:
         self._check_lease()
         for run in self._supervisor.reap():
             self._news.ended(run.finish())
+            self._budget.release(run.attempt.id)
             self._fill(self._jobs[run.job], run.seat)
 
     def _on_alarm(self) -> None:
@@ -144,11 +155,34 @@ class Launcher:
             self._news.returned(job.backlog.remove_all())
 
     def _start(self, job: _Job, seat: Seat, attempt: Attempt) -> None:
-        if not self._budget.allows(len(self._supervisor.runs) + 1):
+        starter, team = job.starter, attempt.team
+        run = starter.new_run(seat, attempt)
+        extra = self._load_teams().descriptors(run.spec.demand.launch, team) if team else 0
+        if not self._budget.reserve(attempt.id, extra):
             raise Starved
-        run = job.starter.start(seat, attempt)
+        try:
+            starter.open(run)
+            if team:
+                self._load_teams().begin(starter, run, team)
+            else:
+                share = Share(seat.cores, seat.cpu_ids, seat.gpu_ids)
+                self._supervisor.lead(run, starter.spawn(run, share))
+        except (LaunchError, Starved) as error:
+            if isinstance(error, LaunchError):
+                run.remark = error.line
+            run.discard()
+            self._budget.release(attempt.id)
+            raise
         self._supervisor.add(run)
         self._news.started(attempt.id, run.started)
+
+    def _load_teams(self) -> "Teams":
+        """Most launchers never see a rank, and start sooner without this package."""
+        if self._teams is None:
+            from matrix.execution.teams.casting import Teams
+
+            self._teams = Teams(self._loop, self._supervisor, self._news)
+        return self._teams
 
     def _check_lease(self) -> bool:
         """Whether tasks may run. The first call after the lease runs out stops them."""

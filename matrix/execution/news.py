@@ -36,6 +36,10 @@ class News:
         self._report.freed.append(seat)
         self.urgent = True
 
+    def relay(self, attempt: int, piece: int, data: bytes) -> None:
+        self._report.relays.append((attempt, piece, data))
+        self.urgent = True
+
     def starved(self) -> None:
         self._report.starved = self.urgent = True
 

@@ -27,7 +27,7 @@ class Orphan(Struct):
     def belongs_to(self, run: Run) -> bool:
         """Whether stopping `run` stops this too: no other suspect may still be running."""
         return run in self.suspects and all(
-            other is run or other.status is not None for other in self.suspects
+            other is run or not other.active() for other in self.suspects
         )
 
 
@@ -37,8 +37,14 @@ class Orphans:
     def __init__(self) -> None:
         self._by_pid: dict[int, Orphan] = {}
 
-    def reaped(self, pid: int) -> None:
-        self._by_pid.pop(pid, None)
+    def reaped(self, pid: int) -> Run | None:
+        """Its owner, if that was known."""
+        orphan = self._by_pid.pop(pid, None)
+        return next(iter(orphan.suspects)) if orphan and len(orphan.suspects) == 1 else None
+
+    def assign(self, pid: int, run: Run) -> None:
+        """The launcher started it for `run`, so it needs no evidence."""
+        self._by_pid[pid] = Orphan(pid, {run}, 0.0)
 
     def update(self, pids: Iterable[int], runs: Collection[Run], now: float) -> None:
         """Take note of the current orphans. Their owners are among `runs`, or were released."""
@@ -48,7 +54,7 @@ class Orphans:
                 born = processes.born_before(pid)
                 old_enough = {run for run in runs if run.born <= born}
                 self._by_pid[pid] = Orphan(pid, _narrow(pid, old_enough), now + DOUBT_S)
-            elif len(orphan.suspects) > 1 and any(r.status is not None for r in orphan.suspects):
+            elif len(orphan.suspects) > 1 and not all(r.active() for r in orphan.suspects):
                 orphan.suspects = _narrow(pid, orphan.suspects)
 
     def of(self, run: Run) -> list[int]:
@@ -80,8 +86,7 @@ def _narrow(pid: int, suspects: set[Run]) -> set[Run]:
     return {
         run
         for run in suspects
-        if run.leader in sessions
-        or run.sessions & sessions
+        if run.sessions & sessions
         or MARK + b"=" + run.mark in environment
         or any(capture.pipe_name() in files for capture in run.captures())
     } or suspects

@@ -7,7 +7,7 @@ from contextlib import suppress
 from matrix.execution.errors import blame
 from matrix.execution.loop import Loop
 from matrix.model.launching import Attempt
-from matrix.model.outcome import INLINE_BYTES, Blob, Output
+from matrix.model.outcome import Blob, Output
 
 _READ_BYTES = 64 * 1024
 
@@ -19,13 +19,23 @@ class Capture:
     end-of-file would tell nothing and cost a wake-up.
     """
 
-    __slots__ = ("_attempt", "_blob", "_directory", "_inline", "_loop", "_reader", "writer")
+    __slots__ = (
+        "_attempt",
+        "_blob",
+        "_directory",
+        "_inline",
+        "_limit",
+        "_loop",
+        "_reader",
+        "writer",
+    )
 
-    def __init__(self, loop: Loop, directory: bytes, attempt: Attempt) -> None:
+    def __init__(self, loop: Loop, directory: bytes, attempt: Attempt, inline_bytes: int) -> None:
         self._reader, self.writer = os.pipe()
         self._loop = loop
         self._directory = directory
         self._attempt = attempt
+        self._limit = inline_bytes
         self._inline = b""
         self._blob: _BlobFile | None = None
         fcntl.fcntl(self._reader, fcntl.F_SETFL, os.O_NONBLOCK)
@@ -35,12 +45,14 @@ class Capture:
         """As /proc shows it for any process that holds the pipe."""
         return os.readlink(f"/proc/self/fd/{self._reader}")
 
-    def close(self) -> Output:
-        """Everything written so far."""
+    def close(self, last_line: bytes = b"") -> Output:
+        """Everything written so far, and then our own last line."""
         os.close(self.writer)
         # At most one pipeful more: a process outside the attempt may have been handed the pipe.
         if self._read(_READ_BYTES) == _READ_BYTES:
             self._read(fcntl.fcntl(self._reader, fcntl.F_GETPIPE_SZ))
+        if last_line:
+            self._keep(last_line)
         self._loop.forget(self._reader)
         os.close(self._reader)
         return self._inline if self._blob is None else self._blob.close()
@@ -59,14 +71,17 @@ class Capture:
             data = os.read(self._reader, limit)
         except BlockingIOError:
             return 0
+        self._keep(data)
+        return len(data)
+
+    def _keep(self, data: bytes) -> None:
         if self._blob is not None:
             self._blob.append(data)
-        elif len(self._inline) + len(data) <= INLINE_BYTES:
+        elif len(self._inline) + len(data) <= self._limit:
             self._inline += data
         else:
             self._blob = _BlobFile(self._directory, self._attempt)
             self._blob.append(self._inline + data)
-        return len(data)
 
 
 class _BlobFile:
@@ -103,11 +118,12 @@ class _BlobFile:
             os.unlink(self._path)
 
 
-def open_file(path: bytes) -> int:
-    """An emptied file for a task to write to directly."""
+def open_file(path: bytes, *, empty: bool, shared: bool) -> int:
+    """A file for a task to write to directly. A `shared` one is opened by other launchers too."""
+    flags = (os.O_TRUNC if empty else 0) | (os.O_APPEND if shared else 0)
     try:
         # Without O_NONBLOCK, a FIFO that nobody reads would stop the launcher.
-        fd = _create(path, os.O_TRUNC | os.O_NONBLOCK | os.O_NOCTTY)
+        fd = _create(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     except (OSError, ValueError) as error:
         raise blame(error, "write to", path) from error
     os.set_blocking(fd, True)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from matrix.execution import linux
 
 _OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
+_PAGE_BYTES = os.sysconf("SC_PAGESIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
 
@@ -103,6 +104,32 @@ def born_before(pid: int) -> float:
     # The second field is the program's name, which may hold spaces and parentheses.
     fields = _read(pid, "stat").rpartition(b")")[2].split()
     return (int(fields[19]) + 1) * _TICK_S if fields else float("inf")
+
+
+def resident_bytes(pid: int) -> int:
+    fields = _read(pid, "statm").split()
+    return int(fields[1]) * _PAGE_BYTES if fields else 0
+
+
+def proportional_bytes(pid: int) -> int:
+    """Its memory, with each page divided among those who share it. Costs a walk over its pages.
+
+    Mapped files are left out where the kernel can tell them apart, since it can drop their pages.
+    """
+    sizes = _sizes(pid, "smaps_rollup")
+    if b"Pss_Anon" in sizes:
+        return sizes[b"Pss_Anon"] + sizes[b"Pss_Shmem"]
+    return sizes[b"Pss"] if sizes else resident_bytes(pid)
+
+
+def peak_bytes(pid: int) -> int:
+    """The most that has been resident since its last exec."""
+    return _sizes(pid, "status")[b"VmHWM"]
+
+
+def _sizes(pid: int, name: str) -> dict[bytes, int]:
+    rows = (line.split() for line in _read(pid, name).splitlines() if line.endswith(b" kB"))
+    return {row[0].rstrip(b":"): int(row[1]) * 1024 for row in rows}
 
 
 def _read(pid: int, name: str) -> bytes:

@@ -31,7 +31,7 @@ class Programs:
         # If the remembered program has moved, or fails in any other way, search again.
         if pid := self._try(self._found.get((self._search_path(), name)), argv, streams):
             return pid
-        path = self._search(name)
+        path = self.search(name)
         if path is None:
             raise LaunchError(f"cannot run {shown(name)}: command not found", missing=True)
         try:
@@ -54,20 +54,9 @@ class Programs:
         ):
             return None
         remembered = self._found.get((self._search_path(), name))
-        return self._try(remembered, argv, streams) or self._try(self._search(name), argv, streams)
+        return self._try(remembered, argv, streams) or self._try(self.search(name), argv, streams)
 
-    def _try(self, path: bytes | None, argv: list[bytes], streams: Streams) -> int | None:
-        if path is None:
-            return None
-        try:
-            return spawn(path, argv, self._environment.entries, streams)
-        except (OSError, ValueError):
-            return None
-
-    def _search_path(self) -> bytes:
-        return self._environment.variables.get(b"PATH", _DEFAULT_PATH)
-
-    def _search(self, name: bytes) -> bytes | None:
+    def search(self, name: bytes) -> bytes | None:
         """The first executable file of that name, or else any, whose failure will say why."""
         if b"/" in name:
             return name
@@ -86,6 +75,17 @@ class Programs:
                 return path
             unusable = unusable or path
         return unusable
+
+    def _try(self, path: bytes | None, argv: list[bytes], streams: Streams) -> int | None:
+        if path is None:
+            return None
+        try:
+            return spawn(path, argv, self._environment.entries, streams)
+        except (OSError, ValueError):
+            return None
+
+    def _search_path(self) -> bytes:
+        return self._environment.variables.get(b"PATH", _DEFAULT_PATH)
 
 
 def _is_binary(path: bytes) -> bool:

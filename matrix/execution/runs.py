@@ -2,10 +2,13 @@
 
 import os
 import time
+from contextlib import suppress
 from enum import Enum, auto
+from typing import Protocol
 
 from matrix.execution.loop import NEVER, clock
 from matrix.execution.output import Capture
+from matrix.execution.spawn import Streams
 from matrix.model.job import JobSpec
 from matrix.model.launching import Attempt, Ended, Seat
 from matrix.model.outcome import Outcome, Reason
@@ -16,31 +19,49 @@ class Phase(Enum):
 
     RUNNING = auto()
     LINGERING = auto()
-    """The leader exited by itself, and what it left behind may finish."""
+    """The leaders exited by themselves, and what they left behind may finish."""
     TERMINATED = auto()
     KILLED = auto()
 
 
+class Role(Protocol):
+    """What a run does as one piece of a team."""
+
+    def on_exit(self, leader: int, code: int) -> None:
+        """`code` is negative after a signal."""
+
+    def on_relay(self, piece: int, data: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Run:
-    """The *leader* is the process that the launcher starts; its exit status is the attempt's."""
+    """Its *leaders* are the processes that run the task's command: one, or one for each rank.
+
+    The outcome is the first failure, of a leader or of the run as a whole.
+    """
 
     # Most runs never change these, so they cost nothing to start.
     phase = Phase.RUNNING
     deadline = NEVER
-    status: int | None = None
-    """The leader's wait status, once it is reaped. From then on its pid may be another's."""
-    timed_out = False
+    held = False
+    """It waits for another piece, and goes on even without a leader."""
+    reason: Reason | None = None
+    exit_code = 0
+    remark = b""
+    """Why it failed, as a last line for its standard error."""
+    max_rss_bytes = 0
     interrupted = False
     abandoned = False
     """Nobody will read its output."""
-    sessions: frozenset[int] = frozenset()
-    """Besides the leader's, the sessions in which its processes have been seen."""
+    role: Role | None = None
     stdout: Capture | None = None
     stderr: Capture | None = None
     script: int | None = None
     """A descriptor through which bash reads a script too long to be an argument."""
 
-    leader: int
+    directory: bytes
+    streams: Streams
 
     def __init__(self, job: int, spec: JobSpec, seat: Seat, attempt: Attempt, mark: bytes) -> None:
         self.job = job
@@ -48,38 +69,66 @@ class Run:
         self.seat = seat
         self.attempt = attempt
         self.mark = mark
+        self.leaders: list[int] = []
+        """Those not yet reaped. The pids of the others may be anyone's."""
+        self.sessions: set[int] = set()
+        """Those in which its processes have been seen."""
+        self.files: dict[int, int] = {}
+        """The descriptors of the streams that go to a file, by stream."""
         self.started = time.time()
         self.born = clock()
         """None of its processes is older."""
 
+    def active(self) -> bool:
+        """Whether it is more than what its leaders left behind."""
+        return self.held or bool(self.leaders)
+
     def captures(self) -> list[Capture]:
         return [capture for capture in (self.stdout, self.stderr) if capture]
 
+    def note_exit(self, code: int) -> None:
+        """Of a leader. `code` is negative after a signal."""
+        if code and not self.exit_code:
+            self.exit_code = code if code > 0 else 128 - code
+            self.reason = self.reason or ("exit" if code > 0 else "signal")
+
     def discard(self) -> None:
         """Release what it holds, and keep no output."""
+        self._release()
         for capture in self.captures():
             capture.discard()
-        if self.script is not None:
-            os.close(self.script)
-        self.stdout = self.stderr = self.script = None
+        self.stdout = self.stderr = None
 
     def finish(self) -> Ended:
         """Release what it holds. Every process must be dead."""
-        assert self.status is not None
+        assert not self.active()
         if self.abandoned:
             self.discard()
-        if self.script is not None:
-            os.close(self.script)
-        reason: Reason | None = None
-        code = os.waitstatus_to_exitcode(self.status)
-        if code:
-            reason, code = ("exit", code) if code > 0 else ("signal", 128 - code)
+        else:
+            self._release()
         outcome = Outcome(
-            "timeout" if self.timed_out else reason,
-            code,
+            self.reason,
+            self.exit_code,
             self.started,
             time.time(),
-            stdout=self.stdout.close() if self.stdout else b"",
-            stderr=self.stderr.close() if self.stderr else b"",
+            self.max_rss_bytes or None,
+            self.stdout.close() if self.stdout else b"",
+            self.stderr.close(self.remark) if self.stderr else self.remark,
         )
         return Ended(self.attempt.id, outcome, self.interrupted)
+
+    def _release(self) -> None:
+        if self.role is not None:
+            self.role.close()
+        if self.script is not None:
+            os.close(self.script)
+        if self.remark and 2 in self.files:
+            # A full FIFO must not stop the launcher.
+            os.set_blocking(self.streams[2], False)
+            with suppress(OSError):
+                os.write(self.streams[2], self.remark)
+        while self.files:
+            # A network file system may report the task's failed write only now.
+            with suppress(OSError):
+                os.close(self.files.popitem()[1])
+        self.role = self.script = None

@@ -1,18 +1,19 @@
 """Seeing every run through to the death of its last process.
 
-The launcher adopts orphans, so every process of a run descends from its leader or from an orphan.
-A process's children are adopted before it can be reaped. So a run is over if, after its leader was
+The launcher adopts orphans, so every process of a run descends from a leader or from an orphan.
+A process's children are adopted before it can be reaped. So a run is over if, once its leaders are
 reaped, one listing of the launcher's children shows no orphan that could be the run's.
 """
 
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
-from matrix.execution import processes
-from matrix.execution.loop import NEVER, Alarm, clock
+from matrix.execution import memory, processes
+from matrix.execution.loop import NEVER, Alarm, Loop, clock
 from matrix.execution.orphans import Orphans
 from matrix.execution.runs import Phase, Run
+from matrix.model.outcome import Reason
 
 LINGER_S = 1.0
 """For what a leader leaves behind, such as the gzip of `> >(gzip >file)`."""
@@ -21,22 +22,56 @@ _LISTING_BYTES = 2048
 
 
 class Supervisor:
-    def __init__(self, alarm: Alarm) -> None:
+    def __init__(self, loop: Loop, alarm: Alarm) -> None:
+        """The handler of `alarm` must call `reap` and `enforce_deadlines`."""
         self.runs: dict[int, Run] = {}
         """The unfinished runs, by attempt."""
         self._leaders: dict[int, Run] = {}
-        """Those whose leader is not yet reaped, by its pid."""
+        """By the pid of each leader that is not yet reaped."""
         self._ending: list[Run] = []
-        """The others."""
+        """Those that are no longer active."""
+        self._helpers: dict[int, Callable[[int], None]] = {}
+        self._peaks = memory.Peaks()
+        self._limits = memory.Limits(loop, self._members_of_each, self._on_excess)
         self._orphans = Orphans()
         self._alarm = alarm
         self._pid = os.getpid()
         self._listing = os.open(f"/proc/self/task/{self._pid}/children", os.O_RDONLY)
 
     def add(self, run: Run) -> None:
-        self.runs[run.attempt.id] = self._leaders[run.leader] = run
-        if run.spec.timeout_s is not None:
+        """It has a leader, or is held."""
+        self.runs[run.attempt.id] = run
+        if run.spec.timeout_s is not None and run.phase is Phase.RUNNING:
             self._enter(run, Phase.RUNNING, run.born + run.spec.timeout_s)
+        if run.spec.demand.memory_bytes:
+            self._limits.watch(run)
+
+    def lead(self, run: Run, pid: int) -> None:
+        self._leaders[pid] = run
+        run.leaders.append(pid)
+        run.sessions.add(pid)
+
+    def help(self, run: Run, pid: int, on_exit: Callable[[int], None]) -> None:
+        """Take on a child that has no say in the outcome, and is treated as the run's orphan."""
+        self._helpers[pid] = on_exit
+        self._orphans.assign(pid, run)
+        run.sessions.add(pid)
+
+    def release(self, run: Run) -> None:
+        """From now on it ends with its leaders, or at once if it has none."""
+        if run.held:
+            run.held = False
+            if not run.leaders:
+                self._ending.append(run)
+                # No child's death will prompt a look at it.
+                self._alarm.ring_by(clock())
+
+    def fail(self, run: Run, reason: Reason, exit_code: int, remark: bytes) -> None:
+        """Stop it with this outcome, unless it was ending already."""
+        if run.phase is Phase.RUNNING:
+            run.reason, run.exit_code, run.remark = reason, exit_code, remark
+            self._find_orphans()
+            self._terminate(run)
 
     def reap(self) -> list[Run]:
         """Collect dead children, and hand back the runs that are over."""
@@ -47,6 +82,8 @@ class Supervisor:
             over, self._ending = self._ending, []
         for run in over:
             del self.runs[run.attempt.id]
+            if run.spec.demand.memory_bytes:
+                self._limits.forget(run)
         return over
 
     def enforce_deadlines(self) -> None:
@@ -59,7 +96,8 @@ class Supervisor:
             if run.phase is Phase.TERMINATED:
                 self._kill(run)
             else:
-                run.timed_out = run.phase is Phase.RUNNING
+                if run.phase is Phase.RUNNING:
+                    run.reason = "timeout"
                 self._terminate(run)
         for run in self.runs.values():
             self._alarm.ring_by(run.deadline)
@@ -70,7 +108,8 @@ class Supervisor:
         if runs:
             self._find_orphans()
         for run in runs:
-            run.interrupted = True
+            # A piece's own failure stands: the Kill may be its echo, by way of another piece.
+            run.interrupted |= run.role is None or run.reason is None
             if at_once:
                 self._kill(run)
             elif run.phase in (Phase.RUNNING, Phase.LINGERING):
@@ -86,16 +125,34 @@ class Supervisor:
     def _collect(self) -> None:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return
             if not pid:
                 return
+            code = os.waitstatus_to_exitcode(status)
             if run := self._leaders.pop(pid, None):
-                run.status = status
-                self._ending.append(run)
+                self._on_leader_exit(run, pid, code)
             else:
-                self._orphans.reaped(pid)
+                run = self._orphans.reaped(pid)
+                if on_exit := self._helpers.pop(pid, None):
+                    on_exit(code)
+            if run:
+                self._peaks.record(run, usage.ru_maxrss)
+
+    def _on_leader_exit(self, run: Run, pid: int, code: int) -> None:
+        run.leaders.remove(pid)
+        if not run.active():
+            self._ending.append(run)
+        if run.role is not None:
+            run.role.on_exit(pid, code)
+        run.note_exit(code)
+
+    def _on_excess(self, run: Run, remark: bytes) -> None:
+        if run.reason is None:
+            run.reason, run.exit_code, run.remark = "memory", 128 + signal.SIGKILL, remark
+        # With a grace it could take the memory that the node has promised to other tasks.
+        self._kill(run)
 
     def _has_orphans(self) -> bool:
         """One system call: every unreaped leader is listed, so any further entry is an orphan."""
@@ -107,7 +164,7 @@ class Supervisor:
         self._orphans.update(adopted, self.runs.values(), clock())
 
     def _settle(self) -> list[Run]:
-        """Sort the leaderless runs into those that are over and those that orphans hold up."""
+        """Sort the inactive runs into those that are over and those that orphans hold up."""
         self._find_orphans()
         processes.kill(processes.trees(self._orphans.unowned()))
         now = clock()
@@ -141,12 +198,17 @@ class Supervisor:
         self._enter(run, Phase.KILLED, NEVER)
 
     def _members(self, run: Run) -> list[int]:
-        leader = [run.leader] if run.status is None else []
-        members = processes.trees(leader + self._orphans.of(run))
+        members = processes.trees(run.leaders + self._orphans.of(run))
         # A signal is about to cut the ancestry that ties some of them to the run.
         run.sessions |= processes.sessions(members)
         return members
 
+    def _members_of_each(self, runs: Collection[Run]) -> list[list[int]]:
+        self._find_orphans()
+        return [processes.trees(run.leaders + self._orphans.of(run)) for run in runs]
+
     def _enter(self, run: Run, phase: Phase, deadline: float) -> None:
         run.phase, run.deadline = phase, deadline
         self._alarm.ring_by(deadline)
+        if phase is not Phase.RUNNING:
+            self.release(run)

@@ -1,0 +1,1 @@
+"""Attempts with ranks: each launcher runs one piece, and the daemons relay between them."""

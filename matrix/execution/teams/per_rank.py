@@ -1,0 +1,129 @@
+"""--launch rank: one process for each rank, each with a socket to the PMI server."""
+
+import os
+import socket
+import zlib
+from functools import partial
+
+from matrix.execution.environment import Share
+from matrix.execution.errors import LaunchError, blame, line, shown
+from matrix.execution.runs import Run
+from matrix.execution.starting import Starter
+from matrix.execution.teams import layout, openmpi, pmi
+from matrix.execution.teams.relays import Relay
+from matrix.execution.teams.roles import BaseRole, Services
+from matrix.model.launching import Team
+
+
+class PerRank(BaseRole):
+    def __init__(self, services: Services, starter: Starter, run: Run, team: Team) -> None:
+        super().__init__(services, starter, run, team)
+        self._size = layout.size(team)
+        self._ranks = layout.local_ranks(team)
+        self._rank_of: dict[int, int] = {}
+        """By pid."""
+        self._sockets: dict[int, socket.socket] = {}
+        """By rank."""
+        identity = (run.job, run.attempt.index, run.attempt.number, team.port)
+        name = b"matrix_%d_%d_%d_%d_%x" % (*identity, zlib.crc32(team.pieces[0].node.encode()))
+        self._server = pmi.Server(team, name, pmi.Effects(self._reply, self._send, self._fail))
+
+    @staticmethod
+    def descriptors(team: Team) -> int:
+        return team.pieces[team.here].ranks + 1
+
+    def on_exit(self, leader: int, code: int) -> None:
+        rank = self._rank_of.pop(leader)
+        # Its last request may be unread: MPI_Abort does not wait for an answer.
+        self._read(rank)
+        self._hang_up(rank)
+        if not code:
+            self._server.on_success(rank)
+        elif self._size > 1 and code > 0:
+            self._fail(code, f"rank {rank} exited with status {code}")
+        elif self._size > 1:
+            remark = line(f"rank {rank} was killed by signal {-code}")
+            self._supervisor.fail(self._run, "signal", 128 - code, remark)
+
+    def close(self) -> None:
+        for rank in list(self._sockets):
+            self._hang_up(rank)
+        super().close()
+
+    def _start(self) -> None:
+        run, team = self._run, self._team
+        common = layout.team_variables(team, self._take_hostfile(layout.hosts(team)))
+        if self._size > 1:
+            self._refuse_open_mpi()
+            common |= openmpi.singleton_guard(self._size)
+        for local_rank, rank in enumerate(self._ranks):
+            with self._connect(rank) as theirs:
+                variables = (
+                    common
+                    | layout.rank_variables(rank, self._size, local_rank)
+                    | layout.torch_variables(
+                        rank, self._size, local_rank, self._ranks_here, team.here
+                    )
+                    | {
+                        b"PMI_FD": b"%d" % theirs.fileno(),
+                        b"PMI_RANK": b"%d" % rank,
+                        b"PMI_SIZE": b"%d" % self._size,
+                    }
+                )
+                share = layout.rank_share(run.seat, self._ranks_here, local_rank, variables)
+                pid = self._starter.spawn(run, share)
+            self._rank_of[pid] = rank
+            self._supervisor.lead(run, pid)
+
+    def _refuse_open_mpi(self) -> None:
+        program = self._starter.locate(self._run, Share(self._run.seat.cores, (), ()))
+        if program is not None and openmpi.is_linked_to(program):
+            raise LaunchError(openmpi.advice(shown(program), self._size, os.fsdecode(program)))
+
+    def _connect(self, rank: int) -> socket.socket:
+        """The rank's end, which the next child inherits. It must be closed before any other."""
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            raise blame(error, "open a socket for", b"PMI") from error
+        ours.setblocking(False)
+        theirs.set_inheritable(True)
+        self._sockets[rank] = ours
+        self._loop.watch(ours.fileno(), partial(self._read, rank))
+        return theirs
+
+    def _on_message(self, piece: int, message: Relay) -> None:
+        self._server.on_message(piece, message)
+
+    def _read(self, rank: int) -> None:
+        if rank not in self._sockets:
+            return
+        try:
+            data = self._sockets[rank].recv(pmi.LINE_BYTES)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        if data:
+            self._server.on_data(rank, data)
+        else:
+            self._hang_up(rank)
+
+    def _reply(self, rank: int, answer: bytes) -> None:
+        try:
+            if rank in self._sockets:
+                self._sockets[rank].sendall(answer)
+        except BlockingIOError:
+            # The protocol is in lock-step, so one answer always fits.
+            self._fail(1, f"rank {rank} does not read the answers to its PMI requests")
+            self._hang_up(rank)
+        except ConnectionError:
+            self._hang_up(rank)
+
+    def _hang_up(self, rank: int) -> None:
+        if connection := self._sockets.pop(rank, None):
+            self._loop.forget(connection.fileno())
+            connection.close()
+
+    def _fail(self, exit_code: int, explanation: str) -> None:
+        self._supervisor.fail(self._run, "exit", exit_code, line(explanation))

@@ -17,7 +17,7 @@ from matrix.formats.commands import compile_command
 from matrix.formats.placeholders import Columns, compile_pattern
 from matrix.model.command import Command, Pattern
 from matrix.model.job import JobSpec
-from matrix.model.launching import Attempt, Define, Ended, Feed, Lease, Order, Report, Seat
+from matrix.model.launching import Attempt, Define, Ended, Feed, Lease, Order, Report, Seat, Team
 from matrix.model.outcome import Blob, Outcome, Output
 
 PATIENCE_S = 30
@@ -48,21 +48,33 @@ def exists(process: psutil.Process) -> bool:
     return process.is_running()
 
 
+def variables(outcome: Outcome) -> dict[bytes, bytes]:
+    """What `env -0` printed."""
+    return dict(entry.split(b"=", 1) for entry in outcome.stdout.split(b"\0")[:-1])
+
+
 class Daemon:
     """Keeps everything that it was told, and checks that nothing comes back twice."""
 
     def __init__(
-        self, root: Path, *, prelude: str = "", lease: bool = True, pass_fds: Sequence[int] = ()
+        self,
+        root: Path,
+        *,
+        name: str = "n1",
+        prelude: str = "",
+        lease: bool = True,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         """`prelude` is shell code that sets the launcher's limits, signals or environment."""
         self.work = root / "work"
-        self.work.mkdir()
+        self.work.mkdir(exist_ok=True)
+        self.name = name
         self.cluster_dir = root / "cluster"
         self.output_dir = root / "output"
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(PATIENCE_S)
         with theirs:
-            arguments = [str(theirs.fileno()), "n1", self.cluster_dir, self.output_dir]
+            arguments = [str(theirs.fileno()), name, self.cluster_dir, self.output_dir]
             launcher = [sys.executable, "-P", "-m", "matrix.execution", *arguments]
             self.launcher = psutil.Popen(
                 ["bash", "-c", f'{prelude}\nexec "$@"', "bash", *launcher],
@@ -76,6 +88,7 @@ class Daemon:
         self.returned: list[int] = []
         self.freed: list[int] = []
         self._frames = Frames(Report)
+        self._specs: dict[int, JobSpec] = {}
         self._jobs = itertools.count(1)
         self._seats = itertools.count(1)
         self._attempts = itertools.count(1)
@@ -91,21 +104,29 @@ class Daemon:
     def define(self, *words: str, **options) -> int:
         job = next(self._jobs)
         options = {"directory": bytes(self.work), "environment": ENVIRONMENT} | options
-        self.send(Define(job, JobSpec(command=command(*words), **options)))
+        self._specs[job] = JobSpec(command=command(*words), **options)
+        self.send(Define(job, self._specs[job]))
         return job
 
-    def prepare(self, job: int, values: Sequence[str], seats: int, cores: int = 1) -> Feed:
+    def prepare(self, job: int, values: Sequence[str], seats: int) -> Feed:
         """One attempt for each value, with indexes from 1."""
         attempts = [
             Attempt(next(self._attempts), index, 1, [os.fsencode(value)])
             for index, value in enumerate(values, 1)
         ]
+        cores = self._specs[job].demand.cpus
         return Feed(job, [Seat(next(self._seats), cores) for _ in range(seats)], attempts)
 
     def feed(self, job: int, values: Sequence[str] = ("",), seats: int | None = None) -> list[int]:
         feed = self.prepare(job, values, len(values) if seats is None else seats)
         self.send(feed)
         return [attempt.id for attempt in feed.attempts]
+
+    def seat(self, job: int, cores: int, *, team: Team | None = None, **identities) -> int:
+        """Start one attempt in a seat with these `cpu_ids` and `gpu_ids`."""
+        attempt = Attempt(next(self._attempts), 1, 1, [b""], team)
+        self.send(Feed(job, [Seat(next(self._seats), cores, **identities)], [attempt]))
+        return attempt.id
 
     def start(self, *words: str, value: str = "", **options) -> int:
         return self.feed(self.define(*words, **options), [value])[0]
@@ -119,10 +140,15 @@ class Daemon:
 
     def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            data = self.socket.recv(1 << 20)
-            assert data, "the launcher exited"
-            for report in self._frames.feed(data):
-                self._record(report)
+            self.receive()
+
+    def receive(self) -> list[Report]:
+        data = self.socket.recv(1 << 20)
+        assert data, "the launcher exited"
+        reports = self._frames.feed(data)
+        for report in reports:
+            self._record(report)
+        return reports
 
     def settle(self, attempts: Sequence[int]) -> None:
         self.until(lambda: set(attempts) <= {*self.ended, *self.returned})

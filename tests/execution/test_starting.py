@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from matrix.model.resources import Demand
-from tests.execution.harness import ENVIRONMENT, pattern
+from tests.execution.harness import ENVIRONMENT, pattern, variables
 
 
 def install(path, text, mode=0o755):
@@ -16,10 +16,6 @@ def install(path, text, mode=0o755):
 
 def on_path(*directories):
     return {b"PATH": b":".join([*map(os.fsencode, directories), ENVIRONMENT[b"PATH"]])}
-
-
-def variables(outcome):
-    return dict(entry.split(b"=", 1) for entry in outcome.stdout.split(b"\0")[:-1])
 
 
 def test_outcomes_read_as_a_shell_reports_them(daemon):

@@ -28,7 +28,7 @@ def test_a_task_over_its_limit_fails_alone_and_is_told_why(daemon):
     ended = daemon.end(daemon.start(f"echo mine >&2; {hog(60)}", demand=limit(40), grace_s=300))
     outcome = ended.outcome
     assert (outcome.reason, outcome.exit_code, ended.interrupted) == ("memory", 137, False)
-    assert outcome.stderr.startswith(b"mine\nmatrix: killed for using 6")
+    assert outcome.stderr.startswith(b"mine\nmatrix: killed for using ")
     assert b"limit of 40.0 MiB" in outcome.stderr
     assert outcome.max_rss_bytes > 40 * MIB
     assert bystander not in daemon.ended

@@ -1,5 +1,7 @@
 """NoVHT: one node's persistent key-value store, on LevelDB."""
 
-from novht.store import Batch, Store, StoreError
+from novht.batch import Batch
+from novht.errors import StoreError
+from novht.store import Store
 
 __all__ = ["Batch", "Store", "StoreError"]

@@ -1,7 +1,6 @@
 """A sorted map from bytes to bytes whose writes are atomic and synced."""
 
 import os
-import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -11,40 +10,17 @@ from typing import Self
 
 import plyvel
 
+from novht import files
+from novht.batch import Batch, Changes
+from novht.errors import StoreError
+
 FORMAT = 1
 
 _FORMAT_KEY = b"\x00format"
 _LINK = b"\x00link"
 _DATA = b"\x01"
-
-
-class StoreError(Exception):
-    """The store is locked, damaged, of another format, or cannot be written."""
-
-
-class Batch:
-    """Changes that take effect together. Made by `Store.batch`."""
-
-    def __init__(self, store: "Store") -> None:
-        self._store = store
-        self._changes: dict[bytes, bytes | None] = {}
-
-    def put(self, key: bytes, value: bytes) -> None:
-        self._changes[key] = value
-
-    def remove(self, key: bytes) -> None:
-        self._changes[key] = None
-
-    def append(self, key: bytes, value: bytes) -> None:
-        """Add to the end of a value. A missing key counts as empty."""
-        before = self._changes[key] if key in self._changes else self._store.get(key)
-        self._changes[key] = (before or b"") + value
-
-    def clear(self, prefix: bytes) -> None:
-        """Remove every key that starts with `prefix`."""
-        doomed = [key for key in self._changes if key.startswith(prefix)]
-        doomed += (key for key, _ in self._store.scan(prefix))
-        self._changes.update(dict.fromkeys(doomed))
+_FAILURES = (plyvel.Error, OSError, RuntimeError)
+"""plyvel raises RuntimeError once the store is closed."""
 
 
 class Store:
@@ -59,17 +35,12 @@ class Store:
         """A read-only view of a store that nobody is writing.
 
         LevelDB writes to whatever it opens, and its lock means nothing across hosts, so this opens
-        a scratch copy: links to the tables, which never change, and copies of the rest.
+        a scratch copy.
         """
         source = Path(path).absolute()
         with tempfile.TemporaryDirectory(prefix="novht-") as scratch:
             try:
-                shutil.copyfile(source / "CURRENT", Path(scratch, "CURRENT"))
-                for file in source.iterdir():
-                    if file.suffix == ".ldb":
-                        Path(scratch, file.name).symlink_to(file)
-                    elif file.suffix == ".log" or file.name.startswith("MANIFEST"):
-                        shutil.copyfile(file, Path(scratch, file.name))
+                files.mirror(source, Path(scratch))
             except OSError as error:
                 raise StoreError(f"cannot read the store {source}: {error}") from error
             store = cls.__new__(cls)
@@ -80,25 +51,35 @@ class Store:
 
     def _open(self, path: Path, shown: Path) -> None:
         self._path = shown
-        self._writing = threading.Lock()
+        self._directory = path.absolute()
+        self._writing = threading.RLock()
+        self._is_in_batch = False
         self._refusal: str | None = None
         with self._failing("open"):
             path.mkdir(parents=True, exist_ok=True)
-            self._db = plyvel.DB(str(path), create_if_missing=True, paranoid_checks=True)
+            # Without its CURRENT file, LevelDB would begin a new store and delete the old tables.
+            if files.has_data(path) and not (path / "CURRENT").exists():
+                raise StoreError(f"the store {shown} is damaged: its CURRENT file is missing")
+            self._db = plyvel.DB(
+                os.fsencode(self._directory), create_if_missing=True, paranoid_checks=True
+            )
         try:
             with self._failing("open"):
                 self._link = self._check()
         except StoreError:
             self._db.close()
             raise
+        files.write_floor(self._directory, self._link)
 
     def _check(self) -> int:
         """Check the format and the chain of commits; return the number of the last commit.
 
         LevelDB skips zeroed blocks of its log in silence, even with paranoid checks. Each commit
         therefore writes a numbered link and deletes the one before: a lost commit leaves two.
+        Losing the very last commits leaves one, so opening and closing also note a floor.
         """
-        if next(self._db.iterator(include_value=False), None) is None:
+        floor = files.read_floor(self._directory)
+        if floor < 0 and next(self._db.iterator(include_value=False), None) is None:
             with self._db.write_batch(transaction=True, sync=True) as batch:
                 batch.put(_FORMAT_KEY, b"%d" % FORMAT)
                 batch.put(_LINK + b"0", b"")
@@ -108,22 +89,22 @@ class Store:
                 f"the store {self._path} has format {found.decode(errors='replace')}, and this "
                 f"release reads format {FORMAT}: use the release that wrote it, or a later one"
             )
-        links = list(self._db.iterator(prefix=_LINK, include_value=False))
-        if found is None or len(links) != 1:
+        links = [int(key.removeprefix(_LINK)) for key, _ in self._db.iterator(prefix=_LINK)]
+        if found is None or len(links) != 1 or links[0] < floor:
             raise StoreError(f"the store {self._path} is damaged: some of its writes are missing")
-        return int(links[0].removeprefix(_LINK))
+        return links[0]
 
     @contextmanager
     def _failing(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (plyvel.Error, OSError) as error:
+        except _FAILURES as error:
             raise StoreError(f"cannot {action} the store {self._path}: {error}") from error
 
     def get(self, key: bytes) -> bytes | None:
         try:
             value: bytes | None = self._db.get(_DATA + key, verify_checksums=True)
-        except plyvel.Error as error:
+        except _FAILURES as error:
             raise StoreError(f"cannot read the store {self._path}: {error}") from error
         return value
 
@@ -154,12 +135,19 @@ class Store:
     @contextmanager
     def batch(self) -> Iterator[Batch]:
         """Gather changes, and sync them as one when the block ends. If it raises, none is made."""
-        batch = Batch(self)
         with self._writing:
-            yield batch
-            self._commit(batch._changes)
+            if self._is_in_batch:
+                raise StoreError("a batch is open on this thread: write through that batch")
+            batch = Batch(self)
+            self._is_in_batch = True
+            try:
+                yield batch
+            finally:
+                self._is_in_batch = False
+                changes = batch._end()
+            self._commit(changes)
 
-    def _commit(self, changes: dict[bytes, bytes | None]) -> None:
+    def _commit(self, changes: Changes) -> None:
         if self._refusal is not None:
             raise StoreError(f"cannot write the store {self._path}: {self._refusal}")
         batch = self._db.write_batch(sync=True)
@@ -174,8 +162,8 @@ class Store:
         self._refusal = "an earlier write failed, so it must be reopened"
         with self._failing("write"):
             batch.write()
-        self._refusal = None
         self._link += 1
+        self._refusal = None
 
     def compact(self) -> None:
         """Give the space of removed keys back to the file system."""
@@ -183,7 +171,12 @@ class Store:
             self._db.compact_range(start=b"\x00", stop=b"\x02")
 
     def close(self) -> None:
-        self._db.close()
+        """Waits for a write in progress. No other thread may be reading."""
+        with self._writing:
+            if not self._db.closed:
+                self._refusal = "it is closed"
+                files.write_floor(self._directory, self._link)
+                self._db.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,5 +5,6 @@ from zht.errors import Refused, Unreachable
 from zht.keys import Key
 from zht.placement import first_view
 from zht.server import Server
+from zht.view import Member, View
 
-__all__ = ["Client", "Key", "Refused", "Server", "Unreachable", "first_view"]
+__all__ = ["Client", "Key", "Member", "Refused", "Server", "Unreachable", "View", "first_view"]

@@ -1,11 +1,13 @@
 """The secret that admits a process to a cluster."""
 
 import os
+import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import zmq
+from zmq.utils import z85
 
 
 @dataclass(frozen=True)
@@ -14,16 +16,24 @@ class Key:
 
     secret: bytes = field(repr=False)
 
+    def __post_init__(self) -> None:
+        try:
+            is_valid = len(z85.decode(self.secret)) == 32
+        except (KeyError, ValueError, struct.error):
+            is_valid = False
+        if not is_valid:
+            raise ValueError("a key is 40 characters of Z85")
+
     @classmethod
     def generate(cls) -> Self:
         return cls(zmq.curve_keypair()[1])
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        secret = Path(path).read_bytes().strip()
-        if len(secret) != 40:
-            raise ValueError(f"{path} does not hold a key")
-        return cls(secret)
+        try:
+            return cls(Path(path).read_bytes().strip())
+        except ValueError:
+            raise ValueError(f"{path} does not hold a key") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a new file that only its owner can read."""

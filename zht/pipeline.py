@@ -10,6 +10,7 @@ from zht import table
 from zht.calls import Answer, Caller
 from zht.errors import Refused, Unreachable
 from zht.view import partition_of
+from zht.wire import MALFORMED
 
 BATCH_OPERATIONS = 4096
 
@@ -35,7 +36,8 @@ class Pipeline:
 
     def watch(self, watch: table.Watch, timeout_s: float, done: Done) -> None:
         def on_answer(answer: Answer) -> None:
-            _finish(done, table.results.decode(answer)[0] if isinstance(answer, bytes) else answer)
+            results = _decode(answer)
+            _finish(done, results[0] if isinstance(results, list) else results)
 
         partition = partition_of(watch.key, self._partitions)
         body = msgpack.encode([watch])
@@ -67,18 +69,28 @@ class Pipeline:
         self._busy.discard(partition)
         self._touched[partition] = None
         queue = self._queues[partition]
-        if isinstance(answer, bytes):
-            results = table.results.decode(answer)
+        results = _decode(answer)
+        if isinstance(results, list):
             queue.extendleft(reversed(batch[len(results) :]))
             for (_, _, done), result in zip(batch, results, strict=False):
                 _finish(done, result)
             return
         # What was queued behind a batch of unknown fate must not overtake it.
-        if isinstance(answer, Unreachable):
+        if isinstance(results, Unreachable):
             batch += queue
             queue.clear()
         for _, _, done in batch:
-            done(answer)
+            done(results)
+
+
+def _decode(answer: Answer) -> list[table.Result] | Refused | Unreachable:
+    if not isinstance(answer, bytes):
+        return answer
+    try:
+        results = table.results.decode(answer)
+    except MALFORMED:
+        results = []
+    return results or Unreachable("the server's answer was malformed")
 
 
 def _finish(done: Done, result: table.Result | Refused | Unreachable) -> None:

@@ -1,6 +1,7 @@
 """One node of a table: a replica with its store and its sockets."""
 
 import asyncio
+import math
 import os
 import secrets
 import socket
@@ -20,11 +21,14 @@ from zht.replica import Replica
 from zht.shell import Shell, now
 from zht.view import Departure, Member, View
 
+_PORT = b"port"
+
 
 class Server:
     """Opens its store and listens at once, on the running event loop; `serve` does the rest.
 
-    A server that restarts on its store must listen where it did before.
+    By default it listens on the port that its store last had, where the others look for it; a new
+    store takes a free one. A server that is silent for `lease` seconds is replaced.
     """
 
     def __init__(
@@ -33,23 +37,70 @@ class Server:
         key: Key,
         *,
         host: str = "127.0.0.1",
-        port: int = 0,
+        port: int | None = None,
+        lease: float = 5.0,
     ) -> None:
-        self._engine = Engine(path, key, host=host, port=port)
+        if host == "*" or (host := socket.gethostbyname(host)) == "0.0.0.0":
+            raise ValueError("host must be the one address at which others reach this server")
+        if not 0 < lease < math.inf:
+            raise ValueError(f"lease must be a positive number of seconds, not {lease}")
+        self._path = path
+        timing = Timing(lease, resend_s=min(Timing.resend_s, lease / 5))
+        self._engine = Engine(path, key, host=host, port=port, timing=timing)
+        self._serving: asyncio.Task[Any] | None = None
+        self._is_closed = False
 
     @property
     def member(self) -> Member:
-        """What `first_view` needs to know of this server. Clients need its `address`."""
+        """What `first_view` needs to know of this server."""
         return self._engine.member
 
-    async def serve(self, view: View) -> None:
-        """Serve until cancelled, then close. A server that `view` does not list joins the table."""
+    @property
+    def address(self) -> str:
+        return self.member.address
+
+    async def serve(self, view: View | None = None) -> None:
+        """Serve until cancelled, then close. A server that `view` does not list joins the table.
+
+        A server that has served before needs no view: it continues from the one in its store.
+        """
+        if self._is_closed or self._serving is not None:
+            raise ValueError("a Server serves once: make another on the same store")
+        self._serving = asyncio.current_task()
         try:
+            view = self._choose(view)
             while True:
-                await self._engine.run(self._engine.replica(view))
+                replica = self._engine.replica(view)
+                await self._engine.run(replica)
+                view = replica.view
                 self._engine.reincarnate()
         finally:
+            self._serving = None
+            self.close()
+
+    def close(self) -> None:
+        """Release the store and the port. If it is serving, this cancels `serve`, which does so."""
+        if self._serving is not None:
+            self._serving.cancel()
+        elif not self._is_closed:
+            self._is_closed = True
             self._engine.close()
+
+    def _choose(self, given: View | None) -> View:
+        stored = self._engine.stored_view()
+        if given is None or stored is None:
+            if view := given or stored:
+                return view
+            raise ValueError(
+                f"{self._path} is a new store: give it first_view() or a Client's view"
+            )
+        if given.partitions != stored.partitions:
+            raise ValueError(
+                f"{self._path} belongs to a table of {stored.partitions} partitions, "
+                f"not {given.partitions}"
+            )
+        # A first view that was computed anew must not replace the one that the data follows.
+        return given if given.number > stored.number else stored
 
 
 class Engine:
@@ -61,12 +112,15 @@ class Engine:
         key: Key,
         *,
         host: str,
-        port: int = 0,
+        port: int | None = 0,
         name: str | None = None,
         cluster: int = 0,
         info: bytes = b"",
         timing: Timing = Timing(),  # noqa: B008 - it is immutable
     ) -> None:
+        """Port 0 is a free one, and None the one that this store last had."""
+        loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[None] = loop.create_future()
         self._timing = timing
         self._store = Store(path)
         self._writer = ThreadPoolExecutor(1, "zht-writer")
@@ -76,8 +130,9 @@ class Engine:
         self.publish: Callable[[View], None] = lambda view: None
         """Called on the writer's thread with each view, before anything is stored under it."""
         self._replica: Replica | None = None
-        self._connected_for = 0
         try:
+            if port is None:
+                port = int(self._store.get(_PORT) or 0)
             address = self.shell.transport.listen(host, port)
             stored = self._store.get(disk.IDENTITY)
             identity = msgpack.decode(stored) if stored else (name or secrets.token_hex(6), 0)
@@ -89,7 +144,13 @@ class Engine:
 
     def reincarnate(self) -> None:
         me = self.member = replace(self.member, incarnation=self.member.incarnation + 1)
-        self._store.put(disk.IDENTITY, msgpack.encode((me.name, me.incarnation)))
+        with self._store.batch() as batch:
+            batch.put(disk.IDENTITY, msgpack.encode((me.name, me.incarnation)))
+            batch.put(_PORT, me.address.rpartition(":")[2].encode())
+
+    def stored_view(self) -> View | None:
+        stored = self._store.get(disk.VIEW)
+        return None if stored is None else msgpack.decode(stored, type=View)
 
     def replica(self, view: View) -> Replica:
         return Replica(self.member, self._store, view, now(), Random(), self._timing)
@@ -97,7 +158,7 @@ class Engine:
     async def run(self, replica: Replica) -> Departure | None:
         """Drive one incarnation until a view leaves it out, or until `halt`."""
         loop = asyncio.get_running_loop()
-        self._ended: asyncio.Future[None] = loop.create_future()
+        self._ended = loop.create_future()
         self._replica = replica
         if not self.shell.failure.done():
             self.shell.machine = replica
@@ -130,9 +191,7 @@ class Engine:
     def _after_turn(self) -> None:
         replica = self._replica
         assert replica is not None
-        if replica.view.number != self._connected_for:
-            self._connected_for = replica.view.number
-            self.shell.transport.keep_only({member.address for member in replica.view.members})
+        self.shell.follow(replica.view)
         writes = replica.effects.take_writes()
         if writes:
             self._writer.submit(self._write, asyncio.get_running_loop(), replica, writes)

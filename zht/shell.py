@@ -10,7 +10,10 @@ from zht import wire
 from zht.effects import Effects
 from zht.keys import Key
 from zht.messages import Message, Origin
-from zht.transport import Transport
+from zht.transport import Transport, is_address
+from zht.view import View
+
+_MAX_STRANGERS = 64
 
 
 def now() -> float:
@@ -43,6 +46,7 @@ class Shell:
         self._turn: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
+        self._followed: View | None = None
 
     def event(self, deliver: Callable[[], object] = lambda: None) -> None:
         """Run something that touches the machine. An exception stops the machine for good."""
@@ -64,6 +68,19 @@ class Shell:
         if not self.failure.done():
             self.failure.set_exception(error)
 
+    def stop(self) -> None:
+        """As `fail`, with no error."""
+        self.machine = None
+        if not self.failure.done():
+            self.failure.set_result(None)
+
+    def follow(self, view: View) -> None:
+        """Hang up on those outside the view when it changes, and when they grow too many."""
+        is_crowded = self.transport.connections > len(view.members) + _MAX_STRANGERS
+        if view is not self._followed or is_crowded:
+            self._followed = view
+            self.transport.keep_only({member.address for member in view.members})
+
     def close(self, linger_ms: int = 0) -> None:
         self.machine = None
         if self._timer is not None:
@@ -74,7 +91,7 @@ class Shell:
         if (machine := self.machine) is None or not (found := wire.unpack(self._cluster, frame)):
             return
         sender, messages = found
-        if not sender.address.startswith("tcp://"):
+        if not is_address(sender.address):
             sender = Origin(sender.name, 0, route)
 
         def deliver() -> None:

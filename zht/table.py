@@ -1,9 +1,11 @@
 """The built-in service: a hash table whose operations are linearizable per key."""
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import Struct, msgpack
 
 from zht.errors import Refused
+from zht.messages import MAX_BODY_BYTES
 from zht.service import Call, Partition, Wait
+from zht.wire import MALFORMED
 
 TABLE = 1
 MAX_ITEM_BYTES = 4 << 20
@@ -63,9 +65,12 @@ class TableService:
         pass
 
     def on_call(self, partition: Partition, call: Call) -> bytes | Wait:
+        # Its batch could outgrow a frame, never reach the backups, and block the partition.
+        if len(call.body) > MAX_BODY_BYTES:
+            raise Refused(f"a request may have {MAX_BODY_BYTES} bytes, not {len(call.body)}")
         try:
             operations = _requests.decode(call.body)
-        except DecodeError as error:
+        except MALFORMED as error:
             raise Refused(f"malformed request: {error}") from error
         match operations:
             case [Watch(key, seen)] if partition.get(key) == seen:

@@ -1,7 +1,7 @@
 """Encrypted frames over ZeroMQ, on an asyncio loop. Like any network, it may drop them."""
 
 import asyncio
-import contextlib
+import re
 from collections.abc import Callable, Collection
 
 import zmq
@@ -12,12 +12,22 @@ from zht.wire import MAX_FRAME_BYTES
 
 _Socket = zmq.Socket[bytes]
 
+_match_address = re.compile(r"tcp://[\w.-]{1,253}:(\d{1,5})", re.ASCII).fullmatch
 _ROUTE = "route:"
+_match_route = re.compile(_ROUTE + "((?:[0-9a-f]{2}){1,255})").fullmatch
 _ZAP = "inproc://zeromq.zap.01"
 _QUEUED_FRAMES = 1000
 _FRAMES_PER_TURN = 256
+_FLUSH_MS = 100
+_MAX_PORT = 65535
 # Plain integers: pyzmq's enums cost more than the calls that take them.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+
+
+def is_address(text: str) -> bool:
+    """Whether it can be connected to. ZeroMQ would wrap a port that is too large to another."""
+    found = _match_address(text)
+    return found is not None and 0 < int(found[1]) <= _MAX_PORT
 
 
 class Transport:
@@ -35,6 +45,8 @@ class Transport:
 
     def listen(self, host: str, port: int) -> str:
         """Accept holders of the key, and return the address. Port 0 picks a free one."""
+        if not 0 <= port <= _MAX_PORT:
+            raise ValueError(f"a port is at most {_MAX_PORT}, and not negative: {port}")
         # With no authenticator, CURVE would encrypt but admit anyone.
         authenticator = self._context.socket(zmq.REP)
         authenticator.bind(_ZAP)
@@ -48,19 +60,30 @@ class Transport:
         try:
             router.bind(f"tcp://{host}:{port}")
         except zmq.ZMQError as error:
-            raise OSError(error.errno, f"cannot listen on {host}:{port}: {error}") from error
+            raise OSError(
+                error.errno, f"cannot listen on {host}:{port}: {error.strerror}"
+            ) from error
         return router.get_string(zmq.LAST_ENDPOINT)
 
+    @property
+    def connections(self) -> int:
+        """How many addresses it has connected to."""
+        return len(self._dealers)
+
     def send(self, address: str, frame: bytes) -> None:
-        if address.startswith(_ROUTE):
-            socket = self._router
-            parts = [bytes.fromhex(address.removeprefix(_ROUTE)), frame]
+        if route := _match_route(address):
+            socket, parts = self._router, [bytes.fromhex(route[1]), frame]
         else:
             socket, parts = self._dealers.get(address) or self._connect(address), [frame]
         if socket is None:
             return
-        with contextlib.suppress(zmq.Again):
+        try:
             socket.send_multipart(parts, _NOBLOCK)
+        except zmq.Again:
+            # The peer is far behind, or ZeroMQ gave the address up for good when something else
+            # answered there. The next frame connects anew. A router drops instead of raising.
+            self._close(self._dealers.pop(address), _FLUSH_MS)
+            return
         # The descriptor is edge-triggered, and sending may have swallowed the edge.
         if socket in self._handlers and socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             self._loop.call_soon(self._drain, socket)
@@ -68,7 +91,7 @@ class Transport:
     def keep_only(self, addresses: Collection[str]) -> None:
         """Drop the connections to other addresses, and whatever is queued for them."""
         for address in [address for address in self._dealers if address not in addresses]:
-            self._close(self._dealers.pop(address), linger_ms=100)
+            self._close(self._dealers.pop(address), _FLUSH_MS)
 
     def close(self, linger_ms: int = 0) -> None:
         for socket in {*self._handlers, *self._dealers.values()}:
@@ -86,9 +109,12 @@ class Transport:
         return socket
 
     def _connect(self, address: str) -> _Socket | None:
-        if not address.startswith("tcp://"):
+        if not is_address(address):
             return None
-        dealer = self._socket(zmq.DEALER)
+        try:
+            dealer = self._socket(zmq.DEALER)
+        except zmq.ZMQError:  # Out of descriptors: the frame is lost, and a later one tries again.
+            return None
         dealer.curve_serverkey = self._public
         dealer.reconnect_ivl_max = 1000
         # After a long partition TCP would retransmit only minutes later; reconnect instead.

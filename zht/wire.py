@@ -4,11 +4,16 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import DecodeError, Raw, Struct, msgpack
 
-from zht.messages import WIRE, Message, Origin
+from zht.messages import WIRE, Accept, Decided, Message, Origin, Prepare, Promise
 
 MAX_FRAME_BYTES = 128 << 20
 """A peer that sends more is disconnected. The largest batch of writes is well below this."""
+MALFORMED = (DecodeError, UnicodeDecodeError, RecursionError, MemoryError)
+"""What decoding raises for bad bytes, which may nest deeply or claim a huge length."""
 _BUNDLE_BYTES = 1 << 20
+_MAX_COUNT = 1 << 62
+_MAX_NAME = 255
+"""A sender's name is stored and sent back, so it must not be able to fill a frame."""
 
 
 class _Frame(Struct, array_like=True):
@@ -41,8 +46,21 @@ def unpack(cluster: int, data: bytes) -> tuple[Origin, list[Message]] | None:
     """None if the frame is malformed, of another wire version, or for another cluster."""
     try:
         frame = _decode_frame(data)
-        if (frame.wire, frame.cluster) != (WIRE, cluster):
+        if (frame.wire, frame.cluster) != (WIRE, cluster) or len(frame.sender.name) > _MAX_NAME:
             return None
-        return frame.sender, [_decode_message(raw) for raw in frame.messages]
-    except (DecodeError, UnicodeDecodeError, RecursionError):
+        messages = [_decode_message(raw) for raw in frame.messages]
+    except MALFORMED:
         return None
+    return (frame.sender, messages) if all(map(_can_be_outbid, messages)) else None
+
+
+def _can_be_outbid(message: Message) -> bool:
+    """A receiver counts on from rounds and view numbers, and the result must fit in 64 bits."""
+    match message:
+        case Decided(decided=view):
+            return view.number < _MAX_COUNT
+        case Promise(accepted=(_, view)) if view.number >= _MAX_COUNT:
+            return False
+        case Prepare() | Promise() | Accept():
+            return message.ballot[0] < _MAX_COUNT
+    return True

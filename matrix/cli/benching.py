@@ -8,11 +8,10 @@ from typing import Literal
 import click
 
 from matrix.cli import options as o
-from matrix.cli.running import temporary
+from matrix.cli.temporary import any_cluster, mention_paused
 from matrix.cli.terminal import line, show
 from matrix.cli.verdict import conclude
-from matrix.cli.watching import Watcher
-from matrix.client import access
+from matrix.cli.watching import Watcher, owning
 from matrix.client.session import Session
 from matrix.client.submission import submit
 from matrix.cluster.directory import Directory
@@ -31,9 +30,7 @@ def bench_command() -> None:
 
 
 @bench_command.command("sleep")
-@click.option(
-    "--tasks", type=click.IntRange(1, MAX_TASKS), default=1000, show_default=True, metavar="N"
-)
+@click.option("--tasks", type=o.whole(1, MAX_TASKS), default=1000, show_default=True, metavar="N")
 @click.option(
     "--seconds", type=click.FloatRange(0, 1e6), default=0.0, show_default=True, metavar="S"
 )
@@ -58,13 +55,14 @@ def sleep_command(
     """
     if launch and not ranks:
         raise InputError("--launch needs --ranks.")
-    with access.require(directory, temporary(local_nodes, cores, no_pin)) as session:
+    with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
+        mention_paused(paused)
         nodes = {
             m.name: settings_of(m).capacity[CORES] for m in session.view.members if not m.draining
         }
         spec = JobSpec(
             command=Command((b"sleep", b"%r" % seconds)),
-            directory=os.getcwdb(),
+            directory=b"/",
             environment=dict(os.environb),
             name="bench",
             demand=Demand(ranks=ranks, launch=launch or "rank"),
@@ -73,7 +71,8 @@ def sleep_command(
         before = _counters(session)
         began = time.perf_counter()
         reader = submit(session, spec, chunk_indexes([range(1, tasks + 1)]))
-        summary = Watcher(session, reader, quiet=as_json).watch_or_cancel("nothing")
+        with owning(session, reader):
+            summary = Watcher(session, reader, quiet=as_json).watch("nothing")
         elapsed_s = time.perf_counter() - began
         after = _counters(session)
         if summary.succeeded < tasks:
@@ -101,6 +100,3 @@ def sleep_command(
 def _counters(session: Session) -> Counters:
     each = [status.counters for status in session.ask_nodes(Inspect()).values()]
     return Counters(*(sum(getattr(c, field) for c in each) for field in Counters.__struct_fields__))
-
-
-COMMANDS: list[click.Command] = [bench_command]

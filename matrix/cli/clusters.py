@@ -9,6 +9,7 @@ import click
 
 from matrix.cli import options as o
 from matrix.cli.rows import NODE_COLUMNS, node_rows
+from matrix.cli.temporary import size_of
 from matrix.cli.terminal import plural, say, show
 from matrix.client import access
 from matrix.cluster.directory import Directory
@@ -16,7 +17,6 @@ from matrix.cluster.local import unused_name
 from matrix.cluster.machine import Shape
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.requests import CATALOGUE, Drain, Get
-from matrix.model.resources import CORES
 from matrix.model.settings import ClusterSettings
 from matrix.peers import settings_of
 
@@ -25,7 +25,7 @@ DRAIN_POLL_S = 0.1
 _node_options = o.options(
     o.cores_option,
     click.option("--mem", type=o.SIZE, help="Memory of each node."),
-    click.option("--gpus", type=click.IntRange(0, 1024), metavar="G", help="GPUs of each node."),
+    click.option("--gpus", type=o.whole(0, 1024), metavar="G", help="GPUs of each node."),
     click.option(
         "--resource", type=o.RESOURCE, multiple=True, help="A named resource of each node."
     ),
@@ -102,9 +102,7 @@ def up_command(
                 f"a temporary cluster is running in {directory.path}. Wait for its jobs, or stop "
                 "it with `matrix down`; `matrix up` then continues them."
             )
-        members = session.view.members
-        cores = sum(settings_of(member).capacity[CORES] for member in members)
-        size = f"{plural(len(members), 'node')}, {plural(cores, 'core')}"
+        size = size_of(session.view)
         if not started:
             say(f"a cluster is already up in {directory.path}: {size}")
         else:
@@ -139,7 +137,7 @@ def nodes_command(directory: Directory, as_json: bool) -> None:
 
 @click.command("node")
 @_node_options
-@o.dir_option()
+@o.dir_option
 def node_command(directory: Directory, **node: Any) -> None:
     """Run one daemon in the foreground, and join the cluster that is up."""
     from matrix.daemon.process import serve
@@ -175,6 +173,3 @@ def drain_command(directory: Directory, as_json: bool, node: str) -> None:
         if as_json:
             found = node_rows(session.epoch, session.view, is_up=True)
             show((row for row in found if row["name"] == node), (), as_json=True)
-
-
-COMMANDS = [up_command, down_command, nodes_command, node_command, drain_command]

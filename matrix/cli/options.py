@@ -7,17 +7,16 @@ from typing import Any
 
 import click
 
+from matrix.client.queries import job_names
+from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.units import parse_duration, parse_size
-from matrix.model.errors import InputError
+from matrix.model.errors import ClusterError, InputError
 from matrix.model.resources import CORES, GPUS, MEMORY
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 MAX_COUNT = 2**31 - 1
-POSITIVE = click.IntRange(1, MAX_COUNT)
-COUNT = click.IntRange(0, MAX_COUNT)
-INDEX = click.IntRange(0)
 
 
 class Parsed(click.ParamType[Any]):
@@ -27,9 +26,20 @@ class Parsed(click.ParamType[Any]):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return self._parse(value)
+            return self._parse(str(value))
         except InputError as error:
             self.fail(str(error), param, ctx)
+
+
+def whole(low: int, high: int = MAX_COUNT) -> Parsed:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[-+]?[0-9]{1,30}", text.strip()):
+            raise InputError(f"{text!r} is not a whole number.")
+        if not low <= (number := int(text)) <= high:
+            raise InputError(f"it is at least {low}." if number < low else f"it is at most {high}.")
+        return number
+
+    return Parsed("N", parse)
 
 
 def _positive(parse: Callable[[str], float], limit: float) -> Callable[[str], float]:
@@ -50,6 +60,7 @@ def _parse_resource(text: str) -> tuple[str, int]:
     return name, int(match[2])
 
 
+POSITIVE, COUNT, INDEX = whole(1), whole(0), whole(0, 2**63)
 DURATION = Parsed("duration", parse_duration)
 POSITIVE_DURATION = Parsed("duration", _positive(parse_duration, 1e9))
 SIZE = Parsed("size", _positive(parse_size, 2**60))
@@ -60,37 +71,55 @@ def options(*decorators: Decorator) -> Decorator:
     return lambda function: functools.reduce(lambda f, add: add(f), reversed(decorators), function)
 
 
-def dir_option(*, expose_value: bool = True) -> Decorator:
-    def find(context: click.Context, _: click.Parameter, given: str | None) -> Directory:
-        """It may stand before the command's name or after it."""
-        context.meta["dir"] = given or context.meta.get("dir")
-        return Directory.find(context.meta["dir"])
-
-    return click.option(
-        "--dir",
-        "directory",
-        type=click.Path(file_okay=False),
-        metavar="DIR",
-        callback=find,
-        expose_value=expose_value,
-        help="The cluster directory.  [default: $MATRIX_DIR, or ./.matrix]",
-    )
+def _find_directory(context: click.Context, _: click.Parameter, given: str | None) -> Directory:
+    """--dir may stand before the command's name or after it."""
+    try:
+        return Directory.find(given or context.find_root().params.get("directory"))
+    except FileNotFoundError:
+        raise deleted_directory() from None
 
 
+def deleted_directory() -> InputError:
+    return InputError("the working directory has been deleted. Change to one that exists.")
+
+
+def _complete_job(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    try:
+        with open_table(context.params["directory"]) as table:
+            names = job_names(table)
+    except (ClusterError, OSError):
+        return []
+    choices = {"last", *map(str, names), *filter(None, names.values())}
+    return sorted(choice for choice in choices if choice.startswith(typed))
+
+
+def job_argument(*, required: bool = True) -> Decorator:
+    return click.argument("job", required=required, shell_complete=_complete_job)
+
+
+dir_option = click.option(
+    "--dir",
+    "directory",
+    type=click.Path(file_okay=False),
+    metavar="DIR",
+    callback=_find_directory,
+    help="The cluster directory.  [default: $MATRIX_DIR, or ./.matrix]",
+)
 common = options(
-    dir_option(),
+    dir_option,
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line."),
 )
+quiet_option = click.option("--quiet", is_flag=True, help="Print only failures.")
 
 nodes_option = click.option(
     "--local-nodes",
-    type=click.IntRange(1, 1024),
+    type=whole(1, 1024),
     metavar="N",
     help="Daemons to start on this machine.  [default: 1]",
 )
 cores_option = click.option(
     "--cores",
-    type=click.IntRange(1, 65536),
+    type=whole(1, 65536),
     metavar="C",
     help="Cores of each node; may exceed the real count.",
 )

@@ -1,6 +1,5 @@
 """Prints tasks' output, byte for byte."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -14,8 +13,6 @@ class Printer:
         self._blobs = blobs
         self._tag = tag
         self.has_lost_output = False
-        self._open_line_on: set[bool] = set()
-        """Which of standard output (False) and error (True) end in the middle of a line."""
 
     def blocks(self, task: Task, stream: Stream) -> Iterator[bytes]:
         if task.last is None:
@@ -32,13 +29,6 @@ class Printer:
             blocks = _tagged(b" ".join(task.values or []) + b"\t", blocks)
         for block in blocks:
             write(block, err=err)
-            (self._open_line_on.discard if block.endswith(b"\n") else self._open_line_on.add)(err)
-
-    def end_line(self) -> None:
-        """Before a bar or a message takes over the line, without changing standard output."""
-        if True in self._open_line_on or (self._open_line_on and sys.stdout.isatty()):
-            write(b"\n", err=True)
-        self._open_line_on.clear()
 
 
 def _tagged(tag: bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:

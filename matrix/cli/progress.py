@@ -1,16 +1,19 @@
 """A job's progress on standard error: a bar on a terminal, plain lines in a log."""
 
 import os
-import sys
+import stat
 import time
 from collections import deque
 from typing import Protocol
 
-from matrix.cli.terminal import duration, say
+from matrix.cli.terminal import STDERR, STDOUT, duration, end_line, say, write
 from matrix.model.records import Summary
 
 RATE_WINDOW_S = 30.0
 FIRST_LINE_S, MAX_LINE_S = 5.0, 300.0
+FIRST_BAR_S = 0.3
+BAR_CELLS = 24
+_ERASE = b"\r\x1b[K"
 
 
 class Display(Protocol):
@@ -23,13 +26,16 @@ class Display(Protocol):
 def display(job: int, done_before: int, *, quiet: bool) -> Display:
     if quiet:
         return _Nothing()
-    is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    return (_Bar if is_terminal else _Lines)(job, _Pace(done_before))
+    # What a pipeline prints reaches the terminal at any moment, and would land on the bar.
+    is_piped = stat.S_ISFIFO(os.fstat(STDOUT).st_mode)
+    has_bar = os.isatty(STDERR) and os.environ.get("TERM") != "dumb" and not is_piped
+    return (_Bar if has_bar else _Lines)(job, _Pace(done_before))
 
 
 class _Pace:
     def __init__(self, done_before: int) -> None:
-        self._samples = deque([(time.monotonic(), done_before)])
+        self.began = time.monotonic()
+        self._samples = deque([(self.began, done_before)])
 
     def describe(self, summary: Summary) -> str:
         now, samples = time.monotonic(), self._samples
@@ -41,9 +47,16 @@ class _Pace:
         if summary.failed:
             parts.append(f"{summary.failed:,} failed")
         if (rate := (summary.done - samples[0][1]) / (now - samples[0][0])) > 0:
-            parts.append(f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s")
-            parts.append(f"{duration((summary.total - summary.done) / rate)} left")
+            parts += [_rate(rate), f"{duration((summary.total - summary.done) / rate)} left"]
+        else:
+            parts.append(f"{duration(now - self.began)} so far")
         return ", ".join(parts)
+
+
+def _rate(per_second: float) -> str:
+    unit = "s" if per_second >= 1 else "min" if per_second * 60 >= 1 else "h"
+    rate = per_second * {"s": 1, "min": 60, "h": 3600}[unit]
+    return f"{rate:,.0f}/{unit}" if rate >= 10 else f"{rate:.1f}/{unit}"
 
 
 class _Nothing:
@@ -72,31 +85,38 @@ class _Lines(_Nothing):
 
 
 class _Bar:
-    def __init__(self, job: int, pace: _Pace) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
+    """One line that changes none of the terminal's modes, so a kill leaves nothing to restore."""
 
+    def __init__(self, job: int, pace: _Pace) -> None:
+        self._job = job
         self._pace = pace
-        self._progress = Progress(
-            TextColumn(f"job {job}"),
-            BarColumn(bar_width=30),
-            TextColumn("{task.description}"),
-            console=Console(stderr=True),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._task = self._progress.add_task("")
+        self._is_shown = False
 
     def update(self, summary: Summary) -> None:
         text = self._pace.describe(summary)
-        self._progress.update(
-            self._task, total=summary.total, completed=summary.done, description=text
-        )
-        self._progress.start()
-        self._progress.refresh()
+        is_early = time.monotonic() - self._pace.began < FIRST_BAR_S
+        if is_early or summary.is_finished or not (width := _foreground_width()):
+            return
+        label = f"job {self._job}"
+        # A line that wraps cannot be erased, and Ctrl-C echoes two more characters.
+        room = width - 3
+        cells = min(BAR_CELLS, room - len(f"{label} [] {text}"))
+        full = cells * summary.done // summary.total
+        bar = f" [{'#' * full:.<{cells}}]" if cells >= 5 else ":"
+        end_line()
+        self._is_shown = True
+        write(_ERASE + f"{label}{bar} {text}"[:room].encode(), err=True, is_transient=True)
 
     def hide(self) -> None:
-        if self._progress.live.is_started:
-            self._progress.stop()
+        if self._is_shown and _foreground_width():
+            write(_ERASE, err=True, is_transient=True)
+        self._is_shown = False
+
+
+def _foreground_width() -> int:
+    """0 while the terminal is another's: in the background the bar would overwrite the prompt."""
+    try:
+        is_ours = os.tcgetpgrp(STDERR) == os.getpgrp()
+        return (os.get_terminal_size(STDERR).columns or 80) if is_ours else 0
+    except OSError:
+        return 0

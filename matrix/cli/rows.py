@@ -1,13 +1,15 @@
 """Jobs, tasks and nodes as the rows that tables and --json show."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from matrix.cli.terminal import Row
 from matrix.client.queries import STATES, JobReader, Table, Task
 from matrix.client.session import Session
+from matrix.client.tables import current_summary
 from matrix.daemon.epoch import Epoch
-from matrix.model.records import PENDING, Job
+from matrix.model.records import PENDING, Job, Summary
 from matrix.model.requests import Inspect, Running
 from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.peers import settings_of
@@ -28,23 +30,27 @@ def running_tasks(table: Table) -> RunningTasks:
 
 
 def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
-    running = running_tasks(table)
+    running = Counter(job for job, _, _ in running_tasks(table))
     for reader in readers:
-        summary = reader.summary() if isinstance(table, Session) else reader.recount()
-        pending = summary.total - summary.done
-        count = min(pending, sum(job == reader.id for job, _, _ in running))
-        yield {
-            "job": reader.id,
-            "name": reader.job.spec.name,
-            "total": summary.total,
-            "waiting": 0,
-            "ready": pending - count,
-            "running": count,
-            "succeeded": summary.succeeded,
-            "failed": summary.failed,
-            "cancelled": summary.cancelled,
-            "skipped": 0,
-        }
+        yield job_row(reader.job, current_summary(table, reader), running[reader.id])
+
+
+def job_row(job: Job, summary: Summary, running: int) -> Row:
+    pending = summary.total - summary.done
+    # The nodes were asked first, and some of those tasks may have ended since.
+    running = min(running, pending)
+    return {
+        "job": job.id,
+        "name": job.spec.name,
+        "total": summary.total,
+        "waiting": 0,
+        "ready": pending - running,
+        "running": running,
+        "succeeded": summary.succeeded,
+        "failed": summary.failed,
+        "cancelled": summary.cancelled,
+        "skipped": 0,
+    }
 
 
 def command_of(job: Job, task: Task) -> bytes | None:

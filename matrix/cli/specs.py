@@ -2,16 +2,17 @@
 
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import click
+from click.shell_completion import CompletionItem
 
+from matrix.cli import doubts
 from matrix.cli import options as o
-from matrix.cli.terminal import printable
+from matrix.formats.chunking import read_ahead
 from matrix.formats.collisions import distinct_outputs
 from matrix.formats.sources import Sources, Work, read_work
 from matrix.model.command import Command, Pattern
@@ -19,33 +20,31 @@ from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Destination, JobSpec
 from matrix.model.resources import GPUS, Amount, Demand, Launch
 
-_AMBIGUOUS = {
-    "-n": "--ranks (Slurm's tasks); GNU parallel's arguments per command have no counterpart",
-    "-N": "--nodes (Slurm's nodes); GNU parallel's arguments per command have no counterpart",
-    "-q": "--quiet for less output, or --priority for a Slurm queue; words never need quoting",
-}
 _MPI_LAUNCHER = re.compile(rb"(?:\S*/)?(?:mpirun|mpiexec|orterun)(?:\.\w+)?(?:\s|$)")
 
 
-def _refuse(_: click.Context, option: click.Parameter, is_given: bool) -> None:
-    if is_given:
-        flag = option.opts[0]
-        raise InputError(
-            f"{flag} means different things in Slurm and GNU parallel. Use {_AMBIGUOUS[flag]}."
-        )
+def _only_one(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(given) > 1:
+        raise InputError(f"{option.opts[0]} is given twice, and a job has one. Join the two.")
+    return given[0] if given else None
 
 
-def _ambiguous(flag: str) -> o.Decorator:
-    """Takes any value, so that -n4 gets the same answer as -n 4."""
+def _source(flag: str, metavar: str, text: str) -> o.Decorator:
+    """Click would keep the last of several, and drop the others' tasks without a word."""
     return click.option(
-        flag, f"refused_{ord(flag[1])}", is_flag=False, flag_value="given", hidden=True,
-        is_eager=True, expose_value=False, callback=_refuse,
-    )  # fmt: skip
+        flag, type=_PATH, multiple=True, callback=_only_one, metavar=metavar, help=text
+    )
 
 
-_PATH = click.Path()
+_PATH = click.Path(readable=False)
 job_options = o.options(
-    click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[COMMAND] [::: VALUES]..."),
+    click.argument(
+        "words",
+        nargs=-1,
+        type=click.UNPROCESSED,
+        metavar="[COMMAND] [::: VALUES]...",
+        shell_complete=lambda _, __, typed: [CompletionItem(typed, type="file")],
+    ),
     click.option(
         "--each",
         multiple=True,
@@ -54,10 +53,10 @@ job_options = o.options(
         help="A task per line; - is standard input.",
     ),
     click.option("-0", "--null", is_flag=True, help="Lines end in NUL."),
-    click.option("--file", type=_PATH, metavar="FILE", help="A shell command per line."),
-    click.option("--array", metavar="RANGES", help="A task per index, as in 1,3,5-99:2%4."),
-    click.option("--csv", type=_PATH, metavar="FILE", help="A task per row; {column} by header."),
-    click.option("--files", type=_PATH, metavar="DIR_OR_GLOB", help="A task per regular file."),
+    _source("--file", "FILE", "A shell command per line."),
+    _source("--array", "RANGES", "A task per index, as in 1,3,5-99:2%4."),
+    _source("--csv", "FILE", "A task per row; {column} by header."),
+    _source("--files", "DIR_OR_GLOB", "A task per regular file."),
     click.option("--allow-empty", is_flag=True, help="No tasks is no error."),
     click.option("--resume", is_flag=True, help="Skip tasks that have succeeded before."),
     click.option(
@@ -87,7 +86,7 @@ job_options = o.options(
     ),
     click.option(
         "--priority",
-        type=click.IntRange(-o.MAX_COUNT, o.MAX_COUNT),
+        type=o.whole(-o.MAX_COUNT),
         default=0,
         metavar="N",
         help="Higher runs first.",
@@ -102,7 +101,6 @@ job_options = o.options(
     click.option("--stderr", metavar="PATTERN", help="A file per task, or none."),
     click.option("--no-pipefail", is_flag=True, help="A pipeline's status is its last command's."),
     click.option("--dry-run", is_flag=True, help="Print the commands and run nothing."),
-    *map(_ambiguous, _AMBIGUOUS),
 )
 
 
@@ -145,19 +143,28 @@ class JobOptions:
     dry_run: bool
 
     def describe(self) -> Described:
+        try:
+            directory = os.getcwdb()
+        except FileNotFoundError:
+            raise o.deleted_directory() from None
         environment = dict(os.environb)
+        sources = Sources(
+            self.each, self.file, self.array, self.csv, self.files, self.null, self.allow_empty
+        )
+        options = click.get_current_context().command.params
+        doubts.check_words(self.words, sources, {flag for one in options for flag in one.opts})
         work = read_work(
             self.words,
-            Sources(
-                self.each, self.file, self.array, self.csv, self.files, self.null, self.allow_empty
-            ),
+            sources,
             pipefail=not self.no_pipefail,
             environment=environment,
             stdin=None if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer,
         )
+        patterns = (*self.words, *self.env, self.cwd, self.stdout, self.stderr)
+        doubts.check_header(work.columns, list(filter(None, patterns)))
         spec = JobSpec(
             command=work.command,
-            directory=os.getcwdb(),
+            directory=directory,
             environment=environment,
             name=self._name(),
             demand=self._demand(work.command),
@@ -173,8 +180,9 @@ class JobOptions:
             stderr=_destination(self.stderr, work),
         )
         if not self.dry_run:
-            _refuse_missing_program(spec)
-        return Described(spec, distinct_outputs(work.chunks, spec.stdout, spec.stderr))
+            doubts.refuse_missing_program(spec, work.columns)
+        chunks = read_ahead(distinct_outputs(work.chunks, spec.stdout, spec.stderr))
+        return Described(spec, chunks or iter(()))
 
     def _name(self) -> str | None:
         name = self.name
@@ -213,7 +221,7 @@ class JobOptions:
 
 def _variable(setting: str, work: Work) -> tuple[bytes, Pattern]:
     name, equals, value = setting.partition("=")
-    if not (equals and name.isidentifier()):
+    if not (equals and name.isascii() and name.isidentifier()):
         raise InputError(
             f"--env takes NAME=VALUE, not {setting!r}. Tasks inherit your environment."
         )
@@ -224,16 +232,3 @@ def _destination(typed: str | None, work: Work) -> Destination:
     if typed == "":
         raise InputError("--stdout and --stderr take a file's name, or none.")
     return "keep" if typed is None else "none" if typed == "none" else work.pattern(typed)
-
-
-def _refuse_missing_program(spec: JobSpec) -> None:
-    """One message now, instead of the same failure for every task."""
-    program = spec.command.program()
-    if program is None or spec.cwd is not None or b"PATH" in spec.env or shutil.which(program):
-        return
-    name = printable(program)
-    if not os.path.isfile(program):
-        raise InputError(f"{name}: {'no such file' if b'/' in program else 'command not found'}.")
-    if b"/" in program:
-        raise InputError(f"{name} is not executable. Try `chmod +x {name}`.")
-    raise InputError(f"{name}: command not found. For the file in this directory, write ./{name}.")

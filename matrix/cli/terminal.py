@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import select
 import signal
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,31 +13,63 @@ import click
 
 Row = Mapping[str, object]
 
+STDOUT, STDERR = 1, 2
+
 _ROWS_MEASURED = 1000
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 
 
-class ReaderGone(click.exceptions.Exit):
-    """Standard output was closed, as by `| head`."""
-
-    def __init__(self) -> None:
-        super().__init__(128 + signal.SIGPIPE)
+_unfinished: set[int] = set()
+"""The descriptors whose last line has no end yet."""
 
 
-def write(data: bytes, *, err: bool = False) -> None:
-    stream = sys.stderr if err else sys.stdout
+class OutputFailed(click.exceptions.Exit):
+    """Its reader has left, as `| head` does, or its disk is full."""
+
+
+def open_closed_streams() -> None:
+    """Or the next file opened would get the descriptor, and the output with it."""
+    for descriptor, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
+        if stream is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+
+
+def write(data: bytes, *, err: bool = False, is_transient: bool = False) -> None:
+    """Unbuffered, so that the two streams interleave in order. Transient text gets erased."""
+    descriptor = STDERR if err else STDOUT
+    if data and not is_transient:
+        (_unfinished.discard if data.endswith(b"\n") else _unfinished.add)(descriptor)
     try:
-        stream.buffer.write(data)
-        stream.buffer.flush()
+        _write_all(descriptor, memoryview(data))
     except BrokenPipeError:
-        # Or the interpreter would complain when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        raise ReaderGone from None
+        raise OutputFailed(128 + signal.SIGPIPE) from None
+    except OSError as error:
+        # A job is worth more than its progress, and a task's standard error is also in its log.
+        if not err:
+            say(f"cannot write to standard output: {error.strerror}")
+            raise OutputFailed(1) from None
+
+
+def _write_all(descriptor: int, data: memoryview) -> None:
+    """A write is cut short when we are suspended, or if the pipe's maker left it non-blocking."""
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+def end_line() -> None:
+    """Give what follows on standard error a line of its own, without changing standard output."""
+    if STDERR in _unfinished or (_unfinished and os.isatty(STDOUT) and os.isatty(STDERR)):
+        write(b"\n", err=True)
+    _unfinished.clear()
 
 
 def say(message: str) -> None:
     """To standard error, which may have no reader left."""
-    with suppress(ReaderGone):
+    with suppress(OutputFailed):
+        end_line()
         write(f"matrix: {message}\n".encode(errors="backslashreplace"), err=True)
 
 
@@ -54,6 +87,10 @@ def printable(text: str | bytes, width: int | None = None) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(jobs: Sequence[int]) -> str:
+    return "..., " * (len(jobs) > 10) + ", ".join(map(str, jobs[-10:]))
 
 
 def duration(seconds: float) -> str:

@@ -1,16 +1,18 @@
 """Shows a job's output and progress until it is finished."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from matrix.cli.printing import Printer
 from matrix.cli.progress import display
 from matrix.cli.rows import task_row
-from matrix.cli.terminal import ReaderGone, line, say
+from matrix.cli.terminal import OutputFailed, line, say
 from matrix.client import steering
-from matrix.client.following import Interest, follow
+from matrix.client.following import Interest, await_end, follow
 from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
-from matrix.model.records import Summary
+from matrix.model.records import SUCCEEDED, Summary
 
 
 class Watcher:
@@ -36,31 +38,23 @@ class Watcher:
                 for task in filter(self._is_shown, tasks):
                     progress.hide()
                     self._print(task)
-                self._printer.end_line()
                 progress.update(summary)
         finally:
             progress.hide()
+        if self._as_json and interest != "in-order":
+            for task in self._reader.without_results():
+                self._print(task)
         return summary
 
-    def watch_or_cancel(self, interest: Interest, done_before: int = 0) -> Summary:
-        """The job ends with its watcher: on Ctrl-C, and when nobody reads the output."""
-        try:
-            return self.watch(interest, done_before)
-        except ReaderGone:
-            steering.cancel(self._session, self._reader)
-            raise
-        except KeyboardInterrupt:
-            say(f"cancelling job {self._reader.id}")
-            summary = steering.cancel(self._session, self._reader)
-            say(f"{summary.succeeded:,} of {summary.total:,} succeeded; --resume runs the rest")
-            raise
-
     def _is_shown(self, task: Task) -> bool:
-        """What an earlier job ran has been printed before."""
-        if (result := task.result) is None:
-            return self._as_json
-        has_output = result.outcome.stdout or result.outcome.stderr or result.more_output
-        return result.origin is None and bool(self._as_json or has_output)
+        if self._quiet and task.code == SUCCEEDED:
+            return False
+        if self._as_json:
+            return True
+        # What an earlier job ran has been printed before.
+        if (result := task.result) is None or result.origin is not None:
+            return False
+        return bool(result.outcome.stdout or result.outcome.stderr or result.more_output)
 
     def _print(self, task: Task) -> None:
         if self._as_json:
@@ -68,3 +62,19 @@ class Watcher:
         else:
             self._printer.print(task, "stdout", err=False)
             self._printer.print(task, "stderr", err=True)
+
+
+@contextmanager
+def owning(session: Session, reader: JobReader) -> Iterator[None]:
+    """The job is cancelled on Ctrl-C, and when its output has nowhere to go."""
+    try:
+        yield
+    except OutputFailed:
+        steering.cancel(session, reader)
+        raise
+    except KeyboardInterrupt:
+        steering.order_cancel(session, reader)
+        say(f"cancelling job {reader.id}; Ctrl-C again leaves its tasks to stop by themselves")
+        summary = await_end(session, reader)
+        say(f"{summary.succeeded:,} of {summary.total:,} succeeded; --resume runs the rest")
+        raise

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
-from matrix.model.errors import InputError
+from matrix.cluster.outlook import Stopped
+from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import PENDING, SUCCEEDED, Result, Summary
 from matrix.model.requests import Await
 
@@ -23,9 +24,7 @@ def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[
     ordered, unordered = _InOrder(reader), _AsTheyEnd(reader)
     version = -1
     while True:
-        summary = session.call(session.home_of(reader.id), Await(reader.id, version))
-        if summary is None:
-            raise InputError(f"job {reader.id} has been forgotten")
+        summary = _next_summary(session, reader, version)
         if interest == "nothing" or summary.version == version:
             yield Progress(summary, iter(()))
         elif interest == "in-order":
@@ -40,6 +39,33 @@ def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[
 def await_end(session: Session, reader: JobReader) -> Summary:
     for progress in follow(session, reader, "nothing"):
         summary = progress.summary
+    return summary
+
+
+def await_task(session: Session, reader: JobReader, task: Task) -> Task:
+    for _ in follow(session, reader, "nothing"):
+        if reader.state(task.chunk).codes[task.offset] != PENDING:
+            break
+    return reader.find(task.index)
+
+
+def refuse_paused(session: Session, reader: JobReader) -> None:
+    if reader.id < session.settings.paused_below:
+        raise ClusterError(
+            f"job {reader.id} is paused on the temporary cluster that is up. When that has "
+            "stopped, `matrix up` starts one that runs it."
+        )
+
+
+def _next_summary(session: Session, reader: JobReader, version: int) -> Summary:
+    try:
+        summary = session.call(session.home_of(reader.id), Await(reader.id, version))
+    except Stopped:
+        # Only a reader that outlives the cluster gets an answer.
+        if not (summary := reader.summary()).is_finished:
+            raise
+    if summary is None:
+        raise InputError(f"job {reader.id} has been forgotten")
     return summary
 
 

@@ -78,16 +78,34 @@ def read_job(table: Table, job: int) -> "JobReader | None":
 
 def find_job(table: Table, typed: str) -> "JobReader":
     """By id, as `last`, or by name."""
-    if typed.isascii() and typed.isdecimal():
-        candidates = [int(typed)] if len(typed) < 10 else []
-    else:
-        candidates = [job for job, name in job_names(table).items() if typed in (name, "last")]
-    for job in reversed(candidates):
+    for job in _candidates(table, typed):
         if reader := read_job(table, job):
             return reader
+    raise _no_job(typed)
+
+
+def find_traces(table: Table, typed: str) -> int:
+    """Like `find_job`, but also finds a job that is half forgotten.
+
+    Its layout tells it from a submission in progress, which has no record either.
+    """
+    for job in _candidates(table, typed):
+        if table.get(home_of(job, 0, table.partitions), keys.layout(job)) is not None:
+            return job
+    raise _no_job(typed)
+
+
+def _candidates(table: Table, typed: str) -> list[int]:
+    """Newest first."""
+    if typed.isascii() and typed.isdecimal():
+        return [int(typed)] if len(typed) < 10 else []
+    return [job for job, name in reversed(job_names(table).items()) if typed in (name, "last")]
+
+
+def _no_job(typed: str) -> InputError:
     if typed == "last":
-        raise InputError("there are no jobs yet")
-    raise InputError(f"there is no job {typed}. `matrix status` lists the jobs.")
+        return InputError("there are no jobs yet")
+    return InputError(f"there is no job {typed}. `matrix status` lists the jobs.")
 
 
 class JobReader:
@@ -135,6 +153,16 @@ class JobReader:
             last = {result.offset: result for batch in self.batches(chunk) for result in batch}
             for offset in range(len(state.codes)):
                 yield self.task(chunk, offset, state, last.get(offset))
+
+    def all_inputs(self) -> Iterator[tuple[int, list[bytes]]]:
+        """Each task's index and values, without the cost of reading its result."""
+        for chunk in range(self.job.chunks):
+            yield from self._load(chunk, keys.inputs(self.id, chunk), Chunk).tasks()
+
+    def without_results(self) -> Iterator[Task]:
+        """The tasks that ended with no attempt to show for it, as when they were cancelled."""
+        chunks = sorted(tally.chunk for tally in self.news() if tally.failed or tally.cancelled)
+        return (task for task in self.tasks(chunks) if task.result is None)
 
     def task(self, chunk: int, offset: int, state: ChunkState, last: Result | None) -> Task:
         inputs, indexes = self.inputs(chunk)

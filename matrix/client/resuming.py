@@ -1,118 +1,103 @@
 """`--resume`: a new job inherits the successes of earlier ones, and supersedes them."""
 
 import contextlib
-import hashlib
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
+from matrix.client.matching import Match, Matcher
 from matrix.client.output import outputs_of
-from matrix.client.queries import JobReader, all_jobs
+from matrix.client.queries import job_names, read_job
 from matrix.client.session import Session
 from matrix.client.steering import cancel
 from matrix.client.submission import Upload
 from matrix.home.catalogue import ABSENT_S, ATTEND_S
 from matrix.model.errors import InputError
-from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
 from matrix.model.outcome import Blob
-from matrix.model.records import SUCCEEDED, Result
+from matrix.model.records import Result
 from matrix.model.requests import CATALOGUE, Owned, Record
 
-BUFFER_BYTES = 8 << 20
+BUFFER_BYTES = 4 << 20
+_POLL_S = ATTEND_S / 10
 
 
-def identity(spec: JobSpec, index: int, values: list[bytes]) -> bytes:
-    """What makes two tasks the same task. Their position is no part of it."""
-    directory = spec.directory
-    if spec.cwd is not None:
-        directory = os.path.normpath(os.path.join(directory, spec.cwd.fill(index, values)))
-    variables = sorted((name, pattern.fill(index, values)) for name, pattern in spec.env.items())
-    described = msgpack.encode((directory, spec.command.line(index, values), values, variables))
-    return hashlib.blake2b(described, digest_size=16).digest()
+class Inheritance(NamedTuple):
+    tasks: int
+    superseded: list[int]
+    """The earlier jobs that were unfinished."""
 
 
-class Resumption:
-    """Pass the new job's chunks through `note`; then call `inherit` before committing it."""
+def inherit(session: Session, matcher: Matcher, upload: Upload) -> Inheritance:
+    """Call it before the job is committed. From here on the session owns the job."""
+    _await_turn(session, upload.job)
+    earlier = matcher.earlier_jobs(session)
+    summaries = {reader.id: reader.summary() for reader in earlier}
+    unfinished = [job for job, summary in summaries.items() if not summary.is_finished]
+    _refuse_owned(session, set(unfinished))
+    # Cancelled first, so that nothing can succeed after we have looked.
+    for reader in earlier:
+        if summaries[reader.id].succeeded < summaries[reader.id].total:
+            cancel(session, reader, supersede=True)
+    return Inheritance(_record(session, upload, matcher.match(earlier)), unfinished)
 
-    def __init__(self, session: Session, spec: JobSpec) -> None:
-        self._session = session
-        self._spec = spec
-        self._positions: dict[bytes, list[int]] = {}
-        """Of the new job's tasks that are yet to be matched. Identical ones are counted."""
-        self.inherited = 0
 
-    def note(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        for number, chunk in enumerate(chunks):
-            for position, task in enumerate(chunk.tasks(), number * CHUNK_TASKS):
-                self._positions.setdefault(identity(self._spec, *task), []).append(position)
-            yield chunk
+def _await_turn(session: Session, job: int) -> None:
+    """Keeps two resumes from each missing the other's job, which is not yet committed.
 
-    def inherit(self, upload: Upload) -> None:
-        earlier = [reader for reader in all_jobs(self._session) if self._overlaps(reader)]
-        summaries = {reader.id: reader.summary() for reader in earlier}
-        self._refuse_owned({job for job, summary in summaries.items() if not summary.is_finished})
-        # Cancelled first, so that nothing can succeed after we have looked.
-        for reader in earlier:
-            if summaries[reader.id].succeeded < summaries[reader.id].total:
-                cancel(self._session, reader, supersede=True)
-        for positions in self._positions.values():
-            positions.reverse()
-        buffered: dict[int, list[Result]] = {}
-        size = 0
-        for chunk, result in self._matches(earlier, upload.job):
-            self.inherited += 1
-            buffered.setdefault(chunk, []).append(result)
-            if (size := size + len(msgpack.encode(result))) > BUFFER_BYTES:
-                _send(upload, buffered)
-                size = 0
-        _send(upload, buffered)
+    Each claims its job before it looks for other claims, so at least one sees the other.
+    If both do, the later job gives way.
+    """
+    while True:
+        session.attend(job)
+        owned = set(session.call(CATALOGUE, Owned())) - {job}
+        # A forgotten job has no record either, but it has no name.
+        rivals = [
+            other for other in owned & job_names(session).keys() if not read_job(session, other)
+        ]
+        if not rivals:
+            return
+        if min(rivals) < job:
+            session.attend()
+        time.sleep(_POLL_S)
 
-    def _overlaps(self, reader: JobReader) -> bool:
-        spec = reader.job.spec
-        if spec.directory != self._spec.directory and spec.cwd is None and self._spec.cwd is None:
-            return False
-        return any(
-            task.values is not None and identity(spec, task.index, task.values) in self._positions
-            for task in reader.tasks()
-        )
 
-    def _refuse_owned(self, unfinished: set[int]) -> None:
-        """An owner that was killed counts as present for a few more seconds."""
-        deadline = time.monotonic() + ABSENT_S + ATTEND_S
-        while unfinished and (owned := unfinished & set(self._session.call(CATALOGUE, Owned()))):
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"another `matrix run` is running these tasks, as job {min(owned)}. "
-                    f"Let it finish, or stop it with `matrix cancel {min(owned)}`."
-                )
-            time.sleep(ATTEND_S / 4)
+def _refuse_owned(session: Session, unfinished: set[int]) -> None:
+    """An owner that was killed counts as present for a few more seconds."""
+    deadline = time.monotonic() + ABSENT_S + ATTEND_S
+    while unfinished and (owned := unfinished & set(session.call(CATALOGUE, Owned()))):
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"another `matrix run` is running these tasks, as job {min(owned)}. "
+                f"Let it finish, or stop it with `matrix cancel {min(owned)}`."
+            )
+        time.sleep(_POLL_S)
 
-    def _matches(self, earlier: list[JobReader], job: int) -> Iterator[tuple[int, Result]]:
-        origins: set[tuple[int, int]] = set()
-        for reader in reversed(earlier):
-            for task in reader.tasks():
-                if task.code != SUCCEEDED or task.result is None or task.values is None:
-                    continue
-                # An inherited success is still one success, however many jobs show it.
-                origin = task.result.origin or (reader.id, task.index)
-                positions = self._positions.get(identity(reader.job.spec, task.index, task.values))
-                if positions and origin not in origins:
-                    origins.add(origin)
-                    self._link_blobs(task.result, reader.id, job)
-                    chunk, offset = divmod(positions.pop(), CHUNK_TASKS)
-                    yield chunk, replace(task.result, offset=offset, generation=0, origin=origin)
 
-    def _link_blobs(self, result: Result, old: int, new: int) -> None:
-        """So that the logs outlive `matrix forget` of the earlier job."""
-        output = self._session.directory.output
-        for blob in (*outputs_of(result, "stdout"), *outputs_of(result, "stderr")):
-            if isinstance(blob, Blob):
-                output(new).mkdir(parents=True, exist_ok=True)
-                with contextlib.suppress(FileNotFoundError, FileExistsError):
-                    os.link(output(old) / blob.name, output(new) / blob.name)
+def _record(session: Session, upload: Upload, matches: Iterable[Match]) -> int:
+    buffered: dict[int, list[Result]] = {}
+    count = size = 0
+    for match in matches:
+        count += 1
+        _link_blobs(session, match, upload.job)
+        buffered.setdefault(match.chunk, []).append(match.result)
+        if (size := size + len(msgpack.encode(match.result))) > BUFFER_BYTES:
+            _send(upload, buffered)
+            size = 0
+    _send(upload, buffered)
+    return count
+
+
+def _link_blobs(session: Session, match: Match, job: int) -> None:
+    """So that the logs outlive `matrix forget` of the earlier job."""
+    output = session.directory.output
+    for blob in (*outputs_of(match.result, "stdout"), *outputs_of(match.result, "stderr")):
+        if isinstance(blob, Blob):
+            output(job).mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError, FileExistsError):
+                os.link(output(match.found_in) / blob.name, output(job) / blob.name)
 
 
 def _send(upload: Upload, buffered: dict[int, list[Result]]) -> None:

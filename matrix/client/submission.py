@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from matrix.client.fit import refuse_misfit
 from matrix.client.queries import JobReader
 from matrix.client.session import Pending, Session
-from matrix.client.steering import erase
-from matrix.model.errors import ClusterError
+from matrix.client.steering import erase, order_cancel
+from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout
 from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, Request
 from matrix.peers import settings_of
 
-WINDOW = 128
+WINDOW = 64
 """Requests in flight."""
 ARRAY_CHUNKS = 64
 """An array's chunks are tiny, so this many share a request."""
@@ -31,12 +31,25 @@ class Upload:
 
     def send(self, chunk: int, request: Request[None]) -> None:
         if len(self._pending) >= WINDOW:
-            self._pending.popleft().result()
+            self._await_oldest()
         self._pending.append(self._session.send(self._session.home_of(self.job, chunk), request))
 
     def finish(self) -> None:
         while self._pending:
-            self._pending.popleft().result()
+            self._await_oldest()
+
+    def _await_oldest(self) -> None:
+        """It stays pending if the wait is interrupted."""
+        self._pending[0].result()
+        self._pending.popleft()
+
+    def abandon(self) -> None:
+        """Erase the job, after the last request that could write to it again."""
+        with contextlib.suppress(ClusterError):
+            while self._pending:
+                with contextlib.suppress(InputError):
+                    self._pending.popleft().result()
+            erase(self._session, self.job)
 
     def put(self, chunks: Iterable[Chunk]) -> Layout:
         layout = Layout([], [])
@@ -69,10 +82,19 @@ def submit(
     except ClusterError:
         raise  # Nobody is there to erase it. The next start leaves it behind.
     except BaseException:
-        with contextlib.suppress(ClusterError):
-            upload.finish()
-            erase(session, upload.job)
+        upload.abandon()
         raise
     job = Job(id=upload.job, spec=spec, chunks=len(layout.sizes), submitted=time.time())
-    session.call(session.home_of(job.id), Commit(job, layout))
-    return JobReader(session, job)
+    reader = JobReader(session, job)
+    committing = session.send(session.home_of(job.id), Commit(job, layout))
+    try:
+        committing.result()
+    except InputError:
+        upload.abandon()
+        raise
+    except KeyboardInterrupt:
+        # A request cannot be taken back, and the caller will never learn of this job.
+        committing.result()
+        order_cancel(session, reader)
+        raise
+    return reader

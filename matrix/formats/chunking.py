@@ -1,6 +1,7 @@
 """Packing tasks into chunks."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, MAX_TASKS, Chunk
@@ -12,6 +13,12 @@ def check_task_count(count: int) -> None:
             f"a job holds at most {MAX_TASKS:,} tasks, and this one has {count:,} or more.\n"
             "Split it into several jobs, or give each task more to do."
         )
+
+
+def read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk] | None:
+    """The same chunks, or None if there are none. A mistake in the first is raised now."""
+    first = next(chunks, None)
+    return None if first is None else chain([first], chunks)
 
 
 def chunk_rows(rows: Iterable[list[bytes]]) -> Iterator[Chunk]:

@@ -3,14 +3,15 @@
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from itertools import chain
 
+from matrix.formats.scratch import scratch_database
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Destination
 from matrix.model.pattern import INDEX, Pattern
 
 _DEVNULL = os.fsencode(os.devnull)
+_SCHEMA = "CREATE TABLE files (path BLOB PRIMARY KEY, task INTEGER) WITHOUT ROWID"
 
 
 def distinct_outputs(
@@ -30,18 +31,10 @@ def distinct_outputs(
     if _differ_by_index(patterns, base, is_array=first.rows is None):
         yield from chain([first], remaining)
         return
-    # A database with no name spills to a temporary file, so memory stays flat.
-    try:
-        with closing(sqlite3.connect("", check_same_thread=False)) as seen:
-            seen.execute("CREATE TABLE files (path BLOB PRIMARY KEY, task INTEGER) WITHOUT ROWID")
-            for chunk in chain([first], remaining):
-                _claim(seen, _files(chunk, patterns, base))
-                yield chunk
-    except sqlite3.OperationalError as error:
-        raise InputError(
-            f"cannot check that each task has its own output file: {error}.\n"
-            "Point TMPDIR at a disk with room, or name the files by {#} alone."
-        ) from None
+    with scratch_database(_SCHEMA, "check that each task has its own output file") as seen:
+        for chunk in chain([first], remaining):
+            _claim(seen, _files(chunk, patterns, base))
+            yield chunk
 
 
 def _differ_by_index(patterns: list[Pattern], base: bytes, *, is_array: bool) -> bool:

@@ -62,7 +62,7 @@ def compile_command(
         slots = slots_of(word, columns)
         arguments += [Pattern((slot,)) for slot in slots] if slots else [pattern]
     arguments += [Pattern((slot,)) for slot in extra]
-    if _is_exported_function(words[0], environment):
+    if is_exported_function(words[0], environment):
         return _script(joined(_call(arguments)), pipefail)
     return Compiled(Command(tuple(p if p.slots() else p.fill(0, ()) for p in arguments)))
 
@@ -85,7 +85,7 @@ def _refuse_shell_syntax(words: Sequence[bytes]) -> None:
         )
 
 
-def _is_exported_function(name: bytes, environment: Mapping[bytes, bytes]) -> bool:
+def is_exported_function(name: bytes, environment: Mapping[bytes, bytes]) -> bool:
     # Red Hat's builds of bash 4 use the second spelling.
     return any(b"BASH_FUNC_" + name + suffix in environment for suffix in (b"%%", b"()"))
 

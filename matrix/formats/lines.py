@@ -114,7 +114,7 @@ def read_commands(file: TextFile) -> Iterator[bytes]:
             raise file.error(
                 number,
                 "#DISBATCH directives change what other lines mean, and MATRIX does not follow "
-                "them. Write out each command; for REPEAT use --array, for BARRIER --after.",
+                "them. Write out each command; for REPEAT use --array, for BARRIER two runs.",
             )
         if not command or (command.startswith(b"#") and b"\n" not in command):
             continue

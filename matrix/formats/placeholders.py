@@ -53,6 +53,13 @@ def slots_of(word: bytes, columns: Columns) -> list[Slot] | None:
     return _resolve(braces["single"], columns) if braces and braces["single"] is not None else None
 
 
+def names_a_column(text: bytes, columns: Columns) -> bool:
+    """Whether a placeholder in it goes by the header."""
+    insides = (os.fsdecode(braces["single"] or b"") for braces in _BRACES.finditer(text))
+    keys = (inside.removesuffix(part) for inside in insides for part in _PARTS)
+    return any(key and not _POSITION.fullmatch(key) and columns.find(key) for key in keys)
+
+
 def spaced(slots: list[Slot]) -> list[bytes | Slot]:
     return [piece for slot in slots for piece in (b" ", slot)][1:]
 

@@ -16,7 +16,13 @@ _SAMPLE_LINES = 100
 _QUOTED = re.compile(r'"[^"]*"')
 _DECLARATION = re.compile(r'"?sep=([\t,;])"?', re.IGNORECASE)
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?[0-9.]+")
+_NUMBER = re.compile(r"[-+]?[.,]?[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?")
+_SYMBOL = (
+    r"(?:[pnuµμmcdkMGT]?(?:m|g|s|[lL]|M|mol|Hz|Pa|bar|J|eV|W|V|A|N|K|Da|bp|i?B)"
+    r"|sec|min|h|d|yr|(?:second|minute|hour|day|year)s|°[CF]?|deg[CF]?|rad|Å|atm|kcal|rpm"
+    r"|ppm|%|[$€£]|USD|EUR)(?:\^?-?[0-9²³])?"
+)
+_UNIT = re.compile(rf"-|\[.*\]|\(.*\)|(?:1/)?{_SYMBOL}(?:[/*· ]{_SYMBOL})*")
 
 _Record = tuple[int, list[str]]
 """The line that a row starts on, and its cells."""
@@ -45,7 +51,13 @@ def read_sheet(file: TextFile) -> Sheet | None:
         names.pop()
     _check_header(file, line, names)
     columns = Columns(len(names), tuple(names), f"{file.name}, line {line}")
-    return Sheet(columns, _rows(file, records, header))
+    first = list(islice(records, _SAMPLE_LINES))
+    _refuse_units(file, first)
+    return Sheet(columns, _rows(file, chain(first, records), header))
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
 
 
 def _find_delimiter(file: TextFile, sample: list[str]) -> str:
@@ -98,13 +110,32 @@ def _in_quotes(cell: str) -> str:
 
 
 def _check_header(file: TextFile, line: int, names: list[str]) -> None:
-    if all(_NUMBER.fullmatch(name) for name in names):
+    if all(map(is_number, names)):
         raise file.error(
             line, "the header is all numbers. Add a first line that names the columns."
         )
     for name, count in Counter(name.strip() for name in names).items():
         if name and count > 1:
             raise file.error(line, f"the header has {count} columns named {name!r}. Rename one.")
+
+
+def _refuse_units(file: TextFile, records: list[_Record]) -> None:
+    """Refuses a first row that has a unit above each column of numbers."""
+    if len(records) < 2:
+        return
+    (line, cells), *rest = records
+    units = []
+    for column, cell in enumerate(cells):
+        below = [row[column] for _, row in rest if column < len(row) and row[column]]
+        if cell and below and all(map(is_number, below)):
+            if not _UNIT.fullmatch(cell):
+                return
+            units.append(cell)
+    # A dash also marks a value that is missing from a row that has others.
+    if any(unit != "-" for unit in units) or (units and set(cells) <= {"", "-"}):
+        raise file.error(
+            line, f"it looks like a row of units ({', '.join(units)}), not a task. Delete it."
+        )
 
 
 def _rows(file: TextFile, records: Iterator[_Record], header: _Record) -> Iterator[list[bytes]]:

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import BinaryIO
 
 from matrix.formats.arrays import parse_array
 from matrix.formats.checks import checked
-from matrix.formats.chunking import chunk_indexes, chunk_rows
+from matrix.formats.chunking import chunk_indexes, chunk_rows, read_ahead
 from matrix.formats.commands import compile_command, values_as_commands
 from matrix.formats.files import list_files
 from matrix.formats.lines import TextFile
@@ -83,14 +82,12 @@ def read_work(
     else:
         compiled = values_as_commands(tasks.columns, pipefail=pipefail)
 
-    chunks = checked(tasks.chunks, compiled)
-    if (first := next(chunks, None)) is not None:
-        chunks = chain([first], chunks)
-    elif not sources.allow_empty:
+    chunks = read_ahead(checked(tasks.chunks, compiled))
+    if chunks is None and not sources.allow_empty:
         raise InputError(
             f"there are no tasks in {tasks.name}. If that is expected, add --allow-empty."
         )
-    return Work(compiled.command, chunks, tasks.max_running, tasks.columns)
+    return Work(compiled.command, chunks or iter(()), tasks.max_running, tasks.columns)
 
 
 def _refuse_conflicts(sources: Sources, lists: list[ValueList], *, has_command: bool) -> None:

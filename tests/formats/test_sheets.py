@@ -64,6 +64,10 @@ def test_braces_that_look_like_a_column_must_be_one_or_be_doubled():
         ('sample id,reads\n"A,a\nB,b\n', "line 2: the row cannot be read"),
         ("sample id;reads,x\nA;a,x\n", "line 1: the cells could be separated by commas or"),
         ("sample id,reads,n\nA,a,1\nTotal,,1\n", "line 3: it looks like a row of totals"),
+        ("sample id,reads,mass\n,,kg\nA,a,1.5\n", "line 2: it looks like a row of units (kg)"),
+        ("sample id,reads,v\nid,path,[m/s]\nA,a,1e3\n", "line 2: it looks like a row of units"),
+        ("sample id;reads;c;n\n;;µg/mL;-\nA;a;1,5;2\n", "line 2: it looks like a row of units"),
+        ("sample id,reads,n\n,,-\nA,a,1\n", "line 2: it looks like a row of units (-)"),
         ("1,2.5\n3,4\n", "line 1: the header is all numbers"),
         ("\n\n", "sheet is empty"),
     ],
@@ -76,6 +80,12 @@ def test_a_sheet_that_would_be_misread_is_refused_with_its_line_and_cause(saved,
 @pytest.mark.parametrize("title", [b"Run 7\n", b"Run 7;;\n", b"Run 7\n\n"])
 def test_a_title_is_refused_even_if_no_column_is_named(title):
     assert "If line 1 is a title" in refusal("p {1}", csv="-", stdin=title + b"a;b;c\n1;2;3\n")
+
+
+@pytest.mark.parametrize("first", ["A,-,2", "A,auto,all", "A,NA,", "A,m,2", "g,1,2"])
+def test_a_first_row_with_a_word_among_numbers_is_a_task(first):
+    stdin = f"id,depth,n\n{first}\nB,1,2\n".encode()
+    assert rows("p", csv="-", stdin=stdin)[0] == first.encode().split(b",")
 
 
 def test_utf_16_is_refused_by_name():

@@ -1,14 +1,11 @@
 """One-liners that print the same here as under `parallel -k`."""
 
-import os
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-
-from tests.formats.support import ENVIRONMENT, output
 
 
 def is_installed():
@@ -32,25 +29,22 @@ FILES = {
 PIPED = b"echo piped\necho twice\n"
 
 
-def assert_same(ours, sources, theirs):
-    os.mkdir("in")
+def assert_same(here, ours, theirs):
+    (here.cwd / "in").mkdir()
     for name, content in FILES.items():
-        Path(name).write_bytes(content)
+        (here.cwd / name).write_bytes(content)
     environment = {
-        **ENVIRONMENT,
-        b"HOME": os.getcwdb(),
-        b"PARALLEL_SHELL": os.fsencode(shutil.which("bash")),
-        b"BASH_FUNC_twice%%": b'() { echo "$@" "$@"; }',
+        **here.env,
+        "HOME": str(here.cwd),
+        "PARALLEL": "--will-cite",
+        "PARALLEL_SHELL": shutil.which("bash"),
+        "BASH_FUNC_twice%%": '() { echo "$@" "$@"; }',
     }
-    expected = subprocess.run(
-        ["parallel", "--will-cite", "-k", *shlex.split(theirs)],
-        input=PIPED,
-        env=environment,
-        capture_output=True,
-        check=True,
-    ).stdout
+    options = {"input": PIPED, "env": environment, "cwd": here.cwd, "text": False}
+    command = ["parallel", "-k", *shlex.split(theirs)]
+    expected = subprocess.run(command, capture_output=True, check=True, **options).stdout
     assert expected
-    assert output(*shlex.split(ours), stdin=PIPED, environment=environment, **sources) == expected
+    assert here("run", "-k", *shlex.split(ours), **options).stdout == expected
 
 
 @pytest.mark.parametrize(
@@ -80,28 +74,29 @@ def assert_same(ours, sources, theirs):
         "::: 'echo a' 'echo b | tr b c'",
         "::: echo ::: a b",
         "twice -x {} ::: a 'b  c'",
+        "--tag 'seq {1}' ::: 2 3 ::: x",
+        "-j2 'sleep {}; echo {}' ::: 0.2 0 0.1",
         "",
     ],
 )
-def test_the_same_line_prints_the_same(line):
-    assert_same(line, {}, line)
+def test_the_same_line_prints_the_same(here, line):
+    assert_same(here, line, line)
 
 
 @pytest.mark.parametrize(
-    ("command", "sources", "theirs"),
+    ("ours", "theirs"),
     [
-        ("echo ::: x y", {"each": ("letters", "numbers")}, "-a letters -a numbers echo ::: x y"),
-        ("echo {#} {}", {"each": ("-",)}, "echo {#} {}"),
-        ("echo", {"each": ("nuls",), "null": True}, "-0 -a nuls echo"),
-        ("", {"file": "commands"}, "-a commands"),
-        ("echo {}", {"array": "1,5-9:2"}, "echo {} ::: 1 5 7 9"),
+        ("--each letters --each numbers echo ::: x y", "-a letters -a numbers echo ::: x y"),
+        ("--each - echo {#} {}", "echo {#} {}"),
+        ("-0 --each nuls echo", "-0 -a nuls echo"),
+        ("--file commands", "-a commands"),
+        ("--array 1,5-9:2 echo {}", "echo {} ::: 1 5 7 9"),
         (
-            "echo {name} {path/.} {2//}",
-            {"csv": "sheet"},
+            "--csv sheet echo {name} {path/.} {2//}",
             "--colsep , --header : echo {name} {path/.} {2//} :::: sheet",
         ),
-        ("wc -c", {"files": "in"}, "wc -c ::: in/x.txt 'in/y z.txt'"),
+        ("--files in wc -c", "wc -c ::: in/x.txt 'in/y z.txt'"),
     ],
 )
-def test_each_source_prints_the_same_as_its_counterpart(command, sources, theirs):
-    assert_same(command, sources, theirs)
+def test_each_source_prints_the_same_as_its_counterpart(here, ours, theirs):
+    assert_same(here, ours, theirs)

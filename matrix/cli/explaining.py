@@ -1,0 +1,96 @@
+"""`matrix explain`."""
+
+from collections import Counter
+
+import click
+
+from matrix.cli import options as o
+from matrix.cli import rows
+from matrix.cli.terminal import Row, line, plural, printable, show
+from matrix.cli.verdict import cause, stderr_lines
+from matrix.client.queries import STATES, JobReader, Table, Task, find_job
+from matrix.client.session import Session
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
+from matrix.model.requests import Inspect
+
+
+@click.command("explain")
+@o.job_argument()
+@click.argument("index", type=o.INDEX, required=False)
+@o.common
+def explain_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
+    """Say why a job's tasks wait, or why they failed."""
+    with open_table(directory) as table:
+        reader = find_job(table, job)
+        if index is None:
+            found = _explain_job(table, reader)
+        else:
+            found = [_explain_task(table, reader, reader.find(index), directory)]
+        if as_json:
+            show(found, (), as_json=True)
+            return
+        for row in found:
+            count = row["tasks"]
+            assert isinstance(count, int)
+            subject = plural(count, "task") if index is None else f"task {index}"
+            line(f"{subject} {row['state']}" + (f": {row['why']}" if row["why"] else ""))
+
+
+def _row(tasks: int, state: str, why: str | None = None) -> Row:
+    return {"tasks": tasks, "state": state, "why": why}
+
+
+def _waits(table: Table, reader: JobReader, task: Task | None = None) -> Counter[str]:
+    """How many tasks wait for what, according to the nodes that hold them."""
+    waits: Counter[str] = Counter()
+    statuses = table.ask_nodes(Inspect(reader.id)) if isinstance(table, Session) else {}
+    for node, status in statuses.items():
+        for queued in status.queued:
+            for lot in queued.lots:
+                if task is None or (
+                    lot.chunk == task.chunk and lot.start <= task.offset < lot.stop
+                ):
+                    waits[f"waiting on {node} for {queued.reason}"] += len(lot)
+    return waits
+
+
+def _unheld(table: Table) -> str:
+    if isinstance(table, Session):
+        return "about to start, just ended, or on a node that does not answer"
+    return "no cluster is up; `matrix up` continues the job"
+
+
+def _explain_job(table: Table, reader: JobReader) -> list[Row]:
+    [counts] = rows.job_rows(table, [reader])
+    ready = counts["ready"]
+    assert isinstance(ready, int)
+    waits = _waits(table, reader)
+    waits += Counter({_unheld(table): ready - waits.total()})
+    failed = reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed))
+    causes = Counter(
+        cause(reader.job.spec, task) for task in failed if STATES[task.code] == "failed"
+    )
+    plain = {state: counts[state] for state in ("running", "succeeded", "cancelled")}
+    return [
+        *(_row(count, "ready", why) for why, count in waits.most_common()),
+        *(_row(count, state) for state, count in plain.items() if isinstance(count, int) and count),
+        *(_row(count, "failed", why) for why, count in causes.most_common()),
+    ]
+
+
+def _explain_task(table: Table, reader: JobReader, task: Task, directory: Directory) -> Row:
+    state = STATES[task.code]
+    if state == "ready":
+        if run := rows.running_tasks(table).get((reader.id, task.chunk, task.offset)):
+            return _row(1, "running", f"attempt {run.attempt} on {', '.join(run.nodes)}")
+        return _row(1, state, next(iter(_waits(table, reader, task)), _unheld(table)))
+    where = f"attempt {task.attempts} on {', '.join(task.result.nodes)}" if task.result else None
+    if state != "failed":
+        return _row(1, state, where)
+    lines = [
+        cause(reader.job.spec, task) + (f" ({where})" if where else ""),
+        f"  {printable(rows.command_of(reader.job, task) or b'?')}",
+        *(f"  | {said}" for said in stderr_lines(directory.output(reader.id), task, 10)),
+    ]
+    return _row(1, state, "\n".join(lines))

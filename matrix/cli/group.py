@@ -1,0 +1,90 @@
+"""Finds the command that was asked for, and turns its errors into exit statuses."""
+
+import os
+from importlib import import_module
+
+import click
+
+from matrix.cli.foreign import advice
+from matrix.cli.terminal import open_closed_streams, say
+from matrix.model.errors import ClusterError, InputError
+
+USAGE, UNREACHABLE = 2, 3
+
+_COMMANDS = {
+    "running": ("run", "submit"),
+    "looking": ("wait", "status", "tasks", "logs"),
+    "explaining": ("explain",),
+    "steering": ("cancel", "retry", "forget"),
+    "clusters": ("up", "down", "nodes", "node", "drain"),
+    "benching": ("bench",),
+}
+_MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
+
+
+class _LazyGroup(click.Group):
+    """Loads only the module of the command that runs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # A misspelt name loads them all, for click to suggest the nearest.
+        for name in [cmd_name] if cmd_name in _MODULES else _MODULES:
+            module = import_module(f"matrix.cli.{_MODULES[name]}")
+            self.add_command(getattr(module, f"{name}_command"))
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="matrix-hpc", message="matrix %(version)s")
+@click.option(
+    "--dir",
+    "directory",
+    type=click.Path(file_okay=False),
+    metavar="DIR",
+    help="The cluster directory.  [default: $MATRIX_DIR, or ./.matrix]",
+)
+def matrix(directory: str | None) -> None:
+    """Run many tasks on many nodes.
+
+    \b
+      matrix run gzip -9 ::: *.csv
+      matrix run --file commands.txt --resume
+      matrix run --ranks 10 ./mpi_program
+      matrix up; matrix submit --array 1-1000000 ./sim {}; matrix status
+
+    JOB is an id, `last`, or a name. For shell completion, add this to ~/.bashrc (or use zsh_source
+    or fish_source):
+
+    \b
+      eval "$(_MATRIX_COMPLETE=bash_source matrix)"
+    """
+
+
+def run() -> int:
+    open_closed_streams()
+    try:
+        status = matrix.main(prog_name="matrix", standalone_mode=False)
+        return status if isinstance(status, int) else 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return USAGE
+    except click.ClickException as error:
+        say(advice(error) or error.format_message())
+        return USAGE
+    except InputError as error:
+        say(str(error))
+        return USAGE
+    except ClusterError as error:
+        say(str(error))
+        return UNREACHABLE
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        say(f"{where}{error.strerror or error}")
+        return UNREACHABLE
+    except click.Abort:
+        raise KeyboardInterrupt from None

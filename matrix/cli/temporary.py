@@ -1,0 +1,40 @@
+"""The cluster for a command that starts one if none is up."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from matrix.cli.terminal import listed, plural, say
+from matrix.client import access
+from matrix.client.session import Session
+from matrix.cluster.directory import Directory
+from matrix.cluster.machine import Shape
+from matrix.model.resources import CORES
+from matrix.peers import settings_of
+from zht.view import View
+
+
+@contextmanager
+def any_cluster(
+    directory: Directory, local_nodes: int | None, cores: int | None, no_pin: bool
+) -> Iterator[tuple[Session, list[int]]]:
+    """A session, and the unfinished jobs that are paused if the cluster was started for it."""
+    started: list[list[int]] = []
+    shape = Shape(local_nodes or 1, cores, pin=not no_pin)
+    with access.require(directory, access.Startup(shape, on_started=started.append)) as session:
+        given = {"--local-nodes": local_nodes, "--cores": cores, "--no-pin": no_pin}
+        if not started and (ignored := [flag for flag, value in given.items() if value]):
+            say(
+                f"{' and '.join(ignored)} {'are' if ignored[1:] else 'is'} ignored: "
+                f"a cluster is already up, with {size_of(session.view)}"
+            )
+        yield session, started[0] if started else []
+
+
+def mention_paused(jobs: list[int]) -> None:
+    if jobs:
+        say(f"unfinished jobs stay paused until `matrix up`: {listed(jobs)}")
+
+
+def size_of(view: View) -> str:
+    cores = sum(settings_of(member).capacity[CORES] for member in view.members)
+    return f"{plural(len(view.members), 'node')}, {plural(cores, 'core')}"

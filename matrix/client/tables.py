@@ -1,0 +1,71 @@
+"""Opens a directory's table, whether or not its cluster is up."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from matrix.client import access
+from matrix.client.queries import JobReader, Table
+from matrix.client.session import Session
+from matrix.cluster.directory import Directory
+from matrix.cluster.outlook import Stopped
+from matrix.cluster.remains import Remains
+from matrix.model.errors import ClusterError
+from matrix.model.records import Summary
+
+
+@contextmanager
+def open_table(directory: Directory) -> Iterator[Table]:
+    with access.attend(directory) as session:
+        if session is not None:
+            yield session
+            return
+    if (epoch := directory.founded()) is None:
+        raise ClusterError(
+            f"no cluster has run in {directory.path}. --dir names another directory."
+        )
+    with Remains(epoch) as remains:
+        yield remains
+
+
+def current_summary(table: Table, reader: JobReader) -> Summary:
+    return reader.summary() if isinstance(table, Session) else reader.recount()
+
+
+@contextmanager
+def outliving(session: Session, reader: JobReader) -> Iterator[JobReader]:
+    """A reader that goes on when the session's cluster stops.
+
+    A temporary cluster does not wait for a suspended client, which still has output to print.
+    """
+    with ExitStack() as opened:
+        yield JobReader(_Outliving(session, opened), reader.job)
+
+
+class _Outliving:
+    def __init__(self, session: Session, opened: ExitStack) -> None:
+        self.partitions = session.partitions
+        self._table: Table = session
+        self._directory = session.directory
+        self._opened = opened
+
+    def get(self, partition: int, key: bytes) -> bytes | None:
+        while True:
+            try:
+                return self._table.get(partition, key)
+            except Stopped:
+                self._reopen()
+
+    def scan(
+        self, partition: int, prefix: bytes, start: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]:
+        while True:
+            try:
+                for key, value in self._table.scan(partition, prefix, start):
+                    yield key, value
+                    start = key + b"\0"
+                return
+            except Stopped:
+                self._reopen()
+
+    def _reopen(self) -> None:
+        self._table = self._opened.enter_context(open_table(self._directory))

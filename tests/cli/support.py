@@ -1,0 +1,32 @@
+"""Tasks that a test can hold up and watch."""
+
+import psutil
+
+HELD = "touch started.{#}; until [ -e go ]; do sleep 0.05; done"
+
+
+def started(matrix):
+    return len(list(matrix.cwd.glob("started.*")))
+
+
+def release(matrix):
+    (matrix.cwd / "go").touch()
+
+
+def counts(matrix, job="last"):
+    """A job's states that have tasks."""
+    [row] = matrix.json("status", job)
+    return {key: row[key] for key in row.keys() - {"job", "name", "total"} if row[key]}
+
+
+def words(path):
+    return path.read_text().split() if path.exists() else []
+
+
+def daemons(matrix):
+    return [psutil.Process(node["pid"]) for node in matrix.json("nodes")]
+
+
+def peak_bytes(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))

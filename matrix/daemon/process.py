@@ -1,6 +1,7 @@
 """A daemon that has a process to itself."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import resource
@@ -19,6 +20,19 @@ from zht.view import Member, View
 
 DESCRIPTORS = 16384
 """Enough for a store's tables, and for two sockets to each of a few thousand peers."""
+_LOG_FORMAT = "%(asctime)s matrix: %(message)s"
+
+
+def serve_in_foreground(epoch: Epoch, name: str, settings: NodeSettings, view: View) -> None:
+    """Its standard error is not its log, where clients look for the cause of a stop."""
+    log = logging.FileHandler(epoch.log(name))
+    logging.basicConfig(format=_LOG_FORMAT, handlers=[logging.StreamHandler(), log])
+    try:
+        serve(epoch, name, settings, lambda _: view)
+    except ClusterError as error:
+        with contextlib.suppress(OSError), epoch.log(name).open("a") as file:
+            print(f"matrix: {error}", file=file)
+        raise
 
 
 def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Member], View]) -> None:
@@ -36,7 +50,7 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
         gc.freeze()
         await daemon.run(view)
 
-    logging.basicConfig(format="%(asctime)s matrix: %(message)s")
+    logging.basicConfig(format=_LOG_FORMAT)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
     adopt_orphans()

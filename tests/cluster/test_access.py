@@ -1,0 +1,157 @@
+"""Starting, finding and stopping the one cluster of a directory."""
+
+import os
+import threading
+
+import pytest
+
+from matrix.client import access
+from matrix.cluster.directory import Directory
+from matrix.cluster.founding import found
+from matrix.cluster.liveness import living
+from matrix.cluster.local import start_daemons
+from matrix.cluster.machine import Shape
+from matrix.model.requests import CATALOGUE, Get
+from matrix.model.settings import ClusterSettings
+from tests.conftest import PATIENCE_S, until
+from tests.faults.support import Gate, await_death, daemons, epoch, family, is_dead, lines
+from zht import shell
+
+HELD = "echo {} >> starts; flock -s gate true"
+
+
+@pytest.fixture
+def gate(matrix):
+    gate = Gate(matrix.cwd / "gate")
+    yield gate
+    gate.open()
+
+
+def succeed(processes):
+    ends = [process.communicate(timeout=PATIENCE_S) for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), ends
+    return ends
+
+
+def test_racing_ups_start_one_cluster(matrix):
+    ends = succeed([matrix.start("up", "--json") for _ in range(4)])
+    assert len({printed for printed, _ in ends}) == 1
+    assert sum("already up" in said for _, said in ends) == 3
+    assert os.listdir(matrix.dir / "epochs") == ["1"]
+
+
+def test_racing_runs_share_one_cluster(matrix, gate):
+    runs = [matrix.start("run", "--cores", 4, HELD, ":::", number) for number in range(4)]
+    until(lambda: len(lines(matrix.cwd / "starts")) == 4, "every run's task")
+    assert os.listdir(matrix.dir / "epochs") == ["1"]
+    processes = family(daemons(matrix).values())
+    gate.open()
+    succeed(runs)
+    await_death(processes)
+
+
+def test_runs_that_meet_starting_and_stopping_clusters_lose_no_job(matrix):
+    succeed([matrix.start("run", "true") for _ in range(5)])
+    assert [job["succeeded"] for job in matrix.json("status")] == [1] * 5
+
+
+def test_a_cluster_that_is_founded_while_a_client_looks_is_joined(matrix, monkeypatch):
+    directory = Directory(matrix.dir)
+    starter = found(directory, None, {}, 1, ClusterSettings())
+    founding = starter.__enter__()
+
+    def finish_starting(epoch, seen):
+        monkeypatch.undo()
+        start_daemons(founding, Shape().divide())
+        starter.__exit__(None, None, None)
+        return access.stays_silent(epoch, seen)
+
+    monkeypatch.setattr(access, "stays_silent", finish_starting)
+    with access.require(directory, access.Startup()) as session:
+        assert session.epoch == founding.epoch
+
+
+def test_a_starter_whose_cluster_another_client_has_used_up_starts_the_next(matrix):
+    def use_up(_):
+        if epoch(matrix).number == 1:
+            matrix("run", "true")
+            until(lambda: not living(epoch(matrix)), "the first cluster to stop")
+
+    with access.require(Directory(matrix.dir), access.Startup(on_started=use_up)) as session:
+        assert session.epoch.number > 1
+
+
+def test_down_stops_a_cluster_that_is_still_starting(matrix):
+    with found(Directory(matrix.dir), None, {}, 1, ClusterSettings()) as founding:
+        down = matrix.start("down")
+        until(founding.epoch.is_ordered_to_stop)
+        start_daemons(founding, Shape().divide())
+    succeed([down])
+    assert living(founding.epoch) == {}
+
+
+def test_a_temporary_cluster_pauses_old_jobs_takes_new_ones_and_then_stops(matrix, gate):
+    matrix("up", "--cores", 1)
+    matrix("submit", HELD, ":::", "old")
+    matrix("down")
+    (matrix.cwd / "starts").unlink(missing_ok=True)
+
+    first = matrix.start("run", "--cores", 3, HELD, ":::", "first")
+    until(lambda: lines(matrix.cwd / "starts"))
+    processes = family(daemons(matrix).values())
+    later = Gate(matrix.cwd / "later")
+    matrix("submit", "echo later >> starts; flock -s later true")
+    gate.open()
+    [(_, said)] = succeed([first])
+    assert "paused" in said
+    assert not is_dead(processes[0])  # It has no client, but a job.
+    later.open()
+    await_death(processes)
+    assert lines(matrix.cwd / "starts") == ["first", "later"]
+    assert [job["succeeded"] for job in matrix.json("status")] == [0, 1, 1]
+
+    matrix("up")
+    matrix("wait", 1)
+
+
+def test_a_temporary_cluster_stays_for_its_last_client_and_is_gone_when_that_leaves(matrix):
+    with access.require(Directory(matrix.dir), access.Startup()) as session:
+        matrix("run", "true")
+        assert session.call(CATALOGUE, Get(b"")) is None
+        processes = family(daemons(matrix).values())
+    await_death(processes)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_daemon_that_cannot_start_shows_its_stderr_and_loses_nothing(matrix, earlier):
+    if earlier:
+        matrix("run", "echo", "kept")
+    (matrix.cwd / "broken").mkdir()
+    (matrix.cwd / "broken" / "uvloop.py").write_text("raise SystemExit('libuv is missing')")
+    broken = matrix.env | {"PYTHONPATH": str(matrix.cwd / "broken")}
+    said = matrix("up", "--local-nodes", 2, env=broken, status=3).stderr
+    assert "node n0 did not start" in said
+    assert "libuv is missing" in said
+    matrix("up")
+    assert len(matrix.json("status")) == earlier
+
+
+def test_the_cluster_is_not_blamed_for_a_clients_own_suspension(matrix, monkeypatch):
+    matrix("up")
+    [daemon] = daemons(matrix).values()
+    with access.require(Directory(matrix.dir)) as session:
+        daemon.suspend()
+        pending = session.send(CATALOGUE, Get(b""))
+        next_turn(session)
+        real = shell.now
+        monkeypatch.setattr(shell, "now", lambda: real() + 3600)
+        next_turn(session)
+        daemon.resume()
+        assert pending.result() is None
+
+
+def next_turn(session):
+    for _ in range(2):
+        done = threading.Event()
+        session._connection.post(done.set)
+        assert done.wait(PATIENCE_S)

@@ -67,7 +67,8 @@ class Caller:
             self._finish(reply.id, reply.body if reply.refusal is None else Refused(reply.refusal))
 
     def on_view(self, view: View) -> None:
-        if self.view is None or view.number > self.view.number:
+        known = self.view
+        if known is None or (view.number > known.number and view.partitions == known.partitions):
             self.view = view
             for request_id, call in self._open.items():
                 self._send(request_id, call, resent=False)

@@ -7,6 +7,7 @@ time, never safety.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import msgpack
 
@@ -60,6 +61,11 @@ class Membership:
     def is_member(self) -> bool:
         return self.view.has(self._me.name, self._me.incarnation)
 
+    @property
+    def is_view_known(self) -> bool:
+        """A quorum has stored the view, and so no longer needs a node that it leaves out."""
+        return self.view.is_quorum(self._answered)
+
     def set_stage(self, stage: Stage) -> None:
         """`drained` promises that this node will never use its lease again."""
         if stage != self._stage:
@@ -90,6 +96,7 @@ class Membership:
         self._caught_up: set[tuple[int, str]] = set()
         self._wishes: dict[str, Ping] = {}
         self._joining: dict[str, Member] = {}
+        self._answered: set[str] = set()
 
     def _tick(self) -> None:
         self._ticker.set(self._effects.timing.ping_s)
@@ -101,7 +108,7 @@ class Membership:
         ping = Ping(
             self.view.number,
             self._effects.agenda.now,
-            joining=None if self.is_member else self._me,
+            joining=None if self.is_member or self._stage == "drained" else self._me,
             stage=self._stage,
             caught_up=tuple(sorted(self._caught_up)),
             undecided=self._acceptor.has_accepted,
@@ -110,11 +117,15 @@ class Membership:
             self._effects.send(member.address, ping)
 
     def on_ping(self, sender: Origin, ping: Ping) -> None:
-        granted = self.view.has(sender.name, sender.incarnation) and self.leases.grant(sender.name)
-        # The next view may be decided already, and its voters know nothing of our grants.
-        granted = granted and not self._acceptor.has_accepted
-        self._effects.send(sender.address, Pong(self.view.number, ping.asked if granted else None))
-        if ping.joining is not None and len(self._joining) < MAX_JOINING:
+        if self.view.has(sender.name, sender.incarnation):
+            # Once we have accepted the next view it may be decided, by voters who would know
+            # nothing of our grants.
+            is_granted = self.leases.grant(sender.name) and not self._acceptor.has_accepted
+            self._effects.send(sender.address, Pong(ping.view, ping.asked if is_granted else None))
+        else:
+            refusal = partial(self._effects.send, sender.address, Pong(ping.view, None))
+            self._effects.write([], then=refusal)
+        if ping.joining and ping.joining.name == sender.name and len(self._joining) < MAX_JOINING:
             known = self._joining.get(sender.name) or self.view.by_name.get(sender.name)
             if known is None or known.incarnation < ping.joining.incarnation:
                 self._joining[sender.name] = ping.joining
@@ -126,6 +137,7 @@ class Membership:
 
     def on_pong(self, sender: Origin, pong: Pong) -> None:
         if sender.name in self.view.by_name:
+            self._answered.add(sender.name)
             self.leases.on_answer(sender.name, pong.granted if self.is_member else None)
 
     def on_agreement(self, sender: Origin, message: Agreement) -> None:
@@ -134,13 +146,16 @@ class Membership:
         match message:
             case Prepare():
                 self._acceptor.on_prepare(sender, message)
-            case Accept() if message.proposal.number == self.view.number + 1:
+            case Accept() if self._may_follow(message.proposal):
                 self._acceptor.on_accept(sender, message)
-            case Promise():
+            case Promise() if message.accepted is None or self._may_follow(message.accepted[1]):
                 self._proposer.on_promise(sender.name, message)
             case Accepted():
                 if decided := self._proposer.on_accepted(sender.name, message):
                     self._announce(decided)
+
+    def _may_follow(self, view: View) -> bool:
+        return (view.number, view.partitions) == (self.view.number + 1, self.view.partitions)
 
     def _announce(self, decided: View) -> None:
         for address in dict.fromkeys(m.address for m in (*decided.members, *self.view.members)):

@@ -57,10 +57,11 @@ class Replica:
         self.services: dict[int, Service] = {TABLE: TableService()}
         self.tenant: Tenant | None = None
         self.departure: Departure | None = None
-        """Set when a view leaves this incarnation out. The replica then does nothing more."""
+        """Set once a view has left this incarnation out. The replica then does nothing more."""
+        self._leaving: Departure | None = None
         self._me = me
         self._store = store
-        self._was_member = False
+        self._is_serving = False
         self._held = set(range(self.view.partitions))
         self._hosts: dict[int, Host] = {}
         self._to_seal: dict[int, None] = {}
@@ -79,7 +80,7 @@ class Replica:
         """Finish reacting to the latest events, and return the messages for other processes."""
         outgoing: list[tuple[str, Message]] = []
         while self.departure is None:
-            if self.tenant is not None and self._was_member:
+            if self.tenant is not None and self._is_serving:
                 self.tenant.settle()
             sealing, self._to_seal = self._to_seal, {}
             for partition in sealing:
@@ -110,7 +111,7 @@ class Replica:
         elif isinstance(message, Request):
             self._on_request(sender, message)
         elif isinstance(message, Parcel | Receipt):
-            if self._was_member and view.has(sender.name, sender.incarnation):
+            if self._is_serving and view.has(sender.name, sender.incarnation):
                 self.links.receive(sender.name, message)
         elif message.view == view.number:
             self._on_current(sender, message)
@@ -123,13 +124,16 @@ class Replica:
                 self.membership.on_ping(sender, message)
             case Pong():
                 self.membership.on_pong(sender, message)
+                # Its vote may have decided the view, which the others might never learn without it.
+                if self._leaving is not None and self.membership.is_view_known:
+                    self.departure = self._leaving
             case Prepare() | Promise() | Accept() | Accepted():
                 self.membership.on_agreement(sender, message)
             case Survey() | Surveyed() | Replicate() | Replicated():
                 self._on_replication(sender, message)
 
     def _on_replication(self, sender: Origin, message: Replication) -> None:
-        are_members = self._was_member and self.view.has(sender.name, sender.incarnation)
+        are_members = self._is_serving and self.view.has(sender.name, sender.incarnation)
         if not are_members or message.partition not in self._held:
             return
         host = self._hosts.get(message.partition)
@@ -176,18 +180,14 @@ class Replica:
         self.effects.send(sender.address, Decided(self.view.number, self.view))
 
     def _leads(self, partition: int) -> bool:
-        return self._was_member and self.view.copies[partition][0] == self._me.name
+        return self._is_serving and self.view.copies[partition][0] == self._me.name
 
     def _on_view(self, view: View) -> None:
         me = self._me
         if not self.membership.is_member:
-            for gone in view.departed:
-                if (gone.member.name, gone.member.incarnation) == (me.name, me.incarnation):
-                    self.departure = gone
-            if self._was_member and self.departure is None:
-                self.departure = Departure(me, lost=True)
+            self._on_exclusion(view)
             return
-        self._was_member = True
+        self._is_serving = True
         self._backups = Backups(self.effects, self._store)
         self.links.on_view(view)
         self.caller.on_view(view)
@@ -205,6 +205,17 @@ class Replica:
         if self.tenant is not None:
             self.tenant.on_view(view)
         self._replay()
+
+    def _on_exclusion(self, view: View) -> None:
+        me = (self._me.name, self._me.incarnation)
+        gone = next((d for d in view.departed if (d.member.name, d.member.incarnation) == me), None)
+        if gone is not None and not gone.lost:
+            self._leaving = gone
+        elif gone is not None or self._is_serving:
+            self.departure = Departure(self._me, lost=True)
+        self._is_serving = False
+        while self._hosts:
+            self._hosts.popitem()[1].close()
 
     def _open_partitions(self, view: View) -> None:
         if view is not self.view:

@@ -11,6 +11,7 @@ from matrix.simulation.fabric.host import Host
 from matrix.simulation.fabric.network import Weather
 from matrix.simulation.fabric.workload import Workload
 from matrix.simulation.fabric.world import Costs, Violation, World
+from zht.messages import Accept, Accepted, Decided, Replicate, Replicated, Surveyed
 
 DRIFT = 0.03
 """Two clocks may differ in rate by twice this, and the lease's margin is a tenth."""
@@ -83,6 +84,7 @@ class Chaos:
         self._world.note("faults end")
         self._network.weather = Weather()
         self._network.blocked.clear()
+        self._network.ambush = None
         for host in self._fabric.hosts.values():
             host.sync_s = self._world.costs.sync_s
             host.shell.resume()
@@ -121,6 +123,7 @@ class Chaos:
         faults = (
             self._partition, self._partition, self._cut_one_way, self._pause, self._pause_all,
             self._crash, self._crash, self._slow_disk, self._kill_launcher, self._join, self._drain,
+            self._ambush, self._ambush,
         )  # fmt: skip
         for _ in range(self._random.randint(1, 4)):
             if self._fabric.up:
@@ -145,6 +148,22 @@ class Chaos:
             f"{sorted(side)} is cut off",
             {*itertools.product(side, rest), *itertools.product(rest, side)},
         )
+
+    def _ambush(self, _: Host) -> None:
+        """Chance alone seldom strikes in the middle of a protocol."""
+        random = self._random
+        kind = random.choice((Accept, Accepted, Decided, Decided, Surveyed, Replicate, Replicated))
+        fault = random.choice((self._partition, self._partition, self._crash))
+
+        def spring(name: str) -> None:
+            if (host := self._fabric.hosts.get(name)) and host.is_up:
+                self._world.note(f"{name} is about to send {kind.__name__}")
+                fault(host)
+
+        self._network.ambush = (kind, spring)
+        if kind not in (Replicate, Replicated):
+            self._join(_)
+            self._world.run(random.uniform(1, 8))
 
     def _cut_one_way(self, host: Host) -> None:
         others = [h.address for h in self._fabric.up if self._random.random() < 0.8]

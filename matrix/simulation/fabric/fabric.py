@@ -111,6 +111,9 @@ class Fabric:
             raise Violation(f"two different views have the number {view.number}")
         if view.number > self.view.number:
             self.view = view
+            for host in self.up:
+                if host.is_evicted_by(view) and host.lease_until > self.world.now:
+                    raise Violation(f"{host.name} was evicted while it held a lease")
             members = " ".join(f"{m.name}/{m.incarnation}{'*' * m.draining}" for m in view.members)
             self.world.note(
                 f"view {view.number}: {members}; {sum(map(len, view.learners))} learners"

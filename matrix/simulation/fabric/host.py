@@ -57,6 +57,14 @@ class Host:
         info = msgpack.encode(self.settings)
         return Member(self.name, self._incarnation + 1, self.address, self.name, info)
 
+    @property
+    def lease_until(self) -> float:
+        return self._clock.to_world(self.replica.membership.leases.until)
+
+    def is_evicted_by(self, view: View) -> bool:
+        lost = ((gone.member.name, gone.member.incarnation) for gone in view.departed if gone.lost)
+        return (self.name, self._incarnation) in lost
+
     def start(self, view: View) -> None:
         site, member = self._site, self.next_member()
         self._incarnation += 1
@@ -110,6 +118,8 @@ class Host:
 
     def _after_turn(self) -> None:
         replica = self.replica
+        if not self.is_up:  # It crashed as it was sending.
+            return
         if (departure := replica.departure) or self.node.ending.has_stopped:
             self._world.note(f"{self.name} exits from view {replica.view.number}")
             self.crash()

@@ -27,16 +27,19 @@ class Network:
         self.weather = Weather()
         self.blocked: set[tuple[str, str]] = set()
         """From one address to another."""
-        self.frames = 0
+        self.ambush: tuple[type[Message], Callable[[str], None]] | None = None
+        """Is told, once, the name of the next to send such a message, just before it leaves."""
 
     def send(self, sender: Origin, messages: list[tuple[str, Message]]) -> None:
         frames: dict[str, list[Message]] = {}
         for address, message in messages:
+            if self.ambush and isinstance(message, self.ambush[0]):
+                (_, spring), self.ambush = self.ambush, None
+                spring(sender.name)
             frames.setdefault(address, []).append(message)
         world, weather = self._world, self.weather
         chance = world.random.random
         for address, frame in frames.items():
-            self.frames += 1
             if (sender.address, address) in self.blocked or chance() < weather.loss:
                 continue
             for _ in range(2 if chance() < weather.duplication else 1):

@@ -105,9 +105,11 @@ class Workload:
         random, client = self._random, self._client
         while not self._is_winding_down:
             spec = self._random_spec()
-            seconds = random.choice((0.005, 0.5, 1.5, 4.0))
+            seconds = random.choice((0.005, 0.005, 0.5, 0.5, 1.5, 1.5, 4.0, 9.0))
             most = 2 if spec.demand.ranks or seconds > 2 else 8
-            sizes = [random.randint(1, most) for _ in range(random.randint(1, 3))]
+            sizes = [
+                random.randint(1, most) for _ in range(random.randint(1, 2 if seconds > 2 else 3))
+            ]
             number = yield from client.new_job()
             if number in self._jobs:
                 raise Violation(f"the job id {number} was given out twice")

@@ -1,0 +1,104 @@
+import pytest
+
+from matrix.model.records import NODE_LOST, SUCCEEDED
+from matrix.simulation.fabric.launcher import Behaviour
+
+
+@pytest.mark.parametrize("victim", range(5))
+def test_a_dead_nodes_task_is_running_again_within_ten_seconds(simulated, victim):
+    cluster = simulated(*[1] * 5, seed=victim)
+    job = cluster.submit(5, lambda p: Behaviour(60 if p.node == f"n{victim}" else 1))
+    cluster.world.run(3 + victim / 5)
+    [doomed] = cluster.witness.running
+    died = cluster.world.now
+    cluster.fabric.hosts[doomed.node].crash()
+    assert cluster.finish(job).succeeded == 5
+    rerun = cluster.processes(job)[-1]
+    assert rerun.attempt.index == doomed.attempt.index
+    assert rerun.started - died < 10
+
+
+@pytest.mark.parametrize("phase", range(5))
+def test_a_pause_under_three_seconds_costs_nothing(simulated, phase):
+    cluster = simulated(1, 1, 1, seed=phase)
+    job = cluster.submit(3, 20)
+    cluster.world.run(1 + phase / 5)
+    cluster.fabric.hosts["n0"].shell.pause()
+    cluster.world.run(3)
+    cluster.fabric.hosts["n0"].shell.resume()
+    cluster.finish(job)
+    assert cluster.fabric.view.number == 1
+    assert set(cluster.witness.starts.values()) == {1}
+
+
+def test_a_long_pause_of_every_node_heals_and_evicts_nobody(simulated):
+    cluster = simulated(1, 1, 1)
+    job = cluster.submit(6, 5)
+    for host in cluster.fabric.up:
+        host.shell.pause()
+    cluster.world.run(60)
+    for host in cluster.fabric.up:
+        host.shell.resume()
+        cluster.world.run(0.3)
+    assert cluster.finish(job).succeeded == 6
+    assert cluster.fabric.view.number == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_task_that_kills_every_node_it_runs_on_fails_before_the_cluster_does(simulated, seed):
+    cluster = simulated(*[4] * 5, seed=seed)
+
+    def behave(process):
+        if process.attempt.index == 37:
+            host = cluster.fabric.hosts.pop(process.node)
+            cluster.world.after(0.01 * seed, host.crash)
+            return Behaviour(100)
+        return Behaviour(0.3)
+
+    job = cluster.submit(200, behave)
+    cluster.finish(job)
+    assert cluster.codes(job) == [SUCCEEDED] * 36 + [NODE_LOST] + [SUCCEEDED] * 163
+    assert len(cluster.fabric.up) == 2
+
+
+def test_a_task_that_kills_every_launcher_it_runs_under_fails_alone(simulated):
+    cluster = simulated(4)
+
+    def behave(process):
+        if process.attempt.index == 3:
+            cluster.world.after(0.01, cluster.fabric.hosts["n0"].kill_launcher)
+        return Behaviour(0.3)
+
+    job = cluster.submit(10, behave)
+    cluster.finish(job)
+    assert cluster.codes(job) == [SUCCEEDED] * 2 + [NODE_LOST] + [SUCCEEDED] * 7
+
+
+def test_a_drain_and_a_join_run_no_task_twice(simulated):
+    cluster = simulated(2, 2, 2)
+    job = cluster.submit(300, 0.4)
+    cluster.world.run(2)
+    leaver = cluster.fabric.hosts["n0"]
+    cluster.fabric.join(leaver.settings)
+    leaver.shell.event(leaver.node.ending.drain)
+    assert cluster.finish(job).succeeded == 300
+    assert set(cluster.witness.starts.values()) == {1}
+    assert list(cluster.fabric.view.by_name) == ["n1", "n2", "n3"]
+    assert "n3" in {process.node for process in cluster.processes(job)}
+
+
+def test_the_first_of_two_nodes_does_not_leave_before_the_other_knows(simulated):
+    cluster = simulated(1, 1)
+    leaver, stayer = cluster.fabric.hosts.values()
+    network = cluster.fabric.network
+    deliver = network.receivers[stayer.address]
+    network.receivers[stayer.address] = lambda sender, frame: (
+        None if "n0" not in cluster.fabric.view.by_name else deliver(sender, frame)
+    )
+    leaver.shell.event(leaver.node.ending.drain)
+    cluster.world.run(20)
+    assert leaver.is_up
+    network.receivers[stayer.address] = deliver
+    assert cluster.finish(cluster.submit(1, 1)).succeeded == 1
+    cluster.world.run(2)
+    assert not leaver.is_up

@@ -1,0 +1,120 @@
+"""The fault simulation can fail: each protocol bug planted here is caught by some seed."""
+
+import pytest
+
+from matrix.home import tasks
+from matrix.home.lender import Lender
+from matrix.home.service import HomeService
+from matrix.model.records import PENDING
+from matrix.scheduling.pieces import Pieces
+from matrix.simulation.fabric.chaos import run_seed
+from matrix.simulation.fabric.world import Violation
+from zht.hosting import Host
+from zht.leases import Leases
+from zht.links import Links
+from zht.paxos import Proposer
+from zht.primary import Primary
+from zht.replica import Replica
+from zht.view import View
+
+SEEDS = 2000
+
+
+def wrap(patch, owner, name, change):
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments: change(original, *arguments))
+
+
+def requests_are_not_deduplicated(patch):
+    patch.setattr(
+        Host, "_handle_once", lambda self, sender, request, _: self._handle(sender, request)
+    )
+
+
+def answers_do_not_wait_for_the_copies(patch):
+    patch.setattr(Primary, "after_commit", lambda self, then: then())
+
+
+def a_minority_is_a_quorum(patch):
+    patch.setattr(View, "is_quorum", lambda self, names: bool(self.by_name.keys() & set(names)))
+
+
+def a_lease_outlasts_the_wait_for_it(patch):
+    def on_answer(original, self, voter, granted):
+        before = self.until
+        original(self, voter, granted)
+        self.until += 3 * (self.until != before)
+
+    wrap(patch, Leases, "on_answer", on_answer)
+
+
+def a_proposer_ignores_what_was_accepted(patch):
+    def choose(original, self):
+        self._promises = {
+            voter: type(promise)(promise.view, promise.ballot, None, promise.suspects)
+            for voter, promise in self._promises.items()
+        }
+        return original(self)
+
+    wrap(patch, Proposer, "_choose", choose)
+
+
+def an_evicted_node_may_write(patch):
+    patch.setattr(Replica, "_is_fenced", lambda self, sender: False)
+
+
+def a_grant_from_an_old_view_is_accepted(patch):
+    patch.setattr(Links, "_open", lambda self, name, parcel: self._deliver(name, parcel.body))
+
+
+def recovery_does_not_wait_for_every_report(patch):
+    def on_holdings(original, self, node, holdings):
+        self._unreported.clear()
+        original(self, node, holdings)
+
+    wrap(patch, HomeService, "on_holdings", on_holdings)
+
+
+def a_result_of_an_earlier_generation_counts(patch):
+    def finish(original, state, offset, generation, code, attempts):
+        if state.codes[offset] == PENDING:
+            generation = state.generations.get(offset, 0)
+        return original(state, offset, generation, code, attempts)
+
+    wrap(patch, tasks, "finish", finish)
+
+
+def permits_are_lent_before_every_node_has_reported(patch):
+    def on_borrow(original, self, node, borrow):
+        self._is_open = True
+        original(self, node, borrow)
+
+    wrap(patch, Lender, "on_borrow", on_borrow)
+
+
+def a_dead_holder_keeps_its_cores(patch):
+    patch.setattr(Pieces, "on_view", lambda self: None)
+
+
+# With each bug, the first seed that caught it. The search goes on if that one no longer does.
+BUGS = {
+    requests_are_not_deduplicated: 0,
+    answers_do_not_wait_for_the_copies: 0,
+    a_minority_is_a_quorum: 0,
+    a_lease_outlasts_the_wait_for_it: 0,
+    a_proposer_ignores_what_was_accepted: 0,
+    an_evicted_node_may_write: 0,
+    a_grant_from_an_old_view_is_accepted: 0,
+    recovery_does_not_wait_for_every_report: 0,
+    a_result_of_an_earlier_generation_counts: 0,
+    permits_are_lent_before_every_node_has_reported: 0,
+    a_dead_holder_keeps_its_cores: 0,
+}
+
+
+@pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
+def test_the_simulation_catches(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation):
+        for seed in range(BUGS[plant], BUGS[plant] + SEEDS):
+            run_seed(seed)

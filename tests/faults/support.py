@@ -55,20 +55,22 @@ class Drill:
     def begin(self, *options, nodes=5, cores=2):
         """Returns while tasks are ending, or at the latest when they have reached the gate."""
         self.matrix("up", "--local-nodes", nodes, "--cores", cores, *options)
-        self.run()
+        self._run()
+        self._await_starts(TASKS // 3)
         until(lambda: len(self.recorded()) >= TASKS // 4, "a quarter of the results")
 
-    def run(self, **options):
+    def _run(self):
         self._free = TASKS * 2 // 3
         script = _SCRIPT.replace("LIMIT", str(self._free * _LINE_BYTES))
         # Long values make small chunks, so that a small job too has its homes on every node.
         value = "x" * (1 if IS_FULL else 16_000)
         (self.matrix.cwd / "values").write_text(f"{value}\n" * TASKS)
         with (self.matrix.cwd / "printed").open("w") as printed:
-            self.client = self.matrix.start(
-                "run", "--each", "values", script, stdout=printed, **options
-            )
-        until(self.starts, "the first task")
+            self.client = self.matrix.start("run", "--each", "values", script, stdout=printed)
+
+    def _await_starts(self, count):
+        log = self.matrix.cwd / "starts"
+        until(lambda: log.exists() and log.stat().st_size >= count * _LINE_BYTES, f"{count} starts")
 
     def starts(self):
         """For each task, the nodes on which it has started."""
@@ -80,8 +82,7 @@ class Drill:
 
     def await_gate(self, cores):
         """Until every core holds a task that waits at the gate."""
-        log = self.matrix.cwd / "starts"
-        until(lambda: len(lines(log)) >= self._free + cores, "tasks at the gate")
+        self._await_starts(self._free + cores)
 
     def recorded(self):
         with access.require(Directory(self.matrix.dir)) as session:
@@ -133,7 +134,7 @@ def epoch(matrix):
 
 
 def view(matrix):
-    return epoch(matrix).view()
+    return next(filter(None, (epoch.view() for epoch in Directory(matrix.dir).epochs())))
 
 
 def daemons(matrix):

@@ -2,7 +2,16 @@
 
 from matrix.cluster.directory import Directory
 from tests.conftest import PATIENCE_S, until
-from tests.faults.support import await_death, daemons, epoch, family, kill, on_host, view
+from tests.faults.support import (
+    SHORT_LEASE,
+    await_death,
+    daemons,
+    epoch,
+    family,
+    kill,
+    on_host,
+    view,
+)
 
 
 def test_no_task_runs_twice_when_a_node_joins_and_another_drains(matrix, drill):
@@ -31,7 +40,7 @@ def test_a_node_on_another_host_must_say_where_it_listens(matrix):
 
 
 def test_a_foreground_node_says_each_thing_once_on_its_terminal_and_once_in_its_log(matrix):
-    matrix("up", "--cores", 1)
+    matrix("up", "--cores", 1, *SHORT_LEASE)
     joiner = matrix.start("node", "--cores", 1)
     until(lambda: "n1" in view(matrix).by_name, "the node to join")
     old = epoch(matrix)

@@ -1,0 +1,78 @@
+"""The real command on a cluster in a scratch directory."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+RUNS = 5
+"""Interleaved with their references. Figures are medians, with the range."""
+
+
+class Cluster:
+    def __init__(self, cwd: Path) -> None:
+        self.cwd = cwd
+
+    def run(self, *arguments: object) -> str:
+        command = [sys.executable, "-m", "matrix", "--dir", ".matrix", *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=self.cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise RuntimeError(f"{arguments} failed: {done.stderr}")
+        return done.stdout
+
+    def json(self, *arguments: object) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.run(*arguments, "--json").splitlines()]
+
+    def seconds(self, *arguments: object) -> float:
+        """From starting the command's interpreter to its exit."""
+        began = time.perf_counter()
+        self.run(*arguments)
+        return time.perf_counter() - began
+
+    def daemons(self) -> list[psutil.Process]:
+        return [psutil.Process(node["pid"]) for node in self.json("nodes") if node["state"] == "up"]
+
+
+@contextmanager
+def scratch() -> Iterator[Cluster]:
+    with tempfile.TemporaryDirectory(prefix="matrix-bench-") as path:
+        cluster = Cluster(Path(path))
+        try:
+            yield cluster
+        finally:
+            cluster.run("down")
+
+
+@contextmanager
+def up(nodes: int, cores: int, *options: object) -> Iterator[Cluster]:
+    with scratch() as cluster:
+        cluster.run("up", "--local-nodes", nodes, "--cores", cores, *options)
+        yield cluster
+
+
+def wait_until(condition: Callable[[], object], within_s: float = 120) -> None:
+    deadline = time.monotonic() + within_s
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.02)
+
+
+def report(what: str, values: Sequence[float], digits: int = 2) -> None:
+    spread = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" if values[1:] else ""
+    print(f"  {what}: {statistics.median(values):,.{digits}f}{spread}", flush=True)
+
+
+def real_cores() -> int:
+    return len(os.sched_getaffinity(0))

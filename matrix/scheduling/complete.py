@@ -1,8 +1,7 @@
 """The complete queue: a node holds a finished task until its home has recorded the result."""
 
 import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 
 from matrix.model.records import Lot, Result
 from matrix.model.requests import Record
@@ -22,6 +21,7 @@ class CompleteQueue:
         self._peers = peers
         self._gathering: dict[tuple[int, int], Record] = {}
         self._in_flight: dict[tuple[int, int], Record] = {}
+        self._awaited: dict[tuple[int, int], Callable[[], None]] = {}
         self._bytes = 0
         self._is_urgent = False
         self._sent_at = -math.inf
@@ -41,6 +41,11 @@ class CompleteQueue:
     def close(self, job: int, lot: Lot, code: int) -> None:
         """End tasks that have no attempt to show."""
         self._record(job, lot.chunk).closed.append((lot, code))
+
+    def when_recorded(self, job: int, chunk: int, then: Callable[[], None]) -> None:
+        """Call `then` once what has just been added for this chunk is recorded."""
+        self._awaited[job, chunk] = then
+        self.hurry()
 
     def hurry(self) -> None:
         """Somebody waits for what is queued, or nothing more is coming to share its batch."""
@@ -80,11 +85,15 @@ class CompleteQueue:
                 break
             size += _size(result)
         self._sent_at = self._peers.agenda.now
-        self._peers.call(self._peers.home_of(*key), record, partial(self._on_recorded, key, size))
+        then = None if key in self._gathering else self._awaited.pop(key, None)
 
-    def _on_recorded(self, key: tuple[int, int], size: int, _: None) -> None:
-        del self._in_flight[key]
-        self._bytes -= size
+        def on_recorded(_: None) -> None:
+            del self._in_flight[key]
+            self._bytes -= size
+            if then is not None:
+                then()
+
+        self._peers.call(self._peers.home_of(*key), record, on_recorded)
 
     def _record(self, job: int, chunk: int) -> Record:
         if (job, chunk) not in self._gathering:

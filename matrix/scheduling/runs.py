@@ -162,7 +162,7 @@ class Runs:
             self._requeue(run, replace(lot, caution=min(lot.caution + 1, SUSPECT)))
         else:
             self._complete.close(run.share.job, lot, NODE_LOST)
-            self._end(run)
+            self._conclude(run)
 
     def cancel(self, share: Share, cancels: Cancels) -> None:
         self._shares.cancel(share, cancels)
@@ -223,15 +223,24 @@ class Runs:
             if share.failed >= share.spec.max_fails:
                 share.failed = 0
                 self._shares.cancel(share, Cancels(queued=lot.generation))
+        self._conclude(run)
+
+    def _conclude(self, run: Run) -> None:
+        # Until its result is recorded, it would share the blame for what the next suspect does.
+        if run is self._suspect:
+            self._complete.when_recorded(run.share.job, run.lot.chunk, self._acquit)
         self._end(run)
+
+    def _acquit(self) -> None:
+        self._suspect = None
 
     def _requeue(self, run: Run, lot: Lot) -> None:
         self._shares.requeue(run.share, [lot])
+        if run is self._suspect:
+            self._acquit()
         self._end(run)
 
     def _end(self, run: Run) -> None:
         del self._runs[run.id]
         run.share.runs -= 1
-        if run is self._suspect:
-            self._suspect = None
         self._shares.drop_if_empty(run.share)

@@ -44,8 +44,11 @@ def test_a_long_pause_of_every_node_heals_and_evicts_nobody(simulated):
     assert cluster.fabric.view.number == 1
 
 
+@pytest.mark.parametrize("others_s", [0.002, 0.3])
 @pytest.mark.parametrize("seed", range(5))
-def test_a_task_that_kills_every_node_it_runs_on_fails_before_the_cluster_does(simulated, seed):
+def test_a_task_that_kills_every_node_it_runs_on_fails_before_the_cluster_does(
+    simulated, seed, others_s
+):
     cluster = simulated(*[4] * 5, seed=seed)
 
     def behave(process):
@@ -53,7 +56,7 @@ def test_a_task_that_kills_every_node_it_runs_on_fails_before_the_cluster_does(s
             host = cluster.fabric.hosts.pop(process.node)
             cluster.world.after(0.01 * seed, host.crash)
             return Behaviour(100)
-        return Behaviour(0.3)
+        return Behaviour(others_s)
 
     job = cluster.submit(200, behave)
     cluster.finish(job)

@@ -1,6 +1,5 @@
 """`matrix up`, `down`, `nodes`, `node` and `drain`."""
 
-import logging
 import time
 from socket import gethostname
 from typing import Any, Literal
@@ -139,24 +138,23 @@ def nodes_command(directory: Directory, as_json: bool) -> None:
 @_node_options
 @o.dir_option
 def node_command(directory: Directory, **node: Any) -> None:
-    """Run one daemon in the foreground, and join the cluster that is up."""
-    from matrix.daemon.process import serve
+    """Join the running cluster, as one daemon in the foreground."""
+    from matrix.daemon.process import serve_in_foreground
 
     with access.require(directory) as session:
         epoch, view = session.epoch, session.view
     shape = _shape(1, **node)
     [settings] = shape.divide([settings_of(m) for m in view.members if m.host == gethostname()])
     name = unused_name(epoch)
-    logging.getLogger("matrix").addHandler(logging.FileHandler(epoch.log(name)))
     say(f"joining as {name}")
-    serve(epoch, name, settings, lambda _: view)
+    serve_in_foreground(epoch, name, settings, view)
 
 
 @click.command("drain")
 @click.argument("node")
 @o.common
 def drain_command(directory: Directory, as_json: bool, node: str) -> None:
-    """Let a node finish its running tasks and hand the rest over; return when it has left."""
+    """Retire a node. It finishes its running tasks and hands the rest over."""
     with access.require(directory) as session:
         members = session.view.members
         if node not in session.view.by_name:

@@ -1,5 +1,6 @@
 """Finds the command that was asked for, and turns its errors into exit statuses."""
 
+import gc
 import os
 from importlib import import_module
 
@@ -29,10 +30,14 @@ class _LazyGroup(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # Modules live until the exit, so the collector need not walk them: not now, nor then.
+        gc.disable()
         # A misspelt name loads them all, for click to suggest the nearest.
         for name in [cmd_name] if cmd_name in _MODULES else _MODULES:
             module = import_module(f"matrix.cli.{_MODULES[name]}")
             self.add_command(getattr(module, f"{name}_command"))
+        gc.freeze()
+        gc.enable()
         return super().get_command(ctx, cmd_name)
 
 

@@ -40,7 +40,7 @@ def cancel_command(directory: Directory, as_json: bool, job: str, index: int | N
 @o.job_argument()
 @o.common
 def retry_command(directory: Directory, as_json: bool, job: str) -> None:
-    """Run a job's failed and cancelled tasks again, under the same indexes."""
+    """Run again what did not succeed, under the same indexes."""
     with access.require(directory) as session:
         reader = find_job(session, job)
         refuse_paused(session, reader)

@@ -63,10 +63,10 @@ def conclude(
     if spec.max_fails and summary.cancelled and summary.failed >= spec.max_fails:
         lines.append(f"The rest were cancelled by --max-fails {spec.max_fails}.")
     if summary.failed:
-        lines.append(
-            f"`matrix logs {reader.id} INDEX --stderr` has the rest. To run them again, repeat the "
-            f"command with --resume, or use `matrix retry {reader.id}` on a cluster that is up."
-        )
+        lines += [
+            f"`matrix logs {reader.id} INDEX --stderr` has the rest.",
+            f"To run them again, add --resume, or `matrix retry {reader.id}` on a running cluster.",
+        ]
     say("\n".join(lines))
     return 1
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import shutil
+import socket
 
 import pytest
-import zmq
 
 import zht
 from novht import StoreError
@@ -12,6 +12,8 @@ from tests.conftest import PATIENCE_S
 from tests.zht.servers import settled
 
 KEYS = [b"%d" % number for number in range(100)]
+UNENCRYPTED_GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x01NULL").ljust(64, b"\0")
+"""What another program's ZeroMQ socket says first."""
 
 
 def append_to_all(client, value):
@@ -90,13 +92,11 @@ def test_a_client_reconnects_after_something_else_answered_on_its_servers_port(s
     servers.found(1)
     client = servers.client()
     servers.stop(0)
-    with (
-        zmq.Context() as context,
-        context.socket(zmq.ROUTER) as squatter,
-        squatter.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor,
-    ):
-        squatter.bind(servers.addresses[0])
-        assert monitor.poll(1000 * PATIENCE_S)
+    port = int(servers.addresses[0].rpartition(":")[2])
+    with socket.create_server(("127.0.0.1", port)) as squatter, squatter.accept()[0] as connection:
+        connection.sendall(UNENCRYPTED_GREETING)
+        while connection.recv(100):
+            pass
     servers.start(0)
     assert client.lookup(b"k") is None
 

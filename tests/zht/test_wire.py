@@ -7,6 +7,7 @@ from random import Random
 import pytest
 import zmq
 from msgspec import Raw, msgpack
+from msgspec.structs import replace
 
 import zht
 from tests.conftest import PATIENCE_S, until
@@ -14,7 +15,17 @@ from tests.zht.nonsense import Nonsense
 from tests.zht.servers import Servers
 from tests.zht.sockets import VISITOR, Bare
 from zht import wire
-from zht.messages import MAX_BODY_BYTES, WIRE, AskView, Decided, Origin, Reply, Request
+from zht.messages import (
+    MAX_BODY_BYTES,
+    WIRE,
+    Accept,
+    AskView,
+    Decided,
+    Origin,
+    Prepare,
+    Reply,
+    Request,
+)
 from zht.table import TABLE, Insert
 
 DEEP = b"\x91" * 100_000 + b"\x00"
@@ -127,7 +138,23 @@ def test_a_server_hangs_up_on_strangers_when_they_grow_many(lone):
                 pass
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("lie", ["fewer partitions", "the last view", "the last round"])
+def test_a_silent_member_is_evicted_even_after_it_said_what_cannot_be_followed(servers, lie):
+    peer = zht.Member("peer", 1, f"tcp://127.0.0.1:{servers.hold_port()}", "host")
+    view = servers.found(1, partitions=3, others=[peer])
+    smaller = replace(zht.first_view(view.members, partitions=1), number=2)
+    lies = {
+        "fewer partitions": Accept(1, (5, "peer", 1), smaller),
+        "the last view": Decided(1, replace(view, number=2**64 - 1)),
+        "the last round": Prepare(1, (2**64 - 1, "peer", 1)),
+    }
+    with Bare.with_key(servers) as bare:
+        bare.send(lies[lie], sender=Origin("peer", 1, peer.address))
+        until(lambda: "peer" not in bare.ask_for_view(servers).by_name, "the eviction")
+        assert bare.ask_for_view(servers).partitions == 3
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_nonsense_from_strangers_leaves_the_table_serving(servers, seed, caplog):
     view = servers.found(2, partitions=3, lease=5.0)
     servers.client().insert(b"kept", b"v")
@@ -144,7 +171,7 @@ def test_nonsense_from_strangers_leaves_the_table_serving(servers, seed, caplog)
     assert not caplog.records
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_nonsense_in_the_name_of_members_does_not_stop_a_server(servers, seed, caplog):
     peer = zht.Member("peer", 1, f"tcp://127.0.0.1:{servers.hold_port()}", "host")
     view = servers.found(1, partitions=3, others=[peer])

@@ -105,3 +105,17 @@ def test_the_first_of_two_nodes_does_not_leave_before_the_other_knows(simulated)
     assert cluster.finish(cluster.submit(1, 1)).succeeded == 1
     cluster.world.run(2)
     assert not leaver.is_up
+
+
+def test_a_result_that_an_evicted_node_still_holds_is_not_recorded(simulated):
+    cluster = simulated(1, 1, 1)
+    job = cluster.submit(3, lambda p: Behaviour(2 if p.node == "n0" else 60))
+    cluster.world.run(1)
+    evicted, *others = (host.address for host in cluster.fabric.hosts.values())
+    blocked = cluster.fabric.network.blocked
+    blocked |= {(evicted, other) for other in others} | {(other, evicted) for other in others}
+    cluster.world.run(10)
+    blocked -= {(evicted, other) for other in others}
+    cluster.world.run(5)
+    assert len(cluster.witness.succeeded) == 1
+    assert SUCCEEDED not in cluster.codes(job)

@@ -14,7 +14,6 @@ from zht.leases import Leases
 from zht.links import Links
 from zht.paxos import Proposer
 from zht.primary import Primary
-from zht.replica import Replica
 from zht.view import View
 
 SEEDS = 2000
@@ -59,10 +58,6 @@ def a_proposer_ignores_what_was_accepted(patch):
     wrap(patch, Proposer, "_choose", choose)
 
 
-def an_evicted_node_may_write(patch):
-    patch.setattr(Replica, "_is_fenced", lambda self, sender: False)
-
-
 def a_grant_from_an_old_view_is_accepted(patch):
     patch.setattr(Links, "_open", lambda self, name, parcel: self._deliver(name, parcel.body))
 
@@ -96,19 +91,18 @@ def a_dead_holder_keeps_its_cores(patch):
     patch.setattr(Pieces, "on_view", lambda self: None)
 
 
-# With each bug, the first seed that caught it. The search goes on if that one no longer does.
+# With each bug, a seed that catches it. The search goes on if that one no longer does.
 BUGS = {
-    requests_are_not_deduplicated: 0,
-    answers_do_not_wait_for_the_copies: 0,
-    a_minority_is_a_quorum: 0,
-    a_lease_outlasts_the_wait_for_it: 0,
-    a_proposer_ignores_what_was_accepted: 0,
-    an_evicted_node_may_write: 0,
-    a_grant_from_an_old_view_is_accepted: 0,
-    recovery_does_not_wait_for_every_report: 0,
-    a_result_of_an_earlier_generation_counts: 0,
-    permits_are_lent_before_every_node_has_reported: 0,
-    a_dead_holder_keeps_its_cores: 0,
+    requests_are_not_deduplicated: 5,
+    answers_do_not_wait_for_the_copies: 4,
+    a_minority_is_a_quorum: 1,
+    a_lease_outlasts_the_wait_for_it: 115,
+    a_proposer_ignores_what_was_accepted: 234,
+    a_grant_from_an_old_view_is_accepted: 27,
+    recovery_does_not_wait_for_every_report: 1,
+    a_result_of_an_earlier_generation_counts: 28,
+    permits_are_lent_before_every_node_has_reported: 11,
+    a_dead_holder_keeps_its_cores: 3,
 }
 
 

@@ -88,11 +88,12 @@ class Launcher:
                 # The piece may have ended while this was on its way.
                 if (run := self._supervisor.runs.get(attempt)) and run.role:
                     run.role.on_relay(piece, data)
-            case Define(job, spec):
-                self._jobs[job] = _Job(Starter(self._loop, self._site, self._null, job, spec))
-            case Undefine(job):
-                assert not self._jobs[job].seats
-                del self._jobs[job]
+            case Define(group, job, spec):
+                starter = Starter(self._loop, self._site, self._null, group, job, spec)
+                self._jobs[group] = _Job(starter)
+            case Undefine(group):
+                assert not self._jobs[group].seats
+                del self._jobs[group]
                 # Staying in the job's directory would keep its file system from being unmounted.
                 os.chdir("/")
                 if self._teams is not None and not self._jobs:
@@ -105,7 +106,7 @@ class Launcher:
         for run in self._supervisor.reap():
             self._news.ended(run.finish())
             self._budget.release(run.attempt.id)
-            self._fill(self._jobs[run.job], run.seat)
+            self._fill(self._jobs[run.group], run.seat)
 
     def _on_alarm(self) -> None:
         self._on_child()
@@ -117,7 +118,7 @@ class Launcher:
         self._watch_lease()
 
     def _feed(self, feed: Feed) -> None:
-        job = self._jobs[feed.job]
+        job = self._jobs[feed.group]
         job.backlog.extend(feed.attempts, clock())
         job.seats += len(feed.seats)
         for seat in feed.seats:

@@ -63,8 +63,10 @@ class Run:
     directory: bytes
     streams: Streams
 
-    def __init__(self, job: int, spec: JobSpec, seat: Seat, attempt: Attempt, mark: bytes) -> None:
-        self.job = job
+    def __init__(
+        self, group: int, spec: JobSpec, seat: Seat, attempt: Attempt, mark: bytes
+    ) -> None:
+        self.group = group
         self.spec = spec
         self.seat = seat
         self.attempt = attempt

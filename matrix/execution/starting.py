@@ -22,11 +22,14 @@ class Starter:
     Any step may raise LaunchError or Starved. The run then still holds what it had opened.
     """
 
-    def __init__(self, loop: Loop, site: Site, null: int, job: int, spec: JobSpec) -> None:
+    def __init__(
+        self, loop: Loop, site: Site, null: int, group: int, job: int, spec: JobSpec
+    ) -> None:
         """`null` is /dev/null, open for reading and writing."""
         self._loop = loop
         self._site = site
         self._null = null
+        self._group = group
         self._job = job
         self._spec = spec
         self._blob_dir = os.path.join(site.output_dir, b"%d" % job)
@@ -37,7 +40,7 @@ class Starter:
         self._mark_format = os.urandom(6).hex().encode() + b".%d"
 
     def new_run(self, seat: Seat, attempt: Attempt) -> Run:
-        return Run(self._job, self._spec, seat, attempt, self._mark_format % attempt.id)
+        return Run(self._group, self._spec, seat, attempt, self._mark_format % attempt.id)
 
     def open(self, run: Run) -> None:
         """Enter its directory and open its streams."""

@@ -4,12 +4,26 @@ from collections.abc import Mapping
 from functools import partial
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from matrix.home import keys, tasks
-from matrix.model.parcels import Grant
-from matrix.model.records import PENDING, RECOVERED, TRUSTED, ChunkState, Lot, Mark, Tally
-from matrix.model.requests import PutChunks, Record, Release, Starting, Tallies
+from matrix.home.dependencies import Graph, Watches
+from matrix.model.job import CHUNK_TASKS, Chunk, Parent
+from matrix.model.parcels import Codes, Grant
+from matrix.model.records import (
+    CANCELLED,
+    PENDING,
+    RECOVERED,
+    TRUSTED,
+    WAITING,
+    ChunkState,
+    Lot,
+    Mark,
+    Tally,
+)
+from matrix.model.requests import Append, Dismiss, PutChunks, Record, Release, Starting, Tallies
 from matrix.peers import Peers
+from zht.errors import Refused
 from zht.service import Partition
 
 Held = Mapping[tuple[int, int], list[Lot]]
@@ -17,11 +31,13 @@ Held = Mapping[tuple[int, int], list[Lot]]
 
 
 class ChunkHome:
-    """Keeps no chunk in memory, so its size does not depend on the number of tasks."""
+    """Keeps in memory only what tasks wait for, so its size does not grow with finished work."""
 
-    def __init__(self, partition: Partition, peers: Peers) -> None:
+    def __init__(self, partition: Partition, peers: Peers, watches: Watches) -> None:
         self._partition = partition
         self._peers = peers
+        self._watches = watches
+        self._graphs: dict[tuple[int, int], Graph] = {}
         self._recovered_in = 0
         self._is_lost = False
         self._untold: dict[int, dict[int, Tally]] = {}
@@ -31,27 +47,105 @@ class ChunkHome:
     def on_gain(self) -> None:
         for job, chunk, state in self._open_chunks():
             self._tell(job, state.tally(chunk))
+            if state.has_parents and self._latest_release(job).gate == "open":
+                self._await_parents(job, chunk, state)
 
     def on_loss(self) -> None:
         self._is_lost = True
+        for graph in self._graphs.values():
+            graph.abandon()
 
     def put(self, request: PutChunks) -> None:
+        states = {number: _new_state(chunk) for number, chunk in request.chunks.items()}
         for number, chunk in request.chunks.items():
             if self._load(request.job, number) is None:
-                self._partition.put(keys.inputs(request.job, number), msgpack.encode(chunk))
-                self._store(request.job, number, ChunkState(bytearray(len(chunk))))
+                self._store_inputs(request.job, number, chunk)
+                self._store(request.job, number, states[number])
 
-    def release(self, request: Release) -> None:
+    def append(self, request: Append) -> None:
+        job, number, state = request.job, request.number, _new_state(request.chunk)
+        if self._load(job, number) is None:
+            state.places = [-1] * len(state.codes)
+            inputs = self._store_inputs(job, number, request.chunk)
+            self._hand_out(
+                job, self._apply(self._latest_release(job), number, state), inputs=inputs
+            )
+
+    def release(self, notice: Release) -> None:
+        stored = keys.load(self._partition, keys.release(notice.job), Release)
+        if stored is not None and stored.revision >= notice.revision:
+            return
+        self._partition.put(keys.release(notice.job), msgpack.encode(notice))
         lots: list[Lot] = []
-        for key, stored in list(self._partition.scan(keys.state(request.job))):
-            state, chunk = msgpack.decode(stored, type=ChunkState), keys.chunk_in(key)
-            if state.generation < request.generation:
-                lots += tasks.release(state, chunk, request.generation)
-                self._partition.put(keys.open_chunk(request.job, chunk), b"")
-                self._save(request.job, chunk, state)
+        for key, state in list(self._partition.scan(keys.state(notice.job))):
+            lots += self._apply(notice, keys.chunk_in(key), msgpack.decode(state, type=ChunkState))
+        self._hand_out(notice.job, lots, notice.entry)
+
+    def dismiss(self, request: Dismiss) -> int | None:
+        state = self._load(request.job, request.chunk)
+        if state is None or request.offset >= len(state.codes):
+            return None
+        if state.codes[request.offset] == WAITING:
+            state.codes[request.offset] = CANCELLED
+            self._save(request.job, request.chunk, state)
+        return state.codes[request.offset]
+
+    def _apply(self, notice: Release, chunk: int, state: ChunkState) -> list[Lot]:
+        """Returns the tasks that now need a holder."""
+        job = notice.job
+        if state.generation < notice.generation:
+            tasks.enter(state, notice.generation)
+        elif WAITING not in state.codes:
+            return []
+        self._partition.put(keys.open_chunk(job, chunk), b"")
+        tasks.cancel_waiting(state, chunk, notice.cancels)
+        lots = []
+        if notice.gate == "failed":
+            tasks.skip_all(state)
+        elif notice.gate == "open" and state.has_parents:
+            lots = tasks.free(state, chunk, self._await_parents(job, chunk, state), ())
+        elif notice.gate == "open":
+            lots = tasks.free_all(state, chunk)
+        self._save(job, chunk, state)
+        return lots
+
+    def _await_parents(self, job: int, chunk: int, state: ChunkState) -> list[int]:
+        """Start afresh with the waiting tasks, and return those that have no parent."""
+        if earlier := self._graphs.pop((job, chunk), None):
+            earlier.abandon()
+        edges = keys.load(self._partition, keys.parents(job, chunk), dict[int, list[Parent]]) or {}
+        waiting = tasks.waiting(state)
+        if parents := {offset: edges[offset] for offset in waiting if edges.get(offset)}:
+            on_settled = partial(self._on_settled, job, chunk)
+            graph = self._graphs[job, chunk] = Graph(job, state.generation, parents, on_settled)
+            self._watches.add(graph, parents)
+        return [offset for offset in waiting if offset not in parents]
+
+    def _on_settled(self, job: int, chunk: int, ready: list[int], doomed: list[int]) -> None:
+        state = self._load(job, chunk)
+        if state is not None and WAITING in state.codes:
+            lots = tasks.free(state, chunk, ready, doomed)
+            self._save(job, chunk, state)
+            self._hand_out(job, lots)
+        if state is None or WAITING not in state.codes:
+            self._graphs.pop((job, chunk)).abandon()
+
+    def _latest_release(self, job: int) -> Release:
+        return keys.load(self._partition, keys.release(job), Release) or Release(job)
+
+    def _store_inputs(self, job: int, number: int, chunk: Chunk) -> Chunk:
+        if chunk.parents:
+            self._partition.put(keys.parents(job, number), msgpack.encode(chunk.parents))
+            chunk = replace(chunk, parents={})
+        self._partition.put(keys.inputs(job, number), msgpack.encode(chunk))
+        return chunk
+
+    def _hand_out(
+        self, job: int, lots: list[Lot], entry: str | None = None, inputs: Chunk | None = None
+    ) -> None:
         # Until this view's recovery has run, it is the one to hand these out.
         if lots and self._recovered_in == self._peers.view.number:
-            self._grant({request.job: lots}, request.entry)
+            self._grant(Grant({job: lots}, inputs=inputs), entry)
 
     def recover(self, held: Held) -> None:
         """Given what every member held on entering this view, requeue what nobody holds."""
@@ -73,7 +167,7 @@ class ChunkHome:
             if found:
                 lots.setdefault(job, []).extend(found)
         if lots:
-            self._grant(lots, None)
+            self._grant(Grant(lots))
 
     def starting(self, request: Starting) -> None:
         lot = request.lot
@@ -96,6 +190,9 @@ class ChunkHome:
         for lot, code in request.closed:
             for offset in range(lot.start, lot.stop):
                 tasks.finish(state, offset, lot.generation, code, lot.attempts)
+        if state.places is not None:
+            for place, result in enumerate(kept, state.batches * CHUNK_TASKS):
+                state.places[result.offset] = place
         if kept:
             key = keys.results(request.job, request.chunk, state.batches)
             self._partition.put(key, msgpack.encode(kept))
@@ -103,23 +200,34 @@ class ChunkHome:
         if state.codes.count(PENDING) < pending:
             self._save(request.job, request.chunk, state)
 
-    def _grant(self, lots: dict[int, list[Lot]], entry: str | None) -> None:
+    def _grant(self, grant: Grant, entry: str | None = None) -> None:
         peers = self._peers
         view = peers.view
 
         def send() -> None:
             # In a later view, recovery finds that nobody holds them.
             if peers.view is view:
-                peers.send(entry if entry in peers.workers else peers.me, Grant(lots))
+                peers.send(entry if entry in peers.workers else peers.me, grant)
 
         self._partition.after_commit(send)
 
     def _save(self, job: int, chunk: int, state: ChunkState) -> None:
         state.version += 1
         self._store(job, chunk, state)
-        tally = state.tally(chunk)
-        if state.generation > 0 or (state.generation == 0 and any(state.codes)):
-            self._tell(job, tally)
+        self._partition.wake(keys.state(job, chunk))
+        self.publish(job, chunk, state)
+        is_news = state.generation > 0 or any(state.codes) or state.places is not None
+        if state.generation >= 0 and (is_news or state.version > 1):
+            self._tell(job, state.tally(chunk))
+
+    def publish(self, job: int, chunk: int, state: ChunkState | None = None) -> None:
+        """Tell the nodes whose waiting tasks have a parent in this chunk."""
+        if self._watches.is_watched(job, chunk):
+            state = state or self._load(job, chunk)
+            codes = Codes(
+                job, chunk, state.generation if state else 0, bytes(state.codes) if state else None
+            )
+            self._partition.after_commit(partial(self._watches.publish, codes))
 
     def _tell(self, job: int, tally: Tally) -> None:
         def on_commit() -> None:
@@ -140,7 +248,7 @@ class ChunkHome:
         self._telling.remove(request.job)
         for tally in request.tallies:
             state = self._load(request.job, tally.chunk)
-            if state and state.version == tally.version and PENDING not in state.codes:
+            if state and state.version == tally.version and state.is_finished:
                 self._partition.remove(keys.open_chunk(request.job, tally.chunk))
         self._send_tallies(request.job)
 
@@ -156,3 +264,14 @@ class ChunkHome:
 
     def _store(self, job: int, chunk: int, state: ChunkState) -> None:
         self._partition.put(keys.state(job, chunk), msgpack.encode(state))
+
+
+def _new_state(chunk: Chunk) -> ChunkState:
+    spans = chunk.indexes
+    is_sound = spans and all(step > 0 and start < stop for start, stop, step in spans)
+    size = sum(len(range(*span)[: CHUNK_TASKS + 1]) for span in spans) if is_sound else 0
+    if not 0 < size <= CHUNK_TASKS or (chunk.rows is not None and len(chunk.rows) != size):
+        raise Refused("malformed chunk")
+    return ChunkState(
+        bytearray(size), first=spans[0][0], kind=chunk.kind, has_parents=bool(chunk.parents)
+    )

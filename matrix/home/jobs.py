@@ -7,9 +7,22 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
+from matrix.model.job import JobSpec
 from matrix.model.parcels import Cancelled
-from matrix.model.records import Cancels, Job, Summary, Tally
-from matrix.model.requests import Await, Cancel, Commit, Forget, Release, Retry, Tallies
+from matrix.model.records import Cancels, Gate, Job, Summary, Tally
+from matrix.model.requests import (
+    Await,
+    Cancel,
+    Close,
+    Commit,
+    Describe,
+    Description,
+    Forget,
+    PutKinds,
+    Release,
+    Retry,
+    Tallies,
+)
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition, Wait
@@ -19,12 +32,21 @@ class JobHome:
     def __init__(self, partition: Partition, peers: Peers) -> None:
         self._partition = partition
         self._peers = peers
+        self._gated: set[int] = set()
+        """Jobs for which we are waiting on earlier ones."""
+        self._is_lost = False
 
     def on_gain(self) -> None:
         """The last primary may have died before its notices were answered."""
         for job in self._active():
-            self._release(job)
+            if job.grows_in in (None, self._peers.cluster.epoch):
+                self._release(job)
+            else:
+                self.cancel(Cancel(job.id))  # Its futures ended with their cluster.
         self.on_view()
+
+    def on_loss(self) -> None:
+        self._is_lost = True
 
     def on_view(self) -> None:
         for job in self._active():
@@ -33,10 +55,32 @@ class JobHome:
 
     def commit(self, request: Commit) -> None:
         job = request.job
+        if job.spec.after or job.spec.after_any:
+            job = replace(job, gate="closed")
         self._put(keys.layout(job.id), request.layout)
         self._put(keys.record(job.id), job)
-        self._save_summary(job.id, Summary(total=sum(request.layout.sizes)))
+        self._save_summary(
+            job.id, Summary(sum(request.layout.sizes), is_open=job.grows_in is not None)
+        )
         self._release(job)
+
+    def put_kinds(self, request: PutKinds) -> None:
+        for number, spec in request.kinds.items():
+            self._put(keys.kind(request.job, number), spec)
+
+    def describe(self, request: Describe) -> Description | None:
+        if (job := keys.load(self._partition, keys.record(request.job), Job)) is None:
+            return None
+        key = keys.kind(job.id, request.kind)
+        spec = keys.load(self._partition, key, JobSpec) if request.kind else job.spec
+        return None if spec is None else Description(spec, job.cancels)
+
+    def close(self, request: Close) -> None:
+        _, summary = self._load(request.job)
+        if summary.is_open:
+            total = max(summary.total, request.total)
+            closed = replace(summary, version=summary.version + 1, total=total, is_open=False)
+            self._save_summary(request.job, closed)
 
     def wait(self, request: Await, *, resent: bool) -> Summary | Wait | None:
         summary = keys.load(self._partition, keys.summary(request.job), Summary)
@@ -46,8 +90,11 @@ class JobHome:
 
     def cancel(self, request: Cancel) -> None:
         job, _ = self._load(request.job)
-        if request.position is None:
+        if request.only_queued:
+            cancels = Cancels(queued=job.generation)
+        elif request.position is None:
             cancels = Cancels(job=job.generation)
+            self.close(Close(job.id, 0))
         else:
             cancels = Cancels(tasks={request.position: job.generation})
         self._add_cancels(replace(job, superseded=job.superseded or request.supersede), cancels)
@@ -56,10 +103,11 @@ class JobHome:
         job, summary = self._load(request.job)
         if job.superseded:
             raise Refused(f"a resumed job has taken over the tasks of job {job.id}: retry that one")
-        job = replace(job, generation=job.generation + 1)
-        self._put(keys.record(job.id), job)
+        if job.grows_in is not None:
+            raise Refused(f"job {job.id} belongs to a Python program, which alone can repeat it")
         self._save_summary(job.id, replace(summary, version=summary.version + 1, behind=job.chunks))
-        self._release(job)
+        gate: Gate = "open" if job.gate == "open" else "closed"
+        self._revise(replace(job, generation=job.generation + 1, gate=gate))
 
     def forget(self, request: Forget) -> None:
         """Without its record a job does not exist; the client then erases the rest."""
@@ -69,7 +117,7 @@ class JobHome:
         self._partition.remove(keys.summary(request.job))
 
     def on_tallies(self, request: Tallies) -> None:
-        if self._partition.get(keys.record(request.job)) is None:
+        if self._partition.get(keys.summary(request.job)) is None:
             return
         job, before = self._load(request.job)
         summary = before
@@ -90,31 +138,75 @@ class JobHome:
         self._partition.remove(keys.news(job.id, old.stamp))
         self._put(keys.news(job.id, new.stamp), new)
         self._put(keys.tally(job.id, new.chunk), new)
+        told = summary.told + new.size - old.size
         return Summary(
-            summary.total,
+            max(summary.total, told),
             new.stamp,
             summary.succeeded + new.succeeded - old.succeeded,
             summary.failed + new.failed - old.failed,
             summary.cancelled + new.cancelled - old.cancelled,
             summary.behind - (old.generation < job.generation == new.generation),
+            summary.skipped + new.skipped - old.skipped,
+            summary.waiting + new.waiting - old.waiting,
+            summary.is_open,
+            told,
         )
 
     def _add_cancels(self, job: Job, cancels: Cancels) -> None:
         job = replace(job, cancels=job.cancels | cancels)
-        self._put(keys.record(job.id), job)
+        if job.has_parents or job.gate == "closed":
+            self._revise(job)  # Waiting tasks have no holder to hear of it.
+        else:
+            self._put(keys.record(job.id), job)
         self._spread_cancels(job)
 
     def _spread_cancels(self, job: Job) -> None:
         """Only a task's holder ends it, so a cancelled task is dead before it can be retried."""
         self._partition.after_commit(partial(self._peers.broadcast, Cancelled(job.id, job.cancels)))
 
+    def _revise(self, job: Job) -> None:
+        job = replace(job, revision=job.revision + 1)
+        self._put(keys.record(job.id), job)
+        self._release(job)
+
     def _release(self, job: Job) -> None:
+        partitions = self._peers.view.partitions
+        reach = (
+            min(job.chunks, partitions) if job.grows_in is None else partitions * bool(job.revision)
+        )
+
         def send() -> None:
-            notice = Release(job.id, job.generation, job.spec.entry)
-            for chunk in range(min(job.chunks, self._peers.view.partitions)):
+            notice = Release(
+                job.id, job.revision, job.generation, job.spec.entry, job.gate, job.cancels
+            )
+            for chunk in range(reach):
                 self._peers.call(self._peers.home_of(job.id, chunk), notice, lambda _: None)
 
         self._partition.after_commit(send)
+        if job.gate == "closed" and job.id not in self._gated:
+            self._gated.add(job.id)
+            self._await_earlier(job, [*job.spec.after, *job.spec.after_any], version=-1)
+
+    def _await_earlier(self, job: Job, earlier: list[int], version: int) -> None:
+        def on_summary(summary: Summary | None) -> None:
+            if self._is_lost or self._partition.get(keys.active(job.id)) is None:
+                self._gated.remove(job.id)
+            elif summary is not None and not summary.is_finished:
+                self._await_earlier(job, earlier, summary.version)
+            elif earlier[0] in job.spec.after and not (
+                summary and summary.succeeded == summary.total
+            ):
+                self._set_gate(job.id, "failed")
+            elif earlier[1:]:
+                self._await_earlier(job, earlier[1:], version=-1)
+            else:
+                self._set_gate(job.id, "open")
+
+        self._peers.call(self._peers.home_of(earlier[0]), Await(earlier[0], version), on_summary)
+
+    def _set_gate(self, job: int, gate: Gate) -> None:
+        self._gated.remove(job)
+        self._revise(replace(self._load(job)[0], gate=gate))
 
     def _save_summary(self, job: int, summary: Summary) -> None:
         self._put(keys.summary(job), summary)

@@ -53,6 +53,23 @@ def news(job: int, stamp: int | None = None) -> bytes:
     return everything(job) + b"u" + (b"" if stamp is None else stamp.to_bytes(8))
 
 
+def kind(job: int, number: int) -> bytes:
+    return everything(job) + b"k" + number.to_bytes(4)
+
+
+def release(job: int) -> bytes:
+    """The latest that this partition has heard."""
+    return everything(job) + b"g"
+
+
+def blob(job: int, name: bytes = b"") -> bytes:
+    return everything(job) + b"x" + name
+
+
+def parents(job: int, chunk: int) -> bytes:
+    return everything(job) + b"p" + chunk.to_bytes(4)
+
+
 def inputs(job: int, chunk: int) -> bytes:
     return everything(job) + b"i" + chunk.to_bytes(4)
 

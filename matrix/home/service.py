@@ -4,19 +4,18 @@ from typing import NamedTuple
 
 from msgspec import DecodeError, msgpack
 
-from matrix.home import keys
+from matrix.home import keys, reading
 from matrix.home.catalogue import Catalogue
 from matrix.home.chunks import ChunkHome
+from matrix.home.dependencies import Watches
 from matrix.home.jobs import JobHome
 from matrix.home.lender import Lender
 from matrix.model import requests as r
-from matrix.model.parcels import Holdings
+from matrix.model.parcels import Holdings, Watch
 from matrix.model.records import Lot
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Call, Partition, Wait
-
-PAGE_BYTES = 1 << 20
 
 _decode = msgpack.Decoder(r.HomeRequest).decode
 
@@ -31,10 +30,12 @@ class HomeService:
         self._peers = peers
         self._homes: dict[int, _Home] = {}
         self._catalogue: Catalogue | None = None
+        self.watches = Watches(peers)
         self.on_view()
 
     def on_view(self) -> None:
         self.lender = Lender(self._peers)
+        self.watches.on_view()
         self._unreported = set(self._peers.view.by_name)
         self._held: dict[tuple[int, int], list[Lot]] = {}
         for home in self._homes.values():
@@ -50,18 +51,30 @@ class HomeService:
             for home in self._homes.values():
                 home.chunks.recover(self._held)
 
+    def on_watch(self, node: str, watch: Watch) -> None:
+        self.watches.on_watch(node, watch)
+        if watch.is_wanted and (
+            home := self._homes.get(self._peers.home_of(watch.job, watch.chunk))
+        ):
+            home.chunks.publish(watch.job, watch.chunk)
+
     def on_gain(self, partition: Partition) -> None:
-        home = _Home(JobHome(partition, self._peers), ChunkHome(partition, self._peers))
+        home = _Home(
+            JobHome(partition, self._peers), ChunkHome(partition, self._peers, self.watches)
+        )
         self._homes[partition.number] = home
         home.jobs.on_gain()
         home.chunks.on_gain()
+        for job, chunk in self.watches.watched_in(partition.number):
+            home.chunks.publish(job, chunk)
         if not self._unreported:
             home.chunks.recover(self._held)
         if partition.number == r.CATALOGUE:
             self._catalogue = Catalogue(partition, self._peers)
 
     def on_loss(self, partition: Partition) -> None:
-        self._homes.pop(partition.number).chunks.on_loss()
+        for home in self._homes.pop(partition.number):
+            home.on_loss()
         if partition.number == r.CATALOGUE and self._catalogue is not None:
             self._catalogue.on_loss()
             self._catalogue = None
@@ -86,7 +99,25 @@ class HomeService:
             case r.Get():
                 return partition.get(request.key)
             case r.Scan():
-                return _page(partition, request)
+                return reading.page(partition, request)
+            case r.Append():
+                chunks.append(request)
+            case r.Collect():
+                return reading.collect(partition, request, resent=call.resent)
+            case r.Fetch():
+                return reading.fetch(partition, request)
+            case r.Describe():
+                return jobs.describe(request)
+            case r.Dismiss():
+                return chunks.dismiss(request)
+            case r.PutKinds():
+                jobs.put_kinds(request)
+            case r.Close():
+                jobs.close(request)
+            case r.PutBlob(data=bytes(data)):
+                partition.put(keys.blob(request.job, request.name), data)
+            case r.PutBlob():
+                partition.remove(keys.blob(request.job, request.name))
             case r.PutChunks():
                 chunks.put(request)
             case r.Release():
@@ -102,7 +133,7 @@ class HomeService:
             case r.Forget():
                 jobs.forget(request)
             case r.Erase():
-                _erase(partition, request.job)
+                _erase(partition, request)
             case _ if self._catalogue is None or partition.number != r.CATALOGUE:
                 raise Refused("this partition is not the catalogue")
             case r.NewJob():
@@ -116,20 +147,14 @@ class HomeService:
         return None
 
 
-def _page(partition: Partition, scan: r.Scan) -> r.Page:
-    items: list[tuple[bytes, bytes]] = []
-    size = 0
-    for key, value in partition.scan(scan.prefix, scan.start):
-        if size >= PAGE_BYTES:
-            return r.Page(items, key)
-        items.append((key, value))
-        size += len(key) + len(value)
-    return r.Page(items, None)
-
-
-def _erase(partition: Partition, job: int) -> None:
-    if partition.get(keys.record(job)) is not None:
+def _erase(partition: Partition, request: r.Erase) -> None:
+    job = request.job
+    if request.only_blobs:
+        prefixes = [keys.blob(job)]
+    elif partition.get(keys.record(job)) is None:
+        prefixes = [keys.everything(job), keys.open_chunk(job, 0)[:-4], keys.name(job)]
+    else:
         raise Refused(f"job {job} has not been forgotten")
-    for prefix in (keys.everything(job), keys.open_chunk(job, 0)[:-4], keys.name(job)):
+    for prefix in prefixes:
         for key in [key for key, _ in partition.scan(prefix)]:
             partition.remove(key)

@@ -5,16 +5,23 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from matrix.model.records import (
+    CANCELLED,
     NODE_LOST,
     PENDING,
+    SKIPPED,
     SUCCEEDED,
     SUSPECT,
+    TRUSTED,
+    UNFINISHED,
+    WAITING,
+    Cancels,
     ChunkState,
     Lot,
     Mark,
 )
 
 _PENDING_RUN = re.compile(b"%c+" % PENDING)
+_WAITING = re.compile(b"%c" % WAITING)
 
 
 def finish(state: ChunkState, offset: int, generation: int, code: int, attempts: int) -> bool:
@@ -33,17 +40,53 @@ def finish(state: ChunkState, offset: int, generation: int, code: int, attempts:
     return True
 
 
-def release(state: ChunkState, chunk: int, generation: int) -> list[Lot]:
-    """Enter a generation, and return the tasks that now need a holder."""
-    was_inert = state.generation < 0
+def enter(state: ChunkState, generation: int) -> None:
+    """Begin a generation. The tasks that it is to run start out waiting."""
+    if state.generation < 0:
+        state.codes = _replaced(state.codes, PENDING, WAITING)
     state.generation = generation
-    wanted = bytearray(state.codes) if was_inert else bytearray([SUCCEEDED]) * len(state.codes)
     if generation > 0 and not state.is_lost:
         for offset, code in enumerate(state.codes):
-            if code > SUCCEEDED:
-                state.codes[offset] = wanted[offset] = PENDING
+            if code not in (SUCCEEDED, *UNFINISHED):
+                state.codes[offset] = WAITING
                 state.generations[offset] = generation
-    return list(_lots(state, chunk, wanted, caution=0))
+
+
+def waiting(state: ChunkState) -> list[int]:
+    return [match.start() for match in _WAITING.finditer(state.codes)]
+
+
+def cancel_waiting(state: ChunkState, chunk: int, cancels: Cancels) -> None:
+    for offset in waiting(state) if cancels != Cancels() else ():
+        generation = state.generations.get(offset, 0)
+        if generation <= cancels.queued or cancels.stops(chunk, offset, generation):
+            state.codes[offset] = CANCELLED
+
+
+def skip_all(state: ChunkState) -> None:
+    state.codes = _replaced(state.codes, WAITING, SKIPPED)
+
+
+def free_all(state: ChunkState, chunk: int) -> list[Lot]:
+    """Returns the tasks that now need a holder, as does `free`."""
+    wanted = _replaced(_replaced(state.codes, PENDING, SUCCEEDED), WAITING, PENDING)
+    state.codes = _replaced(state.codes, WAITING, PENDING)
+    return list(_lots(state, chunk, wanted, TRUSTED))
+
+
+def free(state: ChunkState, chunk: int, ready: Iterable[int], doomed: Iterable[int]) -> list[Lot]:
+    wanted = bytearray([SUCCEEDED]) * len(state.codes)
+    for offset in doomed:
+        if state.codes[offset] == WAITING:
+            state.codes[offset] = SKIPPED
+    for offset in ready:
+        if state.codes[offset] == WAITING:
+            state.codes[offset] = wanted[offset] = PENDING
+    return list(_lots(state, chunk, wanted, TRUSTED))
+
+
+def _replaced(codes: bytearray, old: int, new: int) -> bytearray:
+    return codes.replace(bytes([old]), bytes([new]))
 
 
 def recover(
@@ -83,8 +126,8 @@ def _lots(state: ChunkState, chunk: int, wanted: bytearray, caution: int) -> Ite
 
     for run in _PENDING_RUN.finditer(wanted):
         if not (state.generations or state.attempts):
-            yield Lot(chunk, *run.span(), caution=caution)
+            yield Lot(chunk, *run.span(), caution=caution, kind=state.kind)
             continue
         for shared, group in itertools.groupby(range(*run.span()), history):
             offsets = list(group)
-            yield Lot(chunk, offsets[0], offsets[-1] + 1, *shared)
+            yield Lot(chunk, offsets[0], offsets[-1] + 1, *shared, state.kind)

@@ -1,19 +1,29 @@
 """What a user submits."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from matrix.model.command import Command, Pattern
 from matrix.model.resources import Demand, Positive
+
+MAX_KINDS = 1 << 20
 
 Destination = Pattern | Literal["keep", "none"]
 """Where an output stream goes: a file per task, the store, or nowhere."""
 
 
+class Python(Struct, frozen=True):
+    """The long-lived workers that run a job's function calls. The daemon reads none of it."""
+
+    executable: bytes
+    setup: bytes
+    """Given to each worker before its first call."""
+
+
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Everything that a job's tasks have in common."""
+    """Everything that the tasks of one *kind* have in common. Most jobs have only kind 0."""
 
     command: Command
     directory: bytes
@@ -32,8 +42,25 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     env: dict[bytes, Pattern] = {}
     stdout: Destination = "keep"
     stderr: Destination = "keep"
+    python: Python | None = None
+    """If set, a task's values go to a function worker, and `command` only describes it."""
+    after: tuple[int, ...] = ()
+    """Jobs whose tasks must all have succeeded. Like the next, it counts only in kind 0."""
+    after_any: tuple[int, ...] = ()
+    """Jobs that must have ended."""
     entry: str | None = None
     """The node that is handed every task. By default each chunk starts at its home."""
+
+
+class Parent(Struct, frozen=True, array_like=True, gc=False):
+    """A task that another waits for."""
+
+    chunk: int
+    offset: int
+    job: int | None = None
+    """None for the same job."""
+    may_fail: bool = False
+    """An attempt that failed will do as well as a success."""
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -43,6 +70,10 @@ class Chunk(Struct, frozen=True, array_like=True):
     """Ascending, as (start, stop, step) ranges."""
     rows: list[list[bytes]] | None = None
     """Each task's values. None in an array, where the one value is the index."""
+    kind: Annotated[int, Meta(ge=0, lt=MAX_KINDS)] = 0
+    names: list[str] | None = None
+    parents: dict[int, list[Parent]] = {}
+    """By offset. The home stores these apart, so they are empty in a chunk that is read back."""
 
     def __len__(self) -> int:
         return sum(len(range(*span)) for span in self.indexes)

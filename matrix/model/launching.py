@@ -1,8 +1,8 @@
 """What a node and its launchers say to each other.
 
-A node lends a launcher *seats*: each is the resources for one task of one job. It also hands over
-attempts, possibly more than there are seats. The surplus is the job's *backlog*, which lets a seat
-pass from one short task to the next with no round trip to the node.
+A node lends a launcher *seats*: each is the resources for one task of a *group*, the tasks of one
+job and kind. It also hands over attempts, possibly more than there are seats. The surplus is the
+group's *backlog*, which lets a seat pass from one short task to the next with no round trip.
 
 Every attempt comes back exactly once, as ended or returned, and every seat as freed.
 """
@@ -57,16 +57,17 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Define(Struct, frozen=True, array_like=True, tag="define"):
-    """Precedes a job's first Feed."""
+    """Precedes a group's first Feed."""
 
+    group: int
     job: int
     spec: JobSpec
 
 
 class Undefine(Struct, frozen=True, array_like=True, tag="undefine"):
-    """Sent only when the launcher holds nothing of the job."""
+    """Sent only when the launcher holds nothing of the group."""
 
-    job: int
+    group: int
 
 
 class Feed(Struct, frozen=True, array_like=True, tag="feed"):
@@ -75,7 +76,7 @@ class Feed(Struct, frozen=True, array_like=True, tag="feed"):
     A seat with no attempt to take it is freed at once; so is a backlog with no seat returned.
     """
 
-    job: int
+    group: int
     seats: list[Seat]
     attempts: list[Attempt]
 

@@ -31,3 +31,5 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     max_rss_bytes: int | None = None
     stdout: Output = b""
     stderr: Output = b""
+    value: bytes | None = None
+    """What a function returned or raised, for its client; at most INLINE_BYTES."""

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from matrix.model.job import JobSpec
+from matrix.model.job import Chunk, JobSpec
 from matrix.model.launching import Attempt
 from matrix.model.outcome import Outcome
 from matrix.model.records import Cancels, Id, Lot
@@ -20,6 +20,8 @@ class Grant(Parcel, frozen=True):
 
     lots: dict[Id, list[Lot]]
     is_loot: bool = False
+    inputs: Chunk | None = None
+    """Those of the one chunk that all the lots are from, to save a round trip."""
 
 
 class Holdings(Parcel, frozen=True):
@@ -45,6 +47,25 @@ class Halted(Parcel, frozen=True):
     delivery = "lasting"
 
 
+# Dependencies.
+
+
+class Watch(Parcel, frozen=True):
+    """Send me this chunk's codes, now and after each change; or no longer."""
+
+    job: Id
+    chunk: Id
+    is_wanted: bool = True
+
+
+class Codes(Parcel, frozen=True):
+    job: Id
+    chunk: Id
+    generation: int
+    codes: bytes | None
+    """None if there is no such chunk."""
+
+
 # Work stealing.
 
 
@@ -53,9 +74,9 @@ class Appetite(Struct, frozen=True, array_like=True):
     """If set, the thief has enough work of this priority, and wants only higher."""
     spare: Amount
     queued: dict[int, int]
-    """How many tasks of each job it has waiting."""
+    """How many tasks of each group it has waiting."""
     sated: tuple[int, ...]
-    """Jobs of which it wants no more."""
+    """Groups of which it wants no more."""
 
 
 class Probe(Parcel, frozen=True):
@@ -106,6 +127,7 @@ class GangParcel(Parcel, frozen=True):
 class Reserve(GangParcel, frozen=True):
     round: int
     rank: Rank
+    group: int
     demand: Demand
 
 
@@ -170,6 +192,8 @@ AnyParcel = (
     Grant
     | Holdings
     | Cancelled
+    | Watch
+    | Codes
     | Halt
     | Halted
     | Stealing

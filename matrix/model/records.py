@@ -11,8 +11,12 @@ Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
 State = Literal["waiting", "ready", "running", "succeeded", "failed", "cancelled", "skipped"]
 
-# A task's byte in its chunk's `codes`. The last three need no result to go with them.
-PENDING, SUCCEEDED, FAILED, CANCELLED, UNPLACEABLE, NODE_LOST = range(6)
+# A task's byte in its chunk's `codes`. From CANCELLED on, no result need go with it.
+PENDING, SUCCEEDED, FAILED, CANCELLED, UNPLACEABLE, NODE_LOST, SKIPPED, WAITING = range(8)
+UNFINISHED = (PENDING, WAITING)
+"""A pending task has a holder. A waiting one has none, and its home decides its fate."""
+Gate = Literal["open", "closed", "failed"]
+"""What the jobs that a job comes after say about it."""
 FinalCode = Annotated[int, Meta(ge=SUCCEEDED, le=NODE_LOST)]
 
 # A task's caution: how likely it is to be what took a node or a launcher down.
@@ -47,6 +51,13 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cancels: Cancels = Cancels()
     superseded: bool = False
     """A resumed job has taken its tasks over."""
+    revision: int = 0
+    """Raised by each change that chunks must hear of."""
+    gate: Gate = "open"
+    has_parents: bool = False
+    """Some of its tasks may wait for others."""
+    grows_in: int | None = None
+    """The epoch in which a client appends chunks to it. `chunks` and its layout stay empty."""
 
 
 class Layout(Struct, frozen=True, array_like=True):
@@ -68,6 +79,11 @@ class Tally(Struct, frozen=True, array_like=True):
     cancelled: int = 0
     stamp: int = 0
     """The version of the job's summary that first included this tally."""
+    skipped: int = 0
+    waiting: int = 0
+    first: int = 0
+    """The index of its first task."""
+    size: int = 0
 
 
 class Summary(Struct, frozen=True, array_like=True):
@@ -78,14 +94,20 @@ class Summary(Struct, frozen=True, array_like=True):
     cancelled: int = 0
     behind: int = 0
     """Chunks that have yet to answer the latest retry."""
+    skipped: int = 0
+    waiting: int = 0
+    is_open: bool = False
+    """More chunks may be appended."""
+    told: int = 0
+    """The tasks of the chunks that have sent a tally. In a job that grows, `total` follows it."""
 
     @property
     def done(self) -> int:
-        return self.succeeded + self.failed + self.cancelled
+        return self.succeeded + self.failed + self.cancelled + self.skipped
 
     @property
     def is_finished(self) -> bool:
-        return self.done == self.total and not self.behind
+        return self.done == self.total and not (self.behind or self.is_open)
 
 
 class Lot(Struct, frozen=True, array_like=True, order=True, gc=False):
@@ -99,14 +121,14 @@ class Lot(Struct, frozen=True, array_like=True, order=True, gc=False):
     failures: int = 0
     """Attempts that count against --retries."""
     caution: int = TRUSTED
+    kind: int = 0
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def part(self, start: int, stop: int) -> "Lot":
-        return Lot(
-            self.chunk, start, stop, self.generation, self.attempts, self.failures, self.caution
-        )
+        history = self.generation, self.attempts, self.failures, self.caution
+        return Lot(self.chunk, start, stop, *history, self.kind)
 
 
 class Result(Struct, frozen=True, array_like=True, gc=False):
@@ -145,9 +167,28 @@ class ChunkState(Struct, array_like=True):
     suspects: set[int] = set()
     is_lost: bool = False
     """Its inputs were lost with every copy, so no retry can run it."""
+    first: int = 0
+    kind: int = 0
+    has_parents: bool = False
+    places: list[int] | None = None
+    """In an appended chunk: where each result is, as batch * CHUNK_TASKS + its place in that."""
+
+    @property
+    def is_finished(self) -> bool:
+        return PENDING not in self.codes and WAITING not in self.codes
 
     def tally(self, chunk: int) -> Tally:
-        pending, succeeded, cancelled = map(self.codes.count, (PENDING, SUCCEEDED, CANCELLED))
-        failed = len(self.codes) - pending - succeeded - cancelled
-        generation = max(self.generation, 0)
-        return Tally(chunk, self.version, generation, self.batches, succeeded, failed, cancelled)
+        count = self.codes.count
+        return Tally(
+            chunk,
+            self.version,
+            max(self.generation, 0),
+            self.batches,
+            count(SUCCEEDED),
+            count(FAILED) + count(UNPLACEABLE) + count(NODE_LOST),
+            count(CANCELLED),
+            skipped=count(SKIPPED),
+            waiting=count(WAITING),
+            first=self.first,
+            size=len(self.codes),
+        )

@@ -1,17 +1,20 @@
 """Requests to a partition's home, and to a node itself, each with the type of its answer."""
 
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from matrix.model.job import Chunk
+from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import (
+    Cancels,
     FinalCode,
+    Gate,
     Id,
     Job,
     Layout,
     Lot,
     Mark,
+    Offset,
     Result,
     Summary,
     Tally,
@@ -57,6 +60,16 @@ class Scan(Request[Page], frozen=True):
 
 class Erase(Request[None], frozen=True):
     job: Id
+    only_blobs: bool = False
+
+
+class PutBlob(Request[None], frozen=True):
+    """One piece of a large argument or value, which Get reads back. None removes it."""
+
+    once = True
+    job: Id
+    name: bytes
+    data: bytes | None
 
 
 # To the catalogue.
@@ -94,6 +107,31 @@ class Commit(Request[None], frozen=True):
     layout: Layout
 
 
+class PutKinds(Request[None], frozen=True):
+    """Must be answered before any chunk of those kinds is released."""
+
+    job: Id
+    kinds: dict[Id, JobSpec]
+
+
+class Description(Struct, frozen=True, array_like=True):
+    spec: JobSpec
+    cancels: Cancels
+
+
+class Describe(Request[Description | None], frozen=True):
+    answer = Description | None
+    job: Id
+    kind: Id
+
+
+class Close(Request[None], frozen=True):
+    """Every Append has been answered, and they came to this many tasks."""
+
+    job: Id
+    total: int
+
+
 class Await(Request[Summary | None], frozen=True):
     """The summary once it is newer than `version`, or after about a second. None: no such job."""
 
@@ -107,6 +145,8 @@ class Cancel(Request[None], frozen=True):
     job: Id
     position: int | None = None
     supersede: bool = False
+    only_queued: bool = False
+    """Let running tasks finish."""
 
 
 class Retry(Request[None], frozen=True):
@@ -135,8 +175,55 @@ class Release(Request[None], frozen=True):
     """Run the job's chunks in this partition; in a later generation, whatever did not succeed."""
 
     job: Id
-    generation: int
-    entry: str | None
+    revision: int = 0
+    generation: int = 0
+    entry: str | None = None
+    gate: Gate = "open"
+    cancels: Cancels = Cancels()
+
+
+class Append(Request[None], frozen=True):
+    """Store a chunk of a job that grows, and release it."""
+
+    job: Id
+    number: Id
+    chunk: Chunk
+
+
+class Collected(Struct, frozen=True, array_like=True):
+    version: int
+    batches: list[bytes]
+    """Each is a list of results."""
+    codes: bytes | None
+    """None if more batches follow, or the chunk is not there."""
+
+
+class Collect(Request[Collected], frozen=True):
+    """A chunk's news once it is newer than `version`, or after about a second."""
+
+    answer = Collected
+    job: Id
+    chunk: Id
+    version: int
+    first_batch: Id
+
+
+class Fetch(Request[list[Result | None]], frozen=True):
+    """The results of some tasks of an appended chunk."""
+
+    answer = list[Result | None]
+    job: Id
+    chunk: Id
+    offsets: Annotated[list[Offset], Meta(max_length=256)]
+
+
+class Dismiss(Request[int | None], frozen=True):
+    """Cancel a task if it is waiting, and give its code."""
+
+    answer = int | None
+    job: Id
+    chunk: Id
+    offset: Offset
 
 
 class Starting(Request[None], frozen=True):
@@ -154,9 +241,11 @@ class Record(Request[None], frozen=True):
     """Tasks that ended without an attempt to show for it."""
 
 
-JobRequest = Commit | Await | Cancel | Retry | Forget | Tallies
-ChunkRequest = PutChunks | Release | Starting | Record
-HomeRequest = Get | Scan | Erase | NewJob | Attend | Leave | Owned | JobRequest | ChunkRequest
+JobRequest = Commit | PutKinds | Describe | Close | Await | Cancel | Retry | Forget | Tallies
+ChunkRequest = PutChunks | Release | Append | Collect | Fetch | Dismiss | Starting | Record
+HomeRequest = (
+    Get | Scan | Erase | PutBlob | NewJob | Attend | Leave | Owned | JobRequest | ChunkRequest
+)
 
 
 # To a node.
@@ -197,6 +286,15 @@ class Inspect(Request[NodeStatus], frozen=True):
     queue_of: Id | None = None
 
 
+class Withdraw(Request[Literal["withdrawn", "running", "unknown"]], frozen=True):
+    """Cancel a task if it is in this node's queue."""
+
+    answer = Literal["withdrawn", "running", "unknown"]
+    job: Id
+    chunk: Id
+    offset: Offset
+
+
 class Stop(Request[None], frozen=True):
     pass
 
@@ -209,4 +307,4 @@ class Compact(Request[None], frozen=True):
     pass
 
 
-NodeRequest = Inspect | Stop | Drain | Compact
+NodeRequest = Inspect | Withdraw | Stop | Drain | Compact

@@ -67,9 +67,7 @@ class Ending:
 
     def _hand_over(self) -> None:
         shares = self._context.shares
-        queued = [share for share in shares.by_job.values() if share.queue]
-        if queued:
-            lots = {share.job: share.queue.take_last(len(share.queue)) for share in queued}
-            self._peers.send(self._peers.random.choice(self._peers.others), Grant(lots))
-            for share in queued:
-                shares.drop_if_empty(share)
+        for share in [share for share in shares if share.queue]:
+            grant = Grant({share.job: share.queue.take_last(len(share.queue))})
+            self._peers.send(self._peers.random.choice(self._peers.others), grant)
+            shares.drop_if_empty(share)

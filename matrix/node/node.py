@@ -101,7 +101,7 @@ class Node:
                 self._victim.on_steal(sender, parcel)
             case p.Grant():
                 for job, lots in parcel.lots.items():
-                    self.context.shares.add(job, lots)
+                    self.context.shares.add(job, lots, parcel.inputs)
                 if parcel.is_loot:
                     self._thief.on_loot(sender, parcel)
             case (
@@ -110,6 +110,10 @@ class Node:
                 self._gangs.on_parcel(sender, parcel)
             case p.Reserve() | p.Unreserve() | p.Start() | p.Abort() | p.Relay():
                 self._pieces.on_parcel(sender, parcel)
+            case p.Watch():
+                self._homes.on_watch(sender, parcel)
+            case p.Codes():
+                self._homes.watches.on_codes(parcel)
             case p.Borrow():
                 self._homes.lender.on_borrow(sender, parcel)
             case p.Lend():
@@ -118,7 +122,7 @@ class Node:
                 self._homes.on_holdings(sender, parcel)
             case p.Cancelled():
                 # With no share there is nothing to remember: a new one fetches the job's record.
-                if share := self.context.shares.by_job.get(parcel.job):
+                for share in self.context.shares.of_job(parcel.job):
                     self.context.runs.cancel(share, parcel.cancels)
             case p.Halt():
                 self.ending.stop()
@@ -133,6 +137,8 @@ class Node:
         match request:
             case r.Inspect():
                 return msgpack.encode(self._status(request.queue_of))
+            case r.Withdraw():
+                return msgpack.encode(self._withdraw(request))
             case r.Stop():
                 self.ending.stop()
             case r.Drain():
@@ -141,11 +147,20 @@ class Node:
                 self.wants_compaction = True
         return msgpack.encode(None)
 
+    def _withdraw(self, request: r.Withdraw) -> str:
+        task = (request.job, request.chunk, request.offset)
+        if self.context.shares.withdraw(*task):
+            return "withdrawn"
+        running = ((run.job, run.chunk, run.offset) for run in self.context.runs.running())
+        return "running" if task in running else "unknown"
+
     def _status(self, job: int | None) -> r.NodeStatus:
         context = self.context
-        queued = []
-        if job is not None and (share := context.shares.by_job.get(job)) and share.queue:
-            queued = [r.Queued(job, list(share.queue), waiting_for(context, self._gangs, share))]
+        queued = [
+            r.Queued(share.job, list(share.queue), waiting_for(context, self._gangs, share))
+            for share in context.shares.of_job(job or 0)
+            if share.queue
+        ]
         return r.NodeStatus(self.has_lease, context.runs.running(), queued, self.peers.counters)
 
     def settle(self) -> None:

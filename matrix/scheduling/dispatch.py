@@ -13,7 +13,7 @@ from matrix.scheduling.room import Room
 from matrix.scheduling.runs import Run
 from matrix.scheduling.shares import Share
 
-MAX_BACKLOG = 128
+MAX_BACKLOG = 512
 STARVED_S = 0.5
 
 
@@ -24,7 +24,7 @@ class Lane:
         self._context = context
         self.share = share
         self._need = need
-        self.job = share.job
+        self.job, self.group = share.job, share.group
         self.launcher = launcher
         self.seats = 0
         self.promised = 0

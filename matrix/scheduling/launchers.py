@@ -22,10 +22,11 @@ from matrix.model.launching import (
 
 
 class Lodger(Protocol):
-    """Has seats and attempts of one job at one launcher."""
+    """Has seats and attempts of one group at one launcher."""
 
     launcher: int
     job: int
+    group: int
 
     def on_started(self, attempt: int, started: float) -> None: ...
 
@@ -52,7 +53,7 @@ class Launchers:
         self._attempts: dict[int, Lodger] = {}
         self._seats: dict[int, tuple[Lodger, Seat]] = {}
         self._defined: Counter[tuple[int, int]] = Counter()
-        """By launcher and job: how many seats and attempts are there."""
+        """By launcher and group: how many seats and attempts are there."""
         self._lease = Lease(-math.inf)
 
     def __bool__(self) -> bool:
@@ -66,10 +67,10 @@ class Launchers:
     ) -> None:
         if not (seats or attempts):
             return
-        orders, key = self._orders[lodger.launcher], (lodger.launcher, lodger.job)
+        orders, key = self._orders[lodger.launcher], (lodger.launcher, lodger.group)
         if key not in self._defined:
-            orders.append(Define(lodger.job, spec))
-        orders.append(Feed(lodger.job, seats, attempts))
+            orders.append(Define(lodger.group, lodger.job, spec))
+        orders.append(Feed(lodger.group, seats, attempts))
         self._defined[key] += len(seats) + len(attempts)
         self.seat_counts[lodger.launcher] += len(seats)
         for seat in seats:
@@ -127,8 +128,8 @@ class Launchers:
         lodger.on_freed(seat)
 
     def _count_down(self, lodger: Lodger) -> None:
-        key = (lodger.launcher, lodger.job)
+        key = (lodger.launcher, lodger.group)
         self._defined[key] -= 1
         if not self._defined[key]:
             del self._defined[key]
-            self._orders[lodger.launcher].append(Undefine(lodger.job))
+            self._orders[lodger.launcher].append(Undefine(lodger.group))

@@ -27,7 +27,7 @@ class Permits:
         if (limit := share.spec.max_running) is None:
             return len(share.queue)
         loan = self._loans.setdefault(share.job, _Loan(limit))
-        return min(len(share.queue), loan.held - share.seats)
+        return min(len(share.queue), loan.held - self._in_use(share.job))
 
     def on_lend(self, lend: Lend) -> None:
         self._loans.setdefault(lend.job, _Loan(lend.permits)).held += lend.permits
@@ -35,18 +35,20 @@ class Permits:
     def on_view(self) -> None:
         """Loans end with their view, so declare anew those that are in use."""
         for job, loan in self._loans.items():
-            share = self._shares.by_job.get(job)
-            loan.held = loan.wanted = share.seats if share else 0
+            loan.held = loan.wanted = self._in_use(job)
             self._send(job, loan, change=loan.held)
 
     def settle(self, *, is_accepting: bool) -> None:
         for job, loan in list(self._loans.items()):
-            share = self._shares.by_job.get(job)
-            wanted = 0 if share is None else share.seats
-            if share is not None and share.is_fetched and is_accepting:
-                loan.limit = share.spec.max_running or loan.limit
-                most = self._capacity // share.need if share.need else share.is_wide * (wanted + 1)
-                wanted = max(wanted, min(most, wanted + len(share.queue), loan.limit))
+            wanted = in_use = self._in_use(job)
+            for share in self._shares.of_job(job) if is_accepting else ():
+                if share.is_fetched:
+                    loan.limit = share.spec.max_running or loan.limit
+                    room = (
+                        self._capacity // share.need - share.seats if share.need else share.is_wide
+                    )
+                    wanted += min(room, len(share.queue))
+            wanted = max(in_use, min(wanted, loan.limit))
             surplus = max(0, loan.held - wanted)
             if surplus or wanted != loan.wanted:
                 loan.held -= surplus
@@ -54,6 +56,9 @@ class Permits:
                 self._send(job, loan, change=-surplus)
             if not wanted:
                 del self._loans[job]
+
+    def _in_use(self, job: int) -> int:
+        return sum(share.seats for share in self._shares.of_job(job))
 
     def _send(self, job: int, loan: _Loan, change: int) -> None:
         if lender := self._peers.view.primary(self._peers.home_of(job)):

@@ -41,7 +41,7 @@ class Guest:
         self.holder = holder
         self.incarnation = context.peers.view.by_name[holder].incarnation
         self.request = request
-        self.job = request.rank[1]
+        self.job, self.group = request.rank[1], request.group
         self.launcher = 0
         self.is_unanswered = True
         self.claim = Amount()

@@ -216,6 +216,8 @@ class Runs:
             more_output,
         )
         self._complete.add(share.job, lot.chunk, result)
+        if not share.queue:  # A core may be idle until this frees a dependant.
+            self._complete.hurry()
         if code == FAILED and share.spec.max_fails is not None:
             self._complete.hurry()
             share.failed += 1

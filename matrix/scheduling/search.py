@@ -40,6 +40,7 @@ class Search:
     ) -> None:
         self._peers = peers
         self.gang = gang
+        self._group = share.group
         self._demand = share.spec.demand
         self._rank = (*share.rank, head.chunk * CHUNK_TASKS + head.start)
         self._free_cores = free_cores
@@ -90,7 +91,9 @@ class Search:
         self._offers = {}
         self._asked = self._neighbours()
         for name in self._asked:
-            self._peers.send(name, Reserve(self.gang, self._round, self._rank, self._demand))
+            self._peers.send(
+                name, Reserve(self.gang, self._round, self._rank, self._group, self._demand)
+            )
         self._alarm.set(ROUND_S)
 
     def _neighbours(self) -> list[str]:

@@ -1,6 +1,6 @@
 """The waiting and ready queues: this node's share of each job.
 
-Queues hold only ranges. A share waits until its job's record has been fetched, or for as long as
+Queues hold only ranges. A share waits until its description has been fetched, or for as long as
 the job is paused; a chunk's inputs are fetched when it nears the head.
 """
 
@@ -13,15 +13,16 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from matrix.home import keys
-from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
-from matrix.model.records import CANCELLED, UNPLACEABLE, Cancels, Job, Lot
-from matrix.model.requests import Get
+from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk, JobSpec
+from matrix.model.records import CANCELLED, UNPLACEABLE, Cancels, Lot
+from matrix.model.requests import Describe, Description, Get
 from matrix.model.resources import Amount
 from matrix.peers import Peers
 from matrix.scheduling.complete import CompleteQueue
 from matrix.scheduling.lots import LotQueue
 
-CHUNKS_KEPT = 4
+CHUNKS_KEPT = 8
+LINGER_S = 10.0
 UNPLACEABLE_LEASES = 6
 """For this many leases' time, a task that no longer fits the cluster waits for nodes to join."""
 
@@ -32,17 +33,22 @@ class Inputs(NamedTuple):
 
 
 class Share:
+    """What this node holds of one group: the tasks of one job and kind."""
+
     spec: JobSpec
-    """Set once the share is ready, as are the next three."""
+    """Set once the share is fetched, as is the next."""
     need: Amount | None
     """What a task takes of this node, if it can run here by itself."""
-    is_wide: bool
-    """No single node can run a task."""
-    unplaceable_since: float | None
 
-    def __init__(self, job: int) -> None:
+    def __init__(self, job: int, kind: int) -> None:
         self.job = job
+        self.kind = kind
+        self.group = job * MAX_KINDS + kind
         self.is_fetched = False
+        self.is_wide = False
+        """No single node can run a task."""
+        self.unplaceable_since: float | None = None
+        self.empty_since: float | None = None
         self.queue = LotQueue()
         self.cancels = Cancels()
         self.inputs: dict[int, Inputs | None] = {}
@@ -64,39 +70,64 @@ class Shares:
         self._peers = peers
         self._capacity = capacity
         self._complete = complete
-        self.by_job: dict[int, Share] = {}
+        self._jobs: dict[int, dict[int, Share]] = {}
         self.ready: list[Share] = []
-        """In order of rank."""
+        """In order of rank. It leaves out those that are unfetched, paused or empty."""
         self.unfetched = 0
         self.has_new_work = False
         self._grace = peers.agenda.alarm(self._fail_unplaceable)
+        self._sweeper = peers.agenda.alarm(self._sweep)
 
-    def add(self, job: int, lots: list[Lot]) -> None:
-        if job not in self.by_job:
-            share = self.by_job[job] = Share(job)
-            self.unfetched += 1
-            self._peers.call(
-                self._peers.home_of(job), Get(keys.record(job)), partial(self._on_job, share)
-            )
-        self.requeue(self.by_job[job], lots)
+    def __iter__(self) -> Iterator[Share]:
+        return (share for kinds in self._jobs.values() for share in kinds.values())
+
+    def of_job(self, job: int) -> list[Share]:
+        return list(self._jobs.get(job, {}).values())
+
+    def add(self, job: int, lots: list[Lot], inputs: Chunk | None = None) -> None:
+        for kind, some in itertools.groupby(lots, key=lambda lot: lot.kind):
+            kinds = self._jobs.setdefault(job, {})
+            if (share := kinds.get(kind)) is None:
+                share = kinds[kind] = Share(job, kind)
+                self.unfetched += 1
+                on_answer = partial(self._on_description, share)
+                self._peers.call(self._peers.home_of(job), Describe(job, kind), on_answer)
+            elif share.empty_since is not None:
+                self._admit(share)
+            if inputs is not None:
+                self._keep(share, lots[0].chunk, Inputs(inputs, inputs.all_indexes()))
+            self.requeue(share, list(some))
 
     def requeue(self, share: Share, lots: list[Lot]) -> None:
         share.queue.add(lots)
         self.has_new_work = True
         if share.cancels != Cancels():
             self._apply_cancels(share)
-        if share.is_fetched and share.unplaceable_since is not None:
+        if share.unplaceable_since is not None:
             self._grace.set_within(self._grace_s)
 
     def cancel(self, share: Share, cancels: Cancels) -> None:
         share.cancels |= cancels
         self._apply_cancels(share)
 
+    def withdraw(self, job: int, chunk: int, offset: int) -> bool:
+        """Cancel a task if it is queued here and has never started."""
+        for share in self.of_job(job):
+            share.queue.isolate(chunk, offset)
+            if lots := share.queue.take_where(
+                lambda lot: (lot.chunk, lot.start, lot.attempts) == (chunk, offset, 0)
+            ):
+                self._close(share, lots, CANCELLED)
+                return True
+        return False
+
     def drop_if_empty(self, share: Share) -> None:
-        if share.queue or share.runs or share.seats or not share.is_fetched:
+        """What was fetched for it lingers, as more tasks often follow."""
+        if share.queue or share.runs or share.seats:
             return
-        if self.by_job.get(share.job) is share:
-            del self.by_job[share.job]
+        if share.is_fetched and share.empty_since is None:
+            share.empty_since = self._peers.agenda.now
+            self._sweeper.set_within(LINGER_S)
             self._complete.hurry()
             if not self.is_paused(share):
                 self.ready.remove(share)
@@ -107,12 +138,7 @@ class Shares:
     def inputs(self, share: Share, chunk: int) -> Inputs | None:
         """A chunk's inputs if they are here; otherwise they are sent for."""
         if chunk not in share.inputs:
-            if len(share.inputs) >= CHUNKS_KEPT:
-                soon = {lot.chunk for lot in itertools.islice(share.queue, 2)}
-                share.inputs = {
-                    n: kept for n, kept in share.inputs.items() if n in soon or not kept
-                }
-            share.inputs[chunk] = None
+            self._keep(share, chunk, None)
             request = Get(keys.inputs(share.job, chunk))
             partition = self._peers.home_of(share.job, chunk)
             self._peers.call(partition, request, partial(self._on_inputs, share, chunk))
@@ -123,22 +149,45 @@ class Shares:
             self._classify(share)
 
     def holdings(self) -> Iterator[tuple[int, Lot]]:
-        return ((share.job, lot) for share in self.by_job.values() for lot in share.queue)
+        return ((share.job, lot) for share in self for lot in share.queue)
 
-    def _on_job(self, share: Share, stored: bytes | None) -> None:
-        self.unfetched -= 1
-        if stored is None:
-            del self.by_job[share.job]
-            return
-        job = msgpack.decode(stored, type=Job)
-        share.spec, share.is_fetched = job.spec, True
-        share.need = job.spec.demand.need_alone(self._capacity)
-        share.unplaceable_since = None
+    def _keep(self, share: Share, chunk: int, inputs: Inputs | None) -> None:
+        if len(share.inputs) >= CHUNKS_KEPT:
+            soon = {lot.chunk for lot in itertools.islice(share.queue, 2)}
+            idle = (number for number, kept in share.inputs.items() if kept and number not in soon)
+            share.inputs.pop(next(idle, chunk), None)
+        share.inputs[chunk] = inputs
+
+    def _admit(self, share: Share) -> None:
+        share.empty_since = None
         if not self.is_paused(share):
             self._classify(share)
             bisect.insort(self.ready, share, key=lambda share: share.rank)
             self.has_new_work = True
-        self.cancel(share, job.cancels)
+
+    def _forget(self, share: Share) -> None:
+        del self._jobs[share.job][share.kind]
+        if not self._jobs[share.job]:
+            del self._jobs[share.job]
+
+    def _sweep(self) -> None:
+        for share in list(self):
+            if share.empty_since is None:
+                continue
+            if self._peers.agenda.now - share.empty_since >= LINGER_S / 2:
+                self._forget(share)
+            else:
+                self._sweeper.set_within(LINGER_S)
+
+    def _on_description(self, share: Share, description: Description | None) -> None:
+        self.unfetched -= 1
+        if description is None:
+            self._forget(share)
+            return
+        share.spec, share.is_fetched = description.spec, True
+        share.need = share.spec.demand.need_alone(self._capacity)
+        self._admit(share)
+        self.cancel(share, description.cancels)
 
     def _on_inputs(self, share: Share, number: int, stored: bytes | None) -> None:
         if stored is None:  # The job was forgotten, so nothing of it is pending.

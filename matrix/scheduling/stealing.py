@@ -3,6 +3,7 @@
 import math
 
 from matrix.model.parcels import Appetite, Grant, Load, Probe, Steal
+from matrix.model.records import Lot
 from matrix.model.resources import CORES, Amount
 from matrix.scheduling.context import Context
 from matrix.scheduling.shares import Share
@@ -123,8 +124,8 @@ class Thief:
         return Appetite(
             self._floor(),
             self._spare,
-            {share.job: len(share.queue) for share in shares},
-            tuple(s.job for s in shares if s.need and len(s.queue) >= capacity // s.need),
+            {share.group: len(share.queue) for share in shares},
+            tuple(s.group for s in shares if s.need and len(s.queue) >= capacity // s.need),
         )
 
 
@@ -145,9 +146,9 @@ class Victim:
             self._sleepers[thief] = probe.appetite
 
     def on_steal(self, thief: str, steal: Steal) -> None:
-        lots = {}
+        lots: dict[int, list[Lot]] = {}
         for share, count in self._loot(thief, steal.appetite):
-            lots[share.job] = share.queue.take_last(count)
+            lots.setdefault(share.job, []).extend(share.queue.take_last(count))
             self._context.shares.drop_if_empty(share)
         self._peers.send(thief, Grant(lots, is_loot=True))
 
@@ -185,13 +186,13 @@ class Victim:
             if priority <= floor or (loot and priority < loot[0][0].spec.priority):
                 break
             need = share.spec.demand.need_alone(capacity)
-            if need is None or share.job in appetite.sated:
+            if need is None or share.group in appetite.sated:
                 continue
             startable = self._context.permits.startable(share) if share.need else 0
             about_to_start = min(startable, room // share.need) if share.need else 0
             if share.need:
                 room -= share.need * about_to_start
-            surplus = len(share.queue) - about_to_start - appetite.queued.get(share.job, 0)
+            surplus = len(share.queue) - about_to_start - appetite.queued.get(share.group, 0)
             # Rounded up if the thief could start it: a lone task must not wait while a node idles.
             # Otherwise down, or two nodes that cannot would pass it back and forth.
             can_start = appetite.spare // need and startable > 0

@@ -105,7 +105,7 @@ class Daemon:
         job = next(self._jobs)
         options = {"directory": bytes(self.work), "environment": ENVIRONMENT} | options
         self._specs[job] = JobSpec(command=command(*words), **options)
-        self.send(Define(job, self._specs[job]))
+        self.send(Define(job, job, self._specs[job]))
         return job
 
     def prepare(self, job: int, values: Sequence[str], seats: int) -> Feed:

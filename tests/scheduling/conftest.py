@@ -3,10 +3,11 @@
 import pytest
 from msgspec import msgpack
 
+from matrix.formats.chunking import chunk_indexes
 from matrix.home import keys
 from matrix.model.command import Command
-from matrix.model.job import CHUNK_TASKS, JobSpec
-from matrix.model.records import ChunkState
+from matrix.model.job import CHUNK_TASKS, JobSpec, Parent
+from matrix.model.records import ChunkState, Job
 from matrix.model.requests import Get
 from matrix.model.resources import CORES, GPUS, Amount, Demand
 from matrix.model.settings import ClusterSettings, NodeSettings
@@ -46,7 +47,7 @@ class Simulated:
         self.world.run_until("the script ends", lambda: answers, within_s)
         return answers[0]
 
-    def submit(self, tasks, seconds, *, entry="n0", demand=None, **spec):
+    def submit(self, tasks, seconds, *, entry="n0", demand=None, parents=None, **spec):
         """`seconds` may be a function from a process to its behaviour."""
         job = self.do(self.client.new_job())
         self.behaviours[job] = seconds if callable(seconds) else lambda _: Behaviour(seconds)
@@ -57,8 +58,12 @@ class Simulated:
             demand=Demand(**demand or {}),
             **spec,
         )
-        sizes = [min(CHUNK_TASKS, tasks - done) for done in range(0, tasks, CHUNK_TASKS)]
-        assert self.do(self.client.submit(job, spec, sizes))
+        chunks = list(chunk_indexes([range(1, tasks + 1)]))
+        for position, each in (parents or {}).items():
+            chunk, offset = divmod(position, CHUNK_TASKS)
+            chunks[chunk].parents[offset] = [Parent(*divmod(at, CHUNK_TASKS)) for at in each]
+        record = Job(id=job, spec=spec, chunks=len(chunks), submitted=0, has_parents=bool(parents))
+        assert self.do(self.client.submit(record, chunks))
         return job
 
     def finish(self, job, within_s=1000):

@@ -24,7 +24,7 @@ class PerRank(BaseRole):
         """By pid."""
         self._sockets: dict[int, socket.socket] = {}
         """By rank."""
-        identity = (run.job, run.attempt.index, run.attempt.number, team.port)
+        identity = (run.group, run.attempt.index, run.attempt.number, team.port)
         name = b"matrix_%d_%d_%d_%d_%x" % (*identity, zlib.crc32(team.pieces[0].node.encode()))
         self._server = pmi.Server(team, name, pmi.Effects(self._reply, self._send, self._fail))
 

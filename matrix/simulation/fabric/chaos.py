@@ -94,7 +94,9 @@ class Chaos:
     def check_nothing_leaked(self) -> None:
         def is_idle(host: Host) -> bool:
             context = host.node.context
-            return context.ledger.free == context.ledger.capacity and not context.shares.by_job
+            return context.ledger.free == context.ledger.capacity and not any(
+                share.queue for share in context.shares
+            )
 
         if running := self.workload.witness.running:
             raise Violation(f"processes outlive their jobs: {running}")

@@ -65,17 +65,22 @@ class Client:
     def new_job(self) -> Script[int]:
         return (yield from self.insist(r.CATALOGUE, r.NewJob(None)))
 
-    def submit(self, job: int, spec: JobSpec, sizes: list[int]) -> Script[bool]:
-        """Chunks of these sizes, indexed from 1. False if it is unknown whether it went through."""
-        starts = [1 + sum(sizes[:number]) for number in range(len(sizes))]
-        for number, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-            chunks = {number: Chunk([(start, start + size, 1)])}
-            yield from self.insist(self.home_of(job, number), r.PutChunks(job, chunks))
-        record = Job(id=job, spec=spec, chunks=len(sizes), submitted=self._fabric.world.now)
+    def submit(
+        self, job: Job, chunks: list[Chunk], kinds: dict[int, JobSpec] | None = None
+    ) -> Script[bool]:
+        """False if it did not go through. Of a job that grows, chunks are appended later."""
+        home = self.home_of(job.id)
+        if kinds:
+            yield from self.insist(home, r.PutKinds(job.id, kinds))
+        for number, chunk in enumerate(chunks):
+            yield from self.insist(
+                self.home_of(job.id, number), r.PutChunks(job.id, {number: chunk})
+            )
+        layout = Layout([chunk.indexes[0][0] for chunk in chunks], list(map(len, chunks)))
         try:
-            yield from self.ask(self.home_of(job), r.Commit(record, Layout(starts, sizes)))
+            yield from self.ask(home, r.Commit(job, layout))
         except Unreachable:
-            return (yield from self.insist(self.home_of(job), r.Get(keys.record(job)))) is not None
+            return (yield from self.insist(home, r.Get(keys.record(job.id)))) is not None
         return True
 
     def await_end(self, job: int) -> Script[Summary | None]:

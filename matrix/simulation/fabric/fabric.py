@@ -44,6 +44,10 @@ class Fabric:
         self._start()
 
     @property
+    def epoch(self) -> int:
+        return self._site.cluster.epoch
+
+    @property
     def up(self) -> list[Host]:
         return [host for host in self.hosts.values() if host.is_up]
 

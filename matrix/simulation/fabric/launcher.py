@@ -39,7 +39,8 @@ class Observer(Protocol):
 
 
 @dataclass
-class _Job:
+class _Group:
+    job: int
     spec: JobSpec
     seats: int = 0
     backlog: deque[tuple[Attempt, float]] = field(default_factory=deque)
@@ -61,8 +62,9 @@ class Launcher:
         self._observer = observer
         self._to_world = to_world
         self._on_report = on_report
-        self._jobs: dict[int, _Job] = {}
+        self._groups: dict[int, _Group] = {}
         self._running: dict[int, tuple[Process, Behaviour]] = {}
+        self._seated: dict[int, _Group] = {}
         self._lease_until = -math.inf
         self._report: Report | None = None
         self._is_dead = False
@@ -81,9 +83,9 @@ class Launcher:
                     if self._has_lease:
                         self._world.after(self._lease_until - self._world.now + 1e-9, self._expire)
                 case contract.Define():
-                    self._jobs[order.job] = _Job(order.spec)
+                    self._groups[order.group] = _Group(order.job, order.spec)
                 case contract.Undefine():
-                    assert not self._jobs.pop(order.job).seats
+                    assert not self._groups.pop(order.group).seats
                 case contract.Feed():
                     self._feed(order)
                 case contract.Kill():
@@ -95,34 +97,37 @@ class Launcher:
         return self._world.now < self._lease_until
 
     def _feed(self, feed: contract.Feed) -> None:
-        job = self._jobs[feed.job]
-        job.backlog += ((attempt, self._world.now) for attempt in feed.attempts)
-        job.seats += len(feed.seats)
+        group = self._groups[feed.group]
+        group.backlog += ((attempt, self._world.now) for attempt in feed.attempts)
+        group.seats += len(feed.seats)
         for seat in feed.seats:
-            self._fill(feed.job, seat)
-        if job.backlog:
+            self._fill(group, seat)
+        if group.backlog:
             self._world.after(
-                contract.BACKLOG_S if job.seats else 0, partial(self._age, job, self._world.now)
+                contract.BACKLOG_S if group.seats else 0, partial(self._age, group, self._world.now)
             )
 
-    def _age(self, job: _Job, fed_by: float) -> None:
-        while job.backlog and job.backlog[0][1] <= fed_by:
-            self._news().returned.append(job.backlog.popleft()[0].id)
+    def _age(self, group: _Group, fed_by: float) -> None:
+        while group.backlog and group.backlog[0][1] <= fed_by:
+            self._news().returned.append(group.backlog.popleft()[0].id)
 
-    def _fill(self, number: int, seat: Seat) -> None:
-        job, world = self._jobs[number], self._world
-        if not (job.backlog and self._has_lease):
+    def _fill(self, group: _Group, seat: Seat) -> None:
+        world = self._world
+        if not (group.backlog and self._has_lease):
             self._news().freed.append(seat.id)
-            job.seats -= 1
-            if not job.seats:
-                self._age(job, math.inf)
+            group.seats -= 1
+            if not group.seats:
+                self._age(group, math.inf)
             return
-        process = Process(self._node, number, job.spec, job.backlog.popleft()[0], seat, world.now)
+        process = Process(
+            self._node, group.job, group.spec, group.backlog.popleft()[0], seat, world.now
+        )
         self._news().started.append((process.attempt.id, world.now))
+        self._seated[seat.id] = group
         behaviour = self._observer.on_start(process)
         self._running[process.attempt.id] = (process, behaviour)
         seconds = behaviour.seconds + world.about(world.costs.spawn_s)
-        timeout_s = job.spec.timeout_s or math.inf
+        timeout_s = group.spec.timeout_s or math.inf
         if seconds > timeout_s:
             world.after(timeout_s, partial(self._end, process, "timeout", 143))
         else:
@@ -130,9 +135,9 @@ class Launcher:
             world.after(seconds, partial(self._end, process, reason, behaviour.exit_code))
 
     def _kill(self, attempt: int, *, at_once: bool) -> None:
-        for job in self._jobs.values():
-            for waiting in [waiting for waiting in job.backlog if waiting[0].id == attempt]:
-                job.backlog.remove(waiting)
+        for group in self._groups.values():
+            for waiting in [waiting for waiting in group.backlog if waiting[0].id == attempt]:
+                group.backlog.remove(waiting)
                 self._news().returned.append(attempt)
         if attempt in self._running:
             process, behaviour = self._running[attempt]
@@ -154,7 +159,7 @@ class Launcher:
         self._observer.on_end(process, succeeded=reason is None and not process.is_interrupted)
         outcome = Outcome(reason, exit_code, process.started, self._world.now)
         self._news().ended.append(Ended(process.attempt.id, outcome, process.is_interrupted))
-        self._fill(process.job, process.seat)
+        self._fill(self._seated.pop(process.seat.id), process.seat)
 
     def _news(self) -> Report:
         if self._report is None:

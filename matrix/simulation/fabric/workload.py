@@ -1,40 +1,22 @@
-"""Random users: they submit, cancel and retry jobs, use the table, and check what they are told."""
+"""Random users: they submit, cancel and retry jobs, and check what they are told."""
 
-import contextlib
-import itertools
 from collections import Counter
-from dataclasses import dataclass
 
 from msgspec import msgpack
 
 from matrix.home import keys
 from matrix.model import records
 from matrix.model import requests as r
-from matrix.model.command import Command
-from matrix.model.job import CHUNK_TASKS, JobSpec
+from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState, Result, Summary
-from matrix.model.resources import Demand
-from matrix.simulation.fabric.client import Call, Client, Script
+from matrix.simulation.fabric.client import Client, Script
 from matrix.simulation.fabric.fabric import Fabric
 from matrix.simulation.fabric.launcher import Behaviour, Process
-from matrix.simulation.fabric.linearizability import Event, is_linearizable
+from matrix.simulation.fabric.plans import Plan, draw_plan
+from matrix.simulation.fabric.table_user import TableUser
 from matrix.simulation.fabric.witness import Witness
 from matrix.simulation.fabric.world import Violation, World
-from zht import table
-from zht.errors import Refused, Unreachable
-from zht.view import partition_of
-
-KEYS = (b"a", b"b")
-
-
-@dataclass
-class _Job:
-    id: int
-    spec: JobSpec
-    sizes: list[int]
-    seconds: float
-    is_acknowledged: bool = False
-    is_steered: bool = False
+from zht.errors import Refused
 
 
 class Workload:
@@ -42,9 +24,7 @@ class Workload:
         self._world = world
         self._random = world.random
         self.witness = Witness(world, self._behave)
-        self._jobs: dict[int, _Job] = {}
-        self._histories: dict[bytes, list[Event]] = {key: [] for key in KEYS}
-        self._values = itertools.count()
+        self._jobs: dict[int, Plan] = {}
         self._is_winding_down = False
 
     def start(self, fabric: Fabric, cores: int) -> None:
@@ -52,9 +32,10 @@ class Workload:
         self._fabric = fabric
         self._cores = cores
         self._client = Client(fabric, "user")
+        self._table_user = TableUser(fabric)
         for _ in range(2):
             self._client.run(self._submit_jobs())
-            self._client.run(self._use_table())
+            self._client.run(self._table_user.use(lambda: self._is_winding_down))
 
     def finish(self, within_s: float, *, was_faultless: bool) -> None:
         self._is_winding_down = True
@@ -62,72 +43,65 @@ class Workload:
         world.run_until("the work finishes", lambda: not client.scripts, within_s)
         for job in self._jobs.values():
             client.run(self._audit(job, was_faultless=was_faultless))
-        for key in KEYS:
-            client.run(self._operate(table.Lookup(key)))
+        client.run(self._table_user.audit())
         world.run_until("the audit ends", lambda: not client.scripts, within_s)
-        for key, history in self._histories.items():
-            if not is_linearizable(history):
-                raise Violation(f"the history of {key!r} is not linearizable: {history}")
 
     def _behave(self, process: Process) -> Behaviour:
         """Every seventh task always fails, and every fifth does so the first time."""
         index, random = process.attempt.index, self._random
+        for parent in self._jobs[process.job].parents.get(index, ()):
+            if parent not in self.witness.succeeded:
+                raise Violation(f"task {process.job, index} started before its parent {parent}")
         fails = index % 7 == 0 or (index % 5 == 0 and process.attempt.number == 1)
         seconds = self._jobs[process.job].seconds * random.uniform(0.2, 1.8)
         return Behaviour(seconds, int(fails), lingers_s=random.choice((0.0, 0.0, 3.0)))
 
-    def _random_spec(self) -> JobSpec:
-        random, cores = self._random, self._cores
-        nodes = len(self._fabric.view.members)
-        demand = random.choice(
-            [
-                Demand(),
-                Demand(),
-                Demand(cpus=random.randint(1, cores)),
-                Demand(ranks=random.randint(1, 2 * cores)),
-                Demand(ranks=random.randint(cores, cores * nodes)),
-                Demand(ranks=2, whole_nodes=2),
-            ]
-        )
-        return JobSpec(
-            command=Command((b"task",)),
-            directory=b"/",
-            demand=demand,
-            retries=random.choice((0, 1)),
-            priority=random.choice((0, 0, 1)),
-            timeout_s=random.choice((None, 30.0)),
-            max_running=random.choice((None, None, None, 2, 3)),
-            max_fails=random.choice((None, None, None, None, 2)),
-            entry=random.choice((None, "n0")),
-        )
-
     def _submit_jobs(self) -> Script[None]:
-        random, client = self._random, self._client
+        client = self._client
         while not self._is_winding_down:
-            spec = self._random_spec()
-            seconds = random.choice((0.005, 0.005, 0.5, 0.5, 1.5, 1.5, 4.0, 9.0))
-            most = 2 if spec.demand.ranks or seconds > 2 else 8
-            sizes = [
-                random.randint(1, most) for _ in range(random.randint(1, 2 if seconds > 2 else 3))
-            ]
             number = yield from client.new_job()
             if number in self._jobs:
                 raise Violation(f"the job id {number} was given out twice")
-            job = self._jobs[number] = _Job(number, spec, sizes, seconds)
-            self._world.note(f"job {number}: {sizes} of {seconds} s, {spec}")
-            job.is_acknowledged = yield from client.submit(number, spec, sizes)
+            earlier = [job for job in self._jobs.values() if job.is_acknowledged]
+            job = self._jobs[number] = draw_plan(self._fabric, self._cores, number, earlier[-2:])
+            self._world.note(f"job {number}: {job}")
+            grows = job.record.grows_in is not None
+            job.is_acknowledged = yield from client.submit(
+                job.record, [] if grows else job.chunks, job.kinds
+            )
             if job.is_acknowledged:
+                if grows:
+                    yield from self._append(job)
                 yield from self._follow(job)
-            yield random.uniform(0, 3)
+            yield self._random.uniform(0, 3)
 
-    def _follow(self, job: _Job) -> Script[None]:
+    def _append(self, job: Plan) -> Script[None]:
+        client = self._client
+        for number, chunk in enumerate(job.chunks):
+            yield self._random.choice((0.0, 1.0))
+            yield from client.insist(
+                client.home_of(job.id, number), r.Append(job.id, number, chunk)
+            )
+        yield from client.insist(client.home_of(job.id), r.Close(job.id, sum(job.sizes)))
+        # A restart may have closed the job early, so its last chunks may be yet to be counted.
+        summary = None
+        while summary is None or summary.told < sum(job.sizes):
+            version = summary.version if summary else -1
+            summary = yield from client.insist(client.home_of(job.id), r.Await(job.id, version))
+
+    def _follow(self, job: Plan) -> Script[None]:
         random, client = self._random, self._client
         home = client.home_of(job.id)
         for _ in range(random.choice((0, 0, 1, 3))):
             yield random.choice((0.0, random.uniform(0, 0.01), random.uniform(0, 2 * job.seconds)))
             chunk = random.randrange(len(job.sizes))
             one = r.Cancel(job.id, chunk * CHUNK_TASKS + random.randrange(job.sizes[chunk]))
-            request = random.choice((r.Cancel(job.id), one, r.Retry(job.id), r.Retry(job.id)))
+            again = (
+                r.Retry(job.id)
+                if job.record.grows_in is None
+                else r.Cancel(job.id, only_queued=True)
+            )
+            request = random.choice((r.Cancel(job.id), one, again, again))
             job.is_steered = True
             self._world.note(repr(request))
             try:
@@ -143,7 +117,7 @@ class Workload:
                 yield from self._read_codes(job)
             summary = found
 
-    def _read_codes(self, job: _Job) -> Script[list[int]]:
+    def _read_codes(self, job: Plan) -> Script[list[int]]:
         """Successes that are read here must never be undone, nor run again."""
         codes: list[int] = []
         known = {index for number, index in self.witness.recorded if number == job.id}
@@ -160,7 +134,7 @@ class Workload:
                     raise Violation(f"the success of task {job.id, len(codes)} was undone")
         return codes
 
-    def _audit(self, job: _Job, *, was_faultless: bool) -> Script[None]:
+    def _audit(self, job: Plan, *, was_faultless: bool) -> Script[None]:
         client = self._client
         summary = yield from client.await_end(job.id)
         if summary is None:
@@ -170,7 +144,10 @@ class Workload:
             return
         codes = yield from self._read_codes(job)
         counted = (codes.count(records.SUCCEEDED), codes.count(records.CANCELLED))
-        if records.PENDING in codes or counted != (summary.succeeded, summary.cancelled):
+        if set(codes) & set(records.UNFINISHED) or counted != (
+            summary.succeeded,
+            summary.cancelled,
+        ):
             raise Violation(f"job {job.id} has the codes {codes}, and says {summary}")
         for chunk in range(len(job.sizes)):
             scan = r.Scan(keys.results(job.id, chunk))
@@ -182,10 +159,15 @@ class Workload:
                 raise Violation(f"a task of job {job.id} has two final results")
         for index, code in enumerate(codes, 1):
             self._audit_task(job, index, code, was_faultless=was_faultless)
+            own = [codes[at - 1] for number, at in job.parents.get(index, ()) if number == job.id]
+            has_others = job.spec.after or len(own) < len(job.parents.get(index, ()))
+            if code == records.SKIPPED and not has_others and set(own) <= {records.SUCCEEDED}:
+                raise Violation(f"task {job.id, index} is skipped, and no parent of it failed")
 
-    def _audit_task(self, job: _Job, index: int, code: int, *, was_faultless: bool) -> None:
+    def _audit_task(self, job: Plan, index: int, code: int, *, was_faultless: bool) -> None:
         task = (job.id, index)
-        is_stoppable = job.is_steered or job.spec.max_fails
+        was_cut_off = job.record.grows_in not in (None, self._fabric.epoch)
+        is_stoppable = job.is_steered or job.spec.max_fails or was_cut_off
         if code == records.SUCCEEDED and task not in self.witness.succeeded:
             raise Violation(f"task {task} is recorded as a success that it never had")
         if code == records.CANCELLED and not is_stoppable:
@@ -193,42 +175,7 @@ class Workload:
         if code == records.FAILED and index % 7 and index % 5:
             raise Violation(f"task {task} is blamed for a fault")
         if was_faultless and not is_stoppable:
-            expected = 1 + job.spec.retries * (index % 7 == 0 or index % 5 == 0)
+            tries = 1 + job.spec.retries * (index % 7 == 0 or index % 5 == 0)
+            expected = 0 if code == records.SKIPPED else tries
             if self.witness.starts[task] != expected:
                 raise Violation(f"task {task} ran {self.witness.starts[task]} times with no fault")
-
-    def _use_table(self) -> Script[None]:
-        random = self._random
-        seen: dict[bytes, bytes | None] = dict.fromkeys(KEYS)
-        while not self._is_winding_down:
-            key, value = random.choice(KEYS), b"%d." % next(self._values)
-            operations: list[table.Operation | table.Watch] = [
-                table.Lookup(key),
-                table.Lookup(key),
-                table.Insert(key, value),
-                table.Append(key, value),
-                table.Append(key, value),
-                table.Remove(key),
-                table.CompareSwap(key, seen[key], value),
-                table.Watch(key, seen[key]),
-            ]
-            yield from self._operate(random.choice(operations), seen)
-            yield random.choice((0.0, 0.5, 1.5))
-
-    def _operate(
-        self,
-        operation: table.Operation | table.Watch,
-        seen: dict[bytes, bytes | None] | None = None,
-    ) -> Script[None]:
-        is_read = isinstance(operation, table.Lookup | table.Watch)
-        partition = partition_of(operation.key, self._fabric.view.partitions)
-        timeout_s = 3.0 if isinstance(operation, table.Watch) else 15.0
-        event = Event(operation, self._world.now)
-        with contextlib.suppress(Unreachable):
-            body = yield Call(
-                partition, table.TABLE, msgpack.encode([operation]), not is_read, timeout_s
-            )
-            event.answered, [event.result] = self._world.now, table.results.decode(body)
-            if is_read and seen is not None and isinstance(event.result, bytes | None):
-                seen[operation.key] = event.result
-        self._histories[operation.key].append(event)

@@ -1,0 +1,51 @@
+"""Requests that only read a partition."""
+
+from functools import cache
+
+from msgspec import Raw
+
+from matrix.home import keys
+from matrix.model.job import CHUNK_TASKS
+from matrix.model.records import ChunkState
+from matrix.model.requests import Collect, Collected, Fetch, Page, Scan
+from zht.service import Partition, Wait
+
+PAGE_BYTES = 1 << 20
+
+
+def page(partition: Partition, scan: Scan) -> Page:
+    items: list[tuple[bytes, bytes]] = []
+    size = 0
+    for key, value in partition.scan(scan.prefix, scan.start):
+        if size >= PAGE_BYTES:
+            return Page(items, key)
+        items.append((key, value))
+        size += len(key) + len(value)
+    return Page(items, None)
+
+
+def collect(partition: Partition, request: Collect, *, resent: bool) -> Collected | Wait:
+    key = keys.state(request.job, request.chunk)
+    state = keys.load(partition, key, ChunkState)
+    if state is None or state.version <= request.version:
+        return Collected(request.version, [], None) if resent else Wait(key)
+    batches: list[bytes] = []
+    size = 0
+    for batch in range(request.first_batch, state.batches):
+        if size >= PAGE_BYTES:
+            return Collected(request.version, batches, None)
+        batches.append(partition.get(keys.results(request.job, request.chunk, batch)) or b"")
+        size += len(batches[-1])
+    return Collected(state.version, batches, bytes(state.codes))
+
+
+def fetch(partition: Partition, request: Fetch) -> list[Raw | None]:
+    @cache
+    def batch(number: int) -> list[Raw]:
+        key = keys.results(request.job, request.chunk, number)
+        return keys.load(partition, key, list[Raw]) or []
+
+    state = keys.load(partition, keys.state(request.job, request.chunk), ChunkState)
+    places = (state and state.places) or []
+    found = (places[offset] if offset < len(places) else -1 for offset in request.offsets)
+    return [batch(at // CHUNK_TASKS)[at % CHUNK_TASKS] if at >= 0 else None for at in found]

@@ -13,9 +13,9 @@ from matrix.model.job import JobSpec
 from matrix.model.outcome import Outcome
 
 SEATS_PER_LAUNCHER = 32
-BACKLOG_S = 0.1
+BACKLOG_S = 0.4
 """An attempt that has waited this long for a seat is returned, so that it can be stolen."""
-REPORT_S = 0.02
+REPORT_S = 0.1
 """The longest that a launcher sits on news."""
 
 

@@ -7,8 +7,8 @@ from matrix.model.records import Lot, Result
 from matrix.model.requests import Record
 from matrix.peers import Peers
 
-PACE_S = 0.1
-"""A busy node records this often. A commit costs about as much as starting two tasks."""
+PACE_S = 0.25
+"""A busy node records this often. A commit costs as much as starting several tasks."""
 BATCH_BYTES = 2 << 20
 MAX_BYTES = 32 << 20
 """With this much unrecorded, the node starts nothing."""

@@ -18,7 +18,7 @@ class Context:
         self.peers = peers
         self.free_port = free_port
         self.ledger = Ledger(node)
-        self.launchers = Launchers(node.capacity[CORES])
+        self.launchers = Launchers(peers.agenda, node.capacity[CORES])
         self.complete = CompleteQueue(peers)
         self.shares = Shares(peers, node.capacity, self.complete)
         self.runs = Runs(peers, self.shares, self.complete)

@@ -14,6 +14,8 @@ from matrix.scheduling.runs import Run
 from matrix.scheduling.shares import Share
 
 MAX_BACKLOG = 128
+STEAL_S = 0.01
+"""Less work than this is not worth keeping back for a thief."""
 STARVED_S = 0.5
 
 
@@ -39,8 +41,10 @@ class Lane:
         mean_s, horizon_s = self.share.mean_s, 0.4 * BACKLOG_S
         if mean_s is None or mean_s > horizon_s or self.share.spec.max_fails is not None:
             return 0
-        backlog = min(MAX_BACKLOG, int(self.seats * horizon_s / max(mean_s, 1e-6)))
-        return self.seats + backlog - len(self._fed) - self.promised
+        per_second = self.seats / max(mean_s, 1e-6)
+        # A backlog cannot be stolen, so it shrinks with the queue towards the end of a job.
+        backlog = min(per_second * horizon_s, len(self.share.queue) + per_second * STEAL_S)
+        return self.seats + min(int(backlog), MAX_BACKLOG) - len(self._fed) - self.promised
 
     def start(self, count: int, room: Room | None) -> int:
         """Start up to `count` tasks, on new seats if there is `room`. Says how many."""
@@ -140,8 +144,9 @@ class Dispatcher:
         if is_first and share.queue:
             for launcher in range(len(launchers.seat_counts)):
                 if lane := self._lanes.get((share, launcher)):
-                    while (more := lane.backlog_wanted()) > 0 and lane.start(more, None):
-                        pass
+                    more = lane.backlog_wanted()
+                    while more > 0 and (started := lane.start(more, None)):
+                        more -= started
         if wanted > 0 and (lot := context.runs.next_lot(share)):
             context.shares.inputs(share, lot.chunk)
             room.keep(need * max(count, 1))

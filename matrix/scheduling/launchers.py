@@ -19,6 +19,10 @@ from matrix.model.launching import (
     Seat,
     Undefine,
 )
+from zht.agenda import Agenda
+
+UNUSED_S = 1.0
+"""What a launcher has worked out for a job is kept this long, as its next task may be near."""
 
 
 class Lodger(Protocol):
@@ -46,7 +50,8 @@ def launcher_count(cores: int) -> int:
 
 
 class Launchers:
-    def __init__(self, cores: int) -> None:
+    def __init__(self, agenda: Agenda, cores: int) -> None:
+        self._tidier = agenda.alarm(self._undefine_unused)
         self.seat_counts = [0] * launcher_count(cores)
         self._orders: list[list[Order]] = [[] for _ in self.seat_counts]
         self._attempts: dict[int, Lodger] = {}
@@ -114,6 +119,7 @@ class Launchers:
         for seat in [s for s, (lodger, _) in self._seats.items() if lodger.launcher == launcher]:
             self._free(seat)
         self._orders[launcher] = [self._lease]
+        self._defined = Counter({key: n for key, n in self._defined.items() if key[0] != launcher})
 
     def _take_attempt(self, attempt: int) -> Lodger:
         lodger = self._attempts.pop(attempt)
@@ -130,5 +136,9 @@ class Launchers:
         key = (lodger.launcher, lodger.job)
         self._defined[key] -= 1
         if not self._defined[key]:
+            self._tidier.set_within(UNUSED_S)
+
+    def _undefine_unused(self) -> None:
+        for key in [key for key, count in self._defined.items() if not count]:
             del self._defined[key]
-            self._orders[lodger.launcher].append(Undefine(lodger.job))
+            self._orders[key[0]].append(Undefine(key[1]))

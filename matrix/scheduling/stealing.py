@@ -6,9 +6,9 @@ from matrix.model.parcels import Appetite, Grant, Load, Probe, Steal
 from matrix.model.resources import CORES, Amount
 from matrix.scheduling.context import Context
 from matrix.scheduling.shares import Share
+from zht.effects import Timing
 
 FIRST_DELAY_S = 0.002
-MAX_DELAY_S = 1.0
 PROBE_S = 0.1
 """How long a thief waits for the slowest of the peers that it probed."""
 STEAL_S = 1.0
@@ -26,6 +26,7 @@ class Thief:
         self._context = context
         self._peers = context.peers
         self._alarm = context.peers.agenda.alarm(self._on_alarm)
+        self._max_delay_s = Timing(context.peers.cluster.lease_s).ping_s
         self._spare = Amount()
         self._hunger = (-math.inf, False)
         self.on_view()
@@ -74,7 +75,7 @@ class Thief:
 
     def _back_off(self) -> None:
         self._alarm.set(self._delay_s * self._peers.random.uniform(0.5, 1.0))
-        self._delay_s = min(2 * self._delay_s, MAX_DELAY_S)
+        self._delay_s = min(2 * self._delay_s, self._max_delay_s)
 
     def _on_alarm(self) -> None:
         self._victim = None

@@ -10,7 +10,7 @@ MEET = "touch here.$MATRIX_TASK; until [ -e here.1 -a -e here.2 ]; do sleep 0.01
 
 
 def test_a_task_over_its_memory_fails_alone(matrix):
-    hog = "import sys, time; n = int(sys.argv[1]); held = b'x' * (n << 20); time.sleep(600 * (n > 99))"
+    hog = "import sys, time; n = int(sys.argv[1]); b = b'x' * (n << 20); time.sleep(n // 99 * 99)"
     matrix(
         "run",
         "--cores",

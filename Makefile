@@ -28,7 +28,7 @@ demo: .venv/has-core bytecode
 	show 'matrix down'
 
 test: .venv/has-test bytecode
-	"$(BIN)/pytest" --numprocesses $(WORKERS) --dist loadfile
+	"$(BIN)/pytest" --numprocesses $(WORKERS) --dist loadfile -m "not planted"
 
 lint: .venv/has-lint
 	"$(BIN)/ruff" check
@@ -36,7 +36,8 @@ lint: .venv/has-lint
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-simulate: .venv/has-core
+simulate: .venv/has-test
+	"$(BIN)/pytest" --numprocesses auto -m planted tests/simulation
 	"$(BIN)/python" -m matrix.simulation.fabric --seeds $(SEEDS)
 
 faults: .venv/has-test bytecode

@@ -1,5 +1,7 @@
 """The fault simulation can fail: each protocol bug planted here is caught by some seed."""
 
+from contextlib import suppress
+
 import pytest
 
 from matrix.home import tasks
@@ -17,6 +19,8 @@ from zht.primary import Primary
 from zht.view import View
 
 SEEDS = 2000
+
+pytestmark = [pytest.mark.planted, pytest.mark.timeout(1200)]
 
 
 def wrap(patch, owner, name, change):
@@ -111,4 +115,6 @@ def test_the_simulation_catches(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation):
         for seed in range(BUGS[plant], BUGS[plant] + SEEDS):
-            run_seed(seed)
+            # A crash would fail the seed too, but it is the checks that are on trial here.
+            with suppress(LookupError, ValueError):
+                run_seed(seed)

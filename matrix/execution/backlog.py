@@ -14,12 +14,18 @@ class Backlog:
         self._waiting: deque[tuple[float, Attempt]] = deque()
         self._low = -1
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
     def extend(self, attempts: Iterable[Attempt], now: float) -> None:
         deadline = now + BACKLOG_S
         self._waiting += [(deadline, attempt) for attempt in attempts]
 
     def take(self) -> Attempt | None:
         return self._waiting.popleft()[1] if self._waiting else None
+
+    def take_many(self, count: int) -> list[Attempt]:
+        return [self._waiting.popleft()[1] for _ in range(count)]
 
     def mark_full(self) -> None:
         self._low = len(self._waiting) // 2 if self._waiting else -1

@@ -32,6 +32,7 @@ from matrix.model.outcome import Outcome
 
 if TYPE_CHECKING:
     from matrix.execution.teams.casting import Teams
+    from matrix.execution.workers.functions import Functions
 
 
 class _Job(Struct):
@@ -52,6 +53,7 @@ class Launcher:
         self._alarm = Alarm(loop, self._on_alarm)
         self._supervisor = Supervisor(loop, self._alarm)
         self._teams: Teams | None = None
+        self._functions: Functions | None = None
         self._jobs: dict[int, _Job] = {}
         self._lease: float | None = None
 
@@ -71,13 +73,20 @@ class Launcher:
                 self._teams.tidy()
         for run in self._supervisor.runs.values():
             run.discard()
+        if self._functions is not None:
+            self._functions.close()
 
     def _on_order(self, order: Order) -> None:
         # A lease that ran out during a pause is not revived by a renewal waiting in the socket:
         # the tasks may have been given to another node in between.
         self._check_lease()
         match order:
+            case Feed() if self._functions is not None and order.group in self._functions:
+                self._functions.feed(order)
+                self._watch_lease()
             case Feed():
+                if self._functions is not None:
+                    self._functions.make_room(order.seats)
                 self._feed(order)
             case Lease(until):
                 self._lease = until
@@ -88,6 +97,10 @@ class Launcher:
                 # The piece may have ended while this was on its way.
                 if (run := self._supervisor.runs.get(attempt)) and run.role:
                     run.role.on_relay(piece, data)
+            case Define() if order.spec.python is not None:
+                self._load_functions().define(order)
+            case Undefine(group) if self._functions is not None and group in self._functions:
+                self._functions.undefine(group)
             case Define(group, job, spec):
                 starter = Starter(self._loop, self._site, self._null, group, job, spec)
                 self._jobs[group] = _Job(starter)
@@ -104,6 +117,9 @@ class Launcher:
     def _on_child(self) -> None:
         self._check_lease()
         for run in self._supervisor.reap():
+            if run.spec.python is not None:
+                self._load_functions().on_over(run)
+                continue
             self._news.ended(run.finish())
             self._budget.release(run.attempt.id)
             self._fill(self._jobs[run.group], run.seat)
@@ -133,6 +149,8 @@ class Launcher:
         for job in self._jobs.values():
             self._news.returned(job.backlog.remove(attempts))
         self._supervisor.interrupt(attempts, at_once)
+        if self._functions is not None:
+            self._functions.kill(attempts, at_once)
 
     def _fill(self, job: _Job, seat: Seat) -> None:
         """Start the job's next attempt in an empty seat, or else free the seat."""
@@ -184,6 +202,17 @@ class Launcher:
 
             self._teams = Teams(self._loop, self._supervisor, self._news)
         return self._teams
+
+    def _load_functions(self) -> "Functions":
+        """Likewise for function calls."""
+        if self._functions is None:
+            from matrix.execution.workers.functions import Functions
+            from matrix.execution.workers.pool import Pool
+
+            loop, news = self._loop, self._news
+            pool = Pool(loop, self._site, self._null, news, self._supervisor, self._budget)
+            self._functions = Functions(loop, news, pool, self._check_lease)
+        return self._functions
 
     def _check_lease(self) -> bool:
         """Whether tasks may run. The first call after the lease runs out stops them."""

@@ -75,7 +75,7 @@ class Orphans:
 
 
 def _narrow(pid: int, suspects: set[Run]) -> set[Run]:
-    """The suspects that some evidence points to, or all of them if none does.
+    """The suspects that some evidence points to, or all but idle workers if none does.
 
     No kind of evidence outranks another. A session's id can be reused and a mark can be copied,
     and a conflict must not get a running attempt's process killed.
@@ -89,4 +89,4 @@ def _narrow(pid: int, suspects: set[Run]) -> set[Run]:
         if run.sessions & sessions
         or MARK + b"=" + run.mark in environment
         or any(capture.pipe_name() in files for capture in run.captures())
-    } or suspects
+    } or {run for run in suspects if not run.idle}

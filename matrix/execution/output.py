@@ -37,7 +37,7 @@ class Capture:
         self._attempt = attempt
         self._limit = inline_bytes
         self._inline = b""
-        self._blob: _BlobFile | None = None
+        self._blob: BlobFile | None = None
         fcntl.fcntl(self._reader, fcntl.F_SETFL, os.O_NONBLOCK)
         loop.watch(self._reader, self._on_readable)
 
@@ -80,11 +80,11 @@ class Capture:
         elif len(self._inline) + len(data) <= self._limit:
             self._inline += data
         else:
-            self._blob = _BlobFile(self._directory, self._attempt)
+            self._blob = BlobFile(self._directory, self._attempt)
             self._blob.append(self._inline + data)
 
 
-class _BlobFile:
+class BlobFile:
     """Holds a prefix of what was appended: all of it, unless the disk refused some."""
 
     def __init__(self, directory: bytes, attempt: Attempt) -> None:

@@ -77,6 +77,14 @@ def kill(pids: Collection[int]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
+def pin(pids: Iterable[int], cpus: Collection[int]) -> None:
+    """Move every thread of these processes."""
+    for pid in pids:
+        for thread in _listdir(f"/proc/{pid}/task"):
+            with suppress(*_OUT_OF_REACH):
+                os.sched_setaffinity(int(thread), cpus)
+
+
 def sessions(pids: Iterable[int]) -> set[int]:
     found = set()
     for pid in pids:

@@ -46,6 +46,8 @@ class Run:
     deadline = NEVER
     held = False
     """It waits for another piece, and goes on even without a leader."""
+    idle = False
+    """It is a function worker that has no seat."""
     reason: Reason | None = None
     exit_code = 0
     remark = b""

@@ -1,0 +1,31 @@
+"""What a launcher and a worker say to each other.
+
+On a socket they take turns. The launcher sends one byte that carries the worker's Pipes, and then
+its setup. From there on, the worker sends READY and gets a batch, or sends DRAIN and gets DRAINED.
+
+The rest goes through pipes, and wakes nobody:
+
+- A batch comes with one *ticket*, a byte, for each call, and a call begins by reading one. The
+  launcher takes back the end of a batch by reading tickets itself. Each byte has only one reader,
+  so no call is both made and returned, and nothing is asked of a worker that may be stuck.
+- A result is written as soon as its call ends, and read when the launcher pleases.
+- A result is written only after its call's output has left the pipes. So whatever is in them
+  belongs to the first call that has no result.
+"""
+
+from typing import NamedTuple
+
+READY, DRAIN, DRAINED = b"r", b"d", b"D"
+
+Result = tuple[bool, float, float, bytes]
+"""Whether the call succeeded, the Unix times of its start and end, and its value."""
+
+
+class Pipes(NamedTuple):
+    """A worker's descriptors. None of them blocks."""
+
+    tickets: int
+    results: int
+    stdout: int
+    """The launcher's end, like the next, only for seeing whether it is empty."""
+    stderr: int

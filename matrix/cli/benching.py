@@ -3,7 +3,8 @@
 import os
 import time
 from collections import Counter
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 
@@ -16,11 +17,12 @@ from matrix.client.session import Session
 from matrix.client.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
+from matrix.formats.graphs import MAX_GRAPH_TASKS, GraphTask, chunk_graph
 from matrix.model.command import Command
 from matrix.model.errors import InputError
-from matrix.model.job import MAX_TASKS, JobSpec
+from matrix.model.job import MAX_TASKS, Chunk, JobSpec
 from matrix.model.requests import Counters, Inspect
-from matrix.model.resources import CORES, Demand
+from matrix.model.resources import CORES, Demand, Launch
 from matrix.peers import settings_of
 
 
@@ -29,30 +31,69 @@ def bench_command() -> None:
     """Measure the cluster's throughput, efficiency and balance."""
 
 
+def _options(most_tasks: int) -> o.Decorator:
+    return o.options(
+        click.option(
+            "--tasks", type=o.whole(1, most_tasks), default=1000, show_default=True, metavar="N"
+        ),
+        click.option(
+            "--seconds", type=click.FloatRange(0, 1e6), default=0.0, show_default=True, metavar="S"
+        ),
+        o.ranks,
+        o.shape,
+        o.common,
+    )
+
+
 @bench_command.command("sleep")
-@click.option("--tasks", type=o.whole(1, MAX_TASKS), default=1000, show_default=True, metavar="N")
-@click.option(
-    "--seconds", type=click.FloatRange(0, 1e6), default=0.0, show_default=True, metavar="S"
-)
-@o.ranks
-@o.shape
-@o.common
-def sleep_command(
-    directory: Directory,
-    as_json: bool,
-    tasks: int,
-    seconds: float,
-    ranks: int | None,
-    launch: Literal["rank", "node", "once"] | None,
-    local_nodes: int | None,
-    cores: int | None,
-    no_pin: bool,
-) -> int:
+@_options(MAX_TASKS)
+def sleep_command(tasks: int, **given: Any) -> int:
     """Run N `sleep S` processes, all handed to one node, so that stealing does the balancing.
 
     Time runs from the submission until every result is recorded. Efficiency is the core-seconds
     slept over the core-seconds that the cluster had.
     """
+    return _measure(chunk_indexes([range(1, tasks + 1)]), tasks, **given)
+
+
+@bench_command.command("fan-in")
+@_options(MAX_GRAPH_TASKS)
+def fan_in_command(tasks: int, **given: Any) -> int:
+    """Run N `sleep S` processes, of which the last waits for all the others."""
+    return _measure(_graph([*[()] * (tasks - 1), range(tasks - 1)]), tasks, **given)
+
+
+@bench_command.command("fan-out")
+@_options(MAX_GRAPH_TASKS)
+def fan_out_command(tasks: int, **given: Any) -> int:
+    """Run N `sleep S` processes, which all wait for the first."""
+    return _measure(_graph([(), *[(0,)] * (tasks - 1)]), tasks, **given)
+
+
+@bench_command.command("pipeline")
+@_options(MAX_GRAPH_TASKS)
+def pipeline_command(tasks: int, **given: Any) -> int:
+    """Run N `sleep S` processes, each waiting for the one before."""
+    return _measure(_graph([(), *((place,) for place in range(tasks - 1))]), tasks, **given)
+
+
+def _graph(parents: Iterable[Sequence[int]]) -> Iterable[Chunk]:
+    return chunk_graph([GraphTask(each, []) for each in parents])
+
+
+def _measure(
+    chunks: Iterable[Chunk],
+    tasks: int,
+    *,
+    directory: Directory,
+    as_json: bool,
+    seconds: float,
+    ranks: int | None,
+    launch: Launch | None,
+    local_nodes: int | None,
+    cores: int | None,
+    no_pin: bool,
+) -> int:
     if launch and not ranks:
         raise InputError("--launch needs --ranks.")
     with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
@@ -70,7 +111,7 @@ def sleep_command(
         )
         before = _counters(session)
         began = time.perf_counter()
-        reader = submit(session, spec, chunk_indexes([range(1, tasks + 1)]))
+        reader = submit(session, spec, chunks)
         with owning(session, reader):
             summary = Watcher(session, reader, quiet=as_json).watch("nothing")
         elapsed_s = time.perf_counter() - began

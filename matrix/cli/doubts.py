@@ -14,7 +14,7 @@ from matrix.formats.sources import Sources
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
 
-_SOURCE_OPTIONS = ("--array", "--csv", "--each", "--file", "--files")
+_SOURCE_OPTIONS = ("--array", "--csv", "--each", "--file", "--files", "--workflow")
 
 
 def check_words(words: Sequence[str], sources: Sources, options: Collection[str]) -> None:

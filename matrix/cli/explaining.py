@@ -1,18 +1,23 @@
 """`matrix explain`."""
 
 from collections import Counter
+from itertools import islice
 
 import click
 
 from matrix.cli import options as o
 from matrix.cli import rows
+from matrix.cli.obstacles import Obstacles, label
 from matrix.cli.terminal import Row, line, plural, printable, show
 from matrix.cli.verdict import cause, stderr_lines
 from matrix.client.queries import STATES, JobReader, Table, Task, find_job
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
+from matrix.model.records import SKIPPED, WAITING
 from matrix.model.requests import Inspect
+
+TASKS_SHOWN = 10
 
 
 @click.command("explain")
@@ -20,20 +25,20 @@ from matrix.model.requests import Inspect
 @click.argument("index", type=o.INDEX, required=False)
 @o.common
 def explain_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
-    """Say why a job's tasks wait, or why they failed."""
+    """Say why a job's tasks wait, or why they failed or were skipped."""
     with open_table(directory) as table:
         reader = find_job(table, job)
-        if index is None:
-            found = _explain_job(table, reader)
-        else:
-            found = [_explain_task(table, reader, reader.find(index), directory)]
+        task = None if index is None else reader.find(index)
+        found = (
+            [_explain_task(table, reader, task, directory)] if task else _explain_job(table, reader)
+        )
         if as_json:
             show(found, (), as_json=True)
             return
         for row in found:
             count = row["tasks"]
             assert isinstance(count, int)
-            subject = plural(count, "task") if index is None else f"task {index}"
+            subject = label(task) if task else plural(count, "task")
             line(f"{subject} {row['state']}" + (f": {row['why']}" if row["why"] else ""))
 
 
@@ -68,19 +73,41 @@ def _explain_job(table: Table, reader: JobReader) -> list[Row]:
     waits = _waits(table, reader)
     waits += Counter({_unheld(table): ready - waits.total()})
     failed = reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed))
-    causes = Counter(
-        cause(reader.job.spec, task) for task in failed if STATES[task.code] == "failed"
-    )
+    causes = Counter(cause(task) for task in failed if STATES[task.code] == "failed")
     plain = {state: counts[state] for state in ("running", "succeeded", "cancelled")}
     return [
+        *_explain_obstacles(reader, WAITING, counts["waiting"]),
         *(_row(count, "ready", why) for why, count in waits.most_common()),
         *(_row(count, state) for state, count in plain.items() if isinstance(count, int) and count),
         *(_row(count, "failed", why) for why, count in causes.most_common()),
+        *_explain_obstacles(reader, SKIPPED, counts["skipped"]),
     ]
+
+
+def _explain_obstacles(reader: JobReader, code: int, count: object) -> list[Row]:
+    """Each task may have a reason of its own, so only the first few are looked into."""
+    assert isinstance(count, int)
+    if not count:
+        return []
+    obstacles, state = Obstacles(reader), STATES[code]
+    if reason := obstacles.of_every_task(code):
+        return [_row(count, state, reason)]
+    chunks = (chunk for chunk in reader.chunks() if code in reader.state(chunk).codes)
+    tasks = islice((task for task in reader.tasks(chunks) if task.code == code), TASKS_SHOWN)
+    found = [_row(1, state, _sentence(task, obstacles.of(task))) for task in tasks]
+    if (rest := count - len(found)) > 0:
+        found.append(_row(rest, state, f"see `matrix explain {reader.id} INDEX`"))
+    return found
+
+
+def _sentence(task: Task, reason: str) -> str:
+    return f"{label(task)}, {'as ' * (task.code == SKIPPED)}{reason}"
 
 
 def _explain_task(table: Table, reader: JobReader, task: Task, directory: Directory) -> Row:
     state = STATES[task.code]
+    if task.code in (WAITING, SKIPPED):
+        return _row(1, state, Obstacles(reader).of(task))
     if state == "ready":
         if run := rows.running_tasks(table).get((reader.id, task.chunk, task.offset)):
             return _row(1, "running", f"attempt {run.attempt} on {', '.join(run.nodes)}")
@@ -89,8 +116,8 @@ def _explain_task(table: Table, reader: JobReader, task: Task, directory: Direct
     if state != "failed":
         return _row(1, state, where)
     lines = [
-        cause(reader.job.spec, task) + (f" ({where})" if where else ""),
-        f"  {printable(rows.command_of(reader.job, task) or b'?')}",
+        cause(task) + (f" ({where})" if where else ""),
+        f"  {printable(rows.command_of(task) or b'?')}",
         *(f"  | {said}" for said in stderr_lines(directory.output(reader.id), task, 10)),
     ]
     return _row(1, state, "\n".join(lines))

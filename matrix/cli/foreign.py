@@ -23,6 +23,7 @@ _COUNTERPARTS = {
     "--ntasks": "Use --ranks N.",
     "--ntasks-per-node": "Use --ranks-per-node N.",
     "--job-name -J": "Use --name NAME.",
+    "--dependency -d": "Use --after JOB, --after-any JOB or --after-each JOB.",
     "--wait": "`matrix run` waits, and `matrix submit` does not.",
 }
 

@@ -9,6 +9,7 @@ import click
 
 from matrix.cli import options as o
 from matrix.cli import rows
+from matrix.cli.obstacles import label
 from matrix.cli.printing import Printer
 from matrix.cli.terminal import say, show
 from matrix.cli.verdict import conclude
@@ -20,7 +21,7 @@ from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_table, outliving
 from matrix.cluster.directory import Directory
 from matrix.model.errors import ClusterError
-from matrix.model.records import PENDING, State
+from matrix.model.records import UNFINISHED, State
 
 
 @click.command("wait")
@@ -65,7 +66,9 @@ def status_command(directory: Directory, as_json: bool, job: str | None) -> None
         show(found, rows.JOB_COLUMNS, as_json=as_json)
         if not found:
             say("there are no jobs")
-        elif not isinstance(table, Session) and any(row["ready"] for row in found):
+        elif not isinstance(table, Session) and any(
+            row["ready"] or row["waiting"] for row in found
+        ):
             say("no cluster is up; `matrix up` continues the unfinished jobs")
 
 
@@ -85,7 +88,10 @@ def tasks_command(directory: Directory, as_json: bool, job: str, states: tuple[S
             chunks = sorted({chunk for job_id, chunk, _ in running if job_id == reader.id})
         found = (rows.task_row(reader.job, task, running) for task in reader.tasks(chunks))
         wanted = (row for row in found if not states or row["state"] in states)
-        show(wanted, rows.TASK_COLUMNS, as_json=as_json)
+        first = next(iter(reader.chunks()), None)
+        has_names = first is not None and reader.inputs(first)[0].names
+        index, *others = rows.TASK_COLUMNS
+        show(wanted, (index, "name", *others) if has_names else rows.TASK_COLUMNS, as_json=as_json)
 
 
 @click.command("logs")
@@ -102,11 +108,15 @@ def logs_command(
     """Print the output of each task's last attempt, in index order."""
     stream: Stream = "stderr" if stderr else "stdout"
     with open_table(directory) as table, _lasting(table, job) as reader:
-        if (destination := getattr(reader.job.spec, stream)) != "keep":
-            where = "was discarded" if destination == "none" else "went to files"
-            say(f"job {reader.id}'s {stream} {where}, by --{stream}")
+        noted = set()
         printer = Printer(directory.output(reader.id))
         for task in _logged(table, reader, index, follows=follows):
+            destination = getattr(task.spec, stream)
+            where = "was discarded" if destination == "none" else "went to files"
+            if destination != "keep" and where not in noted:
+                noted.add(where)
+                whose = label(task) if task.name else f"job {reader.id}"
+                say(f"{whose}'s {stream} {where}, by --{stream}")
             if as_json:
                 text = task.last and os.fsdecode(b"".join(printer.blocks(task, stream)))
                 show([{"index": task.index, stream: text}], (), as_json=True)
@@ -124,8 +134,8 @@ def _logged(table: Table, reader: JobReader, index: int | None, *, follows: bool
             yield from reader.tasks()
         return
     task = reader.find(index)
-    if task.code == PENDING and follows:
+    if task.code in UNFINISHED and follows:
         task = await_task(_runner(table, reader), reader, task)
-    elif task.code == PENDING:
+    elif task.code in UNFINISHED:
         say(f"task {index} has not ended; --follow waits for it")
     yield task

@@ -1,5 +1,6 @@
 """Prints tasks' output, byte for byte."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -26,7 +27,8 @@ class Printer:
     def print(self, task: Task, stream: Stream, *, err: bool) -> None:
         blocks: Iterable[bytes] = self.blocks(task, stream)
         if self._tag:
-            blocks = _tagged(b" ".join(task.values or []) + b"\t", blocks)
+            tag = os.fsencode(task.name) if task.name else b" ".join(task.values or [])
+            blocks = _tagged(tag + b"\t", blocks)
         for block in blocks:
             write(block, err=err)
 

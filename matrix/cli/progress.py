@@ -101,7 +101,7 @@ class _Bar:
         # A line that wraps cannot be erased, and Ctrl-C echoes two more characters.
         room = width - 3
         cells = min(BAR_CELLS, room - len(f"{label} [] {text}"))
-        full = cells * summary.done // summary.total
+        full = cells * summary.done // max(summary.total, 1)
         bar = f" [{'#' * full:.<{cells}}]" if cells >= 5 else ":"
         end_line()
         self._is_shown = True

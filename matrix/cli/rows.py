@@ -3,19 +3,20 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from matrix.cli.terminal import Row
 from matrix.client.queries import STATES, JobReader, Table, Task
 from matrix.client.session import Session
 from matrix.client.tables import current_summary
 from matrix.daemon.epoch import Epoch
-from matrix.model.records import PENDING, Job, Summary
+from matrix.model.records import PENDING, Job, State, Summary
 from matrix.model.requests import Inspect, Running
 from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.peers import settings_of
 from zht.view import Member, View
 
-JOB_COLUMNS = ("job", "name", "total", "ready", "running", "succeeded", "failed", "cancelled")
+JOB_COLUMNS = ("job", "name", "total", *get_args(State))
 TASK_COLUMNS = ("index", "state", "exit_code", "reason", "attempts", "nodes", "seconds", "command")
 NODE_COLUMNS = ("name", "host", "pid", "state", "cores", "gpus")
 
@@ -36,34 +37,42 @@ def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
 
 
 def job_row(job: Job, summary: Summary, running: int) -> Row:
-    pending = summary.total - summary.done
+    unfinished = summary.total - summary.done
+    # The chunks of a job that was just submitted have yet to say that they wait.
+    waiting = unfinished if job.gate == "closed" and not summary.told else summary.waiting
+    pending = unfinished - waiting
     # The nodes were asked first, and some of those tasks may have ended since.
     running = min(running, pending)
     return {
         "job": job.id,
         "name": job.spec.name,
         "total": summary.total,
-        "waiting": 0,
+        "waiting": waiting,
         "ready": pending - running,
         "running": running,
         "succeeded": summary.succeeded,
         "failed": summary.failed,
         "cancelled": summary.cancelled,
-        "skipped": 0,
+        "skipped": summary.skipped,
     }
 
 
-def command_of(job: Job, task: Task) -> bytes | None:
-    return None if task.values is None else job.spec.command.line(task.index, task.values)
+def command_of(task: Task) -> bytes | None:
+    return None if task.values is None else task.spec.command.line(task.index, task.values)
+
+
+def _input(task: Task) -> list[str] | None:
+    """The values of a workflow's task or of a function are ours, and not what the user gave."""
+    return None if task.values is None else [] if task.name else list(map(os.fsdecode, task.values))
 
 
 def task_row(job: Job, task: Task, running: RunningTasks) -> Row:
-    command = command_of(job, task)
+    command = command_of(task)
     row: dict[str, object] = {
         "index": task.index,
-        "name": None,
+        "name": task.name,
         "command": None if command is None else os.fsdecode(command),
-        "input": None if task.values is None else list(map(os.fsdecode, task.values)),
+        "input": _input(task),
         "state": STATES[task.code],
         "exit_code": None,
         "reason": task.reason,

@@ -1,32 +1,32 @@
 """`matrix run` and `submit`."""
 
-import itertools
-import os
 import time
-from collections.abc import Iterable
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from matrix.cli import options as o
+from matrix.cli.previewing import dry_run
 from matrix.cli.rows import job_rows
 from matrix.cli.specs import Described, JobOptions, job_options
 from matrix.cli.temporary import any_cluster, mention_paused
-from matrix.cli.terminal import line, listed, say, show, write
+from matrix.cli.terminal import line, listed, say, show
 from matrix.cli.verdict import conclude
 from matrix.cli.watching import Watcher, owning
+from matrix.cli.workflows import describe_workflow
 from matrix.client import access
+from matrix.client.chaining import after_each, earlier_jobs, find_earlier
 from matrix.client.following import Interest
 from matrix.client.matching import matching
-from matrix.client.queries import JobReader
+from matrix.client.queries import JobReader, find_job
 from matrix.client.resuming import Inheritance, inherit
 from matrix.client.session import Session
 from matrix.client.submission import Upload, submit
-from matrix.client.tables import open_table, outliving
+from matrix.client.tables import outliving
 from matrix.cluster.directory import Directory
 
 _COMMAND_FOLLOWS = {"allow_interspersed_args": False}
-_LINES_PER_WRITE = 256
 
 
 @click.command("run", context_settings=_COMMAND_FOLLOWS)
@@ -58,23 +58,25 @@ def run_command(
       find . -name '*.log' | matrix run --each - gzip
       matrix run --csv samples.csv --cpus 4 ./align {sample} {fastq/.}
       matrix run --file commands.txt --resume
+      matrix run --workflow pipeline.toml
       matrix run --ranks 10 ./mpi_program
 
     Placeholders: {} the value, {.} without its extension, {/} base name, {//} directory,
     {/.} base name without extension, {#} index, {1} first list, {column} of --csv.
     """
     options = JobOptions(**given)
-    described = options.describe()
+    described = _describe(options)
     if options.dry_run:
-        return _dry_run(directory, described, as_json=as_json, resume=options.resume)
+        dry_run(directory, described, as_json=as_json, resume=options.resume)
+        return 0
     interest: Interest = "in-order" if keep_order else "failures" if quiet else "as-they-end"
     with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
         began = time.monotonic()
-        submitted, inheritance = _submit(session, described, resume=options.resume, owns=True)
+        submitted, inheritance = _submit(session, options, described, owns=True)
         with outliving(session, submitted) as reader:
             with owning(session, reader):
-                if options.resume and not quiet:
-                    _announce(reader, inheritance)
+                if options.resume:
+                    _announce(reader, inheritance, quiet=quiet)
                 mention_paused([job for job in paused if job not in inheritance.superseded])
                 watcher = Watcher(session, reader, quiet=quiet, tag=tag, as_json=as_json)
                 summary = watcher.watch(interest, inheritance.tasks)
@@ -91,16 +93,18 @@ def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: An
 
     \b
       matrix submit --name sweep --array 1-1000000 ./sim {}
-      matrix wait sweep
+      matrix submit --after sweep ./collect
+      matrix wait last
     """
     options = JobOptions(**given)
-    described = options.describe()
+    described = _describe(options)
     if options.dry_run:
-        return _dry_run(directory, described, as_json=as_json, resume=options.resume)
+        dry_run(directory, described, as_json=as_json, resume=options.resume)
+        return 0
     with access.require(directory) as session:
-        reader, inheritance = _submit(session, described, resume=options.resume, owns=False)
-        if options.resume and not quiet:
-            _announce(reader, inheritance)
+        reader, inheritance = _submit(session, options, described, owns=False)
+        if options.resume:
+            _announce(reader, inheritance, quiet=quiet)
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
         else:
@@ -108,52 +112,59 @@ def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: An
     return 0
 
 
+def _describe(options: JobOptions) -> Described:
+    if options.workflow is None:
+        return options.describe()
+    return describe_workflow(options, options.workflow)
+
+
 def _submit(
-    session: Session, described: Described, *, resume: bool, owns: bool
+    session: Session, options: JobOptions, described: Described, *, owns: bool
 ) -> tuple[JobReader, Inheritance]:
-    spec, chunks = described
-    inheritance = Inheritance(0, [])
-    if not resume:
-        reader = submit(session, spec, chunks, lambda u: session.attend(u.job if owns else None))
+    spec = replace(
+        described.spec,
+        after=find_earlier(session, options.after, must_succeed=True),
+        after_any=find_earlier(session, options.after_any, must_succeed=False),
+        after_each=find_earlier(session, options.after_each, must_succeed=True),
+    )
+    chunks, kinds = described.chunks, described.kinds
+    for job in spec.after_each:
+        chunks = after_each(chunks, find_job(session, str(job)))
+    inheritance = Inheritance(0, [], [])
+    if not options.resume:
+        reader = submit(
+            session,
+            spec,
+            chunks,
+            lambda upload: session.attend(upload.job if owns else None),
+            kinds,
+        )
         return reader, inheritance
-    with matching(spec) as matcher:
+    with matching(spec, kinds) as matcher:
 
         def before_commit(upload: Upload) -> None:
             nonlocal inheritance
-            inheritance = inherit(session, matcher, upload)
+            inheritance = inherit(session, matcher, upload, earlier_jobs(spec))
 
-        reader = submit(session, spec, matcher.note(chunks), before_commit)
+        reader = submit(session, spec, matcher.note(chunks), before_commit, kinds)
     return reader, inheritance
 
 
-def _announce(reader: JobReader, inheritance: Inheritance) -> None:
-    say(f"{inheritance.tasks} already done, {reader.summary().total - inheritance.tasks} to run")
-    if inheritance.superseded:
-        say(f"job {reader.id} supersedes unfinished jobs: {listed(inheritance.superseded)}")
-
-
-def _dry_run(directory: Directory, described: Described, *, as_json: bool, resume: bool) -> int:
-    """Starts no cluster and supersedes no job."""
-    spec, chunks = described
-    if not resume:
-        lines = (spec.command.line(*task) for chunk in chunks for task in chunk.tasks())
-        _print_commands(lines, as_json=as_json)
-        return 0
-    with matching(spec) as matcher:
-        total = sum(map(len, matcher.note(chunks, keep_lines=True)))
-        done = 0
-        if directory.founded():
-            with open_table(directory) as table:
-                done = sum(1 for _ in matcher.match(matcher.earlier_jobs(table)))
-        say(f"{done} already done, {total - done} to run")
-        _print_commands(matcher.unmatched_lines(), as_json=as_json)
-    return 0
-
-
-def _print_commands(commands: Iterable[bytes], *, as_json: bool) -> None:
-    if as_json:
-        show(({"command": os.fsdecode(command)} for command in commands), (), as_json=True)
-        return
-    remaining = iter(commands)
-    while some := list(itertools.islice(remaining, _LINES_PER_WRITE)):
-        write(b"\n".join(some) + b"\n")
+def _announce(reader: JobReader, inheritance: Inheritance, *, quiet: bool) -> None:
+    if not quiet:
+        say(
+            f"{inheritance.tasks} already done, {reader.summary().total - inheritance.tasks} to run"
+        )
+        if inheritance.superseded:
+            say(f"job {reader.id} supersedes unfinished jobs: {listed(inheritance.superseded)}")
+    for later, job in inheritance.stranded:
+        spec = later.job.spec
+        head = f"job {later.id} comes after job {job}, which is superseded"
+        if job in spec.after or job in spec.after_each:
+            option = "--after" if job in spec.after else "--after-each"
+            say(
+                f"{head}, so the tasks that needed it are skipped.\n"
+                f"To run them, submit it again with --resume {option} {reader.id}."
+            )
+        else:
+            say(f"{head} and so has ended. It does not wait for job {reader.id}.")

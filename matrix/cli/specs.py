@@ -3,18 +3,19 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import click
 from click.shell_completion import CompletionItem
 
 from matrix.cli import doubts
 from matrix.cli import options as o
+from matrix.client.submission import Kind
 from matrix.formats.chunking import read_ahead
 from matrix.formats.collisions import distinct_outputs
-from matrix.formats.sources import Sources, Work, read_work
+from matrix.formats.sources import Sources, read_work
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Destination, JobSpec
@@ -57,6 +58,7 @@ job_options = o.options(
     _source("--array", "RANGES", "A task per index, as in 1,3,5-99:2%4."),
     _source("--csv", "FILE", "A task per row; {column} by header."),
     _source("--files", "DIR_OR_GLOB", "A task per regular file."),
+    _source("--workflow", "FILE", "Named tasks with dependencies, in TOML."),
     click.option("--allow-empty", is_flag=True, help="No tasks is no error."),
     click.option("--resume", is_flag=True, help="Skip tasks that have succeeded before."),
     click.option(
@@ -95,6 +97,13 @@ job_options = o.options(
         "--max-fails", type=o.POSITIVE, metavar="N", help="Start no more tasks after N have failed."
     ),
     click.option("--name", metavar="NAME", help="Stands for the job's id."),
+    click.option(
+        "--after", multiple=True, metavar="JOB", help="When all its tasks have succeeded."
+    ),
+    click.option(
+        "--after-any", multiple=True, metavar="JOB", help="When all its tasks have ended."
+    ),
+    click.option("--after-each", multiple=True, metavar="JOB", help="Task i after its task i."),
     click.option("--cwd", metavar="PATTERN", help="Each task's directory."),
     click.option("--env", multiple=True, metavar="NAME=PATTERN", help="A variable for each task."),
     click.option("--stdout", metavar="PATTERN", help="A file per task, or none."),
@@ -107,6 +116,9 @@ job_options = o.options(
 class Described(NamedTuple):
     spec: JobSpec
     chunks: Iterator[Chunk]
+    kinds: Sequence[Kind] = ()
+    order: list[int] | None = None
+    """In a workflow: its tasks' places, each after its parents."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +130,7 @@ class JobOptions:
     array: str | None
     csv: str | None
     files: str | None
+    workflow: str | None
     allow_empty: bool
     resume: bool
     cpus: int
@@ -135,6 +148,9 @@ class JobOptions:
     priority: int
     max_fails: int | None
     name: str | None
+    after: tuple[str, ...]
+    after_any: tuple[str, ...]
+    after_each: tuple[str, ...]
     cwd: str | None
     env: tuple[str, ...]
     stdout: str | None
@@ -142,47 +158,66 @@ class JobOptions:
     no_pipefail: bool
     dry_run: bool
 
-    def describe(self) -> Described:
-        try:
-            directory = os.getcwdb()
-        except FileNotFoundError:
-            raise o.deleted_directory() from None
-        environment = dict(os.environb)
-        sources = Sources(
+    def sources(self) -> Sources:
+        return Sources(
             self.each, self.file, self.array, self.csv, self.files, self.null, self.allow_empty
         )
+
+    def describe(self) -> Described:
+        self.directory()
+        sources = self.sources()
         options = click.get_current_context().command.params
         doubts.check_words(self.words, sources, {flag for one in options for flag in one.opts})
         work = read_work(
             self.words,
             sources,
             pipefail=not self.no_pipefail,
-            environment=environment,
-            stdin=None if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer,
+            environment=os.environb,
+            stdin=standard_input(),
         )
         patterns = (*self.words, *self.env, self.cwd, self.stdout, self.stderr)
         doubts.check_header(work.columns, list(filter(None, patterns)))
-        spec = JobSpec(
-            command=work.command,
-            directory=directory,
-            environment=environment,
+        is_mpi = starts_mpi(work.command.program() or os.fsencode("".join(self.words[:1])))
+        spec = self.spec(work.command, work.pattern, is_mpi=is_mpi, max_running=work.max_running)
+        # An earlier job may be the one to build the program.
+        if not (self.dry_run or self.after or self.after_any or self.after_each):
+            doubts.refuse_missing_program(spec, work.columns)
+        chunks = read_ahead(distinct_outputs(work.chunks, spec.stdout, spec.stderr))
+        return Described(spec, chunks or iter(()))
+
+    def spec(
+        self,
+        command: Command,
+        pattern: Callable[[str], Pattern],
+        *,
+        is_mpi: bool,
+        max_running: int | None = None,
+    ) -> JobSpec:
+        """Without the jobs that it comes after, which only a cluster can look up."""
+        return JobSpec(
+            command=command,
+            directory=self.directory(),
+            environment=dict(os.environb),
             name=self._name(),
-            demand=self._demand(work.command),
+            demand=self._demand(is_mpi=is_mpi),
             timeout_s=self.timeout,
             grace_s=self.grace,
             retries=self.retries,
             priority=self.priority,
-            max_running=min(filter(None, (self.jobs, work.max_running)), default=None),
+            max_running=min(filter(None, (self.jobs, max_running)), default=None),
             max_fails=self.max_fails,
-            cwd=None if self.cwd is None else work.pattern(self.cwd),
-            env=dict(_variable(setting, work) for setting in self.env),
-            stdout=_destination(self.stdout, work),
-            stderr=_destination(self.stderr, work),
+            cwd=None if self.cwd is None else pattern(self.cwd),
+            env={os.fsencode(name): pattern(text) for name, text in map(variable, self.env)},
+            stdout=_destination(self.stdout, pattern),
+            stderr=_destination(self.stderr, pattern),
         )
-        if not self.dry_run:
-            doubts.refuse_missing_program(spec, work.columns)
-        chunks = read_ahead(distinct_outputs(work.chunks, spec.stdout, spec.stderr))
-        return Described(spec, chunks or iter(()))
+
+    @staticmethod
+    def directory() -> bytes:
+        try:
+            return os.getcwdb()
+        except FileNotFoundError:
+            raise o.deleted_directory() from None
 
     def _name(self) -> str | None:
         name = self.name
@@ -192,7 +227,7 @@ class JobOptions:
             raise InputError("a job's name is at most 200 printable characters.")
         return name
 
-    def _demand(self, command: Command) -> Demand:
+    def _demand(self, *, is_mpi: bool) -> Demand:
         ranks, each, nodes = self.ranks, self.ranks_per_node, self.nodes
         if each and not (ranks or nodes):
             raise InputError(
@@ -207,7 +242,6 @@ class JobOptions:
             raise InputError(f"a task cannot have {ranks} ranks.")
         if self.launch and not ranks:
             raise InputError("--launch needs --ranks or --nodes.")
-        starts_mpi = _MPI_LAUNCHER.match(command.program() or os.fsencode("".join(self.words[:1])))
         return Demand(
             cpus=self.cpus,
             memory_bytes=self.mem or 0,
@@ -215,20 +249,28 @@ class JobOptions:
             ranks=ranks,
             ranks_per_node=each,
             whole_nodes=nodes,
-            launch=self.launch or ("once" if ranks and starts_mpi else "rank"),
+            launch=self.launch or ("once" if ranks and is_mpi else "rank"),
         )
 
 
-def _variable(setting: str, work: Work) -> tuple[bytes, Pattern]:
+def standard_input() -> BinaryIO | None:
+    return None if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer
+
+
+def starts_mpi(command: bytes) -> bool:
+    return _MPI_LAUNCHER.match(command) is not None
+
+
+def variable(setting: str) -> tuple[str, str]:
     name, equals, value = setting.partition("=")
     if not (equals and name.isascii() and name.isidentifier()):
         raise InputError(
             f"--env takes NAME=VALUE, not {setting!r}. Tasks inherit your environment."
         )
-    return os.fsencode(name), work.pattern(value)
+    return name, value
 
 
-def _destination(typed: str | None, work: Work) -> Destination:
+def _destination(typed: str | None, pattern: Callable[[str], Pattern]) -> Destination:
     if typed == "":
         raise InputError("--stdout and --stderr take a file's name, or none.")
-    return "keep" if typed is None else "none" if typed == "none" else work.pattern(typed)
+    return "keep" if typed is None else "none" if typed == "none" else pattern(typed)

@@ -3,13 +3,15 @@
 import click
 
 from matrix.cli import options as o
+from matrix.cli.obstacles import Obstacles
 from matrix.cli.rows import job_rows
 from matrix.cli.terminal import plural, say, show
 from matrix.client import access, steering
 from matrix.client.following import refuse_paused
-from matrix.client.queries import STATES, find_job, find_traces, read_job
+from matrix.client.queries import STATES, JobReader, find_job, find_traces, read_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
+from matrix.model.records import SKIPPED, Summary
 
 _IF_DOWN = access.Startup()
 """Only daemons write the table, so with none up a temporary one starts. It runs no old task."""
@@ -40,15 +42,24 @@ def cancel_command(directory: Directory, as_json: bool, job: str, index: int | N
 @o.job_argument()
 @o.common
 def retry_command(directory: Directory, as_json: bool, job: str) -> None:
-    """Run again what did not succeed, under the same indexes."""
+    """Run again what did not succeed, under the same indexes, and what was skipped for it."""
     with access.require(directory) as session:
         reader = find_job(session, job)
         refuse_paused(session, reader)
         before = reader.summary()
         steering.retry(session, reader)
-        say(f"job {reader.id}: retrying {plural(before.failed + before.cancelled, 'task')}")
+        _say_retried(reader, before, "")
+        if before.succeeded < before.total:
+            for later, its_before in steering.retry_skipped(session, reader.id):
+                _say_retried(later, its_before, f", as it had tasks skipped for job {reader.id}")
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
+
+
+def _say_retried(reader: JobReader, before: Summary, why: str) -> None:
+    say(f"job {reader.id}: retrying {plural(before.done - before.succeeded, 'task')}{why}")
+    if reason := Obstacles(reader).of_every_task(SKIPPED):
+        say(f"job {reader.id} is skipped again, because {reason}. Retry that job instead.")
 
 
 @click.command("forget")

@@ -4,25 +4,25 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+from matrix.cli.obstacles import Obstacles, label
 from matrix.cli.rows import command_of
 from matrix.cli.terminal import duration, plural, printable, say
 from matrix.client.output import tail
 from matrix.client.queries import STATES, JobReader, Task
-from matrix.model.job import JobSpec
-from matrix.model.records import Summary
+from matrix.model.records import SKIPPED, Summary
 
 FAILURES_SHOWN = 10
 STDERR_LINES = 3
 _BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
-def cause(spec: JobSpec, task: Task) -> str:
+def cause(task: Task) -> str:
     code = (task.result.outcome.exit_code if task.result else None) or 0
     match task.reason:
         case "signal" if code - 128 in list(signal.Signals):
             return f"killed by {signal.Signals(code - 128).name}"
         case "timeout":
-            return f"timed out after {duration(spec.timeout_s or 0)}"
+            return f"timed out after {duration(task.spec.timeout_s or 0)}"
         case "memory":
             return "used more memory than its --mem"
         case "launch":
@@ -31,6 +31,8 @@ def cause(spec: JobSpec, task: Task) -> str:
             return "lost with every copy of its record"
         case "node-lost":
             return "its node or launcher died under it, repeatedly"
+        case "exit" if task.spec.python and task.result and task.result.outcome.value is not None:
+            return "raised an exception"
         case "unplaceable":
             return "no longer fits the cluster"
     return f"exit status {code}"
@@ -56,40 +58,48 @@ def conclude(
         "succeeded": summary.succeeded,
         "failed": summary.failed,
         "cancelled": summary.cancelled,
+        "skipped": summary.skipped,
     }
     tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
     lines = [f"job {reader.id}: {tally}{took}", *_failures(reader, blobs)]
     spec = reader.job.spec
     if spec.max_fails and summary.cancelled and summary.failed >= spec.max_fails:
         lines.append(f"The rest were cancelled by --max-fails {spec.max_fails}.")
+    if summary.skipped and (reason := Obstacles(reader).of_every_task(SKIPPED)):
+        lines.append(f"It was skipped because {reason}.")
+    elif summary.skipped:
+        lines.append(f"`matrix explain {reader.id}` says what tasks were skipped for.")
     if summary.failed:
-        lines += [
-            f"`matrix logs {reader.id} INDEX --stderr` has the rest.",
-            f"To run them again, add --resume, or `matrix retry {reader.id}` on a running cluster.",
-        ]
+        lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
+    if summary.failed and reader.job.grows_in is None:
+        lines.append(
+            f"To run them again, add --resume, or `matrix retry {reader.id}` on a running cluster."
+        )
     say("\n".join(lines))
     return 1
 
 
 def _failures(reader: JobReader, blobs: Path) -> list[str]:
-    spec = reader.job.spec
+    has_broken_pipe = False
     lines: list[str] = []
     causes: Counter[str] = Counter()
     for task in reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed)):
         if STATES[task.code] != "failed":
             continue
-        why = cause(spec, task)
+        why, shell = cause(task), task.spec.command
+        if why == f"exit status {_BROKEN_PIPE}" and shell.script and shell.pipefail:
+            has_broken_pipe = True
         # The first of each cause is shown too, however many others came before it.
         if causes.total() < FAILURES_SHOWN or (why not in causes and len(causes) < FAILURES_SHOWN):
             tries = f" ({task.attempts} attempts)" if task.attempts > 1 else ""
-            command = printable(command_of(reader.job, task) or b"?", 160)
-            lines.append(f"  task {task.index}: {why}{tries}: {command}")
+            command = printable(command_of(task) or b"?", 160)
+            lines.append(f"  {label(task)}: {why}{tries}: {command}")
             lines += (f"    | {line}" for line in stderr_lines(blobs, task, STDERR_LINES))
         causes[why] += 1
     if causes.total() > FAILURES_SHOWN:
         grouped = "; ".join(f"{count:,} {why}" for why, count in causes.most_common(FAILURES_SHOWN))
         lines.append(f"In all: {grouped}. `matrix tasks {reader.id} --state failed` lists them.")
-    if f"exit status {_BROKEN_PIPE}" in causes and spec.command.script and spec.command.pipefail:
+    if has_broken_pipe:
         lines.append(
             "Status 141 is a broken pipe, as `| head` causes. If that is meant, add --no-pipefail."
         )

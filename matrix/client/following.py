@@ -7,7 +7,7 @@ from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
 from matrix.cluster.outlook import Stopped
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.records import PENDING, SUCCEEDED, Result, Summary
+from matrix.model.records import SUCCEEDED, UNFINISHED, Result, Summary
 from matrix.model.requests import Await
 
 Interest = Literal["nothing", "failures", "as-they-end", "in-order"]
@@ -28,7 +28,7 @@ def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[
         if interest == "nothing" or summary.version == version:
             yield Progress(summary, iter(()))
         elif interest == "in-order":
-            yield Progress(summary, ordered.advance())
+            yield Progress(summary, ordered.advance(is_last=summary.is_finished))
         else:
             yield Progress(summary, unordered.advance(only_failures=interest == "failures"))
         if summary.is_finished:
@@ -44,7 +44,7 @@ def await_end(session: Session, reader: JobReader) -> Summary:
 
 def await_task(session: Session, reader: JobReader, task: Task) -> Task:
     for _ in follow(session, reader, "nothing"):
-        if reader.state(task.chunk).codes[task.offset] != PENDING:
+        if reader.state(task.chunk).codes[task.offset] not in UNFINISHED:
             break
     return reader.find(task.index)
 
@@ -94,21 +94,23 @@ class _InOrder:
 
     def __init__(self, reader: JobReader) -> None:
         self._reader = reader
-        self._chunk = self._offset = self._batches_read = 0
+        self._chunks_done = self._offset = self._batches_read = 0
         self._last: dict[int, Result] = {}
 
-    def advance(self) -> Iterator[Task]:
-        while self._chunk < self._reader.job.chunks:
+    def advance(self, *, is_last: bool) -> Iterator[Task]:
+        for chunk in self._reader.chunks()[self._chunks_done :]:
+            if chunk != self._chunks_done and not is_last:
+                return  # A chunk before it may yet arrive.
             # The state first: each result that it counts is then among the batches.
-            state = self._reader.state(self._chunk)
-            for batch in self._reader.batches(self._chunk, self._batches_read):
+            state = self._reader.state(chunk)
+            for batch in self._reader.batches(chunk, self._batches_read):
                 self._batches_read += 1
                 self._last.update((result.offset, result) for result in batch)
             for offset in range(self._offset, len(state.codes)):
-                if state.codes[offset] == PENDING:
+                if state.codes[offset] in UNFINISHED:
                     return
                 self._offset = offset + 1
-                yield self._reader.task(self._chunk, offset, state, self._last.pop(offset, None))
-            self._chunk += 1
+                yield self._reader.task(chunk, offset, state, self._last.pop(offset, None))
+            self._chunks_done += 1
             self._offset = self._batches_read = 0
             self._last.clear()

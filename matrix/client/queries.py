@@ -1,9 +1,10 @@
 """Questions about jobs, answered alike by a running cluster and by what a stopped one left."""
 
 import bisect
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Protocol, TypeVar
 
 from msgspec import msgpack
@@ -11,7 +12,7 @@ from msgspec import msgpack
 from matrix.home import keys
 from matrix.model import records
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk
+from matrix.model.job import Chunk, JobSpec, Parent
 from matrix.model.outcome import Reason
 from matrix.model.records import ChunkState, Job, Layout, Result, State, Summary, Tally
 from matrix.model.requests import CATALOGUE, home_of
@@ -25,6 +26,8 @@ STATES: dict[int, State] = {
     records.CANCELLED: "cancelled",
     records.UNPLACEABLE: "failed",
     records.NODE_LOST: "failed",
+    records.SKIPPED: "skipped",
+    records.WAITING: "waiting",
 }
 _REASONS: dict[int, Reason] = {records.UNPLACEABLE: "unplaceable", records.NODE_LOST: "node-lost"}
 
@@ -45,11 +48,14 @@ class Task:
     offset: int
     index: int
     values: list[bytes] | None
-    """None if they were lost."""
+    """None if they were lost. A function's are only its name."""
     code: int
     attempts: int
     last: Result | None
     """Its last recorded attempt, which may be from before a retry."""
+    spec: JobSpec
+    """That of its kind."""
+    name: str | None
 
     @property
     def result(self) -> Result | None:
@@ -114,6 +120,27 @@ class JobReader:
         self.job = job
         self.id = job.id
         self.inputs = lru_cache(maxsize=32)(self._inputs)
+        self.spec = cache(self._spec)
+        self._firsts: dict[int, int] = {}
+        """In a job that grows: the first index of each chunk heard of, as of `_stamp`."""
+        self._stamp = 0
+
+    def related(self, job: int) -> "JobReader | None":
+        """Any job of the same table, as it is now."""
+        return read_job(self._table, job)
+
+    def chunks(self) -> Sequence[int]:
+        """Ascending. Those of a job that grows arrive in any order, so there may be gaps."""
+        if self.job.grows_in is None:
+            return range(self.job.chunks)
+        for tally in self.news(self._stamp):
+            self._stamp, self._firsts[tally.chunk] = tally.stamp, tally.first
+        return sorted(self._firsts)
+
+    def specs(self) -> list[JobSpec]:
+        """Those of all its kinds."""
+        found = self._scan(0, keys.kind(self.id, 0)[:-4], b"")
+        return [self.job.spec, *(msgpack.decode(stored, type=JobSpec) for _, stored in found)]
 
     def summary(self) -> Summary:
         return self._load(0, keys.summary(self.id), Summary)
@@ -123,7 +150,7 @@ class JobReader:
         summary = self.summary()
         if summary.is_finished:
             return summary
-        tallies = [self.state(chunk).tally(chunk) for chunk in range(self.job.chunks)]
+        tallies = [self.state(chunk).tally(chunk) for chunk in self.chunks()]
         return Summary(
             summary.total,
             summary.version,
@@ -131,6 +158,9 @@ class JobReader:
             sum(tally.failed for tally in tallies),
             sum(tally.cancelled for tally in tallies),
             sum(tally.generation < self.job.generation for tally in tallies),
+            sum(tally.skipped for tally in tallies),
+            sum(tally.waiting for tally in tallies),
+            summary.is_open,
         )
 
     def news(self, after: int = 0) -> list[Tally]:
@@ -141,57 +171,88 @@ class JobReader:
     def state(self, chunk: int) -> ChunkState:
         return self._load(chunk, keys.state(self.id, chunk), ChunkState)
 
+    def state_if_stored(self, chunk: int) -> ChunkState | None:
+        return self._find(chunk, keys.state(self.id, chunk), ChunkState)
+
+    def parents(self, chunk: int) -> dict[int, list[Parent]]:
+        """By offset."""
+        return self._find(chunk, keys.parents(self.id, chunk), dict[int, list[Parent]]) or {}
+
     def batches(self, chunk: int, first: int = 0) -> Iterator[list[Result]]:
         start = keys.results(self.id, chunk, first)
         for _, stored in self._scan(chunk, keys.results(self.id, chunk), start):
             yield msgpack.decode(stored, type=list[Result])
 
-    def tasks(self, chunks: list[int] | None = None) -> Iterator[Task]:
+    def tasks(self, chunks: Iterable[int] | None = None) -> Iterator[Task]:
         """In index order."""
-        for chunk in range(self.job.chunks) if chunks is None else chunks:
+        for chunk in self.chunks() if chunks is None else chunks:
             state = self.state(chunk)
             last = {result.offset: result for batch in self.batches(chunk) for result in batch}
             for offset in range(len(state.codes)):
                 yield self.task(chunk, offset, state, last.get(offset))
 
-    def all_inputs(self) -> Iterator[tuple[int, list[bytes]]]:
-        """Each task's index and values, without the cost of reading its result."""
-        for chunk in range(self.job.chunks):
-            yield from self._load(chunk, keys.inputs(self.id, chunk), Chunk).tasks()
+    def all_inputs(self) -> Iterator[tuple[JobSpec, Chunk]]:
+        """The tasks, without the cost of reading their results."""
+        for chunk in self.chunks():
+            inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
+            yield self.spec(inputs.kind), inputs
 
     def without_results(self) -> Iterator[Task]:
         """The tasks that ended with no attempt to show for it, as when they were cancelled."""
-        chunks = sorted(tally.chunk for tally in self.news() if tally.failed or tally.cancelled)
-        return (task for task in self.tasks(chunks) if task.result is None)
+        chunks = {t.chunk for t in self.news() if t.failed or t.cancelled or t.skipped}
+        return (task for task in self.tasks(sorted(chunks)) if task.result is None)
 
     def task(self, chunk: int, offset: int, state: ChunkState, last: Result | None) -> Task:
-        inputs, indexes = self.inputs(chunk)
-        values = None if state.is_lost else inputs.values(offset, indexes[offset])
         attempts = max(state.attempts.get(offset, 0), last.attempts if last else 0)
-        return Task(chunk, offset, indexes[offset], values, state.codes[offset], attempts, last)
+        return self._task(chunk, offset, state.codes[offset], attempts, last, is_lost=state.is_lost)
 
     def task_of(self, chunk: int, result: Result) -> Task:
-        inputs, indexes = self.inputs(chunk)
-        index = indexes[result.offset]
-        values = inputs.values(result.offset, index)
-        return Task(chunk, result.offset, index, values, result.code, result.attempts, result)
+        return self._task(chunk, result.offset, result.code, result.attempts, result, is_lost=False)
 
     def find(self, index: int) -> Task:
-        chunk = bisect.bisect(self._load(0, keys.layout(self.id), Layout).starts, index) - 1
-        for task in self.tasks([chunk] if chunk >= 0 else []):
-            if task.index == index:
-                return task
+        if self.job.grows_in is None:
+            after = bisect.bisect(self._load(0, keys.layout(self.id), Layout).starts, index)
+            candidates = [after - 1] if after else []
+        else:
+            candidates = [one for one in reversed(self.chunks()) if self._firsts[one] <= index]
+        for chunk in candidates:
+            if index in self.inputs(chunk)[1]:
+                return next(task for task in self.tasks([chunk]) if task.index == index)
         raise InputError(f"job {self.id} has no task {index}")
+
+    def _task(
+        self,
+        chunk: int,
+        offset: int,
+        code: int,
+        attempts: int,
+        last: Result | None,
+        *,
+        is_lost: bool,
+    ) -> Task:
+        inputs, indexes = self.inputs(chunk)
+        index, spec = indexes[offset], self.spec(inputs.kind)
+        values = None if is_lost else inputs.values(offset, index)
+        name = inputs.names[offset] if inputs.names else None
+        if spec.python and values:
+            values, name = values[:1], name or os.fsdecode(values[0])
+        return Task(chunk, offset, index, values, code, attempts, last, spec, name)
 
     def _inputs(self, chunk: int) -> tuple[Chunk, list[int]]:
         inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
         return inputs, inputs.all_indexes()
 
+    def _spec(self, kind: int) -> JobSpec:
+        return self._load(0, keys.kind(self.id, kind), JobSpec) if kind else self.job.spec
+
     def _load(self, chunk: int, key: bytes, kind: type[T]) -> T:
-        stored = self._table.get(home_of(self.id, chunk, self._table.partitions), key)
-        if stored is None:
+        if (found := self._find(chunk, key, kind)) is None:
             raise InputError(f"job {self.id} has been forgotten")
-        return msgpack.decode(stored, type=kind)
+        return found
+
+    def _find(self, chunk: int, key: bytes, kind: type[T]) -> T | None:
+        stored = self._table.get(home_of(self.id, chunk, self._table.partitions), key)
+        return None if stored is None else msgpack.decode(stored, type=kind)
 
     def _scan(self, chunk: int, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         return self._table.scan(home_of(self.id, chunk, self._table.partitions), prefix, start)

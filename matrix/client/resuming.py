@@ -3,14 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from msgspec import msgpack
 
+from matrix.client.chaining import dependants
 from matrix.client.matching import Match, Matcher
 from matrix.client.output import outputs_of
-from matrix.client.queries import job_names, read_job
+from matrix.client.queries import JobReader, job_names, read_job
 from matrix.client.session import Session
 from matrix.client.steering import cancel
 from matrix.client.submission import Upload
@@ -28,20 +29,52 @@ class Inheritance(NamedTuple):
     tasks: int
     superseded: list[int]
     """The earlier jobs that were unfinished."""
+    stranded: list[tuple[JobReader, int]]
+    """Each job that still needed a superseded one, with that one."""
 
 
-def inherit(session: Session, matcher: Matcher, upload: Upload) -> Inheritance:
-    """Call it before the job is committed. From here on the session owns the job."""
+def inherit(
+    session: Session, matcher: Matcher, upload: Upload, awaited: Collection[int] = ()
+) -> Inheritance:
+    """Call it before the job is committed. From here on the session owns the job.
+
+    `awaited` are the jobs that it comes after.
+    """
     _await_turn(session, upload.job)
     earlier = matcher.earlier_jobs(session)
     summaries = {reader.id: reader.summary() for reader in earlier}
     unfinished = [job for job, summary in summaries.items() if not summary.is_finished]
     _refuse_owned(session, set(unfinished))
+    doomed = {
+        one.id: one for one in earlier if summaries[one.id].succeeded < summaries[one.id].total
+    }
+    if both := doomed.keys() & awaited:
+        raise InputError(
+            f"job {min(both)} has tasks in common with this one, so --resume would cancel the job "
+            "that it is to come after. Leave out one of the two options."
+        )
+    stranded = [
+        (later, job)
+        for job, reader in doomed.items()
+        if not reader.job.superseded
+        for later in dependants(session, job)
+        if later.id not in summaries and _is_stranded(later, job)
+    ]
     # Cancelled first, so that nothing can succeed after we have looked.
-    for reader in earlier:
-        if summaries[reader.id].succeeded < summaries[reader.id].total:
-            cancel(session, reader, supersede=True)
-    return Inheritance(_record(session, upload, matcher.match(earlier)), unfinished)
+    for reader in doomed.values():
+        cancel(session, reader, supersede=True)
+    return Inheritance(_record(session, upload, matcher.match(earlier)), unfinished, stranded)
+
+
+def _is_stranded(later: JobReader, job: int) -> bool:
+    """Whether tasks of `later` are waiting for the job, or for a retry of it."""
+    record = later.job
+    if record.superseded or record.cancels.job >= record.generation:
+        return False
+    if job in record.spec.after_each:
+        summary = later.recount()
+        return bool(summary.waiting or summary.skipped)
+    return record.gate == "closed" or (record.gate == "failed" and job in record.spec.after)
 
 
 def _await_turn(session: Session, job: int) -> None:

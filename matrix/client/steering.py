@@ -1,10 +1,13 @@
 """Cancels, retries and forgets jobs."""
 
 import shutil
+from collections.abc import Iterator
 
+from matrix.client.chaining import dependants, later_jobs
 from matrix.client.following import await_end, await_task, follow
 from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
+from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import Summary
 from matrix.model.requests import CATALOGUE, Cancel, Compact, Erase, Forget, Retry
@@ -29,15 +32,56 @@ def cancel_task(session: Session, reader: JobReader, index: int) -> Task:
 
 
 def retry(session: Session, reader: JobReader) -> None:
-    """Returns when every task that had not succeeded is pending again."""
+    """Returns when every task that had not succeeded is pending or waiting again."""
+    if (lost := _forgotten_parent(reader)) is not None:
+        raise InputError(
+            f"job {reader.id} comes after job {lost}, which has been forgotten. "
+            "Submit it again with --resume."
+        )
     session.call(session.home_of(reader.id), Retry(reader.id))
     for progress in follow(session, reader, "nothing"):
         if not progress.summary.behind:
             return
 
 
+def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summary]]:
+    """After a job's retry, retry those that were skipped for it, however indirectly.
+
+    Yields each with its counts from before. A job comes only after older ones, so each is revived
+    when all that it waits for are unfinished again, and is not skipped a second time.
+    """
+    revived = {job}
+    for reader in later_jobs(session, job):
+        record, spec = reader.job, reader.job.spec
+        is_gated = record.gate == "failed" and not revived.isdisjoint(spec.after)
+        if not is_gated and revived.isdisjoint(spec.after_each):
+            continue
+        is_given_up = record.superseded or record.cancels.job >= record.generation
+        if is_given_up or record.grows_in is not None or _forgotten_parent(reader) is not None:
+            continue
+        # The summary may not have heard of the latest skips.
+        before = await_end(session, reader) if is_gated else reader.recount()
+        if before.skipped:
+            retry(session, reader)
+            revived.add(reader.id)
+            yield reader, before
+
+
+def _forgotten_parent(reader: JobReader) -> int | None:
+    """A job for want of which a retry would skip tasks."""
+    spec = reader.job.spec
+    needed = (*spec.after_each, *(spec.after if reader.job.gate != "open" else ()))
+    return next((job for job in needed if reader.related(job) is None), None)
+
+
 def forget(session: Session, job: int) -> None:
     """If it is interrupted, it can be repeated."""
+    for later in dependants(session, job):
+        if not later.summary().is_finished:
+            raise InputError(
+                f"job {later.id} comes after job {job}, and is not finished: "
+                "wait for it, or cancel it first"
+            )
     session.call(session.home_of(job), Forget(job))
     erase(session, job)
     session.ask_nodes(Compact())

@@ -3,7 +3,8 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from matrix.client.fit import refuse_misfit
 from matrix.client.queries import JobReader
@@ -12,13 +13,21 @@ from matrix.client.steering import erase, order_cancel
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout
-from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, Request
+from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, PutKinds, Request
 from matrix.peers import settings_of
 
 WINDOW = 64
 """Requests in flight."""
 ARRAY_CHUNKS = 64
 """An array's chunks are tiny, so this many share a request."""
+KINDS_PER_REQUEST = 8
+"""Each has a whole environment, which Linux lets reach 2 MiB."""
+
+
+class Kind(NamedTuple):
+    spec: JobSpec
+    task: str
+    """The name of its first task."""
 
 
 class Upload:
@@ -27,6 +36,7 @@ class Upload:
     def __init__(self, session: Session, job: int) -> None:
         self._session = session
         self.job = job
+        self.has_parents = False
         self._pending: deque[Pending[None]] = deque()
 
     def send(self, chunk: int, request: Request[None]) -> None:
@@ -51,6 +61,11 @@ class Upload:
                     self._pending.popleft().result()
             erase(self._session, self.job)
 
+    def put_kinds(self, kinds: Sequence[Kind]) -> None:
+        for start in range(1, len(kinds), KINDS_PER_REQUEST):
+            some = enumerate(kinds[start : start + KINDS_PER_REQUEST], start)
+            self.send(0, PutKinds(self.job, {number: kind.spec for number, kind in some}))
+
     def put(self, chunks: Iterable[Chunk]) -> Layout:
         layout = Layout([], [])
         gathered: dict[int, dict[int, Chunk]] = {}
@@ -59,7 +74,8 @@ class Upload:
             layout.sizes.append(len(chunk))
             partition = self._session.home_of(self.job, number)
             gathered.setdefault(partition, {})[number] = chunk
-            if chunk.rows is not None or len(gathered[partition]) == ARRAY_CHUNKS:
+            self.has_parents |= bool(chunk.parents)
+            if chunk.rows is not None or chunk.parents or len(gathered[partition]) == ARRAY_CHUNKS:
                 self.send(number, PutChunks(self.job, gathered.pop(partition)))
         for some in gathered.values():
             self.send(min(some), PutChunks(self.job, some))
@@ -72,11 +88,19 @@ def submit(
     spec: JobSpec,
     chunks: Iterable[Chunk],
     before_commit: Callable[[Upload], None] = lambda upload: None,
+    kinds: Sequence[Kind] = (),
 ) -> JobReader:
-    workers = [member for member in session.view.members if not member.draining]
-    refuse_misfit(spec.demand, [settings_of(member).capacity for member in workers])
+    """`spec` is the job's own. If there are `kinds`, it takes the place of the first."""
+    capacities = [settings_of(one).capacity for one in session.view.members if not one.draining]
+    for kind in kinds:
+        try:
+            refuse_misfit(kind.spec.demand, capacities)
+        except InputError as error:
+            raise InputError(f"task {kind.task!r}: {error}") from None
+    refuse_misfit(spec.demand, capacities)
     upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
     try:
+        upload.put_kinds(kinds)
         layout = upload.put(chunks)
         before_commit(upload)
     except ClusterError:
@@ -84,7 +108,13 @@ def submit(
     except BaseException:
         upload.abandon()
         raise
-    job = Job(id=upload.job, spec=spec, chunks=len(layout.sizes), submitted=time.time())
+    job = Job(
+        id=upload.job,
+        spec=spec,
+        chunks=len(layout.sizes),
+        submitted=time.time(),
+        has_parents=upload.has_parents,
+    )
     reader = JobReader(session, job)
     committing = session.send(session.home_of(job.id), Commit(job, layout))
     try:

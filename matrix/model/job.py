@@ -48,6 +48,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Jobs whose tasks must all have succeeded. Like the next, it counts only in kind 0."""
     after_any: tuple[int, ...] = ()
     """Jobs that must have ended."""
+    after_each: tuple[int, ...] = ()
+    """Jobs in which its tasks have parents. Only clients read it."""
     entry: str | None = None
     """The node that is handed every task. By default each chunk starts at its home."""
 

@@ -1,4 +1,4 @@
-"""docs/cli.md against the real command."""
+"""docs/cli.md and docs/workflows.md against the real command."""
 
 import re
 import subprocess
@@ -6,14 +6,20 @@ import sys
 from pathlib import Path
 
 import click
+import pytest
 
 from matrix.cli.running import run_command
 
-PAGE = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "cli.md").read_text()
 
 
-def test_each_example_prints_what_is_shown(here):
-    sessions = "".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL))
+@pytest.mark.parametrize("name", ["cli.md", "workflows.md"])
+def test_each_example_prints_what_is_shown(here, name):
+    page = (DOCS / name).read_text()
+    for text, file in re.findall(r"```toml\n(# (\S+)\n.*?)```", page, re.DOTALL):
+        (here.cwd / file).write_text(text)
+    sessions = "".join(re.findall(r"```console\n(.*?)```", page, re.DOTALL))
     examples = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", sessions, re.MULTILINE)
     assert examples
     for typed, shown in examples:

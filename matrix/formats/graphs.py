@@ -1,0 +1,70 @@
+"""Tasks that wait for each other: an order in which they can run, and their chunks."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Parent
+
+MAX_GRAPH_TASKS = 1_000_000
+"""A graph is held in memory, and all the parents of one task travel in one request."""
+_EDGE_BYTES = 11
+
+
+class GraphTask(NamedTuple):
+    parents: Sequence[int]
+    """Their places in the graph, from 0. A task's index is its place plus 1."""
+    values: list[bytes]
+    kind: int = 0
+    name: str | None = None
+
+
+class Cycle(Exception):
+    def __init__(self, places: list[int]) -> None:
+        self.places = places
+        """Each waits for the next, and the last for the first."""
+
+
+def running_order(parents: Sequence[Sequence[int]]) -> list[int]:
+    """Every place, after its parents. An order that is already right is kept."""
+    order: dict[int, None] = {}
+    for start in range(len(parents)):
+        # The tasks being visited, each waiting for the next, with the parents yet to look at.
+        path = {} if start in order else {start: iter(parents[start])}
+        while path:
+            place, remaining = path.popitem()
+            parent = next((one for one in remaining if one not in order), None)
+            if parent is None:
+                order[place] = None
+                continue
+            path[place] = remaining
+            if parent in path:
+                places = list(path)
+                raise Cycle(places[places.index(parent) :])
+            path[parent] = iter(parents[parent])
+    return list(order)
+
+
+def chunk_graph(tasks: Sequence[GraphTask]) -> Iterator[Chunk]:
+    """A chunk holds consecutive tasks of one kind."""
+    spans = list(_spans(tasks))
+    edges = [Parent(chunk, at) for chunk, span in enumerate(spans) for at in range(len(span))]
+    for span in spans:
+        some = tasks[span.start : span.stop]
+        yield Chunk(
+            [(span.start + 1, span.stop + 1, 1)],
+            [task.values for task in some],
+            some[0].kind,
+            [task.name for task in some if task.name is not None] or None,
+            {at: [edges[p] for p in task.parents] for at, task in enumerate(some) if task.parents},
+        )
+
+
+def _spans(tasks: Sequence[GraphTask]) -> Iterator[range]:
+    start = size = 0
+    for place, task in enumerate(tasks):
+        if task.kind != tasks[start].kind or place - start == CHUNK_TASKS or size >= CHUNK_BYTES:
+            yield range(start, place)
+            start, size = place, 0
+        size += sum(map(len, task.values)) + len(task.name or "") + _EDGE_BYTES * len(task.parents)
+    if tasks:
+        yield range(start, len(tasks))

@@ -1,0 +1,78 @@
+import codecs
+import io
+
+import pytest
+
+from matrix.formats.lines import TextFile
+from matrix.formats.workflows import WorkflowTask, read_workflow
+from matrix.model.errors import InputError
+
+CLEAN = b'''[[task]]
+name = "b"
+command = """
+echo {}
+echo 2"""
+after = "a"
+ranks-per-node = 2
+
+[[task]]
+name = "a"
+command = "true"
+'''
+
+
+def read(text):
+    return read_workflow(TextFile("-", io.BytesIO(text)), ("cpus", "ranks_per_node"))
+
+
+def task(name, *lines):
+    return "\n".join(["[[task]]", f"name = {name!r}", "command = 'true'", *lines, ""])
+
+
+@pytest.mark.parametrize(
+    "text", [CLEAN, codecs.BOM_UTF8 + CLEAN.replace(b"\n", b"\r\n"), CLEAN.replace(b"\n", b"\r")]
+)
+def test_a_file_gives_the_same_tasks_however_it_was_saved(text):
+    workflow = read(text)
+    assert workflow.tasks == [
+        WorkflowTask("b", b"echo {}\necho 2", [1], {"ranks_per_node": 2}),
+        WorkflowTask("a", b"true", [], {}),
+    ]
+    assert workflow.order == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            task("x", "after='a'") + task("a", "after='b'") + task("b", "after='a'"),
+            ": 'a' after 'b' after 'a'",
+        ),
+        (task("a", "after='a'"), "cycle.*'a' after 'a'"),
+        (
+            "".join(task(f"t{n}", f"after='t{(n + 1) % 99}'") for n in range(99)),
+            "'t10' after 87 more after 't98' after 't0'",
+        ),
+        (task("align") + task("b", "after='aling'"), "task 'b'.*'aling'.*mean 'align'"),
+        (task("a") + task("b") + task("a"), "tasks 1 and 3 are both 'a'"),
+        (task("a", "cpu = 2"), "task 'a'.*'cpu'.*mean 'cpus'"),
+        (task("a", "depends-on = []"), "mean 'after'"),
+        (task("a", "jobs = 2"), "no key 'jobs'. Its keys are name, command, after, cpus"),
+        (task("a", "ranks-per-node = 1", "ranks_per_node = 2"), "given twice"),
+        (task("a", "after = [1]"), "task 'a': after takes names"),
+        (task(7), "task 1: name takes a string"),
+        ("[[task]]\nnmae = 'a'", "task 1.*mean 'name'"),
+        ("[[task]]\nname = 'a'", "task 'a': it has no command"),
+        ("[[task]]\nname = 'a'\ncommand = ['ls']", "command takes a string"),
+        ('[[task]]\nname = "a"\ncommand = "\\u0000"', "NUL"),
+        ("[[tasks]]\nname = 'a'", "mean 'task'"),
+        ("[task]\nname = 'a'", "double brackets"),
+        ("[[task]]\nname = a", "not valid TOML.*line 2"),
+        ("a = " + "[" * 5000, "not valid TOML"),
+        ("\n# caf\udce9", "line 2.*UTF-8"),
+    ],
+    ids=lambda value: ascii(value[-30:]),
+)
+def test_a_mistake_is_refused_with_its_place(text, message):
+    with pytest.raises(InputError, match=message):
+        read(text.encode(errors="surrogateescape"))

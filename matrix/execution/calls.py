@@ -18,6 +18,7 @@ from matrix.model.outcome import INLINE_BYTES
 
 _READ_BYTES = 64 * 1024
 _libc = ctypes.CDLL(None)
+_c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
 
 
 class Handler(Protocol):
@@ -152,7 +153,7 @@ class _Caller:
                 stream.flush()
             except (ValueError, OSError):
                 pass  # A function has closed it.
-        _libc.fflush(None)
+        _libc.fflush(_c_stdout)
 
     def _write(self, data: bytes) -> None:
         while True:

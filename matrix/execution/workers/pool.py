@@ -62,7 +62,10 @@ class Pool:
             return None
         if found.run.seat.cpu_ids != seat.cpu_ids:
             cpus = seat.cpu_ids or os.sched_getaffinity(0)
-            processes.pin(processes.trees(found.run.leaders), cpus)
+            try:
+                processes.pin(processes.trees(found.run.leaders), cpus)
+            except OSError:
+                return None  # Starting a new one on those CPUs will say what is wrong with them.
         del self._idle[found]
         found.run.seat, found.run.idle = seat, False
         return found
@@ -163,5 +166,7 @@ def _as_command(spec: JobSpec) -> JobSpec:
     assert spec.python is not None
     if isinstance(spec.stdout, Pattern) or isinstance(spec.stderr, Pattern):
         raise LaunchError("a function's output can be kept or dropped, but not sent to a file")
+    if spec.demand.ranks:
+        raise LaunchError("a function cannot have ranks; only a command can")
     command = Command((spec.python.executable, *_ARGUMENTS))
     return replace(spec, command=command, timeout_s=None)

@@ -191,5 +191,5 @@ class Worker:
             time.time(),
             run.max_rss_bytes or None,
             self._stdout.cut(),
-            self._stderr.cut(),
+            self._stderr.cut() or remark,
         )

@@ -43,7 +43,15 @@ class Calls:
         # A clock that stands still makes calls look fast.
         self.call(group, "time.time = lambda now=time.time(): now")
         self.call(group, "")
-        return self.feed(group, *sources)
+        return self.feed(group, *sources) if sources else []
+
+    def stick(self, group, *sources):
+        """A batch of a quick call and these, the first of which has started and still runs."""
+        daemon = self.daemon
+        attempts = self.batch(group, "", *sources)
+        daemon.until(lambda: attempts[1] in daemon.started or attempts[1] in daemon.returned)
+        # On a loaded machine it can be overdue before the worker is scheduled.
+        return attempts if attempts[1] in daemon.started else self.stick(group, *sources)
 
     def finish(self, group, sources, seats=1):
         """Every outcome, in order, feeding again whatever is returned."""

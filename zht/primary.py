@@ -55,6 +55,7 @@ class Primary:
         if self._flying is not None:
             self._gathering.changes = self._flying.changes | self._gathering.changes
             self._gathering.after_commit[:0] = self._flying.after_commit
+            self._gathering.size += self._flying.size
             self._flying = None
         self._sequence = 0
         self._cursors = dict.fromkeys(view.learners[self.partition], b"")

@@ -70,8 +70,8 @@ class Codes(Parcel, frozen=True):
 
 
 class Appetite(Struct, frozen=True, array_like=True):
-    floor: int | None
-    """If set, the thief has enough work of this priority, and wants only higher."""
+    floor: tuple[int, int] | None
+    """If set, the thief has enough work of this rank, and wants only what goes before it."""
     spare: Amount
     queued: dict[int, int]
     """How many tasks of each group it has waiting."""

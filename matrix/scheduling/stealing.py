@@ -14,6 +14,7 @@ PROBE_S = 0.1
 """How long a thief waits for the slowest of the peers that it probed."""
 STEAL_S = 1.0
 JOBS_CONSIDERED = 256
+_LAST: tuple[float, float] = (math.inf, math.inf)
 
 
 def fanout(nodes: int) -> int:
@@ -21,7 +22,7 @@ def fanout(nodes: int) -> int:
 
 
 class Thief:
-    """Never stops asking: a node with plenty to do still looks for work of a higher priority."""
+    """Never stops asking: a node with plenty to do still looks for work that should go first."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -29,7 +30,7 @@ class Thief:
         self._alarm = context.peers.agenda.alarm(self._on_alarm)
         self._max_delay_s = Timing(context.peers.cluster.lease_s).ping_s
         self._spare = Amount()
-        self._hunger = (-math.inf, False)
+        self._hunger = (_LAST, False)
         self.on_view()
 
     def on_view(self) -> None:
@@ -44,7 +45,7 @@ class Thief:
             return
         floor = self._floor()
         before = self._hunger
-        self._hunger = (math.inf if floor is None else -floor, spare[CORES] > 0)
+        self._hunger = (floor or _LAST, spare[CORES] > 0)
         is_hungrier = self._hunger[0] > before[0] or self._hunger[1] > before[1]
         if is_hungrier and not self._is_busy:
             self._retry_soon()
@@ -107,8 +108,8 @@ class Thief:
         else:
             self._back_off()
 
-    def _floor(self) -> int | None:
-        """The priority at which the queue holds a task for every core, if it does."""
+    def _floor(self) -> tuple[int, int] | None:
+        """The rank at which the queue holds a task for every core, if it does."""
         capacity = self._context.ledger.capacity
         cores = 0
         for share in self._context.shares.ready[:JOBS_CONSIDERED]:
@@ -116,7 +117,7 @@ class Thief:
                 next_up = min(self._context.permits.startable(share), capacity // share.need)
                 cores += next_up * share.need[CORES]
                 if cores >= capacity[CORES]:
-                    return share.spec.priority
+                    return share.rank
         return None
 
     def _appetite(self) -> Appetite:
@@ -179,12 +180,11 @@ class Victim:
         """Half of what the thief can run and wants, of the highest priority that has any."""
         capacity = self._peers.workers.get(thief, Amount())
         loot: list[tuple[Share, int]] = []
-        floor = -math.inf if appetite.floor is None else appetite.floor
         odd_one = 1
         room = self._unclaimed
         for share in self._context.shares.ready[:JOBS_CONSIDERED]:
-            priority = share.spec.priority
-            if priority <= floor or (loot and priority < loot[0][0].spec.priority):
+            is_lower = loot and share.spec.priority < loot[0][0].spec.priority
+            if is_lower or share.rank >= (appetite.floor or _LAST):
                 break
             need = share.spec.demand.need_alone(capacity)
             if need is None or share.group in appetite.sated:

@@ -92,3 +92,12 @@ def test_max_fails_cancels_what_has_not_started(simulated):
     summary = cluster.finish(cluster.submit(3000, lambda _: Behaviour(0.01, 1), max_fails=5))
     assert 5 <= summary.failed < 15
     assert summary.failed + summary.cancelled == 3000
+
+
+def test_a_later_job_does_not_keep_an_earlier_one_off_the_only_nodes_that_fit_it(simulated):
+    cluster = simulated(2, {"cores": 2, "gpus": 1}, {"cores": 2, "gpus": 1})
+    blocker = cluster.submit(6, 5)
+    gpu = cluster.submit(20, 1, demand={"per_node": Amount({"gpus": 1})})
+    cluster.submit(3000, 0.5, entry="n1")
+    cluster.finish(gpu, within_s=60)
+    assert cluster.span(gpu)[1] - cluster.span(blocker)[1] < 20 / 2 + 3

@@ -107,7 +107,7 @@ Order = Define | Undefine | Feed | Kill | Relayed | Lease
 
 
 class Ended(Struct, frozen=True, array_like=True, gc=False):
-    """Every process of the attempt is dead."""
+    """Every process of the attempt is dead, or its call has returned to a worker that lives on."""
 
     attempt: int
     outcome: Outcome

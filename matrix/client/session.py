@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Generic, Self, TypeVar
@@ -16,7 +16,8 @@ from matrix.home.catalogue import ATTEND_S
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.peers import decode_answer
-from zht.calls import Target
+from zht.agenda import Alarm
+from zht.calls import Answer, Target
 from zht.connection import Connection
 from zht.effects import Timing
 from zht.errors import Refused, Unreachable
@@ -89,6 +90,25 @@ class Session:
 
     def call(self, partition: int, request: r.Request[A]) -> A:
         return self.send(partition, request).result()
+
+    def post(self, action: Callable[[], object]) -> None:
+        """Run `action` on the connection's thread, where it must not block."""
+        self._connection.post(action)
+
+    def alarm(self, action: Callable[[], None]) -> Alarm:
+        """It is set, and goes off, on the connection's thread."""
+        return self._connection.visitor.effects.agenda.alarm(action)
+
+    def ask(
+        self, partition: int, request: r.Request[A], then: Callable[[A | Exception], None]
+    ) -> None:
+        """`call` for the connection's thread. It is resent until the session is closed."""
+
+        def on_answer(answer: Answer) -> None:
+            then(answer if isinstance(answer, Exception) else decode_answer(request, answer))
+
+        body, caller = msgpack.encode(request), self._connection.visitor.caller
+        caller.call(partition, r.SERVICE, body, on_answer, timeout_s=math.inf, once=request.once)
 
     def home_of(self, job: int, chunk: int = 0) -> int:
         return r.home_of(job, chunk, self.partitions)

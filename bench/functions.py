@@ -1,0 +1,93 @@
+"""Python functions, beside the standard library's process pool."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
+
+import matrix
+from bench.harness import RUNS, report, up
+
+CALLS = 50_000
+POOL_CALLS = 20_000
+ITEMS = 1_000_000
+
+
+def nothing(_: object) -> None:
+    pass
+
+
+def functions() -> None:
+    """No-op calls on 2 nodes of 1 core, against ProcessPoolExecutor(2)."""
+    runs = []
+    with _pools() as (theirs, ours):
+        for _ in range(RUNS):
+            began = time.process_time()
+            rate = _submit_rate(ours, CALLS)
+            cpu_us = 1e6 * (time.process_time() - began) / CALLS
+            rates = _submit_rate(theirs, POOL_CALLS), rate, _map_rate(ours)
+            runs.append((*rates, cpu_us, _round_trip_ms(theirs), _round_trip_ms(ours)))
+    pool, submit, mapped, cpu, pool_ms, our_ms = zip(*runs, strict=True)
+    report("pool, calls/s", pool, 0)
+    report("submit, calls/s", submit, 0)
+    report("ratio", _ratios(submit, pool))
+    report("client CPU per submit, microseconds", cpu, 0)
+    report("map, items/s", mapped, 0)
+    report("ratio to the pool's calls", _ratios(mapped, pool), 0)
+    report("pool, round trip, ms", pool_ms)
+    report("one call, round trip, ms", our_ms)
+    report("ratio", _ratios(our_ms, pool_ms))
+
+
+def spread() -> None:
+    """map over 100,000 items of no time with 20 of 0.2 s side by side, on 2 nodes of 1 core."""
+    items = [0.0] * 50_000 + [0.2] * 20 + [0.0] * 50_000
+    seconds = []
+    with _pools() as (_, ours):
+        for _ in range(RUNS):
+            began = time.perf_counter()
+            list(ours.map(pause, items))
+            seconds.append(time.perf_counter() - began)
+    report("seconds (2.0 if perfectly even, 4.0 on one worker)", seconds)
+
+
+def pause(seconds: float) -> None:
+    if seconds:
+        time.sleep(seconds)
+
+
+@contextmanager
+def _pools() -> Iterator[tuple[Executor, Executor]]:
+    with ProcessPoolExecutor(2) as theirs:
+        _submit_rate(theirs, 1000)  # It forks now, before this process has our threads.
+        with up(2, 1) as cluster, matrix.Executor(cluster.cwd / ".matrix") as ours:
+            _submit_rate(ours, 1000)
+            yield theirs, ours
+
+
+def _submit_rate(pool: Executor, calls: int) -> float:
+    began = time.perf_counter()
+    for future in [pool.submit(nothing, number) for number in range(calls)]:
+        future.result()
+    return calls / (time.perf_counter() - began)
+
+
+def _map_rate(pool: Executor) -> float:
+    began = time.perf_counter()
+    return len(list(pool.map(nothing, range(ITEMS)))) / (time.perf_counter() - began)
+
+
+def _round_trip_ms(pool: Executor) -> float:
+    """Each call finds the pool idle."""
+    trips = []
+    for _ in range(100):
+        time.sleep(0.005)
+        began = time.perf_counter()
+        pool.submit(nothing, 0).result()
+        trips.append(time.perf_counter() - began)
+    return 1000 * statistics.median(trips)
+
+
+def _ratios(ours: tuple[float, ...], theirs: tuple[float, ...]) -> list[float]:
+    return [one / other for one, other in zip(ours, theirs, strict=True)]

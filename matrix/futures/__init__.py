@@ -1,0 +1,1 @@
+"""Python futures: the executor, and the worker that makes its calls."""

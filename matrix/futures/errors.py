@@ -1,0 +1,22 @@
+"""What a future raises when the fault is not its function's."""
+
+from matrix.model.outcome import Reason
+
+
+class TaskError(Exception):
+    """The task did not run to its own end: it timed out, crashed or could not be started."""
+
+    def __init__(self, message: str, reason: Reason) -> None:
+        super().__init__(message, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class DependencyError(Exception):
+    """The task did not run, as one that it waited for failed. `__cause__` is that failure."""
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that was raised in a worker."""

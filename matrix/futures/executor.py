@@ -1,0 +1,200 @@
+"""`matrix.Executor`."""
+
+import concurrent.futures
+import contextlib
+import copy
+import os
+import re
+import shlex
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future
+from subprocess import CompletedProcess
+from typing import Any, Self, TypeVar, Unpack
+
+from matrix.cluster.directory import Directory
+from matrix.futures import submitting
+from matrix.futures.future import TaskFuture
+from matrix.futures.job import GrowingJob
+from matrix.futures.kinds import shell_spec
+from matrix.futures.mapping import Mapping, Plan
+from matrix.futures.options import Options, refuse_unknown, specify, whole
+from matrix.futures.wire import Shell
+from matrix.model.errors import ClusterError, InputError
+from matrix.model.job import CHUNK_BYTES, JobSpec
+
+T = TypeVar("T")
+
+_MPI_LAUNCHER = re.compile(r"\s*(?:\S*/)?(?:mpirun|mpiexec|orterun)(?:\.\w+)?(?:\s|$)")
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs functions and commands as the tasks of one job.
+
+    It joins the cluster in `dir`, by default `$MATRIX_DIR` or `./.matrix`, or starts one on this
+    machine. At most `max_workers` of its tasks run at once.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        max_workers: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[object] = (),
+    ) -> None:
+        if isinstance(dir, int):
+            raise TypeError(f"the first argument is a directory. Did you mean max_workers={dir}?")
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        with _as_standard_errors():
+            limit = None if max_workers is None else whole("max_workers", max_workers)
+            start = None if initializer is None else (initializer, tuple(initargs))
+            job = self._job = GrowingJob(Directory.find(dir), limit, start)
+        self._options: Options = {}
+        self._after: Sequence[Future[Any]] = ()
+        self._spec = job.kinds.base
+        self._kind: int | None = 0
+        self._origin: Executor | None = None
+        """The executor that `options` made this one from, which must live as long."""
+        weakref.finalize(self, job.courier.post, job.courier.close).atexit = False
+
+    @property
+    def job(self) -> int:
+        """Its id, as `matrix status` and `matrix cancel` take it."""
+        return self._job.id
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask reads this to decide how many tasks to have in flight."""
+        return self._job.kinds.slots(self._spec.demand)
+
+    def options(self, **options: Unpack[Options]) -> Self:
+        """The same executor and job, with these options added for what is submitted through it."""
+        refuse_unknown(options)
+        after = options.pop("after", ())
+        after = [after] if isinstance(after, Future) else list(after)
+        if not all(isinstance(parent, Future) for parent in after):
+            raise TypeError("after takes a list of futures")
+        other = copy.copy(self)
+        other._origin = self._origin or self
+        other._after = [*self._after, *after]
+        if options:
+            other._options, other._kind = self._options | options, None
+            with _as_standard_errors():
+                other._spec = specify(self._job.kinds.base, other._options)
+                self._job.kinds.refuse_misfit(other._spec.demand)
+        return other
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """A future among the arguments is waited for, and replaced by its result."""
+        job, kind = self._job, self._kind
+        if kind is None:
+            kind = self._function_kind()
+        future: TaskFuture[T] = TaskFuture(job, b"")
+        job.admit(future)
+        try:
+            function = job.packer.function(fn)
+            future.name = function.name
+            submitting.submit_call(job, future, kind, function, args, kwargs, self._after)
+        except BaseException as error:
+            self._fail(future, error)
+        return future
+
+    def shell(
+        self,
+        command: str | Sequence[str | os.PathLike[str]],
+        *,
+        check: bool = True,
+        text: bool = False,
+    ) -> Future[CompletedProcess[Any]]:
+        """Run a line of bash, or a list of words, and capture its output."""
+        args = command if isinstance(command, str) else list(map(os.fspath, command))
+        line = args if isinstance(args, str) else shlex.join(args)
+        script = os.fsencode(line)
+        if not line.strip() or "\0" in line or len(script) > CHUNK_BYTES:
+            raise ValueError(f"a command is 1 to {CHUNK_BYTES} bytes, none of them null")
+        starts_mpi = _MPI_LAUNCHER.match(line) is not None
+        spec = specify(self._job.kinds.base, self._options, starts_mpi=starts_mpi)
+        kind = self._number_of(shell_spec(spec))
+        future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script)
+        future.shell = Shell(args, check, text)
+        self._job.admit(future)
+        try:
+            submitting.submit(self._job, submitting.Task(future, kind, [script], after=self._after))
+        except BaseException as error:
+            self._fail(future, error)
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+    ) -> Iterator[T]:
+        """With no `chunksize`, items are grouped by how long they take."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if chunksize is not None:
+            with _as_standard_errors():
+                whole("chunksize", chunksize)
+        elif self._spec.timeout_s is not None or self._spec.retries:
+            chunksize = 1  # These apply to a task, and are meant for an item.
+        if len(iterables) == 1:
+            columns = [list(iterables[0])]
+        else:
+            rows = list(zip(*iterables, strict=False))
+            columns = [[row[column] for row in rows] for column in range(len(iterables))] or [[]]
+        kind, function = self._function_kind(), self._job.packer.function(fn)
+        plan = Plan(kind, function, columns, self._after, self._max_workers, chunksize)
+        return Mapping(self._job, plan).results(deadline)
+
+    def joblib_backend(self) -> Any:
+        """For `joblib.parallel_config(backend=...)` and `joblib.Parallel(backend=...)`."""
+        from matrix.futures.backend import Backend
+
+        return Backend(self, self._max_workers)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._job.shutdown(wait=wait, cancel_futures=cancel_futures)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._job.interrupt()
+        self.shutdown()
+
+    def _function_kind(self) -> int:
+        if self._kind is None:
+            if self._spec.demand.ranks or {"stdout", "stderr"} & self._options.keys():
+                raise ValueError(
+                    "ranks, nodes, stdout and stderr are options for shell(). A function is one "
+                    "process: give it more cores with cpus."
+                )
+            self._kind = self._number_of(self._spec)
+        return self._kind
+
+    def _number_of(self, spec: JobSpec) -> int:
+        self._job.courier.refuse_if_ended()
+        with _as_standard_errors():
+            return self._job.kinds.number_of(spec)
+
+    def _fail(self, future: TaskFuture[Any], error: BaseException) -> None:
+        """What cannot be pickled fails its future. An interruption is the caller's own."""
+        if not isinstance(error, Exception):
+            if future.place is None:
+                future.cancel()
+            raise error
+        if isinstance(error, ClusterError):
+            error = BrokenExecutor(str(error))
+        self._job.courier.fail(future, error)
+
+
+@contextlib.contextmanager
+def _as_standard_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    except ClusterError as error:
+        raise BrokenExecutor(str(error)) from None

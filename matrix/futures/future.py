@@ -1,0 +1,47 @@
+"""The future of one task."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NoReturn, Protocol, TypeVar
+
+from matrix.futures.blobs import Claim
+from matrix.futures.wire import Shell
+
+T = TypeVar("T")
+
+
+class Owner(Protocol):
+    def cancel(self, future: "TaskFuture[Any]") -> bool: ...
+
+    def is_running(self, future: "TaskFuture[Any]") -> bool: ...
+
+
+class TaskFuture(Future[T]):
+    """Pending until it is done, as far as its base knows: only the nodes can tell what runs."""
+
+    place: tuple[int, int] | None = None
+    """Its chunk and offset. None while it waits in the client for another executor's future."""
+    shell: Shell | None = None
+    parents: Sequence[Future[Any]] = ()
+    """Held until it is done, which keeps their large results stored."""
+    value: bytes | None = None
+    """Its result as it came, if that is small enough to be repeated in its dependants."""
+
+    def __init__(self, owner: Owner, name: bytes) -> None:
+        super().__init__()
+        self.owner = owner
+        self.name = name
+        self.claims: list[Claim] = []
+
+    def cancel(self) -> bool:
+        return self.cancelled() if self.done() else self.owner.cancel(self)
+
+    def running(self) -> bool:
+        return not self.done() and self.owner.is_running(self) and not self.done()
+
+    @property
+    def title(self) -> str:
+        return repr(self.name[:100].decode(errors="replace"))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a future cannot be part of a function. Pass it as an argument instead.")

@@ -1,0 +1,66 @@
+"""An executor's requests that nobody blocks on, and the watch on the cluster that bounds them."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+from matrix.client.session import Session
+from matrix.model.errors import ClusterError
+from matrix.model.requests import Request
+
+A = TypeVar("A")
+
+TICK_S = 0.25
+
+
+class Link:
+    """Everything but `post` happens on the connection's thread."""
+
+    def __init__(self, session: Session, job: int, on_broken: Callable[[str], None]) -> None:
+        self._session = session
+        self.job = job
+        self.on_broken = on_broken
+        self._ticks = 0
+        """Counted, not timed, so that the cluster is not blamed for a client's own suspension."""
+        self._asked_at: dict[object, int] = {}
+        """The tick of each open request, oldest first."""
+        self._on_tick: Callable[[], None] = lambda: None
+        self._ticker = session.alarm(self._tick)
+
+    def start(self, on_tick: Callable[[], None]) -> None:
+        self._on_tick = on_tick
+        self._ticker.set(TICK_S)
+
+    def post(self, action: Callable[[], object]) -> None:
+        try:
+            self._session.post(action)
+        except ValueError as error:
+            self.on_broken(str(error))
+
+    def ask(self, chunk: int, request: Request[A], then: Callable[[A], None]) -> None:
+        token = object()
+        self._asked_at[token] = self._ticks
+
+        def on_answer(answer: A | Exception) -> None:
+            del self._asked_at[token]
+            if isinstance(answer, Exception):
+                self.on_broken(str(answer))
+            else:
+                then(answer)
+
+        self._session.ask(self._session.home_of(self.job, chunk), request, on_answer)
+
+    def _tick(self) -> None:
+        session = self._session
+        self._ticks += 1
+        waited_s = (self._ticks - next(iter(self._asked_at.values()), self._ticks)) * TICK_S
+        try:
+            with contextlib.suppress(ValueError):  # The session is being closed.
+                session.look_at_directory()
+            if waited_s > session.patience_s:
+                raise session.outlook.unreachable(session.view)
+        except (ClusterError, OSError) as error:
+            self.on_broken(str(error))
+        else:
+            self._ticker.set(TICK_S)
+            self._on_tick()

@@ -1,0 +1,60 @@
+"""`matrix.LocalCluster`."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from matrix.client import access
+from matrix.cluster.directory import Directory
+from matrix.cluster.machine import Shape
+from matrix.futures.options import whole
+from matrix.model.errors import InputError
+from matrix.model.settings import ClusterSettings
+
+
+class LocalCluster:
+    """Real daemons on this machine, until it is closed or this process ends.
+
+    `cores` is per node, and may exceed what the machine has. Without a `dir`, its records are kept
+    in a temporary directory, and deleted with it.
+    """
+
+    def __init__(
+        self, nodes: int = 1, cores: int | None = None, *, dir: str | os.PathLike[str] | None = None
+    ) -> None:
+        try:
+            shape = Shape(whole("nodes", nodes), None if cores is None else whole("cores", cores))
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        self.dir = Path(tempfile.mkdtemp(prefix="matrix-") if dir is None else dir).absolute()
+        directory = Directory(self.dir)
+        started: list[list[int]] = []
+        # Temporary, so that it stops by itself if this process is killed.
+        settings = ClusterSettings(is_temporary=True)
+        with contextlib.ExitStack() as stack:
+            if dir is None:
+                stack.callback(shutil.rmtree, self.dir, ignore_errors=True)
+            startup = access.Startup(shape, settings, on_started=started.append)
+            stack.enter_context(access.require(directory, startup))
+            if not started:
+                raise ValueError(f"a cluster is already up in {self.dir}. Join it with Executor.")
+            stack.callback(access.stop, directory)
+            self._resources = stack.pop_all()
+        self._pid = os.getpid()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        """Stop the daemons, and whatever they are running."""
+        atexit.unregister(self.close)
+        if os.getpid() == self._pid:
+            self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

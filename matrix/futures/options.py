@@ -1,0 +1,127 @@
+"""The options of `Executor.options`, and the kind of task that they describe."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypedDict, get_args
+
+from msgspec.structs import replace
+
+from matrix.formats.units import parse_duration, parse_size
+from matrix.model.errors import InputError
+from matrix.model.job import Destination, JobSpec
+from matrix.model.pattern import INDEX, Pattern, Slot
+from matrix.model.resources import GPUS, Amount, Demand, Launch
+
+_MOST = (1 << 31) - 1
+
+
+class Options(TypedDict, total=False):
+    cpus: int
+    ranks: int
+    ranks_per_node: int
+    nodes: int
+    launch: Launch
+    mem: int | str
+    gpus: int
+    resource: Mapping[str, int]
+    timeout: float | str | None
+    grace: float | str
+    retries: int
+    priority: int
+    cwd: str | os.PathLike[str]
+    env: Mapping[str, str]
+    stdout: str | os.PathLike[str]
+    stderr: str | os.PathLike[str]
+    after: Iterable[Future[Any]]
+
+
+def refuse_unknown(options: Options) -> None:
+    for name in options.keys() - Options.__annotations__.keys():
+        raise TypeError(
+            f"there is no option {name!r}. There are: {', '.join(Options.__annotations__)}"
+        )
+
+
+def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> JobSpec:
+    """Raises InputError."""
+    timeout = options.get("timeout")
+    timeout_s = None if timeout is None else _seconds("timeout", timeout)
+    if timeout_s == 0:
+        raise InputError("timeout must be more than 0. None means no limit.")
+    return replace(
+        base,
+        demand=_demand(options, starts_mpi),
+        timeout_s=timeout_s,
+        grace_s=_seconds("grace", options.get("grace", base.grace_s)),
+        retries=whole("retries", options.get("retries", 0), 0),
+        priority=whole("priority", options.get("priority", 0), -_MOST),
+        directory=os.path.join(base.directory, os.fsencode(options["cwd"]))
+        if "cwd" in options
+        else base.directory,
+        env=dict(_variable(*setting) for setting in options.get("env", {}).items()),
+        stdout=_destination(options.get("stdout")),
+        stderr=_destination(options.get("stderr")),
+    )
+
+
+def whole(name: str, given: object, least: int = 1, most: int = _MOST) -> int:
+    if isinstance(given, bool) or not isinstance(given, int) or not least <= given <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most}, not {given!r}")
+    return given
+
+
+def _seconds(name: str, given: object) -> float:
+    if isinstance(given, str):
+        return parse_duration(given)
+    if not isinstance(given, int | float) or not 0 <= given < math.inf:
+        raise InputError(f"{name} must be seconds, or a duration such as '90s', not {given!r}")
+    return float(given)
+
+
+def _demand(options: Options, starts_mpi: bool) -> Demand:
+    given: Mapping[str, object] = options
+    ranks, each, nodes = (
+        whole(name, given[name]) if name in given else None
+        for name in ("ranks", "ranks_per_node", "nodes")
+    )
+    if nodes:
+        ranks = ranks or nodes * (each or 1)
+        if ranks < nodes or (each and -(-ranks // each) != nodes):
+            placed = f" at {each} per node" if each else ""
+            raise InputError(f"{ranks} ranks{placed} do not make {nodes} nodes")
+    if not ranks and (each or "launch" in options):
+        raise InputError(f"{'ranks_per_node' if each else 'launch'} needs ranks or nodes")
+    launch = options.get("launch", "once" if ranks and starts_mpi else "rank")
+    if launch not in get_args(Launch):
+        raise InputError(f"launch is one of {', '.join(get_args(Launch))}, not {launch!r}")
+    memory = options.get("mem", 0)
+    counts = {**options.get("resource", {}), GPUS: options.get("gpus", 0)}
+    return Demand(
+        cpus=whole("cpus", options.get("cpus", 1)),
+        memory_bytes=whole(
+            "mem", parse_size(memory) if isinstance(memory, str) else memory, 0, 1 << 62
+        ),
+        per_node=Amount({str(name): n for name, n in counts.items() if whole(name, n, 0)}),
+        ranks=ranks,
+        ranks_per_node=each,
+        whole_nodes=nodes,
+        launch=launch,
+    )
+
+
+def _variable(name: object, value: object) -> tuple[bytes, Pattern]:
+    if not (isinstance(name, str) and name.isidentifier() and isinstance(value, str)):
+        raise InputError(f"env maps names to strings, not {name!r} to {value!r}")
+    return os.fsencode(name), Pattern((os.fsencode(value),))
+
+
+def _destination(path: str | os.PathLike[str] | None) -> Destination:
+    if path is None or path == "none":
+        return "keep" if path is None else "none"
+    first, *others = os.fsencode(path).split(b"{#}")
+    pieces: list[bytes | Slot] = [first]
+    for piece in others:
+        pieces += Slot(INDEX), piece
+    return Pattern(tuple(pieces))

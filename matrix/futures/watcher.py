@@ -1,0 +1,64 @@
+"""Cancels an executor's job if its process dies, however it does.
+
+A shell waits on a pipe that only the client has open. The kernel closes it, so a client that is
+merely paused, or holds the GIL, is never taken for dead.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+from matrix.client import access
+from matrix.client.queries import read_job
+from matrix.client.steering import cancel
+from matrix.cluster.directory import Directory
+from matrix.futures.blobs import Blobs
+
+_pipes: set[int] = set()
+
+
+def _close_pipes() -> None:
+    """A forked child must not keep its dead parent's job alive."""
+    while _pipes:
+        os.close(_pipes.pop())
+
+
+os.register_at_fork(after_in_child=_close_pipes)
+
+
+class Watcher:
+    def __init__(self, directory: Directory, job: int) -> None:
+        theirs, self._pipe = os.pipe()
+        _pipes.add(self._pipe)
+        canceller = [sys.executable, "-P", "-m", __name__, str(directory.path), str(job)]
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r word || exec "$@"', "matrix-watcher", *canceller],
+            stdin=theirs,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        os.close(theirs)
+
+    def release(self, *, is_job_finished: bool) -> None:
+        """The watcher goes on to cancel a job that we could not finish."""
+        if is_job_finished:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._pipe, b"\n")
+        _pipes.remove(self._pipe)
+        os.close(self._pipe)
+        if is_job_finished:
+            self._process.wait()
+
+
+def _cancel(directory: Directory, job: int) -> None:
+    """With no cluster up there is nothing to do: the next start cancels the job."""
+    with access.attend(directory) as session:
+        if session is not None and (reader := read_job(session, job)):
+            cancel(session, reader)
+            Blobs(session, job).remove_all()
+
+
+if __name__ == "__main__":
+    _cancel(Directory.find(sys.argv[1]), int(sys.argv[2]))

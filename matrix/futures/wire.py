@@ -1,0 +1,111 @@
+"""What an executor and its workers say to each other. Daemons carry it unread.
+
+A *value* is a pickle, or a reference that leads to one. A call's row is its function's name, its
+flags, then the values of its function, of its arguments and, if these mention futures, of the list
+of those futures' values.
+"""
+
+import pickle
+import traceback
+from typing import NamedTuple
+
+import cloudpickle
+from msgspec import Struct, msgpack
+
+from matrix.futures.errors import RemoteTraceback
+
+PROTOCOL = 5
+ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+"""Immutable, and pickled alike by pickle and by cloudpickle, which is slower to start."""
+
+FROZEN = b"f"
+"""Flag: the function holds nothing mutable, so one copy serves every call."""
+GROUP = b"g"
+"""Flag: the arguments are items of a `map`, and the answer is a `Group`."""
+
+
+class Stored(Struct, frozen=True, array_like=True):
+    """A blob in the table. Its name is never reused, so a cached copy is never stale."""
+
+    name: bytes
+    size: int
+
+
+class Joined(Struct, frozen=True, array_like=True, tag=0):
+    """The value that these parts make together."""
+
+    parts: list[bytes | Stored]
+
+
+class Shell(Struct, frozen=True, array_like=True):
+    """What it takes to describe a command's result."""
+
+    args: str | list[str]
+    check: bool
+    text: bool
+
+
+class Place(Struct, frozen=True, array_like=True, tag=1):
+    """The result of another task of the job."""
+
+    chunk: int
+    offset: int
+    shell: Shell | None = None
+
+
+class Setup(Struct, frozen=True, array_like=True):
+    path: list[bytes]
+    initializer: bytes | None
+    """The value of a function and its arguments."""
+
+
+_decode = msgpack.Decoder(Joined | Place).decode
+
+
+def reference_in(value: bytes) -> Joined | Place | None:
+    return None if value[0] == pickle.PROTO[0] else _decode(value)
+
+
+inputs: list[object] = []
+"""In a worker: the results of the futures among the arguments that are being unpickled."""
+
+
+def input_at(position: int) -> object:
+    """A future is pickled as a call of this."""
+    return inputs[position]
+
+
+class Failure(NamedTuple):
+    """An exception, which is still told in words if it does not survive the journey."""
+
+    pickled: bytes | None
+    summary: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        try:
+            pickled = cloudpickle.dumps(error, PROTOCOL)
+        except Exception:
+            pickled = None
+        below_ours = error.__traceback__ and error.__traceback__.tb_next
+        story = traceback.format_exception(type(error), error, below_ours)
+        return cls(pickled, "".join(traceback.format_exception_only(error)).strip(), "".join(story))
+
+    def exception(self) -> BaseException:
+        try:
+            error: BaseException = pickle.loads(self.pickled or b"")
+        except Exception:
+            error = RuntimeError(f"the task raised what cannot be pickled: {self.summary}")
+        error.__cause__ = RemoteTraceback(f'\n"""\n{self.traceback}"""')
+        return error
+
+
+class Group(NamedTuple):
+    """The answer for the first `done` items of a group."""
+
+    done: int
+    seconds: float
+    results: bytes
+    """A pickled list, with None for each failure."""
+    failures: dict[int, Failure]

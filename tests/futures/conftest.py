@@ -1,0 +1,18 @@
+import pytest
+
+from matrix import Executor, LocalCluster
+
+
+@pytest.fixture(scope="session")
+def local():
+    """Two nodes of one core, which every test must leave idle."""
+    with LocalCluster(nodes=2, cores=1) as cluster:
+        yield cluster
+        for log in cluster.dir.glob("epochs/*/*.log"):
+            assert "Traceback" not in log.read_text(), log.read_text()
+
+
+@pytest.fixture(scope="module")
+def pool(local):
+    with Executor(local.dir) as executor:
+        yield executor

@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from matrix.model.errors import InputError
 MAX_NAME = 200
 _OWN_KEYS = ("name", "command", "after")
 _CYCLE_SHOWN = 12
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _COUNTERPARTS = {
     **dict.fromkeys(("deps", "depends", "depends_on", "dependencies", "needs"), "after"),
     **dict.fromkeys(("cmd", "run", "script", "shell"), "command"),
@@ -104,7 +107,7 @@ def _name(table: Mapping[str, object], options: Collection[str]) -> str:
         raise InputError("it has no name.")
     if not isinstance(name, str):
         raise wrong_type("name", name, str, '"align"')
-    if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME):
+    if not name.strip() or _CONTROL.search(name) or len(name) > MAX_NAME:
         raise InputError(f"a name is 1 to {MAX_NAME} printable characters, not {name[:60]!r}.")
     return name
 
@@ -152,9 +155,14 @@ def _parents(table: Mapping[str, object], places: Mapping[str, int]) -> list[int
 
 
 def _suggestion(key: str, keys: Collection[str]) -> str:
-    meant = _COUNTERPARTS.get(key, key.lower())
-    return _nearest(meant, keys)
+    return _nearest(_COUNTERPARTS.get(key, key), keys)
 
 
 def _nearest(word: str, words: Iterable[str]) -> str:
-    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word, words, 1))
+    spellings = {_loosely(one): one for one in words}
+    near = difflib.get_close_matches(_loosely(word), spellings, 1)
+    return f" Did you mean {spellings[near[0]]!r}?" if near else ""
+
+
+def _loosely(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).casefold()

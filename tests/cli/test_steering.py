@@ -96,9 +96,20 @@ def test_jobs_can_be_read_and_put_away_while_the_cluster_is_down(matrix):
 
     table = matrix("status")
     assert [line.split() for line in table.stdout.splitlines()] == [
-        ["JOB", "NAME", "TOTAL", "READY", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED"],
-        ["1", "-", "2", "0", "0", "1", "1", "0"],
-        ["2", "-", "1", "1", "0", "0", "0", "0"],
+        [
+            "JOB",
+            "NAME",
+            "TOTAL",
+            "WAITING",
+            "READY",
+            "RUNNING",
+            "SUCCEEDED",
+            "FAILED",
+            "CANCELLED",
+            "SKIPPED",
+        ],
+        ["1", "-", "2", "0", "0", "0", "1", "1", "0", "0"],
+        ["2", "-", "1", "0", "1", "0", "0", "0", "0", "0"],
     ]
     assert "`matrix up` continues" in table.stderr
     assert [task["exit_code"] for task in matrix.json("tasks", 1)] == [0, 1]

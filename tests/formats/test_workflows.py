@@ -54,6 +54,8 @@ def test_a_file_gives_the_same_tasks_however_it_was_saved(text):
             "'t10' after 87 more after 't98' after 't0'",
         ),
         (task("align") + task("b", "after='aling'"), "task 'b'.*'aling'.*mean 'align'"),
+        (task("align") + task("b", "after='ALIGN'"), "mean 'align'"),
+        ('[[task]]\nname = "a\\nb"', "task 1: a name is 1 to 200 printable"),
         (task("a") + task("b") + task("a"), "tasks 1 and 3 are both 'a'"),
         (task("a", "cpu = 2"), "task 'a'.*'cpu'.*mean 'cpus'"),
         (task("a", "depends-on = []"), "mean 'after'"),

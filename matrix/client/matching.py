@@ -102,6 +102,8 @@ class Matcher:
 
     def _pair(self, earlier: list[JobReader], *, by_name: bool) -> Iterator[Match]:
         for reader in reversed(earlier):
+            if not self._database.execute("SELECT 1 FROM unmatched LIMIT 1").fetchone():
+                return
             for task in reader.tasks():
                 if task.code != SUCCEEDED or task.result is None or task.values is None:
                     continue

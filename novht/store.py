@@ -60,8 +60,12 @@ class Store:
             # Without its CURRENT file, LevelDB would begin a new store and delete the old tables.
             if files.has_data(path) and not (path / "CURRENT").exists():
                 raise StoreError(f"the store {shown} is damaged: its CURRENT file is missing")
+            # With no filter, a get reads a block at every level, which may hold a large value.
             self._db = plyvel.DB(
-                os.fsencode(self._directory), create_if_missing=True, paranoid_checks=True
+                os.fsencode(self._directory),
+                create_if_missing=True,
+                paranoid_checks=True,
+                bloom_filter_bits=10,
             )
         try:
             with self._failing("open"):

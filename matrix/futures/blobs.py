@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 A = TypeVar("A")
 
 MAX_VALUE_BYTES = 2 << 30
-PIECE_BYTES = 1 << 20
-WINDOW = 8
+PIECE_BYTES = 256 * 1024
+"""LevelDB reads a piece whole to find a small record that is stored beside it."""
+WINDOW = 16
 """Pieces in flight. A daemon handles at most these between two of its heartbeats."""
 _OWN_PART_BYTES = 256 * 1024
 _INLINE_PART_BYTES = 1024
@@ -57,7 +58,8 @@ def to_value(
 ) -> bytes:
     if segments.size <= inline_bytes:
         return b"".join(segments)
-    parts = [bytes(p) if len(p) <= _INLINE_PART_BYTES else store(p) for p in segments.parts()]
+    small = min(inline_bytes, _INLINE_PART_BYTES)
+    parts = [bytes(part) if len(part) <= small else store(part) for part in segments.parts()]
     value = msgpack.encode(Joined(parts))
     return value if len(value) <= inline_bytes else msgpack.encode(Joined([store(value)]))
 

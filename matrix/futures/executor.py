@@ -110,7 +110,7 @@ class Executor(concurrent.futures.Executor):
         text: bool = False,
     ) -> Future[CompletedProcess[Any]]:
         """Run a line of bash, or a list of words, and capture its output."""
-        args = command if isinstance(command, str) else list(map(os.fspath, command))
+        args = command if isinstance(command, str) else [os.fspath(word) for word in command]
         line = args if isinstance(args, str) else shlex.join(args)
         script = os.fsencode(line)
         if not line.strip() or "\0" in line or len(script) > CHUNK_BYTES:

@@ -22,7 +22,7 @@ _PER_FETCH = 256
 class Fetcher:
     def __init__(self, directory: Directory, job: int) -> None:
         epoch = directory.newest()
-        if (session := epoch and connect(directory, epoch)) is None:
+        if epoch is None or (session := connect(directory, epoch)) is None:
             raise ClusterError(f"the cluster in {directory.path} has stopped")
         self._session = session
         self._job = job

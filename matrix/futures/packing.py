@@ -4,6 +4,7 @@ import operator
 import pickle
 import sys
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from matrix.futures.wire import ATOMS, FROZEN, PROTOCOL, input_at
 FUNCTION_BYTES = 4 * 1024
 ARGUMENT_BYTES = 64 * 1024
 """Up to these sizes they are repeated in each task that has them."""
+_POPULAR_USES, _POPULAR_BYTES = 1000, 128
+"""A function that is used so often is worth a blob from this size on."""
 _REMEMBERED = 256
 _REMEMBERED_BYTES = 256 * 1024
 
@@ -25,6 +28,16 @@ class Function(NamedTuple):
     flags: bytes
     value: bytes
     claims: list[Claim]
+
+
+@dataclass(slots=True)
+class _Memory:
+    ingredients: list[object]
+    packed: Function
+    uses: int = 0
+
+    def is_made_of(self, now: list[object]) -> bool:
+        return len(now) == len(self.ingredients) and all(map(operator.is_, now, self.ingredients))
 
 
 class _ArgumentPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -41,26 +54,31 @@ class _ArgumentPickler(cloudpickle.Pickler):  # type: ignore[misc]
 class Packer:
     def __init__(self, uploads: Uploads) -> None:
         self._uploads = uploads
-        self._remembered: dict[int, tuple[list[object], Function]] = {}
+        self._remembered: dict[int, _Memory] = {}
         """By the identity of a function, which is among its own ingredients and so kept alive."""
 
     def function(self, function: object) -> Function:
         """Pickled anew unless it is made of the very same immutable things as last time."""
         ingredients: list[object] = []
-        is_frozen = _gather(function, ingredients)
-        if is_frozen and (known := self._remembered.get(id(function))):
-            before, packed = known
-            if len(before) == len(ingredients) and all(map(operator.is_, before, ingredients)):
-                return packed
-        claims: list[Claim] = []
-        cloudpickle.dump(function, segments := Segments(), PROTOCOL)
-        value = self._uploads.to_value(segments, FUNCTION_BYTES, claims)
-        packed = Function(name_of(function), FROZEN if is_frozen else b"", value, claims)
-        if is_frozen and segments.size <= _REMEMBERED_BYTES:
+        if not _gather(function, ingredients):
+            return self._pack(function, b"", FUNCTION_BYTES)
+        known = self._remembered.get(id(function))
+        if known is None or not known.is_made_of(ingredients):
+            known = _Memory(ingredients, self._pack(function, FROZEN, FUNCTION_BYTES))
             if len(self._remembered) >= _REMEMBERED:
                 self._remembered.clear()
-            self._remembered[id(function)] = ingredients, packed
-        return packed
+            if sum(claim.stored.size for claim in known.packed.claims) <= _REMEMBERED_BYTES:
+                self._remembered[id(function)] = known
+        known.uses += 1
+        if known.uses == _POPULAR_USES:
+            known.packed = self._pack(function, FROZEN, _POPULAR_BYTES)
+        return known.packed
+
+    def _pack(self, function: object, flags: bytes, inline_bytes: int) -> Function:
+        claims: list[Claim] = []
+        cloudpickle.dump(function, segments := Segments(), PROTOCOL)
+        value = self._uploads.to_value(segments, inline_bytes, claims)
+        return Function(name_of(function), flags, value, claims)
 
     def arguments(
         self,

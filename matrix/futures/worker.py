@@ -86,7 +86,7 @@ class Handler:
     def _function(self, value: bytes) -> Callable[..., object]:
         function: Callable[..., object] = self._load(value)
         # Each function of `__main__` arrives with globals of its own, copied from the client.
-        if scope := self._initialized and _scope_of(function):
+        if self._initialized and (scope := _scope_of(function)):
             scope.update(self._initialized.get(scope.get("__name__", ""), {}))
         return function
 

@@ -21,11 +21,6 @@ def stored_bytes(local):
         )
 
 
-def test_a_hundred_megabytes_go_there_and_back(pool):
-    array = np.arange(12_500_000, dtype=np.float64)
-    assert np.array_equal(pool.submit(np.negative, array).result(), -array)
-
-
 def test_what_tasks_share_is_sent_once_and_each_gets_its_own_copy(pool, monkeypatch):
     sizes, write = [], Blobs.write
     monkeypatch.setattr(Blobs, "write", lambda s, data: sizes.append(len(data)) or write(s, data))
@@ -66,3 +61,8 @@ def test_a_value_beyond_the_limit_is_refused(pool):
     untouched = np.zeros(2**31 + 1, dtype=np.uint8)
     with pytest.raises(ValueError, match="at most 2 GiB"):
         pool.submit(len, untouched).result()
+
+
+def test_a_hundred_megabytes_go_there_and_back(pool):
+    array = np.arange(12_500_000, dtype=np.float64)
+    assert np.array_equal(pool.submit(np.negative, array).result(), -array)

@@ -52,6 +52,18 @@ def test_a_function_is_never_stale(pool):
     assert results == [0, 0, 100, 100, 1, 1, 101, 101, 2, 2, 103, 103]
 
 
+def test_a_function_that_is_used_often_stays_right(pool):
+    futures = []
+    for step in (1, 2):
+        futures += [pool.submit(lambda n, step=step: n + step, 0) for _ in range(3)]
+
+        def add(number, step=step):
+            return number + step
+
+        futures += [pool.submit(add, 0) for _ in range(1100)]
+    assert [future.result() for future in futures] == [1] * 1103 + [2] * 1103
+
+
 def test_what_cannot_be_pickled_either_way_fails_only_its_future(pool):
     class Bomb:
         def __reduce__(self):

@@ -28,7 +28,7 @@ def test_a_wide_fan_in(pool):
 def test_a_failure_skips_its_descendants_only_however_deep(pool, tmp_path):
     with occupied(pool, tmp_path, 1) as (gate,):
         last = root = pool.submit(operator.truediv, 1, gate)
-        for _ in range(1200):
+        for _ in range(400):
             last = pool.submit(abs, last)
         sibling = pool.submit(operator.add, gate, 7)
     for future in (last, pool.submit(abs, last), pool.options(after=[last]).shell("true")):

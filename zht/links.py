@@ -1,7 +1,7 @@
 """Messages between members, delivered once and in order for as long as both are members.
 
 A parcel from an older view is dropped unless it is lasting, so an application can rebuild its soft
-state in each view. A peer that stops acknowledging is evicted, which bounds what piles up for it.
+state in each view. What piles up for a silent peer is dropped when that peer is evicted.
 """
 
 import itertools

@@ -92,12 +92,12 @@ class ChunkHome:
 
     def _apply(self, notice: Release, chunk: int, state: ChunkState) -> list[Lot]:
         """Returns the tasks that now need a holder."""
-        job = notice.job
+        job, before = notice.job, (state.generation, bytes(state.codes))
         if state.generation < notice.generation:
             tasks.enter(state, notice.generation)
+            self._partition.put(keys.open_chunk(job, chunk), b"")
         elif WAITING not in state.codes:
             return []
-        self._partition.put(keys.open_chunk(job, chunk), b"")
         tasks.cancel_waiting(state, chunk, notice.cancels)
         lots = []
         if notice.gate == "failed":
@@ -106,13 +106,16 @@ class ChunkHome:
             lots = tasks.free(state, chunk, self._await_parents(job, chunk, state), ())
         elif notice.gate == "open":
             lots = tasks.free_all(state, chunk)
-        self._save(job, chunk, state)
+        if (state.generation, bytes(state.codes)) != before:
+            self._save(job, chunk, state)
         return lots
 
     def _await_parents(self, job: int, chunk: int, state: ChunkState) -> list[int]:
-        """Start afresh with the waiting tasks, and return those that have no parent."""
-        if earlier := self._graphs.pop((job, chunk), None):
-            earlier.abandon()
+        """Once in each generation. Returns the waiting tasks that have no parent."""
+        if earlier := self._graphs.get((job, chunk)):
+            if earlier.generation == state.generation:
+                return []
+            self._graphs.pop((job, chunk)).abandon()
         edges = keys.load(self._partition, keys.parents(job, chunk), dict[int, list[Parent]]) or {}
         waiting = tasks.waiting(state)
         if parents := {offset: edges[offset] for offset in waiting if edges.get(offset)}:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from matrix.home import keys
 from matrix.model.job import JobSpec
-from matrix.model.parcels import Cancelled
+from matrix.model.parcels import Cancelled, Retried
 from matrix.model.records import Cancels, Gate, Job, Summary, Tally
 from matrix.model.requests import (
     Await,
@@ -106,6 +106,8 @@ class JobHome:
         if job.grows_in is not None:
             raise Refused(f"job {job.id} belongs to a Python program, which alone can repeat it")
         self._save_summary(job.id, replace(summary, version=summary.version + 1, behind=job.chunks))
+        if job.spec.max_fails is not None:
+            self._partition.after_commit(partial(self._peers.broadcast, Retried(job.id)))
         gate: Gate = "open" if job.gate == "open" else "closed"
         self._revise(replace(job, generation=job.generation + 1, gate=gate))
 

@@ -6,7 +6,7 @@ their holdings, and lending resumes when every node has reported.
 
 from collections import Counter
 
-from matrix.model.parcels import Borrow, Lend
+from matrix.model.parcels import Borrow, Lend, Recall
 from matrix.peers import Peers
 
 
@@ -14,7 +14,8 @@ class _Account:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.lent: Counter[str] = Counter()
-        self.wanted: dict[str, int] = {}
+        self.wishes: dict[str, Borrow] = {}
+        self.recalled: set[str] = set()
 
 
 class Lender:
@@ -33,18 +34,32 @@ class Lender:
     def on_borrow(self, node: str, borrow: Borrow) -> None:
         account = self._accounts.setdefault(borrow.job, _Account(borrow.limit))
         account.lent[node] += borrow.change
-        account.wanted[node] = borrow.wanted
+        account.wishes[node] = borrow
+        account.recalled.discard(node)
         if not borrow.wanted:
-            del account.wanted[node]
-        if not account.wanted and not account.lent.total():
+            del account.wishes[node]
+        if not account.wishes and not account.lent.total():
             del self._accounts[borrow.job]
         elif self._is_open:
             self._lend(borrow.job)
 
     def _lend(self, job: int) -> None:
+        """First to those who have room for a task, and only then to those who wait for room."""
         account = self._accounts[job]
-        for node, wanted in account.wanted.items():
-            permits = min(wanted - account.lent[node], account.limit - account.lent.total())
-            if permits > 0:
-                account.lent[node] += permits
-                self._peers.send(node, Lend(job, permits))
+        wishes = account.wishes.items()
+        for node, wish in wishes:
+            self._top_up(job, node, wish.usable)
+        is_short = any(account.lent[node] < wish.usable for node, wish in wishes)
+        for node, wish in wishes:
+            if not is_short:
+                self._top_up(job, node, wish.wanted)
+            elif account.lent[node] > wish.usable and node not in account.recalled:
+                account.recalled.add(node)
+                self._peers.send(node, Recall(job))
+
+    def _top_up(self, job: int, node: str, level: int) -> None:
+        account = self._accounts[job]
+        permits = min(level - account.lent[node], account.limit - account.lent.total())
+        if permits > 0:
+            account.lent[node] += permits
+            self._peers.send(node, Lend(job, account.limit, permits))

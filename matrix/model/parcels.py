@@ -35,6 +35,12 @@ class Cancelled(Parcel, frozen=True):
     cancels: Cancels
 
 
+class Retried(Parcel, frozen=True):
+    """The job's failures so far no longer count against --max-fails."""
+
+    job: Id
+
+
 class Halt(Parcel, frozen=True):
     """The cluster is stopping."""
 
@@ -104,13 +110,22 @@ class Borrow(Parcel, frozen=True):
     job: Id
     limit: int
     wanted: int
+    usable: int
+    """Of those, the ones that are in use or have room to start now."""
     change: int
     """Negative when repaying; positive for permits in use since an earlier view."""
 
 
 class Lend(Parcel, frozen=True):
     job: Id
+    limit: int
     permits: Count
+
+
+class Recall(Parcel, frozen=True):
+    """Repay what you cannot use now."""
+
+    job: Id
 
 
 # Resource stealing. A gang is named by its holder and a number.
@@ -199,6 +214,8 @@ AnyParcel = (
     | Stealing
     | Borrow
     | Lend
+    | Recall
+    | Retried
     | Relay
     | ToHolder
     | ToHost

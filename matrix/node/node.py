@@ -25,6 +25,8 @@ from zht.errors import Refused
 from zht.replica import Replica
 from zht.view import View
 
+STARVED_S = 0.5
+
 _MALFORMED = (DecodeError, UnicodeDecodeError, RecursionError)
 _decode_parcel = msgpack.Decoder(p.AnyParcel).decode
 _decode_ask = msgpack.Decoder(r.NodeRequest).decode
@@ -85,7 +87,7 @@ class Node:
     def on_report(self, report: Report) -> None:
         self.launchers.on_report(report)
         if report.starved:
-            self._dispatcher.on_starved()
+            self.context.starvation.set(STARVED_S)
 
     def on_parcel(self, sender: str, body: bytes) -> None:
         parcel = None
@@ -118,6 +120,11 @@ class Node:
                 self._homes.lender.on_borrow(sender, parcel)
             case p.Lend():
                 self.context.permits.on_lend(parcel)
+            case p.Recall():
+                self.context.permits.on_recall(parcel)
+            case p.Retried():
+                for share in self.context.shares.of_job(parcel.job):
+                    share.failed = 0
             case p.Holdings():
                 self._homes.on_holdings(sender, parcel)
             case p.Cancelled():
@@ -165,9 +172,10 @@ class Node:
 
     def settle(self) -> None:
         context = self.context
+        context.may_launch = self.has_lease and not self.ending.is_stopping
         context.is_accepting = self.has_lease and self.ending.is_up and not context.complete.is_full
         self.launchers.extend_lease(self._leases.until)
-        if self._unsent_holdings and not self._pieces.has_orphans:
+        if self._unsent_holdings and not self._pieces.has_dying_orphans:
             for name, holdings in self._unsent_holdings.items():
                 self.peers.send(name, holdings)
             self._unsent_holdings = {}

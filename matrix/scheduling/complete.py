@@ -21,7 +21,7 @@ class CompleteQueue:
         self._peers = peers
         self._gathering: dict[tuple[int, int], Record] = {}
         self._in_flight: dict[tuple[int, int], Record] = {}
-        self._awaited: dict[tuple[int, int], Callable[[], None]] = {}
+        self._awaited: dict[tuple[int, int], Callable[[], object]] = {}
         self._bytes = 0
         self._is_urgent = False
         self._sent_at = -math.inf
@@ -42,7 +42,7 @@ class CompleteQueue:
         """End tasks that have no attempt to show."""
         self._record(job, lot.chunk).closed.append((lot, code))
 
-    def when_recorded(self, job: int, chunk: int, then: Callable[[], None]) -> None:
+    def when_recorded(self, job: int, chunk: int, then: Callable[[], object]) -> None:
         """Call `then` once what has just been added for this chunk is recorded."""
         self._awaited[job, chunk] = then
         self.hurry()
@@ -102,7 +102,7 @@ class CompleteQueue:
 
 
 def _size(result: Result) -> int:
-    size = _RESULT_BYTES
+    size = _RESULT_BYTES + len(result.outcome.value or b"")
     for streams in ((result.outcome.stdout, result.outcome.stderr), *result.more_output):
         size += sum(len(output) for output in streams if isinstance(output, bytes))
     return size

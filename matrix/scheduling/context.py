@@ -22,6 +22,10 @@ class Context:
         self.complete = CompleteQueue(peers)
         self.shares = Shares(peers, node.capacity, self.complete)
         self.runs = Runs(peers, self.shares, self.complete)
-        self.permits = Permits(peers, node.capacity, self.shares)
+        self.permits = Permits(peers, self.ledger, self.shares)
+        self.may_launch = False
+        """The node has a lease, and is not stopping."""
         self.is_accepting = False
-        """The node may start tasks: it has a lease, and is neither draining nor stopping."""
+        """It also takes on new tasks: it is not draining, and has room for their results."""
+        self.starvation = peers.agenda.alarm(lambda: None)
+        """Set for a while after the system refused a launcher a process or a descriptor."""

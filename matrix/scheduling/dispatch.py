@@ -16,7 +16,6 @@ from matrix.scheduling.shares import Share
 MAX_BACKLOG = 2048
 STEAL_S = 0.01
 """Less work than this is not worth keeping back for a thief."""
-STARVED_S = 0.5
 
 
 class Lane:
@@ -55,7 +54,7 @@ class Lane:
         if room is not None:
             seats += (room.take(self._need, self.share.spec.timeout_s) for _ in range(count))
             self.seats += count
-            self.share.seats += count
+            self._context.shares.add_seats(self.share, count)
         self.promised += count
         self._context.runs.clear(runs, partial(self._feed, seats, count))
         return count
@@ -112,30 +111,24 @@ class Lane:
     def on_freed(self, seat: Seat) -> None:
         self._context.ledger.release(seat)
         self.seats -= 1
-        self.share.seats -= 1
-        self._context.shares.drop_if_empty(self.share)
+        self._context.shares.add_seats(self.share, -1)
 
 
 class Dispatcher:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._lanes: dict[tuple[Share, int], Lane] = {}
-        self._starved = context.peers.agenda.alarm(lambda: None)
-
-    def on_starved(self) -> None:
-        """The system refused a launcher a process or a descriptor: add no seats for a while."""
-        self._starved.set(STARVED_S)
 
     def serve(self, share: Share, need: Amount, room: Room) -> None:
         context = self._context
         is_first = not room.is_contested
         wanted = context.permits.startable(share)
-        count = 0 if self._starved.is_set else room.available(share.spec.timeout_s) // need
+        count = 0 if context.starvation.is_set else room.available(share.spec.timeout_s) // need
         count = min(count, wanted)
         launchers = context.launchers
-        while count > 0:
-            even = math.ceil(count / len(launchers.seat_counts))
-            started = self._lane(share, need, launchers.least_busy()).start(even, room)
+        even = math.ceil(count / len(launchers.seat_counts))
+        for launcher in itertools.cycle(launchers.least_busy_first() if count > 0 else ()):
+            started = count and self._lane(share, need, launcher).start(min(even, count), room)
             if not started:
                 break
             count -= started

@@ -56,7 +56,7 @@ class Gang:
         self._run: Run | None = None
         self._endings: dict[int, PieceEnded] = {}
         """In the order in which they came."""
-        share.seats += 1
+        context.shares.add_seats(share, 1)
 
     def start_next(self) -> None:
         context = self._context
@@ -136,8 +136,7 @@ class Gang:
         for name in self.nodes:
             if name not in self._departed:
                 self._peers.send(name, Unreserve(self.number))
-        self.share.seats -= 1
-        self._context.shares.drop_if_empty(self.share)
+        self._context.shares.add_seats(self.share, -1)
         self._on_end(self)
 
 
@@ -196,13 +195,17 @@ class Gangs:
 
     def settle(self) -> None:
         context = self._context
-        wide = (s for s in context.shares.ready if s.is_wide and s.unplaceable_since is None)
+        wide = (
+            share
+            for share in context.shares.ready
+            if share.is_wide
+            and share.unplaceable_since is None
+            and context.permits.startable(share) > 0
+        )
         heads = {
             share: lot
             for share in itertools.islice(wide, MAX_SEARCHES if context.is_accepting else 0)
-            if context.permits.startable(share) > 0
-            and (lot := context.runs.next_lot(share))
-            and context.shares.inputs(share, lot.chunk)
+            if (lot := context.runs.next_lot(share)) and context.shares.inputs(share, lot.chunk)
         }
         for share in [share for share in self.searches if share not in heads]:
             self.searches.pop(share).close()

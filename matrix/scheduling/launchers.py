@@ -64,8 +64,8 @@ class Launchers:
     def __bool__(self) -> bool:
         return bool(self._attempts)
 
-    def least_busy(self) -> int:
-        return self.seat_counts.index(min(self.seat_counts))
+    def least_busy_first(self) -> list[int]:
+        return sorted(range(len(self.seat_counts)), key=self.seat_counts.__getitem__)
 
     def feed(
         self, lodger: Lodger, spec: JobSpec, seats: list[Seat], attempts: list[Attempt]

@@ -1,11 +1,18 @@
-"""Borrows permits for jobs that limit how many of their tasks run at once: one for each seat."""
+"""Borrows permits for jobs that limit how many of their tasks run at once: one for each seat.
 
+A node asks for them even while its cores are busy, or later jobs would take each core that came
+free. It says how many it could use at once, so that the lender can recall the rest.
+"""
+
+import itertools
 from dataclasses import dataclass
 
-from matrix.model.parcels import Borrow, Lend
-from matrix.model.resources import Amount
+from matrix.model.parcels import Borrow, Lend, Recall
 from matrix.peers import Peers
+from matrix.scheduling.ledger import Ledger
 from matrix.scheduling.shares import Share, Shares
+
+KINDS_CONSIDERED = 256
 
 
 @dataclass
@@ -13,12 +20,14 @@ class _Loan:
     limit: int
     held: int = 0
     wanted: int = 0
+    usable: int = 0
+    is_recalled: bool = False
 
 
 class Permits:
-    def __init__(self, peers: Peers, capacity: Amount, shares: Shares) -> None:
+    def __init__(self, peers: Peers, ledger: Ledger, shares: Shares) -> None:
         self._peers = peers
-        self._capacity = capacity
+        self._ledger = ledger
         self._shares = shares
         self._loans: dict[int, _Loan] = {}
 
@@ -27,39 +36,45 @@ class Permits:
         if (limit := share.spec.max_running) is None:
             return len(share.queue)
         loan = self._loans.setdefault(share.job, _Loan(limit))
-        return min(len(share.queue), loan.held - self._in_use(share.job))
+        return min(len(share.queue), loan.held - self._shares.seats_of(share.job))
 
     def on_lend(self, lend: Lend) -> None:
-        self._loans.setdefault(lend.job, _Loan(lend.permits)).held += lend.permits
+        self._loans.setdefault(lend.job, _Loan(lend.limit)).held += lend.permits
+
+    def on_recall(self, recall: Recall) -> None:
+        if recall.job in self._loans:
+            self._loans[recall.job].is_recalled = True
 
     def on_view(self) -> None:
         """Loans end with their view, so declare anew those that are in use."""
         for job, loan in self._loans.items():
-            loan.held = loan.wanted = self._in_use(job)
+            loan.held = loan.wanted = loan.usable = self._shares.seats_of(job)
             self._send(job, loan, change=loan.held)
 
     def settle(self, *, is_accepting: bool) -> None:
         for job, loan in list(self._loans.items()):
-            wanted = in_use = self._in_use(job)
-            for share in self._shares.of_job(job) if is_accepting else ():
-                if share.is_fetched:
-                    loan.limit = share.spec.max_running or loan.limit
-                    room = (
-                        self._capacity // share.need - share.seats if share.need else share.is_wide
-                    )
-                    wanted += min(room, len(share.queue))
-            wanted = max(in_use, min(wanted, loan.limit))
-            surplus = max(0, loan.held - wanted)
-            if surplus or wanted != loan.wanted:
+            wanted, usable = self._needs(job, loan.limit, is_accepting=is_accepting)
+            surplus = max(0, loan.held - (usable if loan.is_recalled else wanted))
+            if surplus or (wanted, usable) != (loan.wanted, loan.usable):
                 loan.held -= surplus
-                loan.wanted = wanted
+                loan.wanted, loan.usable = wanted, usable
                 self._send(job, loan, change=-surplus)
+            loan.is_recalled = False
             if not wanted:
                 del self._loans[job]
 
-    def _in_use(self, job: int) -> int:
-        return sum(share.seats for share in self._shares.of_job(job))
+    def _needs(self, job: int, limit: int, *, is_accepting: bool) -> tuple[int, int]:
+        wanted = usable = in_use = self._shares.seats_of(job)
+        queued = (share for share in self._shares.ready if share.job == job and share.queue)
+        for share in itertools.islice(queued, KINDS_CONSIDERED * is_accepting):
+            if share.need is None:
+                wanted += share.is_wide
+                usable += share.is_wide
+            else:
+                wanted += min(len(share.queue), self._ledger.capacity // share.need - share.seats)
+                usable += min(len(share.queue), self._ledger.free // share.need)
+        return max(in_use, min(wanted, limit)), max(in_use, min(usable, limit))
 
     def _send(self, job: int, loan: _Loan, change: int) -> None:
         if lender := self._peers.view.primary(self._peers.home_of(job)):
-            self._peers.send(lender.name, Borrow(job, loan.limit, loan.wanted, change))
+            self._peers.send(lender.name, Borrow(job, loan.limit, loan.wanted, loan.usable, change))

@@ -82,12 +82,13 @@ class Guest:
             self.seat = context.ledger.take(self.need)
         assert self.spec is not None
         self._ending = ("interrupted", None)
-        if not context.is_accepting:
+        # The other pieces are starting, so a seat that was promised is honoured while draining.
+        if not context.may_launch:
             self._report()
             return
         self.attempt = next(context.runs.ids)
         self.until = context.peers.agenda.now + (self.spec.timeout_s or math.inf)
-        self.launcher = context.launchers.least_busy()
+        self.launcher = context.launchers.least_busy_first()[0]
         context.launchers.feed(
             self, self.spec, [self.seat], [replace(start.attempt, id=self.attempt)]
         )
@@ -136,18 +137,23 @@ class Pieces:
         self._context = context
         self._peers = context.peers
         self._guests: dict[tuple[str, int, int], Guest] = {}
+        self._dying = context.peers.agenda.alarm(lambda: None)
 
     def __bool__(self) -> bool:
         return any(guest.seat for guest in self._guests.values())
 
     @property
-    def has_orphans(self) -> bool:
-        """Pieces of a departed holder still run, so their task must not be requeued yet."""
-        return any(guest.is_orphan for guest in self._guests.values())
+    def has_dying_orphans(self) -> bool:
+        """Pieces of a departed holder still run, so their task must not be requeued yet.
+
+        All recovery waits for this, so one that SIGKILL has not ended within a lease is given up.
+        """
+        return self._dying.is_set and any(guest.is_orphan for guest in self._guests.values())
 
     def on_view(self) -> None:
         for guest in list(self._guests.values()):
-            if not self._peers.view.has(guest.holder, guest.incarnation):
+            if not (guest.is_orphan or self._peers.view.has(guest.holder, guest.incarnation)):
+                self._dying.set(self._peers.cluster.lease_s)
                 guest.is_orphan = True
                 if guest.attempt is None:
                     self.dismiss(guest)
@@ -205,7 +211,7 @@ class Pieces:
         capacity = context.ledger.capacity
         ranks = attainable = 0
         wait_s = 0.0
-        if context.is_accepting:
+        if context.is_accepting and not context.starvation.is_set:
             ranks = request.demand.ranks_within(room.available(), capacity)
             attainable = max(ranks, request.demand.ranks_within(self._attainable(guest), capacity))
             wait_s = room.wait_s(guest.ranks_need(attainable)) if attainable > ranks else 0.0

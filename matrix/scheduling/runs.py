@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -22,6 +23,9 @@ from matrix.model.requests import Running, Starting
 from matrix.peers import Peers
 from matrix.scheduling.complete import CompleteQueue
 from matrix.scheduling.shares import Share, Shares
+
+PROBATION_LEASES = 6
+"""A suspect has the node to itself, among suspects, for at most this many leases' time."""
 
 
 class Run:
@@ -75,6 +79,7 @@ class Runs:
         self.ids = itertools.count(1)
         self._runs: dict[int, Run] = {}
         self._suspect: Run | None = None
+        self._probation = peers.agenda.alarm(self._acquit)
         self._is_stopping = False
 
     def __bool__(self) -> bool:
@@ -105,6 +110,7 @@ class Runs:
         share.runs += len(runs)
         if lot.caution == SUSPECT:
             self._suspect = runs[0]
+            self._probation.set(PROBATION_LEASES * self._peers.cluster.lease_s)
         for upcoming in itertools.islice(share.queue, 2):
             self._shares.inputs(share, upcoming.chunk)
         return runs
@@ -230,16 +236,17 @@ class Runs:
     def _conclude(self, run: Run) -> None:
         # Until its result is recorded, it would share the blame for what the next suspect does.
         if run is self._suspect:
-            self._complete.when_recorded(run.share.job, run.lot.chunk, self._acquit)
+            self._complete.when_recorded(run.share.job, run.lot.chunk, partial(self._acquit, run))
         self._end(run)
 
-    def _acquit(self) -> None:
-        self._suspect = None
+    def _acquit(self, run: Run | None = None) -> None:
+        if run in (None, self._suspect):
+            self._suspect = None
+            self._probation.cancel()
 
     def _requeue(self, run: Run, lot: Lot) -> None:
         self._shares.requeue(run.share, [lot])
-        if run is self._suspect:
-            self._acquit()
+        self._acquit(run)
         self._end(run)
 
     def _end(self, run: Run) -> None:

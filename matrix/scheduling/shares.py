@@ -6,6 +6,7 @@ the job is paused; a chunk's inputs are fetched when it nears the head.
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -71,6 +72,7 @@ class Shares:
         self._capacity = capacity
         self._complete = complete
         self._jobs: dict[int, dict[int, Share]] = {}
+        self._seats: Counter[int] = Counter()
         self.ready: list[Share] = []
         """In order of rank. It leaves out those that are unfetched, paused or empty."""
         self.unfetched = 0
@@ -83,6 +85,20 @@ class Shares:
 
     def of_job(self, job: int) -> list[Share]:
         return list(self._jobs.get(job, {}).values())
+
+    def seats_of(self, job: int) -> int:
+        return self._seats[job]
+
+    def add_seats(self, share: Share, count: int) -> None:
+        share.seats += count
+        self._seats[share.job] += count
+        if not self._seats[share.job]:
+            del self._seats[share.job]
+        self.drop_if_empty(share)
+
+    def queued(self, limit: int) -> list[Share]:
+        """The first ready shares that have tasks to start."""
+        return list(itertools.islice((share for share in self.ready if share.queue), limit))
 
     def add(self, job: int, lots: list[Lot], inputs: Chunk | None = None) -> None:
         for kind, some in itertools.groupby(lots, key=lambda lot: lot.kind):
@@ -99,16 +115,18 @@ class Shares:
             self.requeue(share, list(some))
 
     def requeue(self, share: Share, lots: list[Lot]) -> None:
-        share.queue.add(lots)
+        arrivals = LotQueue()
+        arrivals.add(lots)
+        cancelled = _take_cancelled(arrivals, share.cancels)
+        share.queue.add(arrivals)
         self.has_new_work = True
-        if share.cancels != Cancels():
-            self._apply_cancels(share)
+        self._close(share, cancelled, CANCELLED)
         if share.unplaceable_since is not None:
             self._grace.set_within(self._grace_s)
 
     def cancel(self, share: Share, cancels: Cancels) -> None:
         share.cancels |= cancels
-        self._apply_cancels(share)
+        self._close(share, _take_cancelled(share.queue, cancels), CANCELLED)
 
     def withdraw(self, job: int, chunk: int, offset: int) -> bool:
         """Cancel a task if it is queued here and has never started."""
@@ -197,17 +215,6 @@ class Shares:
             chunk = msgpack.decode(stored, type=Chunk)
             share.inputs[number] = Inputs(chunk, chunk.all_indexes())
 
-    def _apply_cancels(self, share: Share) -> None:
-        cancels = share.cancels
-        for position in cancels.tasks:
-            share.queue.isolate(*divmod(position, CHUNK_TASKS))
-
-        def is_cancelled(lot: Lot) -> bool:
-            halted = lot.generation <= cancels.queued and not lot.failures
-            return halted or cancels.stops(lot.chunk, lot.start, lot.generation)
-
-        self._close(share, share.queue.take_where(is_cancelled), CANCELLED)
-
     def _close(self, share: Share, lots: list[Lot], code: int) -> None:
         for lot in lots:
             self._complete.close(share.job, lot, code)
@@ -234,3 +241,14 @@ class Shares:
                     self._grace.set_within(left_s)
                 else:
                     self._close(share, share.queue.take_last(len(share.queue)), UNPLACEABLE)
+
+
+def _take_cancelled(queue: LotQueue, cancels: Cancels) -> list[Lot]:
+    for position in cancels.tasks:
+        queue.isolate(*divmod(position, CHUNK_TASKS))
+
+    def is_cancelled(lot: Lot) -> bool:
+        halted = lot.generation <= cancels.queued and not lot.failures
+        return halted or cancels.stops(lot.chunk, lot.start, lot.generation)
+
+    return queue.take_where(is_cancelled)

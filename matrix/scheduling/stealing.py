@@ -112,7 +112,7 @@ class Thief:
         """The rank at which the queue holds a task for every core, if it does."""
         capacity = self._context.ledger.capacity
         cores = 0
-        for share in self._context.shares.ready[:JOBS_CONSIDERED]:
+        for share in self._context.shares.queued(JOBS_CONSIDERED):
             if share.need is not None:
                 next_up = min(self._context.permits.startable(share), capacity // share.need)
                 cores += next_up * share.need[CORES]
@@ -122,7 +122,7 @@ class Thief:
 
     def _appetite(self) -> Appetite:
         capacity = self._context.ledger.capacity
-        shares = self._context.shares.ready[:JOBS_CONSIDERED]
+        shares = self._context.shares.queued(JOBS_CONSIDERED)
         return Appetite(
             self._floor(),
             self._spare,
@@ -182,7 +182,7 @@ class Victim:
         loot: list[tuple[Share, int]] = []
         odd_one = 1
         room = self._unclaimed
-        for share in self._context.shares.ready[:JOBS_CONSIDERED]:
+        for share in self._context.shares.queued(JOBS_CONSIDERED):
             is_lower = loot and share.spec.priority < loot[0][0].spec.priority
             if is_lower or share.rank >= (appetite.floor or _LAST):
                 break

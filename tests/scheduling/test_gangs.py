@@ -174,3 +174,24 @@ def test_only_tasks_whose_timeout_fits_are_backfilled(simulated, demand):
     assert started < cluster.span(running)[1] + 1.1
     assert cluster.span(short)[1] < started
     assert min(cluster.span(unlimited)[0], cluster.span(too_long)[0]) > started
+
+
+def test_a_holder_runs_as_many_multi_node_jobs_as_fit(simulated):
+    cluster = simulated(16, 16)
+    for _ in range(12):
+        cluster.submit(1, 300, demand={"ranks": 2, "ranks_per_node": 1})
+    cluster.world.run(2)
+    assert len(cluster.witness.running) == 24
+
+
+@pytest.mark.parametrize("microseconds", range(0, 1600, 200))
+def test_a_drain_between_two_tasks_of_a_gang_restarts_neither(simulated, microseconds):
+    cluster = simulated(2, 2, 2)
+    job = cluster.submit(2, 1, demand={"ranks": 4})
+    cluster.world.run(0.5)
+    piece = next(process for process in cluster.witness.running if process.node != "n0")
+    host = cluster.fabric.hosts[piece.node]
+    cluster.world.run(piece.started + 1 + microseconds / 1e6 - cluster.world.now)
+    host.shell.event(host.node.ending.drain)
+    assert cluster.finish(job).succeeded == 2
+    assert {process.attempt.number for process in cluster.processes(job)} == {1}

@@ -1,6 +1,8 @@
 import pytest
 
+from matrix.model.requests import Retry
 from matrix.model.resources import Amount
+from matrix.scheduling import stealing
 from matrix.simulation.fabric.launcher import Behaviour
 
 
@@ -101,3 +103,30 @@ def test_a_later_job_does_not_keep_an_earlier_one_off_the_only_nodes_that_fit_it
     cluster.submit(3000, 0.5, entry="n1")
     cluster.finish(gpu, within_s=60)
     assert cluster.span(gpu)[1] - cluster.span(blocker)[1] < 20 / 2 + 3
+
+
+def test_a_busy_node_does_not_sit_on_the_permits_of_a_limited_job(simulated):
+    cluster = simulated(2, 2, 2)
+    cluster.submit(1, 300, demand={"cpus": 2})
+    cluster.world.run(1)
+    job = cluster.submit(20, 1, max_running=2, entry=cluster.witness.running[0].node)
+    assert cluster.finish(job, within_s=15).succeeded == 20
+
+
+def test_failures_before_a_retry_do_not_count_against_max_fails(simulated):
+    cluster = simulated(1)
+    fails = {(1, 1), (2, 1), (8, 1)}
+    job = cluster.submit(
+        20, lambda p: Behaviour(1, int((p.attempt.index, p.attempt.number) in fails)), max_fails=3
+    )
+    cluster.world.run(3)
+    cluster.do(cluster.client.ask(cluster.client.home_of(job), Retry(job)))
+    assert cluster.finish(job).succeeded == 19
+
+
+def test_a_node_full_of_one_task_jobs_can_still_be_stolen_from(simulated, monkeypatch):
+    monkeypatch.setattr(stealing, "JOBS_CONSIDERED", 4)
+    cluster = simulated({"cores": 4, "licence": 4}, 4)
+    for _ in range(4):
+        cluster.submit(1, 300, demand={"per_node": Amount({"licence": 1})})
+    assert cluster.finish(cluster.submit(8, 1), within_s=10).succeeded == 8

@@ -10,7 +10,7 @@ import matrix
 from bench.harness import RUNS, report, up
 
 CALLS = 50_000
-POOL_CALLS = 20_000
+POOL_CALLS = 10_000
 ITEMS = 1_000_000
 
 

@@ -162,9 +162,12 @@ class Mapping:
         self._least = max(1, int(LEAST_S / each_s))
 
     def _split(self, start: int, stop: int) -> None:
-        step = max(1, math.ceil((stop - start) / self._window))
-        for first in range(start, stop, step):
-            heapq.heappush(self._unsent, (first, min(stop, first + step)))
+        """Finest at the start, as slow items tend to stand side by side."""
+        first = start
+        while first < stop:
+            end = min(stop, first + max(1, (first - start) // 2))
+            heapq.heappush(self._unsent, (first, end))
+            first = end
 
 
 def _unpack(group: Group) -> _Done:

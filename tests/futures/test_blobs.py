@@ -48,6 +48,7 @@ def test_blobs_go_with_their_futures_and_all_at_shutdown(local, stored_bytes):
     with matrix.Executor(local.dir) as pool:
         child = pool.submit(len, pool.submit(bytes.upper, b"x" * 2_000_000))
         assert child.result() == 2_000_000
+        del child
         gc.collect()
         until(lambda: stored_bytes(pool.job) == 0)
         kept = pool.submit(bytes, 1_000_000)

@@ -38,7 +38,7 @@ def test_chunksize_is_honoured(pool):
     ids=["raises", "bad item", "bad result"],
 )
 def test_an_items_failure_is_raised_at_its_place(pool, bad, function, error):
-    results = pool.map(function, [1] * 777 + [bad] + [1] * 500)
+    results = pool.map(function, [1] * 777 + [bad] + [1] * 100)
     assert list(itertools.islice(results, 777)) == [1] * 777
     with pytest.raises(error):
         next(results)

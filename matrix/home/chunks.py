@@ -26,6 +26,9 @@ from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition
 
+PACE_S = 0.1
+"""How often appended chunks report. Their client hears of results without that."""
+
 Held = Mapping[tuple[int, int], list[Lot]]
 """By job and chunk."""
 
@@ -43,6 +46,7 @@ class ChunkHome:
         self._untold: dict[int, dict[int, Tally]] = {}
         """By job and chunk: what the job's home has yet to hear."""
         self._telling: set[int] = set()
+        self._pacer = peers.agenda.alarm(self._send_all_tallies)
 
     def on_gain(self) -> None:
         for job, chunk, state in self._open_chunks():
@@ -221,7 +225,7 @@ class ChunkHome:
         self.publish(job, chunk, state)
         is_news = state.generation > 0 or any(state.codes) or state.places is not None
         if state.generation >= 0 and (is_news or state.version > 1):
-            self._tell(job, state.tally(chunk))
+            self._tell(job, state.tally(chunk), is_paced=state.places is not None)
 
     def publish(self, job: int, chunk: int, state: ChunkState | None = None) -> None:
         """Tell the nodes whose waiting tasks have a parent in this chunk."""
@@ -232,12 +236,20 @@ class ChunkHome:
             )
             self._partition.after_commit(partial(self._watches.publish, codes))
 
-    def _tell(self, job: int, tally: Tally) -> None:
+    def _tell(self, job: int, tally: Tally, *, is_paced: bool = False) -> None:
         def on_commit() -> None:
             self._untold.setdefault(job, {})[tally.chunk] = tally
-            self._send_tallies(job)
+            if is_paced:
+                # On a grid, so that all of this node's partitions share one batch.
+                self._pacer.set_within(PACE_S - self._peers.agenda.now % PACE_S + 1e-6)
+            else:
+                self._send_tallies(job)
 
         self._partition.after_commit(on_commit)
+
+    def _send_all_tallies(self) -> None:
+        for job in list(self._untold):
+            self._send_tallies(job)
 
     def _send_tallies(self, job: int) -> None:
         if job in self._untold and job not in self._telling:

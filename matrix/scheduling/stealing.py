@@ -30,7 +30,7 @@ class Thief:
         self._alarm = context.peers.agenda.alarm(self._on_alarm)
         self._max_delay_s = Timing(context.peers.cluster.lease_s).ping_s
         self._spare = Amount()
-        self._hunger = (_LAST, False)
+        self._wanted = (_LAST, True)
         self.on_view()
 
     def on_view(self) -> None:
@@ -43,11 +43,10 @@ class Thief:
         self._spare = spare
         if not self._peers.others or self._context.shares.unfetched:
             return
-        floor = self._floor()
-        before = self._hunger
-        self._hunger = (floor or _LAST, spare[CORES] > 0)
-        is_hungrier = self._hunger[0] > before[0] or self._hunger[1] > before[1]
-        if is_hungrier and not self._is_busy:
+        # Those who sent us away wake us only for what we wanted then.
+        floor, had_room = self._wanted
+        is_hungrier = (self._floor() or _LAST) > floor or (spare[CORES] > 0 and not had_room)
+        if is_hungrier and self._may_steal and not self._is_busy:
             self._retry_soon()
 
     def on_load(self, peer: str, load: Load) -> None:
@@ -63,8 +62,7 @@ class Thief:
         self._peers.counters.steals += bool(loot.lots)
         if victim == self._victim:
             self._victim = None
-            if loot.lots:
-                self._delay_s = FIRST_DELAY_S
+            self._delay_s = FIRST_DELAY_S
             self._back_off()
 
     @property
@@ -73,7 +71,7 @@ class Thief:
 
     def _retry_soon(self) -> None:
         self._delay_s = FIRST_DELAY_S
-        self._alarm.set(0)
+        self._alarm.set_within(0)
 
     def _back_off(self) -> None:
         self._alarm.set(self._delay_s * self._peers.random.uniform(0.5, 1.0))
@@ -123,8 +121,10 @@ class Thief:
     def _appetite(self) -> Appetite:
         capacity = self._context.ledger.capacity
         shares = self._context.shares.queued(JOBS_CONSIDERED)
+        floor = self._floor()
+        self._wanted = (floor or _LAST, self._spare[CORES] > 0)
         return Appetite(
-            self._floor(),
+            floor,
             self._spare,
             {share.group: len(share.queue) for share in shares},
             tuple(s.group for s in shares if s.need and len(s.queue) >= capacity // s.need),

@@ -2,7 +2,7 @@
 
 import sys
 
-from bench import fabric, faults, ranks
+from bench import fabric, faults, functions, graphs, ranks
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -10,6 +10,7 @@ BENCHMARKS = {
         *(fabric.spawn, fabric.balance, fabric.submit, fabric.start, fabric.memory),
         *(faults.failover, faults.patience),
         *(ranks.wide, ranks.mixed, ranks.many),
+        *(functions.functions, functions.spread, graphs.layered, graphs.chain, graphs.fan_in),
     )
 }
 

@@ -1,9 +1,12 @@
 """Plain tasks: overhead, balance, and the size of a daemon."""
 
 import time
+from concurrent.futures import wait
+from pathlib import Path
 
 import psutil
 
+import matrix
 from bench.harness import RUNS, real_cores, report, scratch, up
 from bench.references import spawn_rate
 
@@ -65,22 +68,41 @@ def start() -> None:
 
 
 def memory() -> None:
-    """A daemon's peak memory as work accumulates, on 2 nodes of 2 cores."""
+    """A daemon's memory as work accumulates, on 2 nodes of 2 cores."""
     with up(2, 2) as cluster:
         daemons = cluster.daemons()
-        report("at the start, MB", [max(map(_peak, daemons)) / MB], 0)
+        report("peak at the start, MB", [max(map(_peak, daemons)) / MB], 0)
         cluster.run("run", "--quiet", "head", "-c", "1G", "/dev/zero")
-        report("after a task printed 1 GiB, MB", [max(map(_peak, daemons)) / MB], 0)
-        for hundreds_of_thousands in (1, 2, 3):
-            cluster.run("run", "--array", "1-100000", "/bin/true")
-            report(
-                f"after {hundreds_of_thousands}00,000 tasks, MB", [max(map(_peak, daemons)) / MB], 0
-            )
+        report("peak after a task printed 1 GiB, MB", [max(map(_peak, daemons)) / MB], 0)
+        for millions in (1, 2, 3):
+            with matrix.Executor(cluster.cwd / ".matrix") as pool:
+                for _ in range(50):
+                    wait([pool.submit(abs, number) for number in range(20_000)])
+            report(f"heap after {millions} million calls, MB", [max(map(_own, daemons)) / MB], 0)
+        report("peak, with mapped files, MB", [max(map(_peak, daemons)) / MB], 0)
+        report("the cluster directory, MB", [_disk(cluster.cwd) / MB], 0)
+        for job in cluster.json("status"):
+            cluster.run("forget", job["job"])
+        time.sleep(5)
+        report("5 s after `matrix forget`, MB", [_disk(cluster.cwd) / MB], 1)
+
+
+def _disk(directory: Path) -> int:
+    return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
+
+
+def _own(process: psutil.Process) -> int:
+    """Without the store's files, which LevelDB maps and the kernel may drop."""
+    return _status(process, "RssAnon")
 
 
 def _peak(process: psutil.Process) -> int:
+    return _status(process, "VmHWM")
+
+
+def _status(process: psutil.Process, field: str) -> int:
     with open(f"/proc/{process.pid}/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
 
 
 def _cpu_s(processes: list[psutil.Process]) -> float:

@@ -26,6 +26,8 @@ PIECE_BYTES = 256 * 1024
 """LevelDB reads a piece whole to find a small record that is stored beside it."""
 WINDOW = 16
 """Pieces in flight. A daemon handles at most these between two of its heartbeats."""
+ERASE_WINDOW = 2
+"""An erase scans its partition. All at once, among large values, they would outlast a lease."""
 _OWN_PART_BYTES = 256 * 1024
 _INLINE_PART_BYTES = 1024
 
@@ -98,9 +100,8 @@ class Blobs:
         )
 
     def remove_all(self) -> None:
-        erase, session = Erase(self._job, only_blobs=True), self._session
-        for pending in [session.send(partition, erase) for partition in range(session.partitions)]:
-            pending.result()
+        erase = Erase(self._job, only_blobs=True)
+        self._finish(((home, erase) for home in range(self._session.partitions)), ERASE_WINDOW)
 
     def _pieces(self, stored: Stored) -> Iterator[tuple[int, bytes, int]]:
         first = int.from_bytes(stored.name)
@@ -108,14 +109,16 @@ class Blobs:
             partition = (first + number) % self._session.partitions
             yield partition, stored.name + number.to_bytes(4), start
 
-    def _finish(self, requests: Iterable[tuple[int, Request[None]]]) -> None:
-        deque(self._answers(requests), maxlen=0)
+    def _finish(self, requests: Iterable[tuple[int, Request[None]]], most: int = WINDOW) -> None:
+        deque(self._answers(requests, most), maxlen=0)
 
-    def _answers(self, requests: Iterable[tuple[int, Request[A]]]) -> Iterator[A]:
+    def _answers(
+        self, requests: Iterable[tuple[int, Request[A]]], most: int = WINDOW
+    ) -> Iterator[A]:
         window: deque[Pending[A]] = deque()
         for partition, request in requests:
             window.append(self._session.send(partition, request))
-            if len(window) == WINDOW:
+            if len(window) == most:
                 yield window.popleft().result()
         while window:
             yield window.popleft().result()

@@ -64,6 +64,9 @@ def test_a_value_beyond_the_limit_is_refused(pool):
         pool.submit(len, untouched).result()
 
 
-def test_a_hundred_megabytes_go_there_and_back(pool):
+def test_a_hundred_megabytes_go_there_and_back_and_cost_no_lease():
     array = np.arange(12_500_000, dtype=np.float64)
-    assert np.array_equal(pool.submit(np.negative, array).result(), -array)
+    with matrix.LocalCluster(nodes=2, cores=1) as cluster:
+        with matrix.Executor(cluster.dir) as pool:
+            assert np.array_equal(pool.submit(np.negative, array).result(), -array)
+        assert [log.read_text() for log in cluster.dir.glob("epochs/*/n*.log")] == ["", ""]

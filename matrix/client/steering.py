@@ -91,6 +91,8 @@ def erase(session: Session, job: int) -> None:
     """Remove what is left of a job that has no record. Its name and layout, which find it, last."""
     shutil.rmtree(session.directory.output(job), ignore_errors=True)
     last = {CATALOGUE, session.home_of(job)}
-    for partitions in (set(range(session.partitions)) - last, last):
+    first = [partition for partition in range(session.partitions) if partition not in last]
+    # A few at a time: a node reads all that it erases, and must still find time for its lease.
+    for partitions in (*(first[at : at + 4] for at in range(0, len(first), 4)), last):
         for pending in [session.send(partition, Erase(job)) for partition in partitions]:
             pending.result()

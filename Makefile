@@ -7,7 +7,7 @@ BIN := $(CURDIR)/.venv/bin
 NO_WHEEL := plyvel has no wheel for this Python: install g++, the Python headers and libleveldb-dev \
 	(leveldb-devel on RHEL), then run make again.
 
-.PHONY: demo test lint simulate faults bench bytecode
+.PHONY: demo test test-slow lint simulate faults bench bytecode
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -28,7 +28,10 @@ demo: .venv/has-core bytecode
 	show 'matrix down'
 
 test: .venv/has-test bytecode
-	"$(BIN)/pytest" --numprocesses $(WORKERS) --dist loadfile -m "not planted"
+	"$(BIN)/pytest" --numprocesses $(WORKERS) --dist loadfile -m "not slow"
+
+test-slow: .venv/has-test bytecode
+	"$(BIN)/pytest" --numprocesses $(WORKERS) -m slow
 
 lint: .venv/has-lint
 	"$(BIN)/ruff" check
@@ -36,8 +39,7 @@ lint: .venv/has-lint
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-simulate: .venv/has-test
-	"$(BIN)/pytest" --numprocesses auto -m planted tests/simulation
+simulate: .venv/has-core
 	"$(BIN)/python" -m matrix.simulation.fabric --seeds $(SEEDS)
 
 faults: .venv/has-test bytecode

@@ -10,6 +10,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+pytest.register_assert_rewrite("tests.faults.support")
+
 PATIENCE_S = 90
 
 

@@ -29,7 +29,9 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     imported = {name for package in PACKAGES for name in imported_by(package)}
     distributions = packages_distributions()
     needed = {distributions[name][0] for name in imported - {*PACKAGES, *sys.stdlib_module_names}}
-    assert needed == {line.partition(">=")[0] for line in PYPROJECT["project"]["dependencies"]}
+    project = PYPROJECT["project"]
+    declared = project["dependencies"] + project["optional-dependencies"]["joblib"]
+    assert needed == {line.partition(">=")[0] for line in declared}
 
 
 @pytest.mark.parametrize("package", ["novht", "zht"])

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.faults.support")
-
-from tests.faults.support import Drill, Gate  # noqa: E402
+from tests.faults.support import Drill, Gate
 
 
 @pytest.fixture

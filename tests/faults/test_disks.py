@@ -8,6 +8,8 @@ import pytest
 from tests.conftest import PATIENCE_S, Matrix
 from tests.faults.support import await_death, daemons, epoch, kill_everything, view
 
+pytestmark = pytest.mark.slow
+
 TASKS = 40
 # Output that does not compress, so that it fills many blocks of a log and of a table.
 NOISY = (

@@ -25,7 +25,9 @@ def destroy(matrix, node):
     shutil.rmtree(epoch(matrix).store(node))
 
 
-@pytest.mark.parametrize("node", NODES)
+@pytest.mark.parametrize(
+    "node", [NODES[0], *(pytest.param(node, marks=pytest.mark.slow) for node in NODES[1:])]
+)
 def test_a_live_run_survives_the_loss_of_any_node_and_its_store(matrix, drill, node):
     drill.begin()
     drill.note_recorded()
@@ -36,6 +38,7 @@ def test_a_live_run_survives_the_loss_of_any_node_and_its_store(matrix, drill, n
     assert states == dict.fromkeys(NODES, "up") | {node: "lost"}
 
 
+@pytest.mark.slow
 def test_a_second_node_may_die_once_the_copies_are_restored(matrix, drill):
     drill.begin()
     first, second = view(matrix).copies[1]  # Both copies of the job's record.
@@ -46,6 +49,7 @@ def test_a_second_node_may_die_once_the_copies_are_restored(matrix, drill):
     drill.finish(reruns_from=[first, second])
 
 
+@pytest.mark.slow
 def test_a_paused_node_loses_its_tasks_is_evicted_and_rejoins(matrix, drill):
     drill.begin()
     drill.await_gate(cores=10)
@@ -61,6 +65,7 @@ def test_a_paused_node_loses_its_tasks_is_evicted_and_rejoins(matrix, drill):
     assert len(drill.finish(reruns_from=["n0"])) >= 2
 
 
+@pytest.mark.slow
 def test_a_pause_of_the_whole_cluster_heals_by_itself(matrix, drill):
     drill.begin()
     drill.await_gate(cores=10)
@@ -112,6 +117,7 @@ def test_a_task_never_runs_beside_its_rerun(matrix, gate, fault):
     assert lines(matrix.cwd / "overlaps") == []
 
 
+@pytest.mark.slow
 def test_a_task_that_kills_its_node_every_time_fails_and_the_rest_finish(matrix):
     matrix("up", "--local-nodes", 5, "--cores", 2)
     # A task's parent is a launcher, and the launcher's parent is the daemon.
@@ -125,6 +131,7 @@ def test_a_task_that_kills_its_node_every_time_fails_and_the_rest_finish(matrix)
     assert sum(node["state"] == "up" for node in matrix.json("nodes")) >= 2
 
 
+@pytest.mark.slow
 def test_of_two_nodes_the_first_goes_on_alone(matrix, drill):
     drill.begin(nodes=2)
     drill.note_recorded()
@@ -132,6 +139,7 @@ def test_of_two_nodes_the_first_goes_on_alone(matrix, drill):
     drill.finish(reruns_from=["n1"])
 
 
+@pytest.mark.slow
 def test_of_two_nodes_the_second_says_how_to_continue(matrix, drill):
     drill.begin(nodes=2)
     drill.note_recorded()
@@ -147,6 +155,7 @@ def test_of_two_nodes_the_second_says_how_to_continue(matrix, drill):
     drill.finish(reruns_from=["n0", "n1"], has_client=False)
 
 
+@pytest.mark.slow
 def test_a_client_is_told_when_both_copies_die_at_once(matrix, drill):
     drill.begin()
     drill.note_recorded()

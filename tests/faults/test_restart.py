@@ -7,6 +7,8 @@ import pytest
 from tests.conftest import PATIENCE_S
 from tests.faults.support import SHORT_LEASE, epoch, kill_everything, lines, on_host, view
 
+pytestmark = pytest.mark.slow
+
 NODES = ["n0", "n1", "n2", "n3", "n4"]
 
 

@@ -64,6 +64,7 @@ def test_a_value_beyond_the_limit_is_refused(pool):
         pool.submit(len, untouched).result()
 
 
+@pytest.mark.slow
 def test_a_hundred_megabytes_go_there_and_back_and_cost_no_lease():
     array = np.arange(12_500_000, dtype=np.float64)
     with matrix.LocalCluster(nodes=2, cores=1) as cluster:

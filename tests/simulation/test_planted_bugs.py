@@ -20,7 +20,7 @@ from zht.view import View
 
 SEEDS = 2000
 
-pytestmark = [pytest.mark.planted, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
 def wrap(patch, owner, name, change):

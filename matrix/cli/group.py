@@ -18,7 +18,12 @@ _COMMANDS = {
     "explaining": ("explain",),
     "steering": ("cancel", "retry", "forget"),
     "clusters": ("up", "down", "nodes", "node", "drain"),
+    "reporting": ("report",),
+    "topping": ("top",),
     "benching": ("bench",),
+    "planning": ("plan",),
+    "simulating": ("simulate",),
+    "replaying": ("replay",),
 }
 _MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 

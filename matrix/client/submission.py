@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from matrix.client.fit import refuse_misfit
 from matrix.client.queries import JobReader
 from matrix.client.session import Pending, Session
@@ -83,6 +85,10 @@ class Upload:
         return layout
 
 
+def _for_process(session: Session, spec: JobSpec) -> JobSpec:
+    return replace(spec, demand=session.settings.for_process(spec.demand))
+
+
 def submit(
     session: Session,
     spec: JobSpec,
@@ -91,6 +97,8 @@ def submit(
     kinds: Sequence[Kind] = (),
 ) -> JobReader:
     """`spec` is the job's own. If there are `kinds`, it takes the place of the first."""
+    spec = _for_process(session, spec)
+    kinds = [Kind(_for_process(session, kind.spec), kind.task) for kind in kinds]
     capacities = [settings_of(one).capacity for one in session.view.members if not one.draining]
     for kind in kinds:
         try:

@@ -35,8 +35,9 @@ class Succession:
     def _survey(self, items: Items) -> None:
         for key, value in items.items():
             job = keys.job_in(key)
-            if job is None:
+            if key == keys.LAST_ID:
                 self.last_job = max(self.last_job, msgpack.decode(value))
+            if job is None:
                 continue
             self.last_job = max(self.last_job, job)
             if key == keys.record(job):
@@ -89,8 +90,8 @@ class Succession:
             items = {
                 key: value
                 for key, value in self._remains.scan(partition, b"")
-                if (job := keys.job_in(key) or 0) in self._jobs
-                and not key.startswith(keys.blob(job))
+                if (job := keys.job_in(key)) is None
+                or (job in self._jobs and not key.startswith(keys.blob(job)))
             }
             if self._missing:
                 self._stop_expecting(items)

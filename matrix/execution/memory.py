@@ -67,7 +67,7 @@ class Limits:
         suspects, self._suspects = self._suspects, set()
         for run, pids in zip(runs, self._members(runs), strict=True):
             ranks = _ranks_here(run)
-            limit = run.spec.demand.memory_bytes * ranks
+            limit = max(run.spec.demand.memory_bytes * ranks, run.seat.memory_bytes)
             # The cheap figure counts a shared page once for each process, so it can only acquit.
             if sum(map(processes.resident_bytes, pids)) <= limit:
                 continue

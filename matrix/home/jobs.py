@@ -23,6 +23,7 @@ from matrix.model.requests import (
     Retry,
     Tallies,
 )
+from matrix.model.resources import CORES
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition, Wait
@@ -57,7 +58,8 @@ class JobHome:
         job = request.job
         if job.spec.after or job.spec.after_any:
             job = replace(job, gate="closed")
-        self._put(keys.layout(job.id), request.layout)
+        cores = {name: capacity[CORES] for name, capacity in self._peers.workers.items()}
+        self._put(keys.layout(job.id), replace(request.layout, cores=cores))
         self._put(keys.record(job.id), job)
         self._save_summary(
             job.id, Summary(sum(request.layout.sizes), is_open=job.grows_in is not None)

@@ -14,6 +14,8 @@ ACTIVE_JOBS = b"a"
 OPEN_CHUNKS = b"o"
 """Released chunks that have pending tasks, or news for their job's home."""
 JOBS = b"j"
+HISTORY = b"h"
+"""In the catalogue: what clients have learnt from jobs, which outlives those."""
 
 
 def name(job: int) -> bytes:
@@ -84,8 +86,8 @@ def results(job: int, chunk: int, batch: int | None = None) -> bytes:
 
 
 def job_in(key: bytes) -> int | None:
-    """The job that any key belongs to."""
-    return None if key == LAST_ID else int.from_bytes(key[1:5])
+    """The job that a key belongs to, if any."""
+    return None if key == LAST_ID or key.startswith(HISTORY) else int.from_bytes(key[1:5])
 
 
 def chunk_in(key: bytes) -> int:

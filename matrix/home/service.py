@@ -142,6 +142,10 @@ class HomeService:
                 return self._catalogue.attend(call.caller, request)
             case r.Leave():
                 return self._catalogue.leave(call.caller)
+            case r.Remember(entry=bytes(entry)):
+                partition.put(keys.HISTORY + request.name, entry)
+            case r.Remember():
+                partition.remove(keys.HISTORY + request.name)
             case r.Owned():
                 return self._catalogue.owned()
         return None

@@ -10,6 +10,9 @@ from matrix.model.resources import Demand, Positive
 
 MAX_KINDS = 1 << 20
 
+Order = Literal["given", "name", "size", "random", "longest"]
+Distribution = Literal["steal", "block", "cyclic", "self"]
+
 Destination = Pattern | Literal["keep", "none"]
 """Where an output stream goes: a file per task, the store, or nowhere."""
 
@@ -52,6 +55,13 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Jobs in which its tasks have parents. Only clients read it."""
     entry: str | None = None
     """The node that is handed every task. By default each chunk starts at its home."""
+    restartable: bool = False
+    """Its tasks start however little of a node's term is left."""
+    order: Order = "given"
+    """What its chunks' turns were made from. It counts only in kind 0, like the next two."""
+    distribution: Distribution = "steal"
+    batch: Positive = 1
+    """Tasks per message, under the `self` distribution."""
 
 
 class Parent(Struct, frozen=True, array_like=True, gc=False):
@@ -65,6 +75,18 @@ class Parent(Struct, frozen=True, array_like=True, gc=False):
     """An attempt that failed will do as well as a success."""
 
 
+class Estimate(Struct, frozen=True, array_like=True, gc=False):
+    """What history says of one task. It steers the schedule, and never ends an attempt."""
+
+    cpus: Positive
+    """The width that is planned for it. Only a moldable task's differs from its demand."""
+    seconds: float | None = None
+    """At that width."""
+    upper_s: float | None = None
+    upper_bytes: int | None = None
+    """Of its peak memory."""
+
+
 class Chunk(Struct, frozen=True, array_like=True):
     """The inputs of up to CHUNK_TASKS tasks. A task's place in its chunk is its *offset*."""
 
@@ -76,6 +98,14 @@ class Chunk(Struct, frozen=True, array_like=True):
     names: list[str] | None = None
     parents: dict[int, list[Parent]] = {}
     """By offset. The home stores these apart, so they are empty in a chunk that is read back."""
+    turns: list[Positive] | None = None
+    """Each task's place, from 1, in the order in which the job's tasks should start.
+
+    Stored apart too. All of a job's chunks have them or none, and `block` and `cyclic` need them.
+    """
+    estimates: list[Estimate] | None = None
+    traits: bytes | None = None
+    """What predictions are made from. Only clients read it."""
 
     def __len__(self) -> int:
         return sum(len(range(*span)) for span in self.indexes)
@@ -96,3 +126,5 @@ CHUNK_TASKS = 1024
 CHUNK_BYTES = 256 * 1024
 """A chunk closes once its values reach this size."""
 MAX_TASKS = 100_000_000
+MAX_ORDERED_TASKS = 1_000_000
+"""Tasks that have turns are queued one by one, not as ranges."""

@@ -25,6 +25,8 @@ class Seat(Struct, frozen=True, array_like=True, gc=False):
     cpu_ids: tuple[int, ...] = ()
     """One for each core, or none if tasks are not pinned."""
     gpu_ids: tuple[str, ...] = ()
+    memory_bytes: int = 0
+    """More than the job asks for, when an earlier attempt ran out."""
 
 
 class Piece(Struct, frozen=True, array_like=True):

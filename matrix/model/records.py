@@ -58,6 +58,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Some of its tasks may wait for others."""
     grows_in: int | None = None
     """The epoch in which a client appends chunks to it. `chunks` and its layout stay empty."""
+    set_aside: tuple[str, ...] = ()
+    """Nodes on which its tasks failed at once, while the like of them succeeded elsewhere."""
 
 
 class Layout(Struct, frozen=True, array_like=True):
@@ -65,6 +67,8 @@ class Layout(Struct, frozen=True, array_like=True):
 
     starts: list[int]
     sizes: list[Offset]
+    cores: dict[str, int] = {}
+    """Those of each node that took work when the job was committed."""
 
 
 class Tally(Struct, frozen=True, array_like=True):
@@ -145,6 +149,9 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     """Standard output and error of the pieces after the first."""
     origin: tuple[int, int] | None = None
     """The job and index under which it ran, if a resumed job inherited it."""
+    steals: int = 0
+    """Its holder's, for this job, since the holder's previous result; as is the next."""
+    backoffs: int = 0
 
 
 Mark = tuple[int, str, int]

@@ -94,6 +94,14 @@ class Leave(Request[bool], frozen=True):
     answer = bool
 
 
+class Remember(Request[None], frozen=True):
+    """Store, or with None remove, an entry of history, which Scan reads back."""
+
+    once = True
+    name: bytes
+    entry: bytes | None
+
+
 class Owned(Request[list[int]], frozen=True):
     answer = list[int]
 
@@ -241,11 +249,10 @@ class Record(Request[None], frozen=True):
     """Tasks that ended without an attempt to show for it."""
 
 
+CatalogueRequest = NewJob | Attend | Leave | Owned | Remember
 JobRequest = Commit | PutKinds | Describe | Close | Await | Cancel | Retry | Forget | Tallies
 ChunkRequest = PutChunks | Release | Append | Collect | Fetch | Dismiss | Starting | Record
-HomeRequest = (
-    Get | Scan | Erase | PutBlob | NewJob | Attend | Leave | Owned | JobRequest | ChunkRequest
-)
+HomeRequest = Get | Scan | Erase | PutBlob | CatalogueRequest | JobRequest | ChunkRequest
 
 
 # To a node.
@@ -266,12 +273,18 @@ class Queued(Struct, frozen=True, array_like=True):
     lots: list[Lot]
     reason: str
     """What they are waiting for, in words."""
+    is_out_of_time: bool = False
+    """The next of them would not finish before the node's term ends."""
 
 
 class Counters(Struct):
     parcels: int = 0
     steals: int = 0
     backoffs: int = 0
+    stolen: int = 0
+    """The tasks that those steals brought."""
+    finished: int = 0
+    """Tasks that it gave a result, good or bad."""
 
 
 class NodeStatus(Struct, frozen=True):
@@ -279,6 +292,11 @@ class NodeStatus(Struct, frozen=True):
     running: list[Running]
     queued: list[Queued]
     counters: Counters
+    free_cores: int = 0
+    waiting: int = 0
+    """The length of that queue, as are the next two."""
+    ready: int = 0
+    complete: int = 0
 
 
 class Inspect(Request[NodeStatus], frozen=True):

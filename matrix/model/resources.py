@@ -55,6 +55,8 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ranks_per_node: Positive | None = None
     whole_nodes: Positive | None = None
     launch: Launch = "rank"
+    max_cpus: Positive | None = None
+    """Makes a plain task moldable: it gets from `cpus` to this many cores."""
 
     def need(self, ranks: int, capacity: Amount) -> Amount:
         """What this many of its ranks take of a node."""

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from matrix.model.resources import Amount
+from matrix.model.resources import Amount, Demand
 
 
 class ClusterSettings(Struct, frozen=True, kw_only=True):
@@ -18,6 +19,19 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     """Jobs with a lower id do not run."""
     neighbours: Literal["free", "random"] = "free"
     """Which nodes are asked for cores first."""
+    process: Demand = Demand()
+    """What triples mode gives each process."""
+
+    def for_process(self, demand: Demand) -> Demand:
+        """A task gets at least a process's cores, and its memory unless it asks for its own."""
+        cpus = max(demand.cpus, self.process.cpus)
+        processes = -(-cpus // self.process.cpus)
+        return replace(
+            demand,
+            cpus=cpus,
+            max_cpus=demand.max_cpus and max(demand.max_cpus, cpus),
+            memory_bytes=demand.memory_bytes or processes * self.process.memory_bytes,
+        )
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):

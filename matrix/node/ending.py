@@ -9,6 +9,7 @@ from collections.abc import Callable
 from matrix.model.parcels import Grant, Halted
 from matrix.scheduling.context import Context
 from matrix.scheduling.pieces import Pieces
+from matrix.scheduling.term import Term
 from zht.messages import Stage
 
 LINGER_S = 2.0
@@ -26,6 +27,7 @@ class Ending:
         self.is_draining = False
         self.is_stopping = False
         self._halted: set[str] = set()
+        self._term_end = context.peers.agenda.alarm(self.stop)
         self._linger = context.peers.agenda.alarm(lambda: None)
 
     @property
@@ -49,6 +51,11 @@ class Ending:
             self._context.runs.stop()
             self._pieces.stop()
             self._linger.set(LINGER_S)
+
+    def set_term(self, left_s: float, whole_s: float) -> None:
+        """Stop after `left_s`, of a term of `whole_s`, and start nothing that would be cut off."""
+        self._context.term = Term(self._peers.agenda.now + left_s, whole_s)
+        self._term_end.set(max(left_s, 0))
 
     def on_halted(self, name: str) -> None:
         self._halted.add(name)

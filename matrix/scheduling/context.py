@@ -11,6 +11,7 @@ from matrix.scheduling.ledger import Ledger
 from matrix.scheduling.permits import Permits
 from matrix.scheduling.runs import Runs
 from matrix.scheduling.shares import Shares
+from matrix.scheduling.term import Term
 
 
 class Context:
@@ -23,6 +24,7 @@ class Context:
         self.shares = Shares(peers, node.capacity, self.complete)
         self.runs = Runs(peers, self.shares, self.complete)
         self.permits = Permits(peers, self.ledger, self.shares)
+        self.term = Term()
         self.may_launch = False
         """The node has a lease, and is not stopping."""
         self.is_accepting = False

@@ -4,7 +4,7 @@ import heapq
 import itertools
 
 from matrix.model.launching import Seat
-from matrix.model.resources import CORES, GPUS, Amount
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.model.settings import NodeSettings
 
 
@@ -23,7 +23,7 @@ class Ledger:
         cpu_count = need[CORES] if self._cpu_ids else 0
         cpu_ids = tuple(heapq.heappop(self._cpu_ids) for _ in range(cpu_count))
         gpu_ids = tuple(heapq.heappop(self._gpu_ids) for _ in range(need[GPUS]))
-        seat = Seat(next(self._ids), need[CORES], cpu_ids, gpu_ids)
+        seat = Seat(next(self._ids), need[CORES], cpu_ids, gpu_ids, need[MEMORY])
         self._taken[seat.id] = need
         return seat
 

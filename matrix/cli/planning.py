@@ -1,0 +1,5 @@
+"""`matrix plan`."""
+
+import click
+
+plan_command = click.Command("plan", hidden=True)

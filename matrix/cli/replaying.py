@@ -1,0 +1,5 @@
+"""`matrix replay`."""
+
+import click
+
+replay_command = click.Command("replay", hidden=True)

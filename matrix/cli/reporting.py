@@ -1,0 +1,5 @@
+"""`matrix report`."""
+
+import click
+
+report_command = click.Command("report", hidden=True)

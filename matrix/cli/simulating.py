@@ -1,0 +1,5 @@
+"""`matrix simulate`."""
+
+import click
+
+simulate_command = click.Command("simulate", hidden=True)

@@ -1,0 +1,5 @@
+"""`matrix top`."""
+
+import click
+
+top_command = click.Command("top", hidden=True)

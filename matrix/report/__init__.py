@@ -1,0 +1,1 @@
+"""What a job did with its cores, as figures and as a page. Simulated jobs are reported alike."""

@@ -1,0 +1,152 @@
+"""Charts over time, as inline SVG. Times are seconds from zero."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from matrix.report.axes import (
+    LETTER,
+    NARROW,
+    WIDE,
+    Axis,
+    Frame,
+    Legend,
+    Tone,
+    colour,
+    number_axis,
+    seconds,
+    time_axis,
+)
+from matrix.report.page import Markup, tag
+
+_BINS = 30
+_TEXT_HEIGHT = 13
+_NAME_LETTERS = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Lane:
+    """A named band of rows, such as a node and its cores."""
+
+    name: str
+    rows: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    row: float
+    """From 0 at the top, counted through all the lanes."""
+    start: float
+    end: float
+    rows: float = 1
+    label: str = ""
+    """Written in the box, if it fits."""
+    hint: str = ""
+    """Shown under the pointer."""
+    tone: Tone = 0
+    opacity: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    name: str
+    points: Sequence[tuple[float, float]]
+    """(time, value), in order of time. A value holds until the next point."""
+    tone: Tone = 0
+
+
+def timeline(
+    lanes: Sequence[Lane],
+    boxes: Iterable[Box],
+    end: float,
+    *,
+    marks: Sequence[tuple[float, str]] = (),
+    legend: Legend = (),
+) -> Markup:
+    """`marks` are labelled moments. Each box costs 150 bytes or so: merge them past thousands."""
+    rows = max(1, sum(lane.rows for lane in lanes))
+    height = min(rows * 22, max(360, min(rows * 2, 640)))
+    names: list[tuple[float, str]] = []
+    bands, first = [], 0
+    for lane in lanes:
+        middle = first + lane.rows / 2
+        if not names or (middle - names[-1][0]) * height / rows >= _TEXT_HEIGHT:
+            names.append((middle, _shortened(lane.name)))
+        bands.append((first, lane.rows))
+        first += lane.rows
+    frame = Frame(time_axis(0, end), Axis(rows, 0, names), WIDE, height, legend)
+    across = {"x": frame.left, "width": frame.right - frame.left, "class_": "band"}
+    return frame.svg(
+        "Timeline",
+        *(tag("rect", y=frame.y(at), height=n * height / rows, **across) for at, n in bands[::2]),
+        *(shape for box in boxes for shape in _box(frame, box)),
+        *(shape for at, label in marks for shape in _mark(frame, at, label)),
+    )
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _NAME_LETTERS else name[: _NAME_LETTERS - 1] + "…"
+
+
+def _box(frame: Frame, box: Box) -> Iterator[Markup]:
+    x, y = frame.x(box.start), frame.y(box.row)
+    width, height = frame.x(box.end) - x, frame.y(box.row + box.rows) - y
+    if box.opacity is None:
+        # Gaps tell neighbours apart. Shades adjoin, since they stand for many tasks.
+        width, height = width - min(1, width / 8), height - min(1, height / 8)
+    yield tag(
+        "rect",
+        *([tag("title", box.hint)] if box.hint else []),
+        x=x,
+        y=y,
+        width=max(width, 0.5),
+        height=height,
+        opacity=box.opacity,
+        class_=f"box {colour(box.tone)}",
+    )
+    if box.label and height >= _TEXT_HEIGHT - 2 and width >= LETTER * len(box.label) + 6:
+        yield tag("text", box.label, x=x + 4, y=y + height / 2 + 4, class_="label")
+
+
+def _mark(frame: Frame, at: float, label: str) -> Iterator[Markup]:
+    x = frame.x(at)
+    yield tag("line", x1=x, x2=x, y1=frame.top, y2=frame.bottom, class_="mark")
+    anchor = "end" if x > (frame.left + frame.right) / 2 else "start"
+    yield tag("text", label, x=x, y=frame.top - 1, text_anchor=anchor)
+
+
+def steps(series: Sequence[Series], end: float, y: Axis | None = None, width: int = WIDE) -> Markup:
+    """Values over time. A lone series is shaded, and several get a legend."""
+    y = y or number_axis(max((value for one in series for _, value in one.points), default=0))
+    legend = [(one.name, one.tone) for one in series] if len(series) > 1 else []
+    frame = Frame(time_axis(0, end, width // 100), y, width, 130, legend)
+    shapes = list(frame.grid())
+    for one in series:
+        path = "".join(f"H{frame.x(at):.1f}V{frame.y(value):.1f}" for at, value in one.points)
+        path = f"M{frame.left:.1f} {frame.bottom}{path}H{frame.right}"
+        if not legend:
+            shapes.append(
+                tag("path", d=f"{path}V{frame.bottom}", class_=f"area {colour(one.tone)}")
+            )
+        shapes.append(tag("path", d=path, class_=f"line {colour(one.tone)}"))
+    return frame.svg(", ".join(one.name for one in series), *shapes)
+
+
+def histogram(durations: Sequence[float], noun: str, width: int = NARROW) -> Markup:
+    """`noun` is what is counted, in the plural."""
+    x = time_axis(0, max(durations, default=0) * 1.001, width // 80)
+    size = x.high / _BINS
+    counts = [0] * _BINS
+    for duration in durations:
+        counts[math.floor(duration / size)] += 1
+    frame = Frame(x, number_axis(max(counts)), width, 130)
+    shapes = list(frame.grid())
+    for n, count in enumerate(counts):
+        if count:
+            # One straggler among a million must still show.
+            height = max(2, frame.bottom - frame.y(count))
+            hint = tag("title", f"{seconds(n * size)} to {seconds((n + 1) * size)}: {count:,}")
+            across = {"x": frame.x(n * size), "width": frame.x(size) - frame.left - 1}
+            y = frame.bottom - height
+            shapes.append(tag("rect", hint, y=y, height=height, class_="box t0", **across))
+    return frame.svg(f"Number of {noun} by time", *shapes)

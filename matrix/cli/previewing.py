@@ -6,24 +6,26 @@ from collections.abc import Iterable, Iterator
 
 from matrix.cli.specs import Described
 from matrix.cli.terminal import say, show, write
+from matrix.client.arranging import arrange
 from matrix.client.matching import matching
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
+from matrix.formats.graphs import graph_of
 from matrix.model.job import CHUNK_TASKS, Chunk
+from matrix.planning.ordering import start_order
 
 _LINES_PER_WRITE = 256
 
 
 def dry_run(directory: Directory, described: Described, *, as_json: bool, resume: bool) -> None:
-    if described.order is None:
-        chunks: Iterable[Chunk] = described.chunks
-    else:
-        chunks = list(described.chunks)
+    chunks = arrange(described.specs(), described.chunks, say)
+    if described.kinds:
+        chunks = list(chunks)
     if not resume:
         _print(_commands(described, chunks, set()), as_json=as_json)
         return
     with matching(described.spec, described.kinds) as matcher:
-        is_plain = described.order is None
+        is_plain = not isinstance(chunks, list)
         total = sum(map(len, matcher.note(chunks, keep_lines=is_plain)))
         count, done = 0, set()
         if directory.founded():
@@ -38,16 +40,18 @@ def dry_run(directory: Directory, described: Described, *, as_json: bool, resume
 
 
 def _commands(described: Described, chunks: Iterable[Chunk], done: set[int]) -> Iterator[bytes]:
-    """In an order in which they could run, without those at the `done` positions."""
+    """In the order in which they would start, without those at the `done` positions."""
     line = described.spec.command.line
-    if described.order is None:
+    if not isinstance(chunks, list):
         return (line(*task) for chunk in chunks for task in chunk.tasks())
     tasks = [
         (position, line(*task))
         for number, chunk in enumerate(chunks)
         for position, task in enumerate(chunk.tasks(), number * CHUNK_TASKS)
     ]
-    return (tasks[place][1] for place in described.order if tasks[place][0] not in done)
+    turns = [turn for chunk in chunks for turn in chunk.turns or ()] or range(len(tasks))
+    order = start_order(graph_of(chunks), turns)
+    return (tasks[place][1] for place in order if tasks[place][0] not in done)
 
 
 def _print(commands: Iterable[bytes], *, as_json: bool) -> None:

@@ -16,6 +16,7 @@ from matrix.cli.verdict import conclude
 from matrix.cli.watching import Watcher, owning
 from matrix.cli.workflows import describe_workflow
 from matrix.client import access
+from matrix.client.arranging import arrange
 from matrix.client.chaining import after_each, earlier_jobs, find_earlier
 from matrix.client.following import Interest
 from matrix.client.matching import matching
@@ -127,7 +128,7 @@ def _submit(
         after_any=find_earlier(session, options.after_any, must_succeed=False),
         after_each=find_earlier(session, options.after_each, must_succeed=True),
     )
-    chunks, kinds = described.chunks, described.kinds
+    chunks, kinds = arrange(described.specs(), described.chunks, say), described.kinds
     for job in spec.after_each:
         chunks = after_each(chunks, find_job(session, str(job)))
     inheritance = Inheritance(0, [], [])

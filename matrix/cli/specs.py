@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, get_args
 
 import click
 from click.shell_completion import CompletionItem
@@ -16,9 +16,10 @@ from matrix.client.submission import Kind
 from matrix.formats.chunking import read_ahead
 from matrix.formats.collisions import distinct_outputs
 from matrix.formats.sources import Sources, read_work
+from matrix.formats.units import parse_cpus
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk, Destination, JobSpec
+from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order
 from matrix.model.resources import GPUS, Amount, Demand, Launch
 
 _MPI_LAUNCHER = re.compile(rb"(?:\S*/)?(?:mpirun|mpiexec|orterun)(?:\.\w+)?(?:\s|$)")
@@ -62,7 +63,12 @@ job_options = o.options(
     click.option("--allow-empty", is_flag=True, help="No tasks is no error."),
     click.option("--resume", is_flag=True, help="Skip tasks that have succeeded before."),
     click.option(
-        "-c", "--cpus", type=o.POSITIVE, default=1, metavar="N", help="Cores on one node, per rank."
+        "-c",
+        "--cpus",
+        type=o.Parsed("N", parse_cpus),
+        default="1",
+        metavar="N|MIN-MAX",
+        help="Cores on one node, per rank; of a range, MATRIX chooses.",
     ),
     o.ranks,
     click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="With --ranks or --nodes."),
@@ -79,6 +85,20 @@ job_options = o.options(
         help="Between SIGTERM and SIGKILL.",
     ),
     click.option("--retries", type=o.COUNT, default=0, metavar="N", help="Extra attempts."),
+    click.option("--restartable", is_flag=True, help="Start however little time the node has."),
+    click.option(
+        "--order",
+        type=click.Choice(get_args(Order)),
+        help="Which tasks start first: size is the largest input, longest is by history.",
+    ),
+    click.option(
+        "--distribution",
+        type=click.Choice(get_args(Distribution)),
+        default="steal",
+        show_default=True,
+        help="How tasks reach the cores.",
+    ),
+    click.option("--batch", type=o.POSITIVE, metavar="N", help="Tasks per message, for self."),
     click.option(
         "-j",
         "--jobs",
@@ -117,8 +137,10 @@ class Described(NamedTuple):
     spec: JobSpec
     chunks: Iterator[Chunk]
     kinds: Sequence[Kind] = ()
-    order: list[int] | None = None
-    """In a workflow: its tasks' places, each after its parents."""
+
+    def specs(self) -> list[JobSpec]:
+        """By kind."""
+        return [kind.spec for kind in self.kinds] or [self.spec]
 
 
 @dataclass(frozen=True)
@@ -133,7 +155,7 @@ class JobOptions:
     workflow: str | None
     allow_empty: bool
     resume: bool
-    cpus: int
+    cpus: tuple[int, int | None]
     ranks: int | None
     launch: Launch | None
     ranks_per_node: int | None
@@ -144,6 +166,10 @@ class JobOptions:
     timeout: float | None
     grace: float
     retries: int
+    restartable: bool
+    order: Order | None
+    distribution: Distribution
+    batch: int | None
     jobs: int | None
     priority: int
     max_fails: int | None
@@ -194,6 +220,8 @@ class JobOptions:
         max_running: int | None = None,
     ) -> JobSpec:
         """Without the jobs that it comes after, which only a cluster can look up."""
+        if self.batch and self.distribution != "self":
+            raise InputError("--batch is the tasks per message of --distribution self. Add that.")
         return JobSpec(
             command=command,
             directory=self.directory(),
@@ -210,6 +238,10 @@ class JobOptions:
             env={os.fsencode(name): pattern(text) for name, text in map(variable, self.env)},
             stdout=_destination(self.stdout, pattern),
             stderr=_destination(self.stderr, pattern),
+            restartable=self.restartable,
+            order=self.order or "given",
+            distribution=self.distribution,
+            batch=self.batch or 1,
         )
 
     @staticmethod
@@ -242,8 +274,12 @@ class JobOptions:
             raise InputError(f"a task cannot have {ranks} ranks.")
         if self.launch and not ranks:
             raise InputError("--launch needs --ranks or --nodes.")
+        cpus, max_cpus = self.cpus
+        if max_cpus and ranks:
+            raise InputError("a range of --cpus is for one process, not for --ranks or --nodes.")
         return Demand(
-            cpus=self.cpus,
+            cpus=cpus,
+            max_cpus=max_cpus,
             memory_bytes=self.mem or 0,
             per_node=Amount(dict(self.resource) | ({GPUS: self.gpus} if self.gpus else {})),
             ranks=ranks,

@@ -22,12 +22,13 @@ MAX_WORKFLOW_KINDS = 10_000
 """Each kind is stored with a copy of the submitter's environment."""
 
 _SETTINGS: dict[str, tuple[type, str]] = {
-    **dict.fromkeys(("cpus", "ranks", "ranks_per_node", "nodes", "gpus"), (int, "2")),
+    "cpus": (int, '2 or cpus = "1-8"'),
+    **dict.fromkeys(("ranks", "ranks_per_node", "nodes", "gpus"), (int, "2")),
     **dict.fromkeys(("retries", "priority"), (int, "2")),
     **dict.fromkeys(("timeout", "grace"), (str, '"90s"')),
     "mem": (str, '"4G"'),
     "launch": (str, '"once"'),
-    "no_pipefail": (bool, ""),
+    **dict.fromkeys(("no_pipefail", "restartable"), (bool, "")),
 }
 """Each one's type in TOML, and an example."""
 _PATHS = ("cwd", "stdout", "stderr")
@@ -39,6 +40,11 @@ def describe_workflow(defaults: JobOptions, path: str) -> Described:
     if defaults.words or defaults.sources() != Sources(allow_empty=defaults.allow_empty):
         raise InputError(
             "--workflow holds whole tasks, so no command or other source can be given."
+        )
+    if defaults.distribution != "steal":
+        raise InputError(
+            f"--distribution {defaults.distribution} is for tasks that are alike and independent, "
+            "not for a workflow."
         )
     workflow = read_workflow(TextFile(path, standard_input()), _OPTIONS)
     builder = _Builder(defaults)
@@ -54,7 +60,7 @@ def describe_workflow(defaults: JobOptions, path: str) -> Described:
         )
     kinds = builder.kinds
     spec = kinds[0].spec if kinds else defaults.spec(Command(), _pattern, is_mpi=False)
-    return Described(spec, chunk_graph(tasks), kinds, workflow.order)
+    return Described(spec, chunk_graph(tasks), kinds)
 
 
 class _Shape(NamedTuple):
@@ -108,7 +114,9 @@ class _Builder:
         settings = {}
         for key in sorted(task.options.keys() & _SETTINGS.keys()):
             wanted, example = _SETTINGS[key]
-            if type(value := task.options[key]) is not wanted:
+            value = task.options[key]
+            is_range = key == "cpus" and isinstance(value, str) and "-" in value
+            if type(value) is not wanted and not is_range:
                 raise wrong_type(key, value, wanted, example)
             settings[key] = self._convert(key, value)
         if pairs := [self._convert("resource", one) for one in _pairs("resource", task.options)]:

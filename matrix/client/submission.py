@@ -77,7 +77,8 @@ class Upload:
             partition = self._session.home_of(self.job, number)
             gathered.setdefault(partition, {})[number] = chunk
             self.has_parents |= bool(chunk.parents)
-            if chunk.rows is not None or chunk.parents or len(gathered[partition]) == ARRAY_CHUNKS:
+            is_tiny = chunk.rows is None and not (chunk.parents or chunk.turns or chunk.traits)
+            if not is_tiny or len(gathered[partition]) == ARRAY_CHUNKS:
                 self.send(number, PutChunks(self.job, gathered.pop(partition)))
         for some in gathered.values():
             self.send(min(some), PutChunks(self.job, some))
@@ -106,6 +107,8 @@ def submit(
         except InputError as error:
             raise InputError(f"task {kind.task!r}: {error}") from None
     refuse_misfit(spec.demand, capacities)
+    if spec.distribution != "steal" and not any(map(spec.demand.need_alone, capacities)):
+        raise InputError(f"--distribution {spec.distribution} is for tasks that fit one node.")
     upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
     try:
         upload.put_kinds(kinds)

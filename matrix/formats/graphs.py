@@ -1,6 +1,7 @@
 """Tasks that wait for each other: an order in which they can run, and their chunks."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Parent
@@ -57,6 +58,16 @@ def chunk_graph(tasks: Sequence[GraphTask]) -> Iterator[Chunk]:
             [task.name for task in some if task.name is not None] or None,
             {at: [edges[p] for p in task.parents] for at, task in enumerate(some) if task.parents},
         )
+
+
+def graph_of(chunks: Sequence[Chunk]) -> list[Sequence[int]]:
+    """Each task's parents within its job, by place."""
+    firsts = list(accumulate(map(len, chunks), initial=0))
+    graph: list[Sequence[int]] = [()] * firsts[-1]
+    for first, chunk in zip(firsts, chunks, strict=False):
+        for at, parents in chunk.parents.items():
+            graph[first + at] = [firsts[p.chunk] + p.offset for p in parents if p.job is None]
+    return graph
 
 
 def _spans(tasks: Sequence[GraphTask]) -> Iterator[range]:

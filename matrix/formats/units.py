@@ -1,4 +1,4 @@
-"""Durations and sizes. Both need a unit, because other tools disagree on the default."""
+"""Cores, durations and sizes. The last two need a unit, as other tools disagree on the default."""
 
 import re
 from fractions import Fraction
@@ -21,6 +21,19 @@ _SECONDS = {
 _TERM = re.compile(rf"{_NUMBER} *([a-z]+) *")
 _CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])")
 _SIZE = re.compile(rf"{_NUMBER} *(?:b|([kmgtp])(?:i?b)?)")
+_CPUS = re.compile(r"\+?([0-9]{1,9})(?: *- *([0-9]{1,9}))?")
+
+
+def parse_cpus(text: str) -> tuple[int, int | None]:
+    """The least cores in "4" or "1-16", and the most if that is more."""
+    if (cpus := _CPUS.fullmatch(text.strip())) is None:
+        raise InputError(f"{text!r} is not a whole number, or a range such as 1-16.")
+    least, most = map(int, cpus.groups(cpus[1]))
+    if least < 1:
+        raise InputError("it is at least 1.")
+    if most < least:
+        raise InputError(f"a range starts with its least: write {max(most, 1)}-{least}.")
+    return least, most if most > least else None
 
 
 def parse_duration(text: str) -> float:

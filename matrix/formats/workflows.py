@@ -38,8 +38,6 @@ class WorkflowTask(NamedTuple):
 class Workflow:
     origin: str
     tasks: list[WorkflowTask]
-    order: list[int]
-    """The places of the tasks, each after its parents."""
 
 
 def read_workflow(file: TextFile, options: Collection[str]) -> Workflow:
@@ -61,13 +59,14 @@ def read_workflow(file: TextFile, options: Collection[str]) -> Workflow:
         except InputError as error:
             raise about_task(file.name, name, error) from None
     try:
-        return Workflow(file.name, tasks, running_order([task.parents for task in tasks]))
+        running_order([task.parents for task in tasks])
     except Cycle as cycle:
         names = [repr(tasks[place].name) for place in cycle.places]
         if len(names) > _CYCLE_SHOWN:
             names[_CYCLE_SHOWN - 1 : -1] = [f"{len(names) - _CYCLE_SHOWN:,} more"]
         shown = " after ".join([*names, names[0]])
         raise InputError(f"{file.name} has a cycle, which could never start: {shown}.") from None
+    return Workflow(file.name, tasks)
 
 
 def about_task(origin: str, name: str, problem: object) -> InputError:

@@ -171,6 +171,11 @@ class Executor(concurrent.futures.Executor):
                     "ranks, nodes, stdout and stderr are options for shell(). A function is one "
                     "process: give it more cores with cpus."
                 )
+            if self._spec.demand.max_cpus:
+                raise ValueError(
+                    "a range of cpus is an option for shell(). A function's worker lives on, and "
+                    "keeps its number of threads."
+                )
             self._kind = self._number_of(self._spec)
         return self._kind
 

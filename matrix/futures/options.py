@@ -8,7 +8,7 @@ from typing import Any, TypedDict, get_args
 
 from msgspec.structs import replace
 
-from matrix.formats.units import parse_duration, parse_size
+from matrix.formats.units import parse_cpus, parse_duration, parse_size
 from matrix.model.errors import InputError
 from matrix.model.job import Destination, JobSpec
 from matrix.model.pattern import INDEX, Pattern, Slot
@@ -18,7 +18,7 @@ _MOST = (1 << 31) - 1
 
 
 class Options(TypedDict, total=False):
-    cpus: int
+    cpus: int | str
     ranks: int
     ranks_per_node: int
     nodes: int
@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     timeout: float | str | None
     grace: float | str
     retries: int
+    restartable: bool
     priority: int
     cwd: str | os.PathLike[str]
     env: Mapping[str, str]
@@ -56,6 +57,7 @@ def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> Job
         timeout_s=timeout_s,
         grace_s=_seconds("grace", options.get("grace", base.grace_s)),
         retries=whole("retries", options.get("retries", 0), 0),
+        restartable=bool(options.get("restartable")),
         priority=whole("priority", options.get("priority", 0), -_MOST),
         directory=os.path.join(base.directory, os.fsencode(options["cwd"]))
         if "cwd" in options
@@ -98,8 +100,14 @@ def _demand(options: Options, starts_mpi: bool) -> Demand:
         raise InputError(f"launch is one of {', '.join(get_args(Launch))}, not {launch!r}")
     memory = options.get("mem", 0)
     counts = {**options.get("resource", {}), GPUS: options.get("gpus", 0)}
+    typed = options.get("cpus", 1)
+    is_range = isinstance(typed, str) and "-" in typed
+    cpus, max_cpus = parse_cpus(str(typed)) if is_range else (whole("cpus", typed), None)
+    if max_cpus and ranks:
+        raise InputError("a range of cpus is for one process, not for ranks or nodes")
     return Demand(
-        cpus=whole("cpus", options.get("cpus", 1)),
+        cpus=cpus,
+        max_cpus=max_cpus,
         memory_bytes=whole(
             "mem", parse_size(memory) if isinstance(memory, str) else memory, 0, 1 << 62
         ),

@@ -38,7 +38,6 @@ def test_a_file_gives_the_same_tasks_however_it_was_saved(text):
         WorkflowTask("b", b"echo {}\necho 2", [1], {"ranks_per_node": 2}),
         WorkflowTask("a", b"true", [], {}),
     ]
-    assert workflow.order == [1, 0]
 
 
 @pytest.mark.parametrize(

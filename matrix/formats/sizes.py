@@ -1,0 +1,79 @@
+"""The size of a task's input: that of the files that it names."""
+
+import math
+import os
+import re
+import stat
+from collections.abc import Iterator
+from functools import lru_cache
+
+from matrix.model.job import JobSpec
+
+MAX_WORDS = 256
+"""Of one command; later ones are not looked at."""
+
+_WORD = re.compile(rb"""(>[>|&]?\s*)?((?:[^\s'"\\|&;<>()]|'[^']*'|"[^"]*"|\\.)+)""")
+_QUOTED = re.compile(rb"""'([^']*)'|"([^"]*)"|\\(.)""")
+
+
+def words_of(line: bytes) -> Iterator[bytes]:
+    """Roughly the words that bash would see, less the files that output is redirected to."""
+    for _, match in zip(range(MAX_WORDS), _WORD.finditer(line), strict=False):
+        if not match[1]:
+            yield _QUOTED.sub(lambda quoted: quoted[quoted.lastindex or 0], match[2])
+
+
+class Scales:
+    """Weighs tasks until it has looked at `budget` directory entries."""
+
+    def __init__(self, budget: float = math.inf) -> None:
+        self._budget = budget
+        self._weigh = lru_cache(maxsize=4096)(self._size)
+
+    def size(self, spec: JobSpec, index: int, values: list[bytes]) -> int | None:
+        """That of the files and directories among its values, or else of files in its command.
+
+        Only the words that values fill in count, so that `python sim.py {}` has no input.
+        """
+        directory = spec.directory
+        if spec.cwd is not None:
+            directory = os.path.join(directory, spec.cwd.fill(index, values))
+        total = self._total(directory, set(values), descends=True)
+        if total is None:
+            fixed = words_of(spec.command.line(index, [b""] * len(values)))
+            _, *words = *words_of(spec.command.line(index, values)), b""
+            names = {word.rpartition(b"=")[2] for word in set(words).difference(fixed)}
+            total = self._total(directory, names.difference(values), descends=False)
+        return total
+
+    def _total(self, directory: bytes, names: set[bytes], *, descends: bool) -> int | None:
+        sizes = [self._weigh(os.path.join(directory, name), descends) for name in names if name]
+        known = [size for size in sizes if size is not None]
+        return sum(known) if known else None
+
+    def _size(self, path: bytes, descends: bool) -> int | None:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return None
+        if stat.S_ISDIR(status.st_mode) and descends:
+            return self._tree(path)
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def _tree(self, top: bytes) -> int | None:
+        """Links to directories are not followed, so there is no cycle."""
+        total, directories = 0, [top]
+        while directories:
+            try:
+                with os.scandir(directories.pop()) as entries:
+                    for entry in entries:
+                        self._budget -= 1
+                        if self._budget < 0:
+                            return None
+                        if entry.is_dir(follow_symlinks=False):
+                            directories.append(entry.path)
+                        elif entry.is_file():
+                            total += entry.stat().st_size
+            except OSError:
+                continue
+        return total

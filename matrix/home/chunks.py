@@ -7,6 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys, tasks
+from matrix.home.dealing import deal_out, in_turn
 from matrix.home.dependencies import Graph, Watches
 from matrix.model.job import CHUNK_TASKS, Chunk, Parent
 from matrix.model.parcels import Codes, Grant
@@ -71,9 +72,8 @@ class ChunkHome:
         if self._load(job, number) is None:
             state.places = [-1] * len(state.codes)
             inputs = self._store_inputs(job, number, request.chunk)
-            self._hand_out(
-                job, self._apply(self._latest_release(job), number, state), inputs=inputs
-            )
+            notice = self._latest_release(job)
+            self._hand_out(notice, self._apply(notice, number, state), inputs=inputs)
 
     def release(self, notice: Release) -> None:
         stored = keys.load(self._partition, keys.release(notice.job), Release)
@@ -83,7 +83,7 @@ class ChunkHome:
         lots: list[Lot] = []
         for key, state in list(self._partition.scan(keys.state(notice.job))):
             lots += self._apply(notice, keys.chunk_in(key), msgpack.decode(state, type=ChunkState))
-        self._hand_out(notice.job, lots, notice.entry)
+        self._hand_out(notice, lots, notice.entry)
 
     def dismiss(self, request: Dismiss) -> int | None:
         state = self._load(request.job, request.chunk)
@@ -112,7 +112,12 @@ class ChunkHome:
             lots = tasks.free_all(state, chunk)
         if (state.generation, bytes(state.codes)) != before:
             self._save(job, chunk, state)
-        return lots
+        return self._in_turn(job, chunk, state, lots)
+
+    def _in_turn(self, job: int, chunk: int, state: ChunkState, lots: list[Lot]) -> list[Lot]:
+        if not (lots and state.has_turns):
+            return lots
+        return in_turn(lots, keys.load(self._partition, keys.turns(job, chunk), list[int]) or [])
 
     def _await_parents(self, job: int, chunk: int, state: ChunkState) -> list[int]:
         """Once in each generation. Returns the waiting tasks that have no parent."""
@@ -133,7 +138,7 @@ class ChunkHome:
         if state is not None and WAITING in state.codes:
             lots = tasks.free(state, chunk, ready, doomed)
             self._save(job, chunk, state)
-            self._hand_out(job, lots)
+            self._hand_out(self._latest_release(job), self._in_turn(job, chunk, state, lots))
         if state is None or WAITING not in state.codes:
             self._graphs.pop((job, chunk)).abandon()
 
@@ -143,16 +148,27 @@ class ChunkHome:
     def _store_inputs(self, job: int, number: int, chunk: Chunk) -> Chunk:
         if chunk.parents:
             self._partition.put(keys.parents(job, number), msgpack.encode(chunk.parents))
-            chunk = replace(chunk, parents={})
+        if chunk.turns:
+            self._partition.put(keys.turns(job, number), msgpack.encode(chunk.turns))
+        chunk = replace(chunk, parents={}, turns=None)
         self._partition.put(keys.inputs(job, number), msgpack.encode(chunk))
         return chunk
 
     def _hand_out(
-        self, job: int, lots: list[Lot], entry: str | None = None, inputs: Chunk | None = None
+        self,
+        notice: Release,
+        lots: list[Lot],
+        entry: str | None = None,
+        inputs: Chunk | None = None,
     ) -> None:
         # Until this view's recovery has run, it is the one to hand these out.
-        if lots and self._recovered_in == self._peers.view.number:
-            self._grant(Grant({job: lots}, inputs=inputs), entry)
+        if not lots or self._recovered_in != self._peers.view.number:
+            return
+        if notice.deal is None:
+            self._grant(Grant({notice.job: lots}, inputs=inputs), entry)
+            return
+        for node, hand in deal_out(self._peers, notice.job, lots, notice.deal).items():
+            self._grant(Grant({notice.job: hand}), node)
 
     def recover(self, held: Held) -> None:
         """Given what every member held on entering this view, requeue what nobody holds."""
@@ -172,9 +188,9 @@ class ChunkHome:
             if state.marks != marks:
                 self._save(job, chunk, state)
             if found:
-                lots.setdefault(job, []).extend(found)
-        if lots:
-            self._grant(Grant(lots))
+                lots.setdefault(job, []).extend(self._in_turn(job, chunk, state, found))
+        for job, found in lots.items():
+            self._hand_out(self._latest_release(job), found)
 
     def starting(self, request: Starting) -> None:
         lot = request.lot
@@ -285,8 +301,15 @@ def _new_state(chunk: Chunk) -> ChunkState:
     spans = chunk.indexes
     is_sound = spans and all(step > 0 and start < stop for start, stop, step in spans)
     size = sum(len(range(*span)[: CHUNK_TASKS + 1]) for span in spans) if is_sound else 0
-    if not 0 < size <= CHUNK_TASKS or (chunk.rows is not None and len(chunk.rows) != size):
+    lengths = {len(column) for column in (chunk.rows, chunk.turns) if column is not None}
+    if chunk.estimates and len(chunk.estimates) > 1:
+        lengths.add(len(chunk.estimates))
+    if not 0 < size <= CHUNK_TASKS or lengths - {size}:
         raise Refused("malformed chunk")
     return ChunkState(
-        bytearray(size), first=spans[0][0], kind=chunk.kind, has_parents=bool(chunk.parents)
+        bytearray(size),
+        first=spans[0][0],
+        kind=chunk.kind,
+        has_parents=bool(chunk.parents),
+        has_turns=bool(chunk.turns),
     )

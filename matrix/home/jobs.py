@@ -7,6 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
+from matrix.home.dealing import plan_deal
 from matrix.model.job import JobSpec
 from matrix.model.parcels import Cancelled, Retried
 from matrix.model.records import Cancels, Gate, Job, Summary, Tally
@@ -21,6 +22,7 @@ from matrix.model.requests import (
     PutKinds,
     Release,
     Retry,
+    SetAside,
     Tallies,
 )
 from matrix.model.resources import CORES
@@ -55,15 +57,14 @@ class JobHome:
                 self._spread_cancels(job)
 
     def commit(self, request: Commit) -> None:
-        job = request.job
+        tasks = sum(request.layout.sizes)
+        job = replace(request.job, deal=plan_deal(request.job, tasks, self._peers.workers))
         if job.spec.after or job.spec.after_any:
             job = replace(job, gate="closed")
         cores = {name: capacity[CORES] for name, capacity in self._peers.workers.items()}
         self._put(keys.layout(job.id), replace(request.layout, cores=cores))
         self._put(keys.record(job.id), job)
-        self._save_summary(
-            job.id, Summary(sum(request.layout.sizes), is_open=job.grows_in is not None)
-        )
+        self._save_summary(job.id, Summary(tasks, is_open=job.grows_in is not None))
         self._release(job)
 
     def put_kinds(self, request: PutKinds) -> None:
@@ -112,6 +113,11 @@ class JobHome:
             self._partition.after_commit(partial(self._peers.broadcast, Retried(job.id)))
         gate: Gate = "open" if job.gate == "open" else "closed"
         self._revise(replace(job, generation=job.generation + 1, gate=gate))
+
+    def set_aside(self, request: SetAside) -> None:
+        job = keys.load(self._partition, keys.record(request.job), Job)
+        if job is not None and request.node not in job.set_aside:
+            self._put(keys.record(job.id), replace(job, set_aside=(*job.set_aside, request.node)))
 
     def forget(self, request: Forget) -> None:
         """Without its record a job does not exist; the client then erases the rest."""
@@ -181,7 +187,13 @@ class JobHome:
 
         def send() -> None:
             notice = Release(
-                job.id, job.revision, job.generation, job.spec.entry, job.gate, job.cancels
+                job.id,
+                job.revision,
+                job.generation,
+                job.spec.entry,
+                job.gate,
+                job.cancels,
+                job.deal,
             )
             for chunk in range(reach):
                 self._peers.call(self._peers.home_of(job.id, chunk), notice, lambda _: None)

@@ -72,6 +72,10 @@ def parents(job: int, chunk: int) -> bytes:
     return everything(job) + b"p" + chunk.to_bytes(4)
 
 
+def turns(job: int, chunk: int) -> bytes:
+    return everything(job) + b"o" + chunk.to_bytes(4)
+
+
 def inputs(job: int, chunk: int) -> bytes:
     return everything(job) + b"i" + chunk.to_bytes(4)
 

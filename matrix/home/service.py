@@ -130,6 +130,8 @@ class HomeService:
                 jobs.cancel(request)
             case r.Retry():
                 jobs.retry(request)
+            case r.SetAside():
+                jobs.set_aside(request)
             case r.Forget():
                 jobs.forget(request)
             case r.Erase():

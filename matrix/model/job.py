@@ -104,6 +104,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     Stored apart too. All of a job's chunks have them or none, and `block` and `cyclic` need them.
     """
     estimates: list[Estimate] | None = None
+    """One for each task, or one for all."""
     traits: bytes | None = None
     """What predictions are made from. Only clients read it."""
 
@@ -115,6 +116,9 @@ class Chunk(Struct, frozen=True, array_like=True):
 
     def values(self, offset: int, index: int) -> list[bytes]:
         return [b"%d" % index] if self.rows is None else self.rows[offset]
+
+    def estimate(self, offset: int) -> Estimate | None:
+        return self.estimates[offset % len(self.estimates)] if self.estimates else None
 
     def tasks(self) -> Iterator[tuple[int, list[bytes]]]:
         """Each task's index and values."""

@@ -1,11 +1,13 @@
 """What the table holds about jobs. These are stored: add fields at the end, with a default."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from matrix.model.job import CHUNK_TASKS, JobSpec
+from matrix.model.job import CHUNK_TASKS, Distribution, JobSpec
 from matrix.model.outcome import Outcome, Output
+from matrix.model.resources import Positive
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
@@ -21,6 +23,10 @@ FinalCode = Annotated[int, Meta(ge=SUCCEEDED, le=NODE_LOST)]
 
 # A task's caution: how likely it is to be what took a node or a launcher down.
 TRUSTED, RECOVERED, SUSPECT = range(3)
+
+# In place of a lot's worker. It would not finish in its node's term; it is part of a node's trial;
+# any core of any node may run it.
+PARKED, SAMPLE, ANYONE = range(-3, 0)
 
 
 class Cancels(Struct, frozen=True, array_like=True):
@@ -39,6 +45,15 @@ class Cancels(Struct, frozen=True, array_like=True):
     def stops(self, chunk: int, offset: int, generation: int) -> bool:
         """Whether the task must end even if it is running."""
         return generation <= max(self.job, self.tasks.get(chunk * CHUNK_TASKS + offset, -1))
+
+
+class Deal(Struct, frozen=True, array_like=True):
+    """How a job's tasks are shared out when they are released."""
+
+    distribution: Distribution
+    tasks: int
+    workers: dict[str, Positive]
+    """How many of them each node could run at once, when the job was committed."""
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -60,6 +75,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The epoch in which a client appends chunks to it. `chunks` and its layout stay empty."""
     set_aside: tuple[str, ...] = ()
     """Nodes on which its tasks failed at once, while the like of them succeeded elsewhere."""
+    deal: Deal | None = None
 
 
 class Layout(Struct, frozen=True, array_like=True):
@@ -114,7 +130,7 @@ class Summary(Struct, frozen=True, array_like=True):
         return self.done == self.total and not (self.behind or self.is_open)
 
 
-class Lot(Struct, frozen=True, array_like=True, order=True, gc=False):
+class Lot(Struct, frozen=True, array_like=True, gc=False):
     """Neighbouring tasks of one chunk with the same history: what queues hold and thieves take."""
 
     chunk: Id
@@ -126,13 +142,23 @@ class Lot(Struct, frozen=True, array_like=True, order=True, gc=False):
     """Attempts that count against --retries."""
     caution: int = TRUSTED
     kind: int = 0
+    turn: int = 0
+    """That of its first task, which the others follow; 0 in a job without turns."""
+    worker: int = ANYONE
+    """A worker's tasks run one at a time, and are not stolen."""
+    overflows: int = 0
+    """Attempts that ran out of memory."""
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def part(self, start: int, stop: int) -> "Lot":
         history = self.generation, self.attempts, self.failures, self.caution
-        return Lot(self.chunk, start, stop, *history, self.kind)
+        turn = self.turn and self.turn + start - self.start
+        return Lot(self.chunk, start, stop, *history, self.kind, turn, self.worker, self.overflows)
+
+    def tasks(self) -> Iterator["Lot"]:
+        return (self.part(offset, offset + 1) for offset in range(self.start, self.stop))
 
 
 class Result(Struct, frozen=True, array_like=True, gc=False):
@@ -179,6 +205,7 @@ class ChunkState(Struct, array_like=True):
     has_parents: bool = False
     places: list[int] | None = None
     """In an appended chunk: where each result is, as batch * CHUNK_TASKS + its place in that."""
+    has_turns: bool = False
 
     @property
     def is_finished(self) -> bool:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import (
     Cancels,
+    Deal,
     FinalCode,
     Gate,
     Id,
@@ -166,6 +167,11 @@ class Forget(Request[None], frozen=True):
     job: Id
 
 
+class SetAside(Request[None], frozen=True):
+    job: Id
+    node: str
+
+
 class Tallies(Request[None], frozen=True):
     job: Id
     tallies: list[Tally]
@@ -188,6 +194,7 @@ class Release(Request[None], frozen=True):
     entry: str | None = None
     gate: Gate = "open"
     cancels: Cancels = Cancels()
+    deal: Deal | None = None
 
 
 class Append(Request[None], frozen=True):
@@ -250,7 +257,9 @@ class Record(Request[None], frozen=True):
 
 
 CatalogueRequest = NewJob | Attend | Leave | Owned | Remember
-JobRequest = Commit | PutKinds | Describe | Close | Await | Cancel | Retry | Forget | Tallies
+JobRequest = (
+    Commit | PutKinds | Describe | Close | Await | Cancel | Retry | Forget | SetAside | Tallies
+)
 ChunkRequest = PutChunks | Release | Append | Collect | Fetch | Dismiss | Starting | Record
 HomeRequest = Get | Scan | Erase | PutBlob | CatalogueRequest | JobRequest | ChunkRequest
 

@@ -6,7 +6,10 @@ Stopping moves nothing: it ends the tasks, records what had already finished, an
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from matrix.model.parcels import Grant, Halted
+from matrix.model.records import ANYONE
 from matrix.scheduling.context import Context
 from matrix.scheduling.pieces import Pieces
 from matrix.scheduling.term import Term
@@ -54,7 +57,7 @@ class Ending:
 
     def set_term(self, left_s: float, whole_s: float) -> None:
         """Stop after `left_s`, of a term of `whole_s`, and start nothing that would be cut off."""
-        self._context.term = Term(self._peers.agenda.now + left_s, whole_s)
+        self._context.runs.term = Term(self._peers.agenda.now + left_s, whole_s)
         self._term_end.set(max(left_s, 0))
 
     def on_halted(self, name: str) -> None:
@@ -75,6 +78,8 @@ class Ending:
     def _hand_over(self) -> None:
         shares = self._context.shares
         for share in [share for share in shares if share.queue]:
-            grant = Grant({share.job: share.queue.take_last(len(share.queue))})
+            grant = Grant(
+                {share.job: [replace(lot, worker=ANYONE) for lot in share.queue.take_all()]}
+            )
             self._peers.send(self._peers.random.choice(self._peers.others), grant)
             shares.drop_if_empty(share)

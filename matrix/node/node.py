@@ -11,6 +11,7 @@ from matrix.model import parcels as p
 from matrix.model import requests as r
 from matrix.model.launching import Report
 from matrix.model.records import Lot
+from matrix.model.resources import CORES
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.ending import Ending
 from matrix.peers import Peers
@@ -66,6 +67,7 @@ class Node:
     def on_view(self, view: View) -> None:
         self.peers.on_view()
         self._homes.on_view()
+        self.context.trials.on_view()
         self.context.shares.on_view()
         self._thief.on_view()
         self._victim.on_view()
@@ -164,11 +166,26 @@ class Node:
     def _status(self, job: int | None) -> r.NodeStatus:
         context = self.context
         queued = [
-            r.Queued(share.job, list(share.queue), waiting_for(context, self._gangs, share))
+            r.Queued(
+                share.job,
+                list(share.queue),
+                waiting_for(context, self._gangs, share),
+                not share.unparked,
+            )
             for share in context.shares.of_job(job or 0)
             if share.queue
         ]
-        return r.NodeStatus(self.has_lease, context.runs.running(), queued, self.peers.counters)
+        ready = sum(len(share.queue) for share in context.shares.ready)
+        return r.NodeStatus(
+            self.has_lease,
+            context.runs.running(),
+            queued,
+            self.peers.counters,
+            free_cores=context.ledger.free[CORES],
+            waiting=sum(len(share.queue) for share in context.shares) - ready,
+            ready=ready,
+            complete=len(context.complete),
+        )
 
     def settle(self) -> None:
         context = self.context

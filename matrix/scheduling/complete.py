@@ -30,6 +30,9 @@ class CompleteQueue:
     def __bool__(self) -> bool:
         return bool(self._gathering or self._in_flight)
 
+    def __len__(self) -> int:
+        return sum(len(lot) for _, lot in self.holdings())
+
     @property
     def is_full(self) -> bool:
         return self._bytes >= MAX_BYTES

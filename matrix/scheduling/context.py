@@ -11,7 +11,7 @@ from matrix.scheduling.ledger import Ledger
 from matrix.scheduling.permits import Permits
 from matrix.scheduling.runs import Runs
 from matrix.scheduling.shares import Shares
-from matrix.scheduling.term import Term
+from matrix.scheduling.trials import Trials
 
 
 class Context:
@@ -22,9 +22,9 @@ class Context:
         self.launchers = Launchers(peers.agenda, node.capacity[CORES])
         self.complete = CompleteQueue(peers)
         self.shares = Shares(peers, node.capacity, self.complete)
-        self.runs = Runs(peers, self.shares, self.complete)
+        self.trials = Trials(peers, self.shares)
+        self.runs = Runs(peers, self.shares, self.complete, self.trials)
         self.permits = Permits(peers, self.ledger, self.shares)
-        self.term = Term()
         self.may_launch = False
         """The node has a lease, and is not stopping."""
         self.is_accepting = False

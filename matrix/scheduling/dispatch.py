@@ -5,13 +5,17 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+from matrix.model.job import Estimate
 from matrix.model.launching import BACKLOG_S, Ended, Piece, Seat, Team
-from matrix.model.resources import CORES, Amount
+from matrix.model.records import Lot
+from matrix.model.resources import CORES, MEMORY, Amount
 from matrix.planning.backfill import Hold
 from matrix.scheduling.context import Context
 from matrix.scheduling.room import Room
 from matrix.scheduling.runs import Run
 from matrix.scheduling.shares import Share
+from matrix.scheduling.sizing import moulded, with_more_memory
+from matrix.scheduling.term import longest_s
 
 MAX_BACKLOG = 2048
 STEAL_S = 0.01
@@ -38,7 +42,7 @@ class Lane:
     def backlog_wanted(self) -> int:
         """Enough to keep its seats busy for a part of the time that a backlog may wait."""
         mean_s, horizon_s = self.share.mean_s, 0.4 * BACKLOG_S
-        if mean_s is None or mean_s > horizon_s or self.share.spec.max_fails is not None:
+        if mean_s is None or mean_s > horizon_s:
             return 0
         per_second = self.seats / max(mean_s, 1e-6)
         # A backlog cannot be stolen, so it shrinks with the queue towards the end of a job.
@@ -52,7 +56,9 @@ class Lane:
         if not (count := len(runs)):
             return 0
         if room is not None:
-            seats += (room.take(self._need, self.share.spec.timeout_s) for _ in range(count))
+            seats += (
+                room.take(self._need, longest_s(self.share.spec, run.estimate)) for run in runs
+            )
             self.seats += count
             self._context.shares.add_seats(self.share, count)
         self.promised += count
@@ -62,12 +68,16 @@ class Lane:
     def _feed(self, seats: list[Seat], promised: int, runs: list[Run]) -> None:
         context, spec = self._context, self.share.spec
         self.promised -= promised
-        until = context.peers.agenda.now + (spec.timeout_s or math.inf)
+        now = context.peers.agenda.now
+        until = now + longest_s(spec, None)
         nodes, cpus = (context.peers.me,), self._need[CORES]
         attempts = []
         for run in runs:
             run.nodes, run.cpus, run.kill = nodes, cpus, self._kill
-            self._fed[run.id] = (run, until)
+            self._fed[run.id] = (
+                run,
+                now + longest_s(spec, run.estimate) if run.estimate else until,
+            )
             attempts.append(
                 run.attempt(self._team(spec.demand.ranks) if spec.demand.ranks else None)
             )
@@ -117,38 +127,75 @@ class Lane:
 class Dispatcher:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._lanes: dict[tuple[Share, int], Lane] = {}
+        self._lanes: dict[tuple[Share, int, int, int], Lane] = {}
 
     def serve(self, share: Share, need: Amount, room: Room) -> None:
         context = self._context
         is_first = not room.is_contested
-        wanted = context.permits.startable(share)
-        count = 0 if context.starvation.is_set else room.available(share.spec.timeout_s) // need
-        count = min(count, wanted)
-        launchers = context.launchers
-        even = math.ceil(count / len(launchers.seat_counts))
-        for launcher in itertools.cycle(launchers.least_busy_first() if count > 0 else ()):
-            started = count and self._lane(share, need, launcher).start(min(even, count), room)
-            if not started:
+        awaited = None
+        while (lot := context.runs.next_lot(share)) and (
+            wanted := context.permits.startable(share)
+        ) > 0:
+            if (inputs := context.shares.inputs(share, lot.chunk)) is None:
+                awaited = need * max(1, min(wanted, room.available() // need))
                 break
-            count -= started
-            wanted -= started
-        # A seat that passes to the backlog is never offered to those who are ahead in the line.
-        if is_first and share.queue:
-            for launcher in range(len(launchers.seat_counts)):
-                if lane := self._lanes.get((share, launcher)):
-                    more = lane.backlog_wanted()
-                    while more > 0 and (started := lane.start(more, None)):
-                        more -= started
-        if wanted > 0 and (lot := context.runs.next_lot(share)):
-            context.shares.inputs(share, lot.chunk)
-            room.keep(need * max(count, 1))
+            estimate = inputs.chunk.estimate(lot.start)
+            its_need = self._need(share, need, lot, estimate, room)
+            count = min(wanted, room.available(longest_s(share.spec, estimate)) // its_need)
+            if share.spec.demand.max_cpus or (estimate and room.is_contested):
+                count = min(count, 1)
+            if context.starvation.is_set or not (
+                count and self._start(share, its_need, count, room)
+            ):
+                awaited = its_need
+                break
+        if is_first:
+            self._fill_backlogs(share, need)
+        if awaited and share.startable:
+            room.keep(awaited)
+
+    def _need(
+        self, share: Share, need: Amount, lot: Lot, estimate: Estimate | None, room: Room
+    ) -> Amount:
+        capacity, demand = self._context.ledger.capacity, share.spec.demand
+        need = with_more_memory(need, lot, estimate, capacity)
+        if demand.max_cpus is None:
+            return need
+        # Width costs efficiency, which is only worth paying while no other job waits.
+        if any(other is not share and other.startable for other in self._context.shares.ready):
+            return moulded(need, demand, demand.cpus, capacity, 0, 1)
+        planned = estimate.cpus if estimate else demand.cpus
+        return moulded(need, demand, planned, capacity, room.available()[CORES], share.startable)
+
+    def _start(self, share: Share, need: Amount, count: int, room: Room) -> int:
+        """From the next lot, the least busy launcher's part of `count`."""
+        launchers = self._context.launchers
+        even = math.ceil(count / len(launchers.seat_counts))
+        return self._lane(share, need, launchers.least_busy_first()[0]).start(even, room)
+
+    def _fill_backlogs(self, share: Share, need: Amount) -> None:
+        """Only for the first in the line: a seat that passes to a backlog is offered to nobody."""
+        if share.mean_s is None or not self._may_pass_seats(share):
+            return
+        for launcher in range(len(self._context.launchers.seat_counts)):
+            if lane := self._lanes.get((share, launcher, need[CORES], need[MEMORY])):
+                more = lane.backlog_wanted()
+                while more > 0 and (started := lane.start(more, None)):
+                    more -= started
+
+    def _may_pass_seats(self, share: Share) -> bool:
+        """Not if its seats may differ, or if each result may change what is to start next."""
+        spec = share.spec
+        may_differ = spec.demand.max_cpus or (spec.demand.memory_bytes and spec.retries)
+        is_watched = spec.max_fails or share.is_held or self._context.trials.is_doubted(share)
+        return not (may_differ or is_watched or spec.distribution != "steal")
 
     def holds(self) -> Iterator[Hold]:
         return (hold for lane in self._lanes.values() for hold in lane.holds())
 
     def _lane(self, share: Share, need: Amount, launcher: int) -> Lane:
-        if not self._lanes.get((share, launcher)):
+        place = (share, launcher, need[CORES], need[MEMORY])
+        if not self._lanes.get(place):
             self._lanes = {key: lane for key, lane in self._lanes.items() if lane}
-            self._lanes[share, launcher] = Lane(self._context, share, need, launcher)
-        return self._lanes[share, launcher]
+            self._lanes[place] = Lane(self._context, share, need, launcher)
+        return self._lanes[place]

@@ -17,6 +17,14 @@ def waiting_for(context: Context, gangs: Gangs, share: Share) -> str:
         return "the node, which is draining, stopping or without a lease"
     if share.unplaceable_since is not None:
         return "more nodes: it no longer fits the cluster, and will fail as unplaceable"
+    if not share.unparked:
+        return "the next allocation: it would not finish in this one (see --restartable)"
+    if context.shares.held.get(share.group):
+        return "another node: this one is set aside, as the job's tasks fail here"
+    if share.is_held:
+        return "a sample to show whether this node is why the job's tasks fail"
+    if not share.startable:
+        return "their worker to finish its earlier tasks (--distribution)"
     if context.permits.startable(share) <= 0:
         return f"one of the job's {share.spec.max_running} running tasks to end (--jobs)"
     if context.runs.next_lot(share) is None:

@@ -24,10 +24,10 @@ def serve_line(context: Context, dispatcher: Dispatcher, pieces: Pieces) -> tupl
     ledger = context.ledger
     room = Room(ledger, context.peers.agenda.now, holds)
     guests = pieces.in_line()
-    queued = (share for share in context.shares.ready if share.queue and share.need)
+    queued = (share for share in context.shares.ready if share.need and share.startable)
     shares = list(itertools.islice(queued, JOBS_SERVED if context.is_accepting else 0))
     line: list[Guest | Share] = [*guests, *shares]
-    if guests:
+    if len(line) > 1:
         line.sort(key=_place)
     for waiter in line:
         if isinstance(waiter, Guest):
@@ -40,4 +40,6 @@ def serve_line(context: Context, dispatcher: Dispatcher, pieces: Pieces) -> tupl
 
 
 def _place(waiter: Guest | Share) -> tuple[int, ...]:
-    return waiter.place if isinstance(waiter, Guest) else (-waiter.spec.priority, 1, waiter.job)
+    if isinstance(waiter, Guest):
+        return waiter.place
+    return -waiter.spec.priority, 1, waiter.job, next(waiter.upcoming()).turn

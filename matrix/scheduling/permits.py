@@ -34,9 +34,9 @@ class Permits:
     def startable(self, share: Share) -> int:
         """How many of its queued tasks may get a seat now."""
         if (limit := share.spec.max_running) is None:
-            return len(share.queue)
+            return share.startable
         loan = self._loans.setdefault(share.job, _Loan(limit))
-        return min(len(share.queue), loan.held - self._shares.seats_of(share.job))
+        return min(share.startable, loan.held - self._shares.seats_of(share.job))
 
     def on_lend(self, lend: Lend) -> None:
         self._loans.setdefault(lend.job, _Loan(lend.limit)).held += lend.permits
@@ -68,11 +68,11 @@ class Permits:
         queued = (share for share in self._shares.ready if share.job == job and share.queue)
         for share in itertools.islice(queued, KINDS_CONSIDERED * is_accepting):
             if share.need is None:
-                wanted += share.is_wide
-                usable += share.is_wide
+                wanted += share.is_wide and share.startable > 0
+                usable += share.is_wide and share.startable > 0
             else:
-                wanted += min(len(share.queue), self._ledger.capacity // share.need - share.seats)
-                usable += min(len(share.queue), self._ledger.free // share.need)
+                wanted += min(share.startable, self._ledger.capacity // share.need - share.seats)
+                usable += min(share.startable, self._ledger.free // share.need)
         return max(in_use, min(wanted, limit)), max(in_use, min(usable, limit))
 
     def _send(self, job: int, loan: _Loan, change: int) -> None:

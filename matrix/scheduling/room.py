@@ -22,19 +22,19 @@ class Room:
         self.is_contested = False
         """Somebody who was served earlier is waiting."""
 
-    def available(self, timeout_s: float | None = None) -> Amount:
-        """What a task may take that ends within its timeout."""
+    def available(self, longest_s: float = math.inf) -> Amount:
+        """What a task may take that ends within this time."""
         free = self._ledger.free
         if self.is_contested and free[CORES]:
             self._reckon()
             for at, extra in self._shadows:
-                if self._now + (timeout_s or math.inf) > at:
+                if self._now + longest_s > at:
                     free &= extra
         return free
 
-    def take(self, need: Amount, timeout_s: float | None = None) -> Seat:
+    def take(self, need: Amount, longest_s: float = math.inf) -> Seat:
         self._shadows = [
-            Shadow(at, extra - need if self._now + (timeout_s or math.inf) > at else extra)
+            Shadow(at, extra - need if self._now + longest_s > at else extra)
             for at, extra in self._shadows
         ]
         return self._ledger.take(need)

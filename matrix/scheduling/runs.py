@@ -1,17 +1,21 @@
 """A task's life between the ready queue and the complete queue, wherever its processes run."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
 
+from matrix.model.job import Estimate
 from matrix.model.launching import Attempt, Team
 from matrix.model.outcome import Outcome, Output
 from matrix.model.records import (
+    ANYONE,
     CANCELLED,
     FAILED,
     NODE_LOST,
+    PARKED,
     SUCCEEDED,
     SUSPECT,
     TRUSTED,
@@ -22,10 +26,14 @@ from matrix.model.records import (
 from matrix.model.requests import Running, Starting
 from matrix.peers import Peers
 from matrix.scheduling.complete import CompleteQueue
-from matrix.scheduling.shares import Share, Shares
+from matrix.scheduling.shares import Inputs, Share, Shares
+from matrix.scheduling.term import Term
+from matrix.scheduling.trials import Trials
 
 PROBATION_LEASES = 6
 """A suspect has the node to itself, among suspects, for at most this many leases' time."""
+LAST_TURN = 1 << 31
+PARKED_AT_ONCE = 4096
 
 
 class Run:
@@ -34,6 +42,7 @@ class Run:
     __slots__ = (
         "_lot",
         "cpus",
+        "estimate",
         "id",
         "index",
         "is_killed",
@@ -45,15 +54,14 @@ class Run:
         "values",
     )
 
-    def __init__(
-        self, id: int, share: Share, lot: Lot, offset: int, index: int, values: list[bytes]
-    ) -> None:
+    def __init__(self, id: int, share: Share, lot: Lot, offset: int, inputs: Inputs) -> None:
         self.id = id
         self.share = share
         self._lot = lot
         self.offset = offset
-        self.index = index
-        self.values = values
+        self.index = inputs.indexes[offset]
+        self.values = inputs.chunk.values(offset, self.index)
+        self.estimate: Estimate | None = inputs.chunk.estimate(offset)
         self.nodes: tuple[str, ...] = ()
         self.cpus = 0
         self.started: float | None = None
@@ -72,10 +80,14 @@ class Run:
 class Runs:
     """Each run that `begin` hands out ends in one of `finish`, `give_back`, `interrupt`, `lose`."""
 
-    def __init__(self, peers: Peers, shares: Shares, complete: CompleteQueue) -> None:
+    def __init__(
+        self, peers: Peers, shares: Shares, complete: CompleteQueue, trials: Trials
+    ) -> None:
         self._peers = peers
         self._shares = shares
         self._complete = complete
+        self._trials = trials
+        self.term = Term()
         self.ids = itertools.count(1)
         self._runs: dict[int, Run] = {}
         self._suspect: Run | None = None
@@ -87,7 +99,9 @@ class Runs:
 
     def next_lot(self, share: Share) -> Lot | None:
         """The first of its queued lots that may start, as far as caution goes."""
-        for lot in share.queue:
+        if self.term.end < math.inf:
+            self._park(share)
+        for lot in share.upcoming():
             # What may have killed one node must not get at the last copy of a partition.
             if lot.caution == TRUSTED or (
                 self._peers.view.is_protected and (lot.caution < SUSPECT or not self._suspect)
@@ -95,25 +109,48 @@ class Runs:
                 return lot
         return None
 
+    def _park(self, share: Share) -> None:
+        """Move the first tasks aside, for as long as the term's end would cut them off."""
+        now = self._peers.agenda.now
+        for _ in range(PARKED_AT_ONCE):
+            if (lot := next(share.upcoming(), None)) is None:
+                return
+            inputs = self._shares.inputs(share, lot.chunk)
+            if inputs is None or not self.term.dooms(now, share.spec, inputs.chunk.estimate(lot.start)):
+                return
+            are_alike = len(inputs.chunk.estimates or ()) <= 1
+            lot = share.queue.take_from(lot, len(lot) if are_alike else 1)
+            share.queue.add([replace(lot, worker=PARKED)])
+
     def begin(self, share: Share, count: int) -> list[Run]:
         """Take up to `count` neighbouring tasks from the queue, to be given to `clear`."""
         lot = self.next_lot(share)
         if lot is None or (inputs := self._shares.inputs(share, lot.chunk)) is None:
             return []
-        lot = share.queue.take_from(lot, 1 if lot.caution == SUSPECT else count)
+        if lot.caution == SUSPECT or lot.worker > ANYONE:
+            count = 1
+        if self.term.end < math.inf and not (count := self._in_time(share, lot, inputs, count)):
+            return []
+        lot = share.queue.take_from(lot, count)
+        if lot.worker > ANYONE:
+            share.busy.add(lot.worker)
         runs = []
         for offset in range(lot.start, lot.stop):
-            index = inputs.indexes[offset]
-            run = Run(next(self.ids), share, lot, offset, index, inputs.chunk.values(offset, index))
+            run = Run(next(self.ids), share, lot, offset, inputs)
             runs.append(run)
             self._runs[run.id] = run
         share.runs += len(runs)
         if lot.caution == SUSPECT:
             self._suspect = runs[0]
             self._probation.set(PROBATION_LEASES * self._peers.cluster.lease_s)
-        for upcoming in itertools.islice(share.queue, 2):
+        for upcoming in itertools.islice(share.upcoming(), 2):
             self._shares.inputs(share, upcoming.chunk)
         return runs
+
+    def _in_time(self, share: Share, lot: Lot, inputs: Inputs, count: int) -> int:
+        now, offsets = self._peers.agenda.now, range(lot.start, lot.stop)[:count]
+        doomed = (at for at in offsets if self.term.dooms(now, share.spec, inputs.chunk.estimate(at)))
+        return next(doomed, offsets.stop) - lot.start
 
     def clear(self, runs: list[Run], launch: Callable[[list[Run]], None]) -> None:
         """Launch at once, or, for recovered tasks, when their home has recorded the start."""
@@ -140,10 +177,19 @@ class Runs:
         share.mean_s = seconds if share.mean_s is None else 0.9 * share.mean_s + 0.1 * seconds
         if self._is_stopping:
             self.interrupt(run, outcome)
-        elif outcome.reason is None:
+            return
+        self._trials.on_finished(share, lot, has_failed=bool(outcome.reason), seconds=seconds)
+        if outcome.reason is None:
             self._record(run, SUCCEEDED, outcome, more_output)
         elif lot.failures < share.spec.retries and not run.is_killed:
-            self._requeue(run, replace(lot, attempts=lot.attempts + 1, failures=lot.failures + 1))
+            overflows = lot.overflows + (outcome.reason == "memory")
+            lot = replace(
+                lot, attempts=lot.attempts + 1, failures=lot.failures + 1, overflows=overflows
+            )
+            # If the node is to blame, its trial comes before the task has used up its retries.
+            if self._trials.is_doubted(share) and lot.worker <= ANYONE:
+                lot = replace(lot, turn=LAST_TURN, worker=ANYONE)
+            self._requeue(run, lot)
         else:
             self._record(run, FAILED, outcome, more_output)
 
@@ -220,7 +266,12 @@ class Runs:
             run.cpus,
             outcome,
             more_output,
+            None,
+            share.steals,
+            share.backoffs,
         )
+        share.steals = share.backoffs = 0
+        self._peers.counters.finished += 1
         self._complete.add(share.job, lot.chunk, result)
         if not share.queue:  # A core may be idle until this frees a dependant.
             self._complete.hurry()
@@ -252,4 +303,6 @@ class Runs:
     def _end(self, run: Run) -> None:
         del self._runs[run.id]
         run.share.runs -= 1
+        if run.share.busy:
+            run.share.busy.discard(run.lot.worker)
         self._shares.drop_if_empty(run.share)

@@ -40,7 +40,7 @@ class Search:
     ) -> None:
         self._peers = peers
         self.gang = gang
-        self._group = share.group
+        self._share = share
         self._demand = share.spec.demand
         self._rank = (*share.rank, head.chunk * CHUNK_TASKS + head.start)
         self._free_cores = free_cores
@@ -92,7 +92,7 @@ class Search:
         self._asked = self._neighbours()
         for name in self._asked:
             self._peers.send(
-                name, Reserve(self.gang, self._round, self._rank, self._group, self._demand)
+                name, Reserve(self.gang, self._round, self._rank, self._share.group, self._demand)
             )
         self._alarm.set(ROUND_S)
 
@@ -133,6 +133,7 @@ class Search:
 
     def _back_off(self) -> None:
         self._peers.counters.backoffs += 1
+        self._share.backoffs += 1
         claims = self._choose_claims() if self._peers.agenda.now >= self._claim_from else {}
         horizon_s = max((self._known[name].wait_s for name in claims), default=0.0)
         for name in self._asked:

@@ -12,10 +12,11 @@ from functools import partial
 from typing import NamedTuple
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from matrix.home import keys
-from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk, JobSpec
-from matrix.model.records import CANCELLED, UNPLACEABLE, Cancels, Lot
+from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk, Estimate, JobSpec
+from matrix.model.records import ANYONE, CANCELLED, PARKED, SAMPLE, UNPLACEABLE, Cancels, Lot
 from matrix.model.requests import Describe, Description, Get
 from matrix.model.resources import Amount
 from matrix.peers import Peers
@@ -23,6 +24,7 @@ from matrix.scheduling.complete import CompleteQueue
 from matrix.scheduling.lots import LotQueue
 
 CHUNKS_KEPT = 8
+HOLDS_KEPT = 1024
 LINGER_S = 10.0
 UNPLACEABLE_LEASES = 6
 """For this many leases' time, a task that no longer fits the cluster waits for nodes to join."""
@@ -60,6 +62,28 @@ class Share:
         """How many of them may be running at once: seats, or gangs."""
         self.mean_s: float | None = None
         self.failed = 0
+        self.busy: set[int] = set()
+        """The workers that have a task running."""
+        self.streak = 0
+        """Attempts in a row that failed at once."""
+        self.acquittals = 0
+        self.is_held = False
+        """The node is on trial for it, or set aside, and starts only samples."""
+        self.steals = self.backoffs = 0
+        """Since its last result."""
+
+    @property
+    def startable(self) -> int:
+        """How many of its queued tasks could start now, given room."""
+        return self.queue.count(SAMPLE) if self.is_held else self.queue.startable(self.busy)
+
+    @property
+    def unparked(self) -> int:
+        return len(self.queue) - self.queue.count(PARKED)
+
+    def upcoming(self) -> Iterator[Lot]:
+        lots = self.queue.upcoming(self.busy)
+        return itertools.takewhile(lambda lot: lot.worker == SAMPLE, lots) if self.is_held else lots
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -77,6 +101,8 @@ class Shares:
         """In order of rank. It leaves out those that are unfetched, paused or empty."""
         self.unfetched = 0
         self.has_new_work = False
+        self.held: dict[int, bool] = {}
+        """The groups of which this node takes no tasks, and whether it is set aside for them."""
         self._grace = peers.agenda.alarm(self._fail_unplaceable)
         self._sweeper = peers.agenda.alarm(self._sweep)
 
@@ -105,6 +131,7 @@ class Shares:
             kinds = self._jobs.setdefault(job, {})
             if (share := kinds.get(kind)) is None:
                 share = kinds[kind] = Share(job, kind)
+                share.is_held = share.group in self.held
                 self.unfetched += 1
                 on_answer = partial(self._on_description, share)
                 self._peers.call(self._peers.home_of(job), Describe(job, kind), on_answer)
@@ -115,10 +142,14 @@ class Shares:
             self.requeue(share, list(some))
 
     def requeue(self, share: Share, lots: list[Lot]) -> None:
-        arrivals = LotQueue()
-        arrivals.add(lots)
-        cancelled = _take_cancelled(arrivals, share.cancels)
-        share.queue.add(arrivals)
+        if self._cannot_run(share):
+            lots = [replace(lot, worker=min(lot.worker, ANYONE)) for lot in lots]
+        cancelled = []
+        if share.cancels != Cancels():
+            arrivals = LotQueue()
+            arrivals.add(lots)
+            cancelled, lots = _take_cancelled(arrivals, share.cancels), list(arrivals)
+        share.queue.add(lots)
         self.has_new_work = True
         self._close(share, cancelled, CANCELLED)
         if share.unplaceable_since is not None:
@@ -127,6 +158,29 @@ class Shares:
     def cancel(self, share: Share, cancels: Cancels) -> None:
         share.cancels |= cancels
         self._close(share, _take_cancelled(share.queue, cancels), CANCELLED)
+
+    def hold(self, share: Share) -> None:
+        share.is_held, self.held[share.group] = True, False
+
+    def release(self, group: int) -> None:
+        del self.held[group]
+        job, kind = divmod(group, MAX_KINDS)
+        if share := self._jobs.get(job, {}).get(kind):
+            share.is_held = False
+
+    def set_aside(self, share: Share) -> None:
+        """Thieves get all of it, until the next view: those who could run it may then be gone."""
+        self.held[share.group] = True
+        if len(self.held) > HOLDS_KEPT:
+            self.release(next(group for group, is_aside in self.held.items() if is_aside))
+        self._give_up(share)
+
+    def _cannot_run(self, share: Share) -> bool:
+        return share.is_fetched and (share.need is None or self.held.get(share.group, False))
+
+    def _give_up(self, share: Share) -> None:
+        share.queue.reassign(ANYONE, lambda lot: lot.worker > ANYONE)
+        self.has_new_work = True
 
     def withdraw(self, job: int, chunk: int, offset: int) -> bool:
         """Cancel a task if it is queued here and has never started."""
@@ -165,13 +219,15 @@ class Shares:
     def on_view(self) -> None:
         for share in self.ready:
             self._classify(share)
+        for group in list(self.held):
+            self.release(group)
 
     def holdings(self) -> Iterator[tuple[int, Lot]]:
         return ((share.job, lot) for share in self for lot in share.queue)
 
     def _keep(self, share: Share, chunk: int, inputs: Inputs | None) -> None:
         if len(share.inputs) >= CHUNKS_KEPT:
-            soon = {lot.chunk for lot in itertools.islice(share.queue, 2)}
+            soon = {lot.chunk for lot in itertools.islice(share.upcoming(), 2)}
             idle = (number for number, kept in share.inputs.items() if kept and number not in soon)
             share.inputs.pop(next(idle, chunk), None)
         share.inputs[chunk] = inputs
@@ -204,6 +260,8 @@ class Shares:
             return
         share.spec, share.is_fetched = description.spec, True
         share.need = share.spec.demand.need_alone(self._capacity)
+        if self._cannot_run(share):
+            self._give_up(share)
         self._admit(share)
         self.cancel(share, description.cancels)
 
@@ -240,7 +298,7 @@ class Shares:
                 if left_s > 0.001:
                     self._grace.set_within(left_s)
                 else:
-                    self._close(share, share.queue.take_last(len(share.queue)), UNPLACEABLE)
+                    self._close(share, share.queue.take_all(), UNPLACEABLE)
 
 
 def _take_cancelled(queue: LotQueue, cancels: Cancels) -> list[Lot]:

@@ -2,8 +2,11 @@
 
 import math
 
+from msgspec.structs import replace
+
+from matrix.model.job import CHUNK_TASKS
 from matrix.model.parcels import Appetite, Grant, Load, Probe, Steal
-from matrix.model.records import Lot
+from matrix.model.records import ANYONE, Lot
 from matrix.model.resources import CORES, Amount
 from matrix.scheduling.context import Context
 from matrix.scheduling.shares import Share
@@ -14,6 +17,8 @@ PROBE_S = 0.1
 """How long a thief waits for the slowest of the peers that it probed."""
 STEAL_S = 1.0
 JOBS_CONSIDERED = 256
+MAX_SINGLES = 4096
+"""The most tasks that one steal picks one by one."""
 _LAST: tuple[float, float] = (math.inf, math.inf)
 
 
@@ -31,6 +36,8 @@ class Thief:
         self._max_delay_s = Timing(context.peers.cluster.lease_s).ping_s
         self._spare = Amount()
         self._wanted = (_LAST, True)
+        self._supplier: str | None = None
+        """The last peer that had work for us. It is always among those probed."""
         self.on_view()
 
     def on_view(self) -> None:
@@ -59,7 +66,12 @@ class Thief:
             self._steal()
 
     def on_loot(self, victim: str, loot: Grant) -> None:
-        self._peers.counters.steals += bool(loot.lots)
+        counters = self._peers.counters
+        counters.steals += bool(loot.lots)
+        for job, lots in loot.lots.items():
+            counters.stolen += sum(map(len, lots))
+            for share in self._context.shares.of_job(job):
+                share.steals += share.kind == lots[0].kind
         if victim == self._victim:
             self._victim = None
             self._delay_s = FIRST_DELAY_S
@@ -86,6 +98,8 @@ class Thief:
             if self._may_steal:
                 count = min(len(others), fanout(len(others) + 1))
                 probed = self._peers.random.sample(others, count)
+                if self._supplier in self._peers.workers and self._supplier not in probed:
+                    probed[0] = self._supplier
                 self._probed = set(probed)
                 probe = Probe(self._appetite())
                 for peer in probed:
@@ -97,6 +111,7 @@ class Thief:
 
     def _steal(self) -> None:
         victim = max(self._loads, key=lambda p: (self._loads[p].priority, self._loads[p].tasks))
+        self._supplier = victim
         self._loads.clear()
         self._probed.clear()
         if self._may_steal:
@@ -123,11 +138,17 @@ class Thief:
         shares = self._context.shares.queued(JOBS_CONSIDERED)
         floor = self._floor()
         self._wanted = (floor or _LAST, self._spare[CORES] > 0)
+        # A node that has had to park a group's tasks would only park more of them.
+        sated = (
+            share.group
+            for share in shares
+            if share.need and (share.startable >= capacity // share.need or not share.unparked)
+        )
         return Appetite(
             floor,
             self._spare,
-            {share.group: len(share.queue) for share in shares},
-            tuple(s.group for s in shares if s.need and len(s.queue) >= capacity // s.need),
+            {share.group: share.queue.count(ANYONE) for share in shares},
+            (*sated, *self._context.shares.held),
         )
 
 
@@ -150,7 +171,7 @@ class Victim:
     def on_steal(self, thief: str, steal: Steal) -> None:
         lots: dict[int, list[Lot]] = {}
         for share, count in self._loot(thief, steal.appetite):
-            lots.setdefault(share.job, []).extend(share.queue.take_last(count))
+            lots.setdefault(share.job, []).extend(_take(share, count))
             self._context.shares.drop_if_empty(share)
         self._peers.send(thief, Grant(lots, is_loot=True))
 
@@ -164,6 +185,12 @@ class Victim:
         if not shares.has_new_work:
             return
         shares.has_new_work = False
+        for share in shares.queued(JOBS_CONSIDERED):
+            # Nobody steals from a manager's thieves, so the news would not spread.
+            if share.spec.distribution == "self" and share.queue.count(ANYONE):
+                for thief in self._peers.others:
+                    load = Load(share.spec.priority, len(share.queue), spare[CORES])
+                    self._peers.send(thief, load)
         calls = fanout(len(self._peers.workers))
         for thief, appetite in list(self._sleepers.items()):
             if calls and (load := self._load(thief, appetite)).tasks:
@@ -193,12 +220,29 @@ class Victim:
             about_to_start = min(startable, room // share.need) if share.need else 0
             if share.need:
                 room -= share.need * about_to_start
-            surplus = len(share.queue) - about_to_start - appetite.queued.get(share.group, 0)
+            surplus = share.queue.count(ANYONE) - about_to_start
+            if share.spec.distribution == "self":
+                if (count := min(surplus, appetite.spare // need * share.spec.batch)) > 0:
+                    loot.append((share, count))
+                continue
+            surplus -= appetite.queued.get(share.group, 0)
             # Rounded up if the thief could start it: a lone task must not wait while a node idles.
             # Otherwise down, or two nodes that cannot would pass it back and forth.
             can_start = appetite.spare // need and startable > 0
-            if surplus > 0 and surplus % 2 and (can_start or share.need is None):
+            if surplus > 0 and surplus % 2 and (can_start or share.need is None or share.is_held):
                 surplus, odd_one = surplus + odd_one, 1 - odd_one
             if surplus >= 2:
                 loot.append((share, surplus // 2))
         return loot
+
+
+def _take(share: Share, count: int) -> list[Lot]:
+    queue, batch = share.queue, share.spec.batch
+    if share.spec.distribution == "self":
+        tasks = queue.take_first(slice(min(count, MAX_SINGLES)))
+        workers = [lot.chunk * CHUNK_TASKS + lot.start for lot in tasks[::batch]]
+        return [replace(lot, worker=workers[place // batch]) for place, lot in enumerate(tasks)]
+    if next(queue.upcoming()).turn:
+        # Every other one, which keeps the order on both sides.
+        return queue.take_first(slice(0, 2 * min(count, MAX_SINGLES), 2))
+    return queue.take_last(count)

@@ -2,6 +2,7 @@
 
 import pytest
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from matrix.formats.chunking import chunk_indexes
 from matrix.home import keys
@@ -47,7 +48,9 @@ class Simulated:
         self.world.run_until("the script ends", lambda: answers, within_s)
         return answers[0]
 
-    def submit(self, tasks, seconds, *, entry="n0", demand=None, parents=None, **spec):
+    def submit(
+        self, tasks, seconds, *, entry="n0", demand=None, parents=None, turns=(), estimates=(), **spec
+    ):
         """`seconds` may be a function from a process to its behaviour."""
         job = self.do(self.client.new_job())
         self.behaviours[job] = seconds if callable(seconds) else lambda _: Behaviour(seconds)
@@ -59,6 +62,11 @@ class Simulated:
             **spec,
         )
         chunks = list(chunk_indexes([range(1, tasks + 1)]))
+        for number, chunk in enumerate(chunks):
+            part = slice(number * CHUNK_TASKS, (number + 1) * CHUNK_TASKS)
+            chunks[number] = replace(
+                chunk, turns=list(turns[part]) or None, estimates=estimates[part] or None
+            )
         for position, each in (parents or {}).items():
             chunk, offset = divmod(position, CHUNK_TASKS)
             chunks[chunk].parents[offset] = [Parent(*divmod(at, CHUNK_TASKS)) for at in each]
@@ -72,6 +80,14 @@ class Simulated:
     def codes(self, job):
         stored = self.do(self.client.ask(self.client.home_of(job), Get(keys.state(job, 0))))
         return list(msgpack.decode(stored, type=ChunkState).codes)
+
+    def record(self, job):
+        stored = self.do(self.client.ask(self.client.home_of(job), Get(keys.record(job))))
+        return msgpack.decode(stored, type=Job)
+
+    def starts(self, job):
+        """The tasks' indexes, in the order in which they started."""
+        return [p.attempt.index for p in sorted(self.processes(job), key=lambda p: p.started)]
 
     def processes(self, job):
         return [process for process, _ in self.witness.history[job]]

@@ -19,6 +19,8 @@ class Behaviour(NamedTuple):
     exit_code: int = 0
     lingers_s: float = 0.0
     """How long it takes to die of SIGTERM, if the grace allows."""
+    reason: Reason = "exit"
+    """If it fails."""
 
 
 @dataclass(eq=False)
@@ -131,7 +133,7 @@ class Launcher:
         if seconds > timeout_s:
             world.after(timeout_s, partial(self._end, process, "timeout", 143))
         else:
-            reason: Reason | None = "exit" if behaviour.exit_code else None
+            reason = behaviour.reason if behaviour.exit_code else None
             world.after(seconds, partial(self._end, process, reason, behaviour.exit_code))
 
     def _kill(self, attempt: int, *, at_once: bool) -> None:

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from random import Random
+from typing import get_args
 
 from msgspec.structs import replace
 
 from matrix.model.command import Command
-from matrix.model.job import Chunk, JobSpec, Parent
+from matrix.model.job import Chunk, Distribution, JobSpec, Parent
 from matrix.model.records import Job
 from matrix.model.resources import Demand
 from matrix.simulation.fabric.fabric import Fabric
@@ -76,6 +77,8 @@ def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan
         first += size
     grows = before is None and random.random() < 0.15
     is_graph = seconds < 2 and random.random() < 0.3
+    if not grows and random.random() < 0.3:
+        spec = _put_in_order(random, spec, chunks, may_deal=not (kinds or spec.demand.ranks))
     record = Job(
         id=job,
         spec=spec,
@@ -89,12 +92,22 @@ def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan
     return plan
 
 
+def _put_in_order(random: Random, spec: JobSpec, chunks: list[Chunk], *, may_deal: bool) -> JobSpec:
+    total = sum(map(len, chunks))
+    turns = random.sample(range(1, total + 1), total)
+    for number, chunk in enumerate(chunks):
+        chunks[number] = replace(chunk, turns=[turns.pop() for _ in range(len(chunk))])
+    distribution = random.choice(get_args(Distribution)) if may_deal else "steal"
+    return replace(spec, order="random", distribution=distribution, batch=random.randint(1, 3))
+
+
 def _demand(random: Random, cores: int, nodes: int) -> Demand:
     return random.choice(
         [
             Demand(),
             Demand(),
             Demand(cpus=random.randint(1, cores)),
+            Demand(max_cpus=4),
             Demand(ranks=random.randint(1, 2 * cores)),
             Demand(ranks=random.randint(cores, cores * nodes)),
             Demand(ranks=2, whole_nodes=2),

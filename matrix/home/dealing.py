@@ -1,0 +1,46 @@
+"""Where released tasks go first. An order or a distribution is only data on the lots."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from matrix.model.records import Deal, Job, Lot
+from matrix.model.resources import Amount
+from matrix.peers import Peers
+
+
+def plan_deal(job: Job, tasks: int, capacities: Mapping[str, Amount]) -> Deal | None:
+    """The tasks of a graph come free a few at a time, and are left to thieves."""
+    spec = job.spec
+    if spec.distribution == "steal" and (spec.order == "given" or job.has_parents or spec.entry):
+        return None
+    needs = {name: spec.demand.need_alone(capacity) for name, capacity in capacities.items()}
+    workers = {name: capacities[name] // need for name, need in needs.items() if need}
+    return Deal(spec.distribution, tasks, workers) if workers else None
+
+
+def in_turn(lots: Iterable[Lot], turns: list[int]) -> list[Lot]:
+    return [replace(one, turn=turns[one.start]) for lot in lots for one in lot.tasks()]
+
+
+def deal_out(peers: Peers, job: int, lots: list[Lot], deal: Deal) -> dict[str, list[Lot]]:
+    """By node. The tasks of a worker that is gone stay here, for anyone."""
+    if deal.distribution == "self":
+        manager = peers.view.primary(peers.home_of(job))
+        return {manager.name if manager and manager.name in peers.workers else peers.me: lots}
+    # Round the nodes, so that each gets an even sample of the order.
+    seats = range(max(deal.workers.values()))
+    nodes = [name for seat in seats for name, count in deal.workers.items() if seat < count]
+    hands: dict[str, list[Lot]] = {}
+    for lot in lots:
+        if deal.distribution == "block":
+            worker = (lot.turn - 1) * len(nodes) // deal.tasks % len(nodes)
+        else:
+            worker = (lot.turn - 1) % len(nodes)
+        if nodes[worker] not in peers.workers:
+            hands.setdefault(peers.me, []).append(lot)
+        elif deal.distribution == "steal":
+            hands.setdefault(nodes[worker], []).append(lot)
+        else:
+            hands.setdefault(nodes[worker], []).append(replace(lot, worker=worker))
+    return hands

@@ -1,0 +1,31 @@
+"""What one attempt takes of this node, where that is not simply what its job asks for."""
+
+import math
+
+from matrix.model.job import Estimate
+from matrix.model.records import Lot
+from matrix.model.resources import CORES, MEMORY, Amount, Demand
+
+
+def with_more_memory(need: Amount, lot: Lot, estimate: Estimate | None, capacity: Amount) -> Amount:
+    """Twice as much for each attempt that ran out, or what history says, within the node."""
+    if not lot.overflows:
+        return need
+    predicted = (estimate and estimate.upper_bytes) or 0
+    memory = min(max(need[MEMORY] << lot.overflows, predicted), capacity[MEMORY])
+    return Amount(need.counts | {MEMORY: memory})
+
+
+def moulded(
+    need: Amount, demand: Demand, planned: int, capacity: Amount, free_cores: int, queued: int
+) -> Amount:
+    """A moldable task's width: as planned, or its part of the cores that would idle otherwise.
+
+    It settles for half of its plan, as waiting for the rest would idle those.
+    """
+    widest = min(demand.max_cpus or demand.cpus, capacity[CORES])
+    for_memory = math.ceil(need[MEMORY] * capacity[CORES] / max(capacity[MEMORY], 1))
+    if free_cores < (planned := min(planned, widest)) <= 2 * free_cores:
+        planned = free_cores
+    width = max(demand.cpus, for_memory, planned, free_cores // queued)
+    return Amount(need.counts | {CORES: min(width, widest)})

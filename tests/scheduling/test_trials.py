@@ -1,0 +1,58 @@
+import pytest
+
+from matrix.simulation.fabric.launcher import Behaviour
+
+
+def broken_on(*nodes, since=0.0):
+    def behave(process):
+        is_broken = process.node in nodes and process.started >= since
+        return Behaviour(0.001, 127) if is_broken else Behaviour(1.0)
+
+    return behave
+
+
+@pytest.mark.parametrize("broken", [("n0",), ("n2",), ("n0", "n1")])
+def test_a_node_that_fails_every_task_at_once_is_set_aside(simulated, broken):
+    cluster = simulated(4, 4, 4, 4)
+    job = cluster.submit(2000, broken_on(*broken))
+    assert cluster.finish(job).failed < 200 * len(broken) ** 2 / 4
+    assert sorted(cluster.record(job).set_aside) == list(broken)
+    assert set(cluster.witness.starts.values()) == {1}
+
+
+def test_a_node_that_breaks_during_a_job_is_set_aside_for_that_job_only(simulated):
+    cluster = simulated(2, 2, 2)
+    job = cluster.submit(600, broken_on("n1", since=cluster.world.now + 10))
+    assert cluster.finish(job).failed < 50
+    assert cluster.record(job).set_aside == ("n1",)
+    later = cluster.submit(12, 1)
+    cluster.finish(later)
+    assert "n1" in {process.node for process in cluster.processes(later)}
+
+
+def test_a_broken_node_does_not_use_up_a_task_s_retries(simulated):
+    cluster = simulated(2, 2, 2)
+    assert cluster.finish(cluster.submit(300, broken_on("n0"), retries=1)).succeeded == 300
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "bad", [range(1, 17), range(1, 300), range(300, 601), range(1, 601), range(1, 601, 2)]
+)
+def test_bad_inputs_set_no_node_aside(simulated, bad, seed):
+    cluster = simulated(2, 2, 2, seed=seed)
+    job = cluster.submit(
+        600, lambda p: Behaviour(0.001, 1) if p.attempt.index in bad else Behaviour(0.2)
+    )
+    assert cluster.finish(job).failed == len(bad)
+    assert cluster.record(job).set_aside == ()
+    assert cluster.makespan(job) < (600 - len(bad)) * 0.2 / 6 + 2
+
+
+def test_a_node_that_was_set_aside_gets_the_rest_when_no_other_is_left(simulated):
+    cluster = simulated(2, 2)
+    job = cluster.submit(300, broken_on("n0"))
+    cluster.world.run(15)
+    assert cluster.record(job).set_aside == ("n0",)
+    cluster.fabric.hosts["n1"].crash()
+    assert cluster.finish(job, within_s=30).done == 300

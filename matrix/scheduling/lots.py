@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from matrix.model.records import ANYONE, SAMPLE, Lot
 
-_place: Callable[[Lot], tuple[int, ...]] = attrgetter("worker", "turn", "chunk", "start")
+_place = attrgetter("worker", "turn", "chunk", "start")
 
 
 class LotQueue:
@@ -91,9 +91,11 @@ class LotQueue:
         return taken
 
     def take_sample(self, count: int, random: Random) -> list[Lot]:
-        """Remove `count` of the upcoming tasks at random, in random order."""
-        lots = list(self.upcoming())
+        """Remove `count` of the upcoming tasks that have never failed, at random, or none."""
+        lots = [lot for lot in self.upcoming() if not lot.failures]
         ends = list(itertools.accumulate(map(len, lots)))
+        if not ends or ends[-1] < count:
+            return []
         chosen = []
         for place in random.sample(range(ends[-1]), count):
             at = bisect.bisect(ends, place)
@@ -123,7 +125,7 @@ class LotQueue:
         return None
 
     def _first(self, worker: int) -> int:
-        return bisect.bisect_left(self._lots, (worker,), key=_place)
+        return bisect.bisect_left(self._lots, worker, key=attrgetter("worker"))
 
     def _tally(self, lot: Lot, sign: int) -> None:
         self._count += sign * len(lot)

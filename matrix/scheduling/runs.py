@@ -116,7 +116,9 @@ class Runs:
             if (lot := next(share.upcoming(), None)) is None:
                 return
             inputs = self._shares.inputs(share, lot.chunk)
-            if inputs is None or not self.term.dooms(now, share.spec, inputs.chunk.estimate(lot.start)):
+            if inputs is None or not self.term.dooms(
+                now, share.spec, inputs.chunk.estimate(lot.start)
+            ):
                 return
             are_alike = len(inputs.chunk.estimates or ()) <= 1
             lot = share.queue.take_from(lot, len(lot) if are_alike else 1)
@@ -149,7 +151,9 @@ class Runs:
 
     def _in_time(self, share: Share, lot: Lot, inputs: Inputs, count: int) -> int:
         now, offsets = self._peers.agenda.now, range(lot.start, lot.stop)[:count]
-        doomed = (at for at in offsets if self.term.dooms(now, share.spec, inputs.chunk.estimate(at)))
+        doomed = (
+            at for at in offsets if self.term.dooms(now, share.spec, inputs.chunk.estimate(at))
+        )
         return next(doomed, offsets.stop) - lot.start
 
     def clear(self, runs: list[Run], launch: Callable[[list[Run]], None]) -> None:

@@ -15,7 +15,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
-from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk, Estimate, JobSpec
+from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk, JobSpec
 from matrix.model.records import ANYONE, CANCELLED, PARKED, SAMPLE, UNPLACEABLE, Cancels, Lot
 from matrix.model.requests import Describe, Description, Get
 from matrix.model.resources import Amount
@@ -66,7 +66,7 @@ class Share:
         """The workers that have a task running."""
         self.streak = 0
         """Attempts in a row that failed at once."""
-        self.acquittals = 0
+        self.acquitted_by: list[str] = []
         self.is_held = False
         """The node is on trial for it, or set aside, and starts only samples."""
         self.steals = self.backoffs = 0

@@ -21,7 +21,9 @@ from matrix.scheduling.shares import Share, Shares
 QUICK_S = 10.0
 """A task that lasts longer shows that the node can run it."""
 STREAK = 16
-"""Quick failures in a row before a trial; four times as many after each acquittal."""
+"""Quick failures in a row before a trial; twice as many after each acquittal."""
+APPEALS = 3
+"""The peer may be broken too, so it takes this many acquittals to clear a node."""
 SAMPLE_TASKS, PROOF = 10, 8
 """Guilty: all of its own sample fail, and this many of the peer's succeed. With a healthy node the
 chance of that is below 1 in 2,000, whatever the inputs."""
@@ -31,6 +33,7 @@ VERDICT_S = 600.0
 
 @dataclass
 class _Trial:
+    peer: str
     theirs: list[Lot]
     deadline: float
     failures: int = 0
@@ -47,7 +50,7 @@ class Trials:
 
     def is_doubted(self, share: Share) -> bool:
         """Its tasks are failing, and no trial has yet put that down to their inputs."""
-        return share.streak > 0 and not share.acquittals and bool(self._peers.others)
+        return share.streak > 0 and len(share.acquitted_by) < APPEALS and bool(self._peers.others)
 
     def on_finished(self, share: Share, lot: Lot, *, has_failed: bool, seconds: float) -> None:
         trial = self._trials.get(share)
@@ -57,7 +60,7 @@ class Trials:
                 self._close(share)
             return
         share.streak += 1
-        if trial is None and share.streak >= STREAK * 4**share.acquittals:
+        if trial is None and share.streak >= STREAK << len(share.acquitted_by):
             self._open(share)
         elif trial and lot.worker == SAMPLE:
             trial.failures += 1
@@ -71,15 +74,18 @@ class Trials:
 
     def _open(self, share: Share) -> None:
         peers, demand = self._peers, share.spec.demand
-        if share.need is None or share.is_held or share.unparked < 2 * SAMPLE_TASKS:
+        able = [name for name in peers.others if demand.need_alone(peers.workers[name])]
+        if share.need is None or share.is_held or not able:
             return
-        if not (able := [name for name in peers.others if demand.need_alone(peers.workers[name])]):
+        if not (drawn := share.queue.take_sample(2 * SAMPLE_TASKS, peers.random)):
             return
-        drawn = share.queue.take_sample(2 * SAMPLE_TASKS, peers.random)
+        peer = peers.random.choice(
+            [name for name in able if name not in share.acquitted_by] or able
+        )
         samples = [replace(lot, worker=SAMPLE) for lot in drawn]
         share.queue.add(samples[:SAMPLE_TASKS])
-        peers.send(peers.random.choice(able), Grant({share.job: samples[SAMPLE_TASKS:]}))
-        self._trials[share] = _Trial(samples[SAMPLE_TASKS:], peers.agenda.now + QUICK_S)
+        peers.send(peer, Grant({share.job: samples[SAMPLE_TASKS:]}))
+        self._trials[share] = _Trial(peer, samples[SAMPLE_TASKS:], peers.agenda.now + QUICK_S)
         self._shares.hold(share)
         self._poller.set_within(POLL_S)
 
@@ -106,9 +112,8 @@ class Trials:
             self._peers.call(self._peers.home_of(job, chunk), request, then)
 
     def _close(self, share: Share) -> None:
-        del self._trials[share]
+        share.acquitted_by.append(self._trials.pop(share).peer)
         share.streak = 0
-        share.acquittals += 1
         self._shares.release(share.group)
 
 

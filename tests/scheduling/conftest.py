@@ -49,7 +49,16 @@ class Simulated:
         return answers[0]
 
     def submit(
-        self, tasks, seconds, *, entry="n0", demand=None, parents=None, turns=(), estimates=(), **spec
+        self,
+        tasks,
+        seconds,
+        *,
+        entry="n0",
+        demand=None,
+        parents=None,
+        turns=(),
+        estimates=(),
+        **spec,
     ):
         """`seconds` may be a function from a process to its behaviour."""
         job = self.do(self.client.new_job())

@@ -69,7 +69,10 @@ def test_only_tasks_predicted_to_end_in_time_are_backfilled(simulated):
 
 def test_a_retry_after_running_out_of_memory_gets_more_within_the_node(simulated):
     cluster = simulated({"cores": 4, "memory": 12 * GIB})
-    for estimates, expected in (((), [1, 2, 4, 8, 12]), ([Estimate(1, upper_bytes=5 * GIB)], [1, 5, 5, 8, 12])):
+    for estimates, expected in (
+        ((), [1, 2, 4, 8, 12]),
+        ([Estimate(1, upper_bytes=5 * GIB)], [1, 5, 5, 8, 12]),
+    ):
         job = cluster.submit(
             1,
             lambda _: Behaviour(1, 137, reason="memory"),
@@ -81,7 +84,9 @@ def test_a_retry_after_running_out_of_memory_gets_more_within_the_node(simulated
         assert [process.seat.memory_bytes // GIB for process in cluster.processes(job)] == expected
 
 
-def test_moldable_tasks_are_narrow_while_the_queue_is_long_and_wide_when_cores_would_idle(simulated):
+def test_moldable_tasks_are_narrow_while_the_queue_is_long_and_wide_when_cores_would_idle(
+    simulated,
+):
     cluster = simulated(8)
     job = cluster.submit(18, 1, demand={"max_cpus": 8})
     cluster.finish(job)
@@ -94,7 +99,9 @@ def test_moldable_tasks_are_narrow_while_the_queue_is_long_and_wide_when_cores_w
 def test_a_moldable_task_is_as_wide_as_planned_and_as_its_memory_demands(simulated):
     cluster = simulated({"cores": 8, "memory": 16 * GIB})
     estimates = [Estimate(5), *[Estimate(1)] * 19]
-    job = cluster.submit(20, 1, demand={"max_cpus": 8, "memory_bytes": 5 * GIB}, estimates=estimates)
+    job = cluster.submit(
+        20, 1, demand={"max_cpus": 8, "memory_bytes": 5 * GIB}, estimates=estimates
+    )
     cluster.finish(job)
     assert [widths(cluster, job)[index] for index in range(1, 5)] == [5, 3, 3, 3]
 

@@ -15,7 +15,7 @@ def broken_on(*nodes, since=0.0):
 def test_a_node_that_fails_every_task_at_once_is_set_aside(simulated, broken):
     cluster = simulated(4, 4, 4, 4)
     job = cluster.submit(2000, broken_on(*broken))
-    assert cluster.finish(job).failed < 200 * len(broken) ** 2 / 4
+    assert cluster.finish(job).failed < (40 if len(broken) == 1 else 150)
     assert sorted(cluster.record(job).set_aside) == list(broken)
     assert set(cluster.witness.starts.values()) == {1}
 

@@ -178,6 +178,8 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     steals: int = 0
     """Its holder's, for this job, since the holder's previous result; as is the next."""
     backoffs: int = 0
+    widths: tuple[int, ...] = ()
+    """The cores on each of `nodes`, if there are several."""
 
 
 Mark = tuple[int, str, int]

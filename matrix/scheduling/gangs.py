@@ -48,7 +48,9 @@ class Gang:
         self.nodes = tuple(piece.node for piece in pieces)
         capacities = [self._peers.capacity_of(name) for name in self.nodes]
         need = share.spec.demand.need
-        self._cpus = sum(need(p.ranks, c)[CORES] for p, c in zip(pieces, capacities, strict=True))
+        self._widths = tuple(
+            need(p.ranks, c)[CORES] for p, c in zip(pieces, capacities, strict=True)
+        )
         self._departed: set[str] = set()
         self._formed_at = self._peers.agenda.now
         self._is_new = True
@@ -73,7 +75,8 @@ class Gang:
             self.disband()
             return
         run = self._run = runs[0]
-        run.nodes, run.cpus, run.kill = self.nodes, self._cpus, lambda _: self._abort()
+        run.nodes, run.kill = self.nodes, lambda _: self._abort()
+        run.cpus, run.widths = sum(self._widths), self._widths
         self._endings = {}
         spec = self.share.spec if self._is_new else None
         self._is_new = False

@@ -52,6 +52,7 @@ class Run:
         "share",
         "started",
         "values",
+        "widths",
     )
 
     def __init__(self, id: int, share: Share, lot: Lot, offset: int, inputs: Inputs) -> None:
@@ -64,6 +65,7 @@ class Run:
         self.estimate: Estimate | None = inputs.chunk.estimate(offset)
         self.nodes: tuple[str, ...] = ()
         self.cpus = 0
+        self.widths: tuple[int, ...] = ()
         self.started: float | None = None
         self.is_killed = False
         self.kill: Callable[[Run], None] | None = None
@@ -273,6 +275,7 @@ class Runs:
             None,
             share.steals,
             share.backoffs,
+            run.widths,
         )
         share.steals = share.backoffs = 0
         self._peers.counters.finished += 1

@@ -113,7 +113,7 @@ class Trials:
 
     def _close(self, share: Share) -> None:
         share.acquitted_by.append(self._trials.pop(share).peer)
-        share.streak = 0
+        share.streak, share.mean_s = 0, None  # No backlog before the next result.
         self._shares.release(share.group)
 
 

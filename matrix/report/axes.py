@@ -74,7 +74,9 @@ class Frame:
 
     def __init__(self, x: Axis, y: Axis, width: int, height: float, legend: Legend = ()) -> None:
         self._x, self._y, self._width, self._legend = x, y, width, legend
-        self.left = max(MARGIN, 10 + LETTER * max((len(label) for _, label in y.ticks), default=0))
+        self.left = max(
+            2 * MARGIN, 10 + LETTER * max((len(label) for _, label in y.ticks), default=0)
+        )
         self.right = width - MARGIN
         self.top = 10 + MARGIN * bool(legend)
         self.bottom = self.top + height

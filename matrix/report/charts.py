@@ -1,5 +1,6 @@
 """Charts over time, as inline SVG. Times are seconds from zero."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from matrix.report.axes import (
 from matrix.report.page import Markup, tag
 
 _BINS = 30
+_SHADES, _SHADED_ROWS = 8, 256
 _TEXT_HEIGHT = 13
 _NAME_LETTERS = 24
 
@@ -64,28 +66,73 @@ def timeline(
     legend: Legend = (),
 ) -> Markup:
     """`marks` are labelled moments. Each box costs 150 bytes or so: merge them past thousands."""
-    rows = max(1, sum(lane.rows for lane in lanes))
-    height = min(rows * 22, max(360, min(rows * 2, 640)))
-    names: list[tuple[float, str]] = []
-    bands, first = [], 0
-    for lane in lanes:
-        middle = first + lane.rows / 2
-        if not names or (middle - names[-1][0]) * height / rows >= _TEXT_HEIGHT:
-            names.append((middle, _shortened(lane.name)))
-        bands.append((first, lane.rows))
-        first += lane.rows
-    frame = Frame(time_axis(0, end), Axis(rows, 0, names), WIDE, height, legend)
-    across = {"x": frame.left, "width": frame.right - frame.left, "class_": "band"}
+    frame, bands = _banded(lanes, end, legend)
     return frame.svg(
         "Timeline",
-        *(tag("rect", y=frame.y(at), height=n * height / rows, **across) for at, n in bands[::2]),
+        *bands,
         *(shape for box in boxes for shape in _box(frame, box)),
         *(shape for at, label in marks for shape in _mark(frame, at, label)),
     )
 
 
-def _shortened(name: str) -> str:
-    return name if len(name) <= _NAME_LETTERS else name[: _NAME_LETTERS - 1] + "…"
+def shades(
+    lanes: Sequence[Lane],
+    busy: Sequence[Sequence[float]],
+    failed: Iterable[tuple[int, int]],
+    end: float,
+) -> Markup:
+    """A timeline of bounded size, from each row's busy share of equal slices of the time.
+
+    An idle row may be empty. `failed` has the rows and slices to mark.
+    """
+    frame, bands = _banded(lanes, end, ())
+    group = math.ceil(len(busy) / _SHADED_ROWS)
+    strokes: list[list[str]] = [[] for _ in range(_SHADES + 1)]
+    for y, first in enumerate(range(0, len(busy), group)):
+        rows = busy[first : first + group]
+        sums = map(sum, zip(*filter(None, rows), strict=True))
+        levels = (min(_SHADES, math.ceil(_SHADES * total / len(rows) - 1e-9)) for total in sums)
+        x = 0
+        for level, run in itertools.groupby(levels):
+            length = len(list(run))
+            strokes[level].append(f"M{x} {y}.5h{length}")
+            x += length
+    marks = "".join(sorted({f"M{x} {row // group}.5h1" for row, x in failed}))
+    across = (frame.right - frame.left) / max(map(len, busy))
+    down = frame.y(group) - frame.top
+    drawing = tag(
+        "g",
+        *(
+            tag("path", d="".join(strokes[level]), opacity=level / _SHADES, class_="t0")
+            for level in range(1, _SHADES + 1)
+        ),
+        tag("path", d=marks, class_="bad"),
+        transform=f"translate({frame.left:.1f} {frame.top}) scale({across:.4f} {down:.4f})",
+        stroke_width=max(0.875, 1 - 1 / down) if down > 4 else 1,
+        class_="shades",
+    )
+    return frame.svg("Timeline", *bands, drawing)
+
+
+def _banded(lanes: Sequence[Lane], end: float, legend: Legend) -> tuple[Frame, list[Markup]]:
+    rows = max(1, sum(lane.rows for lane in lanes))
+    height = min(rows * 22, max(360, min(rows * 2, 640)))
+    firsts = [0, *itertools.accumulate(lane.rows for lane in lanes)]
+    names: list[tuple[float, str]] = []
+    for first, lane in zip(firsts, lanes, strict=False):
+        middle = first + lane.rows / 2
+        if not names or (middle - names[-1][0]) * height / rows >= _TEXT_HEIGHT:
+            names.append((middle, shortened(lane.name, _NAME_LETTERS)))
+    frame = Frame(time_axis(0, end), Axis(rows, 0, names), WIDE, height, legend)
+    x, width = frame.left, frame.right - frame.left
+    return frame, [
+        tag("rect", x=x, y=top, width=width, height=bottom - top, class_="band")
+        for top, bottom in list(itertools.pairwise(map(frame.y, firsts)))[::2]
+    ]
+
+
+def shortened(text: str, letters: int) -> str:
+    return text if len(text) <= letters else text[: letters - 3] + "..."
 
 
 def _box(frame: Frame, box: Box) -> Iterator[Markup]:

@@ -76,7 +76,12 @@ def figures(*pairs: tuple[str, str]) -> Markup:
 
 
 def callouts(texts: Iterable[str]) -> Markup:
-    return tag("div", *(tag("p", text, class_="callout") for text in texts))
+    """What stands between `backticks` is set as code."""
+    return tag("div", *(tag("p", *_prose(text), class_="callout") for text in texts))
+
+
+def _prose(text: str) -> list[str]:
+    return [code(part) if place % 2 else part for place, part in enumerate(text.split("`"))]
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:

@@ -1,0 +1,99 @@
+"""What to try next. Each piece states the figures that it rests on, and needs them to be large."""
+
+import heapq
+import statistics
+from collections.abc import Iterable
+
+from matrix.report.axes import seconds
+from matrix.report.balance import Balance, Worker
+from matrix.report.facts import Facts
+
+WORTH_S = 1.0
+"""A shorter job is not worth tuning."""
+WORTH_SHARE = 0.1
+"""Nor is a smaller gain."""
+SHORT_TASK_S = 0.1
+
+
+def longest_first(durations: Iterable[float], workers: int) -> float:
+    """The time that it takes if the longest task left always goes to the first idle worker."""
+    free_at = [0.0] * workers
+    for duration in sorted(durations, reverse=True):
+        heapq.heapreplace(free_at, free_at[0] + duration)
+    return max(free_at)
+
+
+def advise(facts: Facts, balance: Balance) -> list[str]:
+    if balance.seconds < WORTH_S or not facts.is_reorderable:
+        return []
+    used = [worker for worker, slices in zip(balance.workers, balance.busy, strict=True) if slices]
+    found = (_tail(facts, balance, used), _unused(facts, balance, used), _gaps(balance, used))
+    return list(filter(None, found))
+
+
+def _tail(facts: Facts, balance: Balance, used: list[Worker]) -> str | None:
+    """The tail begins once half of the workers have ended their last task."""
+    log, total = balance.log, balance.seconds
+    begins = statistics.median_low(worker.last for worker in used)
+    if total - begins < WORTH_SHARE * total:
+        return None
+    if (slowest := log.slowest[0]).seconds > (1 - WORTH_SHARE) * total:
+        return (
+            f"Task {facts.name_of(slowest.task).number} alone took {slowest.seconds / total:.0%} "
+            "of the time, so no order can help: split it, or give it more cores."
+        )
+    if log.widths != {log.worker_cores} or any(len(one.nodes) > 1 for one in log.slowest):
+        return None  # The estimate holds only for tasks that take one worker each.
+    best = max(longest_first(log.seconds, len(used)), begins)
+    if best > (1 - WORTH_SHARE) * total:
+        return None
+    late = sum(end - log.began > begins for node in log.nodes.values() for end in node.ends)
+    return (
+        f"The last {'task' if late == 1 else f'{late:,} tasks'} took {1 - begins / total:.0%} of "
+        f"the time, with half the workers or more idle. Longest first, the job would take about "
+        f"{seconds(best)}: {_remedy(facts)}."
+    )
+
+
+def _remedy(facts: Facts) -> str:
+    is_sorted = facts.order in ("size", "longest")
+    if facts.distribution in ("block", "cyclic"):
+        return "try `--distribution steal`" + " with `--order size`" * (not is_sorted)
+    if facts.batch > 1:
+        return "try `--batch 1`" + " with `--order size`" * (not is_sorted)
+    if facts.order == "longest":
+        return "this run's times will improve the next one's predictions"
+    if facts.order == "size":
+        return "size was a poor guide to time, so try `--order longest`"
+    return "try `--order size`, or `--order longest`"
+
+
+def _unused(facts: Facts, balance: Balance, used: list[Worker]) -> str | None:
+    workers, tasks = len(balance.workers), len(balance.log.seconds)
+    if facts.max_running and facts.max_running < min(tasks, workers / 2) and len(used) < workers:
+        return f"`--jobs {facts.max_running}` kept most of the {workers:,} workers idle."
+    if len(used) <= workers / 2:
+        why = "they are all that its tasks need" if tasks <= len(used) else None
+        why = why or "memory, GPUs or other jobs may have kept it from the rest"
+        return f"The job used {len(used):,} of {workers:,} workers: {why}."
+    each = balance.log.worker_cores
+    if (spare := balance.cores - workers * each) >= WORTH_SHARE * balance.cores:
+        return (
+            f"Tasks of {each} cores leave {spare:,} of the {balance.cores:,} cores unused: "
+            "choose a `--cpus` that divides a node's."
+        )
+    return None
+
+
+def _gaps(balance: Balance, used: list[Worker]) -> str | None:
+    present = sum(worker.last - worker.first for worker in used)
+    between = present - sum(worker.seconds for worker in used)
+    mean = statistics.fmean(balance.log.seconds)
+    # Gaps far longer than any start are waits for something else, which larger tasks do not cure.
+    is_overhead = between / len(balance.log.seconds) < SHORT_TASK_S
+    if mean < SHORT_TASK_S and is_overhead and between > 3 * WORTH_SHARE * present:
+        return (
+            f"Tasks took {seconds(mean)} on average, and workers spent {between / present:.0%} of "
+            "their time between them: give each task more to do."
+        )
+    return None

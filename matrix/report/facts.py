@@ -1,0 +1,42 @@
+"""What a report says of a job, besides its attempts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from matrix.model.job import Distribution, Order
+
+
+class Name(NamedTuple):
+    number: int
+    """The task's index."""
+    command: str = ""
+
+
+class Failure(NamedTuple):
+    """The tasks that failed for one cause."""
+
+    cause: str
+    tasks: int
+    example: Name
+    stderr: str = ""
+    """The end of the example's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    title: str
+    name_of: Callable[[int], Name] = Name
+    """Given an attempt's `task`. It is asked about a few thousand at most, in ascending order."""
+    states: Mapping[str, int] = field(default_factory=dict)
+    order: Order = "given"
+    distribution: Distribution = "steal"
+    batch: int = 1
+    max_running: int | None = None
+    is_reorderable: bool = True
+    """It is finished, ran in one go, and had every task ready from the start."""
+    steals: int | None = None
+    backoffs: int | None = None
+    failures: Sequence[Failure] = ()
+    notes: Sequence[str] = ()
+    """What the figures leave out."""

@@ -1,0 +1,189 @@
+"""A job's report, as lines of text, as a JSON object and as a page."""
+
+import itertools
+from collections.abc import Iterator
+
+from matrix.report import charts, page
+from matrix.report.advice import advise
+from matrix.report.axes import Axis, seconds
+from matrix.report.balance import COLUMNS, Balance, Spread
+from matrix.report.facts import Facts
+from matrix.report.page import Markup
+
+CAUSES_SHOWN = 10
+_HINT_LETTERS, _COMMAND_LETTERS = 100, 500
+
+Table = tuple[tuple[str, ...], list[tuple[str, ...]]]
+"""Headings and rows. The last column is the user's own text."""
+
+
+class Report:
+    def __init__(self, facts: Facts, balance: Balance) -> None:
+        self._facts = facts
+        self._balance = balance
+        self._advice = advise(facts, balance)
+        self._slowest = [(facts.name_of(one.task), one) for one in balance.log.slowest]
+
+    def json(self) -> dict[str, object]:
+        facts, balance = self._facts, self._balance
+        return {
+            "order": facts.order,
+            "distribution": facts.distribution,
+            "batch": facts.batch,
+            "seconds": balance.seconds if balance.task_time else None,
+            "utilisation": balance.utilisation,
+            "nodes": len(balance.lanes),
+            "cores": balance.cores,
+            "workers": len(balance.workers),
+            "worker_seconds": balance.worker_time and balance.worker_time._asdict(),
+            "task_seconds": balance.task_time and balance.task_time._asdict(),
+            "steals": facts.steals,
+            "backoffs": facts.backoffs,
+            "slowest": [
+                {"index": index, "command": command, "seconds": one.seconds, "nodes": one.nodes}
+                for (index, command), one in self._slowest
+            ],
+            "failures": [
+                {"cause": cause, "tasks": tasks, "index": example.number, "stderr": stderr}
+                for cause, tasks, example, stderr in facts.failures
+            ],
+            "advice": self._advice,
+            "notes": facts.notes,
+        }
+
+    def lines(self) -> Iterator[str]:
+        """They hold the user's text as it is, so the caller must make them printable."""
+        yield self._facts.title
+        yield self._subtitle()
+        if self._balance.task_time:
+            yield ""
+            yield from _aligned(self._figures())
+        for headings, rows in (self._times(), self._slowest_tasks(), self._failures()):
+            if rows:
+                yield ""
+                yield from _aligned([tuple(map(str.upper, headings)), *rows])
+        if remarks := [*self._facts.notes, *self._advice]:
+            yield ""
+            yield from remarks
+
+    def page(self) -> Markup:
+        balance = self._balance
+        parts = [page.callouts([*self._advice, *self._facts.notes])]
+        if balance.task_time and balance.worker_time:
+            workers = [worker.seconds for worker in balance.workers]
+            parts = [
+                page.figures(*self._figures()),
+                *parts,
+                self._timeline(),
+                page.section("Utilisation", self._utilisation()),
+                page.beside(
+                    page.section(
+                        "Tasks by time",
+                        charts.histogram(balance.log.seconds, "tasks"),
+                        note=_spelled(balance.task_time),
+                    ),
+                    page.section(
+                        "Workers by time",
+                        charts.histogram(workers, "workers"),
+                        note=_spelled(balance.worker_time),
+                    ),
+                ),
+            ]
+        tables = {"Failures": self._failures(), "Slowest tasks": self._slowest_tasks()}
+        for heading, (headings, rows) in tables.items():
+            if cells := [(*row[:-1], page.code(row[-1])) for row in rows]:
+                parts.append(page.section(heading, page.table(headings, cells)))
+        return page.page(self._facts.title, *parts, subtitle=self._subtitle())
+
+    def _subtitle(self) -> str:
+        facts = self._facts
+        states = ", ".join(f"{count:,} {state}" for state, count in facts.states.items() if count)
+        batch = f", batch {facts.batch}" * (facts.distribution == "self")
+        how = f"order {facts.order}, distribution {facts.distribution}{batch}"
+        return f"{states or _counted(len(self._balance.log.seconds), 'task')}; {how}"
+
+    def _figures(self) -> list[tuple[str, str]]:
+        facts, balance = self._facts, self._balance
+        each = balance.log.worker_cores
+        workers = f"{len(balance.workers):,}" + f" of {each} cores" * (each > 1)
+        counts = {"Steals": facts.steals, "Backoffs": facts.backoffs}
+        return [
+            ("Job time", seconds(balance.seconds)),
+            ("Utilisation", f"{balance.utilisation or 0:.1%}"),
+            ("Workers", f"{workers} on {_counted(len(balance.lanes), 'node')}"),
+            *((label, f"{count:,}") for label, count in counts.items() if count is not None),
+        ]
+
+    def _times(self) -> Table:
+        spreads = {"Worker": self._balance.worker_time, "Task": self._balance.task_time}
+        rows = [(label, *map(seconds, one)) for label, one in spreads.items() if one]
+        return ("Time of a", *Spread._fields), rows
+
+    def _slowest_tasks(self) -> Table:
+        return ("Slowest", "Time", "Started", "Nodes", "Command"), [
+            (
+                f"task {index}",
+                seconds(one.seconds),
+                f"+{seconds(one.started - self._balance.log.began)}",
+                one.nodes[0] + f" +{len(one.nodes) - 1}" * (len(one.nodes) > 1),
+                charts.shortened(command, _COMMAND_LETTERS),
+            )
+            for (index, command), one in self._slowest
+        ]
+
+    def _failures(self) -> Table:
+        failures = self._facts.failures
+        rows: list[tuple[str, ...]] = [
+            (f"{tasks:,}", cause, f"task {example.number}", stderr)
+            for cause, tasks, example, stderr in failures[:CAUSES_SHOWN]
+        ]
+        if rest := failures[CAUSES_SHOWN:]:
+            tasks = sum(failure.tasks for failure in rest)
+            rows.append((f"{tasks:,}", _counted(len(rest), "other cause"), "", ""))
+        return ("Failed", "Cause", "First", "Its last words"), rows
+
+    def _timeline(self) -> Markup:
+        balance = self._balance
+        each = "core" if balance.log.worker_cores == 1 else "worker"
+        if balance.placed:
+            chart = charts.timeline(balance.lanes, self._boxes(), balance.seconds)
+            note = f"A row for each {each}, and a box for each task. The slowest are orange."
+        else:
+            chart = charts.shades(balance.lanes, balance.busy, balance.failed, balance.seconds)
+            note = f"Rows are {each}s; the fuller the colour, the busier."
+        return page.section(
+            "Timeline", chart, note=note + " Failures are red." * bool(balance.failed)
+        )
+
+    def _boxes(self) -> Iterator[charts.Box]:
+        slowest = {one.task for _, one in self._slowest[: 1 + len(self._balance.log.seconds) // 20]}
+        for task, workers, start, end, has_failed in sorted(self._balance.placed):
+            index, command = self._facts.name_of(task)
+            hint = f"task {index}, {seconds(end - start)}\n"
+            hint += charts.shortened(command, _HINT_LETTERS)
+            for _, run in itertools.groupby(enumerate(workers), lambda pair: pair[1] - pair[0]):
+                rows = [row for _, row in run]
+                box = (rows[0], start, end, len(rows), str(index), hint)
+                yield charts.Box(*box, tone="bad" if has_failed else int(task in slowest))
+
+    def _utilisation(self) -> Markup:
+        balance = self._balance
+        points = [
+            (balance.seconds * column / COLUMNS, min(1, cores / balance.cores))
+            for column, cores in enumerate(balance.cores_in_use())
+        ]
+        shares = Axis(0, 1, [(share, f"{share:.0%}") for share in (0, 0.5, 1)])
+        return charts.steps([charts.Series("Utilisation", points)], balance.seconds, shares)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _spelled(times: Spread) -> str:
+    return ", ".join(f"{name} {seconds(value)}" for name, value in times._asdict().items())
+
+
+def _aligned(rows: list[tuple[str, ...]] | list[tuple[str, str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,141 @@
+"""What earlier runs of a kind of task say about the next: its run time, memory and speedup."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from statistics import StatisticsError, fmean, linear_regression, median
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from matrix.planning.regression import Features
+from matrix.planning.series import Guess, Series
+
+SIZE = "input size"
+"""The feature that every task may have. No `--feature` can be called that."""
+RUNS_PER_NODE = 8
+"""With fewer, a node's speed is not told from chance."""
+_SERIAL_SHARES = (0, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1)
+_TINY_S = 1e-3
+
+
+class Sample(Struct, frozen=True, array_like=True, gc=False):
+    """A successful run. These are stored: add fields at the end, with a default."""
+
+    seconds: float
+    features: dict[str, float] = {}
+    task: int | None = None
+    """The same for runs of the same command on the same input."""
+    cpus: int = 1
+    node: str = ""
+    memory_bytes: int | None = None
+
+
+class Curve(NamedTuple):
+    """Amdahl's law: a share of the work gains nothing from more cores."""
+
+    serial: float = 0.1
+    is_measured: bool = False
+
+    def time(self, cpus: int) -> float:
+        """As a share of that on one core."""
+        return self.serial + (1 - self.serial) / cpus
+
+
+class Predictor:
+    def __init__(self, samples: Sequence[Sample], names: Sequence[str]) -> None:
+        """At least one sample, oldest first. `names` are the features that tasks will come with."""
+        self.runs = len(samples)
+        self.curve = _fit_curve(samples, names)
+        self.speeds: dict[str, float] = {}
+        """Of the nodes that have run enough, where the typical node's is 1."""
+        self._names = names
+        self._widths = {sample.cpus for sample in samples}
+        self._seconds, self._memory = Series(names), Series(names)
+        self.speeds = self._fit_speeds(samples)
+        for sample in samples:
+            self.add(sample)
+
+    def add(self, sample: Sample) -> None:
+        """Learns from one more run, but keeps the curve and the speeds."""
+        self._seconds.add(sample.features, self._work(sample), sample.task)
+        if sample.memory_bytes is not None:
+            self._memory.add(sample.features, sample.memory_bytes, sample.task)
+
+    def seconds(self, features: Features, task: Hashable = None, cpus: int = 1) -> Guess:
+        """The value is for the typical node, and the bound for the slowest."""
+        work = self._seconds.predict(features, task)
+        share = worst = self.curve.time(cpus)
+        if not self.curve.is_measured:
+            # More cores may not help at all, and fewer may cost in full.
+            worst = max(self.curve.time(seen) * max(1, seen / cpus) for seen in self._widths)
+        slowest = min([1, *self.speeds.values()])
+        return Guess(work.value * share, work.upper * worst / slowest, work.method)
+
+    def memory(self, features: Features, task: Hashable = None) -> Guess | None:
+        return self._memory.predict(features, task) if self._memory else None
+
+    def _work(self, sample: Sample) -> float:
+        """Its time on one core of the typical node."""
+        return sample.seconds * self.speeds.get(sample.node, 1) / self.curve.time(sample.cpus)
+
+    def _fit_speeds(self, samples: Sequence[Sample]) -> dict[str, float]:
+        """From how much sooner than predicted each node's runs ended."""
+        if len({sample.node for sample in samples}) < 2:
+            return {}
+        series = Series(self._names)
+        ratios: dict[str, list[float]] = {}
+        for sample in samples:
+            work = max(self._work(sample), _TINY_S)
+            if series:
+                ratio = max(series.predict(sample.features, sample.task).value, _TINY_S) / work
+                ratios.setdefault(sample.node, []).append(ratio)
+            series.add(sample.features, work, sample.task)
+        speeds = {node: median(some) for node, some in ratios.items() if len(some) >= RUNS_PER_NODE}
+        if len(speeds) < 2:
+            return {}
+        typical = median(speeds.values())
+        return {node: speed / typical for node, speed in sorted(speeds.items())}
+
+
+def _fit_curve(samples: Sequence[Sample], names: Sequence[str]) -> Curve:
+    """The curve under which runs at different widths agree best about the time on one core.
+
+    The same task at two widths says most. Failing that, tasks are compared through a feature.
+    """
+    if len({sample.cpus for sample in samples}) < 2:
+        return Curve()
+    repeats: dict[Hashable, list[Sample]] = {}
+    for sample in samples:
+        if sample.task is not None:
+            repeats.setdefault(sample.task, []).append(sample)
+    groups = [some for some in repeats.values() if len({sample.cpus for sample in some}) > 1]
+    if groups:
+        return _best_curve(lambda curve: sum(_scatter(some, curve) for some in groups))
+    usable = [name for name in names if all(one.features.get(name, 0) > 0 for one in samples)]
+    return _best_curve(lambda curve: min(_scatter(samples, curve, by) for by in (None, *usable)))
+
+
+def _best_curve(scatter: Callable[[Curve], float]) -> Curve:
+    """If the runs cannot tell curves apart, as when width follows size, the usual one stays."""
+    best = min((Curve(serial, True) for serial in _SERIAL_SHARES), key=scatter)
+    extremes = max(scatter(Curve(0)), scatter(Curve(1)))
+    return best if scatter(best) < extremes / 2 - _TINY_S else Curve()
+
+
+def _scatter(samples: Sequence[Sample], curve: Curve, by: str | None = None) -> float:
+    """Of the logarithms of their work, about the mean or a line. Long runs count for more."""
+    works = _logs(sample.seconds / curve.time(sample.cpus) for sample in samples)
+    expected = [fmean(works)] * len(works)
+    if by is not None:
+        places = _logs(sample.features[by] for sample in samples)
+        try:
+            slope, intercept = linear_regression(places, works)
+        except StatisticsError:
+            return math.inf  # The feature never varies.
+        expected = [intercept + slope * place for place in places]
+    weight = fmean(sample.seconds for sample in samples)
+    return weight * sum((one - other) ** 2 for one, other in zip(works, expected, strict=True))
+
+
+def _logs(numbers: Iterable[float]) -> list[float]:
+    return [math.log(max(number, _TINY_S)) for number in numbers]

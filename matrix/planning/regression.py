@@ -1,0 +1,96 @@
+"""Least squares that learn one value at a time."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+Features = Mapping[str, float]
+
+STIFFNESS = 0.1
+"""The variation in a feature's logarithm at which the runs count as much as the assumed power."""
+_SWEEPS = 20
+_TINY = 1e-3
+_MAX_LOG = 50
+
+
+class Linear:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._plane = _Plane(len(names))
+        self._least = math.inf
+
+    def add(self, features: Features, value: float) -> None:
+        if point := self._point(features):
+            self._plane.add(point, value)
+            self._least = min(self._least, value)
+
+    def at(self, features: Features) -> float | None:
+        if (point := self._point(features)) and self._plane.reaches(point):
+            return max(self._plane.at(point), self._least / 2)
+        return None
+
+    def _point(self, features: Features) -> list[float] | None:
+        point = [features[name] for name in self._names if name in features]
+        return point if len(point) == len(self._names) else None
+
+
+class PowerLaw:
+    """A product of powers of the features. It assumes proportion until the runs say otherwise."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._plane = _Plane(len(names), STIFFNESS)
+
+    def add(self, features: Features, value: float) -> None:
+        if point := self._point(features):
+            self._plane.add(point, math.log(max(value, _TINY)))
+
+    def at(self, features: Features) -> float | None:
+        if (point := self._point(features)) and self._plane.count:
+            return math.exp(min(self._plane.at(point), _MAX_LOG))
+        return None
+
+    def _point(self, features: Features) -> list[float] | None:
+        point = [math.log(features[name]) for name in self._names if features.get(name, 0) > 0]
+        return point if len(point) == len(self._names) else None
+
+
+class _Plane:
+    """Keeps the sums of products about the means. The value is the last coordinate."""
+
+    def __init__(self, dimensions: int, stiffness: float = 0) -> None:
+        """Stiffness pulls the slopes towards equal shares of 1."""
+        self.count = 0
+        self._means = [0.0] * (dimensions + 1)
+        self._moments = [[0.0] * (dimensions + 1) for _ in self._means]
+        self._slopes = [0.0] * dimensions
+        for at, row in enumerate(self._moments[:-1]):
+            row[at], row[-1] = stiffness, stiffness / dimensions
+
+    def add(self, point: Sequence[float], value: float) -> None:
+        offsets = self._offsets([*point, value])
+        self.count += 1
+        weight = 1 - 1 / self.count
+        self._means = [mean + d / self.count for mean, d in zip(self._means, offsets, strict=True)]
+        for row, offset in zip(self._moments, offsets, strict=True):
+            row[:] = [m + weight * offset * d for m, d in zip(row, offsets, strict=True)]
+        # One slope at a time, which unlike elimination is content with features that move together.
+        for _ in range(_SWEEPS if len(point) > 1 else 1):
+            for at, row in enumerate(self._moments[:-1]):
+                if row[at]:
+                    self._slopes[at] += (row[-1] - self._rise(row)) / row[at]
+
+    def at(self, point: Sequence[float]) -> float:
+        return self._means[-1] + self._rise(self._offsets(point))
+
+    def reaches(self, point: Sequence[float]) -> bool:
+        """Whether the fit is more certain there than the values' whole spread."""
+        *rows, last = self._moments
+        offsets = self._offsets(point)
+        leverage = sum(offsets[at] ** 2 / row[at] for at, row in enumerate(rows) if row[at])
+        return self.count > len(last) and leverage * (last[-1] - self._rise(last)) <= last[-1]
+
+    def _offsets(self, point: Sequence[float]) -> list[float]:
+        return [place - mean for place, mean in zip(point, self._means, strict=False)]
+
+    def _rise(self, offsets: Sequence[float]) -> float:
+        return sum(slope * offset for slope, offset in zip(self._slopes, offsets, strict=False))

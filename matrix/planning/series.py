@@ -1,0 +1,162 @@
+"""Predicts one quantity, such as the run time of a kind of task, from its earlier values.
+
+Several simple methods predict each value before they are told it. The one with the least error so
+far answers, so a feature that says nothing is never used, and nothing has to be tuned for a kind.
+"""
+
+import math
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+from matrix.planning.regression import Features, Linear, PowerLaw
+
+RECENT = 5
+NEIGHBOURS = 3
+REPEATS = 3
+FADING = 0.95
+"""What is left of a method's error after each further value."""
+CONFIDENCE = 0.95
+"""The share of values that should stay within their upper bound."""
+MARGIN = 1.1
+_TINY = 1e-3
+
+
+class Guess(NamedTuple):
+    value: float
+    upper: float
+    method: str
+
+
+class Series:
+    """Adding a value and predicting one each take a few searches of sorted lists."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        """`names` are the features to try. Any of them may be missing from a task."""
+        self._values: list[float] = []
+        self._sorted: list[float] = []
+        self._axes = {name: _Axis() for name in names}
+        self._fits = Linear(names), PowerLaw(names)
+        self._methods: dict[str, Callable[[Features], float | None]] = {
+            "the median": lambda _: _middle(self._sorted),
+            f"the median of the last {RECENT}": lambda _: median(self._values[-RECENT:]),
+        }
+        for name, axis in self._axes.items():
+            self._methods[f"proportion to {name}"] = partial(_along, name, axis.proportional)
+            self._methods[f"the runs nearest in {name}"] = partial(_along, name, axis.nearest)
+        if names:
+            self._methods[f"a linear fit to {' and '.join(names)}"] = self._fits[0].at
+            self._methods[f"a power of {' and '.join(names)}"] = self._fits[1].at
+        self._errors = dict.fromkeys(self._methods, 0.0)
+        self._ranking = list(self._methods)
+        self._misses = _Misses()
+        self._repeats: dict[Hashable, list[float]] = {}
+        self._repeat_misses = _Misses()
+        self._repeat_lead = 0.0
+        """How much less error a task's own earlier values have had than the best method."""
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def predict(self, features: Features, task: Hashable = None) -> Guess:
+        """Needs at least one value. Equal `task`s are runs of the very same thing."""
+        if task in self._repeats and self._repeat_lead >= 0:
+            value = median(self._repeats[task])
+            return Guess(value, self._repeat_misses.upper(value), "this task's own runs")
+        value, method = next(
+            (found, name)
+            for name in self._ranking
+            if (found := self._methods[name](features)) is not None
+        )
+        upper = self._misses.upper(value)
+        if method != self._ranking[0]:
+            # The misses are mostly those of a better method.
+            upper = max(upper, MARGIN * _high(self._sorted))
+        return Guess(value, upper, method)
+
+    def add(self, features: Features, value: float, task: Hashable = None) -> None:
+        if self._values:
+            self._score(features, value, task)
+        self._values.append(value)
+        insort(self._sorted, value)
+        for name, axis in self._axes.items():
+            if name in features:
+                axis.add(features[name], value)
+        for fit in self._fits:
+            fit.add(features, value)
+        if task is not None:
+            self._repeats[task] = [*self._repeats.get(task, ()), value][-REPEATS:]
+
+    def _score(self, features: Features, value: float, task: Hashable) -> None:
+        guesses = {name: self._methods[name](features) for name in self._ranking}
+        best = next(guess for guess in guesses.values() if guess is not None)
+        for name, guess in guesses.items():
+            error = abs((_middle(self._sorted) if guess is None else guess) - value)
+            self._errors[name] = FADING * self._errors[name] + error
+        self._misses.add(best, value)
+        if task in self._repeats:
+            own = median(self._repeats[task])
+            self._repeat_misses.add(own, value)
+            self._repeat_lead += abs(best - value) - abs(own - value)
+        self._ranking = sorted(self._errors, key=self._errors.__getitem__)
+
+
+class _Misses:
+    """Each value as a multiple of what was predicted for it."""
+
+    def __init__(self) -> None:
+        self._ratios: list[float] = []
+
+    def add(self, predicted: float, value: float) -> None:
+        insort(self._ratios, max(value, _TINY) / max(predicted, _TINY))
+
+    def upper(self, predicted: float) -> float:
+        """The fewer the ratios, the less they say about the next."""
+        ratio = max(1.0, _high(self._ratios)) if self._ratios else 1.0
+        return max(predicted, _TINY) * ratio * max(MARGIN, 1 + 1 / (len(self._ratios) + 1))
+
+
+class _Axis:
+    """The values by one feature."""
+
+    def __init__(self) -> None:
+        self._places: list[float] = []
+        self._values: list[float] = []
+        self._rates: list[float] = []
+
+    def add(self, place: float, value: float) -> None:
+        at = bisect_right(self._places, place)
+        self._places.insert(at, place)
+        self._values.insert(at, value)
+        if place > 0:
+            insort(self._rates, value / place)
+
+    def proportional(self, place: float) -> float | None:
+        return place * _middle(self._rates) if self._rates and place > 0 else None
+
+    def nearest(self, place: float) -> float | None:
+        """Of those at the same place, the latest count. Beyond the last, it grows in proportion."""
+        places = self._places
+        if not places:
+            return None
+        at = bisect_right(places, place)
+        around = range(max(0, at - NEIGHBOURS), min(len(places), at + NEIGHBOURS))
+        near = sorted(around, key=lambda one: abs(places[one] - place))[:NEIGHBOURS]
+        if (first := bisect_left(places, place)) < at:
+            near = [one for one in near if one >= first]
+        growth = place / places[-1] if 0 < places[-1] < place else 1.0
+        return growth * median(self._values[one] for one in near)
+
+
+def _along(name: str, method: Callable[[float], float | None], features: Features) -> float | None:
+    return method(features[name]) if name in features else None
+
+
+def _middle(ascending: Sequence[float]) -> float:
+    return (ascending[len(ascending) // 2] + ascending[(len(ascending) - 1) // 2]) / 2
+
+
+def _high(ascending: Sequence[float]) -> float:
+    return ascending[min(len(ascending), math.ceil(CONFIDENCE * (len(ascending) + 1))) - 1]

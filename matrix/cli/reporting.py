@@ -129,7 +129,7 @@ class _Reading:
                     continue
                 self._repeated += result.attempts - 1
                 position, outcome = chunk * CHUNK_TASKS + offset, result.outcome
-                widths = (result.cpus // len(result.nodes),) * len(result.nodes)
+                widths = result.widths or (result.cpus,)
                 yield Attempt(
                     position, result.nodes, widths, outcome.started, outcome.ended, code == FAILED
                 )

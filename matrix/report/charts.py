@@ -19,6 +19,7 @@ from matrix.report.axes import (
     time_axis,
 )
 from matrix.report.page import Markup, tag
+from matrix.report.text import shortened
 
 _BINS = 30
 _SHADES, _SHADED_ROWS = 8, 256
@@ -129,10 +130,6 @@ def _banded(lanes: Sequence[Lane], end: float, legend: Legend) -> tuple[Frame, l
         tag("rect", x=x, y=top, width=width, height=bottom - top, class_="band")
         for top, bottom in list(itertools.pairwise(map(frame.y, firsts)))[::2]
     ]
-
-
-def shortened(text: str, letters: int) -> str:
-    return text if len(text) <= letters else text[: letters - 3] + "..."
 
 
 def _box(frame: Frame, box: Box) -> Iterator[Markup]:

@@ -9,6 +9,7 @@ from matrix.report.axes import Axis, seconds
 from matrix.report.balance import COLUMNS, Balance, Spread
 from matrix.report.facts import Facts
 from matrix.report.page import Markup
+from matrix.report.text import aligned, counted, shortened
 
 CAUSES_SHOWN = 10
 _HINT_LETTERS, _COMMAND_LETTERS = 100, 500
@@ -57,11 +58,11 @@ class Report:
         yield self._subtitle()
         if self._balance.task_time:
             yield ""
-            yield from _aligned(self._figures())
+            yield from aligned(self._figures())
         for headings, rows in (self._times(), self._slowest_tasks(), self._failures()):
             if rows:
                 yield ""
-                yield from _aligned([tuple(map(str.upper, headings)), *rows])
+                yield from aligned([tuple(map(str.upper, headings)), *rows])
         if remarks := [*self._facts.notes, *self._advice]:
             yield ""
             yield from remarks
@@ -100,7 +101,7 @@ class Report:
         states = ", ".join(f"{count:,} {state}" for state, count in facts.states.items() if count)
         batch = f", batch {facts.batch}" * (facts.distribution == "self")
         how = f"order {facts.order}, distribution {facts.distribution}{batch}"
-        return f"{states or _counted(len(self._balance.log.seconds), 'task')}; {how}"
+        return f"{states or counted(len(self._balance.log.seconds), 'task')}; {how}"
 
     def _figures(self) -> list[tuple[str, str]]:
         facts, balance = self._facts, self._balance
@@ -110,7 +111,7 @@ class Report:
         return [
             ("Job time", seconds(balance.seconds)),
             ("Utilisation", f"{balance.utilisation or 0:.1%}"),
-            ("Workers", f"{workers} on {_counted(len(balance.lanes), 'node')}"),
+            ("Workers", f"{workers} on {counted(len(balance.lanes), 'node')}"),
             *((label, f"{count:,}") for label, count in counts.items() if count is not None),
         ]
 
@@ -126,7 +127,7 @@ class Report:
                 seconds(one.seconds),
                 f"+{seconds(one.started - self._balance.log.began)}",
                 one.nodes[0] + f" +{len(one.nodes) - 1}" * (len(one.nodes) > 1),
-                charts.shortened(command, _COMMAND_LETTERS),
+                shortened(command, _COMMAND_LETTERS),
             )
             for (index, command), one in self._slowest
         ]
@@ -139,7 +140,7 @@ class Report:
         ]
         if rest := failures[CAUSES_SHOWN:]:
             tasks = sum(failure.tasks for failure in rest)
-            rows.append((f"{tasks:,}", _counted(len(rest), "other cause"), "", ""))
+            rows.append((f"{tasks:,}", counted(len(rest), "other cause"), "", ""))
         return ("Failed", "Cause", "First", "Its last words"), rows
 
     def _timeline(self) -> Markup:
@@ -160,7 +161,7 @@ class Report:
         for task, workers, start, end, has_failed in sorted(self._balance.placed):
             index, command = self._facts.name_of(task)
             hint = f"task {index}, {seconds(end - start)}\n"
-            hint += charts.shortened(command, _HINT_LETTERS)
+            hint += shortened(command, _HINT_LETTERS)
             for _, run in itertools.groupby(enumerate(workers), lambda pair: pair[1] - pair[0]):
                 rows = [row for _, row in run]
                 box = (rows[0], start, end, len(rows), str(index), hint)
@@ -176,14 +177,5 @@ class Report:
         return charts.steps([charts.Series("Utilisation", points)], balance.seconds, shares)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _spelled(times: Spread) -> str:
     return ", ".join(f"{name} {seconds(value)}" for name, value in times._asdict().items())
-
-
-def _aligned(rows: list[tuple[str, ...]] | list[tuple[str, str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

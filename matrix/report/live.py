@@ -1,0 +1,175 @@
+"""A moment of a cluster's life, laid out for a screen of any size."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from matrix.report.text import aligned
+
+JOBS_SHOWN = FAILURES_SHOWN = 5
+_BAR = 10
+_ANSWERING = ("up", "draining", "no lease")
+
+
+class NodeLoad(Struct, frozen=True):
+    """The figures of a node that did not answer are None, as are rates until it has twice."""
+
+    name: str
+    state: str
+    cores: int
+    busy_cores: int | None = None
+    running: int | None = None
+    waiting: int | None = None
+    ready: int | None = None
+    complete: int | None = None
+    tasks_per_second: float | None = None
+    steals_per_second: float | None = None
+    stolen_per_second: float | None = None
+    backoffs_per_second: float | None = None
+
+
+class JobLoad(NamedTuple):
+    job: int
+    name: str
+    done: int
+    total: int
+    running: int
+    failed: int
+
+
+class RecentFailure(NamedTuple):
+    age: str
+    job: int
+    task: int
+    node: str
+    cause: str
+
+
+class Moment(NamedTuple):
+    nodes: Sequence[NodeLoad]
+    jobs: Sequence[JobLoad] = ()
+    failures: Sequence[RecentFailure] = ()
+    """Newest first."""
+
+
+class Line(NamedTuple):
+    text: str = ""
+    is_heading: bool = False
+
+
+def screen(moment: Moment, width: int, height: int) -> list[Line]:
+    """At most `height` lines, for the caller to cut at `width`. Nodes get the room first."""
+    head = _totals(moment.nodes)
+    for most in range(JOBS_SHOWN, 0, -1):
+        jobs, failures = _jobs(moment.jobs[:most]), _failures(moment.failures[:most])
+        room = height - len(head) - len(jobs) - len(failures)
+        for nodes in (_node_table(moment.nodes), _node_grid(moment.nodes, width)):
+            if len(nodes) <= room:
+                return [*head, *nodes, *jobs, *failures]
+    troubled_first = sorted(moment.nodes, key=lambda node: node.state == "up")
+    nodes = _node_grid(troubled_first, width, max(1, room - 3))
+    return [*head, *nodes, *jobs, *failures][:height]
+
+
+def _totals(nodes: Sequence[NodeLoad]) -> list[Line]:
+    def total(field: str) -> str:
+        return _brief(sum(getattr(node, field) or 0 for node in nodes))
+
+    states = [node.state for node in nodes]
+    counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states))[::-1])
+    cores = sum(node.cores for node in nodes if node.state in _ANSWERING)
+    return [
+        Line(
+            f"Nodes: {counts}   Cores: {sum(node.busy_cores or 0 for node in nodes)}/{cores} busy"
+            f"   Tasks: {total('running')} running, {total('ready')} ready"
+        ),
+        Line(
+            f"Per second: {total('tasks_per_second')} tasks ended, {total('stolen_per_second')} "
+            f"stolen in {total('steals_per_second')} steals, "
+            f"{total('backoffs_per_second')} backoffs"
+        ),
+    ]
+
+
+def _node_table(nodes: Sequence[NodeLoad]) -> list[Line]:
+    headings = [
+        "NODE",
+        "STATE",
+        "CORES",
+        "",
+        "WAIT",
+        "READY",
+        "COMPLETE",
+        "TASKS/S",
+        "STEALS/S",
+        "STOLEN/S",
+    ]
+    rows = [
+        (
+            node.name,
+            node.state,
+            _cores(node),
+            "" if node.busy_cores is None else _bar(node.busy_cores / node.cores),
+            *map(_brief, (node.waiting, node.ready, node.complete, node.tasks_per_second)),
+            *map(_brief, (node.steals_per_second, node.stolen_per_second)),
+        )
+        for node in nodes
+    ]
+    return _section(aligned([headings, *rows], right=(2, *range(4, 10)), gap=1))
+
+
+def _node_grid(nodes: Sequence[NodeLoad], width: int, most_rows: float = math.inf) -> list[Line]:
+    """Several nodes to a line, each with its busy cores and its ready queue."""
+    rows = [
+        (node.name, _cores(node), _brief(node.ready))
+        if node.state == "up"
+        else (node.name, node.state[:6].upper(), "")
+        for node in nodes
+    ]
+    heading, *cells = aligned([("NODE", "CORES", "READY"), *rows], right=(1, 2), gap=1)
+    step = len(heading) + 3
+    columns = max(1, (width + 3) // step)
+    depth = int(min(math.ceil(len(cells) / columns), most_rows))
+    shown = cells[: depth * columns]
+    lines = [[heading] * math.ceil(len(shown) / depth), *(shown[n::depth] for n in range(depth))]
+    texts = ["".join(cell.ljust(step) for cell in line).rstrip() for line in lines]
+    return _section(texts + [f"and {len(cells) - len(shown):,} more"] * (len(shown) < len(cells)))
+
+
+def _jobs(jobs: Sequence[JobLoad]) -> list[Line]:
+    rows = [
+        (str(job), _bar(done / (total or 1)), f"{done:,}/{total:,}", f"{run:,}", f"{bad:,}", name)
+        for job, name, done, total, run, bad in jobs
+    ]
+    headings = ("JOB", "", "DONE", "RUNNING", "FAILED", "NAME")
+    return _section(aligned([headings, *rows], right=(2, 3, 4))) if rows else []
+
+
+def _failures(failures: Sequence[RecentFailure]) -> list[Line]:
+    rows = [tuple(map(str, failure)) for failure in failures]
+    return _section(aligned([("FAILED", "JOB", "TASK", "NODE", "CAUSE"), *rows])) if rows else []
+
+
+def _section(lines: Sequence[str]) -> list[Line]:
+    return [Line(), Line(lines[0], is_heading=True), *map(Line, lines[1:])]
+
+
+def _cores(node: NodeLoad) -> str:
+    return f"{_brief(node.busy_cores)}/{node.cores}"
+
+
+def _bar(share: float) -> str:
+    return f"[{'#' * round(_BAR * share):.<{_BAR}}]"
+
+
+def _brief(value: float | None) -> str:
+    """In five letters at most."""
+    if value is None:
+        return "-"
+    if 0 < value < 9.95 and isinstance(value, float):
+        return f"{value:.1f}"
+    if value < 99_999.5:
+        return f"{value:.0f}"
+    return f"{value / 1e3:.0f}k" if value < 9_999_500 else f"{value / 1e6:.0f}M"

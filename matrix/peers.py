@@ -18,6 +18,9 @@ from zht.view import Member
 
 A = TypeVar("A")
 
+SMALL = 32
+"""Up to this many nodes, each can afford to deal with all the others."""
+
 
 @cache
 def settings_of(member: Member) -> NodeSettings:
@@ -32,6 +35,15 @@ def _decoder(answer: Any) -> msgpack.Decoder[Any]:
 def decode_answer(request: Request[A], body: bytes) -> A:
     answer: A = _decoder(request.answer).decode(body)
     return answer
+
+
+def _neighbours(ring: list[str], me: str) -> list[str]:
+    """All of a small cluster; else those 1, 2, 4, ... places away, so news takes log N hops."""
+    if len(ring) <= SMALL or me not in ring:
+        return [name for name in ring if name != me]
+    here, steps = ring.index(me), [1 << power for power in range((len(ring) - 1).bit_length())]
+    places = ((here + side * step) % len(ring) for step in steps for side in (1, -1))
+    return [ring[place] for place in dict.fromkeys(places)]
 
 
 class Peers:
@@ -52,6 +64,10 @@ class Peers:
         }
         """The capacity of each member that takes new work."""
         self.others = [name for name in self.workers if name != self.me]
+        self.neighbours = _neighbours(list(self.workers), self.me)
+        """Those that it steals from."""
+        self.collector = next(iter(self.view.voters))
+        """Gathers what every node would otherwise tell every other."""
 
     def home_of(self, job: int, chunk: int = 0) -> int:
         return home_of(job, chunk, self.view.partitions)

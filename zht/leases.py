@@ -30,10 +30,11 @@ class Leases:
         now = self._agenda.now
         # Quorums of different voters need not overlap, so what we know of past grants is void.
         same_voters = view.number == before.number + 1 and _voters(view) == _voters(before)
-        for name in view.by_name:
-            if not same_voters or name in self._withheld_until:
+        for name, member in view.by_name.items():
+            is_new = not before.has(name, member.incarnation)
+            if is_new or not same_voters or name in self._withheld_until:
                 self._granted_at[name] = now
-            if name not in before.by_name:
+            if name not in before.voters:
                 self._answered_at[name] = now
         self._granted_at = {name: self._granted_at[name] for name in view.by_name}
         self._answered_at = {name: self._answered_at[name] for name in view.by_name}
@@ -60,13 +61,17 @@ class Leases:
         """Grant nothing for a while, so that a proposal to evict this member can be accepted."""
         self._withheld_until[name] = self._agenda.now + 3 * self._timing.ping_s
 
+    def on_hearing(self, name: str) -> None:
+        """The member has shown that our messages reach it."""
+        self._answered_at[name] = self._agenda.now
+
     def on_answer(self, voter: str, granted: float | None) -> None:
-        self._answered_at[voter] = self._agenda.now
+        self.on_hearing(voter)
         if granted is None or granted > self._agenda.now:
             return
         self._grants[voter] = max(granted, self._grants.get(voter, granted))
         if granted + self._timing.lease_s > self.until and self._view.is_quorum(
-            [name for name, asked in self._grants.items() if asked >= granted]
+            {name for name, asked in self._grants.items() if asked >= granted}
         ):
             self.until = granted + self._timing.lease_s
 
@@ -87,4 +92,4 @@ class Leases:
 
 
 def _voters(view: View) -> list[tuple[str, int]]:
-    return [(member.name, member.incarnation) for member in view.members]
+    return [(member.name, member.incarnation) for member in view.voters.values()]

@@ -1,15 +1,16 @@
 """Keeps this node in the current view, and moves the cluster on to the next.
 
-Every node pings every voter. Pings renew leases, and carry what each node wants changed, so any
-voter can act as coordinator; the first one that is answering does. Two coordinators at once cost
-time, never safety.
+Every node pings every voter, of which there are a few however large the cluster. Pings renew
+leases, and carry what each node wants changed, so any voter can act as coordinator; the first one
+that is answering does. Two coordinators at once cost time, never safety.
 """
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from zht import disk
 from zht.effects import Effects
@@ -18,6 +19,7 @@ from zht.messages import (
     Accept,
     Accepted,
     Agreement,
+    AskView,
     Decided,
     Origin,
     Ping,
@@ -25,10 +27,11 @@ from zht.messages import (
     Prepare,
     Promise,
     Stage,
+    Stepped,
 )
 from zht.paxos import Acceptor, Proposer, Vote
 from zht.placement import Changes, next_view
-from zht.view import Member, View
+from zht.view import Member, Step, View
 
 MAX_JOINING = 4096
 
@@ -51,6 +54,7 @@ class Membership:
         vote = msgpack.decode(stored, type=Vote) if (stored := store.get(disk.VOTE)) else Vote(0)
         self.leases = Leases(effects, view)
         self._ticker = effects.agenda.alarm(self._tick)
+        self._last_step: Callable[[], Step | None] = lambda: None
         self._enter(view, vote if vote.view == view.number else Vote(view.number))
 
     def start(self) -> None:
@@ -80,10 +84,28 @@ class Membership:
 
     def install(self, view: View) -> None:
         if view.number > self.view.number:
+            self._last_step = cache(partial(self.view.step_to, view))
             self.leases.on_view(view)
             self._enter(view, Vote(view.number))
             self._on_view(view)
             self._ping()
+
+    def on_stepped(self, stepped: Stepped) -> None:
+        if (
+            stepped.view == self.view.number + 1
+            and len(stepped.step.copies) == self.view.partitions
+        ):
+            try:
+                view = self.view.after(stepped.step)
+            except ValueError:
+                return  # It is malformed.
+            self.install(view)
+
+    def news(self, known: int) -> Decided | Stepped:
+        """The view, for a node that has the one with this number."""
+        if known == self.view.number - 1 and (step := self._last_step()):
+            return Stepped(self.view.number, step)
+        return Decided(self.view.number, self.view)
 
     def _enter(self, view: View, vote: Vote) -> None:
         self.view = view
@@ -103,6 +125,12 @@ class Membership:
         self.leases.on_tick()
         self._ping()
         self._coordinate()
+        view = self.view
+        if view.council and not any(map(self.leases.is_answering, view.council)):
+            # All the voters that we know of may have been replaced.
+            self._effects.send(
+                self._effects.random.choice(view.members).address, AskView(view.number)
+            )
 
     def _ping(self) -> None:
         ping = Ping(
@@ -113,11 +141,14 @@ class Membership:
             caught_up=tuple(sorted(self._caught_up)),
             undecided=self._acceptor.has_accepted,
         )
-        for member in self.view.members:
-            self._effects.send(member.address, ping)
+        hearing = ping if self._me.name in self.view.voters else replace(ping, hears=True)
+        for name, voter in self.view.voters.items():
+            self._effects.send(voter.address, hearing if self.leases.is_answering(name) else ping)
 
     def on_ping(self, sender: Origin, ping: Ping) -> None:
         if self.view.has(sender.name, sender.incarnation):
+            if ping.hears:
+                self.leases.on_hearing(sender.name)
             # Once we have accepted the next view it may be decided, by voters who would know
             # nothing of our grants.
             is_granted = self.leases.grant(sender.name) and not self._acceptor.has_accepted
@@ -141,7 +172,7 @@ class Membership:
             self.leases.on_answer(sender.name, pong.granted if self.is_member else None)
 
     def on_agreement(self, sender: Origin, message: Agreement) -> None:
-        if sender.name not in self.view.by_name or self._me.name not in self.view.by_name:
+        if sender.name not in self.view.voters or self._me.name not in self.view.voters:
             return
         match message:
             case Prepare():
@@ -158,13 +189,17 @@ class Membership:
         return (view.number, view.partitions) == (self.view.number + 1, self.view.partitions)
 
     def _announce(self, decided: View) -> None:
-        for address in dict.fromkeys(m.address for m in (*decided.members, *self.view.members)):
-            self._effects.send(address, Decided(decided.number, decided))
+        whole, step = Decided(decided.number, decided), self.view.step_to(decided)
+        for member in self.view.members:
+            self._effects.send(member.address, Stepped(decided.number, step) if step else whole)
+        for member in decided.members:
+            if not self.view.has(member.name, member.incarnation):
+                self._effects.send(member.address, whole)
         self.install(decided)
 
     def _coordinate(self) -> None:
         now = self._effects.agenda.now
-        first = next((name for name in self.view.by_name if self.leases.is_answering(name)), None)
+        first = next((name for name in self.view.voters if self.leases.is_answering(name)), None)
         if first != self._me.name or now - self._proposed_at < self._patience_s:
             return
         if self._changes(set(self.leases.suspects())) or self._is_undecided():

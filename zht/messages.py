@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from zht.view import Member, View
+from zht.view import Member, Step, View
 
 WIRE = 1
 MAX_BODY_BYTES = 16 << 20
@@ -44,6 +44,8 @@ class Ping(_Message, frozen=True):
     caught_up: tuple[tuple[int, str], ...] = ()
     undecided: bool = False
     """The sender has accepted a next view, and grants no leases until one is decided."""
+    hears: bool = False
+    """The sender has no vote, and has lately had an answer from this voter."""
 
 
 class Pong(_Message, frozen=True):
@@ -57,6 +59,12 @@ class AskView(_Message, frozen=True):
 
 class Decided(_Message, frozen=True):
     decided: View
+
+
+class Stepped(_Message, frozen=True):
+    """Decided, for a member that has the view before."""
+
+    step: Step
 
 
 class Prepare(_Message, frozen=True):
@@ -149,5 +157,15 @@ class Receipt(_Message, frozen=True):
 Agreement = Prepare | Promise | Accept | Accepted
 Replication = Survey | Surveyed | Replicate | Replicated
 Message = (
-    Ping | Pong | AskView | Decided | Agreement | Replication | Request | Reply | Parcel | Receipt
+    Ping
+    | Pong
+    | AskView
+    | Decided
+    | Stepped
+    | Agreement
+    | Replication
+    | Request
+    | Reply
+    | Parcel
+    | Receipt
 )

@@ -114,5 +114,5 @@ class Proposer:
         return self._proposal if self._view.is_quorum(self._acceptors) else None
 
     def _broadcast(self, message: Message) -> None:
-        for member in self._view.members:
+        for member in self._view.voters.values():
             self._effects.send(member.address, message)

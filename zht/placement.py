@@ -1,15 +1,12 @@
 """Computes views: where each partition belongs, and the next step towards it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from zht.view import Departure, Member, View
+from zht.view import VOTERS, Departure, Member, Step, View
 
 PARTITIONS = 128
-DEPARTURES_KEPT = 1024
 
 
 @dataclass
@@ -25,37 +22,54 @@ class Changes:
         return bool(self.lost or self.left or self.draining or self.joining or self.caught_up)
 
 
-def first_view(members: Sequence[Member], *, partitions: int = PARTITIONS, copies: int = 2) -> View:
+def first_view(
+    members: Sequence[Member],
+    *,
+    partitions: int = PARTITIONS,
+    copies: int = 2,
+    voters: int = VOTERS,
+) -> View:
     """The view that a new table starts from. Every founder must be given the same one."""
     placed = tuple(_ideal(members, partition, copies) for partition in range(partitions))
-    return View(1, tuple(members), placed, ((),) * partitions, copies)
+    return View(
+        1,
+        tuple(members),
+        placed,
+        ((),) * partitions,
+        copies,
+        (),
+        _council(members, (), voters),
+        voters,
+    )
 
 
 def next_view(view: View, changes: Changes) -> View:
     gone = changes.lost | changes.left
-    members = [
-        replace(member, draining=True) if member.name in changes.draining else member
-        for member in view.members
-        if member.name not in gone
-    ]
-    members += changes.joining
+    departures = tuple(Departure(m, m.name in changes.lost) for m in view.members if m.name in gone)
+    members = view.members_after(departures, changes.draining, changes.joining)
     names = {member.name for member in members}
-    placed = [_step(view, p, members, names, changes) for p in range(view.partitions)]
-    departed = [
-        *view.departed,
-        *(Departure(m, m.name in changes.lost) for m in view.members if m.name in gone),
-    ]
-    return View(
-        view.number + 1,
-        tuple(members),
-        tuple(copies for copies, _ in placed),
-        tuple(learners for _, learners in placed),
-        view.wanted_copies,
-        tuple(departed[-DEPARTURES_KEPT:]),
+    placed = [_place(view, p, members, names, changes) for p in range(view.partitions)]
+    return view.after(
+        Step(
+            departures,
+            tuple(changes.draining),
+            tuple(changes.joining),
+            tuple(copies for copies, _ in placed),
+            tuple(learners for _, learners in placed),
+            _council(members, view.voters, view.wanted_voters),
+        )
     )
 
 
-def _step(
+def _council(members: Sequence[Member], sitting: Collection[str], size: int) -> tuple[str, ...]:
+    """Sitting voters stay. New ones are scattered, as neighbours by name share a rack."""
+    if len(members) <= size:
+        return ()
+    staying = [member.name for member in members if member.name in sitting]
+    return tuple(dict.fromkeys([*staying, *_ideal(members, -1, len(members))]))[:size]
+
+
+def _place(
     view: View, partition: int, members: Sequence[Member], names: set[str], changes: Changes
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """One partition's next copies and learners."""

@@ -30,6 +30,7 @@ from zht.messages import (
     Replication,
     Reply,
     Request,
+    Stepped,
     Survey,
     Surveyed,
 )
@@ -106,6 +107,8 @@ class Replica:
         elif isinstance(message, Decided):
             if message.decided.partitions == view.partitions:
                 self.membership.install(message.decided)
+        elif isinstance(message, Stepped):
+            self.membership.on_stepped(message)
         elif message.view > view.number:
             self._deferred.append((sender, message))
         elif isinstance(message, Request):
@@ -116,7 +119,7 @@ class Replica:
         elif message.view == view.number:
             self._on_current(sender, message)
         elif isinstance(message, Ping | AskView):
-            self._tell_view(sender)
+            self._tell_view(sender, message.view)
 
     def _on_current(self, sender: Origin, message: Message) -> None:
         match message:
@@ -150,7 +153,7 @@ class Replica:
 
     def _on_request(self, sender: Origin, request: Request) -> None:
         if request.view < self.view.number:
-            self._tell_view(sender)
+            self._tell_view(sender, request.view)
         if self._is_fenced(sender):
             return
         if request.partition is None:
@@ -176,8 +179,9 @@ class Replica:
         if self.tenant is not None:
             self.tenant.on_parcel(sender, body)
 
-    def _tell_view(self, sender: Origin) -> None:
-        self.effects.send(sender.address, Decided(self.view.number, self.view))
+    def _tell_view(self, sender: Origin, known: int) -> None:
+        is_client = sender.incarnation == 0
+        self.effects.send(sender.address, self.membership.news(-1 if is_client else known))
 
     def _leads(self, partition: int) -> bool:
         return self._is_serving and self.view.copies[partition][0] == self._me.name

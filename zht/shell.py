@@ -13,6 +13,8 @@ from zht.messages import Message, Origin
 from zht.transport import Transport, is_address
 from zht.view import View
 
+IDLE_S = 30.0
+"""A connection that has been unused for once to twice this long is closed."""
 _MAX_STRANGERS = 64
 
 
@@ -42,7 +44,7 @@ class Shell:
         """Gets the exception that stopped the machine."""
         self.on_wake: Callable[[float], None] = lambda slept_s: None
         """Called before each turn, with the time since the last."""
-        self._woke_at = now()
+        self._woke_at = self._tidied_at = now()
         self._turn: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -111,6 +113,9 @@ class Shell:
             for address, messages in bundles.items():
                 for frame in wire.pack(self._cluster, machine.effects.me, messages):
                     self.transport.send(address, frame)
+            if self._woke_at - self._tidied_at > IDLE_S:
+                self._tidied_at = self._woke_at
+                self.transport.drop_unused()
             self._set_timer(machine.effects.agenda.next_due())
             self._after_turn()
         except Exception as error:

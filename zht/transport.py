@@ -41,6 +41,7 @@ class Transport:
         self._context.set(zmq.MAX_SOCKETS, 16384)
         self._router: _Socket | None = None
         self._dealers: dict[str, _Socket] = {}
+        self._used: set[str] = set()
         self._handlers: dict[_Socket, Callable[[list[bytes]], None]] = {}
 
     def listen(self, host: str, port: int) -> str:
@@ -75,6 +76,7 @@ class Transport:
             socket, parts = self._router, [bytes.fromhex(route[1]), frame]
         else:
             socket, parts = self._dealers.get(address) or self._connect(address), [frame]
+            self._used.add(address)
         if socket is None:
             return
         try:
@@ -92,6 +94,11 @@ class Transport:
         """Drop the connections to other addresses, and whatever is queued for them."""
         for address in [address for address in self._dealers if address not in addresses]:
             self._close(self._dealers.pop(address), _FLUSH_MS)
+
+    def drop_unused(self) -> None:
+        """Drop the connections on which nothing was sent since the last call."""
+        self.keep_only(self._used)
+        self._used = set()
 
     def close(self, linger_ms: int = 0) -> None:
         for socket in {*self._handlers, *self._dealers.values()}:

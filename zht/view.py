@@ -1,10 +1,14 @@
 """Who is in the cluster, and who holds each partition."""
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+VOTERS = 7
+DEPARTURES_KEPT = 1024
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
@@ -25,6 +29,17 @@ class Departure(Struct, frozen=True):
     """It was evicted, as opposed to leaving."""
 
 
+class Step(Struct, frozen=True):
+    """What turns a view into the next. Its size does not grow with the cluster."""
+
+    departures: tuple[Departure, ...]
+    draining: tuple[str, ...]
+    joining: tuple[Member, ...]
+    copies: tuple[tuple[str, ...], ...]
+    learners: tuple[tuple[str, ...], ...]
+    council: tuple[str, ...]
+
+
 class View(Struct, frozen=True, dict=True):
     number: int
     members: tuple[Member, ...]
@@ -37,6 +52,9 @@ class View(Struct, frozen=True, dict=True):
     """For each partition, the members that are being sent a copy."""
     wanted_copies: int
     departed: tuple[Departure, ...] = ()
+    council: tuple[str, ...] = ()
+    """The members that vote, unless all do."""
+    wanted_voters: int = VOTERS
 
     def __post_init__(self) -> None:
         if not (self.members and self.copies and all(self.copies)):
@@ -45,10 +63,21 @@ class View(Struct, frozen=True, dict=True):
             expected = {*copies, *learners} if copies[0] in self.by_name else set(learners)
             if not expected <= self.by_name.keys():
                 raise ValueError("a view gives a partition to a stranger")
+        if not self.by_name.keys() >= set(self.council):
+            raise ValueError("a view gives a vote to a stranger")
 
     @cached_property
     def by_name(self) -> dict[str, Member]:
         return {member.name: member for member in self.members}
+
+    @cached_property
+    def voters(self) -> dict[str, Member]:
+        """They grant leases, and agree the next view."""
+        return {name: self.by_name[name] for name in self.council} or self.by_name
+
+    @cached_property
+    def primaries(self) -> list[str]:
+        return [name for name in dict.fromkeys(n[0] for n in self.copies) if name in self.by_name]
 
     @property
     def partitions(self) -> int:
@@ -71,10 +100,43 @@ class View(Struct, frozen=True, dict=True):
         return name in self.copies[partition] or name in self.learners[partition]
 
     def is_quorum(self, names: Collection[str]) -> bool:
-        """A majority, or exactly half with the first member. Any two quorums share a member."""
-        votes = 2 * sum(name in self.by_name for name in names)
-        size = len(self.members)
-        return votes > size or (votes == size and self.members[0].name in names)
+        """Most voters, or exactly half with the first. Any two quorums share a voter."""
+        votes, size = 2 * sum(name in names for name in self.voters), len(self.voters)
+        return votes > size or (votes == size and next(iter(self.voters)) in names)
+
+    def step_to(self, later: "View") -> Step | None:
+        """None if it is not the next view, or too many have departed for it to list them."""
+        gone = sum(not later.has(member.name, member.incarnation) for member in self.members)
+        staying = len(self.members) - gone
+        step = Step(
+            later.departed[max(0, len(later.departed) - gone) :],
+            tuple(member.name for member in later.members[:staying] if member.draining),
+            later.members[staying:],
+            later.copies,
+            later.learners,
+            later.council,
+        )
+        return step if later.number == self.number + 1 and gone <= len(later.departed) else None
+
+    def members_after(
+        self, departures: Iterable[Departure], draining: Collection[str], joining: Iterable[Member]
+    ) -> tuple[Member, ...]:
+        gone = {departure.member.name for departure in departures}
+        staying = (member for member in self.members if member.name not in gone)
+        return *(replace(m, draining=True) if m.name in draining else m for m in staying), *joining
+
+    def after(self, step: Step) -> "View":
+        """Raises ValueError if the step is not for this view."""
+        return View(
+            self.number + 1,
+            self.members_after(step.departures, step.draining, step.joining),
+            step.copies,
+            step.learners,
+            self.wanted_copies,
+            (*self.departed, *step.departures)[-DEPARTURES_KEPT:],
+            step.council,
+            self.wanted_voters,
+        )
 
 
 def partition_of(key: bytes, partitions: int) -> int:

@@ -23,12 +23,13 @@ from matrix.model.records import (
     Tally,
 )
 from matrix.model.requests import Append, Dismiss, PutChunks, Record, Release, Starting, Tallies
-from matrix.peers import Peers
+from matrix.peers import SMALL, Peers
 from zht.errors import Refused
 from zht.service import Partition
 
 PACE_S = 0.1
-"""How often appended chunks report. Their client hears of results without that."""
+"""How often chunks report in a large cluster, to spare the job's home; and appended ones, whose
+client hears of results without that."""
 
 Held = Mapping[tuple[int, int], list[Lot]]
 """By job and chunk."""
@@ -241,7 +242,8 @@ class ChunkHome:
         self.publish(job, chunk, state)
         is_news = state.generation > 0 or any(state.codes) or state.places is not None
         if state.generation >= 0 and (is_news or state.version > 1):
-            self._tell(job, state.tally(chunk), is_paced=state.places is not None)
+            is_paced = state.places is not None or len(self._peers.workers) > SMALL
+            self._tell(job, state.tally(chunk), is_paced=is_paced)
 
     def publish(self, job: int, chunk: int, state: ChunkState | None = None) -> None:
         """Tell the nodes whose waiting tasks have a parent in this chunk."""

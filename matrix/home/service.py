@@ -11,7 +11,7 @@ from matrix.home.dependencies import Watches
 from matrix.home.jobs import JobHome
 from matrix.home.lender import Lender
 from matrix.model import requests as r
-from matrix.model.parcels import Holdings, Watch
+from matrix.model.parcels import Expect, Holdings, Watch
 from matrix.model.records import Lot
 from matrix.peers import Peers
 from zht.errors import Refused
@@ -36,7 +36,8 @@ class HomeService:
     def on_view(self) -> None:
         self.lender = Lender(self._peers)
         self.watches.on_view()
-        self._unreported = set(self._peers.view.by_name)
+        self._reported: set[str] = set()
+        self._expected: set[str] | None = None
         self._held: dict[tuple[int, int], list[Lot]] = {}
         for home in self._homes.values():
             home.jobs.on_view()
@@ -45,8 +46,19 @@ class HomeService:
         for job, lots in holdings.lots.items():
             for lot in lots:
                 self._held.setdefault((job, lot.chunk), []).append(lot)
-        self._unreported.discard(node)
-        if not self._unreported:
+        self._reported.add(node)
+        self._recover()
+
+    def on_expect(self, expect: Expect) -> None:
+        self._expected = set(expect.reporters)
+        self._recover()
+
+    @property
+    def _has_every_report(self) -> bool:
+        return self._expected is not None and self._reported >= self._expected
+
+    def _recover(self) -> None:
+        if self._has_every_report:
             self.lender.open()
             for home in self._homes.values():
                 home.chunks.recover(self._held)
@@ -67,7 +79,7 @@ class HomeService:
         home.chunks.on_gain()
         for job, chunk in self.watches.watched_in(partition.number):
             home.chunks.publish(job, chunk)
-        if not self._unreported:
+        if self._has_every_report:
             home.chunks.recover(self._held)
         if partition.number == r.CATALOGUE:
             self._catalogue = Catalogue(partition, self._peers)

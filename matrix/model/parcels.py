@@ -30,6 +30,18 @@ class Holdings(Parcel, frozen=True):
     lots: dict[Id, list[Lot]]
 
 
+class Reported(Parcel, frozen=True):
+    """To the collector: the sender has sent its holdings to these nodes, and has no others."""
+
+    homes: tuple[str, ...]
+
+
+class Expect(Parcel, frozen=True):
+    """From the collector: every member has reported, and these did so to the receiver."""
+
+    reporters: list[str]
+
+
 class Cancelled(Parcel, frozen=True):
     job: Id
     cancels: Cancels
@@ -48,9 +60,10 @@ class Halt(Parcel, frozen=True):
 
 
 class Halted(Parcel, frozen=True):
-    """The sender has nothing left to record."""
+    """To the collector: the sender has nothing left to record. From it: no node has."""
 
     delivery = "lasting"
+    for_all: bool = False
 
 
 # Dependencies.
@@ -206,6 +219,8 @@ Stealing = Probe | Load | Steal
 AnyParcel = (
     Grant
     | Holdings
+    | Reported
+    | Expect
     | Cancelled
     | Watch
     | Codes

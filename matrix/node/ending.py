@@ -29,6 +29,7 @@ class Ending:
         self._set_stage = set_stage
         self.is_draining = False
         self.is_stopping = False
+        self._has_recorded = self._have_all_recorded = False
         self._halted: set[str] = set()
         self._term_end = context.peers.agenda.alarm(self.stop)
         self._linger = context.peers.agenda.alarm(lambda: None)
@@ -39,8 +40,7 @@ class Ending:
 
     @property
     def has_stopped(self) -> bool:
-        all_recorded = self._halted >= self._peers.view.by_name.keys()
-        is_time = self.is_stopping and (all_recorded or not self._linger.is_set)
+        is_time = self.is_stopping and (self._have_all_recorded or not self._linger.is_set)
         return is_time and not self._context.launchers
 
     def drain(self) -> None:
@@ -60,16 +60,19 @@ class Ending:
         self._context.runs.term = Term(self._peers.agenda.now + left_s, whole_s)
         self._term_end.set(max(left_s, 0))
 
-    def on_halted(self, name: str) -> None:
+    def on_halted(self, name: str, halted: Halted) -> None:
+        self._have_all_recorded |= halted.for_all
         self._halted.add(name)
+        if not self._have_all_recorded and self._halted >= self._peers.view.by_name.keys():
+            self._peers.broadcast(Halted(for_all=True))
 
     def settle(self) -> None:
         context = self._context
         if self.is_stopping:
             context.complete.hurry()
-            if not context.complete and self._peers.me not in self._halted:
-                self._halted.add(self._peers.me)
-                self._peers.broadcast(Halted())
+            if not context.complete and not self._has_recorded:
+                self._has_recorded = True
+                self._peers.send(self._peers.collector, Halted())
         elif self.is_draining and self._peers.others:
             self._hand_over()
             if not (context.runs or context.complete or self._pieces):

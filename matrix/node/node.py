@@ -1,7 +1,6 @@
 """A node as one state machine: routes each event to the machine that it is for."""
 
 import contextlib
-import itertools
 from collections.abc import Callable
 
 from msgspec import DecodeError, msgpack
@@ -10,9 +9,9 @@ from matrix.home.service import HomeService
 from matrix.model import parcels as p
 from matrix.model import requests as r
 from matrix.model.launching import Report
-from matrix.model.records import Lot
 from matrix.model.resources import CORES
 from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.node.census import Census
 from matrix.node.ending import Ending
 from matrix.peers import Peers
 from matrix.scheduling.context import Context
@@ -55,7 +54,7 @@ class Node:
         self._pieces = Pieces(context)
         self.ending = Ending(context, self._pieces, replica.membership.set_stage)
         self.wants_compaction = False
-        self._unsent_holdings: dict[str, p.Holdings] = {}
+        self._census = Census(context)
         replica.services[r.SERVICE] = self._homes
         replica.tenant = self
 
@@ -73,18 +72,7 @@ class Node:
         self._victim.on_view()
         self._pieces.on_view()
         self._gangs.on_view()
-        self.context.permits.on_view()
-        self._unsent_holdings = self._holdings(view)
-
-    def _holdings(self, view: View) -> dict[str, p.Holdings]:
-        """Taken at the instant of the view: what moves later, moves with a grant of this view."""
-        context = self.context
-        lots: dict[str, dict[int, list[Lot]]] = {name: {} for name in view.by_name}
-        queues = (context.shares, context.runs, context.complete)
-        for job, lot in itertools.chain.from_iterable(queue.holdings() for queue in queues):
-            if home := view.primary(self.peers.home_of(job, lot.chunk)):
-                lots[home.name].setdefault(job, []).append(lot)
-        return {name: p.Holdings(held) for name, held in lots.items()}
+        self._census.on_view(lenders=self.context.permits.on_view())
 
     def on_report(self, report: Report) -> None:
         self.launchers.on_report(report)
@@ -129,6 +117,10 @@ class Node:
                     share.failed = 0
             case p.Holdings():
                 self._homes.on_holdings(sender, parcel)
+            case p.Reported():
+                self._census.on_reported(sender, parcel)
+            case p.Expect():
+                self._homes.on_expect(parcel)
             case p.Cancelled():
                 # With no share there is nothing to remember: a new one fetches the job's record.
                 for share in self.context.shares.of_job(parcel.job):
@@ -136,7 +128,7 @@ class Node:
             case p.Halt():
                 self.ending.stop()
             case p.Halted():
-                self.ending.on_halted(sender)
+                self.ending.on_halted(sender, parcel)
 
     def on_ask(self, body: bytes) -> bytes:
         try:
@@ -192,10 +184,8 @@ class Node:
         context.may_launch = self.has_lease and not self.ending.is_stopping
         context.is_accepting = self.has_lease and self.ending.is_up and not context.complete.is_full
         self.launchers.extend_lease(self._leases.until)
-        if self._unsent_holdings and not self._pieces.has_dying_orphans:
-            for name, holdings in self._unsent_holdings.items():
-                self.peers.send(name, holdings)
-            self._unsent_holdings = {}
+        if not self._pieces.has_dying_orphans:
+            self._census.report()
         spare, unclaimed = serve_line(context, self._dispatcher, self._pieces)
         self._gangs.settle()
         context.permits.settle(is_accepting=context.is_accepting)

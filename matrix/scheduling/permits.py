@@ -11,6 +11,7 @@ from matrix.model.parcels import Borrow, Lend, Recall
 from matrix.peers import Peers
 from matrix.scheduling.ledger import Ledger
 from matrix.scheduling.shares import Share, Shares
+from zht.view import Member
 
 KINDS_CONSIDERED = 256
 
@@ -45,11 +46,12 @@ class Permits:
         if recall.job in self._loans:
             self._loans[recall.job].is_recalled = True
 
-    def on_view(self) -> None:
-        """Loans end with their view, so declare anew those that are in use."""
+    def on_view(self) -> set[str]:
+        """Loans end with their view, so declare anew those that are in use. Says to whom."""
         for job, loan in self._loans.items():
             loan.held = loan.wanted = loan.usable = self._shares.seats_of(job)
             self._send(job, loan, change=loan.held)
+        return {lender.name for job in self._loans if (lender := self._lender(job))}
 
     def settle(self, *, is_accepting: bool) -> None:
         for job, loan in list(self._loans.items()):
@@ -75,6 +77,9 @@ class Permits:
                 usable += min(share.startable, self._ledger.free // share.need)
         return max(in_use, min(wanted, limit)), max(in_use, min(usable, limit))
 
+    def _lender(self, job: int) -> Member | None:
+        return self._peers.view.primary(self._peers.home_of(job))
+
     def _send(self, job: int, loan: _Loan, change: int) -> None:
-        if lender := self._peers.view.primary(self._peers.home_of(job)):
+        if lender := self._lender(job):
             self._peers.send(lender.name, Borrow(job, loan.limit, loan.wanted, loan.usable, change))

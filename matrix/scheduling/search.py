@@ -1,5 +1,6 @@
 """Resource stealing, the holder's side: looks for the cores of one multi-node task."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ from matrix.model.records import Lot
 from matrix.model.resources import CORES, Amount
 from matrix.peers import Peers
 from matrix.scheduling.shares import Share
-from matrix.scheduling.stealing import fanout
 
 FIRST_DELAY_S = 0.004
 MAX_DELAY_S = 1.0
@@ -105,7 +105,7 @@ class Search:
             hopeful = [(name, self._ranks_if(name, self._heard(name))) for name in names]
             if promising := self._demand.split(hopeful):
                 return [*self.claims, *(name for name, _ in promising)]
-        count = fanout(len(workers))
+        count = math.ceil(math.sqrt(len(workers)))
         while count < len(names) and not self._demand.fits([workers[n] for n in names[:count]]):
             count *= 2
         return [*self.claims, *names[:count]]

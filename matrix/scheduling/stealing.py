@@ -8,6 +8,7 @@ from matrix.model.job import CHUNK_TASKS
 from matrix.model.parcels import Appetite, Grant, Load, Probe, Steal
 from matrix.model.records import ANYONE, Lot
 from matrix.model.resources import CORES, Amount
+from matrix.peers import SMALL
 from matrix.scheduling.context import Context
 from matrix.scheduling.shares import Share
 from zht.effects import Timing
@@ -23,7 +24,7 @@ _LAST: tuple[float, float] = (math.inf, math.inf)
 
 
 def fanout(nodes: int) -> int:
-    return math.ceil(math.sqrt(nodes))
+    return math.ceil(math.sqrt(min(nodes, SMALL)))
 
 
 class Thief:
@@ -93,11 +94,11 @@ class Thief:
         self._victim = None
         if self._loads:
             self._steal()
-        elif others := self._peers.others:
+        elif neighbours := self._peers.neighbours:
             self._back_off()
             if self._may_steal:
-                count = min(len(others), fanout(len(others) + 1))
-                probed = self._peers.random.sample(others, count)
+                count = min(len(neighbours), fanout(len(self._peers.workers)))
+                probed = self._peers.random.sample(neighbours, count)
                 if self._supplier in self._peers.workers and self._supplier not in probed:
                     probed[0] = self._supplier
                 self._probed = set(probed)
@@ -158,6 +159,7 @@ class Victim:
         self._peers = context.peers
         self._spare = self._unclaimed = Amount()
         self._sleepers: dict[str, Appetite] = {}
+        self._advertiser = context.peers.agenda.alarm(self._advertise)
 
     def on_view(self) -> None:
         self._sleepers.clear()
@@ -186,6 +188,8 @@ class Victim:
             return
         shares.has_new_work = False
         for share in shares.queued(JOBS_CONSIDERED):
+            if len(self._peers.workers) > SMALL:
+                self._advertiser.set_within(self._peers.cluster.lease_s if share.need else PROBE_S)
             # Nobody steals from a manager's thieves, so the news would not spread.
             if share.spec.distribution == "self" and share.queue.count(ANYONE):
                 for thief in self._peers.others:
@@ -197,6 +201,20 @@ class Victim:
                 calls -= 1
                 del self._sleepers[thief]
                 self._peers.send(thief, load)
+
+    def _advertise(self) -> None:
+        """The only nodes that are idle, or that can run a task, may be none of our neighbours."""
+        peers, others = self._peers, self._peers.others
+        shares = self._context.shares.queued(JOBS_CONSIDERED)
+        if not (others and (stealable := [share for share in shares if share.queue.count(ANYONE)])):
+            return
+        share, first = peers.random.choice(stealable), peers.random.randrange(len(others))
+        fits = share.spec.demand.need_alone
+        for thief in others[first:] + others[:first]:
+            if fits(peers.workers[thief]):
+                peers.send(thief, Load(share.spec.priority, len(share.queue), self._spare[CORES]))
+                break
+        self._advertiser.set(peers.cluster.lease_s if share.need else PROBE_S)
 
     def _load(self, thief: str, appetite: Appetite) -> Load:
         loot = self._loot(thief, appetite)

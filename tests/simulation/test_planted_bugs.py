@@ -67,11 +67,7 @@ def a_grant_from_an_old_view_is_accepted(patch):
 
 
 def recovery_does_not_wait_for_every_report(patch):
-    def on_holdings(original, self, node, holdings):
-        self._unreported.clear()
-        original(self, node, holdings)
-
-    wrap(patch, HomeService, "on_holdings", on_holdings)
+    patch.setattr(HomeService, "_has_every_report", property(lambda self: bool(self._reported)))
 
 
 def a_result_of_an_earlier_generation_counts(patch):

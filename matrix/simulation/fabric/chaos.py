@@ -11,7 +11,7 @@ from matrix.simulation.fabric.host import Host
 from matrix.simulation.fabric.network import Weather
 from matrix.simulation.fabric.workload import Workload
 from matrix.simulation.fabric.world import Costs, Violation, World
-from zht.messages import Accept, Accepted, Decided, Replicate, Replicated, Surveyed
+from zht.messages import Accept, Accepted, Replicate, Replicated, Stepped, Surveyed
 
 DRIFT = 0.03
 """Two clocks may differ in rate by twice this, and the lease's margin is a tenth."""
@@ -53,6 +53,7 @@ class Chaos:
             ClusterSettings(neighbours=random.choice(("free", "random"))),
             partitions=random.choice((2, 5)),
             copies=random.choice((2, 2, 3)),
+            voters=random.choice((3, 7)),
             drift=DRIFT,
         )
         self._network = self._fabric.network
@@ -154,7 +155,7 @@ class Chaos:
     def _ambush(self, _: Host) -> None:
         """Chance alone seldom strikes in the middle of a protocol."""
         random = self._random
-        kind = random.choice((Accept, Accepted, Decided, Decided, Surveyed, Replicate, Replicated))
+        kind = random.choice((Accept, Accepted, Stepped, Stepped, Surveyed, Replicate, Replicated))
         fault = random.choice((self._partition, self._partition, self._crash))
 
         def spring(name: str) -> None:

@@ -15,7 +15,7 @@ from zht.disk import service_prefix
 from zht.placement import first_view
 from zht.remains import best_copies, seed
 from zht.table import TABLE
-from zht.view import View
+from zht.view import VOTERS, View
 
 
 class Fabric:
@@ -31,6 +31,7 @@ class Fabric:
         *,
         partitions: int = 16,
         copies: int = 2,
+        voters: int = VOTERS,
         drift: float = 0.0,
     ) -> None:
         self.world = world
@@ -38,7 +39,7 @@ class Fabric:
         self._site = Site(
             world, self.network, observer, cluster, drift, itertools.count(1), self._publish
         )
-        self._layout = {"partitions": partitions, "copies": copies}
+        self._layout = {"partitions": partitions, "copies": copies, "voters": voters}
         self.on_restart: list[Callable[[], None]] = []
         self._found(nodes)
         self._start()

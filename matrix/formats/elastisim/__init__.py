@@ -1,0 +1,1 @@
+"""Readers of ElastiSim's files: configurations, jobs, application models and platforms."""

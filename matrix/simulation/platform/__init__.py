@@ -1,0 +1,1 @@
+"""ElastiSim's model of applications on a platform, in virtual time."""

@@ -1,0 +1,97 @@
+"""Virtual time, and processes that are generators of the signals that they wait for."""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+
+Action = Callable[[], object]
+
+_SAME_INSTANT = 1 + 1e-13
+"""Times this close differ by rounding alone, which must not decide who goes first."""
+
+
+class Signal:
+    """Something that happens once."""
+
+    __slots__ = ("has_fired", "waiters")
+
+    def __init__(self) -> None:
+        self.has_fired = False
+        self.waiters: list[Action] = []
+
+
+Process = Generator[Signal, None, None]
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._timers: list[tuple[float, int, Action]] = []
+        self._order = itertools.count()
+        self._ready: deque[Action] = deque()
+        self._last: dict[Action, None] = {}
+
+    @property
+    def instant_end(self) -> float:
+        return self.now * _SAME_INSTANT
+
+    def at(self, time: float, action: Action) -> None:
+        heapq.heappush(self._timers, (time, next(self._order), action))
+
+    def last(self, action: Action) -> None:
+        """Once, after all else that is due at this instant."""
+        self._last[action] = None
+
+    def fire(self, signal: Signal) -> None:
+        signal.has_fired = True
+        self._ready.extend(signal.waiters)
+        signal.waiters.clear()
+
+    def sleep(self, seconds: float) -> Signal:
+        signal = Signal()
+        self.at(self.now + seconds, lambda: self.fire(signal))
+        return signal
+
+    def run(self) -> Iterator[None]:
+        """Until nothing is due, pausing after each action."""
+        timers, ready, last = self._timers, self._ready, self._last
+        while ready or timers or last:
+            if ready:
+                action = ready.popleft()
+            elif last and not (timers and timers[0][0] <= self.instant_end):
+                del last[action := next(iter(last))]
+            else:
+                time, _, action = heapq.heappop(timers)
+                self.now = max(self.now, time)
+            action()
+            yield
+
+
+class Scope:
+    """Processes that can be killed together. Each undoes what it holds in a `finally`."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._processes: dict[Process, Signal] = {}
+        self._is_killed = False
+
+    def start(self, process: Process) -> Signal:
+        """Runs it until it first waits. The signal is its end."""
+        ended = self._processes[process] = Signal()
+        self._resume(process)
+        return ended
+
+    def _resume(self, process: Process) -> None:
+        if self._is_killed:
+            return
+        for signal in process:
+            if not signal.has_fired:
+                signal.waiters.append(lambda: self._resume(process))
+                return
+        self._clock.fire(self._processes.pop(process))
+
+    def kill(self) -> None:
+        self._is_killed = True
+        for process in self._processes:
+            process.close()

@@ -1,0 +1,152 @@
+"""The ranks of a job on one set of nodes, and what each kind of task does there."""
+
+import itertools
+from collections.abc import Sequence
+
+from matrix.formats.elastisim.topology import BurstBuffer, Host, Resource
+from matrix.model.errors import InputError
+from matrix.simulation.platform.clock import Process, Scope, Signal
+from matrix.simulation.platform.demands import Traffic, alone, together
+from matrix.simulation.platform.machine import Machine
+from matrix.simulation.platform.sharing import Demand
+from matrix.simulation.platform.steps import Barrier, Join, Step, leaves, walk
+
+_NOTHING = Demand({})
+
+
+class Crew:
+    def __init__(self, machine: Machine, scope: Scope, hosts: list[Host]) -> None:
+        self._machine = machine
+        self._perform = machine.sharing.perform
+        self._start = scope.start
+        self._hosts = hosts
+        self._demands: dict[tuple[Step, int | None], Demand] = {}
+        """Kept for the step's next repeat. A rank's, or under None that of all together."""
+        self._running = self._arrived = 0
+        self._meeting = Signal()
+
+    def start(self, passes: Sequence[Sequence[Step]], late: Sequence[Signal] = ()) -> list[Signal]:
+        """Each rank's end, I/O included. The last ranks first wait for one of `late` each."""
+        ranks = len(self._hosts)
+        self._running = 1 if not late and self._is_lockstep(passes) else ranks
+        waits = dict(enumerate(late, ranks - len(late)))
+        ends = [self._start(self._rank(r, passes, waits.get(r))) for r in range(self._running)]
+        return ends * (ranks // len(ends))
+
+    def _is_lockstep(self, passes: Sequence[Sequence[Step]]) -> bool:
+        """Ranks that do the same on equal, private processors end together, so one will do."""
+        return (
+            not self._machine.has_shared_nodes
+            and all(
+                step.task.kind in ("cpu", "idle", "busy_wait")
+                and not step.flows
+                and len(set(step.work)) <= 1
+                for steps, _ in itertools.groupby(passes)
+                for step in leaves(steps)
+            )
+            and len({host.cpu.per_second for host in self._hosts}) == 1
+        )
+
+    def _rank(self, rank: int, passes: Sequence[Sequence[Step]], wait: Signal | None) -> Process:
+        if wait:
+            yield wait
+        begun: list[Signal] = []
+        for steps in passes:
+            for step in walk(steps):
+                if isinstance(step, Barrier):
+                    yield from self._meet(_NOTHING)
+                elif isinstance(step, Join):
+                    yield from [begun.pop() for _ in range(step.steps)]
+                elif step.task.is_async:
+                    begun.append(self._start(self._do(step, rank)))
+                else:
+                    yield from self._do(step, rank)
+        yield from begun
+
+    def _do(self, step: Step, rank: int) -> Process:
+        host, work = self._hosts[rank], step.work[rank] if step.work else 0.0
+        match step.task.kind:
+            case "idle":
+                yield self._machine.clock.sleep(work)
+            case "busy_wait":
+                yield from self._perform(alone(host.cpu, work * host.cpu.per_second))
+            case "cpu" if step.task.is_coupled:
+                yield from self._meet(self._exchange(step))
+            case "cpu":
+                yield from self._overlap(step, [self._perform(alone(host.cpu, work))])
+            case "gpu":
+                yield from self._overlap(step, self._on_gpus(step, rank, work))
+            case "pfs_read" | "pfs_write":
+                yield from self._perform(self._pfs(step, rank))
+            case _:
+                yield from [self._start(self._perform(each)) for each in self._buffer(step, rank)]
+
+    def _overlap(self, step: Step, own: list[Process]) -> Process:
+        ends = [self._start(process) for process in own]
+        if step.task.traffic:
+            yield from self._meet(self._exchange(step))
+        yield from ends
+
+    def _meet(self, demand: Demand) -> Process:
+        """The last rank to arrive performs it for all. They meet in one order, so no two meetings
+        are open at once."""
+        meeting = self._meeting
+        self._arrived += 1
+        if self._arrived == self._running:
+            self._arrived, self._meeting = 0, Signal()
+            yield from self._perform(demand)
+            self._machine.clock.fire(meeting)
+        yield meeting
+
+    def _exchange(self, step: Step) -> Demand:
+        if (step, None) not in self._demands:
+            hosts = self._hosts
+            traffic = (
+                (hosts[sources.start : sources.stop], hosts[targets.start : targets.stop], size)
+                for sources, targets, size in step.flows
+            )
+            flops = zip(hosts, step.work, strict=True) if step.task.is_coupled else ()
+            self._demands[step, None] = together(self._machine.platform, traffic, flops)
+        return self._demands[step, None]
+
+    def _on_gpus(self, step: Step, rank: int, flops: float) -> list[Process]:
+        host = self._hosts[rank]
+        gpus, link = self._machine.gpus(host)
+        holds = [gpus.hold(flops / host.gpus.flops_per_second) for _ in range(step.gpus) if flops]
+        if step.inside and step.inside[rank]:
+            holds.append(link.hold(step.inside[rank] / host.gpus.bytes_per_second))
+        return holds
+
+    def _pfs(self, step: Step, rank: int) -> Demand:
+        if (step, rank) not in self._demands:
+            host, platform = self._hosts[rank], self._machine.platform
+            if not (servers := [platform.pfs[name] for name in host.pfs_targets or platform.pfs]):
+                raise InputError(f"{step.task.where}: {platform.origin} has no pfs_host.")
+            traffic = _directed(step, host, servers, step.work[rank] / len(servers))
+            self._demands[step, rank] = together(platform, [traffic])
+        return self._demands[step, rank]
+
+    def _buffer(self, step: Step, rank: int) -> list[Demand]:
+        host, hosts, size = self._hosts[rank], self._hosts, step.work[rank]
+        buffer = _buffer_of(host, step)
+        if not buffer.is_striped or not size:
+            return [alone(_disk(host, step), size)]
+        share = size / len(hosts)
+        flops = [(each, buffer.flops_per_byte * share) for each in hosts]
+        moving = together(self._machine.platform, [_directed(step, host, hosts, share)], flops)
+        return [moving, *(alone(_disk(each, step), share) for each in hosts)]
+
+
+def _directed(step: Step, host: Host, stores: Sequence[Host], size: float) -> Traffic:
+    return (stores, [host], size) if step.task.kind.endswith("read") else ([host], stores, size)
+
+
+def _buffer_of(host: Host, step: Step) -> BurstBuffer:
+    if host.buffer is None:
+        raise InputError(f"{step.task.where}: the node {host.name!r} has no node_local_bb.")
+    return host.buffer
+
+
+def _disk(host: Host, step: Step) -> Resource:
+    buffer = _buffer_of(host, step)
+    return buffer.read if step.task.kind == "bb_read" else buffer.write

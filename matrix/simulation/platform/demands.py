@@ -1,0 +1,68 @@
+"""What computing and traffic ask of a platform's resources."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from matrix.formats.elastisim.topology import Host, Platform, Resource
+from matrix.simulation.platform.sharing import Demand
+
+TCP_WINDOW_BYTES = 4 << 20
+"""No flow carries more than this in a round trip."""
+
+Traffic = tuple[Sequence[Host], Sequence[Host], float]
+"""So many bytes from each of the first hosts to each of the second but itself."""
+
+_NEGLIGIBLE = 1e-100
+"""Flops or bytes. Less could make a rate overflow."""
+
+
+def alone(resource: Resource, amount: float) -> Demand:
+    return Demand({resource: amount} if amount > _NEGLIGIBLE else {})
+
+
+def together(
+    platform: Platform, traffic: Iterable[Traffic], flops: Iterable[tuple[Host, float]] = ()
+) -> Demand:
+    """One activity. It costs time for each host and each pair of points, not each pair of hosts."""
+    amounts: defaultdict[Resource, float] = defaultdict(float)
+    amounts.update((host.cpu, amount) for host, amount in flops)
+    latency_s, max_rate = 0.0, math.inf
+    for sources, targets, size in traffic:
+        for senders in _by_point(sources if size > _NEGLIGIBLE else ()):
+            for receivers in _by_point(targets):
+                if route_s := _carry(platform, senders, receivers, size, amounts):
+                    latency_s = max(latency_s, route_s)
+                    max_rate = min(max_rate, TCP_WINDOW_BYTES / (2 * route_s * size))
+    needed = {resource: amount for resource, amount in amounts.items() if amount > _NEGLIGIBLE}
+    return Demand(needed, latency_s, max_rate)
+
+
+def _by_point(hosts: Sequence[Host]) -> Iterable[list[Host]]:
+    groups = defaultdict(list)
+    for host in hosts:
+        groups[host.point].append(host)
+    return groups.values()
+
+
+def _carry(
+    platform: Platform,
+    senders: list[Host],
+    receivers: list[Host],
+    size: float,
+    amounts: defaultdict[Resource, float],
+) -> float:
+    """Adds the flows to `amounts`, and returns the latency of their route."""
+    both = set(senders).intersection(receivers)
+    if not (flows := len(senders) * len(receivers) - len(both)):
+        return 0.0
+    for host in senders:
+        for link in host.up:
+            amounts[link] += size * (len(receivers) - (host in both))
+    for host in receivers:
+        for link in host.down:
+            amounts[link] += size * (len(senders) - (host in both))
+    middle = platform.between(senders[0].point, receivers[0].point)
+    for link in middle:
+        amounts[link] += size * flows
+    return sum(link.latency_s for link in senders[0].up + middle + receivers[0].down)

@@ -1,0 +1,95 @@
+"""One job from its start to its end: its phases, and the points at which it may change size."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from matrix.formats.elastisim.application import Phase
+from matrix.formats.elastisim.formulas import Formula
+from matrix.formats.elastisim.scenario import Job
+from matrix.formats.elastisim.topology import Host
+from matrix.simulation.platform.clock import Process, Scope, Signal
+from matrix.simulation.platform.crew import Crew
+from matrix.simulation.platform.machine import Machine
+from matrix.simulation.platform.steps import Size, Step
+
+
+class Resize(Protocol):
+    def __call__(self, request: int | None) -> list[Host]:
+        """The job's nodes after a request, or under None a scheduling point. New ones come last."""
+
+
+class Life:
+    """Ranks need no word from here between two stops, so passes gather and then run together."""
+
+    def __init__(
+        self, machine: Machine, job: Job, gpus: int, resize: Resize, *, clips_requests: bool
+    ) -> None:
+        self._machine = machine
+        self._job = job
+        self._gpus = gpus
+        self._resize = resize
+        self._clips_requests = clips_requests
+        self.scope = Scope(machine.clock)
+        self._passes: list[Sequence[Step]] = []
+        self._expanding: list[Signal] = []
+
+    def run(self, hosts: list[Host]) -> Process:
+        application = self._job.application
+        self._move_to(hosts)
+        yield from self._crew.start([self._size.steps([application.on_init])])
+        is_first = True
+        for phase in application.phases:
+            steps = self._size.steps(phase.tasks)
+            for iteration in range(self._size.repeats(phase.iterations, steps)):
+                size = self._size
+                if not is_first:
+                    yield from self._consider_resizing(phase, iteration)
+                if self._size is not size:
+                    steps = self._size.steps(phase.tasks)
+                if phase.has_barrier:
+                    yield from self._stop()
+                self._passes.append(steps)
+                is_first = False
+        yield from self._stop()
+
+    def _move_to(self, hosts: list[Host]) -> None:
+        self._crew = Crew(self._machine, self.scope, hosts)
+        self._size = Size(len(hosts), self._gpus, self._job.arguments)
+
+    def _stop(self) -> Process:
+        """Until every rank has done all that it was given."""
+        passes, late = self._passes, self._expanding
+        self._passes, self._expanding = [], []
+        yield from self._crew.start(passes, late) if passes else late
+
+    def _consider_resizing(self, phase: Phase, iteration: int) -> Process:
+        job, before, request = self._job, self._size.ranks, None
+        if job.type in ("evolving", "adaptive") and phase.evolving_request:
+            if (request := self._request(phase.evolving_request, iteration)) == before:
+                return
+        elif job.type not in ("malleable", "adaptive") or not phase.has_scheduling_point:
+            return
+        yield from self._stop()
+        if len(hosts := self._resize(request)) == before:
+            return
+        self._move_to(hosts)
+        yield from self._crew.start([self._size.steps([job.application.on_reconfiguration])])
+        if added := hosts[before:]:
+            steps = Size(len(added), self._gpus, job.arguments).steps(
+                [job.application.on_expansion]
+            )
+            self._expanding = Crew(self._machine, self.scope, added).start([steps])
+
+    def _request(self, formula: Formula, iteration: int) -> int:
+        least, most = self._job.nodes
+        variables = {
+            "num_nodes_min": float(least),
+            "num_nodes_max": float(most),
+            "phase_iteration": float(iteration),
+            **self._size.variables,
+        }
+        request = int(formula.value(variables))
+        if not self._clips_requests and not least <= request <= most:
+            wanted = f"from {least} to {most}, as clip_evolving_requests is false"
+            raise formula.refusal(request, wanted, variables)
+        return min(max(request, least), most)

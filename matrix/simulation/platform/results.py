@@ -1,0 +1,93 @@
+"""What a simulation found, and ElastiSim's CSV files of it."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from matrix.model.errors import InputError
+
+_FORMULA_STARTS = tuple("=+-@\t\r")
+
+
+class Outcome(NamedTuple):
+    type: str
+    submitted: float
+    started: float
+    ended: float
+    is_killed: bool
+
+
+class Move(NamedTuple):
+    """A job starts, changes size or ends."""
+
+    time: float
+    job: int
+    taken: Sequence[int]
+    released: Sequence[int]
+
+
+class Results(NamedTuple):
+    nodes: list[str]
+    outcomes: list[Outcome]
+    """By job."""
+    moves: list[Move]
+    """In the order in which they happened."""
+
+    @property
+    def end(self) -> float:
+        return self.moves[-1].time if self.moves else 0.0
+
+    def busy_nodes(self) -> Iterator[tuple[float, int]]:
+        """How many have a job, from each time on."""
+        jobs, busy = [0] * len(self.nodes), 0
+        for move in self.moves:
+            for node in move.taken:
+                busy += not jobs[node]
+                jobs[node] += 1
+            for node in move.released:
+                jobs[node] -= 1
+                busy -= not jobs[node]
+            yield move.time, busy
+
+
+def write_csv_files(results: Results, directory: Path) -> list[Path]:
+    tables = {
+        directory / "job_statistics.csv": _job_rows(results),
+        directory / "node_utilization.csv": _node_rows(results),
+    }
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for path, rows in tables.items():
+            with path.open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file, lineterminator="\n").writerows(rows)
+    except OSError as error:
+        raise InputError(f"cannot write {error.filename or directory}: {error.strerror}.") from None
+    return list(tables)
+
+
+def _job_rows(results: Results) -> Iterator[Sequence[object]]:
+    yield (
+        *("ID", "Type", "Submit Time", "Start Time", "End Time"),
+        *("Wait Time", "Makespan", "Turnaround Time", "Status"),
+    )
+    for id, (type, submitted, started, ended, is_killed) in enumerate(results.outcomes):
+        times = submitted, started, ended, started - submitted, ended - started, ended - submitted
+        yield id, type, *(f"{time:g}" for time in times), "killed" if is_killed else "completed"
+
+
+def _node_rows(results: Results) -> Iterator[Sequence[object]]:
+    yield "Time", "Node", "State", "Running jobs", "Expected jobs"
+    # A spreadsheet would evaluate such a name.
+    names = ["'" * name.startswith(_FORMULA_STARTS) + name for name in results.nodes]
+    yield from ((0, name, "free", "none", "none") for name in names)
+    running: list[list[str]] = [[] for _ in names]
+    for move in results.moves:
+        time, job = f"{move.time:g}", str(move.job)
+        for node in move.taken:
+            running[node].append(job)
+        for node in move.released:
+            running[node].remove(job)
+        for node in (*move.taken, *move.released):
+            jobs = ";".join(running[node])
+            yield time, names[node], "allocated" if jobs else "free", jobs or "none", "none"

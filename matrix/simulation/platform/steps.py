@@ -1,0 +1,106 @@
+"""Tasks with their payloads worked out for one size of a job, and the order in which a rank meets
+them. The simulator and the replay both follow this."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from matrix.formats.elastisim.application import Task
+from matrix.formats.elastisim.formulas import Formula, Variables
+from matrix.model.errors import InputError
+from matrix.simulation.platform import patterns
+
+MAX_REPEATS = 100_000_000
+"""Of tasks in one phase, counting through its iterations and sequences."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    task: Task
+    repeats: int
+    work: Sequence[float] = ()
+    """By rank. In a GPU task it is that of each of the rank's GPUs."""
+    flows: Sequence[patterns.Flows] = ()
+    gpus: int = 0
+    """That each rank uses."""
+    inside: Sequence[float] = ()
+    """By rank, the bytes between its busiest two GPUs."""
+    steps: Sequence["Step"] = ()
+
+
+class Barrier:
+    """Wait for every rank."""
+
+
+class Join(NamedTuple):
+    """Wait for the asynchronous steps that the rank began last."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class Size:
+    ranks: int
+    gpus_per_rank: int
+    arguments: Variables
+
+    @property
+    def variables(self) -> Variables:
+        return {
+            "num_nodes": float(self.ranks),
+            "num_gpus_per_node": float(self.gpus_per_rank),
+            "num_gpus": float(self.ranks * self.gpus_per_rank),
+            **self.arguments,
+        }
+
+    def repeats(self, iterations: Formula, steps: Sequence[Step]) -> int:
+        repeats = int(iterations.amount(self.variables))
+        if repeats * max(1, _count(steps)) > MAX_REPEATS:
+            wanted = f"small enough to run at most {MAX_REPEATS:,} tasks"
+            raise iterations.refusal(repeats, wanted, self.variables)
+        return repeats
+
+    def steps(self, tasks: Iterable[Task | None]) -> list[Step]:
+        return [step for task in tasks if task and (step := self._step(task)).repeats]
+
+    def _step(self, task: Task) -> Step:
+        steps = self.steps(task.tasks)
+        repeats, variables = self.repeats(task.iterations, steps), self.variables
+        if not repeats or task.kind == "sequence":
+            return Step(task, repeats, steps=steps)
+        work = patterns.vector(task.work, variables, self.ranks) if task.work else ()
+        if task.kind != "gpu":
+            flows = patterns.matrix(task.traffic, variables, self.ranks) if task.traffic else ()
+            return Step(task, repeats, work, flows)
+        if not (gpus := self.gpus_per_rank):
+            raise InputError(f"{task.where}: a gpu task needs a job with num_gpus_per_node.")
+        if task.work and task.work.pattern != "uniform":
+            work = [flops / gpus for flops in work]
+        if not task.traffic:
+            return Step(task, repeats, work, gpus=gpus)
+        inside, flows = patterns.gpu_matrix(task.traffic, variables, self.ranks, gpus)
+        return Step(task, repeats, work, flows, gpus, inside)
+
+
+def _count(steps: Sequence[Step]) -> int:
+    return sum(step.repeats * max(1, _count(step.steps)) for step in steps)
+
+
+def leaves(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each step that does something, once."""
+    for step in steps:
+        yield from leaves(step.steps) if step.task.kind == "sequence" else (step,)
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step | Barrier | Join]:
+    for step in steps:
+        begun = sum(inner.repeats for inner in step.steps if inner.task.is_async)
+        for _ in range(step.repeats):
+            if step.task.is_synchronized:
+                yield Barrier()
+            if step.task.kind != "sequence":
+                yield step
+                continue
+            yield from walk(step.steps)
+            if begun:
+                yield Join(begun)

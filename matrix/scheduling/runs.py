@@ -32,6 +32,7 @@ from matrix.scheduling.trials import Trials
 
 PROBATION_LEASES = 6
 """A suspect has the node to itself, among suspects, for at most this many leases' time."""
+WORTH_A_COMMIT_S = 0.02
 LAST_TURN = 1 << 31
 PARKED_AT_ONCE = 4096
 
@@ -280,7 +281,8 @@ class Runs:
         share.steals = share.backoffs = 0
         self._peers.counters.finished += 1
         self._complete.add(share.job, lot.chunk, result)
-        if not share.queue:  # A core may be idle until this frees a dependant.
+        # A core may be idle until this frees a dependant, or the longest path may be waiting.
+        if not share.queue or (lot.turn and outcome.ended - outcome.started > WORTH_A_COMMIT_S):
             self._complete.hurry()
         if code == FAILED and share.spec.max_fails is not None:
             self._complete.hurry()

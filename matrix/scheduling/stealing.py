@@ -45,6 +45,8 @@ class Thief:
         self._probed: set[str] = set()
         self._loads: dict[str, Load] = {}
         self._victim: str | None = None
+        self._manager: str | None = None
+        """Has just given us tasks under the `self` distribution, so there is no need to probe."""
         self._retry_soon()
 
     def settle(self, spare: Amount) -> None:
@@ -54,7 +56,11 @@ class Thief:
         # Those who sent us away wake us only for what we wanted then.
         floor, had_room = self._wanted
         is_hungrier = (self._floor() or _LAST) > floor or (spare[CORES] > 0 and not had_room)
-        if is_hungrier and self._may_steal and not self._is_busy:
+        if self._is_busy or not self._may_steal:
+            return
+        if self._manager and spare[CORES] > 0:
+            self._steal_from(self._manager)
+        elif is_hungrier and not self._manager:
             self._retry_soon()
 
     def on_load(self, peer: str, load: Load) -> None:
@@ -75,7 +81,9 @@ class Thief:
                 share.steals += share.kind == lots[0].kind
         if victim == self._victim:
             self._victim = None
-            self._delay_s = FIRST_DELAY_S
+            are_dealt = any(lots[0].worker > ANYONE for lots in loot.lots.values())
+            self._manager = victim if are_dealt else None
+            self._start_over(self._max_delay_s if are_dealt else FIRST_DELAY_S)
             self._back_off()
 
     @property
@@ -83,12 +91,17 @@ class Thief:
         return self._victim is not None or bool(self._loads)
 
     def _retry_soon(self) -> None:
-        self._delay_s = FIRST_DELAY_S
+        self._start_over(FIRST_DELAY_S)
         self._alarm.set_within(0)
+
+    def _start_over(self, delay_s: float) -> None:
+        self._delay_s = delay_s
+        self._unasked = list(self._peers.neighbours)
+        """Those that do not know what we want now, and so would not wake us."""
 
     def _back_off(self) -> None:
         self._alarm.set(self._delay_s * self._peers.random.uniform(0.5, 1.0))
-        self._delay_s = min(2 * self._delay_s, self._max_delay_s)
+        self._delay_s = min((2 if self._unasked else 8) * self._delay_s, self._max_delay_s)
 
     def _on_alarm(self) -> None:
         self._victim = None
@@ -98,10 +111,12 @@ class Thief:
             self._back_off()
             if self._may_steal:
                 count = min(len(neighbours), fanout(len(self._peers.workers)))
-                probed = self._peers.random.sample(neighbours, count)
+                candidates = self._unasked or neighbours
+                probed = self._peers.random.sample(candidates, min(count, len(candidates)))
                 if self._supplier in self._peers.workers and self._supplier not in probed:
-                    probed[0] = self._supplier
+                    probed.append(self._supplier)
                 self._probed = set(probed)
+                self._unasked = [name for name in self._unasked if name not in probed]
                 probe = Probe(self._appetite())
                 for peer in probed:
                     self._peers.send(peer, probe)
@@ -116,11 +131,14 @@ class Thief:
         self._loads.clear()
         self._probed.clear()
         if self._may_steal:
-            self._victim = victim
-            self._peers.send(victim, Steal(self._appetite()))
-            self._alarm.set(STEAL_S)
+            self._steal_from(victim)
         else:
             self._back_off()
+
+    def _steal_from(self, victim: str) -> None:
+        self._victim = victim
+        self._peers.send(victim, Steal(self._appetite()))
+        self._alarm.set(STEAL_S)
 
     def _floor(self) -> tuple[int, int] | None:
         """The rank at which the queue holds a task for every core, if it does."""

@@ -43,7 +43,7 @@ class Client:
         self._connect()
         fabric.on_restart.append(self._reconnect)
 
-    def run(self, script: Script[None]) -> None:
+    def run(self, script: Script[object]) -> None:
         self.scripts += 1
         self._step(script, None)
 
@@ -69,13 +69,19 @@ class Client:
         self, job: Job, chunks: list[Chunk], kinds: dict[int, JobSpec] | None = None
     ) -> Script[bool]:
         """False if it did not go through. Of a job that grows, chunks are appended later."""
-        home = self.home_of(job.id)
+        yield from self.upload(job, chunks, kinds or {})
+        return (yield from self.commit(job, chunks))
+
+    def upload(self, job: Job, chunks: list[Chunk], kinds: dict[int, JobSpec]) -> Script[None]:
         if kinds:
-            yield from self.insist(home, r.PutKinds(job.id, kinds))
+            yield from self.insist(self.home_of(job.id), r.PutKinds(job.id, kinds))
         for number, chunk in enumerate(chunks):
             yield from self.insist(
                 self.home_of(job.id, number), r.PutChunks(job.id, {number: chunk})
             )
+
+    def commit(self, job: Job, chunks: list[Chunk]) -> Script[bool]:
+        home = self.home_of(job.id)
         layout = Layout([chunk.indexes[0][0] for chunk in chunks], list(map(len, chunks)))
         try:
             yield from self.ask(home, r.Commit(job, layout))
@@ -108,7 +114,7 @@ class Client:
         self._connect()
         old.caller.abandon("the cluster was restarted")
 
-    def _step(self, script: Script[None], answer: Answer | None) -> None:
+    def _step(self, script: Script[object], answer: Answer | None) -> None:
         try:
             wish = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
         except StopIteration:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.model.requests import SERVICE
@@ -100,7 +101,7 @@ class Fabric:
         self.hosts: dict[str, Host] = {}
         self._names = (f"n{number}" for number in itertools.count())
         self.view = first_view([self._add(node).next_member() for node in nodes], **self._layout)
-        self._views = {1: self.view}
+        self._views = {1: msgpack.encode(self.view)}
 
     def _start(self) -> None:
         for host in self.hosts.values():
@@ -111,8 +112,11 @@ class Fabric:
         self.hosts[host.name] = host
         return host
 
-    def _publish(self, view: View) -> None:
-        if self._views.setdefault(view.number, view) != view:
+    def _publish(self, stored: bytes) -> None:
+        if stored in self._views.values():
+            return
+        view = msgpack.decode(stored, type=View)
+        if self._views.setdefault(view.number, stored) != stored:
             raise Violation(f"two different views have the number {view.number}")
         if view.number > self.view.number:
             self.view = view

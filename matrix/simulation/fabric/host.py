@@ -31,7 +31,7 @@ class Site:
     cluster: ClusterSettings
     drift: float
     ports: Iterator[int]
-    publish: Callable[[View], None]
+    publish: Callable[[bytes], None]
 
 
 class Host:
@@ -110,6 +110,8 @@ class Host:
         shell, node = self.shell, self.node
 
         def on_report(report: Report) -> None:
+            costs = self._world.costs
+            shell.spend(costs.frame_cpu_s + len(report.ended) * costs.task_cpu_s)
             shell.event(partial(node.on_report, report))
 
         return Launcher(
@@ -132,7 +134,7 @@ class Host:
             self._unsynced = writes
             for write in writes:
                 if write[0] == VIEW:
-                    self._site.publish(msgpack.decode(write[-1] or b"", type=View))
+                    self._site.publish(write[-1] or b"")
             delay_s = self._world.about(self.sync_s) if writes else 0.0
             self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
 

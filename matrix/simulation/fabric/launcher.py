@@ -45,6 +45,8 @@ class _Group:
     job: int
     spec: JobSpec
     seats: int = 0
+    low: int = -1
+    """The daemon hears at once when the backlog is down to this."""
     backlog: deque[tuple[Attempt, float]] = field(default_factory=deque)
 
 
@@ -69,6 +71,7 @@ class Launcher:
         self._seated: dict[int, _Group] = {}
         self._lease_until = -math.inf
         self._report: Report | None = None
+        self._report_due = math.inf
         self._is_dead = False
 
     def die(self) -> None:
@@ -105,6 +108,7 @@ class Launcher:
         for seat in feed.seats:
             self._fill(group, seat)
         if group.backlog:
+            group.low = len(group.backlog) // 2
             self._world.after(
                 contract.BACKLOG_S if group.seats else 0, partial(self._age, group, self._world.now)
             )
@@ -124,7 +128,9 @@ class Launcher:
         process = Process(
             self._node, group.job, group.spec, group.backlog.popleft()[0], seat, world.now
         )
-        self._news().started.append((process.attempt.id, world.now))
+        if is_low := len(group.backlog) <= group.low:
+            group.low = -1
+        self._news(is_urgent=is_low).started.append((process.attempt.id, world.now))
         self._seated[seat.id] = group
         behaviour = self._observer.on_start(process)
         self._running[process.attempt.id] = (process, behaviour)
@@ -160,16 +166,20 @@ class Launcher:
             return
         self._observer.on_end(process, succeeded=reason is None and not process.is_interrupted)
         outcome = Outcome(reason, exit_code, process.started, self._world.now)
-        self._news().ended.append(Ended(process.attempt.id, outcome, process.is_interrupted))
+        self._news(is_urgent=False).ended.append(
+            Ended(process.attempt.id, outcome, process.is_interrupted)
+        )
         self._fill(self._seated.pop(process.seat.id), process.seat)
 
-    def _news(self) -> Report:
-        if self._report is None:
-            self._report = Report()
-            self._world.after(self._world.costs.turn_s, self._send_report)
-        return self._report
+    def _news(self, *, is_urgent: bool = True) -> Report:
+        delay_s = self._world.costs.turn_s if is_urgent else contract.REPORT_S
+        report = self._report = self._report or Report()
+        if self._world.now + delay_s < self._report_due:
+            self._report_due = self._world.now + delay_s
+            self._world.after(delay_s, partial(self._send_report, report))
+        return report
 
-    def _send_report(self) -> None:
-        report, self._report = self._report, None
-        if report is not None and not self._is_dead:
+    def _send_report(self, report: Report) -> None:
+        if report is self._report and not self._is_dead:
+            self._report, self._report_due = None, math.inf
             self._on_report(report)

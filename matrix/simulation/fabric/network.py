@@ -29,8 +29,11 @@ class Network:
         """From one address to another."""
         self.ambush: tuple[type[Message], Callable[[str], None]] | None = None
         """Is told, once, the name of the next to send such a message, just before it leaves."""
+        self.tap: Callable[[Origin, list[tuple[str, Message]]], None] = lambda sender, sent: None
 
-    def send(self, sender: Origin, messages: list[tuple[str, Message]]) -> None:
+    def send(self, sender: Origin, messages: list[tuple[str, Message]]) -> int:
+        """Says how many frames that took."""
+        self.tap(sender, messages)
         frames: dict[str, list[Message]] = {}
         for address, message in messages:
             if self.ambush and isinstance(message, self.ambush[0]):
@@ -47,6 +50,7 @@ class Network:
                 if chance() < weather.delay:
                     delay_s += weather.max_delay_s * chance() ** 3
                 world.after(delay_s, partial(self._deliver, sender, address, frame))
+        return len(frames)
 
     def _deliver(self, sender: Origin, address: str, frame: list[Message]) -> None:
         if receiver := self.receivers.get(address):

@@ -47,6 +47,9 @@ class Shell:
         self._held: list[Callable[[], object]] | None = None
         self._is_in_turn = False
         self._timer_due = math.inf
+        self.cpu_s = 0.0
+        """All that it has spent."""
+        self._unpaid_s = self._busy_until = 0.0
         network.receivers[effects.me.address] = self._on_frame
 
     def event(self, deliver: Callable[[], object] = lambda: None) -> None:
@@ -55,9 +58,15 @@ class Shell:
         elif self.is_alive:
             if not self._is_in_turn:
                 self._is_in_turn = True
-                self._world.after(self._world.costs.turn_s, self._finish_turn)
+                busy_s = max(0.0, self._busy_until - self._world.now)
+                self._world.after(busy_s + self._world.costs.turn_s, self._finish_turn)
             self._effects.agenda.advance(self._clock.now())
             deliver()
+
+    def spend(self, cpu_s: float) -> None:
+        """The next turn cannot end before this one's work is done."""
+        self.cpu_s += cpu_s
+        self._unpaid_s += cpu_s
 
     def pause(self) -> None:
         self._held = self._held or []
@@ -72,6 +81,7 @@ class Shell:
             for message in frame:
                 self._receive(sender, message)
 
+        self.spend(self._world.costs.frame_cpu_s)
         self.event(deliver)
 
     def _finish_turn(self) -> None:
@@ -80,7 +90,9 @@ class Shell:
         elif self.is_alive:
             self._is_in_turn = False
             if messages := self._settle():
-                self._network.send(self._effects.me, messages)
+                frames = self._network.send(self._effects.me, messages)
+                self.spend(frames * self._world.costs.frame_cpu_s)
+            self._busy_until, self._unpaid_s = self._world.now + self._unpaid_s, 0.0
             due = self._effects.agenda.next_due()
             if due < self._timer_due:
                 self._timer_due = due

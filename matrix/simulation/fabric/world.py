@@ -21,6 +21,9 @@ class Costs:
     turn_s: float = 0.0001
     """What a daemon gathers before it acts."""
     spawn_s: float = 0.0005
+    frame_cpu_s: float = 0.0
+    """A daemon does one thing at a time, and each frame in or out keeps it this long."""
+    task_cpu_s: float = 0.0
 
 
 class World:
@@ -50,6 +53,12 @@ class World:
             self.now, _, event = heapq.heappop(events)
             event()
         self.now = end
+
+    def run_while(self, condition: Callable[[], object]) -> None:
+        events = self._events
+        while condition():
+            self.now, _, event = heapq.heappop(events)
+            event()
 
     def run_until(
         self, what: str, condition: Callable[[], object], within_s: float = math.inf

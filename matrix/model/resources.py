@@ -32,7 +32,8 @@ class Amount(Struct, frozen=True, array_like=True):
 
     def __floordiv__(self, need: "Amount") -> int:
         """How many times `need` fits."""
-        return max(0, min([self[name] // n for name, n in need.counts.items() if n > 0]))
+        have = self.counts.get
+        return max(0, min([have(name, 0) // n for name, n in need.counts.items() if n > 0]))
 
     def __and__(self, other: "Amount") -> "Amount":
         return Amount({name: min(n, other[name]) for name, n in self.counts.items()})

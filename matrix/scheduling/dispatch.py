@@ -139,6 +139,9 @@ class Dispatcher:
             if (inputs := context.shares.inputs(share, lot.chunk)) is None:
                 awaited = need * max(1, min(wanted, room.available() // need))
                 break
+            if not context.ledger.free[CORES]:
+                awaited = need
+                break
             estimate = inputs.chunk.estimate(lot.start)
             its_need = self._need(share, need, lot, estimate, room)
             count = min(wanted, room.available(longest_s(share.spec, estimate)) // its_need)

@@ -198,6 +198,8 @@ class Gangs:
 
     def settle(self) -> None:
         context = self._context
+        if not (self.searches or any(share.is_wide for share in context.shares.ready)):
+            return
         wide = (
             share
             for share in context.shares.ready

@@ -9,7 +9,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from matrix.model.records import ANYONE, SAMPLE, Lot
+from matrix.model.records import ANYONE, PARKED, SAMPLE, Lot
 
 _place = attrgetter("worker", "turn", "chunk", "start")
 
@@ -20,8 +20,9 @@ class LotQueue:
     def __init__(self) -> None:
         self._lots: list[Lot] = []
         self._count = 0
-        self._counts: Counter[int] = Counter()
-        """By worker. None is 0."""
+        self._counts = dict.fromkeys((PARKED, SAMPLE, ANYONE), 0)
+        self._workers: Counter[int] = Counter()
+        """How many tasks each worker has, if it has any."""
 
     def __len__(self) -> int:
         return self._count
@@ -30,15 +31,16 @@ class LotQueue:
         return iter(self._lots)
 
     def count(self, worker: int) -> int:
+        """Of PARKED, SAMPLE or ANYONE."""
         return self._counts[worker]
 
     def startable(self, busy: Container[int]) -> int:
-        idle = sum(worker >= 0 and worker not in busy for worker in self._counts)
+        idle = sum(worker not in busy for worker in self._workers) if self._workers else 0
         return self._counts[SAMPLE] + self._counts[ANYONE] + idle
 
     def upcoming(self, busy: Container[int] = ()) -> Iterator[Lot]:
         """The lots that could start, in order: none that is parked, or whose worker is busy."""
-        place = self._first(SAMPLE)
+        place = self._first(SAMPLE) if self._counts[PARKED] else 0
         while place < len(self._lots):
             if (lot := self._lots[place]).worker in busy:
                 place = self._first(lot.worker + 1)
@@ -129,6 +131,7 @@ class LotQueue:
 
     def _tally(self, lot: Lot, sign: int) -> None:
         self._count += sign * len(lot)
-        self._counts[lot.worker] += sign * len(lot)
-        if not self._counts[lot.worker]:
-            del self._counts[lot.worker]
+        counts = self._workers if lot.worker > ANYONE else self._counts
+        counts[lot.worker] += sign * len(lot)
+        if lot.worker > ANYONE and not counts[lot.worker]:
+            del counts[lot.worker]

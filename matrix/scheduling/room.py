@@ -42,9 +42,7 @@ class Room:
     def keep(self, need: Amount, not_before: float = 0.0) -> None:
         """Protect a task that has to wait."""
         self.is_contested = True
-        if self._ledger.capacity // (self._kept + need):
-            self._kept += need
-            self._unreckoned.append((self._kept, not_before))
+        self._unreckoned.append((need, not_before))
 
     def wait_s(self, need: Amount) -> float:
         return shadow(self._now, self._ledger.free, self._holds(), need).at - self._now
@@ -52,6 +50,8 @@ class Room:
     def _reckon(self) -> None:
         """Shadows cost a sort, and a full node never needs them."""
         for need, not_before in self._unreckoned:
-            at, extra = shadow(self._now, self._ledger.free, self._holds(), need)
-            self._shadows.append(Shadow(max(at, not_before), extra))
+            if self._ledger.capacity // (self._kept + need):
+                self._kept += need
+                at, extra = shadow(self._now, self._ledger.free, self._holds(), self._kept)
+                self._shadows.append(Shadow(max(at, not_before), extra))
         self._unreckoned.clear()

@@ -38,6 +38,17 @@ class TextFile:
         """Every line, without its ending (LF, CRLF or CR) or a byte-order mark."""
         return chain.from_iterable(self._batches())
 
+    def read(self, most_bytes: int) -> bytes:
+        """As it is, for formats that have no lines."""
+        try:
+            with self._open() as stream:
+                return stream.read(most_bytes)
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: OSError) -> InputError:
+        return InputError(f"cannot read {self.name}: {error.strerror}.")
+
     def _batches(self) -> Iterator[list[bytes]]:
         number = 1
         for text in self._whole_lines():
@@ -89,7 +100,7 @@ class TextFile:
                     elif len(rest) > MAX_LINE_BYTES + 1:
                         break
         except OSError as error:
-            raise InputError(f"cannot read {self.name}: {error.strerror}.") from None
+            raise self._unreadable(error) from None
         if rest:
             yield rest
 

@@ -1,0 +1,94 @@
+"""Local search over the order and the widths of the tasks.
+
+A search yields its best schedule after every step and never reads a clock. So a seed fixes every
+step, and the caller's time limit only decides how many are taken.
+"""
+
+from collections import deque
+from collections.abc import Generator
+from itertools import cycle
+from random import Random
+
+from matrix.formats.plans import Problem
+from matrix.planning.moldable.schedule import IN_ORDER, OVERTAKING, Schedule, lay_out, request
+
+Search = Generator[Schedule, None, Schedule]
+
+_HEATS, _COLD = (0.04, 0.4), 0.01
+"""Temperatures, in mean tasks' work. Rounds take turns to refine the best and to escape it."""
+_FIRST_ROUND_STEPS, _GROWTH = 1000, 1.3
+_LAST_ROUND_STEPS_PER_PAIR = 500
+_TAIL = 12
+"""The last tasks to start, which decide how ragged the end of the window is."""
+
+
+def start(problem: Problem) -> Schedule:
+    """Each task as narrow as it can be, and the largest first."""
+    tasks = sorted(problem.tasks, key=lambda task: -task.serial_s)
+    requests = [request(task, task.widths[0]) for task in tasks]
+    return lay_out(problem, requests, OVERTAKING, widen=False)
+
+
+def climb(best: Schedule) -> Search:
+    """Give each task in turn one more core, for as long as that lowers the loss."""
+    candidates = deque(reversed(best.requests()))
+    while candidates and not best.is_optimal:
+        old = candidates.popleft()
+        if old.cores + 1 in old.task.widths:
+            new = request(old.task, old.cores + 1)
+            requests = [new if one is old else one for one in best.requests()]
+            if (wider := lay_out(best.problem, requests, OVERTAKING)).loss < best.loss:
+                best = wider
+                candidates.append(new)
+            yield best
+    return best
+
+
+def anneal(best: Schedule, seed: int) -> Search:
+    """Climb, and then cool from the best schedule again and again, more slowly each time."""
+    best = yield from climb(best)
+    random, heats = Random(seed), cycle(_HEATS)
+    steps, pairs = _FIRST_ROUND_STEPS, len(best.problem.tasks) ** 2
+    while steps <= _LAST_ROUND_STEPS_PER_PAIR * pairs and not best.is_optimal:
+        best = yield from _cool(best, next(heats), steps, random)
+        steps = int(steps * _GROWTH)
+    return best
+
+
+def _cool(best: Schedule, heat: float, steps: int, random: Random) -> Search:
+    current, tasks = best, best.problem.tasks
+    mean_task = sum(task.serial_s for task in tasks) / len(tasks) / best.problem.capacity
+    for step in range(steps):
+        progress = step / steps
+        temperature = mean_task * heat * (_COLD / heat) ** progress
+        # An early change upsets all that follows it, so the schedule freezes from the front.
+        placed = len(current.slots)
+        span = placed * min(1, _TAIL / placed) ** progress
+        other = _neighbour(current, placed - 1 - int(span * random.random()), random)
+        if other.loss - current.loss <= temperature * random.expovariate(1):
+            current = other
+        if other.loss < best.loss:
+            best = other
+        yield best
+        if best.is_optimal:
+            break
+    return best
+
+
+def _neighbour(schedule: Schedule, kept: int, random: Random) -> Schedule:
+    """Keeps the first `kept` slots, and changes which task comes next, or how wide it is."""
+    rest = schedule.requests(kept)
+    other, move = random.randrange(1, len(rest)), random.random()
+    if move < 0.4:
+        rest[0], rest[other] = rest[other], rest[0]
+    elif move < 0.55:
+        rest.insert(0, rest.pop(other))
+    elif move < 0.7:
+        rest.insert(other, rest.pop(0))
+    if move >= 0.7 or random.random() < 0.2:
+        task = rest[0].task
+        # Mostly narrow, which wastes least.
+        rest[0] = request(task, task.widths[int(len(task.widths) * random.random() ** 3)])
+    # Overtaking leaves few gaps, but the optimum may need cores to wait for a wide task.
+    reach = IN_ORDER if random.random() < 0.2 else OVERTAKING
+    return lay_out(schedule.problem, rest, reach, after=schedule.slots[:kept])

@@ -1,0 +1,75 @@
+"""A page that draws a planned schedule."""
+
+from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
+
+from matrix.planning.moldable.schedule import Schedule, Slot
+from matrix.report.axes import seconds
+from matrix.report.charts import Box, Lane, timeline
+from matrix.report.page import Markup, figures, page, section, table
+
+
+def plan_page(schedule: Schedule, title: str, subtitle: str) -> Markup:
+    problem = schedule.problem
+    lane = Lane(f"{problem.cores:,} core{'s' * (problem.cores != 1)}", problem.cores)
+    parts = [
+        figures(
+            ("Placed", f"{len(schedule.slots):,} of {len(problem.tasks):,}"),
+            ("Idle", f"{schedule.idle:.2%}"),
+            ("Loss", f"{schedule.loss:.2%}"),
+            ("Window", seconds(problem.window_s)),
+        ),
+        section(
+            "Schedule",
+            timeline([lane], boxes(schedule), problem.window_s),
+            note="A task is as tall as its cores, and in pieces where they are not adjacent. "
+            "Point at one for its details.",
+        ),
+    ]
+    if schedule.unplaced:
+        rows = (
+            (task.name, seconds(task.serial_s), f"{task.widths[0]:,}", f"{task.widths[-1]:,}")
+            for task, _, _ in schedule.unplaced
+        )
+        headings = ("Task", "Time on one core", "Fewest cores", "Most cores")
+        parts.append(section("Not placed", table(headings, rows)))
+    return page(title, *parts, subtitle=subtitle)
+
+
+def boxes(schedule: Schedule) -> Iterator[Box]:
+    free = [range(schedule.problem.cores)]
+    running: list[tuple[float, int, list[range]]] = []
+    for number, slot in enumerate(schedule.slots):
+        while running and running[0][0] <= slot.start_s:
+            free += heappop(running)[2]
+        free = _joined(free)
+        pieces = _take(free, slot.cores)
+        heappush(running, (slot.end_s, number, pieces))
+        for piece in pieces:
+            label = slot.request.task.name if piece is pieces[0] else ""
+            yield Box(piece.start, slot.start_s, slot.end_s, len(piece), label, _hint(slot), number)
+
+
+def _joined(gaps: Sequence[range]) -> list[range]:
+    joined: list[range] = []
+    for gap in sorted(filter(None, gaps), key=lambda gap: gap.start):
+        is_adjacent = joined and joined[-1].stop == gap.start
+        joined.append(range(joined.pop().start, gap.stop) if is_adjacent else gap)
+    return joined
+
+
+def _take(free: list[range], cores: int) -> list[range]:
+    """From the smallest gap that holds them all, or else from the largest first."""
+    pieces = []
+    free.sort(key=len)
+    while cores:
+        gap = free.pop(next((n for n, gap in enumerate(free) if len(gap) >= cores), -1))
+        pieces.append(gap[:cores])
+        free.insert(0, gap[cores:])
+        cores -= len(pieces[-1])
+    return pieces
+
+
+def _hint(slot: Slot) -> str:
+    times = f"{seconds(slot.start_s)} to {seconds(slot.end_s)}"
+    return f"{slot.request.task.name}: {times} on {slot.cores:,} core{'s' * (slot.cores != 1)}"

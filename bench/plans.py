@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 METHODS = ("start", "climb", "anneal", "exact")
 MAX_IDLE, MAX_OVER_KNOWN, MAX_OVER_EXACT = 0.031, 0.025, 0.01
-EXACT_LIMIT_S = 30
+EXACT_LIMIT_S = 20
 
 
 def plan(name: str, problem: Json, method: str, seconds: float, **references: float) -> Json:
@@ -76,7 +76,7 @@ def meets_exact(seed: int, seconds: float) -> bool:
 
 @click.command(help=__doc__)
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--seconds", default=10.0, show_default=True, help="The limit of each run.")
+@click.option("--seconds", default=5.0, show_default=True, help="The limit of each run.")
 @click.option("--large", default=8, show_default=True, help="Instances of 128 tasks on 64 cores.")
 @click.option("--small", default=12, show_default=True, help="Instances of 8 to 10 tasks on 8.")
 def main(files: tuple[Path, ...], seconds: float, large: int, small: int) -> None:

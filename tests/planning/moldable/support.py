@@ -73,3 +73,20 @@ def judge(problem, schedule):
         assert in_use <= problem["cores"], "cores"
     capacity = problem["cores"] * problem["window_s"]
     return 1 - busy / capacity, 1 - useful / capacity
+
+
+def task(name, serial_s, max_cores=1, fewest=1, serial_fraction=0):
+    """For a `machine`, where its memory asks for `fewest` cores."""
+    return {
+        "name": name,
+        "serial_s": serial_s,
+        "serial_fraction": serial_fraction,
+        "max_cores": max_cores,
+        "memory_mb": fewest * MB_PER_CORE,
+        "memory_per_core_mb": 0,
+    }
+
+
+def machine(cores, window_s, *tasks):
+    memory_mb = cores * MB_PER_CORE
+    return {"cores": cores, "memory_mb": memory_mb, "window_s": window_s, "tasks": list(tasks)}

@@ -1,0 +1,82 @@
+"""Host lists, as Slurm writes them, and files of them."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator
+
+from matrix.formats.lines import TextFile
+from matrix.model.errors import InputError
+
+MAX_HOSTS = 65536
+
+_WORD = re.compile(r"(?:\[[^\[\]]*\]|[^\s,])+")
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_HOST = re.compile(r"(?:\w[\w.-]*@)?\w[\w.-]*", re.ASCII)
+_COUNT = re.compile(r"([1-9][0-9]{0,8})(?:\(x([0-9]{1,5})\))?")
+_MAX_WORD = 1 << 18
+
+
+def read_hosts(given: str) -> list[str]:
+    """`given` is a file if there is one of that name. Each host comes once, where it first does."""
+    if "/" in given or os.path.isfile(given):
+        named = _in_file(TextFile(given, None))
+    else:
+        named = iter(expand(given))
+    hosts: dict[str, str] = {}
+    for count, host in enumerate(named):
+        if count == MAX_HOSTS:
+            raise InputError(f"{given} names more than {MAX_HOSTS:,} hosts.")
+        hosts.setdefault(host.lower(), host)
+    if not hosts:
+        raise InputError(f"{given!r} names no host.")
+    return list(hosts.values())
+
+
+def _in_file(file: TextFile) -> Iterator[str]:
+    for number, line in enumerate(file.lines(), 1):
+        try:
+            yield from expand(line.partition(b"#")[0].decode(errors="replace"))
+        except InputError as error:
+            raise file.error(number, str(error)) from None
+
+
+def expand(text: str) -> list[str]:
+    """`a[01-03,7],b` in the order written, which is the one that Slurm's counts follow."""
+    if len(text) > _MAX_WORD:
+        raise InputError(f"a host list is at most {_MAX_WORD >> 10} KiB long.")
+    hosts: list[str] = []
+    for word in _WORD.findall(text):
+        parts = _BRACKETS.split(word)
+        if not _HOST.fullmatch(plain := "0".join(parts[::2])) or len(plain) > 255:
+            raise InputError(
+                f"{word[:80]!r} is not a host, or a list such as node[01-16]. "
+                "Give names alone: each host's cores are found, or set with --cores."
+            )
+        spans = [[_span(one, word) for one in inside.split(",")] for inside in parts[1::2]]
+        count = math.prod(sum(len(numbers) for numbers, _ in each) for each in spans)
+        if len(hosts) + count > MAX_HOSTS:
+            raise InputError(f"{word[:80]!r} makes more than {MAX_HOSTS:,} hosts.")
+        digits = [[f"{n:0{width}}" for numbers, width in each for n in numbers] for each in spans]
+        hosts += itertools.starmap("{}".join(parts[::2]).format, itertools.product(*digits))
+    return hosts
+
+
+def _span(text: str, word: str) -> tuple[range, int]:
+    """The numbers, and how many digits they are padded to."""
+    match = _RANGE.fullmatch(text.strip())
+    if match is None or not (numbers := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise InputError(f"{text[:40]!r} in {word[:80]!r} is not a number or a rising range.")
+    return numbers, len(match[1])
+
+
+def expand_counts(text: str) -> list[int]:
+    """Slurm's `72(x2),36`."""
+    counts: list[int] = []
+    for item in text.split(","):
+        if (match := _COUNT.fullmatch(item)) is None or len(counts) > MAX_HOSTS:
+            raise InputError(f"{text[:80]!r} is not a list of counts such as 72(x2),36.")
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts

@@ -1,6 +1,9 @@
 """`matrix up`, `down`, `nodes`, `node` and `drain`."""
 
+import re
 import time
+from dataclasses import replace
+from pathlib import Path
 from socket import gethostname
 from typing import Any, Literal
 
@@ -9,11 +12,15 @@ import click
 from matrix.cli import options as o
 from matrix.cli.rows import NODE_COLUMNS, node_rows
 from matrix.cli.temporary import size_of
-from matrix.cli.terminal import plural, say, show
+from matrix.cli.terminal import duration, plural, say, show
 from matrix.client import access
 from matrix.cluster.directory import Directory
-from matrix.cluster.local import unused_name
-from matrix.cluster.machine import Shape
+from matrix.cluster.founding import refuse_part
+from matrix.cluster.machine import Shape, Triples
+from matrix.cluster.network import local_address
+from matrix.cluster.outlook import explained
+from matrix.cluster.starting import unused_name
+from matrix.formats.hosts import read_hosts
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.requests import CATALOGUE, Drain, Get
 from matrix.model.settings import ClusterSettings
@@ -31,31 +38,62 @@ _node_options = o.options(
     o.pin_option,
     click.option(
         "--listen",
-        default="127.0.0.1",
-        show_default=True,
-        metavar="ADDRESS",
-        help="This host's IPv4 address, as the other nodes reach it.",
+        metavar="WHERE",
+        help="The IPv4 address, interface or network on which nodes listen.  "
+        "[default: loopback on one machine, and elsewhere an address that works]",
     ),
 )
 
 
 def _shape(
-    nodes: int,
     cores: int | None,
     mem: int | None,
     gpus: int | None,
     resource: tuple[tuple[str, int], ...],
     no_pin: bool,
-    listen: str,
+    listen: str | None,
 ) -> Shape:
     if listen in ("*", "0.0.0.0"):
         raise InputError("--listen takes the one address at which other nodes reach this host.")
-    return Shape(nodes, cores, mem, gpus, dict(resource), not no_pin, listen)
+    return Shape(None, cores, mem, gpus, dict(resource), not no_pin, listen)
+
+
+def _parse_triples(text: str) -> Triples:
+    if not re.fullmatch(r"\[?(\s*[1-9][0-9]{0,3}\s*,){2}\s*[1-9][0-9]{0,3}\s*\]?", text):
+        raise InputError(f"{text!r} is not NODES,PPN,THREADS, as in 4,16,2.")
+    return Triples(*map(int, re.findall("[0-9]+", text)))
+
+
+def _refuse_together(**given: object) -> None:
+    if all(given.values()):
+        flags = (f"--{name.replace('_', '-')}" for name in given)
+        raise InputError(f"{' and '.join(flags)} say the same thing twice. Leave one out.")
 
 
 @click.command("up")
 @o.nodes_option
+@click.option(
+    "--hosts",
+    type=o.Parsed("LIST|FILE", read_hosts),
+    help="Start a node over ssh on each of these, such as node[01-16].",
+)
+@click.option(
+    "--triples",
+    type=o.Parsed("NODES,PPN,THREADS", _parse_triples),
+    help="Nodes, tasks at a time on each, and cores for each task. Memory is divided alike.",
+)
 @_node_options
+@click.option(
+    "--margin",
+    type=o.DURATION,
+    help="Stop this long before the allocation ends.  [default: 60s, or a quarter of it if less]",
+)
+@click.option(
+    "--stores",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Keep each running node's store in this directory of its own disk.",
+)
 @click.option(
     "--lease",
     type=o.POSITIVE_DURATION,
@@ -78,6 +116,10 @@ def up_command(
     directory: Directory,
     as_json: bool,
     local_nodes: int | None,
+    hosts: list[str] | None,
+    triples: Triples | None,
+    margin: float | None,
+    stores: Path | None,
     lease: float,
     neighbours: Literal["free", "random"],
     accept_loss: bool,
@@ -85,23 +127,30 @@ def up_command(
 ) -> None:
     """Start a cluster, and return when it is ready. Unfinished jobs continue.
 
+    In a Slurm or PBS allocation it has a node on each of the allocation's.
+
     \b
       matrix up --local-nodes 4 --cores 8
+      matrix up --hosts 'node[01-16]'
+      matrix up --triples 4,16,2
     """
     if lease < 0.5:
         raise InputError("--lease must be at least 0.5s.")
     started: list[list[int]] = []
-    settings = ClusterSettings(lease_s=lease, neighbours=neighbours)
-    startup = access.Startup(
-        _shape(local_nodes or 1, **node), settings, accept_loss, started.append
-    )
+    _refuse_together(hosts=hosts, local_nodes=local_nodes)
+    _refuse_together(triples=triples, local_nodes=local_nodes)
+    _refuse_together(triples=triples, cores=node["cores"])
+    disk = str(stores.absolute()) if stores else None
+    settings = ClusterSettings(lease_s=lease, neighbours=neighbours, stores=disk)
+    shape = replace(_shape(**node), nodes=local_nodes, hosts=hosts or (), triples=triples)
+    startup = access.Startup(shape, settings, accept_loss, started.append, margin)
     with access.require(directory, startup) as session:
         if session.settings.is_temporary:
             raise ClusterError(
                 f"a temporary cluster is running in {directory.path}. Wait for its jobs, or stop "
                 "it with `matrix down`; `matrix up` then continues them."
             )
-        size = size_of(session.view)
+        size = size_of(session.view) + _time_left(session.settings)
         if not started:
             say(f"a cluster is already up in {directory.path}: {size}")
         else:
@@ -113,11 +162,20 @@ def up_command(
             show(node_rows(session.epoch, session.view, is_up=True), (), as_json=True)
 
 
+def _time_left(settings: ClusterSettings) -> str:
+    if settings.term:
+        return f", for {duration(max(0, settings.term.stops_at - time.time()))}"
+    return f", until {settings.allocation} ends, whenever that is" if settings.allocation else ""
+
+
 @click.command("down")
 @o.common
 def down_command(directory: Directory, as_json: bool) -> None:
     """Stop the cluster. Running tasks are ended, and run again after `matrix up`."""
-    say("down" if access.stop(directory) else f"no cluster is up in {directory.path}")
+    if access.stop(directory) and (last := directory.newest()):
+        say(explained("down", last))
+    else:
+        say(f"no cluster is up in {directory.path}")
     if as_json and (epoch := directory.founded()) and (view := epoch.view()):
         show(node_rows(epoch, view, is_up=False), (), as_json=True)
 
@@ -131,6 +189,7 @@ def nodes_command(directory: Directory, as_json: bool) -> None:
         raise ClusterError(f"no cluster has run in {directory.path}. Start one with `matrix up`.")
     if session := access.connect(directory, epoch):
         session.close()
+    view = epoch.view() or view  # Connecting may have brought a later one.
     show(node_rows(epoch, view, is_up=session is not None), NODE_COLUMNS, as_json=as_json)
 
 
@@ -143,7 +202,8 @@ def node_command(directory: Directory, **node: Any) -> None:
 
     with access.require(directory) as session:
         epoch, view = session.epoch, session.view
-    shape = _shape(1, **node)
+    refuse_part(epoch)
+    shape = replace(_shape(**node), listen=local_address(node["listen"]))
     [settings] = shape.divide([settings_of(m) for m in view.members if m.host == gethostname()])
     name = unused_name(epoch)
     say(f"joining as {name}")

@@ -8,9 +8,9 @@ import click
 
 from matrix.cli.foreign import advice
 from matrix.cli.terminal import open_closed_streams, say
-from matrix.model.errors import ClusterError, InputError
+from matrix.model.errors import ClusterError, InputError, OutOfTime
 
-USAGE, UNREACHABLE = 2, 3
+USAGE, UNREACHABLE, OUT_OF_TIME = 2, 3, 4
 
 _COMMANDS = {
     "running": ("run", "submit"),
@@ -91,7 +91,7 @@ def run() -> int:
         return USAGE
     except ClusterError as error:
         say(str(error))
-        return UNREACHABLE
+        return OUT_OF_TIME if isinstance(error, OutOfTime) else UNREACHABLE
     except OSError as error:
         where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         say(f"{where}{error.strerror or error}")

@@ -9,6 +9,7 @@ import click
 
 from matrix.cli import options as o
 from matrix.cli import rows
+from matrix.cli.ending import WAY_ON, terminable, until_cut_off
 from matrix.cli.obstacles import label
 from matrix.cli.printing import Printer
 from matrix.cli.terminal import say, show
@@ -19,8 +20,9 @@ from matrix.client.output import Stream
 from matrix.client.queries import JobReader, Table, Task, all_jobs, find_job
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_table, outliving
+from matrix.cluster.allocation import allocation_name
 from matrix.cluster.directory import Directory
-from matrix.model.errors import ClusterError
+from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.records import UNFINISHED, State
 
 
@@ -30,14 +32,22 @@ from matrix.model.records import UNFINISHED, State
 @o.common
 def wait_command(directory: Directory, as_json: bool, quiet: bool, job: str) -> int:
     """Wait for a job to finish. Exits with 0 if every task succeeded."""
-    with open_table(directory) as table, _lasting(table, job) as reader:
+    with terminable(), open_table(directory) as table, _lasting(table, job) as reader:
         summary = current_summary(table, reader)
         if not summary.is_finished:
-            watcher = Watcher(_runner(table, reader), reader, quiet=quiet)
-            summary = watcher.watch("nothing", summary.done)
+            if not isinstance(table, Session) and _has_run_out(directory):
+                raise OutOfTime(f"the allocation is ending, and tasks remain.\n{WAY_ON}")
+            with until_cut_off(session := _runner(table, reader)):
+                summary = Watcher(session, reader, quiet=quiet).watch("nothing", summary.done)
         if as_json:
             show([rows.job_row(reader.job, summary, running=0)], (), as_json=True)
         return conclude(reader, summary, directory.output(reader.id), None, quiet=quiet)
+
+
+def _has_run_out(directory: Directory) -> bool:
+    """Whether the last cluster was this allocation's, and has been cut off."""
+    epoch, ours = directory.newest(), allocation_name()
+    return bool(epoch and ours and epoch.settings().allocation == ours and epoch.was_cut_off())
 
 
 def _lasting(table: Table, job: str) -> AbstractContextManager[JobReader]:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import get_args
 
 from matrix.cli.terminal import Row
@@ -107,7 +108,8 @@ def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
             state = "left" if member.name in beats and beats[member.name].has_stopped else "lost"
         nodes[member.name] = (member, state)
     ordered = sorted(nodes, key=lambda name: (len(name), name))
-    return [_node_row(epoch, *nodes[name]) for name in ordered]
+    homes = {name: epoch.within(Path(away.part)) for name, away in epoch.away().items()}
+    return [_node_row(homes.get(name, epoch), *nodes[name]) for name in ordered]
 
 
 def _node_row(epoch: Epoch, member: Member, state: str) -> Row:

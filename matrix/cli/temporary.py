@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from matrix.cli.ending import terminable, until_cut_off
 from matrix.cli.terminal import listed, plural, say
 from matrix.client import access
 from matrix.client.session import Session
@@ -19,8 +20,9 @@ def any_cluster(
 ) -> Iterator[tuple[Session, list[int]]]:
     """A session, and the unfinished jobs that are paused if the cluster was started for it."""
     started: list[list[int]] = []
-    shape = Shape(local_nodes or 1, cores, pin=not no_pin)
-    with access.require(directory, access.Startup(shape, on_started=started.append)) as session:
+    shape = Shape(local_nodes, cores, pin=not no_pin)
+    startup = access.Startup(shape, on_started=started.append)
+    with terminable(), access.require(directory, startup) as session, until_cut_off(session):
         given = {"--local-nodes": local_nodes, "--cores": cores, "--no-pin": no_pin}
         if not started and (ignored := [flag for flag, value in given.items() if value]):
             say(

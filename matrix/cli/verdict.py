@@ -53,6 +53,7 @@ def conclude(
     if summary.succeeded == summary.total:
         if not quiet:
             say(f"job {reader.id}: {plural(summary.total, 'task')} succeeded{took}")
+        _mention_set_aside(reader)
         return 0
     counts = {
         "succeeded": summary.succeeded,
@@ -76,7 +77,18 @@ def conclude(
             f"To run them again, add --resume, or `matrix retry {reader.id}` on a running cluster."
         )
     say("\n".join(lines))
+    _mention_set_aside(reader, " Tasks that failed there should succeed when run again.")
     return 1
+
+
+def _mention_set_aside(reader: JobReader, advice: str = "") -> None:
+    """The record is read anew, as nodes are set aside while the job runs."""
+    if (latest := reader.related(reader.id)) and (nodes := latest.job.set_aside):
+        say(
+            f"{plural(len(nodes), 'node')} set aside for job {reader.id}: {', '.join(nodes)}. Its "
+            f"tasks failed there at once, and succeeded elsewhere.{advice} "
+            "`matrix nodes` names the hosts."
+        )
 
 
 def _failures(reader: JobReader, blobs: Path) -> list[str]:

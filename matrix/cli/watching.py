@@ -1,18 +1,24 @@
 """Shows a job's output and progress until it is finished."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from matrix.cli.ending import WAY_ON
 from matrix.cli.printing import Printer
 from matrix.cli.progress import display
 from matrix.cli.rows import task_row
-from matrix.cli.terminal import OutputFailed, line, say
+from matrix.cli.terminal import OutputFailed, line, plural, say
 from matrix.client import steering
 from matrix.client.following import Interest, await_end, follow
 from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
+from matrix.client.term import is_out_of_time
+from matrix.model.errors import OutOfTime
 from matrix.model.records import SUCCEEDED, Summary
+
+LOOK_S = 2.0
 
 
 class Watcher:
@@ -30,6 +36,9 @@ class Watcher:
         self._printer = Printer(session.directory.output(reader.id), tag=tag)
         self._quiet = quiet
         self._as_json = as_json
+        self._looked_at = time.monotonic()
+        self._looked_stuck = False
+        self._version = -1
 
     def watch(self, interest: Interest, done_before: int = 0) -> Summary:
         progress = display(self._reader.id, done_before, quiet=self._quiet)
@@ -39,12 +48,27 @@ class Watcher:
                     progress.hide()
                     self._print(task)
                 progress.update(summary)
+                self._refuse_to_idle(summary)
         finally:
             progress.hide()
         if self._as_json and interest != "in-order":
             for task in self._reader.without_results():
                 self._print(task)
         return summary
+
+    def _refuse_to_idle(self, summary: Summary) -> None:
+        """Two looks must agree, with no result in between, as one may miss a task in transit."""
+        now = time.monotonic()
+        if summary.version != self._version:
+            self._version, self._looked_at, self._looked_stuck = summary.version, now, False
+        elif self._session.settings.term and now - self._looked_at >= LOOK_S:
+            was_stuck, self._looked_at = self._looked_stuck, now
+            self._looked_stuck = is_out_of_time(self._session, self._reader.job)
+            if was_stuck and self._looked_stuck:
+                raise OutOfTime(
+                    f"job {self._reader.id} has {plural(summary.total - summary.done, 'task')} "
+                    f"left, and none would finish before the allocation ends.\n{WAY_ON}"
+                )
 
     def _is_shown(self, task: Task) -> bool:
         if self._quiet and task.code == SUCCEEDED:

@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from matrix.client.session import NODE_S, Session
+from matrix.cluster.allocation import allocation_name, find_allocation
+from matrix.cluster.crew import START_S
 from matrix.cluster.directory import Directory
 from matrix.cluster.founding import Contended, found
 from matrix.cluster.liveness import POLL_S, Beats, living, stays_silent
-from matrix.cluster.local import START_S, start_daemons
 from matrix.cluster.machine import Shape
 from matrix.cluster.outlook import Stopped, explained
+from matrix.cluster.starting import choose_hosts, spreads, start_daemons
 from matrix.daemon.epoch import Epoch
-from matrix.model.errors import ClusterError
+from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import Inspect, Stop
 from matrix.model.settings import ClusterSettings
 from zht.view import View
@@ -29,12 +33,16 @@ class Startup:
     settings: ClusterSettings = field(default_factory=lambda: ClusterSettings(is_temporary=True))
     accept_loss: bool = False
     on_started: Callable[[list[int]], None] = lambda unfinished_jobs: None
+    margin_s: float | None = None
+    """How long before its allocation ends the cluster stops, if not by default."""
 
 
 @contextmanager
-def attend(directory: Directory, startup: Startup | None = None) -> Iterator[Session | None]:
+def attend(
+    directory: Directory, startup: Startup | None = None, *, only_looks: bool = True
+) -> Iterator[Session | None]:
     """A session, or None if the cluster is down and there is no `startup`."""
-    session = _attend(directory, startup)
+    session = _attend(directory, startup, only_looks=only_looks and startup is None)
     if session is None:
         yield None
         return
@@ -49,24 +57,30 @@ def attend(directory: Directory, startup: Startup | None = None) -> Iterator[Ses
 
 @contextmanager
 def require(directory: Directory, startup: Startup | None = None) -> Iterator[Session]:
-    with attend(directory, startup) as session:
+    with attend(directory, startup, only_looks=False) as session:
         if session is None:
             raise ClusterError(f"no cluster is up in {directory.path}. Start one with `matrix up`.")
         yield session
 
 
-def _attend(directory: Directory, startup: Startup | None) -> Session | None:
+def _attend(directory: Directory, startup: Startup | None, *, only_looks: bool) -> Session | None:
     """Goes round again when it meets a cluster that is starting or stopping."""
     deadline = time.monotonic() + START_S
     ours: Epoch | None = None
+    accept_loss = startup is not None and startup.accept_loss
     while time.monotonic() < deadline:
         epoch = directory.newest()
         # Every decision of a round rests on this one look, as the epoch may be founded meanwhile.
         seen = living(epoch) if epoch else {}
         view = epoch.view() if epoch and seen else None
-        if epoch and view and (session := _connect(directory, epoch, view, seen)):
-            if _enter(session, is_ours=epoch == ours):
-                return session
+        if epoch and view and (session := _connect(directory, epoch, view, seen, accept_loss)):
+            with ExitStack() as on_failure:
+                on_failure.callback(session.close)
+                if not (only_looks or epoch.is_ordered_to_stop()):
+                    _refuse_held(epoch, wants_nodes=bool(startup and spreads(startup.shape)))
+                if _enter(session, is_ours=epoch == ours):
+                    on_failure.pop_all()
+                    return session
             await_stop(epoch)
         elif epoch and not view and not stays_silent(epoch, seen):
             time.sleep(POLL_S)
@@ -88,24 +102,44 @@ def connect(directory: Directory, epoch: Epoch) -> Session | None:
     return _connect(directory, epoch, view, seen) if view else None
 
 
-def _connect(directory: Directory, epoch: Epoch, view: View, seen: Beats) -> Session | None:
-    session = Session(directory, epoch, view)
-    is_local = any(beat.is_local for beat in seen.values())
-    if is_local or session.ask_nodes(Inspect(), NODE_S / 2) or not stays_silent(epoch, seen):
+def _connect(
+    directory: Directory, epoch: Epoch, view: View, seen: Beats, accept_loss: bool = False
+) -> Session | None:
+    with ExitStack() as on_failure:
+        session = on_failure.enter_context(Session(directory, epoch, view))
+        is_local = any(beat.is_local for beat in seen.values())
+        is_up = is_local or session.ask_nodes(Inspect(), NODE_S / 2)
+        if not is_up and stays_silent(epoch, seen, accept_loss=accept_loss):
+            return None
+        if session.view != view and epoch.away():
+            epoch.publish(session.view)  # Nodes that are away cannot.
+        on_failure.pop_all()
         return session
-    session.close()
-    return None
+
+
+def _is_anothers(epoch: Epoch) -> bool:
+    ours, theirs = allocation_name(), epoch.settings().allocation
+    return None not in (ours, theirs) and ours != theirs
+
+
+def _refuse_held(epoch: Epoch, *, wants_nodes: bool) -> None:
+    """`wants_nodes`: the caller would have started a cluster on its own allocation's nodes."""
+    ours, theirs = allocation_name(), epoch.settings().allocation
+    if _is_anothers(epoch) or (wants_nodes and ours and not theirs):
+        holder = theirs or "a cluster that was started outside any allocation"
+        raise ClusterError(
+            f"{epoch.cluster_dir} is in use by {holder}, and this is {ours}.\n"
+            "Wait for that to end, or give this allocation a directory of its own with --dir."
+        )
 
 
 def _enter(session: Session, *, is_ours: bool) -> bool:
-    """False, and the session is closed, if the cluster turns out to be stopping."""
-    with ExitStack() as on_failure, suppress(Stopped):
-        on_failure.callback(session.close)
+    """False if the cluster turns out to be stopping."""
+    with suppress(Stopped):
         if not session.epoch.is_ordered_to_stop():
             session.attend()
             if is_ours:
                 _await_leases(session)
-            on_failure.pop_all()
             return True
     return False
 
@@ -113,18 +147,24 @@ def _enter(session: Session, *, is_ours: bool) -> bool:
 def _has_retired(epoch: Epoch) -> bool:
     """Another client may come, run its job and leave before a cluster's starter gets to attend."""
     has_stopped = all(beat.has_stopped for beat in epoch.beats().values())
-    return epoch.settings().is_temporary and has_stopped and not epoch.complaints()
+    is_meant = epoch.settings().is_temporary or epoch.was_cut_off()
+    return is_meant and has_stopped and not epoch.complaints()
 
 
 def _start(
     directory: Directory, after: Epoch | None, silent: Beats, startup: Startup
 ) -> Epoch | None:
-    nodes = startup.shape.divide()
+    allocation = find_allocation()
+    term = allocation.term(startup.margin_s) if allocation else None
+    if term and term.stops_at <= time.time():
+        raise OutOfTime(f"{allocation_name()} is about to end, so no cluster is started in it.")
+    settings = replace(startup.settings, allocation=allocation_name(), term=term)
+    hosts = choose_hosts(startup.shape, allocation)
     try:
         with found(
-            directory, after, silent, len(nodes), startup.settings, accept_loss=startup.accept_loss
+            directory, after, silent, len(hosts), settings, accept_loss=startup.accept_loss
         ) as founding:
-            start_daemons(founding, nodes)
+            start_daemons(founding, startup.shape, hosts)
     except Contended:
         return None
     startup.on_started(founding.unfinished)
@@ -147,6 +187,8 @@ def stop(directory: Directory) -> bool:
     epoch = directory.newest()
     if epoch is None or not living(epoch):
         return False
+    if _is_anothers(epoch) and not stays_silent(epoch, living(epoch)):
+        _refuse_held(epoch, wants_nodes=False)
     epoch.order_stop()
     if view := epoch.view():
         with Session(directory, epoch, view) as session:
@@ -159,6 +201,6 @@ def await_stop(epoch: Epoch) -> None:
     deadline = time.monotonic() + STOP_S
     while not stays_silent(epoch, seen := living(epoch)):
         if time.monotonic() > deadline:
-            left = ", ".join(f"pid {beat.pid} on {beat.host}" for beat in seen.values())
+            left = ", ".join(map(str, seen.values()))
             raise ClusterError(f"these daemons have not stopped: {left}")
         time.sleep(POLL_S / 4)

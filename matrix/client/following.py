@@ -24,15 +24,24 @@ def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[
     ordered, unordered = _InOrder(reader), _AsTheyEnd(reader)
     version = -1
     while True:
-        summary = _next_summary(session, reader, version)
-        if interest == "nothing" or summary.version == version:
+        stop = None
+        try:
+            summary = _next_summary(session, reader, version)
+        except Stopped as error:
+            # Only a reader that outlives the cluster gets an answer. What is recorded is shown
+            # now or never, as a resumed job does not print it.
+            summary, stop = reader.recount(), error
+        if interest == "nothing" or (summary.version == version and not stop):
             yield Progress(summary, iter(()))
         elif interest == "in-order":
             yield Progress(summary, ordered.advance(is_last=summary.is_finished))
         else:
-            yield Progress(summary, unordered.advance(only_failures=interest == "failures"))
+            failures = interest == "failures"
+            yield Progress(summary, unordered.advance(only_failures=failures, is_cut=bool(stop)))
         if summary.is_finished:
             return
+        if stop:
+            raise stop
         version = summary.version
 
 
@@ -58,12 +67,7 @@ def refuse_paused(session: Session, reader: JobReader) -> None:
 
 
 def _next_summary(session: Session, reader: JobReader, version: int) -> Summary:
-    try:
-        summary = session.call(session.home_of(reader.id), Await(reader.id, version))
-    except Stopped:
-        # Only a reader that outlives the cluster gets an answer.
-        if not (summary := reader.summary()).is_finished:
-            raise
+    summary = session.call(session.home_of(reader.id), Await(reader.id, version))
     if summary is None:
         raise InputError(f"job {reader.id} has been forgotten")
     return summary
@@ -75,8 +79,11 @@ class _AsTheyEnd:
         self._stamp = 0
         self._batches_read: dict[int, int] = {}
 
-    def advance(self, *, only_failures: bool) -> Iterator[Task]:
-        for tally in self._reader.news(self._stamp):
+    def advance(self, *, only_failures: bool, is_cut: bool) -> Iterator[Task]:
+        """`is_cut`: the cluster has stopped, perhaps before the last tallies reached the job."""
+        reader = self._reader
+        counted = (reader.state(chunk).tally(chunk) for chunk in reader.chunks())
+        for tally in counted if is_cut else reader.news(self._stamp):
             self._stamp, chunk = tally.stamp, tally.chunk
             read = self._batches_read.get(chunk, 0)
             if only_failures and not tally.failed:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from matrix.cluster.parts import fetch_output
 from matrix.model.outcome import Blob, Output
 from matrix.model.records import Result
 
@@ -28,7 +29,7 @@ def read_output(blobs: Path, result: Result, stream: Stream) -> Iterator[bytes]:
     for output in outputs_of(result, stream):
         if isinstance(output, Blob):
             missing += output.size
-            for block in _blocks(blobs / output.name, 0):
+            for block in _blocks(blobs / output.name, result, 0):
                 missing -= len(block)
                 yield block
         elif output:
@@ -39,7 +40,7 @@ def read_output(blobs: Path, result: Result, stream: Stream) -> Iterator[bytes]:
 
 def tail(blobs: Path, result: Result, stream: Stream, size: int) -> bytes:
     parts = [
-        b"".join(_blocks(blobs / output.name, max(0, output.size - size)))
+        b"".join(_blocks(blobs / output.name, result, max(0, output.size - size)))
         if isinstance(output, Blob)
         else output
         for output in outputs_of(result, stream)
@@ -47,7 +48,8 @@ def tail(blobs: Path, result: Result, stream: Stream, size: int) -> bytes:
     return b"".join(parts)[-size:]
 
 
-def _blocks(path: Path, start: int) -> Iterator[bytes]:
+def _blocks(path: Path, result: Result, start: int) -> Iterator[bytes]:
+    fetch_output(path, result.nodes)
     if path.exists():
         with path.open("rb") as file:
             file.seek(start)

@@ -15,6 +15,7 @@ from matrix.client.queries import JobReader, job_names, read_job
 from matrix.client.session import Session
 from matrix.client.steering import cancel
 from matrix.client.submission import Upload
+from matrix.cluster.parts import fetch_output
 from matrix.home.catalogue import ABSENT_S, ATTEND_S
 from matrix.model.errors import InputError
 from matrix.model.outcome import Blob
@@ -129,6 +130,7 @@ def _link_blobs(session: Session, match: Match, job: int) -> None:
     for blob in (*outputs_of(match.result, "stdout"), *outputs_of(match.result, "stderr")):
         if isinstance(blob, Blob):
             output(job).mkdir(parents=True, exist_ok=True)
+            fetch_output(output(match.found_in) / blob.name, match.result.nodes)
             with contextlib.suppress(FileNotFoundError, FileExistsError):
                 os.link(output(match.found_in) / blob.name, output(job) / blob.name)
 

@@ -11,6 +11,7 @@ from msgspec import msgpack
 
 from matrix.cluster.directory import Directory
 from matrix.cluster.outlook import Outlook, Stopped
+from matrix.cluster.parts import gather
 from matrix.daemon.epoch import Epoch
 from matrix.home.catalogue import ATTEND_S
 from matrix.model import requests as r
@@ -49,6 +50,8 @@ class Pending(Generic[A]):
                 if not self._future.done():  # A node's last act may have been to answer us.
                     raise
         if not self._future.done():
+            gather(self._session.epoch)  # Nodes that are away leave no word here when they stop.
+            self._session.look_at_directory()
             raise self._session.outlook.unreachable(self._session.view)
         try:
             return decode_answer(self._request, self._future.result())
@@ -78,6 +81,10 @@ class Session:
         view = self._connection.visitor.caller.view
         assert view is not None
         return view
+
+    @property
+    def owns(self) -> int | None:
+        return self._attendance.owns
 
     def send(
         self, target: Target, request: r.Request[A], timeout_s: float = math.inf

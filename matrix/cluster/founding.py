@@ -1,9 +1,8 @@
 """Begins an epoch: claims the directory, and seeds new stores with what the last epoch left."""
 
-import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import STARTER, Epoch
 from matrix.model.errors import ClusterError
 from matrix.model.requests import SERVICE
+from matrix.model.resources import Demand
 from matrix.model.settings import ClusterSettings
 from novht import Store, StoreError
 from zht.effects import Timing
@@ -29,36 +29,38 @@ class Contended(Exception):
 
 
 class Founding:
-    """Its user starts a daemon on each store, and hands them all the view from `complete`."""
+    """Its user calls `inherit`, starts a daemon on each store, and hands them `complete`'s view."""
 
-    def __init__(self, directory: Directory, epoch: Epoch, names: list[str]) -> None:
+    def __init__(
+        self, directory: Directory, epoch: Epoch, names: list[str], *, accept_loss: bool
+    ) -> None:
         self._directory = directory
         self.epoch = epoch
         self.names = names
+        self._accept_loss = accept_loss
         self.unfinished: list[int] = []
         self._partitions = PARTITIONS
+        self._has_inherited = False
 
-    def inherit(self, settings: ClusterSettings, *, accept_loss: bool) -> None:
-        settings = replace(settings, epoch=self.epoch.number)
-        last = self._directory.founded()
-        self._directory.sweep(self.epoch, keep=last)
-        if last is not None:
+    def inherit(self, hosts: Mapping[str, str], process: Demand = Demand()) -> None:  # noqa: B008 - it is immutable
+        """`hosts` are the nodes' hosts, by the names that those give themselves."""
+        settings = replace(self.epoch.settings(), process=process)
+        if (last := self._directory.founded()) is not None:
             with Remains(last) as remains:
                 succession = Succession(remains)
-                if not accept_loss:
+                if not self._accept_loss:
                     succession.refuse_loss()
                 self._partitions = remains.partitions
-                self._seed(succession)
+                self._seed(succession, hosts)
             self.unfinished = succession.unfinished
             if settings.is_temporary:
                 settings = replace(settings, paused_below=succession.last_job + 1)
         self.epoch.save_settings(settings)
-        for name in self.names:
-            self.epoch.log(name).touch()
+        self._has_inherited = True
 
-    def _seed(self, succession: Succession) -> None:
+    def _seed(self, succession: Succession, hosts: Mapping[str, str]) -> None:
         # Placement depends on names and hosts alone, so this view places as the real one will.
-        members = [Member(name, 1, "", socket.gethostname()) for name in self.names]
+        members = [Member(name, 1, "", hosts[name]) for name in self.names]
         view = first_view(members, partitions=self._partitions)
         with ExitStack() as opened:
             stores = {
@@ -75,6 +77,7 @@ class Founding:
 
     def complete(self, members: Sequence[Member]) -> View:
         """From here on the new stores are the table, and the old ones are deleted."""
+        assert self._has_inherited
         view = first_view(members, partitions=self._partitions)
         # A rival that took us for dead has swept our stores away, or is reading the old ones.
         self.yield_to_rival()
@@ -99,6 +102,8 @@ def found(
     accept_loss: bool = False,
 ) -> Iterator[Founding]:
     """`after` is the newest epoch, and `silent` its beats, which the caller saw stand still."""
+    if after:
+        refuse_part(after)
     directory.create()
     if (after and living(after) != silent) or (epoch := directory.claim(after)) is None:
         raise Contended
@@ -106,15 +111,27 @@ def found(
     with _beating(epoch, min(Timing().ping_s, Timing(settings.lease_s).ping_s)):
         if after and silent:
             _outwait(after, silent)
-        founding = Founding(directory, epoch, [f"n{number}" for number in range(nodes)])
+        names = [f"n{number}" for number in range(nodes)]
+        founding = Founding(directory, epoch, names, accept_loss=accept_loss)
         try:
-            founding.inherit(settings, accept_loss=accept_loss)
+            directory.sweep(epoch, keep=directory.founded())
+            epoch.save_settings(replace(settings, epoch=epoch.number))
+            for name in names:
+                epoch.log(name).touch()
             yield founding
         except (StoreError, ClusterError, OSError) as error:
             founding.yield_to_rival()
             if isinstance(error, StoreError):
                 raise ClusterError(str(error)) from error
             raise
+
+
+def refuse_part(epoch: Epoch) -> None:
+    if epoch.is_part:
+        raise ClusterError(
+            f"{epoch.cluster_dir} is one node's part of a cluster directory. Start and add nodes "
+            f"from the host that ran `matrix up`, with --dir {epoch.cluster_dir.parent}."
+        )
 
 
 def _outwait(last: Epoch, silent: Beats) -> None:

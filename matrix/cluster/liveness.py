@@ -6,6 +6,7 @@ That is timed by the watcher's clock alone.
 
 import time
 
+from matrix.cluster.parts import gather
 from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import Epoch
 from zht.effects import Timing
@@ -20,17 +21,26 @@ def living(epoch: Epoch) -> Beats:
     return {name: beat for name, beat in epoch.beats().items() if beat.may_be_alive}
 
 
-def stays_silent(epoch: Epoch, seen: Beats) -> bool:
-    """Whether all that were `seen` are dead. Proving that of another host takes a lease."""
-    if not seen or any(beat.is_local for beat in seen.values()):
-        return not seen
-    timing = Timing(epoch.settings().lease_s)
-    deadline = time.monotonic() + timing.silence_s
-    while time.monotonic() < deadline:
-        time.sleep(timing.ping_s / 10)
-        if living(epoch) != seen:
-            return False
-    return True
+def stays_silent(epoch: Epoch, seen: Beats, *, accept_loss: bool = False) -> bool:
+    """Whether all that were `seen` are dead. Proving that of another host takes a lease.
+
+    Of a node that is away it takes a visit, which brings its files home.
+    """
+    beating = _beating(seen)
+    if any(beat.is_local for beat in beating.values()):
+        return False
+    if beating:
+        timing = Timing(epoch.settings().lease_s)
+        deadline = time.monotonic() + timing.silence_s
+        while time.monotonic() < deadline:
+            time.sleep(timing.ping_s / 10)
+            if _beating(living(epoch)) != beating:
+                return False
+    return beating == seen or gather(epoch, accept_loss=accept_loss)
+
+
+def _beating(seen: Beats) -> Beats:
+    return {name: beat for name, beat in seen.items() if not beat.is_away}
 
 
 class Vigil:
@@ -46,5 +56,5 @@ class Vigil:
         return {
             name: beat
             for name, beat in seen.items()
-            if beat.is_local or now - self._first_seen[beat] < self._silence_s
+            if beat.is_local or beat.is_away or now - self._first_seen[beat] < self._silence_s
         }

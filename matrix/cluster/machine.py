@@ -1,85 +1,106 @@
-"""Divides this machine among the nodes that are to run on it."""
+"""Divides a machine among the nodes that are to run on it."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
+from matrix.daemon.machine import Machine, survey
 from matrix.model.errors import InputError
-from matrix.model.resources import CORES, GPUS, MEMORY, Amount
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
 from matrix.model.settings import NodeSettings
 
 T = TypeVar("T")
 
 
+class Triples(NamedTuple):
+    nodes: int
+    processes: int
+    """On each node."""
+    threads: int
+    """Of each process."""
+
+    def process(self, nodes: Sequence[NodeSettings]) -> Demand:
+        memory = min(node.capacity[MEMORY] for node in nodes)
+        return Demand(cpus=self.threads, memory_bytes=memory // self.processes)
+
+
+class Grant(NamedTuple):
+    """What a batch system has allotted of one machine, whether or not it enforces that."""
+
+    cores: int
+    memory_bytes: int | None = None
+    gpus: int | None = None
+    """None leaves it to the variable that names the GPUs."""
+
+    def limit(self, machine: Machine) -> Machine:
+        is_known = machine.gpu_variable or self.gpus is not None
+        return replace(
+            machine,
+            cores=self.cores,
+            memory_bytes=min(machine.memory_bytes, self.memory_bytes or machine.memory_bytes),
+            gpu_ids=machine.gpu_ids[: self.gpus] if is_known else [],
+        )
+
+
 @dataclass(frozen=True)
 class Shape:
-    """Each figure is per node. One that is None is the node's part of what the machine has."""
+    """Each figure is per node. One that is None is the node's part of what its machine has."""
 
-    nodes: int = 1
+    nodes: int | None = None
+    """On this machine. None is one on each of `hosts`, or else of the allocation's."""
     cores: int | None = None
     memory_bytes: int | None = None
     gpus: int | None = None
     resources: Mapping[str, int] = field(default_factory=dict)
     pin: bool = True
-    listen: str = "127.0.0.1"
+    listen: str | None = None
+    hosts: Sequence[str] = ()
+    triples: Triples | None = None
 
-    def divide(self, beside: Sequence[NodeSettings] = ()) -> list[NodeSettings]:
-        """`beside` are the nodes that already run here, and keep their cores and GPUs."""
-        cpus = sorted(os.sched_getaffinity(0))
-        unused = [cpu for cpu in cpus if all(cpu not in other.cpu_ids for other in beside)]
-        free = len(unused) - sum(other.capacity[CORES] for other in beside if not other.cpu_ids)
-        cores = self.cores or max(1, free // self.nodes)
-        pinned = unused if self.pin and cores * self.nodes <= free else []
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        gpu_ids = self._gpu_ids({gpu for other in beside for gpu in other.gpu_ids})
-        gpus = len(gpu_ids) // self.nodes if self.gpus is None else self.gpus
-        counts = {CORES: cores, MEMORY: self.memory_bytes or memory // self.nodes, GPUS: gpus}
+    def divide(
+        self, beside: Sequence[NodeSettings] = (), machine: Machine | None = None
+    ) -> list[NodeSettings]:
+        """`beside` are the nodes that already run on it, and keep their cores and GPUs."""
+        machine, nodes = machine or survey(), self.nodes or 1
+        unused = [cpu for cpu in machine.cpu_ids if all(cpu not in o.cpu_ids for o in beside)]
+        free = machine.cores - sum(other.capacity[CORES] for other in beside)
+        cores = self.cores or max(1, free // nodes)
+        # If we are not confined to our CPUs, the first ones may be those that others pin to.
+        pins = self.pin and cores * nodes <= free and machine.cores == len(machine.cpu_ids)
+        if self.triples:
+            cores, pins = self.triples.processes * self.triples.threads, self.pin
+            if pins and cores * nodes > (available := min(free, len(unused))):
+                raise InputError(
+                    f"--triples needs {cores * nodes} cores on {machine.host}, which has "
+                    f"{available}. Ask for fewer, or let processes share cores with --no-pin."
+                )
+        gpu_ids = self._gpu_ids(machine, {gpu for other in beside for gpu in other.gpu_ids})
+        gpus = len(gpu_ids) // nodes if self.gpus is None else self.gpus
+        memory = self.memory_bytes or machine.memory_bytes // nodes
         return [
             NodeSettings(
-                capacity=Amount({**counts, **self.resources}),
-                cpu_ids=_part(pinned, node, cores),
+                capacity=Amount({CORES: cores, MEMORY: memory, GPUS: gpus, **self.resources}),
+                cpu_ids=_part(unused if pins else [], node, cores),
                 gpu_ids=_part(gpu_ids, node, gpus),
-                listen=self.listen,
+                listen=self.listen or "127.0.0.1",
             )
-            for node in range(self.nodes)
+            for node in range(nodes)
         ]
 
-    def _gpu_ids(self, taken: set[str]) -> list[str]:
-        wanted = (self.gpus or 0) * self.nodes
-        for variable in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
-            if variable in os.environ:
-                visible = [gpu for gpu in visible_gpus(os.environ[variable]) if gpu not in taken]
-                if wanted > len(visible):
-                    raise InputError(
-                        f"--gpus asks for {wanted} GPUs on this machine, and {variable} leaves "
-                        f"{len(visible)}."
-                    )
-                return visible
-        # CUDA numbers the devices that a process may open from 0, whatever their files are called.
-        present = [path for path in Path("/dev").glob("nvidia[0-9]*") if _can_open(path)]
-        numbers = map(str, range(max(wanted + len(taken), len(present))))
-        return [gpu for gpu in numbers if gpu not in taken]
-
-
-def visible_gpus(setting: str) -> list[str]:
-    """As CUDA reads it: indexes or UUIDs, up to the first entry that is neither."""
-    found = []
-    for entry in map(str.strip, setting.split(",")):
-        if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
-            break
-        found.append(entry)
-    return list(dict.fromkeys(found))
-
-
-def _can_open(device: Path) -> bool:
-    """A batch system hides other jobs' GPUs with a cgroup, which only opening them reveals."""
-    try:
-        os.close(os.open(device, os.O_RDONLY))
-    except OSError:
-        return False
-    return True
+    def _gpu_ids(self, machine: Machine, taken: set[str]) -> list[str]:
+        wanted = (self.gpus or 0) * (self.nodes or 1)
+        if machine.gpu_variable is None:
+            numbers = map(str, range(max(wanted + len(taken), len(machine.gpu_ids))))
+            return [gpu for gpu in numbers if gpu not in taken]
+        visible = [gpu for gpu in machine.gpu_ids if gpu not in taken]
+        if wanted > len(visible):
+            raise InputError(
+                f"--gpus asks for {wanted} GPUs on {machine.host}, and {machine.gpu_variable} "
+                f"leaves {len(visible)}."
+            )
+        return visible
 
 
 def _part(items: Sequence[T], node: int, size: int) -> tuple[T, ...]:

@@ -22,6 +22,7 @@ class Outlook:
     def __init__(self, epoch: Epoch, silence_s: float) -> None:
         self._epoch = epoch
         self._lease_s = epoch.settings().lease_s
+        self._is_part = epoch.is_part
         self._vigil = Vigil(silence_s)
         self._stuck_since = math.inf
 
@@ -34,7 +35,7 @@ class Outlook:
                 "`matrix up` continues the rest."
             )
             raise Stopped(explained(stopped, epoch))
-        if (obstacle := _obstacle(view, self._vigil.not_silent(seen))) is None:
+        if self._is_part or (obstacle := _obstacle(view, self._vigil.not_silent(seen))) is None:
             self._stuck_since = math.inf
             return
         # The nodes may be stopping one by one, or have agreed on a view that is not published yet.
@@ -52,7 +53,7 @@ class Outlook:
                 f"{silent}: it listens only to its own host, {view.members[0].host}. Use it from "
                 "there, or start it with `matrix up --listen ADDRESS`."
             )
-        where = ", ".join(f"{name} (pid {beat.pid} on {beat.host})" for name, beat in alive.items())
+        where = ", ".join(f"{name} ({beat})" for name, beat in alive.items())
         return ClusterError(
             f"{silent}. It needs a majority of its {len(view.members)} nodes, and a copy of every "
             f"partition; still there may be {where or 'none'}.\n"

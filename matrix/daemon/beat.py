@@ -21,6 +21,20 @@ class Beat(Struct, frozen=True):
     """The process ends when the writer does."""
     count: int = 0
     has_stopped: bool = False
+    is_cut_off: bool = False
+    """It was stopped by a signal, or by the end of its allocation."""
+
+    @classmethod
+    def away(cls, host: str) -> "Beat":
+        """Stands for a node whose beats do not show here."""
+        return cls(host, "", 0, None)
+
+    @property
+    def is_away(self) -> bool:
+        return not self.machine
+
+    def __str__(self) -> str:
+        return f"on {self.host}" if self.is_away else f"pid {self.pid} on {self.host}"
 
     @classmethod
     def of_this_process(cls, *, owns_process: bool = False) -> "Beat":

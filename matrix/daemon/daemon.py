@@ -5,12 +5,15 @@ import contextlib
 import logging
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from matrix.daemon import stores
 from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.pool import LauncherPool
@@ -26,6 +29,8 @@ from zht.view import View
 
 ABANDONED_LEASES = 12
 """Without a majority for this many leases' time, a node of a temporary cluster gives up."""
+_DRIFT_S = 5.0
+"""A term is timed by the boot clock, which the time of day may have drifted from."""
 
 log = logging.getLogger("matrix")
 
@@ -42,6 +47,8 @@ class Daemon:
         self._cluster = epoch.settings()
         self._timing = Timing(self._cluster.lease_s)
         self._owns_process = owns_process
+        if self._cluster.stores:
+            stores.take_out(epoch.store(name), Path(self._cluster.stores))
         self.engine = Engine(
             epoch.store(name),
             Key.load(epoch.cluster_dir / "key"),
@@ -56,7 +63,7 @@ class Daemon:
         self.engine.publish = epoch.publish
         self.engine.shell.on_wake = self._on_wake
         self.node: Node | None = None
-        self._must_stop = False
+        self._must_stop = self._is_cut_off = False
         self._compact = asyncio.Event()
         try:
             epoch.save_beat(name, self._beat)
@@ -68,6 +75,10 @@ class Daemon:
     @property
     def has_lease(self) -> bool:
         return self.node is not None and self.node.has_lease
+
+    def cut_off(self) -> None:
+        self._is_cut_off = True
+        self.stop()
 
     def stop(self) -> None:
         self._must_stop = True
@@ -103,8 +114,12 @@ class Daemon:
         self.engine.close(linger_ms=100)
         # A beat that is still on its way must not overwrite the last one.
         self._beater.shutdown()
+        stores.put_back(self._epoch.store(self._name))
+        term = self._cluster.term
+        is_cut_off = self._is_cut_off or bool(term and time.time() > term.stops_at - _DRIFT_S)
         with contextlib.suppress(OSError):
-            self._epoch.save_beat(self._name, replace(self._beat, has_stopped=True))
+            last = replace(self._beat, has_stopped=True, is_cut_off=is_cut_off)
+            self._epoch.save_beat(self._name, last)
 
     def _refuse_unreachable(self, view: View) -> None:
         """It would be admitted, because it can send, and then evicted, because it cannot hear."""
@@ -121,11 +136,14 @@ class Daemon:
         shell = self.engine.shell
         replica = self.engine.replica(view)
         node = self.node = Node(replica, self._cluster, self._settings, self._free_port)
+        if term := self._cluster.term:
+            node.ending.set_term(term.stops_at - time.time(), term.whole_s)
         pool = LauncherPool(
             launcher_count(self._settings.capacity[CORES]),
             self._name,
             self._epoch.cluster_dir,
             adopts_orphans=self._owns_process,
+            in_allocation=self._cluster.allocation is not None,
             on_report=lambda report: shell.event(partial(node.on_report, report)),
             on_replaced=lambda number: shell.event(partial(node.launchers.on_replaced, number)),
             on_failure=shell.fail,

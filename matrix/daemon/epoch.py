@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Struct, json
 
 from matrix.daemon.beat import Beat
 from matrix.daemon.files import names_in, save, sync
@@ -22,6 +22,14 @@ _VIEW = re.compile(r"view-(\d+)\.json")
 _COMPLAINT = re.compile(r"^matrix: (.*)", re.MULTILINE)
 
 
+class Away(Struct, frozen=True):
+    """Where a node keeps its files that does not see the cluster directory."""
+
+    host: str
+    """As ssh takes it."""
+    part: str
+
+
 @dataclass(frozen=True)
 class Epoch:
     path: Path
@@ -33,6 +41,17 @@ class Epoch:
     @property
     def cluster_dir(self) -> Path:
         return self.path.parent.parent
+
+    def within(self, cluster_dir: Path) -> "Epoch":
+        return Epoch(cluster_dir / self.path.relative_to(self.cluster_dir))
+
+    @property
+    def settings_file(self) -> Path:
+        return self.path / "settings.json"
+
+    def mail(self, node: str) -> tuple[Path, Path]:
+        """What a starting daemon reads, and what it writes, if it has no standard streams."""
+        return self.path / f"{node}.in", self.path / f"{node}.out"
 
     def store(self, node: str) -> Path:
         return self.path / node
@@ -60,17 +79,52 @@ class Epoch:
     def is_ordered_to_stop(self) -> bool:
         return (self.path / "stop").exists()
 
+    def mark_cut_off(self) -> None:
+        """The order to stop that follows is given because the allocation is ending."""
+        with suppress(OSError):
+            (self.path / "cut-off").touch()
+
+    def was_cut_off(self) -> bool:
+        """Whether a signal or the allocation's end stopped its nodes, as opposed to its user."""
+        if self.is_ordered_to_stop():
+            return (self.path / "cut-off").exists()
+        members = view.by_name if (view := self.view()) else {}
+        return any(beat.is_cut_off for name, beat in self.beats().items() if name in members)
+
+    def mark_as_part(self) -> None:
+        save(self.path / "part", b"", durable=True)
+
+    @property
+    def is_part(self) -> bool:
+        """It holds the files of one node that is away, and knows nothing of the others'."""
+        return (self.path / "part").exists()
+
+    def save_away(self, name: str, away: Away) -> None:
+        save(self.path / f"{name}.away", json.encode(away), durable=True)
+
+    def forget_away(self, name: str) -> None:
+        (self.path / f"{name}.away").unlink()
+        sync(self.path)
+
+    def away(self) -> dict[str, Away]:
+        found = {}
+        for file in sorted(names_in(self.path)):
+            if (name := file.removesuffix(".away")) != file:
+                with suppress(FileNotFoundError):
+                    found[name] = json.decode((self.path / file).read_bytes(), type=Away)
+        return found
+
     def is_superseded(self) -> bool:
         """True also if the cluster directory has been deleted."""
         numbers = [int(name) for name in names_in(self.path.parent) if name.isdecimal()]
         return max(numbers, default=None) != self.number
 
     def save_settings(self, settings: ClusterSettings) -> None:
-        save(self.path / "settings.json", json.encode(settings), durable=True)
+        save(self.settings_file, json.encode(settings), durable=True)
 
     def settings(self) -> ClusterSettings:
         """The defaults, until its starter has saved any."""
-        path = self.path / "settings.json"
+        path = self.settings_file
         try:
             return json.decode(path.read_bytes(), type=ClusterSettings)
         except FileNotFoundError:
@@ -108,19 +162,24 @@ class Epoch:
         matches = map(_VIEW.fullmatch, names_in(self.path))
         return sorted(int(match[1]) for match in matches if match)
 
+    def beat_file(self, name: str) -> Path:
+        return self.path / f"{name}.beat"
+
     def save_beat(self, name: str, beat: Beat) -> None:
-        save(self.path / f"{name}.beat", json.encode(beat), durable=False)
+        save(self.beat_file(name), json.encode(beat), durable=False)
 
     def beats(self) -> dict[str, Beat]:
         # The starter first. It stops only once its daemons beat, so we find it alive or list them.
-        found = {STARTER: self._beat(STARTER)}
+        found = {STARTER: self.beat(STARTER)}
+        # Those that are away next, since their own beats arrive before they stop counting so.
+        away = {name: Beat.away(where.host) for name, where in self.away().items()}
         for file in sorted(names_in(self.path)):
             if (name := file.removesuffix(".beat")) not in (file, STARTER):
-                found[name] = self._beat(name)
-        return {name: beat for name, beat in found.items() if beat is not None}
+                found[name] = self.beat(name)
+        return {name: beat for name, beat in (found | away).items() if beat is not None}
 
-    def _beat(self, name: str) -> Beat | None:
+    def beat(self, name: str) -> Beat | None:
         try:
-            return json.decode((self.path / f"{name}.beat").read_bytes(), type=Beat)
+            return json.decode(self.beat_file(name).read_bytes(), type=Beat)
         except (FileNotFoundError, DecodeError):
             return None  # Beats are not synced, so a host that crashed may leave an empty one.

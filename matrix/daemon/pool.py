@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from matrix.daemon.holding import Holding
 from matrix.execution.channel import Frames, frame
 from matrix.execution.processes import kill_descendants
 from matrix.model.launching import Order, Report
@@ -72,13 +73,14 @@ class LauncherPool:
         cluster_dir: Path,
         *,
         adopts_orphans: bool,
+        in_allocation: bool,
         on_report: Callable[[Report], None],
         on_replaced: Callable[[int], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
         self._arguments = [node, str(cluster_dir), str(cluster_dir / "output")]
         self._adopts_orphans = adopts_orphans
-        self._on_report = on_report
+        self._holdings = [Holding(on_report, in_allocation=in_allocation) for _ in range(count)]
         self._on_replaced = on_replaced
         self._on_failure = on_failure
         self._is_closing = False
@@ -90,10 +92,13 @@ class LauncherPool:
     async def close(self) -> None:
         self._is_closing = True
         await asyncio.gather(*(launcher.close() for launcher in self._launchers))
+        for holding in self._holdings:
+            holding.flush()  # Now, when nothing listens, and not into the next incarnation.
         self._kill_orphans()
 
     def _start(self, number: int) -> _Launcher:
-        return _Launcher(self._arguments, self._on_report, partial(self._on_exit, number))
+        on_report = self._holdings[number].add
+        return _Launcher(self._arguments, on_report, partial(self._on_exit, number))
 
     def _on_exit(self, number: int, bug: Exception | None) -> None:
         if self._is_closing:
@@ -101,6 +106,7 @@ class LauncherPool:
         if bug is not None:
             self._on_failure(bug)
             return
+        self._holdings[number].flush()
         # Only once it has been reaped are its tasks our children.
         status = self._launchers[number].process.wait()
         self._kill_orphans()

@@ -20,6 +20,8 @@ from zht.view import Member, View
 
 DESCRIPTORS = 16384
 """Enough for a store's tables, and for two sockets to each of a few thousand peers."""
+_STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""Batch systems warn of the end with the last two."""
 _LOG_FORMAT = "%(asctime)s matrix: %(message)s"
 
 
@@ -40,8 +42,8 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
 
     async def main() -> None:
         daemon = Daemon(epoch, name, settings, owns_process=True)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, daemon.stop)
+        for number in _STOPPING:
+            asyncio.get_running_loop().add_signal_handler(number, daemon.cut_off)
         try:
             view = meet(daemon.engine.member)
         except BaseException:

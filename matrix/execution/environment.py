@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from matrix.execution.errors import LaunchError, shown
 from matrix.execution.spawn import strings
+from matrix.execution.steps import RANK_PREFIXES
 from matrix.model.command import Pattern
 from matrix.model.job import JobSpec
 from matrix.model.launching import Attempt
@@ -31,6 +32,7 @@ _NODE_PREFIXES = (b"SLURM_", b"PBS_")
 _NODE_NAMES = {
     b"TMPDIR",
     b"HOSTNAME",
+    b"SLURMD_NODENAME",
     b"NVIDIA_VISIBLE_DEVICES",
     b"ZE_AFFINITY_MASK",
     _CUDA,
@@ -125,6 +127,8 @@ def _inherited(submitted: Variables) -> dict[bytes, bytes]:
     stale = {_TEAM_NAMES, _DEFAULT_THREADS, *submitted.get(_TEAM_NAMES, b"").split()}
     if submitted.get(_THREADS) == submitted.get(_DEFAULT_THREADS):
         stale.add(_THREADS)
+    if b"SLURM_STEP_ID" in submitted:
+        stale |= {name for name in submitted if name.startswith(RANK_PREFIXES)}
     variables = {k: v for k, v in submitted.items() if k not in stale and not _describes_node(k)}
     return variables | {k: v for k, v in os.environb.items() if _describes_node(k)}
 

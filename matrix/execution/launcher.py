@@ -58,7 +58,7 @@ class Launcher:
         self._lease: float | None = None
 
     def serve(self) -> None:
-        """Until the daemon is gone or SIGTERM comes. Not even a crash leaves a task running."""
+        """Until the daemon is gone. Not even a crash leaves a task running."""
         try:
             while True:
                 self._loop.turn()

@@ -11,7 +11,7 @@ _READ_BYTES = 64 * 1024
 
 
 class Stop(Exception):
-    """The daemon is gone, or the launcher was told to exit."""
+    """The daemon is gone."""
 
 
 class Link:

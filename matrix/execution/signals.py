@@ -2,28 +2,26 @@
 
 import os
 import signal
-import struct
 from collections.abc import Callable
 
 from matrix.execution import linux
-from matrix.execution.link import Stop
 from matrix.execution.loop import Loop
 
-_HANDLED = (signal.SIGCHLD, signal.SIGTERM)
+_HANDLED = (signal.SIGCHLD,)
 _LEFT_TO_THE_DAEMON = (
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
+    signal.SIGTERM,
     signal.SIGTSTP,
     signal.SIGUSR1,
     signal.SIGUSR2,
 )
 """A terminal or a batch system sends these to the daemon and the launcher together. Were both to
-die of one, nobody would kill the tasks."""
+die of one, nobody would give the tasks their grace, or kill them."""
 
-_RECORD = struct.Struct("I124x")
-"""A signalfd_siginfo, which starts with the signal's number."""
-_TERMINATE = (int(signal.SIGTERM),)
+_RECORD_BYTES = 128
+"""Of a signalfd_siginfo."""
 
 
 class Signals:
@@ -37,6 +35,5 @@ class Signals:
 
     def _on_readable(self) -> None:
         # Read before reaping: a child that dies after this raises the signal again.
-        if _TERMINATE in _RECORD.iter_unpack(os.read(self._fd, _RECORD.size * len(_HANDLED))):
-            raise Stop
+        os.read(self._fd, _RECORD_BYTES)
         self._on_child()

@@ -13,6 +13,7 @@ from matrix.execution import memory, processes
 from matrix.execution.loop import NEVER, Alarm, Loop, clock
 from matrix.execution.orphans import Orphans
 from matrix.execution.runs import Phase, Run
+from matrix.execution.steps import was_job_terminated
 from matrix.model.outcome import Reason
 
 LINGER_S = 1.0
@@ -188,7 +189,8 @@ class Supervisor:
 
     def _terminate(self, run: Run) -> None:
         members = self._members(run)
-        processes.signal_groups(members, signal.SIGTERM)
+        if not was_job_terminated():  # A second one might cut a checkpoint short.
+            processes.signal_groups(members, signal.SIGTERM)
         # A stopped process could not use its grace.
         processes.signal_groups(members, signal.SIGCONT)
         self._enter(run, Phase.TERMINATED, clock() + run.spec.grace_s)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from matrix.client.fit import refuse_misfit
 from matrix.client.session import Session
+from matrix.client.term import refuse_overlong
 from matrix.futures.wire import Setup
 from matrix.model.command import Command
 from matrix.model.job import JobSpec, Python
@@ -40,12 +41,15 @@ class Kinds:
     def __init__(self, session: Session, job: int, base: JobSpec) -> None:
         self._session = session
         self._job = job
-        self.base = base
-        self._numbers = {msgpack.encode(base): 0}
+        self.base = replace(base, demand=session.settings.for_process(base.demand))
+        self._numbers = {msgpack.encode(self.base): 0}
         self._numbering = threading.Lock()
 
     def number_of(self, spec: JobSpec) -> int:
         """Returns once the cluster knows the kind, as it must before a chunk names it."""
+        settings = self._session.settings
+        refuse_overlong(spec, settings)
+        spec = replace(spec, demand=settings.for_process(spec.demand))
         key = msgpack.encode(spec)
         with self._numbering:
             if key not in self._numbers:
@@ -58,10 +62,11 @@ class Kinds:
             return self._numbers[key]
 
     def refuse_misfit(self, demand: Demand) -> None:
-        refuse_misfit(demand, self._capacities())
+        refuse_misfit(self._session.settings.for_process(demand), self._capacities())
 
     def slots(self, demand: Demand) -> int:
         """How many tasks with this demand can run at once."""
+        demand = self._session.settings.for_process(demand)
         room = sum(each // demand.need(1, each) for each in self._capacities())
         return max(1, min(room, self.base.max_running or room))
 

@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class ClusterError(Exception):
     """The cluster cannot be reached or started."""
+
+
+class OutOfTime(ClusterError):
+    """The allocation is ending, and tasks remain."""

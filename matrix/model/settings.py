@@ -8,6 +8,16 @@ from msgspec.structs import replace
 from matrix.model.resources import Amount, Demand
 
 
+class Term(Struct, frozen=True):
+    """The time that an allocation gives its cluster."""
+
+    stops_at: float
+    """In Unix time, on which the hosts of a batch system agree to well within the margin."""
+    whole_s: float
+    margin_s: float
+    """How long before the allocation's end that is."""
+
+
 class ClusterSettings(Struct, frozen=True, kw_only=True):
     """The same on every node, for one epoch: one life of the cluster, from start to stop."""
 
@@ -21,6 +31,11 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     """Which nodes are asked for cores first."""
     process: Demand = Demand()
     """What triples mode gives each process."""
+    allocation: str | None = None
+    """The batch job that it was started in, in words."""
+    term: Term | None = None
+    stores: str | None = None
+    """A directory on each node's own disk, where its store is while it runs."""
 
     def for_process(self, demand: Demand) -> Demand:
         """A task gets at least a process's cores, and its memory unless it asks for its own."""

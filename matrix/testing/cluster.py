@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
@@ -12,8 +13,8 @@ from typing import Any, Self, TypeVar
 from matrix.cluster.directory import Directory
 from matrix.cluster.founding import Contended, found
 from matrix.cluster.liveness import POLL_S, living, stays_silent
-from matrix.cluster.local import unused_name
 from matrix.cluster.machine import Shape
+from matrix.cluster.starting import unused_name
 from matrix.daemon.daemon import Daemon
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, InputError
@@ -60,6 +61,7 @@ class Cluster:
                 if last and not stays_silent(last, seen):
                     raise Contended
                 with found(directory, last, seen, nodes, settings) as founding:
+                    founding.inherit(dict.fromkeys(founding.names, socket.gethostname()))
                     cluster = cls(directory, founding.epoch, cores)
                     running.push_async_callback(cluster._close)
                     with ExitStack() as unstarted:

@@ -1,6 +1,7 @@
 """Starting, finding and stopping the one cluster of a directory."""
 
 import os
+import re
 import threading
 
 import pytest
@@ -9,8 +10,8 @@ from matrix.client import access
 from matrix.cluster.directory import Directory
 from matrix.cluster.founding import found
 from matrix.cluster.liveness import living
-from matrix.cluster.local import start_daemons
 from matrix.cluster.machine import Shape
+from matrix.cluster.starting import choose_hosts, start_daemons
 from matrix.model.requests import CATALOGUE, Get
 from matrix.model.settings import ClusterSettings
 from tests.conftest import PATIENCE_S, until
@@ -62,7 +63,7 @@ def test_a_cluster_that_is_founded_while_a_client_looks_is_joined(matrix, monkey
 
     def finish_starting(epoch, seen):
         monkeypatch.undo()
-        start_daemons(founding, Shape().divide())
+        start_daemons(founding, Shape(), choose_hosts(Shape(), None))
         starter.__exit__(None, None, None)
         return access.stays_silent(epoch, seen)
 
@@ -85,7 +86,7 @@ def test_down_stops_a_cluster_that_is_still_starting(matrix):
     with found(Directory(matrix.dir), None, {}, 1, ClusterSettings()) as founding:
         down = matrix.start("down")
         until(founding.epoch.is_ordered_to_stop)
-        start_daemons(founding, Shape().divide())
+        start_daemons(founding, Shape(), choose_hosts(Shape(), None))
     succeed([down])
     assert living(founding.epoch) == {}
 
@@ -130,7 +131,7 @@ def test_a_daemon_that_cannot_start_shows_its_stderr_and_loses_nothing(matrix, e
     (matrix.cwd / "broken" / "uvloop.py").write_text("raise SystemExit('libuv is missing')")
     broken = matrix.env | {"PYTHONPATH": str(matrix.cwd / "broken")}
     said = matrix("up", "--local-nodes", 2, env=broken, status=3).stderr
-    assert "node n0 did not start" in said
+    assert re.search("node n[01] did not start", said)
     assert "libuv is missing" in said
     matrix("up")
     assert len(matrix.json("status")) == earlier

@@ -25,9 +25,14 @@ def directory(tmp_path):
 @pytest.fixture
 def first(directory):
     with found(directory, None, {}, 1, SETTINGS) as founding:
-        founding.complete(MEMBERS)
+        complete(founding)
     module.Store(founding.epoch.store("n0")).close()
     return founding.epoch
+
+
+def complete(founding):
+    founding.inherit({"n0": "host"})
+    founding.complete(MEMBERS)
 
 
 def epochs(directory):
@@ -42,7 +47,7 @@ def test_failed_starts_do_not_pile_up_and_spare_the_table(directory, first):
     assert epochs(directory) == ["1", "4"]
     assert directory.founded() == first
     with found(directory, directory.newest(), {}, 1, SETTINGS) as founding:
-        founding.complete(MEMBERS)
+        complete(founding)
     assert epochs(directory) == ["5"]
 
 
@@ -57,7 +62,7 @@ def test_an_epoch_that_shows_life_after_it_was_judged_dead_is_not_replaced(direc
 def test_a_starter_that_was_taken_for_dead_deletes_nothing(directory, first):
     with pytest.raises(Contended), found(directory, first, {}, 1, SETTINGS) as founding:
         directory.claim(founding.epoch)
-        founding.complete(MEMBERS)
+        complete(founding)
     assert directory.founded() == first
 
 

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-from matrix.cluster.machine import Shape, visible_gpus
+from matrix.cluster.machine import Shape
+from matrix.daemon import machine as module
+from matrix.daemon.machine import visible_gpus
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY
 
@@ -10,7 +12,8 @@ CPUS = (2, 3, 4, 5, 10, 11, 12, 13)
 
 
 @pytest.fixture(autouse=True)
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
+    monkeypatch.setattr(module, "CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(CPUS))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.delenv("ROCR_VISIBLE_DEVICES", raising=False)

@@ -3,7 +3,6 @@ import signal
 import socket
 
 import psutil
-import pytest
 
 from matrix.execution.loop import clock
 from matrix.model.launching import SEATS_PER_LAUNCHER, Kill, Lease, Undefine
@@ -126,12 +125,18 @@ def test_a_daemon_that_reads_nothing_blocks_nothing_and_loses_nothing(daemon):
     assert sum(daemon.ended[a].outcome.stderr == bytes(16000) for a in attempts) > count / 2
 
 
-@pytest.mark.parametrize("stop", [lambda d: d.socket.close(), lambda d: d.launcher.terminate()])
-def test_the_launcher_exits_last_when_its_daemon_dies_or_sigterm_comes(daemon, stop):
+def test_sigterm_is_left_to_the_daemon(daemon):
+    _, family = start_family(daemon)
+    daemon.launcher.terminate()
+    assert daemon.run("true").reason is None
+    assert all(map(exists, family))
+
+
+def test_the_launcher_exits_last_when_its_daemon_dies(daemon):
     _, family = start_family(daemon)
     daemon.start("head -c 100000 /dev/zero; sleep 300")
     eventually(lambda: list(daemon.output_dir.glob("*/*")))
-    stop(daemon)
+    daemon.socket.close()
     assert daemon.launcher.wait(30) == 0
     assert not any(map(exists, family))
     assert not list(daemon.output_dir.glob("*/*"))

@@ -1,0 +1,96 @@
+"""Finds out which of a host's addresses others can reach.
+
+Connecting proves nothing, as many hosts have the same address on a private bridge. So each host
+answers with a word of its own.
+"""
+
+import ipaddress
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from msgspec import Struct
+
+PROBE_S = 3.0
+
+
+class Target(Struct, frozen=True):
+    address: str
+    port: int
+    word: str
+
+
+def addresses(listen: str | None) -> list[str]:
+    """This host's, or those that `listen` names: an interface, an address or a network.
+
+    The one that the host's name stands for comes first, and loopback last.
+    """
+    import psutil  # type: ignore[import-untyped]
+
+    states = psutil.net_if_stats()
+    found = [
+        entry.address
+        for interface, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET
+        and (interface not in states or states[interface].isup)
+        and (listen in (None, interface) or _is_within(entry.address, listen))
+    ]
+    named = None
+    with suppress(OSError):
+        named = socket.gethostbyname(socket.gethostname()) if found[1:] else None
+    return sorted(found, key=lambda address: (is_loopback(address), address != named))
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.")
+
+
+def _is_within(address: str, network: str) -> bool:
+    try:
+        return ipaddress.ip_address(address) in ipaddress.ip_network(network, strict=False)
+    except ValueError:
+        return False
+
+
+class Beacon:
+    """Says its word to whoever connects to one of its addresses, until it is closed."""
+
+    def __init__(self, candidates: list[str]) -> None:
+        word = os.urandom(8).hex()
+        self._sockets = [socket.create_server((address, 0)) for address in candidates]
+        self.targets = [
+            Target(address, listener.getsockname()[1], word)
+            for address, listener in zip(candidates, self._sockets, strict=True)
+        ]
+        for listener in self._sockets:
+            threading.Thread(target=_answer, args=(listener, word), daemon=True).start()
+
+    def close(self) -> None:
+        for listener in self._sockets:
+            listener.shutdown(socket.SHUT_RDWR)
+
+
+def _answer(listener: socket.socket, word: str) -> None:
+    with listener, suppress(OSError):
+        while True:
+            with listener.accept()[0] as connection, suppress(OSError):
+                connection.sendall(word.encode())
+
+
+def probe(targets: list[Target]) -> dict[Target, str]:
+    """Those that cannot be reached from here, each with the reason."""
+    with ThreadPoolExecutor(128) as threads:
+        reasons = threads.map(_obstacle, targets)
+        return {target: why for target, why in zip(targets, reasons, strict=True) if why}
+
+
+def _obstacle(target: Target) -> str | None:
+    try:
+        with socket.create_connection((target.address, target.port), PROBE_S) as connection:
+            is_right = connection.recv(len(target.word)) == target.word.encode()
+    except OSError as error:
+        return (error.strerror or str(error)).lower()
+    return None if is_right else "another host answers"

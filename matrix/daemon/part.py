@@ -1,0 +1,89 @@
+"""`python -m matrix.daemon.part EPOCH_DIR NAME`: hands over the files of a node's private part.
+
+It serves requests on its standard streams, over ssh, whether or not the node's daemon lives.
+"""
+
+import os
+import shutil
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from matrix.daemon.epoch import Epoch
+from matrix.daemon.files import names_in
+from matrix.daemon.talk import Hangup, Line
+from zht.effects import Timing
+
+STOP_S = 30.0
+_POLL_S = 0.02
+
+
+class Collect(Struct, frozen=True, tag=True):
+    """Answered by whether the daemon lives, and if it does not, by all that it has left."""
+
+    stop: bool
+
+
+class Read(Struct, frozen=True, tag=True):
+    """Answered by the file of output, if it is there."""
+
+    job: int
+    name: str
+
+
+class Remove(Struct, frozen=True, tag=True):
+    job: int | None
+    """Its output, or with None the whole part."""
+
+
+def _is_alive(epoch: Epoch, name: str) -> bool:
+    if (beat := epoch.beat(name)) is None or not beat.may_be_alive:
+        return False
+    if not beat.is_local:  # The host has rebooted, or only looks different to this login.
+        time.sleep(Timing(epoch.settings().lease_s).silence_s)
+    return beat.is_local or epoch.beat(name) != beat
+
+
+def _collect(line: Line, epoch: Epoch, name: str, *, stop: bool) -> None:
+    if stop:
+        epoch.order_stop()
+        deadline = time.monotonic() + STOP_S
+        while _is_alive(epoch, name) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+    line.send(is_alive := _is_alive(epoch, name))
+    if not is_alive:
+        store = epoch.store(name)
+        files = [
+            *epoch.path.glob("view-*.json"),
+            *epoch.path.glob(f"{name}.*"),
+            *(store / file for file in names_in(store)),
+            *epoch.cluster_dir.glob("output/*/*"),
+        ]
+        line.send_files(epoch.cluster_dir, filter(Path.is_file, files))
+
+
+def main(path: str, name: str) -> None:
+    epoch, line = Epoch(Path(path)), Line.over_standard_streams()
+    part = epoch.cluster_dir
+    while True:
+        match line.receive(Collect | Read | Remove):  # type: ignore[arg-type]
+            case Collect(stop):
+                _collect(line, epoch, name, stop=stop)
+            case Read(job, file):
+                output = part / "output" / str(job) / file
+                line.send_files(part, filter(Path.is_file, [output]))
+            case Remove(None):
+                shutil.rmtree(os.path.realpath(epoch.store(name)), ignore_errors=True)
+                shutil.rmtree(part, ignore_errors=True)
+                line.send(None)
+            case Remove(job):
+                shutil.rmtree(part / "output" / str(job), ignore_errors=True)
+                line.send(None)
+
+
+if __name__ == "__main__":
+    with suppress(Hangup):
+        main(*sys.argv[1:])

@@ -1,0 +1,140 @@
+"""What a starter and a new daemon say to each other, however the daemon was launched.
+
+    Greeting ->  <- Hello
+    Targets  ->  <- those out of reach, with the reasons
+    Orders   ->     then, to a daemon that does not see the cluster directory, its files
+                 <- Member
+    View     ->  <- None
+
+Each message is a line of JSON behind a prefix, since login scripts print to the same stream.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar
+
+from msgspec import Struct, json
+
+from matrix.daemon.addresses import Target
+from matrix.daemon.files import sync
+from matrix.daemon.machine import Machine
+from matrix.model.settings import NodeSettings
+
+T = TypeVar("T")
+
+_PREFIX = b"\x1ematrix "
+_BLOCK_BYTES = 1 << 20
+_POLL_S = 0.05
+
+
+class Greeting(Struct, frozen=True):
+    mark: str
+    """A file in the epoch, which only those see that share the starter's file system."""
+    is_near: bool
+    """Every daemon is on the starter's machine, so no address has to be found."""
+    listen: str | None
+    variables: dict[str, str]
+    """The batch job's, to replace those of the step that the daemon runs in."""
+
+
+class Hello(Struct, frozen=True):
+    machine: Machine
+    sees_mark: bool
+    targets: list[Target]
+
+
+class Orders(Struct, frozen=True):
+    settings: NodeSettings
+    part: str | None
+    """The cluster directory to make for itself, if it does not see the starter's."""
+
+
+class _Block(Struct, frozen=True):
+    file: str
+    data: bytes
+
+
+class Hangup(Exception):
+    """The other side has gone."""
+
+
+class Line:
+    def __init__(self, read: Callable[[], bytes], write: Callable[[bytes], object]) -> None:
+        """`read` gives the next line, or less at the end."""
+        self._read = read
+        self._write = write
+
+    @classmethod
+    def over_pipes(cls, incoming: IO[bytes], outgoing: IO[bytes]) -> Self:
+        def write(data: bytes) -> None:
+            try:
+                outgoing.write(data)
+                outgoing.flush()
+            except (BrokenPipeError, ValueError) as error:
+                raise Hangup from error
+
+        return cls(incoming.readline, write)
+
+    @classmethod
+    def over_standard_streams(cls) -> Self:
+        return cls.over_pipes(sys.stdin.buffer, sys.stdout.buffer)
+
+    @classmethod
+    def over_files(cls, incoming: Path, outgoing: Path, is_there: Callable[[], bool]) -> Self:
+        """Each is opened anew every time, as NFS shows another host's writes only then."""
+        position = 0
+
+        def read() -> bytes:
+            nonlocal position
+            while True:
+                was_there = is_there()
+                with incoming.open("rb") as file:
+                    file.seek(position)
+                    line = file.readline()
+                if line.endswith(b"\n") or not was_there:
+                    position += len(line)
+                    return line
+                time.sleep(_POLL_S)
+
+        def write(data: bytes) -> None:
+            with outgoing.open("ab") as file:
+                file.write(data)
+
+        return cls(read, write)
+
+    def send(self, message: object) -> None:
+        self._write(_PREFIX + json.encode(message) + b"\n")
+
+    def receive(self, kind: type[T]) -> T:
+        while (line := self._read()).endswith(b"\n"):
+            if _PREFIX in line:
+                return json.decode(line.partition(_PREFIX)[2], type=kind)
+        raise Hangup
+
+    def send_files(self, root: Path, files: Iterable[Path]) -> None:
+        for path in files:
+            name = str(path.relative_to(root))
+            with path.open("rb") as file:
+                self.send(_Block(name, file.read(_BLOCK_BYTES)))
+                while data := file.read(_BLOCK_BYTES):
+                    self.send(_Block(name, data))
+        self.send(None)
+
+    def receive_files(self, root: Path) -> list[Path]:
+        """Into an empty directory. They are synced, and only their owner can read them."""
+        files: dict[Path, None] = {}
+        block_or_end: Any = _Block | None
+        while block := self.receive(block_or_end):
+            if not (path := root / block.file).resolve().is_relative_to(root.resolve()):
+                raise Hangup
+            if path not in files:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch(0o600, exist_ok=False)
+                files[path] = None
+            with path.open("ab") as file:
+                file.write(block.data)
+        for path in (*files, *root.glob("**/")):
+            sync(path)
+        return list(files)

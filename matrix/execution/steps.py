@@ -1,0 +1,43 @@
+"""The Slurm step that a daemon runs in, which its tasks must not take for their own.
+
+With its variables, a task's own srun would ask for the daemon's one process and its CPU binding,
+and an MPI program would take itself for a rank of that step.
+"""
+
+import os
+import signal
+from collections.abc import Mapping
+
+_OF_A_STEP = (
+    *("SLURM_STEP", "SLURM_SRUN_", "SLURM_LAUNCH_", "SLURM_PTY_", "SRUN_DEBUG"),
+    *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_DISTRIBUTION", "SLURM_MPI_TYPE", "SLURM_PMI"),
+    *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_TASK_PID"),
+)
+_OF_A_NODE = ("SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_TOPOLOGY_")
+RANK_PREFIXES = (b"PMI_", b"PMIX_")
+"""What srun tells each process of a step, for MPI."""
+
+
+def was_job_terminated() -> bool:
+    """For a launcher, which blocks SIGTERM. If Slurm has sent it one, its tasks have had theirs."""
+    return "SLURM_JOB_ID" in os.environ and signal.SIGTERM in signal.sigpending()
+
+
+def job_variables() -> dict[str, str]:
+    """Those that hold for the whole of this process's Slurm job."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("SLURM_") and not name.startswith(_OF_A_STEP + _OF_A_NODE)
+    }
+
+
+def leave_step(of_job: Mapping[str, str]) -> None:
+    """Give this process, and so its tasks, what the batch script sees."""
+    for name in list(os.environ):
+        if name.startswith("SLURM_") and not name.startswith(_OF_A_NODE):
+            del os.environ[name]
+    os.environ.update(of_job)
+    if "SLURM_JOB_ID" in of_job:
+        # Or a task's srun would wait for the CPUs that the daemons' steps hold.
+        os.environ["SLURM_OVERLAP"] = "1"

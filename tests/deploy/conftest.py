@@ -1,0 +1,30 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.deploy.beds import Hosts, Slurm, install_matrix, require
+from tests.faults.support import Gate
+
+
+@pytest.fixture
+def gate(matrix):
+    gate = Gate(matrix.cwd / "gate")
+    yield gate
+    gate.open()
+
+
+@pytest.fixture
+def slurm(matrix, tmp_path_factory):
+    require("slurmctld", "slurmd", "sbatch")
+    install_matrix(matrix)
+    with closing(Slurm(matrix, tmp_path_factory.mktemp("slurm"))) as bed:
+        bed.start()
+        yield bed
+
+
+@pytest.fixture
+def hosts(matrix, tmp_path_factory):
+    require("sshd", "ssh")
+    install_matrix(matrix)
+    with ExitStack() as stack:
+        yield Hosts(matrix, tmp_path_factory.mktemp("ssh"), stack)

@@ -1,0 +1,103 @@
+"""Under a real Slurm of three nodes."""
+
+import shutil
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import until
+from tests.faults.support import lines
+
+pytestmark = pytest.mark.slow
+
+TEMPLATE = Path(__file__).parents[2] / "deploy/matrix.sbatch"
+
+
+def test_a_cancelled_job_is_finished_by_another_on_other_nodes(matrix, slurm, gate):
+    held = "trap 'sleep 0.3; echo >> saved; exit 0' TERM; until flock -s gate true; do :; done"
+    commands = [f"echo {n} $SLURMD_NODENAME >> starts; echo done {n}" for n in range(12)]
+    (matrix.cwd / "commands.txt").write_text("\n".join(commands) + "\n")
+    with (matrix.cwd / "commands.txt").open("a") as file:
+        for n in range(12, 15):
+            print(f"echo {n} $SLURMD_NODENAME >> starts; {held}; echo done {n}", file=file)
+    run = "matrix run --file commands.txt --resume"
+    spanning = "matrix run --nodes 2 'echo $MATRIX_RANK $SLURMD_NODENAME >> ranks'"
+    first = slurm.submit(f"{spanning}\nexec {run}", "--nodelist=a,b", "-N2", "--exclusive", "-t10")
+    until(lambda: len(lines(matrix.cwd / "starts")) == 15, "every core to hold a task")
+    until(lambda: matrix.json("status", 2, **slurm.options)[0]["succeeded"] == 12, "the results")
+    assert {line.split()[1] for line in lines(matrix.cwd / "starts")} == {"a", "b"}
+    assert sorted(line.split()[1] for line in lines(matrix.cwd / "ranks")) == ["a", "b"]
+    nodes = matrix.json("nodes", **slurm.options)
+    assert [(n["cores"], n["memory_bytes"] >> 20) for n in nodes] == [(2, 600), (1, 300)]
+
+    status, said = slurm.finish(slurm.submit(f"{run}; echo $?; matrix down", "--nodelist=c"))
+    assert status == 3
+    assert "3" in said.splitlines()
+    assert said.count(f"in use by Slurm job {first}") == said.count("--dir") == 2
+
+    slurm.run(f"scancel {first}")
+    _, said = slurm.finish(first)
+    assert "tasks remain" in said
+    assert len(lines(matrix.cwd / "saved")) >= 3
+    assert not slurm.processes("matrix.")
+    assert [task["state"] for task in matrix.json("tasks", 2)] == ["succeeded"] * 12 + ["ready"] * 3
+
+    gate.open()
+    status, said = slurm.finish(slurm.submit(run, "--nodelist=b,c", "-N2"))
+    assert status == 0, said
+    assert "12 already done, 3 to run" in said
+    starts = Counter(int(line.split()[0]) for line in lines(matrix.cwd / "starts"))
+    assert starts == {n: 1 if n < 12 else 2 for n in range(15)}
+    assert matrix("logs", 3).stdout.splitlines() == [f"done {n}" for n in range(15)]
+
+
+def test_tasks_start_steps_of_their_own_and_an_executor_takes_every_node(matrix, slurm):
+    (matrix.cwd / "program.py").write_text(
+        "import matrix\n"
+        "with matrix.Executor() as pool:\n"
+        "    each = pool.options(nodes=3).shell('printenv SLURMD_NODENAME', text=True)\n"
+        "    print('on', *sorted(each.result().stdout.split()))"
+    )
+    script = f"""set -e
+        {sys.executable} program.py
+        matrix up --margin 2m
+        matrix run 'env > seen; srun -N3 -n3 printenv SLURMD_NODENAME | sort | xargs echo step'
+        matrix down"""
+    status, said = slurm.finish(slurm.submit(script, "-N3", "-n4", "-t10"))
+    assert status == 0, said
+    assert {"on a b c", "step a b c"} <= set(said.splitlines())
+    assert "up: 3 nodes, 4 cores, for 7m" in said
+    seen = dict(line.partition("=")[::2] for line in lines(matrix.cwd / "seen"))
+    assert (seen["SLURM_NTASKS"], seen["SLURM_JOB_NUM_NODES"]) == ("4", "3")
+    assert not [name for name in seen if name.startswith(("SLURM_STEP", "SLURM_CPU_BIND"))]
+
+
+@pytest.mark.parametrize("mpirun", ["mpirun.openmpi --allow-run-as-root", "mpirun.mpich"])
+def test_a_task_may_call_mpirun(slurm, mpirun):
+    if not shutil.which(mpirun.split()[0]):
+        pytest.skip(f"{mpirun.split()[0]} is not installed")
+    script = f"matrix run '{mpirun} -n 2 echo alone' && matrix run --ranks 2 {mpirun} echo team"
+    status, said = slurm.finish(slurm.submit(script, "--nodelist=b,c", "-N2"))
+    assert status == 0, said
+    assert (said.split().count("alone"), said.split().count("team")) == (2, 2)
+
+
+def test_the_template_resubmits_itself_when_time_runs_out_but_not_when_cancelled(
+    matrix, slurm, gate
+):
+    # Of an allocation's 45 usable seconds, the first task leaves too few for the second.
+    (matrix.cwd / "commands.txt").write_text("sleep 6\necho >> starts; flock -s gate true\n")
+    script = TEMPLATE.read_text().replace("--time=1:00:00", "--time=1")
+    script = script.replace("--nodes=2", "--nodelist=b").replace("run --", "run --timeout 39s --")
+    first = int(slurm.submit(script))
+    status, said = slurm.finish(first)
+    assert status == 4, said
+    assert "1 task left, and none would finish" in said
+    until(lambda: lines(matrix.cwd / "starts"), "the second round")
+    slurm.run(f"scancel {first + 1}")
+    _, said = slurm.finish(first + 1)
+    assert "1 already done, 1 to run" in said
+    assert "tasks remain" in said
+    assert not slurm.run("squeue -h")

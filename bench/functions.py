@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import matrix
 from bench.harness import RUNS, report, up
+from bench.peers import measure
 
 CALLS = 50_000
 POOL_CALLS = 10_000
@@ -38,6 +39,8 @@ def functions() -> None:
     report("pool, round trip, ms", pool_ms)
     report("one call, round trip, ms", our_ms)
     report("ratio", _ratios(our_ms, pool_ms))
+    for peer in ("Parsl", "Dask"):
+        report(f"{peer}, calls/s", [2000 / measure(peer, "noop", 2, 1, 2000) for _ in range(3)], 0)
 
 
 def spread() -> None:

@@ -76,3 +76,21 @@ def report(what: str, values: Sequence[float], digits: int = 2) -> None:
 
 def real_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def cpu_s(processes: Sequence[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def own_bytes(process: psutil.Process) -> int:
+    """Without the store's files, which LevelDB maps and the kernel may drop."""
+    return _status(process, "RssAnon")
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    return _status(process, "VmHWM")
+
+
+def _status(process: psutil.Process, field: str) -> int:
+    with open(f"/proc/{process.pid}/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))

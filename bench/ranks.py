@@ -4,7 +4,6 @@ import itertools
 from typing import Any
 
 from bench.harness import Cluster, report, up
-from bench.references import hyperqueue_rate
 
 RUNS = 3
 _WIDE = ("--ranks", 10, "--launch", "node")
@@ -12,18 +11,6 @@ _WIDE = ("--ranks", 10, "--launch", "node")
 
 def _bench(cluster: Cluster, seconds: float = 0) -> dict[str, Any]:
     return cluster.json("bench", "sleep", "--tasks", 1000, "--seconds", seconds, *_WIDE)[0]
-
-
-def wide() -> None:
-    """1,000 sleep 0 on 6 nodes, against HyperQueue's two-node tasks."""
-    ours, theirs = [], []
-    for _ in range(RUNS):
-        theirs.append(hyperqueue_rate(1000, workers=6, cores=8))
-        with up(6, 8) as cluster:
-            ours.append(_bench(cluster)["tasks_per_second"])
-    report("HyperQueue, tasks/s", theirs, 0)
-    report("MATRIX, tasks/s", ours, 0)
-    report("ratio", [a / b for a, b in zip(ours, theirs, strict=True)], 1)
 
 
 def mixed() -> None:

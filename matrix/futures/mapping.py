@@ -26,6 +26,8 @@ GROUP_BYTES = 4 << 20
 MAX_ITEMS = 16_384
 GROWTH = 16
 GROUPS_PER_SLOT = 4
+MAX_WINDOW = 8192
+"""Groups in flight, where a `chunksize` makes them much shorter than GROUP_S."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,10 @@ class Mapping:
         most = min(GROUP_S / each_s, GROUP_BYTES / each_bytes, MAX_ITEMS)
         self._size = max(1, int(min(most, max(self._size, GROWTH * group.done))))
         self._least = max(1, int(LEAST_S / each_s))
+        if chunksize := self._plan.chunksize:
+            usual = GROUPS_PER_SLOT * self._plan.slots
+            wanted = min(usual * most / chunksize, self._window + 1, MAX_WINDOW)
+            self._window = max(usual, int(wanted))
 
     def _split(self, start: int, stop: int) -> None:
         """Finest at the start, as slow items tend to stand side by side."""

@@ -1,0 +1,85 @@
+"""MATRIX beside other executors, taking turns. Slower ones get fewer tasks: seconds' worth each."""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+
+import matrix
+from bench.harness import RUNS, real_cores, report, up
+from bench.peers import measure, round_trip_s, timed
+
+
+def take_turns(unit: str, digits: int, contenders: dict[str, Callable[[], float]]) -> None:
+    """The first is MATRIX. A ratio is of two figures from the same round."""
+    rounds = [[run() for run in contenders.values()] for _ in range(RUNS)]
+    figures = dict(zip(contenders, zip(*rounds, strict=True), strict=True))
+    for name, values in figures.items():
+        report(f"{name}, {unit}", values, digits)
+    ours = figures.pop("MATRIX")
+    for name, values in figures.items():
+        report(f"MATRIX over {name}", [a / b for a, b in zip(ours, values, strict=True)])
+
+
+def peer_rate(peer: str, work: str, nodes: int, cores: int, tasks: int) -> Callable[[], float]:
+    return lambda: tasks / measure(peer, work, nodes, cores, tasks)
+
+
+def spawn() -> None:
+    """/bin/true on 2 nodes of 2 cores: 10,000 through `matrix run`, from its start to its exit."""
+    tasks = 10_000
+    with up(2, 2) as cluster:
+        run = ("run", "--array", f"1-{tasks}", "/bin/true")
+        contenders = {
+            "MATRIX": lambda: tasks / cluster.seconds(*run),
+            "bare loop": lambda: max(_bare_rate(tasks, n) for n in {min(4, real_cores()), 4}),
+            "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 4000),
+            "Parsl": peer_rate("Parsl", "true", 2, 2, 1000),
+            "Dask": peer_rate("Dask", "true", 2, 2, 1000),
+            "GNU parallel": peer_rate("GNU parallel", "true", 2, 2, 500),
+        }
+        take_turns("tasks/s", 0, contenders)
+
+
+def _bare_rate(tasks: int, processes: int) -> float:
+    """The limit: so many processes that do nothing but start /bin/true and wait for it."""
+    loops = [
+        multiprocessing.Process(target=_spawn, args=(tasks // processes,)) for _ in range(processes)
+    ]
+    return tasks / timed(lambda: ([one.start() for one in loops], [one.join() for one in loops]))
+
+
+def _spawn(count: int) -> None:
+    environment = dict(os.environb)
+    for _ in range(count):
+        os.waitpid(os.posix_spawn("/bin/true", ["true"], environment), 0)
+
+
+def one() -> None:
+    """One /bin/true on an idle cluster of 2 nodes of 2 cores, from Python."""
+    with up(2, 2) as cluster, matrix.Executor(cluster.cwd / ".matrix") as pool:
+        contenders = {"MATRIX": lambda: round_trip_s(lambda: pool.shell("/bin/true").result())}
+        for peer in ("HyperQueue", "Parsl", "Dask"):
+            contenders[peer] = lambda peer=peer: measure(peer, "one", 2, 2, 1)
+        take_turns("ms", 1, {name: lambda s=s: 1000 * s() for name, s in contenders.items()})
+
+
+def balance() -> None:
+    """sleep 0.1 on 4 nodes of 16 cores. MATRIX hands all its 6,400 to one node."""
+    with up(4, 16) as cluster:
+        bench = ("bench", "sleep", "--tasks", 6400, "--seconds", 0.1)
+        contenders = {"MATRIX": lambda: cluster.json(*bench)[0]["efficiency"]}
+        for peer, tasks in (("HyperQueue", 6400), ("Dask", 1920), ("GNU parallel", 1280)):
+            rate = peer_rate(peer, "sleep", 4, 16, tasks)
+            contenders[peer] = lambda rate=rate: rate() * 0.1 / 64
+        take_turns("efficiency", 3, contenders)
+
+
+def wide() -> None:
+    """1,000 sleep 0 of 10 cores on 6 nodes of 8, against HyperQueue's tasks of two nodes."""
+    with up(6, 8) as cluster:
+        bench = ("bench", "sleep", "--tasks", 1000, "--ranks", 10, "--launch", "node")
+        contenders = {
+            "MATRIX": lambda: cluster.json(*bench)[0]["tasks_per_second"],
+            "HyperQueue": peer_rate("HyperQueue", "wide", 6, 8, 250),
+        }
+        take_turns("tasks/s", 0, contenders)

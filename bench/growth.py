@@ -1,0 +1,66 @@
+"""What more nodes, more cores and more tasks cost."""
+
+import itertools
+import time
+
+import matrix
+from bench.functions import nothing
+from bench.harness import RUNS, cpu_s, peak_bytes, report, up
+
+MB = 1e6
+WINDOW = 10_000
+
+
+def nodes() -> None:
+    """The daemons' CPU for 30,000 /bin/true, all handed to one node of 2 cores."""
+    each = {}
+    for count in (2, 32):
+        with up(count, 2) as cluster:
+            daemons = cluster.daemons()
+            before = cpu_s(daemons)
+            cluster.run("bench", "sleep", "--tasks", 30_000)
+            each[count] = 1e6 * (cpu_s(daemons) - before) / 30_000
+        report(f"{count} nodes, microseconds a task", [each[count]], 0)
+    report("ratio", [each[32] / each[2]])
+
+
+def cores() -> None:
+    """One node of 256 cores: how its launchers share 7,680 sleep 0.3."""
+    with up(1, 256) as cluster:
+        launchers = cluster.daemons()[0].children()
+        before = [cpu_s([launcher]) for launcher in launchers]
+        [run] = cluster.json("bench", "sleep", "--tasks", 7680, "--seconds", 0.3)
+        used = [cpu_s([one]) - then for one, then in zip(launchers, before, strict=True)]
+    report("launchers", [len(launchers)], 0)
+    report("the busiest one's part of their CPU", [max(used) / sum(used)])
+    report("efficiency", [run["efficiency"]], 3)
+
+
+def tasks() -> None:
+    """No-op calls through `map`, on 2 nodes of 1 core: in groups, and each as a task of its own."""
+    with up(2, 1) as cluster:
+        daemons, directory = cluster.daemons(), cluster.cwd / ".matrix"
+        for chunksize, count in itertools.product((None, 1), (100_000, 1_000_000, 10_000_000)):
+            with matrix.Executor(directory) as pool:
+                list(pool.map(nothing, range(WINDOW), chunksize=chunksize))
+                began = time.perf_counter()
+                for _ in pool.map(nothing, range(count), chunksize=chunksize):
+                    pass
+                each_us = 1e6 * (time.perf_counter() - began) / count
+            what = f"{count:,} {'tasks' if chunksize else 'items'}"
+            report(f"{what}, microseconds each", [each_us], 1)
+            report(f"{what}, a daemon's peak, MB", [max(map(peak_bytes, daemons)) / MB], 0)
+        report("status, s", [cluster.seconds("status", "last") for _ in range(RUNS)])
+        cluster.run("down")
+        report("a restart, s", [cluster.seconds("up", "--local-nodes", 2, "--cores", 1)], 1)
+
+
+def lines() -> None:
+    """matrix submit --file, with a million lines, on 2 nodes of 2 cores."""
+    seconds = []
+    for _ in range(RUNS):
+        with up(2, 2) as cluster:
+            text = "".join(f"sleep 1000; echo sample-{number}\n" for number in range(1_000_000))
+            (cluster.cwd / "commands").write_text(text)
+            seconds.append(cluster.seconds("submit", "--file", "commands"))
+    report("seconds", seconds)

@@ -150,17 +150,21 @@ def _name(task: Task) -> Name:
 
 
 def _write_csv(tasks: Iterable[Row]) -> None:
-    cells = itertools.chain([CSV_COLUMNS], ([_cell(row[c]) for c in CSV_COLUMNS] for row in tasks))
+    cells = itertools.chain([CSV_COLUMNS], map(_cells, tasks))
     while some := list(itertools.islice(cells, CHUNK_TASKS)):
         text = io.StringIO()
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(some)
-        write(text.getvalue().encode(errors="backslashreplace"))
+        write(text.getvalue().encode())
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, list):
-        value = " ".join(value)
-    if not isinstance(value, str):
-        return round(value, 6) if isinstance(value, float) else value
-    text = printable(value)
-    return "'" * text.lstrip().startswith(_FORMULA) + text
+def _cells(row: Row) -> list[object]:
+    values = (row[column] for column in CSV_COLUMNS)
+    return [_inert(value) if isinstance(value, (str, list)) else value for value in values]
+
+
+def _inert(value: str | list[str]) -> str:
+    """On one line, and not a formula to any spreadsheet."""
+    text = value if isinstance(value, str) else " ".join(value)
+    if not text.isprintable():
+        text = printable(os.fsencode(text))
+    return "'" + text if text.lstrip().startswith(_FORMULA) else text

@@ -32,9 +32,10 @@ def advise(facts: Facts, balance: Balance) -> list[str]:
 
 
 def _tail(facts: Facts, balance: Balance, used: list[Worker]) -> str | None:
-    """The tail begins once half of the workers have ended their last task."""
+    """The tail is the largest idle corner of the timeline that takes half the workers or more."""
     log, total = balance.log, balance.seconds
-    begins = statistics.median_low(worker.last for worker in used)
+    corners = list(enumerate(sorted(worker.last for worker in used), 1))[(len(used) - 1) // 2 :]
+    idle, begins = max(corners, key=lambda corner: corner[0] * (total - corner[1]))
     if total - begins < WORTH_SHARE * total:
         return None
     if (slowest := log.slowest[0]).seconds > (1 - WORTH_SHARE) * total:
@@ -44,14 +45,14 @@ def _tail(facts: Facts, balance: Balance, used: list[Worker]) -> str | None:
         )
     if log.widths != {log.worker_cores} or any(len(one.nodes) > 1 for one in log.slowest):
         return None  # The estimate holds only for tasks that take one worker each.
-    best = max(longest_first(log.seconds, len(used)), begins)
+    best = longest_first(log.seconds, len(used)) + sum(one.gaps for one in used) / len(used)
     if best > (1 - WORTH_SHARE) * total:
         return None
     late = sum(end - log.began > begins for node in log.nodes.values() for end in node.ends)
     return (
         f"The last {'task' if late == 1 else f'{late:,} tasks'} took {1 - begins / total:.0%} of "
-        f"the time, with half the workers or more idle. Longest first, the job would take about "
-        f"{seconds(best)}: {_remedy(facts)}."
+        f"the time, while {idle:,} of {len(used):,} workers were idle. Longest first, the job "
+        f"would take about {seconds(best)}: {_remedy(facts)}."
     )
 
 
@@ -87,7 +88,7 @@ def _unused(facts: Facts, balance: Balance, used: list[Worker]) -> str | None:
 
 def _gaps(balance: Balance, used: list[Worker]) -> str | None:
     present = sum(worker.last - worker.first for worker in used)
-    between = present - sum(worker.seconds for worker in used)
+    between = sum(worker.gaps for worker in used)
     mean = statistics.fmean(balance.log.seconds)
     # Gaps far longer than any start are waits for something else, which larger tasks do not cure.
     is_overhead = between / len(balance.log.seconds) < SHORT_TASK_S

@@ -37,6 +37,7 @@ class NodeLog:
         self.starts = array("d")
         self.ends = array("d")
         self.failures = bytearray()
+        self.slack_s = 0.0
 
     def seat(self, rows: int, row_cores: int) -> Iterator[tuple[int, list[int]]]:
         """Each entry, in order of start, with the rows that it takes: more than `rows` if need be.
@@ -52,7 +53,7 @@ class NodeLog:
             start, need = starts[entry], widths[entry] // row_cores
             while busy and (
                 busy[0][0] <= start
-                or (len(free) + max(0, rows - used) < need and busy[0][0] <= start + _OVERLAP_S)
+                or (len(free) + max(0, rows - used) < need and busy[0][0] <= start + self.slack_s)
             ):
                 free += heapq.heappop(busy)[1]
             taken = free[-need:]
@@ -80,8 +81,10 @@ class Log:
                 node.tasks.append(attempt.task)
                 node.widths.append(width)
                 node.starts.append(attempt.started)
-                node.ends.append(attempt.started + seconds)
+                node.ends.append(max(attempt.started, attempt.ended))
                 node.failures.append(attempt.has_failed)
+                if len(attempt.nodes) > 1:
+                    node.slack_s = _OVERLAP_S
         self.slowest = [attempt for *_, attempt in reversed(slowest)]
         self.began = min((min(node.starts) for node in self.nodes.values()), default=0.0)
         self.ended = max((max(node.ends) for node in self.nodes.values()), default=0.0)

@@ -9,8 +9,6 @@ from matrix.report.page import Markup, tag
 
 WIDE, NARROW = 1000, 488
 """A chart that has the page to itself, and one of two that stand side by side."""
-LETTER = 6.6
-"""About how wide a chart's letters are."""
 MARGIN = 24
 
 Tone = int | Literal["bad", "muted"]
@@ -24,10 +22,17 @@ def colour(tone: Tone) -> str:
     return f"t{tone % 8}" if isinstance(tone, int) else tone
 
 
+def width_of(text: str) -> float:
+    """About, in a chart's type."""
+    return sum(8.5 if letter.isupper() else 7.5 if letter.isdigit() else 6.6 for letter in text)
+
+
 def seconds(value: float) -> str:
     """To three figures or so, at any magnitude."""
+    if value < 0.0009995:
+        return f"{value * 1e6:.0f}us" if value >= 1e-6 else "0s"
     if value < 0.9995:
-        return f"{value * 1000:.3g}ms" if value >= 1e-6 else "0s"
+        return f"{value * 1000:.3g}ms"
     if value < 59.95:
         return f"{value:.3g}s"
     minutes, rest = divmod(round(value), 60)
@@ -74,9 +79,7 @@ class Frame:
 
     def __init__(self, x: Axis, y: Axis, width: int, height: float, legend: Legend = ()) -> None:
         self._x, self._y, self._width, self._legend = x, y, width, legend
-        self.left = max(
-            2 * MARGIN, 10 + LETTER * max((len(label) for _, label in y.ticks), default=0)
-        )
+        self.left = max(2 * MARGIN, 10 + max((width_of(label) for _, label in y.ticks), default=0))
         self.right = width - MARGIN
         self.top = 10 + MARGIN * bool(legend)
         self.bottom = self.top + height
@@ -117,4 +120,4 @@ class Frame:
         for name, tone in self._legend:
             yield tag("rect", x=x, y=8, width=10, height=10, rx=2, class_=f"box {colour(tone)}")
             yield tag("text", name, x=x + 15, y=17)
-            x += 32 + LETTER * len(name)
+            x += 32 + width_of(name)

@@ -40,6 +40,11 @@ class Worker:
     first: float = 0.0
     last: float = 0.0
 
+    @property
+    def gaps(self) -> float:
+        """The time between its tasks."""
+        return self.last - self.first - self.seconds
+
 
 def spread(values: Sequence[float]) -> Spread | None:
     if not values:
@@ -73,7 +78,7 @@ class Balance:
     def utilisation(self) -> float | None:
         """The share of the cores' time that was spent in attempts."""
         used = sum(worker.seconds for worker in self.workers) * self.log.worker_cores
-        return min(1.0, used / (self.cores * self.seconds)) if self.seconds else None
+        return used / (self.cores * self.seconds) if self.seconds else None
 
     def cores_in_use(self) -> list[float]:
         """The mean in each slice."""
@@ -91,9 +96,11 @@ class Balance:
                 if row == len(workers):
                     workers.append(Worker(first=start))
                     busy.append([0.0] * COLUMNS)
-                workers[row].seconds += end - start
-                workers[row].last = end
-                _cover(busy[row], start * scale, end * scale)
+                worker = workers[row]
+                since = max(start, worker.last)  # Where clocks overlap, time counts once.
+                worker.last = max(end, since)
+                worker.seconds += worker.last - since
+                _cover(busy[row], since * scale, worker.last * scale)
             if has_failed := bool(node.failures[entry]):
                 self.failed.update((first + row, int(end * scale)) for row in rows)
             if self._is_few:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from matrix.report.axes import (
-    LETTER,
     NARROW,
     WIDE,
     Axis,
@@ -17,6 +16,7 @@ from matrix.report.axes import (
     number_axis,
     seconds,
     time_axis,
+    width_of,
 )
 from matrix.report.page import Markup, tag
 from matrix.report.text import shortened
@@ -92,7 +92,7 @@ def shades(
     for y, first in enumerate(range(0, len(busy), group)):
         rows = busy[first : first + group]
         sums = map(sum, zip(*filter(None, rows), strict=True))
-        levels = (min(_SHADES, math.ceil(_SHADES * total / len(rows) - 1e-9)) for total in sums)
+        levels = (max(total > 0, round(_SHADES * total / len(rows))) for total in sums)
         x = 0
         for level, run in itertools.groupby(levels):
             length = len(list(run))
@@ -148,7 +148,7 @@ def _box(frame: Frame, box: Box) -> Iterator[Markup]:
         opacity=box.opacity,
         class_=f"box {colour(box.tone)}",
     )
-    if box.label and height >= _TEXT_HEIGHT - 2 and width >= LETTER * len(box.label) + 6:
+    if box.label and height >= _TEXT_HEIGHT - 2 and width >= width_of(box.label) + 5:
         yield tag("text", box.label, x=x + 4, y=y + height / 2 + 4, class_="label")
 
 

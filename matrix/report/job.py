@@ -178,4 +178,6 @@ class Report:
 
 
 def _spelled(times: Spread) -> str:
-    return ", ".join(f"{name} {seconds(value)}" for name, value in times._asdict().items())
+    return "{} to {}; mean {}, median {}, span {}".format(
+        *map(seconds, (times.minimum, times.maximum, times.mean, times.median, times.span))
+    )

@@ -62,14 +62,16 @@ class Line(NamedTuple):
 def screen(moment: Moment, width: int, height: int) -> list[Line]:
     """At most `height` lines, for the caller to cut at `width`. Nodes get the room first."""
     head = _totals(moment.nodes)
-    for most in range(JOBS_SHOWN, 0, -1):
-        jobs, failures = _jobs(moment.jobs[:most]), _failures(moment.failures[:most])
-        room = height - len(head) - len(jobs) - len(failures)
-        for nodes in (_node_table(moment.nodes), _node_grid(moment.nodes, width)):
-            if len(nodes) <= room:
-                return [*head, *nodes, *jobs, *failures]
+    for nodes in (_node_table(moment.nodes), _node_grid(moment.nodes, width)):
+        for most in range(JOBS_SHOWN, 0, -1):
+            jobs, failures = _jobs(moment.jobs[:most]), _failures(moment.failures[:most])
+            parts = filter(None, (head, nodes, jobs, failures))
+            lines = [line for part in parts for line in (*part, Line())]
+            if len(lines) - 1 <= height:
+                return lines[:-1]
     troubled_first = sorted(moment.nodes, key=lambda node: node.state == "up")
-    nodes = _node_grid(troubled_first, width, max(1, room - 3))
+    room = height - len(head) - len(jobs) - len(failures)
+    nodes = _node_grid(troubled_first, width, max(1, room - 2))
     return [*head, *nodes, *jobs, *failures][:height]
 
 
@@ -153,7 +155,7 @@ def _failures(failures: Sequence[RecentFailure]) -> list[Line]:
 
 
 def _section(lines: Sequence[str]) -> list[Line]:
-    return [Line(), Line(lines[0], is_heading=True), *map(Line, lines[1:])]
+    return [Line(lines[0], is_heading=True), *map(Line, lines[1:])]
 
 
 def _cores(node: NodeLoad) -> str:

@@ -1,0 +1,74 @@
+import heapq
+import random
+
+import pytest
+
+from matrix.report.attempts import Attempt
+from matrix.report.balance import Balance
+
+
+def attempt(start, end, *, task=0, **widths):
+    widths = widths or {"n0": 1}
+    return Attempt(task, tuple(widths), tuple(widths.values()), 1000 + start, 1000 + end)
+
+
+def times(balance):
+    return [worker.seconds for worker in balance.workers]
+
+
+def test_worker_time_counts_the_cores_that_had_no_task():
+    balance = Balance([attempt(0, 4), attempt(0, 1), attempt(1, 2)], {"n0": 2, "n1": 1})
+    assert (balance.seconds, times(balance), balance.utilisation) == (4, [4, 2, 0], 0.5)
+    assert balance.worker_time == (0, 2, 2, 4, 4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_seats_of_a_fixed_distribution_are_recovered_from_times_alone(seed):
+    draw = random.Random(seed)
+    seats = [[draw.uniform(1, 50) for _ in range(draw.randint(1, 9))] for _ in range(8)]
+    attempts = []
+    for durations in seats:
+        now = draw.uniform(0, 0.01)
+        for duration in durations:
+            attempts.append(attempt(now, now + duration))
+            now += duration + 1e-4
+    draw.shuffle(attempts)
+    assert sorted(times(Balance(attempts, {"n0": 8}))) == pytest.approx(sorted(map(sum, seats)))
+
+
+def test_a_worker_is_as_wide_as_a_task_and_spare_cores_count_against_utilisation():
+    balance = Balance([attempt(0, 5, n0=3), attempt(0, 5, n0=3)], {"n0": 8})
+    assert (times(balance), balance.utilisation) == ([5, 5], 0.75)
+
+
+def test_a_multi_node_task_takes_its_cores_on_each_node():
+    balance = Balance([attempt(0, 3, n0=4, n1=1), attempt(0, 2, n1=2)], {"n0": 4, "n1": 4})
+    assert times(balance) == [3, 3, 3, 3, 3, 2, 2, 0]
+    assert list(balance.log.seconds) == [3, 2]
+
+
+def test_clocks_that_differ_a_little_add_no_worker():
+    gangs = [attempt(0, 1.01, n0=1, n1=1), attempt(1, 2, n0=1, n1=1)]
+    assert times(Balance(gangs, {"n0": 1, "n1": 1})) == [2, 2]
+
+
+def test_a_node_that_joined_or_grew_has_the_workers_that_it_used():
+    attempts = [attempt(0, 0.01), attempt(0, 1), attempt(0, 1, n10=1), attempt(0, 1, n9=1)]
+    lanes = Balance(attempts, {"n0": 1}).lanes
+    assert [(lane.name, lane.rows) for lane in lanes] == [("n0", 2), ("n9", 1), ("n10", 1)]
+
+
+def test_a_clock_that_was_set_back_gives_no_negative_time():
+    assert times(Balance([attempt(5, 2)], {"n0": 1})) == [0]
+
+
+def test_the_slices_add_up_to_the_time_spent():
+    draw, free_at, attempts = random.Random(1), [0.0] * 4, []
+    for task in range(500):
+        start = free_at[0] + draw.random()
+        heapq.heapreplace(free_at, end := start + draw.lognormvariate(0, 2))
+        attempts.append(attempt(start, end, task=task, n0=2))
+    balance = Balance(attempts, {"n0": 8})
+    slices = balance.cores_in_use()
+    assert sum(slices) / len(slices) / 8 == pytest.approx(balance.utilisation)
+    assert balance.log.slowest == sorted(attempts, key=lambda one: -one.seconds)[:5]

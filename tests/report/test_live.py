@@ -1,0 +1,43 @@
+import re
+
+import pytest
+
+from matrix.report.live import JobLoad, Moment, NodeLoad, RecentFailure, screen
+
+
+def moment(count, *, silent=()):
+    nodes = [
+        NodeLoad(f"n{n}", "silent", 8)
+        if n in silent
+        else NodeLoad(f"n{n}", "up", 8, 8, 8, 0, 15_625, 12, 1234.5, 2.0, 40.0, 0.0)
+        for n in range(count)
+    ]
+    jobs = [JobLoad(job, "sweep", 10, 1_000_000, 512, 3) for job in range(5)]
+    return Moment(nodes, jobs, [RecentFailure("1.0s ago", 1, 7, "n1", "exit status 3")] * 5)
+
+
+def text(moment, width, height):
+    return "\n".join(line.text for line in screen(moment, width, height))
+
+
+@pytest.mark.parametrize("count", [1, 4, 16, 64])
+def test_every_node_a_job_and_a_failure_fit_in_80_by_24(count):
+    shown = text(moment(count), 80, 24)
+    assert len(shown.splitlines()) <= 24
+    assert max(map(len, shown.splitlines())) <= 80
+    assert len(re.findall(r"n\d+ +(?:up +)?8/8", shown)) == count
+    assert "sweep" in shown
+    assert "exit status 3" in shown
+
+
+def test_when_nodes_do_not_fit_those_in_trouble_come_first_and_the_rest_are_counted():
+    shown = text(moment(1000, silent={999}), 80, 24)
+    assert re.search(r"n999 +SILENT", shown)
+    [more] = re.findall(r"and (\d+) more", shown)
+    assert len(re.findall(r"n\d+ +8/8", shown)) + 1 + int(more) == 1000
+    assert "999 up, 1 silent" in shown
+
+
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (5, 40), (200, 3), (30, 10)])
+def test_no_screen_is_too_small(width, height):
+    assert 1 <= len(screen(moment(64), width, height)) <= height

@@ -7,6 +7,7 @@ import click
 
 from matrix.cli import options as o
 from matrix.cli import rows
+from matrix.cli.estimates import expectation
 from matrix.cli.obstacles import Obstacles, label
 from matrix.cli.terminal import Row, line, plural, printable, show
 from matrix.cli.verdict import cause, stderr_lines
@@ -14,10 +15,11 @@ from matrix.client.queries import STATES, JobReader, Table, Task, find_job
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
-from matrix.model.records import SKIPPED, WAITING
+from matrix.model.records import CANCELLED, SKIPPED, UNFINISHED, WAITING
 from matrix.model.requests import Inspect
 
 TASKS_SHOWN = 10
+NOTABLE_S = 0.1
 
 
 @click.command("explain")
@@ -25,21 +27,42 @@ TASKS_SHOWN = 10
 @click.argument("index", type=o.INDEX, required=False)
 @o.common
 def explain_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
-    """Say why a job's tasks wait, or why they failed or were skipped."""
+    """Say why a job's tasks wait, failed or were skipped, and how long they should take."""
     with open_table(directory) as table:
         reader = find_job(table, job)
         task = None if index is None else reader.find(index)
         found = (
             [_explain_task(table, reader, task, directory)] if task else _explain_job(table, reader)
         )
+        example = task or _next_task(reader)
+        may_run = example and example.code not in (SKIPPED, CANCELLED)
+        expected = expectation(table, reader, example) if example and may_run else None
         if as_json:
-            show(found, (), as_json=True)
+            show(
+                ({**row, "estimate": expected and expected.row()} for row in found),
+                (),
+                as_json=True,
+            )
             return
         for row in found:
             count = row["tasks"]
             assert isinstance(count, int)
             subject = label(task) if task else plural(count, "task")
             line(f"{subject} {row['state']}" + (f": {row['why']}" if row["why"] else ""))
+        if expected and expected.upper_seconds >= NOTABLE_S:
+            line("\n".join(expected.lines()))
+
+
+def _next_task(reader: JobReader) -> Task | None:
+    """The first that is unfinished, or else the very first."""
+    ended = {
+        t.chunk for t in reader.news() if t.succeeded + t.failed + t.cancelled + t.skipped == t.size
+    }
+    chunks = reader.chunks()
+    chunk = next((one for one in chunks if one not in ended), chunks[0] if chunks else None)
+    if chunk is None:
+        return None
+    return min(reader.tasks([chunk]), key=lambda task: task.code not in UNFINISHED)
 
 
 def _row(tasks: int, state: str, why: str | None = None) -> Row:

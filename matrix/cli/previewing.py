@@ -3,10 +3,12 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 
 from matrix.cli.specs import Described
 from matrix.cli.terminal import say, show, write
-from matrix.client.arranging import arrange
+from matrix.client.arranging import Arranger
+from matrix.client.history import History
 from matrix.client.matching import matching
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
@@ -18,9 +20,28 @@ _LINES_PER_WRITE = 256
 
 
 def dry_run(directory: Directory, described: Described, *, as_json: bool, resume: bool) -> None:
-    chunks = arrange(described.specs(), described.chunks, say)
-    if described.kinds:
-        chunks = list(chunks)
+    wishes = described.wishes
+    is_moldable = any(spec.demand.max_cpus for spec in wishes.specs)
+    may_go_by_history = wishes.order == "longest" or (is_moldable and not wishes.order)
+    with ExitStack() as opened:
+        history = None
+        if may_go_by_history and directory.founded():
+            history = History(opened.enter_context(open_table(directory)), may_write=False)
+        chunks = Arranger(wishes, history, (), say).arrange(described.chunks)
+        if described.kinds:
+            chunks = list(chunks)
+        _preview(directory, described, chunks, as_json=as_json, resume=resume)
+
+
+def _preview(
+    directory: Directory,
+    described: Described,
+    chunks: Iterable[Chunk],
+    *,
+    as_json: bool,
+    resume: bool,
+) -> None:
+    """A list of chunks may have turns and parents. Any others are streamed."""
     if not resume:
         _print(_commands(described, chunks, set()), as_json=as_json)
         return

@@ -4,6 +4,7 @@ import os
 import stat
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from matrix.cli.terminal import STDERR, STDOUT, duration, end_line, say, write
@@ -13,7 +14,10 @@ RATE_WINDOW_S = 30.0
 FIRST_LINE_S, MAX_LINE_S = 5.0, 300.0
 FIRST_BAR_S = 0.3
 BAR_CELLS = 24
-_ERASE = b"\r\x1b[K"
+ERASE = b"\r\x1b[K"
+
+Forecast = Callable[[int], float | None]
+"""The seconds left while so many tasks are unfinished, if more is known than their rate."""
 
 
 class Display(Protocol):
@@ -23,17 +27,22 @@ class Display(Protocol):
         """Get out of the way of other output, until the next update."""
 
 
-def display(job: int, done_before: int, *, quiet: bool) -> Display:
+def display(
+    job: int | str, done_before: int, *, quiet: bool, forecast: Forecast = lambda _: None
+) -> Display:
+    """`job` is an id, or a label for other work."""
     if quiet:
         return _Nothing()
     # What a pipeline prints reaches the terminal at any moment, and would land on the bar.
     is_piped = stat.S_ISFIFO(os.fstat(STDOUT).st_mode)
     has_bar = os.isatty(STDERR) and os.environ.get("TERM") != "dumb" and not is_piped
-    return (_Bar if has_bar else _Lines)(job, _Pace(done_before))
+    label = job if isinstance(job, str) else f"job {job}"
+    return (_Bar if has_bar else _Lines)(label, _Pace(done_before, forecast))
 
 
 class _Pace:
-    def __init__(self, done_before: int) -> None:
+    def __init__(self, done_before: int, forecast: Forecast) -> None:
+        self._forecast = forecast
         self.began = time.monotonic()
         self._samples = deque([(self.began, done_before)])
 
@@ -46,10 +55,12 @@ class _Pace:
         parts = [f"{summary.done:,}/{summary.total:,} done"]
         if summary.failed:
             parts.append(f"{summary.failed:,} failed")
+        unfinished = summary.total - summary.done
+        left = self._forecast(unfinished) if unfinished and now - self.began > FIRST_BAR_S else None
         if (rate := (summary.done - samples[0][1]) / (now - samples[0][0])) > 0:
-            parts += [_rate(rate), f"{duration((summary.total - summary.done) / rate)} left"]
-        else:
-            parts.append(f"{duration(now - self.began)} so far")
+            parts.append(_rate(rate))
+            left = left or unfinished / rate
+        parts.append(f"{duration(left)} left" if left else f"{duration(now - self.began)} so far")
         return ", ".join(parts)
 
 
@@ -70,8 +81,8 @@ class _Nothing:
 class _Lines(_Nothing):
     """Ever rarer, so that a job of days leaves a short log."""
 
-    def __init__(self, job: int, pace: _Pace) -> None:
-        self._job = job
+    def __init__(self, label: str, pace: _Pace) -> None:
+        self._label = label
         self._pace = pace
         self._interval_s = FIRST_LINE_S
         self._due = time.monotonic() + FIRST_LINE_S
@@ -79,7 +90,7 @@ class _Lines(_Nothing):
     def update(self, summary: Summary) -> None:
         text = self._pace.describe(summary)
         if time.monotonic() >= self._due and not summary.is_finished:
-            say(f"job {self._job}: {text}")
+            say(f"{self._label}: {text}")
             self._interval_s = min(1.5 * self._interval_s, MAX_LINE_S)
             self._due = time.monotonic() + self._interval_s
 
@@ -87,17 +98,17 @@ class _Lines(_Nothing):
 class _Bar:
     """One line that changes none of the terminal's modes, so a kill leaves nothing to restore."""
 
-    def __init__(self, job: int, pace: _Pace) -> None:
-        self._job = job
+    def __init__(self, label: str, pace: _Pace) -> None:
+        self._label = label
         self._pace = pace
         self._is_shown = False
 
     def update(self, summary: Summary) -> None:
         text = self._pace.describe(summary)
         is_early = time.monotonic() - self._pace.began < FIRST_BAR_S
-        if is_early or summary.is_finished or not (width := _foreground_width()):
+        if is_early or summary.is_finished or not (width := foreground_width()):
             return
-        label = f"job {self._job}"
+        label = self._label
         # A line that wraps cannot be erased, and Ctrl-C echoes two more characters.
         room = width - 3
         cells = min(BAR_CELLS, room - len(f"{label} [] {text}"))
@@ -105,15 +116,15 @@ class _Bar:
         bar = f" [{'#' * full:.<{cells}}]" if cells >= 5 else ":"
         end_line()
         self._is_shown = True
-        write(_ERASE + f"{label}{bar} {text}"[:room].encode(), err=True, is_transient=True)
+        write(ERASE + f"{label}{bar} {text}"[:room].encode(), err=True, is_transient=True)
 
     def hide(self) -> None:
-        if self._is_shown and _foreground_width():
-            write(_ERASE, err=True, is_transient=True)
+        if self._is_shown and foreground_width():
+            write(ERASE, err=True, is_transient=True)
         self._is_shown = False
 
 
-def _foreground_width() -> int:
+def foreground_width() -> int:
     """0 while the terminal is another's: in the background the bar would overwrite the prompt."""
     try:
         is_ours = os.tcgetpgrp(STDERR) == os.getpgrp()

@@ -16,14 +16,15 @@ from matrix.cli.verdict import conclude
 from matrix.cli.watching import Watcher, owning
 from matrix.cli.workflows import describe_workflow
 from matrix.client import access
-from matrix.client.arranging import arrange
+from matrix.client.arranging import Arranger
 from matrix.client.chaining import after_each, earlier_jobs, find_earlier
 from matrix.client.following import Interest
+from matrix.client.history import History
 from matrix.client.matching import matching
 from matrix.client.queries import JobReader, find_job
 from matrix.client.resuming import Inheritance, inherit
 from matrix.client.session import Session
-from matrix.client.submission import Upload, submit
+from matrix.client.submission import Upload, capacities_of, submit
 from matrix.client.tables import outliving
 from matrix.cluster.directory import Directory
 
@@ -128,23 +129,24 @@ def _submit(
         after_any=find_earlier(session, options.after_any, must_succeed=False),
         after_each=find_earlier(session, options.after_each, must_succeed=True),
     )
-    chunks, kinds = arrange(described.specs(), described.chunks, say), described.kinds
+    arranger = Arranger(described.wishes, History(session), capacities_of(session), say)
+    chunks, kinds = arranger.arrange(described.chunks), described.kinds
+    spec = replace(spec, order=arranger.order)
     for job in spec.after_each:
         chunks = after_each(chunks, find_job(session, str(job)))
     inheritance = Inheritance(0, [], [])
     if not options.resume:
-        reader = submit(
-            session,
-            spec,
-            chunks,
-            lambda upload: session.attend(upload.job if owns else None),
-            kinds,
-        )
-        return reader, inheritance
+
+        def attend(upload: Upload) -> None:
+            arranger.note(upload.job)
+            session.attend(upload.job if owns else None)
+
+        return submit(session, spec, chunks, attend, kinds), inheritance
     with matching(spec, kinds) as matcher:
 
         def before_commit(upload: Upload) -> None:
             nonlocal inheritance
+            arranger.note(upload.job)
             inheritance = inherit(session, matcher, upload, earlier_jobs(spec))
 
         reader = submit(session, spec, matcher.note(chunks), before_commit, kinds)

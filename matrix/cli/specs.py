@@ -12,6 +12,7 @@ from click.shell_completion import CompletionItem
 
 from matrix.cli import doubts
 from matrix.cli import options as o
+from matrix.client.arranging import Wishes
 from matrix.client.submission import Kind
 from matrix.formats.chunking import read_ahead
 from matrix.formats.collisions import distinct_outputs
@@ -22,6 +23,8 @@ from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order
 from matrix.model.resources import GPUS, Amount, Demand, Launch
 
+MAX_FEATURES = 8
+_FEATURE_NAME = re.compile(r"[\w.-]{1,40}")
 _MPI_LAUNCHER = re.compile(rb"(?:\S*/)?(?:mpirun|mpiexec|orterun)(?:\.\w+)?(?:\s|$)")
 
 
@@ -98,6 +101,12 @@ job_options = o.options(
         show_default=True,
         help="How tasks reach the cores.",
     ),
+    click.option(
+        "--feature",
+        multiple=True,
+        metavar="NAME=PATTERN",
+        help="A number that run time depends on, as in events={events}.",
+    ),
     click.option("--batch", type=o.POSITIVE, metavar="N", help="Tasks per message, for self."),
     click.option(
         "-j",
@@ -136,11 +145,8 @@ job_options = o.options(
 class Described(NamedTuple):
     spec: JobSpec
     chunks: Iterator[Chunk]
+    wishes: Wishes
     kinds: Sequence[Kind] = ()
-
-    def specs(self) -> list[JobSpec]:
-        """By kind."""
-        return [kind.spec for kind in self.kinds] or [self.spec]
 
 
 @dataclass(frozen=True)
@@ -170,6 +176,7 @@ class JobOptions:
     order: Order | None
     distribution: Distribution
     batch: int | None
+    feature: tuple[str, ...]
     jobs: int | None
     priority: int
     max_fails: int | None
@@ -201,7 +208,7 @@ class JobOptions:
             environment=os.environb,
             stdin=standard_input(),
         )
-        patterns = (*self.words, *self.env, self.cwd, self.stdout, self.stderr)
+        patterns = (*self.words, *self.env, *self.feature, self.cwd, self.stdout, self.stderr)
         doubts.check_header(work.columns, list(filter(None, patterns)))
         is_mpi = starts_mpi(work.command.program() or os.fsencode("".join(self.words[:1])))
         spec = self.spec(work.command, work.pattern, is_mpi=is_mpi, max_running=work.max_running)
@@ -209,7 +216,8 @@ class JobOptions:
         if not (self.dry_run or self.after or self.after_any or self.after_each):
             doubts.refuse_missing_program(spec, work.columns)
         chunks = read_ahead(distinct_outputs(work.chunks, spec.stdout, spec.stderr))
-        return Described(spec, chunks or iter(()))
+        wishes = Wishes([spec], self.order, self._features(work.pattern))
+        return Described(spec, chunks or iter(()), wishes)
 
     def spec(
         self,
@@ -250,6 +258,19 @@ class JobOptions:
             return os.getcwdb()
         except FileNotFoundError:
             raise o.deleted_directory() from None
+
+    def _features(self, pattern: Callable[[str], Pattern]) -> dict[str, Pattern]:
+        features: dict[str, Pattern] = {}
+        for typed in self.feature:
+            name, _, text = typed.partition("=")
+            if not (_FEATURE_NAME.fullmatch(name) and text):
+                raise InputError(f"--feature takes NAME={{column}}, not {typed!r}.")
+            if name in features:
+                raise InputError(f"--feature {name} is given twice.")
+            features[name] = pattern(text)
+        if len(features) > MAX_FEATURES:
+            raise InputError(f"a job has at most {MAX_FEATURES} features.")
+        return features
 
     def _name(self) -> str | None:
         name = self.name

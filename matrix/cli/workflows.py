@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import click
 
 from matrix.cli.specs import Described, JobOptions, standard_input, starts_mpi, variable
+from matrix.client.arranging import Wishes
 from matrix.client.submission import Kind
 from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.formats.lines import TextFile
@@ -46,6 +47,10 @@ def describe_workflow(defaults: JobOptions, path: str) -> Described:
             f"--distribution {defaults.distribution} is for tasks that are alike and independent, "
             "not for a workflow."
         )
+    if defaults.feature:
+        raise InputError(
+            "--feature takes its numbers from values, and a workflow's tasks have none."
+        )
     workflow = read_workflow(TextFile(path, standard_input()), _OPTIONS)
     builder = _Builder(defaults)
     tasks = []
@@ -60,7 +65,8 @@ def describe_workflow(defaults: JobOptions, path: str) -> Described:
         )
     kinds = builder.kinds
     spec = kinds[0].spec if kinds else defaults.spec(Command(), _pattern, is_mpi=False)
-    return Described(spec, chunk_graph(tasks), kinds)
+    wishes = Wishes([kind.spec for kind in kinds] or [spec], defaults.order, {})
+    return Described(spec, chunk_graph(tasks), wishes, kinds)
 
 
 class _Shape(NamedTuple):

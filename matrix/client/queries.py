@@ -178,6 +178,12 @@ class JobReader:
         """By offset."""
         return self._find(chunk, keys.parents(self.id, chunk), dict[int, list[Parent]]) or {}
 
+    def turns(self, chunk: int) -> list[int] | None:
+        return self._find(chunk, keys.turns(self.id, chunk), list[int])
+
+    def layout(self) -> Layout:
+        return self._load(0, keys.layout(self.id), Layout)
+
     def batches(self, chunk: int, first: int = 0) -> Iterator[list[Result]]:
         start = keys.results(self.id, chunk, first)
         for _, stored in self._scan(chunk, keys.results(self.id, chunk), start):
@@ -211,7 +217,7 @@ class JobReader:
 
     def find(self, index: int) -> Task:
         if self.job.grows_in is None:
-            after = bisect.bisect(self._load(0, keys.layout(self.id), Layout).starts, index)
+            after = bisect.bisect(self.layout().starts, index)
             candidates = [after - 1] if after else []
         else:
             candidates = [one for one in reversed(self.chunks()) if self._firsts[one] <= index]

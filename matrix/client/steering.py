@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from matrix.client.chaining import dependants, later_jobs
 from matrix.client.following import await_end, await_task, follow
-from matrix.client.queries import JobReader, Task
+from matrix.client.history import History
+from matrix.client.queries import JobReader, Task, read_job
 from matrix.client.session import Session
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
@@ -82,6 +83,10 @@ def forget(session: Session, job: int) -> None:
                 f"job {later.id} comes after job {job}, and is not finished: "
                 "wait for it, or cancel it first"
             )
+    if reader := read_job(session, job):
+        history = History(session)
+        history.digest(reader)
+        history.flush()
     session.call(session.home_of(job), Forget(job))
     erase(session, job)
     session.ask_nodes(Compact())

@@ -16,6 +16,7 @@ from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout
 from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, PutKinds, Request
+from matrix.model.resources import Amount
 from matrix.peers import settings_of
 
 WINDOW = 64
@@ -86,6 +87,11 @@ class Upload:
         return layout
 
 
+def capacities_of(session: Session) -> list[Amount]:
+    """Those of the nodes that take work."""
+    return [settings_of(one).capacity for one in session.view.members if not one.draining]
+
+
 def _for_process(session: Session, spec: JobSpec) -> JobSpec:
     return replace(spec, demand=session.settings.for_process(spec.demand))
 
@@ -100,7 +106,7 @@ def submit(
     """`spec` is the job's own. If there are `kinds`, it takes the place of the first."""
     spec = _for_process(session, spec)
     kinds = [Kind(_for_process(session, kind.spec), kind.task) for kind in kinds]
-    capacities = [settings_of(one).capacity for one in session.view.members if not one.draining]
+    capacities = capacities_of(session)
     for kind in kinds:
         try:
             refuse_misfit(kind.spec.demand, capacities)

@@ -2,25 +2,11 @@
 
 import math
 import os
-import re
 import stat
-from collections.abc import Iterator
 from functools import lru_cache
 
+from matrix.formats.words import arguments_of
 from matrix.model.job import JobSpec
-
-MAX_WORDS = 256
-"""Of one command; later ones are not looked at."""
-
-_WORD = re.compile(rb"""(>[>|&]?\s*)?((?:[^\s'"\\|&;<>()]|'[^']*'|"[^"]*"|\\.)+)""")
-_QUOTED = re.compile(rb"""'([^']*)'|"([^"]*)"|\\(.)""")
-
-
-def words_of(line: bytes) -> Iterator[bytes]:
-    """Roughly the words that bash would see, less the files that output is redirected to."""
-    for _, match in zip(range(MAX_WORDS), _WORD.finditer(line), strict=False):
-        if not match[1]:
-            yield _QUOTED.sub(lambda quoted: quoted[quoted.lastindex or 0], match[2])
 
 
 class Scales:
@@ -33,16 +19,16 @@ class Scales:
     def size(self, spec: JobSpec, index: int, values: list[bytes]) -> int | None:
         """That of the files and directories among its values, or else of files in its command.
 
-        Only the words that values fill in count, so that `python sim.py {}` has no input.
+        In a template only the words that values fill in count: `python sim.py {}` has no input.
         """
         directory = spec.directory
         if spec.cwd is not None:
             directory = os.path.join(directory, spec.cwd.fill(index, values))
         total = self._total(directory, set(values), descends=True)
         if total is None:
-            fixed = words_of(spec.command.line(index, [b""] * len(values)))
-            _, *words = *words_of(spec.command.line(index, values)), b""
-            names = {word.rpartition(b"=")[2] for word in set(words).difference(fixed)}
+            names = arguments_of(spec.command.line(index, values))
+            if values:
+                names -= arguments_of(spec.command.line(0, [b""] * len(values)))
             total = self._total(directory, names.difference(values), descends=False)
         return total
 

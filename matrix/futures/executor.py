@@ -182,7 +182,9 @@ class Executor(concurrent.futures.Executor):
     def _number_of(self, spec: JobSpec) -> int:
         self._job.courier.refuse_if_ended()
         with _as_standard_errors():
-            return self._job.kinds.number_of(spec)
+            number = self._job.kinds.number_of(spec)
+        self._job.estimates.add_spec(number, spec)
+        return number
 
     def _fail(self, future: TaskFuture[Any], error: BaseException) -> None:
         """What cannot be pickled fails its future. An interruption is the caller's own."""

@@ -18,6 +18,7 @@ from matrix.futures.collector import Collector, Futures
 from matrix.futures.control import Control
 from matrix.futures.courier import Courier
 from matrix.futures.delivery import Delivery
+from matrix.futures.estimates import Estimates
 from matrix.futures.future import TaskFuture
 from matrix.futures.kinds import Kinds, function_spec
 from matrix.futures.link import Link
@@ -60,7 +61,8 @@ class GrowingJob:
         self._delivery = Delivery(self.courier, uploads, directory.output(self.id))
         link = Link(session, self.id, self._on_broken)
         collector = Collector(link, self._on_collected)
-        self.outbox = Outbox(link, collector, self.courier.unfinished.__contains__)
+        self.estimates = Estimates(session, self.id, self.kinds.base)
+        self.outbox = Outbox(link, collector, self.courier.unfinished.__contains__, self.estimates)
         link.post(partial(link.start, collector.follow))
         self.courier.thread.start()
         atexit.register(self._at_exit)

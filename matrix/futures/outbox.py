@@ -8,15 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from matrix.futures.collector import Collector, Futures
+from matrix.futures.estimates import Estimates
 from matrix.futures.future import TaskFuture
 from matrix.futures.link import Link
-from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Parent
+from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Estimate, Parent
 from matrix.model.requests import Append
 
 WINDOW = 8
 """Appends in flight."""
 MAX_FULL = 16
 """With this many full chunks unsent, `submit` blocks."""
+_UNKNOWN = Estimate(1)
 
 
 @dataclass(slots=True)
@@ -26,16 +28,32 @@ class _Draft:
     futures: Futures = field(default_factory=list)
     rows: list[list[bytes]] = field(default_factory=list)
     parents: dict[int, list[Parent]] = field(default_factory=dict)
+    estimates: dict[int, Estimate] = field(default_factory=dict)
     size: int = 0
+
+    def chunk(self, first: int) -> Chunk:
+        count = len(self.rows)
+        estimates = (
+            [self.estimates.get(at, _UNKNOWN) for at in range(count)] if self.estimates else None
+        )
+        indexes = [(first, first + count, 1)]
+        return Chunk(indexes, self.rows, self.kind, parents=self.parents, estimates=estimates)
 
 
 class Outbox:
     """A chunk leaves when it is full, or when nothing is in flight: batches follow the load."""
 
-    def __init__(self, link: Link, collector: Collector, is_wanted: Callable[[Any], bool]) -> None:
+    def __init__(
+        self,
+        link: Link,
+        collector: Collector,
+        is_wanted: Callable[[Any], bool],
+        estimates: Estimates,
+    ) -> None:
         self._link = link
         self._collector = collector
         self._is_wanted = is_wanted
+        self._estimates = estimates
         self.lock = threading.Lock()
         """A future gets its place under this lock, and only if it is still wanted."""
         self._changed = threading.Condition(self.lock)
@@ -50,6 +68,7 @@ class Outbox:
     def add(
         self, future: TaskFuture[Any], kind: int, row: list[bytes], parents: list[Parent]
     ) -> None:
+        estimate = self._estimates.of(kind, row)
         with self.lock:
             while len(self._full) >= MAX_FULL and not self._is_abandoned:
                 self._changed.wait()
@@ -62,6 +81,8 @@ class Outbox:
             draft.futures.append(future)
             draft.rows.append(row)
             draft.size += sum(map(len, row))
+            if estimate:
+                draft.estimates[offset] = estimate
             if parents:
                 draft.parents[offset] = parents
                 draft.size += 8 * len(parents)
@@ -97,8 +118,7 @@ class Outbox:
             self._changed.notify_all()
         for draft in drafts:
             first, self.total = self.total + 1, self.total + len(draft.rows)
-            chunk = Chunk([(first, self.total + 1, 1)], draft.rows, draft.kind, None, draft.parents)
-            append = Append(self._link.job, draft.number, chunk)
+            append = Append(self._link.job, draft.number, draft.chunk(first))
             self._link.ask(draft.number, append, self._on_appended)
             self._collector.expect(draft.number, draft.futures)
 

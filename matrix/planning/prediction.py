@@ -44,7 +44,6 @@ class Curve(NamedTuple):
 class Predictor:
     def __init__(self, samples: Sequence[Sample], names: Sequence[str]) -> None:
         """At least one sample, oldest first. `names` are the features that tasks will come with."""
-        self.runs = len(samples)
         self.curve = _fit_curve(samples, names)
         self.speeds: dict[str, float] = {}
         """Of the nodes that have run enough, where the typical node's is 1."""

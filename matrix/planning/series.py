@@ -21,7 +21,7 @@ FADING = 0.95
 CONFIDENCE = 0.95
 """The share of values that should stay within their upper bound."""
 MARGIN = 1.1
-_TINY = 1e-3
+_TINY, _HUGE = 1e-3, 1e18
 
 
 class Guess(NamedTuple):
@@ -68,7 +68,7 @@ class Series:
         value, method = next(
             (found, name)
             for name in self._ranking
-            if (found := self._methods[name](features)) is not None
+            if (found := self._ask(name, features)) is not None
         )
         upper = self._misses.upper(value)
         if method != self._ranking[0]:
@@ -89,8 +89,12 @@ class Series:
         if task is not None:
             self._repeats[task] = [*self._repeats.get(task, ()), value][-REPEATS:]
 
+    def _ask(self, method: str, features: Features) -> float | None:
+        found = self._methods[method](features)
+        return None if found is None else min(found, _HUGE)
+
     def _score(self, features: Features, value: float, task: Hashable) -> None:
-        guesses = {name: self._methods[name](features) for name in self._ranking}
+        guesses = {name: self._ask(name, features) for name in self._ranking}
         best = next(guess for guess in guesses.values() if guess is not None)
         for name, guess in guesses.items():
             error = abs((_middle(self._sorted) if guess is None else guess) - value)
@@ -115,7 +119,8 @@ class _Misses:
     def upper(self, predicted: float) -> float:
         """The fewer the ratios, the less they say about the next."""
         ratio = max(1.0, _high(self._ratios)) if self._ratios else 1.0
-        return max(predicted, _TINY) * ratio * max(MARGIN, 1 + 1 / (len(self._ratios) + 1))
+        margin = max(MARGIN, 1 + 1 / (len(self._ratios) + 1))
+        return min(max(predicted, _TINY) * ratio * margin, _HUGE)
 
 
 class _Axis:

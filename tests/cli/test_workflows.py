@@ -85,7 +85,7 @@ def test_a_waiting_task_is_explained_followed_and_cancelled(here):
     here("submit", *FLOW)
     here.until(lambda: counts(here) == {"running": 1, "waiting": 3})
     follower = here.start("logs", "last", 4, "--follow")
-    assert here("explain", "last", 3).stdout == "task 3 (c) waiting: for task 2 (b)\n"
+    assert here("explain", "last", 3).stdout.startswith("task 3 (c) waiting: for task 2 (b)\n")
     assert "task 2 cancelled" in here("cancel", "last", 2).stderr
     release(here)
     assert "2 succeeded, 1 cancelled, 1 skipped" in here("wait", "last", status=1).stderr
@@ -127,7 +127,7 @@ def test_a_workflow_and_a_job_after_it_continue_after_down_and_up(matrix):
     matrix.until(lambda: started(matrix))
     matrix("down")
     assert counts(matrix, 1) == {"succeeded": 1, "ready": 1, "waiting": 1}
-    assert matrix("explain", 1, 3).stdout == "task 3 (b) waiting: for task 2 (held)\n"
+    assert matrix("explain", 1, 3).stdout.startswith("task 3 (b) waiting: for task 2 (held)\n")
     assert "paused" in matrix("run", "--after", 1, "true", status=2).stderr
     release(matrix)
     matrix("up")
@@ -144,7 +144,7 @@ def test_jobs_after_a_failure_are_skipped_and_its_retry_revives_them_down_the_li
     each = job(here, "--after-each", first, "--array", "2-3", "echo each{} >> ran")
     last = job(here, "--after", each, "--after-any", first, "echo last >> ran")
     regardless = job(here, "--after-any", first, "true")
-    assert here("explain", last).stdout == (
+    assert here("explain", last).stdout.startswith(
         f"1 task waiting: for job {each} to succeed and job {first} to end\n"
     )
     assert f"job {each} comes after job {first}" in here("forget", first, status=2).stderr

@@ -1,6 +1,6 @@
 import pytest
 
-from matrix.formats.units import parse_duration, parse_size
+from matrix.formats.units import parse_cpus, parse_duration, parse_size
 from matrix.model.errors import InputError
 
 
@@ -39,3 +39,16 @@ def test_sizes_are_powers_of_1024(text, size):
 def test_a_size_without_a_clear_unit_is_refused(text):
     with pytest.raises(InputError, match="is not a size"):
         parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "cpus"), [("4", (4, None)), ("1-16", (1, 16)), ("2-2", (2, None))]
+)
+def test_cores_are_a_number_or_a_range(text, cpus):
+    assert parse_cpus(text) == cpus
+
+
+@pytest.mark.parametrize("text", ["", "0", "0-4", "8-2", "-4", "1-", "1.5", "1-2-3"])
+def test_other_cores_are_refused(text):
+    with pytest.raises(InputError):
+        parse_cpus(text)

@@ -1,0 +1,46 @@
+"""A rough reading of a line of shell: enough to guess at its files and programs, not to run it."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+MAX_WORDS = 256
+"""Later ones are not looked at."""
+
+_TOKEN = re.compile(rb"""([|&;(\n])|(>[>|&]?\s?)?((?:[^\s'"\\|&;<>()]+|'[^']*'|"[^"]*"|\\.)+)""")
+_QUOTED = re.compile(rb"""'([^']*)'|"([^"]*)"|\\(.)""")
+_ASSIGNMENT = re.compile(rb"\w+=")
+_SCRIPT = re.compile(rb".*\.(?:py|sh|[rR]|pl|jl|js|rb|m|jar)")
+_SUBCOMMAND = re.compile(rb"[a-z][a-z_-]+")
+_DIGITS = re.compile(rb"[0-9]+")
+
+
+def commands_of(line: bytes) -> Iterator[list[bytes]]:
+    """The words of each command in it, less the files that output is redirected to."""
+    words: list[bytes] = []
+    for token in islice(_TOKEN.finditer(line), MAX_WORDS):
+        if token[3] and not token[2]:
+            words.append(_QUOTED.sub(lambda quoted: quoted[quoted.lastindex or 0], token[3]))
+        elif token[1] and words:
+            yield words
+            words = []
+    if words:
+        yield words
+
+
+def arguments_of(line: bytes) -> set[bytes]:
+    """Of `--in=a.txt`, only `a.txt`."""
+    return {word.rpartition(b"=")[2] for words in commands_of(line) for word in words[1:]}
+
+
+def programs_of(line: bytes) -> bytes:
+    """What lines that do the same to different data have in common, as in `bwa mem; gzip`."""
+    programs = []
+    for words in commands_of(line):
+        while words and _ASSIGNMENT.match(words[0]):
+            del words[0]
+        kept = words[:1] + [word for word in words[1:3] if _SCRIPT.fullmatch(word)][:1]
+        if words[2:] and not kept[1:] and b"/" not in words[0] and _SUBCOMMAND.fullmatch(words[1]):
+            kept = words[:2]
+        programs.append(_DIGITS.sub(b"#", b" ".join(kept)))
+    return b"; ".join(filter(None, programs))

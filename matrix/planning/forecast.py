@@ -1,0 +1,44 @@
+"""When a job's tasks would end, and from that, how long the job still needs."""
+
+from bisect import bisect
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+TRUST = 0.1
+"""The forecast counts as much as this share of the job does once it has been seen to run."""
+
+
+class Step(NamedTuple):
+    seconds: float
+    cpus: int
+    parents: Sequence[int] = ()
+    """Earlier steps."""
+
+
+def ends_of(steps: Iterable[Step], cores: Sequence[int]) -> list[float]:
+    """Each in turn starts on the node, of those with so many `cores`, that is ready first."""
+    nodes = [[0.0] * count for count in cores]
+    ends: list[float] = []
+    for seconds, wanted, parents in steps:
+        cpus = min(wanted, max(cores))
+        free_at = min((one for one in nodes if len(one) >= cpus), key=lambda one: one[cpus - 1])
+        start = max([free_at[cpus - 1], *(ends[parent] for parent in parents)])
+        ends.append(end := start + seconds)
+        # It takes the cores that come free last before its start, which leaves the rest to others.
+        taken = bisect(free_at, start)
+        del free_at[taken - cpus : taken]
+        at = bisect(free_at, end)
+        free_at[at:at] = [end] * cpus
+    return ends
+
+
+def time_left(ends: Sequence[float], done: int, done_at: float, now: float) -> float | None:
+    """`ends` ascend, and the `done`th task in fact ended at `done_at`. None if the job is overdue.
+
+    The forecast is stretched as far as it has been off so far.
+    """
+    if done >= len(ends) or not ends[-1]:
+        return None
+    reached, trust = ends[done - 1] if done else 0.0, TRUST * ends[-1]
+    left = (ends[-1] - reached) * (done_at + trust) / (reached + trust) - (now - done_at)
+    return left if left > 0 else None

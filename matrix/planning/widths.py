@@ -1,0 +1,101 @@
+"""How many cores each moldable task should get.
+
+Cores are used best by narrow tasks, but a job lasts as long as its longest. So each task gets the
+fewest with which it meets a deadline, and the deadline is the earliest that leaves room for all.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from matrix.formats.graphs import running_order
+from matrix.model.resources import CORES, MEMORY, Amount, Demand
+from matrix.planning.forecast import Step, ends_of
+from matrix.planning.ordering import Graph, largest_first
+from matrix.planning.prediction import Curve
+
+_STRETCHES = (2, 1.7, 1.5, 1.35, 1.2, 1.1, 1.05, 1, 0.9, 0.8, 0.65, 0.5)
+"""Tasks do not pack perfectly, so deadlines around the ideal are tried. The first wins a tie."""
+_MAX_TRIAL = 20_000
+"""In tasks times nodes. Among more, the packing matters little."""
+_HALVINGS = 20
+
+
+class Moldable(NamedTuple):
+    work_s: float
+    """Its time on one core."""
+    curve: Curve
+    least: int
+    most: int
+
+    def seconds(self, cpus: int) -> float:
+        return self.work_s * self.curve.time(cpus)
+
+    def width_for(self, deadline_s: float) -> int:
+        serial = self.curve.serial
+        if serial == 1 or self.seconds(self.least) <= deadline_s:
+            return self.least
+        if self.seconds(self.most) >= deadline_s:
+            return self.most
+        return math.ceil((1 - serial) / (deadline_s / self.work_s - serial) - 1e-9)
+
+
+def width_range(
+    demand: Demand, predicted_bytes: int | None, capacities: Sequence[Amount]
+) -> tuple[int, int]:
+    """A task that takes a share of a node's memory may as well have that share of its cores."""
+    if not (demand.max_cpus and capacities):
+        return demand.cpus, demand.cpus
+    largest = max(capacities, key=lambda capacity: capacity[CORES])
+    most = max(demand.cpus, min(demand.max_cpus, largest[CORES]))
+    memory = demand.memory_bytes or predicted_bytes or 0
+    for_memory = math.ceil(memory * largest[CORES] / largest[MEMORY]) if largest[MEMORY] else 0
+    return min(max(demand.cpus, for_memory), most), most
+
+
+def choose_widths(
+    tasks: Sequence[Moldable], parents: Graph, cores: Sequence[int], max_running: int | None = None
+) -> list[int]:
+    """`cores` are each node's. Tasks at the same depth of a graph are taken to run together."""
+    widths = [task.least for task in tasks]
+    if not cores or all(task.least == task.most for task in tasks):
+        return widths
+    depths = [0] * len(tasks)
+    levels: dict[int, list[int]] = {}
+    for place in running_order(parents):
+        depths[place] = 1 + max((depths[parent] for parent in parents[place]), default=0)
+        levels.setdefault(depths[place], []).append(place)
+    share = sum(cores) // max_running if max_running else 1
+    for places in levels.values():
+        some = [tasks[at] for at in places]
+        some = [one._replace(least=min(max(one.least, share), one.most)) for one in some]
+        for place, width in zip(places, _side_by_side(some, cores), strict=True):
+            widths[place] = width
+    return widths
+
+
+def _side_by_side(tasks: list[Moldable], cores: Sequence[int]) -> list[int]:
+    total = sum(cores)
+    order = largest_first([task.seconds(task.least) for task in tasks])
+    # Only a task that outlasts the cores' mean load is widened, and there are fewer than cores.
+    longest = [tasks[place] for place in order[: 2 * total]]
+    rest = sum(tasks[at].least * tasks[at].seconds(tasks[at].least) for at in order[2 * total :])
+
+    def steps(deadline_s: float) -> list[Step]:
+        return [Step(one.seconds(cpus := one.width_for(deadline_s)), cpus) for one in longest]
+
+    def load_s(some: list[Step]) -> float:
+        return (rest + sum(step.seconds * step.cpus for step in some)) / total
+
+    early, late = max(step.seconds for step in steps(0)), longest[0].seconds(longest[0].least)
+    for _ in range(_HALVINGS if early < late else 0):
+        middle = (early + late) / 2
+        early, late = (early, middle) if load_s(steps(middle)) <= middle else (middle, late)
+    best = steps(late)
+    if len(longest) * len(cores) <= _MAX_TRIAL:
+        trials = (steps(late * stretch) for stretch in _STRETCHES)
+        best = min(trials, key=lambda some: max(load_s(some), *ends_of(some, cores)))
+    widths = [task.least for task in tasks]
+    for place, step in zip(order, best, strict=False):
+        widths[place] = step.cpus
+    return widths

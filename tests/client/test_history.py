@@ -1,0 +1,122 @@
+"""History's bounds, and what a submission makes of it."""
+
+import pytest
+from msgspec import msgpack
+
+from matrix.client import access, history
+from matrix.client.arranging import ESTIMATED_TASKS, SAMPLED_TASKS, Arranger, Wishes
+from matrix.client.countdown import Countdown
+from matrix.client.following import await_end
+from matrix.client.history import History, Past
+from matrix.client.steering import cancel
+from matrix.client.submission import submit
+from matrix.cluster.directory import Directory
+from matrix.formats.chunking import chunk_indexes, chunk_rows
+from matrix.formats.graphs import GraphTask, chunk_graph
+from matrix.home import keys
+from matrix.model.command import Command, Pattern
+from matrix.model.errors import InputError
+from matrix.model.job import MAX_ORDERED_TASKS, Chunk, Estimate, JobSpec
+from matrix.model.pattern import Slot
+from matrix.model.requests import CATALOGUE
+from matrix.model.resources import CORES, Amount, Demand
+from matrix.planning.prediction import Sample
+
+VALUE = Pattern((Slot(1),))
+
+
+class Taught:
+    """A history in which each kind has taken so many seconds for each unit of its feature."""
+
+    def __init__(self, **rates):
+        self.rates = rates
+
+    def recall(self, kind):
+        rate = self.rates.get(kind.split()[0].decode())
+        return Past([Sample(rate * x, {"x": x}) for x in range(1, 9) if rate], [1])
+
+
+def arrange(chunks, past, order=None, features=None, **fields):
+    spec = JobSpec(**{"command": Command((b"p", VALUE)), "directory": b"/none", **fields})
+    arranger = Arranger(Wishes([spec], order, features or {}), past, [Amount({CORES: 8})], print)
+    return arranger, arranger.arrange(chunks)
+
+
+def test_a_moldable_job_with_history_starts_its_longest_first_and_wide():
+    rows = chunk_rows([[b"1"]] * 40 + [[b"20"]])
+    arranger, [chunk] = arrange(rows, Taught(p=1), None, {"x": VALUE}, demand=Demand(max_cpus=8))
+    assert arranger.order == "longest"
+    assert chunk.turns == [*range(2, 42), 1]
+    assert [one.cpus for one in chunk.estimates] == [1] * 40 + [3]
+    assert chunk.estimates[-1].seconds == pytest.approx(8)
+
+
+def test_a_workflow_goes_by_the_longest_predicted_path():
+    tasks = [GraphTask([], [b"middle"]), GraphTask([], [b"quick"]), GraphTask([1], [b"slow"])]
+    past = Taught(quick=1, middle=5, slow=9)
+    _, [chunk] = arrange(chunk_graph(tasks), past, "longest", command=Command(script=VALUE))
+    assert chunk.turns == [3, 1, 2]
+
+
+def test_quick_tasks_stream_through_with_only_a_sample_measured(tmp_path):
+    (file := tmp_path / "f").write_text("12345")
+    rows = iter([[bytes(file)]] * 5000)
+    _, chunks = arrange(chunk_rows(rows), Taught(p=0.01))
+    first = next(chunks)
+    assert next(rows, None)
+    assert len(msgpack.decode(first.traits)) == SAMPLED_TASKS
+    assert first.estimates is None
+    assert all(chunk == Chunk(chunk.indexes, chunk.rows) for chunk in chunks)
+
+
+def test_the_later_tasks_of_a_long_array_share_an_estimate():
+    _, chunks = arrange(chunk_indexes([range(ESTIMATED_TASKS + 2048)]), Taught(p=1))
+    *_, own, shared, _ = chunks
+    assert (len(own.estimates), len(shared.estimates)) == (1024, 1)
+    assert shared.estimates[0].upper_s > 8
+
+
+def test_too_many_tasks_for_an_order_are_refused():
+    with pytest.raises(InputError, match="at most 1,000,000"):
+        arrange(chunk_indexes([range(MAX_ORDERED_TASKS + 1)]), None, "random")
+
+
+@pytest.fixture
+def session(cluster):
+    with access.require(Directory(cluster.dir)) as session:
+        yield session
+
+
+def stored(session):
+    return len(list(session.scan(CATALOGUE, keys.HISTORY)))
+
+
+def test_history_keeps_a_kinds_newest_jobs_and_a_shelfs_newest_kinds(session, monkeypatch):
+    monkeypatch.setattr(history, "JOBS_PER_KIND", 2)
+    monkeypatch.setattr(history, "_name", lambda kind: b"\0" + kind)
+    spec = JobSpec(command=Command((b"true",)), directory=b"/")
+    jobs = []
+    for _ in range(4):
+        reader, book = submit(session, spec, chunk_rows([[]])), History(session)
+        await_end(session, reader)
+        book.note([b"true"], reader.id)
+        assert book.recall(b"true").jobs[-1] == reader.id
+        book.flush()
+        jobs.append(reader.id)
+    assert History(session).recall(b"true").jobs == jobs[-2:]
+    assert stored(session) == 2
+
+    for job in range(100, 120):
+        book.note([b"never run", b"%d" % job], job)
+        book.flush()
+    assert stored(session) == history.NOTES_PER_KIND + history.KINDS_PER_SHELF - 1
+
+
+def test_the_countdown_follows_the_estimates_of_what_is_unfinished(session):
+    spec = JobSpec(command=Command((b"sleep", b"600")), directory=b"/", max_running=2)
+    estimates = [Estimate(1, seconds) for seconds in (1000, 2000, 9000)]
+    reader = submit(session, spec, [Chunk([(1, 4, 1)], turns=[2, 3, 1], estimates=estimates)])
+    try:
+        assert Countdown(session, reader).left_s(3) == pytest.approx(9000, rel=0.02)
+    finally:
+        cancel(session, reader)

@@ -1,0 +1,22 @@
+import pytest
+
+from matrix.formats.words import arguments_of, programs_of
+
+
+@pytest.mark.parametrize(
+    ("line", "programs"),
+    [
+        (b"bwa mem ref.fa a.fq 2>&1 | gzip -9 > a.gz", b"bwa mem; gzip"),
+        (b"N=3 python -u sim.py 7", b"python sim.py"),
+        (b"./job17.sh alice out && echo 'a; b'", b"./job#.sh; echo"),
+        (b"gzip notes", b"gzip"),
+        (b"A=1", b""),
+    ],
+)
+def test_lines_that_differ_in_data_share_their_programs(line, programs):
+    assert programs_of(line) == programs
+
+
+def test_arguments_are_unquoted_and_output_files_are_none():
+    line = rb"""cat 'a b' "c"d e\ f --in=g <h >out >> log"""
+    assert arguments_of(line) == {b"a b", b"cd", b"e f", b"g", b"h"}

@@ -1,0 +1,79 @@
+import random
+
+import pytest
+
+from matrix.planning.series import Series
+
+
+def taught(law, names=("x",), count=60, noise=0.02):
+    draw, series = random.Random(1), Series(names)
+    for _ in range(count):
+        features = {name: draw.uniform(1, 100) for name in names}
+        series.add(features, law(**features) * draw.gauss(1, noise))
+    return series
+
+
+@pytest.mark.parametrize(
+    "law", [lambda x: 7, lambda x: 3 * x, lambda x: 50 + x, lambda x: x * x, lambda x: 300 - x]
+)
+@pytest.mark.parametrize("x", [20, 90, 130])
+def test_common_laws_are_found_and_reach_beyond_the_runs(law, x):
+    guess = taught(law).predict({"x": x})
+    assert guess.value == pytest.approx(law(x), rel=0.06)
+    assert law(x) < guess.upper < 2 * law(x)
+
+
+@pytest.mark.parametrize("law", [lambda x, y: x * y, lambda x, y: 5 + x + 4 * y, lambda x, y: y])
+def test_two_features_are_combined_or_one_is_ignored(law):
+    guess = taught(law, ("x", "y")).predict({"x": 80, "y": 30})
+    assert guess.value == pytest.approx(law(80, 30), rel=0.05)
+
+
+def test_a_changed_program_is_followed():
+    series = Series([])
+    for value in [100] * 50 + [10] * 6:
+        series.add({}, value)
+    assert series.predict({}).value == 10
+
+
+def test_a_chance_slope_among_like_inputs_is_not_extrapolated():
+    series = Series(["x"])
+    for x, value in [(1529, 16.7), (1542, 17.9), (1533, 16.7), (1538, 17.8)]:
+        series.add({"x": x}, value)
+    assert series.predict({"x": 1470}).value == pytest.approx(17, rel=0.1)
+
+
+def test_the_bound_holds_for_about_95_in_100():
+    draw, series, held = random.Random(2), Series([]), 0
+    series.add({}, 1)
+    for _ in range(1000):
+        value = draw.lognormvariate(0, 0.5)
+        held += value <= series.predict({}).upper
+        series.add({}, value)
+    assert 940 <= held <= 990
+
+
+def test_a_task_without_the_feature_gets_a_bound_for_any_task():
+    assert taught(lambda x: x).predict({}).upper > 90
+
+
+def test_a_repeated_task_goes_by_its_own_runs_unless_those_are_noise():
+    series = Series([])
+    for task, value in enumerate([1, 1, 50, 1]):
+        series.add({}, value, task)
+    assert [series.predict({}, task).value for task in (1, 2, "new")] == [1, 50, 1]
+    for task, value in enumerate([1, 50, 1, 1]):
+        series.add({}, value, task)
+    assert series.predict({}, 2).value == 1
+
+
+def test_extreme_numbers_give_finite_predictions():
+    draw = random.Random(3)
+    for _ in range(100):
+        series = Series(["x", "y"])
+        for _ in range(8):
+            features = {name: draw.choice([0, -1e18, 1e18, 1e-300, 1e-160, 1, 2]) for name in "xy"}
+            if series:
+                guess = series.predict(features)
+                assert 0 <= guess.value <= guess.upper < float("inf")
+            series.add(features, draw.choice([0, 1e-6, 1, 1e6]))

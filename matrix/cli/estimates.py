@@ -9,6 +9,7 @@ from matrix.client.queries import JobReader, Table, Task
 from matrix.client.survey import predictor_of
 from matrix.client.traits import Kinds, features_of
 from matrix.model.job import Estimate
+from matrix.model.records import SUCCEEDED
 from matrix.planning.prediction import Curve
 
 _NODES_SHOWN = 3
@@ -75,8 +76,11 @@ def expectation(table: Table, reader: JobReader, task: Task) -> Expectation | No
     if not past.samples:
         return None
     features = features_of(task.spec, chunk).get(task.offset, {})
-    predictor = predictor_of(past.samples, list(features))
-    likeness = kinds.likeness(task.index, values, features)
+    likeness, samples = kinds.likeness(task.index, values, features), past.samples
+    own = [at for at, sample in enumerate(samples) if sample.task == likeness]
+    if task.code == SUCCEEDED and own and len(samples) > 1:
+        del samples[own[-1]]  # Or it would be predicted from itself.
+    predictor = predictor_of(samples, list(features))
     submitted, demand = chunk.estimate(task.offset), task.spec.demand
     cpus = (submitted.cpus if submitted else demand.cpus) * (demand.ranks or 1)
     if task.result and demand.max_cpus:
@@ -92,7 +96,7 @@ def expectation(table: Table, reader: JobReader, task: Task) -> Expectation | No
         math.ceil(memory.upper) if memory else None,
         time.method,
         features,
-        len(past.samples),
+        len(samples),
         past.jobs,
         predictor.curve.serial if predictor.curve.is_measured else None,
         predictor.speeds,

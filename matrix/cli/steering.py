@@ -11,9 +11,10 @@ from matrix.client.following import refuse_paused
 from matrix.client.queries import STATES, JobReader, find_job, find_traces, read_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
+from matrix.cluster.machine import Shape
 from matrix.model.records import SKIPPED, Summary
 
-_IF_DOWN = access.Startup()
+_IF_DOWN = access.Startup(Shape(nodes=1))
 """Only daemons write the table, so with none up a temporary one starts. It runs no old task."""
 
 

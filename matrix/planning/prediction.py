@@ -15,6 +15,7 @@ SIZE = "input size"
 RUNS_PER_NODE = 8
 """With fewer, a node's speed is not told from chance."""
 _SERIAL_SHARES = (0, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1)
+_SIGMAS = 4
 _TINY_S = 1e-3
 
 
@@ -109,16 +110,23 @@ def _fit_curve(samples: Sequence[Sample], names: Sequence[str]) -> Curve:
             repeats.setdefault(sample.task, []).append(sample)
     groups = [some for some in repeats.values() if len({sample.cpus for sample in some}) > 1]
     if groups:
-        return _best_curve(lambda curve: sum(_scatter(some, curve) for some in groups))
+        spare = sum(len(some) - 1 for some in groups)
+        return _best_curve(lambda curve: sum(_scatter(some, curve) for some in groups), spare)
     usable = [name for name in names if all(one.features.get(name, 0) > 0 for one in samples)]
-    return _best_curve(lambda curve: min(_scatter(samples, curve, by) for by in (None, *usable)))
+    return _best_curve(
+        lambda curve: min(_scatter(samples, curve, by) for by in (None, *usable)), len(samples) - 2
+    )
 
 
-def _best_curve(scatter: Callable[[Curve], float]) -> Curve:
-    """If the runs cannot tell curves apart, as when width follows size, the usual one stays."""
+def _best_curve(scatter: Callable[[Curve], float], spare: int) -> Curve:
+    """The usual one, if what tells curves apart could be noise, as when width follows size.
+
+    `spare` counts the runs beyond those that the fit uses up.
+    """
     best = min((Curve(serial, True) for serial in _SERIAL_SHARES), key=scatter)
-    extremes = max(scatter(Curve(0)), scatter(Curve(1)))
-    return best if scatter(best) < extremes / 2 - _TINY_S else Curve()
+    noise = scatter(best) / max(1, spare - 1)
+    gain = max(scatter(Curve(0)), scatter(Curve(1))) - scatter(best)
+    return best if gain > _SIGMAS**2 * noise + _TINY_S else Curve()
 
 
 def _scatter(samples: Sequence[Sample], curve: Curve, by: str | None = None) -> float:

@@ -14,6 +14,8 @@ from matrix.planning.forecast import Step, ends_of
 from matrix.planning.ordering import Graph, largest_first
 from matrix.planning.prediction import Curve
 
+PROBES, PROBE_FACTOR = 3, 4
+"""With nothing known, the last few tasks are wider: it costs little, and shows the curve."""
 _STRETCHES = (2, 1.7, 1.5, 1.35, 1.2, 1.1, 1.05, 1, 0.9, 0.8, 0.65, 0.5)
 """Tasks do not pack perfectly, so deadlines around the ideal are tried. The first wins a tie."""
 _MAX_TRIAL = 20_000
@@ -98,4 +100,8 @@ def _side_by_side(tasks: list[Moldable], cores: Sequence[int]) -> list[int]:
     widths = [task.least for task in tasks]
     for place, step in zip(order, best, strict=False):
         widths[place] = step.cpus
+    if len({task.work_s for task in tasks}) == 1 and len(tasks) > total:
+        for place in order[-min(PROBES, len(tasks) // 2) :]:
+            if not (task := tasks[place]).curve.is_measured:
+                widths[place] = max(widths[place], min(task.most, PROBE_FACTOR * task.least))
     return widths

@@ -7,8 +7,10 @@ from click.testing import CliRunner
 
 import matrix as package
 from matrix.cli.running import run_command
+from matrix.client.queries import find_job
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
 from matrix.model.errors import InputError
-from tests.cli.support import words
 
 
 @pytest.fixture
@@ -77,10 +79,14 @@ def test_options_that_make_no_sense_are_refused(dry, typed, said):
         dry(typed)
 
 
-def test_an_order_changes_starts_but_not_indexes(here):
-    options = "--order", "name", "--distribution", "self", "-j", 1, "-k"
-    assert here("run", *options, "echo {} | tee -a ran", ":::", *"cab").stdout == "c\na\nb\n"
-    assert words(here.cwd / "ran") == ["a", "b", "c"]
+def test_an_order_changes_turns_but_not_indexes(here):
+    options = "--order", "name", "--distribution", "self", "--batch", 2, "-k"
+    assert here("run", *options, "echo {#}{}", ":::", *"cab").stdout == "1c\n2a\n3b\n"
+    with open_table(Directory(here.dir)) as table:
+        reader = find_job(table, "last")
+        assert reader.turns(0) == [3, 1, 2]
+    spec = reader.job.spec
+    assert (spec.order, spec.distribution, spec.batch) == ("name", "self", 2)
     said = here("run", "--distribution", "block", "--ranks", 3, "true", status=2).stderr
     assert "fit one node" in said
 
@@ -95,7 +101,7 @@ def test_history_outlives_forgetting_and_restarts(matrix):
     assert (ordered.stdout, ordered.stderr) == ("sleep 1\nsleep 0\n", "")
     matrix("run", "--feature", "s={}", "sleep", ":::", 0)
     estimate = matrix.json("explain", "last", 1)[0]["estimate"]
-    assert (estimate["kind"], estimate["runs"], estimate["jobs"]) == ("sleep {1}", 3, [1, 2])
+    assert (estimate["kind"], estimate["runs"], estimate["jobs"]) == ("sleep {1}", 2, [1, 2])
     assert estimate["features"] == {"s": 0}
     assert estimate["submitted_upper_seconds"] is not None
 
@@ -105,9 +111,9 @@ def test_a_function_is_estimated_from_earlier_executors(here):
         with package.Executor(here.dir) as pool:
             pool.submit(time.sleep, seconds).result()
     estimate = here.json("explain", pool.job, 1)[0]["estimate"]
-    assert estimate["runs"] == 2
+    assert estimate["upper_seconds"] > estimate["seconds"] >= 1
     assert estimate["submitted_upper_seconds"] > 1
-    assert "2 runs of `sleep()`" in here("explain", pool.job - 1).stdout
+    assert "1 run of `sleep()`" in here("explain", pool.job).stdout
 
 
 def test_an_executors_command_may_be_moldable_and_its_function_may_not(here):

@@ -28,6 +28,15 @@ def test_the_curve_is_inferred_from_repeats_or_through_a_feature(serial, are_rep
     assert guess.value == pytest.approx(5 * Curve(serial).time(4), rel=0.05)
 
 
+@pytest.mark.parametrize(("noise", "is_measured"), [(0.1, True), (1.5, False)])
+def test_a_few_wide_runs_show_the_curve_unless_noise_hides_it(noise, is_measured):
+    draw = random.Random(1)
+    times = [(Curve(0.2).time(n) * draw.lognormvariate(0, noise), n) for n in [1] * 60 + [4] * 3]
+    curve = Predictor([Sample(seconds, cpus=n) for seconds, n in times], []).curve
+    assert curve.is_measured == is_measured
+    assert curve.serial == pytest.approx(0.2, abs=0.11)
+
+
 def test_without_a_measured_curve_the_bound_assumes_the_worst_of_another_width():
     predictor = Predictor([Sample(10, cpus=4)] * 20, [])
     assert predictor.seconds({}, cpus=4).value == pytest.approx(10)

@@ -6,7 +6,7 @@ from matrix.planning.widths import Moldable, choose_widths, width_range
 
 
 def widths(works, cores=(8,), serial=0.1, parents=None, jobs=None):
-    tasks = [Moldable(work, Curve(serial), 1, 8) for work in works]
+    tasks = [Moldable(work, Curve(serial, is_measured=True), 1, 8) for work in works]
     return choose_widths(tasks, parents or [()] * len(works), cores, jobs)
 
 
@@ -14,6 +14,10 @@ def test_a_long_queue_runs_narrow_and_a_short_one_fills_the_cores():
     assert widths([1] * 100) == [1] * 100
     assert widths([1, 1]) == [4, 4]
     assert widths([1]) == [8]
+
+
+def test_with_nothing_known_the_last_tasks_are_wide_enough_to_show_the_curve():
+    assert choose_widths([Moldable(1, Curve(), 1, 8)] * 40, [()] * 40, [8]) == [1] * 37 + [4] * 3
 
 
 def test_only_tasks_that_would_outlast_the_rest_are_widened():

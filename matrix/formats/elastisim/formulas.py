@@ -14,9 +14,14 @@ MAX_CHARACTERS = 10_000
 MAX_DEPTH = 100
 MAX_NUMBER = 1e100
 """Leaves room for any product of a payload, a speed and a count of nodes."""
+_NAMES_SHOWN = 30
 
 Variables = Mapping[str, float | str]
 """A string is itself a formula, of the variables that are numbers."""
+
+
+class MissingArgument(InputError):
+    """A formula names a variable that was not given."""
 
 
 class _Call(NamedTuple):
@@ -117,8 +122,8 @@ class Formula:
 
     def _look_up(self, name: str, variables: Variables) -> float:
         if (value := variables.get(name)) is None:
-            known = ", ".join(sorted(variables))
-            raise InputError(f"{self.where}: no argument is named {name!r}. There are: {known}.")
+            known = ", ".join(sorted(filter(_NAME.fullmatch, variables))[:_NAMES_SHOWN])
+            raise MissingArgument(f"{self.where}: no argument is named {name!r}, only {known}.")
         if not isinstance(value, str):
             return value
         numbers = {name: each for name, each in variables.items() if not isinstance(each, str)}

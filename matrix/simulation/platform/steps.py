@@ -3,6 +3,7 @@ them. The simulator and the replay both follow this."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from matrix.formats.elastisim.application import Task
@@ -44,7 +45,7 @@ class Size:
     gpus_per_rank: int
     arguments: Variables
 
-    @property
+    @cached_property
     def variables(self) -> Variables:
         return {
             "num_nodes": float(self.ranks),

@@ -1,0 +1,1 @@
+"""An application model as real load: computing, traffic between ranks, and file I/O."""

@@ -1,0 +1,38 @@
+"""One rank of `matrix replay`. It prints its tally as a line of JSON."""
+
+import asyncio
+import os
+import resource
+import sys
+from pathlib import Path
+
+from msgspec import json
+
+from matrix.model.errors import InputError
+from matrix.replay.plan import VARIABLE, Plan
+from matrix.replay.rank import Rank
+from matrix.replay.team import Team
+
+
+async def main() -> None:
+    number = int(os.environ["MATRIX_RANK"])
+    try:
+        host = Path(os.environ["MATRIX_HOSTFILE"]).read_text().split()[number]
+        team = Team(int(os.environ["PMI_FD"]))
+        plan = json.decode(os.environ[VARIABLE], type=Plan)
+        tally = await Rank(plan, team, number, os.environ["MATRIX_NODE"]).run(host)
+        team.leave()
+    except (InputError, OSError) as error:
+        print(f"rank {number}: {error}", file=sys.stderr, flush=True)
+        # A thread may be computing or at a barrier, and an orderly exit would wait for it.
+        os._exit(1)
+    # In one write, because the ranks of a node share a pipe.
+    os.write(sys.stdout.fileno(), json.encode(tally) + b"\n")
+
+
+# All-to-all takes two sockets for each other rank.
+_, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+# Or computing would hold up each block of traffic and I/O for 5 ms.
+sys.setswitchinterval(0.0002)
+asyncio.run(main())

@@ -1,0 +1,35 @@
+"""A replay as a job of one multi-node task."""
+
+import os
+import sys
+from pathlib import Path
+
+from msgspec import json
+
+from matrix.client.output import OutputLost, read_output
+from matrix.client.queries import JobReader
+from matrix.model.command import Command
+from matrix.model.errors import ClusterError
+from matrix.model.job import JobSpec
+from matrix.model.resources import Demand
+from matrix.replay.plan import VARIABLE, Plan, Tally
+
+
+def job_spec(plan: Plan, ranks_per_node: int | None) -> JobSpec:
+    return JobSpec(
+        command=Command((os.fsencode(sys.executable), b"-P", b"-m", b"matrix.replay")),
+        directory=os.getcwdb(),
+        environment={**os.environb, VARIABLE.encode(): json.encode(plan)},
+        name="replay",
+        demand=Demand(ranks=plan.ranks, ranks_per_node=ranks_per_node),
+    )
+
+
+def tallies(reader: JobReader, blobs: Path) -> list[Tally]:
+    """Of a job that has succeeded, by rank."""
+    (result,) = (task.result for task in reader.tasks() if task.result)
+    try:
+        printed = b"".join(read_output(blobs, result, "stdout"))
+    except OutputLost as error:
+        raise ClusterError(f"job {reader.id}: {error}") from None
+    return sorted(json.Decoder(Tally).decode_lines(printed), key=lambda tally: tally.rank)

@@ -1,0 +1,71 @@
+"""What a replay's ranks are told, and what each reports."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from matrix.formats.elastisim.application import Task, read_application
+from matrix.simulation.platform.steps import Size, Step
+
+VARIABLE = "MATRIX_REPLAY_PLAN"
+
+
+class Stage(NamedTuple):
+    """on_init or a phase."""
+
+    steps: Sequence[Step]
+    repeats: int
+    has_barrier: bool
+
+
+_BARRIER = Stage((), 1, has_barrier=True)
+
+
+class Program(NamedTuple):
+    stages: list[Stage]
+    skipped: list[Task]
+    """The GPU tasks."""
+
+
+class Plan(Struct, frozen=True):
+    model: bytes
+    """A path. Like the next, it is as from the submitter's directory."""
+    pfs: bytes
+    ranks: int
+    scale: float
+    arguments: dict[str, float | str]
+
+    def program(self) -> Program:
+        """That of a rigid job, in which a rank stands for a node."""
+        application = read_application(Path(os.fsdecode(self.model)))
+        size = Size(self.ranks, 0, self.arguments)
+        first = [application.on_init] if application.on_init else []
+        stages = [Stage(size.steps(_without_gpus(first)), 1, has_barrier=True), _BARRIER]
+        for phase in application.phases:
+            steps = size.steps(_without_gpus(phase.tasks))
+            stages.append(Stage(steps, size.repeats(phase.iterations, steps), phase.has_barrier))
+        skipped = [task for task in application.all_tasks() if task.kind == "gpu"]
+        return Program([*stages, _BARRIER], skipped)
+
+
+def _without_gpus(tasks: Sequence[Task]) -> tuple[Task, ...]:
+    return tuple(
+        replace(task, tasks=_without_gpus(task.tasks)) for task in tasks if task.kind != "gpu"
+    )
+
+
+class Tally(Struct):
+    """What one rank did. Bytes are counted as its sockets and files take and give them."""
+
+    rank: int
+    node: str
+    seconds: float = 0.0
+    flops: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0

@@ -1,0 +1,121 @@
+"""A simulated batch system's figures and page."""
+
+import heapq
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Iterator
+from typing import get_args
+
+from matrix.formats.elastisim.scenario import JobType
+from matrix.report import charts, page
+from matrix.report.axes import Tone, number_axis, seconds
+from matrix.report.charts import Box, Lane, Series
+from matrix.simulation.platform.results import Results
+
+_MAX_BOXES = 5000
+_SAMPLES, _BANDS = 900, 128
+_LONGEST_WAITS = 10
+
+
+def headline(results: Results) -> list[tuple[str, str]]:
+    outcomes, busy = results.outcomes, itertools.pairwise(results.busy_nodes())
+    node_s = sum(nodes * (end - start) for (start, nodes), (end, _) in busy)
+    waits = [outcome.started - outcome.submitted for outcome in outcomes] or [0.0]
+    killed = sum(outcome.is_killed for outcome in outcomes)
+    return [
+        ("Jobs completed", f"{len(outcomes) - killed:,}"),
+        ("Jobs killed", f"{killed:,}"),
+        ("Last end", seconds(results.end)),
+        ("Mean wait", seconds(statistics.fmean(waits))),
+        ("Longest wait", seconds(max(waits))),
+        ("Nodes in use", f"{node_s / (len(results.nodes) * results.end or 1):.1%}"),
+    ]
+
+
+def simulation_page(results: Results, origin: str) -> page.Markup:
+    outcomes, end, nodes = results.outcomes, results.end, len(results.nodes)
+    waits = [outcome.started - outcome.submitted for outcome in outcomes]
+    changes = sorted(c for one in outcomes for c in ((one.submitted, 1), (one.started, -1)))
+    queued = zip((t for t, _ in changes), itertools.accumulate(n for _, n in changes), strict=True)
+    busy = Series("Nodes in use", _sampled(results.busy_nodes(), end))
+    run_times = [outcome.ended - outcome.started for outcome in outcomes]
+    return page.page(
+        "Simulation",
+        page.figures(*headline(results)),
+        _timeline(results),
+        page.section(busy.name, charts.steps([busy], end, number_axis(nodes))),
+        page.section("Jobs waiting", charts.steps([Series("Jobs", _sampled(queued, end), 1)], end)),
+        page.beside(
+            page.section("Jobs by waiting time", charts.histogram(waits, "jobs")),
+            page.section("Jobs by running time", charts.histogram(run_times, "jobs")),
+        ),
+        page.section("Longest waits", _longest(results, waits)),
+        subtitle=f"{origin}. Nodes: {nodes:,}. Scheduling: first come, first served.",
+    )
+
+
+def _sampled(points: Iterable[tuple[float, int]], end: float) -> list[tuple[float, float]]:
+    """The last point in each slice of the time."""
+    slices = {int(_SAMPLES * time / (end or 1)): (time, value) for time, value in points}
+    return list(slices.values())
+
+
+def _timeline(results: Results) -> page.Markup:
+    boxes = list(itertools.islice(_boxes(results), _MAX_BOXES + 1))
+    if len(boxes) > _MAX_BOXES:
+        return page.section("Nodes", _shades(results), note="Darker where more nodes have a job.")
+    tones = {box.tone for box in boxes}
+    legend: list[tuple[str, Tone]] = [(type, n) for n, type in enumerate(get_args(JobType))]
+    legend = [entry for entry in (*legend, ("killed", "bad")) if entry[1] in tones]
+    size = math.ceil(len(results.nodes) / _BANDS)
+    chart = charts.timeline(_lanes(results, size), boxes, results.end, legend=legend)
+    return page.section("Nodes", chart, note="Each job on the nodes that it held, by its id.")
+
+
+def _lanes(results: Results, size: int) -> list[Lane]:
+    nodes = results.nodes
+    return [Lane(nodes[n], min(size, len(nodes) - n)) for n in range(0, len(nodes), size)]
+
+
+def _boxes(results: Results) -> Iterator[Box]:
+    """One for each run of neighbours that a job took together and released together."""
+    since: dict[tuple[int, int], float] = {}
+    for move in results.moves:
+        since.update(((move.job, node), move.time) for node in move.taken)
+        outcome = results.outcomes[move.job]
+        tone: Tone = "bad" if outcome.is_killed else get_args(JobType).index(outcome.type)
+        hint = f"job {move.job}, {outcome.type}: ran {seconds(outcome.ended - outcome.started)}"
+        nodes = sorted(move.released)
+        keys = ((node - place, since.pop((move.job, node))) for place, node in enumerate(nodes))
+        place = 0
+        for (_, start), run in itertools.groupby(keys):
+            rows = len(list(run))
+            yield Box(nodes[place], start, move.time, rows, str(move.job), hint, tone)
+            place += rows
+
+
+def _shades(results: Results) -> page.Markup:
+    size = math.ceil(len(results.nodes) / _BANDS)
+    lanes = _lanes(results, size)
+    held = [0] * len(lanes)
+    rows: list[list[float]] = [[] for _ in lanes]
+    for move in results.moves:
+        while len(rows[0]) + 0.5 < _SAMPLES * move.time / (results.end or 1):
+            for row, count, lane in zip(rows, held, lanes, strict=True):
+                row.append(count / lane.rows)
+        for node in move.taken:
+            held[node // size] += 1
+        for node in move.released:
+            held[node // size] -= 1
+    bands = [Lane(lane.name) for lane in lanes]
+    return charts.shades(bands, [row or [0.0] for row in rows], (), results.end)
+
+
+def _longest(results: Results, waits: list[float]) -> page.Markup:
+    rows = []
+    for id in heapq.nlargest(_LONGEST_WAITS, range(len(waits)), key=waits.__getitem__):
+        outcome = results.outcomes[id]
+        times = outcome.submitted, waits[id], outcome.ended - outcome.started
+        rows.append([str(id), outcome.type, *map(seconds, times)])
+    return page.table(("Job", "Type", "Submitted", "Waited", "Ran"), rows)

@@ -1,6 +1,5 @@
 """The ranks of a job on one set of nodes, and what each kind of task does there."""
 
-import itertools
 from collections.abc import Sequence
 
 from matrix.formats.elastisim.topology import BurstBuffer, Host, Resource
@@ -9,7 +8,7 @@ from matrix.simulation.platform.clock import Process, Scope, Signal
 from matrix.simulation.platform.demands import Traffic, alone, together
 from matrix.simulation.platform.machine import Machine
 from matrix.simulation.platform.sharing import Demand
-from matrix.simulation.platform.steps import Barrier, Join, Step, leaves, walk
+from matrix.simulation.platform.steps import Barrier, Join, Step, walk
 
 _NOTHING = Demand({})
 
@@ -20,32 +19,22 @@ class Crew:
         self._perform = machine.sharing.perform
         self._start = scope.start
         self._hosts = hosts
+        speeds = {host.cpu.per_second for host in hosts}
+        self._are_alike = len(speeds) == 1 and not machine.has_shared_nodes
         self._demands: dict[tuple[Step, int | None], Demand] = {}
         """Kept for the step's next repeat. A rank's, or under None that of all together."""
         self._running = self._arrived = 0
         self._meeting = Signal()
 
     def start(self, passes: Sequence[Sequence[Step]], late: Sequence[Signal] = ()) -> list[Signal]:
-        """Each rank's end, I/O included. The last ranks first wait for one of `late` each."""
-        ranks = len(self._hosts)
-        self._running = 1 if not late and self._is_lockstep(passes) else ranks
-        waits = dict(enumerate(late, ranks - len(late)))
-        ends = [self._start(self._rank(r, passes, waits.get(r))) for r in range(self._running)]
-        return ends * (ranks // len(ends))
+        """Each rank's end, I/O included. The last ranks first wait for one of `late` each.
 
-    def _is_lockstep(self, passes: Sequence[Sequence[Step]]) -> bool:
-        """Ranks that do the same on equal, private processors end together, so one will do."""
-        return (
-            not self._machine.has_shared_nodes
-            and all(
-                step.task.kind in ("cpu", "idle", "busy_wait")
-                and not step.flows
-                and len(set(step.work)) <= 1
-                for steps, _ in itertools.groupby(passes)
-                for step in leaves(steps)
-            )
-            and len({host.cpu.per_second for host in self._hosts}) == 1
-        )
+        Ranks that do the same on equal, private processors end together, so one stands for all.
+        """
+        is_even = all(step.is_even for steps in passes for step in steps)
+        self._running = 1 if is_even and self._are_alike and not late else len(self._hosts)
+        waits = dict(enumerate(late, len(self._hosts) - len(late)))
+        return [self._start(self._rank(r, passes, waits.get(r))) for r in range(self._running)]
 
     def _rank(self, rank: int, passes: Sequence[Sequence[Step]], wait: Signal | None) -> Process:
         if wait:

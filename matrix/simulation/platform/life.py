@@ -75,10 +75,10 @@ class Life:
         self._move_to(hosts)
         yield from self._crew.start([self._size.steps([job.application.on_reconfiguration])])
         if added := hosts[before:]:
-            steps = Size(len(added), self._gpus, job.arguments).steps(
-                [job.application.on_expansion]
-            )
-            self._expanding = Crew(self._machine, self.scope, added).start([steps])
+            size = Size(len(added), self._gpus, job.arguments)
+            crew = Crew(self._machine, self.scope, added)
+            ends = crew.start([size.steps([job.application.on_expansion])])
+            self._expanding = ends if ends[1:] else ends * len(added)
 
     def _request(self, formula: Formula, iteration: int) -> int:
         least, most = self._job.nodes

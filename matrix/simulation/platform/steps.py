@@ -28,6 +28,16 @@ class Step:
     """By rank, the bytes between its busiest two GPUs."""
     steps: Sequence["Step"] = ()
 
+    @cached_property
+    def is_even(self) -> bool:
+        """Every rank does the same, and uses no more than its processor."""
+        return (
+            self.task.kind in ("cpu", "idle", "busy_wait", "sequence")
+            and not self.flows
+            and len(set(self.work)) <= 1
+            and all(step.is_even for step in self.steps)
+        )
+
 
 class Barrier:
     """Wait for every rank."""

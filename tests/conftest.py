@@ -14,6 +14,10 @@ pytest.register_assert_rewrite("tests.faults.support")
 
 PATIENCE_S = 90
 
+# Tests that are run inside a real allocation must not start daemons all over it.
+for _name in [name for name in os.environ if name.startswith(("SLURM_", "PBS_"))]:
+    del os.environ[_name]
+
 
 def until(condition, what="the condition"):
     """Wait for a condition that no event announces, and return its value."""

@@ -4,7 +4,6 @@ import re
 import time
 from dataclasses import replace
 from pathlib import Path
-from socket import gethostname
 from typing import Any, Literal
 
 import click
@@ -14,12 +13,14 @@ from matrix.cli.rows import NODE_COLUMNS, node_rows
 from matrix.cli.temporary import size_of
 from matrix.cli.terminal import duration, plural, say, show
 from matrix.client import access
+from matrix.cluster.allocation import find_allocation
 from matrix.cluster.directory import Directory
 from matrix.cluster.founding import refuse_part
 from matrix.cluster.machine import Shape, Triples
 from matrix.cluster.network import local_address
 from matrix.cluster.outlook import explained
 from matrix.cluster.starting import unused_name
+from matrix.daemon.machine import survey
 from matrix.formats.hosts import read_hosts
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.requests import CATALOGUE, Drain, Get
@@ -204,7 +205,11 @@ def node_command(directory: Directory, **node: Any) -> None:
         epoch, view = session.epoch, session.view
     refuse_part(epoch)
     shape = replace(_shape(**node), listen=local_address(node["listen"]))
-    [settings] = shape.divide([settings_of(m) for m in view.members if m.host == gethostname()])
+    machine = survey()
+    if (allocation := find_allocation()) and (grant := allocation.grant_here()):
+        machine = grant.limit(machine)
+    beside = [settings_of(member) for member in view.members if member.host == machine.host]
+    [settings] = shape.divide(beside, machine)
     name = unused_name(epoch)
     say(f"joining as {name}")
     serve_in_foreground(epoch, name, settings, view)

@@ -11,6 +11,7 @@ from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import Inspect
 
 WAY_ON = "Finished work is kept: `matrix run --resume` or `matrix up` continues the rest."
+ENDING = f"the allocation is ending, and tasks remain.\n{WAY_ON}"
 
 
 class _Terminated(BaseException):
@@ -25,12 +26,16 @@ def terminable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # srun and the batch script may both send it.
         raise _Terminated
 
+    before = signal.getsignal(signal.SIGTERM)
     if allocation_name():
         signal.signal(signal.SIGTERM, on_signal)
     try:
         yield
     except _Terminated:
-        raise OutOfTime(f"the allocation is ending, and tasks remain.\n{WAY_ON}") from None
+        raise OutOfTime(ENDING) from None
+    finally:
+        if signal.getsignal(signal.SIGTERM) is on_signal:
+            signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import click
 
 from matrix.cli import options as o
 from matrix.cli import rows
-from matrix.cli.ending import WAY_ON, terminable, until_cut_off
+from matrix.cli.ending import ENDING, terminable, until_cut_off
 from matrix.cli.obstacles import label
 from matrix.cli.printing import Printer
 from matrix.cli.terminal import say, show
@@ -36,7 +36,7 @@ def wait_command(directory: Directory, as_json: bool, quiet: bool, job: str) -> 
         summary = current_summary(table, reader)
         if not summary.is_finished:
             if not isinstance(table, Session) and _has_run_out(directory):
-                raise OutOfTime(f"the allocation is ending, and tasks remain.\n{WAY_ON}")
+                raise OutOfTime(ENDING)
             with until_cut_off(session := _runner(table, reader)):
                 summary = Watcher(session, reader, quiet=quiet).watch("nothing", summary.done)
         if as_json:

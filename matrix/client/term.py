@@ -12,10 +12,10 @@ def refuse_overlong(spec: JobSpec, settings: ClusterSettings) -> None:
     """No allocation of this length would start it, so its script would resubmit itself for ever."""
     if (term := settings.term) is None or spec.restartable:
         return
-    if (spec.timeout_s or 0) >= (usable_s := term.whole_s - term.margin_s):
+    if (spec.timeout_s or 0) >= term.usable_s:
         raise InputError(
             f"a task with a timeout of {spec.timeout_s:.0f}s could never start: the whole "
-            f"allocation gives {usable_s:.0f}s.\nAsk for more time, or shorten --timeout. If the "
+            f"allocation gives {term.usable_s:.0f}s.\nAsk for more time, or shorten --timeout. If the "
             "task continues from its own checkpoints, add --restartable."
         )
 

@@ -36,7 +36,7 @@ class Allocation:
         margin_s = min(MARGIN_S, self.whole_s / 4) if margin_s is None else margin_s
         if margin_s >= self.whole_s:
             raise InputError(f"--margin leaves nothing of the allocation's {self.whole_s:.0f}s.")
-        return Term(self.ends_at - margin_s, self.whole_s, margin_s)
+        return Term(self.ends_at - margin_s, self.whole_s - margin_s)
 
     def grant_here(self) -> Grant | None:
         here = _short(os.environ.get("SLURMD_NODENAME") or socket.gethostname())

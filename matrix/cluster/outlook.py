@@ -55,7 +55,7 @@ class Outlook:
             )
         where = ", ".join(f"{name} ({beat})" for name, beat in alive.items())
         return ClusterError(
-            f"{silent}. It needs a majority of its {len(view.members)} nodes, and a copy of every "
+            f"{silent}. It needs a majority of {_voters(view)}, and a copy of every "
             f"partition; still there may be {where or 'none'}.\n"
             f"If the others are gone for good, {_WAY_ON}"
         )
@@ -66,11 +66,15 @@ def explained(message: str, epoch: Epoch) -> str:
     return "\n  ".join([message, *epoch.complaints()[:COMPLAINTS_SHOWN]])
 
 
+def _voters(view: View) -> str:
+    return f"its {len(view.voters)} {'voting ' * bool(view.council)}nodes"
+
+
 def _obstacle(view: View, alive: Beats) -> str | None:
     """No dead node returns within its epoch, so either of these is for good."""
     if not view.is_quorum(alive):
         dead = ", ".join(name for name in view.by_name if name not in alive)
-        return f"without {dead} it has no majority of its {len(view.members)} nodes"
+        return f"without {dead} it has no majority of {_voters(view)}"
     for copies in view.copies:
         if alive.keys().isdisjoint(copies):
             return f"it has lost {' and '.join(copies)}, which had the only copies of some records"

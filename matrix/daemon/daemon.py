@@ -137,7 +137,7 @@ class Daemon:
         replica = self.engine.replica(view)
         node = self.node = Node(replica, self._cluster, self._settings, self._free_port)
         if term := self._cluster.term:
-            node.ending.set_term(term.stops_at - time.time(), term.whole_s)
+            node.ending.set_term(term.stops_at - time.time(), term.usable_s)
         pool = LauncherPool(
             launcher_count(self._settings.capacity[CORES]),
             self._name,

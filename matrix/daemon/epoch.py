@@ -1,5 +1,6 @@
 """The files of one epoch: one life of a cluster, from its start to its stop."""
 
+import errno
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -183,3 +184,7 @@ class Epoch:
             return json.decode(self.beat_file(name).read_bytes(), type=Beat)
         except (FileNotFoundError, DecodeError):
             return None  # Beats are not synced, so a host that crashed may leave an empty one.
+        except OSError as error:
+            if error.errno == errno.ESTALE:  # On NFS, its writer has replaced it as we read.
+                return self.beat(name)
+            raise

@@ -68,6 +68,9 @@ def _collect(line: Line, epoch: Epoch, name: str, *, stop: bool) -> None:
 def main(path: str, name: str) -> None:
     epoch, line = Epoch(Path(path)), Line.over_standard_streams()
     part = epoch.cluster_dir
+    if not epoch.is_part:
+        # It may have had the only word of a view, so the other copies cannot be trusted blindly.
+        sys.exit(f"{part} is gone")
     while True:
         match line.receive(Collect | Read | Remove):  # type: ignore[arg-type]
             case Collect(stop):

@@ -13,9 +13,8 @@ class Term(Struct, frozen=True):
 
     stops_at: float
     """In Unix time, on which the hosts of a batch system agree to well within the margin."""
-    whole_s: float
-    margin_s: float
-    """How long before the allocation's end that is."""
+    usable_s: float
+    """From the allocation's start until then."""
 
 
 class ClusterSettings(Struct, frozen=True, kw_only=True):

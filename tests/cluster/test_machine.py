@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from matrix.cluster.machine import Shape
+from matrix.cluster.machine import Grant, Shape, Triples
 from matrix.daemon import machine as module
-from matrix.daemon.machine import visible_gpus
+from matrix.daemon.machine import survey, visible_gpus
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY
 
@@ -81,3 +81,41 @@ def test_tasks_see_the_gpus_that_the_node_was_given(matrix):
     matrix.env["CUDA_VISIBLE_DEVICES"] = "0"
     seen = matrix("run", "--gpus", 2, "printenv", "CUDA_VISIBLE_DEVICES").stdout
     assert seen == "GPU-aa,GPU-bb\n"
+
+
+VERSION_2 = {"job/cpu.max": "200000 100000", "job/step/cpu.max": "max 100000"}
+VERSION_2 |= {"job/memory.max": "max", "job/step/memory.max": "1048576"}
+VERSION_1 = {"cpu,cpuacct/job/cpu.cfs_quota_us": "150000", "cpu,cpuacct/cpu.cfs_quota_us": "-1"}
+VERSION_1 |= {f"cpu,cpuacct/{group}cpu.cfs_period_us": "100000" for group in ("", "job/")}
+VERSION_1 |= {"memory/job/memory.limit_in_bytes": "1048576"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [("0::/job/step", VERSION_2), ("2:memory:/job\n1:cpu,cpuacct:/job\n0::/", VERSION_1)],
+)
+def test_a_node_has_what_its_cgroup_grants(monkeypatch, tmp_path, membership, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(192)))
+    monkeypatch.setattr(module, "MEMBERSHIP", tmp_path / "membership")
+    module.MEMBERSHIP.write_text(membership + "\n")
+    for name, text in files.items():
+        (module.CGROUPS / name).parent.mkdir(parents=True, exist_ok=True)
+        (module.CGROUPS / name).write_text(text + "\n")
+    [node] = Shape().divide()
+    assert (node.capacity[CORES], node.capacity[MEMORY], node.cpu_ids) == (2, 1 << 20, ())
+
+
+@pytest.mark.parametrize(("cores", "pinned"), [(8, CPUS), (3, ())])
+def test_a_grant_bounds_a_node_which_pins_only_if_it_is_confined(cores, pinned):
+    [node] = Shape().divide(machine=Grant(cores, 1 << 20, gpus=1).limit(survey()))
+    assert node.capacity.counts == {CORES: cores, MEMORY: 1 << 20, GPUS: 1}
+    assert node.cpu_ids == pinned
+
+
+def test_triples_give_each_process_its_own_cores_and_an_equal_part_of_the_memory():
+    triples = Triples(2, 2, 2)
+    nodes = Shape(nodes=2, memory_bytes=1000, triples=triples).divide()
+    assert [node.cpu_ids for node in nodes] == [CPUS[:4], CPUS[4:]]
+    assert (triples.process(nodes).cpus, triples.process(nodes).memory_bytes) == (2, 500)
+    with pytest.raises(InputError, match="needs 9 cores .* which has 8"):
+        Shape(triples=Triples(1, 3, 3)).divide()

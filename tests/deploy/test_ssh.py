@@ -1,11 +1,12 @@
 """Over real sshds, on three hosts in network namespaces."""
 
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.conftest import until
+from tests.conftest import PATIENCE_S, until
 from tests.faults.support import kill, lines
 
 pytestmark = pytest.mark.slow
@@ -60,17 +61,32 @@ def test_private_hosts_are_not_taken_for_dead_until_they_are_seen_to_be(matrix, 
     hosts("submit", "--array", "1-3", HELD)
     until(lambda: len(lines(matrix.cwd / "starts")) == 3, "a task on each host")
     kill(*hosts.left_running())
+    hosts.hosts[1].run("mv .matrix/part-* .matrix/mislaid")
     [sshd] = hosts.hosts[2].processes("sshd_config")
     kill(sshd)
 
     said = hosts("up", status=3).stderr
     assert "host3: ssh: connect to host 192.0.2.13" in said
     assert "--accept-loss" in said
+    hosts.hosts[1].run(f"mv .matrix/mislaid {re.search('host2: (.*) is gone', said)[1]}")
     gate.open()
     hosts("up", "--accept-loss")
     hosts("wait", 2)
     assert [job["total"] for job in hosts.json("status")] == [1, 3]
     hosts("down")
+
+
+def test_a_job_and_its_cluster_outlive_a_private_host(matrix, hosts, gate):
+    hosts.make_private()
+    hosts(*UP, "--lease", "2s")
+    client = matrix.start("run", "--array", "1-6", HELD, **hosts.head.options)
+    until(lambda: len(lines(matrix.cwd / "starts")) == 3, "a task on each host")
+    kill(*hosts.hosts[0].processes())
+    gate.open()
+    assert sorted(client.communicate(timeout=PATIENCE_S)[0].split()) == list("123456")
+    assert [node["state"] for node in hosts.json("nodes")] == ["lost", "up", "up"]
+    assert "n0's files are left in host1:" in hosts("down").stderr
+    assert hosts("logs", 1).stdout.split() == list("123456")
 
 
 def test_hosts_that_share_the_directory_need_no_ssh_once_they_are_up(matrix, hosts):

@@ -117,5 +117,5 @@ def test_triples_give_each_process_its_own_cores_and_an_equal_part_of_the_memory
     nodes = Shape(nodes=2, memory_bytes=1000, triples=triples).divide()
     assert [node.cpu_ids for node in nodes] == [CPUS[:4], CPUS[4:]]
     assert (triples.process(nodes).cpus, triples.process(nodes).memory_bytes) == (2, 500)
-    with pytest.raises(InputError, match="needs 9 cores .* which has 8"):
+    with pytest.raises(InputError, match=r"needs 9 cores .* which has 8"):
         Shape(triples=Triples(1, 3, 3)).divide()

@@ -88,9 +88,9 @@ def test_the_template_resubmits_itself_when_time_runs_out_but_not_when_cancelled
     matrix, slurm, gate
 ):
     # Of an allocation's 45 usable seconds, the first task leaves too few for the second.
-    (matrix.cwd / "commands.txt").write_text("sleep 6\necho >> starts; flock -s gate true\n")
+    (matrix.cwd / "commands.txt").write_text("sleep 15\necho >> starts; flock -s gate true\n")
     script = TEMPLATE.read_text().replace("--time=1:00:00", "--time=1")
-    script = script.replace("--nodes=2", "--nodelist=b").replace("run --", "run --timeout 39s --")
+    script = script.replace("--nodes=2", "--nodelist=b").replace("run --", "run --timeout 30s --")
     first = int(slurm.submit(script))
     status, said = slurm.finish(first)
     assert status == 4, said

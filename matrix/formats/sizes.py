@@ -33,11 +33,12 @@ class Scales:
         return total
 
     def _total(self, directory: bytes, names: set[bytes], *, descends: bool) -> int | None:
-        sizes = [self._weigh(os.path.join(directory, name), descends) for name in names if name]
+        sizes = [self._weigh(directory, name, descends) for name in names if name]
         known = [size for size in sizes if size is not None]
         return sum(known) if known else None
 
-    def _size(self, path: bytes, descends: bool) -> int | None:
+    def _size(self, directory: bytes, name: bytes, descends: bool) -> int | None:
+        path = name if name.startswith(b"/") else b"%b/%b" % (directory, name)
         try:
             status = os.stat(path)
         except (OSError, ValueError):

@@ -7,6 +7,7 @@ from itertools import islice
 MAX_WORDS = 256
 """Later ones are not looked at."""
 
+_SYNTAX = re.compile(rb"""['"\\|&;<>()\n]""")
 _TOKEN = re.compile(rb"""([|&;(\n])|(>[>|&]?\s?)?((?:[^\s'"\\|&;<>()]+|'[^']*'|"[^"]*"|\\.)+)""")
 _QUOTED = re.compile(rb"""'([^']*)'|"([^"]*)"|\\(.)""")
 _ASSIGNMENT = re.compile(rb"\w+=")
@@ -17,6 +18,9 @@ _DIGITS = re.compile(rb"[0-9]+")
 
 def commands_of(line: bytes) -> Iterator[list[bytes]]:
     """The words of each command in it, less the files that output is redirected to."""
+    if not _SYNTAX.search(line):
+        yield line.split()[:MAX_WORDS]
+        return
     words: list[bytes] = []
     for token in islice(_TOKEN.finditer(line), MAX_WORDS):
         if token[3] and not token[2]:

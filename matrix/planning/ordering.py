@@ -38,6 +38,8 @@ def critical_turns(parents: Graph, seconds: Sequence[float]) -> list[int]:
 
 def start_order(parents: Graph, turns: Sequence[int]) -> list[int]:
     """The places as one core would run them: always the lowest turn that waits for nothing."""
+    if not any(parents):
+        return sorted(range(len(turns)), key=turns.__getitem__)
     children: dict[int, list[int]] = {}
     for place, some in enumerate(parents):
         for parent in some:

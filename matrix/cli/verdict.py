@@ -4,6 +4,8 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import click
+
 from matrix.cli.obstacles import Obstacles, label
 from matrix.cli.rows import command_of
 from matrix.cli.terminal import duration, plural, printable, say
@@ -14,6 +16,11 @@ from matrix.model.records import SKIPPED, Summary
 FAILURES_SHOWN = 10
 STDERR_LINES = 3
 _BROKEN_PIPE = 128 + signal.SIGPIPE
+
+
+def can_resume() -> bool:
+    """Made-up load has no --resume."""
+    return click.get_current_context().find_root().invoked_subcommand not in ("bench", "replay")
 
 
 def cause(task: Task) -> str:
@@ -72,12 +79,12 @@ def conclude(
         lines.append(f"`matrix explain {reader.id}` says what tasks were skipped for.")
     if summary.failed:
         lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
-    if summary.failed and reader.job.grows_in is None:
+    if summary.failed and reader.job.grows_in is None and can_resume():
         lines.append(
             f"To run them again, add --resume, or `matrix retry {reader.id}` on a running cluster."
         )
     say("\n".join(lines))
-    _mention_set_aside(reader, " Tasks that failed there should succeed when run again.")
+    _mention_set_aside(reader, " Run those tasks again.")
     return 1
 
 
@@ -86,8 +93,7 @@ def _mention_set_aside(reader: JobReader, advice: str = "") -> None:
     if (latest := reader.related(reader.id)) and (nodes := latest.job.set_aside):
         say(
             f"{plural(len(nodes), 'node')} set aside for job {reader.id}: {', '.join(nodes)}. Its "
-            f"tasks failed there at once, and succeeded elsewhere.{advice} "
-            "`matrix nodes` names the hosts."
+            f"tasks failed there at once, and succeeded elsewhere.{advice}"
         )
 
 

@@ -10,7 +10,9 @@ from matrix.cli.printing import Printer
 from matrix.cli.progress import display
 from matrix.cli.rows import task_row
 from matrix.cli.terminal import OutputFailed, line, plural, say
+from matrix.cli.verdict import can_resume
 from matrix.client import steering
+from matrix.client.countdown import Countdown
 from matrix.client.following import Interest, await_end, follow
 from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
@@ -41,7 +43,8 @@ class Watcher:
         self._version = -1
 
     def watch(self, interest: Interest, done_before: int = 0) -> Summary:
-        progress = display(self._reader.id, done_before, quiet=self._quiet)
+        forecast = Countdown(self._session, self._reader).left_s
+        progress = display(self._reader.id, done_before, quiet=self._quiet, forecast=forecast)
         try:
             for summary, tasks in follow(self._session, self._reader, interest):
                 for task in filter(self._is_shown, tasks):
@@ -100,5 +103,6 @@ def owning(session: Session, reader: JobReader) -> Iterator[None]:
         steering.order_cancel(session, reader)
         say(f"cancelling job {reader.id}; Ctrl-C again leaves its tasks to stop by themselves")
         summary = await_end(session, reader)
-        say(f"{summary.succeeded:,} of {summary.total:,} succeeded; --resume runs the rest")
+        advice = "; --resume runs the rest" if can_resume() else ""
+        say(f"{summary.succeeded:,} of {summary.total:,} succeeded{advice}")
         raise

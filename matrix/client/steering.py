@@ -1,6 +1,5 @@
 """Cancels, retries and forgets jobs."""
 
-import shutil
 from collections.abc import Iterator
 
 from matrix.client.chaining import dependants, later_jobs
@@ -8,6 +7,7 @@ from matrix.client.following import await_end, await_task, follow
 from matrix.client.history import History
 from matrix.client.queries import JobReader, Task, read_job
 from matrix.client.session import Session
+from matrix.cluster.parts import discard_output
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import Summary
@@ -94,7 +94,7 @@ def forget(session: Session, job: int) -> None:
 
 def erase(session: Session, job: int) -> None:
     """Remove what is left of a job that has no record. Its name and layout, which find it, last."""
-    shutil.rmtree(session.directory.output(job), ignore_errors=True)
+    discard_output(session.directory, job)
     last = {CATALOGUE, session.home_of(job)}
     first = [partition for partition in range(session.partitions) if partition not in last]
     # A few at a time: a node reads all that it erases, and must still find time for its lease.

@@ -12,6 +12,7 @@ from matrix.client.fit import refuse_misfit
 from matrix.client.queries import JobReader
 from matrix.client.session import Pending, Session
 from matrix.client.steering import erase, order_cancel
+from matrix.client.term import refuse_overlong
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout
@@ -110,9 +111,11 @@ def submit(
     for kind in kinds:
         try:
             refuse_misfit(kind.spec.demand, capacities)
+            refuse_overlong(kind.spec, session.settings)
         except InputError as error:
             raise InputError(f"task {kind.task!r}: {error}") from None
     refuse_misfit(spec.demand, capacities)
+    refuse_overlong(spec, session.settings)
     if spec.distribution != "steal" and not any(map(spec.demand.need_alone, capacities)):
         raise InputError(f"--distribution {spec.distribution} is for tasks that fit one node.")
     upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))

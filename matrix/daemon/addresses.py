@@ -27,7 +27,7 @@ def addresses(listen: str | None) -> list[str]:
 
     The one that the host's name stands for comes first, and loopback last.
     """
-    import psutil  # type: ignore[import-untyped]
+    import psutil
 
     states = psutil.net_if_stats()
     found = [

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from matrix.client.fit import refuse_misfit
 from matrix.client.session import Session
+from matrix.client.submission import capacities_of
 from matrix.client.term import refuse_overlong
 from matrix.futures.wire import Setup
 from matrix.model.command import Command
 from matrix.model.job import JobSpec, Python
 from matrix.model.pattern import Pattern, Slot
 from matrix.model.requests import PutKinds
-from matrix.model.resources import Amount, Demand
-from matrix.peers import settings_of
+from matrix.model.resources import Demand
 
 _FIRST_VALUE = Pattern((Slot(1),))
 
@@ -62,13 +62,10 @@ class Kinds:
             return self._numbers[key]
 
     def refuse_misfit(self, demand: Demand) -> None:
-        refuse_misfit(self._session.settings.for_process(demand), self._capacities())
+        refuse_misfit(self._session.settings.for_process(demand), capacities_of(self._session))
 
     def slots(self, demand: Demand) -> int:
         """How many tasks with this demand can run at once."""
         demand = self._session.settings.for_process(demand)
-        room = sum(each // demand.need(1, each) for each in self._capacities())
+        room = sum(each // demand.need(1, each) for each in capacities_of(self._session))
         return max(1, min(room, self.base.max_running or room))
-
-    def _capacities(self) -> list[Amount]:
-        return [settings_of(m).capacity for m in self._session.view.members if not m.draining]

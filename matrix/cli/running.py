@@ -24,7 +24,7 @@ from matrix.client.matching import matching
 from matrix.client.queries import JobReader, find_job
 from matrix.client.resuming import Inheritance, inherit
 from matrix.client.session import Session
-from matrix.client.submission import Upload, capacities_of, submit
+from matrix.client.submission import Upload, capacities_of, for_process, submit
 from matrix.client.tables import outliving
 from matrix.cluster.directory import Directory
 
@@ -129,7 +129,10 @@ def _submit(
         after_any=find_earlier(session, options.after_any, must_succeed=False),
         after_each=find_earlier(session, options.after_each, must_succeed=True),
     )
-    arranger = Arranger(described.wishes, History(session), capacities_of(session), say)
+    wishes = described.wishes._replace(
+        specs=[for_process(session, one) for one in described.wishes.specs]
+    )
+    arranger = Arranger(wishes, History(session), capacities_of(session), say)
     chunks, kinds = arranger.arrange(described.chunks), described.kinds
     spec = replace(spec, order=arranger.order)
     for job in spec.after_each:

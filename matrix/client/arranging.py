@@ -1,5 +1,6 @@
 """Gives a new job's tasks their turns, widths and estimates. Daemons predict nothing."""
 
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -22,6 +23,8 @@ from matrix.planning.widths import Moldable, choose_widths, width_range
 
 SAMPLED_TASKS = 512
 """So many of a job's first tasks are measured for history's sake."""
+SAMPLED_ENTRIES = 16_384
+"""Of the directories that they name. A value may be `/`, and nobody has asked for its size."""
 ESTIMATED_TASKS = 16_384
 """Unless an option needs more, later tasks share one estimate, and a job this long streams."""
 
@@ -49,7 +52,11 @@ class Arranger:
         self._is_moldable = any(spec.demand.max_cpus for spec in wishes.specs)
         self._needs_all = wishes.order in ("size", "longest")
         self._survey = Survey(
-            wishes.specs, wishes.features, history, is_thorough=self._needs_all or self._is_moldable
+            wishes.specs,
+            wishes.features,
+            history,
+            is_thorough=self._needs_all or self._is_moldable,
+            entries=math.inf if self._needs_all else SAMPLED_ENTRIES,
         )
         self.order = wishes.order or "given"
         """Settled by `arrange`."""

@@ -93,7 +93,7 @@ def capacities_of(session: Session) -> list[Amount]:
     return [settings_of(one).capacity for one in session.view.members if not one.draining]
 
 
-def _for_process(session: Session, spec: JobSpec) -> JobSpec:
+def for_process(session: Session, spec: JobSpec) -> JobSpec:
     return replace(spec, demand=session.settings.for_process(spec.demand))
 
 
@@ -105,8 +105,8 @@ def submit(
     kinds: Sequence[Kind] = (),
 ) -> JobReader:
     """`spec` is the job's own. If there are `kinds`, it takes the place of the first."""
-    spec = _for_process(session, spec)
-    kinds = [Kind(_for_process(session, kind.spec), kind.task) for kind in kinds]
+    spec = for_process(session, spec)
+    kinds = [Kind(for_process(session, kind.spec), kind.task) for kind in kinds]
     capacities = capacities_of(session)
     for kind in kinds:
         try:

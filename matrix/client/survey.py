@@ -19,7 +19,6 @@ SLOW_S = 1.0
 MAX_FEATURE = 1e18
 _SIZELESS = 16
 """A sample stops looking for files after this many tasks in a row that named none."""
-_SAMPLED_ENTRIES = 4096
 
 
 class Subject(NamedTuple):
@@ -45,14 +44,18 @@ class Survey:
         history: History | None,
         *,
         is_thorough: bool,
+        entries: float,
     ) -> None:
-        """A thorough one looks for every task's files, and predicts for quick kinds too."""
+        """A thorough one looks for every task's files, and predicts for quick kinds too.
+
+        It looks at no more than so many `entries` of directories.
+        """
         self._specs = specs
         self._kinds = [Kinds(spec) for spec in specs]
         self._features = features
         self._history = history
         self._is_thorough = is_thorough
-        self._scales = Scales(math.inf if is_thorough else _SAMPLED_ENTRIES)
+        self._scales = Scales(entries)
         self._sizeless = 0
         self.predictors: dict[bytes, Predictor | None] = {}
         """By the kinds met so far."""

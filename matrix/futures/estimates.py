@@ -1,26 +1,31 @@
 """Tells history which functions and commands an executor runs, and asks it how long they take."""
 
+import contextlib
 import threading
 
 from matrix.client.history import KINDS_PER_JOB, History
 from matrix.client.session import Session
+from matrix.client.submission import for_process
 from matrix.client.survey import Subject, is_slow, predictor_of
 from matrix.client.traits import Kinds, call_features
+from matrix.model.errors import ClusterError
 from matrix.model.job import Estimate, JobSpec
 from matrix.planning.prediction import Predictor
 
 
 class Estimates:
     def __init__(self, session: Session, job: int, base: JobSpec) -> None:
+        self._session = session
         self._history = History(session)
         self._job = job
-        self._kinds = {0: Kinds(base)}
+        self._kinds: dict[int, Kinds] = {}
         self._predictors: dict[bytes, Predictor | None] = {}
         self._recalling = threading.Lock()
+        self.add_spec(0, base)
 
     def add_spec(self, number: int, spec: JobSpec) -> None:
         if number not in self._kinds:
-            self._kinds[number] = Kinds(spec)
+            self._kinds[number] = Kinds(for_process(self._session, spec))
 
     def of(self, number: int, row: list[bytes]) -> Estimate | None:
         """`number` is that of its spec. The first task of a kind waits for the table."""
@@ -36,8 +41,11 @@ class Estimates:
         return subject.estimate(spec.demand.cpus, spec.demand.ranks or 1)
 
     def _recall(self, kind: bytes) -> None:
-        with self._recalling:
+        # A cluster that is lost is the link's to find and to report.
+        with self._recalling, contextlib.suppress(ClusterError):
+            self._predictors[kind] = None
             samples = self._history.recall(kind).samples
             self._history.note([kind], self._job)
             self._history.flush()
-            self._predictors[kind] = predictor_of(samples, ()) if is_slow(samples) else None
+            if is_slow(samples):
+                self._predictors[kind] = predictor_of(samples, ())

@@ -12,7 +12,7 @@ import click
 
 from matrix.cli import INTERRUPTED
 from matrix.cli.options import COUNT, Parsed
-from matrix.cli.progress import _ERASE, _foreground_width
+from matrix.cli.progress import ERASE, foreground_width
 from matrix.cli.specs import standard_input
 from matrix.cli.terminal import duration, line, plural, say, show, write
 from matrix.formats.lines import TextFile
@@ -146,9 +146,9 @@ def _follow(search: Search, first: Schedule, method: str, seconds: float) -> tup
 
 
 def _draw(text: str) -> None:
-    if os.environ.get("TERM") != "dumb" and (width := _foreground_width()):
+    if os.environ.get("TERM") != "dumb" and (width := foreground_width()):
         # A line that wraps cannot be erased, and Ctrl-C echoes two more characters.
-        write(_ERASE + text[: width - 3].encode(), err=True, is_transient=True)
+        write(ERASE + text[: width - 3].encode(), err=True, is_transient=True)
 
 
 def _measures(schedule: Schedule) -> str:

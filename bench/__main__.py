@@ -2,7 +2,18 @@
 
 import sys
 
-from bench import comparisons, costs, fabric, faults, functions, graphs, growth, ranks, table
+from bench import (
+    comparisons,
+    costs,
+    fabric,
+    faults,
+    functions,
+    graphs,
+    growth,
+    moldable,
+    ranks,
+    table,
+)
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -13,7 +24,7 @@ BENCHMARKS = {
         *(growth.nodes, growth.cores, growth.tasks, growth.lines),
         *(faults.failover, faults.patience, ranks.mixed, ranks.many),
         *(graphs.layered, graphs.chain, graphs.fan_in),
-        *(costs.costs, costs.predicted),
+        *(costs.costs, costs.predicted, moldable.moldable),
     )
 }
 

@@ -9,6 +9,7 @@ import click
 from msgspec.structs import asdict
 
 from matrix.cli import options as o
+from matrix.cli import whatif
 from matrix.cli.temporary import any_cluster, mention_paused
 from matrix.cli.terminal import plural, say, show
 from matrix.cli.verdict import conclude
@@ -18,17 +19,13 @@ from matrix.client.tables import outliving
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
 from matrix.formats.elastisim.formulas import MissingArgument
+from matrix.formats.wfformat import read_wfformat
 from matrix.model.errors import InputError
+from matrix.planning.timed import TimedJob
 from matrix.replay.job import job_spec, tallies
 from matrix.replay.plan import Plan, Tally
 
 MAX_RANKS = 1_000_000
-
-
-def _parse_scale(text: str) -> float:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", text) or not 0 < float(text) <= 1e9:
-        raise InputError(f"{text!r} is not a number above 0 and up to 1e9, such as 0.001 or 1e-6.")
-    return float(text)
 
 
 def _parse_argument(text: str) -> tuple[str, float | str]:
@@ -57,9 +54,9 @@ def _check(plan: Plan) -> None:
 @click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="So many on each node.")
 @click.option(
     "--scale",
-    type=o.Parsed("F", _parse_scale),
+    type=whatif.SCALE,
     default="1",
-    help="Multiplies all flops, bytes and delays.",
+    help="Multiplies all run times, flops, bytes and delays.",
 )
 @click.option(
     "--argument",
@@ -90,14 +87,21 @@ def replay_command(
     cores: int | None,
     no_pin: bool,
 ) -> int:
-    """Run an ElastiSim application model with real computing, traffic and file I/O.
+    """Run a recorded workflow or a model of an application, on the cluster or a temporary one.
 
-    Uses the cluster that is up, or starts one, and prints what each rank did. GPU tasks are
-    skipped: only `matrix simulate` covers them.
+    A workflow in WfFormat runs as sleeps, with its dependencies. An ElastiSim application model
+    does real computing, traffic and file I/O; only `matrix simulate` covers its GPU tasks.
 
     \b
+      matrix replay montage.json --scale 0.1
       matrix replay model.json --ranks 8 --scale 1e-4 --argument flops=8e12
     """
+    if whatif.is_workflow(file):
+        whatif.refuse_options("a workflow", "ranks", "ranks_per_node", "arguments", "pfs")
+        job = TimedJob.of_workflow(read_wfformat(str(file)), scale)
+        with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
+            mention_paused(paused)
+            return whatif.replay(job, session, as_json=as_json)
     if ranks is None:
         raise InputError("an application model needs --ranks N.")
     if file.exists() and not file.is_file():

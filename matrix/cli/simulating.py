@@ -4,30 +4,49 @@ from pathlib import Path
 
 import click
 
+from matrix.cli import options as o
+from matrix.cli import whatif
 from matrix.cli.progress import display
 from matrix.cli.terminal import line, say
+from matrix.client.queries import find_job
+from matrix.client.retracing import retrace
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
 from matrix.formats.elastisim.scenario import read_scenario
+from matrix.formats.wfformat import read_wfformat
+from matrix.model.errors import InputError
 from matrix.model.records import Summary
+from matrix.planning.timed import TimedJob
 from matrix.report.page import save
 from matrix.report.simulation import headline, simulation_page
 from matrix.simulation.platform.batch import simulate
 from matrix.simulation.platform.results import write_csv_files
 
+MAX_NODES = 4096
+
 
 @click.command("simulate")
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path), required=False)
+@click.option("--job", metavar="JOB", help="A finished job, in place of FILE.")
+@click.option(
+    "--cluster-nodes",
+    type=o.whole(1, MAX_NODES),
+    metavar="N",
+    help="Nodes, for a workflow or a job.  [default: 1]",
+)
+@click.option("--cores", type=o.whole(1, 65536), metavar="C", help="Cores of each node.")
+@click.option("--scale", type=whatif.SCALE, help="Multiplies a workflow's run times.")
 @click.option(
     "--root",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     metavar="DIR",
-    help="Where the paths in the files start, absolute ones too.",
+    help="Where the paths in ElastiSim's files start, absolute ones too.",
 )
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
-    default=".",
     metavar="DIR",
-    help="Where job_statistics.csv and node_utilization.csv go.  [default: here]",
+    help="Where ElastiSim's job_statistics.csv and node_utilization.csv go.  [default: here]",
 )
 @click.option(
     "--html",
@@ -35,13 +54,47 @@ from matrix.simulation.platform.results import write_csv_files
     metavar="FILE",
     help="Also write a page of plots.",
 )
-def simulate_command(file: Path, root: Path | None, out: Path, html: Path | None) -> None:
-    """Simulate jobs on a platform, with no cluster. FILE is an ElastiSim configuration.
+@o.common
+def simulate_command(
+    file: Path | None,
+    job: str | None,
+    cluster_nodes: int | None,
+    cores: int | None,
+    scale: float | None,
+    root: Path | None,
+    out: Path | None,
+    html: Path | None,
+    directory: Directory,
+    as_json: bool,
+) -> None:
+    """Say how long work would take on a machine, without the machine.
+
+    FILE is a recorded workflow in WfFormat, or an ElastiSim configuration.
 
     \b
-      matrix simulate data/input/configuration.json --out results --html results.html
+      matrix simulate montage.json --cluster-nodes 64 --cores 8
+      matrix simulate --job last --cluster-nodes 256 --cores 32 --html whatif.html
+      matrix simulate data/input/configuration.json --out results
     """
-    _simulate_platform(file, root, out, html)
+    if (file is None) == (job is None):
+        raise InputError("give a FILE or --job JOB, and not both.")
+    if file is not None and not whatif.is_workflow(file):
+        whatif.refuse_options(
+            "an ElastiSim configuration", "cluster_nodes", "cores", "scale", "as_json"
+        )
+        _simulate_platform(file, root, out or Path(), html)
+        return
+    whatif.refuse_options("a workflow or a job", "root", "out")
+    if cores is None:
+        raise InputError("say what to simulate it on, as in --cluster-nodes 16 --cores 8.")
+    if file is not None:
+        timed, title = TimedJob.of_workflow(read_wfformat(str(file)), scale or 1.0), file.name
+    else:
+        whatif.refuse_options("a job", "scale")
+        with open_table(directory) as table:
+            reader = find_job(table, job or "")
+            timed, title = retrace(reader), f"Job {reader.id}"
+    whatif.simulate(timed, title, cluster_nodes or 1, cores, html, as_json=as_json)
 
 
 def _simulate_platform(file: Path, root: Path | None, out: Path, html: Path | None) -> None:

@@ -1,23 +1,28 @@
 """What `simulate` and `replay` do with a recorded workflow or a finished job."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import click
+from click.core import ParameterSource
 from msgspec.structs import replace
 
+from matrix.cli import options as o
 from matrix.cli.progress import display
 from matrix.cli.terminal import line, plural, show
 from matrix.cli.verdict import conclude
 from matrix.cli.watching import Watcher, owning
 from matrix.client.fit import refuse_misfit
 from matrix.client.session import Session
-from matrix.client.submission import Kind, Upload, submit
+from matrix.client.submission import Kind, Upload, capacities_of, submit
 from matrix.client.tables import outliving
+from matrix.model.errors import InputError
 from matrix.model.records import Summary
 from matrix.model.resources import CORES, Amount
-from matrix.peers import settings_of
 from matrix.planning.timed import TimedJob
 from matrix.report.attempts import Attempt
 from matrix.report.axes import seconds
@@ -27,6 +32,34 @@ from matrix.report.job import Report
 from matrix.report.page import save
 from matrix.simulation.fabric.launcher import Process
 from matrix.simulation.fabric.rehearsal import Rehearsal, lease_for
+
+
+def _parse_scale(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", text) or not 0 < float(text) <= 1e9:
+        raise InputError(f"{text!r} is not a number above 0 and up to 1e9, such as 0.001 or 1e-6.")
+    return float(text)
+
+
+SCALE = o.Parsed("F", _parse_scale)
+_WORKFLOW = re.compile(rb'"workflow"\s*:\s*\{')
+_HEAD_BYTES = 1 << 20
+
+
+def is_workflow(file: Path) -> bool:
+    """WfFormat has this key near its start, and none of ElastiSim's files has it."""
+    if not file.is_file():
+        return False
+    with suppress(OSError), file.open("rb") as opened:
+        return _WORKFLOW.search(opened.read(_HEAD_BYTES).replace(b"\0", b"")) is not None
+    return False
+
+
+def refuse_options(what: str, *names: str) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name in names and source is ParameterSource.COMMANDLINE:
+            raise InputError(f"{option.opts[0]} does not apply to {what}.")
 
 
 def simulate(
@@ -80,8 +113,7 @@ def replay(job: TimedJob, session: Session, *, as_json: bool) -> int:
 
     kinds = _kinds(job)
     submitted = submit(session, kinds[0].spec, job.chunks(), before_commit, kinds)
-    members = [member for member in session.view.members if not member.draining]
-    cores = sum(settings_of(member).capacity[CORES] for member in members)
+    cores = sum(capacity[CORES] for capacity in capacities_of(session))
     with outliving(session, submitted) as reader:
         with owning(session, reader):
             summary = Watcher(session, reader, quiet=as_json).watch("nothing")

@@ -1,19 +1,16 @@
 """Reads a finished job back as its graph and its run times."""
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.client.queries import JobReader, Table, Task
+from matrix.client.queries import JobReader, Task
 from matrix.formats.graphs import MAX_GRAPH_TASKS
-from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
-from matrix.model.requests import home_of
 from matrix.model.resources import Amount
 from matrix.planning.timed import SLEEP, TimedJob, TimedTask
 
 
-def retrace(table: Table, reader: JobReader) -> TimedJob:
+def retrace(reader: JobReader) -> TimedJob:
     """Each task takes as long as its last attempt, on as many cores; no time if it never ran."""
     summary = reader.recount()
     if not summary.is_finished:
@@ -28,10 +25,7 @@ def retrace(table: Table, reader: JobReader) -> TimedJob:
     tasks = []
     for chunk in firsts:
         edges = reader.parents(chunk)
-        stored = table.get(
-            home_of(reader.id, chunk, table.partitions), keys.turns(reader.id, chunk)
-        )
-        turns = msgpack.decode(stored, type=list[int]) if stored else None
+        turns = reader.turns(chunk)
         for task in reader.tasks([chunk]):
             demand = task.spec.demand
             cpus = task.last.cpus if demand.max_cpus and task.last else demand.cpus

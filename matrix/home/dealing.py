@@ -10,13 +10,17 @@ from matrix.peers import Peers
 
 
 def plan_deal(job: Job, tasks: int, capacities: Mapping[str, Amount]) -> Deal | None:
-    """The tasks of a graph come free a few at a time, and are left to thieves."""
     spec = job.spec
-    if spec.distribution == "steal" and (spec.order == "given" or job.has_parents or spec.entry):
+    is_free = spec.distribution == "steal"
+    is_dealt = not is_free or spec.order != "given"
+    # The tasks of a graph come free a few at a time, and are left to thieves.
+    if is_free and (job.has_parents or spec.entry or not (spec.max_running or is_dealt)):
         return None
     needs = {name: spec.demand.need_alone(capacity) for name, capacity in capacities.items()}
     workers = {name: capacities[name] // need for name, need in needs.items() if need}
-    return Deal(spec.distribution, tasks, workers) if workers else None
+    if is_free and spec.max_running and spec.max_running <= max(workers.values(), default=0):
+        return Deal("self", tasks, workers)  # One node can run them all, and so in their order.
+    return Deal(spec.distribution, tasks, workers) if workers and is_dealt else None
 
 
 def in_turn(lots: Iterable[Lot], turns: list[int]) -> list[Lot]:

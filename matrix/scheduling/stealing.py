@@ -252,6 +252,8 @@ class Victim:
             need = share.spec.demand.need_alone(capacity)
             if need is None or share.group in appetite.sated:
                 continue
+            if self._can_reach_limit(share, room):
+                continue
             startable = self._context.permits.startable(share) if share.need else 0
             about_to_start = min(startable, room // share.need) if share.need else 0
             if share.need:
@@ -270,6 +272,13 @@ class Victim:
             if surplus >= 2:
                 loot.append((share, surplus // 2))
         return loot
+
+    def _can_reach_limit(self, share: Share, room: Amount) -> bool:
+        """Then thieves would add nothing to a job with --jobs, and would upset its order."""
+        limit = share.spec.max_running
+        if limit is None or share.need is None or share.is_held:
+            return False
+        return share.seats + room // share.need >= limit
 
 
 def _take(share: Share, count: int) -> list[Lot]:

@@ -101,3 +101,13 @@ def test_the_tasks_of_a_lost_worker_or_manager_are_recovered(simulated, distribu
     cluster.world.run(2.5)
     cluster.fabric.hosts[name].crash()
     assert cluster.finish(job, within_s=25).succeeded == 60
+
+
+@pytest.mark.parametrize("distribution", ["steal", "self"])
+def test_a_job_limited_to_one_task_at_a_time_runs_in_order_on_any_cluster(simulated, distribution):
+    cluster, seconds = simulated(2, 2, 2, 2), varied(30)
+    ordered = deal(cluster, seconds, distribution, by_size=True, max_running=1)
+    plain = cluster.submit(30, 0.1, entry=None, max_running=1)
+    cluster.finish(ordered)
+    assert cluster.starts(ordered) == [place + 1 for place in largest_first(seconds)]
+    assert cluster.starts(plain) == list(range(1, 31))

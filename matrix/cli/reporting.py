@@ -81,7 +81,7 @@ class _Reading:
 
     def report(self, status: Row) -> Report:
         job, spec = self._reader.job, self._reader.job.spec
-        balance = Balance(self._attempts(), {})
+        balance = Balance(self._attempts(), self._reader.layout().cores)
         states = {state: n for state in get_args(State) if isinstance(n := status[state], int)}
         unfinished = states["waiting"] + states["ready"] + states["running"]
         notes = {

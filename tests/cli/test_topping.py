@@ -1,0 +1,52 @@
+import os
+import pty
+import signal
+import termios
+
+import pytest
+
+from tests.cli.support import HELD, release, started
+
+LEAVE_SCREEN = b"\x1b[?1049l"
+
+
+def test_without_a_terminal_it_prints_once_what_runs_waits_and_failed(here):
+    here("run", "echo no luck >&2; exit 7", status=1)
+    here("submit", "--name", "held", "--array", "1-20", HELD)
+    here.until(lambda: started(here) == 8)
+    shown = here("top", "--interval", "1ms").stdout
+    nodes = here.json("top", "--interval", "1ms")
+    release(here)
+    here("wait", "last")
+    assert "4 up   Cores: 8/8 busy   Tasks: 8 running" in shown
+    assert "held" in shown
+    assert "exit status 7: no luck" in shown
+    assert [(node["busy_cores"], node["tasks_per_second"]) for node in nodes] == [(2, 0)] * 4
+
+
+def read_until(terminal, wanted):
+    seen = b""
+    while wanted not in seen:
+        seen += os.read(terminal, 4096)
+
+
+@pytest.mark.parametrize("ending", ["q", signal.SIGINT, signal.SIGTERM])
+def test_it_leaves_the_terminal_as_it_was(here, ending):
+    ours, theirs = pty.openpty()
+    before = termios.tcgetattr(theirs)
+    top = here.start("top", stdin=theirs, stdout=theirs, env={**here.env, "TERM": "xterm"})
+    read_until(ours, b"STEALS/S")
+    assert termios.tcgetattr(theirs) != before
+    if ending == "q":
+        os.write(ours, b"q")
+    else:
+        top.send_signal(ending)
+    read_until(ours, LEAVE_SCREEN)
+    assert top.communicate()[1].strip() == ""
+    assert termios.tcgetattr(theirs) == before
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_it_starts_no_cluster(matrix):
+    assert "no cluster is up" in matrix("top", status=3).stderr

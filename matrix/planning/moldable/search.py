@@ -17,7 +17,8 @@ Search = Generator[Schedule, None, Schedule]
 _HEATS, _COLD = (0.04, 0.4), 0.01
 """Temperatures, in mean tasks' work. Rounds take turns to refine the best and to escape it."""
 _FIRST_ROUND_STEPS, _GROWTH = 1000, 1.3
-_LAST_ROUND_STEPS_PER_PAIR = 500
+_LAST_ROUND_STEPS = 200
+"""Times the cube of the number of tasks, so that a handful of them need not use up the time."""
 _TAIL = 12
 """The last tasks to start, which decide how ragged the end of the window is."""
 
@@ -48,8 +49,8 @@ def anneal(best: Schedule, seed: int) -> Search:
     """Climb, and then cool from the best schedule again and again, more slowly each time."""
     best = yield from climb(best)
     random, heats = Random(seed), cycle(_HEATS)
-    steps, pairs = _FIRST_ROUND_STEPS, len(best.problem.tasks) ** 2
-    while steps <= _LAST_ROUND_STEPS_PER_PAIR * pairs and not best.is_optimal:
+    steps, most_steps = _FIRST_ROUND_STEPS, _LAST_ROUND_STEPS * len(best.problem.tasks) ** 3
+    while steps <= most_steps and not best.is_optimal:
         best = yield from _cool(best, next(heats), steps, random)
         steps = int(steps * _GROWTH)
     return best

@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 METHODS = ("start", "climb", "anneal", "exact")
 MAX_IDLE, MAX_OVER_KNOWN, MAX_OVER_EXACT = 0.031, 0.025, 0.01
-EXACT_LIMIT_S = 20
+SMALL_LIMIT_S = 30
 
 
 def plan(name: str, problem: Json, method: str, seconds: float, **references: float) -> Json:
@@ -66,19 +66,22 @@ def meets_known(name: str, problem: Json, known: Json | None, seconds: float) ->
     return not known or (annealed["idle"] <= MAX_IDLE and annealed["over_known"] <= MAX_OVER_KNOWN)
 
 
-def meets_exact(seed: int, seconds: float) -> bool:
-    """There is more work than room, so placing every task is not the answer."""
-    name, (problem, _) = f"small-{seed}", instance(seed, tasks=5 + seed % 3, cores=8, spare=3)
-    exact = plan(name, problem, "exact", EXACT_LIMIT_S)
-    annealed = plan(name, problem, "anneal", seconds, over_exact=exact["loss"])
+def meets_exact(seed: int) -> bool:
+    """By turns, all the tasks only just fit, and there are three too many."""
+    spare = 3 * (seed % 2)
+    name, (problem, _) = f"small-{seed}", instance(seed, 8 + seed % 3 - spare, 8, spare)
+    exact = plan(name, problem, "exact", SMALL_LIMIT_S)
+    annealed = plan(name, problem, "anneal", SMALL_LIMIT_S, over_exact=exact["loss"])
     return bool(annealed["over_exact"] <= MAX_OVER_EXACT)
 
 
 @click.command(help=__doc__)
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--seconds", default=5.0, show_default=True, help="The limit of each run.")
+@click.option(
+    "--seconds", default=5.0, show_default=True, help="Of each run on the large and files."
+)
 @click.option("--large", default=8, show_default=True, help="Instances of 128 tasks on 64 cores.")
-@click.option("--small", default=12, show_default=True, help="Instances of 8 to 10 tasks on 8.")
+@click.option("--small", default=6, show_default=True, help="Instances of 8 to 10 tasks on 8.")
 def main(files: tuple[Path, ...], seconds: float, large: int, small: int) -> None:
     met = []
     for file in files:
@@ -87,7 +90,7 @@ def main(files: tuple[Path, ...], seconds: float, large: int, small: int) -> Non
         met.append(meets_known(file.name, json.loads(file.read_bytes()), known, seconds))
     if not files:
         met += [meets_known(f"large-{seed}", *instance(seed), seconds) for seed in range(large)]
-        met += [meets_exact(seed, seconds) for seed in range(small)]
+        met += [meets_exact(seed) for seed in range(small)]
     if not all(met):
         sys.exit(f"anneal missed its targets on {met.count(False)} of {len(met)} instances")
 

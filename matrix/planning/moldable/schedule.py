@@ -56,11 +56,13 @@ def lay_out(
     *,
     after: Sequence[Slot] = (),
     widen: bool = True,
+    fill: bool = False,
 ) -> Schedule:
     """Whenever cores are free, start the first of the next `reach` tasks that fits them.
 
     `after` is the beginning of another schedule, to go on from. With IN_ORDER, some list gives an
-    optimal schedule: that of its tasks by their starts.
+    optimal schedule: that of its tasks by their starts. With `widen`, a task takes the cores that
+    it needs to end in time, and with `fill` those that no other task could use.
     """
     slots, waiting, unplaced = list(after), list(requests), []
     now, latest_end_s = after[-1].start_s if after else 0.0, problem.latest_end_s
@@ -80,7 +82,10 @@ def lay_out(
                     continue
                 cores = task.widths_within(left_s)[0]
                 run_s = task.run_s(cores)
-            slots.append(Slot(waiting.pop(place), cores, now, now + run_s))
+            del waiting[place]
+            if fill and cores < free and all(one.cores > free - cores for one in waiting[:reach]):
+                _, cores, run_s = wanted = request(task, min(free, task.widths[-1]))
+            slots.append(Slot(wanted, cores, now, now + run_s))
             heappush(running, (now + run_s, cores))
             free -= cores
             break

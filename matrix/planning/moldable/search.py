@@ -14,11 +14,17 @@ from matrix.planning.moldable.schedule import IN_ORDER, OVERTAKING, Schedule, la
 
 Search = Generator[Schedule, None, Schedule]
 
-_HEATS, _COLD = (0.04, 0.4), 0.01
-"""Temperatures, in mean tasks' work. Rounds take turns to refine the best and to escape it."""
-_FIRST_ROUND_STEPS, _GROWTH = 1000, 1.3
-_LAST_ROUND_STEPS = 200
-"""Times the cube of the number of tasks, so that a handful of them need not use up the time."""
+_ROUNDS = ((0.04, 0.0), (0.15, 0.0), (0.1, 0.5))
+"""Taken in turn: the first temperature, in mean tasks' work, and how often to fill idle cores.
+
+Filling finds tight fits that narrow tasks hide, and hides others, so only some rounds do it.
+"""
+_COLD = 0.02
+_FIRST_ROUND_STEPS, _GROWTH = 1000, 1.15
+_LAST_ROUND_STEPS = 25
+"""Times the number of tasks to the fourth, so that a handful need not use up the time."""
+_CREDIT = 0.9
+"""Below 1, so that a task placed beats one that almost is."""
 _TAIL = 12
 """The last tasks to start, which decide how ragged the end of the window is."""
 
@@ -48,16 +54,16 @@ def climb(best: Schedule) -> Search:
 def anneal(best: Schedule, seed: int) -> Search:
     """Climb, and then cool from the best schedule again and again, more slowly each time."""
     best = yield from climb(best)
-    random, heats = Random(seed), cycle(_HEATS)
-    steps, most_steps = _FIRST_ROUND_STEPS, _LAST_ROUND_STEPS * len(best.problem.tasks) ** 3
+    random, rounds = Random(seed), cycle(_ROUNDS)
+    steps, most_steps = _FIRST_ROUND_STEPS, _LAST_ROUND_STEPS * len(best.problem.tasks) ** 4
     while steps <= most_steps and not best.is_optimal:
-        best = yield from _cool(best, next(heats), steps, random)
+        best = yield from _cool(best, *next(rounds), steps, random)
         steps = int(steps * _GROWTH)
     return best
 
 
-def _cool(best: Schedule, heat: float, steps: int, random: Random) -> Search:
-    current, tasks = best, best.problem.tasks
+def _cool(best: Schedule, heat: float, filling: float, steps: int, random: Random) -> Search:
+    current, energy, tasks = best, _energy(best), best.problem.tasks
     mean_task = sum(task.serial_s for task in tasks) / len(tasks) / best.problem.capacity
     for step in range(steps):
         progress = step / steps
@@ -65,9 +71,11 @@ def _cool(best: Schedule, heat: float, steps: int, random: Random) -> Search:
         # An early change upsets all that follows it, so the schedule freezes from the front.
         placed = len(current.slots)
         span = placed * min(1, _TAIL / placed) ** progress
-        other = _neighbour(current, placed - 1 - int(span * random.random()), random)
-        if other.loss - current.loss <= temperature * random.expovariate(1):
-            current = other
+        kept = placed - 1 - int(span * random.random())
+        other = _neighbour(current, kept, random, fill=random.random() < filling)
+        other_energy = _energy(other)
+        if other_energy - energy <= temperature * random.expovariate(1):
+            current, energy = other, other_energy
         if other.loss < best.loss:
             best = other
         yield best
@@ -76,7 +84,7 @@ def _cool(best: Schedule, heat: float, steps: int, random: Random) -> Search:
     return best
 
 
-def _neighbour(schedule: Schedule, kept: int, random: Random) -> Schedule:
+def _neighbour(schedule: Schedule, kept: int, random: Random, *, fill: bool) -> Schedule:
     """Keeps the first `kept` slots, and changes which task comes next, or how wide it is."""
     rest = schedule.requests(kept)
     other, move = random.randrange(1, len(rest)), random.random()
@@ -92,4 +100,21 @@ def _neighbour(schedule: Schedule, kept: int, random: Random) -> Schedule:
         rest[0] = request(task, task.widths[int(len(task.widths) * random.random() ** 3)])
     # Overtaking leaves few gaps, but the optimum may need cores to wait for a wide task.
     reach = IN_ORDER if random.random() < 0.2 else OVERTAKING
-    return lay_out(schedule.problem, rest, reach, after=schedule.slots[:kept])
+    return lay_out(schedule.problem, rest, reach, after=schedule.slots[:kept], fill=fill)
+
+
+def _energy(schedule: Schedule) -> float:
+    """The loss, less credit for the part of an unplaced task that would fit at the end.
+
+    The loss alone moves by whole tasks, and so cannot tell a near miss from a hopeless one.
+    """
+    problem, now = schedule.problem, schedule.slots[-1].start_s
+    running = sorted([(slot.end_s, slot.cores) for slot in schedule.slots if slot.end_s > now])
+    free, credit_s = problem.cores - sum([cores for _, cores in running]), 0.0
+    for at, cores in [(now, 0), *running]:
+        free += cores
+        for task, _, _ in schedule.unplaced[:3]:
+            if free >= task.widths[0]:
+                share = (problem.window_s - at) / task.run_s(min(free, task.widths[-1]))
+                credit_s = max(credit_s, min(1, share) * task.serial_s)
+    return schedule.loss - _CREDIT * credit_s / problem.capacity

@@ -14,14 +14,16 @@ def test_without_a_terminal_it_prints_once_what_runs_waits_and_failed(here):
     here("run", "echo no luck >&2; exit 7", status=1)
     here("submit", "--name", "held", "--array", "1-20", HELD)
     here.until(lambda: started(here) == 8)
-    shown = here("top", "--interval", "1ms").stdout
-    nodes = here.json("top", "--interval", "1ms")
+    # A look shows only the nodes and jobs that answered in time.
+    wanted = ("4 up   Cores: 8/8 busy   Tasks: 8 running", "held", "exit status 7: no luck")
+    here.until(lambda: all(map(here("top", "--interval", "1ms").stdout.count, wanted)))
+    here.until(lambda: loads(here.json("top", "--interval", "1ms")) == [(2, 0)] * 4)
     release(here)
     here("wait", "last")
-    assert "4 up   Cores: 8/8 busy   Tasks: 8 running" in shown
-    assert "held" in shown
-    assert "exit status 7: no luck" in shown
-    assert [(node["busy_cores"], node["tasks_per_second"]) for node in nodes] == [(2, 0)] * 4
+
+
+def loads(nodes):
+    return [(node["busy_cores"], node["tasks_per_second"]) for node in nodes]
 
 
 def read_until(terminal, wanted):

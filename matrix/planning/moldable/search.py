@@ -6,7 +6,7 @@ step, and the caller's time limit only decides how many are taken.
 
 from collections import deque
 from collections.abc import Generator
-from itertools import cycle
+from itertools import cycle, islice
 from random import Random
 
 from matrix.formats.plans import Problem
@@ -20,9 +20,7 @@ _ROUNDS = ((0.04, 0.0), (0.15, 0.0), (0.1, 0.5))
 Filling finds tight fits that narrow tasks hide, and hides others, so only some rounds do it.
 """
 _COLD = 0.02
-_FIRST_ROUND_STEPS, _GROWTH = 1000, 1.15
-_LAST_ROUND_STEPS = 25
-"""Times the number of tasks to the fourth, so that a handful need not use up the time."""
+_ROUND_STEPS = 1000
 _CREDIT = 0.9
 """Below 1, so that a task placed beats one that almost is."""
 _TAIL = 12
@@ -52,21 +50,22 @@ def climb(best: Schedule) -> Search:
 
 
 def anneal(best: Schedule, seed: int) -> Search:
-    """Climb, and then cool from the best schedule again and again, more slowly each time."""
+    """Climb, and then cool from the best schedule again and again."""
     best = yield from climb(best)
-    random, rounds = Random(seed), cycle(_ROUNDS)
-    steps, most_steps = _FIRST_ROUND_STEPS, _LAST_ROUND_STEPS * len(best.problem.tasks) ** 4
-    while steps <= most_steps and not best.is_optimal:
-        best = yield from _cool(best, *next(rounds), steps, random)
-        steps = int(steps * _GROWTH)
+    random = Random(seed)
+    # Bounded, so that a handful of tasks need not use up the time.
+    for heat, filling in islice(cycle(_ROUNDS), len(best.problem.tasks) ** 4 // 5):
+        if best.is_optimal:
+            break
+        best = yield from _cool(best, heat, filling, random)
     return best
 
 
-def _cool(best: Schedule, heat: float, filling: float, steps: int, random: Random) -> Search:
+def _cool(best: Schedule, heat: float, filling: float, random: Random) -> Search:
     current, energy, tasks = best, _energy(best), best.problem.tasks
     mean_task = sum(task.serial_s for task in tasks) / len(tasks) / best.problem.capacity
-    for step in range(steps):
-        progress = step / steps
+    for step in range(_ROUND_STEPS):
+        progress = step / _ROUND_STEPS
         temperature = mean_task * heat * (_COLD / heat) ** progress
         # An early change upsets all that follows it, so the schedule freezes from the front.
         placed = len(current.slots)

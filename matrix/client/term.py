@@ -15,8 +15,8 @@ def refuse_overlong(spec: JobSpec, settings: ClusterSettings) -> None:
     if (spec.timeout_s or 0) >= term.usable_s:
         raise InputError(
             f"a task with a timeout of {spec.timeout_s:.0f}s could never start: the whole "
-            f"allocation gives {term.usable_s:.0f}s.\nAsk for more time, or shorten --timeout. If the "
-            "task continues from its own checkpoints, add --restartable."
+            f"allocation gives {term.usable_s:.0f}s.\nAsk for more time, or shorten --timeout. "
+            "If the task continues from its own checkpoints, add --restartable."
         )
 
 

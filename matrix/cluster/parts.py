@@ -26,6 +26,7 @@ from matrix.daemon.talk import Hangup, Line
 from matrix.model.errors import ClusterError
 
 _AT_ONCE = 64
+_EXIT_S = 10.0
 
 
 class _Visit:
@@ -53,9 +54,12 @@ class _Visit:
         return f"{self._host}: {said[-1] if said else 'no answer'}"
 
     def close(self) -> None:
-        self._process.terminate()
+        """The end of its input ends the far side, and ssh stays until that has exited."""
         with suppress(BrokenPipeError), self._said, self._process:
-            pass
+            try:
+                self._process.communicate(timeout=_EXIT_S)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
 
 
 def send_away(epoch: Epoch, name: str, host: str, part: str, line: Line) -> None:

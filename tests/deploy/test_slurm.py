@@ -8,20 +8,24 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import until
+from tests.deploy.beds import write_program
 from tests.faults.support import lines
 
 pytestmark = pytest.mark.slow
 
 TEMPLATE = Path(__file__).parents[2] / "deploy/matrix.sbatch"
+TASK = """
+trap 'kill $!; sleep 0.3 && echo >> saved; exit 0' TERM
+started=$(flock starts sh -c "echo $1 $SLURMD_NODENAME >> starts; wc -l < starts")
+until ((started <= 12)) || { flock -s gate true & wait $!; }; do :; done
+echo done $1
+"""
 
 
 def test_a_cancelled_job_is_finished_by_another_on_other_nodes(matrix, slurm, gate):
-    held = "trap 'sleep 0.3; echo >> saved; exit 0' TERM; until flock -s gate true; do :; done"
-    commands = [f"echo {n} $SLURMD_NODENAME >> starts; echo done {n}" for n in range(12)]
-    (matrix.cwd / "commands.txt").write_text("\n".join(commands) + "\n")
-    with (matrix.cwd / "commands.txt").open("a") as file:
-        for n in range(12, 15):
-            print(f"echo {n} $SLURMD_NODENAME >> starts; {held}; echo done {n}", file=file)
+    # The first twelve to start finish, and the next three hold the three cores.
+    write_program(matrix.cwd / "task", TASK)
+    (matrix.cwd / "commands.txt").write_text("".join(f"./task {n}\n" for n in range(20)))
     run = "matrix run --file commands.txt --resume"
     spanning = "matrix run --nodes 2 'echo $MATRIX_RANK $SLURMD_NODENAME >> ranks'"
     first = slurm.submit(f"{spanning}\nexec {run}", "--nodelist=a,b", "-N2", "--exclusive", "-t10")
@@ -42,15 +46,17 @@ def test_a_cancelled_job_is_finished_by_another_on_other_nodes(matrix, slurm, ga
     assert "tasks remain" in said
     assert len(lines(matrix.cwd / "saved")) >= 3
     assert not slurm.processes("matrix.")
-    assert [task["state"] for task in matrix.json("tasks", 2)] == ["succeeded"] * 12 + ["ready"] * 3
+    [job] = matrix.json("status", 2)
+    assert (job["succeeded"], job["ready"]) == (12, 8)
+    interrupted = {int(line.split()[0]) for line in lines(matrix.cwd / "starts")[12:15]}
 
     gate.open()
     status, said = slurm.finish(slurm.submit(run, "--nodelist=b,c", "-N2"))
     assert status == 0, said
-    assert "12 already done, 3 to run" in said
+    assert "12 already done, 8 to run" in said
     starts = Counter(int(line.split()[0]) for line in lines(matrix.cwd / "starts"))
-    assert starts == {n: 1 if n < 12 else 2 for n in range(15)}
-    assert matrix("logs", 3).stdout.splitlines() == [f"done {n}" for n in range(15)]
+    assert starts == {n: 1 + (n in interrupted) for n in range(20)}
+    assert matrix("logs", 3).stdout.splitlines() == [f"done {n}" for n in range(20)]
 
 
 def test_tasks_start_steps_of_their_own_and_an_executor_takes_every_node(matrix, slurm):

@@ -9,7 +9,7 @@ from zht.effects import Effects
 from zht.errors import Refused
 from zht.messages import Origin, Reply, Request
 from zht.primary import Primary
-from zht.service import Call, Partition, Service, Wait
+from zht.service import Call, Early, Partition, Service, Wait
 
 SESSIONS = 0
 """The service number under which callers' sessions are stored."""
@@ -29,6 +29,10 @@ class _Parked(NamedTuple):
     sender: Origin
     request: Request
     since: float
+
+
+def _reply(sender: Origin, request: Request, body: bytes, refusal: str | None = None) -> Reply:
+    return Reply(request.view, (sender.name, sender.incarnation), request.id, body, refusal)
 
 
 class Host:
@@ -72,20 +76,22 @@ class Host:
             else:
                 answer = self._handle_once(sender, request, request.floor)
         except Refused as refusal:
-            self._reply(sender, request, b"", str(refusal))
+            self._send_after_commit(sender, _reply(sender, request, b"", str(refusal)))
             return
         if isinstance(answer, Wait):
             self._park(answer.topic, sender, request)
+        elif isinstance(answer, Early):
+            self._effects.send(sender.address, _reply(sender, request, answer.body))
         else:
-            self._reply(sender, request, answer)
+            self._send_after_commit(sender, _reply(sender, request, answer))
 
-    def _handle(self, sender: Origin, request: Request) -> bytes | Wait:
+    def _handle(self, sender: Origin, request: Request) -> bytes | Wait | Early:
         if request.service not in self._services:
             raise Refused(f"no service has the number {request.service}")
         service, partition = self._services[request.service]
         return service.on_call(partition, Call(sender.name, request.body, request.resent))
 
-    def _handle_once(self, sender: Origin, request: Request, floor: int) -> bytes | Wait:
+    def _handle_once(self, sender: Origin, request: Request, floor: int) -> bytes | Wait | Early:
         key = msgpack.encode((sender.name, sender.incarnation))
         stored = self._sessions.get(key)
         session = Session() if stored is None else msgpack.decode(stored, type=Session)
@@ -94,7 +100,7 @@ class Host:
         if request.id in session.answers:
             return session.answers[request.id]
         answer = self._handle(sender, request)
-        if not isinstance(answer, Wait):
+        if isinstance(answer, bytes):
             session.floor = max(session.floor, floor)
             session.answers = {n: kept for n, kept in session.answers.items() if n >= session.floor}
             session.answers[request.id] = answer
@@ -102,10 +108,7 @@ class Host:
             self._used_at[key] = self._effects.agenda.now
         return answer
 
-    def _reply(
-        self, sender: Origin, request: Request, body: bytes, refusal: str | None = None
-    ) -> None:
-        reply = Reply(request.view, (sender.name, sender.incarnation), request.id, body, refusal)
+    def _send_after_commit(self, sender: Origin, reply: Reply) -> None:
         self.primary.after_commit(lambda: self._effects.send(sender.address, reply))
 
     def _park(self, topic: bytes, sender: Origin, request: Request) -> None:

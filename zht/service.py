@@ -20,6 +20,12 @@ class Wait(NamedTuple):
     topic: bytes
 
 
+class Early(NamedTuple):
+    """An answer that leaves at once. It may show writes that a fault will undo."""
+
+    body: bytes
+
+
 class Partition:
     """One service's keys in a partition of which this node is primary.
 
@@ -57,7 +63,7 @@ class Service(Protocol):
 
     def on_loss(self, partition: Partition) -> None: ...
 
-    def on_call(self, partition: Partition, call: Call) -> bytes | Wait:
+    def on_call(self, partition: Partition, call: Call) -> bytes | Wait | Early:
         """May raise Refused, before it writes anything."""
 
 

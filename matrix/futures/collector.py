@@ -31,6 +31,7 @@ class _Chunk:
     futures: Futures
     is_parked: bool
     is_due: bool = False
+    may_glimpse: bool = False
     version: int = 0
     announced: int = 0
     """The version that the news have told of."""
@@ -53,6 +54,8 @@ class Collector:
         chunk = _Chunk(number, futures, is_parked=self._parked < MAX_PARKED)
         if chunk.is_parked:
             self._parked += 1
+            # Somebody is probably waiting for a task that travels alone.
+            chunk.may_glimpse = len(futures) == 1
             self._collect(chunk, _APPENDED)
         else:
             self._others[number] = chunk
@@ -65,12 +68,15 @@ class Collector:
             self._link.ask(0, Await(self._link.job, self._stamp), self._on_summary)
 
     def _collect(self, chunk: _Chunk, newer_than: int) -> None:
-        request = Collect(self._link.job, chunk.number, newer_than, chunk.batches)
+        request = Collect(self._link.job, chunk.number, newer_than, chunk.batches, chunk.may_glimpse)
         self._link.ask(chunk.number, request, partial(self._on_collected, chunk))
 
     def _on_collected(self, chunk: _Chunk, news: Collected) -> None:
         codes = news.codes
-        chunk.batches += len(news.batches)
+        if news.is_glimpse:
+            chunk.may_glimpse = False
+        else:
+            chunk.batches += len(news.batches)
         if codes is not None:
             chunk.version = news.version
         if codes is not None or news.batches:

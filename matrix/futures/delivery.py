@@ -21,7 +21,7 @@ from matrix.futures.courier import Courier
 from matrix.futures.errors import DependencyError, TaskError
 from matrix.futures.future import TaskFuture
 from matrix.futures.wire import Failure, reference_in
-from matrix.model.records import CANCELLED, NODE_LOST, SKIPPED, UNPLACEABLE, Result
+from matrix.model.records import CANCELLED, NODE_LOST, SKIPPED, SUCCEEDED, UNPLACEABLE, Result
 from matrix.model.requests import Collected
 
 REPEATED_BYTES = 512
@@ -63,13 +63,26 @@ class Delivery:
     def deliver(self, futures: Futures, news: Collected) -> None:
         for batch in news.batches:
             for result in _decode_results(batch):
-                if (future := futures[result.offset]) is not None:
-                    futures[result.offset] = None
+                if (future := futures[result.offset]) is None:
+                    continue
+                if news.is_glimpse:
+                    self._on_glimpse(future, result)
+                    continue
+                futures[result.offset] = None
+                if future.is_unrecorded:
+                    future.is_unrecorded = result.code != SUCCEEDED
+                else:
                     self._on_result(future, result)
         for match in _WITHOUT_RESULT.finditer(news.codes or b""):
             if (future := futures[match.start()]) is not None:
                 futures[match.start()] = None
                 self._on_code(future, match[0][0])
+
+    def _on_glimpse(self, future: TaskFuture[Any], result: Result) -> None:
+        value = result.outcome.value
+        if result.code == SUCCEEDED and (value is None or reference_in(value) is None):
+            future.is_unrecorded = True
+            self._on_result(future, result)
 
     def _on_result(self, future: TaskFuture[Any], result: Result) -> None:
         outcome = result.outcome
@@ -128,8 +141,9 @@ class Delivery:
             self._courier.cancel(future)
         elif code == SKIPPED:
             # The news of the parent's failure may still be on its way.
-            for parent in parents:
-                parent.add_done_callback(partial(self._on_parent, future))
+            awaited = set(parents)
+            for parent in list(awaited):
+                parent.add_done_callback(partial(self._on_parent, future, awaited))
         elif code == NODE_LOST:
             self._courier.fail(
                 future, TaskError(f"{future.title} {_ENDINGS['node-lost']}", "node-lost")
@@ -138,7 +152,14 @@ class Delivery:
             message = f"{future.title} {_ENDINGS['unplaceable']}"
             self._courier.fail(future, TaskError(message, "unplaceable"))
 
-    def _on_parent(self, future: TaskFuture[Any], parent: Future[Any]) -> None:
+    def _on_parent(
+        self, future: TaskFuture[Any], awaited: set[Future[Any]], parent: Future[Any]
+    ) -> None:
         """Goes by the courier's queue, as a chain may be deeper than the stack."""
+        awaited.discard(parent)
         if has_failed(parent) and not future.done():
             self._courier.post(partial(self._courier.fail, future, blame(future, parent)))
+        elif not awaited:
+            # Unless another parent was blamed first, one was glimpsed and then lost.
+            lost = DependencyError(f"{future.title} did not run: a result that it needs was lost")
+            self._courier.post(partial(self._courier.fail, future, lost))

@@ -26,6 +26,8 @@ class TaskFuture(Future[T]):
     """Held until it is done, which keeps their large results stored."""
     value: bytes | None = None
     """Its result as it came, if that is small enough to be repeated in its dependants."""
+    is_unrecorded: bool = False
+    """It has a result that the table may not have, so its dependants must still wait there."""
 
     def __init__(self, owner: Owner, name: bytes) -> None:
         super().__init__()

@@ -74,7 +74,7 @@ def _release(job: GrowingJob, task: Task) -> None:
     future = task.future
     edges = []
     for parent in future.parents:
-        if not parent.done():
+        if not parent.done() or (isinstance(parent, TaskFuture) and parent.is_unrecorded):
             if isinstance(parent, TaskFuture) and parent.owner is job and parent.place:
                 may_fail = parent.shell is not None and not parent.shell.check
                 edges.append(Parent(*parent.place, may_fail=may_fail))

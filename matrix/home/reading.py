@@ -36,6 +36,8 @@ def collect(partition: Partition, request: Collect, *, resent: bool) -> Collecte
             return Collected(request.version, batches, None)
         batches.append(partition.get(keys.results(request.job, request.chunk, batch)) or b"")
         size += len(batches[-1])
+    if request.may_glimpse:
+        return Collected(request.version, batches, None, is_glimpse=True)
     return Collected(state.version, batches, bytes(state.codes))
 
 

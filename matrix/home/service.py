@@ -15,7 +15,7 @@ from matrix.model.parcels import Expect, Holdings, Watch
 from matrix.model.records import Lot
 from matrix.peers import Peers
 from zht.errors import Refused
-from zht.service import Call, Partition, Wait
+from zht.service import Call, Early, Partition, Wait
 
 _decode = msgpack.Decoder(r.HomeRequest).decode
 
@@ -91,12 +91,14 @@ class HomeService:
             self._catalogue.on_loss()
             self._catalogue = None
 
-    def on_call(self, partition: Partition, call: Call) -> bytes | Wait:
+    def on_call(self, partition: Partition, call: Call) -> bytes | Wait | Early:
         try:
             request: r.HomeRequest = _decode(call.body)
         except (DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise Refused(f"malformed request: {error}") from error
         answer = self._route(partition, call, request)
+        if isinstance(answer, r.Collected) and answer.is_glimpse:
+            return Early(msgpack.encode(answer))
         return answer if isinstance(answer, Wait) else msgpack.encode(answer)
 
     def _route(self, partition: Partition, call: Call, request: r.HomeRequest) -> object:

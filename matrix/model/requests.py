@@ -211,6 +211,8 @@ class Collected(Struct, frozen=True, array_like=True):
     """Each is a list of results."""
     codes: bytes | None
     """None if more batches follow, or the chunk is not there."""
+    is_glimpse: bool = False
+    """The batches may not be recorded yet, and are to be collected again."""
 
 
 class Collect(Request[Collected], frozen=True):
@@ -221,6 +223,7 @@ class Collect(Request[Collected], frozen=True):
     chunk: Id
     version: int
     first_batch: Id
+    may_glimpse: bool = False
 
 
 class Fetch(Request[list[Result | None]], frozen=True):

@@ -5,9 +5,13 @@ import os
 import subprocess
 from concurrent import futures as cf
 
+import psutil
 import pytest
 
 import matrix
+from matrix.cluster.directory import Directory
+from matrix.model.requests import home_of
+from matrix.peers import settings_of
 from tests.futures.gates import occupied
 
 
@@ -76,3 +80,22 @@ def test_functions_commands_and_ranks_make_one_graph(pool, tmp_path):
     tolerated = pool.shell("exit 4", check=False)
     both = pool.submit(lambda a, b: (sorted(a.stdout.split()), b.returncode), ranks, tolerated)
     assert both.result() == ([b"data0", b"data1"], 4)
+
+
+def test_a_lone_result_runs_ahead_of_its_record_and_its_dependants_do_not(local, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    view = Directory(local.dir).founded().view()
+    with matrix.Executor(local.dir) as pool:
+        first = pool.submit(lambda: (os.environ["MATRIX_NODE"], gate.read_text()))
+        [backup] = view.copies[home_of(pool.job, 0, view.partitions)][1:]
+        daemon = psutil.Process(settings_of(view.by_name[backup]).pid)
+        with gate.open("w") as opened:  # This returns once the task runs.
+            daemon.suspend()
+            opened.write("x" * 1000)
+        try:
+            assert first.result(timeout=60)[0] != backup
+            second = pool.submit(len, first)
+            assert first.is_unrecorded and not second.done()
+        finally:
+            daemon.resume()
+        assert second.result() == 2

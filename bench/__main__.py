@@ -2,29 +2,26 @@
 
 import sys
 
-from bench import (
-    comparisons,
-    costs,
-    fabric,
-    faults,
-    functions,
-    graphs,
-    growth,
-    moldable,
-    ranks,
-    table,
-)
+from bench.comparisons import balance, one, spawn, wide
+from bench.costs import costs, predicted
+from bench.fabric import memory, start, submit
+from bench.faults import failover, patience
+from bench.functions import functions, spread
+from bench.graphs import chain, fan_in, layered
+from bench.growth import cores, lines, nodes, tasks
+from bench.moldable import moldable
+from bench.ordering import by_size, paper
+from bench.ranks import many, mixed
+from bench.reports import million
+from bench.table import table
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(comparisons.spawn, comparisons.one, comparisons.balance, comparisons.wide),
-        *(functions.functions, functions.spread, table.table),
-        *(fabric.submit, fabric.start, fabric.memory),
-        *(growth.nodes, growth.cores, growth.tasks, growth.lines),
-        *(faults.failover, faults.patience, ranks.mixed, ranks.many),
-        *(graphs.layered, graphs.chain, graphs.fan_in),
-        *(costs.costs, costs.predicted, moldable.moldable),
+        *(spawn, functions, one, balance, wide, table),
+        *(start, submit, lines, nodes, cores, tasks, memory, spread),
+        *(layered, chain, fan_in, failover, patience, mixed, many),
+        *(by_size, paper, million, moldable, costs, predicted),
     )
 }
 

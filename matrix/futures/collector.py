@@ -68,7 +68,9 @@ class Collector:
             self._link.ask(0, Await(self._link.job, self._stamp), self._on_summary)
 
     def _collect(self, chunk: _Chunk, newer_than: int) -> None:
-        request = Collect(self._link.job, chunk.number, newer_than, chunk.batches, chunk.may_glimpse)
+        request = Collect(
+            self._link.job, chunk.number, newer_than, chunk.batches, chunk.may_glimpse
+        )
         self._link.ask(chunk.number, request, partial(self._on_collected, chunk))
 
     def _on_collected(self, chunk: _Chunk, news: Collected) -> None:

@@ -16,6 +16,8 @@ from novht.errors import StoreError
 
 FORMAT = 1
 
+_OPEN_FILES = 74
+"""The least that LevelDB takes. It maps the tables that it has open, 2 MB each, into memory."""
 _FORMAT_KEY = b"\x00format"
 _LINK = b"\x00link"
 _DATA = b"\x01"
@@ -66,6 +68,7 @@ class Store:
                 create_if_missing=True,
                 paranoid_checks=True,
                 bloom_filter_bits=10,
+                max_open_files=_OPEN_FILES,
             )
         try:
             with self._failing("open"):

@@ -2,13 +2,13 @@
 
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
 from matrix.model.job import JobSpec
 from matrix.simulation.fabric.rehearsal import Rehearsal
-from zht.messages import Message, Origin, Ping, Pong
+from zht.messages import Message, Origin
 
 SIZES = (64, 256, 1024)
 CORES, TASKS_PER_CORE, TASK_S = 4, 500, 0.064
@@ -19,18 +19,14 @@ class Traffic:
     """Counts from now on."""
 
     def __init__(self, run: Rehearsal) -> None:
-        self.kinds: Counter[type] = Counter()
+        self.messages = 0
         self.peers: defaultdict[str, set[str]] = defaultdict(set)
         run.fabric.network.tap = self._on_send
 
     def _on_send(self, sender: Origin, sent: list[tuple[str, Message]]) -> None:
-        for address, message in sent:
-            self.kinds[type(message)] += 1
+        for address, _ in sent:
+            self.messages += 1
             self.peers[sender.name].add(address)
-
-    @property
-    def besides_pings(self) -> int:
-        return self.kinds.total() - self.kinds[Ping] - self.kinds[Pong]
 
 
 def show(what: str, figure: str) -> None:
@@ -39,7 +35,7 @@ def show(what: str, figure: str) -> None:
 
 def work(nodes: int) -> None:
     run = Rehearsal(nodes, CORES, lambda _: TASK_S)
-    hosts, traffic = list(run.fabric.hosts.values()), Traffic(run)
+    hosts = list(run.fabric.hosts.values())
     late = hosts.copy()
 
     def is_starting() -> bool:
@@ -52,13 +48,13 @@ def work(nodes: int) -> None:
     run.world.run(3)
     traffic = Traffic(run)
     run.world.run(2)
-    show("idle, messages per node and second", f"{traffic.kinds.total() / nodes / 2:.0f}")
+    show("idle, messages per node and second", f"{traffic.messages / nodes / 2:.0f}")
     tasks = nodes * CORES * TASKS_PER_CORE
     run.submit([SPEC], list(chunk_indexes([range(1, tasks + 1)])))
     traffic, before = Traffic(run), [host.shell.cpu_s for host in hosts]
     seconds = run.finish()
     show("efficiency", f"{TASKS_PER_CORE * TASK_S / seconds:.3f}")
-    show("messages per task", f"{traffic.kinds.total() / tasks:.2f}")
+    show("messages per task", f"{traffic.messages / tasks:.2f}")
     peers = sorted(len(traffic.peers[host.name]) for host in hosts)
     show("peers that a node sent to", f"median {peers[nodes // 2]}, most {peers[-1]}")
     load = sorted(host.shell.cpu_s - then for host, then in zip(hosts, before, strict=True))
@@ -68,31 +64,32 @@ def work(nodes: int) -> None:
 
 
 def loss(nodes: int) -> None:
-    """Every core has one long task. The node that dies votes and holds partitions: the worst."""
+    """All cores but four get a long task. A voter dies: one with partitions, if any has."""
     run = Rehearsal(nodes, CORES, lambda _: 1000.0)
-    fabric, tasks = run.fabric, (nodes - 1) * CORES
-    run.submit([JobSpec(command=SPEC.command, directory=b"/")], list(chunk_indexes([range(tasks)])))
+    world, fabric, tasks = run.world, run.fabric, (nodes - 1) * CORES
+    run.submit([SPEC], list(chunk_indexes([range(tasks)])))
 
-    def running() -> int:
-        return sum(CORES - host.node.context.ledger.free["cores"] for host in fabric.up)
+    def are_all_running() -> bool:
+        return tasks == sum(CORES - host.node.context.ledger.free["cores"] for host in fabric.up)
 
-    run.world.run(4)
+    world.run_until("every task runs", are_all_running, 60)
+    show("a long task on nearly every core, from one node", f"{world.now - run.began:.1f} s")
+    world.run(3)
+    usual = Traffic(run)
+    world.run(2)
+    per_second, traffic, died = usual.messages / 2, Traffic(run), world.now
     view = fabric.view
-    name = next((name for name in view.voters if name in view.primaries), next(iter(view.voters)))
-    traffic = Traffic(run)
-    run.world.run(2)
-    usual, held = traffic.besides_pings / 2, running()
-    traffic, died = Traffic(run), run.world.now
+    name = max(view.voters, key=lambda name: name in view.primaries)
     fabric.hosts[name].crash()
-    run.world.run_until("it is evicted", lambda: name not in fabric.view.by_name, 60)
-    evicted = run.world.now - died
-    run.world.run_until("it is absorbed", lambda: fabric.is_calm, 60)
-    absorbed = run.world.now - died
-    run.world.run_until("its tasks run", lambda: running() >= held, 600)
-    show("a loss: evicted after", f"{evicted:.1f} s")
-    show("every partition has its copies after", f"{absorbed:.1f} s")
-    show("its tasks run again after", f"{run.world.now - died:.1f} s")
-    extra = traffic.besides_pings - usual * (run.world.now - died)
+    for what, condition in (
+        ("evicted", lambda: name not in fabric.view.by_name),
+        ("every partition has its copies", lambda: fabric.is_calm),
+        ("its tasks run again", are_all_running),
+    ):
+        world.run_until(what, condition, 60)
+        show(f"after a loss, {what}", f"{world.now - died:.1f} s")
+    world.run(2)
+    extra = traffic.messages - per_second * (world.now - died)
     show("messages beyond the usual, per node", f"{extra / nodes:.0f}")
 
 

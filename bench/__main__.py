@@ -13,13 +13,14 @@ from bench.moldable import moldable
 from bench.ordering import by_size, paper
 from bench.ranks import many, mixed
 from bench.reports import million
+from bench.starts import ready
 from bench.table import table
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(spawn, functions, one, balance, wide, table),
-        *(start, submit, lines, nodes, cores, tasks, memory, spread),
+        *(start, ready, submit, lines, nodes, cores, tasks, memory, spread),
         *(layered, chain, fan_in, failover, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),
     )

@@ -30,7 +30,8 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     distributions = packages_distributions()
     needed = {distributions[name][0] for name in imported - {*PACKAGES, *sys.stdlib_module_names}}
     project = PYPROJECT["project"]
-    declared = project["dependencies"] + project["optional-dependencies"]["joblib"]
+    extras = project["optional-dependencies"]
+    declared = [*project["dependencies"], *extras["joblib"], *extras["plan"]]
     assert needed == {line.partition(">=")[0] for line in declared}
 
 

@@ -120,9 +120,15 @@ class Launcher:
             if run.spec.python is not None:
                 self._load_functions().on_over(run)
                 continue
-            self._news.ended(run.finish())
+            job = self._jobs[run.group]
+            spare = job.starter.spare
+            if job.backlog and run.may_pass_pipes():
+                spare += run.captures()
+            self._news.ended(run.finish(keeps_pipes=bool(spare)))
             self._budget.release(run.attempt.id)
-            self._fill(self._jobs[run.group], run.seat)
+            self._fill(job, run.seat)
+            while spare:
+                spare.pop().close()
 
     def _on_alarm(self) -> None:
         self._on_child()

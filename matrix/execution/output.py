@@ -46,16 +46,25 @@ class Capture:
         return os.readlink(f"/proc/self/fd/{self._reader}")
 
     def close(self, last_line: bytes = b"") -> Output:
-        """Everything written so far, and then our own last line."""
         os.close(self.writer)
+        output = self.take(last_line)
+        self._loop.forget(self._reader)
+        os.close(self._reader)
+        return output
+
+    def take(self, last_line: bytes = b"") -> Output:
+        """Everything written so far, and then our own last line."""
         # At most one pipeful more: a process outside the attempt may have been handed the pipe.
         if self._read(_READ_BYTES) == _READ_BYTES:
             self._read(fcntl.fcntl(self._reader, fcntl.F_GETPIPE_SZ))
         if last_line:
             self._keep(last_line)
-        self._loop.forget(self._reader)
-        os.close(self._reader)
         return self._inline if self._blob is None else self._blob.close()
+
+    def pass_to(self, attempt: Attempt) -> None:
+        """Begin anew on the same pipe, which the last attempt may have made non-blocking."""
+        fcntl.fcntl(self.writer, fcntl.F_SETFL, 0)
+        self._attempt, self._inline, self._blob = attempt, b"", None
 
     def discard(self) -> None:
         self.close()

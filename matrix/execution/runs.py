@@ -13,6 +13,8 @@ from matrix.model.job import JobSpec
 from matrix.model.launching import Attempt, Ended, Seat
 from matrix.model.outcome import Outcome, Reason
 
+BRIEF_S = 0.02
+
 
 class Phase(Enum):
     """A run only moves down this list, at its deadline at the latest."""
@@ -96,6 +98,12 @@ class Run:
             self.exit_code = code if code > 0 else 128 - code
             self.reason = self.reason or ("exit" if code > 0 else "signal")
 
+    def may_pass_pipes(self) -> bool:
+        """New pipes cost a good part of a very short task. One that was cut short might have left
+        an outside process, such as an ssh master, writing to them."""
+        is_clean = self.phase is Phase.RUNNING and not self.reason and self.attempt.team is None
+        return is_clean and clock() - self.born < BRIEF_S
+
     def discard(self) -> None:
         """Release what it holds, and keep no output."""
         self._release()
@@ -103,21 +111,22 @@ class Run:
             capture.discard()
         self.stdout = self.stderr = None
 
-    def finish(self) -> Ended:
-        """Release what it holds. Every process must be dead."""
+    def finish(self, *, keeps_pipes: bool = False) -> Ended:
+        """Release what it holds, or all but its captures. Every process must be dead."""
         assert not self.active()
         if self.abandoned:
             self.discard()
         else:
             self._release()
+        end = Capture.take if keeps_pipes else Capture.close
         outcome = Outcome(
             self.reason,
             self.exit_code,
             self.started,
             time.time(),
             self.max_rss_bytes or None,
-            self.stdout.close() if self.stdout else b"",
-            self.stderr.close(self.remark) if self.stderr else self.remark,
+            end(self.stdout) if self.stdout else b"",
+            end(self.stderr, self.remark) if self.stderr else self.remark,
         )
         return Ended(self.attempt.id, outcome, self.interrupted)
 

@@ -36,6 +36,8 @@ class Starter:
         self._environment = Environment(site, job, spec)
         self._programs = Programs(self._environment)
         self._own_cpus = os.sched_getaffinity(0)
+        self.spare: list[Capture] = []
+        """Those of a run that has just ended, for the next one to take."""
         # Attempt ids repeat on other nodes, and in a cluster that a task starts.
         self._mark_format = os.urandom(6).hex().encode() + b".%d"
 
@@ -119,6 +121,9 @@ class Starter:
         attempt = run.attempt
         pieces, here = (len(attempt.team.pieces), attempt.team.here) if attempt.team else (1, 0)
         if destination == "keep":
+            if self.spare:
+                (capture := self.spare.pop()).pass_to(attempt)
+                return capture.writer, capture
             try:
                 capture = Capture(self._loop, self._blob_dir, attempt, INLINE_BYTES // pieces)
             except OSError as error:

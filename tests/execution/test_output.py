@@ -105,3 +105,23 @@ def test_streams_that_name_one_file_share_it(daemon):
 def test_a_launch_failure_is_also_written_to_the_tasks_error_file(daemon):
     outcome = daemon.run("no-such-program", "x", stderr=pattern("err"))
     assert (daemon.work / "err").read_bytes() == outcome.stderr != b""
+
+
+def test_short_tasks_that_follow_each_other_share_no_output_and_no_mode(daemon):
+    script = (
+        "grep flags /proc/self/fdinfo/1; head -c {} /dev/zero >&2; dd oflag=nonblock status=none"
+    )
+    sizes = [1, INLINE_BYTES + 1, 0, 5] * 5
+    job = daemon.define(script)
+    before = daemon.run("true") and daemon.launcher.num_fds()
+    attempts = daemon.feed(job, list(map(str, sizes)), seats=1)
+    daemon.settle(attempts)
+    # On a busy machine, the backlog hands some back.
+    for attempt, size in zip(attempts, sizes, strict=True):
+        if ended := daemon.ended.get(attempt):
+            stdout, stderr = ended.outcome.stdout, ended.outcome.stderr
+            assert not int(stdout.split()[1], 8) & os.O_NONBLOCK
+            kept = daemon.blob(job, stderr).read_bytes() if size > INLINE_BYTES else stderr
+            assert kept == bytes(size)
+    daemon.run("true")
+    assert daemon.launcher.num_fds() == before

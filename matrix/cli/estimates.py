@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
-from matrix.cli.terminal import Row, duration, listed, plural, printable
+from matrix.cli.terminal import Row, listed, printable
 from matrix.client.history import History
 from matrix.client.queries import JobReader, Table, Task
 from matrix.client.survey import predictor_of
 from matrix.client.traits import Kinds, features_of
+from matrix.formats.wording import duration, plural
 from matrix.model.job import Estimate
 from matrix.model.records import SUCCEEDED
 from matrix.planning.prediction import Curve

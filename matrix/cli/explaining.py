@@ -9,12 +9,13 @@ from matrix.cli import options as o
 from matrix.cli import rows
 from matrix.cli.estimates import expectation
 from matrix.cli.obstacles import Obstacles, label
-from matrix.cli.terminal import Row, line, plural, printable, show
+from matrix.cli.terminal import Row, line, printable, show
 from matrix.cli.verdict import cause, stderr_lines
 from matrix.client.queries import STATES, JobReader, Table, Task, find_job
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
+from matrix.formats.wording import plural
 from matrix.model.records import CANCELLED, SKIPPED, UNFINISHED, WAITING
 from matrix.model.requests import Inspect
 

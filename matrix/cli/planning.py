@@ -12,12 +12,12 @@ import click
 
 from matrix.cli import INTERRUPTED
 from matrix.cli.options import COUNT, Parsed
-from matrix.cli.progress import ERASE, foreground_width
-from matrix.cli.specs import standard_input
-from matrix.cli.terminal import duration, line, plural, say, show, write
+from matrix.cli.progress import StatusLine
+from matrix.cli.terminal import line, say, show, standard_input
 from matrix.formats.lines import TextFile
 from matrix.formats.plans import read_problem
 from matrix.formats.units import parse_duration
+from matrix.formats.wording import duration, plural
 from matrix.model.errors import InputError
 from matrix.planning.moldable.schedule import Schedule
 from matrix.planning.moldable.search import Search, anneal, climb, start
@@ -127,6 +127,7 @@ def _follow(search: Search, first: Schedule, method: str, seconds: float) -> tup
     """The best schedule, and why the search ended."""
     best, ending = first, "finished"
     interrupts: list[int] = []
+    status = StatusLine()
     handler = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
     began = drawn = time.monotonic()
     try:
@@ -138,17 +139,12 @@ def _follow(search: Search, first: Schedule, method: str, seconds: float) -> tup
                     break
                 if now - drawn >= _REDRAW_S:
                     drawn = now
-                    _draw(f"{method}: {_measures(best)}, {duration(began + seconds - now)} left")
+                    left = duration(began + seconds - now)
+                    status.draw(f"{method}: {_measures(best)}, {left} left")
     finally:
-        _draw("")
+        status.hide()
         signal.signal(signal.SIGINT, handler)
     return best, ending
-
-
-def _draw(text: str) -> None:
-    if os.environ.get("TERM") != "dumb" and (width := foreground_width()):
-        # A line that wraps cannot be erased, and Ctrl-C echoes two more characters.
-        write(ERASE + text[: width - 3].encode(), err=True, is_transient=True)
 
 
 def _measures(schedule: Schedule) -> str:

@@ -7,14 +7,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from matrix.cli.terminal import STDERR, STDOUT, duration, end_line, say, write
+from matrix.cli.terminal import STDERR, STDOUT, end_line, say, write
+from matrix.formats.wording import duration
 from matrix.model.records import Summary
 
 RATE_WINDOW_S = 30.0
 FIRST_LINE_S, MAX_LINE_S = 5.0, 300.0
 FIRST_BAR_S = 0.3
 BAR_CELLS = 24
-ERASE = b"\r\x1b[K"
+_ERASE = b"\r\x1b[K"
 
 Forecast = Callable[[int], float | None]
 """The seconds left while so many tasks are unfinished, if more is known than their rate."""
@@ -35,7 +36,7 @@ def display(
         return _Nothing()
     # What a pipeline prints reaches the terminal at any moment, and would land on the bar.
     is_piped = stat.S_ISFIFO(os.fstat(STDOUT).st_mode)
-    has_bar = os.isatty(STDERR) and os.environ.get("TERM") != "dumb" and not is_piped
+    has_bar = _can_redraw() and not is_piped
     label = job if isinstance(job, str) else f"job {job}"
     return (_Bar if has_bar else _Lines)(label, _Pace(done_before, forecast))
 
@@ -96,38 +97,52 @@ class _Lines(_Nothing):
 
 
 class _Bar:
-    """One line that changes none of the terminal's modes, so a kill leaves nothing to restore."""
-
     def __init__(self, label: str, pace: _Pace) -> None:
         self._label = label
         self._pace = pace
-        self._is_shown = False
+        self._line = StatusLine()
 
     def update(self, summary: Summary) -> None:
         text = self._pace.describe(summary)
-        is_early = time.monotonic() - self._pace.began < FIRST_BAR_S
-        if is_early or summary.is_finished or not (width := foreground_width()):
+        if time.monotonic() - self._pace.began < FIRST_BAR_S or summary.is_finished:
             return
-        label = self._label
-        # A line that wraps cannot be erased, and Ctrl-C echoes two more characters.
-        room = width - 3
-        cells = min(BAR_CELLS, room - len(f"{label} [] {text}"))
+        cells = min(BAR_CELLS, _room() - len(f"{self._label} [] {text}"))
         full = cells * summary.done // max(summary.total, 1)
         bar = f" [{'#' * full:.<{cells}}]" if cells >= 5 else ":"
-        end_line()
-        self._is_shown = True
-        write(ERASE + f"{label}{bar} {text}"[:room].encode(), err=True, is_transient=True)
+        self._line.draw(f"{self._label}{bar} {text}")
 
     def hide(self) -> None:
-        if self._is_shown and foreground_width():
-            write(ERASE, err=True, is_transient=True)
+        self._line.hide()
+
+
+class StatusLine:
+    """One line that changes none of the terminal's modes, so a kill leaves nothing to restore."""
+
+    def __init__(self) -> None:
+        self._is_shown = False
+
+    def draw(self, text: str) -> None:
+        if room := _room():
+            end_line()
+            self._is_shown = True
+            write(_ERASE + text[:room].encode(), err=True, is_transient=True)
+
+    def hide(self) -> None:
+        if self._is_shown and _room():
+            write(_ERASE, err=True, is_transient=True)
         self._is_shown = False
 
 
-def foreground_width() -> int:
-    """0 while the terminal is another's: in the background the bar would overwrite the prompt."""
+def _can_redraw() -> bool:
+    return os.isatty(STDERR) and os.environ.get("TERM") != "dumb"
+
+
+def _room() -> int:
+    """0 while the terminal is another's: in the background the line would overwrite the prompt."""
     try:
-        is_ours = os.tcgetpgrp(STDERR) == os.getpgrp()
-        return (os.get_terminal_size(STDERR).columns or 80) if is_ours else 0
+        if not _can_redraw() or os.tcgetpgrp(STDERR) != os.getpgrp():
+            return 0
+        # A line that wraps cannot be erased, and Ctrl-C echoes two more characters.
+        return max(0, (os.get_terminal_size(STDERR).columns or 80) - 3)
     except OSError:
         return 0

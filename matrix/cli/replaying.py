@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from matrix.cli import options as o
 from matrix.cli import whatif
 from matrix.cli.temporary import any_cluster, mention_paused
-from matrix.cli.terminal import plural, say, show
+from matrix.cli.terminal import say, show
 from matrix.cli.verdict import conclude
 from matrix.cli.watching import Watcher, owning
 from matrix.client.submission import submit
@@ -20,6 +20,7 @@ from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
 from matrix.formats.elastisim.formulas import MissingArgument
 from matrix.formats.wfformat import read_wfformat
+from matrix.formats.wording import plural
 from matrix.model.errors import InputError
 from matrix.planning.timed import TimedJob
 from matrix.replay.job import job_spec, tallies

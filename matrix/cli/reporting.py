@@ -14,11 +14,12 @@ import click
 
 from matrix.cli import options as o
 from matrix.cli import rows
-from matrix.cli.terminal import Row, line, plural, printable, show, write
+from matrix.cli.terminal import Row, line, printable, show, write
 from matrix.cli.verdict import cause, stderr_lines
 from matrix.client.queries import STATES, JobReader, Task, find_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
+from matrix.formats.wording import plural
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import FAILED, State

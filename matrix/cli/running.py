@@ -7,14 +7,14 @@ import click
 from msgspec.structs import replace
 
 from matrix.cli import options as o
+from matrix.cli.flags import job_options
 from matrix.cli.previewing import dry_run
 from matrix.cli.rows import job_rows
-from matrix.cli.specs import Described, JobOptions, job_options
+from matrix.cli.specs import Described, JobOptions
 from matrix.cli.temporary import any_cluster, mention_paused
 from matrix.cli.terminal import line, listed, say, show
 from matrix.cli.verdict import conclude
 from matrix.cli.watching import Watcher, owning
-from matrix.cli.workflows import describe_workflow
 from matrix.client import access
 from matrix.client.arranging import Arranger
 from matrix.client.chaining import after_each, earlier_jobs, find_earlier
@@ -117,6 +117,8 @@ def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: An
 def _describe(options: JobOptions) -> Described:
     if options.workflow is None:
         return options.describe()
+    from matrix.cli.workflows import describe_workflow
+
     return describe_workflow(options, options.workflow)
 
 

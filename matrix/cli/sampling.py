@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from matrix.cli.terminal import duration, printable
+from matrix.cli.terminal import printable
 from matrix.cli.verdict import cause, stderr_lines
 from matrix.client.queries import STATES, JobReader, Task, job_names, read_job
 from matrix.client.session import Session
+from matrix.formats.wording import duration
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Summary
 from matrix.model.requests import Counters, Get, Inspect, NodeStatus, Scan

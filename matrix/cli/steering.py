@@ -5,13 +5,14 @@ import click
 from matrix.cli import options as o
 from matrix.cli.obstacles import Obstacles
 from matrix.cli.rows import job_rows
-from matrix.cli.terminal import plural, say, show
+from matrix.cli.terminal import say, show
 from matrix.client import access, steering
 from matrix.client.following import refuse_paused
 from matrix.client.queries import STATES, JobReader, find_job, find_traces, read_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.cluster.machine import Shape
+from matrix.formats.wording import plural
 from matrix.model.records import SKIPPED, Summary
 
 _IF_DOWN = access.Startup(Shape(nodes=1))

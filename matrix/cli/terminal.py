@@ -8,8 +8,13 @@ import signal
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import BinaryIO
 
 import click
+
+from matrix.formats.wording import duration as duration
+from matrix.formats.wording import plural as plural
+from matrix.formats.wording import shortened
 
 Row = Mapping[str, object]
 
@@ -32,6 +37,10 @@ def open_closed_streams() -> None:
     for descriptor, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
         if stream is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+
+
+def standard_input() -> BinaryIO | None:
+    return None if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer
 
 
 def write(data: bytes, *, err: bool = False, is_transient: bool = False) -> None:
@@ -82,23 +91,11 @@ def printable(text: str | bytes, width: int | None = None) -> str:
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
     text = text.translate(_ESCAPES)
-    return text if width is None or len(text) <= width else text[: width - 3] + "..."
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return text if width is None else shortened(text, width)
 
 
 def listed(jobs: Sequence[int]) -> str:
     return "..., " * (len(jobs) > 10) + ", ".join(map(str, jobs[-10:]))
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f}s"
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
 
 
 def show(rows: Iterable[Row], columns: Sequence[str], *, as_json: bool) -> None:

@@ -13,19 +13,19 @@ from msgspec.structs import replace
 
 from matrix.cli import options as o
 from matrix.cli.progress import display
-from matrix.cli.terminal import line, plural, show
+from matrix.cli.terminal import line, show
 from matrix.cli.verdict import conclude
 from matrix.cli.watching import Watcher, owning
 from matrix.client.fit import refuse_misfit
 from matrix.client.session import Session
 from matrix.client.submission import Kind, Upload, capacities_of, submit
 from matrix.client.tables import outliving
+from matrix.formats.wording import measured, plural
 from matrix.model.errors import InputError
 from matrix.model.records import Summary
 from matrix.model.resources import CORES, Amount
 from matrix.planning.timed import TimedJob
 from matrix.report.attempts import Attempt
-from matrix.report.axes import seconds
 from matrix.report.balance import Balance
 from matrix.report.facts import Facts, Name
 from matrix.report.job import Report
@@ -147,7 +147,7 @@ def _show(
         show([more | figures], (), as_json=True)
         return
     line(f"tasks           {len(job.tasks):,}")
-    line(f"makespan        {seconds(makespan_s)}")
+    line(f"makespan        {measured(makespan_s)}")
     line(f"efficiency      {efficiency:.1%} of {plural(cores, 'core')}")
-    line(f"critical path   {seconds(job.critical_path_s)}")
-    line(f"work per core   {seconds(job.work_s / cores)}")
+    line(f"critical path   {measured(job.critical_path_s)}")
+    line(f"work per core   {measured(job.work_s / cores)}")

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import click
 
-from matrix.cli.specs import Described, JobOptions, standard_input, starts_mpi, variable
+from matrix.cli.specs import Described, JobOptions, variable
+from matrix.cli.terminal import standard_input
 from matrix.client.arranging import Wishes
 from matrix.client.submission import Kind
 from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.formats.lines import TextFile
 from matrix.formats.placeholders import Columns, compile_pattern
 from matrix.formats.sources import Sources
+from matrix.formats.words import starts_mpi
 from matrix.formats.workflows import WorkflowTask, about_task, read_workflow, wrong_type
 from matrix.model.command import Command
 from matrix.model.errors import InputError

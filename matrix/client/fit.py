@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from matrix.formats.wording import plural
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
 
@@ -37,7 +38,7 @@ def _amount(name: str, count: int) -> str:
     if name == MEMORY:
         return f"{count / 2**30:.3g}G of memory"
     unit = {CORES: "core", GPUS: "GPU"}.get(name)
-    return f"{count} {unit}{'s' * (count != 1)}" if unit else f"{count} of {name}"
+    return plural(count, unit) if unit else f"{count} of {name}"
 
 
 def _advice(name: str, needed: int, demand: Demand) -> str:

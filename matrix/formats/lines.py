@@ -19,8 +19,8 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 class TextFile:
     path: str
     """Or "-" for standard input."""
-    stdin: BinaryIO | None
-    """None if it is a terminal."""
+    stdin: BinaryIO | None = None
+    """None if it is a terminal, or not to be read."""
     null: bool = False
     """Lines end in NUL, and every other byte is data."""
 
@@ -39,12 +39,15 @@ class TextFile:
         return chain.from_iterable(self._batches())
 
     def read(self, most_bytes: int) -> bytes:
-        """As it is, for formats that have no lines."""
+        """Whole and as it is, for formats that have no lines."""
         try:
             with self._open() as stream:
-                return stream.read(most_bytes)
+                data = stream.read(most_bytes + 1)
         except OSError as error:
             raise self._unreadable(error) from None
+        if len(data) > most_bytes:
+            raise InputError(f"{self.name} is larger than the limit of {most_bytes >> 20} MiB.")
+        return data
 
     def _unreadable(self, error: OSError) -> InputError:
         return InputError(f"cannot read {self.name}: {error.strerror}.")

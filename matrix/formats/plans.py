@@ -91,8 +91,7 @@ def read_problem(file: TextFile) -> Problem:
 
 
 def _document(file: TextFile) -> object:
-    if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-        raise InputError(f"{file.name} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    data = file.read(MAX_BYTES)
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except UnicodeDecodeError:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from matrix.formats.graphs import MAX_GRAPH_TASKS, Cycle, running_order
+from matrix.formats.lines import TextFile
 from matrix.model.errors import InputError
 
 MAX_FILE_BYTES = 512 << 20
@@ -83,11 +84,7 @@ N = TypeVar("N", bound=_Named)
 
 def read_wfformat(path: str) -> list[RecordedTask]:
     """In the file's order. They form no cycle."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    data = TextFile(path).read(MAX_FILE_BYTES)
     try:
         return _tasks(_decode(data))
     except InputError as error:
@@ -95,8 +92,6 @@ def read_wfformat(path: str) -> list[RecordedTask]:
 
 
 def _decode(data: bytes) -> _Workflow:
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
     try:
         return msgspec.json.decode(data.decode("utf-8-sig"), type=_Document, strict=False).workflow
     except UnicodeDecodeError:

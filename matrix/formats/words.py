@@ -14,6 +14,7 @@ _ASSIGNMENT = re.compile(rb"\w+=")
 _SCRIPT = re.compile(rb".*\.(?:py|sh|[rR]|pl|jl|js|rb|m|jar)")
 _SUBCOMMAND = re.compile(rb"[a-z][a-z_-]+")
 _DIGITS = re.compile(rb"[0-9]+")
+_MPI_LAUNCHER = re.compile(rb"\s*(?:\S*/)?(?:mpirun|mpiexec|orterun)(?:\.\w+)?(?:\s|$)")
 
 
 def commands_of(line: bytes) -> Iterator[list[bytes]]:
@@ -48,3 +49,7 @@ def programs_of(line: bytes) -> bytes:
             kept = words[:2]
         programs.append(_DIGITS.sub(b"#", b" ".join(kept)))
     return b"; ".join(filter(None, programs))
+
+
+def starts_mpi(line: bytes) -> bool:
+    return _MPI_LAUNCHER.match(line) is not None

@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import copy
 import os
-import re
 import shlex
 import time
 import weakref
@@ -14,6 +13,7 @@ from subprocess import CompletedProcess
 from typing import Any, Self, TypeVar, Unpack
 
 from matrix.cluster.directory import Directory
+from matrix.formats.words import starts_mpi
 from matrix.futures import submitting
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import GrowingJob
@@ -25,8 +25,6 @@ from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import CHUNK_BYTES, JobSpec
 
 T = TypeVar("T")
-
-_MPI_LAUNCHER = re.compile(r"\s*(?:\S*/)?(?:mpirun|mpiexec|orterun)(?:\.\w+)?(?:\s|$)")
 
 
 class Executor(concurrent.futures.Executor):
@@ -115,8 +113,7 @@ class Executor(concurrent.futures.Executor):
         script = os.fsencode(line)
         if not line.strip() or "\0" in line or len(script) > CHUNK_BYTES:
             raise ValueError(f"a command is 1 to {CHUNK_BYTES} bytes, none of them null")
-        starts_mpi = _MPI_LAUNCHER.match(line) is not None
-        spec = specify(self._job.kinds.base, self._options, starts_mpi=starts_mpi)
+        spec = specify(self._job.kinds.base, self._options, starts_mpi=starts_mpi(script))
         kind = self._number_of(shell_spec(spec))
         future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script)
         future.shell = Shell(args, check, text)

@@ -4,7 +4,7 @@ import heapq
 import statistics
 from collections.abc import Iterable
 
-from matrix.report.axes import seconds
+from matrix.formats.wording import measured
 from matrix.report.balance import Balance, Worker
 from matrix.report.facts import Facts
 
@@ -52,7 +52,7 @@ def _tail(facts: Facts, balance: Balance, used: list[Worker]) -> str | None:
     return (
         f"The last {'task' if late == 1 else f'{late:,} tasks'} took {1 - begins / total:.0%} of "
         f"the time, while {idle:,} of {len(used):,} workers were idle. Longest first, the job "
-        f"would take about {seconds(best)}: {_remedy(facts)}."
+        f"would take about {measured(best)}: {_remedy(facts)}."
     )
 
 
@@ -94,7 +94,7 @@ def _gaps(balance: Balance, used: list[Worker]) -> str | None:
     is_overhead = between / len(balance.log.seconds) < SHORT_TASK_S
     if mean < SHORT_TASK_S and is_overhead and between > 3 * WORTH_SHARE * present:
         return (
-            f"Tasks took {seconds(mean)} on average, and workers spent {between / present:.0%} of "
+            f"Tasks took {measured(mean)} on average, and workers spent {between / present:.0%} of "
             "their time between them: give each task more to do."
         )
     return None

@@ -27,19 +27,6 @@ def width_of(text: str) -> float:
     return sum(8.5 if letter.isupper() else 7.5 if letter.isdigit() else 6.6 for letter in text)
 
 
-def seconds(value: float) -> str:
-    """To three figures or so, at any magnitude."""
-    if value < 0.0009995:
-        return f"{value * 1e6:.0f}us" if value >= 1e-6 else "0s"
-    if value < 0.9995:
-        return f"{value * 1000:.3g}ms"
-    if value < 59.95:
-        return f"{value:.3g}s"
-    minutes, rest = divmod(round(value), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
-
-
 @dataclass(frozen=True, slots=True)
 class Axis:
     low: float

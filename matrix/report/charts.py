@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from matrix.formats.wording import measured, shortened
 from matrix.report.axes import (
     NARROW,
     WIDE,
@@ -14,12 +15,10 @@ from matrix.report.axes import (
     Tone,
     colour,
     number_axis,
-    seconds,
     time_axis,
     width_of,
 )
 from matrix.report.page import Markup, tag
-from matrix.report.text import shortened
 
 _BINS = 30
 _SHADES, _SHADED_ROWS = 8, 256
@@ -189,7 +188,7 @@ def histogram(durations: Sequence[float], noun: str, width: int = NARROW) -> Mar
         if count:
             # One straggler among a million must still show.
             height = max(2, frame.bottom - frame.y(count))
-            hint = tag("title", f"{seconds(n * size)} to {seconds((n + 1) * size)}: {count:,}")
+            hint = tag("title", f"{measured(n * size)} to {measured((n + 1) * size)}: {count:,}")
             across = {"x": frame.x(n * size), "width": frame.x(size) - frame.left - 1}
             y = frame.bottom - height
             shapes.append(tag("rect", hint, y=y, height=height, class_="box t0", **across))

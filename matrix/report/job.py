@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterator
 
+from matrix.formats.wording import measured, plural, shortened
 from matrix.report import charts, page
 from matrix.report.advice import advise
-from matrix.report.axes import Axis, seconds
+from matrix.report.axes import Axis
 from matrix.report.balance import COLUMNS, Balance, Spread
 from matrix.report.facts import Facts
 from matrix.report.page import Markup
-from matrix.report.text import aligned, counted, shortened
+from matrix.report.text import aligned
 
 CAUSES_SHOWN = 10
 _HINT_LETTERS, _COMMAND_LETTERS = 100, 500
@@ -101,7 +102,7 @@ class Report:
         states = ", ".join(f"{count:,} {state}" for state, count in facts.states.items() if count)
         batch = f", batch {facts.batch}" * (facts.distribution == "self")
         how = f"order {facts.order}, distribution {facts.distribution}{batch}"
-        return f"{states or counted(len(self._balance.log.seconds), 'task')}; {how}"
+        return f"{states or plural(len(self._balance.log.seconds), 'task')}; {how}"
 
     def _figures(self) -> list[tuple[str, str]]:
         facts, balance = self._facts, self._balance
@@ -109,23 +110,23 @@ class Report:
         workers = f"{len(balance.workers):,}" + f" of {each} cores" * (each > 1)
         counts = {"Steals": facts.steals, "Backoffs": facts.backoffs}
         return [
-            ("Job time", seconds(balance.seconds)),
+            ("Job time", measured(balance.seconds)),
             ("Utilisation", f"{balance.utilisation or 0:.1%}"),
-            ("Workers", f"{workers} on {counted(len(balance.lanes), 'node')}"),
+            ("Workers", f"{workers} on {plural(len(balance.lanes), 'node')}"),
             *((label, f"{count:,}") for label, count in counts.items() if count is not None),
         ]
 
     def _times(self) -> Table:
         spreads = {"Worker": self._balance.worker_time, "Task": self._balance.task_time}
-        rows = [(label, *map(seconds, one)) for label, one in spreads.items() if one]
+        rows = [(label, *map(measured, one)) for label, one in spreads.items() if one]
         return ("Time of a", *Spread._fields), rows
 
     def _slowest_tasks(self) -> Table:
         return ("Slowest", "Time", "Started", "Nodes", "Command"), [
             (
                 f"task {index}",
-                seconds(one.seconds),
-                f"+{seconds(one.started - self._balance.log.began)}",
+                measured(one.seconds),
+                f"+{measured(one.started - self._balance.log.began)}",
                 one.nodes[0] + f" +{len(one.nodes) - 1}" * (len(one.nodes) > 1),
                 shortened(command, _COMMAND_LETTERS),
             )
@@ -140,7 +141,7 @@ class Report:
         ]
         if rest := failures[CAUSES_SHOWN:]:
             tasks = sum(failure.tasks for failure in rest)
-            rows.append((f"{tasks:,}", counted(len(rest), "other cause"), "", ""))
+            rows.append((f"{tasks:,}", plural(len(rest), "other cause"), "", ""))
         return ("Failed", "Cause", "First", "Its last words"), rows
 
     def _timeline(self) -> Markup:
@@ -160,7 +161,7 @@ class Report:
         slowest = {one.task for _, one in self._slowest[: 1 + len(self._balance.log.seconds) // 20]}
         for task, workers, start, end, has_failed in sorted(self._balance.placed):
             index, command = self._facts.name_of(task)
-            hint = f"task {index}, {seconds(end - start)}\n"
+            hint = f"task {index}, {measured(end - start)}\n"
             hint += shortened(command, _HINT_LETTERS)
             for _, run in itertools.groupby(enumerate(workers), lambda pair: pair[1] - pair[0]):
                 rows = [row for _, row in run]
@@ -179,5 +180,5 @@ class Report:
 
 def _spelled(times: Spread) -> str:
     return "{} to {}; mean {}, median {}, span {}".format(
-        *map(seconds, (times.minimum, times.maximum, times.mean, times.median, times.span))
+        *map(measured, (times.minimum, times.maximum, times.mean, times.median, times.span))
     )

@@ -3,21 +3,21 @@
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 
+from matrix.formats.wording import measured, plural
 from matrix.planning.moldable.schedule import Schedule, Slot
-from matrix.report.axes import seconds
 from matrix.report.charts import Box, Lane, timeline
 from matrix.report.page import Markup, figures, page, section, table
 
 
 def plan_page(schedule: Schedule, title: str, subtitle: str) -> Markup:
     problem = schedule.problem
-    lane = Lane(f"{problem.cores:,} core{'s' * (problem.cores != 1)}", problem.cores)
+    lane = Lane(plural(problem.cores, "core"), problem.cores)
     parts = [
         figures(
             ("Placed", f"{len(schedule.slots):,} of {len(problem.tasks):,}"),
             ("Idle", f"{schedule.idle:.2%}"),
             ("Loss", f"{schedule.loss:.2%}"),
-            ("Window", seconds(problem.window_s)),
+            ("Window", measured(problem.window_s)),
         ),
         section(
             "Schedule",
@@ -28,7 +28,7 @@ def plan_page(schedule: Schedule, title: str, subtitle: str) -> Markup:
     ]
     if schedule.unplaced:
         rows = (
-            (task.name, seconds(task.serial_s), f"{task.widths[0]:,}", f"{task.widths[-1]:,}")
+            (task.name, measured(task.serial_s), f"{task.widths[0]:,}", f"{task.widths[-1]:,}")
             for task, _, _ in schedule.unplaced
         )
         headings = ("Task", "Time on one core", "Fewest cores", "Most cores")
@@ -71,5 +71,5 @@ def _take(free: list[range], cores: int) -> list[range]:
 
 
 def _hint(slot: Slot) -> str:
-    times = f"{seconds(slot.start_s)} to {seconds(slot.end_s)}"
-    return f"{slot.request.task.name}: {times} on {slot.cores:,} core{'s' * (slot.cores != 1)}"
+    times = f"{measured(slot.start_s)} to {measured(slot.end_s)}"
+    return f"{slot.request.task.name}: {times} on {plural(slot.cores, 'core')}"

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import get_args
 
 from matrix.formats.elastisim.scenario import JobType
+from matrix.formats.wording import measured
 from matrix.report import charts, page
-from matrix.report.axes import Tone, number_axis, seconds
+from matrix.report.axes import Tone, number_axis
 from matrix.report.charts import Box, Lane, Series
 from matrix.simulation.platform.results import Results
 
@@ -26,9 +27,9 @@ def headline(results: Results) -> list[tuple[str, str]]:
     return [
         ("Jobs completed", f"{len(outcomes) - killed:,}"),
         ("Jobs killed", f"{killed:,}"),
-        ("Last end", seconds(results.end)),
-        ("Mean wait", seconds(statistics.fmean(waits))),
-        ("Longest wait", seconds(max(waits))),
+        ("Last end", measured(results.end)),
+        ("Mean wait", measured(statistics.fmean(waits))),
+        ("Longest wait", measured(max(waits))),
         ("Nodes in use", f"{node_s / (len(results.nodes) * results.end or 1):.1%}"),
     ]
 
@@ -85,7 +86,7 @@ def _boxes(results: Results) -> Iterator[Box]:
         since.update(((move.job, node), move.time) for node in move.taken)
         outcome = results.outcomes[move.job]
         tone: Tone = "bad" if outcome.is_killed else get_args(JobType).index(outcome.type)
-        hint = f"job {move.job}, {outcome.type}: ran {seconds(outcome.ended - outcome.started)}"
+        hint = f"job {move.job}, {outcome.type}: ran {measured(outcome.ended - outcome.started)}"
         nodes = sorted(move.released)
         keys = ((node - place, since.pop((move.job, node))) for place, node in enumerate(nodes))
         place = 0
@@ -117,5 +118,5 @@ def _longest(results: Results, waits: list[float]) -> page.Markup:
     for id in heapq.nlargest(_LONGEST_WAITS, range(len(waits)), key=waits.__getitem__):
         outcome = results.outcomes[id]
         times = outcome.submitted, waits[id], outcome.ended - outcome.started
-        rows.append([str(id), outcome.type, *map(seconds, times)])
+        rows.append([str(id), outcome.type, *map(measured, times)])
     return page.table(("Job", "Type", "Submitted", "Waited", "Ran"), rows)

@@ -14,11 +14,3 @@ def aligned(rows: Sequence[Sequence[str]], right: Container[int] = (), gap: int 
         .rstrip()
         for row in rows
     ]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def shortened(text: str, letters: int) -> str:
-    return text if len(text) <= letters else text[: letters - 3] + "..."

@@ -4,8 +4,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from matrix.formats.wording import measured
 from matrix.report.attempts import Attempt
-from matrix.report.axes import seconds, time_axis
+from matrix.report.axes import time_axis
 from matrix.report.balance import MAX_PLACED, Balance
 from matrix.report.facts import Facts, Failure, Name
 from matrix.report.job import Report
@@ -65,7 +66,7 @@ def test_the_page_of_a_large_job_has_no_element_for_each_task_or_core():
 
 def test_times_are_spelled_to_three_figures_or_so():
     values = (0, 0.00042, 0.9999, 12.34, 59.99, 3599.7, 90000)
-    assert list(map(seconds, values)) == ["0s", "420us", "1s", "12.3s", "1m00s", "1h00m", "25h00m"]
+    assert list(map(measured, values)) == ["0s", "420us", "1s", "12.3s", "1m00s", "1h00m", "25h00m"]
 
 
 @pytest.mark.parametrize("end", [0, 1e-7, 0.03, 1, 7, 299, 301, 7200, 1e6, 1e9])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from matrix.formats.elastisim.formulas import MAX_NUMBER, Formula
+from matrix.formats.lines import TextFile
 from matrix.model.errors import InputError
 
 MAX_FILE_BYTES = 256 << 20
@@ -14,14 +15,7 @@ Word = TypeVar("Word", bound=str)
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
-    return data
+    return TextFile(str(path)).read(MAX_FILE_BYTES)
 
 
 def read_object(path: Path) -> "Fields":

@@ -1,0 +1,27 @@
+"""Counts, durations and long texts, as people read them."""
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def shortened(text: str, letters: int) -> str:
+    return text if len(text) <= letters else text[: letters - 3] + "..."
+
+
+def duration(seconds: float) -> str:
+    """Of a wait, for which tenths of a second are enough."""
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def measured(seconds: float) -> str:
+    """A duration to three figures or so, at any magnitude."""
+    if seconds < 0.0009995:
+        return f"{seconds * 1e6:.0f}us" if seconds >= 1e-6 else "0s"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g}ms"
+    return f"{seconds:.3g}s" if seconds < 59.95 else duration(seconds)

@@ -21,11 +21,9 @@ _LINES_PER_WRITE = 256
 
 def dry_run(directory: Directory, described: Described, *, as_json: bool, resume: bool) -> None:
     wishes = described.wishes
-    is_moldable = any(spec.demand.max_cpus for spec in wishes.specs)
-    may_go_by_history = wishes.order == "longest" or (is_moldable and not wishes.order)
     with ExitStack() as opened:
         history = None
-        if may_go_by_history and directory.founded():
+        if wishes.may_go_by_history and directory.founded():
             history = History(opened.enter_context(open_table(directory)), may_write=False)
         chunks = Arranger(wishes, history, (), say).arrange(described.chunks)
         if described.kinds:

@@ -67,7 +67,8 @@ def describe_workflow(defaults: JobOptions, path: str) -> Described:
         )
     kinds = builder.kinds
     spec = kinds[0].spec if kinds else defaults.spec(Command(), _pattern, is_mpi=False)
-    wishes = Wishes([kind.spec for kind in kinds] or [spec], defaults.order, {})
+    specs = [kind.spec for kind in kinds] or [spec]
+    wishes = Wishes(specs, defaults.order, {}, has_parents=any(task.parents for task in tasks))
     return Described(spec, chunk_graph(tasks), wishes, kinds)
 
 

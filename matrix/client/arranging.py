@@ -11,7 +11,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client.history import History
-from matrix.client.survey import Subject, Survey
+from matrix.client.survey import SLOW_S, Subject, Survey
 from matrix.formats.graphs import graph_of
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_ORDERED_TASKS, Chunk, JobSpec, Order
@@ -35,6 +35,16 @@ class Wishes(NamedTuple):
     order: Order | None
     """None leaves it to us."""
     features: Mapping[str, Pattern]
+    has_parents: bool = False
+
+    @property
+    def is_moldable(self) -> bool:
+        return any(spec.demand.max_cpus for spec in self.specs)
+
+    @property
+    def may_go_by_history(self) -> bool:
+        """Whether the order could be `longest`."""
+        return self.order == "longest" if self.order else self.is_moldable or self.has_parents
 
 
 class Arranger:
@@ -49,7 +59,7 @@ class Arranger:
         self._history = history
         self._capacities = capacities
         self._say = say
-        self._is_moldable = any(spec.demand.max_cpus for spec in wishes.specs)
+        self._is_moldable = wishes.is_moldable
         self._needs_all = wishes.order in ("size", "longest")
         self._survey = Survey(
             wishes.specs,
@@ -70,7 +80,7 @@ class Arranger:
                     f"with --order, block or cyclic, a job holds at most {MAX_ORDERED_TASKS:,} "
                     "tasks.\nSplit it into several jobs, or sort the input yourself."
                 )
-        elif self._is_moldable:
+        elif self._is_moldable or self._wishes.may_go_by_history:
             held, is_all = _hold(chunks, ESTIMATED_TASKS)
             if not is_all:
                 return self._stream(chain(held, chunks))
@@ -78,7 +88,10 @@ class Arranger:
             return self._stream(chunks)
         if self._needs_all or self._is_moldable:
             return self._plan(held) if held else []
-        return _with_turns(list(self._stream(held)), self._plain_turns(held))
+        estimated = list(self._stream(held))
+        if self._wishes.may_go_by_history:
+            return self._longest_path_first(estimated)
+        return _with_turns(estimated, self._plain_turns(held))
 
     def note(self, job: int) -> None:
         """Call it after the last chunk, so that later jobs learn from this one."""
@@ -127,6 +140,15 @@ class Arranger:
         if self.order == "given" and specs[0].distribution not in ("block", "cyclic"):
             return arranged
         return _with_turns(arranged, self._turns(chunks, list(chain(*subjects)), seconds))
+
+    def _longest_path_first(self, chunks: list[Chunk]) -> list[Chunk]:
+        """If anything is known. A task with no estimate is quick, or new."""
+        if not self._survey.can_predict:
+            return chunks
+        self.order = "longest"
+        estimates = (chunk.estimate(offset) for chunk in chunks for offset in range(len(chunk)))
+        seconds = [(one and one.seconds) or SLOW_S for one in estimates]
+        return _with_turns(chunks, critical_turns(graph_of(chunks), seconds))
 
     def _turns(self, chunks: list[Chunk], tasks: list[Subject], seconds: list[float]) -> list[int]:
         if self.order == "size":

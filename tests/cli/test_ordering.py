@@ -122,3 +122,22 @@ def test_an_executors_command_may_be_moldable_and_its_function_may_not(here):
         assert moldable.shell("echo $MATRIX_CPUS").result().stdout == b"2\n"
         with pytest.raises(ValueError, match="shell"):
             moldable.submit(abs, 1)
+
+
+@pytest.mark.slow
+def test_a_workflow_that_has_run_before_starts_its_longest_path_first(here):
+    (here.cwd / "w.toml").write_text(
+        "[[task]]\nname = 'side'\ncommand = 'echo'\n"
+        "[[task]]\nname = 'head'\ncommand = 'true'\n"
+        "[[task]]\nname = 'tail'\ncommand = 'sleep 1.1'\nafter = 'head'\n"
+    )
+    run = "run", "--workflow", "w.toml", "-j", 1
+
+    def first(*options):
+        here(*run, *options)
+        return min(here.json("tasks", "last"), key=lambda task: task["started"])["name"]
+
+    assert first() == "side"
+    assert here(*run, "--dry-run").stdout == "true\nsleep 1.1\necho\n"
+    assert first() == "head"
+    assert first("--order", "given") == "side"

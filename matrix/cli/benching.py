@@ -48,7 +48,7 @@ def _options(most_tasks: int) -> o.Decorator:
 @bench_command.command("sleep")
 @_options(MAX_TASKS)
 def sleep_command(tasks: int, **given: Any) -> int:
-    """Run N `sleep S` processes, all handed to one node, so that stealing does the balancing.
+    """Run N `sleep S` processes. All are handed to one node, so stealing does the balancing.
 
     Time runs from the submission until every result is recorded. Efficiency is the core-seconds
     slept over the core-seconds that the cluster had.
@@ -59,7 +59,7 @@ def sleep_command(tasks: int, **given: Any) -> int:
 @bench_command.command("fan-in")
 @_options(MAX_GRAPH_TASKS)
 def fan_in_command(tasks: int, **given: Any) -> int:
-    """Run N `sleep S` processes, of which the last waits for all the others."""
+    """Run N `sleep S` processes; the last waits for the rest."""
     return _measure(_graph([*[()] * (tasks - 1), range(tasks - 1)]), tasks, **given)
 
 
@@ -73,7 +73,7 @@ def fan_out_command(tasks: int, **given: Any) -> int:
 @bench_command.command("pipeline")
 @_options(MAX_GRAPH_TASKS)
 def pipeline_command(tasks: int, **given: Any) -> int:
-    """Run N `sleep S` processes, each waiting for the one before."""
+    """Run N `sleep S` processes, each after the one before."""
     return _measure(_graph([(), *((place,) for place in range(tasks - 1))]), tasks, **given)
 
 

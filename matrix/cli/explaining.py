@@ -28,7 +28,10 @@ NOTABLE_S = 0.1
 @click.argument("index", type=o.INDEX, required=False)
 @o.common
 def explain_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
-    """Say why a job's tasks wait, failed or were skipped, and how long they should take."""
+    """Say why tasks wait, failed or were skipped.
+
+    If such tasks have run before, it also says how long they should take.
+    """
     with open_table(directory) as table:
         reader = find_job(table, job)
         task = None if index is None else reader.find(index)

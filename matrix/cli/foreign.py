@@ -12,6 +12,7 @@ _COUNTERPARTS = {
     "--arg-file --each-line": "Use --each FILE.",
     "--colsep --header": "Use --csv FILE, and {column} by its header.",
     "--link --xapply": "Pair the lists with :::+.",
+    "--shuf": "Use --order random.",
     "--halt": "Use --max-fails N.",
     "--joblog": "Every task is recorded: see `matrix tasks last`, and --resume.",
     "--resume-failed --retry-failed": "Use --resume, which also runs the failures again.",

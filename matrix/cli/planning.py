@@ -1,7 +1,6 @@
 """`matrix plan`: gives a search its clock, its Ctrl-C and its output."""
 
 import json
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,6 +11,7 @@ import click
 
 from matrix.cli import INTERRUPTED
 from matrix.cli.options import COUNT, Parsed
+from matrix.cli.pages import check_writable, html_option
 from matrix.cli.progress import StatusLine
 from matrix.cli.terminal import line, say, show, standard_input
 from matrix.formats.lines import TextFile
@@ -48,12 +48,7 @@ def _parse_seconds(text: str) -> float:
 )
 @click.option("--seed", type=COUNT, default=0, help="Of anneal and exact.  [default: 0]")
 @click.option("--json", "as_json", is_flag=True, help="Print the schedule as one JSON object.")
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
-    metavar="FILE",
-    help="Also draw the schedule on a web page.",
-)
+@html_option("Also draw the schedule on a web page.")
 def plan_command(
     path: str, method: str, seconds: float, seed: int, as_json: bool, html: Path | None
 ) -> int:
@@ -69,8 +64,7 @@ def plan_command(
     """
     file = TextFile(path, standard_input())
     first = start(read_problem(file))
-    if html is not None:
-        _check_writable(html, file)
+    check_writable(html, Path(path))
     best, ending = first, "finished"
     if method != "start":
         search = {
@@ -91,15 +85,6 @@ def plan_command(
         placed = f"{len(best.slots):,} of {plural(len(best.problem.tasks), 'task')}"
         say(f"{method} placed {placed}: {_measures(best)} ({verdict})")
     return INTERRUPTED if ending == "interrupted" else 0
-
-
-def _check_writable(html: Path, file: TextFile) -> None:
-    """Before the search, which may be long."""
-    if os.path.exists(html):
-        if file.can_reread() and html.samefile(file.path):
-            raise InputError(f"--html would overwrite the input, {file.name}.")
-    elif not os.access(html.parent, os.W_OK):
-        raise InputError(f"cannot write {html}: its directory is missing or read-only.")
 
 
 def _exact(first: Schedule, seed: int) -> Search:

@@ -1,12 +1,14 @@
-"""`matrix replay`: runs a model of an application as real load."""
+"""`matrix replay`: runs a recorded workflow, or a model of an application, as real load."""
 
 import os
 import re
 import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from matrix.cli import options as o
 from matrix.cli import whatif
@@ -14,7 +16,9 @@ from matrix.cli.temporary import any_cluster, mention_paused
 from matrix.cli.terminal import say, show
 from matrix.cli.verdict import conclude
 from matrix.cli.watching import Watcher, owning
-from matrix.client.submission import submit
+from matrix.client.queries import JobReader
+from matrix.client.session import Session
+from matrix.client.submission import Kind, Upload, capacities_of, submit
 from matrix.client.tables import outliving
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
@@ -22,6 +26,8 @@ from matrix.formats.elastisim.formulas import MissingArgument
 from matrix.formats.wfformat import read_wfformat
 from matrix.formats.wording import plural
 from matrix.model.errors import InputError
+from matrix.model.job import Chunk, JobSpec
+from matrix.model.resources import CORES
 from matrix.planning.timed import TimedJob
 from matrix.replay.job import job_spec, tallies
 from matrix.replay.plan import Plan, Tally
@@ -88,40 +94,78 @@ def replay_command(
     cores: int | None,
     no_pin: bool,
 ) -> int:
-    """Run a recorded workflow or a model of an application, on the cluster or a temporary one.
+    """Run a recorded workflow, or a model of an application.
 
     A workflow in WfFormat runs as sleeps, with its dependencies. An ElastiSim application model
-    does real computing, traffic and file I/O; only `matrix simulate` covers its GPU tasks.
+    does real computing, traffic and file I/O; only `matrix simulate` covers its GPU tasks. Uses
+    the cluster that is up, or starts one.
 
     \b
       matrix replay montage.json --scale 0.1
       matrix replay model.json --ranks 8 --scale 1e-4 --argument flops=8e12
     """
-    if whatif.is_workflow(file):
+    if whatif.is_workflow(file, if_piped=ranks is None):
         whatif.refuse_options("a workflow", "ranks", "ranks_per_node", "arguments", "pfs")
         job = TimedJob.of_workflow(read_wfformat(str(file)), scale)
-        with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
-            mention_paused(paused)
-            return whatif.replay(job, session, as_json=as_json)
-    if ranks is None:
-        raise InputError("an application model needs --ranks N.")
-    if file.exists() and not file.is_file():
-        raise InputError(f"{file} must be a regular file, because every rank reads it.")
-    plan = Plan(os.fsencode(file), os.fsencode(pfs), ranks, scale, dict(arguments))
-    _check(plan)
+        replay = partial(_replay_workflow, job)
+    else:
+        if ranks is None:
+            raise InputError(
+                f"{file} is not a workflow in WfFormat, and an application model needs --ranks N."
+            )
+        if not file.is_file():
+            raise InputError(f"{file} must be a regular file, because every rank reads it.")
+        plan = Plan(os.fsencode(file), os.fsencode(pfs), ranks, scale, dict(arguments))
+        _check(plan)
+        replay = partial(_replay_model, job_spec(plan, ranks_per_node))
     with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
         mention_paused(paused)
-        began = time.monotonic()
-        submitted = submit(
-            session,
-            job_spec(plan, ranks_per_node),
-            chunk_indexes([range(1, 2)]),
-            lambda upload: session.attend(upload.job),
-        )
-        with outliving(session, submitted) as reader:
-            with owning(session, reader):
-                summary = Watcher(session, reader, quiet=as_json).watch("nothing")
-            blobs = directory.output(reader.id)
-            if summary.succeeded:
-                show(map(asdict, tallies(reader, blobs)), Tally.__struct_fields__, as_json=as_json)
-            return conclude(reader, summary, blobs, time.monotonic() - began, quiet=as_json)
+        return replay(session, as_json=as_json)
+
+
+def _replay_workflow(job: TimedJob, session: Session, *, as_json: bool) -> int:
+    firsts = {task.kind: task.name for task in reversed(job.tasks)}
+    kinds = [
+        Kind(replace(spec, name="replay", environment=dict(os.environb)), firsts[kind])
+        for kind, spec in enumerate(job.kinds)
+    ]
+    cores = [capacity[CORES] for capacity in capacities_of(session)]
+
+    def on_success(reader: JobReader, seconds: float) -> None:
+        whatif.show_figures(job, cores, seconds, {"job": reader.id}, as_json=as_json)
+
+    return _run(session, kinds[0].spec, job.chunks(), kinds, on_success, quiet=as_json)
+
+
+def _replay_model(spec: JobSpec, session: Session, *, as_json: bool) -> int:
+    def on_success(reader: JobReader, _: float) -> None:
+        ranks = tallies(reader, session.directory.output(reader.id))
+        show(map(asdict, ranks), Tally.__struct_fields__, as_json=as_json)
+
+    return _run(session, spec, chunk_indexes([range(1, 2)]), (), on_success, quiet=as_json)
+
+
+def _run(
+    session: Session,
+    spec: JobSpec,
+    chunks: Iterable[Chunk],
+    kinds: Sequence[Kind],
+    on_success: Callable[[JobReader, float], None],
+    *,
+    quiet: bool,
+) -> int:
+    """Returns the exit status. The seconds count from the commit, when tasks may first start."""
+    began = 0.0
+
+    def before_commit(upload: Upload) -> None:
+        nonlocal began
+        session.attend(upload.job)
+        began = time.perf_counter()
+
+    with outliving(session, submit(session, spec, chunks, before_commit, kinds)) as reader:
+        with owning(session, reader):
+            summary = Watcher(session, reader, quiet=quiet).watch("nothing")
+        seconds = time.perf_counter() - began
+        if summary.succeeded == summary.total:
+            on_success(reader, seconds)
+        return conclude(reader, summary, session.directory.output(reader.id), seconds, quiet=quiet)

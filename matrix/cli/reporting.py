@@ -14,6 +14,7 @@ import click
 
 from matrix.cli import options as o
 from matrix.cli import rows
+from matrix.cli.pages import check_writable, html_option
 from matrix.cli.terminal import Row, line, printable, show, write
 from matrix.cli.verdict import cause, stderr_lines
 from matrix.client.queries import STATES, JobReader, Task, find_job
@@ -40,19 +41,18 @@ _FORMULA = tuple("=+-@")
 @click.command("report")
 @o.job_argument()
 @click.option("--csv", "as_csv", is_flag=True, help="Print one row for each task instead.")
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE",
-    help="Also write a self-contained page with plots.",
-)
+@html_option("Also write a self-contained page with plots.")
 @o.common
 def report_command(
     directory: Directory, as_json: bool, job: str, as_csv: bool, html: Path | None
 ) -> None:
-    """Show how well a job used its workers, what was slow, and what failed."""
+    """Show a job's worker times, slowest tasks and failures.
+
+    It also advises on order and distribution, where the figures support that.
+    """
     if as_csv and as_json:
         raise InputError("choose --csv or --json. `matrix tasks --json` has a row for each task.")
+    check_writable(html)
     with open_table(directory) as table:
         reader = find_job(table, job)
         if html or not as_csv:

@@ -1,24 +1,35 @@
 """`matrix simulate`: how long a workload takes on a machine, without the machine."""
 
+import re
 from pathlib import Path
 
 import click
 
 from matrix.cli import options as o
 from matrix.cli import whatif
+from matrix.cli.pages import check_writable, html_option
 from matrix.cli.progress import display
 from matrix.cli.terminal import line, say
+from matrix.client.fit import refuse_misfit
 from matrix.client.queries import find_job
 from matrix.client.retracing import retrace
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.elastisim.scenario import read_scenario
 from matrix.formats.wfformat import read_wfformat
+from matrix.formats.wording import plural
 from matrix.model.errors import InputError
 from matrix.model.records import Summary
+from matrix.model.resources import CORES, Amount
 from matrix.planning.timed import TimedJob
+from matrix.report.attempts import Attempt
+from matrix.report.balance import Balance
+from matrix.report.facts import Facts, Name
+from matrix.report.job import Report
 from matrix.report.page import save
 from matrix.report.simulation import headline, simulation_page
+from matrix.simulation.fabric.launcher import Process
+from matrix.simulation.fabric.rehearsal import Rehearsal, lease_for
 from matrix.simulation.platform.batch import simulate
 from matrix.simulation.platform.results import write_csv_files
 
@@ -48,12 +59,7 @@ MAX_NODES = 4096
     metavar="DIR",
     help="Where ElastiSim's job_statistics.csv and node_utilization.csv go.  [default: here]",
 )
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE",
-    help="Also write a page of plots.",
-)
+@html_option("Also write a page of plots.")
 @o.common
 def simulate_command(
     file: Path | None,
@@ -69,7 +75,8 @@ def simulate_command(
 ) -> None:
     """Say how long work would take on a machine, without the machine.
 
-    FILE is a recorded workflow in WfFormat, or an ElastiSim configuration.
+    FILE is a recorded workflow in WfFormat, or an ElastiSim configuration. A workflow or a job
+    goes through the real scheduler in virtual time, and needs --cores.
 
     \b
       matrix simulate montage.json --cluster-nodes 64 --cores 8
@@ -78,10 +85,12 @@ def simulate_command(
     """
     if (file is None) == (job is None):
         raise InputError("give a FILE or --job JOB, and not both.")
-    if file is not None and not whatif.is_workflow(file):
-        whatif.refuse_options(
-            "an ElastiSim configuration", "cluster_nodes", "cores", "scale", "as_json"
-        )
+    if file is not None and re.fullmatch(r"last|[0-9]+", str(file)) and not file.exists():
+        raise InputError(f"there is no file {file}. For a job, write --job {file}.")
+    check_writable(html, file)
+    if file is not None and not whatif.is_workflow(file, if_piped=cores is not None):
+        what = f"{file}, which is not a workflow in WfFormat"
+        whatif.refuse_options(what, "cluster_nodes", "cores", "scale", "as_json")
         _simulate_platform(file, root, out or Path(), html)
         return
     whatif.refuse_options("a workflow or a job", "root", "out")
@@ -94,7 +103,47 @@ def simulate_command(
         with open_table(directory) as table:
             reader = find_job(table, job or "")
             timed, title = retrace(reader), f"Job {reader.id}"
-    whatif.simulate(timed, title, cluster_nodes or 1, cores, html, as_json=as_json)
+    _simulate_job(timed, title, cluster_nodes or 1, cores, html, as_json=as_json)
+
+
+def _simulate_job(
+    job: TimedJob, title: str, nodes: int, cores: int, html: Path | None, *, as_json: bool
+) -> None:
+    capacity = Amount({CORES: cores})
+    for spec in job.kinds:
+        refuse_misfit(spec.demand, [capacity] * nodes)
+    attempts: list[Attempt] = []
+
+    def on_ended(process: Process, ended: float) -> None:
+        team, need = process.attempt.team, process.spec.demand.need
+        places = {piece.node: piece.ranks for piece in team.pieces} if team else {process.node: 1}
+        widths = tuple(need(ranks, capacity)[CORES] for ranks in places.values())
+        attempts.append(Attempt(process.attempt.index, (*places,), widths, process.started, ended))
+
+    lease_s = lease_for(job.lower_bound_s(nodes * cores))
+    run = Rehearsal(nodes, cores, lambda n: job.tasks[n - 1].seconds, on_ended, lease_s=lease_s)
+    bar = display("simulating", 0, quiet=as_json)
+    try:
+        run.submit(job.kinds, job.chunks())
+        makespan_s = run.finish(lambda: bar.update(Summary(run.total, succeeded=run.succeeded)))
+    finally:
+        bar.hide()
+    whatif.show_figures(job, [cores] * nodes, makespan_s, {}, as_json=as_json)
+    if html:
+        counters = [host.node.peers.counters for host in run.fabric.up]
+        facts = Facts(
+            title=f"{title}, simulated on {plural(nodes, 'node')} of {plural(cores, 'core')}",
+            name_of=lambda index: Name(job.tasks[index - 1].number, job.tasks[index - 1].name),
+            order=job.kinds[0].order,
+            distribution=job.kinds[0].distribution,
+            batch=job.kinds[0].batch,
+            max_running=job.kinds[0].max_running,
+            is_reorderable=not any(task.parents for task in job.tasks),
+            steals=sum(each.steals for each in counters),
+            backoffs=sum(each.backoffs for each in counters),
+        )
+        balance = Balance(attempts, dict.fromkeys(run.fabric.hosts, cores))
+        save(html, Report(facts, balance).page())
 
 
 def _simulate_platform(file: Path, root: Path | None, out: Path, html: Path | None) -> None:

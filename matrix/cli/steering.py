@@ -24,7 +24,7 @@ _IF_DOWN = access.Startup(Shape(nodes=1))
 @click.argument("index", type=o.INDEX, required=False)
 @o.common
 def cancel_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
-    """Cancel a job, or one task, and wait until its processes are dead."""
+    """Cancel a job, or one task. It returns when the processes are dead."""
     with open_table(directory) as table:
         job_id = find_job(table, job).id
     with access.require(directory, _IF_DOWN) as session:
@@ -44,7 +44,7 @@ def cancel_command(directory: Directory, as_json: bool, job: str, index: int | N
 @o.job_argument()
 @o.common
 def retry_command(directory: Directory, as_json: bool, job: str) -> None:
-    """Run again what did not succeed, under the same indexes, and what was skipped for it."""
+    """Run again what did not succeed. Tasks keep their indexes, and skipped later jobs follow."""
     with access.require(directory) as session:
         reader = find_job(session, job)
         refuse_paused(session, reader)

@@ -4,10 +4,13 @@ from msgspec.structs import replace
 
 from matrix.client.queries import JobReader, Task
 from matrix.formats.graphs import MAX_GRAPH_TASKS
+from matrix.formats.wording import shortened
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
 from matrix.model.resources import Amount
 from matrix.planning.timed import SLEEP, TimedJob, TimedTask
+
+_COMMAND_LETTERS = 200
 
 
 def retrace(reader: JobReader) -> TimedJob:
@@ -34,7 +37,8 @@ def retrace(reader: JobReader) -> TimedJob:
             outcome = task.last and task.last.outcome
             tasks.append(
                 TimedTask(
-                    task.name or f"task {task.index}",
+                    task.index,
+                    task.name or _command(task),
                     [firsts[p.chunk] + p.offset for p in edges.get(task.offset, ()) if not p.job],
                     max(0.0, outcome.ended - outcome.started) if outcome else 0.0,
                     numbers[kind],
@@ -42,6 +46,11 @@ def retrace(reader: JobReader) -> TimedJob:
                 )
             )
     return TimedJob(list(kinds.values()), tasks)
+
+
+def _command(task: Task) -> str:
+    line = b"?" if task.values is None else task.spec.command.line(task.index, task.values)
+    return shortened(line.decode(errors="backslashreplace"), _COMMAND_LETTERS)
 
 
 def _as_sleep(task: Task, job: JobSpec, cpus: int) -> JobSpec:

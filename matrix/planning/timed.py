@@ -12,12 +12,14 @@ from matrix.model.command import Command
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import Pattern, Slot
 from matrix.model.resources import Demand
-from matrix.planning.ordering import critical_turns, longest_paths
+from matrix.planning.ordering import critical_turns, longest_paths, turns_of
 
 SLEEP = JobSpec(command=Command((b"sleep", Pattern((Slot(1),)))), directory=b"/")
 
 
 class TimedTask(NamedTuple):
+    number: int
+    """Its index where it was recorded."""
     name: str
     parents: Sequence[int]
     """Their places in the job, from 0."""
@@ -27,15 +29,16 @@ class TimedTask(NamedTuple):
 
 
 class TimedJob:
-    """A graph's longest path goes first. Other tasks keep their turns, if they have any."""
+    """Tasks keep the order that was asked for. Without one, a graph's longest path goes first."""
 
     def __init__(self, kinds: Sequence[JobSpec], tasks: Sequence[TimedTask]) -> None:
         self.kinds = kinds
         graph, seconds = [task.parents for task in tasks], [task.seconds for task in tasks]
         self.critical_path_s = max(longest_paths(graph, seconds), default=0.0)
-        if any(graph) or kinds[0].order == "longest":
-            turns = critical_turns(graph, seconds)
-            tasks = [task._replace(turn=turn) for task, turn in zip(tasks, turns, strict=True)]
+        if kinds[0].order == "longest" or (kinds[0].order == "given" and any(graph)):
+            tasks = _with_turns(tasks, critical_turns(graph, seconds))
+        elif len(kinds) > 1 and tasks[0].turn is None:
+            tasks = _with_turns(tasks, turns_of(range(len(tasks))))
         # A chunk holds one kind, so kinds that alternate would make a chunk of each task.
         order = sorted(range(len(tasks)), key=lambda place: tasks[place].kind)
         moved = {old: new for new, old in enumerate(order)}
@@ -50,19 +53,22 @@ class TimedJob:
         widths = sorted({task.cores for task in recorded})
         kinds = [replace(SLEEP, demand=Demand(cpus=cpus), order="longest") for cpus in widths]
         kind_of = {cpus: kind for kind, cpus in enumerate(widths)}
-        tasks = [TimedTask(t.id, t.parents, t.seconds * scale, kind_of[t.cores]) for t in recorded]
+        tasks = [
+            TimedTask(number, task.id, task.parents, task.seconds * scale, kind_of[task.cores])
+            for number, task in enumerate(recorded, 1)
+        ]
         return cls(kinds, tasks)
 
-    @property
-    def work_s(self) -> float:
-        """In core-seconds."""
-        demands = [spec.demand for spec in self.kinds]
-        return sum(
-            t.seconds * demands[t.kind].cpus * (demands[t.kind].ranks or 1) for t in self.tasks
-        )
+    def work_s(self, node_cores: int = 1) -> float:
+        """In core-seconds. A task that takes whole nodes holds `node_cores` on each."""
+        widths = [
+            (demand.whole_nodes or 0) * node_cores or demand.cpus * (demand.ranks or 1)
+            for demand in (spec.demand for spec in self.kinds)
+        ]
+        return sum(task.seconds * widths[task.kind] for task in self.tasks)
 
     def lower_bound_s(self, cores: int) -> float:
-        return max(self.critical_path_s, self.work_s / cores)
+        return max(self.critical_path_s, self.work_s() / cores)
 
     def chunks(self) -> list[Chunk]:
         graph = [GraphTask(t.parents, [b"%.6f" % t.seconds], t.kind, t.name) for t in self.tasks]
@@ -71,3 +77,7 @@ class TimedJob:
             replace(chunk, turns=list(itertools.islice(turns, len(chunk))) or None)
             for chunk in chunk_graph(graph)
         ]
+
+
+def _with_turns(tasks: Sequence[TimedTask], turns: Sequence[int]) -> list[TimedTask]:
+    return [task._replace(turn=turn) for task, turn in zip(tasks, turns, strict=True)]

@@ -66,6 +66,20 @@ def test_a_simulated_job_keeps_its_ranks_and_its_limit(cluster):
     assert figures["work_per_core_s"] == pytest.approx(serial_s / 3)
 
 
+def test_a_simulated_job_keeps_its_indexes_and_takes_whole_nodes(cluster):
+    cluster("run", "--nodes", 1, "--array", 7, "sleep", "0.1")
+    [task] = cluster.json("tasks", "last")
+    [figures] = cluster.json("simulate", "--job", "last", "--cores", 8, "--html", "job.html")
+    assert figures["work_per_core_s"] == pytest.approx(task["seconds"])
+    assert "task 7" in (cluster.cwd / "job.html").read_text()
+
+
+def test_a_workflow_may_come_through_a_pipe(matrix):
+    record(matrix.cwd / "flow.json", {"a": (1, [])})
+    piped = (matrix.cwd / "flow.json").read_text()
+    assert "makespan" in matrix("simulate", "/dev/stdin", "--cores", 1, input=piped).stdout
+
+
 @pytest.mark.parametrize(
     ("typed", "cause"),
     [
@@ -74,8 +88,13 @@ def test_a_simulated_job_keeps_its_ranks_and_its_limit(cluster):
         ("simulate flow.json --cores 1", "it needs 2 cores"),
         ("simulate flow.json --cores 2 --out here", "--out does not apply"),
         ("replay flow.json --ranks 2", "--ranks does not apply"),
+        ("simulate flow.json --cores 2 --html flow.json", "would overwrite the input"),
+        ("simulate missing.json --cores 2", "cannot read missing.json"),
+        ("simulate last --cores 2", "--job last"),
+        ("replay flow.toml", "has no run times"),
     ],
 )
 def test_a_request_that_makes_no_sense_is_refused(matrix, typed, cause):
     record(matrix.cwd / "flow.json", {"a": (1, [], 2)})
+    (matrix.cwd / "flow.toml").write_text("[[task]]\nname = 'a'\ncommand = 'true'\n")
     assert cause in matrix(*typed.split(), status=2).stderr

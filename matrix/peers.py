@@ -68,6 +68,9 @@ class Peers:
         """Those that it steals from."""
         self.collector = next(iter(self.view.voters))
         """Gathers what every node would otherwise tell every other."""
+        self.board = next(reversed(self.view.voters))
+        """Knows which nodes are idle, in a cluster that is large."""
+        self.is_large = len(self.workers) > SMALL
 
     def home_of(self, job: int, chunk: int = 0) -> int:
         return home_of(job, chunk, self.view.partitions)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from matrix.home import keys, tasks
 from matrix.home.dealing import deal_out, in_turn
 from matrix.home.dependencies import Graph, Watches
+from matrix.home.tallies import Teller
 from matrix.model.job import CHUNK_TASKS, Chunk, Parent
 from matrix.model.parcels import Codes, Grant
 from matrix.model.records import (
@@ -22,14 +23,10 @@ from matrix.model.records import (
     Mark,
     Tally,
 )
-from matrix.model.requests import Append, Dismiss, PutChunks, Record, Release, Starting, Tallies
-from matrix.peers import SMALL, Peers
+from matrix.model.requests import Append, Dismiss, PutChunks, Record, Release, Starting
+from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition
-
-PACE_S = 0.1
-"""How often chunks report in a large cluster, to spare the job's home; and appended ones, whose
-client hears of results without that."""
 
 Held = Mapping[tuple[int, int], list[Lot]]
 """By job and chunk."""
@@ -44,11 +41,7 @@ class ChunkHome:
         self._watches = watches
         self._graphs: dict[tuple[int, int], Graph] = {}
         self._recovered_in = 0
-        self._is_lost = False
-        self._untold: dict[int, dict[int, Tally]] = {}
-        """By job and chunk: what the job's home has yet to hear."""
-        self._telling: set[int] = set()
-        self._pacer = peers.agenda.alarm(self._send_all_tallies)
+        self._teller = Teller(peers, self._on_told)
 
     def on_gain(self) -> None:
         for job, chunk, state in self._open_chunks():
@@ -57,7 +50,7 @@ class ChunkHome:
                 self._await_parents(job, chunk, state)
 
     def on_loss(self) -> None:
-        self._is_lost = True
+        self._teller.close()
         for graph in self._graphs.values():
             graph.abandon()
 
@@ -242,7 +235,8 @@ class ChunkHome:
         self.publish(job, chunk, state)
         is_news = state.generation > 0 or any(state.codes) or state.places is not None
         if state.generation >= 0 and (is_news or state.version > 1):
-            is_paced = state.places is not None or len(self._peers.workers) > SMALL
+            # A large cluster must spare the job's home. A growing job's client reads the chunks.
+            is_paced = self._peers.is_large or state.places is not None
             self._tell(job, state.tally(chunk), is_paced=is_paced)
 
     def publish(self, job: int, chunk: int, state: ChunkState | None = None) -> None:
@@ -255,35 +249,12 @@ class ChunkHome:
             self._partition.after_commit(partial(self._watches.publish, codes))
 
     def _tell(self, job: int, tally: Tally, *, is_paced: bool = False) -> None:
-        def on_commit() -> None:
-            self._untold.setdefault(job, {})[tally.chunk] = tally
-            if is_paced:
-                # On a grid, so that all of this node's partitions share one batch.
-                self._pacer.set_within(PACE_S - self._peers.agenda.now % PACE_S + 1e-6)
-            else:
-                self._send_tallies(job)
+        self._partition.after_commit(partial(self._teller.tell, job, tally, is_paced=is_paced))
 
-        self._partition.after_commit(on_commit)
-
-    def _send_all_tallies(self) -> None:
-        for job in list(self._untold):
-            self._send_tallies(job)
-
-    def _send_tallies(self, job: int) -> None:
-        if job in self._untold and job not in self._telling:
-            self._telling.add(job)
-            request = Tallies(job, list(self._untold.pop(job).values()))
-            self._peers.call(self._peers.home_of(job), request, partial(self._on_told, request))
-
-    def _on_told(self, request: Tallies, _: None) -> None:
-        if self._is_lost:
-            return
-        self._telling.remove(request.job)
-        for tally in request.tallies:
-            state = self._load(request.job, tally.chunk)
-            if state and state.version == tally.version and state.is_finished:
-                self._partition.remove(keys.open_chunk(request.job, tally.chunk))
-        self._send_tallies(request.job)
+    def _on_told(self, job: int, tally: Tally) -> None:
+        state = self._load(job, tally.chunk)
+        if state and state.version == tally.version and state.is_finished:
+            self._partition.remove(keys.open_chunk(job, tally.chunk))
 
     def _open_chunks(self) -> list[tuple[int, int, ChunkState]]:
         found = [

@@ -13,8 +13,10 @@ def plan_deal(job: Job, tasks: int, capacities: Mapping[str, Amount]) -> Deal | 
     spec = job.spec
     is_free = spec.distribution == "steal"
     is_dealt = not is_free or spec.order != "given"
-    # The tasks of a graph come free a few at a time, and are left to thieves.
-    if is_free and (job.has_parents or spec.entry or not (spec.max_running or is_dealt)):
+    # The tasks of a graph, or of a job that grows, come a few at a time, and are left to thieves.
+    if not tasks or (is_free and (job.has_parents or spec.entry)):
+        return None
+    if not (is_dealt or spec.max_running):
         return None
     needs = {name: spec.demand.need_alone(capacity) for name, capacity in capacities.items()}
     workers = {name: capacities[name] // need for name, need in needs.items() if need}
@@ -24,7 +26,11 @@ def plan_deal(job: Job, tasks: int, capacities: Mapping[str, Amount]) -> Deal | 
 
 
 def in_turn(lots: Iterable[Lot], turns: list[int]) -> list[Lot]:
-    return [replace(one, turn=turns[one.start]) for lot in lots for one in lot.tasks()]
+    return [
+        replace(lot, start=at, stop=at + 1, turn=turns[at])
+        for lot in lots
+        for at in range(lot.start, lot.stop)
+    ]
 
 
 def deal_out(peers: Peers, job: int, lots: list[Lot], deal: Deal) -> dict[str, list[Lot]]:

@@ -92,7 +92,7 @@ class Appetite(Struct, frozen=True, array_like=True):
     floor: tuple[int, int] | None
     """If set, the thief has enough work of this rank, and wants only what goes before it."""
     spare: Amount
-    queued: dict[int, int]
+    queued: dict[int, Count]
     """How many tasks of each group it has waiting."""
     sated: tuple[int, ...]
     """Groups of which it wants no more."""
@@ -114,6 +114,29 @@ class Load(Parcel, frozen=True):
 
 class Steal(Parcel, frozen=True):
     appetite: Appetite
+
+
+class Vacancy(Parcel, frozen=True):
+    """To the board: the sender has this to spare, until it says otherwise or gets a Referral."""
+
+    spare: Amount
+
+
+class Advert(Parcel, frozen=True):
+    """To the board: the sender has tasks to spare."""
+
+    delivery = "hint"
+    demand: Demand
+    priority: int
+    tasks: Count
+
+
+class Referral(Parcel, frozen=True):
+    """From the board: an Advert that fits the receiver's Vacancy."""
+
+    victim: str
+    priority: int
+    tasks: Count
 
 
 # Permits, for jobs with a limit on running tasks.
@@ -215,7 +238,7 @@ class PieceStarted(GangParcel, frozen=True):
 
 ToHolder = Offer | Vacant | PieceStarted | PieceEnded
 ToHost = Reserve | Unreserve | Start | Abort
-Stealing = Probe | Load | Steal
+Stealing = Probe | Load | Steal | Vacancy | Advert | Referral
 AnyParcel = (
     Grant
     | Holdings

@@ -28,9 +28,12 @@ class Census:
         self._reports = {}
         self._unsent = {name: {} for name in sorted(lenders)}
         queues = (context.shares, context.runs, context.complete)
+        chunks: dict[tuple[int, int], list[Lot]] = {}
         for job, lot in itertools.chain.from_iterable(queue.holdings() for queue in queues):
-            if home := peers.view.primary(peers.home_of(job, lot.chunk)):
-                self._unsent.setdefault(home.name, {}).setdefault(job, []).append(lot)
+            chunks.setdefault((job, lot.chunk), []).append(lot)
+        for (job, chunk), lots in chunks.items():
+            if home := peers.view.primary(peers.home_of(job, chunk)):
+                self._unsent.setdefault(home.name, {}).setdefault(job, []).extend(lots)
 
     def report(self) -> None:
         if self._unsent is not None:

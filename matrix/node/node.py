@@ -14,13 +14,15 @@ from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.census import Census
 from matrix.node.ending import Ending
 from matrix.peers import Peers
+from matrix.scheduling.board import Board
 from matrix.scheduling.context import Context
 from matrix.scheduling.dispatch import Dispatcher
 from matrix.scheduling.explain import waiting_for
 from matrix.scheduling.gangs import Gangs
 from matrix.scheduling.line import serve_line
 from matrix.scheduling.pieces import Pieces
-from matrix.scheduling.stealing import Thief, Victim
+from matrix.scheduling.thief import Thief
+from matrix.scheduling.victim import Victim
 from zht.errors import Refused
 from zht.replica import Replica
 from zht.view import View
@@ -50,6 +52,7 @@ class Node:
         self._dispatcher = Dispatcher(context)
         self._thief = Thief(context)
         self._victim = Victim(context)
+        self._board = Board(peers)
         self._gangs = Gangs(context)
         self._pieces = Pieces(context)
         self.ending = Ending(context, self._pieces, replica.membership.set_stage)
@@ -70,6 +73,7 @@ class Node:
         self.context.shares.on_view()
         self._thief.on_view()
         self._victim.on_view()
+        self._board = Board(self.peers)
         self._pieces.on_view()
         self._gangs.on_view()
         self._census.on_view(lenders=self.context.permits.on_view())
@@ -91,6 +95,12 @@ class Node:
                 self._thief.on_load(sender, parcel)
             case p.Steal():
                 self._victim.on_steal(sender, parcel)
+            case p.Vacancy():
+                self._board.on_vacancy(sender, parcel)
+            case p.Advert():
+                self._board.on_advert(sender, parcel)
+            case p.Referral():
+                self._thief.on_referral(parcel)
             case p.Grant():
                 for job, lots in parcel.lots.items():
                     self.context.shares.add(job, lots, parcel.inputs)

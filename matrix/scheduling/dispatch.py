@@ -13,7 +13,7 @@ from matrix.planning.backfill import Hold
 from matrix.scheduling.context import Context
 from matrix.scheduling.room import Room
 from matrix.scheduling.runs import Run
-from matrix.scheduling.shares import Share
+from matrix.scheduling.share import Share
 from matrix.scheduling.sizing import moulded, with_more_memory
 from matrix.scheduling.term import longest_s
 
@@ -132,7 +132,7 @@ class Dispatcher:
     def serve(self, share: Share, need: Amount, room: Room) -> None:
         context = self._context
         is_first = not room.is_contested
-        awaited = None
+        awaited = share.awaited = None
         while (lot := context.runs.next_lot(share)) and (
             wanted := context.permits.startable(share)
         ) > 0:
@@ -150,7 +150,7 @@ class Dispatcher:
             if context.starvation.is_set or not (
                 count and self._start(share, its_need, count, room)
             ):
-                awaited = its_need
+                awaited = share.awaited = its_need
                 break
         if is_first:
             self._fill_backlogs(share, need)

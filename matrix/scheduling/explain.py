@@ -3,7 +3,7 @@
 from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.scheduling.context import Context
 from matrix.scheduling.gangs import Gangs
-from matrix.scheduling.shares import Share
+from matrix.scheduling.share import Share
 
 _NAMES = {CORES: "cores", MEMORY: "memory", GPUS: "GPUs"}
 

@@ -27,7 +27,7 @@ from matrix.model.resources import CORES
 from matrix.scheduling.context import Context
 from matrix.scheduling.runs import Run
 from matrix.scheduling.search import Placement, Search
-from matrix.scheduling.shares import Share
+from matrix.scheduling.share import Share
 
 TENURE_S = 10.0
 """After this long a gang gives way, between two tasks, to waiting tasks of the same priority."""

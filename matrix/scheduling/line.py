@@ -9,10 +9,8 @@ from matrix.scheduling.context import Context
 from matrix.scheduling.dispatch import Dispatcher
 from matrix.scheduling.pieces import Guest, Pieces
 from matrix.scheduling.room import Room
-from matrix.scheduling.shares import Share
-
-JOBS_SERVED = 256
-"""Later jobs wait their turn even if they would fit, so that a pass has a bounded cost."""
+from matrix.scheduling.share import Share
+from matrix.scheduling.shares import JOBS_CONSIDERED
 
 
 def serve_line(context: Context, dispatcher: Dispatcher, pieces: Pieces) -> tuple[Amount, Amount]:
@@ -25,7 +23,7 @@ def serve_line(context: Context, dispatcher: Dispatcher, pieces: Pieces) -> tupl
     room = Room(ledger, context.peers.agenda.now, holds)
     guests = pieces.in_line()
     queued = (share for share in context.shares.ready if share.need and share.startable)
-    shares = list(itertools.islice(queued, JOBS_SERVED if context.is_accepting else 0))
+    shares = list(itertools.islice(queued, JOBS_CONSIDERED if context.is_accepting else 0))
     line: list[Guest | Share] = [*guests, *shares]
     if len(line) > 1:
         line.sort(key=_place)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from matrix.model.parcels import Borrow, Lend, Recall
 from matrix.peers import Peers
 from matrix.scheduling.ledger import Ledger
-from matrix.scheduling.shares import Share, Shares
+from matrix.scheduling.share import Share
+from matrix.scheduling.shares import Shares
 from zht.view import Member
 
 KINDS_CONSIDERED = 256

@@ -26,15 +26,19 @@ from matrix.model.records import (
 from matrix.model.requests import Running, Starting
 from matrix.peers import Peers
 from matrix.scheduling.complete import CompleteQueue
-from matrix.scheduling.shares import Inputs, Share, Shares
+from matrix.scheduling.share import Inputs, Share
+from matrix.scheduling.shares import Shares
 from matrix.scheduling.term import Term
 from matrix.scheduling.trials import Trials
 
 PROBATION_LEASES = 6
 """A suspect has the node to itself, among suspects, for at most this many leases' time."""
 WORTH_A_COMMIT_S = 0.02
+"""A task that took this long is worth recording by itself, if others may be waiting for it."""
 LAST_TURN = 1 << 31
-PARKED_AT_ONCE = 4096
+"""After every task that has not failed yet."""
+LOOK_AHEAD = 1024
+"""The most lots that are parked or passed over in search of one to start."""
 
 
 class Run:
@@ -104,7 +108,7 @@ class Runs:
         """The first of its queued lots that may start, as far as caution goes."""
         if self.term.end < math.inf:
             self._park(share)
-        for lot in share.upcoming():
+        for lot in itertools.islice(share.upcoming(), LOOK_AHEAD):
             # What may have killed one node must not get at the last copy of a partition.
             if lot.caution == TRUSTED or (
                 self._peers.view.is_protected and (lot.caution < SUSPECT or not self._suspect)
@@ -115,7 +119,7 @@ class Runs:
     def _park(self, share: Share) -> None:
         """Move the first tasks aside, for as long as the term's end would cut them off."""
         now = self._peers.agenda.now
-        for _ in range(PARKED_AT_ONCE):
+        for _ in range(LOOK_AHEAD):
             if (lot := next(share.upcoming(), None)) is None:
                 return
             inputs = self._shares.inputs(share, lot.chunk)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matrix.model.job import CHUNK_TASKS
 from matrix.model.parcels import Offer, Reserve, Unreserve
 from matrix.model.records import Lot
 from matrix.model.resources import CORES, Amount
 from matrix.peers import Peers
-from matrix.scheduling.shares import Share
+from matrix.scheduling.lots import position
+from matrix.scheduling.share import Share
 
 FIRST_DELAY_S = 0.004
 MAX_DELAY_S = 1.0
@@ -42,7 +42,7 @@ class Search:
         self.gang = gang
         self._share = share
         self._demand = share.spec.demand
-        self._rank = (*share.rank, head.chunk * CHUNK_TASKS + head.start)
+        self._rank = (*share.rank, position(head))
         self._free_cores = free_cores
         """As last heard, from any exchange with each node."""
         self._on_found = on_found

@@ -9,85 +9,26 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
-from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk, JobSpec
-from matrix.model.records import ANYONE, CANCELLED, PARKED, SAMPLE, UNPLACEABLE, Cancels, Lot
+from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk
+from matrix.model.records import ANYONE, CANCELLED, UNPLACEABLE, Cancels, Lot
 from matrix.model.requests import Describe, Description, Get
 from matrix.model.resources import Amount
 from matrix.peers import Peers
 from matrix.scheduling.complete import CompleteQueue
-from matrix.scheduling.lots import LotQueue
+from matrix.scheduling.lots import LotQueue, position
+from matrix.scheduling.share import Inputs, Share
 
-CHUNKS_KEPT = 8
+JOBS_CONSIDERED = 256
+"""Later jobs wait their turn even if they would fit, so that a turn has a bounded cost."""
 HOLDS_KEPT = 1024
 LINGER_S = 10.0
 UNPLACEABLE_LEASES = 6
 """For this many leases' time, a task that no longer fits the cluster waits for nodes to join."""
-
-
-class Inputs(NamedTuple):
-    chunk: Chunk
-    indexes: list[int]
-
-
-class Share:
-    """What this node holds of one group: the tasks of one job and kind."""
-
-    spec: JobSpec
-    """Set once the share is fetched, as is the next."""
-    need: Amount | None
-    """What a task takes of this node, if it can run here by itself."""
-
-    def __init__(self, job: int, kind: int) -> None:
-        self.job = job
-        self.kind = kind
-        self.group = job * MAX_KINDS + kind
-        self.is_fetched = False
-        self.is_wide = False
-        """No single node can run a task."""
-        self.unplaceable_since: float | None = None
-        self.empty_since: float | None = None
-        self.queue = LotQueue()
-        self.cancels = Cancels()
-        self.inputs: dict[int, Inputs | None] = {}
-        """None while a chunk is being fetched."""
-        self.runs = 0
-        """Tasks that have left the queue to run."""
-        self.seats = 0
-        """How many of them may be running at once: seats, or gangs."""
-        self.mean_s: float | None = None
-        self.failed = 0
-        self.busy: set[int] = set()
-        """The workers that have a task running."""
-        self.streak = 0
-        """Attempts in a row that failed at once."""
-        self.acquitted_by: list[str] = []
-        self.is_held = False
-        """The node is on trial for it, or set aside, and starts only samples."""
-        self.steals = self.backoffs = 0
-        """Since its last result."""
-
-    @property
-    def startable(self) -> int:
-        """How many of its queued tasks could start now, given room."""
-        return self.queue.count(SAMPLE) if self.is_held else self.queue.startable(self.busy)
-
-    @property
-    def unparked(self) -> int:
-        return len(self.queue) - self.queue.count(PARKED)
-
-    def upcoming(self) -> Iterator[Lot]:
-        lots = self.queue.upcoming(self.busy)
-        return itertools.takewhile(lambda lot: lot.worker == SAMPLE, lots) if self.is_held else lots
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        return -self.spec.priority, self.job
 
 
 class Shares:
@@ -122,9 +63,11 @@ class Shares:
             del self._seats[share.job]
         self.drop_if_empty(share)
 
-    def queued(self, limit: int) -> list[Share]:
+    def queued(self) -> list[Share]:
         """The first ready shares that have tasks to start."""
-        return list(itertools.islice((share for share in self.ready if share.queue), limit))
+        return list(
+            itertools.islice((share for share in self.ready if share.queue), JOBS_CONSIDERED)
+        )
 
     def add(self, job: int, lots: list[Lot], inputs: Chunk | None = None) -> None:
         for kind, some in itertools.groupby(lots, key=lambda lot: lot.kind):
@@ -138,7 +81,7 @@ class Shares:
             elif share.empty_since is not None:
                 self._admit(share)
             if inputs is not None:
-                self._keep(share, lots[0].chunk, Inputs(inputs, inputs.all_indexes()))
+                share.keep(lots[0].chunk, Inputs(inputs, inputs.all_indexes()))
             self.requeue(share, list(some))
 
     def requeue(self, share: Share, lots: list[Lot]) -> None:
@@ -160,17 +103,19 @@ class Shares:
         self._close(share, _take_cancelled(share.queue, cancels), CANCELLED)
 
     def hold(self, share: Share) -> None:
-        share.is_held, self.held[share.group] = True, False
+        """For a trial, which ends in `release` or `set_aside`."""
+        share.is_held = share.is_on_trial = True
+        self.held[share.group] = False
 
     def release(self, group: int) -> None:
         del self.held[group]
         job, kind = divmod(group, MAX_KINDS)
         if share := self._jobs.get(job, {}).get(kind):
-            share.is_held = False
+            share.is_held = share.is_on_trial = False
 
     def set_aside(self, share: Share) -> None:
         """Thieves get all of it, until the next view: those who could run it may then be gone."""
-        self.held[share.group] = True
+        self.held[share.group], share.is_on_trial = True, False
         if len(self.held) > HOLDS_KEPT:
             self.release(next(group for group, is_aside in self.held.items() if is_aside))
         self._give_up(share)
@@ -179,15 +124,15 @@ class Shares:
         return share.is_fetched and (share.need is None or self.held.get(share.group, False))
 
     def _give_up(self, share: Share) -> None:
-        share.queue.reassign(ANYONE, lambda lot: lot.worker > ANYONE)
+        share.queue.unpin(ANYONE + 1)
         self.has_new_work = True
 
     def withdraw(self, job: int, chunk: int, offset: int) -> bool:
         """Cancel a task if it is queued here and has never started."""
+        wanted = chunk * CHUNK_TASKS + offset
         for share in self.of_job(job):
-            share.queue.isolate(chunk, offset)
             if lots := share.queue.take_where(
-                lambda lot: (lot.chunk, lot.start, lot.attempts) == (chunk, offset, 0)
+                lambda lot: position(lot) == wanted and not lot.attempts, apart=[wanted]
             ):
                 self._close(share, lots, CANCELLED)
                 return True
@@ -210,7 +155,7 @@ class Shares:
     def inputs(self, share: Share, chunk: int) -> Inputs | None:
         """A chunk's inputs if they are here; otherwise they are sent for."""
         if chunk not in share.inputs:
-            self._keep(share, chunk, None)
+            share.keep(chunk, None)
             request = Get(keys.inputs(share.job, chunk))
             partition = self._peers.home_of(share.job, chunk)
             self._peers.call(partition, request, partial(self._on_inputs, share, chunk))
@@ -221,16 +166,10 @@ class Shares:
             self._classify(share)
         for group in list(self.held):
             self.release(group)
+        self.has_new_work = True  # To the members of this view.
 
     def holdings(self) -> Iterator[tuple[int, Lot]]:
         return ((share.job, lot) for share in self for lot in share.queue)
-
-    def _keep(self, share: Share, chunk: int, inputs: Inputs | None) -> None:
-        if len(share.inputs) >= CHUNKS_KEPT:
-            soon = {lot.chunk for lot in itertools.islice(share.upcoming(), 2)}
-            idle = (number for number, kept in share.inputs.items() if kept and number not in soon)
-            share.inputs.pop(next(idle, chunk), None)
-        share.inputs[chunk] = inputs
 
     def _admit(self, share: Share) -> None:
         share.empty_since = None
@@ -302,11 +241,8 @@ class Shares:
 
 
 def _take_cancelled(queue: LotQueue, cancels: Cancels) -> list[Lot]:
-    for position in cancels.tasks:
-        queue.isolate(*divmod(position, CHUNK_TASKS))
-
     def is_cancelled(lot: Lot) -> bool:
         halted = lot.generation <= cancels.queued and not lot.failures
         return halted or cancels.stops(lot.chunk, lot.start, lot.generation)
 
-    return queue.take_where(is_cancelled)
+    return [] if cancels == Cancels() else queue.take_where(is_cancelled, apart=cancels.tasks)

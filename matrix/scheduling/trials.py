@@ -16,7 +16,8 @@ from matrix.model.parcels import Grant
 from matrix.model.records import SAMPLE, SUCCEEDED, UNFINISHED, ChunkState, Lot
 from matrix.model.requests import Get, SetAside
 from matrix.peers import Peers
-from matrix.scheduling.shares import Share, Shares
+from matrix.scheduling.share import Share
+from matrix.scheduling.shares import Shares
 
 QUICK_S = 10.0
 """A task that lasts longer shows that the node can run it."""
@@ -58,6 +59,9 @@ class Trials:
             share.streak = 0
             if trial:
                 self._close(share)
+            elif lot.worker == SAMPLE and self._shares.held.get(share.group):
+                # It has mended, and may be about to convict the last node that was not set aside.
+                self._shares.release(share.group)
             return
         share.streak += 1
         if trial is None and share.streak >= STREAK << len(share.acquitted_by):

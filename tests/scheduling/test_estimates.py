@@ -112,3 +112,16 @@ def test_a_moldable_task_stays_narrow_while_another_job_waits(simulated):
     job = cluster.submit(1, 1, demand={"max_cpus": 4}, estimates=[Estimate(4)])
     cluster.finish(cluster.submit(9, 1))
     assert widths(cluster, job) == {1: 1}
+
+
+def test_a_task_that_waits_for_more_than_its_job_asks_is_stolen_by_a_node_that_has_it(simulated):
+    cluster = simulated(*[{"cores": 2, "memory": 4 * GIB}] * 2)
+    cluster.submit(1, 100, demand={"memory_bytes": 2 * GIB})
+    job = cluster.submit(
+        1,
+        lambda p: Behaviour(1, 137 * (p.attempt.number == 1), reason="memory"),
+        demand={"memory_bytes": 2 * GIB},
+        retries=1,
+    )
+    assert cluster.finish(job, within_s=5).succeeded == 1
+    assert [process.node for process in cluster.processes(job)] == ["n0", "n1"]

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from matrix.model.resources import Amount
+from matrix.model.settings import NodeSettings
 from zht.messages import Decided, Ping
 
 
@@ -56,3 +57,19 @@ def test_tasks_reach_the_only_node_that_can_run_them_though_it_is_no_neighbour(s
     assert "n21" not in cluster.fabric.hosts["n0"].node.peers.neighbours
     job = cluster.submit(4, 0.1, demand={"per_node": Amount({"gpus": 1})})
     assert cluster.finish(job, within_s=2).succeeded == 4
+
+
+def test_the_last_queued_tasks_find_the_last_idle_nodes(simulated):
+    cluster = simulated(*[2] * 48)
+    cluster.submit(2 * 48, 1000)
+    cluster.world.run_until("all run", lambda: len(cluster.witness.running) == 2 * 48, 2.5)
+
+
+def test_a_task_finds_the_node_that_joins_for_it_and_makes_the_cluster_large(simulated):
+    cluster = simulated(*[1] * 32)
+    with_gpu = Amount({"gpus": 1})
+    job = cluster.submit(1, 0.1, entry="n11", demand={"per_node": with_gpu})
+    cluster.world.run(1)
+    capacity = with_gpu + Amount({"cores": 1})
+    cluster.fabric.join(NodeSettings(capacity=capacity, cpu_ids=(0,), gpu_ids=("0",)))
+    assert cluster.finish(job, within_s=3).succeeded == 1

@@ -15,7 +15,8 @@ def broken_on(*nodes, since=0.0):
 def test_a_node_that_fails_every_task_at_once_is_set_aside(simulated, broken):
     cluster = simulated(4, 4, 4, 4)
     job = cluster.submit(2000, broken_on(*broken))
-    assert cluster.finish(job).failed < (40 if len(broken) == 1 else 150)
+    # Two may try each other first: each then fails 16 + 32 tasks and three samples of 10.
+    assert cluster.finish(job).failed < (40 if len(broken) == 1 else 170)
     assert sorted(cluster.record(job).set_aside) == list(broken)
     assert set(cluster.witness.starts.values()) == {1}
 
@@ -56,3 +57,22 @@ def test_a_node_that_was_set_aside_gets_the_rest_when_no_other_is_left(simulated
     assert cluster.record(job).set_aside == ("n0",)
     cluster.fabric.hosts["n1"].crash()
     assert cluster.finish(job, within_s=30).done == 300
+
+
+def test_nodes_that_break_in_turn_are_not_all_set_aside(simulated):
+    cluster = simulated(2, 2)
+    change = cluster.world.now + 20
+
+    def behave(process):
+        return broken_on("n0" if process.started < change else "n1")(process)
+
+    job = cluster.submit(300, behave)
+    assert cluster.finish(job, within_s=200).failed < 100
+    assert cluster.record(job).set_aside == ("n0", "n1")
+
+
+def test_a_sample_does_not_wait_for_a_busy_peer_once_the_trial_is_over(simulated):
+    cluster = simulated(1, 1)
+    cluster.submit(1, 1000, entry="n1")
+    job = cluster.submit(100, lambda p: Behaviour(0.01, int(p.attempt.index <= 16)))
+    assert cluster.finish(job, within_s=5).failed == 16

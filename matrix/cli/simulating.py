@@ -10,7 +10,7 @@ from matrix.cli import whatif
 from matrix.cli.pages import check_writable, html_option
 from matrix.cli.progress import display
 from matrix.cli.terminal import line, say
-from matrix.client.fit import refuse_misfit
+from matrix.client.fit import misfit
 from matrix.client.queries import find_job
 from matrix.client.retracing import retrace
 from matrix.client.tables import open_table
@@ -87,7 +87,8 @@ def simulate_command(
         raise InputError("give a FILE or --job JOB, and not both.")
     if file is not None and re.fullmatch(r"last|[0-9]+", str(file)) and not file.exists():
         raise InputError(f"there is no file {file}. For a job, write --job {file}.")
-    check_writable(html, file)
+    if out is None or out.exists():  # Otherwise --out may yet make the page's directory.
+        check_writable(html, file)
     if file is not None and not whatif.is_workflow(file, if_piped=cores is not None):
         what = f"{file}, which is not a workflow in WfFormat"
         whatif.refuse_options(what, "cluster_nodes", "cores", "scale", "as_json")
@@ -103,7 +104,13 @@ def simulate_command(
         with open_table(directory) as table:
             reader = find_job(table, job or "")
             timed, title = retrace(reader), f"Job {reader.id}"
+            _mention_unsuccessful(reader.recount())
     _simulate_job(timed, title, cluster_nodes or 1, cores, html, as_json=as_json)
+
+
+def _mention_unsuccessful(summary: Summary) -> None:
+    if count := summary.total - summary.succeeded:
+        say(f"{plural(count, 'task')} did not succeed: only the time spent, if any, is simulated")
 
 
 def _simulate_job(
@@ -111,7 +118,9 @@ def _simulate_job(
 ) -> None:
     capacity = Amount({CORES: cores})
     for spec in job.kinds:
-        refuse_misfit(spec.demand, [capacity] * nodes)
+        if not spec.demand.fits([capacity] * nodes):
+            reason, _ = misfit(spec.demand, [capacity] * nodes)
+            raise InputError(f"{reason}\nSimulate more --cores or --cluster-nodes.")
     attempts: list[Attempt] = []
 
     def on_ended(process: Process, ended: float) -> None:

@@ -16,6 +16,7 @@ from matrix.client.submission import Kind
 from matrix.formats.chunking import read_ahead
 from matrix.formats.collisions import distinct_outputs
 from matrix.formats.sources import Sources, read_work
+from matrix.formats.units import ranks_on
 from matrix.formats.words import starts_mpi
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
@@ -171,10 +172,7 @@ class JobOptions:
                 "--ranks-per-node needs --ranks or --nodes, to say how many there are."
             )
         if nodes:
-            ranks = ranks or nodes * (each or 1)
-            if ranks < nodes or (each and -(-ranks // each) != nodes):
-                placed = f" at {each} per node" if each else ""
-                raise InputError(f"{ranks} ranks{placed} do not make {nodes} nodes.")
+            ranks = ranks_on(nodes, ranks, each)
         if ranks and ranks > o.MAX_COUNT:
             raise InputError(f"a task cannot have {ranks} ranks.")
         if self.launch and not ranks:

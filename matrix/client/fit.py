@@ -6,13 +6,17 @@ from matrix.formats.wording import plural
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
 
+_CANNOT = "the cluster cannot run this task"
+_GROW = "Ask for fewer, or start a larger cluster. To try it on one machine, use --local-nodes N."
+
 
 def refuse_misfit(demand: Demand, capacities: Sequence[Amount]) -> None:
     if not demand.fits(capacities):
-        raise InputError(_reason(demand, capacities))
+        raise InputError("\n".join(filter(None, misfit(demand, capacities))))
 
 
-def _reason(demand: Demand, capacities: Sequence[Amount]) -> str:
+def misfit(demand: Demand, capacities: Sequence[Amount]) -> tuple[str, str | None]:
+    """Why it does not fit, and perhaps what to do."""
     ranks = demand.ranks or 1
     each = demand.ranks_per_node or (-(-ranks // demand.whole_nodes) if demand.whole_nodes else 1)
     least = demand.need(min(each, ranks), Amount())
@@ -21,17 +25,18 @@ def _reason(demand: Demand, capacities: Sequence[Amount]) -> str:
         if needed > largest:
             return (
                 f"no node can run this task: it needs {_amount(name, needed)} on one node, and the "
-                f"largest has {_amount(name, largest)}.\n{_advice(name, needed, demand)}"
+                f"largest has {_amount(name, largest)}.",
+                _advice(name, needed, demand),
             )
     able = [capacity for capacity in capacities if capacity // least]
     if not able:
         wanted = " and ".join(_amount(name, n) for name, n in least.counts.items())
-        return f"no node can run this task: none has {wanted} together."
+        return f"no node can run this task: none has {wanted} together.", None
     if demand.whole_nodes or demand.ranks_per_node:
         nodes = demand.whole_nodes or -(-ranks // each)
-        return f"the cluster cannot run this task: it needs {nodes} nodes, and {len(able)} fit."
+        return f"{_CANNOT}: it needs {nodes} nodes, and {len(able)} fit.", _GROW
     room = sum(demand.ranks_within(capacity, capacity) for capacity in able)
-    return f"the cluster cannot run this task: it has {ranks} ranks, and there is room for {room}."
+    return f"{_CANNOT}: it has {ranks} ranks, and there is room for {room}.", _GROW
 
 
 def _amount(name: str, count: int) -> str:

@@ -1,4 +1,4 @@
-"""Cores, durations and sizes. The last two need a unit, as other tools disagree on the default."""
+"""Cores, ranks, durations and sizes. The last two need a unit, as other tools' defaults differ."""
 
 import re
 from fractions import Fraction
@@ -34,6 +34,15 @@ def parse_cpus(text: str) -> tuple[int, int | None]:
     if most < least:
         raise InputError(f"a range starts with its least: write {max(most, 1)}-{least}.")
     return least, most if most > least else None
+
+
+def ranks_on(nodes: int, ranks: int | None, each: int | None) -> int:
+    """Those of a task that takes so many whole nodes, perhaps with `each` on a node."""
+    ranks = ranks or nodes * (each or 1)
+    if ranks < nodes or (each and -(-ranks // each) != nodes):
+        placed = f" at {each} per node" if each else ""
+        raise InputError(f"{ranks} ranks{placed} do not make {nodes} nodes.")
+    return ranks
 
 
 def parse_duration(text: str) -> float:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, get_args
 
 from msgspec.structs import replace
 
-from matrix.formats.units import parse_cpus, parse_duration, parse_size
+from matrix.formats.units import parse_cpus, parse_duration, parse_size, ranks_on
 from matrix.model.errors import InputError
 from matrix.model.job import Destination, JobSpec
 from matrix.model.pattern import INDEX, Pattern, Slot
@@ -89,10 +89,7 @@ def _demand(options: Options, starts_mpi: bool) -> Demand:
         for name in ("ranks", "ranks_per_node", "nodes")
     )
     if nodes:
-        ranks = ranks or nodes * (each or 1)
-        if ranks < nodes or (each and -(-ranks // each) != nodes):
-            placed = f" at {each} per node" if each else ""
-            raise InputError(f"{ranks} ranks{placed} do not make {nodes} nodes")
+        ranks = ranks_on(nodes, ranks, each)
     if not ranks and (each or "launch" in options):
         raise InputError(f"{'ranks_per_node' if each else 'launch'} needs ranks or nodes")
     launch = options.get("launch", "once" if ranks and starts_mpi else "rank")
@@ -111,7 +108,7 @@ def _demand(options: Options, starts_mpi: bool) -> Demand:
         memory_bytes=whole(
             "mem", parse_size(memory) if isinstance(memory, str) else memory, 0, 1 << 62
         ),
-        per_node=Amount({str(name): n for name, n in counts.items() if whole(name, n, 0)}),
+        per_node=Amount({str(name).lower(): n for name, n in counts.items() if whole(name, n, 0)}),
         ranks=ranks,
         ranks_per_node=each,
         whole_nodes=nodes,

@@ -74,6 +74,11 @@ def test_a_simulated_job_keeps_its_indexes_and_takes_whole_nodes(cluster):
     assert "task 7" in (cluster.cwd / "job.html").read_text()
 
 
+def test_simulating_a_job_that_failed_says_that_its_times_are_short(cluster):
+    cluster("run", "false", status=1)
+    assert "1 task did not succeed" in cluster("simulate", "--job", "last", "--cores", 1).stderr
+
+
 def test_a_workflow_may_come_through_a_pipe(matrix):
     record(matrix.cwd / "flow.json", {"a": (1, [])})
     piped = (matrix.cwd / "flow.json").read_text()
@@ -85,7 +90,7 @@ def test_a_workflow_may_come_through_a_pipe(matrix):
     [
         ("simulate", "FILE or --job"),
         ("simulate flow.json", "--cores"),
-        ("simulate flow.json --cores 1", "it needs 2 cores"),
+        ("simulate flow.json --cores 1", "largest has 1 core.\nSimulate more --cores"),
         ("simulate flow.json --cores 2 --out here", "--out does not apply"),
         ("replay flow.json --ranks 2", "--ranks does not apply"),
         ("simulate flow.json --cores 2 --html flow.json", "would overwrite the input"),

@@ -4,6 +4,7 @@
 #SBATCH --exclusive
 #SBATCH --time=1:00:00
 #SBATCH --no-kill
+#SBATCH --open-mode=append
 #
 # Runs commands.txt, in as many allocations as it takes. Copy this file and edit it: options that
 # are given to sbatch on its command line do not reach the next round.

@@ -204,7 +204,9 @@ def node_command(directory: Directory, **node: Any) -> None:
     with access.require(directory) as session:
         epoch, view = session.epoch, session.view
     refuse_part(epoch)
-    shape = replace(_shape(**node), listen=local_address(node["listen"]))
+    shape = _shape(**node)
+    if shape.listen:
+        shape = replace(shape, listen=local_address(shape.listen))
     machine = survey()
     if (allocation := find_allocation()) and (grant := allocation.grant_here()):
         machine = grant.limit(machine)

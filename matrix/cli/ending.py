@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from matrix.client import access
 from matrix.client.session import Session
-from matrix.cluster.allocation import allocation_name
+from matrix.cluster.batch import allocation_name
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import Inspect
 

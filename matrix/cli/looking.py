@@ -20,7 +20,7 @@ from matrix.client.output import Stream
 from matrix.client.queries import JobReader, Table, Task, all_jobs, find_job
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_table, outliving
-from matrix.cluster.allocation import allocation_name
+from matrix.cluster.batch import allocation_name
 from matrix.cluster.directory import Directory
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.records import UNFINISHED, State

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from matrix.client.session import NODE_S, Session
-from matrix.cluster.allocation import allocation_name, find_allocation
+from matrix.cluster.batch import allocation_name
 from matrix.cluster.crew import START_S
 from matrix.cluster.directory import Directory
 from matrix.cluster.founding import Contended, found
@@ -154,11 +154,15 @@ def _has_retired(epoch: Epoch) -> bool:
 def _start(
     directory: Directory, after: Epoch | None, silent: Beats, startup: Startup
 ) -> Epoch | None:
-    allocation = find_allocation()
-    term = allocation.term(startup.margin_s) if allocation else None
-    if term and term.stops_at <= time.time():
-        raise OutOfTime(f"{allocation_name()} is about to end, so no cluster is started in it.")
-    settings = replace(startup.settings, allocation=allocation_name(), term=term)
+    settings, allocation = startup.settings, None
+    if name := allocation_name():
+        from matrix.cluster.allocation import find_allocation
+
+        allocation = find_allocation()
+        term = allocation.term(startup.margin_s) if allocation else None
+        if term and term.stops_at <= time.time():
+            raise OutOfTime(f"{name} is about to end, so no cluster is started in it.")
+        settings = replace(settings, allocation=name, term=term)
     hosts = choose_hosts(startup.shape, allocation)
     try:
         with found(

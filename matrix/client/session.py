@@ -13,6 +13,7 @@ from matrix.cluster.directory import Directory
 from matrix.cluster.outlook import Outlook, Stopped
 from matrix.cluster.parts import gather
 from matrix.daemon.epoch import Epoch
+from matrix.daemon.files import allow_descriptors
 from matrix.home.catalogue import ATTEND_S
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
@@ -31,6 +32,8 @@ PATIENCE_LEASES = 6
 NODE_S = 2.0
 """How long a question to one node waits, as that node may be dead."""
 _LOOK_S = 0.2
+_MANY_NODES = 100
+"""With fewer, the usual limit of open files allows a socket to each."""
 
 
 class Pending(Generic[A]):
@@ -71,6 +74,8 @@ class Session:
         self.partitions = view.partitions
         self.patience_s = PATIENCE_LEASES * max(self.settings.lease_s, Timing().lease_s)
         self.outlook = Outlook(epoch, self.patience_s)
+        if len(view.members) >= _MANY_NODES:
+            allow_descriptors()
         self._connection = Connection(directory.key(), cluster=epoch.number, view=view)
         self._attendance = r.Attend()
         self._attender = self._connection.visitor.effects.agenda.alarm(self._attend)

@@ -10,7 +10,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from matrix.cluster.launchers import Host
+from matrix.cluster.batch import allocation_name
+from matrix.cluster.launch import Host
 from matrix.cluster.machine import Grant
 from matrix.formats.hosts import expand, expand_counts
 from matrix.model.errors import ClusterError, InputError
@@ -41,15 +42,6 @@ class Allocation:
     def grant_here(self) -> Grant | None:
         here = _short(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
         return next((host.grant for host in self.hosts if _short(host.name) == here), None)
-
-
-def allocation_name() -> str | None:
-    """A login to a node of a job has the job's id, but not its nodes, and is not inside it."""
-    if os.environ.get("SLURM_JOB_ID") and os.environ.get("SLURM_JOB_NODELIST"):
-        return f"Slurm job {os.environ['SLURM_JOB_ID']}"
-    if os.environ.get("PBS_JOBID") and os.environ.get("PBS_NODEFILE"):
-        return f"PBS job {os.environ['PBS_JOBID']}"
-    return None
 
 
 def find_allocation() -> Allocation | None:
@@ -97,8 +89,9 @@ def _pbs() -> Allocation:
     grants = _grants(fields.get("exec_host", ""), fields.get("exec_vnode", ""))
     # The file has a line for each MPI rank. NCPUS is the threads of one, if the site sets it.
     least = int(os.environ.get("NCPUS", 1))
+    first = {name: index for index, name in reversed(list(enumerate(lines)))}
     hosts = [
-        Host(name, "pbsdsh", grants.get(_short(name), Grant(max(ranks, least))), lines.index(name))
+        Host(name, "pbsdsh", grants.get(_short(name), Grant(max(ranks, least))), first[name])
         for name, ranks in Counter(lines).items()
     ]
     limit = _seconds(fields.get("Resource_List.walltime", ""))

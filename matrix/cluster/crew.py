@@ -1,81 +1,33 @@
 """The daemons that are being started, each at the end of a line."""
 
-import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
-from matrix.cluster.launchers import Host
-from matrix.daemon.epoch import Epoch
+from matrix.cluster.launch import Host, Launch
 from matrix.daemon.talk import Hangup, Line
 from matrix.model.errors import ClusterError
 
 T = TypeVar("T")
 
 START_S = 120.0
-_EXIT_S = 5.0
 
 
+@dataclass(frozen=True, eq=False)
 class Recruit:
-    def __init__(self, epoch: Epoch, name: str, host: Host) -> None:
-        self.name = name
-        self.host = host
-        self._log = epoch.log(name)
-        words: list[object] = [epoch.path, name]
-        if not host.has_streams:
-            words.append("files")
-            for file in epoch.mail(name):
-                file.touch()
-        with self._log.open("ab") as log:
-            process = self._process = subprocess.Popen(
-                host.python("matrix.daemon", *words, log=self._log),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE if host.has_streams else log,
-                stderr=log,
-                cwd="/",
-                env=host.environment(),
-                start_new_session=True,
-            )
-        if process.stdin and process.stdout:
-            self.line = Line.over_pipes(process.stdout, process.stdin)
-        else:
-            theirs, ours = epoch.mail(name)
-            self.line = Line.over_files(ours, theirs, lambda: process.poll() is None)
+    name: str
+    host: Host
+    launch: Launch
+    line: Line
 
     def __str__(self) -> str:
         return self.name if self.host.launcher == "local" else f"{self.name} on {self.host.name}"
 
     def failure(self, what: str) -> ClusterError:
-        self.dismiss()
-        said = self._log.read_text(errors="replace").strip()[-2000:]
+        said = self.launch.said_on(self.host.name).strip()[-2000:]
         return ClusterError(f"node {self} {what}:\n{said or 'it said nothing'}")
-
-    def release(self) -> None:
-        """A daemon outlives its ssh, but srun and pbsdsh take theirs with them."""
-        if self.host.launcher == "ssh":
-            self.dismiss()
-
-    def dismiss(self) -> None:
-        """A daemon that has no view yet exits when its line ends."""
-        self._process.terminate()
-        assert self._process.stdin
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_S)
-        self._process.kill()
-        self._process.wait()
-
-    def await_exit(self) -> None:
-        """Its line may end before its last words have reached the log."""
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_S)
-
-    def close(self) -> None:
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-            with suppress(BrokenPipeError):
-                pipe.close()
 
 
 class Crew:
@@ -91,7 +43,7 @@ class Crew:
             if future.done() and (error := future.exception()):
                 if not isinstance(error, Hangup):
                     raise error
-                recruit.await_exit()
+                recruit.launch.await_exit()  # Its line may end before its last words are logged.
                 raise recruit.failure("did not start")
         for recruit, future in talks.items():
             if not future.done():
@@ -100,18 +52,16 @@ class Crew:
 
 
 @contextmanager
-def launch(epoch: Epoch, names: Sequence[str], hosts: Sequence[Host]) -> Iterator[Crew]:
+def assemble(coming: Iterable[Recruit], size: int) -> Iterator[Crew]:
     """If the block fails, no daemon that it has not given a view stays."""
     recruits: list[Recruit] = []
-    with ExitStack() as pipes, ThreadPoolExecutor(len(hosts)) as threads:
+    with ExitStack() as pipes, ThreadPoolExecutor(size) as threads:
         try:
-            for name, host in zip(names, hosts, strict=True):
-                recruits.append(Recruit(epoch, name, host))
-                pipes.callback(recruits[-1].close)
+            for recruit in coming:
+                recruits.append(recruit)
+                pipes.callback(recruit.launch.close)
             yield Crew(recruits, threads)
         except BaseException:
-            with ThreadPoolExecutor(len(hosts)) as others:
-                others.map(Recruit.dismiss, recruits)
+            with ThreadPoolExecutor(size) as others:
+                others.map(Launch.dismiss, {recruit.launch for recruit in recruits})
             raise
-        for recruit in recruits:
-            recruit.release()

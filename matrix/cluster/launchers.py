@@ -1,14 +1,9 @@
-"""The command lines that run a program on another host."""
+"""The command lines that run a program on other hosts."""
 
 import os
 import shlex
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
-
-from matrix.cluster.machine import Grant
 
 _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
 _FOR_SRUN = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_CLUSTER_NAME", "SLURM_JWT", "SLURM_WORKING_CL")
@@ -17,50 +12,40 @@ _SSH = (
     *("-o", "ServerAliveInterval=10", "-o", "ServerAliveCountMax=6"),
 )
 _SRUN = (
-    *("srun", "--nodes=1", "--ntasks=1", "--job-name=matrix", "--export=ALL", "--chdir=/"),
-    # All that the job has on the node, without keeping other steps from it.
-    *("--whole", "--mem=0", "--overlap", "--cpu-bind=none", "--mpi=none"),
+    *("srun", "--ntasks-per-node=1", "--job-name=matrix", "--export=ALL", "--chdir=/"),
+    # All that the job has on each node, without keeping other steps from it.
+    *("--whole", "--mem=0", "--overlap", "--cpu-bind=none", "--mpi=none", "--input=none"),
+    # Whatever the site's defaults, the end of one daemon or host is not the end of the others.
+    *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
 )
 
 
-@dataclass(frozen=True)
-class Host:
-    """Where one node is to run."""
+def ssh(host: str, words: Sequence[str]) -> list[str]:
+    return [*_SSH, "--", host, _script(words)]
 
-    name: str
-    launcher: Literal["local", "ssh", "srun", "pbsdsh"]
-    grant: Grant | None = None
-    index: int = 0
-    """Its first line in PBS's node file."""
 
-    @property
-    def has_streams(self) -> bool:
-        """pbsdsh gives a program no input, and sends its output to the job's."""
-        return self.launcher != "pbsdsh"
+def pbsdsh(index: int, words: Sequence[str], log: Path) -> list[str]:
+    """It would send the program's errors to the job's."""
+    logged = f"{_script(words)} 2>>{shlex.quote(str(log))}"
+    return ["pbsdsh", "-n", str(index), "--", "/bin/sh", "-c", logged]
 
-    def python(self, module: str, *arguments: object, log: Path | None = None) -> Sequence[str]:
-        """Our interpreter, at the same path there. `log` is for a launcher without streams."""
-        words = [sys.executable, "-P", "-m", module, *map(str, arguments)]
-        # An environment module sets these, and neither ssh nor pbsdsh would carry them.
-        needed = [f"{name}={os.environ[name]}" for name in _FOR_PYTHON if name in os.environ]
-        script = shlex.join(["exec", "env", *needed, *words])
-        match self.launcher:
-            case "local":
-                return words
-            case "ssh":
-                return [*_SSH, "--", self.name, script]
-            case "srun":
-                return [*_SRUN, f"--nodelist={self.name}", *words]
-            case "pbsdsh":
-                logged = f"{script} 2>>{shlex.quote(str(log))}"
-                return ["pbsdsh", "-n", str(self.index), "--", "/bin/sh", "-c", logged]
 
-    def environment(self) -> Mapping[str, str]:
-        """srun reads its options from variables, and the job's are for steps of another shape."""
-        return {
-            name: value
-            for name, value in os.environ.items()
-            if self.launcher != "srun"
-            or name.startswith(_FOR_SRUN)
-            or not name.startswith(("SLURM_", "SRUN_"))
-        }
+def srun(hosts: Sequence[str], words: Sequence[str]) -> list[str]:
+    """One step. On each host, the program gets that host's name as its last argument."""
+    where = (f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--nodelist={','.join(hosts)}")
+    return [*_SRUN, *where, "/bin/sh", "-c", 'exec "$@" "$SLURMD_NODENAME"', "sh", *words]
+
+
+def srun_environment() -> dict[str, str]:
+    """srun reads its options from variables, and the job's are for steps of another shape."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_FOR_SRUN) or not name.startswith(("SLURM_", "SRUN_"))
+    } | {"SLURM_OOM_KILL_STEP": "0"}  # As an option, releases before 24.11 would refuse it.
+
+
+def _script(words: Sequence[str]) -> str:
+    """For any login shell. An environment module sets variables that it would not have."""
+    needed = [f"{name}={os.environ[name]}" for name in _FOR_PYTHON if name in os.environ]
+    return shlex.join(["exec", "env", *needed, *words])

@@ -5,17 +5,15 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from matrix.cluster.crew import Crew, Recruit
-from matrix.daemon.addresses import Target, addresses, is_loopback, probe
-from matrix.daemon.talk import Hello
+from matrix.daemon.addresses import addresses, is_loopback, probe
+from matrix.daemon.talk import Hello, Target
 from matrix.model.errors import ClusterError, InputError
 
 WITNESSES = 8
 """So many nodes, spread over the list, try each address. In a small cluster that is all of them."""
 
 
-def choose_addresses(
-    crew: Crew, hellos: dict[str, Hello], listen: str | None, *, is_near: bool
-) -> dict[str, str]:
+def choose_addresses(crew: Crew, hellos: dict[str, Hello]) -> dict[str, str]:
     is_spread = any(hello.machine.host != socket.gethostname() for hello in hellos.values())
     targets = {
         name: [one for one in hello.targets if not (is_spread and is_loopback(one.address))]
@@ -32,8 +30,6 @@ def choose_addresses(
     with ThreadPoolExecutor(1) as meanwhile:
         ours = meanwhile.submit(probe, [one for each in targets.values() for one in each])
         theirs = crew.ask(ask)
-    if is_near:
-        return dict.fromkeys(names, local_address(listen))
     obstacles: dict[Target, list[str]] = defaultdict(list)
     for target, why in ours.result().items():
         obstacles[target].append(f"from here: {why}")
@@ -59,10 +55,8 @@ def _first_good(recruit: Recruit, targets: list[Target], obstacles: dict[Target,
     )
 
 
-def local_address(listen: str | None) -> str:
+def local_address(listen: str) -> str:
     """For a node on this machine."""
-    if listen is None:
-        return "127.0.0.1"
     try:
         return next(iter(addresses(listen)), None) or socket.gethostbyname(listen)
     except (OSError, UnicodeError):

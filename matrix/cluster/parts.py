@@ -2,69 +2,20 @@
 
 Such a node is *away*: it gets a private copy of the key and the settings, and takes its store with
 it. It counts as alive until ssh finds it dead and brings its files home, so the directory is never
-read, or used again, while some of it is missing.
+read, or used again, while some of it is missing. Most clusters have none, and never load `visits`.
 """
 
-import atexit
-import fcntl
 import shutil
-import subprocess
-import tempfile
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
 from matrix.cluster.directory import Directory
-from matrix.cluster.launchers import Host
 from matrix.daemon.epoch import Away, Epoch
-from matrix.daemon.files import sync
-from matrix.daemon.part import Collect, Read, Remove
-from matrix.daemon.talk import Hangup, Line
-from matrix.model.errors import ClusterError
-
-_AT_ONCE = 64
-_EXIT_S = 10.0
+from matrix.daemon.talk import Line
 
 
-class _Visit:
-    def __init__(self, epoch: Epoch, name: str, away: Away) -> None:
-        self._host = away.host
-        self._said = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
-        there = epoch.within(Path(away.part)).path
-        process = self._process = subprocess.Popen(
-            Host(away.host, "ssh").python("matrix.daemon.part", there, name),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._said,
-        )
-        assert process.stdin and process.stdout
-        self.line = Line.over_pipes(process.stdout, process.stdin)
-
-    def remove(self, job: int | None) -> None:
-        self.line.send(Remove(job))
-        self.line.receive(type(None))
-
-    def last_words(self) -> str:
-        self._process.wait()
-        self._said.seek(0)
-        said = self._said.read().decode(errors="replace").strip().splitlines()
-        return f"{self._host}: {said[-1] if said else 'no answer'}"
-
-    def close(self) -> None:
-        """The end of its input ends the far side, and ssh stays until that has exited."""
-        with suppress(BrokenPipeError), self._said, self._process:
-            try:
-                self._process.communicate(timeout=_EXIT_S)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-
-
-def send_away(epoch: Epoch, name: str, host: str, part: str, line: Line) -> None:
+def send_away(epoch: Epoch, name: str, away: Away, line: Line) -> None:
     root, store = epoch.cluster_dir, epoch.store(name)
-    epoch.save_away(name, Away(host, part))
+    epoch.save_away(name, away)
     line.send_files(root, [root / "format", root / "key", epoch.settings_file, *store.glob("*")])
     # No stale copy stays behind: if the part is lost, that must show.
     shutil.rmtree(store, ignore_errors=True)
@@ -74,90 +25,25 @@ def gather(epoch: Epoch, *, accept_loss: bool = False) -> bool:
     """Bring home what the nodes that are away and dead have left. Says whether that was all."""
     if not epoch.away():
         return True
-    with (epoch.path / "gathering").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        silent = _with_each(epoch, partial(_collect, epoch))
-        if silent.keys() != epoch.away().keys():
-            return False
-        # The last view that a dead node has published. Those that it leaves out were evicted.
-        view = epoch.view()
-        said = [silent[name] for name in silent if view and name in view.by_name]
-        if said and not accept_loss:
-            raise ClusterError(
-                "\n  ".join(["cannot reach hosts that hold records:", *said])
-                + "\nTry again when they are back. If they are gone for good, or surely run no "
-                "daemon, `matrix up --accept-loss` goes on with the other copies."
-            )
-        for name, away in epoch.away().items():
-            with epoch.log(name).open("a") as log:
-                print(f"matrix: {name}'s files are left in {away.host}:{away.part}", file=log)
-            epoch.forget_away(name)
-    return True
+    from matrix.cluster import visits
 
-
-def _with_each(epoch: Epoch, act: Callable[[str, _Visit], None]) -> dict[str, str]:
-    """Returns the nodes whose host could not be reached, with what ssh said."""
-
-    def visit_one(name: str, away: Away) -> str | None:
-        with closing(_Visit(epoch, name, away)) as visit:
-            try:
-                act(name, visit)
-            except Hangup:
-                return visit.last_words() if name in epoch.away() else None
-        return None
-
-    away = epoch.away()
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
-        said = threads.map(visit_one, away, away.values())
-        return {name: words for name, words in zip(away, said, strict=True) if words}
-
-
-def _collect(epoch: Epoch, name: str, visit: _Visit) -> None:
-    visit.line.send(Collect(stop=epoch.is_ordered_to_stop()))
-    if visit.line.receive(bool):
-        return
-    _receive(visit.line, epoch.cluster_dir, epoch.path)
-    if (beat := epoch.beat(name)) and not beat.has_stopped:
-        epoch.beat_file(name).unlink()  # Or every reader would wait for it to stand still.
-    epoch.forget_away(name)
-    visit.remove(None)
-
-
-def _receive(line: Line, root: Path, beside: Path) -> None:
-    """Each file appears whole."""
-    with tempfile.TemporaryDirectory(dir=beside, prefix=".arriving-") as scratch:
-        folders = set()
-        for file in line.receive_files(Path(scratch)):
-            home = root / file.relative_to(scratch)
-            home.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(home)
-            folders |= {home.parent, home.parent.parent}
-        for folder in folders:
-            sync(folder)
-
-
-_visits: dict[Away, _Visit] = {}
-"""Kept open, as a job's output is read file after file."""
-_visiting = threading.Lock()
+    return visits.collect_all(epoch, accept_loss=accept_loss)
 
 
 def fetch_output(file: Path, nodes: tuple[str, ...]) -> None:
     """Have a file of task output at home, if one of these nodes is away with it."""
-    directory = Directory(file.parents[2])
-    if file.exists() or (epoch := directory.newest()) is None:
+    if file.exists() or (epoch := Directory(file.parents[2]).newest()) is None:
         return
     for name, away in epoch.away().items():
         if name in nodes and not file.exists():
-            with _visiting:
-                if away not in _visits:
-                    _visits[away] = _Visit(epoch, name, away)
-                    atexit.register(_visits[away].close)
-                with suppress(Hangup):  # Its reader reports it as lost.
-                    _visits[away].line.send(Read(int(file.parent.name), file.name))
-                    _receive(_visits[away].line, directory.path, epoch.path)
+            from matrix.cluster import visits
+
+            visits.read(epoch, name, away, file)
 
 
 def discard_output(directory: Directory, job: int) -> None:
     shutil.rmtree(directory.output(job), ignore_errors=True)
-    if epoch := directory.newest():
-        _with_each(epoch, lambda _, visit: visit.remove(job))
+    if (epoch := directory.newest()) and epoch.away():
+        from matrix.cluster import visits
+
+        visits.remove_output(epoch, job)

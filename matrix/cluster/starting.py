@@ -3,28 +3,31 @@
 import itertools
 import os
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from matrix.cluster import parts
-from matrix.cluster.allocation import Allocation
-from matrix.cluster.crew import Crew, Recruit, launch
+from matrix.cluster.crew import Crew, Recruit, assemble
 from matrix.cluster.founding import Founding
-from matrix.cluster.launchers import Host
+from matrix.cluster.launch import Host, Launch, python
 from matrix.cluster.machine import Shape
-from matrix.cluster.network import choose_addresses
-from matrix.daemon.epoch import Epoch
-from matrix.daemon.machine import Machine
-from matrix.daemon.talk import Greeting, Hangup, Hello, Orders
+from matrix.daemon.epoch import Away, Epoch
+from matrix.daemon.talk import Greeting, Hangup, Hello, Orders, Search
 from matrix.execution.steps import job_variables
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.resources import Demand
-from matrix.model.settings import NodeSettings
 from zht.view import Member, View
+
+if TYPE_CHECKING:
+    from matrix.cluster.allocation import Allocation
+
+_Plan = tuple[dict[str, Orders], dict[str, Hello]]
+"""Both by node."""
 
 
 def spreads(shape: Shape) -> bool:
@@ -32,7 +35,7 @@ def spreads(shape: Shape) -> bool:
     return not (shape.nodes or shape.hosts or "MATRIX_NODE" in os.environ)
 
 
-def choose_hosts(shape: Shape, allocation: Allocation | None) -> list[Host]:
+def choose_hosts(shape: Shape, allocation: "Allocation | None") -> list[Host]:
     """One for each node."""
     wanted = shape.triples.nodes if shape.triples else shape.nodes
     if shape.hosts:
@@ -48,65 +51,89 @@ def choose_hosts(shape: Shape, allocation: Allocation | None) -> list[Host]:
 
 
 def start_daemons(founding: Founding, shape: Shape, hosts: Sequence[Host]) -> None:
+    """If it fails or is interrupted, nothing stays on any host that can be reached."""
+    epoch, named = founding.epoch, dict(zip(founding.names, hosts, strict=True))
+    is_near = hosts[0].launcher == "local"
     try:
-        with launch(founding.epoch, founding.names, hosts) as crew:
-            _start(founding, shape, crew)
-    except (ClusterError, OSError):
-        with suppress(ClusterError):
-            parts.gather(founding.epoch)
+        with ExitStack() as tidy:
+            if is_near:
+                recruits = _recruit_here(epoch, named)
+            else:
+                from matrix.cluster import remote
+
+                recruits = remote.recruit(epoch, named, tidy)
+            with assemble(recruits, len(hosts)) as crew:
+                plan = _plan_near(shape, crew) if is_near else _plan_far(epoch, shape, crew)
+                _found(founding, shape, crew, *plan)
+    except BaseException:
+        epoch.order_stop()  # Some may have their view already.
+        with suppress(ClusterError, OSError):
+            parts.gather(epoch)
         raise
 
 
-def _start(founding: Founding, shape: Shape, crew: Crew) -> None:
-    epoch = founding.epoch
-    is_near = crew.recruits[0].host.launcher == "local"
+def _recruit_here(epoch: Epoch, hosts: Mapping[str, Host]) -> Iterator[Recruit]:
+    for name, host in hosts.items():
+        command = python("matrix.daemon", epoch.path, "streams", name)
+        launch = Launch(command, epoch.log(name), has_streams=True)
+        yield Recruit(name, host, launch, launch.line())
+
+
+def _plan_near(shape: Shape, crew: Crew) -> _Plan:
+    """They divide this machine."""
+    if shape.listen:
+        from matrix.cluster.network import local_address
+
+        shape = replace(shape, listen=local_address(shape.listen))
+    hellos = crew.ask(partial(_greet, None))
+    nodes = replace(shape, nodes=len(hellos)).divide(machine=hellos[crew.recruits[0].name].machine)
+    return dict(zip(hellos, map(Orders, nodes), strict=True)), hellos
+
+
+def _plan_far(epoch: Epoch, shape: Shape, crew: Crew) -> _Plan:
+    """Each has a machine to itself, needs an address, and may not see the cluster directory."""
+    from matrix.cluster.network import choose_addresses
+
     token = os.urandom(6).hex()
     mark = epoch.path / f"{token}.mark"
     mark.touch()
-    hellos = crew.ask(partial(_greet, Greeting(mark.name, is_near, shape.listen, job_variables())))
+    hellos = crew.ask(partial(_greet, Search(mark.name, shape.listen)))
     mark.unlink()
-    addresses = choose_addresses(crew, hellos, shape.listen, is_near=is_near)
-    nodes = _divide(shape, crew, hellos, is_near=is_near)
     orders = {}
-    for recruit, node in zip(crew.recruits, nodes, strict=True):
-        name, part = recruit.name, None
-        if not hellos[name].sees_mark:
-            if recruit.host.launcher != "ssh":
-                raise ClusterError(
-                    f"node {recruit} does not see {epoch.cluster_dir}. The next allocation could "
-                    "not continue its work: choose a --dir on a shared file system."
-                )
-            part = str(epoch.cluster_dir / f"part-{token}-{name}")
-        orders[name] = Orders(structs.replace(node, listen=addresses[name]), part)
+    for name, address in choose_addresses(crew, hellos).items():
+        [node] = replace(shape, listen=address).divide(machine=hellos[name].machine)
+        part = epoch.cluster_dir / f"part-{token}-{name}"
+        orders[name] = Orders(node, None if hellos[name].sees_mark else str(part))
+    return orders, hellos
+
+
+def _greet(search: Search | None, recruit: Recruit) -> Hello:
+    """Its machine is what the allocation grants of it."""
+    recruit.line.send(Greeting(recruit.name, job_variables(), search))
+    hello, grant = recruit.line.receive(Hello), recruit.host.grant
+    return structs.replace(hello, machine=grant.limit(hello.machine)) if grant else hello
+
+
+def _found(
+    founding: Founding,
+    shape: Shape,
+    crew: Crew,
+    orders: Mapping[str, Orders],
+    hellos: Mapping[str, Hello],
+) -> None:
+    nodes = [each.settings for each in orders.values()]
     process = shape.triples.process(nodes) if shape.triples else Demand()
     founding.inherit({name: hello.machine.host for name, hello in hellos.items()}, process)
     # Copying a store takes as long as it takes, and ssh notices a host that has died.
-    crew.ask(lambda one: _instruct(epoch, one, orders[one.name]), within_s=None)
-    view = founding.complete(list(crew.ask(lambda one: one.line.receive(Member)).values()))
-    crew.ask(partial(_admit, view))
-
-
-def _greet(greeting: Greeting, recruit: Recruit) -> Hello:
-    recruit.line.send(greeting)
-    return recruit.line.receive(Hello)
-
-
-def _divide(
-    shape: Shape, crew: Crew, hellos: dict[str, Hello], *, is_near: bool
-) -> list[NodeSettings]:
-    machines: list[Machine] = []
-    for recruit in crew.recruits:
-        machine, grant = hellos[recruit.name].machine, recruit.host.grant
-        machines.append(grant.limit(machine) if grant else machine)
-    if is_near:
-        return replace(shape, nodes=len(machines)).divide(machine=machines[0])
-    return [shape.divide(machine=machine)[0] for machine in machines]
+    crew.ask(lambda one: _instruct(founding.epoch, one, orders[one.name]), within_s=None)
+    members = crew.ask(lambda one: one.line.receive(Member))
+    crew.ask(partial(_admit, founding.complete(list(members.values()))))
 
 
 def _instruct(epoch: Epoch, recruit: Recruit, orders: Orders) -> None:
     recruit.line.send(orders)
     if orders.part is not None:
-        parts.send_away(epoch, recruit.name, recruit.host.name, orders.part, recruit.line)
+        parts.send_away(epoch, recruit.name, Away(recruit.host.name, orders.part), recruit.line)
 
 
 def _admit(view: View, recruit: Recruit) -> None:

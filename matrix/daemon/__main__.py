@@ -1,40 +1,51 @@
-"""`python -m matrix.daemon EPOCH_DIR NAME [files]`, as a cluster's starter launches it.
+"""`python -m matrix.daemon EPOCH_DIR streams NAME`, or `files HOST`, as a starter launches it.
 
 They talk over its standard streams or, if the launcher carries none, through two files.
 """
 
 import os
+import shutil
 import sys
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from matrix.daemon.addresses import Beacon, Target, addresses, probe
 from matrix.daemon.epoch import STARTER, Epoch
 from matrix.daemon.machine import survey
 from matrix.daemon.process import serve
-from matrix.daemon.talk import Greeting, Hangup, Hello, Line, Orders
+from matrix.daemon.talk import Greeting, Hangup, Hello, Line, Orders, Search, Target
 from matrix.execution.steps import leave_step
 from matrix.model.errors import ClusterError
-from matrix.model.settings import NodeSettings
 from zht.view import Member, View
 
+STARTER_SILENCE_S = 120.0
+"""Well beyond the time for which NFS may go on showing a file that has been replaced."""
 
-def _prepare(line: Line, epoch: Epoch) -> tuple[Epoch, NodeSettings]:
-    greeting = line.receive(Greeting)
-    leave_step(greeting.variables)
-    beacon = Beacon([] if greeting.is_near else addresses(greeting.listen))
-    line.send(Hello(survey(), os.path.exists(epoch.path / greeting.mark), beacon.targets))
+
+def _search(line: Line, epoch: Epoch, search: Search) -> Orders:
+    from matrix.daemon.addresses import Beacon, addresses, probe
+
+    beacon = Beacon(addresses(search.listen))
+    line.send(Hello(survey(), os.path.exists(epoch.path / search.mark), tuple(beacon.targets)))
     line.send(list(probe(line.receive(list[Target])).items()))
     orders = line.receive(Orders)
     beacon.close()
-    if orders.part is not None:
-        part = Path(orders.part)
-        part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        part.mkdir(mode=0o700)
+    return orders
+
+
+def _make_part(line: Line, epoch: Epoch, part: Path) -> Epoch:
+    part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if part.parent.stat().st_uid != os.geteuid():  # Its owner could put another key in our way.
+        raise ClusterError(f"{part.parent} belongs to another user. Choose your own with --dir.")
+    part.mkdir(mode=0o700)
+    try:
         line.receive_files(part)
-        epoch = epoch.within(part)
-        epoch.mark_as_part()
-    return epoch, orders.settings
+        epoch.within(part).mark_as_part()
+    except BaseException:
+        shutil.rmtree(part)  # Nobody would come for half a part, and it has the key.
+        raise
+    return epoch.within(part)
 
 
 def _meet(line: Line, log: Path, member: Member) -> View:
@@ -50,19 +61,44 @@ def _meet(line: Line, log: Path, member: Member) -> View:
     return view
 
 
-def _is_starting(epoch: Epoch) -> bool:
-    starter = epoch.beat(STARTER)
-    return (starter is None or starter.may_be_alive) and not epoch.is_superseded()
+def _watch_starter(epoch: Epoch) -> Callable[[], bool]:
+    """Says whether it is still there. One on another host that is killed only stops beating."""
+    last, since = epoch.beat(STARTER), time.monotonic()
+
+    def is_there() -> bool:
+        nonlocal last, since
+        if (beat := epoch.beat(STARTER)) != last:
+            last, since = beat, time.monotonic()
+        is_silent = time.monotonic() - since >= STARTER_SILENCE_S
+        return (beat is None or beat.may_be_alive) and not (is_silent or epoch.is_superseded())
+
+    return is_there
 
 
-def main(path: str, name: str, uses_files: str = "") -> None:
+def _line_over_files(epoch: Epoch, host: str) -> Line:
+    ours, theirs = epoch.mail(host)
+    if not os.path.exists(ours):
+        raise ClusterError(
+            f"this host does not see {epoch.cluster_dir}. The next allocation could not continue "
+            "its work: choose a --dir on a shared file system."
+        )
+    return Line.over_files(ours, theirs, _watch_starter(epoch))
+
+
+def main(path: str, medium: str, who: str) -> None:
     os.chdir("/")
     epoch = Epoch(Path(path))
-    line = Line.over_standard_streams()
-    if uses_files:
-        line = Line.over_files(*epoch.mail(name), partial(_is_starting, epoch))
-    epoch, settings = _prepare(line, epoch)
-    serve(epoch, name, settings, partial(_meet, line, epoch.log(name)))
+    line = _line_over_files(epoch, who) if medium == "files" else Line.over_standard_streams()
+    greeting = line.receive(Greeting)
+    leave_step(greeting.variables)
+    if greeting.search:
+        orders = _search(line, epoch, greeting.search)
+    else:
+        line.send(Hello(survey()))
+        orders = line.receive(Orders)
+    if orders.part is not None:
+        epoch = _make_part(line, epoch, Path(orders.part))
+    serve(epoch, greeting.name, orders.settings, partial(_meet, line, epoch.log(greeting.name)))
 
 
 if __name__ == "__main__":

@@ -11,15 +11,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from msgspec import Struct
+from matrix.daemon.talk import Target
 
 PROBE_S = 3.0
-
-
-class Target(Struct, frozen=True):
-    address: str
-    port: int
-    word: str
 
 
 def addresses(listen: str | None) -> list[str]:

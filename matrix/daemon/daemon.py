@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -114,12 +114,21 @@ class Daemon:
         self.engine.close(linger_ms=100)
         # A beat that is still on its way must not overwrite the last one.
         self._beater.shutdown()
-        stores.put_back(self._epoch.store(self._name))
+        if self._cluster.stores:
+            self._put_store_back()
         term = self._cluster.term
         is_cut_off = self._is_cut_off or bool(term and time.time() > term.stops_at - _DRIFT_S)
         with contextlib.suppress(OSError):
             last = replace(self._beat, has_stopped=True, is_cut_off=is_cut_off)
             self._epoch.save_beat(self._name, last)
+
+    def _put_store_back(self) -> None:
+        """If we fell silent meanwhile, `matrix down` would return, and the allocation end."""
+        with ThreadPoolExecutor(1) as meanwhile:
+            copy = meanwhile.submit(stores.put_back, self._epoch.store(self._name))
+            while not wait([copy], self._timing.ping_s).done:
+                self._save_beat()
+        copy.result()
 
     def _refuse_unreachable(self, view: View) -> None:
         """It would be admitted, because it can send, and then evicted, because it cannot hear."""
@@ -195,11 +204,14 @@ class Daemon:
             if is_told_to_stop or (is_abandoned and self._cluster.is_temporary):
                 self.stop()
 
-    def _beat_once(self) -> bool:
+    def _save_beat(self) -> None:
         self._beat = replace(self._beat, count=self._beat.count + 1)
-        # Beat, then look: a starter claims, then looks at the beats, so one of us sees the other.
         with contextlib.suppress(OSError):
             self._epoch.save_beat(self._name, self._beat)
+
+    def _beat_once(self) -> bool:
+        # Beat, then look: a starter claims, then looks at the beats, so one of us sees the other.
+        self._save_beat()
         self._check_epoch()
         return self._epoch.is_ordered_to_stop()
 

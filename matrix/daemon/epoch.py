@@ -50,9 +50,9 @@ class Epoch:
     def settings_file(self) -> Path:
         return self.path / "settings.json"
 
-    def mail(self, node: str) -> tuple[Path, Path]:
+    def mail(self, host: str) -> tuple[Path, Path]:
         """What a starting daemon reads, and what it writes, if it has no standard streams."""
-        return self.path / f"{node}.in", self.path / f"{node}.out"
+        return self.path / f"{host}.in", self.path / f"{host}.out"
 
     def store(self, node: str) -> Path:
         return self.path / node

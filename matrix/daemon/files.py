@@ -1,9 +1,13 @@
 """Files that several hosts read while they are written, and that must outlast a power cut."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+DESCRIPTORS = 16384
+"""Enough for a store's tables, and for two sockets or pipes to each of a few thousand peers."""
 
 
 def save(path: Path, content: bytes, *, durable: bool) -> None:
@@ -33,6 +37,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def allow_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
 
 
 def names_in(directory: Path) -> list[str]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import signal
 from collections.abc import Callable
 
@@ -12,14 +11,13 @@ import uvloop
 
 from matrix.daemon.daemon import Daemon
 from matrix.daemon.epoch import Epoch
+from matrix.daemon.files import allow_descriptors
 from matrix.execution.processes import adopt_orphans
 from matrix.model.errors import ClusterError
 from matrix.model.settings import NodeSettings
 from novht import StoreError
 from zht.view import Member, View
 
-DESCRIPTORS = 16384
-"""Enough for a store's tables, and for two sockets to each of a few thousand peers."""
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 """Batch systems warn of the end with the last two."""
 _LOG_FORMAT = "%(asctime)s matrix: %(message)s"
@@ -53,8 +51,7 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
         await daemon.run(view)
 
     logging.basicConfig(format=_LOG_FORMAT)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
+    allow_descriptors()
     adopt_orphans()
     try:
         uvloop.run(main())

@@ -1,7 +1,7 @@
 """What a starter and a new daemon say to each other, however the daemon was launched.
 
     Greeting ->  <- Hello
-    Targets  ->  <- those out of reach, with the reasons
+    Targets  ->  <- those out of reach, with the reasons (only after a Search)
     Orders   ->     then, to a daemon that does not see the cluster directory, its files
                  <- Member
     View     ->  <- None
@@ -17,7 +17,6 @@ from typing import IO, Any, Self, TypeVar
 
 from msgspec import Struct, json
 
-from matrix.daemon.addresses import Target
 from matrix.daemon.files import sync
 from matrix.daemon.machine import Machine
 from matrix.model.settings import NodeSettings
@@ -26,28 +25,39 @@ T = TypeVar("T")
 
 _PREFIX = b"\x1ematrix "
 _BLOCK_BYTES = 1 << 20
-_POLL_S = 0.05
+_POLL_S, _SLOWEST_POLL_S = 0.02, 1.0
+
+
+class Search(Struct, frozen=True):
+    """What a daemon on another host is to find out."""
+
+    mark: str
+    """A file in the epoch, which only those see that share the starter's file system."""
+    listen: str | None
 
 
 class Greeting(Struct, frozen=True):
-    mark: str
-    """A file in the epoch, which only those see that share the starter's file system."""
-    is_near: bool
-    """Every daemon is on the starter's machine, so no address has to be found."""
-    listen: str | None
+    name: str
     variables: dict[str, str]
     """The batch job's, to replace those of the step that the daemon runs in."""
+    search: Search | None
+
+
+class Target(Struct, frozen=True):
+    address: str
+    port: int
+    word: str
 
 
 class Hello(Struct, frozen=True):
     machine: Machine
-    sees_mark: bool
-    targets: list[Target]
+    sees_mark: bool = True
+    targets: tuple[Target, ...] = ()
 
 
 class Orders(Struct, frozen=True):
     settings: NodeSettings
-    part: str | None
+    part: str | None = None
     """The cluster directory to make for itself, if it does not see the starter's."""
 
 
@@ -88,6 +98,7 @@ class Line:
 
         def read() -> bytes:
             nonlocal position
+            began = time.monotonic()
             while True:
                 was_there = is_there()
                 with incoming.open("rb") as file:
@@ -96,7 +107,8 @@ class Line:
                 if line.endswith(b"\n") or not was_there:
                     position += len(line)
                     return line
-                time.sleep(_POLL_S)
+                # A large cluster takes long to start, and so its many daemons look seldom.
+                time.sleep(min(_POLL_S + (time.monotonic() - began) / 10, _SLOWEST_POLL_S))
 
         def write(data: bytes) -> None:
             with outgoing.open("ab") as file:

@@ -31,6 +31,7 @@ SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=300
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 ReturnToService=2
+KillOnBadExit=1
 MailProg=/bin/true
 StateSaveLocation={root}/state
 SlurmdSpoolDir={root}/spool-%n

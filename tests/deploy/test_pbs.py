@@ -54,6 +54,13 @@ def test_a_daemon_that_pbs_cannot_start_shows_its_stderr(matrix, pbs):
     assert "libuv is missing" in matrix(*UP, env=broken, status=3).stderr
 
 
+def test_a_host_that_does_not_see_the_directory_says_so(matrix, pbs):
+    write_program(matrix.cwd / "bin/pbsdsh", 'set -- "${@/1 files b/404 files b}"' + PBSDSH)
+    said = matrix(*UP, status=3).stderr
+    assert "node n1 on b did not start" in said
+    assert "--dir on a shared file system" in said
+
+
 def test_sigterm_to_run_leaves_the_job_to_the_next_allocation(matrix, pbs, gate):
     client = matrix.start(*RUN, OBLIGING)
     until(lambda: lines(matrix.cwd / "starts"))

@@ -9,13 +9,13 @@ import pytest
 
 from tests.conftest import until
 from tests.deploy.beds import write_program
-from tests.faults.support import lines
+from tests.faults.support import kill, lines
 
 pytestmark = pytest.mark.slow
 
 TEMPLATE = Path(__file__).parents[2] / "deploy/matrix.sbatch"
 TASK = """
-trap 'kill $!; sleep 0.3 && echo >> saved; exit 0' TERM
+trap 'kill $!; sleep 1 && echo >> saved; exit 0' TERM
 started=$(flock starts sh -c "echo $1 $SLURMD_NODENAME >> starts; wc -l < starts")
 until ((started <= 12)) || { flock -s gate true & wait $!; }; do :; done
 echo done $1
@@ -78,6 +78,45 @@ def test_tasks_start_steps_of_their_own_and_an_executor_takes_every_node(matrix,
     seen = dict(line.partition("=")[::2] for line in lines(matrix.cwd / "seen"))
     assert (seen["SLURM_NTASKS"], seen["SLURM_JOB_NUM_NODES"]) == ("4", "3")
     assert not [name for name in seen if name.startswith(("SLURM_STEP", "SLURM_CPU_BIND"))]
+
+
+@pytest.mark.parametrize("loss", ["daemon", "host"])
+def test_one_step_has_every_daemon_and_outlives_one_of_them(matrix, slurm, gate, loss):
+    matrix.env["MATRIX_DIR"] = str(matrix.cwd / "it's 100%j $odd")
+    task = "echo >> starts; flock -s gate true; echo done {}"
+    script = f"""set -e
+        matrix up --lease 3s
+        squeue -h --steps -o 'step %j %N'
+        matrix run --array 1-4 '{task}'
+        matrix nodes
+        matrix down"""
+    job = slurm.submit(script, "-N3", "--exclusive", "--mem=0", "--no-kill")
+    until(lambda: len(lines(matrix.cwd / "starts")) == 4, "every core to hold a task")
+    if loss == "daemon":
+        kill(*slurm.processes("files b"))
+    else:
+        slurm.run("scontrol update nodename=b state=down reason=test")
+    until(lambda: not slurm.processes("files b"), "the end of b's daemon")
+    gate.open()
+    status, said = slurm.finish(job)
+    assert status == 0, said
+    assert [line for line in said.splitlines() if "step matrix" in line] == ["step matrix a,b,c"]
+    assert {f"done {n}" for n in range(1, 5)} <= set(said.splitlines())
+    assert "lost" in said.split()
+
+
+def test_a_daemon_that_cannot_start_ends_the_step_and_is_named(matrix, slurm):
+    (matrix.cwd / "broken").mkdir()
+    (matrix.cwd / "broken/sitecustomize.py").write_text(
+        "import os\n"
+        "if os.environ.get('SLURMD_NODENAME') == 'c':\n"
+        "    os.write(2, b'libuv is missing\\n')\n"
+        "    os._exit(1)"
+    )
+    status, said = slurm.finish(slurm.submit("PYTHONPATH=$PWD/broken matrix up", "-N3"))
+    assert status == 3, said
+    assert "node n2 on c did not start:" in said
+    assert "libuv is missing" in said
 
 
 @pytest.mark.parametrize("mpirun", ["mpirun.openmpi --allow-run-as-root", "mpirun.mpich"])

@@ -1,0 +1,111 @@
+"""What a start loads and leaves behind. A stand-in for ssh runs its command on this machine."""
+
+import io
+import os
+import resource
+
+import pytest
+
+from matrix.client import access
+from matrix.cluster import starting
+from matrix.cluster.directory import Directory
+from matrix.cluster.founding import found
+from matrix.cluster.liveness import living
+from matrix.cluster.machine import Shape
+from matrix.daemon import __main__ as daemon_main
+from matrix.daemon import stores
+from matrix.daemon.beat import Beat
+from matrix.daemon.daemon import Daemon
+from matrix.daemon.epoch import STARTER, Epoch
+from matrix.daemon.talk import Hangup, Line
+from matrix.model.settings import ClusterSettings
+from tests.conftest import until
+from tests.deploy.beds import install_matrix, write_program
+from tests.faults.support import epoch
+
+# As on a real host, the command outlives the ssh, and a start-up file has had its say.
+SSH = """printf 'Welcome\\n\\xff no newline'; env -i sh -c "${@: -1}" <&0 & wait"""
+REMOTE = (
+    *("matrix.cluster.allocation", "matrix.cluster.launchers", "matrix.cluster.network"),
+    *("matrix.cluster.remote", "matrix.cluster.visits", "matrix.formats.hosts"),
+    *("matrix.daemon.addresses", "matrix.daemon.part"),
+)
+
+
+@pytest.fixture
+def ssh(matrix):
+    install_matrix(matrix)
+    write_program(program := matrix.cwd / "bin/ssh", SSH)
+    return program
+
+
+def test_a_local_run_loads_nothing_that_serves_other_hosts(matrix):
+    said = matrix("run", "true", env=matrix.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    said += epoch(matrix).log("n0").read_text()
+    loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert {"matrix.cluster.starting", "matrix.daemon.daemon"} <= loaded
+    assert loaded.isdisjoint(REMOTE)
+
+
+def test_a_chatty_login_and_an_odd_path_do_not_hinder_a_start(matrix, ssh):
+    matrix.env["MATRIX_DIR"] = str(matrix.cwd / 'it\'s a "$dir" *')
+    assert "up: 1 node" in matrix("up", "--hosts", "a", "--listen", "lo").stderr
+    matrix("down")
+
+
+def test_hosts_may_outnumber_the_usual_limit_of_open_files(matrix, ssh):
+    def limit():
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+
+    write_program(ssh, "echo Permission denied >&2")
+    said = matrix("up", "--hosts", "a[1-40]", status=3, preexec_fn=limit).stderr
+    assert "did not start:\nPermission denied" in said
+
+
+def test_a_start_that_is_interrupted_stops_the_daemons_that_had_begun(matrix, ssh, monkeypatch):
+    def admit_and_interrupt(*arguments):
+        admit(*arguments)
+        raise KeyboardInterrupt
+
+    admit = starting._admit
+    monkeypatch.setattr(starting, "_admit", admit_and_interrupt)
+    monkeypatch.setenv("PATH", matrix.env["PATH"])
+    startup = access.Startup(Shape(hosts=["a"], listen="lo"), ClusterSettings(lease_s=1))
+    with pytest.raises(KeyboardInterrupt), access.require(Directory(matrix.dir), startup):
+        pass
+    assert epoch(matrix).view()
+    until(lambda: not living(epoch(matrix)), "the daemon to stop")
+
+
+def test_a_daemon_does_not_wait_for_ever_for_a_starter_on_another_host(tmp_path, monkeypatch):
+    (path := tmp_path / "epochs/1").mkdir(parents=True)
+    Epoch(path).save_beat(STARTER, Beat("login", "another machine", 1, 1))
+    is_there = daemon_main._watch_starter(Epoch(path))
+    assert is_there()
+    monkeypatch.setattr(daemon_main, "STARTER_SILENCE_S", 0)
+    assert not is_there()
+
+
+def test_half_a_part_is_not_left_on_its_host(tmp_path):
+    (tmp_path / "key").write_text("secret")
+    sent = []
+    Line(bytes, sent.append).send_files(tmp_path, [tmp_path / "key"])
+    line = Line(io.BytesIO(b"".join(sent[:-1])).readline, len)
+    with pytest.raises(Hangup):
+        daemon_main._make_part(line, Epoch(tmp_path / "epochs/1"), tmp_path / "there/part")
+    assert not os.listdir(tmp_path / "there")
+
+
+async def test_a_node_beats_until_its_store_is_back(tmp_path, monkeypatch):
+    def put_back_slowly(store):
+        until(lambda: founding.epoch.beat("n0").count > 1, "beats during the copy")
+        put_back(store)
+
+    put_back = stores.put_back
+    monkeypatch.setattr(stores, "put_back", put_back_slowly)
+    settings = ClusterSettings(lease_s=0.5, stores=str(tmp_path / "disk"))
+    with found(Directory(tmp_path / "c"), None, {}, 1, settings) as founding:
+        Daemon(founding.epoch, "n0", Shape().divide()[0], owns_process=False).close()
+    assert founding.epoch.beat("n0").has_stopped
+    assert not os.listdir(tmp_path / "disk")

@@ -51,8 +51,8 @@ class Deal(Struct, frozen=True, array_like=True):
     """How a job's tasks are shared out when they are released."""
 
     distribution: Distribution
-    tasks: int
-    workers: dict[str, Positive]
+    tasks: Positive
+    workers: Annotated[dict[str, Positive], Meta(min_length=1)]
     """How many of them each node could run at once, when the job was committed."""
 
 

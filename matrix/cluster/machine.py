@@ -38,7 +38,7 @@ class Grant(NamedTuple):
         is_known = machine.gpu_variable or self.gpus is not None
         return replace(
             machine,
-            cores=self.cores,
+            cores=min(machine.cores, self.cores),
             memory_bytes=min(machine.memory_bytes, self.memory_bytes or machine.memory_bytes),
             gpu_ids=machine.gpu_ids[: self.gpus] if is_known else [],
         )

@@ -112,6 +112,10 @@ def test_a_grant_bounds_a_node_which_pins_only_if_it_is_confined(cores, pinned):
     assert node.cpu_ids == pinned
 
 
+def test_a_process_that_is_confined_to_part_of_a_grant_has_only_that_part():
+    assert Grant(64).limit(survey()).cores == len(CPUS)
+
+
 def test_triples_give_each_process_its_own_cores_and_an_equal_part_of_the_memory():
     triples = Triples(2, 2, 2)
     nodes = Shape(nodes=2, memory_bytes=1000, triples=triples).divide()

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
+from matrix.daemon.machine import survey
 from tests.conftest import PATIENCE_S, until
 from tests.faults.support import is_dead, python_under, skip_unless_allowed
 
@@ -69,6 +70,11 @@ def require(*programs):
         if not shutil.which(program, path=SBIN):
             pytest.skip(f"{program} is not installed")
     skip_unless_allowed(*_UNSHARE, "true")
+
+
+def require_two_cores():
+    if survey().cores < 2:
+        pytest.skip("it needs two cores")
 
 
 def write_program(path, script):

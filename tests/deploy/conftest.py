@@ -2,7 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.deploy.beds import Hosts, Slurm, install_matrix, require
+from tests.deploy.beds import Hosts, Slurm, install_matrix, require, require_two_cores
 from tests.faults.support import Gate
 
 
@@ -16,6 +16,7 @@ def gate(matrix):
 @pytest.fixture
 def slurm(matrix, tmp_path_factory):
     require("slurmctld", "slurmd", "sbatch")
+    require_two_cores()
     install_matrix(matrix)
     with closing(Slurm(matrix, tmp_path_factory.mktemp("slurm"))) as bed:
         bed.start()

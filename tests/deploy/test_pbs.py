@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import PATIENCE_S, until
-from tests.deploy.beds import install_matrix, write_program
+from tests.deploy.beds import install_matrix, require_two_cores, write_program
 from tests.faults.support import daemons, lines
 
 TEMPLATE = Path(__file__).parents[2] / "deploy/matrix.pbs"
@@ -38,6 +38,7 @@ def pbs(matrix):
 
 
 def test_each_host_of_the_node_file_gets_a_node_that_other_jobs_may_only_look_at(matrix, pbs):
+    require_two_cores()
     assert "up: 2 nodes, 3 cores, for 58m" in matrix(*UP).stderr
     seen = matrix("run", "--nodes", 2, "printenv", "PBS_VNODENUM").stdout
     assert sorted(seen.split()) == ["0", "2"]

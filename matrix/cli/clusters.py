@@ -11,7 +11,7 @@ import click
 from matrix.cli import options as o
 from matrix.cli.rows import NODE_COLUMNS, node_rows
 from matrix.cli.temporary import size_of
-from matrix.cli.terminal import duration, plural, say, show
+from matrix.cli.terminal import say, show
 from matrix.client import access
 from matrix.cluster.allocation import find_allocation
 from matrix.cluster.directory import Directory
@@ -22,6 +22,7 @@ from matrix.cluster.outlook import explained
 from matrix.cluster.starting import unused_name
 from matrix.daemon.machine import survey
 from matrix.formats.hosts import read_hosts
+from matrix.formats.wording import duration, plural
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.requests import CATALOGUE, Drain, Get
 from matrix.model.settings import ClusterSettings

@@ -12,8 +12,6 @@ from typing import BinaryIO
 
 import click
 
-from matrix.formats.wording import duration as duration
-from matrix.formats.wording import plural as plural
 from matrix.formats.wording import shortened
 
 Row = Mapping[str, object]

@@ -8,9 +8,10 @@ import click
 
 from matrix.cli.obstacles import Obstacles, label
 from matrix.cli.rows import command_of
-from matrix.cli.terminal import duration, plural, printable, say
+from matrix.cli.terminal import printable, say
 from matrix.client.output import tail
 from matrix.client.queries import STATES, JobReader, Task
+from matrix.formats.wording import duration, plural
 from matrix.model.records import SKIPPED, Summary
 
 FAILURES_SHOWN = 10

@@ -9,7 +9,7 @@ from matrix.cli.ending import WAY_ON
 from matrix.cli.printing import Printer
 from matrix.cli.progress import display
 from matrix.cli.rows import task_row
-from matrix.cli.terminal import OutputFailed, line, plural, say
+from matrix.cli.terminal import OutputFailed, line, say
 from matrix.cli.verdict import can_resume
 from matrix.client import steering
 from matrix.client.countdown import Countdown
@@ -17,6 +17,7 @@ from matrix.client.following import Interest, await_end, follow
 from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
 from matrix.client.term import is_out_of_time
+from matrix.formats.wording import plural
 from matrix.model.errors import OutOfTime
 from matrix.model.records import SUCCEEDED, Summary
 

@@ -77,6 +77,8 @@ class Chaos:
         self._world.note(repr(self._network.weather))
         random.choice((self._storm, self._storm, self._storm, self._death))()
         if random.random() < 0.2:
+            if random.random() < 0.5:
+                self._run_out_a_term()
             self._world.note("everything is killed and restarted")
             self._crashed.clear()
             self._fabric.restart(self._random_nodes())
@@ -104,6 +106,13 @@ class Chaos:
         self._world.run_until(
             "every core is free", lambda: all(map(is_idle, self._fabric.up)), RECOVERY_S
         )
+
+    def _run_out_a_term(self) -> None:
+        left_s = self._random.uniform(1, 4)
+        self._world.note(f"the term ends in {left_s:.1f} s")
+        for host in self._fabric.up:
+            host.shell.event(partial(host.node.ending.set_term, left_s, 60.0))
+        self._world.run(left_s + self._random.uniform(0, 1))
 
     def _death(self) -> None:
         """Promise 1: once every partition has its copies, any node may die with its disk."""

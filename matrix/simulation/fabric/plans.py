@@ -7,7 +7,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from matrix.model.command import Command
-from matrix.model.job import Chunk, Distribution, JobSpec, Parent
+from matrix.model.job import Chunk, Distribution, Estimate, JobSpec, Parent
 from matrix.model.records import Job
 from matrix.model.resources import Demand
 from matrix.simulation.fabric.fabric import Fabric
@@ -22,6 +22,8 @@ class Plan:
     seconds: float
     parents: dict[int, list[TaskId]] = field(default_factory=dict, repr=False)
     """By index: every task that must have succeeded before it starts."""
+    broken: str | None = None
+    """A node on which all of its tasks fail."""
     is_acknowledged: bool = False
     is_steered: bool = False
 
@@ -70,13 +72,17 @@ def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan
     )
     seconds = random.choice((0.005, 0.005, 0.5, 0.5, 1.5, 1.5, 4.0, 9.0))
     most = 2 if spec.demand.ranks or kinds or seconds > 2 else 8
+    # A trial takes a streak of failures, and then two samples from one queue.
+    broken = "n0" if seconds < 0.1 and most > 2 and random.random() < 0.3 else None
+    spec = replace(spec, entry=broken or spec.entry)
     chunks, first = [], 1
     for _ in range(random.randint(1, 2 if seconds > 2 else 3)):
-        size = random.randint(1, most)
-        chunks.append(Chunk([(first, first + size, 1)], kind=random.choice((0, *kinds))))
+        size = 100 if broken and not chunks else random.randint(1, most)
+        kind, estimates = random.choice((0, *kinds)), _estimates(random, size, seconds)
+        chunks.append(Chunk([(first, first + size, 1)], kind=kind, estimates=estimates))
         first += size
     grows = before is None and random.random() < 0.15
-    is_graph = seconds < 2 and random.random() < 0.3
+    is_graph = seconds < 2 and not broken and random.random() < 0.3
     if not grows and random.random() < 0.3:
         spec = _put_in_order(random, spec, chunks, may_deal=not (kinds or spec.demand.ranks))
     record = Job(
@@ -87,7 +93,7 @@ def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan
         has_parents=is_graph or relation == "after-each",
         grows_in=fabric.epoch if grows else None,
     )
-    plan = Plan(record, chunks, kinds, seconds)
+    plan = Plan(record, chunks, kinds, seconds, broken=broken)
     _draw_edges(random, plan, is_graph=is_graph, before=before if relation != "after-any" else None)
     return plan
 
@@ -99,6 +105,15 @@ def _put_in_order(random: Random, spec: JobSpec, chunks: list[Chunk], *, may_dea
         chunks[number] = replace(chunk, turns=[turns.pop() for _ in range(len(chunk))])
     distribution = random.choice(get_args(Distribution)) if may_deal else "steal"
     return replace(spec, order="random", distribution=distribution, batch=random.randint(1, 3))
+
+
+def _estimates(random: Random, tasks: int, seconds: float) -> list[Estimate] | None:
+    """None, one for all or one each; and often wrong."""
+    count = random.choice((0, 0, 1, tasks))
+    return [
+        Estimate(random.randint(1, 4), seconds, seconds * random.uniform(0.5, 4))
+        for _ in range(count)
+    ] or None
 
 
 def _demand(random: Random, cores: int, nodes: int) -> Demand:

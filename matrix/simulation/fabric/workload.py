@@ -52,6 +52,8 @@ class Workload:
         for parent in self._jobs[process.job].parents.get(index, ()):
             if parent not in self.witness.succeeded:
                 raise Violation(f"task {process.job, index} started before its parent {parent}")
+        if process.node == self._jobs[process.job].broken:
+            return Behaviour(0.001, 127)
         fails = index % 7 == 0 or (index % 5 == 0 and process.attempt.number == 1)
         seconds = self._jobs[process.job].seconds * random.uniform(0.2, 1.8)
         return Behaviour(seconds, int(fails), lingers_s=random.choice((0.0, 0.0, 3.0)))
@@ -172,6 +174,8 @@ class Workload:
             raise Violation(f"task {task} is recorded as a success that it never had")
         if code == records.CANCELLED and not is_stoppable:
             raise Violation(f"task {task} is cancelled, and nobody cancelled it")
+        if job.broken:
+            return
         if code == records.FAILED and index % 7 and index % 5:
             raise Violation(f"task {task} is blamed for a fault")
         if was_faultless and not is_stoppable:

@@ -132,7 +132,7 @@ class Advert(Parcel, frozen=True):
 
 
 class Referral(Parcel, frozen=True):
-    """From the board: an Advert that fits the receiver's Vacancy."""
+    """This node has tasks that the receiver can run."""
 
     victim: str
     priority: int

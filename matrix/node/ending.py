@@ -57,7 +57,7 @@ class Ending:
 
     def set_term(self, left_s: float, whole_s: float) -> None:
         """Stop after `left_s`, of a term of `whole_s`, and start nothing that would be cut off."""
-        self._context.runs.term = Term(self._peers.agenda.now + left_s, whole_s)
+        self._context.runs.term = Term(self._peers.agenda, left_s, whole_s)
         self._term_end.set(max(left_s, 0))
 
     def on_halted(self, name: str, halted: Halted) -> None:

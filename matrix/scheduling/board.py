@@ -7,7 +7,7 @@ An idle cluster sends it nothing. It is soft state, and starts empty in each vie
 
 import itertools
 
-from matrix.model.parcels import Advert, Load, Referral, Vacancy
+from matrix.model.parcels import Advert, Referral, Vacancy
 from matrix.model.resources import Amount
 from matrix.peers import Peers
 from matrix.scheduling.share import Share
@@ -89,6 +89,6 @@ class Advertiser:
         share, first = peers.random.choice(shares), peers.random.randrange(len(others))
         for thief in others[first:] + others[:first]:
             if share.spec.demand.need_alone(peers.workers[thief]):
-                peers.send(thief, Load(share.spec.priority, share.stealable, free_cores=0))
+                peers.send(thief, Referral(peers.me, share.spec.priority, share.stealable))
                 break
         self._canvasser.set(CANVASS_S)

@@ -1,7 +1,7 @@
 """The complete queue: a node holds a finished task until its home has recorded the result."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from matrix.model.records import Lot, Result
 from matrix.model.requests import Record
@@ -41,9 +41,10 @@ class CompleteQueue:
         self._record(job, chunk).results.append(result)
         self._bytes += _size(result)
 
-    def close(self, job: int, lot: Lot, code: int) -> None:
+    def close(self, job: int, lots: Iterable[Lot], code: int) -> None:
         """End tasks that have no attempt to show."""
-        self._record(job, lot.chunk).closed.append((lot, code))
+        for lot in lots:
+            self._record(job, lot.chunk).closed.append((lot, code))
 
     def when_recorded(self, job: int, chunk: int, then: Callable[[], object]) -> None:
         """Call `then` once what has just been added for this chunk is recorded."""
@@ -99,9 +100,9 @@ class CompleteQueue:
         self._peers.call(self._peers.home_of(*key), record, on_recorded)
 
     def _record(self, job: int, chunk: int) -> Record:
-        if (job, chunk) not in self._gathering:
-            self._gathering[job, chunk] = Record(job, chunk, [])
-        return self._gathering[job, chunk]
+        if (record := self._gathering.get((job, chunk))) is None:
+            record = self._gathering[job, chunk] = Record(job, chunk, [])
+        return record
 
 
 def _size(result: Result) -> int:

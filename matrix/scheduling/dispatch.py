@@ -12,7 +12,7 @@ from matrix.model.resources import CORES, MEMORY, Amount
 from matrix.planning.backfill import Hold
 from matrix.scheduling.context import Context
 from matrix.scheduling.room import Room
-from matrix.scheduling.runs import Run
+from matrix.scheduling.run import Run
 from matrix.scheduling.share import Share
 from matrix.scheduling.sizing import moulded, with_more_memory
 from matrix.scheduling.term import longest_s

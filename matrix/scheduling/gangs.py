@@ -25,7 +25,7 @@ from matrix.model.parcels import (
 )
 from matrix.model.resources import CORES
 from matrix.scheduling.context import Context
-from matrix.scheduling.runs import Run
+from matrix.scheduling.run import Run
 from matrix.scheduling.search import Placement, Search
 from matrix.scheduling.share import Share
 

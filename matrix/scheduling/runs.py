@@ -1,21 +1,17 @@
 """A task's life between the ready queue and the complete queue, wherever its processes run."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
 
-from matrix.model.job import Estimate
-from matrix.model.launching import Attempt, Team
 from matrix.model.outcome import Outcome, Output
 from matrix.model.records import (
     ANYONE,
     CANCELLED,
     FAILED,
     NODE_LOST,
-    PARKED,
     SUCCEEDED,
     SUSPECT,
     TRUSTED,
@@ -26,7 +22,8 @@ from matrix.model.records import (
 from matrix.model.requests import Running, Starting
 from matrix.peers import Peers
 from matrix.scheduling.complete import CompleteQueue
-from matrix.scheduling.share import Inputs, Share
+from matrix.scheduling.run import Run
+from matrix.scheduling.share import Share
 from matrix.scheduling.shares import Shares
 from matrix.scheduling.term import Term
 from matrix.scheduling.trials import Trials
@@ -38,50 +35,7 @@ WORTH_A_COMMIT_S = 0.02
 LAST_TURN = 1 << 31
 """After every task that has not failed yet."""
 LOOK_AHEAD = 1024
-"""The most lots that are parked or passed over in search of one to start."""
-
-
-class Run:
-    """One attempt at one task."""
-
-    __slots__ = (
-        "_lot",
-        "cpus",
-        "estimate",
-        "id",
-        "index",
-        "is_killed",
-        "kill",
-        "nodes",
-        "offset",
-        "share",
-        "started",
-        "values",
-        "widths",
-    )
-
-    def __init__(self, id: int, share: Share, lot: Lot, offset: int, inputs: Inputs) -> None:
-        self.id = id
-        self.share = share
-        self._lot = lot
-        self.offset = offset
-        self.index = inputs.indexes[offset]
-        self.values = inputs.chunk.values(offset, self.index)
-        self.estimate: Estimate | None = inputs.chunk.estimate(offset)
-        self.nodes: tuple[str, ...] = ()
-        self.cpus = 0
-        self.widths: tuple[int, ...] = ()
-        self.started: float | None = None
-        self.is_killed = False
-        self.kill: Callable[[Run], None] | None = None
-        """Set by whoever launches it."""
-
-    @property
-    def lot(self) -> Lot:
-        return self._lot.part(self.offset, self.offset + 1)
-
-    def attempt(self, team: Team | None) -> Attempt:
-        return Attempt(self.id, self.index, self._lot.attempts + 1, self.values, team)
+"""The most lots that are passed over in search of one to start."""
 
 
 class Runs:
@@ -94,7 +48,7 @@ class Runs:
         self._shares = shares
         self._complete = complete
         self._trials = trials
-        self.term = Term()
+        self.term: Term | None = None
         self.ids = itertools.count(1)
         self._runs: dict[int, Run] = {}
         self._suspect: Run | None = None
@@ -106,8 +60,8 @@ class Runs:
 
     def next_lot(self, share: Share) -> Lot | None:
         """The first of its queued lots that may start, as far as caution goes."""
-        if self.term.end < math.inf:
-            self._park(share)
+        if self.term:
+            self.term.park(self._shares, share)
         for lot in itertools.islice(share.upcoming(), LOOK_AHEAD):
             # What may have killed one node must not get at the last copy of a partition.
             if lot.caution == TRUSTED or (
@@ -116,21 +70,6 @@ class Runs:
                 return lot
         return None
 
-    def _park(self, share: Share) -> None:
-        """Move the first tasks aside, for as long as the term's end would cut them off."""
-        now = self._peers.agenda.now
-        for _ in range(LOOK_AHEAD):
-            if (lot := next(share.upcoming(), None)) is None:
-                return
-            inputs = self._shares.inputs(share, lot.chunk)
-            if inputs is None or not self.term.dooms(
-                now, share.spec, inputs.chunk.estimate(lot.start)
-            ):
-                return
-            are_alike = len(inputs.chunk.estimates or ()) <= 1
-            lot = share.queue.take_from(lot, len(lot) if are_alike else 1)
-            share.queue.add([replace(lot, worker=PARKED)])
-
     def begin(self, share: Share, count: int) -> list[Run]:
         """Take up to `count` neighbouring tasks from the queue, to be given to `clear`."""
         lot = self.next_lot(share)
@@ -138,7 +77,7 @@ class Runs:
             return []
         if lot.caution == SUSPECT or lot.worker > ANYONE:
             count = 1
-        if self.term.end < math.inf and not (count := self._in_time(share, lot, inputs, count)):
+        if self.term and not (count := self.term.in_time(share, lot, inputs, count)):
             return []
         lot = share.queue.take_from(lot, count)
         if lot.worker > ANYONE:
@@ -155,13 +94,6 @@ class Runs:
         for upcoming in itertools.islice(share.upcoming(), 2):
             self._shares.inputs(share, upcoming.chunk)
         return runs
-
-    def _in_time(self, share: Share, lot: Lot, inputs: Inputs, count: int) -> int:
-        now, offsets = self._peers.agenda.now, range(lot.start, lot.stop)[:count]
-        doomed = (
-            at for at in offsets if self.term.dooms(now, share.spec, inputs.chunk.estimate(at))
-        )
-        return next(doomed, offsets.stop) - lot.start
 
     def clear(self, runs: list[Run], launch: Callable[[list[Run]], None]) -> None:
         """Launch at once, or, for recovered tasks, when their home has recorded the start."""
@@ -224,7 +156,7 @@ class Runs:
         if lot.caution < SUSPECT or self._is_stopping:
             self._requeue(run, replace(lot, caution=min(lot.caution + 1, SUSPECT)))
         else:
-            self._complete.close(run.share.job, lot, NODE_LOST)
+            self._complete.close(run.share.job, [lot], NODE_LOST)
             self._conclude(run)
 
     def cancel(self, share: Share, cancels: Cancels) -> None:

@@ -86,7 +86,7 @@ class Shares:
 
     def requeue(self, share: Share, lots: list[Lot]) -> None:
         if self._cannot_run(share):
-            lots = [replace(lot, worker=min(lot.worker, ANYONE)) for lot in lots]
+            lots = [replace(lot, worker=ANYONE) if lot.worker > ANYONE else lot for lot in lots]
         cancelled = []
         if share.cancels != Cancels():
             arrivals = LotQueue()
@@ -109,16 +109,22 @@ class Shares:
 
     def release(self, group: int) -> None:
         del self.held[group]
-        job, kind = divmod(group, MAX_KINDS)
-        if share := self._jobs.get(job, {}).get(kind):
+        if share := self._find(group):
             share.is_held = share.is_on_trial = False
 
-    def set_aside(self, share: Share) -> None:
+    def set_aside(self, group: int) -> None:
         """Thieves get all of it, until the next view: those who could run it may then be gone."""
-        self.held[share.group], share.is_on_trial = True, False
+        self.held[group] = True
+        if share := self._find(group):
+            share.is_on_trial = False
+            self._give_up(share)
         if len(self.held) > HOLDS_KEPT:
-            self.release(next(group for group, is_aside in self.held.items() if is_aside))
-        self._give_up(share)
+            self.release(next(oldest for oldest, is_aside in self.held.items() if is_aside))
+
+    def _find(self, group: int) -> Share | None:
+        """A trial can outlast the share that it began with."""
+        job, kind = divmod(group, MAX_KINDS)
+        return self._jobs.get(job, {}).get(kind)
 
     def _cannot_run(self, share: Share) -> bool:
         return share.is_fetched and (share.need is None or self.held.get(share.group, False))
@@ -213,8 +219,7 @@ class Shares:
             share.inputs[number] = Inputs(chunk, chunk.all_indexes())
 
     def _close(self, share: Share, lots: list[Lot], code: int) -> None:
-        for lot in lots:
-            self._complete.close(share.job, lot, code)
+        self._complete.close(share.job, lots, code)
         self.drop_if_empty(share)
 
     @property
@@ -241,8 +246,12 @@ class Shares:
 
 
 def _take_cancelled(queue: LotQueue, cancels: Cancels) -> list[Lot]:
+    unstarted = max(cancels.job, cancels.queued)
+    chunks = {at // CHUNK_TASKS for at in cancels.tasks}
+
     def is_cancelled(lot: Lot) -> bool:
-        halted = lot.generation <= cancels.queued and not lot.failures
-        return halted or cancels.stops(lot.chunk, lot.start, lot.generation)
+        if lot.generation <= (cancels.job if lot.failures else unstarted):
+            return True
+        return lot.chunk in chunks and cancels.stops(lot.chunk, lot.start, lot.generation)
 
     return [] if cancels == Cancels() else queue.take_where(is_cancelled, apart=cancels.tasks)

@@ -46,16 +46,15 @@ class Thief:
 
     def settle(self, spare: Amount) -> None:
         self._spare = spare
-        if not self._peers.others or self._context.shares.unfetched:
+        if self._is_busy or not self._peers.others or not self._may_steal:
             return
         # Those who sent us away wake us only for what we wanted then.
         floor, had_room = self._wanted
-        is_hungrier = (self._floor() or LAST_RANK) > floor or (spare[CORES] > 0 and not had_room)
-        if self._is_busy or not self._may_steal:
-            return
-        if self._manager and spare[CORES] > 0:
-            self._steal_from(self._manager)
-        elif is_hungrier and not self._manager:
+        has_room = spare[CORES] > 0
+        if self._manager:
+            if has_room:
+                self._steal_from(self._manager)
+        elif (has_room and not had_room) or (self._floor() or LAST_RANK) > floor:
             self._retry_soon()
 
     def on_load(self, peer: str, load: Load) -> None:

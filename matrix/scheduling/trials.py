@@ -100,7 +100,7 @@ class Trials:
             successes = codes.count(SUCCEEDED)
             if trial.failures >= SAMPLE_TASKS and successes >= PROOF:
                 del self._trials[share]
-                self._shares.set_aside(share)
+                self._shares.set_aside(share.group)
                 request = SetAside(share.job, self._peers.me)
                 self._peers.call(self._peers.home_of(share.job), request, lambda _: None)
             elif len(codes) - successes > SAMPLE_TASKS - PROOF or now > trial.deadline:

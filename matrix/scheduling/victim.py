@@ -81,9 +81,7 @@ class Victim:
             if is_lower or share.rank >= (appetite.floor or LAST_RANK):
                 break
             need = share.spec.demand.need_alone(capacity)
-            if need is None or share.group in appetite.sated:
-                continue
-            if self._can_reach_limit(share, room):
+            if need is None or share.group in appetite.sated or self._can_reach_limit(share, room):
                 continue
             startable = about_to_start = 0
             if own_need := share.awaited or share.need:
@@ -99,7 +97,8 @@ class Victim:
             # Rounded up if the thief could start it: a lone task must not wait while a node idles.
             # Otherwise down, or two nodes that cannot would pass it back and forth.
             can_start = appetite.spare // (share.awaited or need) and startable > 0
-            if surplus > 0 and surplus % 2 and (can_start or share.need is None or share.is_held):
+            is_better_there = can_start or share.need is None or share.is_held
+            if surplus > 0 and surplus % 2 and is_better_there:
                 surplus, odd_one = surplus + odd_one, 1 - odd_one
             if surplus >= 2:
                 loot.append((share, surplus // 2))
@@ -110,7 +109,7 @@ class Victim:
         limit = share.spec.max_running
         if limit is None or share.need is None or share.is_held:
             return False
-        return share.seats + room // share.need >= limit
+        return share.seats + room // (share.awaited or share.need) >= limit
 
 
 def _take(share: Share, count: int) -> list[Lot]:

@@ -73,11 +73,11 @@ def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan
     seconds = random.choice((0.005, 0.005, 0.5, 0.5, 1.5, 1.5, 4.0, 9.0))
     most = 2 if spec.demand.ranks or kinds or seconds > 2 else 8
     # A trial takes a streak of failures, and then two samples from one queue.
-    broken = "n0" if seconds < 0.1 and most > 2 and random.random() < 0.3 else None
+    broken = "n0" if seconds < 0.1 and most > 2 and random.random() < 0.2 else None
     spec = replace(spec, entry=broken or spec.entry)
     chunks, first = [], 1
     for _ in range(random.randint(1, 2 if seconds > 2 else 3)):
-        size = 100 if broken and not chunks else random.randint(1, most)
+        size = 200 if broken and first == 1 else random.randint(1, most)
         kind, estimates = random.choice((0, *kinds)), _estimates(random, size, seconds)
         chunks.append(Chunk([(first, first + size, 1)], kind=kind, estimates=estimates))
         first += size

@@ -1,0 +1,49 @@
+"""One attempt at one task, from when it leaves the queue."""
+
+from collections.abc import Callable
+
+from matrix.model.job import Estimate
+from matrix.model.launching import Attempt, Team
+from matrix.model.records import Lot
+from matrix.scheduling.share import Inputs, Share
+
+
+class Run:
+    __slots__ = (
+        "_lot",
+        "cpus",
+        "estimate",
+        "id",
+        "index",
+        "is_killed",
+        "kill",
+        "nodes",
+        "offset",
+        "share",
+        "started",
+        "values",
+        "widths",
+    )
+
+    def __init__(self, id: int, share: Share, lot: Lot, offset: int, inputs: Inputs) -> None:
+        self.id = id
+        self.share = share
+        self._lot = lot
+        self.offset = offset
+        self.index = inputs.indexes[offset]
+        self.values = inputs.chunk.values(offset, self.index)
+        self.estimate: Estimate | None = inputs.chunk.estimate(offset)
+        self.nodes: tuple[str, ...] = ()
+        self.cpus = 0
+        self.widths: tuple[int, ...] = ()
+        self.started: float | None = None
+        self.is_killed = False
+        self.kill: Callable[[Run], None] | None = None
+        """Set by whoever launches it."""
+
+    @property
+    def lot(self) -> Lot:
+        return self._lot.part(self.offset, self.offset + 1)
+
+    def attempt(self, team: Team | None) -> Attempt:
+        return Attempt(self.id, self.index, self._lot.attempts + 1, self.values, team)

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 COMMANDS = {"true": ["/bin/true"], "sleep": ["sleep", "0.1"], "wide": ["sleep", "0"]}
 """Besides these, the work `noop` is a Python function, and `one` is a lone /bin/true."""
-TRIPS, IDLE_S = 100, 0.02
+TRIPS, IDLE_S = 30, 0.1
+"""HyperQueue schedules at most every 20 ms, so a shorter rest would count against it."""
 
 
 def measure(peer: str, work: str, nodes: int, cores: int, tasks: int) -> float:

@@ -4,10 +4,12 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 from zht import table
-from zht.connection import Connection, pending_future, resolve
+from zht.answers import AnswerFuture
+from zht.connection import Connection
 from zht.errors import Refused, Unreachable
 from zht.keys import Key
 from zht.pipeline import Pipeline
@@ -95,10 +97,8 @@ class Client:
             raise TimeoutError(f"saw no change to {key!r} in {timeout} s") from error
 
     def _watch(self, watch: table.Watch, timeout: float) -> Future[bytes | None]:
-        future: Future[bytes | None] = pending_future()
-        self._connection.post(
-            partial(self._pipeline.watch, watch, timeout, partial(resolve, future))
-        )
+        future: AnswerFuture[bytes | None] = AnswerFuture()
+        self._connection.post(partial(self._pipeline.watch, watch, timeout, future.resolve))
         return future
 
     def _wait(self, start: Callable[..., Future[T]], *arguments: object) -> T:
@@ -117,13 +117,27 @@ class Client:
         self.close()
 
 
+class _Admitted(AnswerFuture[Any]):
+    """It is its own callback, as each further object in flight adds to the collector's work."""
+
+    room: SimpleQueue[None] | None = None
+
+    def __call__(self, answer: object) -> None:
+        if self.room is not None:
+            self.room.put(None)
+        self.resolve(answer)
+
+
 class Pipelined:
     """Blocks only while MAX_PIPELINED operations are unanswered."""
 
     def __init__(self, connection: Connection, pipeline: Pipeline) -> None:
         self._connection = connection
         self._pipeline = pipeline
-        self._room = threading.Semaphore(MAX_PIPELINED)
+        self._room: SimpleQueue[None] = SimpleQueue()
+        """A semaphore, several times faster than threading's."""
+        for _ in range(MAX_PIPELINED):
+            self._room.put(None)
 
     def insert(self, key: bytes, value: bytes) -> Future[None]:
         return self._add(table.Insert(key, value), _measure(key, value))
@@ -142,20 +156,15 @@ class Pipelined:
         return self._add(table.CompareSwap(key, expected, value), size)
 
     def _add(self, operation: table.Operation, size: int) -> Future[Any]:
-        future = pending_future()
-
+        future = _Admitted()
         # A callback that waited for room would stop the thread that makes room.
-        has_room = self._room.acquire(blocking=not self._connection.is_own_thread)
-
-        def done(answer: object) -> None:
-            if has_room:
-                self._room.release()
-            resolve(future, answer)
-
+        if not self._connection.is_own_thread:
+            self._room.get()
+            future.room = self._room
         try:
-            self._connection.post(partial(self._pipeline.add, operation, size, done))
+            self._connection.post(Pipeline.add, self._pipeline, operation, size, future)
         except ValueError:
-            done(None)
+            future(None)
             raise
         return future
 

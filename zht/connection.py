@@ -6,12 +6,12 @@ import os
 import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from random import Random
-from typing import Any
 
+from zht.answers import AnswerFuture
 from zht.calls import Target
 from zht.keys import Key
 from zht.shell import Shell, now
@@ -25,7 +25,7 @@ class Connection:
     ) -> None:
         self.visitor = Visitor(secrets.token_hex(8), now(), Random(), view, seeds)
         """Touch it only from what is given to `post`."""
-        self._posted: deque[Callable[[], object]] = deque()
+        self._posted: deque[tuple[Any, ...]] = deque()
         self._posting = threading.Lock()
         """Orders each post with closing: an action that is accepted always runs."""
         self._is_woken = False
@@ -71,14 +71,14 @@ class Connection:
         if (view := self.visitor.caller.view) is not None:
             self._shell.follow(view)
 
-    def post(self, action: Callable[[], object]) -> None:
-        """Run `action` on the connection's thread. Many posts share one wake-up."""
+    def post(self, *call: Any) -> None:
+        """Call a function with these arguments on the connection's thread. Posts share a wake-up."""
         if os.getpid() != self._pid:
             raise ValueError("a client does not survive a fork: make one in each process")
         with self._posting:
             if self.is_closed:
                 raise ValueError("the client is closed")
-            self._posted.append(action)
+            self._posted.append(call)
             if not self._is_woken:
                 self._is_woken = True
                 self._loop.call_soon_threadsafe(self._shell.event, self._run_posted)
@@ -86,14 +86,15 @@ class Connection:
     def _run_posted(self) -> None:
         self._is_woken = False
         for _ in range(len(self._posted)):
-            self._posted.popleft()()
+            action, *arguments = self._posted.popleft()
+            action(*arguments)
 
     def call(
         self, target: Target, service: int, body: bytes, *, timeout_s: float, once: bool = False
     ) -> Future[bytes]:
-        future: Future[bytes] = pending_future()
+        future: AnswerFuture[bytes] = AnswerFuture()
         call = partial(self.visitor.caller.call, timeout_s=timeout_s, once=once)
-        self.post(partial(call, target, service, body, partial(resolve, future)))
+        self.post(partial(call, target, service, body, future.resolve))
         return future
 
     def close(self) -> None:
@@ -106,17 +107,3 @@ class Connection:
                 self._loop.call_soon_threadsafe(self._shell.stop)
         if not self.is_own_thread:
             self._thread.join()
-
-
-def pending_future() -> Future[Any]:
-    """A future that cannot be cancelled, as a request cannot be taken back."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future
-
-
-def resolve(future: Future[Any], answer: object) -> None:
-    if isinstance(answer, Exception):
-        future.set_exception(answer)
-    else:
-        future.set_result(answer)

@@ -86,7 +86,11 @@ def test_a_lone_result_runs_ahead_of_its_record_and_its_dependants_do_not(local,
     os.mkfifo(gate := tmp_path / "gate")
     view = Directory(local.dir).founded().view()
     with matrix.Executor(local.dir) as pool:
-        first = pool.submit(lambda: (os.environ["MATRIX_NODE"], gate.read_text()))
+
+        def step(before=None):
+            return len(before) if before else (os.environ["MATRIX_NODE"], gate.read_text())
+
+        first = pool.submit(step)
         [backup] = view.copies[home_of(pool.job, 0, view.partitions)][1:]
         daemon = psutil.Process(settings_of(view.by_name[backup]).pid)
         with gate.open("w") as opened:  # This returns once the task runs.
@@ -94,7 +98,7 @@ def test_a_lone_result_runs_ahead_of_its_record_and_its_dependants_do_not(local,
             opened.write("x" * 1000)
         try:
             assert first.result(timeout=60)[0] != backup
-            second = pool.submit(len, first)
+            second = pool.submit(step, first)
             assert first.is_unrecorded and not second.done()
         finally:
             daemon.resume()

@@ -13,12 +13,12 @@ from matrix.simulation.fabric.world import Costs, World
 from zht.placement import PARTITIONS
 
 MEASURED = Costs(
-    message_s=0.0004,
-    sync_s=0.0007,
+    message_s=0.00045,
+    sync_s=0.00023,
     turn_s=0.0001,
-    spawn_s=0.001,
-    frame_cpu_s=0.00015,
-    task_cpu_s=0.00005,
+    spawn_s=0.0013,
+    frame_cpu_s=0.000175,
+    task_cpu_s=0.000046,
 )
 """By `python -m bench costs`, on the machine of docs/performance.md."""
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from random import Random
+from typing import Any
 
 from zht.answers import AnswerFuture
 from zht.calls import Target
@@ -72,7 +73,7 @@ class Connection:
             self._shell.follow(view)
 
     def post(self, *call: Any) -> None:
-        """Call a function with these arguments on the connection's thread. Posts share a wake-up."""
+        """Call a function with these arguments on the connection's thread. Posts share wake-ups."""
         if os.getpid() != self._pid:
             raise ValueError("a client does not survive a fork: make one in each process")
         with self._posting:

@@ -1,23 +1,26 @@
 """MATRIX beside other executors, taking turns. Slower ones get fewer tasks: seconds' worth each."""
 
+import itertools
 import multiprocessing
 import os
 from collections.abc import Callable
 
 import matrix
-from bench.harness import RUNS, real_cores, report, up
+from bench.harness import RUNS, Cluster, real_cores, report, up
 from bench.peers import measure, round_trip_s, timed
 
 
-def take_turns(unit: str, digits: int, contenders: dict[str, Callable[[], float]]) -> None:
-    """The first is MATRIX. A ratio is of two figures from the same round."""
-    rounds = [[run() for run in contenders.values()] for _ in range(RUNS)]
+def take_turns(
+    unit: str, digits: int, contenders: dict[str, Callable[[], float]], runs: int = RUNS
+) -> None:
+    """A ratio is of two figures from the same round."""
+    rounds = [[run() for run in contenders.values()] for _ in range(runs)]
     figures = dict(zip(contenders, zip(*rounds, strict=True), strict=True))
     for name, values in figures.items():
         report(f"{name}, {unit}", values, digits)
-    ours = figures.pop("MATRIX")
-    for name, values in figures.items():
-        report(f"MATRIX over {name}", [a / b for a, b in zip(ours, values, strict=True)])
+    for (ours, mine), (name, values) in itertools.product(figures.items(), repeat=2):
+        if ours.startswith("MATRIX") and not name.startswith("MATRIX"):
+            report(f"{ours} over {name}", [a / b for a, b in zip(mine, values, strict=True)])
 
 
 def peer_rate(peer: str, work: str, nodes: int, cores: int, tasks: int) -> Callable[[], float]:
@@ -32,12 +35,19 @@ def spawn() -> None:
         contenders = {
             "MATRIX": lambda: tasks / cluster.seconds(*run),
             "bare loop": lambda: max(_bare_rate(tasks, n) for n in {min(4, real_cores()), 4}),
+            "MATRIX's job": lambda: tasks / _job_s(cluster, run),
             "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 4000),
             "Parsl": peer_rate("Parsl", "true", 2, 2, 1000),
             "Dask": peer_rate("Dask", "true", 2, 2, 1000),
             "GNU parallel": peer_rate("GNU parallel", "true", 2, 2, 500),
         }
         take_turns("tasks/s", 0, contenders)
+
+
+def _job_s(cluster: Cluster, run: tuple[str, ...]) -> float:
+    """Without the start of the command's interpreter, as the peers and the loop are timed."""
+    start_s = cluster.seconds("run", "/bin/true")
+    return cluster.seconds(*run) - start_s
 
 
 def _bare_rate(tasks: int, processes: int) -> float:
@@ -71,7 +81,7 @@ def balance() -> None:
         for peer, tasks in (("HyperQueue", 6400), ("Dask", 1920), ("GNU parallel", 1280)):
             rate = peer_rate(peer, "sleep", 4, 16, tasks)
             contenders[peer] = lambda rate=rate: rate() * 0.1 / 64
-        take_turns("efficiency", 3, contenders)
+        take_turns("efficiency", 3, contenders, runs=3)
 
 
 def wide() -> None:

@@ -12,16 +12,20 @@ WINDOW = 10_000
 
 
 def nodes() -> None:
-    """The daemons' CPU for 30,000 /bin/true, all handed to one node of 2 cores."""
-    each = {}
-    for count in (2, 32):
-        with up(count, 2) as cluster:
-            daemons = cluster.daemons()
-            before = cpu_s(daemons)
-            cluster.run("bench", "sleep", "--tasks", 30_000)
-            each[count] = 1e6 * (cpu_s(daemons) - before) / 30_000
-        report(f"{count} nodes, microseconds a task", [each[count]], 0)
-    report("ratio", [each[32] / each[2]])
+    """The daemons' CPU per task on nodes of 2 cores, with all the tasks handed to one."""
+    for what, seconds, tasks_at in (
+        ("sleep 0.1, 300 for each node", 0.1, lambda count: 300 * count),
+        ("sleep 0, 20,000 in all", 0, lambda count: 20_000),
+    ):
+        each = {}
+        for count in (2, 32):
+            with up(count, 2) as cluster:
+                daemons = cluster.daemons()
+                before = cpu_s(daemons)
+                cluster.run("bench", "sleep", "--tasks", tasks_at(count), "--seconds", seconds)
+                each[count] = 1e6 * (cpu_s(daemons) - before) / tasks_at(count)
+            report(f"{what}: {count} nodes, microseconds a task", [each[count]], 0)
+        report("ratio", [each[32] / each[2]])
 
 
 def cores() -> None:

@@ -9,6 +9,8 @@ from matrix.peers import Peers
 
 PACE_S = 0.25
 """A busy node records this often. A commit costs as much as starting several tasks."""
+PACED_NODES, SLOWEST_PACE_S = 8, 1.0
+"""More nodes than this record less often, since all their counts end at one job's home."""
 BATCH_BYTES = 2 << 20
 MAX_BYTES = 32 << 20
 """With this much unrecorded, the node starts nothing."""
@@ -68,7 +70,8 @@ class CompleteQueue:
     def flush(self) -> None:
         if not self._gathering:
             return
-        wait_s = self._sent_at + PACE_S - self._peers.agenda.now
+        pace_s = min(PACE_S * max(1, len(self._peers.workers) / PACED_NODES), SLOWEST_PACE_S)
+        wait_s = self._sent_at + pace_s - self._peers.agenda.now
         if wait_s > 0 and not self._is_urgent and self._bytes < BATCH_BYTES:
             self._pacer.set_within(wait_s)
             return

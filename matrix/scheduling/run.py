@@ -10,13 +10,13 @@ from matrix.scheduling.share import Inputs, Share
 
 class Run:
     __slots__ = (
-        "_lot",
         "cpus",
         "estimate",
         "id",
         "index",
         "is_killed",
         "kill",
+        "lot",
         "nodes",
         "offset",
         "share",
@@ -28,7 +28,7 @@ class Run:
     def __init__(self, id: int, share: Share, lot: Lot, offset: int, inputs: Inputs) -> None:
         self.id = id
         self.share = share
-        self._lot = lot
+        self.lot = lot.part(offset, offset + 1)
         self.offset = offset
         self.index = inputs.indexes[offset]
         self.values = inputs.chunk.values(offset, self.index)
@@ -41,9 +41,5 @@ class Run:
         self.kill: Callable[[Run], None] | None = None
         """Set by whoever launches it."""
 
-    @property
-    def lot(self) -> Lot:
-        return self._lot.part(self.offset, self.offset + 1)
-
     def attempt(self, team: Team | None) -> Attempt:
-        return Attempt(self.id, self.index, self._lot.attempts + 1, self.values, team)
+        return Attempt(self.id, self.index, self.lot.attempts + 1, self.values, team)

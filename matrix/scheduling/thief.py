@@ -115,9 +115,10 @@ class Thief:
 
     def _probe(self) -> None:
         peers = self._peers
-        candidates = self._unasked or peers.neighbours
-        probed = peers.random.sample(candidates, min(fanout(len(peers.workers)), len(candidates)))
-        if self._supplier in peers.workers and self._supplier not in probed:
+        count = min(fanout(len(peers.workers)), len(self._unasked))
+        # Once all know what we want they will wake us, and one probe is only for lost messages.
+        probed = peers.random.sample(self._unasked or peers.neighbours, count or 1)
+        if count and self._supplier in peers.workers and self._supplier not in probed:
             probed.append(self._supplier)
         self._probed = set(probed)
         self._unasked = [name for name in self._unasked if name not in probed]

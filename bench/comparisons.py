@@ -34,7 +34,8 @@ def spawn() -> None:
         run = ("run", "--array", f"1-{tasks}", "/bin/true")
         contenders = {
             "MATRIX": lambda: tasks / cluster.seconds(*run),
-            "bare loop": lambda: max(_bare_rate(tasks, n) for n in {min(4, real_cores()), 4}),
+            "a bare loop on each real core": lambda: _bare_rate(tasks, real_cores()),
+            "a bare loop for each of the 4 cores": lambda: _bare_rate(tasks, 4),
             "MATRIX's job": lambda: tasks / _job_s(cluster, run),
             "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 4000),
             "Parsl": peer_rate("Parsl", "true", 2, 2, 1000),

@@ -9,8 +9,9 @@ from matrix.peers import Peers
 
 PACE_S = 0.25
 """A busy node records this often. A commit costs as much as starting several tasks."""
-PACED_NODES, SLOWEST_PACE_S = 8, 1.0
-"""More nodes than this record less often, since all their counts end at one job's home."""
+PACED_NODES, PACED_RESULTS, SLOWEST_PACE_S = 8, 100, 1.0
+"""It records less often among more nodes, as all their counts end at one job's home, and with more
+results in a batch, as it is then short of CPU."""
 BATCH_BYTES = 2 << 20
 MAX_BYTES = 32 << 20
 """With this much unrecorded, the node starts nothing."""
@@ -24,10 +25,10 @@ class CompleteQueue:
         self._gathering: dict[tuple[int, int], Record] = {}
         self._in_flight: dict[tuple[int, int], Record] = {}
         self._awaited: dict[tuple[int, int], Callable[[], object]] = {}
-        self._bytes = 0
+        self._bytes = self._gathered = 0
         self._is_urgent = False
         self._sent_at = -math.inf
-        self._pacer = peers.agenda.alarm(self.hurry)
+        self._pacer = peers.agenda.alarm(lambda: None)
 
     def __bool__(self) -> bool:
         return bool(self._gathering or self._in_flight)
@@ -42,6 +43,7 @@ class CompleteQueue:
     def add(self, job: int, chunk: int, result: Result) -> None:
         self._record(job, chunk).results.append(result)
         self._bytes += _size(result)
+        self._gathered += 1
 
     def close(self, job: int, lots: Iterable[Lot], code: int) -> None:
         """End tasks that have no attempt to show."""
@@ -70,11 +72,13 @@ class CompleteQueue:
     def flush(self) -> None:
         if not self._gathering:
             return
-        pace_s = min(PACE_S * max(1, len(self._peers.workers) / PACED_NODES), SLOWEST_PACE_S)
+        strain = max(1, len(self._peers.workers) / PACED_NODES, self._gathered / PACED_RESULTS)
+        pace_s = min(PACE_S * strain, SLOWEST_PACE_S)
         wait_s = self._sent_at + pace_s - self._peers.agenda.now
         if wait_s > 0 and not self._is_urgent and self._bytes < BATCH_BYTES:
-            self._pacer.set_within(wait_s)
+            self._pacer.set_within(wait_s + 0.001)
             return
+        self._gathered = 0
         for key in list(self._gathering):
             if len(self._in_flight) >= MAX_IN_FLIGHT:
                 break

@@ -8,7 +8,7 @@ from bench.fabric import memory, start, submit
 from bench.faults import failover, patience
 from bench.functions import functions, spread
 from bench.graphs import chain, fan_in, layered
-from bench.growth import cores, lines, nodes, tasks
+from bench.growth import cores, items, lines, nodes, tasks
 from bench.moldable import moldable
 from bench.ordering import by_size, paper
 from bench.ranks import many, mixed
@@ -20,7 +20,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(spawn, functions, one, balance, wide, table),
-        *(start, ready, submit, lines, nodes, cores, tasks, memory, spread),
+        *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),
         *(layered, chain, fan_in, failover, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),
     )

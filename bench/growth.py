@@ -1,6 +1,5 @@
 """What more nodes, more cores and more tasks cost."""
 
-import itertools
 import time
 
 import matrix
@@ -8,7 +7,7 @@ from bench.functions import nothing
 from bench.harness import RUNS, cpu_s, peak_bytes, report, up
 
 MB = 1e6
-WINDOW = 10_000
+WARM_UP = 10_000
 
 
 def nodes() -> None:
@@ -40,23 +39,30 @@ def cores() -> None:
     report("efficiency", [run["efficiency"]], 3)
 
 
+def items() -> None:
+    """No-op calls through `map`, on 2 nodes of 1 core, in the groups that it chooses."""
+    _map_more_and_more(None)
+
+
 def tasks() -> None:
-    """No-op calls through `map`, on 2 nodes of 1 core: in groups, and each as a task of its own."""
-    with up(2, 1) as cluster:
-        daemons, directory = cluster.daemons(), cluster.cwd / ".matrix"
-        for chunksize, count in itertools.product((None, 1), (100_000, 1_000_000, 10_000_000)):
-            with matrix.Executor(directory) as pool:
-                list(pool.map(nothing, range(WINDOW), chunksize=chunksize))
+    """The same with chunksize=1, so that each call is a task with a record. 10 minutes."""
+    _map_more_and_more(1)
+
+
+def _map_more_and_more(chunksize: int | None) -> None:
+    for count in (100_000, 1_000_000, 10_000_000):
+        with up(2, 1) as cluster:
+            with matrix.Executor(cluster.cwd / ".matrix") as pool:
+                list(pool.map(nothing, range(WARM_UP), chunksize=chunksize))
                 began = time.perf_counter()
                 for _ in pool.map(nothing, range(count), chunksize=chunksize):
                     pass
                 each_us = 1e6 * (time.perf_counter() - began) / count
-            what = f"{count:,} {'tasks' if chunksize else 'items'}"
-            report(f"{what}, microseconds each", [each_us], 1)
-            report(f"{what}, a daemon's peak, MB", [max(map(peak_bytes, daemons)) / MB], 0)
-        report("status, s", [cluster.seconds("status", "last") for _ in range(RUNS)])
-        cluster.run("down")
-        report("a restart, s", [cluster.seconds("up", "--local-nodes", 2, "--cores", 1)], 1)
+            report(f"{count:,} calls, microseconds each", [each_us])
+            report("a daemon's peak, MB", [max(map(peak_bytes, cluster.daemons())) / MB], 0)
+            report("status, s", [cluster.seconds("status", "last")])
+            cluster.run("down")
+            report("a restart, s", [cluster.seconds("up", "--local-nodes", 2, "--cores", 1)], 1)
 
 
 def lines() -> None:

@@ -3,16 +3,18 @@
 import itertools
 import multiprocessing
 import os
+import statistics
 from collections.abc import Callable
 
 import matrix
-from bench.harness import RUNS, Cluster, real_cores, report, up
+from bench.harness import RUNS, Cluster, real_cores, report, save_plot, up
 from bench.peers import measure, round_trip_s, timed
+from matrix.report.charts import Box, Lane, timeline
 
 
 def take_turns(
     unit: str, digits: int, contenders: dict[str, Callable[[], float]], runs: int = RUNS
-) -> None:
+) -> dict[str, float]:
     """A ratio is of two figures from the same round."""
     rounds = [[run() for run in contenders.values()] for _ in range(runs)]
     figures = dict(zip(contenders, zip(*rounds, strict=True), strict=True))
@@ -21,6 +23,7 @@ def take_turns(
     for (ours, mine), (name, values) in itertools.product(figures.items(), repeat=2):
         if ours.startswith("MATRIX") and not name.startswith("MATRIX"):
             report(f"{ours} over {name}", [a / b for a, b in zip(mine, values, strict=True)])
+    return {name: statistics.median(values) for name, values in figures.items()}
 
 
 def peer_rate(peer: str, work: str, nodes: int, cores: int, tasks: int) -> Callable[[], float]:
@@ -28,21 +31,30 @@ def peer_rate(peer: str, work: str, nodes: int, cores: int, tasks: int) -> Calla
 
 
 def spawn() -> None:
-    """/bin/true on 2 nodes of 2 cores: 10,000 through `matrix run`, from its start to its exit."""
+    """/bin/true on 2 nodes of 2 cores: 10,000 through `matrix run`, whole. Redraws the plot."""
     tasks = 10_000
     with up(2, 2) as cluster:
         run = ("run", "--array", f"1-{tasks}", "/bin/true")
         contenders = {
             "MATRIX": lambda: tasks / cluster.seconds(*run),
-            "a bare loop on each real core": lambda: _bare_rate(tasks, real_cores()),
-            "a bare loop for each of the 4 cores": lambda: _bare_rate(tasks, 4),
+            f"{real_cores()} bare loops": lambda: _bare_rate(tasks, real_cores()),
+            "4 bare loops": lambda: _bare_rate(tasks, 4),
             "MATRIX's job": lambda: tasks / _job_s(cluster, run),
             "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 4000),
             "Parsl": peer_rate("Parsl", "true", 2, 2, 1000),
             "Dask": peer_rate("Dask", "true", 2, 2, 1000),
             "GNU parallel": peer_rate("GNU parallel", "true", 2, 2, 500),
         }
-        take_turns("tasks/s", 0, contenders)
+        draw(take_turns("tasks/s", 0, contenders), tasks)
+
+
+def draw(rates: dict[str, float], tasks: int) -> None:
+    names = sorted(rates, key=rates.__getitem__, reverse=True)
+    boxes = [
+        Box(row, 0, tasks / rates[name], tone=0 if name.startswith("MATRIX") else "muted")
+        for row, name in enumerate(names)
+    ]
+    save_plot("performance.svg", timeline(list(map(Lane, names)), boxes, boxes[-1].end))
 
 
 def _job_s(cluster: Cluster, run: tuple[str, ...]) -> float:

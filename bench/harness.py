@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from matrix.report.page import stylesheet
+
 RUNS = 5
 """Interleaved with their references. Figures are medians, with the range."""
 
@@ -72,6 +74,12 @@ def wait_until(condition: Callable[[], object], within_s: float = 120) -> None:
 def report(what: str, values: Sequence[float], digits: int = 2) -> None:
     spread = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" if values[1:] else ""
     print(f"  {what}: {statistics.median(values):,.{digits}f}{spread}", flush=True)
+
+
+def save_plot(name: str, chart: str) -> None:
+    """Into docs/, with the styles that a page would give it."""
+    styled = chart.replace("</svg>", f"{stylesheet()}</svg>\n")
+    (Path(__file__).parents[1] / "docs" / name).write_text(styled)
 
 
 def real_cores() -> int:

@@ -5,12 +5,11 @@ import random
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from bench.harness import RUNS, real_cores, report, up
+from bench.harness import RUNS, real_cores, report, save_plot, up
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
 from matrix.model.job import Distribution, JobSpec, Order
@@ -19,7 +18,6 @@ from matrix.report.advice import longest_first
 from matrix.report.attempts import Attempt
 from matrix.report.balance import Balance
 from matrix.report.charts import Box, Lane, timeline
-from matrix.report.page import stylesheet
 from matrix.simulation.fabric.launcher import Process
 from matrix.simulation.fabric.rehearsal import Rehearsal, lease_for
 
@@ -29,7 +27,6 @@ FILES, MEAN_MB, SECONDS_PER_MB = 2425, 294, 4.0
 SIZE_SIGMA, SPEED_SIGMA = 0.5, 0.1
 LARGEST_MB = 4 * MEAN_MB
 """No worker of the paper's best run took over 6,042 s, so no file did."""
-PLOT = Path(__file__).parents[1] / "docs" / "ordering.svg"
 
 
 @dataclass(frozen=True)
@@ -146,7 +143,7 @@ def _draw(found: dict[Run, Balance]) -> None:
         marks=[(times.mean, "mean worker time")],
         legend=[("the least busy worker", 0), ("the span to the busiest, which ends the job", 1)],
     )
-    PLOT.write_text(chart.replace("</svg>", f"{stylesheet()}</svg>\n"))
+    save_plot("ordering.svg", chart)
 
 
 def by_size() -> None:

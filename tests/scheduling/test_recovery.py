@@ -1,6 +1,9 @@
 import pytest
+from msgspec import msgpack
 
-from matrix.model.records import NODE_LOST, SUCCEEDED
+from matrix.home import keys
+from matrix.model.records import NODE_LOST, SUCCEEDED, Result
+from matrix.model.requests import Get, Record, Retry
 from matrix.simulation.fabric.launcher import Behaviour
 
 
@@ -119,3 +122,15 @@ def test_a_result_that_an_evicted_node_still_holds_is_not_recorded(simulated):
     cluster.world.run(5)
     assert len(cluster.witness.succeeded) == 1
     assert SUCCEEDED not in cluster.codes(job)
+
+
+def test_a_result_that_is_delivered_again_after_a_retry_does_not_count(simulated):
+    cluster = simulated(1, 1)
+    job = cluster.submit(1, lambda p: Behaviour(5, int(p.attempt.number == 1)))
+    assert cluster.finish(job).failed == 1
+    home, ask = cluster.client.home_of(job), cluster.client.ask
+    stored = cluster.do(ask(home, Get(keys.results(job, 0, 0))))
+    cluster.do(ask(home, Retry(job)))
+    cluster.world.run(1)
+    cluster.do(ask(home, Record(job, 0, msgpack.decode(stored, type=list[Result]))))
+    assert cluster.finish(job).succeeded == 1

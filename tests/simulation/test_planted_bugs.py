@@ -4,10 +4,8 @@ from contextlib import suppress
 
 import pytest
 
-from matrix.home import tasks
 from matrix.home.lender import Lender
 from matrix.home.service import HomeService
-from matrix.model.records import PENDING
 from matrix.scheduling.pieces import Pieces
 from matrix.simulation.fabric.chaos import run_seed
 from matrix.simulation.fabric.world import Violation
@@ -70,15 +68,6 @@ def recovery_does_not_wait_for_every_report(patch):
     patch.setattr(HomeService, "_has_every_report", property(lambda self: bool(self._reported)))
 
 
-def a_result_of_an_earlier_generation_counts(patch):
-    def finish(original, state, offset, generation, code, attempts):
-        if state.codes[offset] == PENDING:
-            generation = state.generations.get(offset, 0)
-        return original(state, offset, generation, code, attempts)
-
-    wrap(patch, tasks, "finish", finish)
-
-
 def permits_are_lent_before_every_node_has_reported(patch):
     def on_borrow(original, self, node, borrow):
         self._is_open = True
@@ -93,16 +82,15 @@ def a_dead_holder_keeps_its_cores(patch):
 
 # With each bug, a seed that catches it. The search goes on if that one no longer does.
 BUGS = {
-    requests_are_not_deduplicated: 5,
-    answers_do_not_wait_for_the_copies: 4,
-    a_minority_is_a_quorum: 1,
-    a_lease_outlasts_the_wait_for_it: 115,
-    a_proposer_ignores_what_was_accepted: 234,
-    a_grant_from_an_old_view_is_accepted: 27,
-    recovery_does_not_wait_for_every_report: 1,
-    a_result_of_an_earlier_generation_counts: 28,
-    permits_are_lent_before_every_node_has_reported: 11,
-    a_dead_holder_keeps_its_cores: 3,
+    requests_are_not_deduplicated: 1,
+    answers_do_not_wait_for_the_copies: 6,
+    a_minority_is_a_quorum: 13,
+    a_lease_outlasts_the_wait_for_it: 15,
+    a_proposer_ignores_what_was_accepted: 186,
+    a_grant_from_an_old_view_is_accepted: 19,
+    recovery_does_not_wait_for_every_report: 0,
+    permits_are_lent_before_every_node_has_reported: 82,
+    a_dead_holder_keeps_its_cores: 5,
 }
 
 

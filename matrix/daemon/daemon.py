@@ -141,10 +141,13 @@ class Daemon:
             )
 
     async def _live(self, view: View) -> View | None:
-        """One incarnation. Returns the view that evicted it, if one did."""
+        """One incarnation. Returns the view that evicted it, if it is to join again."""
         shell = self.engine.shell
         replica = self.engine.replica(view)
+        was_draining = self.node is not None and self.node.ending.is_draining
         node = self.node = Node(replica, self._cluster, self._settings, self._free_port)
+        if was_draining:
+            node.ending.drain()
         if term := self._cluster.term:
             node.ending.set_term(term.stops_at - time.time(), term.usable_s)
         pool = LauncherPool(
@@ -162,7 +165,8 @@ class Daemon:
             departure = await self.engine.run(replica)
         finally:
             await pool.close()
-        return replica.view if departure and departure.lost and node.ending.is_up else None
+        is_evicted = departure is not None and departure.lost
+        return replica.view if is_evicted and node.ending.must_return(replica.view) else None
 
     def _after_turn(self, node: Node, pool: LauncherPool) -> None:
         for launcher, orders in node.launchers.take_orders():

@@ -14,6 +14,7 @@ from matrix.scheduling.context import Context
 from matrix.scheduling.pieces import Pieces
 from matrix.scheduling.term import Term
 from zht.messages import Stage
+from zht.view import View
 
 LINGER_S = 2.0
 """How long a stopping node serves its partitions for peers that are still recording."""
@@ -42,6 +43,11 @@ class Ending:
     def has_stopped(self) -> bool:
         is_time = self.is_stopping and (self._have_all_recorded or not self._linger.is_set)
         return is_time and not self._context.launchers
+
+    def must_return(self, evicting: View) -> bool:
+        """After an eviction. A draining node returns only for records that no other node has."""
+        is_needed = any(self._peers.me in names for names in evicting.copies)
+        return not self.is_stopping and (is_needed or not self.is_draining)
 
     def drain(self) -> None:
         if self.is_up:

@@ -15,6 +15,7 @@ PAGE = (DOCS / "cli.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["cli.md", "workflows.md"])
+@pytest.mark.slow
 def test_each_example_prints_what_is_shown(here, name):
     page = (DOCS / name).read_text()
     for text, file in re.findall(r"```toml\n(# (\S+)\n.*?)```", page, re.DOTALL):

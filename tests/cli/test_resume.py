@@ -1,3 +1,5 @@
+import pytest
+
 from tests.cli.support import HELD, counts, release, started, words
 
 
@@ -68,6 +70,7 @@ def test_resumes_that_start_together_run_each_task_once(here):
     assert sorted(map(int, words(here.cwd / "ran"))) == list(range(1, 21))
 
 
+@pytest.mark.slow
 def test_a_superseded_jobs_unfinished_tasks_never_run(matrix):
     script = f"test {{}} = a || {{ {HELD}; }}; echo {{}} >> ran"
     matrix("up", "--cores", 3)

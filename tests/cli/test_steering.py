@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.cli.support import HELD, counts, release, started, words
 
@@ -86,6 +87,7 @@ def test_forget_gives_the_disk_back(matrix):
     assert matrix.json("status") == []
 
 
+@pytest.mark.slow
 def test_jobs_can_be_read_and_put_away_while_the_cluster_is_down(matrix):
     assert "no cluster has run" in matrix("status", status=3).stderr
     matrix("up", "--cores", 1)

@@ -13,6 +13,7 @@ import termios
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.cli.support import HELD, counts, daemons, peak_bytes, release, started, words
 
@@ -28,6 +29,7 @@ def test_output_is_exact_whole_and_on_its_own_stream(here):
     assert os.fsencode(logged["stdout"]) == b"1\xff\0\r\n1"
 
 
+@pytest.mark.slow
 def test_a_hundred_megabytes_are_kept_exactly_in_flat_memory(here):
     block = random.Random(1).randbytes(1_000_003)
     (here.cwd / "block").write_bytes(block)
@@ -44,6 +46,7 @@ def test_a_hundred_megabytes_are_kept_exactly_in_flat_memory(here):
     here("forget", "last")
 
 
+@pytest.mark.slow
 def test_a_million_lines_are_submitted_in_little_memory(matrix):
     matrix("up", "--cores", 1)
     submit = matrix.start("submit", "--each", "-", "sleep 600; echo", stdin=subprocess.PIPE)
@@ -134,6 +137,7 @@ def test_ctrl_c_while_the_cluster_starts_leaves_a_usable_directory(matrix):
     assert matrix("run", "echo", "a").stdout == "a\n"
 
 
+@pytest.mark.slow
 def test_a_suspended_run_prints_the_output_after_its_cluster_has_stopped(matrix):
     run = matrix.start("run", "-k", f"{HELD}; echo {{}}", ":::", "a", "b")
     matrix.until(lambda: started(matrix))

@@ -37,6 +37,7 @@ def test_a_simulated_workflow_starts_its_longest_path_first(matrix, shape):
     assert not matrix.dir.exists()
 
 
+@pytest.mark.slow
 def test_a_replay_is_an_ordinary_job_that_can_be_simulated_on_another_cluster(cluster):
     tasks = {"a": (2, []), "b": (4, ["a"], 2), "c": (4, ["a"]), "d": (1, ["b", "c"])}
     record(cluster.cwd / "flow.json", tasks)

@@ -119,6 +119,7 @@ def test_resume_tells_identical_tasks_apart_by_name(here):
     assert take_ran(here) == ["1"]
 
 
+@pytest.mark.slow
 def test_a_workflow_and_a_job_after_it_continue_after_down_and_up(matrix):
     save(matrix, a={}, held={"command": HELD, "after": "a"}, b={"after": "held", "retries": 1})
     matrix("up")
@@ -139,6 +140,7 @@ def job(matrix, *arguments):
     return int(matrix("submit", *arguments).stdout)
 
 
+@pytest.mark.slow
 def test_jobs_after_a_failure_are_skipped_and_its_retry_revives_them_down_the_line(here):
     first = job(here, "--array", "1-3", f"{HELD}; test {{}} != 3 -o -e fixed")
     each = job(here, "--after-each", first, "--array", "2-3", "echo each{} >> ran")

@@ -91,6 +91,7 @@ def test_down_stops_a_cluster_that_is_still_starting(matrix):
     assert living(founding.epoch) == {}
 
 
+@pytest.mark.slow
 def test_a_temporary_cluster_pauses_old_jobs_takes_new_ones_and_then_stops(matrix, gate):
     matrix("up", "--cores", 1)
     matrix("submit", HELD, ":::", "old")

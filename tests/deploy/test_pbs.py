@@ -37,6 +37,7 @@ def pbs(matrix):
     return enter
 
 
+@pytest.mark.slow
 def test_each_host_of_the_node_file_gets_a_node_that_other_jobs_may_only_look_at(matrix, pbs):
     require_two_cores()
     assert "up: 2 nodes, 3 cores, for 58m" in matrix(*UP).stderr

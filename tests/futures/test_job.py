@@ -100,6 +100,7 @@ def test_a_cancel_from_outside_cancels_the_futures(matrix, local, tmp_path):
             next(results)
 
 
+@pytest.mark.slow
 def test_holding_the_gil_costs_no_lease_and_a_stop_leaves_nothing_hanging(matrix, tmp_path):
     def hog():
         ctypes.PyDLL(None).sleep(3)
@@ -121,6 +122,7 @@ def test_holding_the_gil_costs_no_lease_and_a_stop_leaves_nothing_hanging(matrix
                 late()
 
 
+@pytest.mark.slow
 def test_a_graph_completes_while_a_node_is_killed(matrix):
     matrix("up", "--local-nodes", 3, "--cores", 1, "--lease", "2s")
     victim = matrix.json("nodes")[0]["pid"]

@@ -57,6 +57,7 @@ def test_a_timeout_ends_every_piece(cluster):
     assert cluster.json("tasks", "last")[0]["reason"] == "timeout"
 
 
+@pytest.mark.slow
 def test_explain_says_what_a_task_waits_for_and_cancel_ends_every_piece(cluster):
     pids = cluster.cwd / "pids"
     holder = cluster("submit", "--ranks", 7, "echo $$ >> pids; exec sleep 600").stdout.strip()

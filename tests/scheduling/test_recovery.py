@@ -134,3 +134,17 @@ def test_a_result_that_is_delivered_again_after_a_retry_does_not_count(simulated
     cluster.world.run(1)
     cluster.do(ask(home, Record(job, 0, msgpack.decode(stored, type=list[Result]))))
     assert cluster.finish(job).succeeded == 1
+
+
+def test_a_draining_node_that_is_evicted_with_the_last_copy_returns_it_and_then_leaves(simulated):
+    cluster = simulated(1, 1, 1, 1, 1)
+    fabric, job = cluster.fabric, cluster.submit(20, 1)
+    leaving, dead = (fabric.hosts[name] for name in fabric.view.copies[cluster.client.home_of(job)])
+    for host in fabric.up:
+        fabric.network.blocked |= {(host.address, leaving.address), (leaving.address, host.address)}
+    leaving.shell.event(leaving.node.ending.drain)
+    dead.crash()
+    cluster.world.run_until("both are evicted", lambda: len(fabric.view.members) == 3, 20)
+    fabric.network.blocked.clear()
+    assert cluster.finish(job, within_s=60).succeeded == 20
+    cluster.world.run_until("it has left", lambda: not leaving.is_up, 20)

@@ -125,8 +125,11 @@ class Host:
         if (departure := replica.departure) or self.node.ending.has_stopped:
             self._world.note(f"{self.name} exits from view {replica.view.number}")
             self.crash()
-            if departure and departure.lost and self.node.ending.is_up:
+            ending = self.node.ending
+            if departure and departure.lost and ending.must_return(replica.view):
                 self.start(replica.view)
+                if ending.is_draining:
+                    self.node.ending.drain()
             return
         for number, orders in self.node.launchers.take_orders():
             self._launchers[number].obey(orders)

@@ -166,6 +166,7 @@ def test_annealing_a_few_tasks_ends_by_itself():
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("method", [annealed, solved])
+@pytest.mark.slow
 def test_tiny_instances_get_the_optimum(method, seed):
     document = odd_instance(seed, 5)
     best = method(document)

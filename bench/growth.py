@@ -45,7 +45,7 @@ def items() -> None:
 
 
 def tasks() -> None:
-    """The same with chunksize=1, so that each call is a task with a record. 10 minutes."""
+    """The same with chunksize=1, so that each call is a task with a record. 20 minutes."""
     _map_more_and_more(1)
 
 

@@ -3,14 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.deploy.beds import Hosts, Slurm, install_matrix, require, require_two_cores
-from tests.faults.support import Gate
-
-
-@pytest.fixture
-def gate(matrix):
-    gate = Gate(matrix.cwd / "gate")
-    yield gate
-    gate.open()
+from tests.faults.conftest import gate  # noqa: F401 - a fixture
 
 
 @pytest.fixture

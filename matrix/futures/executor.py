@@ -54,6 +54,7 @@ class Executor(concurrent.futures.Executor):
         self._after: Sequence[Future[Any]] = ()
         self._spec = job.kinds.base
         self._kind: int | None = 0
+        self._shell_kinds: dict[bool, int] = {}
         self._origin: Executor | None = None
         """The executor that `options` made this one from, which must live as long."""
         weakref.finalize(self, job.courier.post, job.courier.close).atexit = False
@@ -79,7 +80,7 @@ class Executor(concurrent.futures.Executor):
         other._origin = self._origin or self
         other._after = [*self._after, *after]
         if options:
-            other._options, other._kind = self._options | options, None
+            other._options, other._kind, other._shell_kinds = self._options | options, None, {}
             with _as_standard_errors():
                 other._spec = specify(self._job.kinds.base, other._options)
                 self._job.kinds.refuse_misfit(other._spec.demand)
@@ -113,8 +114,7 @@ class Executor(concurrent.futures.Executor):
         script = os.fsencode(line)
         if not line.strip() or "\0" in line or len(script) > CHUNK_BYTES:
             raise ValueError(f"a command is 1 to {CHUNK_BYTES} bytes, none of them null")
-        spec = specify(self._job.kinds.base, self._options, starts_mpi=starts_mpi(script))
-        kind = self._number_of(shell_spec(spec))
+        kind = self._shell_kind(starts_mpi=starts_mpi(script))
         future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script)
         future.shell = Shell(args, check, text)
         self._job.admit(future)
@@ -175,6 +175,12 @@ class Executor(concurrent.futures.Executor):
                 )
             self._kind = self._number_of(self._spec)
         return self._kind
+
+    def _shell_kind(self, *, starts_mpi: bool) -> int:
+        if starts_mpi not in self._shell_kinds:
+            spec = specify(self._job.kinds.base, self._options, starts_mpi=starts_mpi)
+            self._shell_kinds[starts_mpi] = self._number_of(shell_spec(spec))
+        return self._shell_kinds[starts_mpi]
 
     def _number_of(self, spec: JobSpec) -> int:
         self._job.courier.refuse_if_ended()

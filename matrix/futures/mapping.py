@@ -5,10 +5,10 @@ import math
 import pickle
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from matrix.futures.errors import TaskError
@@ -27,14 +27,15 @@ MAX_ITEMS = 16_384
 GROWTH = 16
 GROUPS_PER_SLOT = 4
 MAX_WINDOW = 8192
-"""Groups in flight, where a `chunksize` makes them much shorter than GROUP_S."""
+PROMPT_S = 0.5
+"""Groups of a given `chunksize` may be very short, so more fly while they return within this."""
 
 
 @dataclass(frozen=True)
 class Plan:
     kind: int
     function: Function
-    columns: list[list[object]]
+    columns: Sequence[Sequence[object]]
     """One for each iterable, of equal length."""
     after: Sequence[Future[Any]]
     slots: int
@@ -48,19 +49,30 @@ class _Done(NamedTuple):
     error: BaseException | None
 
 
+class _Flight(NamedTuple):
+    start: int
+    stop: int
+    sent_bytes: int
+    sent_at: float
+
+
 class Mapping:
     """Driven by the courier, so it goes on whether or not anybody reads the results."""
 
     def __init__(self, job: GrowingJob, plan: Plan) -> None:
         self._job = job
         self._plan = plan
-        self._function = plan.function._replace(flags=plan.function.flags + GROUP)
+        self._are_calls = plan.chunksize == 1
+        """An item that travels alone is a plain call, which costs both ends half as much."""
+        flags = plan.function.flags + (b"" if self._are_calls else GROUP)
+        self._function = plan.function._replace(flags=flags)
         self._total = len(plan.columns[0])
         self._window = GROUPS_PER_SLOT * plan.slots
         self._unsent = [(0, self._total)] if self._total else []
         """A heap of ranges: the earliest go first, as the reader waits for them."""
         self._size, self._least = plan.chunksize or 1, 1
-        self._in_flight: set[Future[Any]] = set()
+        self._in_flight: dict[Future[Any], _Flight] = {}
+        self._landed: deque[Future[Any]] = deque()
         self._done: dict[int, _Done] = {}
         self._changed = threading.Condition()
         self._whole: Future[None] = Future()
@@ -121,10 +133,13 @@ class Mapping:
 
     def _submit(self, start: int, stop: int) -> None:
         job, plan = self._job, self._plan
-        future: TaskFuture[Group] = TaskFuture(job, self._function.name)
-        self._in_flight.add(future)
-        columns = [column[start:stop] for column in plan.columns]
-        args = columns, math.inf if plan.chunksize else 2 * GROUP_S
+        future: TaskFuture[Any] = TaskFuture(job, self._function.name)
+        args: tuple[object, ...]
+        if self._are_calls:
+            args = tuple([column[start] for column in plan.columns])
+        else:
+            limit_s = math.inf if plan.chunksize else 2 * GROUP_S
+            args = [column[start:stop] for column in plan.columns], limit_s
         sent = 0
         try:
             job.admit(future, is_sequel=True)
@@ -135,15 +150,36 @@ class Mapping:
                 sent = submit_call(job, future, plan.kind, self._function, args, {}, plan.after)
             except Exception as error:
                 job.courier.fail(future, error)
-        on_group = partial(self._on_group, start, stop, sent)
-        future.add_done_callback(lambda done: job.courier.post(partial(on_group, done)))
+        self._in_flight[future] = _Flight(start, stop, sent, time.monotonic())
+        future.add_done_callback(self._on_done)
 
-    def _on_group(self, start: int, stop: int, sent: int, future: Future[Group]) -> None:
+    def _on_done(self, future: Future[Any]) -> None:
+        self._landed.append(future)
+        self._job.courier.post(self._collect)
+
+    def _collect(self) -> None:
+        """All that have landed are replaced at once, so that their sequels share a chunk."""
+        if not self._landed:
+            return
+        while self._landed:
+            future = self._landed.popleft()
+            self._on_landed(future, self._in_flight[future])
+            del self._in_flight[future]  # Only now, or the reader would take it for cancelled.
+        self._send()
+
+    def _on_landed(self, future: Future[Any], flight: _Flight) -> None:
+        start, stop, sent_bytes, sent_at = flight
+        if self._plan.chunksize:
+            step = 1 if time.monotonic() - sent_at < PROMPT_S else -1
+            usual = GROUPS_PER_SLOT * self._plan.slots
+            self._window = max(usual, min(self._window + step, MAX_WINDOW))
         error = CancelledError() if future.cancelled() else future.exception()
-        if error is None:
+        if error is None and self._are_calls:
+            self._done[start] = _Done([future.result()], None)
+        elif error is None:
             group = future.result()
             self._done[start] = _unpack(group)
-            self._resize(group, sent / (stop - start))
+            self._resize(group, sent_bytes / (stop - start))
             self._split(start + group.done, stop)
         elif stop - start > 1 and not isinstance(
             error, TaskError | CancelledError | BrokenExecutor
@@ -151,10 +187,7 @@ class Mapping:
             self._split(start, stop)  # No item ran, and one of them is to blame.
         else:
             self._done[start] = _Done([], error)
-            if isinstance(error, CancelledError):
-                self._is_abandoned = True
-        self._in_flight.remove(future)
-        self._send()
+            self._is_abandoned |= future.cancelled()
 
     def _resize(self, group: Group, sent_each: float) -> None:
         each_s = max(group.seconds / group.done, 1e-8)
@@ -162,10 +195,6 @@ class Mapping:
         most = min(GROUP_S / each_s, GROUP_BYTES / each_bytes, MAX_ITEMS)
         self._size = max(1, int(min(most, max(self._size, GROWTH * group.done))))
         self._least = max(1, int(LEAST_S / each_s))
-        if chunksize := self._plan.chunksize:
-            usual = GROUPS_PER_SLOT * self._plan.slots
-            wanted = min(usual * most / chunksize, self._window + 1, MAX_WINDOW)
-            self._window = max(usual, int(wanted))
 
     def _split(self, start: int, stop: int) -> None:
         """Finest at the start, as slow items tend to stand side by side."""

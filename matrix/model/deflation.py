@@ -1,0 +1,23 @@
+"""A chunk's inputs and its lists of results are stored deflated, if they are many and small.
+
+Neighbouring tasks then repeat each other, and shrink to about a tenth. LevelDB compresses too, but
+anew at each compaction and each restart, and at a cost that goes by what it is given.
+"""
+
+import zlib
+
+LEAST_TASKS = 16
+MAX_TASK_BYTES = 1024
+"""Beyond this it is users' data, which may not shrink, and would hold up the daemon in vain."""
+_MARK = b"\xc1"
+"""The one byte that MessagePack never uses."""
+
+
+def deflated(encoded: bytes, tasks: int) -> bytes:
+    if tasks < LEAST_TASKS or len(encoded) > tasks * MAX_TASK_BYTES:
+        return encoded
+    return _MARK + zlib.compress(encoded, zlib.Z_BEST_SPEED)
+
+
+def inflated(stored: bytes) -> bytes:
+    return zlib.decompress(stored[1:]) if stored.startswith(_MARK) else stored

@@ -18,7 +18,7 @@ from matrix.futures import submitting
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import GrowingJob
 from matrix.futures.kinds import shell_spec
-from matrix.futures.mapping import Mapping, Plan
+from matrix.futures.mapping import Mapping, Plan, columns_of
 from matrix.futures.options import Options, refuse_unknown, specify, whole
 from matrix.futures.wire import Shell
 from matrix.model.errors import ClusterError, InputError
@@ -138,12 +138,9 @@ class Executor(concurrent.futures.Executor):
                 whole("chunksize", chunksize)
         elif self._spec.timeout_s is not None or self._spec.retries:
             chunksize = 1  # These apply to a task, and are meant for an item.
-        if len(iterables) == 1:
-            columns = [list(iterables[0])]
-        else:
-            rows = list(zip(*iterables, strict=False))
-            columns = [[row[column] for row in rows] for column in range(len(iterables))] or [[]]
-        kind, function = self._function_kind(), self._job.packer.function(fn)
+        columns = columns_of(iterables)
+        tasks = len(columns[0]) // chunksize if chunksize else 1
+        kind, function = self._function_kind(), self._job.packer.function(fn, tasks)
         plan = Plan(kind, function, columns, self._after, self._max_workers, chunksize)
         return Mapping(self._job, plan).results(deadline)
 

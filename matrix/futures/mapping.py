@@ -6,7 +6,7 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -40,6 +40,15 @@ class Plan:
     after: Sequence[Future[Any]]
     slots: int
     chunksize: int | None
+
+
+def columns_of(iterables: Sequence[Iterable[object]]) -> list[Sequence[object]]:
+    """Tuples, since the garbage collector would walk a list of all the items at each full pass."""
+    if len(iterables) == 1:
+        [items] = iterables
+        return [items if isinstance(items, range) else tuple(items)]
+    rows = list(zip(*iterables, strict=False))
+    return [tuple([row[at] for row in rows]) for at in range(len(iterables))] or [()]
 
 
 class _Done(NamedTuple):

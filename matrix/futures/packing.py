@@ -57,11 +57,12 @@ class Packer:
         self._remembered: dict[int, _Memory] = {}
         """By the identity of a function, which is among its own ingredients and so kept alive."""
 
-    def function(self, function: object) -> Function:
+    def function(self, function: object, uses: int = 1) -> Function:
         """Pickled anew unless it is made of the very same immutable things as last time."""
         ingredients: list[object] = []
         if not _gather(function, ingredients):
-            return self._pack(function, b"", FUNCTION_BYTES)
+            is_popular = uses >= _POPULAR_USES
+            return self._pack(function, b"", _POPULAR_BYTES if is_popular else FUNCTION_BYTES)
         known = self._remembered.get(id(function))
         if known is None or not known.is_made_of(ingredients):
             known = _Memory(ingredients, self._pack(function, FROZEN, FUNCTION_BYTES))
@@ -69,8 +70,8 @@ class Packer:
                 self._remembered.clear()
             if sum(claim.stored.size for claim in known.packed.claims) <= _REMEMBERED_BYTES:
                 self._remembered[id(function)] = known
-        known.uses += 1
-        if known.uses == _POPULAR_USES:
+        known.uses += uses
+        if known.uses - uses < _POPULAR_USES <= known.uses:
             known.packed = self._pack(function, FROZEN, _POPULAR_BYTES)
         return known.packed
 

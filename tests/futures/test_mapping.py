@@ -6,7 +6,11 @@ import time
 import pytest
 
 import matrix
-from tests.futures.gates import hold
+from matrix.client.queries import read_job
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
+from matrix.futures.mapping import GROUPS_PER_SLOT
+from tests.futures.gates import hold, started
 
 
 def test_results_come_in_order_from_few_tasks(pool):
@@ -65,3 +69,30 @@ def test_timeout_counts_from_the_call(pool, tmp_path):
             next(pool.map(hold, [tmp_path], timeout=0.05))
     finally:
         (tmp_path / "open").touch()
+
+
+def test_items_that_travel_alone_keep_their_order_and_their_failures(pool):
+    results = pool.map(divmod, range(3000), [7] * 2500 + [0] * 500, chunksize=1)
+    assert list(itertools.islice(results, 2500)) == [divmod(number, 7) for number in range(2500)]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_few_slow_items_are_in_flight_and_no_more_go_once_the_reader_gives_up(local, tmp_path):
+    with matrix.Executor(local.dir) as pool:
+        try:
+            with pytest.raises(TimeoutError):
+                next(pool.map(hold, [tmp_path] * 500, range(500), chunksize=1, timeout=0.05))
+        finally:
+            (tmp_path / "open").touch()
+    assert started(tmp_path) <= 2 * GROUPS_PER_SLOT
+
+
+@pytest.mark.parametrize("table", [bytes(2000), bytearray(2000)], ids=["frozen", "mutable"])
+def test_the_function_of_many_tasks_is_stored_once(local, table):
+    with matrix.Executor(local.dir) as pool:
+        assert list(pool.map(lambda at: table[at], range(1000), chunksize=1)) == [0] * 1000
+    with open_table(Directory(local.dir)) as stored:
+        rows = [row for _, chunk in read_job(stored, pool.job).all_inputs() for row in chunk.rows]
+    assert len(rows) == 1000
+    assert max(len(b"".join(row)) for row in rows) < 200

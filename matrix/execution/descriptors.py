@@ -6,8 +6,9 @@ from contextlib import suppress
 
 _PER_ATTEMPT = 7
 """For each of two streams, both ends of a pipe and a blob; and a script."""
-_SPARE = 12
-"""For the launcher's own use, so that it can always read /proc to find what it must kill."""
+_SPARE = 16
+"""Four for the pipes that wait between two runs. The rest are the launcher's own, so that it can
+always read /proc to find what it must kill."""
 
 
 def hide_inherited() -> None:

@@ -1,38 +1,32 @@
-"""The launcher's end of its socket to the daemon."""
+"""The launcher's end of a socket, to its daemon or to a worker."""
 
 import os
 from collections.abc import Callable
 
-from matrix.execution.channel import Frames, frame
 from matrix.execution.loop import Loop
-from matrix.model.launching import Order, Report
 
 _READ_BYTES = 64 * 1024
 
 
-class Stop(Exception):
-    """The daemon is gone."""
-
-
 class Link:
-    """Never blocks: a launcher must enforce the lease precisely when its daemon is stuck.
+    """Never blocks: a launcher must enforce the lease precisely when the other end is stuck.
 
-    What is unsent is bounded all the same, since an attempt is reported at most twice, and a
-    daemon that reads nothing feeds nothing more.
+    What is unsent is bounded all the same. A worker has one batch at a time, an attempt is
+    reported at most twice, and a daemon that reads nothing feeds nothing more.
     """
 
-    def __init__(self, loop: Loop, fd: int, on_order: Callable[[Order], None]) -> None:
+    def __init__(self, loop: Loop, fd: int, on_data: Callable[[bytes], None]) -> None:
+        """`on_data` is given no bytes when the other end has gone."""
         self._loop = loop
         self._fd = fd
-        self._on_order = on_order
-        self._orders: Frames[Order] = Frames(Order)
+        self._on_data = on_data
         self._unsent = bytearray()
         self._congested = False
         os.set_blocking(fd, False)
         loop.watch(fd, self._on_ready)
 
-    def send(self, report: Report) -> None:
-        self._unsent += frame(report)
+    def send(self, data: bytes) -> None:
+        self._unsent += data
         if not self._congested:
             self._write()
 
@@ -43,20 +37,17 @@ class Link:
             data = os.read(self._fd, _READ_BYTES)
         except BlockingIOError:
             return
-        except ConnectionError as error:
-            raise Stop from error
-        if not data:
-            raise Stop
-        for order in self._orders.feed(data):
-            self._on_order(order)
+        except ConnectionError:
+            data = b""
+        self._on_data(data)
 
     def _write(self) -> None:
         try:
             del self._unsent[: os.write(self._fd, self._unsent)]
         except BlockingIOError:
             pass
-        except ConnectionError as error:
-            raise Stop from error
+        except ConnectionError:
+            self._unsent.clear()
         if self._congested != bool(self._unsent):
             self._congested = not self._congested
             self._loop.watch_writable(self._fd, self._congested)

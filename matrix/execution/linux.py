@@ -1,8 +1,11 @@
 """The system calls that Python's os module lacks."""
 
 import ctypes
+import fcntl
 import os
+import termios
 import time
+from array import array
 from collections.abc import Iterable
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -12,6 +15,7 @@ _MFD_CLOEXEC = 1
 libc = ctypes.CDLL(None, use_errno=True)
 SignalSet = ctypes.c_uint64 * 16
 _TimerSetting = ctypes.c_long * 4
+_count = array("i", [0])
 
 
 def _checked(result: int) -> int:
@@ -42,6 +46,11 @@ def set_timerfd(fd: int, at: float) -> None:
     """Make the timer readable from `at` on, and not before. Zero disarms it."""
     setting = _TimerSetting(0, 0, int(at), int(at % 1 * 1e9))
     _checked(libc.timerfd_settime(fd, _TFD_TIMER_ABSTIME, setting, None))
+
+
+def unread_bytes(pipe: int) -> int:
+    fcntl.ioctl(pipe, termios.FIONREAD, _count)
+    return _count[0]
 
 
 def memfd(name: bytes) -> int:

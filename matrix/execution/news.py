@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from matrix.execution.channel import frame
 from matrix.execution.loop import Alarm, Loop, clock
 from matrix.model.launching import REPORT_S, Ended, Report
 
@@ -9,24 +10,22 @@ from matrix.model.launching import REPORT_S, Ended, Report
 class News:
     """What the daemon must act on is *urgent*. The rest goes with it, or after REPORT_S."""
 
-    def __init__(self, loop: Loop, send: Callable[[Report], None]) -> None:
+    def __init__(self, loop: Loop, send: Callable[[bytes], None]) -> None:
         self.urgent = False
         self._send = send
-        self._alarm = Alarm(loop, self.publish)
+        self._alarm = Alarm(loop, self._publish)
         self._report = Report()
         self._started: dict[int, float] = {}
-        self._gathering = False
+        self._has_news = False
 
     def started(self, attempt: int, at: float) -> None:
         self._started[attempt] = at
-        if not self._gathering:
-            self._gather()
+        self._has_news = True
 
     def ended(self, ended: Ended) -> None:
         self._started.pop(ended.attempt, None)
         self._report.ended.append(ended)
-        if not self._gathering:
-            self._gather()
+        self._has_news = True
 
     def returned(self, attempts: Iterable[int]) -> None:
         self._report.returned += attempts
@@ -43,13 +42,16 @@ class News:
     def starved(self) -> None:
         self._report.starved = self.urgent = True
 
-    def publish(self) -> None:
-        if self.urgent or self._gathering:
+    def settle(self) -> None:
+        """Call it after each turn of the loop."""
+        if self.urgent:
+            self._publish()
+        elif self._has_news:
+            self._alarm.ring_by(clock() + REPORT_S)
+
+    def _publish(self) -> None:
+        if self.urgent or self._has_news:
             report, self._report = self._report, Report()
             report.started, self._started = list(self._started.items()), {}
-            self.urgent = self._gathering = False
-            self._send(report)
-
-    def _gather(self) -> None:
-        self._gathering = True
-        self._alarm.ring_by(clock() + REPORT_S)
+            self.urgent = self._has_news = False
+            self._send(frame(report))

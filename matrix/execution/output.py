@@ -1,99 +1,107 @@
 """Where a task's standard output and error go."""
 
-import fcntl
 import os
 from contextlib import suppress
 
+from matrix.execution import linux
 from matrix.execution.errors import blame
 from matrix.execution.loop import Loop
 from matrix.model.launching import Attempt
 from matrix.model.outcome import Blob, Output
 
-_READ_BYTES = 64 * 1024
-
 
 class Capture:
-    """Collects one stream through a pipe: in memory while it is small, then in a blob.
+    """Collects one stream of a command through a pipe.
 
     The launcher keeps the writing end open too. An attempt ends when its processes do, so an
     end-of-file would tell nothing and cost a wake-up.
     """
 
-    __slots__ = (
-        "_attempt",
-        "_blob",
-        "_directory",
-        "_inline",
-        "_limit",
-        "_loop",
-        "_reader",
-        "writer",
-    )
+    __slots__ = ("_attempt", "_loop", "_reader", "_spool", "writer")
 
-    def __init__(self, loop: Loop, directory: bytes, attempt: Attempt, inline_bytes: int) -> None:
+    def __init__(self, loop: Loop, spool: "Spool", attempt: Attempt) -> None:
         self._reader, self.writer = os.pipe()
         self._loop = loop
-        self._directory = directory
+        self._spool = spool
         self._attempt = attempt
-        self._limit = inline_bytes
-        self._inline = b""
-        self._blob: BlobFile | None = None
-        fcntl.fcntl(self._reader, fcntl.F_SETFL, os.O_NONBLOCK)
-        loop.watch(self._reader, self._on_readable)
+        os.set_blocking(self._reader, False)
+        loop.watch(self._reader, self._read)
 
     def pipe_name(self) -> str:
         """As /proc shows it for any process that holds the pipe."""
         return os.readlink(f"/proc/self/fd/{self._reader}")
 
-    def close(self, last_line: bytes = b"") -> Output:
-        os.close(self.writer)
-        output = self.take(last_line)
-        self._loop.forget(self._reader)
-        os.close(self._reader)
-        return output
-
     def take(self, last_line: bytes = b"") -> Output:
         """Everything written so far, and then our own last line."""
-        # At most one pipeful more: a process outside the attempt may have been handed the pipe.
-        if self._read(_READ_BYTES) == _READ_BYTES:
-            self._read(fcntl.fcntl(self._reader, fcntl.F_GETPIPE_SZ))
+        self._read()
         if last_line:
-            self._keep(last_line)
-        return self._inline if self._blob is None else self._blob.close()
+            self._spool.keep(last_line, self._attempt)
+        return self._spool.cut()
 
     def pass_to(self, attempt: Attempt) -> None:
         """Begin anew on the same pipe, which the last attempt may have made non-blocking."""
-        fcntl.fcntl(self.writer, fcntl.F_SETFL, 0)
-        self._attempt, self._inline, self._blob = attempt, b"", None
+        os.set_blocking(self.writer, True)
+        self._spool.discard()
+        self._attempt = attempt
 
-    def discard(self) -> None:
-        self.close()
-        if self._blob is not None:
-            self._blob.remove()
+    def close(self) -> None:
+        self._spool.discard()
+        self._loop.forget(self._reader)
+        os.close(self._reader)
+        os.close(self.writer)
 
-    def _on_readable(self) -> None:
-        # One read a turn, so that a flood starves neither other tasks nor the lease.
-        self._read(_READ_BYTES)
+    def _read(self) -> None:
+        # Only what is there now, so that a flood starves neither other tasks nor the lease.
+        if count := linux.unread_bytes(self._reader):
+            self._spool.keep(read_pipe(self._reader, count), self._attempt)
 
-    def _read(self, limit: int) -> int:
-        try:
-            data = os.read(self._reader, limit)
-        except BlockingIOError:
-            return 0
-        self._keep(data)
-        return len(data)
 
-    def _keep(self, data: bytes) -> None:
+def read_pipe(fd: int, count: int) -> bytes:
+    """That many bytes, unless another reader is quicker.
+
+    One read may not do: after a writer has set O_DIRECT, each gives a single packet.
+    """
+    parts = []
+    with suppress(BlockingIOError):
+        while count:
+            parts.append(os.read(fd, count))
+            count -= len(parts[-1])
+    return b"".join(parts)
+
+
+class Spool:
+    """The output of one attempt after another: in memory while it is small, then in a blob."""
+
+    __slots__ = ("_blob", "_directory", "_inline", "_inline_bytes")
+
+    def __init__(self, directory: bytes, inline_bytes: int) -> None:
+        self._directory = directory
+        self._inline_bytes = inline_bytes
+        self._inline = b""
+        self._blob: _BlobFile | None = None
+
+    def keep(self, data: bytes, attempt: Attempt) -> None:
         if self._blob is not None:
             self._blob.append(data)
-        elif len(self._inline) + len(data) <= self._limit:
+        elif len(self._inline) + len(data) <= self._inline_bytes:
             self._inline += data
         else:
-            self._blob = BlobFile(self._directory, self._attempt)
+            self._blob = _BlobFile(self._directory, attempt)
             self._blob.append(self._inline + data)
 
+    def cut(self) -> Output:
+        """What was kept since the last cut."""
+        output = self._inline if self._blob is None else self._blob.close()
+        self._inline, self._blob = b"", None
+        return output
 
-class BlobFile:
+    def discard(self) -> None:
+        if self._blob is not None:
+            self._blob.remove()
+        self._inline, self._blob = b"", None
+
+
+class _BlobFile:
     """Holds a prefix of what was appended: all of it, unless the disk refused some."""
 
     def __init__(self, directory: bytes, attempt: Attempt) -> None:
@@ -123,6 +131,7 @@ class BlobFile:
         return Blob(self._name, self._size)
 
     def remove(self) -> None:
+        self.close()
         with suppress(OSError):
             os.unlink(self._path)
 

@@ -104,31 +104,36 @@ class Run:
         is_clean = self.phase is Phase.RUNNING and not self.reason and self.attempt.team is None
         return is_clean and clock() - self.born < BRIEF_S
 
-    def discard(self) -> None:
-        """Release what it holds, and keep no output."""
-        self._release()
-        for capture in self.captures():
-            capture.discard()
-        self.stdout = self.stderr = None
+    def inherit_pipes(self, donor: "Run") -> None:
+        self.stdout, self.stderr = donor.stdout, donor.stderr
+        for capture in (self.stdout, self.stderr):
+            if capture:
+                capture.pass_to(self.attempt)
 
-    def finish(self, *, keeps_pipes: bool = False) -> Ended:
-        """Release what it holds, or all but its captures. Every process must be dead."""
+    def finish(self) -> Ended:
+        """Take its output, and release all but its pipes. Every process must be dead."""
         assert not self.active()
         if self.abandoned:
             self.discard()
         else:
             self._release()
-        end = Capture.take if keeps_pipes else Capture.close
         outcome = Outcome(
             self.reason,
             self.exit_code,
             self.started,
             time.time(),
             self.max_rss_bytes or None,
-            end(self.stdout) if self.stdout else b"",
-            end(self.stderr, self.remark) if self.stderr else self.remark,
+            self.stdout.take() if self.stdout else b"",
+            self.stderr.take(self.remark) if self.stderr else self.remark,
         )
         return Ended(self.attempt.id, outcome, self.interrupted)
+
+    def discard(self) -> None:
+        """Release all that it holds, with any output that was not taken."""
+        self._release()
+        for capture in self.captures():
+            capture.close()
+        self.stdout = self.stderr = None
 
     def _release(self) -> None:
         if self.role is not None:

@@ -8,36 +8,32 @@ from matrix.execution import linux
 from matrix.execution.environment import Environment, Share, Site, Variables
 from matrix.execution.errors import blame
 from matrix.execution.loop import Loop
-from matrix.execution.output import Capture, open_file
+from matrix.execution.output import Capture, Spool, open_file
 from matrix.execution.programs import Programs, TooLong
 from matrix.execution.runs import Run
-from matrix.model.job import Destination, JobSpec
-from matrix.model.launching import Attempt, Seat
+from matrix.model.job import Destination
+from matrix.model.launching import Attempt, Define, Seat
 from matrix.model.outcome import INLINE_BYTES
 
 
 class Starter:
-    """Starts the attempts of one job. Whatever they share is worked out once.
+    """Starts the attempts of one group. Whatever they share is worked out once.
 
     Any step may raise LaunchError or Starved. The run then still holds what it had opened.
     """
 
-    def __init__(
-        self, loop: Loop, site: Site, null: int, group: int, job: int, spec: JobSpec
-    ) -> None:
+    def __init__(self, loop: Loop, site: Site, null: int, definition: Define) -> None:
         """`null` is /dev/null, open for reading and writing."""
         self._loop = loop
         self._site = site
         self._null = null
-        self._group = group
-        self._job = job
-        self._spec = spec
-        self._blob_dir = os.path.join(site.output_dir, b"%d" % job)
-        self._environment = Environment(site, job, spec)
+        self._group = definition.group
+        self._job = job = definition.job
+        self._spec = definition.spec
+        self.blob_dir = os.path.join(site.output_dir, b"%d" % job)
+        self._environment = Environment(site, job, definition.spec)
         self._programs = Programs(self._environment)
         self._own_cpus = os.sched_getaffinity(0)
-        self.spare: list[Capture] = []
-        """Those of a run that has just ended, for the next one to take."""
         # Attempt ids repeat on other nodes, and in a cluster that a task starts.
         self._mark_format = os.urandom(6).hex().encode() + b".%d"
 
@@ -45,12 +41,12 @@ class Starter:
         return Run(self._group, self._spec, seat, attempt, self._mark_format % attempt.id)
 
     def open(self, run: Run) -> None:
-        """Enter its directory and open its streams."""
+        """Enter its directory and open its streams, unless it has inherited their pipes."""
         # First, because creating an output file's parents would hide a missing directory.
         self.enter_directory(run)
-        stderr, run.stderr = self._open(run, 2, self._spec.stderr)
+        stderr, run.stderr = self._open(run, 2, self._spec.stderr, run.stderr)
         run.streams = (self._null, self._null, stderr)
-        stdout, run.stdout = self._open(run, 1, self._spec.stdout)
+        stdout, run.stdout = self._open(run, 1, self._spec.stdout, run.stdout)
         if len(run.files) == 2 and os.path.sameopenfile(stdout, stderr):
             # With an offset each, they would overwrite one another.
             stderr = stdout
@@ -116,18 +112,19 @@ class Starter:
         if share.cpu_ids:
             os.sched_setaffinity(0, self._own_cpus)
 
-    def _open(self, run: Run, stream: int, destination: Destination) -> tuple[int, Capture | None]:
+    def _open(
+        self, run: Run, stream: int, destination: Destination, capture: Capture | None
+    ) -> tuple[int, Capture | None]:
         """The descriptor that the task writes to."""
+        if capture is not None:
+            return capture.writer, capture
         attempt = run.attempt
         pieces, here = (len(attempt.team.pieces), attempt.team.here) if attempt.team else (1, 0)
         if destination == "keep":
-            if self.spare:
-                (capture := self.spare.pop()).pass_to(attempt)
-                return capture.writer, capture
             try:
-                capture = Capture(self._loop, self._blob_dir, attempt, INLINE_BYTES // pieces)
+                capture = Capture(self._loop, Spool(self.blob_dir, INLINE_BYTES // pieces), attempt)
             except OSError as error:
-                raise blame(error, "capture output for", self._blob_dir) from error
+                raise blame(error, "capture output for", self.blob_dir) from error
             return capture.writer, capture
         if destination == "none":
             return self._null, None

@@ -1,20 +1,15 @@
-"""The contract in matrix.model.launching, for the groups whose tasks are function calls."""
+"""Attempts that are function calls: they go in batches to the worker that has their seat."""
 
-import time
 from collections.abc import Callable
 
-from msgspec import Struct, field
-from msgspec.structs import replace
-
-from matrix.execution.backlog import Backlog
-from matrix.execution.errors import LaunchError, Starved
+from matrix.execution.errors import LaunchError
+from matrix.execution.groups import Group
 from matrix.execution.loop import NEVER, Alarm, Loop, clock
 from matrix.execution.news import News
 from matrix.execution.runs import Run
 from matrix.execution.workers.pool import Pool
 from matrix.execution.workers.worker import Worker
-from matrix.model.launching import REPORT_S, Attempt, Define, Ended, Feed, Seat
-from matrix.model.outcome import Outcome
+from matrix.model.launching import REPORT_S, Attempt, Seat
 
 BATCH_S = 0.005
 BATCH_CALLS = 128
@@ -24,11 +19,9 @@ RESTART_S = 1.0
 """For this long after a worker failed to start, calls that need a new one fail as it did."""
 
 
-class _Group(Struct):
-    definition: Define
-    backlog: Backlog = field(default_factory=Backlog)
-    seats: int = 0
-    """Between events each holds a worker, and without one the backlog is empty."""
+class _FailedBefore(LaunchError):
+    def __init__(self, exit_code: int, stderr: bytes) -> None:
+        self.exit_code, self.line = exit_code, stderr
 
 
 class Functions:
@@ -37,31 +30,20 @@ class Functions:
         self._pool = pool
         self._has_lease = has_lease
         self._alarm = Alarm(loop, self._on_alarm)
-        self._groups: dict[int, _Group] = {}
-        self._seated: dict[Worker, _Group] = {}
-        self._failures: dict[int, tuple[float, Outcome]] = {}
-        """By group: until when no worker is started, and why."""
+        self._seated: dict[Worker, Group] = {}
+        self._failures: dict[int, tuple[float, int, bytes]] = {}
+        """By group: until when no worker is started, and the last one's exit code and output."""
 
-    def __contains__(self, group: int) -> bool:
-        return group in self._groups
-
-    def define(self, definition: Define) -> None:
-        self._groups[definition.group] = _Group(definition)
-
-    def undefine(self, group: int) -> None:
-        seats = self._groups.pop(group).seats
-        assert not seats
-
-    def feed(self, feed: Feed) -> None:
-        group = self._groups[feed.group]
-        group.backlog.extend(feed.attempts, clock())
-        group.seats += len(feed.seats)
-        for seat in feed.seats:
-            self._fill(group, seat)
-        if not group.seats or not self._has_lease():
-            self._news.returned(group.backlog.remove_all())
-        group.backlog.mark_full()
-        self._alarm.ring_by(group.backlog.deadline())
+    def start(self, group: Group, seat: Seat, attempt: Attempt) -> None:
+        """Put a worker in the seat, with this call and perhaps more from the backlog."""
+        number = group.definition.group
+        worker = self._pool.reuse(number, seat)
+        if worker is None:
+            if (failure := self._failures.get(number)) and clock() < failure[0]:
+                raise _FailedBefore(*failure[1:])
+            worker = self._pool.start(group.definition, seat, attempt, self._on_ready)
+        self._seated[worker] = group
+        self._give(group, worker, attempt)
 
     def make_room(self, seats: list[Seat]) -> None:
         """Commands are about to run in these."""
@@ -70,8 +52,6 @@ class Functions:
                 self._pool.vacate(seat)
 
     def kill(self, attempts: set[int], at_once: bool) -> None:
-        for group in self._groups.values():
-            self._news.returned(group.backlog.remove(attempts))
         for worker in self._seated:
             if any(call.id in attempts for call in worker.calls):
                 # First, so that the signal cannot land on the call after the one that is meant.
@@ -87,9 +67,9 @@ class Functions:
         if outcome and outcome.reason == "launch" and isinstance(outcome.stderr, bytes):
             now = clock()
             self._failures = {g: entry for g, entry in self._failures.items() if now < entry[0]}
-            self._failures[run.group] = (now + RESTART_S, replace(outcome, stdout=b""))
+            self._failures[run.group] = (now + RESTART_S, run.exit_code, outcome.stderr)
         if group := self._seated.pop(worker, None):
-            self._fill(group, run.seat)
+            group.fill(run.seat)
 
     def close(self) -> None:
         for worker in self._pool.workers():
@@ -103,46 +83,13 @@ class Functions:
             group = self._seated[worker]
             if first := group.backlog.take():
                 self._give(group, worker, first)
+                self._news.urgent |= group.backlog.ran_low()
             else:
                 del self._seated[worker]
                 self._pool.rest(worker)
-                self._free(group, worker.run.seat)
+                group.free(worker.run.seat)
 
-    def _fill(self, group: _Group, seat: Seat) -> None:
-        """Put a worker with calls in an empty seat, or else free the seat."""
-        number = group.definition.group
-        while self._has_lease() and (first := group.backlog.take()):
-            worker = self._pool.reuse(number, seat)
-            if worker is None and number in self._failures:
-                until, outcome = self._failures[number]
-                if clock() < until:
-                    self._refuse(first, outcome)
-                    continue
-            try:
-                worker = worker or self._pool.start(group.definition, seat, first, self._on_ready)
-            except LaunchError as error:
-                self._refuse(first, Outcome("launch", error.exit_code, 0, 0, stderr=error.line))
-                continue
-            except Starved:
-                self._news.returned([first.id])
-                self._news.starved()
-                break
-            self._seated[worker] = group
-            self._give(group, worker, first)
-            return
-        self._free(group, seat)
-
-    def _refuse(self, call: Attempt, outcome: Outcome) -> None:
-        now = time.time()
-        self._news.ended(Ended(call.id, replace(outcome, started=now, ended=now)))
-
-    def _free(self, group: _Group, seat: Seat) -> None:
-        self._news.freed(seat.id)
-        group.seats -= 1
-        if not group.seats:
-            self._news.returned(group.backlog.remove_all())
-
-    def _give(self, group: _Group, worker: Worker, first: Attempt) -> None:
+    def _give(self, group: Group, worker: Worker, first: Attempt) -> None:
         backlog, more = group.backlog, 0
         if worker.call_s is not None and group.definition.spec.timeout_s is None:
             size = min(BATCH_CALLS, int(BATCH_S / max(worker.call_s, 1e-9)))
@@ -150,8 +97,6 @@ class Functions:
             more = max(0, min(size, (len(backlog) + 1) // group.seats) - 1)
         return_by = backlog.deadline()
         worker.give([first, *backlog.take_many(more)], return_by)
-        if backlog.ran_low():
-            self._news.urgent = True
         self._watch(worker)
 
     def _watch(self, worker: Worker) -> None:
@@ -165,9 +110,6 @@ class Functions:
 
     def _on_alarm(self) -> None:
         now = clock()
-        for group in self._groups.values():
-            self._news.returned(group.backlog.remove_overdue(now))
-            self._alarm.ring_by(group.backlog.deadline())
         for worker in self._seated:
             if worker.return_by <= now:
                 worker.take_back()

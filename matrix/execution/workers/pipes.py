@@ -3,17 +3,17 @@
 import fcntl
 import os
 import socket
-import sys
-import termios
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from matrix.execution import linux
 from matrix.execution.channel import Frames, frame
+from matrix.execution.link import Link
 from matrix.execution.loop import Loop
-from matrix.execution.output import BlobFile
+from matrix.execution.output import Spool
 from matrix.execution.workers.wire import Pipes, Result
 from matrix.model.launching import Attempt
-from matrix.model.outcome import INLINE_BYTES, Output
+from matrix.model.outcome import INLINE_BYTES
 
 EXTRA_DESCRIPTORS = 5
 """What a worker needs beyond a command."""
@@ -29,8 +29,8 @@ class Pipe:
         os.set_blocking(self.reader, False)
         os.set_blocking(self.writer, writes_block)
 
-    def __len__(self) -> int:
-        return int.from_bytes(fcntl.ioctl(self.reader, termios.FIONREAD, bytes(4)), sys.byteorder)
+    def unread_bytes(self) -> int:
+        return linux.unread_bytes(self.reader)
 
     def read(self, limit: int) -> bytes:
         try:
@@ -44,48 +44,24 @@ class Stream:
 
     def __init__(self, closing: ExitStack, blob_dir: bytes, *, kept: bool) -> None:
         self.pipe = Pipe(closing, writes_block=True)
-        self._blob_dir = blob_dir
+        self.spool = Spool(blob_dir, INLINE_BYTES)
         self._kept = kept
-        self._inline = b""
-        self._blob: BlobFile | None = None
-        closing.callback(self.discard)
+        closing.callback(self.spool.discard)
 
     def keep(self, data: bytes, call: Attempt) -> None:
-        if not self._kept:
-            return
-        if self._blob is not None:
-            self._blob.append(data)
-        elif len(self._inline) + len(data) <= INLINE_BYTES:
-            self._inline += data
-        else:
-            self._blob = BlobFile(self._blob_dir, call)
-            self._blob.append(self._inline + data)
-
-    def cut(self) -> Output:
-        """What was kept since the last cut."""
-        output = self._inline if self._blob is None else self._blob.close()
-        self._inline, self._blob = b"", None
-        return output
-
-    def discard(self) -> None:
-        if self._blob is not None:
-            self._blob.remove()
-        self.cut()
+        if self._kept:
+            self.spool.keep(data, call)
 
 
 class Line:
-    """The socket. It never blocks, and a worker's death is left for the supervisor to notice."""
+    """The socket. A worker's death is left for the supervisor to notice."""
 
     def __init__(self, closing: ExitStack, loop: Loop, on_word: Callable[[bytes], None]) -> None:
         self._socket, self.theirs = map(closing.enter_context, socket.socketpair())
-        self._socket.setblocking(False)
-        self._fd = self._socket.fileno()
+        self._link = Link(loop, self._socket.fileno(), self._on_data)
         self._loop = loop
         self._on_word = on_word
-        self._unsent = bytearray()
-        self._congested = False
         self._open = True
-        loop.watch(self._fd, self._on_ready)
         closing.callback(self.hang_up)
 
     def introduce(self, pipes: Pipes, setup: bytes) -> None:
@@ -93,34 +69,17 @@ class Line:
         self.send(frame(setup))
 
     def send(self, data: bytes) -> None:
-        if not self._open:
-            return
-        self._unsent += data
-        try:
-            del self._unsent[: os.write(self._fd, self._unsent)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self._unsent.clear()
-        if self._congested != bool(self._unsent):
-            self._congested = not self._congested
-            self._loop.watch_writable(self._fd, self._congested)
+        if self._open:
+            self._link.send(data)
 
     def hang_up(self) -> None:
         if self._open:
             self._open = False
-            self._loop.forget(self._fd)
+            self._loop.forget(self._socket.fileno())
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _on_ready(self) -> None:
-        if self._congested:
-            self.send(b"")
-        try:
-            word = os.read(self._fd, 1)
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            word = b""
+    def _on_data(self, word: bytes) -> None:
+        # They take turns, so there is never a second word.
         if word:
             self._on_word(word)
         else:

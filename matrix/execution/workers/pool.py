@@ -71,12 +71,12 @@ class Pool:
         return found
 
     def start(
-        self, group: Define, seat: Seat, first: Attempt, on_ready: Callable[[Worker], None]
+        self, definition: Define, seat: Seat, first: Attempt, on_ready: Callable[[Worker], None]
     ) -> Worker:
         """Raises LaunchError or Starved."""
         self.vacate(seat)
-        spec = _as_command(group.spec)
-        starter = Starter(self._loop, self._site, self._null, group.group, group.job, spec)
+        definition = replace(definition, spec=_as_command(definition.spec))
+        starter = Starter(self._loop, self._site, self._null, definition)
         run = starter.new_run(seat, replace(first, id=next(self._ids)))
         if not self._budget.reserve(run.attempt.id, EXTRA_DESCRIPTORS):
             self.shrink()
@@ -84,8 +84,7 @@ class Pool:
         worker = None
         try:
             starter.enter_directory(run)
-            blob_dir = os.path.join(self._site.output_dir, b"%d" % group.job)
-            worker = Worker(self._loop, self._news, run, blob_dir, on_ready)
+            worker = Worker(self._loop, self._news, run, starter.blob_dir, on_ready)
             pid = starter.spawn(run, Share(seat.cores, seat.cpu_ids, seat.gpu_ids))
         except (LaunchError, Starved):
             if worker is not None:

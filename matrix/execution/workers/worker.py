@@ -11,6 +11,7 @@ from matrix.execution.channel import frame
 from matrix.execution.errors import blame, line
 from matrix.execution.loop import NEVER, Loop, clock
 from matrix.execution.news import News
+from matrix.execution.output import read_pipe
 from matrix.execution.runs import Phase, Run
 from matrix.execution.workers.pipes import Line, Pipe, Results, Stream
 from matrix.execution.workers.wire import DRAINED, READY, Pipes
@@ -82,7 +83,7 @@ class Worker:
             return
         calls, report = self.calls, self._news.ended
         # Output is read only after collecting, so all that was kept is the first one's.
-        stdout, stderr = self._stdout.cut(), self._stderr.cut()
+        stdout, stderr = self._stdout.spool.cut(), self._stderr.spool.cut()
         for succeeded, started, ended, value in results:
             reason: Reason | None = None if succeeded else "exit"
             outcome = Outcome(
@@ -154,14 +155,14 @@ class Worker:
     def _read(self, stream: Stream) -> None:
         # In this order: the worker cannot pass the call that wrote these bytes until they are
         # read, whereas bytes that come after the count could be a later call's.
-        if count := len(stream.pipe):
+        if count := stream.pipe.unread_bytes():
             self.collect()
-            data = stream.pipe.read(count)
+            data = read_pipe(stream.pipe.reader, count)
             if self.calls:
                 stream.keep(data, self.calls[0])
 
     def _has_begun(self) -> bool:
-        return len(self._tickets) < len(self.calls)
+        return self._tickets.unread_bytes() < len(self.calls)
 
     def _is_to_blame(self) -> bool:
         """A new worker's death always costs a call, or workers could be started without end."""
@@ -182,14 +183,14 @@ class Worker:
                 reason, remark = "launch", line(f"the Python worker {how} as it started")
         self._stderr.keep(remark, call)
         if run.abandoned:
-            self._stdout.discard()
-            self._stderr.discard()
+            self._stdout.spool.discard()
+            self._stderr.spool.discard()
         return Outcome(
             reason,
             run.exit_code,
             self._call_started,
             time.time(),
             run.max_rss_bytes or None,
-            self._stdout.cut(),
-            self._stderr.cut() or remark,
+            self._stdout.spool.cut(),
+            self._stderr.spool.cut() or remark,
         )

@@ -45,24 +45,37 @@ def items() -> None:
 
 
 def tasks() -> None:
-    """The same with chunksize=1, so that each call is a task with a record. 20 minutes."""
+    """The same with chunksize=1, so that each call is a task with a record. 11 minutes."""
     _map_more_and_more(1)
 
 
 def _map_more_and_more(chunksize: int | None) -> None:
-    for count in (100_000, 1_000_000, 10_000_000):
-        with up(2, 1) as cluster:
-            with matrix.Executor(cluster.cwd / ".matrix") as pool:
-                list(pool.map(nothing, range(WARM_UP), chunksize=chunksize))
-                began = time.perf_counter()
-                for _ in pool.map(nothing, range(count), chunksize=chunksize):
-                    pass
-                each_us = 1e6 * (time.perf_counter() - began) / count
-            report(f"{count:,} calls, microseconds each", [each_us])
-            report("a daemon's peak, MB", [max(map(peak_bytes, cluster.daemons())) / MB], 0)
-            report("status, s", [cluster.seconds("status", "last")])
-            cluster.run("down")
-            report("a restart, s", [cluster.seconds("up", "--local-nodes", 2, "--cores", 1)], 1)
+    # The shortest is repeated, as the machine's speed varies over its few seconds.
+    for count, runs in ((100_000, RUNS), (1_000_000, 1), (10_000_000, 1)):
+        each_us, peak, status_s, restart_s = zip(
+            *(_map_and_restart(count, chunksize) for _ in range(runs)), strict=True
+        )
+        report(f"{count:,} calls, microseconds each", each_us)
+        report("a daemon's peak, MB", peak, 0)
+        report("status, s", status_s)
+        report("a restart, s", restart_s, 1)
+
+
+def _map_and_restart(count: int, chunksize: int | None) -> tuple[float, float, float, float]:
+    with up(2, 1) as cluster:
+        with matrix.Executor(cluster.cwd / ".matrix") as pool:
+            list(pool.map(nothing, range(WARM_UP), chunksize=chunksize))
+            began = time.perf_counter()
+            for _ in pool.map(nothing, range(count), chunksize=chunksize):
+                pass
+            each_us = 1e6 * (time.perf_counter() - began) / count
+        peak = max(map(peak_bytes, cluster.daemons())) / MB
+        status_s = cluster.seconds("status", "last")
+        before = cluster.json("status")
+        cluster.run("down")
+        restart_s = cluster.seconds("up", "--local-nodes", 2, "--cores", 1)
+        assert cluster.json("status") == before
+    return each_us, peak, status_s, restart_s
 
 
 def lines() -> None:

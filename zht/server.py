@@ -126,7 +126,6 @@ class Engine:
         self._writer = ThreadPoolExecutor(1, "zht-writer")
         self._compactor = ThreadPoolExecutor(1, "zht-compactor")
         self.shell = Shell(key, cluster, self._after_turn)
-        self.after_turn: Callable[[], None] = lambda: None
         self.publish: Callable[[View], None] = lambda view: None
         """Called on the writer's thread with each view, before anything is stored under it."""
         self._replica: Replica | None = None
@@ -199,7 +198,6 @@ class Engine:
             self._on_synced(replica)
         if replica.departure is not None:
             self.halt()
-        self.after_turn()
 
     def _write(
         self, loop: asyncio.AbstractEventLoop, replica: Replica, writes: list[disk.Write]

@@ -44,6 +44,8 @@ class Shell:
         """Gets the exception that stopped the machine."""
         self.on_wake: Callable[[float], None] = lambda slept_s: None
         """Called before each turn, with the time since the last."""
+        self.on_settled: Callable[[], None] = lambda: None
+        """Called before a turn's messages leave, and so before the threads that those wake."""
         self._woke_at = self._tidied_at = now()
         self._turn: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -110,6 +112,7 @@ class Shell:
             bundles: dict[str, list[Message]] = {}
             for address, message in machine.settle():
                 bundles.setdefault(address, []).append(message)
+            self.on_settled()
             for address, messages in bundles.items():
                 for frame in wire.pack(self._cluster, machine.effects.me, messages):
                     self.transport.send(address, frame)

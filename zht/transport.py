@@ -21,7 +21,8 @@ _FRAMES_PER_TURN = 256
 _FLUSH_MS = 100
 _MAX_PORT = 65535
 # Plain integers: pyzmq's enums cost more than the calls that take them.
-_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
 def is_address(text: str) -> bool:
@@ -73,14 +74,16 @@ class Transport:
 
     def send(self, address: str, frame: bytes) -> None:
         if route := _match_route(address):
-            socket, parts = self._router, [bytes.fromhex(route[1]), frame]
+            socket = self._router
         else:
-            socket, parts = self._dealers.get(address) or self._connect(address), [frame]
+            socket = self._dealers.get(address) or self._connect(address)
             self._used.add(address)
         if socket is None:
             return
         try:
-            socket.send_multipart(parts, _NOBLOCK)
+            if route:
+                socket.send(bytes.fromhex(route[1]), _NOBLOCK | _SNDMORE)
+            socket.send(frame, _NOBLOCK)
         except zmq.Again:
             # The peer is far behind, or ZeroMQ gave the address up for good when something else
             # answered there. The next frame connects anew. A router drops instead of raising.

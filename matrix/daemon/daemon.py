@@ -160,7 +160,7 @@ class Daemon:
             on_replaced=lambda number: shell.event(partial(node.launchers.on_replaced, number)),
             on_failure=shell.fail,
         )
-        self.engine.after_turn = partial(self._after_turn, node, pool)
+        shell.on_settled = partial(self._on_settled, node, pool)
         try:
             departure = await self.engine.run(replica)
         finally:
@@ -168,7 +168,7 @@ class Daemon:
         is_evicted = departure is not None and departure.lost
         return replica.view if is_evicted and node.ending.must_return(replica.view) else None
 
-    def _after_turn(self, node: Node, pool: LauncherPool) -> None:
+    def _on_settled(self, node: Node, pool: LauncherPool) -> None:
         for launcher, orders in node.launchers.take_orders():
             pool.send(launcher, orders)
         if node.wants_compaction:

@@ -1,21 +1,17 @@
 """Learns which of an executor's tasks have ended. It runs on the connection's thread."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from msgspec import msgpack
 
-from matrix.futures.future import TaskFuture
+from matrix.futures.courier import Courier
+from matrix.futures.delivery import Delivery, Futures
 from matrix.futures.link import Link
 from matrix.home import keys
 from matrix.model.records import PENDING, WAITING, Summary, Tally
-from matrix.model.requests import Await, Collect, Collected, Page, Scan
-
-Futures = list[TaskFuture[Any] | None]
-"""A chunk's, by offset. Each is struck out when it is delivered."""
+from matrix.model.requests import Await, Collect, Collected, Glimpse, Page, Scan
 
 MAX_PARKED = 64
 """Chunks that have a request waiting at their home, which is the quickest way to hear of them.
@@ -31,7 +27,6 @@ class _Chunk:
     futures: Futures
     is_parked: bool
     is_due: bool = False
-    may_glimpse: bool = False
     version: int = 0
     announced: int = 0
     """The version that the news have told of."""
@@ -39,9 +34,10 @@ class _Chunk:
 
 
 class Collector:
-    def __init__(self, link: Link, deliver: Callable[[Futures, Collected], None]) -> None:
+    def __init__(self, link: Link, courier: Courier, delivery: Delivery) -> None:
         self._link = link
-        self._deliver = deliver
+        self._courier = courier
+        self._delivery = delivery
         self._parked = 0
         self._others: dict[int, _Chunk] = {}
         self._due: deque[_Chunk] = deque()
@@ -54,9 +50,10 @@ class Collector:
         chunk = _Chunk(number, futures, is_parked=self._parked < MAX_PARKED)
         if chunk.is_parked:
             self._parked += 1
-            # Somebody is probably waiting for a task that travels alone.
-            chunk.may_glimpse = len(futures) == 1
             self._collect(chunk, _APPENDED)
+            if len(futures) == 1:  # Somebody is probably waiting for a task that travels alone.
+                glimpse = Glimpse(self._link.job, number)
+                self._link.ask(number, glimpse, partial(self._on_glimpse, futures))
         else:
             self._others[number] = chunk
             self.follow()
@@ -68,21 +65,20 @@ class Collector:
             self._link.ask(0, Await(self._link.job, self._stamp), self._on_summary)
 
     def _collect(self, chunk: _Chunk, newer_than: int) -> None:
-        request = Collect(
-            self._link.job, chunk.number, newer_than, chunk.batches, chunk.may_glimpse
-        )
+        request = Collect(self._link.job, chunk.number, newer_than, chunk.batches)
         self._link.ask(chunk.number, request, partial(self._on_collected, chunk))
+
+    def _on_glimpse(self, futures: Futures, batch: bytes | None) -> None:
+        if batch is not None:
+            self._courier.post(partial(self._delivery.preview, futures, batch))
 
     def _on_collected(self, chunk: _Chunk, news: Collected) -> None:
         codes = news.codes
-        if news.is_glimpse:
-            chunk.may_glimpse = False
-        else:
-            chunk.batches += len(news.batches)
+        chunk.batches += len(news.batches)
         if codes is not None:
             chunk.version = news.version
         if codes is not None or news.batches:
-            self._deliver(chunk.futures, news)
+            self._courier.post(partial(self._delivery.deliver, chunk.futures, news))
         is_finished = codes is not None and PENDING not in codes and WAITING not in codes
         if not chunk.is_parked:
             self._asking -= 1

@@ -15,7 +15,6 @@ from msgspec import msgpack
 
 from matrix.client.output import OutputLost, Stream, read_output, tail
 from matrix.futures.blobs import Uploads
-from matrix.futures.collector import Futures
 from matrix.futures.commands import completed
 from matrix.futures.courier import Courier
 from matrix.futures.errors import DependencyError, TaskError
@@ -23,6 +22,9 @@ from matrix.futures.future import TaskFuture
 from matrix.futures.wire import Failure, reference_in
 from matrix.model.records import CANCELLED, NODE_LOST, SKIPPED, SUCCEEDED, UNPLACEABLE, Result
 from matrix.model.requests import Collected
+
+Futures = list[TaskFuture[Any] | None]
+"""A chunk's, by offset. Each is struck out when it is delivered."""
 
 REPEATED_BYTES = 512
 """A result up to this size is copied into dependants that are submitted after it is known."""
@@ -65,9 +67,6 @@ class Delivery:
             for result in _decode_results(batch):
                 if (future := futures[result.offset]) is None:
                     continue
-                if news.is_glimpse:
-                    self._on_glimpse(future, result)
-                    continue
                 futures[result.offset] = None
                 if future.is_unrecorded:
                     future.is_unrecorded = result.code != SUCCEEDED
@@ -78,9 +77,11 @@ class Delivery:
                 futures[match.start()] = None
                 self._on_code(future, match[0][0])
 
-    def _on_glimpse(self, future: TaskFuture[Any], result: Result) -> None:
+    def preview(self, futures: Futures, batch: bytes) -> None:
+        """A lone task's result, which may not be recorded yet. Only a plain success is shown."""
+        [future], [result] = futures, _decode_results(batch)
         value = result.outcome.value
-        if result.code == SUCCEEDED and (value is None or reference_in(value) is None):
+        if future and result.code == SUCCEEDED and (value is None or reference_in(value) is None):
             future.is_unrecorded = True
             self._on_result(future, result)
 

@@ -14,7 +14,7 @@ from typing import Any
 from matrix.client import access
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs, Claim, Uploads
-from matrix.futures.collector import Collector, Futures
+from matrix.futures.collector import Collector
 from matrix.futures.control import Control
 from matrix.futures.courier import Courier
 from matrix.futures.delivery import Delivery
@@ -58,9 +58,9 @@ class GrowingJob:
             self._commit()
             self._resources = stack.pop_all()
         self._control = Control(session, self.id)
-        self._delivery = Delivery(self.courier, uploads, directory.output(self.id))
+        delivery = Delivery(self.courier, uploads, directory.output(self.id))
         link = Link(session, self.id, self._on_broken)
-        collector = Collector(link, self._on_collected)
+        collector = Collector(link, self.courier, delivery)
         self.estimates = Estimates(session, self.id, self.kinds.base)
         self.outbox = Outbox(link, collector, self.courier.unfinished.__contains__, self.estimates)
         link.post(partial(link.start, collector.follow))
@@ -142,9 +142,6 @@ class GrowingJob:
         if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             self.interrupt()
         self.shutdown(wait=True)
-
-    def _on_collected(self, futures: Futures, news: r.Collected) -> None:
-        self.courier.post(partial(self._delivery.deliver, futures, news))
 
     def _on_broken(self, reason: str) -> None:
         self.courier.break_down(reason)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from matrix.futures.collector import Collector, Futures
+from matrix.futures.collector import Collector
+from matrix.futures.delivery import Futures
 from matrix.futures.estimates import Estimates
 from matrix.futures.future import TaskFuture
 from matrix.futures.link import Link

@@ -41,6 +41,8 @@ class ChunkHome:
         self._watches = watches
         self._graphs: dict[tuple[int, int], Graph] = {}
         self._recovered_in = 0
+        self._held: Held = {}
+        """As members reported on entering that view."""
         self._teller = Teller(peers, self._on_told)
 
     def on_gain(self) -> None:
@@ -62,12 +64,23 @@ class ChunkHome:
                 self._store(request.job, number, states[number])
 
     def append(self, request: Append) -> None:
+        """A task that comes alone has a head start: it is granted before this is committed.
+
+        If the partition moves just then, the Append is resent to a home that has never seen it.
+        The task then either has a holder, which has reported it, or has left a stray result.
+        """
         job, number, state = request.job, request.number, _new_state(request.chunk)
-        if self._load(job, number) is None:
-            state.places = [-1] * len(state.codes)
-            inputs = self._store_inputs(job, number, request.chunk)
-            notice = self._latest_release(job)
-            self._hand_out(notice, self._apply(notice, number, state), inputs=inputs)
+        if self._load(job, number) is not None:
+            return
+        state.places = [-1] * len(state.codes)
+        inputs = self._store_inputs(job, number, request.chunk)
+        notice = self._latest_release(job)
+        lots = self._apply(notice, number, state)
+        if stray := keys.load(self._partition, keys.stray(job, number), Record):
+            self._partition.remove(keys.stray(job, number))
+            self.record(stray)
+        elif (job, number) not in self._held:
+            self._hand_out(notice, lots, inputs=inputs, at_once=len(state.codes) == 1)
 
     def release(self, notice: Release) -> None:
         stored = keys.load(self._partition, keys.release(notice.job), Release)
@@ -154,22 +167,26 @@ class ChunkHome:
         lots: list[Lot],
         entry: str | None = None,
         inputs: Chunk | None = None,
+        *,
+        at_once: bool = False,
     ) -> None:
         # Until this view's recovery has run, it is the one to hand these out.
         if not lots or self._recovered_in != self._peers.view.number:
             return
-        if notice.deal is None:
+        if notice.deal is not None:
+            for node, hand in deal_out(self._peers, notice.job, lots, notice.deal).items():
+                self._grant(Grant({notice.job: hand}), node)
+        elif at_once:
+            self._peers.send(self._peers.me, Grant({notice.job: lots}, inputs=inputs))
+        else:
             self._grant(Grant({notice.job: lots}, inputs=inputs), entry)
-            return
-        for node, hand in deal_out(self._peers, notice.job, lots, notice.deal).items():
-            self._grant(Grant({notice.job: hand}), node)
 
     def recover(self, held: Held) -> None:
         """Given what every member held on entering this view, requeue what nobody holds."""
         view = self._peers.view
         if self._recovered_in == view.number:
             return
-        self._recovered_in = view.number
+        self._recovered_in, self._held = view.number, held
         epoch = self._peers.cluster.epoch
         lost = {(epoch, d.member.name, d.member.incarnation) for d in view.departed if d.lost}
         caution = RECOVERED if lost else TRUSTED
@@ -197,6 +214,9 @@ class ChunkHome:
     def record(self, request: Record) -> None:
         state = self._load(request.job, request.chunk)
         if state is None:
+            if request.is_of_first_task:
+                key = keys.stray(request.job, request.chunk)
+                self._partition.put(key, msgpack.encode(request))
             return
         pending = state.codes.count(PENDING)
         kept = [

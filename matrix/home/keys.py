@@ -89,6 +89,11 @@ def results(job: int, chunk: int, batch: int | None = None) -> bytes:
     return prefix if batch is None else prefix + batch.to_bytes(4)
 
 
+def stray(job: int, chunk: int) -> bytes:
+    """The Record of a task that had a head start, if that came before its Append."""
+    return everything(job) + b"y" + chunk.to_bytes(4)
+
+
 def job_in(key: bytes) -> int | None:
     """The job that a key belongs to, if any."""
     return None if key == LAST_ID or key.startswith(HISTORY) else int.from_bytes(key[1:5])

@@ -2,13 +2,13 @@
 
 from functools import cache
 
-from msgspec import Raw
+from msgspec import Raw, msgpack
 
 from matrix.home import keys
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState
-from matrix.model.requests import Collect, Collected, Fetch, Page, Scan
-from zht.service import Partition, Wait
+from matrix.model.requests import Collect, Collected, Fetch, Glimpse, Page, Scan
+from zht.service import Early, Partition, Wait
 
 PAGE_BYTES = 1 << 20
 
@@ -36,9 +36,14 @@ def collect(partition: Partition, request: Collect, *, resent: bool) -> Collecte
             return Collected(request.version, batches, None)
         batches.append(partition.get(keys.results(request.job, request.chunk, batch)) or b"")
         size += len(batches[-1])
-    if request.may_glimpse:
-        return Collected(request.version, batches, None, is_glimpse=True)
     return Collected(state.version, batches, bytes(state.codes))
+
+
+def glimpse(partition: Partition, request: Glimpse, *, resent: bool) -> Early | Wait:
+    batch = partition.get(keys.results(request.job, request.chunk, 0))
+    if batch is None and not resent:
+        return Wait(keys.state(request.job, request.chunk))
+    return Early(msgpack.encode(batch))
 
 
 def fetch(partition: Partition, request: Fetch) -> list[Raw | None]:

@@ -97,9 +97,7 @@ class HomeService:
         except (DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise Refused(f"malformed request: {error}") from error
         answer = self._route(partition, call, request)
-        if isinstance(answer, r.Collected) and answer.is_glimpse:
-            return Early(msgpack.encode(answer))
-        return answer if isinstance(answer, Wait) else msgpack.encode(answer)
+        return answer if isinstance(answer, Wait | Early) else msgpack.encode(answer)
 
     def _route(self, partition: Partition, call: Call, request: r.HomeRequest) -> object:
         jobs, chunks = self._homes[partition.number]
@@ -118,6 +116,8 @@ class HomeService:
                 chunks.append(request)
             case r.Collect():
                 return reading.collect(partition, request, resent=call.resent)
+            case r.Glimpse():
+                return reading.glimpse(partition, request, resent=call.resent)
             case r.Fetch():
                 return reading.fetch(partition, request)
             case r.Describe():

@@ -211,8 +211,6 @@ class Collected(Struct, frozen=True, array_like=True):
     """Each is a list of results."""
     codes: bytes | None
     """None if more batches follow, or the chunk is not there."""
-    is_glimpse: bool = False
-    """The batches may not be recorded yet, and are to be collected again."""
 
 
 class Collect(Request[Collected], frozen=True):
@@ -223,7 +221,14 @@ class Collect(Request[Collected], frozen=True):
     chunk: Id
     version: int
     first_batch: Id
-    may_glimpse: bool = False
+
+
+class Glimpse(Request[bytes | None], frozen=True):
+    """A chunk's first batch of results, before it is recorded. None after about a second."""
+
+    answer = bytes | None
+    job: Id
+    chunk: Id
 
 
 class Fetch(Request[list[Result | None]], frozen=True):
@@ -258,12 +263,19 @@ class Record(Request[None], frozen=True):
     closed: list[tuple[Lot, FinalCode]] = []
     """Tasks that ended without an attempt to show for it."""
 
+    @property
+    def is_of_first_task(self) -> bool:
+        stops = [result.offset + 1 for result in self.results]
+        return stops + [lot.stop for lot, _ in self.closed] == [1]
+
 
 CatalogueRequest = NewJob | Attend | Leave | Owned | Remember
 JobRequest = (
     Commit | PutKinds | Describe | Close | Await | Cancel | Retry | Forget | SetAside | Tallies
 )
-ChunkRequest = PutChunks | Release | Append | Collect | Fetch | Dismiss | Starting | Record
+ChunkRequest = (
+    PutChunks | Release | Append | Collect | Glimpse | Fetch | Dismiss | Starting | Record
+)
 HomeRequest = Get | Scan | Erase | PutBlob | CatalogueRequest | JobRequest | ChunkRequest
 
 

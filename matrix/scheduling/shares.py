@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from matrix.home import keys
 from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk
-from matrix.model.records import ANYONE, CANCELLED, UNPLACEABLE, Cancels, Lot
-from matrix.model.requests import Describe, Description, Get
+from matrix.model.records import ANYONE, CANCELLED, UNPLACEABLE, Cancels, Lot, Summary
+from matrix.model.requests import Await, Describe, Description, Get
 from matrix.model.resources import Amount
 from matrix.peers import Peers
 from matrix.scheduling.complete import CompleteQueue
@@ -26,6 +26,7 @@ from matrix.scheduling.share import Inputs, Share
 JOBS_CONSIDERED = 256
 """Later jobs wait their turn even if they would fit, so that a turn has a bounded cost."""
 HOLDS_KEPT = 1024
+NO_VERSION = 1 << 62
 LINGER_S = 10.0
 UNPLACEABLE_LEASES = 6
 """For this many leases' time, a task that no longer fits the cluster waits for nodes to join."""
@@ -211,12 +212,20 @@ class Shares:
         self.cancel(share, description.cancels)
 
     def _on_inputs(self, share: Share, number: int, stored: bytes | None) -> None:
-        if stored is None:  # The job was forgotten, so nothing of it is pending.
-            share.queue.take_where(lambda lot: lot.chunk == number)
-            self.drop_if_empty(share)
-        else:
+        if stored is not None:
             chunk = msgpack.decode(stored, type=Chunk)
             share.inputs[number] = Inputs(chunk, chunk.all_indexes())
+            return
+
+        def on_summary(summary: Summary | None) -> None:
+            share.inputs.pop(number, None)
+            if summary is None:
+                share.queue.take_where(lambda lot: lot.chunk == number)
+                self.drop_if_empty(share)
+
+        # Either the job was forgotten, which this tells at once, or the task had a head start and
+        # its chunk is yet to come, in which case we ask again when this has timed out.
+        self._peers.call(self._peers.home_of(share.job), Await(share.job, NO_VERSION), on_summary)
 
     def _close(self, share: Share, lots: list[Lot], code: int) -> None:
         self._complete.close(share.job, lots, code)

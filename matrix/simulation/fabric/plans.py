@@ -75,13 +75,14 @@ def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan
     # A trial takes a streak of failures, and then two samples from one queue.
     broken = "n0" if seconds < 0.1 and most > 2 and random.random() < 0.2 else None
     spec = replace(spec, entry=broken or spec.entry)
+    grows = before is None and random.random() < 0.2
     chunks, first = [], 1
     for _ in range(random.randint(1, 2 if seconds > 2 else 3)):
-        size = 200 if broken and first == 1 else random.randint(1, most)
+        is_lone = grows and random.random() < 0.5
+        size = 200 if broken and first == 1 else 1 if is_lone else random.randint(1, most)
         kind, estimates = random.choice((0, *kinds)), _estimates(random, size, seconds)
         chunks.append(Chunk([(first, first + size, 1)], kind=kind, estimates=estimates))
         first += size
-    grows = before is None and random.random() < 0.15
     is_graph = seconds < 2 and not broken and random.random() < 0.3
     if not grows and random.random() < 0.3:
         spec = _put_in_order(random, spec, chunks, may_deal=not (kinds or spec.demand.ranks))

@@ -6,11 +6,11 @@ import os
 import secrets
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from random import Random
-from typing import Any
+from typing import TypeVarTuple
 
 from zht.answers import AnswerFuture
 from zht.calls import Target
@@ -19,6 +19,8 @@ from zht.shell import Shell, now
 from zht.view import View
 from zht.visitor import Visitor
 
+Arguments = TypeVarTuple("Arguments")
+
 
 class Connection:
     def __init__(
@@ -26,7 +28,7 @@ class Connection:
     ) -> None:
         self.visitor = Visitor(secrets.token_hex(8), now(), Random(), view, seeds)
         """Touch it only from what is given to `post`."""
-        self._posted: deque[tuple[Any, ...]] = deque()
+        self._posted: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._posting = threading.Lock()
         """Orders each post with closing: an action that is accepted always runs."""
         self._is_woken = False
@@ -72,14 +74,14 @@ class Connection:
         if (view := self.visitor.caller.view) is not None:
             self._shell.follow(view)
 
-    def post(self, *call: Any) -> None:
-        """Call a function with these arguments on the connection's thread. Posts share wake-ups."""
+    def post(self, action: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
+        """Call `action` on the connection's thread. Posts share wake-ups."""
         if os.getpid() != self._pid:
             raise ValueError("a client does not survive a fork: make one in each process")
         with self._posting:
             if self.is_closed:
                 raise ValueError("the client is closed")
-            self._posted.append(call)
+            self._posted.append((action, arguments))
             if not self._is_woken:
                 self._is_woken = True
                 self._loop.call_soon_threadsafe(self._shell.event, self._run_posted)
@@ -87,7 +89,7 @@ class Connection:
     def _run_posted(self) -> None:
         self._is_woken = False
         for _ in range(len(self._posted)):
-            action, *arguments = self._posted.popleft()
+            action, arguments = self._posted.popleft()
             action(*arguments)
 
     def call(

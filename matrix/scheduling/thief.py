@@ -14,6 +14,8 @@ PROBE_S = 0.1
 """How long a thief waits for the slowest of the peers that it probed."""
 STEAL_S = 1.0
 LAST_RANK: tuple[float, float] = (math.inf, math.inf)
+_Want = tuple[tuple[float, float], bool]
+"""The gist of an appetite: its floor, and whether a core is spare."""
 
 
 def fanout(nodes: int) -> int:
@@ -29,7 +31,7 @@ class Thief:
         self._alarm = context.peers.agenda.alarm(self._on_alarm)
         self._max_delay_s = Timing(context.peers.cluster.lease_s).ping_s
         self._spare = Amount()
-        self._wanted = (LAST_RANK, True)
+        self._wanted: _Want = (LAST_RANK, True)
         self._supplier: str | None = None
         """The last peer that had work for us. It is always among those probed."""
         self.on_view()
@@ -37,6 +39,8 @@ class Thief:
     def on_view(self) -> None:
         self._probed: set[str] = set()
         self._loads: dict[str, Load] = {}
+        self._told: dict[str, _Want] = {}
+        """Each of these will wake us when it has what we wanted then."""
         self._victim: str | None = None
         self._manager: str | None = None
         """Has just given us tasks under the `self` distribution, so there is no need to probe."""
@@ -60,6 +64,8 @@ class Thief:
     def on_load(self, peer: str, load: Load) -> None:
         """Unasked, it is a wake-up call, and worth a steal like any other."""
         self._probed.discard(peer)
+        if load.tasks:
+            self._told.pop(peer, None)
         if load.tasks and self._victim is None:
             self._loads[peer] = load
             self._alarm.set_within(PROBE_S)
@@ -94,13 +100,18 @@ class Thief:
         self._alarm.set_within(0)
 
     def _start_over(self, delay_s: float) -> None:
+        """With a core to spare, asking everybody again is quicker than waiting to be woken."""
         self._delay_s = delay_s
-        self._unasked = list(self._peers.neighbours)
-        """Those that do not know what we want now, and so would not wake us."""
+        self._told = {name: (floor, room) for name, (floor, room) in self._told.items() if not room}
+
+    def _untold(self) -> list[str]:
+        """The neighbours that do not know what we want now."""
+        want = self._want()
+        return [name for name in self._peers.neighbours if self._told.get(name) != want]
 
     def _back_off(self) -> None:
         self._alarm.set(self._delay_s * self._peers.random.uniform(0.5, 1.0))
-        self._delay_s = min((2 if self._unasked else 8) * self._delay_s, self._max_delay_s)
+        self._delay_s = min((2 if self._untold() else 8) * self._delay_s, self._max_delay_s)
 
     def _on_alarm(self) -> None:
         self._victim = None
@@ -114,15 +125,15 @@ class Thief:
                 self._probe()
 
     def _probe(self) -> None:
-        peers = self._peers
-        count = min(fanout(len(peers.workers)), len(self._unasked))
+        peers, untold = self._peers, self._untold()
+        count = min(fanout(len(peers.workers)), len(untold))
         # Once all know what we want they will wake us, and one probe is only for lost messages.
-        probed = peers.random.sample(self._unasked or peers.neighbours, count or 1)
+        probed = peers.random.sample(untold or peers.neighbours, count or 1)
         if count and self._supplier in peers.workers and self._supplier not in probed:
             probed.append(self._supplier)
         self._probed = set(probed)
-        self._unasked = [name for name in self._unasked if name not in probed]
         probe = Probe(self._appetite())
+        self._told |= dict.fromkeys(probed, self._wanted)
         for peer in probed:
             peers.send(peer, probe)
 
@@ -163,11 +174,13 @@ class Thief:
                     return share.rank
         return None
 
+    def _want(self) -> _Want:
+        return self._floor() or LAST_RANK, self._spare[CORES] > 0
+
     def _appetite(self) -> Appetite:
         capacity = self._context.ledger.capacity
         shares = self._context.shares.queued()
-        floor = self._floor()
-        self._wanted = (floor or LAST_RANK, self._spare[CORES] > 0)
+        self._wanted = self._want()
         # A node that has had to park a group's tasks would only park more of them.
         sated = (
             share.group
@@ -175,7 +188,7 @@ class Thief:
             if share.need and (share.startable >= capacity // share.need or not share.unparked)
         )
         return Appetite(
-            floor,
+            self._floor(),
             self._spare,
             {share.group: share.stealable for share in shares},
             (*sated, *self._context.shares.held),

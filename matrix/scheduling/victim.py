@@ -11,6 +11,7 @@ from matrix.scheduling.lots import position
 from matrix.scheduling.share import Share
 from matrix.scheduling.thief import LAST_RANK, fanout
 
+WAKE_S = 0.02
 MAX_SINGLES = 4096
 """The most tasks that one steal picks one by one."""
 
@@ -21,6 +22,7 @@ class Victim:
         self._peers = context.peers
         self._spare = self._unclaimed = Amount()
         self._sleepers: dict[str, Appetite] = {}
+        self._waker = context.peers.agenda.alarm(self._wake)
         self._advertiser = Advertiser(context.peers, context.shares)
 
     def on_view(self) -> None:
@@ -58,12 +60,18 @@ class Victim:
                     self._peers.send(
                         thief, Load(share.spec.priority, share.stealable, spare[CORES])
                     )
+        self._wake()
+
+    def _wake(self) -> None:
+        """A few at a time, until none could take anything: those woken may steal elsewhere."""
         calls = fanout(len(self._peers.workers))
         for thief, appetite in list(self._sleepers.items()):
             if calls and (load := self._load(thief, appetite)).tasks:
                 calls -= 1
                 del self._sleepers[thief]
                 self._peers.send(thief, load)
+        if not calls:
+            self._waker.set(WAKE_S)
 
     def _load(self, thief: str, appetite: Appetite) -> Load:
         loot = self._loot(thief, appetite)

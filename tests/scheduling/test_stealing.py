@@ -32,6 +32,14 @@ def test_new_work_wakes_nodes_that_have_backed_off(simulated):
     assert starts[7] - starts[0] < 0.1
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_last_task_finds_an_idle_node_though_those_woken_stole_elsewhere(simulated, seed):
+    cluster = simulated(*[1] * 24, seed=seed)
+    cluster.submit(23, 100)
+    cluster.world.run(0.6)
+    assert len(cluster.witness.running) == 23
+
+
 def test_an_idle_cluster_backs_off_but_never_stops_asking(simulated):
     cluster = simulated(1, 1, 1, 1)
     before = cluster.count("parcels")

@@ -11,6 +11,7 @@ from msgspec import msgpack
 
 from matrix.home import keys
 from matrix.model import records
+from matrix.model.deflation import inflated
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, JobSpec, Parent
 from matrix.model.outcome import Reason
@@ -146,11 +147,17 @@ class JobReader:
         return self._load(0, keys.summary(self.id), Summary)
 
     def recount(self) -> Summary:
-        """From the chunks themselves, whose last tallies a stop may have cut off."""
+        """From the unfinished chunks themselves, whose last tallies a stop may have cut off."""
         summary = self.summary()
         if summary.is_finished:
             return summary
-        tallies = [self.state(chunk).tally(chunk) for chunk in self.chunks()]
+        final = {
+            told.chunk: told
+            for told in self.news()
+            if told.generation == self.job.generation
+            and told.succeeded + told.failed + told.cancelled + told.skipped == told.size
+        }
+        tallies = [final.get(chunk) or self.state(chunk).tally(chunk) for chunk in self.chunks()]
         return Summary(
             summary.total,
             summary.version,
@@ -187,7 +194,7 @@ class JobReader:
     def batches(self, chunk: int, first: int = 0) -> Iterator[list[Result]]:
         start = keys.results(self.id, chunk, first)
         for _, stored in self._scan(chunk, keys.results(self.id, chunk), start):
-            yield msgpack.decode(stored, type=list[Result])
+            yield msgpack.decode(inflated(stored), type=list[Result])
 
     def tasks(self, chunks: Iterable[int] | None = None) -> Iterator[Task]:
         """In index order."""
@@ -258,7 +265,7 @@ class JobReader:
 
     def _find(self, chunk: int, key: bytes, kind: type[T]) -> T | None:
         stored = self._table.get(home_of(self.id, chunk, self._table.partitions), key)
-        return None if stored is None else msgpack.decode(stored, type=kind)
+        return None if stored is None else msgpack.decode(inflated(stored), type=kind)
 
     def _scan(self, chunk: int, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         return self._table.scan(home_of(self.id, chunk, self._table.partitions), prefix, start)

@@ -40,7 +40,7 @@ def spawn() -> None:
             f"{real_cores()} bare loops": lambda: _bare_rate(tasks, real_cores()),
             "4 bare loops": lambda: _bare_rate(tasks, 4),
             "MATRIX's job": lambda: tasks / _job_s(cluster, run),
-            "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 4000),
+            "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 2000),
             "Parsl": peer_rate("Parsl", "true", 2, 2, 1000),
             "Dask": peer_rate("Dask", "true", 2, 2, 1000),
             "GNU parallel": peer_rate("GNU parallel", "true", 2, 2, 500),
@@ -91,7 +91,7 @@ def balance() -> None:
     with up(4, 16) as cluster:
         bench = ("bench", "sleep", "--tasks", 6400, "--seconds", 0.1)
         contenders = {"MATRIX": lambda: cluster.json(*bench)[0]["efficiency"]}
-        for peer, tasks in (("HyperQueue", 6400), ("Dask", 1920), ("GNU parallel", 1280)):
+        for peer, tasks in (("HyperQueue", 3200), ("Dask", 1920), ("GNU parallel", 1280)):
             rate = peer_rate(peer, "sleep", 4, 16, tasks)
             contenders[peer] = lambda rate=rate: rate() * 0.1 / 64
         take_turns("efficiency", 3, contenders, runs=3)

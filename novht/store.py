@@ -3,7 +3,7 @@
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
@@ -18,6 +18,7 @@ FORMAT = 1
 
 _OPEN_FILES = 74
 """The least that LevelDB takes. It maps the tables that it has open, 2 MB each, into memory."""
+_TABLE_BYTES = 2 << 20
 _FORMAT_KEY = b"\x00format"
 _LINK = b"\x00link"
 _DATA = b"\x01"
@@ -51,7 +52,32 @@ class Store:
             with store:
                 yield store
 
-    def _open(self, path: Path, shown: Path) -> None:
+    @classmethod
+    @contextmanager
+    def filling(
+        cls, path: str | os.PathLike[str]
+    ) -> Iterator[Callable[[Iterable[tuple[bytes, bytes]]], None]]:
+        """A function that loads a new store in bulk. The store is whole only once the block ends.
+
+        Keys that come in order fill tables that do not overlap, and so need no compaction. Commits
+        would spoil that, as each has a link.
+        """
+        store = cls.__new__(cls)
+        store._open(Path(path), shown=Path(path), buffer_bytes=_TABLE_BYTES)
+
+        def fill(items: Iterable[tuple[bytes, bytes]]) -> None:
+            with store._failing("write"):
+                for key, value in items:
+                    store._db.put(_DATA + key, value)
+
+        with store:
+            yield fill
+            with store._failing("write"):
+                # This range is empty, but LevelDB first moves all its logs into synced tables.
+                store._db.compact_range(start=b"\x02", stop=b"\x03")
+            store._commit({})  # It fails if that did.
+
+    def _open(self, path: Path, shown: Path, buffer_bytes: int | None = None) -> None:
         self._path = shown
         self._directory = path.absolute()
         self._writing = threading.RLock()
@@ -69,6 +95,7 @@ class Store:
                 paranoid_checks=True,
                 bloom_filter_bits=10,
                 max_open_files=_OPEN_FILES,
+                write_buffer_size=buffer_bytes,
             )
         try:
             with self._failing("open"):

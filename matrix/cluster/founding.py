@@ -63,17 +63,13 @@ class Founding:
         members = [Member(name, 1, "", hosts[name]) for name in self.names]
         view = first_view(members, partitions=self._partitions)
         with ExitStack() as opened:
-            stores = {
-                name: opened.enter_context(Store(self.epoch.store(name))) for name in self.names
+            fill = {
+                name: opened.enter_context(Store.filling(self.epoch.store(name)))
+                for name in self.names
             }
-
-            def write(name: str, items: list[tuple[bytes, bytes]]) -> None:
-                with stores[name].batch() as batch:
-                    for key, value in items:
-                        batch.put(key, value)
-
             for partition in range(view.partitions):
-                seed(view, partition, SERVICE, succession.items(partition).items(), write)
+                items = sorted(succession.items(partition).items())
+                seed(view, partition, SERVICE, items, lambda name, stored: fill[name](stored))
 
     def complete(self, members: Sequence[Member]) -> View:
         """From here on the new stores are the table, and the old ones are deleted."""

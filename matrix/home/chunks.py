@@ -10,6 +10,7 @@ from matrix.home import keys, tasks
 from matrix.home.dealing import deal_out, in_turn
 from matrix.home.dependencies import Graph, Watches
 from matrix.home.tallies import Teller
+from matrix.model.deflation import deflated
 from matrix.model.job import CHUNK_TASKS, Chunk, Parent
 from matrix.model.parcels import Codes, Grant
 from matrix.model.records import (
@@ -158,7 +159,8 @@ class ChunkHome:
         if chunk.turns:
             self._partition.put(keys.turns(job, number), msgpack.encode(chunk.turns))
         chunk = replace(chunk, parents={}, turns=None)
-        self._partition.put(keys.inputs(job, number), msgpack.encode(chunk))
+        stored = deflated(msgpack.encode(chunk), len(chunk.rows or ()))
+        self._partition.put(keys.inputs(job, number), stored)
         return chunk
 
     def _hand_out(
@@ -232,7 +234,7 @@ class ChunkHome:
                 state.places[result.offset] = place
         if kept:
             key = keys.results(request.job, request.chunk, state.batches)
-            self._partition.put(key, msgpack.encode(kept))
+            self._partition.put(key, deflated(msgpack.encode(kept), len(kept)))
             state.batches += 1
         if state.codes.count(PENDING) < pending:
             self._save(request.job, request.chunk, state)

@@ -4,6 +4,8 @@ from typing import Protocol, TypeVar
 
 from msgspec import msgpack
 
+from matrix.model.deflation import inflated
+
 T = TypeVar("T")
 
 LAST_ID = b"last"
@@ -110,4 +112,4 @@ class Readable(Protocol):
 
 def load(partition: Readable, key: bytes, kind: type[T]) -> T | None:
     stored = partition.get(key)
-    return None if stored is None else msgpack.decode(stored, type=kind)
+    return None if stored is None else msgpack.decode(inflated(stored), type=kind)

@@ -5,6 +5,7 @@ from functools import cache
 from msgspec import Raw, msgpack
 
 from matrix.home import keys
+from matrix.model.deflation import inflated
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState
 from matrix.model.requests import Collect, Collected, Fetch, Glimpse, Page, Scan
@@ -34,7 +35,8 @@ def collect(partition: Partition, request: Collect, *, resent: bool) -> Collecte
     for batch in range(request.first_batch, state.batches):
         if size >= PAGE_BYTES:
             return Collected(request.version, batches, None)
-        batches.append(partition.get(keys.results(request.job, request.chunk, batch)) or b"")
+        stored = partition.get(keys.results(request.job, request.chunk, batch))
+        batches.append(inflated(stored or b""))
         size += len(batches[-1])
     return Collected(state.version, batches, bytes(state.codes))
 

@@ -14,6 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
+from matrix.model.deflation import inflated
 from matrix.model.job import CHUNK_TASKS, MAX_KINDS, Chunk
 from matrix.model.records import ANYONE, CANCELLED, UNPLACEABLE, Cancels, Lot, Summary
 from matrix.model.requests import Await, Describe, Description, Get
@@ -213,7 +214,7 @@ class Shares:
 
     def _on_inputs(self, share: Share, number: int, stored: bytes | None) -> None:
         if stored is not None:
-            chunk = msgpack.decode(stored, type=Chunk)
+            chunk = msgpack.decode(inflated(stored), type=Chunk)
             share.inputs[number] = Inputs(chunk, chunk.all_indexes())
             return
 

@@ -7,6 +7,7 @@ from msgspec import msgpack
 from matrix.home import keys
 from matrix.model import records
 from matrix.model import requests as r
+from matrix.model.deflation import inflated
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState, Result, Summary
 from matrix.simulation.fabric.client import Client, Script
@@ -154,9 +155,8 @@ class Workload:
         for chunk in range(len(job.sizes)):
             scan = r.Scan(keys.results(job.id, chunk))
             page = yield from client.insist(client.home_of(job.id, chunk), scan)
-            results = (
-                x for _, batch in page.items for x in msgpack.decode(batch, type=list[Result])
-            )
+            batches = (inflated(stored) for _, stored in page.items)
+            results = (x for batch in batches for x in msgpack.decode(batch, type=list[Result]))
             if max(Counter((x.offset, x.generation) for x in results).values(), default=1) > 1:
                 raise Violation(f"a task of job {job.id} has two final results")
         for index, code in enumerate(codes, 1):

@@ -1,5 +1,6 @@
 import itertools
 import os
+import pickle
 import threading
 import time
 
@@ -10,6 +11,7 @@ from matrix.client.queries import read_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.futures.mapping import GROUPS_PER_SLOT
+from matrix.home import keys
 from tests.futures.gates import hold, started
 
 
@@ -96,3 +98,14 @@ def test_the_function_of_many_tasks_is_stored_once(local, table):
         rows = [row for _, chunk in read_job(stored, pool.job).all_inputs() for row in chunk.rows]
     assert len(rows) == 1000
     assert max(len(b"".join(row)) for row in rows) < 200
+
+
+def test_small_calls_take_little_room_in_the_table(local):
+    with matrix.Executor(local.dir) as pool:
+        pool.map(abs, range(3000), chunksize=1)
+    with open_table(Directory(local.dir)) as table:
+        stored = (table.scan(at, keys.everything(pool.job)) for at in range(table.partitions))
+        size = sum(len(value) for items in stored for _, value in items)
+        values = [task.result.outcome.value for task in read_job(table, pool.job).tasks()]
+    assert sorted(map(pickle.loads, values)) == list(range(3000))
+    assert size < 3000 * 70  # It is over 120 for each without deflation.

@@ -1,0 +1,41 @@
+from msgspec import msgpack
+
+from matrix.client.queries import JobReader
+from matrix.home import keys
+from matrix.model.command import Command
+from matrix.model.job import JobSpec
+from matrix.model.records import FAILED, PENDING, SUCCEEDED, ChunkState, Job, Summary
+
+
+class Stored:
+    partitions = 1
+
+    def __init__(self, records):
+        self._items = {key: msgpack.encode(record) for key, record in records.items()}
+
+    def get(self, partition, key):
+        return self._items.get(key)
+
+    def scan(self, partition, prefix, start=b""):
+        return (item for item in self._items.items() if item[0].startswith(prefix))
+
+
+def state(generation, *codes):
+    return ChunkState(bytearray(codes), generation)
+
+
+def test_only_chunks_that_may_have_changed_since_their_tally_are_read():
+    job = Job(
+        id=1, spec=JobSpec(command=Command(), directory=b"/"), chunks=4, submitted=0, generation=1
+    )
+    records = {
+        keys.summary(1): Summary(8),
+        keys.news(1, 1): state(1, SUCCEEDED, FAILED).tally(0),  # Final: its state is not needed.
+        keys.news(1, 2): state(1, SUCCEEDED, PENDING).tally(1),
+        keys.state(1, 1): state(1, SUCCEEDED, SUCCEEDED),
+        keys.news(1, 3): state(0, FAILED, FAILED).tally(2),  # From before the retry.
+        keys.state(1, 2): state(1, SUCCEEDED, PENDING),
+        keys.state(1, 3): state(1, SUCCEEDED, PENDING),  # It has sent none.
+    }
+    summary = JobReader(Stored(records), job).recount()
+    assert (summary.succeeded, summary.failed, summary.behind) == (5, 1, 0)

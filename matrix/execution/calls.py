@@ -102,12 +102,14 @@ class _Variable:
         # Never freed: the environment points to it until the process ends.
         _libc.malloc.restype = ctypes.c_void_p
         self._entry = (ctypes.c_char * 64).from_address(_libc.malloc(64))
-        self._prefix = self._entry.value = name + b"="
-        _libc.putenv(self._entry)
 
     def set(self, number: int) -> None:
-        self._mirror[self._name] = value = b"%d" % number
-        self._entry.value = self._prefix + value
+        value = b"%d" % number
+        if self._mirror.get(self._name) != value:
+            self._mirror[self._name] = value
+            self._entry.value = b"%b=%b" % (self._name, value)
+            # Each time, as a function that restores os.environ replaces the entry with a copy.
+            _libc.putenv(self._entry)
 
 
 class _Caller:

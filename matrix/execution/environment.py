@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from matrix.execution.errors import LaunchError, shown
 from matrix.execution.spawn import strings
 from matrix.execution.steps import RANK_PREFIXES
@@ -49,7 +51,7 @@ class Site(NamedTuple):
     output_dir: bytes
 
 
-class Share(NamedTuple):
+class Share(Struct, frozen=True, gc=False):
     """What one process is given of its seat, and is told about its team."""
 
     cores: int

@@ -1,4 +1,4 @@
-"""The system calls that Python's os module lacks."""
+"""The system calls that Python's os module lacks, or makes slow."""
 
 import ctypes
 import fcntl
@@ -16,6 +16,9 @@ libc = ctypes.CDLL(None, use_errno=True)
 SignalSet = ctypes.c_uint64 * 16
 _TimerSetting = ctypes.c_long * 4
 _count = array("i", [0])
+_status = (ctypes.c_int * 1)()
+_usage = (ctypes.c_long * 18)()
+_RU_MAXRSS = 4
 
 
 def _checked(result: int) -> int:
@@ -46,6 +49,15 @@ def set_timerfd(fd: int, at: float) -> None:
     """Make the timer readable from `at` on, and not before. Zero disarms it."""
     setting = _TimerSetting(0, 0, int(at), int(at % 1 * 1e9))
     _checked(libc.timerfd_settime(fd, _TFD_TIMER_ABSTIME, setting, None))
+
+
+def reap_child() -> tuple[int, int, int] | None:
+    """A dead child's pid, exit code and ru_maxrss, if there is one.
+
+    Finding none is cheaper than with os.wait4, which builds a whole record or an exception.
+    """
+    pid = libc.wait4(-1, _status, os.WNOHANG, _usage)
+    return (pid, os.waitstatus_to_exitcode(_status[0]), _usage[_RU_MAXRSS]) if pid > 0 else None
 
 
 def unread_bytes(pipe: int) -> int:

@@ -60,10 +60,10 @@ class Limits:
         self._watched.remove(run)
 
     def _poll(self) -> None:
-        began = clock()
-        runs = [run for run in self._watched if run.phase is not Phase.KILLED]
         if not self._watched:
             return
+        began = clock()
+        runs = [run for run in self._watched if run.phase is not Phase.KILLED]
         suspects, self._suspects = self._suspects, set()
         for run, pids in zip(runs, self._members(runs), strict=True):
             ranks = _ranks_here(run)

@@ -9,7 +9,7 @@ import os
 import signal
 from collections.abc import Callable, Collection, Iterable
 
-from matrix.execution import memory, processes
+from matrix.execution import linux, memory, processes
 from matrix.execution.loop import NEVER, Alarm, Loop, clock
 from matrix.execution.orphans import Orphans
 from matrix.execution.runs import Phase, Run
@@ -124,14 +124,8 @@ class Supervisor:
             self._enter(run, Phase.KILLED, NEVER)
 
     def _collect(self) -> None:
-        while True:
-            try:
-                pid, status, usage = os.wait4(-1, os.WNOHANG)
-            except ChildProcessError:
-                return
-            if not pid:
-                return
-            code = os.waitstatus_to_exitcode(status)
+        while child := linux.reap_child():
+            pid, code, ru_maxrss = child
             if run := self._leaders.pop(pid, None):
                 self._on_leader_exit(run, pid, code)
             else:
@@ -139,7 +133,7 @@ class Supervisor:
                 if on_exit := self._helpers.pop(pid, None):
                     on_exit(code)
             if run:
-                self._peaks.record(run, usage.ru_maxrss)
+                self._peaks.record(run, ru_maxrss)
 
     def _on_leader_exit(self, run: Run, pid: int, code: int) -> None:
         run.leaders.remove(pid)

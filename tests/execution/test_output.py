@@ -2,7 +2,7 @@ import os
 import sys
 from pathlib import Path
 
-from matrix.model.launching import Kill, Lease
+from matrix.model.launching import Kill, Lease, Undefine
 from matrix.model.outcome import INLINE_BYTES
 from tests.execution.harness import eventually, pattern
 
@@ -43,18 +43,27 @@ def test_huge_output_is_kept_exactly_in_flat_memory(daemon):
     path.unlink()
 
 
-def test_what_is_left_in_an_enlarged_pipe_is_kept(daemon):
-    script = "import fcntl, os; fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 20)"
-    script += "; open('pid', 'w').write(str(os.getpid()) + chr(10)); open('gate').read()"
-    script += "; os.write(1, bytes(1 << 20))"
+def written_unread(daemon, setup, write):
+    """The output of a task that writes and exits while the launcher is not looking."""
+    wait = "open('pid', 'w').write(str(os.getpid()) + chr(10)); open('gate').read()"
     os.mkfifo(daemon.work / "gate")
-    attempt = daemon.start(sys.executable, "-Sc", script)
+    attempt = daemon.start(sys.executable, "-Sc", f"import fcntl, os; {setup}; {wait}; {write}")
     task = daemon.process("pid")
     daemon.launcher.suspend()
     (daemon.work / "gate").write_text("")
     eventually(lambda: task.status() == "zombie")
     daemon.launcher.resume()
-    assert daemon.end(attempt).outcome.stdout.size == 1 << 20
+    return daemon.end(attempt).outcome.stdout
+
+
+def test_what_is_left_in_an_enlarged_pipe_is_kept(daemon):
+    enlarge = "fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 20)"
+    assert written_unread(daemon, enlarge, "os.write(1, bytes(1 << 20))").size == 1 << 20
+
+
+def test_output_that_is_written_in_packets_is_kept_whole(daemon):
+    like_dd = "fcntl.fcntl(1, fcntl.F_SETFL, os.O_DIRECT)"
+    assert written_unread(daemon, like_dd, "[os.write(1, b'x') for _ in range(9)]") == b"x" * 9
 
 
 def test_a_full_disk_costs_output_but_not_the_task(start_daemon):
@@ -113,7 +122,6 @@ def test_short_tasks_that_follow_each_other_share_no_output_and_no_mode(daemon):
     )
     sizes = [1, INLINE_BYTES + 1, 0, 5] * 5
     job = daemon.define(script)
-    before = daemon.run("true") and daemon.launcher.num_fds()
     attempts = daemon.feed(job, list(map(str, sizes)), seats=1)
     daemon.settle(attempts)
     # On a busy machine, the backlog hands some back.
@@ -123,5 +131,15 @@ def test_short_tasks_that_follow_each_other_share_no_output_and_no_mode(daemon):
             assert not int(stdout.split()[1], 8) & os.O_NONBLOCK
             kept = daemon.blob(job, stderr).read_bytes() if size > INLINE_BYTES else stderr
             assert kept == bytes(size)
-    daemon.run("true")
+
+
+def test_no_pipe_outlives_the_group_whose_tasks_passed_it_on(daemon):
+    idle = daemon.define("no-such-program")
+    daemon.settle(daemon.feed(idle))
+    before = daemon.launcher.num_fds()
+    job = daemon.define("/bin/true")
+    for seats in (1, 3, 1):
+        daemon.settle(daemon.feed(job, [""] * 5, seats))
+    daemon.send(Undefine(job))
+    daemon.settle(daemon.feed(idle))
     assert daemon.launcher.num_fds() == before

@@ -6,7 +6,7 @@ from matrix.execution.environment import Share
 from matrix.execution.errors import LaunchError, Starved, shown
 from matrix.execution.runs import Phase, Run
 from matrix.execution.starting import Starter
-from matrix.execution.teams import calls, layout, mpirun
+from matrix.execution.teams import layout, mpirun, switchboard
 from matrix.execution.teams.relays import Execute, Executed, Relay, Succeeded
 from matrix.execution.teams.roles import BaseRole, Services, as_launch_error
 from matrix.execution.teams.scratch import remove_tree
@@ -25,7 +25,7 @@ class Once(BaseRole):
         super().__init__(services, starter, run, team)
         self._names = mpirun.host_names(team)
         self._directory: bytes | None = None
-        self._switchboard: calls.Switchboard | None = None
+        self._switchboard: switchboard.Switchboard | None = None
 
     @staticmethod
     def descriptors(team: Team) -> int:
@@ -47,11 +47,11 @@ class Once(BaseRole):
         directory = self._directory = self._scratch.new_directory()
         hostfile = self._take_hostfile(self._names)
         # On every piece, because Open MPI's daemons insist that it exists.
-        shell = calls.install_shell(directory)
+        shell = switchboard.install_shell(directory)
         variables = (
             layout.team_variables(team, hostfile)
             | layout.rank_variables(layout.local_ranks(team).start, layout.size(team), 0)
-            | calls.shell_variables(shell)
+            | switchboard.shell_variables(shell)
             | mpirun.variables(
                 team,
                 self._names,
@@ -67,7 +67,7 @@ class Once(BaseRole):
         if team.here:
             run.held = True
         else:
-            self._switchboard = calls.Switchboard(
+            self._switchboard = switchboard.Switchboard(
                 self._loop, directory, _most_calls(team), self._on_call
             )
             self._supervisor.lead(run, self._starter.spawn(run, self._share))

@@ -93,9 +93,12 @@ def test_much_output_goes_to_a_blob_and_unwanted_output_nowhere(calls, daemon):
     assert (loud.stderr, after.stdout) == (b"", b"z\n")
 
 
-def test_a_call_and_its_children_see_its_task_and_attempt(calls, daemon):
+def test_a_call_and_its_children_see_its_task_and_attempt_though_the_last_call_reset_them(
+    calls, daemon
+):
     group = calls.define()
     source = "result = os.environ['MATRIX_TASK']; os.system('echo $MATRIX_TASK $MATRIX_ATTEMPT')"
+    source += "; saved = dict(os.environ); os.environ.clear(); os.environ.update(saved)"
     for index, number in [(123456, 10), (7, 2)]:
         daemon.send(
             Feed(group, [Seat(index, 1)], [Attempt(index, index, number, [source.encode()])])

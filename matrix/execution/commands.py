@@ -3,15 +3,12 @@
 import os
 from typing import TYPE_CHECKING
 
-from matrix.execution.descriptors import Budget
-from matrix.execution.environment import Share, Site
+from matrix.execution.environment import Share
 from matrix.execution.errors import LaunchError, Starved
 from matrix.execution.groups import Group
-from matrix.execution.loop import Loop
-from matrix.execution.news import News
+from matrix.execution.parts import Parts
 from matrix.execution.runs import Run
 from matrix.execution.starting import Starter
-from matrix.execution.supervisor import Supervisor
 from matrix.model.launching import Attempt, Define, Seat
 
 if TYPE_CHECKING:
@@ -19,15 +16,8 @@ if TYPE_CHECKING:
 
 
 class Commands:
-    def __init__(
-        self, loop: Loop, site: Site, null: int, news: News, supervisor: Supervisor, budget: Budget
-    ) -> None:
-        self._loop = loop
-        self._site = site
-        self._null = null
-        self._news = news
-        self._supervisor = supervisor
-        self._budget = budget
+    def __init__(self, parts: Parts) -> None:
+        self._loop, self._site, self._null, self._news, self._supervisor, self._budget = parts
         self._starters: dict[int, Starter] = {}
         """By group."""
         self._teams: Teams | None = None

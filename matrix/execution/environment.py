@@ -61,7 +61,7 @@ class Share(Struct, frozen=True, gc=False):
 
 
 class Environment:
-    """A job's variables. Only the few that differ between attempts are built for each."""
+    """A group's variables. Only the few that differ between attempts are built for each."""
 
     def __init__(self, site: Site, job: int, spec: JobSpec) -> None:
         self._spec = spec

@@ -3,15 +3,17 @@
 import os
 from typing import TYPE_CHECKING, assert_never
 
-from matrix.execution import descriptors, processes
+from matrix.execution import processes
 from matrix.execution.channel import Frames
 from matrix.execution.commands import Commands
+from matrix.execution.descriptors import Budget
 from matrix.execution.environment import Site
 from matrix.execution.groups import Group
 from matrix.execution.link import Link
 from matrix.execution.loop import Alarm, Loop, clock
 from matrix.execution.news import News
-from matrix.execution.signals import Signals
+from matrix.execution.parts import Parts
+from matrix.execution.signals import watch_children
 from matrix.execution.supervisor import Supervisor
 from matrix.model.launching import Define, Feed, Kill, Lease, Order, Relayed, Undefine
 
@@ -25,16 +27,16 @@ class _Stop(Exception):
 
 class Launcher:
     def __init__(self, fd: int, site: Site) -> None:
-        self._site = site
-        self._budget = budget = descriptors.Budget()
-        self._null = null = os.open(os.devnull, os.O_RDWR)
+        budget = Budget()
         self._loop = loop = Loop()
-        self._signals = Signals(loop, self._on_child)
+        watch_children(loop, self._on_child)
         self._orders: Frames[Order] = Frames(Order)
-        self._news = news = News(loop, Link(loop, fd, self._on_data).send)
+        self._news = News(loop, Link(loop, fd, self._on_data).send)
         self._alarm = Alarm(loop, self._on_alarm)
         self._supervisor = Supervisor(loop, self._alarm)
-        self._commands = Commands(loop, site, null, news, self._supervisor, budget)
+        null = os.open(os.devnull, os.O_RDWR)
+        self._parts = Parts(loop, site, null, self._news, self._supervisor, budget)
+        self._commands = Commands(self._parts)
         self._functions: Functions | None = None
         self._groups: dict[int, Group] = {}
         self._lease: float | None = None
@@ -131,11 +133,8 @@ class Launcher:
         """Most launchers never see a function call, and start sooner without this package."""
         if self._functions is None:
             from matrix.execution.workers.functions import Functions
-            from matrix.execution.workers.pool import Pool
 
-            loop, news = self._loop, self._news
-            pool = Pool(loop, self._site, self._null, news, self._supervisor, self._budget)
-            self._functions = Functions(loop, news, pool, self._check_lease)
+            self._functions = Functions(self._parts, self._check_lease)
         return self._functions
 
     def _check_lease(self) -> bool:

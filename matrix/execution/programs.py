@@ -16,7 +16,7 @@ class TooLong(LaunchError):
 
 
 class Programs:
-    """Starts one job's programs, in the current directory and the environment last prepared.
+    """Starts one group's programs, in the current directory and the environment last prepared.
 
     Like a shell, it remembers where on the PATH it found them.
     """

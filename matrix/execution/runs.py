@@ -14,6 +14,7 @@ from matrix.model.launching import Attempt, Ended, Seat
 from matrix.model.outcome import Outcome, Reason
 
 BRIEF_S = 0.02
+"""A run that ends within this may pass its pipes on."""
 
 
 class Phase(Enum):

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from matrix.execution import linux
 from matrix.execution.loop import Loop
 
-_HANDLED = (signal.SIGCHLD,)
 _LEFT_TO_THE_DAEMON = (
     signal.SIGHUP,
     signal.SIGINT,
@@ -24,16 +23,16 @@ _RECORD_BYTES = 128
 """Of a signalfd_siginfo."""
 
 
-class Signals:
-    def __init__(self, loop: Loop, on_child: Callable[[], None]) -> None:
-        # If SIGCHLD was inherited as ignored, the kernel would throw exit statuses away.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED + _LEFT_TO_THE_DAEMON)
-        self._fd = linux.signalfd(_HANDLED)
-        self._on_child = on_child
-        loop.watch(self._fd, self._on_readable)
+def watch_children(loop: Loop, on_child: Callable[[], None]) -> None:
+    """Hear of each child's death, and block the signals that are left to the daemon."""
+    # If SIGCHLD was inherited as ignored, the kernel would throw exit statuses away.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *_LEFT_TO_THE_DAEMON])
+    fd = linux.signalfd([signal.SIGCHLD])
 
-    def _on_readable(self) -> None:
+    def on_readable() -> None:
         # Read before reaping: a child that dies after this raises the signal again.
-        os.read(self._fd, _RECORD_BYTES)
-        self._on_child()
+        os.read(fd, _RECORD_BYTES)
+        on_child()
+
+    loop.watch(fd, on_readable)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from matrix.execution.errors import LaunchError
 from matrix.execution.groups import Group
-from matrix.execution.loop import NEVER, Alarm, Loop, clock
-from matrix.execution.news import News
+from matrix.execution.loop import NEVER, Alarm, clock
+from matrix.execution.parts import Parts
 from matrix.execution.runs import Run
 from matrix.execution.workers.pool import Pool
 from matrix.execution.workers.worker import Worker
@@ -25,11 +25,11 @@ class _FailedBefore(LaunchError):
 
 
 class Functions:
-    def __init__(self, loop: Loop, news: News, pool: Pool, has_lease: Callable[[], bool]) -> None:
-        self._news = news
-        self._pool = pool
+    def __init__(self, parts: Parts, has_lease: Callable[[], bool]) -> None:
+        self._news = parts.news
+        self._pool = Pool(parts)
         self._has_lease = has_lease
-        self._alarm = Alarm(loop, self._on_alarm)
+        self._alarm = Alarm(parts.loop, self._on_alarm)
         self._seated: dict[Worker, Group] = {}
         self._failures: dict[int, tuple[float, int, bytes]] = {}
         """By group: until when no worker is started, and the last one's exit code and output."""

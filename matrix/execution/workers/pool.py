@@ -7,13 +7,11 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from matrix.execution import processes
-from matrix.execution.descriptors import Budget
-from matrix.execution.environment import Share, Site
+from matrix.execution.environment import Share
 from matrix.execution.errors import LaunchError, Starved
-from matrix.execution.loop import Alarm, Loop, clock
-from matrix.execution.news import News
+from matrix.execution.loop import Alarm, clock
+from matrix.execution.parts import Parts
 from matrix.execution.starting import Starter
-from matrix.execution.supervisor import Supervisor
 from matrix.execution.workers.pipes import EXTRA_DESCRIPTORS
 from matrix.execution.workers.worker import Worker
 from matrix.model.command import Command, Pattern
@@ -29,16 +27,9 @@ _ARGUMENTS = (b"-P", b"-m", b"matrix.futures.worker", b"0")
 
 
 class Pool:
-    def __init__(
-        self, loop: Loop, site: Site, null: int, news: News, supervisor: Supervisor, budget: Budget
-    ) -> None:
-        self._loop = loop
-        self._site = site
-        self._null = null
-        self._news = news
-        self._supervisor = supervisor
-        self._budget = budget
-        self._alarm = Alarm(loop, self._on_alarm)
+    def __init__(self, parts: Parts) -> None:
+        self._loop, self._site, self._null, self._news, self._supervisor, self._budget = parts
+        self._alarm = Alarm(parts.loop, self._on_alarm)
         self._ids = itertools.count(-1, -1)
         """For the workers' runs, which the daemon never hears of."""
         self._workers: dict[int, Worker] = {}

@@ -9,7 +9,6 @@ from matrix.cli.terminal import printable, say
 from matrix.formats.commands import is_exported_function
 from matrix.formats.lists import SEPARATORS
 from matrix.formats.placeholders import Columns, compile_pattern, names_a_column
-from matrix.formats.sheets import is_number
 from matrix.formats.sources import Sources
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
@@ -62,6 +61,8 @@ def check_header(columns: Columns, patterns: Sequence[str]) -> None:
     texts = list(map(os.fsencode, patterns))
     if not columns.names or any(names_a_column(text, columns) for text in texts):
         return
+    from matrix.formats.sheets import is_number
+
     if data := [name for name in columns.names if is_number(name) or os.path.isfile(name)]:
         raise InputError(
             f"{columns.origin}: it is taken as the header, but {data[0]!r} looks like a task's "

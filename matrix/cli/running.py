@@ -71,7 +71,7 @@ def run_command(
     if options.dry_run:
         dry_run(directory, described, as_json=as_json, resume=options.resume)
         return 0
-    interest: Interest = "in-order" if keep_order else "failures" if quiet else "as-they-end"
+    unordered: Interest = "failures" if quiet else "as-they-end" if as_json else "output"
     with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
         began = time.monotonic()
         submitted, inheritance = _submit(session, options, described, owns=True)
@@ -81,7 +81,7 @@ def run_command(
                     _announce(reader, inheritance, quiet=quiet)
                 mention_paused([job for job in paused if job not in inheritance.superseded])
                 watcher = Watcher(session, reader, quiet=quiet, tag=tag, as_json=as_json)
-                summary = watcher.watch(interest, inheritance.tasks)
+                summary = watcher.watch("in-order" if keep_order else unordered, inheritance.tasks)
             seconds = time.monotonic() - began
             return conclude(reader, summary, directory.output(reader.id), seconds, quiet=quiet)
 

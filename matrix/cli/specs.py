@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import click
+from msgspec import Struct
 
 from matrix.cli import doubts
 from matrix.cli import options as o
@@ -34,8 +34,7 @@ class Described(NamedTuple):
     kinds: Sequence[Kind] = ()
 
 
-@dataclass(frozen=True)
-class JobOptions:
+class JobOptions(Struct, frozen=True):
     words: tuple[str, ...]
     each: tuple[str, ...]
     null: bool

@@ -14,6 +14,7 @@ from matrix.cli.verdict import can_resume
 from matrix.client import steering
 from matrix.client.countdown import Countdown
 from matrix.client.following import Interest, await_end, follow
+from matrix.client.output import has_output
 from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
 from matrix.client.term import is_out_of_time
@@ -80,9 +81,7 @@ class Watcher:
         if self._as_json:
             return True
         # What an earlier job ran has been printed before.
-        if (result := task.result) is None or result.origin is not None:
-            return False
-        return bool(result.outcome.stdout or result.outcome.stderr or result.more_output)
+        return (result := task.result) is not None and result.origin is None and has_output(result)
 
     def _print(self, task: Task) -> None:
         if self._as_json:

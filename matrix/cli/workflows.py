@@ -1,11 +1,11 @@
 """`--workflow`: the job that a workflow file and the command line's defaults describe."""
 
-import dataclasses
 import os
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import click
+from msgspec.structs import replace
 
 from matrix.cli.specs import Described, JobOptions, variable
 from matrix.cli.terminal import standard_input
@@ -151,7 +151,7 @@ class _Builder:
             raise InputError(
                 f"a workflow has at most {MAX_WORKFLOW_KINDS:,} different sets of options."
             )
-        options = dataclasses.replace(
+        options = replace(
             self._defaults,
             env=shape.variables,
             cwd=shape.cwd,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from matrix.client.output import has_output
 from matrix.client.queries import JobReader, Task
 from matrix.client.session import Session
 from matrix.cluster.outlook import Stopped
@@ -10,7 +11,8 @@ from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import SUCCEEDED, UNFINISHED, Result, Summary
 from matrix.model.requests import Await
 
-Interest = Literal["nothing", "failures", "as-they-end", "in-order"]
+Interest = Literal["nothing", "failures", "output", "as-they-end", "in-order"]
+"""The tasks to report: `output` is those that printed anything, and the last two are all."""
 
 
 class Progress(NamedTuple):
@@ -21,7 +23,7 @@ class Progress(NamedTuple):
 
 def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[Progress]:
     """Yields about once a second at least. All that it reports is recorded on every copy."""
-    ordered, unordered = _InOrder(reader), _AsTheyEnd(reader)
+    ordered, unordered = _InOrder(reader), _AsTheyEnd(reader, interest)
     version = -1
     while True:
         stop = None
@@ -36,8 +38,7 @@ def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[
         elif interest == "in-order":
             yield Progress(summary, ordered.advance(is_last=summary.is_finished))
         else:
-            failures = interest == "failures"
-            yield Progress(summary, unordered.advance(only_failures=failures, is_cut=bool(stop)))
+            yield Progress(summary, unordered.advance(is_cut=bool(stop)))
         if summary.is_finished:
             return
         if stop:
@@ -74,26 +75,31 @@ def _next_summary(session: Session, reader: JobReader, version: int) -> Summary:
 
 
 class _AsTheyEnd:
-    def __init__(self, reader: JobReader) -> None:
+    def __init__(self, reader: JobReader, interest: Interest) -> None:
         self._reader = reader
+        self._interest = interest
         self._stamp = 0
         self._batches_read: dict[int, int] = {}
 
-    def advance(self, *, only_failures: bool, is_cut: bool) -> Iterator[Task]:
+    def advance(self, *, is_cut: bool) -> Iterator[Task]:
         """`is_cut`: the cluster has stopped, perhaps before the last tallies reached the job."""
         reader = self._reader
         counted = (reader.state(chunk).tally(chunk) for chunk in reader.chunks())
         for tally in counted if is_cut else reader.news(self._stamp):
             self._stamp, chunk = tally.stamp, tally.chunk
             read = self._batches_read.get(chunk, 0)
-            if only_failures and not tally.failed:
+            if self._interest == "failures" and not tally.failed:
                 self._batches_read[chunk] = max(read, tally.batches)
             elif tally.batches > read:
                 for batch in self._reader.batches(chunk, read):
                     read = self._batches_read[chunk] = read + 1
-                    for result in batch:
-                        if not (only_failures and result.code == SUCCEEDED):
-                            yield self._reader.task_of(chunk, result)
+                    for result in filter(self._is_wanted, batch):
+                        yield self._reader.task_of(chunk, result)
+
+    def _is_wanted(self, result: Result) -> bool:
+        if self._interest == "failures":
+            return result.code != SUCCEEDED
+        return self._interest != "output" or has_output(result)
 
 
 class _InOrder:

@@ -2,11 +2,10 @@
 
 import hashlib
 import os
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -16,6 +15,9 @@ from matrix.client.submission import Kind
 from matrix.formats.scratch import scratch_database
 from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
 from matrix.model.records import SUCCEEDED, Result
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 _SCHEMA = """
 CREATE TABLE unmatched (identity, position, line, PRIMARY KEY (identity, position)) WITHOUT ROWID;
@@ -58,7 +60,7 @@ def matching(spec: JobSpec, kinds: Sequence[Kind] = ()) -> Iterator["Matcher"]:
 class Matcher:
     """Each earlier success matches one task at most, so identical tasks are counted."""
 
-    def __init__(self, specs: list[JobSpec], database: sqlite3.Connection) -> None:
+    def __init__(self, specs: list[JobSpec], database: "Connection") -> None:
         self._specs = specs
         self._database = database
         self._has_names = False

@@ -23,6 +23,10 @@ def outputs_of(result: Result, stream: Stream) -> list[Output]:
     return [stdout if stream == "stdout" else stderr for stdout, stderr in pairs]
 
 
+def has_output(result: Result) -> bool:
+    return bool(result.outcome.stdout or result.outcome.stderr or any(map(any, result.more_output)))
+
+
 def read_output(blobs: Path, result: Result, stream: Stream) -> Iterator[bytes]:
     """`blobs` is the job's output directory."""
     missing = 0

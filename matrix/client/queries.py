@@ -3,11 +3,10 @@
 import bisect
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Protocol, TypeVar
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
 from matrix.home import keys
 from matrix.model import records
@@ -43,8 +42,7 @@ class Table(Protocol):
     ) -> Iterator[tuple[bytes, bytes]]: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Task:
+class Task(Struct, frozen=True):
     chunk: int
     offset: int
     index: int

@@ -3,8 +3,9 @@
 import heapq
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import groupby, pairwise
+
+from msgspec import Struct
 
 from matrix.formats.chunking import check_task_count
 from matrix.model.errors import InputError
@@ -16,8 +17,7 @@ _ITEM = re.compile(r"([0-9]{1,30})(?:-([0-9]{1,30})(?::([0-9]{1,30}))?)?")
 _LIMIT = re.compile(r"0*[1-9][0-9]{0,8}")
 
 
-@dataclass(frozen=True)
-class Array:
+class Array(Struct, frozen=True):
     spans: Iterator[range]
     """Ascending, with no index twice."""
     max_running: int | None

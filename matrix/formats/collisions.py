@@ -1,14 +1,17 @@
 """Refusing output patterns that give two tasks one file."""
 
 import os
-import sqlite3
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from matrix.formats.scratch import scratch_database
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Destination
 from matrix.model.pattern import INDEX, Pattern
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 _DEVNULL = os.fsencode(os.devnull)
 _SCHEMA = "CREATE TABLE files (path BLOB PRIMARY KEY, task INTEGER) WITHOUT ROWID"
@@ -64,7 +67,7 @@ def _resolve(name: bytes, base: bytes) -> bytes:
     return os.path.normpath(name if name.startswith(b"/") else base + name)
 
 
-def _claim(seen: sqlite3.Connection, files: list[tuple[bytes, int]]) -> None:
+def _claim(seen: "Connection", files: list[tuple[bytes, int]]) -> None:
     if seen.executemany("INSERT OR IGNORE INTO files VALUES (?, ?)", files).rowcount == len(files):
         return
     for path, index in files:

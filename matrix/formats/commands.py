@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from matrix.formats.bash import HOLE, Context, Hole, find_holes
 from matrix.formats.lines import ends_in_escape
@@ -29,8 +30,7 @@ _REFERENCES: dict[Context, bytes] = {
 }
 
 
-@dataclass(frozen=True)
-class Compiled:
+class Compiled(Struct, frozen=True):
     command: Command
     integers: tuple[Slot, ...] = ()
     """Bash evaluates these, so the command is safe only for tasks in which they are integers."""

@@ -4,9 +4,10 @@ import codecs
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from itertools import chain
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from matrix.model.errors import InputError
 
@@ -15,8 +16,7 @@ _BLOCK_BYTES = 64 * 1024
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
-@dataclass(frozen=True)
-class TextFile:
+class TextFile(Struct, frozen=True):
     path: str
     """Or "-" for standard input."""
     stdin: BinaryIO | None = None

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice, product, zip_longest
 from math import prod
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from matrix.formats.chunking import check_task_count
 from matrix.formats.lines import TextFile, read_commands, read_values
@@ -15,8 +16,7 @@ from matrix.model.job import MAX_TASKS
 SEPARATORS = (":::", ":::+", "::::", "::::+")
 
 
-@dataclass(frozen=True)
-class ValueList:
+class ValueList(Struct, frozen=True):
     source: TextFile | list[bytes]
     paired: bool = False
     """It advances with the list before it, instead of multiplying it."""

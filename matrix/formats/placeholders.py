@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from matrix.model.errors import InputError
 from matrix.model.pattern import INDEX, Part, Pattern, Slot
@@ -22,8 +23,7 @@ _PERL = re.compile(r"-?[0-9]*=.*=", re.DOTALL)
 _NAME = re.compile(r"\w+(?:[ .-]\w+)*")
 
 
-@dataclass(frozen=True)
-class Columns:
+class Columns(Struct, frozen=True):
     """The values that each task of a source has."""
 
     count: int

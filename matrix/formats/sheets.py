@@ -5,8 +5,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain, islice
+
+from msgspec import Struct
 
 from matrix.formats.lines import TextFile
 from matrix.formats.placeholders import Columns
@@ -28,8 +29,7 @@ _Record = tuple[int, list[str]]
 """The line that a row starts on, and its cells."""
 
 
-@dataclass(frozen=True)
-class Sheet:
+class Sheet(Struct, frozen=True):
     columns: Columns
     rows: Iterator[list[bytes]]
 

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from matrix.formats.arrays import parse_array
 from matrix.formats.checks import checked
@@ -13,14 +14,12 @@ from matrix.formats.files import list_files
 from matrix.formats.lines import TextFile
 from matrix.formats.lists import ValueList, combine, split_lists
 from matrix.formats.placeholders import Columns, compile_pattern
-from matrix.formats.sheets import read_sheet
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk
 
 
-@dataclass(frozen=True)
-class Sources:
+class Sources(Struct, frozen=True):
     """The options that say where tasks come from."""
 
     each: tuple[str, ...] = ()
@@ -32,8 +31,7 @@ class Sources:
     allow_empty: bool = False
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(Struct, frozen=True):
     command: Command
     chunks: Iterator[Chunk]
     """Read on demand, once. If that raises InputError, none of them may be submitted."""
@@ -45,8 +43,7 @@ class Work:
         return compile_pattern(os.fsencode(text), self.columns)
 
 
-@dataclass(frozen=True)
-class _Tasks:
+class _Tasks(Struct, frozen=True):
     name: str
     columns: Columns
     chunks: Iterator[Chunk]
@@ -124,6 +121,8 @@ def _open(
         chunks = chunk_indexes(array.spans)
         return _Tasks(sources.array, Columns(1), chunks, max_running=array.max_running)
     if sources.csv is not None:
+        from matrix.formats.sheets import read_sheet
+
         file = TextFile(sources.csv, stdin)
         sheet = read_sheet(file)
         if sheet is None:

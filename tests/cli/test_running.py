@@ -180,3 +180,10 @@ def test_bench_reports_its_figures(here):
 def test_a_shape_is_said_to_be_ignored_when_a_cluster_is_up(here):
     said = here("run", "--local-nodes", 2, "--cores", 1, "true").stderr
     assert "--local-nodes and --cores are ignored: a cluster is already up, with 4 nodes" in said
+
+
+def test_a_plain_run_loads_nothing_that_only_options_need(here):
+    said = here("run", "true", env=here.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "matrix.cli.specs" in loaded
+    assert loaded.isdisjoint({"sqlite3", "csv", "tomllib", "matrix.report", "matrix.futures"})

@@ -155,6 +155,8 @@ def up_command(
         size = size_of(session.view) + _time_left(session.settings)
         if not started:
             say(f"a cluster is already up in {directory.path}: {size}")
+            if ignored := [flag for flag in o.typed() if flag not in ("--dir", "--json")]:
+                say(f"it stays as it is. For {' and '.join(ignored)}, run `matrix down` first.")
         else:
             say(
                 f"up: {size}"

@@ -1,6 +1,7 @@
 """Command lines that may not mean what they say: refused if that is near certain, else noted."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Collection, Sequence
@@ -14,6 +15,7 @@ from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
 
 _SOURCE_OPTIONS = ("--array", "--csv", "--each", "--file", "--files", "--workflow")
+_MISSPELT_LIST = re.compile(r"::|:::\S+|\S+:::")
 
 
 def check_words(words: Sequence[str], sources: Sources, options: Collection[str]) -> None:
@@ -34,7 +36,9 @@ def check_words(words: Sequence[str], sources: Sources, options: Collection[str]
         say(f"note: {misplaced[0]} is taken as a value. Options come before the command.")
     if not command or lists or sources != Sources(allow_empty=sources.allow_empty):
         return
-    if misplaced := [word for word in command if _flag(word) in _SOURCE_OPTIONS]:
+    if misspelt := [word for word in command[1:] if _MISSPELT_LIST.fullmatch(word)]:
+        say(f"note: {printable(misspelt[0])} goes to the program. Values follow ::: and a space.")
+    elif misplaced := [word for word in command if _flag(word) in _SOURCE_OPTIONS]:
         say(f"note: {misplaced[0]} goes to the program. Options come before the command.")
     elif _may_hold_input(0):
         # Reading it to find out would eat the lines of a `while read` loop, or never end.

@@ -6,8 +6,8 @@ from importlib import import_module
 
 import click
 
-from matrix.cli.foreign import advice
 from matrix.cli.terminal import open_closed_streams, say
+from matrix.cli.usage import explained
 from matrix.model.errors import ClusterError, InputError, OutOfTime
 
 USAGE, UNREACHABLE, OUT_OF_TIME = 2, 3, 4
@@ -84,7 +84,7 @@ def run() -> int:
         error.show()
         return USAGE
     except click.ClickException as error:
-        say(advice(error) or error.format_message())
+        say(explained(error))
         return USAGE
     except InputError as error:
         say(str(error))

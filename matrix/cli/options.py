@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from matrix.client.queries import job_names
 from matrix.client.tables import open_table
@@ -51,6 +52,12 @@ def _positive(parse: Callable[[str], float], limit: float) -> Callable[[str], fl
     return parse_positive
 
 
+def _parse_seconds(text: str) -> float:
+    """For an option whose name gives the unit."""
+    is_bare = re.fullmatch(r"[0-9]*\.?[0-9]+", text) is not None
+    return parse_duration(text + "s" * is_bare)
+
+
 def _parse_resource(text: str) -> tuple[str, int]:
     match = re.fullmatch(r"([A-Za-z][\w.-]*)=([1-9][0-9]{0,8})", text.strip())
     if match is None:
@@ -62,6 +69,7 @@ def _parse_resource(text: str) -> tuple[str, int]:
 
 POSITIVE, COUNT, INDEX = whole(1), whole(0), whole(0, 2**63)
 DURATION = Parsed("duration", parse_duration)
+SECONDS = Parsed("seconds", _parse_seconds)
 POSITIVE_DURATION = Parsed("duration", _positive(parse_duration, 1e9))
 SIZE = Parsed("size", _positive(parse_size, 2**60))
 RESOURCE = Parsed("NAME=N", _parse_resource)
@@ -69,6 +77,16 @@ RESOURCE = Parsed("NAME=N", _parse_resource)
 
 def options(*decorators: Decorator) -> Decorator:
     return lambda function: functools.reduce(lambda f, add: add(f), reversed(decorators), function)
+
+
+def typed() -> list[str]:
+    """The options that the command line has, each by its first name."""
+    context = click.get_current_context()
+    return [
+        option.opts[0]
+        for option in context.command.params
+        if context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+    ]
 
 
 def _find_directory(context: click.Context, _: click.Parameter, given: str | None) -> Directory:
@@ -83,14 +101,14 @@ def deleted_directory() -> InputError:
     return InputError("the working directory has been deleted. Change to one that exists.")
 
 
-def _complete_job(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+def _complete_job(context: click.Context, _: click.Parameter, start: str) -> list[str]:
     try:
         with open_table(context.params["directory"]) as table:
             names = job_names(table)
     except (ClusterError, OSError):
         return []
     choices = {"last", *map(str, names), *filter(None, names.values())}
-    return sorted(choice for choice in choices if choice.startswith(typed))
+    return sorted(choice for choice in choices if choice.startswith(start))
 
 
 def job_argument(*, required: bool = True) -> Decorator:

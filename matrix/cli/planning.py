@@ -10,24 +10,18 @@ from pathlib import Path
 import click
 
 from matrix.cli import INTERRUPTED
-from matrix.cli.options import COUNT, Parsed
+from matrix.cli.options import COUNT, SECONDS
 from matrix.cli.pages import check_writable, html_option
 from matrix.cli.progress import StatusLine
 from matrix.cli.terminal import line, say, show, standard_input
 from matrix.formats.lines import TextFile
 from matrix.formats.plans import read_problem
-from matrix.formats.units import parse_duration
 from matrix.formats.wording import duration, plural
 from matrix.model.errors import InputError
 from matrix.planning.moldable.schedule import Schedule
 from matrix.planning.moldable.search import Search, anneal, climb, start
 
 _POLL_S, _REDRAW_S = 0.02, 0.25
-
-
-def _parse_seconds(text: str) -> float:
-    is_bare = text.replace(".", "", 1).isdecimal()
-    return parse_duration(text + "s" * is_bare)
 
 
 @click.command("plan")
@@ -41,7 +35,7 @@ def _parse_seconds(text: str) -> float:
 )
 @click.option(
     "--seconds",
-    type=Parsed("seconds", _parse_seconds),
+    type=SECONDS,
     default="30",
     metavar="S",
     help="Stop searching after this long.  [default: 30]",
@@ -49,6 +43,7 @@ def _parse_seconds(text: str) -> float:
 @click.option("--seed", type=COUNT, default=0, help="Of anneal and exact.  [default: 0]")
 @click.option("--json", "as_json", is_flag=True, help="Print the schedule as one JSON object.")
 @html_option("Also draw the schedule on a web page.")
+@click.option("--dir", hidden=True, expose_value=False)  # Scripts may give it to every command.
 def plan_command(
     path: str, method: str, seconds: float, seed: int, as_json: bool, html: Path | None
 ) -> int:

@@ -105,7 +105,7 @@ def replay_command(
       matrix replay model.json --ranks 8 --scale 1e-4 --argument flops=8e12
     """
     if whatif.is_workflow(file, if_piped=ranks is None):
-        whatif.refuse_options("a workflow", "ranks", "ranks_per_node", "arguments", "pfs")
+        whatif.refuse_options("a workflow", "--ranks", "--ranks-per-node", "--argument", "--pfs")
         job = TimedJob.of_workflow(read_wfformat(str(file)), scale)
         replay = partial(_replay_workflow, job)
     else:

@@ -9,7 +9,7 @@ from matrix.cli import options as o
 from matrix.cli import whatif
 from matrix.cli.pages import check_writable, html_option
 from matrix.cli.progress import display
-from matrix.cli.terminal import line, say
+from matrix.cli.terminal import line, say, show
 from matrix.client.fit import misfit
 from matrix.client.queries import find_job
 from matrix.client.retracing import retrace
@@ -27,7 +27,7 @@ from matrix.report.balance import Balance
 from matrix.report.facts import Facts, Name
 from matrix.report.job import Report
 from matrix.report.page import save
-from matrix.report.simulation import headline, simulation_page
+from matrix.report.simulation import figures, headline, simulation_page
 from matrix.simulation.fabric.launcher import Process
 from matrix.simulation.fabric.rehearsal import Rehearsal, lease_for
 from matrix.simulation.platform.batch import simulate
@@ -91,16 +91,16 @@ def simulate_command(
         check_writable(html, file)
     if file is not None and not whatif.is_workflow(file, if_piped=cores is not None):
         what = f"{file}, which is not a workflow in WfFormat"
-        whatif.refuse_options(what, "cluster_nodes", "cores", "scale", "as_json")
-        _simulate_platform(file, root, out or Path(), html)
+        whatif.refuse_options(what, "--cluster-nodes", "--cores", "--scale")
+        _simulate_platform(file, root, out or Path(), html, as_json=as_json)
         return
-    whatif.refuse_options("a workflow or a job", "root", "out")
+    whatif.refuse_options("a workflow or a job", "--root", "--out")
     if cores is None:
         raise InputError("say what to simulate it on, as in --cluster-nodes 16 --cores 8.")
     if file is not None:
         timed, title = TimedJob.of_workflow(read_wfformat(str(file)), scale or 1.0), file.name
     else:
-        whatif.refuse_options("a job", "scale")
+        whatif.refuse_options("a job", "--scale")
         with open_table(directory) as table:
             reader = find_job(table, job or "")
             timed, title = retrace(reader), f"Job {reader.id}"
@@ -155,7 +155,9 @@ def _simulate_job(
         save(html, Report(facts, balance).page())
 
 
-def _simulate_platform(file: Path, root: Path | None, out: Path, html: Path | None) -> None:
+def _simulate_platform(
+    file: Path, root: Path | None, out: Path, html: Path | None, *, as_json: bool
+) -> None:
     scenario = read_scenario(file, root)
     bar = display("simulating", 0, quiet=not scenario.shows_progress)
     try:
@@ -164,8 +166,11 @@ def _simulate_platform(file: Path, root: Path | None, out: Path, html: Path | No
         )
     finally:
         bar.hide()
-    for label, value in headline(results):
-        line(f"{label.lower():16}{value}")
+    if as_json:
+        show([figures(results)._asdict()], (), as_json=True)
+    else:
+        for label, value in headline(results):
+            line(f"{label.lower():16}{value}")
     written = write_csv_files(results, out)
     if html:
         save(html, simulation_page(results, scenario.origin))

@@ -82,7 +82,7 @@ def conclude(
         lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
     if summary.failed and reader.job.grows_in is None and can_resume():
         lines.append(
-            f"To run them again, add --resume, or `matrix retry {reader.id}` on a running cluster."
+            f"To run them again, use --resume, or `matrix retry {reader.id}` on a running cluster."
         )
     say("\n".join(lines))
     _mention_set_aside(reader, " Run those tasks again.")

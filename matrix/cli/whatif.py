@@ -4,9 +4,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import click
-from click.core import ParameterSource
-
 from matrix.cli import options as o
 from matrix.cli.terminal import Row, line, show
 from matrix.formats.wording import measured, plural
@@ -46,12 +43,10 @@ def is_workflow(file: Path, *, if_piped: bool) -> bool:
     return _WORKFLOW.search(head) is not None
 
 
-def refuse_options(what: str, *names: str) -> None:
-    context = click.get_current_context()
-    for option in context.command.params:
-        source = context.get_parameter_source(option.name or "")
-        if option.name in names and source is ParameterSource.COMMANDLINE:
-            raise InputError(f"{option.opts[0]} does not apply to {what}.")
+def refuse_options(what: str, *flags: str) -> None:
+    for flag in o.typed():
+        if flag in flags:
+            raise InputError(f"{flag} does not apply to {what}.")
 
 
 def show_figures(

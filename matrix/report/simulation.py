@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Iterator
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from matrix.formats.elastisim.scenario import JobType
 from matrix.formats.wording import measured
@@ -19,18 +19,36 @@ _SAMPLES, _BANDS = 900, 128
 _LONGEST_WAITS = 10
 
 
-def headline(results: Results) -> list[tuple[str, str]]:
+class Figures(NamedTuple):
+    completed: int
+    killed: int
+    makespan_s: float
+    mean_wait_s: float
+    longest_wait_s: float
+    utilisation: float
+
+
+def figures(results: Results) -> Figures:
     outcomes, busy = results.outcomes, itertools.pairwise(results.busy_nodes())
     node_s = sum(nodes * (end - start) for (start, nodes), (end, _) in busy)
     waits = [outcome.started - outcome.submitted for outcome in outcomes] or [0.0]
     killed = sum(outcome.is_killed for outcome in outcomes)
+    utilisation = node_s / (len(results.nodes) * results.end or 1)
+    mean_wait_s = statistics.fmean(waits)
+    return Figures(
+        len(outcomes) - killed, killed, results.end, mean_wait_s, max(waits), utilisation
+    )
+
+
+def headline(results: Results) -> list[tuple[str, str]]:
+    found = figures(results)
     return [
-        ("Jobs completed", f"{len(outcomes) - killed:,}"),
-        ("Jobs killed", f"{killed:,}"),
-        ("Last end", measured(results.end)),
-        ("Mean wait", measured(statistics.fmean(waits))),
-        ("Longest wait", measured(max(waits))),
-        ("Nodes in use", f"{node_s / (len(results.nodes) * results.end or 1):.1%}"),
+        ("Jobs completed", f"{found.completed:,}"),
+        ("Jobs killed", f"{found.killed:,}"),
+        ("Last end", measured(found.makespan_s)),
+        ("Mean wait", measured(found.mean_wait_s)),
+        ("Longest wait", measured(found.longest_wait_s)),
+        ("Nodes in use", f"{found.utilisation:.1%}"),
     ]
 
 

@@ -56,10 +56,32 @@ def test_bad_input_is_refused_before_a_cluster_is_started(matrix, files, line, c
 
 
 @pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("submit --local-nodes 2 true", "give it to `matrix up` first"),
+        ("--json status", "options come after its name"),
+        ("help", "`matrix --help` lists the commands"),
+        ("logs", "an id, `last`, or a name"),
+        ("bench sleep --seconds nan", "not a duration"),
+        ("plan --dir anywhere missing.json", "cannot read missing.json"),
+    ],
+)
+def test_wrong_usage_is_told_what_to_type(matrix, line, advice):
+    assert advice in matrix(*line.split(), status=2).stderr
+
+
+def test_up_says_which_options_a_running_cluster_ignores(here):
+    assert "For --local-nodes and --lease, run `matrix down` first" in (
+        here("up", "--local-nodes", 9, "--lease", "9s", "--json").stderr
+    )
+
+
+@pytest.mark.parametrize(
     ("line", "note", "commands"),
     [
         ("echo ::: a -j4", "-j4 is taken as a value", "echo a\necho -j4\n"),
         ("p --array 1-3", "--array goes to the program", "p --array 1-3\n"),
+        ("p :: a b", "Values follow ::: and a space", "p :: a b\n"),
         ("--csv names.csv p {2}", "line 1 is taken as the header, not as a task: A, x", "p y\n"),
         ("--csv names.csv p", "every row runs the same command", "p\n"),
     ],

@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from matrix.report.simulation import simulation_page
 from matrix.simulation.platform.results import Move, Outcome, Results
 from tests.simulation.platform.support import cpu, delay, io, job, platform, write
@@ -23,6 +25,10 @@ def test_it_writes_elastisims_files_and_a_page_in_which_names_stay_text(matrix):
     page = (matrix.cwd / "page.html").read_text()
     assert "=&lt;b&gt;0" in page and "<b>" not in page and "job 1, moldable" in page
     assert not matrix.dir.exists()
+    [figures] = matrix.json("simulate", path, "--root", ".")
+    waits = {"mean_wait_s": 1.5, "longest_wait_s": 3}
+    expected = {"completed": 1, "killed": 1, "makespan_s": 13 / 3, "utilisation": 1, **waits}
+    assert figures == pytest.approx(expected)
 
 
 def test_two_runs_write_the_same_bytes(matrix):

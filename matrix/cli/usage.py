@@ -1,4 +1,4 @@
-"""What to use in place of the options of GNU parallel, Slurm and HyperQueue."""
+"""What to type instead, for those who know GNU parallel, Slurm, HyperQueue or another command."""
 
 import click
 
@@ -26,18 +26,36 @@ _COUNTERPARTS = {
     "--job-name -J": "Use --name NAME.",
     "--dependency -d": "Use --after JOB, --after-any JOB or --after-each JOB.",
     "--wait": "`matrix run` waits, and `matrix submit` does not.",
+    "--mem-per-cpu": "Use --mem, which is per rank.",
+    "--gres": "Use --gpus N, or --resource NAME=N.",
+    "--sshlogin -S --sshloginfile --slf": "Start a cluster first, with `matrix up --hosts`.",
+    "--local-nodes --cores --no-pin --hosts --triples --listen --margin --stores --lease": (
+        "It shapes a cluster: give it to `matrix up` first."
+    ),
+    "-k --keep-order --tag": "`matrix logs JOB --follow` prints the output, in order.",
 }
 
 
-def advice(error: click.ClickException) -> str | None:
-    if not isinstance(error, click.NoSuchOption) or error.ctx is None:
+def explained(error: click.ClickException) -> str:
+    message = error.format_message()
+    match error:
+        case click.NoSuchOption(option_name=flag, ctx=click.Context(command=command)):
+            return _instead_of(flag, command) or message
+        case click.exceptions.NoSuchCommand(possibilities=None | []) if error.ctx:
+            return f"{message} `{error.ctx.command_path} --help` lists the commands."
+        case click.MissingParameter(param=click.Argument(name="job")):
+            return "say which JOB: an id, `last`, or a name."
+    return message
+
+
+def _instead_of(flag: str, command: click.Command) -> str | None:
+    if isinstance(command, click.Group):
+        return f"there is no option {flag} here. A command's options come after its name."
+    if command.name not in ("run", "submit"):
         return None
-    if error.ctx.command.name not in ("run", "submit"):
-        return None
-    flag = error.option_name
     if flag in _AMBIGUOUS:
         return f"{flag} means different things in Slurm and GNU parallel. Use {_AMBIGUOUS[flag]}."
     for flags, counterpart in _COUNTERPARTS.items():
         if flag in flags.split():
-            return f"there is no option {flag}. {counterpart}"
+            return f"`matrix {command.name}` has no option {flag}. {counterpart}"
     return None

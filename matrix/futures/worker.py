@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 from msgspec import msgpack
 
-from matrix.execution.calls import serve
+from matrix.execution.workers.inside import serve
 from matrix.futures import wire
 from matrix.futures.blobs import Segments, to_pickle, to_value
 from matrix.futures.wire import ATOMS, PROTOCOL, Failure, Group, Place, Setup, reference_in
@@ -23,7 +23,7 @@ from matrix.model.outcome import INLINE_BYTES
 if TYPE_CHECKING:
     from matrix.futures.fetching import Fetcher
 
-_NUMBERS = ATOMS - {str, bytes, int}
+_ALWAYS_SMALL = ATOMS - {str, bytes, int}
 _INPUTS = 4
 """Where a row has its futures' values, if it has any."""
 
@@ -114,7 +114,9 @@ class Handler:
         return pickle.loads(value)
 
     def _dump(self, thing: object) -> bytes:
-        if type(thing) in _NUMBERS or (type(thing) is int and thing.bit_length() < INLINE_BYTES):
+        if type(thing) in _ALWAYS_SMALL or (
+            type(thing) is int and thing.bit_length() < INLINE_BYTES
+        ):
             return pickle.dumps(thing, PROTOCOL)
         cloudpickle.dump(thing, segments := Segments(), PROTOCOL)
         return to_value(segments, INLINE_BYTES, lambda data: self._fetcher.blobs.write(data))

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-from matrix.execution.calls import serve
+from matrix.execution.workers.inside import serve
 
 
 def wait_for(name):

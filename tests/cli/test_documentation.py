@@ -1,17 +1,19 @@
-"""docs/cli.md and docs/workflows.md against the real command."""
+"""The manual against the real command."""
 
+import calendar
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import click
 import pytest
 
-from matrix.cli.running import run_command
+from matrix.cli import group
+from tests.deploy.beds import install_matrix
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "cli.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["cli.md", "workflows.md"])
@@ -31,6 +33,25 @@ def test_each_example_prints_what_is_shown(here, name):
         assert re.sub(r"(?m)^matrix: job .*\n", "", said) == shown
 
 
-def test_every_option_of_run_is_documented():
-    options = [one for one in run_command.params if isinstance(one, click.Option)]
-    assert [one.name for one in options if not any(f"`{flag}" in PAGE for flag in one.opts)] == []
+@pytest.mark.slow
+def test_the_readmes_session_prints_what_is_shown(matrix):
+    session = re.search(r"```console\n(.*?)```", (DOCS.parent / "README.md").read_text(), re.DOTALL)
+    for month in calendar.month_abbr[1:]:
+        (matrix.cwd / f"{month.lower()}.csv").write_text("a,b\n")
+    install_matrix(matrix)
+    script = re.sub(r"(?m)^(?!\$ ).*\n|^\$ ", "", session[1])
+    ran = subprocess.run(
+        ["bash", "-c", script], cwd=matrix.cwd, env=matrix.env, capture_output=True
+    )
+    shown = re.sub(r"(?m)^\$ .*\n", "", session[1])
+    assert re.sub(r" in \S+s\b", "", ran.stderr.decode()) == re.sub(r" in \S+s\b", "", shown)
+
+
+def test_every_option_is_documented():
+    manual = set(re.findall(r"-[-\w]+", "".join(page.read_text() for page in DOCS.glob("*.md"))))
+    commands = [
+        getattr(import_module(f"matrix.cli.{module}"), f"{name}_command")
+        for name, module in group._MODULES.items()
+    ]
+    options = [one for each in commands for one in each.params if isinstance(one, click.Option)]
+    assert [one.opts for one in options if manual.isdisjoint(one.opts)] == []

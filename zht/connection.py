@@ -97,7 +97,7 @@ class Connection:
     ) -> Future[bytes]:
         future: AnswerFuture[bytes] = AnswerFuture()
         call = partial(self.visitor.caller.call, timeout_s=timeout_s, once=once)
-        self.post(partial(call, target, service, body, future.resolve))
+        self.post(call, target, service, body, future.resolve)
         return future
 
     def close(self) -> None:

@@ -21,7 +21,10 @@ class Wait(NamedTuple):
 
 
 class Early(NamedTuple):
-    """An answer that leaves at once. It may show writes that a fault will undo."""
+    """An answer that leaves at once. It may show writes that a fault will undo.
+
+    It is not stored, so it suits only requests that can be repeated.
+    """
 
     body: bytes
 

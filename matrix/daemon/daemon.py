@@ -23,8 +23,8 @@ from matrix.model.settings import NodeSettings
 from matrix.node.node import Node
 from matrix.scheduling.launchers import launcher_count
 from zht.effects import Timing
+from zht.engine import Engine
 from zht.keys import Key
-from zht.server import Engine
 from zht.view import View
 
 ABANDONED_LEASES = 12

@@ -135,7 +135,7 @@ class Executor(concurrent.futures.Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         if chunksize is not None:
             with _as_standard_errors():
-                whole("chunksize", chunksize)
+                chunksize = whole("chunksize", chunksize)
         elif self._spec.timeout_s is not None or self._spec.retries:
             chunksize = 1  # These apply to a task, and are meant for an item.
         columns = columns_of(iterables)

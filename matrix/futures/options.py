@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from numbers import Integral, Real
 from typing import Any, TypedDict, get_args
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from matrix.formats.units import parse_cpus, parse_duration, parse_size, ranks_o
 from matrix.model.errors import InputError
 from matrix.model.job import Destination, JobSpec
 from matrix.model.pattern import INDEX, Pattern, Slot
-from matrix.model.resources import GPUS, Amount, Demand, Launch
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand, Launch
 
 _MOST = (1 << 31) - 1
 
@@ -39,9 +40,9 @@ class Options(TypedDict, total=False):
 
 
 def refuse_unknown(options: Options) -> None:
-    for name in options.keys() - Options.__annotations__.keys():
+    if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(
-            f"there is no option {name!r}. There are: {', '.join(Options.__annotations__)}"
+            f"there is no option {min(unknown)!r}. There are: {', '.join(Options.__annotations__)}"
         )
 
 
@@ -69,15 +70,19 @@ def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> Job
 
 
 def whole(name: str, given: object, least: int = 1, most: int = _MOST) -> int:
-    if isinstance(given, bool) or not isinstance(given, int) or not least <= given <= most:
+    if (
+        isinstance(given, bool)
+        or not isinstance(given, Integral)
+        or not least <= int(given) <= most
+    ):
         raise InputError(f"{name} must be a whole number from {least} to {most}, not {given!r}")
-    return given
+    return int(given)
 
 
 def _seconds(name: str, given: object) -> float:
     if isinstance(given, str):
         return parse_duration(given)
-    if not isinstance(given, int | float) or not 0 <= given < math.inf:
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) < math.inf:
         raise InputError(f"{name} must be seconds, or a duration such as '90s', not {given!r}")
     return float(given)
 
@@ -96,10 +101,12 @@ def _demand(options: Options, starts_mpi: bool) -> Demand:
     if launch not in get_args(Launch):
         raise InputError(f"launch is one of {', '.join(get_args(Launch))}, not {launch!r}")
     memory = options.get("mem", 0)
-    counts = {**options.get("resource", {}), GPUS: options.get("gpus", 0)}
+    counts = {str(name).lower(): n for name, n in options.get("resource", {}).items()}
+    if reserved := counts.keys() & {CORES, MEMORY, GPUS}:
+        raise InputError(f"{min(reserved)} has an option of its own: cpus, mem or gpus")
+    counts[GPUS] = options.get("gpus", 0)
     typed = options.get("cpus", 1)
-    is_range = isinstance(typed, str) and "-" in typed
-    cpus, max_cpus = parse_cpus(str(typed)) if is_range else (whole("cpus", typed), None)
+    cpus, max_cpus = parse_cpus(typed) if isinstance(typed, str) else (whole("cpus", typed), None)
     if max_cpus and ranks:
         raise InputError("a range of cpus is for one process, not for ranks or nodes")
     return Demand(
@@ -108,7 +115,7 @@ def _demand(options: Options, starts_mpi: bool) -> Demand:
         memory_bytes=whole(
             "mem", parse_size(memory) if isinstance(memory, str) else memory, 0, 1 << 62
         ),
-        per_node=Amount({str(name).lower(): n for name, n in counts.items() if whole(name, n, 0)}),
+        per_node=Amount({name: int(n) for name, n in counts.items() if whole(name, n, 0)}),
         ranks=ranks,
         ranks_per_node=each,
         whole_nodes=nodes,

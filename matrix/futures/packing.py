@@ -77,8 +77,7 @@ class Packer:
 
     def _pack(self, function: object, flags: bytes, inline_bytes: int) -> Function:
         claims: list[Claim] = []
-        cloudpickle.dump(function, segments := Segments(), PROTOCOL)
-        value = self._uploads.to_value(segments, inline_bytes, claims)
+        value = self.value(function, claims, inline_bytes)
         return Function(name_of(function), flags, value, claims)
 
     def arguments(
@@ -96,9 +95,11 @@ class Packer:
         _ArgumentPickler(segments := Segments(), futures).dump((args, kwargs))
         return self._uploads.to_value(segments, ARGUMENT_BYTES, claims)
 
-    def value(self, thing: object, claims: list[Claim]) -> bytes:
+    def value(
+        self, thing: object, claims: list[Claim], inline_bytes: int = ARGUMENT_BYTES
+    ) -> bytes:
         cloudpickle.dump(thing, segments := Segments(), PROTOCOL)
-        return self._uploads.to_value(segments, ARGUMENT_BYTES, claims)
+        return self._uploads.to_value(segments, inline_bytes, claims)
 
 
 _NUMBERS = ATOMS - {str, bytes}

@@ -53,7 +53,7 @@ def submit(job: GrowingJob, task: Task) -> None:
     parents = future.parents = [*task.inputs, *task.after]
     if len(parents) > MAX_PARENTS:
         raise ValueError(f"a task may depend on {MAX_PARENTS:,} others, not {len(parents):,}")
-    awaited = {parent for parent in parents if not _is_placed(job, parent) and not parent.done()}
+    awaited = {parent for parent in parents if not _place_in(job, parent) and not parent.done()}
     if not awaited:
         _release(job, task)
         return
@@ -75,9 +75,9 @@ def _release(job: GrowingJob, task: Task) -> None:
     edges = []
     for parent in future.parents:
         if not parent.done() or (isinstance(parent, TaskFuture) and parent.is_unrecorded):
-            if isinstance(parent, TaskFuture) and parent.owner is job and parent.place:
-                may_fail = parent.shell is not None and not parent.shell.check
-                edges.append(Parent(*parent.place, may_fail=may_fail))
+            if place := _place_in(job, parent):
+                may_fail = place.shell is not None and not place.shell.check
+                edges.append(Parent(place.chunk, place.offset, may_fail=may_fail))
         elif has_failed(parent):
             future.parents = ()
             job.courier.fail(future, blame(future, parent))
@@ -88,11 +88,14 @@ def _release(job: GrowingJob, task: Task) -> None:
     job.outbox.add(future, task.kind, task.row, edges)
 
 
-def _is_placed(job: GrowingJob, future: Future[Any]) -> bool:
-    return isinstance(future, TaskFuture) and future.owner is job and future.place is not None
+def _place_in(job: GrowingJob, future: Future[Any]) -> Place | None:
+    """None if it is another executor's, or still waits in the client."""
+    if isinstance(future, TaskFuture) and future.owner is job and future.place:
+        return Place(*future.place, future.shell)
+    return None
 
 
 def _value_of(job: GrowingJob, future: TaskFuture[Any], parent: Future[Any]) -> bytes:
-    if isinstance(parent, TaskFuture) and parent.owner is job and parent.place:
-        return parent.value or msgpack.encode(Place(*parent.place, parent.shell))
+    if isinstance(parent, TaskFuture) and (place := _place_in(job, parent)):
+        return parent.value or msgpack.encode(place)
     return job.packer.value(parent.result(), future.claims)

@@ -89,10 +89,12 @@ class Store:
             if files.has_data(path) and not (path / "CURRENT").exists():
                 raise StoreError(f"the store {shown} is damaged: its CURRENT file is missing")
             # With no filter, a get reads a block at every level, which may hold a large value.
+            # Compression would be repeated at each compaction, and be most of its cost.
             self._db = plyvel.DB(
                 os.fsencode(self._directory),
                 create_if_missing=True,
                 paranoid_checks=True,
+                compression=None,
                 bloom_filter_bits=10,
                 max_open_files=_OPEN_FILES,
                 write_buffer_size=buffer_bytes,

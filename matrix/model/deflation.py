@@ -1,7 +1,7 @@
 """A chunk's inputs and its lists of results are stored deflated, if they are many and small.
 
-Neighbouring tasks then repeat each other, and shrink to about a tenth. LevelDB compresses too, but
-anew at each compaction and each restart, and at a cost that goes by what it is given.
+Neighbouring tasks then repeat each other, and shrink to about a tenth.
+The store itself compresses nothing.
 """
 
 import zlib

@@ -14,8 +14,15 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
     subprocess.run(["tar", "--no-same-owner", "-xzf", archive], cwd=matrix.cwd, check=True)
     (matrix.cwd / "cluster").rename(matrix.dir)
     counts = {job["name"]: (job["succeeded"], job["failed"]) for job in matrix.json("status")}
-    assert counts == {"finished": (2, 0), "failed": (0, 1), "halfway": (3, 0), "waiting": (0, 0)}
+    assert counts == {
+        "finished": (2, 0),
+        "failed": (0, 1),
+        "many": (100, 0),
+        "halfway": (3, 0),
+        "waiting": (0, 0),
+    }
     assert matrix("logs", "finished").stdout == "\0" * 20_003
+    assert matrix("logs", "many").stdout.split() == [str(number) for number in range(1, 101)]
 
     (matrix.dir / "go").touch()
     matrix("up", "--local-nodes", 2, "--cores", 2)

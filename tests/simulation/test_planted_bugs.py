@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 
+from matrix.home.chunks import ChunkHome
 from matrix.home.lender import Lender
 from matrix.home.service import HomeService
 from matrix.scheduling.pieces import Pieces
@@ -76,6 +77,14 @@ def permits_are_lent_before_every_node_has_reported(patch):
     wrap(patch, Lender, "on_borrow", on_borrow)
 
 
+def a_new_home_overlooks_a_head_start(patch):
+    def append(original, self, request):
+        self._held = {}
+        original(self, request)
+
+    wrap(patch, ChunkHome, "append", append)
+
+
 def a_dead_holder_keeps_its_cores(patch):
     patch.setattr(Pieces, "on_view", lambda self: None)
 
@@ -83,14 +92,15 @@ def a_dead_holder_keeps_its_cores(patch):
 # With each bug, a seed that catches it. The search goes on if that one no longer does.
 BUGS = {
     requests_are_not_deduplicated: 1,
-    answers_do_not_wait_for_the_copies: 6,
-    a_minority_is_a_quorum: 13,
-    a_lease_outlasts_the_wait_for_it: 15,
-    a_proposer_ignores_what_was_accepted: 186,
-    a_grant_from_an_old_view_is_accepted: 19,
+    answers_do_not_wait_for_the_copies: 4,
+    a_minority_is_a_quorum: 5,
+    a_lease_outlasts_the_wait_for_it: 13,
+    a_proposer_ignores_what_was_accepted: 848,
+    a_grant_from_an_old_view_is_accepted: 54,
     recovery_does_not_wait_for_every_report: 0,
-    permits_are_lent_before_every_node_has_reported: 82,
-    a_dead_holder_keeps_its_cores: 5,
+    permits_are_lent_before_every_node_has_reported: 24,
+    a_dead_holder_keeps_its_cores: 21,
+    a_new_home_overlooks_a_head_start: 649,
 }
 
 

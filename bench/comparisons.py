@@ -1,13 +1,12 @@
 """MATRIX beside other executors, taking turns. Slower ones get fewer tasks: seconds' worth each."""
 
-import itertools
 import multiprocessing
 import os
 import statistics
 from collections.abc import Callable
 
 import matrix
-from bench.harness import RUNS, Cluster, real_cores, report, save_plot, up
+from bench.harness import RUNS, real_cores, report, save_plot, up
 from bench.peers import measure, round_trip_s, timed
 from matrix.report.charts import Box, Lane, timeline
 
@@ -20,9 +19,9 @@ def take_turns(
     figures = dict(zip(contenders, zip(*rounds, strict=True), strict=True))
     for name, values in figures.items():
         report(f"{name}, {unit}", values, digits)
-    for (ours, mine), (name, values) in itertools.product(figures.items(), repeat=2):
-        if ours.startswith("MATRIX") and not name.startswith("MATRIX"):
-            report(f"{ours} over {name}", [a / b for a, b in zip(mine, values, strict=True)])
+    for name in [name for name in figures if name != "MATRIX"]:
+        ratios = [a / b for a, b in zip(figures["MATRIX"], figures[name], strict=True)]
+        report(f"MATRIX over {name}", ratios)
     return {name: statistics.median(values) for name, values in figures.items()}
 
 
@@ -39,7 +38,6 @@ def spawn() -> None:
             "MATRIX": lambda: tasks / cluster.seconds(*run),
             f"{real_cores()} bare loops": lambda: _bare_rate(tasks, real_cores()),
             "4 bare loops": lambda: _bare_rate(tasks, 4),
-            "MATRIX's job": lambda: tasks / _job_s(cluster, run),
             "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 2000),
             "Parsl": peer_rate("Parsl", "true", 2, 2, 1000),
             "Dask": peer_rate("Dask", "true", 2, 2, 1000),
@@ -51,16 +49,10 @@ def spawn() -> None:
 def draw(rates: dict[str, float], tasks: int) -> None:
     names = sorted(rates, key=rates.__getitem__, reverse=True)
     boxes = [
-        Box(row, 0, tasks / rates[name], tone=0 if name.startswith("MATRIX") else "muted")
+        Box(row, 0, tasks / rates[name], tone=0 if name == "MATRIX" else "muted")
         for row, name in enumerate(names)
     ]
     save_plot("performance.svg", timeline(list(map(Lane, names)), boxes, boxes[-1].end))
-
-
-def _job_s(cluster: Cluster, run: tuple[str, ...]) -> float:
-    """Without the start of the command's interpreter, as the peers and the loop are timed."""
-    start_s = cluster.seconds("run", "/bin/true")
-    return cluster.seconds(*run) - start_s
 
 
 def _bare_rate(tasks: int, processes: int) -> float:

@@ -8,6 +8,7 @@ from bench.harness import RUNS, cpu_s, peak_bytes, report, up
 
 MB = 1e6
 WARM_UP = 10_000
+IDLE_S = 10
 
 
 def nodes() -> None:
@@ -21,9 +22,16 @@ def nodes() -> None:
             with up(count, 2) as cluster:
                 daemons = cluster.daemons()
                 before = cpu_s(daemons)
-                cluster.run("bench", "sleep", "--tasks", tasks_at(count), "--seconds", seconds)
-                each[count] = 1e6 * (cpu_s(daemons) - before) / tasks_at(count)
+                bench = ("bench", "sleep", "--tasks", tasks_at(count), "--seconds", seconds)
+                [run] = cluster.json(*bench)
+                after = cpu_s(daemons)
+                time.sleep(IDLE_S)
+                idle = (cpu_s(daemons) - after) / IDLE_S
+            each[count] = 1e6 * (after - before) / tasks_at(count)
             report(f"{what}: {count} nodes, microseconds a task", [each[count]], 0)
+            report("tasks a second on each node", [run["tasks_per_second"] / count], 0)
+            report("a daemon's core, %", [100 * (after - before) / run["seconds"] / count], 1)
+            report("the same when idle", [100 * idle / count], 1)
         report("ratio", [each[32] / each[2]])
 
 

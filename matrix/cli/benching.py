@@ -36,7 +36,9 @@ def _options(most_tasks: int) -> o.Decorator:
         click.option(
             "--tasks", type=o.whole(1, most_tasks), default=1000, show_default=True, metavar="N"
         ),
-        click.option("--seconds", type=o.SECONDS, default="0", show_default=True, metavar="S"),
+        click.option(
+            "--seconds", type=o.in_seconds(1e6), default="0", show_default=True, metavar="S"
+        ),
         o.ranks,
         o.shape,
         o.common,

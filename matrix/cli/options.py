@@ -1,6 +1,7 @@
 """Options that several commands share, and the types of their values."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -52,10 +53,16 @@ def _positive(parse: Callable[[str], float], limit: float) -> Callable[[str], fl
     return parse_positive
 
 
-def _parse_seconds(text: str) -> float:
+def in_seconds(most: float = math.inf) -> Parsed:
     """For an option whose name gives the unit."""
-    is_bare = re.fullmatch(r"[0-9]*\.?[0-9]+", text) is not None
-    return parse_duration(text + "s" * is_bare)
+
+    def parse(text: str) -> float:
+        is_bare = re.fullmatch(r"[0-9]*\.?[0-9]+", text) is not None
+        if (value := parse_duration(text + "s" * is_bare)) > most:
+            raise InputError(f"it is at most {most:,.0f} seconds.")
+        return value
+
+    return Parsed("seconds", parse)
 
 
 def _parse_resource(text: str) -> tuple[str, int]:
@@ -69,7 +76,6 @@ def _parse_resource(text: str) -> tuple[str, int]:
 
 POSITIVE, COUNT, INDEX = whole(1), whole(0), whole(0, 2**63)
 DURATION = Parsed("duration", parse_duration)
-SECONDS = Parsed("seconds", _parse_seconds)
 POSITIVE_DURATION = Parsed("duration", _positive(parse_duration, 1e9))
 SIZE = Parsed("size", _positive(parse_size, 2**60))
 RESOURCE = Parsed("NAME=N", _parse_resource)

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from matrix.cli import INTERRUPTED
-from matrix.cli.options import COUNT, SECONDS
+from matrix.cli.options import COUNT, in_seconds
 from matrix.cli.pages import check_writable, html_option
 from matrix.cli.progress import StatusLine
 from matrix.cli.terminal import line, say, show, standard_input
@@ -35,7 +35,7 @@ _POLL_S, _REDRAW_S = 0.02, 0.25
 )
 @click.option(
     "--seconds",
-    type=SECONDS,
+    type=in_seconds(),
     default="30",
     metavar="S",
     help="Stop searching after this long.  [default: 30]",

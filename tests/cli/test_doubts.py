@@ -126,3 +126,7 @@ def test_a_deleted_working_directory_stops_only_what_needs_it(here):
     assert run.returncode == 2
     assert "the working directory has been deleted" in run.stderr
     assert start_in_a_deleted_directory("nodes").returncode == 0
+
+
+def test_bench_refuses_a_sleep_of_over_a_million_seconds(matrix):
+    assert "at most 1,000,000" in matrix("bench", "sleep", "--seconds", "12d", status=2).stderr

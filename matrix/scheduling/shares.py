@@ -28,6 +28,7 @@ JOBS_CONSIDERED = 256
 """Later jobs wait their turn even if they would fit, so that a turn has a bounded cost."""
 HOLDS_KEPT = 1024
 NO_VERSION = 1 << 62
+"""No summary reaches it, so an Await for it ends only by timing out, or if the job is gone."""
 LINGER_S = 10.0
 UNPLACEABLE_LEASES = 6
 """For this many leases' time, a task that no longer fits the cluster waits for nodes to join."""

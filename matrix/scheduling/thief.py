@@ -106,7 +106,7 @@ class Thief:
 
     def _untold(self) -> list[str]:
         """The neighbours that do not know what we want now."""
-        want = self._want()
+        want = self._want(self._floor())
         return [name for name in self._peers.neighbours if self._told.get(name) != want]
 
     def _back_off(self) -> None:
@@ -174,13 +174,14 @@ class Thief:
                     return share.rank
         return None
 
-    def _want(self) -> _Want:
-        return self._floor() or LAST_RANK, self._spare[CORES] > 0
+    def _want(self, floor: tuple[int, int] | None) -> _Want:
+        return floor or LAST_RANK, self._spare[CORES] > 0
 
     def _appetite(self) -> Appetite:
         capacity = self._context.ledger.capacity
         shares = self._context.shares.queued()
-        self._wanted = self._want()
+        floor = self._floor()
+        self._wanted = self._want(floor)
         # A node that has had to park a group's tasks would only park more of them.
         sated = (
             share.group
@@ -188,7 +189,7 @@ class Thief:
             if share.need and (share.startable >= capacity // share.need or not share.unparked)
         )
         return Appetite(
-            self._floor(),
+            floor,
             self._spare,
             {share.group: share.stealable for share in shares},
             (*sated, *self._context.shares.held),

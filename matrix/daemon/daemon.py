@@ -6,9 +6,11 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -33,6 +35,7 @@ _DRIFT_S = 5.0
 """A term is timed by the boot clock, which the time of day may have drifted from."""
 
 log = logging.getLogger("matrix")
+News = TypeVar("News")
 
 
 class Daemon:
@@ -62,6 +65,8 @@ class Daemon:
         self._beater = ThreadPoolExecutor(1, "matrix-beater")
         self.engine.publish = epoch.publish
         self.engine.shell.on_wake = self._on_wake
+        self.heed_signals: Callable[[], None] = lambda: None
+        """Called before a launcher's news is heard, as a signal may be the cause of it."""
         self.node: Node | None = None
         self._must_stop = self._is_cut_off = False
         self._compact = asyncio.Event()
@@ -156,8 +161,8 @@ class Daemon:
             self._epoch.cluster_dir,
             adopts_orphans=self._owns_process,
             in_allocation=self._cluster.allocation is not None,
-            on_report=lambda report: shell.event(partial(node.on_report, report)),
-            on_replaced=lambda number: shell.event(partial(node.launchers.on_replaced, number)),
+            on_report=partial(self._hear, node.on_report),
+            on_replaced=partial(self._hear, node.launchers.on_replaced),
             on_failure=shell.fail,
         )
         shell.on_settled = partial(self._on_settled, node, pool)
@@ -167,6 +172,10 @@ class Daemon:
             await pool.close()
         is_evicted = departure is not None and departure.lost
         return replica.view if is_evicted and node.ending.must_return(replica.view) else None
+
+    def _hear(self, listener: Callable[[News], None], news: News) -> None:
+        self.heed_signals()
+        self.engine.shell.event(partial(listener, news))
 
     def _on_settled(self, node: Node, pool: LauncherPool) -> None:
         for launcher, orders in node.launchers.take_orders():

@@ -1,10 +1,8 @@
 """A daemon that has a process to itself."""
 
-import asyncio
 import contextlib
 import gc
 import logging
-import signal
 from collections.abc import Callable
 
 import uvloop
@@ -12,14 +10,13 @@ import uvloop
 from matrix.daemon.daemon import Daemon
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import allow_descriptors
+from matrix.daemon.signals import StopSignals
 from matrix.execution.processes import adopt_orphans
 from matrix.model.errors import ClusterError
 from matrix.model.settings import NodeSettings
 from novht import StoreError
 from zht.view import Member, View
 
-_STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-"""Batch systems warn of the end with the last two."""
 _LOG_FORMAT = "%(asctime)s matrix: %(message)s"
 
 
@@ -39,9 +36,10 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
     """Run until stopped. `meet` announces the node, and returns the view that it starts from."""
 
     async def main() -> None:
+        signals = StopSignals()
         daemon = Daemon(epoch, name, settings, owns_process=True)
-        for number in _STOPPING:
-            asyncio.get_running_loop().add_signal_handler(number, daemon.cut_off)
+        signals.watch(daemon.cut_off)
+        daemon.heed_signals = signals.heed
         try:
             view = meet(daemon.engine.member)
         except BaseException:

@@ -8,6 +8,9 @@ import time
 from array import array
 from collections.abc import Iterable
 
+SIGNAL_RECORD_BYTES = 128
+"""What a signalfd gives for each signal."""
+
 _PR_SET_CHILD_SUBREAPER = 36
 _TFD_TIMER_ABSTIME = 1
 _MFD_CLOEXEC = 1

@@ -19,9 +19,6 @@ _LEFT_TO_THE_DAEMON = (
 """A terminal or a batch system sends these to the daemon and the launcher together. Were both to
 die of one, nobody would give the tasks their grace, or kill them."""
 
-_RECORD_BYTES = 128
-"""Of a signalfd_siginfo."""
-
 
 def watch_children(loop: Loop, on_child: Callable[[], None]) -> None:
     """Hear of each child's death, and block the signals that are left to the daemon."""
@@ -32,7 +29,7 @@ def watch_children(loop: Loop, on_child: Callable[[], None]) -> None:
 
     def on_readable() -> None:
         # Read before reaping: a child that dies after this raises the signal again.
-        os.read(fd, _RECORD_BYTES)
+        os.read(fd, linux.SIGNAL_RECORD_BYTES)
         on_child()
 
     loop.watch(fd, on_readable)

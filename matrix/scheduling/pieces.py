@@ -106,7 +106,9 @@ class Guest:
 
     def on_ended(self, ended: Ended) -> None:
         self.attempt = None
-        self._ending = ("interrupted" if ended.interrupted else "finished", ended.outcome)
+        # The signal that stops this node may have reached the piece before our Kill.
+        is_interrupted = ended.interrupted or self._context.runs.is_stopping
+        self._ending = ("interrupted" if is_interrupted else "finished", ended.outcome)
 
     def on_returned(self, attempt: int) -> None:
         self.attempt = None

@@ -53,7 +53,7 @@ class Runs:
         self._runs: dict[int, Run] = {}
         self._suspect: Run | None = None
         self._probation = peers.agenda.alarm(self._acquit)
-        self._is_stopping = False
+        self.is_stopping = False
 
     def __bool__(self) -> bool:
         return bool(self._runs)
@@ -118,7 +118,7 @@ class Runs:
         share, lot = run.share, run.lot
         seconds = outcome.ended - outcome.started
         share.mean_s = seconds if share.mean_s is None else 0.9 * share.mean_s + 0.1 * seconds
-        if self._is_stopping:
+        if self.is_stopping:
             self.interrupt(run, outcome)
             return
         self._trials.on_finished(share, lot, has_failed=bool(outcome.reason), seconds=seconds)
@@ -153,7 +153,7 @@ class Runs:
     def lose(self, run: Run) -> None:
         """A launcher or a node died under it, perhaps because of it."""
         lot = replace(run.lot, attempts=run.lot.attempts + (run.started is not None))
-        if lot.caution < SUSPECT or self._is_stopping:
+        if lot.caution < SUSPECT or self.is_stopping:
             self._requeue(run, replace(lot, caution=min(lot.caution + 1, SUSPECT)))
         else:
             self._complete.close(run.share.job, [lot], NODE_LOST)
@@ -168,7 +168,7 @@ class Runs:
 
     def stop(self) -> None:
         """From now on no attempt counts, even one that exits with 0."""
-        self._is_stopping = True
+        self.is_stopping = True
         for run in list(self._runs.values()):
             self._kill(run)
 

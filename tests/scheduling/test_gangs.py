@@ -108,6 +108,23 @@ def test_one_piece_failing_ends_the_others_and_a_retry_places_the_whole_task_aga
     assert cluster.makespan(job) < 2.5
 
 
+@pytest.mark.parametrize("exit_code", [0, 143])
+def test_the_end_of_a_piece_does_not_count_once_its_node_is_stopping(simulated, exit_code):
+    def behave(process):
+        is_signalled = process.attempt.number == 1 and process.attempt.team.here == 1
+        return Behaviour(1, exit_code) if is_signalled else Behaviour(2)
+
+    cluster = simulated(2, 2, 2)
+    job = cluster.submit(1, behave, demand={"ranks": 4})
+    cluster.world.run(0.5)
+    nodes = [host.node for host in cluster.fabric.up]
+    [host] = [node for node in nodes if node.launchers and not node.context.runs]
+    hear = host.launchers.on_report
+    host.launchers.on_report = lambda report: (host.ending.stop(), hear(report))
+    assert cluster.finish(job).succeeded == 1
+    assert cluster.witness.starts[job, 1] == 2
+
+
 def test_a_running_task_outlives_a_change_of_view(simulated):
     cluster = simulated(2, 2)
     job = cluster.submit(1, 20, demand={"ranks": 4})

@@ -89,9 +89,9 @@ async def test_leaving_ends_every_process_and_every_waiting_call(tmp_path, gate)
 
 
 async def test_a_daemons_bug_is_raised_instead_of_a_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr(Node, "on_report", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         async with Cluster.start(tmp_path / "c", nodes=1) as cluster:
-            monkeypatch.setattr(Node, "on_report", lambda *_: 1 / 0)
             await cluster.results(await cluster.submit(["true"]))
 
 

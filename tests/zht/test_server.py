@@ -42,14 +42,16 @@ def test_losing_a_server_and_its_disk_neither_loses_nor_repeats_a_write(servers,
 
 
 def test_a_server_restarts_on_its_old_address_and_catches_up(servers):
-    servers.found(3)
+    founded = servers.found(3)
+    # Names are random, and so is placement: some servers lead no partition.
+    leader = founded.members.index(founded.primary(0))
     client = servers.client()
     wait_for(append_to_all(client, b"a"))
-    servers.stop(1)
+    servers.stop(leader)
     wait_for(append_to_all(client, b"b"))
     settled(client, 2)
-    member = servers.start(1)
-    assert any(names[0] == member.name for names in settled(client, 3).copies)
+    servers.start(leader)
+    assert settled(client, 3).copies == founded.copies
     assert values(client) == {b"ab"}
 
 

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import select
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 
 import matrix
 from bench.harness import RUNS, real_cores, report, save_plot, up
@@ -75,7 +77,29 @@ def one() -> None:
         contenders = {"MATRIX": lambda: round_trip_s(lambda: pool.shell("/bin/true").result())}
         for peer in ("HyperQueue", "Parsl", "Dask"):
             contenders[peer] = lambda peer=peer: measure(peer, "one", 2, 2, 1)
-        take_turns("ms", 1, {name: lambda s=s: 1000 * s() for name, s in contenders.items()})
+        take_turns("ms", 1, _in_ms(contenders))
+
+        # HyperQueue can be timed only to the end of its task's output. This does so for both.
+        fifo = cluster.cwd / "fifo"
+        os.mkfifo(fifo)
+        piped = pool.options(stdout=str(fifo))
+        alike = {
+            "MATRIX": lambda: round_trip_s(lambda: _until_output_ends(piped, fifo)),
+            "HyperQueue": contenders["HyperQueue"],
+        }
+        take_turns("ms to the output's end", 1, _in_ms(alike))
+
+
+def _until_output_ends(pool: matrix.Executor, fifo: Path) -> None:
+    """The reader comes first, since a task cannot start on a FIFO that has none."""
+    with open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        pool.shell("/bin/true")
+        if not select.select([reader], [], [], 60)[0]:
+            raise TimeoutError
+
+
+def _in_ms(contenders: dict[str, Callable[[], float]]) -> dict[str, Callable[[], float]]:
+    return {name: lambda seconds=seconds: 1000 * seconds() for name, seconds in contenders.items()}
 
 
 def balance() -> None:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from matrix.futures.blobs import Claim
+from matrix.futures.condition import LazyCondition
 from matrix.futures.wire import Shell
 
 T = TypeVar("T")
@@ -19,21 +20,22 @@ class Owner(Protocol):
 class TaskFuture(Future[T]):
     """Pending until it is done, as far as its base knows: only the nodes can tell what runs."""
 
-    place: tuple[int, int] | None = None
-    """Its chunk and offset. None while it waits in the client for another executor's future."""
-    shell: Shell | None = None
-    parents: Sequence[Future[Any]] = ()
-    """Held until it is done, which keeps their large results stored."""
-    value: bytes | None = None
-    """Its result as it came, if that is small enough to be repeated in its dependants."""
-    is_unrecorded: bool = False
-    """It has a result that the table may not have, so its dependants must still wait there."""
-
     def __init__(self, owner: Owner, name: bytes) -> None:
+        # An attribute that is first set later costs each future a dictionary of its own.
         super().__init__()
+        self._condition = LazyCondition()  # type: ignore[assignment]
         self.owner = owner
         self.name = name
         self.claims: list[Claim] = []
+        self.place: tuple[int, int] | None = None
+        """Its chunk and offset. None while it waits in the client for another executor's future."""
+        self.shell: Shell | None = None
+        self.parents: Sequence[Future[Any]] = ()
+        """Held until it is done, which keeps their large results stored."""
+        self.value: bytes | None = None
+        """Its result as it came, if that is small enough to be repeated in its dependants."""
+        self.is_unrecorded = False
+        """It has a result that the table may not have, so its dependants must still wait there."""
 
     def cancel(self) -> bool:
         return self.cancelled() if self.done() else self.owner.cancel(self)

@@ -85,6 +85,7 @@ class Shape:
                 cpu_ids=_part(unused if pins else [], node, cores),
                 gpu_ids=_part(gpu_ids, node, gpus),
                 listen=self.listen or "127.0.0.1",
+                slurm_node=machine.slurm_node,
             )
             for node in range(nodes)
         ]

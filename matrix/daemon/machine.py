@@ -22,6 +22,7 @@ class Machine(Struct, frozen=True):
     gpu_ids: list[str]
     gpu_variable: str | None
     """What names the GPUs. Without one, they are the devices that can be opened."""
+    slurm_node: str | None = None
 
 
 def survey() -> Machine:
@@ -33,6 +34,7 @@ def survey() -> Machine:
         min([len(cpu_ids), *_core_limits()]),
         min([memory, *_memory_limits()]),
         *_gpus(),
+        os.environ.get("SLURMD_NODENAME"),
     )
 
 

@@ -57,3 +57,5 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     gpu_ids: tuple[str, ...] = ()
     listen: str = "127.0.0.1"
     pid: int = 0
+    slurm_node: str | None = None
+    """What Slurm calls its machine, which need not be the machine's host name."""

@@ -1,5 +1,7 @@
 """Divides a machine among the nodes that are to run on it."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -32,16 +34,29 @@ class Grant(NamedTuple):
     cores: int
     memory_bytes: int | None = None
     gpus: int | None = None
-    """None leaves it to the variable that names the GPUs."""
+    """None if the batch system does not say."""
+    gpu_ids: tuple[str, ...] = ()
+    """Which ones, if it says that too."""
+    has_all_gpus: bool | None = None
+    """The job has the whole machine, whose GPUs nobody hands out. None goes by the cores."""
 
     def limit(self, machine: Machine) -> Machine:
-        is_known = machine.gpu_variable or self.gpus is not None
         return replace(
             machine,
             cores=min(machine.cores, self.cores),
             memory_bytes=min(machine.memory_bytes, self.memory_bytes or machine.memory_bytes),
-            gpu_ids=machine.gpu_ids[: self.gpus] if is_known else [],
+            gpu_ids=self._gpus_of(machine),
         )
+
+    def _gpus_of(self, machine: Machine) -> list[str]:
+        # If just the job's devices can be opened, the driver numbers those from 0.
+        if self.gpu_ids and not machine.gpu_variable and len(machine.gpu_ids) != self.gpus:
+            return list(self.gpu_ids)
+        has_all = self.has_all_gpus
+        if has_all is None:
+            has_all = self.cores >= (machine.installed_cores or math.inf)
+        is_known = machine.gpu_variable or self.gpus is not None or has_all
+        return machine.gpu_ids[: self.gpus] if is_known else []
 
 
 @dataclass(frozen=True)
@@ -86,16 +101,21 @@ class Shape:
                 gpu_ids=_part(gpu_ids, node, gpus),
                 listen=self.listen or "127.0.0.1",
                 slurm_node=machine.slurm_node,
+                numa_nodes=machine.numa_nodes,
             )
             for node in range(nodes)
         ]
 
     def _gpu_ids(self, machine: Machine, taken: set[str]) -> list[str]:
+        """By NUMA node, as the CPUs are, so that each node's part of both is close together."""
         wanted = (self.gpus or 0) * (self.nodes or 1)
-        if machine.gpu_variable is None:
-            numbers = map(str, range(max(wanted + len(taken), len(machine.gpu_ids))))
-            return [gpu for gpu in numbers if gpu not in taken]
+        places = {gpu: n for n, numa in enumerate(machine.numa_nodes) for gpu in numa.gpu_ids}
         visible = [gpu for gpu in machine.gpu_ids if gpu not in taken]
+        visible.sort(key=lambda gpu: places.get(gpu, 0))
+        if machine.gpu_variable is None:
+            known = {*taken, *visible}
+            unseen = (gpu for gpu in map(str, itertools.count()) if gpu not in known)
+            return [*visible, *itertools.islice(unseen, max(0, wanted - len(visible)))]
         if wanted > len(visible):
             raise InputError(
                 f"--gpus asks for {wanted} GPUs on {machine.host}, and {machine.gpu_variable} "

@@ -9,6 +9,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from matrix.daemon import topology
+from matrix.execution.gpus import named_gpus
+from matrix.model.settings import NumaNode
+
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -16,6 +20,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 class Machine(Struct, frozen=True):
     host: str
     cpu_ids: list[int]
+    """By NUMA node and core, so that neighbours in the list are neighbours in the machine."""
     cores: int
     """Fewer than `cpu_ids` if the rest are shared with others."""
     memory_bytes: int
@@ -23,18 +28,27 @@ class Machine(Struct, frozen=True):
     gpu_variable: str | None
     """What names the GPUs. Without one, they are the devices that can be opened."""
     slurm_node: str | None = None
+    numa_nodes: tuple[NumaNode, ...] = ()
+    installed_cores: int | None = None
+    """Those that this process may not use included."""
 
 
 def survey() -> Machine:
-    cpu_ids = sorted(os.sched_getaffinity(0))
+    allowed = sorted(os.sched_getaffinity(0))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    devices = topology.gpu_devices()
+    gpu_ids, gpu_variable = named_gpus() or (list(map(str, range(len(devices)))), None)
+    numa_nodes = topology.numa_nodes(allowed, gpu_ids, devices)
     return Machine(
         socket.gethostname(),
-        cpu_ids,
-        min([len(cpu_ids), *_core_limits()]),
+        [cpu for numa in numa_nodes for core in numa.cores for cpu in core],
+        min([len(allowed), *_core_limits()]),
         min([memory, *_memory_limits()]),
-        *_gpus(),
+        gpu_ids,
+        gpu_variable,
         os.environ.get("SLURMD_NODENAME"),
+        numa_nodes,
+        os.cpu_count(),
     )
 
 
@@ -67,31 +81,3 @@ def _numbers(group: Path, *files: str) -> list[int]:
         with suppress(OSError):
             words += (group / file).read_text().split()
     return [int(word) for word in words if word.isdecimal()]
-
-
-def _gpus() -> tuple[list[str], str | None]:
-    for variable in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
-        if variable in os.environ:
-            return visible_gpus(os.environ[variable]), variable
-    # CUDA numbers the devices that a process may open from 0, whatever their files are called.
-    present = sum(map(_can_open, Path("/dev").glob("nvidia[0-9]*")))
-    return list(map(str, range(present))), None
-
-
-def visible_gpus(setting: str) -> list[str]:
-    """As CUDA reads it: indexes or UUIDs, up to the first entry that is neither."""
-    found = []
-    for entry in map(str.strip, setting.split(",")):
-        if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
-            break
-        found.append(entry)
-    return list(dict.fromkeys(found))
-
-
-def _can_open(device: Path) -> bool:
-    """A batch system hides other jobs' GPUs with a cgroup, which only opening them reveals."""
-    try:
-        os.close(os.open(device, os.O_RDONLY))
-    except OSError:
-        return False
-    return True

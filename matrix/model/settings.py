@@ -48,8 +48,15 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
         )
 
 
+class NumaNode(Struct, frozen=True):
+    cores: tuple[tuple[int, ...], ...]
+    """The CPU ids of each core's hardware threads."""
+    gpu_ids: tuple[str, ...] = ()
+    """The GPUs that are attached to it."""
+
+
 class NodeSettings(Struct, frozen=True, kw_only=True):
-    """Every view carries these for every member."""
+    """Every view carries these for every member, but for `numa_nodes`."""
 
     capacity: Amount
     cpu_ids: tuple[int, ...] = ()
@@ -59,3 +66,5 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     pid: int = 0
     slurm_node: str | None = None
     """What Slurm calls its machine, which need not be the machine's host name."""
+    numa_nodes: tuple[NumaNode, ...] = ()
+    """Its machine's, which hold all of `cpu_ids`. Without them, all CPUs are taken to be alike."""

@@ -4,7 +4,9 @@ import pytest
 
 from matrix.cluster.machine import Grant, Shape, Triples
 from matrix.daemon import machine as module
-from matrix.daemon.machine import survey, visible_gpus
+from matrix.daemon import topology
+from matrix.daemon.machine import survey
+from matrix.execution.gpus import VARIABLES, visible_gpus
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY
 
@@ -15,8 +17,10 @@ CPUS = (2, 3, 4, 5, 10, 11, 12, 13)
 def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(module, "CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(CPUS))
+    monkeypatch.setattr(topology, "ROOT", tmp_path)
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    monkeypatch.delenv("ROCR_VISIBLE_DEVICES", raising=False)
 
 
 @pytest.mark.parametrize(

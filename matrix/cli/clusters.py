@@ -145,7 +145,7 @@ def up_command(
     disk = str(stores.absolute()) if stores else None
     settings = ClusterSettings(lease_s=lease, neighbours=neighbours, stores=disk)
     shape = replace(_shape(**node), nodes=local_nodes, hosts=hosts or (), triples=triples)
-    startup = access.Startup(shape, settings, accept_loss, started.append, margin)
+    startup = access.Startup(shape, settings, accept_loss, started.append, margin, say)
     with access.require(directory, startup) as session:
         if session.settings.is_temporary:
             raise ClusterError(

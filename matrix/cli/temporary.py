@@ -10,7 +10,7 @@ from matrix.client.session import Session
 from matrix.cluster.directory import Directory
 from matrix.cluster.machine import Shape
 from matrix.formats.wording import plural
-from matrix.model.resources import CORES
+from matrix.model.resources import CORES, GPUS, Amount
 from matrix.peers import settings_of
 from zht.view import View
 
@@ -22,7 +22,7 @@ def any_cluster(
     """A session, and the unfinished jobs that are paused if the cluster was started for it."""
     started: list[list[int]] = []
     shape = Shape(local_nodes, cores, pin=not no_pin)
-    startup = access.Startup(shape, on_started=started.append)
+    startup = access.Startup(shape, on_started=started.append, say=say)
     with terminable(), access.require(directory, startup) as session, until_cut_off(session):
         given = {"--local-nodes": local_nodes, "--cores": cores, "--no-pin": no_pin}
         if not started and (ignored := [flag for flag, value in given.items() if value]):
@@ -39,5 +39,6 @@ def mention_paused(jobs: list[int]) -> None:
 
 
 def size_of(view: View) -> str:
-    cores = sum(settings_of(member).capacity[CORES] for member in view.members)
-    return f"{plural(len(view.members), 'node')}, {plural(cores, 'core')}"
+    total = sum((settings_of(member).capacity for member in view.members), Amount())
+    size = f"{plural(len(view.members), 'node')}, {plural(total[CORES], 'core')}"
+    return f"{size}, {plural(total[GPUS], 'GPU')}" if total[GPUS] else size

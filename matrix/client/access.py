@@ -1,6 +1,8 @@
 """Finds, starts and stops the cluster of a directory."""
 
+import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -35,6 +37,7 @@ class Startup:
     on_started: Callable[[list[int]], None] = lambda unfinished_jobs: None
     margin_s: float | None = None
     """How long before its allocation ends the cluster stops, if not by default."""
+    say: Callable[[str], None] = warnings.warn
 
 
 @contextmanager
@@ -168,9 +171,13 @@ def _start(
         with found(
             directory, after, silent, len(hosts), settings, accept_loss=startup.accept_loss
         ) as founding:
-            start_daemons(founding, startup.shape, hosts)
+            notes = start_daemons(founding, startup.shape, hosts)
     except Contended:
         return None
+    if hosts[0].launcher == "srun" and "SLURM_HET_SIZE" in os.environ:
+        notes.append(f"{name} is heterogeneous, and the cluster has only its first component")
+    for note in notes:
+        startup.say(note)
     startup.on_started(founding.unfinished)
     return founding.epoch
 

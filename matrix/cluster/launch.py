@@ -61,9 +61,9 @@ class Launch:
     def said_on(self, host: str) -> str:
         return self._log.read_text(errors="replace")
 
-    def await_exit(self) -> None:
+    def await_exit(self, within_s: float = _EXIT_S) -> None:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_S)
+            self._process.wait(within_s)
 
     def dismiss(self) -> None:
         """A daemon that has no view yet exits when its line ends."""

@@ -5,8 +5,13 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from matrix.execution.steps import ALL_GPUS
+
 _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
-_FOR_SRUN = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_CLUSTER_NAME", "SLURM_JWT", "SLURM_WORKING_CL")
+_FOR_SRUN = {
+    *("SLURM_JOB_ID", "SLURM_HET_SIZE", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"),
+    *("SLURM_CLUSTER_NAME", "SLURM_WORKING_CLUSTER"),
+}
 _SSH = (
     *("ssh", "-T", "-x", "-a", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20"),
     *("-o", "ServerAliveInterval=10", "-o", "ServerAliveCountMax=6"),
@@ -36,13 +41,15 @@ def srun(hosts: Sequence[str], words: Sequence[str]) -> list[str]:
     return [*_SRUN, *where, "/bin/sh", "-c", 'exec "$@" "$SLURMD_NODENAME"', "sh", *words]
 
 
-def srun_environment() -> dict[str, str]:
+def srun_environment(*, has_gpus: bool) -> dict[str, str]:
     """srun reads its options from variables, and the job's are for steps of another shape."""
-    return {
+    variables = {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(_FOR_SRUN) or not name.startswith(("SLURM_", "SRUN_"))
-    } | {"SLURM_OOM_KILL_STEP": "0"}  # As an option, releases before 24.11 would refuse it.
+        if name in _FOR_SRUN or not name.startswith(("SLURM_", "SRUN_"))
+    }
+    # As an option, releases before 24.11 would refuse it.
+    return variables | (ALL_GPUS if has_gpus else {}) | {"SLURM_OOM_KILL_STEP": "0"}
 
 
 def _script(words: Sequence[str]) -> str:

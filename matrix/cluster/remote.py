@@ -5,12 +5,12 @@ directory, which they have to share anyway.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 
-from matrix.cluster import launchers
-from matrix.cluster.crew import Recruit
+from matrix.cluster import launchers, slurm
+from matrix.cluster.crew import START_S, Recruit
 from matrix.cluster.launch import Host, Launch, python
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import allow_descriptors
@@ -21,7 +21,7 @@ _ENDED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: ")
 
 
 class _Step(Launch):
-    """All of a Slurm job's daemons. An srun for each would hold five ports on this host."""
+    """A Slurm job's daemons, in one step. An srun for each would hold five ports on this host."""
 
     def runs_on(self, host: str) -> bool:
         ended = _ENDED.findall(super().said_on(host))
@@ -51,15 +51,34 @@ def recruit(epoch: Epoch, hosts: Mapping[str, Host], tidy: ExitStack) -> Iterato
     for file in (file for name in names for file in epoch.mail(name)):
         file.touch()
         tidy.callback(file.unlink, missing_ok=True)
-    step = None
-    if launcher == "srun":
-        command, variables = launchers.srun(names, daemon("files")), launchers.srun_environment()
-        step = _Step(command, epoch.path / "srun.err", has_streams=False, environment=variables)
+    steps = _start_steps(epoch, hosts.values(), daemon("files")) if launcher == "srun" else {}
     for name, host in hosts.items():
         log = epoch.log(name)
-        launch = step or Launch(
+        launch = steps.get(host.name) or Launch(
             launchers.pbsdsh(host.index, daemon("files", host.name), log), log, has_streams=False
         )
         theirs, ours = epoch.mail(host.name)
         line = Line.over_files(ours, theirs, partial(launch.runs_on, host.name))
         yield Recruit(name, host, launch, line)
+
+
+def _start_steps(epoch: Epoch, hosts: Iterable[Host], daemon: list[str]) -> dict[str, _Step]:
+    """By host. Nodes with GPUs and nodes with none cannot be in one step."""
+    alike: dict[bool, list[str]] = {}
+    for host in hosts:
+        alike.setdefault(slurm.has_gpus(host), []).append(host.name)
+
+    def start(names: list[str], command: list[str], has_gpus: bool) -> _Step:
+        words, variables = (
+            launchers.srun(names, command),
+            launchers.srun_environment(has_gpus=has_gpus),
+        )
+        return _Step(words, epoch.path / "srun.err", has_streams=False, environment=variables)
+
+    # When a program that srun has not started aborts, Slurm's libpmi kills step 0 of its job.
+    has_gpus, names = next(iter(alike.items()))
+    start(names[:1], ["true"], has_gpus).await_exit(START_S)
+    steps: dict[str, _Step] = {}
+    for has_gpus, names in alike.items():
+        steps |= dict.fromkeys(names, start(names, daemon, has_gpus))
+    return steps

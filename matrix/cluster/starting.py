@@ -41,7 +41,7 @@ def choose_hosts(shape: Shape, allocation: "Allocation | None") -> list[Host]:
     if shape.hosts:
         hosts = [Host(name, "ssh") for name in shape.hosts]
     elif allocation and spreads(shape):
-        hosts = allocation.hosts
+        hosts = allocation.usable_hosts()
     else:
         here = Host(socket.gethostname(), "local", allocation.grant_here() if allocation else None)
         hosts = [here] * (wanted or 1)
@@ -50,8 +50,11 @@ def choose_hosts(shape: Shape, allocation: "Allocation | None") -> list[Host]:
     return hosts[:wanted]
 
 
-def start_daemons(founding: Founding, shape: Shape, hosts: Sequence[Host]) -> None:
-    """If it fails or is interrupted, nothing stays on any host that can be reached."""
+def start_daemons(founding: Founding, shape: Shape, hosts: Sequence[Host]) -> list[str]:
+    """Returns notes on what the nodes could not take of the allocation.
+
+    If it fails or is interrupted, nothing stays on any host that can be reached.
+    """
     epoch, named = founding.epoch, dict(zip(founding.names, hosts, strict=True))
     is_near = hosts[0].launcher == "local"
     try:
@@ -70,6 +73,17 @@ def start_daemons(founding: Founding, shape: Shape, hosts: Sequence[Host]) -> No
         with suppress(ClusterError, OSError):
             parts.gather(epoch)
         raise
+    return [] if is_near else _missing_gpus(named, plan[1])
+
+
+def _missing_gpus(hosts: Mapping[str, Host], hellos: Mapping[str, Hello]) -> list[str]:
+    short = [
+        f"{found} of {host.grant.gpus} on {host.name}"
+        for name, host in hosts.items()
+        if host.grant and (found := len(hellos[name].machine.gpu_ids)) < (host.grant.gpus or 0)
+    ]
+    some = ", ".join(short[:5]) + ", ..." * (len(short) > 5)
+    return [f"the nodes see only some of the allocation's GPUs: {some}"] if short else []
 
 
 def _recruit_here(epoch: Epoch, hosts: Mapping[str, Host]) -> Iterator[Recruit]:

@@ -7,6 +7,7 @@ import pytest
 
 from matrix.cluster.allocation import find_allocation
 from matrix.cluster.machine import Grant
+from matrix.cluster.slurm import has_gpus
 from matrix.model.errors import ClusterError, InputError
 from tests.deploy.beds import write_program
 
@@ -25,6 +26,7 @@ def inside(monkeypatch, tmp_path):
         (tmp_path / "answer").write_text(answer)
         for program in ("squeue", "qstat"):
             write_program(tmp_path / "bin" / program, f"grep . {tmp_path}/answer")
+        write_program(tmp_path / "bin/scontrol", f"cat {tmp_path}/$3")
         monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.defpath}")
         monkeypatch.delenv("NCPUS", raising=False)
         for name, value in variables.items():
@@ -98,3 +100,57 @@ def test_without_qstat_a_host_has_its_ranks_or_ncpus(pbs):
     assert pbs().ends_at is None
     found = pbs(NCPUS=8, PBS_WALLTIME=60)
     assert ([host.grant.cores for host in found.hosts], found.ends_at) == ([8, 8], 1060)
+
+
+JOB = """JobId=8 ArrayJobId=7 ArrayTaskId=1
+     Nodes=z8 CPU_IDs=0-63 Mem=1 GRES=gpu:8(IDX:0-7)
+JobId=7 ArrayJobId=7 ArrayTaskId=2
+     Nodes=z[8-9] CPU_IDs=0-1,8-9 Mem=100 GRES=gpu:a100:2(IDX:1,3),gpu:v100:1(IDX:4),gpumem:9(CNT:9)
+     Nodes=a CPU_IDs=0-1 Mem=0 GRES=
+"""
+NODE = "NodeName={} Arch=x86_64 CPUAlloc=2 CPUEfctv={} CPUTot=99 Gres={} Port=1\n"
+
+
+def test_slurm_is_asked_what_the_job_has_on_each_node(slurm, tmp_path):
+    (tmp_path / "job").write_text(JOB)
+    found = {host.name: host.grant for host in slurm(SLURM_MEM_PER_NODE=2000).hosts}
+    with_gpus = Grant(4, 100 << 20, 3, ("1", "3", "4"), has_all_gpus=False)
+    assert found == {"z8": with_gpus, "z9": with_gpus, "a": Grant(2, has_all_gpus=False)}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "gres", "has_all"), [(2, "(null)", True), (4, "(null)", False), (2, "gpu:4", False)]
+)
+def test_gpus_are_the_jobs_if_it_has_their_whole_node_and_slurm_does_not_hand_them_out(
+    slurm, tmp_path, cpus, gres, has_all
+):
+    (tmp_path / "job").write_text(JOB)
+    (tmp_path / "node").write_text(NODE.format("a", cpus, gres))
+    assert slurm().hosts[2].grant.has_all_gpus == has_all
+
+
+def test_without_scontrol_a_stale_variable_does_not_add_memory_or_hide_gpus(slurm):
+    host = slurm(SLURM_MEM_PER_CPU=100, SLURM_MEM_PER_NODE=2000).hosts[0]
+    assert (host.grant.memory_bytes, has_gpus(host)) == (400 << 20, False)
+    assert has_gpus(slurm(SLURM_GPUS_ON_NODE=2).hosts[0])
+
+
+def test_torque_lists_each_hosts_gpus_in_a_file(pbs, tmp_path):
+    file = tmp_path / "gpus"
+    assert [host.grant.gpus for host in pbs(PBS_GPUFILE=file).hosts] == [None, None]
+    file.write_text("b.example-gpu3\nb.example-gpu1\n")
+    grants = [host.grant for host in pbs(PBS_GPUFILE=file).hosts]
+    assert grants == [Grant(2, None, 2, ("3", "1")), Grant(1, None, 0)]
+
+
+def test_an_exclusive_pbs_job_has_its_hosts_gpus(pbs):
+    assert pbs("Resource_List.place = scatter:excl").hosts[0].grant.has_all_gpus
+
+
+def test_without_srun_one_node_starts_in_place_and_more_are_refused(slurm, monkeypatch, tmp_path):
+    three = slurm(SLURMD_NODENAME="a")
+    one = slurm(SLURM_JOB_NODELIST="a", SLURM_JOB_CPUS_PER_NODE=2)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert [(host.launcher, host.grant) for host in one.usable_hosts()] == [("local", Grant(2))]
+    with pytest.raises(ClusterError, match=r"(?s)3 nodes, and there is no srun.*--local-nodes 1"):
+        three.usable_hosts()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec import msgpack
 
+from matrix.model.launching import Piece
 from matrix.model.parcels import Parcel
 from matrix.model.records import Mark
 from matrix.model.requests import SERVICE, Counters, Request, home_of
@@ -78,9 +79,9 @@ class Peers:
     def capacity_of(self, name: str) -> Amount:
         return settings_of(self.view.by_name[name]).capacity
 
-    def host_of(self, name: str) -> str:
-        """Where tasks on other nodes reach a member."""
-        return settings_of(self.view.by_name[name]).listen
+    def piece_on(self, name: str, ranks: int) -> Piece:
+        settings = settings_of(self.view.by_name[name])
+        return Piece(name, settings.listen, ranks, settings.slurm_node)
 
     def send(self, name: str, parcel: Parcel) -> None:
         self.counters.parcels += 1

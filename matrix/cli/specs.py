@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import click
@@ -94,7 +96,7 @@ class JobOptions(Struct, frozen=True):
         )
         patterns = (*self.words, *self.env, *self.feature, self.cwd, self.stdout, self.stderr)
         doubts.check_header(work.columns, list(filter(None, patterns)))
-        is_mpi = starts_mpi(work.command.program() or os.fsencode("".join(self.words[:1])))
+        is_mpi = starts_mpi(os.fsencode(_as_line(self.words)))
         spec = self.spec(work.command, work.pattern, is_mpi=is_mpi, max_running=work.max_running)
         # An earlier job may be the one to build the program.
         if not (self.dry_run or self.after or self.after_any or self.after_each):
@@ -189,6 +191,12 @@ class JobOptions(Struct, frozen=True):
             whole_nodes=nodes,
             launch=self.launch or ("once" if ranks and is_mpi else "rank"),
         )
+
+
+def _as_line(words: Sequence[str]) -> str:
+    """The command as it was typed, up to its lists of values."""
+    command = list(takewhile(lambda word: not word.startswith(":::"), words))
+    return command[0] if len(command) == 1 else shlex.join(command)
 
 
 def variable(setting: str) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from matrix.daemon import stores
 from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.pool import LauncherPool
+from matrix.daemon.requirements import check_host
 from matrix.model.errors import ClusterError
 from matrix.model.resources import CORES
 from matrix.model.settings import NodeSettings
@@ -44,6 +45,7 @@ class Daemon:
     def __init__(
         self, epoch: Epoch, name: str, settings: NodeSettings, *, owns_process: bool
     ) -> None:
+        check_host()
         self._epoch = epoch
         self._name = name
         self._settings = replace(settings, pid=os.getpid())
@@ -58,7 +60,7 @@ class Daemon:
             host=settings.listen,
             name=name,
             cluster=epoch.number,
-            info=msgpack.encode(self._settings),
+            info=msgpack.encode(replace(self._settings, numa_nodes=())),
             timing=self._timing,
         )
         self._beat = Beat.of_this_process(owns_process=owns_process)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from matrix.execution import gpus
 from matrix.execution.errors import LaunchError, shown
+from matrix.execution.slurm import variables as slurm
 from matrix.execution.spawn import strings
 from matrix.execution.steps import RANK_PREFIXES
 from matrix.model.command import Pattern
@@ -18,6 +20,8 @@ Variables = Mapping[bytes, bytes]
 MARK = b"MATRIX_MARK"
 """Differs for every attempt, so that its orphans can be recognised."""
 
+DEFAULT_PATH = os.fsencode(os.defpath)
+
 _PER_ATTEMPT = (b"PWD", b"MATRIX_TASK", b"MATRIX_ATTEMPT", MARK)
 
 _THREADS = b"OMP_NUM_THREADS"
@@ -27,20 +31,11 @@ not mistake ours for the user's."""
 _TEAM_NAMES = b"MATRIX_TEAM_VARIABLES"
 """Names what a process was told about its team, which a job that it submits must not inherit."""
 
-_CUDA, _ROCR = b"CUDA_VISIBLE_DEVICES", b"ROCR_VISIBLE_DEVICES"
-_POSITIONS_IN_ROCR = (b"HIP_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL")
-
 _NODE_PREFIXES = (b"SLURM_", b"PBS_")
-_NODE_NAMES = {
-    b"TMPDIR",
-    b"HOSTNAME",
-    b"SLURMD_NODENAME",
-    b"NVIDIA_VISIBLE_DEVICES",
-    b"ZE_AFFINITY_MASK",
-    _CUDA,
-    _ROCR,
-    *_POSITIONS_IN_ROCR,
-}
+_NODE_NAMES = {b"TMPDIR", b"HOSTNAME", b"SLURMD_NODENAME", b"NVIDIA_VISIBLE_DEVICES"}
+_NODE_NAMES |= {name.encode() for name in gpus.VARIABLES}
+_MPI_TYPE = b"SLURM_MPI_TYPE"
+"""It goes with the submitter's MPI, and so is no matter of the node's."""
 
 
 class Site(NamedTuple):
@@ -49,6 +44,8 @@ class Site(NamedTuple):
     node: bytes
     cluster_dir: bytes
     output_dir: bytes
+    address: bytes = b""
+    """Where the wrapper of srun reaches the launcher, if tasks have one."""
 
 
 class Share(Struct, frozen=True, gc=False):
@@ -57,7 +54,8 @@ class Share(Struct, frozen=True, gc=False):
     cores: int
     cpu_ids: tuple[int, ...]
     gpu_ids: tuple[str, ...]
-    team: Variables | None = None
+    team: Mapping[bytes, bytes | None] | None = None
+    """None unsets a variable."""
 
 
 class Environment:
@@ -71,6 +69,10 @@ class Environment:
             b"MATRIX_JOB": b"%d" % job,
         }
         self._inherited = _inherited(spec.environment)
+        self._wrappers = slurm.WRAPPERS + b":" if site.address else b""
+        if site.address:
+            self._ours |= slurm.wrapper_variables(site.address)
+            self._inherited[b"PATH"] = self._wrappers + self._inherited.get(b"PATH", DEFAULT_PATH)
         self._built_for: object = None
         self._patterns: dict[bytes, Pattern] = {}
         self.variables = self._inherited
@@ -89,7 +91,8 @@ class Environment:
             MARK + b"=" + mark,
         ]
         for name, pattern in self._patterns.items():
-            value = self.variables[name] = pattern.fill(attempt.index, attempt.values)
+            value = pattern.fill(attempt.index, attempt.values)
+            value = self.variables[name] = self._wrappers + value if name == b"PATH" else value
             if b"\0" in value:
                 raise LaunchError(f"cannot set {shown(name)}: its value holds a null byte")
             entries.append(name + b"=" + value)
@@ -97,26 +100,24 @@ class Environment:
 
     def _build(self, share: Share) -> None:
         """By rising precedence: what was inherited, the team, --env, the seat and our own names."""
-        variables = dict(self._inherited)
-        cores = b"%d" % share.cores
-        if _THREADS not in variables and _THREADS not in self._spec.env:
-            variables[_THREADS] = variables[_DEFAULT_THREADS] = cores
-        ours = self._ours | {b"MATRIX_CPUS": cores}
+        changes = slurm.process_variables(share.cores, len(share.gpu_ids))
+        if _THREADS not in self._inherited and _THREADS not in self._spec.env:
+            changes |= thread_variables(share.cores)
+        if b"PBS_JOBID" in os.environb:
+            changes[b"NCPUS"] = b"%d" % share.cores
+        ours: slurm.Changes = {**self._ours, b"MATRIX_CPUS": b"%d" % share.cores}
         if share.team:
-            variables.update(share.team)
+            changes |= share.team
             ours[_TEAM_NAMES] = b" ".join(share.team)
         if share.gpu_ids:
-            gpus = _ROCR if variables.get(_ROCR) and _CUDA not in variables else _CUDA
-            ours[gpus] = os.fsencode(",".join(share.gpu_ids))
-            if gpus == _ROCR:
-                for name in _POSITIONS_IN_ROCR:
-                    variables.pop(name, None)
+            ours |= gpus.gpu_variables(share.gpu_ids)
         self._patterns = {
             name: pattern
             for name, pattern in self._spec.env.items()
             if name not in ours and name not in _PER_ATTEMPT
         }
-        variables |= ours
+        merged = {**self._inherited, **changes, **ours}
+        variables = {name: value for name, value in merged.items() if value is not None}
         varying = [*_PER_ATTEMPT, *self._patterns]
         for name in varying:
             variables.pop(name, None)
@@ -124,16 +125,24 @@ class Environment:
         self.entries = strings(varying + list(map(b"=".join, variables.items())))
 
 
+def thread_variables(cores: int) -> dict[bytes, bytes]:
+    return dict.fromkeys((_THREADS, _DEFAULT_THREADS), b"%d" % cores)
+
+
 def _inherited(submitted: Variables) -> dict[bytes, bytes]:
     """The submitter's variables, less those that were about its own node, seat or team."""
     stale = {_TEAM_NAMES, _DEFAULT_THREADS, *submitted.get(_TEAM_NAMES, b"").split()}
-    if submitted.get(_THREADS) == submitted.get(_DEFAULT_THREADS):
+    # PBS exports both, as the cores of the job's first chunk.
+    from_pbs = submitted.get(b"NCPUS") if b"PBS_JOBID" in submitted else None
+    if submitted.get(_THREADS) in (submitted.get(_DEFAULT_THREADS), from_pbs):
         stale.add(_THREADS)
     if b"SLURM_STEP_ID" in submitted:
         stale |= {name for name in submitted if name.startswith(RANK_PREFIXES)}
     variables = {k: v for k, v in submitted.items() if k not in stale and not _describes_node(k)}
+    if b"PATH" in variables:
+        variables[b"PATH"] = variables[b"PATH"].replace(slurm.WRAPPERS + b":", b"")
     return variables | {k: v for k, v in os.environb.items() if _describes_node(k)}
 
 
 def _describes_node(name: bytes) -> bool:
-    return name in _NODE_NAMES or name.startswith(_NODE_PREFIXES)
+    return name in _NODE_NAMES or (name.startswith(_NODE_PREFIXES) and name != _MPI_TYPE)

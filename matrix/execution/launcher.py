@@ -18,6 +18,7 @@ from matrix.execution.supervisor import Supervisor
 from matrix.model.launching import Define, Feed, Kill, Lease, Order, Relayed, Undefine
 
 if TYPE_CHECKING:
+    from matrix.execution.slurm.server import Server
     from matrix.execution.workers.functions import Functions
 
 
@@ -40,6 +41,11 @@ class Launcher:
         self._functions: Functions | None = None
         self._groups: dict[int, Group] = {}
         self._lease: float | None = None
+        self._steps: Server | None = None
+        if site.address:
+            from matrix.execution.slurm import server
+
+            self._steps = server.Server(self._parts)
 
     def serve(self) -> None:
         """Until the daemon is gone. Not even a crash leaves a task running."""
@@ -53,6 +59,8 @@ class Launcher:
             self._supervisor.abandon_all()
             processes.kill_descendants()
             self._commands.tidy()
+            if self._steps is not None:
+                self._steps.close()
         for run in self._supervisor.runs.values():
             run.discard()
         if self._functions is not None:

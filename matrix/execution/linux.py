@@ -13,7 +13,6 @@ SIGNAL_RECORD_BYTES = 128
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TFD_TIMER_ABSTIME = 1
-_MFD_CLOEXEC = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 SignalSet = ctypes.c_uint64 * 16
@@ -66,8 +65,3 @@ def reap_child() -> tuple[int, int, int] | None:
 def unread_bytes(pipe: int) -> int:
     fcntl.ioctl(pipe, termios.FIONREAD, _count)
     return _count[0]
-
-
-def memfd(name: bytes) -> int:
-    """An empty file in memory."""
-    return _checked(libc.memfd_create(name, _MFD_CLOEXEC))

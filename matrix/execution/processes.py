@@ -8,12 +8,21 @@ import os
 import signal
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from matrix.execution import linux
 
 _OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
 _PAGE_BYTES = os.sysconf("SC_PAGESIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_STATE, _PARENT, _START = 0, 1, 19
+
+
+class Identity(NamedTuple):
+    """Of a process that is not our child, and whose pid may therefore come to be another's."""
+
+    pid: int
+    start_tick: int
 
 
 def adopt_orphans() -> None:
@@ -107,11 +116,37 @@ def open_files(pid: int) -> set[str]:
     return found
 
 
+def mapped_files(pid: int) -> set[bytes]:
+    rows = (line.split(maxsplit=5) for line in _read(pid, "maps").splitlines())
+    return {row[5] for row in rows if len(row) == 6}
+
+
+def program(pid: int) -> bytes:
+    with suppress(*_OUT_OF_REACH):
+        return os.readlink(b"/proc/%d/exe" % pid)
+    return b""
+
+
 def born_before(pid: int) -> float:
     """A reading of the boot clock by which the process existed."""
-    # The second field is the program's name, which may hold spaces and parentheses.
-    fields = _read(pid, "stat").rpartition(b")")[2].split()
-    return (int(fields[19]) + 1) * _TICK_S if fields else float("inf")
+    fields = _status(pid)
+    return (int(fields[_START]) + 1) * _TICK_S if fields else float("inf")
+
+
+def parent(pid: int) -> Identity | None:
+    if (child := _status(pid)) and (fields := _status(int(child[_PARENT]))):
+        return Identity(int(child[_PARENT]), int(fields[_START]))
+    return None
+
+
+def is_alive(process: Identity) -> bool:
+    fields = _status(process.pid)
+    return bool(fields) and int(fields[_START]) == process.start_tick and fields[_STATE] != b"Z"
+
+
+def _status(pid: int) -> list[bytes]:
+    # These follow the program's name, which may hold spaces and parentheses.
+    return _read(pid, "stat").rpartition(b")")[2].split()
 
 
 def resident_bytes(pid: int) -> int:

@@ -3,11 +3,10 @@
 import errno
 import os
 
-from matrix.execution.environment import Environment
+from matrix.execution.environment import DEFAULT_PATH, Environment
 from matrix.execution.errors import LaunchError, Starved, blame, shown
 from matrix.execution.spawn import Streams, spawn
 
-_DEFAULT_PATH = os.fsencode(os.defpath)
 _REMEMBERED = 1024
 
 
@@ -85,7 +84,7 @@ class Programs:
             return None
 
     def _search_path(self) -> bytes:
-        return self._environment.variables.get(b"PATH", _DEFAULT_PATH)
+        return self._environment.variables.get(b"PATH", DEFAULT_PATH)
 
 
 def _is_binary(path: bytes) -> bool:

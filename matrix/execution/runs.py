@@ -2,16 +2,21 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from matrix.execution.loop import NEVER, clock
 from matrix.execution.output import Capture
+from matrix.execution.processes import Identity
 from matrix.execution.spawn import Streams
 from matrix.model.job import JobSpec
 from matrix.model.launching import Attempt, Ended, Seat
 from matrix.model.outcome import Outcome, Reason
+
+if TYPE_CHECKING:
+    from matrix.execution.slurm.placement import StepPiece
 
 BRIEF_S = 0.02
 """A run that ends within this may pass its pipes on."""
@@ -64,6 +69,10 @@ class Run:
     stderr: Capture | None = None
     script: int | None = None
     """A descriptor through which bash reads a script too long to be an argument."""
+    adopted: Sequence[Identity] = ()
+    """The ranks of its Slurm steps on this node, which are slurmstepd's children."""
+    step_pieces: Sequence["StepPiece"] = ()
+    """Where its steps may run, if that is more than its own seat."""
 
     directory: bytes
     streams: Streams

@@ -7,7 +7,7 @@ start a session. It also converts the whole environment again for every call.
 import ctypes
 import os
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TypeAlias
 
 from matrix.execution.linux import SignalSet, libc
@@ -31,7 +31,7 @@ def spawn(path: bytes, argv: Sequence[bytes], environment: Strings, streams: Str
     if b"\0" in b"".join(argv):
         raise ValueError("an argument holds a null byte")
     actions = _file_actions(streams).memory
-    _checked(libc.posix_spawn(_pid, path, actions, _attributes, strings(argv), environment))
+    _checked(libc.posix_spawn(_pid, path, actions, attributes(), strings(argv), environment))
     return int(_pid[0])
 
 
@@ -61,15 +61,16 @@ def _array_type(length: int) -> type[Strings]:
     return ctypes.c_char_p * length
 
 
-def _new_attributes() -> object:
-    attributes, none, every = _Opaque(), SignalSet(), SignalSet()
+@cache
+def attributes() -> object:
+    """Raises OSError if the C library cannot start a session, as glibc before 2.26 cannot."""
+    memory, none, every = _Opaque(), SignalSet(), SignalSet()
     libc.sigfillset(every)
-    _checked(libc.posix_spawnattr_init(attributes))
-    _checked(libc.posix_spawnattr_setsigmask(attributes, none))
-    _checked(libc.posix_spawnattr_setsigdefault(attributes, every))
-    _checked(libc.posix_spawnattr_setflags(attributes, _SETSIGDEF | _SETSIGMASK | _SETSID))
-    return attributes
+    _checked(libc.posix_spawnattr_init(memory))
+    _checked(libc.posix_spawnattr_setsigmask(memory, none))
+    _checked(libc.posix_spawnattr_setsigdefault(memory, every))
+    _checked(libc.posix_spawnattr_setflags(memory, _SETSIGDEF | _SETSIGMASK | _SETSID))
+    return memory
 
 
-_attributes = _new_attributes()
 _pid = (ctypes.c_int * 1)()

@@ -4,7 +4,6 @@ import os
 
 from msgspec.structs import replace
 
-from matrix.execution import linux
 from matrix.execution.environment import Environment, Share, Site, Variables
 from matrix.execution.errors import blame
 from matrix.execution.loop import Loop
@@ -25,7 +24,7 @@ class Starter:
     def __init__(self, loop: Loop, site: Site, null: int, definition: Define) -> None:
         """`null` is /dev/null, open for reading and writing."""
         self._loop = loop
-        self._site = site
+        self.site = site
         self._null = null
         self._group = definition.group
         self._job = job = definition.job
@@ -87,7 +86,7 @@ class Starter:
     ) -> int:
         """Start /bin/sh inside the run, as if a process with these variables had submitted it."""
         spec = replace(self._spec, environment=dict(variables), env={})
-        environment = Environment(self._site, self._job, spec)
+        environment = Environment(self.site, self._job, spec)
         environment.prepare(run.attempt, directory, run.mark, share)
         _enter(directory)
         self._pin(share)
@@ -144,7 +143,7 @@ class Starter:
             if argv[0] != b"bash" or argv[-2:-1] != [b"-c"]:
                 raise
         if run.script is None:
-            run.script = _in_memory(argv[-1])
+            run.script = _in_file(argv[-1])
         # By way of the launcher's descriptor, so that the task inherits none.
         argv = [*argv[:-1], b". /proc/%d/fd/%d" % (os.getpid(), run.script)]
         return self._programs.start(argv, run.streams)
@@ -157,10 +156,13 @@ def _enter(directory: bytes) -> None:
         raise blame(error, "enter the directory", directory) from error
 
 
-def _in_memory(script: bytes) -> int:
+def _in_file(script: bytes) -> int:
+    import tempfile  # Few launchers need it.
+
     try:
-        with open(linux.memfd(b"script"), "wb") as file:
+        with tempfile.TemporaryFile() as file:
             file.write(script)
+            file.flush()
             return os.dup(file.fileno())
     except OSError as error:
         raise blame(error, "store the script", script) from error

@@ -3,6 +3,7 @@
 The launcher adopts orphans, so every process of a run descends from a leader or from an orphan.
 A process's children are adopted before it can be reaped. So a run is over if, once its leaders are
 reaped, one listing of the launcher's children shows no orphan that could be the run's.
+Only the ranks that Slurm starts for a run descend from neither. They report themselves.
 """
 
 import os
@@ -20,6 +21,8 @@ LINGER_S = 1.0
 """For what a leader leaves behind, such as the gzip of `> >(gzip >file)`."""
 
 _LISTING_BYTES = 2048
+_ADOPTED_POLL_S = 0.02
+"""No signal tells of the death of another process's child."""
 
 
 class Supervisor:
@@ -58,6 +61,13 @@ class Supervisor:
         self._orphans.assign(pid, run)
         run.sessions.add(pid)
 
+    def adopt(self, run: Run, process: processes.Identity) -> None:
+        """Take on a process that is not our descendant."""
+        run.adopted = [*filter(processes.is_alive, run.adopted), process]
+
+    def find(self, mark: bytes) -> Run | None:
+        return next((run for run in self.runs.values() if run.mark == mark), None)
+
     def release(self, run: Run) -> None:
         """From now on it ends with its leaders, or at once if it has none."""
         if run.held:
@@ -77,7 +87,7 @@ class Supervisor:
     def reap(self) -> list[Run]:
         """Collect dead children, and hand back the runs that are over."""
         self._collect()
-        if self._has_orphans():
+        if self._has_orphans() or any(map(_adopted, self._ending)):
             over = self._settle()
         else:
             over, self._ending = self._ending, []
@@ -118,7 +128,8 @@ class Supervisor:
 
     def abandon_all(self) -> None:
         """SIGKILL everything, without waiting."""
-        processes.kill(processes.trees(processes.children(self._pid)))
+        adopted = [pid for run in self.runs.values() for pid in _adopted(run)]
+        processes.kill(processes.trees(processes.children(self._pid) + adopted))
         for run in self.runs.values():
             run.interrupted = run.abandoned = True
             self._enter(run, Phase.KILLED, NEVER)
@@ -168,6 +179,8 @@ class Supervisor:
             doubted_until = self._orphans.doubted_until(run)
             if now < doubted_until:
                 self._alarm.ring_by(doubted_until)
+            elif _adopted(run):
+                self._alarm.ring_by(now + _ADOPTED_POLL_S)
             elif not self._orphans.of(run):
                 self._orphans.release(run)
                 over.append(run)
@@ -194,17 +207,24 @@ class Supervisor:
         self._enter(run, Phase.KILLED, NEVER)
 
     def _members(self, run: Run) -> list[int]:
-        members = processes.trees(run.leaders + self._orphans.of(run))
+        members = self._trees(run)
         # A signal is about to cut the ancestry that ties some of them to the run.
         run.sessions |= processes.sessions(members)
         return members
 
     def _members_of_each(self, runs: Collection[Run]) -> list[list[int]]:
         self._find_orphans()
-        return [processes.trees(run.leaders + self._orphans.of(run)) for run in runs]
+        return list(map(self._trees, runs))
+
+    def _trees(self, run: Run) -> list[int]:
+        return processes.trees(run.leaders + self._orphans.of(run) + _adopted(run))
 
     def _enter(self, run: Run, phase: Phase, deadline: float) -> None:
         run.phase, run.deadline = phase, deadline
         self._alarm.ring_by(deadline)
         if phase is not Phase.RUNNING:
             self.release(run)
+
+
+def _adopted(run: Run) -> list[int]:
+    return [process.pid for process in run.adopted if processes.is_alive(process)]

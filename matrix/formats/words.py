@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 
 MAX_WORDS = 256
 """Later ones are not looked at."""
@@ -14,7 +14,11 @@ _ASSIGNMENT = re.compile(rb"\w+=")
 _SCRIPT = re.compile(rb".*\.(?:py|sh|[rR]|pl|jl|js|rb|m|jar)")
 _SUBCOMMAND = re.compile(rb"[a-z][a-z_-]+")
 _DIGITS = re.compile(rb"[0-9]+")
-_MPI_LAUNCHER = re.compile(rb"\s*(?:\S*/)?(?:mpirun|mpiexec|orterun)(?:\.\w+)?(?:\s|$)")
+_MPI_LAUNCHER = re.compile(rb"(?:.*/)?(?:(?:mpirun|mpiexec|orterun)(?:\.\w+)?|srun)", re.DOTALL)
+_PREFIX = re.compile(
+    rb"(?:.*/)?(?:time|env|exec|nice|nohup|timeout|stdbuf)|\w+=.*|-.*|[0-9.]+[smhd]?", re.DOTALL
+)
+"""Programs that run the rest of the command, and their options."""
 
 
 def commands_of(line: bytes) -> Iterator[list[bytes]]:
@@ -52,4 +56,6 @@ def programs_of(line: bytes) -> bytes:
 
 
 def starts_mpi(line: bytes) -> bool:
-    return _MPI_LAUNCHER.match(line) is not None
+    """Whether one of its commands is a launcher of MPI programs."""
+    programs = (next(dropwhile(_PREFIX.fullmatch, words), b"") for words in commands_of(line))
+    return any(map(_MPI_LAUNCHER.fullmatch, programs))

@@ -36,6 +36,7 @@ class Piece(Struct, frozen=True, array_like=True):
     host: str
     """Where other nodes reach it."""
     ranks: int
+    slurm_node: str | None = None
 
 
 class Team(Struct, frozen=True, array_like=True):

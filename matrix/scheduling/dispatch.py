@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from matrix.model.job import Estimate
-from matrix.model.launching import BACKLOG_S, Ended, Piece, Seat, Team
+from matrix.model.launching import BACKLOG_S, Ended, Seat, Team
 from matrix.model.records import Lot
 from matrix.model.resources import CORES, MEMORY, Amount
 from matrix.planning.backfill import Hold
@@ -84,10 +84,8 @@ class Lane:
         context.launchers.feed(self, spec, seats, attempts)
 
     def _team(self, ranks: int) -> Team:
-        me = self._context.peers.me
-        return Team(
-            [Piece(me, self._context.peers.host_of(me), ranks)], 0, self._context.free_port()
-        )
+        peers = self._context.peers
+        return Team([peers.piece_on(peers.me, ranks)], 0, self._context.free_port())
 
     def _kill(self, run: Run) -> None:
         self._context.launchers.kill(run.id)

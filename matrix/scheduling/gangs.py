@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from matrix.model.launching import Piece, Team
+from matrix.model.launching import Team
 from matrix.model.outcome import Outcome
 from matrix.model.parcels import (
     Abort,
@@ -43,7 +43,7 @@ class Gang:
         self.share = share
         self.number = placement.gang
         self._on_end = on_end
-        pieces = [Piece(name, self._peers.host_of(name), ranks) for name, ranks in placement.pieces]
+        pieces = [self._peers.piece_on(name, ranks) for name, ranks in placement.pieces]
         self._team = Team(pieces, 0, placement.port)
         self.nodes = tuple(piece.node for piece in pieces)
         capacities = [self._peers.capacity_of(name) for name in self.nodes]

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -30,19 +31,21 @@ SlurmdParameters=config_overrides
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=300
-SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1
 ReturnToService=2
 KillOnBadExit=1
 MailProg=/bin/true
 StateSaveLocation={root}/state
 SlurmdSpoolDir={root}/spool-%n
+TmpFS={root}/spool-%n
 SlurmctldPidFile={root}/slurmctld.pid
 SlurmdPidFile={root}/%n.pid
 SlurmctldLogFile={root}/slurmctld.log
 SlurmdLogFile={root}/%n.log
-NodeName=a NodeHostname=localhost Port=7001 CPUs=2 RealMemory=1000
-NodeName=b NodeHostname=localhost Port=7002 CPUs=1 RealMemory=1000
-NodeName=c NodeHostname=localhost Port=7003 CPUs=1 RealMemory=1000
+GresTypes=gpu
+NodeName=a NodeHostname=localhost Port=7001 CPUs={cpus[0]} RealMemory=2000 {gres}
+NodeName=b NodeHostname=localhost Port=7002 CPUs={cpus[1]} RealMemory=2000 {gres}
+NodeName=c NodeHostname=localhost Port=7003 CPUs={cpus[2]} RealMemory=2000 {gres}
 PartitionName=all Nodes=a,b,c Default=YES State=UP
 """
 
@@ -123,12 +126,16 @@ class Box:
 
 
 class Slurm(Box):
-    """Nodes a, b and c, with 2, 1 and 1 CPUs."""
+    """Nodes a, b and c. Their GPUs are device files that behave as /dev/null."""
 
-    def __init__(self, matrix, root):
+    def __init__(self, matrix, root, cpus=(2, 1, 1), gpus=0):
         super().__init__(matrix, "localhost")
         self._cwd = matrix.cwd
-        (root / "slurm.conf").write_text(SLURM_CONF.format(root=root))
+        for gpu in range(gpus):
+            os.mknod(root / f"gpu{gpu}", stat.S_IFCHR | 0o600, os.makedev(1, 3))
+        (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-{gpus - 1}]\n" * bool(gpus))
+        gres = f"Gres=gpu:{gpus}" * bool(gpus)
+        (root / "slurm.conf").write_text(SLURM_CONF.format(root=root, cpus=cpus, gres=gres))
         matrix.env["SLURM_CONF"] = str(root / "slurm.conf")
 
     def start(self):
@@ -143,6 +150,12 @@ class Slurm(Box):
     def submit(self, script, *options):
         write_program(self._cwd / "job", script)
         return self.run(shlex.join(["sbatch", "--parsable", *options, "job"]))
+
+    def output(self, script, *options):
+        """Of a job that must succeed."""
+        status, said = self.finish(self.submit(script, *options))
+        assert status == 0, said
+        return said
 
     def finish(self, job):
         """Its exit status and its output."""

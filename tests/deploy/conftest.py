@@ -7,13 +7,23 @@ from tests.faults.conftest import gate  # noqa: F401 - a fixture
 
 
 @pytest.fixture
-def slurm(matrix, tmp_path_factory):
+def start_slurm(matrix, tmp_path_factory):
     require("slurmctld", "slurmd", "sbatch")
     require_two_cores()
     install_matrix(matrix)
-    with closing(Slurm(matrix, tmp_path_factory.mktemp("slurm"))) as bed:
+
+    def start(**nodes):
+        bed = stack.enter_context(closing(Slurm(matrix, tmp_path_factory.mktemp("slurm"), **nodes)))
         bed.start()
-        yield bed
+        return bed
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def slurm(start_slurm):
+    return start_slurm()
 
 
 @pytest.fixture

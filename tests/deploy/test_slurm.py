@@ -76,7 +76,7 @@ def test_tasks_start_steps_of_their_own_and_an_executor_takes_every_node(matrix,
     assert {"on a b c", "step a b c"} <= set(said.splitlines())
     assert "up: 3 nodes, 4 cores, for 7m" in said
     seen = dict(line.partition("=")[::2] for line in lines(matrix.cwd / "seen"))
-    assert (seen["SLURM_NTASKS"], seen["SLURM_JOB_NUM_NODES"]) == ("4", "3")
+    assert [seen[f"SLURM_{x}"] for x in ("NTASKS", "PROCID", "JOB_NUM_NODES")] == ["1", "0", "3"]
     assert not [name for name in seen if name.startswith(("SLURM_STEP", "SLURM_CPU_BIND"))]
 
 
@@ -146,3 +146,27 @@ def test_the_template_resubmits_itself_when_time_runs_out_but_not_when_cancelled
     assert "1 already done, 1 to run" in said
     assert "tasks remain" in said
     assert not slurm.run("squeue -h")
+
+
+def test_a_heterogeneous_job_gives_its_first_component_and_says_so(matrix, slurm):
+    script = "matrix run --nodes 2 srun printenv SLURMD_NODENAME"
+    job = slurm.submit(script, "-N2", "--nodelist=b,c", ":", "--nodelist=a")
+    status, said = slurm.finish(job)
+    assert status == 0, said
+    assert sorted(line for line in said.splitlines() if len(line) == 1) == ["b", "c"]
+    assert "only its first component" in said
+
+
+def test_a_job_has_its_own_memory_and_not_that_of_the_job_that_submitted_it(matrix, slurm):
+    matrix.env["SLURM_MEM_PER_NODE"] = "2000"
+    script = "matrix up; matrix run srun echo step; matrix down"
+    status, said = slurm.finish(slurm.submit(script, "--nodelist=b", "--mem-per-cpu=100"))
+    assert (status, said.split().count("step")) == (0, 1), said
+    assert [node["memory_bytes"] for node in matrix.json("nodes")] == [100 << 20]
+
+
+def test_a_failure_is_blamed_on_the_node_as_slurm_names_it(matrix, slurm):
+    status, said = slurm.finish(slurm.submit("matrix run false", "--nodelist=c"))
+    assert status == 1
+    assert "n0 (c)" in said
+    assert [(task["nodes"], task["hosts"]) for task in matrix.json("tasks", 1)] == [(["n0"], ["c"])]

@@ -3,6 +3,7 @@
 import io
 import os
 import resource
+import subprocess
 
 import pytest
 
@@ -22,6 +23,7 @@ from matrix.model.settings import ClusterSettings
 from tests.conftest import until
 from tests.deploy.beds import install_matrix, write_program
 from tests.faults.support import epoch
+from tests.mpis import installed
 
 # As on a real host, the command outlives the ssh, and a start-up file has had its say.
 SSH = """printf 'Welcome\\n\\xff no newline'; env -i sh -c "${@: -1}" <&0 & wait"""
@@ -109,3 +111,20 @@ async def test_a_node_beats_until_its_store_is_back(tmp_path, monkeypatch):
         Daemon(founding.epoch, "n0", Shape().divide()[0], owns_process=False).close()
     assert founding.epoch.beat("n0").has_stopped
     assert not os.listdir(tmp_path / "disk")
+
+
+def test_a_c_library_that_is_too_old_is_named(matrix):
+    # glibc before 2.26 refuses the flag for a new session.
+    source = "int posix_spawnattr_setflags(void *a, short flags) { return flags & 0x80 ? 22 : 0; }"
+    library = matrix.cwd / "old.so"
+    gcc = [installed("gcc"), "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(gcc, input=source, text=True, check=True)
+    said = matrix("run", "true", env=matrix.env | {"LD_PRELOAD": str(library)}, status=3).stderr
+    assert "needs glibc 2.26 or later" in said
+
+
+def test_a_job_of_one_node_needs_no_srun(matrix):
+    job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a", "SLURM_JOB_CPUS_PER_NODE": "1"}
+    container = matrix.env | job | {"SLURMD_NODENAME": "a", "PATH": "/nonexistent"}
+    assert matrix("run", "/bin/echo", "ran", env=container).stdout == "ran\n"
+    assert [node["cores"] for node in matrix.json("nodes")] == [1]

@@ -41,3 +41,15 @@ def test_gpus_are_named_as_the_node_names_them_whatever_the_job_says(start_daemo
     assert {k: v for k, v in seen.items() if k.startswith((b"CUDA", b"ROCR"))} == {
         name.encode(): b"3"
     }
+
+
+def test_a_task_is_confined_to_its_gpu_by_every_variable_that_slurm_sets(start_daemon):
+    names = ["CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"]
+    settings = " ".join(f"{name}=4,5" for name in [*names, "ROCR_VISIBLE_DEVICES"])
+    daemon = start_daemon(prelude=f"export {settings}")
+    seen = variables(daemon.end(daemon.seat(daemon.define("env", "-0"), 1, gpu_ids=("5",))).outcome)
+    assert {
+        name.decode(): value
+        for name, value in seen.items()
+        if f"{name.decode()}=4,5" in settings.split()
+    } == dict.fromkeys(names, b"5")

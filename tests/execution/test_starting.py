@@ -181,3 +181,11 @@ def test_no_descriptor_outlives_its_attempt(daemon):
     daemon.run("no-such-program", "x", stderr=pattern("err"))
     daemon.run("true", stdout=pattern("err/out"))
     assert daemon.launcher.num_fds() == before
+
+
+@pytest.mark.parametrize(("exported", "threads"), [(b"64", b"2"), (b"3", b"3")])
+def test_the_thread_count_that_pbs_exports_is_not_the_users(start_daemon, exported, threads):
+    daemon = start_daemon(prelude="export PBS_JOBID=1.server")
+    pbs = {b"PBS_JOBID": b"1.server", b"NCPUS": b"64", b"OMP_NUM_THREADS": exported}
+    seen = variables(daemon.run("env", "-0", demand=Demand(cpus=2), environment=ENVIRONMENT | pbs))
+    assert (seen[b"OMP_NUM_THREADS"], seen[b"NCPUS"]) == (threads, b"2")

@@ -1,21 +1,11 @@
 """Multi-node tasks through the real command, on four nodes of two cores."""
 
-import shutil
-import subprocess
-from pathlib import Path
-
 import psutil
 import pytest
 
-ALLREDUCE = Path(__file__).parents[1] / "execution" / "allreduce.c"
+from tests.mpis import build
+
 AS_ROOT = ("--env", "OMPI_ALLOW_RUN_AS_ROOT=1", "--env", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1")
-
-
-def compiled(flavour, directory):
-    if shutil.which(f"mpicc.{flavour}") is None:
-        pytest.skip(f"mpicc.{flavour} is not installed")
-    subprocess.run([f"mpicc.{flavour}", ALLREDUCE, "-o", directory / "allreduce"], check=True)
-    return "./allreduce"
 
 
 def test_each_rank_knows_its_place(cluster):
@@ -89,14 +79,14 @@ def test_a_request_that_can_never_fit_is_refused_with_the_reason(cluster, option
 
 
 def test_mpich_needs_no_launcher(matrix):
-    program = compiled("mpich", matrix.cwd)
+    program = build("mpich", matrix.cwd)
     done = matrix("run", "--local-nodes", 3, "--cores", 4, "--ranks", 10, program)
     assert done.stdout == "size=10 sum=55\n"
     assert len(matrix.json("tasks", "last")[0]["nodes"]) == 3
 
 
 def test_open_mpi_runs_through_mpirun_and_is_refused_without_it(matrix):
-    program = compiled("openmpi", matrix.cwd)
+    program = build("openmpi4", matrix.cwd)
     matrix("up", "--local-nodes", 3, "--cores", 4)
     done = matrix("run", *AS_ROOT, "--ranks", 10, "mpirun.openmpi", program)
     assert done.stdout == "size=10 sum=55\n"

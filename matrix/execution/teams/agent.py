@@ -24,6 +24,9 @@ def main() -> int:
     if len(words) < 2:
         os.write(2, b"matrix: the remote shell needs a host and a command\n")
         return UNREACHABLE
+    del os.environb[b"LD_LIBRARY_PATH"]
+    if libraries := os.environb.pop(b"MATRIX_TASK_LIBRARIES"):
+        os.environb[b"LD_LIBRARY_PATH"] = libraries
     variables = map(b"=".join, os.environb.items())
     fields = [words[0], b" ".join(words[1:]), os.getcwdb(), *variables]
     try:

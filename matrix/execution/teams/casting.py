@@ -5,6 +5,7 @@ from matrix.execution.news import News
 from matrix.execution.runs import Run
 from matrix.execution.starting import Starter
 from matrix.execution.supervisor import Supervisor
+from matrix.execution.teams.detection import Lookout
 from matrix.execution.teams.once import Once
 from matrix.execution.teams.per_node import PerNode
 from matrix.execution.teams.per_rank import PerRank
@@ -20,7 +21,7 @@ class Teams:
     """All that the launcher knows of this package."""
 
     def __init__(self, loop: Loop, supervisor: Supervisor, news: News) -> None:
-        self._services = Services(loop, supervisor, news, Scratch())
+        self._services = Services(loop, supervisor, news, Scratch(), Lookout(loop))
 
     def descriptors(self, launch: Launch, team: Team) -> int:
         """The most that a piece holds at once, beyond those of a plain run."""

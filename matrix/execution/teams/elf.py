@@ -2,6 +2,10 @@
 
 import os
 import struct
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 _MAGIC = b"\x7fELF\x02\x01"
 """64 bits, little-endian."""
@@ -11,28 +15,54 @@ _SEGMENT = struct.Struct("<I4xQQ8xQ16x")
 """Type, offset, address and size in the file."""
 _ENTRY = struct.Struct("<qQ")
 _PT_LOAD, _PT_DYNAMIC = 1, 2
-_DT_NEEDED, _DT_STRTAB = 1, 5
+_DT_NEEDED, _DT_STRTAB, _DT_STRSZ = 1, 5, 10
 _MOST_ENTRIES = 1024
 _NAME_BYTES = 256
+_MOST_NAMES_BYTES = 16 << 20
+
+
+class _Dynamic(NamedTuple):
+    entries: list[tuple[int, int]]
+    names: int
+    """Where in the file its table of names is."""
 
 
 def needed_libraries(path: bytes) -> list[bytes]:
     """Those named by the program itself. None if it is a script, unreadable or damaged."""
+
+    def read(fd: int, dynamic: _Dynamic) -> list[bytes]:
+        places = (dynamic.names + place for tag, place in dynamic.entries if tag == _DT_NEEDED)
+        return [os.pread(fd, _NAME_BYTES, place).partition(b"\0")[0] for place in places]
+
+    return _reading(path, read) or []
+
+
+def dynamic_names(path: bytes) -> bytes:
+    """Those of the symbols and libraries that it is linked by, with a NUL around each."""
+
+    def read(fd: int, dynamic: _Dynamic) -> bytes:
+        size = dict(dynamic.entries).get(_DT_STRSZ, 0)
+        return os.pread(fd, min(size, _MOST_NAMES_BYTES), dynamic.names)
+
+    return _reading(path, read) or b""
+
+
+def _reading(path: bytes, read: Callable[[int, _Dynamic], T]) -> T | None:
     try:
         # Without O_NONBLOCK, a FIFO would stop the launcher.
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
-            return _needed(fd)
+            return read(fd, dynamic) if (dynamic := _dynamic_section(fd)) else None
         finally:
             os.close(fd)
     except (OSError, ValueError, OverflowError, struct.error):
-        return []
+        return None
 
 
-def _needed(fd: int) -> list[bytes]:
+def _dynamic_section(fd: int) -> _Dynamic | None:
     header = os.pread(fd, _HEADER.size, 0)
     if not header.startswith(_MAGIC):
-        return []
+        return None
     start, count = _HEADER.unpack(header)
     segments = list(_SEGMENT.iter_unpack(os.pread(fd, count * _SEGMENT.size, start)))
     entries: list[tuple[int, int]] = []
@@ -45,10 +75,5 @@ def _needed(fd: int) -> list[bytes]:
     names_address = dict(entries).get(_DT_STRTAB, -1)
     for kind, offset, address, size in segments:
         if kind == _PT_LOAD and address <= names_address < address + size:
-            names = offset + names_address - address
-            return [
-                os.pread(fd, _NAME_BYTES, names + place).partition(b"\0")[0]
-                for tag, place in entries
-                if tag == _DT_NEEDED
-            ]
-    return []
+            return _Dynamic(entries, offset + names_address - address)
+    return None

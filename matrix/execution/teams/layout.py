@@ -1,6 +1,8 @@
 """Where a team's ranks are, and what its processes are told about that."""
 
-from matrix.execution.environment import Share, Variables
+from collections.abc import Mapping
+
+from matrix.execution.environment import Share
 from matrix.model.launching import Seat, Team
 
 
@@ -23,7 +25,9 @@ def hostfile(team: Team, names: list[str]) -> bytes:
     return "".join(lines).encode()
 
 
-def rank_share(seat: Seat, ranks: int, local_rank: int, variables: Variables) -> Share:
+def rank_share(
+    seat: Seat, ranks: int, local_rank: int, variables: Mapping[bytes, bytes | None]
+) -> Share:
     """An equal part of the cores. GPUs are asked for by the node, so every rank sees them all."""
     cores = seat.cores // ranks
     cpu_ids = seat.cpu_ids[local_rank * cores : (local_rank + 1) * cores]

@@ -1,10 +1,13 @@
-"""Steering Open MPI's mpirun and MPICH's mpiexec to a team, by environment variables alone."""
+"""Steering the mpirun of Open MPI, MPICH and Intel MPI to a team, by variables alone."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 from itertools import count
 
+from matrix.execution.gpus import gpu_variables
 from matrix.model.launching import Team
 
+_OWN_GPUS = os.path.join(os.path.dirname(os.fsencode(os.path.abspath(__file__))), b"own-gpus")
 _BATCH_SYSTEMS = b"^slurm,tm,pbs,lsf,gridengine,alps,pals"
 """Their components would take the whole allocation for the team, and start daemons outside it."""
 
@@ -43,15 +46,25 @@ def variables(
     shell: bytes,
     scratch: bytes,
     users: Collection[bytes],
-) -> dict[bytes, bytes]:
+) -> dict[bytes, bytes | None]:
     """`scratch` is this piece's own directory, and `users` names the variables the user has set."""
-    settings = {
+    settings: dict[bytes, bytes | None] = {
         b"HYDRA_HOST_FILE": hostfile,
         b"HYDRA_RMK": b"user",
         b"HYDRA_LAUNCHER": b"rsh",
         b"HYDRA_LAUNCHER_EXEC": shell,
         # The remote shell carries the environment. Hydra would impose piece 0's GPUs on the rest.
         b"HYDRA_ENV": b"none",
+        b"I_MPI_HYDRA_HOST_FILE": hostfile,
+        b"I_MPI_HYDRA_BOOTSTRAP": b"rsh",
+        b"I_MPI_HYDRA_BOOTSTRAP_EXEC": shell,
+        b"I_MPI_HYDRA_BRANCH_COUNT": b"0",
+        b"I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": b"0",
+        b"I_MPI_PIN": b"0",
+        # Recent Slurm exports an option of srun in these.
+        b"HYDRA_LAUNCHER_EXTRA_ARGS": None,
+        b"I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS": None,
+        b"HYDRA_BOOTSTRAP": None,
         b"OMPI_MCA_hwloc_base_binding_policy": b"none",
         b"OMPI_MCA_orte_default_hostfile": hostfile,
         b"PRTE_MCA_prte_default_hostfile": merged_hostfile,
@@ -89,6 +102,18 @@ def variables(
     if all(piece.host == "localhost" or piece.host.startswith("127.") for piece in team.pieces):
         settings |= _over_loopback(users)
     return settings
+
+
+def intel_gpu_variables(team: Team, gpu_ids: Sequence[str]) -> dict[bytes, bytes]:
+    """Intel's Hydra has no setting against imposing piece 0's GPUs on the rest.
+
+    It leaves alone a variable that piece 0 lacks, and can run a tool in front of each rank.
+    """
+    if not team.here:
+        return {b"I_MPI_GTOOL": _OWN_GPUS + b":all"}
+    own = {b"MATRIX_NODE": team.pieces[team.here].node.encode(), **gpu_variables(gpu_ids)}
+    settings = (name + b"=" + value for name, value in own.items() if value)
+    return {b"MATRIX_PIECE_VARIABLES": b" ".join(settings)}
 
 
 def _over_loopback(users: Collection[bytes]) -> dict[bytes, bytes]:

@@ -1,13 +1,20 @@
-"""--launch once: one process on piece 0, which reaches the other seats through a remote shell."""
+"""--launch once: one process on piece 0, which reaches the other seats by remote shell or srun."""
 
+import os
 from functools import partial
+
+from msgspec.structs import replace
 
 from matrix.execution.environment import Share
 from matrix.execution.errors import LaunchError, Starved, shown
 from matrix.execution.runs import Phase, Run
+from matrix.execution.slurm import placement
+from matrix.execution.slurm import variables as slurm
+from matrix.execution.slurm.placement import StepPiece
 from matrix.execution.starting import Starter
-from matrix.execution.teams import layout, mpirun, switchboard
-from matrix.execution.teams.relays import Execute, Executed, Relay, Succeeded
+from matrix.execution.teams import detection, guards, layout, mpirun, switchboard
+from matrix.execution.teams.detection import MpiProcess
+from matrix.execution.teams.relays import Execute, Executed, Relay, Seated, Succeeded
 from matrix.execution.teams.roles import BaseRole, Services, as_launch_error
 from matrix.execution.teams.scratch import remove_tree
 from matrix.model.launching import Team
@@ -26,6 +33,9 @@ class Once(BaseRole):
         self._names = mpirun.host_names(team)
         self._directory: bytes | None = None
         self._switchboard: switchboard.Switchboard | None = None
+        self._is_in_slurm = all(piece.slurm_node for piece in team.pieces)
+        self._seated: dict[int, StepPiece] = {}
+        """By piece. In a Slurm job the command starts once all have said where they are."""
 
     @staticmethod
     def descriptors(team: Team) -> int:
@@ -44,12 +54,16 @@ class Once(BaseRole):
 
     def _start(self) -> None:
         run, team, seat = self._run, self._team, self._run.seat
+        extra = self._guards()
+        cpus = seat.cores // self._ranks_here
         directory = self._directory = self._scratch.new_directory()
         hostfile = self._take_hostfile(self._names)
         # On every piece, because Open MPI's daemons insist that it exists.
         shell = switchboard.install_shell(directory)
         variables = (
-            layout.team_variables(team, hostfile)
+            slurm.rank_variables(team, 0, cpus)
+            | extra
+            | layout.team_variables(team, hostfile)
             | layout.rank_variables(layout.local_ranks(team).start, layout.size(team), 0)
             | switchboard.shell_variables(shell)
             | mpirun.variables(
@@ -62,15 +76,60 @@ class Once(BaseRole):
                 users={*run.spec.environment, *run.spec.env},
             )
         )
+        if seat.gpu_ids and team.pieces[1:] and b"I_MPI_GTOOL" not in run.spec.environment:
+            variables |= mpirun.intel_gpu_variables(team, seat.gpu_ids)
         # The ranks that mpirun starts inherit this, so it is told the cores of one of them.
-        self._share = Share(seat.cores // self._ranks_here, seat.cpu_ids, seat.gpu_ids, variables)
-        if team.here:
+        self._share = Share(cpus, seat.cpu_ids, seat.gpu_ids, variables)
+        run.held = bool(team.here)
+        if self._is_in_slurm:
+            self._seated[team.here] = placement.piece_of(run, self._starter.site.address)
+        if team.here and self._is_in_slurm:
+            self._send(0, Seated(self._seated[team.here]))
+        elif self._is_in_slurm and len(self._seated) < len(team.pieces):
             run.held = True
-        else:
-            self._switchboard = switchboard.Switchboard(
-                self._loop, directory, _most_calls(team), self._on_call
+        elif not team.here:
+            self._start_command()
+
+    def _guards(self) -> guards.Guards:
+        """Raises LaunchError if the command is sure to start the wrong number of ranks."""
+        size, program = layout.size(self._team), self._program()
+        if size == 1:
+            return {}
+        if os.path.basename(program) == b"srun" and not self._is_in_slurm:
+            raise LaunchError(
+                "srun can start a task's ranks only on nodes that MATRIX was started on inside a"
+                " Slurm allocation; use mpirun"
             )
-            self._supervisor.lead(run, self._starter.spawn(run, self._share))
+        if detection.mpi_of_program(program) and not detection.spawns_ranks(program):
+            raise LaunchError(
+                f"{shown(program)} uses MPI, and under --launch once would be its only rank;"
+                " put mpirun or srun before it"
+            )
+        return guards.for_mpirun(kind) if (kind := detection.kind_of_mpirun(program)) else {}
+
+    def _start_command(self) -> None:
+        run, share = self._run, self._share
+        assert self._directory is not None and share.team is not None
+        pieces = [piece for _, piece in sorted(self._seated.items())]
+        if pieces and all(piece.launcher for piece in pieces):
+            # The wrapper sets these too, but a script may call srun by its path.
+            run.step_pieces, counts = pieces, [piece.ranks for piece in pieces]
+            hostfile = self._take_file(placement.hostfile(pieces, counts))
+            share = replace(
+                share, team={**share.team, **placement.step_variables(pieces, counts, hostfile)}
+            )
+        self._switchboard = switchboard.Switchboard(
+            self._loop, self._directory, _most_calls(self._team), self._on_call
+        )
+        pid = self._starter.spawn(run, share)
+        self._supervisor.lead(run, pid)
+        self._lookout.watch(run, pid, self._on_mpi)
+
+    def _on_mpi(self, process: MpiProcess) -> None:
+        if process.has_wrong_launcher:
+            self._stop_singletons(guards.wrong_launcher(process.mpi))
+        elif process.has_own_launcher:
+            self._lookout.forget(self._run)
 
     def _on_call(self, host: bytes, request: Execute) -> None:
         assert self._switchboard is not None
@@ -86,6 +145,10 @@ class Once(BaseRole):
 
     def _on_message(self, piece: int, message: Relay) -> None:
         match message:
+            case Seated():
+                self._seated[piece] = message.piece
+                if len(self._seated) == len(self._team.pieces):
+                    self._start_late(self._start_command)
             case Execute():
                 self._execute(message)
             case Executed():

@@ -5,14 +5,18 @@ import socket
 import zlib
 from functools import partial
 
-from matrix.execution.environment import Share
 from matrix.execution.errors import LaunchError, blame, line, shown
 from matrix.execution.runs import Run
+from matrix.execution.slurm import variables as slurm
 from matrix.execution.starting import Starter
-from matrix.execution.teams import layout, openmpi, pmi
+from matrix.execution.teams import detection, guards, layout, pmi
+from matrix.execution.teams.detection import Mpi, MpiProcess
 from matrix.execution.teams.relays import Relay
 from matrix.execution.teams.roles import BaseRole, Services
 from matrix.model.launching import Team
+
+_LAUNCHERS: dict[Mpi | None, str] = {"Open MPI": "mpirun", "Cray MPICH": "srun"}
+"""For the MPIs that are known to ignore PMI-1."""
 
 
 class PerRank(BaseRole):
@@ -24,6 +28,8 @@ class PerRank(BaseRole):
         """By pid."""
         self._sockets: dict[int, socket.socket] = {}
         """By rank."""
+        self._mpi_program: bytes | None = None
+        """One that the ranks are known to run."""
         identity = (run.group, run.attempt.index, run.attempt.number, team.port)
         name = b"matrix_%d_%d_%d_%d_%x" % (*identity, zlib.crc32(team.pieces[0].node.encode()))
         self._server = pmi.Server(team, name, pmi.Effects(self._reply, self._send, self._fail))
@@ -37,7 +43,11 @@ class PerRank(BaseRole):
         # Its last request may be unread: MPI_Abort does not wait for an answer.
         self._read(rank)
         self._hang_up(rank)
-        if not code:
+        if not code and self._mpi_program and not self._server.is_used:
+            self._stop_singletons(
+                self._advice(self._mpi_program, "ignored our PMI-1 server", "srun")
+            )
+        elif not code:
             self._server.on_success(rank)
         elif self._size > 1 and code > 0:
             self._fail(code, f"rank {rank} exited with status {code}")
@@ -52,14 +62,22 @@ class PerRank(BaseRole):
 
     def _start(self) -> None:
         run, team = self._run, self._team
-        common = layout.team_variables(team, self._take_hostfile(layout.hosts(team)))
-        if self._size > 1:
-            self._refuse_open_mpi()
-            common |= openmpi.singleton_guard(self._size)
+        common: slurm.Changes = {
+            **layout.team_variables(team, self._take_hostfile(layout.hosts(team))),
+            # With Slurm's library, Intel MPI would look for srun and not for us.
+            b"I_MPI_PMI_LIBRARY": None,
+        }
+        if self._size > 1 and (mpi := detection.mpi_of_program(program := self._program())):
+            if mpi in _LAUNCHERS:
+                raise LaunchError(self._advice(program, f"uses {mpi}", _LAUNCHERS[mpi]))
+            self._mpi_program = program
+        cpus = run.seat.cores // self._ranks_here
         for local_rank, rank in enumerate(self._ranks):
             with self._connect(rank) as theirs:
                 variables = (
                     common
+                    | slurm.rank_variables(team, local_rank, cpus)
+                    | (guards.for_rank(rank, self._size) if self._size > 1 else {})
                     | layout.rank_variables(rank, self._size, local_rank)
                     | layout.torch_variables(
                         rank, self._size, local_rank, self._ranks_here, team.here
@@ -74,11 +92,22 @@ class PerRank(BaseRole):
                 pid = self._starter.spawn(run, share)
             self._rank_of[pid] = rank
             self._supervisor.lead(run, pid)
+        if self._size > 1 and not (team.here or self._mpi_program):
+            self._lookout.watch(run, run.leaders[0], self._on_mpi)
 
-    def _refuse_open_mpi(self) -> None:
-        program = self._starter.locate(self._run, Share(self._run.seat.cores, (), ()))
-        if program is not None and openmpi.is_linked_to(program):
-            raise LaunchError(openmpi.advice(shown(program), self._size, os.fsdecode(program)))
+    def _on_mpi(self, process: MpiProcess) -> None:
+        """Open MPI's guard gives the same advice, and with the program's own words."""
+        if process.has_own_launcher or process.mpi == "Open MPI":
+            return
+        self._lookout.forget(self._run)
+        self._mpi_program = process.program
+        if launcher := _LAUNCHERS.get(process.mpi):
+            self._stop_singletons(self._advice(process.program, f"uses {process.mpi}", launcher))
+
+    def _advice(self, program: bytes, why: str, launcher: str) -> str:
+        return guards.needs_launcher(
+            shown(program), why, self._size, launcher, os.fsdecode(program)
+        )
 
     def _connect(self, rank: int) -> socket.socket:
         """The rank's end, which the next child inherits. It must be closed before any other."""

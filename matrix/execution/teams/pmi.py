@@ -55,6 +55,8 @@ class Server:
         self._unpublished: dict[bytes, bytes] = {}
         self._unread = dict.fromkeys(self._ranks, b"")
         self._initialized: set[int] = set()
+        self.is_used = False
+        """A rank of this piece has spoken to it."""
         self._waiting: set[int] = set()
         self._waiting_pieces: set[int] = set()
         self._gone: int | None = None
@@ -121,6 +123,7 @@ class Server:
             self._fail(1, f"rank {rank} started a second MPI program: run each through mpiexec")
         else:
             self._initialized.add(rank)
+            self.is_used = True
             self._effects.reply(rank, b"cmd=response_to_init rc=0 pmi_version=1 pmi_subversion=1\n")
 
     def _answer(self, rank: int, command: bytes | None, fields: dict[bytes, bytes]) -> bytes | None:

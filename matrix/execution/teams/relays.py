@@ -2,6 +2,8 @@
 
 from msgspec import Struct, msgpack
 
+from matrix.execution.slurm.placement import StepPiece
+
 
 class Opened(Struct, frozen=True, array_like=True, tag="opened"):
     """Piece 0 has emptied the output files, so the others may write to them."""
@@ -42,7 +44,13 @@ class Succeeded(Struct, frozen=True, array_like=True, tag="succeeded"):
     """The command that was launched once is done with the other pieces."""
 
 
-Relay = Opened | Puts | Barrier | Gone | Execute | Executed | Succeeded
+class Seated(Struct, frozen=True, array_like=True, tag="seated"):
+    """To piece 0, in a Slurm job: the sender is ready for the ranks of a step."""
+
+    piece: StepPiece
+
+
+Relay = Seated | Opened | Puts | Barrier | Gone | Execute | Executed | Succeeded
 
 encode = msgpack.Encoder().encode
 decode = msgpack.Decoder(Relay).decode

@@ -1,15 +1,18 @@
 """What every piece does, whichever way its command is launched."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
-from matrix.execution.errors import LaunchError, Starved
+from matrix.execution.environment import Share
+from matrix.execution.errors import LaunchError, Starved, line
 from matrix.execution.loop import Loop
 from matrix.execution.news import News
 from matrix.execution.runs import Phase, Run
 from matrix.execution.starting import Starter
 from matrix.execution.supervisor import Supervisor
 from matrix.execution.teams import layout, relays
+from matrix.execution.teams.detection import Lookout
 from matrix.execution.teams.relays import Opened, Relay
 from matrix.execution.teams.scratch import Scratch
 from matrix.model.launching import Team
@@ -20,11 +23,12 @@ class Services(NamedTuple):
     supervisor: Supervisor
     news: News
     scratch: Scratch
+    lookout: Lookout
 
 
 class BaseRole(ABC):
     def __init__(self, services: Services, starter: Starter, run: Run, team: Team) -> None:
-        self._loop, self._supervisor, self._news, self._scratch = services
+        self._loop, self._supervisor, self._news, self._scratch, self._lookout = services
         self._starter = starter
         self._run = run
         self._team = team
@@ -57,19 +61,13 @@ class BaseRole(ABC):
         if self._run.phase is not Phase.RUNNING:
             return
         message = relays.decode(data)
-        if not isinstance(message, Opened):
-            self._on_message(piece, message)
-            return
-        try:
-            self._starter.enter_directory(self._run)
-            self._start()
-        except (LaunchError, Starved) as error:
-            self._fail_to_start(error)
+        if isinstance(message, Opened):
+            self._start_late(self._start)
         else:
-            if self._run.leaders:
-                self._supervisor.release(self._run)
+            self._on_message(piece, message)
 
     def close(self) -> None:
+        self._lookout.forget(self._run)
         for content in self._hostfiles:
             self._scratch.return_hostfile(content)
 
@@ -83,8 +81,28 @@ class BaseRole(ABC):
     @abstractmethod
     def _on_message(self, piece: int, message: Relay) -> None: ...
 
+    def _start_late(self, start: Callable[[], None]) -> None:
+        """For a run that was held until another piece had spoken."""
+        try:
+            self._starter.enter_directory(self._run)
+            start()
+        except (LaunchError, Starved) as error:
+            self._fail_to_start(error)
+        else:
+            if self._run.leaders:
+                self._supervisor.release(self._run)
+
+    def _program(self) -> bytes:
+        """The file that the task's command executes, or nothing."""
+        return self._starter.locate(self._run, Share(self._run.seat.cores, (), ())) or b""
+
+    def _stop_singletons(self, advice: str) -> None:
+        self._supervisor.fail(self._run, "launch", 126, line(advice))
+
     def _take_hostfile(self, names: list[str]) -> bytes:
-        content = layout.hostfile(self._team, names)
+        return self._take_file(layout.hostfile(self._team, names))
+
+    def _take_file(self, content: bytes) -> bytes:
         path = self._scratch.take_hostfile(content)
         self._hostfiles.append(content)
         return path

@@ -34,6 +34,7 @@ def shell_variables(shell: bytes) -> dict[bytes, bytes]:
     return {
         b"MATRIX_REMOTE_SHELL": shell,
         b"MATRIX_PYTHON": os.fsencode(sys.executable),
+        b"MATRIX_PYTHON_LIBRARIES": os.environb.get(b"LD_LIBRARY_PATH", b""),
         b"MATRIX_AGENT": _AGENT,
     }
 

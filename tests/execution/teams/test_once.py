@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from matrix.execution.teams.mpirun import host_names
@@ -70,3 +72,14 @@ def test_every_piece_has_a_name_of_its_own_and_real_hosts_keep_theirs():
     hosts = ["a", "a", "127.77.0.1", "b", "::1"]
     team = Team([Piece(f"n{n}", host, 1) for n, host in enumerate(hosts)], 0, 1)
     assert host_names(team) == ["a", "127.77.0.2", "127.77.0.1", "b", "127.77.0.3"]
+
+
+def test_the_remote_shell_outlives_the_unloading_of_the_module_that_our_python_needs(cluster):
+    cluster.prelude = "export LD_LIBRARY_PATH=/ours:$LD_LIBRARY_PATH"
+    python = cluster.work / "python"
+    python.write_text(
+        f'#!/bin/bash\n[[ $LD_LIBRARY_PATH == /ours:* ]] && exec {sys.executable} "$@"'
+    )
+    python.chmod(0o700)
+    script = f"MATRIX_PYTHON={python} LD_LIBRARY_PATH=/theirs {THERE} printenv LD_LIBRARY_PATH"
+    assert cluster.start([1, 1], script, launch="once").output() == "/theirs\n"

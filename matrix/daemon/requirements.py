@@ -1,0 +1,23 @@
+"""What launchers need of a host, checked before its node joins a cluster."""
+
+import os
+import platform
+
+from matrix.execution import spawn
+from matrix.model.errors import ClusterError
+
+
+def check_host() -> None:
+    try:
+        spawn.attributes()
+    except OSError:
+        found = " ".join(platform.libc_ver()).strip() or "another C library"
+        raise ClusterError(
+            f"this host has {found}, whose posix_spawn cannot start a session. MATRIX needs glibc "
+            "2.26 or later: use a newer system, or run it in a container that has one."
+        ) from None
+    if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+        raise ClusterError(
+            "this host's /proc does not list a process's children. MATRIX needs a kernel with "
+            "CONFIG_PROC_CHILDREN, to find all that a task has started."
+        )

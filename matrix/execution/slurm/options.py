@@ -1,0 +1,144 @@
+"""Reads what an srun command asks for, as far as that decides where its step may run."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_SHORT = {
+    "N": "nodes",
+    "n": "ntasks",
+    "c": "cpus-per-task",
+    "G": "gpus",
+    "m": "distribution",
+    "w": "nodelist",
+    "x": "exclude",
+    "r": "relative",
+    "F": "nodefile",
+    "Z": "no-allocate",
+    "B": "extra-node-info",
+}
+_SHORT_WITH_VALUE = "AbBcCdDeFGiJLmMnNopqrStTwWx"
+_SHORT_WITH_ATTACHED_VALUE = "IkK"
+_WITHOUT_VALUE = {
+    *("bcast", "compress", "contiguous", "disable-status", "exact", "exclusive"),
+    *("external-launcher", "help", "hold", "immediate", "interactive", "kill-on-bad-exit"),
+    *("label", "multi-prog", "nice", "no-allocate", "no-kill", "oom-kill-step", "overcommit"),
+    *("overlap", "oversubscribe", "preserve-env", "propagate", "pty", "quiet", "quit-on-interrupt"),
+    *("reboot", "resv-ports", "send-libs", "spread-job", "stepmgr", "test-only", "unbuffered"),
+    *("usage", "use-min-nodes", "verbose", "version", "whole", "x11"),
+}
+"""Or with one only after `=`. Any other long option takes the next word."""
+
+_PLACING = {
+    *("nodelist", "exclude", "relative", "nodefile", "no-allocate", "jobid", "clusters"),
+    *("het-group", "pack-group", "external-launcher"),
+}
+_SIZING = {"nodes", "ntasks", "ntasks-per-node", "tasks-per-node", "cpus-per-task"}
+_OF_GPUS = {"gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"}
+_SPLITTING_GPUS = {"gpus-per-task", "tres-per-task", "ntasks-per-gpu", "gpu-bind", "tres-bind"}
+_BINDING = {
+    *("exclusive", "exact", "cpu-bind", "cpu_bind", "hint", "distribution", "threads-per-core"),
+    *("ntasks-per-core", "ntasks-per-socket", "extra-node-info", "sockets-per-node"),
+    *("cores-per-socket", "cpus-per-gpu", "mem-per-cpu", "mem-per-gpu"),
+}
+_REPLACED = _SIZING | _OF_GPUS | _SPLITTING_GPUS | _BINDING | {"task-prolog"}
+"""Slurm would choose CPUs and GPUs by these, where the task has its own already."""
+_KNOWN = _WITHOUT_VALUE | _PLACING | _REPLACED | {"mem", "threads"}
+
+_COUNT = re.compile(r"([1-9][0-9]{0,8})(?:-([1-9][0-9]{0,8}))?")
+_GPU_COUNT = re.compile(r"(?:^|[:=])([0-9]{1,9})(?:,|$)")
+
+
+class Request(NamedTuple):
+    """A number is 0 if it was not given."""
+
+    min_nodes: int = 0
+    max_nodes: int = 0
+    ranks: int = 0
+    ranks_per_node: int = 0
+    cpus: int = 0
+    """For each rank."""
+    gpus: int = 0
+    gpus_per_node: int = 0
+    gpus_per_rank: int = 0
+    splits_gpus: bool = False
+    is_exclusive: bool = False
+    names_nodes: bool = False
+    prolog: str = ""
+    other_options: tuple[str, ...] = ()
+    option_words: int = 0
+    """How many arguments come before the program."""
+
+    @property
+    def is_sized(self) -> bool:
+        return bool(self.min_nodes or self.ranks or self.ranks_per_node)
+
+
+def read_request(words: Sequence[str]) -> Request | None:
+    """None if it starts no program, or is for srun itself to refuse."""
+    given: dict[str, str] = {}
+    others: list[str] = []
+    rest = iter(words)
+    for word in rest:
+        if word == "--" or not word.startswith("-"):
+            break
+        for name, value, spelling in _options(word, rest):
+            given[name] = value
+            if name not in _REPLACED or (name == "gres" and "gpu" not in value):
+                others += spelling
+    else:
+        return None
+    command = [word, *rest]
+    counts = {name: _COUNT.fullmatch(given[name]) for name in _SIZING & given.keys()}
+    spans = {name: (int(m[1]), int(m[2] or m[1])) for name, m in counts.items() if m}
+    if len(spans) < len(counts):
+        return None
+    size = {name: span[0] for name, span in spans.items()}
+    gpus = {name: _gpus(name, given[name]) for name in _OF_GPUS & given.keys()}
+    return Request(
+        *spans.get("nodes", (0, 0)),
+        ranks=size.get("ntasks", 0),
+        ranks_per_node=size.get("ntasks-per-node") or size.get("tasks-per-node", 0),
+        cpus=size.get("cpus-per-task", 0),
+        gpus=gpus.get("gpus", 0),
+        gpus_per_node=max(gpus.get(n, 0) for n in ("gres", "gpus-per-node", "gpus-per-socket")),
+        gpus_per_rank=gpus.get("gpus-per-task") or gpus.get("tres-per-task", 0),
+        splits_gpus=bool(_SPLITTING_GPUS & given.keys())
+        and not given.get("gpu-bind", given.get("tres-bind", "")).endswith("none"),
+        is_exclusive="exclusive" in given,
+        # A colon parts the components of a heterogeneous step.
+        names_nodes=bool(_PLACING & given.keys())
+        or ":" in command
+        or given.get("distribution", "").startswith("arbitrary"),
+        prolog=given.get("task-prolog", ""),
+        other_options=tuple(others),
+        option_words=len(words) - len(command),
+    )
+
+
+def _options(word: str, rest: Iterator[str]) -> Iterator[tuple[str, str, list[str]]]:
+    """As getopt_long reads a word: each option's long name if we know it, value and spelling."""
+    if word.startswith("--"):
+        typed, sign, value = word[2:].partition("=")
+        longer = (name for name in sorted(_KNOWN) if name.startswith(typed))
+        name = typed if typed in _KNOWN else next(longer, typed)
+        if sign or name in _WITHOUT_VALUE:
+            yield name, value, [word]
+        else:
+            yield name, (value := next(rest, "")), [word, value]
+        return
+    for after, letter in enumerate(word[1:], 2):
+        name, attached = _SHORT.get(letter, letter), word[after:]
+        if letter in _SHORT_WITH_VALUE:
+            yield name, (value := attached or next(rest, "")), [f"-{letter}", value]
+            return
+        if letter in _SHORT_WITH_ATTACHED_VALUE:
+            yield name, attached, [f"-{letter}{attached}"]
+            return
+        yield name, "", [f"-{letter}"]
+
+
+def _gpus(option: str, value: str) -> int:
+    """Of `2`, `a100:2`, `gpu:a100:2,nic:1` or `gres/gpu=2`. A GPU with no number is one."""
+    items = [item for item in value.split(",") if "gpu" in item or option.startswith("gpus")]
+    return sum(int(match[1]) if (match := _GPU_COUNT.search(item)) else 1 for item in items)

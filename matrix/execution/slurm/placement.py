@@ -1,0 +1,107 @@
+"""Where in a task the ranks of one of its steps run, and the variables that tell srun so."""
+
+import os
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from matrix.execution.runs import Run
+from matrix.execution.slurm.options import Request
+from matrix.execution.slurm.variables import STEP_OPTIONS, Changes
+from matrix.execution.steps import ALL_GPUS, job_has_gpus_here
+
+_PROLOG = os.path.join(os.path.dirname(os.fsencode(os.path.abspath(__file__))), b"task-prolog")
+
+
+class StepPiece(Struct, frozen=True, array_like=True):
+    """What a step needs to know of one piece of a task."""
+
+    node: str
+    """By Slurm's name."""
+    ranks: int
+    cores: int
+    gpus: int
+    job_has_gpus: bool
+    """On that node."""
+    launcher: bytes
+    mark: bytes
+
+
+def piece_of(run: Run, launcher: bytes) -> StepPiece:
+    team, seat = run.attempt.team, run.seat
+    return StepPiece(
+        os.environ["SLURMD_NODENAME"],
+        team.pieces[team.here].ranks if team else 1,
+        seat.cores,
+        len(seat.gpu_ids),
+        job_has_gpus_here(),
+        launcher,
+        run.mark,
+    )
+
+
+def place(request: Request, pieces: Sequence[StepPiece], busy: Sequence[int]) -> list[int] | None:
+    """The step's ranks on each piece, or None if it does not fit in the task.
+
+    `busy` has the ranks that the task's other steps have on each. The idlest nodes go first.
+    """
+    by_load = sorted(range(len(pieces)), key=lambda at: busy[at] / pieces[at].cores)
+    nodes = list(dict.fromkeys(pieces[at].node for at in by_load))
+    if request.min_nodes > len(nodes):
+        return None
+    room = dict.fromkeys(nodes[: request.max_nodes or None], request.ranks_per_node or 1 << 30)
+    usable = [at for at in by_load if pieces[at].node in room]
+    own = [piece.ranks if piece.node in room else 0 for piece in pieces]
+    wanted = request.ranks or request.ranks_per_node * len(room) or sum(own)
+    most = [_most_ranks(request, piece) for piece in pieces]
+    if wanted == sum(own) and not request.ranks_per_node and all(map(int.__le__, own, most)):
+        counts = own
+    else:
+        counts = [0] * len(pieces)
+        while wanted:
+            before = wanted
+            for at in usable:
+                if wanted and counts[at] < most[at] and room[pieces[at].node]:
+                    counts[at] += 1
+                    room[pieces[at].node] -= 1
+                    wanted -= 1
+            if wanted == before:
+                return None
+    gpus = [piece.gpus for piece, count in zip(pieces, counts, strict=True) if count]
+    return counts if request.gpus <= sum(gpus) and request.gpus_per_node <= min(gpus) else None
+
+
+def _most_ranks(request: Request, piece: StepPiece) -> int:
+    most = piece.cores // (request.cpus or 1)
+    return min(most, piece.gpus // request.gpus_per_rank) if request.gpus_per_rank else most
+
+
+def hostfile(pieces: Sequence[StepPiece], counts: Sequence[int]) -> bytes:
+    return "".join(f"{p.node}\n" * count for p, count in zip(pieces, counts, strict=True)).encode()
+
+
+def step_variables(pieces: Sequence[StepPiece], counts: Sequence[int], path: bytes) -> Changes:
+    """srun's options for such a step, whose host file is at `path`.
+
+    The step overlaps all that the job has on its nodes, because Slurm would confine it to CPUs and
+    GPUs of its own choice. The task prolog then narrows each rank down to the task's.
+    """
+    used = [(piece, count) for piece, count in zip(pieces, counts, strict=True) if count]
+    routes = (b"%b,%d,%b,%b" % (p.node.encode(), count, p.launcher, p.mark) for p, count in used)
+    changes: Changes = dict.fromkeys(STEP_OPTIONS)
+    changes |= {
+        b"SLURM_HOSTFILE": path,
+        b"SLURM_NTASKS": b"%d" % sum(counts),
+        b"SLURM_NPROCS": b"%d" % sum(counts),
+        b"SLURM_JOB_NUM_NODES": b"%d" % len({piece.node for piece, _ in used}),
+        b"SLURM_OVERLAP": b"1",
+        # A node may have been given more cores than Slurm counts.
+        b"SLURM_OVERCOMMIT": b"1",
+        b"SLURM_MEM_PER_NODE": b"0",
+        b"SLURM_KILL_BAD_EXIT": b"1",
+        b"SLURM_TASK_PROLOG": _PROLOG,
+        b"SLURM_MATRIX_PIECES": b" ".join([os.environb[b"SLURM_JOB_ID"], *routes]),
+    }
+    if all(piece.job_has_gpus for piece, _ in used):
+        changes |= {name.encode(): value.encode() for name, value in ALL_GPUS.items()}
+    return changes

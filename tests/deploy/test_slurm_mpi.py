@@ -1,0 +1,61 @@
+"""Every MPI by every route, over two nodes of a real Slurm."""
+
+from pathlib import Path
+
+import pytest
+
+from tests import mpis
+from tests.faults.support import lines
+
+pytestmark = pytest.mark.slow
+
+WHOLE = ("-N3", "-n4")
+PLUGINS = {"mpich": "pmi2", "openmpi4": "pmix", "openmpi5": "pmix", "intel": "pmi2"}
+
+
+def run_each(matrix, slurm, commands):
+    """Whether each succeeded with three ranks, and all that it printed."""
+    matrix.env |= mpis.SETTINGS
+    runs = (
+        f"matrix run --ranks 3 --timeout 60s {command} &> said{n}; echo $? >> statuses"
+        for n, command in enumerate(commands)
+    )
+    slurm.output("\n".join(["matrix up", *runs, "matrix down"]), *WHOLE)
+    statuses = lines(matrix.cwd / "statuses")
+    return [(one == "0", (matrix.cwd / f"said{n}").read_text()) for n, one in enumerate(statuses)]
+
+
+@pytest.mark.parametrize("mpi", mpis.MPIS)
+def test_an_allreduce_is_right_by_each_route_that_works_and_fails_by_the_others(matrix, slurm, mpi):
+    program = mpis.build(mpi, matrix.cwd)
+    routes = ["", *(f"srun --mpi={plugin}" for plugin in ("none", "pmi2", "pmix"))]
+    routes += map(mpis.mpiexec, mpis.MPIS)
+    working = {mpis.mpiexec(mpi), f"srun --mpi={PLUGINS[mpi]}"}
+    working |= set() if mpi.startswith("openmpi") else {""}
+    results = run_each(matrix, slurm, [f"{route} {program}" for route in routes])
+    for job, (route, (succeeded, said)) in enumerate(zip(routes, results, strict=True), 1):
+        sizes = [line for line in said.splitlines() if line.startswith("size=")]
+        assert sizes == ["size=3 sum=6"] * succeeded, (route, said)
+        assert succeeded or route not in working, (route, said)
+        assert not succeeded or len(set(matrix.json("tasks", job)[0]["hosts"])) == 2
+
+
+@pytest.mark.parametrize(("kind", "plugin"), [("cray", "cray_shasta"), ("pmix", "pmix")])
+def test_srun_starts_a_stand_in_that_only_the_sites_launcher_can(matrix, slurm, kind, plugin):
+    program = mpis.build_stand_in(kind, matrix.cwd)
+    [(succeeded, said)] = run_each(matrix, slurm, [f"srun --mpi={plugin} {program}"])
+    ranks = sorted(line for line in said.splitlines() if line.startswith("rank"))
+    assert (succeeded, ranks) == (True, [f"rank {n} of 3" for n in range(3)]), said
+
+
+def test_an_abort_through_slurms_pmi_library_ends_only_its_task(matrix, slurm):
+    program = mpis.build("intel", matrix.cwd)
+    found = Path("/usr/lib").glob("*/libpmi.so.0")
+    matrix.env["I_MPI_PMI_LIBRARY"] = str(next(found, None) or pytest.skip("libpmi0 is missing"))
+    # This one takes the library back, as a program that is linked to it would have it.
+    alone = f"env I_MPI_PMI_LIBRARY=$I_MPI_PMI_LIBRARY {program} abort"
+    commands = [f"{program} abort", f"srun {program} abort", alone, program, f"srun {program}"]
+    results = run_each(matrix, slurm, commands)
+    assert [succeeded for succeeded, _ in results] == [False, False, False, True, True]
+    assert "rank 2 called MPI_Abort" in results[0][1]
+    assert all("size=3 sum=6" in said for _, said in results[3:])

@@ -1,12 +1,13 @@
 """A node's typed access to the rest of the cluster, through zht."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar
 
 from msgspec import msgpack
 
+from matrix.formats.places import Place
 from matrix.model.launching import Piece
 from matrix.model.parcels import Parcel
 from matrix.model.records import Mark
@@ -15,7 +16,7 @@ from matrix.model.resources import Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
 from zht.calls import Answer
 from zht.replica import Replica
-from zht.view import Member
+from zht.view import Member, View
 
 A = TypeVar("A")
 
@@ -26,6 +27,21 @@ SMALL = 32
 @cache
 def settings_of(member: Member) -> NodeSettings:
     return msgpack.decode(member.info, type=NodeSettings)
+
+
+def host_name(member: Member) -> str:
+    """What users and history know its machine by: in Slurm, the name that --exclude takes."""
+    return settings_of(member).slurm_node or member.host
+
+
+def place_of(member: Member) -> Place:
+    return Place(member.name, host_name(member))
+
+
+def places_in(view: View) -> dict[str, Place]:
+    """Of its members and of those that have departed, by name."""
+    members = (*(gone.member for gone in view.departed), *view.members)
+    return {member.name: place_of(member) for member in members}
 
 
 @cache
@@ -56,10 +72,13 @@ class Peers:
         self.me = replica.effects.me.name
         self.mark: Mark = (cluster.epoch, self.me, replica.effects.me.incarnation)
         self.counters = Counters()
+        self._host_names: dict[str, str] = {}
         self.on_view()
 
     def on_view(self) -> None:
         self.view = self._replica.view
+        # Those of departed members stay: a multi-node task may end after one of its nodes left.
+        self._host_names.update((m.name, host_name(m)) for m in self.view.members)
         self.workers = {
             m.name: settings_of(m).capacity for m in self.view.members if not m.draining
         }
@@ -82,6 +101,10 @@ class Peers:
     def piece_on(self, name: str, ranks: int) -> Piece:
         settings = settings_of(self.view.by_name[name])
         return Piece(name, settings.listen, ranks, settings.slurm_node)
+
+    def host_names(self, names: Iterable[str]) -> tuple[str, ...]:
+        """The `host_name` of each of these present or former members."""
+        return tuple([self._host_names[name] for name in names])
 
     def send(self, name: str, parcel: Parcel) -> None:
         self.counters.parcels += 1

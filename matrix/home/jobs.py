@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import zip_longest
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -62,7 +63,8 @@ class JobHome:
         if job.spec.after or job.spec.after_any:
             job = replace(job, gate="closed")
         cores = {name: capacity[CORES] for name, capacity in self._peers.workers.items()}
-        self._put(keys.layout(job.id), replace(request.layout, cores=cores))
+        hosts = dict(zip(cores, self._peers.host_names(cores), strict=True))
+        self._put(keys.layout(job.id), replace(request.layout, cores=cores, hosts=hosts))
         self._put(keys.record(job.id), job)
         self._save_summary(job.id, Summary(tasks, is_open=job.grows_in is not None))
         self._release(job)
@@ -116,8 +118,13 @@ class JobHome:
 
     def set_aside(self, request: SetAside) -> None:
         job = keys.load(self._partition, keys.record(request.job), Job)
-        if job is not None and request.node not in job.set_aside:
-            self._put(keys.record(job.id), replace(job, set_aside=(*job.set_aside, request.node)))
+        if job is None:
+            return
+        # A node of an earlier epoch may have had the same name on another host.
+        known = list(zip_longest(job.set_aside, job.set_aside_hosts, fillvalue=""))
+        if (request.node, request.host) not in known:
+            nodes, hosts = zip(*known, (request.node, request.host), strict=True)
+            self._put(keys.record(job.id), replace(job, set_aside=nodes, set_aside_hosts=hosts))
 
     def forget(self, request: Forget) -> None:
         """Without its record a job does not exist; the client then erases the rest."""

@@ -76,6 +76,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     set_aside: tuple[str, ...] = ()
     """Nodes on which its tasks failed at once, while the like of them succeeded elsewhere."""
     deal: Deal | None = None
+    set_aside_hosts: tuple[str, ...] = ()
+    """The host of each of `set_aside`. One that is empty or missing was not recorded."""
 
 
 class Layout(Struct, frozen=True, array_like=True):
@@ -85,6 +87,8 @@ class Layout(Struct, frozen=True, array_like=True):
     sizes: list[Offset]
     cores: dict[str, int] = {}
     """Those of each node that took work when the job was committed."""
+    hosts: dict[str, str] = {}
+    """The host of each of those nodes, if it was recorded."""
 
 
 class Tally(Struct, frozen=True, array_like=True):
@@ -180,6 +184,11 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     backoffs: int = 0
     widths: tuple[int, ...] = ()
     """The cores on each of `nodes`, if there are several."""
+    hosts: tuple[str, ...] = ()
+    """The host of each of `nodes`, or none if they were not recorded.
+
+    Node names start again in each epoch, so no view can tell a result's hosts later.
+    """
 
 
 Mark = tuple[int, str, int]

@@ -170,6 +170,7 @@ class Forget(Request[None], frozen=True):
 class SetAside(Request[None], frozen=True):
     job: Id
     node: str
+    host: str = ""
 
 
 class Tallies(Request[None], frozen=True):
@@ -290,6 +291,7 @@ class Running(Struct, frozen=True, array_like=True):
     started: float
     nodes: tuple[str, ...]
     cpus: int
+    hosts: tuple[str, ...] = ()
 
 
 class Queued(Struct, frozen=True, array_like=True):

@@ -185,6 +185,7 @@ class Runs:
                 run.started,
                 run.nodes,
                 run.cpus,
+                self._peers.host_names(run.nodes),
             )
             for run in self._runs.values()
             if run.started is not None and (lot := run.lot)
@@ -213,6 +214,7 @@ class Runs:
             share.steals,
             share.backoffs,
             run.widths,
+            self._peers.host_names(run.nodes),
         )
         share.steals = share.backoffs = 0
         self._peers.counters.finished += 1

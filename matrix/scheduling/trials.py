@@ -101,7 +101,8 @@ class Trials:
             if trial.failures >= SAMPLE_TASKS and successes >= PROOF:
                 del self._trials[share]
                 self._shares.set_aside(share.group)
-                request = SetAside(share.job, self._peers.me)
+                [host] = self._peers.host_names([self._peers.me])
+                request = SetAside(share.job, self._peers.me, host)
                 self._peers.call(self._peers.home_of(share.job), request, lambda _: None)
             elif len(codes) - successes > SAMPLE_TASKS - PROOF or now > trial.deadline:
                 self._close(share)

@@ -1,5 +1,6 @@
 import pytest
 
+from matrix.model.requests import SetAside
 from matrix.simulation.fabric.launcher import Behaviour
 
 
@@ -29,6 +30,18 @@ def test_a_node_that_breaks_during_a_job_is_set_aside_for_that_job_only(simulate
     later = cluster.submit(12, 1)
     cluster.finish(later)
     assert "n1" in {process.node for process in cluster.processes(later)}
+
+
+def test_a_name_is_set_aside_again_on_another_host(simulated):
+    cluster = simulated(2, 2, 2)
+    job = cluster.submit(300, broken_on("n1"))
+    # As earlier epochs would have left them, the first without a host.
+    for earlier in (SetAside(job, "n0"), SetAside(job, "n1", "c3"), SetAside(job, "n1", "c3")):
+        cluster.do(cluster.client.ask(cluster.client.home_of(job), earlier))
+    cluster.finish(job)
+    record = cluster.record(job)
+    # A simulated host has its node's name.
+    assert (record.set_aside, record.set_aside_hosts) == (("n0", "n1", "n1"), ("", "c3", "n1"))
 
 
 def test_a_broken_node_does_not_use_up_a_task_s_retries(simulated):

@@ -13,7 +13,7 @@ from matrix.model.job import Estimate
 from matrix.model.records import SUCCEEDED
 from matrix.planning.prediction import Curve
 
-_NODES_SHOWN = 3
+_HOSTS_SHOWN = 3
 
 
 class Expectation(NamedTuple):
@@ -30,6 +30,8 @@ class Expectation(NamedTuple):
     jobs: list[int]
     serial_share: float | None
     node_speeds: dict[str, float]
+    """By node name, whatever the host. Only --json has them, and nothing goes by them."""
+    host_speeds: dict[str, float]
     submitted: Estimate | None
     """What the scheduler goes by."""
 
@@ -57,9 +59,9 @@ class Expectation(NamedTuple):
             curve = Curve(self.serial_share)
             speedups = ", ".join(f"{1 / curve.time(cpus):.1f} on {cpus}" for cpus in (2, 4, 8, 16))
             lines.append(f"  speedup: {speedups} cores ({self.serial_share:.0%} is serial)")
-        if slowest := sorted(self.node_speeds.items(), key=lambda pair: pair[1])[:_NODES_SHOWN]:
-            speeds = ", ".join(f"{printable(node)} {speed:.2f}" for node, speed in slowest)
-            lines.append(f"  node speed, slowest first: {speeds}")
+        if slowest := sorted(self.host_speeds.items(), key=lambda pair: pair[1])[:_HOSTS_SHOWN]:
+            speeds = ", ".join(f"{printable(host)} {speed:.2f}" for host, speed in slowest)
+            lines.append(f"  host speed, slowest first: {speeds}")
         if self.submitted and self.submitted.upper_s:
             upper = duration(self.submitted.upper_s)
             lines.append(f"  scheduled as taking at most {upper}, as estimated at submission")
@@ -81,7 +83,7 @@ def expectation(table: Table, reader: JobReader, task: Task) -> Expectation | No
     own = [at for at, sample in enumerate(samples) if sample.task == likeness]
     if task.code == SUCCEEDED and own and len(samples) > 1:
         del samples[own[-1]]  # Or it would be predicted from itself.
-    predictor = predictor_of(samples, list(features))
+    predictor = predictor_of(past._replace(samples=samples), list(features))
     submitted, demand = chunk.estimate(task.offset), task.spec.demand
     cpus = (submitted.cpus if submitted else demand.cpus) * (demand.ranks or 1)
     if task.result and demand.max_cpus:
@@ -100,6 +102,7 @@ def expectation(table: Table, reader: JobReader, task: Task) -> Expectation | No
         len(samples),
         past.jobs,
         predictor.curve.serial if predictor.curve.is_measured else None,
+        predictor.fit_speeds(samples, lambda sample: sample.node),
         predictor.speeds,
         submitted,
     )

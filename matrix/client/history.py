@@ -21,6 +21,7 @@ from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.records import SUCCEEDED
 from matrix.model.requests import CATALOGUE, Remember
+from matrix.peers import host_name
 from matrix.planning.prediction import Sample
 
 KINDS_PER_SHELF = 4
@@ -48,6 +49,8 @@ class Past(NamedTuple):
     samples: list[Sample]
     """Oldest first."""
     jobs: list[int]
+    hosts: frozenset[str] = frozenset()
+    """Where the kind's next tasks may run: the hosts that take work now, if a cluster is up."""
 
 
 class History:
@@ -67,7 +70,8 @@ class History:
         for job in noted:
             if len(fresh) < JOBS_READ and (samples := self._learn(job, kind)):
                 fresh[job] = samples
-        past = Past([], [])
+        members = self._table.view.members if isinstance(self._table, Session) else ()
+        past = Past([], [], frozenset(host_name(one) for one in members if not one.draining))
         for job in sorted(entries.keys() | fresh.keys()):
             stored = entries.get(job, _NOTE)
             if some := fresh.get(job) or msgpack.decode(stored, type=list[Sample] | None):
@@ -186,6 +190,7 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
                     else spec.demand.cpus * (spec.demand.ranks or 1),
                     result.nodes[0] if len(result.nodes) == 1 else "",
                     outcome.max_rss_bytes,
+                    result.hosts[0] if len(set(result.hosts)) == 1 else None,
                 )
                 yield kinds.of(*task), sample
         if (left := left - len(last)) <= 0:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from matrix.client.history import KINDS_PER_JOB, History
+from matrix.client.history import KINDS_PER_JOB, History, Past
 from matrix.client.traits import Kinds
 from matrix.formats.sizes import Scales
 from matrix.model.errors import InputError
@@ -94,9 +94,9 @@ class Survey:
 
     def _predictor(self, kind: bytes) -> Predictor | None:
         if kind not in self.predictors and self._history and len(self.predictors) < KINDS_PER_JOB:
-            samples = self._history.recall(kind).samples
-            is_wanted = is_slow(samples) or (samples and self._is_thorough)
-            self.predictors[kind] = predictor_of(samples, [*self._features]) if is_wanted else None
+            past = self._history.recall(kind)
+            is_wanted = is_slow(past.samples) or (past.samples and self._is_thorough)
+            self.predictors[kind] = predictor_of(past, [*self._features]) if is_wanted else None
         return self.predictors.get(kind)
 
 
@@ -104,10 +104,10 @@ def is_slow(samples: Sequence[Sample]) -> bool:
     return any(sample.seconds >= SLOW_S for sample in samples)
 
 
-def predictor_of(samples: Sequence[Sample], names: Sequence[str]) -> Predictor:
+def predictor_of(past: Past, names: Sequence[str]) -> Predictor:
     """Of these features and the size, it tries those that the samples have."""
-    known = {name for sample in samples for name in sample.features}
-    return Predictor(samples, sorted(known & {SIZE, *names}))
+    known = {name for sample in past.samples for name in sample.features}
+    return Predictor(past.samples, sorted(known & {SIZE, *names}), past.hosts)
 
 
 def _number(text: str, what: str) -> float:

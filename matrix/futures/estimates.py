@@ -44,8 +44,8 @@ class Estimates:
         # A cluster that is lost is the link's to find and to report.
         with self._recalling, contextlib.suppress(ClusterError):
             self._predictors[kind] = None
-            samples = self._history.recall(kind).samples
+            past = self._history.recall(kind)
             self._history.note([kind], self._job)
             self._history.flush()
-            if is_slow(samples):
-                self._predictors[kind] = predictor_of(samples, ())
+            if is_slow(past.samples):
+                self._predictors[kind] = predictor_of(past, ())

@@ -1,7 +1,7 @@
 """What earlier runs of a kind of task say about the next: its run time, memory and speedup."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from statistics import StatisticsError, fmean, linear_regression, median
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from matrix.planning.series import Guess, Series
 
 SIZE = "input size"
 """The feature that every task may have. No `--feature` can be called that."""
-RUNS_PER_NODE = 8
-"""With fewer, a node's speed is not told from chance."""
+RUNS_PER_HOST = 8
+"""With fewer, a host's speed is not told from chance."""
 _SERIAL_SHARES = (0, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1)
 _SIGMAS = 4
 _TINY_S = 1e-3
@@ -28,7 +28,10 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     """The same for runs of the same command on the same input."""
     cpus: int = 1
     node: str = ""
+    """It names another machine in each epoch, so no prediction goes by it."""
     memory_bytes: int | None = None
+    host: str | None = None
+    """None if it ran on several, or that was not recorded."""
 
 
 class Curve(NamedTuple):
@@ -43,15 +46,24 @@ class Curve(NamedTuple):
 
 
 class Predictor:
-    def __init__(self, samples: Sequence[Sample], names: Sequence[str]) -> None:
-        """At least one sample, oldest first. `names` are the features that tasks will come with."""
+    def __init__(
+        self, samples: Sequence[Sample], names: Sequence[str], hosts: Collection[str] = ()
+    ) -> None:
+        """At least one sample, oldest first. `names` are the features that tasks will come with.
+
+        `hosts` are where they will run, if that is known.
+        """
         self.curve = _fit_curve(samples, names)
-        self.speeds: dict[str, float] = {}
-        """Of the nodes that have run enough, where the typical node's is 1."""
         self._names = names
+        self.speeds = self.fit_speeds(samples, lambda sample: sample.host)
+        """Of the hosts that have run enough, where the typical host's is 1."""
+        # A host that history does not know may be as slow as any that it does.
+        worst = min([1, *self.speeds.values()])
+        self._slowest = (
+            min([1, *(self.speeds.get(one, worst) for one in hosts)]) if hosts else worst
+        )
         self._widths = {sample.cpus for sample in samples}
         self._seconds, self._memory = Series(names), Series(names)
-        self.speeds = self._fit_speeds(samples)
         for sample in samples:
             self.add(sample)
 
@@ -62,39 +74,41 @@ class Predictor:
             self._memory.add(sample.features, sample.memory_bytes, sample.task)
 
     def seconds(self, features: Features, task: Hashable = None, cpus: int = 1) -> Guess:
-        """The value is for the typical node, and the bound for the slowest."""
+        """The value is for the typical host, and the bound for the slowest that may run it."""
         work = self._seconds.predict(features, task)
         share = worst = self.curve.time(cpus)
         if not self.curve.is_measured:
             # More cores may not help at all, and fewer may cost in full.
             worst = max(self.curve.time(seen) * max(1, seen / cpus) for seen in self._widths)
-        slowest = min([1, *self.speeds.values()])
-        return Guess(work.value * share, work.upper * worst / slowest, work.method)
+        return Guess(work.value * share, work.upper * worst / self._slowest, work.method)
 
     def memory(self, features: Features, task: Hashable = None) -> Guess | None:
         return self._memory.predict(features, task) if self._memory else None
 
     def _work(self, sample: Sample) -> float:
-        """Its time on one core of the typical node."""
-        return sample.seconds * self.speeds.get(sample.node, 1) / self.curve.time(sample.cpus)
+        """Its time on one core of the typical host."""
+        speed = self.speeds.get(sample.host, 1) if sample.host else 1
+        return sample.seconds * speed / self.curve.time(sample.cpus)
 
-    def _fit_speeds(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """From how much sooner than predicted each node's runs ended."""
-        if len({sample.node for sample in samples}) < 2:
+    def fit_speeds(
+        self, samples: Sequence[Sample], where: Callable[[Sample], str | None]
+    ) -> dict[str, float]:
+        """From how much sooner than predicted the runs in each place ended."""
+        if len(set(map(where, samples)) - {None}) < 2:
             return {}
         series = Series(self._names)
         ratios: dict[str, list[float]] = {}
         for sample in samples:
-            work = max(self._work(sample), _TINY_S)
-            if series:
+            work = max(sample.seconds / self.curve.time(sample.cpus), _TINY_S)
+            if series and (place := where(sample)) is not None:
                 ratio = max(series.predict(sample.features, sample.task).value, _TINY_S) / work
-                ratios.setdefault(sample.node, []).append(ratio)
+                ratios.setdefault(place, []).append(ratio)
             series.add(sample.features, work, sample.task)
-        speeds = {node: median(some) for node, some in ratios.items() if len(some) >= RUNS_PER_NODE}
+        speeds = {one: median(some) for one, some in ratios.items() if len(some) >= RUNS_PER_HOST}
         if len(speeds) < 2:
             return {}
         typical = median(speeds.values())
-        return {node: speed / typical for node, speed in sorted(speeds.items())}
+        return {place: speed / typical for place, speed in sorted(speeds.items())}
 
 
 def _fit_curve(samples: Sequence[Sample], names: Sequence[str]) -> Curve:

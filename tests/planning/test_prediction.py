@@ -3,6 +3,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+from msgspec import msgpack
 
 from bench import backfill
 from bench.prediction import score
@@ -44,15 +45,33 @@ def test_without_a_measured_curve_the_bound_assumes_the_worst_of_another_width()
     assert predictor.seconds({}, cpus=1).upper > 40
 
 
-def test_a_slow_node_is_found_and_raises_the_bound_but_not_the_estimate():
+def test_a_slow_host_is_found_and_raises_the_bound_but_not_the_estimate():
     draw = random.Random(1)
     runs = [(draw.uniform(1, 9), draw.choice("abc")) for _ in range(90)]
-    samples = [Sample(x * (2 if node == "c" else 1), {"x": x}, node=node) for x, node in runs]
+    samples = [Sample(x * (2 if host == "c" else 1), {"x": x}, host=host) for x, host in runs]
     predictor = Predictor(samples, ["x"])
     assert predictor.speeds == pytest.approx({"a": 1, "b": 1, "c": 0.5}, rel=0.05)
     guess = predictor.seconds({"x": 5})
     assert guess.value == pytest.approx(5, rel=0.05)
     assert guess.upper > 10
+
+
+def test_the_bound_is_for_the_slowest_host_that_may_run_the_task():
+    samples = [Sample(10 if host == "c" else 5, host=host) for host in "abc" * 30]
+
+    def bound(*hosts):
+        return Predictor(samples, [], hosts).seconds({}).upper
+
+    assert 5 < bound("a", "b") < 6
+    assert bound("a", "c") == bound("a", "unknown") == bound() > 10
+
+
+def test_a_node_name_in_an_older_sample_is_not_taken_for_a_host():
+    older = [[10 if node == "n1" else 5, {}, None, 1, node, None] for node in ["n0", "n1"] * 20]
+    samples = msgpack.decode(msgpack.encode(older), type=list[Sample])
+    assert Predictor(samples, []).speeds == {}
+    samples += [Sample(5, node="n0", host=host) for host in ["n1", "n2"] * 20]
+    assert Predictor(samples, []).speeds == pytest.approx({"n1": 1, "n2": 1})
 
 
 def test_memory_is_predicted_only_where_it_was_recorded():

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import click
 
 from matrix.cli import options as o
-from matrix.cli.rows import NODE_COLUMNS, node_rows
+from matrix.cli.rows import node_columns, node_rows
 from matrix.cli.temporary import size_of
-from matrix.cli.terminal import say, show
+from matrix.cli.terminal import printable, say, show
 from matrix.client import access
 from matrix.cluster.allocation import find_allocation
 from matrix.cluster.directory import Directory
@@ -22,11 +22,12 @@ from matrix.cluster.outlook import explained
 from matrix.cluster.starting import unused_name
 from matrix.daemon.machine import survey
 from matrix.formats.hosts import read_hosts
+from matrix.formats.places import spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.requests import CATALOGUE, Drain, Get
 from matrix.model.settings import ClusterSettings
-from matrix.peers import settings_of
+from matrix.peers import place_of, settings_of
 
 DRAIN_POLL_S = 0.1
 
@@ -194,7 +195,8 @@ def nodes_command(directory: Directory, as_json: bool) -> None:
     if session := access.connect(directory, epoch):
         session.close()
     view = epoch.view() or view  # Connecting may have brought a later one.
-    show(node_rows(epoch, view, is_up=session is not None), NODE_COLUMNS, as_json=as_json)
+    found = node_rows(epoch, view, is_up=session is not None)
+    show(found, node_columns(found), as_json=as_json)
 
 
 @click.command("node")
@@ -228,13 +230,13 @@ def drain_command(directory: Directory, as_json: bool, node: str) -> None:
     with access.require(directory) as session:
         members = session.view.members
         if node not in session.view.by_name:
-            raise InputError(
-                f"there is no node {node}. The nodes are {', '.join(m.name for m in members)}."
-            )
+            nodes = printable(spelled(map(place_of, members)))
+            raise InputError(f"there is no node {node}. The nodes are {nodes}.")
         if all(member.draining or member.name == node for member in members):
             raise InputError(f"{node} is the last node. `matrix down` stops the cluster.")
+        place = printable(str(place_of(session.view.by_name[node])))
         session.send(node, Drain()).result()
-        say(f"draining {node}; it leaves when its running tasks have ended")
+        say(f"draining {place}; it leaves when its running tasks have ended")
         while node in session.view.by_name:
             time.sleep(DRAIN_POLL_S)
             session.call(CATALOGUE, Get(b""))  # An answer brings the latest view with it.

@@ -98,10 +98,11 @@ def tasks_command(directory: Directory, as_json: bool, job: str, states: tuple[S
             chunks = sorted({chunk for job_id, chunk, _ in running if job_id == reader.id})
         found = (rows.task_row(reader.job, task, running) for task in reader.tasks(chunks))
         wanted = (row for row in found if not states or row["state"] in states)
+        shown = wanted if as_json else map(rows.with_brief_hosts, wanted)
         first = next(iter(reader.chunks()), None)
         has_names = first is not None and reader.inputs(first)[0].names
         index, *others = rows.TASK_COLUMNS
-        show(wanted, (index, "name", *others) if has_names else rows.TASK_COLUMNS, as_json=as_json)
+        show(shown, (index, "name", *others) if has_names else rows.TASK_COLUMNS, as_json=as_json)
 
 
 @click.command("logs")

@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -16,10 +16,11 @@ from matrix.cli import options as o
 from matrix.cli import rows
 from matrix.cli.pages import check_writable, html_option
 from matrix.cli.terminal import Row, line, printable, show, write
-from matrix.cli.verdict import cause, stderr_lines
+from matrix.cli.verdict import cause, ran_on, stderr_lines
 from matrix.client.queries import STATES, JobReader, Task, find_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
+from matrix.formats.places import Place
 from matrix.formats.wording import plural
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
@@ -32,7 +33,7 @@ from matrix.report.page import save
 
 CSV_COLUMNS = (
     *("index", "name", "command", "input", "state", "exit_code", "reason", "attempts"),
-    *("nodes", "cpus", "started", "ended", "seconds", "max_rss_bytes"),
+    *("nodes", "cpus", "started", "ended", "seconds", "max_rss_bytes", "hosts"),
 )
 _LINE_LETTERS = 200
 _FORMULA = tuple("=+-@")
@@ -79,10 +80,12 @@ class _Reading:
         self._steals = self._backoffs = self._inherited = self._repeated = 0
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, Task] = {}
+        self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
 
     def report(self, status: Row) -> Report:
         job, spec = self._reader.job, self._reader.job.spec
-        balance = Balance(self._attempts(), self._reader.layout().cores)
+        layout = self._reader.layout()
+        balance = Balance(self._attempts(), layout.cores, layout.hosts)
         states = {state: n for state in get_args(State) if isinstance(n := status[state], int)}
         unfinished = states["waiting"] + states["ready"] + states["running"]
         notes = {
@@ -123,6 +126,7 @@ class _Reading:
                     task = reader.task(chunk, offset, state, result)
                     self._causes[why := cause(task)] += 1
                     self._examples.setdefault(why, task)
+                    self._places[why].update(ran_on(task))
                 if result is None or result.code != code or not result.nodes:
                     continue
                 if result.origin:
@@ -131,9 +135,8 @@ class _Reading:
                 self._repeated += result.attempts - 1
                 position, outcome = chunk * CHUNK_TASKS + offset, result.outcome
                 widths = result.widths or (result.cpus,)
-                yield Attempt(
-                    position, result.nodes, widths, outcome.started, outcome.ended, code == FAILED
-                )
+                times = outcome.started, outcome.ended
+                yield Attempt(position, result.nodes, widths, *times, code == FAILED, result.hosts)
 
     def _name_of(self, position: int) -> Name:
         chunk, offset = divmod(position, CHUNK_TASKS)
@@ -141,7 +144,9 @@ class _Reading:
 
     def _failure(self, why: str, count: int) -> Failure:
         task = self._examples[why]
-        return Failure(why, count, _name(task), "".join(stderr_lines(self._blobs, task, 1)))
+        said = "".join(stderr_lines(self._blobs, task, 1))
+        places = [place for place, _ in self._places[why].most_common()]
+        return Failure(why, count, _name(task), said, places)
 
 
 def _name(task: Task) -> Name:

@@ -11,6 +11,7 @@ from matrix.client.queries import STATES, JobReader, Table, Task
 from matrix.client.session import Session
 from matrix.client.tables import current_summary
 from matrix.daemon.epoch import Epoch
+from matrix.formats.places import by_number, short_host
 from matrix.model.records import PENDING, Job, State, Summary
 from matrix.model.requests import Inspect, Running
 from matrix.model.resources import CORES, GPUS, MEMORY
@@ -18,8 +19,10 @@ from matrix.peers import settings_of
 from zht.view import Member, View
 
 JOB_COLUMNS = ("job", "name", "total", *get_args(State))
-TASK_COLUMNS = ("index", "state", "exit_code", "reason", "attempts", "nodes", "seconds", "command")
-NODE_COLUMNS = ("name", "host", "pid", "state", "cores", "gpus")
+TASK_COLUMNS = (
+    *("index", "state", "exit_code", "reason", "attempts"),
+    *("nodes", "hosts", "seconds", "command"),
+)
 
 RunningTasks = dict[tuple[int, int, int], Running]
 """By job, chunk and offset."""
@@ -84,16 +87,30 @@ def task_row(job: Job, task: Task, running: RunningTasks) -> Row:
         "ended": None,
         "seconds": None,
         "max_rss_bytes": None,
+        "hosts": None,
     }
     if result := task.result:
         outcome = result.outcome
         row.update(exit_code=outcome.exit_code, nodes=list(result.nodes), cpus=result.cpus)
         row.update(started=outcome.started, ended=outcome.ended)
         row.update(seconds=outcome.ended - outcome.started, max_rss_bytes=outcome.max_rss_bytes)
+        row.update(hosts=list(result.hosts) or None)
     elif task.code == PENDING and (run := running.get((job.id, task.chunk, task.offset))):
         row.update(state="running", attempts=run.attempt, started=run.started)
-        row.update(nodes=list(run.nodes), cpus=run.cpus)
+        row.update(nodes=list(run.nodes), cpus=run.cpus, hosts=list(run.hosts) or None)
     return row
+
+
+def with_brief_hosts(task: Row) -> Row:
+    """For a table: nodes that share a host name it once."""
+    if not isinstance(hosts := task["hosts"], list):
+        return task
+    return {**task, "hosts": list(map(short_host, dict.fromkeys(hosts)))}
+
+
+def node_columns(nodes: Iterable[Row]) -> tuple[str, ...]:
+    is_renamed = any(node["slurm_node"] not in (None, node["host"]) for node in nodes)
+    return ("name", "host", *["slurm_node"] * is_renamed, "pid", "state", "cores", "gpus")
 
 
 def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
@@ -107,7 +124,7 @@ def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
         else:
             state = "left" if member.name in beats and beats[member.name].has_stopped else "lost"
         nodes[member.name] = (member, state)
-    ordered = sorted(nodes, key=lambda name: (len(name), name))
+    ordered = sorted(nodes, key=by_number)
     homes = {name: epoch.within(Path(away.part)) for name, away in epoch.away().items()}
     return [_node_row(homes.get(name, epoch), *nodes[name]) for name in ordered]
 
@@ -124,4 +141,5 @@ def _node_row(epoch: Epoch, member: Member, state: str) -> Row:
         "gpus": settings.capacity[GPUS],
         "state_dir": str(epoch.store(member.name)),
         "log": str(epoch.log(member.name)),
+        "slurm_node": settings.slurm_node,
     }

@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from matrix.cli.terminal import printable
-from matrix.cli.verdict import cause, stderr_lines
+from matrix.cli.verdict import cause, ran_on, stderr_lines
 from matrix.client.queries import STATES, JobReader, Task, job_names, read_job
 from matrix.client.session import Session
+from matrix.formats.places import by_number, first_of
 from matrix.formats.wording import duration
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Summary
 from matrix.model.requests import Counters, Get, Inspect, NodeStatus, Scan
 from matrix.model.resources import CORES
-from matrix.peers import settings_of
+from matrix.peers import host_name, settings_of
 from matrix.report.live import FAILURES_SHOWN, JOBS_SHOWN, JobLoad, Moment, NodeLoad, RecentFailure
 from zht.view import Member
 
@@ -35,9 +38,8 @@ class Sampler:
         asked = time.monotonic()
         statuses = session.ask_nodes(Inspect(), PATIENCE_S)
         nodes = {
-            gone.member.name: NodeLoad(gone.member.name, state, _cores(gone.member))
+            gone.member.name: _unheard(gone.member, "lost" if gone.lost else "left")
             for gone in session.view.departed
-            for state in ["lost" if gone.lost else "left"]
         }
         for member in session.view.members:
             nodes[member.name] = self._load(member, statuses.get(member.name), asked)
@@ -48,7 +50,7 @@ class Sampler:
         failures = [one for job in self._jobs.values() for one in job.failures]
         now = time.time()
         return Moment(
-            [nodes[name] for name in sorted(nodes, key=lambda name: (len(name), name))],
+            [nodes[name] for name in sorted(nodes, key=by_number)],
             [job.load(running[number]) for number, job in self._jobs.items()],
             [
                 failure._replace(age=f"{duration(max(0, now - ended))} ago" if ended else "-")
@@ -58,7 +60,7 @@ class Sampler:
 
     def _load(self, member: Member, status: NodeStatus | None, now: float) -> NodeLoad:
         if status is None:
-            return NodeLoad(member.name, "silent", _cores(member))
+            return _unheard(member, "silent")
         life = member.name, member.incarnation
         rates = []
         if life in self._counters:
@@ -68,7 +70,7 @@ class Sampler:
                 for field in ("finished", "steals", "stolen", "backoffs")
             ]
         self._counters[life] = now, status.counters
-        return NodeLoad(
+        load = NodeLoad(
             member.name,
             "draining" if member.draining else "up" if status.has_lease else "no lease",
             _cores(member),
@@ -79,6 +81,7 @@ class Sampler:
             status.complete,
             *rates,
         )
+        return replace(load, host=host_name(member))
 
     def _look_at_jobs(self, running: Mapping[int, int]) -> None:
         """Those that are running come first, and then the newest."""
@@ -114,7 +117,7 @@ class _Watched:
         self._summary = summary
 
     def _failure(self, task: Task) -> RecentFailure:
-        node = "".join(task.result.nodes[:1]) if task.result else "-"
+        node = printable(first_of(ran_on(task)))
         why = ": ".join([cause(task), *stderr_lines(self._blobs, task, 1)])
         return RecentFailure("", self._reader.id, task.index, node, why)
 
@@ -137,6 +140,10 @@ class _Impatient:
             page = self._session.send(partition, Scan(prefix, cursor), PATIENCE_S).result()
             yield from page.items
             cursor = page.next
+
+
+def _unheard(member: Member, state: str) -> NodeLoad:
+    return NodeLoad(member.name, state, _cores(member), host=host_name(member))
 
 
 def _cores(member: Member) -> int:

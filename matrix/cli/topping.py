@@ -8,16 +8,16 @@ import time
 from contextlib import suppress
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from matrix.cli import options as o
 from matrix.cli.sampling import Sampler
-from matrix.cli.terminal import STDOUT, line, say, show
+from matrix.cli.terminal import STDOUT, line, printable, say, show
 from matrix.client import access
 from matrix.cluster.directory import Directory
 from matrix.cluster.outlook import Stopped
 from matrix.model.errors import ClusterError
-from matrix.report.live import Moment, screen
+from matrix.report.live import Line, Moment, screen
 
 _LONGEST_WAIT_S = 60
 
@@ -61,7 +61,12 @@ def _print_once(sampler: Sampler, interval_s: float, *, as_json: bool) -> None:
     if as_json:
         show(map(asdict, moment.nodes), (), as_json=True)
     else:
-        line("\n".join(text for text, _ in screen(moment, sys.maxsize, sys.maxsize)))
+        line("\n".join(text for text, _ in _screen(moment, sys.maxsize, sys.maxsize)))
+
+
+def _screen(moment: Moment, width: int, height: int) -> list[Line]:
+    nodes = [replace(node, host=printable(node.host)) for node in moment.nodes]
+    return screen(moment._replace(nodes=nodes), width, height)
 
 
 def _watch(window: curses.window, sampler: Sampler, interval_s: float) -> None:
@@ -80,7 +85,7 @@ def _watch(window: curses.window, sampler: Sampler, interval_s: float) -> None:
 def _draw(window: curses.window, moment: Moment) -> None:
     height, width = window.getmaxyx()
     window.erase()
-    for y, (text, is_heading) in enumerate(screen(moment, width, height)):
+    for y, (text, is_heading) in enumerate(_screen(moment, width, height)):
         # Inserting cuts a line at the edge, by the width of its letters, where adding would wrap.
         text = text.ljust(width).encode(window.encoding, "replace").decode(window.encoding)
         window.insstr(y, 0, text, curses.A_REVERSE if is_heading else curses.A_NORMAL)

@@ -11,10 +11,12 @@ from matrix.cli.rows import command_of
 from matrix.cli.terminal import printable, say
 from matrix.client.output import tail
 from matrix.client.queries import STATES, JobReader, Task
+from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.records import SKIPPED, Summary
 
 FAILURES_SHOWN = 10
+HOSTS_SHOWN = 5
 STDERR_LINES = 3
 _BROKEN_PIPE = 128 + signal.SIGPIPE
 
@@ -44,6 +46,10 @@ def cause(task: Task) -> str:
         case "unplaceable":
             return "no longer fits the cluster"
     return f"exit status {code}"
+
+
+def ran_on(task: Task) -> list[Place]:
+    return places_of(task.result.nodes, task.result.hosts) if task.result else []
 
 
 def stderr_lines(blobs: Path, task: Task, count: int) -> list[str]:
@@ -92,8 +98,9 @@ def conclude(
 def _mention_set_aside(reader: JobReader, advice: str = "") -> None:
     """The record is read anew, as nodes are set aside while the job runs."""
     if (latest := reader.related(reader.id)) and (nodes := latest.job.set_aside):
+        where = printable(spelled(places_of(nodes, latest.job.set_aside_hosts)))
         say(
-            f"{plural(len(nodes), 'node')} set aside for job {reader.id}: {', '.join(nodes)}. Its "
+            f"{plural(len(nodes), 'node')} set aside for job {reader.id}: {where}. Its "
             f"tasks failed there at once, and succeeded elsewhere.{advice}"
         )
 
@@ -102,6 +109,8 @@ def _failures(reader: JobReader, blobs: Path) -> list[str]:
     has_broken_pipe = False
     lines: list[str] = []
     causes: Counter[str] = Counter()
+    hosts: Counter[str] = Counter()
+    places: set[Place] = set()
     for task in reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed)):
         if STATES[task.code] != "failed":
             continue
@@ -115,11 +124,27 @@ def _failures(reader: JobReader, blobs: Path) -> list[str]:
             lines.append(f"  {label(task)}: {why}{tries}: {command}")
             lines += (f"    | {line}" for line in stderr_lines(blobs, task, STDERR_LINES))
         causes[why] += 1
+        places.update(its_places := ran_on(task))
+        hosts.update(dict.fromkeys((host for _, host in its_places if host), 1))
     if causes.total() > FAILURES_SHOWN:
         grouped = "; ".join(f"{count:,} {why}" for why, count in causes.most_common(FAILURES_SHOWN))
         lines.append(f"In all: {grouped}. `matrix tasks {reader.id} --state failed` lists them.")
+    if hosts:
+        lines.append(f"Failures by host: {_by_host(hosts, places)}.")
     if has_broken_pipe:
         lines.append(
             "Status 141 is a broken pipe, as `| head` causes. If that is meant, add --no-pipefail."
         )
     return lines
+
+
+def _by_host(failures: Counter[str], places: set[Place]) -> str:
+    """The hosts with the most failures, each with its nodes that had any."""
+    ordered = sorted(places, key=lambda place: by_number(place.node))
+    counts = [
+        f"{count:,} on {spelled(place for place in ordered if place.host == host)}"
+        for host, count in failures.most_common(HOSTS_SHOWN)
+    ]
+    if rest := len(failures) - len(counts):
+        counts.append(f"others on {plural(rest, 'more host')}")
+    return printable("; ".join(counts))

@@ -1,14 +1,19 @@
 """Tells a waiting client, from the directory alone, when its cluster cannot go on, and why."""
 
 import math
+import re
 import time
+from contextlib import suppress
 
 from matrix.cluster.liveness import Beats, Vigil, living
 from matrix.daemon.epoch import Epoch
+from matrix.formats.places import spelled
 from matrix.model.errors import ClusterError
+from matrix.peers import place_of, places_in
 from zht.view import View
 
 COMPLAINTS_SHOWN = 5
+_SUBJECT = re.compile(r"(?<=^node )\S+")
 _WAY_ON = "`matrix down` and then `matrix up` continue the work."
 
 
@@ -63,7 +68,12 @@ class Outlook:
 
 def explained(message: str, epoch: Epoch) -> str:
     """The message, followed by what the daemons that failed have said."""
-    return "\n  ".join([message, *epoch.complaints()[:COMPLAINTS_SHOWN]])
+    said = epoch.complaints()[:COMPLAINTS_SHOWN]
+    with suppress(ClusterError):  # A damaged view may be what they complain of.
+        if said and (view := epoch.view()):
+            known = places_in(view)
+            said = [_SUBJECT.sub(lambda node: str(known.get(node[0], node[0])), s) for s in said]
+    return "\n  ".join([message, *said])
 
 
 def _voters(view: View) -> str:
@@ -73,9 +83,11 @@ def _voters(view: View) -> str:
 def _obstacle(view: View, alive: Beats) -> str | None:
     """No dead node returns within its epoch, so either of these is for good."""
     if not view.is_quorum(alive):
-        dead = ", ".join(name for name in view.by_name if name not in alive)
+        dead = spelled(place_of(member) for member in view.members if member.name not in alive)
         return f"without {dead} it has no majority of {_voters(view)}"
     for copies in view.copies:
         if alive.keys().isdisjoint(copies):
-            return f"it has lost {' and '.join(copies)}, which had the only copies of some records"
+            known = places_in(view)
+            lost = " and ".join(str(known.get(name, name)) for name in copies)
+            return f"it has lost {lost}, which had the only copies of some records"
     return None

@@ -9,6 +9,14 @@ def shortened(text: str, letters: int) -> str:
     return text if len(text) <= letters else text[: letters - 3] + "..."
 
 
+def abridged(name: str, letters: int) -> str:
+    """Without its middle, as names of one family differ at their ends."""
+    if len(name) <= letters:
+        return name
+    head = (letters - 3) // 3
+    return f"{name[:head]}...{name[len(name) - (letters - 3 - head) :]}"
+
+
 def duration(seconds: float) -> str:
     """Of a wait, for which tenths of a second are enough."""
     if seconds < 59.95:

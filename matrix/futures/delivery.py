@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import msgpack
 
 from matrix.client.output import OutputLost, Stream, read_output, tail
+from matrix.formats.places import places_of, spelled
 from matrix.futures.blobs import Uploads
 from matrix.futures.commands import completed
 from matrix.futures.courier import Courier
@@ -124,7 +125,7 @@ class Delivery:
         else:
             ending = _ENDINGS[reason or "exit"]
         said = tail(self._output_dir, result, "stderr", _TAIL_BYTES).decode(errors="replace")
-        where = f"on {', '.join(result.nodes)}, in attempt {result.attempts}"
+        where = f"on {spelled(places_of(result.nodes, result.hosts))}, in attempt {result.attempts}"
         raise TaskError(f"{future.title} {ending} ({where})\n{said}".strip(), reason or "exit")
 
     def _echo(self, result: Result, stream: Stream) -> None:

@@ -26,7 +26,7 @@ def longest_first(durations: Iterable[float], workers: int) -> float:
 def advise(facts: Facts, balance: Balance) -> list[str]:
     if balance.seconds < WORTH_S or not facts.is_reorderable:
         return []
-    used = [worker for worker, slices in zip(balance.workers, balance.busy, strict=True) if slices]
+    used = [worker for worker in balance.workers if worker.is_used]
     found = (_tail(facts, balance, used), _unused(facts, balance, used), _gaps(balance, used))
     return list(filter(None, found))
 

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,8 @@ class Attempt(Struct, frozen=True, gc=False):
     started: float
     ended: float
     has_failed: bool = False
+    hosts: tuple[str, ...] = ()
+    """The host of each node, or none if they are not known."""
 
     @property
     def seconds(self) -> float:
@@ -29,7 +32,7 @@ class Attempt(Struct, frozen=True, gc=False):
 
 
 class NodeLog:
-    """What ran on one node, in columns."""
+    """What ran under one node name, in columns. In each epoch that may be on another host."""
 
     def __init__(self) -> None:
         self.tasks = array("q")
@@ -37,6 +40,7 @@ class NodeLog:
         self.starts = array("d")
         self.ends = array("d")
         self.failures = bytearray()
+        self.hosts: list[str] = []
         self.slack_s = 0.0
 
     def seat(self, rows: int, row_cores: int) -> Iterator[tuple[int, list[int]]]:
@@ -76,13 +80,15 @@ class Log:
             if len(slowest) < SLOWEST or seconds > slowest[0][0]:
                 entry = (seconds, -len(self.seconds), attempt)
                 slowest = sorted([*slowest, entry])[-SLOWEST:]
-            for name, width in zip(attempt.nodes, attempt.widths, strict=True):
+            hosts = attempt.hosts or ("",) * len(attempt.nodes)
+            for name, width, host in zip(attempt.nodes, attempt.widths, hosts, strict=True):
                 node = self.nodes[name]
                 node.tasks.append(attempt.task)
                 node.widths.append(width)
                 node.starts.append(attempt.started)
                 node.ends.append(max(attempt.started, attempt.ended))
                 node.failures.append(attempt.has_failed)
+                node.hosts.append(sys.intern(host))
                 if len(attempt.nodes) > 1:
                     node.slack_s = _OVERLAP_S
         self.slowest = [attempt for *_, attempt in reversed(slowest)]

@@ -2,15 +2,19 @@
 
 A worker is one task's room on a node: the widest group of cores that every task is a multiple of.
 Its time is the sum of its attempts, which compares no two clocks. Only the job's time does.
+
+When a job goes on in another epoch, a node's workers pass to the next node of its name: counting
+them twice would show as idle the cores that the job no longer had. But each host has its own lane.
 """
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from matrix.formats.places import Place, by_number
 from matrix.report.attempts import Attempt, Log, NodeLog
-from matrix.report.charts import Lane
 
 COLUMNS = 240
 """The job's time is cut into this many slices."""
@@ -28,10 +32,11 @@ class Spread(NamedTuple):
 
 class Placed(NamedTuple):
     task: int
-    workers: list[int]
+    rows: list[int]
     start: float
     end: float
     has_failed: bool
+    place: Place
 
 
 @dataclass(slots=True)
@@ -39,11 +44,23 @@ class Worker:
     seconds: float = 0.0
     first: float = 0.0
     last: float = 0.0
+    is_used: bool = False
 
     @property
     def gaps(self) -> float:
         """The time between its tasks."""
         return self.last - self.first - self.seconds
+
+
+@dataclass(slots=True)
+class _Band:
+    """What one node ran on one host, with a row for each worker that it used."""
+
+    rows: dict[int, int] = field(default_factory=dict)
+    """By worker."""
+    busy: list[list[float]] = field(default_factory=list)
+    failed: set[tuple[int, int]] = field(default_factory=set)
+    placed: list[Placed] = field(default_factory=list)
 
 
 def spread(values: Sequence[float]) -> Spread | None:
@@ -56,21 +73,29 @@ def spread(values: Sequence[float]) -> Spread | None:
 class Balance:
     """Times count from the first start. A node that `cores` lacks has as many as it ever used."""
 
-    def __init__(self, attempts: Iterable[Attempt], cores: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        attempts: Iterable[Attempt],
+        cores: Mapping[str, int],
+        hosts: Mapping[str, str] | None = None,
+    ) -> None:
+        """`hosts` says where the nodes of `cores` were."""
         self.log = log = Log(attempts)
         self.seconds = log.ended - log.began
-        self.lanes: list[Lane] = []
+        self.lanes: dict[Place, int] = {}
+        """How many rows each has in the timeline, from the top."""
         self.workers: list[Worker] = []
         self.cores = 0
         self.busy: list[list[float]] = []
-        """By worker and slice: the share spent on tasks. Empty for a worker that had none."""
+        """By row and slice: the share spent on tasks. Empty for a row that had none."""
         self.failed: set[tuple[int, int]] = set()
-        """The workers and slices in which an attempt failed."""
+        """The rows and slices in which an attempt failed."""
         self.placed: list[Placed] = []
         """Every piece of every attempt, or none if they are too many."""
         self._is_few = sum(len(node.tasks) for node in log.nodes.values()) <= MAX_PLACED
-        for name in sorted({*cores, *log.nodes}, key=lambda name: (len(name), name)):
-            self._add(name, log.nodes.get(name, NodeLog()), cores.get(name, 0))
+        for name in sorted({*cores, *log.nodes}, key=by_number):
+            place = Place(name, (hosts or {}).get(name, ""))
+            self._add(place, log.nodes.get(name, NodeLog()), cores.get(name, 0))
         self.task_time = spread(log.seconds)
         self.worker_time = spread([one.seconds for one in self.workers] if log.seconds else [])
 
@@ -80,38 +105,60 @@ class Balance:
         used = sum(worker.seconds for worker in self.workers) * self.log.worker_cores
         return used / (self.cores * self.seconds) if self.seconds else None
 
+    @property
+    def nodes(self) -> int:
+        return len({place.node for place in self.lanes})
+
+    @property
+    def hosts(self) -> list[str]:
+        return sorted({place.host for place in self.lanes if place.host})
+
     def cores_in_use(self) -> list[float]:
         """The mean in each slice."""
         rows = filter(None, self.busy)
         return [sum(column) * self.log.worker_cores for column in zip(*rows, strict=True)]
 
-    def _add(self, name: str, node: NodeLog, cores: int) -> None:
-        first, began, each = len(self.workers), self.log.began, self.log.worker_cores
+    def _add(self, committed: Place, node: NodeLog, cores: int) -> None:
+        """`committed` is where the node was when it had those `cores`."""
+        began, each = self.log.began, self.log.worker_cores
         scale = COLUMNS * (1 - 1e-9) / (self.seconds or 1)
         workers: list[Worker] = []
-        busy: list[list[float]] = []
-        for entry, rows in node.seat(cores // each, each):
+        bands: defaultdict[str, _Band] = defaultdict(_Band)
+        for entry, taken in node.seat(cores // each, each):
             start, end = node.starts[entry] - began, node.ends[entry] - began
-            for row in rows:
-                if row == len(workers):
-                    workers.append(Worker(first=start))
-                    busy.append([0.0] * COLUMNS)
-                worker = workers[row]
+            band = bands[node.hosts[entry]]
+            for number in taken:
+                if number == len(workers):
+                    workers.append(Worker(first=start, is_used=True))
+                if number not in band.rows:
+                    band.rows[number] = len(band.busy)
+                    band.busy.append([0.0] * COLUMNS)
+                worker = workers[number]
                 since = max(start, worker.last)  # Where clocks overlap, time counts once.
                 worker.last = max(end, since)
                 worker.seconds += worker.last - since
-                _cover(busy[row], since * scale, worker.last * scale)
+                _cover(band.busy[band.rows[number]], since * scale, worker.last * scale)
             if has_failed := bool(node.failures[entry]):
-                self.failed.update((first + row, int(end * scale)) for row in rows)
+                band.failed.update((band.rows[number], int(end * scale)) for number in taken)
             if self._is_few:
-                taken = sorted(first + row for row in rows)
-                self.placed.append(Placed(node.tasks[entry], taken, start, end, has_failed))
+                rows = sorted(band.rows[number] for number in taken)
+                place = Place(committed.node, node.hosts[entry])
+                band.placed.append(Placed(node.tasks[entry], rows, start, end, has_failed, place))
         unused = range(len(workers), cores // each)
         self.workers += [*workers, *(Worker() for _ in unused)]
-        self.busy += [*busy, *([] for _ in unused)]
+        bands[committed.host].busy += ([] for _ in unused)
         self.cores += max(cores, len(workers) * each)
-        if count := len(self.workers) - first:
-            self.lanes.append(Lane(name, count))
+        for host, band in bands.items():
+            self._stack(Place(committed.node, host), band)
+
+    def _stack(self, place: Place, band: _Band) -> None:
+        """Put its lane under the others."""
+        first = len(self.busy)
+        self.busy += band.busy
+        self.failed.update((first + row, column) for row, column in band.failed)
+        self.placed += (one._replace(rows=[first + row for row in one.rows]) for one in band.placed)
+        if band.busy:
+            self.lanes[place] = len(band.busy)
 
 
 def _cover(slices: list[float], start: float, end: float) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from matrix.formats.wording import measured, shortened
+from matrix.formats.wording import abridged, measured
 from matrix.report.axes import (
     NARROW,
     WIDE,
@@ -122,7 +122,7 @@ def _banded(lanes: Sequence[Lane], end: float, legend: Legend) -> tuple[Frame, l
     for first, lane in zip(firsts, lanes, strict=False):
         middle = first + lane.rows / 2
         if not names or (middle - names[-1][0]) * height / rows >= _TEXT_HEIGHT:
-            names.append((middle, shortened(lane.name, _NAME_LETTERS)))
+            names.append((middle, abridged(lane.name, _NAME_LETTERS)))
     frame = Frame(time_axis(0, end), Axis(rows, 0, names), WIDE, height, legend)
     x, width = frame.left, frame.right - frame.left
     return frame, [

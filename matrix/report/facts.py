@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from matrix.formats.places import Place
 from matrix.model.job import Distribution, Order
 
 
@@ -21,6 +22,8 @@ class Failure(NamedTuple):
     example: Name
     stderr: str = ""
     """The end of the example's."""
+    places: Sequence[Place] = ()
+    """Where they ran, from the place with the most of them."""
 
 
 @dataclass(frozen=True, kw_only=True)

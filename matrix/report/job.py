@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from matrix.formats.places import first_of, places_of
 from matrix.formats.wording import measured, plural, shortened
 from matrix.report import charts, page
 from matrix.report.advice import advise
@@ -34,7 +35,8 @@ class Report:
             "batch": facts.batch,
             "seconds": balance.seconds if balance.task_time else None,
             "utilisation": balance.utilisation,
-            "nodes": len(balance.lanes),
+            "nodes": balance.nodes,
+            "hosts": balance.hosts or None,
             "cores": balance.cores,
             "workers": len(balance.workers),
             "worker_seconds": balance.worker_time and balance.worker_time._asdict(),
@@ -42,12 +44,18 @@ class Report:
             "steals": facts.steals,
             "backoffs": facts.backoffs,
             "slowest": [
-                {"index": index, "command": command, "seconds": one.seconds, "nodes": one.nodes}
+                {
+                    "index": index,
+                    "command": command,
+                    "seconds": one.seconds,
+                    "nodes": one.nodes,
+                    "hosts": one.hosts or None,
+                }
                 for (index, command), one in self._slowest
             ],
             "failures": [
                 {"cause": cause, "tasks": tasks, "index": example.number, "stderr": stderr}
-                for cause, tasks, example, stderr in facts.failures
+                for cause, tasks, example, stderr, _ in facts.failures
             ],
             "advice": self._advice,
             "notes": facts.notes,
@@ -108,11 +116,12 @@ class Report:
         facts, balance = self._facts, self._balance
         each = balance.log.worker_cores
         workers = f"{len(balance.workers):,}" + f" of {each} cores" * (each > 1)
-        counts = {"Steals": facts.steals, "Backoffs": facts.backoffs}
+        hosts = len(balance.hosts) if len(balance.hosts) > 1 else None
+        counts = {"Hosts": hosts, "Steals": facts.steals, "Backoffs": facts.backoffs}
         return [
             ("Job time", measured(balance.seconds)),
             ("Utilisation", f"{balance.utilisation or 0:.1%}"),
-            ("Workers", f"{workers} on {plural(len(balance.lanes), 'node')}"),
+            ("Workers", f"{workers} on {plural(balance.nodes, 'node')}"),
             *((label, f"{count:,}") for label, count in counts.items() if count is not None),
         ]
 
@@ -127,7 +136,7 @@ class Report:
                 f"task {index}",
                 measured(one.seconds),
                 f"+{measured(one.started - self._balance.log.began)}",
-                one.nodes[0] + f" +{len(one.nodes) - 1}" * (len(one.nodes) > 1),
+                first_of(places_of(one.nodes, one.hosts)),
                 shortened(command, _COMMAND_LETTERS),
             )
             for (index, command), one in self._slowest
@@ -136,22 +145,23 @@ class Report:
     def _failures(self) -> Table:
         failures = self._facts.failures
         rows: list[tuple[str, ...]] = [
-            (f"{tasks:,}", cause, f"task {example.number}", stderr)
-            for cause, tasks, example, stderr in failures[:CAUSES_SHOWN]
+            (f"{tasks:,}", cause, first_of(places), f"task {example.number}", stderr)
+            for cause, tasks, example, stderr, places in failures[:CAUSES_SHOWN]
         ]
         if rest := failures[CAUSES_SHOWN:]:
             tasks = sum(failure.tasks for failure in rest)
-            rows.append((f"{tasks:,}", plural(len(rest), "other cause"), "", ""))
-        return ("Failed", "Cause", "First", "Its last words"), rows
+            rows.append((f"{tasks:,}", plural(len(rest), "other cause"), "", "", ""))
+        return ("Failed", "Cause", "Nodes", "First", "Its last words"), rows
 
     def _timeline(self) -> Markup:
         balance = self._balance
         each = "core" if balance.log.worker_cores == 1 else "worker"
+        lanes = [charts.Lane(place.brief(), rows) for place, rows in balance.lanes.items()]
         if balance.placed:
-            chart = charts.timeline(balance.lanes, self._boxes(), balance.seconds)
+            chart = charts.timeline(lanes, self._boxes(), balance.seconds)
             note = f"A row for each {each}, and a box for each task. The slowest are orange."
         else:
-            chart = charts.shades(balance.lanes, balance.busy, balance.failed, balance.seconds)
+            chart = charts.shades(lanes, balance.busy, balance.failed, balance.seconds)
             note = f"Rows are {each}s; the fuller the colour, the busier."
         return page.section(
             "Timeline", chart, note=note + " Failures are red." * bool(balance.failed)
@@ -159,11 +169,11 @@ class Report:
 
     def _boxes(self) -> Iterator[charts.Box]:
         slowest = {one.task for _, one in self._slowest[: 1 + len(self._balance.log.seconds) // 20]}
-        for task, workers, start, end, has_failed in sorted(self._balance.placed):
+        for task, taken, start, end, has_failed, place in sorted(self._balance.placed):
             index, command = self._facts.name_of(task)
-            hint = f"task {index}, {measured(end - start)}\n"
+            hint = f"task {index}, {measured(end - start)} on {place}\n"
             hint += shortened(command, _HINT_LETTERS)
-            for _, run in itertools.groupby(enumerate(workers), lambda pair: pair[1] - pair[0]):
+            for _, run in itertools.groupby(enumerate(taken), lambda pair: pair[1] - pair[0]):
                 rows = [row for _, row in run]
                 box = (rows[0], start, end, len(rows), str(index), hint)
                 yield charts.Box(*box, tone="bad" if has_failed else int(task in slowest))

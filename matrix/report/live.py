@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from matrix.formats.places import Place, short_host
+from matrix.formats.wording import abridged
 from matrix.report.text import aligned
 
 JOBS_SHOWN = FAILURES_SHOWN = 5
 _BAR = 10
+_LEAST_HOST = 12
 _ANSWERING = ("up", "draining", "no lease")
 
 
@@ -28,6 +31,7 @@ class NodeLoad(Struct, frozen=True):
     steals_per_second: float | None = None
     stolen_per_second: float | None = None
     backoffs_per_second: float | None = None
+    host: str = ""
 
 
 class JobLoad(NamedTuple):
@@ -62,16 +66,18 @@ class Line(NamedTuple):
 def screen(moment: Moment, width: int, height: int) -> list[Line]:
     """At most `height` lines, for the caller to cut at `width`. Nodes get the room first."""
     head = _totals(moment.nodes)
-    for nodes in (_node_table(moment.nodes), _node_grid(moment.nodes, width)):
+    full, bare = (_node_grid(moment.nodes, width, has_hosts=has) for has in (True, False))
+    table = _node_table(moment.nodes, width)
+    for nodes, blanks in ((table, 1), (full, 1), (full, 0), (bare, 1)):
         for most in range(JOBS_SHOWN, 0, -1):
             jobs, failures = _jobs(moment.jobs[:most]), _failures(moment.failures[:most])
-            parts = filter(None, (head, nodes, jobs, failures))
-            lines = [line for part in parts for line in (*part, Line())]
-            if len(lines) - 1 <= height:
-                return lines[:-1]
+            parts = filter(None, (nodes, jobs, failures))
+            lines = head + [line for part in parts for line in [Line()] * blanks + part]
+            if len(lines) <= height:
+                return lines
     troubled_first = sorted(moment.nodes, key=lambda node: node.state == "up")
     room = height - len(head) - len(jobs) - len(failures)
-    nodes = _node_grid(troubled_first, width, max(1, room - 2))
+    nodes = _node_grid(troubled_first, width, max(1, room - 2), has_hosts=False)
     return [*head, *nodes, *jobs, *failures][:height]
 
 
@@ -95,9 +101,22 @@ def _totals(nodes: Sequence[NodeLoad]) -> list[Line]:
     ]
 
 
-def _node_table(nodes: Sequence[NodeLoad]) -> list[Line]:
+def _node_table(nodes: Sequence[NodeLoad], width: int) -> list[Line]:
+    """To make room for host names, it gives up the bars, and then the middle of those names."""
+    hosts = [short_host(node.host) for node in nodes]
+    lines = _node_lines(nodes, hosts, has_bars=True)
+    if max(map(len, lines)) > width:
+        lines = _node_lines(nodes, hosts, has_bars=False)
+    if (excess := max(map(len, lines)) - width) > 0:
+        letters = max(_LEAST_HOST, max(map(len, hosts)) - excess)
+        lines = _node_lines(nodes, [abridged(host, letters) for host in hosts], has_bars=False)
+    return _section(lines)
+
+
+def _node_lines(nodes: Sequence[NodeLoad], hosts: Sequence[str], *, has_bars: bool) -> list[str]:
     headings = [
         "NODE",
+        "HOST",
         "STATE",
         "CORES",
         "",
@@ -111,33 +130,48 @@ def _node_table(nodes: Sequence[NodeLoad]) -> list[Line]:
     rows = [
         (
             node.name,
+            host,
             node.state,
             _cores(node),
-            "" if node.busy_cores is None else _bar(node.busy_cores / node.cores),
+            _bar(node.busy_cores / node.cores) if has_bars and node.busy_cores is not None else "",
             *map(_brief, (node.waiting, node.ready, node.complete, node.tasks_per_second)),
             *map(_brief, (node.steals_per_second, node.stolen_per_second)),
         )
-        for node in nodes
+        for node, host in zip(nodes, hosts, strict=True)
     ]
-    return _section(aligned([headings, *rows], right=(2, *range(4, 10)), gap=1))
+    return aligned([headings, *rows], right=(3, *range(5, 11)), gap=1)
 
 
-def _node_grid(nodes: Sequence[NodeLoad], width: int, most_rows: float = math.inf) -> list[Line]:
-    """Several nodes to a line, each with its busy cores and its ready queue."""
+def _node_grid(
+    nodes: Sequence[NodeLoad], width: int, most_rows: float = math.inf, *, has_hosts: bool
+) -> list[Line]:
+    """Several nodes to a line, each with its busy cores and its ready queue.
+
+    Without a column of hosts, a last line has those of the nodes in trouble.
+    """
     rows = [
         (node.name, _cores(node), _brief(node.ready))
         if node.state == "up"
         else (node.name, node.state[:6].upper(), "")
         for node in nodes
     ]
-    heading, *cells = aligned([("NODE", "CORES", "READY"), *rows], right=(1, 2), gap=1)
+    table: list[tuple[str, ...]] = [("NODE", "CORES", "READY"), *rows]
+    if has_hosts:
+        hosts = ["HOST", *(short_host(node.host) for node in nodes)]
+        table = [(name, host, *rest) for (name, *rest), host in zip(table, hosts, strict=True)]
+    heading, *cells = aligned(table, right=(2, 3) if has_hosts else (1, 2), gap=1)
     step = len(heading) + 3
     columns = max(1, (width + 3) // step)
     depth = int(min(math.ceil(len(cells) / columns), most_rows))
     shown = cells[: depth * columns]
     lines = [[heading] * math.ceil(len(shown) / depth), *(shown[n::depth] for n in range(depth))]
     texts = ["".join(cell.ljust(step) for cell in line).rstrip() for line in lines]
-    return _section(texts + [f"and {len(cells) - len(shown):,} more"] * (len(shown) < len(cells)))
+    notes = [f"and {len(cells) - len(shown):,} more"] * (len(shown) < len(cells))
+    if not has_hosts:
+        troubled = [node for node in nodes if node.state != "up"]
+        troubled.sort(key=lambda node: node.state == "left")
+        notes += (f"{Place(node.name, node.host).brief()} {node.state}" for node in troubled)
+    return _section(texts + ["; ".join(notes)] * bool(notes))
 
 
 def _jobs(jobs: Sequence[JobLoad]) -> list[Line]:

@@ -1,6 +1,7 @@
 """Nodes, launchers and clients die or pause in mid-job. FULL_FAULTS=1 runs these at full size."""
 
 import shutil
+import socket
 
 import pytest
 
@@ -146,7 +147,7 @@ def test_of_two_nodes_the_second_says_how_to_continue(matrix, drill):
     destroy(matrix, "n0")
     _, said = drill.client.communicate(timeout=PATIENCE_S)
     assert drill.client.returncode == 3
-    assert "without n0 it has no majority" in said
+    assert f"without n0 ({socket.gethostname()}) it has no majority" in said
     assert "`matrix down` and then `matrix up`" in said
     log = epoch(matrix).log("n1")
     until(lambda: "`matrix down` and then `matrix up`" in log.read_text(), "the survivor's advice")

@@ -1,5 +1,6 @@
 """What a release stored opens, whole, in every later one. freeze.sh says what the archives hold."""
 
+import socket
 import subprocess
 from pathlib import Path
 
@@ -23,6 +24,7 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
     }
     assert matrix("logs", "finished").stdout == "\0" * 20_003
     assert matrix("logs", "many").stdout.split() == [str(number) for number in range(1, 101)]
+    assert {task["hosts"] for task in matrix.json("tasks", "halfway")} == {None}
 
     (matrix.dir / "go").touch()
     matrix("up", "--local-nodes", 2, "--cores", 2)
@@ -34,5 +36,8 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
     assert matrix("logs", "halfway").stdout.splitlines() == [
         f"{value} {'cluster' if value <= 'c' else '.matrix'}" for value in "abcdefghijkl"
     ]
+    hosts = [task["hosts"] for task in matrix.json("tasks", "halfway")]
+    assert hosts == [None] * 3 + [[socket.gethostname()]] * 9
+    assert matrix.json("report", "halfway")[0]["hosts"] == [socket.gethostname()]
     assert sorted(matrix("logs", "waiting", 12).stdout.splitlines()) == ["12 0", "12 1", "12 2"]
     assert "from 1 run" in matrix("explain", "finished", 1).stdout

@@ -55,7 +55,21 @@ def test_clocks_that_differ_a_little_add_no_worker():
 def test_a_node_that_joined_or_grew_has_the_workers_that_it_used():
     attempts = [attempt(0, 0.01), attempt(0, 1), attempt(0, 1, n10=1), attempt(0, 1, n9=1)]
     lanes = Balance(attempts, {"n0": 1}).lanes
-    assert [(lane.name, lane.rows) for lane in lanes] == [("n0", 2), ("n9", 1), ("n10", 1)]
+    assert [(place.node, rows) for place, rows in lanes.items()] == [
+        ("n0", 2),
+        ("n9", 1),
+        ("n10", 1),
+    ]
+
+
+def test_each_host_of_a_node_has_its_own_lane_and_takes_over_the_workers():
+    before = [Attempt(task, ("n1",), (1,), 0, 1, hosts=("c3",)) for task in (1, 2)]
+    after = Attempt(3, ("n1",), (1,), 1, 2, has_failed=True, hosts=("c7",))
+    balance = Balance([*before, after], {"n0": 1, "n1": 3}, {"n0": "c2", "n1": "c3"})
+    assert balance.lanes == {("n0", "c2"): 1, ("n1", "c3"): 3, ("n1", "c7"): 1}
+    assert {one.task: one.rows for one in balance.placed} == {1: [1], 2: [2], 3: [4]}
+    assert [row for row, _ in balance.failed] == [4]
+    assert (balance.nodes, balance.cores, sorted(times(balance))) == (2, 4, [0, 0, 1, 2])
 
 
 def test_a_clock_that_was_set_back_gives_no_negative_time():

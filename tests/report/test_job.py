@@ -34,12 +34,14 @@ def test_the_users_text_stays_text_and_the_page_loads_nothing():
         name_of=lambda task: Name(task, MARKUP + "\udcff\x1b"),
         failures=[Failure(MARKUP, 1, Name(1), MARKUP)],
     )
-    balance = Balance([Attempt(1, ("<b>",), (1,), 0, 1, has_failed=True)], {})
+    balance = Balance([Attempt(1, ("<b>",), (1,), 0, 1, has_failed=True, hosts=("<img>",))], {})
     page = Parsed(Report(facts, balance).page().encode().decode())
     assert not {"script", "img", "b", "link"} & set(page.tags)
     assert not {"src", "href"} & page.attributes
     # Title, heading, hint, cause, last words and command.
     assert page.text.count(MARKUP) == 6
+    # Lane, hint and slowest task.
+    assert page.text.count("<b> (<img>)") == 3
     assert r"\udcff\x1b" in page.text
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from matrix.formats.words import arguments_of, programs_of
+from matrix.formats.words import arguments_of, programs_of, starts_mpi
 
 
 @pytest.mark.parametrize(
@@ -20,3 +20,19 @@ def test_lines_that_differ_in_data_share_their_programs(line, programs):
 def test_arguments_are_unquoted_and_output_files_are_none():
     line = rb"""cat 'a b' "c"d e\ f --in=g <h >out >> log"""
     assert arguments_of(line) == {b"a b", b"cd", b"e f", b"g", b"h"}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (b"srun prog", True),
+        (b"/opt/mpi/bin/mpiexec.hydra prog", True),
+        (b"module load mpi; cd 'a b' && A=1 time -p mpirun prog > log", True),
+        (b"timeout 1.5h env B=2 srun prog", True),
+        (b"./prog --launcher srun", False),
+        (b"echo 'a; mpirun'", False),
+        (b"./mpirunner", False),
+    ],
+)
+def test_a_launcher_is_found_in_any_command_of_a_line(line, expected):
+    assert starts_mpi(line) == expected

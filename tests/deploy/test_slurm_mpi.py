@@ -1,5 +1,6 @@
 """Every MPI by every route, over two nodes of a real Slurm."""
 
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,8 @@ def test_srun_starts_a_stand_in_that_only_the_sites_launcher_can(matrix, slurm, 
 
 def test_an_abort_through_slurms_pmi_library_ends_only_its_task(matrix, slurm):
     program = mpis.build("intel", matrix.cwd)
-    found = Path("/usr/lib").glob("*/libpmi.so.0")
+    libraries = Path(mpis.installed("srun")).resolve().parents[1] / "lib"
+    found = chain(libraries.glob("libpmi.so.0"), libraries.glob("*/libpmi.so.0"))
     matrix.env["I_MPI_PMI_LIBRARY"] = str(next(found, None) or pytest.skip("libpmi0 is missing"))
     # This one takes the library back, as a program that is linked to it would have it.
     alone = f"env I_MPI_PMI_LIBRARY=$I_MPI_PMI_LIBRARY {program} abort"

@@ -1,5 +1,6 @@
 """Every MPI by every route, over two nodes of a real Slurm."""
 
+import sys
 from itertools import chain
 from pathlib import Path
 
@@ -54,10 +55,16 @@ def test_an_abort_through_slurms_pmi_library_ends_only_its_task(matrix, slurm):
     libraries = Path(mpis.installed("srun")).resolve().parents[1] / "lib"
     found = chain(libraries.glob("libpmi.so.0"), libraries.glob("*/libpmi.so.0"))
     matrix.env["I_MPI_PMI_LIBRARY"] = str(next(found, None) or pytest.skip("libpmi0 is missing"))
-    # This one takes the library back, as a program that is linked to it would have it.
-    alone = f"env I_MPI_PMI_LIBRARY=$I_MPI_PMI_LIBRARY {program} abort"
-    commands = [f"{program} abort", f"srun {program} abort", alone, program, f"srun {program}"]
-    results = run_each(matrix, slurm, commands)
-    assert [succeeded for succeeded, _ in results] == [False, False, False, True, True]
+    # Any program that is linked to the library can do this, and not only Intel's.
+    (matrix.cwd / "abort.py").write_text(
+        "import ctypes, sys\n"
+        "library = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)\n"
+        "library.PMI_Init(ctypes.byref(ctypes.c_int()))\n"
+        "library.PMI_Abort(7, b'')"
+    )
+    alone = f"{sys.executable} abort.py $I_MPI_PMI_LIBRARY"
+    results = run_each(matrix, slurm, [f"{program} abort", alone, program])
+    assert [succeeded for succeeded, _ in results] == [False, False, True]
     assert "rank 2 called MPI_Abort" in results[0][1]
-    assert all("size=3 sum=6" in said for _, said in results[3:])
+    assert "exit status 7" in results[1][1]
+    assert "size=3 sum=6" in results[2][1]

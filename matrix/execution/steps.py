@@ -11,9 +11,9 @@ from collections.abc import Mapping
 _OF_A_STEP = (
     *("SLURM_STEP", "SLURM_SRUN_", "SLURM_LAUNCH_", "SLURM_PTY_", "SRUN_DEBUG"),
     *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_DISTRIBUTION", "SLURM_PMI", "SLURM_MATRIX_"),
-    *("SLURM_HOSTFILE", "SLURM_TASK_PROLOG"),
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_TASK_PID"),
 )
+_OF_A_TASKS_STEPS = ("SLURM_HOSTFILE", "SLURM_TASK_PROLOG")
 _OF_A_NODE = ("SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_TOPOLOGY_")
 RANK_PREFIXES = (b"PMI_", b"PMIX_")
 """What srun tells each process of a step, for MPI."""
@@ -34,10 +34,12 @@ def was_job_terminated() -> bool:
 
 def job_variables() -> dict[str, str]:
     """Those that hold for the whole of this process's Slurm job."""
+    is_in_task = "SLURM_MATRIX_LAUNCHER" in os.environ
+    left_out = _OF_A_STEP + _OF_A_NODE + _OF_A_TASKS_STEPS * is_in_task
     return {
         name: value
         for name, value in os.environ.items()
-        if name.startswith("SLURM_") and not name.startswith(_OF_A_STEP + _OF_A_NODE)
+        if name.startswith("SLURM_") and not name.startswith(left_out)
     }
 
 

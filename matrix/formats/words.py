@@ -1,8 +1,11 @@
 """A rough reading of a line of shell: enough to guess at its files and programs, not to run it."""
 
+import os
 import re
 from collections.abc import Iterator
 from itertools import dropwhile, islice
+
+from matrix.formats.srun import read_request
 
 MAX_WORDS = 256
 """Later ones are not looked at."""
@@ -14,7 +17,8 @@ _ASSIGNMENT = re.compile(rb"\w+=")
 _SCRIPT = re.compile(rb".*\.(?:py|sh|[rR]|pl|jl|js|rb|m|jar)")
 _SUBCOMMAND = re.compile(rb"[a-z][a-z_-]+")
 _DIGITS = re.compile(rb"[0-9]+")
-_MPI_LAUNCHER = re.compile(rb"(?:.*/)?(?:(?:mpirun|mpiexec|orterun)(?:\.\w+)?|srun)", re.DOTALL)
+_MPIRUN = re.compile(rb"(?:mpirun|mpiexec|orterun)(?:\.\w+)?")
+_COMMENT = re.compile(rb"(?:^|\s)#.*")
 _PREFIX = re.compile(
     rb"(?:.*/)?(?:time|env|exec|nice|nohup|timeout|stdbuf)|\w+=.*|-.*|[0-9.]+[smhd]?", re.DOTALL
 )
@@ -56,6 +60,17 @@ def programs_of(line: bytes) -> bytes:
 
 
 def starts_mpi(line: bytes) -> bool:
-    """Whether one of its commands is a launcher of MPI programs."""
-    programs = (next(dropwhile(_PREFIX.fullmatch, words), b"") for words in commands_of(line))
-    return any(map(_MPI_LAUNCHER.fullmatch, programs))
+    """Whether one of its commands is a launcher that starts ranks."""
+    commands = commands_of(_COMMENT.sub(b"", line))
+    return any(_starts_ranks(list(dropwhile(_PREFIX.fullmatch, words))) for words in commands)
+
+
+def _starts_ranks(words: list[bytes]) -> bool:
+    program = os.path.basename(words[0]) if words else b""
+    if words[1:] == [b"--version"]:
+        return False
+    if program == b"srun":
+        # Each rank of a task may start a step of one.
+        request = read_request([*map(os.fsdecode, words[1:]), "PROGRAM"])
+        return request is None or request.ranks != 1
+    return bool(_MPIRUN.fullmatch(program))

@@ -91,3 +91,11 @@ def test_gpus_that_the_daemons_cannot_see_are_named(matrix, slurm):
     (matrix.cwd / "sitecustomize.py").write_text(hide)
     said = slurm.output("PYTHONPATH=$PWD matrix run true", "-N2", "--nodelist=b,c", "--gres=gpu:2")
     assert "only some of the allocation's GPUs: 1 of 2 on c" in said
+
+
+@pytest.mark.parametrize("option", ["--gres=gpu:1", "--gpus-per-task=1"])
+def test_steps_that_run_together_in_a_task_get_different_gpus(matrix, slurm, option):
+    write_program(matrix.cwd / "task", TASK)
+    step = f"srun --exclusive -n1 -c1 {option} ./task 2"
+    slurm.output(f"matrix run --cpus 2 --gpus 2 '{step} & {step} && wait $!'", "-wa", "-n2", "-G2")
+    assert sorted(lines(matrix.cwd / "used")) == ["a 1", "a 2"]

@@ -66,5 +66,5 @@ def test_an_abort_through_slurms_pmi_library_ends_only_its_task(matrix, slurm):
     results = run_each(matrix, slurm, [f"{program} abort", alone, program])
     assert [succeeded for succeeded, _ in results] == [False, False, True]
     assert "rank 2 called MPI_Abort" in results[0][1]
-    assert "exit status 7" in results[1][1]
+    assert "job 2: 1 failed" in results[1][1]
     assert "size=3 sum=6" in results[2][1]

@@ -34,6 +34,8 @@ def test_srun_starts_the_tasks_ranks_on_the_tasks_nodes(matrix, slurm, where):
         matrix run --ranks 3 srun -n 3 --export=NONE --cpu-bind=cores ./where options
         matrix run --nodes 2 srun ./where nodes
         matrix run --cpus 2 srun -n2 ./where cores
+        matrix run --ranks 3 'srun --jobid $SLURM_JOB_ID -w $SLURM_NODELIST ./where named'
+        matrix run --ranks 3 'srun -N1 -n1 ./where each'
         SLURM_MPI_TYPE=pmi2 matrix run --ranks 2 srun printenv PMI_SIZE > size""",
         *WHOLE,
     )
@@ -43,6 +45,8 @@ def test_srun_starts_the_tasks_ranks_on_the_tasks_nodes(matrix, slurm, where):
     assert where("nodes") == [
         f"{n}/2 {h}" for n, h in enumerate(matrix.json("tasks", 4)[0]["hosts"])
     ]
+    assert [line[:3] for line in where("named")] == ["0/3", "1/3", "2/3"]
+    assert where("each")[:2] == ["0/1 a"] * 2 != where("each")
     assert where("cores") == ["0/2 a", "1/2 a"]
     assert lines(matrix.cwd / "size") == ["2", "2"]
 
@@ -74,20 +78,39 @@ def test_a_step_that_is_larger_than_its_task_runs_as_in_the_batch_script(matrix,
         f"""{UP}
         matrix run srun -N3 ./where nodes
         matrix run srun -N1 -n1 --nodelist=c ./where named
-        matrix run --ranks 3 --launch once 'sbatch --wrap "./where job" -o /dev/null'""",
+        matrix run --ranks 3 --launch once 'sbatch --wrap "env > job" -o /dev/null'""",
         *WHOLE,
     )
     assert where("nodes") == ["0/4 a", "1/4 a", "2/4 b", "3/4 c"]
     assert where("named") == ["0/1 c"]
     assert said.count("srun asks for more than this task's 1 core") == 1
-    assert "NumNodes=1" in slurm.run("scontrol show job 2")
+    until(lambda: not slurm.run("squeue -h"), "the job that the task submitted")
+    seen = dict(line.partition("=")[::2] for line in lines(matrix.cwd / "job"))
+    assert seen["SLURM_JOB_NUM_NODES"] == "1"
+    assert not seen.keys() & {"SLURM_TASK_PROLOG", "HYDRA_HOST_FILE", "MASTER_ADDR"}
 
 
-def test_a_script_that_calls_srun_is_not_run_for_each_rank(matrix, slurm, where):
-    write_program(matrix.cwd / "script", "srun ./where seen")
-    status, said = slurm.finish(slurm.submit("matrix run --ranks 3 ./script", *WHOLE))
-    assert (status, where("seen")) == (1, [])
-    assert "add --launch once" in said
+@pytest.mark.parametrize(
+    ("options", "srun", "advice"),
+    [
+        ("", "srun", "add --launch once"),
+        ("", "$(type -ap srun | tail -1)", "add --launch once"),
+        ("--launch once", "srun --gres=gpu:1", "outside this task's 3 cores and 0 GPUs"),
+    ],
+)
+def test_srun_does_not_start_another_number_of_ranks_than_the_tasks(
+    matrix, slurm, options, srun, advice
+):
+    write_program(matrix.cwd / "script", f"{srun} true")
+    status, said = slurm.finish(slurm.submit(f"matrix run --ranks 3 {options} ./script", *WHOLE))
+    assert status == 1
+    assert advice in said
+
+
+def test_a_users_own_task_prolog_still_runs(matrix, slurm):
+    write_program(matrix.cwd / "prolog", "echo export FROM=prolog")
+    script = "SLURM_TASK_PROLOG=$PWD/prolog matrix run srun printenv FROM"
+    assert "prolog" in slurm.output(script).splitlines()
 
 
 def test_ranks_and_functions_see_a_consistent_set_of_variables(matrix, slurm):

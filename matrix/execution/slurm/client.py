@@ -5,7 +5,7 @@ task prolog, and so imports only the standard library.
 
 A request is one datagram: the kind, the attempt's mark, the rank's place among those of its piece
 and their number, the values of VARIABLES, and the first arguments, with NULs between them. The
-answer is one byte of exit status, and text: for standard output after 0, else for standard error.
+answer is one byte of exit status, and text: the changes to make after 0, else the reason.
 """
 
 import os
@@ -15,7 +15,7 @@ import sys
 from itertools import accumulate
 
 VARIABLES = (
-    *(b"SLURM_JOB_ID", b"SLURM_STEP_ID", b"SLURM_NTASKS", b"SLURM_MATRIX_SPLIT_GPUS"),
+    *(b"SLURM_JOB_ID", b"SLURM_STEP_ID", b"SLURM_NTASKS", b"SLURM_MATRIX_PORTION"),
     *(b"MATRIX_RANK", b"OMP_NUM_THREADS", b"MATRIX_DEFAULT_THREADS", b"PMI_FD", b"PMIX_RANK"),
 )
 DATAGRAM_BYTES = 128 * 1024
@@ -55,10 +55,14 @@ def main() -> int:
     except OSError as error:
         if kind != b"rank" and isinstance(error, ConnectionRefusedError):
             return 0  # The variables have travelled to another host, or outlived their task.
-        os.write(2, f"matrix: the launcher of this task does not answer: {error}\n".encode())
-        return 1
-    (sys.stderr if answer[0] else sys.stdout).buffer.write(answer[1:])
-    return answer[0]
+        answer = f"\1matrix: the launcher of this task does not answer: {error}\n".encode()
+    status, text = answer[0], answer[1:]
+    if status and kind != b"rank":
+        sys.stderr.buffer.write(text)
+    else:
+        # A task prolog has no standard error, and asks Slurm to print.
+        sys.stdout.buffer.write(b"print " * status + text)
+    return status
 
 
 def _route_of_task() -> list[bytes]:

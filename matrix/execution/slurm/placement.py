@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from msgspec import Struct
 
 from matrix.execution.runs import Run
-from matrix.execution.slurm.options import Request
 from matrix.execution.slurm.variables import STEP_OPTIONS, Changes
 from matrix.execution.steps import ALL_GPUS, job_has_gpus_here
+from matrix.formats.hosts import expand
+from matrix.formats.srun import Request
+from matrix.model.errors import InputError
 
+MOST_PIECES = 2000
+"""One variable names them all, and Linux limits it to 128 KiB."""
 _PROLOG = os.path.join(os.path.dirname(os.fsencode(os.path.abspath(__file__))), b"task-prolog")
 
 
@@ -25,6 +30,22 @@ class StepPiece(Struct, frozen=True, array_like=True):
     """On that node."""
     launcher: bytes
     mark: bytes
+
+
+class Portion(NamedTuple):
+    """What a step asks for of each piece. A 0 is all that the piece has."""
+
+    cpus_per_rank: int = 0
+    gpus_per_rank: int = 0
+    gpus_per_node: int = 0
+    splits_gpus: int = False
+
+    @classmethod
+    def read(cls, setting: bytes) -> Self:
+        return cls(*map(int, setting.split()))
+
+    def setting(self) -> bytes:
+        return b"%d %d %d %d" % self
 
 
 def piece_of(run: Run, launcher: bytes) -> StepPiece:
@@ -45,12 +66,33 @@ def place(request: Request, pieces: Sequence[StepPiece], busy: Sequence[int]) ->
 
     `busy` has the ranks that the task's other steps have on each. The idlest nodes go first.
     """
-    by_load = sorted(range(len(pieces)), key=lambda at: busy[at] / pieces[at].cores)
-    nodes = list(dict.fromkeys(pieces[at].node for at in by_load))
+    places: Sequence[int] = range(len(pieces))
+    if request.nodelist:
+        named = set(_expanded(request.nodelist))
+        if not named or not named <= {piece.node for piece in pieces}:
+            return None
+        request = request._replace(min_nodes=max(request.min_nodes, len(named)))
+        places = [at for at in places if pieces[at].node in named]
+    by_load = sorted(places, key=lambda at: busy[at] / pieces[at].cores)
+    by_size = sorted(places, key=lambda at: -pieces[at].cores)
+    return _deal(request, pieces, by_load) or _deal(request, pieces, by_size)
+
+
+def _expanded(nodelist: str) -> list[str]:
+    """None if it is a file's name, or for srun to refuse."""
+    try:
+        return expand(nodelist)
+    except InputError:
+        return []
+
+
+def _deal(request: Request, pieces: Sequence[StepPiece], order: list[int]) -> list[int] | None:
+    """The task's own ranks if those are what is asked for, or else one to each piece in turn."""
+    nodes = list(dict.fromkeys(pieces[at].node for at in order))
     if request.min_nodes > len(nodes):
         return None
     room = dict.fromkeys(nodes[: request.max_nodes or None], request.ranks_per_node or 1 << 30)
-    usable = [at for at in by_load if pieces[at].node in room]
+    usable = [at for at in order if pieces[at].node in room]
     own = [piece.ranks if piece.node in room else 0 for piece in pieces]
     wanted = request.ranks or request.ranks_per_node * len(room) or sum(own)
     most = [_most_ranks(request, piece) for piece in pieces]
@@ -100,8 +142,13 @@ def step_variables(pieces: Sequence[StepPiece], counts: Sequence[int], path: byt
         b"SLURM_MEM_PER_NODE": b"0",
         b"SLURM_KILL_BAD_EXIT": b"1",
         b"SLURM_TASK_PROLOG": _PROLOG,
+        b"SLURM_MATRIX_PROLOG": os.environb.get(b"SLURM_TASK_PROLOG"),
         b"SLURM_MATRIX_PIECES": b" ".join([os.environb[b"SLURM_JOB_ID"], *routes]),
     }
     if all(piece.job_has_gpus for piece, _ in used):
         changes |= {name.encode(): value.encode() for name, value in ALL_GPUS.items()}
+    # In a heterogeneous job these would outrank the plain names.
+    for name in (*changes, b"SLURM_NTASKS_PER_NODE", b"SLURM_CPUS_PER_TASK"):
+        of_group = (name + b"_HET_GROUP_0", name + b"_PACK_GROUP_0")
+        changes |= {other: None for other in of_group if other in os.environb}
     return changes

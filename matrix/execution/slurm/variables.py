@@ -99,6 +99,17 @@ def rank_variables(team: Team, local_rank: int, cpus: int) -> Changes:
     return changes
 
 
+def refusing_variables(advice: str) -> Changes:
+    """They fail any step of several ranks that bypasses the wrapper, as srun by its path does."""
+    if b"SLURM_JOB_ID" not in os.environb:
+        return {}
+    return {
+        b"SLURM_TASK_PROLOG": os.path.join(os.path.dirname(WRAPPERS), b"refusing-prolog"),
+        b"SLURM_MATRIX_REFUSING_JOB": os.environb[b"SLURM_JOB_ID"],
+        b"SLURM_MATRIX_REFUSAL": os.fsencode(f"matrix: {advice}"),
+    }
+
+
 def _rank_of(size: int, rank: int, local_rank: int, node: int) -> Changes:
     return {
         b"SLURM_NTASKS": b"%d" % size,

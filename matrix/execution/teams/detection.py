@@ -29,7 +29,8 @@ class MpiProcess(NamedTuple):
     mpi: Mpi
     program: bytes
     variables: dict[bytes, bytes]
-    has_pmix: bool
+    libraries: set[bytes]
+    """Their names up to the first dot."""
 
     @property
     def has_own_launcher(self) -> bool:
@@ -40,10 +41,15 @@ class MpiProcess(NamedTuple):
     @property
     def has_wrong_launcher(self) -> bool:
         """Whether it is one of several ranks that the mpirun of another MPI has started."""
-        if self.mpi == "Open MPI":
-            by_hydra = self.variables.get(b"PMI_SIZE", b"1") != b"1"
-            return by_hydra and b"PMIX_RANK" not in self.variables
-        return self.variables.get(b"OMPI_COMM_WORLD_SIZE", b"1") != b"1" and not self.has_pmix
+        variables = self.variables
+        by_open_mpi = variables.get(b"OMPI_COMM_WORLD_SIZE", b"1") != b"1"
+        if self.mpi != "Open MPI":
+            return by_open_mpi and b"libpmix" not in self.libraries
+        if by_open_mpi:
+            # Version 4 knows only its own mpirun, unless it has been guarded.
+            is_told = b"OMPI_MCA_orte_launch" in variables or b"OMPI_MCA_schizo" in variables
+            return b"libopen-rte" in self.libraries and not is_told
+        return variables.get(b"PMI_SIZE", b"1") != b"1" and b"PMIX_RANK" not in variables
 
 
 def mpi_of_program(path: bytes) -> Mpi | None:
@@ -86,8 +92,8 @@ def _mpi_processes(leader: int) -> Iterator[MpiProcess]:
             if any(b"/mpi4py/MPI." in file for file in files) or _is_mpi_program(program):
                 entries = (entry.partition(b"=") for entry in processes.environment(pid))
                 variables = {name: value for name, _, value in entries}
-                has_pmix = any(name.startswith(b"libpmix.") for name in libraries)
-                yield MpiProcess(mpi, program, variables, has_pmix)
+                stems = {name.partition(b".")[0] for name in libraries}
+                yield MpiProcess(mpi, program, variables, stems)
 
 
 _is_mpi_program = lru_cache(maxsize=64)(mpi_of_program)

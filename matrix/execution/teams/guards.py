@@ -46,6 +46,11 @@ def for_rank(rank: int, size: int) -> Guards:
     return guards
 
 
+def lifted() -> dict[bytes, None]:
+    """For a step that a rank starts, whose ranks are srun's and not ours."""
+    return dict.fromkeys([*for_rank(1, 2), b"PMI_FD", b"PMI_RANK", b"PMI_SIZE"])
+
+
 def for_step(*, has_pmi: bool, has_pmix: bool) -> Guards:
     """Under srun, whose --mpi option decides what it serves."""
     advice = "this program needs {}; start it with srun --mpi={}".format

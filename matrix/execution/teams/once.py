@@ -33,7 +33,9 @@ class Once(BaseRole):
         self._names = mpirun.host_names(team)
         self._directory: bytes | None = None
         self._switchboard: switchboard.Switchboard | None = None
-        self._is_in_slurm = all(piece.slurm_node for piece in team.pieces)
+        self._is_in_slurm = len(team.pieces) <= placement.MOST_PIECES and all(
+            piece.slurm_node for piece in team.pieces
+        )
         self._seated: dict[int, StepPiece] = {}
         """By piece. In a Slurm job the command starts once all have said where they are."""
 
@@ -98,7 +100,7 @@ class Once(BaseRole):
         if os.path.basename(program) == b"srun" and not self._is_in_slurm:
             raise LaunchError(
                 "srun can start a task's ranks only on nodes that MATRIX was started on inside a"
-                " Slurm allocation; use mpirun"
+                f" Slurm allocation, and on at most {placement.MOST_PIECES:,}; use mpirun"
             )
         if detection.mpi_of_program(program) and not detection.spawns_ranks(program):
             raise LaunchError(

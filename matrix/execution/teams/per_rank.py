@@ -78,6 +78,11 @@ class PerRank(BaseRole):
                     common
                     | slurm.rank_variables(team, local_rank, cpus)
                     | (guards.for_rank(rank, self._size) if self._size > 1 else {})
+                    | (
+                        slurm.refusing_variables(guards.launcher_in_each_rank("srun"))
+                        if rank
+                        else {}
+                    )
                     | layout.rank_variables(rank, self._size, local_rank)
                     | layout.torch_variables(
                         rank, self._size, local_rank, self._ranks_here, team.here

@@ -2,8 +2,8 @@
 
 import pytest
 
-from matrix.execution.slurm.options import read_request
 from matrix.execution.slurm.placement import StepPiece, place
+from matrix.formats.srun import read_request
 
 # Three ranks of two cores each, with two GPUs on each node.
 PIECES = [StepPiece("a", 2, 4, 2, True, b"", b""), StepPiece("b", 1, 2, 2, True, b"", b"")]
@@ -22,6 +22,12 @@ PIECES = [StepPiece("a", 2, 4, 2, True, b"", b""), StepPiece("b", 1, 2, 2, True,
         ("-luN2 --ntasks-per-n 2", [2, 2]),
         ("-n4 --gpus-per-task=a100:1", [2, 2]),
         ("--gres=gpu:2 -G4", [2, 1]),
+        ("-w a,b", [2, 1]),
+        ("--nodelist b -n2", [0, 2]),
+        ("--time 5 --from-a-plugin -n2", [1, 1]),
+        ("-w a,z", None),
+        ("-w ./hosts", None),
+        ("-n3 --tres-per-task=cpu=3", None),
         ("-n7", None),
         ("-N3", None),
         ("-N1 -n5", None),
@@ -40,6 +46,12 @@ def test_a_step_is_placed_in_its_task_if_it_fits(options, counts):
 
 def test_a_step_goes_to_the_node_that_the_tasks_other_steps_use_least():
     assert place(read_request(["-n1", "prog"]), PIECES, [1, 0]) == [0, 1]
+    assert place(read_request(["-N1", "-n3", "prog"]), PIECES, [1, 0]) == [3, 0]
+
+
+def test_what_follows_an_option_that_may_take_a_value_is_left_as_it_is():
+    request = read_request(["-l", "--from-a-plugin", "prog", "-n", "5"])
+    assert (request.option_words, request.ranks) == (1, 0)
 
 
 def test_only_the_options_that_choose_cpus_and_gpus_are_replaced():
@@ -49,9 +61,9 @@ def test_only_the_options_that_choose_cpus_and_gpus_are_replaced():
     assert (request.other_options, request.ranks, request.prolog) == (tuple(kept), 2, "mine")
 
 
-@pytest.mark.parametrize("line", ["-w a x", "--exclude=a x", "-r1 x", "--het-group=1 x", "x : y"])
+@pytest.mark.parametrize("line", ["--exclude=a x", "-r1 x", "--het-group=1 x", "x : y"])
 def test_a_step_may_name_its_own_nodes(line):
-    assert read_request(line.split()).names_nodes
+    assert read_request(line.split()).is_placed
 
 
 @pytest.mark.parametrize("line", ["", "--version", "--mpi=list", "-n", "-n0 x", "-Nmany x"])

@@ -29,3 +29,24 @@ def test_the_arguments_of_srun_stay_text(start_daemon, tmp_path, option):
     words = ("srun", "-n2", "-J", option, "prog", option, "", "-n3")
     printed = daemon.run(*words, demand=Demand(cpus=2), environment=path).stdout
     assert printed.decode(errors="surrogateescape").split("|") == ["2", *words[2:], ""]
+
+
+def test_the_wrapper_changes_no_variable_of_the_users_and_lets_a_sites_wrapper_find_srun(
+    start_daemon, tmp_path
+):
+    write_program(tmp_path / "bin/srun", "echo $name $real $found $changes")
+    others = 'for x in $(type -ap srun); do [[ $x -ef $0 ]] || exec $x "$@"; done'
+    write_program(tmp_path / "site/srun", others)
+    daemon = start_daemon(prelude=f"{JOB} PATH={tmp_path}/bin:$PATH")
+    mine = dict.fromkeys((b"name", b"real", b"found", b"changes"), b"mine")
+    mine[b"PATH"] = f"{tmp_path}/site:{tmp_path}/bin:/usr/bin:/bin".encode()
+    assert daemon.run("srun", "prog", environment=mine).stdout == b"mine mine mine mine\n"
+
+
+def test_a_step_in_a_container_has_no_prolog_and_says_what_that_costs(start_daemon, tmp_path):
+    write_program(tmp_path / "bin/srun", 'echo "$SLURM_TASK_PROLOG" $(cat $SLURM_HOSTFILE) "$@"')
+    daemon = start_daemon(prelude=f"{JOB} PATH={tmp_path}/bin:$PATH")
+    path = {b"PATH": b"%b/bin:/usr/bin:/bin" % bytes(tmp_path)}
+    outcome = daemon.run("srun", "--container-image", "x", "-n1", "prog", environment=path)
+    assert outcome.stdout == b" a --container-image x prog\n"
+    assert b"not to its CPUs and GPUs" in outcome.stderr

@@ -171,3 +171,10 @@ def test_srun_outside_an_allocation_is_refused(cluster):
     (cluster.work / "srun").chmod(0o700)
     failure = cluster.start([2], "./srun", "prog", launch="once").failure()
     assert b"inside a Slurm allocation" in failure.stderr
+
+
+@pytest.mark.slow
+def test_a_script_does_not_start_open_mpi_4_through_the_mpirun_of_5(cluster, build):
+    script = f"cd /; {mpiexec('openmpi5')} {build('openmpi4')} wait"
+    failure = cluster.start([2], script, **once("openmpi5")).failure()
+    assert b"this mpirun is of another MPI" in failure.stderr

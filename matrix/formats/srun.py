@@ -1,6 +1,7 @@
 """Reads what an srun command asks for, as far as that decides where its step may run."""
 
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,23 +28,32 @@ _WITHOUT_VALUE = {
     *("reboot", "resv-ports", "send-libs", "spread-job", "stepmgr", "test-only", "unbuffered"),
     *("usage", "use-min-nodes", "verbose", "version", "whole", "x11"),
 }
-"""Or with one only after `=`. Any other long option takes the next word."""
+"""Or with one only after `=`. The other long options that we know take the next word."""
 
 _PLACING = {
-    *("nodelist", "exclude", "relative", "nodefile", "no-allocate", "jobid", "clusters"),
-    *("het-group", "pack-group", "external-launcher"),
+    *("exclude", "relative", "nodefile", "no-allocate", "clusters", "het-group", "pack-group"),
+    "external-launcher",
 }
 _SIZING = {"nodes", "ntasks", "ntasks-per-node", "tasks-per-node", "cpus-per-task"}
 _OF_GPUS = {"gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"}
-_SPLITTING_GPUS = {"gpus-per-task", "tres-per-task", "ntasks-per-gpu", "gpu-bind", "tres-bind"}
+_BINDING_GPUS = {"ntasks-per-gpu", "gpu-bind", "tres-bind"}
 _BINDING = {
     *("exclusive", "exact", "cpu-bind", "cpu_bind", "hint", "distribution", "threads-per-core"),
     *("ntasks-per-core", "ntasks-per-socket", "extra-node-info", "sockets-per-node"),
     *("cores-per-socket", "cpus-per-gpu", "mem-per-cpu", "mem-per-gpu"),
 }
-_REPLACED = _SIZING | _OF_GPUS | _SPLITTING_GPUS | _BINDING | {"task-prolog"}
+_REPLACED = _SIZING | _OF_GPUS | _BINDING_GPUS | _BINDING | {"nodelist", "task-prolog"}
 """Slurm would choose CPUs and GPUs by these, where the task has its own already."""
-_KNOWN = _WITHOUT_VALUE | _PLACING | _REPLACED | {"mem", "threads"}
+_OF_CONTAINERS = {"container", "container-image", "container-name", "environment"}
+"""Slurm's own, and those of the plugin Pyxis."""
+_OTHERS_WITH_VALUE = {
+    *("accel-bind", "account", "acctg-freq", "bcast-exclude", "chdir", "comment", "constraint"),
+    *("container-mounts", "container-workdir", "cpu-freq", "epilog", "error", "export", "gpu-freq"),
+    *("gres-flags", "input", "job-name", "jobid", "mem", "mem-bind", "mpi", "msg-timeout"),
+    *("network", "open-mode", "output", "partition", "profile", "prolog", "qos", "reservation"),
+    *("signal", "task-epilog", "threads", "time", "wait"),
+}
+_KNOWN = _WITHOUT_VALUE | _PLACING | _REPLACED | _OF_CONTAINERS | _OTHERS_WITH_VALUE
 
 _COUNT = re.compile(r"([1-9][0-9]{0,8})(?:-([1-9][0-9]{0,8}))?")
 _GPU_COUNT = re.compile(r"(?:^|[:=])([0-9]{1,9})(?:,|$)")
@@ -63,7 +73,11 @@ class Request(NamedTuple):
     gpus_per_rank: int = 0
     splits_gpus: bool = False
     is_exclusive: bool = False
-    names_nodes: bool = False
+    is_placed: bool = False
+    """It says where it runs, by other means than `nodelist` and `job`."""
+    nodelist: str = ""
+    job: str = ""
+    is_in_container: bool = False
     prolog: str = ""
     other_options: tuple[str, ...] = ()
     option_words: int = 0
@@ -78,23 +92,24 @@ def read_request(words: Sequence[str]) -> Request | None:
     """None if it starts no program, or is for srun itself to refuse."""
     given: dict[str, str] = {}
     others: list[str] = []
-    rest = iter(words)
-    for word in rest:
-        if word == "--" or not word.startswith("-"):
-            break
-        for name, value, spelling in _options(word, rest):
+    rest = deque(words)
+    while rest and rest[0].startswith("-") and not _ends_options(rest):
+        for name, value, spelling in _options(rest.popleft(), rest):
             given[name] = value
             if name not in _REPLACED or (name == "gres" and "gpu" not in value):
                 others += spelling
-    else:
+    if not rest:
         return None
-    command = [word, *rest]
+    if cpus := re.search(r"\bcpu[:=](\w+)", given.get("tres-per-task", "")):
+        given.setdefault("cpus-per-task", cpus[1])
     counts = {name: _COUNT.fullmatch(given[name]) for name in _SIZING & given.keys()}
     spans = {name: (int(m[1]), int(m[2] or m[1])) for name, m in counts.items() if m}
     if len(spans) < len(counts):
         return None
     size = {name: span[0] for name, span in spans.items()}
     gpus = {name: _gpus(name, given[name]) for name in _OF_GPUS & given.keys()}
+    per_rank = gpus.get("gpus-per-task") or gpus.get("tres-per-task", 0)
+    bindings = (given[name] for name in _BINDING_GPUS & given.keys())
     return Request(
         *spans.get("nodes", (0, 0)),
         ranks=size.get("ntasks", 0),
@@ -102,35 +117,52 @@ def read_request(words: Sequence[str]) -> Request | None:
         cpus=size.get("cpus-per-task", 0),
         gpus=gpus.get("gpus", 0),
         gpus_per_node=max(gpus.get(n, 0) for n in ("gres", "gpus-per-node", "gpus-per-socket")),
-        gpus_per_rank=gpus.get("gpus-per-task") or gpus.get("tres-per-task", 0),
-        splits_gpus=bool(_SPLITTING_GPUS & given.keys())
-        and not given.get("gpu-bind", given.get("tres-bind", "")).endswith("none"),
+        gpus_per_rank=per_rank,
+        splits_gpus=bool(per_rank) or any(not binding.endswith("none") for binding in bindings),
         is_exclusive="exclusive" in given,
         # A colon parts the components of a heterogeneous step.
-        names_nodes=bool(_PLACING & given.keys())
-        or ":" in command
+        is_placed=bool(_PLACING & given.keys())
+        or ":" in rest
         or given.get("distribution", "").startswith("arbitrary"),
+        nodelist=given.get("nodelist", ""),
+        job=given.get("jobid", ""),
+        is_in_container=bool(_OF_CONTAINERS & given.keys()),
         prolog=given.get("task-prolog", ""),
         other_options=tuple(others),
-        option_words=len(words) - len(command),
+        option_words=len(words) - len(rest),
     )
 
 
-def _options(word: str, rest: Iterator[str]) -> Iterator[tuple[str, str, list[str]]]:
+def _ends_options(rest: deque[str]) -> bool:
+    """A plugin's option may or may not take the next word, so what follows it is left as it is."""
+    word = rest[0]
+    is_unknown = word.startswith("--") and "=" not in word and _long_name(word[2:]) not in _KNOWN
+    return word == "--" or (is_unknown and len(rest) > 1 and not rest[1].startswith("-"))
+
+
+def _long_name(typed: str) -> str:
+    longer = (name for name in sorted(_KNOWN) if name.startswith(typed))
+    return typed if typed in _KNOWN else next(longer, typed)
+
+
+def _options(word: str, rest: deque[str]) -> Iterator[tuple[str, str, list[str]]]:
     """As getopt_long reads a word: each option's long name if we know it, value and spelling."""
+
+    def next_word() -> str:
+        return rest.popleft() if rest else ""
+
     if word.startswith("--"):
         typed, sign, value = word[2:].partition("=")
-        longer = (name for name in sorted(_KNOWN) if name.startswith(typed))
-        name = typed if typed in _KNOWN else next(longer, typed)
-        if sign or name in _WITHOUT_VALUE:
+        name = _long_name(typed)
+        if sign or name in _WITHOUT_VALUE or name not in _KNOWN:
             yield name, value, [word]
         else:
-            yield name, (value := next(rest, "")), [word, value]
+            yield name, (value := next_word()), [word, value]
         return
     for after, letter in enumerate(word[1:], 2):
         name, attached = _SHORT.get(letter, letter), word[after:]
         if letter in _SHORT_WITH_VALUE:
-            yield name, (value := attached or next(rest, "")), [f"-{letter}", value]
+            yield name, (value := attached or next_word()), [f"-{letter}", value]
             return
         if letter in _SHORT_WITH_ATTACHED_VALUE:
             yield name, attached, [f"-{letter}{attached}"]

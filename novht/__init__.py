@@ -1,4 +1,4 @@
-"""NoVHT: one node's persistent key-value store, on LevelDB."""
+"""NoVHT: one node's persistent key-value store, on LevelDB or SQLite."""
 
 from novht.batch import Batch
 from novht.errors import StoreError

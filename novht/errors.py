@@ -3,3 +3,11 @@
 
 class StoreError(Exception):
     """The store is locked, closed, damaged, of another format, or cannot be written."""
+
+
+class MissingEngine(StoreError):
+    """This Python lacks the store's engine. That says nothing against the store."""
+
+
+class Damage(Exception):
+    """An engine's own check failed. `Store` adds which store it was."""

@@ -1,16 +1,42 @@
-"""A store's directory, handled without LevelDB."""
+"""A store's directory, handled without its engine."""
 
 import contextlib
-import shutil
+import os
+from io import FileIO
 from pathlib import Path
+
+CURRENT = "CURRENT"
+"""LevelDB opens the file that this one names. Without it, LevelDB would begin a new store."""
+DATABASE = "novht.sqlite"
+WAL = f"{DATABASE}-wal"
+NOT_LEVELDB = b" (this store has format 2: use the release that wrote it, or a later one)\n"
+"""CURRENT in an SQLite store. A release that knows only LevelDB fails on it, and quotes it."""
 
 _FLOOR = "FLOOR"
 
 
-def has_data(directory: Path) -> bool:
+def is_sqlite(directory: Path) -> bool:
+    """Any one of its files is enough, so that a store that has lost some is not begun anew."""
+    names = os.listdir(directory)
+    if DATABASE in names or WAL in names:
+        return True
+    return CURRENT in names and (directory / CURRENT).read_bytes() == NOT_LEVELDB
+
+
+def is_leveldb(directory: Path) -> bool:
+    """Of a directory that holds no SQLite store."""
     return any(
-        file.suffix in (".ldb", ".log") and file.stem.isdigit() for file in directory.iterdir()
+        file.name == CURRENT or (file.suffix in (".ldb", ".log") and file.stem.isdigit())
+        for file in directory.iterdir()
     )
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def read_floor(directory: Path) -> int:
@@ -21,20 +47,22 @@ def read_floor(directory: Path) -> int:
         return -1
 
 
-def write_floor(directory: Path, commit: int) -> None:
-    """It needs no sync and may fail: an old, torn or missing floor is only a lower one."""
-    with contextlib.suppress(OSError):
-        (directory / _FLOOR).write_bytes(b"%d" % commit)
+class Floor:
+    """Writing it needs no sync and may fail: an old or missing floor is only a lower one.
 
+    The file stays open, because NFS sends a file to its server at each close.
+    """
 
-def mirror(source: Path, scratch: Path) -> None:
-    """Fill `scratch` with links to the tables, which never change, and copies of the rest."""
-    write_floor(scratch, read_floor(source))
-    shutil.copyfile(source / "CURRENT", scratch / "CURRENT")
-    for file in source.iterdir():
-        if file.suffix == ".ldb":
-            # LevelDB also reads tables named .sst, but writes only .ldb. Under its own name, the
-            # link to a table that a crash left unfinished would be written through.
-            (scratch / file.name).with_suffix(".sst").symlink_to(file)
-        elif file.suffix == ".log" or file.name.startswith("MANIFEST"):
-            shutil.copyfile(file, scratch / file.name)
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / _FLOOR
+        self._file: FileIO | None = None
+
+    def raise_to(self, commit: int) -> None:
+        with contextlib.suppress(OSError):
+            self._file = self._file or FileIO(self._path, "w")
+            os.pwrite(self._file.fileno(), b"%d" % commit, 0)
+
+    def close(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()

@@ -4,6 +4,8 @@ import pytest
 
 from novht import Store, StoreError
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 
 def test_a_filled_store_has_everything_in_tables_and_takes_further_writes(tmp_path):
     items = [(b"%03d" % number, random.Random(number).randbytes(50_000)) for number in range(100)]
@@ -11,7 +13,9 @@ def test_a_filled_store_has_everything_in_tables_and_takes_further_writes(tmp_pa
         fill(items[:70])
         fill(items[70:])
     # Tables are synced, and what `fill` appends to a log is not.
-    assert sum(log.stat().st_size for log in tmp_path.glob("*.log")) < 1000
+    assert (
+        sum(log.stat().st_size for log in [*tmp_path.glob("*.log"), *tmp_path.glob("*-wal")]) < 1000
+    )
     with Store(tmp_path) as store:
         store.put(b"later", b"")
         assert list(store.scan()) == [*items, (b"later", b"")]

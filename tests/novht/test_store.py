@@ -1,15 +1,21 @@
 """A healthy store, and the mistakes of its callers."""
 
+import itertools
+import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 
 from novht import Store, StoreError
+from tests.novht.support import python
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 @pytest.fixture
-def store(tmp_path):
+def store(tmp_path, engine):
     with Store(tmp_path / "store") as opened:
         yield opened
 
@@ -108,6 +114,76 @@ def test_a_scan_does_not_see_writes_made_during_it(store):
     assert seen == [b"a", b"c"]
 
 
+def test_a_scan_reads_no_further_than_it_is_asked(store):
+    with store.batch() as batch:
+        for number in range(100):
+            batch.put(b"%02d" % number, bytes(100_000))
+    tracemalloc.start()
+    try:
+        assert next(store.scan())[0] == b"00"
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_readers_see_each_batch_whole_while_others_write_and_compact(store):
+    keys = [b"%03d" % number for number in range(200)]
+    done = threading.Event()
+
+    def write(round):
+        with store.batch() as batch:
+            for key in keys:
+                batch.put(key, bytes([round]) * (1000 if round % 2 else 10))
+
+    def read():
+        while not done.is_set():
+            found = dict(store.scan())
+            assert list(found) == keys
+            assert len(set(found.values())) == 1
+
+    def compact():
+        while not done.is_set():
+            store.compact()
+
+    write(0)
+    with ThreadPoolExecutor() as threads:
+        others = [threads.submit(work) for work in (read, read, compact)]
+        try:
+            for round in range(1, 20):
+                write(round)
+        finally:
+            done.set()
+        for other in others:
+            other.result()
+
+
+def test_rewriting_a_key_does_not_fill_the_disk_once_a_long_scan_has_ended(store, tmp_path):
+    store.put(b"a", b"")
+    store.put(b"b", b"")
+    store.put(b"c", b"")
+    scan = store.scan()
+    next(scan)
+    for number in range(80):
+        store.put(b"k", bytes([number]) * 500_000)
+        if number == 10:
+            assert [key for key, _ in scan] == [b"b", b"c"]
+    logs = itertools.chain(tmp_path.glob("store/*.log"), tmp_path.glob("store/*-wal"))
+    assert sum(log.stat().st_size for log in logs) < 10_000_000
+
+
+def test_closing_does_not_wait_for_an_unfinished_scan(store, tmp_path):
+    for key in (b"a", b"b", b"c"):
+        store.put(key, b"")
+    scan = store.scan()
+    next(scan)
+    store.close()
+    with Store(tmp_path / "store") as again:
+        again.put(b"d", b"")
+        with pytest.raises(StoreError, match="closed"):
+            list(scan)
+        assert len(list(again.scan())) == 4
+
+
 def test_appends_from_several_threads_are_all_kept(store):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda n: store.append(b"k", bytes([n])), range(100)))
@@ -125,6 +201,20 @@ def test_compacting_gives_back_the_space_of_removed_keys(store, tmp_path):
 def test_a_store_opens_only_once_at_a_time(store, tmp_path):
     with pytest.raises(StoreError, match="lock"):
         Store(tmp_path / "store")
+    # Neither that attempt nor a snapshot has cost this process its lock.
+    with Store.snapshot(tmp_path / "store"):
+        pass
+    script = "import sys, novht; novht.Store(sys.argv[1])"
+    assert "lock" in python(script, tmp_path / "store").stderr.splitlines()[-1]
+
+
+def test_a_path_may_hold_any_characters(tmp_path):
+    path = tmp_path / "a b?c#d%41\udcff"
+    with Store(path) as store:
+        store.put(b"k", b"v")
+    with Store.snapshot(path) as snapshot:
+        assert snapshot.get(b"k") == b"v"
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_path_that_is_a_file_is_refused(tmp_path):

@@ -1,0 +1,91 @@
+"""The one connection that writes.
+
+It also makes every checkpoint. Before SQLite 3.51.3, a checkpoint that races with another
+connection's commit can lose that commit.
+"""
+
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from novht import files
+from novht.engine import Change
+from novht.sqlite import connections, rows
+
+LOG_BYTES = 4 << 20
+"""The log starts again once it is longer. Its file keeps this size, as overwriting syncs faster."""
+_READERS_MS = 100
+"""How long a checkpoint waits for the reads that began before it."""
+_VACUUM_PAGES = 256
+
+
+class Writer:
+    def __init__(self, directory: Path) -> None:
+        self._connection = connections.writer(directory, LOG_BYTES, _READERS_MS)
+        self._log = directory / files.WAL
+        self._log_limit = LOG_BYTES
+        self._busy, self._next = threading.Lock(), threading.Lock()
+        self._has_failed = False
+
+    def write(self, changes: Sequence[Change]) -> None:
+        statements = list(rows.statements(changes))
+        if len(statements) > 1:
+            statements = [("BEGIN", []), *statements, ("COMMIT", [])]
+        with self._turn():
+            for statement in statements:
+                self._connection.execute(*statement)
+
+    def fill(self, items: Iterable[Change]) -> None:
+        self._connection.execute("PRAGMA synchronous = OFF")
+        for statement in rows.statements(items):
+            with self._turn():
+                self._connection.execute(*statement)
+
+    def end_filling(self) -> None:
+        # The checkpoint syncs the database only if it has something to copy there.
+        self._connection.execute("PRAGMA synchronous = FULL")
+        with self._turn():
+            self._connection.execute("PRAGMA user_version = 0")
+            self._checkpoint("TRUNCATE")
+
+    def compact(self) -> None:
+        """In steps, between which other threads write. Pages that they free wait for the next."""
+        with self._turn():
+            [(free,)] = self._connection.execute("PRAGMA freelist_count")
+        for _ in range(0, free, _VACUUM_PAGES):
+            with self._turn():
+                self._connection.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+        with self._turn():
+            self._checkpoint("TRUNCATE")
+
+    def close(self) -> None:
+        with self._next, self._busy:
+            self._connection.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        # Python's locks are not fair. A thread that waits holds `_next`, so none can overtake it.
+        with self._next:
+            self._busy.acquire()
+        try:
+            if self._has_failed:
+                raise sqlite3.OperationalError("an earlier write failed, so it must be reopened")
+            self._has_failed = True
+            if self._log.stat().st_size > self._log_limit:
+                self._checkpoint("RESTART")
+            yield
+            self._has_failed = False
+        except sqlite3.OperationalError as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_WRITE:
+                # Python does not pass on errno, and SQLite names only a full disk.
+                raise OSError(f"{error}: check the quota and the limit on file size") from error
+            raise
+        finally:
+            self._busy.release()
+
+    def _checkpoint(self, mode: str) -> None:
+        [(is_held_up, _, _)] = self._connection.execute(f"PRAGMA wal_checkpoint({mode})")
+        # A scan may stay open for long, and must not make every commit wait.
+        self._log_limit = LOG_BYTES + (self._log.stat().st_size if is_held_up else 0)

@@ -22,7 +22,8 @@ from matrix.daemon.files import scratch_for, sync
 from matrix.model.errors import ClusterError
 from zht.keys import Key
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A directory keeps format 1, for earlier releases, until it gets an SQLite store."""
 _DRAFT, _DISCARDED = "draft-", "discarded-"
 
 
@@ -47,7 +48,7 @@ class Directory:
                     f"Give it one of its own, such as --dir {self.path / '.matrix'}."
                 )
             self.path.chmod(0o700)
-        self._create_once("format", lambda path: path.write_text(f"{FORMAT}\n"))
+        self._create_once("format", lambda path: path.write_text("1\n"))
         self._create_once("key", Key.generate().save)
         (self.path / "epochs").mkdir(exist_ok=True)
         if not {"format", "key", "epochs"} <= set(names):
@@ -85,9 +86,9 @@ class Directory:
             names = os.listdir(self.path / "epochs")
         except (FileNotFoundError, NotADirectoryError):
             return []
-        if found != str(FORMAT):
+        if found not in map(str, range(1, FORMAT + 1)):
             raise ClusterError(
-                f"{self.path} has format {found}, and this release reads format {FORMAT}. "
+                f"{self.path} has format {found}, and this release reads formats up to {FORMAT}. "
                 "Use the release that wrote it, or a later one."
             )
         numbers = sorted((int(name) for name in names if name.isdecimal()), reverse=True)

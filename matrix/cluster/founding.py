@@ -13,6 +13,7 @@ from matrix.cluster.remains import Remains
 from matrix.cluster.succession import Succession
 from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import STARTER, Epoch
+from matrix.daemon.stores import declare_format
 from matrix.model.errors import ClusterError
 from matrix.model.requests import SERVICE
 from matrix.model.resources import Demand
@@ -55,6 +56,9 @@ class Founding:
             self.unfinished = succession.unfinished
             if settings.is_temporary:
                 settings = replace(settings, paused_below=succession.last_job + 1)
+        # Only now, so that a start which is refused leaves the directory to its last release. Each
+        # daemon does the same, but one that is away reaches only its own part.
+        declare_format(self._directory.path)
         self.epoch.save_settings(settings)
         self._has_inherited = True
 

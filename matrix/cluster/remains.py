@@ -8,6 +8,7 @@ from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
 from matrix.model.requests import SERVICE
 from novht import Store, StoreError
+from novht.errors import MissingEngine
 from zht.disk import service_prefix
 from zht.remains import best_copies
 
@@ -31,6 +32,10 @@ class Remains:
         for name in sorted({name for copies in view.copies for name in copies}):
             try:
                 self._stores[name] = self._open.enter_context(Store.snapshot(epoch.store(name)))
+            except MissingEngine as error:
+                # Not one of the problems, whose stores `--accept-loss` gives up.
+                self._open.close()
+                raise ClusterError(str(error)) from error
             except StoreError as error:
                 self.problems[name] = str(error)
 

@@ -52,6 +52,7 @@ class Daemon:
         self._cluster = epoch.settings()
         self._timing = Timing(self._cluster.lease_s)
         self._owns_process = owns_process
+        stores.declare_format(epoch.cluster_dir)
         if self._cluster.stores:
             stores.take_out(epoch.store(name), Path(self._cluster.stores))
         self.engine = Engine(

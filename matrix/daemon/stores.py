@@ -1,13 +1,26 @@
-"""Keeps a running node's store on its own disk, with a link in its place in the epoch."""
+"""A node's store in the cluster directory: its format, and its stay on the node's own disk."""
 
 import shutil
 import tempfile
 from pathlib import Path
 
-from matrix.daemon.files import sync
+from matrix.daemon.files import save, sync
+from novht.engines import for_new_store
+
+
+def declare_format(cluster_dir: Path) -> None:
+    """Raise the directory's format to that of the stores which this process would create.
+
+    Call it first. A release that cannot read a store takes it for lost, and `--accept-loss` would
+    delete it, so that release must refuse the whole directory.
+    """
+    file, needed = cluster_dir / "format", for_new_store().FORMAT
+    if int(file.read_bytes()) < needed:
+        save(file, b"%d\n" % needed, durable=True)
 
 
 def take_out(store: Path, disk: Path) -> None:
+    """A link takes its place in the epoch."""
     disk.mkdir(parents=True, exist_ok=True)
     local = Path(tempfile.mkdtemp(dir=disk, prefix=f"matrix-{store.name}-"))
     if store.exists():

@@ -1,4 +1,7 @@
-"""Zeroed blocks and full disks. Nothing that was acknowledged is lost in silence."""
+"""Zeroed blocks and full disks. Nothing that was acknowledged is lost in silence.
+
+The stores have this Python's engine. CI runs these tests with plyvel and without.
+"""
 
 import shutil
 
@@ -6,6 +9,7 @@ import psutil
 import pytest
 
 from tests.conftest import PATIENCE_S, Matrix
+from tests.engines import HAS_PLYVEL
 from tests.faults.support import await_death, daemons, epoch, kill_everything, view
 
 pytestmark = pytest.mark.slow
@@ -19,6 +23,8 @@ NOISY = (
     "head -c 6000 /dev/urandom | base64 | tee $MATRIX_JOB.{}",
 )
 BLOCK = 32 * 1024
+LOG, TABLE = ("*.log", "*.ldb") if HAS_PLYVEL else ("*-wal", "*.sqlite")
+TOO_LARGE = "File too large" if HAS_PLYVEL else "limit on file size"
 
 
 def zero(path, start, size):
@@ -34,17 +40,17 @@ def largest(store, pattern):
 
 
 def zero_the_log(store):
-    path, size = largest(store, "*.log")
+    path, size = largest(store, LOG)
     zero(path, size // 2 // BLOCK * BLOCK, BLOCK)
 
 
 def zero_the_tail(store):
-    path, size = largest(store, "*.log")
+    path, size = largest(store, LOG)
     zero(path, start := size // 2 // BLOCK * BLOCK, size - start)
 
 
 def zero_a_table(store):
-    path, size = largest(store, "*.ldb")
+    path, size = largest(store, TABLE)
     zero(path, size // 3, BLOCK)
 
 
@@ -91,7 +97,7 @@ def test_a_node_that_reads_a_zeroed_block_stops_and_the_other_copy_serves(matrix
     matrix("up", "--local-nodes", 3, "--cores", 1)
     primary = view(matrix).copies[1][0]
     daemon = daemons(matrix)[primary]
-    for table in epoch(matrix).store(primary).glob("*.ldb"):
+    for table in epoch(matrix).store(primary).glob(TABLE):
         zero(table, 0, table.stat().st_size * 9 // 10)
     assert matrix("logs", 1).stdout == printed(crashed.cwd, 1)
     await_death([daemon])
@@ -110,7 +116,7 @@ def test_a_node_whose_disk_fills_stops_and_the_job_goes_on(matrix, drill):
     fill_the_disk_of(daemon := daemons(matrix)[node])
     drill.finish(reruns_from=[node])
     await_death([daemon])
-    assert "File too large" in epoch(matrix).log(node).read_text()
+    assert TOO_LARGE in epoch(matrix).log(node).read_text()
 
 
 def test_when_every_disk_fills_the_client_says_so_and_up_continues(matrix, drill):
@@ -121,7 +127,7 @@ def test_when_every_disk_fills_the_client_says_so_and_up_continues(matrix, drill
     drill.gate.open()
     _, said = drill.client.communicate(timeout=PATIENCE_S)
     assert drill.client.returncode == 3
-    assert "File too large" in said
+    assert TOO_LARGE in said
     matrix("down")
     matrix("up", "--cores", 4)
     drill.finish(reruns_from=["n0", "n1", "n2"], has_client=False)

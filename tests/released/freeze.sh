@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Writes format-N.tar.gz: a stopped cluster directory with work left, as this version stores it.
 # Run it once for each new format, with `matrix` on the PATH. Never rewrite an earlier archive.
+# Format 2 needs a Python without plyvel, so that the stores are SQLite.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 if [[ ${1:-} != inside ]]; then

@@ -1,5 +1,6 @@
 """What a release stored opens, whole, in every later one. freeze.sh says what the archives hold."""
 
+import os
 import socket
 import subprocess
 from pathlib import Path
@@ -7,13 +8,22 @@ from pathlib import Path
 import pytest
 
 from matrix.cluster.directory import FORMAT
+from tests.engines import HAS_PLYVEL, needs_plyvel, without
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
-def test_a_stored_directory_is_read_and_continued(matrix, number):
+def unpack(matrix, number):
     archive = Path(__file__).with_name(f"format-{number}.tar.gz")
     subprocess.run(["tar", "--no-same-owner", "-xzf", archive], cwd=matrix.cwd, check=True)
     (matrix.cwd / "cluster").rename(matrix.dir)
+
+
+def format_of(matrix):
+    return int((matrix.dir / "format").read_text())
+
+
+@pytest.mark.parametrize("number", [pytest.param(1, marks=needs_plyvel), *range(2, FORMAT + 1)])
+def test_a_stored_directory_is_read_and_continued(matrix, number):
+    unpack(matrix, number)
     counts = {job["name"]: (job["succeeded"], job["failed"]) for job in matrix.json("status")}
     assert counts == {
         "finished": (2, 0),
@@ -41,3 +51,28 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
     assert matrix.json("report", "halfway")[0]["hosts"] == [socket.gethostname()]
     assert sorted(matrix("logs", "waiting", 12).stdout.splitlines()) == ["12 0", "12 1", "12 2"]
     assert "from 1 run" in matrix("explain", "finished", 1).stdout
+    assert format_of(matrix) == number
+
+
+def test_leveldb_stores_without_plyvel_say_what_to_install_and_are_never_given_up(matrix):
+    unpack(matrix, 1)
+    matrix.env |= without("plyvel", matrix.cwd)
+    epoch = matrix.dir / "epochs/1"
+    before = {file: file.read_bytes() for file in epoch.glob("n?/*")}
+    for command in ("status", "logs many", "run true", "up", "up --accept-loss"):
+        said = matrix(*command.split(), status=3).stderr
+        assert "pip install plyvel" in said
+        assert "--accept-loss" not in said
+    assert before
+    assert {file: file.read_bytes() for file in epoch.glob("n?/*")} == before
+    assert format_of(matrix) == 1
+
+
+def test_a_directory_has_format_1_until_it_gets_an_sqlite_store(matrix):
+    """The first release refuses format 2. In format 1, it would take such a store for lost."""
+    matrix("up", "--cores", 1)
+    assert format_of(matrix) == (1 if HAS_PLYVEL else 2)
+    matrix.start("node", "--cores", 1, env=matrix.env | without("plyvel", matrix.cwd))
+    matrix.until(lambda: len(matrix.json("nodes")) == 2)
+    assert "novht.sqlite" in os.listdir(matrix.dir / "epochs/1/n1")
+    assert format_of(matrix) == 2

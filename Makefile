@@ -4,8 +4,6 @@ SEEDS ?= 300
 WORKERS ?= 4
 
 BIN := $(CURDIR)/.venv/bin
-NO_WHEEL := plyvel has no wheel for this Python: install g++, the Python headers and libleveldb-dev \
-	(leveldb-devel on RHEL), then run make again.
 
 .PHONY: demo test test-slow lint simulate faults bench bytecode
 .NOTPARALLEL:
@@ -62,7 +60,6 @@ bytecode: .venv/created
 .venv/has-%: target = .$(if $(filter-out core,$*),[$*])
 .venv/has-%: pyproject.toml .venv/created
 	@echo "pip install --editable '$(target)'"
-	@"$(BIN)/python" -m pip install --editable '$(target)' >.venv/pip.log 2>&1 || { \
-		if grep -q 'Failed building wheel for plyvel' .venv/pip.log; \
-		then echo '$(NO_WHEEL)'; else cat .venv/pip.log; fi >&2; exit 1; }
+	@"$(BIN)/python" -m pip install --editable '$(target)' >.venv/pip.log 2>&1 || \
+		{ cat .venv/pip.log >&2; exit 1; }
 	@touch $@

@@ -27,7 +27,8 @@ def imported_by(package):
 
 def test_the_dependencies_are_exactly_what_the_source_imports():
     imported = {name for package in PACKAGES for name in imported_by(package)}
-    distributions = packages_distributions()
+    # These two have no wheel for some Pythons, and are then not installed.
+    distributions = {"plyvel": ["plyvel"], "ortools": ["ortools"], **packages_distributions()}
     needed = {distributions[name][0] for name in imported - {*PACKAGES, *sys.stdlib_module_names}}
     project = PYPROJECT["project"]
     extras = project["optional-dependencies"]

@@ -4,6 +4,7 @@ import sys
 
 from bench.comparisons import balance, one, spawn, wide
 from bench.costs import costs, predicted
+from bench.engines import engines
 from bench.fabric import memory, start, submit
 from bench.faults import failover, patience
 from bench.functions import functions, spread
@@ -19,7 +20,7 @@ from bench.table import table
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(spawn, functions, one, balance, wide, table),
+        *(spawn, functions, one, balance, wide, table, engines),
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),
         *(layered, chain, fan_in, failover, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import matrix
-from bench.harness import RUNS, real_cores, report, save_plot, up
+from bench.harness import RUNS, Cluster, real_cores, report, save_plot, up
 from bench.peers import measure, round_trip_s, timed
 from matrix.report.charts import Box, Lane, timeline
+
+SPAWNS = 10_000
 
 
 def take_turns(
@@ -33,11 +35,10 @@ def peer_rate(peer: str, work: str, nodes: int, cores: int, tasks: int) -> Calla
 
 def spawn() -> None:
     """/bin/true on 2 nodes of 2 cores: 10,000 through `matrix run`, whole. Redraws the plot."""
-    tasks = 10_000
+    tasks = SPAWNS
     with up(2, 2) as cluster:
-        run = ("run", "--array", f"1-{tasks}", "/bin/true")
         contenders = {
-            "MATRIX": lambda: tasks / cluster.seconds(*run),
+            "MATRIX": lambda: spawn_rate(cluster),
             f"{real_cores()} bare loops": lambda: _bare_rate(tasks, real_cores()),
             "4 bare loops": lambda: _bare_rate(tasks, 4),
             "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 2000),
@@ -46,6 +47,10 @@ def spawn() -> None:
             "GNU parallel": peer_rate("GNU parallel", "true", 2, 2, 500),
         }
         draw(take_turns("tasks/s", 0, contenders), tasks)
+
+
+def spawn_rate(cluster: Cluster) -> float:
+    return SPAWNS / cluster.seconds("run", "--array", f"1-{SPAWNS}", "/bin/true")
 
 
 def draw(rates: dict[str, float], tasks: int) -> None:

@@ -25,10 +25,10 @@ def functions() -> None:
     with _pools() as (theirs, ours):
         for _ in range(RUNS):
             began = time.process_time()
-            rate = _submit_rate(ours, CALLS)
+            rate = submit_rate(ours, CALLS)
             cpu_us = 1e6 * (time.process_time() - began) / CALLS
-            rates = _submit_rate(theirs, POOL_CALLS), rate, _map_rate(ours)
-            runs.append((*rates, cpu_us, _round_trip_ms(theirs), _round_trip_ms(ours)))
+            rates = submit_rate(theirs, POOL_CALLS), rate, map_rate(ours)
+            runs.append((*rates, cpu_us, round_trip_ms(theirs), round_trip_ms(ours)))
     pool, submit, mapped, cpu, pool_ms, our_ms = zip(*runs, strict=True)
     report("pool, calls/s", pool, 0)
     report("submit, calls/s", submit, 0)
@@ -63,25 +63,25 @@ def pause(seconds: float) -> None:
 @contextmanager
 def _pools() -> Iterator[tuple[Executor, Executor]]:
     with ProcessPoolExecutor(2) as theirs:
-        _submit_rate(theirs, 1000)  # It forks now, before this process has our threads.
+        submit_rate(theirs, 1000)  # It forks now, before this process has our threads.
         with up(2, 1) as cluster, matrix.Executor(cluster.cwd / ".matrix") as ours:
-            _submit_rate(ours, 1000)
+            submit_rate(ours, 1000)
             yield theirs, ours
 
 
-def _submit_rate(pool: Executor, calls: int) -> float:
+def submit_rate(pool: Executor, calls: int) -> float:
     began = time.perf_counter()
     for future in [pool.submit(nothing, number) for number in range(calls)]:
         future.result()
     return calls / (time.perf_counter() - began)
 
 
-def _map_rate(pool: Executor) -> float:
+def map_rate(pool: Executor) -> float:
     began = time.perf_counter()
     return len(list(pool.map(nothing, range(ITEMS)))) / (time.perf_counter() - began)
 
 
-def _round_trip_ms(pool: Executor) -> float:
+def round_trip_ms(pool: Executor) -> float:
     """Each call finds the pool idle."""
     trips = []
     for _ in range(100):

@@ -44,7 +44,7 @@ def test_specification_and_execution_are_joined_by_id(tmp_path, encoding):
         ("0.5", '"nan"', r"tasks\[1\].runtimeInSeconds"),
         ('"specification"', '"jobs"', "WfFormat 1.5.*specification"),
         ("}}}", "}}", "truncated"),
-        pytest.param('"name"', '"x": ' + "[" * 100_000, "recursion", id="deep"),
+        pytest.param('"name"', '"x": ' + "[" * 1_000_000, "recursion|Stack overflow", id="deep"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, old, new, said):

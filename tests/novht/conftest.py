@@ -1,9 +1,9 @@
 import pytest
 
-from tests.engines import hide_plyvel, needs_plyvel
+from tests.engines import HAS_PLYVEL, hide_plyvel
 
 
-@pytest.fixture(params=[pytest.param("leveldb", marks=needs_plyvel), "sqlite"])
+@pytest.fixture(params=["leveldb", "sqlite"] if HAS_PLYVEL else ["sqlite"])
 def engine(request, monkeypatch, tmp_path_factory):
     """The engine of the test's new stores. The contract is the tests that use this."""
     if request.param == "sqlite":

@@ -28,7 +28,8 @@ from zht.messages import (
 )
 from zht.table import TABLE, Insert
 
-DEEP = b"\x91" * 100_000 + b"\x00"
+DEEP = b"\x91" * 1_000_000 + b"\x00"
+"""From Python 3.14 on, only the size of the stack limits the depth."""
 BAD_BYTES = {
     "empty": b"",
     "unused code": b"\xc1",

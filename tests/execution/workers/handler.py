@@ -37,4 +37,5 @@ class Handler:
         return True, str(self.names.pop("result", "")).encode()
 
 
-serve(int(sys.argv[-1]), Handler)
+if __name__ == "__main__":
+    serve(int(sys.argv[-1]), Handler)

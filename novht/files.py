@@ -60,7 +60,7 @@ class Floor:
     def raise_to(self, commit: int) -> None:
         with contextlib.suppress(OSError):
             self._file = self._file or FileIO(self._path, "w")
-            os.pwrite(self._file.fileno(), b"%d" % commit, 0)
+            os.pwrite(self._file.fileno(), b"%20d" % commit, 0)
 
     def close(self) -> None:
         if self._file is not None:

@@ -4,11 +4,14 @@ It also makes every checkpoint. Before SQLite 3.51.3, a checkpoint that races wi
 connection's commit can lose that commit.
 """
 
+import ctypes
+import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from weakref import WeakSet
 
 from novht import files
 from novht.engine import Change
@@ -28,6 +31,7 @@ class Writer:
         self._log_limit = LOG_BYTES
         self._busy, self._next = threading.Lock(), threading.Lock()
         self._has_failed = False
+        _open.add(self)
 
     def write(self, changes: Sequence[Change]) -> None:
         statements = list(rows.statements(changes))
@@ -61,8 +65,19 @@ class Writer:
             self._checkpoint("TRUNCATE")
 
     def close(self) -> None:
-        with self._next, self._busy:
-            self._connection.close()
+        if self in _open:
+            with self._next, self._busy:
+                _open.remove(self)
+                self._connection.close()
+
+    def disown(self) -> None:
+        """In a forked child, where closing the last connection would delete the parent's log.
+
+        The interpreter closes at its exit whatever has no reference left, so this leaks one.
+        """
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connection))
+        _open.remove(self)
+        self._has_failed = True
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -89,3 +104,12 @@ class Writer:
         [(is_held_up, _, _)] = self._connection.execute(f"PRAGMA wal_checkpoint({mode})")
         # A scan may stay open for long, and must not make every commit wait.
         self._log_limit = LOG_BYTES + (self._log.stat().st_size if is_held_up else 0)
+
+
+def _disown_all() -> None:
+    for writer in list(_open):
+        writer.disown()
+
+
+_open: WeakSet[Writer] = WeakSet()
+os.register_at_fork(after_in_child=_disown_all)

@@ -22,6 +22,23 @@ def test_acknowledged_writes_survive_a_kill(tmp_path):
         assert store.get(b"k") == b"v"
 
 
+@pytest.mark.parametrize("ending", ["sys.exit()", "store.close(); sys.exit()"])
+def test_a_forked_child_that_ends_leaves_the_store_to_its_parent(tmp_path, ending):
+    writes = f"""
+wait, go = os.pipe()
+if not (child := os.fork()):
+    os.read(wait, 1)
+    {ending}
+for number in range(20):
+    store.put(b"%d" % number, b"")
+os.write(go, b"x")
+assert os.waitpid(child, 0)[1] == 0
+"""
+    killed_after("for _ in range(9): store.put(b'0', b'')" + writes, tmp_path)
+    with Store(tmp_path) as store:
+        assert len(list(store.scan())) == 20
+
+
 def test_a_batch_that_a_crash_cut_short_is_absent_whole(tmp_path):
     killed_after('store.put(b"before", b"1")', tmp_path)
     floor = (tmp_path / "FLOOR").read_bytes()

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from novht.files import sync as sync
+
 DESCRIPTORS = 16384
 """Enough for a store's tables, and for two sockets or pipes to each of a few thousand peers."""
 
@@ -29,14 +31,6 @@ def scratch_for(path: Path) -> Iterator[Path]:
         yield scratch
     finally:
         scratch.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def allow_descriptors() -> None:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 ENGINES = ("LevelDB", "SQLite")
 ROUNDS = 10
 """Even, as each engine goes first in half of them."""
+SHORT_ROUNDS = 30
+"""For work that takes under a second, and so varies more."""
 
 
 def engines() -> None:
@@ -34,8 +36,8 @@ def engines() -> None:
         for pool in pools:
             submit_rate(pool, 1000)
         _compare("submit, calls/s", 0, lambda pool: submit_rate(pool, CALLS), pools, clusters)
-        _compare("map, items/s", 0, map_rate, pools, clusters)
-        _compare("one call, round trip, ms", 2, round_trip_ms, pools, clusters)
+        _compare("map, items/s", 0, map_rate, pools, clusters, SHORT_ROUNDS)
+        _compare("one call, round trip, ms", 2, round_trip_ms, pools, clusters, SHORT_ROUNDS)
 
 
 def _compare(
@@ -44,12 +46,13 @@ def _compare(
     measure: Callable[[T], float],
     subjects: Sequence[T],
     clusters: Sequence[Cluster],
+    rounds: int = ROUNDS,
 ) -> None:
     """A ratio is of two figures from the same round."""
     daemons = [cluster.daemons() for cluster in clusters]
     figures: list[list[float]] = [[], []]
     cpu: list[list[float]] = [[], []]
-    for number in range(ROUNDS):
+    for number in range(rounds):
         for side in (1, 0) if number % 2 else (0, 1):
             before = cpu_s(daemons[side])
             figures[side].append(measure(subjects[side]))

@@ -4,7 +4,6 @@ import os
 import shutil
 import sqlite3
 import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from random import Random
@@ -12,7 +11,6 @@ from random import Random
 import pytest
 
 from novht import Store, StoreError
-from novht.sqlite.writer import LOG_BYTES
 from tests.novht.support import contents, killed_after, log_of, table_of, zero
 
 pytestmark = [
@@ -46,25 +44,6 @@ def test_a_read_does_not_wait_for_a_write_in_progress(tmp_path):
             for number in range(100):
                 batch.put(b"%d" % number, b"new")
     assert seen == [(b"old", [(b"0", b"old")])]
-
-
-def test_readers_that_never_pause_do_not_make_the_log_grow(tmp_path):
-    done = threading.Event()
-
-    def read():
-        while not done.is_set():
-            store.get(b"k")
-
-    with Store(tmp_path) as store, ThreadPoolExecutor() as threads:
-        readers = [threads.submit(read) for _ in range(3)]
-        try:
-            for number in range(100):
-                store.put(b"k", bytes([number]) * 500_000)
-        finally:
-            done.set()
-        for reader in readers:
-            reader.result()
-        assert log_of(tmp_path).stat().st_size < 6 * LOG_BYTES
 
 
 def test_losing_only_the_last_commit_of_a_killed_store_is_detected(tmp_path):

@@ -28,7 +28,7 @@ class Programs:
         """As execvp: a file in no executable format is a script for /bin/sh."""
         name, entries = argv[0], self._environment.entries
         # If the remembered program has moved, or fails in any other way, search again.
-        if pid := self._try(self._found.get((self._search_path(), name)), argv, streams):
+        if pid := self._try(self.remembered(name), argv, streams):
             return pid
         path = self.search(name)
         if path is None:
@@ -52,8 +52,12 @@ class Programs:
             or b"BASH_FUNC_" + name + b"()" in variables  # Red Hat's spelling
         ):
             return None
-        remembered = self._found.get((self._search_path(), name))
+        remembered = self.remembered(name)
         return self._try(remembered, argv, streams) or self._try(self.search(name), argv, streams)
+
+    def remembered(self, name: bytes) -> bytes | None:
+        """Where it was last found. It may have moved since."""
+        return self._found.get((self._search_path(), name))
 
     def search(self, name: bytes) -> bytes | None:
         """The first executable file of that name, or else any, whose failure will say why."""

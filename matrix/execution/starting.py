@@ -65,12 +65,14 @@ class Starter:
             directory = os.getcwdb() if b".." in directory else os.path.normpath(directory)
         run.directory = directory
 
-    def locate(self, run: Run, share: Share) -> bytes | None:
+    def locate(self, run: Run) -> bytes | None:
         """The file that `spawn` would execute, if there is one."""
         command, index, values = self._spec.command, run.attempt.index, run.attempt.values
-        self._environment.prepare(run.attempt, run.directory, run.mark, share)
         words = command.shortcut(index, values) or command.argv(index, values)
-        return self._programs.search(words[0])
+        if b"PATH" in self._spec.env:
+            share = Share(run.seat.cores, (), ())
+            self._environment.prepare(run.attempt, run.directory, run.mark, share)
+        return self._programs.remembered(words[0]) or self._programs.search(words[0])
 
     def spawn(self, run: Run, share: Share) -> int:
         """Start the task's command once. The run's directory must be the one last entered."""

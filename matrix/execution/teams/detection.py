@@ -54,6 +54,15 @@ class MpiProcess(NamedTuple):
 
 def mpi_of_program(path: bytes) -> Mpi | None:
     """Of one that is linked to an MPI, and calls MPI_Init."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return _mpi_of_file(path, (status.st_ino, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=64)
+def _mpi_of_file(path: bytes, version: tuple[int, int]) -> Mpi | None:
     mpi = _mpi_among(elf.needed_libraries(path))
     return mpi if mpi and _INIT.search(elf.dynamic_names(path)) else None
 
@@ -89,14 +98,11 @@ def _mpi_processes(leader: int) -> Iterator[MpiProcess]:
         if mpi := _mpi_among(libraries):
             # Many libraries are linked to an MPI that most of their users never start.
             program = processes.program(pid)
-            if any(b"/mpi4py/MPI." in file for file in files) or _is_mpi_program(program):
+            if any(b"/mpi4py/MPI." in file for file in files) or mpi_of_program(program):
                 entries = (entry.partition(b"=") for entry in processes.environment(pid))
                 variables = {name: value for name, _, value in entries}
                 stems = {name.partition(b".")[0] for name in libraries}
                 yield MpiProcess(mpi, program, variables, stems)
-
-
-_is_mpi_program = lru_cache(maxsize=64)(mpi_of_program)
 
 
 class Lookout:

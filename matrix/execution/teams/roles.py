@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matrix.execution.environment import Share
 from matrix.execution.errors import LaunchError, Starved, line
 from matrix.execution.loop import Loop
 from matrix.execution.news import News
@@ -94,7 +93,7 @@ class BaseRole(ABC):
 
     def _program(self) -> bytes:
         """The file that the task's command executes, or nothing."""
-        return self._starter.locate(self._run, Share(self._run.seat.cores, (), ())) or b""
+        return self._starter.locate(self._run) or b""
 
     def _stop_singletons(self, advice: str) -> None:
         self._supervisor.fail(self._run, "launch", 126, line(advice))

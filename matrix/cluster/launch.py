@@ -61,9 +61,11 @@ class Launch:
     def said_on(self, host: str) -> str:
         return self._log.read_text(errors="replace")
 
-    def await_exit(self, within_s: float = _EXIT_S) -> None:
+    def await_exit(self, within_s: float = _EXIT_S) -> int | None:
+        """Its exit status, unless it is still running."""
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(within_s)
+            return self._process.wait(within_s)
+        return None
 
     def dismiss(self) -> None:
         """A daemon that has no view yet exits when its line ends."""

@@ -50,7 +50,7 @@ class Grant(NamedTuple):
 
     def _gpus_of(self, machine: Machine) -> list[str]:
         # If just the job's devices can be opened, the driver numbers those from 0.
-        if self.gpu_ids and not machine.gpu_variable and len(machine.gpu_ids) != self.gpus:
+        if self.gpu_ids and not machine.gpu_variable and len(machine.gpu_ids) > len(self.gpu_ids):
             return list(self.gpu_ids)
         has_all = self.has_all_gpus
         if has_all is None:

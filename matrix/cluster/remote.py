@@ -5,7 +5,7 @@ directory, which they have to share anyway.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -62,23 +62,25 @@ def recruit(epoch: Epoch, hosts: Mapping[str, Host], tidy: ExitStack) -> Iterato
         yield Recruit(name, host, launch, line)
 
 
-def _start_steps(epoch: Epoch, hosts: Iterable[Host], daemon: list[str]) -> dict[str, _Step]:
+def _start_steps(epoch: Epoch, hosts: Collection[Host], daemon: list[str]) -> dict[str, _Step]:
     """By host. Nodes with GPUs and nodes with none cannot be in one step."""
-    alike: dict[bool, list[str]] = {}
-    for host in hosts:
-        alike.setdefault(slurm.has_gpus(host), []).append(host.name)
 
-    def start(names: list[str], command: list[str], has_gpus: bool) -> _Step:
-        words, variables = (
-            launchers.srun(names, command),
-            launchers.srun_environment(has_gpus=has_gpus),
-        )
+    def start(names: list[str], command: list[str], *, has_gpus: bool) -> _Step:
+        words = launchers.srun(names, command)
+        variables = launchers.srun_environment(has_gpus=has_gpus)
         return _Step(words, epoch.path / "srun.err", has_streams=False, environment=variables)
 
-    # When a program that srun has not started aborts, Slurm's libpmi kills step 0 of its job.
-    has_gpus, names = next(iter(alike.items()))
-    start(names[:1], ["true"], has_gpus).await_exit(START_S)
+    names = [host.name for host in hosts]
+    with_gpus = [host.name for host in hosts if slurm.has_gpus(host)]
+    # This empty step is also step 0, which Slurm's libpmi kills if a task aborts through it.
+    trial = start((with_gpus or names)[:1], ["true"], has_gpus=bool(with_gpus))
+    if trial.await_exit(START_S) != 0 and with_gpus:
+        # Slurm 22.05 refuses GPUs to all steps of an --exclusive job on nodes that differ.
+        with_gpus = []
+        start(names[:1], ["true"], has_gpus=False).await_exit(START_S)
     steps: dict[str, _Step] = {}
-    for has_gpus, names in alike.items():
-        steps |= dict.fromkeys(names, start(names, daemon, has_gpus))
+    if with_gpus:
+        steps = dict.fromkeys(with_gpus, start(with_gpus, daemon, has_gpus=True))
+    if others := [name for name in names if name not in steps]:
+        steps |= dict.fromkeys(others, start(others, daemon, has_gpus=False))
     return steps

@@ -152,6 +152,7 @@ def test_no_cpu_is_given_twice_and_a_task_spans_sockets_only_if_none_holds_it(pl
         (Grant(16, has_all_gpus=False), ""),
         (Grant(8, gpus=2, gpu_ids=("3", "1")), "13"),
         (Grant(8, gpus=4, gpu_ids=("4", "5", "6", "7")), "0123"),
+        (Grant(8, gpus=5, gpu_ids=("3", "4", "5", "6", "7")), "0123"),
     ],
 )
 def test_gpus_that_no_variable_names_are_taken_if_they_are_the_jobs(places, tmp_path, grant, gpus):

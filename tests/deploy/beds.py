@@ -43,9 +43,9 @@ SlurmdPidFile={root}/%n.pid
 SlurmctldLogFile={root}/slurmctld.log
 SlurmdLogFile={root}/%n.log
 GresTypes=gpu
-NodeName=a NodeHostname=localhost Port=7001 CPUs={cpus[0]} RealMemory=2000 {gres}
-NodeName=b NodeHostname=localhost Port=7002 CPUs={cpus[1]} RealMemory=2000 {gres}
-NodeName=c NodeHostname=localhost Port=7003 CPUs={cpus[2]} RealMemory=2000 {gres}
+NodeName=a NodeHostname=localhost Port=7001 CPUs={cpus[0]} RealMemory=2000 {gres[0]}
+NodeName=b NodeHostname=localhost Port=7002 CPUs={cpus[1]} RealMemory=2000 {gres[1]}
+NodeName=c NodeHostname=localhost Port=7003 CPUs={cpus[2]} RealMemory=2000 {gres[2]}
 PartitionName=all Nodes=a,b,c Default=YES State=UP
 """
 
@@ -128,13 +128,18 @@ class Box:
 class Slurm(Box):
     """Nodes a, b and c. Their GPUs are device files that behave as /dev/null."""
 
-    def __init__(self, matrix, root, cpus=(2, 1, 1), gpus=0):
+    def __init__(self, matrix, root, cpus=(2, 1, 1), gpus=(0, 0, 0)):
         super().__init__(matrix, "localhost")
         self._cwd = matrix.cwd
-        for gpu in range(gpus):
+        for gpu in range(max(gpus)):
             os.mknod(root / f"gpu{gpu}", stat.S_IFCHR | 0o600, os.makedev(1, 3))
-        (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-{gpus - 1}]\n" * bool(gpus))
-        gres = f"Gres=gpu:{gpus}" * bool(gpus)
+        files = (
+            f"NodeName={node} Name=gpu File={root}/gpu[0-{count - 1}]\n"
+            for node, count in zip("abc", gpus, strict=True)
+            if count
+        )
+        (root / "gres.conf").write_text("".join(files))
+        gres = [f"Gres=gpu:{count}" * bool(count) for count in gpus]
         (root / "slurm.conf").write_text(SLURM_CONF.format(root=root, cpus=cpus, gres=gres))
         matrix.env["SLURM_CONF"] = str(root / "slurm.conf")
 

@@ -81,7 +81,7 @@ def apptainer(matrix, start_slurm):
     write_program(
         matrix.cwd / "train", 'echo "=> $(cat /name) $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES"'
     )
-    slurm = start_slurm(cpus=(2, 2, 2), gpus=2)
+    slurm = start_slurm(cpus=(2, 2, 2), gpus=(2, 2, 2))
     matrix.env |= {
         "PATH": f"{matrix.env['PATH']}:{Path(program).parent}",
         "APPTAINER_BIND": f"/usr,/etc,{sys.base_prefix},{sys.prefix},{ROOT}",

@@ -24,7 +24,7 @@ until (($(wc -l < used) >= $1)); do sleep 0.02; done
 @pytest.fixture
 def slurm(start_slurm):
     """Another job has the first GPU of node a."""
-    bed = start_slurm(cpus=(8, 8, 8), gpus=4)
+    bed = start_slurm(cpus=(8, 8, 8), gpus=(4, 4, 4))
     bed.run("sbatch --nodelist=a --gres=gpu:1 --mem=1 --output=/dev/null --wrap 'sleep 600'")
     until(lambda: bed.run("squeue -h -t running"), "the other job")
     return bed
@@ -99,3 +99,13 @@ def test_steps_that_run_together_in_a_task_get_different_gpus(matrix, slurm, opt
     step = f"srun --exclusive -n1 -c1 {option} ./task 2"
     slurm.output(f"matrix run --cpus 2 --gpus 2 '{step} & {step} && wait $!'", "-wa", "-n2", "-G2")
     assert sorted(lines(matrix.cwd / "used")) == ["a 1", "a 2"]
+
+
+def test_a_job_may_have_nodes_with_gpus_and_nodes_without(matrix, start_slurm):
+    slurm = start_slurm(gpus=(0, 2, 0))
+    said = slurm.output("matrix run --nodes 3 srun printenv SLURMD_NODENAME", "-N3", "--exclusive")
+    assert {"a", "b", "c"} <= set(said.splitlines())
+    # Slurm 22.05 gives them to no step.
+    gpus = 0 if "slurm-wlm 22." in slurm.run("srun --version") else 2
+    assert [node["gpus"] for node in matrix.json("nodes")] == [0, gpus, 0]
+    assert ("only some of the allocation's GPUs: 0 of 2 on b" in said) == (gpus == 0)

@@ -94,7 +94,7 @@ def test_a_step_that_is_larger_than_its_task_runs_as_in_the_batch_script(matrix,
     ("options", "srun", "advice"),
     [
         ("", "srun", "add --launch once"),
-        ("", "$(type -ap srun | tail -1)", "task-prolog failed"),
+        ("", shutil.which("srun"), "task-prolog failed"),
         ("--launch once", "srun --gres=gpu:1", "outside this task's 3 cores and 0 GPUs"),
     ],
 )

@@ -156,6 +156,6 @@ ranks = options(
         "--launch",
         type=click.Choice(["rank", "node", "once"]),
         help="Start the command per rank, per node, or once with a host file.  "
-        "[default: rank; once for mpirun and mpiexec]",
+        "[default: rank; once for mpirun, mpiexec and srun]",
     ),
 )

@@ -17,6 +17,7 @@ from matrix.client.arranging import Wishes
 from matrix.client.submission import Kind
 from matrix.formats.chunking import read_ahead
 from matrix.formats.collisions import distinct_outputs
+from matrix.formats.lists import SEPARATORS
 from matrix.formats.sources import Sources, read_work
 from matrix.formats.units import ranks_on
 from matrix.formats.words import starts_mpi
@@ -195,7 +196,7 @@ class JobOptions(Struct, frozen=True):
 
 def _as_line(words: Sequence[str]) -> str:
     """The command as it was typed, up to its lists of values."""
-    command = list(takewhile(lambda word: not word.startswith(":::"), words))
+    command = list(takewhile(lambda word: word not in SEPARATORS, words))
     return command[0] if len(command) == 1 else shlex.join(command)
 
 

@@ -39,9 +39,8 @@ class Allocation:
         """In a container, srun and pbsdsh are missing, or would start daemons outside it."""
         launcher = self.hosts[0].launcher
         has_launcher = shutil.which(launcher) is not None
-        if has_launcher and not _CONTAINER_VARIABLES & os.environ.keys():
-            return self.hosts
-        if len(self.hosts) == 1 and (grant := self.grant_here()):
+        is_contained = not has_launcher or not _CONTAINER_VARIABLES.isdisjoint(os.environ)
+        if is_contained and len(self.hosts) == 1 and (grant := self.grant_here()):
             return [Host(socket.gethostname(), "local", grant)]
         if has_launcher:
             return self.hosts

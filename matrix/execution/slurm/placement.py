@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from matrix.execution.runs import Run
-from matrix.execution.slurm.variables import STEP_OPTIONS, Changes
+from matrix.execution.slurm.variables import PROLOG, STEP_OPTIONS, Changes
 from matrix.execution.steps import ALL_GPUS, job_has_gpus_here
 from matrix.formats.hosts import expand
 from matrix.formats.srun import Request
@@ -15,7 +15,6 @@ from matrix.model.errors import InputError
 
 MOST_PIECES = 2000
 """One variable names them all, and Linux limits it to 128 KiB."""
-_PROLOG = os.path.join(os.path.dirname(os.fsencode(os.path.abspath(__file__))), b"task-prolog")
 
 
 class StepPiece(Struct, frozen=True, array_like=True):
@@ -79,7 +78,7 @@ def place(request: Request, pieces: Sequence[StepPiece], busy: Sequence[int]) ->
 
 
 def _expanded(nodelist: str) -> list[str]:
-    """None if it is a file's name, or for srun to refuse."""
+    """Nothing if it is a file's name, or for srun to refuse."""
     try:
         return expand(nodelist)
     except InputError:
@@ -141,7 +140,7 @@ def step_variables(pieces: Sequence[StepPiece], counts: Sequence[int], path: byt
         b"SLURM_OVERCOMMIT": b"1",
         b"SLURM_MEM_PER_NODE": b"0",
         b"SLURM_KILL_BAD_EXIT": b"1",
-        b"SLURM_TASK_PROLOG": _PROLOG,
+        b"SLURM_TASK_PROLOG": PROLOG,
         b"SLURM_MATRIX_PROLOG": os.environb.get(b"SLURM_TASK_PROLOG"),
         b"SLURM_MATRIX_PIECES": b" ".join([os.environb[b"SLURM_JOB_ID"], *routes]),
     }

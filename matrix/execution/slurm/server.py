@@ -1,8 +1,7 @@
 """The launcher's answers to the wrappers of srun and sbatch, and to the ranks of tasks' steps."""
 
 import os
-import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from matrix.execution.teams import guards, layout
 from matrix.execution.teams.scratch import Scratch
 from matrix.formats.srun import Request, read_request
 from matrix.formats.wording import plural
+from matrix.model.quoting import quote
 
 
 class _Step(NamedTuple):
@@ -57,7 +57,8 @@ class Server:
             run = self._supervisor.find(mark)
             if kind == b"rank":
                 changes = self._ranks.admit(run, caller, int(place), int(count), seen)
-                return b"\0" + _as_prolog_output(changes)
+                # Slurm reads the lines of a task prolog as they stand, with no quoting.
+                return b"\0" + _as_shell(changes, quoted=bytes)
             if seen[b"SLURM_JOB_ID"] != os.environb[b"SLURM_JOB_ID"] or seen[b"SLURM_STEP_ID"]:
                 return b"\0"
             words = list(map(os.fsdecode, rest[len(seen) :]))
@@ -130,13 +131,15 @@ def _within_task(request: Request, changes: Changes) -> bytes:
     changes[b"SLURM_MATRIX_PORTION"] = portion.setting()
     if request.prolog:
         changes[b"SLURM_MATRIX_PROLOG"] = os.fsencode(request.prolog)
-    code = f'shift {request.option_words}\nset -- {shlex.join(request.other_options)} "$@"\n'
-    if not request.is_in_container:
-        return _as_shell(changes) + os.fsencode(code)
-    # The prolog would run inside the image, which has neither it nor our Python.
-    changes[b"SLURM_TASK_PROLOG"] = changes[b"SLURM_MATRIX_PROLOG"]
-    note = "srun's container keeps its ranks to this task's nodes, but not to its CPUs and GPUs"
-    return _as_shell(changes) + os.fsencode(code) + _saying(note)
+    options = b" ".join(quote(os.fsencode(option)) for option in request.other_options)
+    code = b'shift %d\nset -- %b "$@"\n' % (request.option_words, options)
+    if request.is_in_container:
+        # The prolog would run inside the image, which has neither it nor our Python.
+        changes[b"SLURM_TASK_PROLOG"] = changes[b"SLURM_MATRIX_PROLOG"]
+        code += _saying(
+            "srun's container keeps its ranks to this task's nodes, but not to its CPUs and GPUs"
+        )
+    return _as_shell(changes) + code
 
 
 def _as_in_batch_script(request: Request) -> Changes:
@@ -151,25 +154,17 @@ def _size_of(pieces: Iterable[StepPiece]) -> str:
 
 
 def _saying(note: str) -> bytes:
-    return f"echo {shlex.quote(f'matrix: {note}')} >&2\n".encode()
+    return b"echo %b >&2\n" % quote(f"matrix: {note}".encode())
 
 
 def _of_the_job() -> Changes:
     return {name: os.environb.get(name) for name in OF_A_TASK}
 
 
-def _as_prolog_output(changes: Changes) -> bytes:
+def _as_shell(
+    changes: Mapping[bytes, bytes | None], quoted: Callable[[bytes], bytes] = quote
+) -> bytes:
     return b"".join(
-        b"unset %b\n" % name if value is None else b"export %b=%b\n" % (name, value)
+        b"unset %b\n" % name if value is None else b"export %b=%b\n" % (name, quoted(value))
         for name, value in changes.items()
     )
-
-
-def _as_shell(changes: Mapping[bytes, bytes | None]) -> bytes:
-    lines = (
-        b"unset %b\n" % name
-        if value is None
-        else b"export %b=%b\n" % (name, os.fsencode(shlex.quote(os.fsdecode(value))))
-        for name, value in changes.items()
-    )
-    return b"".join(lines)

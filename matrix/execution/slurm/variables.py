@@ -11,7 +11,9 @@ from matrix.model.launching import Team
 Changes = dict[bytes, bytes | None]
 """To an environment. None unsets a variable."""
 
-WRAPPERS = os.path.join(os.path.dirname(os.fsencode(os.path.abspath(__file__))), b"bin")
+_HERE = os.path.dirname(os.fsencode(os.path.abspath(__file__)))
+WRAPPERS = os.path.join(_HERE, b"bin")
+PROLOG = os.path.join(_HERE, b"task-prolog")
 
 STEP_OPTIONS = (
     *(b"SLURM_CPUS_PER_GPU", b"SLURM_NTASKS_PER_CORE", b"SLURM_THREADS_PER_CORE", b"SLURM_HINT"),
@@ -73,18 +75,19 @@ def process_variables(cores: int, gpus: int) -> Changes:
     return changes
 
 
-def rank_variables(team: Team, local_rank: int, cpus: int) -> Changes:
-    """As if the task were a job of its own, with `cpus` for each of its ranks."""
+def rank_variables(team: Team, cpus: int) -> list[Changes]:
+    """For each rank of this piece, as if the task were a job of its own with `cpus` for each."""
+    local_ranks = range(team.pieces[team.here].ranks)
     if b"SLURM_JOB_ID" not in os.environb:
-        return {}
+        return [{} for _ in local_ranks]
     names = [piece.slurm_node or piece.node for piece in team.pieces]
     ranks: Counter[str] = Counter()
     for at, (name, piece) in enumerate(zip(names, team.pieces, strict=True)):
         if at == team.here:
-            rank, on_node = ranks.total() + local_rank, ranks[name] + local_rank
+            first, first_on_node = ranks.total(), ranks[name]
         ranks[name] += piece.ranks
     here, counts = names[team.here], list(ranks.values())
-    changes = _rank_of(ranks.total(), rank, on_node, list(ranks).index(here)) | {
+    changes: Changes = {
         b"SLURM_NTASKS_PER_NODE": b"%d" % counts[0] if len(set(counts)) == 1 else None,
         b"SLURM_NTASKS_PER_GPU": None,
         b"SLURM_CPUS_ON_NODE": b"%d" % (ranks[here] * cpus),
@@ -96,7 +99,8 @@ def rank_variables(team: Team, local_rank: int, cpus: int) -> Changes:
         changes[b"SLURM_NNODES"] = changes[b"SLURM_JOB_NUM_NODES"] = b"%d" % len(ranks)
         changes[b"SLURM_TASKS_PER_NODE"] = _counts(counts)
         changes[b"SLURM_JOB_CPUS_PER_NODE"] = _counts([count * cpus for count in counts])
-    return changes
+    size, node = ranks.total(), list(ranks).index(here)
+    return [_rank_of(size, first + n, first_on_node + n, node) | changes for n in local_ranks]
 
 
 def refusing_variables(advice: str) -> Changes:
@@ -104,7 +108,7 @@ def refusing_variables(advice: str) -> Changes:
     if b"SLURM_JOB_ID" not in os.environb:
         return {}
     return {
-        b"SLURM_TASK_PROLOG": os.path.join(os.path.dirname(WRAPPERS), b"refusing-prolog"),
+        b"SLURM_TASK_PROLOG": os.path.join(_HERE, b"refusing-prolog"),
         b"SLURM_MATRIX_REFUSING_JOB": os.environb[b"SLURM_JOB_ID"],
         b"SLURM_MATRIX_REFUSAL": os.fsencode(f"matrix: {advice}"),
     }

@@ -63,7 +63,7 @@ class Once(BaseRole):
         # On every piece, because Open MPI's daemons insist that it exists.
         shell = switchboard.install_shell(directory)
         variables = (
-            slurm.rank_variables(team, 0, cpus)
+            slurm.rank_variables(team, cpus)[0]
             | extra
             | layout.team_variables(team, hostfile)
             | layout.rank_variables(layout.local_ranks(team).start, layout.size(team), 0)

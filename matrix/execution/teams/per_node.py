@@ -24,7 +24,7 @@ class PerNode(BaseRole):
         if has_peers and detection.mpi_of_program(program := self._program()):
             raise LaunchError(_advice(program))
         one_each = replace(team, pieces=[replace(piece, ranks=1) for piece in team.pieces])
-        variables = slurm.rank_variables(one_each, 0, seat.cores) | (
+        variables = slurm.rank_variables(one_each, seat.cores)[0] | (
             layout.team_variables(team, self._take_hostfile(layout.hosts(team)))
             | layout.rank_variables(rank, size, 0)
             | layout.torch_variables(rank, size, 0, 1, team.here)

@@ -71,12 +71,12 @@ class PerRank(BaseRole):
             if mpi in _LAUNCHERS:
                 raise LaunchError(self._advice(program, f"uses {mpi}", _LAUNCHERS[mpi]))
             self._mpi_program = program
-        cpus = run.seat.cores // self._ranks_here
+        in_slurm = slurm.rank_variables(team, run.seat.cores // self._ranks_here)
         for local_rank, rank in enumerate(self._ranks):
             with self._connect(rank) as theirs:
                 variables = (
                     common
-                    | slurm.rank_variables(team, local_rank, cpus)
+                    | in_slurm[local_rank]
                     | (guards.for_rank(rank, self._size) if self._size > 1 else {})
                     | (
                         slurm.refusing_variables(guards.launcher_in_each_rank("srun"))

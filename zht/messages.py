@@ -29,12 +29,12 @@ class Origin(Struct, frozen=True, array_like=True):
     address: str
 
 
-class _Message(Struct, frozen=True, array_like=True, tag=True):
+class _Message(Struct, frozen=True, array_like=True):
     view: int
     """The number of the sender's view."""
 
 
-class Ping(_Message, frozen=True):
+class Ping(_Message, frozen=True, tag="Ping"):
     """Asks for a lease, and says what the sender wants of the next view."""
 
     asked: float
@@ -48,42 +48,42 @@ class Ping(_Message, frozen=True):
     """The sender has no vote, and has lately had an answer from this voter."""
 
 
-class Pong(_Message, frozen=True):
+class Pong(_Message, frozen=True, tag="Pong"):
     granted: float | None
     """The Ping's `asked`, if the lease is granted."""
 
 
-class AskView(_Message, frozen=True):
+class AskView(_Message, frozen=True, tag="AskView"):
     pass
 
 
-class Decided(_Message, frozen=True):
+class Decided(_Message, frozen=True, tag="Decided"):
     decided: View
 
 
-class Stepped(_Message, frozen=True):
+class Stepped(_Message, frozen=True, tag="Stepped"):
     """Decided, for a member that has the view before."""
 
     step: Step
 
 
-class Prepare(_Message, frozen=True):
+class Prepare(_Message, frozen=True, tag="Prepare"):
     ballot: Ballot
 
 
-class Promise(_Message, frozen=True):
+class Promise(_Message, frozen=True, tag="Promise"):
     ballot: Ballot
     """The highest ballot promised, which refuses the Prepare if it is another."""
     accepted: tuple[Ballot, View] | None
     suspects: tuple[str, ...]
 
 
-class Accept(_Message, frozen=True):
+class Accept(_Message, frozen=True, tag="Accept"):
     ballot: Ballot
     proposal: View
 
 
-class Accepted(_Message, frozen=True):
+class Accepted(_Message, frozen=True, tag="Accepted"):
     ballot: Ballot
 
 
@@ -95,16 +95,16 @@ class Position(Struct, frozen=True, array_like=True):
     keys: tuple[bytes, ...] = ()
 
 
-class Survey(_Message, frozen=True):
+class Survey(_Message, frozen=True, tag="Survey"):
     partition: int
 
 
-class Surveyed(_Message, frozen=True):
+class Surveyed(_Message, frozen=True, tag="Surveyed"):
     partition: int
     position: Position
 
 
-class Replicate(_Message, frozen=True):
+class Replicate(_Message, frozen=True, tag="Replicate"):
     partition: int
     sequence: int
     """Counts from 1 in each view."""
@@ -114,12 +114,12 @@ class Replicate(_Message, frozen=True):
     """For a learner: the next part of what the partition held before these changes."""
 
 
-class Replicated(_Message, frozen=True):
+class Replicated(_Message, frozen=True, tag="Replicated"):
     partition: int
     sequence: int
 
 
-class Request(_Message, frozen=True):
+class Request(_Message, frozen=True, tag="Request"):
     id: int
     partition: int | None
     """None asks the node itself."""
@@ -130,14 +130,14 @@ class Request(_Message, frozen=True):
     resent: bool = False
 
 
-class Reply(_Message, frozen=True):
+class Reply(_Message, frozen=True, tag="Reply"):
     caller: tuple[str, int]
     id: int
     body: bytes
     refusal: str | None = None
 
 
-class Parcel(_Message, frozen=True):
+class Parcel(_Message, frozen=True, tag="Parcel"):
     """An application's message to one member."""
 
     incarnation: int
@@ -149,7 +149,7 @@ class Parcel(_Message, frozen=True):
     """It is delivered in a later view too."""
 
 
-class Receipt(_Message, frozen=True):
+class Receipt(_Message, frozen=True, tag="Receipt"):
     incarnation: int
     through: int
 

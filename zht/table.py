@@ -12,32 +12,32 @@ MAX_ITEM_BYTES = 4 << 20
 """The largest key or value, also after appends."""
 
 
-class _Operation(Struct, frozen=True, array_like=True, tag=True, gc=False):
+class _Operation(Struct, frozen=True, array_like=True, gc=False):
     key: bytes
 
 
-class Lookup(_Operation, frozen=True):
+class Lookup(_Operation, frozen=True, tag="Lookup"):
     pass
 
 
-class Insert(_Operation, frozen=True):
+class Insert(_Operation, frozen=True, tag="Insert"):
     value: bytes
 
 
-class Remove(_Operation, frozen=True):
+class Remove(_Operation, frozen=True, tag="Remove"):
     pass
 
 
-class Append(_Operation, frozen=True):
+class Append(_Operation, frozen=True, tag="Append"):
     value: bytes
 
 
-class CompareSwap(_Operation, frozen=True):
+class CompareSwap(_Operation, frozen=True, tag="CompareSwap"):
     expected: bytes | None
     value: bytes | None
 
 
-class Watch(_Operation, frozen=True):
+class Watch(_Operation, frozen=True, tag="Watch"):
     seen: bytes | None
 
 

@@ -21,20 +21,20 @@ STOP_S = 30.0
 _POLL_S = 0.02
 
 
-class Collect(Struct, frozen=True, tag=True):
+class Collect(Struct, frozen=True, tag="Collect"):
     """Answered by whether the daemon lives, and if it does not, by all that it has left."""
 
     stop: bool
 
 
-class Read(Struct, frozen=True, tag=True):
+class Read(Struct, frozen=True, tag="Read"):
     """Answered by the file of output, if it is there."""
 
     job: int
     name: str
 
 
-class Remove(Struct, frozen=True, tag=True):
+class Remove(Struct, frozen=True, tag="Remove"):
     job: int | None
     """Its output, or with None the whole part."""
 

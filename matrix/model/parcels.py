@@ -11,11 +11,11 @@ from matrix.model.records import Cancels, Id, Lot
 from matrix.model.resources import Amount, Count, Demand
 
 
-class Parcel(Struct, frozen=True, array_like=True, tag=True):
+class Parcel(Struct, frozen=True, array_like=True):
     delivery: ClassVar[Literal["hint", "view", "lasting"]] = "view"
 
 
-class Grant(Parcel, frozen=True):
+class Grant(Parcel, frozen=True, tag="Grant"):
     """The receiver now holds these tasks, and the sender does not."""
 
     lots: dict[Id, list[Lot]]
@@ -24,42 +24,42 @@ class Grant(Parcel, frozen=True):
     """Those of the one chunk that all the lots are from, to save a round trip."""
 
 
-class Holdings(Parcel, frozen=True):
+class Holdings(Parcel, frozen=True, tag="Holdings"):
     """What the sender held, of the receiver's partitions, when it installed this view."""
 
     lots: dict[Id, list[Lot]]
 
 
-class Reported(Parcel, frozen=True):
+class Reported(Parcel, frozen=True, tag="Reported"):
     """To the collector: the sender has sent its holdings to these nodes, and has no others."""
 
     homes: tuple[str, ...]
 
 
-class Expect(Parcel, frozen=True):
+class Expect(Parcel, frozen=True, tag="Expect"):
     """From the collector: every member has reported, and these did so to the receiver."""
 
     reporters: list[str]
 
 
-class Cancelled(Parcel, frozen=True):
+class Cancelled(Parcel, frozen=True, tag="Cancelled"):
     job: Id
     cancels: Cancels
 
 
-class Retried(Parcel, frozen=True):
+class Retried(Parcel, frozen=True, tag="Retried"):
     """The job's failures so far no longer count against --max-fails."""
 
     job: Id
 
 
-class Halt(Parcel, frozen=True):
+class Halt(Parcel, frozen=True, tag="Halt"):
     """The cluster is stopping."""
 
     delivery = "lasting"
 
 
-class Halted(Parcel, frozen=True):
+class Halted(Parcel, frozen=True, tag="Halted"):
     """To the collector: the sender has nothing left to record. From it: no node has."""
 
     delivery = "lasting"
@@ -69,7 +69,7 @@ class Halted(Parcel, frozen=True):
 # Dependencies.
 
 
-class Watch(Parcel, frozen=True):
+class Watch(Parcel, frozen=True, tag="Watch"):
     """Send me this chunk's codes, now and after each change; or no longer."""
 
     job: Id
@@ -77,7 +77,7 @@ class Watch(Parcel, frozen=True):
     is_wanted: bool = True
 
 
-class Codes(Parcel, frozen=True):
+class Codes(Parcel, frozen=True, tag="Codes"):
     job: Id
     chunk: Id
     generation: int
@@ -98,12 +98,12 @@ class Appetite(Struct, frozen=True, array_like=True):
     """Groups of which it wants no more."""
 
 
-class Probe(Parcel, frozen=True):
+class Probe(Parcel, frozen=True, tag="Probe"):
     delivery = "hint"
     appetite: Appetite
 
 
-class Load(Parcel, frozen=True):
+class Load(Parcel, frozen=True, tag="Load"):
     """What a Steal would get: the answer to a Probe, or a wake-up call."""
 
     delivery = "hint"
@@ -112,17 +112,17 @@ class Load(Parcel, frozen=True):
     free_cores: int
 
 
-class Steal(Parcel, frozen=True):
+class Steal(Parcel, frozen=True, tag="Steal"):
     appetite: Appetite
 
 
-class Vacancy(Parcel, frozen=True):
+class Vacancy(Parcel, frozen=True, tag="Vacancy"):
     """To the board: the sender has this to spare, until it says otherwise or gets a Referral."""
 
     spare: Amount
 
 
-class Advert(Parcel, frozen=True):
+class Advert(Parcel, frozen=True, tag="Advert"):
     """To the board: the sender has tasks to spare."""
 
     delivery = "hint"
@@ -131,7 +131,7 @@ class Advert(Parcel, frozen=True):
     tasks: Count
 
 
-class Referral(Parcel, frozen=True):
+class Referral(Parcel, frozen=True, tag="Referral"):
     """This node has tasks that the receiver can run."""
 
     victim: str
@@ -142,7 +142,7 @@ class Referral(Parcel, frozen=True):
 # Permits, for jobs with a limit on running tasks.
 
 
-class Borrow(Parcel, frozen=True):
+class Borrow(Parcel, frozen=True, tag="Borrow"):
     job: Id
     limit: int
     wanted: int
@@ -152,13 +152,13 @@ class Borrow(Parcel, frozen=True):
     """Negative when repaying; positive for permits in use since an earlier view."""
 
 
-class Lend(Parcel, frozen=True):
+class Lend(Parcel, frozen=True, tag="Lend"):
     job: Id
     limit: int
     permits: Count
 
 
-class Recall(Parcel, frozen=True):
+class Recall(Parcel, frozen=True, tag="Recall"):
     """Repay what you cannot use now."""
 
     job: Id
@@ -175,14 +175,14 @@ class GangParcel(Parcel, frozen=True):
     gang: int
 
 
-class Reserve(GangParcel, frozen=True):
+class Reserve(GangParcel, frozen=True, tag="Reserve"):
     round: int
     rank: Rank
     group: int
     demand: Demand
 
 
-class Offer(GangParcel, frozen=True):
+class Offer(GangParcel, frozen=True, tag="Offer"):
     round: int
     ranks: Count
     """Reserved until a Start or an Unreserve."""
@@ -194,28 +194,28 @@ class Offer(GangParcel, frozen=True):
     port: int
 
 
-class Unreserve(GangParcel, frozen=True):
+class Unreserve(GangParcel, frozen=True, tag="Unreserve"):
     claim: Count = 0
     """Keep room for this many ranks as it comes free."""
     horizon_s: float = 0.0
     """The gang may not be complete for this long, so shorter tasks may use that room."""
 
 
-class Vacant(GangParcel, frozen=True):
+class Vacant(GangParcel, frozen=True, tag="Vacant"):
     """The claimed room is there."""
 
 
-class Start(GangParcel, frozen=True):
+class Start(GangParcel, frozen=True, tag="Start"):
     attempt: Attempt
     spec: JobSpec | None
     """Only with the gang's first attempt."""
 
 
-class Abort(GangParcel, frozen=True):
+class Abort(GangParcel, frozen=True, tag="Abort"):
     pass
 
 
-class Relay(GangParcel, frozen=True):
+class Relay(GangParcel, frozen=True, tag="Relay"):
     """Bytes between two pieces' launchers. They go through the holder, and so follow its Start."""
 
     source: Count
@@ -224,7 +224,7 @@ class Relay(GangParcel, frozen=True):
     to_holder: bool
 
 
-class PieceEnded(GangParcel, frozen=True):
+class PieceEnded(GangParcel, frozen=True, tag="PieceEnded"):
     piece: Count
     ending: Literal["finished", "interrupted", "lost"]
     outcome: Outcome | None
@@ -232,7 +232,7 @@ class PieceEnded(GangParcel, frozen=True):
     """Whether other work waits for these cores."""
 
 
-class PieceStarted(GangParcel, frozen=True):
+class PieceStarted(GangParcel, frozen=True, tag="PieceStarted"):
     started: float
 
 

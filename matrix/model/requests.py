@@ -34,7 +34,7 @@ def home_of(job: int, chunk: int, partitions: int) -> int:
     return (job + chunk) % partitions
 
 
-class Request(Struct, Generic[A], frozen=True, array_like=True, tag=True):
+class Request(Struct, Generic[A], frozen=True, array_like=True):
     answer: ClassVar[Any] = None
     once: ClassVar[bool] = False
     """Repeating it would do harm, so zht must deduplicate it."""
@@ -43,7 +43,7 @@ class Request(Struct, Generic[A], frozen=True, array_like=True, tag=True):
 # To any partition.
 
 
-class Get(Request[bytes | None], frozen=True):
+class Get(Request[bytes | None], frozen=True, tag="Get"):
     answer = bytes | None
     key: bytes
 
@@ -53,18 +53,18 @@ class Page(Struct, frozen=True, array_like=True):
     next: bytes | None
 
 
-class Scan(Request[Page], frozen=True):
+class Scan(Request[Page], frozen=True, tag="Scan"):
     answer = Page
     prefix: bytes
     start: bytes = b""
 
 
-class Erase(Request[None], frozen=True):
+class Erase(Request[None], frozen=True, tag="Erase"):
     job: Id
     only_blobs: bool = False
 
 
-class PutBlob(Request[None], frozen=True):
+class PutBlob(Request[None], frozen=True, tag="PutBlob"):
     """One piece of a large argument or value, which Get reads back. None removes it."""
 
     once = True
@@ -76,26 +76,26 @@ class PutBlob(Request[None], frozen=True):
 # To the catalogue.
 
 
-class NewJob(Request[int], frozen=True):
+class NewJob(Request[int], frozen=True, tag="NewJob"):
     answer = int
     once = True
     name: str | None
 
 
-class Attend(Request[bool], frozen=True):
+class Attend(Request[bool], frozen=True, tag="Attend"):
     """A client is present, and perhaps follows a job of its own. False: the cluster is stopping."""
 
     answer = bool
     owns: Id | None = None
 
 
-class Leave(Request[bool], frozen=True):
+class Leave(Request[bool], frozen=True, tag="Leave"):
     """True if the cluster stops now."""
 
     answer = bool
 
 
-class Remember(Request[None], frozen=True):
+class Remember(Request[None], frozen=True, tag="Remember"):
     """Store, or with None remove, an entry of history, which Scan reads back."""
 
     once = True
@@ -103,20 +103,20 @@ class Remember(Request[None], frozen=True):
     entry: bytes | None
 
 
-class Owned(Request[list[int]], frozen=True):
+class Owned(Request[list[int]], frozen=True, tag="Owned"):
     answer = list[int]
 
 
 # To a job's home.
 
 
-class Commit(Request[None], frozen=True):
+class Commit(Request[None], frozen=True, tag="Commit"):
     once = True
     job: Job
     layout: Layout
 
 
-class PutKinds(Request[None], frozen=True):
+class PutKinds(Request[None], frozen=True, tag="PutKinds"):
     """Must be answered before any chunk of those kinds is released."""
 
     job: Id
@@ -128,20 +128,20 @@ class Description(Struct, frozen=True, array_like=True):
     cancels: Cancels
 
 
-class Describe(Request[Description | None], frozen=True):
+class Describe(Request[Description | None], frozen=True, tag="Describe"):
     answer = Description | None
     job: Id
     kind: Id
 
 
-class Close(Request[None], frozen=True):
+class Close(Request[None], frozen=True, tag="Close"):
     """Every Append has been answered, and they came to this many tasks."""
 
     job: Id
     total: int
 
 
-class Await(Request[Summary | None], frozen=True):
+class Await(Request[Summary | None], frozen=True, tag="Await"):
     """The summary once it is newer than `version`, or after about a second. None: no such job."""
 
     answer = Summary | None
@@ -149,7 +149,7 @@ class Await(Request[Summary | None], frozen=True):
     version: int = -1
 
 
-class Cancel(Request[None], frozen=True):
+class Cancel(Request[None], frozen=True, tag="Cancel"):
     once = True
     job: Id
     position: int | None = None
@@ -158,22 +158,22 @@ class Cancel(Request[None], frozen=True):
     """Let running tasks finish."""
 
 
-class Retry(Request[None], frozen=True):
+class Retry(Request[None], frozen=True, tag="Retry"):
     once = True
     job: Id
 
 
-class Forget(Request[None], frozen=True):
+class Forget(Request[None], frozen=True, tag="Forget"):
     job: Id
 
 
-class SetAside(Request[None], frozen=True):
+class SetAside(Request[None], frozen=True, tag="SetAside"):
     job: Id
     node: str
     host: str = ""
 
 
-class Tallies(Request[None], frozen=True):
+class Tallies(Request[None], frozen=True, tag="Tallies"):
     job: Id
     tallies: list[Tally]
 
@@ -181,12 +181,12 @@ class Tallies(Request[None], frozen=True):
 # To a chunk's home.
 
 
-class PutChunks(Request[None], frozen=True):
+class PutChunks(Request[None], frozen=True, tag="PutChunks"):
     job: Id
     chunks: dict[Id, Chunk]
 
 
-class Release(Request[None], frozen=True):
+class Release(Request[None], frozen=True, tag="Release"):
     """Run the job's chunks in this partition; in a later generation, whatever did not succeed."""
 
     job: Id
@@ -198,7 +198,7 @@ class Release(Request[None], frozen=True):
     deal: Deal | None = None
 
 
-class Append(Request[None], frozen=True):
+class Append(Request[None], frozen=True, tag="Append"):
     """Store a chunk of a job that grows, and release it."""
 
     job: Id
@@ -214,7 +214,7 @@ class Collected(Struct, frozen=True, array_like=True):
     """None if more batches follow, or the chunk is not there."""
 
 
-class Collect(Request[Collected], frozen=True):
+class Collect(Request[Collected], frozen=True, tag="Collect"):
     """A chunk's news once it is newer than `version`, or after about a second."""
 
     answer = Collected
@@ -224,7 +224,7 @@ class Collect(Request[Collected], frozen=True):
     first_batch: Id
 
 
-class Glimpse(Request[bytes | None], frozen=True):
+class Glimpse(Request[bytes | None], frozen=True, tag="Glimpse"):
     """A chunk's first batch of results, before it is recorded. None after about a second."""
 
     answer = bytes | None
@@ -232,7 +232,7 @@ class Glimpse(Request[bytes | None], frozen=True):
     chunk: Id
 
 
-class Fetch(Request[list[Result | None]], frozen=True):
+class Fetch(Request[list[Result | None]], frozen=True, tag="Fetch"):
     """The results of some tasks of an appended chunk."""
 
     answer = list[Result | None]
@@ -241,7 +241,7 @@ class Fetch(Request[list[Result | None]], frozen=True):
     offsets: Annotated[list[Offset], Meta(max_length=256)]
 
 
-class Dismiss(Request[int | None], frozen=True):
+class Dismiss(Request[int | None], frozen=True, tag="Dismiss"):
     """Cancel a task if it is waiting, and give its code."""
 
     answer = int | None
@@ -250,14 +250,14 @@ class Dismiss(Request[int | None], frozen=True):
     offset: Offset
 
 
-class Starting(Request[None], frozen=True):
+class Starting(Request[None], frozen=True, tag="Starting"):
     once = True
     job: Id
     lot: Lot
     mark: Mark
 
 
-class Record(Request[None], frozen=True):
+class Record(Request[None], frozen=True, tag="Record"):
     job: Id
     chunk: Id
     results: list[Result]
@@ -325,12 +325,12 @@ class NodeStatus(Struct, frozen=True):
     complete: int = 0
 
 
-class Inspect(Request[NodeStatus], frozen=True):
+class Inspect(Request[NodeStatus], frozen=True, tag="Inspect"):
     answer = NodeStatus
     queue_of: Id | None = None
 
 
-class Withdraw(Request[Literal["withdrawn", "running", "unknown"]], frozen=True):
+class Withdraw(Request[Literal["withdrawn", "running", "unknown"]], frozen=True, tag="Withdraw"):
     """Cancel a task if it is in this node's queue."""
 
     answer = Literal["withdrawn", "running", "unknown"]
@@ -339,15 +339,15 @@ class Withdraw(Request[Literal["withdrawn", "running", "unknown"]], frozen=True)
     offset: Offset
 
 
-class Stop(Request[None], frozen=True):
+class Stop(Request[None], frozen=True, tag="Stop"):
     pass
 
 
-class Drain(Request[None], frozen=True):
+class Drain(Request[None], frozen=True, tag="Drain"):
     pass
 
 
-class Compact(Request[None], frozen=True):
+class Compact(Request[None], frozen=True, tag="Compact"):
     pass
 
 

@@ -1,0 +1,49 @@
+"""A program that was written against the release still finds every name, and every argument."""
+
+import inspect
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+PACKAGES = ("matrix", "matrix.testing", "zht", "novht")
+RELEASED = set(Path(__file__).with_name("names-1.txt").read_text().splitlines())
+ADDED = set()
+"""Since the release. Whatever is listed here must be kept for good from the next one on."""
+
+
+def described(name, thing):
+    try:
+        signature = inspect.signature(thing)
+    except (TypeError, ValueError):  # An attribute, or an exception with no arguments of its own.
+        return name
+    bare = [one.replace(annotation=one.empty) for one in signature.parameters.values()]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def public_names():
+    for package in map(import_module, PACKAGES):
+        for name in package.__all__:
+            thing = getattr(package, name)
+            yield described(f"{package.__name__}.{name}", thing)
+            for member in vars(thing) if isinstance(thing, type) else ():
+                if not member.startswith("_"):
+                    yield described(f"{package.__name__}.{name}.{member}", getattr(thing, member))
+
+
+def test_the_public_names_and_their_arguments_are_the_released_ones():
+    assert set(public_names()) == RELEASED | ADDED
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "matrix.replay.__main__",  # Stored jobs run it.
+        "matrix.futures.worker",  # A launcher runs it with the Python of a client of any release.
+        "matrix.futures.errors",  # Pickles of TaskError and DependencyError name it.
+        "matrix.simulation.fabric.__main__",  # The manual runs it.
+    ],
+)
+def test_a_module_that_is_named_outside_the_source_is_still_there(module):
+    assert find_spec(module) is not None

@@ -16,14 +16,14 @@ from matrix.formats.chunking import chunk_indexes
 from matrix.formats.wfformat import read_wfformat
 from matrix.model.requests import Inspect
 from matrix.planning.timed import SLEEP, TimedJob
-from matrix.simulation.fabric.rehearsal import Rehearsal
+from matrix.simulation.fabric.fault_free import Rehearsal
 
 NODES, CORES = 4, 4
 REPLAY_S = 10.0
 
 
 def costs() -> None:
-    """The figures of matrix.simulation.fabric.rehearsal.MEASURED, in microseconds."""
+    """The figures of matrix.simulation.fabric.fault_free.MEASURED, in microseconds."""
     with up(1, 1) as cluster:
         trip_s, frame_s = _ask(cluster)
         report("message_s: half a round trip to a daemon", [1e6 * trip_s / 2], 0)

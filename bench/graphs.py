@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from bench.harness import Cluster, report, up
 from matrix.client import access
-from matrix.client.following import follow
-from matrix.client.submission import submit
+from matrix.client.query.follow import follow
+from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.model.command import Command

@@ -18,8 +18,8 @@ from matrix.report.advice import longest_first
 from matrix.report.attempts import Attempt
 from matrix.report.balance import Balance
 from matrix.report.charts import Box, Lane, timeline
+from matrix.simulation.fabric.fault_free import Rehearsal, lease_for
 from matrix.simulation.fabric.launcher import Process
-from matrix.simulation.fabric.rehearsal import Rehearsal, lease_for
 
 SEED = 1
 FILES, MEAN_MB, SECONDS_PER_MB = 2425, 294, 4.0

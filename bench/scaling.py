@@ -7,7 +7,7 @@ from collections import defaultdict
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
 from matrix.model.job import JobSpec
-from matrix.simulation.fabric.rehearsal import Rehearsal
+from matrix.simulation.fabric.fault_free import Rehearsal
 from zht.messages import Message, Origin
 
 SIZES = (64, 256, 1024)

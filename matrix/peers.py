@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from msgspec import msgpack
 
 from matrix.formats.places import Place
-from matrix.model.launching import Piece
-from matrix.model.parcels import Parcel
+from matrix.model.launcher_messages import Piece
+from matrix.model.peer_messages import Parcel
 from matrix.model.records import Mark
 from matrix.model.requests import SERVICE, Counters, Request, home_of
 from matrix.model.resources import Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
-from zht.calls import Answer
+from zht.net.calls import Answer
 from zht.replica import Replica
 from zht.view import Member, View
 

@@ -34,9 +34,9 @@ def mpiexec(mpi):
 
 
 def build(mpi, directory):
-    """tests/execution/allreduce.c"""
+    """tests/launcher/allreduce.c"""
     program, prefix = directory / mpi, TOOLS / mpi
-    words = [TESTS / "execution/allreduce.c", "-o", program]
+    words = [TESTS / "launcher/allreduce.c", "-o", program]
     if mpi in _DEBIANS:
         words = [installed(f"mpicc.{_DEBIANS[mpi]}"), *words]
     else:
@@ -52,7 +52,7 @@ def build_stand_in(kind, directory):
     """A program that prints "rank R of N", and then sleeps for as many seconds as it is given."""
     library = {"cray": "libmpi_gnu_123.so.12"}.get(kind, "libmpich.so.12")
     (home := directory / kind).mkdir()
-    gcc, source, more = installed("gcc"), TESTS / "execution/stand_in.c", []
+    gcc, source, more = installed("gcc"), TESTS / "launcher/stand_in.c", []
     if kind == "pmix":
         asked = subprocess.run(
             [installed("pkg-config"), "--cflags", "--libs", "pmix"], stdout=subprocess.PIPE

@@ -1,9 +1,9 @@
 """ZHT: a replicated zero-hop hash table."""
 
-from zht.client import Client
+from zht.client.blocking import Client
 from zht.errors import Refused, Unreachable
 from zht.keys import Key
-from zht.placement import first_view
+from zht.membership.placement import first_view
 from zht.server import Server
 from zht.view import Member, View
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
 
-from zht.agenda import Agenda
+from zht.clock import Agenda
 from zht.disk import Write
 from zht.messages import Message, Origin
 

@@ -17,8 +17,8 @@ from novht import Store
 from zht import disk
 from zht.effects import Timing
 from zht.keys import Key
+from zht.net.shell import Shell, now
 from zht.replica import Replica
-from zht.shell import Shell, now
 from zht.view import Departure, Member, View
 
 _PORT = b"port"

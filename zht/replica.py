@@ -5,13 +5,9 @@ from functools import partial
 from random import Random
 
 from zht import disk
-from zht.backup import Backups
-from zht.calls import Caller
 from zht.effects import Effects, Timing
 from zht.errors import Refused
-from zht.hosting import Host
-from zht.links import Links
-from zht.membership import Membership
+from zht.membership.protocol import Membership
 from zht.messages import (
     Accept,
     Accepted,
@@ -34,7 +30,11 @@ from zht.messages import (
     Survey,
     Surveyed,
 )
-from zht.primary import Primary
+from zht.net.calls import Caller
+from zht.net.links import Links
+from zht.replication.backup import Backups
+from zht.replication.primary import Primary
+from zht.replication.services import Host
 from zht.service import Service, Tenant
 from zht.table import TABLE, TableService
 from zht.view import Departure, Member, View

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from zht.primary import Primary
+from zht.replication.primary import Primary
 from zht.view import View
 
 

@@ -4,8 +4,8 @@ from msgspec import Struct, msgpack
 
 from zht.errors import Refused
 from zht.messages import MAX_BODY_BYTES
+from zht.net.wire import MALFORMED
 from zht.service import Call, Partition, Wait
-from zht.wire import MALFORMED
 
 TABLE = 1
 MAX_ITEM_BYTES = 4 << 20

@@ -6,24 +6,24 @@ from importlib import import_module
 
 import click
 
-from matrix.cli.terminal import open_closed_streams, say
-from matrix.cli.usage import explained
+from matrix.cli.options.hints import explained
+from matrix.cli.render.terminal import open_closed_streams, say
 from matrix.model.errors import ClusterError, InputError, OutOfTime
 
 USAGE, UNREACHABLE, OUT_OF_TIME = 2, 3, 4
 
 _COMMANDS = {
-    "running": ("run", "submit"),
-    "looking": ("wait", "status", "tasks", "logs"),
-    "explaining": ("explain",),
-    "steering": ("cancel", "retry", "forget"),
-    "clusters": ("up", "down", "nodes", "node", "drain"),
-    "reporting": ("report",),
-    "topping": ("top",),
-    "benching": ("bench",),
-    "planning": ("plan",),
-    "simulating": ("simulate",),
-    "replaying": ("replay",),
+    "run": ("run", "submit"),
+    "status": ("wait", "status", "tasks", "logs"),
+    "explain": ("explain",),
+    "control": ("cancel", "retry", "forget"),
+    "cluster": ("up", "down", "nodes", "node", "drain"),
+    "report": ("report",),
+    "top": ("top",),
+    "bench": ("bench",),
+    "plan": ("plan",),
+    "simulate": ("simulate",),
+    "replay": ("replay",),
 }
 _MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 
@@ -39,7 +39,7 @@ class _LazyGroup(click.Group):
         gc.disable()
         # A misspelt name loads them all, for click to suggest the nearest.
         for name in [cmd_name] if cmd_name in _MODULES else _MODULES:
-            module = import_module(f"matrix.cli.{_MODULES[name]}")
+            module = import_module(f"matrix.cli.commands.{_MODULES[name]}")
             self.add_command(getattr(module, f"{name}_command"))
         gc.freeze()
         gc.enable()

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from matrix.cli.ending import terminable, until_cut_off
-from matrix.cli.terminal import listed, say
+from matrix.cli.out_of_time import terminable, until_cut_off
+from matrix.cli.render.terminal import listed, say
 from matrix.client import access
 from matrix.client.session import Session
+from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
-from matrix.cluster.machine import Shape
 from matrix.formats.wording import plural
 from matrix.model.resources import CORES, GPUS, Amount
 from matrix.peers import settings_of

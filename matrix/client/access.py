@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from matrix.client.session import NODE_S, Session
-from matrix.cluster.batch import allocation_name
-from matrix.cluster.crew import START_S
+from matrix.cluster.batch.detect import allocation_name
+from matrix.cluster.bootstrap.daemons import START_S
+from matrix.cluster.bootstrap.new_epoch import Contended, found
+from matrix.cluster.bootstrap.shape import Shape
+from matrix.cluster.bootstrap.start import choose_hosts, spreads, start_daemons
+from matrix.cluster.diagnosis import Stopped, explained
 from matrix.cluster.directory import Directory
-from matrix.cluster.founding import Contended, found
 from matrix.cluster.liveness import POLL_S, Beats, living, stays_silent
-from matrix.cluster.machine import Shape
-from matrix.cluster.outlook import Stopped, explained
-from matrix.cluster.starting import choose_hosts, spreads, start_daemons
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import Inspect, Stop
@@ -159,7 +159,7 @@ def _start(
 ) -> Epoch | None:
     settings, allocation = startup.settings, None
     if name := allocation_name():
-        from matrix.cluster.allocation import find_allocation
+        from matrix.cluster.batch.allocation import find_allocation
 
         allocation = find_allocation()
         term = allocation.term(startup.margin_s) if allocation else None

@@ -9,20 +9,20 @@ from typing import Generic, Self, TypeVar
 
 from msgspec import msgpack
 
+from matrix.cluster.diagnosis import Outlook, Stopped
 from matrix.cluster.directory import Directory
-from matrix.cluster.outlook import Outlook, Stopped
-from matrix.cluster.parts import gather
+from matrix.cluster.recovery.private_parts import gather
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import allow_descriptors
 from matrix.home.catalogue import ATTEND_S
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.peers import decode_answer
-from zht.agenda import Alarm
-from zht.calls import Answer, Target
-from zht.connection import Connection
+from zht.client.connection import Connection
+from zht.clock import Alarm
 from zht.effects import Timing
 from zht.errors import Refused, Unreachable
+from zht.net.calls import Answer, Target
 from zht.view import View
 
 A = TypeVar("A")

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from matrix.client import access
-from matrix.client.queries import JobReader, Table
+from matrix.client.query.jobs import JobReader, Table
 from matrix.client.session import Session
+from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
-from matrix.cluster.outlook import Stopped
-from matrix.cluster.remains import Remains
+from matrix.cluster.recovery.snapshot import Remains
 from matrix.model.errors import ClusterError
 from matrix.model.records import Summary
 

@@ -16,9 +16,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import STARTER, Epoch
 from matrix.daemon.files import scratch_for, sync
+from matrix.daemon.heartbeat import Beat
 from matrix.model.errors import ClusterError
 from zht.keys import Key
 

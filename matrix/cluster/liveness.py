@@ -6,9 +6,9 @@ That is timed by the watcher's clock alone.
 
 import time
 
-from matrix.cluster.parts import gather
-from matrix.daemon.beat import Beat
+from matrix.cluster.recovery.private_parts import gather
 from matrix.daemon.epoch import Epoch
+from matrix.daemon.heartbeat import Beat
 from zht.effects import Timing
 
 POLL_S = 0.02

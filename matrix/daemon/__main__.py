@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from matrix.daemon.epoch import STARTER, Epoch
+from matrix.daemon.handshake import Greeting, Hangup, Hello, Line, Orders, Search, Target
 from matrix.daemon.machine import survey
 from matrix.daemon.process import serve
-from matrix.daemon.talk import Greeting, Hangup, Hello, Line, Orders, Search, Target
-from matrix.execution.steps import leave_step
+from matrix.launcher.slurm.daemon_step import leave_step
 from matrix.model.errors import ClusterError
 from zht.view import Member, View
 

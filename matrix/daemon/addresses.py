@@ -11,7 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from matrix.daemon.talk import Target
+from matrix.daemon.handshake import Target
 
 PROBE_S = 3.0
 

@@ -16,15 +16,15 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.daemon import stores
-from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import Epoch
-from matrix.daemon.pool import LauncherPool
+from matrix.daemon.heartbeat import Beat
+from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
 from matrix.model.errors import ClusterError
 from matrix.model.resources import CORES
 from matrix.model.settings import NodeSettings
+from matrix.node.local.launchers import launcher_count
 from matrix.node.node import Node
-from matrix.scheduling.launchers import launcher_count
 from zht.effects import Timing
 from zht.engine import Engine
 from zht.keys import Key

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
 
-from matrix.daemon.beat import Beat
 from matrix.daemon.files import names_in, save, sync
+from matrix.daemon.heartbeat import Beat
 from matrix.model.errors import ClusterError
 from matrix.model.settings import ClusterSettings
 from zht.view import View

@@ -10,7 +10,7 @@ import signal
 from collections import deque
 from collections.abc import Callable
 
-from matrix.model.launching import Ended, Report
+from matrix.model.launcher_messages import Ended, Report
 
 SIGNALLED_S = 0.5
 LONGEST_S = 0.1

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from matrix.daemon import topology
-from matrix.execution.gpus import named_gpus
+from matrix.launcher.process.gpus import named_gpus
 from matrix.model.settings import NumaNode
 
 CGROUPS = Path("/sys/fs/cgroup")

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import names_in
-from matrix.daemon.talk import Hangup, Line
+from matrix.daemon.handshake import Hangup, Line
 from zht.effects import Timing
 
 STOP_S = 30.0

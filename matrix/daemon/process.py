@@ -11,7 +11,7 @@ from matrix.daemon.daemon import Daemon
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import allow_descriptors
 from matrix.daemon.signals import StopSignals
-from matrix.execution.processes import adopt_orphans
+from matrix.launcher.process.tree import adopt_orphans
 from matrix.model.errors import ClusterError
 from matrix.model.settings import NodeSettings
 from novht import StoreError

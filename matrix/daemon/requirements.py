@@ -3,7 +3,7 @@
 import os
 import platform
 
-from matrix.execution import spawn
+from matrix.launcher.process import spawn
 from matrix.model.errors import ClusterError
 
 

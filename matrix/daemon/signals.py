@@ -10,7 +10,7 @@ import select
 import signal
 from collections.abc import Callable
 
-from matrix.execution import linux
+from matrix.launcher.process import linux
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 """Batch systems warn of the end with the last two."""

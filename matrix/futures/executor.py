@@ -14,12 +14,12 @@ from typing import Any, Self, TypeVar, Unpack
 
 from matrix.cluster.directory import Directory
 from matrix.formats.words import starts_mpi
-from matrix.futures import submitting
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import GrowingJob
-from matrix.futures.kinds import shell_spec
-from matrix.futures.mapping import Mapping, Plan, columns_of
 from matrix.futures.options import Options, refuse_unknown, specify, whole
+from matrix.futures.submit import tasks
+from matrix.futures.submit.groups import Mapping, Plan, columns_of
+from matrix.futures.submit.specs import shell_spec
 from matrix.futures.wire import Shell
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import CHUNK_BYTES, JobSpec
@@ -96,7 +96,7 @@ class Executor(concurrent.futures.Executor):
         try:
             function = job.packer.function(fn)
             future.name = function.name
-            submitting.submit_call(job, future, kind, function, args, kwargs, self._after)
+            tasks.submit_call(job, future, kind, function, args, kwargs, self._after)
         except BaseException as error:
             self._fail(future, error)
         return future
@@ -119,7 +119,7 @@ class Executor(concurrent.futures.Executor):
         future.shell = Shell(args, check, text)
         self._job.admit(future)
         try:
-            submitting.submit(self._job, submitting.Task(future, kind, [script], after=self._after))
+            tasks.submit(self._job, tasks.Task(future, kind, [script], after=self._after))
         except BaseException as error:
             self._fail(future, error)
         return future
@@ -146,7 +146,7 @@ class Executor(concurrent.futures.Executor):
 
     def joblib_backend(self) -> Any:
         """For `joblib.parallel_config(backend=...)` and `joblib.Parallel(backend=...)`."""
-        from matrix.futures.backend import Backend
+        from matrix.futures.joblib_backend import Backend
 
         return Backend(self, self._max_workers)
 

@@ -14,16 +14,16 @@ from typing import Any
 from matrix.client import access
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs, Claim, Uploads
-from matrix.futures.collector import Collector
 from matrix.futures.control import Control
-from matrix.futures.courier import Courier
-from matrix.futures.delivery import Delivery
-from matrix.futures.estimates import Estimates
 from matrix.futures.future import TaskFuture
-from matrix.futures.kinds import Kinds, function_spec
 from matrix.futures.link import Link
-from matrix.futures.outbox import Outbox
-from matrix.futures.packing import Packer
+from matrix.futures.results.callback_thread import Courier
+from matrix.futures.results.collector import Collector
+from matrix.futures.results.delivery import Delivery
+from matrix.futures.submit.estimates import Estimates
+from matrix.futures.submit.outbox import Outbox
+from matrix.futures.submit.serialize import Packer
+from matrix.futures.submit.specs import Kinds, function_spec
 from matrix.futures.watcher import Watcher
 from matrix.futures.wire import Stored
 from matrix.model import requests as r

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from matrix.client import access
+from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
-from matrix.cluster.machine import Shape
 from matrix.futures.options import whole
 from matrix.model.errors import InputError
 from matrix.model.settings import ClusterSettings

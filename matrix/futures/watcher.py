@@ -10,8 +10,8 @@ import subprocess
 import sys
 
 from matrix.client import access
-from matrix.client.queries import read_job
-from matrix.client.steering import cancel
+from matrix.client.control import cancel
+from matrix.client.query.jobs import read_job
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs
 

@@ -5,7 +5,7 @@ from functools import partial
 from msgspec import msgpack
 
 from matrix.home import keys
-from matrix.model.parcels import Halt
+from matrix.model.peer_messages import Halt
 from matrix.model.records import Summary
 from matrix.model.requests import Attend, Await, NewJob
 from matrix.peers import Peers

@@ -6,13 +6,13 @@ from functools import partial
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.home import keys, tasks
-from matrix.home.dealing import deal_out, in_turn
+from matrix.home import keys, transitions
+from matrix.home.assignment import deal_out, in_turn
+from matrix.home.counts import Teller
 from matrix.home.dependencies import Graph, Watches
-from matrix.home.tallies import Teller
-from matrix.model.deflation import deflated
+from matrix.model.compression import deflated
 from matrix.model.job import CHUNK_TASKS, Chunk, Parent
-from matrix.model.parcels import Codes, Grant
+from matrix.model.peer_messages import Codes, Grant
 from matrix.model.records import (
     CANCELLED,
     PENDING,
@@ -106,18 +106,18 @@ class ChunkHome:
         """Returns the tasks that now need a holder."""
         job, before = notice.job, (state.generation, bytes(state.codes))
         if state.generation < notice.generation:
-            tasks.enter(state, notice.generation)
+            transitions.enter(state, notice.generation)
             self._partition.put(keys.open_chunk(job, chunk), b"")
         elif WAITING not in state.codes:
             return []
-        tasks.cancel_waiting(state, chunk, notice.cancels)
+        transitions.cancel_waiting(state, chunk, notice.cancels)
         lots = []
         if notice.gate == "failed":
-            tasks.skip_all(state)
+            transitions.skip_all(state)
         elif notice.gate == "open" and state.has_parents:
-            lots = tasks.free(state, chunk, self._await_parents(job, chunk, state), ())
+            lots = transitions.free(state, chunk, self._await_parents(job, chunk, state), ())
         elif notice.gate == "open":
-            lots = tasks.free_all(state, chunk)
+            lots = transitions.free_all(state, chunk)
         if (state.generation, bytes(state.codes)) != before:
             self._save(job, chunk, state)
         return self._in_turn(job, chunk, state, lots)
@@ -134,7 +134,7 @@ class ChunkHome:
                 return []
             self._graphs.pop((job, chunk)).abandon()
         edges = keys.load(self._partition, keys.parents(job, chunk), dict[int, list[Parent]]) or {}
-        waiting = tasks.waiting(state)
+        waiting = transitions.waiting(state)
         if parents := {offset: edges[offset] for offset in waiting if edges.get(offset)}:
             on_settled = partial(self._on_settled, job, chunk)
             graph = self._graphs[job, chunk] = Graph(job, state.generation, parents, on_settled)
@@ -144,7 +144,7 @@ class ChunkHome:
     def _on_settled(self, job: int, chunk: int, ready: list[int], doomed: list[int]) -> None:
         state = self._load(job, chunk)
         if state is not None and WAITING in state.codes:
-            lots = tasks.free(state, chunk, ready, doomed)
+            lots = transitions.free(state, chunk, ready, doomed)
             self._save(job, chunk, state)
             self._hand_out(self._latest_release(job), self._in_turn(job, chunk, state, lots))
         if state is None or WAITING not in state.codes:
@@ -195,7 +195,7 @@ class ChunkHome:
         lots: dict[int, list[Lot]] = {}
         for job, chunk, state in self._open_chunks():
             marks: dict[int, Mark] = dict(state.marks)
-            found = tasks.recover(
+            found = transitions.recover(
                 state, chunk, held.get((job, chunk), ()), lost.__contains__, caution
             )
             if state.marks != marks:
@@ -224,11 +224,13 @@ class ChunkHome:
         kept = [
             result
             for result in request.results
-            if tasks.finish(state, result.offset, result.generation, result.code, result.attempts)
+            if transitions.finish(
+                state, result.offset, result.generation, result.code, result.attempts
+            )
         ]
         for lot, code in request.closed:
             for offset in range(lot.start, lot.stop):
-                tasks.finish(state, offset, lot.generation, code, lot.attempts)
+                transitions.finish(state, offset, lot.generation, code, lot.attempts)
         if state.places is not None:
             for place, result in enumerate(kept, state.batches * CHUNK_TASKS):
                 state.places[result.offset] = place

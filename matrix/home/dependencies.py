@@ -8,7 +8,7 @@ not events, so a repeat is harmless, and an edge is looked at once after its par
 from collections.abc import Callable, Iterator, Mapping
 
 from matrix.model.job import Parent
-from matrix.model.parcels import Codes, Watch
+from matrix.model.peer_messages import Codes, Watch
 from matrix.model.records import CANCELLED, FAILED, SUCCEEDED, UNFINISHED
 from matrix.peers import Peers
 

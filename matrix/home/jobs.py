@@ -8,9 +8,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
-from matrix.home.dealing import plan_deal
+from matrix.home.assignment import plan_deal
 from matrix.model.job import JobSpec
-from matrix.model.parcels import Cancelled, Retried
+from matrix.model.peer_messages import Cancelled, Retried
 from matrix.model.records import Cancels, Gate, Job, Summary, Tally
 from matrix.model.requests import (
     Await,

@@ -4,7 +4,7 @@ from typing import Protocol, TypeVar
 
 from msgspec import msgpack
 
-from matrix.model.deflation import inflated
+from matrix.model.compression import inflated
 
 T = TypeVar("T")
 

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from msgspec import DecodeError, msgpack
 
-from matrix.home import keys, reading
+from matrix.home import keys, reads
 from matrix.home.catalogue import Catalogue
 from matrix.home.chunks import ChunkHome
 from matrix.home.dependencies import Watches
 from matrix.home.jobs import JobHome
-from matrix.home.lender import Lender
+from matrix.home.permits import Lender
 from matrix.model import requests as r
-from matrix.model.parcels import Expect, Holdings, Watch
+from matrix.model.peer_messages import Expect, Holdings, Watch
 from matrix.model.records import Lot
 from matrix.peers import Peers
 from zht.errors import Refused
@@ -111,15 +111,15 @@ class HomeService:
             case r.Get():
                 return partition.get(request.key)
             case r.Scan():
-                return reading.page(partition, request)
+                return reads.page(partition, request)
             case r.Append():
                 chunks.append(request)
             case r.Collect():
-                return reading.collect(partition, request, resent=call.resent)
+                return reads.collect(partition, request, resent=call.resent)
             case r.Glimpse():
-                return reading.glimpse(partition, request, resent=call.resent)
+                return reads.glimpse(partition, request, resent=call.resent)
             case r.Fetch():
-                return reading.fetch(partition, request)
+                return reads.fetch(partition, request)
             case r.Describe():
                 return jobs.describe(request)
             case r.Dismiss():

@@ -6,23 +6,23 @@ from collections.abc import Callable
 from msgspec import DecodeError, msgpack
 
 from matrix.home.service import HomeService
-from matrix.model import parcels as p
+from matrix.model import peer_messages as p
 from matrix.model import requests as r
-from matrix.model.launching import Report
+from matrix.model.launcher_messages import Report
 from matrix.model.resources import CORES
 from matrix.model.settings import ClusterSettings, NodeSettings
-from matrix.node.census import Census
-from matrix.node.ending import Ending
+from matrix.node.context import Context
+from matrix.node.gangs.gangs import Gangs
+from matrix.node.gangs.reservations import Pieces
+from matrix.node.lifecycle import Ending
+from matrix.node.local.dispatch import Dispatcher
+from matrix.node.local.schedule import serve_line
+from matrix.node.pending_reasons import waiting_for
+from matrix.node.reconciliation import Census
+from matrix.node.stealing.idle_registry import Board
+from matrix.node.stealing.thief import Thief
+from matrix.node.stealing.victim import Victim
 from matrix.peers import Peers
-from matrix.scheduling.board import Board
-from matrix.scheduling.context import Context
-from matrix.scheduling.dispatch import Dispatcher
-from matrix.scheduling.explain import waiting_for
-from matrix.scheduling.gangs import Gangs
-from matrix.scheduling.line import serve_line
-from matrix.scheduling.pieces import Pieces
-from matrix.scheduling.thief import Thief
-from matrix.scheduling.victim import Victim
 from zht.errors import Refused
 from zht.replica import Replica
 from zht.view import View

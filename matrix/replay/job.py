@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec import json
 
-from matrix.client.output import OutputLost, read_output
-from matrix.client.queries import JobReader
+from matrix.client.query.jobs import JobReader
+from matrix.client.query.output import OutputLost, read_output
 from matrix.model.command import Command
 from matrix.model.errors import ClusterError
 from matrix.model.job import JobSpec

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from matrix.cluster.bootstrap.new_epoch import Contended, found
+from matrix.cluster.bootstrap.shape import Shape
+from matrix.cluster.bootstrap.start import unused_name
 from matrix.cluster.directory import Directory
-from matrix.cluster.founding import Contended, found
 from matrix.cluster.liveness import POLL_S, living, stays_silent
-from matrix.cluster.machine import Shape
-from matrix.cluster.starting import unused_name
 from matrix.daemon.daemon import Daemon
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, InputError

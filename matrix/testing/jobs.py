@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from matrix.client import access, submission
-from matrix.client.following import await_end
-from matrix.client.output import Stream, read_output
-from matrix.client.queries import STATES, Task, find_job
+from matrix.client import access
+from matrix.client.query.follow import await_end
+from matrix.client.query.jobs import STATES, Task, find_job
+from matrix.client.query.output import Stream, read_output
+from matrix.client.submit import submission
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_rows
 from matrix.model.command import Command

@@ -50,7 +50,7 @@ def test_the_readmes_session_prints_what_is_shown(matrix):
 def test_every_option_is_documented():
     manual = set(re.findall(r"-[-\w]+", "".join(page.read_text() for page in DOCS.glob("*.md"))))
     commands = [
-        getattr(import_module(f"matrix.cli.{module}"), f"{name}_command")
+        getattr(import_module(f"matrix.cli.commands.{module}"), f"{name}_command")
         for name, module in group._MODULES.items()
     ]
     options = [one for each in commands for one in each.params if isinstance(one, click.Option)]

@@ -10,9 +10,9 @@ import pytest
 
 import matrix as package
 from matrix.client import access
-from matrix.client.history import History
+from matrix.client.history.samples import History
+from matrix.cluster.diagnosis import explained
 from matrix.cluster.directory import Directory
-from matrix.cluster.outlook import explained
 from tests.cli.support import HELD, counts, release, started
 from tests.conftest import Matrix
 

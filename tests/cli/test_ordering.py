@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 import matrix as package
-from matrix.cli.running import run_command
-from matrix.client.queries import find_job
+from matrix.cli.commands.run import run_command
+from matrix.client.query.jobs import find_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.model.errors import InputError

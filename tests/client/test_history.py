@@ -3,13 +3,14 @@
 import pytest
 from msgspec import msgpack
 
-from matrix.client import access, history
-from matrix.client.arranging import ESTIMATED_TASKS, SAMPLED_TASKS, Arranger, Wishes
-from matrix.client.countdown import Countdown
-from matrix.client.following import await_end
-from matrix.client.history import History, Past
-from matrix.client.steering import cancel
-from matrix.client.submission import submit
+from matrix.client import access
+from matrix.client.control import cancel
+from matrix.client.history import Past, samples
+from matrix.client.history.samples import History
+from matrix.client.query.follow import await_end
+from matrix.client.query.time_left import Countdown
+from matrix.client.submit.start_order import ESTIMATED_TASKS, SAMPLED_TASKS, Arranger, Wishes
+from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes, chunk_rows
 from matrix.formats.graphs import GraphTask, chunk_graph
@@ -92,8 +93,8 @@ def stored(session):
 
 
 def test_history_keeps_a_kinds_newest_jobs_and_a_shelfs_newest_kinds(session, monkeypatch):
-    monkeypatch.setattr(history, "JOBS_PER_KIND", 2)
-    monkeypatch.setattr(history, "_name", lambda kind: b"\0" + kind)
+    monkeypatch.setattr(samples, "JOBS_PER_KIND", 2)
+    monkeypatch.setattr(samples, "_name", lambda kind: b"\0" + kind)
     spec = JobSpec(command=Command((b"true",)), directory=b"/")
     jobs = []
     for _ in range(4):
@@ -109,7 +110,7 @@ def test_history_keeps_a_kinds_newest_jobs_and_a_shelfs_newest_kinds(session, mo
     for job in range(100, 120):
         book.note([b"never run", b"%d" % job], job)
         book.flush()
-    assert stored(session) == history.NOTES_PER_KIND + history.KINDS_PER_SHELF - 1
+    assert stored(session) == samples.NOTES_PER_KIND + samples.KINDS_PER_SHELF - 1
 
 
 def test_the_countdown_follows_the_estimates_of_what_is_unfinished(session):

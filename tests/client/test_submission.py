@@ -3,10 +3,10 @@
 import pytest
 
 from matrix.client import access
-from matrix.client.following import await_end
-from matrix.client.queries import find_job, job_names
+from matrix.client.query.follow import await_end
+from matrix.client.query.jobs import find_job, job_names
 from matrix.client.session import Pending
-from matrix.client.submission import submit
+from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes, chunk_rows
 from matrix.home import keys

@@ -7,16 +7,16 @@ import threading
 import pytest
 
 from matrix.client import access
+from matrix.cluster.bootstrap.new_epoch import found
+from matrix.cluster.bootstrap.shape import Shape
+from matrix.cluster.bootstrap.start import choose_hosts, start_daemons
 from matrix.cluster.directory import Directory
-from matrix.cluster.founding import found
 from matrix.cluster.liveness import living
-from matrix.cluster.machine import Shape
-from matrix.cluster.starting import choose_hosts, start_daemons
 from matrix.model.requests import CATALOGUE, Get
 from matrix.model.settings import ClusterSettings
 from tests.conftest import PATIENCE_S, until
 from tests.faults.support import Gate, await_death, daemons, epoch, family, is_dead, lines
-from zht import shell
+from zht.net import shell
 
 HELD = "echo {} >> starts; flock -s gate true"
 

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from matrix.cluster.allocation import find_allocation
-from matrix.cluster.machine import Grant
-from matrix.cluster.slurm import has_gpus
+from matrix.cluster.batch.allocation import find_allocation
+from matrix.cluster.batch.slurm import has_gpus
+from matrix.cluster.bootstrap.shape import Grant
 from matrix.model.errors import ClusterError, InputError
 from tests.deploy.beds import write_program
 

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from matrix.cluster.machine import Grant, Shape, Triples
+from matrix.cluster.bootstrap.shape import Grant, Shape, Triples
 from matrix.daemon import machine as module
 from matrix.daemon import topology
 from matrix.daemon.machine import survey
-from matrix.execution.gpus import VARIABLES, visible_gpus
+from matrix.launcher.process.gpus import VARIABLES, visible_gpus
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY
 

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from matrix.cluster.machine import Grant, Shape
+from matrix.cluster.bootstrap.shape import Grant, Shape
 from matrix.daemon import machine, topology
-from matrix.execution.gpus import VARIABLES
+from matrix.launcher.process.gpus import VARIABLES
 from matrix.model.resources import CORES, GPUS, Amount
-from matrix.scheduling.ledger import Ledger
+from matrix.node.local.slots import Ledger
 
 # The CPU id of a socket's core's thread, as three makers number two sockets of four cores.
 NUMBERINGS = {

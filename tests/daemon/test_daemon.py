@@ -57,5 +57,5 @@ def test_a_client_with_another_key_gets_no_answer(matrix):
 async def test_a_report_that_cannot_be_decoded_stops_the_daemon(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         async with Cluster.start(tmp_path / "c", nodes=1) as cluster:
-            monkeypatch.setattr("matrix.daemon.pool.Frames.feed", lambda *_: 1 / 0)
+            monkeypatch.setattr("matrix.daemon.launchers.Frames.feed", lambda *_: 1 / 0)
             await cluster.results(await cluster.submit(["true"]))

@@ -7,10 +7,10 @@ from msgspec import json
 from msgspec.structs import replace
 
 from matrix.daemon import epoch as module
-from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import STARTER, VIEWS_KEPT, Epoch
+from matrix.daemon.heartbeat import Beat
 from matrix.model.errors import ClusterError
-from zht.placement import first_view
+from zht.membership.placement import first_view
 from zht.view import Member
 
 VIEW = first_view([Member("n0", 1, "", "host")], partitions=1)
@@ -79,7 +79,7 @@ def test_a_local_beat_is_judged_by_its_process():
 
 def test_an_unreaped_process_is_dead():
     script = (
-        "from matrix.daemon.beat import Beat; import msgspec; "
+        "from matrix.daemon.heartbeat import Beat; import msgspec; "
         "print(msgspec.json.encode(Beat.of_this_process()).decode())"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as child:

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from matrix.daemon.holding import Holding
-from matrix.model.launching import Ended, Report
+from matrix.model.launcher_messages import Ended, Report
 from matrix.model.outcome import Outcome
 
 

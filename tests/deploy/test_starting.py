@@ -8,17 +8,17 @@ import subprocess
 import pytest
 
 from matrix.client import access
-from matrix.cluster import starting
+from matrix.cluster.bootstrap import start
+from matrix.cluster.bootstrap.new_epoch import found
+from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
-from matrix.cluster.founding import found
 from matrix.cluster.liveness import living
-from matrix.cluster.machine import Shape
 from matrix.daemon import __main__ as daemon_main
 from matrix.daemon import stores
-from matrix.daemon.beat import Beat
 from matrix.daemon.daemon import Daemon
 from matrix.daemon.epoch import STARTER, Epoch
-from matrix.daemon.talk import Hangup, Line
+from matrix.daemon.handshake import Hangup, Line
+from matrix.daemon.heartbeat import Beat
 from matrix.model.settings import ClusterSettings
 from tests.conftest import until
 from tests.deploy.beds import install_matrix, write_program
@@ -28,8 +28,16 @@ from tests.mpis import installed
 # As on a real host, the command outlives the ssh, and a start-up file has had its say.
 SSH = """printf 'Welcome\\n\\xff no newline'; env -i sh -c "${@: -1}" <&0 & wait"""
 REMOTE = (
-    *("matrix.cluster.allocation", "matrix.cluster.launchers", "matrix.cluster.network"),
-    *("matrix.cluster.remote", "matrix.cluster.visits", "matrix.formats.hosts"),
+    *(
+        "matrix.cluster.batch.allocation",
+        "matrix.cluster.bootstrap.remote_commands",
+        "matrix.cluster.bootstrap.network",
+    ),
+    *(
+        "matrix.cluster.bootstrap.remote",
+        "matrix.cluster.recovery.ssh_fetch",
+        "matrix.formats.hosts",
+    ),
     *("matrix.daemon.addresses", "matrix.daemon.part"),
 )
 
@@ -45,7 +53,7 @@ def test_a_local_run_loads_nothing_that_serves_other_hosts(matrix):
     said = matrix("run", "true", env=matrix.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     said += epoch(matrix).log("n0").read_text()
     loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
-    assert {"matrix.cluster.starting", "matrix.daemon.daemon"} <= loaded
+    assert {"matrix.cluster.bootstrap.start", "matrix.daemon.daemon"} <= loaded
     assert loaded.isdisjoint(REMOTE)
 
 
@@ -70,8 +78,8 @@ def test_a_start_that_is_interrupted_stops_the_daemons_that_had_begun(matrix, ss
         admit(*arguments)
         raise KeyboardInterrupt
 
-    admit = starting._admit
-    monkeypatch.setattr(starting, "_admit", admit_and_interrupt)
+    admit = start._admit
+    monkeypatch.setattr(start, "_admit", admit_and_interrupt)
     monkeypatch.setenv("PATH", matrix.env["PATH"])
     startup = access.Startup(Shape(hosts=["a"], listen="lo"), ClusterSettings(lease_s=1))
     with pytest.raises(KeyboardInterrupt), access.require(Directory(matrix.dir), startup):

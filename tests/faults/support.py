@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from matrix.client import access
-from matrix.client.queries import read_job
+from matrix.client.query.jobs import read_job
 from matrix.cluster.directory import Directory
 from matrix.model.records import SUCCEEDED
 from matrix.peers import settings_of

@@ -7,10 +7,10 @@ import time
 import pytest
 
 import matrix
-from matrix.client.queries import read_job
+from matrix.client.query.jobs import read_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
-from matrix.futures.mapping import GROUPS_PER_SLOT
+from matrix.futures.submit.groups import GROUPS_PER_SLOT
 from matrix.home import keys
 from tests.futures.gates import hold, started
 

@@ -3,12 +3,12 @@
 Fields are given by keyword and differ from each other, so two that change places are noticed.
 """
 
-from matrix.daemon.beat import Beat
 from matrix.daemon.epoch import Away
-from matrix.execution.teams import relays
+from matrix.daemon.heartbeat import Beat
 from matrix.futures import wire
-from matrix.model import job, launching, pattern, records, settings
-from matrix.model import parcels as p
+from matrix.launcher.mpi import relays
+from matrix.model import job, launcher_messages, pattern, records, settings
+from matrix.model import peer_messages as p
 from matrix.model import requests as r
 from matrix.model.command import Command
 from matrix.model.outcome import Blob, Outcome
@@ -16,8 +16,8 @@ from matrix.model.resources import Amount, Demand
 from matrix.planning.prediction import Sample
 from zht import messages as z
 from zht import table, view
-from zht.hosting import Session
-from zht.paxos import Vote
+from zht.membership.paxos import Vote
+from zht.replication.services import Session
 
 MEMBER = view.Member(name="a", incarnation=2, address="c", host="d", info=b"e", draining=True)
 DEPARTURE = view.Departure(member=MEMBER, lost=True)
@@ -97,8 +97,8 @@ OUTCOME = Outcome(
     value=b"e",
 )
 TERM = settings.Term(stops_at=1.5, usable_s=2.5)
-PIECE = launching.Piece(node="a", host="b", ranks=3)
-TEAM = launching.Team(pieces=[PIECE], here=1, port=2)
+PIECE = launcher_messages.Piece(node="a", host="b", ranks=3)
+TEAM = launcher_messages.Team(pieces=[PIECE], here=1, port=2)
 LOT = records.Lot(
     chunk=1,
     start=2,
@@ -123,7 +123,7 @@ CHUNK = job.Chunk(
     traits=b"i",
 )
 APPETITE = p.Appetite(floor=(1, 2), spare=AMOUNT, queued={3: 4}, sated=(5,))
-ATTEMPT = launching.Attempt(id=1, index=2, number=3, values=[b"d"], team=TEAM)
+ATTEMPT = launcher_messages.Attempt(id=1, index=2, number=3, values=[b"d"], team=TEAM)
 JOB = records.Job(
     id=1,
     spec=JOB_SPEC,
@@ -272,9 +272,9 @@ IN_MESSAGEPACK = {
     "settings.NodeSettings": settings.NodeSettings(
         capacity=AMOUNT, cpu_ids=(1,), gpu_ids=("b",), listen="c", pid=4
     ),
-    "launching.Piece": PIECE,
-    "launching.Team": TEAM,
-    "launching.Attempt": ATTEMPT,
+    "launcher_messages.Piece": PIECE,
+    "launcher_messages.Team": TEAM,
+    "launcher_messages.Attempt": ATTEMPT,
     "parcels.Grant": p.Grant(lots={1: [LOT]}, is_loot=True, inputs=CHUNK),
     "parcels.Holdings": p.Holdings(lots={1: [LOT]}),
     "parcels.Reported": p.Reported(homes=("a",)),

@@ -13,11 +13,11 @@ import msgpack
 import msgspec
 import pytest
 
-from matrix.model.parcels import AnyParcel
+from matrix.model.peer_messages import AnyParcel
 from matrix.model.requests import HomeRequest, NodeRequest
 from tests.released.samples import IN_JSON, IN_MESSAGEPACK
-from zht import wire
 from zht.messages import Message
+from zht.net import wire
 
 RELEASED = {
     (encoding, name): bytes.fromhex(data)

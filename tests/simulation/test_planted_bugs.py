@@ -5,16 +5,16 @@ from contextlib import suppress
 import pytest
 
 from matrix.home.chunks import ChunkHome
-from matrix.home.lender import Lender
+from matrix.home.permits import Lender
 from matrix.home.service import HomeService
-from matrix.scheduling.pieces import Pieces
+from matrix.node.gangs.reservations import Pieces
 from matrix.simulation.fabric.chaos import run_seed
 from matrix.simulation.fabric.world import Violation
-from zht.hosting import Host
-from zht.leases import Leases
-from zht.links import Links
-from zht.paxos import Proposer
-from zht.primary import Primary
+from zht.membership.leases import Leases
+from zht.membership.paxos import Proposer
+from zht.net.links import Links
+from zht.replication.primary import Primary
+from zht.replication.services import Host
 from zht.view import View
 
 SEEDS = 2000

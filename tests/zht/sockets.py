@@ -4,8 +4,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from tests.conftest import PATIENCE_S, until
-from zht import wire
 from zht.messages import AskView, Decided, Origin
+from zht.net import wire
 
 VISITOR = Origin("visitor", 0, "")
 ASK_VIEW = next(wire.pack(0, VISITOR, [AskView(0)]))

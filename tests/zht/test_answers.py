@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from zht.answers import AnswerFuture
+from zht.client.futures import AnswerFuture
 
 
 @pytest.mark.parametrize("is_watched", [False, True])

@@ -183,7 +183,7 @@ def test_a_callback_may_pipeline_and_close_but_not_wait(servers):
 
 
 def test_closing_fails_every_request_in_flight_and_frees_blocked_threads(servers, monkeypatch):
-    monkeypatch.setattr("zht.client.MAX_PIPELINED", 200)
+    monkeypatch.setattr("zht.client.blocking.MAX_PIPELINED", 200)
     servers.found(1)
     client = servers.client()
     servers.stop(0)

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from zht import Member, first_view
-from zht.placement import Changes, next_view
+from zht.membership.placement import Changes, next_view
 
 
 def members(count, per_host=1):

@@ -14,7 +14,6 @@ from tests.conftest import PATIENCE_S, until
 from tests.zht.nonsense import Nonsense
 from tests.zht.servers import Servers
 from tests.zht.sockets import VISITOR, Bare
-from zht import wire
 from zht.messages import (
     MAX_BODY_BYTES,
     WIRE,
@@ -26,6 +25,7 @@ from zht.messages import (
     Reply,
     Request,
 )
+from zht.net import wire
 from zht.table import TABLE, Insert
 
 DEEP = b"\x91" * 1_000_000 + b"\x00"
@@ -107,7 +107,7 @@ def test_an_oversized_request_is_refused(lone):
 
 
 def test_an_oversized_frame_ends_only_its_connection(servers, monkeypatch):
-    monkeypatch.setattr("zht.transport.MAX_FRAME_BYTES", 1 << 20)
+    monkeypatch.setattr("zht.net.transport.MAX_FRAME_BYTES", 1 << 20)
     servers.found(1)
     with Bare.with_key(servers) as bare:
         assert bare.next_event() == zmq.EVENT_HANDSHAKE_SUCCEEDED

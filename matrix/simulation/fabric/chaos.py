@@ -6,7 +6,7 @@ from functools import partial
 
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
-from matrix.simulation.fabric.fabric import Fabric
+from matrix.simulation.fabric.cluster import Fabric
 from matrix.simulation.fabric.host import Host
 from matrix.simulation.fabric.network import Weather
 from matrix.simulation.fabric.workload import Workload

@@ -12,11 +12,11 @@ from matrix.model import requests as r
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout, Summary
 from matrix.peers import decode_answer
-from matrix.simulation.fabric.fabric import Fabric
+from matrix.simulation.fabric.cluster import Fabric
 from matrix.simulation.fabric.shell import Clock, Shell
-from zht.calls import Answer
+from zht.client.machine import Visitor
 from zht.errors import Unreachable
-from zht.visitor import Visitor
+from zht.net.calls import Answer
 
 A = TypeVar("A")
 

@@ -7,7 +7,7 @@ from random import Random
 
 from msgspec import msgpack
 
-from matrix.model.launching import Report
+from matrix.model.launcher_messages import Report
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.node import Node
 from matrix.simulation.fabric.disk import Disk

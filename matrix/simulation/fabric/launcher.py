@@ -1,4 +1,4 @@
-"""A launcher that keeps the contract of matrix.model.launching with imaginary processes."""
+"""A launcher that keeps the contract of matrix.model.launcher_messages with imaginary processes."""
 
 import math
 from collections import deque
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from matrix.model import launching as contract
+from matrix.model import launcher_messages as contract
 from matrix.model.job import JobSpec
-from matrix.model.launching import Attempt, Ended, Report, Seat
+from matrix.model.launcher_messages import Attempt, Ended, Report, Seat
 from matrix.model.outcome import Outcome, Reason
 from matrix.simulation.fabric.world import World
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec import msgpack
 
 from matrix.simulation.fabric.client import Call, Script
-from matrix.simulation.fabric.fabric import Fabric
+from matrix.simulation.fabric.cluster import Fabric
 from matrix.simulation.fabric.linearizability import Event, is_linearizable
 from matrix.simulation.fabric.world import Violation
 from zht import table

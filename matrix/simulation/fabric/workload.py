@@ -7,15 +7,15 @@ from msgspec import msgpack
 from matrix.home import keys
 from matrix.model import records
 from matrix.model import requests as r
-from matrix.model.deflation import inflated
+from matrix.model.compression import inflated
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState, Result, Summary
+from matrix.simulation.fabric.checker import Witness
 from matrix.simulation.fabric.client import Client, Script
-from matrix.simulation.fabric.fabric import Fabric
+from matrix.simulation.fabric.cluster import Fabric
+from matrix.simulation.fabric.jobs import Plan, draw_plan
 from matrix.simulation.fabric.launcher import Behaviour, Process
-from matrix.simulation.fabric.plans import Plan, draw_plan
 from matrix.simulation.fabric.table_user import TableUser
-from matrix.simulation.fabric.witness import Witness
 from matrix.simulation.fabric.world import Violation, World
 from zht.errors import Refused
 

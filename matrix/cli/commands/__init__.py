@@ -1,0 +1,1 @@
+"""The commands, in modules that are named after them."""

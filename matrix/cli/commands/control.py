@@ -1,0 +1,79 @@
+"""`matrix cancel`, `retry` and `forget`."""
+
+import click
+
+from matrix.cli.options import common as o
+from matrix.cli.render.pending_reasons import Obstacles
+from matrix.cli.render.rows import job_rows
+from matrix.cli.render.terminal import say, show
+from matrix.client import access, control
+from matrix.client.query.follow import refuse_paused
+from matrix.client.query.jobs import STATES, JobReader, find_job, find_traces, read_job
+from matrix.client.tables import open_table
+from matrix.cluster.bootstrap.shape import Shape
+from matrix.cluster.directory import Directory
+from matrix.formats.wording import plural
+from matrix.model.records import SKIPPED, Summary
+
+_IF_DOWN = access.Startup(Shape(nodes=1))
+"""Only daemons write the table, so with none up a temporary one starts. It runs no old task."""
+
+
+@click.command("cancel")
+@o.job_argument()
+@click.argument("index", type=o.INDEX, required=False)
+@o.common
+def cancel_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
+    """Cancel a job, or one task. It returns when the processes are dead."""
+    with open_table(directory) as table:
+        job_id = find_job(table, job).id
+    with access.require(directory, _IF_DOWN) as session:
+        reader = find_job(session, str(job_id))
+        if index is None:
+            before = reader.summary().cancelled
+            count = control.cancel(session, reader).cancelled - before
+            say(f"job {reader.id}: {plural(count, 'task')} cancelled")
+        else:
+            task = control.cancel_task(session, reader, index)
+            say(f"job {reader.id}: task {index} {STATES[task.code]}")
+        if as_json:
+            show(job_rows(session, [reader]), (), as_json=True)
+
+
+@click.command("retry")
+@o.job_argument()
+@o.common
+def retry_command(directory: Directory, as_json: bool, job: str) -> None:
+    """Run again what did not succeed. Tasks keep their indexes, and skipped later jobs follow."""
+    with access.require(directory) as session:
+        reader = find_job(session, job)
+        refuse_paused(session, reader)
+        before = reader.summary()
+        control.retry(session, reader)
+        _say_retried(reader, before, "")
+        if before.succeeded < before.total:
+            for later, its_before in control.retry_skipped(session, reader.id):
+                _say_retried(later, its_before, f", as it had tasks skipped for job {reader.id}")
+        if as_json:
+            show(job_rows(session, [reader]), (), as_json=True)
+
+
+def _say_retried(reader: JobReader, before: Summary, why: str) -> None:
+    say(f"job {reader.id}: retrying {plural(before.done - before.succeeded, 'task')}{why}")
+    if reason := Obstacles(reader).of_every_task(SKIPPED):
+        say(f"job {reader.id} is skipped again, because {reason}. Retry that job instead.")
+
+
+@click.command("forget")
+@o.job_argument()
+@o.common
+def forget_command(directory: Directory, as_json: bool, job: str) -> None:
+    """Delete a finished job's records and output. --resume then no longer knows it."""
+    with open_table(directory) as table:
+        job_id = find_traces(table, job)
+    with access.require(directory, _IF_DOWN) as session:
+        reader = read_job(session, job_id)
+        last_seen = list(job_rows(session, [reader])) if as_json and reader else []
+        control.forget(session, job_id)
+        say(f"job {job_id} is forgotten")
+        show(last_seen, (), as_json=True)

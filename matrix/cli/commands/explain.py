@@ -1,0 +1,181 @@
+"""`matrix explain`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import click
+
+from matrix.cli.options import common as o
+from matrix.cli.render import rows
+from matrix.cli.render.estimates import expectation
+from matrix.cli.render.pending_reasons import Obstacles, label
+from matrix.cli.render.summary import cause, ran_on, stderr_lines
+from matrix.cli.render.terminal import Row, line, printable, show
+from matrix.client.query.jobs import STATES, JobReader, Table, Task, find_job
+from matrix.client.session import Session
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
+from matrix.formats.places import Place, places_of, spelled
+from matrix.formats.wording import plural
+from matrix.model.records import CANCELLED, SKIPPED, UNFINISHED, WAITING
+from matrix.model.requests import Inspect
+from matrix.peers import places_in
+
+TASKS_SHOWN = 10
+NOTABLE_S = 0.1
+_WORD = re.compile(r"[^\s,]+")
+
+
+class _Finding(NamedTuple):
+    tasks: int
+    state: str
+    why: str | None = None
+    """As --json has it, with bare node names."""
+    places: Sequence[Place] = ()
+    """The nodes that `why` names."""
+    why_with_hosts: str | None = None
+
+    def row(self) -> Row:
+        row: dict[str, object] = {"tasks": self.tasks, "state": self.state, "why": self.why}
+        row["nodes"] = [node for node, _ in self.places] or None
+        row["hosts"] = [host for _, host in self.places if host] or None
+        return row
+
+
+@click.command("explain")
+@o.job_argument()
+@click.argument("index", type=o.INDEX, required=False)
+@o.common
+def explain_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
+    """Say why tasks wait, failed or were skipped.
+
+    If such tasks have run before, it also says how long they should take.
+    """
+    with open_table(directory) as table:
+        reader = find_job(table, job)
+        task = None if index is None else reader.find(index)
+        found = (
+            [_explain_task(table, reader, task, directory)] if task else _explain_job(table, reader)
+        )
+        example = task or _next_task(reader)
+        may_run = example and example.code not in (SKIPPED, CANCELLED)
+        expected = expectation(table, reader, example) if example and may_run else None
+        if as_json:
+            estimate = expected and expected.row()
+            show(({**one.row(), "estimate": estimate} for one in found), (), as_json=True)
+            return
+        for one in found:
+            subject = label(task) if task else plural(one.tasks, "task")
+            why = one.why_with_hosts or one.why
+            line(f"{subject} {one.state}" + (f": {why}" if why else ""))
+        if expected and expected.upper_seconds >= NOTABLE_S:
+            line("\n".join(expected.lines()))
+
+
+def _next_task(reader: JobReader) -> Task | None:
+    """The first that is unfinished, or else the very first."""
+    ended = {
+        t.chunk for t in reader.news() if t.succeeded + t.failed + t.cancelled + t.skipped == t.size
+    }
+    chunks = reader.chunks()
+    chunk = next((one for one in chunks if one not in ended), chunks[0] if chunks else None)
+    if chunk is None:
+        return None
+    return min(reader.tasks([chunk]), key=lambda task: task.code not in UNFINISHED)
+
+
+def _attempt(state: str, before: str, places: Sequence[Place], after: str = "") -> _Finding:
+    """Its nodes are named between `before` and `after`."""
+    bare, full = ", ".join(node for node, _ in places), printable(spelled(places))
+    return _Finding(1, state, before + bare + after, places, before + full + after)
+
+
+def _ready(table: Table, waits: Iterable[tuple[str, int]]) -> Iterator[_Finding]:
+    """These reasons come from running nodes, so the nodes that they name are of this epoch."""
+    known = places_in(table.view) if isinstance(table, Session) else {}
+    for why, tasks in waits:
+        places = [known[word] for word in dict.fromkeys(_WORD.findall(why)) if word in known]
+        full = _WORD.sub(lambda word: str(known.get(word[0], word[0])), why)
+        yield _Finding(tasks, "ready", why, places, printable(full))
+
+
+def _waits(table: Table, reader: JobReader, task: Task | None = None) -> Counter[str]:
+    """How many tasks wait for what, according to the nodes that hold them."""
+    waits: Counter[str] = Counter()
+    statuses = table.ask_nodes(Inspect(reader.id)) if isinstance(table, Session) else {}
+    for node, status in statuses.items():
+        for queued in status.queued:
+            for lot in queued.lots:
+                if task is None or (
+                    lot.chunk == task.chunk and lot.start <= task.offset < lot.stop
+                ):
+                    waits[f"waiting on {node} for {queued.reason}"] += len(lot)
+    return waits
+
+
+def _unheld(table: Table) -> str:
+    if isinstance(table, Session):
+        return "about to start, just ended, or on a node that does not answer"
+    return "no cluster is up; `matrix up` continues the job"
+
+
+def _explain_job(table: Table, reader: JobReader) -> list[_Finding]:
+    [counts] = rows.job_rows(table, [reader])
+    ready = counts["ready"]
+    assert isinstance(ready, int)
+    waits = _waits(table, reader)
+    waits += Counter({_unheld(table): ready - waits.total()})
+    failed = reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed))
+    causes = Counter(cause(task) for task in failed if STATES[task.code] == "failed")
+    plain = {state: counts[state] for state in ("running", "succeeded", "cancelled")}
+    return [
+        *_explain_obstacles(reader, WAITING, counts["waiting"]),
+        *_ready(table, waits.most_common()),
+        *(_Finding(n, state) for state, n in plain.items() if isinstance(n, int) and n),
+        *(_Finding(count, "failed", why) for why, count in causes.most_common()),
+        *_explain_obstacles(reader, SKIPPED, counts["skipped"]),
+    ]
+
+
+def _explain_obstacles(reader: JobReader, code: int, count: object) -> list[_Finding]:
+    """Each task may have a reason of its own, so only the first few are looked into."""
+    assert isinstance(count, int)
+    if not count:
+        return []
+    obstacles, state = Obstacles(reader), STATES[code]
+    if reason := obstacles.of_every_task(code):
+        return [_Finding(count, state, reason)]
+    chunks = (chunk for chunk in reader.chunks() if code in reader.state(chunk).codes)
+    tasks = islice((task for task in reader.tasks(chunks) if task.code == code), TASKS_SHOWN)
+    found = [_Finding(1, state, _sentence(task, obstacles.of(task))) for task in tasks]
+    if (rest := count - len(found)) > 0:
+        found.append(_Finding(rest, state, f"see `matrix explain {reader.id} INDEX`"))
+    return found
+
+
+def _sentence(task: Task, reason: str) -> str:
+    return f"{label(task)}, {'as ' * (task.code == SKIPPED)}{reason}"
+
+
+def _explain_task(table: Table, reader: JobReader, task: Task, directory: Directory) -> _Finding:
+    state = STATES[task.code]
+    if task.code in (WAITING, SKIPPED):
+        return _Finding(1, state, Obstacles(reader).of(task))
+    if state == "ready":
+        if run := rows.running_tasks(table).get((reader.id, task.chunk, task.offset)):
+            return _attempt(
+                "running", f"attempt {run.attempt} on ", places_of(run.nodes, run.hosts)
+            )
+        why = next(iter(_waits(table, reader, task)), _unheld(table))
+        return next(_ready(table, [(why, 1)]))
+    attempt = f"attempt {task.attempts} on "
+    if state != "failed":
+        return _attempt(state, attempt, ran_on(task)) if task.result else _Finding(1, state)
+    said = stderr_lines(directory.output(reader.id), task, 10)
+    details = "\n  | ".join([f"\n  {printable(rows.command_of(task) or b'?')}", *said])
+    if task.result is None:
+        return _Finding(1, state, cause(task) + details)
+    return _attempt(state, f"{cause(task)} ({attempt}", ran_on(task), f"){details}")

@@ -1,0 +1,176 @@
+"""`matrix report`. It also works when the cluster is down."""
+
+import csv
+import io
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from matrix.cli.options import common as o
+from matrix.cli.render import rows
+from matrix.cli.render.html import check_writable, html_option
+from matrix.cli.render.summary import cause, ran_on, stderr_lines
+from matrix.cli.render.terminal import Row, line, printable, show, write
+from matrix.client.query.jobs import STATES, JobReader, Task, find_job
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
+from matrix.formats.places import Place
+from matrix.formats.wording import plural
+from matrix.model.errors import InputError
+from matrix.model.job import CHUNK_TASKS
+from matrix.model.records import FAILED, State
+from matrix.report.attempts import Attempt
+from matrix.report.balance import Balance
+from matrix.report.facts import Facts, Failure, Name
+from matrix.report.job import Report
+from matrix.report.page import save
+
+CSV_COLUMNS = (
+    *("index", "name", "command", "input", "state", "exit_code", "reason", "attempts"),
+    *("nodes", "cpus", "started", "ended", "seconds", "max_rss_bytes", "hosts"),
+)
+_LINE_LETTERS = 200
+_FORMULA = tuple("=+-@")
+
+
+@click.command("report")
+@o.job_argument()
+@click.option("--csv", "as_csv", is_flag=True, help="Print one row for each task instead.")
+@html_option("Also write a self-contained page with plots.")
+@o.common
+def report_command(
+    directory: Directory, as_json: bool, job: str, as_csv: bool, html: Path | None
+) -> None:
+    """Show a job's worker times, slowest tasks and failures.
+
+    It also advises on order and distribution, where the figures support that.
+    """
+    if as_csv and as_json:
+        raise InputError("choose --csv or --json. `matrix tasks --json` has a row for each task.")
+    check_writable(html)
+    with open_table(directory) as table:
+        reader = find_job(table, job)
+        if html or not as_csv:
+            [status] = rows.job_rows(table, [reader])
+            report = _Reading(reader, directory.output(reader.id)).report(status)
+            if html:
+                save(html, report.page())
+        if as_csv:
+            running = rows.running_tasks(table)
+            _write_csv(rows.task_row(reader.job, task, running) for task in reader.tasks())
+        elif as_json:
+            show([{**status, **report.json()}], (), as_json=True)
+        else:
+            line("\n".join(printable(text, _LINE_LETTERS) for text in report.lines()))
+
+
+class _Reading:
+    """One pass over the results. A task is known by its position, so that inputs stay unread."""
+
+    def __init__(self, reader: JobReader, blobs: Path) -> None:
+        self._reader = reader
+        self._blobs = blobs
+        self._state = lru_cache(maxsize=1)(reader.state)
+        self._steals = self._backoffs = self._inherited = self._repeated = 0
+        self._causes: Counter[str] = Counter()
+        self._examples: dict[str, Task] = {}
+        self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
+
+    def report(self, status: Row) -> Report:
+        job, spec = self._reader.job, self._reader.job.spec
+        layout = self._reader.layout()
+        balance = Balance(self._attempts(), layout.cores, layout.hosts)
+        states = {state: n for state in get_args(State) if isinstance(n := status[state], int)}
+        unfinished = states["waiting"] + states["ready"] + states["running"]
+        notes = {
+            f"{plural(unfinished, 'task')} that had not ended": unfinished,
+            f"{plural(self._inherited, 'task')} done before --resume": self._inherited,
+            plural(self._repeated, "earlier attempt"): self._repeated,
+        }
+        omitted = "; ".join(note for note, count in notes.items() if count)
+        is_stepwise = job.has_parents or job.generation or job.grows_in is not None
+        facts = Facts(
+            title=f"Job {job.id}" + (f": {spec.name}" if spec.name else ""),
+            name_of=self._name_of,
+            states=states,
+            order=spec.order,
+            distribution=spec.distribution,
+            batch=spec.batch,
+            max_running=spec.max_running,
+            is_reorderable=not (is_stepwise or unfinished or states["cancelled"]),
+            steals=self._steals,
+            backoffs=self._backoffs,
+            failures=[self._failure(why, count) for why, count in self._causes.most_common()],
+            notes=[f"The times leave out {omitted}."] if omitted else [],
+        )
+        return Report(facts, balance)
+
+    def _attempts(self) -> Iterator[Attempt]:
+        reader = self._reader
+        for chunk in reader.chunks():
+            # The state first: each result that it counts is then among the batches.
+            state = reader.state(chunk)
+            results = [result for batch in reader.batches(chunk) for result in batch]
+            self._steals += sum(result.steals for result in results if not result.origin)
+            self._backoffs += sum(result.backoffs for result in results if not result.origin)
+            last = {result.offset: result for result in results}
+            for offset, code in enumerate(state.codes):
+                result = last.get(offset)
+                if STATES[code] == "failed":
+                    task = reader.task(chunk, offset, state, result)
+                    self._causes[why := cause(task)] += 1
+                    self._examples.setdefault(why, task)
+                    self._places[why].update(ran_on(task))
+                if result is None or result.code != code or not result.nodes:
+                    continue
+                if result.origin:
+                    self._inherited += 1
+                    continue
+                self._repeated += result.attempts - 1
+                position, outcome = chunk * CHUNK_TASKS + offset, result.outcome
+                widths = result.widths or (result.cpus,)
+                times = outcome.started, outcome.ended
+                yield Attempt(position, result.nodes, widths, *times, code == FAILED, result.hosts)
+
+    def _name_of(self, position: int) -> Name:
+        chunk, offset = divmod(position, CHUNK_TASKS)
+        return _name(self._reader.task(chunk, offset, self._state(chunk), None))
+
+    def _failure(self, why: str, count: int) -> Failure:
+        task = self._examples[why]
+        said = "".join(stderr_lines(self._blobs, task, 1))
+        places = [place for place, _ in self._places[why].most_common()]
+        return Failure(why, count, _name(task), said, places)
+
+
+def _name(task: Task) -> Name:
+    command = os.fsdecode(rows.command_of(task) or b"?")
+    is_named = task.name and task.name not in command
+    return Name(task.index, f"{task.name}: {command}" if is_named else command)
+
+
+def _write_csv(tasks: Iterable[Row]) -> None:
+    cells = itertools.chain([CSV_COLUMNS], map(_cells, tasks))
+    while some := list(itertools.islice(cells, CHUNK_TASKS)):
+        text = io.StringIO()
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(some)
+        write(text.getvalue().encode())
+
+
+def _cells(row: Row) -> list[object]:
+    values = (row[column] for column in CSV_COLUMNS)
+    return [_inert(value) if isinstance(value, (str, list)) else value for value in values]
+
+
+def _inert(value: str | list[str]) -> str:
+    """On one line, and not a formula to any spreadsheet."""
+    text = value if isinstance(value, str) else " ".join(value)
+    if not text.isprintable():
+        text = printable(os.fsencode(text))
+    return "'" + text if text.lstrip().startswith(_FORMULA) else text

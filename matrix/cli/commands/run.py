@@ -1,0 +1,178 @@
+"""`matrix run` and `submit`."""
+
+import time
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from matrix.cli.options import common as o
+from matrix.cli.options.job_flags import job_options
+from matrix.cli.options.job_spec import Described, JobOptions
+from matrix.cli.render.dry_run import dry_run
+from matrix.cli.render.follow import Watcher, owning
+from matrix.cli.render.rows import job_rows
+from matrix.cli.render.summary import conclude
+from matrix.cli.render.terminal import line, listed, say, show
+from matrix.cli.temporary import any_cluster, mention_paused
+from matrix.client import access
+from matrix.client.history.samples import History
+from matrix.client.query.follow import Interest
+from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.session import Session
+from matrix.client.submit.after import after_each, earlier_jobs, find_earlier
+from matrix.client.submit.matching import matching
+from matrix.client.submit.resume import Inheritance, inherit
+from matrix.client.submit.start_order import Arranger
+from matrix.client.submit.submission import Upload, capacities_of, for_process, submit
+from matrix.client.tables import outliving
+from matrix.cluster.directory import Directory
+
+_COMMAND_FOLLOWS = {"allow_interspersed_args": False}
+
+
+@click.command("run", context_settings=_COMMAND_FOLLOWS)
+@job_options
+@click.option("-k", "--keep-order", is_flag=True, help="Print output in input order.")
+@click.option("--tag", is_flag=True, help="Start each line of output with the task's values.")
+@o.quiet_option
+@o.shape
+@o.common
+def run_command(
+    directory: Directory,
+    as_json: bool,
+    keep_order: bool,
+    tag: bool,
+    quiet: bool,
+    local_nodes: int | None,
+    cores: int | None,
+    no_pin: bool,
+    **given: Any,
+) -> int:
+    """Run tasks, and print their output as they end.
+
+    Uses the cluster that is up, or starts one for as long as it is needed. Options come before the
+    command. Several words are executed directly; one word is a bash script.
+
+    \b
+      matrix run gzip -9 ::: *.csv
+      matrix run 'sort {} | uniq > {.}.out' ::: *.txt
+      find . -name '*.log' | matrix run --each - gzip
+      matrix run --csv samples.csv --cpus 4 ./align {sample} {fastq/.}
+      matrix run --file commands.txt --resume
+      matrix run --workflow pipeline.toml
+      matrix run --ranks 10 ./mpi_program
+
+    Placeholders: {} the value, {.} without its extension, {/} base name, {//} directory,
+    {/.} base name without extension, {#} index, {1} first list, {column} of --csv.
+    """
+    options = JobOptions(**given)
+    described = _describe(options)
+    if options.dry_run:
+        dry_run(directory, described, as_json=as_json, resume=options.resume)
+        return 0
+    unordered: Interest = "failures" if quiet else "as-they-end" if as_json else "output"
+    with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
+        began = time.monotonic()
+        submitted, inheritance = _submit(session, options, described, owns=True)
+        with outliving(session, submitted) as reader:
+            with owning(session, reader):
+                if options.resume:
+                    _announce(reader, inheritance, quiet=quiet)
+                mention_paused([job for job in paused if job not in inheritance.superseded])
+                watcher = Watcher(session, reader, quiet=quiet, tag=tag, as_json=as_json)
+                summary = watcher.watch("in-order" if keep_order else unordered, inheritance.tasks)
+            seconds = time.monotonic() - began
+            return conclude(reader, summary, directory.output(reader.id), seconds, quiet=quiet)
+
+
+@click.command("submit", context_settings=_COMMAND_FOLLOWS)
+@job_options
+@o.quiet_option
+@o.common
+def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: Any) -> int:
+    """Submit tasks to the cluster that is up, and print the job's id.
+
+    \b
+      matrix submit --name sweep --array 1-1000000 ./sim {}
+      matrix submit --after sweep ./collect
+      matrix wait last
+    """
+    options = JobOptions(**given)
+    described = _describe(options)
+    if options.dry_run:
+        dry_run(directory, described, as_json=as_json, resume=options.resume)
+        return 0
+    with access.require(directory) as session:
+        reader, inheritance = _submit(session, options, described, owns=False)
+        if options.resume:
+            _announce(reader, inheritance, quiet=quiet)
+        if as_json:
+            show(job_rows(session, [reader]), (), as_json=True)
+        else:
+            line(str(reader.id))
+    return 0
+
+
+def _describe(options: JobOptions) -> Described:
+    if options.workflow is None:
+        return options.describe()
+    from matrix.cli.options.workflow import describe_workflow
+
+    return describe_workflow(options, options.workflow)
+
+
+def _submit(
+    session: Session, options: JobOptions, described: Described, *, owns: bool
+) -> tuple[JobReader, Inheritance]:
+    spec = replace(
+        described.spec,
+        after=find_earlier(session, options.after, must_succeed=True),
+        after_any=find_earlier(session, options.after_any, must_succeed=False),
+        after_each=find_earlier(session, options.after_each, must_succeed=True),
+    )
+    wishes = described.wishes._replace(
+        specs=[for_process(session, one) for one in described.wishes.specs]
+    )
+    arranger = Arranger(wishes, History(session), capacities_of(session), say)
+    chunks, kinds = arranger.arrange(described.chunks), described.kinds
+    spec = replace(spec, order=arranger.order)
+    for job in spec.after_each:
+        chunks = after_each(chunks, find_job(session, str(job)))
+    inheritance = Inheritance(0, [], [])
+    if not options.resume:
+
+        def attend(upload: Upload) -> None:
+            arranger.note(upload.job)
+            session.attend(upload.job if owns else None)
+
+        return submit(session, spec, chunks, attend, kinds), inheritance
+    with matching(spec, kinds) as matcher:
+
+        def before_commit(upload: Upload) -> None:
+            nonlocal inheritance
+            arranger.note(upload.job)
+            inheritance = inherit(session, matcher, upload, earlier_jobs(spec))
+
+        reader = submit(session, spec, matcher.note(chunks), before_commit, kinds)
+    return reader, inheritance
+
+
+def _announce(reader: JobReader, inheritance: Inheritance, *, quiet: bool) -> None:
+    if not quiet:
+        say(
+            f"{inheritance.tasks} already done, {reader.summary().total - inheritance.tasks} to run"
+        )
+        if inheritance.superseded:
+            say(f"job {reader.id} supersedes unfinished jobs: {listed(inheritance.superseded)}")
+    for later, job in inheritance.stranded:
+        spec = later.job.spec
+        head = f"job {later.id} comes after job {job}, which is superseded"
+        if job in spec.after or job in spec.after_each:
+            option = "--after" if job in spec.after else "--after-each"
+            say(
+                f"{head}, so the tasks that needed it are skipped.\n"
+                f"To run them, submit it again with --resume {option} {reader.id}."
+            )
+        else:
+            say(f"{head} and so has ended. It does not wait for job {reader.id}.")

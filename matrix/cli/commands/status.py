@@ -1,0 +1,152 @@
+"""`matrix wait`, `status`, `tasks` and `logs`. They also work when the cluster is down."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import get_args
+
+import click
+
+from matrix.cli.options import common as o
+from matrix.cli.out_of_time import ENDING, terminable, until_cut_off
+from matrix.cli.render import rows
+from matrix.cli.render.follow import Watcher
+from matrix.cli.render.pending_reasons import label
+from matrix.cli.render.summary import conclude
+from matrix.cli.render.task_output import Printer
+from matrix.cli.render.terminal import say, show
+from matrix.client.query.follow import await_task, follow, refuse_paused
+from matrix.client.query.jobs import JobReader, Table, Task, all_jobs, find_job
+from matrix.client.query.output import Stream
+from matrix.client.session import Session
+from matrix.client.tables import current_summary, open_table, outliving
+from matrix.cluster.batch.detect import allocation_name
+from matrix.cluster.directory import Directory
+from matrix.model.errors import ClusterError, OutOfTime
+from matrix.model.records import UNFINISHED, State
+
+
+@click.command("wait")
+@o.job_argument()
+@o.quiet_option
+@o.common
+def wait_command(directory: Directory, as_json: bool, quiet: bool, job: str) -> int:
+    """Wait for a job to finish. Exits with 0 if every task succeeded."""
+    with terminable(), open_table(directory) as table, _lasting(table, job) as reader:
+        summary = current_summary(table, reader)
+        if not summary.is_finished:
+            if not isinstance(table, Session) and _has_run_out(directory):
+                raise OutOfTime(ENDING)
+            with until_cut_off(session := _runner(table, reader)):
+                summary = Watcher(session, reader, quiet=quiet).watch("nothing", summary.done)
+        if as_json:
+            show([rows.job_row(reader.job, summary, running=0)], (), as_json=True)
+        return conclude(reader, summary, directory.output(reader.id), None, quiet=quiet)
+
+
+def _has_run_out(directory: Directory) -> bool:
+    """Whether the last cluster was this allocation's, and has been cut off."""
+    epoch, ours = directory.newest(), allocation_name()
+    return bool(epoch and ours and epoch.settings().allocation == ours and epoch.was_cut_off())
+
+
+def _lasting(table: Table, job: str) -> AbstractContextManager[JobReader]:
+    reader = find_job(table, job)
+    return outliving(table, reader) if isinstance(table, Session) else nullcontext(reader)
+
+
+def _runner(table: Table, unfinished: JobReader) -> Session:
+    """The session in which to wait for a job. Refuses if nothing would ever finish it."""
+    if not isinstance(table, Session):
+        raise ClusterError(
+            f"job {unfinished.id} is unfinished, and no cluster is up. `matrix up` continues it."
+        )
+    refuse_paused(table, unfinished)
+    return table
+
+
+@click.command("status")
+@o.job_argument(required=False)
+@o.common
+def status_command(directory: Directory, as_json: bool, job: str | None) -> None:
+    """Count the tasks of every job, or of one, by state."""
+    with open_table(directory) as table:
+        readers = all_jobs(table) if job is None else [find_job(table, job)]
+        found = list(rows.job_rows(table, readers))
+        show(found, rows.JOB_COLUMNS, as_json=as_json)
+        if not found:
+            say("there are no jobs")
+        elif not isinstance(table, Session) and any(
+            row["ready"] or row["waiting"] for row in found
+        ):
+            say("no cluster is up; `matrix up` continues the unfinished jobs")
+
+
+@click.command("tasks")
+@o.job_argument()
+@click.option(
+    "--state", "states", type=click.Choice(get_args(State)), multiple=True, help="Only these."
+)
+@o.common
+def tasks_command(directory: Directory, as_json: bool, job: str, states: tuple[State, ...]) -> None:
+    """List a job's tasks."""
+    with open_table(directory) as table:
+        reader = find_job(table, job)
+        running = rows.running_tasks(table)
+        chunks = None
+        if states == ("running",):
+            chunks = sorted({chunk for job_id, chunk, _ in running if job_id == reader.id})
+        found = (rows.task_row(reader.job, task, running) for task in reader.tasks(chunks))
+        wanted = (row for row in found if not states or row["state"] in states)
+        shown = wanted if as_json else map(rows.with_brief_hosts, wanted)
+        first = next(iter(reader.chunks()), None)
+        has_names = first is not None and reader.inputs(first)[0].names
+        index, *others = rows.TASK_COLUMNS
+        show(shown, (index, "name", *others) if has_names else rows.TASK_COLUMNS, as_json=as_json)
+
+
+@click.command("logs")
+@o.job_argument()
+@click.argument("index", type=o.INDEX, required=False)
+@click.option("--stderr", is_flag=True, help="Standard error instead of standard output.")
+@click.option(
+    "-f", "--follow", "follows", is_flag=True, help="Wait for the tasks that have not ended."
+)
+@o.common
+def logs_command(
+    directory: Directory, as_json: bool, job: str, index: int | None, stderr: bool, follows: bool
+) -> int:
+    """Print the output of each task's last attempt, in index order."""
+    stream: Stream = "stderr" if stderr else "stdout"
+    with open_table(directory) as table, _lasting(table, job) as reader:
+        noted = set()
+        printer = Printer(directory.output(reader.id))
+        for task in _logged(table, reader, index, follows=follows):
+            destination = getattr(task.spec, stream)
+            where = "was discarded" if destination == "none" else "went to files"
+            if destination != "keep" and where not in noted:
+                noted.add(where)
+                whose = label(task) if task.name else f"job {reader.id}"
+                say(f"{whose}'s {stream} {where}, by --{stream}")
+            if as_json:
+                text = task.last and os.fsdecode(b"".join(printer.blocks(task, stream)))
+                show([{"index": task.index, stream: text}], (), as_json=True)
+            else:
+                printer.print(task, stream, err=False)
+    return int(printer.has_lost_output)
+
+
+def _logged(table: Table, reader: JobReader, index: int | None, *, follows: bool) -> Iterator[Task]:
+    if index is None:
+        if follows and not current_summary(table, reader).is_finished:
+            for progress in follow(_runner(table, reader), reader, "in-order"):
+                yield from progress.tasks
+        else:
+            yield from reader.tasks()
+        return
+    task = reader.find(index)
+    if task.code in UNFINISHED and follows:
+        task = await_task(_runner(table, reader), reader, task)
+    elif task.code in UNFINISHED:
+        say(f"task {index} has not ended; --follow waits for it")
+    yield task

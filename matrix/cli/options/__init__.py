@@ -1,0 +1,1 @@
+"""What the user typed: options, their checks, and the job that they describe."""

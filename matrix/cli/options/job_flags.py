@@ -1,0 +1,127 @@
+"""The options that `run` and `submit` share, as they are typed. `specs` gives them meaning."""
+
+from typing import get_args
+
+import click
+from click.shell_completion import CompletionItem
+
+from matrix.cli.options import common as o
+from matrix.formats.units import parse_cpus
+from matrix.model.errors import InputError
+from matrix.model.job import Distribution, Order
+
+
+def _only_one(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(given) > 1:
+        raise InputError(f"{option.opts[0]} is given twice, and a job has one. Join the two.")
+    return given[0] if given else None
+
+
+def _source(flag: str, metavar: str, text: str) -> o.Decorator:
+    """Click would keep the last of several, and drop the others' tasks without a word."""
+    return click.option(
+        flag, type=_PATH, multiple=True, callback=_only_one, metavar=metavar, help=text
+    )
+
+
+_PATH = click.Path(readable=False)
+job_options = o.options(
+    click.argument(
+        "words",
+        nargs=-1,
+        type=click.UNPROCESSED,
+        metavar="[COMMAND] [::: VALUES]...",
+        shell_complete=lambda _, __, typed: [CompletionItem(typed, type="file")],
+    ),
+    click.option(
+        "--each",
+        multiple=True,
+        type=_PATH,
+        metavar="FILE",
+        help="A task per line; - is standard input.",
+    ),
+    click.option("-0", "--null", is_flag=True, help="Lines end in NUL."),
+    _source("--file", "FILE", "A shell command per line."),
+    _source("--array", "RANGES", "A task per index, as in 1,3,5-99:2%4."),
+    _source("--csv", "FILE", "A task per row; {column} by header."),
+    _source("--files", "DIR_OR_GLOB", "A task per regular file."),
+    _source("--workflow", "FILE", "Named tasks with dependencies, in TOML."),
+    click.option("--allow-empty", is_flag=True, help="No tasks is no error."),
+    click.option("--resume", is_flag=True, help="Skip tasks that have succeeded before."),
+    click.option(
+        "-c",
+        "--cpus",
+        type=o.Parsed("N", parse_cpus),
+        default="1",
+        metavar="N|MIN-MAX",
+        help="Cores on one node, per rank; of a range, MATRIX chooses.",
+    ),
+    o.ranks,
+    click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="With --ranks or --nodes."),
+    click.option("--nodes", type=o.POSITIVE, metavar="N", help="Whole nodes."),
+    click.option("--mem", type=o.SIZE, help="Memory per rank, as in 4G; enforced."),
+    click.option("--gpus", type=o.COUNT, default=0, metavar="N", help="GPUs per node."),
+    click.option("--resource", type=o.RESOURCE, multiple=True, help="A named resource, per node."),
+    click.option("--timeout", type=o.POSITIVE_DURATION, help="Per attempt, as in 90s."),
+    click.option(
+        "--grace",
+        type=o.DURATION,
+        default="10s",
+        show_default=True,
+        help="Between SIGTERM and SIGKILL.",
+    ),
+    click.option("--retries", type=o.COUNT, default=0, metavar="N", help="Extra attempts."),
+    click.option("--restartable", is_flag=True, help="Start however little time the node has."),
+    click.option(
+        "--order",
+        type=click.Choice(get_args(Order)),
+        help="Which tasks start first: size is the largest input, longest is by history.",
+    ),
+    click.option(
+        "--distribution",
+        type=click.Choice(get_args(Distribution)),
+        default="steal",
+        show_default=True,
+        help="How tasks reach the cores.",
+    ),
+    click.option(
+        "--batch", type=o.POSITIVE, metavar="N", help="Tasks per message, for --distribution self."
+    ),
+    click.option(
+        "--feature",
+        multiple=True,
+        metavar="NAME=PATTERN",
+        help="A number that run time depends on, as in events={events}.",
+    ),
+    click.option(
+        "-j",
+        "--jobs",
+        type=o.POSITIVE,
+        metavar="N",
+        help="At most N tasks at once, across the cluster.",
+    ),
+    click.option(
+        "--priority",
+        type=o.whole(-o.MAX_COUNT),
+        default=0,
+        metavar="N",
+        help="Higher runs first.",
+    ),
+    click.option(
+        "--max-fails", type=o.POSITIVE, metavar="N", help="Start no more tasks after N have failed."
+    ),
+    click.option("--name", metavar="NAME", help="Stands for the job's id."),
+    click.option(
+        "--after", multiple=True, metavar="JOB", help="When all its tasks have succeeded."
+    ),
+    click.option(
+        "--after-any", multiple=True, metavar="JOB", help="When all its tasks have ended."
+    ),
+    click.option("--after-each", multiple=True, metavar="JOB", help="Task i after its task i."),
+    click.option("--cwd", metavar="PATTERN", help="Each task's directory."),
+    click.option("--env", multiple=True, metavar="NAME=PATTERN", help="A variable for each task."),
+    click.option("--stdout", metavar="PATTERN", help="A file per task, or none."),
+    click.option("--stderr", metavar="PATTERN", help="A file per task, or none."),
+    click.option("--no-pipefail", is_flag=True, help="A pipeline's status is its last command's."),
+    click.option("--dry-run", is_flag=True, help="Print the commands and run nothing."),
+)

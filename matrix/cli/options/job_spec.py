@@ -1,0 +1,215 @@
+"""The job that the options of `run` and `submit` describe."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+import click
+from msgspec import Struct
+
+from matrix.cli.options import common as o
+from matrix.cli.options import validation
+from matrix.cli.render.terminal import standard_input
+from matrix.client.submit.start_order import Wishes
+from matrix.client.submit.submission import Kind
+from matrix.formats.chunking import read_ahead
+from matrix.formats.collisions import distinct_outputs
+from matrix.formats.lists import SEPARATORS
+from matrix.formats.sources import Sources, read_work
+from matrix.formats.units import ranks_on
+from matrix.formats.words import starts_mpi
+from matrix.model.command import Command, Pattern
+from matrix.model.errors import InputError
+from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order
+from matrix.model.resources import GPUS, Amount, Demand, Launch
+
+MAX_FEATURES = 8
+_FEATURE_NAME = re.compile(r"[\w.-]{1,40}")
+
+
+class Described(NamedTuple):
+    spec: JobSpec
+    chunks: Iterator[Chunk]
+    wishes: Wishes
+    kinds: Sequence[Kind] = ()
+
+
+class JobOptions(Struct, frozen=True):
+    words: tuple[str, ...]
+    each: tuple[str, ...]
+    null: bool
+    file: str | None
+    array: str | None
+    csv: str | None
+    files: str | None
+    workflow: str | None
+    allow_empty: bool
+    resume: bool
+    cpus: tuple[int, int | None]
+    ranks: int | None
+    launch: Launch | None
+    ranks_per_node: int | None
+    nodes: int | None
+    mem: int | None
+    gpus: int
+    resource: tuple[tuple[str, int], ...]
+    timeout: float | None
+    grace: float
+    retries: int
+    restartable: bool
+    order: Order | None
+    distribution: Distribution
+    batch: int | None
+    feature: tuple[str, ...]
+    jobs: int | None
+    priority: int
+    max_fails: int | None
+    name: str | None
+    after: tuple[str, ...]
+    after_any: tuple[str, ...]
+    after_each: tuple[str, ...]
+    cwd: str | None
+    env: tuple[str, ...]
+    stdout: str | None
+    stderr: str | None
+    no_pipefail: bool
+    dry_run: bool
+
+    def sources(self) -> Sources:
+        return Sources(
+            self.each, self.file, self.array, self.csv, self.files, self.null, self.allow_empty
+        )
+
+    def describe(self) -> Described:
+        self.directory()
+        sources = self.sources()
+        options = click.get_current_context().command.params
+        validation.check_words(self.words, sources, {flag for one in options for flag in one.opts})
+        work = read_work(
+            self.words,
+            sources,
+            pipefail=not self.no_pipefail,
+            environment=os.environb,
+            stdin=standard_input(),
+        )
+        patterns = (*self.words, *self.env, *self.feature, self.cwd, self.stdout, self.stderr)
+        validation.check_header(work.columns, list(filter(None, patterns)))
+        is_mpi = starts_mpi(os.fsencode(_as_line(self.words)))
+        spec = self.spec(work.command, work.pattern, is_mpi=is_mpi, max_running=work.max_running)
+        # An earlier job may be the one to build the program.
+        if not (self.dry_run or self.after or self.after_any or self.after_each):
+            validation.refuse_missing_program(spec, work.columns)
+        chunks = read_ahead(distinct_outputs(work.chunks, spec.stdout, spec.stderr))
+        wishes = Wishes([spec], self.order, self._features(work.pattern))
+        return Described(spec, chunks or iter(()), wishes)
+
+    def spec(
+        self,
+        command: Command,
+        pattern: Callable[[str], Pattern],
+        *,
+        is_mpi: bool,
+        max_running: int | None = None,
+    ) -> JobSpec:
+        """Without the jobs that it comes after, which only a cluster can look up."""
+        if self.batch and self.distribution != "self":
+            raise InputError("--batch is the tasks per message of --distribution self. Add that.")
+        return JobSpec(
+            command=command,
+            directory=self.directory(),
+            environment=dict(os.environb),
+            name=self._name(),
+            demand=self._demand(is_mpi=is_mpi),
+            timeout_s=self.timeout,
+            grace_s=self.grace,
+            retries=self.retries,
+            priority=self.priority,
+            max_running=min(filter(None, (self.jobs, max_running)), default=None),
+            max_fails=self.max_fails,
+            cwd=None if self.cwd is None else pattern(self.cwd),
+            env={os.fsencode(name): pattern(text) for name, text in map(variable, self.env)},
+            stdout=_destination(self.stdout, pattern),
+            stderr=_destination(self.stderr, pattern),
+            restartable=self.restartable,
+            order=self.order or "given",
+            distribution=self.distribution,
+            batch=self.batch or 1,
+        )
+
+    @staticmethod
+    def directory() -> bytes:
+        try:
+            return os.getcwdb()
+        except FileNotFoundError:
+            raise o.deleted_directory() from None
+
+    def _features(self, pattern: Callable[[str], Pattern]) -> dict[str, Pattern]:
+        features: dict[str, Pattern] = {}
+        for typed in self.feature:
+            name, _, text = typed.partition("=")
+            if not (_FEATURE_NAME.fullmatch(name) and text):
+                raise InputError(f"--feature takes NAME={{column}}, not {typed!r}.")
+            if name in features:
+                raise InputError(f"--feature {name} is given twice.")
+            features[name] = pattern(text)
+        if len(features) > MAX_FEATURES:
+            raise InputError(f"a job has at most {MAX_FEATURES} features.")
+        return features
+
+    def _name(self) -> str | None:
+        name = self.name
+        if name is not None and (name in ("", "last") or name.isdecimal()):
+            raise InputError(f"{name!r} cannot name a job: it would be taken for another's id.")
+        if name is not None and not (name.isprintable() and len(name) <= 200):
+            raise InputError("a job's name is at most 200 printable characters.")
+        return name
+
+    def _demand(self, *, is_mpi: bool) -> Demand:
+        ranks, each, nodes = self.ranks, self.ranks_per_node, self.nodes
+        if each and not (ranks or nodes):
+            raise InputError(
+                "--ranks-per-node needs --ranks or --nodes, to say how many there are."
+            )
+        if nodes:
+            ranks = ranks_on(nodes, ranks, each)
+        if ranks and ranks > o.MAX_COUNT:
+            raise InputError(f"a task cannot have {ranks} ranks.")
+        if self.launch and not ranks:
+            raise InputError("--launch needs --ranks or --nodes.")
+        cpus, max_cpus = self.cpus
+        if max_cpus and ranks:
+            raise InputError("a range of --cpus is for one process, not for --ranks or --nodes.")
+        return Demand(
+            cpus=cpus,
+            max_cpus=max_cpus,
+            memory_bytes=self.mem or 0,
+            per_node=Amount(dict(self.resource) | ({GPUS: self.gpus} if self.gpus else {})),
+            ranks=ranks,
+            ranks_per_node=each,
+            whole_nodes=nodes,
+            launch=self.launch or ("once" if ranks and is_mpi else "rank"),
+        )
+
+
+def _as_line(words: Sequence[str]) -> str:
+    """The command as it was typed, up to its lists of values."""
+    command = list(takewhile(lambda word: word not in SEPARATORS, words))
+    return command[0] if len(command) == 1 else shlex.join(command)
+
+
+def variable(setting: str) -> tuple[str, str]:
+    name, equals, value = setting.partition("=")
+    if not (equals and name.isascii() and name.isidentifier()):
+        raise InputError(
+            f"--env takes NAME=VALUE, not {setting!r}. Tasks inherit your environment."
+        )
+    return name, value
+
+
+def _destination(typed: str | None, pattern: Callable[[str], Pattern]) -> Destination:
+    if typed == "":
+        raise InputError("--stdout and --stderr take a file's name, or none.")
+    return "keep" if typed is None else "none" if typed == "none" else pattern(typed)

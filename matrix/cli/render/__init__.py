@@ -1,0 +1,1 @@
+"""What the user sees: tables, progress, tasks' output and summaries."""

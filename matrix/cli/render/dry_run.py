@@ -1,0 +1,82 @@
+"""`--dry-run`: prints the commands that would run. It starts no cluster and supersedes no job."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+
+from matrix.cli.options.job_spec import Described
+from matrix.cli.render.terminal import say, show, write
+from matrix.client.history.samples import History
+from matrix.client.submit.matching import matching
+from matrix.client.submit.start_order import Arranger
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
+from matrix.formats.graphs import graph_of
+from matrix.model.job import CHUNK_TASKS, Chunk
+from matrix.planning.ordering import start_order
+
+_LINES_PER_WRITE = 256
+
+
+def dry_run(directory: Directory, described: Described, *, as_json: bool, resume: bool) -> None:
+    wishes = described.wishes
+    with ExitStack() as opened:
+        history = None
+        if wishes.may_go_by_history and directory.founded():
+            history = History(opened.enter_context(open_table(directory)), may_write=False)
+        chunks = Arranger(wishes, history, (), say).arrange(described.chunks)
+        if described.kinds:
+            chunks = list(chunks)
+        _preview(directory, described, chunks, as_json=as_json, resume=resume)
+
+
+def _preview(
+    directory: Directory,
+    described: Described,
+    chunks: Iterable[Chunk],
+    *,
+    as_json: bool,
+    resume: bool,
+) -> None:
+    """A list of chunks may have turns and parents. Any others are streamed."""
+    if not resume:
+        _print(_commands(described, chunks, set()), as_json=as_json)
+        return
+    with matching(described.spec, described.kinds) as matcher:
+        is_plain = not isinstance(chunks, list)
+        total = sum(map(len, matcher.note(chunks, keep_lines=is_plain)))
+        count, done = 0, set()
+        if directory.founded():
+            with open_table(directory) as table:
+                for match in matcher.match(matcher.earlier_jobs(table)):
+                    count += 1
+                    if not is_plain:
+                        done.add(match.position)
+        say(f"{count} already done, {total - count} to run")
+        lines = matcher.unmatched_lines() if is_plain else _commands(described, chunks, done)
+        _print(lines, as_json=as_json)
+
+
+def _commands(described: Described, chunks: Iterable[Chunk], done: set[int]) -> Iterator[bytes]:
+    """In the order in which they would start, without those at the `done` positions."""
+    line = described.spec.command.line
+    if not isinstance(chunks, list):
+        return (line(*task) for chunk in chunks for task in chunk.tasks())
+    tasks = [
+        (position, line(*task))
+        for number, chunk in enumerate(chunks)
+        for position, task in enumerate(chunk.tasks(), number * CHUNK_TASKS)
+    ]
+    turns = [turn for chunk in chunks for turn in chunk.turns or ()] or range(len(tasks))
+    order = start_order(graph_of(chunks), turns)
+    return (tasks[place][1] for place in order if tasks[place][0] not in done)
+
+
+def _print(commands: Iterable[bytes], *, as_json: bool) -> None:
+    if as_json:
+        show(({"command": os.fsdecode(command)} for command in commands), (), as_json=True)
+        return
+    remaining = iter(commands)
+    while some := list(itertools.islice(remaining, _LINES_PER_WRITE)):
+        write(b"\n".join(some) + b"\n")

@@ -1,0 +1,112 @@
+"""What `matrix explain` says that history expects of a task, and why."""
+
+import math
+from typing import NamedTuple
+
+from matrix.cli.render.terminal import Row, listed, printable
+from matrix.client.history.features import Kinds, features_of
+from matrix.client.history.lookup import predictor_of
+from matrix.client.history.samples import History
+from matrix.client.query.jobs import JobReader, Table, Task
+from matrix.formats.wording import duration, plural
+from matrix.model.job import Estimate
+from matrix.model.records import SUCCEEDED
+from matrix.planning.prediction import Curve
+
+_HOSTS_SHOWN = 3
+
+
+class Expectation(NamedTuple):
+    task: int
+    kind: str
+    cpus: int
+    seconds: float
+    upper_seconds: float
+    memory_bytes: int | None
+    upper_memory_bytes: int | None
+    method: str
+    features: dict[str, float]
+    runs: int
+    jobs: list[int]
+    serial_share: float | None
+    node_speeds: dict[str, float]
+    """By node name, whatever the host. Only --json has them, and nothing goes by them."""
+    host_speeds: dict[str, float]
+    submitted: Estimate | None
+    """What the scheduler goes by."""
+
+    def row(self) -> Row:
+        fields = self._asdict()
+        fields["submitted_upper_seconds"] = self.submitted and self.submitted.upper_s
+        del fields["submitted"]
+        return fields
+
+    def lines(self) -> list[str]:
+        time = f"{duration(self.seconds)} on {plural(self.cpus, 'core')}"
+        jobs = f"job{'s' * (len(self.jobs) > 1)} {listed(self.jobs)}"
+        lines = [
+            f"estimate for task {self.task}: {time}, at most {duration(self.upper_seconds)}",
+            f"  from {plural(self.runs, 'run')} of `{printable(self.kind, 60)}` in {jobs}",
+            f"  by {self.method}",
+        ]
+        if self.features:
+            numbers = (f"{name} {value:,.15g}" for name, value in self.features.items())
+            lines.append(f"  with {', '.join(numbers)}")
+        if self.memory_bytes and self.upper_memory_bytes:
+            memory, upper = _size(self.memory_bytes), _size(self.upper_memory_bytes)
+            lines.append(f"  memory: {memory}, at most {upper}")
+        if self.serial_share is not None:
+            curve = Curve(self.serial_share)
+            speedups = ", ".join(f"{1 / curve.time(cpus):.1f} on {cpus}" for cpus in (2, 4, 8, 16))
+            lines.append(f"  speedup: {speedups} cores ({self.serial_share:.0%} is serial)")
+        if slowest := sorted(self.host_speeds.items(), key=lambda pair: pair[1])[:_HOSTS_SHOWN]:
+            speeds = ", ".join(f"{printable(host)} {speed:.2f}" for host, speed in slowest)
+            lines.append(f"  host speed, slowest first: {speeds}")
+        if self.submitted and self.submitted.upper_s:
+            upper = duration(self.submitted.upper_s)
+            lines.append(f"  scheduled as taking at most {upper}, as estimated at submission")
+        return lines
+
+
+def expectation(table: Table, reader: JobReader, task: Task) -> Expectation | None:
+    """From all of history as it is now, which may include the task's own job."""
+    if task.values is None:
+        return None
+    chunk, kinds = reader.inputs(task.chunk)[0], Kinds(task.spec)
+    values = chunk.values(task.offset, task.index)
+    kind = kinds.of(task.index, values)
+    past = History(table, may_write=False).recall(kind)
+    if not past.samples:
+        return None
+    features = features_of(task.spec, chunk).get(task.offset, {})
+    likeness, samples = kinds.likeness(task.index, values, features), past.samples
+    own = [at for at, sample in enumerate(samples) if sample.task == likeness]
+    if task.code == SUCCEEDED and own and len(samples) > 1:
+        del samples[own[-1]]  # Or it would be predicted from itself.
+    predictor = predictor_of(past._replace(samples=samples), list(features))
+    submitted, demand = chunk.estimate(task.offset), task.spec.demand
+    cpus = (submitted.cpus if submitted else demand.cpus) * (demand.ranks or 1)
+    if task.result and demand.max_cpus:
+        cpus = task.result.cpus
+    time, memory = predictor.seconds(features, likeness, cpus), predictor.memory(features, likeness)
+    return Expectation(
+        task.index,
+        kind.partition(b"\0")[0].decode(errors="backslashreplace"),
+        cpus,
+        time.value,
+        time.upper,
+        math.ceil(memory.value) if memory else None,
+        math.ceil(memory.upper) if memory else None,
+        time.method,
+        features,
+        len(samples),
+        past.jobs,
+        predictor.curve.serial if predictor.curve.is_measured else None,
+        predictor.fit_speeds(samples, lambda sample: sample.node),
+        predictor.speeds,
+        submitted,
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f}G" if count >= 2**30 else f"{count / 2**20:.0f}M"

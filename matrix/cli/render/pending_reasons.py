@@ -1,0 +1,63 @@
+"""In words: what a task waits for, or what it was skipped for."""
+
+from matrix.cli.render.terminal import printable
+from matrix.client.query.jobs import STATES, JobReader, Task
+from matrix.client.query.parents import Ancestry, Obstacle
+from matrix.model.records import SKIPPED, WAITING
+
+PARENTS_SHOWN = 5
+_ENDINGS = {"cancelled": "was cancelled", "skipped": "was skipped"}
+
+
+def label(task: Task) -> str:
+    return f"task {task.index}" + (f" ({printable(task.name)})" if task.name else "")
+
+
+class Obstacles:
+    def __init__(self, reader: JobReader) -> None:
+        self._job = reader.id
+        self._after = reader.job.spec.after
+        self._ancestry = Ancestry(reader)
+        self._jobs = self._ancestry.jobs_in_the_way(reader.id)
+
+    def of_every_task(self, code: int) -> str | None:
+        """What earlier jobs have to do with the tasks that are waiting, or skipped."""
+        if code == WAITING:
+            awaited = (
+                f"job {job} to {'succeed' if job in self._after else 'end'}" for job in self._jobs
+            )
+            return "for " + " and ".join(awaited) if self._jobs else None
+        reasons = [
+            f"job {job} {'did not succeed' if summary else 'has been forgotten'}"
+            for job, summary in self._jobs.items()
+            if summary is None or summary.is_finished
+        ]
+        return " and ".join(reasons) or None
+
+    def of(self, task: Task) -> str:
+        if reason := self.of_every_task(task.code):
+            return reason
+        found = self._ancestry.obstacles(self._job, task.chunk, task.offset)
+        if task.code == WAITING:
+            names = [self._name(one) for one in found[:PARENTS_SHOWN]]
+            return f"for {_joined(names, len(found))}" if found else "about to be released"
+        if not (ended := [one for one in found if one.has_ended]):
+            return "what it came after had not succeeded; `matrix retry` looks again"
+        reason = _joined([self._ending(one) for one in ended[:PARENTS_SHOWN]], len(ended))
+        origin = self._ancestry.origin(ended[0])
+        if origin.code != SKIPPED and origin not in ended[:PARENTS_SHOWN]:
+            reason += f", because {self._ending(origin)}"
+        return reason
+
+    def _name(self, obstacle: Obstacle) -> str:
+        task = self._ancestry.task(obstacle)
+        elsewhere = "" if obstacle.job == self._job else f" of job {obstacle.job}"
+        return (label(task) if task else "an unknown task") + elsewhere
+
+    def _ending(self, obstacle: Obstacle) -> str:
+        state = "is gone" if obstacle.code is None else STATES[obstacle.code]
+        return f"{self._name(obstacle)} {_ENDINGS.get(state, state)}"
+
+
+def _joined(shown: list[str], total: int) -> str:
+    return ", ".join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")

@@ -1,0 +1,148 @@
+"""A job's progress on standard error: a bar on a terminal, plain lines in a log."""
+
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from matrix.cli.render.terminal import STDERR, STDOUT, end_line, say, write
+from matrix.formats.wording import duration
+from matrix.model.records import Summary
+
+RATE_WINDOW_S = 30.0
+FIRST_LINE_S, MAX_LINE_S = 5.0, 300.0
+FIRST_BAR_S = 0.3
+BAR_CELLS = 24
+_ERASE = b"\r\x1b[K"
+
+Forecast = Callable[[int], float | None]
+"""The seconds left while so many tasks are unfinished, if more is known than their rate."""
+
+
+class Display(Protocol):
+    def update(self, summary: Summary) -> None: ...
+
+    def hide(self) -> None:
+        """Get out of the way of other output, until the next update."""
+
+
+def display(
+    job: int | str, done_before: int, *, quiet: bool, forecast: Forecast = lambda _: None
+) -> Display:
+    """`job` is an id, or a label for other work."""
+    if quiet:
+        return _Nothing()
+    # What a pipeline prints reaches the terminal at any moment, and would land on the bar.
+    is_piped = stat.S_ISFIFO(os.fstat(STDOUT).st_mode)
+    has_bar = _can_redraw() and not is_piped
+    label = job if isinstance(job, str) else f"job {job}"
+    return (_Bar if has_bar else _Lines)(label, _Pace(done_before, forecast))
+
+
+class _Pace:
+    def __init__(self, done_before: int, forecast: Forecast) -> None:
+        self._forecast = forecast
+        self.began = time.monotonic()
+        self._samples = deque([(self.began, done_before)])
+
+    def describe(self, summary: Summary) -> str:
+        now, samples = time.monotonic(), self._samples
+        if summary.done > samples[-1][1]:
+            samples.append((now, summary.done))
+        while len(samples) > 20 and now - samples[1][0] > RATE_WINDOW_S:
+            samples.popleft()
+        parts = [f"{summary.done:,}/{summary.total:,} done"]
+        if summary.failed:
+            parts.append(f"{summary.failed:,} failed")
+        unfinished = summary.total - summary.done
+        left = self._forecast(unfinished) if unfinished and now - self.began > FIRST_BAR_S else None
+        if (rate := (summary.done - samples[0][1]) / (now - samples[0][0])) > 0:
+            parts.append(_rate(rate))
+            left = left or unfinished / rate
+        parts.append(f"{duration(left)} left" if left else f"{duration(now - self.began)} so far")
+        return ", ".join(parts)
+
+
+def _rate(per_second: float) -> str:
+    unit = "s" if per_second >= 1 else "min" if per_second * 60 >= 1 else "h"
+    rate = per_second * {"s": 1, "min": 60, "h": 3600}[unit]
+    return f"{rate:,.0f}/{unit}" if rate >= 10 else f"{rate:.1f}/{unit}"
+
+
+class _Nothing:
+    def update(self, summary: Summary) -> None:
+        pass
+
+    def hide(self) -> None:
+        pass
+
+
+class _Lines(_Nothing):
+    """Ever rarer, so that a job of days leaves a short log."""
+
+    def __init__(self, label: str, pace: _Pace) -> None:
+        self._label = label
+        self._pace = pace
+        self._interval_s = FIRST_LINE_S
+        self._due = time.monotonic() + FIRST_LINE_S
+
+    def update(self, summary: Summary) -> None:
+        text = self._pace.describe(summary)
+        if time.monotonic() >= self._due and not summary.is_finished:
+            say(f"{self._label}: {text}")
+            self._interval_s = min(1.5 * self._interval_s, MAX_LINE_S)
+            self._due = time.monotonic() + self._interval_s
+
+
+class _Bar:
+    def __init__(self, label: str, pace: _Pace) -> None:
+        self._label = label
+        self._pace = pace
+        self._line = StatusLine()
+
+    def update(self, summary: Summary) -> None:
+        text = self._pace.describe(summary)
+        if time.monotonic() - self._pace.began < FIRST_BAR_S or summary.is_finished:
+            return
+        cells = min(BAR_CELLS, _room() - len(f"{self._label} [] {text}"))
+        full = cells * summary.done // max(summary.total, 1)
+        bar = f" [{'#' * full:.<{cells}}]" if cells >= 5 else ":"
+        self._line.draw(f"{self._label}{bar} {text}")
+
+    def hide(self) -> None:
+        self._line.hide()
+
+
+class StatusLine:
+    """One line that changes none of the terminal's modes, so a kill leaves nothing to restore."""
+
+    def __init__(self) -> None:
+        self._is_shown = False
+
+    def draw(self, text: str) -> None:
+        if room := _room():
+            end_line()
+            self._is_shown = True
+            write(_ERASE + text[:room].encode(), err=True, is_transient=True)
+
+    def hide(self) -> None:
+        if self._is_shown and _room():
+            write(_ERASE, err=True, is_transient=True)
+        self._is_shown = False
+
+
+def _can_redraw() -> bool:
+    return os.isatty(STDERR) and os.environ.get("TERM") != "dumb"
+
+
+def _room() -> int:
+    """0 while the terminal is another's: in the background the line would overwrite the prompt."""
+    try:
+        if not _can_redraw() or os.tcgetpgrp(STDERR) != os.getpgrp():
+            return 0
+        # A line that wraps cannot be erased, and Ctrl-C echoes two more characters.
+        return max(0, (os.get_terminal_size(STDERR).columns or 80) - 3)
+    except OSError:
+        return 0

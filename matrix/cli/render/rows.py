@@ -1,0 +1,145 @@
+"""Jobs, tasks and nodes as the rows that tables and --json show."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import get_args
+
+from matrix.cli.render.terminal import Row
+from matrix.client.query.jobs import STATES, JobReader, Table, Task
+from matrix.client.session import Session
+from matrix.client.tables import current_summary
+from matrix.daemon.epoch import Epoch
+from matrix.formats.places import by_number, short_host
+from matrix.model.records import PENDING, Job, State, Summary
+from matrix.model.requests import Inspect, Running
+from matrix.model.resources import CORES, GPUS, MEMORY
+from matrix.peers import settings_of
+from zht.view import Member, View
+
+JOB_COLUMNS = ("job", "name", "total", *get_args(State))
+TASK_COLUMNS = (
+    *("index", "state", "exit_code", "reason", "attempts"),
+    *("nodes", "hosts", "seconds", "command"),
+)
+
+RunningTasks = dict[tuple[int, int, int], Running]
+"""By job, chunk and offset."""
+
+
+def running_tasks(table: Table) -> RunningTasks:
+    """The table does not know what is running; the nodes do."""
+    statuses = table.ask_nodes(Inspect()).values() if isinstance(table, Session) else ()
+    return {(run.job, run.chunk, run.offset): run for status in statuses for run in status.running}
+
+
+def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
+    running = Counter(job for job, _, _ in running_tasks(table))
+    for reader in readers:
+        yield job_row(reader.job, current_summary(table, reader), running[reader.id])
+
+
+def job_row(job: Job, summary: Summary, running: int) -> Row:
+    unfinished = summary.total - summary.done
+    # The chunks of a job that was just submitted have yet to say that they wait.
+    waiting = unfinished if job.gate == "closed" and not summary.told else summary.waiting
+    pending = unfinished - waiting
+    # The nodes were asked first, and some of those tasks may have ended since.
+    running = min(running, pending)
+    return {
+        "job": job.id,
+        "name": job.spec.name,
+        "total": summary.total,
+        "waiting": waiting,
+        "ready": pending - running,
+        "running": running,
+        "succeeded": summary.succeeded,
+        "failed": summary.failed,
+        "cancelled": summary.cancelled,
+        "skipped": summary.skipped,
+    }
+
+
+def command_of(task: Task) -> bytes | None:
+    return None if task.values is None else task.spec.command.line(task.index, task.values)
+
+
+def _input(task: Task) -> list[str] | None:
+    """The values of a workflow's task or of a function are ours, and not what the user gave."""
+    return None if task.values is None else [] if task.name else list(map(os.fsdecode, task.values))
+
+
+def task_row(job: Job, task: Task, running: RunningTasks) -> Row:
+    command = command_of(task)
+    row: dict[str, object] = {
+        "index": task.index,
+        "name": task.name,
+        "command": None if command is None else os.fsdecode(command),
+        "input": _input(task),
+        "state": STATES[task.code],
+        "exit_code": None,
+        "reason": task.reason,
+        "attempts": task.attempts,
+        "nodes": None,
+        "cpus": None,
+        "started": None,
+        "ended": None,
+        "seconds": None,
+        "max_rss_bytes": None,
+        "hosts": None,
+    }
+    if result := task.result:
+        outcome = result.outcome
+        row.update(exit_code=outcome.exit_code, nodes=list(result.nodes), cpus=result.cpus)
+        row.update(started=outcome.started, ended=outcome.ended)
+        row.update(seconds=outcome.ended - outcome.started, max_rss_bytes=outcome.max_rss_bytes)
+        row.update(hosts=list(result.hosts) or None)
+    elif task.code == PENDING and (run := running.get((job.id, task.chunk, task.offset))):
+        row.update(state="running", attempts=run.attempt, started=run.started)
+        row.update(nodes=list(run.nodes), cpus=run.cpus, hosts=list(run.hosts) or None)
+    return row
+
+
+def with_brief_hosts(task: Row) -> Row:
+    """For a table: nodes that share a host name it once."""
+    if not isinstance(hosts := task["hosts"], list):
+        return task
+    return {**task, "hosts": list(map(short_host, dict.fromkeys(hosts)))}
+
+
+def node_columns(nodes: Iterable[Row]) -> tuple[str, ...]:
+    is_renamed = any(node["slurm_node"] not in (None, node["host"]) for node in nodes)
+    return ("name", "host", *["slurm_node"] * is_renamed, "pid", "state", "cores", "gpus")
+
+
+def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
+    nodes = {
+        gone.member.name: (gone.member, "lost" if gone.lost else "left") for gone in view.departed
+    }
+    beats = epoch.beats()
+    for member in view.members:
+        if is_up:
+            state = "draining" if member.draining else "up"
+        else:
+            state = "left" if member.name in beats and beats[member.name].has_stopped else "lost"
+        nodes[member.name] = (member, state)
+    ordered = sorted(nodes, key=by_number)
+    homes = {name: epoch.within(Path(away.part)) for name, away in epoch.away().items()}
+    return [_node_row(homes.get(name, epoch), *nodes[name]) for name in ordered]
+
+
+def _node_row(epoch: Epoch, member: Member, state: str) -> Row:
+    settings = settings_of(member)
+    return {
+        "name": member.name,
+        "host": member.host,
+        "pid": settings.pid,
+        "state": state,
+        "cores": settings.capacity[CORES],
+        "memory_bytes": settings.capacity[MEMORY],
+        "gpus": settings.capacity[GPUS],
+        "state_dir": str(epoch.store(member.name)),
+        "log": str(epoch.log(member.name)),
+        "slurm_node": settings.slurm_node,
+    }

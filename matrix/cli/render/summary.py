@@ -1,0 +1,150 @@
+"""The summary that closes a job: how it went, and why its failures failed."""
+
+import signal
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from matrix.cli.render.pending_reasons import Obstacles, label
+from matrix.cli.render.rows import command_of
+from matrix.cli.render.terminal import printable, say
+from matrix.client.query.jobs import STATES, JobReader, Task
+from matrix.client.query.output import tail
+from matrix.formats.places import Place, by_number, places_of, spelled
+from matrix.formats.wording import duration, plural
+from matrix.model.records import SKIPPED, Summary
+
+FAILURES_SHOWN = 10
+HOSTS_SHOWN = 5
+STDERR_LINES = 3
+_BROKEN_PIPE = 128 + signal.SIGPIPE
+
+
+def can_resume() -> bool:
+    """Made-up load has no --resume."""
+    return click.get_current_context().find_root().invoked_subcommand not in ("bench", "replay")
+
+
+def cause(task: Task) -> str:
+    code = (task.result.outcome.exit_code if task.result else None) or 0
+    match task.reason:
+        case "signal" if code - 128 in list(signal.Signals):
+            return f"killed by {signal.Signals(code - 128).name}"
+        case "timeout":
+            return f"timed out after {duration(task.spec.timeout_s or 0)}"
+        case "memory":
+            return "used more memory than its --mem"
+        case "launch":
+            return "could not be started"
+        case "node-lost" if task.values is None:
+            return "lost with every copy of its record"
+        case "node-lost":
+            return "its node or launcher died under it, repeatedly"
+        case "exit" if task.spec.python and task.result and task.result.outcome.value is not None:
+            return "raised an exception"
+        case "unplaceable":
+            return "no longer fits the cluster"
+    return f"exit status {code}"
+
+
+def ran_on(task: Task) -> list[Place]:
+    return places_of(task.result.nodes, task.result.hosts) if task.result else []
+
+
+def stderr_lines(blobs: Path, task: Task, count: int) -> list[str]:
+    last = tail(blobs, task.result, "stderr", 4096) if task.result else b""
+    return [printable(line.expandtabs(), 200) for line in last.splitlines() if line.strip()][
+        -count:
+    ]
+
+
+def conclude(
+    reader: JobReader, summary: Summary, blobs: Path, seconds: float | None, *, quiet: bool
+) -> int:
+    """Returns the exit status."""
+    took = "" if seconds is None else f" in {duration(seconds)}"
+    if summary.succeeded == summary.total:
+        if not quiet:
+            say(f"job {reader.id}: {plural(summary.total, 'task')} succeeded{took}")
+        _mention_set_aside(reader)
+        return 0
+    counts = {
+        "succeeded": summary.succeeded,
+        "failed": summary.failed,
+        "cancelled": summary.cancelled,
+        "skipped": summary.skipped,
+    }
+    tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    lines = [f"job {reader.id}: {tally}{took}", *_failures(reader, blobs)]
+    spec = reader.job.spec
+    if spec.max_fails and summary.cancelled and summary.failed >= spec.max_fails:
+        lines.append(f"The rest were cancelled by --max-fails {spec.max_fails}.")
+    if summary.skipped and (reason := Obstacles(reader).of_every_task(SKIPPED)):
+        lines.append(f"It was skipped because {reason}.")
+    elif summary.skipped:
+        lines.append(f"`matrix explain {reader.id}` says what tasks were skipped for.")
+    if summary.failed:
+        lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
+    if summary.failed and reader.job.grows_in is None and can_resume():
+        lines.append(
+            f"To run them again, use --resume, or `matrix retry {reader.id}` on a running cluster."
+        )
+    say("\n".join(lines))
+    _mention_set_aside(reader, " Run those tasks again.")
+    return 1
+
+
+def _mention_set_aside(reader: JobReader, advice: str = "") -> None:
+    """The record is read anew, as nodes are set aside while the job runs."""
+    if (latest := reader.related(reader.id)) and (nodes := latest.job.set_aside):
+        where = printable(spelled(places_of(nodes, latest.job.set_aside_hosts)))
+        say(
+            f"{plural(len(nodes), 'node')} set aside for job {reader.id}: {where}. Its "
+            f"tasks failed there at once, and succeeded elsewhere.{advice}"
+        )
+
+
+def _failures(reader: JobReader, blobs: Path) -> list[str]:
+    has_broken_pipe = False
+    lines: list[str] = []
+    causes: Counter[str] = Counter()
+    hosts: Counter[str] = Counter()
+    places: set[Place] = set()
+    for task in reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed)):
+        if STATES[task.code] != "failed":
+            continue
+        why, shell = cause(task), task.spec.command
+        if why == f"exit status {_BROKEN_PIPE}" and shell.script and shell.pipefail:
+            has_broken_pipe = True
+        # The first of each cause is shown too, however many others came before it.
+        if causes.total() < FAILURES_SHOWN or (why not in causes and len(causes) < FAILURES_SHOWN):
+            tries = f" ({task.attempts} attempts)" if task.attempts > 1 else ""
+            command = printable(command_of(task) or b"?", 160)
+            lines.append(f"  {label(task)}: {why}{tries}: {command}")
+            lines += (f"    | {line}" for line in stderr_lines(blobs, task, STDERR_LINES))
+        causes[why] += 1
+        places.update(its_places := ran_on(task))
+        hosts.update(dict.fromkeys((host for _, host in its_places if host), 1))
+    if causes.total() > FAILURES_SHOWN:
+        grouped = "; ".join(f"{count:,} {why}" for why, count in causes.most_common(FAILURES_SHOWN))
+        lines.append(f"In all: {grouped}. `matrix tasks {reader.id} --state failed` lists them.")
+    if hosts:
+        lines.append(f"Failures by host: {_by_host(hosts, places)}.")
+    if has_broken_pipe:
+        lines.append(
+            "Status 141 is a broken pipe, as `| head` causes. If that is meant, add --no-pipefail."
+        )
+    return lines
+
+
+def _by_host(failures: Counter[str], places: set[Place]) -> str:
+    """The hosts with the most failures, each with its nodes that had any."""
+    ordered = sorted(places, key=lambda place: by_number(place.node))
+    counts = [
+        f"{count:,} on {spelled(place for place in ordered if place.host == host)}"
+        for host, count in failures.most_common(HOSTS_SHOWN)
+    ]
+    if rest := len(failures) - len(counts):
+        counts.append(f"others on {plural(rest, 'more host')}")
+    return printable("; ".join(counts))

@@ -1,0 +1,154 @@
+"""Asks a running cluster what `matrix top` shows. A dead node only delays a sample."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from matrix.cli.render.summary import cause, ran_on, stderr_lines
+from matrix.cli.render.terminal import printable
+from matrix.client.query.jobs import STATES, JobReader, Task, job_names, read_job
+from matrix.client.session import Session
+from matrix.formats.places import by_number, first_of
+from matrix.formats.wording import duration
+from matrix.model.errors import ClusterError, InputError
+from matrix.model.records import Summary
+from matrix.model.requests import Counters, Get, Inspect, NodeStatus, Scan
+from matrix.model.resources import CORES
+from matrix.peers import host_name, settings_of
+from matrix.report.live import FAILURES_SHOWN, JOBS_SHOWN, JobLoad, Moment, NodeLoad, RecentFailure
+from zht.view import Member
+
+PATIENCE_S = 1.0
+
+
+class Sampler:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._table = _Impatient(session)
+        self._counters: dict[tuple[str, int], tuple[float, Counters]] = {}
+        """By name and incarnation: the last heard, and when they were asked for."""
+        self._jobs: dict[int, _Watched] = {}
+
+    def sample(self) -> Moment:
+        session = self._session
+        session.look_at_directory()
+        asked = time.monotonic()
+        statuses = session.ask_nodes(Inspect(), PATIENCE_S)
+        nodes = {
+            gone.member.name: _unheard(gone.member, "lost" if gone.lost else "left")
+            for gone in session.view.departed
+        }
+        for member in session.view.members:
+            nodes[member.name] = self._load(member, statuses.get(member.name), asked)
+        running = Counter(run.job for status in statuses.values() for run in status.running)
+        # Until a dead node's partitions have moved, or if a job is forgotten, the last look stays.
+        with suppress(ClusterError, InputError):
+            self._look_at_jobs(running)
+        failures = [one for job in self._jobs.values() for one in job.failures]
+        now = time.time()
+        return Moment(
+            [nodes[name] for name in sorted(nodes, key=by_number)],
+            [job.load(running[number]) for number, job in self._jobs.items()],
+            [
+                failure._replace(age=f"{duration(max(0, now - ended))} ago" if ended else "-")
+                for ended, failure in sorted(failures, reverse=True)[:FAILURES_SHOWN]
+            ],
+        )
+
+    def _load(self, member: Member, status: NodeStatus | None, now: float) -> NodeLoad:
+        if status is None:
+            return _unheard(member, "silent")
+        life = member.name, member.incarnation
+        rates = []
+        if life in self._counters:
+            then, before = self._counters[life]
+            rates = [
+                (getattr(status.counters, field) - getattr(before, field)) / (now - then)
+                for field in ("finished", "steals", "stolen", "backoffs")
+            ]
+        self._counters[life] = now, status.counters
+        load = NodeLoad(
+            member.name,
+            "draining" if member.draining else "up" if status.has_lease else "no lease",
+            _cores(member),
+            _cores(member) - status.free_cores,
+            len(status.running),
+            status.waiting,
+            status.ready,
+            status.complete,
+            *rates,
+        )
+        return replace(load, host=host_name(member))
+
+    def _look_at_jobs(self, running: Mapping[int, int]) -> None:
+        """Those that are running come first, and then the newest."""
+        ranked = sorted(job_names(self._table), key=lambda job: (job not in running, -job))
+        jobs = {}
+        for number in ranked[:JOBS_SHOWN]:
+            if reader := read_job(self._table, number):
+                jobs[number] = self._jobs.get(number) or _Watched(self._session, reader)
+                jobs[number].look()
+        self._jobs = jobs
+
+
+class _Watched:
+    def __init__(self, session: Session, reader: JobReader) -> None:
+        self._reader = reader
+        self._blobs = session.directory.output(reader.id)
+        self._summary = Summary(0)
+        self.failures: list[tuple[float, RecentFailure]] = []
+        """With when each ended, or 0 if it has no attempt to say so."""
+
+    def load(self, running: int) -> JobLoad:
+        job, summary = self._reader.job, self._summary
+        name = printable(job.spec.name or "")
+        return JobLoad(job.id, name, summary.done, summary.total, running, summary.failed)
+
+    def look(self) -> None:
+        summary = self._reader.summary()
+        if summary.failed != self._summary.failed:
+            chunks = [tally.chunk for tally in self._reader.news() if tally.failed]
+            tasks = self._reader.tasks(chunks[-FAILURES_SHOWN:])
+            failed = sorted((task for task in tasks if STATES[task.code] == "failed"), key=_ended)
+            self.failures = [(_ended(one), self._failure(one)) for one in failed[-FAILURES_SHOWN:]]
+        self._summary = summary
+
+    def _failure(self, task: Task) -> RecentFailure:
+        node = printable(first_of(ran_on(task)))
+        why = ": ".join([cause(task), *stderr_lines(self._blobs, task, 1)])
+        return RecentFailure("", self._reader.id, task.index, node, why)
+
+
+class _Impatient:
+    """The table, without the wait for a lost node's replacement."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.partitions = session.partitions
+
+    def get(self, partition: int, key: bytes) -> bytes | None:
+        return self._session.send(partition, Get(key), PATIENCE_S).result()
+
+    def scan(
+        self, partition: int, prefix: bytes, start: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]:
+        cursor: bytes | None = start
+        while cursor is not None:
+            page = self._session.send(partition, Scan(prefix, cursor), PATIENCE_S).result()
+            yield from page.items
+            cursor = page.next
+
+
+def _unheard(member: Member, state: str) -> NodeLoad:
+    return NodeLoad(member.name, state, _cores(member), host=host_name(member))
+
+
+def _cores(member: Member) -> int:
+    return settings_of(member).capacity[CORES]
+
+
+def _ended(task: Task) -> float:
+    return task.result.outcome.ended if task.result else 0.0

@@ -1,0 +1,103 @@
+"""Cancels, retries and forgets jobs."""
+
+from collections.abc import Iterator
+
+from matrix.client.history.samples import History
+from matrix.client.query.follow import await_end, await_task, follow
+from matrix.client.query.jobs import JobReader, Task, read_job
+from matrix.client.session import Session
+from matrix.client.submit.after import dependants, later_jobs
+from matrix.cluster.recovery.private_parts import discard_output
+from matrix.model.errors import InputError
+from matrix.model.job import CHUNK_TASKS
+from matrix.model.records import Summary
+from matrix.model.requests import CATALOGUE, Cancel, Compact, Erase, Forget, Retry
+
+
+def cancel(session: Session, reader: JobReader, *, supersede: bool = False) -> Summary:
+    """Returns when the job's processes are dead and every task has its result."""
+    order_cancel(session, reader, supersede=supersede)
+    return await_end(session, reader)
+
+
+def order_cancel(session: Session, reader: JobReader, *, supersede: bool = False) -> None:
+    """Returns when the order is recorded. The cluster then carries it out, with or without us."""
+    session.call(session.home_of(reader.id), Cancel(reader.id, supersede=supersede))
+
+
+def cancel_task(session: Session, reader: JobReader, index: int) -> Task:
+    task = reader.find(index)
+    position = task.chunk * CHUNK_TASKS + task.offset
+    session.call(session.home_of(reader.id), Cancel(reader.id, position))
+    return await_task(session, reader, task)
+
+
+def retry(session: Session, reader: JobReader) -> None:
+    """Returns when every task that had not succeeded is pending or waiting again."""
+    if (lost := _forgotten_parent(reader)) is not None:
+        raise InputError(
+            f"job {reader.id} comes after job {lost}, which has been forgotten. "
+            "Submit it again with --resume."
+        )
+    session.call(session.home_of(reader.id), Retry(reader.id))
+    for progress in follow(session, reader, "nothing"):
+        if not progress.summary.behind:
+            return
+
+
+def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summary]]:
+    """After a job's retry, retry those that were skipped for it, however indirectly.
+
+    Yields each with its counts from before. A job comes only after older ones, so each is revived
+    when all that it waits for are unfinished again, and is not skipped a second time.
+    """
+    revived = {job}
+    for reader in later_jobs(session, job):
+        record, spec = reader.job, reader.job.spec
+        is_gated = record.gate == "failed" and not revived.isdisjoint(spec.after)
+        if not is_gated and revived.isdisjoint(spec.after_each):
+            continue
+        is_given_up = record.superseded or record.cancels.job >= record.generation
+        if is_given_up or record.grows_in is not None or _forgotten_parent(reader) is not None:
+            continue
+        # The summary may not have heard of the latest skips.
+        before = await_end(session, reader) if is_gated else reader.recount()
+        if before.skipped:
+            retry(session, reader)
+            revived.add(reader.id)
+            yield reader, before
+
+
+def _forgotten_parent(reader: JobReader) -> int | None:
+    """A job for want of which a retry would skip tasks."""
+    spec = reader.job.spec
+    needed = (*spec.after_each, *(spec.after if reader.job.gate != "open" else ()))
+    return next((job for job in needed if reader.related(job) is None), None)
+
+
+def forget(session: Session, job: int) -> None:
+    """If it is interrupted, it can be repeated."""
+    for later in dependants(session, job):
+        if not later.summary().is_finished:
+            raise InputError(
+                f"job {later.id} comes after job {job}, and is not finished: "
+                "wait for it, or cancel it first"
+            )
+    if reader := read_job(session, job):
+        history = History(session)
+        history.digest(reader)
+        history.flush()
+    session.call(session.home_of(job), Forget(job))
+    erase(session, job)
+    session.ask_nodes(Compact())
+
+
+def erase(session: Session, job: int) -> None:
+    """Remove what is left of a job that has no record. Its name and layout, which find it, last."""
+    discard_output(session.directory, job)
+    last = {CATALOGUE, session.home_of(job)}
+    first = [partition for partition in range(session.partitions) if partition not in last]
+    # A few at a time: a node reads all that it erases, and must still find time for its lease.
+    for partitions in (*(first[at : at + 4] for at in range(0, len(first), 4)), last):
+        for pending in [session.send(partition, Erase(job)) for partition in partitions]:
+            pending.result()

@@ -1,0 +1,1 @@
+"""Run times and memory of earlier tasks, from which those of new ones are predicted."""

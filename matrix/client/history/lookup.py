@@ -1,0 +1,119 @@
+"""Measures the tasks of a new job, and finds what history says of each."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from matrix.client.history.features import Kinds
+from matrix.client.history.samples import KINDS_PER_JOB, History, Past
+from matrix.formats.sizes import Scales
+from matrix.model.errors import InputError
+from matrix.model.job import Chunk, Estimate, JobSpec
+from matrix.model.pattern import Pattern
+from matrix.planning.prediction import SIZE, Predictor, Sample
+
+SLOW_S = 1.0
+"""If no run of a kind took this long, estimates would cost more than they could save."""
+MAX_FEATURE = 1e18
+_SIZELESS = 16
+"""A sample stops looking for files after this many tasks in a row that named none."""
+
+
+class Subject(NamedTuple):
+    """A task, as a predictor sees it."""
+
+    predictor: Predictor | None
+    features: dict[str, float]
+    likeness: int | None = None
+
+    def estimate(self, cpus: int, ranks: int = 1) -> Estimate:
+        if self.predictor is None:
+            return Estimate(cpus)
+        time = self.predictor.seconds(self.features, self.likeness, cpus * ranks)
+        memory = self.predictor.memory(self.features, self.likeness)
+        return Estimate(cpus, time.value, time.upper, memory and math.ceil(memory.upper))
+
+
+class Survey:
+    def __init__(
+        self,
+        specs: Sequence[JobSpec],
+        features: Mapping[str, Pattern],
+        history: History | None,
+        *,
+        is_thorough: bool,
+        entries: float,
+    ) -> None:
+        """A thorough one looks for every task's files, and predicts for quick kinds too.
+
+        It looks at no more than so many `entries` of directories.
+        """
+        self._specs = specs
+        self._kinds = [Kinds(spec) for spec in specs]
+        self._features = features
+        self._history = history
+        self._is_thorough = is_thorough
+        self._scales = Scales(entries)
+        self._sizeless = 0
+        self.predictors: dict[bytes, Predictor | None] = {}
+        """By the kinds met so far."""
+
+    @property
+    def can_predict(self) -> bool:
+        return any(self.predictors.values())
+
+    def look_at(self, chunk: Chunk, count: int) -> list[Subject]:
+        """Its first `count` tasks."""
+        spec, kinds = self._specs[chunk.kind], self._kinds[chunk.kind]
+        subjects = []
+        for task in islice(chunk.tasks(), count):
+            features = self._given(*task)
+            if self._is_thorough or chunk.names or self._sizeless < _SIZELESS:
+                size = self._scales.size(spec, *task)
+                self._sizeless = self._sizeless + 1 if size is None else 0
+                if size is not None:
+                    features[SIZE] = float(size)
+            predictor = self._predictor(kinds.of(*task))
+            likeness = kinds.likeness(*task, features) if predictor else None
+            subjects.append(Subject(predictor, features, likeness))
+        return subjects
+
+    def typical(self, chunk: Chunk) -> Subject:
+        """What can be said of all its tasks without a look at any."""
+        template = self._kinds[chunk.kind].template
+        return Subject(self._predictor(template) if template else None, {})
+
+    def _given(self, index: int, values: list[bytes]) -> dict[str, float]:
+        features = {}
+        for name, pattern in self._features.items():
+            if text := os.fsdecode(pattern.fill(index, values)).strip():
+                features[name] = _number(text, f"task {index}: --feature {name}")
+        return features
+
+    def _predictor(self, kind: bytes) -> Predictor | None:
+        if kind not in self.predictors and self._history and len(self.predictors) < KINDS_PER_JOB:
+            past = self._history.recall(kind)
+            is_wanted = is_slow(past.samples) or (past.samples and self._is_thorough)
+            self.predictors[kind] = predictor_of(past, [*self._features]) if is_wanted else None
+        return self.predictors.get(kind)
+
+
+def is_slow(samples: Sequence[Sample]) -> bool:
+    return any(sample.seconds >= SLOW_S for sample in samples)
+
+
+def predictor_of(past: Past, names: Sequence[str]) -> Predictor:
+    """Of these features and the size, it tries those that the samples have."""
+    known = {name for sample in past.samples for name in sample.features}
+    return Predictor(past.samples, sorted(known & {SIZE, *names}), past.hosts)
+
+
+def _number(text: str, what: str) -> float:
+    try:
+        if abs(number := float(text)) <= MAX_FEATURE:
+            return number
+    except ValueError:
+        pass
+    raise InputError(f"{what} is {text[:60]!r}, not a number such as 1500 or 2.5. It may be blank.")

@@ -1,0 +1,1 @@
+"""Reads jobs, from a running cluster or a stopped one."""

@@ -1,0 +1,129 @@
+"""Follows a job until it is finished."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from matrix.client.query.jobs import JobReader, Task
+from matrix.client.query.output import has_output
+from matrix.client.session import Session
+from matrix.cluster.diagnosis import Stopped
+from matrix.model.errors import ClusterError, InputError
+from matrix.model.records import SUCCEEDED, UNFINISHED, Result, Summary
+from matrix.model.requests import Await
+
+Interest = Literal["nothing", "failures", "output", "as-they-end", "in-order"]
+"""The tasks to report: `output` is those that printed anything, and the last two are all."""
+
+
+class Progress(NamedTuple):
+    summary: Summary
+    tasks: Iterator[Task]
+    """Those that have ended since the last time. Read them before asking for more."""
+
+
+def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[Progress]:
+    """Yields about once a second at least. All that it reports is recorded on every copy."""
+    ordered, unordered = _InOrder(reader), _AsTheyEnd(reader, interest)
+    version = -1
+    while True:
+        stop = None
+        try:
+            summary = _next_summary(session, reader, version)
+        except Stopped as error:
+            # Only a reader that outlives the cluster gets an answer. What is recorded is shown
+            # now or never, as a resumed job does not print it.
+            summary, stop = reader.recount(), error
+        if interest == "nothing" or (summary.version == version and not stop):
+            yield Progress(summary, iter(()))
+        elif interest == "in-order":
+            yield Progress(summary, ordered.advance(is_last=summary.is_finished))
+        else:
+            yield Progress(summary, unordered.advance(is_cut=bool(stop)))
+        if summary.is_finished:
+            return
+        if stop:
+            raise stop
+        version = summary.version
+
+
+def await_end(session: Session, reader: JobReader) -> Summary:
+    for progress in follow(session, reader, "nothing"):
+        summary = progress.summary
+    return summary
+
+
+def await_task(session: Session, reader: JobReader, task: Task) -> Task:
+    for _ in follow(session, reader, "nothing"):
+        if reader.state(task.chunk).codes[task.offset] not in UNFINISHED:
+            break
+    return reader.find(task.index)
+
+
+def refuse_paused(session: Session, reader: JobReader) -> None:
+    if reader.id < session.settings.paused_below:
+        raise ClusterError(
+            f"job {reader.id} is paused on the temporary cluster that is up. When that has "
+            "stopped, `matrix up` starts one that runs it."
+        )
+
+
+def _next_summary(session: Session, reader: JobReader, version: int) -> Summary:
+    summary = session.call(session.home_of(reader.id), Await(reader.id, version))
+    if summary is None:
+        raise InputError(f"job {reader.id} has been forgotten")
+    return summary
+
+
+class _AsTheyEnd:
+    def __init__(self, reader: JobReader, interest: Interest) -> None:
+        self._reader = reader
+        self._interest = interest
+        self._stamp = 0
+        self._batches_read: dict[int, int] = {}
+
+    def advance(self, *, is_cut: bool) -> Iterator[Task]:
+        """`is_cut`: the cluster has stopped, perhaps before the last tallies reached the job."""
+        reader = self._reader
+        counted = (reader.state(chunk).tally(chunk) for chunk in reader.chunks())
+        for tally in counted if is_cut else reader.news(self._stamp):
+            self._stamp, chunk = tally.stamp, tally.chunk
+            read = self._batches_read.get(chunk, 0)
+            if self._interest == "failures" and not tally.failed:
+                self._batches_read[chunk] = max(read, tally.batches)
+            elif tally.batches > read:
+                for batch in self._reader.batches(chunk, read):
+                    read = self._batches_read[chunk] = read + 1
+                    for result in filter(self._is_wanted, batch):
+                        yield self._reader.task_of(chunk, result)
+
+    def _is_wanted(self, result: Result) -> bool:
+        if self._interest == "failures":
+            return result.code != SUCCEEDED
+        return self._interest != "output" or has_output(result)
+
+
+class _InOrder:
+    """Keeps only the results of the chunk that holds the next task; the table keeps the rest."""
+
+    def __init__(self, reader: JobReader) -> None:
+        self._reader = reader
+        self._chunks_done = self._offset = self._batches_read = 0
+        self._last: dict[int, Result] = {}
+
+    def advance(self, *, is_last: bool) -> Iterator[Task]:
+        for chunk in self._reader.chunks()[self._chunks_done :]:
+            if chunk != self._chunks_done and not is_last:
+                return  # A chunk before it may yet arrive.
+            # The state first: each result that it counts is then among the batches.
+            state = self._reader.state(chunk)
+            for batch in self._reader.batches(chunk, self._batches_read):
+                self._batches_read += 1
+                self._last.update((result.offset, result) for result in batch)
+            for offset in range(self._offset, len(state.codes)):
+                if state.codes[offset] in UNFINISHED:
+                    return
+                self._offset = offset + 1
+                yield self._reader.task(chunk, offset, state, self._last.pop(offset, None))
+            self._chunks_done += 1
+            self._offset = self._batches_read = 0
+            self._last.clear()

@@ -1,0 +1,68 @@
+"""Reads a finished job back as its graph and its run times."""
+
+from msgspec.structs import replace
+
+from matrix.client.query.jobs import JobReader, Task
+from matrix.formats.graphs import MAX_GRAPH_TASKS
+from matrix.formats.wording import shortened
+from matrix.model.errors import InputError
+from matrix.model.job import JobSpec
+from matrix.model.resources import Amount
+from matrix.planning.timed import SLEEP, TimedJob, TimedTask
+
+_COMMAND_LETTERS = 200
+
+
+def retrace(reader: JobReader) -> TimedJob:
+    """Each task takes as long as its last attempt, on as many cores; no time if it never ran."""
+    summary = reader.recount()
+    if not summary.is_finished:
+        raise InputError(f"job {reader.id} is not finished, so its run times are not known.")
+    if not 0 < summary.total <= MAX_GRAPH_TASKS:
+        raise InputError(f"only a job of 1 to {MAX_GRAPH_TASKS:,} tasks can be simulated.")
+    firsts, count = {}, 0
+    for chunk in reader.chunks():
+        firsts[chunk], count = count, count + len(reader.state(chunk).codes)
+    kinds: dict[tuple[int, int], JobSpec] = {}
+    numbers: dict[tuple[int, int], int] = {}
+    tasks = []
+    for chunk in firsts:
+        edges = reader.parents(chunk)
+        turns = reader.turns(chunk)
+        for task in reader.tasks([chunk]):
+            demand = task.spec.demand
+            cpus = task.last.cpus if demand.max_cpus and task.last else demand.cpus
+            if (kind := (reader.inputs(chunk)[0].kind, cpus)) not in kinds:
+                numbers[kind], kinds[kind] = len(kinds), _as_sleep(task, reader.job.spec, cpus)
+            outcome = task.last and task.last.outcome
+            tasks.append(
+                TimedTask(
+                    task.index,
+                    task.name or _command(task),
+                    [firsts[p.chunk] + p.offset for p in edges.get(task.offset, ()) if not p.job],
+                    max(0.0, outcome.ended - outcome.started) if outcome else 0.0,
+                    numbers[kind],
+                    turns[task.offset] if turns else None,
+                )
+            )
+    return TimedJob(list(kinds.values()), tasks)
+
+
+def _command(task: Task) -> str:
+    line = b"?" if task.values is None else task.spec.command.line(task.index, task.values)
+    return shortened(line.decode(errors="backslashreplace"), _COMMAND_LETTERS)
+
+
+def _as_sleep(task: Task, job: JobSpec, cpus: int) -> JobSpec:
+    """Simulated nodes have only cores."""
+    return replace(
+        SLEEP,
+        demand=replace(
+            task.spec.demand, cpus=cpus, max_cpus=None, memory_bytes=0, per_node=Amount()
+        ),
+        priority=task.spec.priority,
+        max_running=task.spec.max_running,
+        order=job.order,
+        distribution=job.distribution,
+        batch=job.batch,
+    )

@@ -1,0 +1,269 @@
+"""Questions about jobs, answered alike by a running cluster and by what a stopped one left."""
+
+import bisect
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Protocol, TypeVar
+
+from msgspec import Struct, msgpack
+
+from matrix.home import keys
+from matrix.model import records
+from matrix.model.compression import inflated
+from matrix.model.errors import InputError
+from matrix.model.job import Chunk, JobSpec, Parent
+from matrix.model.outcome import Reason
+from matrix.model.records import ChunkState, Job, Layout, Result, State, Summary, Tally
+from matrix.model.requests import CATALOGUE, home_of
+
+T = TypeVar("T")
+
+STATES: dict[int, State] = {
+    records.PENDING: "ready",
+    records.SUCCEEDED: "succeeded",
+    records.FAILED: "failed",
+    records.CANCELLED: "cancelled",
+    records.UNPLACEABLE: "failed",
+    records.NODE_LOST: "failed",
+    records.SKIPPED: "skipped",
+    records.WAITING: "waiting",
+}
+_REASONS: dict[int, Reason] = {records.UNPLACEABLE: "unplaceable", records.NODE_LOST: "node-lost"}
+
+
+class Table(Protocol):
+    partitions: int
+
+    def get(self, partition: int, key: bytes) -> bytes | None: ...
+
+    def scan(
+        self, partition: int, prefix: bytes, start: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]: ...
+
+
+class Task(Struct, frozen=True):
+    chunk: int
+    offset: int
+    index: int
+    values: list[bytes] | None
+    """None if they were lost. A function's are only its name."""
+    code: int
+    attempts: int
+    last: Result | None
+    """Its last recorded attempt, which may be from before a retry."""
+    spec: JobSpec
+    """That of its kind."""
+    name: str | None
+
+    @property
+    def result(self) -> Result | None:
+        """The attempt that gave it its present state."""
+        return self.last if self.last is not None and self.last.code == self.code else None
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.result.outcome.reason if self.result else _REASONS.get(self.code)
+
+
+def job_names(table: Table) -> dict[int, str | None]:
+    """Oldest first. Some may be submissions that have not been committed."""
+    names = table.scan(CATALOGUE, keys.NAMES)
+    return {keys.job_in(key) or 0: msgpack.decode(name) for key, name in names}
+
+
+def all_jobs(table: Table) -> Iterator["JobReader"]:
+    return filter(None, (read_job(table, job) for job in job_names(table)))
+
+
+def read_job(table: Table, job: int) -> "JobReader | None":
+    stored = table.get(home_of(job, 0, table.partitions), keys.record(job))
+    return None if stored is None else JobReader(table, msgpack.decode(stored, type=Job))
+
+
+def find_job(table: Table, typed: str) -> "JobReader":
+    """By id, as `last`, or by name."""
+    for job in _candidates(table, typed):
+        if reader := read_job(table, job):
+            return reader
+    raise _no_job(typed)
+
+
+def find_traces(table: Table, typed: str) -> int:
+    """Like `find_job`, but also finds a job that is half forgotten.
+
+    Its layout tells it from a submission in progress, which has no record either.
+    """
+    for job in _candidates(table, typed):
+        if table.get(home_of(job, 0, table.partitions), keys.layout(job)) is not None:
+            return job
+    raise _no_job(typed)
+
+
+def _candidates(table: Table, typed: str) -> list[int]:
+    """Newest first."""
+    if typed.isascii() and typed.isdecimal():
+        return [int(typed)] if len(typed) < 10 else []
+    return [job for job, name in reversed(job_names(table).items()) if typed in (name, "last")]
+
+
+def _no_job(typed: str) -> InputError:
+    if typed == "last":
+        return InputError("there are no jobs yet")
+    return InputError(f"there is no job {typed}. `matrix status` lists the jobs.")
+
+
+class JobReader:
+    def __init__(self, table: Table, job: Job) -> None:
+        self._table = table
+        self.job = job
+        self.id = job.id
+        self.inputs = lru_cache(maxsize=32)(self._inputs)
+        self.spec = cache(self._spec)
+        self._firsts: dict[int, int] = {}
+        """In a job that grows: the first index of each chunk heard of, as of `_stamp`."""
+        self._stamp = 0
+
+    def related(self, job: int) -> "JobReader | None":
+        """Any job of the same table, as it is now."""
+        return read_job(self._table, job)
+
+    def chunks(self) -> Sequence[int]:
+        """Ascending. Those of a job that grows arrive in any order, so there may be gaps."""
+        if self.job.grows_in is None:
+            return range(self.job.chunks)
+        for tally in self.news(self._stamp):
+            self._stamp, self._firsts[tally.chunk] = tally.stamp, tally.first
+        return sorted(self._firsts)
+
+    def specs(self) -> list[JobSpec]:
+        """Those of all its kinds."""
+        found = self._scan(0, keys.kind(self.id, 0)[:-4], b"")
+        return [self.job.spec, *(msgpack.decode(stored, type=JobSpec) for _, stored in found)]
+
+    def summary(self) -> Summary:
+        return self._load(0, keys.summary(self.id), Summary)
+
+    def recount(self) -> Summary:
+        """From the unfinished chunks themselves, whose last tallies a stop may have cut off."""
+        summary = self.summary()
+        if summary.is_finished:
+            return summary
+        final = {
+            told.chunk: told
+            for told in self.news()
+            if told.generation == self.job.generation
+            and told.succeeded + told.failed + told.cancelled + told.skipped == told.size
+        }
+        tallies = [final.get(chunk) or self.state(chunk).tally(chunk) for chunk in self.chunks()]
+        return Summary(
+            summary.total,
+            summary.version,
+            sum(tally.succeeded for tally in tallies),
+            sum(tally.failed for tally in tallies),
+            sum(tally.cancelled for tally in tallies),
+            sum(tally.generation < self.job.generation for tally in tallies),
+            sum(tally.skipped for tally in tallies),
+            sum(tally.waiting for tally in tallies),
+            summary.is_open,
+        )
+
+    def news(self, after: int = 0) -> list[Tally]:
+        """The tallies that changed after this version of the summary."""
+        found = self._scan(0, keys.news(self.id), keys.news(self.id, after + 1))
+        return [msgpack.decode(stored, type=Tally) for _, stored in found]
+
+    def state(self, chunk: int) -> ChunkState:
+        return self._load(chunk, keys.state(self.id, chunk), ChunkState)
+
+    def state_if_stored(self, chunk: int) -> ChunkState | None:
+        return self._find(chunk, keys.state(self.id, chunk), ChunkState)
+
+    def parents(self, chunk: int) -> dict[int, list[Parent]]:
+        """By offset."""
+        return self._find(chunk, keys.parents(self.id, chunk), dict[int, list[Parent]]) or {}
+
+    def turns(self, chunk: int) -> list[int] | None:
+        return self._find(chunk, keys.turns(self.id, chunk), list[int])
+
+    def layout(self) -> Layout:
+        return self._load(0, keys.layout(self.id), Layout)
+
+    def batches(self, chunk: int, first: int = 0) -> Iterator[list[Result]]:
+        start = keys.results(self.id, chunk, first)
+        for _, stored in self._scan(chunk, keys.results(self.id, chunk), start):
+            yield msgpack.decode(inflated(stored), type=list[Result])
+
+    def tasks(self, chunks: Iterable[int] | None = None) -> Iterator[Task]:
+        """In index order."""
+        for chunk in self.chunks() if chunks is None else chunks:
+            state = self.state(chunk)
+            last = {result.offset: result for batch in self.batches(chunk) for result in batch}
+            for offset in range(len(state.codes)):
+                yield self.task(chunk, offset, state, last.get(offset))
+
+    def all_inputs(self) -> Iterator[tuple[JobSpec, Chunk]]:
+        """The tasks, without the cost of reading their results."""
+        for chunk in self.chunks():
+            inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
+            yield self.spec(inputs.kind), inputs
+
+    def without_results(self) -> Iterator[Task]:
+        """The tasks that ended with no attempt to show for it, as when they were cancelled."""
+        chunks = {t.chunk for t in self.news() if t.failed or t.cancelled or t.skipped}
+        return (task for task in self.tasks(sorted(chunks)) if task.result is None)
+
+    def task(self, chunk: int, offset: int, state: ChunkState, last: Result | None) -> Task:
+        attempts = max(state.attempts.get(offset, 0), last.attempts if last else 0)
+        return self._task(chunk, offset, state.codes[offset], attempts, last, is_lost=state.is_lost)
+
+    def task_of(self, chunk: int, result: Result) -> Task:
+        return self._task(chunk, result.offset, result.code, result.attempts, result, is_lost=False)
+
+    def find(self, index: int) -> Task:
+        if self.job.grows_in is None:
+            after = bisect.bisect(self.layout().starts, index)
+            candidates = [after - 1] if after else []
+        else:
+            candidates = [one for one in reversed(self.chunks()) if self._firsts[one] <= index]
+        for chunk in candidates:
+            if index in self.inputs(chunk)[1]:
+                return next(task for task in self.tasks([chunk]) if task.index == index)
+        raise InputError(f"job {self.id} has no task {index}")
+
+    def _task(
+        self,
+        chunk: int,
+        offset: int,
+        code: int,
+        attempts: int,
+        last: Result | None,
+        *,
+        is_lost: bool,
+    ) -> Task:
+        inputs, indexes = self.inputs(chunk)
+        index, spec = indexes[offset], self.spec(inputs.kind)
+        values = None if is_lost else inputs.values(offset, index)
+        name = inputs.names[offset] if inputs.names else None
+        if spec.python and values:
+            values, name = values[:1], name or os.fsdecode(values[0])
+        return Task(chunk, offset, index, values, code, attempts, last, spec, name)
+
+    def _inputs(self, chunk: int) -> tuple[Chunk, list[int]]:
+        inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
+        return inputs, inputs.all_indexes()
+
+    def _spec(self, kind: int) -> JobSpec:
+        return self._load(0, keys.kind(self.id, kind), JobSpec) if kind else self.job.spec
+
+    def _load(self, chunk: int, key: bytes, kind: type[T]) -> T:
+        if (found := self._find(chunk, key, kind)) is None:
+            raise InputError(f"job {self.id} has been forgotten")
+        return found
+
+    def _find(self, chunk: int, key: bytes, kind: type[T]) -> T | None:
+        stored = self._table.get(home_of(self.id, chunk, self._table.partitions), key)
+        return None if stored is None else msgpack.decode(inflated(stored), type=kind)
+
+    def _scan(self, chunk: int, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        return self._table.scan(home_of(self.id, chunk, self._table.partitions), prefix, start)

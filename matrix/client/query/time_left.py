@@ -1,0 +1,85 @@
+"""A running job's time left, by the estimates that were stored with its tasks."""
+
+import time
+from collections.abc import Iterator
+from functools import cached_property
+
+from matrix.client.query.jobs import JobReader
+from matrix.client.session import Session
+from matrix.client.submit.start_order import ESTIMATED_TASKS
+from matrix.client.submit.submission import capacities_of
+from matrix.model.records import UNFINISHED
+from matrix.model.requests import Inspect
+from matrix.model.resources import CORES
+from matrix.planning.forecast import Step, ends_of, time_left
+from matrix.planning.ordering import start_order
+
+MAX_CHUNKS = 1024
+
+_Place = tuple[int, int]
+"""Chunk and offset."""
+
+
+class Countdown:
+    """It reads the job when it is first asked, so a job that ends at once costs nothing."""
+
+    def __init__(self, session: Session, reader: JobReader) -> None:
+        self._session = session
+        self._reader = reader
+        self._began = self._changed = 0.0
+        self._unfinished = -1
+
+    def left_s(self, unfinished: int) -> float | None:
+        """None without estimates, or if they have proved too short."""
+        ends, now = self._ends, time.monotonic()
+        if self._unfinished < 0:
+            self._began = now
+        if unfinished != self._unfinished:
+            self._unfinished, self._changed = unfinished, now
+        done = max(0, len(ends) - unfinished)
+        return time_left(ends, done, self._changed - self._began, now - self._began)
+
+    @cached_property
+    def _ends(self) -> list[float]:
+        """Among more tasks than these, their rate says as much."""
+        job = self._reader.job
+        if not 0 < job.chunks <= MAX_CHUNKS or self._reader.summary().total > ESTIMATED_TASKS:
+            return []
+        if not self._reader.inputs(0)[0].estimates or not (steps := list(self._steps())):
+            return []
+        cores = sum(capacity[CORES] for capacity in capacities_of(self._session))
+        if job.spec.max_running:
+            cores = min(cores, job.spec.max_running * max(step.cpus for step in steps))
+        return sorted(ends_of(steps, [max(1, cores)]))
+
+    def _steps(self) -> Iterator[Step]:
+        """The unfinished tasks as they should start. None at all if one has no estimate."""
+        reader, running = self._reader, self._running()
+        steps: dict[_Place, Step] = {}
+        turns, parents = [], []
+        for number in reader.chunks():
+            chunk, codes = reader.inputs(number)[0], reader.state(number).codes
+            its_turns, its_parents = reader.turns(number), reader.parents(number)
+            ranks = reader.spec(chunk.kind).demand.ranks or 1
+            for offset in (at for at, code in enumerate(codes) if code in UNFINISHED):
+                if (estimate := chunk.estimate(offset)) is None or estimate.seconds is None:
+                    return
+                spent_s = running.get((number, offset))
+                seconds = max(0.0, estimate.seconds - (spent_s or 0))
+                steps[number, offset] = Step(seconds, estimate.cpus * ranks)
+                turn = its_turns[offset] if its_turns else len(steps)
+                turns.append(turn if spent_s is None else 0)
+                edges = its_parents.get(offset, ())
+                parents.append([(one.chunk, one.offset) for one in edges if one.job is None])
+        places = {place: at for at, place in enumerate(steps)}
+        graph = [[places[one] for one in some if one in places] for some in parents]
+        listed, positions = list(steps.values()), {}
+        for position, at in enumerate(start_order(graph, turns)):
+            positions[at] = position
+            yield listed[at]._replace(parents=[positions[parent] for parent in graph[at]])
+
+    def _running(self) -> dict[_Place, float]:
+        """For how long each has run."""
+        statuses = self._session.ask_nodes(Inspect()).values()
+        runs = (run for status in statuses for run in status.running if run.job == self._reader.id)
+        return {(run.chunk, run.offset): time.time() - run.started for run in runs}

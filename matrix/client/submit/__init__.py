@@ -1,0 +1,1 @@
+"""Turns tasks into a stored job."""

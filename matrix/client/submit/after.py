@@ -1,0 +1,60 @@
+"""Jobs that come after other jobs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from matrix.client.query.jobs import JobReader, Table, find_job, job_names, read_job
+from matrix.client.session import Session
+from matrix.model.errors import InputError
+from matrix.model.job import Chunk, JobSpec, Parent
+
+
+def earlier_jobs(spec: JobSpec) -> set[int]:
+    return {*spec.after, *spec.after_any, *spec.after_each}
+
+
+def later_jobs(table: Table, job: int) -> Iterator[JobReader]:
+    """Oldest first, each read when its turn comes."""
+    return filter(None, (read_job(table, other) for other in job_names(table) if other > job))
+
+
+def dependants(table: Table, job: int) -> list[JobReader]:
+    """The jobs that name this one, finished or not."""
+    return [reader for reader in later_jobs(table, job) if job in earlier_jobs(reader.job.spec)]
+
+
+def find_earlier(session: Session, typed: Sequence[str], *, must_succeed: bool) -> tuple[int, ...]:
+    """The jobs that a new one is to come after. Refuses those that it would wait for in vain."""
+    readers = {reader.id: reader for reader in (find_job(session, one) for one in typed)}
+    for job, reader in readers.items():
+        summary = reader.summary()
+        if job < session.settings.paused_below and not summary.is_finished:
+            raise InputError(
+                f"job {job} is unfinished, and paused on a temporary cluster, so nothing can come "
+                "after it.\nStart a cluster with `matrix up`, which continues it, and try again."
+            )
+        if must_succeed and reader.job.superseded and summary.succeeded < summary.total:
+            raise InputError(f"a resumed job has taken over the tasks of job {job}: name that one.")
+    return tuple(readers)
+
+
+def after_each(chunks: Iterable[Chunk], earlier: JobReader) -> Iterator[Chunk]:
+    """Makes each task wait for the one with its index. Both jobs' indexes ascend."""
+    if earlier.job.grows_in is not None:
+        raise InputError(
+            f"job {earlier.id} belongs to a Python program: use --after or --after-any."
+        )
+    candidates = (
+        (index, chunk, offset)
+        for chunk in earlier.chunks()
+        for offset, index in enumerate(earlier.inputs(chunk)[1])
+    )
+    for chunk in chunks:
+        parents = {}
+        for offset, index in enumerate(chunk.all_indexes()):
+            found = next((one for one in candidates if one[0] >= index), None)
+            if found is None or found[0] != index:
+                raise InputError(f"--after-each: job {earlier.id} has no task {index} to wait for.")
+            parents[offset] = [*chunk.parents.get(offset, ()), Parent(*found[1:], earlier.id)]
+        yield replace(chunk, parents=parents)

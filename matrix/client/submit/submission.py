@@ -1,0 +1,150 @@
+"""Submits a job whole or not at all: its chunks are inert until its record is committed."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from matrix.client.control import erase, order_cancel
+from matrix.client.query.jobs import JobReader
+from matrix.client.query.walltime import refuse_overlong
+from matrix.client.session import Pending, Session
+from matrix.client.submit.fit import refuse_misfit
+from matrix.model.errors import ClusterError, InputError
+from matrix.model.job import Chunk, JobSpec
+from matrix.model.records import Job, Layout
+from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, PutKinds, Request
+from matrix.model.resources import Amount
+from matrix.peers import settings_of
+
+WINDOW = 64
+"""Requests in flight."""
+ARRAY_CHUNKS = 64
+"""An array's chunks are tiny, so this many share a request."""
+KINDS_PER_REQUEST = 8
+"""Each has a whole environment, which Linux lets reach 2 MiB."""
+
+
+class Kind(NamedTuple):
+    spec: JobSpec
+    task: str
+    """The name of its first task."""
+
+
+class Upload:
+    """Keeps a bounded number of a submission's requests in flight."""
+
+    def __init__(self, session: Session, job: int) -> None:
+        self._session = session
+        self.job = job
+        self.has_parents = False
+        self._pending: deque[Pending[None]] = deque()
+
+    def send(self, chunk: int, request: Request[None]) -> None:
+        if len(self._pending) >= WINDOW:
+            self._await_oldest()
+        self._pending.append(self._session.send(self._session.home_of(self.job, chunk), request))
+
+    def finish(self) -> None:
+        while self._pending:
+            self._await_oldest()
+
+    def _await_oldest(self) -> None:
+        """It stays pending if the wait is interrupted."""
+        self._pending[0].result()
+        self._pending.popleft()
+
+    def abandon(self) -> None:
+        """Erase the job, after the last request that could write to it again."""
+        with contextlib.suppress(ClusterError):
+            while self._pending:
+                with contextlib.suppress(InputError):
+                    self._pending.popleft().result()
+            erase(self._session, self.job)
+
+    def put_kinds(self, kinds: Sequence[Kind]) -> None:
+        for start in range(1, len(kinds), KINDS_PER_REQUEST):
+            some = enumerate(kinds[start : start + KINDS_PER_REQUEST], start)
+            self.send(0, PutKinds(self.job, {number: kind.spec for number, kind in some}))
+
+    def put(self, chunks: Iterable[Chunk]) -> Layout:
+        layout = Layout([], [])
+        gathered: dict[int, dict[int, Chunk]] = {}
+        for number, chunk in enumerate(chunks):
+            layout.starts.append(chunk.indexes[0][0])
+            layout.sizes.append(len(chunk))
+            partition = self._session.home_of(self.job, number)
+            gathered.setdefault(partition, {})[number] = chunk
+            self.has_parents |= bool(chunk.parents)
+            is_tiny = chunk.rows is None and not (chunk.parents or chunk.turns or chunk.traits)
+            if not is_tiny or len(gathered[partition]) == ARRAY_CHUNKS:
+                self.send(number, PutChunks(self.job, gathered.pop(partition)))
+        for some in gathered.values():
+            self.send(min(some), PutChunks(self.job, some))
+        self.finish()
+        return layout
+
+
+def capacities_of(session: Session) -> list[Amount]:
+    """Those of the nodes that take work."""
+    return [settings_of(one).capacity for one in session.view.members if not one.draining]
+
+
+def for_process(session: Session, spec: JobSpec) -> JobSpec:
+    return replace(spec, demand=session.settings.for_process(spec.demand))
+
+
+def submit(
+    session: Session,
+    spec: JobSpec,
+    chunks: Iterable[Chunk],
+    before_commit: Callable[[Upload], None] = lambda upload: None,
+    kinds: Sequence[Kind] = (),
+) -> JobReader:
+    """`spec` is the job's own. If there are `kinds`, it takes the place of the first."""
+    spec = for_process(session, spec)
+    kinds = [Kind(for_process(session, kind.spec), kind.task) for kind in kinds]
+    capacities = capacities_of(session)
+    for kind in kinds:
+        try:
+            refuse_misfit(kind.spec.demand, capacities)
+            refuse_overlong(kind.spec, session.settings)
+        except InputError as error:
+            raise InputError(f"task {kind.task!r}: {error}") from None
+    refuse_misfit(spec.demand, capacities)
+    refuse_overlong(spec, session.settings)
+    if spec.distribution != "steal" and not any(map(spec.demand.need_alone, capacities)):
+        raise InputError(f"--distribution {spec.distribution} is for tasks that fit one node.")
+    upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
+    try:
+        upload.put_kinds(kinds)
+        layout = upload.put(chunks)
+        before_commit(upload)
+    except ClusterError:
+        raise  # Nobody is there to erase it. The next start leaves it behind.
+    except BaseException:
+        upload.abandon()
+        raise
+    job = Job(
+        id=upload.job,
+        spec=spec,
+        chunks=len(layout.sizes),
+        submitted=time.time(),
+        has_parents=upload.has_parents,
+    )
+    reader = JobReader(session, job)
+    committing = session.send(session.home_of(job.id), Commit(job, layout))
+    try:
+        committing.result()
+    except InputError:
+        upload.abandon()
+        raise
+    except KeyboardInterrupt:
+        # A request cannot be taken back, and the caller will never learn of this job.
+        committing.result()
+        order_cancel(session, reader)
+        raise
+    return reader

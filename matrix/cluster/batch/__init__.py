@@ -1,0 +1,1 @@
+"""What Slurm or PBS has given the job that this process runs in."""

@@ -1,0 +1,166 @@
+"""Begins an epoch: claims the directory, and seeds new stores with what the last epoch left."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from msgspec.structs import replace
+
+from matrix.cluster.directory import Directory
+from matrix.cluster.liveness import Beats, living
+from matrix.cluster.recovery.carryover import Succession
+from matrix.cluster.recovery.snapshot import Remains
+from matrix.daemon.epoch import STARTER, Epoch
+from matrix.daemon.heartbeat import Beat
+from matrix.daemon.stores import declare_format
+from matrix.model.errors import ClusterError
+from matrix.model.requests import SERVICE
+from matrix.model.resources import Demand
+from matrix.model.settings import ClusterSettings
+from novht import Store, StoreError
+from zht.effects import Timing
+from zht.membership.placement import PARTITIONS, first_view
+from zht.replication.snapshot import seed
+from zht.view import Member, View
+
+
+class Contended(Exception):
+    """Another process is starting the cluster, or the last one is alive after all."""
+
+
+class Founding:
+    """Its user calls `inherit`, starts a daemon on each store, and hands them `complete`'s view."""
+
+    def __init__(
+        self, directory: Directory, epoch: Epoch, names: list[str], *, accept_loss: bool
+    ) -> None:
+        self._directory = directory
+        self.epoch = epoch
+        self.names = names
+        self._accept_loss = accept_loss
+        self.unfinished: list[int] = []
+        self._partitions = PARTITIONS
+        self._has_inherited = False
+
+    def inherit(self, hosts: Mapping[str, str], process: Demand = Demand()) -> None:  # noqa: B008 - it is immutable
+        """`hosts` are the nodes' hosts, by the names that those give themselves."""
+        settings = replace(self.epoch.settings(), process=process)
+        if (last := self._directory.founded()) is not None:
+            with Remains(last) as remains:
+                succession = Succession(remains)
+                if not self._accept_loss:
+                    succession.refuse_loss()
+                self._partitions = remains.partitions
+                self._seed(succession, hosts)
+            self.unfinished = succession.unfinished
+            if settings.is_temporary:
+                settings = replace(settings, paused_below=succession.last_job + 1)
+        # Only now, so that a start which is refused leaves the directory to its last release. Each
+        # daemon does the same, but one that is away reaches only its own part.
+        declare_format(self._directory.path)
+        self.epoch.save_settings(settings)
+        self._has_inherited = True
+
+    def _seed(self, succession: Succession, hosts: Mapping[str, str]) -> None:
+        # Placement depends on names and hosts alone, so this view places as the real one will.
+        members = [Member(name, 1, "", hosts[name]) for name in self.names]
+        view = first_view(members, partitions=self._partitions)
+        with ExitStack() as opened:
+            fill = {
+                name: opened.enter_context(Store.filling(self.epoch.store(name)))
+                for name in self.names
+            }
+            for partition in range(view.partitions):
+                items = sorted(succession.items(partition).items())
+                seed(view, partition, SERVICE, items, lambda name, stored: fill[name](stored))
+
+    def complete(self, members: Sequence[Member]) -> View:
+        """From here on the new stores are the table, and the old ones are deleted."""
+        assert self._has_inherited
+        view = first_view(members, partitions=self._partitions)
+        # A rival that took us for dead has swept our stores away, or is reading the old ones.
+        self.yield_to_rival()
+        self.epoch.publish(view)
+        self.yield_to_rival()
+        self._directory.sweep(self.epoch)
+        return view
+
+    def yield_to_rival(self) -> None:
+        if self.epoch.is_superseded():
+            raise Contended
+
+
+@contextmanager
+def found(
+    directory: Directory,
+    after: Epoch | None,
+    silent: Beats,
+    nodes: int,
+    settings: ClusterSettings,
+    *,
+    accept_loss: bool = False,
+) -> Iterator[Founding]:
+    """`after` is the newest epoch, and `silent` its beats, which the caller saw stand still."""
+    if after:
+        refuse_part(after)
+    directory.create()
+    if (after and living(after) != silent) or (epoch := directory.claim(after)) is None:
+        raise Contended
+    # Watchers assume the default lease until the settings are saved.
+    with _beating(epoch, min(Timing().ping_s, Timing(settings.lease_s).ping_s)):
+        if after and silent:
+            _outwait(after, silent)
+        names = [f"n{number}" for number in range(nodes)]
+        founding = Founding(directory, epoch, names, accept_loss=accept_loss)
+        try:
+            directory.sweep(epoch, keep=directory.founded())
+            epoch.save_settings(replace(settings, epoch=epoch.number))
+            for name in names:
+                epoch.log(name).touch()
+            yield founding
+        except (StoreError, ClusterError, OSError) as error:
+            founding.yield_to_rival()
+            if isinstance(error, StoreError):
+                raise ClusterError(str(error)) from error
+            raise
+
+
+def refuse_part(epoch: Epoch) -> None:
+    if epoch.is_part:
+        raise ClusterError(
+            f"{epoch.cluster_dir} is one node's part of a cluster directory. Start and add nodes "
+            f"from the host that ran `matrix up`, with --dir {epoch.cluster_dir.parent}."
+        )
+
+
+def _outwait(last: Epoch, silent: Beats) -> None:
+    """Let any daemon that only seemed dead see our claim, before we read its store."""
+    timing = Timing(last.settings().lease_s)
+    # One that runs but cannot write its beat still looks for a claim at every ping.
+    time.sleep(2 * timing.ping_s)
+    if living(last) != silent:
+        # It woke just then, and may have got one more lease.
+        time.sleep(timing.silence_s)
+
+
+@contextmanager
+def _beating(epoch: Epoch, ping_s: float) -> Iterator[None]:
+    beat = Beat.of_this_process()
+    done = threading.Event()
+
+    def keep_beating() -> None:
+        count = 0
+        while not done.wait(ping_s):
+            with suppress(OSError):
+                epoch.save_beat(STARTER, replace(beat, count=(count := count + 1)))
+
+    thread = threading.Thread(target=keep_beating, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with suppress(OSError):
+            epoch.save_beat(STARTER, replace(beat, has_stopped=True))

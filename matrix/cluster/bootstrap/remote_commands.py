@@ -1,0 +1,58 @@
+"""The command lines that run a program on other hosts."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from matrix.launcher.slurm.daemon_step import ALL_GPUS
+
+_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
+_FOR_SRUN = {
+    *("SLURM_JOB_ID", "SLURM_HET_SIZE", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"),
+    *("SLURM_CLUSTER_NAME", "SLURM_WORKING_CLUSTER"),
+}
+_SSH = (
+    *("ssh", "-T", "-x", "-a", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20"),
+    *("-o", "ServerAliveInterval=10", "-o", "ServerAliveCountMax=6"),
+)
+_SRUN = (
+    *("srun", "--ntasks-per-node=1", "--job-name=matrix", "--export=ALL", "--chdir=/"),
+    # All that the job has on each node, without keeping other steps from it.
+    *("--whole", "--mem=0", "--overlap", "--cpu-bind=none", "--mpi=none", "--input=none"),
+    # Whatever the site's defaults, the end of one daemon or host is not the end of the others.
+    *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
+)
+
+
+def ssh(host: str, words: Sequence[str]) -> list[str]:
+    return [*_SSH, "--", host, _script(words)]
+
+
+def pbsdsh(index: int, words: Sequence[str], log: Path) -> list[str]:
+    """It would send the program's errors to the job's."""
+    logged = f"{_script(words)} 2>>{shlex.quote(str(log))}"
+    return ["pbsdsh", "-n", str(index), "--", "/bin/sh", "-c", logged]
+
+
+def srun(hosts: Sequence[str], words: Sequence[str]) -> list[str]:
+    """One step. On each host, the program gets that host's name as its last argument."""
+    where = (f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--nodelist={','.join(hosts)}")
+    return [*_SRUN, *where, "/bin/sh", "-c", 'exec "$@" "$SLURMD_NODENAME"', "sh", *words]
+
+
+def srun_environment(*, has_gpus: bool) -> dict[str, str]:
+    """srun reads its options from variables, and the job's are for steps of another shape."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _FOR_SRUN or not name.startswith(("SLURM_", "SRUN_"))
+    }
+    # As an option, releases before 24.11 would refuse it.
+    return variables | (ALL_GPUS if has_gpus else {}) | {"SLURM_OOM_KILL_STEP": "0"}
+
+
+def _script(words: Sequence[str]) -> str:
+    """For any login shell. An environment module sets variables that it would not have."""
+    needed = [f"{name}={os.environ[name]}" for name in _FOR_PYTHON if name in os.environ]
+    return shlex.join(["exec", "env", *needed, *words])

@@ -1,0 +1,1 @@
+"""Reads what a stopped cluster left, so that the next epoch can continue from it."""

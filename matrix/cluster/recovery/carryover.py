@@ -1,0 +1,141 @@
+"""Decides what a new epoch takes over from the last, also when partitions are missing."""
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from matrix.cluster.recovery.snapshot import MissingPartition, Remains
+from matrix.home import keys
+from matrix.model.errors import ClusterError
+from matrix.model.job import Chunk
+from matrix.model.records import NODE_LOST, ChunkState, Job, Layout, Summary, Tally
+from matrix.model.requests import CATALOGUE, home_of
+
+Items = dict[bytes, bytes]
+
+
+class Succession:
+    """Reading it through checks every byte, so that damage shows before anything is decided."""
+
+    def __init__(self, remains: Remains) -> None:
+        self._remains = remains
+        self._missing: set[int] = set()
+        self._jobs: dict[int, Job] = {}
+        self._spans: dict[int, dict[int, tuple[int, int]]] = {}
+        """By job and chunk: the first index and the number of tasks."""
+        self._named: set[int] = set()
+        self.last_job = 0
+        self.unfinished: list[int] = []
+        for partition in range(remains.partitions):
+            try:
+                self._survey(dict(remains.scan(partition, b"")))
+            except MissingPartition:
+                self._missing.add(partition)
+        self.unfinished.sort()
+
+    def _survey(self, items: Items) -> None:
+        for key, value in items.items():
+            job = keys.job_in(key)
+            if key == keys.LAST_ID:
+                self.last_job = max(self.last_job, msgpack.decode(value))
+            if job is None:
+                continue
+            self.last_job = max(self.last_job, job)
+            if key == keys.record(job):
+                self._jobs[job] = msgpack.decode(value, type=Job)
+            elif key == keys.active(job):
+                self.unfinished.append(job)
+            else:
+                self._named.add(job)
+            if key == keys.layout(job):
+                layout = msgpack.decode(value, type=Layout)
+                self._spans[job] = dict(enumerate(zip(layout.starts, layout.sizes, strict=True)))
+            elif key.startswith(keys.news(job)) and job in self._spans:
+                # A job that grows has an empty layout, which sorts before its news.
+                tally = msgpack.decode(value, type=Tally)
+                self._spans[job].setdefault(tally.chunk, (tally.first, tally.size))
+
+    def refuse_loss(self) -> None:
+        if not self._missing:
+            return
+        gone = sorted(job for job in self._named if self._home(job) in self._missing)
+        damaged = sorted(job.id for job in self._jobs.values() if self._lost_chunks(job))
+        if not (gone or damaged or CATALOGUE in self._missing):
+            return  # The catalogue names every job, so the missing partitions held nothing.
+        lines = [
+            f"every copy of {len(self._missing)} partitions is gone:",
+            *(f"  {problem}" for problem in self._remains.problems.values()),
+        ]
+        if CATALOGUE in self._missing:
+            lines.append(
+                "The list of jobs is lost, so more jobs may be missing than are named here."
+            )
+        if gone:
+            lines.append(f"Jobs that are lost whole: {_listed(gone)}.")
+        if damaged:
+            lines.append(f"Jobs that have lost some of their tasks: {_listed(damaged)}.")
+        lines.append(
+            "Put those stores back, or go on with what is left: `matrix up --accept-loss`. Lost "
+            "tasks then count as failed, and `matrix run --resume` runs them again."
+        )
+        raise ClusterError("\n".join(lines))
+
+    def items(self, partition: int) -> Items:
+        """Keys of a job with no record, never committed or since forgotten, stay behind.
+
+        So do blobs: they served futures, which ended with their cluster.
+        """
+        if partition in self._missing:
+            items = self._stand_ins(partition)
+        else:
+            items = {
+                key: value
+                for key, value in self._remains.scan(partition, b"")
+                if (job := keys.job_in(key)) is None
+                or (job in self._jobs and not key.startswith(keys.blob(job)))
+            }
+            if self._missing:
+                self._stop_expecting(items)
+        if partition == CATALOGUE:
+            items[keys.LAST_ID] = msgpack.encode(self.last_job)
+            items |= {keys.name(j.id): msgpack.encode(j.spec.name) for j in self._jobs.values()}
+        return items
+
+    def _stop_expecting(self, items: Items) -> None:
+        """A growing job's chunk that was lost before its first tally would be awaited for ever."""
+        for job in self._jobs.values():
+            if job.grows_in is not None and keys.active(job.id) in items:
+                summary = msgpack.decode(items[keys.summary(job.id)], type=Summary)
+                # Open, so that the cancel with which the next epoch greets it closes it anew.
+                summary = replace(summary, total=summary.told, is_open=True)
+                items[keys.summary(job.id)] = msgpack.encode(summary)
+
+    def _stand_ins(self, partition: int) -> Items:
+        items: Items = {}
+        for job in self._jobs.values():
+            if not (
+                lost := [c for c in self._lost_chunks(job) if self._home(job.id, c) == partition]
+            ):
+                continue
+            home = self._home(job.id)
+            for chunk in lost:
+                told = self._remains.get(home, keys.tally(job.id, chunk))
+                version = msgpack.decode(told, type=Tally).version + 1 if told else 1
+                start, size = self._spans[job.id][chunk]
+                codes = bytearray([NODE_LOST]) * size
+                state = ChunkState(codes, job.generation, version, is_lost=True, first=start)
+                items[keys.state(job.id, chunk)] = msgpack.encode(state)
+                items[keys.inputs(job.id, chunk)] = msgpack.encode(
+                    Chunk([(start, start + size, 1)])
+                )
+                items[keys.open_chunk(job.id, chunk)] = b""
+        return items
+
+    def _lost_chunks(self, job: Job) -> list[int]:
+        return [one for one in self._spans[job.id] if self._home(job.id, one) in self._missing]
+
+    def _home(self, job: int, chunk: int = 0) -> int:
+        return home_of(job, chunk, self._remains.partitions)
+
+
+def _listed(jobs: list[int]) -> str:
+    return ", ".join(map(str, jobs[:20])) + (f" and {len(jobs) - 20} more" if jobs[20:] else "")

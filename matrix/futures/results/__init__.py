@@ -1,0 +1,1 @@
+"""From a result in the table to its future."""

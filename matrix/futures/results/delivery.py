@@ -1,0 +1,167 @@
+"""Turns what the table says about tasks into their futures' results. It runs on the courier."""
+
+import codecs
+import contextlib
+import pickle
+import re
+import signal
+import sys
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec import msgpack
+
+from matrix.client.query.output import OutputLost, Stream, read_output, tail
+from matrix.formats.places import places_of, spelled
+from matrix.futures.blobs import Uploads
+from matrix.futures.errors import DependencyError, TaskError
+from matrix.futures.future import TaskFuture
+from matrix.futures.results.callback_thread import Courier
+from matrix.futures.results.commands import completed
+from matrix.futures.wire import Failure, reference_in
+from matrix.model.records import CANCELLED, NODE_LOST, SKIPPED, SUCCEEDED, UNPLACEABLE, Result
+from matrix.model.requests import Collected
+
+Futures = list[TaskFuture[Any] | None]
+"""A chunk's, by offset. Each is struck out when it is delivered."""
+
+REPEATED_BYTES = 512
+"""A result up to this size is copied into dependants that are submitted after it is known."""
+_TAIL_BYTES = 2000
+_decode_results = msgpack.Decoder(list[Result]).decode
+_WITHOUT_RESULT = re.compile(b"[%b]" % bytes([CANCELLED, UNPLACEABLE, NODE_LOST, SKIPPED]))
+_ENDINGS = {
+    "exit": "ended its worker",
+    "timeout": "ran past its timeout",
+    "memory": "used more memory than it asked for",
+    "launch": "could not be started",
+    "node-lost": "was lost with each node that ran it",
+    "unplaceable": "fits on none of the nodes that are left",
+}
+
+
+def has_failed(future: Future[Any]) -> bool:
+    return future.done() and (future.cancelled() or future.exception() is not None)
+
+
+def blame(future: TaskFuture[Any], parent: Future[Any]) -> DependencyError:
+    """Its cause is the first failure, however long the chain that leads there."""
+    cause = CancelledError() if parent.cancelled() else parent.exception()
+    if isinstance(cause, DependencyError):
+        cause = cause.__cause__ or cause
+    ending = "was cancelled" if isinstance(cause, CancelledError) else f"failed with {cause!r}"
+    error = DependencyError(f"{future.title} did not run: a task that it depends on {ending}")
+    error.__cause__ = cause
+    return error
+
+
+class Delivery:
+    def __init__(self, courier: Courier, uploads: Uploads, output_dir: Path) -> None:
+        self._courier = courier
+        self._uploads = uploads
+        self._output_dir = output_dir
+
+    def deliver(self, futures: Futures, news: Collected) -> None:
+        for batch in news.batches:
+            for result in _decode_results(batch):
+                if (future := futures[result.offset]) is None:
+                    continue
+                futures[result.offset] = None
+                if future.is_unrecorded:
+                    future.is_unrecorded = result.code != SUCCEEDED
+                else:
+                    self._on_result(future, result)
+        for match in _WITHOUT_RESULT.finditer(news.codes or b""):
+            if (future := futures[match.start()]) is not None:
+                futures[match.start()] = None
+                self._on_code(future, match[0][0])
+
+    def preview(self, futures: Futures, batch: bytes) -> None:
+        """A lone task's result, which may not be recorded yet. Only a plain success is shown."""
+        [future], [result] = futures, _decode_results(batch)
+        value = result.outcome.value
+        if future and result.code == SUCCEEDED and (value is None or reference_in(value) is None):
+            future.is_unrecorded = True
+            self._on_result(future, result)
+
+    def _on_result(self, future: TaskFuture[Any], result: Result) -> None:
+        outcome = result.outcome
+        future.parents = ()
+        if future.shell is None and (outcome.stdout or outcome.stderr):
+            self._echo(result, "stdout")
+            self._echo(result, "stderr")
+        if result.code == CANCELLED:
+            self._courier.cancel(future)
+            return
+        try:
+            answer = self._answer(future, result)
+        except Exception as error:
+            self._courier.fail(future, error.with_traceback(None))
+            return
+        if outcome.reason is not None and isinstance(answer, Failure):
+            self._courier.fail(future, answer.exception())
+        else:
+            self._courier.succeed(future, answer)
+
+    def _answer(self, future: TaskFuture[Any], result: Result) -> object:
+        reason, value = result.outcome.reason, result.outcome.value
+        if reason in (None, "exit"):
+            if value is not None:
+                if len(value) <= REPEATED_BYTES:
+                    future.value = value
+                if reference_in(value) is not None:
+                    value = self._uploads.download(value, future.claims)
+                return pickle.loads(value)
+            if future.shell is not None:
+                process = completed(future.shell, result, self._output_dir)
+                if future.shell.check:
+                    process.check_returncode()
+                return process
+        code = result.outcome.exit_code or 0
+        if reason == "signal":
+            ending = f"was killed by signal {code - 128} ({signal.strsignal(code - 128)})"
+        else:
+            ending = _ENDINGS[reason or "exit"]
+        said = tail(self._output_dir, result, "stderr", _TAIL_BYTES).decode(errors="replace")
+        where = f"on {spelled(places_of(result.nodes, result.hosts))}, in attempt {result.attempts}"
+        raise TaskError(f"{future.title} {ending} ({where})\n{said}".strip(), reason or "exit")
+
+    def _echo(self, result: Result, stream: Stream) -> None:
+        # A stream that is closed or broken must not cost the task its result.
+        with contextlib.suppress(OutputLost, OSError, ValueError):
+            if (file := getattr(sys, stream)) is not None:
+                blocks = read_output(self._output_dir, result, stream)
+                for text in codecs.iterdecode(blocks, "utf-8", "replace"):
+                    file.write(text)
+                file.flush()
+
+    def _on_code(self, future: TaskFuture[Any], code: int) -> None:
+        parents, future.parents = future.parents, ()
+        if code == CANCELLED:
+            self._courier.cancel(future)
+        elif code == SKIPPED:
+            # The news of the parent's failure may still be on its way.
+            awaited = set(parents)
+            for parent in list(awaited):
+                parent.add_done_callback(partial(self._on_parent, future, awaited))
+        elif code == NODE_LOST:
+            self._courier.fail(
+                future, TaskError(f"{future.title} {_ENDINGS['node-lost']}", "node-lost")
+            )
+        else:
+            message = f"{future.title} {_ENDINGS['unplaceable']}"
+            self._courier.fail(future, TaskError(message, "unplaceable"))
+
+    def _on_parent(
+        self, future: TaskFuture[Any], awaited: set[Future[Any]], parent: Future[Any]
+    ) -> None:
+        """Goes by the courier's queue, as a chain may be deeper than the stack."""
+        awaited.discard(parent)
+        if has_failed(parent) and not future.done():
+            self._courier.post(partial(self._courier.fail, future, blame(future, parent)))
+        elif not awaited:
+            # Unless another parent was blamed first, one was glimpsed and then lost.
+            lost = DependencyError(f"{future.title} did not run: a result that it needs was lost")
+            self._courier.post(partial(self._courier.fail, future, lost))

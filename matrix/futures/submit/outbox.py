@@ -1,0 +1,129 @@
+"""Gathers tasks into chunks, and appends those to the job."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from matrix.futures.future import TaskFuture
+from matrix.futures.link import Link
+from matrix.futures.results.collector import Collector
+from matrix.futures.results.delivery import Futures
+from matrix.futures.submit.estimates import Estimates
+from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Estimate, Parent
+from matrix.model.requests import Append
+
+WINDOW = 8
+"""Appends in flight."""
+MAX_FULL = 16
+"""With this many full chunks unsent, `submit` blocks."""
+_UNKNOWN = Estimate(1)
+
+
+@dataclass(slots=True)
+class _Draft:
+    number: int
+    kind: int
+    futures: Futures = field(default_factory=list)
+    rows: list[list[bytes]] = field(default_factory=list)
+    parents: dict[int, list[Parent]] = field(default_factory=dict)
+    estimates: dict[int, Estimate] = field(default_factory=dict)
+    size: int = 0
+
+    def chunk(self, first: int) -> Chunk:
+        count = len(self.rows)
+        estimates = (
+            [self.estimates.get(at, _UNKNOWN) for at in range(count)] if self.estimates else None
+        )
+        indexes = [(first, first + count, 1)]
+        return Chunk(indexes, self.rows, self.kind, parents=self.parents, estimates=estimates)
+
+
+class Outbox:
+    """A chunk leaves when it is full, or when nothing is in flight: batches follow the load."""
+
+    def __init__(
+        self,
+        link: Link,
+        collector: Collector,
+        is_wanted: Callable[[Any], bool],
+        estimates: Estimates,
+    ) -> None:
+        self._link = link
+        self._collector = collector
+        self._is_wanted = is_wanted
+        self._estimates = estimates
+        self.lock = threading.Lock()
+        """A future gets its place under this lock, and only if it is still wanted."""
+        self._changed = threading.Condition(self.lock)
+        self._numbers = itertools.count()
+        self._open: dict[int, _Draft] = {}
+        self._full: deque[_Draft] = deque()
+        self._in_flight = 0
+        self._is_woken = False
+        self._is_abandoned = False
+        self.total = 0
+
+    def add(
+        self, future: TaskFuture[Any], kind: int, row: list[bytes], parents: list[Parent]
+    ) -> None:
+        estimate = self._estimates.of(kind, row)
+        with self.lock:
+            while len(self._full) >= MAX_FULL and not self._is_abandoned:
+                self._changed.wait()
+            if self._is_abandoned or not self._is_wanted(future):
+                return
+            if (draft := self._open.get(kind)) is None:
+                draft = self._open[kind] = _Draft(next(self._numbers), kind)
+            offset = len(draft.rows)
+            future.place = draft.number, offset
+            draft.futures.append(future)
+            draft.rows.append(row)
+            draft.size += sum(map(len, row))
+            if estimate:
+                draft.estimates[offset] = estimate
+            if parents:
+                draft.parents[offset] = parents
+                draft.size += 8 * len(parents)
+            if offset + 1 == CHUNK_TASKS or draft.size >= CHUNK_BYTES:
+                self._full.append(self._open.pop(kind))
+            if self._is_woken or (self._in_flight and not self._full):
+                return
+            self._is_woken = True
+        self._link.post(self._send)
+
+    def drain(self) -> None:
+        """Wait until every task that was added is in the table."""
+        with self.lock:
+            while (self._open or self._full or self._in_flight) and not self._is_abandoned:
+                self._changed.wait()
+
+    def abandon(self) -> None:
+        with self.lock:
+            self._is_abandoned = True
+            self._open.clear()
+            self._full.clear()
+            self._changed.notify_all()
+
+    def _send(self) -> None:
+        with self.lock:
+            self._is_woken = False
+            if not self._in_flight:
+                self._full.extend(self._open.values())
+                self._open.clear()
+            count = min(len(self._full), WINDOW - self._in_flight)
+            drafts = [self._full.popleft() for _ in range(count)]
+            self._in_flight += count
+            self._changed.notify_all()
+        for draft in drafts:
+            first, self.total = self.total + 1, self.total + len(draft.rows)
+            append = Append(self._link.job, draft.number, draft.chunk(first))
+            self._link.ask(draft.number, append, self._on_appended)
+            self._collector.expect(draft.number, draft.futures)
+
+    def _on_appended(self, _: None) -> None:
+        with self.lock:
+            self._in_flight -= 1
+        self._send()

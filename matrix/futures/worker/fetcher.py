@@ -1,0 +1,73 @@
+"""A worker as a client of its cluster: reads blobs and other tasks' results, and writes blobs."""
+
+import pickle
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from matrix.client.access import connect
+from matrix.cluster.directory import Directory
+from matrix.futures.blobs import Blobs, to_pickle
+from matrix.futures.errors import DependencyError
+from matrix.futures.results.commands import completed
+from matrix.futures.wire import Place, Stored
+from matrix.model.errors import ClusterError
+from matrix.model.records import Result
+from matrix.model.requests import Fetch
+
+CACHE_BYTES = 512 << 20
+"""The blobs that a worker keeps. The latest is kept whatever its size."""
+_PER_FETCH = 256
+
+
+class Fetcher:
+    def __init__(self, directory: Directory, job: int) -> None:
+        epoch = directory.newest()
+        if epoch is None or (session := connect(directory, epoch)) is None:
+            raise ClusterError(f"the cluster in {directory.path} has stopped")
+        self._session = session
+        self._job = job
+        self._output_dir = directory.output(job)
+        self.blobs = Blobs(session, job)
+        self._cache: OrderedDict[Stored, bytes] = OrderedDict()
+        self._cached_bytes = 0
+        self._results: dict[tuple[int, int], Result | None] = {}
+
+    def read(self, stored: Stored) -> bytes:
+        if stored not in self._cache:
+            while self._cache and self._cached_bytes + stored.size > CACHE_BYTES:
+                self._cached_bytes -= len(self._cache.popitem(last=False)[1])
+            self._cache[stored] = self.blobs.read(stored)
+            self._cached_bytes += stored.size
+        self._cache.move_to_end(stored)
+        return self._cache[stored]
+
+    def gather(self, places: Iterable[Place]) -> None:
+        """Have these results at hand, with one round trip. If it takes one, drop all others."""
+        wanted = {(place.chunk, place.offset) for place in places}
+        if not (missing := wanted - self._results.keys()):
+            return
+        self._results = {key: self._results[key] for key in wanted - missing}
+        by_chunk: dict[int, list[int]] = {}
+        for chunk, offset in sorted(missing):
+            by_chunk.setdefault(chunk, []).append(offset)
+        session = self._session
+        fetches = [
+            Fetch(self._job, chunk, offsets[start : start + _PER_FETCH])
+            for chunk, offsets in by_chunk.items()
+            for start in range(0, len(offsets), _PER_FETCH)
+        ]
+        asked = [session.send(session.home_of(self._job, one.chunk), one) for one in fetches]
+        for fetch, pending in zip(fetches, asked, strict=True):
+            for offset, result in zip(fetch.offsets, pending.result(), strict=True):
+                self._results[fetch.chunk, offset] = result
+
+    def result_at(self, place: Place) -> object:
+        """One that was gathered."""
+        result = self._results[place.chunk, place.offset]
+        # A command that may fail frees its dependants even if it timed out or crashed.
+        if result is None or result.outcome.reason not in (None, "exit"):
+            raise DependencyError("a task that this one depends on did not run to its end")
+        if place.shell is not None:
+            return completed(place.shell, result, self._output_dir)
+        assert result.outcome.value is not None
+        return pickle.loads(to_pickle(result.outcome.value, self.read))

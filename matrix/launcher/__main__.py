@@ -1,0 +1,24 @@
+"""python -P -m matrix.launcher FD NODE_NAME CLUSTER_DIR OUTPUT_DIR
+
+FD is an inherited stream socket to the daemon.
+"""
+
+import os
+import sys
+
+from matrix.launcher.launcher import Launcher
+from matrix.launcher.process import descriptors, tree
+from matrix.launcher.process.environment import Site
+from matrix.launcher.slurm.variables import new_launcher_address
+
+
+def main() -> None:
+    fd, node, cluster_dir, output_dir = map(os.fsencode, sys.argv[1:])
+    descriptors.hide_inherited()
+    tree.adopt_orphans()
+    directories = os.path.abspath(cluster_dir), os.path.abspath(output_dir)
+    Launcher(int(fd), Site(node, *directories, new_launcher_address())).serve()
+
+
+if __name__ == "__main__":
+    main()

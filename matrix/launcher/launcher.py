@@ -1,0 +1,163 @@
+"""The launcher's side of the contract in matrix.model.launcher_messages: orders, and the lease."""
+
+import os
+from typing import TYPE_CHECKING, assert_never
+
+from matrix.launcher.channel import Frames
+from matrix.launcher.groups import Group
+from matrix.launcher.link import Link
+from matrix.launcher.loop import Alarm, Loop, clock
+from matrix.launcher.parts import Parts
+from matrix.launcher.process import tree
+from matrix.launcher.process.commands import Commands
+from matrix.launcher.process.descriptors import Budget
+from matrix.launcher.process.environment import Site
+from matrix.launcher.process.supervisor import Supervisor
+from matrix.launcher.reports import News
+from matrix.launcher.signals import watch_children
+from matrix.model.launcher_messages import Define, Feed, Kill, Lease, Order, Relayed, Undefine
+
+if TYPE_CHECKING:
+    from matrix.launcher.slurm.server import Server
+    from matrix.launcher.workers.functions import Functions
+
+
+class _Stop(Exception):
+    """The daemon is gone."""
+
+
+class Launcher:
+    def __init__(self, fd: int, site: Site) -> None:
+        budget = Budget()
+        self._loop = loop = Loop()
+        watch_children(loop, self._on_child)
+        self._orders: Frames[Order] = Frames(Order)
+        self._news = News(loop, Link(loop, fd, self._on_data).send)
+        self._alarm = Alarm(loop, self._on_alarm)
+        self._supervisor = Supervisor(loop, self._alarm)
+        null = os.open(os.devnull, os.O_RDWR)
+        self._parts = Parts(loop, site, null, self._news, self._supervisor, budget)
+        self._commands = Commands(self._parts)
+        self._functions: Functions | None = None
+        self._groups: dict[int, Group] = {}
+        self._lease: float | None = None
+        self._steps: Server | None = None
+        if site.address:
+            from matrix.launcher.slurm import server
+
+            self._steps = server.Server(self._parts)
+
+    def serve(self) -> None:
+        """Until the daemon is gone. Not even a crash leaves a task running."""
+        try:
+            while True:
+                self._loop.turn()
+                self._news.settle()
+        except _Stop:
+            pass
+        finally:
+            self._supervisor.abandon_all()
+            tree.kill_descendants()
+            self._commands.tidy()
+            if self._steps is not None:
+                self._steps.close()
+        for run in self._supervisor.runs.values():
+            run.discard()
+        if self._functions is not None:
+            self._functions.close()
+
+    def _on_data(self, data: bytes) -> None:
+        if not data:
+            raise _Stop
+        for order in self._orders.feed(data):
+            self._on_order(order)
+
+    def _on_order(self, order: Order) -> None:
+        # A lease that ran out during a pause is not revived by a renewal waiting in the socket:
+        # the tasks may have been given to another node in between.
+        self._check_lease()
+        match order:
+            case Feed():
+                self._feed(order)
+            case Lease(until):
+                self._lease = until
+                self._watch_lease()
+            case Kill(attempts, at_once):
+                self._kill(set(attempts), at_once)
+            case Relayed(attempt, piece, data):
+                # The piece may have ended while this was on its way.
+                if (run := self._supervisor.runs.get(attempt)) and run.role:
+                    run.role.on_relay(piece, data)
+            case Define():
+                self._define(order)
+            case Undefine(number):
+                group = self._groups.pop(number)
+                assert not group.seats
+                if group.definition.spec.python is None:
+                    self._commands.undefine(number)
+            case _:
+                assert_never(order)
+
+    def _on_child(self) -> None:
+        self._check_lease()
+        for run in self._supervisor.reap():
+            if run.spec.python is None:
+                self._commands.on_over(run)
+                self._groups[run.group].fill(run.seat)
+            else:
+                self._load_functions().on_over(run)
+
+    def _on_alarm(self) -> None:
+        self._on_child()
+        self._supervisor.enforce_deadlines()
+        for group in self._groups.values():
+            group.return_overdue()
+        self._watch_lease()
+
+    def _define(self, definition: Define) -> None:
+        if definition.spec.python is None:
+            self._commands.define(definition)
+            start = self._commands.start
+        else:
+            start = self._load_functions().start
+        group = Group(definition, start, self._news, self._alarm, self._check_lease)
+        self._groups[definition.group] = group
+
+    def _feed(self, feed: Feed) -> None:
+        group = self._groups[feed.group]
+        if self._functions is not None and group.definition.spec.python is None:
+            self._functions.make_room(feed.seats)
+        group.feed(feed)
+        self._watch_lease()
+
+    def _kill(self, attempts: set[int], at_once: bool) -> None:
+        for group in self._groups.values():
+            group.return_some(attempts)
+        self._supervisor.interrupt(attempts, at_once)
+        if self._functions is not None:
+            self._functions.kill(attempts, at_once)
+
+    def _load_functions(self) -> "Functions":
+        """Most launchers never see a function call, and start sooner without this package."""
+        if self._functions is None:
+            from matrix.launcher.workers.functions import Functions
+
+            self._functions = Functions(self._parts, self._check_lease)
+        return self._functions
+
+    def _check_lease(self) -> bool:
+        """Whether tasks may run. The first call after the lease runs out stops them."""
+        if self._lease is None:
+            return False
+        if clock() < self._lease:
+            return True
+        self._lease = None
+        self._supervisor.abandon_all()
+        for group in self._groups.values():
+            group.return_all()
+        return False
+
+    def _watch_lease(self) -> None:
+        # With nothing to kill, its end can wait until the next order.
+        if self._supervisor.runs and self._lease is not None and self._check_lease():
+            self._alarm.ring_by(self._lease)

@@ -1,0 +1,63 @@
+"""Where a team's ranks are, and what its processes are told about that."""
+
+from collections.abc import Mapping
+
+from matrix.launcher.process.environment import Share
+from matrix.model.launcher_messages import Seat, Team
+
+
+def size(team: Team) -> int:
+    return sum(piece.ranks for piece in team.pieces)
+
+
+def local_ranks(team: Team) -> range:
+    first = sum(piece.ranks for piece in team.pieces[: team.here])
+    return range(first, first + team.pieces[team.here].ranks)
+
+
+def hosts(team: Team) -> list[str]:
+    return [piece.host for piece in team.pieces]
+
+
+def hostfile(team: Team, names: list[str]) -> bytes:
+    """A line for each rank: the one form that Open MPI, MPICH and shell scripts read alike."""
+    lines = (f"{name}\n" * piece.ranks for name, piece in zip(names, team.pieces, strict=True))
+    return "".join(lines).encode()
+
+
+def rank_share(
+    seat: Seat, ranks: int, local_rank: int, variables: Mapping[bytes, bytes | None]
+) -> Share:
+    """An equal part of the cores. GPUs are asked for by the node, so every rank sees them all."""
+    cores = seat.cores // ranks
+    cpu_ids = seat.cpu_ids[local_rank * cores : (local_rank + 1) * cores]
+    return Share(cores, cpu_ids, seat.gpu_ids, variables)
+
+
+def team_variables(team: Team, hostfile_path: bytes) -> dict[bytes, bytes]:
+    return {
+        b"MATRIX_HOSTFILE": hostfile_path,
+        b"MATRIX_NODE_RANKS": b"%d" % team.pieces[team.here].ranks,
+        b"MASTER_ADDR": team.pieces[0].host.encode(),
+        b"MASTER_PORT": b"%d" % team.port,
+    }
+
+
+def rank_variables(rank: int, size: int, local_rank: int) -> dict[bytes, bytes]:
+    return {
+        b"MATRIX_RANK": b"%d" % rank,
+        b"MATRIX_SIZE": b"%d" % size,
+        b"MATRIX_LOCAL_RANK": b"%d" % local_rank,
+    }
+
+
+def torch_variables(
+    rank: int, size: int, local_rank: int, local_size: int, piece: int
+) -> dict[bytes, bytes]:
+    return {
+        b"RANK": b"%d" % rank,
+        b"WORLD_SIZE": b"%d" % size,
+        b"LOCAL_RANK": b"%d" % local_rank,
+        b"LOCAL_WORLD_SIZE": b"%d" % local_size,
+        b"GROUP_RANK": b"%d" % piece,
+    }

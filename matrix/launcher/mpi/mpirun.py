@@ -1,0 +1,124 @@
+"""Steering the mpirun of Open MPI, MPICH and Intel MPI to a team, by variables alone."""
+
+import os
+from collections.abc import Collection, Sequence
+from itertools import count
+
+from matrix.launcher.process.gpus import gpu_variables
+from matrix.model.launcher_messages import Team
+
+_OWN_GPUS = os.path.join(os.path.dirname(os.fsencode(os.path.abspath(__file__))), b"own-gpus")
+_BATCH_SYSTEMS = b"^slurm,tm,pbs,lsf,gridengine,alps,pals"
+"""Their components would take the whole allocation for the team, and start daemons outside it."""
+
+
+def host_names(team: Team) -> list[str]:
+    """A different name for every piece.
+
+    Both launchers would merge pieces on one host, and start all their ranks in one seat. So the
+    later ones get aliases, as do IPv6 addresses, which a host file cannot hold. An alias is only
+    ever given to our remote shell. It is a loopback address so that nothing is asked of DNS.
+    """
+    hosts = {piece.host for piece in team.pieces}
+    aliases = (f"127.77.{n // 254}.{n % 254 + 1}" for n in count())
+    unused = (alias for alias in aliases if alias not in hosts)
+    names: dict[str, None] = {}
+    for piece in team.pieces:
+        names[next(unused) if piece.host in names or ":" in piece.host else piece.host] = None
+    return list(names)
+
+
+def merged_names(team: Team, names: list[str]) -> list[str]:
+    """For Open MPI 5, whose daemons name themselves after their host whatever they were called.
+
+    Two on one host would mix up their ranks' messages, so the first piece there starts them all.
+    """
+    first: dict[str, str] = {}
+    return [first.setdefault(p.host, name) for p, name in zip(team.pieces, names, strict=True)]
+
+
+def variables(
+    team: Team,
+    names: list[str],
+    *,
+    hostfile: bytes,
+    merged_hostfile: bytes,
+    shell: bytes,
+    scratch: bytes,
+    users: Collection[bytes],
+) -> dict[bytes, bytes | None]:
+    """`scratch` is this piece's own directory, and `users` names the variables the user has set."""
+    settings: dict[bytes, bytes | None] = {
+        b"HYDRA_HOST_FILE": hostfile,
+        b"HYDRA_RMK": b"user",
+        b"HYDRA_LAUNCHER": b"rsh",
+        b"HYDRA_LAUNCHER_EXEC": shell,
+        # The remote shell carries the environment. Hydra would impose piece 0's GPUs on the rest.
+        b"HYDRA_ENV": b"none",
+        b"I_MPI_HYDRA_HOST_FILE": hostfile,
+        b"I_MPI_HYDRA_BOOTSTRAP": b"rsh",
+        b"I_MPI_HYDRA_BOOTSTRAP_EXEC": shell,
+        b"I_MPI_HYDRA_BRANCH_COUNT": b"0",
+        b"I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": b"0",
+        b"I_MPI_PIN": b"0",
+        # Recent Slurm exports an option of srun in these.
+        b"HYDRA_LAUNCHER_EXTRA_ARGS": None,
+        b"I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS": None,
+        b"HYDRA_BOOTSTRAP": None,
+        b"OMPI_MCA_hwloc_base_binding_policy": b"none",
+        b"OMPI_MCA_orte_default_hostfile": hostfile,
+        b"PRTE_MCA_prte_default_hostfile": merged_hostfile,
+        b"PRTE_MCA_hwloc_default_binding_policy": b"none",
+        b"PRTE_MCA_rmaps_default_mapping_policy": b"slot",
+    }
+    # Open MPI 4, then 5.
+    for prefix, runtime, plm in [(b"OMPI_MCA_", b"orte", b"rsh"), (b"PRTE_MCA_", b"prte", b"ssh")]:
+        parameters = {
+            b"ras": _BATCH_SYSTEMS,
+            b"plm": _BATCH_SYSTEMS,
+            b"plm_%b_agent" % plm: shell,
+            b"plm_%b_disable_qrsh" % plm: b"1",
+            # Only piece 0 takes calls from the remote shell.
+            b"plm_%b_no_tree_spawn" % plm: b"1",
+            # On a daemon's command line, piece 0's settings would override those of its own piece.
+            b"plm_%b_pass_environ_mca_params" % plm: b"0",
+            # If a detached daemon died before reporting in, mpirun would wait for ever.
+            runtime + b"_leave_session_attached": b"1",
+            b"plm_%b_num_concurrent" % plm: b"%d" % (len(names) + 1),
+            # Or a host that is listed once would get a rank for each of its cores.
+            runtime + b"_set_default_slots": b"1",
+            runtime + b"_keep_fqdn_hostnames": b"1",
+        }
+        if prefix + runtime + b"_tmpdir_base" not in users:
+            # Daemons on one host would race to create and remove one session directory.
+            parameters[runtime + b"_tmpdir_base"] = scratch
+        settings |= {prefix + name: value for name, value in parameters.items()}
+    if names != [piece.host for piece in team.pieces]:
+        settings[b"HYDRA_HOSTNAME_PROPAGATION"] = b"0"
+    if team.here and names[team.here] != team.pieces[team.here].host:
+        # Shared memory is named by host and local rank, which this piece shares with another.
+        for component in (b"btl_vader", b"btl_sm", b"osc_sm", b"osc_rdma"):
+            settings[b"OMPI_MCA_%b_backing_directory" % component] = scratch
+    if all(piece.host == "localhost" or piece.host.startswith("127.") for piece in team.pieces):
+        settings |= _over_loopback(users)
+    return settings
+
+
+def intel_gpu_variables(team: Team, gpu_ids: Sequence[str]) -> dict[bytes, bytes]:
+    """Intel's Hydra has no setting against imposing piece 0's GPUs on the rest.
+
+    It leaves alone a variable that piece 0 lacks, and can run a tool in front of each rank.
+    """
+    if not team.here:
+        return {b"I_MPI_GTOOL": _OWN_GPUS + b":all"}
+    own = {b"MATRIX_NODE": team.pieces[team.here].node.encode(), **gpu_variables(gpu_ids)}
+    settings = (name + b"=" + value for name, value in own.items() if value)
+    return {b"MATRIX_PIECE_VARIABLES": b" ".join(settings)}
+
+
+def _over_loopback(users: Collection[bytes]) -> dict[bytes, bytes]:
+    """Open MPI shuns loopback between nodes, and it may be all that this machine has."""
+    settings = {} if b"HYDRA_IFACE" in users else {b"HYDRA_IFACE": b"lo"}
+    if b"OMPI_MCA_btl_tcp_if_include" not in users and b"OMPI_MCA_btl_tcp_if_exclude" not in users:
+        settings[b"OMPI_MCA_btl_tcp_if_include"] = b"lo"
+    return settings

@@ -1,0 +1,187 @@
+"""--launch once: one process on piece 0, which reaches the other seats by remote shell or srun."""
+
+import os
+from functools import partial
+
+from msgspec.structs import replace
+
+from matrix.launcher.errors import LaunchError, Starved, shown
+from matrix.launcher.mpi import detection, guards, layout, mpirun, remote_shell_server
+from matrix.launcher.mpi.detection import MpiProcess
+from matrix.launcher.mpi.relays import Execute, Executed, Relay, Seated, Succeeded
+from matrix.launcher.mpi.roles import BaseRole, Services, as_launch_error
+from matrix.launcher.mpi.scratch import remove_tree
+from matrix.launcher.process.environment import Share
+from matrix.launcher.process.runs import Phase, Run
+from matrix.launcher.process.start import Starter
+from matrix.launcher.slurm import placement
+from matrix.launcher.slurm import variables as slurm
+from matrix.launcher.slurm.placement import StepPiece
+from matrix.model.launcher_messages import Team
+
+
+class Once(BaseRole):
+    """A remote command is a helper of its piece: pinned, counted and killed with it.
+
+    Its exit status goes to its caller. Only the command on piece 0 says how the task went.
+    """
+
+    _share: Share
+
+    def __init__(self, services: Services, starter: Starter, run: Run, team: Team) -> None:
+        super().__init__(services, starter, run, team)
+        self._names = mpirun.host_names(team)
+        self._directory: bytes | None = None
+        self._switchboard: remote_shell_server.Switchboard | None = None
+        self._is_in_slurm = len(team.pieces) <= placement.MOST_PIECES and all(
+            piece.slurm_node for piece in team.pieces
+        )
+        self._seated: dict[int, StepPiece] = {}
+        """By piece. In a Slurm job the command starts once all have said where they are."""
+
+    @staticmethod
+    def descriptors(team: Team) -> int:
+        return 0 if team.here else _most_calls(team) + 2
+
+    def on_exit(self, leader: int, code: int) -> None:
+        if not code and self._run.phase is Phase.RUNNING:
+            self._broadcast(Succeeded())
+
+    def close(self) -> None:
+        if self._switchboard is not None:
+            self._switchboard.close()
+        if self._directory is not None:
+            remove_tree(self._directory)
+        super().close()
+
+    def _start(self) -> None:
+        run, team, seat = self._run, self._team, self._run.seat
+        extra = self._guards()
+        cpus = seat.cores // self._ranks_here
+        directory = self._directory = self._scratch.new_directory()
+        hostfile = self._take_hostfile(self._names)
+        # On every piece, because Open MPI's daemons insist that it exists.
+        shell = remote_shell_server.install_shell(directory)
+        variables = (
+            slurm.rank_variables(team, cpus)[0]
+            | extra
+            | layout.team_variables(team, hostfile)
+            | layout.rank_variables(layout.local_ranks(team).start, layout.size(team), 0)
+            | remote_shell_server.shell_variables(shell)
+            | mpirun.variables(
+                team,
+                self._names,
+                hostfile=hostfile,
+                merged_hostfile=self._take_hostfile(mpirun.merged_names(team, self._names)),
+                shell=shell,
+                scratch=directory,
+                users={*run.spec.environment, *run.spec.env},
+            )
+        )
+        if seat.gpu_ids and team.pieces[1:] and b"I_MPI_GTOOL" not in run.spec.environment:
+            variables |= mpirun.intel_gpu_variables(team, seat.gpu_ids)
+        # The ranks that mpirun starts inherit this, so it is told the cores of one of them.
+        self._share = Share(cpus, seat.cpu_ids, seat.gpu_ids, variables)
+        run.held = bool(team.here)
+        if self._is_in_slurm:
+            self._seated[team.here] = placement.piece_of(run, self._starter.site.address)
+        if team.here and self._is_in_slurm:
+            self._send(0, Seated(self._seated[team.here]))
+        elif self._is_in_slurm and len(self._seated) < len(team.pieces):
+            run.held = True
+        elif not team.here:
+            self._start_command()
+
+    def _guards(self) -> guards.Guards:
+        """Raises LaunchError if the command is sure to start the wrong number of ranks."""
+        size, program = layout.size(self._team), self._program()
+        if size == 1:
+            return {}
+        if os.path.basename(program) == b"srun" and not self._is_in_slurm:
+            raise LaunchError(
+                "srun can start a task's ranks only on nodes that MATRIX was started on inside a"
+                f" Slurm allocation, and on at most {placement.MOST_PIECES:,}; use mpirun"
+            )
+        if detection.mpi_of_program(program) and not detection.spawns_ranks(program):
+            raise LaunchError(
+                f"{shown(program)} uses MPI, and under --launch once would be its only rank;"
+                " put mpirun or srun before it"
+            )
+        return guards.for_mpirun(kind) if (kind := detection.kind_of_mpirun(program)) else {}
+
+    def _start_command(self) -> None:
+        run, share = self._run, self._share
+        assert self._directory is not None and share.team is not None
+        pieces = [piece for _, piece in sorted(self._seated.items())]
+        if pieces and all(piece.launcher for piece in pieces):
+            # The wrapper sets these too, but a script may call srun by its path.
+            run.step_pieces, counts = pieces, [piece.ranks for piece in pieces]
+            hostfile = self._take_file(placement.hostfile(pieces, counts))
+            share = replace(
+                share, team={**share.team, **placement.step_variables(pieces, counts, hostfile)}
+            )
+        self._switchboard = remote_shell_server.Switchboard(
+            self._loop, self._directory, _most_calls(self._team), self._on_call
+        )
+        pid = self._starter.spawn(run, share)
+        self._supervisor.lead(run, pid)
+        self._lookout.watch(run, pid, self._on_mpi)
+
+    def _on_mpi(self, process: MpiProcess) -> None:
+        if process.has_wrong_launcher:
+            self._stop_singletons(guards.wrong_launcher(process.mpi))
+        elif process.has_own_launcher:
+            self._lookout.forget(self._run)
+
+    def _on_call(self, host: bytes, request: Execute) -> None:
+        assert self._switchboard is not None
+        name = host.decode(errors="replace")
+        if self._run.phase is not Phase.RUNNING:
+            self._switchboard.refuse(request.call, "the task is ending")
+        elif name not in self._names:
+            self._switchboard.refuse(request.call, f"{shown(host)} is not in $MATRIX_HOSTFILE")
+        elif piece := self._names.index(name):
+            self._send(piece, request)
+        else:
+            self._execute(request)
+
+    def _on_message(self, piece: int, message: Relay) -> None:
+        match message:
+            case Seated():
+                self._seated[piece] = message.piece
+                if len(self._seated) == len(self._team.pieces):
+                    self._start_late(self._start_command)
+            case Execute():
+                self._execute(message)
+            case Executed():
+                self._answer(message)
+            case Succeeded():
+                self._supervisor.release(self._run)
+            case _:
+                raise AssertionError(message)
+
+    def _execute(self, request: Execute) -> None:
+        try:
+            pid = self._starter.spawn_shell(
+                self._run, self._share, request.script, request.directory, request.variables
+            )
+        except (LaunchError, Starved) as error:
+            failure = as_launch_error(error)
+            self._answer(Executed(request.call, failure.exit_code, failure.line))
+        else:
+            self._supervisor.help(self._run, pid, partial(self._on_helper_exit, request.call))
+
+    def _on_helper_exit(self, call: int, code: int) -> None:
+        if self._run.phase is Phase.RUNNING:
+            self._answer(Executed(call, code if code >= 0 else 128 - code))
+
+    def _answer(self, result: Executed) -> None:
+        if self._switchboard is None:
+            self._send(0, result)
+        else:
+            self._switchboard.answer(result)
+
+
+def _most_calls(team: Team) -> int:
+    """Enough for a script that starts every rank with a call of its own."""
+    return layout.size(team) + 1

@@ -1,0 +1,163 @@
+"""--launch rank: one process for each rank, each with a socket to the PMI server."""
+
+import os
+import socket
+import zlib
+from functools import partial
+
+from matrix.launcher.errors import LaunchError, blame, line, shown
+from matrix.launcher.mpi import detection, guards, layout, pmi
+from matrix.launcher.mpi.detection import Mpi, MpiProcess
+from matrix.launcher.mpi.relays import Relay
+from matrix.launcher.mpi.roles import BaseRole, Services
+from matrix.launcher.process.runs import Run
+from matrix.launcher.process.start import Starter
+from matrix.launcher.slurm import variables as slurm
+from matrix.model.launcher_messages import Team
+
+_LAUNCHERS: dict[Mpi | None, str] = {"Open MPI": "mpirun", "Cray MPICH": "srun"}
+"""For the MPIs that are known to ignore PMI-1."""
+
+
+class PerRank(BaseRole):
+    def __init__(self, services: Services, starter: Starter, run: Run, team: Team) -> None:
+        super().__init__(services, starter, run, team)
+        self._size = layout.size(team)
+        self._ranks = layout.local_ranks(team)
+        self._rank_of: dict[int, int] = {}
+        """By pid."""
+        self._sockets: dict[int, socket.socket] = {}
+        """By rank."""
+        self._mpi_program: bytes | None = None
+        """One that the ranks are known to run."""
+        identity = (run.group, run.attempt.index, run.attempt.number, team.port)
+        name = b"matrix_%d_%d_%d_%d_%x" % (*identity, zlib.crc32(team.pieces[0].node.encode()))
+        self._server = pmi.Server(team, name, pmi.Effects(self._reply, self._send, self._fail))
+
+    @staticmethod
+    def descriptors(team: Team) -> int:
+        return team.pieces[team.here].ranks + 1
+
+    def on_exit(self, leader: int, code: int) -> None:
+        rank = self._rank_of.pop(leader)
+        # Its last request may be unread: MPI_Abort does not wait for an answer.
+        self._read(rank)
+        self._hang_up(rank)
+        if not code and self._mpi_program and not self._server.is_used:
+            self._stop_singletons(
+                self._advice(self._mpi_program, "ignored our PMI-1 server", "srun")
+            )
+        elif not code:
+            self._server.on_success(rank)
+        elif self._size > 1 and code > 0:
+            self._fail(code, f"rank {rank} exited with status {code}")
+        elif self._size > 1:
+            remark = line(f"rank {rank} was killed by signal {-code}")
+            self._supervisor.fail(self._run, "signal", 128 - code, remark)
+
+    def close(self) -> None:
+        for rank in list(self._sockets):
+            self._hang_up(rank)
+        super().close()
+
+    def _start(self) -> None:
+        run, team = self._run, self._team
+        common: slurm.Changes = {
+            **layout.team_variables(team, self._take_hostfile(layout.hosts(team))),
+            # With Slurm's library, Intel MPI would look for srun and not for us.
+            b"I_MPI_PMI_LIBRARY": None,
+        }
+        if self._size > 1 and (mpi := detection.mpi_of_program(program := self._program())):
+            if mpi in _LAUNCHERS:
+                raise LaunchError(self._advice(program, f"uses {mpi}", _LAUNCHERS[mpi]))
+            self._mpi_program = program
+        in_slurm = slurm.rank_variables(team, run.seat.cores // self._ranks_here)
+        for local_rank, rank in enumerate(self._ranks):
+            with self._connect(rank) as theirs:
+                variables = (
+                    common
+                    | in_slurm[local_rank]
+                    | (guards.for_rank(rank, self._size) if self._size > 1 else {})
+                    | (
+                        slurm.refusing_variables(guards.launcher_in_each_rank("srun"))
+                        if rank
+                        else {}
+                    )
+                    | layout.rank_variables(rank, self._size, local_rank)
+                    | layout.torch_variables(
+                        rank, self._size, local_rank, self._ranks_here, team.here
+                    )
+                    | {
+                        b"PMI_FD": b"%d" % theirs.fileno(),
+                        b"PMI_RANK": b"%d" % rank,
+                        b"PMI_SIZE": b"%d" % self._size,
+                    }
+                )
+                share = layout.rank_share(run.seat, self._ranks_here, local_rank, variables)
+                pid = self._starter.spawn(run, share)
+            self._rank_of[pid] = rank
+            self._supervisor.lead(run, pid)
+        if self._size > 1 and not (team.here or self._mpi_program):
+            self._lookout.watch(run, run.leaders[0], self._on_mpi)
+
+    def _on_mpi(self, process: MpiProcess) -> None:
+        """Open MPI's guard gives the same advice, and with the program's own words."""
+        if process.has_own_launcher or process.mpi == "Open MPI":
+            return
+        self._lookout.forget(self._run)
+        self._mpi_program = process.program
+        if launcher := _LAUNCHERS.get(process.mpi):
+            self._stop_singletons(self._advice(process.program, f"uses {process.mpi}", launcher))
+
+    def _advice(self, program: bytes, why: str, launcher: str) -> str:
+        return guards.needs_launcher(
+            shown(program), why, self._size, launcher, os.fsdecode(program)
+        )
+
+    def _connect(self, rank: int) -> socket.socket:
+        """The rank's end, which the next child inherits. It must be closed before any other."""
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            raise blame(error, "open a socket for", b"PMI") from error
+        ours.setblocking(False)
+        theirs.set_inheritable(True)
+        self._sockets[rank] = ours
+        self._loop.watch(ours.fileno(), partial(self._read, rank))
+        return theirs
+
+    def _on_message(self, piece: int, message: Relay) -> None:
+        self._server.on_message(piece, message)
+
+    def _read(self, rank: int) -> None:
+        if rank not in self._sockets:
+            return
+        try:
+            data = self._sockets[rank].recv(pmi.LINE_BYTES)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        if data:
+            self._server.on_data(rank, data)
+        else:
+            self._hang_up(rank)
+
+    def _reply(self, rank: int, answer: bytes) -> None:
+        try:
+            if rank in self._sockets:
+                self._sockets[rank].sendall(answer)
+        except BlockingIOError:
+            # The protocol is in lock-step, so one answer always fits.
+            self._fail(1, f"rank {rank} does not read the answers to its PMI requests")
+            self._hang_up(rank)
+        except ConnectionError:
+            self._hang_up(rank)
+
+    def _hang_up(self, rank: int) -> None:
+        if connection := self._sockets.pop(rank, None):
+            self._loop.forget(connection.fileno())
+            connection.close()
+
+    def _fail(self, exit_code: int, explanation: str) -> None:
+        self._supervisor.fail(self._run, "exit", exit_code, line(explanation))

@@ -1,0 +1,148 @@
+"""The variables that a task sees."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from matrix.launcher.errors import LaunchError, shown
+from matrix.launcher.process import gpus
+from matrix.launcher.process.spawn import strings
+from matrix.launcher.slurm import variables as slurm
+from matrix.launcher.slurm.daemon_step import RANK_PREFIXES
+from matrix.model.command import Pattern
+from matrix.model.job import JobSpec
+from matrix.model.launcher_messages import Attempt
+
+Variables = Mapping[bytes, bytes]
+
+MARK = b"MATRIX_MARK"
+"""Differs for every attempt, so that its orphans can be recognised."""
+
+DEFAULT_PATH = os.fsencode(os.defpath)
+
+_PER_ATTEMPT = (b"PWD", b"MATRIX_TASK", b"MATRIX_ATTEMPT", MARK)
+
+_THREADS = b"OMP_NUM_THREADS"
+_DEFAULT_THREADS = b"MATRIX_DEFAULT_THREADS"
+"""Repeats an OMP_NUM_THREADS that we chose. A job submitted by a task inherits both, and must
+not mistake ours for the user's."""
+_TEAM_NAMES = b"MATRIX_TEAM_VARIABLES"
+"""Names what a process was told about its team, which a job that it submits must not inherit."""
+
+_NODE_PREFIXES = (b"SLURM_", b"PBS_")
+_NODE_NAMES = {b"TMPDIR", b"HOSTNAME", b"SLURMD_NODENAME", b"NVIDIA_VISIBLE_DEVICES"}
+_NODE_NAMES |= {name.encode() for name in gpus.VARIABLES}
+_MPI_TYPE = b"SLURM_MPI_TYPE"
+"""It goes with the submitter's MPI, and so is no matter of the node's."""
+
+
+class Site(NamedTuple):
+    """Where the launcher runs. Paths are absolute, because it changes directory for each task."""
+
+    node: bytes
+    cluster_dir: bytes
+    output_dir: bytes
+    address: bytes = b""
+    """Where the wrapper of srun reaches the launcher, if tasks have one."""
+
+
+class Share(Struct, frozen=True, gc=False):
+    """What one process is given of its seat, and is told about its team."""
+
+    cores: int
+    cpu_ids: tuple[int, ...]
+    gpu_ids: tuple[str, ...]
+    team: Mapping[bytes, bytes | None] | None = None
+    """None unsets a variable."""
+
+
+class Environment:
+    """A group's variables. Only the few that differ between attempts are built for each."""
+
+    def __init__(self, site: Site, job: int, spec: JobSpec) -> None:
+        self._spec = spec
+        self._ours = {
+            b"MATRIX_DIR": site.cluster_dir,
+            b"MATRIX_NODE": site.node,
+            b"MATRIX_JOB": b"%d" % job,
+        }
+        self._inherited = _inherited(spec.environment)
+        self._wrappers = slurm.WRAPPERS + b":" if site.address else b""
+        if site.address:
+            self._ours |= slurm.wrapper_variables(site.address)
+            self._inherited[b"PATH"] = self._wrappers + self._inherited.get(b"PATH", DEFAULT_PATH)
+        self._built_for: object = None
+        self._patterns: dict[bytes, Pattern] = {}
+        self.variables = self._inherited
+        """What the user can influence, for the attempt last prepared."""
+        self.entries = strings([])
+        """The whole environment of the attempt last prepared."""
+
+    def prepare(self, attempt: Attempt, directory: bytes, mark: bytes, share: Share) -> None:
+        if (wanted := (share.cores, share.gpu_ids, share.team)) != self._built_for:
+            self._build(share)
+            self._built_for = wanted
+        entries: list[Any] = [
+            b"PWD=" + directory,
+            b"MATRIX_TASK=%d" % attempt.index,
+            b"MATRIX_ATTEMPT=%d" % attempt.number,
+            MARK + b"=" + mark,
+        ]
+        for name, pattern in self._patterns.items():
+            value = pattern.fill(attempt.index, attempt.values)
+            value = self.variables[name] = self._wrappers + value if name == b"PATH" else value
+            if b"\0" in value:
+                raise LaunchError(f"cannot set {shown(name)}: its value holds a null byte")
+            entries.append(name + b"=" + value)
+        self.entries[: len(entries)] = entries
+
+    def _build(self, share: Share) -> None:
+        """By rising precedence: what was inherited, the team, --env, the seat and our own names."""
+        changes = slurm.process_variables(share.cores, len(share.gpu_ids))
+        if _THREADS not in self._inherited and _THREADS not in self._spec.env:
+            changes |= thread_variables(share.cores)
+        if b"PBS_JOBID" in os.environb:
+            changes[b"NCPUS"] = b"%d" % share.cores
+        ours: slurm.Changes = {**self._ours, b"MATRIX_CPUS": b"%d" % share.cores}
+        if share.team:
+            changes |= share.team
+            ours[_TEAM_NAMES] = b" ".join(share.team)
+        if share.gpu_ids:
+            ours |= gpus.gpu_variables(share.gpu_ids)
+        self._patterns = {
+            name: pattern
+            for name, pattern in self._spec.env.items()
+            if name not in ours and name not in _PER_ATTEMPT
+        }
+        merged = {**self._inherited, **changes, **ours}
+        variables = {name: value for name, value in merged.items() if value is not None}
+        varying = [*_PER_ATTEMPT, *self._patterns]
+        for name in varying:
+            variables.pop(name, None)
+        self.variables = variables
+        self.entries = strings(varying + list(map(b"=".join, variables.items())))
+
+
+def thread_variables(cores: int) -> dict[bytes, bytes]:
+    return dict.fromkeys((_THREADS, _DEFAULT_THREADS), b"%d" % cores)
+
+
+def _inherited(submitted: Variables) -> dict[bytes, bytes]:
+    """The submitter's variables, less those that were about its own node, seat or team."""
+    stale = {_TEAM_NAMES, _DEFAULT_THREADS, *submitted.get(_TEAM_NAMES, b"").split()}
+    # PBS exports both, as the cores of the job's first chunk.
+    from_pbs = submitted.get(b"NCPUS") if b"PBS_JOBID" in submitted else None
+    if submitted.get(_THREADS) in (submitted.get(_DEFAULT_THREADS), from_pbs):
+        stale.add(_THREADS)
+    if b"SLURM_STEP_ID" in submitted:
+        stale |= {name for name in submitted if name.startswith(RANK_PREFIXES)}
+    variables = {k: v for k, v in submitted.items() if k not in stale and not _describes_node(k)}
+    if b"PATH" in variables:
+        variables[b"PATH"] = variables[b"PATH"].replace(slurm.WRAPPERS + b":", b"")
+    return variables | {k: v for k, v in os.environb.items() if _describes_node(k)}
+
+
+def _describes_node(name: bytes) -> bool:
+    return name in _NODE_NAMES or (name.startswith(_NODE_PREFIXES) and name != _MPI_TYPE)

@@ -1,0 +1,157 @@
+"""Where a task's standard output and error go."""
+
+import os
+from contextlib import suppress
+
+from matrix.launcher.errors import blame
+from matrix.launcher.loop import Loop
+from matrix.launcher.process import linux
+from matrix.model.launcher_messages import Attempt
+from matrix.model.outcome import Blob, Output
+
+
+class Capture:
+    """Collects one stream of a command through a pipe.
+
+    The launcher keeps the writing end open too. An attempt ends when its processes do, so an
+    end-of-file would tell nothing and cost a wake-up.
+    """
+
+    __slots__ = ("_attempt", "_loop", "_reader", "_spool", "writer")
+
+    def __init__(self, loop: Loop, spool: "Spool", attempt: Attempt) -> None:
+        self._reader, self.writer = os.pipe()
+        self._loop = loop
+        self._spool = spool
+        self._attempt = attempt
+        os.set_blocking(self._reader, False)
+        loop.watch(self._reader, self._read)
+
+    def pipe_name(self) -> str:
+        """As /proc shows it for any process that holds the pipe."""
+        return os.readlink(f"/proc/self/fd/{self._reader}")
+
+    def take(self, last_line: bytes = b"") -> Output:
+        """Everything written so far, and then our own last line."""
+        self._read()
+        if last_line:
+            self._spool.keep(last_line, self._attempt)
+        return self._spool.cut()
+
+    def pass_to(self, attempt: Attempt) -> None:
+        """Begin anew on the same pipe, which the last attempt may have made non-blocking."""
+        os.set_blocking(self.writer, True)
+        self._spool.discard()
+        self._attempt = attempt
+
+    def close(self) -> None:
+        self._spool.discard()
+        self._loop.forget(self._reader)
+        os.close(self._reader)
+        os.close(self.writer)
+
+    def _read(self) -> None:
+        # Only what is there now, so that a flood starves neither other tasks nor the lease.
+        if count := linux.unread_bytes(self._reader):
+            self._spool.keep(read_pipe(self._reader, count), self._attempt)
+
+
+def read_pipe(fd: int, count: int) -> bytes:
+    """That many bytes, unless another reader is quicker.
+
+    One read may not do: after a writer has set O_DIRECT, each gives a single packet.
+    """
+    parts = []
+    with suppress(BlockingIOError):
+        while count:
+            parts.append(os.read(fd, count))
+            count -= len(parts[-1])
+    return b"".join(parts)
+
+
+class Spool:
+    """The output of one attempt after another: in memory while it is small, then in a blob."""
+
+    __slots__ = ("_blob", "_directory", "_inline", "_inline_bytes")
+
+    def __init__(self, directory: bytes, inline_bytes: int) -> None:
+        self._directory = directory
+        self._inline_bytes = inline_bytes
+        self._inline = b""
+        self._blob: _BlobFile | None = None
+
+    def keep(self, data: bytes, attempt: Attempt) -> None:
+        if self._blob is not None:
+            self._blob.append(data)
+        elif len(self._inline) + len(data) <= self._inline_bytes:
+            self._inline += data
+        else:
+            self._blob = _BlobFile(self._directory, attempt)
+            self._blob.append(self._inline + data)
+
+    def cut(self) -> Output:
+        """What was kept since the last cut."""
+        output = self._inline if self._blob is None else self._blob.close()
+        self._inline, self._blob = b"", None
+        return output
+
+    def discard(self) -> None:
+        if self._blob is not None:
+            self._blob.remove()
+        self._inline, self._blob = b"", None
+
+
+class _BlobFile:
+    """Holds a prefix of what was appended: all of it, unless the disk refused some."""
+
+    def __init__(self, directory: bytes, attempt: Attempt) -> None:
+        # After a fault or a retry, an attempt with the same number may run on another node.
+        self._name = f"{attempt.index}.{attempt.number}.{os.urandom(8).hex()}"
+        self._path = os.path.join(directory, self._name.encode())
+        self._size = 0
+        self._fd: int | None = None
+        with suppress(OSError):
+            self._fd = _create(self._path, os.O_EXCL)
+
+    def append(self, data: bytes) -> None:
+        self._size += len(data)
+        try:
+            while data and self._fd is not None:
+                data = data[os.write(self._fd, data) :]
+        except OSError:
+            # For good: a later write that succeeded would leave a gap that no reader could see.
+            self.close()
+
+    def close(self) -> Blob:
+        if self._fd is not None:
+            # A network file system may report a full disk only now.
+            with suppress(OSError):
+                os.close(self._fd)
+            self._fd = None
+        return Blob(self._name, self._size)
+
+    def remove(self) -> None:
+        self.close()
+        with suppress(OSError):
+            os.unlink(self._path)
+
+
+def open_file(path: bytes, *, empty: bool, shared: bool) -> int:
+    """A file for a task to write to directly. A `shared` one is opened by other launchers too."""
+    flags = (os.O_TRUNC if empty else 0) | (os.O_APPEND if shared else 0)
+    try:
+        # Without O_NONBLOCK, a FIFO that nobody reads would stop the launcher.
+        fd = _create(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+    except (OSError, ValueError) as error:
+        raise blame(error, "write to", path) from error
+    os.set_blocking(fd, True)
+    return fd
+
+
+def _create(path: bytes, flags: int) -> int:
+    flags |= os.O_WRONLY | os.O_CREAT
+    try:
+        return os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, flags, 0o666)

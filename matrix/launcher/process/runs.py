@@ -1,0 +1,162 @@
+"""An attempt, from its start until its last process is dead."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Protocol
+
+from matrix.launcher.loop import NEVER, clock
+from matrix.launcher.process.output import Capture
+from matrix.launcher.process.spawn import Streams
+from matrix.launcher.process.tree import Identity
+from matrix.model.job import JobSpec
+from matrix.model.launcher_messages import Attempt, Ended, Seat
+from matrix.model.outcome import Outcome, Reason
+
+if TYPE_CHECKING:
+    from matrix.launcher.slurm.placement import StepPiece
+
+BRIEF_S = 0.02
+"""A run that ends within this may pass its pipes on."""
+
+
+class Phase(Enum):
+    """A run only moves down this list, at its deadline at the latest."""
+
+    RUNNING = auto()
+    LINGERING = auto()
+    """The leaders exited by themselves, and what they left behind may finish."""
+    TERMINATED = auto()
+    KILLED = auto()
+
+
+class Role(Protocol):
+    """What a run does as one piece of a team."""
+
+    def on_exit(self, leader: int, code: int) -> None:
+        """`code` is negative after a signal."""
+
+    def on_relay(self, piece: int, data: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Run:
+    """Its *leaders* are the processes that run the task's command: one, or one for each rank.
+
+    The outcome is the first failure, of a leader or of the run as a whole.
+    """
+
+    # Most runs never change these, so they cost nothing to start.
+    phase = Phase.RUNNING
+    deadline = NEVER
+    held = False
+    """It waits for another piece, and goes on even without a leader."""
+    idle = False
+    """It is a function worker that has no seat."""
+    reason: Reason | None = None
+    exit_code = 0
+    remark = b""
+    """Why it failed, as a last line for its standard error."""
+    max_rss_bytes = 0
+    interrupted = False
+    abandoned = False
+    """Nobody will read its output."""
+    role: Role | None = None
+    stdout: Capture | None = None
+    stderr: Capture | None = None
+    script: int | None = None
+    """A descriptor through which bash reads a script too long to be an argument."""
+    adopted: Sequence[Identity] = ()
+    """The ranks of its Slurm steps on this node, which are slurmstepd's children."""
+    step_pieces: Sequence["StepPiece"] = ()
+    """Where its steps may run, if that is more than its own seat."""
+
+    directory: bytes
+    streams: Streams
+
+    def __init__(
+        self, group: int, spec: JobSpec, seat: Seat, attempt: Attempt, mark: bytes
+    ) -> None:
+        self.group = group
+        self.spec = spec
+        self.seat = seat
+        self.attempt = attempt
+        self.mark = mark
+        self.leaders: list[int] = []
+        """Those not yet reaped. The pids of the others may be anyone's."""
+        self.sessions: set[int] = set()
+        """Those in which its processes have been seen."""
+        self.files: dict[int, int] = {}
+        """The descriptors of the streams that go to a file, by stream."""
+        self.started = time.time()
+        self.born = clock()
+        """None of its processes is older."""
+
+    def active(self) -> bool:
+        """Whether it is more than what its leaders left behind."""
+        return self.held or bool(self.leaders)
+
+    def captures(self) -> list[Capture]:
+        return [capture for capture in (self.stdout, self.stderr) if capture]
+
+    def note_exit(self, code: int) -> None:
+        """Of a leader. `code` is negative after a signal."""
+        if code and not self.exit_code:
+            self.exit_code = code if code > 0 else 128 - code
+            self.reason = self.reason or ("exit" if code > 0 else "signal")
+
+    def may_pass_pipes(self) -> bool:
+        """New pipes cost a good part of a very short task. One that was cut short might have left
+        an outside process, such as an ssh master, writing to them."""
+        is_clean = self.phase is Phase.RUNNING and not self.reason and self.attempt.team is None
+        return is_clean and clock() - self.born < BRIEF_S
+
+    def inherit_pipes(self, donor: "Run") -> None:
+        self.stdout, self.stderr = donor.stdout, donor.stderr
+        for capture in (self.stdout, self.stderr):
+            if capture:
+                capture.pass_to(self.attempt)
+
+    def finish(self) -> Ended:
+        """Take its output, and release all but its pipes. Every process must be dead."""
+        assert not self.active()
+        if self.abandoned:
+            self.discard()
+        else:
+            self._release()
+        outcome = Outcome(
+            self.reason,
+            self.exit_code,
+            self.started,
+            time.time(),
+            self.max_rss_bytes or None,
+            self.stdout.take() if self.stdout else b"",
+            self.stderr.take(self.remark) if self.stderr else self.remark,
+        )
+        return Ended(self.attempt.id, outcome, self.interrupted)
+
+    def discard(self) -> None:
+        """Release all that it holds, with any output that was not taken."""
+        self._release()
+        for capture in self.captures():
+            capture.close()
+        self.stdout = self.stderr = None
+
+    def _release(self) -> None:
+        if self.role is not None:
+            self.role.close()
+        if self.script is not None:
+            os.close(self.script)
+        if self.remark and 2 in self.files:
+            # A full FIFO must not stop the launcher.
+            os.set_blocking(self.streams[2], False)
+            with suppress(OSError):
+                os.write(self.streams[2], self.remark)
+        while self.files:
+            # A network file system may report the task's failed write only now.
+            with suppress(OSError):
+                os.close(self.files.popitem()[1])
+        self.role = self.script = None

@@ -1,0 +1,170 @@
+"""The launcher's answers to the wrappers of srun and sbatch, and to the ranks of tasks' steps."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from matrix.formats.srun import Request, read_request
+from matrix.formats.wording import plural
+from matrix.launcher.errors import LaunchError, Starved, line
+from matrix.launcher.mpi import guards, layout
+from matrix.launcher.mpi.scratch import Scratch
+from matrix.launcher.parts import Parts
+from matrix.launcher.process import tree
+from matrix.launcher.process.runs import Run
+from matrix.launcher.process.tree import Identity
+from matrix.launcher.slurm import client, placement
+from matrix.launcher.slurm.placement import Portion, StepPiece
+from matrix.launcher.slurm.ranks import Ranks
+from matrix.launcher.slurm.variables import OF_A_TASK, Changes
+from matrix.model.quoting import quote
+
+
+class _Step(NamedTuple):
+    """One that may still be running."""
+
+    srun: Identity | None
+    run: Run
+    counts: list[int]
+    hostfile: bytes
+
+
+class Server:
+    def __init__(self, parts: Parts) -> None:
+        self._site, self._supervisor = parts.site, parts.supervisor
+        self._ranks = Ranks(parts)
+        self._scratch = Scratch()
+        self._steps: list[_Step] = []
+        self._socket = client.open_socket(parts.site.address)
+        self._socket.setblocking(False)
+        parts.loop.watch(self._socket.fileno(), self._on_request)
+
+    def close(self) -> None:
+        self._scratch.clear()
+
+    def _on_request(self) -> None:
+        # The caller may have been killed.
+        with suppress(BlockingIOError, ConnectionError):
+            if received := client.receive(self._socket):
+                request, pid, sender = received
+                self._socket.sendto(self._answer(request, tree.parent(pid)), sender)
+
+    def _answer(self, request: bytes, caller: Identity | None) -> bytes:
+        try:
+            kind, mark, place, count, *rest = request.split(b"\0")
+            seen = dict(zip(client.VARIABLES, rest, strict=False))
+            run = self._supervisor.find(mark)
+            if kind == b"rank":
+                changes = self._ranks.admit(run, caller, int(place), int(count), seen)
+                # Slurm reads the lines of a task prolog as they stand, with no quoting.
+                return b"\0" + _as_shell(changes, quoted=bytes)
+            if seen[b"SLURM_JOB_ID"] != os.environb[b"SLURM_JOB_ID"] or seen[b"SLURM_STEP_ID"]:
+                return b"\0"
+            words = list(map(os.fsdecode, rest[len(seen) :]))
+            if kind == b"srun" and run and (step := read_request(words)):
+                return b"\0" + self._direct(run, caller, step, seen)
+            return b"\0" + _as_shell(_of_the_job())
+        except LaunchError as error:
+            return b"\1" + error.line
+        except Starved:
+            return b"\1" + line("the node has run out of descriptors or memory")
+
+    def _direct(
+        self, run: Run, srun: Identity | None, request: Request, seen: dict[bytes, bytes]
+    ) -> bytes:
+        """Shell code that makes the wrapper's command into a step of the task's own."""
+        is_first, team = seen[b"MATRIX_RANK"] == b"0", run.attempt.team
+        if _copies(run) > 1 and request.ranks != 1 and not (request.is_sized and is_first):
+            raise LaunchError(guards.launcher_in_each_rank("srun"))
+        pieces = run.step_pieces or [placement.piece_of(run, self._site.address)]
+        self._forget_ended_steps()
+        others = [step.counts for step in self._steps if step.run is run]
+        busy = [sum(each) for each in zip([0] * len(pieces), *others, strict=True)]
+        is_placed = request.is_placed or request.job not in ("", os.environ["SLURM_JOB_ID"])
+        is_rank = team is not None and run.spec.demand.launch == "rank"
+        code = _as_shell(guards.lifted()) if is_rank else b""
+        if not is_placed and (counts := placement.place(request, pieces, busy)):
+            hostfile = placement.hostfile(pieces, counts)
+            path = self._scratch.take_hostfile(hostfile)
+            self._steps.append(_Step(srun, run, counts, hostfile))
+            return code + _within_task(request, placement.step_variables(pieces, counts, path))
+        if team and not request.is_sized:
+            raise LaunchError(
+                f"srun asks for what is outside this task's {_size_of(pieces)}. Give the task "
+                "--cpus or --gpus for it, or give srun a size of its own with -n."
+            )
+        if is_placed or request.nodelist:
+            return code + _as_shell(_as_in_batch_script(request))
+        changes = _as_in_batch_script(request)
+        if not request.is_sized:
+            changes |= {b"SLURM_NTASKS": b"1", b"SLURM_JOB_NUM_NODES": b"1"}
+        note = (
+            f"srun asks for more than this task's {_size_of(pieces)}, so its step may share those "
+            "of other tasks. Give the task --ranks, --cpus or --gpus."
+        )
+        return code + _as_shell(changes) + _saying(note)
+
+    def _forget_ended_steps(self) -> None:
+        steps, self._steps = self._steps, []
+        for step in steps:
+            if step.srun and tree.is_alive(step.srun):
+                self._steps.append(step)
+            else:
+                self._scratch.return_hostfile(step.hostfile)
+
+
+def _copies(run: Run) -> int:
+    """Of the task's command."""
+    team, launch = run.attempt.team, run.spec.demand.launch
+    if team is None or launch == "once":
+        return 1
+    return layout.size(team) if launch == "rank" else len(team.pieces)
+
+
+def _within_task(request: Request, changes: Changes) -> bytes:
+    gpus_per_node = request.gpus_per_node
+    if changes[b"SLURM_JOB_NUM_NODES"] == b"1":
+        gpus_per_node = gpus_per_node or request.gpus
+    portion = Portion(request.cpus, request.gpus_per_rank, gpus_per_node, request.splits_gpus)
+    changes |= dict.fromkeys((b"SLURM_NTASKS_PER_NODE", b"SLURM_CPUS_PER_TASK"))
+    changes[b"SLURM_MATRIX_PORTION"] = portion.setting()
+    if request.prolog:
+        changes[b"SLURM_MATRIX_PROLOG"] = os.fsencode(request.prolog)
+    options = b" ".join(quote(os.fsencode(option)) for option in request.other_options)
+    code = b'shift %d\nset -- %b "$@"\n' % (request.option_words, options)
+    if request.is_in_container:
+        # The prolog would run inside the image, which has neither it nor our Python.
+        changes[b"SLURM_TASK_PROLOG"] = changes[b"SLURM_MATRIX_PROLOG"]
+        code += _saying(
+            "srun's container keeps its ranks to this task's nodes, but not to its CPUs and GPUs"
+        )
+    return _as_shell(changes) + code
+
+
+def _as_in_batch_script(request: Request) -> Changes:
+    # SLURM_OVERLAP would outrank the option.
+    return _of_the_job() | ({b"SLURM_OVERLAP": None} if request.is_exclusive else {})
+
+
+def _size_of(pieces: Iterable[StepPiece]) -> str:
+    cores, gpus, nodes = zip(*((p.cores, p.gpus, p.node) for p in pieces), strict=True)
+    has = f"{plural(sum(cores), 'core')} and {plural(sum(gpus), 'GPU')}"
+    return f"{has} on {plural(len(set(nodes)), 'node')}"
+
+
+def _saying(note: str) -> bytes:
+    return b"echo %b >&2\n" % quote(f"matrix: {note}".encode())
+
+
+def _of_the_job() -> Changes:
+    return {name: os.environb.get(name) for name in OF_A_TASK}
+
+
+def _as_shell(
+    changes: Mapping[bytes, bytes | None], quoted: Callable[[bytes], bytes] = quote
+) -> bytes:
+    return b"".join(
+        b"unset %b\n" % name if value is None else b"export %b=%b\n" % (name, quoted(value))
+        for name, value in changes.items()
+    )

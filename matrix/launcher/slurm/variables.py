@@ -1,0 +1,130 @@
+"""The Slurm variables that describe a task, where the batch script's describe its whole job."""
+
+import os
+import shutil
+import sys
+from collections import Counter
+from itertools import groupby
+
+from matrix.model.launcher_messages import Team
+
+Changes = dict[bytes, bytes | None]
+"""To an environment. None unsets a variable."""
+
+_HERE = os.path.dirname(os.fsencode(os.path.abspath(__file__)))
+WRAPPERS = os.path.join(_HERE, b"bin")
+PROLOG = os.path.join(_HERE, b"task-prolog")
+
+STEP_OPTIONS = (
+    *(b"SLURM_CPUS_PER_GPU", b"SLURM_NTASKS_PER_CORE", b"SLURM_THREADS_PER_CORE", b"SLURM_HINT"),
+    *(b"SLURM_EXACT", b"SLURM_EXCLUSIVE", b"SLURM_MEM_PER_CPU", b"SLURM_MEM_PER_GPU"),
+    *(b"SLURM_GPUS", b"SLURM_GPUS_PER_NODE", b"SLURM_GPUS_PER_SOCKET", b"SLURM_GPUS_PER_TASK"),
+    *(b"SLURM_NTASKS_PER_GPU", b"SLURM_NTASKS_PER_TRES", b"SLURM_GPU_BIND", b"SLURM_GRES"),
+    *(b"SLURM_TRES_BIND", b"SLURM_TRES_PER_TASK", b"SRUN_CPUS_PER_TASK"),
+)
+"""srun would take these, which were meant for steps of the job's shape, as options."""
+
+OF_A_TASK = (
+    *STEP_OPTIONS,
+    *(b"SLURM_NTASKS", b"SLURM_NPROCS", b"SLURM_NTASKS_PER_NODE", b"SLURM_TASKS_PER_NODE"),
+    *(b"SLURM_PROCID", b"SLURM_LOCALID", b"SLURM_NODEID", b"SLURM_GPUS_ON_NODE"),
+    *(b"SLURM_CPUS_PER_TASK", b"SLURM_CPUS_ON_NODE", b"SLURM_JOB_CPUS_PER_NODE"),
+    *(b"SLURM_NNODES", b"SLURM_JOB_NUM_NODES", b"SLURM_NODELIST", b"SLURM_JOB_NODELIST"),
+    *(b"SLURM_HOSTFILE", b"SLURM_OVERCOMMIT", b"SLURM_MEM_PER_NODE"),
+    *(b"SLURM_KILL_BAD_EXIT", b"SLURM_TASK_PROLOG", b"SLURM_MATRIX_PIECES"),
+)
+"""All in which a task may differ from its job."""
+
+
+def new_launcher_address() -> bytes:
+    """Empty if this launcher's tasks cannot start steps on its node."""
+    is_on_a_node = "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" in os.environ
+    return (
+        b"matrix-" + os.urandom(8).hex().encode() if is_on_a_node and shutil.which("srun") else b""
+    )
+
+
+def wrapper_variables(address: bytes) -> dict[bytes, bytes]:
+    """They begin with SLURM_ because srun passes those on, even with --export=NONE."""
+    return {
+        b"SLURM_MATRIX_LAUNCHER": address,
+        b"SLURM_MATRIX_PYTHON": os.fsencode(sys.executable),
+        # Our interpreter may need a module that the task has unloaded.
+        b"SLURM_MATRIX_LIBRARIES": os.environb.get(b"LD_LIBRARY_PATH", b""),
+    }
+
+
+def process_variables(cores: int, gpus: int) -> Changes:
+    """For any process of a task: it is the only rank, unless `rank_variables` says otherwise.
+
+    Libraries such as Lightning take SLURM_NTASKS as a sign that srun has started them, and then
+    need the rest. So a plain task has the whole set if the job has that one, and else none.
+    """
+    job = os.environb
+    if b"SLURM_JOB_ID" not in job:
+        return {}
+    changes: Changes = {b"SLURM_CPUS_ON_NODE": b"%d" % cores}
+    if gpus:
+        changes[b"SLURM_GPUS_ON_NODE"] = b"%d" % gpus
+    if b"SLURM_CPUS_PER_TASK" in job:
+        changes |= {b"SLURM_CPUS_PER_TASK": b"%d" % cores, b"SLURM_TRES_PER_TASK": None}
+    if b"SLURM_NTASKS" in job:
+        changes |= _rank_of(1, 0, 0, 0)
+    if b"SLURM_NTASKS_PER_NODE" in job:
+        changes[b"SLURM_NTASKS_PER_NODE"] = b"1"
+    return changes
+
+
+def rank_variables(team: Team, cpus: int) -> list[Changes]:
+    """For each rank of this piece, as if the task were a job of its own with `cpus` for each."""
+    local_ranks = range(team.pieces[team.here].ranks)
+    if b"SLURM_JOB_ID" not in os.environb:
+        return [{} for _ in local_ranks]
+    names = [piece.slurm_node or piece.node for piece in team.pieces]
+    ranks: Counter[str] = Counter()
+    for at, (name, piece) in enumerate(zip(names, team.pieces, strict=True)):
+        if at == team.here:
+            first, first_on_node = ranks.total(), ranks[name]
+        ranks[name] += piece.ranks
+    here, counts = names[team.here], list(ranks.values())
+    changes: Changes = {
+        b"SLURM_NTASKS_PER_NODE": b"%d" % counts[0] if len(set(counts)) == 1 else None,
+        b"SLURM_NTASKS_PER_GPU": None,
+        b"SLURM_CPUS_ON_NODE": b"%d" % (ranks[here] * cpus),
+    }
+    if all(piece.slurm_node for piece in team.pieces):
+        # Launchers of MPI read these together, and overrun their tables if they disagree.
+        for name_of in (b"SLURM_NODELIST", b"SLURM_JOB_NODELIST"):
+            changes[name_of] = ",".join(ranks).encode()
+        changes[b"SLURM_NNODES"] = changes[b"SLURM_JOB_NUM_NODES"] = b"%d" % len(ranks)
+        changes[b"SLURM_TASKS_PER_NODE"] = _counts(counts)
+        changes[b"SLURM_JOB_CPUS_PER_NODE"] = _counts([count * cpus for count in counts])
+    size, node = ranks.total(), list(ranks).index(here)
+    return [_rank_of(size, first + n, first_on_node + n, node) | changes for n in local_ranks]
+
+
+def refusing_variables(advice: str) -> Changes:
+    """They fail any step of several ranks that bypasses the wrapper, as srun by its path does."""
+    if b"SLURM_JOB_ID" not in os.environb:
+        return {}
+    return {
+        b"SLURM_TASK_PROLOG": os.path.join(_HERE, b"refusing-prolog"),
+        b"SLURM_MATRIX_REFUSING_JOB": os.environb[b"SLURM_JOB_ID"],
+        b"SLURM_MATRIX_REFUSAL": os.fsencode(f"matrix: {advice}"),
+    }
+
+
+def _rank_of(size: int, rank: int, local_rank: int, node: int) -> Changes:
+    return {
+        b"SLURM_NTASKS": b"%d" % size,
+        b"SLURM_NPROCS": b"%d" % size,
+        b"SLURM_PROCID": b"%d" % rank,
+        b"SLURM_LOCALID": b"%d" % local_rank,
+        b"SLURM_NODEID": b"%d" % node,
+    }
+
+
+def _counts(counts: list[int]) -> bytes:
+    """As in `72(x2),36`."""
+    runs = ((count, len(list(alike))) for count, alike in groupby(counts))
+    return b",".join(b"%d(x%d)" % run if run[1] > 1 else b"%d" % run[0] for run in runs)

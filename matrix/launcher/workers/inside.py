@@ -1,0 +1,167 @@
+"""The inside of a function worker: its side of matrix.launcher.workers.wire."""
+
+import ctypes
+import io
+import os
+import select
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Protocol
+
+from matrix.launcher.channel import Frames, Message, frame
+from matrix.launcher.workers.wire import DRAIN, READY, Pipes
+from matrix.model.launcher_messages import Attempt
+from matrix.model.outcome import INLINE_BYTES
+
+_READ_BYTES = 64 * 1024
+_libc = ctypes.CDLL(None)
+_c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
+
+
+class Handler(Protocol):
+    def prepare(self, batch: list[list[bytes]]) -> None:
+        """Hear of calls that are about to be made. Any of them may yet be taken back."""
+
+    def call(self, values: list[bytes]) -> tuple[bool, bytes]:
+        """Whether the call succeeded, and a value of at most INLINE_BYTES."""
+
+
+def serve(fd: int, make_handler: Callable[[bytes], Handler]) -> None:
+    """Make calls until the launcher has no more. An exception ends the process."""
+    try:
+        line = _Line(fd)
+        caller = _Caller(line)
+        handler = make_handler(line.receive(Frames(bytes)))
+        batches = Frames(list[Attempt])
+        while True:
+            line.send(READY)
+            caller.run(handler, line.receive(batches))
+    except _Dismissed:
+        return
+    except BaseException:
+        traceback.print_exc()
+        # An orderly exit would wait for any threads that a function has left.
+        os._exit(1)
+
+
+class _Dismissed(Exception):
+    """The launcher has hung up."""
+
+
+class _Line:
+    def __init__(self, fd: int) -> None:
+        # The socket may have come as standard input, which is for functions to find empty.
+        self._socket = socket.socket(fileno=os.dup(fd))
+        self._socket.setblocking(True)
+        with open(os.devnull, "rb") as null:
+            os.dup2(null.fileno(), fd)
+        _, fds, _, _ = socket.recv_fds(self._socket, 1, len(Pipes._fields))
+        for pipe in fds:
+            os.set_inheritable(pipe, False)
+        self.pipes = Pipes(*fds)
+
+    def send(self, word: bytes) -> None:
+        try:
+            self._socket.send(word, socket.MSG_NOSIGNAL)
+        except ConnectionError as error:
+            raise _Dismissed from error
+
+    def receive(self, frames: Frames[Message]) -> Message:
+        while not (messages := frames.feed(self._read())):
+            pass
+        return messages[0]
+
+    def drain(self) -> None:
+        """Wait until the launcher has read all that is now in the pipes."""
+        self.send(DRAIN)
+        self._read()
+
+    def _read(self) -> bytes:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except ConnectionError as error:
+            raise _Dismissed from error
+        if not data:
+            raise _Dismissed
+        return data
+
+
+class _Variable:
+    """An environment variable that is changed in place, for Python and for C.
+
+    An assignment to os.environ is several times slower, and the C library keeps every value that
+    it was ever given.
+    """
+
+    def __init__(self, name: bytes) -> None:
+        self._name = name
+        self._mirror: dict[bytes, bytes] = vars(os.environb)["_data"]
+        # Never freed: the environment points to it until the process ends.
+        _libc.malloc.restype = ctypes.c_void_p
+        self._entry = (ctypes.c_char * 64).from_address(_libc.malloc(64))
+
+    def set(self, number: int) -> None:
+        value = b"%d" % number
+        if self._mirror.get(self._name) != value:
+            self._mirror[self._name] = value
+            self._entry.value = b"%b=%b" % (self._name, value)
+            # Each time, as a function that restores os.environ replaces the entry with a copy.
+            _libc.putenv(self._entry)
+
+
+class _Caller:
+    def __init__(self, line: _Line) -> None:
+        self._line = line
+        self._pid = os.getpid()
+        self._task, self._attempt = _Variable(b"MATRIX_TASK"), _Variable(b"MATRIX_ATTEMPT")
+        self._output = select.poll()
+        self._output.register(line.pipes.stdout, select.POLLIN)
+        self._output.register(line.pipes.stderr, select.POLLIN)
+        self._streams = (sys.stdout, sys.stderr)
+        assert isinstance(sys.stdout, io.TextIOWrapper)
+        # So that a call which crashes or is killed keeps the lines that it printed.
+        sys.stdout.reconfigure(line_buffering=True)
+
+    def run(self, handler: Handler, batch: list[Attempt]) -> None:
+        tickets = self._line.pipes.tickets
+        started = time.time()
+        handler.prepare([attempt.values for attempt in batch])
+        for attempt in batch:
+            try:
+                if not os.read(tickets, 1):
+                    raise _Dismissed
+            except BlockingIOError:
+                return
+            self._task.set(attempt.index)
+            self._attempt.set(attempt.number)
+            succeeded, value = handler.call(attempt.values)
+            self._flush()
+            if os.getpid() != self._pid:
+                # The function forked, and its child has returned too.
+                os._exit(0 if succeeded else 1)
+            assert len(value) <= INLINE_BYTES
+            ended = time.time()
+            if self._output.poll(0):
+                self._line.drain()
+            self._write(frame((succeeded, started, ended, value)))
+            started = ended
+
+    def _flush(self) -> None:
+        for stream in self._streams:
+            try:  # noqa: SIM105 - contextlib.suppress costs more than the flush.
+                stream.flush()
+            except (ValueError, OSError):
+                pass  # A function has closed it.
+        _libc.fflush(_c_stdout)
+
+    def _write(self, data: bytes) -> None:
+        while True:
+            try:
+                if not (data := data[os.write(self._line.pipes.results, data) :]):
+                    return
+            except BlockingIOError:
+                pass
+            self._line.drain()

@@ -1,0 +1,97 @@
+"""The launcher's ends of the pipes and the socket that it shares with a worker."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from matrix.launcher.channel import Frames, frame
+from matrix.launcher.link import Link
+from matrix.launcher.loop import Loop
+from matrix.launcher.process import linux
+from matrix.launcher.process.output import Spool
+from matrix.launcher.workers.wire import Pipes, Result
+from matrix.model.launcher_messages import Attempt
+from matrix.model.outcome import INLINE_BYTES
+
+EXTRA_DESCRIPTORS = 5
+"""What a worker needs beyond a command."""
+
+
+class Pipe:
+    """The launcher keeps both ends, so it meets neither an end-of-file nor a SIGPIPE."""
+
+    def __init__(self, closing: ExitStack, *, writes_block: bool = False) -> None:
+        self.reader, self.writer = os.pipe()
+        closing.callback(os.close, self.reader)
+        closing.callback(os.close, self.writer)
+        os.set_blocking(self.reader, False)
+        os.set_blocking(self.writer, writes_block)
+
+    def unread_bytes(self) -> int:
+        return linux.unread_bytes(self.reader)
+
+    def read(self, limit: int) -> bytes:
+        try:
+            return os.read(self.reader, limit)
+        except BlockingIOError:
+            return b""
+
+
+class Stream:
+    """Standard output or error, collected for one call after another."""
+
+    def __init__(self, closing: ExitStack, blob_dir: bytes, *, kept: bool) -> None:
+        self.pipe = Pipe(closing, writes_block=True)
+        self.spool = Spool(blob_dir, INLINE_BYTES)
+        self._kept = kept
+        closing.callback(self.spool.discard)
+
+    def keep(self, data: bytes, call: Attempt) -> None:
+        if self._kept:
+            self.spool.keep(data, call)
+
+
+class Line:
+    """The socket. A worker's death is left for the supervisor to notice."""
+
+    def __init__(self, closing: ExitStack, loop: Loop, on_word: Callable[[bytes], None]) -> None:
+        self._socket, self.theirs = map(closing.enter_context, socket.socketpair())
+        self._link = Link(loop, self._socket.fileno(), self._on_data)
+        self._loop = loop
+        self._on_word = on_word
+        self._open = True
+        closing.callback(self.hang_up)
+
+    def introduce(self, pipes: Pipes, setup: bytes) -> None:
+        socket.send_fds(self._socket, [b"\0"], pipes)
+        self.send(frame(setup))
+
+    def send(self, data: bytes) -> None:
+        if self._open:
+            self._link.send(data)
+
+    def hang_up(self) -> None:
+        if self._open:
+            self._open = False
+            self._loop.forget(self._socket.fileno())
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _on_data(self, word: bytes) -> None:
+        # They take turns, so there is never a second word.
+        if word:
+            self._on_word(word)
+        else:
+            self.hang_up()
+
+
+class Results:
+    def __init__(self, closing: ExitStack) -> None:
+        self.pipe = Pipe(closing)
+        self._frames: Frames[Result] = Frames(Result)
+        self._capacity = fcntl.fcntl(self.pipe.reader, fcntl.F_GETPIPE_SZ)
+
+    def read(self) -> list[Result]:
+        """All that are complete."""
+        return self._frames.feed(self.pipe.read(self._capacity))

@@ -1,0 +1,162 @@
+"""A launcher's workers: started, lent to seats, kept while idle, and ended."""
+
+import itertools
+import os
+from collections.abc import Callable, Collection
+
+from msgspec.structs import replace
+
+from matrix.launcher.errors import LaunchError, Starved
+from matrix.launcher.loop import Alarm, clock
+from matrix.launcher.parts import Parts
+from matrix.launcher.process import tree
+from matrix.launcher.process.environment import Share
+from matrix.launcher.process.start import Starter
+from matrix.launcher.workers.pipes import EXTRA_DESCRIPTORS
+from matrix.launcher.workers.worker import Worker
+from matrix.model.command import Command, Pattern
+from matrix.model.job import JobSpec
+from matrix.model.launcher_messages import Attempt, Define, Seat
+
+IDLE_S = 60.0
+EXIT_S = 2.0
+"""For a dismissed worker's exit handlers, before it is sent SIGTERM."""
+_IDLE_PER_SEAT = 2
+_MIN_IDLE = 4
+_ARGUMENTS = (b"-P", b"-m", b"matrix.futures.worker", b"0")
+
+
+class Pool:
+    def __init__(self, parts: Parts) -> None:
+        self._loop, self._site, self._null, self._news, self._supervisor, self._budget = parts
+        self._alarm = Alarm(parts.loop, self._on_alarm)
+        self._ids = itertools.count(-1, -1)
+        """For the workers' runs, which the daemon never hears of."""
+        self._workers: dict[int, Worker] = {}
+        self._idle: dict[Worker, None] = {}
+        """Those that have waited longest come first."""
+        self._leaving: dict[Worker, float] = {}
+        self._max_idle = _MIN_IDLE
+
+    def reuse(self, group: int, seat: Seat) -> Worker | None:
+        """An idle worker for this seat, by preference one that is on its CPUs already."""
+        found = None
+        for worker in reversed(self._idle):
+            last = worker.run.seat
+            fits = last.cores == seat.cores and last.gpu_ids == seat.gpu_ids
+            if fits and worker.run.group == group and worker.is_sound():
+                if last.cpu_ids == seat.cpu_ids:
+                    found = worker
+                    break
+                found = found or worker
+        if found is None:
+            return None
+        if found.run.seat.cpu_ids != seat.cpu_ids:
+            cpus = seat.cpu_ids or os.sched_getaffinity(0)
+            try:
+                tree.pin(tree.trees(found.run.leaders), cpus)
+            except OSError:
+                return None  # Starting a new one on those CPUs will say what is wrong with them.
+        del self._idle[found]
+        found.run.seat, found.run.idle = seat, False
+        return found
+
+    def start(
+        self, definition: Define, seat: Seat, first: Attempt, on_ready: Callable[[Worker], None]
+    ) -> Worker:
+        """Raises LaunchError or Starved."""
+        self.vacate(seat)
+        definition = replace(definition, spec=_as_command(definition.spec))
+        starter = Starter(self._loop, self._site, self._null, definition)
+        run = starter.new_run(seat, replace(first, id=next(self._ids)))
+        if not self._budget.reserve(run.attempt.id, EXTRA_DESCRIPTORS):
+            self.shrink()
+            raise Starved
+        worker = None
+        try:
+            starter.enter_directory(run)
+            worker = Worker(self._loop, self._news, run, starter.blob_dir, on_ready)
+            pid = starter.spawn(run, Share(seat.cores, seat.cpu_ids, seat.gpu_ids))
+        except (LaunchError, Starved):
+            if worker is not None:
+                worker.close()
+            self._budget.release(run.attempt.id)
+            raise
+        finally:
+            os.chdir("/")
+        self._supervisor.lead(run, pid)
+        self._supervisor.add(run)
+        self._workers[run.attempt.id] = worker
+        busy = len(self._workers) - len(self._idle) - len(self._leaving)
+        self._max_idle = max(self._max_idle, _IDLE_PER_SEAT * busy)
+        return worker
+
+    def rest(self, worker: Worker) -> None:
+        """It has left its seat."""
+        worker.run.idle, worker.since = True, clock()
+        self._idle[worker] = None
+        self._alarm.ring_by(worker.since + IDLE_S)
+        if len(self._idle) > self._max_idle:
+            self.shrink()
+
+    def shrink(self) -> None:
+        """Let go of the worker that has been idle longest, if there is one."""
+        if self._idle:
+            self._retire(next(iter(self._idle)))
+
+    def vacate(self, seat: Seat) -> None:
+        """Kill the idle workers that may hold memory on the GPUs of a seat that is not theirs."""
+        gpus = set(seat.gpu_ids)
+        for worker in [*self._idle, *self._leaving]:
+            if not gpus.isdisjoint(worker.run.seat.gpu_ids):
+                self._idle.pop(worker, None)
+                self.stop(worker, at_once=True)
+
+    def stop(self, worker: Worker, *, at_once: bool) -> None:
+        self._supervisor.interrupt([worker.run.attempt.id], at_once)
+        worker.dismiss()
+
+    def time_out(self, worker: Worker) -> None:
+        self._supervisor.fail(worker.run, "timeout", 0, b"")
+        worker.dismiss()
+
+    def remove(self, run_id: int) -> Worker:
+        """Its processes are dead."""
+        worker = self._workers.pop(run_id)
+        self._idle.pop(worker, None)
+        self._leaving.pop(worker, None)
+        self._budget.release(run_id)
+        return worker
+
+    def workers(self) -> Collection[Worker]:
+        return self._workers.values()
+
+    def _retire(self, worker: Worker) -> None:
+        del self._idle[worker]
+        worker.dismiss()
+        self._leaving[worker] = deadline = clock() + EXIT_S
+        self._alarm.ring_by(deadline)
+
+    def _on_alarm(self) -> None:
+        now = clock()
+        for worker in list(self._idle):
+            if now < worker.since + IDLE_S:
+                self._alarm.ring_by(worker.since + IDLE_S)
+            else:
+                self._retire(worker)
+        for worker, deadline in self._leaving.items():
+            if now < deadline:
+                self._alarm.ring_by(deadline)
+            else:
+                self.stop(worker, at_once=False)
+
+
+def _as_command(spec: JobSpec) -> JobSpec:
+    """The spec of the worker process itself. The timeout is for each call, not for its life."""
+    assert spec.python is not None
+    if isinstance(spec.stdout, Pattern) or isinstance(spec.stderr, Pattern):
+        raise LaunchError("a function's output can be kept or dropped, but not sent to a file")
+    if spec.demand.ranks:
+        raise LaunchError("a function cannot have ranks; only a command can")
+    command = Command((spec.python.executable, *_ARGUMENTS))
+    return replace(spec, command=command, timeout_s=None)

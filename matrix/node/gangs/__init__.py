@@ -1,0 +1,1 @@
+"""Resource stealing: a task that needs several nodes reserves cores on them, as a gang."""

@@ -1,1 +1,0 @@
-"""A node's queues, its ledger of cores, and both kinds of stealing."""

@@ -1,0 +1,129 @@
+"""A whole simulated cluster, from one epoch to the next."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from matrix.model.requests import SERVICE
+from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.simulation.fabric.host import Host, Site
+from matrix.simulation.fabric.launcher import Observer
+from matrix.simulation.fabric.network import Network
+from matrix.simulation.fabric.world import Violation, World
+from zht.disk import service_prefix
+from zht.membership.placement import first_view
+from zht.replication.snapshot import best_copies, seed
+from zht.table import TABLE
+from zht.view import VOTERS, View
+
+
+class Fabric:
+    view: View
+    """The latest that any node has published."""
+
+    def __init__(
+        self,
+        world: World,
+        observer: Observer,
+        nodes: Sequence[NodeSettings],
+        cluster: ClusterSettings,
+        *,
+        partitions: int = 16,
+        copies: int = 2,
+        voters: int = VOTERS,
+        drift: float = 0.0,
+    ) -> None:
+        self.world = world
+        self.network = Network(world)
+        self._site = Site(
+            world, self.network, observer, cluster, drift, itertools.count(1), self._publish
+        )
+        self._layout = {"partitions": partitions, "copies": copies, "voters": voters}
+        self.on_restart: list[Callable[[], None]] = []
+        self._found(nodes)
+        self._start()
+
+    @property
+    def epoch(self) -> int:
+        return self._site.cluster.epoch
+
+    @property
+    def up(self) -> list[Host]:
+        return [host for host in self.hosts.values() if host.is_up]
+
+    @property
+    def is_calm(self) -> bool:
+        """The running nodes are the members, and each has its lease and its copies."""
+        view = self.view
+        return (
+            len(self.up) == len(view.members)
+            and all(h.replica.view.number == view.number and h.node.has_lease for h in self.up)
+            and all(host.replica.membership.is_member for host in self.up)
+            and all(view.primary(partition) for partition in range(view.partitions))
+            and not any(view.learners)
+            and not any(host.node.ending.is_draining for host in self.up)
+        )
+
+    def join(self, settings: NodeSettings) -> Host:
+        host = self._add(settings)
+        host.start(self.view)
+        return host
+
+    def restart(self, nodes: Sequence[NodeSettings]) -> None:
+        """Kill everything, and seed a new epoch from the stores that can still be reached."""
+        for host in self.hosts.values():
+            host.crash()
+        last, disks = self.view, {name: host.disk for name, host in self.hosts.items()}
+        cluster = self._site.cluster
+        self._site = Site(
+            **{**vars(self._site), "cluster": replace(cluster, epoch=cluster.epoch + 1)}
+        )
+        self._found(nodes)
+        for partition, service in itertools.product(range(last.partitions), (TABLE, SERVICE)):
+            if not (sources := best_copies(last, partition, disks)):
+                raise Violation(f"partition {partition} has no copy left")
+            prefix = service_prefix(partition, service)
+            items = [(key[len(prefix) :], value) for key, value in disks[sources[0]].scan(prefix)]
+            seed(
+                self.view,
+                partition,
+                service,
+                items,
+                lambda n, stored: self.hosts[n].disk.apply(stored),
+            )
+        self._start()
+        for reconnect in self.on_restart:
+            reconnect()
+
+    def _found(self, nodes: Sequence[NodeSettings]) -> None:
+        self.hosts: dict[str, Host] = {}
+        self._names = (f"n{number}" for number in itertools.count())
+        self.view = first_view([self._add(node).next_member() for node in nodes], **self._layout)
+        self._views = {1: msgpack.encode(self.view)}
+
+    def _start(self) -> None:
+        for host in self.hosts.values():
+            host.start(self.view)
+
+    def _add(self, settings: NodeSettings) -> Host:
+        host = Host(self._site, next(self._names), settings)
+        self.hosts[host.name] = host
+        return host
+
+    def _publish(self, stored: bytes) -> None:
+        if stored in self._views.values():
+            return
+        view = msgpack.decode(stored, type=View)
+        if self._views.setdefault(view.number, stored) != stored:
+            raise Violation(f"two different views have the number {view.number}")
+        if view.number > self.view.number:
+            self.view = view
+            for host in self.up:
+                if host.is_evicted_by(view) and host.lease_until > self.world.now:
+                    raise Violation(f"{host.name} was evicted while it held a lease")
+            members = " ".join(f"{m.name}/{m.incarnation}{'*' * m.draining}" for m in view.members)
+            self.world.note(
+                f"view {view.number}: {members}; {sum(map(len, view.learners))} learners"
+            )

@@ -1,0 +1,85 @@
+"""One job on a simulated cluster without faults: what `matrix simulate` and the benchmarks run."""
+
+from collections.abc import Callable, Sequence
+
+from matrix.model.job import Chunk, JobSpec
+from matrix.model.records import Job
+from matrix.model.resources import CORES, Amount
+from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.simulation.fabric.client import Client
+from matrix.simulation.fabric.cluster import Fabric
+from matrix.simulation.fabric.launcher import Behaviour, Process
+from matrix.simulation.fabric.world import Costs, World
+from zht.membership.placement import PARTITIONS
+
+MEASURED = Costs(
+    message_s=0.00045,
+    sync_s=0.00023,
+    turn_s=0.0001,
+    spawn_s=0.0013,
+    frame_cpu_s=0.000175,
+    task_cpu_s=0.000046,
+)
+"""By `python -m bench costs`, on the machine of docs/performance.md."""
+
+
+def lease_for(job_s: float) -> float:
+    """Pings change no schedule, and at their usual pace would be most of a long job's events."""
+    return max(ClusterSettings().lease_s, job_s / 2)
+
+
+class Rehearsal:
+    """`seconds` gives each task's run time, by index. `on_ended` hears of each success."""
+
+    def __init__(
+        self,
+        nodes: int,
+        cores: int,
+        seconds: Callable[[int], float],
+        on_ended: Callable[[Process, float], None] = lambda process, ended: None,
+        *,
+        costs: Costs = MEASURED,
+        lease_s: float = ClusterSettings().lease_s,
+    ) -> None:
+        self._seconds = seconds
+        self._on_ended = on_ended
+        self.succeeded = self.total = 0
+        self.world = World(0, costs)
+        node = NodeSettings(capacity=Amount({CORES: cores}))
+        settings = ClusterSettings(lease_s=lease_s)
+        self.fabric = Fabric(self.world, self, [node] * nodes, settings, partitions=PARTITIONS)
+        self._client = Client(self.fabric, "user")
+
+    def on_start(self, process: Process) -> Behaviour:
+        return Behaviour(self._seconds(process.attempt.index))
+
+    def on_end(self, process: Process, *, succeeded: bool) -> None:
+        team = process.attempt.team
+        if succeeded and (team is None or team.here == 0):
+            self.succeeded += 1
+            self._on_ended(process, self.world.now)
+
+    def submit(self, kinds: Sequence[JobSpec], chunks: list[Chunk]) -> None:
+        """Returns as the job is about to be committed, which is when its time begins."""
+        client = self._client
+        self.total = sum(map(len, chunks))
+        has_parents = any(chunk.parents for chunk in chunks)
+        job = Job(id=1, spec=kinds[0], chunks=len(chunks), submitted=0, has_parents=has_parents)
+        client.run(client.upload(job, chunks, dict(enumerate(kinds[1:], 1))))
+        self.world.run_while(lambda: client.scripts)
+        self.began = self.world.now
+        client.run(client.commit(job, chunks))
+
+    def run_until(self, successes: int) -> None:
+        self.world.run_while(lambda: self.succeeded < successes)
+
+    def finish(self, on_progress: Callable[[], None] = lambda: None) -> float:
+        """The time from the commit until the job's home has every result."""
+        client = self._client
+        # The client asks only at the end: it would repeat its question every second of the job.
+        while self.succeeded < self.total:
+            self.run_until(min(self.total, self.succeeded + 256))
+            on_progress()
+        client.run(client.await_end(1))
+        self.world.run_while(lambda: client.scripts)
+        return self.world.now - self.began

@@ -1,0 +1,120 @@
+"""The production scheduler in virtual time, with no faults unless a test brings them."""
+
+import pytest
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from matrix.formats.chunking import chunk_indexes
+from matrix.home import keys
+from matrix.model.command import Command
+from matrix.model.job import CHUNK_TASKS, JobSpec, Parent
+from matrix.model.records import ChunkState, Job
+from matrix.model.requests import Get
+from matrix.model.resources import CORES, GPUS, Amount, Demand
+from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.simulation.fabric.checker import Witness
+from matrix.simulation.fabric.client import Client
+from matrix.simulation.fabric.cluster import Fabric
+from matrix.simulation.fabric.launcher import Behaviour
+from matrix.simulation.fabric.world import Costs, World
+
+
+def node(cores, **more):
+    gpu_ids = tuple(map(str, range(more.get(GPUS, 0))))
+    return NodeSettings(
+        capacity=Amount({CORES: cores, **more}), cpu_ids=tuple(range(cores)), gpu_ids=gpu_ids
+    )
+
+
+class Simulated:
+    """Each node is a number of cores, or a dictionary that also has other resources."""
+
+    def __init__(self, *nodes, seed=1, **settings):
+        self.world = World(seed, Costs())
+        self.behaviours = {}
+        self.witness = Witness(self.world, lambda process: self.behaviours[process.job](process))
+        nodes = [node(**n) if isinstance(n, dict) else node(n) for n in nodes]
+        self.fabric = Fabric(self.world, self.witness, nodes, ClusterSettings(**settings))
+        self.client = Client(self.fabric, "user")
+        self.world.run(3)
+
+    def do(self, script, within_s=1000):
+        answers = []
+
+        def keep():
+            answers.append((yield from script))
+
+        self.client.run(keep())
+        self.world.run_until("the script ends", lambda: answers, within_s)
+        return answers[0]
+
+    def submit(
+        self,
+        tasks,
+        seconds,
+        *,
+        entry="n0",
+        demand=None,
+        parents=None,
+        turns=(),
+        estimates=(),
+        **spec,
+    ):
+        """`seconds` may be a function from a process to its behaviour."""
+        job = self.do(self.client.new_job())
+        self.behaviours[job] = seconds if callable(seconds) else lambda _: Behaviour(seconds)
+        spec = JobSpec(
+            command=Command((b"task",)),
+            directory=b"/",
+            entry=entry,
+            demand=Demand(**demand or {}),
+            **spec,
+        )
+        chunks = list(chunk_indexes([range(1, tasks + 1)]))
+        for number, chunk in enumerate(chunks):
+            part = slice(number * CHUNK_TASKS, (number + 1) * CHUNK_TASKS)
+            chunks[number] = replace(
+                chunk, turns=list(turns[part]) or None, estimates=estimates[part] or None
+            )
+        for position, each in (parents or {}).items():
+            chunk, offset = divmod(position, CHUNK_TASKS)
+            chunks[chunk].parents[offset] = [Parent(*divmod(at, CHUNK_TASKS)) for at in each]
+        record = Job(id=job, spec=spec, chunks=len(chunks), submitted=0, has_parents=bool(parents))
+        assert self.do(self.client.submit(record, chunks))
+        return job
+
+    def finish(self, job, within_s=1000):
+        return self.do(self.client.await_end(job), within_s)
+
+    def codes(self, job):
+        stored = self.do(self.client.ask(self.client.home_of(job), Get(keys.state(job, 0))))
+        return list(msgpack.decode(stored, type=ChunkState).codes)
+
+    def record(self, job):
+        stored = self.do(self.client.ask(self.client.home_of(job), Get(keys.record(job))))
+        return msgpack.decode(stored, type=Job)
+
+    def starts(self, job):
+        """The tasks' indexes, in the order in which they started."""
+        return [p.attempt.index for p in sorted(self.processes(job), key=lambda p: p.started)]
+
+    def processes(self, job):
+        return [process for process, _ in self.witness.history[job]]
+
+    def span(self, job):
+        history = self.witness.history[job]
+        return min(process.started for process, _ in history), max(ended for _, ended in history)
+
+    def makespan(self, job):
+        first, last = self.span(job)
+        return last - first
+
+    def count(self, counter):
+        return sum(
+            getattr(host.node.peers.counters, counter) for host in self.fabric.hosts.values()
+        )
+
+
+@pytest.fixture
+def simulated():
+    return Simulated

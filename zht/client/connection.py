@@ -1,0 +1,112 @@
+"""A visitor on a thread of its own, so that blocking code can call the cluster."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from random import Random
+from typing import TypeVarTuple
+
+from zht.client.futures import AnswerFuture
+from zht.client.machine import Visitor
+from zht.keys import Key
+from zht.net.calls import Target
+from zht.net.shell import Shell, now
+from zht.view import View
+
+Arguments = TypeVarTuple("Arguments")
+
+
+class Connection:
+    def __init__(
+        self, key: Key, *, cluster: int = 0, view: View | None = None, seeds: Sequence[str] = ()
+    ) -> None:
+        self.visitor = Visitor(secrets.token_hex(8), now(), Random(), view, seeds)
+        """Touch it only from what is given to `post`."""
+        self._posted: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self._posting = threading.Lock()
+        """Orders each post with closing: an action that is accepted always runs."""
+        self._is_woken = False
+        self.is_closed = False
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        opened: Future[Shell] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(key, cluster, opened), name="zht-client", daemon=True
+        )
+        self._thread.start()
+        self._shell = opened.result()
+
+    @property
+    def is_own_thread(self) -> bool:
+        """True in a future's callback, where waiting for an answer would wait for ever."""
+        return threading.get_ident() == self._thread.ident
+
+    def _run(self, key: Key, cluster: int, opened: Future[Shell]) -> None:
+        with contextlib.closing(self._loop):
+            try:
+                shell = self._loop.run_until_complete(self._open(key, cluster))
+            except Exception as error:
+                opened.set_exception(error)
+                return
+            opened.set_result(shell)
+            try:
+                self._loop.run_until_complete(shell.failure)
+            finally:
+                with self._posting:
+                    self.is_closed = True
+                shell.close()
+                self._run_posted()
+                self.visitor.before_sending()
+                self.visitor.caller.abandon("the client was closed")
+
+    async def _open(self, key: Key, cluster: int) -> Shell:
+        shell = Shell(key, cluster, self._after_turn)
+        shell.machine = self.visitor
+        return shell
+
+    def _after_turn(self) -> None:
+        if (view := self.visitor.caller.view) is not None:
+            self._shell.follow(view)
+
+    def post(self, action: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
+        """Call `action` on the connection's thread. Posts share wake-ups."""
+        if os.getpid() != self._pid:
+            raise ValueError("a client does not survive a fork: make one in each process")
+        with self._posting:
+            if self.is_closed:
+                raise ValueError("the client is closed")
+            self._posted.append((action, arguments))
+            if not self._is_woken:
+                self._is_woken = True
+                self._loop.call_soon_threadsafe(self._shell.event, self._run_posted)
+
+    def _run_posted(self) -> None:
+        self._is_woken = False
+        for _ in range(len(self._posted)):
+            action, arguments = self._posted.popleft()
+            action(*arguments)
+
+    def call(
+        self, target: Target, service: int, body: bytes, *, timeout_s: float, once: bool = False
+    ) -> Future[bytes]:
+        future: AnswerFuture[bytes] = AnswerFuture()
+        call = partial(self.visitor.caller.call, timeout_s=timeout_s, once=once)
+        self.post(call, target, service, body, future.resolve)
+        return future
+
+    def close(self) -> None:
+        """Whatever is unanswered fails with Unreachable."""
+        if os.getpid() != self._pid:
+            return
+        with self._posting:
+            if not self.is_closed:
+                self.is_closed = True
+                self._loop.call_soon_threadsafe(self._shell.stop)
+        if not self.is_own_thread:
+            self._thread.join()

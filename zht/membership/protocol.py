@@ -1,0 +1,241 @@
+"""Keeps this node in the current view, and moves the cluster on to the next.
+
+Every node pings every voter, of which there are a few however large the cluster. Pings renew
+leases, and carry what each node wants changed, so any voter can act as coordinator; the first one
+that is answering does. Two coordinators at once cost time, never safety.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from zht import disk
+from zht.effects import Effects
+from zht.membership.leases import Leases
+from zht.membership.paxos import Acceptor, Proposer, Vote
+from zht.membership.placement import Changes, next_view
+from zht.messages import (
+    Accept,
+    Accepted,
+    Agreement,
+    AskView,
+    Decided,
+    Origin,
+    Ping,
+    Pong,
+    Prepare,
+    Promise,
+    Stage,
+    Stepped,
+)
+from zht.view import Member, Step, View
+
+MAX_JOINING = 4096
+
+
+class Membership:
+    def __init__(
+        self,
+        effects: Effects,
+        store: disk.Reader,
+        me: Member,
+        view: View,
+        on_view: Callable[[View], None],
+    ) -> None:
+        self._effects = effects
+        self._me = me
+        self._on_view = on_view
+        self._stage: Stage = "up"
+        if stored := store.get(disk.VIEW):
+            view = max(view, msgpack.decode(stored, type=View), key=lambda view: view.number)
+        vote = msgpack.decode(stored, type=Vote) if (stored := store.get(disk.VOTE)) else Vote(0)
+        self.leases = Leases(effects, view)
+        self._ticker = effects.agenda.alarm(self._tick)
+        self._last_step: Callable[[], Step | None] = lambda: None
+        self._enter(view, vote if vote.view == view.number else Vote(view.number))
+
+    def start(self) -> None:
+        self._on_view(self.view)
+        self._tick()
+
+    @property
+    def is_member(self) -> bool:
+        return self.view.has(self._me.name, self._me.incarnation)
+
+    @property
+    def is_view_known(self) -> bool:
+        """A quorum has stored the view, and so no longer needs a node that it leaves out."""
+        return self.view.is_quorum(self._answered)
+
+    def set_stage(self, stage: Stage) -> None:
+        """`drained` promises that this node will never use its lease again."""
+        if stage != self._stage:
+            self._stage = stage
+            self._ping()
+
+    def on_caught_up(self, partition: int, learner: str) -> None:
+        self._caught_up.add((partition, learner))
+        mine = (p for p, copies in enumerate(self.view.copies) if copies[0] == self._me.name)
+        if len(self._caught_up) == sum(len(self.view.learners[p]) for p in mine):
+            self._ping()
+
+    def install(self, view: View) -> None:
+        if view.number > self.view.number:
+            self._last_step = cache(partial(self.view.step_to, view))
+            self.leases.on_view(view)
+            self._enter(view, Vote(view.number))
+            self._on_view(view)
+            self._ping()
+
+    def on_stepped(self, stepped: Stepped) -> None:
+        if (
+            stepped.view == self.view.number + 1
+            and len(stepped.step.copies) == self.view.partitions
+        ):
+            try:
+                view = self.view.after(stepped.step)
+            except ValueError:
+                return  # It is malformed.
+            self.install(view)
+
+    def news(self, known: int) -> Decided | Stepped:
+        """The view, for a node that has the one with this number."""
+        if known == self.view.number - 1 and (step := self._last_step()):
+            return Stepped(self.view.number, step)
+        return Decided(self.view.number, self.view)
+
+    def _enter(self, view: View, vote: Vote) -> None:
+        self.view = view
+        self._effects.write([(disk.VIEW, msgpack.encode(view))])
+        self._acceptor = Acceptor(self._effects, self.leases, view, vote)
+        self._proposer = Proposer(self._effects, view, self._propose)
+        self._entered_at = self._effects.agenda.now
+        self._proposed_at = -math.inf
+        self._patience_s = self._effects.timing.ping_s / 2
+        self._caught_up: set[tuple[int, str]] = set()
+        self._wishes: dict[str, Ping] = {}
+        self._joining: dict[str, Member] = {}
+        self._answered: set[str] = set()
+
+    def _tick(self) -> None:
+        self._ticker.set(self._effects.timing.ping_s)
+        self.leases.on_tick()
+        self._ping()
+        self._coordinate()
+        view = self.view
+        if view.council and not any(map(self.leases.is_answering, view.council)):
+            # All the voters that we know of may have been replaced.
+            self._effects.send(
+                self._effects.random.choice(view.members).address, AskView(view.number)
+            )
+
+    def _ping(self) -> None:
+        ping = Ping(
+            self.view.number,
+            self._effects.agenda.now,
+            joining=None if self.is_member or self._stage == "drained" else self._me,
+            stage=self._stage,
+            caught_up=tuple(sorted(self._caught_up)),
+            undecided=self._acceptor.has_accepted,
+        )
+        hearing = ping if self._me.name in self.view.voters else replace(ping, hears=True)
+        for name, voter in self.view.voters.items():
+            self._effects.send(voter.address, hearing if self.leases.is_answering(name) else ping)
+
+    def on_ping(self, sender: Origin, ping: Ping) -> None:
+        if self.view.has(sender.name, sender.incarnation):
+            if ping.hears:
+                self.leases.on_hearing(sender.name)
+            # Once we have accepted the next view it may be decided, by voters who would know
+            # nothing of our grants.
+            is_granted = self.leases.grant(sender.name) and not self._acceptor.has_accepted
+            self._effects.send(sender.address, Pong(ping.view, ping.asked if is_granted else None))
+        else:
+            refusal = partial(self._effects.send, sender.address, Pong(ping.view, None))
+            self._effects.write([], then=refusal)
+        if ping.joining and ping.joining.name == sender.name and len(self._joining) < MAX_JOINING:
+            known = self._joining.get(sender.name) or self.view.by_name.get(sender.name)
+            if known is None or known.incarnation < ping.joining.incarnation:
+                self._joining[sender.name] = ping.joining
+        wishes = ping.stage != "up" or ping.caught_up or ping.undecided
+        if wishes and sender.name in self.view.by_name:
+            self._wishes[sender.name] = ping
+        if wishes or ping.joining is not None:
+            self._coordinate()
+
+    def on_pong(self, sender: Origin, pong: Pong) -> None:
+        if sender.name in self.view.by_name:
+            self._answered.add(sender.name)
+            self.leases.on_answer(sender.name, pong.granted if self.is_member else None)
+
+    def on_agreement(self, sender: Origin, message: Agreement) -> None:
+        if sender.name not in self.view.voters or self._me.name not in self.view.voters:
+            return
+        match message:
+            case Prepare():
+                self._acceptor.on_prepare(sender, message)
+            case Accept() if self._may_follow(message.proposal):
+                self._acceptor.on_accept(sender, message)
+            case Promise() if message.accepted is None or self._may_follow(message.accepted[1]):
+                self._proposer.on_promise(sender.name, message)
+            case Accepted():
+                if decided := self._proposer.on_accepted(sender.name, message):
+                    self._announce(decided)
+
+    def _may_follow(self, view: View) -> bool:
+        return (view.number, view.partitions) == (self.view.number + 1, self.view.partitions)
+
+    def _announce(self, decided: View) -> None:
+        whole, step = Decided(decided.number, decided), self.view.step_to(decided)
+        for member in self.view.members:
+            self._effects.send(member.address, Stepped(decided.number, step) if step else whole)
+        for member in decided.members:
+            if not self.view.has(member.name, member.incarnation):
+                self._effects.send(member.address, whole)
+        self.install(decided)
+
+    def _coordinate(self) -> None:
+        now = self._effects.agenda.now
+        first = next((name for name in self.view.voters if self.leases.is_answering(name)), None)
+        if first != self._me.name or now - self._proposed_at < self._patience_s:
+            return
+        if self._changes(set(self.leases.suspects())) or self._is_undecided():
+            self._proposed_at = now
+            # A slow disk must get to finish a round; a withheld lease must stay withheld.
+            self._patience_s = min(1.25 * self._patience_s, 1.5 * self._effects.timing.ping_s)
+            self._proposer.begin()
+
+    def _is_undecided(self) -> bool:
+        return any(ping.undecided for ping in self._wishes.values())
+
+    def _propose(self, lost: set[str]) -> View | None:
+        changes = self._changes(lost & self.view.by_name.keys())
+        remaining = len(self.view.members) - len(changes.lost | changes.left) + len(changes.joining)
+        if remaining and (changes or self._is_undecided()):
+            return next_view(self.view, changes)
+        return None
+
+    def _changes(self, lost: set[str]) -> Changes:
+        view = self.view
+        changes = Changes(lost=lost)
+        changes.joining = [
+            member
+            for name, member in self._joining.items()
+            if name in lost or name not in view.by_name
+        ]
+        for name, ping in self._wishes.items():
+            changes.caught_up.update(ping.caught_up)
+            if ping.stage == "up" or name in lost:
+                continue
+            if not view.by_name[name].draining:
+                changes.draining.add(name)
+            elif ping.stage == "drained" and not any(name in names for names in view.copies):
+                changes.left.add(name)
+        # A new view restarts unfinished transfers, so stragglers get some time.
+        patient = self._effects.agenda.now - self._entered_at < 2 * self._effects.timing.lease_s
+        if patient and not lost and len(changes.caught_up) < sum(map(len, view.learners)):
+            changes.caught_up.clear()
+        return changes

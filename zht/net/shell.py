@@ -1,0 +1,137 @@
+"""Drives a state machine with real sockets and a real clock. It has no rules of its own."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from zht.effects import Effects
+from zht.keys import Key
+from zht.messages import Message, Origin
+from zht.net import wire
+from zht.net.transport import Transport, is_address
+from zht.view import View
+
+IDLE_S = 30.0
+"""A connection that has been unused for once to twice this long is closed."""
+_MAX_STRANGERS = 64
+
+
+def now() -> float:
+    """The boot clock, which, unlike the monotonic one, runs while the machine is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Machine(Protocol):
+    effects: Effects
+
+    def receive(self, sender: Origin, message: Message) -> None: ...
+
+    def settle(self) -> list[tuple[str, Message]]: ...
+
+
+class Shell:
+    """Feeds in all the events of one turn of the loop, then settles the machine once."""
+
+    def __init__(self, key: Key, cluster: int, after_turn: Callable[[], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._cluster = cluster
+        self._after_turn = after_turn
+        self.transport = Transport(key, self._on_frame)
+        self.machine: Machine | None = None
+        self.failure: asyncio.Future[None] = self._loop.create_future()
+        """Gets the exception that stopped the machine."""
+        self.on_wake: Callable[[float], None] = lambda slept_s: None
+        """Called before each turn, with the time since the last."""
+        self.on_settled: Callable[[], None] = lambda: None
+        """Called before a turn's messages leave, and so before the threads that those wake."""
+        self._woke_at = self._tidied_at = now()
+        self._turn: asyncio.Handle | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
+        self._followed: View | None = None
+
+    def event(self, deliver: Callable[[], object] = lambda: None) -> None:
+        """Run something that touches the machine. An exception stops the machine for good."""
+        if self.machine is None:
+            return
+        try:
+            if self._turn is None:
+                self._turn = self._loop.call_soon(self._finish_turn)
+            moment = now()
+            self.on_wake(moment - self._woke_at)
+            self._woke_at = moment
+            self.machine.effects.agenda.advance(moment)
+            deliver()
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        self.machine = None
+        if not self.failure.done():
+            self.failure.set_exception(error)
+
+    def stop(self) -> None:
+        """As `fail`, with no error."""
+        self.machine = None
+        if not self.failure.done():
+            self.failure.set_result(None)
+
+    def follow(self, view: View) -> None:
+        """Hang up on those outside the view when it changes, and when they grow too many."""
+        is_crowded = self.transport.connections > len(view.members) + _MAX_STRANGERS
+        if view is not self._followed or is_crowded:
+            self._followed = view
+            self.transport.keep_only({member.address for member in view.members})
+
+    def close(self, linger_ms: int = 0) -> None:
+        self.machine = None
+        if self._timer is not None:
+            self._timer.cancel()
+        self.transport.close(linger_ms)
+
+    def _on_frame(self, frame: bytes, route: str) -> None:
+        if (machine := self.machine) is None or not (found := wire.unpack(self._cluster, frame)):
+            return
+        sender, messages = found
+        if not is_address(sender.address):
+            sender = Origin(sender.name, 0, route)
+
+        def deliver() -> None:
+            for message in messages:
+                machine.receive(sender, message)
+
+        self.event(deliver)
+
+    def _finish_turn(self) -> None:
+        self._turn = None
+        if (machine := self.machine) is None:
+            return
+        try:
+            bundles: dict[str, list[Message]] = {}
+            for address, message in machine.settle():
+                bundles.setdefault(address, []).append(message)
+            self.on_settled()
+            for address, messages in bundles.items():
+                for frame in wire.pack(self._cluster, machine.effects.me, messages):
+                    self.transport.send(address, frame)
+            if self._woke_at - self._tidied_at > IDLE_S:
+                self._tidied_at = self._woke_at
+                self.transport.drop_unused()
+            self._set_timer(machine.effects.agenda.next_due())
+            self._after_turn()
+        except Exception as error:
+            self.fail(error)
+
+    def _set_timer(self, due: float) -> None:
+        if due < self._timer_due:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_due = due
+            # uvloop rounds to the millisecond, and waking early would only mean waking twice.
+            self._timer = self._loop.call_later(max(0.0, due - now()) + 0.001, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_due = None, math.inf
+        self.event()

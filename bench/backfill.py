@@ -15,7 +15,7 @@ from statistics import fmean
 
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, Amount
-from matrix.planning.backfill import Hold, shadow
+from matrix.planning.backfill import Usage, shadow
 from matrix.planning.prediction import Predictor, Sample
 
 SHORT_S = 10
@@ -94,7 +94,7 @@ class Replay:
             self._start(self._queue[0], now)
         if not (fitting := [job for job in self._queue[1:] if job.cores <= self._free]):
             return
-        holds = [Hold(job.until(now), _cores(job.cores)) for _, _, job in self._running]
+        holds = [Usage(job.until(now), _cores(job.cores)) for _, _, job in self._running]
         at, left_over = shadow(now, _cores(self._free), holds, _cores(self._queue[0].cores))
         extra = left_over[CORES]
         for job in sorted(fitting, key=self._order):

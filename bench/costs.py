@@ -14,9 +14,9 @@ from matrix.client import access
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
 from matrix.formats.wfformat import read_wfformat
-from matrix.model.requests import Inspect
+from matrix.model.requests import GetStatus
 from matrix.planning.timed import SLEEP, TimedJob
-from matrix.simulation.fabric.fault_free import Rehearsal
+from matrix.simulation.fabric.fault_free import FaultFreeRun
 
 NODES, CORES = 4, 4
 REPLAY_S = 10.0
@@ -45,13 +45,13 @@ def _ask(cluster: Cluster) -> tuple[float, float]:
         before = cpu_s(daemons)
         for _ in range(2000):
             time.sleep(0.001)
-            trips.append(timed(lambda: session.ask_nodes(Inspect())))
+            trips.append(timed(lambda: session.ask_nodes(GetStatus())))
     return statistics.median(trips), (cpu_s(daemons) - before) / (2 * len(trips))
 
 
 def predicted() -> None:
     """`bench sleep` on 16 nodes of 2 cores, 3,200 tasks of 0.1 s: simulated against live."""
-    run = Rehearsal(16, 2, lambda _: 0.1)
+    run = FaultFreeRun(16, 2, lambda _: 0.1)
     run.submit([replace(SLEEP, entry="n0")], list(chunk_indexes([range(1, 3201)])))
     simulated = run.finish()
     with up(16, 2) as cluster:

@@ -13,12 +13,12 @@ from bench.harness import RUNS, real_cores, report, save_plot, up
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
 from matrix.model.job import Distribution, JobSpec, Order
-from matrix.planning.ordering import largest_first, turns_of
+from matrix.planning.ordering import largest_first, start_orders_of
 from matrix.report.advice import longest_first
 from matrix.report.attempts import Attempt
 from matrix.report.balance import Balance
 from matrix.report.charts import Box, Lane, timeline
-from matrix.simulation.fabric.fault_free import Rehearsal, lease_for
+from matrix.simulation.fabric.fault_free import FaultFreeRun, lease_for
 from matrix.simulation.fabric.launcher import Process
 
 SEED = 1
@@ -78,8 +78,11 @@ def simulate(files: Files, run: Run) -> Balance:
     order, distribution, batch, nodes, cores = run
     chunks = list(chunk_indexes([range(1, len(files.seconds) + 1)]))
     if order != "given" or distribution in ("block", "cyclic"):
-        turns = turns_of(files.places(order))
-        chunks = [replace(one, turns=[turns[n - 1] for n in one.all_indexes()]) for one in chunks]
+        start_orders = start_orders_of(files.places(order))
+        chunks = [
+            replace(one, start_orders=[start_orders[n - 1] for n in one.all_indexes()])
+            for one in chunks
+        ]
     spec = JobSpec(command=Command((b"organise",)), directory=b"/")
     attempts = []
 
@@ -87,7 +90,9 @@ def simulate(files: Files, run: Run) -> Balance:
         attempts.append(Attempt(0, (process.node,), (1,), process.started, ended))
 
     lease_s = lease_for(longest_first(files.seconds, nodes * cores))
-    rehearsal = Rehearsal(nodes, cores, lambda n: files.seconds[n - 1], on_ended, lease_s=lease_s)
+    rehearsal = FaultFreeRun(
+        nodes, cores, lambda n: files.seconds[n - 1], on_ended, lease_s=lease_s
+    )
     rehearsal.submit([replace(spec, order=order, distribution=distribution, batch=batch)], chunks)
     rehearsal.finish()
     return Balance(attempts, dict.fromkeys(rehearsal.fabric.hosts, cores))

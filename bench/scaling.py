@@ -7,7 +7,7 @@ from collections import defaultdict
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
 from matrix.model.job import JobSpec
-from matrix.simulation.fabric.fault_free import Rehearsal
+from matrix.simulation.fabric.fault_free import FaultFreeRun
 from zht.messages import Message, Origin
 
 SIZES = (64, 256, 1024)
@@ -18,7 +18,7 @@ SPEC = JobSpec(command=Command((b"task",)), directory=b"/", entry="n0")
 class Traffic:
     """Counts from now on."""
 
-    def __init__(self, run: Rehearsal) -> None:
+    def __init__(self, run: FaultFreeRun) -> None:
         self.messages = 0
         self.peers: defaultdict[str, set[str]] = defaultdict(set)
         run.fabric.network.tap = self._on_send
@@ -34,7 +34,7 @@ def show(what: str, figure: str) -> None:
 
 
 def work(nodes: int) -> None:
-    run = Rehearsal(nodes, CORES, lambda _: TASK_S)
+    run = FaultFreeRun(nodes, CORES, lambda _: TASK_S)
     hosts = list(run.fabric.hosts.values())
     late = hosts.copy()
 
@@ -65,7 +65,7 @@ def work(nodes: int) -> None:
 
 def loss(nodes: int) -> None:
     """All cores but four get a long task. A voter dies: one with partitions, if any has."""
-    run = Rehearsal(nodes, CORES, lambda _: 1000.0)
+    run = FaultFreeRun(nodes, CORES, lambda _: 1000.0)
     world, fabric, tasks = run.world, run.fabric, (nodes - 1) * CORES
     run.submit([SPEC], list(chunk_indexes([range(tasks)])))
 

@@ -9,8 +9,8 @@ from msgspec import msgpack
 
 from matrix.formats.places import Place
 from matrix.model.launcher_messages import Piece
-from matrix.model.peer_messages import Parcel
-from matrix.model.records import Mark
+from matrix.model.peer_messages import PeerMessage
+from matrix.model.records import StartedOn
 from matrix.model.requests import SERVICE, Counters, Request, home_of
 from matrix.model.resources import Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
@@ -67,10 +67,10 @@ class Peers:
     def __init__(self, replica: Replica, cluster: ClusterSettings) -> None:
         self._replica = replica
         self.cluster = cluster
-        self.agenda = replica.effects.agenda
+        self.clock = replica.effects.clock
         self.random = replica.effects.random
         self.me = replica.effects.me.name
-        self.mark: Mark = (cluster.epoch, self.me, replica.effects.me.incarnation)
+        self.started_on = StartedOn(cluster.epoch, self.me, replica.effects.me.incarnation)
         self.counters = Counters()
         self._host_names: dict[str, str] = {}
         self.on_view()
@@ -79,18 +79,18 @@ class Peers:
         self.view = self._replica.view
         # Those of departed members stay: a multi-node task may end after one of its nodes left.
         self._host_names.update((m.name, host_name(m)) for m in self.view.members)
-        self.workers = {
+        self.capacities = {
             m.name: settings_of(m).capacity for m in self.view.members if not m.draining
         }
         """The capacity of each member that takes new work."""
-        self.others = [name for name in self.workers if name != self.me]
-        self.neighbours = _neighbours(list(self.workers), self.me)
+        self.others = [name for name in self.capacities if name != self.me]
+        self.neighbours = _neighbours(list(self.capacities), self.me)
         """Those that it steals from."""
-        self.collector = next(iter(self.view.voters))
+        self.coordinator = next(iter(self.view.voters))
         """Gathers what every node would otherwise tell every other."""
-        self.board = next(reversed(self.view.voters))
+        self.idle_registry = next(reversed(self.view.voters))
         """Knows which nodes are idle, in a cluster that is large."""
-        self.is_large = len(self.workers) > SMALL
+        self.is_large = len(self.capacities) > SMALL
 
     def home_of(self, job: int, chunk: int = 0) -> int:
         return home_of(job, chunk, self.view.partitions)
@@ -106,17 +106,17 @@ class Peers:
         """The `host_name` of each of these present or former members."""
         return tuple([self._host_names[name] for name in names])
 
-    def send(self, name: str, parcel: Parcel) -> None:
-        self.counters.parcels += 1
-        body = msgpack.encode(parcel)
-        if parcel.delivery == "hint":
+    def send(self, name: str, message: PeerMessage) -> None:
+        self.counters.messages += 1
+        body = msgpack.encode(message)
+        if message.delivery == "hint":
             self._replica.links.hint(name, body)
         else:
-            self._replica.links.send(name, body, lasting=parcel.delivery == "lasting")
+            self._replica.links.send(name, body, lasting=message.delivery == "lasting")
 
-    def broadcast(self, parcel: Parcel) -> None:
+    def broadcast(self, message: PeerMessage) -> None:
         for name in self.view.by_name:
-            self.send(name, parcel)
+            self.send(name, message)
 
     def call(self, partition: int, request: Request[A], then: Callable[[A], None]) -> None:
         """A node's request has its membership for a deadline: it is resent until it is answered."""

@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable
 
 
-class Agenda:
+class Clock:
     def __init__(self, now: float) -> None:
         self.now = now
-        self._heap: list[tuple[float, int, Alarm]] = []
+        self._heap: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
 
-    def alarm(self, ring: Callable[[], None]) -> "Alarm":
-        return Alarm(self, ring)
+    def timer(self, callback: Callable[[], None]) -> "Timer":
+        return Timer(self, callback)
 
     def next_due(self) -> float:
         heap = self._heap
@@ -24,22 +24,22 @@ class Agenda:
     def advance(self, now: float) -> None:
         self.now = now
         while self.next_due() <= now:
-            alarm = heapq.heappop(self._heap)[2]
-            alarm.cancel()
-            alarm.ring()
+            timer = heapq.heappop(self._heap)[2]
+            timer.cancel()
+            timer.callback()
 
-    def add(self, alarm: "Alarm") -> None:
-        heapq.heappush(self._heap, (alarm.due, next(self._order), alarm))
+    def add(self, timer: "Timer") -> None:
+        heapq.heappush(self._heap, (timer.due, next(self._order), timer))
 
 
-class Alarm:
+class Timer:
     """Rings once each time that it is set."""
 
-    __slots__ = ("_agenda", "due", "ring")
+    __slots__ = ("_clock", "callback", "due")
 
-    def __init__(self, agenda: Agenda, ring: Callable[[], None]) -> None:
-        self._agenda = agenda
-        self.ring = ring
+    def __init__(self, clock: Clock, callback: Callable[[], None]) -> None:
+        self._clock = clock
+        self.callback = callback
         self.due = math.inf
 
     @property
@@ -47,12 +47,12 @@ class Alarm:
         return self.due != math.inf
 
     def set(self, delay_s: float) -> None:
-        self.due = self._agenda.now + delay_s
-        self._agenda.add(self)
+        self.due = self._clock.now + delay_s
+        self._clock.add(self)
 
     def set_within(self, delay_s: float) -> None:
         """As `set`, unless it would ring sooner anyway."""
-        if self._agenda.now + delay_s < self.due:
+        if self._clock.now + delay_s < self.due:
             self.set(delay_s)
 
     def cancel(self) -> None:

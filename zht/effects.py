@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
 
-from zht.clock import Agenda
+from zht.clock import Clock
 from zht.disk import Write
 from zht.messages import Message, Origin
 
@@ -30,7 +30,7 @@ class Effects:
 
     def __init__(self, me: Origin, now: float, random: Random, timing: Timing) -> None:
         self.me = me
-        self.agenda = Agenda(now)
+        self.clock = Clock(now)
         self.random = random
         self.timing = timing
         self._messages: list[tuple[str, Message]] = []

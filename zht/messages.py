@@ -61,7 +61,7 @@ class Decided(_Message, frozen=True, tag="Decided"):
     decided: View
 
 
-class Stepped(_Message, frozen=True, tag="Stepped"):
+class DecidedStep(_Message, frozen=True, tag="Stepped"):
     """Decided, for a member that has the view before."""
 
     step: Step
@@ -95,11 +95,11 @@ class Position(Struct, frozen=True, array_like=True):
     keys: tuple[bytes, ...] = ()
 
 
-class Survey(_Message, frozen=True, tag="Survey"):
+class GetPosition(_Message, frozen=True, tag="Survey"):
     partition: int
 
 
-class Surveyed(_Message, frozen=True, tag="Surveyed"):
+class PositionReply(_Message, frozen=True, tag="Surveyed"):
     partition: int
     position: Position
 
@@ -137,7 +137,7 @@ class Reply(_Message, frozen=True, tag="Reply"):
     refusal: str | None = None
 
 
-class Parcel(_Message, frozen=True, tag="Parcel"):
+class LinkMessage(_Message, frozen=True, tag="Parcel"):
     """An application's message to one member."""
 
     incarnation: int
@@ -149,23 +149,23 @@ class Parcel(_Message, frozen=True, tag="Parcel"):
     """It is delivered in a later view too."""
 
 
-class Receipt(_Message, frozen=True, tag="Receipt"):
+class LinkAck(_Message, frozen=True, tag="Receipt"):
     incarnation: int
     through: int
 
 
 Agreement = Prepare | Promise | Accept | Accepted
-Replication = Survey | Surveyed | Replicate | Replicated
+Replication = GetPosition | PositionReply | Replicate | Replicated
 Message = (
     Ping
     | Pong
     | AskView
     | Decided
-    | Stepped
+    | DecidedStep
     | Agreement
     | Replication
     | Request
     | Reply
-    | Parcel
-    | Receipt
+    | LinkMessage
+    | LinkAck
 )

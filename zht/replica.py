@@ -13,29 +13,29 @@ from zht.messages import (
     Accepted,
     AskView,
     Decided,
+    DecidedStep,
+    GetPosition,
+    LinkAck,
+    LinkMessage,
     Message,
     Origin,
-    Parcel,
     Ping,
     Pong,
+    PositionReply,
     Prepare,
     Promise,
-    Receipt,
     Replicate,
     Replicated,
     Replication,
     Reply,
     Request,
-    Stepped,
-    Survey,
-    Surveyed,
 )
 from zht.net.calls import Caller
 from zht.net.links import Links
 from zht.replication.backup import Backups
 from zht.replication.primary import Primary
-from zht.replication.services import Host
-from zht.service import Service, Tenant
+from zht.replication.services import ServiceHost
+from zht.service import Application, Service
 from zht.table import TABLE, TableService
 from zht.view import Departure, Member, View
 
@@ -43,7 +43,7 @@ MAX_DEFERRED = 4096
 
 
 class Replica:
-    """Its shell calls `receive`, `effects.on_synced` and `effects.agenda.advance`, then `settle`.
+    """Its shell calls `receive`, `effects.on_synced` and `effects.clock.advance`, then `settle`.
 
     `view` is the first view, or, for a node that joins, any view that lists a live member.
     """
@@ -54,9 +54,9 @@ class Replica:
         self.effects = Effects(Origin(me.name, me.incarnation, me.address), now, random, timing)
         self.membership = Membership(self.effects, store, me, view, self._on_view)
         self.caller = Caller(self.effects, self.view)
-        self.links = Links(self.effects, self.view, self._on_parcel)
+        self.links = Links(self.effects, self.view, self._on_link_message)
         self.services: dict[int, Service] = {TABLE: TableService()}
-        self.tenant: Tenant | None = None
+        self.application: Application | None = None
         self.departure: Departure | None = None
         """Set once a view has left this incarnation out. The replica then does nothing more."""
         self._leaving: Departure | None = None
@@ -64,7 +64,7 @@ class Replica:
         self._store = store
         self._is_serving = False
         self._held = set(range(self.view.partitions))
-        self._hosts: dict[int, Host] = {}
+        self._hosts: dict[int, ServiceHost] = {}
         self._to_seal: dict[int, None] = {}
         self._deferred: deque[tuple[Origin, Message]] = deque(maxlen=MAX_DEFERRED)
         """What came before its view, or before its partition opened. It is resent if dropped."""
@@ -81,8 +81,8 @@ class Replica:
         """Finish reacting to the latest events, and return the messages for other processes."""
         outgoing: list[tuple[str, Message]] = []
         while self.departure is None:
-            if self.tenant is not None and self._is_serving:
-                self.tenant.settle()
+            if self.application is not None and self._is_serving:
+                self.application.settle()
             sealing, self._to_seal = self._to_seal, {}
             for partition in sealing:
                 if partition in self._hosts:
@@ -107,13 +107,13 @@ class Replica:
         elif isinstance(message, Decided):
             if message.decided.partitions == view.partitions:
                 self.membership.install(message.decided)
-        elif isinstance(message, Stepped):
-            self.membership.on_stepped(message)
+        elif isinstance(message, DecidedStep):
+            self.membership.on_decided_step(message)
         elif message.view > view.number:
             self._deferred.append((sender, message))
         elif isinstance(message, Request):
             self._on_request(sender, message)
-        elif isinstance(message, Parcel | Receipt):
+        elif isinstance(message, LinkMessage | LinkAck):
             if self._is_serving and view.has(sender.name, sender.incarnation):
                 self.links.receive(sender.name, message)
         elif message.view == view.number:
@@ -132,7 +132,7 @@ class Replica:
                     self.departure = self._leaving
             case Prepare() | Promise() | Accept() | Accepted():
                 self.membership.on_agreement(sender, message)
-            case Survey() | Surveyed() | Replicate() | Replicated():
+            case GetPosition() | PositionReply() | Replicate() | Replicated():
                 self._on_replication(sender, message)
 
     def _on_replication(self, sender: Origin, message: Replication) -> None:
@@ -142,12 +142,12 @@ class Replica:
         host = self._hosts.get(message.partition)
         from_primary = self.view.copies[message.partition][0] == sender.name
         match message:
-            case Survey() if from_primary:
-                self._backups.on_survey(sender, message)
+            case GetPosition() if from_primary:
+                self._backups.on_get_position(sender, message)
             case Replicate() if from_primary:
                 self._backups.on_replicate(sender, message)
-            case Surveyed() if host is not None:
-                host.primary.on_surveyed(sender.name, message)
+            case PositionReply() if host is not None:
+                host.primary.on_position(sender.name, message)
             case Replicated() if host is not None:
                 host.primary.on_replicated(sender.name, message)
 
@@ -157,7 +157,7 @@ class Replica:
         if self._is_fenced(sender):
             return
         if request.partition is None:
-            self._on_ask(sender, request)
+            self._on_node_request(sender, request)
         elif request.partition in self._hosts:
             self._hosts[request.partition].on_request(sender, request)
         elif request.partition in self._held and self._leads(request.partition):
@@ -167,17 +167,19 @@ class Replica:
         """Others have taken over the work of an evicted node, so it must no longer write."""
         return sender.incarnation > 0 and not self.view.has(sender.name, sender.incarnation)
 
-    def _on_ask(self, sender: Origin, request: Request) -> None:
-        if self.tenant is not None:
+    def _on_node_request(self, sender: Origin, request: Request) -> None:
+        if self.application is not None:
             answer = partial(Reply, request.view, (sender.name, sender.incarnation), request.id)
             try:
-                self.effects.send(sender.address, answer(self.tenant.on_ask(request.body)))
+                self.effects.send(
+                    sender.address, answer(self.application.on_node_request(request.body))
+                )
             except Refused as refusal:
                 self.effects.send(sender.address, answer(b"", str(refusal)))
 
-    def _on_parcel(self, sender: str, body: bytes) -> None:
-        if self.tenant is not None:
-            self.tenant.on_parcel(sender, body)
+    def _on_link_message(self, sender: str, body: bytes) -> None:
+        if self.application is not None:
+            self.application.on_message(sender, body)
 
     def _tell_view(self, sender: Origin, known: int) -> None:
         is_client = sender.incarnation == 0
@@ -206,8 +208,8 @@ class Replica:
             then=partial(self._open_partitions, view),
         )
         self._held = held
-        if self.tenant is not None:
-            self.tenant.on_view(view)
+        if self.application is not None:
+            self.application.on_view(view)
         self._replay()
 
     def _on_exclusion(self, view: View) -> None:
@@ -234,7 +236,7 @@ class Replica:
                     self.membership.on_caught_up,
                 )
                 primary.on_view(view)
-                self._hosts[partition] = Host(self.effects, primary, self.services)
+                self._hosts[partition] = ServiceHost(self.effects, primary, self.services)
                 self._hosts[partition].open()
         self._replay()
 

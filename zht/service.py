@@ -70,15 +70,15 @@ class Service(Protocol):
         """May raise Refused, before it writes anything."""
 
 
-class Tenant(Protocol):
+class Application(Protocol):
     """An application that runs on every node."""
 
     def on_view(self, view: View) -> None:
         """Called only while a member: after partitions are lost, before any is gained."""
 
-    def on_parcel(self, sender: str, body: bytes) -> None: ...
+    def on_message(self, sender: str, body: bytes) -> None: ...
 
-    def on_ask(self, body: bytes) -> bytes:
+    def on_node_request(self, body: bytes) -> bytes:
         """A call to this node itself. May raise Refused."""
 
     def settle(self) -> None:

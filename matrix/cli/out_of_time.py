@@ -8,7 +8,7 @@ from matrix.client import access
 from matrix.client.session import Session
 from matrix.cluster.batch.detect import allocation_name
 from matrix.model.errors import ClusterError, OutOfTime
-from matrix.model.requests import Inspect
+from matrix.model.requests import GetStatus
 
 WAY_ON = "Finished work is kept: `matrix run --resume` or `matrix up` continues the rest."
 ENDING = f"the allocation is ending, and tasks remain.\n{WAY_ON}"
@@ -59,7 +59,7 @@ def _stop_if_unused(session: Session) -> None:
     """A batch system kills what outlives the script, and may give tasks no time to save."""
     if session.settings.is_temporary:
         with suppress(ClusterError):
-            statuses = session.ask_nodes(Inspect()).values()
+            statuses = session.ask_nodes(GetStatus()).values()
             jobs = {run.job for status in statuses for run in status.running}
             if jobs <= {session.owns}:
                 session.epoch.mark_cut_off()

@@ -12,15 +12,15 @@ from msgspec.structs import replace
 from matrix.client.session import NODE_S, Session
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.bootstrap.daemons import START_S
-from matrix.cluster.bootstrap.new_epoch import Contended, found
+from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.bootstrap.start import choose_hosts, spreads, start_daemons
 from matrix.cluster.diagnosis import Stopped, explained
 from matrix.cluster.directory import Directory
-from matrix.cluster.liveness import POLL_S, Beats, living, stays_silent
+from matrix.cluster.liveness import POLL_S, Heartbeats, living, stays_silent
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, OutOfTime
-from matrix.model.requests import Inspect, Stop
+from matrix.model.requests import GetStatus, Stop
 from matrix.model.settings import ClusterSettings
 from zht.view import View
 
@@ -106,12 +106,12 @@ def connect(directory: Directory, epoch: Epoch) -> Session | None:
 
 
 def _connect(
-    directory: Directory, epoch: Epoch, view: View, seen: Beats, accept_loss: bool = False
+    directory: Directory, epoch: Epoch, view: View, seen: Heartbeats, accept_loss: bool = False
 ) -> Session | None:
     with ExitStack() as on_failure:
         session = on_failure.enter_context(Session(directory, epoch, view))
-        is_local = any(beat.is_local for beat in seen.values())
-        is_up = is_local or session.ask_nodes(Inspect(), NODE_S / 2)
+        is_local = any(heartbeat.is_local for heartbeat in seen.values())
+        is_up = is_local or session.ask_nodes(GetStatus(), NODE_S / 2)
         if not is_up and stays_silent(epoch, seen, accept_loss=accept_loss):
             return None
         if session.view != view and epoch.away():
@@ -149,48 +149,48 @@ def _enter(session: Session, *, is_ours: bool) -> bool:
 
 def _has_retired(epoch: Epoch) -> bool:
     """Another client may come, run its job and leave before a cluster's starter gets to attend."""
-    has_stopped = all(beat.has_stopped for beat in epoch.beats().values())
+    has_stopped = all(heartbeat.has_stopped for heartbeat in epoch.heartbeats().values())
     is_meant = epoch.settings().is_temporary or epoch.was_cut_off()
     return is_meant and has_stopped and not epoch.complaints()
 
 
 def _start(
-    directory: Directory, after: Epoch | None, silent: Beats, startup: Startup
+    directory: Directory, after: Epoch | None, silent: Heartbeats, startup: Startup
 ) -> Epoch | None:
     settings, allocation = startup.settings, None
     if name := allocation_name():
         from matrix.cluster.batch.allocation import find_allocation
 
         allocation = find_allocation()
-        term = allocation.term(startup.margin_s) if allocation else None
-        if term and term.stops_at <= time.time():
+        walltime = allocation.walltime(startup.margin_s) if allocation else None
+        if walltime and walltime.stops_at <= time.time():
             raise OutOfTime(f"{name} is about to end, so no cluster is started in it.")
-        settings = replace(settings, allocation=name, term=term)
+        settings = replace(settings, allocation=name, walltime=walltime)
     hosts = choose_hosts(startup.shape, allocation)
     try:
-        with found(
+        with begin_epoch(
             directory, after, silent, len(hosts), settings, accept_loss=startup.accept_loss
-        ) as founding:
-            notes = start_daemons(founding, startup.shape, hosts)
+        ) as new_epoch:
+            notes = start_daemons(new_epoch, startup.shape, hosts)
     except Contended:
         return None
     if hosts[0].launcher == "srun" and "SLURM_HET_SIZE" in os.environ:
         notes.append(f"{name} is heterogeneous, and the cluster has only its first component")
     for note in notes:
         startup.say(note)
-    startup.on_started(founding.unfinished)
-    return founding.epoch
+    startup.on_started(new_epoch.unfinished)
+    return new_epoch.epoch
 
 
 def _await_leases(session: Session) -> None:
     deadline = time.monotonic() + START_S
     while time.monotonic() < deadline:
-        statuses = session.ask_nodes(Inspect())
+        statuses = session.ask_nodes(GetStatus())
         if sum(status.has_lease for status in statuses.values()) == len(session.view.members):
             return
         session.look_at_directory()
         time.sleep(POLL_S)
-    raise session.outlook.unreachable(session.view)
+    raise session.diagnosis.unreachable(session.view)
 
 
 def stop(directory: Directory) -> bool:

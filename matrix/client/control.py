@@ -58,7 +58,7 @@ def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summa
         if not is_gated and revived.isdisjoint(spec.after_each):
             continue
         is_given_up = record.superseded or record.cancels.job >= record.generation
-        if is_given_up or record.grows_in is not None or _forgotten_parent(reader) is not None:
+        if is_given_up or record.open_in_epoch is not None or _forgotten_parent(reader) is not None:
             continue
         # The summary may not have heard of the latest skips.
         before = await_end(session, reader) if is_gated else reader.recount()

@@ -9,7 +9,7 @@ from typing import Generic, Self, TypeVar
 
 from msgspec import msgpack
 
-from matrix.cluster.diagnosis import Outlook, Stopped
+from matrix.cluster.diagnosis import Diagnosis, Stopped
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.private_parts import gather
 from matrix.daemon.epoch import Epoch
@@ -19,7 +19,7 @@ from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.peers import decode_answer
 from zht.client.connection import Connection
-from zht.clock import Alarm
+from zht.clock import Timer
 from zht.effects import Timing
 from zht.errors import Refused, Unreachable
 from zht.net.calls import Answer, Target
@@ -55,13 +55,13 @@ class Pending(Generic[A]):
         if not self._future.done():
             gather(self._session.epoch)  # Nodes that are away leave no word here when they stop.
             self._session.look_at_directory()
-            raise self._session.outlook.unreachable(self._session.view)
+            raise self._session.diagnosis.unreachable(self._session.view)
         try:
             return decode_answer(self._request, self._future.result())
         except Refused as error:
             raise InputError(str(error)) from error
         except Unreachable as error:
-            raise self._session.outlook.unreachable(self._session.view) from error
+            raise self._session.diagnosis.unreachable(self._session.view) from error
 
 
 class Session:
@@ -73,17 +73,17 @@ class Session:
         self.settings = epoch.settings()
         self.partitions = view.partitions
         self.patience_s = PATIENCE_LEASES * max(self.settings.lease_s, Timing().lease_s)
-        self.outlook = Outlook(epoch, self.patience_s)
+        self.diagnosis = Diagnosis(epoch, self.patience_s)
         if len(view.members) >= _MANY_NODES:
             allow_descriptors()
         self._connection = Connection(directory.key(), cluster=epoch.number, view=view)
-        self._attendance = r.Attend()
-        self._attender = self._connection.visitor.effects.agenda.alarm(self._attend)
+        self._attendance = r.ClientPresent()
+        self._attender = self._connection.machine.effects.clock.timer(self._attend)
         self.is_attending = False
 
     @property
     def view(self) -> View:
-        view = self._connection.visitor.caller.view
+        view = self._connection.machine.caller.view
         assert view is not None
         return view
 
@@ -107,9 +107,9 @@ class Session:
         """Run `action` on the connection's thread, where it must not block."""
         self._connection.post(action)
 
-    def alarm(self, action: Callable[[], None]) -> Alarm:
+    def timer(self, action: Callable[[], None]) -> Timer:
         """It is set, and goes off, on the connection's thread."""
-        return self._connection.visitor.effects.agenda.alarm(action)
+        return self._connection.machine.effects.clock.timer(action)
 
     def ask(
         self, partition: int, request: r.Request[A], then: Callable[[A | Exception], None]
@@ -119,7 +119,7 @@ class Session:
         def on_answer(answer: Answer) -> None:
             then(answer if isinstance(answer, Exception) else decode_answer(request, answer))
 
-        body, caller = msgpack.encode(request), self._connection.visitor.caller
+        body, caller = msgpack.encode(request), self._connection.machine.caller
         caller.call(partition, r.SERVICE, body, on_answer, timeout_s=math.inf, once=request.once)
 
     def home_of(self, job: int, chunk: int = 0) -> int:
@@ -148,7 +148,7 @@ class Session:
 
     def attend(self, owns: int | None = None) -> None:
         """Keep a temporary cluster up from now on, and keep `--resume` off the job that we own."""
-        self._attendance = r.Attend(owns)
+        self._attendance = r.ClientPresent(owns)
         if not self.call(r.CATALOGUE, self._attendance):
             raise Stopped(f"the cluster in {self.directory.path} is stopping")
         self.is_attending = True
@@ -157,22 +157,22 @@ class Session:
     def _attend(self) -> None:
         self._attender.set(ATTEND_S)
         body = msgpack.encode(self._attendance)
-        caller = self._connection.visitor.caller
+        caller = self._connection.machine.caller
         caller.call(r.CATALOGUE, r.SERVICE, body, lambda _: None, timeout_s=ATTEND_S)
 
     def leave(self) -> bool:
         """Whether the cluster stops because of it."""
         self._connection.post(self._attender.cancel)
         try:
-            return self.is_attending and self.send(r.CATALOGUE, r.Leave(), NODE_S).result()
+            return self.is_attending and self.send(r.CATALOGUE, r.ClientLeaves(), NODE_S).result()
         except ClusterError:
             return False
 
     def look_at_directory(self) -> None:
         """The directory knows of deaths, and of views, that no node is left to tell us about."""
         if view := self.epoch.view(after=self.view.number):
-            self._connection.post(partial(self._connection.visitor.caller.on_view, view))
-        self.outlook.check(view or self.view)
+            self._connection.post(partial(self._connection.machine.caller.on_view, view))
+        self.diagnosis.check(view or self.view)
 
     def close(self) -> None:
         self._connection.close()

@@ -8,7 +8,7 @@ from matrix.client.query.jobs import JobReader, Table
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.snapshot import Remains
+from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.model.errors import ClusterError
 from matrix.model.records import Summary
 
@@ -23,8 +23,8 @@ def open_table(directory: Directory) -> Iterator[Table]:
         raise ClusterError(
             f"no cluster has run in {directory.path}. --dir names another directory."
         )
-    with Remains(epoch) as remains:
-        yield remains
+    with Snapshot(epoch) as snapshot:
+        yield snapshot
 
 
 def current_summary(table: Table, reader: JobReader) -> Summary:

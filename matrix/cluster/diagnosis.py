@@ -5,7 +5,7 @@ import re
 import time
 from contextlib import suppress
 
-from matrix.cluster.liveness import Beats, Vigil, living
+from matrix.cluster.liveness import Heartbeats, LivenessWatch, living
 from matrix.daemon.epoch import Epoch
 from matrix.formats.places import spelled
 from matrix.model.errors import ClusterError
@@ -21,14 +21,14 @@ class Stopped(ClusterError):
     """The cluster has stopped, or is about to."""
 
 
-class Outlook:
-    """A node on another host counts as dead once its beat has stood still for `silence_s`."""
+class Diagnosis:
+    """A node on another host counts as dead once its heartbeat has stood still for `silence_s`."""
 
     def __init__(self, epoch: Epoch, silence_s: float) -> None:
         self._epoch = epoch
         self._lease_s = epoch.settings().lease_s
         self._is_part = epoch.is_part
-        self._vigil = Vigil(silence_s)
+        self._watch = LivenessWatch(silence_s)
         self._stuck_since = math.inf
 
     def check(self, view: View) -> None:
@@ -40,7 +40,7 @@ class Outlook:
                 "`matrix up` continues the rest."
             )
             raise Stopped(explained(stopped, epoch))
-        if self._is_part or (obstacle := _obstacle(view, self._vigil.not_silent(seen))) is None:
+        if self._is_part or (obstacle := _obstacle(view, self._watch.not_silent(seen))) is None:
             self._stuck_since = math.inf
             return
         # The nodes may be stopping one by one, or have agreed on a view that is not published yet.
@@ -50,15 +50,19 @@ class Outlook:
             raise (Stopped if epoch.is_ordered_to_stop() else ClusterError)(explained(stuck, epoch))
 
     def unreachable(self, view: View) -> ClusterError:
-        alive = {name: beat for name, beat in living(self._epoch).items() if name in view.by_name}
+        alive = {
+            name: heartbeat
+            for name, heartbeat in living(self._epoch).items()
+            if name in view.by_name
+        }
         silent = f"the cluster in {self._epoch.cluster_dir} does not answer"
-        is_elsewhere = alive and not any(beat.is_local for beat in alive.values())
+        is_elsewhere = alive and not any(heartbeat.is_local for heartbeat in alive.values())
         if is_elsewhere and view.members[0].address.startswith("tcp://127."):
             return ClusterError(
                 f"{silent}: it listens only to its own host, {view.members[0].host}. Use it from "
                 "there, or start it with `matrix up --listen ADDRESS`."
             )
-        where = ", ".join(f"{name} ({beat})" for name, beat in alive.items())
+        where = ", ".join(f"{name} ({heartbeat})" for name, heartbeat in alive.items())
         return ClusterError(
             f"{silent}. It needs a majority of {_voters(view)}, and a copy of every "
             f"partition; still there may be {where or 'none'}.\n"
@@ -80,7 +84,7 @@ def _voters(view: View) -> str:
     return f"its {len(view.voters)} {'voting ' * bool(view.council)}nodes"
 
 
-def _obstacle(view: View, alive: Beats) -> str | None:
+def _obstacle(view: View, alive: Heartbeats) -> str | None:
     """No dead node returns within its epoch, so either of these is for good."""
     if not view.is_quorum(alive):
         dead = spelled(place_of(member) for member in view.members if member.name not in alive)

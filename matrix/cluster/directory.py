@@ -2,7 +2,7 @@
 
 format            the version of this layout and of the records in the stores
 key               admits nodes and clients
-epochs/N/         one life of the cluster: settings, views, and each node's store, log and beat
+epochs/N/         one life of the cluster: settings, views, and each node's store, log and heartbeat
 output/JOB/       task output too large to travel with its result
 """
 
@@ -18,7 +18,7 @@ from pathlib import Path
 
 from matrix.daemon.epoch import STARTER, Epoch
 from matrix.daemon.files import scratch_for, sync
-from matrix.daemon.heartbeat import Beat
+from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.errors import ClusterError
 from zht.keys import Key
 
@@ -106,10 +106,10 @@ class Directory:
         """Make the next epoch, unless another process has."""
         epochs = self.path / "epochs"
         epoch = Epoch(epochs / str(after.number + 1 if after else 1))
-        # It appears with our beat in it, so nobody can take it for one that has stopped.
+        # It appears with our heartbeat in it, so nobody can take it for one that has stopped.
         draft = Epoch(Path(tempfile.mkdtemp(dir=epochs, prefix=_DRAFT)))
         try:
-            draft.save_beat(STARTER, Beat.of_this_process())
+            draft.save_heartbeat(STARTER, Heartbeat.of_this_process())
             draft.path.rename(epoch.path)
         except OSError as error:
             shutil.rmtree(draft.path, ignore_errors=True)

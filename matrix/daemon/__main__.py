@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from matrix.daemon.epoch import STARTER, Epoch
-from matrix.daemon.handshake import Greeting, Hangup, Hello, Line, Orders, Search, Target
+from matrix.daemon.handshake import Channel, ChannelClosed, Greeting, Hello, Orders, Search, Target
 from matrix.daemon.machine import survey
 from matrix.daemon.process import serve
 from matrix.launcher.slurm.daemon_step import leave_step
@@ -23,7 +23,7 @@ STARTER_SILENCE_S = 120.0
 """Well beyond the time for which NFS may go on showing a file that has been replaced."""
 
 
-def _search(line: Line, epoch: Epoch, search: Search) -> Orders:
+def _search(line: Channel, epoch: Epoch, search: Search) -> Orders:
     from matrix.daemon.addresses import Beacon, addresses, probe
 
     beacon = Beacon(addresses(search.listen))
@@ -34,7 +34,7 @@ def _search(line: Line, epoch: Epoch, search: Search) -> Orders:
     return orders
 
 
-def _make_part(line: Line, epoch: Epoch, part: Path) -> Epoch:
+def _make_part(line: Channel, epoch: Epoch, part: Path) -> Epoch:
     part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if part.parent.stat().st_uid != os.geteuid():  # Its owner could put another key in our way.
         raise ClusterError(f"{part.parent} belongs to another user. Choose your own with --dir.")
@@ -48,7 +48,7 @@ def _make_part(line: Line, epoch: Epoch, part: Path) -> Epoch:
     return epoch.within(part)
 
 
-def _meet(line: Line, log: Path, member: Member) -> View:
+def _meet(line: Channel, log: Path, member: Member) -> View:
     line.send(member)
     view = line.receive(View)
     # Whatever launched us may go as soon as we have answered.
@@ -63,32 +63,34 @@ def _meet(line: Line, log: Path, member: Member) -> View:
 
 def _watch_starter(epoch: Epoch) -> Callable[[], bool]:
     """Says whether it is still there. One on another host that is killed only stops beating."""
-    last, since = epoch.beat(STARTER), time.monotonic()
+    last, since = epoch.heartbeat(STARTER), time.monotonic()
 
     def is_there() -> bool:
         nonlocal last, since
-        if (beat := epoch.beat(STARTER)) != last:
-            last, since = beat, time.monotonic()
+        if (heartbeat := epoch.heartbeat(STARTER)) != last:
+            last, since = heartbeat, time.monotonic()
         is_silent = time.monotonic() - since >= STARTER_SILENCE_S
-        return (beat is None or beat.may_be_alive) and not (is_silent or epoch.is_superseded())
+        return (heartbeat is None or heartbeat.may_be_alive) and not (
+            is_silent or epoch.is_superseded()
+        )
 
     return is_there
 
 
-def _line_over_files(epoch: Epoch, host: str) -> Line:
+def _line_over_files(epoch: Epoch, host: str) -> Channel:
     ours, theirs = epoch.mail(host)
     if not os.path.exists(ours):
         raise ClusterError(
             f"this host does not see {epoch.cluster_dir}. The next allocation could not continue "
             "its work: choose a --dir on a shared file system."
         )
-    return Line.over_files(ours, theirs, _watch_starter(epoch))
+    return Channel.over_files(ours, theirs, _watch_starter(epoch))
 
 
 def main(path: str, medium: str, who: str) -> None:
     os.chdir("/")
     epoch = Epoch(Path(path))
-    line = _line_over_files(epoch, who) if medium == "files" else Line.over_standard_streams()
+    line = _line_over_files(epoch, who) if medium == "files" else Channel.over_standard_streams()
     greeting = line.receive(Greeting)
     leave_step(greeting.variables)
     if greeting.search:
@@ -104,7 +106,7 @@ def main(path: str, medium: str, who: str) -> None:
 if __name__ == "__main__":
     try:
         main(*sys.argv[1:])
-    except Hangup:
+    except ChannelClosed:
         sys.exit("the command that was starting this cluster has gone")
     except (ClusterError, OSError) as error:
         sys.exit(f"matrix: {error}")

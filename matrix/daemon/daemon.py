@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from matrix.daemon import stores
 from matrix.daemon.epoch import Epoch
-from matrix.daemon.heartbeat import Beat
+from matrix.daemon.heartbeat import Heartbeat
 from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
 from matrix.model.errors import ClusterError
@@ -33,7 +33,7 @@ from zht.view import View
 ABANDONED_LEASES = 12
 """Without a majority for this many leases' time, a node of a temporary cluster gives up."""
 _DRIFT_S = 5.0
-"""A term is timed by the boot clock, which the time of day may have drifted from."""
+"""A walltime is timed by the boot clock, which the time of day may have drifted from."""
 
 log = logging.getLogger("matrix")
 News = TypeVar("News")
@@ -64,7 +64,7 @@ class Daemon:
             info=msgpack.encode(replace(self._settings, numa_nodes=())),
             timing=self._timing,
         )
-        self._beat = Beat.of_this_process(owns_process=owns_process)
+        self._heartbeat = Heartbeat.of_this_process(owns_process=owns_process)
         self._beater = ThreadPoolExecutor(1, "matrix-beater")
         self.engine.publish = epoch.publish
         self.engine.shell.on_wake = self._on_wake
@@ -74,7 +74,7 @@ class Daemon:
         self._must_stop = self._is_cut_off = False
         self._compact = asyncio.Event()
         try:
-            epoch.save_beat(name, self._beat)
+            epoch.save_heartbeat(name, self._heartbeat)
             self._check_epoch()
         except BaseException:
             self.close()
@@ -91,7 +91,7 @@ class Daemon:
     def stop(self) -> None:
         self._must_stop = True
         if self.node is not None:
-            self.engine.shell.event(self.node.ending.stop)
+            self.engine.shell.event(self.node.lifecycle.stop)
 
     async def run(self, view: View) -> None:
         """Returns once the node has stopped or left, and is closed. An evicted node joins again.
@@ -120,22 +120,24 @@ class Daemon:
 
     def close(self) -> None:
         self.engine.close(linger_ms=100)
-        # A beat that is still on its way must not overwrite the last one.
+        # A heartbeat that is still on its way must not overwrite the last one.
         self._beater.shutdown()
         if self._cluster.stores:
             self._put_store_back()
-        term = self._cluster.term
-        is_cut_off = self._is_cut_off or bool(term and time.time() > term.stops_at - _DRIFT_S)
+        walltime = self._cluster.walltime
+        is_cut_off = self._is_cut_off or bool(
+            walltime and time.time() > walltime.stops_at - _DRIFT_S
+        )
         with contextlib.suppress(OSError):
-            last = replace(self._beat, has_stopped=True, is_cut_off=is_cut_off)
-            self._epoch.save_beat(self._name, last)
+            last = replace(self._heartbeat, has_stopped=True, is_cut_off=is_cut_off)
+            self._epoch.save_heartbeat(self._name, last)
 
     def _put_store_back(self) -> None:
         """If we fell silent meanwhile, `matrix down` would return, and the allocation end."""
         with ThreadPoolExecutor(1) as meanwhile:
             copy = meanwhile.submit(stores.put_back, self._epoch.store(self._name))
             while not wait([copy], self._timing.ping_s).done:
-                self._save_beat()
+                self._save_heartbeat()
         copy.result()
 
     def _refuse_unreachable(self, view: View) -> None:
@@ -152,12 +154,12 @@ class Daemon:
         """One incarnation. Returns the view that evicted it, if it is to join again."""
         shell = self.engine.shell
         replica = self.engine.replica(view)
-        was_draining = self.node is not None and self.node.ending.is_draining
+        was_draining = self.node is not None and self.node.lifecycle.is_draining
         node = self.node = Node(replica, self._cluster, self._settings, self._free_port)
         if was_draining:
-            node.ending.drain()
-        if term := self._cluster.term:
-            node.ending.set_term(term.stops_at - time.time(), term.usable_s)
+            node.lifecycle.drain()
+        if walltime := self._cluster.walltime:
+            node.lifecycle.set_walltime(walltime.stops_at - time.time(), walltime.usable_s)
         pool = LauncherPool(
             launcher_count(self._settings.capacity[CORES]),
             self._name,
@@ -174,7 +176,7 @@ class Daemon:
         finally:
             await pool.close()
         is_evicted = departure is not None and departure.lost
-        return replica.view if is_evicted and node.ending.must_return(replica.view) else None
+        return replica.view if is_evicted and node.lifecycle.must_return(replica.view) else None
 
     def _hear(self, listener: Callable[[News], None], news: News) -> None:
         self.heed_signals()
@@ -186,7 +188,7 @@ class Daemon:
         if node.wants_compaction:
             node.wants_compaction = False
             self._compact.set()
-        if node.ending.has_stopped:
+        if node.lifecycle.has_stopped:
             self.engine.halt()
 
     def _on_wake(self, slept_s: float) -> None:
@@ -204,7 +206,7 @@ class Daemon:
         silent_pings = 0
         while True:
             await asyncio.sleep(self._timing.ping_s)
-            is_told_to_stop = await loop.run_in_executor(self._beater, self._beat_once)
+            is_told_to_stop = await loop.run_in_executor(self._beater, self._heartbeat_once)
             was_silent = silent_pings > 1
             silent_pings = 0 if self.has_lease else silent_pings + 1
             if silent_pings == 2:
@@ -220,14 +222,15 @@ class Daemon:
             if is_told_to_stop or (is_abandoned and self._cluster.is_temporary):
                 self.stop()
 
-    def _save_beat(self) -> None:
-        self._beat = replace(self._beat, count=self._beat.count + 1)
+    def _save_heartbeat(self) -> None:
+        self._heartbeat = replace(self._heartbeat, count=self._heartbeat.count + 1)
         with contextlib.suppress(OSError):
-            self._epoch.save_beat(self._name, self._beat)
+            self._epoch.save_heartbeat(self._name, self._heartbeat)
 
-    def _beat_once(self) -> bool:
-        # Beat, then look: a starter claims, then looks at the beats, so one of us sees the other.
-        self._save_beat()
+    def _heartbeat_once(self) -> bool:
+        # Heartbeat, then look: a starter claims, then looks at the heartbeats, so one of us sees
+        # the other.
+        self._save_heartbeat()
         self._check_epoch()
         return self._epoch.is_ordered_to_stop()
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from msgspec import DecodeError, Struct, json
 
 from matrix.daemon.files import names_in, save, sync
-from matrix.daemon.heartbeat import Beat
+from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.errors import ClusterError
 from matrix.model.settings import ClusterSettings
 from zht.view import View
 
 STARTER = "starter"
-"""The name under which the process that starts an epoch beats."""
+"""The name under which the process that starts an epoch heartbeats."""
 VIEWS_KEPT = 8
 """Only the last is read. With more, a listing that races with a change still finds one."""
 
@@ -23,7 +23,7 @@ _VIEW = re.compile(r"view-(\d+)\.json")
 _COMPLAINT = re.compile(r"^matrix: (.*)", re.MULTILINE)
 
 
-class Away(Struct, frozen=True):
+class PrivatePart(Struct, frozen=True):
     """Where a node keeps its files that does not see the cluster directory."""
 
     host: str
@@ -90,7 +90,9 @@ class Epoch:
         if self.is_ordered_to_stop():
             return (self.path / "cut-off").exists()
         members = view.by_name if (view := self.view()) else {}
-        return any(beat.is_cut_off for name, beat in self.beats().items() if name in members)
+        return any(
+            heartbeat.is_cut_off for name, heartbeat in self.heartbeats().items() if name in members
+        )
 
     def mark_as_part(self) -> None:
         save(self.path / "part", b"", durable=True)
@@ -100,19 +102,19 @@ class Epoch:
         """It holds the files of one node that is away, and knows nothing of the others'."""
         return (self.path / "part").exists()
 
-    def save_away(self, name: str, away: Away) -> None:
+    def save_away(self, name: str, away: PrivatePart) -> None:
         save(self.path / f"{name}.away", json.encode(away), durable=True)
 
     def forget_away(self, name: str) -> None:
         (self.path / f"{name}.away").unlink()
         sync(self.path)
 
-    def away(self) -> dict[str, Away]:
+    def away(self) -> dict[str, PrivatePart]:
         found = {}
         for file in sorted(names_in(self.path)):
             if (name := file.removesuffix(".away")) != file:
                 with suppress(FileNotFoundError):
-                    found[name] = json.decode((self.path / file).read_bytes(), type=Away)
+                    found[name] = json.decode((self.path / file).read_bytes(), type=PrivatePart)
         return found
 
     def is_superseded(self) -> bool:
@@ -163,28 +165,31 @@ class Epoch:
         matches = map(_VIEW.fullmatch, names_in(self.path))
         return sorted(int(match[1]) for match in matches if match)
 
-    def beat_file(self, name: str) -> Path:
+    def heartbeat_file(self, name: str) -> Path:
         return self.path / f"{name}.beat"
 
-    def save_beat(self, name: str, beat: Beat) -> None:
-        save(self.beat_file(name), json.encode(beat), durable=False)
+    def save_heartbeat(self, name: str, heartbeat: Heartbeat) -> None:
+        save(self.heartbeat_file(name), json.encode(heartbeat), durable=False)
 
-    def beats(self) -> dict[str, Beat]:
-        # The starter first. It stops only once its daemons beat, so we find it alive or list them.
-        found = {STARTER: self.beat(STARTER)}
-        # Those that are away next, since their own beats arrive before they stop counting so.
-        away = {name: Beat.away(where.host) for name, where in self.away().items()}
+    def heartbeats(self) -> dict[str, Heartbeat]:
+        # The starter first. It stops only once its daemons heartbeat, so we find it alive or list
+        # them.
+        found = {STARTER: self.heartbeat(STARTER)}
+        # Those that are away next, since their own heartbeats arrive before they stop counting so.
+        away = {name: Heartbeat.away(where.host) for name, where in self.away().items()}
         for file in sorted(names_in(self.path)):
             if (name := file.removesuffix(".beat")) not in (file, STARTER):
-                found[name] = self.beat(name)
-        return {name: beat for name, beat in (found | away).items() if beat is not None}
+                found[name] = self.heartbeat(name)
+        return {
+            name: heartbeat for name, heartbeat in (found | away).items() if heartbeat is not None
+        }
 
-    def beat(self, name: str) -> Beat | None:
+    def heartbeat(self, name: str) -> Heartbeat | None:
         try:
-            return json.decode(self.beat_file(name).read_bytes(), type=Beat)
+            return json.decode(self.heartbeat_file(name).read_bytes(), type=Heartbeat)
         except (FileNotFoundError, DecodeError):
-            return None  # Beats are not synced, so a host that crashed may leave an empty one.
+            return None  # Heartbeats are not synced, so a host that crashed may leave an empty one.
         except OSError as error:
             if error.errno == errno.ESTALE:  # On NFS, its writer has replaced it as we read.
-                return self.beat(name)
+                return self.heartbeat(name)
             raise

@@ -66,11 +66,11 @@ class _Block(Struct, frozen=True):
     data: bytes
 
 
-class Hangup(Exception):
+class ChannelClosed(Exception):
     """The other side has gone."""
 
 
-class Line:
+class Channel:
     def __init__(self, read: Callable[[], bytes], write: Callable[[bytes], object]) -> None:
         """`read` gives the next line, or less at the end."""
         self._read = read
@@ -83,7 +83,7 @@ class Line:
                 outgoing.write(data)
                 outgoing.flush()
             except (BrokenPipeError, ValueError) as error:
-                raise Hangup from error
+                raise ChannelClosed from error
 
         return cls(incoming.readline, write)
 
@@ -123,7 +123,7 @@ class Line:
         while (line := self._read()).endswith(b"\n"):
             if _PREFIX in line:
                 return json.decode(line.partition(_PREFIX)[2], type=kind)
-        raise Hangup
+        raise ChannelClosed
 
     def send_files(self, root: Path, files: Iterable[Path]) -> None:
         for path in files:
@@ -140,7 +140,7 @@ class Line:
         block_or_end: Any = _Block | None
         while block := self.receive(block_or_end):
             if not (path := root / block.file).resolve().is_relative_to(root.resolve()):
-                raise Hangup
+                raise ChannelClosed
             if path not in files:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch(0o600, exist_ok=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 
-class Beat(Struct, frozen=True):
+class Heartbeat(Struct, frozen=True):
     """Its writer rewrites it with a higher count every ping."""
 
     host: str
@@ -25,8 +25,8 @@ class Beat(Struct, frozen=True):
     """It was stopped by a signal, or by the end of its allocation."""
 
     @classmethod
-    def away(cls, host: str) -> "Beat":
-        """Stands for a node whose beats do not show here."""
+    def away(cls, host: str) -> "Heartbeat":
+        """Stands for a node whose heartbeats do not show here."""
         return cls(host, "", 0, None)
 
     @property
@@ -37,7 +37,7 @@ class Beat(Struct, frozen=True):
         return f"on {self.host}" if self.is_away else f"pid {self.pid} on {self.host}"
 
     @classmethod
-    def of_this_process(cls, *, owns_process: bool = False) -> "Beat":
+    def of_this_process(cls, *, owns_process: bool = False) -> "Heartbeat":
         pid = os.getpid()
         return cls(socket.gethostname(), _machine(), pid, _born(pid), owns_process)
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import names_in
-from matrix.daemon.handshake import Hangup, Line
+from matrix.daemon.handshake import Channel, ChannelClosed
 from zht.effects import Timing
 
 STOP_S = 30.0
@@ -40,14 +40,14 @@ class Remove(Struct, frozen=True, tag="Remove"):
 
 
 def _is_alive(epoch: Epoch, name: str) -> bool:
-    if (beat := epoch.beat(name)) is None or not beat.may_be_alive:
+    if (heartbeat := epoch.heartbeat(name)) is None or not heartbeat.may_be_alive:
         return False
-    if not beat.is_local:  # The host has rebooted, or only looks different to this login.
+    if not heartbeat.is_local:  # The host has rebooted, or only looks different to this login.
         time.sleep(Timing(epoch.settings().lease_s).silence_s)
-    return beat.is_local or epoch.beat(name) != beat
+    return heartbeat.is_local or epoch.heartbeat(name) != heartbeat
 
 
-def _collect(line: Line, epoch: Epoch, name: str, *, stop: bool) -> None:
+def _collect(line: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
     if stop:
         epoch.order_stop()
         deadline = time.monotonic() + STOP_S
@@ -66,7 +66,7 @@ def _collect(line: Line, epoch: Epoch, name: str, *, stop: bool) -> None:
 
 
 def main(path: str, name: str) -> None:
-    epoch, line = Epoch(Path(path)), Line.over_standard_streams()
+    epoch, line = Epoch(Path(path)), Channel.over_standard_streams()
     part = epoch.cluster_dir
     if not epoch.is_part:
         # It may have had the only word of a view, so the other copies cannot be trusted blindly.
@@ -88,5 +88,5 @@ def main(path: str, name: str) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(Hangup):
+    with suppress(ChannelClosed):
         main(*sys.argv[1:])

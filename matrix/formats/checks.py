@@ -9,7 +9,7 @@ from matrix.formats.commands import Compiled
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk
-from matrix.model.pattern import Slot
+from matrix.model.pattern import Placeholder
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 """Linux's limit on one argument."""
@@ -24,17 +24,17 @@ _INTEGER = re.compile(rb"0|-?[1-9][0-9]{0,17}")
 def checked(chunks: Iterator[Chunk], compiled: Compiled) -> Iterator[Chunk]:
     for chunk in chunks:
         if chunk.rows is not None:
-            for slot in compiled.integers:
-                _check_integers(chunk, slot)
+            for placeholder in compiled.integers:
+                _check_integers(chunk, placeholder)
             values = chain.from_iterable(chunk.rows)
             if compiled.command.words and max(map(len, values), default=0) >= _LONG_VALUE_BYTES:
                 _check_lengths(chunk, compiled.command)
         yield chunk
 
 
-def _check_integers(chunk: Chunk, slot: Slot) -> None:
+def _check_integers(chunk: Chunk, placeholder: Placeholder) -> None:
     for index, values in chunk.tasks():
-        value = slot.fill(index, values)
+        value = placeholder.fill(index, values)
         if not _INTEGER.fullmatch(value):
             raise InputError(
                 f"task {index} has the value {os.fsdecode(value[:80])!r}, but its placeholder is "

@@ -44,7 +44,7 @@ def _differ_by_index(patterns: list[Pattern], base: bytes, *, is_array: bool) ->
     """Whether the names are sure to be distinct, without trying every task."""
     shapes = set()
     for pattern in patterns:
-        if not is_array and any(slot.column != INDEX for slot in pattern.slots()):
+        if not is_array and any(placeholder.column != INDEX for placeholder in pattern.slots()):
             return False
         one, two = (_resolve(pattern.fill(index, [b"%d" % index]), base) for index in (1, 2))
         if one == two != _DEVNULL:

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from matrix.formats.bash import HOLE, Context, Hole, find_holes
 from matrix.formats.lines import ends_in_escape
-from matrix.formats.placeholders import Columns, compile_pattern, joined, slots_of, spaced
+from matrix.formats.placeholders import Columns, compile_pattern, joined, placeholders_of, spaced
 from matrix.model.command import Command
 from matrix.model.errors import InputError
-from matrix.model.pattern import Pattern, Quoting, Slot
+from matrix.model.pattern import Pattern, Placeholder, Quoting
 from matrix.model.quoting import quote
 
 _OPERATOR = re.compile(rb"\|[|&]?|&&?|;|[0-9&]?>>?|<|<<<|[0-9]?>&[0-9]")
@@ -32,7 +32,7 @@ _REFERENCES: dict[Context, bytes] = {
 
 class Compiled(Struct, frozen=True):
     command: Command
-    integers: tuple[Slot, ...] = ()
+    integers: tuple[Placeholder, ...] = ()
     """Bash evaluates these, so the command is safe only for tasks in which they are integers."""
 
 
@@ -59,16 +59,16 @@ def compile_command(
     _refuse_shell_syntax(words)
     arguments: list[Pattern] = []
     for word, pattern in zip(words, patterns, strict=True):
-        slots = slots_of(word, columns)
-        arguments += [Pattern((slot,)) for slot in slots] if slots else [pattern]
-    arguments += [Pattern((slot,)) for slot in extra]
+        slots = placeholders_of(word, columns)
+        arguments += [Pattern((placeholder,)) for placeholder in slots] if slots else [pattern]
+    arguments += [Pattern((placeholder,)) for placeholder in extra]
     if is_exported_function(words[0], environment):
         return _script(joined(_call(arguments)), pipefail)
     return Compiled(Command(tuple(p if p.slots() else p.fill(0, ()) for p in arguments)))
 
 
-def _every(columns: Columns) -> list[Slot]:
-    return [Slot(column) for column in range(1, columns.count + 1)]
+def _every(columns: Columns) -> list[Placeholder]:
+    return [Placeholder(column) for column in range(1, columns.count + 1)]
 
 
 def _refuse_shell_syntax(words: Sequence[bytes]) -> None:
@@ -90,7 +90,7 @@ def is_exported_function(name: bytes, environment: Mapping[bytes, bytes]) -> boo
     return any(b"BASH_FUNC_" + name + suffix in environment for suffix in (b"%%", b"()"))
 
 
-def _call(arguments: list[Pattern]) -> Iterator[bytes | Slot]:
+def _call(arguments: list[Pattern]) -> Iterator[bytes | Placeholder]:
     """A script in which each argument is one word."""
     for position, argument in enumerate(arguments):
         yield b" " if position else b""
@@ -98,7 +98,7 @@ def _call(arguments: list[Pattern]) -> Iterator[bytes | Slot]:
             yield quote(piece) if isinstance(piece, bytes) else piece
 
 
-def _appended(script: Pattern, slots: list[Slot]) -> Pattern:
+def _appended(script: Pattern, slots: list[Placeholder]) -> Pattern:
     text = script.fill(0, ()).rstrip(b"\n")
     find_holes(text)  # The script's own mistakes get their own message.
     refusal = InputError(
@@ -119,7 +119,9 @@ def _script(template: Pattern, pipefail: bool) -> Compiled:
     if not slots:
         return Compiled(Command(script=template, pipefail=pipefail))
     holes = find_holes(b"".join(p if isinstance(p, bytes) else HOLE for p in template.pieces))
-    integers = [slot for slot, hole in zip(slots, holes, strict=True) if hole.arithmetic]
+    integers = [
+        placeholder for placeholder, hole in zip(slots, holes, strict=True) if hole.arithmetic
+    ]
     readable = not any(hole.opaque or hole.context == "ansi" for hole in holes)
     command = Command(
         script=joined(_with_variables(template, holes)),
@@ -129,29 +131,32 @@ def _script(template: Pattern, pipefail: bool) -> Compiled:
     return Compiled(command, tuple(dict.fromkeys(integers)))
 
 
-def _with_variables(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Slot]:
+def _with_variables(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Placeholder]:
     """Assigns each value to a variable, and then runs the template with references to those."""
-    names = {slot: b"_matrix_%d" % n for n, slot in enumerate(dict.fromkeys(template.slots()), 1)}
-    for slot, name in names.items():
-        yield from (name + b"=", Slot(slot.column, slot.part, "word"), b"; ")
+    names = {
+        placeholder: b"_matrix_%d" % n
+        for n, placeholder in enumerate(dict.fromkeys(template.slots()), 1)
+    }
+    for placeholder, name in names.items():
+        yield from (name + b"=", Placeholder(placeholder.column, placeholder.part, "word"), b"; ")
     remaining = iter(holes)
     for piece in template.pieces:
         if isinstance(piece, bytes):
             yield piece
         elif (context := next(remaining).context) == "unexpanded":
             # Only integers come here, and they mean nothing to the parser.
-            yield Slot(piece.column, piece.part, "word")
+            yield Placeholder(piece.column, piece.part, "word")
         else:
             yield _REFERENCES[context] % names[piece]
 
 
-def _with_values(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Slot]:
+def _with_values(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Placeholder]:
     remaining = iter(holes)
     for piece in template.pieces:
         if isinstance(piece, bytes):
             yield piece
         else:
-            yield Slot(piece.column, piece.part, _quoting(next(remaining)))
+            yield Placeholder(piece.column, piece.part, _quoting(next(remaining)))
 
 
 def _quoting(hole: Hole) -> Quoting:

@@ -15,7 +15,7 @@ class GraphTask(NamedTuple):
     parents: Sequence[int]
     """Their places in the graph, from 0. A task's index is its place plus 1."""
     values: list[bytes]
-    kind: int = 0
+    spec_id: int = 0
     name: str | None = None
 
 
@@ -54,7 +54,7 @@ def chunk_graph(tasks: Sequence[GraphTask]) -> Iterator[Chunk]:
         yield Chunk(
             [(span.start + 1, span.stop + 1, 1)],
             [task.values for task in some],
-            some[0].kind,
+            some[0].spec_id,
             [task.name for task in some if task.name is not None] or None,
             {at: [edges[p] for p in task.parents] for at, task in enumerate(some) if task.parents},
         )
@@ -73,7 +73,11 @@ def graph_of(chunks: Sequence[Chunk]) -> list[Sequence[int]]:
 def _spans(tasks: Sequence[GraphTask]) -> Iterator[range]:
     start = size = 0
     for place, task in enumerate(tasks):
-        if task.kind != tasks[start].kind or place - start == CHUNK_TASKS or size >= CHUNK_BYTES:
+        if (
+            task.spec_id != tasks[start].spec_id
+            or place - start == CHUNK_TASKS
+            or size >= CHUNK_BYTES
+        ):
             yield range(start, place)
             start, size = place, 0
         size += sum(map(len, task.values)) + len(task.name or "") + _EDGE_BYTES * len(task.parents)

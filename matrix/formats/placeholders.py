@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from matrix.model.errors import InputError
-from matrix.model.pattern import INDEX, Part, Pattern, Slot
+from matrix.model.pattern import INDEX, Part, Pattern, Placeholder
 
 _BRACES = re.compile(
     rb"""
@@ -47,7 +47,7 @@ def compile_pattern(text: bytes, columns: Columns) -> Pattern:
     return joined(_pieces(text, columns))
 
 
-def slots_of(word: bytes, columns: Columns) -> list[Slot] | None:
+def placeholders_of(word: bytes, columns: Columns) -> list[Placeholder] | None:
     """The slots of a word that is one placeholder and nothing else."""
     braces = _BRACES.fullmatch(word)
     return _resolve(braces["single"], columns) if braces and braces["single"] is not None else None
@@ -60,13 +60,13 @@ def names_a_column(text: bytes, columns: Columns) -> bool:
     return any(key and not _POSITION.fullmatch(key) and columns.find(key) for key in keys)
 
 
-def spaced(slots: list[Slot]) -> list[bytes | Slot]:
-    return [piece for slot in slots for piece in (b" ", slot)][1:]
+def spaced(slots: list[Placeholder]) -> list[bytes | Placeholder]:
+    return [piece for placeholder in slots for piece in (b" ", placeholder)][1:]
 
 
-def joined(pieces: Iterator[bytes | Slot]) -> Pattern:
+def joined(pieces: Iterator[bytes | Placeholder]) -> Pattern:
     """A pattern with no empty text, and no text next to text."""
-    merged: list[bytes | Slot] = []
+    merged: list[bytes | Placeholder] = []
     for piece in pieces:
         if merged and isinstance(piece, bytes) and isinstance(merged[-1], bytes):
             merged[-1] += piece
@@ -75,7 +75,7 @@ def joined(pieces: Iterator[bytes | Slot]) -> Pattern:
     return Pattern(tuple(merged))
 
 
-def _pieces(text: bytes, columns: Columns) -> Iterator[bytes | Slot]:
+def _pieces(text: bytes, columns: Columns) -> Iterator[bytes | Placeholder]:
     done = 0
     for braces in _BRACES.finditer(text):
         yield text[done : braces.start()]
@@ -96,11 +96,11 @@ def _needs_doubling(inside: bytes, columns: Columns) -> bool:
         return True
 
 
-def _resolve(inside: bytes, columns: Columns) -> list[Slot] | None:
+def _resolve(inside: bytes, columns: Columns) -> list[Placeholder] | None:
     """What a pair of braces stands for, or None if it is ordinary text."""
     text = os.fsdecode(inside)
     if text == "#":
-        return [Slot(INDEX)]
+        return [Placeholder(INDEX)]
     if text == "%":
         raise _refusal(text, "is not supported: tasks have no slot numbers. {#} is the index.")
     if _PERL.fullmatch(text):
@@ -109,12 +109,12 @@ def _resolve(inside: bytes, columns: Columns) -> list[Slot] | None:
     readings = [(text.removesuffix(part), part) for part in _PARTS if text.endswith(part)]
     for key, part in readings:
         if not key or _POSITION.fullmatch(key):
-            return [Slot(column, part) for column in _by_position(text, key, columns)]
+            return [Placeholder(column, part) for column in _by_position(text, key, columns)]
         if len(found := columns.find(key)) > 1:
             choices = " or ".join(repr(columns.names[column - 1]) for column in found)
             raise _refusal(text, f"could mean {choices} ({columns.origin}). Spell one exactly.")
         if found:
-            return [Slot(found[0], part)]
+            return [Placeholder(found[0], part)]
     if columns.names and any(_NAME.fullmatch(key) for key, _ in readings):
         names = ", ".join(repr(name) for name in columns.names if name)
         raise _refusal(

@@ -124,7 +124,7 @@ class Blobs:
             yield window.popleft().result()
 
 
-class Claim:
+class BlobHandle:
     """A blob is kept for as long as its claim exists."""
 
     def __init__(self, stored: Stored, on_gone: Callable[[Stored], None]) -> None:
@@ -141,27 +141,29 @@ class Uploads:
     def __init__(self, blobs: Blobs, on_gone: Callable[[Stored], None]) -> None:
         self._blobs = blobs
         self._on_gone = on_gone
-        self._claims: weakref.WeakValueDictionary[bytes, Claim] = weakref.WeakValueDictionary()
+        self._claims: weakref.WeakValueDictionary[bytes, BlobHandle] = weakref.WeakValueDictionary()
         self._uploading = threading.Lock()
 
-    def to_value(self, segments: Segments, inline_bytes: int, claims: list[Claim]) -> bytes:
+    def to_value(self, segments: Segments, inline_bytes: int, claims: list[BlobHandle]) -> bytes:
         """Adds to `claims` whatever the value refers to."""
 
         def store(data: bytes | memoryview) -> Stored:
             digest = hashlib.sha256(data).digest()
             with self._uploading:
                 if (claim := self._claims.get(digest)) is None:
-                    claim = self._claims[digest] = Claim(self._blobs.write(data), self._on_gone)
+                    claim = self._claims[digest] = BlobHandle(
+                        self._blobs.write(data), self._on_gone
+                    )
             claims.append(claim)
             return claim.stored
 
         return to_value(segments, inline_bytes, store)
 
-    def download(self, value: bytes, claims: list[Claim]) -> bytes:
+    def download(self, value: bytes, claims: list[BlobHandle]) -> bytes:
         """The pickle of a result, whose blobs are ours to remove from now on."""
 
         def read(stored: Stored) -> bytes:
-            claims.append(Claim(stored, self._on_gone))
+            claims.append(BlobHandle(stored, self._on_gone))
             return self._blobs.read(stored)
 
         return to_pickle(value, read)

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 
 from matrix.client.session import Session
-from matrix.model.records import CANCELLED, PENDING
-from matrix.model.requests import Dismiss, Inspect, Withdraw
+from matrix.model.requests import CancelQueued, CancelWaiting, GetStatus
+from matrix.model.states import StateCode
 
 FRESH_S = 0.02
 """One look at the nodes answers for every future for this long. Launchers report no sooner."""
@@ -23,7 +23,7 @@ class Control:
 
     def is_running(self, place: tuple[int, int]) -> bool:
         if time.monotonic() - self._looked_at > FRESH_S:
-            statuses = self._session.ask_nodes(Inspect()).values()
+            statuses = self._session.ask_nodes(GetStatus()).values()
             runs = (run for status in statuses for run in status.running)
             self._running = {(run.chunk, run.offset) for run in runs if run.job == self._job}
             self._looked_at = time.monotonic()
@@ -38,12 +38,12 @@ class Control:
         session, job = self._session, self._job
         deadline = time.monotonic() + _SEARCH_S
         is_withdrawn = False
-        home, dismiss = session.home_of(job, place[0]), Dismiss(job, *place)
-        while (code := session.call(home, dismiss)) in (PENDING, None):
+        home, dismiss = session.home_of(job, place[0]), CancelWaiting(job, *place)
+        while (code := session.call(home, dismiss)) in (StateCode.PENDING, None):
             if code is None:  # Its chunk is still on its way.
                 deadline = time.monotonic() + _SEARCH_S
             elif not is_withdrawn:
-                answers = session.ask_nodes(Withdraw(job, *place)).values()
+                answers = session.ask_nodes(CancelQueued(job, *place)).values()
                 if "running" in answers:
                     return False
                 if is_withdrawn := "withdrawn" in answers:
@@ -52,4 +52,4 @@ class Control:
             if time.monotonic() > deadline or is_done():
                 return False
             time.sleep(_POLL_S)
-        return code == CANCELLED
+        return code == StateCode.CANCELLED

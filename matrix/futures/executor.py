@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar, Unpack
 from matrix.cluster.directory import Directory
 from matrix.formats.words import starts_mpi
 from matrix.futures.future import TaskFuture
-from matrix.futures.job import GrowingJob
+from matrix.futures.job import OpenJob
 from matrix.futures.options import Options, refuse_unknown, specify, whole
 from matrix.futures.submit import tasks
 from matrix.futures.submit.groups import Mapping, Plan, columns_of
@@ -49,7 +49,7 @@ class Executor(concurrent.futures.Executor):
         with _as_standard_errors():
             limit = None if max_workers is None else whole("max_workers", max_workers)
             start = None if initializer is None else (initializer, tuple(initargs))
-            job = self._job = GrowingJob(Directory.find(dir), limit, start)
+            job = self._job = OpenJob(Directory.find(dir), limit, start)
         self._options: Options = {}
         self._after: Sequence[Future[Any]] = ()
         self._spec = job.kinds.base
@@ -57,7 +57,7 @@ class Executor(concurrent.futures.Executor):
         self._shell_kinds: dict[bool, int] = {}
         self._origin: Executor | None = None
         """The executor that `options` made this one from, which must live as long."""
-        weakref.finalize(self, job.courier.post, job.courier.close).atexit = False
+        weakref.finalize(self, job.callbacks.post, job.callbacks.close).atexit = False
 
     @property
     def job(self) -> int:
@@ -180,7 +180,7 @@ class Executor(concurrent.futures.Executor):
         return self._shell_kinds[starts_mpi]
 
     def _number_of(self, spec: JobSpec) -> int:
-        self._job.courier.refuse_if_ended()
+        self._job.callbacks.refuse_if_ended()
         with _as_standard_errors():
             number = self._job.kinds.number_of(spec)
         self._job.estimates.add_spec(number, spec)
@@ -194,7 +194,7 @@ class Executor(concurrent.futures.Executor):
             raise error
         if isinstance(error, ClusterError):
             error = BrokenExecutor(str(error))
-        self._job.courier.fail(future, error)
+        self._job.callbacks.fail(future, error)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from matrix.futures.blobs import Claim
+from matrix.futures.blobs import BlobHandle
 from matrix.futures.condition import LazyCondition
 from matrix.futures.wire import Shell
 
@@ -26,7 +26,7 @@ class TaskFuture(Future[T]):
         self._condition = LazyCondition()  # type: ignore[assignment]
         self.owner = owner
         self.name = name
-        self.claims: list[Claim] = []
+        self.claims: list[BlobHandle] = []
         self.place: tuple[int, int] | None = None
         """Its chunk and offset. None while it waits in the client for another executor's future."""
         self.shell: Shell | None = None

@@ -13,17 +13,17 @@ from typing import Any
 
 from matrix.client import access
 from matrix.cluster.directory import Directory
-from matrix.futures.blobs import Blobs, Claim, Uploads
+from matrix.futures.blobs import BlobHandle, Blobs, Uploads
 from matrix.futures.control import Control
 from matrix.futures.future import TaskFuture
 from matrix.futures.link import Link
-from matrix.futures.results.callback_thread import Courier
+from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.collector import Collector
 from matrix.futures.results.delivery import Delivery
 from matrix.futures.submit.estimates import Estimates
 from matrix.futures.submit.outbox import Outbox
 from matrix.futures.submit.serialize import Packer
-from matrix.futures.submit.specs import Kinds, function_spec
+from matrix.futures.submit.specs import Specs, function_spec
 from matrix.futures.watcher import Watcher
 from matrix.futures.wire import Stored
 from matrix.model import requests as r
@@ -33,14 +33,14 @@ from matrix.model.records import Job, Layout
 Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
 
-class GrowingJob:
+class OpenJob:
     """Users' threads add tasks, the connection's thread talks, and the courier settles futures."""
 
     def __init__(
         self, directory: Directory, max_workers: int | None, initializer: Initializer | None
     ) -> None:
         self._pid = os.getpid()
-        self.courier = Courier(self._end)
+        self.callbacks = CallbackThread(self._end)
         with contextlib.ExitStack() as stack:
             session = stack.enter_context(access.require(directory, access.Startup()))
             self._session = session
@@ -49,22 +49,24 @@ class GrowingJob:
             self._blobs = Blobs(session, self.id)
             uploads = Uploads(self._blobs, self._on_unclaimed)
             self.packer = Packer(uploads)
-            self._claims: list[Claim] = []
+            self._claims: list[BlobHandle] = []
             value = initializer and self.packer.value(initializer, self._claims)
-            self.kinds = Kinds(session, self.id, function_spec(max_workers, value))
+            self.kinds = Specs(session, self.id, function_spec(max_workers, value))
             self._is_finished = False
             watcher = Watcher(directory, self.id)
             stack.callback(lambda: watcher.release(is_job_finished=self._is_finished))
             self._commit()
             self._resources = stack.pop_all()
         self._control = Control(session, self.id)
-        delivery = Delivery(self.courier, uploads, directory.output(self.id))
+        delivery = Delivery(self.callbacks, uploads, directory.output(self.id))
         link = Link(session, self.id, self._on_broken)
-        collector = Collector(link, self.courier, delivery)
+        collector = Collector(link, self.callbacks, delivery)
         self.estimates = Estimates(session, self.id, self.kinds.base)
-        self.outbox = Outbox(link, collector, self.courier.unfinished.__contains__, self.estimates)
+        self.outbox = Outbox(
+            link, collector, self.callbacks.unfinished.__contains__, self.estimates
+        )
         link.post(partial(link.start, collector.follow))
-        self.courier.thread.start()
+        self.callbacks.thread.start()
         atexit.register(self._at_exit)
 
     def _commit(self) -> None:
@@ -75,7 +77,7 @@ class GrowingJob:
             chunks=0,
             submitted=time.time(),
             has_parents=True,
-            grows_in=session.epoch.number,
+            open_in_epoch=session.epoch.number,
         )
         session.call(self._home, r.Commit(job, Layout([], [])))
         session.attend(owns=self.id)
@@ -83,16 +85,16 @@ class GrowingJob:
     def admit(self, future: Future[Any], *, is_sequel: bool = False) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError("an executor does not survive a fork: make one in each process")
-        self.courier.admit(future, is_sequel=is_sequel)
+        self.callbacks.admit(future, is_sequel=is_sequel)
 
     def cancel(self, future: TaskFuture[Any]) -> bool:
         if not self._cancel_if_unplaced(future) and future.place is not None:
             # A ValueError says that the session has closed, and so that the future is done.
             with contextlib.suppress(ClusterError, ValueError):
                 if self._control.withdraw(
-                    future.place, lambda: future.done() or self.courier.breakage is not None
+                    future.place, lambda: future.done() or self.callbacks.breakage is not None
                 ):
-                    self.courier.cancel(future)
+                    self.callbacks.cancel(future)
                     Future.cancel(future)  # The courier may have begun to, and not finished.
         return future.cancelled()
 
@@ -103,31 +105,31 @@ class GrowingJob:
 
     def cancel_all(self, *, only_queued: bool) -> None:
         def cancel_unplaced() -> None:
-            for future in list(self.courier.unfinished):
+            for future in list(self.callbacks.unfinished):
                 self._cancel_if_unplaced(future)
 
-        self.courier.post(cancel_unplaced)
+        self.callbacks.post(cancel_unplaced)
         with contextlib.suppress(ClusterError, InputError, ValueError):
-            if self.courier.breakage is None and self.courier.unfinished:
+            if self.callbacks.breakage is None and self.callbacks.unfinished:
                 self._session.call(self._home, r.Cancel(self.id, only_queued=only_queued))
 
     def _cancel_if_unplaced(self, future: Future[Any]) -> bool:
         with self.outbox.lock:
             is_placed = isinstance(future, TaskFuture) and future.place is not None
-            is_ours = not is_placed and self.courier.unfinished.pop(future, False)
+            is_ours = not is_placed and self.callbacks.unfinished.pop(future, False)
         if is_ours:
-            self.courier.announce_cancelled(future)
+            self.callbacks.announce_cancelled(future)
         return is_ours
 
     def shutdown(self, *, wait: bool, cancel_futures: bool = False) -> None:
         if os.getpid() != self._pid:
             return
-        self.courier.close()
+        self.callbacks.close()
         if cancel_futures:
             self.cancel_all(only_queued=True)
-        if wait and threading.current_thread() is not self.courier.thread:
+        if wait and threading.current_thread() is not self.callbacks.thread:
             try:
-                self.courier.thread.join()
+                self.callbacks.thread.join()
             except KeyboardInterrupt:
                 self.cancel_all(only_queued=False)
                 raise
@@ -135,7 +137,7 @@ class GrowingJob:
     def interrupt(self) -> None:
         """Ctrl-C reaches a local pool's workers by itself, and must be passed on to ours."""
         if os.getpid() == self._pid:
-            self.courier.close()
+            self.callbacks.close()
             self.cancel_all(only_queued=False)
 
     def _at_exit(self) -> None:
@@ -144,14 +146,14 @@ class GrowingJob:
         self.shutdown(wait=True)
 
     def _on_broken(self, reason: str) -> None:
-        self.courier.break_down(reason)
+        self.callbacks.break_down(reason)
         self.outbox.abandon()
 
     def _on_unclaimed(self, stored: Stored) -> None:
-        self.courier.post(partial(self._remove, stored))
+        self.callbacks.post(partial(self._remove, stored))
 
     def _remove(self, stored: Stored) -> None:
-        if self.courier.breakage is None:
+        if self.callbacks.breakage is None:
             with contextlib.suppress(ClusterError):  # The link will find the same.
                 self._blobs.remove(stored)
 
@@ -159,7 +161,7 @@ class GrowingJob:
         """Every future has its result, so a cluster that is lost now costs the user nothing."""
         try:
             with self._resources, contextlib.suppress(ClusterError, InputError):
-                if self.courier.breakage is None:
+                if self.callbacks.breakage is None:
                     self._close()
         finally:
             atexit.unregister(self._at_exit)
@@ -169,7 +171,7 @@ class GrowingJob:
         self._session.call(self._home, r.Close(self.id, self.outbox.total))
         self._blobs.remove_all()
         # A temporary cluster stops at our leaving only if it knows that the job has ended.
-        summary = self._session.call(self._home, r.Await(self.id))
-        while summary and not summary.is_finished and self.courier.breakage is None:
-            summary = self._session.call(self._home, r.Await(self.id, summary.version))
-        self._is_finished = self.courier.breakage is None
+        summary = self._session.call(self._home, r.PollSummary(self.id))
+        while summary and not summary.is_finished and self.callbacks.breakage is None:
+            summary = self._session.call(self._home, r.PollSummary(self.id, summary.version))
+        self._is_finished = self.callbacks.breakage is None

@@ -25,7 +25,7 @@ class Link:
         self._asked_at: dict[object, int] = {}
         """The tick of each open request, oldest first."""
         self._on_tick: Callable[[], None] = lambda: None
-        self._ticker = session.alarm(self._tick)
+        self._ticker = session.timer(self._tick)
 
     def start(self, on_tick: Callable[[], None]) -> None:
         self._on_tick = on_tick
@@ -58,7 +58,7 @@ class Link:
             with contextlib.suppress(ValueError):  # The session is being closed.
                 session.look_at_directory()
             if waited_s > session.patience_s:
-                raise session.outlook.unreachable(session.view)
+                raise session.diagnosis.unreachable(session.view)
         except (ClusterError, OSError) as error:
             self.on_broken(str(error))
         else:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from matrix.formats.units import parse_cpus, parse_duration, parse_size, ranks_on
 from matrix.model.errors import InputError
 from matrix.model.job import Destination, JobSpec
-from matrix.model.pattern import INDEX, Pattern, Slot
+from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand, Launch
 
 _MOST = (1 << 31) - 1
@@ -133,7 +133,7 @@ def _destination(path: str | os.PathLike[str] | None) -> Destination:
     if path is None or path == "none":
         return "keep" if path is None else "none"
     first, *others = os.fsencode(path).split(b"{#}")
-    pieces: list[bytes | Slot] = [first]
+    pieces: list[bytes | Placeholder] = [first]
     for piece in others:
-        pieces += Slot(INDEX), piece
+        pieces += Placeholder(INDEX), piece
     return Pattern(tuple(pieces))

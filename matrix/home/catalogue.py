@@ -7,7 +7,7 @@ from msgspec import msgpack
 from matrix.home import keys
 from matrix.model.peer_messages import Halt
 from matrix.model.records import Summary
-from matrix.model.requests import Attend, Await, NewJob
+from matrix.model.requests import ClientPresent, NewJob, PollSummary
 from matrix.peers import Peers
 from zht.service import Partition, Wait
 
@@ -21,7 +21,7 @@ class Catalogue:
     def __init__(self, partition: Partition, peers: Peers) -> None:
         self._partition = partition
         self._peers = peers
-        self._gained_at = peers.agenda.now
+        self._gained_at = peers.clock.now
         self._present: dict[str, tuple[float, int | None]] = {}
         """When each client was last heard, and the job that it owns."""
         self._leaving: dict[str, bool] = {}
@@ -29,7 +29,7 @@ class Catalogue:
         self._unanswered: set[int] | None = None
         """The jobs that the check in progress has yet to find finished."""
         self._is_halting = False
-        self._checker = peers.agenda.alarm(self._on_alarm)
+        self._checker = peers.clock.timer(self._on_timer)
         self._checker.set(2 * ABSENT_S)
 
     def on_loss(self) -> None:
@@ -42,8 +42,8 @@ class Catalogue:
         self._partition.put(keys.name(job), msgpack.encode(request.name))
         return job
 
-    def attend(self, client: str, request: Attend) -> bool:
-        self._present[client] = (self._peers.agenda.now, request.owns)
+    def attend(self, client: str, request: ClientPresent) -> bool:
+        self._present[client] = (self._peers.clock.now, request.owns)
         self._settle()
         return not self._is_halting
 
@@ -65,7 +65,7 @@ class Catalogue:
     def _has_heard_everyone(self) -> bool:
         """Presence is not stored, so a new primary has to wait for clients to speak again."""
         is_first = self._peers.view.number == 1
-        return is_first or self._peers.agenda.now - self._gained_at >= 3 * ATTEND_S
+        return is_first or self._peers.clock.now - self._gained_at >= 3 * ATTEND_S
 
     def _may_halt(self) -> bool:
         self._expire()
@@ -73,10 +73,10 @@ class Catalogue:
         return self._peers.cluster.is_temporary and is_deserted and not self._is_halting
 
     def _expire(self) -> None:
-        since = self._peers.agenda.now - ABSENT_S
+        since = self._peers.clock.now - ABSENT_S
         self._present = {name: seen for name, seen in self._present.items() if seen[0] > since}
 
-    def _on_alarm(self) -> None:
+    def _on_timer(self) -> None:
         self._checker.set(ATTEND_S if self._peers.cluster.is_temporary else 60.0)
         if self._may_halt():
             self._check()
@@ -90,7 +90,7 @@ class Catalogue:
         unanswered = self._unanswered = {0, *jobs}
         for job in sorted(unanswered):
             on_summary = partial(self._on_summary, unanswered, job)
-            self._peers.call(self._peers.home_of(job), Await(job), on_summary)
+            self._peers.call(self._peers.home_of(job), PollSummary(job), on_summary)
 
     def _on_summary(self, unanswered: set[int], job: int, summary: Summary | None) -> None:
         if unanswered is not self._unanswered:

@@ -7,29 +7,27 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys, transitions
-from matrix.home.assignment import deal_out, in_turn
-from matrix.home.counts import Teller
+from matrix.home.assignment import assign, with_start_orders
+from matrix.home.counts import CountSender
 from matrix.home.dependencies import Graph, Watches
 from matrix.model.compression import deflated
 from matrix.model.job import CHUNK_TASKS, Chunk, Parent
-from matrix.model.peer_messages import Codes, Grant
-from matrix.model.records import (
-    CANCELLED,
-    PENDING,
-    RECOVERED,
-    TRUSTED,
-    WAITING,
-    ChunkState,
-    Lot,
-    Mark,
-    Tally,
+from matrix.model.peer_messages import ChunkCodes, Grant
+from matrix.model.records import ChunkCounts, ChunkState, StartedOn, TaskRange
+from matrix.model.requests import (
+    Append,
+    CancelWaiting,
+    PutChunks,
+    RecordResults,
+    RecordStart,
+    Release,
 )
-from matrix.model.requests import Append, Dismiss, PutChunks, Record, Release, Starting
+from matrix.model.states import Crashes, StateCode
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition
 
-Held = Mapping[tuple[int, int], list[Lot]]
+Held = Mapping[tuple[int, int], list[TaskRange]]
 """By job and chunk."""
 
 
@@ -44,11 +42,11 @@ class ChunkHome:
         self._recovered_in = 0
         self._held: Held = {}
         """As members reported on entering that view."""
-        self._teller = Teller(peers, self._on_told)
+        self._teller = CountSender(peers, self._on_told)
 
     def on_gain(self) -> None:
         for job, chunk, state in self._open_chunks():
-            self._tell(job, state.tally(chunk))
+            self._tell(job, state.chunk_counts(chunk))
             if state.has_parents and self._latest_release(job).gate == "open":
                 self._await_parents(job, chunk, state)
 
@@ -65,7 +63,7 @@ class ChunkHome:
                 self._store(request.job, number, states[number])
 
     def append(self, request: Append) -> None:
-        """A task that comes alone has a head start: it is granted before this is committed.
+        """A task that comes alone has a speculative start: it is granted before this is committed.
 
         If the partition moves just then, the Append is resent to a home that has never seen it.
         The task then either has a holder, which has reported it, or has left a stray result.
@@ -76,56 +74,62 @@ class ChunkHome:
         state.places = [-1] * len(state.codes)
         inputs = self._store_inputs(job, number, request.chunk)
         notice = self._latest_release(job)
-        lots = self._apply(notice, number, state)
-        if stray := keys.load(self._partition, keys.stray(job, number), Record):
+        ranges = self._apply(notice, number, state)
+        if stray := keys.load(self._partition, keys.stray(job, number), RecordResults):
             self._partition.remove(keys.stray(job, number))
             self.record(stray)
         elif (job, number) not in self._held:
-            self._hand_out(notice, lots, inputs=inputs, at_once=len(state.codes) == 1)
+            self._hand_out(notice, ranges, inputs=inputs, at_once=len(state.codes) == 1)
 
     def release(self, notice: Release) -> None:
         stored = keys.load(self._partition, keys.release(notice.job), Release)
         if stored is not None and stored.revision >= notice.revision:
             return
         self._partition.put(keys.release(notice.job), msgpack.encode(notice))
-        lots: list[Lot] = []
+        ranges: list[TaskRange] = []
         for key, state in list(self._partition.scan(keys.state(notice.job))):
-            lots += self._apply(notice, keys.chunk_in(key), msgpack.decode(state, type=ChunkState))
-        self._hand_out(notice, lots, notice.entry)
+            ranges += self._apply(
+                notice, keys.chunk_in(key), msgpack.decode(state, type=ChunkState)
+            )
+        self._hand_out(notice, ranges, notice.entry)
 
-    def dismiss(self, request: Dismiss) -> int | None:
+    def dismiss(self, request: CancelWaiting) -> int | None:
         state = self._load(request.job, request.chunk)
         if state is None or request.offset >= len(state.codes):
             return None
-        if state.codes[request.offset] == WAITING:
-            state.codes[request.offset] = CANCELLED
+        if state.codes[request.offset] == StateCode.WAITING:
+            state.codes[request.offset] = StateCode.CANCELLED
             self._save(request.job, request.chunk, state)
         return state.codes[request.offset]
 
-    def _apply(self, notice: Release, chunk: int, state: ChunkState) -> list[Lot]:
+    def _apply(self, notice: Release, chunk: int, state: ChunkState) -> list[TaskRange]:
         """Returns the tasks that now need a holder."""
         job, before = notice.job, (state.generation, bytes(state.codes))
         if state.generation < notice.generation:
             transitions.enter(state, notice.generation)
             self._partition.put(keys.open_chunk(job, chunk), b"")
-        elif WAITING not in state.codes:
+        elif StateCode.WAITING not in state.codes:
             return []
         transitions.cancel_waiting(state, chunk, notice.cancels)
-        lots = []
+        ranges = []
         if notice.gate == "failed":
             transitions.skip_all(state)
         elif notice.gate == "open" and state.has_parents:
-            lots = transitions.free(state, chunk, self._await_parents(job, chunk, state), ())
+            ranges = transitions.free(state, chunk, self._await_parents(job, chunk, state), ())
         elif notice.gate == "open":
-            lots = transitions.free_all(state, chunk)
+            ranges = transitions.free_all(state, chunk)
         if (state.generation, bytes(state.codes)) != before:
             self._save(job, chunk, state)
-        return self._in_turn(job, chunk, state, lots)
+        return self._with_start_orders(job, chunk, state, ranges)
 
-    def _in_turn(self, job: int, chunk: int, state: ChunkState, lots: list[Lot]) -> list[Lot]:
-        if not (lots and state.has_turns):
-            return lots
-        return in_turn(lots, keys.load(self._partition, keys.turns(job, chunk), list[int]) or [])
+    def _with_start_orders(
+        self, job: int, chunk: int, state: ChunkState, ranges: list[TaskRange]
+    ) -> list[TaskRange]:
+        if not (ranges and state.has_start_order):
+            return ranges
+        return with_start_orders(
+            ranges, keys.load(self._partition, keys.start_orders(job, chunk), list[int]) or []
+        )
 
     def _await_parents(self, job: int, chunk: int, state: ChunkState) -> list[int]:
         """Once in each generation. Returns the waiting tasks that have no parent."""
@@ -143,11 +147,13 @@ class ChunkHome:
 
     def _on_settled(self, job: int, chunk: int, ready: list[int], doomed: list[int]) -> None:
         state = self._load(job, chunk)
-        if state is not None and WAITING in state.codes:
-            lots = transitions.free(state, chunk, ready, doomed)
+        if state is not None and StateCode.WAITING in state.codes:
+            ranges = transitions.free(state, chunk, ready, doomed)
             self._save(job, chunk, state)
-            self._hand_out(self._latest_release(job), self._in_turn(job, chunk, state, lots))
-        if state is None or WAITING not in state.codes:
+            self._hand_out(
+                self._latest_release(job), self._with_start_orders(job, chunk, state, ranges)
+            )
+        if state is None or StateCode.WAITING not in state.codes:
             self._graphs.pop((job, chunk)).abandon()
 
     def _latest_release(self, job: int) -> Release:
@@ -156,9 +162,9 @@ class ChunkHome:
     def _store_inputs(self, job: int, number: int, chunk: Chunk) -> Chunk:
         if chunk.parents:
             self._partition.put(keys.parents(job, number), msgpack.encode(chunk.parents))
-        if chunk.turns:
-            self._partition.put(keys.turns(job, number), msgpack.encode(chunk.turns))
-        chunk = replace(chunk, parents={}, turns=None)
+        if chunk.start_orders:
+            self._partition.put(keys.start_orders(job, number), msgpack.encode(chunk.start_orders))
+        chunk = replace(chunk, parents={}, start_orders=None)
         stored = deflated(msgpack.encode(chunk), len(chunk.rows or ()))
         self._partition.put(keys.inputs(job, number), stored)
         return chunk
@@ -166,22 +172,22 @@ class ChunkHome:
     def _hand_out(
         self,
         notice: Release,
-        lots: list[Lot],
+        ranges: list[TaskRange],
         entry: str | None = None,
         inputs: Chunk | None = None,
         *,
         at_once: bool = False,
     ) -> None:
         # Until this view's recovery has run, it is the one to hand these out.
-        if not lots or self._recovered_in != self._peers.view.number:
+        if not ranges or self._recovered_in != self._peers.view.number:
             return
-        if notice.deal is not None:
-            for node, hand in deal_out(self._peers, notice.job, lots, notice.deal).items():
+        if notice.assignment is not None:
+            for node, hand in assign(self._peers, notice.job, ranges, notice.assignment).items():
                 self._grant(Grant({notice.job: hand}), node)
         elif at_once:
-            self._peers.send(self._peers.me, Grant({notice.job: lots}, inputs=inputs))
+            self._peers.send(self._peers.me, Grant({notice.job: ranges}, inputs=inputs))
         else:
-            self._grant(Grant({notice.job: lots}, inputs=inputs), entry)
+            self._grant(Grant({notice.job: ranges}, inputs=inputs), entry)
 
     def recover(self, held: Held) -> None:
         """Given what every member held on entering this view, requeue what nobody holds."""
@@ -191,36 +197,36 @@ class ChunkHome:
         self._recovered_in, self._held = view.number, held
         epoch = self._peers.cluster.epoch
         lost = {(epoch, d.member.name, d.member.incarnation) for d in view.departed if d.lost}
-        caution = RECOVERED if lost else TRUSTED
-        lots: dict[int, list[Lot]] = {}
+        crashes = Crashes.RECOVERED if lost else Crashes.NONE
+        ranges: dict[int, list[TaskRange]] = {}
         for job, chunk, state in self._open_chunks():
-            marks: dict[int, Mark] = dict(state.marks)
+            started_on: dict[int, StartedOn] = dict(state.started_on)
             found = transitions.recover(
-                state, chunk, held.get((job, chunk), ()), lost.__contains__, caution
+                state, chunk, held.get((job, chunk), ()), lost.__contains__, crashes
             )
-            if state.marks != marks:
+            if state.started_on != started_on:
                 self._save(job, chunk, state)
             if found:
-                lots.setdefault(job, []).extend(self._in_turn(job, chunk, state, found))
-        for job, found in lots.items():
+                ranges.setdefault(job, []).extend(self._with_start_orders(job, chunk, state, found))
+        for job, found in ranges.items():
             self._hand_out(self._latest_release(job), found)
 
-    def starting(self, request: Starting) -> None:
-        lot = request.lot
-        if state := self._load(request.job, lot.chunk):
-            for offset in range(lot.start, min(lot.stop, len(state.codes))):
-                if state.codes[offset] == PENDING:
-                    state.marks[offset] = request.mark
-            self._store(request.job, lot.chunk, state)
+    def starting(self, request: RecordStart) -> None:
+        task_range = request.task_range
+        if state := self._load(request.job, task_range.chunk):
+            for offset in range(task_range.start, min(task_range.stop, len(state.codes))):
+                if state.codes[offset] == StateCode.PENDING:
+                    state.started_on[offset] = request.started_on
+            self._store(request.job, task_range.chunk, state)
 
-    def record(self, request: Record) -> None:
+    def record(self, request: RecordResults) -> None:
         state = self._load(request.job, request.chunk)
         if state is None:
             if request.is_of_first_task:
                 key = keys.stray(request.job, request.chunk)
                 self._partition.put(key, msgpack.encode(request))
             return
-        pending = state.codes.count(PENDING)
+        pending = state.codes.count(StateCode.PENDING)
         kept = [
             result
             for result in request.results
@@ -228,9 +234,9 @@ class ChunkHome:
                 state, result.offset, result.generation, result.code, result.attempts
             )
         ]
-        for lot, code in request.closed:
-            for offset in range(lot.start, lot.stop):
-                transitions.finish(state, offset, lot.generation, code, lot.attempts)
+        for task_range, code in request.closed:
+            for offset in range(task_range.start, task_range.stop):
+                transitions.finish(state, offset, task_range.generation, code, task_range.attempts)
         if state.places is not None:
             for place, result in enumerate(kept, state.batches * CHUNK_TASKS):
                 state.places[result.offset] = place
@@ -238,7 +244,7 @@ class ChunkHome:
             key = keys.results(request.job, request.chunk, state.batches)
             self._partition.put(key, deflated(msgpack.encode(kept), len(kept)))
             state.batches += 1
-        if state.codes.count(PENDING) < pending:
+        if state.codes.count(StateCode.PENDING) < pending:
             self._save(request.job, request.chunk, state)
 
     def _grant(self, grant: Grant, entry: str | None = None) -> None:
@@ -248,7 +254,7 @@ class ChunkHome:
         def send() -> None:
             # In a later view, recovery finds that nobody holds them.
             if peers.view is view:
-                peers.send(entry if entry in peers.workers else peers.me, grant)
+                peers.send(entry if entry in peers.capacities else peers.me, grant)
 
         self._partition.after_commit(send)
 
@@ -261,24 +267,26 @@ class ChunkHome:
         if state.generation >= 0 and (is_news or state.version > 1):
             # A large cluster must spare the job's home. A growing job's client reads the chunks.
             is_paced = self._peers.is_large or state.places is not None
-            self._tell(job, state.tally(chunk), is_paced=is_paced)
+            self._tell(job, state.chunk_counts(chunk), is_paced=is_paced)
 
     def publish(self, job: int, chunk: int, state: ChunkState | None = None) -> None:
         """Tell the nodes whose waiting tasks have a parent in this chunk."""
         if self._watches.is_watched(job, chunk):
             state = state or self._load(job, chunk)
-            codes = Codes(
+            codes = ChunkCodes(
                 job, chunk, state.generation if state else 0, bytes(state.codes) if state else None
             )
             self._partition.after_commit(partial(self._watches.publish, codes))
 
-    def _tell(self, job: int, tally: Tally, *, is_paced: bool = False) -> None:
-        self._partition.after_commit(partial(self._teller.tell, job, tally, is_paced=is_paced))
+    def _tell(self, job: int, chunk_counts: ChunkCounts, *, is_paced: bool = False) -> None:
+        self._partition.after_commit(
+            partial(self._teller.tell, job, chunk_counts, is_paced=is_paced)
+        )
 
-    def _on_told(self, job: int, tally: Tally) -> None:
-        state = self._load(job, tally.chunk)
-        if state and state.version == tally.version and state.is_finished:
-            self._partition.remove(keys.open_chunk(job, tally.chunk))
+    def _on_told(self, job: int, chunk_counts: ChunkCounts) -> None:
+        state = self._load(job, chunk_counts.chunk)
+        if state and state.version == chunk_counts.version and state.is_finished:
+            self._partition.remove(keys.open_chunk(job, chunk_counts.chunk))
 
     def _open_chunks(self) -> list[tuple[int, int, ChunkState]]:
         found = [
@@ -298,7 +306,7 @@ def _new_state(chunk: Chunk) -> ChunkState:
     spans = chunk.indexes
     is_sound = spans and all(step > 0 and start < stop for start, stop, step in spans)
     size = sum(len(range(*span)[: CHUNK_TASKS + 1]) for span in spans) if is_sound else 0
-    lengths = {len(column) for column in (chunk.rows, chunk.turns) if column is not None}
+    lengths = {len(column) for column in (chunk.rows, chunk.start_orders) if column is not None}
     if chunk.estimates and len(chunk.estimates) > 1:
         lengths.add(len(chunk.estimates))
     if not 0 < size <= CHUNK_TASKS or lengths - {size}:
@@ -306,7 +314,7 @@ def _new_state(chunk: Chunk) -> ChunkState:
     return ChunkState(
         bytearray(size),
         first=spans[0][0],
-        kind=chunk.kind,
+        spec_id=chunk.spec_id,
         has_parents=bool(chunk.parents),
-        has_turns=bool(chunk.turns),
+        has_start_order=bool(chunk.start_orders),
     )

@@ -8,8 +8,8 @@ not events, so a repeat is harmless, and an edge is looked at once after its par
 from collections.abc import Callable, Iterator, Mapping
 
 from matrix.model.job import Parent
-from matrix.model.peer_messages import Codes, Watch
-from matrix.model.records import CANCELLED, FAILED, SUCCEEDED, UNFINISHED
+from matrix.model.peer_messages import ChunkCodes, WatchChunk
+from matrix.model.states import UNFINISHED, StateCode
 from matrix.peers import Peers
 
 _Chunk = tuple[int, int]
@@ -50,7 +50,7 @@ class Watches:
     def on_view(self) -> None:
         self._watchers.clear()
         for chunk in self._edges:
-            self._ask(Watch(*chunk))
+            self._ask(WatchChunk(*chunk))
 
     def add(self, graph: Graph, parents: Mapping[int, list[Parent]]) -> None:
         chunks: dict[_Chunk, None] = {}
@@ -61,9 +61,9 @@ class Watches:
                 children.append((graph, offset, parent.may_fail))
                 chunks[chunk] = None
         for chunk in chunks:
-            self._ask(Watch(*chunk))
+            self._ask(WatchChunk(*chunk))
 
-    def on_codes(self, news: Codes) -> None:
+    def on_codes(self, news: ChunkCodes) -> None:
         edges = self._edges.get((news.job, news.chunk))
         if edges is None:
             return
@@ -71,18 +71,18 @@ class Watches:
         codes = news.codes or b""
         ended = [at for at in edges if at >= len(codes) or codes[at] not in UNFINISHED]
         for at in ended:
-            code = codes[at] if at < len(codes) else CANCELLED
+            code = codes[at] if at < len(codes) else StateCode.CANCELLED
             if undecided := [
                 edge for edge in edges.pop(at) if not _settle(edge, code, news, settled)
             ]:
                 edges[at] = undecided
         if not edges:
             del self._edges[news.job, news.chunk]
-            self._ask(Watch(news.job, news.chunk, is_wanted=False))
+            self._ask(WatchChunk(news.job, news.chunk, is_wanted=False))
         for graph, (ready, doomed) in settled.items():
             graph.on_settled(ready, doomed)
 
-    def on_watch(self, node: str, watch: Watch) -> None:
+    def on_watch(self, node: str, watch: WatchChunk) -> None:
         watchers = self._watchers.setdefault((watch.job, watch.chunk), {})
         if watch.is_wanted:
             watchers[node] = None
@@ -97,23 +97,23 @@ class Watches:
     def watched_in(self, partition: int) -> Iterator[_Chunk]:
         return (chunk for chunk in self._watchers if self._peers.home_of(*chunk) == partition)
 
-    def publish(self, codes: Codes) -> None:
+    def publish(self, codes: ChunkCodes) -> None:
         for node in self._watchers.get((codes.job, codes.chunk), ()):
             self._peers.send(node, codes)
 
-    def _ask(self, watch: Watch) -> None:
+    def _ask(self, watch: WatchChunk) -> None:
         if home := self._peers.view.primary(self._peers.home_of(watch.job, watch.chunk)):
             self._peers.send(home.name, watch)
 
 
 def _settle(
-    edge: _Edge, code: int, news: Codes, settled: dict[Graph, tuple[list[int], list[int]]]
+    edge: _Edge, code: int, news: ChunkCodes, settled: dict[Graph, tuple[list[int], list[int]]]
 ) -> bool:
     """Whether the edge is done with."""
     graph, offset, may_fail = edge
     if offset not in graph.unmet:
         return True
-    is_met = code == SUCCEEDED or (may_fail and code == FAILED)
+    is_met = code == StateCode.SUCCEEDED or (may_fail and code == StateCode.FAILED)
     # A chunk of the same job may be yet to arrive, or yet to hear of the retry that revives it.
     is_premature = news.codes is None or news.generation < graph.generation
     if not is_met and news.job == graph.job and is_premature:

@@ -8,25 +8,26 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
-from matrix.home.assignment import plan_deal
+from matrix.home.assignment import plan_assignment
 from matrix.model.job import JobSpec
 from matrix.model.peer_messages import Cancelled, Retried
-from matrix.model.records import Cancels, Gate, Job, Summary, Tally
+from matrix.model.records import Cancels, ChunkCounts, Job, Summary
 from matrix.model.requests import (
-    Await,
     Cancel,
     Close,
     Commit,
-    Describe,
-    Description,
+    ExcludeNode,
     Forget,
-    PutKinds,
+    GetSpec,
+    PollSummary,
+    PutCounts,
+    PutSpecs,
     Release,
     Retry,
-    SetAside,
-    Tallies,
+    SpecAndCancels,
 )
 from matrix.model.resources import CORES
+from matrix.model.states import Gate
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition, Wait
@@ -43,7 +44,7 @@ class JobHome:
     def on_gain(self) -> None:
         """The last primary may have died before its notices were answered."""
         for job in self._active():
-            if job.grows_in in (None, self._peers.cluster.epoch):
+            if job.open_in_epoch in (None, self._peers.cluster.epoch):
                 self._release(job)
             else:
                 self.cancel(Cancel(job.id))  # Its futures ended with their cluster.
@@ -59,26 +60,28 @@ class JobHome:
 
     def commit(self, request: Commit) -> None:
         tasks = sum(request.layout.sizes)
-        job = replace(request.job, deal=plan_deal(request.job, tasks, self._peers.workers))
+        job = replace(
+            request.job, assignment=plan_assignment(request.job, tasks, self._peers.capacities)
+        )
         if job.spec.after or job.spec.after_any:
             job = replace(job, gate="closed")
-        cores = {name: capacity[CORES] for name, capacity in self._peers.workers.items()}
+        cores = {name: capacity[CORES] for name, capacity in self._peers.capacities.items()}
         hosts = dict(zip(cores, self._peers.host_names(cores), strict=True))
         self._put(keys.layout(job.id), replace(request.layout, cores=cores, hosts=hosts))
         self._put(keys.record(job.id), job)
-        self._save_summary(job.id, Summary(tasks, is_open=job.grows_in is not None))
+        self._save_summary(job.id, Summary(tasks, is_open=job.open_in_epoch is not None))
         self._release(job)
 
-    def put_kinds(self, request: PutKinds) -> None:
-        for number, spec in request.kinds.items():
-            self._put(keys.kind(request.job, number), spec)
+    def put_specs(self, request: PutSpecs) -> None:
+        for number, spec in request.specs.items():
+            self._put(keys.spec(request.job, number), spec)
 
-    def describe(self, request: Describe) -> Description | None:
+    def describe(self, request: GetSpec) -> SpecAndCancels | None:
         if (job := keys.load(self._partition, keys.record(request.job), Job)) is None:
             return None
-        key = keys.kind(job.id, request.kind)
-        spec = keys.load(self._partition, key, JobSpec) if request.kind else job.spec
-        return None if spec is None else Description(spec, job.cancels)
+        key = keys.spec(job.id, request.spec_id)
+        spec = keys.load(self._partition, key, JobSpec) if request.spec_id else job.spec
+        return None if spec is None else SpecAndCancels(spec, job.cancels)
 
     def close(self, request: Close) -> None:
         _, summary = self._load(request.job)
@@ -87,7 +90,7 @@ class JobHome:
             closed = replace(summary, version=summary.version + 1, total=total, is_open=False)
             self._save_summary(request.job, closed)
 
-    def wait(self, request: Await, *, resent: bool) -> Summary | Wait | None:
+    def wait(self, request: PollSummary, *, resent: bool) -> Summary | Wait | None:
         summary = keys.load(self._partition, keys.summary(request.job), Summary)
         if summary is not None and summary.version <= request.version and not resent:
             return Wait(keys.summary(request.job))
@@ -108,7 +111,7 @@ class JobHome:
         job, summary = self._load(request.job)
         if job.superseded:
             raise Refused(f"a resumed job has taken over the tasks of job {job.id}: retry that one")
-        if job.grows_in is not None:
+        if job.open_in_epoch is not None:
             raise Refused(f"job {job.id} belongs to a Python program, which alone can repeat it")
         self._save_summary(job.id, replace(summary, version=summary.version + 1, behind=job.chunks))
         if job.spec.max_fails is not None:
@@ -116,15 +119,15 @@ class JobHome:
         gate: Gate = "open" if job.gate == "open" else "closed"
         self._revise(replace(job, generation=job.generation + 1, gate=gate))
 
-    def set_aside(self, request: SetAside) -> None:
+    def exclude_node(self, request: ExcludeNode) -> None:
         job = keys.load(self._partition, keys.record(request.job), Job)
         if job is None:
             return
         # A node of an earlier epoch may have had the same name on another host.
-        known = list(zip_longest(job.set_aside, job.set_aside_hosts, fillvalue=""))
+        known = list(zip_longest(job.excluded_nodes, job.excluded_hosts, fillvalue=""))
         if (request.node, request.host) not in known:
             nodes, hosts = zip(*known, (request.node, request.host), strict=True)
-            self._put(keys.record(job.id), replace(job, set_aside=nodes, set_aside_hosts=hosts))
+            self._put(keys.record(job.id), replace(job, excluded_nodes=nodes, excluded_hosts=hosts))
 
     def forget(self, request: Forget) -> None:
         """Without its record a job does not exist; the client then erases the rest."""
@@ -133,13 +136,13 @@ class JobHome:
         self._partition.remove(keys.record(request.job))
         self._partition.remove(keys.summary(request.job))
 
-    def on_tallies(self, request: Tallies) -> None:
+    def put_counts(self, request: PutCounts) -> None:
         if self._partition.get(keys.summary(request.job)) is None:
             return
         job, before = self._load(request.job)
         summary = before
-        for tally in request.tallies:
-            summary = self._count(job, summary, tally)
+        for chunk_counts in request.all_counts:
+            summary = self._count(job, summary, chunk_counts)
         if summary is before:
             return
         self._save_summary(job.id, summary)
@@ -147,17 +150,19 @@ class JobHome:
         if too_many and not summary.behind and job.cancels.queued < job.generation:
             self._add_cancels(job, Cancels(queued=job.generation))
 
-    def _count(self, job: Job, summary: Summary, new: Tally) -> Summary:
-        old = keys.load(self._partition, keys.tally(job.id, new.chunk), Tally) or Tally(new.chunk)
+    def _count(self, job: Job, summary: Summary, new: ChunkCounts) -> Summary:
+        old = keys.load(
+            self._partition, keys.chunk_counts(job.id, new.chunk), ChunkCounts
+        ) or ChunkCounts(new.chunk)
         if new.version <= old.version:
             return summary
         new = replace(new, stamp=summary.version + 1)
         self._partition.remove(keys.news(job.id, old.stamp))
         self._put(keys.news(job.id, new.stamp), new)
-        self._put(keys.tally(job.id, new.chunk), new)
-        told = summary.told + new.size - old.size
+        self._put(keys.chunk_counts(job.id, new.chunk), new)
+        counted = summary.counted + new.size - old.size
         return Summary(
-            max(summary.total, told),
+            max(summary.total, counted),
             new.stamp,
             summary.succeeded + new.succeeded - old.succeeded,
             summary.failed + new.failed - old.failed,
@@ -166,7 +171,7 @@ class JobHome:
             summary.skipped + new.skipped - old.skipped,
             summary.waiting + new.waiting - old.waiting,
             summary.is_open,
-            told,
+            counted,
         )
 
     def _add_cancels(self, job: Job, cancels: Cancels) -> None:
@@ -189,7 +194,9 @@ class JobHome:
     def _release(self, job: Job) -> None:
         partitions = self._peers.view.partitions
         reach = (
-            min(job.chunks, partitions) if job.grows_in is None else partitions * bool(job.revision)
+            min(job.chunks, partitions)
+            if job.open_in_epoch is None
+            else partitions * bool(job.revision)
         )
 
         def send() -> None:
@@ -200,7 +207,7 @@ class JobHome:
                 job.spec.entry,
                 job.gate,
                 job.cancels,
-                job.deal,
+                job.assignment,
             )
             for chunk in range(reach):
                 self._peers.call(self._peers.home_of(job.id, chunk), notice, lambda _: None)
@@ -225,7 +232,9 @@ class JobHome:
             else:
                 self._set_gate(job.id, "open")
 
-        self._peers.call(self._peers.home_of(earlier[0]), Await(earlier[0], version), on_summary)
+        self._peers.call(
+            self._peers.home_of(earlier[0]), PollSummary(earlier[0], version), on_summary
+        )
 
     def _set_gate(self, job: int, gate: Gate) -> None:
         self._gated.remove(job)

@@ -48,7 +48,7 @@ def summary(job: int) -> bytes:
     return everything(job) + b"s"
 
 
-def tally(job: int, chunk: int) -> bytes:
+def chunk_counts(job: int, chunk: int) -> bytes:
     return everything(job) + b"t" + chunk.to_bytes(4)
 
 
@@ -57,7 +57,7 @@ def news(job: int, stamp: int | None = None) -> bytes:
     return everything(job) + b"u" + (b"" if stamp is None else stamp.to_bytes(8))
 
 
-def kind(job: int, number: int) -> bytes:
+def spec(job: int, number: int) -> bytes:
     return everything(job) + b"k" + number.to_bytes(4)
 
 
@@ -74,7 +74,7 @@ def parents(job: int, chunk: int) -> bytes:
     return everything(job) + b"p" + chunk.to_bytes(4)
 
 
-def turns(job: int, chunk: int) -> bytes:
+def start_orders(job: int, chunk: int) -> bytes:
     return everything(job) + b"o" + chunk.to_bytes(4)
 
 
@@ -92,7 +92,7 @@ def results(job: int, chunk: int, batch: int | None = None) -> bytes:
 
 
 def stray(job: int, chunk: int) -> bytes:
-    """The Record of a task that had a head start, if that came before its Append."""
+    """The Record of a task that had a speculative start, if that came before its Append."""
     return everything(job) + b"y" + chunk.to_bytes(4)
 
 

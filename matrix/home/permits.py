@@ -6,7 +6,7 @@ their holdings, and lending resumes when every node has reported.
 
 from collections import Counter
 
-from matrix.model.peer_messages import Borrow, Lend, Recall
+from matrix.model.peer_messages import PermitGrant, PermitRecall, PermitRequest
 from matrix.peers import Peers
 
 
@@ -14,11 +14,11 @@ class _Account:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.lent: Counter[str] = Counter()
-        self.wishes: dict[str, Borrow] = {}
+        self.wishes: dict[str, PermitRequest] = {}
         self.recalled: set[str] = set()
 
 
-class Lender:
+class PermitServer:
     """Serves one view."""
 
     def __init__(self, peers: Peers) -> None:
@@ -31,7 +31,7 @@ class Lender:
         for job in self._accounts:
             self._lend(job)
 
-    def on_borrow(self, node: str, borrow: Borrow) -> None:
+    def on_request(self, node: str, borrow: PermitRequest) -> None:
         account = self._accounts.setdefault(borrow.job, _Account(borrow.limit))
         account.lent[node] += borrow.change
         account.wishes[node] = borrow
@@ -55,11 +55,11 @@ class Lender:
                 self._top_up(job, node, wish.wanted)
             elif account.lent[node] > wish.usable and node not in account.recalled:
                 account.recalled.add(node)
-                self._peers.send(node, Recall(job))
+                self._peers.send(node, PermitRecall(job))
 
     def _top_up(self, job: int, node: str, level: int) -> None:
         account = self._accounts[job]
         permits = min(level - account.lent[node], account.limit - account.lent.total())
         if permits > 0:
             account.lent[node] += permits
-            self._peers.send(node, Lend(job, account.limit, permits))
+            self._peers.send(node, PermitGrant(job, account.limit, permits))

@@ -8,7 +8,7 @@ from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState
-from matrix.model.requests import Collect, Collected, Fetch, Glimpse, Page, Scan
+from matrix.model.requests import GetResults, NewResults, Page, PeekResult, PollResults, Scan
 from zht.service import Early, Partition, Wait
 
 PAGE_BYTES = 1 << 20
@@ -25,30 +25,30 @@ def page(partition: Partition, scan: Scan) -> Page:
     return Page(items, None)
 
 
-def collect(partition: Partition, request: Collect, *, resent: bool) -> Collected | Wait:
+def collect(partition: Partition, request: PollResults, *, resent: bool) -> NewResults | Wait:
     key = keys.state(request.job, request.chunk)
     state = keys.load(partition, key, ChunkState)
     if state is None or state.version <= request.version:
-        return Collected(request.version, [], None) if resent else Wait(key)
+        return NewResults(request.version, [], None) if resent else Wait(key)
     batches: list[bytes] = []
     size = 0
     for batch in range(request.first_batch, state.batches):
         if size >= PAGE_BYTES:
-            return Collected(request.version, batches, None)
+            return NewResults(request.version, batches, None)
         stored = partition.get(keys.results(request.job, request.chunk, batch))
         batches.append(inflated(stored or b""))
         size += len(batches[-1])
-    return Collected(state.version, batches, bytes(state.codes))
+    return NewResults(state.version, batches, bytes(state.codes))
 
 
-def glimpse(partition: Partition, request: Glimpse, *, resent: bool) -> Early | Wait:
+def peek(partition: Partition, request: PeekResult, *, resent: bool) -> Early | Wait:
     batch = partition.get(keys.results(request.job, request.chunk, 0))
     if batch is None and not resent:
         return Wait(keys.state(request.job, request.chunk))
     return Early(msgpack.encode(batch))
 
 
-def fetch(partition: Partition, request: Fetch) -> list[Raw | None]:
+def fetch(partition: Partition, request: GetResults) -> list[Raw | None]:
     @cache
     def batch(number: int) -> list[Raw]:
         key = keys.results(request.job, request.chunk, number)

@@ -9,10 +9,10 @@ from matrix.home.catalogue import Catalogue
 from matrix.home.chunks import ChunkHome
 from matrix.home.dependencies import Watches
 from matrix.home.jobs import JobHome
-from matrix.home.permits import Lender
+from matrix.home.permits import PermitServer
 from matrix.model import requests as r
-from matrix.model.peer_messages import Expect, Holdings, Watch
-from matrix.model.records import Lot
+from matrix.model.peer_messages import ExpectHeldTasks, HeldTasks, WatchChunk
+from matrix.model.records import TaskRange
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Call, Early, Partition, Wait
@@ -34,22 +34,22 @@ class HomeService:
         self.on_view()
 
     def on_view(self) -> None:
-        self.lender = Lender(self._peers)
+        self.permit_server = PermitServer(self._peers)
         self.watches.on_view()
         self._reported: set[str] = set()
         self._expected: set[str] | None = None
-        self._held: dict[tuple[int, int], list[Lot]] = {}
+        self._held: dict[tuple[int, int], list[TaskRange]] = {}
         for home in self._homes.values():
             home.jobs.on_view()
 
-    def on_holdings(self, node: str, holdings: Holdings) -> None:
-        for job, lots in holdings.lots.items():
-            for lot in lots:
-                self._held.setdefault((job, lot.chunk), []).append(lot)
+    def on_held_tasks(self, node: str, holdings: HeldTasks) -> None:
+        for job, ranges in holdings.ranges.items():
+            for task_range in ranges:
+                self._held.setdefault((job, task_range.chunk), []).append(task_range)
         self._reported.add(node)
         self._recover()
 
-    def on_expect(self, expect: Expect) -> None:
+    def on_expect(self, expect: ExpectHeldTasks) -> None:
         self._expected = set(expect.reporters)
         self._recover()
 
@@ -59,11 +59,11 @@ class HomeService:
 
     def _recover(self) -> None:
         if self._has_every_report:
-            self.lender.open()
+            self.permit_server.open()
             for home in self._homes.values():
                 home.chunks.recover(self._held)
 
-    def on_watch(self, node: str, watch: Watch) -> None:
+    def on_watch(self, node: str, watch: WatchChunk) -> None:
         self.watches.on_watch(node, watch)
         if watch.is_wanted and (
             home := self._homes.get(self._peers.home_of(watch.job, watch.chunk))
@@ -102,11 +102,11 @@ class HomeService:
     def _route(self, partition: Partition, call: Call, request: r.HomeRequest) -> object:
         jobs, chunks = self._homes[partition.number]
         match request:
-            case r.Record():
+            case r.RecordResults():
                 chunks.record(request)
-            case r.Tallies():
-                jobs.on_tallies(request)
-            case r.Await():
+            case r.PutCounts():
+                jobs.put_counts(request)
+            case r.PollSummary():
                 return jobs.wait(request, resent=call.resent)
             case r.Get():
                 return partition.get(request.key)
@@ -114,18 +114,18 @@ class HomeService:
                 return reads.page(partition, request)
             case r.Append():
                 chunks.append(request)
-            case r.Collect():
+            case r.PollResults():
                 return reads.collect(partition, request, resent=call.resent)
-            case r.Glimpse():
-                return reads.glimpse(partition, request, resent=call.resent)
-            case r.Fetch():
+            case r.PeekResult():
+                return reads.peek(partition, request, resent=call.resent)
+            case r.GetResults():
                 return reads.fetch(partition, request)
-            case r.Describe():
+            case r.GetSpec():
                 return jobs.describe(request)
-            case r.Dismiss():
+            case r.CancelWaiting():
                 return chunks.dismiss(request)
-            case r.PutKinds():
-                jobs.put_kinds(request)
+            case r.PutSpecs():
+                jobs.put_specs(request)
             case r.Close():
                 jobs.close(request)
             case r.PutBlob(data=bytes(data)):
@@ -136,7 +136,7 @@ class HomeService:
                 chunks.put(request)
             case r.Release():
                 chunks.release(request)
-            case r.Starting():
+            case r.RecordStart():
                 chunks.starting(request)
             case r.Commit():
                 jobs.commit(request)
@@ -144,8 +144,8 @@ class HomeService:
                 jobs.cancel(request)
             case r.Retry():
                 jobs.retry(request)
-            case r.SetAside():
-                jobs.set_aside(request)
+            case r.ExcludeNode():
+                jobs.exclude_node(request)
             case r.Forget():
                 jobs.forget(request)
             case r.Erase():
@@ -154,15 +154,15 @@ class HomeService:
                 raise Refused("this partition is not the catalogue")
             case r.NewJob():
                 return self._catalogue.new_job(request)
-            case r.Attend():
+            case r.ClientPresent():
                 return self._catalogue.attend(call.caller, request)
-            case r.Leave():
+            case r.ClientLeaves():
                 return self._catalogue.leave(call.caller)
-            case r.Remember(entry=bytes(entry)):
+            case r.PutHistory(entry=bytes(entry)):
                 partition.put(keys.HISTORY + request.name, entry)
-            case r.Remember():
+            case r.PutHistory():
                 partition.remove(keys.HISTORY + request.name)
-            case r.Owned():
+            case r.GetFollowedJobs():
                 return self._catalogue.owned()
         return None
 

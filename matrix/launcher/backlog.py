@@ -1,4 +1,4 @@
-"""The attempts of one group that wait for a seat."""
+"""The attempts of one group that wait for a slot."""
 
 from collections import deque
 from collections.abc import Container, Iterable

@@ -1,54 +1,54 @@
-"""Keeping a group's seats filled from its backlog, whether with commands or with function calls."""
+"""Keeping a group's slots filled from its backlog, whether with commands or with function calls."""
 
 import time
 from collections.abc import Callable, Container
 
 from matrix.launcher.backlog import Backlog
 from matrix.launcher.errors import LaunchError, Starved
-from matrix.launcher.loop import Alarm, clock
+from matrix.launcher.loop import Timer, clock
 from matrix.launcher.reports import News
-from matrix.model.launcher_messages import Attempt, Define, Ended, Feed, Seat
+from matrix.model.launcher_messages import Attempt, Define, Ended, Feed, Slot
 from matrix.model.outcome import Outcome
 
-Start = Callable[["Group", Seat, Attempt], None]
-"""Occupies the seat, or raises LaunchError or Starved."""
+Start = Callable[["Group", Slot, Attempt], None]
+"""Occupies the slot, or raises LaunchError or Starved."""
 
 
 class Group:
-    """Between events every seat is occupied, and without a seat the backlog is empty."""
+    """Between events every slot is occupied, and without a slot the backlog is empty."""
 
     def __init__(
         self,
         definition: Define,
         start: Start,
         news: News,
-        alarm: Alarm,
+        timer: Timer,
         has_lease: Callable[[], bool],
     ) -> None:
-        """The handler of `alarm` must call `return_overdue`."""
+        """The handler of `timer` must call `return_overdue`."""
         self.definition = definition
         self.backlog = Backlog()
-        self.seats = 0
+        self.slots = 0
         self._start = start
         self._news = news
-        self._alarm = alarm
+        self._timer = timer
         self._has_lease = has_lease
 
     def feed(self, feed: Feed) -> None:
         self.backlog.extend(feed.attempts, clock())
-        self.seats += len(feed.seats)
-        for seat in feed.seats:
-            self.fill(seat)
-        if not self.seats or not self._has_lease():
+        self.slots += len(feed.slots)
+        for slot in feed.slots:
+            self.fill(slot)
+        if not self.slots or not self._has_lease():
             self.return_all()
         self.backlog.mark_full()
-        self._alarm.ring_by(self.backlog.deadline())
+        self._timer.ring_by(self.backlog.deadline())
 
-    def fill(self, seat: Seat) -> None:
-        """Start the next attempt in an empty seat, or else free the seat."""
+    def fill(self, slot: Slot) -> None:
+        """Start the next attempt in an empty slot, or else free the slot."""
         while self._has_lease() and (attempt := self.backlog.take()):
             try:
-                self._start(self, seat, attempt)
+                self._start(self, slot, attempt)
                 return
             except LaunchError as error:
                 now = time.time()
@@ -60,12 +60,12 @@ class Group:
                 break
             finally:
                 self._news.urgent |= self.backlog.ran_low()
-        self.free(seat)
+        self.free(slot)
 
-    def free(self, seat: Seat) -> None:
-        self._news.freed(seat.id)
-        self.seats -= 1
-        if not self.seats:
+    def free(self, slot: Slot) -> None:
+        self._news.freed(slot.id)
+        self.slots -= 1
+        if not self.slots:
             self.return_all()
 
     def return_some(self, attempts: Container[int]) -> None:
@@ -73,7 +73,7 @@ class Group:
 
     def return_overdue(self) -> None:
         self._news.returned(self.backlog.remove_overdue(clock()))
-        self._alarm.ring_by(self.backlog.deadline())
+        self._timer.ring_by(self.backlog.deadline())
 
     def return_all(self) -> None:
         self._news.returned(self.backlog.remove_all())

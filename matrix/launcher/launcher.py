@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, assert_never
 from matrix.launcher.channel import Frames
 from matrix.launcher.groups import Group
 from matrix.launcher.link import Link
-from matrix.launcher.loop import Alarm, Loop, clock
+from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.parts import Parts
 from matrix.launcher.process import tree
 from matrix.launcher.process.commands import Commands
@@ -33,8 +33,8 @@ class Launcher:
         watch_children(loop, self._on_child)
         self._orders: Frames[Order] = Frames(Order)
         self._news = News(loop, Link(loop, fd, self._on_data).send)
-        self._alarm = Alarm(loop, self._on_alarm)
-        self._supervisor = Supervisor(loop, self._alarm)
+        self._timer = Timer(loop, self._on_timer)
+        self._supervisor = Supervisor(loop, self._timer)
         null = os.open(os.devnull, os.O_RDWR)
         self._parts = Parts(loop, site, null, self._news, self._supervisor, budget)
         self._commands = Commands(self._parts)
@@ -92,7 +92,7 @@ class Launcher:
                 self._define(order)
             case Undefine(number):
                 group = self._groups.pop(number)
-                assert not group.seats
+                assert not group.slots
                 if group.definition.spec.python is None:
                     self._commands.undefine(number)
             case _:
@@ -103,11 +103,11 @@ class Launcher:
         for run in self._supervisor.reap():
             if run.spec.python is None:
                 self._commands.on_over(run)
-                self._groups[run.group].fill(run.seat)
+                self._groups[run.group].fill(run.slot)
             else:
                 self._load_functions().on_over(run)
 
-    def _on_alarm(self) -> None:
+    def _on_timer(self) -> None:
         self._on_child()
         self._supervisor.enforce_deadlines()
         for group in self._groups.values():
@@ -120,13 +120,13 @@ class Launcher:
             start = self._commands.start
         else:
             start = self._load_functions().start
-        group = Group(definition, start, self._news, self._alarm, self._check_lease)
+        group = Group(definition, start, self._news, self._timer, self._check_lease)
         self._groups[definition.group] = group
 
     def _feed(self, feed: Feed) -> None:
         group = self._groups[feed.group]
         if self._functions is not None and group.definition.spec.python is None:
-            self._functions.make_room(feed.seats)
+            self._functions.make_room(feed.slots)
         group.feed(feed)
         self._watch_lease()
 
@@ -160,4 +160,4 @@ class Launcher:
     def _watch_lease(self) -> None:
         # With nothing to kill, its end can wait until the next order.
         if self._supervisor.runs and self._lease is not None and self._check_lease():
-            self._alarm.ring_by(self._lease)
+            self._timer.ring_by(self._lease)

@@ -45,7 +45,7 @@ class Loop:
                 handler()
 
 
-class Alarm:
+class Timer:
     """Rings once, at the earliest time asked for since it last rang.
 
     Deadlines are never withdrawn, so a task that ends in time costs no timer work. The handler

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from matrix.launcher.channel import frame
-from matrix.launcher.loop import Alarm, Loop, clock
+from matrix.launcher.loop import Loop, Timer, clock
 from matrix.model.launcher_messages import REPORT_S, Ended, Report
 
 
@@ -13,7 +13,7 @@ class News:
     def __init__(self, loop: Loop, send: Callable[[bytes], None]) -> None:
         self.urgent = False
         self._send = send
-        self._alarm = Alarm(loop, self._publish)
+        self._timer = Timer(loop, self._publish)
         self._report = Report()
         self._started: dict[int, float] = {}
         self._has_news = False
@@ -31,8 +31,8 @@ class News:
         self._report.returned += attempts
         self.urgent |= bool(self._report.returned)
 
-    def freed(self, seat: int) -> None:
-        self._report.freed.append(seat)
+    def freed(self, slot: int) -> None:
+        self._report.freed.append(slot)
         self.urgent = True
 
     def relay(self, attempt: int, piece: int, data: bytes) -> None:
@@ -47,7 +47,7 @@ class News:
         if self.urgent:
             self._publish()
         elif self._has_news:
-            self._alarm.ring_by(clock() + REPORT_S)
+            self._timer.ring_by(clock() + REPORT_S)
 
     def _publish(self) -> None:
         if self.urgent or self._has_news:

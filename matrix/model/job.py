@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from matrix.model.command import Command, Pattern
 from matrix.model.resources import Demand, Positive
 
-MAX_KINDS = 1 << 20
+MAX_SPECS = 1 << 20
 
 Order = Literal["given", "name", "size", "random", "longest"]
 Distribution = Literal["steal", "block", "cyclic", "self"]
@@ -56,7 +56,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     entry: str | None = None
     """The node that is handed every task. By default each chunk starts at its home."""
     restartable: bool = False
-    """Its tasks start however little of a node's term is left."""
+    """Its tasks start however little of a node's walltime is left."""
     order: Order = "given"
     """What its chunks' turns were made from. It counts only in kind 0, like the next two."""
     distribution: Distribution = "steal"
@@ -94,18 +94,18 @@ class Chunk(Struct, frozen=True, array_like=True):
     """Ascending, as (start, stop, step) ranges."""
     rows: list[list[bytes]] | None = None
     """Each task's values. None in an array, where the one value is the index."""
-    kind: Annotated[int, Meta(ge=0, lt=MAX_KINDS)] = 0
+    spec_id: Annotated[int, Meta(ge=0, lt=MAX_SPECS)] = 0
     names: list[str] | None = None
     parents: dict[int, list[Parent]] = {}
     """By offset. The home stores these apart, so they are empty in a chunk that is read back."""
-    turns: list[Positive] | None = None
+    start_orders: list[Positive] | None = None
     """Each task's place, from 1, in the order in which the job's tasks should start.
 
     Stored apart too. All of a job's chunks have them or none, and `block` and `cyclic` need them.
     """
     estimates: list[Estimate] | None = None
     """One for each task, or one for all."""
-    traits: bytes | None = None
+    features: bytes | None = None
     """What predictions are made from. Only clients read it."""
 
     def __len__(self) -> int:

@@ -1,10 +1,10 @@
 """What a node and its launchers say to each other.
 
-A node lends a launcher *seats*: each is the resources for one task of a *group*, the tasks of one
-job and kind. It also hands over attempts, possibly more than there are seats. The surplus is the
-group's *backlog*, which lets a seat pass from one short task to the next with no round trip.
+A node lends a launcher *slots*: each is the resources for one task of a *group*, the tasks of one
+job and kind. It also hands over attempts, possibly more than there are slots. The surplus is the
+group's *backlog*, which lets a slot pass from one short task to the next with no round trip.
 
-Every attempt comes back exactly once, as ended or returned, and every seat as freed.
+Every attempt comes back exactly once, as ended or returned, and every slot as freed.
 """
 
 from msgspec import Struct
@@ -12,14 +12,14 @@ from msgspec import Struct
 from matrix.model.job import JobSpec
 from matrix.model.outcome import Outcome
 
-SEATS_PER_LAUNCHER = 32
+SLOTS_PER_LAUNCHER = 32
 BACKLOG_S = 0.4
-"""An attempt that has waited this long for a seat is returned, so that it can be stolen."""
+"""An attempt that has waited this long for a slot is returned, so that it can be stolen."""
 REPORT_S = 0.1
 """The longest that a launcher sits on news."""
 
 
-class Seat(Struct, frozen=True, array_like=True, gc=False):
+class Slot(Struct, frozen=True, array_like=True, gc=False):
     id: int
     cores: int
     cpu_ids: tuple[int, ...] = ()
@@ -39,7 +39,7 @@ class Piece(Struct, frozen=True, array_like=True):
     slurm_node: str | None = None
 
 
-class Team(Struct, frozen=True, array_like=True):
+class RankMap(Struct, frozen=True, array_like=True):
     """Where the ranks of one attempt are. They are numbered piece by piece."""
 
     pieces: list[Piece]
@@ -55,8 +55,8 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     number: int
     """Counts the task's attempts from 1."""
     values: list[bytes]
-    team: Team | None = None
-    """Set if the task has ranks. With several pieces, it is fed alone with a seat of its own."""
+    rank_map: RankMap | None = None
+    """Set if the task has ranks. With several pieces, it is fed alone with a slot of its own."""
 
 
 class Define(Struct, frozen=True, array_like=True, tag="define"):
@@ -74,13 +74,13 @@ class Undefine(Struct, frozen=True, array_like=True, tag="undefine"):
 
 
 class Feed(Struct, frozen=True, array_like=True, tag="feed"):
-    """More seats, more attempts, or both.
+    """More slots, more attempts, or both.
 
-    A seat with no attempt to take it is freed at once; so is a backlog with no seat returned.
+    A slot with no attempt to take it is freed at once; so is a backlog with no slot returned.
     """
 
     group: int
-    seats: list[Seat]
+    slots: list[Slot]
     attempts: list[Attempt]
 
 

@@ -10,7 +10,7 @@ INLINE_BYTES = 16 * 1024
 """Output up to this size travels with the result; more goes to a blob."""
 
 
-class Blob(Struct, frozen=True, array_like=True):
+class OutputFile(Struct, frozen=True, array_like=True):
     """Output kept in a file of its job's output directory."""
 
     name: str
@@ -18,7 +18,7 @@ class Blob(Struct, frozen=True, array_like=True):
     """What the task wrote. The file is shorter if the disk filled or lost it."""
 
 
-Output = bytes | Blob
+Output = bytes | OutputFile
 
 
 class Outcome(Struct, frozen=True, array_like=True, gc=False):

@@ -17,7 +17,7 @@ Quoting = Literal["raw", "word", "always", "single", "double"]
 """How to write a value: as it is, as a shell word, or between quotes that are already open."""
 
 
-class Slot(Struct, frozen=True, array_like=True):
+class Placeholder(Struct, frozen=True, array_like=True):
     """Where one value goes."""
 
     column: int
@@ -34,7 +34,7 @@ class Slot(Struct, frozen=True, array_like=True):
 class Pattern(Struct, frozen=True, array_like=True):
     """Text with placeholders."""
 
-    pieces: tuple[bytes | Slot, ...]
+    pieces: tuple[bytes | Placeholder, ...]
 
     def fill(self, index: int, values: Sequence[bytes]) -> bytes:
         return b"".join(
@@ -44,8 +44,8 @@ class Pattern(Struct, frozen=True, array_like=True):
             ]
         )
 
-    def slots(self) -> list[Slot]:
-        return [piece for piece in self.pieces if isinstance(piece, Slot)]
+    def slots(self) -> list[Placeholder]:
+        return [piece for piece in self.pieces if isinstance(piece, Placeholder)]
 
 
 # These follow GNU parallel, which differs from os.path on ".bashrc", "a/b/" and "a".

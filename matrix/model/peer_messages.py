@@ -7,59 +7,59 @@ from msgspec import Struct
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import Outcome
-from matrix.model.records import Cancels, Id, Lot
+from matrix.model.records import Cancels, Id, TaskRange
 from matrix.model.resources import Amount, Count, Demand
 
 
-class Parcel(Struct, frozen=True, array_like=True):
+class PeerMessage(Struct, frozen=True, array_like=True):
     delivery: ClassVar[Literal["hint", "view", "lasting"]] = "view"
 
 
-class Grant(Parcel, frozen=True, tag="Grant"):
+class Grant(PeerMessage, frozen=True, tag="Grant"):
     """The receiver now holds these tasks, and the sender does not."""
 
-    lots: dict[Id, list[Lot]]
-    is_loot: bool = False
+    ranges: dict[Id, list[TaskRange]]
+    is_stolen: bool = False
     inputs: Chunk | None = None
-    """Those of the one chunk that all the lots are from, to save a round trip."""
+    """Those of the one chunk that all the ranges are from, to save a round trip."""
 
 
-class Holdings(Parcel, frozen=True, tag="Holdings"):
+class HeldTasks(PeerMessage, frozen=True, tag="Holdings"):
     """What the sender held, of the receiver's partitions, when it installed this view."""
 
-    lots: dict[Id, list[Lot]]
+    ranges: dict[Id, list[TaskRange]]
 
 
-class Reported(Parcel, frozen=True, tag="Reported"):
+class HeldTasksSent(PeerMessage, frozen=True, tag="Reported"):
     """To the collector: the sender has sent its holdings to these nodes, and has no others."""
 
     homes: tuple[str, ...]
 
 
-class Expect(Parcel, frozen=True, tag="Expect"):
+class ExpectHeldTasks(PeerMessage, frozen=True, tag="Expect"):
     """From the collector: every member has reported, and these did so to the receiver."""
 
     reporters: list[str]
 
 
-class Cancelled(Parcel, frozen=True, tag="Cancelled"):
+class Cancelled(PeerMessage, frozen=True, tag="Cancelled"):
     job: Id
     cancels: Cancels
 
 
-class Retried(Parcel, frozen=True, tag="Retried"):
+class Retried(PeerMessage, frozen=True, tag="Retried"):
     """The job's failures so far no longer count against --max-fails."""
 
     job: Id
 
 
-class Halt(Parcel, frozen=True, tag="Halt"):
+class Halt(PeerMessage, frozen=True, tag="Halt"):
     """The cluster is stopping."""
 
     delivery = "lasting"
 
 
-class Halted(Parcel, frozen=True, tag="Halted"):
+class Halted(PeerMessage, frozen=True, tag="Halted"):
     """To the collector: the sender has nothing left to record. From it: no node has."""
 
     delivery = "lasting"
@@ -69,7 +69,7 @@ class Halted(Parcel, frozen=True, tag="Halted"):
 # Dependencies.
 
 
-class Watch(Parcel, frozen=True, tag="Watch"):
+class WatchChunk(PeerMessage, frozen=True, tag="Watch"):
     """Send me this chunk's codes, now and after each change; or no longer."""
 
     job: Id
@@ -77,7 +77,7 @@ class Watch(Parcel, frozen=True, tag="Watch"):
     is_wanted: bool = True
 
 
-class Codes(Parcel, frozen=True, tag="Codes"):
+class ChunkCodes(PeerMessage, frozen=True, tag="Codes"):
     job: Id
     chunk: Id
     generation: int
@@ -88,22 +88,22 @@ class Codes(Parcel, frozen=True, tag="Codes"):
 # Work stealing.
 
 
-class Appetite(Struct, frozen=True, array_like=True):
+class StealRequest(Struct, frozen=True, array_like=True):
     floor: tuple[int, int] | None
     """If set, the thief has enough work of this rank, and wants only what goes before it."""
     spare: Amount
     queued: dict[int, Count]
     """How many tasks of each group it has waiting."""
-    sated: tuple[int, ...]
+    unwanted: tuple[int, ...]
     """Groups of which it wants no more."""
 
 
-class Probe(Parcel, frozen=True, tag="Probe"):
+class Probe(PeerMessage, frozen=True, tag="Probe"):
     delivery = "hint"
-    appetite: Appetite
+    request: StealRequest
 
 
-class Load(Parcel, frozen=True, tag="Load"):
+class Load(PeerMessage, frozen=True, tag="Load"):
     """What a Steal would get: the answer to a Probe, or a wake-up call."""
 
     delivery = "hint"
@@ -112,17 +112,17 @@ class Load(Parcel, frozen=True, tag="Load"):
     free_cores: int
 
 
-class Steal(Parcel, frozen=True, tag="Steal"):
-    appetite: Appetite
+class Steal(PeerMessage, frozen=True, tag="Steal"):
+    request: StealRequest
 
 
-class Vacancy(Parcel, frozen=True, tag="Vacancy"):
-    """To the board: the sender has this to spare, until it says otherwise or gets a Referral."""
+class IdleNotice(PeerMessage, frozen=True, tag="Vacancy"):
+    """To the board: the sender has this to spare, until it says otherwise or gets a StealHint."""
 
     spare: Amount
 
 
-class Advert(Parcel, frozen=True, tag="Advert"):
+class WorkNotice(PeerMessage, frozen=True, tag="Advert"):
     """To the board: the sender has tasks to spare."""
 
     delivery = "hint"
@@ -131,7 +131,7 @@ class Advert(Parcel, frozen=True, tag="Advert"):
     tasks: Count
 
 
-class Referral(Parcel, frozen=True, tag="Referral"):
+class StealHint(PeerMessage, frozen=True, tag="Referral"):
     """This node has tasks that the receiver can run."""
 
     victim: str
@@ -142,7 +142,7 @@ class Referral(Parcel, frozen=True, tag="Referral"):
 # Permits, for jobs with a limit on running tasks.
 
 
-class Borrow(Parcel, frozen=True, tag="Borrow"):
+class PermitRequest(PeerMessage, frozen=True, tag="Borrow"):
     job: Id
     limit: int
     wanted: int
@@ -152,13 +152,13 @@ class Borrow(Parcel, frozen=True, tag="Borrow"):
     """Negative when repaying; positive for permits in use since an earlier view."""
 
 
-class Lend(Parcel, frozen=True, tag="Lend"):
+class PermitGrant(PeerMessage, frozen=True, tag="Lend"):
     job: Id
     limit: int
     permits: Count
 
 
-class Recall(Parcel, frozen=True, tag="Recall"):
+class PermitRecall(PeerMessage, frozen=True, tag="Recall"):
     """Repay what you cannot use now."""
 
     job: Id
@@ -166,26 +166,26 @@ class Recall(Parcel, frozen=True, tag="Recall"):
 
 # Resource stealing. A gang is named by its holder and a number.
 
-Rank = tuple[int, int, int]
+Precedence = tuple[int, int, int]
 """Lower goes first: minus the priority, the job, the task's position."""
 
 
-class GangParcel(Parcel, frozen=True):
+class GangMessage(PeerMessage, frozen=True):
     delivery = "lasting"
     gang: int
 
 
-class Reserve(GangParcel, frozen=True, tag="Reserve"):
+class Reserve(GangMessage, frozen=True, tag="Reserve"):
     round: int
-    rank: Rank
+    precedence: Precedence
     group: int
     demand: Demand
 
 
-class Offer(GangParcel, frozen=True, tag="Offer"):
+class Offer(GangMessage, frozen=True, tag="Offer"):
     round: int
     ranks: Count
-    """Reserved until a Start or an Unreserve."""
+    """Reserved until a StartPiece or an Unreserve."""
     attainable: Count
     """The ranks that a claim would get in the end."""
     wait_s: float
@@ -194,29 +194,31 @@ class Offer(GangParcel, frozen=True, tag="Offer"):
     port: int
 
 
-class Unreserve(GangParcel, frozen=True, tag="Unreserve"):
+class Unreserve(GangMessage, frozen=True, tag="Unreserve"):
     claim: Count = 0
     """Keep room for this many ranks as it comes free."""
     horizon_s: float = 0.0
     """The gang may not be complete for this long, so shorter tasks may use that room."""
 
 
-class Vacant(GangParcel, frozen=True, tag="Vacant"):
+class ClaimReady(GangMessage, frozen=True, tag="Vacant"):
     """The claimed room is there."""
 
 
-class Start(GangParcel, frozen=True, tag="Start"):
+class StartPiece(GangMessage, frozen=True, tag="Start"):
     attempt: Attempt
     spec: JobSpec | None
     """Only with the gang's first attempt."""
 
 
-class Abort(GangParcel, frozen=True, tag="Abort"):
+class AbortPiece(GangMessage, frozen=True, tag="Abort"):
     pass
 
 
-class Relay(GangParcel, frozen=True, tag="Relay"):
-    """Bytes between two pieces' launchers. They go through the holder, and so follow its Start."""
+class Relay(GangMessage, frozen=True, tag="Relay"):
+    """Bytes between two pieces' launchers. They go through the holder, and so follow its
+    StartPiece.
+    """
 
     source: Count
     target: Count
@@ -224,7 +226,7 @@ class Relay(GangParcel, frozen=True, tag="Relay"):
     to_holder: bool
 
 
-class PieceEnded(GangParcel, frozen=True, tag="PieceEnded"):
+class PieceEnded(GangMessage, frozen=True, tag="PieceEnded"):
     piece: Count
     ending: Literal["finished", "interrupted", "lost"]
     outcome: Outcome | None
@@ -232,27 +234,27 @@ class PieceEnded(GangParcel, frozen=True, tag="PieceEnded"):
     """Whether other work waits for these cores."""
 
 
-class PieceStarted(GangParcel, frozen=True, tag="PieceStarted"):
+class PieceStarted(GangMessage, frozen=True, tag="PieceStarted"):
     started: float
 
 
-ToHolder = Offer | Vacant | PieceStarted | PieceEnded
-ToHost = Reserve | Unreserve | Start | Abort
-Stealing = Probe | Load | Steal | Vacancy | Advert | Referral
-AnyParcel = (
+ToHolder = Offer | ClaimReady | PieceStarted | PieceEnded
+ToHost = Reserve | Unreserve | StartPiece | AbortPiece
+Stealing = Probe | Load | Steal | IdleNotice | WorkNotice | StealHint
+AnyPeerMessage = (
     Grant
-    | Holdings
-    | Reported
-    | Expect
+    | HeldTasks
+    | HeldTasksSent
+    | ExpectHeldTasks
     | Cancelled
-    | Watch
-    | Codes
+    | WatchChunk
+    | ChunkCodes
     | Halt
     | Halted
     | Stealing
-    | Borrow
-    | Lend
-    | Recall
+    | PermitRequest
+    | PermitGrant
+    | PermitRecall
     | Retried
     | Relay
     | ToHolder

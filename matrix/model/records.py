@@ -1,32 +1,17 @@
 """What the table holds about jobs. These are stored: add fields at the end, with a default."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from matrix.model.job import CHUNK_TASKS, Distribution, JobSpec
 from matrix.model.outcome import Outcome, Output
 from matrix.model.resources import Positive
+from matrix.model.states import Crashes, FinalCode, Gate, NoLane, StateCode
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
-State = Literal["waiting", "ready", "running", "succeeded", "failed", "cancelled", "skipped"]
-
-# A task's byte in its chunk's `codes`. From CANCELLED on, no result need go with it.
-PENDING, SUCCEEDED, FAILED, CANCELLED, UNPLACEABLE, NODE_LOST, SKIPPED, WAITING = range(8)
-UNFINISHED = (PENDING, WAITING)
-"""A pending task has a holder. A waiting one has none, and its home decides its fate."""
-Gate = Literal["open", "closed", "failed"]
-"""What the jobs that a job comes after say about it."""
-FinalCode = Annotated[int, Meta(ge=SUCCEEDED, le=NODE_LOST)]
-
-# A task's caution: how likely it is to be what took a node or a launcher down.
-TRUSTED, RECOVERED, SUSPECT = range(3)
-
-# In place of a lot's worker. It would not finish in its node's term; it is part of a node's trial;
-# any core of any node may run it.
-PARKED, SAMPLE, ANYONE = range(-3, 0)
 
 
 class Cancels(Struct, frozen=True, array_like=True):
@@ -47,12 +32,12 @@ class Cancels(Struct, frozen=True, array_like=True):
         return generation <= max(self.job, self.tasks.get(chunk * CHUNK_TASKS + offset, -1))
 
 
-class Deal(Struct, frozen=True, array_like=True):
+class Assignment(Struct, frozen=True, array_like=True):
     """How a job's tasks are shared out when they are released."""
 
     distribution: Distribution
     tasks: Positive
-    workers: Annotated[dict[str, Positive], Meta(min_length=1)]
+    lanes: Annotated[dict[str, Positive], Meta(min_length=1)]
     """How many of them each node could run at once, when the job was committed."""
 
 
@@ -71,13 +56,13 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gate: Gate = "open"
     has_parents: bool = False
     """Some of its tasks may wait for others."""
-    grows_in: int | None = None
+    open_in_epoch: int | None = field(default=None, name="grows_in")
     """The epoch in which a client appends chunks to it. `chunks` and its layout stay empty."""
-    set_aside: tuple[str, ...] = ()
+    excluded_nodes: tuple[str, ...] = field(default=(), name="set_aside")
     """Nodes on which its tasks failed at once, while the like of them succeeded elsewhere."""
-    deal: Deal | None = None
-    set_aside_hosts: tuple[str, ...] = ()
-    """The host of each of `set_aside`. One that is empty or missing was not recorded."""
+    assignment: Assignment | None = field(default=None, name="deal")
+    excluded_hosts: tuple[str, ...] = field(default=(), name="set_aside_hosts")
+    """The host of each of `excluded_nodes`. One that is empty or missing was not recorded."""
 
 
 class Layout(Struct, frozen=True, array_like=True):
@@ -91,7 +76,7 @@ class Layout(Struct, frozen=True, array_like=True):
     """The host of each of those nodes, if it was recorded."""
 
 
-class Tally(Struct, frozen=True, array_like=True):
+class ChunkCounts(Struct, frozen=True, array_like=True):
     """A chunk's counts. They are cumulative, so the highest version says everything."""
 
     chunk: Id
@@ -122,8 +107,8 @@ class Summary(Struct, frozen=True, array_like=True):
     waiting: int = 0
     is_open: bool = False
     """More chunks may be appended."""
-    told: int = 0
-    """The tasks of the chunks that have sent a tally. In a job that grows, `total` follows it."""
+    counted: int = 0
+    """The tasks of the chunks that have sent a tally. In an open job, `total` follows it."""
 
     @property
     def done(self) -> int:
@@ -134,7 +119,7 @@ class Summary(Struct, frozen=True, array_like=True):
         return self.done == self.total and not (self.behind or self.is_open)
 
 
-class Lot(Struct, frozen=True, array_like=True, gc=False):
+class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     """Neighbouring tasks of one chunk with the same history: what queues hold and thieves take."""
 
     chunk: Id
@@ -144,11 +129,11 @@ class Lot(Struct, frozen=True, array_like=True, gc=False):
     attempts: int = 0
     failures: int = 0
     """Attempts that count against --retries."""
-    caution: int = TRUSTED
-    kind: int = 0
-    turn: int = 0
+    crashes: Crashes = Crashes.NONE
+    spec_id: int = 0
+    start_order: int = 0
     """That of its first task, which the others follow; 0 in a job without turns."""
-    worker: int = ANYONE
+    lane: int = NoLane.ANY_SLOT
     """A worker's tasks run one at a time, and are not stolen."""
     overflows: int = 0
     """Attempts that ran out of memory."""
@@ -156,12 +141,18 @@ class Lot(Struct, frozen=True, array_like=True, gc=False):
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def part(self, start: int, stop: int) -> "Lot":
-        history = self.generation, self.attempts, self.failures, self.caution
-        turn = self.turn and self.turn + start - self.start
-        return Lot(self.chunk, start, stop, *history, self.kind, turn, self.worker, self.overflows)
+    @property
+    def has_lane(self) -> bool:
+        return self.lane >= 0
 
-    def tasks(self) -> Iterator["Lot"]:
+    def part(self, start: int, stop: int) -> "TaskRange":
+        history = self.generation, self.attempts, self.failures, self.crashes
+        start_order = self.start_order and self.start_order + start - self.start
+        return TaskRange(
+            self.chunk, start, stop, *history, self.spec_id, start_order, self.lane, self.overflows
+        )
+
+    def tasks(self) -> Iterator["TaskRange"]:
         return (self.part(offset, offset + 1) for offset in range(self.start, self.stop))
 
 
@@ -191,8 +182,12 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     """
 
 
-Mark = tuple[int, str, int]
-"""Where a task was started: epoch, node and incarnation."""
+class StartedOn(NamedTuple):
+    """The daemon that started a task."""
+
+    epoch: int
+    node: str
+    incarnation: int
 
 
 class ChunkState(Struct, array_like=True):
@@ -206,34 +201,34 @@ class ChunkState(Struct, array_like=True):
     """By offset, for tasks that a retry revived."""
     attempts: dict[int, int] = {}
     """By offset, for tasks that ended without success."""
-    marks: dict[int, Mark] = {}
+    started_on: dict[int, StartedOn] = {}
     """By offset, for recovered tasks that may be running."""
-    suspects: set[int] = set()
+    poison: set[int] = set()
     is_lost: bool = False
     """Its inputs were lost with every copy, so no retry can run it."""
     first: int = 0
-    kind: int = 0
+    spec_id: int = 0
     has_parents: bool = False
     places: list[int] | None = None
     """In an appended chunk: where each result is, as batch * CHUNK_TASKS + its place in that."""
-    has_turns: bool = False
+    has_start_order: bool = False
 
     @property
     def is_finished(self) -> bool:
-        return PENDING not in self.codes and WAITING not in self.codes
+        return StateCode.PENDING not in self.codes and StateCode.WAITING not in self.codes
 
-    def tally(self, chunk: int) -> Tally:
+    def chunk_counts(self, chunk: int) -> ChunkCounts:
         count = self.codes.count
-        return Tally(
+        return ChunkCounts(
             chunk,
             self.version,
             max(self.generation, 0),
             self.batches,
-            count(SUCCEEDED),
-            count(FAILED) + count(UNPLACEABLE) + count(NODE_LOST),
-            count(CANCELLED),
-            skipped=count(SKIPPED),
-            waiting=count(WAITING),
+            count(StateCode.SUCCEEDED),
+            count(StateCode.FAILED) + count(StateCode.UNPLACEABLE) + count(StateCode.NODE_LOST),
+            count(StateCode.CANCELLED),
+            skipped=count(StateCode.SKIPPED),
+            waiting=count(StateCode.WAITING),
             first=self.first,
             size=len(self.codes),
         )

@@ -2,24 +2,23 @@
 
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import (
+    Assignment,
     Cancels,
-    Deal,
-    FinalCode,
-    Gate,
+    ChunkCounts,
     Id,
     Job,
     Layout,
-    Lot,
-    Mark,
     Offset,
     Result,
+    StartedOn,
     Summary,
-    Tally,
+    TaskRange,
 )
+from matrix.model.states import FinalCode, Gate
 
 SERVICE = 2
 """The number under which zht hosts homes."""
@@ -82,20 +81,20 @@ class NewJob(Request[int], frozen=True, tag="NewJob"):
     name: str | None
 
 
-class Attend(Request[bool], frozen=True, tag="Attend"):
+class ClientPresent(Request[bool], frozen=True, tag="Attend"):
     """A client is present, and perhaps follows a job of its own. False: the cluster is stopping."""
 
     answer = bool
     owns: Id | None = None
 
 
-class Leave(Request[bool], frozen=True, tag="Leave"):
+class ClientLeaves(Request[bool], frozen=True, tag="Leave"):
     """True if the cluster stops now."""
 
     answer = bool
 
 
-class Remember(Request[None], frozen=True, tag="Remember"):
+class PutHistory(Request[None], frozen=True, tag="Remember"):
     """Store, or with None remove, an entry of history, which Scan reads back."""
 
     once = True
@@ -103,7 +102,7 @@ class Remember(Request[None], frozen=True, tag="Remember"):
     entry: bytes | None
 
 
-class Owned(Request[list[int]], frozen=True, tag="Owned"):
+class GetFollowedJobs(Request[list[int]], frozen=True, tag="Owned"):
     answer = list[int]
 
 
@@ -116,22 +115,22 @@ class Commit(Request[None], frozen=True, tag="Commit"):
     layout: Layout
 
 
-class PutKinds(Request[None], frozen=True, tag="PutKinds"):
+class PutSpecs(Request[None], frozen=True, tag="PutKinds"):
     """Must be answered before any chunk of those kinds is released."""
 
     job: Id
-    kinds: dict[Id, JobSpec]
+    specs: dict[Id, JobSpec]
 
 
-class Description(Struct, frozen=True, array_like=True):
+class SpecAndCancels(Struct, frozen=True, array_like=True):
     spec: JobSpec
     cancels: Cancels
 
 
-class Describe(Request[Description | None], frozen=True, tag="Describe"):
-    answer = Description | None
+class GetSpec(Request[SpecAndCancels | None], frozen=True, tag="Describe"):
+    answer = SpecAndCancels | None
     job: Id
-    kind: Id
+    spec_id: Id
 
 
 class Close(Request[None], frozen=True, tag="Close"):
@@ -141,7 +140,7 @@ class Close(Request[None], frozen=True, tag="Close"):
     total: int
 
 
-class Await(Request[Summary | None], frozen=True, tag="Await"):
+class PollSummary(Request[Summary | None], frozen=True, tag="Await"):
     """The summary once it is newer than `version`, or after about a second. None: no such job."""
 
     answer = Summary | None
@@ -167,15 +166,15 @@ class Forget(Request[None], frozen=True, tag="Forget"):
     job: Id
 
 
-class SetAside(Request[None], frozen=True, tag="SetAside"):
+class ExcludeNode(Request[None], frozen=True, tag="SetAside"):
     job: Id
     node: str
     host: str = ""
 
 
-class Tallies(Request[None], frozen=True, tag="Tallies"):
+class PutCounts(Request[None], frozen=True, tag="Tallies"):
     job: Id
-    tallies: list[Tally]
+    all_counts: list[ChunkCounts]
 
 
 # To a chunk's home.
@@ -195,18 +194,18 @@ class Release(Request[None], frozen=True, tag="Release"):
     entry: str | None = None
     gate: Gate = "open"
     cancels: Cancels = Cancels()
-    deal: Deal | None = None
+    assignment: Assignment | None = None
 
 
 class Append(Request[None], frozen=True, tag="Append"):
-    """Store a chunk of a job that grows, and release it."""
+    """Store a chunk of an open job, and release it."""
 
     job: Id
     number: Id
     chunk: Chunk
 
 
-class Collected(Struct, frozen=True, array_like=True):
+class NewResults(Struct, frozen=True, array_like=True):
     version: int
     batches: list[bytes]
     """Each is a list of results."""
@@ -214,17 +213,17 @@ class Collected(Struct, frozen=True, array_like=True):
     """None if more batches follow, or the chunk is not there."""
 
 
-class Collect(Request[Collected], frozen=True, tag="Collect"):
+class PollResults(Request[NewResults], frozen=True, tag="Collect"):
     """A chunk's news once it is newer than `version`, or after about a second."""
 
-    answer = Collected
+    answer = NewResults
     job: Id
     chunk: Id
     version: int
     first_batch: Id
 
 
-class Glimpse(Request[bytes | None], frozen=True, tag="Glimpse"):
+class PeekResult(Request[bytes | None], frozen=True, tag="Glimpse"):
     """A chunk's first batch of results, before it is recorded. None after about a second."""
 
     answer = bytes | None
@@ -232,7 +231,7 @@ class Glimpse(Request[bytes | None], frozen=True, tag="Glimpse"):
     chunk: Id
 
 
-class Fetch(Request[list[Result | None]], frozen=True, tag="Fetch"):
+class GetResults(Request[list[Result | None]], frozen=True, tag="Fetch"):
     """The results of some tasks of an appended chunk."""
 
     answer = list[Result | None]
@@ -241,7 +240,7 @@ class Fetch(Request[list[Result | None]], frozen=True, tag="Fetch"):
     offsets: Annotated[list[Offset], Meta(max_length=256)]
 
 
-class Dismiss(Request[int | None], frozen=True, tag="Dismiss"):
+class CancelWaiting(Request[int | None], frozen=True, tag="Dismiss"):
     """Cancel a task if it is waiting, and give its code."""
 
     answer = int | None
@@ -250,32 +249,49 @@ class Dismiss(Request[int | None], frozen=True, tag="Dismiss"):
     offset: Offset
 
 
-class Starting(Request[None], frozen=True, tag="Starting"):
+class RecordStart(Request[None], frozen=True, tag="Starting"):
     once = True
     job: Id
-    lot: Lot
-    mark: Mark
+    task_range: TaskRange
+    started_on: StartedOn
 
 
-class Record(Request[None], frozen=True, tag="Record"):
+class RecordResults(Request[None], frozen=True, tag="Record"):
     job: Id
     chunk: Id
     results: list[Result]
-    closed: list[tuple[Lot, FinalCode]] = []
+    closed: list[tuple[TaskRange, FinalCode]] = []
     """Tasks that ended without an attempt to show for it."""
 
     @property
     def is_of_first_task(self) -> bool:
         stops = [result.offset + 1 for result in self.results]
-        return stops + [lot.stop for lot, _ in self.closed] == [1]
+        return stops + [task_range.stop for task_range, _ in self.closed] == [1]
 
 
-CatalogueRequest = NewJob | Attend | Leave | Owned | Remember
+CatalogueRequest = NewJob | ClientPresent | ClientLeaves | GetFollowedJobs | PutHistory
 JobRequest = (
-    Commit | PutKinds | Describe | Close | Await | Cancel | Retry | Forget | SetAside | Tallies
+    Commit
+    | PutSpecs
+    | GetSpec
+    | Close
+    | PollSummary
+    | Cancel
+    | Retry
+    | Forget
+    | ExcludeNode
+    | PutCounts
 )
 ChunkRequest = (
-    PutChunks | Release | Append | Collect | Glimpse | Fetch | Dismiss | Starting | Record
+    PutChunks
+    | Release
+    | Append
+    | PollResults
+    | PeekResult
+    | GetResults
+    | CancelWaiting
+    | RecordStart
+    | RecordResults
 )
 HomeRequest = Get | Scan | Erase | PutBlob | CatalogueRequest | JobRequest | ChunkRequest
 
@@ -296,15 +312,15 @@ class Running(Struct, frozen=True, array_like=True):
 
 class Queued(Struct, frozen=True, array_like=True):
     job: int
-    lots: list[Lot]
+    ranges: list[TaskRange]
     reason: str
     """What they are waiting for, in words."""
     is_out_of_time: bool = False
-    """The next of them would not finish before the node's term ends."""
+    """The next of them would not finish before the node's walltime ends."""
 
 
 class Counters(Struct):
-    parcels: int = 0
+    messages: int = field(default=0, name="parcels")
     steals: int = 0
     backoffs: int = 0
     stolen: int = 0
@@ -325,12 +341,14 @@ class NodeStatus(Struct, frozen=True):
     complete: int = 0
 
 
-class Inspect(Request[NodeStatus], frozen=True, tag="Inspect"):
+class GetStatus(Request[NodeStatus], frozen=True, tag="Inspect"):
     answer = NodeStatus
     queue_of: Id | None = None
 
 
-class Withdraw(Request[Literal["withdrawn", "running", "unknown"]], frozen=True, tag="Withdraw"):
+class CancelQueued(
+    Request[Literal["withdrawn", "running", "unknown"]], frozen=True, tag="Withdraw"
+):
     """Cancel a task if it is in this node's queue."""
 
     answer = Literal["withdrawn", "running", "unknown"]
@@ -351,4 +369,4 @@ class Compact(Request[None], frozen=True, tag="Compact"):
     pass
 
 
-NodeRequest = Inspect | Withdraw | Stop | Drain | Compact
+NodeRequest = GetStatus | CancelQueued | Stop | Drain | Compact

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from matrix.model.resources import Amount, Demand
 
 
-class Term(Struct, frozen=True):
+class Walltime(Struct, frozen=True):
     """The time that an allocation gives its cluster."""
 
     stops_at: float
@@ -32,7 +32,7 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     """What triples mode gives each process."""
     allocation: str | None = None
     """The batch job that it was started in, in words."""
-    term: Term | None = None
+    walltime: Walltime | None = field(default=None, name="term")
     stores: str | None = None
     """A directory on each node's own disk, where its store is while it runs."""
 

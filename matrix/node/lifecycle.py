@@ -9,10 +9,10 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from matrix.model.peer_messages import Grant, Halted
-from matrix.model.records import ANYONE
+from matrix.model.states import NoLane
 from matrix.node.context import Context
-from matrix.node.gangs.reservations import Pieces
-from matrix.node.queues.walltime import Term
+from matrix.node.gangs.reservations import Reservations
+from matrix.node.queues.walltime import WalltimeLimit
 from zht.messages import Stage
 from zht.view import View
 
@@ -20,9 +20,9 @@ LINGER_S = 2.0
 """How long a stopping node serves its partitions for peers that are still recording."""
 
 
-class Ending:
+class Lifecycle:
     def __init__(
-        self, context: Context, pieces: Pieces, set_stage: Callable[[Stage], None]
+        self, context: Context, pieces: Reservations, set_stage: Callable[[Stage], None]
     ) -> None:
         self._context = context
         self._peers = context.peers
@@ -32,8 +32,8 @@ class Ending:
         self.is_stopping = False
         self._has_recorded = self._have_all_recorded = False
         self._halted: set[str] = set()
-        self._term_end = context.peers.agenda.alarm(self.stop)
-        self._linger = context.peers.agenda.alarm(lambda: None)
+        self._walltime_end = context.peers.clock.timer(self.stop)
+        self._linger = context.peers.clock.timer(lambda: None)
 
     @property
     def is_up(self) -> bool:
@@ -61,10 +61,10 @@ class Ending:
             self._pieces.stop()
             self._linger.set(LINGER_S)
 
-    def set_term(self, left_s: float, whole_s: float) -> None:
-        """Stop after `left_s`, of a term of `whole_s`, and start nothing that would be cut off."""
-        self._context.runs.term = Term(self._peers.agenda, left_s, whole_s)
-        self._term_end.set(max(left_s, 0))
+    def set_walltime(self, left_s: float, whole_s: float) -> None:
+        """Stop after `left_s` of `whole_s`, and start nothing that would be cut off."""
+        self._context.runs.walltime = WalltimeLimit(self._peers.clock, left_s, whole_s)
+        self._walltime_end.set(max(left_s, 0))
 
     def on_halted(self, name: str, halted: Halted) -> None:
         self._have_all_recorded |= halted.for_all
@@ -78,7 +78,7 @@ class Ending:
             context.complete.hurry()
             if not context.complete and not self._has_recorded:
                 self._has_recorded = True
-                self._peers.send(self._peers.collector, Halted())
+                self._peers.send(self._peers.coordinator, Halted())
         elif self.is_draining and self._peers.others:
             self._hand_over()
             if not (context.runs or context.complete or self._pieces):
@@ -88,7 +88,12 @@ class Ending:
         shares = self._context.shares
         for share in [share for share in shares if share.queue]:
             grant = Grant(
-                {share.job: [replace(lot, worker=ANYONE) for lot in share.queue.take_all()]}
+                {
+                    share.job: [
+                        replace(task_range, lane=NoLane.ANY_SLOT)
+                        for task_range in share.queue.take_all()
+                    ]
+                }
             )
             self._peers.send(self._peers.random.choice(self._peers.others), grant)
             shares.drop_if_empty(share)

@@ -13,13 +13,13 @@ from matrix.model.resources import CORES
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.context import Context
 from matrix.node.gangs.gangs import Gangs
-from matrix.node.gangs.reservations import Pieces
-from matrix.node.lifecycle import Ending
+from matrix.node.gangs.reservations import Reservations
+from matrix.node.lifecycle import Lifecycle
 from matrix.node.local.dispatch import Dispatcher
-from matrix.node.local.schedule import serve_line
+from matrix.node.local.schedule import schedule_pass
 from matrix.node.pending_reasons import waiting_for
-from matrix.node.reconciliation import Census
-from matrix.node.stealing.idle_registry import Board
+from matrix.node.reconciliation import Reconciliation
+from matrix.node.stealing.idle_registry import IdleRegistry
 from matrix.node.stealing.thief import Thief
 from matrix.node.stealing.victim import Victim
 from matrix.peers import Peers
@@ -30,7 +30,7 @@ from zht.view import View
 STARVED_S = 0.5
 
 _MALFORMED = (DecodeError, UnicodeDecodeError, RecursionError)
-_decode_parcel = msgpack.Decoder(p.AnyParcel).decode
+_decode_message = msgpack.Decoder(p.AnyPeerMessage).decode
 _decode_ask = msgpack.Decoder(r.NodeRequest).decode
 
 
@@ -52,19 +52,19 @@ class Node:
         self._dispatcher = Dispatcher(context)
         self._thief = Thief(context)
         self._victim = Victim(context)
-        self._board = Board(peers)
+        self._board = IdleRegistry(peers)
         self._gangs = Gangs(context)
-        self._pieces = Pieces(context)
-        self.ending = Ending(context, self._pieces, replica.membership.set_stage)
+        self._pieces = Reservations(context)
+        self.lifecycle = Lifecycle(context, self._pieces, replica.membership.set_stage)
         self.wants_compaction = False
-        self._census = Census(context)
+        self._census = Reconciliation(context)
         replica.services[r.SERVICE] = self._homes
-        replica.tenant = self
+        replica.application = self
 
     @property
     def has_lease(self) -> bool:
         # A little short, or we would feed a launcher that has already seen the lease end.
-        return self.peers.agenda.now < self._leases.until - self.peers.cluster.lease_s / 100
+        return self.peers.clock.now < self._leases.until - self.peers.cluster.lease_s / 100
 
     def on_view(self, view: View) -> None:
         self.peers.on_view()
@@ -73,7 +73,7 @@ class Node:
         self.context.shares.on_view()
         self._thief.on_view()
         self._victim.on_view()
-        self._board = Board(self.peers)
+        self._board = IdleRegistry(self.peers)
         self._pieces.on_view()
         self._gangs.on_view()
         self._census.on_view(lenders=self.context.permits.on_view())
@@ -83,82 +83,86 @@ class Node:
         if report.starved:
             self.context.starvation.set(STARVED_S)
 
-    def on_parcel(self, sender: str, body: bytes) -> None:
-        parcel = None
+    def on_message(self, sender: str, body: bytes) -> None:
+        message = None
         with contextlib.suppress(*_MALFORMED):
-            parcel = _decode_parcel(body)
-        match parcel:
+            message = _decode_message(body)
+        match message:
             case p.Probe():
-                self._victim.on_probe(sender, parcel)
+                self._victim.on_probe(sender, message)
             case p.Load():
-                self._gangs.free_cores[sender] = parcel.free_cores
-                self._thief.on_load(sender, parcel)
+                self._gangs.free_cores[sender] = message.free_cores
+                self._thief.on_load(sender, message)
             case p.Steal():
-                self._victim.on_steal(sender, parcel)
-            case p.Vacancy():
-                self._board.on_vacancy(sender, parcel)
-            case p.Advert():
-                self._board.on_advert(sender, parcel)
-            case p.Referral():
-                self._thief.on_referral(parcel)
+                self._victim.on_steal(sender, message)
+            case p.IdleNotice():
+                self._board.on_vacancy(sender, message)
+            case p.WorkNotice():
+                self._board.on_advert(sender, message)
+            case p.StealHint():
+                self._thief.on_referral(message)
             case p.Grant():
-                for job, lots in parcel.lots.items():
-                    self.context.shares.add(job, lots, parcel.inputs)
-                if parcel.is_loot:
-                    self._thief.on_loot(sender, parcel)
+                for job, ranges in message.ranges.items():
+                    self.context.shares.add(job, ranges, message.inputs)
+                if message.is_stolen:
+                    self._thief.on_loot(sender, message)
             case (
-                p.Offer() | p.Vacant() | p.PieceStarted() | p.PieceEnded() | p.Relay(to_holder=True)
+                p.Offer()
+                | p.ClaimReady()
+                | p.PieceStarted()
+                | p.PieceEnded()
+                | p.Relay(to_holder=True)
             ):
-                self._gangs.on_parcel(sender, parcel)
-            case p.Reserve() | p.Unreserve() | p.Start() | p.Abort() | p.Relay():
-                self._pieces.on_parcel(sender, parcel)
-            case p.Watch():
-                self._homes.on_watch(sender, parcel)
-            case p.Codes():
-                self._homes.watches.on_codes(parcel)
-            case p.Borrow():
-                self._homes.lender.on_borrow(sender, parcel)
-            case p.Lend():
-                self.context.permits.on_lend(parcel)
-            case p.Recall():
-                self.context.permits.on_recall(parcel)
+                self._gangs.on_message(sender, message)
+            case p.Reserve() | p.Unreserve() | p.StartPiece() | p.AbortPiece() | p.Relay():
+                self._pieces.on_message(sender, message)
+            case p.WatchChunk():
+                self._homes.on_watch(sender, message)
+            case p.ChunkCodes():
+                self._homes.watches.on_codes(message)
+            case p.PermitRequest():
+                self._homes.permit_server.on_request(sender, message)
+            case p.PermitGrant():
+                self.context.permits.on_grant(message)
+            case p.PermitRecall():
+                self.context.permits.on_recall(message)
             case p.Retried():
-                for share in self.context.shares.of_job(parcel.job):
+                for share in self.context.shares.of_job(message.job):
                     share.failed = 0
-            case p.Holdings():
-                self._homes.on_holdings(sender, parcel)
-            case p.Reported():
-                self._census.on_reported(sender, parcel)
-            case p.Expect():
-                self._homes.on_expect(parcel)
+            case p.HeldTasks():
+                self._homes.on_held_tasks(sender, message)
+            case p.HeldTasksSent():
+                self._census.on_reported(sender, message)
+            case p.ExpectHeldTasks():
+                self._homes.on_expect(message)
             case p.Cancelled():
                 # With no share there is nothing to remember: a new one fetches the job's record.
-                for share in self.context.shares.of_job(parcel.job):
-                    self.context.runs.cancel(share, parcel.cancels)
+                for share in self.context.shares.of_job(message.job):
+                    self.context.runs.cancel(share, message.cancels)
             case p.Halt():
-                self.ending.stop()
+                self.lifecycle.stop()
             case p.Halted():
-                self.ending.on_halted(sender, parcel)
+                self.lifecycle.on_halted(sender, message)
 
-    def on_ask(self, body: bytes) -> bytes:
+    def on_node_request(self, body: bytes) -> bytes:
         try:
             request: r.NodeRequest = _decode_ask(body)
         except _MALFORMED as error:
             raise Refused(f"malformed request: {error}") from error
         match request:
-            case r.Inspect():
+            case r.GetStatus():
                 return msgpack.encode(self._status(request.queue_of))
-            case r.Withdraw():
+            case r.CancelQueued():
                 return msgpack.encode(self._withdraw(request))
             case r.Stop():
-                self.ending.stop()
+                self.lifecycle.stop()
             case r.Drain():
-                self.ending.drain()
+                self.lifecycle.drain()
             case r.Compact():
                 self.wants_compaction = True
         return msgpack.encode(None)
 
-    def _withdraw(self, request: r.Withdraw) -> str:
+    def _withdraw(self, request: r.CancelQueued) -> str:
         task = (request.job, request.chunk, request.offset)
         if self.context.shares.withdraw(*task):
             return "withdrawn"
@@ -191,15 +195,17 @@ class Node:
 
     def settle(self) -> None:
         context = self.context
-        context.may_launch = self.has_lease and not self.ending.is_stopping
-        context.is_accepting = self.has_lease and self.ending.is_up and not context.complete.is_full
+        context.may_launch = self.has_lease and not self.lifecycle.is_stopping
+        context.is_accepting = (
+            self.has_lease and self.lifecycle.is_up and not context.complete.is_full
+        )
         self.launchers.extend_lease(self._leases.until)
         if not self._pieces.has_dying_orphans:
             self._census.report()
-        spare, unclaimed = serve_line(context, self._dispatcher, self._pieces)
+        spare, unclaimed = schedule_pass(context, self._dispatcher, self._pieces)
         self._gangs.settle()
         context.permits.settle(is_accepting=context.is_accepting)
         self._thief.settle(spare)
         self._victim.settle(spare, unclaimed)
-        self.ending.settle()
+        self.lifecycle.settle()
         context.complete.flush()

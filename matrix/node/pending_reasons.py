@@ -3,12 +3,12 @@
 from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.node.context import Context
 from matrix.node.gangs.gangs import Gangs
-from matrix.node.queues.run_queue import Share
+from matrix.node.queues.run_queue import RunQueue
 
 _NAMES = {CORES: "cores", MEMORY: "memory", GPUS: "GPUs"}
 
 
-def waiting_for(context: Context, gangs: Gangs, share: Share) -> str:
+def waiting_for(context: Context, gangs: Gangs, share: RunQueue) -> str:
     if not share.is_fetched:
         return "the job's record, from its home"
     if context.shares.is_paused(share):
@@ -27,7 +27,7 @@ def waiting_for(context: Context, gangs: Gangs, share: Share) -> str:
         return "their worker to finish its earlier tasks (--distribution)"
     if context.permits.startable(share) <= 0:
         return f"one of the job's {share.spec.max_running} running tasks to end (--jobs)"
-    if context.runs.next_lot(share) is None:
+    if context.runs.next_range(share) is None:
         return "the cluster to recover from the loss of a node"
     if share.is_wide:
         search = gangs.searches.get(share)

@@ -7,16 +7,16 @@ that was. When all have, it tells each home whom to expect.
 
 import itertools
 
-from matrix.model.peer_messages import Expect, Holdings, Reported
-from matrix.model.records import Lot
+from matrix.model.peer_messages import ExpectHeldTasks, HeldTasks, HeldTasksSent
+from matrix.model.records import TaskRange
 from matrix.node.context import Context
 
 
-class Census:
+class Reconciliation:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._peers = context.peers
-        self._unsent: dict[str, dict[int, list[Lot]]] | None = None
+        self._unsent: dict[str, dict[int, list[TaskRange]]] | None = None
         self._reports: dict[str, tuple[str, ...]] = {}
 
     def on_view(self, lenders: set[str]) -> None:
@@ -28,21 +28,21 @@ class Census:
         self._reports = {}
         self._unsent = {name: {} for name in sorted(lenders)}
         queues = (context.shares, context.runs, context.complete)
-        chunks: dict[tuple[int, int], list[Lot]] = {}
-        for job, lot in itertools.chain.from_iterable(queue.holdings() for queue in queues):
-            chunks.setdefault((job, lot.chunk), []).append(lot)
-        for (job, chunk), lots in chunks.items():
+        chunks: dict[tuple[int, int], list[TaskRange]] = {}
+        for job, task_range in itertools.chain.from_iterable(queue.holdings() for queue in queues):
+            chunks.setdefault((job, task_range.chunk), []).append(task_range)
+        for (job, chunk), ranges in chunks.items():
             if home := peers.view.primary(peers.home_of(job, chunk)):
-                self._unsent.setdefault(home.name, {}).setdefault(job, []).extend(lots)
+                self._unsent.setdefault(home.name, {}).setdefault(job, []).extend(ranges)
 
     def report(self) -> None:
         if self._unsent is not None:
-            for home, lots in self._unsent.items():
-                self._peers.send(home, Holdings(lots))
-            self._peers.send(self._peers.collector, Reported(tuple(self._unsent)))
+            for home, ranges in self._unsent.items():
+                self._peers.send(home, HeldTasks(ranges))
+            self._peers.send(self._peers.coordinator, HeldTasksSent(tuple(self._unsent)))
             self._unsent = None
 
-    def on_reported(self, node: str, reported: Reported) -> None:
+    def on_reported(self, node: str, reported: HeldTasksSent) -> None:
         view = self._peers.view
         self._reports[node] = reported.homes
         if len(self._reports) < len(view.members):
@@ -52,4 +52,4 @@ class Census:
             for home in homes:
                 expected.setdefault(home, []).append(name)
         for home in view.primaries:
-            self._peers.send(home, Expect(expected.get(home, [])))
+            self._peers.send(home, ExpectHeldTasks(expected.get(home, [])))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from matrix.model.resources import CORES, Amount
 
 
-class Hold(NamedTuple):
+class Usage(NamedTuple):
     """Resources in use, and when they come free at the latest: infinity if that is unknown."""
 
     until: float
@@ -21,7 +21,7 @@ class Shadow(NamedTuple):
     extra: Amount
 
 
-def shadow(now: float, free: Amount, holds: Iterable[Hold], need: Amount) -> Shadow:
+def shadow(now: float, free: Amount, holds: Iterable[Usage], need: Amount) -> Shadow:
     """When `need` can be met, and what is left over then.
 
     If that depends on a hold of unknown length, it could be at any moment, so no task is short

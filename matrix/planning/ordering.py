@@ -9,12 +9,12 @@ Graph = Sequence[Sequence[int]]
 """Each task's parents, by place."""
 
 
-def turns_of(order: Sequence[int]) -> list[int]:
+def start_orders_of(order: Sequence[int]) -> list[int]:
     """Each place's turn, from 1."""
-    turns = [0] * len(order)
-    for turn, place in enumerate(order, 1):
-        turns[place] = turn
-    return turns
+    start_orders = [0] * len(order)
+    for start_order, place in enumerate(order, 1):
+        start_orders[place] = start_order
+    return start_orders
 
 
 def largest_first(amounts: Sequence[float]) -> list[int]:
@@ -31,26 +31,28 @@ def longest_paths(parents: Graph, seconds: Sequence[float]) -> list[float]:
     return paths
 
 
-def critical_turns(parents: Graph, seconds: Sequence[float]) -> list[int]:
+def critical_start_orders(parents: Graph, seconds: Sequence[float]) -> list[int]:
     """Turns that put first the task with the longest path to the end of the graph."""
-    return turns_of(largest_first(longest_paths(parents, seconds)))
+    return start_orders_of(largest_first(longest_paths(parents, seconds)))
 
 
-def start_order(parents: Graph, turns: Sequence[int]) -> list[int]:
+def serial_order(parents: Graph, start_orders: Sequence[int]) -> list[int]:
     """The places as one core would run them: always the lowest turn that waits for nothing."""
     if not any(parents):
-        return sorted(range(len(turns)), key=turns.__getitem__)
+        return sorted(range(len(start_orders)), key=start_orders.__getitem__)
     children: dict[int, list[int]] = {}
     for place, some in enumerate(parents):
         for parent in some:
             children.setdefault(parent, []).append(place)
     awaited = [len(some) for some in parents]
-    ready = sorted((turn, place) for place, turn in enumerate(turns) if not awaited[place])
+    ready = sorted(
+        (start_order, place) for place, start_order in enumerate(start_orders) if not awaited[place]
+    )
     order = []
     while ready:
         order.append(place := heapq.heappop(ready)[1])
         for child in children.get(place, ()):
             awaited[child] -= 1
             if not awaited[child]:
-                heapq.heappush(ready, (turns[child], child))
+                heapq.heappush(ready, (start_orders[child], child))
     return order

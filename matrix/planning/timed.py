@@ -10,11 +10,11 @@ from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.formats.wfformat import RecordedTask
 from matrix.model.command import Command
 from matrix.model.job import Chunk, JobSpec
-from matrix.model.pattern import Pattern, Slot
+from matrix.model.pattern import Pattern, Placeholder
 from matrix.model.resources import Demand
-from matrix.planning.ordering import critical_turns, longest_paths, turns_of
+from matrix.planning.ordering import critical_start_orders, longest_paths, start_orders_of
 
-SLEEP = JobSpec(command=Command((b"sleep", Pattern((Slot(1),)))), directory=b"/")
+SLEEP = JobSpec(command=Command((b"sleep", Pattern((Placeholder(1),)))), directory=b"/")
 
 
 class TimedTask(NamedTuple):
@@ -25,7 +25,7 @@ class TimedTask(NamedTuple):
     """Their places in the job, from 0."""
     seconds: float
     kind: int
-    turn: int | None = None
+    start_order: int | None = None
 
 
 class TimedJob:
@@ -36,9 +36,9 @@ class TimedJob:
         graph, seconds = [task.parents for task in tasks], [task.seconds for task in tasks]
         self.critical_path_s = max(longest_paths(graph, seconds), default=0.0)
         if kinds[0].order == "longest" or (kinds[0].order == "given" and any(graph)):
-            tasks = _with_turns(tasks, critical_turns(graph, seconds))
-        elif len(kinds) > 1 and tasks[0].turn is None:
-            tasks = _with_turns(tasks, turns_of(range(len(tasks))))
+            tasks = _with_start_orders(tasks, critical_start_orders(graph, seconds))
+        elif len(kinds) > 1 and tasks[0].start_order is None:
+            tasks = _with_start_orders(tasks, start_orders_of(range(len(tasks))))
         # A chunk holds one kind, so kinds that alternate would make a chunk of each task.
         order = sorted(range(len(tasks)), key=lambda place: tasks[place].kind)
         moved = {old: new for new, old in enumerate(order)}
@@ -72,12 +72,15 @@ class TimedJob:
 
     def chunks(self) -> list[Chunk]:
         graph = [GraphTask(t.parents, [b"%.6f" % t.seconds], t.kind, t.name) for t in self.tasks]
-        turns = (task.turn for task in self.tasks if task.turn)
+        start_orders = (task.start_order for task in self.tasks if task.start_order)
         return [
-            replace(chunk, turns=list(itertools.islice(turns, len(chunk))) or None)
+            replace(chunk, start_orders=list(itertools.islice(start_orders, len(chunk))) or None)
             for chunk in chunk_graph(graph)
         ]
 
 
-def _with_turns(tasks: Sequence[TimedTask], turns: Sequence[int]) -> list[TimedTask]:
-    return [task._replace(turn=turn) for task, turn in zip(tasks, turns, strict=True)]
+def _with_start_orders(tasks: Sequence[TimedTask], start_orders: Sequence[int]) -> list[TimedTask]:
+    return [
+        task._replace(start_order=start_order)
+        for task, start_order in zip(tasks, start_orders, strict=True)
+    ]

@@ -43,10 +43,10 @@ class NodeLog:
         self.hosts: list[str] = []
         self.slack_s = 0.0
 
-    def seat(self, rows: int, row_cores: int) -> Iterator[tuple[int, list[int]]]:
+    def slot(self, rows: int, row_cores: int) -> Iterator[tuple[int, list[int]]]:
         """Each entry, in order of start, with the rows that it takes: more than `rows` if need be.
 
-        Results name no core. But a seat goes straight from one task to the next, so a task takes
+        Results name no core. But a slot goes straight from one task to the next, so a task takes
         the row that came free most recently, and an unused row only when there is no other.
         """
         starts, ends, widths = self.starts, self.ends, self.widths

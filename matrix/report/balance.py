@@ -124,7 +124,7 @@ class Balance:
         scale = COLUMNS * (1 - 1e-9) / (self.seconds or 1)
         workers: list[Worker] = []
         bands: defaultdict[str, _Band] = defaultdict(_Band)
-        for entry, taken in node.seat(cores // each, each):
+        for entry, taken in node.slot(cores // each, each):
             start, end = node.starts[entry] - began, node.ends[entry] - began
             band = bands[node.hosts[entry]]
             for number in taken:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 
 from matrix.formats.wording import measured, plural
-from matrix.planning.moldable.schedule import Schedule, Slot
+from matrix.planning.moldable.schedule import Placement, Schedule
 from matrix.report.charts import Box, Lane, timeline
 from matrix.report.page import Markup, figures, page, section, table
 
@@ -70,6 +70,6 @@ def _take(free: list[range], cores: int) -> list[range]:
     return pieces
 
 
-def _hint(slot: Slot) -> str:
+def _hint(slot: Placement) -> str:
     times = f"{measured(slot.start_s)} to {measured(slot.end_s)}"
     return f"{slot.request.task.name}: {times} on {plural(slot.cores, 'core')}"

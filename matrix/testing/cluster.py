@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from matrix.cluster.bootstrap.new_epoch import Contended, found
+from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.bootstrap.start import unused_name
 from matrix.cluster.directory import Directory
@@ -60,15 +60,15 @@ class Cluster:
             try:
                 if last and not stays_silent(last, seen):
                     raise Contended
-                with found(directory, last, seen, nodes, settings) as founding:
-                    founding.inherit(dict.fromkeys(founding.names, socket.gethostname()))
-                    cluster = cls(directory, founding.epoch, cores)
+                with begin_epoch(directory, last, seen, nodes, settings) as new_epoch:
+                    new_epoch.inherit(dict.fromkeys(new_epoch.names, socket.gethostname()))
+                    cluster = cls(directory, new_epoch.epoch, cores)
                     running.push_async_callback(cluster._close)
                     with ExitStack() as unstarted:
-                        daemons = {name: cluster._open(name, cores) for name in founding.names}
+                        daemons = {name: cluster._open(name, cores) for name in new_epoch.names}
                         for daemon in daemons.values():
                             unstarted.callback(daemon.close)
-                        view = founding.complete([d.engine.member for d in daemons.values()])
+                        view = new_epoch.complete([d.engine.member for d in daemons.values()])
                         unstarted.pop_all()
             except Contended:
                 raise ClusterError(f"a cluster is already up in {directory.path}") from None

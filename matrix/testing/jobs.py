@@ -14,9 +14,9 @@ from matrix.formats.chunking import chunk_rows
 from matrix.model.command import Command
 from matrix.model.job import JobSpec
 from matrix.model.outcome import Reason
-from matrix.model.pattern import Pattern, Slot
-from matrix.model.records import State
+from matrix.model.pattern import Pattern, Placeholder
 from matrix.model.resources import Demand
+from matrix.model.states import State
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class TaskResult:
 
 def submit(directory: Directory, commands: Sequence[str], demand: Demand, retries: int) -> int:
     spec = JobSpec(
-        command=Command(script=Pattern((Slot(1),))),
+        command=Command(script=Pattern((Placeholder(1),))),
         directory=os.getcwdb(),
         environment=dict(os.environb),
         demand=demand,

@@ -79,12 +79,12 @@ def test_options_that_make_no_sense_are_refused(dry, typed, said):
         dry(typed)
 
 
-def test_an_order_changes_turns_but_not_indexes(here):
+def test_an_order_changes_start_orders_but_not_indexes(here):
     options = "--order", "name", "--distribution", "self", "--batch", 2, "-k"
     assert here("run", *options, "echo {#}{}", ":::", *"cab").stdout == "1c\n2a\n3b\n"
     with open_table(Directory(here.dir)) as table:
         reader = find_job(table, "last")
-        assert reader.turns(0) == [3, 1, 2]
+        assert reader.start_orders(0) == [3, 1, 2]
     spec = reader.job.spec
     assert (spec.order, spec.distribution, spec.batch) == ("name", "self", 2)
     said = here("run", "--distribution", "block", "--ranks", 3, "true", status=2).stderr

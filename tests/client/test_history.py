@@ -5,11 +5,16 @@ from msgspec import msgpack
 
 from matrix.client import access
 from matrix.client.control import cancel
-from matrix.client.history import Past, samples
-from matrix.client.history.samples import History
+from matrix.client.history import samples
+from matrix.client.history.samples import History, Past
 from matrix.client.query.follow import await_end
-from matrix.client.query.time_left import Countdown
-from matrix.client.submit.start_order import ESTIMATED_TASKS, SAMPLED_TASKS, Arranger, Wishes
+from matrix.client.query.time_left import TimeLeft
+from matrix.client.submit.start_order import (
+    ESTIMATED_TASKS,
+    SAMPLED_TASKS,
+    StartOrderPlanner,
+    Wishes,
+)
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes, chunk_rows
@@ -18,12 +23,12 @@ from matrix.home import keys
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_ORDERED_TASKS, Chunk, Estimate, JobSpec
-from matrix.model.pattern import Slot
+from matrix.model.pattern import Placeholder
 from matrix.model.requests import CATALOGUE
 from matrix.model.resources import CORES, Amount, Demand
 from matrix.planning.prediction import Sample
 
-VALUE = Pattern((Slot(1),))
+VALUE = Pattern((Placeholder(1),))
 
 
 class Taught:
@@ -39,7 +44,9 @@ class Taught:
 
 def arrange(chunks, past, order=None, features=None, **fields):
     spec = JobSpec(**{"command": Command((b"p", VALUE)), "directory": b"/none", **fields})
-    arranger = Arranger(Wishes([spec], order, features or {}), past, [Amount({CORES: 8})], print)
+    arranger = StartOrderPlanner(
+        Wishes([spec], order, features or {}), past, [Amount({CORES: 8})], print
+    )
     return arranger, arranger.arrange(chunks)
 
 
@@ -47,7 +54,7 @@ def test_a_moldable_job_with_history_starts_its_longest_first_and_wide():
     rows = chunk_rows([[b"1"]] * 40 + [[b"20"]])
     arranger, [chunk] = arrange(rows, Taught(p=1), None, {"x": VALUE}, demand=Demand(max_cpus=8))
     assert arranger.order == "longest"
-    assert chunk.turns == [*range(2, 42), 1]
+    assert chunk.start_orders == [*range(2, 42), 1]
     assert [one.cpus for one in chunk.estimates] == [1] * 40 + [3]
     assert chunk.estimates[-1].seconds == pytest.approx(8)
 
@@ -56,7 +63,7 @@ def test_a_workflow_goes_by_the_longest_predicted_path():
     tasks = [GraphTask([], [b"middle"]), GraphTask([], [b"quick"]), GraphTask([1], [b"slow"])]
     past = Taught(quick=1, middle=5, slow=9)
     _, [chunk] = arrange(chunk_graph(tasks), past, "longest", command=Command(script=VALUE))
-    assert chunk.turns == [3, 1, 2]
+    assert chunk.start_orders == [3, 1, 2]
 
 
 def test_quick_tasks_stream_through_with_only_a_sample_measured(tmp_path):
@@ -116,8 +123,10 @@ def test_history_keeps_a_kinds_newest_jobs_and_a_shelfs_newest_kinds(session, mo
 def test_the_countdown_follows_the_estimates_of_what_is_unfinished(session):
     spec = JobSpec(command=Command((b"sleep", b"600")), directory=b"/", max_running=2)
     estimates = [Estimate(1, seconds) for seconds in (1000, 2000, 9000)]
-    reader = submit(session, spec, [Chunk([(1, 4, 1)], turns=[2, 3, 1], estimates=estimates)])
+    reader = submit(
+        session, spec, [Chunk([(1, 4, 1)], start_orders=[2, 3, 1], estimates=estimates)]
+    )
     try:
-        assert Countdown(session, reader).left_s(3) == pytest.approx(9000, rel=0.02)
+        assert TimeLeft(session, reader).left_s(3) == pytest.approx(9000, rel=0.02)
     finally:
         cancel(session, reader)

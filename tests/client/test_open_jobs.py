@@ -9,17 +9,18 @@ from matrix.client import access
 from matrix.client.query.follow import follow
 from matrix.client.query.jobs import JobReader
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.carryover import Succession
-from matrix.cluster.recovery.snapshot import MissingPartition, Remains
+from matrix.cluster.recovery.carryover import Carryover
+from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
 from matrix.home import keys
 from matrix.model import requests as r
 from matrix.model.command import Command
 from matrix.model.errors import ClusterError
 from matrix.model.job import Chunk, JobSpec, Parent, Python
-from matrix.model.pattern import Pattern, Slot
-from matrix.model.records import NODE_LOST, ChunkState, Job, Layout, Summary
+from matrix.model.pattern import Pattern, Placeholder
+from matrix.model.records import ChunkState, Job, Layout, Summary
+from matrix.model.states import StateCode
 
-ECHO = Command((b"/bin/echo", Pattern((Slot(1),))))
+ECHO = Command((b"/bin/echo", Pattern((Placeholder(1),))))
 
 
 def open_job(session, spec):
@@ -29,7 +30,7 @@ def open_job(session, spec):
         chunks=0,
         submitted=time.time(),
         has_parents=True,
-        grows_in=session.epoch.number,
+        open_in_epoch=session.epoch.number,
     )
     session.call(session.home_of(job.id), r.Commit(job, Layout([], [])))
     return JobReader(session, job)
@@ -60,7 +61,9 @@ def test_its_output_keeps_its_order_across_gaps_and_resume_ignores_it(cluster):
 
 def test_a_call_shows_its_functions_name_and_never_its_payload(cluster):
     spec = JobSpec(
-        command=Command((Pattern((Slot(1),)),)), directory=b"/", python=Python(b"/bin/false", b"")
+        command=Command((Pattern((Placeholder(1),)),)),
+        directory=b"/",
+        python=Python(b"/bin/false", b""),
     )
     with access.require(Directory(cluster.dir)) as session:
         reader = open_job(session, spec)
@@ -74,14 +77,14 @@ def test_a_call_shows_its_functions_name_and_never_its_payload(cluster):
 class Without:
     """Remains that lack some partitions."""
 
-    def __init__(self, remains, missing):
-        self.partitions, self.problems, self.get = remains.partitions, {}, remains.get
-        self._remains, self._missing = remains, missing
+    def __init__(self, snapshot, missing):
+        self.partitions, self.problems, self.get = snapshot.partitions, {}, snapshot.get
+        self._snapshot, self._missing = snapshot, missing
 
     def scan(self, partition, prefix):
         if partition in self._missing:
             raise MissingPartition
-        return self._remains.scan(partition, prefix)
+        return self._snapshot.scan(partition, prefix)
 
 
 def test_a_restart_drops_its_blobs_and_counts_its_lost_chunks_as_failed(matrix):
@@ -96,13 +99,13 @@ def test_a_restart_drops_its_blobs_and_counts_its_lost_chunks_as_failed(matrix):
         session.call(home, r.Close(job, 3))  # The third never gets to send a tally.
         matrix.until(lambda: reader.summary().succeeded == 2)
     matrix("down")
-    with Remains(directory.founded()) as remains:
-        assert remains.get(home, keys.blob(job, b"piece")) == b"data"
-        succession = Succession(Without(remains, {lost}))
+    with Snapshot(directory.founded()) as snapshot:
+        assert snapshot.get(home, keys.blob(job, b"piece")) == b"data"
+        carryover = Carryover(Without(snapshot, {lost}))
         with pytest.raises(ClusterError, match=f"lost some of their tasks: {job}"):
-            succession.refuse_loss()
-        kept = succession.items(home)
+            carryover.refuse_loss()
+        kept = carryover.items(home)
         assert keys.blob(job, b"piece") not in kept
         assert keys.load(kept, keys.summary(job), Summary).total == 2
-        state = keys.load(succession.items(lost), keys.state(job, 1), ChunkState)
-        assert (list(state.codes), state.first) == ([NODE_LOST], 2)
+        state = keys.load(carryover.items(lost), keys.state(job, 1), ChunkState)
+        assert (list(state.codes), state.first) == ([StateCode.NODE_LOST], 2)

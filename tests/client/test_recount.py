@@ -4,7 +4,8 @@ from matrix.client.query.jobs import JobReader
 from matrix.home import keys
 from matrix.model.command import Command
 from matrix.model.job import JobSpec
-from matrix.model.records import FAILED, PENDING, SUCCEEDED, ChunkState, Job, Summary
+from matrix.model.records import ChunkState, Job, Summary
+from matrix.model.states import StateCode
 
 
 class Stored:
@@ -30,12 +31,16 @@ def test_only_chunks_that_may_have_changed_since_their_tally_are_read():
     )
     records = {
         keys.summary(1): Summary(8),
-        keys.news(1, 1): state(1, SUCCEEDED, FAILED).tally(0),  # Final: its state is not needed.
-        keys.news(1, 2): state(1, SUCCEEDED, PENDING).tally(1),
-        keys.state(1, 1): state(1, SUCCEEDED, SUCCEEDED),
-        keys.news(1, 3): state(0, FAILED, FAILED).tally(2),  # From before the retry.
-        keys.state(1, 2): state(1, SUCCEEDED, PENDING),
-        keys.state(1, 3): state(1, SUCCEEDED, PENDING),  # It has sent none.
+        keys.news(1, 1): state(1, StateCode.SUCCEEDED, StateCode.FAILED).chunk_counts(
+            0
+        ),  # Final: its state is not needed.
+        keys.news(1, 2): state(1, StateCode.SUCCEEDED, StateCode.PENDING).chunk_counts(1),
+        keys.state(1, 1): state(1, StateCode.SUCCEEDED, StateCode.SUCCEEDED),
+        keys.news(1, 3): state(0, StateCode.FAILED, StateCode.FAILED).chunk_counts(
+            2
+        ),  # From before the retry.
+        keys.state(1, 2): state(1, StateCode.SUCCEEDED, StateCode.PENDING),
+        keys.state(1, 3): state(1, StateCode.SUCCEEDED, StateCode.PENDING),  # It has sent none.
     }
     summary = JobReader(Stored(records), job).recount()
     assert (summary.succeeded, summary.failed, summary.behind) == (5, 1, 0)

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from matrix.client import access
-from matrix.cluster.bootstrap.new_epoch import found
+from matrix.cluster.bootstrap.new_epoch import begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.bootstrap.start import choose_hosts, start_daemons
 from matrix.cluster.directory import Directory
@@ -58,18 +58,18 @@ def test_runs_that_meet_starting_and_stopping_clusters_lose_no_job(matrix):
 
 def test_a_cluster_that_is_founded_while_a_client_looks_is_joined(matrix, monkeypatch):
     directory = Directory(matrix.dir)
-    starter = found(directory, None, {}, 1, ClusterSettings())
-    founding = starter.__enter__()
+    starter = begin_epoch(directory, None, {}, 1, ClusterSettings())
+    new_epoch = starter.__enter__()
 
     def finish_starting(epoch, seen):
         monkeypatch.undo()
-        start_daemons(founding, Shape(), choose_hosts(Shape(), None))
+        start_daemons(new_epoch, Shape(), choose_hosts(Shape(), None))
         starter.__exit__(None, None, None)
         return access.stays_silent(epoch, seen)
 
     monkeypatch.setattr(access, "stays_silent", finish_starting)
     with access.require(directory, access.Startup()) as session:
-        assert session.epoch == founding.epoch
+        assert session.epoch == new_epoch.epoch
 
 
 def test_a_starter_whose_cluster_another_client_has_used_up_starts_the_next(matrix):
@@ -83,12 +83,12 @@ def test_a_starter_whose_cluster_another_client_has_used_up_starts_the_next(matr
 
 
 def test_down_stops_a_cluster_that_is_still_starting(matrix):
-    with found(Directory(matrix.dir), None, {}, 1, ClusterSettings()) as founding:
+    with begin_epoch(Directory(matrix.dir), None, {}, 1, ClusterSettings()) as new_epoch:
         down = matrix.start("down")
-        until(founding.epoch.is_ordered_to_stop)
-        start_daemons(founding, Shape(), choose_hosts(Shape(), None))
+        until(new_epoch.epoch.is_ordered_to_stop)
+        start_daemons(new_epoch, Shape(), choose_hosts(Shape(), None))
     succeed([down])
-    assert living(founding.epoch) == {}
+    assert living(new_epoch.epoch) == {}
 
 
 @pytest.mark.slow

@@ -66,18 +66,18 @@ def test_slurm_gives_each_node_its_cores_and_memory(slurm):
 
 def test_slurm_is_asked_for_the_end_of_this_element_of_an_array(slurm):
     before = time.time()
-    term = slurm("8 0:05 10:00\n7 1-00:01:00 2-00:00:00\n").term(None)
-    assert before <= term.stops_at - 86400 <= time.time()
-    assert term.usable_s == 2 * 86400 - 60
+    walltime = slurm("8 0:05 10:00\n7 1-00:01:00 2-00:00:00\n").walltime(None)
+    assert before <= walltime.stops_at - 86400 <= time.time()
+    assert walltime.usable_s == 2 * 86400 - 60
 
 
 def test_the_end_is_unknown_unless_slurm_or_its_variables_tell(slurm):
-    assert slurm("7 UNLIMITED UNLIMITED\n").term(None) is None
-    assert slurm().term(None) is None
+    assert slurm("7 UNLIMITED UNLIMITED\n").walltime(None) is None
+    assert slurm().walltime(None) is None
     found = slurm(SLURM_JOB_START_TIME=1000, SLURM_JOB_END_TIME=1100)
-    assert (found.term(None).stops_at, found.term(10).stops_at) == (1075, 1090)
+    assert (found.walltime(None).stops_at, found.walltime(10).stops_at) == (1075, 1090)
     with pytest.raises(InputError, match="leaves nothing"):
-        found.term(100)
+        found.walltime(100)
 
 
 @pytest.mark.parametrize("counts", ["4", "", "4(x2),two"])

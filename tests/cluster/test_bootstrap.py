@@ -4,17 +4,17 @@ import pytest
 from msgspec.structs import replace
 
 from matrix.cluster.bootstrap import new_epoch as module
-from matrix.cluster.bootstrap.new_epoch import Contended, found
+from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch
 from matrix.cluster.directory import Directory
-from matrix.cluster.liveness import Vigil, living, stays_silent
-from matrix.daemon.heartbeat import Beat
+from matrix.cluster.liveness import LivenessWatch, living, stays_silent
+from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.settings import ClusterSettings
 from zht.effects import Timing
 from zht.view import Member
 
 SETTINGS = ClusterSettings(lease_s=0.1)
 MEMBERS = [Member("n0", 1, "", "host")]
-FAR = Beat("far", "another machine", 1, 1)
+FAR = Heartbeat("far", "another machine", 1, 1)
 
 
 @pytest.fixture
@@ -24,15 +24,15 @@ def directory(tmp_path):
 
 @pytest.fixture
 def first(directory):
-    with found(directory, None, {}, 1, SETTINGS) as founding:
-        complete(founding)
-    module.Store(founding.epoch.store("n0")).close()
-    return founding.epoch
+    with begin_epoch(directory, None, {}, 1, SETTINGS) as new_epoch:
+        complete(new_epoch)
+    module.Store(new_epoch.epoch.store("n0")).close()
+    return new_epoch.epoch
 
 
-def complete(founding):
-    founding.inherit({"n0": "host"})
-    founding.complete(MEMBERS)
+def complete(new_epoch):
+    new_epoch.inherit({"n0": "host"})
+    new_epoch.complete(MEMBERS)
 
 
 def epochs(directory):
@@ -42,57 +42,59 @@ def epochs(directory):
 def test_failed_starts_do_not_pile_up_and_spare_the_table(directory, first):
     (directory.path / "epochs" / "draft-left").mkdir()
     for _ in range(3):
-        with found(directory, directory.newest(), {}, 1, SETTINGS):
+        with begin_epoch(directory, directory.newest(), {}, 1, SETTINGS):
             pass
     assert epochs(directory) == ["1", "4"]
     assert directory.founded() == first
-    with found(directory, directory.newest(), {}, 1, SETTINGS) as founding:
-        complete(founding)
+    with begin_epoch(directory, directory.newest(), {}, 1, SETTINGS) as new_epoch:
+        complete(new_epoch)
     assert epochs(directory) == ["5"]
 
 
-@pytest.mark.parametrize("beat", [Beat.of_this_process(), replace(FAR, count=1)])
-def test_an_epoch_that_shows_life_after_it_was_judged_dead_is_not_replaced(directory, first, beat):
-    first.save_beat("n0", beat)
-    with pytest.raises(Contended), found(directory, first, {"n0": FAR}, 1, SETTINGS):
+@pytest.mark.parametrize("heartbeat", [Heartbeat.of_this_process(), replace(FAR, count=1)])
+def test_an_epoch_that_shows_life_after_it_was_judged_dead_is_not_replaced(
+    directory, first, heartbeat
+):
+    first.save_heartbeat("n0", heartbeat)
+    with pytest.raises(Contended), begin_epoch(directory, first, {"n0": FAR}, 1, SETTINGS):
         pass
     assert epochs(directory) == ["1"]
 
 
 def test_a_starter_that_was_taken_for_dead_deletes_nothing(directory, first):
-    with pytest.raises(Contended), found(directory, first, {}, 1, SETTINGS) as founding:
-        directory.claim(founding.epoch)
-        complete(founding)
+    with pytest.raises(Contended), begin_epoch(directory, first, {}, 1, SETTINGS) as new_epoch:
+        directory.claim(new_epoch.epoch)
+        complete(new_epoch)
     assert directory.founded() == first
 
 
 def test_a_daemon_that_wakes_during_the_claim_is_given_a_whole_lease(directory, first, monkeypatch):
-    first.save_beat("n0", FAR)
+    first.save_heartbeat("n0", FAR)
     waits = []
 
     def wake(seconds):
         waits.append(seconds)
-        first.save_beat("n0", replace(FAR, count=1))
+        first.save_heartbeat("n0", replace(FAR, count=1))
 
     monkeypatch.setattr(module.time, "sleep", wake)
-    with found(directory, first, {"n0": FAR}, 1, SETTINGS):
+    with begin_epoch(directory, first, {"n0": FAR}, 1, SETTINGS):
         assert sum(waits) > Timing(SETTINGS.lease_s).silence_s
 
 
-def test_another_host_is_dead_only_when_its_beat_stands_still(first):
-    first.save_beat("n0", FAR)
+def test_another_host_is_dead_only_when_its_heartbeat_stands_still(first):
+    first.save_heartbeat("n0", FAR)
     seen = living(first)
     assert seen == {"n0": FAR}
     assert stays_silent(first, seen)
-    first.save_beat("n0", replace(FAR, count=1))
+    first.save_heartbeat("n0", replace(FAR, count=1))
     assert not stays_silent(first, seen)
 
 
-def test_a_vigil_drops_only_the_distant_and_silent(monkeypatch):
+def test_a_watch_drops_only_the_distant_and_silent(monkeypatch):
     clock = iter([0, 9, 11])
-    vigil = Vigil(10)
-    beats = {"near": Beat.of_this_process(), "silent": FAR}
+    watch = LivenessWatch(10)
+    heartbeats = {"near": Heartbeat.of_this_process(), "silent": FAR}
     with monkeypatch.context() as patch:
         patch.setattr("matrix.cluster.liveness.time.monotonic", lambda: next(clock))
-        looks = [vigil.not_silent(beats | {"busy": replace(FAR, count=n)}) for n in (1, 2, 3)]
+        looks = [watch.not_silent(heartbeats | {"busy": replace(FAR, count=n)}) for n in (1, 2, 3)]
     assert [sorted(look) for look in looks[1:]] == [["busy", "near", "silent"], ["busy", "near"]]

@@ -9,7 +9,7 @@ from matrix.cluster.bootstrap.shape import Grant, Shape
 from matrix.daemon import machine, topology
 from matrix.launcher.process.gpus import VARIABLES
 from matrix.model.resources import CORES, GPUS, Amount
-from matrix.node.local.slots import Ledger
+from matrix.node.local.slots import SlotAllocator
 
 # The CPU id of a socket's core's thread, as three makers number two sockets of four cores.
 NUMBERINGS = {
@@ -65,20 +65,20 @@ def add_amd(root):
 
 
 def taker():
-    ledger = Ledger(Shape().divide()[0])
+    ledger = SlotAllocator(Shape().divide()[0])
     return ledger, lambda cpus, gpus=0: ledger.take(Amount({CORES: cpus, GPUS: gpus}))
 
 
-def spread(places, seat):
+def spread(places, slot):
     """Over how many sockets and cores."""
-    cores = {places[cpu] for cpu in seat.cpu_ids}
+    cores = {places[cpu] for cpu in slot.cpu_ids}
     return len({socket for socket, _ in cores}), len(cores)
 
 
 def test_a_task_has_whole_cores_of_one_socket(places):
     _, take = taker()
-    seats = [take(cpus) for cpus in (6, 4, 2, 4)]
-    assert [spread(places, seat) for seat in seats] == [(1, 3), (1, 2), (1, 1), (1, 2)]
+    slots = [take(cpus) for cpus in (6, 4, 2, 4)]
+    assert [spread(places, slot) for slot in slots] == [(1, 3), (1, 2), (1, 1), (1, 2)]
 
 
 def test_a_task_that_no_socket_holds_takes_the_fewest_cores(places):
@@ -102,9 +102,9 @@ def test_odd_tasks_share_one_core(places):
 def test_a_task_is_near_its_gpus(places, tmp_path, add_gpus):
     add_gpus(tmp_path)
     _, take = taker()
-    for seat in (take(4, 2), take(4, 1), take(4, 1)):
-        sockets = {GPU_SOCKETS[gpu] for gpu in seat.gpu_ids}
-        assert {places[cpu][0] for cpu in seat.cpu_ids} == sockets
+    for slot in (take(4, 2), take(4, 1), take(4, 1)):
+        sockets = {GPU_SOCKETS[gpu] for gpu in slot.gpu_ids}
+        assert {places[cpu][0] for cpu in slot.cpu_ids} == sockets
         assert len(sockets) == 1
 
 
@@ -114,7 +114,7 @@ def test_a_gpu_is_found_by_its_uuid_and_keeps_its_cpus_from_other_tasks(
     add_nvidia(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1f")
     _, take = taker()
-    assert [{places[cpu][0] for cpu in seat.cpu_ids} for seat in (take(8), take(2, 1))] == [
+    assert [{places[cpu][0] for cpu in slot.cpu_ids} for slot in (take(8), take(2, 1))] == [
         {1},
         {0},
     ]
@@ -129,18 +129,18 @@ def test_two_nodes_on_one_machine_have_a_socket_each(places, tmp_path):
 
 def test_no_cpu_is_given_twice_and_a_task_spans_sockets_only_if_none_holds_it(places, tmp_path):
     add_nvidia(tmp_path)
-    (ledger, take), draw, seats = taker(), random.Random(1), []
+    (ledger, take), draw, slots = taker(), random.Random(1), []
     for _ in range(500):
         cpus, gpus = draw.randint(1, 9), draw.randint(0, 2)
         while not ledger.free // Amount({CORES: cpus, GPUS: gpus}):
-            ledger.release(seats.pop(draw.randrange(len(seats))))
-        free = places.keys() - {cpu for seat in seats for cpu in seat.cpu_ids}
-        seats.append(seat := take(cpus, gpus))
-        assert len(set(seat.cpu_ids) & free) == cpus
+            ledger.release(slots.pop(draw.randrange(len(slots))))
+        free = places.keys() - {cpu for slot in slots for cpu in slot.cpu_ids}
+        slots.append(slot := take(cpus, gpus))
+        assert len(set(slot.cpu_ids) & free) == cpus
         most = max(sum(places[cpu][0] == socket for cpu in free) for socket in range(2))
-        assert spread(places, seat)[0] == 1 + (cpus > most)
-        held = [gpu for one in seats for gpu in one.gpu_ids]
-        assert (len(seat.gpu_ids), len(held)) == (gpus, len(set(held)))
+        assert spread(places, slot)[0] == 1 + (cpus > most)
+        held = [gpu for one in slots for gpu in one.gpu_ids]
+        assert (len(slot.gpu_ids), len(held)) == (gpus, len(set(held)))
 
 
 @pytest.mark.parametrize(

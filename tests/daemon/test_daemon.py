@@ -5,7 +5,7 @@ import pytest
 
 from matrix.client.session import Session
 from matrix.cluster.directory import Directory
-from matrix.model.requests import Inspect
+from matrix.model.requests import GetStatus
 from matrix.testing import Cluster
 from tests.conftest import until
 from tests.faults.support import await_death, daemons, epoch, family, lines, view
@@ -50,8 +50,8 @@ def test_a_client_with_another_key_gets_no_answer(matrix):
         Session(stranger, epoch(matrix), view(matrix)) as wrong,
         Session(Directory(matrix.dir), epoch(matrix), view(matrix)) as right,
     ):
-        assert wrong.ask_nodes(Inspect()) == {}
-        assert right.send("n0", Inspect()).result().has_lease
+        assert wrong.ask_nodes(GetStatus()) == {}
+        assert right.send("n0", GetStatus()).result().has_lease
 
 
 async def test_a_report_that_cannot_be_decoded_stops_the_daemon(tmp_path, monkeypatch):

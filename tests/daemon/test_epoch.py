@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from matrix.daemon import epoch as module
 from matrix.daemon.epoch import STARTER, VIEWS_KEPT, Epoch
-from matrix.daemon.heartbeat import Beat
+from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.errors import ClusterError
 from zht.membership.placement import first_view
 from zht.view import Member
@@ -58,19 +58,19 @@ def test_a_damaged_view_is_reported_and_no_older_one_is_used(epoch):
 
 
 def test_an_epoch_looks_alive_while_its_starter_hands_over(epoch, monkeypatch):
-    beat = Beat.of_this_process()
-    epoch.save_beat(STARTER, beat)
+    heartbeat = Heartbeat.of_this_process()
+    epoch.save_heartbeat(STARTER, heartbeat)
 
     def hand_over():
-        epoch.save_beat("n0", beat)
-        epoch.save_beat(STARTER, replace(beat, has_stopped=True))
+        epoch.save_heartbeat("n0", heartbeat)
+        epoch.save_heartbeat(STARTER, replace(heartbeat, has_stopped=True))
 
     after_the_next_listing(monkeypatch, hand_over)
-    assert any(beat.may_be_alive for beat in epoch.beats().values())
+    assert any(heartbeat.may_be_alive for heartbeat in epoch.heartbeats().values())
 
 
-def test_a_local_beat_is_judged_by_its_process():
-    mine = Beat.of_this_process()
+def test_a_local_heartbeat_is_judged_by_its_process():
+    mine = Heartbeat.of_this_process()
     assert mine.may_be_alive
     assert not replace(mine, born=mine.born - 1).may_be_alive  # Its pid has been reused.
     assert not replace(mine, has_stopped=True).may_be_alive
@@ -79,11 +79,11 @@ def test_a_local_beat_is_judged_by_its_process():
 
 def test_an_unreaped_process_is_dead():
     script = (
-        "from matrix.daemon.heartbeat import Beat; import msgspec; "
-        "print(msgspec.json.encode(Beat.of_this_process()).decode())"
+        "from matrix.daemon.heartbeat import Heartbeat; import msgspec; "
+        "print(msgspec.json.encode(Heartbeat.of_this_process()).decode())"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as child:
-        beat = json.decode(child.stdout.read(), type=Beat)
+        heartbeat = json.decode(child.stdout.read(), type=Heartbeat)
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        assert beat.is_local
-        assert not beat.may_be_alive
+        assert heartbeat.is_local
+        assert not heartbeat.may_be_alive

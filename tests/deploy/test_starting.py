@@ -9,7 +9,7 @@ import pytest
 
 from matrix.client import access
 from matrix.cluster.bootstrap import start
-from matrix.cluster.bootstrap.new_epoch import found
+from matrix.cluster.bootstrap.new_epoch import begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import living
@@ -17,8 +17,8 @@ from matrix.daemon import __main__ as daemon_main
 from matrix.daemon import stores
 from matrix.daemon.daemon import Daemon
 from matrix.daemon.epoch import STARTER, Epoch
-from matrix.daemon.handshake import Hangup, Line
-from matrix.daemon.heartbeat import Beat
+from matrix.daemon.handshake import Channel, ChannelClosed
+from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.settings import ClusterSettings
 from tests.conftest import until
 from tests.deploy.beds import install_matrix, write_program
@@ -90,7 +90,7 @@ def test_a_start_that_is_interrupted_stops_the_daemons_that_had_begun(matrix, ss
 
 def test_a_daemon_does_not_wait_for_ever_for_a_starter_on_another_host(tmp_path, monkeypatch):
     (path := tmp_path / "epochs/1").mkdir(parents=True)
-    Epoch(path).save_beat(STARTER, Beat("login", "another machine", 1, 1))
+    Epoch(path).save_heartbeat(STARTER, Heartbeat("login", "another machine", 1, 1))
     is_there = daemon_main._watch_starter(Epoch(path))
     assert is_there()
     monkeypatch.setattr(daemon_main, "STARTER_SILENCE_S", 0)
@@ -100,24 +100,24 @@ def test_a_daemon_does_not_wait_for_ever_for_a_starter_on_another_host(tmp_path,
 def test_half_a_part_is_not_left_on_its_host(tmp_path):
     (tmp_path / "key").write_text("secret")
     sent = []
-    Line(bytes, sent.append).send_files(tmp_path, [tmp_path / "key"])
-    line = Line(io.BytesIO(b"".join(sent[:-1])).readline, len)
-    with pytest.raises(Hangup):
+    Channel(bytes, sent.append).send_files(tmp_path, [tmp_path / "key"])
+    line = Channel(io.BytesIO(b"".join(sent[:-1])).readline, len)
+    with pytest.raises(ChannelClosed):
         daemon_main._make_part(line, Epoch(tmp_path / "epochs/1"), tmp_path / "there/part")
     assert not os.listdir(tmp_path / "there")
 
 
-async def test_a_node_beats_until_its_store_is_back(tmp_path, monkeypatch):
+async def test_a_node_heartbeats_until_its_store_is_back(tmp_path, monkeypatch):
     def put_back_slowly(store):
-        until(lambda: founding.epoch.beat("n0").count > 1, "beats during the copy")
+        until(lambda: new_epoch.epoch.heartbeat("n0").count > 1, "beats during the copy")
         put_back(store)
 
     put_back = stores.put_back
     monkeypatch.setattr(stores, "put_back", put_back_slowly)
     settings = ClusterSettings(lease_s=0.5, stores=str(tmp_path / "disk"))
-    with found(Directory(tmp_path / "c"), None, {}, 1, settings) as founding:
-        Daemon(founding.epoch, "n0", Shape().divide()[0], owns_process=False).close()
-    assert founding.epoch.beat("n0").has_stopped
+    with begin_epoch(Directory(tmp_path / "c"), None, {}, 1, settings) as new_epoch:
+        Daemon(new_epoch.epoch, "n0", Shape().divide()[0], owns_process=False).close()
+    assert new_epoch.epoch.heartbeat("n0").has_stopped
     assert not os.listdir(tmp_path / "disk")
 
 

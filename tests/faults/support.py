@@ -14,7 +14,7 @@ import pytest
 from matrix.client import access
 from matrix.client.query.jobs import read_job
 from matrix.cluster.directory import Directory
-from matrix.model.records import SUCCEEDED
+from matrix.model.states import StateCode
 from matrix.peers import settings_of
 from tests.conftest import PATIENCE_S, until
 
@@ -86,7 +86,11 @@ class Drill:
 
     def recorded(self):
         with access.require(Directory(self.matrix.dir)) as session:
-            return {task.index for task in read_job(session, 1).tasks() if task.code == SUCCEEDED}
+            return {
+                task.index
+                for task in read_job(session, 1).tasks()
+                if task.code == StateCode.SUCCEEDED
+            }
 
     def note_recorded(self):
         """Call before each fault. What is recorded now must never start again."""

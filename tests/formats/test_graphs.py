@@ -36,7 +36,7 @@ def test_chunks_end_at_a_new_kind_or_a_limit_and_edges_still_meet_their_tasks():
     tasks[0] = GraphTask([CHUNK_TASKS + 2], [b"x"])
     tasks += [GraphTask([0, CHUNK_TASKS], [b"x" * CHUNK_BYTES], 1), GraphTask([], [b"x"], 1)]
     chunks = list(chunk_graph(tasks))
-    assert [(len(one), one.kind) for one in chunks] == [(CHUNK_TASKS, 0), (1, 0), (1, 1), (1, 1)]
+    assert [(len(one), one.spec_id) for one in chunks] == [(CHUNK_TASKS, 0), (1, 0), (1, 1), (1, 1)]
     edges = {
         chunk.all_indexes()[offset]: [chunks[p.chunk].all_indexes()[p.offset] for p in parents]
         for chunk in chunks

@@ -24,11 +24,11 @@ from matrix.model.launcher_messages import (
     Feed,
     Lease,
     Order,
+    RankMap,
     Report,
-    Seat,
-    Team,
+    Slot,
 )
-from matrix.model.outcome import Blob, Outcome, Output
+from matrix.model.outcome import Outcome, Output, OutputFile
 
 PATIENCE_S = 30
 ENVIRONMENT = {b"PATH": b"/usr/bin:/bin"}
@@ -100,7 +100,7 @@ class Daemon:
         self._frames = Frames(Report)
         self._specs: dict[int, JobSpec] = {}
         self._jobs = itertools.count(1)
-        self._seats = itertools.count(1)
+        self._slots = itertools.count(1)
         self._attempts = itertools.count(1)
         if lease:
             self.lease(3600)
@@ -118,24 +118,24 @@ class Daemon:
         self.send(Define(job, job, self._specs[job]))
         return job
 
-    def prepare(self, job: int, values: Sequence[str], seats: int) -> Feed:
+    def prepare(self, job: int, values: Sequence[str], slots: int) -> Feed:
         """One attempt for each value, with indexes from 1."""
         attempts = [
             Attempt(next(self._attempts), index, 1, [os.fsencode(value)])
             for index, value in enumerate(values, 1)
         ]
         cores = self._specs[job].demand.cpus
-        return Feed(job, [Seat(next(self._seats), cores) for _ in range(seats)], attempts)
+        return Feed(job, [Slot(next(self._slots), cores) for _ in range(slots)], attempts)
 
-    def feed(self, job: int, values: Sequence[str] = ("",), seats: int | None = None) -> list[int]:
-        feed = self.prepare(job, values, len(values) if seats is None else seats)
+    def feed(self, job: int, values: Sequence[str] = ("",), slots: int | None = None) -> list[int]:
+        feed = self.prepare(job, values, len(values) if slots is None else slots)
         self.send(feed)
         return [attempt.id for attempt in feed.attempts]
 
-    def seat(self, job: int, cores: int, *, team: Team | None = None, **identities) -> int:
-        """Start one attempt in a seat with these `cpu_ids` and `gpu_ids`."""
-        attempt = Attempt(next(self._attempts), 1, 1, [b""], team)
-        self.send(Feed(job, [Seat(next(self._seats), cores, **identities)], [attempt]))
+    def slot(self, job: int, cores: int, *, rank_map: RankMap | None = None, **identities) -> int:
+        """Start one attempt in a slot with these `cpu_ids` and `gpu_ids`."""
+        attempt = Attempt(next(self._attempts), 1, 1, [b""], rank_map)
+        self.send(Feed(job, [Slot(next(self._slots), cores, **identities)], [attempt]))
         return attempt.id
 
     def start(self, *words: str, value: str = "", **options) -> int:
@@ -173,7 +173,7 @@ class Daemon:
         return int((self.work / pid_file).read_text())
 
     def blob(self, job: int, output: Output) -> Path:
-        assert isinstance(output, Blob)
+        assert isinstance(output, OutputFile)
         return self.output_dir / str(job) / output.name
 
     def close(self) -> int:

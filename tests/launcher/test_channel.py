@@ -1,9 +1,9 @@
 import pytest
 
 from matrix.launcher.channel import Frames, frame
-from matrix.model.launcher_messages import Attempt, Feed, Kill, Lease, Order, Seat
+from matrix.model.launcher_messages import Attempt, Feed, Kill, Lease, Order, Slot
 
-ORDERS = [Lease(1.5), Feed(1, [Seat(2, 1)], [Attempt(3, 4, 1, [b"\xff" * 300])]), Kill([])]
+ORDERS = [Lease(1.5), Feed(1, [Slot(2, 1)], [Attempt(3, 4, 1, [b"\xff" * 300])]), Kill([])]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 100, 1000])

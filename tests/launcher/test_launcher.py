@@ -5,7 +5,7 @@ import socket
 import psutil
 
 from matrix.launcher.loop import clock
-from matrix.model.launcher_messages import SEATS_PER_LAUNCHER, Kill, Lease, Undefine
+from matrix.model.launcher_messages import SLOTS_PER_LAUNCHER, Kill, Lease, Undefine
 from tests.launcher.harness import eventually, exists
 
 FAMILY = "trap '' TERM; (env -i setsid sh -c 'echo $$ >orphan; exec sleep 300' &>/dev/null &); "
@@ -22,9 +22,9 @@ def pause(daemon):
     eventually(lambda: daemon.launcher.status() == psutil.STATUS_STOPPED)
 
 
-def test_every_attempt_and_seat_comes_back_once_and_seats_bound_what_runs(daemon):
+def test_every_attempt_and_slot_comes_back_once_and_slots_bound_what_runs(daemon):
     job = daemon.define("echo", "{}")
-    attempts = daemon.feed(job, [str(n) for n in range(1, 41)], seats=2)
+    attempts = daemon.feed(job, [str(n) for n in range(1, 41)], slots=2)
     daemon.settle(attempts)
     daemon.until(lambda: len(daemon.freed) == 2)
     outcomes = {attempt: ended.outcome for attempt, ended in daemon.ended.items()}
@@ -36,28 +36,28 @@ def test_every_attempt_and_seat_comes_back_once_and_seats_bound_what_runs(daemon
     eventually(lambda: daemon.launcher.cwd() == "/")
 
 
-def test_a_spare_seat_is_freed_and_a_backlog_without_a_seat_is_returned(daemon):
+def test_a_spare_slot_is_freed_and_a_backlog_without_a_slot_is_returned(daemon):
     job = daemon.define("sleep", "300")
-    seatless = daemon.feed(job, ["a", "b"], seats=0)
-    daemon.feed(job, [], seats=1)
+    slotless = daemon.feed(job, ["a", "b"], slots=0)
+    daemon.feed(job, [], slots=1)
     daemon.until(lambda: daemon.freed)
-    assert daemon.returned == seatless
+    assert daemon.returned == slotless
 
 
 def test_a_start_is_reported_and_a_backlog_that_waits_is_returned(daemon):
-    first, *rest = daemon.feed(daemon.define("sleep", "300"), "abc", seats=1)
+    first, *rest = daemon.feed(daemon.define("sleep", "300"), "abc", slots=1)
     daemon.until(lambda: daemon.returned)
     assert (list(daemon.started), daemon.returned, daemon.freed) == ([first], rest, [])
 
 
-def test_a_launch_failure_passes_its_seat_on(daemon):
-    feed = daemon.prepare(daemon.define("{}", "x"), ["no-such-program", "echo"], seats=1)
+def test_a_launch_failure_passes_its_slot_on(daemon):
+    feed = daemon.prepare(daemon.define("{}", "x"), ["no-such-program", "echo"], slots=1)
     daemon.send(feed)
     assert [daemon.end(attempt.id).outcome.reason for attempt in feed.attempts] == ["launch", None]
 
 
 def test_a_kill_returns_what_waits_and_ignores_what_is_unknown(daemon):
-    feed = daemon.prepare(daemon.define("sleep", "300"), "abc", seats=1)
+    feed = daemon.prepare(daemon.define("sleep", "300"), "abc", slots=1)
     first, second, third = (attempt.id for attempt in feed.attempts)
     daemon.send(feed, Kill([third, 999]))
     daemon.settle([second, third])
@@ -100,7 +100,7 @@ def test_a_lease_that_ran_out_during_a_pause_is_not_revived(daemon):
     daemon.until(lambda: daemon.started)
     until = clock() + 0.3
     daemon.send(Lease(until))
-    daemon.settle(daemon.feed(daemon.define("true"), seats=0))
+    daemon.settle(daemon.feed(daemon.define("true"), slots=0))
     pause(daemon)
     late = daemon.start("touch ran")
     eventually(lambda: clock() > until)
@@ -157,7 +157,7 @@ def test_signals_meant_for_the_daemon_leave_the_launcher_serving(daemon):
 
 
 def test_an_idle_launcher_sleeps_through_the_end_of_its_lease(daemon):
-    daemon.settle(daemon.feed(daemon.define("true"), seats=0))
+    daemon.settle(daemon.feed(daemon.define("true"), slots=0))
     before = daemon.launcher.num_ctx_switches().voluntary
     until = clock() + 0.3
     daemon.send(Lease(until))
@@ -168,14 +168,14 @@ def test_an_idle_launcher_sleeps_through_the_end_of_its_lease(daemon):
 
 def test_a_low_descriptor_limit_is_raised(start_daemon):
     daemon = start_daemon(prelude="ulimit -Sn 40")
-    attempts = daemon.feed(daemon.define("sleep", "300"), [""] * SEATS_PER_LAUNCHER)
+    attempts = daemon.feed(daemon.define("sleep", "300"), [""] * SLOTS_PER_LAUNCHER)
     daemon.until(lambda: len(daemon.started) + len(daemon.returned) == len(attempts))
     assert not daemon.returned
 
 
 def test_a_hard_descriptor_limit_throttles_and_blames_no_task(start_daemon):
     daemon = start_daemon(prelude="ulimit -n 48")
-    attempts = daemon.feed(daemon.define("sleep", "300"), [""] * SEATS_PER_LAUNCHER)
+    attempts = daemon.feed(daemon.define("sleep", "300"), [""] * SLOTS_PER_LAUNCHER)
     daemon.until(lambda: len(daemon.started) + len(daemon.returned) == len(attempts))
     assert daemon.started and not daemon.ended
     assert len(daemon.freed) == len(daemon.returned) > 0
@@ -188,6 +188,6 @@ def test_a_shortage_during_a_start_blames_no_task(daemon):
     daemon.run("true")
     limits = daemon.launcher.rlimit(resource.RLIMIT_NOFILE)
     daemon.launcher.rlimit(resource.RLIMIT_NOFILE, (daemon.launcher.num_fds() + 2, limits[1]))
-    attempts = daemon.feed(daemon.define("true"), "ab", seats=1)
+    attempts = daemon.feed(daemon.define("true"), "ab", slots=1)
     daemon.settle(attempts)
     assert (daemon.returned, daemon.reports[-1].starved, len(daemon.freed)) == (attempts, True, 2)

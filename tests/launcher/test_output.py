@@ -122,7 +122,7 @@ def test_short_tasks_that_follow_each_other_share_no_output_and_no_mode(daemon):
     )
     sizes = [1, INLINE_BYTES + 1, 0, 5] * 5
     job = daemon.define(script)
-    attempts = daemon.feed(job, list(map(str, sizes)), seats=1)
+    attempts = daemon.feed(job, list(map(str, sizes)), slots=1)
     daemon.settle(attempts)
     # On a busy machine, the backlog hands some back.
     for attempt, size in zip(attempts, sizes, strict=True):
@@ -138,8 +138,8 @@ def test_no_pipe_outlives_the_group_whose_tasks_passed_it_on(daemon):
     daemon.settle(daemon.feed(idle))
     before = daemon.launcher.num_fds()
     job = daemon.define("/bin/true")
-    for seats in (1, 3, 1):
-        daemon.settle(daemon.feed(job, [""] * 5, seats))
+    for slots in (1, 3, 1):
+        daemon.settle(daemon.feed(job, [""] * 5, slots))
     daemon.send(Undefine(job))
     daemon.settle(daemon.feed(idle))
     assert daemon.launcher.num_fds() == before

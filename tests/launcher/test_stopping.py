@@ -64,7 +64,7 @@ def test_a_kill_at_once_cuts_the_grace_short(daemon):
 
 
 @pytest.mark.parametrize(("kind", "grace_s"), [(SLEEPER, 300), (STUBBORN, 0.05)])
-def test_children_and_grandchildren_die_before_the_seat_is_freed(daemon, kind, grace_s):
+def test_children_and_grandchildren_die_before_the_slot_is_freed(daemon, kind, grace_s):
     bystander = gated(daemon, "true", "gate")
     family = {
         "child": "{} &",

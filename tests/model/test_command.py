@@ -6,9 +6,9 @@ import pytest
 
 from matrix.model.command import Command
 from matrix.model.job import JobSpec
-from matrix.model.pattern import INDEX, Pattern, Slot
+from matrix.model.pattern import INDEX, Pattern, Placeholder
 
-VALUE = Pattern((Slot(1),))
+VALUE = Pattern((Placeholder(1),))
 VALUE_AS_SCRIPT = Command(script=VALUE)
 
 
@@ -17,7 +17,7 @@ def bash(script):
 
 
 def test_commands_and_patterns_survive_messagepack():
-    pattern = Pattern((b"\xff", Slot(INDEX), Slot(2, "/.", "word")))
+    pattern = Pattern((b"\xff", Placeholder(INDEX), Placeholder(2, "/.", "word")))
     for command in (Command((b"p", pattern)), Command((), pattern, VALUE, pipefail=False)):
         spec = JobSpec(command=command, directory=b"/", stdout=pattern, env={b"V": pattern})
         assert msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=JobSpec) == spec

@@ -12,9 +12,9 @@ from matrix.model.records import ChunkState, Job
 from matrix.model.requests import Get
 from matrix.model.resources import CORES, GPUS, Amount, Demand
 from matrix.model.settings import ClusterSettings, NodeSettings
-from matrix.simulation.fabric.checker import Witness
+from matrix.simulation.fabric.checker import ProcessChecker
 from matrix.simulation.fabric.client import Client
-from matrix.simulation.fabric.cluster import Fabric
+from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.launcher import Behaviour
 from matrix.simulation.fabric.world import Costs, World
 
@@ -32,9 +32,11 @@ class Simulated:
     def __init__(self, *nodes, seed=1, **settings):
         self.world = World(seed, Costs())
         self.behaviours = {}
-        self.witness = Witness(self.world, lambda process: self.behaviours[process.job](process))
+        self.checker = ProcessChecker(
+            self.world, lambda process: self.behaviours[process.job](process)
+        )
         nodes = [node(**n) if isinstance(n, dict) else node(n) for n in nodes]
-        self.fabric = Fabric(self.world, self.witness, nodes, ClusterSettings(**settings))
+        self.fabric = SimulatedCluster(self.world, self.checker, nodes, ClusterSettings(**settings))
         self.client = Client(self.fabric, "user")
         self.world.run(3)
 
@@ -56,7 +58,7 @@ class Simulated:
         entry="n0",
         demand=None,
         parents=None,
-        turns=(),
+        start_orders=(),
         estimates=(),
         **spec,
     ):
@@ -74,7 +76,9 @@ class Simulated:
         for number, chunk in enumerate(chunks):
             part = slice(number * CHUNK_TASKS, (number + 1) * CHUNK_TASKS)
             chunks[number] = replace(
-                chunk, turns=list(turns[part]) or None, estimates=estimates[part] or None
+                chunk,
+                start_orders=list(start_orders[part]) or None,
+                estimates=estimates[part] or None,
             )
         for position, each in (parents or {}).items():
             chunk, offset = divmod(position, CHUNK_TASKS)
@@ -99,10 +103,10 @@ class Simulated:
         return [p.attempt.index for p in sorted(self.processes(job), key=lambda p: p.started)]
 
     def processes(self, job):
-        return [process for process, _ in self.witness.history[job]]
+        return [process for process, _ in self.checker.history[job]]
 
     def span(self, job):
-        history = self.witness.history[job]
+        history = self.checker.history[job]
         return min(process.started for process, _ in history), max(ended for _, ended in history)
 
     def makespan(self, job):

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from matrix.model.records import CANCELLED, FAILED, SKIPPED, SUCCEEDED, WAITING
 from matrix.model.requests import Cancel, Retry
+from matrix.model.states import StateCode
 from matrix.simulation.fabric.launcher import Behaviour
 
 DIAMOND = {1: [0], 2: [0], 3: [1, 2]}
@@ -21,10 +21,15 @@ def test_a_failure_skips_only_its_descendants_and_a_retry_revives_them(simulated
     cluster = simulated(2, 2)
     job = cluster.submit(4, fails_once(2), parents=DIAMOND)
     assert cluster.finish(job).skipped == 1
-    assert cluster.codes(job) == [SUCCEEDED, FAILED, SUCCEEDED, SKIPPED]
+    assert cluster.codes(job) == [
+        StateCode.SUCCEEDED,
+        StateCode.FAILED,
+        StateCode.SUCCEEDED,
+        StateCode.SKIPPED,
+    ]
     steer(cluster, Retry(job))
     assert cluster.finish(job).succeeded == 4
-    assert [cluster.witness.starts[job, index] for index in (1, 2, 3, 4)] == [1, 2, 1, 1]
+    assert [cluster.checker.starts[job, index] for index in (1, 2, 3, 4)] == [1, 2, 1, 1]
 
 
 def test_a_cancel_reaches_tasks_that_have_no_holder(simulated):
@@ -32,7 +37,7 @@ def test_a_cancel_reaches_tasks_that_have_no_holder(simulated):
     job = cluster.submit(4, 50, parents=DIAMOND)
     steer(cluster, Cancel(job, position=1))
     cluster.world.run(1)
-    assert cluster.codes(job)[1:] == [CANCELLED, WAITING, SKIPPED]
+    assert cluster.codes(job)[1:] == [StateCode.CANCELLED, StateCode.WAITING, StateCode.SKIPPED]
 
 
 @pytest.mark.parametrize("victim", [None, "n0", "n1", "n2"])

@@ -4,18 +4,18 @@ from random import Random
 
 import pytest
 
-from matrix.planning.ordering import largest_first, turns_of
+from matrix.planning.ordering import largest_first, start_orders_of
 from matrix.simulation.fabric.launcher import Behaviour
 
 
-def deal(cluster, seconds, distribution, *, by_size=False, **spec):
+def assignment(cluster, seconds, distribution, *, by_size=False, **spec):
     order = largest_first(seconds) if by_size else range(len(seconds))
     return cluster.submit(
         len(seconds),
         lambda process: Behaviour(seconds[process.attempt.index - 1]),
         entry=None,
         order="size" if by_size else "given",
-        turns=turns_of(order),
+        start_orders=start_orders_of(order),
         distribution=distribution,
         **spec,
     )
@@ -33,10 +33,10 @@ def greedy_s(seconds, workers):
     return max(ends)
 
 
-def test_one_core_runs_tasks_in_their_turns_across_chunks(simulated):
+def test_one_core_runs_tasks_in_their_start_orders_across_chunks(simulated):
     cluster = simulated(1)
     seconds = [each / 100 for each in varied(2100)]
-    job = deal(cluster, seconds, "steal", by_size=True)
+    job = assignment(cluster, seconds, "steal", by_size=True)
     cluster.finish(job)
     # The first chunk to be released does not wait for the others.
     assert cluster.starts(job)[3:] == [
@@ -48,14 +48,14 @@ def test_one_core_runs_tasks_in_their_turns_across_chunks(simulated):
 @pytest.mark.parametrize("nodes", [(4, 4, 4, 4), (1, 3, 12), (2,) * 9])
 def test_largest_first_holds_across_the_cluster(simulated, nodes, distribution):
     cluster, seconds = simulated(*nodes), varied(200)
-    job = deal(cluster, seconds, distribution, by_size=True)
+    job = assignment(cluster, seconds, distribution, by_size=True)
     assert cluster.finish(job).succeeded == 200
     assert cluster.makespan(job) < 1.04 * greedy_s(sorted(seconds, reverse=True), sum(nodes))
 
 
 def test_thieves_keep_the_order_of_a_job_that_was_handed_to_one_node(simulated):
     cluster = simulated(1, 1)
-    job = cluster.submit(40, 1, order="size", turns=range(40, 0, -1))
+    job = cluster.submit(40, 1, order="size", start_orders=range(40, 0, -1))
     cluster.finish(job)
     assert all(abs(index - (40 - place)) <= 2 for place, index in enumerate(cluster.starts(job)))
 
@@ -69,7 +69,7 @@ def test_thieves_keep_the_order_of_a_job_that_was_handed_to_one_node(simulated):
 )
 def test_each_worker_runs_its_own_tasks_one_at_a_time(simulated, distribution, hands):
     cluster, seconds = simulated(2, 2, 2), varied(60)
-    job = deal(cluster, seconds, distribution)
+    job = assignment(cluster, seconds, distribution)
     cluster.finish(job)
     ran = {process.attempt.index: process for process in cluster.processes(job)}
     for hand in hands:
@@ -82,7 +82,7 @@ def test_each_worker_runs_its_own_tasks_one_at_a_time(simulated, distribution, h
 def test_a_manager_hands_each_idle_worker_a_batch_without_delay(simulated, batch):
     cluster = simulated(*[2] * 16)
     cluster.world.run(20)
-    job = deal(cluster, [1.0] * 320, "self", batch=batch)
+    job = assignment(cluster, [1.0] * 320, "self", batch=batch)
     cluster.finish(job)
     assert cluster.makespan(job) < 10.2
     by_node = defaultdict(set)
@@ -97,7 +97,7 @@ def test_a_manager_hands_each_idle_worker_a_batch_without_delay(simulated, batch
 @pytest.mark.parametrize("name", ["n0", "n1", "n2"])
 def test_the_tasks_of_a_lost_worker_or_manager_are_recovered(simulated, distribution, name):
     cluster = simulated(2, 2, 2)
-    job = deal(cluster, [1.0] * 60, distribution, batch=2)
+    job = assignment(cluster, [1.0] * 60, distribution, batch=2)
     cluster.world.run(2.5)
     cluster.fabric.hosts[name].crash()
     assert cluster.finish(job, within_s=25).succeeded == 60
@@ -106,7 +106,7 @@ def test_the_tasks_of_a_lost_worker_or_manager_are_recovered(simulated, distribu
 @pytest.mark.parametrize("distribution", ["steal", "self"])
 def test_a_job_limited_to_one_task_at_a_time_runs_in_order_on_any_cluster(simulated, distribution):
     cluster, seconds = simulated(2, 2, 2, 2), varied(30)
-    ordered = deal(cluster, seconds, distribution, by_size=True, max_running=1)
+    ordered = assignment(cluster, seconds, distribution, by_size=True, max_running=1)
     plain = cluster.submit(30, 0.1, entry=None, max_running=1)
     cluster.finish(ordered)
     assert cluster.starts(ordered) == [place + 1 for place in largest_first(seconds)]

@@ -1,9 +1,9 @@
-"""What a node does with its term, and with the estimates that come with tasks."""
+"""What a node does with its walltime, and with the estimates that come with tasks."""
 
 from functools import partial
 
 from matrix.model.job import Estimate
-from matrix.model.records import PENDING, SUCCEEDED
+from matrix.model.states import StateCode
 from matrix.simulation.fabric.launcher import Behaviour
 
 GIB = 1 << 30
@@ -11,11 +11,11 @@ GIB = 1 << 30
 
 def end_in(cluster, left_s, whole_s):
     for host in cluster.fabric.up:
-        host.shell.event(partial(host.node.ending.set_term, left_s, whole_s))
+        host.shell.event(partial(host.node.lifecycle.set_walltime, left_s, whole_s))
 
 
 def widths(cluster, job):
-    return {process.attempt.index: process.seat.cores for process in cluster.processes(job)}
+    return {process.attempt.index: process.slot.cores for process in cluster.processes(job)}
 
 
 def test_no_task_starts_that_its_timeout_says_cannot_finish(simulated):
@@ -24,7 +24,7 @@ def test_no_task_starts_that_its_timeout_says_cannot_finish(simulated):
     job = cluster.submit(50, 1, timeout_s=6.5)
     short = cluster.submit(4, 1, timeout_s=2)
     cluster.world.run(9)
-    assert cluster.codes(job).count(SUCCEEDED) == len(cluster.processes(job)) == 8
+    assert cluster.codes(job).count(StateCode.SUCCEEDED) == len(cluster.processes(job)) == 8
     assert cluster.finish(short, within_s=0.5).succeeded == 4
     assert cluster.count("steals") < 10
     cluster.world.run(4)
@@ -38,11 +38,11 @@ def test_a_restartable_task_starts_and_is_neither_a_success_nor_a_failure(simula
     cluster.world.run(6)
     assert len(cluster.processes(job)) == 1
     cluster.fabric.restart([host.settings for host in cluster.fabric.hosts.values()])
-    assert cluster.codes(job) == [PENDING]
+    assert cluster.codes(job) == [StateCode.PENDING]
     assert cluster.finish(job).succeeded == 1
 
 
-def test_tasks_predicted_to_overrun_give_way_unless_no_term_would_do(simulated):
+def test_tasks_predicted_to_overrun_give_way_unless_no_walltime_would_do(simulated):
     cluster = simulated(1)
     end_in(cluster, 10, 100)
     estimates = [Estimate(1, upper_s=seconds) for seconds in (2, 50, 2, 500, 2)]
@@ -81,7 +81,7 @@ def test_a_retry_after_running_out_of_memory_gets_more_within_the_node(simulated
             estimates=estimates,
         )
         cluster.finish(job)
-        assert [process.seat.memory_bytes // GIB for process in cluster.processes(job)] == expected
+        assert [process.slot.memory_bytes // GIB for process in cluster.processes(job)] == expected
 
 
 def test_moldable_tasks_are_narrow_while_the_queue_is_long_and_wide_when_cores_would_idle(

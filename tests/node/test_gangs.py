@@ -2,14 +2,14 @@ from collections import Counter
 
 import pytest
 
-from matrix.model.records import UNPLACEABLE
 from matrix.model.resources import Amount
+from matrix.model.states import StateCode
 from matrix.simulation.fabric.launcher import Behaviour
 
 
 def layouts(cluster, job):
-    teams = (process.attempt.team for process in cluster.processes(job))
-    return {tuple(piece.ranks for piece in team.pieces) for team in teams}
+    teams = (process.attempt.rank_map for process in cluster.processes(job))
+    return {tuple(piece.ranks for piece in rank_map.pieces) for rank_map in teams}
 
 
 def test_ten_ranks_take_exactly_ten_cores_on_the_fewest_nodes(simulated):
@@ -17,7 +17,7 @@ def test_ten_ranks_take_exactly_ten_cores_on_the_fewest_nodes(simulated):
     job = cluster.submit(1, 1, demand={"ranks": 10})
     assert cluster.finish(job).succeeded == 1
     first, second = cluster.processes(job)
-    assert sorted([first.seat.cores, second.seat.cores]) == [2, 8]
+    assert sorted([first.slot.cores, second.slot.cores]) == [2, 8]
     assert abs(first.started - second.started) < 0.01
 
 
@@ -43,7 +43,7 @@ def test_ranks_are_laid_out_as_asked(simulated, demand, layout, cores):
     job = cluster.submit(1, 1, demand=demand)
     cluster.finish(job)
     assert layouts(cluster, job) == {layout}
-    assert sum(process.seat.cores for process in cluster.processes(job)) == cores
+    assert sum(process.slot.cores for process in cluster.processes(job)) == cores
 
 
 def test_memory_limits_how_many_ranks_a_node_takes(simulated):
@@ -72,15 +72,15 @@ def test_small_tasks_use_the_cores_that_wide_ones_leave(simulated):
     cluster.finish(wide)
     first, last = cluster.span(wide)
     busy = sum(
-        process.seat.cores * max(0, min(ended, last - 0.5) - max(process.started, first))
+        process.slot.cores * max(0, min(ended, last - 0.5) - max(process.started, first))
         for job in (small, wide)
-        for process, ended in cluster.witness.history[job]
+        for process, ended in cluster.checker.history[job]
     )
     assert busy / (48 * (last - 0.5 - first)) > 0.9
     assert last - first < 160 * 0.5 / 4 * 1.25
 
 
-def test_small_tasks_get_turns_beside_a_job_that_needs_the_whole_cluster(simulated):
+def test_small_tasks_get_start_orders_beside_a_job_that_needs_the_whole_cluster(simulated):
     cluster = simulated(2, 2)
     wide = cluster.submit(100, 1, demand={"ranks": 4})
     small = cluster.submit(4, 1)
@@ -99,7 +99,7 @@ def test_one_piece_failing_ends_the_others_and_a_retry_places_the_whole_task_aga
     def behave(process):
         if process.attempt.number == 2:
             return Behaviour(1)
-        return Behaviour(1, exit_code=3) if process.attempt.team.here == 1 else Behaviour(100)
+        return Behaviour(1, exit_code=3) if process.attempt.rank_map.here == 1 else Behaviour(100)
 
     cluster = simulated(2, 2, 2)
     job = cluster.submit(1, behave, demand={"ranks": 6}, retries=1)
@@ -111,7 +111,7 @@ def test_one_piece_failing_ends_the_others_and_a_retry_places_the_whole_task_aga
 @pytest.mark.parametrize("exit_code", [0, 143])
 def test_the_end_of_a_piece_does_not_count_once_its_node_is_stopping(simulated, exit_code):
     def behave(process):
-        is_signalled = process.attempt.number == 1 and process.attempt.team.here == 1
+        is_signalled = process.attempt.number == 1 and process.attempt.rank_map.here == 1
         return Behaviour(1, exit_code) if is_signalled else Behaviour(2)
 
     cluster = simulated(2, 2, 2)
@@ -120,9 +120,9 @@ def test_the_end_of_a_piece_does_not_count_once_its_node_is_stopping(simulated, 
     nodes = [host.node for host in cluster.fabric.up]
     [host] = [node for node in nodes if node.launchers and not node.context.runs]
     hear = host.launchers.on_report
-    host.launchers.on_report = lambda report: (host.ending.stop(), hear(report))
+    host.launchers.on_report = lambda report: (host.lifecycle.stop(), hear(report))
     assert cluster.finish(job).succeeded == 1
-    assert cluster.witness.starts[job, 1] == 2
+    assert cluster.checker.starts[job, 1] == 2
 
 
 def test_a_running_task_outlives_a_change_of_view(simulated):
@@ -132,7 +132,7 @@ def test_a_running_task_outlives_a_change_of_view(simulated):
     cluster.fabric.join(cluster.fabric.hosts["n0"].settings)
     assert cluster.finish(job).succeeded == 1
     assert cluster.fabric.view.number > 1
-    assert cluster.witness.starts[job, 1] == 1
+    assert cluster.checker.starts[job, 1] == 1
 
 
 @pytest.mark.parametrize("victim", ["n0", "n1", "n2", "n3"])
@@ -154,7 +154,7 @@ def test_a_task_that_no_longer_fits_fails_after_a_grace_period_and_the_rest_go_o
     cluster.fabric.hosts["n3"].crash()
     cluster.finish(wide)
     assert cluster.world.now - died > 30
-    assert cluster.codes(wide) == [UNPLACEABLE]
+    assert cluster.codes(wide) == [StateCode.UNPLACEABLE]
     assert cluster.finish(small).succeeded == 12
 
 
@@ -198,7 +198,7 @@ def test_a_holder_runs_as_many_multi_node_jobs_as_fit(simulated):
     for _ in range(12):
         cluster.submit(1, 300, demand={"ranks": 2, "ranks_per_node": 1})
     cluster.world.run(2)
-    assert len(cluster.witness.running) == 24
+    assert len(cluster.checker.running) == 24
 
 
 @pytest.mark.parametrize("microseconds", range(0, 1600, 200))
@@ -206,9 +206,9 @@ def test_a_drain_between_two_tasks_of_a_gang_restarts_neither(simulated, microse
     cluster = simulated(2, 2, 2)
     job = cluster.submit(2, 1, demand={"ranks": 4})
     cluster.world.run(0.5)
-    piece = next(process for process in cluster.witness.running if process.node != "n0")
+    piece = next(process for process in cluster.checker.running if process.node != "n0")
     host = cluster.fabric.hosts[piece.node]
     cluster.world.run(piece.started + 1 + microseconds / 1e6 - cluster.world.now)
-    host.shell.event(host.node.ending.drain)
+    host.shell.event(host.node.lifecycle.drain)
     assert cluster.finish(job).succeeded == 2
     assert {process.attempt.number for process in cluster.processes(job)} == {1}

@@ -1,6 +1,6 @@
 import pytest
 
-from matrix.model.requests import SetAside
+from matrix.model.requests import ExcludeNode
 from matrix.simulation.fabric.launcher import Behaviour
 
 
@@ -18,15 +18,15 @@ def test_a_node_that_fails_every_task_at_once_is_set_aside(simulated, broken):
     job = cluster.submit(2000, broken_on(*broken))
     # Two may try each other first: each then fails 16 + 32 tasks and three samples of 10.
     assert cluster.finish(job).failed < (40 if len(broken) == 1 else 170)
-    assert sorted(cluster.record(job).set_aside) == list(broken)
-    assert set(cluster.witness.starts.values()) == {1}
+    assert sorted(cluster.record(job).excluded_nodes) == list(broken)
+    assert set(cluster.checker.starts.values()) == {1}
 
 
 def test_a_node_that_breaks_during_a_job_is_set_aside_for_that_job_only(simulated):
     cluster = simulated(2, 2, 2)
     job = cluster.submit(600, broken_on("n1", since=cluster.world.now + 10))
     assert cluster.finish(job).failed < 50
-    assert cluster.record(job).set_aside == ("n1",)
+    assert cluster.record(job).excluded_nodes == ("n1",)
     later = cluster.submit(12, 1)
     cluster.finish(later)
     assert "n1" in {process.node for process in cluster.processes(later)}
@@ -36,12 +36,16 @@ def test_a_name_is_set_aside_again_on_another_host(simulated):
     cluster = simulated(2, 2, 2)
     job = cluster.submit(300, broken_on("n1"))
     # As earlier epochs would have left them, the first without a host.
-    for earlier in (SetAside(job, "n0"), SetAside(job, "n1", "c3"), SetAside(job, "n1", "c3")):
+    for earlier in (
+        ExcludeNode(job, "n0"),
+        ExcludeNode(job, "n1", "c3"),
+        ExcludeNode(job, "n1", "c3"),
+    ):
         cluster.do(cluster.client.ask(cluster.client.home_of(job), earlier))
     cluster.finish(job)
     record = cluster.record(job)
     # A simulated host has its node's name.
-    assert (record.set_aside, record.set_aside_hosts) == (("n0", "n1", "n1"), ("", "c3", "n1"))
+    assert (record.excluded_nodes, record.excluded_hosts) == (("n0", "n1", "n1"), ("", "c3", "n1"))
 
 
 def test_a_broken_node_does_not_use_up_a_task_s_retries(simulated):
@@ -59,7 +63,7 @@ def test_bad_inputs_set_no_node_aside(simulated, bad, seed):
         600, lambda p: Behaviour(0.001, 1) if p.attempt.index in bad else Behaviour(0.2)
     )
     assert cluster.finish(job).failed == len(bad)
-    assert cluster.record(job).set_aside == ()
+    assert cluster.record(job).excluded_nodes == ()
     assert cluster.makespan(job) < (600 - len(bad)) * 0.2 / 6 + 2
 
 
@@ -67,12 +71,12 @@ def test_a_node_that_was_set_aside_gets_the_rest_when_no_other_is_left(simulated
     cluster = simulated(2, 2)
     job = cluster.submit(300, broken_on("n0"))
     cluster.world.run(15)
-    assert cluster.record(job).set_aside == ("n0",)
+    assert cluster.record(job).excluded_nodes == ("n0",)
     cluster.fabric.hosts["n1"].crash()
     assert cluster.finish(job, within_s=30).done == 300
 
 
-def test_nodes_that_break_in_turn_are_not_all_set_aside(simulated):
+def test_nodes_that_break_in_start_order_are_not_all_set_aside(simulated):
     cluster = simulated(2, 2)
     change = cluster.world.now + 20
 
@@ -81,7 +85,7 @@ def test_nodes_that_break_in_turn_are_not_all_set_aside(simulated):
 
     job = cluster.submit(300, behave)
     assert cluster.finish(job, within_s=200).failed < 100
-    assert cluster.record(job).set_aside == ("n0", "n1")
+    assert cluster.record(job).excluded_nodes == ("n0", "n1")
 
 
 def test_a_sample_does_not_wait_for_a_busy_peer_once_the_trial_is_over(simulated):

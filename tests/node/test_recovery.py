@@ -2,8 +2,9 @@ import pytest
 from msgspec import msgpack
 
 from matrix.home import keys
-from matrix.model.records import NODE_LOST, SUCCEEDED, Result
-from matrix.model.requests import Get, Record, Retry
+from matrix.model.records import Result
+from matrix.model.requests import Get, RecordResults, Retry
+from matrix.model.states import StateCode
 from matrix.simulation.fabric.launcher import Behaviour
 
 
@@ -12,7 +13,7 @@ def test_a_dead_nodes_task_is_running_again_within_ten_seconds(simulated, victim
     cluster = simulated(*[1] * 5, seed=victim)
     job = cluster.submit(5, lambda p: Behaviour(60 if p.node == f"n{victim}" else 1))
     cluster.world.run(3 + victim / 5)
-    [doomed] = cluster.witness.running
+    [doomed] = cluster.checker.running
     died = cluster.world.now
     cluster.fabric.hosts[doomed.node].crash()
     assert cluster.finish(job).succeeded == 5
@@ -31,7 +32,7 @@ def test_a_pause_under_three_seconds_costs_nothing(simulated, phase):
     cluster.fabric.hosts["n0"].shell.resume()
     cluster.finish(job)
     assert cluster.fabric.view.number == 1
-    assert set(cluster.witness.starts.values()) == {1}
+    assert set(cluster.checker.starts.values()) == {1}
 
 
 def test_a_long_pause_of_every_node_heals_and_evicts_nobody(simulated):
@@ -63,7 +64,10 @@ def test_a_task_that_kills_every_node_it_runs_on_fails_before_the_cluster_does(
 
     job = cluster.submit(200, behave)
     cluster.finish(job)
-    assert cluster.codes(job) == [SUCCEEDED] * 36 + [NODE_LOST] + [SUCCEEDED] * 163
+    assert (
+        cluster.codes(job)
+        == [StateCode.SUCCEEDED] * 36 + [StateCode.NODE_LOST] + [StateCode.SUCCEEDED] * 163
+    )
     assert len(cluster.fabric.up) == 2
 
 
@@ -77,7 +81,10 @@ def test_a_task_that_kills_every_launcher_it_runs_under_fails_alone(simulated):
 
     job = cluster.submit(10, behave)
     cluster.finish(job)
-    assert cluster.codes(job) == [SUCCEEDED] * 2 + [NODE_LOST] + [SUCCEEDED] * 7
+    assert (
+        cluster.codes(job)
+        == [StateCode.SUCCEEDED] * 2 + [StateCode.NODE_LOST] + [StateCode.SUCCEEDED] * 7
+    )
 
 
 def test_a_drain_and_a_join_run_no_task_twice(simulated):
@@ -86,9 +93,9 @@ def test_a_drain_and_a_join_run_no_task_twice(simulated):
     cluster.world.run(2)
     leaver = cluster.fabric.hosts["n0"]
     cluster.fabric.join(leaver.settings)
-    leaver.shell.event(leaver.node.ending.drain)
+    leaver.shell.event(leaver.node.lifecycle.drain)
     assert cluster.finish(job).succeeded == 300
-    assert set(cluster.witness.starts.values()) == {1}
+    assert set(cluster.checker.starts.values()) == {1}
     assert list(cluster.fabric.view.by_name) == ["n1", "n2", "n3"]
     assert "n3" in {process.node for process in cluster.processes(job)}
 
@@ -101,7 +108,7 @@ def test_the_first_of_two_nodes_does_not_leave_before_the_other_knows(simulated)
     network.receivers[stayer.address] = lambda sender, frame: (
         None if "n0" not in cluster.fabric.view.by_name else deliver(sender, frame)
     )
-    leaver.shell.event(leaver.node.ending.drain)
+    leaver.shell.event(leaver.node.lifecycle.drain)
     cluster.world.run(20)
     assert leaver.is_up
     network.receivers[stayer.address] = deliver
@@ -120,8 +127,8 @@ def test_a_result_that_an_evicted_node_still_holds_is_not_recorded(simulated):
     cluster.world.run(10)
     blocked -= {(evicted, other) for other in others}
     cluster.world.run(5)
-    assert len(cluster.witness.succeeded) == 1
-    assert SUCCEEDED not in cluster.codes(job)
+    assert len(cluster.checker.succeeded) == 1
+    assert StateCode.SUCCEEDED not in cluster.codes(job)
 
 
 def test_a_result_that_is_delivered_again_after_a_retry_does_not_count(simulated):
@@ -132,7 +139,7 @@ def test_a_result_that_is_delivered_again_after_a_retry_does_not_count(simulated
     stored = cluster.do(ask(home, Get(keys.results(job, 0, 0))))
     cluster.do(ask(home, Retry(job)))
     cluster.world.run(1)
-    cluster.do(ask(home, Record(job, 0, msgpack.decode(stored, type=list[Result]))))
+    cluster.do(ask(home, RecordResults(job, 0, msgpack.decode(stored, type=list[Result]))))
     assert cluster.finish(job).succeeded == 1
 
 
@@ -142,7 +149,7 @@ def test_a_draining_node_that_is_evicted_with_the_last_copy_returns_it_and_then_
     leaving, dead = (fabric.hosts[name] for name in fabric.view.copies[cluster.client.home_of(job)])
     for host in fabric.up:
         fabric.network.blocked |= {(host.address, leaving.address), (leaving.address, host.address)}
-    leaving.shell.event(leaving.node.ending.drain)
+    leaving.shell.event(leaving.node.lifecycle.drain)
     dead.crash()
     cluster.world.run_until("both are evicted", lambda: len(fabric.view.members) == 3, 20)
     fabric.network.blocked.clear()

@@ -62,7 +62,7 @@ def test_tasks_reach_the_only_node_that_can_run_them_though_it_is_no_neighbour(s
 def test_the_last_queued_tasks_find_the_last_idle_nodes(simulated):
     cluster = simulated(*[2] * 48)
     cluster.submit(2 * 48, 1000)
-    cluster.world.run_until("all run", lambda: len(cluster.witness.running) == 2 * 48, 2.5)
+    cluster.world.run_until("all run", lambda: len(cluster.checker.running) == 2 * 48, 2.5)
 
 
 def test_a_task_finds_the_node_that_joins_for_it_and_makes_the_cluster_large(simulated):

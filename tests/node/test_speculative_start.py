@@ -8,8 +8,9 @@ from msgspec import msgpack
 from matrix.home import keys
 from matrix.model.command import Command
 from matrix.model.job import Chunk, JobSpec
-from matrix.model.records import SUCCEEDED, Job, Result
-from matrix.model.requests import Append, Close, Collect, Get, Glimpse
+from matrix.model.records import Job, Result
+from matrix.model.requests import Append, Close, Get, PeekResult, PollResults
+from matrix.model.states import StateCode
 from matrix.simulation.fabric.launcher import Behaviour
 from zht.errors import Unreachable
 from zht.messages import Replicate, Request
@@ -24,7 +25,7 @@ class Unreplicated:
         self.job = job = cluster.do(client.new_job())
         cluster.behaviours[job] = lambda _: Behaviour(seconds)
         spec = JobSpec(command=Command((b"task",)), directory=b"/")
-        record = Job(id=job, spec=spec, chunks=0, submitted=0, grows_in=fabric.epoch)
+        record = Job(id=job, spec=spec, chunks=0, submitted=0, open_in_epoch=fabric.epoch)
         assert cluster.do(client.submit(record, []))
         self.partition = client.home_of(job, 1)
         self.home = fabric.hosts[fabric.view.copies[self.partition][0]]
@@ -63,34 +64,34 @@ class Unreplicated:
 def test_a_lone_task_does_not_wait_for_the_other_copy(simulated):
     cluster = simulated(1, 1)
     Unreplicated(cluster, 60).send()
-    assert len(cluster.witness.running) == 1
+    assert len(cluster.checker.running) == 1
 
 
 def test_tasks_that_come_together_do(simulated):
     cluster = simulated(1, 1)
     Unreplicated(cluster, 60, tasks=2).send()
-    assert not cluster.witness.running
+    assert not cluster.checker.running
 
 
 def test_its_result_can_be_glimpsed_but_not_collected_before_the_commit(simulated):
     cluster = simulated(1, 1)
     lone = Unreplicated(cluster, 0.01).send()
     ask = partial(cluster.client.ask, lone.partition)
-    [result] = msgpack.decode(cluster.do(ask(Glimpse(lone.job, 1))), type=list[Result])
-    assert result.code == SUCCEEDED
+    [result] = msgpack.decode(cluster.do(ask(PeekResult(lone.job, 1))), type=list[Result])
+    assert result.code == StateCode.SUCCEEDED
     with pytest.raises(Unreachable):
-        cluster.do(ask(Collect(lone.job, 1, 0, 0)))
+        cluster.do(ask(PollResults(lone.job, 1, 0, 0)))
 
 
 @pytest.mark.parametrize("seconds", [0.01, 60], ids=["ended", "running"])
 def test_it_runs_once_if_its_home_drains_before_the_commit(simulated, seconds):
     cluster = simulated(1, 1)
     lone = Unreplicated(cluster, seconds).send()
-    lone.home.shell.event(lone.home.node.ending.drain)
+    lone.home.shell.event(lone.home.node.lifecycle.drain)
     cluster.world.run(10)
     assert cluster.fabric.view.primary(lone.partition).name != lone.home.name
     assert lone.resend().succeeded == 1
-    assert cluster.witness.starts == {(lone.job, 1): 1}
+    assert cluster.checker.starts == {(lone.job, 1): 1}
     assert cluster.do(cluster.client.ask(lone.partition, Get(keys.stray(lone.job, 1)))) is None
 
 
@@ -100,7 +101,7 @@ def test_it_runs_again_if_its_home_dies_before_the_commit(simulated):
     lone.home.crash()
     cluster.world.run(10)
     assert lone.resend().succeeded == 1
-    assert cluster.witness.starts == {(lone.job, 1): 2}
+    assert cluster.checker.starts == {(lone.job, 1): 2}
 
 
 def test_a_thief_waits_for_the_inputs_that_died_with_the_home(simulated):
@@ -115,4 +116,4 @@ def test_a_thief_waits_for_the_inputs_that_died_with_the_home(simulated):
     lone.home.crash()
     cluster.world.run(15)
     assert lone.resend().succeeded == 1
-    assert cluster.witness.starts[lone.job, 1] == 1
+    assert cluster.checker.starts[lone.job, 1] == 1

@@ -2,6 +2,7 @@ import pytest
 
 from matrix.model.requests import Retry
 from matrix.model.resources import Amount
+from matrix.node.queues import run_queues
 from matrix.simulation.fabric.launcher import Behaviour
 
 
@@ -12,7 +13,7 @@ def test_work_handed_to_one_node_keeps_every_core_busy(simulated, nodes):
     job = cluster.submit(tasks, 0.1)
     assert cluster.finish(job).succeeded == tasks
     assert cluster.makespan(job) < 40 * 0.1 / 0.92
-    assert set(cluster.witness.starts.values()) == {1}
+    assert set(cluster.checker.starts.values()) == {1}
 
 
 def test_a_lone_queued_task_does_not_wait_while_a_node_idles(simulated):
@@ -36,14 +37,14 @@ def test_the_last_task_finds_an_idle_node_though_those_woken_stole_elsewhere(sim
     cluster = simulated(*[1] * 24, seed=seed)
     cluster.submit(23, 100)
     cluster.world.run(0.6)
-    assert len(cluster.witness.running) == 23
+    assert len(cluster.checker.running) == 23
 
 
 def test_an_idle_cluster_backs_off_but_never_stops_asking(simulated):
     cluster = simulated(1, 1, 1, 1)
-    before = cluster.count("parcels")
+    before = cluster.count("messages")
     cluster.world.run(30)
-    probes_and_answers_per_node_second = (cluster.count("parcels") - before) / 4 / 30
+    probes_and_answers_per_node_second = (cluster.count("messages") - before) / 4 / 30
     assert 2 < probes_and_answers_per_node_second < 8
 
 
@@ -53,7 +54,7 @@ def test_busy_nodes_do_not_pass_a_task_back_and_forth(simulated):
     assert cluster.count("steals") <= 4
 
 
-def test_a_backlog_of_tasks_that_turn_out_long_is_given_back_and_stolen(simulated):
+def test_a_backlog_of_tasks_that_start_order_out_long_is_given_back_and_stolen(simulated):
     cluster = simulated(1, 1)
     job = cluster.submit(1000, lambda p: Behaviour(5 if 400 <= p.attempt.index < 410 else 0.001))
     cluster.finish(job)
@@ -116,7 +117,7 @@ def test_a_busy_node_does_not_sit_on_the_permits_of_a_limited_job(simulated):
     cluster = simulated(2, 2, 2)
     cluster.submit(1, 300, demand={"cpus": 2})
     cluster.world.run(1)
-    job = cluster.submit(20, 1, max_running=2, entry=cluster.witness.running[0].node)
+    job = cluster.submit(20, 1, max_running=2, entry=cluster.checker.running[0].node)
     assert cluster.finish(job, within_s=15).succeeded == 20
 
 

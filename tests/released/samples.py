@@ -3,21 +3,22 @@
 Fields are given by keyword and differ from each other, so two that change places are noticed.
 """
 
-from matrix.daemon.epoch import Away
-from matrix.daemon.heartbeat import Beat
+from matrix.daemon.epoch import PrivatePart
+from matrix.daemon.heartbeat import Heartbeat
 from matrix.futures import wire
 from matrix.launcher.mpi import relays
 from matrix.model import job, launcher_messages, pattern, records, settings
 from matrix.model import peer_messages as p
 from matrix.model import requests as r
 from matrix.model.command import Command
-from matrix.model.outcome import Blob, Outcome
+from matrix.model.outcome import Outcome, OutputFile
 from matrix.model.resources import Amount, Demand
+from matrix.model.states import Crashes
 from matrix.planning.prediction import Sample
 from zht import messages as z
 from zht import table, view
 from zht.membership.paxos import Vote
-from zht.replication.services import Session
+from zht.replication.services import DedupRecord
 
 MEMBER = view.Member(name="a", incarnation=2, address="c", host="d", info=b"e", draining=True)
 DEPARTURE = view.Departure(member=MEMBER, lost=True)
@@ -40,8 +41,8 @@ STEP = view.Step(
     council=("d",),
 )
 POSITION = z.Position(view=1, sequence=2, keys=(b"c",))
-SLOT = pattern.Slot(column=1, part="//", quoting="word")
-PATTERN = pattern.Pattern(pieces=(SLOT,))
+PLACEHOLDER = pattern.Placeholder(column=1, part="//", quoting="word")
+PATTERN = pattern.Pattern(pieces=(PLACEHOLDER,))
 AMOUNT = Amount(counts={"a": 2})
 COMMAND = Command(words=(PATTERN,), script=PATTERN, shown=PATTERN, pipefail=True)
 DEMAND = Demand(
@@ -57,7 +58,7 @@ DEMAND = Demand(
 PYTHON = job.Python(executable=b"a", setup=b"b")
 PARENT = job.Parent(chunk=1, offset=2, job=3, may_fail=True)
 ESTIMATE = job.Estimate(cpus=1, seconds=2.5, upper_s=3.5, upper_bytes=4)
-BLOB = Blob(name="a", size=2)
+OUTPUT_FILE = OutputFile(name="a", size=2)
 JOB_SPEC = job.JobSpec(
     command=COMMAND,
     directory=b"a",
@@ -85,45 +86,45 @@ JOB_SPEC = job.JobSpec(
     batch=16,
 )
 CANCELS = records.Cancels(job=1, queued=2, tasks={3: 4})
-DEAL = records.Deal(distribution="steal", tasks=1, workers={"b": 3})
+ASSIGNMENT = records.Assignment(distribution="steal", tasks=1, lanes={"b": 3})
 OUTCOME = Outcome(
     reason="unplaceable",
     exit_code=1,
     started=2.5,
     ended=3.5,
     max_rss_bytes=4,
-    stdout=BLOB,
-    stderr=BLOB,
+    stdout=OUTPUT_FILE,
+    stderr=OUTPUT_FILE,
     value=b"e",
 )
-TERM = settings.Term(stops_at=1.5, usable_s=2.5)
+WALLTIME = settings.Walltime(stops_at=1.5, usable_s=2.5)
 PIECE = launcher_messages.Piece(node="a", host="b", ranks=3)
-TEAM = launcher_messages.Team(pieces=[PIECE], here=1, port=2)
-LOT = records.Lot(
+RANK_MAP = launcher_messages.RankMap(pieces=[PIECE], here=1, port=2)
+TASK_RANGE = records.TaskRange(
     chunk=1,
     start=2,
     stop=3,
     generation=4,
     attempts=5,
     failures=6,
-    caution=2,
-    kind=8,
-    turn=9,
-    worker=10,
+    crashes=Crashes.POISON,
+    spec_id=8,
+    start_order=9,
+    lane=10,
     overflows=11,
 )
 CHUNK = job.Chunk(
     indexes=[(1, 2, 3)],
     rows=[[b"d"]],
-    kind=5,
+    spec_id=5,
     names=["f"],
     parents={7: [PARENT]},
-    turns=[8],
+    start_orders=[8],
     estimates=[ESTIMATE],
-    traits=b"i",
+    features=b"i",
 )
-APPETITE = p.Appetite(floor=(1, 2), spare=AMOUNT, queued={3: 4}, sated=(5,))
-ATTEMPT = launcher_messages.Attempt(id=1, index=2, number=3, values=[b"d"], team=TEAM)
+STEAL_REQUEST = p.StealRequest(floor=(1, 2), spare=AMOUNT, queued={3: 4}, unwanted=(5,))
+ATTEMPT = launcher_messages.Attempt(id=1, index=2, number=3, values=[b"d"], rank_map=RANK_MAP)
 JOB = records.Job(
     id=1,
     spec=JOB_SPEC,
@@ -135,12 +136,12 @@ JOB = records.Job(
     revision=5,
     gate="open",
     has_parents=False,
-    grows_in=6,
-    set_aside=("g",),
-    deal=DEAL,
+    open_in_epoch=6,
+    excluded_nodes=("g",),
+    assignment=ASSIGNMENT,
 )
 LAYOUT = records.Layout(starts=[1], sizes=[2], cores={"c": 4})
-TALLY = records.Tally(
+CHUNK_COUNTS = records.ChunkCounts(
     chunk=1,
     version=2,
     generation=3,
@@ -162,15 +163,15 @@ RESULT = records.Result(
     nodes=("e",),
     cpus=6,
     outcome=OUTCOME,
-    more_output=((BLOB, BLOB),),
+    more_output=((OUTPUT_FILE, OUTPUT_FILE),),
     origin=(7, 8),
     steals=9,
     backoffs=10,
     widths=(11,),
 )
 RUNNING = r.Running(job=1, chunk=2, offset=3, attempt=4, started=5.5, nodes=("f",), cpus=7)
-QUEUED = r.Queued(job=1, lots=[LOT], reason="b", is_out_of_time=True)
-COUNTERS = r.Counters(parcels=1, steals=2, backoffs=3, stolen=4, finished=5)
+QUEUED = r.Queued(job=1, ranges=[TASK_RANGE], reason="b", is_out_of_time=True)
+COUNTERS = r.Counters(messages=1, steals=2, backoffs=3, stolen=4, finished=5)
 STORED = wire.Stored(name=b"a", size=2)
 SHELL = wire.Shell(args="a", check=True, text=False)
 
@@ -192,7 +193,7 @@ IN_MESSAGEPACK = {
     "messages.Pong": z.Pong(view=1, granted=2.5),
     "messages.AskView": z.AskView(view=1),
     "messages.Decided": z.Decided(view=1, decided=VIEW),
-    "messages.Stepped": z.Stepped(view=1, step=STEP),
+    "messages.Stepped": z.DecidedStep(view=1, step=STEP),
     "messages.Prepare": z.Prepare(view=1, ballot=(2, "c", 4)),
     "messages.Promise": z.Promise(
         view=1, ballot=(2, "c", 4), accepted=((5, "f", 7), VIEW), suspects=("h",)
@@ -200,8 +201,8 @@ IN_MESSAGEPACK = {
     "messages.Accept": z.Accept(view=1, ballot=(2, "c", 4), proposal=VIEW),
     "messages.Accepted": z.Accepted(view=1, ballot=(2, "c", 4)),
     "messages.Position": POSITION,
-    "messages.Survey": z.Survey(view=1, partition=2),
-    "messages.Surveyed": z.Surveyed(view=1, partition=2, position=POSITION),
+    "messages.Survey": z.GetPosition(view=1, partition=2),
+    "messages.Surveyed": z.PositionReply(view=1, partition=2, position=POSITION),
     "messages.Replicate": z.Replicate(
         view=1, partition=2, sequence=3, changes=[(b"d", b"e")], page=[(b"f", b"g")]
     ),
@@ -210,8 +211,8 @@ IN_MESSAGEPACK = {
         view=1, id=2, partition=3, service=4, body=b"e", floor=6, resent=True
     ),
     "messages.Reply": z.Reply(view=1, caller=("b", 3), id=4, body=b"e", refusal="f"),
-    "messages.Parcel": z.Parcel(view=1, incarnation=2, sequence=3, body=b"d", lasting=True),
-    "messages.Receipt": z.Receipt(view=1, incarnation=2, through=3),
+    "messages.Parcel": z.LinkMessage(view=1, incarnation=2, sequence=3, body=b"d", lasting=True),
+    "messages.Receipt": z.LinkAck(view=1, incarnation=2, through=3),
     "table.Lookup": table.Lookup(key=b"a"),
     "table.Insert": table.Insert(key=b"a", value=b"b"),
     "table.Remove": table.Remove(key=b"a"),
@@ -220,8 +221,8 @@ IN_MESSAGEPACK = {
     "table.Watch": table.Watch(key=b"a", seen=b"b"),
     "table.Refusal": table.Refusal(reason="a"),
     "paxos.Vote": Vote(view=1, promised=(2, "c", 4), accepted=((5, "f", 7), VIEW)),
-    "hosting.Session": Session(floor=1, answers={2: b"c"}),
-    "pattern.Slot": SLOT,
+    "hosting.Session": DedupRecord(floor=1, answers={2: b"c"}),
+    "pattern.Slot": PLACEHOLDER,
     "pattern.Pattern": PATTERN,
     "command.Command": COMMAND,
     "resources.Amount": AMOUNT,
@@ -231,13 +232,13 @@ IN_MESSAGEPACK = {
     "job.Parent": PARENT,
     "job.Estimate": ESTIMATE,
     "job.Chunk": CHUNK,
-    "outcome.Blob": BLOB,
+    "outcome.Blob": OUTPUT_FILE,
     "outcome.Outcome": OUTCOME,
     "records.Cancels": CANCELS,
-    "records.Deal": DEAL,
+    "records.Deal": ASSIGNMENT,
     "records.Job": JOB,
     "records.Layout": LAYOUT,
-    "records.Tally": TALLY,
+    "records.Tally": CHUNK_COUNTS,
     "records.Summary": records.Summary(
         total=1,
         version=2,
@@ -248,9 +249,9 @@ IN_MESSAGEPACK = {
         skipped=7,
         waiting=8,
         is_open=True,
-        told=9,
+        counted=9,
     ),
-    "records.Lot": LOT,
+    "records.Lot": TASK_RANGE,
     "records.Result": RESULT,
     "records.ChunkState": records.ChunkState(
         codes=bytearray(range(8)),
@@ -259,50 +260,50 @@ IN_MESSAGEPACK = {
         batches=3,
         generations={4: 5},
         attempts={6: 7},
-        marks={8: (9, "j", 11)},
-        suspects={12},
+        started_on={8: (9, "j", 11)},
+        poison={12},
         is_lost=True,
         first=13,
-        kind=14,
+        spec_id=14,
         has_parents=False,
         places=[15],
-        has_turns=True,
+        has_start_order=True,
     ),
-    "settings.Term": TERM,
+    "settings.Term": WALLTIME,
     "settings.NodeSettings": settings.NodeSettings(
         capacity=AMOUNT, cpu_ids=(1,), gpu_ids=("b",), listen="c", pid=4
     ),
-    "launcher_messages.Piece": PIECE,
-    "launcher_messages.Team": TEAM,
-    "launcher_messages.Attempt": ATTEMPT,
-    "parcels.Grant": p.Grant(lots={1: [LOT]}, is_loot=True, inputs=CHUNK),
-    "parcels.Holdings": p.Holdings(lots={1: [LOT]}),
-    "parcels.Reported": p.Reported(homes=("a",)),
-    "parcels.Expect": p.Expect(reporters=["a"]),
+    "launching.Piece": PIECE,
+    "launching.Team": RANK_MAP,
+    "launching.Attempt": ATTEMPT,
+    "parcels.Grant": p.Grant(ranges={1: [TASK_RANGE]}, is_stolen=True, inputs=CHUNK),
+    "parcels.Holdings": p.HeldTasks(ranges={1: [TASK_RANGE]}),
+    "parcels.Reported": p.HeldTasksSent(homes=("a",)),
+    "parcels.Expect": p.ExpectHeldTasks(reporters=["a"]),
     "parcels.Cancelled": p.Cancelled(job=1, cancels=CANCELS),
     "parcels.Retried": p.Retried(job=1),
     "parcels.Halt": p.Halt(),
     "parcels.Halted": p.Halted(for_all=True),
-    "parcels.Watch": p.Watch(job=1, chunk=2, is_wanted=True),
-    "parcels.Codes": p.Codes(job=1, chunk=2, generation=3, codes=b"d"),
-    "parcels.Appetite": APPETITE,
-    "parcels.Probe": p.Probe(appetite=APPETITE),
+    "parcels.Watch": p.WatchChunk(job=1, chunk=2, is_wanted=True),
+    "parcels.Codes": p.ChunkCodes(job=1, chunk=2, generation=3, codes=b"d"),
+    "parcels.Appetite": STEAL_REQUEST,
+    "parcels.Probe": p.Probe(request=STEAL_REQUEST),
     "parcels.Load": p.Load(priority=1, tasks=2, free_cores=3),
-    "parcels.Steal": p.Steal(appetite=APPETITE),
-    "parcels.Vacancy": p.Vacancy(spare=AMOUNT),
-    "parcels.Advert": p.Advert(demand=DEMAND, priority=1, tasks=2),
-    "parcels.Referral": p.Referral(victim="a", priority=2, tasks=3),
-    "parcels.Borrow": p.Borrow(job=1, limit=2, wanted=3, usable=4, change=5),
-    "parcels.Lend": p.Lend(job=1, limit=2, permits=3),
-    "parcels.Recall": p.Recall(job=1),
-    "parcels.Reserve": p.Reserve(gang=1, round=2, rank=(3, 4, 5), group=6, demand=DEMAND),
+    "parcels.Steal": p.Steal(request=STEAL_REQUEST),
+    "parcels.Vacancy": p.IdleNotice(spare=AMOUNT),
+    "parcels.Advert": p.WorkNotice(demand=DEMAND, priority=1, tasks=2),
+    "parcels.Referral": p.StealHint(victim="a", priority=2, tasks=3),
+    "parcels.Borrow": p.PermitRequest(job=1, limit=2, wanted=3, usable=4, change=5),
+    "parcels.Lend": p.PermitGrant(job=1, limit=2, permits=3),
+    "parcels.Recall": p.PermitRecall(job=1),
+    "parcels.Reserve": p.Reserve(gang=1, round=2, precedence=(3, 4, 5), group=6, demand=DEMAND),
     "parcels.Offer": p.Offer(
         gang=1, round=2, ranks=3, attainable=4, wait_s=5.5, free_cores=6, port=7
     ),
     "parcels.Unreserve": p.Unreserve(gang=1, claim=2, horizon_s=3.5),
-    "parcels.Vacant": p.Vacant(gang=1),
-    "parcels.Start": p.Start(gang=1, attempt=ATTEMPT, spec=JOB_SPEC),
-    "parcels.Abort": p.Abort(gang=1),
+    "parcels.Vacant": p.ClaimReady(gang=1),
+    "parcels.Start": p.StartPiece(gang=1, attempt=ATTEMPT, spec=JOB_SPEC),
+    "parcels.Abort": p.AbortPiece(gang=1),
     "parcels.Relay": p.Relay(gang=1, source=2, target=3, data=b"d", to_holder=True),
     "parcels.PieceEnded": p.PieceEnded(
         gang=1, piece=2, ending="lost", outcome=OUTCOME, pressure="wanted"
@@ -314,33 +315,39 @@ IN_MESSAGEPACK = {
     "requests.Erase": r.Erase(job=1, only_blobs=True),
     "requests.PutBlob": r.PutBlob(job=1, name=b"b", data=b"c"),
     "requests.NewJob": r.NewJob(name="a"),
-    "requests.Attend": r.Attend(owns=1),
-    "requests.Leave": r.Leave(),
-    "requests.Remember": r.Remember(name=b"a", entry=b"b"),
-    "requests.Owned": r.Owned(),
+    "requests.Attend": r.ClientPresent(owns=1),
+    "requests.Leave": r.ClientLeaves(),
+    "requests.Remember": r.PutHistory(name=b"a", entry=b"b"),
+    "requests.Owned": r.GetFollowedJobs(),
     "requests.Commit": r.Commit(job=JOB, layout=LAYOUT),
-    "requests.PutKinds": r.PutKinds(job=1, kinds={2: JOB_SPEC}),
-    "requests.Description": r.Description(spec=JOB_SPEC, cancels=CANCELS),
-    "requests.Describe": r.Describe(job=1, kind=2),
+    "requests.PutKinds": r.PutSpecs(job=1, specs={2: JOB_SPEC}),
+    "requests.Description": r.SpecAndCancels(spec=JOB_SPEC, cancels=CANCELS),
+    "requests.Describe": r.GetSpec(job=1, spec_id=2),
     "requests.Close": r.Close(job=1, total=2),
-    "requests.Await": r.Await(job=1, version=2),
+    "requests.Await": r.PollSummary(job=1, version=2),
     "requests.Cancel": r.Cancel(job=1, position=2, supersede=True, only_queued=False),
     "requests.Retry": r.Retry(job=1),
     "requests.Forget": r.Forget(job=1),
-    "requests.SetAside": r.SetAside(job=1, node="b"),
-    "requests.Tallies": r.Tallies(job=1, tallies=[TALLY]),
+    "requests.SetAside": r.ExcludeNode(job=1, node="b"),
+    "requests.Tallies": r.PutCounts(job=1, all_counts=[CHUNK_COUNTS]),
     "requests.PutChunks": r.PutChunks(job=1, chunks={2: CHUNK}),
     "requests.Release": r.Release(
-        job=1, revision=2, generation=3, entry="d", gate="open", cancels=CANCELS, deal=DEAL
+        job=1,
+        revision=2,
+        generation=3,
+        entry="d",
+        gate="open",
+        cancels=CANCELS,
+        assignment=ASSIGNMENT,
     ),
     "requests.Append": r.Append(job=1, number=2, chunk=CHUNK),
-    "requests.Collected": r.Collected(version=1, batches=[b"b"], codes=b"c"),
-    "requests.Collect": r.Collect(job=1, chunk=2, version=3, first_batch=4),
-    "requests.Glimpse": r.Glimpse(job=1, chunk=2),
-    "requests.Fetch": r.Fetch(job=1, chunk=2, offsets=[3]),
-    "requests.Dismiss": r.Dismiss(job=1, chunk=2, offset=3),
-    "requests.Starting": r.Starting(job=1, lot=LOT, mark=(2, "c", 4)),
-    "requests.Record": r.Record(job=1, chunk=2, results=[RESULT], closed=[(LOT, 3)]),
+    "requests.Collected": r.NewResults(version=1, batches=[b"b"], codes=b"c"),
+    "requests.Collect": r.PollResults(job=1, chunk=2, version=3, first_batch=4),
+    "requests.Glimpse": r.PeekResult(job=1, chunk=2),
+    "requests.Fetch": r.GetResults(job=1, chunk=2, offsets=[3]),
+    "requests.Dismiss": r.CancelWaiting(job=1, chunk=2, offset=3),
+    "requests.Starting": r.RecordStart(job=1, task_range=TASK_RANGE, started_on=(2, "c", 4)),
+    "requests.Record": r.RecordResults(job=1, chunk=2, results=[RESULT], closed=[(TASK_RANGE, 3)]),
     "requests.Running": RUNNING,
     "requests.Queued": QUEUED,
     "requests.Counters": COUNTERS,
@@ -354,8 +361,8 @@ IN_MESSAGEPACK = {
         ready=3,
         complete=4,
     ),
-    "requests.Inspect": r.Inspect(queue_of=1),
-    "requests.Withdraw": r.Withdraw(job=1, chunk=2, offset=3),
+    "requests.Inspect": r.GetStatus(queue_of=1),
+    "requests.Withdraw": r.CancelQueued(job=1, chunk=2, offset=3),
     "requests.Stop": r.Stop(),
     "requests.Drain": r.Drain(),
     "requests.Compact": r.Compact(),
@@ -385,10 +392,10 @@ IN_JSON = {
         neighbours="random",
         process=DEMAND,
         allocation="d",
-        term=TERM,
+        walltime=WALLTIME,
         stores="e",
     ),
-    "beat.Beat": Beat(
+    "beat.Beat": Heartbeat(
         host="a",
         machine="b",
         pid=3,
@@ -398,5 +405,5 @@ IN_JSON = {
         has_stopped=False,
         is_cut_off=True,
     ),
-    "epoch.Away": Away(host="a", part="b"),
+    "epoch.Away": PrivatePart(host="a", part="b"),
 }

@@ -13,7 +13,7 @@ import msgpack
 import msgspec
 import pytest
 
-from matrix.model.peer_messages import AnyParcel
+from matrix.model.peer_messages import AnyPeerMessage
 from matrix.model.requests import HomeRequest, NodeRequest
 from tests.released.samples import IN_JSON, IN_MESSAGEPACK
 from zht.messages import Message
@@ -31,7 +31,7 @@ ENCODINGS = {
 }
 UNION_OF = {
     member: union
-    for union in (Message, AnyParcel, HomeRequest, NodeRequest)
+    for union in (Message, AnyPeerMessage, HomeRequest, NodeRequest)
     for member in get_args(union)
 }
 each_sample = pytest.mark.parametrize(

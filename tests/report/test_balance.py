@@ -23,17 +23,17 @@ def test_worker_time_counts_the_cores_that_had_no_task():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_seats_of_a_fixed_distribution_are_recovered_from_times_alone(seed):
+def test_the_slots_of_a_fixed_distribution_are_recovered_from_times_alone(seed):
     draw = random.Random(seed)
-    seats = [[draw.uniform(1, 50) for _ in range(draw.randint(1, 9))] for _ in range(8)]
+    slots = [[draw.uniform(1, 50) for _ in range(draw.randint(1, 9))] for _ in range(8)]
     attempts = []
-    for durations in seats:
+    for durations in slots:
         now = draw.uniform(0, 0.01)
         for duration in durations:
             attempts.append(attempt(now, now + duration))
             now += duration + 1e-4
     draw.shuffle(attempts)
-    assert sorted(times(Balance(attempts, {"n0": 8}))) == pytest.approx(sorted(map(sum, seats)))
+    assert sorted(times(Balance(attempts, {"n0": 8}))) == pytest.approx(sorted(map(sum, slots)))
 
 
 def test_a_worker_is_as_wide_as_a_task_and_spare_cores_count_against_utilisation():

@@ -5,16 +5,16 @@ from contextlib import suppress
 import pytest
 
 from matrix.home.chunks import ChunkHome
-from matrix.home.permits import Lender
+from matrix.home.permits import PermitServer
 from matrix.home.service import HomeService
-from matrix.node.gangs.reservations import Pieces
+from matrix.node.gangs.reservations import Reservations
 from matrix.simulation.fabric.chaos import run_seed
 from matrix.simulation.fabric.world import Violation
 from zht.membership.leases import Leases
 from zht.membership.paxos import Proposer
 from zht.net.links import Links
 from zht.replication.primary import Primary
-from zht.replication.services import Host
+from zht.replication.services import ServiceHost
 from zht.view import View
 
 SEEDS = 2000
@@ -29,7 +29,7 @@ def wrap(patch, owner, name, change):
 
 def requests_are_not_deduplicated(patch):
     patch.setattr(
-        Host, "_handle_once", lambda self, sender, request, _: self._handle(sender, request)
+        ServiceHost, "_handle_once", lambda self, sender, request, _: self._handle(sender, request)
     )
 
 
@@ -70,11 +70,11 @@ def recovery_does_not_wait_for_every_report(patch):
 
 
 def permits_are_lent_before_every_node_has_reported(patch):
-    def on_borrow(original, self, node, borrow):
+    def on_request(original, self, node, borrow):
         self._is_open = True
         original(self, node, borrow)
 
-    wrap(patch, Lender, "on_borrow", on_borrow)
+    wrap(patch, PermitServer, "on_borrow", on_request)
 
 
 def a_new_home_overlooks_a_head_start(patch):
@@ -86,7 +86,7 @@ def a_new_home_overlooks_a_head_start(patch):
 
 
 def a_dead_holder_keeps_its_cores(patch):
-    patch.setattr(Pieces, "on_view", lambda self: None)
+    patch.setattr(Reservations, "on_view", lambda self: None)
 
 
 # With each bug, a seed that catches it. The search goes on if that one no longer does.

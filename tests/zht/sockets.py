@@ -7,8 +7,8 @@ from tests.conftest import PATIENCE_S, until
 from zht.messages import AskView, Decided, Origin
 from zht.net import wire
 
-VISITOR = Origin("visitor", 0, "")
-ASK_VIEW = next(wire.pack(0, VISITOR, [AskView(0)]))
+MACHINE = Origin("visitor", 0, "")
+ASK_VIEW = next(wire.pack(0, MACHINE, [AskView(0)]))
 REFUSED = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -38,7 +38,7 @@ class Bare:
         assert self._monitor.poll(1000 * PATIENCE_S)
         return recv_monitor_message(self._monitor)["event"]
 
-    def send(self, *messages, sender=VISITOR):
+    def send(self, *messages, sender=MACHINE):
         for frame in wire.pack(0, sender, messages):
             self.socket.send(frame)
 

@@ -13,7 +13,7 @@ import zht
 from tests.conftest import PATIENCE_S, until
 from tests.zht.nonsense import Nonsense
 from tests.zht.servers import Servers
-from tests.zht.sockets import VISITOR, Bare
+from tests.zht.sockets import MACHINE, Bare
 from zht.messages import (
     MAX_BODY_BYTES,
     WIRE,
@@ -65,21 +65,21 @@ def lone(tmp_path_factory):
 
 def test_messages_are_bundled_and_come_back_whole():
     messages = [Request(1, number, 0, TABLE, bytes(300_000)) for number in range(10)]
-    frames = [wire.unpack(7, frame) for frame in wire.pack(7, VISITOR, messages)]
+    frames = [wire.unpack(7, frame) for frame in wire.pack(7, MACHINE, messages)]
     assert [len(bundle) for _, bundle in frames] == [4, 4, 2]
     assert [message for _, bundle in frames for message in bundle] == messages
 
 
 def test_frames_for_another_cluster_or_wire_version_are_dropped():
-    assert wire.unpack(0, msgpack.encode([WIRE, 0, VISITOR, []])) == (VISITOR, [])
-    assert wire.unpack(0, msgpack.encode([WIRE, 1, VISITOR, []])) is None
-    assert wire.unpack(0, msgpack.encode([WIRE + 1, 0, VISITOR, []])) is None
+    assert wire.unpack(0, msgpack.encode([WIRE, 0, MACHINE, []])) == (MACHINE, [])
+    assert wire.unpack(0, msgpack.encode([WIRE, 1, MACHINE, []])) is None
+    assert wire.unpack(0, msgpack.encode([WIRE + 1, 0, MACHINE, []])) is None
 
 
 @pytest.mark.parametrize("bad", BAD_BYTES)
 def test_bad_bytes_are_dropped_as_a_frame_or_message_and_refused_as_a_request(lone, bad):
     data = BAD_BYTES[bad]
-    for frame in [data, msgpack.encode([WIRE, 0, VISITOR, [Raw(data)]])]:
+    for frame in [data, msgpack.encode([WIRE, 0, MACHINE, [Raw(data)]])]:
         assert wire.unpack(0, frame) is None
     with Bare.with_key(lone) as bare:
         assert "malformed" in reply_to(bare, Request(1, 1, 0, TABLE, data)).refusal
@@ -88,7 +88,7 @@ def test_bad_bytes_are_dropped_as_a_frame_or_message_and_refused_as_a_request(lo
 def test_truncated_and_corrupted_frames_do_not_stop_a_server(lone, caplog):
     random = Random(1)
     request = Request(1, 1, 0, TABLE, msgpack.encode([Insert(b"key", b"value")]), floor=1)
-    (whole,) = wire.pack(0, VISITOR, [request])
+    (whole,) = wire.pack(0, MACHINE, [request])
     with Bare.with_key(lone) as bare:
         for at in range(len(whole)):
             bare.socket.send(whole[:at])

@@ -39,23 +39,23 @@ class Client:
         except BaseException:
             self.close()
             raise
-        visitor = self._connection.visitor
-        self._pipeline = Pipeline(visitor.caller, self.view.partitions, timeout)
-        visitor.before_sending = self._pipeline.flush
+        machine = self._connection.machine
+        self._pipeline = Pipeline(machine.caller, self.view.partitions, timeout)
+        machine.before_sending = self._pipeline.flush
         self.pipelined = Pipelined(self._connection, self._pipeline)
         """The same operations, returning futures at once. Those on one key keep their order."""
 
     def _greet(self, seeds: list[str], timeout: float) -> None:
-        visitor = self._connection.visitor
+        machine = self._connection.machine
         greeted = threading.Event()
 
         def ask() -> None:
-            if visitor.caller.view is None:
-                visitor.caller.ask_for_view()
-                alarm.set(visitor.effects.timing.resend_s)
+            if machine.caller.view is None:
+                machine.caller.ask_for_view()
+                timer.set(machine.effects.timing.resend_s)
 
-        alarm = visitor.effects.agenda.alarm(ask)
-        visitor.before_sending = lambda: None if visitor.caller.view is None else greeted.set()
+        timer = machine.effects.clock.timer(ask)
+        machine.before_sending = lambda: None if machine.caller.view is None else greeted.set()
         self._connection.post(ask)
         if not greeted.wait(min(timeout, threading.TIMEOUT_MAX)):
             raise Unreachable(f"no server with this key answered at {', '.join(seeds)}")
@@ -63,7 +63,7 @@ class Client:
     @property
     def view(self) -> View:
         """The table's members and copies, as of the last answer. A new server joins with it."""
-        view = self._connection.visitor.caller.view
+        view = self._connection.machine.caller.view
         assert view is not None
         return view
 

@@ -13,7 +13,7 @@ from random import Random
 from typing import TypeVarTuple
 
 from zht.client.futures import AnswerFuture
-from zht.client.machine import Visitor
+from zht.client.machine import ClientMachine
 from zht.keys import Key
 from zht.net.calls import Target
 from zht.net.shell import Shell, now
@@ -26,7 +26,7 @@ class Connection:
     def __init__(
         self, key: Key, *, cluster: int = 0, view: View | None = None, seeds: Sequence[str] = ()
     ) -> None:
-        self.visitor = Visitor(secrets.token_hex(8), now(), Random(), view, seeds)
+        self.machine = ClientMachine(secrets.token_hex(8), now(), Random(), view, seeds)
         """Touch it only from what is given to `post`."""
         self._posted: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._posting = threading.Lock()
@@ -62,16 +62,16 @@ class Connection:
                     self.is_closed = True
                 shell.close()
                 self._run_posted()
-                self.visitor.before_sending()
-                self.visitor.caller.abandon("the client was closed")
+                self.machine.before_sending()
+                self.machine.caller.abandon("the client was closed")
 
     async def _open(self, key: Key, cluster: int) -> Shell:
         shell = Shell(key, cluster, self._after_turn)
-        shell.machine = self.visitor
+        shell.machine = self.machine
         return shell
 
     def _after_turn(self) -> None:
-        if (view := self.visitor.caller.view) is not None:
+        if (view := self.machine.caller.view) is not None:
             self._shell.follow(view)
 
     def post(self, action: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
@@ -96,7 +96,7 @@ class Connection:
         self, target: Target, service: int, body: bytes, *, timeout_s: float, once: bool = False
     ) -> Future[bytes]:
         future: AnswerFuture[bytes] = AnswerFuture()
-        call = partial(self.visitor.caller.call, timeout_s=timeout_s, once=once)
+        call = partial(self.machine.caller.call, timeout_s=timeout_s, once=once)
         self.post(call, target, service, body, future.resolve)
         return future
 

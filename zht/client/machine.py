@@ -9,7 +9,7 @@ from zht.net.calls import Caller
 from zht.view import View
 
 
-class Visitor:
+class ClientMachine:
     def __init__(
         self,
         name: str,

@@ -13,21 +13,21 @@ from zht.view import View
 
 class Leases:
     def __init__(self, effects: Effects, view: View) -> None:
-        self._agenda = effects.agenda
+        self._clock = effects.clock
         self._timing = effects.timing
         self._view = view
         self.until = -math.inf
         """When this node's own lease ends."""
         self._grants: dict[str, float] = {}
         # Before a restart this store may have granted leases that it no longer remembers.
-        self._granted_at = dict.fromkeys(view.by_name, self._agenda.now)
+        self._granted_at = dict.fromkeys(view.by_name, self._clock.now)
         self._answered_at = dict(self._granted_at)
         self._withheld_until: dict[str, float] = {}
-        self._ticked_at = self._agenda.now
+        self._ticked_at = self._clock.now
 
     def on_view(self, view: View) -> None:
         before, self._view = self._view, view
-        now = self._agenda.now
+        now = self._clock.now
         # Quorums of different voters need not overlap, so what we know of past grants is void.
         same_voters = view.number == before.number + 1 and _voters(view) == _voters(before)
         for name, member in view.by_name.items():
@@ -43,7 +43,7 @@ class Leases:
 
     def on_tick(self) -> None:
         """Time during which this node did not run counts against nobody."""
-        now = self._agenda.now
+        now = self._clock.now
         overslept_s = now - self._ticked_at - self._timing.ping_s
         self._ticked_at = now
         if overslept_s > self._timing.ping_s / 2:
@@ -52,22 +52,22 @@ class Leases:
                     times[name] = min(now, then + overslept_s)
 
     def grant(self, name: str) -> bool:
-        if self._agenda.now < self._withheld_until.get(name, -math.inf):
+        if self._clock.now < self._withheld_until.get(name, -math.inf):
             return False
-        self._granted_at[name] = self._agenda.now
+        self._granted_at[name] = self._clock.now
         return True
 
     def withhold(self, name: str) -> None:
         """Grant nothing for a while, so that a proposal to evict this member can be accepted."""
-        self._withheld_until[name] = self._agenda.now + 3 * self._timing.ping_s
+        self._withheld_until[name] = self._clock.now + 3 * self._timing.ping_s
 
     def on_hearing(self, name: str) -> None:
         """The member has shown that our messages reach it."""
-        self._answered_at[name] = self._agenda.now
+        self._answered_at[name] = self._clock.now
 
     def on_answer(self, voter: str, granted: float | None) -> None:
         self.on_hearing(voter)
-        if granted is None or granted > self._agenda.now:
+        if granted is None or granted > self._clock.now:
             return
         self._grants[voter] = max(granted, self._grants.get(voter, granted))
         if granted + self._timing.lease_s > self.until and self._view.is_quorum(
@@ -76,14 +76,14 @@ class Leases:
             self.until = granted + self._timing.lease_s
 
     def has_lapsed(self, name: str) -> bool:
-        return self._agenda.now - self._granted_at[name] >= self._timing.silence_s
+        return self._clock.now - self._granted_at[name] >= self._timing.silence_s
 
     def is_answering(self, name: str) -> bool:
-        return self._agenda.now - self._answered_at[name] < 3 * self._timing.ping_s
+        return self._clock.now - self._answered_at[name] < 3 * self._timing.ping_s
 
     def suspects(self) -> tuple[str, ...]:
         """Members that have stopped asking, or that ask but never seem to hear."""
-        deaf_since = self._agenda.now - 2 * self._timing.silence_s
+        deaf_since = self._clock.now - 2 * self._timing.silence_s
         return tuple(
             name
             for name in self._view.by_name

@@ -23,13 +23,13 @@ from zht.messages import (
     Agreement,
     AskView,
     Decided,
+    DecidedStep,
     Origin,
     Ping,
     Pong,
     Prepare,
     Promise,
     Stage,
-    Stepped,
 )
 from zht.view import Member, Step, View
 
@@ -53,7 +53,7 @@ class Membership:
             view = max(view, msgpack.decode(stored, type=View), key=lambda view: view.number)
         vote = msgpack.decode(stored, type=Vote) if (stored := store.get(disk.VOTE)) else Vote(0)
         self.leases = Leases(effects, view)
-        self._ticker = effects.agenda.alarm(self._tick)
+        self._ticker = effects.clock.timer(self._tick)
         self._last_step: Callable[[], Step | None] = lambda: None
         self._enter(view, vote if vote.view == view.number else Vote(view.number))
 
@@ -90,7 +90,7 @@ class Membership:
             self._on_view(view)
             self._ping()
 
-    def on_stepped(self, stepped: Stepped) -> None:
+    def on_decided_step(self, stepped: DecidedStep) -> None:
         if (
             stepped.view == self.view.number + 1
             and len(stepped.step.copies) == self.view.partitions
@@ -101,10 +101,10 @@ class Membership:
                 return  # It is malformed.
             self.install(view)
 
-    def news(self, known: int) -> Decided | Stepped:
+    def news(self, known: int) -> Decided | DecidedStep:
         """The view, for a node that has the one with this number."""
         if known == self.view.number - 1 and (step := self._last_step()):
-            return Stepped(self.view.number, step)
+            return DecidedStep(self.view.number, step)
         return Decided(self.view.number, self.view)
 
     def _enter(self, view: View, vote: Vote) -> None:
@@ -112,7 +112,7 @@ class Membership:
         self._effects.write([(disk.VIEW, msgpack.encode(view))])
         self._acceptor = Acceptor(self._effects, self.leases, view, vote)
         self._proposer = Proposer(self._effects, view, self._propose)
-        self._entered_at = self._effects.agenda.now
+        self._entered_at = self._effects.clock.now
         self._proposed_at = -math.inf
         self._patience_s = self._effects.timing.ping_s / 2
         self._caught_up: set[tuple[int, str]] = set()
@@ -135,7 +135,7 @@ class Membership:
     def _ping(self) -> None:
         ping = Ping(
             self.view.number,
-            self._effects.agenda.now,
+            self._effects.clock.now,
             joining=None if self.is_member or self._stage == "drained" else self._me,
             stage=self._stage,
             caught_up=tuple(sorted(self._caught_up)),
@@ -191,14 +191,14 @@ class Membership:
     def _announce(self, decided: View) -> None:
         whole, step = Decided(decided.number, decided), self.view.step_to(decided)
         for member in self.view.members:
-            self._effects.send(member.address, Stepped(decided.number, step) if step else whole)
+            self._effects.send(member.address, DecidedStep(decided.number, step) if step else whole)
         for member in decided.members:
             if not self.view.has(member.name, member.incarnation):
                 self._effects.send(member.address, whole)
         self.install(decided)
 
     def _coordinate(self) -> None:
-        now = self._effects.agenda.now
+        now = self._effects.clock.now
         first = next((name for name in self.view.voters if self.leases.is_answering(name)), None)
         if first != self._me.name or now - self._proposed_at < self._patience_s:
             return
@@ -235,7 +235,7 @@ class Membership:
             elif ping.stage == "drained" and not any(name in names for names in view.copies):
                 changes.left.add(name)
         # A new view restarts unfinished transfers, so stragglers get some time.
-        patient = self._effects.agenda.now - self._entered_at < 2 * self._effects.timing.lease_s
+        patient = self._effects.clock.now - self._entered_at < 2 * self._effects.timing.lease_s
         if patient and not lost and len(changes.caught_up) < sum(map(len, view.learners)):
             changes.caught_up.clear()
         return changes

@@ -34,7 +34,7 @@ class Caller:
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
         self._open_once: dict[Target, dict[int, None]] = {}
-        self._resender = effects.agenda.alarm(self._resend)
+        self._resender = effects.clock.timer(self._resend)
 
     def call(
         self,
@@ -56,7 +56,7 @@ class Caller:
             earlier = self._open_once.setdefault(target, {})
             earlier[request_id] = None
             floor = next(iter(earlier))
-        deadline = self._effects.agenda.now + timeout_s
+        deadline = self._effects.clock.now + timeout_s
         call = self._open[request_id] = _Open(target, service, body, floor, deadline, on_answer)
         self._send(request_id, call, resent=False)
         self._resender.set_within(min(timeout_s, self._effects.timing.resend_s))
@@ -88,7 +88,7 @@ class Caller:
             self._finish(request_id, Unreachable(reason))
 
     def _send(self, request_id: int, call: _Open, *, resent: bool) -> None:
-        call.sent_at = self._effects.agenda.now
+        call.sent_at = self._effects.clock.now
         if self.view is None:
             return
         if isinstance(call.target, str):
@@ -108,7 +108,7 @@ class Caller:
         call.on_answer(answer)
 
     def _resend(self) -> None:
-        now = self._effects.agenda.now
+        now = self._effects.clock.now
         resend_s = self._effects.timing.resend_s
         overdue = False
         for request_id, call in list(self._open.items()):

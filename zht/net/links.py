@@ -1,6 +1,6 @@
 """Messages between members, delivered once and in order for as long as both are members.
 
-A parcel from an older view is dropped unless it is lasting, so an application can rebuild its soft
+A message from an older view is dropped unless it is lasting, so an application can rebuild its soft
 state in each view. What piles up for a silent peer is dropped when that peer is evicted.
 """
 
@@ -8,20 +8,20 @@ import itertools
 from collections.abc import Callable
 
 from zht.effects import Effects
-from zht.messages import Parcel, Receipt
+from zht.messages import LinkAck, LinkMessage
 from zht.view import Member, View
 
 WINDOW = 1024
-"""How far ahead of a missing parcel a receiver keeps, and a sender resends."""
+"""How far ahead of a missing message a receiver keeps, and a sender resends."""
 
 
 class _Link:
     def __init__(self, peer: Member) -> None:
         self.peer = peer
         self.sent = 0
-        self.unacknowledged: dict[int, tuple[Parcel, float]] = {}
+        self.unacknowledged: dict[int, tuple[LinkMessage, float]] = {}
         self.delivered = 0
-        self.ahead: dict[int, Parcel] = {}
+        self.ahead: dict[int, LinkMessage] = {}
         self.owes_receipt = False
 
 
@@ -31,8 +31,8 @@ class Links:
         self._view = view
         self._deliver = deliver
         self._links: dict[str, _Link] = {}
-        self._resender = effects.agenda.alarm(self._resend)
-        self._acknowledger = effects.agenda.alarm(self._acknowledge)
+        self._resender = effects.clock.timer(self._resend)
+        self._acknowledger = effects.clock.timer(self._acknowledge)
 
     def on_view(self, view: View) -> None:
         self._view = view
@@ -45,29 +45,29 @@ class Links:
     def send(self, name: str, body: bytes, *, lasting: bool = False) -> None:
         link = self._link(name)
         link.sent += 1
-        parcel = Parcel(self._view.number, link.peer.incarnation, link.sent, body, lasting)
-        link.unacknowledged[link.sent] = (parcel, self._effects.agenda.now)
+        parcel = LinkMessage(self._view.number, link.peer.incarnation, link.sent, body, lasting)
+        link.unacknowledged[link.sent] = (parcel, self._effects.clock.now)
         self._effects.send(link.peer.address, parcel)
         self._resender.set_within(self._effects.timing.resend_s)
 
     def hint(self, name: str, body: bytes) -> None:
         """Send once, with no promise of delivery or order."""
         peer = self._view.by_name[name]
-        self._effects.send(peer.address, Parcel(self._view.number, peer.incarnation, 0, body))
+        self._effects.send(peer.address, LinkMessage(self._view.number, peer.incarnation, 0, body))
 
-    def receive(self, name: str, message: Parcel | Receipt) -> None:
+    def receive(self, name: str, message: LinkMessage | LinkAck) -> None:
         if message.incarnation != self._effects.me.incarnation:
             return
-        if isinstance(message, Receipt):
+        if isinstance(message, LinkAck):
             pending = self._link(name).unacknowledged
             for sequence in list(itertools.takewhile(lambda n: n <= message.through, pending)):
                 del pending[sequence]
         elif message.sequence == 0:
             self._open(name, message)
         else:
-            self._on_parcel(self._link(name), message)
+            self._on_link_message(self._link(name), message)
 
-    def _on_parcel(self, link: _Link, parcel: Parcel) -> None:
+    def _on_link_message(self, link: _Link, parcel: LinkMessage) -> None:
         if link.delivered < parcel.sequence <= link.delivered + WINDOW:
             link.ahead[parcel.sequence] = parcel
         while link.delivered + 1 in link.ahead:
@@ -76,7 +76,7 @@ class Links:
         link.owes_receipt = True
         self._acknowledger.set_within(self._effects.timing.resend_s / 4)
 
-    def _open(self, name: str, parcel: Parcel) -> None:
+    def _open(self, name: str, parcel: LinkMessage) -> None:
         if parcel.lasting or parcel.view == self._view.number:
             self._deliver(name, parcel.body)
 
@@ -89,13 +89,13 @@ class Links:
         for link in self._links.values():
             if link.owes_receipt:
                 link.owes_receipt = False
-                receipt = Receipt(self._view.number, link.peer.incarnation, link.delivered)
+                receipt = LinkAck(self._view.number, link.peer.incarnation, link.delivered)
                 self._effects.send(link.peer.address, receipt)
 
     def _resend(self) -> None:
         resend_s = self._effects.timing.resend_s
         for link in self._links.values():
             for parcel, sent_at in itertools.islice(link.unacknowledged.values(), WINDOW):
-                if self._effects.agenda.now - sent_at >= resend_s / 2:
+                if self._effects.clock.now - sent_at >= resend_s / 2:
                     self._effects.send(link.peer.address, parcel)
                 self._resender.set_within(resend_s)

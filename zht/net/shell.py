@@ -62,7 +62,7 @@ class Shell:
             moment = now()
             self.on_wake(moment - self._woke_at)
             self._woke_at = moment
-            self.machine.effects.agenda.advance(moment)
+            self.machine.effects.clock.advance(moment)
             deliver()
         except Exception as error:
             self.fail(error)
@@ -119,7 +119,7 @@ class Shell:
             if self._woke_at - self._tidied_at > IDLE_S:
                 self._tidied_at = self._woke_at
                 self.transport.drop_unused()
-            self._set_timer(machine.effects.agenda.next_due())
+            self._set_timer(machine.effects.clock.next_due())
             self._after_turn()
         except Exception as error:
             self.fail(error)

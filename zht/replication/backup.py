@@ -2,7 +2,7 @@
 
 from zht import disk
 from zht.effects import Effects
-from zht.messages import Origin, Replicate, Replicated, Survey, Surveyed
+from zht.messages import GetPosition, Origin, PositionReply, Replicate, Replicated
 
 
 class Backups:
@@ -13,10 +13,12 @@ class Backups:
         self._store = store
         self._received: dict[int, int] = {}
 
-    def on_survey(self, primary: Origin, survey: Survey) -> None:
+    def on_get_position(self, primary: Origin, survey: GetPosition) -> None:
         def answer() -> None:
             position = disk.read_position(self._store, survey.partition)
-            self._effects.send(primary.address, Surveyed(survey.view, survey.partition, position))
+            self._effects.send(
+                primary.address, PositionReply(survey.view, survey.partition, position)
+            )
 
         self._effects.write([], then=answer)
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from zht import disk
 from zht.effects import Effects
-from zht.messages import Change, Position, Replicate, Replicated, Survey, Surveyed
+from zht.messages import Change, GetPosition, Position, PositionReply, Replicate, Replicated
 from zht.view import View
 
 PAGE_BYTES = 128 << 10
@@ -46,9 +46,9 @@ class Primary:
         self._position = disk.read_position(store, partition)
         self._gathering = _Batch()
         self._flying: _Batch | None = None
-        self._awaited: dict[str, Survey | Replicate | None] = {}
+        self._awaited: dict[str, GetPosition | Replicate | None] = {}
         """Who has yet to answer, and what to resend them. None stands for our own disk."""
-        self._resender = effects.agenda.alarm(self._resend)
+        self._resender = effects.clock.timer(self._resend)
 
     def on_view(self, view: View) -> None:
         self._view = view
@@ -62,7 +62,7 @@ class Primary:
         """For each learner that is still copying, the key that its next page starts at."""
         self._finishing: list[str] = []
         self._surveyed = {self._position}
-        survey = Survey(view.number, self.partition)
+        survey = GetPosition(view.number, self.partition)
         self._awaited = dict.fromkeys(view.copies[self.partition][1:], survey)
         self._resend()
         self._on_work(self.partition)
@@ -154,8 +154,8 @@ class Primary:
         self._finishing.append(learner)
         return page
 
-    def on_surveyed(self, name: str, surveyed: Surveyed) -> None:
-        if isinstance(self._awaited.get(name), Survey):
+    def on_position(self, name: str, surveyed: PositionReply) -> None:
+        if isinstance(self._awaited.get(name), GetPosition):
             del self._awaited[name]
             self._surveyed.add(surveyed.position)
             self._on_work(self.partition)

@@ -18,7 +18,7 @@ SESSION_S = 3600.0
 MAX_PARKED = 1 << 14
 
 
-class Session(Struct, array_like=True):
+class DedupRecord(Struct, array_like=True):
     """One caller's effect-once requests: all below `floor` are over, and these were answered."""
 
     floor: int = 0
@@ -35,7 +35,7 @@ def _reply(sender: Origin, request: Request, body: bytes, refusal: str | None = 
     return Reply(request.view, (sender.name, sender.incarnation), request.id, body, refusal)
 
 
-class Host:
+class ServiceHost:
     def __init__(self, effects: Effects, primary: Primary, services: Mapping[int, Service]) -> None:
         self._effects = effects
         self.primary = primary
@@ -44,11 +44,11 @@ class Host:
             for number, service in services.items()
         }
         self._sessions = Partition(primary, SESSIONS, self._wake)
-        self._used_at = {key: effects.agenda.now for key, _ in self._sessions.scan()}
+        self._used_at = {key: effects.clock.now for key, _ in self._sessions.scan()}
         self._parked: dict[tuple[int, bytes], dict[tuple[Origin, int], _Parked]] = {}
         self._parked_count = 0
         self._woken: list[_Parked] = []
-        self._sweeper = effects.agenda.alarm(self._sweep)
+        self._sweeper = effects.clock.timer(self._sweep)
         self._sweeper.set(SESSION_S)
 
     def open(self) -> None:
@@ -94,7 +94,7 @@ class Host:
     def _handle_once(self, sender: Origin, request: Request, floor: int) -> bytes | Wait | Early:
         key = msgpack.encode((sender.name, sender.incarnation))
         stored = self._sessions.get(key)
-        session = Session() if stored is None else msgpack.decode(stored, type=Session)
+        session = DedupRecord() if stored is None else msgpack.decode(stored, type=DedupRecord)
         if request.id < session.floor:
             raise Refused("the caller has moved on")
         if request.id in session.answers:
@@ -105,7 +105,7 @@ class Host:
             session.answers = {n: kept for n, kept in session.answers.items() if n >= session.floor}
             session.answers[request.id] = answer
             self._sessions.put(key, msgpack.encode(session))
-            self._used_at[key] = self._effects.agenda.now
+            self._used_at[key] = self._effects.clock.now
         return answer
 
     def _send_after_commit(self, sender: Origin, reply: Reply) -> None:
@@ -116,7 +116,7 @@ class Host:
         if self._parked_count < MAX_PARKED:
             calls = self._parked.setdefault((request.service, topic), {})
             self._parked_count += (sender, request.id) not in calls
-            calls[sender, request.id] = _Parked(sender, request, self._effects.agenda.now)
+            calls[sender, request.id] = _Parked(sender, request, self._effects.clock.now)
             self._sweeper.set_within(3 * self._effects.timing.resend_s)
 
     def _wake(self, service: int, topic: bytes) -> None:
@@ -127,7 +127,7 @@ class Host:
 
     def _sweep(self) -> None:
         """Forget the calls that are no longer resent, and the sessions no longer used."""
-        now = self._effects.agenda.now
+        now = self._effects.clock.now
         patience_s = 3 * self._effects.timing.resend_s
         self._parked = {
             topic: live

@@ -21,7 +21,7 @@ from matrix.formats.graphs import MAX_GRAPH_TASKS, GraphTask, chunk_graph
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_TASKS, Chunk, JobSpec
-from matrix.model.requests import Counters, Inspect
+from matrix.model.requests import Counters, GetStatus
 from matrix.model.resources import CORES, Demand, Launch
 from matrix.peers import settings_of
 
@@ -128,7 +128,7 @@ def _measure(
         "balance": min(per_core) / max(per_core),
         "steals": after.steals - before.steals,
         "backoffs": after.backoffs - before.backoffs,
-        "messages_per_task": (after.parcels - before.parcels) / tasks,
+        "messages_per_task": (after.messages - before.messages) / tasks,
     }
     if as_json:
         show([{"job": reader.id, **figures}], (), as_json=True)
@@ -139,5 +139,5 @@ def _measure(
 
 
 def _counters(session: Session) -> Counters:
-    each = [status.counters for status in session.ask_nodes(Inspect()).values()]
+    each = [status.counters for status in session.ask_nodes(GetStatus()).values()]
     return Counters(*(sum(getattr(c, field) for c in each) for field in Counters.__struct_fields__))

@@ -168,8 +168,8 @@ def up_command(
 
 
 def _time_left(settings: ClusterSettings) -> str:
-    if settings.term:
-        return f", for {duration(max(0, settings.term.stops_at - time.time()))}"
+    if settings.walltime:
+        return f", for {duration(max(0, settings.walltime.stops_at - time.time()))}"
     return f", until {settings.allocation} ends, whenever that is" if settings.allocation else ""
 
 

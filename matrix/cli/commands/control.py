@@ -3,7 +3,7 @@
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.render.pending_reasons import Obstacles
+from matrix.cli.render.pending_reasons import PendingReasons
 from matrix.cli.render.rows import job_rows
 from matrix.cli.render.terminal import say, show
 from matrix.client import access, control
@@ -13,7 +13,8 @@ from matrix.client.tables import open_table
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
-from matrix.model.records import SKIPPED, Summary
+from matrix.model.records import Summary
+from matrix.model.states import StateCode
 
 _IF_DOWN = access.Startup(Shape(nodes=1))
 """Only daemons write the table, so with none up a temporary one starts. It runs no old task."""
@@ -60,7 +61,7 @@ def retry_command(directory: Directory, as_json: bool, job: str) -> None:
 
 def _say_retried(reader: JobReader, before: Summary, why: str) -> None:
     say(f"job {reader.id}: retrying {plural(before.done - before.succeeded, 'task')}{why}")
-    if reason := Obstacles(reader).of_every_task(SKIPPED):
+    if reason := PendingReasons(reader).of_every_task(StateCode.SKIPPED):
         say(f"job {reader.id} is skipped again, because {reason}. Retry that job instead.")
 
 

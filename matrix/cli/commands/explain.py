@@ -11,7 +11,7 @@ import click
 from matrix.cli.options import common as o
 from matrix.cli.render import rows
 from matrix.cli.render.estimates import expectation
-from matrix.cli.render.pending_reasons import Obstacles, label
+from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show
 from matrix.client.query.jobs import STATES, JobReader, Table, Task, find_job
@@ -20,8 +20,8 @@ from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place, places_of, spelled
 from matrix.formats.wording import plural
-from matrix.model.records import CANCELLED, SKIPPED, UNFINISHED, WAITING
-from matrix.model.requests import Inspect
+from matrix.model.requests import GetStatus
+from matrix.model.states import UNFINISHED, StateCode
 from matrix.peers import places_in
 
 TASKS_SHOWN = 10
@@ -61,7 +61,7 @@ def explain_command(directory: Directory, as_json: bool, job: str, index: int | 
             [_explain_task(table, reader, task, directory)] if task else _explain_job(table, reader)
         )
         example = task or _next_task(reader)
-        may_run = example and example.code not in (SKIPPED, CANCELLED)
+        may_run = example and example.code not in (StateCode.SKIPPED, StateCode.CANCELLED)
         expected = expectation(table, reader, example) if example and may_run else None
         if as_json:
             estimate = expected and expected.row()
@@ -105,14 +105,15 @@ def _ready(table: Table, waits: Iterable[tuple[str, int]]) -> Iterator[_Finding]
 def _waits(table: Table, reader: JobReader, task: Task | None = None) -> Counter[str]:
     """How many tasks wait for what, according to the nodes that hold them."""
     waits: Counter[str] = Counter()
-    statuses = table.ask_nodes(Inspect(reader.id)) if isinstance(table, Session) else {}
+    statuses = table.ask_nodes(GetStatus(reader.id)) if isinstance(table, Session) else {}
     for node, status in statuses.items():
         for queued in status.queued:
-            for lot in queued.lots:
+            for task_range in queued.ranges:
                 if task is None or (
-                    lot.chunk == task.chunk and lot.start <= task.offset < lot.stop
+                    task_range.chunk == task.chunk
+                    and task_range.start <= task.offset < task_range.stop
                 ):
-                    waits[f"waiting on {node} for {queued.reason}"] += len(lot)
+                    waits[f"waiting on {node} for {queued.reason}"] += len(task_range)
     return waits
 
 
@@ -128,15 +129,17 @@ def _explain_job(table: Table, reader: JobReader) -> list[_Finding]:
     assert isinstance(ready, int)
     waits = _waits(table, reader)
     waits += Counter({_unheld(table): ready - waits.total()})
-    failed = reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed))
+    failed = reader.tasks(
+        sorted(chunk_counts.chunk for chunk_counts in reader.news() if chunk_counts.failed)
+    )
     causes = Counter(cause(task) for task in failed if STATES[task.code] == "failed")
     plain = {state: counts[state] for state in ("running", "succeeded", "cancelled")}
     return [
-        *_explain_obstacles(reader, WAITING, counts["waiting"]),
+        *_explain_obstacles(reader, StateCode.WAITING, counts["waiting"]),
         *_ready(table, waits.most_common()),
         *(_Finding(n, state) for state, n in plain.items() if isinstance(n, int) and n),
         *(_Finding(count, "failed", why) for why, count in causes.most_common()),
-        *_explain_obstacles(reader, SKIPPED, counts["skipped"]),
+        *_explain_obstacles(reader, StateCode.SKIPPED, counts["skipped"]),
     ]
 
 
@@ -145,7 +148,7 @@ def _explain_obstacles(reader: JobReader, code: int, count: object) -> list[_Fin
     assert isinstance(count, int)
     if not count:
         return []
-    obstacles, state = Obstacles(reader), STATES[code]
+    obstacles, state = PendingReasons(reader), STATES[code]
     if reason := obstacles.of_every_task(code):
         return [_Finding(count, state, reason)]
     chunks = (chunk for chunk in reader.chunks() if code in reader.state(chunk).codes)
@@ -157,13 +160,13 @@ def _explain_obstacles(reader: JobReader, code: int, count: object) -> list[_Fin
 
 
 def _sentence(task: Task, reason: str) -> str:
-    return f"{label(task)}, {'as ' * (task.code == SKIPPED)}{reason}"
+    return f"{label(task)}, {'as ' * (task.code == StateCode.SKIPPED)}{reason}"
 
 
 def _explain_task(table: Table, reader: JobReader, task: Task, directory: Directory) -> _Finding:
     state = STATES[task.code]
-    if task.code in (WAITING, SKIPPED):
-        return _Finding(1, state, Obstacles(reader).of(task))
+    if task.code in (StateCode.WAITING, StateCode.SKIPPED):
+        return _Finding(1, state, PendingReasons(reader).of(task))
     if state == "ready":
         if run := rows.running_tasks(table).get((reader.id, task.chunk, task.offset)):
             return _attempt(

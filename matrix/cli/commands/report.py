@@ -24,7 +24,7 @@ from matrix.formats.places import Place
 from matrix.formats.wording import plural
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
-from matrix.model.records import FAILED, State
+from matrix.model.states import State, StateCode
 from matrix.report.attempts import Attempt
 from matrix.report.balance import Balance
 from matrix.report.facts import Facts, Failure, Name
@@ -94,7 +94,7 @@ class _Reading:
             plural(self._repeated, "earlier attempt"): self._repeated,
         }
         omitted = "; ".join(note for note, count in notes.items() if count)
-        is_stepwise = job.has_parents or job.generation or job.grows_in is not None
+        is_stepwise = job.has_parents or job.generation or job.open_in_epoch is not None
         facts = Facts(
             title=f"Job {job.id}" + (f": {spec.name}" if spec.name else ""),
             name_of=self._name_of,
@@ -136,7 +136,9 @@ class _Reading:
                 position, outcome = chunk * CHUNK_TASKS + offset, result.outcome
                 widths = result.widths or (result.cpus,)
                 times = outcome.started, outcome.ended
-                yield Attempt(position, result.nodes, widths, *times, code == FAILED, result.hosts)
+                yield Attempt(
+                    position, result.nodes, widths, *times, code == StateCode.FAILED, result.hosts
+                )
 
     def _name_of(self, position: int) -> Name:
         chunk, offset = divmod(position, CHUNK_TASKS)

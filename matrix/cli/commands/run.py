@@ -23,7 +23,7 @@ from matrix.client.session import Session
 from matrix.client.submit.after import after_each, earlier_jobs, find_earlier
 from matrix.client.submit.matching import matching
 from matrix.client.submit.resume import Inheritance, inherit
-from matrix.client.submit.start_order import Arranger
+from matrix.client.submit.start_order import StartOrderPlanner
 from matrix.client.submit.submission import Upload, capacities_of, for_process, submit
 from matrix.client.tables import outliving
 from matrix.cluster.directory import Directory
@@ -134,7 +134,7 @@ def _submit(
     wishes = described.wishes._replace(
         specs=[for_process(session, one) for one in described.wishes.specs]
     )
-    arranger = Arranger(wishes, History(session), capacities_of(session), say)
+    arranger = StartOrderPlanner(wishes, History(session), capacities_of(session), say)
     chunks, kinds = arranger.arrange(described.chunks), described.kinds
     spec = replace(spec, order=arranger.order)
     for job in spec.after_each:

@@ -28,7 +28,7 @@ from matrix.report.facts import Facts, Name
 from matrix.report.job import Report
 from matrix.report.page import save
 from matrix.report.simulation import figures, headline, simulation_page
-from matrix.simulation.fabric.fault_free import Rehearsal, lease_for
+from matrix.simulation.fabric.fault_free import FaultFreeRun, lease_for
 from matrix.simulation.fabric.launcher import Process
 from matrix.simulation.platform.batch import simulate
 from matrix.simulation.platform.results import write_csv_files
@@ -124,13 +124,17 @@ def _simulate_job(
     attempts: list[Attempt] = []
 
     def on_ended(process: Process, ended: float) -> None:
-        team, need = process.attempt.team, process.spec.demand.need
-        places = {piece.node: piece.ranks for piece in team.pieces} if team else {process.node: 1}
+        rank_map, need = process.attempt.rank_map, process.spec.demand.need
+        places = (
+            {piece.node: piece.ranks for piece in rank_map.pieces}
+            if rank_map
+            else {process.node: 1}
+        )
         widths = tuple(need(ranks, capacity)[CORES] for ranks in places.values())
         attempts.append(Attempt(process.attempt.index, (*places,), widths, process.started, ended))
 
     lease_s = lease_for(job.lower_bound_s(nodes * cores))
-    run = Rehearsal(nodes, cores, lambda n: job.tasks[n - 1].seconds, on_ended, lease_s=lease_s)
+    run = FaultFreeRun(nodes, cores, lambda n: job.tasks[n - 1].seconds, on_ended, lease_s=lease_s)
     bar = display("simulating", 0, quiet=as_json)
     try:
         run.submit(job.kinds, job.chunks())

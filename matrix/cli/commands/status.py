@@ -23,7 +23,7 @@ from matrix.client.tables import current_summary, open_table, outliving
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
 from matrix.model.errors import ClusterError, OutOfTime
-from matrix.model.records import UNFINISHED, State
+from matrix.model.states import UNFINISHED, State
 
 
 @click.command("wait")

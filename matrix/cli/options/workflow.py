@@ -19,7 +19,7 @@ from matrix.formats.words import starts_mpi
 from matrix.formats.workflows import WorkflowTask, about_task, read_workflow, wrong_type
 from matrix.model.command import Command
 from matrix.model.errors import InputError
-from matrix.model.pattern import Pattern, Slot
+from matrix.model.pattern import Pattern, Placeholder
 
 MAX_WORKFLOW_KINDS = 10_000
 """Each kind is stored with a copy of the submitter's environment."""
@@ -96,7 +96,7 @@ class _Builder:
     def add(self, index: int, task: WorkflowTask) -> GraphTask:
         values = [task.command]
 
-        def slot(text: str) -> str:
+        def placeholder(text: str) -> str:
             """Makes the text a value, and returns that value's column."""
             values.append(_pattern(text).fill(index, [os.fsencode(task.name)]))
             return str(len(values))
@@ -108,11 +108,11 @@ class _Builder:
             if not isinstance(path, str | None):
                 raise wrong_type(key, path, str)
             is_text = path is not None and (key == "cwd" or path not in ("", "none"))
-            paths.append(slot(path) if path is not None and is_text else path)
+            paths.append(placeholder(path) if path is not None and is_text else path)
             if is_text and key != "cwd":
                 self._claim(values[-1], task.name)
         cwd, stdout, stderr = paths
-        slots = tuple(f"{name}={slot(text)}" for name, text in sorted(variables.items()))
+        slots = tuple(f"{name}={placeholder(text)}" for name, text in sorted(variables.items()))
         shape = _Shape(self._settings(task), slots, cwd, stdout, stderr, starts_mpi(task.command))
         if shape not in self._numbers:
             self._add_kind(shape, task.name)
@@ -165,7 +165,7 @@ class _Builder:
 
 
 def _column(number: str) -> Pattern:
-    return Pattern((Slot(int(number)),))
+    return Pattern((Placeholder(int(number)),))
 
 
 @lru_cache(maxsize=256)

@@ -9,12 +9,12 @@ from matrix.cli.options.job_spec import Described
 from matrix.cli.render.terminal import say, show, write
 from matrix.client.history.samples import History
 from matrix.client.submit.matching import matching
-from matrix.client.submit.start_order import Arranger
+from matrix.client.submit.start_order import StartOrderPlanner
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.graphs import graph_of
 from matrix.model.job import CHUNK_TASKS, Chunk
-from matrix.planning.ordering import start_order
+from matrix.planning.ordering import serial_order
 
 _LINES_PER_WRITE = 256
 
@@ -25,7 +25,7 @@ def dry_run(directory: Directory, described: Described, *, as_json: bool, resume
         history = None
         if wishes.may_go_by_history and directory.founded():
             history = History(opened.enter_context(open_table(directory)), may_write=False)
-        chunks = Arranger(wishes, history, (), say).arrange(described.chunks)
+        chunks = StartOrderPlanner(wishes, history, (), say).arrange(described.chunks)
         if described.kinds:
             chunks = list(chunks)
         _preview(directory, described, chunks, as_json=as_json, resume=resume)
@@ -68,8 +68,10 @@ def _commands(described: Described, chunks: Iterable[Chunk], done: set[int]) -> 
         for number, chunk in enumerate(chunks)
         for position, task in enumerate(chunk.tasks(), number * CHUNK_TASKS)
     ]
-    turns = [turn for chunk in chunks for turn in chunk.turns or ()] or range(len(tasks))
-    order = start_order(graph_of(chunks), turns)
+    start_orders = [
+        start_order for chunk in chunks for start_order in chunk.start_orders or ()
+    ] or range(len(tasks))
+    order = serial_order(graph_of(chunks), start_orders)
     return (tasks[place][1] for place in order if tasks[place][0] not in done)
 
 

@@ -10,7 +10,7 @@ from matrix.client.history.samples import History
 from matrix.client.query.jobs import JobReader, Table, Task
 from matrix.formats.wording import duration, plural
 from matrix.model.job import Estimate
-from matrix.model.records import SUCCEEDED
+from matrix.model.states import StateCode
 from matrix.planning.prediction import Curve
 
 _HOSTS_SHOWN = 3
@@ -81,7 +81,7 @@ def expectation(table: Table, reader: JobReader, task: Task) -> Expectation | No
     features = features_of(task.spec, chunk).get(task.offset, {})
     likeness, samples = kinds.likeness(task.index, values, features), past.samples
     own = [at for at, sample in enumerate(samples) if sample.task == likeness]
-    if task.code == SUCCEEDED and own and len(samples) > 1:
+    if task.code == StateCode.SUCCEEDED and own and len(samples) > 1:
         del samples[own[-1]]  # Or it would be predicted from itself.
     predictor = predictor_of(past._replace(samples=samples), list(features))
     submitted, demand = chunk.estimate(task.offset), task.spec.demand

@@ -15,12 +15,13 @@ from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
 from matrix.client.query.jobs import JobReader, Task
 from matrix.client.query.output import has_output
-from matrix.client.query.time_left import Countdown
+from matrix.client.query.time_left import TimeLeft
 from matrix.client.query.walltime import is_out_of_time
 from matrix.client.session import Session
 from matrix.formats.wording import plural
 from matrix.model.errors import OutOfTime
-from matrix.model.records import SUCCEEDED, Summary
+from matrix.model.records import Summary
+from matrix.model.states import StateCode
 
 LOOK_S = 2.0
 
@@ -45,7 +46,7 @@ class Watcher:
         self._version = -1
 
     def watch(self, interest: Interest, done_before: int = 0) -> Summary:
-        forecast = Countdown(self._session, self._reader).left_s
+        forecast = TimeLeft(self._session, self._reader).left_s
         progress = display(self._reader.id, done_before, quiet=self._quiet, forecast=forecast)
         try:
             for summary, tasks in follow(self._session, self._reader, interest):
@@ -66,7 +67,7 @@ class Watcher:
         now = time.monotonic()
         if summary.version != self._version:
             self._version, self._looked_at, self._looked_stuck = summary.version, now, False
-        elif self._session.settings.term and now - self._looked_at >= LOOK_S:
+        elif self._session.settings.walltime and now - self._looked_at >= LOOK_S:
             was_stuck, self._looked_at = self._looked_stuck, now
             self._looked_stuck = is_out_of_time(self._session, self._reader.job)
             if was_stuck and self._looked_stuck:
@@ -76,7 +77,7 @@ class Watcher:
                 )
 
     def _is_shown(self, task: Task) -> bool:
-        if self._quiet and task.code == SUCCEEDED:
+        if self._quiet and task.code == StateCode.SUCCEEDED:
             return False
         if self._as_json:
             return True

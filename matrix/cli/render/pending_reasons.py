@@ -2,8 +2,8 @@
 
 from matrix.cli.render.terminal import printable
 from matrix.client.query.jobs import STATES, JobReader, Task
-from matrix.client.query.parents import Ancestry, Obstacle
-from matrix.model.records import SKIPPED, WAITING
+from matrix.client.query.parents import Ancestry, BlockingParent
+from matrix.model.states import StateCode
 
 PARENTS_SHOWN = 5
 _ENDINGS = {"cancelled": "was cancelled", "skipped": "was skipped"}
@@ -13,7 +13,7 @@ def label(task: Task) -> str:
     return f"task {task.index}" + (f" ({printable(task.name)})" if task.name else "")
 
 
-class Obstacles:
+class PendingReasons:
     def __init__(self, reader: JobReader) -> None:
         self._job = reader.id
         self._after = reader.job.spec.after
@@ -22,7 +22,7 @@ class Obstacles:
 
     def of_every_task(self, code: int) -> str | None:
         """What earlier jobs have to do with the tasks that are waiting, or skipped."""
-        if code == WAITING:
+        if code == StateCode.WAITING:
             awaited = (
                 f"job {job} to {'succeed' if job in self._after else 'end'}" for job in self._jobs
             )
@@ -38,23 +38,23 @@ class Obstacles:
         if reason := self.of_every_task(task.code):
             return reason
         found = self._ancestry.obstacles(self._job, task.chunk, task.offset)
-        if task.code == WAITING:
+        if task.code == StateCode.WAITING:
             names = [self._name(one) for one in found[:PARENTS_SHOWN]]
             return f"for {_joined(names, len(found))}" if found else "about to be released"
         if not (ended := [one for one in found if one.has_ended]):
             return "what it came after had not succeeded; `matrix retry` looks again"
         reason = _joined([self._ending(one) for one in ended[:PARENTS_SHOWN]], len(ended))
         origin = self._ancestry.origin(ended[0])
-        if origin.code != SKIPPED and origin not in ended[:PARENTS_SHOWN]:
+        if origin.code != StateCode.SKIPPED and origin not in ended[:PARENTS_SHOWN]:
             reason += f", because {self._ending(origin)}"
         return reason
 
-    def _name(self, obstacle: Obstacle) -> str:
+    def _name(self, obstacle: BlockingParent) -> str:
         task = self._ancestry.task(obstacle)
         elsewhere = "" if obstacle.job == self._job else f" of job {obstacle.job}"
         return (label(task) if task else "an unknown task") + elsewhere
 
-    def _ending(self, obstacle: Obstacle) -> str:
+    def _ending(self, obstacle: BlockingParent) -> str:
         state = "is gone" if obstacle.code is None else STATES[obstacle.code]
         return f"{self._name(obstacle)} {_ENDINGS.get(state, state)}"
 

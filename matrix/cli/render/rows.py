@@ -12,9 +12,10 @@ from matrix.client.session import Session
 from matrix.client.tables import current_summary
 from matrix.daemon.epoch import Epoch
 from matrix.formats.places import by_number, short_host
-from matrix.model.records import PENDING, Job, State, Summary
-from matrix.model.requests import Inspect, Running
+from matrix.model.records import Job, Summary
+from matrix.model.requests import GetStatus, Running
 from matrix.model.resources import CORES, GPUS, MEMORY
+from matrix.model.states import State, StateCode
 from matrix.peers import settings_of
 from zht.view import Member, View
 
@@ -30,7 +31,7 @@ RunningTasks = dict[tuple[int, int, int], Running]
 
 def running_tasks(table: Table) -> RunningTasks:
     """The table does not know what is running; the nodes do."""
-    statuses = table.ask_nodes(Inspect()).values() if isinstance(table, Session) else ()
+    statuses = table.ask_nodes(GetStatus()).values() if isinstance(table, Session) else ()
     return {(run.job, run.chunk, run.offset): run for status in statuses for run in status.running}
 
 
@@ -43,7 +44,7 @@ def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
 def job_row(job: Job, summary: Summary, running: int) -> Row:
     unfinished = summary.total - summary.done
     # The chunks of a job that was just submitted have yet to say that they wait.
-    waiting = unfinished if job.gate == "closed" and not summary.told else summary.waiting
+    waiting = unfinished if job.gate == "closed" and not summary.counted else summary.waiting
     pending = unfinished - waiting
     # The nodes were asked first, and some of those tasks may have ended since.
     running = min(running, pending)
@@ -95,7 +96,7 @@ def task_row(job: Job, task: Task, running: RunningTasks) -> Row:
         row.update(started=outcome.started, ended=outcome.ended)
         row.update(seconds=outcome.ended - outcome.started, max_rss_bytes=outcome.max_rss_bytes)
         row.update(hosts=list(result.hosts) or None)
-    elif task.code == PENDING and (run := running.get((job.id, task.chunk, task.offset))):
+    elif task.code == StateCode.PENDING and (run := running.get((job.id, task.chunk, task.offset))):
         row.update(state="running", attempts=run.attempt, started=run.started)
         row.update(nodes=list(run.nodes), cpus=run.cpus, hosts=list(run.hosts) or None)
     return row
@@ -117,12 +118,16 @@ def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
     nodes = {
         gone.member.name: (gone.member, "lost" if gone.lost else "left") for gone in view.departed
     }
-    beats = epoch.beats()
+    heartbeats = epoch.heartbeats()
     for member in view.members:
         if is_up:
             state = "draining" if member.draining else "up"
         else:
-            state = "left" if member.name in beats and beats[member.name].has_stopped else "lost"
+            state = (
+                "left"
+                if member.name in heartbeats and heartbeats[member.name].has_stopped
+                else "lost"
+            )
         nodes[member.name] = (member, state)
     ordered = sorted(nodes, key=by_number)
     homes = {name: epoch.within(Path(away.part)) for name, away in epoch.away().items()}

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import click
 
-from matrix.cli.render.pending_reasons import Obstacles, label
+from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say
 from matrix.client.query.jobs import STATES, JobReader, Task
 from matrix.client.query.output import tail
 from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
-from matrix.model.records import SKIPPED, Summary
+from matrix.model.records import Summary
+from matrix.model.states import StateCode
 
 FAILURES_SHOWN = 10
 HOSTS_SHOWN = 5
@@ -67,7 +68,7 @@ def conclude(
     if summary.succeeded == summary.total:
         if not quiet:
             say(f"job {reader.id}: {plural(summary.total, 'task')} succeeded{took}")
-        _mention_set_aside(reader)
+        _mention_excluded(reader)
         return 0
     counts = {
         "succeeded": summary.succeeded,
@@ -75,30 +76,30 @@ def conclude(
         "cancelled": summary.cancelled,
         "skipped": summary.skipped,
     }
-    tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
-    lines = [f"job {reader.id}: {tally}{took}", *_failures(reader, blobs)]
+    chunk_counts = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    lines = [f"job {reader.id}: {chunk_counts}{took}", *_failures(reader, blobs)]
     spec = reader.job.spec
     if spec.max_fails and summary.cancelled and summary.failed >= spec.max_fails:
         lines.append(f"The rest were cancelled by --max-fails {spec.max_fails}.")
-    if summary.skipped and (reason := Obstacles(reader).of_every_task(SKIPPED)):
+    if summary.skipped and (reason := PendingReasons(reader).of_every_task(StateCode.SKIPPED)):
         lines.append(f"It was skipped because {reason}.")
     elif summary.skipped:
         lines.append(f"`matrix explain {reader.id}` says what tasks were skipped for.")
     if summary.failed:
         lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
-    if summary.failed and reader.job.grows_in is None and can_resume():
+    if summary.failed and reader.job.open_in_epoch is None and can_resume():
         lines.append(
             f"To run them again, use --resume, or `matrix retry {reader.id}` on a running cluster."
         )
     say("\n".join(lines))
-    _mention_set_aside(reader, " Run those tasks again.")
+    _mention_excluded(reader, " Run those tasks again.")
     return 1
 
 
-def _mention_set_aside(reader: JobReader, advice: str = "") -> None:
+def _mention_excluded(reader: JobReader, advice: str = "") -> None:
     """The record is read anew, as nodes are set aside while the job runs."""
-    if (latest := reader.related(reader.id)) and (nodes := latest.job.set_aside):
-        where = printable(spelled(places_of(nodes, latest.job.set_aside_hosts)))
+    if (latest := reader.related(reader.id)) and (nodes := latest.job.excluded_nodes):
+        where = printable(spelled(places_of(nodes, latest.job.excluded_hosts)))
         say(
             f"{plural(len(nodes), 'node')} set aside for job {reader.id}: {where}. Its "
             f"tasks failed there at once, and succeeded elsewhere.{advice}"
@@ -111,7 +112,9 @@ def _failures(reader: JobReader, blobs: Path) -> list[str]:
     causes: Counter[str] = Counter()
     hosts: Counter[str] = Counter()
     places: set[Place] = set()
-    for task in reader.tasks(sorted(tally.chunk for tally in reader.news() if tally.failed)):
+    for task in reader.tasks(
+        sorted(chunk_counts.chunk for chunk_counts in reader.news() if chunk_counts.failed)
+    ):
         if STATES[task.code] != "failed":
             continue
         why, shell = cause(task), task.spec.command

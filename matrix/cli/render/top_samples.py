@@ -15,7 +15,7 @@ from matrix.formats.places import by_number, first_of
 from matrix.formats.wording import duration
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Summary
-from matrix.model.requests import Counters, Get, Inspect, NodeStatus, Scan
+from matrix.model.requests import Counters, Get, GetStatus, NodeStatus, Scan
 from matrix.model.resources import CORES
 from matrix.peers import host_name, settings_of
 from matrix.report.live import FAILURES_SHOWN, JOBS_SHOWN, JobLoad, Moment, NodeLoad, RecentFailure
@@ -36,7 +36,7 @@ class Sampler:
         session = self._session
         session.look_at_directory()
         asked = time.monotonic()
-        statuses = session.ask_nodes(Inspect(), PATIENCE_S)
+        statuses = session.ask_nodes(GetStatus(), PATIENCE_S)
         nodes = {
             gone.member.name: _unheard(gone.member, "lost" if gone.lost else "left")
             for gone in session.view.departed
@@ -110,7 +110,9 @@ class _Watched:
     def look(self) -> None:
         summary = self._reader.summary()
         if summary.failed != self._summary.failed:
-            chunks = [tally.chunk for tally in self._reader.news() if tally.failed]
+            chunks = [
+                chunk_counts.chunk for chunk_counts in self._reader.news() if chunk_counts.failed
+            ]
             tasks = self._reader.tasks(chunks[-FAILURES_SHOWN:])
             failed = sorted((task for task in tasks if STATES[task.code] == "failed"), key=_ended)
             self.failures = [(_ended(one), self._failure(one)) for one in failed[-FAILURES_SHOWN:]]

@@ -6,7 +6,7 @@ from msgspec import msgpack
 
 from matrix.formats.words import programs_of
 from matrix.model.job import Chunk, JobSpec
-from matrix.model.pattern import INDEX, Pattern, Slot
+from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.planning.prediction import SIZE
 
 Traits = dict[int, dict[str, float]]
@@ -24,7 +24,7 @@ def template_of(spec: JobSpec) -> bytes | None:
     return b" ".join(b"".join(map(_spelled, some)) for some in pieces)
 
 
-def _spelled(piece: bytes | Slot) -> bytes:
+def _spelled(piece: bytes | Placeholder) -> bytes:
     if isinstance(piece, bytes):
         return piece
     return f"{{{'#' if piece.column == INDEX else piece.column}{piece.part}}}".encode()
@@ -62,4 +62,4 @@ def features_of(spec: JobSpec, chunk: Chunk) -> Traits:
     """Those stored at submission, or that a call's row shows."""
     if spec.python:
         return {at: call_features(row) for at, row in enumerate(chunk.rows or ())}
-    return {} if chunk.traits is None else msgpack.decode(chunk.traits, type=Traits)
+    return {} if chunk.features is None else msgpack.decode(chunk.features, type=Traits)

@@ -36,7 +36,7 @@ class Subject(NamedTuple):
         return Estimate(cpus, time.value, time.upper, memory and math.ceil(memory.upper))
 
 
-class Survey:
+class HistoryLookup:
     def __init__(
         self,
         specs: Sequence[JobSpec],
@@ -66,7 +66,7 @@ class Survey:
 
     def look_at(self, chunk: Chunk, count: int) -> list[Subject]:
         """Its first `count` tasks."""
-        spec, kinds = self._specs[chunk.kind], self._kinds[chunk.kind]
+        spec, kinds = self._specs[chunk.spec_id], self._kinds[chunk.spec_id]
         subjects = []
         for task in islice(chunk.tasks(), count):
             features = self._given(*task)
@@ -82,7 +82,7 @@ class Survey:
 
     def typical(self, chunk: Chunk) -> Subject:
         """What can be said of all its tasks without a look at any."""
-        template = self._kinds[chunk.kind].template
+        template = self._kinds[chunk.spec_id].template
         return Subject(self._predictor(template) if template else None, {})
 
     def _given(self, index: int, values: list[bytes]) -> dict[str, float]:

@@ -19,8 +19,8 @@ from matrix.client.query.jobs import JobReader, Table, read_job
 from matrix.client.session import Pending, Session
 from matrix.home import keys
 from matrix.model.errors import InputError
-from matrix.model.records import SUCCEEDED
-from matrix.model.requests import CATALOGUE, Remember
+from matrix.model.requests import CATALOGUE, PutHistory
+from matrix.model.states import StateCode
 from matrix.peers import host_name
 from matrix.planning.prediction import Sample
 
@@ -36,7 +36,7 @@ NOTES_PER_KIND = 8
 JOBS_READ = 3
 """For one kind, in one go."""
 TASKS_READ, TASKS_READ_IF_PLANNED = 1024, 16_384
-CHUNKS_READ, CHUNKS_READ_IF_GROWN = 256, 16
+CHUNKS_READ, CHUNKS_READ_IF_OPEN = 256, 16
 
 _KIND_BYTES = 8
 _NOTE = msgpack.encode(None)
@@ -128,7 +128,7 @@ class History:
 
     def _write(self, name: bytes, job: int, entry: bytes | None) -> None:
         if self._session is not None:
-            request = Remember(name + job.to_bytes(4), entry)
+            request = PutHistory(name + job.to_bytes(4), entry)
             self._writes.append(self._session.send(CATALOGUE, request))
 
 
@@ -170,15 +170,15 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
     is_planned = job.spec.order == "longest" or job.spec.demand.max_cpus
     left = TASKS_READ_IF_PLANNED if is_planned else TASKS_READ
     namers = cache(lambda kind: Kinds(reader.spec(kind)))
-    for number in range(CHUNKS_READ_IF_GROWN if job.grows_in else min(job.chunks, CHUNKS_READ)):
+    for number in range(CHUNKS_READ_IF_OPEN if job.open_in_epoch else min(job.chunks, CHUNKS_READ)):
         last = {result.offset: result for batch in reader.batches(number) for result in batch}
         if not last or reader.state(number).is_lost:
             continue
         chunk, indexes = reader.inputs(number)
-        spec, kinds = reader.spec(chunk.kind), namers(chunk.kind)
+        spec, kinds = reader.spec(chunk.spec_id), namers(chunk.spec_id)
         traits = features_of(spec, chunk)
         for offset, result in sorted(last.items()):
-            if result.code == SUCCEEDED and result.origin is None:
+            if result.code == StateCode.SUCCEEDED and result.origin is None:
                 task = indexes[offset], chunk.values(offset, indexes[offset])
                 outcome, features = result.outcome, traits.get(offset, {})
                 sample = Sample(

@@ -8,8 +8,9 @@ from matrix.client.query.output import has_output
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.records import SUCCEEDED, UNFINISHED, Result, Summary
-from matrix.model.requests import Await
+from matrix.model.records import Result, Summary
+from matrix.model.requests import PollSummary
+from matrix.model.states import UNFINISHED, StateCode
 
 Interest = Literal["nothing", "failures", "output", "as-they-end", "in-order"]
 """The tasks to report: `output` is those that printed anything, and the last two are all."""
@@ -68,7 +69,7 @@ def refuse_paused(session: Session, reader: JobReader) -> None:
 
 
 def _next_summary(session: Session, reader: JobReader, version: int) -> Summary:
-    summary = session.call(session.home_of(reader.id), Await(reader.id, version))
+    summary = session.call(session.home_of(reader.id), PollSummary(reader.id, version))
     if summary is None:
         raise InputError(f"job {reader.id} has been forgotten")
     return summary
@@ -84,13 +85,13 @@ class _AsTheyEnd:
     def advance(self, *, is_cut: bool) -> Iterator[Task]:
         """`is_cut`: the cluster has stopped, perhaps before the last tallies reached the job."""
         reader = self._reader
-        counted = (reader.state(chunk).tally(chunk) for chunk in reader.chunks())
-        for tally in counted if is_cut else reader.news(self._stamp):
-            self._stamp, chunk = tally.stamp, tally.chunk
+        counted = (reader.state(chunk).chunk_counts(chunk) for chunk in reader.chunks())
+        for chunk_counts in counted if is_cut else reader.news(self._stamp):
+            self._stamp, chunk = chunk_counts.stamp, chunk_counts.chunk
             read = self._batches_read.get(chunk, 0)
-            if self._interest == "failures" and not tally.failed:
-                self._batches_read[chunk] = max(read, tally.batches)
-            elif tally.batches > read:
+            if self._interest == "failures" and not chunk_counts.failed:
+                self._batches_read[chunk] = max(read, chunk_counts.batches)
+            elif chunk_counts.batches > read:
                 for batch in self._reader.batches(chunk, read):
                     read = self._batches_read[chunk] = read + 1
                     for result in filter(self._is_wanted, batch):
@@ -98,7 +99,7 @@ class _AsTheyEnd:
 
     def _is_wanted(self, result: Result) -> bool:
         if self._interest == "failures":
-            return result.code != SUCCEEDED
+            return result.code != StateCode.SUCCEEDED
         return self._interest != "output" or has_output(result)
 
 

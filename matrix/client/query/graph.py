@@ -28,11 +28,11 @@ def retrace(reader: JobReader) -> TimedJob:
     tasks = []
     for chunk in firsts:
         edges = reader.parents(chunk)
-        turns = reader.turns(chunk)
+        start_orders = reader.start_orders(chunk)
         for task in reader.tasks([chunk]):
             demand = task.spec.demand
             cpus = task.last.cpus if demand.max_cpus and task.last else demand.cpus
-            if (kind := (reader.inputs(chunk)[0].kind, cpus)) not in kinds:
+            if (kind := (reader.inputs(chunk)[0].spec_id, cpus)) not in kinds:
                 numbers[kind], kinds[kind] = len(kinds), _as_sleep(task, reader.job.spec, cpus)
             outcome = task.last and task.last.outcome
             tasks.append(
@@ -42,7 +42,7 @@ def retrace(reader: JobReader) -> TimedJob:
                     [firsts[p.chunk] + p.offset for p in edges.get(task.offset, ()) if not p.job],
                     max(0.0, outcome.ended - outcome.started) if outcome else 0.0,
                     numbers[kind],
-                    turns[task.offset] if turns else None,
+                    start_orders[task.offset] if start_orders else None,
                 )
             )
     return TimedJob(list(kinds.values()), tasks)

@@ -9,27 +9,30 @@ from typing import Protocol, TypeVar
 from msgspec import Struct, msgpack
 
 from matrix.home import keys
-from matrix.model import records
 from matrix.model.compression import inflated
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, JobSpec, Parent
 from matrix.model.outcome import Reason
-from matrix.model.records import ChunkState, Job, Layout, Result, State, Summary, Tally
+from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Result, Summary
 from matrix.model.requests import CATALOGUE, home_of
+from matrix.model.states import State, StateCode
 
 T = TypeVar("T")
 
 STATES: dict[int, State] = {
-    records.PENDING: "ready",
-    records.SUCCEEDED: "succeeded",
-    records.FAILED: "failed",
-    records.CANCELLED: "cancelled",
-    records.UNPLACEABLE: "failed",
-    records.NODE_LOST: "failed",
-    records.SKIPPED: "skipped",
-    records.WAITING: "waiting",
+    StateCode.PENDING: "ready",
+    StateCode.SUCCEEDED: "succeeded",
+    StateCode.FAILED: "failed",
+    StateCode.CANCELLED: "cancelled",
+    StateCode.UNPLACEABLE: "failed",
+    StateCode.NODE_LOST: "failed",
+    StateCode.SKIPPED: "skipped",
+    StateCode.WAITING: "waiting",
 }
-_REASONS: dict[int, Reason] = {records.UNPLACEABLE: "unplaceable", records.NODE_LOST: "node-lost"}
+_REASONS: dict[int, Reason] = {
+    StateCode.UNPLACEABLE: "unplaceable",
+    StateCode.NODE_LOST: "node-lost",
+}
 
 
 class Table(Protocol):
@@ -121,7 +124,7 @@ class JobReader:
         self.inputs = lru_cache(maxsize=32)(self._inputs)
         self.spec = cache(self._spec)
         self._firsts: dict[int, int] = {}
-        """In a job that grows: the first index of each chunk heard of, as of `_stamp`."""
+        """In an open job: the first index of each chunk heard of, as of `_stamp`."""
         self._stamp = 0
 
     def related(self, job: int) -> "JobReader | None":
@@ -129,16 +132,16 @@ class JobReader:
         return read_job(self._table, job)
 
     def chunks(self) -> Sequence[int]:
-        """Ascending. Those of a job that grows arrive in any order, so there may be gaps."""
-        if self.job.grows_in is None:
+        """Ascending. Those of an open job arrive in any order, so there may be gaps."""
+        if self.job.open_in_epoch is None:
             return range(self.job.chunks)
-        for tally in self.news(self._stamp):
-            self._stamp, self._firsts[tally.chunk] = tally.stamp, tally.first
+        for chunk_counts in self.news(self._stamp):
+            self._stamp, self._firsts[chunk_counts.chunk] = chunk_counts.stamp, chunk_counts.first
         return sorted(self._firsts)
 
     def specs(self) -> list[JobSpec]:
         """Those of all its kinds."""
-        found = self._scan(0, keys.kind(self.id, 0)[:-4], b"")
+        found = self._scan(0, keys.spec(self.id, 0)[:-4], b"")
         return [self.job.spec, *(msgpack.decode(stored, type=JobSpec) for _, stored in found)]
 
     def summary(self) -> Summary:
@@ -155,23 +158,25 @@ class JobReader:
             if told.generation == self.job.generation
             and told.succeeded + told.failed + told.cancelled + told.skipped == told.size
         }
-        tallies = [final.get(chunk) or self.state(chunk).tally(chunk) for chunk in self.chunks()]
+        all_counts = [
+            final.get(chunk) or self.state(chunk).chunk_counts(chunk) for chunk in self.chunks()
+        ]
         return Summary(
             summary.total,
             summary.version,
-            sum(tally.succeeded for tally in tallies),
-            sum(tally.failed for tally in tallies),
-            sum(tally.cancelled for tally in tallies),
-            sum(tally.generation < self.job.generation for tally in tallies),
-            sum(tally.skipped for tally in tallies),
-            sum(tally.waiting for tally in tallies),
+            sum(chunk_counts.succeeded for chunk_counts in all_counts),
+            sum(chunk_counts.failed for chunk_counts in all_counts),
+            sum(chunk_counts.cancelled for chunk_counts in all_counts),
+            sum(chunk_counts.generation < self.job.generation for chunk_counts in all_counts),
+            sum(chunk_counts.skipped for chunk_counts in all_counts),
+            sum(chunk_counts.waiting for chunk_counts in all_counts),
             summary.is_open,
         )
 
-    def news(self, after: int = 0) -> list[Tally]:
+    def news(self, after: int = 0) -> list[ChunkCounts]:
         """The tallies that changed after this version of the summary."""
         found = self._scan(0, keys.news(self.id), keys.news(self.id, after + 1))
-        return [msgpack.decode(stored, type=Tally) for _, stored in found]
+        return [msgpack.decode(stored, type=ChunkCounts) for _, stored in found]
 
     def state(self, chunk: int) -> ChunkState:
         return self._load(chunk, keys.state(self.id, chunk), ChunkState)
@@ -183,8 +188,8 @@ class JobReader:
         """By offset."""
         return self._find(chunk, keys.parents(self.id, chunk), dict[int, list[Parent]]) or {}
 
-    def turns(self, chunk: int) -> list[int] | None:
-        return self._find(chunk, keys.turns(self.id, chunk), list[int])
+    def start_orders(self, chunk: int) -> list[int] | None:
+        return self._find(chunk, keys.start_orders(self.id, chunk), list[int])
 
     def layout(self) -> Layout:
         return self._load(0, keys.layout(self.id), Layout)
@@ -206,7 +211,7 @@ class JobReader:
         """The tasks, without the cost of reading their results."""
         for chunk in self.chunks():
             inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
-            yield self.spec(inputs.kind), inputs
+            yield self.spec(inputs.spec_id), inputs
 
     def without_results(self) -> Iterator[Task]:
         """The tasks that ended with no attempt to show for it, as when they were cancelled."""
@@ -221,7 +226,7 @@ class JobReader:
         return self._task(chunk, result.offset, result.code, result.attempts, result, is_lost=False)
 
     def find(self, index: int) -> Task:
-        if self.job.grows_in is None:
+        if self.job.open_in_epoch is None:
             after = bisect.bisect(self.layout().starts, index)
             candidates = [after - 1] if after else []
         else:
@@ -242,7 +247,7 @@ class JobReader:
         is_lost: bool,
     ) -> Task:
         inputs, indexes = self.inputs(chunk)
-        index, spec = indexes[offset], self.spec(inputs.kind)
+        index, spec = indexes[offset], self.spec(inputs.spec_id)
         values = None if is_lost else inputs.values(offset, index)
         name = inputs.names[offset] if inputs.names else None
         if spec.python and values:
@@ -254,7 +259,7 @@ class JobReader:
         return inputs, inputs.all_indexes()
 
     def _spec(self, kind: int) -> JobSpec:
-        return self._load(0, keys.kind(self.id, kind), JobSpec) if kind else self.job.spec
+        return self._load(0, keys.spec(self.id, kind), JobSpec) if kind else self.job.spec
 
     def _load(self, chunk: int, key: bytes, kind: type[T]) -> T:
         if (found := self._find(chunk, key, kind)) is None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from matrix.cluster.recovery.private_parts import fetch_output
-from matrix.model.outcome import Blob, Output
+from matrix.model.outcome import Output, OutputFile
 from matrix.model.records import Result
 
 Stream = Literal["stdout", "stderr"]
@@ -31,7 +31,7 @@ def read_output(blobs: Path, result: Result, stream: Stream) -> Iterator[bytes]:
     """`blobs` is the job's output directory."""
     missing = 0
     for output in outputs_of(result, stream):
-        if isinstance(output, Blob):
+        if isinstance(output, OutputFile):
             missing += output.size
             for block in _blocks(blobs / output.name, result, 0):
                 missing -= len(block)
@@ -45,7 +45,7 @@ def read_output(blobs: Path, result: Result, stream: Stream) -> Iterator[bytes]:
 def tail(blobs: Path, result: Result, stream: Stream, size: int) -> bytes:
     parts = [
         b"".join(_blocks(blobs / output.name, result, max(0, output.size - size)))
-        if isinstance(output, Blob)
+        if isinstance(output, OutputFile)
         else output
         for output in outputs_of(result, stream)
     ]

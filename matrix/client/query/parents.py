@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from matrix.client.query.jobs import JobReader, Task
 from matrix.model.job import Parent
-from matrix.model.records import FAILED, SKIPPED, SUCCEEDED, UNFINISHED, ChunkState, Summary
+from matrix.model.records import ChunkState, Summary
+from matrix.model.states import UNFINISHED, StateCode
 
 
-class Obstacle(NamedTuple):
+class BlockingParent(NamedTuple):
     """A parent that has not succeeded."""
 
     job: int
@@ -44,26 +45,26 @@ class Ancestry:
                 found[earlier] = summary
         return found
 
-    def obstacles(self, job: int, chunk: int, offset: int) -> list[Obstacle]:
+    def obstacles(self, job: int, chunk: int, offset: int) -> list[BlockingParent]:
         found = []
         for parent in self._parents(job, chunk).get(offset, ()):
             its_job = job if parent.job is None else parent.job
             state = self._state(its_job, parent.chunk)
             code = state.codes[parent.offset] if state else None
-            if code != SUCCEEDED and not (parent.may_fail and code == FAILED):
-                found.append(Obstacle(its_job, parent.chunk, parent.offset, code))
+            if code != StateCode.SUCCEEDED and not (parent.may_fail and code == StateCode.FAILED):
+                found.append(BlockingParent(its_job, parent.chunk, parent.offset, code))
         return found
 
-    def origin(self, obstacle: Obstacle) -> Obstacle:
+    def origin(self, obstacle: BlockingParent) -> BlockingParent:
         """The ancestor with which a line of skipped tasks began."""
-        while obstacle.code == SKIPPED:
+        while obstacle.code == StateCode.SKIPPED:
             ended = [one for one in self.obstacles(*obstacle[:3]) if one.has_ended]
             if not ended:
                 break
             obstacle = ended[0]
         return obstacle
 
-    def task(self, obstacle: Obstacle) -> Task | None:
+    def task(self, obstacle: BlockingParent) -> Task | None:
         reader, state = self._reader(obstacle.job), self._state(obstacle.job, obstacle.chunk)
         return (
             reader.task(obstacle.chunk, obstacle.offset, state, None) if reader and state else None

@@ -8,11 +8,11 @@ from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.start_order import ESTIMATED_TASKS
 from matrix.client.submit.submission import capacities_of
-from matrix.model.records import UNFINISHED
-from matrix.model.requests import Inspect
+from matrix.model.requests import GetStatus
 from matrix.model.resources import CORES
+from matrix.model.states import UNFINISHED
 from matrix.planning.forecast import Step, ends_of, time_left
-from matrix.planning.ordering import start_order
+from matrix.planning.ordering import serial_order
 
 MAX_CHUNKS = 1024
 
@@ -20,7 +20,7 @@ _Place = tuple[int, int]
 """Chunk and offset."""
 
 
-class Countdown:
+class TimeLeft:
     """It reads the job when it is first asked, so a job that ends at once costs nothing."""
 
     def __init__(self, session: Session, reader: JobReader) -> None:
@@ -56,30 +56,30 @@ class Countdown:
         """The unfinished tasks as they should start. None at all if one has no estimate."""
         reader, running = self._reader, self._running()
         steps: dict[_Place, Step] = {}
-        turns, parents = [], []
+        start_orders, parents = [], []
         for number in reader.chunks():
             chunk, codes = reader.inputs(number)[0], reader.state(number).codes
-            its_turns, its_parents = reader.turns(number), reader.parents(number)
-            ranks = reader.spec(chunk.kind).demand.ranks or 1
+            its_start_orders, its_parents = reader.start_orders(number), reader.parents(number)
+            ranks = reader.spec(chunk.spec_id).demand.ranks or 1
             for offset in (at for at, code in enumerate(codes) if code in UNFINISHED):
                 if (estimate := chunk.estimate(offset)) is None or estimate.seconds is None:
                     return
                 spent_s = running.get((number, offset))
                 seconds = max(0.0, estimate.seconds - (spent_s or 0))
                 steps[number, offset] = Step(seconds, estimate.cpus * ranks)
-                turn = its_turns[offset] if its_turns else len(steps)
-                turns.append(turn if spent_s is None else 0)
+                start_order = its_start_orders[offset] if its_start_orders else len(steps)
+                start_orders.append(start_order if spent_s is None else 0)
                 edges = its_parents.get(offset, ())
                 parents.append([(one.chunk, one.offset) for one in edges if one.job is None])
         places = {place: at for at, place in enumerate(steps)}
         graph = [[places[one] for one in some if one in places] for some in parents]
         listed, positions = list(steps.values()), {}
-        for position, at in enumerate(start_order(graph, turns)):
+        for position, at in enumerate(serial_order(graph, start_orders)):
             positions[at] = position
             yield listed[at]._replace(parents=[positions[parent] for parent in graph[at]])
 
     def _running(self) -> dict[_Place, float]:
         """For how long each has run."""
-        statuses = self._session.ask_nodes(Inspect()).values()
+        statuses = self._session.ask_nodes(GetStatus()).values()
         runs = (run for status in statuses for run in status.running if run.job == self._reader.id)
         return {(run.chunk, run.offset): time.time() - run.started for run in runs}

@@ -4,18 +4,18 @@ from matrix.client.session import Session
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
 from matrix.model.records import Job
-from matrix.model.requests import Inspect
+from matrix.model.requests import GetStatus
 from matrix.model.settings import ClusterSettings
 
 
 def refuse_overlong(spec: JobSpec, settings: ClusterSettings) -> None:
     """No allocation of this length would start it, so its script would resubmit itself for ever."""
-    if (term := settings.term) is None or spec.restartable:
+    if (walltime := settings.walltime) is None or spec.restartable:
         return
-    if (spec.timeout_s or 0) >= term.usable_s:
+    if (spec.timeout_s or 0) >= walltime.usable_s:
         raise InputError(
             f"a task with a timeout of {spec.timeout_s:.0f}s could never start: the whole "
-            f"allocation gives {term.usable_s:.0f}s.\nAsk for more time, or shorten --timeout. "
+            f"allocation gives {walltime.usable_s:.0f}s.\nAsk for more time, or shorten --timeout. "
             "If the task continues from its own checkpoints, add --restartable."
         )
 
@@ -24,7 +24,7 @@ def is_out_of_time(session: Session, job: Job) -> bool:
     """Nothing of it, or of the jobs that it waits for, runs, and nothing queued may start."""
     spec, queued = job.spec, []
     for each in {job.id, *spec.after, *spec.after_any, *spec.after_each}:
-        statuses = session.ask_nodes(Inspect(each))
+        statuses = session.ask_nodes(GetStatus(each))
         is_running = any(run.job == each for one in statuses.values() for run in one.running)
         if is_running or statuses.keys() != session.view.by_name.keys():
             return False

@@ -41,7 +41,7 @@ def find_earlier(session: Session, typed: Sequence[str], *, must_succeed: bool) 
 
 def after_each(chunks: Iterable[Chunk], earlier: JobReader) -> Iterator[Chunk]:
     """Makes each task wait for the one with its index. Both jobs' indexes ascend."""
-    if earlier.job.grows_in is not None:
+    if earlier.job.open_in_epoch is not None:
         raise InputError(
             f"job {earlier.id} belongs to a Python program: use --after or --after-any."
         )

@@ -14,7 +14,8 @@ from matrix.client.query.jobs import JobReader, Table, all_jobs
 from matrix.client.submit.submission import Kind
 from matrix.formats.scratch import scratch_database
 from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
-from matrix.model.records import SUCCEEDED, Result
+from matrix.model.records import Result
+from matrix.model.states import StateCode
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -70,7 +71,7 @@ class Matcher:
     def note(self, chunks: Iterable[Chunk], *, keep_lines: bool = False) -> Iterator[Chunk]:
         """Passes the new job's chunks through."""
         for number, chunk in enumerate(chunks):
-            spec, first = self._specs[chunk.kind], number * CHUNK_TASKS
+            spec, first = self._specs[chunk.spec_id], number * CHUNK_TASKS
             identities = [identity(spec, *t, is_named=bool(chunk.names)) for t in chunk.tasks()]
             rows = (
                 (key, position, spec.command.line(*task) if keep_lines else None)
@@ -107,7 +108,7 @@ class Matcher:
             if not self._database.execute("SELECT 1 FROM unmatched LIMIT 1").fetchone():
                 return
             for task in reader.tasks():
-                if task.code != SUCCEEDED or task.result is None or task.values is None:
+                if task.code != StateCode.SUCCEEDED or task.result is None or task.values is None:
                     continue
                 key = identity(task.spec, task.index, task.values, is_named=bool(task.name))
                 origin = task.result.origin or (reader.id, task.index)
@@ -142,7 +143,7 @@ class Matcher:
                 yield msgpack.decode(stored, type=Match)
 
     def _overlaps(self, reader: JobReader) -> bool:
-        if reader.job.grows_in is not None:
+        if reader.job.open_in_epoch is not None:
             return False
         is_elsewhere = reader.job.spec.directory != self._specs[0].directory
         if is_elsewhere and all(spec.cwd is None for spec in (*self._specs, *reader.specs())):

@@ -18,9 +18,9 @@ from matrix.client.submit.submission import Upload
 from matrix.cluster.recovery.private_parts import fetch_output
 from matrix.home.catalogue import ABSENT_S, ATTEND_S
 from matrix.model.errors import InputError
-from matrix.model.outcome import Blob
+from matrix.model.outcome import OutputFile
 from matrix.model.records import Result
-from matrix.model.requests import CATALOGUE, Owned, Record
+from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults
 
 BUFFER_BYTES = 4 << 20
 _POLL_S = ATTEND_S / 10
@@ -86,7 +86,7 @@ def _await_turn(session: Session, job: int) -> None:
     """
     while True:
         session.attend(job)
-        owned = set(session.call(CATALOGUE, Owned())) - {job}
+        owned = set(session.call(CATALOGUE, GetFollowedJobs())) - {job}
         # A forgotten job has no record either, but it has no name.
         rivals = [
             other for other in owned & job_names(session).keys() if not read_job(session, other)
@@ -101,7 +101,7 @@ def _await_turn(session: Session, job: int) -> None:
 def _refuse_owned(session: Session, unfinished: set[int]) -> None:
     """An owner that was killed counts as present for a few more seconds."""
     deadline = time.monotonic() + ABSENT_S + ATTEND_S
-    while unfinished and (owned := unfinished & set(session.call(CATALOGUE, Owned()))):
+    while unfinished and (owned := unfinished & set(session.call(CATALOGUE, GetFollowedJobs()))):
         if time.monotonic() > deadline:
             raise InputError(
                 f"another `matrix run` is running these tasks, as job {min(owned)}. "
@@ -128,7 +128,7 @@ def _link_blobs(session: Session, match: Match, job: int) -> None:
     """So that the logs outlive `matrix forget` of the earlier job."""
     output = session.directory.output
     for blob in (*outputs_of(match.result, "stdout"), *outputs_of(match.result, "stderr")):
-        if isinstance(blob, Blob):
+        if isinstance(blob, OutputFile):
             output(job).mkdir(parents=True, exist_ok=True)
             fetch_output(output(match.found_in) / blob.name, match.result.nodes)
             with contextlib.suppress(FileNotFoundError, FileExistsError):
@@ -137,6 +137,6 @@ def _link_blobs(session: Session, match: Match, job: int) -> None:
 
 def _send(upload: Upload, buffered: dict[int, list[Result]]) -> None:
     for chunk, results in buffered.items():
-        upload.send(chunk, Record(upload.job, chunk, results))
+        upload.send(chunk, RecordResults(upload.job, chunk, results))
     upload.finish()
     buffered.clear()

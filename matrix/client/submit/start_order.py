@@ -10,14 +10,14 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.client.history.lookup import SLOW_S, Subject, Survey
+from matrix.client.history.lookup import SLOW_S, HistoryLookup, Subject
 from matrix.client.history.samples import History
 from matrix.formats.graphs import graph_of
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_ORDERED_TASKS, Chunk, JobSpec, Order
 from matrix.model.pattern import Pattern
 from matrix.model.resources import CORES, Amount
-from matrix.planning.ordering import critical_turns, largest_first, turns_of
+from matrix.planning.ordering import critical_start_orders, largest_first, start_orders_of
 from matrix.planning.prediction import SIZE, Curve
 from matrix.planning.widths import Moldable, choose_widths, width_range
 
@@ -47,7 +47,7 @@ class Wishes(NamedTuple):
         return self.order == "longest" if self.order else self.is_moldable or self.has_parents
 
 
-class Arranger:
+class StartOrderPlanner:
     def __init__(
         self,
         wishes: Wishes,
@@ -61,7 +61,7 @@ class Arranger:
         self._say = say
         self._is_moldable = wishes.is_moldable
         self._needs_all = wishes.order in ("size", "longest")
-        self._survey = Survey(
+        self._survey = HistoryLookup(
             wishes.specs,
             wishes.features,
             history,
@@ -91,7 +91,7 @@ class Arranger:
         estimated = list(self._stream(held))
         if self._wishes.may_go_by_history:
             return self._longest_path_first(estimated)
-        return _with_turns(estimated, self._plain_turns(held))
+        return _with_start_orders(estimated, self._plain_start_orders(held))
 
     def note(self, job: int) -> None:
         """Call it after the last chunk, so that later jobs learn from this one."""
@@ -113,7 +113,7 @@ class Arranger:
             if len(subjects) < size:
                 subjects = [survey.typical(chunk)]
             if any(subject.predictor for subject in subjects) or self._is_moldable:
-                spec = self._wishes.specs[chunk.kind]
+                spec = self._wishes.specs[chunk.spec_id]
                 widths = (self._moldable(spec, subject).least for subject in subjects)
                 chunk = self._with_estimates(chunk, subjects, widths)
             yield chunk
@@ -128,7 +128,7 @@ class Arranger:
         seconds: list[float] = []
         if self._survey.can_predict or self._is_moldable:
             tasks = _guess_unknown(
-                [self._moldable(specs[chunk.kind], one) for chunk, some in pairs for one in some]
+                [self._moldable(specs[chunk.spec_id], one) for chunk, some in pairs for one in some]
             )
             seconds = [task.seconds(task.least) for task in tasks]
             cores = [capacity[CORES] for capacity in self._capacities]
@@ -139,7 +139,9 @@ class Arranger:
             ]
         if self.order == "given" and specs[0].distribution not in ("block", "cyclic"):
             return arranged
-        return _with_turns(arranged, self._turns(chunks, list(chain(*subjects)), seconds))
+        return _with_start_orders(
+            arranged, self._start_orders(chunks, list(chain(*subjects)), seconds)
+        )
 
     def _longest_path_first(self, chunks: list[Chunk]) -> list[Chunk]:
         """If anything is known. A task with no estimate is quick, or new."""
@@ -148,24 +150,26 @@ class Arranger:
         self.order = "longest"
         estimates = (chunk.estimate(offset) for chunk in chunks for offset in range(len(chunk)))
         seconds = [(one and one.seconds) or SLOW_S for one in estimates]
-        return _with_turns(chunks, critical_turns(graph_of(chunks), seconds))
+        return _with_start_orders(chunks, critical_start_orders(graph_of(chunks), seconds))
 
-    def _turns(self, chunks: list[Chunk], tasks: list[Subject], seconds: list[float]) -> list[int]:
+    def _start_orders(
+        self, chunks: list[Chunk], tasks: list[Subject], seconds: list[float]
+    ) -> list[int]:
         if self.order == "size":
             sizes = [task.features.get(SIZE, 0) for task in tasks]
             if not any(sizes):
                 self._say("--order size: no task names a file with data, so the order is as given")
-            return turns_of(largest_first(sizes))
+            return start_orders_of(largest_first(sizes))
         if self.order != "longest":
-            return self._plain_turns(chunks)
+            return self._plain_start_orders(chunks)
         if not self._survey.can_predict:
             name = next(iter(self._wishes.features), SIZE)
             seconds = [1 + max(0, task.features.get(name, 0)) for task in tasks]
             instead = f"goes by {name}" if len(set(seconds)) > 1 else "takes them to be equal"
             self._say(f"--order longest: these tasks have no history yet, so it {instead}")
-        return critical_turns(graph_of(chunks), seconds)
+        return critical_start_orders(graph_of(chunks), seconds)
 
-    def _plain_turns(self, chunks: list[Chunk]) -> list[int]:
+    def _plain_start_orders(self, chunks: list[Chunk]) -> list[int]:
         places = list(range(sum(map(len, chunks))))
         if self.order == "random":
             random.shuffle(places)
@@ -173,7 +177,7 @@ class Arranger:
             # An array has no rows, and its indexes ascend.
             names = [name for chunk in chunks for name in chunk.names or chunk.rows or ()]
             places.sort(key=names.__getitem__ if names else None)
-        return turns_of(places)
+        return start_orders_of(places)
 
     def _moldable(self, spec: JobSpec, subject: Subject) -> Moldable:
         """A rigid task has a range of one. Its work is 0 if that is unknown."""
@@ -186,7 +190,7 @@ class Arranger:
     def _with_estimates(
         self, chunk: Chunk, subjects: list[Subject], widths: Iterable[int]
     ) -> Chunk:
-        ranks = self._wishes.specs[chunk.kind].demand.ranks or 1
+        ranks = self._wishes.specs[chunk.spec_id].demand.ranks or 1
         pairs = zip(subjects, widths, strict=True)
         return replace(chunk, estimates=[one.estimate(cpus // ranks, ranks) for one, cpus in pairs])
 
@@ -209,9 +213,9 @@ def _guess_unknown(tasks: list[Moldable]) -> list[Moldable]:
 
 def _with_traits(chunk: Chunk, subjects: list[Subject]) -> Chunk:
     traits = {offset: one.features for offset, one in enumerate(subjects) if one.features}
-    return replace(chunk, traits=msgpack.encode(traits)) if traits else chunk
+    return replace(chunk, features=msgpack.encode(traits)) if traits else chunk
 
 
-def _with_turns(chunks: list[Chunk], turns: list[int]) -> list[Chunk]:
-    remaining = iter(turns)
-    return [replace(chunk, turns=list(islice(remaining, len(chunk)))) for chunk in chunks]
+def _with_start_orders(chunks: list[Chunk], start_orders: list[int]) -> list[Chunk]:
+    remaining = iter(start_orders)
+    return [replace(chunk, start_orders=list(islice(remaining, len(chunk)))) for chunk in chunks]

@@ -16,7 +16,7 @@ from matrix.client.submit.fit import refuse_misfit
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout
-from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, PutKinds, Request
+from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, PutSpecs, Request
 from matrix.model.resources import Amount
 from matrix.peers import settings_of
 
@@ -65,10 +65,10 @@ class Upload:
                     self._pending.popleft().result()
             erase(self._session, self.job)
 
-    def put_kinds(self, kinds: Sequence[Kind]) -> None:
+    def put_specs(self, kinds: Sequence[Kind]) -> None:
         for start in range(1, len(kinds), KINDS_PER_REQUEST):
             some = enumerate(kinds[start : start + KINDS_PER_REQUEST], start)
-            self.send(0, PutKinds(self.job, {number: kind.spec for number, kind in some}))
+            self.send(0, PutSpecs(self.job, {number: kind.spec for number, kind in some}))
 
     def put(self, chunks: Iterable[Chunk]) -> Layout:
         layout = Layout([], [])
@@ -79,7 +79,9 @@ class Upload:
             partition = self._session.home_of(self.job, number)
             gathered.setdefault(partition, {})[number] = chunk
             self.has_parents |= bool(chunk.parents)
-            is_tiny = chunk.rows is None and not (chunk.parents or chunk.turns or chunk.traits)
+            is_tiny = chunk.rows is None and not (
+                chunk.parents or chunk.start_orders or chunk.features
+            )
             if not is_tiny or len(gathered[partition]) == ARRAY_CHUNKS:
                 self.send(number, PutChunks(self.job, gathered.pop(partition)))
         for some in gathered.values():
@@ -120,7 +122,7 @@ def submit(
         raise InputError(f"--distribution {spec.distribution} is for tasks that fit one node.")
     upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
     try:
-        upload.put_kinds(kinds)
+        upload.put_specs(kinds)
         layout = upload.put(chunks)
         before_commit(upload)
     except ClusterError:

@@ -13,7 +13,7 @@ from matrix.cluster.bootstrap.process import Host
 from matrix.cluster.bootstrap.shape import Grant
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.settings import Term
+from matrix.model.settings import Walltime
 
 MARGIN_S = 60.0
 """Unless that is more than a quarter of the allocation."""
@@ -27,13 +27,13 @@ class Allocation:
     """In Unix time. None if it has no limit, or the batch system does not tell."""
     whole_s: float = math.inf
 
-    def term(self, margin_s: float | None) -> Term | None:
+    def walltime(self, margin_s: float | None) -> Walltime | None:
         if self.ends_at is None:
             return None
         margin_s = min(MARGIN_S, self.whole_s / 4) if margin_s is None else margin_s
         if margin_s >= self.whole_s:
             raise InputError(f"--margin leaves nothing of the allocation's {self.whole_s:.0f}s.")
-        return Term(self.ends_at - margin_s, self.whole_s - margin_s)
+        return Walltime(self.ends_at - margin_s, self.whole_s - margin_s)
 
     def usable_hosts(self) -> list[Host]:
         """In a container, srun and pbsdsh are missing, or would start daemons outside it."""

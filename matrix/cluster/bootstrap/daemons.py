@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from matrix.cluster.bootstrap.process import Host, Launch
-from matrix.daemon.handshake import Hangup, Line
+from matrix.daemon.handshake import Channel, ChannelClosed
 from matrix.model.errors import ClusterError
 
 T = TypeVar("T")
@@ -16,11 +16,11 @@ START_S = 120.0
 
 
 @dataclass(frozen=True, eq=False)
-class Recruit:
+class StartingDaemon:
     name: str
     host: Host
     launch: Launch
-    line: Line
+    line: Channel
 
     def __str__(self) -> str:
         return self.name if self.host.launcher == "local" else f"{self.name} on {self.host.name}"
@@ -30,18 +30,20 @@ class Recruit:
         return ClusterError(f"node {self} {what}:\n{said or 'it said nothing'}")
 
 
-class Crew:
-    def __init__(self, recruits: list[Recruit], threads: ThreadPoolExecutor) -> None:
+class StartingDaemons:
+    def __init__(self, recruits: list[StartingDaemon], threads: ThreadPoolExecutor) -> None:
         self.recruits = recruits
         self._threads = threads
 
-    def ask(self, talk: Callable[[Recruit], T], within_s: float | None = START_S) -> dict[str, T]:
+    def ask(
+        self, talk: Callable[[StartingDaemon], T], within_s: float | None = START_S
+    ) -> dict[str, T]:
         """With all of them at once. The first that fails ends the wait for the others."""
         talks = {one: self._threads.submit(talk, one) for one in self.recruits}
         wait(talks.values(), within_s, FIRST_EXCEPTION)
         for recruit, future in talks.items():
             if future.done() and (error := future.exception()):
-                if not isinstance(error, Hangup):
+                if not isinstance(error, ChannelClosed):
                     raise error
                 recruit.launch.await_exit()  # Its line may end before its last words are logged.
                 raise recruit.failure("did not start")
@@ -52,15 +54,15 @@ class Crew:
 
 
 @contextmanager
-def assemble(coming: Iterable[Recruit], size: int) -> Iterator[Crew]:
+def assemble(coming: Iterable[StartingDaemon], size: int) -> Iterator[StartingDaemons]:
     """If the block fails, no daemon that it has not given a view stays."""
-    recruits: list[Recruit] = []
+    recruits: list[StartingDaemon] = []
     with ExitStack() as pipes, ThreadPoolExecutor(size) as threads:
         try:
             for recruit in coming:
                 recruits.append(recruit)
                 pipes.callback(recruit.launch.close)
-            yield Crew(recruits, threads)
+            yield StartingDaemons(recruits, threads)
         except BaseException:
             with ThreadPoolExecutor(size) as others:
                 others.map(Launch.dismiss, {recruit.launch for recruit in recruits})

@@ -4,7 +4,7 @@ import socket
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-from matrix.cluster.bootstrap.daemons import Crew, Recruit
+from matrix.cluster.bootstrap.daemons import StartingDaemon, StartingDaemons
 from matrix.daemon.addresses import addresses, is_loopback, probe
 from matrix.daemon.handshake import Hello, Target
 from matrix.model.errors import ClusterError, InputError
@@ -13,7 +13,7 @@ WITNESSES = 8
 """So many nodes, spread over the list, try each address. In a small cluster that is all of them."""
 
 
-def choose_addresses(crew: Crew, hellos: dict[str, Hello]) -> dict[str, str]:
+def choose_addresses(daemons: StartingDaemons, hellos: dict[str, Hello]) -> dict[str, str]:
     is_spread = any(hello.machine.host != socket.gethostname() for hello in hellos.values())
     targets = {
         name: [one for one in hello.targets if not (is_spread and is_loopback(one.address))]
@@ -22,24 +22,26 @@ def choose_addresses(crew: Crew, hellos: dict[str, Hello]) -> dict[str, str]:
     names = list(hellos)
     stride = -(-len(names) // WITNESSES)
 
-    def ask(recruit: Recruit) -> list[tuple[Target, str]]:
+    def ask(recruit: StartingDaemon) -> list[tuple[Target, str]]:
         group = names[names.index(recruit.name) % stride :: stride]
         recruit.line.send([target for name in group for target in targets[name]])
         return recruit.line.receive(list[tuple[Target, str]])
 
     with ThreadPoolExecutor(1) as meanwhile:
         ours = meanwhile.submit(probe, [one for each in targets.values() for one in each])
-        theirs = crew.ask(ask)
+        theirs = daemons.ask(ask)
     obstacles: dict[Target, list[str]] = defaultdict(list)
     for target, why in ours.result().items():
         obstacles[target].append(f"from here: {why}")
-    for recruit in crew.recruits:
+    for recruit in daemons.recruits:
         for target, why in theirs[recruit.name]:
             obstacles[target].append(f"from {recruit.host.name}: {why}")
-    return {one.name: _first_good(one, targets[one.name], obstacles) for one in crew.recruits}
+    return {one.name: _first_good(one, targets[one.name], obstacles) for one in daemons.recruits}
 
 
-def _first_good(recruit: Recruit, targets: list[Target], obstacles: dict[Target, list[str]]) -> str:
+def _first_good(
+    recruit: StartingDaemon, targets: list[Target], obstacles: dict[Target, list[str]]
+) -> str:
     for target in targets:
         if target not in obstacles:
             return target.address

@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from msgspec.structs import replace
 
 from matrix.cluster.directory import Directory
-from matrix.cluster.liveness import Beats, living
-from matrix.cluster.recovery.carryover import Succession
-from matrix.cluster.recovery.snapshot import Remains
+from matrix.cluster.liveness import Heartbeats, living
+from matrix.cluster.recovery.carryover import Carryover
+from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.daemon.epoch import STARTER, Epoch
-from matrix.daemon.heartbeat import Beat
+from matrix.daemon.heartbeat import Heartbeat
 from matrix.daemon.stores import declare_format
 from matrix.model.errors import ClusterError
 from matrix.model.requests import SERVICE
@@ -29,7 +29,7 @@ class Contended(Exception):
     """Another process is starting the cluster, or the last one is alive after all."""
 
 
-class Founding:
+class NewEpoch:
     """Its user calls `inherit`, starts a daemon on each store, and hands them `complete`'s view."""
 
     def __init__(
@@ -47,22 +47,22 @@ class Founding:
         """`hosts` are the nodes' hosts, by the names that those give themselves."""
         settings = replace(self.epoch.settings(), process=process)
         if (last := self._directory.founded()) is not None:
-            with Remains(last) as remains:
-                succession = Succession(remains)
+            with Snapshot(last) as snapshot:
+                carryover = Carryover(snapshot)
                 if not self._accept_loss:
-                    succession.refuse_loss()
-                self._partitions = remains.partitions
-                self._seed(succession, hosts)
-            self.unfinished = succession.unfinished
+                    carryover.refuse_loss()
+                self._partitions = snapshot.partitions
+                self._seed(carryover, hosts)
+            self.unfinished = carryover.unfinished
             if settings.is_temporary:
-                settings = replace(settings, paused_below=succession.last_job + 1)
+                settings = replace(settings, paused_below=carryover.last_job + 1)
         # Only now, so that a start which is refused leaves the directory to its last release. Each
         # daemon does the same, but one that is away reaches only its own part.
         declare_format(self._directory.path)
         self.epoch.save_settings(settings)
         self._has_inherited = True
 
-    def _seed(self, succession: Succession, hosts: Mapping[str, str]) -> None:
+    def _seed(self, carryover: Carryover, hosts: Mapping[str, str]) -> None:
         # Placement depends on names and hosts alone, so this view places as the real one will.
         members = [Member(name, 1, "", hosts[name]) for name in self.names]
         view = first_view(members, partitions=self._partitions)
@@ -72,7 +72,7 @@ class Founding:
                 for name in self.names
             }
             for partition in range(view.partitions):
-                items = sorted(succession.items(partition).items())
+                items = sorted(carryover.items(partition).items())
                 seed(view, partition, SERVICE, items, lambda name, stored: fill[name](stored))
 
     def complete(self, members: Sequence[Member]) -> View:
@@ -92,16 +92,16 @@ class Founding:
 
 
 @contextmanager
-def found(
+def begin_epoch(
     directory: Directory,
     after: Epoch | None,
-    silent: Beats,
+    silent: Heartbeats,
     nodes: int,
     settings: ClusterSettings,
     *,
     accept_loss: bool = False,
-) -> Iterator[Founding]:
-    """`after` is the newest epoch, and `silent` its beats, which the caller saw stand still."""
+) -> Iterator[NewEpoch]:
+    """`after` is the newest epoch, and `silent` its heartbeats, which stood still."""
     if after:
         refuse_part(after)
     directory.create()
@@ -112,15 +112,15 @@ def found(
         if after and silent:
             _outwait(after, silent)
         names = [f"n{number}" for number in range(nodes)]
-        founding = Founding(directory, epoch, names, accept_loss=accept_loss)
+        new_epoch = NewEpoch(directory, epoch, names, accept_loss=accept_loss)
         try:
             directory.sweep(epoch, keep=directory.founded())
             epoch.save_settings(replace(settings, epoch=epoch.number))
             for name in names:
                 epoch.log(name).touch()
-            yield founding
+            yield new_epoch
         except (StoreError, ClusterError, OSError) as error:
-            founding.yield_to_rival()
+            new_epoch.yield_to_rival()
             if isinstance(error, StoreError):
                 raise ClusterError(str(error)) from error
             raise
@@ -134,10 +134,10 @@ def refuse_part(epoch: Epoch) -> None:
         )
 
 
-def _outwait(last: Epoch, silent: Beats) -> None:
+def _outwait(last: Epoch, silent: Heartbeats) -> None:
     """Let any daemon that only seemed dead see our claim, before we read its store."""
     timing = Timing(last.settings().lease_s)
-    # One that runs but cannot write its beat still looks for a claim at every ping.
+    # One that runs but cannot write its heartbeat still looks for a claim at every ping.
     time.sleep(2 * timing.ping_s)
     if living(last) != silent:
         # It woke just then, and may have got one more lease.
@@ -146,14 +146,14 @@ def _outwait(last: Epoch, silent: Beats) -> None:
 
 @contextmanager
 def _beating(epoch: Epoch, ping_s: float) -> Iterator[None]:
-    beat = Beat.of_this_process()
+    heartbeat = Heartbeat.of_this_process()
     done = threading.Event()
 
     def keep_beating() -> None:
         count = 0
         while not done.wait(ping_s):
             with suppress(OSError):
-                epoch.save_beat(STARTER, replace(beat, count=(count := count + 1)))
+                epoch.save_heartbeat(STARTER, replace(heartbeat, count=(count := count + 1)))
 
     thread = threading.Thread(target=keep_beating, daemon=True)
     thread.start()
@@ -163,4 +163,4 @@ def _beating(epoch: Epoch, ping_s: float) -> Iterator[None]:
         done.set()
         thread.join()
         with suppress(OSError):
-            epoch.save_beat(STARTER, replace(beat, has_stopped=True))
+            epoch.save_heartbeat(STARTER, replace(heartbeat, has_stopped=True))

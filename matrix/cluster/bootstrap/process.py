@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from matrix.cluster.bootstrap.shape import Grant
-from matrix.daemon.handshake import Line
+from matrix.daemon.handshake import Channel
 
 _EXIT_S = 5.0
 
@@ -51,9 +51,9 @@ class Launch:
                 start_new_session=True,
             )
 
-    def line(self) -> Line:
+    def line(self) -> Channel:
         assert self._process.stdin and self._process.stdout
-        return Line.over_pipes(self._process.stdout, self._process.stdin)
+        return Channel.over_pipes(self._process.stdout, self._process.stdin)
 
     def runs_on(self, host: str) -> bool:
         return self._process.poll() is None

@@ -11,11 +11,11 @@ from functools import partial
 
 from matrix.cluster.batch import slurm
 from matrix.cluster.bootstrap import remote_commands
-from matrix.cluster.bootstrap.daemons import START_S, Recruit
+from matrix.cluster.bootstrap.daemons import START_S, StartingDaemon
 from matrix.cluster.bootstrap.process import Host, Launch, python
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import allow_descriptors
-from matrix.daemon.handshake import Line
+from matrix.daemon.handshake import Channel
 from matrix.formats.hosts import expand
 
 _ENDED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: ")
@@ -36,7 +36,7 @@ class _Step(Launch):
         )
 
 
-def recruit(epoch: Epoch, hosts: Mapping[str, Host], tidy: ExitStack) -> Iterator[Recruit]:
+def recruit(epoch: Epoch, hosts: Mapping[str, Host], tidy: ExitStack) -> Iterator[StartingDaemon]:
     """`hosts` have one launcher. `tidy` is closed when nobody talks to the daemons any more."""
     allow_descriptors()
     daemon = partial(python, "matrix.daemon", epoch.path)
@@ -47,7 +47,7 @@ def recruit(epoch: Epoch, hosts: Mapping[str, Host], tidy: ExitStack) -> Iterato
             command = remote_commands.ssh(host.name, daemon("streams", name))
             launch = Launch(command, epoch.log(name), has_streams=True)
             tidy.callback(launch.dismiss)  # A daemon that has a view outlives its ssh.
-            yield Recruit(name, host, launch, launch.line())
+            yield StartingDaemon(name, host, launch, launch.line())
         return
     for file in (file for name in names for file in epoch.mail(name)):
         file.touch()
@@ -61,8 +61,8 @@ def recruit(epoch: Epoch, hosts: Mapping[str, Host], tidy: ExitStack) -> Iterato
             has_streams=False,
         )
         theirs, ours = epoch.mail(host.name)
-        line = Line.over_files(ours, theirs, partial(launch.runs_on, host.name))
-        yield Recruit(name, host, launch, line)
+        line = Channel.over_files(ours, theirs, partial(launch.runs_on, host.name))
+        yield StartingDaemon(name, host, launch, line)
 
 
 def _start_steps(epoch: Epoch, hosts: Collection[Host], daemon: list[str]) -> dict[str, _Step]:

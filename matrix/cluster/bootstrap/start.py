@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from matrix.cluster.bootstrap.daemons import Crew, Recruit, assemble
-from matrix.cluster.bootstrap.new_epoch import Founding
+from matrix.cluster.bootstrap.daemons import StartingDaemon, StartingDaemons, assemble
+from matrix.cluster.bootstrap.new_epoch import NewEpoch
 from matrix.cluster.bootstrap.process import Host, Launch, python
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.recovery import private_parts
-from matrix.daemon.epoch import Away, Epoch
-from matrix.daemon.handshake import Greeting, Hangup, Hello, Orders, Search
+from matrix.daemon.epoch import Epoch, PrivatePart
+from matrix.daemon.handshake import ChannelClosed, Greeting, Hello, Orders, Search
 from matrix.launcher.slurm.daemon_step import job_variables
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.resources import Demand
@@ -50,12 +50,12 @@ def choose_hosts(shape: Shape, allocation: "Allocation | None") -> list[Host]:
     return hosts[:wanted]
 
 
-def start_daemons(founding: Founding, shape: Shape, hosts: Sequence[Host]) -> list[str]:
+def start_daemons(new_epoch: NewEpoch, shape: Shape, hosts: Sequence[Host]) -> list[str]:
     """Returns notes on what the nodes could not take of the allocation.
 
     If it fails or is interrupted, nothing stays on any host that can be reached.
     """
-    epoch, named = founding.epoch, dict(zip(founding.names, hosts, strict=True))
+    epoch, named = new_epoch.epoch, dict(zip(new_epoch.names, hosts, strict=True))
     is_near = hosts[0].launcher == "local"
     try:
         with ExitStack() as tidy:
@@ -65,9 +65,9 @@ def start_daemons(founding: Founding, shape: Shape, hosts: Sequence[Host]) -> li
                 from matrix.cluster.bootstrap import remote
 
                 recruits = remote.recruit(epoch, named, tidy)
-            with assemble(recruits, len(hosts)) as crew:
-                plan = _plan_near(shape, crew) if is_near else _plan_far(epoch, shape, crew)
-                _found(founding, shape, crew, *plan)
+            with assemble(recruits, len(hosts)) as daemons:
+                plan = _plan_near(shape, daemons) if is_near else _plan_far(epoch, shape, daemons)
+                _found(new_epoch, shape, daemons, *plan)
     except BaseException:
         epoch.order_stop()  # Some may have their view already.
         with suppress(ClusterError, OSError):
@@ -86,42 +86,44 @@ def _missing_gpus(hosts: Mapping[str, Host], hellos: Mapping[str, Hello]) -> lis
     return [f"the nodes see only some of the allocation's GPUs: {some}"] if short else []
 
 
-def _recruit_here(epoch: Epoch, hosts: Mapping[str, Host]) -> Iterator[Recruit]:
+def _recruit_here(epoch: Epoch, hosts: Mapping[str, Host]) -> Iterator[StartingDaemon]:
     for name, host in hosts.items():
         command = python("matrix.daemon", epoch.path, "streams", name)
         launch = Launch(command, epoch.log(name), has_streams=True)
-        yield Recruit(name, host, launch, launch.line())
+        yield StartingDaemon(name, host, launch, launch.line())
 
 
-def _plan_near(shape: Shape, crew: Crew) -> _Plan:
+def _plan_near(shape: Shape, daemons: StartingDaemons) -> _Plan:
     """They divide this machine."""
     if shape.listen:
         from matrix.cluster.bootstrap.network import local_address
 
         shape = replace(shape, listen=local_address(shape.listen))
-    hellos = crew.ask(partial(_greet, None))
-    nodes = replace(shape, nodes=len(hellos)).divide(machine=hellos[crew.recruits[0].name].machine)
+    hellos = daemons.ask(partial(_greet, None))
+    nodes = replace(shape, nodes=len(hellos)).divide(
+        machine=hellos[daemons.recruits[0].name].machine
+    )
     return dict(zip(hellos, map(Orders, nodes), strict=True)), hellos
 
 
-def _plan_far(epoch: Epoch, shape: Shape, crew: Crew) -> _Plan:
+def _plan_far(epoch: Epoch, shape: Shape, daemons: StartingDaemons) -> _Plan:
     """Each has a machine to itself, needs an address, and may not see the cluster directory."""
     from matrix.cluster.bootstrap.network import choose_addresses
 
     token = os.urandom(6).hex()
     mark = epoch.path / f"{token}.mark"
     mark.touch()
-    hellos = crew.ask(partial(_greet, Search(mark.name, shape.listen)))
+    hellos = daemons.ask(partial(_greet, Search(mark.name, shape.listen)))
     mark.unlink()
     orders = {}
-    for name, address in choose_addresses(crew, hellos).items():
+    for name, address in choose_addresses(daemons, hellos).items():
         [node] = replace(shape, listen=address).divide(machine=hellos[name].machine)
         part = epoch.cluster_dir / f"part-{token}-{name}"
         orders[name] = Orders(node, None if hellos[name].sees_mark else str(part))
     return orders, hellos
 
 
-def _greet(search: Search | None, recruit: Recruit) -> Hello:
+def _greet(search: Search | None, recruit: StartingDaemon) -> Hello:
     """Its machine is what the allocation grants of it."""
     recruit.line.send(Greeting(recruit.name, job_variables(), search))
     hello, grant = recruit.line.receive(Hello), recruit.host.grant
@@ -129,31 +131,31 @@ def _greet(search: Search | None, recruit: Recruit) -> Hello:
 
 
 def _found(
-    founding: Founding,
+    new_epoch: NewEpoch,
     shape: Shape,
-    crew: Crew,
+    daemons: StartingDaemons,
     orders: Mapping[str, Orders],
     hellos: Mapping[str, Hello],
 ) -> None:
     nodes = [each.settings for each in orders.values()]
     process = shape.triples.process(nodes) if shape.triples else Demand()
-    founding.inherit({name: hello.machine.host for name, hello in hellos.items()}, process)
+    new_epoch.inherit({name: hello.machine.host for name, hello in hellos.items()}, process)
     # Copying a store takes as long as it takes, and ssh notices a host that has died.
-    crew.ask(lambda one: _instruct(founding.epoch, one, orders[one.name]), within_s=None)
-    members = crew.ask(lambda one: one.line.receive(Member))
-    crew.ask(partial(_admit, founding.complete(list(members.values()))))
+    daemons.ask(lambda one: _instruct(new_epoch.epoch, one, orders[one.name]), within_s=None)
+    members = daemons.ask(lambda one: one.line.receive(Member))
+    daemons.ask(partial(_admit, new_epoch.complete(list(members.values()))))
 
 
-def _instruct(epoch: Epoch, recruit: Recruit, orders: Orders) -> None:
+def _instruct(epoch: Epoch, recruit: StartingDaemon, orders: Orders) -> None:
     recruit.line.send(orders)
     if orders.part is not None:
         private_parts.send_away(
-            epoch, recruit.name, Away(recruit.host.name, orders.part), recruit.line
+            epoch, recruit.name, PrivatePart(recruit.host.name, orders.part), recruit.line
         )
 
 
-def _admit(view: View, recruit: Recruit) -> None:
-    with suppress(Hangup):  # One that has died since is a lost node like any other.
+def _admit(view: View, recruit: StartingDaemon) -> None:
+    with suppress(ChannelClosed):  # One that has died since is a lost node like any other.
         recruit.line.send(view)
         recruit.line.receive(type(None))
 

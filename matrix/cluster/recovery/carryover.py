@@ -3,21 +3,22 @@
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.cluster.recovery.snapshot import MissingPartition, Remains
+from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
 from matrix.home import keys
 from matrix.model.errors import ClusterError
 from matrix.model.job import Chunk
-from matrix.model.records import NODE_LOST, ChunkState, Job, Layout, Summary, Tally
+from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Summary
 from matrix.model.requests import CATALOGUE, home_of
+from matrix.model.states import StateCode
 
 Items = dict[bytes, bytes]
 
 
-class Succession:
+class Carryover:
     """Reading it through checks every byte, so that damage shows before anything is decided."""
 
-    def __init__(self, remains: Remains) -> None:
-        self._remains = remains
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
         self._missing: set[int] = set()
         self._jobs: dict[int, Job] = {}
         self._spans: dict[int, dict[int, tuple[int, int]]] = {}
@@ -25,9 +26,9 @@ class Succession:
         self._named: set[int] = set()
         self.last_job = 0
         self.unfinished: list[int] = []
-        for partition in range(remains.partitions):
+        for partition in range(snapshot.partitions):
             try:
-                self._survey(dict(remains.scan(partition, b"")))
+                self._survey(dict(snapshot.scan(partition, b"")))
             except MissingPartition:
                 self._missing.add(partition)
         self.unfinished.sort()
@@ -50,9 +51,11 @@ class Succession:
                 layout = msgpack.decode(value, type=Layout)
                 self._spans[job] = dict(enumerate(zip(layout.starts, layout.sizes, strict=True)))
             elif key.startswith(keys.news(job)) and job in self._spans:
-                # A job that grows has an empty layout, which sorts before its news.
-                tally = msgpack.decode(value, type=Tally)
-                self._spans[job].setdefault(tally.chunk, (tally.first, tally.size))
+                # An open job has an empty layout, which sorts before its news.
+                chunk_counts = msgpack.decode(value, type=ChunkCounts)
+                self._spans[job].setdefault(
+                    chunk_counts.chunk, (chunk_counts.first, chunk_counts.size)
+                )
 
     def refuse_loss(self) -> None:
         if not self._missing:
@@ -63,7 +66,7 @@ class Succession:
             return  # The catalogue names every job, so the missing partitions held nothing.
         lines = [
             f"every copy of {len(self._missing)} partitions is gone:",
-            *(f"  {problem}" for problem in self._remains.problems.values()),
+            *(f"  {problem}" for problem in self._snapshot.problems.values()),
         ]
         if CATALOGUE in self._missing:
             lines.append(
@@ -89,7 +92,7 @@ class Succession:
         else:
             items = {
                 key: value
-                for key, value in self._remains.scan(partition, b"")
+                for key, value in self._snapshot.scan(partition, b"")
                 if (job := keys.job_in(key)) is None
                 or (job in self._jobs and not key.startswith(keys.blob(job)))
             }
@@ -103,10 +106,10 @@ class Succession:
     def _stop_expecting(self, items: Items) -> None:
         """A growing job's chunk that was lost before its first tally would be awaited for ever."""
         for job in self._jobs.values():
-            if job.grows_in is not None and keys.active(job.id) in items:
+            if job.open_in_epoch is not None and keys.active(job.id) in items:
                 summary = msgpack.decode(items[keys.summary(job.id)], type=Summary)
                 # Open, so that the cancel with which the next epoch greets it closes it anew.
-                summary = replace(summary, total=summary.told, is_open=True)
+                summary = replace(summary, total=summary.counted, is_open=True)
                 items[keys.summary(job.id)] = msgpack.encode(summary)
 
     def _stand_ins(self, partition: int) -> Items:
@@ -118,10 +121,10 @@ class Succession:
                 continue
             home = self._home(job.id)
             for chunk in lost:
-                told = self._remains.get(home, keys.tally(job.id, chunk))
-                version = msgpack.decode(told, type=Tally).version + 1 if told else 1
+                told = self._snapshot.get(home, keys.chunk_counts(job.id, chunk))
+                version = msgpack.decode(told, type=ChunkCounts).version + 1 if told else 1
                 start, size = self._spans[job.id][chunk]
-                codes = bytearray([NODE_LOST]) * size
+                codes = bytearray([StateCode.NODE_LOST]) * size
                 state = ChunkState(codes, job.generation, version, is_lost=True, first=start)
                 items[keys.state(job.id, chunk)] = msgpack.encode(state)
                 items[keys.inputs(job.id, chunk)] = msgpack.encode(
@@ -134,7 +137,7 @@ class Succession:
         return [one for one in self._spans[job.id] if self._home(job.id, one) in self._missing]
 
     def _home(self, job: int, chunk: int = 0) -> int:
-        return home_of(job, chunk, self._remains.partitions)
+        return home_of(job, chunk, self._snapshot.partitions)
 
 
 def _listed(jobs: list[int]) -> str:

@@ -9,11 +9,11 @@ import shutil
 from pathlib import Path
 
 from matrix.cluster.directory import Directory
-from matrix.daemon.epoch import Away, Epoch
-from matrix.daemon.handshake import Line
+from matrix.daemon.epoch import Epoch, PrivatePart
+from matrix.daemon.handshake import Channel
 
 
-def send_away(epoch: Epoch, name: str, away: Away, line: Line) -> None:
+def send_away(epoch: Epoch, name: str, away: PrivatePart, line: Channel) -> None:
     root, store = epoch.cluster_dir, epoch.store(name)
     epoch.save_away(name, away)
     line.send_files(root, [root / "format", root / "key", epoch.settings_file, *store.glob("*")])

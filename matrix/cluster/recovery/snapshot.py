@@ -17,7 +17,7 @@ class MissingPartition(ClusterError):
     pass
 
 
-class Remains:
+class Snapshot:
     def __init__(self, epoch: Epoch) -> None:
         view = epoch.view()
         if view is None:

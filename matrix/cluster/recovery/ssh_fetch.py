@@ -13,9 +13,9 @@ from pathlib import Path
 
 from matrix.cluster.bootstrap.process import python
 from matrix.cluster.bootstrap.remote_commands import ssh
-from matrix.daemon.epoch import Away, Epoch
+from matrix.daemon.epoch import Epoch, PrivatePart
 from matrix.daemon.files import sync
-from matrix.daemon.handshake import Hangup, Line
+from matrix.daemon.handshake import Channel, ChannelClosed
 from matrix.daemon.part import Collect, Read, Remove
 from matrix.model.errors import ClusterError
 
@@ -24,7 +24,7 @@ _EXIT_S = 10.0
 
 
 class _Visit:
-    def __init__(self, epoch: Epoch, name: str, away: Away) -> None:
+    def __init__(self, epoch: Epoch, name: str, away: PrivatePart) -> None:
         self._host = away.host
         self._said = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
         there = epoch.within(Path(away.part)).path
@@ -35,7 +35,7 @@ class _Visit:
             stderr=self._said,
         )
         assert process.stdin and process.stdout
-        self.line = Line.over_pipes(process.stdout, process.stdin)
+        self.line = Channel.over_pipes(process.stdout, process.stdin)
 
     def remove(self, job: int | None) -> None:
         self.line.send(Remove(job))
@@ -82,11 +82,11 @@ def collect_all(epoch: Epoch, *, accept_loss: bool) -> bool:
 def _with_each(epoch: Epoch, act: Callable[[str, _Visit], None]) -> dict[str, str]:
     """Returns the nodes whose host could not be reached, with what ssh said."""
 
-    def visit_one(name: str, away: Away) -> str | None:
+    def visit_one(name: str, away: PrivatePart) -> str | None:
         with closing(_Visit(epoch, name, away)) as visit:
             try:
                 act(name, visit)
-            except Hangup:
+            except ChannelClosed:
                 return visit.last_words() if name in epoch.away() else None
         return None
 
@@ -101,13 +101,13 @@ def _collect(epoch: Epoch, name: str, visit: _Visit) -> None:
     if visit.line.receive(bool):
         return
     _receive(visit.line, epoch.cluster_dir, epoch.path)
-    if (beat := epoch.beat(name)) and not beat.has_stopped:
-        epoch.beat_file(name).unlink()  # Or every reader would wait for it to stand still.
+    if (heartbeat := epoch.heartbeat(name)) and not heartbeat.has_stopped:
+        epoch.heartbeat_file(name).unlink()  # Or every reader would wait for it to stand still.
     epoch.forget_away(name)
     visit.remove(None)
 
 
-def _receive(line: Line, root: Path, beside: Path) -> None:
+def _receive(line: Channel, root: Path, beside: Path) -> None:
     """Each file appears whole."""
     with tempfile.TemporaryDirectory(dir=beside, prefix=".arriving-") as scratch:
         folders = set()
@@ -120,17 +120,17 @@ def _receive(line: Line, root: Path, beside: Path) -> None:
             sync(folder)
 
 
-_visits: dict[Away, _Visit] = {}
+_visits: dict[PrivatePart, _Visit] = {}
 """Kept open, as a job's output is read file after file."""
 _visiting = threading.Lock()
 
 
-def read(epoch: Epoch, name: str, away: Away, output: Path) -> None:
+def read(epoch: Epoch, name: str, away: PrivatePart, output: Path) -> None:
     with _visiting:
         if away not in _visits:
             _visits[away] = _Visit(epoch, name, away)
             atexit.register(_visits[away].close)
-        with suppress(Hangup):  # Its reader reports it as lost.
+        with suppress(ChannelClosed):  # Its reader reports it as lost.
             _visits[away].line.send(Read(int(output.parent.name), output.name))
             _receive(_visits[away].line, epoch.cluster_dir, epoch.path)
 

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 
-class Courier:
+class CallbackThread:
     """Knows the unfinished work. Whoever strikes a future from it settles it, so that is done once.
 
     It ends when it is closing and nothing is unfinished.

@@ -7,11 +7,12 @@ from functools import partial
 from msgspec import msgpack
 
 from matrix.futures.link import Link
-from matrix.futures.results.callback_thread import Courier
+from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.delivery import Delivery, Futures
 from matrix.home import keys
-from matrix.model.records import PENDING, WAITING, Summary, Tally
-from matrix.model.requests import Await, Collect, Collected, Glimpse, Page, Scan
+from matrix.model.records import ChunkCounts, Summary
+from matrix.model.requests import NewResults, Page, PeekResult, PollResults, PollSummary, Scan
+from matrix.model.states import StateCode
 
 MAX_PARKED = 64
 """Chunks that have a request waiting at their home, which is the quickest way to hear of them.
@@ -34,9 +35,9 @@ class _Chunk:
 
 
 class Collector:
-    def __init__(self, link: Link, courier: Courier, delivery: Delivery) -> None:
+    def __init__(self, link: Link, callbacks: CallbackThread, delivery: Delivery) -> None:
         self._link = link
-        self._courier = courier
+        self._callbacks = callbacks
         self._delivery = delivery
         self._parked = 0
         self._others: dict[int, _Chunk] = {}
@@ -52,8 +53,8 @@ class Collector:
             self._parked += 1
             self._collect(chunk, _APPENDED)
             if len(futures) == 1:  # Somebody is probably waiting for a task that travels alone.
-                glimpse = Glimpse(self._link.job, number)
-                self._link.ask(number, glimpse, partial(self._on_glimpse, futures))
+                peek = PeekResult(self._link.job, number)
+                self._link.ask(number, peek, partial(self._on_peek, futures))
         else:
             self._others[number] = chunk
             self.follow()
@@ -62,24 +63,26 @@ class Collector:
         """Also called now and then, to notice a job that was forgotten."""
         if not self._is_following and (self._parked or self._others):
             self._is_following = True
-            self._link.ask(0, Await(self._link.job, self._stamp), self._on_summary)
+            self._link.ask(0, PollSummary(self._link.job, self._stamp), self._on_summary)
 
     def _collect(self, chunk: _Chunk, newer_than: int) -> None:
-        request = Collect(self._link.job, chunk.number, newer_than, chunk.batches)
+        request = PollResults(self._link.job, chunk.number, newer_than, chunk.batches)
         self._link.ask(chunk.number, request, partial(self._on_collected, chunk))
 
-    def _on_glimpse(self, futures: Futures, batch: bytes | None) -> None:
+    def _on_peek(self, futures: Futures, batch: bytes | None) -> None:
         if batch is not None:
-            self._courier.post(partial(self._delivery.preview, futures, batch))
+            self._callbacks.post(partial(self._delivery.preview, futures, batch))
 
-    def _on_collected(self, chunk: _Chunk, news: Collected) -> None:
+    def _on_collected(self, chunk: _Chunk, news: NewResults) -> None:
         codes = news.codes
         chunk.batches += len(news.batches)
         if codes is not None:
             chunk.version = news.version
         if codes is not None or news.batches:
-            self._courier.post(partial(self._delivery.deliver, chunk.futures, news))
-        is_finished = codes is not None and PENDING not in codes and WAITING not in codes
+            self._callbacks.post(partial(self._delivery.deliver, chunk.futures, news))
+        is_finished = (
+            codes is not None and StateCode.PENDING not in codes and StateCode.WAITING not in codes
+        )
         if not chunk.is_parked:
             self._asking -= 1
             chunk.is_due = False
@@ -104,9 +107,9 @@ class Collector:
     def _read_news(self, start: bytes, summary: Summary) -> None:
         def on_page(page: Page) -> None:
             for _, stored in page.items:
-                tally = msgpack.decode(stored, type=Tally)
-                if chunk := self._others.get(tally.chunk):
-                    chunk.announced = tally.version
+                chunk_counts = msgpack.decode(stored, type=ChunkCounts)
+                if chunk := self._others.get(chunk_counts.chunk):
+                    chunk.announced = chunk_counts.version
                     self._consider(chunk)
             self._ask_due()
             if page.next is not None:

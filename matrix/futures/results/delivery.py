@@ -18,11 +18,12 @@ from matrix.formats.places import places_of, spelled
 from matrix.futures.blobs import Uploads
 from matrix.futures.errors import DependencyError, TaskError
 from matrix.futures.future import TaskFuture
-from matrix.futures.results.callback_thread import Courier
+from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.commands import completed
 from matrix.futures.wire import Failure, reference_in
-from matrix.model.records import CANCELLED, NODE_LOST, SKIPPED, SUCCEEDED, UNPLACEABLE, Result
-from matrix.model.requests import Collected
+from matrix.model.records import Result
+from matrix.model.requests import NewResults
+from matrix.model.states import StateCode
 
 Futures = list[TaskFuture[Any] | None]
 """A chunk's, by offset. Each is struck out when it is delivered."""
@@ -31,7 +32,10 @@ REPEATED_BYTES = 512
 """A result up to this size is copied into dependants that are submitted after it is known."""
 _TAIL_BYTES = 2000
 _decode_results = msgpack.Decoder(list[Result]).decode
-_WITHOUT_RESULT = re.compile(b"[%b]" % bytes([CANCELLED, UNPLACEABLE, NODE_LOST, SKIPPED]))
+_WITHOUT_RESULT = re.compile(
+    b"[%b]"
+    % bytes([StateCode.CANCELLED, StateCode.UNPLACEABLE, StateCode.NODE_LOST, StateCode.SKIPPED])
+)
 _ENDINGS = {
     "exit": "ended its worker",
     "timeout": "ran past its timeout",
@@ -58,19 +62,19 @@ def blame(future: TaskFuture[Any], parent: Future[Any]) -> DependencyError:
 
 
 class Delivery:
-    def __init__(self, courier: Courier, uploads: Uploads, output_dir: Path) -> None:
-        self._courier = courier
+    def __init__(self, callbacks: CallbackThread, uploads: Uploads, output_dir: Path) -> None:
+        self._callbacks = callbacks
         self._uploads = uploads
         self._output_dir = output_dir
 
-    def deliver(self, futures: Futures, news: Collected) -> None:
+    def deliver(self, futures: Futures, news: NewResults) -> None:
         for batch in news.batches:
             for result in _decode_results(batch):
                 if (future := futures[result.offset]) is None:
                     continue
                 futures[result.offset] = None
                 if future.is_unrecorded:
-                    future.is_unrecorded = result.code != SUCCEEDED
+                    future.is_unrecorded = result.code != StateCode.SUCCEEDED
                 else:
                     self._on_result(future, result)
         for match in _WITHOUT_RESULT.finditer(news.codes or b""):
@@ -82,7 +86,11 @@ class Delivery:
         """A lone task's result, which may not be recorded yet. Only a plain success is shown."""
         [future], [result] = futures, _decode_results(batch)
         value = result.outcome.value
-        if future and result.code == SUCCEEDED and (value is None or reference_in(value) is None):
+        if (
+            future
+            and result.code == StateCode.SUCCEEDED
+            and (value is None or reference_in(value) is None)
+        ):
             future.is_unrecorded = True
             self._on_result(future, result)
 
@@ -92,18 +100,18 @@ class Delivery:
         if future.shell is None and (outcome.stdout or outcome.stderr):
             self._echo(result, "stdout")
             self._echo(result, "stderr")
-        if result.code == CANCELLED:
-            self._courier.cancel(future)
+        if result.code == StateCode.CANCELLED:
+            self._callbacks.cancel(future)
             return
         try:
             answer = self._answer(future, result)
         except Exception as error:
-            self._courier.fail(future, error.with_traceback(None))
+            self._callbacks.fail(future, error.with_traceback(None))
             return
         if outcome.reason is not None and isinstance(answer, Failure):
-            self._courier.fail(future, answer.exception())
+            self._callbacks.fail(future, answer.exception())
         else:
-            self._courier.succeed(future, answer)
+            self._callbacks.succeed(future, answer)
 
     def _answer(self, future: TaskFuture[Any], result: Result) -> object:
         reason, value = result.outcome.reason, result.outcome.value
@@ -139,20 +147,20 @@ class Delivery:
 
     def _on_code(self, future: TaskFuture[Any], code: int) -> None:
         parents, future.parents = future.parents, ()
-        if code == CANCELLED:
-            self._courier.cancel(future)
-        elif code == SKIPPED:
+        if code == StateCode.CANCELLED:
+            self._callbacks.cancel(future)
+        elif code == StateCode.SKIPPED:
             # The news of the parent's failure may still be on its way.
             awaited = set(parents)
             for parent in list(awaited):
                 parent.add_done_callback(partial(self._on_parent, future, awaited))
-        elif code == NODE_LOST:
-            self._courier.fail(
+        elif code == StateCode.NODE_LOST:
+            self._callbacks.fail(
                 future, TaskError(f"{future.title} {_ENDINGS['node-lost']}", "node-lost")
             )
         else:
             message = f"{future.title} {_ENDINGS['unplaceable']}"
-            self._courier.fail(future, TaskError(message, "unplaceable"))
+            self._callbacks.fail(future, TaskError(message, "unplaceable"))
 
     def _on_parent(
         self, future: TaskFuture[Any], awaited: set[Future[Any]], parent: Future[Any]
@@ -160,8 +168,8 @@ class Delivery:
         """Goes by the courier's queue, as a chain may be deeper than the stack."""
         awaited.discard(parent)
         if has_failed(parent) and not future.done():
-            self._courier.post(partial(self._courier.fail, future, blame(future, parent)))
+            self._callbacks.post(partial(self._callbacks.fail, future, blame(future, parent)))
         elif not awaited:
             # Unless another parent was blamed first, one was glimpsed and then lost.
             lost = DependencyError(f"{future.title} did not run: a result that it needs was lost")
-            self._courier.post(partial(self._courier.fail, future, lost))
+            self._callbacks.post(partial(self._callbacks.fail, future, lost))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from matrix.futures.errors import TaskError
 from matrix.futures.future import TaskFuture
-from matrix.futures.job import GrowingJob
+from matrix.futures.job import OpenJob
 from matrix.futures.submit.serialize import Function
 from matrix.futures.submit.tasks import submit_call
 from matrix.futures.wire import GROUP, Group
@@ -33,7 +33,7 @@ PROMPT_S = 0.5
 
 @dataclass(frozen=True)
 class Plan:
-    kind: int
+    spec_id: int
     function: Function
     columns: Sequence[Sequence[object]]
     """One for each iterable, of equal length."""
@@ -68,7 +68,7 @@ class _Flight(NamedTuple):
 class Mapping:
     """Driven by the courier, so it goes on whether or not anybody reads the results."""
 
-    def __init__(self, job: GrowingJob, plan: Plan) -> None:
+    def __init__(self, job: OpenJob, plan: Plan) -> None:
         self._job = job
         self._plan = plan
         self._are_calls = plan.chunksize == 1
@@ -89,7 +89,7 @@ class Mapping:
         self._is_abandoned = False
         job.admit(self._whole)
         self._whole.add_done_callback(self._notify)
-        job.courier.post(self._send)
+        job.callbacks.post(self._send)
 
     def results(self, deadline: float | None) -> Iterator[Any]:
         try:
@@ -101,7 +101,7 @@ class Mapping:
                 if error is not None:
                     raise error
         finally:
-            self._job.courier.post(self._abandon)
+            self._job.callbacks.post(self._abandon)
 
     def _abandon(self) -> None:
         """As with the standard pools, a reader that gives up cancels what has not started."""
@@ -137,7 +137,7 @@ class Mapping:
                 heapq.heappush(self._unsent, (end, stop))
             self._submit(start, end)
         if not self._in_flight:
-            self._job.courier.succeed(self._whole, None)
+            self._job.callbacks.succeed(self._whole, None)
         self._notify()
 
     def _submit(self, start: int, stop: int) -> None:
@@ -156,15 +156,15 @@ class Mapping:
             future.set_exception(error)
         else:
             try:
-                sent = submit_call(job, future, plan.kind, self._function, args, {}, plan.after)
+                sent = submit_call(job, future, plan.spec_id, self._function, args, {}, plan.after)
             except Exception as error:
-                job.courier.fail(future, error)
+                job.callbacks.fail(future, error)
         self._in_flight[future] = _Flight(start, stop, sent, time.monotonic())
         future.add_done_callback(self._on_done)
 
     def _on_done(self, future: Future[Any]) -> None:
         self._landed.append(future)
-        self._job.courier.post(self._collect)
+        self._job.callbacks.post(self._collect)
 
     def _collect(self) -> None:
         """All that have landed are replaced at once, so that their sequels share a chunk."""

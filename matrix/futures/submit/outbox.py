@@ -25,7 +25,7 @@ _UNKNOWN = Estimate(1)
 @dataclass(slots=True)
 class _Draft:
     number: int
-    kind: int
+    spec_id: int
     futures: Futures = field(default_factory=list)
     rows: list[list[bytes]] = field(default_factory=list)
     parents: dict[int, list[Parent]] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class _Draft:
             [self.estimates.get(at, _UNKNOWN) for at in range(count)] if self.estimates else None
         )
         indexes = [(first, first + count, 1)]
-        return Chunk(indexes, self.rows, self.kind, parents=self.parents, estimates=estimates)
+        return Chunk(indexes, self.rows, self.spec_id, parents=self.parents, estimates=estimates)
 
 
 class Outbox:
@@ -67,16 +67,16 @@ class Outbox:
         self.total = 0
 
     def add(
-        self, future: TaskFuture[Any], kind: int, row: list[bytes], parents: list[Parent]
+        self, future: TaskFuture[Any], spec_id: int, row: list[bytes], parents: list[Parent]
     ) -> None:
-        estimate = self._estimates.of(kind, row)
+        estimate = self._estimates.of(spec_id, row)
         with self.lock:
             while len(self._full) >= MAX_FULL and not self._is_abandoned:
                 self._changed.wait()
             if self._is_abandoned or not self._is_wanted(future):
                 return
-            if (draft := self._open.get(kind)) is None:
-                draft = self._open[kind] = _Draft(next(self._numbers), kind)
+            if (draft := self._open.get(spec_id)) is None:
+                draft = self._open[spec_id] = _Draft(next(self._numbers), spec_id)
             offset = len(draft.rows)
             future.place = draft.number, offset
             draft.futures.append(future)
@@ -88,7 +88,7 @@ class Outbox:
                 draft.parents[offset] = parents
                 draft.size += 8 * len(parents)
             if offset + 1 == CHUNK_TASKS or draft.size >= CHUNK_BYTES:
-                self._full.append(self._open.pop(kind))
+                self._full.append(self._open.pop(spec_id))
             if self._is_woken or (self._in_flight and not self._full):
                 return
             self._is_woken = True

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from matrix.futures.blobs import Claim, Segments, Uploads
+from matrix.futures.blobs import BlobHandle, Segments, Uploads
 from matrix.futures.wire import ATOMS, FROZEN, PROTOCOL, input_at
 
 FUNCTION_BYTES = 4 * 1024
@@ -27,7 +27,7 @@ class Function(NamedTuple):
     name: bytes
     flags: bytes
     value: bytes
-    claims: list[Claim]
+    claims: list[BlobHandle]
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ class Packer:
         return known.packed
 
     def _pack(self, function: object, flags: bytes, inline_bytes: int) -> Function:
-        claims: list[Claim] = []
+        claims: list[BlobHandle] = []
         value = self.value(function, claims, inline_bytes)
         return Function(name_of(function), flags, value, claims)
 
@@ -85,7 +85,7 @@ class Packer:
         args: tuple[object, ...],
         kwargs: dict[str, object],
         futures: dict[Future[Any], int],
-        claims: list[Claim],
+        claims: list[BlobHandle],
     ) -> bytes:
         """Adds the futures among them to `futures`, each with its position."""
         if not kwargs and _NUMBERS.issuperset(map(type, args)):
@@ -96,7 +96,7 @@ class Packer:
         return self._uploads.to_value(segments, ARGUMENT_BYTES, claims)
 
     def value(
-        self, thing: object, claims: list[Claim], inline_bytes: int = ARGUMENT_BYTES
+        self, thing: object, claims: list[BlobHandle], inline_bytes: int = ARGUMENT_BYTES
     ) -> bytes:
         cloudpickle.dump(thing, segments := Segments(), PROTOCOL)
         return self._uploads.to_value(segments, inline_bytes, claims)

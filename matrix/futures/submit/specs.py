@@ -14,11 +14,11 @@ from matrix.client.submit.submission import capacities_of
 from matrix.futures.wire import Setup
 from matrix.model.command import Command
 from matrix.model.job import JobSpec, Python
-from matrix.model.pattern import Pattern, Slot
-from matrix.model.requests import PutKinds
+from matrix.model.pattern import Pattern, Placeholder
+from matrix.model.requests import PutSpecs
 from matrix.model.resources import Demand
 
-_FIRST_VALUE = Pattern((Slot(1),))
+_FIRST_VALUE = Pattern((Placeholder(1),))
 
 
 def function_spec(max_workers: int | None, initializer: bytes | None) -> JobSpec:
@@ -37,7 +37,7 @@ def shell_spec(spec: JobSpec) -> JobSpec:
     return replace(spec, command=Command(script=_FIRST_VALUE), python=None)
 
 
-class Kinds:
+class Specs:
     def __init__(self, session: Session, job: int, base: JobSpec) -> None:
         self._session = session
         self._job = job
@@ -57,7 +57,7 @@ class Kinds:
                 # Taken first: a request that is interrupted may still be stored.
                 self._numbers[b"%d" % number] = number
                 home = self._session.home_of(self._job)
-                self._session.call(home, PutKinds(self._job, {number: spec}))
+                self._session.call(home, PutSpecs(self._job, {number: spec}))
                 self._numbers[key] = self._numbers.pop(b"%d" % number)
             return self._numbers[key]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import msgpack
 
 from matrix.futures.future import TaskFuture
-from matrix.futures.job import GrowingJob
+from matrix.futures.job import OpenJob
 from matrix.futures.results.delivery import blame, has_failed
 from matrix.futures.submit.serialize import Function
 from matrix.futures.wire import Place
@@ -19,7 +19,7 @@ MAX_PARENTS = 1_000_000
 
 class Task(NamedTuple):
     future: TaskFuture[Any]
-    kind: int
+    spec_id: int
     row: list[bytes]
     inputs: Sequence[Future[Any]] = ()
     """Its results go to the function, unlike those of `after`."""
@@ -27,9 +27,9 @@ class Task(NamedTuple):
 
 
 def submit_call(
-    job: GrowingJob,
+    job: OpenJob,
     future: TaskFuture[Any],
-    kind: int,
+    spec_id: int,
     function: Function,
     args: tuple[object, ...],
     kwargs: dict[str, object],
@@ -41,13 +41,13 @@ def submit_call(
     arguments = job.packer.arguments(args, kwargs, inputs, future.claims)
     row = [function.name, function.flags, function.value, arguments]
     if inputs or after:
-        submit(job, Task(future, kind, row, list(inputs), after))
+        submit(job, Task(future, spec_id, row, list(inputs), after))
     else:
-        job.outbox.add(future, kind, row, [])
+        job.outbox.add(future, spec_id, row, [])
     return len(arguments)
 
 
-def submit(job: GrowingJob, task: Task) -> None:
+def submit(job: OpenJob, task: Task) -> None:
     """The table orders the job's own tasks. For any other future, the client waits."""
     future = task.future
     parents = future.parents = [*task.inputs, *task.after]
@@ -64,13 +64,13 @@ def submit(job: GrowingJob, task: Task) -> None:
             try:
                 _release(job, task)
             except Exception as error:
-                job.courier.fail(future, error)
+                job.callbacks.fail(future, error)
 
     for parent in list(awaited):
-        parent.add_done_callback(lambda done: job.courier.post(partial(on_done, done)))
+        parent.add_done_callback(lambda done: job.callbacks.post(partial(on_done, done)))
 
 
-def _release(job: GrowingJob, task: Task) -> None:
+def _release(job: OpenJob, task: Task) -> None:
     future = task.future
     edges = []
     for parent in future.parents:
@@ -80,22 +80,22 @@ def _release(job: GrowingJob, task: Task) -> None:
                 edges.append(Parent(place.chunk, place.offset, may_fail=may_fail))
         elif has_failed(parent):
             future.parents = ()
-            job.courier.fail(future, blame(future, parent))
+            job.callbacks.fail(future, blame(future, parent))
             return
     if task.inputs:
         values = [_value_of(job, future, parent) for parent in task.inputs]
         task.row.append(job.packer.value(values, future.claims))
-    job.outbox.add(future, task.kind, task.row, edges)
+    job.outbox.add(future, task.spec_id, task.row, edges)
 
 
-def _place_in(job: GrowingJob, future: Future[Any]) -> Place | None:
+def _place_in(job: OpenJob, future: Future[Any]) -> Place | None:
     """None if it is another executor's, or still waits in the client."""
     if isinstance(future, TaskFuture) and future.owner is job and future.place:
         return Place(*future.place, future.shell)
     return None
 
 
-def _value_of(job: GrowingJob, future: TaskFuture[Any], parent: Future[Any]) -> bytes:
+def _value_of(job: OpenJob, future: TaskFuture[Any], parent: Future[Any]) -> bytes:
     if isinstance(parent, TaskFuture) and (place := _place_in(job, parent)):
         return parent.value or msgpack.encode(place)
     return job.packer.value(parent.result(), future.claims)

@@ -12,7 +12,7 @@ from matrix.futures.results.commands import completed
 from matrix.futures.wire import Place, Stored
 from matrix.model.errors import ClusterError
 from matrix.model.records import Result
-from matrix.model.requests import Fetch
+from matrix.model.requests import GetResults
 
 CACHE_BYTES = 512 << 20
 """The blobs that a worker keeps. The latest is kept whatever its size."""
@@ -52,7 +52,7 @@ class Fetcher:
             by_chunk.setdefault(chunk, []).append(offset)
         session = self._session
         fetches = [
-            Fetch(self._job, chunk, offsets[start : start + _PER_FETCH])
+            GetResults(self._job, chunk, offsets[start : start + _PER_FETCH])
             for chunk, offsets in by_chunk.items()
             for start in range(0, len(offsets), _PER_FETCH)
         ]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from matrix.launcher.loop import Alarm, Loop, clock
+from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.mpi import elf
 from matrix.launcher.mpi.guards import Mpirun
 from matrix.launcher.process import tree
@@ -112,7 +112,7 @@ class Lookout:
     """
 
     def __init__(self, loop: Loop) -> None:
-        self._alarm = Alarm(loop, self._look)
+        self._timer = Timer(loop, self._look)
         self._watched: dict[Run, tuple[float, int, Callable[[MpiProcess], None]]] = {}
         """When the next look is due, at which leader, and who hears what it finds."""
 
@@ -120,7 +120,7 @@ class Lookout:
         now = clock()
         due = now + min(max(FIRST_LOOK_S, (now - run.born) / 2), LAST_LOOKS_S)
         self._watched[run] = (due, leader, on_found)
-        self._alarm.ring_by(due)
+        self._timer.ring_by(due)
 
     def forget(self, run: Run) -> None:
         self._watched.pop(run, None)
@@ -130,7 +130,7 @@ class Lookout:
             if run.phase is not Phase.RUNNING or leader not in run.leaders:
                 self.forget(run)
             elif clock() < due:
-                self._alarm.ring_by(due)
+                self._timer.ring_by(due)
             else:
                 self.watch(run, leader, on_found)
                 for process in _mpi_processes(leader):

@@ -11,25 +11,25 @@ from matrix.launcher.process.runs import Run
 from matrix.launcher.process.start import Starter
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import News
-from matrix.model.launcher_messages import Team
+from matrix.model.launcher_messages import RankMap
 from matrix.model.resources import Launch
 
 _ROLES: dict[Launch, type[BaseRole]] = {"rank": PerRank, "node": PerNode, "once": Once}
 
 
-class Teams:
+class LaunchModes:
     """All that the launcher knows of this package."""
 
     def __init__(self, loop: Loop, supervisor: Supervisor, news: News) -> None:
         self._services = Services(loop, supervisor, news, Scratch(), Lookout(loop))
 
-    def descriptors(self, launch: Launch, team: Team) -> int:
+    def descriptors(self, launch: Launch, rank_map: RankMap) -> int:
         """The most that a piece holds at once, beyond those of a plain run."""
-        return _ROLES[launch].descriptors(team)
+        return _ROLES[launch].descriptors(rank_map)
 
-    def begin(self, starter: Starter, run: Run, team: Team) -> None:
+    def begin(self, starter: Starter, run: Run, rank_map: RankMap) -> None:
         """If it raises LaunchError or Starved, it has started nothing."""
-        role = run.role = _ROLES[run.spec.demand.launch](self._services, starter, run, team)
+        role = run.role = _ROLES[run.spec.demand.launch](self._services, starter, run, rank_map)
         role.begin()
 
     def tidy(self) -> None:

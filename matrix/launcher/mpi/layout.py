@@ -3,43 +3,43 @@
 from collections.abc import Mapping
 
 from matrix.launcher.process.environment import Share
-from matrix.model.launcher_messages import Seat, Team
+from matrix.model.launcher_messages import RankMap, Slot
 
 
-def size(team: Team) -> int:
-    return sum(piece.ranks for piece in team.pieces)
+def size(rank_map: RankMap) -> int:
+    return sum(piece.ranks for piece in rank_map.pieces)
 
 
-def local_ranks(team: Team) -> range:
-    first = sum(piece.ranks for piece in team.pieces[: team.here])
-    return range(first, first + team.pieces[team.here].ranks)
+def local_ranks(rank_map: RankMap) -> range:
+    first = sum(piece.ranks for piece in rank_map.pieces[: rank_map.here])
+    return range(first, first + rank_map.pieces[rank_map.here].ranks)
 
 
-def hosts(team: Team) -> list[str]:
-    return [piece.host for piece in team.pieces]
+def hosts(rank_map: RankMap) -> list[str]:
+    return [piece.host for piece in rank_map.pieces]
 
 
-def hostfile(team: Team, names: list[str]) -> bytes:
+def hostfile(rank_map: RankMap, names: list[str]) -> bytes:
     """A line for each rank: the one form that Open MPI, MPICH and shell scripts read alike."""
-    lines = (f"{name}\n" * piece.ranks for name, piece in zip(names, team.pieces, strict=True))
+    lines = (f"{name}\n" * piece.ranks for name, piece in zip(names, rank_map.pieces, strict=True))
     return "".join(lines).encode()
 
 
 def rank_share(
-    seat: Seat, ranks: int, local_rank: int, variables: Mapping[bytes, bytes | None]
+    slot: Slot, ranks: int, local_rank: int, variables: Mapping[bytes, bytes | None]
 ) -> Share:
     """An equal part of the cores. GPUs are asked for by the node, so every rank sees them all."""
-    cores = seat.cores // ranks
-    cpu_ids = seat.cpu_ids[local_rank * cores : (local_rank + 1) * cores]
-    return Share(cores, cpu_ids, seat.gpu_ids, variables)
+    cores = slot.cores // ranks
+    cpu_ids = slot.cpu_ids[local_rank * cores : (local_rank + 1) * cores]
+    return Share(cores, cpu_ids, slot.gpu_ids, variables)
 
 
-def team_variables(team: Team, hostfile_path: bytes) -> dict[bytes, bytes]:
+def rank_map_variables(rank_map: RankMap, hostfile_path: bytes) -> dict[bytes, bytes]:
     return {
         b"MATRIX_HOSTFILE": hostfile_path,
-        b"MATRIX_NODE_RANKS": b"%d" % team.pieces[team.here].ranks,
-        b"MASTER_ADDR": team.pieces[0].host.encode(),
-        b"MASTER_PORT": b"%d" % team.port,
+        b"MATRIX_NODE_RANKS": b"%d" % rank_map.pieces[rank_map.here].ranks,
+        b"MASTER_ADDR": rank_map.pieces[0].host.encode(),
+        b"MASTER_PORT": b"%d" % rank_map.port,
     }
 
 

@@ -5,40 +5,40 @@ from collections.abc import Collection, Sequence
 from itertools import count
 
 from matrix.launcher.process.gpus import gpu_variables
-from matrix.model.launcher_messages import Team
+from matrix.model.launcher_messages import RankMap
 
 _OWN_GPUS = os.path.join(os.path.dirname(os.fsencode(os.path.abspath(__file__))), b"own-gpus")
 _BATCH_SYSTEMS = b"^slurm,tm,pbs,lsf,gridengine,alps,pals"
 """Their components would take the whole allocation for the team, and start daemons outside it."""
 
 
-def host_names(team: Team) -> list[str]:
+def host_names(rank_map: RankMap) -> list[str]:
     """A different name for every piece.
 
-    Both launchers would merge pieces on one host, and start all their ranks in one seat. So the
+    Both launchers would merge pieces on one host, and start all their ranks in one slot. So the
     later ones get aliases, as do IPv6 addresses, which a host file cannot hold. An alias is only
     ever given to our remote shell. It is a loopback address so that nothing is asked of DNS.
     """
-    hosts = {piece.host for piece in team.pieces}
+    hosts = {piece.host for piece in rank_map.pieces}
     aliases = (f"127.77.{n // 254}.{n % 254 + 1}" for n in count())
     unused = (alias for alias in aliases if alias not in hosts)
     names: dict[str, None] = {}
-    for piece in team.pieces:
+    for piece in rank_map.pieces:
         names[next(unused) if piece.host in names or ":" in piece.host else piece.host] = None
     return list(names)
 
 
-def merged_names(team: Team, names: list[str]) -> list[str]:
+def merged_names(rank_map: RankMap, names: list[str]) -> list[str]:
     """For Open MPI 5, whose daemons name themselves after their host whatever they were called.
 
     Two on one host would mix up their ranks' messages, so the first piece there starts them all.
     """
     first: dict[str, str] = {}
-    return [first.setdefault(p.host, name) for p, name in zip(team.pieces, names, strict=True)]
+    return [first.setdefault(p.host, name) for p, name in zip(rank_map.pieces, names, strict=True)]
 
 
 def variables(
-    team: Team,
+    rank_map: RankMap,
     names: list[str],
     *,
     hostfile: bytes,
@@ -93,25 +93,25 @@ def variables(
             # Daemons on one host would race to create and remove one session directory.
             parameters[runtime + b"_tmpdir_base"] = scratch
         settings |= {prefix + name: value for name, value in parameters.items()}
-    if names != [piece.host for piece in team.pieces]:
+    if names != [piece.host for piece in rank_map.pieces]:
         settings[b"HYDRA_HOSTNAME_PROPAGATION"] = b"0"
-    if team.here and names[team.here] != team.pieces[team.here].host:
+    if rank_map.here and names[rank_map.here] != rank_map.pieces[rank_map.here].host:
         # Shared memory is named by host and local rank, which this piece shares with another.
         for component in (b"btl_vader", b"btl_sm", b"osc_sm", b"osc_rdma"):
             settings[b"OMPI_MCA_%b_backing_directory" % component] = scratch
-    if all(piece.host == "localhost" or piece.host.startswith("127.") for piece in team.pieces):
+    if all(piece.host == "localhost" or piece.host.startswith("127.") for piece in rank_map.pieces):
         settings |= _over_loopback(users)
     return settings
 
 
-def intel_gpu_variables(team: Team, gpu_ids: Sequence[str]) -> dict[bytes, bytes]:
+def intel_gpu_variables(rank_map: RankMap, gpu_ids: Sequence[str]) -> dict[bytes, bytes]:
     """Intel's Hydra has no setting against imposing piece 0's GPUs on the rest.
 
     It leaves alone a variable that piece 0 lacks, and can run a tool in front of each rank.
     """
-    if not team.here:
+    if not rank_map.here:
         return {b"I_MPI_GTOOL": _OWN_GPUS + b":all"}
-    own = {b"MATRIX_NODE": team.pieces[team.here].node.encode(), **gpu_variables(gpu_ids)}
+    own = {b"MATRIX_NODE": rank_map.pieces[rank_map.here].node.encode(), **gpu_variables(gpu_ids)}
     settings = (name + b"=" + value for name, value in own.items() if value)
     return {b"MATRIX_PIECE_VARIABLES": b" ".join(settings)}
 

@@ -1,4 +1,4 @@
-"""--launch once: one process on piece 0, which reaches the other seats by remote shell or srun."""
+"""--launch once: one process on piece 0, which reaches the other slots by remote shell or srun."""
 
 import os
 from functools import partial
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from matrix.launcher.errors import LaunchError, Starved, shown
 from matrix.launcher.mpi import detection, guards, layout, mpirun, remote_shell_server
 from matrix.launcher.mpi.detection import MpiProcess
-from matrix.launcher.mpi.relays import Execute, Executed, Relay, Seated, Succeeded
+from matrix.launcher.mpi.relays import Execute, Executed, HasSlot, Relay, Succeeded
 from matrix.launcher.mpi.roles import BaseRole, Services, as_launch_error
 from matrix.launcher.mpi.scratch import remove_tree
 from matrix.launcher.process.environment import Share
@@ -17,7 +17,7 @@ from matrix.launcher.process.start import Starter
 from matrix.launcher.slurm import placement
 from matrix.launcher.slurm import variables as slurm
 from matrix.launcher.slurm.placement import StepPiece
-from matrix.model.launcher_messages import Team
+from matrix.model.launcher_messages import RankMap
 
 
 class Once(BaseRole):
@@ -28,20 +28,20 @@ class Once(BaseRole):
 
     _share: Share
 
-    def __init__(self, services: Services, starter: Starter, run: Run, team: Team) -> None:
-        super().__init__(services, starter, run, team)
-        self._names = mpirun.host_names(team)
+    def __init__(self, services: Services, starter: Starter, run: Run, rank_map: RankMap) -> None:
+        super().__init__(services, starter, run, rank_map)
+        self._names = mpirun.host_names(rank_map)
         self._directory: bytes | None = None
-        self._switchboard: remote_shell_server.Switchboard | None = None
-        self._is_in_slurm = len(team.pieces) <= placement.MOST_PIECES and all(
-            piece.slurm_node for piece in team.pieces
+        self._switchboard: remote_shell_server.RemoteShellServer | None = None
+        self._is_in_slurm = len(rank_map.pieces) <= placement.MOST_PIECES and all(
+            piece.slurm_node for piece in rank_map.pieces
         )
-        self._seated: dict[int, StepPiece] = {}
+        self._slotted: dict[int, StepPiece] = {}
         """By piece. In a Slurm job the command starts once all have said where they are."""
 
     @staticmethod
-    def descriptors(team: Team) -> int:
-        return 0 if team.here else _most_calls(team) + 2
+    def descriptors(rank_map: RankMap) -> int:
+        return 0 if rank_map.here else _most_calls(rank_map) + 2
 
     def on_exit(self, leader: int, code: int) -> None:
         if not code and self._run.phase is Phase.RUNNING:
@@ -55,46 +55,46 @@ class Once(BaseRole):
         super().close()
 
     def _start(self) -> None:
-        run, team, seat = self._run, self._team, self._run.seat
+        run, rank_map, slot = self._run, self._rank_map, self._run.slot
         extra = self._guards()
-        cpus = seat.cores // self._ranks_here
+        cpus = slot.cores // self._ranks_here
         directory = self._directory = self._scratch.new_directory()
         hostfile = self._take_hostfile(self._names)
         # On every piece, because Open MPI's daemons insist that it exists.
         shell = remote_shell_server.install_shell(directory)
         variables = (
-            slurm.rank_variables(team, cpus)[0]
+            slurm.rank_variables(rank_map, cpus)[0]
             | extra
-            | layout.team_variables(team, hostfile)
-            | layout.rank_variables(layout.local_ranks(team).start, layout.size(team), 0)
+            | layout.rank_map_variables(rank_map, hostfile)
+            | layout.rank_variables(layout.local_ranks(rank_map).start, layout.size(rank_map), 0)
             | remote_shell_server.shell_variables(shell)
             | mpirun.variables(
-                team,
+                rank_map,
                 self._names,
                 hostfile=hostfile,
-                merged_hostfile=self._take_hostfile(mpirun.merged_names(team, self._names)),
+                merged_hostfile=self._take_hostfile(mpirun.merged_names(rank_map, self._names)),
                 shell=shell,
                 scratch=directory,
                 users={*run.spec.environment, *run.spec.env},
             )
         )
-        if seat.gpu_ids and team.pieces[1:] and b"I_MPI_GTOOL" not in run.spec.environment:
-            variables |= mpirun.intel_gpu_variables(team, seat.gpu_ids)
+        if slot.gpu_ids and rank_map.pieces[1:] and b"I_MPI_GTOOL" not in run.spec.environment:
+            variables |= mpirun.intel_gpu_variables(rank_map, slot.gpu_ids)
         # The ranks that mpirun starts inherit this, so it is told the cores of one of them.
-        self._share = Share(cpus, seat.cpu_ids, seat.gpu_ids, variables)
-        run.held = bool(team.here)
+        self._share = Share(cpus, slot.cpu_ids, slot.gpu_ids, variables)
+        run.held = bool(rank_map.here)
         if self._is_in_slurm:
-            self._seated[team.here] = placement.piece_of(run, self._starter.site.address)
-        if team.here and self._is_in_slurm:
-            self._send(0, Seated(self._seated[team.here]))
-        elif self._is_in_slurm and len(self._seated) < len(team.pieces):
+            self._slotted[rank_map.here] = placement.piece_of(run, self._starter.site.address)
+        if rank_map.here and self._is_in_slurm:
+            self._send(0, HasSlot(self._slotted[rank_map.here]))
+        elif self._is_in_slurm and len(self._slotted) < len(rank_map.pieces):
             run.held = True
-        elif not team.here:
+        elif not rank_map.here:
             self._start_command()
 
     def _guards(self) -> guards.Guards:
         """Raises LaunchError if the command is sure to start the wrong number of ranks."""
-        size, program = layout.size(self._team), self._program()
+        size, program = layout.size(self._rank_map), self._program()
         if size == 1:
             return {}
         if os.path.basename(program) == b"srun" and not self._is_in_slurm:
@@ -111,17 +111,18 @@ class Once(BaseRole):
 
     def _start_command(self) -> None:
         run, share = self._run, self._share
-        assert self._directory is not None and share.team is not None
-        pieces = [piece for _, piece in sorted(self._seated.items())]
+        assert self._directory is not None and share.rank_map is not None
+        pieces = [piece for _, piece in sorted(self._slotted.items())]
         if pieces and all(piece.launcher for piece in pieces):
             # The wrapper sets these too, but a script may call srun by its path.
             run.step_pieces, counts = pieces, [piece.ranks for piece in pieces]
             hostfile = self._take_file(placement.hostfile(pieces, counts))
             share = replace(
-                share, team={**share.team, **placement.step_variables(pieces, counts, hostfile)}
+                share,
+                rank_map={**share.rank_map, **placement.step_variables(pieces, counts, hostfile)},
             )
-        self._switchboard = remote_shell_server.Switchboard(
-            self._loop, self._directory, _most_calls(self._team), self._on_call
+        self._switchboard = remote_shell_server.RemoteShellServer(
+            self._loop, self._directory, _most_calls(self._rank_map), self._on_call
         )
         pid = self._starter.spawn(run, share)
         self._supervisor.lead(run, pid)
@@ -147,9 +148,9 @@ class Once(BaseRole):
 
     def _on_message(self, piece: int, message: Relay) -> None:
         match message:
-            case Seated():
-                self._seated[piece] = message.piece
-                if len(self._seated) == len(self._team.pieces):
+            case HasSlot():
+                self._slotted[piece] = message.piece
+                if len(self._slotted) == len(self._rank_map.pieces):
                     self._start_late(self._start_command)
             case Execute():
                 self._execute(message)
@@ -182,6 +183,6 @@ class Once(BaseRole):
             self._switchboard.answer(result)
 
 
-def _most_calls(team: Team) -> int:
+def _most_calls(rank_map: RankMap) -> int:
     """Enough for a script that starts every rank with a call of its own."""
-    return layout.size(team) + 1
+    return layout.size(rank_map) + 1

@@ -1,4 +1,4 @@
-"""--launch node: one process for each piece, with the whole seat."""
+"""--launch node: one process for each piece, with the whole slot."""
 
 from msgspec.structs import replace
 
@@ -18,20 +18,20 @@ class PerNode(BaseRole):
         """The other pieces need not know."""
 
     def _start(self) -> None:
-        run, team, seat = self._run, self._team, self._run.seat
-        rank, size = team.here, len(team.pieces)
-        has_peers = layout.size(team) > 1
+        run, rank_map, slot = self._run, self._rank_map, self._run.slot
+        rank, size = rank_map.here, len(rank_map.pieces)
+        has_peers = layout.size(rank_map) > 1
         if has_peers and detection.mpi_of_program(program := self._program()):
             raise LaunchError(_advice(program))
-        one_each = replace(team, pieces=[replace(piece, ranks=1) for piece in team.pieces])
-        variables = slurm.rank_variables(one_each, seat.cores)[0] | (
-            layout.team_variables(team, self._take_hostfile(layout.hosts(team)))
+        one_each = replace(rank_map, pieces=[replace(piece, ranks=1) for piece in rank_map.pieces])
+        variables = slurm.rank_variables(one_each, slot.cores)[0] | (
+            layout.rank_map_variables(rank_map, self._take_hostfile(layout.hosts(rank_map)))
             | layout.rank_variables(rank, size, 0)
-            | layout.torch_variables(rank, size, 0, 1, team.here)
+            | layout.torch_variables(rank, size, 0, 1, rank_map.here)
         )
-        pid = self._starter.spawn(run, Share(seat.cores, seat.cpu_ids, seat.gpu_ids, variables))
+        pid = self._starter.spawn(run, Share(slot.cores, slot.cpu_ids, slot.gpu_ids, variables))
         self._supervisor.lead(run, pid)
-        if has_peers and not team.here:
+        if has_peers and not rank_map.here:
             self._lookout.watch(run, pid, self._on_mpi)
 
     def _on_mpi(self, process: MpiProcess) -> None:

@@ -13,30 +13,30 @@ from matrix.launcher.mpi.roles import BaseRole, Services
 from matrix.launcher.process.runs import Run
 from matrix.launcher.process.start import Starter
 from matrix.launcher.slurm import variables as slurm
-from matrix.model.launcher_messages import Team
+from matrix.model.launcher_messages import RankMap
 
 _LAUNCHERS: dict[Mpi | None, str] = {"Open MPI": "mpirun", "Cray MPICH": "srun"}
 """For the MPIs that are known to ignore PMI-1."""
 
 
 class PerRank(BaseRole):
-    def __init__(self, services: Services, starter: Starter, run: Run, team: Team) -> None:
-        super().__init__(services, starter, run, team)
-        self._size = layout.size(team)
-        self._ranks = layout.local_ranks(team)
+    def __init__(self, services: Services, starter: Starter, run: Run, rank_map: RankMap) -> None:
+        super().__init__(services, starter, run, rank_map)
+        self._size = layout.size(rank_map)
+        self._ranks = layout.local_ranks(rank_map)
         self._rank_of: dict[int, int] = {}
         """By pid."""
         self._sockets: dict[int, socket.socket] = {}
         """By rank."""
         self._mpi_program: bytes | None = None
         """One that the ranks are known to run."""
-        identity = (run.group, run.attempt.index, run.attempt.number, team.port)
-        name = b"matrix_%d_%d_%d_%d_%x" % (*identity, zlib.crc32(team.pieces[0].node.encode()))
-        self._server = pmi.Server(team, name, pmi.Effects(self._reply, self._send, self._fail))
+        identity = (run.group, run.attempt.index, run.attempt.number, rank_map.port)
+        name = b"matrix_%d_%d_%d_%d_%x" % (*identity, zlib.crc32(rank_map.pieces[0].node.encode()))
+        self._server = pmi.Server(rank_map, name, pmi.Effects(self._reply, self._send, self._fail))
 
     @staticmethod
-    def descriptors(team: Team) -> int:
-        return team.pieces[team.here].ranks + 1
+    def descriptors(rank_map: RankMap) -> int:
+        return rank_map.pieces[rank_map.here].ranks + 1
 
     def on_exit(self, leader: int, code: int) -> None:
         rank = self._rank_of.pop(leader)
@@ -61,9 +61,9 @@ class PerRank(BaseRole):
         super().close()
 
     def _start(self) -> None:
-        run, team = self._run, self._team
+        run, rank_map = self._run, self._rank_map
         common: slurm.Changes = {
-            **layout.team_variables(team, self._take_hostfile(layout.hosts(team))),
+            **layout.rank_map_variables(rank_map, self._take_hostfile(layout.hosts(rank_map))),
             # With Slurm's library, Intel MPI would look for srun and not for us.
             b"I_MPI_PMI_LIBRARY": None,
         }
@@ -71,7 +71,7 @@ class PerRank(BaseRole):
             if mpi in _LAUNCHERS:
                 raise LaunchError(self._advice(program, f"uses {mpi}", _LAUNCHERS[mpi]))
             self._mpi_program = program
-        in_slurm = slurm.rank_variables(team, run.seat.cores // self._ranks_here)
+        in_slurm = slurm.rank_variables(rank_map, run.slot.cores // self._ranks_here)
         for local_rank, rank in enumerate(self._ranks):
             with self._connect(rank) as theirs:
                 variables = (
@@ -85,7 +85,7 @@ class PerRank(BaseRole):
                     )
                     | layout.rank_variables(rank, self._size, local_rank)
                     | layout.torch_variables(
-                        rank, self._size, local_rank, self._ranks_here, team.here
+                        rank, self._size, local_rank, self._ranks_here, rank_map.here
                     )
                     | {
                         b"PMI_FD": b"%d" % theirs.fileno(),
@@ -93,11 +93,11 @@ class PerRank(BaseRole):
                         b"PMI_SIZE": b"%d" % self._size,
                     }
                 )
-                share = layout.rank_share(run.seat, self._ranks_here, local_rank, variables)
+                share = layout.rank_share(run.slot, self._ranks_here, local_rank, variables)
                 pid = self._starter.spawn(run, share)
             self._rank_of[pid] = rank
             self._supervisor.lead(run, pid)
-        if self._size > 1 and not (team.here or self._mpi_program):
+        if self._size > 1 and not (rank_map.here or self._mpi_program):
             self._lookout.watch(run, run.leaders[0], self._on_mpi)
 
     def _on_mpi(self, process: MpiProcess) -> None:

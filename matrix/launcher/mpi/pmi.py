@@ -12,7 +12,7 @@ from typing import NamedTuple
 from matrix.launcher.errors import shown
 from matrix.launcher.mpi import layout
 from matrix.launcher.mpi.relays import Barrier, Gone, Puts, Relay
-from matrix.model.launcher_messages import Team
+from matrix.model.launcher_messages import RankMap
 
 KEY_BYTES = 256
 VALUE_BYTES = 1024
@@ -42,16 +42,16 @@ class Effects(NamedTuple):
 
 
 class Server:
-    def __init__(self, team: Team, name: bytes, effects: Effects) -> None:
+    def __init__(self, rank_map: RankMap, name: bytes, effects: Effects) -> None:
         """`name` is the same on every piece, and tells this team from others on the same hosts."""
         self._name = name
         self._effects = effects
-        self._size = layout.size(team)
-        self._ranks = layout.local_ranks(team)
-        self._is_root = team.here == 0
-        self._neighbours = range(1, len(team.pieces)) if self._is_root else range(1)
+        self._size = layout.size(rank_map)
+        self._ranks = layout.local_ranks(rank_map)
+        self._is_root = rank_map.here == 0
+        self._neighbours = range(1, len(rank_map.pieces)) if self._is_root else range(1)
         self._room_bytes = STORE_BYTES * len(self._ranks) // self._size
-        self._store = {b"PMI_process_mapping": process_mapping(team)}
+        self._store = {b"PMI_process_mapping": process_mapping(rank_map)}
         self._unpublished: dict[bytes, bytes] = {}
         self._unread = dict.fromkeys(self._ranks, b"")
         self._initialized: set[int] = set()
@@ -207,10 +207,10 @@ class Server:
             self._effects.fail(exit_code, explanation)
 
 
-def process_mapping(team: Team) -> bytes:
+def process_mapping(rank_map: RankMap) -> bytes:
     """Which ranks share a node, as (first node, nodes, ranks on each). Empty means unknown."""
     blocks, node = [], 0
-    for ranks, alike in groupby(piece.ranks for piece in team.pieces):
+    for ranks, alike in groupby(piece.ranks for piece in rank_map.pieces):
         nodes = len(list(alike))
         blocks.append(b"(%d,%d,%d)" % (node, nodes, ranks))
         node += nodes

@@ -44,13 +44,13 @@ class Succeeded(Struct, frozen=True, array_like=True, tag="succeeded"):
     """The command that was launched once is done with the other pieces."""
 
 
-class Seated(Struct, frozen=True, array_like=True, tag="seated"):
+class HasSlot(Struct, frozen=True, array_like=True, tag="seated"):
     """To piece 0, in a Slurm job: the sender is ready for the ranks of a step."""
 
     piece: StepPiece
 
 
-Relay = Seated | Opened | Puts | Barrier | Gone | Execute | Executed | Succeeded
+Relay = HasSlot | Opened | Puts | Barrier | Gone | Execute | Executed | Succeeded
 
 encode = msgpack.Encoder().encode
 decode = msgpack.Decoder(Relay).decode

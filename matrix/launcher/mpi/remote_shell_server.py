@@ -39,7 +39,7 @@ def shell_variables(shell: bytes) -> dict[bytes, bytes]:
     }
 
 
-class Switchboard:
+class RemoteShellServer:
     """Holds at most `capacity` calls. Further callers wait to be accepted."""
 
     def __init__(

@@ -14,7 +14,7 @@ from matrix.launcher.process.runs import Phase, Run
 from matrix.launcher.process.start import Starter
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import News
-from matrix.model.launcher_messages import Team
+from matrix.model.launcher_messages import RankMap
 
 
 class Services(NamedTuple):
@@ -26,23 +26,23 @@ class Services(NamedTuple):
 
 
 class BaseRole(ABC):
-    def __init__(self, services: Services, starter: Starter, run: Run, team: Team) -> None:
+    def __init__(self, services: Services, starter: Starter, run: Run, rank_map: RankMap) -> None:
         self._loop, self._supervisor, self._news, self._scratch, self._lookout = services
         self._starter = starter
         self._run = run
-        self._team = team
-        self._ranks_here = team.pieces[team.here].ranks
+        self._rank_map = rank_map
+        self._ranks_here = rank_map.pieces[rank_map.here].ranks
         self._hostfiles: list[bytes] = []
 
     @staticmethod
-    def descriptors(team: Team) -> int:
+    def descriptors(rank_map: RankMap) -> int:
         """The most that it holds at once, beyond those of a plain run."""
         return 0
 
     def begin(self) -> None:
         """If it raises LaunchError or Starved, it has started nothing and told nobody."""
         run = self._run
-        if run.files and self._team.here:
+        if run.files and self._rank_map.here:
             # Whatever this piece wrote before piece 0 emptied the files would be lost.
             run.held = True
             return
@@ -99,7 +99,7 @@ class BaseRole(ABC):
         self._supervisor.fail(self._run, "launch", 126, line(advice))
 
     def _take_hostfile(self, names: list[str]) -> bytes:
-        return self._take_file(layout.hostfile(self._team, names))
+        return self._take_file(layout.hostfile(self._rank_map, names))
 
     def _take_file(self, content: bytes) -> bytes:
         path = self._scratch.take_hostfile(content)
@@ -111,7 +111,7 @@ class BaseRole(ABC):
 
     def _broadcast(self, message: Relay) -> None:
         """From piece 0 to the others."""
-        for piece in range(1, len(self._team.pieces)):
+        for piece in range(1, len(self._rank_map.pieces)):
             self._send(piece, message)
 
     def _fail_to_start(self, error: LaunchError | Starved) -> None:

@@ -9,10 +9,10 @@ from matrix.launcher.parts import Parts
 from matrix.launcher.process.environment import Share
 from matrix.launcher.process.runs import Run
 from matrix.launcher.process.start import Starter
-from matrix.model.launcher_messages import Attempt, Define, Seat
+from matrix.model.launcher_messages import Attempt, Define, Slot
 
 if TYPE_CHECKING:
-    from matrix.launcher.mpi.launch_modes import Teams
+    from matrix.launcher.mpi.launch_modes import LaunchModes
 
 
 class Commands:
@@ -20,7 +20,7 @@ class Commands:
         self._loop, self._site, self._null, self._news, self._supervisor, self._budget = parts
         self._starters: dict[int, Starter] = {}
         """By group."""
-        self._teams: Teams | None = None
+        self._teams: LaunchModes | None = None
         self._donor: Run | None = None
         """A finished run whose pipes wait for the next of its group."""
 
@@ -35,10 +35,10 @@ class Commands:
         if not self._starters:
             self.tidy()
 
-    def start(self, group: Group, seat: Seat, attempt: Attempt) -> None:
-        starter, team = self._starters[group.definition.group], attempt.team
-        run = starter.new_run(seat, attempt)
-        extra = self._load_teams().descriptors(run.spec.demand.launch, team) if team else 0
+    def start(self, group: Group, slot: Slot, attempt: Attempt) -> None:
+        starter, rank_map = self._starters[group.definition.group], attempt.rank_map
+        run = starter.new_run(slot, attempt)
+        extra = self._load_teams().descriptors(run.spec.demand.launch, rank_map) if rank_map else 0
         if not self._budget.reserve(attempt.id, extra):
             raise Starved
         if self._donor is not None and self._donor.group == run.group:
@@ -46,10 +46,10 @@ class Commands:
             self._donor = None
         try:
             starter.open(run)
-            if team:
-                self._load_teams().begin(starter, run, team)
+            if rank_map:
+                self._load_teams().begin(starter, run, rank_map)
             else:
-                share = Share(seat.cores, seat.cpu_ids, seat.gpu_ids)
+                share = Share(slot.cores, slot.cpu_ids, slot.gpu_ids)
                 self._supervisor.lead(run, starter.spawn(run, share))
         except (LaunchError, Starved) as error:
             if isinstance(error, LaunchError):
@@ -79,10 +79,10 @@ class Commands:
             self._donor.discard()
         self._donor = run
 
-    def _load_teams(self) -> "Teams":
+    def _load_teams(self) -> "LaunchModes":
         """Most launchers never see a rank, and start sooner without this package."""
         if self._teams is None:
-            from matrix.launcher.mpi.launch_modes import Teams
+            from matrix.launcher.mpi.launch_modes import LaunchModes
 
-            self._teams = Teams(self._loop, self._supervisor, self._news)
+            self._teams = LaunchModes(self._loop, self._supervisor, self._news)
         return self._teams

@@ -28,7 +28,7 @@ _THREADS = b"OMP_NUM_THREADS"
 _DEFAULT_THREADS = b"MATRIX_DEFAULT_THREADS"
 """Repeats an OMP_NUM_THREADS that we chose. A job submitted by a task inherits both, and must
 not mistake ours for the user's."""
-_TEAM_NAMES = b"MATRIX_TEAM_VARIABLES"
+_RANK_MAP_NAMES = b"MATRIX_TEAM_VARIABLES"
 """Names what a process was told about its team, which a job that it submits must not inherit."""
 
 _NODE_PREFIXES = (b"SLURM_", b"PBS_")
@@ -49,12 +49,12 @@ class Site(NamedTuple):
 
 
 class Share(Struct, frozen=True, gc=False):
-    """What one process is given of its seat, and is told about its team."""
+    """What one process is given of its slot, and is told about its team."""
 
     cores: int
     cpu_ids: tuple[int, ...]
     gpu_ids: tuple[str, ...]
-    team: Mapping[bytes, bytes | None] | None = None
+    rank_map: Mapping[bytes, bytes | None] | None = None
     """None unsets a variable."""
 
 
@@ -81,7 +81,7 @@ class Environment:
         """The whole environment of the attempt last prepared."""
 
     def prepare(self, attempt: Attempt, directory: bytes, mark: bytes, share: Share) -> None:
-        if (wanted := (share.cores, share.gpu_ids, share.team)) != self._built_for:
+        if (wanted := (share.cores, share.gpu_ids, share.rank_map)) != self._built_for:
             self._build(share)
             self._built_for = wanted
         entries: list[Any] = [
@@ -99,16 +99,16 @@ class Environment:
         self.entries[: len(entries)] = entries
 
     def _build(self, share: Share) -> None:
-        """By rising precedence: what was inherited, the team, --env, the seat and our own names."""
+        """By rising precedence: what was inherited, the team, --env, the slot and our own names."""
         changes = slurm.process_variables(share.cores, len(share.gpu_ids))
         if _THREADS not in self._inherited and _THREADS not in self._spec.env:
             changes |= thread_variables(share.cores)
         if b"PBS_JOBID" in os.environb:
             changes[b"NCPUS"] = b"%d" % share.cores
         ours: slurm.Changes = {**self._ours, b"MATRIX_CPUS": b"%d" % share.cores}
-        if share.team:
-            changes |= share.team
-            ours[_TEAM_NAMES] = b" ".join(share.team)
+        if share.rank_map:
+            changes |= share.rank_map
+            ours[_RANK_MAP_NAMES] = b" ".join(share.rank_map)
         if share.gpu_ids:
             ours |= gpus.gpu_variables(share.gpu_ids)
         self._patterns = {
@@ -130,8 +130,8 @@ def thread_variables(cores: int) -> dict[bytes, bytes]:
 
 
 def _inherited(submitted: Variables) -> dict[bytes, bytes]:
-    """The submitter's variables, less those that were about its own node, seat or team."""
-    stale = {_TEAM_NAMES, _DEFAULT_THREADS, *submitted.get(_TEAM_NAMES, b"").split()}
+    """The submitter's variables, less those that were about its own node, slot or team."""
+    stale = {_RANK_MAP_NAMES, _DEFAULT_THREADS, *submitted.get(_RANK_MAP_NAMES, b"").split()}
     # PBS exports both, as the cores of the job's first chunk.
     from_pbs = submitted.get(b"NCPUS") if b"PBS_JOBID" in submitted else None
     if submitted.get(_THREADS) in (submitted.get(_DEFAULT_THREADS), from_pbs):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterable
 
 from matrix.launcher.errors import line
-from matrix.launcher.loop import Alarm, Loop, clock
+from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.process import tree
 from matrix.launcher.process.runs import Phase, Run
 
@@ -45,7 +45,7 @@ class Limits:
         on_excess: Callable[[Run, bytes], None],
     ) -> None:
         """`members` lists the processes of each run. `on_excess` is given an explanation."""
-        self._alarm = Alarm(loop, self._poll)
+        self._timer = Timer(loop, self._poll)
         self._members = members
         self._on_excess = on_excess
         self._watched: set[Run] = set()
@@ -53,7 +53,7 @@ class Limits:
 
     def watch(self, run: Run) -> None:
         if not self._watched:
-            self._alarm.ring_by(clock() + POLL_S)
+            self._timer.ring_by(clock() + POLL_S)
         self._watched.add(run)
 
     def forget(self, run: Run) -> None:
@@ -67,7 +67,7 @@ class Limits:
         suspects, self._suspects = self._suspects, set()
         for run, pids in zip(runs, self._members(runs), strict=True):
             ranks = _ranks_here(run)
-            limit = max(run.spec.demand.memory_bytes * ranks, run.seat.memory_bytes)
+            limit = max(run.spec.demand.memory_bytes * ranks, run.slot.memory_bytes)
             # The cheap figure counts a shared page once for each process, so it can only acquit.
             if sum(map(tree.resident_bytes, pids)) <= limit:
                 continue
@@ -83,12 +83,12 @@ class Limits:
                 self._suspects.add(run)
         now = clock()
         rest = _CONFIRM_S if self._suspects else POLL_S
-        self._alarm.ring_by(now + max(rest, (now - began) * _REST_PER_WORK))
+        self._timer.ring_by(now + max(rest, (now - began) * _REST_PER_WORK))
 
 
 def _ranks_here(run: Run) -> int:
-    team = run.attempt.team
-    return team.pieces[team.here].ranks if team else 1
+    rank_map = run.attempt.rank_map
+    return rank_map.pieces[rank_map.here].ranks if rank_map else 1
 
 
 def _explanation(used: int, limit: int, ranks: int) -> bytes:

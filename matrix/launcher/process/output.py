@@ -7,7 +7,7 @@ from matrix.launcher.errors import blame
 from matrix.launcher.loop import Loop
 from matrix.launcher.process import linux
 from matrix.model.launcher_messages import Attempt
-from matrix.model.outcome import Blob, Output
+from matrix.model.outcome import Output, OutputFile
 
 
 class Capture:
@@ -122,13 +122,13 @@ class _BlobFile:
             # For good: a later write that succeeded would leave a gap that no reader could see.
             self.close()
 
-    def close(self) -> Blob:
+    def close(self) -> OutputFile:
         if self._fd is not None:
             # A network file system may report a full disk only now.
             with suppress(OSError):
                 os.close(self._fd)
             self._fd = None
-        return Blob(self._name, self._size)
+        return OutputFile(self._name, self._size)
 
     def remove(self) -> None:
         self.close()

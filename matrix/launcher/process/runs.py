@@ -12,7 +12,7 @@ from matrix.launcher.process.output import Capture
 from matrix.launcher.process.spawn import Streams
 from matrix.launcher.process.tree import Identity
 from matrix.model.job import JobSpec
-from matrix.model.launcher_messages import Attempt, Ended, Seat
+from matrix.model.launcher_messages import Attempt, Ended, Slot
 from matrix.model.outcome import Outcome, Reason
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Run:
     held = False
     """It waits for another piece, and goes on even without a leader."""
     idle = False
-    """It is a function worker that has no seat."""
+    """It is a function worker that has no slot."""
     reason: Reason | None = None
     exit_code = 0
     remark = b""
@@ -72,17 +72,17 @@ class Run:
     adopted: Sequence[Identity] = ()
     """The ranks of its Slurm steps on this node, which are slurmstepd's children."""
     step_pieces: Sequence["StepPiece"] = ()
-    """Where its steps may run, if that is more than its own seat."""
+    """Where its steps may run, if that is more than its own slot."""
 
     directory: bytes
     streams: Streams
 
     def __init__(
-        self, group: int, spec: JobSpec, seat: Seat, attempt: Attempt, mark: bytes
+        self, group: int, spec: JobSpec, slot: Slot, attempt: Attempt, mark: bytes
     ) -> None:
         self.group = group
         self.spec = spec
-        self.seat = seat
+        self.slot = slot
         self.attempt = attempt
         self.mark = mark
         self.leaders: list[int] = []
@@ -111,7 +111,7 @@ class Run:
     def may_pass_pipes(self) -> bool:
         """New pipes cost a good part of a very short task. One that was cut short might have left
         an outside process, such as an ssh master, writing to them."""
-        is_clean = self.phase is Phase.RUNNING and not self.reason and self.attempt.team is None
+        is_clean = self.phase is Phase.RUNNING and not self.reason and self.attempt.rank_map is None
         return is_clean and clock() - self.born < BRIEF_S
 
     def inherit_pipes(self, donor: "Run") -> None:

@@ -11,7 +11,7 @@ from matrix.launcher.process.output import Capture, Spool, open_file
 from matrix.launcher.process.programs import Programs, TooLong
 from matrix.launcher.process.runs import Run
 from matrix.model.job import Destination
-from matrix.model.launcher_messages import Attempt, Define, Seat
+from matrix.model.launcher_messages import Attempt, Define, Slot
 from matrix.model.outcome import INLINE_BYTES
 
 
@@ -36,8 +36,8 @@ class Starter:
         # Attempt ids repeat on other nodes, and in a cluster that a task starts.
         self._mark_format = os.urandom(6).hex().encode() + b".%d"
 
-    def new_run(self, seat: Seat, attempt: Attempt) -> Run:
-        return Run(self._group, self._spec, seat, attempt, self._mark_format % attempt.id)
+    def new_run(self, slot: Slot, attempt: Attempt) -> Run:
+        return Run(self._group, self._spec, slot, attempt, self._mark_format % attempt.id)
 
     def open(self, run: Run) -> None:
         """Enter its directory and open its streams, unless it has inherited their pipes."""
@@ -70,7 +70,7 @@ class Starter:
         command, index, values = self._spec.command, run.attempt.index, run.attempt.values
         words = command.shortcut(index, values) or command.argv(index, values)
         if b"PATH" in self._spec.env:
-            share = Share(run.seat.cores, (), ())
+            share = Share(run.slot.cores, (), ())
             self._environment.prepare(run.attempt, run.directory, run.mark, share)
         return self._programs.remembered(words[0]) or self._programs.search(words[0])
 
@@ -120,7 +120,9 @@ class Starter:
         if capture is not None:
             return capture.writer, capture
         attempt = run.attempt
-        pieces, here = (len(attempt.team.pieces), attempt.team.here) if attempt.team else (1, 0)
+        pieces, here = (
+            (len(attempt.rank_map.pieces), attempt.rank_map.here) if attempt.rank_map else (1, 0)
+        )
         if destination == "keep":
             try:
                 capture = Capture(self._loop, Spool(self.blob_dir, INLINE_BYTES // pieces), attempt)

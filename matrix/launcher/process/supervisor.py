@@ -10,7 +10,7 @@ import os
 import signal
 from collections.abc import Callable, Collection, Iterable
 
-from matrix.launcher.loop import NEVER, Alarm, Loop, clock
+from matrix.launcher.loop import NEVER, Loop, Timer, clock
 from matrix.launcher.process import linux, memory, tree
 from matrix.launcher.process.orphans import Orphans
 from matrix.launcher.process.runs import Phase, Run
@@ -26,8 +26,8 @@ _ADOPTED_POLL_S = 0.02
 
 
 class Supervisor:
-    def __init__(self, loop: Loop, alarm: Alarm) -> None:
-        """The handler of `alarm` must call `reap` and `enforce_deadlines`."""
+    def __init__(self, loop: Loop, timer: Timer) -> None:
+        """The handler of `timer` must call `reap` and `enforce_deadlines`."""
         self.runs: dict[int, Run] = {}
         """The unfinished runs, by attempt."""
         self._leaders: dict[int, Run] = {}
@@ -38,7 +38,7 @@ class Supervisor:
         self._peaks = memory.Peaks()
         self._limits = memory.Limits(loop, self._members_of_each, self._on_excess)
         self._orphans = Orphans()
-        self._alarm = alarm
+        self._timer = timer
         self._pid = os.getpid()
         self._listing = os.open(f"/proc/self/task/{self._pid}/children", os.O_RDONLY)
 
@@ -75,7 +75,7 @@ class Supervisor:
             if not run.leaders:
                 self._ending.append(run)
                 # No child's death will prompt a look at it.
-                self._alarm.ring_by(clock())
+                self._timer.ring_by(clock())
 
     def fail(self, run: Run, reason: Reason, exit_code: int, remark: bytes) -> None:
         """Stop it with this outcome, unless it was ending already."""
@@ -111,7 +111,7 @@ class Supervisor:
                     run.reason = "timeout"
                 self._terminate(run)
         for run in self.runs.values():
-            self._alarm.ring_by(run.deadline)
+            self._timer.ring_by(run.deadline)
 
     def interrupt(self, attempts: Iterable[int], at_once: bool) -> None:
         """Stop whichever of these attempts are running, with their grace unless `at_once`."""
@@ -178,9 +178,9 @@ class Supervisor:
         for run in self._ending:
             doubted_until = self._orphans.doubted_until(run)
             if now < doubted_until:
-                self._alarm.ring_by(doubted_until)
+                self._timer.ring_by(doubted_until)
             elif _adopted(run):
-                self._alarm.ring_by(now + _ADOPTED_POLL_S)
+                self._timer.ring_by(now + _ADOPTED_POLL_S)
             elif not self._orphans.of(run):
                 self._orphans.release(run)
                 over.append(run)
@@ -221,7 +221,7 @@ class Supervisor:
 
     def _enter(self, run: Run, phase: Phase, deadline: float) -> None:
         run.phase, run.deadline = phase, deadline
-        self._alarm.ring_by(deadline)
+        self._timer.ring_by(deadline)
         if phase is not Phase.RUNNING:
             self.release(run)
 

@@ -48,12 +48,12 @@ class Portion(NamedTuple):
 
 
 def piece_of(run: Run, launcher: bytes) -> StepPiece:
-    team, seat = run.attempt.team, run.seat
+    rank_map, slot = run.attempt.rank_map, run.slot
     return StepPiece(
         os.environ["SLURMD_NODENAME"],
-        team.pieces[team.here].ranks if team else 1,
-        seat.cores,
-        len(seat.gpu_ids),
+        rank_map.pieces[rank_map.here].ranks if rank_map else 1,
+        slot.cores,
+        len(slot.gpu_ids),
         job_has_gpus_here(),
         launcher,
         run.mark,

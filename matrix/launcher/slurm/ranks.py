@@ -1,4 +1,4 @@
-"""Takes the ranks of a task's steps into its run, and gives them their part of its seat."""
+"""Takes the ranks of a task's steps into its run, and gives them their part of its slot."""
 
 import os
 from collections import Counter
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass
 class _LocalStep:
-    """What one step has of a run's seat."""
+    """What one step has of a run's slot."""
 
     cpu_ids: list[int]
     gpu_ids: list[str]
@@ -62,7 +62,7 @@ class Ranks:
             tree.pin([rank.pid], _part(step.cpu_ids, place, count) or os.sched_getaffinity(0))
         except OSError as error:
             raise blame(error, "pin a rank of", b"srun") from error
-        cores = portion.cpus_per_rank or run.seat.cores // count or 1
+        cores = portion.cpus_per_rank or run.slot.cores // count or 1
         changes: Changes = dict.fromkeys((b"SLURM_HOSTFILE", b"SLURM_TASK_PROLOG"))
         changes[b"MATRIX_NODE"] = self._node
         changes[b"MATRIX_CPUS"] = changes[b"SLURM_CPUS_PER_TASK"] = b"%d" % cores
@@ -79,7 +79,7 @@ class Ranks:
         return changes
 
     def _step(self, run: Run, step_id: bytes, portion: Portion, count: int) -> _LocalStep:
-        """A step that asks for part of the seat gets what the task's other steps use least."""
+        """A step that asks for part of the slot gets what the task's other steps use least."""
         if (run, step_id) not in self._steps:
             self._steps = {
                 key: step
@@ -90,8 +90,8 @@ class Ranks:
             cpus = portion.cpus_per_rank * count
             gpus = portion.gpus_per_rank * count or portion.gpus_per_node
             self._steps[run, step_id] = _LocalStep(
-                _least_used(run.seat.cpu_ids, cpus, (step.cpu_ids for step in others)),
-                _least_used(run.seat.gpu_ids, gpus, (step.gpu_ids for step in others)),
+                _least_used(run.slot.cpu_ids, cpus, (step.cpu_ids for step in others)),
+                _least_used(run.slot.gpu_ids, gpus, (step.gpu_ids for step in others)),
                 count,
             )
         return self._steps[run, step_id]

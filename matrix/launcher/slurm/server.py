@@ -74,7 +74,7 @@ class Server:
         self, run: Run, srun: Identity | None, request: Request, seen: dict[bytes, bytes]
     ) -> bytes:
         """Shell code that makes the wrapper's command into a step of the task's own."""
-        is_first, team = seen[b"MATRIX_RANK"] == b"0", run.attempt.team
+        is_first, rank_map = seen[b"MATRIX_RANK"] == b"0", run.attempt.rank_map
         if _copies(run) > 1 and request.ranks != 1 and not (request.is_sized and is_first):
             raise LaunchError(guards.launcher_in_each_rank("srun"))
         pieces = run.step_pieces or [placement.piece_of(run, self._site.address)]
@@ -82,14 +82,14 @@ class Server:
         others = [step.counts for step in self._steps if step.run is run]
         busy = [sum(each) for each in zip([0] * len(pieces), *others, strict=True)]
         is_placed = request.is_placed or request.job not in ("", os.environ["SLURM_JOB_ID"])
-        is_rank = team is not None and run.spec.demand.launch == "rank"
+        is_rank = rank_map is not None and run.spec.demand.launch == "rank"
         code = _as_shell(guards.lifted()) if is_rank else b""
         if not is_placed and (counts := placement.place(request, pieces, busy)):
             hostfile = placement.hostfile(pieces, counts)
             path = self._scratch.take_hostfile(hostfile)
             self._steps.append(_Step(srun, run, counts, hostfile))
             return code + _within_task(request, placement.step_variables(pieces, counts, path))
-        if team and not request.is_sized:
+        if rank_map and not request.is_sized:
             raise LaunchError(
                 f"srun asks for what is outside this task's {_size_of(pieces)}. Give the task "
                 "--cpus or --gpus for it, or give srun a size of its own with -n."
@@ -116,10 +116,10 @@ class Server:
 
 def _copies(run: Run) -> int:
     """Of the task's command."""
-    team, launch = run.attempt.team, run.spec.demand.launch
-    if team is None or launch == "once":
+    rank_map, launch = run.attempt.rank_map, run.spec.demand.launch
+    if rank_map is None or launch == "once":
         return 1
-    return layout.size(team) if launch == "rank" else len(team.pieces)
+    return layout.size(rank_map) if launch == "rank" else len(rank_map.pieces)
 
 
 def _within_task(request: Request, changes: Changes) -> bytes:

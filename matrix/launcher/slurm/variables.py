@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from itertools import groupby
 
-from matrix.model.launcher_messages import Team
+from matrix.model.launcher_messages import RankMap
 
 Changes = dict[bytes, bytes | None]
 """To an environment. None unsets a variable."""
@@ -75,24 +75,24 @@ def process_variables(cores: int, gpus: int) -> Changes:
     return changes
 
 
-def rank_variables(team: Team, cpus: int) -> list[Changes]:
+def rank_variables(rank_map: RankMap, cpus: int) -> list[Changes]:
     """For each rank of this piece, as if the task were a job of its own with `cpus` for each."""
-    local_ranks = range(team.pieces[team.here].ranks)
+    local_ranks = range(rank_map.pieces[rank_map.here].ranks)
     if b"SLURM_JOB_ID" not in os.environb:
         return [{} for _ in local_ranks]
-    names = [piece.slurm_node or piece.node for piece in team.pieces]
+    names = [piece.slurm_node or piece.node for piece in rank_map.pieces]
     ranks: Counter[str] = Counter()
-    for at, (name, piece) in enumerate(zip(names, team.pieces, strict=True)):
-        if at == team.here:
+    for at, (name, piece) in enumerate(zip(names, rank_map.pieces, strict=True)):
+        if at == rank_map.here:
             first, first_on_node = ranks.total(), ranks[name]
         ranks[name] += piece.ranks
-    here, counts = names[team.here], list(ranks.values())
+    here, counts = names[rank_map.here], list(ranks.values())
     changes: Changes = {
         b"SLURM_NTASKS_PER_NODE": b"%d" % counts[0] if len(set(counts)) == 1 else None,
         b"SLURM_NTASKS_PER_GPU": None,
         b"SLURM_CPUS_ON_NODE": b"%d" % (ranks[here] * cpus),
     }
-    if all(piece.slurm_node for piece in team.pieces):
+    if all(piece.slurm_node for piece in rank_map.pieces):
         # Launchers of MPI read these together, and overrun their tables if they disagree.
         for name_of in (b"SLURM_NODELIST", b"SLURM_JOB_NODELIST"):
             changes[name_of] = ",".join(ranks).encode()

@@ -1,4 +1,4 @@
-"""A launcher's workers: started, lent to seats, kept while idle, and ended."""
+"""A launcher's workers: started, lent to slots, kept while idle, and ended."""
 
 import itertools
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from matrix.launcher.errors import LaunchError, Starved
-from matrix.launcher.loop import Alarm, clock
+from matrix.launcher.loop import Timer, clock
 from matrix.launcher.parts import Parts
 from matrix.launcher.process import tree
 from matrix.launcher.process.environment import Share
@@ -16,12 +16,12 @@ from matrix.launcher.workers.pipes import EXTRA_DESCRIPTORS
 from matrix.launcher.workers.worker import Worker
 from matrix.model.command import Command, Pattern
 from matrix.model.job import JobSpec
-from matrix.model.launcher_messages import Attempt, Define, Seat
+from matrix.model.launcher_messages import Attempt, Define, Slot
 
 IDLE_S = 60.0
 EXIT_S = 2.0
 """For a dismissed worker's exit handlers, before it is sent SIGTERM."""
-_IDLE_PER_SEAT = 2
+_IDLE_PER_SLOT = 2
 _MIN_IDLE = 4
 _ARGUMENTS = (b"-P", b"-m", b"matrix.futures.worker", b"0")
 
@@ -29,7 +29,7 @@ _ARGUMENTS = (b"-P", b"-m", b"matrix.futures.worker", b"0")
 class Pool:
     def __init__(self, parts: Parts) -> None:
         self._loop, self._site, self._null, self._news, self._supervisor, self._budget = parts
-        self._alarm = Alarm(parts.loop, self._on_alarm)
+        self._timer = Timer(parts.loop, self._on_timer)
         self._ids = itertools.count(-1, -1)
         """For the workers' runs, which the daemon never hears of."""
         self._workers: dict[int, Worker] = {}
@@ -38,37 +38,37 @@ class Pool:
         self._leaving: dict[Worker, float] = {}
         self._max_idle = _MIN_IDLE
 
-    def reuse(self, group: int, seat: Seat) -> Worker | None:
-        """An idle worker for this seat, by preference one that is on its CPUs already."""
+    def reuse(self, group: int, slot: Slot) -> Worker | None:
+        """An idle worker for this slot, by preference one that is on its CPUs already."""
         found = None
         for worker in reversed(self._idle):
-            last = worker.run.seat
-            fits = last.cores == seat.cores and last.gpu_ids == seat.gpu_ids
+            last = worker.run.slot
+            fits = last.cores == slot.cores and last.gpu_ids == slot.gpu_ids
             if fits and worker.run.group == group and worker.is_sound():
-                if last.cpu_ids == seat.cpu_ids:
+                if last.cpu_ids == slot.cpu_ids:
                     found = worker
                     break
                 found = found or worker
         if found is None:
             return None
-        if found.run.seat.cpu_ids != seat.cpu_ids:
-            cpus = seat.cpu_ids or os.sched_getaffinity(0)
+        if found.run.slot.cpu_ids != slot.cpu_ids:
+            cpus = slot.cpu_ids or os.sched_getaffinity(0)
             try:
                 tree.pin(tree.trees(found.run.leaders), cpus)
             except OSError:
                 return None  # Starting a new one on those CPUs will say what is wrong with them.
         del self._idle[found]
-        found.run.seat, found.run.idle = seat, False
+        found.run.slot, found.run.idle = slot, False
         return found
 
     def start(
-        self, definition: Define, seat: Seat, first: Attempt, on_ready: Callable[[Worker], None]
+        self, definition: Define, slot: Slot, first: Attempt, on_ready: Callable[[Worker], None]
     ) -> Worker:
         """Raises LaunchError or Starved."""
-        self.vacate(seat)
+        self.vacate(slot)
         definition = replace(definition, spec=_as_command(definition.spec))
         starter = Starter(self._loop, self._site, self._null, definition)
-        run = starter.new_run(seat, replace(first, id=next(self._ids)))
+        run = starter.new_run(slot, replace(first, id=next(self._ids)))
         if not self._budget.reserve(run.attempt.id, EXTRA_DESCRIPTORS):
             self.shrink()
             raise Starved
@@ -76,7 +76,7 @@ class Pool:
         try:
             starter.enter_directory(run)
             worker = Worker(self._loop, self._news, run, starter.blob_dir, on_ready)
-            pid = starter.spawn(run, Share(seat.cores, seat.cpu_ids, seat.gpu_ids))
+            pid = starter.spawn(run, Share(slot.cores, slot.cpu_ids, slot.gpu_ids))
         except (LaunchError, Starved):
             if worker is not None:
                 worker.close()
@@ -88,14 +88,14 @@ class Pool:
         self._supervisor.add(run)
         self._workers[run.attempt.id] = worker
         busy = len(self._workers) - len(self._idle) - len(self._leaving)
-        self._max_idle = max(self._max_idle, _IDLE_PER_SEAT * busy)
+        self._max_idle = max(self._max_idle, _IDLE_PER_SLOT * busy)
         return worker
 
     def rest(self, worker: Worker) -> None:
-        """It has left its seat."""
+        """It has left its slot."""
         worker.run.idle, worker.since = True, clock()
         self._idle[worker] = None
-        self._alarm.ring_by(worker.since + IDLE_S)
+        self._timer.ring_by(worker.since + IDLE_S)
         if len(self._idle) > self._max_idle:
             self.shrink()
 
@@ -104,11 +104,11 @@ class Pool:
         if self._idle:
             self._retire(next(iter(self._idle)))
 
-    def vacate(self, seat: Seat) -> None:
-        """Kill the idle workers that may hold memory on the GPUs of a seat that is not theirs."""
-        gpus = set(seat.gpu_ids)
+    def vacate(self, slot: Slot) -> None:
+        """Kill the idle workers that may hold memory on the GPUs of a slot that is not theirs."""
+        gpus = set(slot.gpu_ids)
         for worker in [*self._idle, *self._leaving]:
-            if not gpus.isdisjoint(worker.run.seat.gpu_ids):
+            if not gpus.isdisjoint(worker.run.slot.gpu_ids):
                 self._idle.pop(worker, None)
                 self.stop(worker, at_once=True)
 
@@ -135,18 +135,18 @@ class Pool:
         del self._idle[worker]
         worker.dismiss()
         self._leaving[worker] = deadline = clock() + EXIT_S
-        self._alarm.ring_by(deadline)
+        self._timer.ring_by(deadline)
 
-    def _on_alarm(self) -> None:
+    def _on_timer(self) -> None:
         now = clock()
         for worker in list(self._idle):
             if now < worker.since + IDLE_S:
-                self._alarm.ring_by(worker.since + IDLE_S)
+                self._timer.ring_by(worker.since + IDLE_S)
             else:
                 self._retire(worker)
         for worker, deadline in self._leaving.items():
             if now < deadline:
-                self._alarm.ring_by(deadline)
+                self._timer.ring_by(deadline)
             else:
                 self.stop(worker, at_once=False)
 

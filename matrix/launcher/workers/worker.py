@@ -97,7 +97,7 @@ class Worker:
     def take_back(self) -> None:
         """Return the calls that it has not begun, after which at most one is left.
 
-        The first of a batch stays, as the seat's own: otherwise a worker that is slow to start or
+        The first of a batch stays, as the slot's own: otherwise a worker that is slow to start or
         to prepare would never get to make a call.
         """
         count = len(self._tickets.read(self._spare_tickets))

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from matrix.model.job import Estimate
-from matrix.model.launcher_messages import Attempt, Team
-from matrix.model.records import Lot
-from matrix.node.queues.run_queue import Inputs, Share
+from matrix.model.launcher_messages import Attempt, RankMap
+from matrix.model.records import TaskRange
+from matrix.node.queues.run_queue import Inputs, RunQueue
 
 
 class Run:
@@ -16,19 +16,21 @@ class Run:
         "index",
         "is_killed",
         "kill",
-        "lot",
         "nodes",
         "offset",
         "share",
         "started",
+        "task_range",
         "values",
         "widths",
     )
 
-    def __init__(self, id: int, share: Share, lot: Lot, offset: int, inputs: Inputs) -> None:
+    def __init__(
+        self, id: int, share: RunQueue, task_range: TaskRange, offset: int, inputs: Inputs
+    ) -> None:
         self.id = id
         self.share = share
-        self.lot = lot.part(offset, offset + 1)
+        self.task_range = task_range.part(offset, offset + 1)
         self.offset = offset
         self.index = inputs.indexes[offset]
         self.values = inputs.chunk.values(offset, self.index)
@@ -41,5 +43,5 @@ class Run:
         self.kill: Callable[[Run], None] | None = None
         """Set by whoever launches it."""
 
-    def attempt(self, team: Team | None) -> Attempt:
-        return Attempt(self.id, self.index, self.lot.attempts + 1, self.values, team)
+    def attempt(self, rank_map: RankMap | None) -> Attempt:
+        return Attempt(self.id, self.index, self.task_range.attempts + 1, self.values, rank_map)

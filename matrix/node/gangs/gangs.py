@@ -10,24 +10,24 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from matrix.model.launcher_messages import Team
+from matrix.model.launcher_messages import RankMap
 from matrix.model.outcome import Outcome
 from matrix.model.peer_messages import (
-    Abort,
+    AbortPiece,
+    ClaimReady,
     Offer,
     PieceEnded,
     PieceStarted,
     Relay,
-    Start,
+    StartPiece,
     ToHolder,
     Unreserve,
-    Vacant,
 )
 from matrix.model.resources import CORES
 from matrix.node.attempts.attempt import Run
 from matrix.node.context import Context
-from matrix.node.gangs.search import Placement, Search
-from matrix.node.queues.run_queue import Share
+from matrix.node.gangs.search import CoreSearch, Placement
+from matrix.node.queues.run_queue import RunQueue
 
 TENURE_S = 10.0
 """After this long a gang gives way, between two tasks, to waiting tasks of the same priority."""
@@ -36,7 +36,11 @@ MAX_SEARCHES = 8
 
 class Gang:
     def __init__(
-        self, context: Context, share: Share, placement: Placement, on_end: Callable[["Gang"], None]
+        self,
+        context: Context,
+        share: RunQueue,
+        placement: Placement,
+        on_end: Callable[["Gang"], None],
     ) -> None:
         self._context = context
         self._peers = context.peers
@@ -44,7 +48,7 @@ class Gang:
         self.number = placement.gang
         self._on_end = on_end
         pieces = [self._peers.piece_on(name, ranks) for name, ranks in placement.pieces]
-        self._team = Team(pieces, 0, placement.port)
+        self._rank_map = RankMap(pieces, 0, placement.port)
         self.nodes = tuple(piece.node for piece in pieces)
         capacities = [self._peers.capacity_of(name) for name in self.nodes]
         need = share.spec.demand.need
@@ -52,13 +56,13 @@ class Gang:
             need(p.ranks, c)[CORES] for p, c in zip(pieces, capacities, strict=True)
         )
         self._departed: set[str] = set()
-        self._formed_at = self._peers.agenda.now
+        self._formed_at = self._peers.clock.now
         self._is_new = True
         self._must_end = False
         self._run: Run | None = None
         self._endings: dict[int, PieceEnded] = {}
         """In the order in which they came."""
-        context.shares.add_seats(share, 1)
+        context.shares.add_slots(share, 1)
 
     def start_next(self) -> None:
         context = self._context
@@ -82,7 +86,7 @@ class Gang:
         self._is_new = False
         for here, name in enumerate(self.nodes):
             self._peers.send(
-                name, Start(self.number, run.attempt(replace(self._team, here=here)), spec)
+                name, StartPiece(self.number, run.attempt(replace(self._rank_map, here=here)), spec)
             )
 
     def on_started(self, started: PieceStarted) -> None:
@@ -103,7 +107,7 @@ class Gang:
     def on_piece_ended(self, ended: PieceEnded) -> None:
         was_well = all(map(_went_well, self._endings.values()))
         self._endings[ended.piece] = ended
-        is_due = self._peers.agenda.now - self._formed_at >= TENURE_S
+        is_due = self._peers.clock.now - self._formed_at >= TENURE_S
         self._must_end |= ended.pressure == "outranked" or (ended.pressure == "wanted" and is_due)
         if len(self._endings) == len(self.nodes):
             self._conclude()
@@ -114,7 +118,7 @@ class Gang:
     def _abort(self) -> None:
         for piece, name in enumerate(self.nodes):
             if piece not in self._endings and name not in self._departed:
-                self._peers.send(name, Abort(self.number))
+                self._peers.send(name, AbortPiece(self.number))
 
     def _conclude(self) -> None:
         """The first piece that went wrong decides; the others were probably ended by it."""
@@ -139,7 +143,7 @@ class Gang:
         for name in self.nodes:
             if name not in self._departed:
                 self._peers.send(name, Unreserve(self.number))
-        self._context.shares.add_seats(self.share, -1)
+        self._context.shares.add_slots(self.share, -1)
         self._on_end(self)
 
 
@@ -167,7 +171,7 @@ class Gangs:
         self._peers = context.peers
         self._numbers = itertools.count(1)
         self._gangs: dict[int, Gang] = {}
-        self.searches: dict[Share, Search] = {}
+        self.searches: dict[RunQueue, CoreSearch] = {}
         self.free_cores: dict[str, int] = {}
         self._members = self._peers.view.members
 
@@ -181,20 +185,20 @@ class Gangs:
         for gang in list(self._gangs.values()):
             gang.on_departures([name for name in gone if name in gang.nodes])
 
-    def on_parcel(self, sender: str, parcel: ToHolder | Relay) -> None:
-        gang = self._gangs.get(parcel.gang)
-        search = next((s for s in self.searches.values() if s.gang == parcel.gang), None)
-        match parcel:
+    def on_message(self, sender: str, message: ToHolder | Relay) -> None:
+        gang = self._gangs.get(message.gang)
+        search = next((s for s in self.searches.values() if s.gang == message.gang), None)
+        match message:
             case Offer() if search:
-                search.on_offer(sender, parcel)
-            case Vacant() if search:
+                search.on_offer(sender, message)
+            case ClaimReady() if search:
                 search.on_vacant(sender)
             case PieceStarted() if gang:
-                gang.on_started(parcel)
+                gang.on_started(message)
             case PieceEnded() if gang:
-                gang.on_piece_ended(parcel)
+                gang.on_piece_ended(message)
             case Relay() if gang:
-                gang.on_relay(parcel)
+                gang.on_relay(message)
 
     def settle(self) -> None:
         context = self._context
@@ -208,21 +212,22 @@ class Gangs:
             and context.permits.startable(share) > 0
         )
         heads = {
-            share: lot
+            share: task_range
             for share in itertools.islice(wide, MAX_SEARCHES if context.is_accepting else 0)
-            if (lot := context.runs.next_lot(share)) and context.shares.inputs(share, lot.chunk)
+            if (task_range := context.runs.next_range(share))
+            and context.shares.inputs(share, task_range.chunk)
         }
         for share in [share for share in self.searches if share not in heads]:
             self.searches.pop(share).close()
-        for share, lot in heads.items():
+        for share, task_range in heads.items():
             if share not in self.searches:
                 on_found = partial(self._on_found, share)
                 number = next(self._numbers)
-                self.searches[share] = Search(
-                    self._peers, number, share, lot, self.free_cores, on_found
+                self.searches[share] = CoreSearch(
+                    self._peers, number, share, task_range, self.free_cores, on_found
                 )
 
-    def _on_found(self, share: Share, placement: Placement) -> None:
+    def _on_found(self, share: RunQueue, placement: Placement) -> None:
         del self.searches[share]
         is_permitted = self._context.permits.startable(share) > 0
         gang = self._gangs[placement.gang] = Gang(self._context, share, placement, self._on_end)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from matrix.model.peer_messages import Offer, Reserve, Unreserve
-from matrix.model.records import Lot
+from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
 from matrix.node.queues.ranges import position
-from matrix.node.queues.run_queue import Share
+from matrix.node.queues.run_queue import RunQueue
 from matrix.peers import Peers
 
 FIRST_DELAY_S = 0.004
@@ -26,15 +26,15 @@ class Placement(NamedTuple):
     port: int
 
 
-class Search:
+class CoreSearch:
     """Rounds of reserving. One that finds too few cores releases them all and backs off."""
 
     def __init__(
         self,
         peers: Peers,
         gang: int,
-        share: Share,
-        head: Lot,
+        share: RunQueue,
+        head: TaskRange,
         free_cores: dict[str, int],
         on_found: Callable[[Placement], None],
     ) -> None:
@@ -42,11 +42,11 @@ class Search:
         self.gang = gang
         self._share = share
         self._demand = share.spec.demand
-        self._rank = (*share.rank, position(head))
+        self._precedence = (*share.precedence, position(head))
         self._free_cores = free_cores
         """As last heard, from any exchange with each node."""
         self._on_found = on_found
-        self._claim_from = peers.agenda.now + PATIENCE_S
+        self._claim_from = peers.clock.now + PATIENCE_S
         self._delay_s = FIRST_DELAY_S
         self._round = 0
         self._asked: list[str] = []
@@ -54,11 +54,11 @@ class Search:
         self._known: dict[str, Offer] = {}
         self.claims: dict[str, int] = {}
         self._vacant: set[str] = set()
-        self._alarm = peers.agenda.alarm(self._on_alarm)
+        self._timer = peers.clock.timer(self._on_timer)
         self._ask()
 
     def close(self, keep: list[str] | None = None) -> None:
-        self._alarm.cancel()
+        self._timer.cancel()
         for name in dict.fromkeys([*self._asked, *self.claims]):
             if name not in (keep or ()):
                 self._peers.send(name, Unreserve(self.gang))
@@ -80,7 +80,7 @@ class Search:
         if self.claims and not self._asked and self._vacant >= self.claims.keys():
             self._ask()
 
-    def _on_alarm(self) -> None:
+    def _on_timer(self) -> None:
         if self._asked:
             self._conclude()
         else:
@@ -92,13 +92,14 @@ class Search:
         self._asked = self._neighbours()
         for name in self._asked:
             self._peers.send(
-                name, Reserve(self.gang, self._round, self._rank, self._share.group, self._demand)
+                name,
+                Reserve(self.gang, self._round, self._precedence, self._share.group, self._demand),
             )
-        self._alarm.set(ROUND_S)
+        self._timer.set(ROUND_S)
 
     def _neighbours(self) -> list[str]:
         """Enough nodes to hold the task: the claimed ones, those heard to be free, or any."""
-        workers = self._peers.workers
+        workers = self._peers.capacities
         names = [name for name in workers if name not in self.claims]
         self._peers.random.shuffle(names)
         if self._peers.cluster.neighbours == "free":
@@ -111,10 +112,10 @@ class Search:
         return [*self.claims, *names[:count]]
 
     def _heard(self, name: str) -> int:
-        return self._free_cores.get(name, self._peers.workers[name][CORES])
+        return self._free_cores.get(name, self._peers.capacities[name][CORES])
 
     def _ranks_if(self, name: str, cores: int) -> int:
-        capacity = self._peers.workers[name]
+        capacity = self._peers.capacities[name]
         return self._demand.ranks_within(
             capacity & Amount(capacity.counts | {CORES: cores}), capacity
         )
@@ -134,7 +135,7 @@ class Search:
     def _back_off(self) -> None:
         self._peers.counters.backoffs += 1
         self._share.backoffs += 1
-        claims = self._choose_claims() if self._peers.agenda.now >= self._claim_from else {}
+        claims = self._choose_claims() if self._peers.clock.now >= self._claim_from else {}
         horizon_s = max((self._known[name].wait_s for name in claims), default=0.0)
         for name in self._asked:
             self._peers.send(name, Unreserve(self.gang, claims.get(name, 0), horizon_s))
@@ -143,7 +144,7 @@ class Search:
         self.claims = claims
         self._asked = []
         self._vacant.clear()
-        self._alarm.set(0 if is_partial else self._delay_s * self._peers.random.uniform(0.5, 1.0))
+        self._timer.set(0 if is_partial else self._delay_s * self._peers.random.uniform(0.5, 1.0))
         self._delay_s = min(2 * self._delay_s, MAX_DELAY_S)
 
     def _choose_claims(self) -> dict[str, int]:

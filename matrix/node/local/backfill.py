@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Iterable
 
-from matrix.model.launcher_messages import Seat
+from matrix.model.launcher_messages import Slot
 from matrix.model.resources import CORES, Amount
-from matrix.node.local.slots import Ledger
-from matrix.planning.backfill import Hold, Shadow, shadow
+from matrix.node.local.slots import SlotAllocator
+from matrix.planning.backfill import Shadow, Usage, shadow
 
 
-class Room:
+class BackfillWindow:
     """Lasts for one pass down the line. Whoever is served later cannot delay whoever waits."""
 
-    def __init__(self, ledger: Ledger, now: float, holds: Callable[[], Iterable[Hold]]) -> None:
+    def __init__(
+        self, ledger: SlotAllocator, now: float, holds: Callable[[], Iterable[Usage]]
+    ) -> None:
         self._ledger = ledger
         self._now = now
         self._holds = holds
@@ -32,7 +34,7 @@ class Room:
                     free &= extra
         return free
 
-    def take(self, need: Amount, longest_s: float = math.inf) -> Seat:
+    def take(self, need: Amount, longest_s: float = math.inf) -> Slot:
         self._shadows = [
             Shadow(at, extra - need if self._now + longest_s > at else extra)
             for at, extra in self._shadows

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import (
-    SEATS_PER_LAUNCHER,
+    SLOTS_PER_LAUNCHER,
     Attempt,
     Define,
     Ended,
@@ -16,17 +16,17 @@ from matrix.model.launcher_messages import (
     Order,
     Relayed,
     Report,
-    Seat,
+    Slot,
     Undefine,
 )
-from zht.clock import Agenda
+from zht.clock import Clock
 
 UNUSED_S = 1.0
 """What a launcher has worked out for a group is kept this long, as its next task may be near."""
 
 
-class Lodger(Protocol):
-    """Has seats and attempts of one group at one launcher."""
+class SlotOwner(Protocol):
+    """Has slots and attempts of one group at one launcher."""
 
     launcher: int
     job: int
@@ -43,45 +43,45 @@ class Lodger(Protocol):
     def on_lost(self, attempt: int) -> None:
         """The launcher died. The attempt's processes are dead too."""
 
-    def on_freed(self, seat: Seat) -> None: ...
+    def on_freed(self, slot: Slot) -> None: ...
 
 
 def launcher_count(cores: int) -> int:
-    return math.ceil(cores / SEATS_PER_LAUNCHER)
+    return math.ceil(cores / SLOTS_PER_LAUNCHER)
 
 
 class Launchers:
-    def __init__(self, agenda: Agenda, cores: int) -> None:
-        self._tidier = agenda.alarm(self._undefine_unused)
-        self.seat_counts = [0] * launcher_count(cores)
-        self._orders: list[list[Order]] = [[] for _ in self.seat_counts]
-        self._attempts: dict[int, Lodger] = {}
-        self._seats: dict[int, tuple[Lodger, Seat]] = {}
+    def __init__(self, clock: Clock, cores: int) -> None:
+        self._tidier = clock.timer(self._undefine_unused)
+        self.slot_counts = [0] * launcher_count(cores)
+        self._orders: list[list[Order]] = [[] for _ in self.slot_counts]
+        self._attempts: dict[int, SlotOwner] = {}
+        self._slots: dict[int, tuple[SlotOwner, Slot]] = {}
         self._defined: Counter[tuple[int, int]] = Counter()
-        """By launcher and group: how many seats and attempts are there."""
+        """By launcher and group: how many slots and attempts are there."""
         self._lease = Lease(-math.inf)
 
     def __bool__(self) -> bool:
         return bool(self._attempts)
 
     def least_busy_first(self) -> list[int]:
-        return sorted(range(len(self.seat_counts)), key=self.seat_counts.__getitem__)
+        return sorted(range(len(self.slot_counts)), key=self.slot_counts.__getitem__)
 
     def feed(
-        self, lodger: Lodger, spec: JobSpec, seats: list[Seat], attempts: list[Attempt]
+        self, owner: SlotOwner, spec: JobSpec, slots: list[Slot], attempts: list[Attempt]
     ) -> None:
-        if not (seats or attempts):
+        if not (slots or attempts):
             return
-        orders, key = self._orders[lodger.launcher], (lodger.launcher, lodger.group)
+        orders, key = self._orders[owner.launcher], (owner.launcher, owner.group)
         if key not in self._defined:
-            orders.append(Define(lodger.group, lodger.job, spec))
-        orders.append(Feed(lodger.group, seats, attempts))
-        self._defined[key] += len(seats) + len(attempts)
-        self.seat_counts[lodger.launcher] += len(seats)
-        for seat in seats:
-            self._seats[seat.id] = (lodger, seat)
+            orders.append(Define(owner.group, owner.job, spec))
+        orders.append(Feed(owner.group, slots, attempts))
+        self._defined[key] += len(slots) + len(attempts)
+        self.slot_counts[owner.launcher] += len(slots)
+        for slot in slots:
+            self._slots[slot.id] = (owner, slot)
         for attempt in attempts:
-            self._attempts[attempt.id] = lodger
+            self._attempts[attempt.id] = owner
 
     def kill(self, attempt: int, *, at_once: bool = False) -> None:
         self._orders[self._attempts[attempt].launcher].append(Kill([attempt], at_once))
@@ -110,31 +110,31 @@ class Launchers:
             self._take_attempt(ended.attempt).on_ended(ended)
         for attempt in report.returned:
             self._take_attempt(attempt).on_returned(attempt)
-        for seat in report.freed:
-            self._free(seat)
+        for slot in report.freed:
+            self._free(slot)
 
     def on_replaced(self, launcher: int) -> None:
         """A launcher died, what it had started is dead, and a new one stands in its place."""
-        for attempt in [a for a, lodger in self._attempts.items() if lodger.launcher == launcher]:
+        for attempt in [a for a, owner in self._attempts.items() if owner.launcher == launcher]:
             self._take_attempt(attempt).on_lost(attempt)
-        for seat in [s for s, (lodger, _) in self._seats.items() if lodger.launcher == launcher]:
-            self._free(seat)
+        for slot in [s for s, (owner, _) in self._slots.items() if owner.launcher == launcher]:
+            self._free(slot)
         self._orders[launcher] = [self._lease]
         self._defined = Counter({key: n for key, n in self._defined.items() if key[0] != launcher})
 
-    def _take_attempt(self, attempt: int) -> Lodger:
-        lodger = self._attempts.pop(attempt)
-        self._count_down(lodger)
-        return lodger
+    def _take_attempt(self, attempt: int) -> SlotOwner:
+        owner = self._attempts.pop(attempt)
+        self._count_down(owner)
+        return owner
 
-    def _free(self, seat_id: int) -> None:
-        lodger, seat = self._seats.pop(seat_id)
-        self.seat_counts[lodger.launcher] -= 1
-        self._count_down(lodger)
-        lodger.on_freed(seat)
+    def _free(self, slot_id: int) -> None:
+        owner, slot = self._slots.pop(slot_id)
+        self.slot_counts[owner.launcher] -= 1
+        self._count_down(owner)
+        owner.on_freed(slot)
 
-    def _count_down(self, lodger: Lodger) -> None:
-        key = (lodger.launcher, lodger.group)
+    def _count_down(self, owner: SlotOwner) -> None:
+        key = (owner.launcher, owner.group)
         self._defined[key] -= 1
         if not self._defined[key]:
             self._tidier.set_within(UNUSED_S)

@@ -3,16 +3,18 @@
 import math
 
 from matrix.model.job import Estimate
-from matrix.model.records import Lot
+from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, MEMORY, Amount, Demand
 
 
-def with_more_memory(need: Amount, lot: Lot, estimate: Estimate | None, capacity: Amount) -> Amount:
+def with_more_memory(
+    need: Amount, task_range: TaskRange, estimate: Estimate | None, capacity: Amount
+) -> Amount:
     """Twice as much for each attempt that ran out, or what history says, within the node."""
-    if not lot.overflows:
+    if not task_range.overflows:
         return need
     predicted = (estimate and estimate.upper_bytes) or 0
-    memory = min(max(need[MEMORY] << lot.overflows, predicted), capacity[MEMORY])
+    memory = min(max(need[MEMORY] << task_range.overflows, predicted), capacity[MEMORY])
     return Amount(need.counts | {MEMORY: memory})
 
 

@@ -2,13 +2,13 @@
 
 import itertools
 
-from matrix.model.launcher_messages import Seat
+from matrix.model.launcher_messages import Slot
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.model.settings import NodeSettings
 from matrix.node.local.pinning import Pinning
 
 
-class Ledger:
+class SlotAllocator:
     def __init__(self, node: NodeSettings) -> None:
         self.capacity = node.capacity
         self.free = node.capacity
@@ -16,14 +16,14 @@ class Ledger:
         self._ids = itertools.count(1)
         self._taken: dict[int, Amount] = {}
 
-    def take(self, need: Amount) -> Seat:
+    def take(self, need: Amount) -> Slot:
         assert self.free // need, "resources would be promised twice"
         self.free -= need
         cpu_ids, gpu_ids = self._pinning.take(need[CORES], need[GPUS])
-        seat = Seat(next(self._ids), need[CORES], cpu_ids, gpu_ids, need[MEMORY])
-        self._taken[seat.id] = need
-        return seat
+        slot = Slot(next(self._ids), need[CORES], cpu_ids, gpu_ids, need[MEMORY])
+        self._taken[slot.id] = need
+        return slot
 
-    def release(self, seat: Seat) -> None:
-        self.free += self._taken.pop(seat.id)
-        self._pinning.release(seat.cpu_ids, seat.gpu_ids)
+    def release(self, slot: Slot) -> None:
+        self.free += self._taken.pop(slot.id)
+        self._pinning.release(slot.cpu_ids, slot.gpu_ids)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from matrix.model.records import Lot, Result
-from matrix.model.requests import Record
+from matrix.model.records import Result, TaskRange
+from matrix.model.requests import RecordResults
 from matrix.peers import Peers
 
 PACE_S = 0.25
@@ -22,19 +22,19 @@ _RESULT_BYTES = 256
 class CompleteQueue:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._gathering: dict[tuple[int, int], Record] = {}
-        self._in_flight: dict[tuple[int, int], Record] = {}
+        self._gathering: dict[tuple[int, int], RecordResults] = {}
+        self._in_flight: dict[tuple[int, int], RecordResults] = {}
         self._awaited: dict[tuple[int, int], Callable[[], object]] = {}
         self._bytes = self._gathered = 0
         self._is_urgent = False
         self._sent_at = -math.inf
-        self._pacer = peers.agenda.alarm(lambda: None)
+        self._pacer = peers.clock.timer(lambda: None)
 
     def __bool__(self) -> bool:
         return bool(self._gathering or self._in_flight)
 
     def __len__(self) -> int:
-        return sum(len(lot) for _, lot in self.holdings())
+        return sum(len(task_range) for _, task_range in self.holdings())
 
     @property
     def is_full(self) -> bool:
@@ -45,10 +45,10 @@ class CompleteQueue:
         self._bytes += _size(result)
         self._gathered += 1
 
-    def close(self, job: int, lots: Iterable[Lot], code: int) -> None:
+    def close(self, job: int, ranges: Iterable[TaskRange], code: int) -> None:
         """End tasks that have no attempt to show."""
-        for lot in lots:
-            self._record(job, lot.chunk).closed.append((lot, code))
+        for task_range in ranges:
+            self._record(job, task_range.chunk).closed.append((task_range, code))
 
     def when_recorded(self, job: int, chunk: int, then: Callable[[], object]) -> None:
         """Call `then` once what has just been added for this chunk is recorded."""
@@ -59,22 +59,22 @@ class CompleteQueue:
         """Somebody waits for what is queued, or nothing more is coming to share its batch."""
         self._is_urgent = bool(self._gathering)
 
-    def holdings(self) -> Iterator[tuple[int, Lot]]:
+    def holdings(self) -> Iterator[tuple[int, TaskRange]]:
         for record in (*self._gathering.values(), *self._in_flight.values()):
             for result in record.results:
                 yield (
                     record.job,
-                    Lot(record.chunk, result.offset, result.offset + 1, result.generation),
+                    TaskRange(record.chunk, result.offset, result.offset + 1, result.generation),
                 )
-            for lot, _ in record.closed:
-                yield record.job, lot
+            for task_range, _ in record.closed:
+                yield record.job, task_range
 
     def flush(self) -> None:
         if not self._gathering:
             return
-        strain = max(1, len(self._peers.workers) / PACED_NODES, self._gathered / PACED_RESULTS)
+        strain = max(1, len(self._peers.capacities) / PACED_NODES, self._gathered / PACED_RESULTS)
         pace_s = min(PACE_S * strain, SLOWEST_PACE_S)
-        wait_s = self._sent_at + pace_s - self._peers.agenda.now
+        wait_s = self._sent_at + pace_s - self._peers.clock.now
         if wait_s > 0 and not self._is_urgent and self._bytes < BATCH_BYTES:
             self._pacer.set_within(wait_s + 0.001)
             return
@@ -91,11 +91,11 @@ class CompleteQueue:
         size = 0
         for count, result in enumerate(record.results):
             if size >= BATCH_BYTES:
-                self._gathering[key] = Record(*key, record.results[count:])
+                self._gathering[key] = RecordResults(*key, record.results[count:])
                 del record.results[count:]
                 break
             size += _size(result)
-        self._sent_at = self._peers.agenda.now
+        self._sent_at = self._peers.clock.now
         then = None if key in self._gathering else self._awaited.pop(key, None)
 
         def on_recorded(_: None) -> None:
@@ -106,9 +106,9 @@ class CompleteQueue:
 
         self._peers.call(self._peers.home_of(*key), record, on_recorded)
 
-    def _record(self, job: int, chunk: int) -> Record:
+    def _record(self, job: int, chunk: int) -> RecordResults:
         if (record := self._gathering.get((job, chunk))) is None:
-            record = self._gathering[job, chunk] = Record(job, chunk, [])
+            record = self._gathering[job, chunk] = RecordResults(job, chunk, [])
         return record
 
 

@@ -7,10 +7,10 @@ An idle cluster sends it nothing. It is soft state, and starts empty in each vie
 
 import itertools
 
-from matrix.model.peer_messages import Advert, Referral, Vacancy
+from matrix.model.peer_messages import IdleNotice, StealHint, WorkNotice
 from matrix.model.resources import Amount
-from matrix.node.queues.run_queue import Share
-from matrix.node.queues.run_queues import Shares
+from matrix.node.queues.run_queue import RunQueue
+from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
 from zht.effects import Timing
 
@@ -21,7 +21,7 @@ CANVASS_S = 0.1
 _Spare = frozenset[tuple[str, int]]
 
 
-class Board:
+class IdleRegistry:
     """Serves one view."""
 
     def __init__(self, peers: Peers) -> None:
@@ -30,13 +30,13 @@ class Board:
         self._nodes_with: dict[_Spare, dict[str, None]] = {}
         """Most vacancies are alike, so an advert is not compared with each."""
 
-    def on_vacancy(self, node: str, vacancy: Vacancy) -> None:
+    def on_vacancy(self, node: str, vacancy: IdleNotice) -> None:
         self._remove(node)
         if spare := frozenset(vacancy.spare.counts.items()):
             self._spare_of[node] = spare
             self._nodes_with.setdefault(spare, {})[node] = None
 
-    def on_advert(self, victim: str, advert: Advert) -> None:
+    def on_advert(self, victim: str, advert: WorkNotice) -> None:
         fitting = (
             node
             for spare, nodes in self._nodes_with.items()
@@ -46,7 +46,7 @@ class Board:
         )
         for node in list(itertools.islice(fitting, min(advert.tasks, REFERRALS))):
             self._remove(node)
-            self._peers.send(node, Referral(victim, advert.priority, advert.tasks))
+            self._peers.send(node, StealHint(victim, advert.priority, advert.tasks))
 
     def _remove(self, node: str) -> None:
         if spare := self._spare_of.pop(node, None):
@@ -56,12 +56,12 @@ class Board:
 
 
 class Advertiser:
-    def __init__(self, peers: Peers, shares: Shares) -> None:
+    def __init__(self, peers: Peers, shares: RunQueues) -> None:
         self._peers = peers
         self._shares = shares
         self._delay_s = self._max_delay_s = Timing(peers.cluster.lease_s).ping_s
-        self._poster = peers.agenda.alarm(self._post)
-        self._canvasser = peers.agenda.alarm(self._canvass)
+        self._poster = peers.clock.timer(self._post)
+        self._canvasser = peers.clock.timer(self._canvass)
 
     def on_new_work(self) -> None:
         if not self._poster.is_set:
@@ -69,15 +69,15 @@ class Advertiser:
             self._poster.set(self._delay_s)
         self._canvasser.set_within(CANVASS_S)
 
-    def _stealable(self) -> list[Share]:
+    def _stealable(self) -> list[RunQueue]:
         queued = self._shares.queued()
         return [share for share in queued if share.stealable and not share.is_wide]
 
     def _post(self) -> None:
         if shares := self._stealable():
             share = self._peers.random.choice(shares)
-            advert = Advert(share.spec.demand, share.spec.priority, share.stealable)
-            self._peers.send(self._peers.board, advert)
+            advert = WorkNotice(share.spec.demand, share.spec.priority, share.stealable)
+            self._peers.send(self._peers.idle_registry, advert)
             self._poster.set(self._delay_s)
             self._delay_s = min(2 * self._delay_s, self._max_delay_s)
 
@@ -88,7 +88,7 @@ class Advertiser:
             return
         share, first = peers.random.choice(shares), peers.random.randrange(len(others))
         for thief in others[first:] + others[:first]:
-            if share.spec.demand.need_alone(peers.workers[thief]):
-                peers.send(thief, Referral(peers.me, share.spec.priority, share.stealable))
+            if share.spec.demand.need_alone(peers.capacities[thief]):
+                peers.send(thief, StealHint(peers.me, share.spec.priority, share.stealable))
                 break
         self._canvasser.set(CANVASS_S)

@@ -6,7 +6,7 @@ from ortools.sat.python import cp_model
 
 from matrix.formats.plans import Problem, Task
 from matrix.model.errors import InputError
-from matrix.planning.moldable.schedule import IN_ORDER, Schedule, Slot, lay_out, request
+from matrix.planning.moldable.schedule import IN_ORDER, Placement, Schedule, lay_out, request
 
 MAX_CHOICES = 10_000
 """Pairs of a task and a width."""
@@ -82,7 +82,7 @@ class Solver(cp_model.CpSolverSolutionCallback):
         """Rounded down, so that the model admits every valid schedule."""
         return int(seconds / self._problem.window_s * _TICKS)
 
-    def _add(self, task: Task, hint: Slot | None) -> _Variables:
+    def _add(self, task: Task, hint: Placement | None) -> _Variables:
         model, weighted = self._model, cp_model.LinearExpr.weighted_sum
         widths = task.widths
         lengths = [self._ticks(task.run_s(n)) for n in widths]

@@ -21,7 +21,7 @@ def request(task: Task, cores: int) -> Request:
     return Request(task, cores, task.run_s(cores))
 
 
-class Slot(NamedTuple):
+class Placement(NamedTuple):
     request: Request
     cores: int
     """More than requested if the task would otherwise overrun the window."""
@@ -31,7 +31,7 @@ class Slot(NamedTuple):
 
 class Schedule(NamedTuple):
     problem: Problem
-    slots: list[Slot]
+    slots: list[Placement]
     """In the order of their starts."""
     unplaced: list[Request]
     loss: float
@@ -54,7 +54,7 @@ def lay_out(
     requests: Iterable[Request],
     reach: int,
     *,
-    after: Sequence[Slot] = (),
+    after: Sequence[Placement] = (),
     widen: bool = True,
     fill: bool = False,
 ) -> Schedule:
@@ -85,7 +85,7 @@ def lay_out(
             del waiting[place]
             if fill and cores < free and all(one.cores > free - cores for one in waiting[:reach]):
                 _, cores, run_s = wanted = request(task, min(free, task.widths[-1]))
-            slots.append(Slot(wanted, cores, now, now + run_s))
+            slots.append(Placement(wanted, cores, now, now + run_s))
             heappush(running, (now + run_s, cores))
             free -= cores
             break

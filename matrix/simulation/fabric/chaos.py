@@ -6,12 +6,12 @@ from functools import partial
 
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
-from matrix.simulation.fabric.cluster import Fabric
+from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.host import Host
-from matrix.simulation.fabric.network import Weather
+from matrix.simulation.fabric.network import NetworkFaults
 from matrix.simulation.fabric.workload import Workload
 from matrix.simulation.fabric.world import Costs, Violation, World
-from zht.messages import Accept, Accepted, Replicate, Replicated, Stepped, Surveyed
+from zht.messages import Accept, Accepted, DecidedStep, PositionReply, Replicate, Replicated
 
 DRIFT = 0.03
 """Two clocks may differ in rate by twice this, and the lease's margin is a tenth."""
@@ -46,9 +46,9 @@ class Chaos:
         random = self._random = world.random
         self._cores = random.randint(1, 3)
         self.workload = Workload(world)
-        self._fabric = Fabric(
+        self._fabric = SimulatedCluster(
             world,
-            self.workload.witness,
+            self.workload.checker,
             self._random_nodes(),
             ClusterSettings(neighbours=random.choice(("free", "random"))),
             partitions=random.choice((2, 5)),
@@ -68,26 +68,26 @@ class Chaos:
 
     def episode(self) -> None:
         random = self._random
-        self._network.weather = Weather(
+        self._network.faults = NetworkFaults(
             loss=random.choice((0.0, 0.02, 0.15)),
             duplication=random.choice((0.0, 0.1)),
             delay=random.choice((0.0, 0.1, 0.3)),
             max_delay_s=random.choice((0.05, 1.0, 8.0)),
         )
-        self._world.note(repr(self._network.weather))
+        self._world.note(repr(self._network.faults))
         random.choice((self._storm, self._storm, self._storm, self._death))()
         if random.random() < 0.2:
             if random.random() < 0.5:
-                self._run_out_a_term()
+                self._run_out_a_walltime()
             self._world.note("everything is killed and restarted")
             self._crashed.clear()
             self._fabric.restart(self._random_nodes())
 
     def heal(self) -> None:
         self._world.note("faults end")
-        self._network.weather = Weather()
+        self._network.faults = NetworkFaults()
         self._network.blocked.clear()
-        self._network.ambush = None
+        self._network.trigger = None
         for host in self._fabric.hosts.values():
             host.sync_s = self._world.costs.sync_s
             host.shell.resume()
@@ -101,28 +101,28 @@ class Chaos:
                 share.queue for share in context.shares
             )
 
-        if running := self.workload.witness.running:
+        if running := self.workload.checker.running:
             raise Violation(f"processes outlive their jobs: {running}")
         self._world.run_until(
             "every core is free", lambda: all(map(is_idle, self._fabric.up)), RECOVERY_S
         )
 
-    def _run_out_a_term(self) -> None:
+    def _run_out_a_walltime(self) -> None:
         left_s = self._random.uniform(1, 4)
         self._world.note(f"the term ends in {left_s:.1f} s")
         for host in self._fabric.up:
-            host.shell.event(partial(host.node.ending.set_term, left_s, 60.0))
+            host.shell.event(partial(host.node.lifecycle.set_walltime, left_s, 60.0))
         self._world.run(left_s + self._random.uniform(0, 1))
 
     def _death(self) -> None:
         """Promise 1: once every partition has its copies, any node may die with its disk."""
-        fabric, weather = self._fabric, self._network.weather
+        fabric, faults = self._fabric, self._network.faults
         self.heal()
         self._world.run_until("the cluster is calm", lambda: fabric.is_calm, RECOVERY_S)
         if len(fabric.up) < 3:
             return
         # Long delays could evict a second node, which is more than the promise covers.
-        self._network.weather = Weather(weather.loss / 2, weather.duplication, weather.delay, 0.5)
+        self._network.faults = NetworkFaults(faults.loss / 2, faults.duplication, faults.delay, 0.5)
         self._world.run(self._random.uniform(1, 3))
         host = self._random.choice(fabric.up)
         self._world.note(f"{host.name} dies with its disk")
@@ -135,7 +135,7 @@ class Chaos:
         faults = (
             self._partition, self._partition, self._cut_one_way, self._pause, self._pause_all,
             self._crash, self._crash, self._slow_disk, self._kill_launcher, self._join, self._drain,
-            self._ambush, self._ambush,
+            self._trigger, self._trigger,
         )  # fmt: skip
         for _ in range(self._random.randint(1, 4)):
             if self._fabric.up:
@@ -161,10 +161,12 @@ class Chaos:
             {*itertools.product(side, rest), *itertools.product(rest, side)},
         )
 
-    def _ambush(self, _: Host) -> None:
+    def _trigger(self, _: Host) -> None:
         """Chance alone seldom strikes in the middle of a protocol."""
         random = self._random
-        kind = random.choice((Accept, Accepted, Stepped, Stepped, Surveyed, Replicate, Replicated))
+        kind = random.choice(
+            (Accept, Accepted, DecidedStep, DecidedStep, PositionReply, Replicate, Replicated)
+        )
         fault = random.choice((self._partition, self._partition, self._crash))
 
         def spring(name: str) -> None:
@@ -172,7 +174,7 @@ class Chaos:
                 self._world.note(f"{name} is about to send {kind.__name__}")
                 fault(host)
 
-        self._network.ambush = (kind, spring)
+        self._network.trigger = (kind, spring)
         if kind not in (Replicate, Replicated):
             self._join(_)
             self._world.run(random.uniform(1, 8))
@@ -218,7 +220,9 @@ class Chaos:
         self._world.note(f"{self._fabric.join(self._random_node()).name} joins")
 
     def _drain(self, host: Host) -> None:
-        staying = [h for h in self._fabric.hosts.values() if h.node.ending.is_up and h is not host]
+        staying = [
+            h for h in self._fabric.hosts.values() if h.node.lifecycle.is_up and h is not host
+        ]
         if len(staying) >= 2 and host.replica.membership.is_member:
             self._world.note(f"{host.name} drains")
-            host.shell.event(host.node.ending.drain)
+            host.shell.event(host.node.lifecycle.drain)

@@ -10,7 +10,7 @@ TaskId = tuple[int, int]
 """Job and index."""
 
 
-class Witness:
+class ProcessChecker:
     def __init__(self, world: World, behave: Callable[[Process], Behaviour]) -> None:
         self._world = world
         self._behave = behave
@@ -34,9 +34,9 @@ class Witness:
         limit = process.spec.max_running
         if limit and len({other.attempt.index for other in (*siblings, process)}) > limit:
             raise Violation(f"job {process.job} runs more than {limit} tasks at once")
-        self._check_seat(process)
+        self._check_slot(process)
         self.running.append(process)
-        if process.attempt.team is None or process.attempt.team.here == 0:
+        if process.attempt.rank_map is None or process.attempt.rank_map.here == 0:
             self.starts[task] += 1
         return self._behave(process)
 
@@ -46,21 +46,21 @@ class Witness:
         if succeeded:
             self.succeeded.add((process.job, process.attempt.index))
 
-    def _check_seat(self, process: Process) -> None:
+    def _check_slot(self, process: Process) -> None:
         """Simulated nodes always pin, so that each core has an identity to be checked."""
-        seat, team = process.seat, process.attempt.team
-        ranks = team.pieces[team.here].ranks if team else 1
-        if len(seat.cpu_ids) < ranks * process.spec.demand.cpus:
+        slot, rank_map = process.slot, process.attempt.rank_map
+        ranks = rank_map.pieces[rank_map.here].ranks if rank_map else 1
+        if len(slot.cpu_ids) < ranks * process.spec.demand.cpus:
             raise Violation(f"a task of job {process.job} has too few cores on {process.node}")
         for other in self.running:
             if other.node == process.node and (
-                set(other.seat.cpu_ids) & set(seat.cpu_ids)
-                or set(other.seat.gpu_ids) & set(seat.gpu_ids)
+                set(other.slot.cpu_ids) & set(slot.cpu_ids)
+                or set(other.slot.gpu_ids) & set(slot.gpu_ids)
             ):
                 raise Violation(f"{process.node} promised a core or a GPU twice")
 
 
 def _attempt(process: Process) -> object:
     """Equal for the pieces of one attempt."""
-    team = process.attempt.team
-    return process if team is None else (team.port, process.attempt.number)
+    rank_map = process.attempt.rank_map
+    return process if rank_map is None else (rank_map.port, process.attempt.number)

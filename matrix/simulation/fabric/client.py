@@ -12,9 +12,9 @@ from matrix.model import requests as r
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout, Summary
 from matrix.peers import decode_answer
-from matrix.simulation.fabric.cluster import Fabric
-from matrix.simulation.fabric.shell import Clock, Shell
-from zht.client.machine import Visitor
+from matrix.simulation.fabric.cluster import SimulatedCluster
+from matrix.simulation.fabric.shell import HostClock, Shell
+from zht.client.machine import ClientMachine
 from zht.errors import Unreachable
 from zht.net.calls import Answer
 
@@ -34,7 +34,7 @@ Script = Generator[Call | float, Any, A]
 
 
 class Client:
-    def __init__(self, fabric: Fabric, name: str) -> None:
+    def __init__(self, fabric: SimulatedCluster, name: str) -> None:
         self._fabric = fabric
         self._name = name
         self._connections = 0
@@ -66,15 +66,15 @@ class Client:
         return (yield from self.insist(r.CATALOGUE, r.NewJob(None)))
 
     def submit(
-        self, job: Job, chunks: list[Chunk], kinds: dict[int, JobSpec] | None = None
+        self, job: Job, chunks: list[Chunk], specs: dict[int, JobSpec] | None = None
     ) -> Script[bool]:
-        """False if it did not go through. Of a job that grows, chunks are appended later."""
-        yield from self.upload(job, chunks, kinds or {})
+        """False if it did not go through. Of an open job, chunks are appended later."""
+        yield from self.upload(job, chunks, specs or {})
         return (yield from self.commit(job, chunks))
 
-    def upload(self, job: Job, chunks: list[Chunk], kinds: dict[int, JobSpec]) -> Script[None]:
-        if kinds:
-            yield from self.insist(self.home_of(job.id), r.PutKinds(job.id, kinds))
+    def upload(self, job: Job, chunks: list[Chunk], specs: dict[int, JobSpec]) -> Script[None]:
+        if specs:
+            yield from self.insist(self.home_of(job.id), r.PutSpecs(job.id, specs))
         for number, chunk in enumerate(chunks):
             yield from self.insist(
                 self.home_of(job.id, number), r.PutChunks(job.id, {number: chunk})
@@ -92,7 +92,7 @@ class Client:
     def await_end(self, job: int) -> Script[Summary | None]:
         version = -1
         while True:
-            summary = yield from self.insist(self.home_of(job), r.Await(job, version))
+            summary = yield from self.insist(self.home_of(job), r.PollSummary(job, version))
             if summary is None or summary.is_finished:
                 return summary
             version = summary.version
@@ -101,15 +101,17 @@ class Client:
         world, fabric = self._fabric.world, self._fabric
         self._connections += 1
         name = f"{self._name}.{self._connections}"
-        clock = Clock(world, drift=0.0)
+        clock = HostClock(world, drift=0.0)
         random = Random(world.random.getrandbits(32))
-        visitor = self._visitor = Visitor(name, clock.now(), random, fabric.view, address=name)
+        machine = self._machine = ClientMachine(
+            name, clock.now(), random, fabric.view, address=name
+        )
         self._shell = Shell(
-            world, fabric.network, clock, visitor.effects, visitor.receive, visitor.settle
+            world, fabric.network, clock, machine.effects, machine.receive, machine.settle
         )
 
     def _reconnect(self) -> None:
-        old = self._visitor
+        old = self._machine
         self._shell.is_alive = False
         self._connect()
         old.caller.abandon("the cluster was restarted")
@@ -123,7 +125,7 @@ class Client:
         if not isinstance(wish, Call):
             self._fabric.world.after(wish, partial(self._step, script, None))
             return
-        caller = self._visitor.caller
+        caller = self._machine.caller
         if isinstance(answer, Unreachable):
             caller.on_view(self._fabric.view)  # A real client reads it from the cluster directory.
         call = partial(caller.call, timeout_s=wish.timeout_s, once=wish.once)

@@ -19,7 +19,7 @@ from zht.table import TABLE
 from zht.view import VOTERS, View
 
 
-class Fabric:
+class SimulatedCluster:
     view: View
     """The latest that any node has published."""
 
@@ -63,7 +63,7 @@ class Fabric:
             and all(host.replica.membership.is_member for host in self.up)
             and all(view.primary(partition) for partition in range(view.partitions))
             and not any(view.learners)
-            and not any(host.node.ending.is_draining for host in self.up)
+            and not any(host.node.lifecycle.is_draining for host in self.up)
         )
 
     def join(self, settings: NodeSettings) -> Host:

@@ -7,7 +7,7 @@ from matrix.model.records import Job
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.simulation.fabric.client import Client
-from matrix.simulation.fabric.cluster import Fabric
+from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.launcher import Behaviour, Process
 from matrix.simulation.fabric.world import Costs, World
 from zht.membership.placement import PARTITIONS
@@ -28,7 +28,7 @@ def lease_for(job_s: float) -> float:
     return max(ClusterSettings().lease_s, job_s / 2)
 
 
-class Rehearsal:
+class FaultFreeRun:
     """`seconds` gives each task's run time, by index. `on_ended` hears of each success."""
 
     def __init__(
@@ -47,25 +47,27 @@ class Rehearsal:
         self.world = World(0, costs)
         node = NodeSettings(capacity=Amount({CORES: cores}))
         settings = ClusterSettings(lease_s=lease_s)
-        self.fabric = Fabric(self.world, self, [node] * nodes, settings, partitions=PARTITIONS)
+        self.fabric = SimulatedCluster(
+            self.world, self, [node] * nodes, settings, partitions=PARTITIONS
+        )
         self._client = Client(self.fabric, "user")
 
     def on_start(self, process: Process) -> Behaviour:
         return Behaviour(self._seconds(process.attempt.index))
 
     def on_end(self, process: Process, *, succeeded: bool) -> None:
-        team = process.attempt.team
-        if succeeded and (team is None or team.here == 0):
+        rank_map = process.attempt.rank_map
+        if succeeded and (rank_map is None or rank_map.here == 0):
             self.succeeded += 1
             self._on_ended(process, self.world.now)
 
-    def submit(self, kinds: Sequence[JobSpec], chunks: list[Chunk]) -> None:
+    def submit(self, specs: Sequence[JobSpec], chunks: list[Chunk]) -> None:
         """Returns as the job is about to be committed, which is when its time begins."""
         client = self._client
         self.total = sum(map(len, chunks))
         has_parents = any(chunk.parents for chunk in chunks)
-        job = Job(id=1, spec=kinds[0], chunks=len(chunks), submitted=0, has_parents=has_parents)
-        client.run(client.upload(job, chunks, dict(enumerate(kinds[1:], 1))))
+        job = Job(id=1, spec=specs[0], chunks=len(chunks), submitted=0, has_parents=has_parents)
+        client.run(client.upload(job, chunks, dict(enumerate(specs[1:], 1))))
         self.world.run_while(lambda: client.scripts)
         self.began = self.world.now
         client.run(client.commit(job, chunks))

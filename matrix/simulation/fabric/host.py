@@ -13,7 +13,7 @@ from matrix.node.node import Node
 from matrix.simulation.fabric.disk import Disk
 from matrix.simulation.fabric.launcher import Launcher, Observer
 from matrix.simulation.fabric.network import Network
-from matrix.simulation.fabric.shell import Clock, Shell
+from matrix.simulation.fabric.shell import HostClock, Shell
 from matrix.simulation.fabric.world import World
 from zht.disk import VIEW, Write
 from zht.effects import Timing
@@ -48,7 +48,7 @@ class Host:
         self.disk = Disk()
         self.sync_s = site.world.costs.sync_s
         self.is_up = False
-        self._clock = Clock(site.world, site.drift)
+        self._clock = HostClock(site.world, site.drift)
         self._incarnation = 0
         self._launchers: list[Launcher] = []
         self._unsynced: list[Write] = []
@@ -82,7 +82,7 @@ class Host:
             replica.settle,
             self._after_turn,
         )
-        self._launchers = [self._new_launcher() for _ in self.node.launchers.seat_counts]
+        self._launchers = [self._new_launcher() for _ in self.node.launchers.slot_counts]
         self.shell.event(replica.start)
 
     def crash(self) -> None:
@@ -122,14 +122,14 @@ class Host:
         replica = self.replica
         if not self.is_up:  # It crashed as it was sending.
             return
-        if (departure := replica.departure) or self.node.ending.has_stopped:
+        if (departure := replica.departure) or self.node.lifecycle.has_stopped:
             self._world.note(f"{self.name} exits from view {replica.view.number}")
             self.crash()
-            ending = self.node.ending
-            if departure and departure.lost and ending.must_return(replica.view):
+            lifecycle = self.node.lifecycle
+            if departure and departure.lost and lifecycle.must_return(replica.view):
                 self.start(replica.view)
-                if ending.is_draining:
-                    self.node.ending.drain()
+                if lifecycle.is_draining:
+                    self.node.lifecycle.drain()
             return
         for number, orders in self.node.launchers.take_orders():
             self._launchers[number].obey(orders)

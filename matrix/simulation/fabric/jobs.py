@@ -11,14 +11,14 @@ from matrix.model.job import Chunk, Distribution, Estimate, JobSpec, Parent
 from matrix.model.records import Job
 from matrix.model.resources import Demand
 from matrix.simulation.fabric.checker import TaskId
-from matrix.simulation.fabric.cluster import Fabric
+from matrix.simulation.fabric.cluster import SimulatedCluster
 
 
 @dataclass
-class Plan:
+class RandomJob:
     record: Job
     chunks: list[Chunk]
-    kinds: dict[int, JobSpec]
+    specs: dict[int, JobSpec]
     seconds: float
     parents: dict[int, list[TaskId]] = field(default_factory=dict, repr=False)
     """By index: every task that must have succeeded before it starts."""
@@ -48,10 +48,10 @@ class Plan:
         }
 
 
-def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan:
+def draw_job(fabric: SimulatedCluster, cores: int, job: int, earlier: list[RandomJob]) -> RandomJob:
     """`cores` is what every node has at least."""
     random, nodes = fabric.world.random, len(fabric.view.members)
-    earlier = [plan for plan in earlier if plan.record.grows_in is None]
+    earlier = [plan for plan in earlier if plan.record.open_in_epoch is None]
     before = random.choice(earlier) if earlier and random.random() < 0.2 else None
     relation = random.choice(("after", "after-any", "after-each")) if before else None
     spec = JobSpec(
@@ -67,11 +67,11 @@ def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan
         after=(before.id,) if before and relation == "after" else (),
         after_any=(before.id,) if before and relation == "after-any" else (),
     )
-    kinds = (
+    specs = (
         {1: replace(spec, demand=_demand(random, cores, nodes))} if random.random() < 0.2 else {}
     )
     seconds = random.choice((0.005, 0.005, 0.5, 0.5, 1.5, 1.5, 4.0, 9.0))
-    most = 2 if spec.demand.ranks or kinds or seconds > 2 else 8
+    most = 2 if spec.demand.ranks or specs or seconds > 2 else 8
     # A trial takes a streak of failures, and then two samples from one queue.
     broken = "n0" if seconds < 0.1 and most > 2 and random.random() < 0.2 else None
     spec = replace(spec, entry=broken or spec.entry)
@@ -80,30 +80,32 @@ def draw_plan(fabric: Fabric, cores: int, job: int, earlier: list[Plan]) -> Plan
     for _ in range(random.randint(1, 2 if seconds > 2 else 3)):
         is_lone = grows and random.random() < 0.5
         size = 200 if broken and first == 1 else 1 if is_lone else random.randint(1, most)
-        kind, estimates = random.choice((0, *kinds)), _estimates(random, size, seconds)
-        chunks.append(Chunk([(first, first + size, 1)], kind=kind, estimates=estimates))
+        spec_id, estimates = random.choice((0, *specs)), _estimates(random, size, seconds)
+        chunks.append(Chunk([(first, first + size, 1)], spec_id=spec_id, estimates=estimates))
         first += size
     is_graph = seconds < 2 and not broken and random.random() < 0.3
     if not grows and random.random() < 0.3:
-        spec = _put_in_order(random, spec, chunks, may_deal=not (kinds or spec.demand.ranks))
+        spec = _put_in_order(random, spec, chunks, may_deal=not (specs or spec.demand.ranks))
     record = Job(
         id=job,
         spec=spec,
         chunks=0 if grows else len(chunks),
         submitted=fabric.world.now,
         has_parents=is_graph or relation == "after-each",
-        grows_in=fabric.epoch if grows else None,
+        open_in_epoch=fabric.epoch if grows else None,
     )
-    plan = Plan(record, chunks, kinds, seconds, broken=broken)
+    plan = RandomJob(record, chunks, specs, seconds, broken=broken)
     _draw_edges(random, plan, is_graph=is_graph, before=before if relation != "after-any" else None)
     return plan
 
 
 def _put_in_order(random: Random, spec: JobSpec, chunks: list[Chunk], *, may_deal: bool) -> JobSpec:
     total = sum(map(len, chunks))
-    turns = random.sample(range(1, total + 1), total)
+    start_orders = random.sample(range(1, total + 1), total)
     for number, chunk in enumerate(chunks):
-        chunks[number] = replace(chunk, turns=[turns.pop() for _ in range(len(chunk))])
+        chunks[number] = replace(
+            chunk, start_orders=[start_orders.pop() for _ in range(len(chunk))]
+        )
     distribution = random.choice(get_args(Distribution)) if may_deal else "steal"
     return replace(spec, order="random", distribution=distribution, batch=random.randint(1, 3))
 
@@ -131,7 +133,9 @@ def _demand(random: Random, cores: int, nodes: int) -> Demand:
     )
 
 
-def _draw_edges(random: Random, plan: Plan, *, is_graph: bool, before: Plan | None) -> None:
+def _draw_edges(
+    random: Random, plan: RandomJob, *, is_graph: bool, before: RandomJob | None
+) -> None:
     places, theirs = plan.places(), before.places() if before else {}
     order = random.sample(list(places), len(places))
     for count, index in enumerate(order):

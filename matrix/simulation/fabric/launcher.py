@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from matrix.model import launcher_messages as contract
 from matrix.model.job import JobSpec
-from matrix.model.launcher_messages import Attempt, Ended, Report, Seat
+from matrix.model.launcher_messages import Attempt, Ended, Report, Slot
 from matrix.model.outcome import Outcome, Reason
 from matrix.simulation.fabric.world import World
 
@@ -29,7 +29,7 @@ class Process:
     job: int
     spec: JobSpec
     attempt: Attempt
-    seat: Seat
+    slot: Slot
     started: float
     is_interrupted: bool = False
 
@@ -44,7 +44,7 @@ class Observer(Protocol):
 class _Group:
     job: int
     spec: JobSpec
-    seats: int = 0
+    slots: int = 0
     low: int = -1
     """The daemon hears at once when the backlog is down to this."""
     backlog: deque[tuple[Attempt, float]] = field(default_factory=deque)
@@ -68,7 +68,7 @@ class Launcher:
         self._on_report = on_report
         self._groups: dict[int, _Group] = {}
         self._running: dict[int, tuple[Process, Behaviour]] = {}
-        self._seated: dict[int, _Group] = {}
+        self._slotted: dict[int, _Group] = {}
         self._lease_until = -math.inf
         self._report: Report | None = None
         self._report_due = math.inf
@@ -90,7 +90,7 @@ class Launcher:
                 case contract.Define():
                     self._groups[order.group] = _Group(order.job, order.spec)
                 case contract.Undefine():
-                    assert not self._groups.pop(order.group).seats
+                    assert not self._groups.pop(order.group).slots
                 case contract.Feed():
                     self._feed(order)
                 case contract.Kill():
@@ -104,34 +104,34 @@ class Launcher:
     def _feed(self, feed: contract.Feed) -> None:
         group = self._groups[feed.group]
         group.backlog += ((attempt, self._world.now) for attempt in feed.attempts)
-        group.seats += len(feed.seats)
-        for seat in feed.seats:
-            self._fill(group, seat)
+        group.slots += len(feed.slots)
+        for slot in feed.slots:
+            self._fill(group, slot)
         if group.backlog:
             group.low = len(group.backlog) // 2
             self._world.after(
-                contract.BACKLOG_S if group.seats else 0, partial(self._age, group, self._world.now)
+                contract.BACKLOG_S if group.slots else 0, partial(self._age, group, self._world.now)
             )
 
     def _age(self, group: _Group, fed_by: float) -> None:
         while group.backlog and group.backlog[0][1] <= fed_by:
             self._news().returned.append(group.backlog.popleft()[0].id)
 
-    def _fill(self, group: _Group, seat: Seat) -> None:
+    def _fill(self, group: _Group, slot: Slot) -> None:
         world = self._world
         if not (group.backlog and self._has_lease):
-            self._news().freed.append(seat.id)
-            group.seats -= 1
-            if not group.seats:
+            self._news().freed.append(slot.id)
+            group.slots -= 1
+            if not group.slots:
                 self._age(group, math.inf)
             return
         process = Process(
-            self._node, group.job, group.spec, group.backlog.popleft()[0], seat, world.now
+            self._node, group.job, group.spec, group.backlog.popleft()[0], slot, world.now
         )
         if is_low := len(group.backlog) <= group.low:
             group.low = -1
         self._news(is_urgent=is_low).started.append((process.attempt.id, world.now))
-        self._seated[seat.id] = group
+        self._slotted[slot.id] = group
         behaviour = self._observer.on_start(process)
         self._running[process.attempt.id] = (process, behaviour)
         seconds = behaviour.seconds + world.about(world.costs.spawn_s)
@@ -169,7 +169,7 @@ class Launcher:
         self._news(is_urgent=False).ended.append(
             Ended(process.attempt.id, outcome, process.is_interrupted)
         )
-        self._fill(self._seated.pop(process.seat.id), process.seat)
+        self._fill(self._slotted.pop(process.slot.id), process.slot)
 
     def _news(self, *, is_urgent: bool = True) -> Report:
         delay_s = self._world.costs.turn_s if is_urgent else contract.REPORT_S

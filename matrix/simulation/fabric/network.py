@@ -11,7 +11,7 @@ Receiver = Callable[[Origin, list[Message]], None]
 
 
 @dataclass(frozen=True)
-class Weather:
+class NetworkFaults:
     """The chance of each mishap, for each frame."""
 
     loss: float = 0.0
@@ -24,10 +24,10 @@ class Network:
     def __init__(self, world: World) -> None:
         self._world = world
         self.receivers: dict[str, Receiver] = {}
-        self.weather = Weather()
+        self.faults = NetworkFaults()
         self.blocked: set[tuple[str, str]] = set()
         """From one address to another."""
-        self.ambush: tuple[type[Message], Callable[[str], None]] | None = None
+        self.trigger: tuple[type[Message], Callable[[str], None]] | None = None
         """Is told, once, the name of the next to send such a message, just before it leaves."""
         self.tap: Callable[[Origin, list[tuple[str, Message]]], None] = lambda sender, sent: None
 
@@ -36,19 +36,19 @@ class Network:
         self.tap(sender, messages)
         frames: dict[str, list[Message]] = {}
         for address, message in messages:
-            if self.ambush and isinstance(message, self.ambush[0]):
-                (_, spring), self.ambush = self.ambush, None
+            if self.trigger and isinstance(message, self.trigger[0]):
+                (_, spring), self.trigger = self.trigger, None
                 spring(sender.name)
             frames.setdefault(address, []).append(message)
-        world, weather = self._world, self.weather
+        world, faults = self._world, self.faults
         chance = world.random.random
         for address, frame in frames.items():
-            if (sender.address, address) in self.blocked or chance() < weather.loss:
+            if (sender.address, address) in self.blocked or chance() < faults.loss:
                 continue
-            for _ in range(2 if chance() < weather.duplication else 1):
+            for _ in range(2 if chance() < faults.duplication else 1):
                 delay_s = world.about(world.costs.message_s)
-                if chance() < weather.delay:
-                    delay_s += weather.max_delay_s * chance() ** 3
+                if chance() < faults.delay:
+                    delay_s += faults.max_delay_s * chance() ** 3
                 world.after(delay_s, partial(self._deliver, sender, address, frame))
         return len(frames)
 

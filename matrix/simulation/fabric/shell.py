@@ -10,7 +10,7 @@ from zht.effects import Effects
 from zht.messages import Message, Origin
 
 
-class Clock:
+class HostClock:
     """A host's own clock, which starts anywhere and runs a little fast or slow."""
 
     def __init__(self, world: World, drift: float) -> None:
@@ -30,7 +30,7 @@ class Shell:
         self,
         world: World,
         network: Network,
-        clock: Clock,
+        clock: HostClock,
         effects: Effects,
         receive: Callable[[Origin, Message], None],
         settle: Callable[[], list[tuple[str, Message]]],
@@ -60,7 +60,7 @@ class Shell:
                 self._is_in_turn = True
                 busy_s = max(0.0, self._busy_until - self._world.now)
                 self._world.after(busy_s + self._world.costs.turn_s, self._finish_turn)
-            self._effects.agenda.advance(self._clock.now())
+            self._effects.clock.advance(self._clock.now())
             deliver()
 
     def spend(self, cpu_s: float) -> None:
@@ -93,7 +93,7 @@ class Shell:
                 frames = self._network.send(self._effects.me, messages)
                 self.spend(frames * self._world.costs.frame_cpu_s)
             self._busy_until, self._unpaid_s = self._world.now + self._unpaid_s, 0.0
-            due = self._effects.agenda.next_due()
+            due = self._effects.clock.next_due()
             if due < self._timer_due:
                 self._timer_due = due
                 delay_s = max(0.0, self._clock.to_world(due) - self._world.now) + 1e-6

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec import msgpack
 
 from matrix.simulation.fabric.client import Call, Script
-from matrix.simulation.fabric.cluster import Fabric
+from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.linearizability import Event, is_linearizable
 from matrix.simulation.fabric.world import Violation
 from zht import table
@@ -18,7 +18,7 @@ KEYS = (b"a", b"b")
 
 
 class TableUser:
-    def __init__(self, fabric: Fabric) -> None:
+    def __init__(self, fabric: SimulatedCluster) -> None:
         self._fabric = fabric
         self._world = fabric.world
         self._histories: dict[bytes, list[Event]] = {key: [] for key in KEYS}

@@ -5,15 +5,15 @@ from collections import Counter
 from msgspec import msgpack
 
 from matrix.home import keys
-from matrix.model import records
 from matrix.model import requests as r
 from matrix.model.compression import inflated
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState, Result, Summary
-from matrix.simulation.fabric.checker import Witness
+from matrix.model.states import UNFINISHED, StateCode
+from matrix.simulation.fabric.checker import ProcessChecker
 from matrix.simulation.fabric.client import Client, Script
-from matrix.simulation.fabric.cluster import Fabric
-from matrix.simulation.fabric.jobs import Plan, draw_plan
+from matrix.simulation.fabric.cluster import SimulatedCluster
+from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
 from matrix.simulation.fabric.table_user import TableUser
 from matrix.simulation.fabric.world import Violation, World
@@ -24,11 +24,11 @@ class Workload:
     def __init__(self, world: World) -> None:
         self._world = world
         self._random = world.random
-        self.witness = Witness(world, self._behave)
-        self._jobs: dict[int, Plan] = {}
+        self.checker = ProcessChecker(world, self._behave)
+        self._jobs: dict[int, RandomJob] = {}
         self._is_winding_down = False
 
-    def start(self, fabric: Fabric, cores: int) -> None:
+    def start(self, fabric: SimulatedCluster, cores: int) -> None:
         """`cores` is what every node has at least."""
         self._fabric = fabric
         self._cores = cores
@@ -51,7 +51,7 @@ class Workload:
         """Every seventh task always fails, and every fifth does so the first time."""
         index, random = process.attempt.index, self._random
         for parent in self._jobs[process.job].parents.get(index, ()):
-            if parent not in self.witness.succeeded:
+            if parent not in self.checker.succeeded:
                 raise Violation(f"task {process.job, index} started before its parent {parent}")
         if process.node == self._jobs[process.job].broken:
             return Behaviour(0.001, 127)
@@ -66,11 +66,11 @@ class Workload:
             if number in self._jobs:
                 raise Violation(f"the job id {number} was given out twice")
             earlier = [job for job in self._jobs.values() if job.is_acknowledged]
-            job = self._jobs[number] = draw_plan(self._fabric, self._cores, number, earlier[-2:])
+            job = self._jobs[number] = draw_job(self._fabric, self._cores, number, earlier[-2:])
             self._world.note(f"job {number}: {job}")
-            grows = job.record.grows_in is not None
+            grows = job.record.open_in_epoch is not None
             job.is_acknowledged = yield from client.submit(
-                job.record, [] if grows else job.chunks, job.kinds
+                job.record, [] if grows else job.chunks, job.specs
             )
             if job.is_acknowledged:
                 if grows:
@@ -78,7 +78,7 @@ class Workload:
                 yield from self._follow(job)
             yield self._random.uniform(0, 3)
 
-    def _append(self, job: Plan) -> Script[None]:
+    def _append(self, job: RandomJob) -> Script[None]:
         client = self._client
         for number, chunk in enumerate(job.chunks):
             yield self._random.choice((0.0, 1.0))
@@ -88,11 +88,13 @@ class Workload:
         yield from client.insist(client.home_of(job.id), r.Close(job.id, sum(job.sizes)))
         # A restart may have closed the job early, so its last chunks may be yet to be counted.
         summary = None
-        while summary is None or summary.told < sum(job.sizes):
+        while summary is None or summary.counted < sum(job.sizes):
             version = summary.version if summary else -1
-            summary = yield from client.insist(client.home_of(job.id), r.Await(job.id, version))
+            summary = yield from client.insist(
+                client.home_of(job.id), r.PollSummary(job.id, version)
+            )
 
-    def _follow(self, job: Plan) -> Script[None]:
+    def _follow(self, job: RandomJob) -> Script[None]:
         random, client = self._random, self._client
         home = client.home_of(job.id)
         for _ in range(random.choice((0, 0, 1, 3))):
@@ -101,7 +103,7 @@ class Workload:
             one = r.Cancel(job.id, chunk * CHUNK_TASKS + random.randrange(job.sizes[chunk]))
             again = (
                 r.Retry(job.id)
-                if job.record.grows_in is None
+                if job.record.open_in_epoch is None
                 else r.Cancel(job.id, only_queued=True)
             )
             request = random.choice((r.Cancel(job.id), one, again, again))
@@ -113,17 +115,17 @@ class Workload:
                 raise Violation(f"job {job.id} was acknowledged, and then lost") from error
         summary = Summary(-1, version=-1)
         while not summary.is_finished:
-            found = yield from client.insist(home, r.Await(job.id, summary.version))
+            found = yield from client.insist(home, r.PollSummary(job.id, summary.version))
             if found is None:
                 raise Violation(f"job {job.id} was acknowledged, and then lost")
             if found.succeeded > summary.succeeded:
                 yield from self._read_codes(job)
             summary = found
 
-    def _read_codes(self, job: Plan) -> Script[list[int]]:
+    def _read_codes(self, job: RandomJob) -> Script[list[int]]:
         """Successes that are read here must never be undone, nor run again."""
         codes: list[int] = []
-        known = {index for number, index in self.witness.recorded if number == job.id}
+        known = {index for number, index in self.checker.recorded if number == job.id}
         for chunk in range(len(job.sizes)):
             get = r.Get(keys.state(job.id, chunk))
             stored = yield from self._client.insist(self._client.home_of(job.id, chunk), get)
@@ -131,23 +133,23 @@ class Workload:
                 raise Violation(f"chunk {chunk} of job {job.id} is lost")
             for code in msgpack.decode(stored, type=ChunkState).codes:
                 codes.append(code)
-                if code == records.SUCCEEDED:
-                    self.witness.recorded.add((job.id, len(codes)))
+                if code == StateCode.SUCCEEDED:
+                    self.checker.recorded.add((job.id, len(codes)))
                 elif len(codes) in known:
                     raise Violation(f"the success of task {job.id, len(codes)} was undone")
         return codes
 
-    def _audit(self, job: Plan, *, was_faultless: bool) -> Script[None]:
+    def _audit(self, job: RandomJob, *, was_faultless: bool) -> Script[None]:
         client = self._client
         summary = yield from client.await_end(job.id)
         if summary is None:
-            ran = any(number == job.id for number, _ in self.witness.starts)
+            ran = any(number == job.id for number, _ in self.checker.starts)
             if job.is_acknowledged or ran:
                 raise Violation(f"job {job.id} is lost")
             return
         codes = yield from self._read_codes(job)
-        counted = (codes.count(records.SUCCEEDED), codes.count(records.CANCELLED))
-        if set(codes) & set(records.UNFINISHED) or counted != (
+        counted = (codes.count(StateCode.SUCCEEDED), codes.count(StateCode.CANCELLED))
+        if set(codes) & set(UNFINISHED) or counted != (
             summary.succeeded,
             summary.cancelled,
         ):
@@ -163,23 +165,23 @@ class Workload:
             self._audit_task(job, index, code, was_faultless=was_faultless)
             own = [codes[at - 1] for number, at in job.parents.get(index, ()) if number == job.id]
             has_others = job.spec.after or len(own) < len(job.parents.get(index, ()))
-            if code == records.SKIPPED and not has_others and set(own) <= {records.SUCCEEDED}:
+            if code == StateCode.SKIPPED and not has_others and set(own) <= {StateCode.SUCCEEDED}:
                 raise Violation(f"task {job.id, index} is skipped, and no parent of it failed")
 
-    def _audit_task(self, job: Plan, index: int, code: int, *, was_faultless: bool) -> None:
+    def _audit_task(self, job: RandomJob, index: int, code: int, *, was_faultless: bool) -> None:
         task = (job.id, index)
-        was_cut_off = job.record.grows_in not in (None, self._fabric.epoch)
+        was_cut_off = job.record.open_in_epoch not in (None, self._fabric.epoch)
         is_stoppable = job.is_steered or job.spec.max_fails or was_cut_off
-        if code == records.SUCCEEDED and task not in self.witness.succeeded:
+        if code == StateCode.SUCCEEDED and task not in self.checker.succeeded:
             raise Violation(f"task {task} is recorded as a success that it never had")
-        if code == records.CANCELLED and not is_stoppable:
+        if code == StateCode.CANCELLED and not is_stoppable:
             raise Violation(f"task {task} is cancelled, and nobody cancelled it")
         if job.broken:
             return
-        if code == records.FAILED and index % 7 and index % 5:
+        if code == StateCode.FAILED and index % 7 and index % 5:
             raise Violation(f"task {task} is blamed for a fault")
         if was_faultless and not is_stoppable:
             tries = 1 + job.spec.retries * (index % 7 == 0 or index % 5 == 0)
-            expected = 0 if code == records.SKIPPED else tries
-            if self.witness.starts[task] != expected:
-                raise Violation(f"task {task} ran {self.witness.starts[task]} times with no fault")
+            expected = 0 if code == StateCode.SKIPPED else tries
+            if self.checker.starts[task] != expected:
+                raise Violation(f"task {task} ran {self.checker.starts[task]} times with no fault")

@@ -4,7 +4,7 @@ import select
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from matrix.model.launcher_messages import Ended, Kill, Piece, Relayed, Team
+from matrix.model.launcher_messages import Ended, Kill, Piece, RankMap, Relayed
 from matrix.model.outcome import Outcome
 from matrix.model.resources import Demand, Launch
 from tests.launcher.harness import PATIENCE_S, Daemon
@@ -24,7 +24,7 @@ class Task:
         launch: Launch = "rank",
         cpus: int = 1,
         memory_bytes: int = 0,
-        seats: Sequence[dict] = (),
+        slots: Sequence[dict] = (),
         **options,
     ) -> None:
         demand = Demand(ranks=sum(ranks), cpus=cpus, memory_bytes=memory_bytes, launch=launch)
@@ -36,17 +36,17 @@ class Task:
         """By piece, in the order of their ends."""
         self.relays = 0
         self._cpus = cpus
-        self._seats = seats or [{}] * len(ranks)
+        self._slots = slots or [{}] * len(ranks)
         self._pieces = [Piece(d.name, "127.0.0.1", n) for d, n in zip(daemons, ranks, strict=False)]
         self._undelivered: list[tuple[int, int, bytes]] = []
 
     def start(self, *pieces: int) -> "Task":
         for piece in pieces or range(len(self._pieces)):
-            self.attempts[piece] = self.daemons[piece].seat(
+            self.attempts[piece] = self.daemons[piece].slot(
                 self.jobs[piece],
                 self._cpus * self._pieces[piece].ranks,
-                team=Team(self._pieces, piece, PORT),
-                **self._seats[piece],
+                rank_map=RankMap(self._pieces, piece, PORT),
+                **self._slots[piece],
             )
         self._deliver()
         return self

@@ -65,17 +65,17 @@ def test_mpiexec_needs_no_flags_even_inside_an_allocation(cluster, build, mpi, r
 
 
 @pytest.mark.parametrize("mpi", ["openmpi4", "mpich", INTEL])
-def test_the_ranks_of_mpiexec_stay_in_the_seats_of_their_pieces(cluster, mpi):
+def test_the_ranks_of_mpiexec_stay_in_the_slots_of_their_pieces(cluster, mpi):
     """Open MPI 5 runs one daemon for all the pieces on a host."""
     cpus = sorted(os.sched_getaffinity(0))
-    seats = [
+    slots = [
         {"cpu_ids": (cpus[-1],), "gpu_ids": ("a",)},
         {"cpu_ids": (cpus[0],), "gpu_ids": ("b",)},
     ]
     where = "$(grep Cpus_allowed_list /proc/$$/status)"
     (cluster.work / "report").write_text(f"echo $MATRIX_NODE $CUDA_VISIBLE_DEVICES $FROM {where}")
     script = f"export FROM=script; {mpiexec(mpi)} sh report"
-    task = cluster.start([1, 1], script, seats=seats, **once(mpi))
+    task = cluster.start([1, 1], script, slots=slots, **once(mpi))
     assert sorted(task.output().splitlines()) == [
         f"n0 a script Cpus_allowed_list: {cpus[-1]}",
         f"n1 b script Cpus_allowed_list: {cpus[0]}",

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from matrix.launcher.mpi.mpirun import host_names
-from matrix.model.launcher_messages import Piece, Team
+from matrix.model.launcher_messages import Piece, RankMap
 
 THERE = "$MATRIX_REMOTE_SHELL $(tail -1 $MATRIX_HOSTFILE)"
 
@@ -70,8 +70,8 @@ def test_only_the_user_can_reach_the_socket(cluster):
 
 def test_every_piece_has_a_name_of_its_own_and_real_hosts_keep_theirs():
     hosts = ["a", "a", "127.77.0.1", "b", "::1"]
-    team = Team([Piece(f"n{n}", host, 1) for n, host in enumerate(hosts)], 0, 1)
-    assert host_names(team) == ["a", "127.77.0.2", "127.77.0.1", "b", "127.77.0.3"]
+    rank_map = RankMap([Piece(f"n{n}", host, 1) for n, host in enumerate(hosts)], 0, 1)
+    assert host_names(rank_map) == ["a", "127.77.0.2", "127.77.0.1", "b", "127.77.0.3"]
 
 
 def test_the_remote_shell_outlives_the_unloading_of_the_module_that_our_python_needs(cluster):

@@ -5,13 +5,13 @@ from functools import partial
 import pytest
 
 from matrix.launcher.mpi import pmi, relays
-from matrix.model.launcher_messages import Piece, Team
+from matrix.model.launcher_messages import Piece, RankMap
 
 OUT = b"cmd=barrier_out rc=0\n"
 
 
-def team(ranks, here=0):
-    return Team([Piece(f"n{n}", "host", count) for n, count in enumerate(ranks)], here, 1)
+def rank_map(ranks, here=0):
+    return RankMap([Piece(f"n{n}", "host", count) for n, count in enumerate(ranks)], here, 1)
 
 
 class World:
@@ -23,7 +23,9 @@ class World:
         self.links = defaultdict(deque)
         self.servers = [
             pmi.Server(
-                team(ranks, n), b"kvs", pmi.Effects(self.reply, partial(self.send, n), self.fail)
+                rank_map(ranks, n),
+                b"kvs",
+                pmi.Effects(self.reply, partial(self.send, n), self.fail),
             )
             for n in range(len(ranks))
         ]
@@ -97,8 +99,8 @@ def test_a_request_may_arrive_a_byte_at_a_time_with_its_fields_in_any_order():
 
 
 def test_the_process_mapping_joins_equal_pieces_and_is_empty_when_too_long():
-    assert pmi.process_mapping(team([2, 2, 4, 4, 1])) == b"(vector,(0,2,2),(2,2,4),(4,1,1))"
-    assert pmi.process_mapping(team([1, 2] * 100)) == b""
+    assert pmi.process_mapping(rank_map([2, 2, 4, 4, 1])) == b"(vector,(0,2,2),(2,2,4),(4,1,1))"
+    assert pmi.process_mapping(rank_map([1, 2] * 100)) == b""
 
 
 def test_what_cannot_be_served_is_an_error_for_the_program_to_handle():

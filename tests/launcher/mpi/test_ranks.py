@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from matrix.model.launcher_messages import Lease, Undefine
-from matrix.model.outcome import INLINE_BYTES, Blob
+from matrix.model.outcome import INLINE_BYTES, OutputFile
 from tests.launcher.harness import eventually, pattern, variables
 from tests.launcher.mpi.cluster import PORT
 
@@ -30,10 +30,10 @@ def test_launching_by_node_gives_each_piece_one_process_and_needs_no_relay(clust
     assert task.relays == 0
 
 
-def test_each_rank_is_pinned_to_its_own_share_of_the_seat(cluster):
+def test_each_rank_is_pinned_to_its_own_share_of_the_slot(cluster):
     first, *_, last = [*sorted(os.sched_getaffinity(0))] * 2
     script = "echo $RANK $(grep Cpus_allowed_list /proc/$$/status | cut -f2)"
-    output = cluster.start([2], script, seats=[{"cpu_ids": (last, first)}]).output()
+    output = cluster.start([2], script, slots=[{"cpu_ids": (last, first)}]).output()
     assert sorted(output.splitlines()) == [f"0 {last}", f"1 {first}"]
 
 
@@ -48,7 +48,7 @@ def test_a_host_file_is_reused_replaced_if_deleted_and_removed_with_the_last_job
 
 
 @pytest.mark.parametrize("launch", ["rank", "node", "once"])
-def test_a_job_submitted_by_a_rank_inherits_nothing_about_the_team(cluster, launch):
+def test_a_job_submitted_by_a_rank_inherits_nothing_about_the_rank_map(cluster, launch):
     [outcome] = cluster.start([1], "env", "-0", launch=launch).finish()
     daemon = cluster.daemons[0]
     nested = daemon.run("env", "-0", environment=variables(outcome))
@@ -94,7 +94,7 @@ def test_the_memory_limit_is_for_all_the_ranks_of_a_piece(cluster):
 
 def test_pieces_share_the_room_for_inline_output(cluster):
     outcomes = cluster.start([1, 1], f"head -c $(({INLINE_BYTES // 2} + RANK)) /dev/zero").finish()
-    assert [type(outcome.stdout) for outcome in outcomes] == [bytes, Blob]
+    assert [type(outcome.stdout) for outcome in outcomes] == [bytes, OutputFile]
 
 
 @pytest.mark.parametrize("launch", ["rank", "node"])
@@ -127,7 +127,7 @@ def test_a_piece_without_processes_still_obeys_timeout_and_lease(cluster):
     assert task.ended[1].interrupted
 
 
-def test_no_descriptor_outlives_a_team(cluster):
+def test_no_descriptor_outlives_a_rank_map(cluster):
     cluster.start([1, 1], "true").finish()
     before = [daemon.launcher.num_fds() for daemon in cluster.daemons]
     for launch in ("rank", "node", "once"):

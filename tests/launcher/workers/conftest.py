@@ -30,7 +30,7 @@ class Calls:
         self.daemon.send(Undefine(group), Define(group, group, self.daemon._specs[group]))
 
     def feed(self, group, *sources):
-        return self.daemon.feed(group, sources, seats=1)
+        return self.daemon.feed(group, sources, slots=1)
 
     def call(self, group, source):
         return self.daemon.end(self.feed(group, source)[0]).outcome
@@ -53,11 +53,11 @@ class Calls:
         # On a loaded machine it can be overdue before the worker is scheduled.
         return attempts if attempts[1] in daemon.started else self.stick(group, *sources)
 
-    def finish(self, group, sources, seats=1):
+    def finish(self, group, sources, slots=1):
         """Every outcome, in order, feeding again whatever is returned."""
         outcomes = {}
         while left := [at for at in range(len(sources)) if at not in outcomes]:
-            attempts = self.daemon.feed(group, [sources[at] for at in left], seats)
+            attempts = self.daemon.feed(group, [sources[at] for at in left], slots)
             self.daemon.settle(attempts)
             for at, attempt in zip(left, attempts, strict=True):
                 if attempt in self.daemon.ended:

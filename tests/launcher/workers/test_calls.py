@@ -1,10 +1,10 @@
 import pytest
 
-from matrix.model.launcher_messages import Attempt, Feed, Seat
+from matrix.model.launcher_messages import Attempt, Feed, Slot
 from matrix.model.outcome import INLINE_BYTES
 
 
-def test_a_call_gives_its_value_and_frees_its_seat_in_one_report(calls, daemon):
+def test_a_call_gives_its_value_and_frees_its_slot_in_one_report(calls, daemon):
     outcome = calls.call(calls.define("base = 40"), "result = base + 2")
     assert (outcome.reason, outcome.exit_code, outcome.value) == (None, 0, b"42")
     assert daemon.reports[-1].ended
@@ -16,9 +16,9 @@ def test_a_call_that_raises_fails_with_its_value(calls):
     assert (outcome.reason, outcome.exit_code, outcome.value) == ("exit", 1, b"KeyError(7)")
 
 
-def test_many_calls_on_several_seats_each_run_once(calls):
+def test_many_calls_on_several_slots_each_run_once(calls):
     sources = [f"note('ran', {n}); result = {n}" for n in range(1500)]
-    outcomes = calls.finish(calls.define(), sources, seats=2)
+    outcomes = calls.finish(calls.define(), sources, slots=2)
     assert [int(outcome.value) for outcome in outcomes] == list(range(1500))
     assert sorted(map(int, calls.notes("ran"))) == list(range(1500))
 
@@ -51,7 +51,7 @@ def test_a_stuck_call_holds_back_neither_results_nor_the_calls_behind_it(calls, 
     assert not calls.notes("ran")
 
 
-def test_a_seat_keeps_its_first_call_however_long_the_worker_prepares(calls, daemon):
+def test_a_slot_keeps_its_first_call_however_long_the_worker_prepares(calls, daemon):
     group = calls.define("def prepare():\n if batch > 1: wait_for('go')")
     first, *rest = calls.batch(group, "result = 1", "note('ran')", "note('ran')")
     daemon.settle(rest)
@@ -101,7 +101,7 @@ def test_a_call_and_its_children_see_its_task_and_attempt_though_the_last_call_r
     source += "; saved = dict(os.environ); os.environ.clear(); os.environ.update(saved)"
     for index, number in [(123456, 10), (7, 2)]:
         daemon.send(
-            Feed(group, [Seat(index, 1)], [Attempt(index, index, number, [source.encode()])])
+            Feed(group, [Slot(index, 1)], [Attempt(index, index, number, [source.encode()])])
         )
         outcome = daemon.end(index).outcome
         assert (outcome.value, outcome.stdout) == (b"%d" % index, b"%d %d\n" % (index, number))

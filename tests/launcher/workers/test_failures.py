@@ -76,7 +76,7 @@ def test_killing_a_call_that_has_not_begun_spares_the_one_in_progress(calls, dae
     assert not calls.notes("ran")
 
 
-def test_killing_the_call_of_a_worker_that_never_starts_frees_its_seat(calls, daemon):
+def test_killing_the_call_of_a_worker_that_never_starts_frees_its_slot(calls, daemon):
     [call] = calls.feed(calls.define("note('worker'); wait_for('never')"), "")
     worker = daemon.process("worker")
     daemon.send(Kill([call]))

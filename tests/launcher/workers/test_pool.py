@@ -3,14 +3,14 @@ import os
 import psutil
 import pytest
 
-from matrix.model.launcher_messages import Attempt, Feed, Seat
+from matrix.model.launcher_messages import Attempt, Feed, Slot
 from tests.launcher.harness import eventually, exists, pattern
 from tests.launcher.workers.conftest import Calls
 
 
-def call_in(daemon, group, seat, source):
-    daemon.send(Feed(group, [seat], [Attempt(seat.id, 1, 1, [f"result = {source}".encode()])]))
-    return daemon.end(seat.id).outcome.value.decode().split()
+def call_in(daemon, group, slot, source):
+    daemon.send(Feed(group, [slot], [Attempt(slot.id, 1, 1, [f"result = {source}".encode()])]))
+    return daemon.end(slot.id).outcome.value.decode().split()
 
 
 def test_a_worker_outlives_its_group_and_serves_no_other(calls):
@@ -21,42 +21,42 @@ def test_a_worker_outlives_its_group_and_serves_no_other(calls):
     assert calls.worker(group) == worker
 
 
-def test_a_worker_has_the_jobs_directory_and_the_seats_threads(calls, daemon):
+def test_a_worker_has_the_jobs_directory_and_the_slots_threads(calls, daemon):
     group = calls.define(env={b"COLOUR": pattern("red")})
     source = "' '.join([os.getcwd(), *map(os.getenv, ['OMP_NUM_THREADS', 'COLOUR', 'MATRIX_JOB'])])"
-    assert call_in(daemon, group, Seat(1, 3), source) == [str(daemon.work), "3", "red", str(group)]
+    assert call_in(daemon, group, Slot(1, 3), source) == [str(daemon.work), "3", "red", str(group)]
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
-def test_a_reused_worker_moves_all_its_threads_to_the_new_seat(calls, daemon):
+def test_a_reused_worker_moves_all_its_threads_to_the_new_slot(calls, daemon):
     group = calls.define("import threading as t; thread = t.Timer(600, int); thread.start()")
     affinities = "*os.sched_getaffinity(0), *os.sched_getaffinity(thread.native_id)"
     source = f"'%d %d %d' % (os.getpid(), {affinities})"
     one, other, *_ = os.sched_getaffinity(0)
-    pid, *cpus = call_in(daemon, group, Seat(1, 1, (one,)), source)
+    pid, *cpus = call_in(daemon, group, Slot(1, 1, (one,)), source)
     assert cpus == [str(one)] * 2
-    assert call_in(daemon, group, Seat(2, 1, (other,)), source) == [pid, str(other), str(other)]
+    assert call_in(daemon, group, Slot(2, 1, (other,)), source) == [pid, str(other), str(other)]
 
 
-def test_a_seat_on_cpus_that_are_gone_fails_its_call(calls, daemon):
+def test_a_slot_on_cpus_that_are_gone_fails_its_call(calls, daemon):
     group = calls.define()
     calls.worker(group)
-    assert daemon.end(daemon.seat(group, 1, cpu_ids=(100_000,))).outcome.reason == "launch"
+    assert daemon.end(daemon.slot(group, 1, cpu_ids=(100_000,))).outcome.reason == "launch"
 
 
 def test_a_worker_is_reused_only_with_its_own_gpus(calls, daemon):
     group = calls.define()
     source = "f\"{os.getpid()} {os.environ['CUDA_VISIBLE_DEVICES']}\""
-    seats = [Seat(n, 1, gpu_ids=(gpu,)) for n, gpu in enumerate("010", 1)]
-    first, second, third = (call_in(daemon, group, seat, source) for seat in seats)
+    slots = [Slot(n, 1, gpu_ids=(gpu,)) for n, gpu in enumerate("010", 1)]
+    first, second, third = (call_in(daemon, group, slot, source) for slot in slots)
     assert (first[1], second[1]) == ("0", "1")
     assert first == third
 
 
 def test_an_idle_worker_gives_up_its_gpu_to_a_command(calls, daemon):
-    [pid] = call_in(daemon, calls.define(), Seat(100, 1, gpu_ids=("0",)), "os.getpid()")
+    [pid] = call_in(daemon, calls.define(), Slot(100, 1, gpu_ids=("0",)), "os.getpid()")
     worker = psutil.Process(int(pid))
-    daemon.end(daemon.seat(daemon.define("true"), 1, gpu_ids=("0",)))
+    daemon.end(daemon.slot(daemon.define("true"), 1, gpu_ids=("0",)))
     eventually(lambda: not exists(worker))
 
 

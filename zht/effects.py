@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
+from typing import Protocol, TypeVar
 
 from zht.clock import Clock
 from zht.disk import Write
 from zht.messages import Message, Origin
+
+Output = TypeVar("Output", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,13 @@ class Effects:
         waiting, self._after_sync = self._after_sync, None
         for then in waiting:
             then()
+
+
+class Machine(Protocol[Output]):
+    """What a shell drives: any number of events, then `settle`, which returns what to do."""
+
+    effects: Effects
+
+    def receive(self, sender: Origin, message: Message) -> None: ...
+
+    def settle(self) -> Output: ...

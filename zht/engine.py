@@ -15,11 +15,11 @@ from msgspec.structs import replace
 
 from novht import Store
 from zht import disk
-from zht.effects import Timing
+from zht.effects import Effects, Machine, Output, Timing
 from zht.keys import Key
 from zht.net.shell import Shell, now
-from zht.replica import Replica
-from zht.view import Departure, Member, View
+from zht.replica import Ready, Replica
+from zht.view import Member, View
 
 _PORT = b"port"
 
@@ -38,19 +38,23 @@ class Engine:
         cluster: int = 0,
         info: bytes = b"",
         timing: Timing = Timing(),  # noqa: B008 - it is immutable
+        publish: Callable[[View], None] = lambda view: None,
+        before_event: Callable[[float], None] = lambda slept_s: None,
     ) -> None:
-        """Port 0 is a free one, and None the one that this store last had."""
+        """Port 0 is a free one, and None the one that this store last had.
+
+        `publish` is called on the writer's thread with each view, before anything is stored under
+        that view. `before_event` is as for `Shell`.
+        """
         loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[None] = loop.create_future()
         self._timing = timing
         self._writer = ThreadPoolExecutor(1, "zht-writer")
         self._compactor = ThreadPoolExecutor(1, "zht-compactor")
-        self.publish: Callable[[View], None] = lambda view: None
-        """Called on the writer's thread with each view, before anything is stored under it."""
-        self._replica: Replica | None = None
+        self._publish = publish
         with ExitStack() as on_failure:
             self._store = on_failure.enter_context(Store(path))
-            self.shell = Shell(key, cluster, self._after_turn)
+            self.shell = Shell(key, cluster, before_event)
             on_failure.callback(self.shell.close)
             if port is None:
                 port = int(self._store.get(_PORT) or 0)
@@ -74,27 +78,30 @@ class Engine:
     def replica(self, view: View) -> Replica:
         return Replica(self.member, self._store, view, now(), Random(), self._timing)
 
-    async def run(self, replica: Replica) -> Departure | None:
-        """Drive one incarnation until a view leaves it out, or until `halt`."""
+    async def run(
+        self, machine: Machine[Output], start: Callable[[], None], perform: Callable[[Output], None]
+    ) -> None:
+        """Drive one incarnation until a view leaves it out, or until `halt`.
+
+        `machine` is a replica or contains one. `perform` must pass its `Ready` to our `perform`.
+        """
         loop = asyncio.get_running_loop()
         self._ended = loop.create_future()
-        self._replica = replica
-        if not self.shell.failure.done():
-            self.shell.machine = replica
-            self.shell.event(replica.start)
+        self._effects = machine.effects
+        self.shell.drive(machine, perform)
+        self.shell.event(start)
         endings: list[asyncio.Future[Any]] = [self._ended, self.shell.failure]
         try:
             await asyncio.wait(endings, return_when="FIRST_COMPLETED")
         finally:
-            self.shell.machine = None
+            self.shell.release()
         # The next incarnation reads the store, so it must wait for this one's last write.
         await loop.run_in_executor(self._writer, lambda: None)
         if self.shell.failure.done():
             self.shell.failure.result()
-        return replica.departure
 
     def halt(self) -> None:
-        self.shell.machine = None
+        self.shell.release()
         if not self._ended.done():
             self._ended.set_result(None)
 
@@ -107,20 +114,19 @@ class Engine:
         self._compactor.shutdown()
         self._store.close()
 
-    def _after_turn(self) -> None:
-        replica = self._replica
-        assert replica is not None
-        self.shell.follow(replica.view)
-        writes = replica.effects.take_writes()
-        if writes:
-            self._writer.submit(self._write, asyncio.get_running_loop(), replica, writes)
-        elif writes is not None:
-            self._on_synced(replica)
-        if replica.departure is not None:
+    def perform(self, ready: Ready) -> None:
+        self.shell.send(ready.messages)
+        self.shell.follow(ready.view)
+        if ready.writes:
+            loop = asyncio.get_running_loop()
+            self._writer.submit(self._write, loop, self._effects, ready.writes)
+        elif ready.writes is not None:
+            self._on_synced(self._effects)
+        if ready.departure is not None:
             self.halt()
 
     def _write(
-        self, loop: asyncio.AbstractEventLoop, replica: Replica, writes: list[disk.Write]
+        self, loop: asyncio.AbstractEventLoop, effects: Effects, writes: list[disk.Write]
     ) -> None:
         try:
             with self._store.batch() as batch:
@@ -133,13 +139,13 @@ class Engine:
                         batch.remove(key)
                         continue
                     if key == disk.VIEW:
-                        self.publish(msgpack.decode(value, type=View))
+                        self._publish(msgpack.decode(value, type=View))
                     batch.put(key, value)
         except Exception as error:
             loop.call_soon_threadsafe(self.shell.fail, error)
         else:
-            loop.call_soon_threadsafe(self._on_synced, replica)
+            loop.call_soon_threadsafe(self._on_synced, effects)
 
-    def _on_synced(self, replica: Replica) -> None:
-        if self.shell.machine is replica:
-            self.shell.event(replica.effects.on_synced)
+    def _on_synced(self, effects: Effects) -> None:
+        if effects is self._effects:  # Or they were an earlier incarnation's writes.
+            self.shell.event(effects.on_synced)

@@ -1,8 +1,10 @@
 """One node of the table, as a state machine: composes the protocols and routes their messages."""
 
 from collections import deque
+from collections.abc import Mapping
 from functools import partial
 from random import Random
+from typing import NamedTuple
 
 from zht import disk
 from zht.effects import Effects, Timing
@@ -42,6 +44,18 @@ from zht.view import Departure, Member, View
 MAX_DEFERRED = 4096
 
 
+class Ready(NamedTuple):
+    """All that a replica asks of its shell at the end of a turn."""
+
+    messages: list[tuple[str, Message]]
+    """To send, each to its address."""
+    writes: list[disk.Write] | None
+    """To store and sync as one batch, after which the shell calls `effects.on_synced`."""
+    view: View
+    departure: Departure | None
+    """Set if a view has left this incarnation out. The shell stops driving it."""
+
+
 class Replica:
     """Its shell calls `receive`, `effects.on_synced` and `effects.clock.advance`, then `settle`.
 
@@ -55,8 +69,8 @@ class Replica:
         self.membership = Membership(self.effects, store, me, view, self._on_view)
         self.caller = Caller(self.effects, self.view)
         self.links = Links(self.effects, self.view, self._on_link_message)
-        self.services: dict[int, Service] = {TABLE: TableService()}
-        self.application: Application | None = None
+        self._services: dict[int, Service] = {TABLE: TableService()}
+        self._application: Application | None = None
         self.departure: Departure | None = None
         """Set once a view has left this incarnation out. The replica then does nothing more."""
         self._leaving: Departure | None = None
@@ -73,16 +87,20 @@ class Replica:
     def view(self) -> View:
         return self.membership.view
 
-    def start(self) -> None:
-        """Call once, after adding services and a tenant."""
+    def start(
+        self, application: Application | None = None, services: Mapping[int, Service] = {}
+    ) -> None:
+        """The first event. `services` run on each partition's primary, beside the table."""
+        self._application = application
+        self._services.update(services)
         self.membership.start()
 
-    def settle(self) -> list[tuple[str, Message]]:
-        """Finish reacting to the latest events, and return the messages for other processes."""
+    def settle(self) -> Ready:
+        """Finish reacting to the latest events."""
         outgoing: list[tuple[str, Message]] = []
         while self.departure is None:
-            if self.application is not None and self._is_serving:
-                self.application.settle()
+            if self._application is not None and self._is_serving:
+                self._application.act()
             sealing, self._to_seal = self._to_seal, {}
             for partition in sealing:
                 if partition in self._hosts:
@@ -96,7 +114,7 @@ class Replica:
                     outgoing.append((address, message))
             if not (looped or sealing):
                 break
-        return outgoing
+        return Ready(outgoing, self.effects.take_writes(), self.view, self.departure)
 
     def receive(self, sender: Origin, message: Message) -> None:
         if self.departure is not None:
@@ -168,18 +186,18 @@ class Replica:
         return sender.incarnation > 0 and not self.view.has(sender.name, sender.incarnation)
 
     def _on_node_request(self, sender: Origin, request: Request) -> None:
-        if self.application is not None:
+        if self._application is not None:
             answer = partial(Reply, request.view, (sender.name, sender.incarnation), request.id)
             try:
                 self.effects.send(
-                    sender.address, answer(self.application.on_node_request(request.body))
+                    sender.address, answer(self._application.on_node_request(request.body))
                 )
             except Refused as refusal:
                 self.effects.send(sender.address, answer(b"", str(refusal)))
 
     def _on_link_message(self, sender: str, body: bytes) -> None:
-        if self.application is not None:
-            self.application.on_message(sender, body)
+        if self._application is not None:
+            self._application.on_message(sender, body)
 
     def _tell_view(self, sender: Origin, known: int) -> None:
         is_client = sender.incarnation == 0
@@ -208,8 +226,8 @@ class Replica:
             then=partial(self._open_partitions, view),
         )
         self._held = held
-        if self.application is not None:
-            self.application.on_view(view)
+        if self._application is not None:
+            self._application.on_view(view)
         self._replay()
 
     def _on_exclusion(self, view: View) -> None:
@@ -236,7 +254,7 @@ class Replica:
                     self.membership.on_caught_up,
                 )
                 primary.on_view(view)
-                self._hosts[partition] = ServiceHost(self.effects, primary, self.services)
+                self._hosts[partition] = ServiceHost(self.effects, primary, self._services)
                 self._hosts[partition].open()
         self._replay()
 

@@ -59,7 +59,7 @@ class Server:
             view = self._choose(view)
             while True:
                 replica = self._engine.replica(view)
-                await self._engine.run(replica)
+                await self._engine.run(replica, replica.start, self._engine.perform)
                 view = replica.view
                 self._engine.reincarnate()
         finally:

@@ -81,5 +81,5 @@ class Application(Protocol):
     def on_node_request(self, body: bytes) -> bytes:
         """A call to this node itself. May raise Refused."""
 
-    def settle(self) -> None:
+    def act(self) -> None:
         """Act on the events since the last time, as one batch."""

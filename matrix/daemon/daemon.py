@@ -25,6 +25,7 @@ from matrix.model.resources import CORES
 from matrix.model.settings import NodeSettings
 from matrix.node.local.launchers import launcher_count
 from matrix.node.node import Node
+from matrix.node.output import Output
 from zht.effects import Timing
 from zht.engine import Engine
 from zht.keys import Key
@@ -63,11 +64,11 @@ class Daemon:
             cluster=epoch.number,
             info=msgpack.encode(replace(self._settings, numa_nodes=())),
             timing=self._timing,
+            publish=epoch.publish,
+            before_event=self._on_wake,
         )
         self._heartbeat = Heartbeat.of_this_process(owns_process=owns_process)
         self._beater = ThreadPoolExecutor(1, "matrix-beater")
-        self.engine.publish = epoch.publish
-        self.engine.shell.on_wake = self._on_wake
         self.heed_signals: Callable[[], None] = lambda: None
         """Called before a launcher's news is heard, as a signal may be the cause of it."""
         self.node: Node | None = None
@@ -170,25 +171,24 @@ class Daemon:
             on_replaced=partial(self._hear, node.launchers.on_replaced),
             on_failure=shell.fail,
         )
-        shell.on_settled = partial(self._on_settled, node, pool)
         try:
-            departure = await self.engine.run(replica)
+            await self.engine.run(node, node.start, partial(self._perform, pool))
         finally:
             await pool.close()
-        is_evicted = departure is not None and departure.lost
+        is_evicted = replica.departure is not None and replica.departure.lost
         return replica.view if is_evicted and node.lifecycle.must_return(replica.view) else None
 
     def _hear(self, listener: Callable[[News], None], news: News) -> None:
         self.heed_signals()
         self.engine.shell.event(partial(listener, news))
 
-    def _on_settled(self, node: Node, pool: LauncherPool) -> None:
-        for launcher, orders in node.launchers.take_orders():
+    def _perform(self, pool: LauncherPool, output: Output) -> None:
+        for launcher, orders in output.orders:
             pool.send(launcher, orders)
-        if node.wants_compaction:
-            node.wants_compaction = False
+        self.engine.perform(output.table)
+        if output.compact:
             self._compact.set()
-        if node.lifecycle.has_stopped:
+        if output.has_stopped:
             self.engine.halt()
 
     def _on_wake(self, slept_s: float) -> None:

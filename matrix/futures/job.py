@@ -60,7 +60,7 @@ class OpenJob:
         self._control = Control(session, self.id)
         delivery = Delivery(self.callbacks, uploads, directory.output(self.id))
         link = Link(session, self.id, self._on_broken)
-        collector = Collector(link, self.callbacks, delivery)
+        collector = Collector(link, delivery.on_results, delivery.on_peek)
         self.estimates = Estimates(session, self.id, self.kinds.base)
         self.outbox = Outbox(
             link, collector, self.callbacks.unfinished.__contains__, self.estimates

@@ -17,6 +17,7 @@ from matrix.node.gangs.reservations import Reservations
 from matrix.node.lifecycle import Lifecycle
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.schedule import schedule_pass
+from matrix.node.output import Output
 from matrix.node.pending_reasons import waiting_for
 from matrix.node.reconciliation import Reconciliation
 from matrix.node.stealing.idle_registry import IdleRegistry
@@ -58,8 +59,16 @@ class Node:
         self.lifecycle = Lifecycle(context, self._pieces, replica.membership.set_stage)
         self.wants_compaction = False
         self._census = Reconciliation(context)
-        replica.services[r.SERVICE] = self._homes
-        replica.application = self
+        self._replica = replica
+        self.effects, self.receive = replica.effects, replica.receive
+
+    def start(self) -> None:
+        self._replica.start(self, {r.SERVICE: self._homes})
+
+    def settle(self) -> Output:
+        ready = self._replica.settle()
+        compact, self.wants_compaction = self.wants_compaction, False
+        return Output(ready, self.launchers.take_orders(), compact, self.lifecycle.has_stopped)
 
     @property
     def has_lease(self) -> bool:
@@ -193,7 +202,7 @@ class Node:
             complete=len(context.complete),
         )
 
-    def settle(self) -> None:
+    def act(self) -> None:
         context = self.context
         context.may_launch = self.has_lease and not self.lifecycle.is_stopping
         context.is_accepting = (

@@ -72,7 +72,7 @@ def test_quick_tasks_stream_through_with_only_a_sample_measured(tmp_path):
     _, chunks = arrange(chunk_rows(rows), Taught(p=0.01))
     first = next(chunks)
     assert next(rows, None)
-    assert len(msgpack.decode(first.traits)) == SAMPLED_TASKS
+    assert len(msgpack.decode(first.features)) == SAMPLED_TASKS
     assert first.estimates is None
     assert all(chunk == Chunk(chunk.indexes, chunk.rows) for chunk in chunks)
 

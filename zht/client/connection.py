@@ -15,6 +15,7 @@ from typing import TypeVarTuple
 from zht.client.futures import AnswerFuture
 from zht.client.machine import ClientMachine
 from zht.keys import Key
+from zht.messages import Message
 from zht.net.calls import Target
 from zht.net.shell import Shell, now
 from zht.view import View
@@ -66,11 +67,12 @@ class Connection:
                 self.machine.caller.abandon("the client was closed")
 
     async def _open(self, key: Key, cluster: int) -> Shell:
-        shell = Shell(key, cluster, self._after_turn)
-        shell.machine = self.machine
+        shell = Shell(key, cluster)
+        shell.drive(self.machine, self._perform)
         return shell
 
-    def _after_turn(self) -> None:
+    def _perform(self, messages: list[tuple[str, Message]]) -> None:
+        self._shell.send(messages)
         if (view := self.machine.caller.view) is not None:
             self._shell.follow(view)
 

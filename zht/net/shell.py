@@ -4,9 +4,9 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any
 
-from zht.effects import Effects
+from zht.effects import Machine, Output
 from zht.keys import Key
 from zht.messages import Message, Origin
 from zht.net import wire
@@ -23,46 +23,57 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class Machine(Protocol):
-    effects: Effects
-
-    def receive(self, sender: Origin, message: Message) -> None: ...
-
-    def settle(self) -> list[tuple[str, Message]]: ...
-
-
 class Shell:
-    """Feeds in all the events of one turn of the loop, then settles the machine once."""
+    """Feeds in all the events of one turn of the loop, then settles the machine once.
 
-    def __init__(self, key: Key, cluster: int, after_turn: Callable[[], None]) -> None:
+    `before_event` is called before each event, with the seconds since the previous one.
+    """
+
+    def __init__(
+        self, key: Key, cluster: int, before_event: Callable[[float], None] = lambda slept_s: None
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._cluster = cluster
-        self._after_turn = after_turn
+        self._before_event = before_event
         self.transport = Transport(key, self._on_frame)
-        self.machine: Machine | None = None
+        self.machine: Machine[Any] | None = None
         self.failure: asyncio.Future[None] = self._loop.create_future()
         """Gets the exception that stopped the machine."""
-        self.on_wake: Callable[[float], None] = lambda slept_s: None
-        """Called before each turn, with the time since the last."""
-        self.on_settled: Callable[[], None] = lambda: None
-        """Called before a turn's messages leave, and so before the threads that those wake."""
         self._woke_at = self._tidied_at = now()
         self._turn: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
         self._followed: View | None = None
 
+    def drive(self, machine: Machine[Output], perform: Callable[[Output], None]) -> None:
+        """At the end of each turn, `perform` gets the machine's output, and calls `send`."""
+        if not self.failure.done():
+            self.machine, self._perform, self._me = machine, perform, machine.effects.me
+
+    def send(self, messages: list[tuple[str, Message]]) -> None:
+        bundles: dict[str, list[Message]] = {}
+        for address, message in messages:
+            bundles.setdefault(address, []).append(message)
+        for address, bundle in bundles.items():
+            for frame in wire.pack(self._cluster, self._me, bundle):
+                self.transport.send(address, frame)
+
+    def release(self) -> None:
+        """Stop driving the machine. Events are dropped until `drive` is called again."""
+        self.machine = None
+
     def event(self, deliver: Callable[[], object] = lambda: None) -> None:
         """Run something that touches the machine. An exception stops the machine for good."""
-        if self.machine is None:
+        if (machine := self.machine) is None:
             return
         try:
             if self._turn is None:
                 self._turn = self._loop.call_soon(self._finish_turn)
             moment = now()
-            self.on_wake(moment - self._woke_at)
-            self._woke_at = moment
-            self.machine.effects.clock.advance(moment)
+            slept_s, self._woke_at = moment - self._woke_at, moment
+            self._before_event(slept_s)
+            # Not `moment`: `before_event` may itself have delivered an event, at a later time.
+            machine.effects.clock.advance(self._woke_at)
             deliver()
         except Exception as error:
             self.fail(error)
@@ -109,18 +120,11 @@ class Shell:
         if (machine := self.machine) is None:
             return
         try:
-            bundles: dict[str, list[Message]] = {}
-            for address, message in machine.settle():
-                bundles.setdefault(address, []).append(message)
-            self.on_settled()
-            for address, messages in bundles.items():
-                for frame in wire.pack(self._cluster, machine.effects.me, messages):
-                    self.transport.send(address, frame)
+            self._perform(machine.settle())
             if self._woke_at - self._tidied_at > IDLE_S:
                 self._tidied_at = self._woke_at
                 self.transport.drop_unused()
             self._set_timer(machine.effects.clock.next_due())
-            self._after_turn()
         except Exception as error:
             self.fail(error)
 

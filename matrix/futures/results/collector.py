@@ -1,89 +1,121 @@
-"""Learns which of an executor's tasks have ended. It runs on the connection's thread."""
+"""Learns which of an executor's tasks have ended.
+
+It is a state machine with no I/O. An executor runs it on its connection's thread, and the simulator
+runs it under faults.
+"""
 
 from collections import deque
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 from msgspec import msgpack
 
-from matrix.futures.link import Link
-from matrix.futures.results.callback_thread import CallbackThread
-from matrix.futures.results.delivery import Delivery, Futures
 from matrix.home import keys
 from matrix.model.records import ChunkCounts, Summary
-from matrix.model.requests import NewResults, Page, PeekResult, PollResults, PollSummary, Scan
-from matrix.model.states import StateCode
+from matrix.model.requests import (
+    NewResults,
+    Page,
+    PeekResult,
+    PollResults,
+    PollSummary,
+    Request,
+    Scan,
+)
+from matrix.model.states import UNFINISHED
 
-MAX_PARKED = 64
-"""Chunks that have a request waiting at their home, which is the quickest way to hear of them.
-The job's news say when to ask about the others."""
+MAX_LONG_POLLS = 64
+"""So many chunks have a request waiting at their home, which is the quickest way to hear of them.
+The other chunks are asked only when the job's home has new counts for them."""
 MAX_ASKING = 32
 _APPENDED = 1
 """A chunk's version before any of its tasks has ended, unless the job was cancelled before."""
 
+A = TypeVar("A")
+Futures = TypeVar("Futures", bound=Sized)
+"""Whatever stands for one chunk's tasks."""
+
+
+class JobLink(Protocol):
+    job: int
+
+    def ask(self, chunk: int, request: Request[A], then: Callable[[A], None]) -> None:
+        """Send a request to that chunk's home, and resend it until it is answered."""
+
+    def on_broken(self, reason: str, /) -> None: ...
+
 
 @dataclass(slots=True)
-class _Chunk:
+class _Chunk(Generic[Futures]):
     number: int
     futures: Futures
-    is_parked: bool
+    has_long_poll: bool
     is_due: bool = False
     version: int = 0
     announced: int = 0
-    """The version that the news have told of."""
+    """The latest version of which the job's home has counts."""
     batches: int = 0
 
 
-class Collector:
-    def __init__(self, link: Link, callbacks: CallbackThread, delivery: Delivery) -> None:
+class Collector(Generic[Futures]):
+    """`on_results` gets each batch of recorded results once, in order.
+
+    `on_peek` may get the result of a task that was submitted alone, before that is recorded.
+    """
+
+    def __init__(
+        self,
+        link: JobLink,
+        on_results: Callable[[Futures, NewResults], None],
+        on_peek: Callable[[Futures, bytes], None],
+    ) -> None:
         self._link = link
-        self._callbacks = callbacks
-        self._delivery = delivery
-        self._parked = 0
-        self._others: dict[int, _Chunk] = {}
-        self._due: deque[_Chunk] = deque()
+        self._on_results = on_results
+        self._on_peek = on_peek
+        self._long_polls = 0
+        self._others: dict[int, _Chunk[Futures]] = {}
+        self._due: deque[_Chunk[Futures]] = deque()
         self._asking = 0
         self._stamp = 0
-        """The news up to this one have been read, or were about none of `_others`."""
+        """The counts up to this version of the summary are read, or were of none of `_others`."""
         self._is_following = False
 
     def expect(self, number: int, futures: Futures) -> None:
-        chunk = _Chunk(number, futures, is_parked=self._parked < MAX_PARKED)
-        if chunk.is_parked:
-            self._parked += 1
-            self._collect(chunk, _APPENDED)
+        chunk = _Chunk(number, futures, has_long_poll=self._long_polls < MAX_LONG_POLLS)
+        if chunk.has_long_poll:
+            self._long_polls += 1
+            self._poll(chunk, _APPENDED)
             if len(futures) == 1:  # Somebody is probably waiting for a task that travels alone.
                 peek = PeekResult(self._link.job, number)
-                self._link.ask(number, peek, partial(self._on_peek, futures))
+                self._link.ask(number, peek, partial(self._on_peeked, futures))
         else:
             self._others[number] = chunk
             self.follow()
 
     def follow(self) -> None:
         """Also called now and then, to notice a job that was forgotten."""
-        if not self._is_following and (self._parked or self._others):
+        if not self._is_following and (self._long_polls or self._others):
             self._is_following = True
             self._link.ask(0, PollSummary(self._link.job, self._stamp), self._on_summary)
 
-    def _collect(self, chunk: _Chunk, newer_than: int) -> None:
+    def _poll(self, chunk: _Chunk[Futures], newer_than: int) -> None:
         request = PollResults(self._link.job, chunk.number, newer_than, chunk.batches)
-        self._link.ask(chunk.number, request, partial(self._on_collected, chunk))
+        self._link.ask(chunk.number, request, partial(self._on_polled, chunk))
 
-    def _on_peek(self, futures: Futures, batch: bytes | None) -> None:
+    def _on_peeked(self, futures: Futures, batch: bytes | None) -> None:
         if batch is not None:
-            self._callbacks.post(partial(self._delivery.preview, futures, batch))
+            self._on_peek(futures, batch)
 
-    def _on_collected(self, chunk: _Chunk, news: NewResults) -> None:
-        codes = news.codes
-        chunk.batches += len(news.batches)
+    def _on_polled(self, chunk: _Chunk[Futures], new: NewResults) -> None:
+        codes = new.codes
+        chunk.batches += len(new.batches)
         if codes is not None:
-            chunk.version = news.version
-        if codes is not None or news.batches:
-            self._callbacks.post(partial(self._delivery.deliver, chunk.futures, news))
-        is_finished = (
-            codes is not None and StateCode.PENDING not in codes and StateCode.WAITING not in codes
-        )
-        if not chunk.is_parked:
+            chunk.version = new.version
+        if codes is not None or new.batches:
+            self._on_results(chunk.futures, new)
+        is_finished = codes is not None and not any(code in codes for code in UNFINISHED)
+        if not chunk.has_long_poll:
             self._asking -= 1
             chunk.is_due = False
             if is_finished:
@@ -92,35 +124,35 @@ class Collector:
                 self._consider(chunk)
             self._ask_due()
         elif is_finished:
-            self._parked -= 1
+            self._long_polls -= 1
         else:
-            self._collect(chunk, chunk.version)
+            self._poll(chunk, chunk.version)
 
     def _on_summary(self, summary: Summary | None) -> None:
         if summary is None:
             self._link.on_broken(f"job {self._link.job} has been forgotten")
         elif self._others:
-            self._read_news(keys.news(self._link.job, self._stamp + 1), summary)
+            self._read_counts(keys.news(self._link.job, self._stamp + 1), summary)
         else:
             self._stamp, self._is_following = summary.version, False
 
-    def _read_news(self, start: bytes, summary: Summary) -> None:
+    def _read_counts(self, start: bytes, summary: Summary) -> None:
         def on_page(page: Page) -> None:
             for _, stored in page.items:
-                chunk_counts = msgpack.decode(stored, type=ChunkCounts)
-                if chunk := self._others.get(chunk_counts.chunk):
-                    chunk.announced = chunk_counts.version
+                counts = msgpack.decode(stored, type=ChunkCounts)
+                if chunk := self._others.get(counts.chunk):
+                    chunk.announced = counts.version
                     self._consider(chunk)
             self._ask_due()
             if page.next is not None:
-                self._read_news(page.next, summary)
+                self._read_counts(page.next, summary)
             else:
                 self._stamp, self._is_following = summary.version, False
                 self.follow()
 
         self._link.ask(0, Scan(keys.news(self._link.job), start), on_page)
 
-    def _consider(self, chunk: _Chunk) -> None:
+    def _consider(self, chunk: _Chunk[Futures]) -> None:
         if chunk.announced > chunk.version and not chunk.is_due:
             chunk.is_due = True
             self._due.append(chunk)
@@ -129,4 +161,4 @@ class Collector:
         while self._due and self._asking < MAX_ASKING:
             self._asking += 1
             chunk = self._due.popleft()
-            self._collect(chunk, chunk.version)
+            self._poll(chunk, chunk.version)

@@ -67,7 +67,14 @@ class Delivery:
         self._uploads = uploads
         self._output_dir = output_dir
 
-    def deliver(self, futures: Futures, news: NewResults) -> None:
+    def on_results(self, futures: Futures, new: NewResults) -> None:
+        """Called on the connection's thread, as is the next."""
+        self._callbacks.post(partial(self._deliver, futures, new))
+
+    def on_peek(self, futures: Futures, batch: bytes) -> None:
+        self._callbacks.post(partial(self._preview, futures, batch))
+
+    def _deliver(self, futures: Futures, news: NewResults) -> None:
         for batch in news.batches:
             for result in _decode_results(batch):
                 if (future := futures[result.offset]) is None:
@@ -82,7 +89,7 @@ class Delivery:
                 futures[match.start()] = None
                 self._on_code(future, match[0][0])
 
-    def preview(self, futures: Futures, batch: bytes) -> None:
+    def _preview(self, futures: Futures, batch: bytes) -> None:
         """A lone task's result, which may not be recorded yet. Only a plain success is shown."""
         [future], [result] = futures, _decode_results(batch)
         value = result.outcome.value

@@ -47,7 +47,7 @@ class Outbox:
     def __init__(
         self,
         link: Link,
-        collector: Collector,
+        collector: Collector[Futures],
         is_wanted: Callable[[Any], bool],
         estimates: Estimates,
     ) -> None:

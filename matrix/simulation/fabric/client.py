@@ -16,6 +16,7 @@ from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.shell import HostClock, Shell
 from zht.client.machine import ClientMachine
 from zht.errors import Unreachable
+from zht.messages import Message
 from zht.net.calls import Answer
 
 A = TypeVar("A")
@@ -106,9 +107,8 @@ class Client:
         machine = self._machine = ClientMachine(
             name, clock.now(), random, fabric.view, address=name
         )
-        self._shell = Shell(
-            world, fabric.network, clock, machine.effects, machine.receive, machine.settle
-        )
+        shell: Shell[list[tuple[str, Message]]]
+        shell = self._shell = Shell(world, fabric.network, clock, machine, lambda m: shell.send(m))
 
     def _reconnect(self) -> None:
         old = self._machine

@@ -10,6 +10,7 @@ from msgspec import msgpack
 from matrix.model.launcher_messages import Report
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.node import Node
+from matrix.node.output import Output
 from matrix.simulation.fabric.disk import Disk
 from matrix.simulation.fabric.launcher import Launcher, Observer
 from matrix.simulation.fabric.network import Network
@@ -37,7 +38,7 @@ class Site:
 class Host:
     replica: Replica
     node: Node
-    shell: Shell
+    shell: Shell[Output]
 
     def __init__(self, site: Site, name: str, settings: NodeSettings) -> None:
         self._site = site
@@ -73,17 +74,9 @@ class Host:
         timing = Timing(site.cluster.lease_s)
         replica = self.replica = Replica(member, self.disk, view, self._clock.now(), random, timing)
         self.node = Node(replica, site.cluster, self.settings, site.ports.__next__)
-        self.shell = Shell(
-            self._world,
-            site.network,
-            self._clock,
-            replica.effects,
-            replica.receive,
-            replica.settle,
-            self._after_turn,
-        )
+        self.shell = Shell(self._world, site.network, self._clock, self.node, self._perform)
         self._launchers = [self._new_launcher() for _ in self.node.launchers.slot_counts]
-        self.shell.event(replica.start)
+        self.shell.event(self.node.start)
 
     def crash(self) -> None:
         """The write under way may or may not have reached the disk; none after it has."""
@@ -118,7 +111,8 @@ class Host:
             self._world, self.name, self._site.observer, self._clock.to_world, on_report
         )
 
-    def _after_turn(self) -> None:
+    def _perform(self, output: Output) -> None:
+        self.shell.send(output.table.messages)
         replica = self.replica
         if not self.is_up:  # It crashed as it was sending.
             return
@@ -131,9 +125,9 @@ class Host:
                 if lifecycle.is_draining:
                     self.node.lifecycle.drain()
             return
-        for number, orders in self.node.launchers.take_orders():
+        for number, orders in output.orders:
             self._launchers[number].obey(orders)
-        if (writes := replica.effects.take_writes()) is not None:
+        if (writes := output.table.writes) is not None:
             self._unsynced = writes
             for write in writes:
                 if write[0] == VIEW:
@@ -141,7 +135,7 @@ class Host:
             delay_s = self._world.about(self.sync_s) if writes else 0.0
             self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
 
-    def _on_synced(self, shell: Shell, writes: list[Write]) -> None:
+    def _on_synced(self, shell: Shell[Output], writes: list[Write]) -> None:
         if shell.is_alive:
             self.disk.apply(writes)
             self._unsynced = []

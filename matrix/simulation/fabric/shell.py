@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Generic
 
 from matrix.simulation.fabric.network import Network
 from matrix.simulation.fabric.world import World
-from zht.effects import Effects
+from zht.effects import Machine, Output
 from zht.messages import Message, Origin
 
 
@@ -25,24 +26,22 @@ class HostClock:
         return (reading - self._offset) / self._rate
 
 
-class Shell:
+class Shell(Generic[Output]):
     def __init__(
         self,
         world: World,
         network: Network,
         clock: HostClock,
-        effects: Effects,
-        receive: Callable[[Origin, Message], None],
-        settle: Callable[[], list[tuple[str, Message]]],
-        after_turn: Callable[[], None] = lambda: None,
+        machine: Machine[Output],
+        perform: Callable[[Output], None],
     ) -> None:
+        """At the end of each turn, `perform` gets the machine's output, and calls `send` once."""
         self._world = world
         self._network = network
         self._clock = clock
-        self._effects = effects
-        self._receive = receive
-        self._settle = settle
-        self._after_turn = after_turn
+        self._machine = machine
+        self._effects = machine.effects
+        self._perform = perform
         self.is_alive = True
         self._held: list[Callable[[], object]] | None = None
         self._is_in_turn = False
@@ -50,7 +49,7 @@ class Shell:
         self.cpu_s = 0.0
         """All that it has spent."""
         self._unpaid_s = self._busy_until = 0.0
-        network.receivers[effects.me.address] = self._on_frame
+        network.receivers[machine.effects.me.address] = self._on_frame
 
     def event(self, deliver: Callable[[], object] = lambda: None) -> None:
         if self._held is not None:
@@ -62,6 +61,17 @@ class Shell:
                 self._world.after(busy_s + self._world.costs.turn_s, self._finish_turn)
             self._effects.clock.advance(self._clock.now())
             deliver()
+
+    def send(self, messages: list[tuple[str, Message]]) -> None:
+        if messages:
+            frames = self._network.send(self._effects.me, messages)
+            self.spend(frames * self._world.costs.frame_cpu_s)
+        self._busy_until, self._unpaid_s = self._world.now + self._unpaid_s, 0.0
+        due = self._effects.clock.next_due()
+        if due < self._timer_due:
+            self._timer_due = due
+            delay_s = max(0.0, self._clock.to_world(due) - self._world.now) + 1e-6
+            self._world.after(delay_s, partial(self._on_timer, due))
 
     def spend(self, cpu_s: float) -> None:
         """The next turn cannot end before this one's work is done."""
@@ -79,7 +89,7 @@ class Shell:
     def _on_frame(self, sender: Origin, frame: list[Message]) -> None:
         def deliver() -> None:
             for message in frame:
-                self._receive(sender, message)
+                self._machine.receive(sender, message)
 
         self.spend(self._world.costs.frame_cpu_s)
         self.event(deliver)
@@ -89,16 +99,7 @@ class Shell:
             self._held.append(self._finish_turn)
         elif self.is_alive:
             self._is_in_turn = False
-            if messages := self._settle():
-                frames = self._network.send(self._effects.me, messages)
-                self.spend(frames * self._world.costs.frame_cpu_s)
-            self._busy_until, self._unpaid_s = self._world.now + self._unpaid_s, 0.0
-            due = self._effects.clock.next_due()
-            if due < self._timer_due:
-                self._timer_due = due
-                delay_s = max(0.0, self._clock.to_world(due) - self._world.now) + 1e-6
-                self._world.after(delay_s, partial(self._on_timer, due))
-            self._after_turn()
+            self._perform(self._machine.settle())
 
     def _on_timer(self, due: float) -> None:
         if due == self._timer_due:

@@ -70,7 +70,7 @@ def loss(nodes: int) -> None:
     run.submit([SPEC], list(chunk_indexes([range(tasks)])))
 
     def are_all_running() -> bool:
-        return tasks == sum(CORES - host.node.context.ledger.free["cores"] for host in fabric.up)
+        return tasks == sum(CORES - host.node.slots.free["cores"] for host in fabric.up)
 
     world.run_until("every task runs", are_all_running, 60)
     show("a long task on nearly every core, from one node", f"{world.now - run.began:.1f} s")

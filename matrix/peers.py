@@ -11,7 +11,7 @@ from matrix.formats.places import Place
 from matrix.model.launcher_messages import Piece
 from matrix.model.peer_messages import PeerMessage
 from matrix.model.records import StartedOn
-from matrix.model.requests import SERVICE, Counters, Request, home_of
+from matrix.model.requests import SERVICE, Request, home_of
 from matrix.model.resources import Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
 from zht.net.calls import Answer
@@ -71,13 +71,13 @@ class Peers:
         self.random = replica.effects.random
         self.me = replica.effects.me.name
         self.started_on = StartedOn(cluster.epoch, self.me, replica.effects.me.incarnation)
-        self.counters = Counters()
+        self.messages_sent = 0
         self._host_names: dict[str, str] = {}
         self.on_view()
 
     def on_view(self) -> None:
         self.view = self._replica.view
-        # Those of departed members stay: a multi-node task may end after one of its nodes left.
+        # The names of departed members stay: a multi-node task may end after one of its nodes left.
         self._host_names.update((m.name, host_name(m)) for m in self.view.members)
         self.capacities = {
             m.name: settings_of(m).capacity for m in self.view.members if not m.draining
@@ -85,11 +85,11 @@ class Peers:
         """The capacity of each member that takes new work."""
         self.others = [name for name in self.capacities if name != self.me]
         self.neighbours = _neighbours(list(self.capacities), self.me)
-        """Those that it steals from."""
+        """The nodes that this one steals from."""
         self.coordinator = next(iter(self.view.voters))
-        """Gathers what every node would otherwise tell every other."""
+        """The node that gathers what every node would otherwise tell every other."""
         self.idle_registry = next(reversed(self.view.voters))
-        """Knows which nodes are idle, in a cluster that is large."""
+        """The node that knows which nodes are idle, in a cluster that is large."""
         self.is_large = len(self.capacities) > SMALL
 
     def home_of(self, job: int, chunk: int = 0) -> int:
@@ -107,7 +107,7 @@ class Peers:
         return tuple([self._host_names[name] for name in names])
 
     def send(self, name: str, message: PeerMessage) -> None:
-        self.counters.messages += 1
+        self.messages_sent += 1
         body = msgpack.encode(message)
         if message.delivery == "hint":
             self._replica.links.hint(name, body)
@@ -119,7 +119,7 @@ class Peers:
             self.send(name, message)
 
     def call(self, partition: int, request: Request[A], then: Callable[[A], None]) -> None:
-        """A node's request has its membership for a deadline: it is resent until it is answered."""
+        """The request is resent until it is answered, or until this node is evicted."""
 
         def on_answer(answer: Answer) -> None:
             if isinstance(answer, Exception):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from matrix.daemon.holding import Holding
 from matrix.launcher.channel import Frames, frame
 from matrix.launcher.process.tree import kill_descendants
 from matrix.model.launcher_messages import Order, Report
@@ -64,7 +63,7 @@ class _Launcher(asyncio.Protocol):
 
 
 class LauncherPool:
-    """`on_failure` hears of a launcher that crashed, which is our bug; a killed one is replaced."""
+    """A launcher that is killed is replaced. A crash is our bug, and goes to `on_failure`."""
 
     def __init__(
         self,
@@ -73,14 +72,13 @@ class LauncherPool:
         cluster_dir: Path,
         *,
         adopts_orphans: bool,
-        in_allocation: bool,
-        on_report: Callable[[Report], None],
+        on_report: Callable[[int, Report], None],
         on_replaced: Callable[[int], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
         self._arguments = [node, str(cluster_dir), str(cluster_dir / "output")]
         self._adopts_orphans = adopts_orphans
-        self._holdings = [Holding(on_report, in_allocation=in_allocation) for _ in range(count)]
+        self._on_report = on_report
         self._on_replaced = on_replaced
         self._on_failure = on_failure
         self._is_closing = False
@@ -92,12 +90,10 @@ class LauncherPool:
     async def close(self) -> None:
         self._is_closing = True
         await asyncio.gather(*(launcher.close() for launcher in self._launchers))
-        for holding in self._holdings:
-            holding.flush()  # Now, when nothing listens, and not into the next incarnation.
         self._kill_orphans()
 
     def _start(self, number: int) -> _Launcher:
-        on_report = self._holdings[number].add
+        on_report = partial(self._on_report, number)
         return _Launcher(self._arguments, on_report, partial(self._on_exit, number))
 
     def _on_exit(self, number: int, bug: Exception | None) -> None:
@@ -106,7 +102,6 @@ class LauncherPool:
         if bug is not None:
             self._on_failure(bug)
             return
-        self._holdings[number].flush()
         # Only once it has been reaped are its tasks our children.
         status = self._launchers[number].process.wait()
         self._kill_orphans()

@@ -1,5 +1,6 @@
 """A daemon that has a process to itself."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -21,7 +22,7 @@ _LOG_FORMAT = "%(asctime)s matrix: %(message)s"
 
 
 def serve_in_foreground(epoch: Epoch, name: str, settings: NodeSettings, view: View) -> None:
-    """Its standard error is not its log, where clients look for the cause of a stop."""
+    """Writes to standard error and to the log file, where clients look for the cause of a stop."""
     log = logging.FileHandler(epoch.log(name))
     logging.basicConfig(format=_LOG_FORMAT, handlers=[logging.StreamHandler(), log])
     try:
@@ -37,9 +38,8 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
 
     async def main() -> None:
         signals = StopSignals()
-        daemon = Daemon(epoch, name, settings, owns_process=True)
-        signals.watch(daemon.cut_off)
-        daemon.heed_signals = signals.heed
+        daemon = Daemon(epoch, name, settings, owns_process=True, has_signal=signals.take)
+        asyncio.get_running_loop().add_reader(signals.fd, daemon.check_signals)
         try:
             view = meet(daemon.engine.member)
         except BaseException:
@@ -49,6 +49,7 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
         await daemon.run(view)
 
     logging.basicConfig(format=_LOG_FORMAT)
+    logging.getLogger("matrix").setLevel(logging.INFO)
     allow_descriptors()
     adopt_orphans()
     try:

@@ -1,14 +1,13 @@
 """The signals that stop a daemon.
 
-An event loop may run a signal's handler only after input that came later, such as the news of a
-task that the same sender went on to end. So these are blocked, and can be looked for at any moment.
+An event loop may run a signal's handler only after input that came later, such as the report of a
+task that the same sender went on to signal. So these signals are blocked, and the daemon looks for
+them before each event.
 """
 
-import asyncio
 import os
 import select
 import signal
-from collections.abc import Callable
 
 from matrix.launcher.process import linux
 
@@ -21,17 +20,13 @@ class StopSignals:
 
     def __init__(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
-        self._fd = linux.signalfd(_STOPPING)
+        self.fd = linux.signalfd(_STOPPING)
         self._pending = select.poll()
-        self._pending.register(self._fd, select.POLLIN)
-        self._on_signal: Callable[[], None] = lambda: None
+        self._pending.register(self.fd, select.POLLIN)
 
-    def watch(self, on_signal: Callable[[], None]) -> None:
-        self._on_signal = on_signal
-        asyncio.get_running_loop().add_reader(self._fd, self.heed)
-
-    def heed(self) -> None:
-        """Act now on a signal that was sent before this call."""
-        if self._pending.poll(0):
-            os.read(self._fd, linux.SIGNAL_RECORD_BYTES)
-            self._on_signal()
+    def take(self) -> bool:
+        """Whether a signal was sent before this call, and not taken yet."""
+        if not self._pending.poll(0):
+            return False
+        os.read(self.fd, linux.SIGNAL_RECORD_BYTES)
+        return True

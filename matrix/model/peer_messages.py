@@ -1,6 +1,6 @@
-"""What nodes say to each other. Unless it is marked lasting, a new view voids it."""
+"""What nodes say to each other. Tags and the order of fields are fixed by the released wire."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -13,6 +13,28 @@ from matrix.model.resources import Amount, Count, Demand
 
 class PeerMessage(Struct, frozen=True, array_like=True):
     delivery: ClassVar[Literal["hint", "view", "lasting"]] = "view"
+    """A hint may be lost. The others arrive once and in order: `view` unless a new view comes
+    first, and `lasting` for as long as both nodes are members."""
+
+
+class JobPrecedence(NamedTuple):
+    """Work with a lower precedence goes first."""
+
+    negated_priority: int
+    job: int
+
+
+LAST_PRECEDENCE = JobPrecedence(1 << 64, 0)
+
+
+class TaskPrecedence(NamedTuple):
+    negated_priority: int
+    job: int
+    position: int
+
+    @property
+    def of_job(self) -> JobPrecedence:
+        return JobPrecedence(self.negated_priority, self.job)
 
 
 class Grant(PeerMessage, frozen=True, tag="Grant"):
@@ -21,23 +43,23 @@ class Grant(PeerMessage, frozen=True, tag="Grant"):
     ranges: dict[Id, list[TaskRange]]
     is_stolen: bool = False
     inputs: Chunk | None = None
-    """Those of the one chunk that all the ranges are from, to save a round trip."""
+    """If all the ranges are from one chunk, its inputs may come along to save a round trip."""
 
 
 class HeldTasks(PeerMessage, frozen=True, tag="Holdings"):
-    """What the sender held, of the receiver's partitions, when it installed this view."""
+    """The tasks from the receiver's partitions that the sender held on installing this view."""
 
     ranges: dict[Id, list[TaskRange]]
 
 
 class HeldTasksSent(PeerMessage, frozen=True, tag="Reported"):
-    """To the collector: the sender has sent its holdings to these nodes, and has no others."""
+    """To the coordinator: the sender has sent HeldTasks to these nodes, and to no others."""
 
     homes: tuple[str, ...]
 
 
 class ExpectHeldTasks(PeerMessage, frozen=True, tag="Expect"):
-    """From the collector: every member has reported, and these did so to the receiver."""
+    """From the coordinator: every member has reported, and these sent the receiver HeldTasks."""
 
     reporters: list[str]
 
@@ -60,7 +82,7 @@ class Halt(PeerMessage, frozen=True, tag="Halt"):
 
 
 class Halted(PeerMessage, frozen=True, tag="Halted"):
-    """To the collector: the sender has nothing left to record. From it: no node has."""
+    """To the coordinator: the sender has nothing left to record. With `for_all`: no node has."""
 
     delivery = "lasting"
     for_all: bool = False
@@ -70,7 +92,7 @@ class Halted(PeerMessage, frozen=True, tag="Halted"):
 
 
 class WatchChunk(PeerMessage, frozen=True, tag="Watch"):
-    """Send me this chunk's codes, now and after each change; or no longer."""
+    """Send me this chunk's state codes, now and after each change. Without `is_wanted`: stop."""
 
     job: Id
     chunk: Id
@@ -89,8 +111,10 @@ class ChunkCodes(PeerMessage, frozen=True, tag="Codes"):
 
 
 class StealRequest(Struct, frozen=True, array_like=True):
-    floor: tuple[int, int] | None
-    """If set, the thief has enough work of this rank, and wants only what goes before it."""
+    """What a thief wants."""
+
+    only_before: JobPrecedence | None
+    """If set, the thief has enough work of this precedence, and wants only what goes before it."""
     spare: Amount
     queued: dict[int, Count]
     """How many tasks of each group it has waiting."""
@@ -117,13 +141,13 @@ class Steal(PeerMessage, frozen=True, tag="Steal"):
 
 
 class IdleNotice(PeerMessage, frozen=True, tag="Vacancy"):
-    """To the board: the sender has this to spare, until it says otherwise or gets a StealHint."""
+    """To the idle registry: the sender has this to spare, until its next notice or a StealHint."""
 
     spare: Amount
 
 
 class WorkNotice(PeerMessage, frozen=True, tag="Advert"):
-    """To the board: the sender has tasks to spare."""
+    """To the idle registry: the sender has tasks to spare."""
 
     delivery = "hint"
     demand: Demand
@@ -132,7 +156,7 @@ class WorkNotice(PeerMessage, frozen=True, tag="Advert"):
 
 
 class StealHint(PeerMessage, frozen=True, tag="Referral"):
-    """This node has tasks that the receiver can run."""
+    """`victim` has tasks that the receiver can run."""
 
     victim: str
     priority: int
@@ -147,9 +171,9 @@ class PermitRequest(PeerMessage, frozen=True, tag="Borrow"):
     limit: int
     wanted: int
     usable: int
-    """Of those, the ones that are in use or have room to start now."""
+    """How many of `wanted` are in use, or could be at once."""
     change: int
-    """Negative when repaying; positive for permits in use since an earlier view."""
+    """Negative to give permits back. Positive for permits in use since an earlier view."""
 
 
 class PermitGrant(PeerMessage, frozen=True, tag="Lend"):
@@ -159,15 +183,16 @@ class PermitGrant(PeerMessage, frozen=True, tag="Lend"):
 
 
 class PermitRecall(PeerMessage, frozen=True, tag="Recall"):
-    """Repay what you cannot use now."""
+    """Give back the permits that you cannot use now."""
 
     job: Id
 
 
 # Resource stealing. A gang is named by its holder and a number.
 
-Precedence = tuple[int, int, int]
-"""Lower goes first: minus the priority, the job, the task's position."""
+PieceEnding = Literal["finished", "interrupted", "lost"]
+Pressure = Literal["none", "wanted", "outranked"]
+"""Whether other work waits for a gang's cores, and whether that work should go first."""
 
 
 class GangMessage(PeerMessage, frozen=True):
@@ -177,7 +202,7 @@ class GangMessage(PeerMessage, frozen=True):
 
 class Reserve(GangMessage, frozen=True, tag="Reserve"):
     round: int
-    precedence: Precedence
+    precedence: TaskPrecedence
     group: int
     demand: Demand
 
@@ -189,20 +214,20 @@ class Offer(GangMessage, frozen=True, tag="Offer"):
     attainable: Count
     """The ranks that a claim would get in the end."""
     wait_s: float
-    """When running tasks' timeouts free those at the latest; 0 if that is unknown."""
+    """By running tasks' timeouts, the longest that `attainable` can take; 0 if that is unknown."""
     free_cores: int
     port: int
 
 
 class Unreserve(GangMessage, frozen=True, tag="Unreserve"):
     claim: Count = 0
-    """Keep room for this many ranks as it comes free."""
+    """Keep the cores for this many ranks as they come free."""
     horizon_s: float = 0.0
-    """The gang may not be complete for this long, so shorter tasks may use that room."""
+    """The gang may not be complete for this long, so shorter tasks may use those cores."""
 
 
 class ClaimReady(GangMessage, frozen=True, tag="Vacant"):
-    """The claimed room is there."""
+    """All that the gang has claimed on the sender is free."""
 
 
 class StartPiece(GangMessage, frozen=True, tag="Start"):
@@ -216,9 +241,7 @@ class AbortPiece(GangMessage, frozen=True, tag="Abort"):
 
 
 class Relay(GangMessage, frozen=True, tag="Relay"):
-    """Bytes between two pieces' launchers. They go through the holder, and so follow its
-    StartPiece.
-    """
+    """Bytes between two pieces' launchers. They go through the holder, behind its StartPiece."""
 
     source: Count
     target: Count
@@ -228,10 +251,9 @@ class Relay(GangMessage, frozen=True, tag="Relay"):
 
 class PieceEnded(GangMessage, frozen=True, tag="PieceEnded"):
     piece: Count
-    ending: Literal["finished", "interrupted", "lost"]
+    ending: PieceEnding
     outcome: Outcome | None
-    pressure: Literal["none", "wanted", "outranked"]
-    """Whether other work waits for these cores."""
+    pressure: Pressure
 
 
 class PieceStarted(GangMessage, frozen=True, tag="PieceStarted"):
@@ -239,7 +261,7 @@ class PieceStarted(GangMessage, frozen=True, tag="PieceStarted"):
 
 
 ToHolder = Offer | ClaimReady | PieceStarted | PieceEnded
-ToHost = Reserve | Unreserve | StartPiece | AbortPiece
+FromHolder = Reserve | Unreserve | StartPiece | AbortPiece
 Stealing = Probe | Load | Steal | IdleNotice | WorkNotice | StealHint
 AnyPeerMessage = (
     Grant
@@ -258,5 +280,5 @@ AnyPeerMessage = (
     | Retried
     | Relay
     | ToHolder
-    | ToHost
+    | FromHolder
 )

@@ -1,70 +1,98 @@
-"""The two ways in which a node ends on purpose.
+"""How a node ends: it drains, it stops, it gives up, or it is evicted and joins again.
 
-Draining hands the queue over, lets running tasks finish, and waits for the partitions to move.
-Stopping moves nothing: it ends the tasks, records what had already finished, and exits.
+Draining hands the queued tasks over, lets running tasks finish, and waits for the partitions to
+move. Stopping moves nothing: it kills the tasks, records the finished ones, and exits.
 """
-
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from matrix.model import events as e
 from matrix.model.peer_messages import Grant, Halted
 from matrix.model.states import NoLane
-from matrix.node.context import Context
+from matrix.node.attempts.attempts import Attempts
+from matrix.node.events import EventLog
 from matrix.node.gangs.reservations import Reservations
+from matrix.node.local.launchers import Launchers
+from matrix.node.output import Exit, Rejoin
+from matrix.node.queues.complete import CompleteQueue
+from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
-from zht.messages import Stage
-from zht.view import View
+from matrix.node.state import NodeState, Phase
+from matrix.peers import Peers
+from zht.effects import Timing
+from zht.membership.protocol import Membership
+from zht.replica import Ready
 
 LINGER_S = 2.0
 """How long a stopping node serves its partitions for peers that are still recording."""
+WARNING_PINGS = 2
+"""A node that has had no lease for this many pings says so."""
+ABANDONED_LEASES = 12
+"""A node of a temporary cluster stops when it has had no lease for this many leases' time."""
+NEAR_END_S = 5.0
+"""A stop this close to the walltime's end is put down to that end, as hosts' clocks differ."""
 
 
 class Lifecycle:
     def __init__(
-        self, context: Context, pieces: Reservations, set_stage: Callable[[Stage], None]
+        self,
+        peers: Peers,
+        membership: Membership,
+        state: NodeState,
+        events: EventLog,
+        walltime: WalltimeLimit,
+        queues: RunQueues,
+        attempts: Attempts,
+        complete: CompleteQueue,
+        reservations: Reservations,
+        launchers: Launchers,
     ) -> None:
-        self._context = context
-        self._peers = context.peers
-        self._pieces = pieces
-        self._set_stage = set_stage
-        self.is_draining = False
-        self.is_stopping = False
+        self._peers = peers
+        self._membership = membership
+        self._state = state
+        self._events = events
+        self._walltime = walltime
+        self._queues = queues
+        self._attempts = attempts
+        self._complete = complete
+        self._reservations = reservations
+        self._launchers = launchers
+        self._ping_s = Timing(peers.cluster.lease_s).ping_s
+        self._looked_at = peers.clock.now
+        self._without_lease_s = 0.0
         self._has_recorded = self._have_all_recorded = False
         self._halted: set[str] = set()
-        self._walltime_end = context.peers.clock.timer(self.stop)
-        self._linger = context.peers.clock.timer(lambda: None)
+        self._walltime_end = peers.clock.timer(lambda: self.stop("walltime"))
+        self._linger = peers.clock.timer(lambda: None)
 
     @property
-    def is_up(self) -> bool:
-        return not (self.is_draining or self.is_stopping)
+    def has_lease(self) -> bool:
+        # A little short, or we would feed a launcher that has already seen the lease end.
+        margin_s = self._peers.cluster.lease_s / 100
+        return self._peers.clock.now < self._membership.leases.until - margin_s
 
     @property
-    def has_stopped(self) -> bool:
-        is_time = self.is_stopping and (self._have_all_recorded or not self._linger.is_set)
-        return is_time and not self._context.launchers
-
-    def must_return(self, evicting: View) -> bool:
-        """After an eviction. A draining node returns only for records that no other node has."""
-        is_needed = any(self._peers.me in names for names in evicting.copies)
-        return not self.is_stopping and (is_needed or not self.is_draining)
-
-    def drain(self) -> None:
-        if self.is_up:
-            self.is_draining, self._context.is_accepting = True, False
-            self._set_stage("draining")
-
-    def stop(self) -> None:
-        if not self.is_stopping:
-            self.is_stopping, self._context.is_accepting = True, False
-            self._context.runs.stop()
-            self._pieces.stop()
-            self._linger.set(LINGER_S)
+    def is_out_of_time(self) -> bool:
+        return self._walltime.left_s < NEAR_END_S
 
     def set_walltime(self, left_s: float, whole_s: float) -> None:
-        """Stop after `left_s` of `whole_s`, and start nothing that would be cut off."""
-        self._context.runs.walltime = WalltimeLimit(self._peers.clock, left_s, whole_s)
+        """Stop after `left_s` of `whole_s`, and start nothing that the stop would cut off."""
+        self._walltime.set(left_s, whole_s)
         self._walltime_end.set(max(left_s, 0))
+
+    def drain(self) -> None:
+        if self._state.phase is Phase.UP:
+            self._state.enter(Phase.DRAINING)
+            self._events.add(e.Draining(self._events.now))
+            self._membership.set_stage("draining")
+
+    def stop(self, reason: e.StopReason) -> None:
+        if not self._state.is_stopping:
+            self._state.enter(Phase.STOPPING)
+            self._events.add(e.Stopping(self._events.now, reason))
+            self._attempts.kill_all()
+            self._reservations.kill_all()
+            self._linger.set(LINGER_S)
 
     def on_halted(self, name: str, halted: Halted) -> None:
         self._have_all_recorded |= halted.for_all
@@ -72,28 +100,56 @@ class Lifecycle:
         if not self._have_all_recorded and self._halted >= self._peers.view.by_name.keys():
             self._peers.broadcast(Halted(for_all=True))
 
-    def settle(self) -> None:
-        context = self._context
-        if self.is_stopping:
-            context.complete.hurry()
-            if not context.complete and not self._has_recorded:
+    def watch_lease(self) -> None:
+        """Called in every turn, and a node has at least one turn for each of its pings."""
+        now, cluster = self._peers.clock.now, self._peers.cluster
+        # Time for which this process was paused says nothing about the other nodes.
+        passed_s, self._looked_at = min(now - self._looked_at, self._ping_s), now
+        warning_s = WARNING_PINGS * self._ping_s
+        had_warned = self._without_lease_s > warning_s
+        self._without_lease_s = 0.0 if self.has_lease else self._without_lease_s + passed_s
+        if had_warned != (self._without_lease_s > warning_s):
+            event = e.MajorityRegained if had_warned else e.MajorityLost
+            self._events.add(event(self._events.now))
+        if cluster.is_temporary and self._without_lease_s > ABANDONED_LEASES * cluster.lease_s:
+            self.stop("no-majority")
+
+    def before_scheduling(self) -> None:
+        self._state.update(has_lease=self.has_lease, has_room=not self._complete.is_full)
+        self._launchers.extend_lease(self._membership.leases.until)
+
+    def after_scheduling(self) -> None:
+        if self._state.is_stopping:
+            self._complete.hurry()
+            if not self._complete and not self._has_recorded:
                 self._has_recorded = True
                 self._peers.send(self._peers.coordinator, Halted())
-        elif self.is_draining and self._peers.others:
+        elif self._state.phase is Phase.DRAINING and self._peers.others:
             self._hand_over()
-            if not (context.runs or context.complete or self._pieces):
-                self._set_stage("drained")
+            if not (self._attempts or self._complete or self._reservations):
+                self._membership.set_stage("drained")
+
+    def end(self, table: Ready) -> Exit | Rejoin | None:
+        """What becomes of this incarnation after the turn that led to `table`, if it is over."""
+        if table.departure is not None:
+            return self._on_eviction(table) if table.departure.lost else Exit()
+        is_done = self._state.is_stopping and (self._have_all_recorded or not self._linger.is_set)
+        return Exit() if is_done and not self._launchers else None
+
+    def _on_eviction(self, table: Ready) -> Exit | Rejoin:
+        """A draining node returns only if it has records that no other node has."""
+        is_draining = self._state.phase is Phase.DRAINING
+        is_needed = any(self._peers.me in names for names in table.view.copies)
+        rejoins = self._state.phase is Phase.UP or (is_draining and is_needed)
+        self._launchers.on_eviction()
+        self._events.add(e.Evicted(self._events.now, rejoins))
+        return Rejoin(table.view, is_draining) if rejoins else Exit()
 
     def _hand_over(self) -> None:
-        shares = self._context.shares
-        for share in [share for share in shares if share.queue]:
-            grant = Grant(
-                {
-                    share.job: [
-                        replace(task_range, lane=NoLane.ANY_SLOT)
-                        for task_range in share.queue.take_all()
-                    ]
-                }
-            )
-            self._peers.send(self._peers.random.choice(self._peers.others), grant)
-            shares.drop_if_empty(share)
+        for queue in [queue for queue in self._queues if queue.tasks]:
+            ranges = [replace(tasks, lane=NoLane.ANY_SLOT) for tasks in queue.tasks.take_all()]
+            peer = self._peers.random.choice(self._peers.others)
+            self._peers.send(peer, Grant({queue.job: ranges}))
+            spans = e.spans_of(ranges)
+            self._events.add(e.HandedOver(self._events.now, queue.job, spans, peer, "drain"))
+            self._queues.retire_if_empty(queue)

@@ -1,130 +1,225 @@
-"""A node as one state machine: routes each event to the machine that it is for."""
+"""Builds the parts of a node, and routes each event to the part that it is for."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Literal
 
-from msgspec import DecodeError, msgpack
+from msgspec import msgpack
 
 from matrix.home.service import HomeService
+from matrix.model import events as e
 from matrix.model import peer_messages as p
 from matrix.model import requests as r
 from matrix.model.launcher_messages import Report
+from matrix.model.records import TaskRange
 from matrix.model.resources import CORES
 from matrix.model.settings import ClusterSettings, NodeSettings
-from matrix.node.context import Context
+from matrix.model.states import Crashes
+from matrix.node.attempts.attempts import Attempts
+from matrix.node.events import EventLog
 from matrix.node.gangs.gangs import Gangs
 from matrix.node.gangs.reservations import Reservations
+from matrix.node.health.checks import HealthChecks
+from matrix.node.health.standing import Standing
 from matrix.node.lifecycle import Lifecycle
 from matrix.node.local.dispatch import Dispatcher
+from matrix.node.local.exits import DelayedReports
+from matrix.node.local.launchers import Launchers
 from matrix.node.local.schedule import schedule_pass
-from matrix.node.output import Output
-from matrix.node.pending_reasons import waiting_for
+from matrix.node.local.slots import SlotAllocator
+from matrix.node.output import Output, Rejoin
+from matrix.node.pending_reasons import pending_reason
+from matrix.node.queues.complete import CompleteQueue
+from matrix.node.queues.permits import Permits
+from matrix.node.queues.run_queues import RunQueues
+from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.reconciliation import Reconciliation
+from matrix.node.state import NodeState
 from matrix.node.stealing.idle_registry import IdleRegistry
 from matrix.node.stealing.thief import Thief
 from matrix.node.stealing.victim import Victim
 from matrix.peers import Peers
 from zht.errors import Refused
+from zht.net.wire import MALFORMED
 from zht.replica import Replica
 from zht.view import View
 
-STARVED_S = 0.5
-
-_MALFORMED = (DecodeError, UnicodeDecodeError, RecursionError)
 _decode_message = msgpack.Decoder(p.AnyPeerMessage).decode
-_decode_ask = msgpack.Decoder(r.NodeRequest).decode
+_decode_request = msgpack.Decoder(r.NodeRequest).decode
 
 
 class Node:
-    """The tenant of a replica. Its shell drives the replica, and carries the launchers' mail."""
+    """One incarnation of a node, around its replica of the table.
+
+    Its shell calls `start`. Then, in each turn, it advances the clock and calls any of `receive`,
+    `effects.on_synced`, `on_report`, `on_launcher_replaced` and `stop`, and performs what `settle`
+    returns. The replica calls `on_view`, `on_message`, `on_node_request` and `act`.
+
+    The parts are public so that the simulator can check them. Nothing outside changes them.
+    """
 
     def __init__(
         self,
         replica: Replica,
         cluster: ClusterSettings,
         settings: NodeSettings,
+        unix_time: float,
         free_port: Callable[[], int],
     ) -> None:
-        self._leases = replica.membership.leases
-        peers = self.peers = Peers(replica, cluster)
-        context = self.context = Context(peers, settings, free_port)
-        self.launchers = context.launchers
-        self._homes = HomeService(peers)
-        self._dispatcher = Dispatcher(context)
-        self._thief = Thief(context)
-        self._victim = Victim(context)
-        self._board = IdleRegistry(peers)
-        self._gangs = Gangs(context)
-        self._pieces = Reservations(context)
-        self.lifecycle = Lifecycle(context, self._pieces, replica.membership.set_stage)
-        self.wants_compaction = False
-        self._census = Reconciliation(context)
         self._replica = replica
         self.effects, self.receive = replica.effects, replica.receive
+        peers = self.peers = Peers(replica, cluster)
+        self._homes = HomeService(peers)
+        self._reconciliation = Reconciliation(peers)
+        events = self._events = EventLog(peers.clock, unix_time)
+        state = self.state = NodeState()
+        self._must_compact = False
 
-    def start(self) -> None:
+        slots = self.slots = SlotAllocator(settings)
+        launchers = self.launchers = Launchers(peers.clock, settings.capacity[CORES])
+        self._reports = DelayedReports(
+            peers.clock, launchers.on_report, in_allocation=cluster.allocation is not None
+        )
+
+        standings: dict[int, Standing] = {}
+        complete = self.complete = CompleteQueue(peers)
+        queues = self.queues = RunQueues(peers, events, settings.capacity, complete, standings)
+        permits = self._permits = Permits(peers, slots, queues)
+        health = self._health = HealthChecks(peers, events, queues, standings)
+        walltime = WalltimeLimit(peers.clock, events, queues)
+        attempt_ids = itertools.count(1)
+        attempts = self.attempts = Attempts(
+            peers, state, events, attempt_ids, queues, complete, health, walltime
+        )
+
+        self.dispatcher = Dispatcher(
+            peers, events, slots, launchers, queues, permits, attempts, health, free_port
+        )
+        self._thief = Thief(peers, state, slots, queues, permits, health)
+        self._victim = Victim(peers, queues, permits, self.dispatcher)
+        self._idle_registry = IdleRegistry(peers)
+        self._gangs = Gangs(peers, state, queues, permits, attempts)
+        self.reservations = Reservations(
+            peers, state, events, attempt_ids, slots, launchers, queues, permits, free_port
+        )
+        self.lifecycle = Lifecycle(
+            peers,
+            replica.membership,
+            state,
+            events,
+            walltime,
+            queues,
+            attempts,
+            complete,
+            self.reservations,
+            launchers,
+        )
+
+    # For the shell.
+
+    def start(self, rejoin: Rejoin | None = None) -> None:
+        """`rejoin` is how the previous incarnation ended, if it was evicted."""
         self._replica.start(self, {r.SERVICE: self._homes})
+        if rejoin is not None and rejoin.is_draining:
+            self.lifecycle.drain()
+        if walltime := self.peers.cluster.walltime:
+            self.lifecycle.set_walltime(walltime.stops_at - self._events.now, walltime.usable_s)
+
+    def on_report(self, launcher: int, report: Report) -> None:
+        self._reports.add(launcher, report)
+
+    def on_launcher_replaced(self, launcher: int) -> None:
+        """A launcher died, what it had started is dead, and a new one stands in its place."""
+        self._reports.release_all(launcher)
+        self.launchers.on_replaced(launcher)
+
+    def stop(self, reason: e.StopReason) -> None:
+        self.lifecycle.stop(reason)
 
     def settle(self) -> Output:
-        ready = self._replica.settle()
-        compact, self.wants_compaction = self.wants_compaction, False
-        return Output(ready, self.launchers.take_orders(), compact, self.lifecycle.has_stopped)
+        self._reports.release_due()
+        self.lifecycle.watch_lease()
+        table = self._replica.settle()
+        end = self.lifecycle.end(table)
+        compact, self._must_compact = self._must_compact, False
+        return Output(table, self.launchers.take_orders(), self._events.take_new(), compact, end)
 
     @property
     def has_lease(self) -> bool:
-        # A little short, or we would feed a launcher that has already seen the lease end.
-        return self.peers.clock.now < self._leases.until - self.peers.cluster.lease_s / 100
+        return self.lifecycle.has_lease
+
+    @property
+    def counters(self) -> r.Counters:
+        return r.Counters(
+            messages=self.peers.messages_sent,
+            steals=self._thief.steals,
+            backoffs=self._gangs.backoffs,
+            stolen=self._thief.stolen,
+            finished=self.attempts.finished,
+        )
+
+    def held_tasks(self) -> Iterator[tuple[int, TaskRange]]:
+        """With their jobs: those that are queued, running, or waiting to be recorded."""
+        return itertools.chain(self.queues.held(), self.attempts.held(), self.complete.held())
+
+    # For the replica.
+
+    def act(self) -> None:
+        self.lifecycle.before_scheduling()
+        if not self.reservations.has_dying_orphans:
+            self._reconciliation.report()
+        now = self.peers.clock.now
+        free = schedule_pass(
+            now, self.state, self.slots, self.queues, self.dispatcher, self.reservations
+        )
+        self._gangs.act()
+        self._permits.act(is_accepting=self.state.is_accepting)
+        self._thief.act(free.spare)
+        self._victim.act(free)
+        self.lifecycle.after_scheduling()
+        self.complete.flush()
 
     def on_view(self, view: View) -> None:
+        self._events.add_view(self.peers.view, view)
         self.peers.on_view()
         self._homes.on_view()
-        self.context.trials.on_view()
-        self.context.shares.on_view()
+        self._health.on_view()
+        self.queues.on_view()
         self._thief.on_view()
         self._victim.on_view()
-        self._board = IdleRegistry(self.peers)
-        self._pieces.on_view()
+        self._idle_registry = IdleRegistry(self.peers)
+        self.reservations.on_view()
         self._gangs.on_view()
-        self._census.on_view(lenders=self.context.permits.on_view())
-
-    def on_report(self, report: Report) -> None:
-        self.launchers.on_report(report)
-        if report.starved:
-            self.context.starvation.set(STARVED_S)
+        permit_servers = self._permits.on_view()
+        self._reconciliation.on_view(self.held_tasks(), permit_servers)
 
     def on_message(self, sender: str, body: bytes) -> None:
         message = None
-        with contextlib.suppress(*_MALFORMED):
+        with contextlib.suppress(*MALFORMED):
             message = _decode_message(body)
         match message:
             case p.Probe():
                 self._victim.on_probe(sender, message)
             case p.Load():
-                self._gangs.free_cores[sender] = message.free_cores
+                self._gangs.on_load(sender, message)
                 self._thief.on_load(sender, message)
             case p.Steal():
                 self._victim.on_steal(sender, message)
             case p.IdleNotice():
-                self._board.on_vacancy(sender, message)
+                self._idle_registry.on_idle_notice(sender, message)
             case p.WorkNotice():
-                self._board.on_advert(sender, message)
+                self._idle_registry.on_work_notice(sender, message)
             case p.StealHint():
-                self._thief.on_referral(message)
+                self._thief.on_hint(message)
             case p.Grant():
-                for job, ranges in message.ranges.items():
-                    self.context.shares.add(job, ranges, message.inputs)
-                if message.is_stolen:
-                    self._thief.on_loot(sender, message)
-            case (
-                p.Offer()
-                | p.ClaimReady()
-                | p.PieceStarted()
-                | p.PieceEnded()
-                | p.Relay(to_holder=True)
-            ):
+                self._on_grant(sender, message)
+            case p.Offer() | p.ClaimReady() | p.PieceStarted() | p.PieceEnded():
+                self._gangs.on_message(sender, message)
+            case p.Relay(to_holder=True):
                 self._gangs.on_message(sender, message)
             case p.Reserve() | p.Unreserve() | p.StartPiece() | p.AbortPiece() | p.Relay():
-                self._pieces.on_message(sender, message)
+                self.reservations.on_message(sender, message)
             case p.WatchChunk():
                 self._homes.on_watch(sender, message)
             case p.ChunkCodes():
@@ -132,89 +227,77 @@ class Node:
             case p.PermitRequest():
                 self._homes.permit_server.on_request(sender, message)
             case p.PermitGrant():
-                self.context.permits.on_grant(message)
+                self._permits.on_grant(message)
             case p.PermitRecall():
-                self.context.permits.on_recall(message)
-            case p.Retried():
-                for share in self.context.shares.of_job(message.job):
-                    share.failed = 0
+                self._permits.on_recall(message)
             case p.HeldTasks():
                 self._homes.on_held_tasks(sender, message)
             case p.HeldTasksSent():
-                self._census.on_reported(sender, message)
+                self._reconciliation.on_sent(sender, message)
             case p.ExpectHeldTasks():
                 self._homes.on_expect(message)
+            case p.Retried():
+                self.attempts.on_retried(message.job)
             case p.Cancelled():
-                # With no share there is nothing to remember: a new one fetches the job's record.
-                for share in self.context.shares.of_job(message.job):
-                    self.context.runs.cancel(share, message.cancels)
+                self.attempts.cancel(message.job, message.cancels)
             case p.Halt():
-                self.lifecycle.stop()
+                self.lifecycle.stop("cluster")
             case p.Halted():
                 self.lifecycle.on_halted(sender, message)
 
     def on_node_request(self, body: bytes) -> bytes:
         try:
-            request: r.NodeRequest = _decode_ask(body)
-        except _MALFORMED as error:
+            request: r.NodeRequest = _decode_request(body)
+        except MALFORMED as error:
             raise Refused(f"malformed request: {error}") from error
         match request:
             case r.GetStatus():
                 return msgpack.encode(self._status(request.queue_of))
+            case r.GetEvents():
+                return msgpack.encode(self._events.concerning(request.job))
             case r.CancelQueued():
-                return msgpack.encode(self._withdraw(request))
+                return msgpack.encode(self._cancel_queued(request))
             case r.Stop():
-                self.lifecycle.stop()
+                self.lifecycle.stop("request")
             case r.Drain():
                 self.lifecycle.drain()
             case r.Compact():
-                self.wants_compaction = True
+                self._must_compact = True
         return msgpack.encode(None)
 
-    def _withdraw(self, request: r.CancelQueued) -> str:
+    def _on_grant(self, sender: str, grant: p.Grant) -> None:
+        for job, ranges in grant.ranges.items():
+            is_recovery = any(tasks.crashes is not Crashes.NONE for tasks in ranges[:1])
+            how: e.Arrival = (
+                "stolen" if grant.is_stolen else "recovered" if is_recovery else "granted"
+            )
+            self._events.add(e.Queued(self._events.now, job, e.spans_of(ranges), sender, how))
+            self.queues.add(job, ranges, grant.inputs)
+        if grant.is_stolen:
+            self._thief.on_stolen(sender, grant)
+
+    def _cancel_queued(self, request: r.CancelQueued) -> Literal["withdrawn", "running", "unknown"]:
         task = (request.job, request.chunk, request.offset)
-        if self.context.shares.withdraw(*task):
+        if self.queues.cancel_unstarted(*task):
             return "withdrawn"
-        running = ((run.job, run.chunk, run.offset) for run in self.context.runs.running())
+        running = ((one.job, one.chunk, one.offset) for one in self.attempts.running())
         return "running" if task in running else "unknown"
 
     def _status(self, job: int | None) -> r.NodeStatus:
-        context = self.context
+        parts = self.state, self.slots, self._permits, self.attempts, self._gangs
         queued = [
-            r.Queued(
-                share.job,
-                list(share.queue),
-                waiting_for(context, self._gangs, share),
-                not share.unparked,
-            )
-            for share in context.shares.of_job(job or 0)
-            if share.queue
+            r.Queued(queue.job, list(queue.tasks), pending_reason(queue, *parts), queue.is_deferred)
+            for queue in self.queues.of_job(job or 0)
+            if queue.tasks
         ]
-        ready = sum(len(share.queue) for share in context.shares.ready)
+        ready = sum(len(queue.tasks) for queue in self.queues.ready)
         return r.NodeStatus(
             self.has_lease,
-            context.runs.running(),
+            self.attempts.running(),
             queued,
-            self.peers.counters,
-            free_cores=context.ledger.free[CORES],
-            waiting=sum(len(share.queue) for share in context.shares) - ready,
+            self.counters,
+            free_cores=self.slots.free[CORES],
+            waiting=sum(len(queue.tasks) for queue in self.queues) - ready,
             ready=ready,
-            complete=len(context.complete),
+            complete=len(self.complete),
         )
-
-    def act(self) -> None:
-        context = self.context
-        context.may_launch = self.has_lease and not self.lifecycle.is_stopping
-        context.is_accepting = (
-            self.has_lease and self.lifecycle.is_up and not context.complete.is_full
-        )
-        self.launchers.extend_lease(self._leases.until)
-        if not self._pieces.has_dying_orphans:
-            self._census.report()
-        spare, unclaimed = schedule_pass(context, self._dispatcher, self._pieces)
-        self._gangs.settle()
-        context.permits.settle(is_accepting=context.is_accepting)
-        self._thief.settle(spare)
-        self._victim.settle(spare, unclaimed)
-        self.lifecycle.settle()
-        context.complete.flush()

@@ -2,12 +2,33 @@
 
 from typing import NamedTuple
 
+from matrix.model.events import Event
 from matrix.model.launcher_messages import Order
 from zht.replica import Ready
+from zht.view import View
+
+
+class Exit(NamedTuple):
+    """The node has stopped or left for good."""
+
+
+class Rejoin(NamedTuple):
+    """The node was evicted. End its launchers, and start a new incarnation with this."""
+
+    view: View
+    is_draining: bool
 
 
 class Output(NamedTuple):
+    """The result of one turn."""
+
     table: Ready
-    orders: list[tuple[int, list[Order]]]
+    """Messages to send and writes to sync."""
+    orders: dict[int, list[Order]]
+    """By launcher."""
+    events: list[Event]
+    """To append to the node's event file."""
     compact: bool
-    has_stopped: bool
+    """Whether to start compacting the store."""
+    end: Exit | Rejoin | None
+    """Set in the incarnation's last output."""

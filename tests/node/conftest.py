@@ -114,9 +114,7 @@ class Simulated:
         return last - first
 
     def count(self, counter):
-        return sum(
-            getattr(host.node.peers.counters, counter) for host in self.fabric.hosts.values()
-        )
+        return sum(getattr(host.node.counters, counter) for host in self.fabric.hosts.values())
 
 
 @pytest.fixture

@@ -118,9 +118,15 @@ def test_the_end_of_a_piece_does_not_count_once_its_node_is_stopping(simulated, 
     job = cluster.submit(1, behave, demand={"ranks": 4})
     cluster.world.run(0.5)
     nodes = [host.node for host in cluster.fabric.up]
-    [host] = [node for node in nodes if node.launchers and not node.context.runs]
-    hear = host.launchers.on_report
-    host.launchers.on_report = lambda report: (host.lifecycle.stop(), hear(report))
+    [host] = [node for node in nodes if node.launchers and not node.attempts]
+    hear = host.on_report
+
+    def signal_and_hear(launcher, report):
+        if report.ended:
+            host.stop("signal")
+        hear(launcher, report)
+
+    host.on_report = signal_and_hear
     assert cluster.finish(job).succeeded == 1
     assert cluster.checker.starts[job, 1] == 2
 
@@ -143,7 +149,7 @@ def test_a_task_survives_the_death_of_its_holder_or_of_any_piece(simulated, vict
     cluster.fabric.hosts[victim].crash()
     assert cluster.finish(job).succeeded == 1
     cluster.world.run(1)
-    assert [host.node.context.ledger.free["cores"] for host in cluster.fabric.up] == [2, 2, 2]
+    assert [host.node.slots.free["cores"] for host in cluster.fabric.up] == [2, 2, 2]
 
 
 def test_a_task_that_no_longer_fits_fails_after_a_grace_period_and_the_rest_go_on(simulated):

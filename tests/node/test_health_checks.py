@@ -13,7 +13,7 @@ def broken_on(*nodes, since=0.0):
 
 
 @pytest.mark.parametrize("broken", [("n0",), ("n2",), ("n0", "n1")])
-def test_a_node_that_fails_every_task_at_once_is_set_aside(simulated, broken):
+def test_a_node_that_fails_every_task_at_once_is_excluded(simulated, broken):
     cluster = simulated(4, 4, 4, 4)
     job = cluster.submit(2000, broken_on(*broken))
     # Two may try each other first: each then fails 16 + 32 tasks and three samples of 10.
@@ -22,7 +22,7 @@ def test_a_node_that_fails_every_task_at_once_is_set_aside(simulated, broken):
     assert set(cluster.checker.starts.values()) == {1}
 
 
-def test_a_node_that_breaks_during_a_job_is_set_aside_for_that_job_only(simulated):
+def test_a_node_that_breaks_during_a_job_is_excluded_for_that_job_only(simulated):
     cluster = simulated(2, 2, 2)
     job = cluster.submit(600, broken_on("n1", since=cluster.world.now + 10))
     assert cluster.finish(job).failed < 50
@@ -32,7 +32,7 @@ def test_a_node_that_breaks_during_a_job_is_set_aside_for_that_job_only(simulate
     assert "n1" in {process.node for process in cluster.processes(later)}
 
 
-def test_a_name_is_set_aside_again_on_another_host(simulated):
+def test_a_name_is_excluded_again_on_another_host(simulated):
     cluster = simulated(2, 2, 2)
     job = cluster.submit(300, broken_on("n1"))
     # As earlier epochs would have left them, the first without a host.
@@ -57,7 +57,7 @@ def test_a_broken_node_does_not_use_up_a_task_s_retries(simulated):
 @pytest.mark.parametrize(
     "bad", [range(1, 17), range(1, 300), range(300, 601), range(1, 601), range(1, 601, 2)]
 )
-def test_bad_inputs_set_no_node_aside(simulated, bad, seed):
+def test_bad_inputs_exclude_no_node(simulated, bad, seed):
     cluster = simulated(2, 2, 2, seed=seed)
     job = cluster.submit(
         600, lambda p: Behaviour(0.001, 1) if p.attempt.index in bad else Behaviour(0.2)
@@ -67,7 +67,7 @@ def test_bad_inputs_set_no_node_aside(simulated, bad, seed):
     assert cluster.makespan(job) < (600 - len(bad)) * 0.2 / 6 + 2
 
 
-def test_a_node_that_was_set_aside_gets_the_rest_when_no_other_is_left(simulated):
+def test_a_node_that_was_excluded_gets_the_rest_when_no_other_is_left(simulated):
     cluster = simulated(2, 2)
     job = cluster.submit(300, broken_on("n0"))
     cluster.world.run(15)
@@ -76,7 +76,7 @@ def test_a_node_that_was_set_aside_gets_the_rest_when_no_other_is_left(simulated
     assert cluster.finish(job, within_s=30).done == 300
 
 
-def test_nodes_that_break_in_start_order_are_not_all_set_aside(simulated):
+def test_nodes_that_break_in_turn_are_not_all_excluded(simulated):
     cluster = simulated(2, 2)
     change = cluster.world.now + 20
 
@@ -88,7 +88,7 @@ def test_nodes_that_break_in_start_order_are_not_all_set_aside(simulated):
     assert cluster.record(job).excluded_nodes == ("n0", "n1")
 
 
-def test_a_sample_does_not_wait_for_a_busy_peer_once_the_trial_is_over(simulated):
+def test_a_sample_does_not_wait_for_a_busy_peer_once_the_check_is_over(simulated):
     cluster = simulated(1, 1)
     cluster.submit(1, 1000, entry="n1")
     job = cluster.submit(100, lambda p: Behaviour(0.01, int(p.attempt.index <= 16)))

@@ -2,11 +2,12 @@ from random import Random
 
 import pytest
 
+from matrix.model.job import Chunk
 from matrix.model.records import TaskRange
 from matrix.model.states import NoLane
 from matrix.node.queues import ranges as queue_module
+from matrix.node.queues.inputs import CHUNKS_KEPT, InputCache
 from matrix.node.queues.ranges import RangeQueue, position
-from matrix.node.queues.run_queue import CHUNKS_KEPT, RunQueue
 
 
 def tasks(some):
@@ -61,9 +62,9 @@ def test_a_queue_keeps_each_task_once_and_in_order_however_it_is_cut(seed, monke
 
 
 @pytest.mark.parametrize(("start_order", "kept"), [(0, CHUNKS_KEPT), (1, 50)])
-def test_a_job_in_start_orders_keeps_the_inputs_that_it_will_come_back_to(start_order, kept):
-    share = RunQueue(1, 0)
-    share.queue.add([TaskRange(0, 0, 1, start_order=start_order)])
-    for chunk in range(50):
-        share.keep(chunk, "inputs")
-    assert len(share.inputs) == kept
+def test_an_ordered_job_keeps_the_inputs_that_it_will_come_back_to(start_order, kept):
+    cache, upcoming = InputCache(), [TaskRange(0, 0, 1, start_order=start_order)]
+    for number in range(50):
+        cache.put(number, Chunk([(number, number + 1, 1)]), upcoming)
+    assert len(cache) == kept
+    assert cache.get(0).indexes == [0]

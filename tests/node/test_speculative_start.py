@@ -110,9 +110,9 @@ def test_a_thief_waits_for_the_inputs_that_died_with_the_home(simulated):
     cluster.submit(1, 5, entry=lone.home.name)
     cluster.world.run(0.5)
     lone.send()
-    shares = [share for host in cluster.fabric.up for share in host.node.context.shares]
-    [stolen] = [share for share in shares if share.job == lone.job and share.queue]
-    assert stolen.inputs == {1: None}
+    queues = [queue for host in cluster.fabric.up for queue in host.node.queues]
+    [stolen] = [queue for queue in queues if queue.job == lone.job and queue.tasks]
+    assert stolen.inputs.get(1) is None
     lone.home.crash()
     cluster.world.run(15)
     assert lone.resend().succeeded == 1

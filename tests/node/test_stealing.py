@@ -133,7 +133,7 @@ def test_failures_before_a_retry_do_not_count_against_max_fails(simulated):
 
 
 def test_a_node_full_of_one_task_jobs_can_still_be_stolen_from(simulated, monkeypatch):
-    monkeypatch.setattr(run_queues, "JOBS_CONSIDERED", 4)
+    monkeypatch.setattr(run_queues, "QUEUES_CONSIDERED", 4)
     cluster = simulated({"cores": 4, "licence": 4}, 4)
     for _ in range(4):
         cluster.submit(1, 300, demand={"per_node": Amount({"licence": 1})})

@@ -123,7 +123,7 @@ CHUNK = job.Chunk(
     estimates=[ESTIMATE],
     features=b"i",
 )
-STEAL_REQUEST = p.StealRequest(floor=(1, 2), spare=AMOUNT, queued={3: 4}, unwanted=(5,))
+STEAL_REQUEST = p.StealRequest(only_before=(1, 2), spare=AMOUNT, queued={3: 4}, unwanted=(5,))
 ATTEMPT = launcher_messages.Attempt(id=1, index=2, number=3, values=[b"d"], rank_map=RANK_MAP)
 JOB = records.Job(
     id=1,

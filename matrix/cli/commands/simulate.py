@@ -143,7 +143,7 @@ def _simulate_job(
         bar.hide()
     workload_files.show_figures(job, [cores] * nodes, makespan_s, {}, as_json=as_json)
     if html:
-        counters = [host.node.peers.counters for host in run.fabric.up]
+        counters = [host.node.counters for host in run.fabric.up]
         facts = Facts(
             title=f"{title}, simulated on {plural(nodes, 'node')} of {plural(cores, 'core')}",
             name_of=lambda index: Name(job.tasks[index - 1].number, job.tasks[index - 1].name),

@@ -1,47 +1,66 @@
-"""One attempt at one task, from when it leaves the queue."""
+"""One attempt at one task, from when the task leaves its run queue."""
 
-from collections.abc import Callable
+from typing import Protocol
 
+from matrix.model.events import KillReason
 from matrix.model.job import Estimate
 from matrix.model.launcher_messages import Attempt, RankMap
 from matrix.model.records import TaskRange
-from matrix.node.queues.run_queue import Inputs, RunQueue
+from matrix.node.queues.inputs import Inputs
+from matrix.node.queues.run_queue import RunQueue
 
 
-class Run:
+class Runner(Protocol):
+    """Where an attempt runs: some slots of this node, or a gang."""
+
+    nodes: tuple[str, ...]
+    cpus: int
+    widths: tuple[int, ...]
+    """The cores on each of `nodes`, if there are several."""
+
+    def kill(self, attempt: int) -> None: ...
+
+
+class LiveAttempt:
     __slots__ = (
-        "cpus",
         "estimate",
         "id",
         "index",
-        "is_killed",
-        "kill",
-        "nodes",
-        "offset",
-        "share",
+        "kill_reason",
+        "queue",
+        "runner",
         "started",
-        "task_range",
+        "task",
         "values",
-        "widths",
     )
 
     def __init__(
-        self, id: int, share: RunQueue, task_range: TaskRange, offset: int, inputs: Inputs
+        self, id: int, queue: RunQueue, task: TaskRange, inputs: Inputs, runner: Runner
     ) -> None:
         self.id = id
-        self.share = share
-        self.task_range = task_range.part(offset, offset + 1)
-        self.offset = offset
-        self.index = inputs.indexes[offset]
-        self.values = inputs.chunk.values(offset, self.index)
-        self.estimate: Estimate | None = inputs.chunk.estimate(offset)
-        self.nodes: tuple[str, ...] = ()
-        self.cpus = 0
-        self.widths: tuple[int, ...] = ()
+        self.queue = queue
+        self.task = task
+        """A range of one."""
+        self.index = inputs.indexes[task.start]
+        self.values = inputs.chunk.values(task.start, self.index)
+        self.estimate: Estimate | None = inputs.chunk.estimate(task.start)
+        self.runner = runner
         self.started: float | None = None
-        self.is_killed = False
-        self.kill: Callable[[Run], None] | None = None
-        """Set by whoever launches it."""
+        """The Unix time, once a launcher has reported it."""
+        self.kill_reason: KillReason | None = None
 
-    def attempt(self, rank_map: RankMap | None) -> Attempt:
-        return Attempt(self.id, self.index, self.task_range.attempts + 1, self.values, rank_map)
+    @property
+    def number(self) -> int:
+        """Counts the task's attempts from 1."""
+        return self.task.attempts + 1
+
+    def for_launcher(self, rank_map: RankMap | None) -> Attempt:
+        return Attempt(self.id, self.index, self.task.attempts + 1, self.values, rank_map)
+
+    def on_started(self, started: float) -> None:
+        self.started = started
+
+    def kill(self, reason: KillReason) -> None:
+        if self.kill_reason is None:
+            self.kill_reason = reason
+            self.runner.kill(self.id)

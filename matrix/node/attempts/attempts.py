@@ -1,264 +1,287 @@
-"""A task's life between the ready queue and the complete queue, wherever its processes run."""
+"""A task's life between its run queue and the complete queue, wherever its processes run.
+
+Every attempt that `begin` returns ends in exactly one of these:
+
+    finish      it ran to its own end        a result, or the run queue if it has retries left
+    interrupt   a launcher killed it for us  a result if it was cancelled, else the run queue
+    lose        a launcher or a node died    the run queue, or NODE_LOST if it is a poison task
+    give_back   it never started             the run queue
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from matrix.model.events import Lost, Retrying, Started
 from matrix.model.outcome import Outcome, Output
 from matrix.model.records import Cancels, Result, TaskRange
 from matrix.model.requests import RecordStart, Running
 from matrix.model.states import Crashes, NoLane, StateCode
-from matrix.node.attempts.attempt import Run
-from matrix.node.health.checks import Trials
+from matrix.node.attempts.attempt import LiveAttempt, Runner
+from matrix.node.events import EventLog
+from matrix.node.health.checks import QUICK_S, HealthChecks
+from matrix.node.health.poison import PoisonTasks
 from matrix.node.queues.complete import CompleteQueue
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
+from matrix.node.state import NodeState
 from matrix.peers import Peers
 
-PROBATION_LEASES = 6
-"""A suspect has the node to itself, among suspects, for at most this many leases' time."""
 WORTH_A_COMMIT_S = 0.02
 """A task that took this long is worth recording by itself, if others may be waiting for it."""
 LAST_IN_ORDER = 1 << 31
-"""After every task that has not failed yet."""
+"""A start order after that of every task that has not failed yet."""
 LOOK_AHEAD = 1024
 """The most ranges that are passed over in search of one to start."""
 
+MoreOutput = tuple[tuple[Output, Output], ...]
+_SUCCEEDED = StateCode.SUCCEEDED.value
+"""A plain int, which is quicker to look up and to encode."""
 
-class Runs:
-    """Each run that `begin` hands out ends in one of `finish`, `give_back`, `interrupt`, `lose`."""
 
+class Attempts:
     def __init__(
-        self, peers: Peers, shares: RunQueues, complete: CompleteQueue, trials: Trials
+        self,
+        peers: Peers,
+        state: NodeState,
+        events: EventLog,
+        ids: Iterator[int],
+        queues: RunQueues,
+        complete: CompleteQueue,
+        health: HealthChecks,
+        walltime: WalltimeLimit,
     ) -> None:
         self._peers = peers
-        self._shares = shares
+        self._state = state
+        self._events = events
+        self._ids = ids
+        self._queues = queues
         self._complete = complete
-        self._trials = trials
-        self.walltime: WalltimeLimit | None = None
-        self.ids = itertools.count(1)
-        self._runs: dict[int, Run] = {}
-        self._suspect: Run | None = None
-        self._probation = peers.clock.timer(self._acquit)
-        self.is_stopping = False
+        self._health = health
+        self._walltime = walltime
+        self._poison = PoisonTasks(peers)
+        self._live: dict[int, LiveAttempt] = {}
+        self._failed: WeakKeyDictionary[RunQueue, int] = WeakKeyDictionary()
+        """The failures on this node that count against --max-fails."""
+        self.finished = 0
+        """How many tasks this node has given a result, good or bad."""
 
     def __bool__(self) -> bool:
-        return bool(self._runs)
+        return bool(self._live)
 
-    def next_range(self, share: RunQueue) -> TaskRange | None:
-        """The first of its queued ranges that may start, as far as caution goes."""
-        if self.walltime:
-            self.walltime.park(self._shares, share)
-        for task_range in itertools.islice(share.upcoming(), LOOK_AHEAD):
-            # What may have killed one node must not get at the last copy of a partition.
-            if task_range.crashes == Crashes.NONE or (
-                self._peers.view.is_protected
-                and (task_range.crashes is not Crashes.POISON or not self._suspect)
-            ):
-                return task_range
-        return None
+    def __iter__(self) -> Iterator[LiveAttempt]:
+        return iter(self._live.values())
 
-    def begin(self, share: RunQueue, count: int) -> list[Run]:
-        """Take up to `count` neighbouring tasks from the queue, to be given to `clear`."""
-        task_range = self.next_range(share)
-        if task_range is None or (inputs := self._shares.inputs(share, task_range.chunk)) is None:
-            return []
-        if task_range.crashes == Crashes.POISON or task_range.lane > NoLane.ANY_SLOT:
-            count = 1
-        if self.walltime and not (count := self.walltime.in_time(share, task_range, inputs, count)):
-            return []
-        task_range = share.queue.take_from(task_range, count)
-        if task_range.lane > NoLane.ANY_SLOT:
-            share.busy.add(task_range.lane)
-        runs = []
-        for offset in range(task_range.start, task_range.stop):
-            run = Run(next(self.ids), share, task_range, offset, inputs)
-            runs.append(run)
-            self._runs[run.id] = run
-        share.runs += len(runs)
-        if task_range.crashes == Crashes.POISON:
-            self._suspect = runs[0]
-            self._probation.set(PROBATION_LEASES * self._peers.cluster.lease_s)
-        for upcoming in itertools.islice(share.upcoming(), 2):
-            self._shares.inputs(share, upcoming.chunk)
-        return runs
-
-    def clear(self, runs: list[Run], launch: Callable[[list[Run]], None]) -> None:
-        """Launch at once, or, for recovered tasks, when their home has recorded the start."""
-        share, task_range = (
-            runs[0].share,
-            runs[0].task_range.part(runs[0].offset, runs[-1].offset + 1),
-        )
-
-        def on_recorded(_: None) -> None:
-            killed = [run for run in runs if run.is_killed]
-            launch([run for run in runs if not run.is_killed])
-            for run in killed:
-                self.give_back(run)
-
-        if task_range.crashes == Crashes.NONE:
-            launch(runs)
-        else:
-            starting = RecordStart(share.job, task_range, self._peers.started_on)
-            self._peers.call(
-                self._peers.home_of(share.job, task_range.chunk), starting, on_recorded
-            )
-
-    def finish(
-        self, run: Run, outcome: Outcome, more_output: tuple[tuple[Output, Output], ...] = ()
-    ) -> None:
-        """The attempt ran to its own end."""
-        share, task_range = run.share, run.task_range
-        seconds = outcome.ended - outcome.started
-        share.mean_s = seconds if share.mean_s is None else 0.9 * share.mean_s + 0.1 * seconds
-        if self.is_stopping:
-            self.interrupt(run, outcome)
-            return
-        self._trials.on_finished(
-            share, task_range, has_failed=bool(outcome.reason), seconds=seconds
-        )
-        if outcome.reason is None:
-            self._record(run, StateCode.SUCCEEDED, outcome, more_output)
-        elif task_range.failures < share.spec.retries and not run.is_killed:
-            overflows = task_range.overflows + (outcome.reason == "memory")
-            task_range = replace(
-                task_range,
-                attempts=task_range.attempts + 1,
-                failures=task_range.failures + 1,
-                overflows=overflows,
-            )
-            # If the node is to blame, its trial comes before the task has used up its retries.
-            if self._trials.is_doubted(share) and task_range.lane <= NoLane.ANY_SLOT:
-                task_range = replace(task_range, start_order=LAST_IN_ORDER, lane=NoLane.ANY_SLOT)
-            self._requeue(run, task_range)
-        else:
-            self._record(run, StateCode.FAILED, outcome, more_output)
-
-    def give_back(self, run: Run) -> None:
-        """It never started."""
-        self._requeue(run, run.task_range)
-
-    def interrupt(
-        self, run: Run, outcome: Outcome, more_output: tuple[tuple[Output, Output], ...] = ()
-    ) -> None:
-        """We ended it. Unless it was cancelled, it runs again at no cost to its retries."""
-        task_range = run.task_range
-        if run.share.cancels.stops(task_range.chunk, task_range.start, task_range.generation):
-            self._record(run, StateCode.CANCELLED, replace(outcome, reason=None), more_output)
-        else:
-            self._requeue(run, replace(task_range, attempts=task_range.attempts + 1))
-
-    def lose(self, run: Run) -> None:
-        """A launcher or a node died under it, perhaps because of it."""
-        task_range = replace(
-            run.task_range, attempts=run.task_range.attempts + (run.started is not None)
-        )
-        if task_range.crashes is not Crashes.POISON or self.is_stopping:
-            self._requeue(run, replace(task_range, crashes=task_range.crashes.and_one_more()))
-        else:
-            self._complete.close(run.share.job, [task_range], StateCode.NODE_LOST)
-            self._conclude(run)
-
-    def cancel(self, share: RunQueue, cancels: Cancels) -> None:
-        self._shares.cancel(share, cancels)
-        for run in list(self._runs.values()):
-            task_range = run.task_range
-            if run.share is share and cancels.stops(
-                task_range.chunk, task_range.start, task_range.generation
-            ):
-                self._kill(run)
-
-    def stop(self) -> None:
-        """From now on no attempt counts, even one that exits with 0."""
-        self.is_stopping = True
-        for run in list(self._runs.values()):
-            self._kill(run)
-
-    def holdings(self) -> Iterator[tuple[int, TaskRange]]:
-        return ((run.share.job, run.task_range) for run in self._runs.values())
+    def held(self) -> Iterator[tuple[int, TaskRange]]:
+        return ((attempt.queue.job, attempt.task) for attempt in self)
 
     def running(self) -> list[Running]:
         return [
             Running(
-                run.share.job,
-                task_range.chunk,
-                task_range.start,
-                task_range.attempts + 1,
-                run.started,
-                run.nodes,
-                run.cpus,
-                self._peers.host_names(run.nodes),
+                attempt.queue.job,
+                attempt.task.chunk,
+                attempt.task.start,
+                attempt.number,
+                attempt.started,
+                attempt.runner.nodes,
+                attempt.runner.cpus,
+                self._peers.host_names(attempt.runner.nodes),
             )
-            for run in self._runs.values()
-            if run.started is not None and (task_range := run.task_range)
+            for attempt in self
+            if attempt.started is not None
         ]
 
-    def _kill(self, run: Run) -> None:
-        if not run.is_killed:
-            run.is_killed = True
-            if run.kill is not None:
-                run.kill(run)
+    def next_range(self, queue: RunQueue) -> TaskRange | None:
+        """The queue's first range that neither the walltime nor earlier crashes keep waiting."""
+        if self._walltime.is_set:
+            self._walltime.defer_first(queue)
+        upcoming = itertools.islice(queue.upcoming(), LOOK_AHEAD)
+        return next(filter(self._poison.may_start, upcoming), None)
+
+    def begin(self, queue: RunQueue, count: int, runner: Runner) -> list[LiveAttempt]:
+        """Take up to `count` neighbouring tasks from the queue, for `launch_when_recorded`."""
+        tasks = self.next_range(queue)
+        if tasks is None or (inputs := self._queues.inputs(queue, tasks.chunk)) is None:
+            return []
+        if (is_poison := tasks.crashes is Crashes.POISON) or tasks.has_lane:
+            count = 1
+        if self._walltime.is_set:
+            count = self._walltime.count_in_time(queue.spec, tasks, inputs, count)
+        if not count:
+            return []
+        begun = []
+        for task in queue.begin(tasks, count).tasks():
+            attempt = LiveAttempt(next(self._ids), queue, task, inputs, runner)
+            begun.append(attempt)
+            self._live[attempt.id] = attempt
+        if is_poison:
+            self._poison.on_begun(begun[0].id)
+        for upcoming in itertools.islice(queue.upcoming(), 2):
+            self._queues.inputs(queue, upcoming.chunk)
+        return begun
+
+    def launch_when_recorded(
+        self, attempts: list[LiveAttempt], launch: Callable[[list[LiveAttempt]], None]
+    ) -> None:
+        """Tasks that have seen a crash wait until their home has recorded where they start.
+
+        All others are launched at once.
+        """
+        job, first = attempts[0].queue.job, attempts[0].task
+        if first.crashes is Crashes.NONE:
+            launch(attempts)
+            return
+
+        def on_recorded(_: None) -> None:
+            killed = [attempt for attempt in attempts if attempt.kill_reason]
+            launch([attempt for attempt in attempts if not attempt.kill_reason])
+            for attempt in killed:
+                self.give_back(attempt)
+
+        tasks = first.part(first.start, attempts[-1].task.stop)
+        request = RecordStart(job, tasks, self._peers.started_on)
+        self._peers.call(self._peers.home_of(job, tasks.chunk), request, on_recorded)
+
+    def on_started(self, attempt: LiveAttempt, started: float) -> None:
+        attempt.on_started(started)
+        job, nodes = attempt.queue.job, attempt.runner.nodes
+        self._events.add(Started(started, job, attempt.index, attempt.number, nodes))
+
+    def finish(self, attempt: LiveAttempt, outcome: Outcome, more_output: MoreOutput = ()) -> None:
+        queue, task = attempt.queue, attempt.task
+        seconds = outcome.ended - outcome.started
+        queue.add_run_time(seconds)
+        if self._state.is_stopping:
+            self.interrupt(attempt, outcome)
+            return
+        if outcome.reason is None or seconds > QUICK_S:
+            self._health.on_good_attempt(queue, task)
+        else:
+            self._health.on_quick_failure(queue, task)
+        if outcome.reason is None:
+            self._record(attempt, _SUCCEEDED, outcome, more_output)
+        elif task.failures < queue.spec.retries and not attempt.kill_reason:
+            self._retry(attempt, outcome)
+        else:
+            self._record(attempt, StateCode.FAILED, outcome, more_output)
+
+    def interrupt(
+        self, attempt: LiveAttempt, outcome: Outcome, more_output: MoreOutput = ()
+    ) -> None:
+        """Unless the task was cancelled, it runs again at no cost to its retries."""
+        task = attempt.task
+        if attempt.queue.cancels.stops(task.chunk, task.start, task.generation):
+            self._record(attempt, StateCode.CANCELLED, replace(outcome, reason=None), more_output)
+        else:
+            self._requeue(attempt, replace(task, attempts=task.attempts + 1))
+
+    def lose(self, attempt: LiveAttempt) -> None:
+        job, has_started = attempt.queue.job, attempt.started is not None
+        task = replace(attempt.task, attempts=attempt.task.attempts + has_started)
+        is_final = task.crashes is Crashes.POISON and not self._state.is_stopping
+        if has_started or is_final:
+            self._events.add(Lost(self._events.now, job, attempt.index, attempt.number, is_final))
+        if is_final:
+            self._complete.add_without_result(job, [task], StateCode.NODE_LOST)
+            self._conclude(attempt)
+        else:
+            self._requeue(attempt, replace(task, crashes=task.crashes.and_one_more()))
+
+    def give_back(self, attempt: LiveAttempt) -> None:
+        self._requeue(attempt, attempt.task)
+
+    def cancel(self, job: int, cancels: Cancels) -> None:
+        # With no queue there is nothing to remember: a new one fetches the cancels with its spec.
+        for queue in self._queues.of_job(job):
+            self._queues.cancel(queue, cancels)
+            for attempt in list(self):
+                task = attempt.task
+                if attempt.queue is queue and cancels.stops(
+                    task.chunk, task.start, task.generation
+                ):
+                    attempt.kill("cancel")
+
+    def kill_all(self) -> None:
+        for attempt in list(self):
+            attempt.kill("stop")
+
+    def on_retried(self, job: int) -> None:
+        for queue in self._queues.of_job(job):
+            self._failed.pop(queue, None)
+
+    def _retry(self, attempt: LiveAttempt, outcome: Outcome) -> None:
+        assert outcome.reason is not None
+        queue, task = attempt.queue, attempt.task
+        which = queue.job, attempt.index, attempt.number
+        if attempt.started is None:
+            self.on_started(attempt, outcome.started)
+        self._events.add(Retrying(outcome.ended, *which, outcome.reason, outcome.exit_code))
+        task = replace(
+            task,
+            attempts=task.attempts + 1,
+            failures=task.failures + 1,
+            overflows=task.overflows + (outcome.reason == "memory"),
+        )
+        # If the node is to blame, a health check must find out before the retries are used up.
+        if self._health.is_doubted(queue) and not task.has_lane:
+            task = replace(task, start_order=LAST_IN_ORDER, lane=NoLane.ANY_SLOT)
+        self._requeue(attempt, task)
 
     def _record(
-        self, run: Run, code: int, outcome: Outcome, more_output: tuple[tuple[Output, Output], ...]
+        self, attempt: LiveAttempt, code: int, outcome: Outcome, more_output: MoreOutput
     ) -> None:
-        share, task_range = run.share, run.task_range
+        queue, task, runner = attempt.queue, attempt.task, attempt.runner
+        steals, backoffs = queue.take_effort()
         result = Result(
-            task_range.start,
-            task_range.generation,
-            code,
-            task_range.attempts + 1,
-            run.nodes,
-            run.cpus,
-            outcome,
-            more_output,
-            None,
-            share.steals,
-            share.backoffs,
-            run.widths,
-            self._peers.host_names(run.nodes),
+            offset=task.start,
+            generation=task.generation,
+            code=code,
+            attempts=task.attempts + 1,
+            nodes=runner.nodes,
+            cpus=runner.cpus,
+            outcome=outcome,
+            more_output=more_output,
+            steals=steals,
+            backoffs=backoffs,
+            widths=runner.widths,
+            hosts=self._peers.host_names(runner.nodes),
         )
-        share.steals = share.backoffs = 0
-        self._peers.counters.finished += 1
-        self._complete.add(share.job, task_range.chunk, result)
+        self.finished += 1
+        self._complete.add(queue.job, task.chunk, result)
         # A core may be idle until this frees a dependant, or the longest path may be waiting.
-        if not share.queue or (
-            task_range.start_order and outcome.ended - outcome.started > WORTH_A_COMMIT_S
+        if not queue.tasks or (
+            task.start_order and outcome.ended - outcome.started > WORTH_A_COMMIT_S
         ):
             self._complete.hurry()
-        if code == StateCode.FAILED and share.spec.max_fails is not None:
-            self._complete.hurry()
-            share.failed += 1
-            # The job's home will say the same, but only after a round trip's worth of failures.
-            if share.failed >= share.spec.max_fails:
-                share.failed = 0
-                self._shares.cancel(share, Cancels(queued=task_range.generation))
-        self._conclude(run)
+        if queue.spec.max_fails is not None and code == StateCode.FAILED:
+            self._count_failure(queue, task, queue.spec.max_fails)
+        self._conclude(attempt)
 
-    def _conclude(self, run: Run) -> None:
-        # Until its result is recorded, it would share the blame for what the next suspect does.
-        if run is self._suspect:
-            self._complete.when_recorded(
-                run.share.job, run.task_range.chunk, partial(self._acquit, run)
-            )
-        self._end(run)
+    def _count_failure(self, queue: RunQueue, task: TaskRange, max_fails: int) -> None:
+        """The job's home will cancel the rest too, but only after a round trip's more failures."""
+        self._complete.hurry()
+        self._failed[queue] = self._failed.get(queue, 0) + 1
+        if self._failed[queue] >= max_fails:
+            del self._failed[queue]
+            self._queues.cancel(queue, Cancels(queued=task.generation))
 
-    def _acquit(self, run: Run | None = None) -> None:
-        if run in (None, self._suspect):
-            self._suspect = None
-            self._probation.cancel()
+    def _conclude(self, attempt: LiveAttempt) -> None:
+        # Until its result is recorded, a poison task would be blamed for what the next one does.
+        if attempt.id == self._poison.running:
+            on_recorded = partial(self._poison.on_ended, attempt.id)
+            self._complete.when_recorded(attempt.queue.job, attempt.task.chunk, on_recorded)
+        self._end(attempt)
 
-    def _requeue(self, run: Run, task_range: TaskRange) -> None:
-        self._shares.requeue(run.share, [task_range])
-        self._acquit(run)
-        self._end(run)
+    def _requeue(self, attempt: LiveAttempt, task: TaskRange) -> None:
+        self._queues.requeue(attempt.queue, [task])
+        self._poison.on_ended(attempt.id)
+        self._end(attempt)
 
-    def _end(self, run: Run) -> None:
-        del self._runs[run.id]
-        run.share.runs -= 1
-        if run.share.busy:
-            run.share.busy.discard(run.task_range.lane)
-        self._shares.drop_if_empty(run.share)
+    def _end(self, attempt: LiveAttempt) -> None:
+        del self._live[attempt.id]
+        attempt.queue.end(attempt.task)
+        self._queues.retire_if_empty(attempt.queue)

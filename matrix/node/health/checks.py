@@ -1,21 +1,27 @@
-"""Sets this node aside for a job whose tasks fail here at once, if the node is to blame.
+"""Excludes this node from a group of tasks that fail here at once, if the node is to blame.
 
-Such a node is the hungriest thief, and would fail most of the job. But bad inputs come in runs, and
-a node holds runs, so failures alone prove nothing. After a streak of them the node draws two random
-samples from its queue, runs one, and gives a peer the other. No task runs twice.
+Such a node is the fastest thief, and would fail most of the job. But bad inputs are often
+neighbours, and a node holds ranges of neighbours, so failures alone prove nothing. After a streak
+of them the node draws two random samples from its queue, runs one, and gives the other to a peer.
+No task runs twice.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
+from matrix.model.events import Excluded, HandedOver, spans_of
 from matrix.model.peer_messages import Grant
 from matrix.model.records import ChunkState, TaskRange
 from matrix.model.requests import ExcludeNode, Get
 from matrix.model.states import UNFINISHED, NoLane, StateCode
+from matrix.node.events import EventLog
+from matrix.node.health.standing import Standing
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
@@ -23,114 +29,151 @@ from matrix.peers import Peers
 QUICK_S = 10.0
 """A task that lasts longer shows that the node can run it."""
 STREAK = 16
-"""Quick failures in a row before a trial; twice as many after each acquittal."""
-APPEALS = 3
-"""The peer may be broken too, so it takes this many acquittals to clear a node."""
-SAMPLE_TASKS, PROOF = 10, 8
-"""Guilty: all of its own sample fail, and this many of the peer's succeed. With a healthy node the
-chance of that is below 1 in 2,000, whatever the inputs."""
+"""Quick failures in a row before a check; twice as many after each check that the node passed."""
+PASSES = 3
+"""The peer may be broken too, so only after this many passed checks are inputs blamed."""
+SAMPLE_TASKS, PEER_SUCCESSES = 10, 8
+"""A node fails a check if all of its own sample fail, and this many of the peer's succeed. With a
+healthy node the chance of that is below 1 in 2,000, whatever the inputs."""
 POLL_S = 0.1
-VERDICT_S = 600.0
+PEER_S = 600.0
+"""How long a check waits for the peer's results, once the node's own sample has failed."""
+GROUPS_KEPT = 1024
 
 
 @dataclass
-class _Trial:
+class _Failures:
+    streak: int = 0
+    """Attempts in a row that failed at once."""
+    passed_against: list[str] = field(default_factory=list)
+    """The peer of each check that this node has passed."""
+
+
+@dataclass
+class _Check:
     peer: str
     theirs: list[TaskRange]
     deadline: float
     failures: int = 0
     codes: dict[TaskRange, int] = field(default_factory=dict)
+    """How each task of `theirs` has ended."""
     asking: set[int] = field(default_factory=set)
+    """The chunks whose state has been requested."""
 
 
-class Trials:
-    def __init__(self, peers: Peers, shares: RunQueues) -> None:
+class HealthChecks:
+    """It alone writes `standings`, which has each group for which this node is not HEALTHY."""
+
+    def __init__(
+        self, peers: Peers, events: EventLog, queues: RunQueues, standings: dict[int, Standing]
+    ) -> None:
         self._peers = peers
-        self._shares = shares
-        self._trials: dict[RunQueue, _Trial] = {}
+        self._events = events
+        self._queues = queues
+        self._standings = standings
+        self._failures: WeakKeyDictionary[RunQueue, _Failures] = WeakKeyDictionary()
+        self._checks: dict[RunQueue, _Check] = {}
         self._poller = peers.clock.timer(self._poll)
 
-    def is_doubted(self, share: RunQueue) -> bool:
-        """Its tasks are failing, and no trial has yet put that down to their inputs."""
-        return share.streak > 0 and len(share.acquitted_by) < APPEALS and bool(self._peers.others)
+    @property
+    def avoided_groups(self) -> Iterable[int]:
+        return self._standings.keys()
 
-    def on_finished(
-        self, share: RunQueue, task_range: TaskRange, *, has_failed: bool, seconds: float
-    ) -> None:
-        trial = self._trials.get(share)
-        if not has_failed or seconds > QUICK_S:
-            share.streak = 0
-            if trial:
-                self._close(share)
-            elif task_range.lane == NoLane.SAMPLE and self._shares.held.get(share.group):
-                # It has mended, and may be about to convict the last node that was not set aside.
-                self._shares.release(share.group)
+    def is_doubted(self, queue: RunQueue) -> bool:
+        """Its tasks are failing, and checks have not yet put that down to their inputs."""
+        failures = self._failures.get(queue)
+        if failures is None or not failures.streak:
+            return False
+        return len(failures.passed_against) < PASSES and bool(self._peers.others)
+
+    def on_good_attempt(self, queue: RunQueue, task: TaskRange) -> None:
+        """It succeeded, or ran for longer than QUICK_S."""
+        if self._failures and (failures := self._failures.get(queue)):
+            failures.streak = 0
+        if not self._standings:
             return
-        share.streak += 1
-        if trial is None and share.streak >= STREAK << len(share.acquitted_by):
-            self._open(share)
-        elif trial and task_range.lane == NoLane.SAMPLE:
-            trial.failures += 1
-            wait_s = QUICK_S if trial.failures < SAMPLE_TASKS else VERDICT_S
-            trial.deadline = self._peers.clock.now + wait_s
+        if queue in self._checks:
+            self._pass(queue)
+        elif task.lane == NoLane.SAMPLE and queue.standing is Standing.EXCLUDED:
+            # This node has mended, and its success may be about to exclude the only other node.
+            del self._standings[queue.group]
+
+    def on_quick_failure(self, queue: RunQueue, task: TaskRange) -> None:
+        failures, check = self._failures.setdefault(queue, _Failures()), self._checks.get(queue)
+        failures.streak += 1
+        if check is None and failures.streak >= STREAK << len(failures.passed_against):
+            self._begin(queue, failures)
+        elif check and task.lane == NoLane.SAMPLE:
+            check.failures += 1
+            wait_s = QUICK_S if check.failures < SAMPLE_TASKS else PEER_S
+            check.deadline = self._peers.clock.now + wait_s
 
     def on_view(self) -> None:
-        """A sample that was on its way may come back to us as ordinary tasks."""
-        for share in list(self._trials):
-            self._close(share)
+        """Checks end, as a sample that was on its way may come back to us as ordinary tasks."""
+        for queue in list(self._checks):
+            self._pass(queue)
+        self._standings.clear()
 
-    def _open(self, share: RunQueue) -> None:
-        peers, demand = self._peers, share.spec.demand
+    def _begin(self, queue: RunQueue, failures: _Failures) -> None:
+        peers, demand = self._peers, queue.spec.demand
         able = [name for name in peers.others if demand.need_alone(peers.capacities[name])]
-        if share.need is None or share.is_held or not able:
+        if queue.need is None or queue.standing is not Standing.HEALTHY or not able:
             return
-        if not (drawn := share.queue.take_sample(2 * SAMPLE_TASKS, peers.random)):
+        if not (drawn := queue.tasks.take_sample(2 * SAMPLE_TASKS, peers.random)):
             return
-        peer = peers.random.choice(
-            [name for name in able if name not in share.acquitted_by] or able
-        )
-        samples = [replace(task_range, lane=NoLane.SAMPLE) for task_range in drawn]
-        share.queue.add(samples[:SAMPLE_TASKS])
-        peers.send(peer, Grant({share.job: samples[SAMPLE_TASKS:]}))
-        self._trials[share] = _Trial(peer, samples[SAMPLE_TASKS:], peers.clock.now + QUICK_S)
-        self._shares.hold(share)
+        peer = peers.random.choice([n for n in able if n not in failures.passed_against] or able)
+        samples = [replace(task, lane=NoLane.SAMPLE) for task in drawn]
+        ours, theirs = samples[:SAMPLE_TASKS], samples[SAMPLE_TASKS:]
+        queue.tasks.add(ours)
+        peers.send(peer, Grant({queue.job: theirs}))
+        spans = spans_of(theirs)
+        self._events.add(HandedOver(self._events.now, queue.job, spans, peer, "health-check"))
+        self._checks[queue] = _Check(peer, theirs, peers.clock.now + QUICK_S)
+        self._standings[queue.group] = Standing.CHECKING
         self._poller.set_within(POLL_S)
 
     def _poll(self) -> None:
         now = self._peers.clock.now
-        for share, trial in list(self._trials.items()):
-            codes = list(trial.codes.values())
+        for queue, check in list(self._checks.items()):
+            codes = list(check.codes.values())
             successes = codes.count(StateCode.SUCCEEDED)
-            if trial.failures >= SAMPLE_TASKS and successes >= PROOF:
-                del self._trials[share]
-                self._shares.set_aside(share.group)
-                [host] = self._peers.host_names([self._peers.me])
-                request = ExcludeNode(share.job, self._peers.me, host)
-                self._peers.call(self._peers.home_of(share.job), request, lambda _: None)
-            elif len(codes) - successes > SAMPLE_TASKS - PROOF or now > trial.deadline:
-                self._close(share)
+            if check.failures >= SAMPLE_TASKS and successes >= PEER_SUCCESSES:
+                self._exclude(queue)
+            elif len(codes) - successes > SAMPLE_TASKS - PEER_SUCCESSES or now > check.deadline:
+                self._pass(queue)
             else:
-                self._ask(share.job, trial)
+                self._ask(queue.job, check)
                 self._poller.set_within(POLL_S)
 
-    def _ask(self, job: int, trial: _Trial) -> None:
-        for chunk in {
-            task_range.chunk for task_range in trial.theirs if task_range not in trial.codes
-        } - trial.asking:
-            trial.asking.add(chunk)
-            request, then = Get(keys.state(job, chunk)), partial(_on_state, trial, chunk)
+    def _ask(self, job: int, check: _Check) -> None:
+        unknown = {task.chunk for task in check.theirs if task not in check.codes}
+        for chunk in unknown - check.asking:
+            check.asking.add(chunk)
+            request, then = Get(keys.state(job, chunk)), partial(_on_state, check, chunk)
             self._peers.call(self._peers.home_of(job, chunk), request, then)
 
-    def _close(self, share: RunQueue) -> None:
-        share.acquitted_by.append(self._trials.pop(share).peer)
-        share.streak, share.mean_s = 0, None  # No backlog before the next result.
-        self._shares.release(share.group)
+    def _pass(self, queue: RunQueue) -> None:
+        failures = self._failures[queue]
+        failures.passed_against.append(self._checks.pop(queue).peer)
+        failures.streak = 0
+        queue.forget_run_time()  # So that it has no backlog before the next result.
+        del self._standings[queue.group]
+
+    def _exclude(self, queue: RunQueue) -> None:
+        peers, standings = self._peers, self._standings
+        self._events.add(Excluded(self._events.now, queue.job, self._checks.pop(queue).peer))
+        standings[queue.group] = Standing.EXCLUDED
+        self._queues.leave_to_thieves(queue.job, queue.spec_id)
+        if len(standings) > GROUPS_KEPT:
+            del standings[next(g for g, one in standings.items() if one is Standing.EXCLUDED)]
+        [host] = peers.host_names([peers.me])
+        peers.call(peers.home_of(queue.job), ExcludeNode(queue.job, peers.me, host), lambda _: None)
 
 
-def _on_state(trial: _Trial, chunk: int, stored: bytes | None) -> None:
-    trial.asking.remove(chunk)
+def _on_state(check: _Check, chunk: int, stored: bytes | None) -> None:
+    check.asking.remove(chunk)
     if stored is not None:
         codes = msgpack.decode(stored, type=ChunkState).codes
-        for task_range in trial.theirs:
-            if task_range.chunk == chunk and codes[task_range.start] not in UNFINISHED:
-                trial.codes[task_range] = codes[task_range.start]
+        for task in check.theirs:
+            if task.chunk == chunk and codes[task.start] not in UNFINISHED:
+                check.codes[task] = codes[task.start]

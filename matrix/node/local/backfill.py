@@ -1,4 +1,4 @@
-"""What is left of a node for each of those who wait for it, as they are served in order."""
+"""Backfill: within one scheduling pass, what a later task may take without delaying an earlier."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,25 +10,26 @@ from matrix.planning.backfill import Shadow, Usage, shadow
 
 
 class BackfillWindow:
-    """Lasts for one pass down the line. Whoever is served later cannot delay whoever waits."""
+    """`usage` gives the resources that are in use, each with the latest time of its release."""
 
     def __init__(
-        self, ledger: SlotAllocator, now: float, holds: Callable[[], Iterable[Usage]]
+        self, slots: SlotAllocator, now: float, usage: Callable[[], Iterable[Usage]]
     ) -> None:
-        self._ledger = ledger
+        self._slots = slots
         self._now = now
-        self._holds = holds
-        self._kept = Amount()
-        self._unreckoned: list[tuple[Amount, float]] = []
+        self._usage = usage
+        self._protected = Amount()
+        self._without_shadow: list[tuple[Amount, float]] = []
+        """The arguments of calls to `protect` whose shadows have not been computed yet."""
         self._shadows: list[Shadow] = []
         self.is_contested = False
-        """Somebody who was served earlier is waiting."""
+        """Something that was served earlier in this pass has to wait."""
 
     def available(self, longest_s: float = math.inf) -> Amount:
-        """What a task may take that ends within this time."""
-        free = self._ledger.free
+        """What a task may take if it ends within this time."""
+        free = self._slots.free
         if self.is_contested and free[CORES]:
-            self._reckon()
+            self._compute_shadows()
             for at, extra in self._shadows:
                 if self._now + longest_s > at:
                     free &= extra
@@ -39,21 +40,21 @@ class BackfillWindow:
             Shadow(at, extra - need if self._now + longest_s > at else extra)
             for at, extra in self._shadows
         ]
-        return self._ledger.take(need)
+        return self._slots.take(need)
 
-    def keep(self, need: Amount, not_before: float = 0.0) -> None:
-        """Protect a task that has to wait."""
+    def protect(self, need: Amount, not_before: float = 0.0) -> None:
+        """A task has to wait for `need`, and nothing that is served after it may delay it."""
         self.is_contested = True
-        self._unreckoned.append((need, not_before))
+        self._without_shadow.append((need, not_before))
 
     def wait_s(self, need: Amount) -> float:
-        return shadow(self._now, self._ledger.free, self._holds(), need).at - self._now
+        return shadow(self._now, self._slots.free, self._usage(), need).at - self._now
 
-    def _reckon(self) -> None:
-        """Shadows cost a sort, and a full node never needs them."""
-        for need, not_before in self._unreckoned:
-            if self._ledger.capacity // (self._kept + need):
-                self._kept += need
-                at, extra = shadow(self._now, self._ledger.free, self._holds(), self._kept)
+    def _compute_shadows(self) -> None:
+        """Only when asked: a shadow costs a sort, and a full node never needs one."""
+        for need, not_before in self._without_shadow:
+            if self._slots.capacity // (self._protected + need):
+                self._protected += need
+                at, extra = shadow(self._now, self._slots.free, self._usage(), self._protected)
                 self._shadows.append(Shadow(max(at, not_before), extra))
-        self._unreckoned.clear()
+        self._without_shadow.clear()

@@ -1,4 +1,4 @@
-"""A node's side of its launchers: what each one has, and whom its news is for."""
+"""The node's side of its launchers: gathers orders for them, and routes what they report."""
 
 import math
 from collections import Counter
@@ -22,7 +22,8 @@ from matrix.model.launcher_messages import (
 from zht.clock import Clock
 
 UNUSED_S = 1.0
-"""What a launcher has worked out for a group is kept this long, as its next task may be near."""
+"""A launcher keeps a group's definition for this long, as the group's next task may be near."""
+STARVED_S = 0.5
 
 
 class SlotOwner(Protocol):
@@ -45,61 +46,64 @@ class SlotOwner(Protocol):
 
     def on_freed(self, slot: Slot) -> None: ...
 
-
-def launcher_count(cores: int) -> int:
-    return math.ceil(cores / SLOTS_PER_LAUNCHER)
+    def on_eviction(self, attempt: int) -> None:
+        """The node was evicted, so the launcher is about to be ended, and will report no more."""
 
 
 class Launchers:
     def __init__(self, clock: Clock, cores: int) -> None:
-        self._tidier = clock.timer(self._undefine_unused)
-        self.slot_counts = [0] * launcher_count(cores)
-        self._orders: list[list[Order]] = [[] for _ in self.slot_counts]
+        self.count = math.ceil(cores / SLOTS_PER_LAUNCHER)
+        self._slot_counts = [0] * self.count
+        self._orders: dict[int, list[Order]] = {}
         self._attempts: dict[int, SlotOwner] = {}
         self._slots: dict[int, tuple[SlotOwner, Slot]] = {}
         self._defined: Counter[tuple[int, int]] = Counter()
         """By launcher and group: how many slots and attempts are there."""
         self._lease = Lease(-math.inf)
+        self._tidier = clock.timer(self._undefine_unused)
+        self._starvation = clock.timer(lambda: None)
 
     def __bool__(self) -> bool:
         return bool(self._attempts)
 
-    def least_busy_first(self) -> list[int]:
-        return sorted(range(len(self.slot_counts)), key=self.slot_counts.__getitem__)
+    @property
+    def is_starved(self) -> bool:
+        """The system has lately refused a launcher a process, a descriptor or memory."""
+        return self._starvation.is_set
+
+    def least_busy(self) -> int:
+        return min(range(self.count), key=self._slot_counts.__getitem__)
 
     def feed(
         self, owner: SlotOwner, spec: JobSpec, slots: list[Slot], attempts: list[Attempt]
     ) -> None:
         if not (slots or attempts):
             return
-        orders, key = self._orders[owner.launcher], (owner.launcher, owner.group)
-        if key not in self._defined:
-            orders.append(Define(owner.group, owner.job, spec))
-        orders.append(Feed(owner.group, slots, attempts))
+        if (key := (owner.launcher, owner.group)) not in self._defined:
+            self._order(owner.launcher, Define(owner.group, owner.job, spec))
+        self._order(owner.launcher, Feed(owner.group, slots, attempts))
         self._defined[key] += len(slots) + len(attempts)
-        self.slot_counts[owner.launcher] += len(slots)
+        self._slot_counts[owner.launcher] += len(slots)
         for slot in slots:
             self._slots[slot.id] = (owner, slot)
         for attempt in attempts:
             self._attempts[attempt.id] = owner
 
     def kill(self, attempt: int, *, at_once: bool = False) -> None:
-        self._orders[self._attempts[attempt].launcher].append(Kill([attempt], at_once))
+        self._order(self._attempts[attempt].launcher, Kill([attempt], at_once))
 
     def relay(self, attempt: int, piece: int, data: bytes) -> None:
-        self._orders[self._attempts[attempt].launcher].append(Relayed(attempt, piece, data))
+        self._order(self._attempts[attempt].launcher, Relayed(attempt, piece, data))
 
     def extend_lease(self, until: float) -> None:
         if until != self._lease.until:
             self._lease = Lease(until)
-            for orders in self._orders:
-                orders.insert(0, self._lease)
+            for launcher in range(self.count):
+                self._orders.setdefault(launcher, []).insert(0, self._lease)
 
-    def take_orders(self) -> list[tuple[int, list[Order]]]:
-        taken = [(launcher, orders) for launcher, orders in enumerate(self._orders) if orders]
-        for launcher, _ in taken:
-            self._orders[launcher] = []
-        return taken
+    def take_orders(self) -> dict[int, list[Order]]:
+        orders, self._orders = self._orders, {}
+        return orders
 
     def on_report(self, report: Report) -> None:
         for attempt, started in report.started:
@@ -112,15 +116,23 @@ class Launchers:
             self._take_attempt(attempt).on_returned(attempt)
         for slot in report.freed:
             self._free(slot)
+        if report.starved:
+            self._starvation.set(STARVED_S)
 
     def on_replaced(self, launcher: int) -> None:
-        """A launcher died, what it had started is dead, and a new one stands in its place."""
         for attempt in [a for a, owner in self._attempts.items() if owner.launcher == launcher]:
             self._take_attempt(attempt).on_lost(attempt)
         for slot in [s for s, (owner, _) in self._slots.items() if owner.launcher == launcher]:
             self._free(slot)
         self._orders[launcher] = [self._lease]
         self._defined = Counter({key: n for key, n in self._defined.items() if key[0] != launcher})
+
+    def on_eviction(self) -> None:
+        for attempt, owner in self._attempts.items():
+            owner.on_eviction(attempt)
+
+    def _order(self, launcher: int, order: Order) -> None:
+        self._orders.setdefault(launcher, []).append(order)
 
     def _take_attempt(self, attempt: int) -> SlotOwner:
         owner = self._attempts.pop(attempt)
@@ -129,7 +141,7 @@ class Launchers:
 
     def _free(self, slot_id: int) -> None:
         owner, slot = self._slots.pop(slot_id)
-        self.slot_counts[owner.launcher] -= 1
+        self._slot_counts[owner.launcher] -= 1
         self._count_down(owner)
         owner.on_freed(slot)
 
@@ -140,6 +152,6 @@ class Launchers:
             self._tidier.set_within(UNUSED_S)
 
     def _undefine_unused(self) -> None:
-        for key in [key for key, count in self._defined.items() if not count]:
-            del self._defined[key]
-            self._orders[key[0]].append(Undefine(key[1]))
+        for launcher, group in [key for key, count in self._defined.items() if not count]:
+            del self._defined[launcher, group]
+            self._order(launcher, Undefine(group))

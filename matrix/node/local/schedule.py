@@ -1,45 +1,70 @@
-"""Serves, in order, all who wait for this node: its own tasks and other nodes' gangs."""
+"""One scheduling pass: serves, in order, this node's run queues and other nodes' gangs."""
 
 import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from matrix.model.resources import CORES, Amount
-from matrix.node.context import Context
-from matrix.node.gangs.reservations import RemoteReservation, Reservations
+from matrix.node.gangs.reservation import RemoteReservation
+from matrix.node.gangs.reservations import Reservations
 from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.dispatch import Dispatcher
+from matrix.node.local.slots import SlotAllocator
 from matrix.node.queues.run_queue import RunQueue
-from matrix.node.queues.run_queues import JOBS_CONSIDERED
+from matrix.node.queues.run_queues import QUEUES_CONSIDERED, RunQueues
+from matrix.node.state import NodeState
 from matrix.planning.backfill import Usage
 
 
+class FreeResources(NamedTuple):
+    """What is left of the node after a pass."""
+
+    spare: Amount = Amount()
+    """What a new task could take without delaying anything that waits here."""
+    unclaimed: Amount = Amount()
+    """What this node's own tasks may take: nothing, while a gang has a claim."""
+
+
+class _Place(NamedTuple):
+    """Lower goes first. So a gang's claim goes before every task of its priority."""
+
+    negated_priority: int
+    has_no_claim: bool
+    job: int
+    order: int
+
+
 def schedule_pass(
-    context: Context, dispatcher: Dispatcher, pieces: Reservations
-) -> tuple[Amount, Amount]:
-    """Returns what nobody here wants, and what no gang has a claim to."""
+    now: float,
+    state: NodeState,
+    slots: SlotAllocator,
+    queues: RunQueues,
+    dispatcher: Dispatcher,
+    reservations: Reservations,
+) -> FreeResources:
+    def usage() -> Iterable[Usage]:
+        return itertools.chain(dispatcher.usage(), reservations.usage())
 
-    def holds() -> Iterable[Usage]:
-        return itertools.chain(dispatcher.holds(), pieces.holds())
-
-    ledger = context.ledger
-    room = BackfillWindow(ledger, context.peers.clock.now, holds)
-    guests = pieces.in_line()
-    queued = (share for share in context.shares.ready if share.need and share.startable)
-    shares = list(itertools.islice(queued, JOBS_CONSIDERED if context.is_accepting else 0))
-    line: list[RemoteReservation | RunQueue] = [*guests, *shares]
-    if len(line) > 1:
-        line.sort(key=_place)
-    for waiter in line:
-        if isinstance(waiter, RemoteReservation):
-            pieces.serve(waiter, room)
-        elif waiter.need and (ledger.free[CORES] or not room.is_contested):
-            dispatcher.serve(waiter, waiter.need, room)
-    if not context.is_accepting:
-        return Amount(), Amount()
-    return room.available(), Amount() if any(g.claim.counts for g in guests) else ledger.free
+    window = BackfillWindow(slots, now, usage)
+    remote = reservations.waiting()
+    local = (queue for queue in queues.ready if queue.need and queue.startable)
+    waiting: list[RemoteReservation | RunQueue] = [*remote]
+    waiting += itertools.islice(local, QUEUES_CONSIDERED if state.is_accepting else 0)
+    if len(waiting) > 1:
+        waiting.sort(key=_place)
+    for one in waiting:
+        if isinstance(one, RemoteReservation):
+            one.serve(window)
+        elif one.need and (slots.free[CORES] or not window.is_contested):
+            dispatcher.serve(one, one.need, window)
+    if not state.is_accepting:
+        return FreeResources()
+    is_claimed = any(reservation.has_claim for reservation in remote)
+    return FreeResources(window.available(), Amount() if is_claimed else slots.free)
 
 
-def _place(waiter: RemoteReservation | RunQueue) -> tuple[int, ...]:
-    if isinstance(waiter, RemoteReservation):
-        return waiter.place
-    return -waiter.spec.priority, 1, waiter.job, next(waiter.upcoming()).start_order
+def _place(one: RemoteReservation | RunQueue) -> _Place:
+    if isinstance(one, RemoteReservation):
+        negated_priority, job, position = one.precedence
+        return _Place(negated_priority, not one.has_claim, job, position)
+    return _Place(-one.spec.priority, True, one.job, next(one.upcoming()).start_order)

@@ -10,8 +10,8 @@ from matrix.peers import Peers
 PACE_S = 0.25
 """A busy node records this often. A commit costs as much as starting several tasks."""
 PACED_NODES, PACED_RESULTS, SLOWEST_PACE_S = 8, 100, 1.0
-"""It records less often among more nodes, as all their counts end at one job's home, and with more
-results in a batch, as it is then short of CPU."""
+"""A node records less often in a larger cluster, as the counts of all nodes end at one job's home.
+It also does when its batches are larger, as it is then short of CPU."""
 BATCH_BYTES = 2 << 20
 MAX_BYTES = 32 << 20
 """With this much unrecorded, the node starts nothing."""
@@ -34,7 +34,7 @@ class CompleteQueue:
         return bool(self._gathering or self._in_flight)
 
     def __len__(self) -> int:
-        return sum(len(task_range) for _, task_range in self.holdings())
+        return sum(len(tasks) for _, tasks in self.held())
 
     @property
     def is_full(self) -> bool:
@@ -45,10 +45,10 @@ class CompleteQueue:
         self._bytes += _size(result)
         self._gathered += 1
 
-    def close(self, job: int, ranges: Iterable[TaskRange], code: int) -> None:
-        """End tasks that have no attempt to show."""
-        for task_range in ranges:
-            self._record(job, task_range.chunk).closed.append((task_range, code))
+    def add_without_result(self, job: int, ranges: Iterable[TaskRange], code: int) -> None:
+        """End tasks that have no Result, as they were not running."""
+        for tasks in ranges:
+            self._record(job, tasks.chunk).closed.append((tasks, code))
 
     def when_recorded(self, job: int, chunk: int, then: Callable[[], object]) -> None:
         """Call `then` once what has just been added for this chunk is recorded."""
@@ -56,18 +56,18 @@ class CompleteQueue:
         self.hurry()
 
     def hurry(self) -> None:
-        """Somebody waits for what is queued, or nothing more is coming to share its batch."""
+        """Record at once: somebody is waiting, or no more results are coming to share the batch."""
         self._is_urgent = bool(self._gathering)
 
-    def holdings(self) -> Iterator[tuple[int, TaskRange]]:
+    def held(self) -> Iterator[tuple[int, TaskRange]]:
         for record in (*self._gathering.values(), *self._in_flight.values()):
             for result in record.results:
                 yield (
                     record.job,
                     TaskRange(record.chunk, result.offset, result.offset + 1, result.generation),
                 )
-            for task_range, _ in record.closed:
-                yield record.job, task_range
+            for tasks, _ in record.closed:
+                yield record.job, tasks
 
     def flush(self) -> None:
         if not self._gathering:

@@ -1,12 +1,11 @@
-"""A queue of one group's tasks, held as ranges in the order in which they should start.
+"""A queue of one group's tasks, kept as ranges in the order in which they should start.
 
-Tasks that have turns arrive one by one and in no order, up to a million of them. So the queue is
-cut into bands, by worker and turn, and a band is sorted only when it is first read.
+Tasks that have a start order arrive one by one and unsorted, up to a million of them. So the queue
+is cut into bands, by lane and start order, and a band is sorted only when it is first read.
 """
 
 import bisect
 import itertools
-import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from operator import attrgetter
@@ -21,12 +20,16 @@ from matrix.model.states import NoLane
 BAND_WIDTH = 4096
 
 _Band = tuple[int, int]
-"""A worker, and a turn over BAND_WIDTH. No range has tasks in two."""
-_place = attrgetter("start_order", "chunk", "start")
+"""A lane, and a start order divided by BAND_WIDTH. No range has tasks in two bands.
+
+Bands sort by lane: the deferred tasks, the samples, those for any slot, and then lane 0, 1, ...
+"""
+_DEFERRED, _SAMPLE, _ANY_SLOT, _FIRST_LANE = NoLane.DEFERRED, NoLane.SAMPLE, NoLane.ANY_SLOT, 0
+_sort_key = attrgetter("start_order", "chunk", "start")
 
 
 class RangeQueue:
-    """Each worker's ranges stand together. Thieves take from those for NoLane.ANY_SLOT."""
+    """Thieves take only from the tasks for any slot."""
 
     def __init__(self) -> None:
         self._ranges: dict[_Band, list[TaskRange]] = {}
@@ -35,7 +38,7 @@ class RangeQueue:
         self._count = 0
         self._counts: dict[int, int] = dict.fromkeys(NoLane, 0)
         self._lanes: Counter[int] = Counter()
-        """How many tasks each worker has, if it has any."""
+        """How many tasks each lane has, if it has any."""
 
     def __len__(self) -> int:
         return self._count
@@ -44,144 +47,142 @@ class RangeQueue:
         """In no exact order."""
         return itertools.chain.from_iterable(map(self._ranges.__getitem__, self._bands))
 
-    def count(self, lane: int) -> int:
-        """Of NoLane.DEFERRED, NoLane.SAMPLE or NoLane.ANY_SLOT."""
-        return self._counts[lane]
+    def count(self, which: NoLane) -> int:
+        return self._counts[which]
 
-    def startable(self, busy: Container[int]) -> int:
-        idle = sum(lane not in busy for lane in self._lanes) if self._lanes else 0
-        return self._counts[NoLane.SAMPLE] + self._counts[NoLane.ANY_SLOT] + idle
+    def startable(self, busy_lanes: Container[int]) -> int:
+        idle = sum(lane not in busy_lanes for lane in self._lanes) if self._lanes else 0
+        return self._counts[_SAMPLE] + self._counts[_ANY_SLOT] + idle
 
-    def upcoming(self, busy: Container[int] = ()) -> Iterator[TaskRange]:
-        """The ranges that could start, in order: none that is parked, or whose worker is busy."""
-        place = self._first(NoLane.SAMPLE) if self._counts[NoLane.DEFERRED] else 0
-        while place < len(self._bands):
-            band = self._bands[place]
-            if band[0] in busy:
-                place = self._first(band[0] + 1)
+    def upcoming(self, busy_lanes: Container[int] = ()) -> Iterator[TaskRange]:
+        """The ranges that could start, in order: none that is deferred, or in a busy lane."""
+        at = self._first_band(_SAMPLE) if self._counts[_DEFERRED] else 0
+        while at < len(self._bands):
+            lane, _ = band = self._bands[at]
+            if lane in busy_lanes:
+                at = self._first_band(lane + 1)
             else:
                 yield from self._sorted(band)
-                place += 1
+                at += 1
 
     def add(self, ranges: Iterable[TaskRange]) -> None:
-        for task_range in ranges:
-            if task_range.start == task_range.stop:
+        for tasks in ranges:
+            if tasks.start == tasks.stop:
                 continue
-            self._tally(task_range, 1)
-            band = task_range.lane, task_range.start_order // BAND_WIDTH
+            self._recount(tasks, 1)
+            band = tasks.lane, tasks.start_order // BAND_WIDTH
             if band in self._unsorted:
-                self._ranges[band].append(task_range)
+                self._ranges[band].append(tasks)
             elif band in self._ranges:
-                _insert(self._ranges[band], task_range)
+                _insert(self._ranges[band], tasks)
             else:
-                self._ranges[band] = [task_range]
+                self._ranges[band] = [tasks]
                 self._unsorted.add(band)
                 bisect.insort(self._bands, band)
 
-    def take_from(self, task_range: TaskRange, count: int) -> TaskRange:
+    def take_from(self, tasks: TaskRange, count: int) -> TaskRange:
         """Remove up to `count` tasks from the front of one of the upcoming ranges."""
-        ranges = self._ranges[band := (task_range.lane, task_range.start_order // BAND_WIDTH)]
-        place = bisect.bisect_left(ranges, _place(task_range), key=_place)
-        if count < len(task_range):
-            ranges[place] = task_range.part(task_range.start + count, task_range.stop)
-            task_range = task_range.part(task_range.start, task_range.start + count)
+        ranges = self._ranges[band := (tasks.lane, tasks.start_order // BAND_WIDTH)]
+        at = bisect.bisect_left(ranges, _sort_key(tasks), key=_sort_key)
+        if count < len(tasks):
+            ranges[at] = tasks.part(tasks.start + count, tasks.stop)
+            tasks = tasks.part(tasks.start, tasks.start + count)
         else:
-            del ranges[place]
+            del ranges[at]
             self._drop_if_empty(band)
-        self._tally(task_range, -1)
-        return task_range
+        self._recount(tasks, -1)
+        return tasks
 
     def take_last(self, count: int) -> list[TaskRange]:
-        """Remove `count` tasks for NoLane.ANY_SLOT from the back: whole chunks, while there are
-        several.
-        """
+        """Remove the last `count` of the tasks for any slot, which keeps most chunks whole."""
         taken: list[TaskRange] = []
         while count:
-            ranges = self._sorted(band := self._bands[self._first(NoLane.ANY_SLOT + 1) - 1])
-            if count < len(task_range := ranges.pop()):
-                ranges.append(task_range.part(task_range.start, task_range.stop - count))
-                task_range = task_range.part(task_range.stop - count, task_range.stop)
+            ranges = self._sorted(band := self._bands[self._first_band(_FIRST_LANE) - 1])
+            if count < len(tasks := ranges.pop()):
+                ranges.append(tasks.part(tasks.start, tasks.stop - count))
+                tasks = tasks.part(tasks.stop - count, tasks.stop)
             self._drop_if_empty(band)
-            self._tally(task_range, -1)
-            taken.append(task_range)
-            count -= len(task_range)
+            self._recount(tasks, -1)
+            taken.append(tasks)
+            count -= len(tasks)
         return taken[::-1]
 
-    def take_first(self, places: slice) -> list[TaskRange]:
-        """Remove the tasks for NoLane.ANY_SLOT at these places from the front, each as a range of
-        its own.
-        """
+    def take_first(self, which: slice) -> list[TaskRange]:
+        """Remove this slice of the first tasks for any slot, each task as a range of its own."""
         head: list[TaskRange] = []
-        while len(head) < places.stop and self._counts[NoLane.ANY_SLOT]:
-            first = self._sorted(self._bands[self._first(NoLane.ANY_SLOT)])[0]
-            head += self.take_from(first, places.stop - len(head)).tasks()
-        taken = head[places]
-        del head[places]
+        while len(head) < which.stop and self._counts[_ANY_SLOT]:
+            first = self._sorted(self._bands[self._first_band(_ANY_SLOT)])[0]
+            head += self.take_from(first, which.stop - len(head)).tasks()
+        taken = head[which]
+        del head[which]
         self.add(head)
         return taken
 
     def take_sample(self, count: int, random: Random) -> list[TaskRange]:
-        """Remove `count` tasks that are not parked and have never failed, at random, or none."""
-        ranges = [
-            task_range
-            for task_range in self
-            if task_range.lane != NoLane.DEFERRED and not task_range.failures
-        ]
+        """Remove `count` random tasks that are not deferred and have never failed.
+
+        If there are fewer, it removes none.
+        """
+        ranges = [tasks for tasks in self if tasks.lane != _DEFERRED and not tasks.failures]
         ends = list(itertools.accumulate(map(len, ranges)))
         if not ends or ends[-1] < count:
             return []
         chosen = set()
-        for place in random.sample(range(ends[-1]), count):
-            at = bisect.bisect(ends, place)
-            chosen.add(position(ranges[at]) + len(ranges[at]) - (ends[at] - place))
-        taken = self.take_where(lambda task_range: position(task_range) in chosen, apart=chosen)
+        for number in random.sample(range(ends[-1]), count):
+            at = bisect.bisect(ends, number)
+            chosen.add(position(ranges[at]) + len(ranges[at]) - (ends[at] - number))
+        taken = self.take_where(lambda tasks: position(tasks) in chosen, apart=chosen)
         random.shuffle(taken)
         return taken
 
     def take_where(
         self, is_wanted: Callable[[TaskRange], bool], apart: Iterable[int] = ()
     ) -> list[TaskRange]:
-        """The tasks at the positions `apart` are judged each as a range of its own."""
+        """Each task whose position is in `apart` is first cut out as a range of its own."""
         cuts: dict[int, set[int]] = {}
         for chunk, offset in (divmod(at, CHUNK_TASKS) for at in apart):
             cuts.setdefault(chunk, set()).update((offset, offset + 1))
         taken: list[TaskRange] = []
         for band in list(self._bands):
             kept: list[TaskRange] = []
-            for task_range in self._ranges[band]:
-                for part in (
-                    _cut(task_range, cuts[task_range.chunk])
-                    if task_range.chunk in cuts
-                    else (task_range,)
-                ):
+            for tasks in self._ranges[band]:
+                for part in _cut(tasks, cuts[tasks.chunk]) if tasks.chunk in cuts else (tasks,):
                     (taken if is_wanted(part) else kept).append(part)
             self._ranges[band] = kept
             self._drop_if_empty(band)
-        for task_range in taken:
-            self._tally(task_range, -1)
+        for tasks in taken:
+            self._recount(tasks, -1)
         return taken
 
     def take_all(self) -> list[TaskRange]:
         return self.take_where(lambda _: True)
 
-    def unpin(self, lowest: int, highest: float = math.inf) -> None:
-        """Make the tasks of these workers anyone's."""
-        for band in [band for band in self._bands if lowest <= band[0] <= highest]:
+    def release_lanes(self) -> None:
+        """Let any slot run the tasks that are in lanes."""
+        self._release(self._bands[self._first_band(_FIRST_LANE) :])
+
+    def release_samples(self) -> None:
+        """Make the samples ordinary tasks."""
+        self._release(self._bands[self._first_band(_SAMPLE) : self._first_band(_ANY_SLOT)])
+
+    def _release(self, bands: list[_Band]) -> None:
+        for band in bands:
             ranges, self._ranges[band] = self._ranges[band], []
             self._drop_if_empty(band)
-            for task_range in ranges:
-                self._tally(task_range, -1)
-            self.add(replace(task_range, lane=NoLane.ANY_SLOT) for task_range in ranges)
+            for tasks in ranges:
+                self._recount(tasks, -1)
+            self.add(replace(tasks, lane=_ANY_SLOT) for tasks in ranges)
 
-    def _first(self, lane: int) -> int:
+    def _first_band(self, lane: int) -> int:
+        """Where the bands of this lane begin, or would."""
         return bisect.bisect_left(self._bands, (lane,))
 
     def _sorted(self, band: _Band) -> list[TaskRange]:
         if band in self._unsorted:
             self._unsorted.remove(band)
             arrivals, self._ranges[band] = self._ranges[band], []
-            for task_range in sorted(arrivals, key=_place):
-                _insert(self._ranges[band], task_range)
+            for tasks in sorted(arrivals, key=_sort_key):
+                _insert(self._ranges[band], tasks)
         return self._ranges[band]
 
     def _drop_if_empty(self, band: _Band) -> None:
@@ -189,36 +190,32 @@ class RangeQueue:
             del self._ranges[band], self._bands[bisect.bisect_left(self._bands, band)]
             self._unsorted.discard(band)
 
-    def _tally(self, task_range: TaskRange, sign: int) -> None:
-        change, lane = sign * (task_range.stop - task_range.start), task_range.lane
+    def _recount(self, tasks: TaskRange, sign: int) -> None:
+        change, lane = sign * (tasks.stop - tasks.start), tasks.lane
         self._count += change
-        counts = self._lanes if lane > NoLane.ANY_SLOT else self._counts
-        counts[lane] += change
-        if lane > NoLane.ANY_SLOT and not counts[lane]:
-            del counts[lane]
+        if lane in self._counts:
+            self._counts[lane] += change
+        else:
+            self._lanes[lane] += change
+            if not self._lanes[lane]:
+                del self._lanes[lane]
 
 
-def position(task_range: TaskRange) -> int:
-    """That of its first task in the job."""
-    return task_range.chunk * CHUNK_TASKS + task_range.start
+def position(tasks: TaskRange) -> int:
+    """The position in its job of the range's first task."""
+    return tasks.chunk * CHUNK_TASKS + tasks.start
 
 
-def _insert(ranges: list[TaskRange], task_range: TaskRange) -> None:
-    place = bisect.bisect(ranges, _place(task_range), key=_place)
-    before = ranges[place - 1] if place else None
-    if (
-        before
-        and before.stop == task_range.start
-        and before.part(task_range.start, task_range.stop) == task_range
-    ):
-        ranges[place - 1] = before.part(before.start, task_range.stop)
+def _insert(ranges: list[TaskRange], tasks: TaskRange) -> None:
+    """In order, and joined to the range before it if it continues that one."""
+    at = bisect.bisect(ranges, _sort_key(tasks), key=_sort_key)
+    before = ranges[at - 1] if at else None
+    if before and before.stop == tasks.start and before.part(tasks.start, tasks.stop) == tasks:
+        ranges[at - 1] = before.part(before.start, tasks.stop)
     else:
-        ranges.insert(place, task_range)
+        ranges.insert(at, tasks)
 
 
-def _cut(task_range: TaskRange, offsets: set[int]) -> list[TaskRange]:
-    inside = filter(offsets.__contains__, range(task_range.start + 1, task_range.stop))
-    return [
-        task_range.part(*span)
-        for span in itertools.pairwise([task_range.start, *inside, task_range.stop])
-    ]
+def _cut(tasks: TaskRange, offsets: set[int]) -> list[TaskRange]:
+    inside = filter(offsets.__contains__, range(tasks.start + 1, tasks.stop))
+    return [tasks.part(*span) for span in itertools.pairwise([tasks.start, *inside, tasks.stop])]

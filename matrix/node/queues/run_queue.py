@@ -1,99 +1,150 @@
-"""What this node holds of one group: the tasks of one job and kind."""
+"""A run queue: the tasks of one group that this node holds and has yet to start."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 from typing import NamedTuple
 
-from matrix.model.job import MAX_SPECS, Chunk, JobSpec
+from matrix.model.job import MAX_SPECS, JobSpec
+from matrix.model.peer_messages import JobPrecedence
 from matrix.model.records import Cancels, TaskRange
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane
+from matrix.node.health.standing import Standing
+from matrix.node.queues.inputs import InputCache
 from matrix.node.queues.ranges import RangeQueue
 
-CHUNKS_KEPT = 8
-CHUNKS_KEPT_IN_ORDER = 128
-"""Tasks that start in their turns come from all of the job's chunks at once."""
+_SAMPLE, _ANY_SLOT = NoLane.SAMPLE, NoLane.ANY_SLOT
 
 
-class Inputs(NamedTuple):
-    chunk: Chunk
-    indexes: list[int]
+class QueueState(Enum):
+    """FETCHING -> READY or PAUSED <-> EMPTY. `RunQueues` makes the transitions."""
+
+    FETCHING = auto()
+    """Its spec has been requested from the job's home."""
+    READY = auto()
+    PAUSED = auto()
+    """Its job does not run on this temporary cluster."""
+    EMPTY = auto()
+    """It has no task, attempt or slot. It is kept for a while, as more tasks often follow."""
+
+
+class Effort(NamedTuple):
+    """What the node did to get a group's tasks running, since the group's previous result."""
+
+    steals: int = 0
+    backoffs: int = 0
+
+
+_NO_EFFORT = Effort()
 
 
 class RunQueue:
     spec: JobSpec
-    """Set once the share is fetched, as is the next."""
+    """Not set while it is FETCHING. Nor are the next two."""
+    precedence: JobPrecedence
     need: Amount | None
-    """What a task takes of this node, if it can run here by itself."""
+    """What a task takes of this node, or None if this node alone cannot run one."""
 
-    def __init__(self, job: int, spec_id: int) -> None:
+    def __init__(self, job: int, spec_id: int, standings: Mapping[int, Standing]) -> None:
         self.job = job
         self.spec_id = spec_id
         self.group = job * MAX_SPECS + spec_id
-        self.is_fetched = False
-        self.is_wide = False
-        """No single node can run a task."""
-        self.unplaceable_since: float | None = None
-        self.empty_since: float | None = None
-        self.queue = RangeQueue()
+        self.state = QueueState.FETCHING
+        self.tasks = RangeQueue()
+        self.inputs = InputCache()
         self.cancels = Cancels()
-        self.inputs: dict[int, Inputs | None] = {}
-        """None while a chunk is being fetched."""
-        self.awaited: Amount | None = None
-        """What its next task waits for, which may be more than `need`."""
-        self.runs = 0
-        """Tasks that have left the queue to run."""
+        self.is_multi_node = False
+        """No single node of the cluster can run a task."""
+        self.unplaceable_since: float | None = None
+        """Since when not even all the nodes together can."""
+        self.attempts = 0
+        """How many tasks have left the queue to run."""
         self.slots = 0
-        """How many of them may be running at once: slots, or gangs."""
+        """How many of those may be running at once: slots on this node, or gangs."""
         self.mean_s: float | None = None
-        self.failed = 0
-        self.busy: set[int] = set()
-        """The workers that have a task running."""
-        self.streak = 0
-        """Attempts in a row that failed at once."""
-        self.acquitted_by: list[str] = []
-        self.is_held = False
-        """The node is on trial for it, or set aside, and starts only samples."""
-        self.is_on_trial = False
-        self.steals = self.backoffs = 0
-        """Since its last result."""
+        """The recent run time of its tasks, if that is known."""
+        self._standings = standings
+        self._busy_lanes: set[int] = set()
+        self._effort = _NO_EFFORT
 
     @property
-    def precedence(self) -> tuple[int, int]:
-        return -self.spec.priority, self.job
+    def standing(self) -> Standing:
+        return self._standings.get(self.group, Standing.HEALTHY)
 
     @property
     def startable(self) -> int:
-        """How many of its queued tasks could start now, given room."""
-        return self.queue.count(NoLane.SAMPLE) if self.is_held else self.queue.startable(self.busy)
+        """How many of its tasks could start now, given free slots."""
+        if self.group in self._standings:
+            return self.tasks.count(_SAMPLE)
+        return self.tasks.startable(self._busy_lanes)
 
     @property
     def stealable(self) -> int:
-        """Any node but the accused can run a peer's sample, which must not wait for a busy one."""
-        return self.queue.count(NoLane.ANY_SLOT) + (
-            0 if self.is_on_trial else self.queue.count(NoLane.SAMPLE)
-        )
+        """A sample that a peer gave us may be stolen, so that it need not wait for a busy node."""
+        samples = self.tasks.count(_SAMPLE)
+        are_ours = samples and self.standing is Standing.CHECKING
+        return self.tasks.count(_ANY_SLOT) + (0 if are_ours else samples)
 
     @property
-    def unparked(self) -> int:
-        return len(self.queue) - self.queue.count(NoLane.DEFERRED)
+    def is_deferred(self) -> bool:
+        """All of its tasks wait for the next allocation."""
+        return len(self.tasks) == self.tasks.count(NoLane.DEFERRED)
 
     def upcoming(self) -> Iterator[TaskRange]:
-        ranges = self.queue.upcoming(self.busy)
-        return (
-            itertools.takewhile(lambda task_range: task_range.lane == NoLane.SAMPLE, ranges)
-            if self.is_held
-            else ranges
-        )
+        """The ranges that could start now, in order."""
+        ranges = self.tasks.upcoming(self._busy_lanes)
+        if self.group in self._standings:
+            return itertools.takewhile(lambda tasks: tasks.lane == _SAMPLE, ranges)
+        return ranges
 
-    def keep(self, chunk: int, inputs: Inputs | None) -> None:
-        """In place of the oldest inputs that are not about to be used."""
-        if len(self.inputs) >= CHUNKS_KEPT:
-            soon = {
-                task_range.chunk: task_range.start_order
-                for task_range in itertools.islice(self.upcoming(), 2)
-            }
-            if len(self.inputs) >= CHUNKS_KEPT_IN_ORDER or not any(soon.values()):
-                idle = (n for n, kept in self.inputs.items() if kept and n not in soon)
-                self.inputs.pop(next(idle, chunk), None)
-        self.inputs[chunk] = inputs
+    # Changes by RunQueues.
+
+    def set_spec(self, spec: JobSpec, capacity: Amount) -> None:
+        self.spec, self.need = spec, spec.demand.need_alone(capacity)
+        self.precedence = JobPrecedence(-spec.priority, self.job)
+
+    def enter(self, state: QueueState) -> None:
+        self.state = state
+
+    def classify(self, capacities: list[Amount], now: float) -> None:
+        """Work out how a task fits a cluster whose nodes have these capacities."""
+        self.is_multi_node = not any(map(self.spec.demand.need_alone, capacities))
+        if not self.is_multi_node or self.spec.demand.fits(capacities):
+            self.unplaceable_since = None
+        elif self.unplaceable_since is None:
+            self.unplaceable_since = now
+
+    def add_cancels(self, cancels: Cancels) -> None:
+        self.cancels |= cancels
+
+    def add_slots(self, count: int) -> None:
+        self.slots += count
+
+    # Changes as its tasks run.
+
+    def begin(self, tasks: TaskRange, count: int) -> TaskRange:
+        """Take the first `count` tasks of an upcoming range. Each comes back through `end`."""
+        tasks = self.tasks.take_from(tasks, count)
+        if tasks.has_lane:
+            self._busy_lanes.add(tasks.lane)
+        self.attempts += len(tasks)
+        return tasks
+
+    def end(self, task: TaskRange) -> None:
+        self.attempts -= 1
+        if self._busy_lanes:
+            self._busy_lanes.discard(task.lane)
+
+    def add_run_time(self, seconds: float) -> None:
+        self.mean_s = seconds if self.mean_s is None else 0.9 * self.mean_s + 0.1 * seconds
+
+    def forget_run_time(self) -> None:
+        self.mean_s = None
+
+    def add_effort(self, *, steals: int = 0, backoffs: int = 0) -> None:
+        self._effort = Effort(self._effort.steals + steals, self._effort.backoffs + backoffs)
+
+    def take_effort(self) -> Effort:
+        effort, self._effort = self._effort, _NO_EFFORT
+        return effort

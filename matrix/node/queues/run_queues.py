@@ -1,281 +1,256 @@
-"""The waiting and ready queues: this node's share of each job.
+"""This node's run queues, one for each group of which it holds tasks.
 
-Queues hold only ranges. A share waits until its description has been fetched, or for as long as
-the job is paused; a chunk's inputs are fetched when it nears the head.
+A queue has only ranges of tasks. It is ready once its spec has been fetched from the job's home,
+and a chunk's inputs are fetched when its tasks near the head.
 """
 
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from operator import attrgetter
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
 from matrix.model.compression import inflated
-from matrix.model.job import CHUNK_TASKS, MAX_SPECS, Chunk
+from matrix.model.events import Dequeued, spans_of
+from matrix.model.job import CHUNK_TASKS, Chunk
 from matrix.model.records import Cancels, Summary, TaskRange
 from matrix.model.requests import Get, GetSpec, PollSummary, SpecAndCancels
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane, StateCode
+from matrix.node.events import EventLog
+from matrix.node.health.standing import Standing
 from matrix.node.queues.complete import CompleteQueue
+from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.ranges import RangeQueue, position
-from matrix.node.queues.run_queue import Inputs, RunQueue
+from matrix.node.queues.run_queue import QueueState, RunQueue
 from matrix.peers import Peers
 
-JOBS_CONSIDERED = 256
-"""Later jobs wait their turn even if they would fit, so that a turn has a bounded cost."""
-HOLDS_KEPT = 1024
+QUEUES_CONSIDERED = 256
+"""Later queues wait even if their tasks would fit, so that a turn has a bounded cost."""
 NO_VERSION = 1 << 62
-"""No summary reaches it, so an PollSummary for it ends only by timing out, or if the job is gone.
-"""
+"""No summary reaches it, so a poll for it ends only by timing out, or if the job is gone."""
 LINGER_S = 10.0
 UNPLACEABLE_LEASES = 6
 """For this many leases' time, a task that no longer fits the cluster waits for nodes to join."""
 
 
 class RunQueues:
-    def __init__(self, peers: Peers, capacity: Amount, complete: CompleteQueue) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        events: EventLog,
+        capacity: Amount,
+        complete: CompleteQueue,
+        standings: Mapping[int, Standing],
+    ) -> None:
         self._peers = peers
+        self._events = events
         self._capacity = capacity
         self._complete = complete
+        self._standings = standings
         self._jobs: dict[int, dict[int, RunQueue]] = {}
+        """By job and spec id."""
         self._slots: Counter[int] = Counter()
+        self._empty_since: dict[RunQueue, float] = {}
         self.ready: list[RunQueue] = []
-        """In order of rank. It leaves out those that are unfetched, paused or empty."""
-        self.unfetched = 0
-        self.has_new_work = False
-        self.held: dict[int, bool] = {}
-        """The groups of which this node takes no tasks, and whether it is set aside for them."""
+        """The queues that are READY, by precedence."""
+        self.fetching = 0
+        """How many queues are FETCHING."""
+        self.arrivals = 0
+        """Rises whenever a thief could find more here than before."""
+        self._grace_s = UNPLACEABLE_LEASES * peers.cluster.lease_s
         self._grace = peers.clock.timer(self._fail_unplaceable)
         self._sweeper = peers.clock.timer(self._sweep)
 
     def __iter__(self) -> Iterator[RunQueue]:
-        return (share for specs in self._jobs.values() for share in specs.values())
+        return (queue for queues in self._jobs.values() for queue in queues.values())
 
     def of_job(self, job: int) -> list[RunQueue]:
         return list(self._jobs.get(job, {}).values())
 
+    def with_tasks(self) -> list[RunQueue]:
+        """The first ready queues that have tasks."""
+        queues = (queue for queue in self.ready if queue.tasks)
+        return list(itertools.islice(queues, QUEUES_CONSIDERED))
+
+    def held(self) -> Iterator[tuple[int, TaskRange]]:
+        return ((queue.job, tasks) for queue in self for tasks in queue.tasks)
+
     def slots_of(self, job: int) -> int:
         return self._slots[job]
 
-    def add_slots(self, share: RunQueue, count: int) -> None:
-        share.slots += count
-        self._slots[share.job] += count
-        if not self._slots[share.job]:
-            del self._slots[share.job]
-        self.drop_if_empty(share)
-
-    def queued(self) -> list[RunQueue]:
-        """The first ready shares that have tasks to start."""
-        return list(
-            itertools.islice((share for share in self.ready if share.queue), JOBS_CONSIDERED)
-        )
+    def add_slots(self, queue: RunQueue, count: int) -> None:
+        queue.add_slots(count)
+        self._slots[queue.job] += count
+        if not self._slots[queue.job]:
+            del self._slots[queue.job]
+        self.retire_if_empty(queue)
 
     def add(self, job: int, ranges: list[TaskRange], inputs: Chunk | None = None) -> None:
-        for spec_id, some in itertools.groupby(ranges, key=lambda task_range: task_range.spec_id):
-            specs = self._jobs.setdefault(job, {})
-            if (share := specs.get(spec_id)) is None:
-                share = specs[spec_id] = RunQueue(job, spec_id)
-                share.is_held = share.group in self.held
-                self.unfetched += 1
-                on_answer = partial(self._on_description, share)
-                self._peers.call(self._peers.home_of(job), GetSpec(job, spec_id), on_answer)
-            elif share.empty_since is not None:
-                self._admit(share)
+        """Queue tasks that were granted to this node, or that it stole."""
+        for spec_id, some in itertools.groupby(ranges, key=attrgetter("spec_id")):
+            queues = self._jobs.setdefault(job, {})
+            if (queue := queues.get(spec_id)) is None:
+                queue = queues[spec_id] = RunQueue(job, spec_id, self._standings)
+                self.fetching += 1
+                on_spec = partial(self._on_spec, queue)
+                self._peers.call(self._peers.home_of(job), GetSpec(job, spec_id), on_spec)
+            elif queue.state is QueueState.EMPTY:
+                self._admit(queue)
             if inputs is not None:
-                share.keep(ranges[0].chunk, Inputs(inputs, inputs.all_indexes()))
-            self.requeue(share, list(some))
+                queue.inputs.put(ranges[0].chunk, inputs, queue.upcoming())
+            self.requeue(queue, list(some))
 
-    def requeue(self, share: RunQueue, ranges: list[TaskRange]) -> None:
-        if self._cannot_run(share):
-            ranges = [
-                replace(task_range, lane=NoLane.ANY_SLOT)
-                if task_range.lane > NoLane.ANY_SLOT
-                else task_range
-                for task_range in ranges
-            ]
+    def requeue(self, queue: RunQueue, ranges: list[TaskRange]) -> None:
+        if queue.state is not QueueState.FETCHING and _cannot_run(queue):
+            ranges = [replace(r, lane=NoLane.ANY_SLOT) if r.has_lane else r for r in ranges]
         cancelled = []
-        if share.cancels != Cancels():
+        if queue.cancels != Cancels():
             arrivals = RangeQueue()
             arrivals.add(ranges)
-            cancelled, ranges = _take_cancelled(arrivals, share.cancels), list(arrivals)
-        share.queue.add(ranges)
-        self.has_new_work = True
-        self._close(share, cancelled, StateCode.CANCELLED)
-        if share.unplaceable_since is not None:
+            cancelled, ranges = _take_cancelled(arrivals, queue.cancels), list(arrivals)
+        queue.tasks.add(ranges)
+        self.arrivals += 1
+        self._close(queue, cancelled, StateCode.CANCELLED)
+        if queue.unplaceable_since is not None:
             self._grace.set_within(self._grace_s)
 
-    def cancel(self, share: RunQueue, cancels: Cancels) -> None:
-        share.cancels |= cancels
-        self._close(share, _take_cancelled(share.queue, cancels), StateCode.CANCELLED)
+    def cancel(self, queue: RunQueue, cancels: Cancels) -> None:
+        queue.add_cancels(cancels)
+        self._close(queue, _take_cancelled(queue.tasks, cancels), StateCode.CANCELLED)
 
-    def hold(self, share: RunQueue) -> None:
-        """For a trial, which ends in `release` or `set_aside`."""
-        share.is_held = share.is_on_trial = True
-        self.held[share.group] = False
-
-    def release(self, group: int) -> None:
-        del self.held[group]
-        if share := self._find(group):
-            share.is_held = share.is_on_trial = False
-
-    def set_aside(self, group: int) -> None:
-        """Thieves get all of it, until the next view: those who could run it may then be gone."""
-        self.held[group] = True
-        if share := self._find(group):
-            share.is_on_trial = False
-            self._give_up(share)
-        if len(self.held) > HOLDS_KEPT:
-            self.release(next(oldest for oldest, is_aside in self.held.items() if is_aside))
-
-    def _find(self, group: int) -> RunQueue | None:
-        """A trial can outlast the share that it began with."""
-        job, spec_id = divmod(group, MAX_SPECS)
-        return self._jobs.get(job, {}).get(spec_id)
-
-    def _cannot_run(self, share: RunQueue) -> bool:
-        return share.is_fetched and (share.need is None or self.held.get(share.group, False))
-
-    def _give_up(self, share: RunQueue) -> None:
-        share.queue.unpin(NoLane.ANY_SLOT + 1)
-        self.has_new_work = True
-
-    def withdraw(self, job: int, chunk: int, offset: int) -> bool:
-        """Cancel a task if it is queued here and has never started."""
+    def cancel_unstarted(self, job: int, chunk: int, offset: int) -> bool:
+        """Cancel a task if it is queued here and has never started, and say whether it was."""
         wanted = chunk * CHUNK_TASKS + offset
-        for share in self.of_job(job):
-            if ranges := share.queue.take_where(
-                lambda task_range: position(task_range) == wanted and not task_range.attempts,
-                apart=[wanted],
+        for queue in self.of_job(job):
+            if ranges := queue.tasks.take_where(
+                lambda tasks: position(tasks) == wanted and not tasks.attempts, apart=[wanted]
             ):
-                self._close(share, ranges, StateCode.CANCELLED)
+                self._close(queue, ranges, StateCode.CANCELLED)
                 return True
         return False
 
-    def drop_if_empty(self, share: RunQueue) -> None:
-        """What was fetched for it lingers, as more tasks often follow."""
-        if share.queue or share.runs or share.slots:
+    def leave_to_thieves(self, job: int, spec_id: int) -> None:
+        """This node will not run these tasks, so none may stay bound to a lane here."""
+        if queue := self._jobs.get(job, {}).get(spec_id):
+            queue.tasks.release_lanes()
+            self.arrivals += 1
+
+    def retire_if_empty(self, queue: RunQueue) -> None:
+        if queue.tasks or queue.attempts or queue.slots:
             return
-        if share.is_fetched and share.empty_since is None:
-            share.empty_since = self._peers.clock.now
-            self._sweeper.set_within(LINGER_S)
-            self._complete.hurry()
-            if not self.is_paused(share):
-                self.ready.remove(share)
+        if queue.state is QueueState.READY:
+            self.ready.remove(queue)
+        elif queue.state is not QueueState.PAUSED:
+            return
+        queue.enter(QueueState.EMPTY)
+        self._empty_since[queue] = self._peers.clock.now
+        self._sweeper.set_within(LINGER_S)
+        self._complete.hurry()
 
-    def is_paused(self, share: RunQueue) -> bool:
-        return share.job < self._peers.cluster.paused_below
-
-    def inputs(self, share: RunQueue, chunk: int) -> Inputs | None:
-        """A chunk's inputs if they are here; otherwise they are sent for."""
-        if chunk not in share.inputs:
-            share.keep(chunk, None)
-            request = Get(keys.inputs(share.job, chunk))
-            partition = self._peers.home_of(share.job, chunk)
-            self._peers.call(partition, request, partial(self._on_inputs, share, chunk))
-        return share.inputs[chunk]
+    def inputs(self, queue: RunQueue, chunk: int) -> Inputs | None:
+        """A chunk's inputs if they are here. Otherwise they are requested from its home."""
+        if (inputs := queue.inputs.get(chunk)) is None and queue.inputs.begin_request(chunk):
+            request = Get(keys.inputs(queue.job, chunk))
+            partition = self._peers.home_of(queue.job, chunk)
+            self._peers.call(partition, request, partial(self._on_inputs, queue, chunk))
+        return inputs
 
     def on_view(self) -> None:
-        for share in self.ready:
-            self._classify(share)
-        for group in list(self.held):
-            self.release(group)
-        self.has_new_work = True  # To the members of this view.
+        for queue in self.ready:
+            self._classify(queue)
+        self.arrivals += 1  # To the members of this view, all of our tasks are new.
 
-    def holdings(self) -> Iterator[tuple[int, TaskRange]]:
-        return ((share.job, task_range) for share in self for task_range in share.queue)
+    def _admit(self, queue: RunQueue) -> None:
+        self._empty_since.pop(queue, None)
+        if queue.job < self._peers.cluster.paused_below:
+            queue.enter(QueueState.PAUSED)
+        else:
+            queue.enter(QueueState.READY)
+            self._classify(queue)
+            bisect.insort(self.ready, queue, key=attrgetter("precedence"))
+            self.arrivals += 1
 
-    def _admit(self, share: RunQueue) -> None:
-        share.empty_since = None
-        if not self.is_paused(share):
-            self._classify(share)
-            bisect.insort(self.ready, share, key=lambda share: share.precedence)
-            self.has_new_work = True
-
-    def _forget(self, share: RunQueue) -> None:
-        del self._jobs[share.job][share.spec_id]
-        if not self._jobs[share.job]:
-            del self._jobs[share.job]
+    def _forget(self, queue: RunQueue) -> None:
+        del self._jobs[queue.job][queue.spec_id]
+        if not self._jobs[queue.job]:
+            del self._jobs[queue.job]
 
     def _sweep(self) -> None:
-        for share in list(self):
-            if share.empty_since is None:
-                continue
-            if self._peers.clock.now - share.empty_since >= LINGER_S / 2:
-                self._forget(share)
+        for queue, since in list(self._empty_since.items()):
+            if self._peers.clock.now - since >= LINGER_S / 2:
+                del self._empty_since[queue]
+                self._forget(queue)
             else:
                 self._sweeper.set_within(LINGER_S)
 
-    def _on_description(self, share: RunQueue, description: SpecAndCancels | None) -> None:
-        self.unfetched -= 1
-        if description is None:
-            self._forget(share)
+    def _on_spec(self, queue: RunQueue, answer: SpecAndCancels | None) -> None:
+        self.fetching -= 1
+        if answer is None:  # The job has been forgotten.
+            self._forget(queue)
             return
-        share.spec, share.is_fetched = description.spec, True
-        share.need = share.spec.demand.need_alone(self._capacity)
-        if self._cannot_run(share):
-            self._give_up(share)
-        self._admit(share)
-        self.cancel(share, description.cancels)
+        queue.set_spec(answer.spec, self._capacity)
+        if _cannot_run(queue):
+            self.leave_to_thieves(queue.job, queue.spec_id)
+        self._admit(queue)
+        self.cancel(queue, answer.cancels)
 
-    def _on_inputs(self, share: RunQueue, number: int, stored: bytes | None) -> None:
+    def _on_inputs(self, queue: RunQueue, chunk: int, stored: bytes | None) -> None:
         if stored is not None:
-            chunk = msgpack.decode(inflated(stored), type=Chunk)
-            share.inputs[number] = Inputs(chunk, chunk.all_indexes())
+            queue.inputs.end_request(chunk)
+            queue.inputs.put(chunk, msgpack.decode(inflated(stored), type=Chunk), queue.upcoming())
             return
 
         def on_summary(summary: Summary | None) -> None:
-            share.inputs.pop(number, None)
+            queue.inputs.end_request(chunk)
             if summary is None:
-                share.queue.take_where(lambda task_range: task_range.chunk == number)
-                self.drop_if_empty(share)
+                queue.tasks.take_where(lambda tasks: tasks.chunk == chunk)
+                self.retire_if_empty(queue)
 
-        # Either the job was forgotten, which this tells at once, or the task had a speculative
-        # start and
-        # its chunk is yet to come, in which case we ask again when this has timed out.
-        self._peers.call(
-            self._peers.home_of(share.job), PollSummary(share.job, NO_VERSION), on_summary
-        )
+        # Either the job was forgotten, which this poll tells at once, or the task had a speculative
+        # start and its chunk is yet to be stored. Then we ask again when the poll has timed out.
+        poll = PollSummary(queue.job, NO_VERSION)
+        self._peers.call(self._peers.home_of(queue.job), poll, on_summary)
 
-    def _close(self, share: RunQueue, ranges: list[TaskRange], code: int) -> None:
-        self._complete.close(share.job, ranges, code)
-        self.drop_if_empty(share)
+    def _close(self, queue: RunQueue, ranges: list[TaskRange], code: StateCode) -> None:
+        """End queued tasks with no attempt."""
+        if ranges:
+            self._complete.add_without_result(queue.job, ranges, code)
+            self._events.add(Dequeued(self._events.now, queue.job, spans_of(ranges), code))
+        self.retire_if_empty(queue)
 
-    @property
-    def _grace_s(self) -> float:
-        return UNPLACEABLE_LEASES * self._peers.cluster.lease_s
-
-    def _classify(self, share: RunQueue) -> None:
-        demand, capacities = share.spec.demand, list(self._peers.capacities.values())
-        share.is_wide = not any(map(demand.need_alone, capacities))
-        if not share.is_wide or demand.fits(capacities):
-            share.unplaceable_since = None
-        elif share.unplaceable_since is None:
-            share.unplaceable_since = self._peers.clock.now
+    def _classify(self, queue: RunQueue) -> None:
+        was_placeable = queue.unplaceable_since is None
+        queue.classify(list(self._peers.capacities.values()), self._peers.clock.now)
+        if was_placeable and queue.unplaceable_since is not None:
             self._grace.set_within(self._grace_s)
 
     def _fail_unplaceable(self) -> None:
-        for share in list(self.ready):
-            if share.unplaceable_since is not None:
-                left_s = share.unplaceable_since + self._grace_s - self._peers.clock.now
+        for queue in list(self.ready):
+            if queue.unplaceable_since is not None:
+                left_s = queue.unplaceable_since + self._grace_s - self._peers.clock.now
                 if left_s > 0.001:
                     self._grace.set_within(left_s)
                 else:
-                    self._close(share, share.queue.take_all(), StateCode.UNPLACEABLE)
+                    self._close(queue, queue.tasks.take_all(), StateCode.UNPLACEABLE)
+
+
+def _cannot_run(queue: RunQueue) -> bool:
+    return queue.need is None or queue.standing is Standing.EXCLUDED
 
 
 def _take_cancelled(queue: RangeQueue, cancels: Cancels) -> list[TaskRange]:
     unstarted = max(cancels.job, cancels.queued)
     chunks = {at // CHUNK_TASKS for at in cancels.tasks}
 
-    def is_cancelled(task_range: TaskRange) -> bool:
-        if task_range.generation <= (cancels.job if task_range.failures else unstarted):
+    def is_cancelled(tasks: TaskRange) -> bool:
+        if tasks.generation <= (cancels.job if tasks.failures else unstarted):
             return True
-        return task_range.chunk in chunks and cancels.stops(
-            task_range.chunk, task_range.start, task_range.generation
-        )
+        return tasks.chunk in chunks and cancels.stops(tasks.chunk, tasks.start, tasks.generation)
 
     return [] if cancels == Cancels() else queue.take_where(is_cancelled, apart=cancels.tasks)

@@ -1,52 +1,63 @@
-"""A node's walltime: the time for which a batch system lets it run."""
+"""Keeps a node from starting tasks that the end of its allocation would cut off."""
 
 import math
 
 from msgspec.structs import replace
 
+from matrix.model.events import Deferred, spans_of
 from matrix.model.job import Estimate, JobSpec
 from matrix.model.records import TaskRange
 from matrix.model.states import NoLane
-from matrix.node.queues.run_queue import Inputs, RunQueue
+from matrix.node.events import EventLog
+from matrix.node.queues.inputs import Inputs
+from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from zht.clock import Clock
 
 FRESH = 0.9
-"""So much of a walltime is still left when a new allocation starts its first tasks."""
-PARKED_AT_ONCE = 4096
+"""So much of its walltime is still left when a new allocation starts its first tasks."""
+DEFERRED_AT_ONCE = 4096
 
 
 class WalltimeLimit:
-    def __init__(self, clock: Clock, left_s: float, whole_s: float) -> None:
+    def __init__(self, clock: Clock, events: EventLog, queues: RunQueues) -> None:
         self._clock = clock
-        self._end = clock.now + left_s
-        self._whole_s = whole_s
+        self._events = events
+        self._queues = queues
+        self.is_set = False
+        self._end = self._whole_s = math.inf
 
-    def park(self, shares: RunQueues, share: RunQueue) -> None:
-        """Move the first tasks aside, for as long as the walltime's end would cut them off."""
-        for _ in range(PARKED_AT_ONCE):
-            if (task_range := next(share.upcoming(), None)) is None:
-                return
-            inputs = shares.inputs(share, task_range.chunk)
-            if inputs is None or not self._dooms(
-                share.spec, inputs.chunk.estimate(task_range.start)
-            ):
-                return
+    @property
+    def left_s(self) -> float:
+        return self._end - self._clock.now
+
+    def set(self, left_s: float, whole_s: float) -> None:
+        self.is_set, self._end, self._whole_s = True, self._clock.now + left_s, whole_s
+
+    def defer_first(self, queue: RunQueue) -> None:
+        """Defer the queue's first tasks, up to one that would finish in time."""
+        deferred: list[TaskRange] = []
+        while len(deferred) < DEFERRED_AT_ONCE and (tasks := next(queue.upcoming(), None)):
+            inputs = self._queues.inputs(queue, tasks.chunk)
+            if not (inputs and self._must_wait(queue.spec, inputs.chunk.estimate(tasks.start))):
+                break
             are_alike = len(inputs.chunk.estimates or ()) <= 1
-            task_range = share.queue.take_from(task_range, len(task_range) if are_alike else 1)
-            share.queue.add([replace(task_range, lane=NoLane.DEFERRED)])
+            deferred.append(queue.tasks.take_from(tasks, len(tasks) if are_alike else 1))
+        if deferred:
+            queue.tasks.add(replace(tasks, lane=NoLane.DEFERRED) for tasks in deferred)
+            self._events.add(Deferred(self._events.now, queue.job, spans_of(deferred)))
 
-    def in_time(self, share: RunQueue, task_range: TaskRange, inputs: Inputs, count: int) -> int:
+    def count_in_time(self, spec: JobSpec, tasks: TaskRange, inputs: Inputs, count: int) -> int:
         """How many of a range's first `count` tasks come before any that would be cut off."""
-        offsets = range(task_range.start, task_range.stop)[:count]
-        doomed = (at for at in offsets if self._dooms(share.spec, inputs.chunk.estimate(at)))
-        return next(doomed, offsets.stop) - task_range.start
+        offsets = range(tasks.start, tasks.stop)[:count]
+        late = (at for at in offsets if self._must_wait(spec, inputs.chunk.estimate(at)))
+        return next(late, offsets.stop) - tasks.start
 
-    def _dooms(self, spec: JobSpec, estimate: Estimate | None) -> bool:
-        """Whether a task should be left for the next walltime.
+    def _must_wait(self, spec: JobSpec, estimate: Estimate | None) -> bool:
+        """Whether a task should be left for the next allocation.
 
-        One that is predicted to outlast any walltime is tried anyway, unless its timeout says the
-        same: the prediction may be wrong.
+        A task that is predicted to outlast any allocation is tried anyway, as the prediction may be
+        wrong. One whose timeout is that long is not.
         """
         seconds = longest_s(spec, estimate)
         is_tried_anyway = seconds > FRESH * self._whole_s and spec.timeout_s is None

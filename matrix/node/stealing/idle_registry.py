@@ -1,8 +1,8 @@
 """How work finds the idle nodes of a large cluster, when none of them is its holder's neighbour.
 
-One voter keeps a board. A node that has been sent away by all its neighbours posts its vacancy
-there, and a node with tasks to spare an advert, to which the board refers the vacancies that fit.
-An idle cluster sends it nothing. It is soft state, and starts empty in each view.
+One voter keeps the registry. A node whose neighbours all had nothing for it sends an IdleNotice
+there, and a node with tasks to spare a WorkNotice. The registry answers that with a StealHint to
+idle nodes that can run the tasks. An idle cluster sends it nothing. It starts empty in each view.
 """
 
 import itertools
@@ -14,9 +14,9 @@ from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
 from zht.effects import Timing
 
-REFERRALS = 8
-"""For one advert. Each thief takes half, and advertises what it cannot start."""
-CANVASS_S = 0.1
+HINTS = 8
+"""For one WorkNotice. Each thief takes half, and sends a notice of what it cannot start."""
+MISFIT_S = 0.1
 
 _Spare = frozenset[tuple[str, int]]
 
@@ -28,25 +28,25 @@ class IdleRegistry:
         self._peers = peers
         self._spare_of: dict[str, _Spare] = {}
         self._nodes_with: dict[_Spare, dict[str, None]] = {}
-        """Most vacancies are alike, so an advert is not compared with each."""
+        """Most idle nodes are alike, so a WorkNotice is not compared with each."""
 
-    def on_vacancy(self, node: str, vacancy: IdleNotice) -> None:
+    def on_idle_notice(self, node: str, notice: IdleNotice) -> None:
         self._remove(node)
-        if spare := frozenset(vacancy.spare.counts.items()):
+        if spare := frozenset(notice.spare.counts.items()):
             self._spare_of[node] = spare
             self._nodes_with.setdefault(spare, {})[node] = None
 
-    def on_advert(self, victim: str, advert: WorkNotice) -> None:
+    def on_work_notice(self, victim: str, notice: WorkNotice) -> None:
         fitting = (
             node
             for spare, nodes in self._nodes_with.items()
-            if advert.demand.need_alone(Amount(dict(spare)))
+            if notice.demand.need_alone(Amount(dict(spare)))
             for node in nodes
             if node != victim
         )
-        for node in list(itertools.islice(fitting, min(advert.tasks, REFERRALS))):
+        for node in list(itertools.islice(fitting, min(notice.tasks, HINTS))):
             self._remove(node)
-            self._peers.send(node, StealHint(victim, advert.priority, advert.tasks))
+            self._peers.send(node, StealHint(victim, notice.priority, notice.tasks))
 
     def _remove(self, node: str) -> None:
         if spare := self._spare_of.pop(node, None):
@@ -56,39 +56,40 @@ class IdleRegistry:
 
 
 class Advertiser:
-    def __init__(self, peers: Peers, shares: RunQueues) -> None:
+    """On every node of a large cluster: makes its stealable tasks known beyond its neighbours."""
+
+    def __init__(self, peers: Peers, queues: RunQueues) -> None:
         self._peers = peers
-        self._shares = shares
+        self._queues = queues
         self._delay_s = self._max_delay_s = Timing(peers.cluster.lease_s).ping_s
-        self._poster = peers.clock.timer(self._post)
-        self._canvasser = peers.clock.timer(self._canvass)
+        self._notice_timer = peers.clock.timer(self._send_notice)
+        self._misfit_timer = peers.clock.timer(self._offer_misfits)
 
     def on_new_work(self) -> None:
-        if not self._poster.is_set:
+        if not self._notice_timer.is_set:
             self._delay_s = self._max_delay_s / 8
-            self._poster.set(self._delay_s)
-        self._canvasser.set_within(CANVASS_S)
+            self._notice_timer.set(self._delay_s)
+        self._misfit_timer.set_within(MISFIT_S)
 
     def _stealable(self) -> list[RunQueue]:
-        queued = self._shares.queued()
-        return [share for share in queued if share.stealable and not share.is_wide]
+        return [q for q in self._queues.with_tasks() if q.stealable and not q.is_multi_node]
 
-    def _post(self) -> None:
-        if shares := self._stealable():
-            share = self._peers.random.choice(shares)
-            advert = WorkNotice(share.spec.demand, share.spec.priority, share.stealable)
-            self._peers.send(self._peers.idle_registry, advert)
-            self._poster.set(self._delay_s)
+    def _send_notice(self) -> None:
+        if queues := self._stealable():
+            queue = self._peers.random.choice(queues)
+            notice = WorkNotice(queue.spec.demand, queue.spec.priority, queue.stealable)
+            self._peers.send(self._peers.idle_registry, notice)
+            self._notice_timer.set(self._delay_s)
             self._delay_s = min(2 * self._delay_s, self._max_delay_s)
 
-    def _canvass(self) -> None:
-        """Tasks that cannot run here are offered to a node that can run them, vacant or not."""
+    def _offer_misfits(self) -> None:
+        """Tasks that do not fit this node are offered to a node that they fit, idle or not."""
         peers, others = self._peers, self._peers.others
-        if not (others and (shares := [share for share in self._stealable() if not share.need])):
+        if not (others and (queues := [queue for queue in self._stealable() if not queue.need])):
             return
-        share, first = peers.random.choice(shares), peers.random.randrange(len(others))
+        queue, first = peers.random.choice(queues), peers.random.randrange(len(others))
         for thief in others[first:] + others[:first]:
-            if share.spec.demand.need_alone(peers.capacities[thief]):
-                peers.send(thief, StealHint(peers.me, share.spec.priority, share.stealable))
+            if queue.spec.demand.need_alone(peers.capacities[thief]):
+                peers.send(thief, StealHint(peers.me, queue.spec.priority, queue.stealable))
                 break
-        self._canvasser.set(CANVASS_S)
+        self._misfit_timer.set(MISFIT_S)

@@ -1,10 +1,16 @@
-"""Work stealing, the thief's side: it asks a few peers for their load, and robs the busiest."""
+"""The thief's side of work stealing: it probes a few peers for their load, and robs the busiest.
+
+A peer that has nothing for us remembers what we wanted, and wakes us when it has some of that.
+"""
 
 import math
+from typing import NamedTuple
 
 from matrix.model.peer_messages import (
+    LAST_PRECEDENCE,
     Grant,
     IdleNotice,
+    JobPrecedence,
     Load,
     Probe,
     Steal,
@@ -12,65 +18,88 @@ from matrix.model.peer_messages import (
     StealRequest,
 )
 from matrix.model.resources import CORES, Amount
-from matrix.model.states import NoLane
-from matrix.node.context import Context
-from matrix.peers import SMALL
+from matrix.node.health.checks import HealthChecks
+from matrix.node.local.slots import SlotAllocator
+from matrix.node.queues.permits import Permits
+from matrix.node.queues.run_queues import RunQueues
+from matrix.node.state import NodeState
+from matrix.peers import SMALL, Peers
 from zht.effects import Timing
 
 FIRST_DELAY_S = 0.002
 PROBE_S = 0.1
 """How long a thief waits for the slowest of the peers that it probed."""
 STEAL_S = 1.0
-LAST_PRECEDENCE: tuple[float, float] = (math.inf, math.inf)
-_Want = tuple[tuple[float, float], bool]
-"""The gist of an appetite: its floor, and whether a core is spare."""
+
+
+class _Want(NamedTuple):
+    """The part of a StealRequest whose change is worth telling the neighbours again."""
+
+    only_before: JobPrecedence
+    has_spare_core: bool
 
 
 def fanout(nodes: int) -> int:
+    """How many peers are probed, or woken, at a time."""
     return math.ceil(math.sqrt(min(nodes, SMALL)))
 
 
 class Thief:
     """Never stops asking: a node with plenty to do still looks for work that should go first."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._peers = context.peers
-        self._timer = context.peers.clock.timer(self._on_timer)
-        self._max_delay_s = Timing(context.peers.cluster.lease_s).ping_s
+    def __init__(
+        self,
+        peers: Peers,
+        state: NodeState,
+        slots: SlotAllocator,
+        queues: RunQueues,
+        permits: Permits,
+        health: HealthChecks,
+    ) -> None:
+        self._peers = peers
+        self._state = state
+        self._capacity = slots.capacity
+        self._queues = queues
+        self._permits = permits
+        self._health = health
+        self._timer = peers.clock.timer(self._on_timer)
+        self._max_delay_s = Timing(peers.cluster.lease_s).ping_s
         self._spare = Amount()
-        self._wanted: _Want = (LAST_PRECEDENCE, True)
-        self._supplier: str | None = None
-        """The last peer that had work for us. It is always among those probed."""
+        self._last_want = _Want(LAST_PRECEDENCE, has_spare_core=True)
+        self._last_victim: str | None = None
+        """It is always among the peers that are probed."""
+        self.steals = self.stolen = 0
+        """The steals that brought any tasks, and those tasks."""
         self.on_view()
 
     def on_view(self) -> None:
         self._probed: set[str] = set()
         self._loads: dict[str, Load] = {}
         self._told: dict[str, _Want] = {}
-        """Each of these will wake us when it has what we wanted then."""
+        """Each of these peers will wake us when it has what we wanted then."""
         self._victim: str | None = None
+        """The peer whose answer to a Steal we await."""
         self._manager: str | None = None
-        """Has just given us tasks under the `self` distribution, so there is no need to probe."""
-        self._posted = Amount()
-        """Our vacancy, as the board has it."""
+        """It has just given us tasks under the `self` distribution, so we need not probe."""
+        self._registered = Amount()
+        """What the idle registry thinks that we have to spare."""
         self._retry_soon()
 
-    def settle(self, spare: Amount) -> None:
+    def act(self, spare: Amount) -> None:
         self._spare = spare
-        if self._is_busy or not self._peers.others or not self._may_steal:
+        is_busy = self._victim is not None or self._loads
+        if is_busy or not self._peers.others or not self._may_steal:
             return
-        # Those who sent us away wake us only for what we wanted then.
-        floor, had_room = self._wanted
-        has_room = spare[CORES] > 0
+        has_spare_core, last = spare[CORES] > 0, self._last_want
         if self._manager:
-            if has_room:
+            if has_spare_core:
                 self._steal_from(self._manager)
-        elif (has_room and not had_room) or (self._floor() or LAST_PRECEDENCE) > floor:
+        # Peers wake us only for what we wanted when we last asked, so ask again if we want more.
+        elif has_spare_core > last.has_spare_core or self._only_before() > last.only_before:
             self._retry_soon()
 
     def on_load(self, peer: str, load: Load) -> None:
-        """Unasked, it is a wake-up call, and worth a steal like any other."""
+        """A Load that we did not ask for is a wake-up call, and worth a steal like any other."""
         self._probed.discard(peer)
         if load.tasks:
             self._told.pop(peer, None)
@@ -80,28 +109,28 @@ class Thief:
         if self._loads and not self._probed:
             self._steal()
 
-    def on_referral(self, referral: StealHint) -> None:
-        self._posted = Amount()
-        if referral.victim in self._peers.view.by_name:
-            self.on_load(referral.victim, Load(referral.priority, referral.tasks, free_cores=0))
+    def on_hint(self, hint: StealHint) -> None:
+        self._registered = Amount()
+        if hint.victim in self._peers.view.by_name:
+            self.on_load(hint.victim, Load(hint.priority, hint.tasks, free_cores=0))
 
-    def on_loot(self, victim: str, loot: Grant) -> None:
-        counters = self._peers.counters
-        counters.steals += bool(loot.ranges)
-        for job, ranges in loot.ranges.items():
-            counters.stolen += sum(map(len, ranges))
-            for share in self._context.shares.of_job(job):
-                share.steals += share.spec_id == ranges[0].spec_id
+    def on_stolen(self, victim: str, grant: Grant) -> None:
+        self.steals += bool(grant.ranges)
+        for job, ranges in grant.ranges.items():
+            self.stolen += sum(map(len, ranges))
+            for queue in self._queues.of_job(job):
+                if queue.spec_id == ranges[0].spec_id:
+                    queue.add_effort(steals=1)
         if victim == self._victim:
             self._victim = None
-            are_dealt = any(ranges[0].lane > NoLane.ANY_SLOT for ranges in loot.ranges.values())
-            self._manager = victim if are_dealt else None
-            self._start_over(self._max_delay_s if are_dealt else FIRST_DELAY_S)
+            is_manager = any(ranges[0].has_lane for ranges in grant.ranges.values())
+            self._manager = victim if is_manager else None
+            self._start_over(self._max_delay_s if is_manager else FIRST_DELAY_S)
             self._back_off()
 
     @property
-    def _is_busy(self) -> bool:
-        return self._victim is not None or bool(self._loads)
+    def _may_steal(self) -> bool:
+        return self._state.is_accepting and not self._queues.fetching
 
     def _retry_soon(self) -> None:
         self._start_over(FIRST_DELAY_S)
@@ -110,11 +139,11 @@ class Thief:
     def _start_over(self, delay_s: float) -> None:
         """With a core to spare, asking everybody again is quicker than waiting to be woken."""
         self._delay_s = delay_s
-        self._told = {name: (floor, room) for name, (floor, room) in self._told.items() if not room}
+        self._told = {name: want for name, want in self._told.items() if not want.has_spare_core}
 
     def _untold(self) -> list[str]:
         """The neighbours that do not know what we want now."""
-        want = self._want(self._floor())
+        want = self._want()
         return [name for name in self._peers.neighbours if self._told.get(name) != want]
 
     def _back_off(self) -> None:
@@ -127,7 +156,7 @@ class Thief:
             self._steal()
         elif self._peers.neighbours:
             if self._peers.is_large and self._delay_s == self._max_delay_s:
-                self._post_vacancy()
+                self._register_as_idle()
             self._back_off()
             if self._may_steal:
                 self._probe()
@@ -137,27 +166,23 @@ class Thief:
         count = min(fanout(len(peers.capacities)), len(untold))
         # Once all know what we want they will wake us, and one probe is only for lost messages.
         probed = peers.random.sample(untold or peers.neighbours, count or 1)
-        if count and self._supplier in peers.capacities and self._supplier not in probed:
-            probed.append(self._supplier)
+        if count and self._last_victim in peers.capacities and self._last_victim not in probed:
+            probed.append(self._last_victim)
         self._probed = set(probed)
-        probe = Probe(self._steal_request())
-        self._told |= dict.fromkeys(probed, self._wanted)
+        probe = Probe(self._request())
+        self._told |= dict.fromkeys(probed, self._last_want)
         for peer in probed:
             peers.send(peer, probe)
 
-    def _post_vacancy(self) -> None:
+    def _register_as_idle(self) -> None:
         spare = self._spare if self._spare[CORES] else Amount()
-        if spare != self._posted:
-            self._posted = spare
+        if spare != self._registered:
+            self._registered = spare
             self._peers.send(self._peers.idle_registry, IdleNotice(spare))
-
-    @property
-    def _may_steal(self) -> bool:
-        return self._context.is_accepting and not self._context.shares.unfetched
 
     def _steal(self) -> None:
         victim = max(self._loads, key=lambda p: (self._loads[p].priority, self._loads[p].tasks))
-        self._supplier = victim
+        self._last_victim = victim
         self._loads.clear()
         self._probed.clear()
         if self._may_steal:
@@ -167,38 +192,35 @@ class Thief:
 
     def _steal_from(self, victim: str) -> None:
         self._victim = victim
-        self._peers.send(victim, Steal(self._steal_request()))
+        self._peers.send(victim, Steal(self._request()))
         self._timer.set(STEAL_S)
 
-    def _floor(self) -> tuple[int, int] | None:
-        """The rank at which the queue holds a task for every core, if it does."""
-        capacity = self._context.ledger.capacity
+    def _only_before(self) -> JobPrecedence:
+        """The precedence down to which our queues have a task for every core, or else the last."""
         cores = 0
-        for share in self._context.shares.queued():
-            if share.need is not None:
-                next_up = min(self._context.permits.startable(share), capacity // share.need)
-                cores += next_up * share.need[CORES]
-                if cores >= capacity[CORES]:
-                    return share.precedence
-        return None
+        for queue in self._queues.with_tasks():
+            if queue.need is not None:
+                next_up = min(self._permits.startable(queue), self._capacity // queue.need)
+                cores += next_up * queue.need[CORES]
+                if cores >= self._capacity[CORES]:
+                    return queue.precedence
+        return LAST_PRECEDENCE
 
-    def _want(self, floor: tuple[int, int] | None) -> _Want:
-        return floor or LAST_PRECEDENCE, self._spare[CORES] > 0
+    def _want(self) -> _Want:
+        return _Want(self._only_before(), self._spare[CORES] > 0)
 
-    def _steal_request(self) -> StealRequest:
-        capacity = self._context.ledger.capacity
-        shares = self._context.shares.queued()
-        floor = self._floor()
-        self._wanted = self._want(floor)
-        # A node that has had to park a group's tasks would only park more of them.
-        unwanted = (
-            share.group
-            for share in shares
-            if share.need and (share.startable >= capacity // share.need or not share.unparked)
+    def _request(self) -> StealRequest:
+        queues = self._queues.with_tasks()
+        want = self._last_want = self._want()
+        # A node that has had to defer a group's tasks would only defer more of them.
+        enough = (
+            queue.group
+            for queue in queues
+            if queue.need and (queue.startable >= self._capacity // queue.need or queue.is_deferred)
         )
         return StealRequest(
-            floor,
-            self._spare,
-            {share.group: share.stealable for share in shares},
-            (*unwanted, *self._context.shares.held),
+            only_before=None if want.only_before == LAST_PRECEDENCE else want.only_before,
+            spare=self._spare,
+            queued={queue.group: queue.stealable for queue in queues},
+            unwanted=(*enough, *self._health.avoided_groups),
         )

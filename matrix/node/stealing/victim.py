@@ -1,16 +1,21 @@
-"""Work stealing, the victim's side: what a thief may take, and who is told of new work."""
+"""The victim's side of work stealing: what a thief may take, and who is woken for new work."""
 
 from msgspec.structs import replace
 
-from matrix.model.peer_messages import Grant, Load, Probe, Steal, StealRequest
+from matrix.model.peer_messages import LAST_PRECEDENCE, Grant, Load, Probe, Steal, StealRequest
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
 from matrix.model.states import NoLane
-from matrix.node.context import Context
+from matrix.node.health.standing import Standing
+from matrix.node.local.dispatch import Dispatcher
+from matrix.node.local.schedule import FreeResources
+from matrix.node.queues.permits import Permits
 from matrix.node.queues.ranges import position
 from matrix.node.queues.run_queue import RunQueue
+from matrix.node.queues.run_queues import RunQueues
 from matrix.node.stealing.idle_registry import Advertiser
-from matrix.node.stealing.thief import LAST_PRECEDENCE, fanout
+from matrix.node.stealing.thief import fanout
+from matrix.peers import Peers
 
 WAKE_S = 0.02
 MAX_SINGLES = 4096
@@ -18,13 +23,19 @@ MAX_SINGLES = 4096
 
 
 class Victim:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._peers = context.peers
-        self._spare = self._unclaimed = Amount()
+    def __init__(
+        self, peers: Peers, queues: RunQueues, permits: Permits, dispatcher: Dispatcher
+    ) -> None:
+        self._peers = peers
+        self._queues = queues
+        self._permits = permits
+        self._dispatcher = dispatcher
+        self._free = FreeResources()
+        self._arrivals = queues.arrivals
         self._sleepers: dict[str, StealRequest] = {}
-        self._waker = context.peers.clock.timer(self._wake)
-        self._advertiser = Advertiser(context.peers, context.shares)
+        """The thieves for which we had nothing, with what they wanted."""
+        self._waker = peers.clock.timer(self._wake)
+        self._advertiser = Advertiser(peers, queues)
 
     def on_view(self) -> None:
         self._sleepers.clear()
@@ -37,34 +48,29 @@ class Victim:
 
     def on_steal(self, thief: str, steal: Steal) -> None:
         ranges: dict[int, list[TaskRange]] = {}
-        for share, count in self._loot(thief, steal.request):
-            ranges.setdefault(share.job, []).extend(_take(share, count))
-            self._context.shares.drop_if_empty(share)
+        for queue, count in self._surplus_for(thief, steal.request).items():
+            ranges.setdefault(queue.job, []).extend(_take(queue, count))
+            self._queues.retire_if_empty(queue)
         self._peers.send(thief, Grant(ranges, is_stolen=True))
 
-    def settle(self, spare: Amount, unclaimed: Amount) -> None:
-        """New work wakes sleepers, and what they steal wakes theirs.
-
-        `unclaimed` is what our own tasks may take, and `spare` what they leave.
-        """
-        self._spare, self._unclaimed = spare, unclaimed
-        shares = self._context.shares
-        if not shares.has_new_work:
+    def act(self, free: FreeResources) -> None:
+        """New work wakes our sleepers, and what those steal wakes theirs."""
+        self._free = free
+        if self._arrivals == self._queues.arrivals:
             return
-        shares.has_new_work = False
+        self._arrivals = self._queues.arrivals
         if self._peers.is_large:
             self._advertiser.on_new_work()
-        for share in shares.queued():
-            # Nobody steals from a manager's thieves, so the news would not spread.
-            if share.spec.distribution == "self" and share.stealable:
+        for queue in self._queues.with_tasks():
+            # Nobody steals from the thieves of a `self` job, so they would wake nobody in turn.
+            if queue.spec.distribution == "self" and queue.stealable:
+                load = Load(queue.spec.priority, queue.stealable, free.spare[CORES])
                 for thief in self._peers.others:
-                    self._peers.send(
-                        thief, Load(share.spec.priority, share.stealable, spare[CORES])
-                    )
+                    self._peers.send(thief, load)
         self._wake()
 
     def _wake(self) -> None:
-        """A few at a time, until none could take anything: those woken may steal elsewhere."""
+        """A few at a time, until none could take anything, as those woken may steal elsewhere."""
         calls = fanout(len(self._peers.capacities))
         for thief, request in list(self._sleepers.items()):
             if calls and (load := self._load(thief, request)).tasks:
@@ -75,68 +81,70 @@ class Victim:
             self._waker.set(WAKE_S)
 
     def _load(self, thief: str, request: StealRequest) -> Load:
-        loot = self._loot(thief, request)
-        priority = loot[0][0].spec.priority if loot else 0
-        return Load(priority, sum(count for _, count in loot), self._spare[CORES])
+        surplus = self._surplus_for(thief, request)
+        priority = next(iter(surplus)).spec.priority if surplus else 0
+        return Load(priority, sum(surplus.values()), self._free.spare[CORES])
 
-    def _loot(self, thief: str, request: StealRequest) -> list[tuple[RunQueue, int]]:
-        """Half of what the thief can run and wants, of the highest priority that has any."""
+    def _surplus_for(self, thief: str, request: StealRequest) -> dict[RunQueue, int]:
+        """Half of the tasks that the thief can run and wants, of the highest priority with any."""
         capacity = self._peers.capacities.get(thief, Amount())
-        loot: list[tuple[RunQueue, int]] = []
+        counts: dict[RunQueue, int] = {}
         odd_one = 1
-        room = self._unclaimed
-        for share in self._context.shares.queued():
-            is_lower = loot and share.spec.priority < loot[0][0].spec.priority
-            if is_lower or share.precedence >= (request.floor or LAST_PRECEDENCE):
+        room = self._free.unclaimed
+        for queue in self._queues.with_tasks():
+            is_lower = counts and queue.spec.priority < next(iter(counts)).spec.priority
+            if is_lower or queue.precedence >= (request.only_before or LAST_PRECEDENCE):
                 break
-            need = share.spec.demand.need_alone(capacity)
+            need = queue.spec.demand.need_alone(capacity)
             if (
                 need is None
-                or share.group in request.unwanted
-                or self._can_reach_limit(share, room)
+                or queue.group in request.unwanted
+                or self._can_reach_limit(queue, room)
             ):
                 continue
+            awaited = self._dispatcher.awaited_by(queue)
             startable = about_to_start = 0
-            if own_need := share.awaited or share.need:
-                startable = self._context.permits.startable(share)
+            if own_need := awaited or queue.need:
+                startable = self._permits.startable(queue)
                 about_to_start = min(startable, room // own_need)
                 room -= own_need * about_to_start
-            surplus = share.stealable - about_to_start
-            if share.spec.distribution == "self":
-                if (count := min(surplus, request.spare // need * share.spec.batch)) > 0:
-                    loot.append((share, count))
+            surplus = queue.stealable - about_to_start
+            if queue.spec.distribution == "self":
+                if (count := min(surplus, request.spare // need * queue.spec.batch)) > 0:
+                    counts[queue] = count
                 continue
-            surplus -= request.queued.get(share.group, 0)
+            surplus -= request.queued.get(queue.group, 0)
             # Rounded up if the thief could start it: a lone task must not wait while a node idles.
             # Otherwise down, or two nodes that cannot would pass it back and forth.
-            can_start = request.spare // (share.awaited or need) and startable > 0
-            is_better_there = can_start or share.need is None or share.is_held
-            if surplus > 0 and surplus % 2 and is_better_there:
+            can_start = request.spare // (awaited or need) and startable > 0
+            if surplus > 0 and surplus % 2 and (can_start or not _runs_here(queue)):
                 surplus, odd_one = surplus + odd_one, 1 - odd_one
             if surplus >= 2:
-                loot.append((share, surplus // 2))
-        return loot
+                counts[queue] = surplus // 2
+        return counts
 
-    def _can_reach_limit(self, share: RunQueue, room: Amount) -> bool:
-        """Then thieves would add nothing to a job with --jobs, and would upset its order."""
-        limit = share.spec.max_running
-        if limit is None or share.need is None or share.is_held:
+    def _can_reach_limit(self, queue: RunQueue, room: Amount) -> bool:
+        """Whether this node alone can use all of `--jobs`. Thieves would only upset the order."""
+        limit = queue.spec.max_running
+        if limit is None or queue.need is None or not _runs_here(queue):
             return False
-        return share.slots + room // (share.awaited or share.need) >= limit
+        return queue.slots + room // (self._dispatcher.awaited_by(queue) or queue.need) >= limit
 
 
-def _take(share: RunQueue, count: int) -> list[TaskRange]:
-    queue, batch = share.queue, share.spec.batch
-    if count > queue.count(NoLane.ANY_SLOT):
-        queue.unpin(NoLane.SAMPLE, NoLane.SAMPLE)
-    if share.spec.distribution == "self":
-        tasks = queue.take_first(slice(min(count, MAX_SINGLES)))
-        workers = [position(task_range) for task_range in tasks[::batch]]
-        return [
-            replace(task_range, lane=workers[place // batch])
-            for place, task_range in enumerate(tasks)
-        ]
-    if next(queue.upcoming()).start_order:
-        # Every other one, which keeps the order on both sides.
-        return queue.take_first(slice(0, 2 * min(count, MAX_SINGLES), 2))
-    return queue.take_last(count)
+def _runs_here(queue: RunQueue) -> bool:
+    return queue.need is not None and queue.standing is Standing.HEALTHY
+
+
+def _take(queue: RunQueue, count: int) -> list[TaskRange]:
+    tasks, batch = queue.tasks, queue.spec.batch
+    if count > tasks.count(NoLane.ANY_SLOT):
+        tasks.release_samples()
+    if queue.spec.distribution == "self":
+        # Each batch becomes a lane, named after its first task, so that it runs in sequence.
+        taken = tasks.take_first(slice(min(count, MAX_SINGLES)))
+        lanes = [position(task) for task in taken[::batch]]
+        return [replace(task, lane=lanes[at // batch]) for at, task in enumerate(taken)]
+    if next(tasks.upcoming()).start_order:
+        # Every other task, which keeps the order on both sides.
+        return tasks.take_first(slice(0, 2 * min(count, MAX_SINGLES), 2))
+    return tasks.take_last(count)

@@ -6,6 +6,7 @@ from functools import partial
 
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.node.state import Phase
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.host import Host
 from matrix.simulation.fabric.network import NetworkFaults
@@ -96,10 +97,8 @@ class Chaos:
 
     def check_nothing_leaked(self) -> None:
         def is_idle(host: Host) -> bool:
-            context = host.node.context
-            return context.ledger.free == context.ledger.capacity and not any(
-                share.queue for share in context.shares
-            )
+            node = host.node
+            return node.slots.free == node.slots.capacity and not any(node.queues.held())
 
         if running := self.workload.checker.running:
             raise Violation(f"processes outlive their jobs: {running}")
@@ -221,7 +220,9 @@ class Chaos:
 
     def _drain(self, host: Host) -> None:
         staying = [
-            h for h in self._fabric.hosts.values() if h.node.lifecycle.is_up and h is not host
+            h
+            for h in self._fabric.hosts.values()
+            if h.node.state.phase is Phase.UP and h is not host
         ]
         if len(staying) >= 2 and host.replica.membership.is_member:
             self._world.note(f"{host.name} drains")

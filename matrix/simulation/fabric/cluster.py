@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from matrix.model.requests import SERVICE
 from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.node.state import Phase
 from matrix.simulation.fabric.host import Host, Site
 from matrix.simulation.fabric.launcher import Observer
 from matrix.simulation.fabric.network import Network
@@ -63,7 +64,7 @@ class SimulatedCluster:
             and all(host.replica.membership.is_member for host in self.up)
             and all(view.primary(partition) for partition in range(view.partitions))
             and not any(view.learners)
-            and not any(host.node.lifecycle.is_draining for host in self.up)
+            and not any(host.node.state.phase is Phase.DRAINING for host in self.up)
         )
 
     def join(self, settings: NodeSettings) -> Host:

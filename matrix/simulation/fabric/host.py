@@ -10,7 +10,7 @@ from msgspec import msgpack
 from matrix.model.launcher_messages import Report
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.node import Node
-from matrix.node.output import Output
+from matrix.node.output import Output, Rejoin
 from matrix.simulation.fabric.disk import Disk
 from matrix.simulation.fabric.launcher import Launcher, Observer
 from matrix.simulation.fabric.network import Network
@@ -66,17 +66,17 @@ class Host:
         lost = ((gone.member.name, gone.member.incarnation) for gone in view.departed if gone.lost)
         return (self.name, self._incarnation) in lost
 
-    def start(self, view: View) -> None:
+    def start(self, view: View, rejoin: Rejoin | None = None) -> None:
         site, member = self._site, self.next_member()
         self._incarnation += 1
         self.is_up = True
         random = Random(self._world.random.getrandbits(32))
         timing = Timing(site.cluster.lease_s)
         replica = self.replica = Replica(member, self.disk, view, self._clock.now(), random, timing)
-        self.node = Node(replica, site.cluster, self.settings, site.ports.__next__)
+        self.node = Node(replica, site.cluster, self.settings, self._world.now, site.ports.__next__)
         self.shell = Shell(self._world, site.network, self._clock, self.node, self._perform)
-        self._launchers = [self._new_launcher() for _ in self.node.launchers.slot_counts]
-        self.shell.event(self.node.start)
+        self._launchers = [self._new_launcher(n) for n in range(self.node.launchers.count)]
+        self.shell.event(partial(self.node.start, rejoin))
 
     def crash(self) -> None:
         """The write under way may or may not have reached the disk; none after it has."""
@@ -94,18 +94,18 @@ class Host:
         node, launchers = self.node, self._launchers
 
         def replace() -> None:
-            launchers[number] = self._new_launcher()
-            node.launchers.on_replaced(number)
+            launchers[number] = self._new_launcher(number)
+            node.on_launcher_replaced(number)
 
         self.shell.event(replace)
 
-    def _new_launcher(self) -> Launcher:
+    def _new_launcher(self, number: int) -> Launcher:
         shell, node = self.shell, self.node
 
         def on_report(report: Report) -> None:
             costs = self._world.costs
             shell.spend(costs.frame_cpu_s + len(report.ended) * costs.task_cpu_s)
-            shell.event(partial(node.on_report, report))
+            shell.event(partial(node.on_report, number, report))
 
         return Launcher(
             self._world, self.name, self._site.observer, self._clock.to_world, on_report
@@ -113,19 +113,15 @@ class Host:
 
     def _perform(self, output: Output) -> None:
         self.shell.send(output.table.messages)
-        replica = self.replica
         if not self.is_up:  # It crashed as it was sending.
             return
-        if (departure := replica.departure) or self.node.lifecycle.has_stopped:
-            self._world.note(f"{self.name} exits from view {replica.view.number}")
+        if output.end is not None:
+            self._world.note(f"{self.name} exits from view {output.table.view.number}")
             self.crash()
-            lifecycle = self.node.lifecycle
-            if departure and departure.lost and lifecycle.must_return(replica.view):
-                self.start(replica.view)
-                if lifecycle.is_draining:
-                    self.node.lifecycle.drain()
+            if isinstance(output.end, Rejoin):
+                self.start(output.end.view, output.end)
             return
-        for number, orders in output.orders:
+        for number, orders in output.orders.items():
             self._launchers[number].obey(orders)
         if (writes := output.table.writes) is not None:
             self._unsynced = writes

@@ -1,0 +1,226 @@
+"""What a node notes in its event log. Times are Unix times, by that node's clock.
+
+These are written to files and sent to clients: add fields at the end, with a default.
+"""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from matrix.model.outcome import Reason
+from matrix.model.records import TaskRange
+from matrix.model.states import StateCode
+
+StopReason = Literal["signal", "walltime", "request", "cluster", "no-majority"]
+Arrival = Literal["granted", "stolen", "recovered"]
+KillReason = Literal[
+    "cancel", "timeout", "memory", "stop", "lease", "eviction", "gang", "holder-lost"
+]
+
+_STOP_REASONS: dict[StopReason, str] = {
+    "signal": "it got a signal",
+    "walltime": "its allocation is ending",
+    "request": "it was asked to",
+    "cluster": "its temporary cluster has no work or client left",
+    "no-majority": "its temporary cluster has had no majority for too long",
+}
+KILL_REASONS: dict[KillReason, str] = {
+    "cancel": "cancelled",
+    "timeout": "past the timeout",
+    "memory": "more memory used than asked for",
+    "stop": "the node is stopping",
+    "lease": "the node's lease ran out",
+    "eviction": "the node was evicted",
+    "gang": "cancelled, or ended on another of the task's nodes",
+    "holder-lost": "the node that held the task has left the cluster",
+}
+
+
+class Span(Struct, frozen=True, array_like=True, gc=False):
+    """Some tasks of one chunk."""
+
+    chunk: int
+    start: int
+    stop: int
+    bits: bytes = b""
+    """Empty for all the tasks from `start` to `stop`. Otherwise a little-endian bit for each."""
+
+    def has(self, chunk: int, offset: int) -> bool:
+        if chunk != self.chunk or not self.start <= offset < self.stop:
+            return False
+        return not self.bits or bool(int.from_bytes(self.bits, "little") >> offset - self.start & 1)
+
+
+def spans_of(ranges: Iterable[TaskRange]) -> tuple[Span, ...]:
+    """One for each chunk, even if its tasks come one by one, as those of an ordered job do."""
+    masks: dict[int, int] = {}
+    for tasks in ranges:
+        masks[tasks.chunk] = masks.get(tasks.chunk, 0) | (1 << tasks.stop) - (1 << tasks.start)
+    spans = []
+    for chunk, mask in masks.items():
+        start, stop = max(0, (mask & -mask).bit_length() - 1), mask.bit_length()
+        has_gaps = mask.bit_count() < stop - start
+        bits = (mask >> start).to_bytes((stop - start + 7) // 8, "little") if has_gaps else b""
+        spans.append(Span(chunk, start, stop, bits))
+    return tuple(spans)
+
+
+class _Event(Struct, frozen=True, array_like=True, gc=False):
+    time: float
+
+
+# About the node, or the cluster.
+
+
+class ViewInstalled(_Event, frozen=True, tag="view"):
+    number: int
+    joined: tuple[str, ...]
+    left: tuple[str, ...]
+    evicted: tuple[str, ...]
+
+    def __str__(self) -> str:
+        changes = {"joined": self.joined, "left": self.left, "evicted": self.evicted}
+        said = [f"{', '.join(names)} {what}" for what, names in changes.items() if names]
+        return f"view {self.number}" + (f": {'; '.join(said)}" if said else "")
+
+
+class Evicted(_Event, frozen=True, tag="evicted"):
+    rejoins: bool
+
+    def __str__(self) -> str:
+        return "was evicted, and its tasks rerun elsewhere" + "; joining again" * self.rejoins
+
+
+class MajorityLost(_Event, frozen=True, tag="majority-lost"):
+    def __str__(self) -> str:
+        return (
+            "cannot reach a majority of the cluster, so it runs no tasks. If the other nodes are "
+            "gone for good, run `matrix down` and then `matrix up`."
+        )
+
+
+class MajorityRegained(_Event, frozen=True, tag="majority-regained"):
+    def __str__(self) -> str:
+        return "has reached a majority again"
+
+
+class Draining(_Event, frozen=True, tag="draining"):
+    def __str__(self) -> str:
+        return "is draining"
+
+
+class Stopping(_Event, frozen=True, tag="stopping"):
+    reason: StopReason
+
+    def __str__(self) -> str:
+        return f"is stopping, because {_STOP_REASONS[self.reason]}"
+
+
+class Excluded(_Event, frozen=True, tag="excluded"):
+    job: int
+    peer: str
+
+    def __str__(self) -> str:
+        return f"is set aside for job {self.job}, whose tasks fail here and succeed on {self.peer}"
+
+
+# About queued tasks. One event stands for any number of them.
+
+
+class RangeEvent(_Event, frozen=True):
+    job: int
+    tasks: tuple[Span, ...]
+
+
+class Queued(RangeEvent, frozen=True, tag="queued"):
+    sender: str
+    how: Arrival
+
+    def __str__(self) -> str:
+        if self.how == "recovered":
+            return f"granted by {self.sender}, after the loss of a node"
+        return f"stolen from {self.sender}" if self.how == "stolen" else f"granted by {self.sender}"
+
+
+class HandedOver(RangeEvent, frozen=True, tag="handed-over"):
+    receiver: str
+    why: Literal["drain", "health-check"]
+
+    def __str__(self) -> str:
+        why = "this node is draining" if self.why == "drain" else "a sample for a health check"
+        return f"handed to {self.receiver}: {why}"
+
+
+class Deferred(RangeEvent, frozen=True, tag="deferred"):
+    def __str__(self) -> str:
+        return "deferred: it would not finish in this allocation"
+
+
+class Dequeued(RangeEvent, frozen=True, tag="dequeued"):
+    """The tasks ended without another attempt."""
+
+    code: StateCode
+
+    def __str__(self) -> str:
+        if self.code == StateCode.UNPLACEABLE:
+            return "failed: it no longer fits the cluster"
+        return "cancelled while it was queued"
+
+
+# About one attempt. The end of a task's last attempt is in its Result, and has no event.
+
+
+class AttemptEvent(_Event, frozen=True):
+    job: int
+    index: int
+    attempt: int
+
+
+class Started(AttemptEvent, frozen=True, tag="started"):
+    """Only an attempt that is still running when its launcher next reports has this event."""
+
+    nodes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        where = f" on {', '.join(self.nodes)}" if len(self.nodes) > 1 else ""
+        return f"attempt {self.attempt} started{where}"
+
+
+class Killed(AttemptEvent, frozen=True, tag="killed"):
+    reason: KillReason
+
+    def __str__(self) -> str:
+        return f"attempt {self.attempt} killed: {KILL_REASONS[self.reason]}"
+
+
+class Retrying(AttemptEvent, frozen=True, tag="retrying"):
+    reason: Reason
+    exit_code: int | None
+
+    def __str__(self) -> str:
+        cause = f"exit {self.exit_code}" if self.reason == "exit" else self.reason
+        return f"attempt {self.attempt} failed ({cause}), and will be retried"
+
+
+class Lost(AttemptEvent, frozen=True, tag="lost"):
+    is_final: bool
+
+    def __str__(self) -> str:
+        sequel = "the task is blamed, and fails" if self.is_final else "the task will run again"
+        return f"attempt {self.attempt} lost with a launcher or a node; {sequel}"
+
+
+NodeEvent = Evicted | MajorityLost | MajorityRegained | Draining | Stopping | Excluded
+Event = (
+    ViewInstalled
+    | NodeEvent
+    | Queued
+    | HandedOver
+    | Deferred
+    | Dequeued
+    | Started
+    | Killed
+    | Retrying
+    | Lost
+)

@@ -1,0 +1,155 @@
+"""The slots that one run queue has at one launcher, and the attempts that are fed to them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from matrix.model.events import Killed
+from matrix.model.launcher_messages import BACKLOG_S, Ended, RankMap, Slot
+from matrix.model.resources import CORES, Amount
+from matrix.node.attempts.attempt import LiveAttempt
+from matrix.node.attempts.attempts import Attempts
+from matrix.node.events import EventLog
+from matrix.node.local.backfill import BackfillWindow
+from matrix.node.local.launchers import Launchers
+from matrix.node.local.slots import SlotAllocator
+from matrix.node.queues.run_queue import RunQueue
+from matrix.node.queues.run_queues import RunQueues
+from matrix.node.queues.walltime import longest_s
+from matrix.peers import Peers
+from matrix.planning.backfill import Usage
+
+MAX_BACKLOG = 2048
+STEAL_S = 0.01
+"""Less work than this is not worth keeping back for a thief."""
+
+
+class SlotGroup:
+    """All of its slots have the size `need`."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        events: EventLog,
+        slots: SlotAllocator,
+        launchers: Launchers,
+        queues: RunQueues,
+        attempts: Attempts,
+        free_port: Callable[[], int],
+        queue: RunQueue,
+        need: Amount,
+        launcher: int,
+    ) -> None:
+        self._peers = peers
+        self._events = events
+        self._allocator = slots
+        self._launchers = launchers
+        self._queues = queues
+        self._attempts = attempts
+        self._free_port = free_port
+        self._queue = queue
+        self._need = need
+        self.job, self.group, self.launcher = queue.job, queue.group, launcher
+        self.nodes: tuple[str, ...] = (peers.me,)
+        self.cpus = need[CORES]
+        self.widths: tuple[int, ...] = ()
+        self._slots = 0
+        self._unfed = 0
+        """Attempts that wait for their home to record their start."""
+        self._fed: dict[int, tuple[LiveAttempt, float]] = {}
+        """By id: the attempts that are at the launcher, each with the latest time of its end."""
+
+    def __bool__(self) -> bool:
+        return bool(self._slots or self._fed or self._unfed)
+
+    def usage(self) -> Iterator[Usage]:
+        ends = itertools.chain((end for _, end in self._fed.values()), itertools.repeat(math.inf))
+        return (Usage(end, self._need) for end in itertools.islice(ends, self._slots))
+
+    def start_on_new_slots(self, count: int, window: BackfillWindow) -> int:
+        """Returns how many tasks it started, which may be fewer than `count`."""
+        if attempts := self._attempts.begin(self._queue, count, self):
+            spec = self._queue.spec
+            slots = [window.take(self._need, longest_s(spec, one.estimate)) for one in attempts]
+            self._slots += len(slots)
+            self._queues.add_slots(self._queue, len(slots))
+            self._launch(slots, attempts)
+        return len(attempts)
+
+    def fill_backlog(self) -> None:
+        """Feed the launcher tasks that will take over slots as the running ones end."""
+        wanted = self._backlog_wanted()
+        while wanted > 0 and (attempts := self._attempts.begin(self._queue, wanted, self)):
+            self._launch([], attempts)
+            wanted -= len(attempts)
+
+    def _backlog_wanted(self) -> int:
+        """Enough to keep the slots busy for a part of the time that a backlog may wait."""
+        mean_s, horizon_s = self._queue.mean_s, 0.4 * BACKLOG_S
+        if mean_s is None or mean_s > horizon_s:
+            return 0
+        per_second = self._slots / max(mean_s, 1e-6)
+        # A backlog cannot be stolen, so it shrinks with the queue towards the end of a job.
+        backlog = min(per_second * horizon_s, len(self._queue.tasks) + per_second * STEAL_S)
+        return self._slots + min(int(backlog), MAX_BACKLOG) - len(self._fed) - self._unfed
+
+    def _launch(self, slots: list[Slot], attempts: list[LiveAttempt]) -> None:
+        self._unfed += len(attempts)
+        self._attempts.launch_when_recorded(attempts, partial(self._feed, slots, len(attempts)))
+
+    def _feed(self, slots: list[Slot], begun: int, attempts: list[LiveAttempt]) -> None:
+        self._unfed -= begun
+        spec, now = self._queue.spec, self._peers.clock.now
+        ranks, usual_end = spec.demand.ranks, now + longest_s(spec, None)
+        fed = []
+        for attempt in attempts:
+            end = now + longest_s(spec, attempt.estimate) if attempt.estimate else usual_end
+            self._fed[attempt.id] = (attempt, end)
+            fed.append(attempt.for_launcher(self._rank_map(ranks) if ranks else None))
+        self._launchers.feed(self, spec, slots, fed)
+
+    def _rank_map(self, ranks: int) -> RankMap:
+        return RankMap([self._peers.piece_on(self._peers.me, ranks)], 0, self._free_port())
+
+    def kill(self, attempt: int) -> None:
+        if attempt in self._fed:
+            self._launchers.kill(attempt)
+
+    # What the launcher reports.
+
+    def on_started(self, attempt: int, started: float) -> None:
+        self._attempts.on_started(self._fed[attempt][0], started)
+
+    def on_relay(self, attempt: int, piece: int, data: bytes) -> None:
+        raise AssertionError("a task on one node has no other piece")
+
+    def on_ended(self, ended: Ended) -> None:
+        attempt, _ = self._fed.pop(ended.attempt)
+        if ended.interrupted or ended.outcome.reason or attempt.kill_reason:
+            self._events.add_if_killed(
+                self.job, attempt.index, attempt.number, ended, attempt.kill_reason
+            )
+        if ended.interrupted:
+            self._attempts.interrupt(attempt, ended.outcome)
+        else:
+            self._attempts.finish(attempt, ended.outcome)
+
+    def on_returned(self, attempt: int) -> None:
+        self._queue.forget_run_time()  # The backlog was too long, so tasks have become slower.
+        self._attempts.give_back(self._fed.pop(attempt)[0])
+
+    def on_lost(self, attempt: int) -> None:
+        self._attempts.lose(self._fed.pop(attempt)[0])
+
+    def on_freed(self, slot: Slot) -> None:
+        self._allocator.release(slot)
+        self._slots -= 1
+        self._queues.add_slots(self._queue, -1)
+
+    def on_eviction(self, attempt: int) -> None:
+        live, _ = self._fed[attempt]
+        if live.started is not None:
+            self._events.add(
+                Killed(self._events.now, self.job, live.index, live.number, "eviction")
+            )

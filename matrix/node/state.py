@@ -1,0 +1,35 @@
+"""Whether this node may take on tasks, which nearly every part of it has to know."""
+
+from enum import Enum, auto
+
+
+class Phase(Enum):
+    """A node goes from UP to DRAINING, and from either to STOPPING."""
+
+    UP = auto()
+    DRAINING = auto()
+    """It hands its queued tasks to others, and lets the running ones finish."""
+    STOPPING = auto()
+    """It kills its tasks. From now on no attempt counts, even one that exits with 0."""
+
+
+class NodeState:
+    """Only `Lifecycle` changes it."""
+
+    def __init__(self) -> None:
+        self.phase = Phase.UP
+        self.is_stopping = False
+        self.may_launch = False
+        """The node has a lease, and is not stopping."""
+        self.is_accepting = False
+        """It also takes on new tasks: it is not draining, and has room for their results."""
+
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self.is_stopping = phase is Phase.STOPPING
+        self.may_launch &= not self.is_stopping
+        self.is_accepting = False
+
+    def update(self, *, has_lease: bool, has_room: bool) -> None:
+        self.may_launch = has_lease and not self.is_stopping
+        self.is_accepting = has_lease and has_room and self.phase is Phase.UP

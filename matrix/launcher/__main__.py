@@ -8,7 +8,7 @@ import sys
 
 from matrix.launcher.launcher import Launcher
 from matrix.launcher.process import descriptors, tree
-from matrix.launcher.process.environment import Site
+from matrix.launcher.process.environment import NodeInfo
 from matrix.launcher.slurm.variables import new_launcher_address
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     descriptors.hide_inherited()
     tree.adopt_orphans()
     directories = os.path.abspath(cluster_dir), os.path.abspath(output_dir)
-    Launcher(int(fd), Site(node, *directories, new_launcher_address())).serve()
+    Launcher(int(fd), NodeInfo(node, *directories, new_launcher_address())).serve()
 
 
 if __name__ == "__main__":

@@ -19,14 +19,14 @@ class Frames(Generic[Message]):
     """Decodes one direction of a stream, however its bytes are split up."""
 
     @overload
-    def __init__(self, kind: type[Message]) -> None: ...
+    def __init__(self, message_type: type[Message]) -> None: ...
 
     @overload
-    def __init__(self: "Frames[Any]", kind: object) -> None: ...
+    def __init__(self: "Frames[Any]", message_type: object) -> None: ...
 
-    def __init__(self, kind: Any) -> None:
-        """`kind` is a message class or a union of tagged ones."""
-        self._decode = msgpack.Decoder(kind).decode
+    def __init__(self, message_type: Any) -> None:
+        """`message_type` is a message class or a union of tagged ones."""
+        self._decode = msgpack.Decoder(message_type).decode
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:

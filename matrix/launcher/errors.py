@@ -15,13 +15,13 @@ class LaunchError(Exception):
 
     def __init__(self, message: str, *, missing: bool = False) -> None:
         super().__init__(message)
-        self.line = line(message)
+        self.stderr_line = stderr_line(message)
         self.exit_code = 127 if missing else 126
 
 
-def blame(error: OSError | ValueError, action: str, subject: bytes) -> Starved | LaunchError:
+def start_error(error: OSError | ValueError, action: str, subject: bytes) -> Starved | LaunchError:
     """What a failed system call means. ValueError stands for a NUL in its arguments."""
-    what = f"cannot {action} {shown(subject)}"
+    what = f"cannot {action} {printable(subject)}"
     if not isinstance(error, OSError):
         return LaunchError(f"{what}: {error}")
     if error.errno in _SHORTAGES:
@@ -29,12 +29,12 @@ def blame(error: OSError | ValueError, action: str, subject: bytes) -> Starved |
     return LaunchError(f"{what}: {error.strerror}", missing=error.errno == errno.ENOENT)
 
 
-def line(message: str) -> bytes:
+def stderr_line(message: str) -> bytes:
     """For a task's standard error."""
     return os.fsencode(f"matrix: {message}\n")
 
 
-def shown(name: bytes) -> str:
+def printable(name: bytes) -> str:
     """Quoted, on one line, and of a readable length."""
     text = os.fsdecode(name)
     return repr(text if len(text) <= 300 else text[:300] + "...")

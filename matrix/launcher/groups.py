@@ -1,17 +1,67 @@
 """Keeping a group's slots filled from its backlog, whether with commands or with function calls."""
 
 import time
-from collections.abc import Callable, Container
+from collections import deque
+from collections.abc import Callable, Container, Iterable
 
-from matrix.launcher.backlog import Backlog
 from matrix.launcher.errors import LaunchError, Starved
-from matrix.launcher.loop import Timer, clock
-from matrix.launcher.reports import News
-from matrix.model.launcher_messages import Attempt, Define, Ended, Feed, Slot
+from matrix.launcher.loop import NEVER, Timer, clock
+from matrix.launcher.reports import Reporter
+from matrix.model.launcher_messages import BACKLOG_S, Attempt, Define, Ended, Feed, Slot
 from matrix.model.outcome import Outcome
 
 Start = Callable[["Group", Slot, Attempt], None]
 """Occupies the slot, or raises LaunchError or Starved."""
+
+
+class Backlog:
+    """First in, first out. The methods that remove attempts unstarted give their ids."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[float, Attempt]] = deque()
+        """Each attempt, after the time at which it is overdue."""
+        self._low = -1
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def extend(self, attempts: Iterable[Attempt], now: float) -> None:
+        deadline = now + BACKLOG_S
+        self._waiting += [(deadline, attempt) for attempt in attempts]
+
+    def take(self) -> Attempt | None:
+        return self._waiting.popleft()[1] if self._waiting else None
+
+    def take_many(self, count: int) -> list[Attempt]:
+        return [self._waiting.popleft()[1] for _ in range(count)]
+
+    def mark_full(self) -> None:
+        self._low = len(self._waiting) // 2 if self._waiting else -1
+
+    def ran_low(self) -> bool:
+        """True once after each `mark_full`: when half of what was waiting then is gone."""
+        if len(self._waiting) > self._low:
+            return False
+        self._low = -1
+        return True
+
+    def deadline(self) -> float:
+        return self._waiting[0][0] if self._waiting else NEVER
+
+    def remove_overdue(self, now: float) -> list[int]:
+        overdue = []
+        while self._waiting and self._waiting[0][0] <= now:
+            overdue.append(self._waiting.popleft()[1].id)
+        return overdue
+
+    def remove_all(self) -> list[int]:
+        return self.remove_overdue(NEVER)
+
+    def remove(self, ids: Container[int]) -> list[int]:
+        removed = [attempt.id for _, attempt in self._waiting if attempt.id in ids]
+        if removed:
+            self._waiting = deque(entry for entry in self._waiting if entry[1].id not in ids)
+        return removed
 
 
 class Group:
@@ -21,7 +71,7 @@ class Group:
         self,
         definition: Define,
         start: Start,
-        news: News,
+        reporter: Reporter,
         timer: Timer,
         has_lease: Callable[[], bool],
     ) -> None:
@@ -30,7 +80,7 @@ class Group:
         self.backlog = Backlog()
         self.slots = 0
         self._start = start
-        self._news = news
+        self._reporter = reporter
         self._timer = timer
         self._has_lease = has_lease
 
@@ -42,7 +92,7 @@ class Group:
         if not self.slots or not self._has_lease():
             self.return_all()
         self.backlog.mark_full()
-        self._timer.ring_by(self.backlog.deadline())
+        self._timer.fire_by(self.backlog.deadline())
 
     def fill(self, slot: Slot) -> None:
         """Start the next attempt in an empty slot, or else free the slot."""
@@ -52,28 +102,29 @@ class Group:
                 return
             except LaunchError as error:
                 now = time.time()
-                outcome = Outcome("launch", error.exit_code, now, now, stderr=error.line)
-                self._news.ended(Ended(attempt.id, outcome))
+                outcome = Outcome("launch", error.exit_code, now, now, stderr=error.stderr_line)
+                self._reporter.ended(Ended(attempt.id, outcome))
             except Starved:
-                self._news.returned([attempt.id])
-                self._news.starved()
+                self._reporter.returned([attempt.id])
+                self._reporter.starved()
                 break
             finally:
-                self._news.urgent |= self.backlog.ran_low()
+                if self.backlog.ran_low():
+                    self._reporter.mark_urgent()
         self.free(slot)
 
     def free(self, slot: Slot) -> None:
-        self._news.freed(slot.id)
+        self._reporter.freed(slot.id)
         self.slots -= 1
         if not self.slots:
             self.return_all()
 
     def return_some(self, attempts: Container[int]) -> None:
-        self._news.returned(self.backlog.remove(attempts))
+        self._reporter.returned(self.backlog.remove(attempts))
 
     def return_overdue(self) -> None:
-        self._news.returned(self.backlog.remove_overdue(clock()))
-        self._timer.ring_by(self.backlog.deadline())
+        self._reporter.returned(self.backlog.remove_overdue(clock()))
+        self._timer.fire_by(self.backlog.deadline())
 
     def return_all(self) -> None:
-        self._news.returned(self.backlog.remove_all())
+        self._reporter.returned(self.backlog.remove_all())

@@ -5,70 +5,69 @@ from typing import TYPE_CHECKING, assert_never
 
 from matrix.launcher.channel import Frames
 from matrix.launcher.groups import Group
-from matrix.launcher.link import Link
-from matrix.launcher.loop import Loop, Timer, clock
-from matrix.launcher.parts import Parts
+from matrix.launcher.loop import BufferedSocket, Loop, Timer, clock, watch_children
 from matrix.launcher.process import tree
-from matrix.launcher.process.commands import Commands
-from matrix.launcher.process.descriptors import Budget
-from matrix.launcher.process.environment import Site
+from matrix.launcher.process.commands import CommandRunner
+from matrix.launcher.process.descriptors import DescriptorBudget
+from matrix.launcher.process.environment import NodeInfo
 from matrix.launcher.process.supervisor import Supervisor
-from matrix.launcher.reports import News
-from matrix.launcher.signals import watch_children
+from matrix.launcher.reports import Reporter
 from matrix.model.launcher_messages import Define, Feed, Kill, Lease, Order, Relayed, Undefine
 
 if TYPE_CHECKING:
-    from matrix.launcher.slurm.server import Server
-    from matrix.launcher.workers.functions import Functions
+    from matrix.launcher.slurm.server import StepServer
+    from matrix.launcher.workers.functions import FunctionRunner
 
 
-class _Stop(Exception):
+class _DaemonGone(Exception):
     """The daemon is gone."""
 
 
 class Launcher:
-    def __init__(self, fd: int, site: Site) -> None:
-        budget = Budget()
+    def __init__(self, fd: int, node: NodeInfo) -> None:
+        self._node = node
+        self._budget = DescriptorBudget()
         self._loop = loop = Loop()
         watch_children(loop, self._on_child)
         self._orders: Frames[Order] = Frames(Order)
-        self._news = News(loop, Link(loop, fd, self._on_data).send)
+        self._reporter = Reporter(loop, BufferedSocket(loop, fd, self._on_data).send)
         self._timer = Timer(loop, self._on_timer)
         self._supervisor = Supervisor(loop, self._timer)
-        null = os.open(os.devnull, os.O_RDWR)
-        self._parts = Parts(loop, site, null, self._news, self._supervisor, budget)
-        self._commands = Commands(self._parts)
-        self._functions: Functions | None = None
+        self._null = os.open(os.devnull, os.O_RDWR)
+        self._commands = CommandRunner(
+            loop, node, self._null, self._reporter, self._supervisor, self._budget
+        )
+        self._functions: FunctionRunner | None = None
         self._groups: dict[int, Group] = {}
         self._lease: float | None = None
-        self._steps: Server | None = None
-        if site.address:
+        self._step_server: StepServer | None = None
+        if node.step_address:
             from matrix.launcher.slurm import server
 
-            self._steps = server.Server(self._parts)
+            self._step_server = server.StepServer(loop, node, self._supervisor)
 
     def serve(self) -> None:
         """Until the daemon is gone. Not even a crash leaves a task running."""
         try:
             while True:
                 self._loop.turn()
-                self._news.settle()
-        except _Stop:
+                self._reporter.end_turn()
+        except _DaemonGone:
             pass
         finally:
             self._supervisor.abandon_all()
             tree.kill_descendants()
-            self._commands.tidy()
-            if self._steps is not None:
-                self._steps.close()
-        for run in self._supervisor.runs.values():
-            run.discard()
+            self._commands.remove_scratch_files()
+            if self._step_server is not None:
+                self._step_server.close()
+        for execution in self._supervisor.executions.values():
+            execution.discard()
         if self._functions is not None:
             self._functions.close()
 
     def _on_data(self, data: bytes) -> None:
         if not data:
-            raise _Stop
+            raise _DaemonGone
         for order in self._orders.feed(data):
             self._on_order(order)
 
@@ -86,8 +85,8 @@ class Launcher:
                 self._kill(set(attempts), at_once)
             case Relayed(attempt, piece, data):
                 # The piece may have ended while this was on its way.
-                if (run := self._supervisor.runs.get(attempt)) and run.role:
-                    run.role.on_relay(piece, data)
+                if (execution := self._supervisor.executions.get(attempt)) and execution.mode:
+                    execution.mode.on_relay(piece, data)
             case Define():
                 self._define(order)
             case Undefine(number):
@@ -100,12 +99,12 @@ class Launcher:
 
     def _on_child(self) -> None:
         self._check_lease()
-        for run in self._supervisor.reap():
-            if run.spec.python is None:
-                self._commands.on_over(run)
-                self._groups[run.group].fill(run.slot)
+        for execution in self._supervisor.reap():
+            if execution.spec.python is None:
+                self._commands.on_finished(execution)
+                self._groups[execution.group].fill(execution.slot)
             else:
-                self._load_functions().on_over(run)
+                self._load_functions().on_finished(execution)
 
     def _on_timer(self) -> None:
         self._on_child()
@@ -120,13 +119,13 @@ class Launcher:
             start = self._commands.start
         else:
             start = self._load_functions().start
-        group = Group(definition, start, self._news, self._timer, self._check_lease)
+        group = Group(definition, start, self._reporter, self._timer, self._check_lease)
         self._groups[definition.group] = group
 
     def _feed(self, feed: Feed) -> None:
         group = self._groups[feed.group]
         if self._functions is not None and group.definition.spec.python is None:
-            self._functions.make_room(feed.slots)
+            self._functions.free_gpus(feed.slots)
         group.feed(feed)
         self._watch_lease()
 
@@ -137,12 +136,16 @@ class Launcher:
         if self._functions is not None:
             self._functions.kill(attempts, at_once)
 
-    def _load_functions(self) -> "Functions":
+    def _load_functions(self) -> "FunctionRunner":
         """Most launchers never see a function call, and start sooner without this package."""
         if self._functions is None:
-            from matrix.launcher.workers.functions import Functions
+            from matrix.launcher.workers.functions import FunctionRunner
+            from matrix.launcher.workers.pool import WorkerPool
 
-            self._functions = Functions(self._parts, self._check_lease)
+            pool = WorkerPool(
+                self._loop, self._node, self._null, self._reporter, self._supervisor, self._budget
+            )
+            self._functions = FunctionRunner(self._loop, pool, self._reporter, self._check_lease)
         return self._functions
 
     def _check_lease(self) -> bool:
@@ -159,5 +162,5 @@ class Launcher:
 
     def _watch_lease(self) -> None:
         # With nothing to kill, its end can wait until the next order.
-        if self._supervisor.runs and self._lease is not None and self._check_lease():
-            self._timer.ring_by(self._lease)
+        if self._supervisor.executions and self._lease is not None and self._check_lease():
+            self._timer.fire_by(self._lease)

@@ -1,7 +1,9 @@
 """Waiting for descriptors and deadlines."""
 
 import math
+import os
 import select
+import signal
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +15,18 @@ clock: Callable[[], float] = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
 
 NEVER = math.inf
 _FARTHEST_S = 2.0**31 - 1
+_READ_BYTES = 64 * 1024
+_LEFT_TO_THE_DAEMON = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGTSTP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+"""A terminal or a batch system sends these to the daemon and the launcher together. Were both to
+die of one, nobody would give the tasks their grace, or kill them."""
 
 
 class Loop:
@@ -56,14 +70,74 @@ class Timer:
         self._fd = linux.timerfd()
         self._at = NEVER
         self._handler = handler
-        loop.watch(self._fd, self._ring)
+        loop.watch(self._fd, self._fire)
 
-    def ring_by(self, deadline: float) -> None:
+    def fire_by(self, deadline: float) -> None:
         if deadline < self._at:
             self._at = deadline
             linux.set_timerfd(self._fd, min(deadline, _FARTHEST_S))
 
-    def _ring(self) -> None:
+    def _fire(self) -> None:
         self._at = NEVER
         linux.set_timerfd(self._fd, 0)
         self._handler()
+
+
+class BufferedSocket:
+    """Never blocks: a launcher must enforce the lease precisely when the other end is stuck.
+
+    What is unsent is bounded all the same. A worker has one batch at a time, an attempt is
+    reported at most twice, and a daemon that reads nothing feeds nothing more.
+    """
+
+    def __init__(self, loop: Loop, fd: int, on_data: Callable[[bytes], None]) -> None:
+        """`on_data` is given no bytes when the other end has gone."""
+        self._loop = loop
+        self._fd = fd
+        self._on_data = on_data
+        self._unsent = bytearray()
+        self._congested = False
+        os.set_blocking(fd, False)
+        loop.watch(fd, self._on_ready)
+
+    def send(self, data: bytes) -> None:
+        self._unsent += data
+        if not self._congested:
+            self._write()
+
+    def _on_ready(self) -> None:
+        if self._congested:
+            self._write()
+        try:
+            data = os.read(self._fd, _READ_BYTES)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        self._on_data(data)
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: os.write(self._fd, self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+        if self._congested != bool(self._unsent):
+            self._congested = not self._congested
+            self._loop.watch_writable(self._fd, self._congested)
+
+
+def watch_children(loop: Loop, on_child: Callable[[], None]) -> None:
+    """Hear of each child's death, and block the signals that are left to the daemon."""
+    # If SIGCHLD was inherited as ignored, the kernel would throw exit statuses away.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *_LEFT_TO_THE_DAEMON])
+    fd = linux.signalfd([signal.SIGCHLD])
+
+    def on_readable() -> None:
+        # Read before reaping: a child that dies after this raises the signal again.
+        os.read(fd, linux.SIGNAL_RECORD_BYTES)
+        on_child()
+
+    loop.watch(fd, on_readable)

@@ -7,51 +7,54 @@ from matrix.launcher.loop import Loop, Timer, clock
 from matrix.model.launcher_messages import REPORT_S, Ended, Report
 
 
-class News:
+class Reporter:
     """What the daemon must act on is *urgent*. The rest goes with it, or after REPORT_S."""
 
     def __init__(self, loop: Loop, send: Callable[[bytes], None]) -> None:
-        self.urgent = False
+        self._urgent = False
         self._send = send
         self._timer = Timer(loop, self._publish)
         self._report = Report()
         self._started: dict[int, float] = {}
-        self._has_news = False
+        self._has_unsent = False
 
     def started(self, attempt: int, at: float) -> None:
         self._started[attempt] = at
-        self._has_news = True
+        self._has_unsent = True
 
     def ended(self, ended: Ended) -> None:
         self._started.pop(ended.attempt, None)
         self._report.ended.append(ended)
-        self._has_news = True
+        self._has_unsent = True
 
     def returned(self, attempts: Iterable[int]) -> None:
         self._report.returned += attempts
-        self.urgent |= bool(self._report.returned)
+        self._urgent |= bool(self._report.returned)
 
     def freed(self, slot: int) -> None:
         self._report.freed.append(slot)
-        self.urgent = True
+        self._urgent = True
 
     def relay(self, attempt: int, piece: int, data: bytes) -> None:
         self._report.relays.append((attempt, piece, data))
-        self.urgent = True
+        self._urgent = True
 
     def starved(self) -> None:
-        self._report.starved = self.urgent = True
+        self._report.starved = self._urgent = True
 
-    def settle(self) -> None:
+    def mark_urgent(self) -> None:
+        self._urgent = True
+
+    def end_turn(self) -> None:
         """Call it after each turn of the loop."""
-        if self.urgent:
+        if self._urgent:
             self._publish()
-        elif self._has_news:
-            self._timer.ring_by(clock() + REPORT_S)
+        elif self._has_unsent:
+            self._timer.fire_by(clock() + REPORT_S)
 
     def _publish(self) -> None:
-        if self.urgent or self._has_news:
+        if self._urgent or self._has_unsent:
             report, self._report = self._report, Report()
             report.started, self._started = list(self._started.items()), {}
-            self.urgent = self._has_news = False
+            self._urgent = self._has_unsent = False
             self._send(frame(report))

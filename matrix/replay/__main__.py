@@ -10,24 +10,24 @@ from msgspec import json
 
 from matrix.model.errors import InputError
 from matrix.replay.plan import VARIABLE, Plan
+from matrix.replay.pmi_client import PmiClient
 from matrix.replay.rank import Rank
-from matrix.replay.team import Team
 
 
 async def main() -> None:
     number = int(os.environ["MATRIX_RANK"])
     try:
         host = Path(os.environ["MATRIX_HOSTFILE"]).read_text().split()[number]
-        team = Team(int(os.environ["PMI_FD"]))
+        pmi = PmiClient(int(os.environ["PMI_FD"]))
         plan = json.decode(os.environ[VARIABLE], type=Plan)
-        tally = await Rank(plan, team, number, os.environ["MATRIX_NODE"]).run(host)
-        team.leave()
+        totals = await Rank(plan, pmi, number, os.environ["MATRIX_NODE"]).run(host)
+        pmi.finalize()
     except (InputError, OSError) as error:
         print(f"rank {number}: {error}", file=sys.stderr, flush=True)
         # A thread may be computing or at a barrier, and an orderly exit would wait for it.
         os._exit(1)
     # In one write, because the ranks of a node share a pipe.
-    os.write(sys.stdout.fileno(), json.encode(tally) + b"\n")
+    os.write(sys.stdout.fileno(), json.encode(totals) + b"\n")
 
 
 # All-to-all takes two sockets for each other rank.

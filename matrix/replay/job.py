@@ -32,4 +32,4 @@ def tallies(reader: JobReader, blobs: Path) -> list[Tally]:
         printed = b"".join(read_output(blobs, result, "stdout"))
     except OutputLost as error:
         raise ClusterError(f"job {reader.id}: {error}") from None
-    return sorted(json.Decoder(Tally).decode_lines(printed), key=lambda tally: tally.rank)
+    return sorted(json.Decoder(Tally).decode_lines(printed), key=lambda totals: totals.rank)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from matrix.formats.elastisim.application import Task, read_application
-from matrix.simulation.platform.steps import Size, Step
+from matrix.simulation.platform.steps import JobSize, TaskStep
 
 VARIABLE = "MATRIX_REPLAY_PLAN"
 
@@ -17,7 +17,7 @@ VARIABLE = "MATRIX_REPLAY_PLAN"
 class Stage(NamedTuple):
     """on_init or a phase."""
 
-    steps: Sequence[Step]
+    steps: Sequence[TaskStep]
     repeats: int
     has_barrier: bool
 
@@ -42,7 +42,7 @@ class Plan(Struct, frozen=True):
     def program(self) -> Program:
         """That of a rigid job, in which a rank stands for a node."""
         application = read_application(Path(os.fsdecode(self.model)))
-        size = Size(self.ranks, 0, self.arguments)
+        size = JobSize(self.ranks, 0, self.arguments)
         first = [application.on_init] if application.on_init else []
         stages = [Stage(size.steps(_without_gpus(first)), 1, has_barrier=True), _BARRIER]
         for phase in application.phases:

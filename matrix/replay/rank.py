@@ -11,8 +11,8 @@ from typing import NamedTuple
 from matrix.replay import load
 from matrix.replay.mesh import Address, Mesh
 from matrix.replay.plan import Plan, Tally
-from matrix.replay.team import Team
-from matrix.simulation.platform.steps import Barrier, Join, Step, leaves, walk
+from matrix.replay.pmi_client import PmiClient
+from matrix.simulation.platform.steps import Barrier, Join, TaskStep, leaves, walk
 
 COUPLED_SLICES = 16
 """A coupled task advances in so many parts, and no rank starts one before all ended the last."""
@@ -28,17 +28,17 @@ class _Flows(NamedTuple):
 
 
 class Rank:
-    def __init__(self, plan: Plan, team: Team, rank: int, node: str) -> None:
+    def __init__(self, plan: Plan, pmi: PmiClient, rank: int, node: str) -> None:
         self._plan = plan
-        self._team = team
+        self._pmi = pmi
         self._rank = rank
-        self._tally = Tally(rank, node)
+        self._totals = Tally(rank, node)
         self._mesh = Mesh(rank)
         self._stages = plan.program().stages
         steps = [step for stage in self._stages if stage.repeats for step in leaves(stage.steps)]
         self._flows = {step: self._own_flows(step) for step in steps}
-        self._stores = {
-            name: load.Store(directory, self._largest(steps, f"{name}_read"))
+        self._storage = {
+            name: load.Storage(directory, self._largest(steps, f"{name}_read"))
             for name, directory in (("pfs", os.fsdecode(plan.pfs)), ("bb", tempfile.gettempdir()))
         }
 
@@ -54,41 +54,41 @@ class Rank:
                 if stage.has_barrier:
                     await _join(begun, len(begun))
                     await self._barrier()
-                await self._pass(stage.steps, begun)
-        self._tally.seconds = time.perf_counter() - began
+                await self._do_steps(stage.steps, begun)
+        self._totals.seconds = time.perf_counter() - began
         self._mesh.close()
-        return self._tally
+        return self._totals
 
-    def _whole(self, amount: float) -> int:
+    def _scaled(self, amount: float) -> int:
         return round(amount * self._plan.scale)
 
-    def _largest(self, steps: list[Step], kind: str) -> int:
+    def _largest(self, steps: list[TaskStep], kind: str) -> int:
         sizes = (step.work[self._rank] for step in steps if step.task.kind == kind)
-        return self._whole(max(sizes, default=0))
+        return self._scaled(max(sizes, default=0))
 
-    def _own_flows(self, step: Step) -> _Flows:
+    def _own_flows(self, step: TaskStep) -> _Flows:
         flows, me = _Flows({}, {}), self._rank
         for sources, targets, size in step.flows:
             if me in sources:
-                flows.out.update((rank, self._whole(size)) for rank in targets if rank != me)
+                flows.out.update((rank, self._scaled(size)) for rank in targets if rank != me)
             if me in targets:
-                flows.into.update((rank, self._whole(size)) for rank in sources if rank != me)
+                flows.into.update((rank, self._scaled(size)) for rank in sources if rank != me)
         return flows
 
     async def _connect(self, host: str) -> None:
         address = await self._mesh.listen(host, backlog=max(self._plan.ranks, 100))
-        self._team.put(f"rank{self._rank}", str(address))
+        self._pmi.put(f"rank{self._rank}", str(address))
         await self._barrier()
         targets = {rank for flows in self._flows.values() for rank in flows.out}
         await self._mesh.connect(
-            {rank: Address.parse(self._team.get(f"rank{rank}")) for rank in targets},
+            {rank: Address.parse(self._pmi.get(f"rank{rank}")) for rank in targets},
             {rank for flows in self._flows.values() for rank in flows.into},
         )
 
     async def _barrier(self) -> None:
-        await asyncio.to_thread(self._team.barrier)
+        await asyncio.to_thread(self._pmi.barrier)
 
-    async def _pass(self, steps: Sequence[Step], begun: list[asyncio.Task[None]]) -> None:
+    async def _do_steps(self, steps: Sequence[TaskStep], begun: list[asyncio.Task[None]]) -> None:
         for step in walk(steps):
             if isinstance(step, Barrier):
                 await self._barrier()
@@ -101,7 +101,7 @@ class Rank:
             else:
                 await self._do(step)
 
-    async def _do(self, step: Step) -> None:
+    async def _do(self, step: TaskStep) -> None:
         work, kind = step.work[self._rank] if step.work else 0.0, step.task.kind
         match kind.split("_"):
             case ["idle"]:
@@ -109,15 +109,15 @@ class Rank:
             case ["busy", "wait"]:
                 await asyncio.to_thread(load.spin, work * self._plan.scale)
             case [store, "read"]:
-                read = await asyncio.to_thread(self._stores[store].read, self._whole(work))
-                self._tally.bytes_read += read
+                read = await asyncio.to_thread(self._storage[store].read, self._scaled(work))
+                self._totals.bytes_read += read
             case [store, "write"]:
-                written = await asyncio.to_thread(self._stores[store].write, self._whole(work))
-                self._tally.bytes_written += written
+                written = await asyncio.to_thread(self._storage[store].write, self._scaled(work))
+                self._totals.bytes_written += written
             case _ if step.task.is_coupled:
-                await self._coupled(self._whole(work), self._flows[step])
+                await self._coupled(self._scaled(work), self._flows[step])
             case _:
-                computing = asyncio.create_task(self._compute(self._whole(work)))
+                computing = asyncio.create_task(self._compute(self._scaled(work)))
                 if step.task.traffic:
                     await self._barrier()
                     await self._exchange(self._flows[step])
@@ -133,15 +133,15 @@ class Rank:
 
     async def _compute(self, flops: int) -> None:
         done = await asyncio.to_thread(load.compute, flops)
-        self._tally.flops += done
+        self._totals.flops += done
 
     async def _exchange(self, flows: _Flows) -> None:
         sent, received = await asyncio.gather(
             asyncio.gather(*(self._mesh.send(*flow) for flow in flows.out.items())),
             asyncio.gather(*(self._mesh.receive(*flow) for flow in flows.into.items())),
         )
-        self._tally.bytes_sent += sum(sent)
-        self._tally.bytes_received += sum(received)
+        self._totals.bytes_sent += sum(sent)
+        self._totals.bytes_received += sum(received)
 
 
 def _slice(total: int, n: int) -> int:

@@ -172,7 +172,7 @@ class Daemon:
     def pid(self, pid_file: str) -> int:
         return int((self.work / pid_file).read_text())
 
-    def blob(self, job: int, output: Output) -> Path:
+    def output_file(self, job: int, output: Output) -> Path:
         assert isinstance(output, OutputFile)
         return self.output_dir / str(job) / output.name
 

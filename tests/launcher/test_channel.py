@@ -10,8 +10,8 @@ ORDERS = [Lease(1.5), Feed(1, [Slot(2, 1)], [Attempt(3, 4, 1, [b"\xff" * 300])])
 def test_messages_survive_any_splitting_of_the_stream(size):
     stream = b"".join(map(frame, ORDERS))
     frames = Frames(Order)
-    pieces = [stream[at : at + size] for at in range(0, len(stream), size)]
-    assert [message for piece in pieces for message in frames.feed(piece)] == ORDERS
+    parts = [stream[at : at + size] for at in range(0, len(stream), size)]
+    assert [message for part in parts for message in frames.feed(part)] == ORDERS
 
 
 def test_a_message_is_delivered_with_its_last_byte():

@@ -15,8 +15,8 @@ BY_PIPE = "env -i setsid {}"
 UNTRACEABLE = "env -i setsid {} >/dev/null 2>&1"
 
 
-def sleeper(name, disguise="{}", kind=SLEEPER):
-    return disguise.format(kind.format(name=name))
+def sleeper(name, disguise="{}", template=SLEEPER):
+    return disguise.format(template.format(name=name))
 
 
 def gated(daemon, script, gate):
@@ -50,21 +50,21 @@ def test_a_stopped_task_is_woken_to_die(daemon):
 
 
 def test_a_task_that_ignores_sigterm_is_killed_after_the_grace(daemon):
-    attempt = daemon.start(f"exec {sleeper('pid', kind=STUBBORN)}", grace_s=0.05)
+    attempt = daemon.start(f"exec {sleeper('pid', template=STUBBORN)}", grace_s=0.05)
     daemon.process("pid")
     daemon.send(Kill([attempt]), Kill([attempt]))
     assert daemon.end(attempt).outcome.exit_code == 128 + signal.SIGKILL
 
 
 def test_a_kill_at_once_cuts_the_grace_short(daemon):
-    attempt = daemon.start(f"exec {sleeper('pid', kind=STUBBORN)}", grace_s=300)
+    attempt = daemon.start(f"exec {sleeper('pid', template=STUBBORN)}", grace_s=300)
     daemon.process("pid")
     daemon.send(Kill([attempt]), Kill([attempt], at_once=True))
     assert daemon.end(attempt).outcome.exit_code == 128 + signal.SIGKILL
 
 
 @pytest.mark.parametrize(("kind", "grace_s"), [(SLEEPER, 300), (STUBBORN, 0.05)])
-def test_children_and_grandchildren_die_before_the_slot_is_freed(daemon, kind, grace_s):
+def test_children_and_grandchildren_die_before_the_slot_is_freed(daemon, template, grace_s):
     bystander = gated(daemon, "true", "gate")
     family = {
         "child": "{} &",
@@ -73,7 +73,7 @@ def test_children_and_grandchildren_die_before_the_slot_is_freed(daemon, kind, g
         "mark": f"({BY_MARK} &);",
         "pipe": f"({BY_PIPE} &);",
     }
-    script = " ".join(sleeper(name, disguise, kind) for name, disguise in family.items())
+    script = " ".join(sleeper(name, disguise, template) for name, disguise in family.items())
     attempt = daemon.start(f"{script} wait", grace_s=grace_s)
     members = [daemon.process(name) for name in family]
     daemon.send(Kill([attempt]))
@@ -110,8 +110,8 @@ def test_what_a_task_leaves_behind_may_finish(daemon):
 def test_what_a_task_leaves_behind_is_stopped_and_no_other_tasks_orphans_are(daemon):
     disguises = {"session": BY_SESSION, "mark": BY_MARK, "pipe": BY_PIPE}
 
-    def leave(prefix, kind):
-        return "; ".join(f"({sleeper(prefix + n, d, kind)} &)" for n, d in disguises.items())
+    def leave(prefix, template):
+        return "; ".join(f"({sleeper(prefix + n, d, template)} &)" for n, d in disguises.items())
 
     finish_first = gated(daemon, leave("a-", SLEEPER), "a")
     gated(daemon, leave("b-", SLEEPER), "b")

@@ -10,7 +10,7 @@ from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.mpi import elf
 from matrix.launcher.mpi.guards import Mpirun
 from matrix.launcher.process import tree
-from matrix.launcher.process.runs import Phase, Run
+from matrix.launcher.process.execution import Execution, ExecutionState
 
 Mpi = Literal["Open MPI", "Cray MPICH", "MPICH or a relative"]
 
@@ -22,7 +22,7 @@ _LIBRARIES: dict[Mpi, re.Pattern[bytes]] = {
 }
 _INIT = re.compile(rb"(?i)\0mpi_init(_thread)?(_f08)?_*\0")
 
-FIRST_LOOK_S, LAST_LOOKS_S = 0.02, 1.0
+MIN_INTERVAL_S, MAX_INTERVAL_S = 0.02, 1.0
 
 
 class MpiProcess(NamedTuple):
@@ -71,7 +71,7 @@ def spawns_ranks(path: bytes) -> bool:
     return b"\0mpi_comm_spawn" in elf.dynamic_names(path).lower()
 
 
-def kind_of_mpirun(path: bytes) -> Mpirun | None:
+def flavour_of_mpirun(path: bytes) -> Mpirun | None:
     """None for any other program, and for a site's own script."""
     if not os.path.basename(path).startswith((b"mpirun", b"mpiexec", b"orterun")):
         return None
@@ -105,33 +105,41 @@ def _mpi_processes(leader: int) -> Iterator[MpiProcess]:
                 yield MpiProcess(mpi, program, variables, stems)
 
 
-class Lookout:
+class _Watch(NamedTuple):
+    due: float
+    """When the leader's descendants are next examined."""
+    leader: int
+    on_found: Callable[[MpiProcess], None]
+
+
+class MpiDetector:
     """Finds the MPI programs that scripts start, by ever rarer looks at a leader's descendants.
 
     One that ends between two looks is missed, so this only backs up the guards.
     """
 
     def __init__(self, loop: Loop) -> None:
-        self._timer = Timer(loop, self._look)
-        self._watched: dict[Run, tuple[float, int, Callable[[MpiProcess], None]]] = {}
-        """When the next look is due, at which leader, and who hears what it finds."""
+        self._timer = Timer(loop, self._examine)
+        self._watched: dict[Execution, _Watch] = {}
 
-    def watch(self, run: Run, leader: int, on_found: Callable[[MpiProcess], None]) -> None:
+    def watch(
+        self, execution: Execution, leader: int, on_found: Callable[[MpiProcess], None]
+    ) -> None:
         now = clock()
-        due = now + min(max(FIRST_LOOK_S, (now - run.born) / 2), LAST_LOOKS_S)
-        self._watched[run] = (due, leader, on_found)
-        self._timer.ring_by(due)
+        due = now + min(max(MIN_INTERVAL_S, (now - execution.created) / 2), MAX_INTERVAL_S)
+        self._watched[execution] = _Watch(due, leader, on_found)
+        self._timer.fire_by(due)
 
-    def forget(self, run: Run) -> None:
-        self._watched.pop(run, None)
+    def forget(self, execution: Execution) -> None:
+        self._watched.pop(execution, None)
 
-    def _look(self) -> None:
-        for run, (due, leader, on_found) in list(self._watched.items()):
-            if run.phase is not Phase.RUNNING or leader not in run.leaders:
-                self.forget(run)
+    def _examine(self) -> None:
+        for execution, (due, leader, on_found) in list(self._watched.items()):
+            if execution.state is not ExecutionState.RUNNING or leader not in execution.leaders:
+                self.forget(execution)
             elif clock() < due:
-                self._timer.ring_by(due)
+                self._timer.fire_by(due)
             else:
-                self.watch(run, leader, on_found)
+                self.watch(execution, leader, on_found)
                 for process in _mpi_processes(leader):
                     on_found(process)

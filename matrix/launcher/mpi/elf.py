@@ -66,14 +66,14 @@ def _dynamic_section(fd: int) -> _Dynamic | None:
     start, count = _HEADER.unpack(header)
     segments = list(_SEGMENT.iter_unpack(os.pread(fd, count * _SEGMENT.size, start)))
     entries: list[tuple[int, int]] = []
-    for kind, offset, _, size in segments:
-        if kind == _PT_DYNAMIC:
+    for segment_type, offset, _, size in segments:
+        if segment_type == _PT_DYNAMIC:
             entries += _ENTRY.iter_unpack(
                 os.pread(fd, min(size, _MOST_ENTRIES * _ENTRY.size), offset)
             )
             break
     names_address = dict(entries).get(_DT_STRTAB, -1)
-    for kind, offset, address, size in segments:
-        if kind == _PT_LOAD and address <= names_address < address + size:
+    for segment_type, offset, address, size in segments:
+        if segment_type == _PT_LOAD and address <= names_address < address + size:
             return _Dynamic(entries, offset + names_address - address)
     return None

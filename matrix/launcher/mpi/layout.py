@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from matrix.launcher.process.environment import Share
+from matrix.launcher.process.environment import ProcessResources
 from matrix.model.launcher_messages import RankMap, Slot
 
 
@@ -25,13 +25,13 @@ def hostfile(rank_map: RankMap, names: list[str]) -> bytes:
     return "".join(lines).encode()
 
 
-def rank_share(
+def rank_resources(
     slot: Slot, ranks: int, local_rank: int, variables: Mapping[bytes, bytes | None]
-) -> Share:
+) -> ProcessResources:
     """An equal part of the cores. GPUs are asked for by the node, so every rank sees them all."""
     cores = slot.cores // ranks
     cpu_ids = slot.cpu_ids[local_rank * cores : (local_rank + 1) * cores]
-    return Share(cores, cpu_ids, slot.gpu_ids, variables)
+    return ProcessResources(cores, cpu_ids, slot.gpu_ids, variables)
 
 
 def rank_map_variables(rank_map: RankMap, hostfile_path: bytes) -> dict[bytes, bytes]:

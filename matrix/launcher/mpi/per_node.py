@@ -2,23 +2,23 @@
 
 from msgspec.structs import replace
 
-from matrix.launcher.errors import LaunchError, shown
+from matrix.launcher.errors import LaunchError, printable
 from matrix.launcher.mpi import detection, layout
+from matrix.launcher.mpi.base_mode import BaseLaunchMode
 from matrix.launcher.mpi.detection import MpiProcess
 from matrix.launcher.mpi.relays import Relay
-from matrix.launcher.mpi.roles import BaseRole
-from matrix.launcher.process.environment import Share
+from matrix.launcher.process.environment import ProcessResources
 from matrix.launcher.slurm import variables as slurm
 
 
-class PerNode(BaseRole):
+class PerNode(BaseLaunchMode):
     """Rank and size count the processes that are started, so here they count pieces."""
 
     def on_exit(self, leader: int, code: int) -> None:
         """The other pieces need not know."""
 
     def _start(self) -> None:
-        run, rank_map, slot = self._run, self._rank_map, self._run.slot
+        execution, rank_map, slot = self._run, self._rank_map, self._run.slot
         rank, size = rank_map.here, len(rank_map.pieces)
         has_peers = layout.size(rank_map) > 1
         if has_peers and detection.mpi_of_program(program := self._program()):
@@ -29,10 +29,12 @@ class PerNode(BaseRole):
             | layout.rank_variables(rank, size, 0)
             | layout.torch_variables(rank, size, 0, 1, rank_map.here)
         )
-        pid = self._starter.spawn(run, Share(slot.cores, slot.cpu_ids, slot.gpu_ids, variables))
-        self._supervisor.lead(run, pid)
+        pid = self._starter.spawn(
+            execution, ProcessResources(slot.cores, slot.cpu_ids, slot.gpu_ids, variables)
+        )
+        self._supervisor.add_leader(execution, pid)
         if has_peers and not rank_map.here:
-            self._lookout.watch(run, pid, self._on_mpi)
+            self._detector.watch(execution, pid, self._on_mpi)
 
     def _on_mpi(self, process: MpiProcess) -> None:
         if not process.has_own_launcher:
@@ -44,6 +46,6 @@ class PerNode(BaseRole):
 
 def _advice(program: bytes) -> str:
     return (
-        f"{shown(program)} uses MPI, and under --launch node each copy would be its only rank;"
+        f"{printable(program)} uses MPI, and under --launch node each copy would be its only rank;"
         " for one rank on each node, use --ranks-per-node 1 instead"
     )

@@ -5,12 +5,12 @@ import socket
 import zlib
 from functools import partial
 
-from matrix.launcher.errors import LaunchError, blame, line, shown
+from matrix.launcher.errors import LaunchError, printable, start_error, stderr_line
 from matrix.launcher.mpi import detection, guards, layout, pmi
+from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
 from matrix.launcher.mpi.detection import Mpi, MpiProcess
 from matrix.launcher.mpi.relays import Relay
-from matrix.launcher.mpi.roles import BaseRole, Services
-from matrix.launcher.process.runs import Run
+from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.start import Starter
 from matrix.launcher.slurm import variables as slurm
 from matrix.model.launcher_messages import RankMap
@@ -19,9 +19,11 @@ _LAUNCHERS: dict[Mpi | None, str] = {"Open MPI": "mpirun", "Cray MPICH": "srun"}
 """For the MPIs that are known to ignore PMI-1."""
 
 
-class PerRank(BaseRole):
-    def __init__(self, services: Services, starter: Starter, run: Run, rank_map: RankMap) -> None:
-        super().__init__(services, starter, run, rank_map)
+class PerRank(BaseLaunchMode):
+    def __init__(
+        self, services: MpiServices, starter: Starter, execution: Execution, rank_map: RankMap
+    ) -> None:
+        super().__init__(services, starter, execution, rank_map)
         self._size = layout.size(rank_map)
         self._ranks = layout.local_ranks(rank_map)
         self._rank_of: dict[int, int] = {}
@@ -30,9 +32,16 @@ class PerRank(BaseRole):
         """By rank."""
         self._mpi_program: bytes | None = None
         """One that the ranks are known to run."""
-        identity = (run.group, run.attempt.index, run.attempt.number, rank_map.port)
+        identity = (
+            execution.group,
+            execution.attempt.index,
+            execution.attempt.number,
+            rank_map.port,
+        )
         name = b"matrix_%d_%d_%d_%d_%x" % (*identity, zlib.crc32(rank_map.pieces[0].node.encode()))
-        self._server = pmi.Server(rank_map, name, pmi.Effects(self._reply, self._send, self._fail))
+        self._server = pmi.PmiServer(
+            rank_map, name, pmi.PmiCallbacks(self._reply, self._send, self._fail)
+        )
 
     @staticmethod
     def descriptors(rank_map: RankMap) -> int:
@@ -52,7 +61,7 @@ class PerRank(BaseRole):
         elif self._size > 1 and code > 0:
             self._fail(code, f"rank {rank} exited with status {code}")
         elif self._size > 1:
-            remark = line(f"rank {rank} was killed by signal {-code}")
+            remark = stderr_line(f"rank {rank} was killed by signal {-code}")
             self._supervisor.fail(self._run, "signal", 128 - code, remark)
 
     def close(self) -> None:
@@ -61,7 +70,7 @@ class PerRank(BaseRole):
         super().close()
 
     def _start(self) -> None:
-        run, rank_map = self._run, self._rank_map
+        execution, rank_map = self._run, self._rank_map
         common: slurm.Changes = {
             **layout.rank_map_variables(rank_map, self._take_hostfile(layout.hosts(rank_map))),
             # With Slurm's library, Intel MPI would look for srun and not for us.
@@ -71,7 +80,7 @@ class PerRank(BaseRole):
             if mpi in _LAUNCHERS:
                 raise LaunchError(self._advice(program, f"uses {mpi}", _LAUNCHERS[mpi]))
             self._mpi_program = program
-        in_slurm = slurm.rank_variables(rank_map, run.slot.cores // self._ranks_here)
+        in_slurm = slurm.rank_variables(rank_map, execution.slot.cores // self._ranks_here)
         for local_rank, rank in enumerate(self._ranks):
             with self._connect(rank) as theirs:
                 variables = (
@@ -93,25 +102,27 @@ class PerRank(BaseRole):
                         b"PMI_SIZE": b"%d" % self._size,
                     }
                 )
-                share = layout.rank_share(run.slot, self._ranks_here, local_rank, variables)
-                pid = self._starter.spawn(run, share)
+                resources = layout.rank_resources(
+                    execution.slot, self._ranks_here, local_rank, variables
+                )
+                pid = self._starter.spawn(execution, resources)
             self._rank_of[pid] = rank
-            self._supervisor.lead(run, pid)
+            self._supervisor.add_leader(execution, pid)
         if self._size > 1 and not (rank_map.here or self._mpi_program):
-            self._lookout.watch(run, run.leaders[0], self._on_mpi)
+            self._detector.watch(execution, execution.leaders[0], self._on_mpi)
 
     def _on_mpi(self, process: MpiProcess) -> None:
         """Open MPI's guard gives the same advice, and with the program's own words."""
         if process.has_own_launcher or process.mpi == "Open MPI":
             return
-        self._lookout.forget(self._run)
+        self._detector.forget(self._run)
         self._mpi_program = process.program
         if launcher := _LAUNCHERS.get(process.mpi):
             self._stop_singletons(self._advice(process.program, f"uses {process.mpi}", launcher))
 
     def _advice(self, program: bytes, why: str, launcher: str) -> str:
         return guards.needs_launcher(
-            shown(program), why, self._size, launcher, os.fsdecode(program)
+            printable(program), why, self._size, launcher, os.fsdecode(program)
         )
 
     def _connect(self, rank: int) -> socket.socket:
@@ -119,7 +130,7 @@ class PerRank(BaseRole):
         try:
             ours, theirs = socket.socketpair()
         except OSError as error:
-            raise blame(error, "open a socket for", b"PMI") from error
+            raise start_error(error, "open a socket for", b"PMI") from error
         ours.setblocking(False)
         theirs.set_inheritable(True)
         self._sockets[rank] = ours
@@ -160,4 +171,4 @@ class PerRank(BaseRole):
             connection.close()
 
     def _fail(self, exit_code: int, explanation: str) -> None:
-        self._supervisor.fail(self._run, "exit", exit_code, line(explanation))
+        self._supervisor.fail(self._run, "exit", exit_code, stderr_line(explanation))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from matrix.launcher.errors import shown
+from matrix.launcher.errors import printable
 from matrix.launcher.mpi import layout
 from matrix.launcher.mpi.relays import Barrier, Gone, Puts, Relay
 from matrix.model.launcher_messages import RankMap
@@ -32,7 +32,7 @@ _UNSUPPORTED = {
 }
 
 
-class Effects(NamedTuple):
+class PmiCallbacks(NamedTuple):
     reply: Callable[[int, bytes], None]
     """To a rank of this piece."""
     send: Callable[[int, Relay], None]
@@ -41,11 +41,11 @@ class Effects(NamedTuple):
     """End the attempt with this exit code and explanation."""
 
 
-class Server:
-    def __init__(self, rank_map: RankMap, name: bytes, effects: Effects) -> None:
+class PmiServer:
+    def __init__(self, rank_map: RankMap, name: bytes, callbacks: PmiCallbacks) -> None:
         """`name` is the same on every piece, and tells this team from others on the same hosts."""
         self._name = name
-        self._effects = effects
+        self._callbacks = callbacks
         self._size = layout.size(rank_map)
         self._ranks = layout.local_ranks(rank_map)
         self._is_root = rank_map.here == 0
@@ -112,7 +112,7 @@ class Server:
             self._waiting.add(rank)
             self._advance()
         elif answer := self._answer(rank, command, fields):
-            self._effects.reply(rank, b"cmd=%b\n" % answer)
+            self._callbacks.reply(rank, b"cmd=%b\n" % answer)
         else:
             self._refuse(rank, line)
 
@@ -124,7 +124,9 @@ class Server:
         else:
             self._initialized.add(rank)
             self.is_used = True
-            self._effects.reply(rank, b"cmd=response_to_init rc=0 pmi_version=1 pmi_subversion=1\n")
+            self._callbacks.reply(
+                rank, b"cmd=response_to_init rc=0 pmi_version=1 pmi_subversion=1\n"
+            )
 
     def _answer(self, rank: int, command: bytes | None, fields: dict[bytes, bytes]) -> bytes | None:
         match command:
@@ -171,7 +173,7 @@ class Server:
         self._unpublished = {}
         for piece in self._neighbours:
             for message in messages:
-                self._effects.send(piece, message)
+                self._callbacks.send(piece, message)
         if self._is_root:
             self._waiting_pieces.clear()
             self._leave_barrier()
@@ -179,7 +181,7 @@ class Server:
     def _leave_barrier(self) -> None:
         waiting, self._waiting = self._waiting, set()
         for rank in sorted(waiting):
-            self._effects.reply(rank, b"cmd=barrier_out rc=0\n")
+            self._callbacks.reply(rank, b"cmd=barrier_out rc=0\n")
 
     def _on_gone(self, rank: int, source: int | None) -> None:
         """Every piece is told at once, because piece 0 may have ended by the next barrier.
@@ -191,7 +193,7 @@ class Server:
             self._gone = rank
             for piece in self._neighbours:
                 if piece != source:
-                    self._effects.send(piece, Gone(rank))
+                    self._callbacks.send(piece, Gone(rank))
             self._check_for_deadlock()
 
     def _check_for_deadlock(self) -> None:
@@ -199,12 +201,12 @@ class Server:
             self._fail(1, f"rank {self._gone} exited while other ranks wait for it in MPI")
 
     def _refuse(self, rank: int, line: bytes) -> None:
-        self._fail(1, f"rank {rank} broke the PMI protocol with {shown(line)}")
+        self._fail(1, f"rank {rank} broke the PMI protocol with {printable(line)}")
 
     def _fail(self, exit_code: int, explanation: str) -> None:
         if not self._failed:
             self._failed = True
-            self._effects.fail(exit_code, explanation)
+            self._callbacks.fail(exit_code, explanation)
 
 
 def process_mapping(rank_map: RankMap) -> bytes:

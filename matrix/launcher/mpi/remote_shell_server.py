@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 
-from matrix.launcher.errors import blame, line
+from matrix.launcher.errors import start_error, stderr_line
 from matrix.launcher.loop import Loop
 from matrix.launcher.mpi import agent
 from matrix.launcher.mpi.relays import Execute, Executed
@@ -26,7 +26,7 @@ def install_shell(directory: bytes) -> bytes:
     try:
         os.symlink(os.path.join(os.path.dirname(_AGENT), _SHELL), path)
     except OSError as error:
-        raise blame(error, "create", path) from error
+        raise start_error(error, "create", path) from error
     return path
 
 
@@ -56,7 +56,7 @@ class RemoteShellServer:
         try:
             self._listener = _listen(directory)
         except OSError as error:
-            raise blame(error, "open a socket in", directory) from error
+            raise start_error(error, "open a socket in", directory) from error
         loop.watch(self._listener.fileno(), self._accept)
 
     def answer(self, result: Executed) -> None:
@@ -66,7 +66,9 @@ class RemoteShellServer:
         self._hang_up(result.call)
 
     def refuse(self, call: int, why: str) -> None:
-        self.answer(Executed(call, agent.UNREACHABLE, line(f"the remote shell failed: {why}")))
+        self.answer(
+            Executed(call, agent.UNREACHABLE, stderr_line(f"the remote shell failed: {why}"))
+        )
 
     def close(self) -> None:
         for call in list(self._callers):

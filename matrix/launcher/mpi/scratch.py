@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from contextlib import suppress
 
-from matrix.launcher.errors import blame
+from matrix.launcher.errors import start_error
 
 _IDLE_HOSTFILES = 32
 
@@ -34,7 +34,7 @@ class Scratch:
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as file:
                     file.write(content)
             except OSError as error:
-                raise blame(error, "write a host file under", self._base) from error
+                raise start_error(error, "write a host file under", self._base) from error
         self._hostfiles[content] = path
         self._users[content] += 1
         return path
@@ -52,7 +52,7 @@ class Scratch:
         try:
             os.mkdir(path := self._new_path(), 0o700)
         except OSError as error:
-            raise blame(error, "make a directory under", self._base) from error
+            raise start_error(error, "make a directory under", self._base) from error
         return path
 
     def clear(self) -> None:

@@ -5,27 +5,39 @@ from typing import TYPE_CHECKING
 
 from matrix.launcher.errors import LaunchError, Starved
 from matrix.launcher.groups import Group
-from matrix.launcher.parts import Parts
-from matrix.launcher.process.environment import Share
-from matrix.launcher.process.runs import Run
+from matrix.launcher.loop import Loop
+from matrix.launcher.process.descriptors import DescriptorBudget
+from matrix.launcher.process.environment import NodeInfo, ProcessResources
+from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.start import Starter
+from matrix.launcher.process.supervisor import Supervisor
+from matrix.launcher.reports import Reporter
 from matrix.model.launcher_messages import Attempt, Define, Slot
 
 if TYPE_CHECKING:
     from matrix.launcher.mpi.launch_modes import LaunchModes
 
 
-class Commands:
-    def __init__(self, parts: Parts) -> None:
-        self._loop, self._site, self._null, self._news, self._supervisor, self._budget = parts
+class CommandRunner:
+    def __init__(
+        self,
+        loop: Loop,
+        node: NodeInfo,
+        null: int,
+        reporter: Reporter,
+        supervisor: Supervisor,
+        budget: DescriptorBudget,
+    ) -> None:
+        self._loop, self._node, self._null = loop, node, null
+        self._reporter, self._supervisor, self._budget = reporter, supervisor, budget
         self._starters: dict[int, Starter] = {}
         """By group."""
-        self._teams: LaunchModes | None = None
-        self._donor: Run | None = None
+        self._launch_modes: LaunchModes | None = None
+        self._donor: Execution | None = None
         """A finished run whose pipes wait for the next of its group."""
 
     def define(self, definition: Define) -> None:
-        self._starters[definition.group] = Starter(self._loop, self._site, self._null, definition)
+        self._starters[definition.group] = Starter(self._loop, self._node, self._null, definition)
 
     def undefine(self, group: int) -> None:
         del self._starters[group]
@@ -33,56 +45,60 @@ class Commands:
         os.chdir("/")
         self._replace_donor(None)
         if not self._starters:
-            self.tidy()
+            self.remove_scratch_files()
 
     def start(self, group: Group, slot: Slot, attempt: Attempt) -> None:
         starter, rank_map = self._starters[group.definition.group], attempt.rank_map
-        run = starter.new_run(slot, attempt)
-        extra = self._load_teams().descriptors(run.spec.demand.launch, rank_map) if rank_map else 0
+        execution = starter.new_execution(slot, attempt)
+        extra = (
+            self._load_launch_modes().descriptors(execution.spec.demand.launch, rank_map)
+            if rank_map
+            else 0
+        )
         if not self._budget.reserve(attempt.id, extra):
             raise Starved
-        if self._donor is not None and self._donor.group == run.group:
-            run.inherit_pipes(self._donor)
+        if self._donor is not None and self._donor.group == execution.group:
+            execution.inherit_pipes(self._donor)
             self._donor = None
         try:
-            starter.open(run)
+            starter.open(execution)
             if rank_map:
-                self._load_teams().begin(starter, run, rank_map)
+                self._load_launch_modes().begin(starter, execution, rank_map)
             else:
-                share = Share(slot.cores, slot.cpu_ids, slot.gpu_ids)
-                self._supervisor.lead(run, starter.spawn(run, share))
+                resources = ProcessResources(slot.cores, slot.cpu_ids, slot.gpu_ids)
+                self._supervisor.add_leader(execution, starter.spawn(execution, resources))
         except (LaunchError, Starved) as error:
             if isinstance(error, LaunchError):
-                run.remark = error.line
-            run.discard()
+                execution.remark = error.stderr_line
+            execution.discard()
             self._budget.release(attempt.id)
             raise
-        self._supervisor.add(run)
-        self._news.started(attempt.id, run.started)
+        self._supervisor.add(execution)
+        self._reporter.started(attempt.id, execution.started)
 
-    def on_over(self, run: Run) -> None:
+    def on_finished(self, execution: Execution) -> None:
         """Its last process is dead."""
-        self._news.ended(run.finish())
-        self._budget.release(run.attempt.id)
-        if run.may_pass_pipes():
-            self._replace_donor(run)
+        self._reporter.ended(execution.finish())
+        self._budget.release(execution.attempt.id)
+        if execution.may_pass_pipes():
+            self._replace_donor(execution)
         else:
-            run.discard()
+            execution.discard()
 
-    def tidy(self) -> None:
+    def remove_scratch_files(self) -> None:
         """Remove the teams' scratch files. No attempt may be running."""
-        if self._teams is not None:
-            self._teams.tidy()
+        if self._launch_modes is not None:
+            self._launch_modes.remove_scratch_files()
 
-    def _replace_donor(self, run: Run | None) -> None:
+    def _replace_donor(self, execution: Execution | None) -> None:
         if self._donor is not None:
             self._donor.discard()
-        self._donor = run
+        self._donor = execution
 
-    def _load_teams(self) -> "LaunchModes":
+    def _load_launch_modes(self) -> "LaunchModes":
         """Most launchers never see a rank, and start sooner without this package."""
-        if self._teams is None:
+        if self._launch_modes is None:
             from matrix.launcher.mpi.launch_modes import LaunchModes
 
-            self._teams = LaunchModes(self._loop, self._supervisor, self._news)
-        return self._teams
+            self._launch_modes = LaunchModes(self._loop, self._supervisor, self._reporter)
+        return self._launch_modes

@@ -20,12 +20,12 @@ def hide_inherited() -> None:
                 os.set_inheritable(fd, False)
 
 
-class Budget:
+class DescriptorBudget:
     """Admits an attempt only if everything that it may come to need can be opened."""
 
     def __init__(self) -> None:
         self._reserved = len(os.listdir("/proc/self/fd")) + _SPARE
-        self._shares: dict[int, int] = {}
+        self._by_attempt: dict[int, int] = {}
         self._soft, self._hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def reserve(self, attempt: int, extra: int) -> bool:
@@ -37,9 +37,9 @@ class Budget:
             self._soft = needed
         if needed > self._soft:
             return False
-        self._shares[attempt] = needed - self._reserved
+        self._by_attempt[attempt] = needed - self._reserved
         self._reserved = needed
         return True
 
     def release(self, attempt: int) -> None:
-        self._reserved -= self._shares.pop(attempt)
+        self._reserved -= self._by_attempt.pop(attempt)

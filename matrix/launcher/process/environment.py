@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from matrix.launcher.errors import LaunchError, shown
+from matrix.launcher.errors import LaunchError, printable
 from matrix.launcher.process import gpus
 from matrix.launcher.process.spawn import strings
 from matrix.launcher.slurm import variables as slurm
@@ -28,7 +28,7 @@ _THREADS = b"OMP_NUM_THREADS"
 _DEFAULT_THREADS = b"MATRIX_DEFAULT_THREADS"
 """Repeats an OMP_NUM_THREADS that we chose. A job submitted by a task inherits both, and must
 not mistake ours for the user's."""
-_RANK_MAP_NAMES = b"MATRIX_TEAM_VARIABLES"
+_RANK_VARIABLE_NAMES = b"MATRIX_TEAM_VARIABLES"
 """Names what a process was told about its team, which a job that it submits must not inherit."""
 
 _NODE_PREFIXES = (b"SLURM_", b"PBS_")
@@ -38,40 +38,40 @@ _MPI_TYPE = b"SLURM_MPI_TYPE"
 """It goes with the submitter's MPI, and so is no matter of the node's."""
 
 
-class Site(NamedTuple):
+class NodeInfo(NamedTuple):
     """Where the launcher runs. Paths are absolute, because it changes directory for each task."""
 
-    node: bytes
+    name: bytes
     cluster_dir: bytes
     output_dir: bytes
-    address: bytes = b""
+    step_address: bytes = b""
     """Where the wrapper of srun reaches the launcher, if tasks have one."""
 
 
-class Share(Struct, frozen=True, gc=False):
+class ProcessResources(Struct, frozen=True, gc=False):
     """What one process is given of its slot, and is told about its team."""
 
     cores: int
     cpu_ids: tuple[int, ...]
     gpu_ids: tuple[str, ...]
-    rank_map: Mapping[bytes, bytes | None] | None = None
+    rank_variables: Mapping[bytes, bytes | None] | None = None
     """None unsets a variable."""
 
 
 class Environment:
     """A group's variables. Only the few that differ between attempts are built for each."""
 
-    def __init__(self, site: Site, job: int, spec: JobSpec) -> None:
+    def __init__(self, node: NodeInfo, job: int, spec: JobSpec) -> None:
         self._spec = spec
         self._ours = {
-            b"MATRIX_DIR": site.cluster_dir,
-            b"MATRIX_NODE": site.node,
+            b"MATRIX_DIR": node.cluster_dir,
+            b"MATRIX_NODE": node.name,
             b"MATRIX_JOB": b"%d" % job,
         }
         self._inherited = _inherited(spec.environment)
-        self._wrappers = slurm.WRAPPERS + b":" if site.address else b""
-        if site.address:
-            self._ours |= slurm.wrapper_variables(site.address)
+        self._wrappers = slurm.WRAPPERS + b":" if node.step_address else b""
+        if node.step_address:
+            self._ours |= slurm.wrapper_variables(node.step_address)
             self._inherited[b"PATH"] = self._wrappers + self._inherited.get(b"PATH", DEFAULT_PATH)
         self._built_for: object = None
         self._patterns: dict[bytes, Pattern] = {}
@@ -80,9 +80,13 @@ class Environment:
         self.entries = strings([])
         """The whole environment of the attempt last prepared."""
 
-    def prepare(self, attempt: Attempt, directory: bytes, mark: bytes, share: Share) -> None:
-        if (wanted := (share.cores, share.gpu_ids, share.rank_map)) != self._built_for:
-            self._build(share)
+    def prepare(
+        self, attempt: Attempt, directory: bytes, mark: bytes, resources: ProcessResources
+    ) -> None:
+        if (
+            wanted := (resources.cores, resources.gpu_ids, resources.rank_variables)
+        ) != self._built_for:
+            self._build(resources)
             self._built_for = wanted
         entries: list[Any] = [
             b"PWD=" + directory,
@@ -94,23 +98,23 @@ class Environment:
             value = pattern.fill(attempt.index, attempt.values)
             value = self.variables[name] = self._wrappers + value if name == b"PATH" else value
             if b"\0" in value:
-                raise LaunchError(f"cannot set {shown(name)}: its value holds a null byte")
+                raise LaunchError(f"cannot set {printable(name)}: its value holds a null byte")
             entries.append(name + b"=" + value)
         self.entries[: len(entries)] = entries
 
-    def _build(self, share: Share) -> None:
+    def _build(self, resources: ProcessResources) -> None:
         """By rising precedence: what was inherited, the team, --env, the slot and our own names."""
-        changes = slurm.process_variables(share.cores, len(share.gpu_ids))
+        changes = slurm.process_variables(resources.cores, len(resources.gpu_ids))
         if _THREADS not in self._inherited and _THREADS not in self._spec.env:
-            changes |= thread_variables(share.cores)
+            changes |= thread_variables(resources.cores)
         if b"PBS_JOBID" in os.environb:
-            changes[b"NCPUS"] = b"%d" % share.cores
-        ours: slurm.Changes = {**self._ours, b"MATRIX_CPUS": b"%d" % share.cores}
-        if share.rank_map:
-            changes |= share.rank_map
-            ours[_RANK_MAP_NAMES] = b" ".join(share.rank_map)
-        if share.gpu_ids:
-            ours |= gpus.gpu_variables(share.gpu_ids)
+            changes[b"NCPUS"] = b"%d" % resources.cores
+        ours: slurm.Changes = {**self._ours, b"MATRIX_CPUS": b"%d" % resources.cores}
+        if resources.rank_variables:
+            changes |= resources.rank_variables
+            ours[_RANK_VARIABLE_NAMES] = b" ".join(resources.rank_variables)
+        if resources.gpu_ids:
+            ours |= gpus.gpu_variables(resources.gpu_ids)
         self._patterns = {
             name: pattern
             for name, pattern in self._spec.env.items()
@@ -131,7 +135,11 @@ def thread_variables(cores: int) -> dict[bytes, bytes]:
 
 def _inherited(submitted: Variables) -> dict[bytes, bytes]:
     """The submitter's variables, less those that were about its own node, slot or team."""
-    stale = {_RANK_MAP_NAMES, _DEFAULT_THREADS, *submitted.get(_RANK_MAP_NAMES, b"").split()}
+    stale = {
+        _RANK_VARIABLE_NAMES,
+        _DEFAULT_THREADS,
+        *submitted.get(_RANK_VARIABLE_NAMES, b"").split(),
+    }
     # PBS exports both, as the cores of the job's first chunk.
     from_pbs = submitted.get(b"NCPUS") if b"PBS_JOBID" in submitted else None
     if submitted.get(_THREADS) in (submitted.get(_DEFAULT_THREADS), from_pbs):

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from matrix.launcher.errors import blame
+from matrix.launcher.errors import start_error
 from matrix.launcher.loop import Loop
 from matrix.launcher.process import linux
 from matrix.model.launcher_messages import Attempt
@@ -72,36 +72,36 @@ def read_pipe(fd: int, count: int) -> bytes:
 class Spool:
     """The output of one attempt after another: in memory while it is small, then in a blob."""
 
-    __slots__ = ("_blob", "_directory", "_inline", "_inline_bytes")
+    __slots__ = ("_directory", "_file", "_inline", "_inline_bytes")
 
     def __init__(self, directory: bytes, inline_bytes: int) -> None:
         self._directory = directory
         self._inline_bytes = inline_bytes
         self._inline = b""
-        self._blob: _BlobFile | None = None
+        self._file: _OutputFileWriter | None = None
 
     def keep(self, data: bytes, attempt: Attempt) -> None:
-        if self._blob is not None:
-            self._blob.append(data)
+        if self._file is not None:
+            self._file.append(data)
         elif len(self._inline) + len(data) <= self._inline_bytes:
             self._inline += data
         else:
-            self._blob = _BlobFile(self._directory, attempt)
-            self._blob.append(self._inline + data)
+            self._file = _OutputFileWriter(self._directory, attempt)
+            self._file.append(self._inline + data)
 
     def cut(self) -> Output:
         """What was kept since the last cut."""
-        output = self._inline if self._blob is None else self._blob.close()
-        self._inline, self._blob = b"", None
+        output = self._inline if self._file is None else self._file.close()
+        self._inline, self._file = b"", None
         return output
 
     def discard(self) -> None:
-        if self._blob is not None:
-            self._blob.remove()
-        self._inline, self._blob = b"", None
+        if self._file is not None:
+            self._file.remove()
+        self._inline, self._file = b"", None
 
 
-class _BlobFile:
+class _OutputFileWriter:
     """Holds a prefix of what was appended: all of it, unless the disk refused some."""
 
     def __init__(self, directory: bytes, attempt: Attempt) -> None:
@@ -143,7 +143,7 @@ def open_file(path: bytes, *, empty: bool, shared: bool) -> int:
         # Without O_NONBLOCK, a FIFO that nobody reads would stop the launcher.
         fd = _create(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     except (OSError, ValueError) as error:
-        raise blame(error, "write to", path) from error
+        raise start_error(error, "write to", path) from error
     os.set_blocking(fd, True)
     return fd
 

@@ -3,7 +3,7 @@
 import errno
 import os
 
-from matrix.launcher.errors import LaunchError, Starved, blame, shown
+from matrix.launcher.errors import LaunchError, Starved, printable, start_error
 from matrix.launcher.process.environment import DEFAULT_PATH, Environment
 from matrix.launcher.process.spawn import Streams, spawn
 
@@ -32,7 +32,7 @@ class Programs:
             return pid
         path = self.search(name)
         if path is None:
-            raise LaunchError(f"cannot run {shown(name)}: command not found", missing=True)
+            raise LaunchError(f"cannot run {printable(name)}: command not found", missing=True)
         try:
             try:
                 return spawn(path, argv, entries, streams)
@@ -101,14 +101,14 @@ def _explain(error: OSError | ValueError, path: bytes, argv: list[bytes]) -> Sta
     code = error.errno if isinstance(error, OSError) else None
     if code == errno.E2BIG:
         return TooLong(
-            f"cannot run {shown(path)}: its arguments ({sum(map(len, argv))} bytes) or its"
+            f"cannot run {printable(path)}: its arguments ({sum(map(len, argv))} bytes) or its"
             f" environment are too long; Linux allows {32 * os.sysconf('SC_PAGESIZE')} bytes"
             f" in one and {os.sysconf('SC_ARG_MAX')} in all"
         )
     if code == errno.ENOENT and os.path.exists(path):
         return LaunchError(
-            f"cannot run {shown(path)}: its interpreter is missing;"
+            f"cannot run {printable(path)}: its interpreter is missing;"
             " check its #! line, and for Windows line endings",
             missing=True,
         )
-    return blame(error, "run", path)
+    return start_error(error, "run", path)

@@ -18,7 +18,7 @@ _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _STATE, _PARENT, _START = 0, 1, 19
 
 
-class Identity(NamedTuple):
+class ProcessIdentity(NamedTuple):
     """Of a process that is not our child, and whose pid may therefore come to be another's."""
 
     pid: int
@@ -127,19 +127,19 @@ def program(pid: int) -> bytes:
     return b""
 
 
-def born_before(pid: int) -> float:
+def started_before(pid: int) -> float:
     """A reading of the boot clock by which the process existed."""
     fields = _status(pid)
     return (int(fields[_START]) + 1) * _TICK_S if fields else float("inf")
 
 
-def parent(pid: int) -> Identity | None:
+def parent(pid: int) -> ProcessIdentity | None:
     if (child := _status(pid)) and (fields := _status(int(child[_PARENT]))):
-        return Identity(int(child[_PARENT]), int(fields[_START]))
+        return ProcessIdentity(int(child[_PARENT]), int(fields[_START]))
     return None
 
 
-def is_alive(process: Identity) -> bool:
+def is_alive(process: ProcessIdentity) -> bool:
     fields = _status(process.pid)
     return bool(fields) and int(fields[_START]) == process.start_tick and fields[_STATE] != b"Z"
 

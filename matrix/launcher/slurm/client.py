@@ -20,7 +20,7 @@ VARIABLES = (
 )
 DATAGRAM_BYTES = 128 * 1024
 _ARGUMENT_BYTES = 64 * 1024
-_PATIENCE_S = 120.0
+_TIMEOUT_S = 120.0
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -42,8 +42,8 @@ def receive(endpoint: socket.socket) -> tuple[bytes, int, bytes] | None:
 
 
 def main() -> int:
-    kind, *arguments = map(os.fsencode, sys.argv[1:])
-    route = _route_of_rank() if kind == b"rank" else _route_of_task()
+    role, *arguments = map(os.fsencode, sys.argv[1:])
+    route = _route_of_rank() if role == b"rank" else _route_of_task()
     if route is None:
         return 0
     address, *fields = route
@@ -51,13 +51,13 @@ def main() -> int:
     sizes = accumulate(len(word) + 1 for word in arguments)
     fields += (word for word, size in zip(arguments, sizes, strict=True) if size < _ARGUMENT_BYTES)
     try:
-        answer = _ask(address, b"\0".join([kind, *fields]))
+        answer = _ask(address, b"\0".join([role, *fields]))
     except OSError as error:
-        if kind != b"rank" and isinstance(error, ConnectionRefusedError):
+        if role != b"rank" and isinstance(error, ConnectionRefusedError):
             return 0  # The variables have travelled to another host, or outlived their task.
         answer = f"\1matrix: the launcher of this task does not answer: {error}\n".encode()
     status, text = answer[0], answer[1:]
-    if status and kind != b"rank":
+    if status and role != b"rank":
         sys.stderr.buffer.write(text)
     else:
         # A task prolog has no standard error, and asks Slurm to print.
@@ -86,7 +86,7 @@ def _route_of_rank() -> list[bytes] | None:
 
 def _ask(address: bytes, request: bytes) -> bytes:
     with open_socket(b"") as endpoint:
-        endpoint.settimeout(_PATIENCE_S)
+        endpoint.settimeout(_TIMEOUT_S)
         endpoint.connect(b"\0" + address)
         endpoint.send(request)
         if (answer := receive(endpoint)) is None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from matrix.formats.hosts import expand
 from matrix.formats.srun import Request
-from matrix.launcher.process.runs import Run
+from matrix.launcher.process.execution import Execution
 from matrix.launcher.slurm.daemon_step import ALL_GPUS, job_has_gpus_here
 from matrix.launcher.slurm.variables import PROLOG, STEP_OPTIONS, Changes
 from matrix.model.errors import InputError
@@ -31,7 +31,7 @@ class StepPiece(Struct, frozen=True, array_like=True):
     mark: bytes
 
 
-class Portion(NamedTuple):
+class StepResources(NamedTuple):
     """What a step asks for of each piece. A 0 is all that the piece has."""
 
     cpus_per_rank: int = 0
@@ -47,8 +47,8 @@ class Portion(NamedTuple):
         return b"%d %d %d %d" % self
 
 
-def piece_of(run: Run, launcher: bytes) -> StepPiece:
-    rank_map, slot = run.attempt.rank_map, run.slot
+def piece_of(execution: Execution, launcher: bytes) -> StepPiece:
+    rank_map, slot = execution.attempt.rank_map, execution.slot
     return StepPiece(
         os.environ["SLURMD_NODENAME"],
         rank_map.pieces[rank_map.here].ranks if rank_map else 1,
@@ -56,7 +56,7 @@ def piece_of(run: Run, launcher: bytes) -> StepPiece:
         len(slot.gpu_ids),
         job_has_gpus_here(),
         launcher,
-        run.mark,
+        execution.mark,
     )
 
 
@@ -74,7 +74,7 @@ def place(request: Request, pieces: Sequence[StepPiece], busy: Sequence[int]) ->
         places = [at for at in places if pieces[at].node in named]
     by_load = sorted(places, key=lambda at: busy[at] / pieces[at].cores)
     by_size = sorted(places, key=lambda at: -pieces[at].cores)
-    return _deal(request, pieces, by_load) or _deal(request, pieces, by_size)
+    return _distribute(request, pieces, by_load) or _distribute(request, pieces, by_size)
 
 
 def _expanded(nodelist: str) -> list[str]:
@@ -85,7 +85,9 @@ def _expanded(nodelist: str) -> list[str]:
         return []
 
 
-def _deal(request: Request, pieces: Sequence[StepPiece], order: list[int]) -> list[int] | None:
+def _distribute(
+    request: Request, pieces: Sequence[StepPiece], order: list[int]
+) -> list[int] | None:
     """The task's own ranks if those are what is asked for, or else one to each piece in turn."""
     nodes = list(dict.fromkeys(pieces[at].node for at in order))
     if request.min_nodes > len(nodes):

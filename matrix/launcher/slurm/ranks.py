@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import TypeVar
 
-from matrix.launcher.errors import LaunchError, blame
+from matrix.launcher.errors import LaunchError, start_error
 from matrix.launcher.mpi import guards
-from matrix.launcher.parts import Parts
 from matrix.launcher.process import tree
 from matrix.launcher.process.environment import thread_variables
+from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.gpus import gpu_variables
-from matrix.launcher.process.runs import Phase, Run
-from matrix.launcher.process.tree import Identity
-from matrix.launcher.slurm.placement import Portion
+from matrix.launcher.process.supervisor import Supervisor
+from matrix.launcher.process.tree import ProcessIdentity
+from matrix.launcher.slurm.placement import StepResources
 from matrix.launcher.slurm.variables import Changes
 
 T = TypeVar("T")
@@ -29,77 +29,78 @@ class _LocalStep:
     gpu_ids: list[str]
     awaited: int
     """Its ranks that have yet to report."""
-    ranks: list[Identity] = field(default_factory=list)
+    ranks: list[ProcessIdentity] = field(default_factory=list)
 
     def is_running(self) -> bool:
         return self.awaited > 0 or any(map(tree.is_alive, self.ranks))
 
 
-class Ranks:
-    def __init__(self, parts: Parts) -> None:
-        self._node, self._supervisor = parts.site.node, parts.supervisor
-        self._steps: dict[tuple[Run, bytes], _LocalStep] = {}
+class StepRanks:
+    def __init__(self, node: bytes, supervisor: Supervisor) -> None:
+        self._node, self._supervisor = node, supervisor
+        self._steps: dict[tuple[Execution, bytes], _LocalStep] = {}
         """By Slurm's id."""
 
     def admit(
         self,
-        run: Run | None,
-        rank: Identity | None,
+        execution: Execution | None,
+        rank: ProcessIdentity | None,
         place: int,
         count: int,
         seen: Mapping[bytes, bytes],
     ) -> Changes:
         """`place` is among the step's `count` ranks on this piece. `seen` has its variables."""
-        if run is None or rank is None or run.phase is not Phase.RUNNING:
+        if execution is None or rank is None or execution.state is not ExecutionState.RUNNING:
             raise LaunchError("the task that started this step has ended")
-        self._supervisor.adopt(run, rank)
-        portion = Portion.read(seen[b"SLURM_MATRIX_PORTION"])
-        step = self._step(run, seen[b"SLURM_STEP_ID"], portion, count)
+        self._supervisor.adopt(execution, rank)
+        wanted = StepResources.read(seen[b"SLURM_MATRIX_PORTION"])
+        step = self._step(execution, seen[b"SLURM_STEP_ID"], wanted, count)
         step.awaited -= 1
         step.ranks.append(rank)
         try:
             # Slurm binds the first rank of every step to the same CPU, so even unpinned ones move.
             tree.pin([rank.pid], _part(step.cpu_ids, place, count) or os.sched_getaffinity(0))
         except OSError as error:
-            raise blame(error, "pin a rank of", b"srun") from error
-        cores = portion.cpus_per_rank or run.slot.cores // count or 1
+            raise start_error(error, "pin a rank of", b"srun") from error
+        cores = wanted.cpus_per_rank or execution.slot.cores // count or 1
         changes: Changes = dict.fromkeys((b"SLURM_HOSTFILE", b"SLURM_TASK_PROLOG"))
         changes[b"MATRIX_NODE"] = self._node
         changes[b"MATRIX_CPUS"] = changes[b"SLURM_CPUS_PER_TASK"] = b"%d" % cores
         # A script may have chosen the very number that we did, so only -c raises it.
-        if (threads := seen[b"MATRIX_DEFAULT_THREADS"]).isdigit() and threads == seen[
-            b"OMP_NUM_THREADS"
-        ]:
-            changes |= thread_variables(portion.cpus_per_rank or min(cores, int(threads)))
+        threads = seen[b"MATRIX_DEFAULT_THREADS"]
+        if threads.isdigit() and threads == seen[b"OMP_NUM_THREADS"]:
+            changes |= thread_variables(wanted.cpus_per_rank or min(cores, int(threads)))
         if gpus := step.gpu_ids:
-            changes |= gpu_variables(_part(gpus, place, count) if portion.splits_gpus else gpus)
+            changes |= gpu_variables(_part(gpus, place, count) if wanted.splits_gpus else gpus)
         if seen[b"SLURM_NTASKS"] != b"1":
             has_pmi, has_pmix = bool(seen[b"PMI_FD"]), bool(seen[b"PMIX_RANK"])
             changes |= guards.for_step(has_pmi=has_pmi, has_pmix=has_pmix)
         return changes
 
-    def _step(self, run: Run, step_id: bytes, portion: Portion, count: int) -> _LocalStep:
+    def _step(
+        self, execution: Execution, step_id: bytes, wanted: StepResources, count: int
+    ) -> _LocalStep:
         """A step that asks for part of the slot gets what the task's other steps use least."""
-        if (run, step_id) not in self._steps:
+        if (execution, step_id) not in self._steps:
             self._steps = {
                 key: step
                 for key, step in self._steps.items()
-                if key[0].attempt.id in self._supervisor.runs and step.is_running()
+                if key[0].attempt.id in self._supervisor.executions and step.is_running()
             }
-            others = [step for (its_run, _), step in self._steps.items() if its_run is run]
-            cpus = portion.cpus_per_rank * count
-            gpus = portion.gpus_per_rank * count or portion.gpus_per_node
-            self._steps[run, step_id] = _LocalStep(
-                _least_used(run.slot.cpu_ids, cpus, (step.cpu_ids for step in others)),
-                _least_used(run.slot.gpu_ids, gpus, (step.gpu_ids for step in others)),
+            others = [step for (owner, _), step in self._steps.items() if owner is execution]
+            cpus = wanted.cpus_per_rank * count
+            gpus = wanted.gpus_per_rank * count or wanted.gpus_per_node
+            self._steps[execution, step_id] = _LocalStep(
+                _least_used(execution.slot.cpu_ids, cpus, (step.cpu_ids for step in others)),
+                _least_used(execution.slot.gpu_ids, gpus, (step.gpu_ids for step in others)),
                 count,
             )
-        return self._steps[run, step_id]
+        return self._steps[execution, step_id]
 
 
-def _least_used(ids: Sequence[T], count: int, held: Iterable[Iterable[T]]) -> list[T]:
+def _least_used(ids: Sequence[T], count: int, taken: Iterable[Iterable[T]]) -> list[T]:
     """All of them, if `count` is 0."""
-    users = Counter(chain.from_iterable(held))
+    users = Counter(chain.from_iterable(taken))
     return sorted(ids, key=users.__getitem__)[:count] if count else list(ids)
 
 

@@ -7,38 +7,40 @@ from typing import NamedTuple
 
 from matrix.formats.srun import Request, read_request
 from matrix.formats.wording import plural
-from matrix.launcher.errors import LaunchError, Starved, line
+from matrix.launcher.errors import LaunchError, Starved, stderr_line
+from matrix.launcher.loop import Loop
 from matrix.launcher.mpi import guards, layout
 from matrix.launcher.mpi.scratch import Scratch
-from matrix.launcher.parts import Parts
 from matrix.launcher.process import tree
-from matrix.launcher.process.runs import Run
-from matrix.launcher.process.tree import Identity
+from matrix.launcher.process.environment import NodeInfo
+from matrix.launcher.process.execution import Execution
+from matrix.launcher.process.supervisor import Supervisor
+from matrix.launcher.process.tree import ProcessIdentity
 from matrix.launcher.slurm import client, placement
-from matrix.launcher.slurm.placement import Portion, StepPiece
-from matrix.launcher.slurm.ranks import Ranks
+from matrix.launcher.slurm.placement import StepPiece, StepResources
+from matrix.launcher.slurm.ranks import StepRanks
 from matrix.launcher.slurm.variables import OF_A_TASK, Changes
 from matrix.model.quoting import quote
 
 
-class _Step(NamedTuple):
+class _PlacedStep(NamedTuple):
     """One that may still be running."""
 
-    srun: Identity | None
-    run: Run
+    srun: ProcessIdentity | None
+    execution: Execution
     counts: list[int]
     hostfile: bytes
 
 
-class Server:
-    def __init__(self, parts: Parts) -> None:
-        self._site, self._supervisor = parts.site, parts.supervisor
-        self._ranks = Ranks(parts)
+class StepServer:
+    def __init__(self, loop: Loop, node: NodeInfo, supervisor: Supervisor) -> None:
+        self._node, self._supervisor = node, supervisor
+        self._ranks = StepRanks(node.name, supervisor)
         self._scratch = Scratch()
-        self._steps: list[_Step] = []
-        self._socket = client.open_socket(parts.site.address)
+        self._steps: list[_PlacedStep] = []
+        self._socket = client.open_socket(node.step_address)
         self._socket.setblocking(False)
-        parts.loop.watch(self._socket.fileno(), self._on_request)
+        loop.watch(self._socket.fileno(), self._on_request)
 
     def close(self) -> None:
         self._scratch.clear()
@@ -50,44 +52,48 @@ class Server:
                 request, pid, sender = received
                 self._socket.sendto(self._answer(request, tree.parent(pid)), sender)
 
-    def _answer(self, request: bytes, caller: Identity | None) -> bytes:
+    def _answer(self, request: bytes, caller: ProcessIdentity | None) -> bytes:
         try:
-            kind, mark, place, count, *rest = request.split(b"\0")
+            role, mark, place, count, *rest = request.split(b"\0")
             seen = dict(zip(client.VARIABLES, rest, strict=False))
-            run = self._supervisor.find(mark)
-            if kind == b"rank":
-                changes = self._ranks.admit(run, caller, int(place), int(count), seen)
+            execution = self._supervisor.find(mark)
+            if role == b"rank":
+                changes = self._ranks.admit(execution, caller, int(place), int(count), seen)
                 # Slurm reads the lines of a task prolog as they stand, with no quoting.
                 return b"\0" + _as_shell(changes, quoted=bytes)
             if seen[b"SLURM_JOB_ID"] != os.environb[b"SLURM_JOB_ID"] or seen[b"SLURM_STEP_ID"]:
                 return b"\0"
             words = list(map(os.fsdecode, rest[len(seen) :]))
-            if kind == b"srun" and run and (step := read_request(words)):
-                return b"\0" + self._direct(run, caller, step, seen)
+            if role == b"srun" and execution and (step := read_request(words)):
+                return b"\0" + self._rewrite_srun(execution, caller, step, seen)
             return b"\0" + _as_shell(_of_the_job())
         except LaunchError as error:
-            return b"\1" + error.line
+            return b"\1" + error.stderr_line
         except Starved:
-            return b"\1" + line("the node has run out of descriptors or memory")
+            return b"\1" + stderr_line("the node has run out of descriptors or memory")
 
-    def _direct(
-        self, run: Run, srun: Identity | None, request: Request, seen: dict[bytes, bytes]
+    def _rewrite_srun(
+        self,
+        execution: Execution,
+        srun: ProcessIdentity | None,
+        request: Request,
+        seen: dict[bytes, bytes],
     ) -> bytes:
         """Shell code that makes the wrapper's command into a step of the task's own."""
-        is_first, rank_map = seen[b"MATRIX_RANK"] == b"0", run.attempt.rank_map
-        if _copies(run) > 1 and request.ranks != 1 and not (request.is_sized and is_first):
+        is_first, rank_map = seen[b"MATRIX_RANK"] == b"0", execution.attempt.rank_map
+        if _copies(execution) > 1 and request.ranks != 1 and not (request.is_sized and is_first):
             raise LaunchError(guards.launcher_in_each_rank("srun"))
-        pieces = run.step_pieces or [placement.piece_of(run, self._site.address)]
+        pieces = execution.step_pieces or [placement.piece_of(execution, self._node.step_address)]
         self._forget_ended_steps()
-        others = [step.counts for step in self._steps if step.run is run]
+        others = [step.counts for step in self._steps if step.execution is execution]
         busy = [sum(each) for each in zip([0] * len(pieces), *others, strict=True)]
         is_placed = request.is_placed or request.job not in ("", os.environ["SLURM_JOB_ID"])
-        is_rank = rank_map is not None and run.spec.demand.launch == "rank"
+        is_rank = rank_map is not None and execution.spec.demand.launch == "rank"
         code = _as_shell(guards.lifted()) if is_rank else b""
         if not is_placed and (counts := placement.place(request, pieces, busy)):
             hostfile = placement.hostfile(pieces, counts)
             path = self._scratch.take_hostfile(hostfile)
-            self._steps.append(_Step(srun, run, counts, hostfile))
+            self._steps.append(_PlacedStep(srun, execution, counts, hostfile))
             return code + _within_task(request, placement.step_variables(pieces, counts, path))
         if rank_map and not request.is_sized:
             raise LaunchError(
@@ -103,7 +109,7 @@ class Server:
             f"srun asks for more than this task's {_size_of(pieces)}, so its step may share those "
             "of other tasks. Give the task --ranks, --cpus or --gpus."
         )
-        return code + _as_shell(changes) + _saying(note)
+        return code + _as_shell(changes) + _echo(note)
 
     def _forget_ended_steps(self) -> None:
         steps, self._steps = self._steps, []
@@ -114,9 +120,9 @@ class Server:
                 self._scratch.return_hostfile(step.hostfile)
 
 
-def _copies(run: Run) -> int:
+def _copies(execution: Execution) -> int:
     """Of the task's command."""
-    rank_map, launch = run.attempt.rank_map, run.spec.demand.launch
+    rank_map, launch = execution.attempt.rank_map, execution.spec.demand.launch
     if rank_map is None or launch == "once":
         return 1
     return layout.size(rank_map) if launch == "rank" else len(rank_map.pieces)
@@ -126,9 +132,9 @@ def _within_task(request: Request, changes: Changes) -> bytes:
     gpus_per_node = request.gpus_per_node
     if changes[b"SLURM_JOB_NUM_NODES"] == b"1":
         gpus_per_node = gpus_per_node or request.gpus
-    portion = Portion(request.cpus, request.gpus_per_rank, gpus_per_node, request.splits_gpus)
+    wanted = StepResources(request.cpus, request.gpus_per_rank, gpus_per_node, request.splits_gpus)
     changes |= dict.fromkeys((b"SLURM_NTASKS_PER_NODE", b"SLURM_CPUS_PER_TASK"))
-    changes[b"SLURM_MATRIX_PORTION"] = portion.setting()
+    changes[b"SLURM_MATRIX_PORTION"] = wanted.setting()
     if request.prolog:
         changes[b"SLURM_MATRIX_PROLOG"] = os.fsencode(request.prolog)
     options = b" ".join(quote(os.fsencode(option)) for option in request.other_options)
@@ -136,7 +142,7 @@ def _within_task(request: Request, changes: Changes) -> bytes:
     if request.is_in_container:
         # The prolog would run inside the image, which has neither it nor our Python.
         changes[b"SLURM_TASK_PROLOG"] = changes[b"SLURM_MATRIX_PROLOG"]
-        code += _saying(
+        code += _echo(
             "srun's container keeps its ranks to this task's nodes, but not to its CPUs and GPUs"
         )
     return _as_shell(changes) + code
@@ -153,7 +159,7 @@ def _size_of(pieces: Iterable[StepPiece]) -> str:
     return f"{has} on {plural(len(set(nodes)), 'node')}"
 
 
-def _saying(note: str) -> bytes:
+def _echo(note: str) -> bytes:
     return b"echo %b >&2\n" % quote(f"matrix: {note}".encode())
 
 

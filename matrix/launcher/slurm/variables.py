@@ -126,5 +126,5 @@ def _rank_of(size: int, rank: int, local_rank: int, node: int) -> Changes:
 
 def _counts(counts: list[int]) -> bytes:
     """As in `72(x2),36`."""
-    runs = ((count, len(list(alike))) for count, alike in groupby(counts))
-    return b",".join(b"%d(x%d)" % run if run[1] > 1 else b"%d" % run[0] for run in runs)
+    repeats = ((count, len(list(alike))) for count, alike in groupby(counts))
+    return b",".join(b"%d(x%d)" % (count, n) if n > 1 else b"%d" % count for count, n in repeats)

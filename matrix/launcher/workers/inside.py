@@ -1,4 +1,4 @@
-"""The inside of a function worker: its side of matrix.launcher.workers.wire."""
+"""The inside of a function worker: its side of matrix.launcher.workers.protocol."""
 
 import ctypes
 import io
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from matrix.launcher.channel import Frames, Message, frame
-from matrix.launcher.workers.wire import DRAIN, READY, Pipes
+from matrix.launcher.workers.protocol import DRAIN, READY, WorkerDescriptors
 from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import INLINE_BYTES
 
@@ -21,7 +21,7 @@ _libc = ctypes.CDLL(None)
 _c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
 
 
-class Handler(Protocol):
+class CallHandler(Protocol):
     def prepare(self, batch: list[list[bytes]]) -> None:
         """Hear of calls that are about to be made. Any of them may yet be taken back."""
 
@@ -29,17 +29,17 @@ class Handler(Protocol):
         """Whether the call succeeded, and a value of at most INLINE_BYTES."""
 
 
-def serve(fd: int, make_handler: Callable[[bytes], Handler]) -> None:
+def serve(fd: int, make_handler: Callable[[bytes], CallHandler]) -> None:
     """Make calls until the launcher has no more. An exception ends the process."""
     try:
-        line = _Line(fd)
-        caller = _Caller(line)
-        handler = make_handler(line.receive(Frames(bytes)))
+        launcher = _LauncherSocket(fd)
+        caller = _Caller(launcher)
+        handler = make_handler(launcher.receive(Frames(bytes)))
         batches = Frames(list[Attempt])
         while True:
-            line.send(READY)
-            caller.run(handler, line.receive(batches))
-    except _Dismissed:
+            launcher.send(READY)
+            caller.make_calls(handler, launcher.receive(batches))
+    except _LauncherHungUp:
         return
     except BaseException:
         traceback.print_exc()
@@ -47,27 +47,27 @@ def serve(fd: int, make_handler: Callable[[bytes], Handler]) -> None:
         os._exit(1)
 
 
-class _Dismissed(Exception):
+class _LauncherHungUp(Exception):
     """The launcher has hung up."""
 
 
-class _Line:
+class _LauncherSocket:
     def __init__(self, fd: int) -> None:
         # The socket may have come as standard input, which is for functions to find empty.
         self._socket = socket.socket(fileno=os.dup(fd))
         self._socket.setblocking(True)
         with open(os.devnull, "rb") as null:
             os.dup2(null.fileno(), fd)
-        _, fds, _, _ = socket.recv_fds(self._socket, 1, len(Pipes._fields))
+        _, fds, _, _ = socket.recv_fds(self._socket, 1, len(WorkerDescriptors._fields))
         for pipe in fds:
             os.set_inheritable(pipe, False)
-        self.pipes = Pipes(*fds)
+        self.pipes = WorkerDescriptors(*fds)
 
-    def send(self, word: bytes) -> None:
+    def send(self, byte: bytes) -> None:
         try:
-            self._socket.send(word, socket.MSG_NOSIGNAL)
+            self._socket.send(byte, socket.MSG_NOSIGNAL)
         except ConnectionError as error:
-            raise _Dismissed from error
+            raise _LauncherHungUp from error
 
     def receive(self, frames: Frames[Message]) -> Message:
         while not (messages := frames.feed(self._read())):
@@ -83,9 +83,9 @@ class _Line:
         try:
             data = self._socket.recv(_READ_BYTES)
         except ConnectionError as error:
-            raise _Dismissed from error
+            raise _LauncherHungUp from error
         if not data:
-            raise _Dismissed
+            raise _LauncherHungUp
         return data
 
 
@@ -113,26 +113,26 @@ class _Variable:
 
 
 class _Caller:
-    def __init__(self, line: _Line) -> None:
-        self._line = line
+    def __init__(self, launcher: _LauncherSocket) -> None:
+        self._launcher = launcher
         self._pid = os.getpid()
         self._task, self._attempt = _Variable(b"MATRIX_TASK"), _Variable(b"MATRIX_ATTEMPT")
         self._output = select.poll()
-        self._output.register(line.pipes.stdout, select.POLLIN)
-        self._output.register(line.pipes.stderr, select.POLLIN)
+        self._output.register(launcher.pipes.stdout, select.POLLIN)
+        self._output.register(launcher.pipes.stderr, select.POLLIN)
         self._streams = (sys.stdout, sys.stderr)
         assert isinstance(sys.stdout, io.TextIOWrapper)
         # So that a call which crashes or is killed keeps the lines that it printed.
         sys.stdout.reconfigure(line_buffering=True)
 
-    def run(self, handler: Handler, batch: list[Attempt]) -> None:
-        tickets = self._line.pipes.tickets
+    def make_calls(self, handler: CallHandler, batch: list[Attempt]) -> None:
+        tickets = self._launcher.pipes.tickets
         started = time.time()
         handler.prepare([attempt.values for attempt in batch])
         for attempt in batch:
             try:
                 if not os.read(tickets, 1):
-                    raise _Dismissed
+                    raise _LauncherHungUp
             except BlockingIOError:
                 return
             self._task.set(attempt.index)
@@ -145,7 +145,8 @@ class _Caller:
             assert len(value) <= INLINE_BYTES
             ended = time.time()
             if self._output.poll(0):
-                self._line.drain()
+                self._launcher.drain()
+            # The bytes of a CallResult, without the cost of making one.
             self._write(frame((succeeded, started, ended, value)))
             started = ended
 
@@ -160,8 +161,8 @@ class _Caller:
     def _write(self, data: bytes) -> None:
         while True:
             try:
-                if not (data := data[os.write(self._line.pipes.results, data) :]):
+                if not (data := data[os.write(self._launcher.pipes.results, data) :]):
                     return
             except BlockingIOError:
                 pass
-            self._line.drain()
+            self._launcher.drain()

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from matrix.launcher.channel import Frames, frame
-from matrix.launcher.link import Link
-from matrix.launcher.loop import Loop
+from matrix.launcher.loop import BufferedSocket, Loop
 from matrix.launcher.process import linux
 from matrix.launcher.process.output import Spool
-from matrix.launcher.workers.wire import Pipes, Result
+from matrix.launcher.workers.protocol import CallResult, WorkerDescriptors
 from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import INLINE_BYTES
 
@@ -19,7 +18,7 @@ EXTRA_DESCRIPTORS = 5
 """What a worker needs beyond a command."""
 
 
-class Pipe:
+class WorkerPipe:
     """The launcher keeps both ends, so it meets neither an end-of-file nor a SIGPIPE."""
 
     def __init__(self, closing: ExitStack, *, writes_block: bool = False) -> None:
@@ -39,12 +38,12 @@ class Pipe:
             return b""
 
 
-class Stream:
+class OutputPipe:
     """Standard output or error, collected for one call after another."""
 
-    def __init__(self, closing: ExitStack, blob_dir: bytes, *, kept: bool) -> None:
-        self.pipe = Pipe(closing, writes_block=True)
-        self.spool = Spool(blob_dir, INLINE_BYTES)
+    def __init__(self, closing: ExitStack, output_dir: bytes, *, kept: bool) -> None:
+        self.pipe = WorkerPipe(closing, writes_block=True)
+        self.spool = Spool(output_dir, INLINE_BYTES)
         self._kept = kept
         closing.callback(self.spool.discard)
 
@@ -53,24 +52,24 @@ class Stream:
             self.spool.keep(data, call)
 
 
-class Line:
+class WorkerSocket:
     """The socket. A worker's death is left for the supervisor to notice."""
 
-    def __init__(self, closing: ExitStack, loop: Loop, on_word: Callable[[bytes], None]) -> None:
+    def __init__(self, closing: ExitStack, loop: Loop, on_byte: Callable[[bytes], None]) -> None:
         self._socket, self.theirs = map(closing.enter_context, socket.socketpair())
-        self._link = Link(loop, self._socket.fileno(), self._on_data)
+        self._buffered = BufferedSocket(loop, self._socket.fileno(), self._on_data)
         self._loop = loop
-        self._on_word = on_word
+        self._on_byte = on_byte
         self._open = True
         closing.callback(self.hang_up)
 
-    def introduce(self, pipes: Pipes, setup: bytes) -> None:
+    def send_setup(self, pipes: WorkerDescriptors, setup: bytes) -> None:
         socket.send_fds(self._socket, [b"\0"], pipes)
         self.send(frame(setup))
 
     def send(self, data: bytes) -> None:
         if self._open:
-            self._link.send(data)
+            self._buffered.send(data)
 
     def hang_up(self) -> None:
         if self._open:
@@ -78,20 +77,20 @@ class Line:
             self._loop.forget(self._socket.fileno())
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _on_data(self, word: bytes) -> None:
+    def _on_data(self, byte: bytes) -> None:
         # They take turns, so there is never a second word.
-        if word:
-            self._on_word(word)
+        if byte:
+            self._on_byte(byte)
         else:
             self.hang_up()
 
 
-class Results:
+class ResultPipe:
     def __init__(self, closing: ExitStack) -> None:
-        self.pipe = Pipe(closing)
-        self._frames: Frames[Result] = Frames(Result)
+        self.pipe = WorkerPipe(closing)
+        self._frames: Frames[CallResult] = Frames(CallResult)
         self._capacity = fcntl.fcntl(self.pipe.reader, fcntl.F_GETPIPE_SZ)
 
-    def read(self) -> list[Result]:
+    def read(self) -> list[CallResult]:
         """All that are complete."""
         return self._frames.feed(self.pipe.read(self._capacity))

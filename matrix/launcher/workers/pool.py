@@ -7,13 +7,15 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from matrix.launcher.errors import LaunchError, Starved
-from matrix.launcher.loop import Timer, clock
-from matrix.launcher.parts import Parts
+from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.process import tree
-from matrix.launcher.process.environment import Share
+from matrix.launcher.process.descriptors import DescriptorBudget
+from matrix.launcher.process.environment import NodeInfo, ProcessResources
 from matrix.launcher.process.start import Starter
+from matrix.launcher.process.supervisor import Supervisor
+from matrix.launcher.reports import Reporter
 from matrix.launcher.workers.pipes import EXTRA_DESCRIPTORS
-from matrix.launcher.workers.worker import Worker
+from matrix.launcher.workers.worker import WorkerHandle
 from matrix.model.command import Command, Pattern
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Define, Slot
@@ -26,76 +28,91 @@ _MIN_IDLE = 4
 _ARGUMENTS = (b"-P", b"-m", b"matrix.futures.worker", b"0")
 
 
-class Pool:
-    def __init__(self, parts: Parts) -> None:
-        self._loop, self._site, self._null, self._news, self._supervisor, self._budget = parts
-        self._timer = Timer(parts.loop, self._on_timer)
+class WorkerPool:
+    def __init__(
+        self,
+        loop: Loop,
+        node: NodeInfo,
+        null: int,
+        reporter: Reporter,
+        supervisor: Supervisor,
+        budget: DescriptorBudget,
+    ) -> None:
+        self._loop, self._node, self._null = loop, node, null
+        self._reporter, self._supervisor, self._budget = reporter, supervisor, budget
+        self._timer = Timer(loop, self._on_timer)
         self._ids = itertools.count(-1, -1)
         """For the workers' runs, which the daemon never hears of."""
-        self._workers: dict[int, Worker] = {}
-        self._idle: dict[Worker, None] = {}
+        self._workers: dict[int, WorkerHandle] = {}
+        self._idle: dict[WorkerHandle, None] = {}
         """Those that have waited longest come first."""
-        self._leaving: dict[Worker, float] = {}
+        self._exiting: dict[WorkerHandle, float] = {}
         self._max_idle = _MIN_IDLE
 
-    def reuse(self, group: int, slot: Slot) -> Worker | None:
+    def reuse(self, group: int, slot: Slot) -> WorkerHandle | None:
         """An idle worker for this slot, by preference one that is on its CPUs already."""
         found = None
         for worker in reversed(self._idle):
-            last = worker.run.slot
+            last = worker.execution.slot
             fits = last.cores == slot.cores and last.gpu_ids == slot.gpu_ids
-            if fits and worker.run.group == group and worker.is_sound():
+            if fits and worker.execution.group == group and worker.is_usable():
                 if last.cpu_ids == slot.cpu_ids:
                     found = worker
                     break
                 found = found or worker
         if found is None:
             return None
-        if found.run.slot.cpu_ids != slot.cpu_ids:
+        if found.execution.slot.cpu_ids != slot.cpu_ids:
             cpus = slot.cpu_ids or os.sched_getaffinity(0)
             try:
-                tree.pin(tree.trees(found.run.leaders), cpus)
+                tree.pin(tree.trees(found.execution.leaders), cpus)
             except OSError:
                 return None  # Starting a new one on those CPUs will say what is wrong with them.
         del self._idle[found]
-        found.run.slot, found.run.idle = slot, False
+        found.take_slot(slot)
         return found
 
     def start(
-        self, definition: Define, slot: Slot, first: Attempt, on_ready: Callable[[Worker], None]
-    ) -> Worker:
+        self,
+        definition: Define,
+        slot: Slot,
+        first: Attempt,
+        on_ready: Callable[[WorkerHandle], None],
+    ) -> WorkerHandle:
         """Raises LaunchError or Starved."""
-        self.vacate(slot)
+        self.free_gpus(slot)
         definition = replace(definition, spec=_as_command(definition.spec))
-        starter = Starter(self._loop, self._site, self._null, definition)
-        run = starter.new_run(slot, replace(first, id=next(self._ids)))
-        if not self._budget.reserve(run.attempt.id, EXTRA_DESCRIPTORS):
+        starter = Starter(self._loop, self._node, self._null, definition)
+        execution = starter.new_execution(slot, replace(first, id=next(self._ids)))
+        if not self._budget.reserve(execution.attempt.id, EXTRA_DESCRIPTORS):
             self.shrink()
             raise Starved
         worker = None
         try:
-            starter.enter_directory(run)
-            worker = Worker(self._loop, self._news, run, starter.blob_dir, on_ready)
-            pid = starter.spawn(run, Share(slot.cores, slot.cpu_ids, slot.gpu_ids))
+            starter.enter_directory(execution)
+            worker = WorkerHandle(
+                self._loop, self._reporter, execution, starter.output_dir, on_ready
+            )
+            pid = starter.spawn(execution, ProcessResources(slot.cores, slot.cpu_ids, slot.gpu_ids))
         except (LaunchError, Starved):
             if worker is not None:
                 worker.close()
-            self._budget.release(run.attempt.id)
+            self._budget.release(execution.attempt.id)
             raise
         finally:
             os.chdir("/")
-        self._supervisor.lead(run, pid)
-        self._supervisor.add(run)
-        self._workers[run.attempt.id] = worker
-        busy = len(self._workers) - len(self._idle) - len(self._leaving)
+        self._supervisor.add_leader(execution, pid)
+        self._supervisor.add(execution)
+        self._workers[execution.attempt.id] = worker
+        busy = len(self._workers) - len(self._idle) - len(self._exiting)
         self._max_idle = max(self._max_idle, _IDLE_PER_SLOT * busy)
         return worker
 
-    def rest(self, worker: Worker) -> None:
+    def add_idle(self, worker: WorkerHandle) -> None:
         """It has left its slot."""
-        worker.run.idle, worker.since = True, clock()
+        worker.leave_slot()
         self._idle[worker] = None
-        self._timer.ring_by(worker.since + IDLE_S)
+        self._timer.fire_by(worker.since + IDLE_S)
         if len(self._idle) > self._max_idle:
             self.shrink()
 
@@ -104,49 +121,49 @@ class Pool:
         if self._idle:
             self._retire(next(iter(self._idle)))
 
-    def vacate(self, slot: Slot) -> None:
+    def free_gpus(self, slot: Slot) -> None:
         """Kill the idle workers that may hold memory on the GPUs of a slot that is not theirs."""
         gpus = set(slot.gpu_ids)
-        for worker in [*self._idle, *self._leaving]:
-            if not gpus.isdisjoint(worker.run.slot.gpu_ids):
+        for worker in [*self._idle, *self._exiting]:
+            if not gpus.isdisjoint(worker.execution.slot.gpu_ids):
                 self._idle.pop(worker, None)
                 self.stop(worker, at_once=True)
 
-    def stop(self, worker: Worker, *, at_once: bool) -> None:
-        self._supervisor.interrupt([worker.run.attempt.id], at_once)
-        worker.dismiss()
+    def stop(self, worker: WorkerHandle, *, at_once: bool) -> None:
+        self._supervisor.interrupt([worker.execution.attempt.id], at_once)
+        worker.tell_to_exit()
 
-    def time_out(self, worker: Worker) -> None:
-        self._supervisor.fail(worker.run, "timeout", 0, b"")
-        worker.dismiss()
+    def time_out(self, worker: WorkerHandle) -> None:
+        self._supervisor.fail(worker.execution, "timeout", 0, b"")
+        worker.tell_to_exit()
 
-    def remove(self, run_id: int) -> Worker:
+    def remove(self, execution_id: int) -> WorkerHandle:
         """Its processes are dead."""
-        worker = self._workers.pop(run_id)
+        worker = self._workers.pop(execution_id)
         self._idle.pop(worker, None)
-        self._leaving.pop(worker, None)
-        self._budget.release(run_id)
+        self._exiting.pop(worker, None)
+        self._budget.release(execution_id)
         return worker
 
-    def workers(self) -> Collection[Worker]:
+    def workers(self) -> Collection[WorkerHandle]:
         return self._workers.values()
 
-    def _retire(self, worker: Worker) -> None:
+    def _retire(self, worker: WorkerHandle) -> None:
         del self._idle[worker]
-        worker.dismiss()
-        self._leaving[worker] = deadline = clock() + EXIT_S
-        self._timer.ring_by(deadline)
+        worker.tell_to_exit()
+        self._exiting[worker] = deadline = clock() + EXIT_S
+        self._timer.fire_by(deadline)
 
     def _on_timer(self) -> None:
         now = clock()
         for worker in list(self._idle):
             if now < worker.since + IDLE_S:
-                self._timer.ring_by(worker.since + IDLE_S)
+                self._timer.fire_by(worker.since + IDLE_S)
             else:
                 self._retire(worker)
-        for worker, deadline in self._leaving.items():
+        for worker, deadline in self._exiting.items():
             if now < deadline:
-                self._timer.ring_by(deadline)
+                self._timer.fire_by(deadline)
             else:
                 self.stop(worker, at_once=False)
 

@@ -8,31 +8,31 @@ from contextlib import ExitStack
 from functools import partial
 
 from matrix.launcher.channel import frame
-from matrix.launcher.errors import blame, line
+from matrix.launcher.errors import start_error, stderr_line
 from matrix.launcher.loop import NEVER, Loop, clock
+from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.output import read_pipe
-from matrix.launcher.process.runs import Phase, Run
-from matrix.launcher.reports import News
-from matrix.launcher.workers.pipes import Line, Pipe, Results, Stream
-from matrix.launcher.workers.wire import DRAINED, READY, Pipes
-from matrix.model.launcher_messages import Attempt, Ended
+from matrix.launcher.reports import Reporter
+from matrix.launcher.workers.pipes import OutputPipe, ResultPipe, WorkerPipe, WorkerSocket
+from matrix.launcher.workers.protocol import DRAINED, READY, WorkerDescriptors
+from matrix.model.launcher_messages import Attempt, Ended, Slot
 from matrix.model.outcome import Outcome, Reason
 
 
-class Worker:
+class WorkerHandle:
     """To the supervisor it is one long run, which is how all its processes are found and ended."""
 
     def __init__(
         self,
         loop: Loop,
-        news: News,
-        run: Run,
-        blob_dir: bytes,
-        on_ready: Callable[["Worker"], None],
+        reporter: Reporter,
+        execution: Execution,
+        output_dir: bytes,
+        on_ready: Callable[["WorkerHandle"], None],
     ) -> None:
         """Opens what the process will be started with. Raises LaunchError or Starved."""
-        assert run.spec.python is not None
-        self.run = run
+        assert execution.spec.python is not None
+        self.execution = execution
         self.calls: deque[Attempt] = deque()
         """Those that it was given and that have not come back, in order."""
         self.since = clock()
@@ -42,31 +42,45 @@ class Worker:
         self.has_started = False
         self.call_s: float | None = None
         """The mean time of the calls that ended last, if any has."""
-        self._news = news
+        self._reporter = reporter
         self._on_ready = on_ready
         self._spare_tickets = 0
-        self._call_started = run.started
-        self._announced: Attempt | None = None
-        self._dismissed = False
+        self._call_started = execution.started
+        self._reported: Attempt | None = None
+        self._told_to_exit = False
         with ExitStack() as closing:
             try:
-                self._tickets, self._results = Pipe(closing), Results(closing)
-                self._stdout = out = Stream(closing, blob_dir, kept=run.spec.stdout == "keep")
-                self._stderr = err = Stream(closing, blob_dir, kept=run.spec.stderr == "keep")
-                self._line = Line(closing, loop, self._on_word)
+                self._tickets, self._results = WorkerPipe(closing), ResultPipe(closing)
+                self._stdout = out = OutputPipe(
+                    closing, output_dir, kept=execution.spec.stdout == "keep"
+                )
+                self._stderr = err = OutputPipe(
+                    closing, output_dir, kept=execution.spec.stderr == "keep"
+                )
+                self._socket = WorkerSocket(closing, loop, self._on_byte)
                 ends = (self._tickets.reader, self._results.pipe.writer)
-                pipes = Pipes(*ends, out.pipe.reader, err.pipe.reader)
-                self._line.introduce(pipes, run.spec.python.setup)
+                pipes = WorkerDescriptors(*ends, out.pipe.reader, err.pipe.reader)
+                self._socket.send_setup(pipes, execution.spec.python.setup)
             except OSError as error:
-                raise blame(error, "connect to", run.spec.python.executable) from error
+                raise start_error(error, "connect to", execution.spec.python.executable) from error
             for stream in (out, err):
                 loop.watch(stream.pipe.reader, partial(self._read, stream))
                 closing.callback(loop.forget, stream.pipe.reader)
             self.close = closing.pop_all().close
-        run.streams = (self._line.theirs.fileno(), out.pipe.writer, err.pipe.writer)
+        execution.streams = (self._socket.theirs.fileno(), out.pipe.writer, err.pipe.writer)
 
-    def is_sound(self) -> bool:
-        return self.run.phase is Phase.RUNNING and self.run.active() and not self._dismissed
+    def is_usable(self) -> bool:
+        return (
+            self.execution.state is ExecutionState.RUNNING
+            and self.execution.active()
+            and not self._told_to_exit
+        )
+
+    def take_slot(self, slot: Slot) -> None:
+        self.execution.slot, self.execution.idle = slot, False
+
+    def leave_slot(self) -> None:
+        self.execution.idle, self.since = True, clock()
 
     def give(self, batch: list[Attempt], return_by: float) -> None:
         """It must have no calls. One that is still starting is sent them when it is ready."""
@@ -79,20 +93,21 @@ class Worker:
 
     def collect(self) -> None:
         """Report the calls that have ended."""
-        if self._dismissed or not (results := self._results.read()):
+        if self._told_to_exit or not (results := self._results.read()):
             return
-        calls, report = self.calls, self._news.ended
+        calls, report = self.calls, self._reporter.ended
         # Output is read only after collecting, so all that was kept is the first one's.
         stdout, stderr = self._stdout.spool.cut(), self._stderr.spool.cut()
-        for succeeded, started, ended, value in results:
-            reason: Reason | None = None if succeeded else "exit"
+        for result in results:
+            reason: Reason | None = None if result.succeeded else "exit"
+            code = 1 if reason else 0
             outcome = Outcome(
-                reason, 0 if succeeded else 1, started, ended, None, stdout, stderr, value
+                reason, code, result.started, result.ended, None, stdout, stderr, result.value
             )
             report(Ended(calls.popleft().id, outcome))
             stdout = stderr = b""
-        self._call_started = results[-1][2]
-        self.call_s = (self._call_started - results[0][1]) / len(results)
+        self._call_started = results[-1].ended
+        self.call_s = (self._call_started - results[0].started) / len(results)
 
     def take_back(self) -> None:
         """Return the calls that it has not begun, after which at most one is left.
@@ -102,43 +117,43 @@ class Worker:
         """
         count = len(self._tickets.read(self._spare_tickets))
         self._spare_tickets, self.return_by = 0, NEVER
-        self._news.returned(reversed([self.calls.pop().id for _ in range(count)]))
+        self._reporter.returned(reversed([self.calls.pop().id for _ in range(count)]))
         self.collect()
 
-    def announce(self) -> bool:
+    def report_start(self) -> bool:
         """Report the call in progress as started. Says whether there can be more to report."""
-        if self.calls and self.calls[0] is not self._announced:
+        if self.calls and self.calls[0] is not self._reported:
             if not self._has_begun():
                 return self.has_started
-            self._announced = self.calls[0]
-            self._news.started(self._announced.id, self._call_started)
+            self._reported = self.calls[0]
+            self._reporter.started(self._reported.id, self._call_started)
         return len(self.calls) > 1
 
-    def dismiss(self) -> None:
+    def tell_to_exit(self) -> None:
         """Tell it to exit. A call that it is making gets the outcome of the process."""
-        self._dismissed = True
-        self._line.hang_up()
+        self._told_to_exit = True
+        self._socket.hang_up()
 
     def finish(self) -> Outcome | None:
         """Every process is dead. Gives the outcome of a call that was failed for that."""
         self._drain()
         self.take_back()
         outcome = None
-        if self.calls and self._is_to_blame():
+        if self.calls and self._death_fails_call():
             outcome = self._last_outcome(self.calls[0])
-            self._news.ended(Ended(self.calls.pop().id, outcome, self.run.interrupted))
-        self._news.returned(call.id for call in self.calls)
+            self._reporter.ended(Ended(self.calls.pop().id, outcome, self.execution.interrupted))
+        self._reporter.returned(call.id for call in self.calls)
         self.close()
         return outcome
 
     def _send(self) -> None:
         self.since, self._call_started = clock(), time.time()
-        self._line.send(frame(list(self.calls)))
+        self._socket.send(frame(list(self.calls)))
 
-    def _on_word(self, word: bytes) -> None:
-        if word != READY:
+    def _on_byte(self, byte: bytes) -> None:
+        if byte != READY:
             self._drain()
-            self._line.send(DRAINED)
+            self._socket.send(DRAINED)
         elif self.has_started:
             self.collect()
             self._on_ready(self)
@@ -152,7 +167,7 @@ class Worker:
         self._read(self._stderr)
         self.collect()
 
-    def _read(self, stream: Stream) -> None:
+    def _read(self, stream: OutputPipe) -> None:
         # In this order: the worker cannot pass the call that wrote these bytes until they are
         # read, whereas bytes that come after the count could be a later call's.
         if count := stream.pipe.unread_bytes():
@@ -164,33 +179,35 @@ class Worker:
     def _has_begun(self) -> bool:
         return self._tickets.unread_bytes() < len(self.calls)
 
-    def _is_to_blame(self) -> bool:
+    def _death_fails_call(self) -> bool:
         """A new worker's death always costs a call, or workers could be started without end."""
         if self._has_begun():
             return True
-        return not self.run.interrupted and (self.call_s is None or self.run.reason == "timeout")
+        return not self.execution.interrupted and (
+            self.call_s is None or self.execution.reason == "timeout"
+        )
 
     def _last_outcome(self, call: Attempt) -> Outcome:
-        run = self.run
-        reason, remark = run.reason or "exit", run.remark
-        if reason in ("exit", "signal") and not run.interrupted:
-            how = f"exited with code {run.exit_code}"
+        execution = self.execution
+        reason, remark = execution.reason or "exit", execution.remark
+        if reason in ("exit", "signal") and not execution.interrupted:
+            how = f"exited with code {execution.exit_code}"
             if reason == "signal":
-                how = f"was killed by signal {run.exit_code - 128}"
+                how = f"was killed by signal {execution.exit_code - 128}"
             if self.has_started:
-                remark = line(f"the Python worker {how} during this call")
+                remark = stderr_line(f"the Python worker {how} during this call")
             else:
-                reason, remark = "launch", line(f"the Python worker {how} as it started")
+                reason, remark = "launch", stderr_line(f"the Python worker {how} as it started")
         self._stderr.keep(remark, call)
-        if run.abandoned:
+        if execution.abandoned:
             self._stdout.spool.discard()
             self._stderr.spool.discard()
         return Outcome(
             reason,
-            run.exit_code,
+            execution.exit_code,
             self._call_started,
             time.time(),
-            run.max_rss_bytes or None,
+            execution.max_rss_bytes or None,
             self._stdout.spool.cut(),
             self._stderr.spool.cut() or remark,
         )

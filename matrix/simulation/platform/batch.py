@@ -1,39 +1,45 @@
 """The batch system: strictly first come, first served, as in ElastiSim's example project."""
 
+import heapq
+import itertools
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from matrix.formats.elastisim.scenario import Job, Scenario
+from matrix.formats.elastisim.scenario import Job, Policy, Scenario
 from matrix.formats.elastisim.topology import Host
 from matrix.model.errors import InputError
-from matrix.simulation.platform.calls import Calls
 from matrix.simulation.platform.clock import Process
-from matrix.simulation.platform.life import Life
-from matrix.simulation.platform.machine import Machine
-from matrix.simulation.platform.nodes import Nodes
+from matrix.simulation.platform.machine import SimulatedMachine
 from matrix.simulation.platform.results import Move, Outcome, Results
+from matrix.simulation.platform.running_job import RunningJob
 
 _ACTIONS_PER_REPORT = 2000
+_SLACK_S = 0.001
+"""A call may come this much before min_scheduling_interval is over."""
+_ROUNDING = 1e-9
 
 
 def simulate(scenario: Scenario, progress: Callable[[int], None] | None = None) -> Results:
     """Now and then `progress` is told how many jobs have ended."""
-    return _Batch(scenario).run(progress)
+    return _BatchSystem(scenario).run(progress)
 
 
-class _Batch:
+class _BatchSystem:
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
         self._jobs, self._policy = scenario.jobs, scenario.policy
         self._hosts = scenario.platform.nodes
-        self._machine = Machine(scenario.platform, has_shared_nodes=self._policy.oversubscribes)
+        self._machine = SimulatedMachine(
+            scenario.platform, has_shared_nodes=self._policy.oversubscribes
+        )
         self._clock = self._machine.clock
-        self._nodes = Nodes(self._hosts)
-        self._calls = Calls(self._policy)
+        self._nodes = NodeAllocator(self._hosts)
+        self._calls = SchedulerCalls(self._policy)
         self._awaits_period = False
         self._queue: deque[int] = deque()
-        self._held: dict[int, list[int]] = {}
+        self._allocated: dict[int, list[int]] = {}
         """The nodes of each running job, by rank."""
         self._outcomes: dict[int, Outcome] = {}
         self._moves: list[Move] = []
@@ -97,18 +103,20 @@ class _Batch:
             self._start(self._queue.popleft(), job, max(size, job.nodes.least))
 
     def _start(self, id: int, job: Job, size: int) -> None:
-        self._held[id] = []
+        self._allocated[id] = []
         hosts, now = self._set_size(id, size, job.gpus_per_node.least), self._clock.now
         gpus = min(job.gpus_per_node.most, *{host.gpus.number for host in hosts})
         resize = partial(self._resize, id, gpus)
-        life = Life(self._machine, job, gpus, resize, clips_requests=self._policy.clips_requests)
-        life.scope.start(self._live(id, life.run(hosts)))
+        running = RunningJob(
+            self._machine, job, gpus, resize, clips_requests=self._policy.clips_requests
+        )
+        running.scope.start(self._run_job(id, running.run(hosts)))
         if job.walltime_s:
             # Last in its instant, so a job that needs exactly its walltime completes.
-            kill = partial(self._clock.last, partial(self._kill, id, life, now))
+            kill = partial(self._clock.last, partial(self._kill, id, running, now))
             self._clock.at(now + job.walltime_s + self._policy.grace_s, kill)
 
-    def _live(self, id: int, process: Process) -> Process:
+    def _run_job(self, id: int, process: Process) -> Process:
         started = self._clock.now
         try:
             yield from process
@@ -116,33 +124,103 @@ class _Batch:
             raise InputError(f"{error}\nThe job is {self._jobs[id].where}.") from None
         self._end(id, started, is_killed=False)
 
-    def _kill(self, id: int, life: Life, started: float) -> None:
-        if id in self._held:
-            life.scope.kill()
+    def _kill(self, id: int, running: RunningJob, started: float) -> None:
+        if id in self._allocated:
+            running.scope.kill()
             self._end(id, started, is_killed=True)
 
     def _end(self, id: int, started: float, *, is_killed: bool) -> None:
         self._set_size(id, 0, 0)
-        del self._held[id]
+        del self._allocated[id]
         job = self._jobs[id]
         self._outcomes[id] = Outcome(job.type, job.submit_s, started, self._clock.now, is_killed)
         self._on_change(is_trigger=self._policy.on_finalize)
 
     def _resize(self, id: int, gpus: int, request: int | None) -> list[Host]:
-        policy, size = self._policy, len(self._held[id])
+        policy, size = self._policy, len(self._allocated[id])
         if (request or policy.on_scheduling_point) and self._calls.admit(self._clock.now):
             reach = size + self._nodes.free(gpus)
             if (wanted := request or min(reach, self._jobs[id].nodes.most)) <= reach:
                 size = wanted
-        if size != len(self._held[id]):
+        if size != len(self._allocated[id]):
             self._on_change(is_trigger=policy.on_reconfiguration and not policy.on_scheduling_point)
         return self._set_size(id, size, gpus)
 
     def _set_size(self, id: int, size: int, gpus: int) -> list[Host]:
-        held = self._held[id]
-        taken, released = self._nodes.take(max(0, size - len(held)), gpus), held[size:]
+        allocated = self._allocated[id]
+        taken, released = self._nodes.take(max(0, size - len(allocated)), gpus), allocated[size:]
         self._nodes.release(released)
-        held[size:] = taken
+        allocated[size:] = taken
         if taken or released:
             self._moves.append(Move(self._clock.now, id, taken, released))
-        return [self._hosts[node] for node in held]
+        return [self._hosts[node] for node in allocated]
+
+
+class SchedulerCalls:
+    """A periodic call that follows no change does nothing but delay the next. Those are counted
+    here instead of simulated, so a short interval costs no time."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._period_s = policy.interval_s
+        self._gap_s = max(0.0, policy.min_interval_s - _SLACK_S)
+        self._last = 0.0
+
+    def admit(self, now: float) -> bool:
+        """Counts a call, unless it comes too soon after the last and is dropped."""
+        if self._period_s:
+            self.next_periodic(now)
+        if now - self._last < self._gap_s * (1 - _ROUNDING):
+            return False
+        self._last = now
+        return True
+
+    def next_periodic(self, now: float) -> float:
+        """The first from now on that is not dropped, unless another call comes before it."""
+        first = self._periods(self._last + self._gap_s)
+        stride = self._periods(self._gap_s)
+        if (passed := math.ceil((now - first) / stride - _ROUNDING)) <= 0:
+            return first
+        self._last = first + (passed - 1) * stride
+        return first + passed * stride
+
+    def _periods(self, seconds: float) -> float:
+        return max(1, math.ceil(seconds / self._period_s - _ROUNDING)) * self._period_s
+
+
+class NodeAllocator:
+    """A node is its place in the platform's list. Lower places are given out first."""
+
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self._gpus = [host.gpus.number for host in hosts]
+        self._jobs = [0] * len(hosts)
+        self._free: dict[int, list[int]] = {}
+        """Heaps, by the number of GPUs."""
+        for node, gpus in enumerate(self._gpus):
+            self._free.setdefault(gpus, []).append(node)
+
+    def free(self, gpus: int) -> int:
+        """How many have no job, and at least so many GPUs."""
+        return sum(map(len, self._heaps(gpus)))
+
+    def take(self, count: int, gpus: int) -> list[int]:
+        """Free nodes, and when those run out, the ones with the fewest jobs."""
+        heaps = self._heaps(gpus)
+        taken = [
+            heapq.heappop(min(filter(None, heaps))) for _ in range(min(count, self.free(gpus)))
+        ]
+        if len(taken) < count:
+            busy = itertools.compress(itertools.count(), self._jobs)
+            fitting = (node for node in busy if self._gpus[node] >= gpus)
+            taken += heapq.nsmallest(count - len(taken), fitting, key=self._jobs.__getitem__)
+        for node in taken:
+            self._jobs[node] += 1
+        return taken
+
+    def release(self, nodes: Sequence[int]) -> None:
+        for node in nodes:
+            self._jobs[node] -= 1
+            if not self._jobs[node]:
+                heapq.heappush(self._free[self._gpus[node]], node)
+
+    def _heaps(self, gpus: int) -> list[list[int]]:
+        return [heap for number, heap in self._free.items() if number >= gpus]

@@ -11,7 +11,7 @@ _SAME_INSTANT = 1 + 1e-13
 """Times this close differ by rounding alone, which must not decide who goes first."""
 
 
-class Signal:
+class Event:
     """Something that happens once."""
 
     __slots__ = ("has_fired", "waiters")
@@ -21,10 +21,10 @@ class Signal:
         self.waiters: list[Action] = []
 
 
-Process = Generator[Signal, None, None]
+Process = Generator[Event, None, None]
 
 
-class Clock:
+class VirtualClock:
     def __init__(self) -> None:
         self.now = 0.0
         self._timers: list[tuple[float, int, Action]] = []
@@ -43,15 +43,15 @@ class Clock:
         """Once, after all else that is due at this instant."""
         self._last[action] = None
 
-    def fire(self, signal: Signal) -> None:
-        signal.has_fired = True
-        self._ready.extend(signal.waiters)
-        signal.waiters.clear()
+    def fire(self, event: Event) -> None:
+        event.has_fired = True
+        self._ready.extend(event.waiters)
+        event.waiters.clear()
 
-    def sleep(self, seconds: float) -> Signal:
-        signal = Signal()
-        self.at(self.now + seconds, lambda: self.fire(signal))
-        return signal
+    def sleep(self, seconds: float) -> Event:
+        event = Event()
+        self.at(self.now + seconds, lambda: self.fire(event))
+        return event
 
     def run(self) -> Iterator[None]:
         """Until nothing is due, pausing after each action."""
@@ -71,23 +71,23 @@ class Clock:
 class Scope:
     """Processes that can be killed together. Each undoes what it holds in a `finally`."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: VirtualClock) -> None:
         self._clock = clock
-        self._processes: dict[Process, Signal] = {}
+        self._processes: dict[Process, Event] = {}
         self._is_killed = False
 
-    def start(self, process: Process) -> Signal:
+    def start(self, process: Process) -> Event:
         """Runs it until it first waits. The signal is its end."""
-        ended = self._processes[process] = Signal()
+        ended = self._processes[process] = Event()
         self._resume(process)
         return ended
 
     def _resume(self, process: Process) -> None:
         if self._is_killed:
             return
-        for signal in process:
-            if not signal.has_fired:
-                signal.waiters.append(lambda: self._resume(process))
+        for event in process:
+            if not event.has_fired:
+                event.waiters.append(lambda: self._resume(process))
                 return
         self._clock.fire(self._processes.pop(process))
 

@@ -3,48 +3,51 @@
 from collections import deque
 
 from matrix.formats.elastisim.topology import Host, Platform
-from matrix.simulation.platform.clock import Clock, Process, Signal
-from matrix.simulation.platform.sharing import Sharing
+from matrix.simulation.platform.clock import Event, Process, VirtualClock
+from matrix.simulation.platform.sharing import FairSharing
 
 
-class Pool:
+class FifoResource:
     """Things that each serve one user at a time, first come, first served."""
 
-    def __init__(self, clock: Clock, size: int) -> None:
+    def __init__(self, clock: VirtualClock, size: int) -> None:
         self._clock = clock
         self._free = size
-        self._line: deque[Signal] = deque()
+        self._queue: deque[Event] = deque()
 
-    def hold(self, seconds: float) -> Process:
-        turn = Signal()
-        self._line.append(turn)
+    def use(self, seconds: float) -> Process:
+        granted = Event()
+        self._queue.append(granted)
         self._serve()
         try:
-            yield turn
+            yield granted
             yield self._clock.sleep(seconds)
         finally:
-            if turn.has_fired:
+            if granted.has_fired:
                 self._free += 1
                 self._serve()
             else:
-                self._line.remove(turn)
+                self._queue.remove(granted)
 
     def _serve(self) -> None:
-        if self._free and self._line:
+        if self._free and self._queue:
             self._free -= 1
-            self._clock.fire(self._line.popleft())
+            self._clock.fire(self._queue.popleft())
 
 
-class Machine:
+class SimulatedMachine:
     def __init__(self, platform: Platform, *, has_shared_nodes: bool) -> None:
         self.platform = platform
         self.has_shared_nodes = has_shared_nodes
-        self.clock = Clock()
-        self.sharing = Sharing(self.clock)
-        self._gpus: dict[Host, tuple[Pool, Pool]] = {}
+        self.clock = VirtualClock()
+        self.sharing = FairSharing(self.clock)
+        self._gpus: dict[Host, tuple[FifoResource, FifoResource]] = {}
 
-    def gpus(self, host: Host) -> tuple[Pool, Pool]:
+    def gpus(self, host: Host) -> tuple[FifoResource, FifoResource]:
         """Its GPUs, and the one link between them."""
         if host not in self._gpus:
-            self._gpus[host] = Pool(self.clock, host.gpus.number), Pool(self.clock, 1)
+            self._gpus[host] = (
+                FifoResource(self.clock, host.gpus.number),
+                FifoResource(self.clock, 1),
+            )
         return self._gpus[host]

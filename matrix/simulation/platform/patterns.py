@@ -79,9 +79,9 @@ def _generated(pattern: str, total: float, ranks: int) -> list[Flows]:
             return _generated("scatter", total / 2, ranks) + _generated("gather", total / 2, ranks)
     # Of two ranks, each is both of the other's neighbours.
     both = (1, -1) if ranks > 2 else (1,)
-    turns = {"ring": both, "ring_clockwise": (1,), "ring_counter_clockwise": (-1,)}[pattern]
-    each = total / (ranks * len(turns))
-    return [_flow(rank, (rank + turn) % ranks, each) for rank in everyone for turn in turns]
+    shifts = {"ring": both, "ring_clockwise": (1,), "ring_counter_clockwise": (-1,)}[pattern]
+    each = total / (ranks * len(shifts))
+    return [_flow(rank, (rank + shift) % ranks, each) for rank in everyone for shift in shifts]
 
 
 def _by_node(flows: list[Flows], nodes: int, gpus: int) -> tuple[list[float], list[Flows]]:

@@ -41,14 +41,14 @@ class Results(NamedTuple):
     def busy_nodes(self) -> Iterator[tuple[float, int]]:
         """How many have a job, from each time on."""
         jobs, busy = [0] * len(self.nodes), 0
-        for move in self.moves:
-            for node in move.taken:
+        for change in self.moves:
+            for node in change.taken:
                 busy += not jobs[node]
                 jobs[node] += 1
-            for node in move.released:
+            for node in change.released:
                 jobs[node] -= 1
                 busy -= not jobs[node]
-            yield move.time, busy
+            yield change.time, busy
 
 
 def write_csv_files(results: Results, directory: Path) -> list[Path]:
@@ -82,12 +82,12 @@ def _node_rows(results: Results) -> Iterator[Sequence[object]]:
     names = ["'" * name.startswith(_FORMULA_STARTS) + name for name in results.nodes]
     yield from ((0, name, "free", "none", "none") for name in names)
     running: list[list[str]] = [[] for _ in names]
-    for move in results.moves:
-        time, job = f"{move.time:g}", str(move.job)
-        for node in move.taken:
+    for change in results.moves:
+        time, job = f"{change.time:g}", str(change.job)
+        for node in change.taken:
             running[node].append(job)
-        for node in move.released:
+        for node in change.released:
             running[node].remove(job)
-        for node in (*move.taken, *move.released):
+        for node in (*change.taken, *change.released):
             jobs = ";".join(running[node])
             yield time, names[node], "allocated" if jobs else "free", jobs or "none", "none"

@@ -11,49 +11,49 @@ from functools import partial
 from typing import NamedTuple
 
 from matrix.formats.elastisim.topology import Resource
-from matrix.simulation.platform.clock import Clock, Process, Signal
+from matrix.simulation.platform.clock import Event, Process, VirtualClock
 
 _FULL = 1e-12
 """A resource with less than this part of it left is used up."""
 
 
-class Demand(NamedTuple):
+class ResourceUsage(NamedTuple):
     amounts: dict[Resource, float]
     """The flops or bytes that the whole activity takes of each. None is zero."""
     latency_s: float = 0.0
     max_rate: float = math.inf
 
 
-class _Activity(Signal):
+class _Activity(Event):
     __slots__ = ("amounts", "forecast", "left", "max_rate", "rate", "since")
 
-    def __init__(self, demand: Demand) -> None:
+    def __init__(self, usage: ResourceUsage) -> None:
         super().__init__()
-        self.amounts, self.max_rate = demand.amounts, demand.max_rate
+        self.amounts, self.max_rate = usage.amounts, usage.max_rate
         self.left, self.rate, self.since = 1.0, 0.0, 0.0
         self.forecast: object = None
         """The latest that took it into account. Earlier ones are void."""
 
 
-class Sharing:
-    def __init__(self, clock: Clock) -> None:
+class FairSharing:
+    def __init__(self, clock: VirtualClock) -> None:
         self._clock = clock
         self._users: dict[Resource, dict[_Activity, float]] = {}
         self._changed: dict[Resource, None] = {}
 
-    def perform(self, demand: Demand) -> Process:
-        if demand.latency_s:
-            yield self._clock.sleep(demand.latency_s)
-        if not demand.amounts:
+    def perform(self, usage: ResourceUsage) -> Process:
+        if usage.latency_s:
+            yield self._clock.sleep(usage.latency_s)
+        if not usage.amounts:
             return
-        activity = _Activity(demand)
-        for resource, amount in demand.amounts.items():
+        activity = _Activity(usage)
+        for resource, amount in usage.amounts.items():
             self._users.setdefault(resource, {})[activity] = amount
         self._touch(activity)
         try:
             yield activity
         finally:
-            for resource in demand.amounts:
+            for resource in usage.amounts:
                 del self._users[resource][activity]
             activity.forecast = None
             self._touch(activity)

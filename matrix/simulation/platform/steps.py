@@ -16,7 +16,7 @@ MAX_REPEATS = 100_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TaskStep:
     task: Task
     repeats: int
     work: Sequence[float] = ()
@@ -26,7 +26,7 @@ class Step:
     """That each rank uses."""
     inside: Sequence[float] = ()
     """By rank, the bytes between its busiest two GPUs."""
-    steps: Sequence["Step"] = ()
+    steps: Sequence["TaskStep"] = ()
 
     @cached_property
     def is_even(self) -> bool:
@@ -50,7 +50,7 @@ class Join(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Size:
+class JobSize:
     ranks: int
     gpus_per_rank: int
     arguments: Variables
@@ -64,46 +64,46 @@ class Size:
             **self.arguments,
         }
 
-    def repeats(self, iterations: Formula, steps: Sequence[Step]) -> int:
+    def repeats(self, iterations: Formula, steps: Sequence[TaskStep]) -> int:
         repeats = int(iterations.amount(self.variables))
         if repeats * max(1, _count(steps)) > MAX_REPEATS:
             wanted = f"small enough to run at most {MAX_REPEATS:,} tasks"
             raise iterations.refusal(repeats, wanted, self.variables)
         return repeats
 
-    def steps(self, tasks: Iterable[Task | None]) -> list[Step]:
+    def steps(self, tasks: Iterable[Task | None]) -> list[TaskStep]:
         return [step for task in tasks if task and (step := self._step(task)).repeats]
 
-    def _step(self, task: Task) -> Step:
+    def _step(self, task: Task) -> TaskStep:
         steps = self.steps(task.tasks)
         repeats, variables = self.repeats(task.iterations, steps), self.variables
         if not repeats or task.kind == "sequence":
-            return Step(task, repeats, steps=steps)
+            return TaskStep(task, repeats, steps=steps)
         work = patterns.vector(task.work, variables, self.ranks) if task.work else ()
         if task.kind != "gpu":
             flows = patterns.matrix(task.traffic, variables, self.ranks) if task.traffic else ()
-            return Step(task, repeats, work, flows)
+            return TaskStep(task, repeats, work, flows)
         if not (gpus := self.gpus_per_rank):
             raise InputError(f"{task.where}: a gpu task needs a job with num_gpus_per_node.")
         if task.work and task.work.pattern != "uniform":
             work = [flops / gpus for flops in work]
         if not task.traffic:
-            return Step(task, repeats, work, gpus=gpus)
+            return TaskStep(task, repeats, work, gpus=gpus)
         inside, flows = patterns.gpu_matrix(task.traffic, variables, self.ranks, gpus)
-        return Step(task, repeats, work, flows, gpus, inside)
+        return TaskStep(task, repeats, work, flows, gpus, inside)
 
 
-def _count(steps: Sequence[Step]) -> int:
+def _count(steps: Sequence[TaskStep]) -> int:
     return sum(step.repeats * max(1, _count(step.steps)) for step in steps)
 
 
-def leaves(steps: Sequence[Step]) -> Iterator[Step]:
+def leaves(steps: Sequence[TaskStep]) -> Iterator[TaskStep]:
     """Each step that does something, once."""
     for step in steps:
         yield from leaves(step.steps) if step.task.kind == "sequence" else (step,)
 
 
-def walk(steps: Sequence[Step]) -> Iterator[Step | Barrier | Join]:
+def walk(steps: Sequence[TaskStep]) -> Iterator[TaskStep | Barrier | Join]:
     for step in steps:
         begun = sum(inner.repeats for inner in step.steps if inner.task.is_async)
         for _ in range(step.repeats):

@@ -22,10 +22,10 @@ class World:
         self.failures = []
         self.links = defaultdict(deque)
         self.servers = [
-            pmi.Server(
+            pmi.PmiServer(
                 rank_map(ranks, n),
                 b"kvs",
-                pmi.Effects(self.reply, partial(self.send, n), self.fail),
+                pmi.PmiCallbacks(self.reply, partial(self.send, n), self.fail),
             )
             for n in range(len(ranks))
         ]

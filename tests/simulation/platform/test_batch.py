@@ -10,7 +10,9 @@ PERIODIC = {"schedule_on_job_submit": False, "schedule_on_job_finalize": False}
 
 def sizes(results, id):
     """The job's number of nodes after each of its moves."""
-    changes = [len(move.taken) - len(move.released) for move in results.moves if move.job == id]
+    changes = [
+        len(change.taken) - len(change.released) for change in results.moves if change.job == id
+    ]
     return [sum(changes[: n + 1]) for n in range(len(changes))]
 
 
@@ -27,7 +29,7 @@ def test_no_job_passes_an_earlier_one_that_waits(ends):
 def test_jobs_are_numbered_by_submission_and_get_the_first_nodes_by_name(results):
     run = results(job(2, delay(1), at=5), job(3, delay(9)), on=platform(12))
     assert [outcome.submitted for outcome in run.outcomes] == [0, 5]
-    taken = [[run.nodes[node] for node in move.taken] for move in run.moves[:2]]
+    taken = [[run.nodes[node] for node in change.taken] for change in run.moves[:2]]
     assert taken == [["n0", "n1", "n10"], ["n11", "n2"]]
 
 
@@ -105,7 +107,7 @@ def test_a_call_too_soon_after_the_last_is_dropped(ends):
 
 def test_oversubscription_takes_free_nodes_and_then_the_least_loaded(results):
     run = results(*(job(3, delay(9), at=at) for at in range(3)), allow_oversubscription=True)
-    assert [move.taken for move in run.moves[:3]] == [[0, 1, 2], [3, 0, 1], [2, 3, 0]]
+    assert [change.taken for change in run.moves[:3]] == [[0, 1, 2], [3, 0, 1], [2, 3, 0]]
 
 
 def test_a_job_gets_only_nodes_with_its_gpus_and_as_many_as_it_may(results):

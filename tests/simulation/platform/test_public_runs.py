@@ -51,14 +51,14 @@ def test_both_files_of_the_short_run_are_elastisims_byte_for_byte(tmp_path):
 def test_every_job_completes_and_no_node_is_held_twice(name, jobs):
     results = run(name)
     assert [outcome.is_killed for outcome in results.outcomes] == [False] * jobs
-    holders = {}
-    for move in results.moves:
-        for node in move.taken:
-            assert node not in holders
-            holders[node] = move.job
-        assert all(holders.pop(node) == move.job for node in move.released)
-    assert not holders
-    assert {move.job for move in results.moves if move.taken} == set(range(jobs))
+    job_on = {}
+    for change in results.moves:
+        for node in change.taken:
+            assert node not in job_on
+            job_on[node] = change.job
+        assert all(job_on.pop(node) == change.job for node in change.released)
+    assert not job_on
+    assert {change.job for change in results.moves if change.taken} == set(range(jobs))
 
 
 def test_the_examples_of_the_documentation_are_read():

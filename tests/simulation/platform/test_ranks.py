@@ -154,8 +154,8 @@ def test_gpus_and_their_link_serve_one_job_at_a_time_in_order(ends):
     ten_s = gpu(100e9)
     assert ends(using(2, ten_s, 0), using(2, ten_s, 1), **shared) == [10, 11]
     assert ends(*(using(3, ten_s, at) for at in range(3)), **shared) == [10, 20, 30]
-    talk = gpu(**sending(25e9, "all_to_all"))
-    assert ends(using(2, talk, 0), using(2, talk, 1), **shared) == [5, 10]
+    sender = gpu(**sending(25e9, "all_to_all"))
+    assert ends(using(2, sender, 0), using(2, sender, 1), **shared) == [5, 10]
 
 
 def test_a_killed_job_frees_its_gpus_its_place_in_line_and_its_share(ends):

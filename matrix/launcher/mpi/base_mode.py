@@ -4,32 +4,34 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matrix.launcher.errors import LaunchError, Starved, line
+from matrix.launcher.errors import LaunchError, Starved, stderr_line
 from matrix.launcher.loop import Loop
 from matrix.launcher.mpi import layout, relays
-from matrix.launcher.mpi.detection import Lookout
+from matrix.launcher.mpi.detection import MpiDetector
 from matrix.launcher.mpi.relays import Opened, Relay
 from matrix.launcher.mpi.scratch import Scratch
-from matrix.launcher.process.runs import Phase, Run
+from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.start import Starter
 from matrix.launcher.process.supervisor import Supervisor
-from matrix.launcher.reports import News
+from matrix.launcher.reports import Reporter
 from matrix.model.launcher_messages import RankMap
 
 
-class Services(NamedTuple):
+class MpiServices(NamedTuple):
     loop: Loop
     supervisor: Supervisor
-    news: News
+    reporter: Reporter
     scratch: Scratch
-    lookout: Lookout
+    detector: MpiDetector
 
 
-class BaseRole(ABC):
-    def __init__(self, services: Services, starter: Starter, run: Run, rank_map: RankMap) -> None:
-        self._loop, self._supervisor, self._news, self._scratch, self._lookout = services
+class BaseLaunchMode(ABC):
+    def __init__(
+        self, services: MpiServices, starter: Starter, execution: Execution, rank_map: RankMap
+    ) -> None:
+        self._loop, self._supervisor, self._reporter, self._scratch, self._detector = services
         self._starter = starter
-        self._run = run
+        self._run = execution
         self._rank_map = rank_map
         self._ranks_here = rank_map.pieces[rank_map.here].ranks
         self._hostfiles: list[bytes] = []
@@ -41,23 +43,23 @@ class BaseRole(ABC):
 
     def begin(self) -> None:
         """If it raises LaunchError or Starved, it has started nothing and told nobody."""
-        run = self._run
-        if run.files and self._rank_map.here:
+        execution = self._run
+        if execution.files and self._rank_map.here:
             # Whatever this piece wrote before piece 0 emptied the files would be lost.
-            run.held = True
+            self._supervisor.await_piece(execution)
             return
         try:
             self._start()
         except (LaunchError, Starved) as error:
-            if not run.leaders:
+            if not execution.leaders:
                 raise
             self._fail_to_start(error)
         else:
-            if run.files:
+            if execution.files:
                 self._broadcast(Opened())
 
     def on_relay(self, piece: int, data: bytes) -> None:
-        if self._run.phase is not Phase.RUNNING:
+        if self._run.state is not ExecutionState.RUNNING:
             return
         message = relays.decode(data)
         if isinstance(message, Opened):
@@ -66,7 +68,7 @@ class BaseRole(ABC):
             self._on_message(piece, message)
 
     def close(self) -> None:
-        self._lookout.forget(self._run)
+        self._detector.forget(self._run)
         for content in self._hostfiles:
             self._scratch.return_hostfile(content)
 
@@ -89,14 +91,14 @@ class BaseRole(ABC):
             self._fail_to_start(error)
         else:
             if self._run.leaders:
-                self._supervisor.release(self._run)
+                self._supervisor.stop_awaiting(self._run)
 
     def _program(self) -> bytes:
         """The file that the task's command executes, or nothing."""
         return self._starter.locate(self._run) or b""
 
     def _stop_singletons(self, advice: str) -> None:
-        self._supervisor.fail(self._run, "launch", 126, line(advice))
+        self._supervisor.fail(self._run, "launch", 126, stderr_line(advice))
 
     def _take_hostfile(self, names: list[str]) -> bytes:
         return self._take_file(layout.hostfile(self._rank_map, names))
@@ -107,7 +109,7 @@ class BaseRole(ABC):
         return path
 
     def _send(self, piece: int, message: Relay) -> None:
-        self._news.relay(self._run.attempt.id, piece, relays.encode(message))
+        self._reporter.relay(self._run.attempt.id, piece, relays.encode(message))
 
     def _broadcast(self, message: Relay) -> None:
         """From piece 0 to the others."""
@@ -117,7 +119,7 @@ class BaseRole(ABC):
     def _fail_to_start(self, error: LaunchError | Starved) -> None:
         """Too late to return the attempt as never started."""
         failure = as_launch_error(error)
-        self._supervisor.fail(self._run, "launch", failure.exit_code, failure.line)
+        self._supervisor.fail(self._run, "launch", failure.exit_code, failure.stderr_line)
 
 
 def as_launch_error(error: LaunchError | Starved) -> LaunchError:

@@ -24,7 +24,7 @@ def test_output_moves_to_a_blob_one_byte_past_the_limit(daemon):
     first, second = (daemon.end(*daemon.feed(job)).outcome for _ in range(2))
     assert first.stdout == data[:-1]
     assert first.stderr.size == len(data)
-    assert daemon.blob(job, first.stderr).read_bytes() == data
+    assert daemon.output_file(job, first.stderr).read_bytes() == data
     assert first.stderr.name != second.stderr.name
 
 
@@ -36,7 +36,7 @@ def test_huge_output_is_kept_exactly_in_flat_memory(daemon):
     job = daemon.define("cat", *["data"] * 100)
     output = daemon.end(*daemon.feed(job)).outcome.stdout
     assert peak_memory_kb(daemon.launcher) - before_kb < 5000
-    path = daemon.blob(job, output)
+    path = daemon.output_file(job, output)
     assert output.size == path.stat().st_size == 100 * len(data)
     with path.open("rb") as file:
         assert all(file.read(len(data)) == data for _ in range(100))
@@ -71,7 +71,7 @@ def test_a_full_disk_costs_output_but_not_the_task(start_daemon):
     job = daemon.define("head -c 5000000 /dev/zero")
     outcome = daemon.end(*daemon.feed(job)).outcome
     assert (outcome.reason, outcome.stdout.size) == (None, 5_000_000)
-    assert daemon.blob(job, outcome.stdout).stat().st_size == 100 * 1024
+    assert daemon.output_file(job, outcome.stdout).stat().st_size == 100 * 1024
 
 
 def test_an_unusable_output_directory_costs_output_but_not_the_task(daemon):
@@ -129,7 +129,7 @@ def test_short_tasks_that_follow_each_other_share_no_output_and_no_mode(daemon):
         if ended := daemon.ended.get(attempt):
             stdout, stderr = ended.outcome.stdout, ended.outcome.stderr
             assert not int(stdout.split()[1], 8) & os.O_NONBLOCK
-            kept = daemon.blob(job, stderr).read_bytes() if size > INLINE_BYTES else stderr
+            kept = daemon.output_file(job, stderr).read_bytes() if size > INLINE_BYTES else stderr
             assert kept == bytes(size)
 
 

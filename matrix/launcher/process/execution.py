@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from matrix.launcher.loop import NEVER, clock
 from matrix.launcher.process.output import Capture
 from matrix.launcher.process.spawn import Streams
-from matrix.launcher.process.tree import Identity
+from matrix.launcher.process.tree import ProcessIdentity
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Ended, Slot
 from matrix.model.outcome import Outcome, Reason
@@ -22,7 +22,7 @@ BRIEF_S = 0.02
 """A run that ends within this may pass its pipes on."""
 
 
-class Phase(Enum):
+class ExecutionState(Enum):
     """A run only moves down this list, at its deadline at the latest."""
 
     RUNNING = auto()
@@ -32,7 +32,7 @@ class Phase(Enum):
     KILLED = auto()
 
 
-class Role(Protocol):
+class LaunchMode(Protocol):
     """What a run does as one piece of a team."""
 
     def on_exit(self, leader: int, code: int) -> None:
@@ -43,16 +43,16 @@ class Role(Protocol):
     def close(self) -> None: ...
 
 
-class Run:
+class Execution:
     """Its *leaders* are the processes that run the task's command: one, or one for each rank.
 
     The outcome is the first failure, of a leader or of the run as a whole.
     """
 
     # Most runs never change these, so they cost nothing to start.
-    phase = Phase.RUNNING
+    state = ExecutionState.RUNNING
     deadline = NEVER
-    held = False
+    awaits_piece = False
     """It waits for another piece, and goes on even without a leader."""
     idle = False
     """It is a function worker that has no slot."""
@@ -64,12 +64,12 @@ class Run:
     interrupted = False
     abandoned = False
     """Nobody will read its output."""
-    role: Role | None = None
+    mode: LaunchMode | None = None
     stdout: Capture | None = None
     stderr: Capture | None = None
     script: int | None = None
     """A descriptor through which bash reads a script too long to be an argument."""
-    adopted: Sequence[Identity] = ()
+    adopted: Sequence[ProcessIdentity] = ()
     """The ranks of its Slurm steps on this node, which are slurmstepd's children."""
     step_pieces: Sequence["StepPiece"] = ()
     """Where its steps may run, if that is more than its own slot."""
@@ -92,12 +92,12 @@ class Run:
         self.files: dict[int, int] = {}
         """The descriptors of the streams that go to a file, by stream."""
         self.started = time.time()
-        self.born = clock()
+        self.created = clock()
         """None of its processes is older."""
 
     def active(self) -> bool:
         """Whether it is more than what its leaders left behind."""
-        return self.held or bool(self.leaders)
+        return self.awaits_piece or bool(self.leaders)
 
     def captures(self) -> list[Capture]:
         return [capture for capture in (self.stdout, self.stderr) if capture]
@@ -108,13 +108,20 @@ class Run:
             self.exit_code = code if code > 0 else 128 - code
             self.reason = self.reason or ("exit" if code > 0 else "signal")
 
+    def note_memory(self, rss_bytes: int) -> None:
+        self.max_rss_bytes = max(self.max_rss_bytes, rss_bytes)
+
     def may_pass_pipes(self) -> bool:
         """New pipes cost a good part of a very short task. One that was cut short might have left
         an outside process, such as an ssh master, writing to them."""
-        is_clean = self.phase is Phase.RUNNING and not self.reason and self.attempt.rank_map is None
-        return is_clean and clock() - self.born < BRIEF_S
+        is_clean = (
+            self.state is ExecutionState.RUNNING
+            and not self.reason
+            and self.attempt.rank_map is None
+        )
+        return is_clean and clock() - self.created < BRIEF_S
 
-    def inherit_pipes(self, donor: "Run") -> None:
+    def inherit_pipes(self, donor: "Execution") -> None:
         self.stdout, self.stderr = donor.stdout, donor.stderr
         for capture in (self.stdout, self.stderr):
             if capture:
@@ -146,8 +153,8 @@ class Run:
         self.stdout = self.stderr = None
 
     def _release(self) -> None:
-        if self.role is not None:
-            self.role.close()
+        if self.mode is not None:
+            self.mode.close()
         if self.script is not None:
             os.close(self.script)
         if self.remark and 2 in self.files:
@@ -159,4 +166,4 @@ class Run:
             # A network file system may report the task's failed write only now.
             with suppress(OSError):
                 os.close(self.files.popitem()[1])
-        self.role = self.script = None
+        self.mode = self.script = None

@@ -3,11 +3,11 @@
 import socket
 
 
-class Team:
+class PmiClient:
     """Calls block. None needs a deadline, because the launchers end all ranks when one is lost."""
 
     def __init__(self, descriptor: int) -> None:
-        self._line = socket.socket(fileno=descriptor).makefile("rw")
+        self._stream = socket.socket(fileno=descriptor).makefile("rw")
         self._ask("init pmi_version=1 pmi_subversion=1")
         self._space = f"kvsname={self._ask('get_my_kvsname')['kvsname']}"
 
@@ -21,12 +21,12 @@ class Team:
     def barrier(self) -> None:
         self._ask("barrier_in")
 
-    def leave(self) -> None:
+    def finalize(self) -> None:
         self._ask("finalize")
 
     def _ask(self, request: str) -> dict[str, str]:
-        print(f"cmd={request}", file=self._line, flush=True)
-        fields = dict(word.partition("=")[::2] for word in self._line.readline().split())
+        print(f"cmd={request}", file=self._stream, flush=True)
+        fields = dict(word.partition("=")[::2] for word in self._stream.readline().split())
         if not fields or fields.get("rc", "0") != "0":
             raise ConnectionError(f"the launcher did not grant {request.split()[0]}")
         return fields

@@ -1,4 +1,4 @@
-from matrix.launcher.backlog import Backlog
+from matrix.launcher.groups import Backlog
 from matrix.model.launcher_messages import Attempt
 
 

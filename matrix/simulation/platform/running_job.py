@@ -7,10 +7,10 @@ from matrix.formats.elastisim.application import Phase
 from matrix.formats.elastisim.formulas import Formula
 from matrix.formats.elastisim.scenario import Job
 from matrix.formats.elastisim.topology import Host
-from matrix.simulation.platform.clock import Process, Scope, Signal
-from matrix.simulation.platform.crew import Crew
-from matrix.simulation.platform.machine import Machine
-from matrix.simulation.platform.steps import Size, Step
+from matrix.simulation.platform.clock import Event, Process, Scope
+from matrix.simulation.platform.machine import SimulatedMachine
+from matrix.simulation.platform.ranks import JobRanks
+from matrix.simulation.platform.steps import JobSize, TaskStep
 
 
 class Resize(Protocol):
@@ -18,11 +18,17 @@ class Resize(Protocol):
         """The job's nodes after a request, or under None a scheduling point. New ones come last."""
 
 
-class Life:
+class RunningJob:
     """Ranks need no word from here between two stops, so passes gather and then run together."""
 
     def __init__(
-        self, machine: Machine, job: Job, gpus: int, resize: Resize, *, clips_requests: bool
+        self,
+        machine: SimulatedMachine,
+        job: Job,
+        gpus: int,
+        resize: Resize,
+        *,
+        clips_requests: bool,
     ) -> None:
         self._machine = machine
         self._job = job
@@ -30,13 +36,13 @@ class Life:
         self._resize = resize
         self._clips_requests = clips_requests
         self.scope = Scope(machine.clock)
-        self._passes: list[Sequence[Step]] = []
-        self._expanding: list[Signal] = []
+        self._iterations: list[Sequence[TaskStep]] = []
+        self._expanding: list[Event] = []
 
     def run(self, hosts: list[Host]) -> Process:
         application = self._job.application
-        self._move_to(hosts)
-        yield from self._crew.start([self._size.steps([application.on_init])])
+        self._set_hosts(hosts)
+        yield from self._ranks.start([self._size.steps([application.on_init])])
         is_first = True
         for phase in application.phases:
             steps = self._size.steps(phase.tasks)
@@ -47,20 +53,20 @@ class Life:
                 if self._size is not size:
                     steps = self._size.steps(phase.tasks)
                 if phase.has_barrier:
-                    yield from self._stop()
-                self._passes.append(steps)
+                    yield from self._run_gathered()
+                self._iterations.append(steps)
                 is_first = False
-        yield from self._stop()
+        yield from self._run_gathered()
 
-    def _move_to(self, hosts: list[Host]) -> None:
-        self._crew = Crew(self._machine, self.scope, hosts)
-        self._size = Size(len(hosts), self._gpus, self._job.arguments)
+    def _set_hosts(self, hosts: list[Host]) -> None:
+        self._ranks = JobRanks(self._machine, self.scope, hosts)
+        self._size = JobSize(len(hosts), self._gpus, self._job.arguments)
 
-    def _stop(self) -> Process:
+    def _run_gathered(self) -> Process:
         """Until every rank has done all that it was given."""
-        passes, late = self._passes, self._expanding
-        self._passes, self._expanding = [], []
-        yield from self._crew.start(passes, late) if passes else late
+        iterations, late = self._iterations, self._expanding
+        self._iterations, self._expanding = [], []
+        yield from self._ranks.start(iterations, late) if iterations else late
 
     def _consider_resizing(self, phase: Phase, iteration: int) -> Process:
         job, before, request = self._job, self._size.ranks, None
@@ -69,15 +75,15 @@ class Life:
                 return
         elif job.type not in ("malleable", "adaptive") or not phase.has_scheduling_point:
             return
-        yield from self._stop()
+        yield from self._run_gathered()
         if len(hosts := self._resize(request)) == before:
             return
-        self._move_to(hosts)
-        yield from self._crew.start([self._size.steps([job.application.on_reconfiguration])])
+        self._set_hosts(hosts)
+        yield from self._ranks.start([self._size.steps([job.application.on_reconfiguration])])
         if added := hosts[before:]:
-            size = Size(len(added), self._gpus, job.arguments)
-            crew = Crew(self._machine, self.scope, added)
-            ends = crew.start([size.steps([job.application.on_expansion])])
+            size = JobSize(len(added), self._gpus, job.arguments)
+            new_ranks = JobRanks(self._machine, self.scope, added)
+            ends = new_ranks.start([size.steps([job.application.on_expansion])])
             self._expanding = ends if ends[1:] else ends * len(added)
 
     def _request(self, formula: Formula, iteration: int) -> int:

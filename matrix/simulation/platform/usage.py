@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from matrix.formats.elastisim.topology import Host, Platform, Resource
-from matrix.simulation.platform.sharing import Demand
+from matrix.simulation.platform.sharing import ResourceUsage
 
 TCP_WINDOW_BYTES = 4 << 20
 """No flow carries more than this in a round trip."""
@@ -17,13 +17,13 @@ _NEGLIGIBLE = 1e-100
 """Flops or bytes. Less could make a rate overflow."""
 
 
-def alone(resource: Resource, amount: float) -> Demand:
-    return Demand({resource: amount} if amount > _NEGLIGIBLE else {})
+def single_resource(resource: Resource, amount: float) -> ResourceUsage:
+    return ResourceUsage({resource: amount} if amount > _NEGLIGIBLE else {})
 
 
-def together(
+def parallel_task(
     platform: Platform, traffic: Iterable[Traffic], flops: Iterable[tuple[Host, float]] = ()
-) -> Demand:
+) -> ResourceUsage:
     """One activity. It costs time for each host and each pair of points, not each pair of hosts."""
     amounts: defaultdict[Resource, float] = defaultdict(float)
     amounts.update((host.cpu, amount) for host, amount in flops)
@@ -35,7 +35,7 @@ def together(
                     latency_s = max(latency_s, route_s)
                     max_rate = min(max_rate, TCP_WINDOW_BYTES / (2 * route_s * size))
     needed = {resource: amount for resource, amount in amounts.items() if amount > _NEGLIGIBLE}
-    return Demand(needed, latency_s, max_rate)
+    return ResourceUsage(needed, latency_s, max_rate)
 
 
 def _by_point(hosts: Sequence[Host]) -> Iterable[list[Host]]:

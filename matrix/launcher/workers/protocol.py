@@ -15,13 +15,20 @@ The rest goes through pipes, and wakes nobody:
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 READY, DRAIN, DRAINED = b"r", b"d", b"D"
 
-Result = tuple[bool, float, float, bytes]
-"""Whether the call succeeded, the Unix times of its start and end, and its value."""
+
+class CallResult(Struct, array_like=True, gc=False):
+    succeeded: bool
+    started: float
+    """A Unix time, as is `ended`."""
+    ended: float
+    value: bytes
 
 
-class Pipes(NamedTuple):
+class WorkerDescriptors(NamedTuple):
     """A worker's descriptors. None of them blocks."""
 
     tickets: int

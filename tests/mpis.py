@@ -34,7 +34,7 @@ def mpiexec(mpi):
 
 
 def build(mpi, directory):
-    """tests/launcher/allreduce.c"""
+    """Compile tests/launcher/allreduce.c with this MPI, and return the program's path."""
     program, prefix = directory / mpi, TOOLS / mpi
     words = [TESTS / "launcher/allreduce.c", "-o", program]
     if mpi in _DEBIANS:
@@ -48,17 +48,17 @@ def build(mpi, directory):
     return str(program)
 
 
-def build_stand_in(kind, directory):
+def build_stand_in(mpi, directory):
     """A program that prints "rank R of N", and then sleeps for as many seconds as it is given."""
-    library = {"cray": "libmpi_gnu_123.so.12"}.get(kind, "libmpich.so.12")
-    (home := directory / kind).mkdir()
+    library = {"cray": "libmpi_gnu_123.so.12"}.get(mpi, "libmpich.so.12")
+    (home := directory / mpi).mkdir()
     gcc, source, more = installed("gcc"), TESTS / "launcher/stand_in.c", []
-    if kind == "pmix":
+    if mpi == "pmix":
         asked = subprocess.run(
             [installed("pkg-config"), "--cflags", "--libs", "pmix"], stdout=subprocess.PIPE
         )
         more = asked.stdout.split() or pytest.skip("PMIx is not installed")
-    shared = ["-shared", "-fPIC", f"-D{kind.upper()}", f"-Wl,-soname,{library}"]
+    shared = ["-shared", "-fPIC", f"-D{mpi.upper()}", f"-Wl,-soname,{library}"]
     subprocess.run([gcc, source, *shared, "-o", home / library, *more], check=True)
     linked = ["-DPROGRAM", home / library, f"-Wl,-rpath,{home}"]
     subprocess.run([gcc, source, *linked, "-o", home / "prog"], check=True)

@@ -20,7 +20,7 @@ class LaunchError(Exception):
 
 
 def start_error(error: OSError | ValueError, action: str, subject: bytes) -> Starved | LaunchError:
-    """What a failed system call means. ValueError stands for a NUL in its arguments."""
+    """The exception to raise for a failed system call. ValueError means a NUL in its arguments."""
     what = f"cannot {action} {printable(subject)}"
     if not isinstance(error, OSError):
         return LaunchError(f"{what}: {error}")
@@ -30,11 +30,11 @@ def start_error(error: OSError | ValueError, action: str, subject: bytes) -> Sta
 
 
 def stderr_line(message: str) -> bytes:
-    """For a task's standard error."""
+    """Format `message` as a line of a task's standard error."""
     return os.fsencode(f"matrix: {message}\n")
 
 
 def printable(name: bytes) -> str:
-    """Quoted, on one line, and of a readable length."""
+    """`name` for a message: quoted, on one line, and of a readable length."""
     text = os.fsdecode(name)
     return repr(text if len(text) <= 300 else text[:300] + "...")

@@ -11,11 +11,14 @@ from matrix.model.launcher_messages import BACKLOG_S, Attempt, Define, Ended, Fe
 from matrix.model.outcome import Outcome
 
 Start = Callable[["Group", Slot, Attempt], None]
-"""Occupies the slot, or raises LaunchError or Starved."""
+"""Starts the attempt in the slot, or raises LaunchError or Starved."""
 
 
 class Backlog:
-    """First in, first out. The methods that remove attempts unstarted give their ids."""
+    """The attempts of one group that wait for a slot, first in, first out.
+
+    The `remove` methods return the ids of the attempts that they removed.
+    """
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[float, Attempt]] = deque()
@@ -65,7 +68,10 @@ class Backlog:
 
 
 class Group:
-    """Between events every slot is occupied, and without a slot the backlog is empty."""
+    """The slots and the backlog that this launcher has for the tasks of one job and spec.
+
+    Between events every slot is occupied, and a group without a slot has an empty backlog.
+    """
 
     def __init__(
         self,

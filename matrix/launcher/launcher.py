@@ -20,10 +20,12 @@ if TYPE_CHECKING:
 
 
 class _DaemonGone(Exception):
-    """The daemon is gone."""
+    """Ends `serve`: the daemon has closed its socket."""
 
 
 class Launcher:
+    """Obeys the daemon's orders, and passes a slot on when the processes in it are dead."""
+
     def __init__(self, fd: int, node: NodeInfo) -> None:
         self._node = node
         self._budget = DescriptorBudget()
@@ -47,7 +49,7 @@ class Launcher:
             self._step_server = server.StepServer(loop, node, self._supervisor)
 
     def serve(self) -> None:
-        """Until the daemon is gone. Not even a crash leaves a task running."""
+        """Serve until the daemon is gone. Not even a crash leaves a task running."""
         try:
             while True:
                 self._loop.turn()
@@ -149,7 +151,7 @@ class Launcher:
         return self._functions
 
     def _check_lease(self) -> bool:
-        """Whether tasks may run. The first call after the lease runs out stops them."""
+        """Whether tasks may run. The first call after the lease runs out kills them."""
         if self._lease is None:
             return False
         if clock() < self._lease:
@@ -161,6 +163,6 @@ class Launcher:
         return False
 
     def _watch_lease(self) -> None:
-        # With nothing to kill, its end can wait until the next order.
+        # With nothing to kill, the end of the lease need not be noticed until the next order.
         if self._supervisor.executions and self._lease is not None and self._check_lease():
             self._timer.fire_by(self._lease)

@@ -1,4 +1,4 @@
-"""Waiting for descriptors and deadlines."""
+"""The launcher's event loop, and its sources of events: timers, sockets and SIGCHLD."""
 
 import math
 import os
@@ -45,11 +45,11 @@ class Loop:
         self._handlers[fd] = handler
 
     def watch_writable(self, fd: int, wanted: bool) -> None:
-        """Whether a watched descriptor's handler is also called when it has room."""
+        """Set whether a watched descriptor's handler is also called when it is writable."""
         self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
 
     def forget(self, fd: int) -> None:
-        # Closing would not be enough: a child in the middle of exec still holds a copy.
+        # Closing would not be enough: a child in the middle of exec still has a copy.
         self._epoll.unregister(fd)
         del self._handlers[fd]
 
@@ -60,7 +60,7 @@ class Loop:
 
 
 class Timer:
-    """Rings once, at the earliest time asked for since it last rang.
+    """Calls its handler once, at the earliest time asked for since it last fired.
 
     Deadlines are never withdrawn, so a task that ends in time costs no timer work. The handler
     looks at what is really due, and asks again for the rest.
@@ -84,14 +84,16 @@ class Timer:
 
 
 class BufferedSocket:
-    """Never blocks: a launcher must enforce the lease precisely when the other end is stuck.
+    """The launcher's end of a socket, to its daemon or to a worker.
 
-    What is unsent is bounded all the same. A worker has one batch at a time, an attempt is
+    It never blocks: a launcher must enforce the lease precisely when the other end is stuck.
+
+    The unsent bytes are bounded all the same. A worker has one batch at a time, an attempt is
     reported at most twice, and a daemon that reads nothing feeds nothing more.
     """
 
     def __init__(self, loop: Loop, fd: int, on_data: Callable[[bytes], None]) -> None:
-        """`on_data` is given no bytes when the other end has gone."""
+        """`on_data` is called with empty bytes when the other end has gone."""
         self._loop = loop
         self._fd = fd
         self._on_data = on_data
@@ -129,7 +131,7 @@ class BufferedSocket:
 
 
 def watch_children(loop: Loop, on_child: Callable[[], None]) -> None:
-    """Hear of each child's death, and block the signals that are left to the daemon."""
+    """Call `on_child` when children die, and block the signals that are left to the daemon."""
     # If SIGCHLD was inherited as ignored, the kernel would throw exit statuses away.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *_LEFT_TO_THE_DAEMON])

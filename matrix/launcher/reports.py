@@ -1,4 +1,4 @@
-"""Gathering what happened into reports."""
+"""Batching what happened to attempts and slots into Reports for the daemon."""
 
 from collections.abc import Callable, Iterable
 
@@ -8,7 +8,11 @@ from matrix.model.launcher_messages import REPORT_S, Ended, Report
 
 
 class Reporter:
-    """What the daemon must act on is *urgent*. The rest goes with it, or after REPORT_S."""
+    """Builds the next Report, and decides when to send it.
+
+    What the daemon must act on is *urgent*, and is sent at the end of the loop's turn. The rest is
+    sent with it, or after REPORT_S.
+    """
 
     def __init__(self, loop: Loop, send: Callable[[bytes], None]) -> None:
         self._urgent = False
@@ -46,7 +50,7 @@ class Reporter:
         self._urgent = True
 
     def end_turn(self) -> None:
-        """Call it after each turn of the loop."""
+        """The launcher calls this after each turn of the loop."""
         if self._urgent:
             self._publish()
         elif self._has_unsent:

@@ -1,8 +1,8 @@
 """What a node and its launchers say to each other.
 
 A node lends a launcher *slots*: each is the resources for one task of a *group*, the tasks of one
-job and kind. It also hands over attempts, possibly more than there are slots. The surplus is the
-group's *backlog*, which lets a slot pass from one short task to the next with no round trip.
+job and spec. The node also hands over attempts, possibly more than there are slots. The surplus is
+the group's *backlog*, which lets a slot pass from one short task to the next with no round trip.
 
 Every attempt comes back exactly once, as ended or returned, and every slot as freed.
 """
@@ -16,7 +16,7 @@ SLOTS_PER_LAUNCHER = 32
 BACKLOG_S = 0.4
 """An attempt that has waited this long for a slot is returned, so that it can be stolen."""
 REPORT_S = 0.1
-"""The longest that a launcher sits on news."""
+"""The longest that a launcher delays reporting a start or an end."""
 
 
 class Slot(Struct, frozen=True, array_like=True, gc=False):
@@ -26,7 +26,7 @@ class Slot(Struct, frozen=True, array_like=True, gc=False):
     """One for each core, or none if tasks are not pinned."""
     gpu_ids: tuple[str, ...] = ()
     memory_bytes: int = 0
-    """More than the job asks for, when an earlier attempt ran out."""
+    """A raised memory limit, above what the job asks for, after an earlier attempt ran out."""
 
 
 class Piece(Struct, frozen=True, array_like=True):
@@ -34,7 +34,7 @@ class Piece(Struct, frozen=True, array_like=True):
 
     node: str
     host: str
-    """Where other nodes reach it."""
+    """The address at which other nodes reach that node."""
     ranks: int
     slurm_node: str | None = None
 
@@ -44,8 +44,9 @@ class RankMap(Struct, frozen=True, array_like=True):
 
     pieces: list[Piece]
     here: int
+    """The index in `pieces` of the piece that runs on this node."""
     port: int
-    """Free on the first piece's host."""
+    """A port that is free on the first piece's host."""
 
 
 class Attempt(Struct, frozen=True, array_like=True, gc=False):
@@ -56,11 +57,11 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     """Counts the task's attempts from 1."""
     values: list[bytes]
     rank_map: RankMap | None = None
-    """Set if the task has ranks. With several pieces, it is fed alone with a slot of its own."""
+    """Set if the task has ranks. An attempt of several pieces is fed alone, with its own slot."""
 
 
 class Define(Struct, frozen=True, array_like=True, tag="define"):
-    """Precedes a group's first Feed."""
+    """Gives a group its job and spec. It precedes the group's first Feed."""
 
     group: int
     job: int
@@ -68,7 +69,7 @@ class Define(Struct, frozen=True, array_like=True, tag="define"):
 
 
 class Undefine(Struct, frozen=True, array_like=True, tag="undefine"):
-    """Sent only when the launcher holds nothing of the group."""
+    """Forgets a group. Sent only when the launcher has no slot or attempt of the group."""
 
     group: int
 
@@ -76,7 +77,7 @@ class Undefine(Struct, frozen=True, array_like=True, tag="undefine"):
 class Feed(Struct, frozen=True, array_like=True, tag="feed"):
     """More slots, more attempts, or both.
 
-    A slot with no attempt to take it is freed at once; so is a backlog with no slot returned.
+    A slot with no attempt to take it is freed at once. A backlog with no slot is returned at once.
     """
 
     group: int
@@ -85,7 +86,10 @@ class Feed(Struct, frozen=True, array_like=True, tag="feed"):
 
 
 class Kill(Struct, frozen=True, array_like=True, tag="kill"):
-    """Return these attempts, or interrupt them: SIGTERM, then SIGKILL after the job's grace."""
+    """Return those of these attempts that have not started, and interrupt the rest.
+
+    An interrupted attempt gets SIGTERM, and then SIGKILL after the job's grace.
+    """
 
     attempts: list[int]
     at_once: bool = False
@@ -128,4 +132,4 @@ class Report(Struct, array_like=True):
     starved: bool = False
     """A start failed for want of descriptors, processes or memory: feed less for a while."""
     relays: list[tuple[int, int, bytes]] = []
-    """An attempt, another of its pieces, and bytes for that piece. Read before `ended`."""
+    """Each is an attempt, another of its pieces, and bytes for that piece. Read before `ended`."""

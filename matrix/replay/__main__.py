@@ -1,4 +1,4 @@
-"""One rank of `matrix replay`. It prints its tally as a line of JSON."""
+"""One rank of `matrix replay`. It prints its totals as a line of JSON."""
 
 import asyncio
 import os
@@ -33,6 +33,6 @@ async def main() -> None:
 # All-to-all takes two sockets for each other rank.
 _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-# Or computing would hold up each block of traffic and I/O for 5 ms.
+# Or computing would delay each block of traffic and I/O for 5 ms.
 sys.setswitchinterval(0.0002)
 asyncio.run(main())

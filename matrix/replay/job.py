@@ -25,11 +25,11 @@ def job_spec(plan: Plan, ranks_per_node: int | None) -> JobSpec:
     )
 
 
-def tallies(reader: JobReader, blobs: Path) -> list[Tally]:
-    """Of a job that has succeeded, by rank."""
+def tallies(reader: JobReader, output_dir: Path) -> list[Tally]:
+    """The totals that the ranks of a successful replay printed, by rank."""
     (result,) = (task.result for task in reader.tasks() if task.result)
     try:
-        printed = b"".join(read_output(blobs, result, "stdout"))
+        printed = b"".join(read_output(output_dir, result, "stdout"))
     except OutputLost as error:
         raise ClusterError(f"job {reader.id}: {error}") from None
-    return sorted(json.Decoder(Tally).decode_lines(printed), key=lambda totals: totals.rank)
+    return sorted(json.Decoder(Tally).decode_lines(printed), key=lambda each: each.rank)

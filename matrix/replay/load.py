@@ -14,7 +14,7 @@ _TERMS = [1.0 + n / 7 for n in range(10_000)]
 
 
 def compute(flops: int) -> int:
-    """Adds doubles, one flop each. Returns how many."""
+    """Add doubles, one flop each, and return the number of flops done."""
     done = 0
     while done < flops:
         terms = _TERMS if flops - done >= len(_TERMS) else _TERMS[: flops - done]
@@ -24,7 +24,7 @@ def compute(flops: int) -> int:
 
 
 def spin(seconds: float) -> None:
-    """It counts processor time, so it stretches on a shared core."""
+    """Use this much processor time, which takes longer on a shared core."""
     end = time.thread_time() + seconds
     while time.thread_time() < end:
         sum(_TERMS)
@@ -43,7 +43,7 @@ class Storage:
                 self._source = os.dup(descriptor)
 
     def write(self, size: int) -> int:
-        """Through to the device."""
+        """Write `size` bytes through to the device, and return the number written."""
         written = 0
         while written < size:
             with self._new_file() as descriptor:
@@ -51,7 +51,7 @@ class Storage:
         return written
 
     def read(self, size: int) -> int:
-        """From the device, if it lets us drop its cache."""
+        """Read `size` bytes, past the cache if it can be dropped, and return the number read."""
         buffer, read = memoryview(bytearray(min(size, len(BLOCK)))), 0
         while read < size:
             if not (offset := read % self._source_bytes):

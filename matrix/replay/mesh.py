@@ -17,7 +17,7 @@ class Address(NamedTuple):
     host: str
     port: int
     secret: bytes
-    """Only the ranks learn it, through the cluster's own channels. A caller must show it."""
+    """Only the ranks learn it, through PMI. Whoever connects must send it first."""
 
     def __str__(self) -> str:
         return f"{self.host},{self.port},{self.secret.hex()}"
@@ -38,7 +38,7 @@ class Mesh:
         self._accepted: list[asyncio.StreamWriter] = []
 
     async def listen(self, host: str, backlog: int) -> Address:
-        """On that address alone."""
+        """Listen on `host` and no other address, and return where other ranks can connect."""
         self._server = await asyncio.start_server(
             self._accept, host, 0, backlog=backlog, limit=len(BLOCK)
         )
@@ -46,7 +46,7 @@ class Mesh:
         return Address(host, port, self._secret)
 
     async def connect(self, targets: dict[int, Address], sources: set[int]) -> None:
-        """Returns when all are connected, and listens no longer."""
+        """Connect to `targets`, wait for `sources` to connect, and then stop listening."""
         try:
             async with asyncio.timeout(HANDSHAKE_S):
                 for rank, address in targets.items():

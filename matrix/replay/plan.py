@@ -15,7 +15,7 @@ VARIABLE = "MATRIX_REPLAY_PLAN"
 
 
 class Stage(NamedTuple):
-    """on_init or a phase."""
+    """One phase of the application, or its on_init."""
 
     steps: Sequence[TaskStep]
     repeats: int
@@ -33,14 +33,14 @@ class Program(NamedTuple):
 
 class Plan(Struct, frozen=True):
     model: bytes
-    """A path. Like the next, it is as from the submitter's directory."""
+    """The model's path. This and `pfs` may be relative to the submitter's directory."""
     pfs: bytes
     ranks: int
     scale: float
     arguments: dict[str, float | str]
 
     def program(self) -> Program:
-        """That of a rigid job, in which a rank stands for a node."""
+        """What every rank does: the model as a rigid job, in which a rank stands for a node."""
         application = read_application(Path(os.fsdecode(self.model)))
         size = JobSize(self.ranks, 0, self.arguments)
         first = [application.on_init] if application.on_init else []

@@ -1,4 +1,4 @@
-"""A rank's line to its launcher's PMI server, which gives the ranks barriers and shared keys."""
+"""A rank's client of its launcher's PMI server, which gives the ranks barriers and shared keys."""
 
 import socket
 
@@ -12,7 +12,7 @@ class PmiClient:
         self._space = f"kvsname={self._ask('get_my_kvsname')['kvsname']}"
 
     def put(self, key: str, value: str) -> None:
-        """The others can get it after the next barrier."""
+        """Store a value, which the other ranks can get after the next barrier."""
         self._ask(f"put {self._space} key={key} value={value}")
 
     def get(self, key: str) -> str:

@@ -15,9 +15,9 @@ from matrix.replay.pmi_client import PmiClient
 from matrix.simulation.platform.steps import Barrier, Join, TaskStep, leaves, walk
 
 COUPLED_SLICES = 16
-"""A coupled task advances in so many parts, and no rank starts one before all ended the last."""
+"""A coupled task advances in this many parts, and no rank starts one before all ended the last."""
 MAX_ASYNC = 16
-"""Transfers under way at once. Another waits for the oldest."""
+"""The most transfers under way at once. A further one waits for the oldest."""
 
 
 class _Flows(NamedTuple):
@@ -62,8 +62,8 @@ class Rank:
     def _scaled(self, amount: float) -> int:
         return round(amount * self._plan.scale)
 
-    def _largest(self, steps: list[TaskStep], kind: str) -> int:
-        sizes = (step.work[self._rank] for step in steps if step.task.kind == kind)
+    def _largest(self, steps: list[TaskStep], task_type: str) -> int:
+        sizes = (step.work[self._rank] for step in steps if step.task.kind == task_type)
         return self._scaled(max(sizes, default=0))
 
     def _own_flows(self, step: TaskStep) -> _Flows:
@@ -102,8 +102,8 @@ class Rank:
                 await self._do(step)
 
     async def _do(self, step: TaskStep) -> None:
-        work, kind = step.work[self._rank] if step.work else 0.0, step.task.kind
-        match kind.split("_"):
+        work, task_type = step.work[self._rank] if step.work else 0.0, step.task.kind
+        match task_type.split("_"):
             case ["idle"]:
                 await asyncio.sleep(work * self._plan.scale)
             case ["busy", "wait"]:

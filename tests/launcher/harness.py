@@ -64,7 +64,7 @@ def variables(outcome: Outcome) -> dict[bytes, bytes]:
 
 
 class Daemon:
-    """Keeps everything that it was told, and checks that nothing comes back twice."""
+    """Keeps everything that the launcher reports, and checks that nothing comes back twice."""
 
     def __init__(
         self,

@@ -63,7 +63,7 @@ def test_a_kill_at_once_cuts_the_grace_short(daemon):
     assert daemon.end(attempt).outcome.exit_code == 128 + signal.SIGKILL
 
 
-@pytest.mark.parametrize(("kind", "grace_s"), [(SLEEPER, 300), (STUBBORN, 0.05)])
+@pytest.mark.parametrize(("template", "grace_s"), [(SLEEPER, 300), (STUBBORN, 0.05)])
 def test_children_and_grandchildren_die_before_the_slot_is_freed(daemon, template, grace_s):
     bystander = gated(daemon, "true", "gate")
     family = {

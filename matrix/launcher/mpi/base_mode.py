@@ -18,6 +18,8 @@ from matrix.model.launcher_messages import RankMap
 
 
 class MpiServices(NamedTuple):
+    """What all the pieces in one launcher share."""
+
     loop: Loop
     supervisor: Supervisor
     reporter: Reporter
@@ -31,19 +33,19 @@ class BaseLaunchMode(ABC):
     ) -> None:
         self._loop, self._supervisor, self._reporter, self._scratch, self._detector = services
         self._starter = starter
-        self._run = execution
+        self._execution = execution
         self._rank_map = rank_map
         self._ranks_here = rank_map.pieces[rank_map.here].ranks
         self._hostfiles: list[bytes] = []
 
     @staticmethod
     def descriptors(rank_map: RankMap) -> int:
-        """The most that it holds at once, beyond those of a plain run."""
+        """The most descriptors that a piece has open at once, beyond those of a plain command."""
         return 0
 
     def begin(self) -> None:
-        """If it raises LaunchError or Starved, it has started nothing and told nobody."""
-        execution = self._run
+        """Start the piece. After LaunchError or Starved, nothing has been started or sent."""
+        execution = self._execution
         if execution.files and self._rank_map.here:
             # Whatever this piece wrote before piece 0 emptied the files would be lost.
             self._supervisor.await_piece(execution)
@@ -59,7 +61,7 @@ class BaseLaunchMode(ABC):
                 self._broadcast(Opened())
 
     def on_relay(self, piece: int, data: bytes) -> None:
-        if self._run.state is not ExecutionState.RUNNING:
+        if self._execution.state is not ExecutionState.RUNNING:
             return
         message = relays.decode(data)
         if isinstance(message, Opened):
@@ -68,7 +70,7 @@ class BaseLaunchMode(ABC):
             self._on_message(piece, message)
 
     def close(self) -> None:
-        self._detector.forget(self._run)
+        self._detector.forget(self._execution)
         for content in self._hostfiles:
             self._scratch.return_hostfile(content)
 
@@ -77,28 +79,28 @@ class BaseLaunchMode(ABC):
 
     @abstractmethod
     def _start(self) -> None:
-        """Start the leaders, or else hold the run."""
+        """Start the leaders, or else make the execution await another piece."""
 
     @abstractmethod
     def _on_message(self, piece: int, message: Relay) -> None: ...
 
     def _start_late(self, start: Callable[[], None]) -> None:
-        """For a run that was held until another piece had spoken."""
+        """Call `start` for an execution that awaited a message from another piece."""
         try:
-            self._starter.enter_directory(self._run)
+            self._starter.enter_directory(self._execution)
             start()
         except (LaunchError, Starved) as error:
             self._fail_to_start(error)
         else:
-            if self._run.leaders:
-                self._supervisor.stop_awaiting(self._run)
+            if self._execution.leaders:
+                self._supervisor.stop_awaiting(self._execution)
 
     def _program(self) -> bytes:
-        """The file that the task's command executes, or nothing."""
-        return self._starter.locate(self._run) or b""
+        """The file that the task's command executes, or empty bytes if there is none."""
+        return self._starter.locate(self._execution) or b""
 
     def _stop_singletons(self, advice: str) -> None:
-        self._supervisor.fail(self._run, "launch", 126, stderr_line(advice))
+        self._supervisor.fail(self._execution, "launch", 126, stderr_line(advice))
 
     def _take_hostfile(self, names: list[str]) -> bytes:
         return self._take_file(layout.hostfile(self._rank_map, names))
@@ -109,17 +111,17 @@ class BaseLaunchMode(ABC):
         return path
 
     def _send(self, piece: int, message: Relay) -> None:
-        self._reporter.relay(self._run.attempt.id, piece, relays.encode(message))
+        self._reporter.relay(self._execution.attempt.id, piece, relays.encode(message))
 
     def _broadcast(self, message: Relay) -> None:
-        """From piece 0 to the others."""
+        """Send a message from piece 0 to every other piece."""
         for piece in range(1, len(self._rank_map.pieces)):
             self._send(piece, message)
 
     def _fail_to_start(self, error: LaunchError | Starved) -> None:
-        """Too late to return the attempt as never started."""
+        """Fail the attempt, because it is too late to return it as never started."""
         failure = as_launch_error(error)
-        self._supervisor.fail(self._run, "launch", failure.exit_code, failure.stderr_line)
+        self._supervisor.fail(self._execution, "launch", failure.exit_code, failure.stderr_line)
 
 
 def as_launch_error(error: LaunchError | Starved) -> LaunchError:

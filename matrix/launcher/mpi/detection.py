@@ -1,4 +1,4 @@
-"""Telling MPI programs, and their MPI, from files and from running processes."""
+"""Recognising MPI programs, and which MPI they use, from files and from running processes."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from matrix.launcher.process.execution import Execution, ExecutionState
 Mpi = Literal["Open MPI", "Cray MPICH", "MPICH or a relative"]
 
 _LIBRARIES: dict[Mpi, re.Pattern[bytes]] = {
-    # It numbers its library in tens. MPICH and its relatives have libmpi.so.12.
+    # Open MPI numbers its library in tens. MPICH and its relatives have libmpi.so.12.
     "Open MPI": re.compile(rb"libmpi(\.so\.[2-9]0|_mpifh\.so|_usempi\w*\.so)"),
     "Cray MPICH": re.compile(rb"libmpi(ch|fort|chf90)?_(cray|gnu|intel|nvidia|amd|aocc)\w*\.so"),
     "MPICH or a relative": re.compile(rb"libmpi(ch)?(fort)?(_abi)?\.so"),
@@ -30,7 +30,7 @@ class MpiProcess(NamedTuple):
     program: bytes
     variables: dict[bytes, bytes]
     libraries: set[bytes]
-    """Their names up to the first dot."""
+    """The name of each library that it has loaded, up to the first dot."""
 
     @property
     def has_own_launcher(self) -> bool:
@@ -53,7 +53,7 @@ class MpiProcess(NamedTuple):
 
 
 def mpi_of_program(path: bytes) -> Mpi | None:
-    """Of one that is linked to an MPI, and calls MPI_Init."""
+    """The MPI that a program is linked to. None unless the program also calls MPI_Init."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -72,7 +72,7 @@ def spawns_ranks(path: bytes) -> bool:
 
 
 def flavour_of_mpirun(path: bytes) -> Mpirun | None:
-    """None for any other program, and for a site's own script."""
+    """Which MPI's mpirun this is. None for any other program, and for a site's own script."""
     if not os.path.basename(path).startswith((b"mpirun", b"mpiexec", b"orterun")):
         return None
     libraries = {name.partition(b".")[0] for name in elf.needed_libraries(path)}
@@ -90,7 +90,10 @@ def _mpi_among(libraries: Iterable[bytes]) -> Mpi | None:
 
 
 def _mpi_processes(leader: int) -> Iterator[MpiProcess]:
-    """Among the first and last few of its descendants, as a launcher may have hundreds alike."""
+    """The MPI processes among the first and last few descendants of `leader`.
+
+    Only those are examined, because an mpirun may have hundreds of children that are all alike.
+    """
     pids = tree.trees([leader])
     for pid in dict.fromkeys(pids[:4] + pids[-4:]):
         files = tree.mapped_files(pid)
@@ -113,9 +116,9 @@ class _Watch(NamedTuple):
 
 
 class MpiDetector:
-    """Finds the MPI programs that scripts start, by ever rarer looks at a leader's descendants.
+    """Finds the MPI programs that scripts start, by polling a leader's descendants ever less often.
 
-    One that ends between two looks is missed, so this only backs up the guards.
+    A program that ends between two polls is missed, so this only backs up guards.py.
     """
 
     def __init__(self, loop: Loop) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 _MAGIC = b"\x7fELF\x02\x01"
-"""64 bits, little-endian."""
+"""The start of a 64-bit, little-endian ELF file."""
 _HEADER = struct.Struct("<32xQ16xH6x")
 """Where the program headers are, and how many."""
 _SEGMENT = struct.Struct("<I4xQQ8xQ16x")
@@ -24,11 +24,11 @@ _MOST_NAMES_BYTES = 16 << 20
 class _Dynamic(NamedTuple):
     entries: list[tuple[int, int]]
     names: int
-    """Where in the file its table of names is."""
+    """The offset in the file of the string table."""
 
 
 def needed_libraries(path: bytes) -> list[bytes]:
-    """Those named by the program itself. None if it is a script, unreadable or damaged."""
+    """The libraries that a program names. Empty for a script or an unreadable or damaged file."""
 
     def read(fd: int, dynamic: _Dynamic) -> list[bytes]:
         places = (dynamic.names + place for tag, place in dynamic.entries if tag == _DT_NEEDED)
@@ -38,7 +38,7 @@ def needed_libraries(path: bytes) -> list[bytes]:
 
 
 def dynamic_names(path: bytes) -> bytes:
-    """Those of the symbols and libraries that it is linked by, with a NUL around each."""
+    """The names of the program's dynamic symbols and libraries, with a NUL around each."""
 
     def read(fd: int, dynamic: _Dynamic) -> bytes:
         size = dict(dynamic.entries).get(_DT_STRSZ, 0)

@@ -1,8 +1,8 @@
 """Variables that keep an MPI program from running as singletons.
 
 A program that finds no server of the protocol that it speaks, PMI or PMIx, takes itself for the
-only rank, and succeeds. Each guard is a setting that makes one kind of MPI fail at its start
-instead, and print the setting, which is our advice.
+only rank, and succeeds. A *guard* is a variable that makes one MPI fail at its start instead. The
+MPI then prints the variable's value, which is our advice to the user.
 """
 
 import os
@@ -10,7 +10,7 @@ from typing import Literal
 
 Guards = dict[bytes, bytes]
 Mpirun = Literal["Hydra", "Open MPI 4", "Open MPI 5"]
-"""Hydra is that of MPICH and its relatives."""
+"""Hydra is the mpirun of MPICH and its relatives."""
 
 
 def needs_launcher(subject: str, why: str, ranks: int, launcher: str, program: str) -> str:
@@ -33,7 +33,7 @@ def wrong_launcher(mpi: str) -> str:
 
 
 def for_rank(rank: int, size: int) -> Guards:
-    """Under our PMI-1 server. A script may keep its mpirun to rank 0."""
+    """The guards of a rank under our PMI-1 server. Only rank 0 may call mpirun."""
     others = "; or through srun --mpi=pmix; a script that calls either needs --launch once"
     open_mpi, pmix = (
         needs_launcher("this program", why, size, "mpirun", "./prog") + others
@@ -47,12 +47,12 @@ def for_rank(rank: int, size: int) -> Guards:
 
 
 def lifted() -> dict[bytes, None]:
-    """For a step that a rank starts, whose ranks are srun's and not ours."""
+    """Unsets the guards for a Slurm step that a rank starts: its ranks are srun's, not ours."""
     return dict.fromkeys([*for_rank(1, 2), b"PMI_FD", b"PMI_RANK", b"PMI_SIZE"])
 
 
 def for_step(*, has_pmi: bool, has_pmix: bool) -> Guards:
-    """Under srun, whose --mpi option decides what it serves."""
+    """The guards of a rank under srun, whose --mpi option decides which protocol it serves."""
     advice = "this program needs {}; start it with srun --mpi={}".format
     guards = {} if has_pmi else _against_pmi(advice("PMI", "pmi2"))
     return guards if has_pmix else guards | _against_pmix(advice("PMIx", "pmix"))
@@ -63,7 +63,8 @@ def for_mpirun(mpirun: Mpirun) -> Guards:
         return _against_open_mpi(wrong_launcher("Open MPI"))
     guards = _against_pmi(wrong_launcher("MPICH or a relative"))
     if mpirun == "Open MPI 5":
-        # These components of Open MPI 4 do not recognise it, and would insist on a singleton.
+        # These components of Open MPI 4 do not recognise that mpirun, and would insist on a
+        # singleton.
         guards[b"OMPI_MCA_schizo"] = b"^orte,slurm"
     return guards
 
@@ -74,7 +75,7 @@ def _against_open_mpi(advice: str) -> Guards:
 
 
 def _against_pmix(advice: str) -> Guards:
-    """The same, in PMIx_Init. MPICH goes on alone only if that finds no server."""
+    """PMIx_Init does the same with "gds". MPICH goes on alone only if PMIx_Init finds no server."""
     return {b"PMIX_MCA_gds": _setting(advice)}
 
 

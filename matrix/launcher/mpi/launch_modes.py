@@ -1,4 +1,7 @@
-"""Giving each piece the role that its job's way of launching asks for."""
+"""Choosing a piece's launch mode from the job's --launch.
+
+This is the entry to the package. Launchers import it only when an attempt has ranks.
+"""
 
 from matrix.launcher.loop import Loop
 from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
@@ -18,22 +21,22 @@ _MODES: dict[Launch, type[BaseLaunchMode]] = {"rank": PerRank, "node": PerNode, 
 
 
 class LaunchModes:
-    """All that the launcher knows of this package."""
+    """Starts attempts that have ranks, on behalf of CommandRunner."""
 
     def __init__(self, loop: Loop, supervisor: Supervisor, reporter: Reporter) -> None:
         self._services = MpiServices(loop, supervisor, reporter, Scratch(), MpiDetector(loop))
 
     def descriptors(self, launch: Launch, rank_map: RankMap) -> int:
-        """The most that a piece holds at once, beyond those of a plain run."""
+        """The most descriptors that a piece has open at once, beyond those of a plain command."""
         return _MODES[launch].descriptors(rank_map)
 
     def begin(self, starter: Starter, execution: Execution, rank_map: RankMap) -> None:
-        """If it raises LaunchError or Starved, it has started nothing."""
+        """Start the piece. If this raises LaunchError or Starved, it has started nothing."""
         mode = execution.mode = _MODES[execution.spec.demand.launch](
             self._services, starter, execution, rank_map
         )
         mode.begin()
 
     def remove_scratch_files(self) -> None:
-        """Remove every scratch file. No run may be left."""
+        """Remove every scratch file. No attempt may be running."""
         self._services.scratch.clear()

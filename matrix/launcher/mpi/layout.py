@@ -1,4 +1,4 @@
-"""Where a team's ranks are, and what its processes are told about that."""
+"""Where an attempt's ranks are, and the variables that tell its processes so."""
 
 from collections.abc import Mapping
 
@@ -28,7 +28,7 @@ def hostfile(rank_map: RankMap, names: list[str]) -> bytes:
 def rank_resources(
     slot: Slot, ranks: int, local_rank: int, variables: Mapping[bytes, bytes | None]
 ) -> ProcessResources:
-    """An equal part of the cores. GPUs are asked for by the node, so every rank sees them all."""
+    """A rank's equal part of the cores. GPUs are asked for per node, so each rank sees them all."""
     cores = slot.cores // ranks
     cpu_ids = slot.cpu_ids[local_rank * cores : (local_rank + 1) * cores]
     return ProcessResources(cores, cpu_ids, slot.gpu_ids, variables)

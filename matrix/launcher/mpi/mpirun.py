@@ -1,4 +1,4 @@
-"""Steering the mpirun of Open MPI, MPICH and Intel MPI to a team, by variables alone."""
+"""Steering the mpirun of Open MPI, MPICH and Intel MPI to a task's slots, by variables alone."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -9,15 +9,17 @@ from matrix.model.launcher_messages import RankMap
 
 _OWN_GPUS = os.path.join(os.path.dirname(os.fsencode(os.path.abspath(__file__))), b"own-gpus")
 _BATCH_SYSTEMS = b"^slurm,tm,pbs,lsf,gridengine,alps,pals"
-"""Their components would take the whole allocation for the team, and start daemons outside it."""
+"""Open MPI's components for these would give the task the whole allocation, and start daemons
+outside its slots."""
 
 
 def host_names(rank_map: RankMap) -> list[str]:
     """A different name for every piece.
 
-    Both launchers would merge pieces on one host, and start all their ranks in one slot. So the
-    later ones get aliases, as do IPv6 addresses, which a host file cannot hold. An alias is only
-    ever given to our remote shell. It is a loopback address so that nothing is asked of DNS.
+    Hydra and Open MPI's mpirun would both merge pieces on one host, and start all their ranks in
+    one slot. So the later ones get aliases, as do IPv6 addresses, which a host file cannot contain.
+    An alias is only ever given to our remote shell. It is a loopback address so that nothing is
+    asked of DNS.
     """
     hosts = {piece.host for piece in rank_map.pieces}
     aliases = (f"127.77.{n // 254}.{n % 254 + 1}" for n in count())
@@ -29,9 +31,10 @@ def host_names(rank_map: RankMap) -> list[str]:
 
 
 def merged_names(rank_map: RankMap, names: list[str]) -> list[str]:
-    """For Open MPI 5, whose daemons name themselves after their host whatever they were called.
+    """Host names for Open MPI 5, whose daemons go by their real host's name and not by an alias.
 
-    Two on one host would mix up their ranks' messages, so the first piece there starts them all.
+    Two daemons on one host would mix up their ranks' messages, so the first piece on each host
+    starts all of that host's ranks.
     """
     first: dict[str, str] = {}
     return [first.setdefault(p.host, name) for p, name in zip(rank_map.pieces, names, strict=True)]
@@ -107,7 +110,7 @@ def variables(
 def intel_gpu_variables(rank_map: RankMap, gpu_ids: Sequence[str]) -> dict[bytes, bytes]:
     """Intel's Hydra has no setting against imposing piece 0's GPUs on the rest.
 
-    It leaves alone a variable that piece 0 lacks, and can run a tool in front of each rank.
+    Hydra leaves alone a variable that piece 0 lacks, and can run a tool in front of each rank.
     """
     if not rank_map.here:
         return {b"I_MPI_GTOOL": _OWN_GPUS + b":all"}
@@ -117,7 +120,7 @@ def intel_gpu_variables(rank_map: RankMap, gpu_ids: Sequence[str]) -> dict[bytes
 
 
 def _over_loopback(users: Collection[bytes]) -> dict[bytes, bytes]:
-    """Open MPI shuns loopback between nodes, and it may be all that this machine has."""
+    """Open MPI avoids loopback between nodes, but loopback may be all that this machine has."""
     settings = {} if b"HYDRA_IFACE" in users else {b"HYDRA_IFACE": b"lo"}
     if b"OMPI_MCA_btl_tcp_if_include" not in users and b"OMPI_MCA_btl_tcp_if_exclude" not in users:
         settings[b"OMPI_MCA_btl_tcp_if_include"] = b"lo"

@@ -21,9 +21,10 @@ from matrix.model.launcher_messages import RankMap
 
 
 class Once(BaseLaunchMode):
-    """A remote command is a helper of its piece: pinned, counted and killed with it.
+    """Runs the command on piece 0, and serves its remote shell on every piece.
 
-    Its exit status goes to its caller. Only the command on piece 0 says how the task went.
+    A remote command is a helper process of its piece: it is pinned, counted and killed with the
+    piece. Its exit status goes to its caller. Only the command on piece 0 decides the outcome.
     """
 
     _resources: ProcessResources
@@ -39,14 +40,14 @@ class Once(BaseLaunchMode):
             piece.slurm_node for piece in rank_map.pieces
         )
         self._step_pieces: dict[int, StepPiece] = {}
-        """By piece. In a Slurm job the command starts once all have said where they are."""
+        """By piece number. In a Slurm job the command starts once every piece has sent HasSlot."""
 
     @staticmethod
     def descriptors(rank_map: RankMap) -> int:
         return 0 if rank_map.here else _most_calls(rank_map) + 2
 
     def on_exit(self, leader: int, code: int) -> None:
-        if not code and self._run.state is ExecutionState.RUNNING:
+        if not code and self._execution.state is ExecutionState.RUNNING:
             self._broadcast(Succeeded())
 
     def close(self) -> None:
@@ -57,12 +58,12 @@ class Once(BaseLaunchMode):
         super().close()
 
     def _start(self) -> None:
-        execution, rank_map, slot = self._run, self._rank_map, self._run.slot
+        execution, rank_map, slot = self._execution, self._rank_map, self._execution.slot
         extra = self._guards()
         cpus = slot.cores // self._ranks_here
         directory = self._directory = self._scratch.new_directory()
         hostfile = self._take_hostfile(self._names)
-        # On every piece, because Open MPI's daemons insist that it exists.
+        # On every piece, because Open MPI's daemons insist that the shell exists.
         shell = remote_shell_server.install_shell(directory)
         variables = (
             slurm.rank_variables(rank_map, cpus)[0]
@@ -86,7 +87,7 @@ class Once(BaseLaunchMode):
             and b"I_MPI_GTOOL" not in execution.spec.environment
         ):
             variables |= mpirun.intel_gpu_variables(rank_map, slot.gpu_ids)
-        # The ranks that mpirun starts inherit this, so it is told the cores of one of them.
+        # The ranks that mpirun starts inherit its variables, so it is told the cores of one rank.
         self._resources = ProcessResources(cpus, slot.cpu_ids, slot.gpu_ids, variables)
         if rank_map.here:
             self._supervisor.await_piece(execution)
@@ -116,25 +117,19 @@ class Once(BaseLaunchMode):
                 f"{printable(program)} uses MPI, and under --launch once would be its only rank;"
                 " put mpirun or srun before it"
             )
-        return (
-            guards.for_mpirun(flavour) if (flavour := detection.flavour_of_mpirun(program)) else {}
-        )
+        flavour = detection.flavour_of_mpirun(program)
+        return guards.for_mpirun(flavour) if flavour else {}
 
     def _start_command(self) -> None:
-        execution, resources = self._run, self._resources
+        execution, resources = self._execution, self._resources
         assert self._directory is not None and resources.rank_variables is not None
         pieces = [piece for _, piece in sorted(self._step_pieces.items())]
         if pieces and all(piece.launcher for piece in pieces):
             # The wrapper sets these too, but a script may call srun by its path.
             execution.step_pieces, counts = pieces, [piece.ranks for piece in pieces]
             hostfile = self._take_file(placement.hostfile(pieces, counts))
-            resources = replace(
-                resources,
-                rank_variables={
-                    **resources.rank_variables,
-                    **placement.step_variables(pieces, counts, hostfile),
-                },
-            )
+            in_step = placement.step_variables(pieces, counts, hostfile)
+            resources = replace(resources, rank_variables={**resources.rank_variables, **in_step})
         self._shell_server = remote_shell_server.RemoteShellServer(
             self._loop, self._directory, _most_calls(self._rank_map), self._on_call
         )
@@ -146,12 +141,12 @@ class Once(BaseLaunchMode):
         if process.has_wrong_launcher:
             self._stop_singletons(guards.wrong_launcher(process.mpi))
         elif process.has_own_launcher:
-            self._detector.forget(self._run)
+            self._detector.forget(self._execution)
 
     def _on_call(self, host: bytes, request: Execute) -> None:
         assert self._shell_server is not None
         name = host.decode(errors="replace")
-        if self._run.state is not ExecutionState.RUNNING:
+        if self._execution.state is not ExecutionState.RUNNING:
             self._shell_server.refuse(request.call, "the task is ending")
         elif name not in self._names:
             self._shell_server.refuse(request.call, f"{printable(host)} is not in $MATRIX_HOSTFILE")
@@ -171,32 +166,39 @@ class Once(BaseLaunchMode):
             case Executed():
                 self._answer(message)
             case Succeeded():
-                self._supervisor.stop_awaiting(self._run)
+                self._supervisor.stop_awaiting(self._execution)
             case _:
                 raise AssertionError(message)
 
     def _execute(self, request: Execute) -> None:
         try:
             pid = self._starter.spawn_shell(
-                self._run, self._resources, request.script, request.directory, request.variables
+                self._execution,
+                self._resources,
+                request.script,
+                request.directory,
+                request.variables,
             )
         except (LaunchError, Starved) as error:
             failure = as_launch_error(error)
             self._answer(Executed(request.call, failure.exit_code, failure.stderr_line))
         else:
-            self._supervisor.add_helper(self._run, pid, partial(self._on_helper_exit, request.call))
+            self._supervisor.add_helper(
+                self._execution, pid, partial(self._on_helper_exit, request.call)
+            )
 
     def _on_helper_exit(self, call: int, code: int) -> None:
-        if self._run.state is ExecutionState.RUNNING:
+        if self._execution.state is ExecutionState.RUNNING:
             self._answer(Executed(call, code if code >= 0 else 128 - code))
 
     def _answer(self, result: Executed) -> None:
-        if self._shell_server is None:
+        if self._rank_map.here:
             self._send(0, result)
         else:
+            assert self._shell_server is not None
             self._shell_server.answer(result)
 
 
 def _most_calls(rank_map: RankMap) -> int:
-    """Enough for a script that starts every rank with a call of its own."""
+    """Enough calls at once for a script that starts each rank with a remote shell of its own."""
     return layout.size(rank_map) + 1

@@ -18,7 +18,7 @@ class PerNode(BaseLaunchMode):
         """The other pieces need not know."""
 
     def _start(self) -> None:
-        execution, rank_map, slot = self._run, self._rank_map, self._run.slot
+        execution, rank_map, slot = self._execution, self._rank_map, self._execution.slot
         rank, size = rank_map.here, len(rank_map.pieces)
         has_peers = layout.size(rank_map) > 1
         if has_peers and detection.mpi_of_program(program := self._program()):

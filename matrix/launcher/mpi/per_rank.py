@@ -16,7 +16,7 @@ from matrix.launcher.slurm import variables as slurm
 from matrix.model.launcher_messages import RankMap
 
 _LAUNCHERS: dict[Mpi | None, str] = {"Open MPI": "mpirun", "Cray MPICH": "srun"}
-"""For the MPIs that are known to ignore PMI-1."""
+"""What must start the ranks of each MPI that is known to ignore PMI-1."""
 
 
 class PerRank(BaseLaunchMode):
@@ -31,7 +31,7 @@ class PerRank(BaseLaunchMode):
         self._sockets: dict[int, socket.socket] = {}
         """By rank."""
         self._mpi_program: bytes | None = None
-        """One that the ranks are known to run."""
+        """The path of an MPI program that the ranks are known to run."""
         identity = (
             execution.group,
             execution.attempt.index,
@@ -49,7 +49,7 @@ class PerRank(BaseLaunchMode):
 
     def on_exit(self, leader: int, code: int) -> None:
         rank = self._rank_of.pop(leader)
-        # Its last request may be unread: MPI_Abort does not wait for an answer.
+        # The rank's last request may be unread: MPI_Abort does not wait for an answer.
         self._read(rank)
         self._hang_up(rank)
         if not code and self._mpi_program and not self._server.is_used:
@@ -62,7 +62,7 @@ class PerRank(BaseLaunchMode):
             self._fail(code, f"rank {rank} exited with status {code}")
         elif self._size > 1:
             remark = stderr_line(f"rank {rank} was killed by signal {-code}")
-            self._supervisor.fail(self._run, "signal", 128 - code, remark)
+            self._supervisor.fail(self._execution, "signal", 128 - code, remark)
 
     def close(self) -> None:
         for rank in list(self._sockets):
@@ -70,7 +70,7 @@ class PerRank(BaseLaunchMode):
         super().close()
 
     def _start(self) -> None:
-        execution, rank_map = self._run, self._rank_map
+        execution, rank_map = self._execution, self._rank_map
         common: slurm.Changes = {
             **layout.rank_map_variables(rank_map, self._take_hostfile(layout.hosts(rank_map))),
             # With Slurm's library, Intel MPI would look for srun and not for us.
@@ -112,10 +112,10 @@ class PerRank(BaseLaunchMode):
             self._detector.watch(execution, execution.leaders[0], self._on_mpi)
 
     def _on_mpi(self, process: MpiProcess) -> None:
-        """Open MPI's guard gives the same advice, and with the program's own words."""
+        """Open MPI is left to its guard, which gives the same advice in the program's output."""
         if process.has_own_launcher or process.mpi == "Open MPI":
             return
-        self._detector.forget(self._run)
+        self._detector.forget(self._execution)
         self._mpi_program = process.program
         if launcher := _LAUNCHERS.get(process.mpi):
             self._stop_singletons(self._advice(process.program, f"uses {process.mpi}", launcher))
@@ -126,7 +126,10 @@ class PerRank(BaseLaunchMode):
         )
 
     def _connect(self, rank: int) -> socket.socket:
-        """The rank's end, which the next child inherits. It must be closed before any other."""
+        """Open a rank's PMI socket, and return the rank's end, which the next child inherits.
+
+        The caller must close that end before it starts any other child.
+        """
         try:
             ours, theirs = socket.socketpair()
         except OSError as error:
@@ -171,4 +174,4 @@ class PerRank(BaseLaunchMode):
             connection.close()
 
     def _fail(self, exit_code: int, explanation: str) -> None:
-        self._supervisor.fail(self._run, "exit", exit_code, stderr_line(explanation))
+        self._supervisor.fail(self._execution, "exit", exit_code, stderr_line(explanation))

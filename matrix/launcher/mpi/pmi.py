@@ -18,13 +18,13 @@ KEY_BYTES = 256
 VALUE_BYTES = 1024
 LINE_BYTES = 4096
 STORE_BYTES = 64 * 1024 * 1024
-"""What a team may put. Each piece may use its ranks' part of it."""
+"""The most that all of an attempt's ranks may put. Each piece may use its ranks' part of it."""
 _ENTRY_OVERHEAD_BYTES = 128
 _PAIRS_PER_RELAY = 512
 """Keeps a relay of the longest keys and values under 1 MiB."""
 
 _FIELD = re.compile(rb"(?<!\S)(?:value=(.*)|(\w+)=(\S*))")
-"""A value may hold spaces, and runs to the end of the line."""
+"""A value may contain spaces, and runs to the end of the line."""
 _UNSUPPORTED = {
     b"publish_name": b"publish_result",
     b"unpublish_name": b"unpublish_result",
@@ -34,16 +34,16 @@ _UNSUPPORTED = {
 
 class PmiCallbacks(NamedTuple):
     reply: Callable[[int, bytes], None]
-    """To a rank of this piece."""
+    """Send an answer to a rank of this piece."""
     send: Callable[[int, Relay], None]
-    """To another piece."""
+    """Send a message to another piece."""
     fail: Callable[[int, str], None]
     """End the attempt with this exit code and explanation."""
 
 
 class PmiServer:
     def __init__(self, rank_map: RankMap, name: bytes, callbacks: PmiCallbacks) -> None:
-        """`name` is the same on every piece, and tells this team from others on the same hosts."""
+        """`name` is the same on every piece, and differs between attempts on the same hosts."""
         self._name = name
         self._callbacks = callbacks
         self._size = layout.size(rank_map)
@@ -56,7 +56,7 @@ class PmiServer:
         self._unread = dict.fromkeys(self._ranks, b"")
         self._initialized: set[int] = set()
         self.is_used = False
-        """A rank of this piece has spoken to it."""
+        """Whether a rank of this piece has sent `init`."""
         self._waiting: set[int] = set()
         self._waiting_pieces: set[int] = set()
         self._gone: int | None = None
@@ -72,7 +72,7 @@ class PmiServer:
             self._refuse(rank, rest)
 
     def on_success(self, rank: int) -> None:
-        """A rank has exited with status 0, and all that it sent has been read."""
+        """Note that a rank has exited with status 0, and all that it sent has been read."""
         if rank in self._initialized and self._size > 1:
             # The others may be waiting for it inside MPI, where no barrier of ours would show it.
             self._fail(1, f"rank {rank} exited without calling MPI_Finalize")
@@ -163,7 +163,7 @@ class PmiServer:
         return True
 
     def _advance(self) -> None:
-        """A rank or a piece has just entered the barrier."""
+        """Complete the barrier if it can be, after a rank or a piece has entered it."""
         self._check_for_deadlock()
         if len(self._waiting) < len(self._ranks):
             return
@@ -184,9 +184,9 @@ class PmiServer:
             self._callbacks.reply(rank, b"cmd=barrier_out rc=0\n")
 
     def _on_gone(self, rank: int, source: int | None) -> None:
-        """Every piece is told at once, because piece 0 may have ended by the next barrier.
+        """Tell every piece now that a rank has exited: piece 0 may have ended by the next barrier.
 
-        The news never overtakes the end of a barrier that the rank took part in: piece 0 sent that
+        Gone never overtakes the end of a barrier that the rank took part in: piece 0 sent that end
         to every piece before the rank could leave.
         """
         if self._gone is None:

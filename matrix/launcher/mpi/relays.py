@@ -16,7 +16,7 @@ class Puts(Struct, frozen=True, array_like=True, tag="puts"):
 
 
 class Barrier(Struct, frozen=True, array_like=True, tag="barrier"):
-    """To piece 0: all the sender's ranks have entered. From it: all the team's have."""
+    """To piece 0: all the sender's ranks have entered. From piece 0: every rank has entered."""
 
 
 class Gone(Struct, frozen=True, array_like=True, tag="gone"):

@@ -21,7 +21,10 @@ _SHELL = b"remote-shell"
 
 
 def install_shell(directory: bytes) -> bytes:
-    """A link, because /tmp may forbid execution, and mpirun splits a path at its spaces."""
+    """Link the remote shell into `directory`, and return the link's path.
+
+    It is a link because /tmp may forbid execution, and mpirun splits a path at its spaces.
+    """
     path = os.path.join(directory, _SHELL)
     try:
         os.symlink(os.path.join(os.path.dirname(_AGENT), _SHELL), path)
@@ -40,7 +43,7 @@ def shell_variables(shell: bytes) -> dict[bytes, bytes]:
 
 
 class RemoteShellServer:
-    """Holds at most `capacity` calls. Further callers wait to be accepted."""
+    """Serves at most `capacity` calls. Further callers wait to be accepted."""
 
     def __init__(
         self, loop: Loop, directory: bytes, capacity: int, on_call: Callable[[bytes, Execute], None]
@@ -52,7 +55,7 @@ class RemoteShellServer:
         self._numbers = count()
         self._callers: dict[int, socket.socket] = {}
         self._requests: dict[int, bytearray] = {}
-        """Those still being read, whose sockets are the ones being watched."""
+        """The requests that are still being read. Only their sockets are watched."""
         try:
             self._listener = _listen(directory)
         except OSError as error:

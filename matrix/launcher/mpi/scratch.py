@@ -1,4 +1,4 @@
-"""The files that teams need, in a directory that only this user can enter."""
+"""Host files and scratch directories, under a directory that only this user can enter."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ class Scratch:
     """Creating and deleting a file would cost a short task a tenth of its time, so host files are
     shared between attempts and kept for the next.
 
-    A task or a cleaner of /tmp may remove any of it at any time. It is then made anew.
+    A task or a cleaner of /tmp may remove any file at any time. The file is then made anew.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Scratch:
         return path
 
     def clear(self) -> None:
-        """No attempt may be using it."""
+        """Remove every file. No attempt may be using any."""
         if self._root is not None:
             remove_tree(self._root)
         self._root = None
@@ -76,7 +76,7 @@ def remove_tree(path: bytes) -> None:
 
 
 def _is_ours(path: bytes) -> bool:
-    """Once it has been removed, another user could take its name."""
+    """Once our directory has been removed, another user could take its name."""
     with suppress(FileNotFoundError):
         return os.lstat(path).st_uid == os.geteuid()
     return False

@@ -1,4 +1,4 @@
-"""Attempts that are commands: each is a run of its own."""
+"""Running the attempts that are commands. Each has an Execution of its own."""
 
 import os
 from typing import TYPE_CHECKING
@@ -34,7 +34,7 @@ class CommandRunner:
         """By group."""
         self._launch_modes: LaunchModes | None = None
         self._donor: Execution | None = None
-        """A finished run whose pipes wait for the next of its group."""
+        """A finished execution whose pipes are kept for the next attempt of its group."""
 
     def define(self, definition: Define) -> None:
         self._starters[definition.group] = Starter(self._loop, self._node, self._null, definition)
@@ -50,11 +50,9 @@ class CommandRunner:
     def start(self, group: Group, slot: Slot, attempt: Attempt) -> None:
         starter, rank_map = self._starters[group.definition.group], attempt.rank_map
         execution = starter.new_execution(slot, attempt)
-        extra = (
-            self._load_launch_modes().descriptors(execution.spec.demand.launch, rank_map)
-            if rank_map
-            else 0
-        )
+        extra = 0
+        if rank_map:
+            extra = self._load_launch_modes().descriptors(execution.spec.demand.launch, rank_map)
         if not self._budget.reserve(attempt.id, extra):
             raise Starved
         if self._donor is not None and self._donor.group == execution.group:
@@ -77,7 +75,7 @@ class CommandRunner:
         self._reporter.started(attempt.id, execution.started)
 
     def on_finished(self, execution: Execution) -> None:
-        """Its last process is dead."""
+        """Report an execution whose last process is dead."""
         self._reporter.ended(execution.finish())
         self._budget.release(execution.attempt.id)
         if execution.may_pass_pipes():
@@ -86,7 +84,7 @@ class CommandRunner:
             execution.discard()
 
     def remove_scratch_files(self) -> None:
-        """Remove the teams' scratch files. No attempt may be running."""
+        """Remove the scratch files of attempts with ranks. No attempt may be running."""
         if self._launch_modes is not None:
             self._launch_modes.remove_scratch_files()
 

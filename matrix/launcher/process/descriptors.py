@@ -5,14 +5,14 @@ import resource
 from contextlib import suppress
 
 _PER_ATTEMPT = 7
-"""For each of two streams, both ends of a pipe and a blob; and a script."""
+"""For each of two streams, both ends of a pipe and an output file; and a script."""
 _SPARE = 16
-"""Four for the pipes that wait between two runs. The rest are the launcher's own, so that it can
-always read /proc to find what it must kill."""
+"""Four for the pipes that wait between two executions. The rest are the launcher's own, so that it
+can always read /proc to find what it must kill."""
 
 
 def hide_inherited() -> None:
-    """Keep what the daemon passed down open, but away from tasks."""
+    """Keep the descriptors that the daemon passed down open, but away from tasks."""
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd > 2:
             # One of them belonged to the listing.
@@ -29,7 +29,10 @@ class DescriptorBudget:
         self._soft, self._hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def reserve(self, attempt: int, extra: int) -> bool:
-        """`extra` is what it needs beyond a plain attempt. A refusal reserves nothing."""
+        """Whether the attempt is admitted. A refusal reserves nothing.
+
+        `extra` is the number of descriptors that it needs beyond those of a plain command.
+        """
         needed = self._reserved + _PER_ATTEMPT + extra
         if self._soft < needed <= self._hard:
             # No higher than needed, because tasks inherit the limit.

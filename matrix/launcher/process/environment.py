@@ -29,27 +29,27 @@ _DEFAULT_THREADS = b"MATRIX_DEFAULT_THREADS"
 """Repeats an OMP_NUM_THREADS that we chose. A job submitted by a task inherits both, and must
 not mistake ours for the user's."""
 _RANK_VARIABLE_NAMES = b"MATRIX_TEAM_VARIABLES"
-"""Names what a process was told about its team, which a job that it submits must not inherit."""
+"""Lists a process's variables about ranks, which a job that it submits must not inherit."""
 
 _NODE_PREFIXES = (b"SLURM_", b"PBS_")
 _NODE_NAMES = {b"TMPDIR", b"HOSTNAME", b"SLURMD_NODENAME", b"NVIDIA_VISIBLE_DEVICES"}
 _NODE_NAMES |= {name.encode() for name in gpus.VARIABLES}
 _MPI_TYPE = b"SLURM_MPI_TYPE"
-"""It goes with the submitter's MPI, and so is no matter of the node's."""
+"""This variable goes with the submitter's MPI, so it does not describe the node."""
 
 
 class NodeInfo(NamedTuple):
-    """Where the launcher runs. Paths are absolute, because it changes directory for each task."""
+    """The launcher's node. Paths are absolute, as the launcher changes directory for each task."""
 
     name: bytes
     cluster_dir: bytes
     output_dir: bytes
     step_address: bytes = b""
-    """Where the wrapper of srun reaches the launcher, if tasks have one."""
+    """Where the wrapper of srun reaches the launcher, or empty if tasks have no wrapper."""
 
 
 class ProcessResources(Struct, frozen=True, gc=False):
-    """What one process is given of its slot, and is told about its team."""
+    """One process's part of a slot, and the variables that tell it about the attempt's ranks."""
 
     cores: int
     cpu_ids: tuple[int, ...]
@@ -76,7 +76,7 @@ class Environment:
         self._built_for: object = None
         self._patterns: dict[bytes, Pattern] = {}
         self.variables = self._inherited
-        """What the user can influence, for the attempt last prepared."""
+        """The variables that the user can influence, for the attempt last prepared."""
         self.entries = strings([])
         """The whole environment of the attempt last prepared."""
 
@@ -103,7 +103,7 @@ class Environment:
         self.entries[: len(entries)] = entries
 
     def _build(self, resources: ProcessResources) -> None:
-        """By rising precedence: what was inherited, the team, --env, the slot and our own names."""
+        """From weakest to strongest: inherited, rank variables, --env, the slot, our names."""
         changes = slurm.process_variables(resources.cores, len(resources.gpu_ids))
         if _THREADS not in self._inherited and _THREADS not in self._spec.env:
             changes |= thread_variables(resources.cores)
@@ -134,7 +134,7 @@ def thread_variables(cores: int) -> dict[bytes, bytes]:
 
 
 def _inherited(submitted: Variables) -> dict[bytes, bytes]:
-    """The submitter's variables, less those that were about its own node, slot or team."""
+    """The submitter's variables, less those that were about its own node, slot or rank."""
     stale = {
         _RANK_VARIABLE_NAMES,
         _DEFAULT_THREADS,

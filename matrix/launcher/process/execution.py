@@ -1,4 +1,4 @@
-"""An attempt, from its start until its last process is dead."""
+"""The processes of one attempt on this node, from their start until the last is dead."""
 
 import os
 import time
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from matrix.launcher.slurm.placement import StepPiece
 
 BRIEF_S = 0.02
-"""A run that ends within this may pass its pipes on."""
+"""An execution that ends within this may pass its pipes on."""
 
 
 class ExecutionState(Enum):
-    """A run only moves down this list, at its deadline at the latest."""
+    """An execution only moves down this list, at its deadline at the latest."""
 
     RUNNING = auto()
     LINGERING = auto()
@@ -33,7 +33,7 @@ class ExecutionState(Enum):
 
 
 class LaunchMode(Protocol):
-    """What a run does as one piece of a team."""
+    """What the supervisor and the launcher ask of a piece of an attempt that has ranks."""
 
     def on_exit(self, leader: int, code: int) -> None:
         """`code` is negative after a signal."""
@@ -44,18 +44,22 @@ class LaunchMode(Protocol):
 
 
 class Execution:
-    """Its *leaders* are the processes that run the task's command: one, or one for each rank.
+    """The record of an attempt's processes, or of a worker's.
 
-    The outcome is the first failure, of a leader or of the run as a whole.
+    Its *leaders* are the processes that run the task's command: one, or one for each rank.
+
+    The outcome is the first failure, of a leader or of the execution as a whole. Whoever starts it
+    fills in its directory, streams and launch mode. Only the Supervisor changes its state and
+    leaders.
     """
 
-    # Most runs never change these, so they cost nothing to start.
+    # Most executions never change these, so they cost nothing to start.
     state = ExecutionState.RUNNING
     deadline = NEVER
     awaits_piece = False
-    """It waits for another piece, and goes on even without a leader."""
+    """It awaits a message from another piece, and goes on even without a leader."""
     idle = False
-    """It is a function worker that has no slot."""
+    """It is a worker that has no slot."""
     reason: Reason | None = None
     exit_code = 0
     remark = b""
@@ -72,7 +76,7 @@ class Execution:
     adopted: Sequence[ProcessIdentity] = ()
     """The ranks of its Slurm steps on this node, which are slurmstepd's children."""
     step_pieces: Sequence["StepPiece"] = ()
-    """Where its steps may run, if that is more than its own slot."""
+    """Where its Slurm steps may run, if that is more than its own slot."""
 
     directory: bytes
     streams: Streams
@@ -86,24 +90,24 @@ class Execution:
         self.attempt = attempt
         self.mark = mark
         self.leaders: list[int] = []
-        """Those not yet reaped. The pids of the others may be anyone's."""
+        """The pids of the leaders that are not yet reaped. A reaped one's pid may be anyone's."""
         self.sessions: set[int] = set()
-        """Those in which its processes have been seen."""
+        """The sessions in which its processes have been seen."""
         self.files: dict[int, int] = {}
         """The descriptors of the streams that go to a file, by stream."""
         self.started = time.time()
         self.created = clock()
-        """None of its processes is older."""
+        """A reading of the boot clock. None of its processes is older."""
 
     def active(self) -> bool:
-        """Whether it is more than what its leaders left behind."""
+        """Whether a leader is unreaped or a piece is awaited. If not, only orphans can remain."""
         return self.awaits_piece or bool(self.leaders)
 
     def captures(self) -> list[Capture]:
         return [capture for capture in (self.stdout, self.stderr) if capture]
 
     def note_exit(self, code: int) -> None:
-        """Of a leader. `code` is negative after a signal."""
+        """Record a leader's exit. `code` is negative after a signal."""
         if code and not self.exit_code:
             self.exit_code = code if code > 0 else 128 - code
             self.reason = self.reason or ("exit" if code > 0 else "signal")
@@ -112,14 +116,13 @@ class Execution:
         self.max_rss_bytes = max(self.max_rss_bytes, rss_bytes)
 
     def may_pass_pipes(self) -> bool:
-        """New pipes cost a good part of a very short task. One that was cut short might have left
-        an outside process, such as an ssh master, writing to them."""
-        is_clean = (
-            self.state is ExecutionState.RUNNING
-            and not self.reason
-            and self.attempt.rank_map is None
-        )
-        return is_clean and clock() - self.created < BRIEF_S
+        """Whether the next attempt may reuse its pipes, which saves much of a very short task.
+
+        An attempt that was cut short might have left an outside process, such as an ssh master,
+        writing to them.
+        """
+        is_clean = self.state is ExecutionState.RUNNING and not self.reason
+        return is_clean and self.attempt.rank_map is None and clock() - self.created < BRIEF_S
 
     def inherit_pipes(self, donor: "Execution") -> None:
         self.stdout, self.stderr = donor.stdout, donor.stderr
@@ -146,7 +149,7 @@ class Execution:
         return Ended(self.attempt.id, outcome, self.interrupted)
 
     def discard(self) -> None:
-        """Release all that it holds, with any output that was not taken."""
+        """Close all that it has open, and drop any output that was not taken."""
         self._release()
         for capture in self.captures():
             capture.close()

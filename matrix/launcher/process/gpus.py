@@ -14,7 +14,7 @@ _AFTER_ROCR = (HIP, CUDA, ORDINAL)
 
 
 def visible_gpus(setting: str) -> list[str]:
-    """As CUDA reads it: indexes or UUIDs, up to the first entry that is neither.
+    """The GPUs in a setting, as CUDA reads it: indexes or UUIDs, up to the first that is neither.
 
     Level Zero also names a device's tiles, as in 0.1.
     """
@@ -40,7 +40,7 @@ def named_gpus() -> tuple[list[str], str] | None:
 
 
 def gpu_variables(gpu_ids: Sequence[str]) -> dict[bytes, bytes | None]:
-    """What confines a process to these of the node's GPUs. None unsets a variable."""
+    """The variables that confine a process to these of the node's GPUs. None unsets a variable."""
     ids = ",".join(gpu_ids)
     values: dict[str, str | None] = {name: ids for name in VARIABLES if name in os.environ}
     if _goes_by_rocr():
@@ -52,7 +52,7 @@ def gpu_variables(gpu_ids: Sequence[str]) -> dict[bytes, bytes | None]:
 
 
 def has_amd_driver() -> bool:
-    """And not NVIDIA's, beside which an AMD device is likely to be the processor's own graphics."""
+    """False if NVIDIA's is there too: the AMD device is then likely the CPU's own graphics."""
     return os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
 
 

@@ -1,4 +1,4 @@
-"""Measuring the memory of attempts, and holding them to their limits."""
+"""Measuring the memory of attempts, and enforcing their limits."""
 
 import os
 from collections.abc import Callable, Collection, Iterable
@@ -28,7 +28,7 @@ class PeakMemory:
 
     def record(self, execution: Execution, ru_maxrss: int) -> None:
         peak = ru_maxrss * 1024
-        # The floor only rises, so most small tasks are told by the last reading.
+        # The floor only rises, so the last reading rules out most small tasks.
         if peak > self._floor_bytes:
             self._floor_bytes = tree.peak_bytes(os.getpid()) + _COUNTING_ERROR_BYTES
             if peak > self._floor_bytes:
@@ -36,7 +36,7 @@ class PeakMemory:
 
 
 class MemoryLimits:
-    """Polls the runs that have a limit. While there are none it costs nothing."""
+    """Polls the executions that have a memory limit. While there are none it costs nothing."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class MemoryLimits:
         members: Callable[[Collection[Execution]], Iterable[list[int]]],
         on_excess: Callable[[Execution, bytes], None],
     ) -> None:
-        """`members` lists the processes of each run. `on_excess` is given an explanation."""
+        """`members` lists the processes of each execution. `on_excess` is given an explanation."""
         self._timer = Timer(loop, self._poll)
         self._members = members
         self._on_excess = on_excess
@@ -70,7 +70,7 @@ class MemoryLimits:
         for execution, pids in zip(executions, self._members(executions), strict=True):
             ranks = _ranks_here(execution)
             limit = max(execution.spec.demand.memory_bytes * ranks, execution.slot.memory_bytes)
-            # The cheap figure counts a shared page once for each process, so it can only acquit.
+            # The cheap figure counts a shared page once for each process, so it is an upper bound.
             if sum(map(tree.resident_bytes, pids)) <= limit:
                 continue
             used = sum(map(tree.proportional_bytes, pids))
@@ -80,8 +80,8 @@ class MemoryLimits:
                 execution.note_memory(used // ranks)
                 self._on_excess(execution, _explanation(used, limit, ranks))
             else:
-                # One reading is not proof: a process that forks or exits during it moves shares
-                # between those already counted and the rest.
+                # One reading is not proof: a process that forks or exits during it moves shared
+                # pages between the processes already counted and the rest.
                 self._over_limit.add(execution)
         now = clock()
         rest = _CONFIRM_S if self._over_limit else POLL_S

@@ -28,18 +28,18 @@ class Capture:
         loop.watch(self._reader, self._read)
 
     def pipe_name(self) -> str:
-        """As /proc shows it for any process that holds the pipe."""
+        """The pipe's name, as /proc shows it for any process that has it open."""
         return os.readlink(f"/proc/self/fd/{self._reader}")
 
     def take(self, last_line: bytes = b"") -> Output:
-        """Everything written so far, and then our own last line."""
+        """Return everything written so far, and then our own last line."""
         self._read()
         if last_line:
             self._spool.keep(last_line, self._attempt)
         return self._spool.cut()
 
     def pass_to(self, attempt: Attempt) -> None:
-        """Begin anew on the same pipe, which the last attempt may have made non-blocking."""
+        """Reuse the pipe for a new attempt. The last one may have made it non-blocking."""
         os.set_blocking(self.writer, True)
         self._spool.discard()
         self._attempt = attempt
@@ -57,7 +57,7 @@ class Capture:
 
 
 def read_pipe(fd: int, count: int) -> bytes:
-    """That many bytes, unless another reader is quicker.
+    """Read `count` bytes, unless another reader is quicker.
 
     One read may not do: after a writer has set O_DIRECT, each gives a single packet.
     """
@@ -70,7 +70,7 @@ def read_pipe(fd: int, count: int) -> bytes:
 
 
 class Spool:
-    """The output of one attempt after another: in memory while it is small, then in a blob."""
+    """The output of one attempt after another: in memory while it is small, then in a file."""
 
     __slots__ = ("_directory", "_file", "_inline", "_inline_bytes")
 
@@ -90,7 +90,7 @@ class Spool:
             self._file.append(self._inline + data)
 
     def cut(self) -> Output:
-        """What was kept since the last cut."""
+        """Return what was kept since the last cut."""
         output = self._inline if self._file is None else self._file.close()
         self._inline, self._file = b"", None
         return output
@@ -102,7 +102,7 @@ class Spool:
 
 
 class _OutputFileWriter:
-    """Holds a prefix of what was appended: all of it, unless the disk refused some."""
+    """Writes an output file, which has all that was appended, or a prefix if the disk refused."""
 
     def __init__(self, directory: bytes, attempt: Attempt) -> None:
         # After a fault or a retry, an attempt with the same number may run on another node.
@@ -119,7 +119,8 @@ class _OutputFileWriter:
             while data and self._fd is not None:
                 data = data[os.write(self._fd, data) :]
         except OSError:
-            # For good: a later write that succeeded would leave a gap that no reader could see.
+            # Give up for good: a later write that succeeded would leave a gap that no reader could
+            # see.
             self.close()
 
     def close(self) -> OutputFile:
@@ -137,7 +138,7 @@ class _OutputFileWriter:
 
 
 def open_file(path: bytes, *, empty: bool, shared: bool) -> int:
-    """A file for a task to write to directly. A `shared` one is opened by other launchers too."""
+    """Open a file for a task to write to directly. Other launchers open a `shared` one too."""
     flags = (os.O_TRUNC if empty else 0) | (os.O_APPEND if shared else 0)
     try:
         # Without O_NONBLOCK, a FIFO that nobody reads would stop the launcher.

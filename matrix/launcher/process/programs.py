@@ -44,7 +44,7 @@ class Programs:
             raise _explain(error, path, argv) from error
 
     def start_plain(self, argv: list[bytes], streams: Streams) -> int | None:
-        """Start a command that was written for bash, or None if bash might do anything else."""
+        """Start a simple command line without bash. Returns None if bash might act differently."""
         name, variables = argv[0], self._environment.variables
         if (
             b"BASH_ENV" in variables
@@ -56,11 +56,11 @@ class Programs:
         return self._try(remembered, argv, streams) or self._try(self.search(name), argv, streams)
 
     def remembered(self, name: bytes) -> bytes | None:
-        """Where it was last found. It may have moved since."""
+        """Where the program was last found. It may have moved since."""
         return self._found.get((self._search_path(), name))
 
     def search(self, name: bytes) -> bytes | None:
-        """The first executable file of that name, or else any, whose failure will say why."""
+        """The first executable file of that name, or else any file, whose exec will say why not."""
         if b"/" in name:
             return name
         search_path = self._search_path()
@@ -92,7 +92,7 @@ class Programs:
 
 
 def _is_binary(path: bytes) -> bool:
-    """A program for another architecture, say, which /bin/sh would answer with gibberish."""
+    """Whether it is, say, for another architecture, which /bin/sh would answer with gibberish."""
     with open(path, "rb") as file:
         return b"\0" in file.readline(80)
 

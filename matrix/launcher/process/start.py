@@ -18,7 +18,8 @@ from matrix.model.outcome import INLINE_BYTES
 class Starter:
     """Starts the attempts of one group. Whatever they share is worked out once.
 
-    Any step may raise LaunchError or Starved. The run then still holds what it had opened.
+    Any method may raise LaunchError or Starved. The caller must then discard the execution, which
+    keeps what was opened for it.
     """
 
     def __init__(self, loop: Loop, node: NodeInfo, null: int, definition: Define) -> None:
@@ -40,7 +41,7 @@ class Starter:
         return Execution(self._group, self._spec, slot, attempt, self._mark_format % attempt.id)
 
     def open(self, execution: Execution) -> None:
-        """Enter its directory and open its streams, unless it has inherited their pipes."""
+        """Enter the attempt's directory, and open each stream whose pipe it has not inherited."""
         # First, because creating an output file's parents would hide a missing directory.
         self.enter_directory(execution)
         stderr, execution.stderr = self._open(execution, 2, self._spec.stderr, execution.stderr)
@@ -52,15 +53,14 @@ class Starter:
         execution.streams = (self._null, stdout, stderr)
 
     def enter_directory(self, execution: Execution) -> None:
-        """Children inherit it: posix_spawn cannot change directory.
+        """Change the launcher's directory for its children to inherit, as posix_spawn cannot.
 
-        It is entered anew for each attempt, in case it was replaced since the last.
+        The directory is entered anew for each attempt, in case it was replaced since the last.
         """
         directory, pattern = self._spec.directory, self._spec.cwd
         if pattern is not None:
-            directory = os.path.join(
-                directory, pattern.fill(execution.attempt.index, execution.attempt.values)
-            )
+            attempt = execution.attempt
+            directory = os.path.join(directory, pattern.fill(attempt.index, attempt.values))
         _enter(directory)
         if pattern is not None:
             # Only the kernel knows where ".." leads after a symbolic link.
@@ -69,21 +69,16 @@ class Starter:
 
     def locate(self, execution: Execution) -> bytes | None:
         """The file that `spawn` would execute, if there is one."""
-        command, index, values = (
-            self._spec.command,
-            execution.attempt.index,
-            execution.attempt.values,
-        )
+        command, attempt = self._spec.command, execution.attempt
+        index, values = attempt.index, attempt.values
         words = command.shortcut(index, values) or command.argv(index, values)
         if b"PATH" in self._spec.env:
             resources = ProcessResources(execution.slot.cores, (), ())
-            self._environment.prepare(
-                execution.attempt, execution.directory, execution.mark, resources
-            )
+            self._environment.prepare(attempt, execution.directory, execution.mark, resources)
         return self._programs.remembered(words[0]) or self._programs.search(words[0])
 
     def spawn(self, execution: Execution, resources: ProcessResources) -> int:
-        """Start the task's command once. The run's directory must be the one last entered."""
+        """Start the task's command once and return its pid, after `enter_directory`."""
         self._environment.prepare(execution.attempt, execution.directory, execution.mark, resources)
         self._pin(resources)
         try:
@@ -99,7 +94,7 @@ class Starter:
         directory: bytes,
         variables: Variables,
     ) -> int:
-        """Start /bin/sh inside the run, as if a process with these variables had submitted it."""
+        """Start /bin/sh in the execution, as if a process with these variables had submitted it."""
         spec = replace(self._spec, environment=dict(variables), env={})
         environment = Environment(self.node, self._job, spec)
         environment.prepare(execution.attempt, directory, execution.mark, resources)
@@ -131,7 +126,7 @@ class Starter:
     def _open(
         self, execution: Execution, stream: int, destination: Destination, capture: Capture | None
     ) -> tuple[int, Capture | None]:
-        """The descriptor that the task writes to."""
+        """The descriptor that the task writes this stream to, and its Capture if it has one."""
         if capture is not None:
             return capture.writer, capture
         attempt = execution.attempt
@@ -153,11 +148,8 @@ class Starter:
         return execution.files[stream], None
 
     def _spawn(self, execution: Execution) -> int:
-        command, index, values = (
-            self._spec.command,
-            execution.attempt.index,
-            execution.attempt.values,
-        )
+        command, attempt = self._spec.command, execution.attempt
+        index, values = attempt.index, attempt.values
         words = command.shortcut(index, values)
         if words and (pid := self._programs.start_plain(words, execution.streams)):
             return pid

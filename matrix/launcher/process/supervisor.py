@@ -1,9 +1,9 @@
-"""Seeing every run through to the death of its last process.
+"""Supervising every execution until its last process is dead.
 
-The launcher adopts orphans, so every process of a run descends from a leader or from an orphan.
-A process's children are adopted before it can be reaped. So a run is over if, once its leaders are
-reaped, one listing of the launcher's children shows no orphan that could be the run's.
-Only the ranks that Slurm starts for a run descend from neither. They report themselves.
+The launcher adopts orphans, so every process of an execution descends from a leader or from an
+orphan. A process's children are adopted before it can be reaped. So an execution has finished if,
+once its leaders are reaped, one listing of the launcher's children shows no orphan that could be
+its own. Only the ranks that Slurm starts descend from neither. They report themselves.
 """
 
 import os
@@ -18,7 +18,7 @@ from matrix.launcher.slurm.daemon_step import was_job_terminated
 from matrix.model.outcome import Reason
 
 LINGER_S = 1.0
-"""For what a leader leaves behind, such as the gzip of `> >(gzip >file)`."""
+"""How long the processes that a leader leaves behind may go on, such as `> >(gzip >file)`."""
 
 _LISTING_BYTES = 2048
 _ADOPTED_POLL_S = 0.02
@@ -29,11 +29,11 @@ class Supervisor:
     def __init__(self, loop: Loop, timer: Timer) -> None:
         """The handler of `timer` must call `reap` and `enforce_deadlines`."""
         self.executions: dict[int, Execution] = {}
-        """The unfinished runs, by attempt."""
+        """The unfinished executions, by attempt."""
         self._leaders: dict[int, Execution] = {}
         """By the pid of each leader that is not yet reaped."""
         self._ending: list[Execution] = []
-        """Those that are no longer active."""
+        """The unfinished executions that are no longer active."""
         self._helpers: dict[int, Callable[[int], None]] = {}
         self._peaks = memory.PeakMemory()
         self._limits = memory.MemoryLimits(loop, self._members_of_each, self._on_excess)
@@ -43,7 +43,7 @@ class Supervisor:
         self._listing = os.open(f"/proc/self/task/{self._pid}/children", os.O_RDONLY)
 
     def add(self, execution: Execution) -> None:
-        """It has a leader, or is held."""
+        """Supervise an execution that has a leader or awaits a piece."""
         self.executions[execution.attempt.id] = execution
         if execution.spec.timeout_s is not None and execution.state is ExecutionState.RUNNING:
             self._enter(
@@ -58,13 +58,13 @@ class Supervisor:
         execution.sessions.add(pid)
 
     def add_helper(self, execution: Execution, pid: int, on_exit: Callable[[int], None]) -> None:
-        """Take on a child that has no say in the outcome, and is treated as the run's orphan."""
+        """Supervise a child as the execution's orphan, so it has no say in the outcome."""
         self._helpers[pid] = on_exit
         self._orphans.assign(pid, execution)
         execution.sessions.add(pid)
 
     def adopt(self, execution: Execution, process: tree.ProcessIdentity) -> None:
-        """Take on a process that is not our descendant."""
+        """Supervise a process that is not our descendant."""
         execution.adopted = [*filter(tree.is_alive, execution.adopted), process]
 
     def find(self, mark: bytes) -> Execution | None:
@@ -77,7 +77,7 @@ class Supervisor:
         execution.awaits_piece = True
 
     def stop_awaiting(self, execution: Execution) -> None:
-        """From now on it ends with its leaders, or at once if it has none."""
+        """From now on the execution ends with its leaders, or at once if it has none."""
         if execution.awaits_piece:
             execution.awaits_piece = False
             if not execution.leaders:
@@ -86,14 +86,14 @@ class Supervisor:
                 self._timer.fire_by(clock())
 
     def fail(self, execution: Execution, reason: Reason, exit_code: int, remark: bytes) -> None:
-        """Stop it with this outcome, unless it was ending already."""
+        """Stop the execution with this outcome, unless it was ending already."""
         if execution.state is ExecutionState.RUNNING:
             execution.reason, execution.exit_code, execution.remark = reason, exit_code, remark
             self._find_orphans()
             self._terminate(execution)
 
     def reap(self) -> list[Execution]:
-        """Collect dead children, and hand back the runs that are over."""
+        """Reap dead children, and return the executions that have finished."""
         self._collect()
         if self._has_orphans() or any(map(_adopted, self._ending)):
             finished = self._take_finished()
@@ -106,7 +106,7 @@ class Supervisor:
         return finished
 
     def enforce_deadlines(self) -> None:
-        """Call it after `reap`, so that an exit which is noticed late is not a timeout."""
+        """Call this after `reap`, so that an exit which is noticed late is not a timeout."""
         now = clock()
         due = [execution for execution in self.executions.values() if execution.deadline <= now]
         if due:
@@ -129,7 +129,7 @@ class Supervisor:
         if executions:
             self._find_orphans()
         for execution in executions:
-            # A piece's own failure stands: the Kill may be its echo, by way of another piece.
+            # A piece's own failure stands: the Kill may be a result of it, by way of another piece.
             execution.interrupted |= execution.mode is None or execution.reason is None
             if at_once:
                 self._kill(execution)
@@ -184,7 +184,7 @@ class Supervisor:
         self._orphans.update(adopted, self.executions.values(), clock())
 
     def _take_finished(self) -> list[Execution]:
-        """Sort the inactive runs into those that are over and those that orphans hold up."""
+        """Remove and return the inactive executions that have no process left to wait for."""
         self._find_orphans()
         tree.kill(tree.trees(self._orphans.unowned()))
         now = clock()
@@ -210,7 +210,7 @@ class Supervisor:
 
     def _terminate(self, execution: Execution) -> None:
         members = self._members(execution)
-        if not was_job_terminated():  # A second one might cut a checkpoint short.
+        if not was_job_terminated():  # A second SIGTERM might cut a checkpoint short.
             tree.signal_groups(members, signal.SIGTERM)
         # A stopped process could not use its grace.
         tree.signal_groups(members, signal.SIGCONT)
@@ -222,7 +222,7 @@ class Supervisor:
 
     def _members(self, execution: Execution) -> list[int]:
         members = self._trees(execution)
-        # A signal is about to cut the ancestry that ties some of them to the run.
+        # A signal is about to cut the ancestry that ties some of them to the execution.
         execution.sessions |= tree.sessions(members)
         return members
 

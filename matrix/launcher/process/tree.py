@@ -19,7 +19,7 @@ _STATE, _PARENT, _START = 0, 1, 19
 
 
 class ProcessIdentity(NamedTuple):
-    """Of a process that is not our child, and whose pid may therefore come to be another's."""
+    """Names a process that is not our child, whose pid alone may come to be another's."""
 
     pid: int
     start_tick: int
@@ -47,7 +47,7 @@ def kill_descendants(spare: Collection[int] = ()) -> None:
 
 
 def children(pid: int) -> list[int]:
-    """Zombies included. Exact only if nothing is reaped meanwhile."""
+    """The children of a process, zombies included. Exact only if none is reaped meanwhile."""
     threads = _listdir(f"/proc/{pid}/task")
     return [int(child) for tid in threads for child in _read(pid, f"task/{tid}/children").split()]
 
@@ -64,7 +64,7 @@ def signal_groups(pids: Collection[int], number: signal.Signals) -> None:
     """Signal these processes once each, along with their process groups.
 
     A signal to a group also reaches a child that is being forked. A group never spans sessions, so
-    the group of an attempt's process holds nothing but that attempt's processes.
+    the group of an attempt's process contains nothing but that attempt's processes.
     """
     groups = []
     for pid in pids:
@@ -87,7 +87,7 @@ def kill(pids: Collection[int]) -> None:
 
 
 def pin(pids: Iterable[int], cpus: Collection[int]) -> None:
-    """Move every thread of these processes."""
+    """Move every thread of these processes to `cpus`."""
     for pid in pids:
         for thread in _listdir(f"/proc/{pid}/task"):
             with suppress(*_OUT_OF_REACH):
@@ -108,7 +108,7 @@ def environment(pid: int) -> set[bytes]:
 
 
 def open_files(pid: int) -> set[str]:
-    """What its descriptors refer to: paths, or names such as pipe:[1234]."""
+    """What a process's descriptors refer to: paths, or names such as pipe:[1234]."""
     found = set()
     for fd in _listdir(f"/proc/{pid}/fd"):
         with suppress(*_OUT_OF_REACH):
@@ -145,7 +145,7 @@ def is_alive(process: ProcessIdentity) -> bool:
 
 
 def _status(pid: int) -> list[bytes]:
-    # These follow the program's name, which may hold spaces and parentheses.
+    # These follow the program's name, which may contain spaces and parentheses.
     return _read(pid, "stat").rpartition(b")")[2].split()
 
 
@@ -155,7 +155,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def proportional_bytes(pid: int) -> int:
-    """Its memory, with each page divided among those who share it. Costs a walk over its pages.
+    """A process's memory, with each page divided among its sharers. Costs a walk over its pages.
 
     Mapped files are left out where the kernel can tell them apart, since it can drop their pages.
     """
@@ -166,7 +166,7 @@ def proportional_bytes(pid: int) -> int:
 
 
 def peak_bytes(pid: int) -> int:
-    """The most that has been resident since its last exec."""
+    """The most memory that a process has had resident since its last exec."""
     return _sizes(pid, "status")[b"VmHWM"]
 
 

@@ -3,9 +3,10 @@
 Puts one request to a launcher, and prints the answer. It runs by itself, from a wrapper or from a
 task prolog, and so imports only the standard library.
 
-A request is one datagram: the kind, the attempt's mark, the rank's place among those of its piece
-and their number, the values of VARIABLES, and the first arguments, with NULs between them. The
-answer is one byte of exit status, and text: the changes to make after 0, else the reason.
+A request is one datagram: the caller's role (srun, sbatch or rank), the attempt's mark, the rank's
+place among those of its piece and their number, the values of VARIABLES, and the first arguments,
+with NULs between them. The answer is one byte of exit status, and text: the changes to make after
+0, else the reason.
 """
 
 import os
@@ -25,7 +26,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def open_socket(address: bytes) -> socket.socket:
-    """An abstract one, which needs no file system. An empty address is the kernel's choice."""
+    """Open an abstract socket, which needs no file system. The kernel picks an empty address."""
     endpoint = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     endpoint.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
     endpoint.bind(address and b"\0" + address)
@@ -70,7 +71,10 @@ def _route_of_task() -> list[bytes]:
 
 
 def _route_of_rank() -> list[bytes] | None:
-    """None for a rank that is not on the task's nodes, or of another job."""
+    """The address, mark, place and count for this rank's request.
+
+    None if the rank is not on the task's nodes, or is of another job.
+    """
     job, *pieces = os.environb[b"SLURM_MATRIX_PIECES"].split()
     here = os.environb[b"SLURMD_NODENAME"]
     routes = [

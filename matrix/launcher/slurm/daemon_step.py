@@ -28,12 +28,12 @@ only one task on each node, and ends the whole step when one node is lost.
 
 
 def was_job_terminated() -> bool:
-    """For a launcher, which blocks SIGTERM. If Slurm has sent it one, its tasks have had theirs."""
+    """Whether Slurm has sent SIGTERM to this launcher, which blocks it, and so to its tasks."""
     return "SLURM_JOB_ID" in os.environ and signal.SIGTERM in signal.sigpending()
 
 
 def job_variables() -> dict[str, str]:
-    """Those that hold for the whole of this process's Slurm job."""
+    """The Slurm variables that are true of the whole of this process's Slurm job."""
     is_in_task = "SLURM_MATRIX_LAUNCHER" in os.environ
     left_out = _OF_A_STEP + _OF_A_NODE + _OF_A_TASKS_STEPS * is_in_task
     return {
@@ -44,7 +44,7 @@ def job_variables() -> dict[str, str]:
 
 
 def job_has_gpus_here() -> bool:
-    """Whole ones. A step cannot ask for a GPU of which its job has only a share."""
+    """Whether the job has whole GPUs on this node. A step cannot ask for a part of one."""
     shares = {"SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"}
     return "SLURM_GPUS_ON_NODE" in os.environ and shares.isdisjoint(os.environ)
 
@@ -56,5 +56,5 @@ def leave_step(of_job: Mapping[str, str]) -> None:
             del os.environ[name]
     os.environ.update(of_job)
     if "SLURM_JOB_ID" in of_job:
-        # Or a task's srun would wait for the CPUs that other tasks' steps hold.
+        # Or a task's srun would wait for the CPUs that other tasks' steps have.
         os.environ["SLURM_OVERLAP"] = "1"

@@ -14,25 +14,25 @@ from matrix.launcher.slurm.variables import PROLOG, STEP_OPTIONS, Changes
 from matrix.model.errors import InputError
 
 MOST_PIECES = 2000
-"""One variable names them all, and Linux limits it to 128 KiB."""
+"""One variable names all of a step's pieces, and Linux limits it to 128 KiB."""
 
 
 class StepPiece(Struct, frozen=True, array_like=True):
     """What a step needs to know of one piece of a task."""
 
     node: str
-    """By Slurm's name."""
+    """Slurm's name for the node."""
     ranks: int
     cores: int
     gpus: int
     job_has_gpus: bool
-    """On that node."""
+    """Whether the Slurm job has GPUs on that node."""
     launcher: bytes
     mark: bytes
 
 
 class StepResources(NamedTuple):
-    """What a step asks for of each piece. A 0 is all that the piece has."""
+    """What a step asks for of each piece. A 0 means all that the piece has."""
 
     cpus_per_rank: int = 0
     gpus_per_rank: int = 0
@@ -78,7 +78,7 @@ def place(request: Request, pieces: Sequence[StepPiece], busy: Sequence[int]) ->
 
 
 def _expanded(nodelist: str) -> list[str]:
-    """Nothing if it is a file's name, or for srun to refuse."""
+    """The names in a node list. Empty if it is a file's name, or is left for srun to refuse."""
     try:
         return expand(nodelist)
     except InputError:
@@ -88,7 +88,7 @@ def _expanded(nodelist: str) -> list[str]:
 def _distribute(
     request: Request, pieces: Sequence[StepPiece], order: list[int]
 ) -> list[int] | None:
-    """The task's own ranks if those are what is asked for, or else one to each piece in turn."""
+    """Ranks for each piece: the task's own if the step asks for those, or else round robin."""
     nodes = list(dict.fromkeys(pieces[at].node for at in order))
     if request.min_nodes > len(nodes):
         return None
@@ -124,7 +124,7 @@ def hostfile(pieces: Sequence[StepPiece], counts: Sequence[int]) -> bytes:
 
 
 def step_variables(pieces: Sequence[StepPiece], counts: Sequence[int], path: bytes) -> Changes:
-    """srun's options for such a step, whose host file is at `path`.
+    """The variables that make srun start `counts` ranks on `pieces`, with the host file `path`.
 
     The step overlaps all that the job has on its nodes, because Slurm would confine it to CPUs and
     GPUs of its own choice. The task prolog then narrows each rank down to the task's.

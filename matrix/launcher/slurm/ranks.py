@@ -1,4 +1,4 @@
-"""Takes the ranks of a task's steps into its run, and gives them their part of its slot."""
+"""Adopting the ranks of a task's Slurm steps, and giving each its part of the task's slot."""
 
 import os
 from collections import Counter
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass
 class _LocalStep:
-    """What one step has of a run's slot."""
+    """What one step has of an execution's slot."""
 
     cpu_ids: list[int]
     gpu_ids: list[str]
@@ -39,7 +39,7 @@ class StepRanks:
     def __init__(self, node: bytes, supervisor: Supervisor) -> None:
         self._node, self._supervisor = node, supervisor
         self._steps: dict[tuple[Execution, bytes], _LocalStep] = {}
-        """By Slurm's id."""
+        """By execution and Slurm's step id."""
 
     def admit(
         self,
@@ -49,7 +49,10 @@ class StepRanks:
         count: int,
         seen: Mapping[bytes, bytes],
     ) -> Changes:
-        """`place` is among the step's `count` ranks on this piece. `seen` has its variables."""
+        """Adopt and pin a rank, and return the changes to its environment.
+
+        The rank is number `place` of the step's `count` on this piece. `seen` has its variables.
+        """
         if execution is None or rank is None or execution.state is not ExecutionState.RUNNING:
             raise LaunchError("the task that started this step has ended")
         self._supervisor.adopt(execution, rank)
@@ -99,7 +102,7 @@ class StepRanks:
 
 
 def _least_used(ids: Sequence[T], count: int, taken: Iterable[Iterable[T]]) -> list[T]:
-    """All of them, if `count` is 0."""
+    """The `count` ids that are taken least often, or all the ids if `count` is 0."""
     users = Counter(chain.from_iterable(taken))
     return sorted(ids, key=users.__getitem__)[:count] if count else list(ids)
 

@@ -24,7 +24,7 @@ from matrix.model.quoting import quote
 
 
 class _PlacedStep(NamedTuple):
-    """One that may still be running."""
+    """A Slurm step that was placed inside a task, and may still be running."""
 
     srun: ProcessIdentity | None
     execution: Execution
@@ -121,7 +121,7 @@ class StepServer:
 
 
 def _copies(execution: Execution) -> int:
-    """Of the task's command."""
+    """How many copies of the task's command the attempt starts."""
     rank_map, launch = execution.attempt.rank_map, execution.spec.demand.launch
     if rank_map is None or launch == "once":
         return 1

@@ -9,7 +9,7 @@ from itertools import groupby
 from matrix.model.launcher_messages import RankMap
 
 Changes = dict[bytes, bytes | None]
-"""To an environment. None unsets a variable."""
+"""Changes to an environment. None unsets a variable."""
 
 _HERE = os.path.dirname(os.fsencode(os.path.abspath(__file__)))
 WRAPPERS = os.path.join(_HERE, b"bin")
@@ -33,11 +33,11 @@ OF_A_TASK = (
     *(b"SLURM_HOSTFILE", b"SLURM_OVERCOMMIT", b"SLURM_MEM_PER_NODE"),
     *(b"SLURM_KILL_BAD_EXIT", b"SLURM_TASK_PROLOG", b"SLURM_MATRIX_PIECES"),
 )
-"""All in which a task may differ from its job."""
+"""All the variables in which a task may differ from its Slurm job."""
 
 
 def new_launcher_address() -> bytes:
-    """Empty if this launcher's tasks cannot start steps on its node."""
+    """An address for the StepServer. Empty if tasks cannot start Slurm steps on this node."""
     is_on_a_node = "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" in os.environ
     return (
         b"matrix-" + os.urandom(8).hex().encode() if is_on_a_node and shutil.which("srun") else b""
@@ -45,7 +45,7 @@ def new_launcher_address() -> bytes:
 
 
 def wrapper_variables(address: bytes) -> dict[bytes, bytes]:
-    """They begin with SLURM_ because srun passes those on, even with --export=NONE."""
+    """The wrappers' variables. srun passes on names in SLURM_, even with --export=NONE."""
     return {
         b"SLURM_MATRIX_LAUNCHER": address,
         b"SLURM_MATRIX_PYTHON": os.fsencode(sys.executable),
@@ -55,7 +55,8 @@ def wrapper_variables(address: bytes) -> dict[bytes, bytes]:
 
 
 def process_variables(cores: int, gpus: int) -> Changes:
-    """For any process of a task: it is the only rank, unless `rank_variables` says otherwise.
+    """The Slurm variables of any process: it is the only rank, unless `rank_variables` overrides
+    them.
 
     Libraries such as Lightning take SLURM_NTASKS as a sign that srun has started them, and then
     need the rest. So a plain task has the whole set if the job has that one, and else none.
@@ -76,7 +77,7 @@ def process_variables(cores: int, gpus: int) -> Changes:
 
 
 def rank_variables(rank_map: RankMap, cpus: int) -> list[Changes]:
-    """For each rank of this piece, as if the task were a job of its own with `cpus` for each."""
+    """The Slurm variables of each rank here, as if the task were a job with `cpus` per rank."""
     local_ranks = range(rank_map.pieces[rank_map.here].ranks)
     if b"SLURM_JOB_ID" not in os.environb:
         return [{} for _ in local_ranks]
@@ -104,7 +105,7 @@ def rank_variables(rank_map: RankMap, cpus: int) -> list[Changes]:
 
 
 def refusing_variables(advice: str) -> Changes:
-    """They fail any step of several ranks that bypasses the wrapper, as srun by its path does."""
+    """Variables that fail a step of several ranks if it calls srun by path, past the wrapper."""
     if b"SLURM_JOB_ID" not in os.environb:
         return {}
     return {
@@ -125,6 +126,6 @@ def _rank_of(size: int, rank: int, local_rank: int, node: int) -> Changes:
 
 
 def _counts(counts: list[int]) -> bytes:
-    """As in `72(x2),36`."""
+    """Counts in Slurm's notation, as in `72(x2),36`."""
     repeats = ((count, len(list(alike))) for count, alike in groupby(counts))
     return b",".join(b"%d(x%d)" % (count, n) if n > 1 else b"%d" % count for count, n in repeats)

@@ -15,7 +15,7 @@ from matrix.model.launcher_messages import REPORT_S, Attempt, Slot
 BATCH_S = 0.005
 BATCH_CALLS = 128
 START_S = 300.0
-"""What a worker may take to start, on top of its first call's timeout."""
+"""How long a worker may take to start, on top of its first call's timeout."""
 RESTART_S = 1.0
 """For this long after a worker failed to start, calls that need a new one fail as it did."""
 
@@ -41,7 +41,7 @@ class FunctionRunner:
         self._timer = Timer(loop, self._on_timer)
         self._busy: dict[WorkerHandle, Group] = {}
         self._failures: dict[int, _StartFailure] = {}
-        """By group: until when no worker is started, and the last one's exit code and output."""
+        """By group, the last worker that failed to start."""
 
     def start(self, group: Group, slot: Slot, attempt: Attempt) -> None:
         """Put a worker in the slot, with this call and perhaps more from the backlog."""
@@ -55,7 +55,7 @@ class FunctionRunner:
         self._give(group, worker, attempt)
 
     def free_gpus(self, slots: list[Slot]) -> None:
-        """Commands are about to run in these."""
+        """Kill the idle workers that have the GPUs of these slots, where commands will run."""
         for slot in slots:
             if slot.gpu_ids:
                 self._pool.free_gpus(slot)
@@ -69,10 +69,10 @@ class FunctionRunner:
                     self._pool.stop(worker, at_once=at_once or not worker.has_started)
 
     def on_finished(self, execution: Execution) -> None:
-        """The last process of a worker is dead."""
+        """Report the calls of a worker whose last process is dead, and refill its slot."""
         worker = self._pool.remove(execution.attempt.id)
         outcome = worker.finish()
-        # A blob belongs to one attempt, so it cannot be repeated.
+        # An output file belongs to one attempt, so only inline output can be repeated.
         if outcome and outcome.reason == "launch" and isinstance(outcome.stderr, bytes):
             now = clock()
             self._failures = {g: each for g, each in self._failures.items() if now < each.retry_at}
@@ -88,7 +88,7 @@ class FunctionRunner:
 
     def _on_ready(self, worker: WorkerHandle) -> None:
         if worker.calls:
-            # It has only now started, and been sent the call that it was started for.
+            # The worker has only now started, and been sent the call that it was started for.
             self._watch(worker)
         elif self._has_lease() and worker.is_usable():
             group = self._busy[worker]
@@ -105,7 +105,8 @@ class FunctionRunner:
         backlog, more = group.backlog, 0
         if worker.call_s is not None and group.definition.spec.timeout_s is None:
             size = min(BATCH_CALLS, int(BATCH_S / max(worker.call_s, 1e-9)))
-            # No more than its part, so that every slot that was just fed finds a call.
+            # No more than this slot's part of the backlog, so that every slot that was just fed
+            # finds a call.
             more = max(0, min(size, (len(backlog) + 1) // group.slots) - 1)
         return_by = backlog.deadline()
         worker.give([first, *backlog.take_many(more)], return_by)

@@ -1,4 +1,4 @@
-"""The inside of a function worker: its side of matrix.launcher.workers.protocol."""
+"""The code that runs in a worker process: its side of matrix.launcher.workers.protocol."""
 
 import ctypes
 import io
@@ -23,10 +23,10 @@ _c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
 
 class CallHandler(Protocol):
     def prepare(self, batch: list[list[bytes]]) -> None:
-        """Hear of calls that are about to be made. Any of them may yet be taken back."""
+        """Prepare for calls that are about to be made. The launcher may yet take any back."""
 
     def call(self, values: list[bytes]) -> tuple[bool, bytes]:
-        """Whether the call succeeded, and a value of at most INLINE_BYTES."""
+        """Make a call. Returns whether it succeeded, and a value of at most INLINE_BYTES."""
 
 
 def serve(fd: int, make_handler: Callable[[bytes], CallHandler]) -> None:
@@ -48,12 +48,12 @@ def serve(fd: int, make_handler: Callable[[bytes], CallHandler]) -> None:
 
 
 class _LauncherHungUp(Exception):
-    """The launcher has hung up."""
+    """Ends `serve`: the launcher has closed the socket."""
 
 
 class _LauncherSocket:
     def __init__(self, fd: int) -> None:
-        # The socket may have come as standard input, which is for functions to find empty.
+        # The socket may have come as standard input, which functions must find empty.
         self._socket = socket.socket(fileno=os.dup(fd))
         self._socket.setblocking(True)
         with open(os.devnull, "rb") as null:

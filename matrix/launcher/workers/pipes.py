@@ -15,11 +15,11 @@ from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import INLINE_BYTES
 
 EXTRA_DESCRIPTORS = 5
-"""What a worker needs beyond a command."""
+"""How many descriptors a worker needs beyond a command."""
 
 
 class WorkerPipe:
-    """The launcher keeps both ends, so it meets neither an end-of-file nor a SIGPIPE."""
+    """A pipe of which the launcher keeps both ends, so it meets no end-of-file and no SIGPIPE."""
 
     def __init__(self, closing: ExitStack, *, writes_block: bool = False) -> None:
         self.reader, self.writer = os.pipe()
@@ -39,7 +39,7 @@ class WorkerPipe:
 
 
 class OutputPipe:
-    """Standard output or error, collected for one call after another."""
+    """A worker's standard output or error, collected for one call after another."""
 
     def __init__(self, closing: ExitStack, output_dir: bytes, *, kept: bool) -> None:
         self.pipe = WorkerPipe(closing, writes_block=True)
@@ -53,7 +53,7 @@ class OutputPipe:
 
 
 class WorkerSocket:
-    """The socket. A worker's death is left for the supervisor to notice."""
+    """The socket to a worker. The worker's death is left for the supervisor to notice."""
 
     def __init__(self, closing: ExitStack, loop: Loop, on_byte: Callable[[bytes], None]) -> None:
         self._socket, self.theirs = map(closing.enter_context, socket.socketpair())
@@ -78,7 +78,7 @@ class WorkerSocket:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _on_data(self, byte: bytes) -> None:
-        # They take turns, so there is never a second word.
+        # The launcher and the worker alternate, so there is never a second byte.
         if byte:
             self._on_byte(byte)
         else:
@@ -92,5 +92,5 @@ class ResultPipe:
         self._capacity = fcntl.fcntl(self.pipe.reader, fcntl.F_GETPIPE_SZ)
 
     def read(self) -> list[CallResult]:
-        """All that are complete."""
+        """All the results that have arrived whole."""
         return self._frames.feed(self.pipe.read(self._capacity))

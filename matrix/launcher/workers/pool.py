@@ -22,7 +22,7 @@ from matrix.model.launcher_messages import Attempt, Define, Slot
 
 IDLE_S = 60.0
 EXIT_S = 2.0
-"""For a dismissed worker's exit handlers, before it is sent SIGTERM."""
+"""How long a worker that was told to exit has for its exit handlers, before SIGTERM."""
 _IDLE_PER_SLOT = 2
 _MIN_IDLE = 4
 _ARGUMENTS = (b"-P", b"-m", b"matrix.futures.worker", b"0")
@@ -42,10 +42,10 @@ class WorkerPool:
         self._reporter, self._supervisor, self._budget = reporter, supervisor, budget
         self._timer = Timer(loop, self._on_timer)
         self._ids = itertools.count(-1, -1)
-        """For the workers' runs, which the daemon never hears of."""
+        """Attempt ids for the workers' executions, which the daemon never hears of."""
         self._workers: dict[int, WorkerHandle] = {}
         self._idle: dict[WorkerHandle, None] = {}
-        """Those that have waited longest come first."""
+        """The workers that have been idle longest come first."""
         self._exiting: dict[WorkerHandle, float] = {}
         self._max_idle = _MIN_IDLE
 
@@ -79,7 +79,7 @@ class WorkerPool:
         first: Attempt,
         on_ready: Callable[[WorkerHandle], None],
     ) -> WorkerHandle:
-        """Raises LaunchError or Starved."""
+        """Start a worker in the slot, for the call `first`. Raises LaunchError or Starved."""
         self.free_gpus(slot)
         definition = replace(definition, spec=_as_command(definition.spec))
         starter = Starter(self._loop, self._node, self._null, definition)
@@ -109,7 +109,7 @@ class WorkerPool:
         return worker
 
     def add_idle(self, worker: WorkerHandle) -> None:
-        """It has left its slot."""
+        """Keep a worker that has left its slot, for reuse."""
         worker.leave_slot()
         self._idle[worker] = None
         self._timer.fire_by(worker.since + IDLE_S)
@@ -117,12 +117,12 @@ class WorkerPool:
             self.shrink()
 
     def shrink(self) -> None:
-        """Let go of the worker that has been idle longest, if there is one."""
+        """Retire the worker that has been idle longest, if there is one."""
         if self._idle:
             self._retire(next(iter(self._idle)))
 
     def free_gpus(self, slot: Slot) -> None:
-        """Kill the idle workers that may hold memory on the GPUs of a slot that is not theirs."""
+        """Kill the idle workers that may have memory on the GPUs of a slot that is not theirs."""
         gpus = set(slot.gpu_ids)
         for worker in [*self._idle, *self._exiting]:
             if not gpus.isdisjoint(worker.execution.slot.gpu_ids):
@@ -138,7 +138,7 @@ class WorkerPool:
         worker.tell_to_exit()
 
     def remove(self, execution_id: int) -> WorkerHandle:
-        """Its processes are dead."""
+        """Remove and return a worker whose processes are dead."""
         worker = self._workers.pop(execution_id)
         self._idle.pop(worker, None)
         self._exiting.pop(worker, None)

@@ -1,6 +1,6 @@
 """What a launcher and a worker say to each other.
 
-On a socket they take turns. The launcher sends one byte that carries the worker's Pipes, and then
+On a socket they alternate. The launcher sends one byte that carries the worker's Pipes, and then
 its setup. From there on, the worker sends READY and gets a batch, or sends DRAIN and gets DRAINED.
 
 The rest goes through pipes, and wakes nobody:
@@ -34,5 +34,5 @@ class WorkerDescriptors(NamedTuple):
     tickets: int
     results: int
     stdout: int
-    """The launcher's end, like the next, only for seeing whether it is empty."""
+    """This and `stderr` are the reading ends, only for seeing whether the pipes are empty."""
     stderr: int

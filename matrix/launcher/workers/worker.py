@@ -1,4 +1,4 @@
-"""One worker process, and the calls that it has been given."""
+"""The launcher's handle on one worker process, and the calls that it has been given."""
 
 import os
 import time
@@ -20,7 +20,7 @@ from matrix.model.outcome import Outcome, Reason
 
 
 class WorkerHandle:
-    """To the supervisor it is one long run, which is how all its processes are found and ended."""
+    """The supervisor sees a worker as one long execution, and so finds and ends its processes."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class WorkerHandle:
         assert execution.spec.python is not None
         self.execution = execution
         self.calls: deque[Attempt] = deque()
-        """Those that it was given and that have not come back, in order."""
+        """The calls that it was given and that are neither reported nor returned, in order."""
         self.since = clock()
         """When it was started, was last given a batch, or became idle."""
         self.return_by = NEVER
@@ -83,7 +83,7 @@ class WorkerHandle:
         self.execution.idle, self.since = True, clock()
 
     def give(self, batch: list[Attempt], return_by: float) -> None:
-        """It must have no calls. One that is still starting is sent them when it is ready."""
+        """Give a batch to a worker that has no calls. One that is starting gets it once ready."""
         self.calls += batch
         self._spare_tickets = len(batch) - 1
         self.return_by = return_by if self._spare_tickets else NEVER
@@ -110,7 +110,7 @@ class WorkerHandle:
         self.call_s = (self._call_started - results[0].started) / len(results)
 
     def take_back(self) -> None:
-        """Return the calls that it has not begun, after which at most one is left.
+        """Return to the daemon the calls that the worker has not begun. At most one call is left.
 
         The first of a batch stays, as the slot's own: otherwise a worker that is slow to start or
         to prepare would never get to make a call.
@@ -121,7 +121,7 @@ class WorkerHandle:
         self.collect()
 
     def report_start(self) -> bool:
-        """Report the call in progress as started. Says whether there can be more to report."""
+        """Report the call in progress as started. Returns whether more starts may follow."""
         if self.calls and self.calls[0] is not self._reported:
             if not self._has_begun():
                 return self.has_started
@@ -130,12 +130,15 @@ class WorkerHandle:
         return len(self.calls) > 1
 
     def tell_to_exit(self) -> None:
-        """Tell it to exit. A call that it is making gets the outcome of the process."""
+        """Hang up, so that the worker exits. A call in progress gets the outcome of the process."""
         self._told_to_exit = True
         self._socket.hang_up()
 
     def finish(self) -> Outcome | None:
-        """Every process is dead. Gives the outcome of a call that was failed for that."""
+        """Report or return the calls of a worker whose processes are all dead.
+
+        Returns the outcome of the call that the death has failed, if there is one.
+        """
         self._drain()
         self.take_back()
         outcome = None
@@ -180,7 +183,7 @@ class WorkerHandle:
         return self._tickets.unread_bytes() < len(self.calls)
 
     def _death_fails_call(self) -> bool:
-        """A new worker's death always costs a call, or workers could be started without end."""
+        """A new worker's death always fails a call, or workers could be started without end."""
         if self._has_begun():
             return True
         return not self.execution.interrupted and (

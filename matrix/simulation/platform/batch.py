@@ -157,8 +157,11 @@ class _BatchSystem:
 
 
 class SchedulerCalls:
-    """A periodic call that follows no change does nothing but delay the next. Those are counted
-    here instead of simulated, so a short interval costs no time."""
+    """Decides when the scheduler may be called.
+
+    A periodic call that follows no change does nothing but delay the next call. Such calls are
+    counted here instead of simulated, so a short interval costs no time.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._period_s = policy.interval_s
@@ -166,7 +169,7 @@ class SchedulerCalls:
         self._last = 0.0
 
     def admit(self, now: float) -> bool:
-        """Counts a call, unless it comes too soon after the last and is dropped."""
+        """Count a call and return True, unless it is dropped for coming too soon after the last."""
         if self._period_s:
             self.next_periodic(now)
         if now - self._last < self._gap_s * (1 - _ROUNDING):
@@ -175,7 +178,7 @@ class SchedulerCalls:
         return True
 
     def next_periodic(self, now: float) -> float:
-        """The first from now on that is not dropped, unless another call comes before it."""
+        """The time of the next periodic call that is not dropped, if no other call comes first."""
         first = self._periods(self._last + self._gap_s)
         stride = self._periods(self._gap_s)
         if (passed := math.ceil((now - first) / stride - _ROUNDING)) <= 0:
@@ -188,22 +191,25 @@ class SchedulerCalls:
 
 
 class NodeAllocator:
-    """A node is its place in the platform's list. Lower places are given out first."""
+    """Which nodes are free, and which a job gets.
+
+    A node is known by its index in the platform's list. Lower indexes are given out first.
+    """
 
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._gpus = [host.gpus.number for host in hosts]
         self._jobs = [0] * len(hosts)
         self._free: dict[int, list[int]] = {}
-        """Heaps, by the number of GPUs."""
+        """Heaps of the free nodes, by their number of GPUs."""
         for node, gpus in enumerate(self._gpus):
             self._free.setdefault(gpus, []).append(node)
 
     def free(self, gpus: int) -> int:
-        """How many have no job, and at least so many GPUs."""
+        """How many nodes have no job and at least `gpus` GPUs."""
         return sum(map(len, self._heaps(gpus)))
 
     def take(self, count: int, gpus: int) -> list[int]:
-        """Free nodes, and when those run out, the ones with the fewest jobs."""
+        """Allocate free nodes, and when those run out, the nodes with the fewest jobs."""
         heaps = self._heaps(gpus)
         taken = [
             heapq.heappop(min(filter(None, heaps))) for _ in range(min(count, self.free(gpus)))

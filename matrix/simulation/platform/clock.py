@@ -1,4 +1,4 @@
-"""Virtual time, and processes that are generators of the signals that they wait for."""
+"""Virtual time, and processes that are generators of the events that they wait for."""
 
 import heapq
 import itertools
@@ -40,7 +40,7 @@ class VirtualClock:
         heapq.heappush(self._timers, (time, next(self._order), action))
 
     def last(self, action: Action) -> None:
-        """Once, after all else that is due at this instant."""
+        """Run `action` once, after all else that is due at this instant."""
         self._last[action] = None
 
     def fire(self, event: Event) -> None:
@@ -54,7 +54,7 @@ class VirtualClock:
         return event
 
     def run(self) -> Iterator[None]:
-        """Until nothing is due, pausing after each action."""
+        """Run until nothing is due, and yield after each action."""
         timers, ready, last = self._timers, self._ready, self._last
         while ready or timers or last:
             if ready:
@@ -69,7 +69,7 @@ class VirtualClock:
 
 
 class Scope:
-    """Processes that can be killed together. Each undoes what it holds in a `finally`."""
+    """Processes that can be killed together. Each releases its resources in a `finally`."""
 
     def __init__(self, clock: VirtualClock) -> None:
         self._clock = clock
@@ -77,7 +77,7 @@ class Scope:
         self._is_killed = False
 
     def start(self, process: Process) -> Event:
-        """Runs it until it first waits. The signal is its end."""
+        """Run a process until it first waits, and return the event of its end."""
         ended = self._processes[process] = Event()
         self._resume(process)
         return ended

@@ -8,7 +8,7 @@ from matrix.simulation.platform.sharing import FairSharing
 
 
 class FifoResource:
-    """Things that each serve one user at a time, first come, first served."""
+    """Units, such as GPUs, that each serve one user at a time, first come, first served."""
 
     def __init__(self, clock: VirtualClock, size: int) -> None:
         self._clock = clock
@@ -44,7 +44,7 @@ class SimulatedMachine:
         self._gpus: dict[Host, tuple[FifoResource, FifoResource]] = {}
 
     def gpus(self, host: Host) -> tuple[FifoResource, FifoResource]:
-        """Its GPUs, and the one link between them."""
+        """A host's GPUs, and the one link between them."""
         if host not in self._gpus:
             self._gpus[host] = (
                 FifoResource(self.clock, host.gpus.number),

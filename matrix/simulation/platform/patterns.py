@@ -18,7 +18,7 @@ class Flows(NamedTuple):
 
 
 def vector(payload: Payload, variables: Variables, ranks: int) -> Sequence[float]:
-    """Each rank's part."""
+    """Each rank's part of the payload."""
     if not isinstance(payload.size, Formula):
         return _listed(payload, payload.size, ranks, ranks)
     total = payload.size.amount(variables)
@@ -34,7 +34,7 @@ def vector(payload: Payload, variables: Variables, ranks: int) -> Sequence[float
 
 
 def matrix(payload: Payload, variables: Variables, ranks: int) -> list[Flows]:
-    """No pair of ranks is in two of the records."""
+    """The payload as flows between ranks. No pair of ranks is in two of the records."""
     if isinstance(payload.size, Formula):
         return _generated(payload.pattern, payload.size.amount(variables), ranks)
     sizes = enumerate(_listed(payload, payload.size, ranks, ranks * ranks))

@@ -1,4 +1,4 @@
-"""The ranks of a job on one set of nodes, and what each kind of task does there."""
+"""The ranks of a job on one set of nodes, and what each type of task does there."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,9 @@ class JobRanks:
     def start(
         self, iterations: Sequence[Sequence[TaskStep]], late: Sequence[Event] = ()
     ) -> list[Event]:
-        """Each rank's end, I/O included. The last ranks first wait for one of `late` each.
+        """Start the ranks, and return the event of each one's end, I/O included.
+
+        The last ranks first wait for one event of `late` each.
 
         Ranks that do the same on equal, private processors end together, so one stands for all.
         """
@@ -83,8 +85,10 @@ class JobRanks:
         yield from ends
 
     def _at_barrier(self, usage: ResourceUsage) -> Process:
-        """The last rank to arrive performs it for all. They meet in one order, so no two meetings
-        are open at once."""
+        """Wait for every rank. The last to arrive performs `usage` for all.
+
+        Ranks reach their barriers in the same order, so no two barriers are open at once.
+        """
         barrier = self._barrier
         self._arrived += 1
         if self._arrived == self._running:
@@ -126,10 +130,12 @@ class JobRanks:
         buffer = _buffer_of(host, step)
         if not buffer.is_striped or not size:
             return [single_resource(_disk(host, step), size)]
-        share = size / len(hosts)
-        flops = [(each, buffer.flops_per_byte * share) for each in hosts]
-        moving = parallel_task(self._machine.platform, [_directed(step, host, hosts, share)], flops)
-        return [moving, *(single_resource(_disk(each, step), share) for each in hosts)]
+        stripe = size / len(hosts)
+        flops = [(each, buffer.flops_per_byte * stripe) for each in hosts]
+        moving = parallel_task(
+            self._machine.platform, [_directed(step, host, hosts, stripe)], flops
+        )
+        return [moving, *(single_resource(_disk(each, step), stripe) for each in hosts)]
 
 
 def _directed(step: TaskStep, host: Host, stores: Sequence[Host], size: float) -> Traffic:

@@ -39,7 +39,7 @@ class Results(NamedTuple):
         return self.moves[-1].time if self.moves else 0.0
 
     def busy_nodes(self) -> Iterator[tuple[float, int]]:
-        """How many have a job, from each time on."""
+        """Yield the time of each change, and how many nodes have a job from then on."""
         jobs, busy = [0] * len(self.nodes), 0
         for change in self.moves:
             for node in change.taken:

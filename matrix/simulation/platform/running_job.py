@@ -15,11 +15,15 @@ from matrix.simulation.platform.steps import JobSize, TaskStep
 
 class Resize(Protocol):
     def __call__(self, request: int | None) -> list[Host]:
-        """The job's nodes after a request, or under None a scheduling point. New ones come last."""
+        """Return the job's nodes, new ones last. A scheduling point makes no `request`."""
 
 
 class RunningJob:
-    """Ranks need no word from here between two stops, so passes gather and then run together."""
+    """Takes a job through its phases.
+
+    The ranks need no coordination between two barriers or resizes, so the iterations in between are
+    gathered and then run together.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class RunningJob:
         self._size = JobSize(len(hosts), self._gpus, self._job.arguments)
 
     def _run_gathered(self) -> Process:
-        """Until every rank has done all that it was given."""
+        """Run the gathered iterations, until every rank has finished them."""
         iterations, late = self._iterations, self._expanding
         self._iterations, self._expanding = [], []
         yield from self._ranks.start(iterations, late) if iterations else late

@@ -19,7 +19,7 @@ _FULL = 1e-12
 
 class ResourceUsage(NamedTuple):
     amounts: dict[Resource, float]
-    """The flops or bytes that the whole activity takes of each. None is zero."""
+    """The flops or bytes that the whole activity takes of each resource. No amount is zero."""
     latency_s: float = 0.0
     max_rate: float = math.inf
 
@@ -32,7 +32,7 @@ class _Activity(Event):
         self.amounts, self.max_rate = usage.amounts, usage.max_rate
         self.left, self.rate, self.since = 1.0, 0.0, 0.0
         self.forecast: object = None
-        """The latest that took it into account. Earlier ones are void."""
+        """The activities that it last got a rate with. Timers for earlier lists are void."""
 
 
 class FairSharing:
@@ -100,9 +100,10 @@ class FairSharing:
 
 def _share(activities: list[_Activity], users: dict[Resource, dict[_Activity, float]]) -> None:
     """SimGrid's fair bottleneck. In rounds, each resource offers what it has left in equal parts,
-    and each activity takes what its tightest allows, until a full resource or its cap stops it.
+    and each activity takes what its tightest resource allows, until a full resource or its cap
+    stops it.
 
-    As in SimGrid, one that has stopped is charged its last gain again in each later round.
+    As in SimGrid, an activity that has stopped is charged its last gain again in each later round.
     """
     left = {resource: resource.per_second for resource in users}
     gains = dict.fromkeys(activities, 0.0)

@@ -12,7 +12,7 @@ from matrix.model.errors import InputError
 from matrix.simulation.platform import patterns
 
 MAX_REPEATS = 100_000_000
-"""Of tasks in one phase, counting through its iterations and sequences."""
+"""The most tasks in one phase, counting through its iterations and sequences."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,17 +20,17 @@ class TaskStep:
     task: Task
     repeats: int
     work: Sequence[float] = ()
-    """By rank. In a GPU task it is that of each of the rank's GPUs."""
+    """Each rank's work. In a GPU task, the work of each of the rank's GPUs."""
     flows: Sequence[patterns.Flows] = ()
     gpus: int = 0
-    """That each rank uses."""
+    """How many GPUs each rank uses."""
     inside: Sequence[float] = ()
     """By rank, the bytes between its busiest two GPUs."""
     steps: Sequence["TaskStep"] = ()
 
     @cached_property
     def is_even(self) -> bool:
-        """Every rank does the same, and uses no more than its processor."""
+        """Whether every rank does the same, and uses no more than its processor."""
         return (
             self.task.kind in ("cpu", "idle", "busy_wait", "sequence")
             and not self.flows

@@ -11,10 +11,10 @@ TCP_WINDOW_BYTES = 4 << 20
 """No flow carries more than this in a round trip."""
 
 Traffic = tuple[Sequence[Host], Sequence[Host], float]
-"""So many bytes from each of the first hosts to each of the second but itself."""
+"""Sources, targets, and the bytes that each source sends to each target but itself."""
 
 _NEGLIGIBLE = 1e-100
-"""Flops or bytes. Less could make a rate overflow."""
+"""An amount of flops or bytes that counts as none. Less could make a rate overflow."""
 
 
 def single_resource(resource: Resource, amount: float) -> ResourceUsage:
@@ -24,7 +24,10 @@ def single_resource(resource: Resource, amount: float) -> ResourceUsage:
 def parallel_task(
     platform: Platform, traffic: Iterable[Traffic], flops: Iterable[tuple[Host, float]] = ()
 ) -> ResourceUsage:
-    """One activity. It costs time for each host and each pair of points, not each pair of hosts."""
+    """The usage of one activity that computes and sends on several hosts.
+
+    Working it out takes time for each host and each pair of points, not for each pair of hosts.
+    """
     amounts: defaultdict[Resource, float] = defaultdict(float)
     amounts.update((host.cpu, amount) for host, amount in flops)
     latency_s, max_rate = 0.0, math.inf

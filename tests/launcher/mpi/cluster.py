@@ -70,14 +70,14 @@ class Task:
         return [self.ended[piece].outcome for piece in range(len(self._pieces))]
 
     def failure(self) -> Outcome:
-        """The first that a piece came to by itself."""
+        """The first failure that a piece came to by itself."""
         self.finish()
         return next(
             e.outcome for e in self.ended.values() if e.outcome.reason and not e.interrupted
         )
 
     def output(self) -> str:
-        """Of a task that must succeed."""
+        """The standard output of a task that must succeed."""
         outcomes = self.finish()
         assert not any(e.outcome.reason or e.interrupted for e in self.ended.values()), outcomes
         return b"".join(outcome.stdout for outcome in outcomes).decode()

@@ -107,7 +107,7 @@ def test_a_wrapped_open_mpi_program_fails_rather_than_run_as_singletons(cluster,
 
 
 @pytest.mark.parametrize(
-    ("kind", "command", "advice"),
+    ("mpi", "command", "advice"),
     [
         ("cray", "{}", b"uses Cray MPICH and cannot be started per rank; run it through srun"),
         ("cray", "cd / && {} 300; true", b"uses Cray MPICH"),
@@ -116,8 +116,8 @@ def test_a_wrapped_open_mpi_program_fails_rather_than_run_as_singletons(cluster,
         ("deaf", "{}", b"ignored our PMI-1 server and cannot be started per rank"),
     ],
 )
-def test_an_mpi_that_ignores_pmi_1_fails_with_advice(cluster, tmp_path, kind, command, advice):
-    command = command.replace("{}", mpis.build_stand_in(kind, tmp_path))
+def test_an_mpi_that_ignores_pmi_1_fails_with_advice(cluster, tmp_path, mpi, command, advice):
+    command = command.replace("{}", mpis.build_stand_in(mpi, tmp_path))
     assert advice in cluster.start([2, 1], command, environment=SETTINGS).failure().stderr
 
 
@@ -160,7 +160,7 @@ def test_the_mpirun_of_another_mpi_starts_no_singletons(cluster, build, launcher
     assert not any(b"size=" in outcome.stdout for outcome in outcomes)
 
 
-def test_nor_does_it_from_a_script(cluster, tmp_path):
+def test_the_mpirun_of_another_mpi_is_caught_inside_a_script(cluster, tmp_path):
     script = f"cd /; {mpiexec('openmpi4')} {mpis.build_stand_in('deaf', tmp_path)} 300"
     failure = cluster.start([2], script, **once("openmpi4")).failure()
     assert b"this mpirun is of another MPI" in failure.stderr

@@ -26,7 +26,7 @@ def test_a_remote_command_runs_in_its_piece_with_its_callers_directory_and_varia
     ]
 
 
-def test_callers_beyond_the_capacity_wait_their_turn(cluster):
+def test_callers_beyond_the_capacity_wait_to_be_accepted(cluster):
     script = (
         f"for n in 1 2 3 4 5 6; do {THERE} 'touch '$n'; until [ -e go ]; do sleep .01; done' & "
     )

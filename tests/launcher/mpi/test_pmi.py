@@ -15,7 +15,7 @@ def rank_map(ranks, here=0):
 
 
 class World:
-    """The servers of one team. Relays keep their order only between one pair of pieces."""
+    """The servers of one attempt. Relays keep their order only between one pair of pieces."""
 
     def __init__(self, *ranks):
         self.answers = defaultdict(list)
@@ -79,7 +79,7 @@ def well_behaved_rank(world, rank, size, entered):
 
 
 @pytest.mark.parametrize("ranks", [(1,), (3,), (2, 1, 3)])
-def test_barriers_hold_everyone_and_publish_every_key_in_any_interleaving(ranks):
+def test_barriers_wait_for_every_rank_and_publish_every_key_in_any_interleaving(ranks):
     for seed in range(200):
         world, entered, choose = World(*ranks), [0, 0, 0], random.Random(seed).choice
         running = [well_behaved_rank(world, r, sum(ranks), entered) for r in range(sum(ranks))]

@@ -30,7 +30,7 @@ def test_launching_by_node_gives_each_piece_one_process_and_needs_no_relay(clust
     assert task.relays == 0
 
 
-def test_each_rank_is_pinned_to_its_own_share_of_the_slot(cluster):
+def test_each_rank_is_pinned_to_its_own_part_of_the_slot(cluster):
     first, *_, last = [*sorted(os.sched_getaffinity(0))] * 2
     script = "echo $RANK $(grep Cpus_allowed_list /proc/$$/status | cut -f2)"
     output = cluster.start([2], script, slots=[{"cpu_ids": (last, first)}]).output()
@@ -48,7 +48,7 @@ def test_a_host_file_is_reused_replaced_if_deleted_and_removed_with_the_last_job
 
 
 @pytest.mark.parametrize("launch", ["rank", "node", "once"])
-def test_a_job_submitted_by_a_rank_inherits_nothing_about_the_rank_map(cluster, launch):
+def test_a_job_submitted_by_a_rank_inherits_none_of_its_rank_variables(cluster, launch):
     [outcome] = cluster.start([1], "env", "-0", launch=launch).finish()
     daemon = cluster.daemons[0]
     nested = daemon.run("env", "-0", environment=variables(outcome))
@@ -127,7 +127,7 @@ def test_a_piece_without_processes_still_obeys_timeout_and_lease(cluster):
     assert task.ended[1].interrupted
 
 
-def test_no_descriptor_outlives_a_rank_map(cluster):
+def test_no_descriptor_outlives_an_attempt_with_ranks(cluster):
     cluster.start([1, 1], "true").finish()
     before = [daemon.launcher.num_fds() for daemon in cluster.daemons]
     for launch in ("rank", "node", "once"):

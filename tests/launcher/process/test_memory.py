@@ -46,7 +46,7 @@ def test_pages_shared_between_processes_count_once(daemon):
     family = 'os.fork() and os.fork() and os.fork() and open("pid", "w").write(f"{os.getpid()}\\n")'
     sharing = daemon.start(hog(30, f"{family}; time.sleep(300)"), demand=limit(70))
     daemon.process("pid")
-    # The polls that convict this one also look at the first.
+    # The polls that find this task over its limit also look at the first.
     assert daemon.run(hog(20), demand=limit(10)).reason == "memory"
     daemon.run("true")
     assert sharing not in daemon.ended

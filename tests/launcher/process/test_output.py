@@ -17,7 +17,7 @@ def test_small_output_travels_with_the_result_byte_for_byte(daemon):
     assert (outcome.stdout, outcome.stderr) == (b"\xff\0a", b"\xfe")
 
 
-def test_output_moves_to_a_blob_one_byte_past_the_limit(daemon):
+def test_output_moves_to_an_output_file_one_byte_past_the_limit(daemon):
     data = os.urandom(INLINE_BYTES + 1)
     (daemon.work / "data").write_bytes(data)
     job = daemon.define(f"head -c {INLINE_BYTES} data; cat data >&2")
@@ -80,7 +80,7 @@ def test_an_unusable_output_directory_costs_output_but_not_the_task(daemon):
     assert (outcome.reason, outcome.stdout.size) == (None, 500_000)
 
 
-def test_a_flood_starves_neither_other_tasks_nor_the_lease_and_its_blob_is_removed(start_daemon):
+def test_a_flood_starves_neither_other_tasks_nor_the_lease_and_its_file_is_removed(start_daemon):
     daemon = start_daemon(prelude="ulimit -f 1000")
     flood = daemon.start("yes", "x")
     eventually(lambda: list(daemon.output_dir.glob("1/*")))

@@ -39,7 +39,7 @@ def test_slow_calls_travel_alone(calls, daemon):
 HOLD_THE_GIL = "import ctypes; ctypes.PyDLL(None).system(b'until [ -e go ]; do sleep 0.01; done')"
 
 
-def test_a_stuck_call_holds_back_neither_results_nor_the_calls_behind_it(calls, daemon):
+def test_a_stuck_call_delays_neither_results_nor_the_calls_behind_it(calls, daemon):
     group = calls.define()
     quick, stuck, *rest = calls.stick(group, HOLD_THE_GIL, *["note('ran')"] * 3)
     daemon.settle([quick, *rest])
@@ -86,7 +86,7 @@ def test_output_belongs_to_the_call_that_wrote_it(calls, source):
         assert (outcome.stdout, outcome.stderr) == expected
 
 
-def test_much_output_goes_to_a_blob_and_unwanted_output_nowhere(calls, daemon):
+def test_much_output_goes_to_an_output_file_and_unwanted_output_nowhere(calls, daemon):
     group = calls.define(stderr="none")
     loud, after = calls.finish(group, ["print('x' * 300_000); os.write(2, b'y')", "print('z')"])
     assert daemon.output_file(group, loud.stdout).read_bytes() == b"x" * 300_000 + b"\n"

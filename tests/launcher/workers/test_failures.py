@@ -86,8 +86,8 @@ def test_killing_the_call_of_a_worker_that_never_starts_frees_its_slot(calls, da
 
 
 def test_losing_the_lease_ends_busy_and_idle_workers(calls, daemon):
-    resting = calls.define()
-    idle = calls.worker(resting)
+    idle_group = calls.define()
+    idle = calls.worker(idle_group)
     _, hung, behind = calls.stick(calls.define(), HANG, "note('ran')")
     child = daemon.process("child")
     daemon.lease(-1)
@@ -96,7 +96,7 @@ def test_losing_the_lease_ends_busy_and_idle_workers(calls, daemon):
     assert not exists(child)
     eventually(lambda: not exists(idle))
     daemon.lease(3600)
-    assert calls.call(resting, "").reason is None
+    assert calls.call(idle_group, "").reason is None
 
 
 def test_a_worker_over_its_memory_fails_the_call_in_progress(calls):

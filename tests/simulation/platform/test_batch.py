@@ -9,11 +9,11 @@ PERIODIC = {"schedule_on_job_submit": False, "schedule_on_job_finalize": False}
 
 
 def sizes(results, id):
-    """The job's number of nodes after each of its moves."""
-    changes = [
+    """The job's number of nodes after each change of its allocation."""
+    growth = [
         len(change.taken) - len(change.released) for change in results.moves if change.job == id
     ]
-    return [sum(changes[: n + 1]) for n in range(len(changes))]
+    return [sum(growth[: n + 1]) for n in range(len(growth))]
 
 
 def elastic(type, nodes=(1, 4), handlers=None, **options):

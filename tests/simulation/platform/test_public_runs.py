@@ -48,7 +48,7 @@ def test_both_files_of_the_short_run_are_elastisims_byte_for_byte(tmp_path):
 @pytest.mark.parametrize(
     ("name", "jobs"), [("wagomu", 8), pytest.param("example-project", 500, marks=pytest.mark.slow)]
 )
-def test_every_job_completes_and_no_node_is_held_twice(name, jobs):
+def test_every_job_completes_and_no_node_is_allocated_twice(name, jobs):
     results = run(name)
     assert [outcome.is_killed for outcome in results.outcomes] == [False] * jobs
     job_on = {}

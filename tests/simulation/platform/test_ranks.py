@@ -1,4 +1,4 @@
-"""Each kind of task against a time worked out by hand. Nodes do 1e9 flops and bytes a second."""
+"""Each type of task against a time worked out by hand. Nodes do 1e9 flops and bytes a second."""
 
 import pytest
 
@@ -158,7 +158,7 @@ def test_gpus_and_their_link_serve_one_job_at_a_time_in_order(ends):
     assert ends(using(2, sender, 0), using(2, sender, 1), **shared) == [5, 10]
 
 
-def test_a_killed_job_frees_its_gpus_its_place_in_line_and_its_share(ends):
+def test_a_killed_job_frees_its_gpus_its_place_in_the_queue_and_its_share(ends):
     shared = {"on": platform(1, **GPUS), "allow_oversubscription": True}
     hog = job(1, gpu(100e9), num_gpus_per_node=4)
     jobs = hog | {"walltime": 4}, hog | {"walltime": 2}, hog

@@ -12,7 +12,7 @@ from tests.simulation.platform.support import cpu, io, job, platform, sending
 SYSTEM_PYTHON = "/usr/bin/python3"
 TOLERANCE = 1e-6
 
-TALKS = {
+TRAFFIC = {
     "all_to_all": lambda i, j, n: True,
     "gather": lambda i, j, n: j == 0,
     "scatter": lambda i, j, n: i == 0,
@@ -47,11 +47,11 @@ def parts(total, pattern, n):
     return spread(total * (n if pattern == "uniform" else 1), list(map(WORKS[pattern], range(n))))
 
 
-def exchange(n, at, size, talk, flops, work):
+def exchange(n, at, size, pattern, flops, work):
     """A job, and a function from its nodes to the same load as SimGrid's parallel tasks."""
-    sizes = spread(size, [i != j and TALKS[talk](i, j, n) for i in range(n) for j in range(n)])
+    sizes = spread(size, [i != j and TRAFFIC[pattern](i, j, n) for i in range(n) for j in range(n)])
     amounts = parts(flops, work, n)
-    traffic = sending(sizes if talk == "matrix" else size, talk)
+    traffic = sending(sizes if pattern == "matrix" else size, pattern)
     task = cpu(amounts if work == "vector" else flops, work, coupled=True, **traffic)
     return job(n, task, at=at), lambda nodes: [(at, nodes, amounts, sizes)]
 
@@ -84,12 +84,12 @@ def compare(results, tmp_path):
     return both
 
 
-@pytest.mark.parametrize("talk", TALKS)
-def test_each_matrix_pattern_shares_links_as_in_simgrid(compare, talk):
+@pytest.mark.parametrize("pattern", TRAFFIC)
+def test_each_matrix_pattern_shares_links_as_in_simgrid(compare, pattern):
     compare(
         platform(5, attributes='bb_bw="2GBps" bb_lat="20us"'),
-        exchange(4, 0, 9e9, talk, 0, "uniform"),
-        exchange(3, 0.5, 5e9, talk, 0, "uniform"),
+        exchange(4, 0, 9e9, pattern, 0, "uniform"),
+        exchange(3, 0.5, 5e9, pattern, 0, "uniform"),
         transfer(3, 1, "pfs_write", 4e9, "all_ranks"),
     )
 
@@ -113,7 +113,7 @@ def test_a_random_mix_ends_as_in_simgrid(compare, seed):
         n, size, work = draw.randint(2, 5), draw.uniform(1e9, 2e10), draw.choice(list(WORKS))
         if draw.random() < 0.5:
             return transfer(n, at, draw.choice(["pfs_read", "pfs_write"]), size, work)
-        return exchange(n, at, size, draw.choice(list(TALKS)), draw.uniform(0, 5e9), work)
+        return exchange(n, at, size, draw.choice(list(TRAFFIC)), draw.uniform(0, 5e9), work)
 
     # On the fastest links the TCP window binds.
     on = platform(6, draw.choice([1e9, 2.5e9, 12.5e9])).replace("3000000000.0Bps", "9GBps")

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from matrix.formats.places import first_of, places_of
+from matrix.formats.tables import aligned
 from matrix.formats.wording import measured, plural, shortened
 from matrix.report import charts, page
 from matrix.report.advice import advise
@@ -11,7 +12,6 @@ from matrix.report.axes import Axis
 from matrix.report.balance import COLUMNS, Balance, Spread
 from matrix.report.facts import Facts
 from matrix.report.page import Markup
-from matrix.report.text import aligned
 
 CAUSES_SHOWN = 10
 _HINT_LETTERS, _COMMAND_LETTERS = 100, 500

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from matrix.formats.places import Place, short_host
+from matrix.formats.tables import aligned
 from matrix.formats.wording import abridged
-from matrix.report.text import aligned
 
 JOBS_SHOWN = FAILURES_SHOWN = 5
 _BAR = 10
+_GRID_GAP = 3
 _LEAST_HOST = 12
 _ANSWERING = ("up", "draining", "no lease")
 
@@ -160,12 +161,11 @@ def _node_grid(
         hosts = ["HOST", *(short_host(node.host) for node in nodes)]
         table = [(name, host, *rest) for (name, *rest), host in zip(table, hosts, strict=True)]
     heading, *cells = aligned(table, right=(2, 3) if has_hosts else (1, 2), gap=1)
-    step = len(heading) + 3
-    columns = max(1, (width + 3) // step)
+    columns = max(1, (width + _GRID_GAP) // (len(heading) + _GRID_GAP))
     depth = int(min(math.ceil(len(cells) / columns), most_rows))
     shown = cells[: depth * columns]
     lines = [[heading] * math.ceil(len(shown) / depth), *(shown[n::depth] for n in range(depth))]
-    texts = ["".join(cell.ljust(step) for cell in line).rstrip() for line in lines]
+    texts = aligned(lines, gap=_GRID_GAP)
     notes = [f"and {len(cells) - len(shown):,} more"] * (len(shown) < len(cells))
     if not has_hosts:
         troubled = [node for node in nodes if node.state != "up"]

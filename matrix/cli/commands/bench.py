@@ -18,6 +18,7 @@ from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
 from matrix.formats.graphs import MAX_GRAPH_TASKS, GraphTask, chunk_graph
+from matrix.formats.tables import aligned
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_TASKS, Chunk, JobSpec
@@ -133,8 +134,8 @@ def _measure(
     if as_json:
         show([{"job": reader.id, **figures}], (), as_json=True)
     else:
-        for name, value in figures.items():
-            line(f"{name.replace('_', ' '):18}{round(value, 3):,}")
+        rows = [(name.replace("_", " "), f"{round(value, 3):,}") for name, value in figures.items()]
+        line("\n".join(aligned(rows, gap=1)))
     return 0
 
 

@@ -16,6 +16,7 @@ from matrix.client.submit.fit import misfit
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.elastisim.scenario import read_scenario
+from matrix.formats.tables import aligned
 from matrix.formats.wfformat import read_wfformat
 from matrix.formats.wording import plural
 from matrix.model.errors import InputError
@@ -173,8 +174,7 @@ def _simulate_platform(
     if as_json:
         show([figures(results)._asdict()], (), as_json=True)
     else:
-        for label, value in headline(results):
-            line(f"{label.lower():16}{value}")
+        line("\n".join(aligned([(label.lower(), value) for label, value in headline(results)])))
     written = write_csv_files(results, out)
     if html:
         save(html, simulation_page(results, scenario.origin))

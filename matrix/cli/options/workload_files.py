@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matrix.cli.options import common as o
 from matrix.cli.render.terminal import Row, line, show
+from matrix.formats.tables import aligned
 from matrix.formats.wording import measured, plural
 from matrix.model.errors import InputError
 from matrix.planning.timed import TimedJob
@@ -65,8 +66,11 @@ def show_figures(
         }
         show([{**more, **figures}], (), as_json=True)
         return
-    line(f"tasks           {len(job.tasks):,}")
-    line(f"makespan        {measured(makespan_s)}")
-    line(f"efficiency      {efficiency:.1%} of {plural(sum(cores), 'core')}")
-    line(f"critical path   {measured(job.critical_path_s)}")
-    line(f"work per core   {measured(work_per_core_s)}")
+    rows = [
+        ("tasks", f"{len(job.tasks):,}"),
+        ("makespan", measured(makespan_s)),
+        ("efficiency", f"{efficiency:.1%} of {plural(sum(cores), 'core')}"),
+        ("critical path", measured(job.critical_path_s)),
+        ("work per core", measured(work_per_core_s)),
+    ]
+    line("\n".join(aligned(rows, gap=3)))

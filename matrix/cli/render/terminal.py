@@ -12,13 +12,13 @@ from typing import BinaryIO
 
 import click
 
+from matrix.formats.tables import ROWS_PER_BLOCK, aligned_blocks
 from matrix.formats.wording import shortened
 
 Row = Mapping[str, object]
 
 STDOUT, STDERR = 1, 2
 
-_ROWS_MEASURED = 1000
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 
 
@@ -97,18 +97,16 @@ def listed(jobs: Sequence[int]) -> str:
 
 
 def show(rows: Iterable[Row], columns: Sequence[str], *, as_json: bool) -> None:
-    """Streams the rows, so a table takes its widths from the first ones."""
-    remaining = iter(rows)
-    widths: list[int] = []
-    while some := list(itertools.islice(remaining, _ROWS_MEASURED)):
-        if as_json:
-            line("\n".join(map(json.dumps, some)))
-            continue
-        cells = [[_cell(row[column]) for column in columns] for row in some]
-        if not widths:
-            cells.insert(0, [column.upper().replace("_", " ") for column in columns])
-            widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        line("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+    """Streams the rows to standard output: whole as JSON lines, or `columns` of them as a table."""
+    if as_json:
+        texts = map(json.dumps, rows)
+        while block := list(itertools.islice(texts, ROWS_PER_BLOCK)):
+            line("\n".join(block))
+        return
+    headings = [column.upper().replace("_", " ") for column in columns]
+    cells = ([_cell(row[column]) for column in columns] for row in rows)
+    for block in aligned_blocks(headings, cells):
+        line("\n".join(block))
 
 
 def _cell(value: object) -> str:

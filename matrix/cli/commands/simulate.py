@@ -81,7 +81,7 @@ def simulate_command(
 
     \b
       matrix simulate montage.json --cluster-nodes 64 --cores 8
-      matrix simulate --job last --cluster-nodes 256 --cores 32 --html workload_files.html
+      matrix simulate --job last --cluster-nodes 256 --cores 32 --html whatif.html
       matrix simulate data/input/configuration.json --out results
     """
     if (file is None) == (job is None):

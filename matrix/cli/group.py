@@ -35,7 +35,7 @@ class _LazyGroup(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        # Modules live until the exit, so the collector need not walk them: not now, nor then.
+        # Modules live until the exit, so the garbage collector need never walk them.
         gc.disable()
         # A misspelt name loads them all, for click to suggest the nearest.
         for name in [cmd_name] if cmd_name in _MODULES else _MODULES:

@@ -10,17 +10,20 @@ from matrix.cluster.batch.detect import allocation_name
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import GetStatus
 
-WAY_ON = "Finished work is kept: `matrix run --resume` or `matrix up` continues the rest."
-ENDING = f"the allocation is ending, and tasks remain.\n{WAY_ON}"
+HOW_TO_CONTINUE = "Finished work is kept: `matrix run --resume` or `matrix up` continues the rest."
+ALLOCATION_ENDING = f"the allocation is ending, and tasks remain.\n{HOW_TO_CONTINUE}"
 
 
 class _Terminated(BaseException):
-    """Like KeyboardInterrupt it may land anywhere, and must pass every handler of errors."""
+    """Raised on SIGTERM. Like KeyboardInterrupt it can land anywhere, so it is no Exception."""
 
 
 @contextmanager
-def terminable() -> Iterator[None]:
-    """In an allocation, SIGTERM announces its end, and must leave the job as it is."""
+def out_of_time_on_sigterm() -> Iterator[None]:
+    """In an allocation, turns SIGTERM into OutOfTime, which leaves the job uncancelled.
+
+    SIGTERM is how a batch system announces that the allocation is ending.
+    """
 
     def on_signal(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # srun and the batch script may both send it.
@@ -32,15 +35,18 @@ def terminable() -> Iterator[None]:
     try:
         yield
     except _Terminated:
-        raise OutOfTime(ENDING) from None
+        raise OutOfTime(ALLOCATION_ENDING) from None
     finally:
         if signal.getsignal(signal.SIGTERM) is on_signal:
             signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager
-def until_cut_off(session: Session) -> Iterator[None]:
-    """Tells a cluster that was cut off from one that failed, or was stopped with `matrix down`."""
+def out_of_time_on_stop(session: Session) -> Iterator[None]:
+    """Raises OutOfTime in place of ClusterError if a signal or the walltime stopped the cluster.
+
+    A cluster that failed, or was stopped with `matrix down`, still gives ClusterError.
+    """
     try:
         yield
     except (OutOfTime, _Terminated):
@@ -50,13 +56,16 @@ def until_cut_off(session: Session) -> Iterator[None]:
         if session.epoch.was_cut_off():
             why = "the allocation is ending" if session.settings.allocation else "it got SIGTERM"
             raise OutOfTime(
-                f"the cluster has stopped, as {why}, and tasks remain.\n{WAY_ON}"
+                f"the cluster has stopped, as {why}, and tasks remain.\n{HOW_TO_CONTINUE}"
             ) from error
         raise
 
 
 def _stop_if_unused(session: Session) -> None:
-    """A batch system kills what outlives the script, and may give tasks no time to save."""
+    """Stops a temporary cluster that runs no job but ours.
+
+    A batch system kills whatever outlives the script, and may give tasks no time to save.
+    """
     if session.settings.is_temporary:
         with suppress(ClusterError):
             statuses = session.ask_nodes(GetStatus()).values()

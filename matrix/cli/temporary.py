@@ -1,9 +1,9 @@
-"""The cluster for a command that starts one if none is up."""
+"""Connects a command to the running cluster, or starts a temporary one for it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from matrix.cli.out_of_time import terminable, until_cut_off
+from matrix.cli.out_of_time import out_of_time_on_sigterm, out_of_time_on_stop
 from matrix.cli.render.terminal import listed, say
 from matrix.client import access
 from matrix.client.session import Session
@@ -16,14 +16,18 @@ from zht.view import View
 
 
 @contextmanager
-def any_cluster(
+def connect_or_start(
     directory: Directory, local_nodes: int | None, cores: int | None, no_pin: bool
 ) -> Iterator[tuple[Session, list[int]]]:
-    """A session, and the unfinished jobs that are paused if the cluster was started for it."""
+    """Yields a session, and the unfinished jobs that stay paused if this started the cluster."""
     started: list[list[int]] = []
     shape = Shape(local_nodes, cores, pin=not no_pin)
     startup = access.Startup(shape, on_started=started.append, say=say)
-    with terminable(), access.require(directory, startup) as session, until_cut_off(session):
+    with (
+        out_of_time_on_sigterm(),
+        access.require(directory, startup) as session,
+        out_of_time_on_stop(session),
+    ):
         given = {"--local-nodes": local_nodes, "--cores": cores, "--no-pin": no_pin}
         if not started and (ignored := [flag for flag, value in given.items() if value]):
             say(

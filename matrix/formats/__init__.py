@@ -1,1 +1,1 @@
-"""Readers of what users type and save: task lists, ranges, durations."""
+"""Readers of what users type and save, and the wording and layout of what they are shown."""

@@ -51,34 +51,34 @@ def _parse_item(item: str, text: str) -> range:
 
 
 def _stretches(spans: list[range]) -> Iterator[list[range]]:
-    """Cuts the spans wherever one starts or stops, and groups the pieces between two cuts."""
+    """Cuts the spans wherever one starts or stops, and groups the parts between two cuts."""
     waiting = sorted(spans, key=lambda span: span.start, reverse=True)
     active: list[range] = []
     for low, high in pairwise(sorted({cut for span in spans for cut in (span.start, span.stop)})):
         active = [span for span in active if span.stop > low]
         while waiting and waiting[-1].start == low:
             active.append(waiting.pop())
-        pieces: list[range] = []
+        parts: list[range] = []
         for span in sorted(active, key=lambda span: span.step):
-            piece = range(low + (span.start - low) % span.step, high, span.step)
-            if piece and not any(_contains(finer, piece) for finer in pieces):
-                pieces.append(piece)
-        if pieces:
-            yield pieces
+            part = range(low + (span.start - low) % span.step, high, span.step)
+            if part and not any(_contains(finer, part) for finer in parts):
+                parts.append(part)
+        if parts:
+            yield parts
 
 
-def _contains(finer: range, piece: range) -> bool:
-    return piece.start in finer and piece.step % finer.step == 0
+def _contains(finer: range, part: range) -> bool:
+    return part.start in finer and part.step % finer.step == 0
 
 
-def _union(pieces: list[range]) -> Iterable[range]:
-    if len(pieces) == 1:
-        return pieces
-    return _runs(index for index, _ in groupby(heapq.merge(*pieces)))
+def _union(parts: list[range]) -> Iterable[range]:
+    if len(parts) == 1:
+        return parts
+    return _runs(index for index, _ in groupby(heapq.merge(*parts)))
 
 
 def _runs(indexes: Iterator[int]) -> Iterator[range]:
-    """Ascending indexes as evenly spaced runs."""
+    """Packs ascending indexes into ranges of evenly spaced ones."""
     first = last = next(indexes)
     step = 1
     for index in indexes:

@@ -39,14 +39,14 @@ class Hole:
     arithmetic: bool = False
     """Bash may evaluate the value here, and evaluating text can run commands."""
     starts_command: bool = False
-    delicate: bool = False
-    """Even letters and digits could join what is around them to form syntax."""
+    may_form_syntax: bool = False
+    """Even letters and digits could join the text around the hole to form syntax."""
     opaque: bool = False
-    """No quoting written in place is sure to hold."""
+    """No quoting that is written in place of the hole is sure to protect a value."""
 
 
 def find_holes(script: bytes) -> list[Hole]:
-    """In order. Raises InputError for one that no variable can fill."""
+    """Returns the holes in order. Raises InputError for a hole that no variable can fill."""
     scanner = _Scanner(script)
     scanner.commands()
     return scanner.holes
@@ -57,7 +57,7 @@ class _Statement:
     """Where the scanner is in a list of commands."""
 
     words: list[bytes] = field(default_factory=list)
-    """Of the current command, from its name on."""
+    """The words of the current command, from its name on."""
     operand: list[Hole] = field(default_factory=list)
     """The holes of the last word."""
     in_test: bool = False
@@ -127,7 +127,7 @@ class _Scanner:
         for hole in holes:
             hole.arithmetic |= compared or evaluated
             hole.starts_command = not words and not _ASSIGNMENT.match(word)
-            hole.delicate |= hole.starts_command or state.in_test
+            hole.may_form_syntax |= hole.starts_command or state.in_test
         if state.in_test and word in _COMPARISONS:
             for hole in state.operand:
                 hole.arithmetic = True
@@ -169,7 +169,11 @@ class _Scanner:
                 holes += self._step("bare")
         word = self.text[start : self.at]
         for hole in holes:
-            hole.delicate = bool(re.search(rb"[~[{]", word)) or self._peek() in (b"<", b">", b"(")
+            hole.may_form_syntax = bool(re.search(rb"[~[{]", word)) or self._peek() in (
+                b"<",
+                b">",
+                b"(",
+            )
         return word, holes
 
     def _quoted(self, context: Context, closer: bytes) -> list[Hole]:
@@ -181,7 +185,7 @@ class _Scanner:
         return holes
 
     def _step(self, context: Context) -> list[Hole]:
-        """One character, escape or expansion."""
+        """Consumes one character, escape or expansion."""
         character = self._peek()
         self.at += 1
         if character == HOLE:

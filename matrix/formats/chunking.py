@@ -16,13 +16,13 @@ def check_task_count(count: int) -> None:
 
 
 def read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk] | None:
-    """The same chunks, or None if there are none. A mistake in the first is raised now."""
+    """Returns the same chunks, or None if there are none. A mistake in the first is raised now."""
     first = next(chunks, None)
     return None if first is None else chain([first], chunks)
 
 
 def chunk_rows(rows: Iterable[list[bytes]]) -> Iterator[Chunk]:
-    """Numbers the rows from 1."""
+    """Packs rows of values into chunks, with indexes from 1."""
     remaining = iter(rows)
     start = 1
     while batch := _next_batch(remaining):

@@ -36,7 +36,7 @@ def distinct_outputs(
         return
     with scratch_database(_SCHEMA, "check that each task has its own output file") as seen:
         for chunk in chain([first], remaining):
-            _claim(seen, _files(chunk, patterns, base))
+            _record_files(seen, _files(chunk, patterns, base))
             yield chunk
 
 
@@ -44,7 +44,9 @@ def _differ_by_index(patterns: list[Pattern], base: bytes, *, is_array: bool) ->
     """Whether the names are sure to be distinct, without trying every task."""
     shapes = set()
     for pattern in patterns:
-        if not is_array and any(placeholder.column != INDEX for placeholder in pattern.slots()):
+        if not is_array and any(
+            placeholder.column != INDEX for placeholder in pattern.placeholders()
+        ):
             return False
         one, two = (_resolve(pattern.fill(index, [b"%d" % index]), base) for index in (1, 2))
         if one == two != _DEVNULL:
@@ -55,19 +57,19 @@ def _differ_by_index(patterns: list[Pattern], base: bytes, *, is_array: bool) ->
 
 
 def _files(chunk: Chunk, patterns: list[Pattern], base: bytes) -> list[tuple[bytes, int]]:
-    claims = dict.fromkeys(
+    files = dict.fromkeys(
         (_resolve(pattern.fill(index, values), base), index)
         for index, values in chunk.tasks()
         for pattern in patterns
     )
-    return [claim for claim in claims if claim[0] != _DEVNULL]
+    return [file for file in files if file[0] != _DEVNULL]
 
 
 def _resolve(name: bytes, base: bytes) -> bytes:
     return os.path.normpath(name if name.startswith(b"/") else base + name)
 
 
-def _claim(seen: "Connection", files: list[tuple[bytes, int]]) -> None:
+def _record_files(seen: "Connection", files: list[tuple[bytes, int]]) -> None:
     if seen.executemany("INSERT OR IGNORE INTO files VALUES (?, ?)", files).rowcount == len(files):
         return
     for path, index in files:

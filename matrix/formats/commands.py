@@ -52,19 +52,21 @@ def compile_command(
     if not words[0].strip():
         raise InputError("the command is empty. Is it a variable that is not set?")
     patterns = [compile_pattern(word, columns) for word in words]
-    extra = _every(columns) if append and not any(p.slots() for p in patterns) else []
+    extra = _every(columns) if append and not any(p.placeholders() for p in patterns) else []
     if len(words) == 1:
         return _script(_appended(patterns[0], extra) if extra else patterns[0], pipefail)
 
     _refuse_shell_syntax(words)
     arguments: list[Pattern] = []
     for word, pattern in zip(words, patterns, strict=True):
-        slots = placeholders_of(word, columns)
-        arguments += [Pattern((placeholder,)) for placeholder in slots] if slots else [pattern]
+        placeholders = placeholders_of(word, columns)
+        arguments += (
+            [Pattern((placeholder,)) for placeholder in placeholders] if placeholders else [pattern]
+        )
     arguments += [Pattern((placeholder,)) for placeholder in extra]
     if is_exported_function(words[0], environment):
         return _script(joined(_call(arguments)), pipefail)
-    return Compiled(Command(tuple(p if p.slots() else p.fill(0, ()) for p in arguments)))
+    return Compiled(Command(tuple(p if p.placeholders() else p.fill(0, ()) for p in arguments)))
 
 
 def _every(columns: Columns) -> list[Placeholder]:
@@ -91,14 +93,14 @@ def is_exported_function(name: bytes, environment: Mapping[bytes, bytes]) -> boo
 
 
 def _call(arguments: list[Pattern]) -> Iterator[bytes | Placeholder]:
-    """A script in which each argument is one word."""
+    """Yields a script in which each argument is one word."""
     for position, argument in enumerate(arguments):
         yield b" " if position else b""
-        for piece in argument.pieces or (b"",):
-            yield quote(piece) if isinstance(piece, bytes) else piece
+        for fragment in argument.pieces or (b"",):
+            yield quote(fragment) if isinstance(fragment, bytes) else fragment
 
 
-def _appended(script: Pattern, slots: list[Placeholder]) -> Pattern:
+def _appended(script: Pattern, placeholders: list[Placeholder]) -> Pattern:
     text = script.fill(0, ()).rstrip(b"\n")
     find_holes(text)  # The script's own mistakes get their own message.
     refusal = InputError(
@@ -111,16 +113,18 @@ def _appended(script: Pattern, slots: list[Placeholder]) -> Pattern:
         raise refusal from None
     if hole.context != "bare" or hole.starts_command or ends_in_escape(text):
         raise refusal
-    return Pattern((text + b" ", *spaced(slots)))
+    return Pattern((text + b" ", *spaced(placeholders)))
 
 
 def _script(template: Pattern, pipefail: bool) -> Compiled:
-    slots = template.slots()
-    if not slots:
+    placeholders = template.placeholders()
+    if not placeholders:
         return Compiled(Command(script=template, pipefail=pipefail))
     holes = find_holes(b"".join(p if isinstance(p, bytes) else HOLE for p in template.pieces))
     integers = [
-        placeholder for placeholder, hole in zip(slots, holes, strict=True) if hole.arithmetic
+        placeholder
+        for placeholder, hole in zip(placeholders, holes, strict=True)
+        if hole.arithmetic
     ]
     readable = not any(hole.opaque or hole.context == "ansi" for hole in holes)
     command = Command(
@@ -135,31 +139,31 @@ def _with_variables(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Pl
     """Assigns each value to a variable, and then runs the template with references to those."""
     names = {
         placeholder: b"_matrix_%d" % n
-        for n, placeholder in enumerate(dict.fromkeys(template.slots()), 1)
+        for n, placeholder in enumerate(dict.fromkeys(template.placeholders()), 1)
     }
     for placeholder, name in names.items():
         yield from (name + b"=", Placeholder(placeholder.column, placeholder.part, "word"), b"; ")
     remaining = iter(holes)
-    for piece in template.pieces:
-        if isinstance(piece, bytes):
-            yield piece
+    for fragment in template.pieces:
+        if isinstance(fragment, bytes):
+            yield fragment
         elif (context := next(remaining).context) == "unexpanded":
             # Only integers come here, and they mean nothing to the parser.
-            yield Placeholder(piece.column, piece.part, "word")
+            yield Placeholder(fragment.column, fragment.part, "word")
         else:
-            yield _REFERENCES[context] % names[piece]
+            yield _REFERENCES[context] % names[fragment]
 
 
 def _with_values(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Placeholder]:
     remaining = iter(holes)
-    for piece in template.pieces:
-        if isinstance(piece, bytes):
-            yield piece
+    for fragment in template.pieces:
+        if isinstance(fragment, bytes):
+            yield fragment
         else:
-            yield Placeholder(piece.column, piece.part, _quoting(next(remaining)))
+            yield Placeholder(fragment.column, fragment.part, _quoting(next(remaining)))
 
 
 def _quoting(hole: Hole) -> Quoting:
     if hole.context == "single" or hole.context == "double":
         return hole.context
-    return "always" if hole.delicate and not hole.arithmetic else "word"
+    return "always" if hole.may_form_syntax and not hole.arithmetic else "word"

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Parent
 
 MAX_GRAPH_TASKS = 1_000_000
-"""A graph is held in memory, and all the parents of one task travel in one request."""
+"""A graph is kept in memory, and all the parents of one task travel in one request."""
 _EDGE_BYTES = 11
 
 
 class GraphTask(NamedTuple):
     parents: Sequence[int]
-    """Their places in the graph, from 0. A task's index is its place plus 1."""
+    """The parents' places in the list of tasks, from 0. A task's index is its place plus 1."""
     values: list[bytes]
     spec_id: int = 0
     name: str | None = None
@@ -22,11 +22,11 @@ class GraphTask(NamedTuple):
 class Cycle(Exception):
     def __init__(self, places: list[int]) -> None:
         self.places = places
-        """Each waits for the next, and the last for the first."""
+        """Each of these tasks waits for the next, and the last for the first."""
 
 
 def running_order(parents: Sequence[Sequence[int]]) -> list[int]:
-    """Every place, after its parents. An order that is already right is kept."""
+    """Sorts the places so that parents come first, or raises Cycle. A valid order is kept."""
     order: dict[int, None] = {}
     for start in range(len(parents)):
         # The tasks being visited, each waiting for the next, with the parents yet to look at.
@@ -46,7 +46,7 @@ def running_order(parents: Sequence[Sequence[int]]) -> list[int]:
 
 
 def chunk_graph(tasks: Sequence[GraphTask]) -> Iterator[Chunk]:
-    """A chunk holds consecutive tasks of one kind."""
+    """Packs the tasks into chunks, each of consecutive tasks with one spec id."""
     spans = list(_spans(tasks))
     edges = [Parent(chunk, at) for chunk, span in enumerate(spans) for at in range(len(span))]
     for span in spans:
@@ -61,7 +61,7 @@ def chunk_graph(tasks: Sequence[GraphTask]) -> Iterator[Chunk]:
 
 
 def graph_of(chunks: Sequence[Chunk]) -> list[Sequence[int]]:
-    """Each task's parents within its job, by place."""
+    """Returns each task's parents within its job, by place."""
     firsts = list(accumulate(map(len, chunks), initial=0))
     graph: list[Sequence[int]] = [()] * firsts[-1]
     for first, chunk in zip(firsts, chunks, strict=False):

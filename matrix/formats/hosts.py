@@ -20,7 +20,7 @@ _MAX_WORD = 1 << 18
 
 
 def read_hosts(given: str) -> list[str]:
-    """`given` is a file if there is one of that name. Each host comes once, where it first does."""
+    """Reads a host list, or the file of that name if there is one. Repeated hosts are dropped."""
     if "/" in given or os.path.isfile(given):
         named = _in_file(TextFile(given, None))
     else:
@@ -44,7 +44,7 @@ def _in_file(file: TextFile) -> Iterator[str]:
 
 
 def expand(text: str) -> list[str]:
-    """`a[01-03,7],b` in the order written, which is the one that Slurm's counts follow."""
+    """Expands `a[01-03,7],b` in the order written, which is the one that Slurm's counts follow."""
     if len(text) > _MAX_WORD:
         raise InputError(f"a host list is at most {_MAX_WORD >> 10} KiB long.")
     hosts: list[str] = []
@@ -65,7 +65,7 @@ def expand(text: str) -> list[str]:
 
 
 def _span(text: str, word: str) -> tuple[range, int]:
-    """The numbers, and how many digits they are padded to."""
+    """Returns the numbers of a range, and how many digits they are padded to."""
     match = _RANGE.fullmatch(text.strip())
     if match is None or not (numbers := range(int(match[1]), int(match[2] or match[1]) + 1)):
         raise InputError(f"{text[:40]!r} in {word[:80]!r} is not a number or a rising range.")
@@ -73,7 +73,7 @@ def _span(text: str, word: str) -> tuple[range, int]:
 
 
 def expand_counts(text: str) -> list[int]:
-    """Slurm's `72(x2),36`."""
+    """Expands Slurm's `72(x2),36` to [72, 72, 36]."""
     counts: list[int] = []
     for item in text.split(","):
         if (match := _COUNT.fullmatch(item)) is None or len(counts) > MAX_HOSTS:

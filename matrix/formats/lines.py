@@ -18,9 +18,9 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 class TextFile(Struct, frozen=True):
     path: str
-    """Or "-" for standard input."""
+    """"-" stands for standard input."""
     stdin: BinaryIO | None = None
-    """None if it is a terminal, or not to be read."""
+    """None if standard input is a terminal, or is not to be read."""
     null: bool = False
     """Lines end in NUL, and every other byte is data."""
 
@@ -39,7 +39,7 @@ class TextFile(Struct, frozen=True):
         return chain.from_iterable(self._batches())
 
     def read(self, most_bytes: int) -> bytes:
-        """Whole and as it is, for formats that have no lines."""
+        """Returns the whole file unchanged, for formats that have no lines."""
         try:
             with self._open() as stream:
                 data = stream.read(most_bytes + 1)
@@ -85,7 +85,7 @@ class TextFile(Struct, frozen=True):
         return batch
 
     def _whole_lines(self) -> Iterator[bytes]:
-        """The file in pieces that end where a line does, or that pass the limit on its length."""
+        """Yields the file in blocks that end where a line does, or that pass a line's limit."""
         rest = b""
         try:
             with self._open() as stream:

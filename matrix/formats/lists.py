@@ -19,7 +19,7 @@ SEPARATORS = (":::", ":::+", "::::", "::::+")
 class ValueList(Struct, frozen=True):
     source: TextFile | list[bytes]
     paired: bool = False
-    """It advances with the list before it, instead of multiplying it."""
+    """This list advances with the list before it, instead of multiplying it."""
 
     def values(self) -> Iterator[bytes]:
         return read_values(self.source) if isinstance(self.source, TextFile) else iter(self.source)
@@ -36,7 +36,7 @@ class ValueList(Struct, frozen=True):
 def split_lists(
     words: Sequence[str], stdin: BinaryIO | None, *, null: bool
 ) -> tuple[Sequence[str], list[ValueList]]:
-    """The command, and the lists that follow it."""
+    """Returns the command's words, and the lists that follow them."""
     starts = [at for at, word in enumerate(words) if word in SEPARATORS]
     lists: list[ValueList] = []
     for start, stop in zip(starts, [*starts[1:], len(words)], strict=False):

@@ -44,46 +44,46 @@ def compile_pattern(text: bytes, columns: Columns) -> Pattern:
     """Raises InputError for a placeholder that these columns cannot fill."""
     if b"\0" in text:
         raise InputError(f"{os.fsdecode(text)!r} holds a NUL byte, which no program can be given.")
-    return joined(_pieces(text, columns))
+    return joined(_fragments(text, columns))
 
 
 def placeholders_of(word: bytes, columns: Columns) -> list[Placeholder] | None:
-    """The slots of a word that is one placeholder and nothing else."""
+    """Returns what the word stands for if it is one placeholder and nothing else."""
     braces = _BRACES.fullmatch(word)
     return _resolve(braces["single"], columns) if braces and braces["single"] is not None else None
 
 
 def names_a_column(text: bytes, columns: Columns) -> bool:
-    """Whether a placeholder in it goes by the header."""
+    """Whether a placeholder in the text names a column of the header."""
     insides = (os.fsdecode(braces["single"] or b"") for braces in _BRACES.finditer(text))
     keys = (inside.removesuffix(part) for inside in insides for part in _PARTS)
     return any(key and not _POSITION.fullmatch(key) and columns.find(key) for key in keys)
 
 
-def spaced(slots: list[Placeholder]) -> list[bytes | Placeholder]:
-    return [piece for placeholder in slots for piece in (b" ", placeholder)][1:]
+def spaced(placeholders: list[Placeholder]) -> list[bytes | Placeholder]:
+    return [fragment for placeholder in placeholders for fragment in (b" ", placeholder)][1:]
 
 
-def joined(pieces: Iterator[bytes | Placeholder]) -> Pattern:
+def joined(fragments: Iterator[bytes | Placeholder]) -> Pattern:
     """A pattern with no empty text, and no text next to text."""
     merged: list[bytes | Placeholder] = []
-    for piece in pieces:
-        if merged and isinstance(piece, bytes) and isinstance(merged[-1], bytes):
-            merged[-1] += piece
-        elif piece != b"":
-            merged.append(piece)
+    for fragment in fragments:
+        if merged and isinstance(fragment, bytes) and isinstance(merged[-1], bytes):
+            merged[-1] += fragment
+        elif fragment != b"":
+            merged.append(fragment)
     return Pattern(tuple(merged))
 
 
-def _pieces(text: bytes, columns: Columns) -> Iterator[bytes | Placeholder]:
+def _fragments(text: bytes, columns: Columns) -> Iterator[bytes | Placeholder]:
     done = 0
     for braces in _BRACES.finditer(text):
         yield text[done : braces.start()]
         done = braces.end()
         if braces["doubled"] is not None and _needs_doubling(braces["doubled"], columns):
             yield braces[0][1:-1]
-        elif braces["single"] is not None and (slots := _resolve(braces["single"], columns)):
-            yield from spaced(slots)
+        elif braces["single"] is not None and (placeholders := _resolve(braces["single"], columns)):
+            yield from spaced(placeholders)
         else:
             yield braces[0]
     yield text[done:]

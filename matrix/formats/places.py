@@ -24,12 +24,12 @@ class Place(NamedTuple):
 
 
 def places_of(nodes: Sequence[str], hosts: Sequence[str]) -> list[Place]:
-    """`hosts` goes with `nodes`, but a record may have none."""
+    """Pairs each node with its host. A record may have no hosts."""
     return [Place(*pair) for pair in zip_longest(nodes, hosts, fillvalue="")]
 
 
 def spelled(places: Iterable[Place]) -> str:
-    """Each host once, after its nodes: `n0,n1 (c07), n2 (c09)`."""
+    """Names each host once, after its nodes: `n0,n1 (c07), n2 (c09)`."""
     groups: dict[tuple[str, str], list[str]] = {}
     for node, host in places:
         groups.setdefault((host, "" if host else node), []).append(node)
@@ -37,7 +37,7 @@ def spelled(places: Iterable[Place]) -> str:
 
 
 def first_of(places: Sequence[Place]) -> str:
-    """For a table's cell, with a count of the others: `n0 (c07) +2`."""
+    """Names the first place and counts the others, for a table's cell: `n0 (c07) +2`."""
     return places[0].brief() + f" +{len(places) - 1}" * (len(places) > 1) if places else "-"
 
 

@@ -42,12 +42,12 @@ class _Entry(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class PlanTask:
     name: str
     serial_s: float
     serial_fraction: float
     widths: range
-    """The numbers of cores on which it fits the machine, its memory and the window."""
+    """The numbers of cores on which the task fits the machine, the memory and the window."""
 
     def run_s(self, cores: int) -> float:
         return self.serial_s * (self.serial_fraction + (1 - self.serial_fraction) / cores)
@@ -61,7 +61,7 @@ class Task:
 class Problem:
     cores: int
     window_s: float
-    tasks: list[Task]
+    tasks: list[PlanTask]
 
     @property
     def capacity(self) -> float:
@@ -125,7 +125,7 @@ def _convert(fields: object, record: type[_Record], where: str) -> _Record:
         raise InputError(f"{where}: {problem}.\nIt needs the keys {keys}.") from None
 
 
-def _task(entry: _Entry, machine: _Machine, where: str) -> Task:
+def _task(entry: _Entry, machine: _Machine, where: str) -> PlanTask:
     def memory_mb(cores: int) -> float:
         return entry.memory_mb + cores * entry.memory_per_core_mb
 
@@ -140,10 +140,10 @@ def _task(entry: _Entry, machine: _Machine, where: str) -> Task:
             f"{impossible} needs {memory_mb(widest) / widest:,.10g} MB per core, "
             f"and the machine has {machine.memory_mb / machine.cores:,.10g}."
         )
-    task = Task(entry.name, entry.serial_s, entry.serial_fraction, widths[too_narrow:])
+    task = PlanTask(entry.name, entry.serial_s, entry.serial_fraction, widths[too_narrow:])
     if not (widths := task.widths_within(machine.window_s * (1 + _ROUNDING))):
         raise InputError(
             f"{impossible} takes {task.run_s(widest):,.10g} s, "
             f"and the window is {machine.window_s:,.10g} s."
         )
-    return Task(task.name, task.serial_s, task.serial_fraction, widths)
+    return PlanTask(task.name, task.serial_s, task.serial_fraction, widths)

@@ -1,4 +1,4 @@
-"""Room for a record of every task, in flat memory."""
+"""A temporary database, for a record of every task that would not fit in memory."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -25,8 +26,11 @@ _SYMBOL = (
 )
 _UNIT = re.compile(rf"-|\[.*\]|\(.*\)|(?:1/)?{_SYMBOL}(?:[/*· ]{_SYMBOL})*")
 
-_Record = tuple[int, list[str]]
-"""The line that a row starts on, and its cells."""
+
+class _Record(NamedTuple):
+    line: int
+    """The line on which the row starts."""
+    cells: list[str]
 
 
 class Sheet(Struct, frozen=True):
@@ -61,7 +65,10 @@ def is_number(cell: str) -> bool:
 
 
 def _find_delimiter(file: TextFile, sample: list[str]) -> str:
-    """The one in the first line that has any. Of several, the one that cuts every line alike."""
+    """Returns the delimiter of the first line that has one.
+
+    If that line has several, the one that cuts every line into as many cells wins.
+    """
     unquoted = _QUOTED.sub("_", "\n".join(sample)).split("\n")
     lines = [line for line in unquoted if line.strip(_DELIMITERS + " ")]
     first = next((line for line in lines if any(mark in line for mark in _DELIMITERS)), ",")
@@ -93,7 +100,7 @@ def _records(file: TextFile, lines: Iterable[str], delimiter: str) -> Iterator[_
                 if trimmed != cells:
                     text = "\n".join(written)
                     trimmed = [cell if _in_quotes(cell) in text else cell.strip() for cell in cells]
-                yield number, trimmed
+                yield _Record(number, trimmed)
             number += len(written)
             written.clear()
     except csv.Error as error:

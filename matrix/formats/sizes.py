@@ -1,4 +1,4 @@
-"""The size of a task's input: that of the files that it names."""
+"""The size of a task's input, which is the total size of the files that it names."""
 
 import math
 import os
@@ -10,14 +10,14 @@ from matrix.model.job import JobSpec
 
 
 class Scales:
-    """Weighs tasks until it has looked at `budget` directory entries."""
+    """Measures tasks' inputs. After `budget` directory entries, directories have no size."""
 
     def __init__(self, budget: float = math.inf) -> None:
         self._budget = budget
-        self._weigh = lru_cache(maxsize=4096)(self._size)
+        self._cached_size = lru_cache(maxsize=4096)(self._size)
 
     def size(self, spec: JobSpec, index: int, values: list[bytes]) -> int | None:
-        """That of the files and directories among its values, or else of files in its command.
+        """Totals the files and directories among a task's values, or else files in its command.
 
         In a template only the words that values fill in count: `python sim.py {}` has no input.
         """
@@ -33,7 +33,7 @@ class Scales:
         return total
 
     def _total(self, directory: bytes, names: set[bytes], *, descends: bool) -> int | None:
-        sizes = [self._weigh(directory, name, descends) for name in names if name]
+        sizes = [self._cached_size(directory, name, descends) for name in names if name]
         known = [size for size in sizes if size is not None]
         return sum(known) if known else None
 

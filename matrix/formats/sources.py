@@ -1,5 +1,6 @@
 """From a command line to a job's command and tasks."""
 
+import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO
@@ -10,7 +11,6 @@ from matrix.formats.arrays import parse_array
 from matrix.formats.checks import checked
 from matrix.formats.chunking import chunk_indexes, chunk_rows, read_ahead
 from matrix.formats.commands import compile_command, values_as_commands
-from matrix.formats.files import list_files
 from matrix.formats.lines import TextFile
 from matrix.formats.lists import ValueList, combine, split_lists
 from matrix.formats.placeholders import Columns, compile_pattern
@@ -34,12 +34,12 @@ class Sources(Struct, frozen=True):
 class Work(Struct, frozen=True):
     command: Command
     chunks: Iterator[Chunk]
-    """Read on demand, once. If that raises InputError, none of them may be submitted."""
+    """Read on demand, once. If reading raises InputError, no chunk may be submitted."""
     max_running: int | None
     columns: Columns
 
     def pattern(self, text: str) -> Pattern:
-        """An option's pattern, to be filled with these tasks' values."""
+        """Compiles an option's pattern, to be filled with these tasks' values."""
         return compile_pattern(os.fsencode(text), self.columns)
 
 
@@ -129,7 +129,7 @@ def _open(
             raise InputError(f"{file.name} is empty. It needs a header that names its columns.")
         return _Tasks(file.name, sheet.columns, chunk_rows(sheet.rows))
     if sources.files is not None:
-        rows = ([path] for path in list_files(sources.files))
+        rows = ([path] for path in _list_files(sources.files))
         return _Tasks(sources.files, Columns(1), chunk_rows(rows), append=True)
     if not lists:
         if has_command:
@@ -143,3 +143,22 @@ def _open(
     name = lists[0].name if len(lists) == 1 else "one of the lists"
     chunks = chunk_rows(combine(lists, are_commands=not has_command))
     return _Tasks(name, Columns(len(lists)), chunks, append=True)
+
+
+def _list_files(where: str) -> list[bytes]:
+    """Lists the regular files, and links to them, in a directory or that match a glob pattern.
+
+    They are sorted by their bytes, whatever the locale.
+    """
+    path = os.fsencode(where)
+    try:
+        if os.path.isfile(path):
+            return [path]
+        # A name that exists is never a pattern, even if it contains brackets.
+        if os.path.lexists(path) or glob.escape(path) == path:
+            with os.scandir(path) as entries:
+                return sorted(entry.path for entry in entries if entry.is_file())
+    except OSError as error:
+        raise InputError(f"cannot list {where}: {error.strerror}.") from None
+    matches = glob.iglob(os.path.expanduser(path), recursive=True)
+    return sorted(set(filter(os.path.isfile, matches)))

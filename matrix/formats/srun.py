@@ -28,7 +28,7 @@ _WITHOUT_VALUE = {
     *("reboot", "resv-ports", "send-libs", "spread-job", "stepmgr", "test-only", "unbuffered"),
     *("usage", "use-min-nodes", "verbose", "version", "whole", "x11"),
 }
-"""Or with one only after `=`. The other long options that we know take the next word."""
+"""These take a value only after `=`. The other long options that we know take the next word."""
 
 _PLACING = {
     *("exclude", "relative", "nodefile", "no-allocate", "clusters", "het-group", "pack-group"),
@@ -43,9 +43,9 @@ _BINDING = {
     *("cores-per-socket", "cpus-per-gpu", "mem-per-cpu", "mem-per-gpu"),
 }
 _REPLACED = _SIZING | _OF_GPUS | _BINDING_GPUS | _BINDING | {"nodelist", "task-prolog"}
-"""Slurm would choose CPUs and GPUs by these, where the task has its own already."""
+"""Slurm would choose CPUs and GPUs by these options, but the task has its own already."""
 _OF_CONTAINERS = {"container", "container-image", "container-name", "environment"}
-"""Slurm's own, and those of the plugin Pyxis."""
+"""Slurm's own options for containers, and those of the plugin Pyxis."""
 _OTHERS_WITH_VALUE = {
     *("accel-bind", "account", "acctg-freq", "bcast-exclude", "chdir", "comment", "constraint"),
     *("container-mounts", "container-workdir", "cpu-freq", "epilog", "error", "export", "gpu-freq"),
@@ -60,7 +60,7 @@ _GPU_COUNT = re.compile(r"(?:^|[:=])([0-9]{1,9})(?:,|$)")
 
 
 class Request(NamedTuple):
-    """A number is 0 if it was not given."""
+    """What an srun command asks for. A number is 0 if it was not given."""
 
     min_nodes: int = 0
     max_nodes: int = 0
@@ -74,7 +74,7 @@ class Request(NamedTuple):
     splits_gpus: bool = False
     is_exclusive: bool = False
     is_placed: bool = False
-    """It says where it runs, by other means than `nodelist` and `job`."""
+    """The command says where its step runs, by other means than `nodelist` and `job`."""
     nodelist: str = ""
     job: str = ""
     is_in_container: bool = False
@@ -89,7 +89,7 @@ class Request(NamedTuple):
 
 
 def read_request(words: Sequence[str]) -> Request | None:
-    """None if it starts no program, or is for srun itself to refuse."""
+    """Reads srun's arguments. Returns None if they start no program, or srun will refuse them."""
     given: dict[str, str] = {}
     others: list[str] = []
     rest = deque(words)
@@ -146,7 +146,10 @@ def _long_name(typed: str) -> str:
 
 
 def _options(word: str, rest: deque[str]) -> Iterator[tuple[str, str, list[str]]]:
-    """As getopt_long reads a word: each option's long name if we know it, value and spelling."""
+    """Reads a word as getopt_long does. Yields each option's name, value and spelling.
+
+    The name is the long one, if we know the option.
+    """
 
     def next_word() -> str:
         return rest.popleft() if rest else ""
@@ -171,6 +174,6 @@ def _options(word: str, rest: deque[str]) -> Iterator[tuple[str, str, list[str]]
 
 
 def _gpus(option: str, value: str) -> int:
-    """Of `2`, `a100:2`, `gpu:a100:2,nic:1` or `gres/gpu=2`. A GPU with no number is one."""
+    """Counts the GPUs in `2`, `a100:2`, `gpu:a100:2,nic:1` or `gres/gpu=2`. No number means 1."""
     items = [item for item in value.split(",") if "gpu" in item or option.startswith("gpus")]
     return sum(int(match[1]) if (match := _GPU_COUNT.search(item)) else 1 for item in items)

@@ -18,14 +18,14 @@ _SECONDS = {
     }.items()
     for name in names.split()
 }
-_TERM = re.compile(rf"{_NUMBER} *([a-z]+) *")
+_AMOUNT = re.compile(rf"{_NUMBER} *([a-z]+) *")
 _CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])")
 _SIZE = re.compile(rf"{_NUMBER} *(?:b|([kmgtp])(?:i?b)?)")
 _CPUS = re.compile(r"\+?([0-9]{1,9})(?: *- *([0-9]{1,9}))?")
 
 
 def parse_cpus(text: str) -> tuple[int, int | None]:
-    """The least cores in "4" or "1-16", and the most if that is more."""
+    """Returns the fewest cores in "4" or "1-16", and the most if that is a larger number."""
     if (cpus := _CPUS.fullmatch(text.strip())) is None:
         raise InputError(f"{text!r} is not a whole number, or a range such as 1-16.")
     least, most = map(int, cpus.groups(cpus[1]))
@@ -37,7 +37,7 @@ def parse_cpus(text: str) -> tuple[int, int | None]:
 
 
 def ranks_on(nodes: int, ranks: int | None, each: int | None) -> int:
-    """Those of a task that takes so many whole nodes, perhaps with `each` on a node."""
+    """Returns the ranks of a task that takes whole nodes, perhaps with `each` on a node."""
     ranks = ranks or nodes * (each or 1)
     if ranks < nodes or (each and -(-ranks // each) != nodes):
         placed = f" at {each} per node" if each else ""
@@ -51,13 +51,13 @@ def parse_duration(text: str) -> float:
     if clock := _CLOCK.fullmatch(spelled):
         days, hours, minutes, seconds = map(int, clock.groups("0"))
         return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
-    terms = _TERM.findall(spelled)
-    if not terms or _TERM.sub("", spelled) or any(unit not in _SECONDS for _, unit in terms):
+    amounts = _AMOUNT.findall(spelled)
+    if not amounts or _AMOUNT.sub("", spelled) or any(unit not in _SECONDS for _, unit in amounts):
         raise InputError(
             f"{text!r} is not a duration. Give a number and a unit (ms, s, m, h or d), "
             "as in 90s or 1h30m, or HH:MM:SS."
         )
-    return float(sum(Fraction(number) * _SECONDS[unit] for number, unit in terms))
+    return float(sum(Fraction(number) * _SECONDS[unit] for number, unit in amounts))
 
 
 def parse_size(text: str) -> int:

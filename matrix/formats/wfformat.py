@@ -21,9 +21,9 @@ _PROGRAM = re.compile(r"\S+")
 class RecordedTask(NamedTuple):
     id: str
     kind: str
-    """Its program, or its name where the program is a whole script, as Nextflow's are."""
+    """What history would know it by: its program, or its name if that is a script (Nextflow)."""
     parents: list[int]
-    """Their places in the file, from 0."""
+    """The parents' places in the file, from 0."""
     seconds: float
     cores: int
     memory_bytes: int | None
@@ -83,7 +83,7 @@ N = TypeVar("N", bound=_Named)
 
 
 def read_wfformat(path: str) -> list[RecordedTask]:
-    """In the file's order. They form no cycle."""
+    """Returns the tasks in the file's order. A cycle among them is refused."""
     data = TextFile(path).read(MAX_FILE_BYTES)
     try:
         return _tasks(_decode(data))
@@ -139,7 +139,7 @@ def _by_id(items: Iterable[N], where: str) -> dict[str, N]:
 
 
 def _parents(tasks: dict[str, _Specified]) -> list[list[int]]:
-    """An edge counts whichever of its ends names it."""
+    """Returns each task's parents. An edge counts whether the parent or the child names it."""
     places = {name: place for place, name in enumerate(tasks)}
     edges: list[set[int]] = [set() for _ in tasks]
     for place, task in enumerate(tasks.values()):

@@ -10,7 +10,7 @@ def shortened(text: str, letters: int) -> str:
 
 
 def abridged(name: str, letters: int) -> str:
-    """Without its middle, as names of one family differ at their ends."""
+    """Shortens a name by cutting out its middle, since similar names differ at their ends."""
     if len(name) <= letters:
         return name
     head = (letters - 3) // 3
@@ -18,7 +18,7 @@ def abridged(name: str, letters: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Of a wait, for which tenths of a second are enough."""
+    """Formats a wait, for which tenths of a second are enough."""
     if seconds < 59.95:
         return f"{seconds:.1f}s"
     minutes, seconds = divmod(round(seconds), 60)
@@ -27,7 +27,7 @@ def duration(seconds: float) -> str:
 
 
 def measured(seconds: float) -> str:
-    """A duration to three figures or so, at any magnitude."""
+    """Formats a duration to about three figures, at any magnitude."""
     if seconds < 0.0009995:
         return f"{seconds * 1e6:.0f}us" if seconds >= 1e-6 else "0s"
     if seconds < 0.9995:

@@ -8,7 +8,7 @@ from itertools import dropwhile, islice
 from matrix.formats.srun import read_request
 
 MAX_WORDS = 256
-"""Later ones are not looked at."""
+"""Words after this many are not looked at."""
 
 _SYNTAX = re.compile(rb"""['"\\|&;<>()\n]""")
 _TOKEN = re.compile(rb"""([|&;(\n])|(>[>|&]?\s?)?((?:[^\s'"\\|&;<>()]+|'[^']*'|"[^"]*"|\\.)+)""")
@@ -42,12 +42,12 @@ def commands_of(line: bytes) -> Iterator[list[bytes]]:
 
 
 def arguments_of(line: bytes) -> set[bytes]:
-    """Of `--in=a.txt`, only `a.txt`."""
+    """Returns the arguments of the line's commands. Of `--in=a.txt`, only `a.txt` is kept."""
     return {word.rpartition(b"=")[2] for words in commands_of(line) for word in words[1:]}
 
 
 def programs_of(line: bytes) -> bytes:
-    """What lines that do the same to different data have in common, as in `bwa mem; gzip`."""
+    """Returns the line's programs without their data, as in `bwa mem; gzip`."""
     programs = []
     for words in commands_of(line):
         while words and _ASSIGNMENT.match(words[0]):
@@ -60,7 +60,7 @@ def programs_of(line: bytes) -> bytes:
 
 
 def starts_mpi(line: bytes) -> bool:
-    """Whether one of its commands is a launcher that starts ranks."""
+    """Whether one of the line's commands starts MPI ranks, as mpirun and srun do."""
     commands = commands_of(_COMMENT.sub(b"", line))
     return any(_starts_ranks(list(dropwhile(_PREFIX.fullmatch, words))) for words in commands)
 

@@ -29,9 +29,9 @@ class WorkflowTask(NamedTuple):
     name: str
     command: bytes
     parents: list[int]
-    """Their places in the file, from 0."""
+    """The parents' places in the file, from 0."""
     options: dict[str, object]
-    """As TOML has them, by their names with underscores."""
+    """The values as TOML has them, by the options' names with underscores."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Workflow:
 
 
 def read_workflow(file: TextFile, options: Collection[str]) -> Workflow:
-    """`options` are the keys that a task may have besides its own."""
+    """`options` are the keys that a task may have besides name, command and after."""
     tables = _task_tables(file)
     places: dict[str, int] = {}
     for place, table in enumerate(tables):

@@ -29,16 +29,16 @@ _BASH_PIPEFAIL = (b"bash", b"--norc", b"-o", b"pipefail", b"-c")
 
 
 class Command(Struct, frozen=True, omit_defaults=True):
-    """Either `words`, which are executed directly, or a `script` for bash."""
+    """Has either `words`, which are executed directly, or a `script` for bash."""
 
     words: tuple[bytes | Pattern, ...] = ()
     script: Pattern | None = None
     shown: Pattern | None = None
-    """A script that does the same and is easier to read."""
+    """An equivalent script that is easier to read, for showing to the user."""
     pipefail: bool = True
 
     def argv(self, index: int, values: Sequence[bytes]) -> list[bytes]:
-        """What to execute. A script is the last word, and follows "-c"."""
+        """Returns the arguments to execute. A script is the last of them, and follows "-c"."""
         if self.script is None:
             return [
                 word if isinstance(word, bytes) else word.fill(index, values) for word in self.words
@@ -49,7 +49,7 @@ class Command(Struct, frozen=True, omit_defaults=True):
         return [*(_BASH_PIPEFAIL if self.pipefail else _BASH), script]
 
     def line(self, index: int, values: Sequence[bytes]) -> bytes:
-        """The task as a user would type it into bash."""
+        """Returns the task's command as a user would type it into bash."""
         if self.script is not None:
             return (self.shown or self.script).fill(index, values)
         program, *arguments = self.argv(index, values)
@@ -58,7 +58,10 @@ class Command(Struct, frozen=True, omit_defaults=True):
         return b" ".join([first, *map(quote, arguments)])
 
     def shortcut(self, index: int, values: Sequence[bytes]) -> list[bytes] | None:
-        """The words of a script that needs no shell, unless the first names a function."""
+        """Returns the script's words if it can be executed without a shell, and otherwise None.
+
+        The caller must still check that the first word does not name a bash function.
+        """
         if self.script is None:
             return None
         line = self.line(index, values)
@@ -68,5 +71,5 @@ class Command(Struct, frozen=True, omit_defaults=True):
         return None if words[0] in _KNOWN_TO_BASH else words
 
     def program(self) -> bytes | None:
-        """The program that every task executes directly, if there is one."""
+        """Returns the program that every task executes directly, if there is one."""
         return self.words[0] if self.words and isinstance(self.words[0], bytes) else None

@@ -8,7 +8,7 @@ from msgspec import Struct
 from matrix.model.quoting import inside_double_quotes, inside_single_quotes, quote, quote_always
 
 INDEX = 0
-"""The column that holds a task's index. Its values are columns 1, 2, ..."""
+"""The column of a task's index. The task's values are columns 1, 2, ..."""
 
 Part = Literal["", ".", "/", "//", "/."]
 """Which part of a path to take, spelled as in the placeholder."""
@@ -18,7 +18,7 @@ Quoting = Literal["raw", "word", "always", "single", "double"]
 
 
 class Placeholder(Struct, frozen=True, array_like=True):
-    """Where one value goes."""
+    """Where one of a task's values goes in a pattern."""
 
     column: int
     part: Part = ""
@@ -39,13 +39,13 @@ class Pattern(Struct, frozen=True, array_like=True):
     def fill(self, index: int, values: Sequence[bytes]) -> bytes:
         return b"".join(
             [
-                piece if isinstance(piece, bytes) else piece.fill(index, values)
-                for piece in self.pieces
+                fragment if isinstance(fragment, bytes) else fragment.fill(index, values)
+                for fragment in self.pieces
             ]
         )
 
-    def slots(self) -> list[Placeholder]:
-        return [piece for piece in self.pieces if isinstance(piece, Placeholder)]
+    def placeholders(self) -> list[Placeholder]:
+        return [fragment for fragment in self.pieces if isinstance(fragment, Placeholder)]
 
 
 # These follow GNU parallel, which differs from os.path on ".bashrc", "a/b/" and "a".

@@ -9,12 +9,12 @@ _ESCAPES = {ord("\n"): rb"\n", ord("\t"): rb"\t", ord("\r"): rb"\r"}
 
 
 def quote(value: bytes) -> bytes:
-    """One argument, in quotes only if it needs them."""
+    """Returns the value as one argument, in quotes only if it needs them."""
     return value if _PLAIN.fullmatch(value) else quote_always(value)
 
 
 def quote_always(value: bytes) -> bytes:
-    """One word that cannot pass for a keyword, an assignment, a descriptor or a pattern."""
+    """Returns one word that cannot pass for a keyword, an assignment, a descriptor or a glob."""
     return b"'%b'" % inside_single_quotes(value)
 
 

@@ -15,22 +15,25 @@ class Usage(NamedTuple):
 
 
 class Shadow(NamedTuple):
-    """Another task may start if it ends by `at`, or if it needs no more than `extra`."""
+    """A waiting task's shadow time, and the resources that will be left over when it starts.
+
+    Another task may start first if it ends by `at`, or if it needs no more than `extra`.
+    """
 
     at: float
     extra: Amount
 
 
-def shadow(now: float, free: Amount, holds: Iterable[Usage], need: Amount) -> Shadow:
-    """When `need` can be met, and what is left over then.
+def shadow(now: float, free: Amount, usages: Iterable[Usage], need: Amount) -> Shadow:
+    """Returns when `need` can be met, and what is left over then.
 
-    If that depends on a hold of unknown length, it could be at any moment, so no task is short
-    enough. Small holds are assumed to end first, which leaves the least over.
+    If that depends on a usage of unknown length, it could be at any moment, so no task is short
+    enough. Of such usages the small ones are assumed to end first, which leaves the least over.
     """
     at = now
-    for hold in sorted(holds, key=lambda hold: (hold.until, hold.amount[CORES])):
+    for usage in sorted(usages, key=lambda usage: (usage.until, usage.amount[CORES])):
         if free // need:
             break
-        free += hold.amount
-        at = now if hold.until == math.inf else max(now, hold.until)
+        free += usage.amount
+        at = now if usage.until == math.inf else max(now, usage.until)
     return Shadow(at, free - need)

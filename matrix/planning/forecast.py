@@ -5,18 +5,21 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 TRUST = 0.1
-"""The forecast counts as much as this share of the job does once it has been seen to run."""
+"""The forecast has the same weight as this fraction of the job, once that has been seen to run."""
 
 
 class Step(NamedTuple):
     seconds: float
     cpus: int
     parents: Sequence[int] = ()
-    """Earlier steps."""
+    """The parents' places among the earlier tasks."""
 
 
 def ends_of(steps: Iterable[Step], cores: Sequence[int]) -> list[float]:
-    """Each in turn starts on the node, of those with so many `cores`, that is ready first."""
+    """Returns when each task ends, if they start in order, each on the node that is ready first.
+
+    `cores` has each node's number of cores.
+    """
     nodes = [[0.0] * count for count in cores]
     ends: list[float] = []
     for seconds, wanted, parents in steps:
@@ -24,7 +27,7 @@ def ends_of(steps: Iterable[Step], cores: Sequence[int]) -> list[float]:
         free_at = min((one for one in nodes if len(one) >= cpus), key=lambda one: one[cpus - 1])
         start = max([free_at[cpus - 1], *(ends[parent] for parent in parents)])
         ends.append(end := start + seconds)
-        # It takes the cores that come free last before its start, which leaves the rest to others.
+        # Take the cores that come free last before the start, which leaves the rest to others.
         taken = bisect(free_at, start)
         del free_at[taken - cpus : taken]
         at = bisect(free_at, end)
@@ -33,9 +36,10 @@ def ends_of(steps: Iterable[Step], cores: Sequence[int]) -> list[float]:
 
 
 def time_left(ends: Sequence[float], done: int, done_at: float, now: float) -> float | None:
-    """`ends` ascend, and the `done`th task in fact ended at `done_at`. None if the job is overdue.
+    """Returns the seconds that the job still needs, or None if it is overdue.
 
-    The forecast is stretched as far as it has been off so far.
+    `ends` is the forecast, ascending, and the `done`th task in fact ended at `done_at`. The rest of
+    the forecast is stretched by as much as it has been off so far.
     """
     if done >= len(ends) or not ends[-1]:
         return None

@@ -10,7 +10,7 @@ Graph = Sequence[Sequence[int]]
 
 
 def start_orders_of(order: Sequence[int]) -> list[int]:
-    """Each place's turn, from 1."""
+    """Given the places in the order in which they start, returns each one's start order, from 1."""
     start_orders = [0] * len(order)
     for start_order, place in enumerate(order, 1):
         start_orders[place] = start_order
@@ -18,7 +18,7 @@ def start_orders_of(order: Sequence[int]) -> list[int]:
 
 
 def largest_first(amounts: Sequence[float]) -> list[int]:
-    """Equal ones keep their order."""
+    """Returns the places by falling amount. Equal amounts keep their order."""
     return sorted(range(len(amounts)), key=amounts.__getitem__, reverse=True)
 
 
@@ -32,12 +32,12 @@ def longest_paths(parents: Graph, seconds: Sequence[float]) -> list[float]:
 
 
 def critical_start_orders(parents: Graph, seconds: Sequence[float]) -> list[int]:
-    """Turns that put first the task with the longest path to the end of the graph."""
+    """Returns start orders that put first the task with the longest path to the graph's end."""
     return start_orders_of(largest_first(longest_paths(parents, seconds)))
 
 
 def serial_order(parents: Graph, start_orders: Sequence[int]) -> list[int]:
-    """The places as one core would run them: always the lowest turn that waits for nothing."""
+    """Returns the places as one core would run them: always the ready task of least start order."""
     if not any(parents):
         return sorted(range(len(start_orders)), key=start_orders.__getitem__)
     children: dict[int, list[int]] = {}
@@ -45,9 +45,7 @@ def serial_order(parents: Graph, start_orders: Sequence[int]) -> list[int]:
         for parent in some:
             children.setdefault(parent, []).append(place)
     awaited = [len(some) for some in parents]
-    ready = sorted(
-        (start_order, place) for place, start_order in enumerate(start_orders) if not awaited[place]
-    )
+    ready = sorted((start_orders[place], place) for place, count in enumerate(awaited) if not count)
     order = []
     while ready:
         order.append(place := heapq.heappop(ready)[1])

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from matrix.planning.regression import Features
-from matrix.planning.series import Guess, Series
+from matrix.planning.series import Prediction, Series
 
 SIZE = "input size"
 """The feature that every task may have. No `--feature` can be called that."""
 RUNS_PER_HOST = 8
-"""With fewer, a host's speed is not told from chance."""
+"""With fewer runs, a host's speed cannot be told from chance."""
 _SERIAL_SHARES = (0, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1)
 _SIGMAS = 4
 _TINY_S = 1e-3
@@ -28,10 +28,10 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     """The same for runs of the same command on the same input."""
     cpus: int = 1
     node: str = ""
-    """It names another machine in each epoch, so no prediction goes by it."""
+    """A node's name means another machine in each epoch, so no prediction uses it."""
     memory_bytes: int | None = None
     host: str | None = None
-    """None if it ran on several, or that was not recorded."""
+    """None if the task ran on several hosts, or its host was not recorded."""
 
 
 class Curve(NamedTuple):
@@ -41,7 +41,7 @@ class Curve(NamedTuple):
     is_measured: bool = False
 
     def time(self, cpus: int) -> float:
-        """As a share of that on one core."""
+        """Returns the run time on `cpus` cores, as a fraction of the time on one."""
         return self.serial + (1 - self.serial) / cpus
 
 
@@ -49,14 +49,15 @@ class Predictor:
     def __init__(
         self, samples: Sequence[Sample], names: Sequence[str], hosts: Collection[str] = ()
     ) -> None:
-        """At least one sample, oldest first. `names` are the features that tasks will come with.
+        """`samples` has at least one run, oldest first.
 
-        `hosts` are where they will run, if that is known.
+        `names` are the features that tasks will come with. `hosts` are where the tasks will run, if
+        that is known.
         """
         self.curve = _fit_curve(samples, names)
         self._names = names
         self.speeds = self.fit_speeds(samples, lambda sample: sample.host)
-        """Of the hosts that have run enough, where the typical host's is 1."""
+        """The speed of each host that has enough runs. The typical host's is 1."""
         # A host that history does not know may be as slow as any that it does.
         worst = min([1, *self.speeds.values()])
         self._slowest = (
@@ -73,27 +74,27 @@ class Predictor:
         if sample.memory_bytes is not None:
             self._memory.add(sample.features, sample.memory_bytes, sample.task)
 
-    def seconds(self, features: Features, task: Hashable = None, cpus: int = 1) -> Guess:
+    def seconds(self, features: Features, task: Hashable = None, cpus: int = 1) -> Prediction:
         """The value is for the typical host, and the bound for the slowest that may run it."""
         work = self._seconds.predict(features, task)
         share = worst = self.curve.time(cpus)
         if not self.curve.is_measured:
             # More cores may not help at all, and fewer may cost in full.
             worst = max(self.curve.time(seen) * max(1, seen / cpus) for seen in self._widths)
-        return Guess(work.value * share, work.upper * worst / self._slowest, work.method)
+        return Prediction(work.value * share, work.upper * worst / self._slowest, work.method)
 
-    def memory(self, features: Features, task: Hashable = None) -> Guess | None:
+    def memory(self, features: Features, task: Hashable = None) -> Prediction | None:
         return self._memory.predict(features, task) if self._memory else None
 
     def _work(self, sample: Sample) -> float:
-        """Its time on one core of the typical host."""
+        """Returns the time that the run would have taken on one core of the typical host."""
         speed = self.speeds.get(sample.host, 1) if sample.host else 1
         return sample.seconds * speed / self.curve.time(sample.cpus)
 
     def fit_speeds(
         self, samples: Sequence[Sample], where: Callable[[Sample], str | None]
     ) -> dict[str, float]:
-        """From how much sooner than predicted the runs in each place ended."""
+        """Returns each host's or node's speed, from how much sooner than predicted runs ended."""
         if len(set(map(where, samples)) - {None}) < 2:
             return {}
         series = Series(self._names)
@@ -133,9 +134,9 @@ def _fit_curve(samples: Sequence[Sample], names: Sequence[str]) -> Curve:
 
 
 def _best_curve(scatter: Callable[[Curve], float], spare: int) -> Curve:
-    """The usual one, if what tells curves apart could be noise, as when width follows size.
+    """Returns the curve with the least scatter, or the default if its lead could be noise.
 
-    `spare` counts the runs beyond those that the fit uses up.
+    That happens when width follows size. `spare` counts the runs beyond those that the fit uses up.
     """
     best = min((Curve(serial, True) for serial in _SERIAL_SHARES), key=scatter)
     noise = scatter(best) / max(1, spare - 1)
@@ -144,16 +145,19 @@ def _best_curve(scatter: Callable[[Curve], float], spare: int) -> Curve:
 
 
 def _scatter(samples: Sequence[Sample], curve: Curve, by: str | None = None) -> float:
-    """Of the logarithms of their work, about the mean or a line. Long runs count for more."""
+    """Returns the scatter of the runs' log work, about its mean or a line in the feature `by`.
+
+    Long runs count for more.
+    """
     works = _logs(sample.seconds / curve.time(sample.cpus) for sample in samples)
     expected = [fmean(works)] * len(works)
     if by is not None:
-        places = _logs(sample.features[by] for sample in samples)
+        xs = _logs(sample.features[by] for sample in samples)
         try:
-            slope, intercept = linear_regression(places, works)
+            slope, intercept = linear_regression(xs, works)
         except StatisticsError:
             return math.inf  # The feature never varies.
-        expected = [intercept + slope * place for place in places]
+        expected = [intercept + slope * x for x in xs]
     weight = fmean(sample.seconds for sample in samples)
     return weight * sum((one - other) ** 2 for one, other in zip(works, expected, strict=True))
 

@@ -73,7 +73,7 @@ class _Plane:
         self._means = [mean + d / self.count for mean, d in zip(self._means, offsets, strict=True)]
         for row, offset in zip(self._moments, offsets, strict=True):
             row[:] = [m + weight * offset * d for m, d in zip(row, offsets, strict=True)]
-        # One slope at a time, which unlike elimination is content with features that move together.
+        # Solve for one slope at a time, which unlike elimination copes with correlated features.
         for _ in range(_SWEEPS if len(point) > 1 else 1):
             for at, row in enumerate(self._moments[:-1]):
                 if row[at]:
@@ -90,7 +90,7 @@ class _Plane:
         return self.count > len(last) and leverage * (last[-1] - self._rise(last)) <= last[-1]
 
     def _offsets(self, point: Sequence[float]) -> list[float]:
-        return [place - mean for place, mean in zip(point, self._means, strict=False)]
+        return [x - mean for x, mean in zip(point, self._means, strict=False)]
 
     def _rise(self, offsets: Sequence[float]) -> float:
         return sum(slope * offset for slope, offset in zip(self._slopes, offsets, strict=False))

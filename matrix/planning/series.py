@@ -24,7 +24,7 @@ MARGIN = 1.1
 _TINY, _HUGE = 1e-3, 1e18
 
 
-class Guess(NamedTuple):
+class Prediction(NamedTuple):
     value: float
     upper: float
     method: str
@@ -50,7 +50,7 @@ class Series:
             self._methods[f"a linear fit to {' and '.join(names)}"] = self._fits[0].at
             self._methods[f"a power of {' and '.join(names)}"] = self._fits[1].at
         self._errors = dict.fromkeys(self._methods, 0.0)
-        self._ranking = list(self._methods)
+        self._best_first = list(self._methods)
         self._misses = _Misses()
         self._repeats: dict[Hashable, list[float]] = {}
         self._repeat_misses = _Misses()
@@ -60,21 +60,21 @@ class Series:
     def __len__(self) -> int:
         return len(self._values)
 
-    def predict(self, features: Features, task: Hashable = None) -> Guess:
-        """Needs at least one value. Equal `task`s are runs of the very same thing."""
+    def predict(self, features: Features, task: Hashable = None) -> Prediction:
+        """Needs one earlier value or more. Equal `task`s are one command on the same input."""
         if task in self._repeats and self._repeat_lead >= 0:
             value = median(self._repeats[task])
-            return Guess(value, self._repeat_misses.upper(value), "this task's own runs")
+            return Prediction(value, self._repeat_misses.upper(value), "this task's own runs")
         value, method = next(
             (found, name)
-            for name in self._ranking
+            for name in self._best_first
             if (found := self._ask(name, features)) is not None
         )
         upper = self._misses.upper(value)
-        if method != self._ranking[0]:
+        if method != self._best_first[0]:
             # The misses are mostly those of a better method.
             upper = max(upper, MARGIN * _high(self._sorted))
-        return Guess(value, upper, method)
+        return Prediction(value, upper, method)
 
     def add(self, features: Features, value: float, task: Hashable = None) -> None:
         if self._values:
@@ -94,7 +94,7 @@ class Series:
         return None if found is None else min(found, _HUGE)
 
     def _score(self, features: Features, value: float, task: Hashable) -> None:
-        guesses = {name: self._ask(name, features) for name in self._ranking}
+        guesses = {name: self._ask(name, features) for name in self._best_first}
         best = next(guess for guess in guesses.values() if guess is not None)
         for name, guess in guesses.items():
             error = abs((_middle(self._sorted) if guess is None else guess) - value)
@@ -104,11 +104,11 @@ class Series:
             own = median(self._repeats[task])
             self._repeat_misses.add(own, value)
             self._repeat_lead += abs(best - value) - abs(own - value)
-        self._ranking = sorted(self._errors, key=self._errors.__getitem__)
+        self._best_first = sorted(self._errors, key=self._errors.__getitem__)
 
 
 class _Misses:
-    """Each value as a multiple of what was predicted for it."""
+    """The errors so far: each value as a multiple of what was predicted for it."""
 
     def __init__(self) -> None:
         self._ratios: list[float] = []
@@ -117,41 +117,44 @@ class _Misses:
         insort(self._ratios, max(value, _TINY) / max(predicted, _TINY))
 
     def upper(self, predicted: float) -> float:
-        """The fewer the ratios, the less they say about the next."""
+        """Returns an upper bound. Its margin is wider while there are few ratios."""
         ratio = max(1.0, _high(self._ratios)) if self._ratios else 1.0
         margin = max(MARGIN, 1 + 1 / (len(self._ratios) + 1))
         return min(max(predicted, _TINY) * ratio * margin, _HUGE)
 
 
 class _Axis:
-    """The values by one feature."""
+    """The values, sorted by one feature, x."""
 
     def __init__(self) -> None:
-        self._places: list[float] = []
+        self._xs: list[float] = []
         self._values: list[float] = []
         self._rates: list[float] = []
 
-    def add(self, place: float, value: float) -> None:
-        at = bisect_right(self._places, place)
-        self._places.insert(at, place)
+    def add(self, x: float, value: float) -> None:
+        at = bisect_right(self._xs, x)
+        self._xs.insert(at, x)
         self._values.insert(at, value)
-        if place > 0:
-            insort(self._rates, value / place)
+        if x > 0:
+            insort(self._rates, value / x)
 
-    def proportional(self, place: float) -> float | None:
-        return place * _middle(self._rates) if self._rates and place > 0 else None
+    def proportional(self, x: float) -> float | None:
+        return x * _middle(self._rates) if self._rates and x > 0 else None
 
-    def nearest(self, place: float) -> float | None:
-        """Of those at the same place, the latest count. Beyond the last, it grows in proportion."""
-        places = self._places
-        if not places:
+    def nearest(self, x: float) -> float | None:
+        """Returns the median of the values nearest to x. Of those at x itself, the latest count.
+
+        Beyond the largest x so far, the result grows in proportion.
+        """
+        xs = self._xs
+        if not xs:
             return None
-        at = bisect_right(places, place)
-        around = range(max(0, at - NEIGHBOURS), min(len(places), at + NEIGHBOURS))
-        near = sorted(around, key=lambda one: abs(places[one] - place))[:NEIGHBOURS]
-        if (first := bisect_left(places, place)) < at:
+        at = bisect_right(xs, x)
+        around = range(max(0, at - NEIGHBOURS), min(len(xs), at + NEIGHBOURS))
+        near = sorted(around, key=lambda one: abs(xs[one] - x))[:NEIGHBOURS]
+        if (first := bisect_left(xs, x)) < at:
             near = [one for one in near if one >= first]
-        growth = place / places[-1] if 0 < places[-1] < place else 1.0
+        growth = x / xs[-1] if 0 < xs[-1] < x else 1.0
         return growth * median(self._values[one] for one in near)
 
 

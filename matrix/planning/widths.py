@@ -15,17 +15,17 @@ from matrix.planning.ordering import Graph, largest_first
 from matrix.planning.prediction import Curve
 
 PROBES, PROBE_FACTOR = 3, 4
-"""With nothing known, the last few tasks are wider: it costs little, and shows the curve."""
+"""With no measured curve, the last few tasks are made wider. That costs little, and measures it."""
 _STRETCHES = (2, 1.7, 1.5, 1.35, 1.2, 1.1, 1.05, 1, 0.9, 0.8, 0.65, 0.5)
 """Tasks do not pack perfectly, so deadlines around the ideal are tried. The first wins a tie."""
-_MAX_TRIAL = 20_000
-"""In tasks times nodes. Among more, the packing matters little."""
+_MAX_PACKING = 20_000
+"""The most tasks times nodes for which packings are tried. Among more, packing matters little."""
 _HALVINGS = 20
 
 
 class Moldable(NamedTuple):
     work_s: float
-    """Its time on one core."""
+    """The task's run time on one core."""
     curve: Curve
     least: int
     most: int
@@ -58,7 +58,10 @@ def width_range(
 def choose_widths(
     tasks: Sequence[Moldable], parents: Graph, cores: Sequence[int], max_running: int | None = None
 ) -> list[int]:
-    """`cores` are each node's. Tasks at the same depth of a graph are taken to run together."""
+    """Returns each task's cores. Tasks at the same depth of a graph are taken to run together.
+
+    `cores` has each node's number of cores.
+    """
     widths = [task.least for task in tasks]
     if not cores or all(task.least == task.most for task in tasks):
         return widths
@@ -94,9 +97,9 @@ def _side_by_side(tasks: list[Moldable], cores: Sequence[int]) -> list[int]:
         middle = (early + late) / 2
         early, late = (early, middle) if load_s(steps(middle)) <= middle else (middle, late)
     best = steps(late)
-    if len(longest) * len(cores) <= _MAX_TRIAL:
-        trials = (steps(late * stretch) for stretch in _STRETCHES)
-        best = min(trials, key=lambda some: max(load_s(some), *ends_of(some, cores)))
+    if len(longest) * len(cores) <= _MAX_PACKING:
+        candidates = (steps(late * stretch) for stretch in _STRETCHES)
+        best = min(candidates, key=lambda some: max(load_s(some), *ends_of(some, cores)))
     widths = [task.least for task in tasks]
     for place, step in zip(order, best, strict=False):
         widths[place] = step.cpus

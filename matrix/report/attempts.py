@@ -19,7 +19,7 @@ class Attempt(Struct, frozen=True, gc=False):
     """Any number by which the caller can name the task later."""
     nodes: tuple[str, ...]
     widths: tuple[int, ...]
-    """Its cores on each of those nodes."""
+    """The attempt's cores on each of those nodes."""
     started: float
     ended: float
     has_failed: bool = False
@@ -31,8 +31,8 @@ class Attempt(Struct, frozen=True, gc=False):
         return max(0.0, self.ended - self.started)  # A clock may have been set back.
 
 
-class NodeLog:
-    """What ran under one node name, in columns. In each epoch that may be on another host."""
+class NodeAttempts:
+    """The attempts of one node name, in columns. In each epoch it may be on another host."""
 
     def __init__(self) -> None:
         self.tasks = array("q")
@@ -41,23 +41,34 @@ class NodeLog:
         self.ends = array("d")
         self.failures = bytearray()
         self.hosts: list[str] = []
-        self.slack_s = 0.0
+        self._slack_s = 0.0
 
-    def slot(self, rows: int, row_cores: int) -> Iterator[tuple[int, list[int]]]:
-        """Each entry, in order of start, with the rows that it takes: more than `rows` if need be.
+    def add(self, attempt: Attempt, width: int, host: str) -> None:
+        self.tasks.append(attempt.task)
+        self.widths.append(width)
+        self.starts.append(attempt.started)
+        self.ends.append(max(attempt.started, attempt.ended))
+        self.failures.append(attempt.has_failed)
+        self.hosts.append(sys.intern(host))
+        if len(attempt.nodes) > 1:
+            self._slack_s = _OVERLAP_S
 
-        Results name no core. But a slot goes straight from one task to the next, so a task takes
-        the row that came free most recently, and an unused row only when there is no other.
+    def assign_lanes(self, lanes: int, lane_cores: int) -> Iterator[tuple[int, list[int]]]:
+        """Yields each entry in order of start, with the lanes that it takes.
+
+        More than `lanes` are used if need be. Results name no core. But a slot goes straight from
+        one task to the next, so a task takes the lane that came free most recently, and an unused
+        lane only when there is no other.
         """
         starts, ends, widths = self.starts, self.ends, self.widths
         free: list[int] = []
         busy: list[tuple[float, list[int]]] = []
         used = 0
         for entry in sorted(range(len(starts)), key=starts.__getitem__):
-            start, need = starts[entry], widths[entry] // row_cores
+            start, need = starts[entry], widths[entry] // lane_cores
             while busy and (
                 busy[0][0] <= start
-                or (len(free) + max(0, rows - used) < need and busy[0][0] <= start + self.slack_s)
+                or (len(free) + max(0, lanes - used) < need and busy[0][0] <= start + self._slack_s)
             ):
                 free += heapq.heappop(busy)[1]
             taken = free[-need:]
@@ -69,9 +80,9 @@ class NodeLog:
             yield entry, taken
 
 
-class Log:
+class JobAttempts:
     def __init__(self, attempts: Iterable[Attempt]) -> None:
-        self.nodes: defaultdict[str, NodeLog] = defaultdict(NodeLog)
+        self.nodes: defaultdict[str, NodeAttempts] = defaultdict(NodeAttempts)
         self.seconds = array("d")
         slowest: list[tuple[float, int, Attempt]] = []
         for attempt in attempts:
@@ -82,17 +93,9 @@ class Log:
                 slowest = sorted([*slowest, entry])[-SLOWEST:]
             hosts = attempt.hosts or ("",) * len(attempt.nodes)
             for name, width, host in zip(attempt.nodes, attempt.widths, hosts, strict=True):
-                node = self.nodes[name]
-                node.tasks.append(attempt.task)
-                node.widths.append(width)
-                node.starts.append(attempt.started)
-                node.ends.append(max(attempt.started, attempt.ended))
-                node.failures.append(attempt.has_failed)
-                node.hosts.append(sys.intern(host))
-                if len(attempt.nodes) > 1:
-                    node.slack_s = _OVERLAP_S
+                self.nodes[name].add(attempt, width, host)
         self.slowest = [attempt for *_, attempt in reversed(slowest)]
         self.began = min((min(node.starts) for node in self.nodes.values()), default=0.0)
         self.ended = max((max(node.ends) for node in self.nodes.values()), default=0.0)
         self.widths = {width for node in self.nodes.values() for width in node.widths}
-        self.worker_cores = math.gcd(*self.widths) or 1
+        self.lane_cores = math.gcd(*self.widths) or 1

@@ -8,7 +8,7 @@ from typing import Literal
 from matrix.report.page import Markup, tag
 
 WIDE, NARROW = 1000, 488
-"""A chart that has the page to itself, and one of two that stand side by side."""
+"""The width of a chart that spans the page, and of each of two that stand side by side."""
 MARGIN = 24
 
 Tone = int | Literal["bad", "muted"]
@@ -23,7 +23,7 @@ def colour(tone: Tone) -> str:
 
 
 def width_of(text: str) -> float:
-    """About, in a chart's type."""
+    """Estimates the text's width in a chart's font."""
     return sum(8.5 if letter.isupper() else 7.5 if letter.isdigit() else 6.6 for letter in text)
 
 
@@ -38,7 +38,7 @@ class Axis:
 
 
 def number_axis(high: float, spell: Callable[[float], str] = "{:,.0f}".format) -> Axis:
-    """From zero, with ticks at whole numbers."""
+    """Returns an axis from zero, with ticks at whole numbers."""
     high = max(high, 1)
     return Axis(0, high, [(at, spell(at)) for at in _ticks(0, high, max(1, _round(high / 5)))])
 

@@ -1,10 +1,13 @@
-"""How a job's attempts were spread over its workers and over time.
+"""How a job's attempts were spread over its lanes and over time.
 
-A worker is one task's room on a node: the widest group of cores that every task is a multiple of.
-Its time is the sum of its attempts, which compares no two clocks. Only the job's time does.
+A lane is room for one task at a time on a node, and one row of the timeline. Its width is the
+largest number of cores that divides every task's. Text and JSON call lanes "workers".
 
-When a job goes on in another epoch, a node's workers pass to the next node of its name: counting
-them twice would show as idle the cores that the job no longer had. But each host has its own lane.
+A lane's time is the sum of its attempts, which compares no two clocks. Only the job's time does.
+
+When a job goes on in another epoch, a node's lanes pass to the next node of its name: counting them
+twice would show as idle the cores that the job no longer had. But the timeline has a separate band
+of rows for each host of the node.
 """
 
 import statistics
@@ -14,12 +17,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from matrix.formats.places import Place, by_number
-from matrix.report.attempts import Attempt, Log, NodeLog
+from matrix.report.attempts import Attempt, JobAttempts, NodeAttempts
 
 COLUMNS = 240
 """The job's time is cut into this many slices."""
-MAX_PLACED = 4000
-"""Past this, single tasks are too thin to see, and the page too large to send."""
+MAX_ENTRIES = 4000
+"""With more entries than this, single tasks are too thin to see, and the page too large to send."""
 
 
 class Spread(NamedTuple):
@@ -30,7 +33,9 @@ class Spread(NamedTuple):
     span: float
 
 
-class Placed(NamedTuple):
+class TimelineEntry(NamedTuple):
+    """One piece of an attempt, with the rows of the timeline that it takes."""
+
     task: int
     rows: list[int]
     start: float
@@ -40,7 +45,7 @@ class Placed(NamedTuple):
 
 
 @dataclass(slots=True)
-class Worker:
+class Lane:
     seconds: float = 0.0
     first: float = 0.0
     last: float = 0.0
@@ -48,19 +53,19 @@ class Worker:
 
     @property
     def gaps(self) -> float:
-        """The time between its tasks."""
+        """The idle time between the lane's tasks."""
         return self.last - self.first - self.seconds
 
 
 @dataclass(slots=True)
-class _Band:
-    """What one node ran on one host, with a row for each worker that it used."""
+class _HostBand:
+    """What one node ran on one host, with a row for each lane that it used."""
 
     rows: dict[int, int] = field(default_factory=dict)
-    """By worker."""
+    """Each lane's row within the band, by the lane's number."""
     busy: list[list[float]] = field(default_factory=list)
     failed: set[tuple[int, int]] = field(default_factory=set)
-    placed: list[Placed] = field(default_factory=list)
+    entries: list[TimelineEntry] = field(default_factory=list)
 
 
 def spread(values: Sequence[float]) -> Spread | None:
@@ -80,85 +85,88 @@ class Balance:
         hosts: Mapping[str, str] | None = None,
     ) -> None:
         """`hosts` says where the nodes of `cores` were."""
-        self.log = log = Log(attempts)
-        self.seconds = log.ended - log.began
-        self.lanes: dict[Place, int] = {}
-        """How many rows each has in the timeline, from the top."""
-        self.workers: list[Worker] = []
+        self.attempts = ran = JobAttempts(attempts)
+        self.seconds = ran.ended - ran.began
+        self.bands: dict[Place, int] = {}
+        """How many rows each node has in the timeline on each of its hosts, from the top."""
+        self.lanes: list[Lane] = []
         self.cores = 0
         self.busy: list[list[float]] = []
         """By row and slice: the share spent on tasks. Empty for a row that had none."""
         self.failed: set[tuple[int, int]] = set()
         """The rows and slices in which an attempt failed."""
-        self.placed: list[Placed] = []
+        self.entries: list[TimelineEntry] = []
         """Every piece of every attempt, or none if they are too many."""
-        self._is_few = sum(len(node.tasks) for node in log.nodes.values()) <= MAX_PLACED
-        for name in sorted({*cores, *log.nodes}, key=by_number):
+        self._is_few = sum(len(node.tasks) for node in ran.nodes.values()) <= MAX_ENTRIES
+        for name in sorted({*cores, *ran.nodes}, key=by_number):
             place = Place(name, (hosts or {}).get(name, ""))
-            self._add(place, log.nodes.get(name, NodeLog()), cores.get(name, 0))
-        self.task_time = spread(log.seconds)
-        self.worker_time = spread([one.seconds for one in self.workers] if log.seconds else [])
+            self._add(place, ran.nodes.get(name, NodeAttempts()), cores.get(name, 0))
+        self.task_time = spread(ran.seconds)
+        self.worker_time = spread([one.seconds for one in self.lanes] if ran.seconds else [])
 
     @property
     def utilisation(self) -> float | None:
         """The share of the cores' time that was spent in attempts."""
-        used = sum(worker.seconds for worker in self.workers) * self.log.worker_cores
+        used = sum(lane.seconds for lane in self.lanes) * self.attempts.lane_cores
         return used / (self.cores * self.seconds) if self.seconds else None
 
     @property
     def nodes(self) -> int:
-        return len({place.node for place in self.lanes})
+        return len({place.node for place in self.bands})
 
     @property
     def hosts(self) -> list[str]:
-        return sorted({place.host for place in self.lanes if place.host})
+        return sorted({place.host for place in self.bands if place.host})
 
     def cores_in_use(self) -> list[float]:
-        """The mean in each slice."""
+        """Returns the mean number of busy cores in each slice."""
         rows = filter(None, self.busy)
-        return [sum(column) * self.log.worker_cores for column in zip(*rows, strict=True)]
+        return [sum(column) * self.attempts.lane_cores for column in zip(*rows, strict=True)]
 
-    def _add(self, committed: Place, node: NodeLog, cores: int) -> None:
-        """`committed` is where the node was when it had those `cores`."""
-        began, each = self.log.began, self.log.worker_cores
+    def _add(self, committed: Place, node: NodeAttempts, cores: int) -> None:
+        """Adds one node's lanes. `committed` is where the node was when it had those `cores`."""
+        began, each = self.attempts.began, self.attempts.lane_cores
         scale = COLUMNS * (1 - 1e-9) / (self.seconds or 1)
-        workers: list[Worker] = []
-        bands: defaultdict[str, _Band] = defaultdict(_Band)
-        for entry, taken in node.slot(cores // each, each):
+        lanes: list[Lane] = []
+        bands: defaultdict[str, _HostBand] = defaultdict(_HostBand)
+        for entry, taken in node.assign_lanes(cores // each, each):
             start, end = node.starts[entry] - began, node.ends[entry] - began
             band = bands[node.hosts[entry]]
             for number in taken:
-                if number == len(workers):
-                    workers.append(Worker(first=start, is_used=True))
+                if number == len(lanes):
+                    lanes.append(Lane(first=start, is_used=True))
                 if number not in band.rows:
                     band.rows[number] = len(band.busy)
                     band.busy.append([0.0] * COLUMNS)
-                worker = workers[number]
-                since = max(start, worker.last)  # Where clocks overlap, time counts once.
-                worker.last = max(end, since)
-                worker.seconds += worker.last - since
-                _cover(band.busy[band.rows[number]], since * scale, worker.last * scale)
+                lane = lanes[number]
+                since = max(start, lane.last)  # Where clocks overlap, time counts once.
+                lane.last = max(end, since)
+                lane.seconds += lane.last - since
+                _cover(band.busy[band.rows[number]], since * scale, lane.last * scale)
             if has_failed := bool(node.failures[entry]):
                 band.failed.update((band.rows[number], int(end * scale)) for number in taken)
             if self._is_few:
                 rows = sorted(band.rows[number] for number in taken)
                 place = Place(committed.node, node.hosts[entry])
-                band.placed.append(Placed(node.tasks[entry], rows, start, end, has_failed, place))
-        unused = range(len(workers), cores // each)
-        self.workers += [*workers, *(Worker() for _ in unused)]
+                band.entries.append(
+                    TimelineEntry(node.tasks[entry], rows, start, end, has_failed, place)
+                )
+        unused = range(len(lanes), cores // each)
+        self.lanes += [*lanes, *(Lane() for _ in unused)]
         bands[committed.host].busy += ([] for _ in unused)
-        self.cores += max(cores, len(workers) * each)
+        self.cores += max(cores, len(lanes) * each)
         for host, band in bands.items():
             self._stack(Place(committed.node, host), band)
 
-    def _stack(self, place: Place, band: _Band) -> None:
-        """Put its lane under the others."""
+    def _stack(self, place: Place, band: _HostBand) -> None:
+        """Puts the band under the others in the timeline."""
         first = len(self.busy)
         self.busy += band.busy
         self.failed.update((first + row, column) for row, column in band.failed)
-        self.placed += (one._replace(rows=[first + row for row in one.rows]) for one in band.placed)
+        for entry in band.entries:
+            self.entries.append(entry._replace(rows=[first + row for row in entry.rows]))
         if band.busy:
-            self.lanes[place] = len(band.busy)
+            self.bands[place] = len(band.busy)
 
 
 def _cover(slices: list[float], start: float, end: float) -> None:

@@ -28,7 +28,7 @@ _NAME_LETTERS = 24
 
 @dataclass(frozen=True, slots=True)
 class Lane:
-    """A named band of rows, such as a node and its cores."""
+    """A named band of a timeline's rows, such as a node and its cores."""
 
     name: str
     rows: int = 1
@@ -37,7 +37,7 @@ class Lane:
 @dataclass(frozen=True, slots=True)
 class Box:
     row: float
-    """From 0 at the top, counted through all the lanes."""
+    """From 0 at the top, counted through all the bands."""
     start: float
     end: float
     rows: float = 1
@@ -50,15 +50,15 @@ class Box:
 
 
 @dataclass(frozen=True, slots=True)
-class Series:
+class StepSeries:
     name: str
     points: Sequence[tuple[float, float]]
-    """(time, value), in order of time. A value holds until the next point."""
+    """(time, value), in order of time. A value lasts until the next point."""
     tone: Tone = 0
 
 
 def timeline(
-    lanes: Sequence[Lane],
+    bands: Sequence[Lane],
     boxes: Iterable[Box],
     end: float,
     *,
@@ -66,17 +66,17 @@ def timeline(
     legend: Legend = (),
 ) -> Markup:
     """`marks` are labelled moments. Each box costs 150 bytes or so: merge them past thousands."""
-    frame, bands = _banded(lanes, end, legend)
+    frame, stripes = _banded(bands, end, legend)
     return frame.svg(
         "Timeline",
-        *bands,
+        *stripes,
         *(shape for box in boxes for shape in _box(frame, box)),
         *(shape for at, label in marks for shape in _mark(frame, at, label)),
     )
 
 
 def shades(
-    lanes: Sequence[Lane],
+    bands: Sequence[Lane],
     busy: Sequence[Sequence[float]],
     failed: Iterable[tuple[int, int]],
     end: float,
@@ -85,7 +85,7 @@ def shades(
 
     An idle row may be empty. `failed` has the rows and slices to mark.
     """
-    frame, bands = _banded(lanes, end, ())
+    frame, stripes = _banded(bands, end, ())
     group = math.ceil(len(busy) / _SHADED_ROWS)
     strokes: list[list[str]] = [[] for _ in range(_SHADES + 1)]
     for y, first in enumerate(range(0, len(busy), group)):
@@ -111,18 +111,18 @@ def shades(
         stroke_width=max(0.875, 1 - 1 / down) if down > 4 else 1,
         class_="shades",
     )
-    return frame.svg("Timeline", *bands, drawing)
+    return frame.svg("Timeline", *stripes, drawing)
 
 
-def _banded(lanes: Sequence[Lane], end: float, legend: Legend) -> tuple[Frame, list[Markup]]:
-    rows = max(1, sum(lane.rows for lane in lanes))
+def _banded(bands: Sequence[Lane], end: float, legend: Legend) -> tuple[Frame, list[Markup]]:
+    rows = max(1, sum(band.rows for band in bands))
     height = min(rows * 22, max(360, min(rows * 2, 640)))
-    firsts = [0, *itertools.accumulate(lane.rows for lane in lanes)]
+    firsts = [0, *itertools.accumulate(band.rows for band in bands)]
     names: list[tuple[float, str]] = []
-    for first, lane in zip(firsts, lanes, strict=False):
-        middle = first + lane.rows / 2
+    for first, band in zip(firsts, bands, strict=False):
+        middle = first + band.rows / 2
         if not names or (middle - names[-1][0]) * height / rows >= _TEXT_HEIGHT:
-            names.append((middle, abridged(lane.name, _NAME_LETTERS)))
+            names.append((middle, abridged(band.name, _NAME_LETTERS)))
     frame = Frame(time_axis(0, end), Axis(rows, 0, names), WIDE, height, legend)
     x, width = frame.left, frame.right - frame.left
     return frame, [
@@ -158,7 +158,9 @@ def _mark(frame: Frame, at: float, label: str) -> Iterator[Markup]:
     yield tag("text", label, x=x, y=frame.top - 1, text_anchor=anchor)
 
 
-def steps(series: Sequence[Series], end: float, y: Axis | None = None, width: int = WIDE) -> Markup:
+def steps(
+    series: Sequence[StepSeries], end: float, y: Axis | None = None, width: int = WIDE
+) -> Markup:
     """Values over time. A lone series is shaded, and several get a legend."""
     y = y or number_axis(max((value for one in series for _, value in one.points), default=0))
     legend = [(one.name, one.tone) for one in series] if len(series) > 1 else []

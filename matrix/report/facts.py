@@ -8,20 +8,20 @@ from matrix.formats.places import Place
 from matrix.model.job import Distribution, Order
 
 
-class Name(NamedTuple):
+class TaskName(NamedTuple):
     number: int
     """The task's index."""
     command: str = ""
 
 
-class Failure(NamedTuple):
+class FailureGroup(NamedTuple):
     """The tasks that failed for one cause."""
 
     cause: str
     tasks: int
-    example: Name
+    example: TaskName
     stderr: str = ""
-    """The end of the example's."""
+    """The end of the example's standard error."""
     places: Sequence[Place] = ()
     """Where they ran, from the place with the most of them."""
 
@@ -29,17 +29,17 @@ class Failure(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Facts:
     title: str
-    name_of: Callable[[int], Name] = Name
-    """Given an attempt's `task`. It is asked about a few thousand at most, in ascending order."""
+    name_of: Callable[[int], TaskName] = TaskName
+    """Names an attempt's `task`. It is called a few thousand times at most, in ascending order."""
     states: Mapping[str, int] = field(default_factory=dict)
     order: Order = "given"
     distribution: Distribution = "steal"
     batch: int = 1
     max_running: int | None = None
     is_reorderable: bool = True
-    """It is finished, ran in one go, and had every task ready from the start."""
+    """The job is finished, ran in one go, and had every task ready from the start."""
     steals: int | None = None
     backoffs: int | None = None
-    failures: Sequence[Failure] = ()
+    failures: Sequence[FailureGroup] = ()
     notes: Sequence[str] = ()
     """What the figures leave out."""

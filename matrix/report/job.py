@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from matrix.formats.places import first_of, places_of
 from matrix.formats.tables import aligned
@@ -16,16 +17,19 @@ from matrix.report.page import Markup
 CAUSES_SHOWN = 10
 _HINT_LETTERS, _COMMAND_LETTERS = 100, 500
 
-Table = tuple[tuple[str, ...], list[tuple[str, ...]]]
-"""Headings and rows. The last column is the user's own text."""
+
+class _Listing(NamedTuple):
+    headings: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    """On a page, the last column is the user's own text, and is set as code."""
 
 
-class Report:
+class JobReport:
     def __init__(self, facts: Facts, balance: Balance) -> None:
         self._facts = facts
         self._balance = balance
         self._advice = advise(facts, balance)
-        self._slowest = [(facts.name_of(one.task), one) for one in balance.log.slowest]
+        self._slowest = [(facts.name_of(one.task), one) for one in balance.attempts.slowest]
 
     def json(self) -> dict[str, object]:
         facts, balance = self._facts, self._balance
@@ -38,7 +42,7 @@ class Report:
             "nodes": balance.nodes,
             "hosts": balance.hosts or None,
             "cores": balance.cores,
-            "workers": len(balance.workers),
+            "workers": len(balance.lanes),
             "worker_seconds": balance.worker_time and balance.worker_time._asdict(),
             "task_seconds": balance.task_time and balance.task_time._asdict(),
             "steals": facts.steals,
@@ -62,7 +66,7 @@ class Report:
         }
 
     def lines(self) -> Iterator[str]:
-        """They hold the user's text as it is, so the caller must make them printable."""
+        """Yields the report as text. The user's text is unescaped, so the caller must escape it."""
         yield self._facts.title
         yield self._subtitle()
         if self._balance.task_time:
@@ -80,7 +84,7 @@ class Report:
         balance = self._balance
         parts = [page.callouts([*self._advice, *self._facts.notes])]
         if balance.task_time and balance.worker_time:
-            workers = [worker.seconds for worker in balance.workers]
+            lanes = [lane.seconds for lane in balance.lanes]
             parts = [
                 page.figures(*self._figures()),
                 *parts,
@@ -89,12 +93,12 @@ class Report:
                 page.beside(
                     page.section(
                         "Tasks by time",
-                        charts.histogram(balance.log.seconds, "tasks"),
+                        charts.histogram(balance.attempts.seconds, "tasks"),
                         note=_spelled(balance.task_time),
                     ),
                     page.section(
                         "Workers by time",
-                        charts.histogram(workers, "workers"),
+                        charts.histogram(lanes, "workers"),
                         note=_spelled(balance.worker_time),
                     ),
                 ),
@@ -110,39 +114,40 @@ class Report:
         states = ", ".join(f"{count:,} {state}" for state, count in facts.states.items() if count)
         batch = f", batch {facts.batch}" * (facts.distribution == "self")
         how = f"order {facts.order}, distribution {facts.distribution}{batch}"
-        return f"{states or plural(len(self._balance.log.seconds), 'task')}; {how}"
+        return f"{states or plural(len(self._balance.attempts.seconds), 'task')}; {how}"
 
     def _figures(self) -> list[tuple[str, str]]:
         facts, balance = self._facts, self._balance
-        each = balance.log.worker_cores
-        workers = f"{len(balance.workers):,}" + f" of {each} cores" * (each > 1)
+        each = balance.attempts.lane_cores
+        lanes = f"{len(balance.lanes):,}" + f" of {each} cores" * (each > 1)
         hosts = len(balance.hosts) if len(balance.hosts) > 1 else None
         counts = {"Hosts": hosts, "Steals": facts.steals, "Backoffs": facts.backoffs}
         return [
             ("Job time", measured(balance.seconds)),
             ("Utilisation", f"{balance.utilisation or 0:.1%}"),
-            ("Workers", f"{workers} on {plural(balance.nodes, 'node')}"),
+            ("Workers", f"{lanes} on {plural(balance.nodes, 'node')}"),
             *((label, f"{count:,}") for label, count in counts.items() if count is not None),
         ]
 
-    def _times(self) -> Table:
+    def _times(self) -> _Listing:
         spreads = {"Worker": self._balance.worker_time, "Task": self._balance.task_time}
         rows = [(label, *map(measured, one)) for label, one in spreads.items() if one]
-        return ("Time of a", *Spread._fields), rows
+        return _Listing(("Time of a", *Spread._fields), rows)
 
-    def _slowest_tasks(self) -> Table:
-        return ("Slowest", "Time", "Started", "Nodes", "Command"), [
+    def _slowest_tasks(self) -> _Listing:
+        rows: list[tuple[str, ...]] = [
             (
                 f"task {index}",
                 measured(one.seconds),
-                f"+{measured(one.started - self._balance.log.began)}",
+                f"+{measured(one.started - self._balance.attempts.began)}",
                 first_of(places_of(one.nodes, one.hosts)),
                 shortened(command, _COMMAND_LETTERS),
             )
             for (index, command), one in self._slowest
         ]
+        return _Listing(("Slowest", "Time", "Started", "Nodes", "Command"), rows)
 
-    def _failures(self) -> Table:
+    def _failures(self) -> _Listing:
         failures = self._facts.failures
         rows: list[tuple[str, ...]] = [
             (f"{tasks:,}", cause, first_of(places), f"task {example.number}", stderr)
@@ -151,25 +156,27 @@ class Report:
         if rest := failures[CAUSES_SHOWN:]:
             tasks = sum(failure.tasks for failure in rest)
             rows.append((f"{tasks:,}", plural(len(rest), "other cause"), "", "", ""))
-        return ("Failed", "Cause", "Nodes", "First", "Its last words"), rows
+        return _Listing(("Failed", "Cause", "Nodes", "First", "Its last words"), rows)
 
     def _timeline(self) -> Markup:
         balance = self._balance
-        each = "core" if balance.log.worker_cores == 1 else "worker"
-        lanes = [charts.Lane(place.brief(), rows) for place, rows in balance.lanes.items()]
-        if balance.placed:
-            chart = charts.timeline(lanes, self._boxes(), balance.seconds)
+        each = "core" if balance.attempts.lane_cores == 1 else "worker"
+        bands = [charts.Lane(place.brief(), rows) for place, rows in balance.bands.items()]
+        if balance.entries:
+            chart = charts.timeline(bands, self._boxes(), balance.seconds)
             note = f"A row for each {each}, and a box for each task. The slowest are orange."
         else:
-            chart = charts.shades(lanes, balance.busy, balance.failed, balance.seconds)
+            chart = charts.shades(bands, balance.busy, balance.failed, balance.seconds)
             note = f"Rows are {each}s; the fuller the colour, the busier."
         return page.section(
             "Timeline", chart, note=note + " Failures are red." * bool(balance.failed)
         )
 
     def _boxes(self) -> Iterator[charts.Box]:
-        slowest = {one.task for _, one in self._slowest[: 1 + len(self._balance.log.seconds) // 20]}
-        for task, taken, start, end, has_failed, place in sorted(self._balance.placed):
+        slowest = {
+            one.task for _, one in self._slowest[: 1 + len(self._balance.attempts.seconds) // 20]
+        }
+        for task, taken, start, end, has_failed, place in sorted(self._balance.entries):
             index, command = self._facts.name_of(task)
             hint = f"task {index}, {measured(end - start)} on {place}\n"
             hint += shortened(command, _HINT_LETTERS)
@@ -185,7 +192,7 @@ class Report:
             for column, cores in enumerate(balance.cores_in_use())
         ]
         shares = Axis(0, 1, [(share, f"{share:.0%}") for share in (0, 0.5, 1)])
-        return charts.steps([charts.Series("Utilisation", points)], balance.seconds, shares)
+        return charts.steps([charts.StepSeries("Utilisation", points)], balance.seconds, shares)
 
 
 def _spelled(times: Spread) -> str:

@@ -1,8 +1,8 @@
-"""A moment of a cluster's life, laid out for a screen of any size."""
+"""The screen of `matrix top`: one sample of a cluster, laid out for a terminal of any size."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -14,14 +14,16 @@ JOBS_SHOWN = FAILURES_SHOWN = 5
 _BAR = 10
 _GRID_GAP = 3
 _LEAST_HOST = 12
+
+NodeState = Literal["up", "draining", "no lease", "silent", "lost", "left"]
 _ANSWERING = ("up", "draining", "no lease")
 
 
 class NodeLoad(Struct, frozen=True):
-    """The figures of a node that did not answer are None, as are rates until it has twice."""
+    """A node that did not answer has None for its figures. Rates need two answers."""
 
     name: str
-    state: str
+    state: NodeState
     cores: int
     busy_cores: int | None = None
     running: int | None = None
@@ -52,37 +54,37 @@ class RecentFailure(NamedTuple):
     cause: str
 
 
-class Moment(NamedTuple):
+class ClusterSample(NamedTuple):
     nodes: Sequence[NodeLoad]
     jobs: Sequence[JobLoad] = ()
     failures: Sequence[RecentFailure] = ()
     """Newest first."""
 
 
-class Line(NamedTuple):
+class ScreenLine(NamedTuple):
     text: str = ""
     is_heading: bool = False
 
 
-def screen(moment: Moment, width: int, height: int) -> list[Line]:
+def screen(sample: ClusterSample, width: int, height: int) -> list[ScreenLine]:
     """At most `height` lines, for the caller to cut at `width`. Nodes get the room first."""
-    head = _totals(moment.nodes)
-    full, bare = (_node_grid(moment.nodes, width, has_hosts=has) for has in (True, False))
-    table = _node_table(moment.nodes, width)
+    head = _totals(sample.nodes)
+    full, bare = (_node_grid(sample.nodes, width, has_hosts=has) for has in (True, False))
+    table = _node_table(sample.nodes, width)
     for nodes, blanks in ((table, 1), (full, 1), (full, 0), (bare, 1)):
         for most in range(JOBS_SHOWN, 0, -1):
-            jobs, failures = _jobs(moment.jobs[:most]), _failures(moment.failures[:most])
+            jobs, failures = _jobs(sample.jobs[:most]), _failures(sample.failures[:most])
             parts = filter(None, (nodes, jobs, failures))
-            lines = head + [line for part in parts for line in [Line()] * blanks + part]
+            lines = head + [line for part in parts for line in [ScreenLine()] * blanks + part]
             if len(lines) <= height:
                 return lines
-    troubled_first = sorted(moment.nodes, key=lambda node: node.state == "up")
+    troubled_first = sorted(sample.nodes, key=lambda node: node.state == "up")
     room = height - len(head) - len(jobs) - len(failures)
     nodes = _node_grid(troubled_first, width, max(1, room - 2), has_hosts=False)
     return [*head, *nodes, *jobs, *failures][:height]
 
 
-def _totals(nodes: Sequence[NodeLoad]) -> list[Line]:
+def _totals(nodes: Sequence[NodeLoad]) -> list[ScreenLine]:
     def total(field: str) -> str:
         return _brief(sum(getattr(node, field) or 0 for node in nodes))
 
@@ -90,11 +92,11 @@ def _totals(nodes: Sequence[NodeLoad]) -> list[Line]:
     counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states))[::-1])
     cores = sum(node.cores for node in nodes if node.state in _ANSWERING)
     return [
-        Line(
+        ScreenLine(
             f"Nodes: {counts}   Cores: {sum(node.busy_cores or 0 for node in nodes)}/{cores} busy"
             f"   Tasks: {total('running')} running, {total('ready')} ready"
         ),
-        Line(
+        ScreenLine(
             f"Per second: {total('tasks_per_second')} tasks ended, {total('stolen_per_second')} "
             f"stolen in {total('steals_per_second')} steals, "
             f"{total('backoffs_per_second')} backoffs"
@@ -102,7 +104,7 @@ def _totals(nodes: Sequence[NodeLoad]) -> list[Line]:
     ]
 
 
-def _node_table(nodes: Sequence[NodeLoad], width: int) -> list[Line]:
+def _node_table(nodes: Sequence[NodeLoad], width: int) -> list[ScreenLine]:
     """To make room for host names, it gives up the bars, and then the middle of those names."""
     hosts = [short_host(node.host) for node in nodes]
     lines = _node_lines(nodes, hosts, has_bars=True)
@@ -145,10 +147,10 @@ def _node_lines(nodes: Sequence[NodeLoad], hosts: Sequence[str], *, has_bars: bo
 
 def _node_grid(
     nodes: Sequence[NodeLoad], width: int, most_rows: float = math.inf, *, has_hosts: bool
-) -> list[Line]:
+) -> list[ScreenLine]:
     """Several nodes to a line, each with its busy cores and its ready queue.
 
-    Without a column of hosts, a last line has those of the nodes in trouble.
+    Without a column of hosts, a last line names the hosts of the nodes in trouble.
     """
     rows = [
         (node.name, _cores(node), _brief(node.ready))
@@ -174,7 +176,7 @@ def _node_grid(
     return _section(texts + ["; ".join(notes)] * bool(notes))
 
 
-def _jobs(jobs: Sequence[JobLoad]) -> list[Line]:
+def _jobs(jobs: Sequence[JobLoad]) -> list[ScreenLine]:
     rows = [
         (str(job), _bar(done / (total or 1)), f"{done:,}/{total:,}", f"{run:,}", f"{bad:,}", name)
         for job, name, done, total, run, bad in jobs
@@ -183,13 +185,13 @@ def _jobs(jobs: Sequence[JobLoad]) -> list[Line]:
     return _section(aligned([headings, *rows], right=(2, 3, 4))) if rows else []
 
 
-def _failures(failures: Sequence[RecentFailure]) -> list[Line]:
+def _failures(failures: Sequence[RecentFailure]) -> list[ScreenLine]:
     rows = [tuple(map(str, failure)) for failure in failures]
     return _section(aligned([("FAILED", "JOB", "TASK", "NODE", "CAUSE"), *rows])) if rows else []
 
 
-def _section(lines: Sequence[str]) -> list[Line]:
-    return [Line(lines[0], is_heading=True), *map(Line, lines[1:])]
+def _section(lines: Sequence[str]) -> list[ScreenLine]:
+    return [ScreenLine(lines[0], is_heading=True), *map(ScreenLine, lines[1:])]
 
 
 def _cores(node: NodeLoad) -> str:
@@ -201,7 +203,7 @@ def _bar(share: float) -> str:
 
 
 def _brief(value: float | None) -> str:
-    """In five letters at most."""
+    """Formats a figure in five characters at most."""
     if value is None:
         return "-"
     if 0 < value < 9.95 and isinstance(value, float):

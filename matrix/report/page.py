@@ -12,7 +12,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 class Markup(str):
-    """Only this package makes it. Adding or formatting it gives text again."""
+    """HTML that is already escaped. Concatenating or formatting it gives plain text again."""
 
 
 def tag(name: str, /, *children: str, **attributes: str | float | None) -> Markup:
@@ -32,7 +32,7 @@ def _attribute(value: str | float) -> str:
 def _escaped(text: str) -> str:
     if isinstance(text, Markup):
         return text
-    # A file name that is not UTF-8 holds lone surrogates.
+    # A file name that is not UTF-8 has lone surrogates.
     return html.escape(text.translate(_CONTROLS).encode(errors="backslashreplace").decode())
 
 

@@ -4,24 +4,24 @@ from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 
 from matrix.formats.wording import measured, plural
-from matrix.planning.moldable.schedule import Placement, Schedule
+from matrix.planning.moldable.schedule import PlacedTask, Schedule
 from matrix.report.charts import Box, Lane, timeline
 from matrix.report.page import Markup, figures, page, section, table
 
 
 def plan_page(schedule: Schedule, title: str, subtitle: str) -> Markup:
     problem = schedule.problem
-    lane = Lane(plural(problem.cores, "core"), problem.cores)
+    band = Lane(plural(problem.cores, "core"), problem.cores)
     parts = [
         figures(
-            ("Placed", f"{len(schedule.slots):,} of {len(problem.tasks):,}"),
+            ("Placed", f"{len(schedule.placements):,} of {len(problem.tasks):,}"),
             ("Idle", f"{schedule.idle:.2%}"),
             ("Loss", f"{schedule.loss:.2%}"),
             ("Window", measured(problem.window_s)),
         ),
         section(
             "Schedule",
-            timeline([lane], boxes(schedule), problem.window_s),
+            timeline([band], boxes(schedule), problem.window_s),
             note="A task is as tall as its cores, and in pieces where they are not adjacent. "
             "Point at one for its details.",
         ),
@@ -39,15 +39,23 @@ def plan_page(schedule: Schedule, title: str, subtitle: str) -> Markup:
 def boxes(schedule: Schedule) -> Iterator[Box]:
     free = [range(schedule.problem.cores)]
     running: list[tuple[float, int, list[range]]] = []
-    for number, slot in enumerate(schedule.slots):
-        while running and running[0][0] <= slot.start_s:
+    for number, placement in enumerate(schedule.placements):
+        while running and running[0][0] <= placement.start_s:
             free += heappop(running)[2]
         free = _joined(free)
-        pieces = _take(free, slot.cores)
-        heappush(running, (slot.end_s, number, pieces))
-        for piece in pieces:
-            label = slot.request.task.name if piece is pieces[0] else ""
-            yield Box(piece.start, slot.start_s, slot.end_s, len(piece), label, _hint(slot), number)
+        spans = _take(free, placement.cores)
+        heappush(running, (placement.end_s, number, spans))
+        for span in spans:
+            label = placement.request.task.name if span is spans[0] else ""
+            yield Box(
+                span.start,
+                placement.start_s,
+                placement.end_s,
+                len(span),
+                label,
+                _hint(placement),
+                number,
+            )
 
 
 def _joined(gaps: Sequence[range]) -> list[range]:
@@ -59,17 +67,17 @@ def _joined(gaps: Sequence[range]) -> list[range]:
 
 
 def _take(free: list[range], cores: int) -> list[range]:
-    """From the smallest gap that holds them all, or else from the largest first."""
-    pieces = []
+    """Takes cores from the smallest gap that has enough, or else from the largest gaps first."""
+    spans = []
     free.sort(key=len)
     while cores:
         gap = free.pop(next((n for n, gap in enumerate(free) if len(gap) >= cores), -1))
-        pieces.append(gap[:cores])
+        spans.append(gap[:cores])
         free.insert(0, gap[cores:])
-        cores -= len(pieces[-1])
-    return pieces
+        cores -= len(spans[-1])
+    return spans
 
 
-def _hint(slot: Placement) -> str:
-    times = f"{measured(slot.start_s)} to {measured(slot.end_s)}"
-    return f"{slot.request.task.name}: {times} on {plural(slot.cores, 'core')}"
+def _hint(placement: PlacedTask) -> str:
+    times = f"{measured(placement.start_s)} to {measured(placement.end_s)}"
+    return f"{placement.request.task.name}: {times} on {plural(placement.cores, 'core')}"

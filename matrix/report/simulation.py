@@ -11,7 +11,7 @@ from matrix.formats.elastisim.scenario import JobType
 from matrix.formats.wording import measured
 from matrix.report import charts, page
 from matrix.report.axes import Tone, number_axis
-from matrix.report.charts import Box, Lane, Series
+from matrix.report.charts import Box, Lane, StepSeries
 from matrix.simulation.platform.results import Results
 
 _MAX_BOXES = 5000
@@ -57,14 +57,16 @@ def simulation_page(results: Results, origin: str) -> page.Markup:
     waits = [outcome.started - outcome.submitted for outcome in outcomes]
     changes = sorted(c for one in outcomes for c in ((one.submitted, 1), (one.started, -1)))
     queued = zip((t for t, _ in changes), itertools.accumulate(n for _, n in changes), strict=True)
-    busy = Series("Nodes in use", _sampled(results.busy_nodes(), end))
+    busy = StepSeries("Nodes in use", _sampled(results.busy_nodes(), end))
     run_times = [outcome.ended - outcome.started for outcome in outcomes]
     return page.page(
         "Simulation",
         page.figures(*headline(results)),
         _timeline(results),
         page.section(busy.name, charts.steps([busy], end, number_axis(nodes))),
-        page.section("Jobs waiting", charts.steps([Series("Jobs", _sampled(queued, end), 1)], end)),
+        page.section(
+            "Jobs waiting", charts.steps([StepSeries("Jobs", _sampled(queued, end), 1)], end)
+        ),
         page.beside(
             page.section("Jobs by waiting time", charts.histogram(waits, "jobs")),
             page.section("Jobs by running time", charts.histogram(run_times, "jobs")),
@@ -88,17 +90,17 @@ def _timeline(results: Results) -> page.Markup:
     legend: list[tuple[str, Tone]] = [(type, n) for n, type in enumerate(get_args(JobType))]
     legend = [entry for entry in (*legend, ("killed", "bad")) if entry[1] in tones]
     size = math.ceil(len(results.nodes) / _BANDS)
-    chart = charts.timeline(_lanes(results, size), boxes, results.end, legend=legend)
+    chart = charts.timeline(_bands(results, size), boxes, results.end, legend=legend)
     return page.section("Nodes", chart, note="Each job on the nodes that it held, by its id.")
 
 
-def _lanes(results: Results, size: int) -> list[Lane]:
+def _bands(results: Results, size: int) -> list[Lane]:
     nodes = results.nodes
     return [Lane(nodes[n], min(size, len(nodes) - n)) for n in range(0, len(nodes), size)]
 
 
 def _boxes(results: Results) -> Iterator[Box]:
-    """One for each run of neighbours that a job took together and released together."""
+    """Yields a box for each run of adjacent nodes that a job took and released together."""
     since: dict[tuple[int, int], float] = {}
     for move in results.moves:
         since.update(((move.job, node), move.time) for node in move.taken)
@@ -116,19 +118,19 @@ def _boxes(results: Results) -> Iterator[Box]:
 
 def _shades(results: Results) -> page.Markup:
     size = math.ceil(len(results.nodes) / _BANDS)
-    lanes = _lanes(results, size)
-    held = [0] * len(lanes)
-    rows: list[list[float]] = [[] for _ in lanes]
+    bands = _bands(results, size)
+    busy = [0] * len(bands)
+    rows: list[list[float]] = [[] for _ in bands]
     for move in results.moves:
         while len(rows[0]) + 0.5 < _SAMPLES * move.time / (results.end or 1):
-            for row, count, lane in zip(rows, held, lanes, strict=True):
-                row.append(count / lane.rows)
+            for row, count, band in zip(rows, busy, bands, strict=True):
+                row.append(count / band.rows)
         for node in move.taken:
-            held[node // size] += 1
+            busy[node // size] += 1
         for node in move.released:
-            held[node // size] -= 1
-    bands = [Lane(lane.name) for lane in lanes]
-    return charts.shades(bands, [row or [0.0] for row in rows], (), results.end)
+            busy[node // size] -= 1
+    one_row_each = [Lane(band.name) for band in bands]
+    return charts.shades(one_row_each, [row or [0.0] for row in rows], (), results.end)
 
 
 def _longest(results: Results, waits: list[float]) -> page.Markup:

@@ -88,7 +88,7 @@ def test_forget_gives_the_disk_back(matrix):
 
 
 @pytest.mark.slow
-def test_jobs_can_be_read_and_put_away_while_the_cluster_is_down(matrix):
+def test_jobs_can_be_read_cancelled_and_forgotten_while_the_cluster_is_down(matrix):
     assert "no cluster has run" in matrix("status", status=3).stderr
     matrix("up", "--cores", 1)
     matrix("run", "echo {}; exit {}", ":::", 0, 1, status=1)

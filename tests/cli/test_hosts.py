@@ -120,8 +120,8 @@ def test_a_report_keeps_the_hosts_apart(moved):
     assert (report["nodes"], report["cores"], report["hosts"]) == (1, 1, [ODD, "c3"])
     for task in report["slowest"]:
         assert task["hosts"] == ["c3" if task["index"] <= 10 else ODD]
-    lanes = re.findall(r">(n0[^<]*)</text>", (moved.cwd / "page.html").read_text())
-    assert lanes == ["n0 (c3)", r"n0 (=&lt;b&gt;\x1b[2J)"]
+    bands = re.findall(r">(n0[^<]*)</text>", (moved.cwd / "page.html").read_text())
+    assert bands == ["n0 (c3)", r"n0 (=&lt;b&gt;\x1b[2J)"]
     heading, first, *_, last = csv.reader(io.StringIO(moved("report", 1, "--csv").stdout))
     assert (heading[-2:], first[-1]) == (["max_rss_bytes", "hosts"], "c3")
     assert last[-1] == r"'=<b>\x1b[2J"

@@ -70,9 +70,9 @@ def test_the_kernel_saw_those_bytes(everything):
     traces = {path.suffix[1:]: path.read_text() for path in everything.cwd.glob("trace.*")}
     sent, written = Counter(), Counter()
     for trace in traces.values():
-        if not (tally := re.search(r'write\(1<.*"\{\\"rank\\":(\d)', trace)):
+        if not (totals := re.search(r'write\(1<.*"\{\\"rank\\":(\d)', trace)):
             continue
-        rank = int(tally[1])
+        rank = int(totals[1])
         assert re.findall(r'bind\(.*"(.*)"', trace) == ["127.0.0.1"]
         # A rank sends to the two others. The first thing on each connection is its greeting.
         sends = re.findall(r"send(?:to|msg)\((\d+)<.* = (\d+)\n", trace)

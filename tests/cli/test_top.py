@@ -14,7 +14,7 @@ def test_without_a_terminal_it_prints_once_what_runs_waits_and_failed(here):
     here("run", "echo no luck >&2; exit 7", status=1)
     here("submit", "--name", "held", "--array", "1-20", HELD)
     here.until(lambda: started(here) == 8)
-    # A look shows only the nodes and jobs that answered in time.
+    # A sample shows only the nodes and jobs that answered in time.
     wanted = ("4 up   Cores: 8/8 busy   Tasks: 8 running", "held", "exit status 7: no luck")
     here.until(lambda: all(map(here("top", "--interval", "1ms").stdout.count, wanted)))
     here.until(lambda: loads(here.json("top", "--interval", "1ms")) == [(2, 0)] * 4)

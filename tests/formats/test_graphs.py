@@ -31,7 +31,7 @@ def test_a_deep_chain_needs_no_stack_and_a_right_order_is_kept():
     assert running_order([[], [], [1, 0], [0]]) == [0, 1, 2, 3]
 
 
-def test_chunks_end_at_a_new_kind_or_a_limit_and_edges_still_meet_their_tasks():
+def test_chunks_end_at_a_new_spec_or_a_limit_and_edges_still_meet_their_tasks():
     tasks = [GraphTask([], [b"x"]) for _ in range(CHUNK_TASKS + 1)]
     tasks[0] = GraphTask([CHUNK_TASKS + 2], [b"x"])
     tasks += [GraphTask([0, CHUNK_TASKS], [b"x" * CHUNK_BYTES], 1), GraphTask([], [b"x"], 1)]

@@ -69,7 +69,7 @@ def test_between_nuls_every_byte_is_data():
 
 
 @pytest.mark.parametrize("padding", range(3))
-def test_line_numbers_hold_wherever_a_read_ends(padding):
+def test_line_numbers_are_right_wherever_a_read_ends(padding):
     stdin = b"x" * padding + b"a\r\n" * 50_000 + b"b\0\r\n"
     assert "line 50001: it holds a NUL" in refusal(stdin=stdin)
 

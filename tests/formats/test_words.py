@@ -38,5 +38,5 @@ def test_arguments_are_unquoted_and_output_files_are_none():
         (b"./mpirunner", False),
     ],
 )
-def test_a_launcher_is_found_in_any_command_of_a_line(line, expected):
+def test_mpirun_or_srun_is_found_in_any_command_of_a_line(line, expected):
     assert starts_mpi(line) == expected

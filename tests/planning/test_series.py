@@ -43,14 +43,14 @@ def test_a_chance_slope_among_like_inputs_is_not_extrapolated():
     assert series.predict({"x": 1470}).value == pytest.approx(17, rel=0.1)
 
 
-def test_the_bound_holds_for_about_95_in_100():
-    draw, series, held = random.Random(2), Series([]), 0
+def test_the_bound_is_right_for_about_95_in_100():
+    draw, series, within = random.Random(2), Series([]), 0
     series.add({}, 1)
     for _ in range(1000):
         value = draw.lognormvariate(0, 0.5)
-        held += value <= series.predict({}).upper
+        within += value <= series.predict({}).upper
         series.add({}, value)
-    assert 940 <= held <= 990
+    assert 940 <= within <= 990
 
 
 def test_a_task_without_the_feature_gets_a_bound_for_any_task():

@@ -9,7 +9,7 @@ def starts(job):
     return "".join(task.name for task in sorted(job.tasks, key=lambda task: task.start_order))
 
 
-def test_kinds_that_alternate_still_start_as_given():
+def test_specs_that_alternate_still_start_as_given():
     tasks = [TimedTask(place + 1, name, [], 1, place % 2) for place, name in enumerate("abcd")]
     assert starts(TimedJob([SLEEP, SLEEP], tasks)) == "abcd"
 

@@ -10,13 +10,13 @@ from matrix.report.facts import Facts
 STRAGGLERS = [1] * 48 + [8, 8, 8]
 
 
-def advice(durations, *, workers=8, cores=None, width=1, gap_s=0, **facts):
-    """For tasks that went to the first idle worker, in this order."""
-    free_at, attempts = [0.0] * workers, []
+def advice(durations, *, lanes=8, cores=None, width=1, gap_s=0, **facts):
+    """For tasks that went to the first idle lane, in this order."""
+    free_at, attempts = [0.0] * lanes, []
     for task, duration in enumerate(durations, 1):
         attempts.append(Attempt(task, ("n0",), (width,), free_at[0], free_at[0] + duration))
         heapq.heapreplace(free_at, free_at[0] + duration + gap_s)
-    return advise(Facts(title="", **facts), Balance(attempts, {"n0": cores or workers}))
+    return advise(Facts(title="", **facts), Balance(attempts, {"n0": cores or lanes}))
 
 
 def test_long_tasks_that_came_last_are_counted_and_the_gain_is_estimated():
@@ -59,12 +59,12 @@ def test_one_task_that_is_the_whole_job_is_named():
 
 
 def test_idle_cores_are_explained():
-    assert "`--jobs 2` kept most" in advice([1] * 10, workers=2, cores=8, max_running=2)[0]
+    assert "`--jobs 2` kept most" in advice([1] * 10, lanes=2, cores=8, max_running=2)[0]
     assert "used 2 of 8 workers" in advice([5, 5])[0]
-    assert "leave 2 of the 8 cores unused" in advice([1] * 10, workers=2, cores=8, width=3)[0]
+    assert "leave 2 of the 8 cores unused" in advice([1] * 10, lanes=2, cores=8, width=3)[0]
 
 
 def test_tasks_are_too_short_only_if_the_gaps_between_them_say_so():
-    assert "50% of their time between" in advice([0.002] * 800, workers=2, gap_s=0.002)[0]
-    assert advice([0.002] * 1600, workers=2) == []
-    assert advice([0.002] * 8, workers=2, gap_s=5) == []
+    assert "50% of their time between" in advice([0.002] * 800, lanes=2, gap_s=0.002)[0]
+    assert advice([0.002] * 1600, lanes=2) == []
+    assert advice([0.002] * 8, lanes=2, gap_s=5) == []

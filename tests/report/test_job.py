@@ -7,9 +7,9 @@ import pytest
 from matrix.formats.wording import measured
 from matrix.report.attempts import Attempt
 from matrix.report.axes import time_axis
-from matrix.report.balance import MAX_PLACED, Balance
-from matrix.report.facts import Facts, Failure, Name
-from matrix.report.job import Report
+from matrix.report.balance import MAX_ENTRIES, Balance
+from matrix.report.facts import Facts, FailureGroup, TaskName
+from matrix.report.job import JobReport
 
 MARKUP = "</title></style><script>x</script><img src='a' \"&amp;"
 
@@ -31,23 +31,23 @@ class Parsed(HTMLParser):
 def test_the_users_text_stays_text_and_the_page_loads_nothing():
     facts = Facts(
         title=MARKUP,
-        name_of=lambda task: Name(task, MARKUP + "\udcff\x1b"),
-        failures=[Failure(MARKUP, 1, Name(1), MARKUP)],
+        name_of=lambda task: TaskName(task, MARKUP + "\udcff\x1b"),
+        failures=[FailureGroup(MARKUP, 1, TaskName(1), MARKUP)],
     )
     balance = Balance([Attempt(1, ("<b>",), (1,), 0, 1, has_failed=True, hosts=("<img>",))], {})
-    page = Parsed(Report(facts, balance).page().encode().decode())
+    page = Parsed(JobReport(facts, balance).page().encode().decode())
     assert not {"script", "img", "b", "link"} & set(page.tags)
     assert not {"src", "href"} & page.attributes
     # Title, heading, hint, cause, last words and command.
     assert page.text.count(MARKUP) == 6
-    # Lane, hint and slowest task.
+    # Band, hint and slowest task.
     assert page.text.count("<b> (<img>)") == 3
     assert r"\udcff\x1b" in page.text
 
 
 @pytest.mark.parametrize("attempts", [[], [Attempt(1, ("n0",), (1,), 5, 5)]])
 def test_a_job_that_took_no_time_has_every_form_of_report(attempts):
-    report = Report(Facts(title="Job 1"), Balance(attempts, {"n0": 2}))
+    report = JobReport(Facts(title="Job 1"), Balance(attempts, {"n0": 2}))
     assert next(report.lines()) == "Job 1"
     assert "Job 1" in Parsed(report.page()).text
     assert json.loads(json.dumps(report.json(), allow_nan=False))["utilisation"] is None
@@ -56,12 +56,12 @@ def test_a_job_that_took_no_time_has_every_form_of_report(attempts):
 def test_the_page_of_a_large_job_has_no_element_for_each_task_or_core():
     draw = random.Random(1).random
     attempts = [
-        Attempt(0, (f"n{core // 32}",), (1,), turn + draw() / 2, turn + 0.5 + draw() / 2, not turn)
+        Attempt(0, (f"n{core // 32}",), (1,), step + draw() / 2, step + 0.5 + draw() / 2, not step)
         for core in range(1024)
-        for turn in range(10)
+        for step in range(10)
     ]
-    assert len(attempts) > MAX_PLACED
-    page = Report(Facts(title=""), Balance(attempts, {})).page()
+    assert len(attempts) > MAX_ENTRIES
+    page = JobReport(Facts(title=""), Balance(attempts, {})).page()
     assert len(Parsed(page).tags) < 500
     assert len(page) < 700_000
 

@@ -3,10 +3,10 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from matrix.report.live import JobLoad, Moment, NodeLoad, RecentFailure, screen
+from matrix.report.live import ClusterSample, JobLoad, NodeLoad, RecentFailure, screen
 
 
-def moment(count, *, silent=(), host="c{:03}"):
+def sample(count, *, silent=(), host="c{:03}"):
     nodes = [
         NodeLoad(f"n{n}", "silent", 8)
         if n in silent
@@ -15,16 +15,16 @@ def moment(count, *, silent=(), host="c{:03}"):
     ]
     nodes = [replace(node, host=host.format(n)) for n, node in enumerate(nodes)]
     jobs = [JobLoad(job, "sweep", 10, 1_000_000, 512, 3) for job in range(5)]
-    return Moment(nodes, jobs, [RecentFailure("1.0s ago", 1, 7, "n1", "exit status 3")] * 5)
+    return ClusterSample(nodes, jobs, [RecentFailure("1.0s ago", 1, 7, "n1", "exit status 3")] * 5)
 
 
-def text(moment, width, height):
-    return "\n".join(line.text for line in screen(moment, width, height))
+def text(sample, width, height):
+    return "\n".join(line.text for line in screen(sample, width, height))
 
 
 @pytest.mark.parametrize("count", [1, 4, 16, 64])
 def test_every_node_a_job_and_a_failure_fit_in_80_by_24(count):
-    shown = text(moment(count), 80, 24)
+    shown = text(sample(count), 80, 24)
     assert len(shown.splitlines()) <= 24
     assert max(map(len, shown.splitlines())) <= 80
     assert len(re.findall(r"n\d+ +(?:c\d+ +)?(?:up +)?8/8", shown)) == count
@@ -35,26 +35,26 @@ def test_every_node_a_job_and_a_failure_fit_in_80_by_24(count):
 @pytest.mark.parametrize("count", [2, 32])
 @pytest.mark.parametrize("host", ["c{:03}", "nid{:06}.cluster.example.org"])
 def test_nodes_come_with_their_hosts_in_80_by_24(count, host):
-    shown = text(moment(count, host=host), 80, 24)
+    shown = text(sample(count, host=host), 80, 24)
     assert max(map(len, shown.splitlines())) <= 80
     for n in range(count):
         assert re.search(rf"n{n} +{host.format(n).partition('.')[0]} ", shown)
 
 
 def test_a_host_name_that_is_too_long_keeps_its_end_and_costs_no_figure():
-    shown = text(moment(2, host="a-very-long-name-of-a-compute-node-{:03}"), 80, 24)
+    shown = text(sample(2, host="a-very-long-name-of-a-compute-node-{:03}"), 80, 24)
     assert max(map(len, shown.splitlines())) <= 80
     assert re.search(r"n1 +a-v.*node-001 up .* 40\n", shown)
 
 
 def test_where_no_column_of_hosts_fits_a_node_in_trouble_still_has_its_host():
-    shown = text(moment(64, silent={40}), 80, 24)
+    shown = text(sample(64, silent={40}), 80, 24)
     assert "n40 (c040) silent" in shown
     assert shown.count("8/8") == 63
 
 
 def test_when_nodes_do_not_fit_those_in_trouble_come_first_and_the_rest_are_counted():
-    shown = text(moment(1000, silent={999}), 80, 24)
+    shown = text(sample(1000, silent={999}), 80, 24)
     assert re.search(r"n999 +SILENT", shown)
     [more] = re.findall(r"and (\d+) more", shown)
     assert len(re.findall(r"n\d+ +8/8", shown)) + 1 + int(more) == 1000
@@ -63,4 +63,4 @@ def test_when_nodes_do_not_fit_those_in_trouble_come_first_and_the_rest_are_coun
 
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (5, 40), (200, 3), (30, 10)])
 def test_no_screen_is_too_small(width, height):
-    assert 1 <= len(screen(moment(64), width, height)) <= height
+    assert 1 <= len(screen(sample(64), width, height)) <= height

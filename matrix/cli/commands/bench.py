@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.render.follow import Watcher, owning
-from matrix.cli.render.summary import conclude
+from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
+from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import line, show
-from matrix.cli.temporary import any_cluster, mention_paused
+from matrix.cli.temporary import connect_or_start, mention_paused
 from matrix.client.session import Session
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
@@ -97,7 +97,7 @@ def _measure(
 ) -> int:
     if launch and not ranks:
         raise InputError("--launch needs --ranks.")
-    with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
+    with connect_or_start(directory, local_nodes, cores, no_pin) as (session, paused):
         mention_paused(paused)
         nodes = {
             m.name: settings_of(m).capacity[CORES] for m in session.view.members if not m.draining
@@ -113,12 +113,14 @@ def _measure(
         before = _counters(session)
         began = time.perf_counter()
         reader = submit(session, spec, chunks)
-        with owning(session, reader):
-            summary = Watcher(session, reader, quiet=as_json).watch("nothing")
+        with cancel_on_interrupt(session, reader):
+            summary = JobMonitor(session, reader, quiet=as_json).watch("nothing")
         elapsed_s = time.perf_counter() - began
         after = _counters(session)
         if summary.succeeded < tasks:
-            return conclude(reader, summary, directory.output(reader.id), elapsed_s, quiet=False)
+            return print_summary(
+                reader, summary, directory.output(reader.id), elapsed_s, quiet=False
+            )
         ran = Counter(node for task in reader.tasks() if task.result for node in task.result.nodes)
     per_core = [ran[name] / count for name, count in nodes.items()]
     figures = {

@@ -139,7 +139,7 @@ def up_command(
     """
     if lease < 0.5:
         raise InputError("--lease must be at least 0.5s.")
-    started: list[list[int]] = []
+    started: list[list[int]] = []  # If this call starts the cluster: the jobs that it continues.
     _refuse_together(hosts=hosts, local_nodes=local_nodes)
     _refuse_together(triples=triples, local_nodes=local_nodes)
     _refuse_together(triples=triples, cores=node["cores"])
@@ -194,7 +194,7 @@ def nodes_command(directory: Directory, as_json: bool) -> None:
         raise ClusterError(f"no cluster has run in {directory.path}. Start one with `matrix up`.")
     if session := access.connect(directory, epoch):
         session.close()
-    view = epoch.view() or view  # Connecting may have brought a later one.
+    view = epoch.view() or view  # Connecting may have brought a later view.
     found = node_rows(epoch, view, is_up=session is not None)
     show(found, node_columns(found), as_json=as_json)
 

@@ -17,7 +17,7 @@ from matrix.model.records import Summary
 from matrix.model.states import StateCode
 
 _IF_DOWN = access.Startup(Shape(nodes=1))
-"""Only daemons write the table, so with none up a temporary one starts. It runs no old task."""
+"""Only daemons write the table, so if none is up, a temporary one starts. It runs no task."""
 
 
 @click.command("cancel")

@@ -10,7 +10,7 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.render import rows
-from matrix.cli.render.estimates import expectation
+from matrix.cli.render.estimates import estimate_task
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show
@@ -30,10 +30,12 @@ _WORD = re.compile(r"[^\s,]+")
 
 
 class _Finding(NamedTuple):
+    """One entry of the output: why a number of tasks are in their state."""
+
     tasks: int
     state: str
     why: str | None = None
-    """As --json has it, with bare node names."""
+    """With bare node names, as --json prints it."""
     places: Sequence[Place] = ()
     """The nodes that `why` names."""
     why_with_hosts: str | None = None
@@ -62,7 +64,7 @@ def explain_command(directory: Directory, as_json: bool, job: str, index: int | 
         )
         example = task or _next_task(reader)
         may_run = example and example.code not in (StateCode.SKIPPED, StateCode.CANCELLED)
-        expected = expectation(table, reader, example) if example and may_run else None
+        expected = estimate_task(table, reader, example) if example and may_run else None
         if as_json:
             estimate = expected and expected.row()
             show(({**one.row(), "estimate": estimate} for one in found), (), as_json=True)
@@ -76,9 +78,9 @@ def explain_command(directory: Directory, as_json: bool, job: str, index: int | 
 
 
 def _next_task(reader: JobReader) -> Task | None:
-    """The first that is unfinished, or else the very first."""
+    """Returns the job's first unfinished task, or its first task if all have ended."""
     ended = {
-        t.chunk for t in reader.news() if t.succeeded + t.failed + t.cancelled + t.skipped == t.size
+        c.chunk for c in reader.news() if c.succeeded + c.failed + c.cancelled + c.skipped == c.size
     }
     chunks = reader.chunks()
     chunk = next((one for one in chunks if one not in ended), chunks[0] if chunks else None)
@@ -88,7 +90,7 @@ def _next_task(reader: JobReader) -> Task | None:
 
 
 def _attempt(state: str, before: str, places: Sequence[Place], after: str = "") -> _Finding:
-    """Its nodes are named between `before` and `after`."""
+    """A finding about one attempt, with the attempt's nodes named between `before` and `after`."""
     bare, full = ", ".join(node for node, _ in places), printable(spelled(places))
     return _Finding(1, state, before + bare + after, places, before + full + after)
 
@@ -103,57 +105,55 @@ def _ready(table: Table, waits: Iterable[tuple[str, int]]) -> Iterator[_Finding]
 
 
 def _waits(table: Table, reader: JobReader, task: Task | None = None) -> Counter[str]:
-    """How many tasks wait for what, according to the nodes that hold them."""
+    """Counts the ready tasks by pending reason, according to the nodes that hold them."""
     waits: Counter[str] = Counter()
     statuses = table.ask_nodes(GetStatus(reader.id)) if isinstance(table, Session) else {}
     for node, status in statuses.items():
         for queued in status.queued:
-            for task_range in queued.ranges:
+            for tasks in queued.ranges:
                 if task is None or (
-                    task_range.chunk == task.chunk
-                    and task_range.start <= task.offset < task_range.stop
+                    tasks.chunk == task.chunk and tasks.start <= task.offset < tasks.stop
                 ):
-                    waits[f"waiting on {node} for {queued.reason}"] += len(task_range)
+                    waits[f"waiting on {node} for {queued.reason}"] += len(tasks)
     return waits
 
 
 def _unheld(table: Table) -> str:
+    """The reason to give for a ready task that no node reported."""
     if isinstance(table, Session):
         return "about to start, just ended, or on a node that does not answer"
     return "no cluster is up; `matrix up` continues the job"
 
 
 def _explain_job(table: Table, reader: JobReader) -> list[_Finding]:
-    [counts] = rows.job_rows(table, [reader])
-    ready = counts["ready"]
+    [row] = rows.job_rows(table, [reader])
+    ready = row["ready"]
     assert isinstance(ready, int)
     waits = _waits(table, reader)
     waits += Counter({_unheld(table): ready - waits.total()})
-    failed = reader.tasks(
-        sorted(chunk_counts.chunk for chunk_counts in reader.news() if chunk_counts.failed)
-    )
+    failed = reader.tasks(sorted(counts.chunk for counts in reader.news() if counts.failed))
     causes = Counter(cause(task) for task in failed if STATES[task.code] == "failed")
-    plain = {state: counts[state] for state in ("running", "succeeded", "cancelled")}
+    plain = {state: row[state] for state in ("running", "succeeded", "cancelled")}
     return [
-        *_explain_obstacles(reader, StateCode.WAITING, counts["waiting"]),
+        *_explain_blocked(reader, StateCode.WAITING, row["waiting"]),
         *_ready(table, waits.most_common()),
         *(_Finding(n, state) for state, n in plain.items() if isinstance(n, int) and n),
         *(_Finding(count, "failed", why) for why, count in causes.most_common()),
-        *_explain_obstacles(reader, StateCode.SKIPPED, counts["skipped"]),
+        *_explain_blocked(reader, StateCode.SKIPPED, row["skipped"]),
     ]
 
 
-def _explain_obstacles(reader: JobReader, code: int, count: object) -> list[_Finding]:
-    """Each task may have a reason of its own, so only the first few are looked into."""
+def _explain_blocked(reader: JobReader, code: int, count: object) -> list[_Finding]:
+    """Explains waiting or skipped tasks. Each may have its own reason, so only a few are read."""
     assert isinstance(count, int)
     if not count:
         return []
-    obstacles, state = PendingReasons(reader), STATES[code]
-    if reason := obstacles.of_every_task(code):
+    reasons, state = PendingReasons(reader), STATES[code]
+    if reason := reasons.of_every_task(code):
         return [_Finding(count, state, reason)]
     chunks = (chunk for chunk in reader.chunks() if code in reader.state(chunk).codes)
     tasks = islice((task for task in reader.tasks(chunks) if task.code == code), TASKS_SHOWN)
-    found = [_Finding(1, state, _sentence(task, obstacles.of(task))) for task in tasks]
+    found = [_Finding(1, state, _sentence(task, reasons.of(task))) for task in tasks]
     if (rest := count - len(found)) > 0:
         found.append(_Finding(rest, state, f"see `matrix explain {reader.id} INDEX`"))
     return found

@@ -1,4 +1,4 @@
-"""`matrix plan`: gives a search its clock, its Ctrl-C and its output."""
+"""`matrix plan`: runs a search for a schedule until its time is up or Ctrl-C is pressed."""
 
 import json
 import signal
@@ -6,12 +6,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from pathlib import Path
+from typing import Literal
 
 import click
 
 from matrix.cli import INTERRUPTED
-from matrix.cli.options.common import COUNT, in_seconds
-from matrix.cli.render.html import check_writable, html_option
+from matrix.cli.options.common import COUNT, check_writable, html_option, in_seconds
 from matrix.cli.render.progress import StatusLine
 from matrix.cli.render.terminal import line, say, show, standard_input
 from matrix.formats.lines import TextFile
@@ -22,6 +22,8 @@ from matrix.planning.moldable.schedule import Schedule
 from matrix.planning.moldable.search import Search, anneal, climb, start
 
 _POLL_S, _REDRAW_S = 0.02, 0.25
+
+_Ending = Literal["finished", "interrupted", "out of time"]
 
 
 @click.command("plan")
@@ -60,30 +62,31 @@ def plan_command(
     file = TextFile(path, standard_input())
     first = start(read_problem(file))
     check_writable(html, Path(path))
-    best, ending = first, "finished"
+    best = first
+    ending: _Ending = "finished"
     if method != "start":
         search = {
             "climb": climb(first),
             "anneal": anneal(first, seed),
             "exact": _exact(first, seed),
         }
-        best, ending = _follow(search[method], first, method, seconds)
-    verdict = "optimal" if best.is_optimal else f"{ending}, not proven optimal"
+        best, ending = _run_search(search[method], first, method, seconds)
+    outcome = "optimal" if best.is_optimal else f"{ending}, not proven optimal"
     try:
         if html is not None:
             from matrix.report.page import save
             from matrix.report.plans import plan_page
 
-            save(html, plan_page(best, f"Plan for {Path(file.name).name}", f"{method}: {verdict}"))
+            save(html, plan_page(best, f"Plan for {Path(file.name).name}", f"{method}: {outcome}"))
     finally:
         _print(best, as_json=as_json)
-        placed = f"{len(best.slots):,} of {plural(len(best.problem.tasks), 'task')}"
-        say(f"{method} placed {placed}: {_measures(best)} ({verdict})")
+        placed = f"{len(best.placements):,} of {plural(len(best.problem.tasks), 'task')}"
+        say(f"{method} placed {placed}: {_measures(best)} ({outcome})")
     return INTERRUPTED if ending == "interrupted" else 0
 
 
 def _exact(first: Schedule, seed: int) -> Search:
-    """The solver blocks, so it gets a thread, and this one goes on keeping the time."""
+    """The solver blocks, so it runs in a thread while the main thread watches the clock."""
     try:
         from matrix.planning.moldable.exact import Solver, check_size
     except ModuleNotFoundError:
@@ -103,9 +106,12 @@ def _exact(first: Schedule, seed: int) -> Search:
     return solver.best
 
 
-def _follow(search: Search, first: Schedule, method: str, seconds: float) -> tuple[Schedule, str]:
-    """The best schedule, and why the search ended."""
-    best, ending = first, "finished"
+def _run_search(
+    search: Search, first: Schedule, method: str, seconds: float
+) -> tuple[Schedule, _Ending]:
+    """Runs the search with a status line. Returns the best schedule, and why the search ended."""
+    best = first
+    ending: _Ending = "finished"
     interrupts: list[int] = []
     status = StatusLine()
     handler = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
@@ -133,14 +139,21 @@ def _measures(schedule: Schedule) -> str:
 
 def _print(schedule: Schedule, *, as_json: bool) -> None:
     placed = [
-        {"name": slot.request.task.name, "cores": slot.cores, "start_s": slot.start_s}
-        for slot in schedule.slots
+        {
+            "name": placement.request.task.name,
+            "cores": placement.cores,
+            "start_s": placement.start_s,
+        }
+        for placement in schedule.placements
     ]
     if as_json:
         idle, loss = round(schedule.idle, 9), round(schedule.loss, 9)
         line(json.dumps({"placed": placed, "idle": idle, "loss": loss}))
         return
     columns = ("name", "cores", "start_s", "end_s")
-    rows = [{**row, "end_s": slot.end_s} for row, slot in zip(placed, schedule.slots, strict=True)]
+    rows = [
+        {**row, "end_s": placement.end_s}
+        for row, placement in zip(placed, schedule.placements, strict=True)
+    ]
     rows += [{**dict.fromkeys(columns), "name": left.task.name} for left in schedule.unplaced]
     show(rows, columns, as_json=False)

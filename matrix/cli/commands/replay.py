@@ -12,10 +12,10 @@ from msgspec.structs import asdict, replace
 
 from matrix.cli.options import common as o
 from matrix.cli.options import workload_files
-from matrix.cli.render.follow import Watcher, owning
-from matrix.cli.render.summary import conclude
+from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
+from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import say, show
-from matrix.cli.temporary import any_cluster, mention_paused
+from matrix.cli.temporary import connect_or_start, mention_paused
 from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.submission import Kind, Upload, capacities_of, submit
@@ -43,7 +43,7 @@ def _parse_argument(text: str) -> tuple[str, float | str]:
 
 
 def _check(plan: Plan) -> None:
-    """Before any rank starts."""
+    """Reports the model's mistakes and skipped tasks here, before any rank starts."""
     try:
         skipped = plan.program().skipped
     except MissingArgument as error:
@@ -120,23 +120,23 @@ def replay_command(
         plan = Plan(os.fsencode(file), os.fsencode(pfs), ranks, scale, dict(arguments))
         _check(plan)
         replay = partial(_replay_model, job_spec(plan, ranks_per_node))
-    with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
+    with connect_or_start(directory, local_nodes, cores, no_pin) as (session, paused):
         mention_paused(paused)
         return replay(session, as_json=as_json)
 
 
 def _replay_workflow(job: TimedJob, session: Session, *, as_json: bool) -> int:
-    firsts = {task.kind: task.name for task in reversed(job.tasks)}
-    kinds = [
-        Kind(replace(spec, name="replay", environment=dict(os.environb)), firsts[kind])
-        for kind, spec in enumerate(job.kinds)
+    first_names = {task.spec_id: task.name for task in reversed(job.tasks)}
+    specs = [
+        Kind(replace(spec, name="replay", environment=dict(os.environb)), first_names[spec_id])
+        for spec_id, spec in enumerate(job.specs)
     ]
     cores = [capacity[CORES] for capacity in capacities_of(session)]
 
     def on_success(reader: JobReader, seconds: float) -> None:
         workload_files.show_figures(job, cores, seconds, {"job": reader.id}, as_json=as_json)
 
-    return _run(session, kinds[0].spec, job.chunks(), kinds, on_success, quiet=as_json)
+    return _run(session, specs[0].spec, job.chunks(), specs, on_success, quiet=as_json)
 
 
 def _replay_model(spec: JobSpec, session: Session, *, as_json: bool) -> int:
@@ -151,12 +151,15 @@ def _run(
     session: Session,
     spec: JobSpec,
     chunks: Iterable[Chunk],
-    kinds: Sequence[Kind],
+    specs: Sequence[Kind],
     on_success: Callable[[JobReader, float], None],
     *,
     quiet: bool,
 ) -> int:
-    """Returns the exit status. The seconds count from the commit, when tasks may first start."""
+    """Runs the job and returns the exit status.
+
+    `on_success` is given the seconds since the job's commit, which is when tasks may first start.
+    """
     began = 0.0
 
     def before_commit(upload: Upload) -> None:
@@ -164,10 +167,12 @@ def _run(
         session.attend(upload.job)
         began = time.perf_counter()
 
-    with outliving(session, submit(session, spec, chunks, before_commit, kinds)) as reader:
-        with owning(session, reader):
-            summary = Watcher(session, reader, quiet=quiet).watch("nothing")
+    with outliving(session, submit(session, spec, chunks, before_commit, specs)) as reader:
+        with cancel_on_interrupt(session, reader):
+            summary = JobMonitor(session, reader, quiet=quiet).watch("nothing")
         seconds = time.perf_counter() - began
         if summary.succeeded == summary.total:
             on_success(reader, seconds)
-        return conclude(reader, summary, session.directory.output(reader.id), seconds, quiet=quiet)
+        return print_summary(
+            reader, summary, session.directory.output(reader.id), seconds, quiet=quiet
+        )

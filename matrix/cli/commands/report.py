@@ -14,7 +14,6 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.render import rows
-from matrix.cli.render.html import check_writable, html_option
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show, write
 from matrix.client.query.jobs import STATES, JobReader, Task, find_job
@@ -27,8 +26,8 @@ from matrix.model.job import CHUNK_TASKS
 from matrix.model.states import State, StateCode
 from matrix.report.attempts import Attempt
 from matrix.report.balance import Balance
-from matrix.report.facts import Facts, Failure, Name
-from matrix.report.job import Report
+from matrix.report.facts import Facts, FailureGroup, TaskName
+from matrix.report.job import JobReport
 from matrix.report.page import save
 
 CSV_COLUMNS = (
@@ -42,7 +41,7 @@ _FORMULA = tuple("=+-@")
 @click.command("report")
 @o.job_argument()
 @click.option("--csv", "as_csv", is_flag=True, help="Print one row for each task instead.")
-@html_option("Also write a self-contained page with plots.")
+@o.html_option("Also write a self-contained page with plots.")
 @o.common
 def report_command(
     directory: Directory, as_json: bool, job: str, as_csv: bool, html: Path | None
@@ -53,12 +52,12 @@ def report_command(
     """
     if as_csv and as_json:
         raise InputError("choose --csv or --json. `matrix tasks --json` has a row for each task.")
-    check_writable(html)
+    o.check_writable(html)
     with open_table(directory) as table:
         reader = find_job(table, job)
         if html or not as_csv:
             [status] = rows.job_rows(table, [reader])
-            report = _Reading(reader, directory.output(reader.id)).report(status)
+            report = _ReportBuilder(reader, directory.output(reader.id)).report(status)
             if html:
                 save(html, report.page())
         if as_csv:
@@ -70,19 +69,22 @@ def report_command(
             line("\n".join(printable(text, _LINE_LETTERS) for text in report.lines()))
 
 
-class _Reading:
-    """One pass over the results. A task is known by its position, so that inputs stay unread."""
+class _ReportBuilder:
+    """Builds a job's report in one pass over its results.
 
-    def __init__(self, reader: JobReader, blobs: Path) -> None:
+    A task is identified by its position, so inputs are read only for the tasks that are shown.
+    """
+
+    def __init__(self, reader: JobReader, output_dir: Path) -> None:
         self._reader = reader
-        self._blobs = blobs
+        self._output_dir = output_dir
         self._state = lru_cache(maxsize=1)(reader.state)
         self._steals = self._backoffs = self._inherited = self._repeated = 0
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, Task] = {}
         self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
 
-    def report(self, status: Row) -> Report:
+    def report(self, status: Row) -> JobReport:
         job, spec = self._reader.job, self._reader.job.spec
         layout = self._reader.layout()
         balance = Balance(self._attempts(), layout.cores, layout.hosts)
@@ -109,12 +111,12 @@ class _Reading:
             failures=[self._failure(why, count) for why, count in self._causes.most_common()],
             notes=[f"The times leave out {omitted}."] if omitted else [],
         )
-        return Report(facts, balance)
+        return JobReport(facts, balance)
 
     def _attempts(self) -> Iterator[Attempt]:
         reader = self._reader
         for chunk in reader.chunks():
-            # The state first: each result that it counts is then among the batches.
+            # Read the state first, so that the batches include every result that it counts.
             state = reader.state(chunk)
             results = [result for batch in reader.batches(chunk) for result in batch]
             self._steals += sum(result.steals for result in results if not result.origin)
@@ -140,21 +142,21 @@ class _Reading:
                     position, result.nodes, widths, *times, code == StateCode.FAILED, result.hosts
                 )
 
-    def _name_of(self, position: int) -> Name:
+    def _name_of(self, position: int) -> TaskName:
         chunk, offset = divmod(position, CHUNK_TASKS)
         return _name(self._reader.task(chunk, offset, self._state(chunk), None))
 
-    def _failure(self, why: str, count: int) -> Failure:
+    def _failure(self, why: str, count: int) -> FailureGroup:
         task = self._examples[why]
-        said = "".join(stderr_lines(self._blobs, task, 1))
+        said = "".join(stderr_lines(self._output_dir, task, 1))
         places = [place for place, _ in self._places[why].most_common()]
-        return Failure(why, count, _name(task), said, places)
+        return FailureGroup(why, count, _name(task), said, places)
 
 
-def _name(task: Task) -> Name:
+def _name(task: Task) -> TaskName:
     command = os.fsdecode(rows.command_of(task) or b"?")
     is_named = task.name and task.name not in command
-    return Name(task.index, f"{task.name}: {command}" if is_named else command)
+    return TaskName(task.index, f"{task.name}: {command}" if is_named else command)
 
 
 def _write_csv(tasks: Iterable[Row]) -> None:
@@ -167,11 +169,13 @@ def _write_csv(tasks: Iterable[Row]) -> None:
 
 def _cells(row: Row) -> list[object]:
     values = (row[column] for column in CSV_COLUMNS)
-    return [_inert(value) if isinstance(value, (str, list)) else value for value in values]
+    return [
+        _spreadsheet_safe(value) if isinstance(value, (str, list)) else value for value in values
+    ]
 
 
-def _inert(value: str | list[str]) -> str:
-    """On one line, and not a formula to any spreadsheet."""
+def _spreadsheet_safe(value: str | list[str]) -> str:
+    """Returns the text on one line, in a form that no spreadsheet takes for a formula."""
     text = value if isinstance(value, str) else " ".join(value)
     if not text.isprintable():
         text = printable(os.fsencode(text))

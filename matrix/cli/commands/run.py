@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from matrix.cli.options import common as o
 from matrix.cli.options.job_flags import job_options
-from matrix.cli.options.job_spec import Described, JobOptions
+from matrix.cli.options.job_spec import JobDescription, JobOptions
 from matrix.cli.render.dry_run import dry_run
-from matrix.cli.render.follow import Watcher, owning
+from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
 from matrix.cli.render.rows import job_rows
-from matrix.cli.render.summary import conclude
+from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import line, listed, say, show
-from matrix.cli.temporary import any_cluster, mention_paused
+from matrix.cli.temporary import connect_or_start, mention_paused
 from matrix.client import access
 from matrix.client.history.samples import History
 from matrix.client.query.follow import Interest
@@ -67,23 +67,23 @@ def run_command(
     {/.} base name without extension, {#} index, {1} first list, {column} of --csv.
     """
     options = JobOptions(**given)
-    described = _describe(options)
+    description = _describe(options)
     if options.dry_run:
-        dry_run(directory, described, as_json=as_json, resume=options.resume)
+        dry_run(directory, description, as_json=as_json, resume=options.resume)
         return 0
     unordered: Interest = "failures" if quiet else "as-they-end" if as_json else "output"
-    with any_cluster(directory, local_nodes, cores, no_pin) as (session, paused):
+    with connect_or_start(directory, local_nodes, cores, no_pin) as (session, paused):
         began = time.monotonic()
-        submitted, inheritance = _submit(session, options, described, owns=True)
+        submitted, inheritance = _submit(session, options, description, owns=True)
         with outliving(session, submitted) as reader:
-            with owning(session, reader):
+            with cancel_on_interrupt(session, reader):
                 if options.resume:
-                    _announce(reader, inheritance, quiet=quiet)
+                    _say_resumed(reader, inheritance, quiet=quiet)
                 mention_paused([job for job in paused if job not in inheritance.superseded])
-                watcher = Watcher(session, reader, quiet=quiet, tag=tag, as_json=as_json)
-                summary = watcher.watch("in-order" if keep_order else unordered, inheritance.tasks)
+                monitor = JobMonitor(session, reader, quiet=quiet, tag=tag, as_json=as_json)
+                summary = monitor.watch("in-order" if keep_order else unordered, inheritance.tasks)
             seconds = time.monotonic() - began
-            return conclude(reader, summary, directory.output(reader.id), seconds, quiet=quiet)
+            return print_summary(reader, summary, directory.output(reader.id), seconds, quiet=quiet)
 
 
 @click.command("submit", context_settings=_COMMAND_FOLLOWS)
@@ -99,14 +99,14 @@ def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: An
       matrix wait last
     """
     options = JobOptions(**given)
-    described = _describe(options)
+    description = _describe(options)
     if options.dry_run:
-        dry_run(directory, described, as_json=as_json, resume=options.resume)
+        dry_run(directory, description, as_json=as_json, resume=options.resume)
         return 0
     with access.require(directory) as session:
-        reader, inheritance = _submit(session, options, described, owns=False)
+        reader, inheritance = _submit(session, options, description, owns=False)
         if options.resume:
-            _announce(reader, inheritance, quiet=quiet)
+            _say_resumed(reader, inheritance, quiet=quiet)
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
         else:
@@ -114,7 +114,7 @@ def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: An
     return 0
 
 
-def _describe(options: JobOptions) -> Described:
+def _describe(options: JobOptions) -> JobDescription:
     if options.workflow is None:
         return options.describe()
     from matrix.cli.options.workflow import describe_workflow
@@ -123,42 +123,43 @@ def _describe(options: JobOptions) -> Described:
 
 
 def _submit(
-    session: Session, options: JobOptions, described: Described, *, owns: bool
+    session: Session, options: JobOptions, description: JobDescription, *, owns: bool
 ) -> tuple[JobReader, Inheritance]:
+    """With `owns`, this process stays to watch the job, and `--resume` may not take it over."""
     spec = replace(
-        described.spec,
+        description.spec,
         after=find_earlier(session, options.after, must_succeed=True),
         after_any=find_earlier(session, options.after_any, must_succeed=False),
         after_each=find_earlier(session, options.after_each, must_succeed=True),
     )
-    wishes = described.wishes._replace(
-        specs=[for_process(session, one) for one in described.wishes.specs]
+    ordering = description.ordering._replace(
+        specs=[for_process(session, one) for one in description.ordering.specs]
     )
-    arranger = StartOrderPlanner(wishes, History(session), capacities_of(session), say)
-    chunks, kinds = arranger.arrange(described.chunks), described.kinds
-    spec = replace(spec, order=arranger.order)
+    planner = StartOrderPlanner(ordering, History(session), capacities_of(session), say)
+    chunks, specs = planner.arrange(description.chunks), description.specs
+    spec = replace(spec, order=planner.order)
     for job in spec.after_each:
         chunks = after_each(chunks, find_job(session, str(job)))
     inheritance = Inheritance(0, [], [])
     if not options.resume:
 
         def attend(upload: Upload) -> None:
-            arranger.note(upload.job)
+            planner.note(upload.job)
             session.attend(upload.job if owns else None)
 
-        return submit(session, spec, chunks, attend, kinds), inheritance
-    with matching(spec, kinds) as matcher:
+        return submit(session, spec, chunks, attend, specs), inheritance
+    with matching(spec, specs) as matcher:
 
         def before_commit(upload: Upload) -> None:
             nonlocal inheritance
-            arranger.note(upload.job)
+            planner.note(upload.job)
             inheritance = inherit(session, matcher, upload, earlier_jobs(spec))
 
-        reader = submit(session, spec, matcher.note(chunks), before_commit, kinds)
+        reader = submit(session, spec, matcher.note(chunks), before_commit, specs)
     return reader, inheritance
 
 
-def _announce(reader: JobReader, inheritance: Inheritance, *, quiet: bool) -> None:
+def _say_resumed(reader: JobReader, inheritance: Inheritance, *, quiet: bool) -> None:
     if not quiet:
         say(
             f"{inheritance.tasks} already done, {reader.summary().total - inheritance.tasks} to run"

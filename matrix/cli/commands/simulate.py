@@ -7,7 +7,6 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.options import workload_files
-from matrix.cli.render.html import check_writable, html_option
 from matrix.cli.render.progress import display
 from matrix.cli.render.terminal import line, say, show
 from matrix.client.query.graph import retrace
@@ -25,8 +24,8 @@ from matrix.model.resources import CORES, Amount
 from matrix.planning.timed import TimedJob
 from matrix.report.attempts import Attempt
 from matrix.report.balance import Balance
-from matrix.report.facts import Facts, Name
-from matrix.report.job import Report
+from matrix.report.facts import Facts, TaskName
+from matrix.report.job import JobReport
 from matrix.report.page import save
 from matrix.report.simulation import figures, headline, simulation_page
 from matrix.simulation.fabric.fault_free import FaultFreeRun, lease_for
@@ -60,7 +59,7 @@ MAX_NODES = 4096
     metavar="DIR",
     help="Where ElastiSim's job_statistics.csv and node_utilization.csv go.  [default: here]",
 )
-@html_option("Also write a page of plots.")
+@o.html_option("Also write a page of plots.")
 @o.common
 def simulate_command(
     file: Path | None,
@@ -89,7 +88,7 @@ def simulate_command(
     if file is not None and re.fullmatch(r"last|[0-9]+", str(file)) and not file.exists():
         raise InputError(f"there is no file {file}. For a job, write --job {file}.")
     if out is None or out.exists():  # Otherwise --out may yet make the page's directory.
-        check_writable(html, file)
+        o.check_writable(html, file)
     if file is not None and not workload_files.is_workflow(file, if_piped=cores is not None):
         what = f"{file}, which is not a workflow in WfFormat"
         workload_files.refuse_options(what, "--cluster-nodes", "--cores", "--scale")
@@ -118,7 +117,7 @@ def _simulate_job(
     job: TimedJob, title: str, nodes: int, cores: int, html: Path | None, *, as_json: bool
 ) -> None:
     capacity = Amount({CORES: cores})
-    for spec in job.kinds:
+    for spec in job.specs:
         if not spec.demand.fits([capacity] * nodes):
             reason, _ = misfit(spec.demand, [capacity] * nodes)
             raise InputError(f"{reason}\nSimulate more --cores or --cluster-nodes.")
@@ -126,19 +125,21 @@ def _simulate_job(
 
     def on_ended(process: Process, ended: float) -> None:
         rank_map, need = process.attempt.rank_map, process.spec.demand.need
-        places = (
+        ranks_by_node = (
             {piece.node: piece.ranks for piece in rank_map.pieces}
             if rank_map
             else {process.node: 1}
         )
-        widths = tuple(need(ranks, capacity)[CORES] for ranks in places.values())
-        attempts.append(Attempt(process.attempt.index, (*places,), widths, process.started, ended))
+        widths = tuple(need(ranks, capacity)[CORES] for ranks in ranks_by_node.values())
+        attempts.append(
+            Attempt(process.attempt.index, (*ranks_by_node,), widths, process.started, ended)
+        )
 
     lease_s = lease_for(job.lower_bound_s(nodes * cores))
     run = FaultFreeRun(nodes, cores, lambda n: job.tasks[n - 1].seconds, on_ended, lease_s=lease_s)
     bar = display("simulating", 0, quiet=as_json)
     try:
-        run.submit(job.kinds, job.chunks())
+        run.submit(job.specs, job.chunks())
         makespan_s = run.finish(lambda: bar.update(Summary(run.total, succeeded=run.succeeded)))
     finally:
         bar.hide()
@@ -147,17 +148,17 @@ def _simulate_job(
         counters = [host.node.counters for host in run.fabric.up]
         facts = Facts(
             title=f"{title}, simulated on {plural(nodes, 'node')} of {plural(cores, 'core')}",
-            name_of=lambda index: Name(job.tasks[index - 1].number, job.tasks[index - 1].name),
-            order=job.kinds[0].order,
-            distribution=job.kinds[0].distribution,
-            batch=job.kinds[0].batch,
-            max_running=job.kinds[0].max_running,
+            name_of=lambda index: TaskName(job.tasks[index - 1].number, job.tasks[index - 1].name),
+            order=job.specs[0].order,
+            distribution=job.specs[0].distribution,
+            batch=job.specs[0].batch,
+            max_running=job.specs[0].max_running,
             is_reorderable=not any(task.parents for task in job.tasks),
             steals=sum(each.steals for each in counters),
             backoffs=sum(each.backoffs for each in counters),
         )
         balance = Balance(attempts, dict.fromkeys(run.fabric.hosts, cores))
-        save(html, Report(facts, balance).page())
+        save(html, JobReport(facts, balance).page())
 
 
 def _simulate_platform(

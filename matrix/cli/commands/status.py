@@ -8,12 +8,12 @@ from typing import get_args
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.out_of_time import ENDING, terminable, until_cut_off
+from matrix.cli.out_of_time import ALLOCATION_ENDING, out_of_time_on_sigterm, out_of_time_on_stop
 from matrix.cli.render import rows
-from matrix.cli.render.follow import Watcher
+from matrix.cli.render.follow import JobMonitor
 from matrix.cli.render.pending_reasons import label
-from matrix.cli.render.summary import conclude
-from matrix.cli.render.task_output import Printer
+from matrix.cli.render.summary import print_summary
+from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say, show
 from matrix.client.query.follow import await_task, follow, refuse_paused
 from matrix.client.query.jobs import JobReader, Table, Task, all_jobs, find_job
@@ -32,31 +32,32 @@ from matrix.model.states import UNFINISHED, State
 @o.common
 def wait_command(directory: Directory, as_json: bool, quiet: bool, job: str) -> int:
     """Wait for a job to finish. Exits with 0 if every task succeeded."""
-    with terminable(), open_table(directory) as table, _lasting(table, job) as reader:
+    with out_of_time_on_sigterm(), open_table(directory) as table, _open_job(table, job) as reader:
         summary = current_summary(table, reader)
         if not summary.is_finished:
-            if not isinstance(table, Session) and _has_run_out(directory):
-                raise OutOfTime(ENDING)
-            with until_cut_off(session := _runner(table, reader)):
-                summary = Watcher(session, reader, quiet=quiet).watch("nothing", summary.done)
+            if not isinstance(table, Session) and _allocation_has_run_out(directory):
+                raise OutOfTime(ALLOCATION_ENDING)
+            with out_of_time_on_stop(session := _session_to_wait_in(table, reader)):
+                summary = JobMonitor(session, reader, quiet=quiet).watch("nothing", summary.done)
         if as_json:
             show([rows.job_row(reader.job, summary, running=0)], (), as_json=True)
-        return conclude(reader, summary, directory.output(reader.id), None, quiet=quiet)
+        return print_summary(reader, summary, directory.output(reader.id), None, quiet=quiet)
 
 
-def _has_run_out(directory: Directory) -> bool:
-    """Whether the last cluster was this allocation's, and has been cut off."""
+def _allocation_has_run_out(directory: Directory) -> bool:
+    """Whether the last cluster ran in this allocation, and was stopped by a signal or its end."""
     epoch, ours = directory.newest(), allocation_name()
     return bool(epoch and ours and epoch.settings().allocation == ours and epoch.was_cut_off())
 
 
-def _lasting(table: Table, job: str) -> AbstractContextManager[JobReader]:
+def _open_job(table: Table, job: str) -> AbstractContextManager[JobReader]:
+    """Finds the job, and returns a reader that still works after the cluster has stopped."""
     reader = find_job(table, job)
     return outliving(table, reader) if isinstance(table, Session) else nullcontext(reader)
 
 
-def _runner(table: Table, unfinished: JobReader) -> Session:
-    """The session in which to wait for a job. Refuses if nothing would ever finish it."""
+def _session_to_wait_in(table: Table, unfinished: JobReader) -> Session:
+    """Returns the session in which to wait for a job. Raises if nothing would ever finish it."""
     if not isinstance(table, Session):
         raise ClusterError(
             f"job {unfinished.id} is unfinished, and no cluster is up. `matrix up` continues it."
@@ -118,9 +119,9 @@ def logs_command(
 ) -> int:
     """Print the output of each task's last attempt, in index order."""
     stream: Stream = "stderr" if stderr else "stdout"
-    with open_table(directory) as table, _lasting(table, job) as reader:
+    with open_table(directory) as table, _open_job(table, job) as reader:
         noted = set()
-        printer = Printer(directory.output(reader.id))
+        printer = OutputPrinter(directory.output(reader.id))
         for task in _logged(table, reader, index, follows=follows):
             destination = getattr(task.spec, stream)
             where = "was discarded" if destination == "none" else "went to files"
@@ -139,14 +140,14 @@ def logs_command(
 def _logged(table: Table, reader: JobReader, index: int | None, *, follows: bool) -> Iterator[Task]:
     if index is None:
         if follows and not current_summary(table, reader).is_finished:
-            for progress in follow(_runner(table, reader), reader, "in-order"):
+            for progress in follow(_session_to_wait_in(table, reader), reader, "in-order"):
                 yield from progress.tasks
         else:
             yield from reader.tasks()
         return
     task = reader.find(index)
     if task.code in UNFINISHED and follows:
-        task = await_task(_runner(table, reader), reader, task)
+        task = await_task(_session_to_wait_in(table, reader), reader, task)
     elif task.code in UNFINISHED:
         say(f"task {index} has not ended; --follow waits for it")
     yield task

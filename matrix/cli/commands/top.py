@@ -17,7 +17,7 @@ from matrix.client import access
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
 from matrix.model.errors import ClusterError
-from matrix.report.live import Line, Moment, screen
+from matrix.report.live import ClusterSample, ScreenLine, screen
 
 _LONGEST_WAIT_S = 60
 
@@ -32,7 +32,8 @@ def top_command(directory: Directory, as_json: bool, interval: float) -> None:
 
     Without a terminal, or with --json, it prints what it saw in one interval, and returns.
     """
-    # It does not attend, or a forgotten window would keep a temporary cluster up for ever.
+    # top does not announce itself as a client, or a forgotten window would keep a temporary cluster
+    # up for ever.
     epoch = directory.newest()
     if epoch is None or (session := access.connect(directory, epoch)) is None:
         raise ClusterError(f"no cluster is up in {directory.path}. Start one with `matrix up`.")
@@ -57,16 +58,16 @@ def _has_screen() -> bool:
 def _print_once(sampler: Sampler, interval_s: float, *, as_json: bool) -> None:
     sampler.sample()
     time.sleep(interval_s)
-    moment = sampler.sample()
+    sample = sampler.sample()
     if as_json:
-        show(map(asdict, moment.nodes), (), as_json=True)
+        show(map(asdict, sample.nodes), (), as_json=True)
     else:
-        line("\n".join(text for text, _ in _screen(moment, sys.maxsize, sys.maxsize)))
+        line("\n".join(text for text, _ in _screen(sample, sys.maxsize, sys.maxsize)))
 
 
-def _screen(moment: Moment, width: int, height: int) -> list[Line]:
-    nodes = [replace(node, host=printable(node.host)) for node in moment.nodes]
-    return screen(moment._replace(nodes=nodes), width, height)
+def _screen(sample: ClusterSample, width: int, height: int) -> list[ScreenLine]:
+    nodes = [replace(node, host=printable(node.host)) for node in sample.nodes]
+    return screen(sample._replace(nodes=nodes), width, height)
 
 
 def _watch(window: curses.window, sampler: Sampler, interval_s: float) -> None:
@@ -74,19 +75,19 @@ def _watch(window: curses.window, sampler: Sampler, interval_s: float) -> None:
         curses.curs_set(0)
         curses.use_default_colors()
     while True:
-        moment, due = sampler.sample(), time.monotonic() + interval_s
+        sample, due = sampler.sample(), time.monotonic() + interval_s
         while (left_s := due - time.monotonic()) > 0:
-            _draw(window, moment)
+            _draw(window, sample)
             window.timeout(math.ceil(1000 * min(left_s, _LONGEST_WAIT_S)))
             if window.getch() in (ord("q"), ord("Q")):
                 return
 
 
-def _draw(window: curses.window, moment: Moment) -> None:
+def _draw(window: curses.window, sample: ClusterSample) -> None:
     height, width = window.getmaxyx()
     window.erase()
-    for y, (text, is_heading) in enumerate(_screen(moment, width, height)):
-        # Inserting cuts a line at the edge, by the width of its letters, where adding would wrap.
+    for y, (text, is_heading) in enumerate(_screen(sample, width, height)):
+        # insstr cuts a line at the edge, by the width of its characters. addstr would wrap it.
         text = text.ljust(width).encode(window.encoding, "replace").decode(window.encoding)
         window.insstr(y, 0, text, curses.A_REVERSE if is_heading else curses.A_NORMAL)
     window.refresh()

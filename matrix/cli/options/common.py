@@ -2,8 +2,10 @@
 
 import functools
 import math
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -22,6 +24,8 @@ MAX_COUNT = 2**31 - 1
 
 
 class Parsed(click.ParamType[Any]):
+    """The type of an option whose text is converted by a function that may raise InputError."""
+
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name = name
         self._parse = parse
@@ -54,7 +58,7 @@ def _positive(parse: Callable[[str], float], limit: float) -> Callable[[str], fl
 
 
 def in_seconds(most: float = math.inf) -> Parsed:
-    """For an option whose name gives the unit."""
+    """A duration that may lack its unit, for an option whose name says that it is in seconds."""
 
     def parse(text: str) -> float:
         is_bare = re.fullmatch(r"[0-9]*\.?[0-9]+", text) is not None
@@ -86,7 +90,7 @@ def options(*decorators: Decorator) -> Decorator:
 
 
 def typed() -> list[str]:
-    """The options that the command line has, each by its first name."""
+    """Returns the options that were given on the command line, each by its first name."""
     context = click.get_current_context()
     return [
         option.opts[0]
@@ -159,3 +163,19 @@ ranks = options(
         "[default: rank; once for mpirun, mpiexec and srun]",
     ),
 )
+
+
+def html_option(text: str) -> Decorator:
+    file = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
+    return click.option("--html", type=file, metavar="FILE", help=text)
+
+
+def check_writable(html: Path | None, source: Path | None = None) -> None:
+    """Refuses a bad `--html` before the work, which may be long. `source` is the input file."""
+    if html is None:
+        return
+    if os.path.exists(html):
+        if source is not None and os.path.isfile(source) and html.samefile(source):
+            raise InputError(f"--html would overwrite the input, {source}.")
+    elif not os.access(html.parent, os.W_OK):
+        raise InputError(f"cannot write {html}: its directory is missing or read-only.")

@@ -1,4 +1,4 @@
-"""The options that `run` and `submit` share, as they are typed. `specs` gives them meaning."""
+"""The options of `run` and `submit`, as they are typed. `job_spec` turns them into a job."""
 
 from typing import get_args
 
@@ -18,7 +18,10 @@ def _only_one(_: click.Context, option: click.Parameter, given: tuple[str, ...])
 
 
 def _source(flag: str, metavar: str, text: str) -> o.Decorator:
-    """Click would keep the last of several, and drop the others' tasks without a word."""
+    """An option that names a source of tasks, and is refused if it is given twice.
+
+    Click would keep only the last value, and silently drop the tasks of the others.
+    """
     return click.option(
         flag, type=_PATH, multiple=True, callback=_only_one, metavar=metavar, help=text
     )

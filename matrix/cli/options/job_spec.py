@@ -30,14 +30,18 @@ MAX_FEATURES = 8
 _FEATURE_NAME = re.compile(r"[\w.-]{1,40}")
 
 
-class Described(NamedTuple):
+class JobDescription(NamedTuple):
     spec: JobSpec
     chunks: Iterator[Chunk]
-    wishes: Wishes
-    kinds: Sequence[Kind] = ()
+    ordering: Wishes
+    """What decides the tasks' start order and widths."""
+    specs: Sequence[Kind] = ()
+    """By spec id. Only a workflow has them: any other job has just `spec`."""
 
 
 class JobOptions(Struct, frozen=True):
+    """The values of the options in `job_flags`, by name."""
+
     words: tuple[str, ...]
     each: tuple[str, ...]
     null: bool
@@ -83,7 +87,7 @@ class JobOptions(Struct, frozen=True):
             self.each, self.file, self.array, self.csv, self.files, self.null, self.allow_empty
         )
 
-    def describe(self) -> Described:
+    def describe(self) -> JobDescription:
         self.directory()
         sources = self.sources()
         options = click.get_current_context().command.params
@@ -103,8 +107,8 @@ class JobOptions(Struct, frozen=True):
         if not (self.dry_run or self.after or self.after_any or self.after_each):
             validation.refuse_missing_program(spec, work.columns)
         chunks = read_ahead(distinct_outputs(work.chunks, spec.stdout, spec.stderr))
-        wishes = Wishes([spec], self.order, self._features(work.pattern))
-        return Described(spec, chunks or iter(()), wishes)
+        ordering = Wishes([spec], self.order, self._features(work.pattern))
+        return JobDescription(spec, chunks or iter(()), ordering)
 
     def spec(
         self,
@@ -114,7 +118,7 @@ class JobOptions(Struct, frozen=True):
         is_mpi: bool,
         max_running: int | None = None,
     ) -> JobSpec:
-        """Without the jobs that it comes after, which only a cluster can look up."""
+        """Builds the spec, except for the jobs of `--after`, which only a cluster can look up."""
         if self.batch and self.distribution != "self":
             raise InputError("--batch is the tasks per message of --distribution self. Add that.")
         return JobSpec(

@@ -1,4 +1,4 @@
-"""Command lines that may not mean what they say: refused if that is near certain, else noted."""
+"""Finds likely mistakes in a command line. Near-certain ones are refused; others get a note."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _MISSPELT_LIST = re.compile(r"::|:::\S+|\S+:::")
 
 
 def check_words(words: Sequence[str], sources: Sources, options: Collection[str]) -> None:
-    """`options` are the flags of the command that was given `words`."""
+    """Looks for misplaced options and lists in `words`. `options` are the flags of `run`."""
     end = next((at for at, word in enumerate(words) if word in SEPARATORS), len(words))
     command, lists = words[:end], words[end:]
     if sources.files and command and _are_siblings(sources.files, command[0]):
@@ -40,7 +40,7 @@ def check_words(words: Sequence[str], sources: Sources, options: Collection[str]
         say(f"note: {printable(misspelt[0])} goes to the program. Values follow ::: and a space.")
     elif misplaced := [word for word in command if _flag(word) in _SOURCE_OPTIONS]:
         say(f"note: {misplaced[0]} goes to the program. Options come before the command.")
-    elif _may_hold_input(0):
+    elif _may_have_input(0):
         # Reading it to find out would eat the lines of a `while read` loop, or never end.
         say("note: standard input is not read. For a task per line, add --each -.")
 
@@ -50,18 +50,18 @@ def _flag(word: str) -> str:
 
 
 def _are_siblings(one: str, other: str) -> bool:
-    """Like two files that the shell found for one pattern."""
+    """Whether the two paths look like files that the shell found for one glob pattern."""
     shapes = {(os.path.dirname(path), os.path.splitext(path)[1]) for path in (one, other)}
     return len(shapes) == 1 and os.path.isfile(one) and os.path.isfile(other)
 
 
-def _may_hold_input(descriptor: int) -> bool:
+def _may_have_input(descriptor: int) -> bool:
     mode = os.fstat(descriptor).st_mode
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
 def check_header(columns: Columns, patterns: Sequence[str]) -> None:
-    """Only a placeholder that names a column shows that a sheet's first line is a header."""
+    """Checks that a sheet's first line is a header, unless a placeholder names a column."""
     texts = list(map(os.fsencode, patterns))
     if not columns.names or any(names_a_column(text, columns) for text in texts):
         return
@@ -74,12 +74,12 @@ def check_header(columns: Columns, patterns: Sequence[str]) -> None:
         )
     names = printable(", ".join(columns.names), 60)
     say(f"note: {columns.origin} is taken as the header, not as a task: {names}")
-    if not any(compile_pattern(text, columns).slots() for text in texts):
+    if not any(compile_pattern(text, columns).placeholders() for text in texts):
         say("note: the command has no {column}, so every row runs the same command.")
 
 
 def refuse_missing_program(spec: JobSpec, columns: Columns) -> None:
-    """One message now, instead of the same failure for every task."""
+    """Raises one error before submission, in place of the same failure for every task."""
     program = spec.command.program() or _program_of_script(spec, columns)
     if program is None or spec.cwd is not None or b"PATH" in spec.env or shutil.which(program):
         return
@@ -102,7 +102,7 @@ def refuse_missing_program(spec: JobSpec, columns: Columns) -> None:
 
 
 def _program_of_script(spec: JobSpec, columns: Columns) -> bytes | None:
-    """The program of a script that is just that program and its arguments, whatever the values."""
+    """Returns the program if the script is just one program and its arguments, for any values."""
     one, other = (spec.command.shortcut(n, [b"%d" % n] * columns.count) for n in (1, 2))
     if not (one and other and one[0] == other[0]):
         return None

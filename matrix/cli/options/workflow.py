@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import click
 from msgspec.structs import replace
 
-from matrix.cli.options.job_spec import Described, JobOptions, variable
+from matrix.cli.options.job_spec import JobDescription, JobOptions, variable
 from matrix.cli.render.terminal import standard_input
 from matrix.client.submit.start_order import Wishes
 from matrix.client.submit.submission import Kind
@@ -21,25 +21,30 @@ from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.pattern import Pattern, Placeholder
 
-MAX_WORKFLOW_KINDS = 10_000
-"""Each kind is stored with a copy of the submitter's environment."""
+MAX_WORKFLOW_SPECS = 10_000
+"""Each spec is stored with a copy of the submitter's environment."""
 
-_SETTINGS: dict[str, tuple[type, str]] = {
-    "cpus": (int, '2 or cpus = "1-8"'),
-    **dict.fromkeys(("ranks", "ranks_per_node", "nodes", "gpus"), (int, "2")),
-    **dict.fromkeys(("retries", "priority"), (int, "2")),
-    **dict.fromkeys(("timeout", "grace"), (str, '"90s"')),
-    "mem": (str, '"4G"'),
-    "launch": (str, '"once"'),
-    **dict.fromkeys(("no_pipefail", "restartable"), (bool, "")),
+
+class _Setting(NamedTuple):
+    toml_type: type
+    example: str = ""
+
+
+_SETTINGS = {
+    "cpus": _Setting(int, '2 or cpus = "1-8"'),
+    **dict.fromkeys(("ranks", "ranks_per_node", "nodes", "gpus"), _Setting(int, "2")),
+    **dict.fromkeys(("retries", "priority"), _Setting(int, "2")),
+    **dict.fromkeys(("timeout", "grace"), _Setting(str, '"90s"')),
+    "mem": _Setting(str, '"4G"'),
+    "launch": _Setting(str, '"once"'),
+    **dict.fromkeys(("no_pipefail", "restartable"), _Setting(bool)),
 }
-"""Each one's type in TOML, and an example."""
 _PATHS = ("cwd", "stdout", "stderr")
 _OPTIONS = (*_SETTINGS, *_PATHS, "resource", "env")
 _NAME = Columns(1, ("name",), "a workflow's")
 
 
-def describe_workflow(defaults: JobOptions, path: str) -> Described:
+def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
     if defaults.words or defaults.sources() != Sources(allow_empty=defaults.allow_empty):
         raise InputError(
             "--workflow holds whole tasks, so no command or other source can be given."
@@ -54,7 +59,7 @@ def describe_workflow(defaults: JobOptions, path: str) -> Described:
             "--feature takes its numbers from values, and a workflow's tasks have none."
         )
     workflow = read_workflow(TextFile(path, standard_input()), _OPTIONS)
-    builder = _Builder(defaults)
+    builder = _GraphBuilder(defaults)
     tasks = []
     for index, task in enumerate(workflow.tasks, 1):
         try:
@@ -65,15 +70,18 @@ def describe_workflow(defaults: JobOptions, path: str) -> Described:
         raise InputError(
             f"there is no [[task]] in {workflow.origin}. If that is expected, add --allow-empty."
         )
-    kinds = builder.kinds
-    spec = kinds[0].spec if kinds else defaults.spec(Command(), _pattern, is_mpi=False)
-    specs = [kind.spec for kind in kinds] or [spec]
-    wishes = Wishes(specs, defaults.order, {}, has_parents=any(task.parents for task in tasks))
-    return Described(spec, chunk_graph(tasks), wishes, kinds)
+    specs = builder.specs
+    spec = specs[0].spec if specs else defaults.spec(Command(), _pattern, is_mpi=False)
+    has_parents = any(task.parents for task in tasks)
+    ordering = Wishes([one.spec for one in specs] or [spec], defaults.order, {}, has_parents)
+    return JobDescription(spec, chunk_graph(tasks), ordering, specs)
 
 
-class _Shape(NamedTuple):
-    """What makes a kind. Texts are a task's values, so they need no kind of their own."""
+class _SpecKey(NamedTuple):
+    """Tasks with equal keys share a spec.
+
+    A task's command, paths and variables become its values, so they need no spec of their own.
+    """
 
     settings: tuple[tuple[str, Any], ...]
     variables: tuple[str, ...]
@@ -83,21 +91,21 @@ class _Shape(NamedTuple):
     is_mpi: bool
 
 
-class _Builder:
+class _GraphBuilder:
     def __init__(self, defaults: JobOptions) -> None:
         self._defaults = defaults
         self._params = {one.name: one for one in click.get_current_context().command.params}
         self._variables = dict(map(variable, defaults.env))
         self._directory = defaults.directory()
-        self._numbers: dict[_Shape, int] = {}
+        self._spec_ids: dict[_SpecKey, int] = {}
         self._writers: dict[bytes, str] = {}
-        self.kinds: list[Kind] = []
+        self.specs: list[Kind] = []
 
     def add(self, index: int, task: WorkflowTask) -> GraphTask:
         values = [task.command]
 
         def placeholder(text: str) -> str:
-            """Makes the text a value, and returns that value's column."""
+            """Appends the text to the task's values, and returns that value's column."""
             values.append(_pattern(text).fill(index, [os.fsencode(task.name)]))
             return str(len(values))
 
@@ -110,16 +118,18 @@ class _Builder:
             is_text = path is not None and (key == "cwd" or path not in ("", "none"))
             paths.append(placeholder(path) if path is not None and is_text else path)
             if is_text and key != "cwd":
-                self._claim(values[-1], task.name)
+                self._refuse_shared_file(values[-1], task.name)
         cwd, stdout, stderr = paths
-        slots = tuple(f"{name}={placeholder(text)}" for name, text in sorted(variables.items()))
-        shape = _Shape(self._settings(task), slots, cwd, stdout, stderr, starts_mpi(task.command))
-        if shape not in self._numbers:
-            self._add_kind(shape, task.name)
-        return GraphTask(task.parents, values, self._numbers[shape], task.name)
+        env = tuple(f"{name}={placeholder(text)}" for name, text in sorted(variables.items()))
+        spec_key = _SpecKey(
+            self._settings(task), env, cwd, stdout, stderr, starts_mpi(task.command)
+        )
+        if spec_key not in self._spec_ids:
+            self._add_spec(spec_key, task.name)
+        return GraphTask(task.parents, values, self._spec_ids[spec_key], task.name)
 
     def _settings(self, task: WorkflowTask) -> tuple[tuple[str, Any], ...]:
-        """Those that differ from the command line's."""
+        """Returns the task's settings that differ from the command line's."""
         settings = {}
         for key in sorted(task.options.keys() & _SETTINGS.keys()):
             wanted, example = _SETTINGS[key]
@@ -138,7 +148,7 @@ class _Builder:
         except click.BadParameter as error:
             raise InputError(f"{key}: {error.message}") from None
 
-    def _claim(self, file: bytes, name: str) -> None:
+    def _refuse_shared_file(self, file: bytes, name: str) -> None:
         path = os.path.normpath(os.path.join(self._directory, file))
         if (writer := self._writers.setdefault(path, name)) != name and path != b"/dev/null":
             raise InputError(
@@ -146,22 +156,22 @@ class _Builder:
                 "Add {name} to the pattern of stdout or stderr."
             )
 
-    def _add_kind(self, shape: _Shape, name: str) -> None:
-        if len(self.kinds) == MAX_WORKFLOW_KINDS:
+    def _add_spec(self, spec_key: _SpecKey, name: str) -> None:
+        if len(self.specs) == MAX_WORKFLOW_SPECS:
             raise InputError(
-                f"a workflow has at most {MAX_WORKFLOW_KINDS:,} different sets of options."
+                f"a workflow has at most {MAX_WORKFLOW_SPECS:,} different sets of options."
             )
         options = replace(
             self._defaults,
-            env=shape.variables,
-            cwd=shape.cwd,
-            stdout=shape.stdout,
-            stderr=shape.stderr,
-            **dict(shape.settings),
+            env=spec_key.variables,
+            cwd=spec_key.cwd,
+            stdout=spec_key.stdout,
+            stderr=spec_key.stderr,
+            **dict(spec_key.settings),
         )
         command = Command(script=_column("1"), pipefail=not options.no_pipefail)
-        self._numbers[shape] = len(self.kinds)
-        self.kinds.append(Kind(options.spec(command, _column, is_mpi=shape.is_mpi), name))
+        self._spec_ids[spec_key] = len(self.specs)
+        self.specs.append(Kind(options.spec(command, _column, is_mpi=spec_key.is_mpi), name))
 
 
 def _column(number: str) -> Pattern:
@@ -174,7 +184,7 @@ def _pattern(text: str) -> Pattern:
 
 
 def _pairs(key: str, options: dict[str, object]) -> list[str]:
-    """NAME=VALUE, from a table, a list or one string."""
+    """Returns NAME=VALUE strings, from a TOML table, a list or one string."""
     given = options.get(key, [])
     if isinstance(given, dict) and all(type(value) in (str, int) for value in given.values()):
         return [f"{name}={value}" for name, value in given.items()]

@@ -25,9 +25,9 @@ _HEAD_BYTES = 1 << 20
 
 
 def is_workflow(file: Path, *, if_piped: bool) -> bool:
-    """WfFormat has this key near its start, and none of ElastiSim's files has it.
+    """Whether the file has a "workflow" key near its start, which none of ElastiSim's has.
 
-    A pipe can be read only once, so there the options decide.
+    A pipe can be read only once, so for a pipe this returns `if_piped`.
     """
     if file.is_fifo():
         return if_piped
@@ -53,7 +53,7 @@ def refuse_options(what: str, *flags: str) -> None:
 def show_figures(
     job: TimedJob, cores: Sequence[int], makespan_s: float, more: Row, *, as_json: bool
 ) -> None:
-    """`cores` are each node's."""
+    """Prints a workflow's figures. `cores` has each node's count, and `more` extra JSON fields."""
     work_per_core_s = job.work_s(max(cores)) / sum(cores)
     efficiency = work_per_core_s / makespan_s
     if as_json:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
-from matrix.cli.options.job_spec import Described
+from matrix.cli.options.job_spec import JobDescription
 from matrix.cli.render.terminal import say, show, write
 from matrix.client.history.samples import History
 from matrix.client.submit.matching import matching
@@ -19,31 +19,33 @@ from matrix.planning.ordering import serial_order
 _LINES_PER_WRITE = 256
 
 
-def dry_run(directory: Directory, described: Described, *, as_json: bool, resume: bool) -> None:
-    wishes = described.wishes
+def dry_run(
+    directory: Directory, description: JobDescription, *, as_json: bool, resume: bool
+) -> None:
+    ordering = description.ordering
     with ExitStack() as opened:
         history = None
-        if wishes.may_go_by_history and directory.founded():
+        if ordering.may_go_by_history and directory.founded():
             history = History(opened.enter_context(open_table(directory)), may_write=False)
-        chunks = StartOrderPlanner(wishes, history, (), say).arrange(described.chunks)
-        if described.kinds:
+        chunks = StartOrderPlanner(ordering, history, (), say).arrange(description.chunks)
+        if description.specs:
             chunks = list(chunks)
-        _preview(directory, described, chunks, as_json=as_json, resume=resume)
+        _preview(directory, description, chunks, as_json=as_json, resume=resume)
 
 
 def _preview(
     directory: Directory,
-    described: Described,
+    description: JobDescription,
     chunks: Iterable[Chunk],
     *,
     as_json: bool,
     resume: bool,
 ) -> None:
-    """A list of chunks may have turns and parents. Any others are streamed."""
+    """Chunks given as a list may have start orders and parents. Other chunks are streamed."""
     if not resume:
-        _print(_commands(described, chunks, set()), as_json=as_json)
+        _print(_commands(description, chunks, set()), as_json=as_json)
         return
-    with matching(described.spec, described.kinds) as matcher:
+    with matching(description.spec, description.specs) as matcher:
         is_plain = not isinstance(chunks, list)
         total = sum(map(len, matcher.note(chunks, keep_lines=is_plain)))
         count, done = 0, set()
@@ -54,13 +56,15 @@ def _preview(
                     if not is_plain:
                         done.add(match.position)
         say(f"{count} already done, {total - count} to run")
-        lines = matcher.unmatched_lines() if is_plain else _commands(described, chunks, done)
+        lines = matcher.unmatched_lines() if is_plain else _commands(description, chunks, done)
         _print(lines, as_json=as_json)
 
 
-def _commands(described: Described, chunks: Iterable[Chunk], done: set[int]) -> Iterator[bytes]:
-    """In the order in which they would start, without those at the `done` positions."""
-    line = described.spec.command.line
+def _commands(
+    description: JobDescription, chunks: Iterable[Chunk], done: set[int]
+) -> Iterator[bytes]:
+    """Returns the commands in start order, without those at the `done` positions."""
+    line = description.spec.command.line
     if not isinstance(chunks, list):
         return (line(*task) for chunk in chunks for task in chunk.tasks())
     tasks = [
@@ -68,10 +72,8 @@ def _commands(described: Described, chunks: Iterable[Chunk], done: set[int]) -> 
         for number, chunk in enumerate(chunks)
         for position, task in enumerate(chunk.tasks(), number * CHUNK_TASKS)
     ]
-    start_orders = [
-        start_order for chunk in chunks for start_order in chunk.start_orders or ()
-    ] or range(len(tasks))
-    order = serial_order(graph_of(chunks), start_orders)
+    start_orders = [one for chunk in chunks for one in chunk.start_orders or ()]
+    order = serial_order(graph_of(chunks), start_orders or range(len(tasks)))
     return (tasks[place][1] for place in order if tasks[place][0] not in done)
 
 

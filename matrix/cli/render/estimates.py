@@ -1,4 +1,4 @@
-"""What `matrix explain` says that history expects of a task, and why."""
+"""A task's run time and memory as history predicts them, for `matrix explain`."""
 
 import math
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from matrix.planning.prediction import Curve
 _HOSTS_SHOWN = 3
 
 
-class Expectation(NamedTuple):
+class TaskEstimate(NamedTuple):
     task: int
     kind: str
     cpus: int
@@ -30,10 +30,10 @@ class Expectation(NamedTuple):
     jobs: list[int]
     serial_share: float | None
     node_speeds: dict[str, float]
-    """By node name, whatever the host. Only --json has them, and nothing goes by them."""
+    """By node name, whatever the host. They appear only in --json, and no prediction uses them."""
     host_speeds: dict[str, float]
     submitted: Estimate | None
-    """What the scheduler goes by."""
+    """The estimate that was made at submission, which is the one that the scheduler uses."""
 
     def row(self) -> Row:
         fields = self._asdict()
@@ -68,8 +68,8 @@ class Expectation(NamedTuple):
         return lines
 
 
-def expectation(table: Table, reader: JobReader, task: Task) -> Expectation | None:
-    """From all of history as it is now, which may include the task's own job."""
+def estimate_task(table: Table, reader: JobReader, task: Task) -> TaskEstimate | None:
+    """Predicts from all of history as it is now, which may include the task's own job."""
     if task.values is None:
         return None
     chunk, kinds = reader.inputs(task.chunk)[0], Kinds(task.spec)
@@ -82,14 +82,14 @@ def expectation(table: Table, reader: JobReader, task: Task) -> Expectation | No
     likeness, samples = kinds.likeness(task.index, values, features), past.samples
     own = [at for at, sample in enumerate(samples) if sample.task == likeness]
     if task.code == StateCode.SUCCEEDED and own and len(samples) > 1:
-        del samples[own[-1]]  # Or it would be predicted from itself.
+        del samples[own[-1]]  # Otherwise the task would be predicted from its own run.
     predictor = predictor_of(past._replace(samples=samples), list(features))
     submitted, demand = chunk.estimate(task.offset), task.spec.demand
     cpus = (submitted.cpus if submitted else demand.cpus) * (demand.ranks or 1)
     if task.result and demand.max_cpus:
         cpus = task.result.cpus
     time, memory = predictor.seconds(features, likeness, cpus), predictor.memory(features, likeness)
-    return Expectation(
+    return TaskEstimate(
         task.index,
         kind.partition(b"\0")[0].decode(errors="backslashreplace"),
         cpus,

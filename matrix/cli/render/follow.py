@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from matrix.cli.out_of_time import WAY_ON
+from matrix.cli.out_of_time import HOW_TO_CONTINUE
 from matrix.cli.render.progress import display
 from matrix.cli.render.rows import task_row
 from matrix.cli.render.summary import can_resume
-from matrix.cli.render.task_output import Printer
+from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import OutputFailed, line, say
 from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
@@ -23,10 +23,10 @@ from matrix.model.errors import OutOfTime
 from matrix.model.records import Summary
 from matrix.model.states import StateCode
 
-LOOK_S = 2.0
+WALLTIME_CHECK_S = 2.0
 
 
-class Watcher:
+class JobMonitor:
     def __init__(
         self,
         session: Session,
@@ -38,11 +38,11 @@ class Watcher:
     ) -> None:
         self._session = session
         self._reader = reader
-        self._printer = Printer(session.directory.output(reader.id), tag=tag)
+        self._printer = OutputPrinter(session.directory.output(reader.id), tag=tag)
         self._quiet = quiet
         self._as_json = as_json
-        self._looked_at = time.monotonic()
-        self._looked_stuck = False
+        self._checked_at = time.monotonic()
+        self._seemed_stuck = False
         self._version = -1
 
     def watch(self, interest: Interest, done_before: int = 0) -> Summary:
@@ -54,7 +54,7 @@ class Watcher:
                     progress.hide()
                     self._print(task)
                 progress.update(summary)
-                self._refuse_to_idle(summary)
+                self._check_walltime(summary)
         finally:
             progress.hide()
         if self._as_json and interest != "in-order":
@@ -62,18 +62,21 @@ class Watcher:
                 self._print(task)
         return summary
 
-    def _refuse_to_idle(self, summary: Summary) -> None:
-        """Two looks must agree, with no result in between, as one may miss a task in transit."""
+    def _check_walltime(self, summary: Summary) -> None:
+        """Raises OutOfTime if none of the remaining tasks fits in the nodes' walltime.
+
+        One check may miss a task in transit, so two must agree, with no result between them.
+        """
         now = time.monotonic()
         if summary.version != self._version:
-            self._version, self._looked_at, self._looked_stuck = summary.version, now, False
-        elif self._session.settings.walltime and now - self._looked_at >= LOOK_S:
-            was_stuck, self._looked_at = self._looked_stuck, now
-            self._looked_stuck = is_out_of_time(self._session, self._reader.job)
-            if was_stuck and self._looked_stuck:
+            self._version, self._checked_at, self._seemed_stuck = summary.version, now, False
+        elif self._session.settings.walltime and now - self._checked_at >= WALLTIME_CHECK_S:
+            was_stuck, self._checked_at = self._seemed_stuck, now
+            self._seemed_stuck = is_out_of_time(self._session, self._reader.job)
+            if was_stuck and self._seemed_stuck:
                 raise OutOfTime(
                     f"job {self._reader.id} has {plural(summary.total - summary.done, 'task')} "
-                    f"left, and none would finish before the allocation ends.\n{WAY_ON}"
+                    f"left, and none would finish before the allocation ends.\n{HOW_TO_CONTINUE}"
                 )
 
     def _is_shown(self, task: Task) -> bool:
@@ -93,8 +96,8 @@ class Watcher:
 
 
 @contextmanager
-def owning(session: Session, reader: JobReader) -> Iterator[None]:
-    """The job is cancelled on Ctrl-C, and when its output has nowhere to go."""
+def cancel_on_interrupt(session: Session, reader: JobReader) -> Iterator[None]:
+    """Cancels the job on Ctrl-C, and when its output can no longer be written."""
     try:
         yield
     except OutputFailed:

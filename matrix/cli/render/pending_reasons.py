@@ -1,4 +1,4 @@
-"""In words: what a task waits for, or what it was skipped for."""
+"""Says in words what a task waits for, or why it was skipped."""
 
 from matrix.cli.render.terminal import printable
 from matrix.client.query.jobs import STATES, JobReader, Task
@@ -21,7 +21,7 @@ class PendingReasons:
         self._jobs = self._ancestry.jobs_in_the_way(reader.id)
 
     def of_every_task(self, code: int) -> str | None:
-        """What earlier jobs have to do with the tasks that are waiting, or skipped."""
+        """Returns the reason that all waiting or skipped tasks share, if it is an earlier job."""
         if code == StateCode.WAITING:
             awaited = (
                 f"job {job} to {'succeed' if job in self._after else 'end'}" for job in self._jobs
@@ -49,14 +49,14 @@ class PendingReasons:
             reason += f", because {self._ending(origin)}"
         return reason
 
-    def _name(self, obstacle: BlockingParent) -> str:
-        task = self._ancestry.task(obstacle)
-        elsewhere = "" if obstacle.job == self._job else f" of job {obstacle.job}"
+    def _name(self, parent: BlockingParent) -> str:
+        task = self._ancestry.task(parent)
+        elsewhere = "" if parent.job == self._job else f" of job {parent.job}"
         return (label(task) if task else "an unknown task") + elsewhere
 
-    def _ending(self, obstacle: BlockingParent) -> str:
-        state = "is gone" if obstacle.code is None else STATES[obstacle.code]
-        return f"{self._name(obstacle)} {_ENDINGS.get(state, state)}"
+    def _ending(self, parent: BlockingParent) -> str:
+        state = "is gone" if parent.code is None else STATES[parent.code]
+        return f"{self._name(parent)} {_ENDINGS.get(state, state)}"
 
 
 def _joined(shown: list[str], total: int) -> str:

@@ -18,7 +18,7 @@ BAR_CELLS = 24
 _ERASE = b"\r\x1b[K"
 
 Forecast = Callable[[int], float | None]
-"""The seconds left while so many tasks are unfinished, if more is known than their rate."""
+"""Given the number of unfinished tasks, returns the seconds left, or None to go by their rate."""
 
 
 class Display(Protocol):
@@ -33,15 +33,15 @@ def display(
 ) -> Display:
     """`job` is an id, or a label for other work."""
     if quiet:
-        return _Nothing()
+        return _NoDisplay()
     # What a pipeline prints reaches the terminal at any moment, and would land on the bar.
     is_piped = stat.S_ISFIFO(os.fstat(STDOUT).st_mode)
     has_bar = _can_redraw() and not is_piped
     label = job if isinstance(job, str) else f"job {job}"
-    return (_Bar if has_bar else _Lines)(label, _Pace(done_before, forecast))
+    return (_Bar if has_bar else _Lines)(label, _RateMeter(done_before, forecast))
 
 
-class _Pace:
+class _RateMeter:
     def __init__(self, done_before: int, forecast: Forecast) -> None:
         self._forecast = forecast
         self.began = time.monotonic()
@@ -71,7 +71,7 @@ def _rate(per_second: float) -> str:
     return f"{rate:,.0f}/{unit}" if rate >= 10 else f"{rate:.1f}/{unit}"
 
 
-class _Nothing:
+class _NoDisplay:
     def update(self, summary: Summary) -> None:
         pass
 
@@ -79,17 +79,17 @@ class _Nothing:
         pass
 
 
-class _Lines(_Nothing):
-    """Ever rarer, so that a job of days leaves a short log."""
+class _Lines(_NoDisplay):
+    """Prints plain lines at growing intervals, so that a job of days leaves a short log."""
 
-    def __init__(self, label: str, pace: _Pace) -> None:
+    def __init__(self, label: str, meter: _RateMeter) -> None:
         self._label = label
-        self._pace = pace
+        self._meter = meter
         self._interval_s = FIRST_LINE_S
         self._due = time.monotonic() + FIRST_LINE_S
 
     def update(self, summary: Summary) -> None:
-        text = self._pace.describe(summary)
+        text = self._meter.describe(summary)
         if time.monotonic() >= self._due and not summary.is_finished:
             say(f"{self._label}: {text}")
             self._interval_s = min(1.5 * self._interval_s, MAX_LINE_S)
@@ -97,16 +97,16 @@ class _Lines(_Nothing):
 
 
 class _Bar:
-    def __init__(self, label: str, pace: _Pace) -> None:
+    def __init__(self, label: str, meter: _RateMeter) -> None:
         self._label = label
-        self._pace = pace
+        self._meter = meter
         self._line = StatusLine()
 
     def update(self, summary: Summary) -> None:
-        text = self._pace.describe(summary)
-        if time.monotonic() - self._pace.began < FIRST_BAR_S or summary.is_finished:
+        text = self._meter.describe(summary)
+        if time.monotonic() - self._meter.began < FIRST_BAR_S or summary.is_finished:
             return
-        cells = min(BAR_CELLS, _room() - len(f"{self._label} [] {text}"))
+        cells = min(BAR_CELLS, _columns() - len(f"{self._label} [] {text}"))
         full = cells * summary.done // max(summary.total, 1)
         bar = f" [{'#' * full:.<{cells}}]" if cells >= 5 else ":"
         self._line.draw(f"{self._label}{bar} {text}")
@@ -116,19 +116,19 @@ class _Bar:
 
 
 class StatusLine:
-    """One line that changes none of the terminal's modes, so a kill leaves nothing to restore."""
+    """A line that is redrawn in place. It sets no terminal mode, so a kill needs no clean-up."""
 
     def __init__(self) -> None:
         self._is_shown = False
 
     def draw(self, text: str) -> None:
-        if room := _room():
+        if columns := _columns():
             end_line()
             self._is_shown = True
-            write(_ERASE + text[:room].encode(), err=True, is_transient=True)
+            write(_ERASE + text[:columns].encode(), err=True, is_transient=True)
 
     def hide(self) -> None:
-        if self._is_shown and _room():
+        if self._is_shown and _columns():
             write(_ERASE, err=True, is_transient=True)
         self._is_shown = False
 
@@ -137,8 +137,8 @@ def _can_redraw() -> bool:
     return os.isatty(STDERR) and os.environ.get("TERM") != "dumb"
 
 
-def _room() -> int:
-    """0 while the terminal is another's: in the background the line would overwrite the prompt."""
+def _columns() -> int:
+    """Returns the columns to draw in. In the background it is 0, to spare the shell's prompt."""
     try:
         if not _can_redraw() or os.tcgetpgrp(STDERR) != os.getpgrp():
             return 0

@@ -30,7 +30,7 @@ RunningTasks = dict[tuple[int, int, int], Running]
 
 
 def running_tasks(table: Table) -> RunningTasks:
-    """The table does not know what is running; the nodes do."""
+    """Asks the nodes, because the table does not record which tasks are running."""
     statuses = table.ask_nodes(GetStatus()).values() if isinstance(table, Session) else ()
     return {(run.job, run.chunk, run.offset): run for status in statuses for run in status.running}
 
@@ -43,7 +43,7 @@ def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
 
 def job_row(job: Job, summary: Summary, running: int) -> Row:
     unfinished = summary.total - summary.done
-    # The chunks of a job that was just submitted have yet to say that they wait.
+    # The chunks of a job that was just submitted have not yet reported that their tasks wait.
     waiting = unfinished if job.gate == "closed" and not summary.counted else summary.waiting
     pending = unfinished - waiting
     # The nodes were asked first, and some of those tasks may have ended since.
@@ -67,7 +67,7 @@ def command_of(task: Task) -> bytes | None:
 
 
 def _input(task: Task) -> list[str] | None:
-    """The values of a workflow's task or of a function are ours, and not what the user gave."""
+    """Empty for a workflow's task or a function call, whose values MATRIX made, not the user."""
     return None if task.values is None else [] if task.name else list(map(os.fsdecode, task.values))
 
 
@@ -103,7 +103,7 @@ def task_row(job: Job, task: Task, running: RunningTasks) -> Row:
 
 
 def with_brief_hosts(task: Row) -> Row:
-    """For a table: nodes that share a host name it once."""
+    """Shortens a task's row for a table: a host is named once, however many nodes it has."""
     if not isinstance(hosts := task["hosts"], list):
         return task
     return {**task, "hosts": list(map(short_host, dict.fromkeys(hosts)))}
@@ -123,15 +123,12 @@ def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
         if is_up:
             state = "draining" if member.draining else "up"
         else:
-            state = (
-                "left"
-                if member.name in heartbeats and heartbeats[member.name].has_stopped
-                else "lost"
-            )
+            heartbeat = heartbeats.get(member.name)
+            state = "left" if heartbeat is not None and heartbeat.has_stopped else "lost"
         nodes[member.name] = (member, state)
     ordered = sorted(nodes, key=by_number)
-    homes = {name: epoch.within(Path(away.part)) for name, away in epoch.away().items()}
-    return [_node_row(homes.get(name, epoch), *nodes[name]) for name in ordered]
+    private = {name: epoch.within(Path(one.part)) for name, one in epoch.away().items()}
+    return [_node_row(private.get(name, epoch), *nodes[name]) for name in ordered]
 
 
 def _node_row(epoch: Epoch, member: Member, state: str) -> Row:

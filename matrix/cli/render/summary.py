@@ -1,4 +1,4 @@
-"""The summary that closes a job: how it went, and why its failures failed."""
+"""The summary that is printed when a job ends: its counts, and the causes of its failures."""
 
 import signal
 from collections import Counter
@@ -23,7 +23,7 @@ _BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
 def can_resume() -> bool:
-    """Made-up load has no --resume."""
+    """Whether this command's jobs can be resumed. `bench` and `replay` have no --resume."""
     return click.get_current_context().find_root().invoked_subcommand not in ("bench", "replay")
 
 
@@ -53,17 +53,17 @@ def ran_on(task: Task) -> list[Place]:
     return places_of(task.result.nodes, task.result.hosts) if task.result else []
 
 
-def stderr_lines(blobs: Path, task: Task, count: int) -> list[str]:
-    last = tail(blobs, task.result, "stderr", 4096) if task.result else b""
+def stderr_lines(output_dir: Path, task: Task, count: int) -> list[str]:
+    last = tail(output_dir, task.result, "stderr", 4096) if task.result else b""
     return [printable(line.expandtabs(), 200) for line in last.splitlines() if line.strip()][
         -count:
     ]
 
 
-def conclude(
-    reader: JobReader, summary: Summary, blobs: Path, seconds: float | None, *, quiet: bool
+def print_summary(
+    reader: JobReader, summary: Summary, output_dir: Path, seconds: float | None, *, quiet: bool
 ) -> int:
-    """Returns the exit status."""
+    """Prints the summary of a finished job, and returns the command's exit status."""
     took = "" if seconds is None else f" in {duration(seconds)}"
     if summary.succeeded == summary.total:
         if not quiet:
@@ -76,8 +76,8 @@ def conclude(
         "cancelled": summary.cancelled,
         "skipped": summary.skipped,
     }
-    chunk_counts = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
-    lines = [f"job {reader.id}: {chunk_counts}{took}", *_failures(reader, blobs)]
+    by_state = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    lines = [f"job {reader.id}: {by_state}{took}", *_failures(reader, output_dir)]
     spec = reader.job.spec
     if spec.max_fails and summary.cancelled and summary.failed >= spec.max_fails:
         lines.append(f"The rest were cancelled by --max-fails {spec.max_fails}.")
@@ -97,7 +97,7 @@ def conclude(
 
 
 def _mention_excluded(reader: JobReader, advice: str = "") -> None:
-    """The record is read anew, as nodes are set aside while the job runs."""
+    """Reads the job's record again, because nodes are excluded while the job runs."""
     if (latest := reader.related(reader.id)) and (nodes := latest.job.excluded_nodes):
         where = printable(spelled(places_of(nodes, latest.job.excluded_hosts)))
         say(
@@ -106,26 +106,24 @@ def _mention_excluded(reader: JobReader, advice: str = "") -> None:
         )
 
 
-def _failures(reader: JobReader, blobs: Path) -> list[str]:
+def _failures(reader: JobReader, output_dir: Path) -> list[str]:
     has_broken_pipe = False
     lines: list[str] = []
     causes: Counter[str] = Counter()
     hosts: Counter[str] = Counter()
     places: set[Place] = set()
-    for task in reader.tasks(
-        sorted(chunk_counts.chunk for chunk_counts in reader.news() if chunk_counts.failed)
-    ):
+    for task in reader.tasks(sorted(counts.chunk for counts in reader.news() if counts.failed)):
         if STATES[task.code] != "failed":
             continue
         why, shell = cause(task), task.spec.command
         if why == f"exit status {_BROKEN_PIPE}" and shell.script and shell.pipefail:
             has_broken_pipe = True
-        # The first of each cause is shown too, however many others came before it.
+        # The first failure of each cause is shown too, however many others came before it.
         if causes.total() < FAILURES_SHOWN or (why not in causes and len(causes) < FAILURES_SHOWN):
             tries = f" ({task.attempts} attempts)" if task.attempts > 1 else ""
             command = printable(command_of(task) or b"?", 160)
             lines.append(f"  {label(task)}: {why}{tries}: {command}")
-            lines += (f"    | {line}" for line in stderr_lines(blobs, task, STDERR_LINES))
+            lines += (f"    | {line}" for line in stderr_lines(output_dir, task, STDERR_LINES))
         causes[why] += 1
         places.update(its_places := ran_on(task))
         hosts.update(dict.fromkeys((host for _, host in its_places if host), 1))
@@ -142,7 +140,7 @@ def _failures(reader: JobReader, blobs: Path) -> list[str]:
 
 
 def _by_host(failures: Counter[str], places: set[Place]) -> str:
-    """The hosts with the most failures, each with its nodes that had any."""
+    """Lists the hosts with the most failures, each with its nodes on which a task failed."""
     ordered = sorted(places, key=lambda place: by_number(place.node))
     counts = [
         f"{count:,} on {spelled(place for place in ordered if place.host == host)}"

@@ -9,9 +9,9 @@ from matrix.client.query.jobs import Task
 from matrix.client.query.output import OutputLost, Stream, read_output
 
 
-class Printer:
-    def __init__(self, blobs: Path, *, tag: bool = False) -> None:
-        self._blobs = blobs
+class OutputPrinter:
+    def __init__(self, output_dir: Path, *, tag: bool = False) -> None:
+        self._output_dir = output_dir
         self._tag = tag
         self.has_lost_output = False
 
@@ -19,7 +19,7 @@ class Printer:
         if task.last is None:
             return
         try:
-            yield from read_output(self._blobs, task.last, stream)
+            yield from read_output(self._output_dir, task.last, stream)
         except OutputLost as error:
             self.has_lost_output = True
             say(f"task {task.index}: {error}")

@@ -23,15 +23,15 @@ _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160
 
 
 _unfinished: set[int] = set()
-"""The descriptors whose last line has no end yet."""
+"""The descriptors whose last line has no newline yet."""
 
 
 class OutputFailed(click.exceptions.Exit):
-    """Its reader has left, as `| head` does, or its disk is full."""
+    """Output cannot be written: its reader has left, as `| head` does, or its disk is full."""
 
 
 def open_closed_streams() -> None:
-    """Or the next file opened would get the descriptor, and the output with it."""
+    """Opens /dev/null on closed streams, or the next file opened would get their output."""
     for descriptor, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
         if stream is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
@@ -42,7 +42,7 @@ def standard_input() -> BinaryIO | None:
 
 
 def write(data: bytes, *, err: bool = False, is_transient: bool = False) -> None:
-    """Unbuffered, so that the two streams interleave in order. Transient text gets erased."""
+    """Writes unbuffered, so that the two streams stay in order. Transient text is erased later."""
     descriptor = STDERR if err else STDOUT
     if data and not is_transient:
         (_unfinished.discard if data.endswith(b"\n") else _unfinished.add)(descriptor)
@@ -51,7 +51,8 @@ def write(data: bytes, *, err: bool = False, is_transient: bool = False) -> None
     except BrokenPipeError:
         raise OutputFailed(128 + signal.SIGPIPE) from None
     except OSError as error:
-        # A job is worth more than its progress, and a task's standard error is also in its log.
+        # A failure on standard error does not end the job: progress matters little, and a task's
+        # standard error is also in its log.
         if not err:
             say(f"cannot write to standard output: {error.strerror}")
             raise OutputFailed(1) from None
@@ -74,7 +75,7 @@ def end_line() -> None:
 
 
 def say(message: str) -> None:
-    """To standard error, which may have no reader left."""
+    """Writes a message to standard error, and ignores it if nobody reads that any more."""
     with suppress(OutputFailed):
         end_line()
         write(f"matrix: {message}\n".encode(errors="backslashreplace"), err=True)
@@ -85,7 +86,7 @@ def line(text: str) -> None:
 
 
 def printable(text: str | bytes, width: int | None = None) -> str:
-    """On one line, with nothing that a terminal would obey."""
+    """Returns the text on one line, with the characters that a terminal would obey escaped."""
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
     text = text.translate(_ESCAPES)

@@ -18,38 +18,46 @@ from matrix.model.records import Summary
 from matrix.model.requests import Counters, Get, GetStatus, NodeStatus, Scan
 from matrix.model.resources import CORES
 from matrix.peers import host_name, settings_of
-from matrix.report.live import FAILURES_SHOWN, JOBS_SHOWN, JobLoad, Moment, NodeLoad, RecentFailure
+from matrix.report.live import (
+    FAILURES_SHOWN,
+    JOBS_SHOWN,
+    ClusterSample,
+    JobLoad,
+    NodeLoad,
+    NodeState,
+    RecentFailure,
+)
 from zht.view import Member
 
-PATIENCE_S = 1.0
+TIMEOUT_S = 1.0
 
 
 class Sampler:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._table = _Impatient(session)
+        self._table = _ShortTimeoutTable(session)
         self._counters: dict[tuple[str, int], tuple[float, Counters]] = {}
-        """By name and incarnation: the last heard, and when they were asked for."""
-        self._jobs: dict[int, _Watched] = {}
+        """By node name and incarnation: when its counters were last asked for, and their values."""
+        self._jobs: dict[int, _JobSampler] = {}
 
-    def sample(self) -> Moment:
+    def sample(self) -> ClusterSample:
         session = self._session
         session.look_at_directory()
         asked = time.monotonic()
-        statuses = session.ask_nodes(GetStatus(), PATIENCE_S)
+        statuses = session.ask_nodes(GetStatus(), TIMEOUT_S)
         nodes = {
-            gone.member.name: _unheard(gone.member, "lost" if gone.lost else "left")
+            gone.member.name: _without_figures(gone.member, "lost" if gone.lost else "left")
             for gone in session.view.departed
         }
         for member in session.view.members:
             nodes[member.name] = self._load(member, statuses.get(member.name), asked)
         running = Counter(run.job for status in statuses.values() for run in status.running)
-        # Until a dead node's partitions have moved, or if a job is forgotten, the last look stays.
+        # While a dead node's partitions move, or if a job is forgotten, keep the last sample.
         with suppress(ClusterError, InputError):
-            self._look_at_jobs(running)
+            self._sample_jobs(running)
         failures = [one for job in self._jobs.values() for one in job.failures]
         now = time.time()
-        return Moment(
+        return ClusterSample(
             [nodes[name] for name in sorted(nodes, key=by_number)],
             [job.load(running[number]) for number, job in self._jobs.items()],
             [
@@ -60,16 +68,16 @@ class Sampler:
 
     def _load(self, member: Member, status: NodeStatus | None, now: float) -> NodeLoad:
         if status is None:
-            return _unheard(member, "silent")
-        life = member.name, member.incarnation
+            return _without_figures(member, "silent")
+        key = member.name, member.incarnation
         rates = []
-        if life in self._counters:
-            then, before = self._counters[life]
+        if key in self._counters:
+            then, before = self._counters[key]
             rates = [
                 (getattr(status.counters, field) - getattr(before, field)) / (now - then)
                 for field in ("finished", "steals", "stolen", "backoffs")
             ]
-        self._counters[life] = now, status.counters
+        self._counters[key] = now, status.counters
         load = NodeLoad(
             member.name,
             "draining" if member.draining else "up" if status.has_lease else "no lease",
@@ -83,36 +91,34 @@ class Sampler:
         )
         return replace(load, host=host_name(member))
 
-    def _look_at_jobs(self, running: Mapping[int, int]) -> None:
-        """Those that are running come first, and then the newest."""
-        ranked = sorted(job_names(self._table), key=lambda job: (job not in running, -job))
+    def _sample_jobs(self, running: Mapping[int, int]) -> None:
+        """Samples the jobs to show: running ones first, and then the newest."""
+        ordered = sorted(job_names(self._table), key=lambda job: (job not in running, -job))
         jobs = {}
-        for number in ranked[:JOBS_SHOWN]:
+        for number in ordered[:JOBS_SHOWN]:
             if reader := read_job(self._table, number):
-                jobs[number] = self._jobs.get(number) or _Watched(self._session, reader)
-                jobs[number].look()
+                jobs[number] = self._jobs.get(number) or _JobSampler(self._session, reader)
+                jobs[number].sample()
         self._jobs = jobs
 
 
-class _Watched:
+class _JobSampler:
     def __init__(self, session: Session, reader: JobReader) -> None:
         self._reader = reader
-        self._blobs = session.directory.output(reader.id)
+        self._output_dir = session.directory.output(reader.id)
         self._summary = Summary(0)
         self.failures: list[tuple[float, RecentFailure]] = []
-        """With when each ended, or 0 if it has no attempt to say so."""
+        """Each with the time at which it ended, or 0 if the task has no recorded attempt."""
 
     def load(self, running: int) -> JobLoad:
         job, summary = self._reader.job, self._summary
         name = printable(job.spec.name or "")
         return JobLoad(job.id, name, summary.done, summary.total, running, summary.failed)
 
-    def look(self) -> None:
+    def sample(self) -> None:
         summary = self._reader.summary()
         if summary.failed != self._summary.failed:
-            chunks = [
-                chunk_counts.chunk for chunk_counts in self._reader.news() if chunk_counts.failed
-            ]
+            chunks = [counts.chunk for counts in self._reader.news() if counts.failed]
             tasks = self._reader.tasks(chunks[-FAILURES_SHOWN:])
             failed = sorted((task for task in tasks if STATES[task.code] == "failed"), key=_ended)
             self.failures = [(_ended(one), self._failure(one)) for one in failed[-FAILURES_SHOWN:]]
@@ -120,31 +126,31 @@ class _Watched:
 
     def _failure(self, task: Task) -> RecentFailure:
         node = printable(first_of(ran_on(task)))
-        why = ": ".join([cause(task), *stderr_lines(self._blobs, task, 1)])
+        why = ": ".join([cause(task), *stderr_lines(self._output_dir, task, 1)])
         return RecentFailure("", self._reader.id, task.index, node, why)
 
 
-class _Impatient:
-    """The table, without the wait for a lost node's replacement."""
+class _ShortTimeoutTable:
+    """Reads the table, but does not wait for a lost node's partitions to move."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self.partitions = session.partitions
 
     def get(self, partition: int, key: bytes) -> bytes | None:
-        return self._session.send(partition, Get(key), PATIENCE_S).result()
+        return self._session.send(partition, Get(key), TIMEOUT_S).result()
 
     def scan(
         self, partition: int, prefix: bytes, start: bytes = b""
     ) -> Iterator[tuple[bytes, bytes]]:
         cursor: bytes | None = start
         while cursor is not None:
-            page = self._session.send(partition, Scan(prefix, cursor), PATIENCE_S).result()
+            page = self._session.send(partition, Scan(prefix, cursor), TIMEOUT_S).result()
             yield from page.items
             cursor = page.next
 
 
-def _unheard(member: Member, state: str) -> NodeLoad:
+def _without_figures(member: Member, state: NodeState) -> NodeLoad:
     return NodeLoad(member.name, state, _cores(member), host=host_name(member))
 
 

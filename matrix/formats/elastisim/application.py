@@ -11,7 +11,7 @@ from matrix.formats.elastisim.formulas import MAX_NUMBER, Formula
 from matrix.model.errors import InputError
 
 MAX_NESTING = 32
-"""Of sequences."""
+"""How deep sequences may nest."""
 
 Transfer = Literal["pfs_read", "pfs_write", "bb_read", "bb_write"]
 Kind = Literal["cpu", "gpu", Transfer, "idle", "busy_wait", "sequence"]
@@ -57,10 +57,10 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Application:
+class ApplicationModel:
     phases: tuple[Phase, ...]
     on_init: Task | None
-    """A sequence, like the next two."""
+    """This and the two handlers below are tasks of the kind "sequence"."""
     on_reconfiguration: Task | None
     on_expansion: Task | None
 
@@ -71,7 +71,7 @@ class Application:
 
     @cached_property
     def listed_payload(self) -> Payload | None:
-        """One that fixes the number of ranks, if there is any."""
+        """A payload that lists its values, and so fixes the number of ranks, if there is one."""
         payloads = (each for task in self.all_tasks() for each in (task.work, task.traffic))
         return next((each for each in payloads if each and isinstance(each.size, tuple)), None)
 
@@ -82,10 +82,10 @@ def _within(tasks: Iterable[Task]) -> Iterator[Task]:
         yield from _within(task.tasks)
 
 
-def read_application(path: Path) -> Application:
+def read_application(path: Path) -> ApplicationModel:
     model = read_object(path)
     phases = enumerate(model.items("phases"), 1)
-    return Application(
+    return ApplicationModel(
         tuple(_phase(Fields(f"{path}, phase {number}", phase)) for number, phase in phases),
         _handler(model, "on_init"),
         _handler(model, "on_reconfiguration"),

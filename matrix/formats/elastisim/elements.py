@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from xml.parsers import expat
 
 from matrix.formats.elastisim.fields import read_bytes
@@ -11,23 +12,30 @@ from matrix.model.errors import InputError
 MAX_NESTING = 32
 
 _MEMBERS = "zone cluster host router link route zoneRoute prop"
+
+
+class _Allowed(NamedTuple):
+    children: str
+    attributes: str
+    """With "=", only that value is supported."""
+
+
 _GRAMMAR = {
-    # Each element's children, and its attributes. With "=", only that value is supported.
-    "": ("platform", ""),
-    "platform": ("zone cluster", "version"),
-    "zone": (_MEMBERS, "id routing=full"),
-    "cluster": (
+    "": _Allowed("platform", ""),
+    "platform": _Allowed("zone cluster", "version"),
+    "zone": _Allowed(_MEMBERS, "id routing=full"),
+    "cluster": _Allowed(
         "prop",
         "id prefix radical suffix speed bw lat bb_bw bb_lat router_id core=1 topology=flat "
         "sharing_policy=splitduplex bb_sharing_policy=shared",
     ),
-    "host": ("prop", "id speed core=1"),
-    "router": ("", "id"),
-    "link": ("prop", "id bandwidth latency sharing_policy=shared"),
-    "route": ("link_ctn", "src dst symmetrical"),
-    "zoneRoute": ("link_ctn", "src dst gw_src gw_dst symmetrical"),
-    "link_ctn": ("", "id direction=none"),
-    "prop": ("", "id value"),
+    "host": _Allowed("prop", "id speed core=1"),
+    "router": _Allowed("", "id"),
+    "link": _Allowed("prop", "id bandwidth latency sharing_policy=shared"),
+    "route": _Allowed("link_ctn", "src dst symmetrical"),
+    "zoneRoute": _Allowed("link_ctn", "src dst gw_src gw_dst symmetrical"),
+    "link_ctn": _Allowed("", "id direction=none"),
+    "prop": _Allowed("", "id value"),
 }
 
 _DECIMAL = {prefix: 1e3**power for power, prefix in enumerate(("", *"kMGTPEZY"))}
@@ -90,7 +98,7 @@ class Element:
 
 
 def read_elements(path: Path) -> Element:
-    """The <platform>. Expat fetches nothing by itself, and we refuse every entity."""
+    """Returns the <platform> element. Expat fetches nothing itself, and entities are refused."""
     parser = expat.ParserCreate()
     stack = [Element("", str(path), {})]
 
@@ -99,7 +107,7 @@ def read_elements(path: Path) -> Element:
 
     def start(tag: str, values: dict[str, str]) -> None:
         parent = stack[-1]
-        if tag not in (allowed := _GRAMMAR[parent.tag][0].split()):
+        if tag not in (allowed := _GRAMMAR[parent.tag].children.split()):
             only = f" Here there may be: {', '.join(allowed)}." if allowed else ""
             raise InputError(f"{here()}: the element <{tag[:60]}> is not supported.{only}")
         if len(stack) > MAX_NESTING:
@@ -122,7 +130,7 @@ def read_elements(path: Path) -> Element:
 
 
 def _check_attributes(element: Element) -> None:
-    known = dict(word.partition("=")[::2] for word in _GRAMMAR[element.tag][1].split())
+    known = dict(word.partition("=")[::2] for word in _GRAMMAR[element.tag].attributes.split())
     for key, value in element.values.items():
         if key not in known:
             raise element.error(key[:60], "this attribute is not supported.")

@@ -17,7 +17,7 @@ MAX_NUMBER = 1e100
 _NAMES_SHOWN = 30
 
 Variables = Mapping[str, float | str]
-"""A string is itself a formula, of the variables that are numbers."""
+"""A value that is a string is itself a formula, which may use the variables that are numbers."""
 
 
 class MissingArgument(InputError):
@@ -83,7 +83,7 @@ _TOKEN = re.compile(rf"{_NUMBER.pattern}|{_NAME.pattern}|[<>=!]=|<>|\S")
 @dataclass(frozen=True)
 class Formula:
     where: str
-    """The file, task and field that hold it."""
+    """The file, task and field in which the formula stands."""
     steps: tuple[_Step, ...]
 
     @classmethod
@@ -153,7 +153,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.steps: list[_Step] = []
         self._tokens = [("", len(text)), *[(m[0], m.start()) for m in _TOKEN.finditer(text)][::-1]]
-        """The next is last, and "" is the end."""
+        """Each token with its offset, in reverse: the next token is last. "" marks the end."""
         self._last = ""
 
     def expression(self, floor: int, depth: int) -> None:
@@ -218,7 +218,7 @@ class _Parser:
         self.steps.append(_Call(call.function, count))
 
     def _implies_product(self) -> bool:
-        """As in 2(3), 2x and (a)(b)."""
+        """Whether a multiplication sign is left out here, as in 2(3), 2x and (a)(b)."""
         is_factor = self._next == "(" or _NAME.match(self._next)
         return bool(is_factor) and not _NAME.match(self._last)
 

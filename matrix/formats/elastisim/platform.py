@@ -22,14 +22,14 @@ _SPAN = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
 
 
 def read_platform(path: Path) -> Platform:
-    return _Builder(str(path)).build(read_elements(path))
+    return _PlatformBuilder(str(path)).build(read_elements(path))
 
 
-class _Builder:
+class _PlatformBuilder:
     def __init__(self, origin: str) -> None:
         self._platform = Platform(origin, [], {}, {}, {}, {})
         self._names: set[str] = set()
-        """Of zones, hosts and routers, which routes tell apart by name alone."""
+        """The names of zones, hosts and routers, which routes tell apart by name alone."""
         self._links: dict[str, Resource] = {}
         self._routes: list[tuple[Element, tuple[str, ...]]] = []
         self._targets: list[tuple[Element, str]] = []
@@ -51,11 +51,15 @@ class _Builder:
         for element in zone.children:
             match element.tag:
                 case "zone":
-                    self._add_members(element, (*zones, self._claim(element, element.text("id"))))
+                    self._add_members(
+                        element, (*zones, self._unique_name(element, element.text("id")))
+                    )
                 case "cluster":
-                    self._add_cluster(element, (*zones, self._claim(element, element.text("id"))))
+                    self._add_cluster(
+                        element, (*zones, self._unique_name(element, element.text("id")))
+                    )
                 case "host" | "router":
-                    name = self._claim(element, element.text("id"))
+                    name = self._unique_name(element, element.text("id"))
                     self._platform.lineages[name] = (*zones, name)
                     if element.tag == "host":
                         self._add_hosts(element, [name], name)
@@ -66,7 +70,7 @@ class _Builder:
                 case "route" | "zoneRoute":
                     self._routes.append((element, zones))
 
-    def _claim(self, element: Element, name: str) -> str:
+    def _unique_name(self, element: Element, name: str) -> str:
         if name in self._names:
             raise InputError(f"{element.where}: the name {name!r} is used twice.")
         self._names.add(name)
@@ -74,7 +78,7 @@ class _Builder:
 
     def _add_cluster(self, cluster: Element, zones: tuple[str, ...]) -> None:
         prefix, suffix = cluster.text("prefix", ""), cluster.text("suffix", "")
-        router = self._claim(
+        router = self._unique_name(
             cluster, cluster.text("router_id", f"{prefix}{zones[-1]}_router{suffix}")
         )
         self._platform.lineages[router] = (*zones, router)
@@ -83,7 +87,7 @@ class _Builder:
         spans = [_span(cluster, text) for text in cluster.text("radical").split(",")]
         if len(self._names) + sum(map(len, spans)) > MAX_HOSTS:
             raise cluster.error("radical", f"it passes the limit of {MAX_HOSTS:,} hosts.")
-        names = [self._claim(cluster, f"{prefix}{n}{suffix}") for span in spans for n in span]
+        names = [self._unique_name(cluster, f"{prefix}{n}{suffix}") for span in spans for n in span]
         self._add_hosts(cluster, names, router, _link(cluster, "bw", "lat"))
 
     def _add_hosts(
@@ -121,7 +125,10 @@ class _Builder:
             self._platform.routes.setdefault(ends[::-1], Route(target, tuple(links), source))
 
     def _gateway(self, route: Element, end: str, zones: tuple[str, ...]) -> str:
-        """It lies inside its end, which is what makes the search for a route finish."""
+        """Returns the point at one end of a route.
+
+        The point must lie inside that end, which is what makes the search for a route finish.
+        """
         key = end if route.tag == "route" else f"gw_{end}"
         point, within = route.text(key), (*zones, route.text(end))
         if self._platform.lineages.get(point, ())[: len(within)] != within:

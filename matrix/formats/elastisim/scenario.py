@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-from matrix.formats.elastisim.application import Application, read_application
+from matrix.formats.elastisim.application import ApplicationModel, read_application
 from matrix.formats.elastisim.fields import Fields, read_object, shown
 from matrix.formats.elastisim.formulas import Variables
 from matrix.formats.elastisim.platform import read_platform
@@ -32,7 +32,7 @@ class Job:
     """0 for no limit."""
     nodes: Bounds
     gpus_per_node: Bounds
-    application: Application
+    application: ApplicationModel
     arguments: Variables
 
 
@@ -57,7 +57,7 @@ class Scenario:
     policy: Policy
     platform: Platform
     jobs: list[Job]
-    """In order of submission. A job's id is its place here."""
+    """In order of submission. A job's id is its index in this list."""
     shows_progress: bool
 
 
@@ -108,7 +108,7 @@ class _Files:
     def __init__(self, configuration: Path, root: Path | None) -> None:
         self._configuration = configuration
         self._root = root
-        self._applications: dict[str, Application] = {}
+        self._applications: dict[str, ApplicationModel] = {}
 
     def find(self, fields: Fields, key: str) -> Path:
         name = fields.text(key)
@@ -123,7 +123,7 @@ class _Files:
         )
         raise fields.error(key, f"there is no file {str(path)!r}. {hint}")
 
-    def application(self, job: Fields) -> Application:
+    def application(self, job: Fields) -> ApplicationModel:
         if (name := job.text("application_model")) not in self._applications:
             self._applications[name] = read_application(self.find(job, "application_model"))
         return self._applications[name]

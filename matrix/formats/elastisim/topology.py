@@ -37,16 +37,16 @@ class Host:
     point: str
     """Where routes reach it: itself, or its cluster's router. A point's hosts are all alike."""
     up: Links
-    """Its own link to that point, if it has one."""
+    """The host's own link to that point, if it has one."""
     down: Links
     gpus: Gpus
     buffer: BurstBuffer | None
     pfs_targets: tuple[str, ...]
-    """Empty for all of them."""
+    """The hosts of the parallel file system that it uses. Empty means all of them."""
 
 
 class Route(NamedTuple):
-    """Between two members of one zone. If they are zones, it joins a point inside each."""
+    """Joins two members of one zone. If those are zones, it joins a point inside each."""
 
     source: str
     links: Links
@@ -63,10 +63,10 @@ class Platform:
     """The zones around each point, from the outermost, and then the point."""
     routes: dict[tuple[str, str], Route]
     backbones: dict[str, Links]
-    """By their clusters' routers."""
+    """Each cluster's backbone, by the name of the cluster's router."""
 
     def between(self, source: str, target: str) -> Links:
-        """What a flow crosses between the own links of hosts at these points."""
+        """Returns the links that a flow crosses between two points, less the hosts' own links."""
         leaving = self.backbones.get(source, ())
         if source == target:
             return leaving

@@ -4,19 +4,19 @@ from typing import NamedTuple
 
 from ortools.sat.python import cp_model
 
-from matrix.formats.plans import Problem, Task
+from matrix.formats.plans import PlanTask, Problem
 from matrix.model.errors import InputError
-from matrix.planning.moldable.schedule import IN_ORDER, Placement, Schedule, lay_out, request
+from matrix.planning.moldable.schedule import IN_ORDER, PlacedTask, Schedule, lay_out, request
 
 MAX_CHOICES = 10_000
-"""Pairs of a task and a width."""
+"""The most pairs of a task and a width that the solver is given."""
 
 _TICKS = 10**8
-"""In the window. The solver counts in integers."""
+"""The window's length in ticks, because the solver counts in integers."""
 
 
 class _Variables(NamedTuple):
-    task: Task
+    task: PlanTask
     is_placed: cp_model.IntVar
     cores: cp_model.IntVar
     start: cp_model.IntVar
@@ -40,16 +40,16 @@ class Solver(cp_model.CpSolverSolutionCallback):
         self.best = best
         problem = self._problem = best.problem
         model = self._model = cp_model.CpModel()
-        slots = {slot.request.task: slot for slot in best.slots}
-        tasks = self._tasks = [self._add(task, slots.get(task)) for task in problem.tasks]
+        placements = {placement.request.task: placement for placement in best.placements}
+        tasks = self._tasks = [self._add(task, placements.get(task)) for task in problem.tasks]
         intervals, widths = [one.interval for one in tasks], [one.cores for one in tasks]
         model.add_cumulative(intervals, widths, problem.cores)
-        # Implied, but it gives the solver its bound.
+        # The constraint above implies this one, but it gives the solver its bound.
         model.add(sum(one.area for one in tasks) <= problem.cores * _TICKS)
         model.maximize(sum(self._ticks(one.task.serial_s) * one.is_placed for one in tasks))
         self._solver = cp_model.CpSolver()
         self._solver.parameters.random_seed = seed
-        # Several workers would race, and the seed would no longer fix the search.
+        # Several search threads would race, and the seed would no longer fix the search.
         self._solver.parameters.num_workers = 1
         self._solver.parameters.catch_sigint_signal = False
 
@@ -59,7 +59,9 @@ class Solver(cp_model.CpSolverSolutionCallback):
         status = self._solver.solve(self._model, self)
         assert status not in (cp_model.MODEL_INVALID, cp_model.INFEASIBLE), status
         # The model's optimum is a bound, which the schedule may have missed by rounding.
-        work = sum(self._ticks(slot.request.task.serial_s) for slot in self.best.slots)
+        work = sum(
+            self._ticks(placement.request.task.serial_s) for placement in self.best.placements
+        )
         if status == cp_model.OPTIMAL and work >= self._solver.objective_value:
             self.best = self.best._replace(is_optimal=True)
 
@@ -82,7 +84,7 @@ class Solver(cp_model.CpSolverSolutionCallback):
         """Rounded down, so that the model admits every valid schedule."""
         return int(seconds / self._problem.window_s * _TICKS)
 
-    def _add(self, task: Task, hint: Placement | None) -> _Variables:
+    def _add(self, task: PlanTask, hint: PlacedTask | None) -> _Variables:
         model, weighted = self._model, cp_model.LinearExpr.weighted_sum
         widths = task.widths
         lengths = [self._ticks(task.run_s(n)) for n in widths]

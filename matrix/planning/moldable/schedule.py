@@ -5,56 +5,58 @@ from heapq import heapify, heappop, heappush
 from math import fsum
 from typing import NamedTuple
 
-from matrix.formats.plans import Problem, Task
+from matrix.formats.plans import PlanTask, Problem
 
 IN_ORDER, OVERTAKING = 1, 32
 """How far down the list to look for a task that fits the free cores."""
 
 
-class Request(NamedTuple):
-    task: Task
+class CoreRequest(NamedTuple):
+    task: PlanTask
     cores: int
     run_s: float
 
 
-def request(task: Task, cores: int) -> Request:
-    return Request(task, cores, task.run_s(cores))
+def request(task: PlanTask, cores: int) -> CoreRequest:
+    return CoreRequest(task, cores, task.run_s(cores))
 
 
-class Placement(NamedTuple):
-    request: Request
+class PlacedTask(NamedTuple):
+    request: CoreRequest
     cores: int
-    """More than requested if the task would otherwise overrun the window."""
+    """More than were requested if the task would otherwise overrun the window."""
     start_s: float
     end_s: float
 
 
 class Schedule(NamedTuple):
     problem: Problem
-    slots: list[Placement]
+    placements: list[PlacedTask]
     """In the order of their starts."""
-    unplaced: list[Request]
+    unplaced: list[CoreRequest]
     loss: float
-    """The share of the capacity that does no useful work: idle cores and parallel overhead."""
+    """The fraction of the capacity that does no useful work: idle cores and parallel overhead."""
     is_optimal: bool
     """It is proven that no schedule has a lower loss."""
 
     @property
     def idle(self) -> float:
-        busy = fsum(slot.cores * (slot.end_s - slot.start_s) for slot in self.slots)
+        busy = fsum(
+            placement.cores * (placement.end_s - placement.start_s) for placement in self.placements
+        )
         return max(0.0, 1 - busy / self.problem.capacity)
 
-    def requests(self, first: int = 0) -> list[Request]:
+    def requests(self, first: int = 0) -> list[CoreRequest]:
         """The placed tasks from the `first` on, and then the others."""
-        return [slot.request for slot in self.slots[first:]] + self.unplaced
+        return [placement.request for placement in self.placements[first:]] + self.unplaced
 
 
 def lay_out(
     problem: Problem,
-    requests: Iterable[Request],
+    requests: Iterable[CoreRequest],
     reach: int,
     *,
-    after: Sequence[Placement] = (),
+    after: Sequence[PlacedTask] = (),
     widen: bool = True,
     fill: bool = False,
 ) -> Schedule:
@@ -64,9 +66,9 @@ def lay_out(
     optimal schedule: that of its tasks by their starts. With `widen`, a task takes the cores that
     it needs to end in time, and with `fill` those that no other task could use.
     """
-    slots, waiting, unplaced = list(after), list(requests), []
+    placements, waiting, unplaced = list(after), list(requests), []
     now, latest_end_s = after[-1].start_s if after else 0.0, problem.latest_end_s
-    running = [(slot.end_s, slot.cores) for slot in after if slot.end_s > now]
+    running = [(placement.end_s, placement.cores) for placement in after if placement.end_s > now]
     heapify(running)
     free = problem.cores - sum(cores for _, cores in running)
     while waiting:
@@ -85,7 +87,7 @@ def lay_out(
             del waiting[place]
             if fill and cores < free and all(one.cores > free - cores for one in waiting[:reach]):
                 _, cores, run_s = wanted = request(task, min(free, task.widths[-1]))
-            slots.append(Placement(wanted, cores, now, now + run_s))
+            placements.append(PlacedTask(wanted, cores, now, now + run_s))
             heappush(running, (now + run_s, cores))
             free -= cores
             break
@@ -95,6 +97,6 @@ def lay_out(
             while running and running[0][0] == now:
                 free += heappop(running)[1]
     # An exact sum, so that the same tasks in another order never pass for an improvement.
-    work_s = fsum([slot.request.task.serial_s for slot in slots])
+    work_s = fsum([placement.request.task.serial_s for placement in placements])
     loss = max(0.0, 1 - work_s / problem.capacity)
-    return Schedule(problem, slots, unplaced, loss, is_optimal=not (unplaced and loss))
+    return Schedule(problem, placements, unplaced, loss, is_optimal=not (unplaced and loss))

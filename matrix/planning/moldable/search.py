@@ -15,27 +15,28 @@ from matrix.planning.moldable.schedule import IN_ORDER, OVERTAKING, Schedule, la
 Search = Generator[Schedule, None, Schedule]
 
 _ROUNDS = ((0.04, 0.0), (0.15, 0.0), (0.1, 0.5))
-"""Taken in turn: the first temperature, in mean tasks' work, and how often to fill idle cores.
+"""Rounds cycle through these pairs: the first temperature, and how often to fill idle cores.
 
-Filling finds tight fits that narrow tasks hide, and hides others, so only some rounds do it.
+A temperature is in units of the mean task's work. Filling finds tight fits that narrow tasks hide,
+and hides others, so only some rounds do it.
 """
 _COLD = 0.02
 _ROUND_STEPS = 1000
 _CREDIT = 0.9
-"""Below 1, so that a task placed beats one that almost is."""
+"""The credit for a task that almost fits. It is below 1, so that placing the task is better."""
 _TAIL = 12
-"""The last tasks to start, which decide how ragged the end of the window is."""
+"""How many of the last tasks to start decide how ragged the end of the window is."""
 
 
 def start(problem: Problem) -> Schedule:
-    """Each task as narrow as it can be, and the largest first."""
+    """Returns a first schedule: each task as narrow as it can be, and the largest first."""
     tasks = sorted(problem.tasks, key=lambda task: -task.serial_s)
     requests = [request(task, task.widths[0]) for task in tasks]
     return lay_out(problem, requests, OVERTAKING, widen=False)
 
 
 def climb(best: Schedule) -> Search:
-    """Give each task in turn one more core, for as long as that lowers the loss."""
+    """Gives one task after another one more core, for as long as that lowers the loss."""
     candidates = deque(reversed(best.requests()))
     while candidates and not best.is_optimal:
         old = candidates.popleft()
@@ -68,7 +69,7 @@ def _cool(best: Schedule, heat: float, filling: float, random: Random) -> Search
         progress = step / _ROUND_STEPS
         temperature = mean_task * heat * (_COLD / heat) ** progress
         # An early change upsets all that follows it, so the schedule freezes from the front.
-        placed = len(current.slots)
+        placed = len(current.placements)
         span = placed * min(1, _TAIL / placed) ** progress
         kept = placed - 1 - int(span * random.random())
         other = _neighbour(current, kept, random, fill=random.random() < filling)
@@ -84,7 +85,7 @@ def _cool(best: Schedule, heat: float, filling: float, random: Random) -> Search
 
 
 def _neighbour(schedule: Schedule, kept: int, random: Random, *, fill: bool) -> Schedule:
-    """Keeps the first `kept` slots, and changes which task comes next, or how wide it is."""
+    """Keeps the first `kept` placements, and changes which task comes next, or how wide it is."""
     rest = schedule.requests(kept)
     other, move = random.randrange(1, len(rest)), random.random()
     if move < 0.4:
@@ -99,7 +100,7 @@ def _neighbour(schedule: Schedule, kept: int, random: Random, *, fill: bool) -> 
         rest[0] = request(task, task.widths[int(len(task.widths) * random.random() ** 3)])
     # Overtaking leaves few gaps, but the optimum may need cores to wait for a wide task.
     reach = IN_ORDER if random.random() < 0.2 else OVERTAKING
-    return lay_out(schedule.problem, rest, reach, after=schedule.slots[:kept], fill=fill)
+    return lay_out(schedule.problem, rest, reach, after=schedule.placements[:kept], fill=fill)
 
 
 def _energy(schedule: Schedule) -> float:
@@ -107,8 +108,14 @@ def _energy(schedule: Schedule) -> float:
 
     The loss alone moves by whole tasks, and so cannot tell a near miss from a hopeless one.
     """
-    problem, now = schedule.problem, schedule.slots[-1].start_s
-    running = sorted([(slot.end_s, slot.cores) for slot in schedule.slots if slot.end_s > now])
+    problem, now = schedule.problem, schedule.placements[-1].start_s
+    running = sorted(
+        [
+            (placement.end_s, placement.cores)
+            for placement in schedule.placements
+            if placement.end_s > now
+        ]
+    )
     free, credit_s = problem.cores - sum([cores for _, cores in running]), 0.0
     for at, cores in [(now, 0), *running]:
         free += cores

@@ -9,17 +9,17 @@ WIDEST_PIECE = 8
 def instance(seed, tasks=128, cores=64, spare=0):
     """The rectangle of cores by time, cut into tasks, and the schedule that puts it together again.
 
-    Memory allows a task about half of its piece's cores. `spare` more tasks compete for the room.
+    Memory allows a task about half of its tile's cores. `spare` more tasks compete for the room.
     """
     random = Random(seed)
-    pieces = _cut(random, tasks, cores)
-    pieces += [
+    tiles = _cut(random, tasks, cores)
+    tiles += [
         (width, None, random.uniform(0.7, 1.3) * min(run_s, WINDOW_S / 1.3))
-        for width, _, run_s in random.choices(pieces, k=spare)
+        for width, _, run_s in random.choices(tiles, k=spare)
     ]
-    random.shuffle(pieces)
+    random.shuffle(tiles)
     entries, placed = [], []
-    for number, (width, start_s, run_s) in enumerate(pieces, 1):
+    for number, (width, start_s, run_s) in enumerate(tiles, 1):
         fraction = round(random.uniform(0.004, 0.02), 4)
         narrowest = random.randint((width + 1) // 2, width)
         entries.append(
@@ -39,26 +39,26 @@ def instance(seed, tasks=128, cores=64, spare=0):
 
 
 def _cut(random, count, cores):
-    pieces = [(cores, 0, WINDOW_S)]
-    while len(pieces) < count:
-        pieces.sort(key=lambda piece: piece[0] * piece[2])
-        width, start_s, run_s = pieces.pop()
+    tiles = [(cores, 0, WINDOW_S)]
+    while len(tiles) < count:
+        tiles.sort(key=lambda tile: tile[0] * tile[2])
+        width, start_s, run_s = tiles.pop()
         if (width >= 4 and random.random() < (0.75 if width > WIDEST_PIECE else 0.3)) or width > 16:
             part = random.randint(2, width - 2)
-            pieces += [(part, start_s, run_s), (width - part, start_s, run_s)]
+            tiles += [(part, start_s, run_s), (width - part, start_s, run_s)]
         else:
             part = int(run_s * random.uniform(0.3, 0.7))
-            pieces += [(width, start_s, part), (width, start_s + part, run_s - part)]
-    return pieces
+            tiles += [(width, start_s, part), (width, start_s + part, run_s - part)]
+    return tiles
 
 
 def judge(problem, schedule):
     """Asserts that the schedule breaks no rule, and gives its idle share and its loss."""
     waiting = {task["name"]: task for task in problem["tasks"]}
     changes, busy, useful = [], 0, 0
-    for slot in schedule["placed"]:
-        assert slot["name"] in waiting, "unknown, or placed twice"
-        task, n, start_s = waiting.pop(slot["name"]), slot["cores"], slot["start_s"]
+    for placement in schedule["placed"]:
+        assert placement["name"] in waiting, "unknown, or placed twice"
+        task, n, start_s = waiting.pop(placement["name"]), placement["cores"], placement["start_s"]
         assert isinstance(n, int) and 1 <= n <= task["max_cores"], "width"
         memory_mb = task["memory_mb"] + n * task["memory_per_core_mb"]
         assert memory_mb / n <= problem["memory_mb"] / problem["cores"], "memory"

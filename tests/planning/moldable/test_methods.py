@@ -36,15 +36,19 @@ def solved(document):
 
 def placed(schedule):
     return [
-        {"name": slot.request.task.name, "cores": slot.cores, "start_s": slot.start_s}
-        for slot in schedule.slots
+        {
+            "name": placement.request.task.name,
+            "cores": placement.cores,
+            "start_s": placement.start_s,
+        }
+        for placement in schedule.placements
     ]
 
 
 def judged(document, schedule):
     measures = judge(document, {"placed": placed(schedule)})
     assert (schedule.idle, schedule.loss) == pytest.approx(measures, abs=1e-9)
-    assert len(schedule.slots) + len(schedule.unplaced) == len(document["tasks"])
+    assert len(schedule.placements) + len(schedule.unplaced) == len(document["tasks"])
     return measures
 
 
@@ -86,7 +90,7 @@ def fits(order):
 
 
 @pytest.mark.parametrize(
-    ("slots", "rule"),
+    ("placements", "rule"),
     [
         ([("a", 2, 0), ("a", 2, 5)], "twice"),
         ([("a", 4, 0)], "width"),
@@ -95,9 +99,11 @@ def fits(order):
         ([("a", 2, 0), ("b", 3, 4.9)], "cores"),
     ],
 )
-def test_the_judge_catches_each_broken_rule(slots, rule):
+def test_the_judge_catches_each_broken_rule(placements, rule):
     document = machine(4, 10, task("a", 10, 3, fewest=2), task("b", 10, 3))
-    schedule = [dict(zip(("name", "cores", "start_s"), slot, strict=True)) for slot in slots]
+    schedule = [
+        dict(zip(("name", "cores", "start_s"), placement, strict=True)) for placement in placements
+    ]
     with pytest.raises(AssertionError, match=f"^[a-z, ]*{rule}"):
         judge(document, {"placed": schedule})
 
@@ -130,7 +136,7 @@ def test_the_start_is_as_narrow_as_memory_and_the_window_allow():
 
 def test_climbing_widens_a_task_to_make_room_for_another():
     document = machine(2, 10, task("a", 10, 2), task("b", 9, 2, fewest=2))
-    assert len(started(document).slots) == 1
+    assert len(started(document).placements) == 1
     assert placed(climbed(document)) == [
         {"name": "a", "cores": 2, "start_s": 0},
         {"name": "b", "cores": 2, "start_s": 5},
@@ -154,7 +160,11 @@ def test_nothing_is_searched_when_no_task_or_no_room_is_left(document):
 def test_the_seed_fixes_every_step_and_more_steps_are_never_worse():
     first = started(instance(0, spare=10)[0])
     one, again, other = (list(islice(anneal(first, seed), 1000)) for seed in (1, 1, 2))
-    assert [x.slots for x in one] == [x.slots for x in again] != [x.slots for x in other]
+    assert (
+        [x.placements for x in one]
+        == [x.placements for x in again]
+        != [x.placements for x in other]
+    )
     losses = [schedule.loss for schedule in one]
     assert losses == sorted(losses, reverse=True)
 
@@ -183,7 +193,7 @@ def test_exact_finds_a_perfect_fit_that_whole_ticks_cannot_express():
 def test_exact_does_not_take_a_fit_that_only_rounding_allows():
     document = machine(1, 1, task("a", 0.5 + 1e-10), task("b", 0.5), task("c", 0.6))
     best = solved(document)
-    assert len(best.slots) == 1 and not best.is_optimal
+    assert len(best.placements) == 1 and not best.is_optimal
 
 
 @pytest.mark.slow

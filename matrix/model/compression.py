@@ -8,7 +8,7 @@ import zlib
 
 LEAST_TASKS = 16
 MAX_TASK_BYTES = 1024
-"""Beyond this it is users' data, which may not shrink, and would hold up the daemon in vain."""
+"""Larger tasks carry users' data, which may not shrink and would stall the daemon in vain."""
 _MARK = b"\xc1"
 """The one byte that MessagePack never uses."""
 

@@ -18,7 +18,7 @@ Destination = Pattern | Literal["keep", "none"]
 
 
 class Python(Struct, frozen=True):
-    """The long-lived workers that run a job's function calls. The daemon reads none of it."""
+    """The long-lived workers that run a job's function calls. The daemon never looks inside."""
 
     executable: bytes
     setup: bytes
@@ -26,7 +26,11 @@ class Python(Struct, frozen=True):
 
 
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Everything that the tasks of one *kind* have in common. Most jobs have only kind 0."""
+    """The options that tasks of a job have in common. Most jobs have one spec, with id 0.
+
+    The options that concern the whole job are read only from spec 0: `after`, `after_any`, `order`,
+    `distribution` and `batch`.
+    """
 
     command: Command
     directory: bytes
@@ -48,17 +52,17 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     python: Python | None = None
     """If set, a task's values go to a function worker, and `command` only describes it."""
     after: tuple[int, ...] = ()
-    """Jobs whose tasks must all have succeeded. Like the next, it counts only in kind 0."""
+    """Jobs whose tasks must all have succeeded."""
     after_any: tuple[int, ...] = ()
     """Jobs that must have ended."""
     after_each: tuple[int, ...] = ()
-    """Jobs in which its tasks have parents. Only clients read it."""
+    """Jobs in which these tasks have parents. Only clients read it."""
     entry: str | None = None
-    """The node that is handed every task. By default each chunk starts at its home."""
+    """The node that is granted every task. By default each chunk starts at its home."""
     restartable: bool = False
-    """Its tasks start however little of a node's walltime is left."""
+    """The tasks start however little of a node's walltime is left."""
     order: Order = "given"
-    """What its chunks' turns were made from. It counts only in kind 0, like the next two."""
+    """What `Chunk.start_orders` was made from."""
     distribution: Distribution = "steal"
     batch: Positive = 1
     """Tasks per message, under the `self` distribution."""
@@ -72,19 +76,19 @@ class Parent(Struct, frozen=True, array_like=True, gc=False):
     job: int | None = None
     """None for the same job."""
     may_fail: bool = False
-    """An attempt that failed will do as well as a success."""
+    """The child may run if the parent has failed, as well as if it has succeeded."""
 
 
 class Estimate(Struct, frozen=True, array_like=True, gc=False):
     """What history says of one task. It steers the schedule, and never ends an attempt."""
 
     cpus: Positive
-    """The width that is planned for it. Only a moldable task's differs from its demand."""
+    """The cores planned for the task. Only a moldable task's differ from its demand."""
     seconds: float | None = None
-    """At that width."""
+    """The predicted run time on that many cores."""
     upper_s: float | None = None
     upper_bytes: int | None = None
-    """Of its peak memory."""
+    """An upper bound on the task's peak memory."""
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -97,14 +101,15 @@ class Chunk(Struct, frozen=True, array_like=True):
     spec_id: Annotated[int, Meta(ge=0, lt=MAX_SPECS)] = 0
     names: list[str] | None = None
     parents: dict[int, list[Parent]] = {}
-    """By offset. The home stores these apart, so they are empty in a chunk that is read back."""
+    """By offset. The home stores parents apart, so a chunk that is read back has none."""
     start_orders: list[Positive] | None = None
     """Each task's place, from 1, in the order in which the job's tasks should start.
 
-    Stored apart too. All of a job's chunks have them or none, and `block` and `cyclic` need them.
+    The home stores these apart too. Either all chunks of a job have them or none has, and `block`
+    and `cyclic` need them.
     """
     estimates: list[Estimate] | None = None
-    """One for each task, or one for all."""
+    """One estimate for each task, or one for all."""
     features: bytes | None = None
     """What predictions are made from. Only clients read it."""
 
@@ -131,4 +136,4 @@ CHUNK_BYTES = 256 * 1024
 """A chunk closes once its values reach this size."""
 MAX_TASKS = 100_000_000
 MAX_ORDERED_TASKS = 1_000_000
-"""Tasks that have turns are queued one by one, not as ranges."""
+"""Tasks that have a start order are queued one by one, not as ranges."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 Reason = Literal["exit", "signal", "timeout", "memory", "launch", "node-lost", "unplaceable"]
 
 INLINE_BYTES = 16 * 1024
-"""Output up to this size travels with the result; more goes to a blob."""
+"""Output up to this size travels with the result; more goes to an output file."""
 
 
 class OutputFile(Struct, frozen=True, array_like=True):
@@ -15,7 +15,7 @@ class OutputFile(Struct, frozen=True, array_like=True):
 
     name: str
     size: int
-    """What the task wrote. The file is shorter if the disk filled or lost it."""
+    """How much the task wrote. The file is shorter if the disk filled up or lost data."""
 
 
 Output = bytes | OutputFile

@@ -1,4 +1,4 @@
-"""What the table holds about jobs. These are stored: add fields at the end, with a default."""
+"""The table's records of jobs. These are stored: add fields at the end, with a default."""
 
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
@@ -12,14 +12,15 @@ from matrix.model.states import Crashes, FinalCode, Gate, NoLane, StateCode
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
+NO_RESULT = -1
 
 
 class Cancels(Struct, frozen=True, array_like=True):
-    """What was cancelled, as the highest generation that each order applies to. It only grows."""
+    """What was cancelled, as the highest generation that each cancel applies to. It only grows."""
 
     job: int = -1
     queued: int = -1
-    """Tasks that have not started; set by --max-fails."""
+    """Applies to the tasks that have not started. --max-fails sets it."""
     tasks: dict[int, int] = {}
     """By position: chunk * CHUNK_TASKS + offset."""
 
@@ -33,12 +34,12 @@ class Cancels(Struct, frozen=True, array_like=True):
 
 
 class Assignment(Struct, frozen=True, array_like=True):
-    """How a job's tasks are shared out when they are released."""
+    """How a job's tasks are divided among the nodes when they are released."""
 
     distribution: Distribution
     tasks: Positive
     lanes: Annotated[dict[str, Positive], Meta(min_length=1)]
-    """How many of them each node could run at once, when the job was committed."""
+    """How many of the tasks each node could run at once, when the job was committed."""
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -50,16 +51,19 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Raised by each retry."""
     cancels: Cancels = Cancels()
     superseded: bool = False
-    """A resumed job has taken its tasks over."""
+    """A resumed job has taken over this job's tasks."""
     revision: int = 0
-    """Raised by each change that chunks must hear of."""
-    gate: Gate = "open"
+    """Raised by each change that the chunks' homes must be sent in a Release."""
+    gate: Gate = field(default="open", name="gate")
     has_parents: bool = False
     """Some of its tasks may wait for others."""
     open_in_epoch: int | None = field(default=None, name="grows_in")
-    """The epoch in which a client appends chunks to it. `chunks` and its layout stay empty."""
+    """For an open job, the epoch in which its client appends chunks; otherwise None.
+
+    An open job's `chunks` stays 0, and its layout stays empty.
+    """
     excluded_nodes: tuple[str, ...] = field(default=(), name="set_aside")
-    """Nodes on which its tasks failed at once, while the like of them succeeded elsewhere."""
+    """Nodes on which the job's tasks failed at once, while similar ones succeeded elsewhere."""
     assignment: Assignment | None = field(default=None, name="deal")
     excluded_hosts: tuple[str, ...] = field(default=(), name="set_aside_hosts")
     """The host of each of `excluded_nodes`. One that is empty or missing was not recorded."""
@@ -71,13 +75,13 @@ class Layout(Struct, frozen=True, array_like=True):
     starts: list[int]
     sizes: list[Offset]
     cores: dict[str, int] = {}
-    """Those of each node that took work when the job was committed."""
+    """The cores of each node that took work when the job was committed."""
     hosts: dict[str, str] = {}
     """The host of each of those nodes, if it was recorded."""
 
 
 class ChunkCounts(Struct, frozen=True, array_like=True):
-    """A chunk's counts. They are cumulative, so the highest version says everything."""
+    """A chunk's counts. They are cumulative, so the highest version replaces all others."""
 
     chunk: Id
     version: int = 0
@@ -87,28 +91,30 @@ class ChunkCounts(Struct, frozen=True, array_like=True):
     failed: int = 0
     cancelled: int = 0
     stamp: int = 0
-    """The version of the job's summary that first included this tally."""
+    """The version of the job's summary that first included these counts."""
     skipped: int = 0
     waiting: int = 0
     first: int = 0
-    """The index of its first task."""
+    """The index of the chunk's first task."""
     size: int = 0
 
 
 class Summary(Struct, frozen=True, array_like=True):
+    """The sum of a job's chunk counts. Each change raises `version`."""
+
     total: int
     version: int = 0
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
     behind: int = 0
-    """Chunks that have yet to answer the latest retry."""
+    """How many chunks have not yet sent their counts for the latest retry."""
     skipped: int = 0
     waiting: int = 0
     is_open: bool = False
     """More chunks may be appended."""
     counted: int = 0
-    """The tasks of the chunks that have sent a tally. In an open job, `total` follows it."""
+    """The tasks of the chunks that have sent counts. In an open job, `total` rises with this."""
 
     @property
     def done(self) -> int:
@@ -120,7 +126,7 @@ class Summary(Struct, frozen=True, array_like=True):
 
 
 class TaskRange(Struct, frozen=True, array_like=True, gc=False):
-    """Neighbouring tasks of one chunk with the same history: what queues hold and thieves take."""
+    """Adjacent tasks of one chunk with the same history: the unit of queues, grants and steals."""
 
     chunk: Id
     start: Offset
@@ -132,9 +138,9 @@ class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     crashes: Crashes = Crashes.NONE
     spec_id: int = 0
     start_order: int = 0
-    """That of its first task, which the others follow; 0 in a job without turns."""
+    """The start order of the first task, which the others follow; 0 if the job has none."""
     lane: int = NoLane.ANY_SLOT
-    """A worker's tasks run one at a time, and are not stolen."""
+    """The tasks of one lane run one at a time, and are not stolen."""
     overflows: int = 0
     """Attempts that ran out of memory."""
 
@@ -171,8 +177,9 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     origin: tuple[int, int] | None = None
     """The job and index under which it ran, if a resumed job inherited it."""
     steals: int = 0
-    """Its holder's, for this job, since the holder's previous result; as is the next."""
+    """How many times the node stole work for this job since its previous result."""
     backoffs: int = 0
+    """How many times the node backed off from reserving cores, over the same period."""
     widths: tuple[int, ...] = ()
     """The cores on each of `nodes`, if there are several."""
     hosts: tuple[str, ...] = ()
@@ -192,6 +199,7 @@ class StartedOn(NamedTuple):
 
 class ChunkState(Struct, array_like=True):
     codes: bytearray
+    """Each task's StateCode, by offset."""
     generation: int = -1
     """The job's generation at the last release; -1 while the chunk is inert."""
     version: int = 0
@@ -204,14 +212,28 @@ class ChunkState(Struct, array_like=True):
     started_on: dict[int, StartedOn] = {}
     """By offset, for recovered tasks that may be running."""
     poison: set[int] = set()
+    """The offsets of poison tasks."""
     is_lost: bool = False
-    """Its inputs were lost with every copy, so no retry can run it."""
+    """The chunk's inputs were lost with every copy, so no retry can run it."""
     first: int = 0
     spec_id: int = 0
     has_parents: bool = False
     places: list[int] | None = None
-    """In an appended chunk: where each result is, as batch * CHUNK_TASKS + its place in that."""
+    """Only in an appended chunk: where each task's result is stored, or NO_RESULT.
+
+    A position is batch * CHUNK_TASKS + the result's place in that batch.
+    """
     has_start_order: bool = False
+
+    @property
+    def is_inert(self) -> bool:
+        """The chunk is stored, but no Release has come: its job may never be committed."""
+        return self.generation < 0
+
+    @property
+    def is_appended(self) -> bool:
+        """The chunk belongs to an open job."""
+        return self.places is not None
 
     @property
     def is_finished(self) -> bool:

@@ -37,7 +37,7 @@ def home_of(job: int, chunk: int, partitions: int) -> int:
 class Request(Struct, Generic[A], frozen=True, array_like=True):
     answer: ClassVar[Any] = None
     once: ClassVar[bool] = False
-    """Repeating it would do harm, so zht must deduplicate it."""
+    """Handling the request twice would do harm, so zht must deduplicate it."""
 
 
 # To any partition.
@@ -65,7 +65,7 @@ class Erase(Request[None], frozen=True, tag="Erase"):
 
 
 class PutBlob(Request[None], frozen=True, tag="PutBlob"):
-    """One piece of a large argument or value, which Get reads back. None removes it."""
+    """Store one segment of a blob, which Get reads back. With None, remove the segment."""
 
     once = True
     job: Id
@@ -83,14 +83,14 @@ class NewJob(Request[int], frozen=True, tag="NewJob"):
 
 
 class ClientPresent(Request[bool], frozen=True, tag="Attend"):
-    """A client is present, and perhaps follows a job of its own. False: the cluster is stopping."""
+    """The client is present, and follows its own job `owns`. False: the cluster is stopping."""
 
     answer = bool
     owns: Id | None = None
 
 
 class ClientLeaves(Request[bool], frozen=True, tag="Leave"):
-    """True if the cluster stops now."""
+    """The answer is True if the cluster stops now."""
 
     answer = bool
 
@@ -111,13 +111,15 @@ class GetFollowedJobs(Request[list[int]], frozen=True, tag="Owned"):
 
 
 class Commit(Request[None], frozen=True, tag="Commit"):
+    """Store the job's record, which makes the job exist and releases its chunks."""
+
     once = True
     job: Job
     layout: Layout
 
 
 class PutSpecs(Request[None], frozen=True, tag="PutKinds"):
-    """Must be answered before any chunk of those kinds is released."""
+    """Store specs by id. This must be answered before any chunk that uses them is released."""
 
     job: Id
     specs: dict[Id, JobSpec]
@@ -135,14 +137,17 @@ class GetSpec(Request[SpecAndCancels | None], frozen=True, tag="Describe"):
 
 
 class Close(Request[None], frozen=True, tag="Close"):
-    """Every Append has been answered, and they came to this many tasks."""
+    """End an open job. Every Append has been answered, and they came to `total` tasks."""
 
     job: Id
     total: int
 
 
 class PollSummary(Request[Summary | None], frozen=True, tag="Await"):
-    """The summary once it is newer than `version`, or after about a second. None: no such job."""
+    """A long poll for the job's summary. None: there is no such job.
+
+    It is answered once the summary is newer than `version`, or after about a second.
+    """
 
     answer = Summary | None
     job: Id
@@ -153,6 +158,7 @@ class Cancel(Request[None], frozen=True, tag="Cancel"):
     once = True
     job: Id
     position: int | None = None
+    """The one task to cancel, as chunk * CHUNK_TASKS + offset. None cancels the whole job."""
     supersede: bool = False
     only_queued: bool = False
     """Let running tasks finish."""
@@ -182,6 +188,8 @@ class PutCounts(Request[None], frozen=True, tag="Tallies"):
 
 
 class PutChunks(Request[None], frozen=True, tag="PutChunks"):
+    """Store chunks by number. They are inert until the job is committed."""
+
     job: Id
     chunks: dict[Id, Chunk]
 
@@ -209,13 +217,16 @@ class Append(Request[None], frozen=True, tag="Append"):
 class NewResults(Struct, frozen=True, array_like=True):
     version: int
     batches: list[bytes]
-    """Each is a list of results."""
+    """Each batch is an encoded list of results."""
     codes: bytes | None
     """None if more batches follow, or the chunk is not there."""
 
 
 class PollResults(Request[NewResults], frozen=True, tag="Collect"):
-    """A chunk's news once it is newer than `version`, or after about a second."""
+    """A long poll for a chunk's codes, and its results from `first_batch` on.
+
+    It is answered once the chunk is newer than `version`, or after about a second.
+    """
 
     answer = NewResults
     job: Id
@@ -225,7 +236,10 @@ class PollResults(Request[NewResults], frozen=True, tag="Collect"):
 
 
 class PeekResult(Request[bytes | None], frozen=True, tag="Glimpse"):
-    """A chunk's first batch of results, before it is recorded. None after about a second."""
+    """A long poll for a chunk's first batch of results, answered before that is committed.
+
+    The answer is None if there is no result after about a second.
+    """
 
     answer = bytes | None
     job: Id
@@ -242,7 +256,7 @@ class GetResults(Request[list[Result | None]], frozen=True, tag="Fetch"):
 
 
 class CancelWaiting(Request[int | None], frozen=True, tag="Dismiss"):
-    """Cancel a task if it is waiting, and give its code."""
+    """Cancel a task if it is waiting. The answer is its code, or None if there is no such task."""
 
     answer = int | None
     job: Id
@@ -251,6 +265,8 @@ class CancelWaiting(Request[int | None], frozen=True, tag="Dismiss"):
 
 
 class RecordStart(Request[None], frozen=True, tag="Starting"):
+    """Note where recovered tasks are about to start, in case that node is lost too."""
+
     once = True
     job: Id
     task_range: TaskRange
@@ -266,6 +282,7 @@ class RecordResults(Request[None], frozen=True, tag="Record"):
 
     @property
     def is_of_first_task(self) -> bool:
+        """Whether it reports only the task at offset 0, as after a speculative start."""
         stops = [result.offset + 1 for result in self.results]
         return stops + [task_range.stop for task_range, _ in self.closed] == [1]
 
@@ -315,9 +332,9 @@ class Queued(Struct, frozen=True, array_like=True):
     job: int
     ranges: list[TaskRange]
     reason: str
-    """What they are waiting for, in words."""
+    """What the tasks are waiting for, in words."""
     is_out_of_time: bool = False
-    """The next of them would not finish before the node's walltime ends."""
+    """The next task would not finish before the node's walltime ends."""
 
 
 class Counters(Struct):
@@ -325,9 +342,9 @@ class Counters(Struct):
     steals: int = 0
     backoffs: int = 0
     stolen: int = 0
-    """The tasks that those steals brought."""
+    """How many tasks the node's steals brought."""
     finished: int = 0
-    """Tasks that it gave a result, good or bad."""
+    """How many tasks the node gave a result, good or bad."""
 
 
 class NodeStatus(Struct, frozen=True):
@@ -336,8 +353,8 @@ class NodeStatus(Struct, frozen=True):
     queued: list[Queued]
     counters: Counters
     free_cores: int = 0
+    # The lengths of the node's three queues.
     waiting: int = 0
-    """The length of that queue, as are the next two."""
     ready: int = 0
     complete: int = 0
 

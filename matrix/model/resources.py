@@ -14,7 +14,7 @@ Launch = Literal["rank", "node", "once"]
 
 
 class Amount(Struct, frozen=True, array_like=True):
-    """So many cores, bytes of memory, GPUs and units of named resources."""
+    """A number of cores, bytes of memory, GPUs and units of named resources."""
 
     counts: dict[str, int] = {}
 
@@ -60,7 +60,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Makes a plain task moldable: it gets from `cpus` to this many cores."""
 
     def need(self, ranks: int, capacity: Amount) -> Amount:
-        """What this many of its ranks take of a node."""
+        """What this many of the task's ranks take of a node."""
         counts = {CORES: ranks * self.cpus, **self.per_node.counts}
         if self.whole_nodes:
             counts[CORES] = max(counts[CORES], capacity[CORES])
@@ -75,7 +75,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return need if self._node_count() in (None, 1) and capacity // need else None
 
     def ranks_within(self, room: Amount, capacity: Amount) -> int:
-        """How many of its ranks a node with this much room can take."""
+        """How many of the task's ranks fit into `room`, on a node of this capacity."""
         ranks = self.ranks or 1
         if nodes := self._node_count():
             each = min(ranks, self.ranks_per_node or math.ceil(ranks / nodes))
@@ -85,7 +85,10 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return min(ranks, room // Amount({CORES: self.cpus, MEMORY: self.memory_bytes}))
 
     def split(self, offers: Iterable[tuple[str, int]]) -> list[tuple[str, int]] | None:
-        """Ranks for each of the fewest nodes that suffice. Of equal offers, earlier ones win."""
+        """Divide the ranks among the fewest nodes that suffice. None if no set does.
+
+        Offers and the result are (node, ranks). Of equal offers, earlier ones win.
+        """
         best = sorted((offer for offer in offers if offer[1] > 0), key=lambda offer: -offer[1])
         left = self.ranks or 1
         if self.whole_nodes and not self.ranks_per_node:
@@ -101,7 +104,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return None
 
     def fits(self, capacities: Sequence[Amount]) -> bool:
-        """Whether an idle cluster of these nodes can run it."""
+        """Whether an idle cluster of these nodes can run the task."""
         return self.split(("", self.ranks_within(each, each)) for each in capacities) is not None
 
     def _node_count(self) -> int | None:

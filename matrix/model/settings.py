@@ -14,7 +14,7 @@ class Walltime(Struct, frozen=True):
     stops_at: float
     """In Unix time, on which the hosts of a batch system agree to well within the margin."""
     usable_s: float
-    """From the allocation's start until then."""
+    """The time from the allocation's start until `stops_at`."""
 
 
 class ClusterSettings(Struct, frozen=True, kw_only=True):
@@ -23,7 +23,7 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     epoch: int = 1
     lease_s: float = 5.0
     is_temporary: bool = False
-    """It stops when its jobs have ended and its last client has left."""
+    """The cluster stops when its jobs have ended and its last client has left."""
     paused_below: int = 0
     """Jobs with a lower id do not run."""
     neighbours: Literal["free", "random"] = "free"
@@ -31,10 +31,10 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     process: Demand = Demand()
     """What triples mode gives each process."""
     allocation: str | None = None
-    """The batch job that it was started in, in words."""
+    """The batch job that the cluster was started in, in words."""
     walltime: Walltime | None = field(default=None, name="term")
     stores: str | None = None
-    """A directory on each node's own disk, where its store is while it runs."""
+    """A directory on each node's own disk, where the node keeps its store while it runs."""
 
     def for_process(self, demand: Demand) -> Demand:
         """A task gets at least a process's cores, and its memory unless it asks for its own."""
@@ -52,19 +52,19 @@ class NumaNode(Struct, frozen=True):
     cores: tuple[tuple[int, ...], ...]
     """The CPU ids of each core's hardware threads."""
     gpu_ids: tuple[str, ...] = ()
-    """The GPUs that are attached to it."""
+    """The GPUs that are attached to this NUMA node."""
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):
-    """Every view carries these for every member, but for `numa_nodes`."""
+    """Every view carries each member's settings, except for `numa_nodes`."""
 
     capacity: Amount
     cpu_ids: tuple[int, ...] = ()
-    """One for each core, or none if tasks are not pinned."""
+    """One CPU id for each core, or none if tasks are not pinned."""
     gpu_ids: tuple[str, ...] = ()
     listen: str = "127.0.0.1"
     pid: int = 0
     slurm_node: str | None = None
-    """What Slurm calls its machine, which need not be the machine's host name."""
+    """What Slurm calls the node's machine, which need not be the machine's host name."""
     numa_nodes: tuple[NumaNode, ...] = ()
-    """Its machine's, which hold all of `cpu_ids`. Without them, all CPUs are taken to be alike."""
+    """The machine's NUMA nodes, which cover `cpu_ids`. If empty, all CPUs count as alike."""

@@ -1,4 +1,7 @@
-"""Where released tasks go first. An order or a distribution is only data on the ranges."""
+"""Which nodes are granted a job's released tasks.
+
+An order or a distribution is only data on the task ranges.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -10,51 +13,53 @@ from matrix.peers import Peers
 
 
 def plan_assignment(job: Job, tasks: int, capacities: Mapping[str, Amount]) -> Assignment | None:
+    """None if each chunk can simply start at its home, and be spread by stealing."""
     spec = job.spec
-    is_free = spec.distribution == "steal"
-    is_dealt = not is_free or spec.order != "given"
+    is_stealing = spec.distribution == "steal"
+    is_assigned = not is_stealing or spec.order != "given"
     # The tasks of a graph, or of an open job, come a few at a time, and are left to thieves.
-    if not tasks or (is_free and (job.has_parents or spec.entry)):
+    if not tasks or (is_stealing and (job.has_parents or spec.entry)):
         return None
-    if not (is_dealt or spec.max_running):
+    if not (is_assigned or spec.max_running):
         return None
     needs = {name: spec.demand.need_alone(capacity) for name, capacity in capacities.items()}
-    workers = {name: capacities[name] // need for name, need in needs.items() if need}
-    if is_free and spec.max_running and spec.max_running <= max(workers.values(), default=0):
-        return Assignment(
-            "self", tasks, workers
-        )  # One node can run them all, and so in their order.
-    return Assignment(spec.distribution, tasks, workers) if workers and is_dealt else None
+    lanes = {name: capacities[name] // need for name, need in needs.items() if need}
+    if is_stealing and spec.max_running and spec.max_running <= max(lanes.values(), default=0):
+        # One node can run as many as --jobs allows, and so can start them in their order.
+        return Assignment("self", tasks, lanes)
+    return Assignment(spec.distribution, tasks, lanes) if lanes and is_assigned else None
 
 
 def with_start_orders(ranges: Iterable[TaskRange], start_orders: list[int]) -> list[TaskRange]:
+    """Split the ranges into single tasks, each with its start order."""
     return [
-        replace(task_range, start=at, stop=at + 1, start_order=start_orders[at])
-        for task_range in ranges
-        for at in range(task_range.start, task_range.stop)
+        replace(tasks, start=at, stop=at + 1, start_order=start_orders[at])
+        for tasks in ranges
+        for at in range(tasks.start, tasks.stop)
     ]
 
 
 def assign(
     peers: Peers, job: int, ranges: list[TaskRange], assignment: Assignment
 ) -> dict[str, list[TaskRange]]:
-    """By node. The tasks of a worker that is gone stay here, for anyone."""
+    """Divide the ranges by node. Tasks whose node is gone stay on this one, in no lane."""
     if assignment.distribution == "self":
-        manager = peers.view.primary(peers.home_of(job))
-        return {manager.name if manager and manager.name in peers.capacities else peers.me: ranges}
-    # Round the nodes, so that each gets an even sample of the order.
-    slots = range(max(assignment.lanes.values()))
-    nodes = [name for slot in slots for name, count in assignment.lanes.items() if slot < count]
-    hands: dict[str, list[TaskRange]] = {}
-    for task_range in ranges:
+        job_home = peers.view.primary(peers.home_of(job))
+        node = job_home.name if job_home and job_home.name in peers.capacities else peers.me
+        return {node: ranges}
+    # Lanes are numbered round-robin over the nodes, so that each gets an even sample of the order.
+    rounds = range(max(assignment.lanes.values()))
+    nodes = [name for n in rounds for name, count in assignment.lanes.items() if n < count]
+    by_node: dict[str, list[TaskRange]] = {}
+    for tasks in ranges:
         if assignment.distribution == "block":
-            lane = (task_range.start_order - 1) * len(nodes) // assignment.tasks % len(nodes)
+            lane = (tasks.start_order - 1) * len(nodes) // assignment.tasks % len(nodes)
         else:
-            lane = (task_range.start_order - 1) % len(nodes)
+            lane = (tasks.start_order - 1) % len(nodes)
         if nodes[lane] not in peers.capacities:
-            hands.setdefault(peers.me, []).append(task_range)
+            by_node.setdefault(peers.me, []).append(tasks)
         elif assignment.distribution == "steal":
-            hands.setdefault(nodes[lane], []).append(task_range)
+            by_node.setdefault(nodes[lane], []).append(tasks)
         else:
-            hands.setdefault(nodes[lane], []).append(replace(task_range, lane=lane))
-    return hands
+            by_node.setdefault(nodes[lane], []).append(replace(tasks, lane=lane))
+    return by_node

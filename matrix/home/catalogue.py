@@ -1,6 +1,7 @@
 """The catalogue: assigns job ids, knows which clients are present, and ends a temporary cluster."""
 
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import msgpack
 
@@ -14,7 +15,14 @@ from zht.service import Partition, Wait
 ATTEND_S = 1.0
 """How often a client says that it is present."""
 ABSENT_S = 4.0
+"""A client that has been silent for this long counts as gone."""
 _TOPIC = b"presence"
+
+
+class _Presence(NamedTuple):
+    heard_at: float
+    job: int | None
+    """The client's own job, which it follows."""
 
 
 class Catalogue:
@@ -22,18 +30,18 @@ class Catalogue:
         self._partition = partition
         self._peers = peers
         self._gained_at = peers.clock.now
-        self._present: dict[str, tuple[float, int | None]] = {}
-        """When each client was last heard, and the job that it owns."""
+        self._present: dict[str, _Presence] = {}
+        """By client."""
         self._leaving: dict[str, bool] = {}
-        """Clients that wait to hear whether the cluster stops, and whether that is settled."""
+        """Clients that wait to hear whether the cluster stops. True once their check has ended."""
         self._unanswered: set[int] | None = None
-        """The jobs that the check in progress has yet to find finished."""
+        """While a check is in progress, the jobs that it has not yet found finished."""
         self._is_halting = False
-        self._checker = peers.clock.timer(self._on_timer)
-        self._checker.set(2 * ABSENT_S)
+        self._timer = peers.clock.timer(self._on_timer)
+        self._timer.set(2 * ABSENT_S)
 
     def on_loss(self) -> None:
-        self._checker.cancel()
+        self._timer.cancel()
         self._unanswered = None
 
     def new_job(self, request: NewJob) -> int:
@@ -42,46 +50,49 @@ class Catalogue:
         self._partition.put(keys.name(job), msgpack.encode(request.name))
         return job
 
-    def attend(self, client: str, request: ClientPresent) -> bool:
-        self._present[client] = (self._peers.clock.now, request.owns)
-        self._settle()
+    def on_present(self, client: str, request: ClientPresent) -> bool:
+        self._present[client] = _Presence(self._peers.clock.now, request.owns)
+        self._end_check()
         return not self._is_halting
 
-    def owned(self) -> list[int] | Wait:
+    def followed_jobs(self) -> list[int] | Wait:
         if not self._has_heard_everyone():
             return Wait(_TOPIC)
         self._expire()
-        return [job for _, job in self._present.values() if job is not None]
+        return [seen.job for seen in self._present.values() if seen.job is not None]
 
-    def leave(self, client: str) -> bool | Wait:
+    def on_leave(self, client: str) -> bool | Wait:
         self._present.pop(client, None)
         if self._leaving.get(client) or not self._may_halt():
             self._leaving.pop(client, None)
             return self._is_halting
         self._leaving[client] = False
-        self._check()
+        self._start_check()
         return Wait(_TOPIC)
 
     def _has_heard_everyone(self) -> bool:
-        """Presence is not stored, so a new primary has to wait for clients to speak again."""
+        """Presence is not stored, so a new primary has to wait for clients to report again."""
         is_first = self._peers.view.number == 1
         return is_first or self._peers.clock.now - self._gained_at >= 3 * ATTEND_S
 
     def _may_halt(self) -> bool:
         self._expire()
-        is_deserted = not self._present and self._has_heard_everyone()
-        return self._peers.cluster.is_temporary and is_deserted and not self._is_halting
+        has_no_clients = not self._present and self._has_heard_everyone()
+        return self._peers.cluster.is_temporary and has_no_clients and not self._is_halting
 
     def _expire(self) -> None:
         since = self._peers.clock.now - ABSENT_S
-        self._present = {name: seen for name, seen in self._present.items() if seen[0] > since}
+        self._present = {
+            name: seen for name, seen in self._present.items() if seen.heard_at > since
+        }
 
     def _on_timer(self) -> None:
-        self._checker.set(ATTEND_S if self._peers.cluster.is_temporary else 60.0)
+        self._timer.set(ATTEND_S if self._peers.cluster.is_temporary else 60.0)
         if self._may_halt():
-            self._check()
+            self._start_check()
 
-    def _check(self) -> None:
+    def _start_check(self) -> None:
+        """Ask for every job's summary, and halt the cluster if all the jobs have finished."""
         if self._unanswered is not None:
             return
         first = keys.name(self._peers.cluster.paused_below)
@@ -97,14 +108,13 @@ class Catalogue:
             return
         unanswered.remove(job)
         if summary is not None and not summary.is_finished:
-            self._settle()
+            self._end_check()
         elif not unanswered:
             self._is_halting = True
-            self._settle()
+            self._end_check()
             self._partition.after_commit(partial(self._peers.broadcast, Halt()))
 
-    def _settle(self) -> None:
-        """End the check in progress."""
+    def _end_check(self) -> None:
         self._unanswered = None
         self._leaving = dict.fromkeys(self._leaving, True)
         self._partition.wake(_TOPIC)

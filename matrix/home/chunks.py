@@ -1,4 +1,4 @@
-"""The home of chunks: hands their tasks out, records results, and reports to the job's home."""
+"""The home of chunks: grants their tasks, records results, and sends counts to the job's home."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from matrix.home import keys, transitions
 from matrix.home.assignment import assign, with_start_orders
 from matrix.home.counts import CountSender
-from matrix.home.dependencies import Graph, Watches
+from matrix.home.dependencies import ChunkId, DependencyTracker, Resolved, WaitingTasks
 from matrix.model.compression import deflated
 from matrix.model.job import CHUNK_TASKS, Chunk, Parent
 from matrix.model.peer_messages import ChunkCodes, Grant
-from matrix.model.records import ChunkCounts, ChunkState, StartedOn, TaskRange
+from matrix.model.records import NO_RESULT, ChunkCounts, ChunkState, StartedOn, TaskRange
 from matrix.model.requests import (
     Append,
     CancelWaiting,
@@ -27,33 +27,33 @@ from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition
 
-Held = Mapping[tuple[int, int], list[TaskRange]]
-"""By job and chunk."""
+Held = Mapping[ChunkId, list[TaskRange]]
 
 
 class ChunkHome:
-    """Keeps in memory only what tasks wait for, so its size does not grow with finished work."""
+    """Keeps in memory only the tasks that wait, so its size does not grow with finished work."""
 
-    def __init__(self, partition: Partition, peers: Peers, watches: Watches) -> None:
+    def __init__(self, partition: Partition, peers: Peers, dependencies: DependencyTracker) -> None:
         self._partition = partition
         self._peers = peers
-        self._watches = watches
-        self._graphs: dict[tuple[int, int], Graph] = {}
+        self._dependencies = dependencies
+        self._waiting: dict[ChunkId, WaitingTasks] = {}
         self._recovered_in = 0
+        """The number of the last view in which `recover` has run."""
         self._held: Held = {}
-        """As members reported on entering that view."""
-        self._teller = CountSender(peers, self._on_told)
+        """The tasks that members reported on entering that view."""
+        self._count_sender = CountSender(peers, self._on_counts_delivered)
 
     def on_gain(self) -> None:
-        for job, chunk, state in self._open_chunks():
-            self._tell(job, state.chunk_counts(chunk))
+        for job, chunk, state in self._active_chunks():
+            self._send_counts(job, state.chunk_counts(chunk))
             if state.has_parents and self._latest_release(job).gate == "open":
                 self._await_parents(job, chunk, state)
 
     def on_loss(self) -> None:
-        self._teller.close()
-        for graph in self._graphs.values():
-            graph.abandon()
+        self._count_sender.close()
+        for children in self._waiting.values():
+            children.abandon()
 
     def put(self, request: PutChunks) -> None:
         states = {number: _new_state(chunk) for number, chunk in request.chunks.items()}
@@ -63,61 +63,59 @@ class ChunkHome:
                 self._store(request.job, number, states[number])
 
     def append(self, request: Append) -> None:
-        """A task that comes alone has a speculative start: it is granted before this is committed.
+        """A task that comes alone has a speculative start: it is granted before the commit.
 
-        If the partition moves just then, the Append is resent to a home that has never seen it.
-        The task then either has a holder, which has reported it, or has left a stray result.
+        If the partition moves just then, the Append is resent to a home that has never seen it. By
+        then the task either has a holder, which has reported it, or has left an early result.
         """
         job, number, state = request.job, request.number, _new_state(request.chunk)
         if self._load(job, number) is not None:
             return
-        state.places = [-1] * len(state.codes)
+        state.places = [NO_RESULT] * len(state.codes)
         inputs = self._store_inputs(job, number, request.chunk)
-        notice = self._latest_release(job)
-        ranges = self._apply(notice, number, state)
-        if stray := keys.load(self._partition, keys.stray(job, number), RecordResults):
+        release = self._latest_release(job)
+        ranges = self._apply_release(release, number, state)
+        if early := keys.load(self._partition, keys.stray(job, number), RecordResults):
             self._partition.remove(keys.stray(job, number))
-            self.record(stray)
+            self.record_results(early)
         elif (job, number) not in self._held:
-            self._hand_out(notice, ranges, inputs=inputs, at_once=len(state.codes) == 1)
+            self._grant(release, ranges, inputs=inputs, is_speculative=len(state.codes) == 1)
 
-    def release(self, notice: Release) -> None:
-        stored = keys.load(self._partition, keys.release(notice.job), Release)
-        if stored is not None and stored.revision >= notice.revision:
+    def release(self, release: Release) -> None:
+        stored = keys.load(self._partition, keys.release(release.job), Release)
+        if stored is not None and stored.revision >= release.revision:
             return
-        self._partition.put(keys.release(notice.job), msgpack.encode(notice))
+        self._partition.put(keys.release(release.job), msgpack.encode(release))
         ranges: list[TaskRange] = []
-        for key, state in list(self._partition.scan(keys.state(notice.job))):
-            ranges += self._apply(
-                notice, keys.chunk_in(key), msgpack.decode(state, type=ChunkState)
-            )
-        self._hand_out(notice, ranges, notice.entry)
+        for key, value in list(self._partition.scan(keys.state(release.job))):
+            state = msgpack.decode(value, type=ChunkState)
+            ranges += self._apply_release(release, keys.chunk_in(key), state)
+        self._grant(release, ranges, release.entry)
 
-    def dismiss(self, request: CancelWaiting) -> int | None:
+    def cancel_waiting(self, request: CancelWaiting) -> int | None:
         state = self._load(request.job, request.chunk)
         if state is None or request.offset >= len(state.codes):
             return None
-        if state.codes[request.offset] == StateCode.WAITING:
-            state.codes[request.offset] = StateCode.CANCELLED
+        if transitions.cancel_one(state, request.offset):
             self._save(request.job, request.chunk, state)
         return state.codes[request.offset]
 
-    def _apply(self, notice: Release, chunk: int, state: ChunkState) -> list[TaskRange]:
-        """Returns the tasks that now need a holder."""
-        job, before = notice.job, (state.generation, bytes(state.codes))
-        if state.generation < notice.generation:
-            transitions.enter(state, notice.generation)
-            self._partition.put(keys.open_chunk(job, chunk), b"")
+    def _apply_release(self, release: Release, chunk: int, state: ChunkState) -> list[TaskRange]:
+        """Bring one chunk up to date with a Release. Returns the tasks that now need a holder."""
+        job, before = release.job, (state.generation, bytes(state.codes))
+        if state.generation < release.generation:
+            transitions.begin_generation(state, release.generation)
+            self._partition.put(keys.active_chunk(job, chunk), b"")
         elif StateCode.WAITING not in state.codes:
             return []
-        transitions.cancel_waiting(state, chunk, notice.cancels)
+        transitions.cancel_waiting(state, chunk, release.cancels)
         ranges = []
-        if notice.gate == "failed":
+        if release.gate == "failed":
             transitions.skip_all(state)
-        elif notice.gate == "open" and state.has_parents:
-            ranges = transitions.free(state, chunk, self._await_parents(job, chunk, state), ())
-        elif notice.gate == "open":
-            ranges = transitions.free_all(state, chunk)
+        elif release.gate == "open" and state.has_parents:
+            ranges = transitions.make_ready(state, chunk, self._await_parents(job, chunk, state))
+        elif release.gate == "open":
+            ranges = transitions.make_all_ready(state, chunk)
         if (state.generation, bytes(state.codes)) != before:
             self._save(job, chunk, state)
         return self._with_start_orders(job, chunk, state, ranges)
@@ -132,29 +130,30 @@ class ChunkHome:
         )
 
     def _await_parents(self, job: int, chunk: int, state: ChunkState) -> list[int]:
-        """Once in each generation. Returns the waiting tasks that have no parent."""
-        if earlier := self._graphs.get((job, chunk)):
+        """Watch the parents, once in each generation. Returns the waiting tasks with no parent."""
+        if earlier := self._waiting.get((job, chunk)):
             if earlier.generation == state.generation:
                 return []
-            self._graphs.pop((job, chunk)).abandon()
+            self._waiting.pop((job, chunk)).abandon()
         edges = keys.load(self._partition, keys.parents(job, chunk), dict[int, list[Parent]]) or {}
-        waiting = transitions.waiting(state)
-        if parents := {offset: edges[offset] for offset in waiting if edges.get(offset)}:
-            on_settled = partial(self._on_settled, job, chunk)
-            graph = self._graphs[job, chunk] = Graph(job, state.generation, parents, on_settled)
-            self._watches.add(graph, parents)
-        return [offset for offset in waiting if offset not in parents]
+        offsets = transitions.waiting(state)
+        if parents := {offset: edges[offset] for offset in offsets if edges.get(offset)}:
+            on_resolved = partial(self._on_resolved, job, chunk)
+            children = WaitingTasks(job, state.generation, parents, on_resolved)
+            self._waiting[job, chunk] = children
+            self._dependencies.add(children, parents)
+        return [offset for offset in offsets if offset not in parents]
 
-    def _on_settled(self, job: int, chunk: int, ready: list[int], doomed: list[int]) -> None:
+    def _on_resolved(self, job: int, chunk: int, resolved: Resolved) -> None:
         state = self._load(job, chunk)
         if state is not None and StateCode.WAITING in state.codes:
-            ranges = transitions.free(state, chunk, ready, doomed)
+            transitions.skip(state, resolved.skipped)
+            ranges = transitions.make_ready(state, chunk, resolved.ready)
             self._save(job, chunk, state)
-            self._hand_out(
-                self._latest_release(job), self._with_start_orders(job, chunk, state, ranges)
-            )
+            ranges = self._with_start_orders(job, chunk, state, ranges)
+            self._grant(self._latest_release(job), ranges)
         if state is None or StateCode.WAITING not in state.codes:
-            self._graphs.pop((job, chunk)).abandon()
+            self._waiting.pop((job, chunk)).abandon()
 
     def _latest_release(self, job: int) -> Release:
         return keys.load(self._partition, keys.release(job), Release) or Release(job)
@@ -169,28 +168,29 @@ class ChunkHome:
         self._partition.put(keys.inputs(job, number), stored)
         return chunk
 
-    def _hand_out(
+    def _grant(
         self,
-        notice: Release,
+        release: Release,
         ranges: list[TaskRange],
         entry: str | None = None,
         inputs: Chunk | None = None,
         *,
-        at_once: bool = False,
+        is_speculative: bool = False,
     ) -> None:
-        # Until this view's recovery has run, it is the one to hand these out.
+        # If this view's `recover` is still to come, it will find these without a holder.
         if not ranges or self._recovered_in != self._peers.view.number:
             return
-        if notice.assignment is not None:
-            for node, hand in assign(self._peers, notice.job, ranges, notice.assignment).items():
-                self._grant(Grant({notice.job: hand}), node)
-        elif at_once:
-            self._peers.send(self._peers.me, Grant({notice.job: ranges}, inputs=inputs))
+        if release.assignment is not None:
+            by_node = assign(self._peers, release.job, ranges, release.assignment)
+            for node, assigned in by_node.items():
+                self._send_grant(Grant({release.job: assigned}), node)
+        elif is_speculative:
+            self._peers.send(self._peers.me, Grant({release.job: ranges}, inputs=inputs))
         else:
-            self._grant(Grant({notice.job: ranges}, inputs=inputs), entry)
+            self._send_grant(Grant({release.job: ranges}, inputs=inputs), entry)
 
     def recover(self, held: Held) -> None:
-        """Given what every member held on entering this view, requeue what nobody holds."""
+        """Given what every member held on entering this view, grant the tasks that none held."""
         view = self._peers.view
         if self._recovered_in == view.number:
             return
@@ -199,7 +199,7 @@ class ChunkHome:
         lost = {(epoch, d.member.name, d.member.incarnation) for d in view.departed if d.lost}
         crashes = Crashes.RECOVERED if lost else Crashes.NONE
         ranges: dict[int, list[TaskRange]] = {}
-        for job, chunk, state in self._open_chunks():
+        for job, chunk, state in self._active_chunks():
             started_on: dict[int, StartedOn] = dict(state.started_on)
             found = transitions.recover(
                 state, chunk, held.get((job, chunk), ()), lost.__contains__, crashes
@@ -209,17 +209,17 @@ class ChunkHome:
             if found:
                 ranges.setdefault(job, []).extend(self._with_start_orders(job, chunk, state, found))
         for job, found in ranges.items():
-            self._hand_out(self._latest_release(job), found)
+            self._grant(self._latest_release(job), found)
 
-    def starting(self, request: RecordStart) -> None:
-        task_range = request.task_range
-        if state := self._load(request.job, task_range.chunk):
-            for offset in range(task_range.start, min(task_range.stop, len(state.codes))):
+    def record_start(self, request: RecordStart) -> None:
+        tasks = request.task_range
+        if state := self._load(request.job, tasks.chunk):
+            for offset in range(tasks.start, min(tasks.stop, len(state.codes))):
                 if state.codes[offset] == StateCode.PENDING:
                     state.started_on[offset] = request.started_on
-            self._store(request.job, task_range.chunk, state)
+            self._store(request.job, tasks.chunk, state)
 
-    def record(self, request: RecordResults) -> None:
+    def record_results(self, request: RecordResults) -> None:
         state = self._load(request.job, request.chunk)
         if state is None:
             if request.is_of_first_task:
@@ -234,12 +234,12 @@ class ChunkHome:
                 state, result.offset, result.generation, result.code, result.attempts
             )
         ]
-        for task_range, code in request.closed:
-            for offset in range(task_range.start, task_range.stop):
-                transitions.finish(state, offset, task_range.generation, code, task_range.attempts)
+        for tasks, code in request.closed:
+            for offset in range(tasks.start, tasks.stop):
+                transitions.finish(state, offset, tasks.generation, code, tasks.attempts)
         if state.places is not None:
-            for place, result in enumerate(kept, state.batches * CHUNK_TASKS):
-                state.places[result.offset] = place
+            for position, result in enumerate(kept, state.batches * CHUNK_TASKS):
+                state.places[result.offset] = position
         if kept:
             key = keys.results(request.job, request.chunk, state.batches)
             self._partition.put(key, deflated(msgpack.encode(kept), len(kept)))
@@ -247,51 +247,54 @@ class ChunkHome:
         if state.codes.count(StateCode.PENDING) < pending:
             self._save(request.job, request.chunk, state)
 
-    def _grant(self, grant: Grant, entry: str | None = None) -> None:
+    def _send_grant(self, grant: Grant, node: str | None) -> None:
+        """After the commit, send it to `node` if that one takes work, or else to this node."""
         peers = self._peers
         view = peers.view
 
         def send() -> None:
-            # In a later view, recovery finds that nobody holds them.
+            # In a later view, `recover` finds that no node holds these tasks.
             if peers.view is view:
-                peers.send(entry if entry in peers.capacities else peers.me, grant)
+                peers.send(node if node in peers.capacities else peers.me, grant)
 
         self._partition.after_commit(send)
 
     def _save(self, job: int, chunk: int, state: ChunkState) -> None:
+        """Store a new version, and notify long polls, watchers and the job's home."""
         state.version += 1
         self._store(job, chunk, state)
         self._partition.wake(keys.state(job, chunk))
         self.publish(job, chunk, state)
-        is_news = state.generation > 0 or any(state.codes) or state.places is not None
-        if state.generation >= 0 and (is_news or state.version > 1):
-            # A large cluster must spare the job's home. A growing job's client reads the chunks.
-            is_paced = self._peers.is_large or state.places is not None
-            self._tell(job, state.chunk_counts(chunk), is_paced=is_paced)
+        # A first release that leaves every task pending is what the job's home assumes anyway.
+        is_unexpected = state.generation > 0 or any(state.codes) or state.is_appended
+        if not state.is_inert and (is_unexpected or state.version > 1):
+            # A large cluster must spare the job's home. An open job's client polls the chunks.
+            is_paced = self._peers.is_large or state.is_appended
+            self._send_counts(job, state.chunk_counts(chunk), is_paced=is_paced)
 
     def publish(self, job: int, chunk: int, state: ChunkState | None = None) -> None:
-        """Tell the nodes whose waiting tasks have a parent in this chunk."""
-        if self._watches.is_watched(job, chunk):
+        """After the commit, send the chunk's codes to the nodes that watch it."""
+        if self._dependencies.is_watched(job, chunk):
             state = state or self._load(job, chunk)
             codes = ChunkCodes(
                 job, chunk, state.generation if state else 0, bytes(state.codes) if state else None
             )
-            self._partition.after_commit(partial(self._watches.publish, codes))
+            self._partition.after_commit(partial(self._dependencies.publish, codes))
 
-    def _tell(self, job: int, chunk_counts: ChunkCounts, *, is_paced: bool = False) -> None:
+    def _send_counts(self, job: int, counts: ChunkCounts, *, is_paced: bool = False) -> None:
         self._partition.after_commit(
-            partial(self._teller.tell, job, chunk_counts, is_paced=is_paced)
+            partial(self._count_sender.send, job, counts, is_paced=is_paced)
         )
 
-    def _on_told(self, job: int, chunk_counts: ChunkCounts) -> None:
-        state = self._load(job, chunk_counts.chunk)
-        if state and state.version == chunk_counts.version and state.is_finished:
-            self._partition.remove(keys.open_chunk(job, chunk_counts.chunk))
+    def _on_counts_delivered(self, job: int, counts: ChunkCounts) -> None:
+        state = self._load(job, counts.chunk)
+        if state and state.version == counts.version and state.is_finished:
+            self._partition.remove(keys.active_chunk(job, counts.chunk))
 
-    def _open_chunks(self) -> list[tuple[int, int, ChunkState]]:
+    def _active_chunks(self) -> list[tuple[int, int, ChunkState]]:
         found = [
             (keys.job_in(k) or 0, keys.chunk_in(k))
-            for k, _ in self._partition.scan(keys.OPEN_CHUNKS)
+            for k, _ in self._partition.scan(keys.ACTIVE_CHUNKS)
         ]
         return [(job, chunk, state) for job, chunk in found if (state := self._load(job, chunk))]
 
@@ -304,8 +307,8 @@ class ChunkHome:
 
 def _new_state(chunk: Chunk) -> ChunkState:
     spans = chunk.indexes
-    is_sound = spans and all(step > 0 and start < stop for start, stop, step in spans)
-    size = sum(len(range(*span)[: CHUNK_TASKS + 1]) for span in spans) if is_sound else 0
+    is_valid = spans and all(step > 0 and start < stop for start, stop, step in spans)
+    size = sum(len(range(*span)[: CHUNK_TASKS + 1]) for span in spans) if is_valid else 0
     lengths = {len(column) for column in (chunk.rows, chunk.start_orders) if column is not None}
     if chunk.estimates and len(chunk.estimates) > 1:
         lengths.add(len(chunk.estimates))

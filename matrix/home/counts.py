@@ -11,40 +11,41 @@ PACE_S = 0.1
 
 
 class CountSender:
-    def __init__(self, peers: Peers, on_told: Callable[[int, ChunkCounts], None]) -> None:
+    def __init__(self, peers: Peers, on_delivered: Callable[[int, ChunkCounts], None]) -> None:
         self._peers = peers
-        self._on_told = on_told
+        self._on_delivered = on_delivered
         self._is_closed = False
-        self._untold: dict[int, dict[int, ChunkCounts]] = {}
+        self._unsent: dict[int, dict[int, ChunkCounts]] = {}
         """By job and chunk."""
-        self._telling: set[int] = set()
-        self._pacer = peers.clock.timer(self._send_all)
+        self._in_flight: set[int] = set()
+        """Jobs with an unanswered PutCounts. Each has at most one."""
+        self._timer = peers.clock.timer(self._flush_all)
 
     def close(self) -> None:
         self._is_closed = True
 
-    def tell(self, job: int, chunk_counts: ChunkCounts, *, is_paced: bool = False) -> None:
-        """The tally must be of a committed state."""
-        self._untold.setdefault(job, {})[chunk_counts.chunk] = chunk_counts
+    def send(self, job: int, counts: ChunkCounts, *, is_paced: bool = False) -> None:
+        """`counts` must be of a committed state. Paced counts wait up to PACE_S for others."""
+        self._unsent.setdefault(job, {})[counts.chunk] = counts
         if is_paced:
-            # On a grid, so that all of this node's partitions share one batch.
-            self._pacer.set_within(PACE_S - self._peers.clock.now % PACE_S + 1e-6)
+            # At a multiple of PACE_S, so that all of this node's partitions share one batch.
+            self._timer.set_within(PACE_S - self._peers.clock.now % PACE_S + 1e-6)
         else:
-            self._send(job)
+            self._flush(job)
 
-    def _send_all(self) -> None:
-        for job in list(self._untold):
-            self._send(job)
+    def _flush_all(self) -> None:
+        for job in list(self._unsent):
+            self._flush(job)
 
-    def _send(self, job: int) -> None:
-        if job in self._untold and job not in self._telling:
-            self._telling.add(job)
-            request = PutCounts(job, list(self._untold.pop(job).values()))
+    def _flush(self, job: int) -> None:
+        if job in self._unsent and job not in self._in_flight:
+            self._in_flight.add(job)
+            request = PutCounts(job, list(self._unsent.pop(job).values()))
             self._peers.call(self._peers.home_of(job), request, partial(self._on_answer, request))
 
     def _on_answer(self, request: PutCounts, _: None) -> None:
         if not self._is_closed:
-            self._telling.remove(request.job)
-            for chunk_counts in request.all_counts:
-                self._on_told(request.job, chunk_counts)
-            self._send(request.job)
+            self._in_flight.remove(request.job)
+            for counts in request.all_counts:
+                self._on_delivered(request.job, counts)
+            self._flush(request.job)

@@ -1,86 +1,122 @@
-"""Tells waiting tasks what became of their parents.
+"""Finds out what became of the parents of waiting tasks.
 
-The edges and every task's state are in the table, so nothing here is stored. A node asks a chunk's
-home to send it the chunk's codes after each change, and asks again in each view. Codes are state,
-not events, so a repeat is harmless, and an edge is looked at once after its parent has ended.
+The edges and every task's state are in the table, so nothing here is stored. A node *watches* a
+parent's chunk: it asks the chunk's home to send the chunk's codes after each change, and asks again
+in each view. Codes are state, not events, so a repeat is harmless, and an edge is looked at once
+after its parent has ended.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from matrix.model.job import Parent
 from matrix.model.peer_messages import ChunkCodes, WatchChunk
 from matrix.model.states import UNFINISHED, StateCode
 from matrix.peers import Peers
 
-_Chunk = tuple[int, int]
+ChunkId = tuple[int, int]
 """Job and chunk."""
 
 
-class Graph:
-    """One chunk's waiting tasks in one generation. `on_settled` gets the ready and the doomed."""
+class Resolved(NamedTuple):
+    """The offsets of the tasks of one chunk that wait no longer."""
+
+    ready: list[int]
+    skipped: list[int]
+
+
+class WaitingTasks:
+    """The tasks of one chunk that wait for parents, in one generation."""
 
     def __init__(
         self,
         job: int,
         generation: int,
         parents: Mapping[int, list[Parent]],
-        on_settled: Callable[[list[int], list[int]], None],
+        on_resolved: Callable[[Resolved], None],
     ) -> None:
         self.job = job
         self.generation = generation
-        self.unmet = {offset: len(each) for offset, each in parents.items()}
-        self.on_settled = on_settled
+        self.on_resolved = on_resolved
+        self._parents_left = {offset: len(each) for offset, each in parents.items()}
+
+    def __contains__(self, offset: int) -> bool:
+        return offset in self._parents_left
+
+    def on_parent_ended(self, offset: int, *, is_met: bool) -> bool:
+        """Returns whether the task waits no longer: it is ready if `is_met`, else skipped."""
+        self._parents_left[offset] -= 1
+        if is_met and self._parents_left[offset]:
+            return False
+        del self._parents_left[offset]
+        return True
 
     def abandon(self) -> None:
-        self.unmet.clear()
+        self._parents_left.clear()
 
 
-_Edge = tuple[Graph, int, bool]
-"""A waiting task by its offset, and whether its parent may fail."""
+class _Edge(Struct, frozen=True):
+    """Leads from a parent to the task at `offset` of `children`."""
+
+    children: WaitingTasks
+    offset: int
+    may_fail: bool
 
 
-class Watches:
+class DependencyTracker:
+    """Both ends of a watch: for the children whose home is this node, and for the parents."""
+
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._edges: dict[_Chunk, dict[int, list[_Edge]]] = {}
-        """What waits here, by the parent's chunk and offset."""
-        self._watchers: dict[_Chunk, dict[str, None]] = {}
-        """The nodes that wait for chunks of ours."""
+        self._edges: dict[ChunkId, dict[int, list[_Edge]]] = {}
+        """The edges to tasks that wait here, by the parent's chunk and offset."""
+        self._watchers: dict[ChunkId, dict[str, None]] = {}
+        """The nodes that watch each chunk of this node, as an ordered set."""
 
     def on_view(self) -> None:
         self._watchers.clear()
         for chunk in self._edges:
-            self._ask(WatchChunk(*chunk))
+            self._send_to_home(WatchChunk(*chunk))
 
-    def add(self, graph: Graph, parents: Mapping[int, list[Parent]]) -> None:
-        chunks: dict[_Chunk, None] = {}
+    # At the children's home.
+
+    def add(self, children: WaitingTasks, parents: Mapping[int, list[Parent]]) -> None:
+        chunks: dict[ChunkId, None] = {}
         for offset, each in parents.items():
             for parent in each:
-                chunk = (graph.job if parent.job is None else parent.job, parent.chunk)
-                children = self._edges.setdefault(chunk, {}).setdefault(parent.offset, [])
-                children.append((graph, offset, parent.may_fail))
+                chunk = (children.job if parent.job is None else parent.job, parent.chunk)
+                edges = self._edges.setdefault(chunk, {}).setdefault(parent.offset, [])
+                edges.append(_Edge(children, offset, parent.may_fail))
                 chunks[chunk] = None
         for chunk in chunks:
-            self._ask(WatchChunk(*chunk))
+            self._send_to_home(WatchChunk(*chunk))
 
-    def on_codes(self, news: ChunkCodes) -> None:
-        edges = self._edges.get((news.job, news.chunk))
+    def on_codes(self, parents: ChunkCodes) -> None:
+        edges = self._edges.get((parents.job, parents.chunk))
         if edges is None:
             return
-        settled: dict[Graph, tuple[list[int], list[int]]] = {}
-        codes = news.codes or b""
+        resolved: dict[WaitingTasks, Resolved] = {}
+        codes = parents.codes or b""
         ended = [at for at in edges if at >= len(codes) or codes[at] not in UNFINISHED]
         for at in ended:
             code = codes[at] if at < len(codes) else StateCode.CANCELLED
-            if undecided := [
-                edge for edge in edges.pop(at) if not _settle(edge, code, news, settled)
+            if kept := [
+                edge for edge in edges.pop(at) if not _apply(edge, code, parents, resolved)
             ]:
-                edges[at] = undecided
+                edges[at] = kept
         if not edges:
-            del self._edges[news.job, news.chunk]
-            self._ask(WatchChunk(news.job, news.chunk, is_wanted=False))
-        for graph, (ready, doomed) in settled.items():
-            graph.on_settled(ready, doomed)
+            del self._edges[parents.job, parents.chunk]
+            self._send_to_home(WatchChunk(parents.job, parents.chunk, is_wanted=False))
+        for children, offsets in resolved.items():
+            children.on_resolved(offsets)
+
+    def _send_to_home(self, watch: WatchChunk) -> None:
+        if home := self._peers.view.primary(self._peers.home_of(watch.job, watch.chunk)):
+            self._peers.send(home.name, watch)
+
+    # At the parents' home.
 
     def on_watch(self, node: str, watch: WatchChunk) -> None:
         watchers = self._watchers.setdefault((watch.job, watch.chunk), {})
@@ -94,33 +130,28 @@ class Watches:
     def is_watched(self, job: int, chunk: int) -> bool:
         return (job, chunk) in self._watchers
 
-    def watched_in(self, partition: int) -> Iterator[_Chunk]:
+    def watched_in(self, partition: int) -> Iterator[ChunkId]:
         return (chunk for chunk in self._watchers if self._peers.home_of(*chunk) == partition)
 
     def publish(self, codes: ChunkCodes) -> None:
         for node in self._watchers.get((codes.job, codes.chunk), ()):
             self._peers.send(node, codes)
 
-    def _ask(self, watch: WatchChunk) -> None:
-        if home := self._peers.view.primary(self._peers.home_of(watch.job, watch.chunk)):
-            self._peers.send(home.name, watch)
 
-
-def _settle(
-    edge: _Edge, code: int, news: ChunkCodes, settled: dict[Graph, tuple[list[int], list[int]]]
+def _apply(
+    edge: _Edge, code: int, parents: ChunkCodes, resolved: dict[WaitingTasks, Resolved]
 ) -> bool:
-    """Whether the edge is done with."""
-    graph, offset, may_fail = edge
-    if offset not in graph.unmet:
+    """Count the parent's final `code` for the child. Returns False if the edge must be kept."""
+    children, offset = edge.children, edge.offset
+    if offset not in children:
         return True
-    is_met = code == StateCode.SUCCEEDED or (may_fail and code == StateCode.FAILED)
-    # A chunk of the same job may be yet to arrive, or yet to hear of the retry that revives it.
-    is_premature = news.codes is None or news.generation < graph.generation
-    if not is_met and news.job == graph.job and is_premature:
+    is_met = code == StateCode.SUCCEEDED or (edge.may_fail and code == StateCode.FAILED)
+    # A chunk of the same job may not have arrived yet, or not have had the retry that revives it.
+    is_premature = parents.codes is None or parents.generation < children.generation
+    if not is_met and parents.job == children.job and is_premature:
         return False
-    graph.unmet[offset] -= 1
-    if not (is_met and graph.unmet[offset]):
-        del graph.unmet[offset]
-        ready, doomed = settled.setdefault(graph, ([], []))
-        (ready if is_met else doomed).append(offset)
+    if children.on_parent_ended(offset, is_met=is_met):
+        if children not in resolved:
+            resolved[children] = Resolved([], [])
+        (resolved[children].ready if is_met else resolved[children].skipped).append(offset)
     return True

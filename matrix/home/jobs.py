@@ -1,4 +1,4 @@
-"""The home of jobs' records: releases their chunks, adds up their counts, and spreads cancels."""
+"""The home of jobs' records: releases their chunks, sums their counts, and broadcasts cancels."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -37,13 +37,13 @@ class JobHome:
     def __init__(self, partition: Partition, peers: Peers) -> None:
         self._partition = partition
         self._peers = peers
-        self._gated: set[int] = set()
-        """Jobs for which we are waiting on earlier ones."""
+        self._awaiting_earlier: set[int] = set()
+        """Jobs whose --after or --after-any this home is polling for."""
         self._is_lost = False
 
     def on_gain(self) -> None:
-        """The last primary may have died before its notices were answered."""
-        for job in self._active():
+        """Release again: the last primary may have died before its Releases were answered."""
+        for job in self._active_jobs():
             if job.open_in_epoch in (None, self._peers.cluster.epoch):
                 self._release(job)
             else:
@@ -54,9 +54,9 @@ class JobHome:
         self._is_lost = True
 
     def on_view(self) -> None:
-        for job in self._active():
+        for job in self._active_jobs():
             if job.cancels != Cancels():
-                self._spread_cancels(job)
+                self._broadcast_cancels(job)
 
     def commit(self, request: Commit) -> None:
         tasks = sum(request.layout.sizes)
@@ -73,10 +73,10 @@ class JobHome:
         self._release(job)
 
     def put_specs(self, request: PutSpecs) -> None:
-        for number, spec in request.specs.items():
-            self._put(keys.spec(request.job, number), spec)
+        for spec_id, spec in request.specs.items():
+            self._put(keys.spec(request.job, spec_id), spec)
 
-    def describe(self, request: GetSpec) -> SpecAndCancels | None:
+    def get_spec(self, request: GetSpec) -> SpecAndCancels | None:
         if (job := keys.load(self._partition, keys.record(request.job), Job)) is None:
             return None
         key = keys.spec(job.id, request.spec_id)
@@ -90,7 +90,7 @@ class JobHome:
             closed = replace(summary, version=summary.version + 1, total=total, is_open=False)
             self._save_summary(request.job, closed)
 
-    def wait(self, request: PollSummary, *, resent: bool) -> Summary | Wait | None:
+    def poll_summary(self, request: PollSummary, *, resent: bool) -> Summary | Wait | None:
         summary = keys.load(self._partition, keys.summary(request.job), Summary)
         if summary is not None and summary.version <= request.version and not resent:
             return Wait(keys.summary(request.job))
@@ -116,6 +116,7 @@ class JobHome:
         self._save_summary(job.id, replace(summary, version=summary.version + 1, behind=job.chunks))
         if job.spec.max_fails is not None:
             self._partition.after_commit(partial(self._peers.broadcast, Retried(job.id)))
+        # An --after that has failed is looked at again: the earlier job may have been retried.
         gate: Gate = "open" if job.gate == "open" else "closed"
         self._revise(replace(job, generation=job.generation + 1, gate=gate))
 
@@ -131,7 +132,7 @@ class JobHome:
 
     def forget(self, request: Forget) -> None:
         """Without its record a job does not exist; the client then erases the rest."""
-        if self._partition.get(keys.active(request.job)) is not None:
+        if self._partition.get(keys.active_job(request.job)) is not None:
             raise Refused(f"job {request.job} is not finished: cancel it first")
         self._partition.remove(keys.record(request.job))
         self._partition.remove(keys.summary(request.job))
@@ -141,8 +142,8 @@ class JobHome:
             return
         job, before = self._load(request.job)
         summary = before
-        for chunk_counts in request.all_counts:
-            summary = self._count(job, summary, chunk_counts)
+        for counts in request.all_counts:
+            summary = self._add_counts(job, summary, counts)
         if summary is before:
             return
         self._save_summary(job.id, summary)
@@ -150,16 +151,15 @@ class JobHome:
         if too_many and not summary.behind and job.cancels.queued < job.generation:
             self._add_cancels(job, Cancels(queued=job.generation))
 
-    def _count(self, job: Job, summary: Summary, new: ChunkCounts) -> Summary:
-        old = keys.load(
-            self._partition, keys.chunk_counts(job.id, new.chunk), ChunkCounts
-        ) or ChunkCounts(new.chunk)
+    def _add_counts(self, job: Job, summary: Summary, new: ChunkCounts) -> Summary:
+        key = keys.chunk_counts(job.id, new.chunk)
+        old = keys.load(self._partition, key, ChunkCounts) or ChunkCounts(new.chunk)
         if new.version <= old.version:
             return summary
         new = replace(new, stamp=summary.version + 1)
         self._partition.remove(keys.news(job.id, old.stamp))
         self._put(keys.news(job.id, new.stamp), new)
-        self._put(keys.chunk_counts(job.id, new.chunk), new)
+        self._put(key, new)
         counted = summary.counted + new.size - old.size
         return Summary(
             max(summary.total, counted),
@@ -177,12 +177,12 @@ class JobHome:
     def _add_cancels(self, job: Job, cancels: Cancels) -> None:
         job = replace(job, cancels=job.cancels | cancels)
         if job.has_parents or job.gate == "closed":
-            self._revise(job)  # Waiting tasks have no holder to hear of it.
+            self._revise(job)  # Waiting tasks have no holder, so their homes must cancel them.
         else:
             self._put(keys.record(job.id), job)
-        self._spread_cancels(job)
+        self._broadcast_cancels(job)
 
-    def _spread_cancels(self, job: Job) -> None:
+    def _broadcast_cancels(self, job: Job) -> None:
         """Only a task's holder ends it, so a cancelled task is dead before it can be retried."""
         self._partition.after_commit(partial(self._peers.broadcast, Cancelled(job.id, job.cancels)))
 
@@ -192,15 +192,16 @@ class JobHome:
         self._release(job)
 
     def _release(self, job: Job) -> None:
+        """After the commit, send a Release to each partition that may have a chunk of the job."""
         partitions = self._peers.view.partitions
-        reach = (
-            min(job.chunks, partitions)
-            if job.open_in_epoch is None
-            else partitions * bool(job.revision)
-        )
+        if job.open_in_epoch is None:
+            homes = min(job.chunks, partitions)
+        else:
+            # An open job's chunks may be anywhere, and a home with no Release assumes revision 0.
+            homes = partitions if job.revision else 0
 
         def send() -> None:
-            notice = Release(
+            release = Release(
                 job.id,
                 job.revision,
                 job.generation,
@@ -209,46 +210,48 @@ class JobHome:
                 job.cancels,
                 job.assignment,
             )
-            for chunk in range(reach):
-                self._peers.call(self._peers.home_of(job.id, chunk), notice, lambda _: None)
+            for chunk in range(homes):
+                self._peers.call(self._peers.home_of(job.id, chunk), release, lambda _: None)
 
         self._partition.after_commit(send)
-        if job.gate == "closed" and job.id not in self._gated:
-            self._gated.add(job.id)
+        if job.gate == "closed" and job.id not in self._awaiting_earlier:
+            self._awaiting_earlier.add(job.id)
             self._await_earlier(job, [*job.spec.after, *job.spec.after_any], version=-1)
 
     def _await_earlier(self, job: Job, earlier: list[int], version: int) -> None:
+        """Long-poll each of the `earlier` jobs until it has finished, one after another."""
+
         def on_summary(summary: Summary | None) -> None:
-            if self._is_lost or self._partition.get(keys.active(job.id)) is None:
-                self._gated.remove(job.id)
+            if self._is_lost or self._partition.get(keys.active_job(job.id)) is None:
+                self._awaiting_earlier.remove(job.id)
             elif summary is not None and not summary.is_finished:
                 self._await_earlier(job, earlier, summary.version)
             elif earlier[0] in job.spec.after and not (
                 summary and summary.succeeded == summary.total
             ):
-                self._set_gate(job.id, "failed")
+                self._end_await(job.id, "failed")
             elif earlier[1:]:
                 self._await_earlier(job, earlier[1:], version=-1)
             else:
-                self._set_gate(job.id, "open")
+                self._end_await(job.id, "open")
 
         self._peers.call(
             self._peers.home_of(earlier[0]), PollSummary(earlier[0], version), on_summary
         )
 
-    def _set_gate(self, job: int, gate: Gate) -> None:
-        self._gated.remove(job)
+    def _end_await(self, job: int, gate: Gate) -> None:
+        self._awaiting_earlier.remove(job)
         self._revise(replace(self._load(job)[0], gate=gate))
 
     def _save_summary(self, job: int, summary: Summary) -> None:
         self._put(keys.summary(job), summary)
         if summary.is_finished:
-            self._partition.remove(keys.active(job))
+            self._partition.remove(keys.active_job(job))
         else:
-            self._partition.put(keys.active(job), b"")
+            self._partition.put(keys.active_job(job), b"")
         self._partition.wake(keys.summary(job))
 
-    def _active(self) -> Iterator[Job]:
+    def _active_jobs(self) -> Iterator[Job]:
         for key, _ in list(self._partition.scan(keys.ACTIVE_JOBS)):
             yield self._load(keys.job_in(key) or 0)[0]
 

@@ -1,4 +1,7 @@
-"""Where each record lives in a partition. All that belongs to a job shares a prefix."""
+"""Where each record lives in a partition. All that belongs to a job shares a prefix.
+
+A function that is called without its last argument gives the prefix of all such keys.
+"""
 
 from typing import Protocol, TypeVar
 
@@ -13,23 +16,23 @@ NAMES = b"n"
 """In the catalogue: each job's name."""
 ACTIVE_JOBS = b"a"
 """Jobs that are not finished."""
-OPEN_CHUNKS = b"o"
-"""Released chunks that have pending tasks, or news for their job's home."""
+ACTIVE_CHUNKS = b"o"
+"""Released chunks that have unfinished tasks, or counts that their job's home still lacks."""
 JOBS = b"j"
 HISTORY = b"h"
-"""In the catalogue: what clients have learnt from jobs, which outlives those."""
+"""In the catalogue: what clients have learnt from jobs. It outlives the jobs."""
 
 
 def name(job: int) -> bytes:
     return NAMES + job.to_bytes(4)
 
 
-def active(job: int) -> bytes:
+def active_job(job: int) -> bytes:
     return ACTIVE_JOBS + job.to_bytes(4)
 
 
-def open_chunk(job: int, chunk: int) -> bytes:
-    return OPEN_CHUNKS + job.to_bytes(4) + chunk.to_bytes(4)
+def active_chunk(job: int, chunk: int | None = None) -> bytes:
+    return ACTIVE_CHUNKS + job.to_bytes(4) + (b"" if chunk is None else chunk.to_bytes(4))
 
 
 def everything(job: int) -> bytes:
@@ -53,16 +56,16 @@ def chunk_counts(job: int, chunk: int) -> bytes:
 
 
 def news(job: int, stamp: int | None = None) -> bytes:
-    """Each chunk's latest tally again, in the order of change, for clients that follow the job."""
+    """Each chunk's latest counts again, in the order of change, for clients that follow the job."""
     return everything(job) + b"u" + (b"" if stamp is None else stamp.to_bytes(8))
 
 
-def spec(job: int, number: int) -> bytes:
-    return everything(job) + b"k" + number.to_bytes(4)
+def spec(job: int, spec_id: int) -> bytes:
+    return everything(job) + b"k" + spec_id.to_bytes(4)
 
 
 def release(job: int) -> bytes:
-    """The latest that this partition has heard."""
+    """The job's latest Release that has reached this partition."""
     return everything(job) + b"g"
 
 
@@ -92,7 +95,7 @@ def results(job: int, chunk: int, batch: int | None = None) -> bytes:
 
 
 def stray(job: int, chunk: int) -> bytes:
-    """The Record of a task that had a speculative start, if that came before its Append."""
+    """The RecordResults of a speculative start, if it arrived before the chunk's Append."""
     return everything(job) + b"y" + chunk.to_bytes(4)
 
 
@@ -102,7 +105,7 @@ def job_in(key: bytes) -> int | None:
 
 
 def chunk_in(key: bytes) -> int:
-    """The chunk of a `state` or `open_chunk` key."""
+    """The chunk of a `state` or `active_chunk` key."""
     return int.from_bytes(key[-4:])
 
 
@@ -110,6 +113,6 @@ class Readable(Protocol):
     def get(self, key: bytes) -> bytes | None: ...
 
 
-def load(partition: Readable, key: bytes, kind: type[T]) -> T | None:
+def load(partition: Readable, key: bytes, record_type: type[T]) -> T | None:
     stored = partition.get(key)
-    return None if stored is None else msgpack.decode(inflated(stored), type=kind)
+    return None if stored is None else msgpack.decode(inflated(stored), type=record_type)

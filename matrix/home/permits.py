@@ -1,21 +1,26 @@
-"""Lends the permits of jobs that limit how many of their tasks run at once.
+"""Lends the permits of jobs that limit how many of their tasks run at once (--jobs).
 
 Nothing is stored. In each view, nodes declare the permits that they have in use before they report
-their holdings, and lending resumes when every node has reported.
+the tasks that they hold, and lending resumes when every node has reported.
 """
 
 from collections import Counter
+from dataclasses import dataclass, field
 
 from matrix.model.peer_messages import PermitGrant, PermitRecall, PermitRequest
 from matrix.peers import Peers
 
 
+@dataclass
 class _Account:
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.lent: Counter[str] = Counter()
-        self.wishes: dict[str, PermitRequest] = {}
-        self.recalled: set[str] = set()
+    """One job's permits."""
+
+    limit: int
+    lent: Counter[str] = field(default_factory=Counter)
+    requests: dict[str, PermitRequest] = field(default_factory=dict)
+    """The latest request of each node that wants any permits."""
+    recalled: set[str] = field(default_factory=set)
+    """Nodes that have not answered their PermitRecall yet."""
 
 
 class PermitServer:
@@ -31,29 +36,33 @@ class PermitServer:
         for job in self._accounts:
             self._lend(job)
 
-    def on_request(self, node: str, borrow: PermitRequest) -> None:
-        account = self._accounts.setdefault(borrow.job, _Account(borrow.limit))
-        account.lent[node] += borrow.change
-        account.wishes[node] = borrow
+    def on_request(self, node: str, request: PermitRequest) -> None:
+        account = self._accounts.setdefault(request.job, _Account(request.limit))
+        account.lent[node] += request.change
+        account.requests[node] = request
         account.recalled.discard(node)
-        if not borrow.wanted:
-            del account.wishes[node]
-        if not account.wishes and not account.lent.total():
-            del self._accounts[borrow.job]
+        if not request.wanted:
+            del account.requests[node]
+        if not account.requests and not account.lent.total():
+            del self._accounts[request.job]
         elif self._is_open:
-            self._lend(borrow.job)
+            self._lend(request.job)
 
     def _lend(self, job: int) -> None:
-        """First to those who have room for a task, and only then to those who wait for room."""
+        """Lend first to nodes that can start a task now, then to nodes that wait for cores.
+
+        While a node that could start a task is short of permits, those that nodes cannot use are
+        recalled.
+        """
         account = self._accounts[job]
-        wishes = account.wishes.items()
-        for node, wish in wishes:
-            self._top_up(job, node, wish.usable)
-        is_short = any(account.lent[node] < wish.usable for node, wish in wishes)
-        for node, wish in wishes:
+        requests = account.requests.items()
+        for node, request in requests:
+            self._top_up(job, node, request.usable)
+        is_short = any(account.lent[node] < request.usable for node, request in requests)
+        for node, request in requests:
             if not is_short:
-                self._top_up(job, node, wish.wanted)
-            elif account.lent[node] > wish.usable and node not in account.recalled:
+                self._top_up(job, node, request.wanted)
+            elif account.lent[node] > request.usable and node not in account.recalled:
                 account.recalled.add(node)
                 self._peers.send(node, PermitRecall(job))
 

@@ -7,17 +7,17 @@ from msgspec import Raw, msgpack
 from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.job import CHUNK_TASKS
-from matrix.model.records import ChunkState
+from matrix.model.records import NO_RESULT, ChunkState
 from matrix.model.requests import GetResults, NewResults, Page, PeekResult, PollResults, Scan
 from zht.service import Early, Partition, Wait
 
 PAGE_BYTES = 1 << 20
 
 
-def page(partition: Partition, scan: Scan) -> Page:
+def scan(partition: Partition, request: Scan) -> Page:
     items: list[tuple[bytes, bytes]] = []
     size = 0
-    for key, value in partition.scan(scan.prefix, scan.start):
+    for key, value in partition.scan(request.prefix, request.start):
         if size >= PAGE_BYTES:
             return Page(items, key)
         items.append((key, value))
@@ -25,7 +25,7 @@ def page(partition: Partition, scan: Scan) -> Page:
     return Page(items, None)
 
 
-def collect(partition: Partition, request: PollResults, *, resent: bool) -> NewResults | Wait:
+def poll_results(partition: Partition, request: PollResults, *, resent: bool) -> NewResults | Wait:
     key = keys.state(request.job, request.chunk)
     state = keys.load(partition, key, ChunkState)
     if state is None or state.version <= request.version:
@@ -41,20 +41,20 @@ def collect(partition: Partition, request: PollResults, *, resent: bool) -> NewR
     return NewResults(state.version, batches, bytes(state.codes))
 
 
-def peek(partition: Partition, request: PeekResult, *, resent: bool) -> Early | Wait:
+def peek_result(partition: Partition, request: PeekResult, *, resent: bool) -> Early | Wait:
     batch = partition.get(keys.results(request.job, request.chunk, 0))
     if batch is None and not resent:
         return Wait(keys.state(request.job, request.chunk))
     return Early(msgpack.encode(batch))
 
 
-def fetch(partition: Partition, request: GetResults) -> list[Raw | None]:
+def get_results(partition: Partition, request: GetResults) -> list[Raw | None]:
     @cache
     def batch(number: int) -> list[Raw]:
         key = keys.results(request.job, request.chunk, number)
         return keys.load(partition, key, list[Raw]) or []
 
     state = keys.load(partition, keys.state(request.job, request.chunk), ChunkState)
-    places = (state and state.places) or []
-    found = (places[offset] if offset < len(places) else -1 for offset in request.offsets)
-    return [batch(at // CHUNK_TASKS)[at % CHUNK_TASKS] if at >= 0 else None for at in found]
+    positions = (state and state.places) or []
+    found = (positions[at] if at < len(positions) else NO_RESULT for at in request.offsets)
+    return [None if at == NO_RESULT else batch(at // CHUNK_TASKS)[at % CHUNK_TASKS] for at in found]

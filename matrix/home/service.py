@@ -7,11 +7,17 @@ from msgspec import DecodeError, msgpack
 from matrix.home import keys, reads
 from matrix.home.catalogue import Catalogue
 from matrix.home.chunks import ChunkHome
-from matrix.home.dependencies import Watches
+from matrix.home.dependencies import ChunkId, DependencyTracker
 from matrix.home.jobs import JobHome
 from matrix.home.permits import PermitServer
 from matrix.model import requests as r
-from matrix.model.peer_messages import ExpectHeldTasks, HeldTasks, WatchChunk
+from matrix.model.peer_messages import (
+    ChunkCodes,
+    ExpectHeldTasks,
+    HeldTasks,
+    PermitRequest,
+    WatchChunk,
+)
 from matrix.model.records import TaskRange
 from matrix.peers import Peers
 from zht.errors import Refused
@@ -30,22 +36,24 @@ class HomeService:
         self._peers = peers
         self._homes: dict[int, _Home] = {}
         self._catalogue: Catalogue | None = None
-        self.watches = Watches(peers)
+        self.watches = DependencyTracker(peers)
         self.on_view()
 
     def on_view(self) -> None:
         self.permit_server = PermitServer(self._peers)
         self.watches.on_view()
         self._reported: set[str] = set()
+        """The nodes whose HeldTasks have arrived in this view."""
         self._expected: set[str] | None = None
-        self._held: dict[tuple[int, int], list[TaskRange]] = {}
+        """The nodes that sent HeldTasks here, once the coordinator has named them."""
+        self._held: dict[ChunkId, list[TaskRange]] = {}
         for home in self._homes.values():
             home.jobs.on_view()
 
-    def on_held_tasks(self, node: str, holdings: HeldTasks) -> None:
-        for job, ranges in holdings.ranges.items():
-            for task_range in ranges:
-                self._held.setdefault((job, task_range.chunk), []).append(task_range)
+    def on_held_tasks(self, node: str, report: HeldTasks) -> None:
+        for job, ranges in report.ranges.items():
+            for tasks in ranges:
+                self._held.setdefault((job, tasks.chunk), []).append(tasks)
         self._reported.add(node)
         self._recover()
 
@@ -65,10 +73,15 @@ class HomeService:
 
     def on_watch(self, node: str, watch: WatchChunk) -> None:
         self.watches.on_watch(node, watch)
-        if watch.is_wanted and (
-            home := self._homes.get(self._peers.home_of(watch.job, watch.chunk))
-        ):
+        home = self._homes.get(self._peers.home_of(watch.job, watch.chunk))
+        if watch.is_wanted and home:
             home.chunks.publish(watch.job, watch.chunk)
+
+    def on_chunk_codes(self, codes: ChunkCodes) -> None:
+        self.watches.on_codes(codes)
+
+    def on_permit_request(self, node: str, request: PermitRequest) -> None:
+        self.permit_server.on_request(node, request)
 
     def on_gain(self, partition: Partition) -> None:
         home = _Home(
@@ -103,27 +116,27 @@ class HomeService:
         jobs, chunks = self._homes[partition.number]
         match request:
             case r.RecordResults():
-                chunks.record(request)
+                chunks.record_results(request)
             case r.PutCounts():
                 jobs.put_counts(request)
             case r.PollSummary():
-                return jobs.wait(request, resent=call.resent)
+                return jobs.poll_summary(request, resent=call.resent)
             case r.Get():
                 return partition.get(request.key)
             case r.Scan():
-                return reads.page(partition, request)
+                return reads.scan(partition, request)
             case r.Append():
                 chunks.append(request)
             case r.PollResults():
-                return reads.collect(partition, request, resent=call.resent)
+                return reads.poll_results(partition, request, resent=call.resent)
             case r.PeekResult():
-                return reads.peek(partition, request, resent=call.resent)
+                return reads.peek_result(partition, request, resent=call.resent)
             case r.GetResults():
-                return reads.fetch(partition, request)
+                return reads.get_results(partition, request)
             case r.GetSpec():
-                return jobs.describe(request)
+                return jobs.get_spec(request)
             case r.CancelWaiting():
-                return chunks.dismiss(request)
+                return chunks.cancel_waiting(request)
             case r.PutSpecs():
                 jobs.put_specs(request)
             case r.Close():
@@ -137,7 +150,7 @@ class HomeService:
             case r.Release():
                 chunks.release(request)
             case r.RecordStart():
-                chunks.starting(request)
+                chunks.record_start(request)
             case r.Commit():
                 jobs.commit(request)
             case r.Cancel():
@@ -155,15 +168,15 @@ class HomeService:
             case r.NewJob():
                 return self._catalogue.new_job(request)
             case r.ClientPresent():
-                return self._catalogue.attend(call.caller, request)
+                return self._catalogue.on_present(call.caller, request)
             case r.ClientLeaves():
-                return self._catalogue.leave(call.caller)
+                return self._catalogue.on_leave(call.caller)
             case r.PutHistory(entry=bytes(entry)):
                 partition.put(keys.HISTORY + request.name, entry)
             case r.PutHistory():
                 partition.remove(keys.HISTORY + request.name)
             case r.GetFollowedJobs():
-                return self._catalogue.owned()
+                return self._catalogue.followed_jobs()
         return None
 
 
@@ -172,7 +185,7 @@ def _erase(partition: Partition, request: r.Erase) -> None:
     if request.only_blobs:
         prefixes = [keys.blob(job)]
     elif partition.get(keys.record(job)) is None:
-        prefixes = [keys.everything(job), keys.open_chunk(job, 0)[:-4], keys.name(job)]
+        prefixes = [keys.everything(job), keys.active_chunk(job), keys.name(job)]
     else:
         raise Refused(f"job {job} has not been forgotten")
     for prefix in prefixes:

@@ -1,4 +1,21 @@
-"""The rules by which the tasks of one chunk change state."""
+"""The rules by which the tasks of one chunk change state. Each changes a ChunkState in place.
+
+    transition        from               to         when
+    begin_generation  inert              WAITING    the job is committed, or the chunk appended
+                      ended, no success  WAITING    the job is retried
+    make_ready        WAITING            PENDING    its parents have succeeded
+    make_all_ready    WAITING            PENDING    the chunk has no parents, and --after is met
+    skip              WAITING            SKIPPED    a parent has not succeeded
+    skip_all          WAITING            SKIPPED    --after can no longer be met
+    cancel_one        WAITING            CANCELLED  its future is cancelled
+    cancel_waiting    WAITING            CANCELLED  a Release carries a cancel that covers it
+    finish            PENDING            final      its holder reports the generation's first result
+    recover           PENDING            PENDING    no node holds it in the new view
+                      PENDING            NODE_LOST  it is a poison task, and its node was lost
+
+A PENDING task has a holder, and a WAITING task has none. So `make_ready`, `make_all_ready` and
+`recover` return the task ranges that the caller must grant to a node.
+"""
 
 import itertools
 import re
@@ -12,7 +29,7 @@ _WAITING = re.compile(b"%c" % StateCode.WAITING)
 
 
 def finish(state: ChunkState, offset: int, generation: int, code: int, attempts: int) -> bool:
-    """Keep the first final result of a task's current generation, and say if this is it."""
+    """Keep the first final result of a task's current generation. Returns whether this was it."""
     if offset >= len(state.codes) or state.codes[offset] != StateCode.PENDING:
         return False
     if generation != state.generations.get(offset, 0):
@@ -27,9 +44,9 @@ def finish(state: ChunkState, offset: int, generation: int, code: int, attempts:
     return True
 
 
-def enter(state: ChunkState, generation: int) -> None:
-    """Begin a generation. The tasks that it is to run start out waiting."""
-    if state.generation < 0:
+def begin_generation(state: ChunkState, generation: int) -> None:
+    """The tasks that the generation is to run start out waiting."""
+    if state.is_inert:
         state.codes = _replaced(state.codes, StateCode.PENDING, StateCode.WAITING)
     state.generation = generation
     if generation > 0 and not state.is_lost:
@@ -43,6 +60,14 @@ def waiting(state: ChunkState) -> list[int]:
     return [match.start() for match in _WAITING.finditer(state.codes)]
 
 
+def cancel_one(state: ChunkState, offset: int) -> bool:
+    """Returns whether the task was waiting, and so has been cancelled."""
+    is_waiting = state.codes[offset] == StateCode.WAITING
+    if is_waiting:
+        state.codes[offset] = StateCode.CANCELLED
+    return is_waiting
+
+
 def cancel_waiting(state: ChunkState, chunk: int, cancels: Cancels) -> None:
     for offset in waiting(state) if cancels != Cancels() else ():
         generation = state.generations.get(offset, 0)
@@ -50,32 +75,32 @@ def cancel_waiting(state: ChunkState, chunk: int, cancels: Cancels) -> None:
             state.codes[offset] = StateCode.CANCELLED
 
 
+def skip(state: ChunkState, offsets: Iterable[int]) -> None:
+    for offset in offsets:
+        if state.codes[offset] == StateCode.WAITING:
+            state.codes[offset] = StateCode.SKIPPED
+
+
 def skip_all(state: ChunkState) -> None:
     state.codes = _replaced(state.codes, StateCode.WAITING, StateCode.SKIPPED)
 
 
-def free_all(state: ChunkState, chunk: int) -> list[TaskRange]:
-    """Returns the tasks that now need a holder, as does `free`."""
-    wanted = _replaced(
+def make_all_ready(state: ChunkState, chunk: int) -> list[TaskRange]:
+    to_grant = _replaced(
         _replaced(state.codes, StateCode.PENDING, StateCode.SUCCEEDED),
         StateCode.WAITING,
         StateCode.PENDING,
     )
     state.codes = _replaced(state.codes, StateCode.WAITING, StateCode.PENDING)
-    return list(_ranges(state, chunk, wanted, Crashes.NONE))
+    return list(_ranges(state, chunk, to_grant, Crashes.NONE))
 
 
-def free(
-    state: ChunkState, chunk: int, ready: Iterable[int], doomed: Iterable[int]
-) -> list[TaskRange]:
-    wanted = bytearray([StateCode.SUCCEEDED]) * len(state.codes)
-    for offset in doomed:
+def make_ready(state: ChunkState, chunk: int, offsets: Iterable[int]) -> list[TaskRange]:
+    to_grant = bytearray([StateCode.SUCCEEDED]) * len(state.codes)
+    for offset in offsets:
         if state.codes[offset] == StateCode.WAITING:
-            state.codes[offset] = StateCode.SKIPPED
-    for offset in ready:
-        if state.codes[offset] == StateCode.WAITING:
-            state.codes[offset] = wanted[offset] = StateCode.PENDING
-    return list(_ranges(state, chunk, wanted, Crashes.NONE))
+            state.codes[offset] = to_grant[offset] = StateCode.PENDING
+    return list(_ranges(state, chunk, to_grant, Crashes.NONE))
 
 
 def _replaced(codes: bytearray, old: int, new: int) -> bytearray:
@@ -89,39 +114,39 @@ def recover(
     was_lost: Callable[[StartedOn], bool],
     crashes: Crashes,
 ) -> list[TaskRange]:
-    """Return the pending tasks that nobody holds.
+    """Returns the pending tasks that no node holds.
 
-    One that was started on a node which was then lost becomes a suspect. Suspects run one to a
-    node, so if that node is lost too, the task is to blame and fails.
+    A task whose start was recorded on a node that was then lost becomes a poison task. A node runs
+    one poison task at a time, so if that node is lost too, the task is to blame and fails.
     """
-    wanted = bytearray(state.codes)
-    for task_range in held:
-        for offset in range(task_range.start, min(task_range.stop, len(wanted))):
-            if task_range.generation == state.generations.get(offset, 0):
-                wanted[offset] = StateCode.SUCCEEDED
-    for offset in [
-        offset for offset, started_on in state.started_on.items() if was_lost(started_on)
-    ]:
+    to_grant = bytearray(state.codes)
+    for tasks in held:
+        for offset in range(tasks.start, min(tasks.stop, len(to_grant))):
+            if tasks.generation == state.generations.get(offset, 0):
+                to_grant[offset] = StateCode.SUCCEEDED
+    for offset in [at for at, node in state.started_on.items() if was_lost(node)]:
         del state.started_on[offset]
-        if wanted[offset] != StateCode.PENDING:
+        if to_grant[offset] != StateCode.PENDING:
             continue
         attempts = state.attempts[offset] = state.attempts.get(offset, 1) + 1
         if offset in state.poison:
             finish(state, offset, state.generations.get(offset, 0), StateCode.NODE_LOST, attempts)
-            wanted[offset] = StateCode.NODE_LOST
+            to_grant[offset] = StateCode.NODE_LOST
         else:
             state.poison.add(offset)
-    return list(_ranges(state, chunk, wanted, crashes))
+    return list(_ranges(state, chunk, to_grant, crashes))
 
 
 def _ranges(
-    state: ChunkState, chunk: int, wanted: bytearray, crashes: Crashes
+    state: ChunkState, chunk: int, to_grant: bytearray, crashes: Crashes
 ) -> Iterator[TaskRange]:
+    """The tasks that are PENDING in `to_grant`, as ranges of tasks with the same history."""
+
     def history(offset: int) -> tuple[int, int, int, Crashes]:
         level = Crashes.POISON if offset in state.poison else crashes
         return state.generations.get(offset, 0), state.attempts.get(offset, 0), 0, level
 
-    for run in _PENDING_RUN.finditer(wanted):
+    for run in _PENDING_RUN.finditer(to_grant):
         if not (state.generations or state.attempts):
             yield TaskRange(chunk, *run.span(), crashes=crashes, spec_id=state.spec_id)
             continue

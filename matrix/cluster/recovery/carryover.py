@@ -43,7 +43,7 @@ class Carryover:
             self.last_job = max(self.last_job, job)
             if key == keys.record(job):
                 self._jobs[job] = msgpack.decode(value, type=Job)
-            elif key == keys.active(job):
+            elif key == keys.active_job(job):
                 self.unfinished.append(job)
             else:
                 self._named.add(job)
@@ -106,7 +106,7 @@ class Carryover:
     def _stop_expecting(self, items: Items) -> None:
         """A growing job's chunk that was lost before its first tally would be awaited for ever."""
         for job in self._jobs.values():
-            if job.open_in_epoch is not None and keys.active(job.id) in items:
+            if job.open_in_epoch is not None and keys.active_job(job.id) in items:
                 summary = msgpack.decode(items[keys.summary(job.id)], type=Summary)
                 # Open, so that the cancel with which the next epoch greets it closes it anew.
                 summary = replace(summary, total=summary.counted, is_open=True)
@@ -130,7 +130,7 @@ class Carryover:
                 items[keys.inputs(job.id, chunk)] = msgpack.encode(
                     Chunk([(start, start + size, 1)])
                 )
-                items[keys.open_chunk(job.id, chunk)] = b""
+                items[keys.active_chunk(job.id, chunk)] = b""
         return items
 
     def _lost_chunks(self, job: Job) -> list[int]:

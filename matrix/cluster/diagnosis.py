@@ -12,9 +12,9 @@ from matrix.model.errors import ClusterError
 from matrix.peers import place_of, places_in
 from zht.view import View
 
-COMPLAINTS_SHOWN = 5
-_SUBJECT = re.compile(r"(?<=^node )\S+")
-_WAY_ON = "`matrix down` and then `matrix up` continue the work."
+ERRORS_SHOWN = 5
+_NODE_NAME = re.compile(r"(?<=^node )\S+")
+_ADVICE = "`matrix down` and then `matrix up` continue the work."
 
 
 class Stopped(ClusterError):
@@ -32,7 +32,10 @@ class Diagnosis:
         self._stuck_since = math.inf
 
     def check(self, view: View) -> None:
-        """A survivor may answer for ever that nothing has changed, so answers prove nothing."""
+        """Raises if the cluster has stopped or cannot go on.
+
+        A surviving node may answer long polls for ever, so answers do not prove that it can go on.
+        """
         epoch = self._epoch
         if not (seen := living(epoch)):
             stopped = (
@@ -40,21 +43,18 @@ class Diagnosis:
                 "`matrix up` continues the rest."
             )
             raise Stopped(explained(stopped, epoch))
-        if self._is_part or (obstacle := _obstacle(view, self._watch.not_silent(seen))) is None:
+        if self._is_part or (reason := _why_stuck(view, self._watch.not_silent(seen))) is None:
             self._stuck_since = math.inf
             return
         # The nodes may be stopping one by one, or have agreed on a view that is not published yet.
         self._stuck_since = min(self._stuck_since, time.monotonic())
         if time.monotonic() - self._stuck_since > self._lease_s:
-            stuck = f"the cluster in {epoch.cluster_dir} cannot go on: {obstacle}.\n{_WAY_ON}"
+            stuck = f"the cluster in {epoch.cluster_dir} cannot go on: {reason}.\n{_ADVICE}"
             raise (Stopped if epoch.is_ordered_to_stop() else ClusterError)(explained(stuck, epoch))
 
     def unreachable(self, view: View) -> ClusterError:
-        alive = {
-            name: heartbeat
-            for name, heartbeat in living(self._epoch).items()
-            if name in view.by_name
-        }
+        seen = living(self._epoch)
+        alive = {name: heartbeat for name, heartbeat in seen.items() if name in view.by_name}
         silent = f"the cluster in {self._epoch.cluster_dir} does not answer"
         is_elsewhere = alive and not any(heartbeat.is_local for heartbeat in alive.values())
         if is_elsewhere and view.members[0].address.startswith("tcp://127."):
@@ -66,26 +66,28 @@ class Diagnosis:
         return ClusterError(
             f"{silent}. It needs a majority of {_voters(view)}, and a copy of every "
             f"partition; still there may be {where or 'none'}.\n"
-            f"If the others are gone for good, {_WAY_ON}"
+            f"If the others are gone for good, {_ADVICE}"
         )
 
 
 def explained(message: str, epoch: Epoch) -> str:
-    """The message, followed by what the daemons that failed have said."""
-    said = epoch.complaints()[:COMPLAINTS_SHOWN]
-    with suppress(ClusterError):  # A damaged view may be what they complain of.
-        if said and (view := epoch.view()):
+    """The message, followed by the errors that failed daemons have logged."""
+    errors = epoch.complaints()[:ERRORS_SHOWN]
+    with suppress(ClusterError):  # A damaged view may be what the errors are about.
+        if errors and (view := epoch.view()):
             known = places_in(view)
-            said = [_SUBJECT.sub(lambda node: str(known.get(node[0], node[0])), s) for s in said]
-    return "\n  ".join([message, *said])
+            errors = [
+                _NODE_NAME.sub(lambda node: str(known.get(node[0], node[0])), s) for s in errors
+            ]
+    return "\n  ".join([message, *errors])
 
 
 def _voters(view: View) -> str:
     return f"its {len(view.voters)} {'voting ' * bool(view.council)}nodes"
 
 
-def _obstacle(view: View, alive: Heartbeats) -> str | None:
-    """No dead node returns within its epoch, so either of these is for good."""
+def _why_stuck(view: View, alive: Heartbeats) -> str | None:
+    """Why the cluster is stuck, if it is. That is final: no dead node returns within its epoch."""
     if not view.is_quorum(alive):
         dead = spelled(place_of(member) for member in view.members if member.name not in alive)
         return f"without {dead} it has no majority of {_voters(view)}"

@@ -23,7 +23,7 @@ from matrix.model.errors import ClusterError
 from zht.keys import Key
 
 FORMAT = 2
-"""The newest. A directory keeps format 1, for earlier releases, until it gets an SQLite store."""
+"""The newest format. A directory keeps 1, for earlier releases, until it gets an SQLite store."""
 _DRAFT, _DISCARDED = "draft-", "discarded-"
 
 
@@ -39,7 +39,7 @@ class Directory:
         """Make the directory if need be, private to its owner. Many may do so at once."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._refuse_foreign()
-        # Listed before its mode is read: a rival makes it private before putting anything in it.
+        # Listed before its mode is read: another creator makes it private before filling it.
         names = os.listdir(self.path)
         if stat.S_IMODE(self.path.stat().st_mode) & 0o077:
             if names and "format" not in names:
@@ -63,7 +63,7 @@ class Directory:
                 os.link(scratch, path)
 
     def _refuse_foreign(self) -> None:
-        """Its owner would get our commands and our environment."""
+        """The directory's owner would get our commands and our environment."""
         if self.path.stat().st_uid != os.geteuid():
             raise ClusterError(f"{self.path} belongs to another user. Choose your own with --dir.")
 
@@ -99,11 +99,11 @@ class Directory:
         return next(iter(self.epochs()), None)
 
     def founded(self) -> Epoch | None:
-        """The newest epoch that has a view, and so holds the table."""
+        """The newest epoch that has a view. Its stores are the table."""
         return next((epoch for epoch in self.epochs() if epoch.view()), None)
 
     def claim(self, after: Epoch | None) -> Epoch | None:
-        """Make the next epoch, unless another process has."""
+        """Make the epoch that follows `after`. None if another process has made it first."""
         epochs = self.path / "epochs"
         epoch = Epoch(epochs / str(after.number + 1 if after else 1))
         # It appears with our heartbeat in it, so nobody can take it for one that has stopped.
@@ -113,7 +113,7 @@ class Directory:
             draft.path.rename(epoch.path)
         except OSError as error:
             shutil.rmtree(draft.path, ignore_errors=True)
-            # The winner has the name, or has swept our draft away.
+            # Another starter has taken the name, or has deleted our draft.
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
                 return None
             raise
@@ -133,7 +133,7 @@ class Directory:
 
 def _discard(path: Path) -> None:
     """Renamed first, so that nobody takes half an epoch for a whole one."""
-    doomed = path.with_name(_DISCARDED + os.urandom(4).hex())
+    discarded = path.with_name(_DISCARDED + os.urandom(4).hex())
     with contextlib.suppress(FileNotFoundError):
-        path.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+        path.rename(discarded)
+    shutil.rmtree(discarded, ignore_errors=True)

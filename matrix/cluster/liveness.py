@@ -1,7 +1,7 @@
 """Which of an epoch's processes are alive.
 
 Unreachable is not down: a process on another host is dead only after its heartbeat has stood still.
-That is timed by the watcher's clock alone.
+That is timed by the observer's clock alone.
 """
 
 import time
@@ -17,36 +17,36 @@ Heartbeats = dict[str, Heartbeat]
 
 
 def living(epoch: Epoch) -> Heartbeats:
-    """The epoch's processes that may be alive, as far as one look can tell."""
+    """The epoch's processes that may be alive, as far as one reading of their heartbeats shows."""
     return {
         name: heartbeat for name, heartbeat in epoch.heartbeats().items() if heartbeat.may_be_alive
     }
 
 
 def stays_silent(epoch: Epoch, seen: Heartbeats, *, accept_loss: bool = False) -> bool:
-    """Whether all that were `seen` are dead. Proving that of another host takes a lease.
+    """Whether all the processes in `seen` are dead. For one on another host this takes a lease.
 
-    Of a node that is away it takes a visit, which brings its files home.
+    For a node with a private part it takes an ssh fetch, which also brings the node's files back.
     """
-    beating = _beating(seen)
-    if any(heartbeat.is_local for heartbeat in beating.values()):
+    shared = _in_shared_directory(seen)
+    if any(heartbeat.is_local for heartbeat in shared.values()):
         return False
-    if beating:
+    if shared:
         timing = Timing(epoch.settings().lease_s)
         deadline = time.monotonic() + timing.silence_s
         while time.monotonic() < deadline:
             time.sleep(timing.ping_s / 10)
-            if _beating(living(epoch)) != beating:
+            if _in_shared_directory(living(epoch)) != shared:
                 return False
-    return beating == seen or gather(epoch, accept_loss=accept_loss)
+    return shared == seen or gather(epoch, accept_loss=accept_loss)
 
 
-def _beating(seen: Heartbeats) -> Heartbeats:
-    return {name: heartbeat for name, heartbeat in seen.items() if not heartbeat.is_away}
+def _in_shared_directory(seen: Heartbeats) -> Heartbeats:
+    return {name: heartbeat for name, heartbeat in seen.items() if not heartbeat.has_private_part}
 
 
 class LivenessWatch:
-    """For a watcher that cannot stop to wait: each look builds on the ones before."""
+    """Like `stays_silent`, for a caller that cannot wait: each call builds on the earlier ones."""
 
     def __init__(self, silence_s: float) -> None:
         self._silence_s = silence_s
@@ -61,6 +61,6 @@ class LivenessWatch:
             name: heartbeat
             for name, heartbeat in seen.items()
             if heartbeat.is_local
-            or heartbeat.is_away
+            or heartbeat.has_private_part
             or now - self._first_seen[heartbeat] < self._silence_s
         }

@@ -1,6 +1,6 @@
-"""`python -m matrix.daemon EPOCH_DIR streams NAME`, or `files HOST`, as a starter launches it.
+"""`python -m matrix.daemon EPOCH_DIR streams NAME`, or `files HOST`, as a starter runs it.
 
-They talk over its standard streams or, if the launcher carries none, through two files.
+The handshake goes over the standard streams or, under srun and pbsdsh, through two files.
 """
 
 import os
@@ -12,7 +12,15 @@ from functools import partial
 from pathlib import Path
 
 from matrix.daemon.epoch import STARTER, Epoch
-from matrix.daemon.handshake import Channel, ChannelClosed, Greeting, Hello, Orders, Search, Target
+from matrix.daemon.handshake import (
+    Channel,
+    ChannelClosed,
+    Endpoint,
+    Greeting,
+    Hello,
+    NodeSetup,
+    RemoteChecks,
+)
 from matrix.daemon.machine import survey
 from matrix.daemon.process import serve
 from matrix.launcher.slurm.daemon_step import leave_step
@@ -23,38 +31,38 @@ STARTER_SILENCE_S = 120.0
 """Well beyond the time for which NFS may go on showing a file that has been replaced."""
 
 
-def _search(line: Channel, epoch: Epoch, search: Search) -> Orders:
+def _run_checks(channel: Channel, epoch: Epoch, checks: RemoteChecks) -> NodeSetup:
     from matrix.daemon.addresses import Beacon, addresses, probe
 
-    beacon = Beacon(addresses(search.listen))
-    line.send(Hello(survey(), os.path.exists(epoch.path / search.mark), tuple(beacon.targets)))
-    line.send(list(probe(line.receive(list[Target])).items()))
-    orders = line.receive(Orders)
+    beacon = Beacon(addresses(checks.listen))
+    channel.send(Hello(survey(), os.path.exists(epoch.path / checks.mark), tuple(beacon.endpoints)))
+    channel.send(list(probe(channel.receive(list[Endpoint])).items()))
+    setup = channel.receive(NodeSetup)
     beacon.close()
-    return orders
+    return setup
 
 
-def _make_part(line: Channel, epoch: Epoch, part: Path) -> Epoch:
+def _make_part(channel: Channel, epoch: Epoch, part: Path) -> Epoch:
     part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if part.parent.stat().st_uid != os.geteuid():  # Its owner could put another key in our way.
+    if part.parent.stat().st_uid != os.geteuid():  # Its owner could swap in another key.
         raise ClusterError(f"{part.parent} belongs to another user. Choose your own with --dir.")
     part.mkdir(mode=0o700)
     try:
-        line.receive_files(part)
+        channel.receive_files(part)
         epoch.within(part).mark_as_part()
     except BaseException:
-        shutil.rmtree(part)  # Nobody would come for half a part, and it has the key.
+        shutil.rmtree(part)  # Nobody would fetch half a part, and it contains the key.
         raise
     return epoch.within(part)
 
 
-def _meet(line: Channel, log: Path, member: Member) -> View:
-    line.send(member)
-    view = line.receive(View)
-    # Whatever launched us may go as soon as we have answered.
+def _get_first_view(channel: Channel, log: Path, member: Member) -> View:
+    channel.send(member)
+    view = channel.receive(View)
+    # The ssh or srun that started us may exit as soon as we have answered.
     with log.open("ab") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
-    line.send(None)
+    channel.send(None)
     with open(os.devnull, "r+b") as null:
         os.dup2(null.fileno(), sys.stdin.fileno())
         os.dup2(null.fileno(), sys.stdout.fileno())
@@ -62,7 +70,10 @@ def _meet(line: Channel, log: Path, member: Member) -> View:
 
 
 def _watch_starter(epoch: Epoch) -> Callable[[], bool]:
-    """Says whether it is still there. One on another host that is killed only stops beating."""
+    """Returns a function that says whether the starter is still there.
+
+    A starter that is killed on another host shows only by its heartbeat standing still.
+    """
     last, since = epoch.heartbeat(STARTER), time.monotonic()
 
     def is_there() -> bool:
@@ -77,8 +88,8 @@ def _watch_starter(epoch: Epoch) -> Callable[[], bool]:
     return is_there
 
 
-def _line_over_files(epoch: Epoch, host: str) -> Channel:
-    ours, theirs = epoch.mail(host)
+def _channel_over_files(epoch: Epoch, host: str) -> Channel:
+    ours, theirs = epoch.handshake_files(host)
     if not os.path.exists(ours):
         raise ClusterError(
             f"this host does not see {epoch.cluster_dir}. The next allocation could not continue "
@@ -90,17 +101,24 @@ def _line_over_files(epoch: Epoch, host: str) -> Channel:
 def main(path: str, medium: str, who: str) -> None:
     os.chdir("/")
     epoch = Epoch(Path(path))
-    line = _line_over_files(epoch, who) if medium == "files" else Channel.over_standard_streams()
-    greeting = line.receive(Greeting)
+    channel = (
+        _channel_over_files(epoch, who) if medium == "files" else Channel.over_standard_streams()
+    )
+    greeting = channel.receive(Greeting)
     leave_step(greeting.variables)
-    if greeting.search:
-        orders = _search(line, epoch, greeting.search)
+    if greeting.checks:
+        setup = _run_checks(channel, epoch, greeting.checks)
     else:
-        line.send(Hello(survey()))
-        orders = line.receive(Orders)
-    if orders.part is not None:
-        epoch = _make_part(line, epoch, Path(orders.part))
-    serve(epoch, greeting.name, orders.settings, partial(_meet, line, epoch.log(greeting.name)))
+        channel.send(Hello(survey()))
+        setup = channel.receive(NodeSetup)
+    if setup.part is not None:
+        epoch = _make_part(channel, epoch, Path(setup.part))
+    serve(
+        epoch,
+        greeting.name,
+        setup.settings,
+        partial(_get_first_view, channel, epoch.log(greeting.name)),
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Finds out which of a host's addresses others can reach.
 
 Connecting proves nothing, as many hosts have the same address on a private bridge. So each host
-answers with a word of its own.
+answers with a random token of its own.
 """
 
 import ipaddress
@@ -11,15 +11,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from matrix.daemon.handshake import Target
+from matrix.daemon.handshake import Endpoint
 
 PROBE_S = 3.0
 
 
 def addresses(listen: str | None) -> list[str]:
-    """This host's, or those that `listen` names: an interface, an address or a network.
+    """This host's addresses, or those that `listen` names: an interface, an address or a network.
 
-    The one that the host's name stands for comes first, and loopback last.
+    The address that the host's name resolves to comes first, and loopback last.
     """
     import psutil
 
@@ -50,41 +50,41 @@ def _is_within(address: str, network: str) -> bool:
 
 
 class Beacon:
-    """Says its word to whoever connects to one of its addresses, until it is closed."""
+    """Sends its token to whoever connects to one of its addresses, until it is closed."""
 
     def __init__(self, candidates: list[str]) -> None:
-        word = os.urandom(8).hex()
+        token = os.urandom(8).hex()
         self._sockets = [socket.create_server((address, 0)) for address in candidates]
-        self.targets = [
-            Target(address, listener.getsockname()[1], word)
+        self.endpoints = [
+            Endpoint(address, listener.getsockname()[1], token)
             for address, listener in zip(candidates, self._sockets, strict=True)
         ]
         for listener in self._sockets:
-            threading.Thread(target=_answer, args=(listener, word), daemon=True).start()
+            threading.Thread(target=_answer, args=(listener, token), daemon=True).start()
 
     def close(self) -> None:
         for listener in self._sockets:
             listener.shutdown(socket.SHUT_RDWR)
 
 
-def _answer(listener: socket.socket, word: str) -> None:
+def _answer(listener: socket.socket, token: str) -> None:
     with listener, suppress(OSError):
         while True:
             with listener.accept()[0] as connection, suppress(OSError):
-                connection.sendall(word.encode())
+                connection.sendall(token.encode())
 
 
-def probe(targets: list[Target]) -> dict[Target, str]:
-    """Those that cannot be reached from here, each with the reason."""
+def probe(endpoints: list[Endpoint]) -> dict[Endpoint, str]:
+    """Returns the endpoints that cannot be reached from here, each with the reason."""
     with ThreadPoolExecutor(128) as threads:
-        reasons = threads.map(_obstacle, targets)
-        return {target: why for target, why in zip(targets, reasons, strict=True) if why}
+        reasons = threads.map(_why_unreachable, endpoints)
+        return {endpoint: why for endpoint, why in zip(endpoints, reasons, strict=True) if why}
 
 
-def _obstacle(target: Target) -> str | None:
+def _why_unreachable(endpoint: Endpoint) -> str | None:
     try:
-        with socket.create_connection((target.address, target.port), PROBE_S) as connection:
-            is_right = connection.recv(len(target.word)) == target.word.encode()
+        with socket.create_connection((endpoint.address, endpoint.port), PROBE_S) as connection:
+            is_right = connection.recv(len(endpoint.token)) == endpoint.token.encode()
     except OSError as error:
         return (error.strerror or str(error)).lower()
     return None if is_right else "another host answers"

@@ -15,19 +15,19 @@ from matrix.model.settings import ClusterSettings
 from zht.view import View
 
 STARTER = "starter"
-"""The name under which the process that starts an epoch heartbeats."""
+"""The name of the heartbeat of the process that starts an epoch."""
 VIEWS_KEPT = 8
-"""Only the last is read. With more, a listing that races with a change still finds one."""
+"""Only the last view is read. Keeping more lets a listing that races with a change find one."""
 
 _VIEW = re.compile(r"view-(\d+)\.json")
-_COMPLAINT = re.compile(r"^matrix: (.*)", re.MULTILINE)
+_ERROR = re.compile(r"^matrix: (.*)", re.MULTILINE)
 
 
 class PrivatePart(Struct, frozen=True):
-    """Where a node keeps its files that does not see the cluster directory."""
+    """Where a node that does not see the cluster directory keeps its files."""
 
     host: str
-    """As ssh takes it."""
+    """The host's name, as ssh takes it."""
     part: str
 
 
@@ -44,14 +44,15 @@ class Epoch:
         return self.path.parent.parent
 
     def within(self, cluster_dir: Path) -> "Epoch":
+        """The same epoch in another cluster directory, such as a private part."""
         return Epoch(cluster_dir / self.path.relative_to(self.cluster_dir))
 
     @property
     def settings_file(self) -> Path:
         return self.path / "settings.json"
 
-    def mail(self, host: str) -> tuple[Path, Path]:
-        """What a starting daemon reads, and what it writes, if it has no standard streams."""
+    def handshake_files(self, host: str) -> tuple[Path, Path]:
+        """The files that a starting daemon reads and writes, if it has no standard streams."""
         return self.path / f"{host}.in", self.path / f"{host}.out"
 
     def store(self, node: str) -> Path:
@@ -61,19 +62,19 @@ class Epoch:
         return self.path / f"{node}.log"
 
     def complaints(self) -> list[str]:
-        """What the daemons that stopped on an error said."""
-        said = []
+        """The errors in the logs of daemons that stopped on one."""
+        errors = []
         for name in sorted(names_in(self.path)):
             if (log := self.path / name).suffix == ".log":
                 with suppress(FileNotFoundError):
                     text = log.read_text(errors="replace")
-                    said += _COMPLAINT.findall(text)
+                    errors += _ERROR.findall(text)
                     if "Traceback" in text:
-                        said.append(f"node {log.stem} crashed: see {log}")
-        return list(dict.fromkeys(said))
+                        errors.append(f"node {log.stem} crashed: see {log}")
+        return list(dict.fromkeys(errors))
 
     def order_stop(self) -> None:
-        """Stops even the daemons that no message can reach. A full disk leaves only messages."""
+        """Stops even the daemons that no message can reach. On a full disk it does nothing."""
         with suppress(OSError):
             (self.path / "stop").touch()
 
@@ -81,12 +82,12 @@ class Epoch:
         return (self.path / "stop").exists()
 
     def mark_cut_off(self) -> None:
-        """The order to stop that follows is given because the allocation is ending."""
+        """Record that the next `order_stop` is given because the allocation is ending."""
         with suppress(OSError):
             (self.path / "cut-off").touch()
 
     def was_cut_off(self) -> bool:
-        """Whether a signal or the allocation's end stopped its nodes, as opposed to its user."""
+        """Whether a signal or the allocation's end stopped the nodes, as opposed to the user."""
         if self.is_ordered_to_stop():
             return (self.path / "cut-off").exists()
         members = view.by_name if (view := self.view()) else {}
@@ -99,17 +100,18 @@ class Epoch:
 
     @property
     def is_part(self) -> bool:
-        """It holds the files of one node that is away, and knows nothing of the others'."""
+        """This is the private part of one node, and has no files of the others."""
         return (self.path / "part").exists()
 
-    def save_away(self, name: str, away: PrivatePart) -> None:
-        save(self.path / f"{name}.away", json.encode(away), durable=True)
+    def save_private_part(self, name: str, part: PrivatePart) -> None:
+        save(self.path / f"{name}.away", json.encode(part), durable=True)
 
-    def forget_away(self, name: str) -> None:
+    def forget_private_part(self, name: str) -> None:
         (self.path / f"{name}.away").unlink()
         sync(self.path)
 
     def away(self) -> dict[str, PrivatePart]:
+        """By node, the private parts that have not been fetched."""
         found = {}
         for file in sorted(names_in(self.path)):
             if (name := file.removesuffix(".away")) != file:
@@ -118,7 +120,7 @@ class Epoch:
         return found
 
     def is_superseded(self) -> bool:
-        """True also if the cluster directory has been deleted."""
+        """Whether there is a newer epoch, or the cluster directory has been deleted."""
         numbers = [int(name) for name in names_in(self.path.parent) if name.isdecimal()]
         return max(numbers, default=None) != self.number
 
@@ -126,7 +128,7 @@ class Epoch:
         save(self.settings_file, json.encode(settings), durable=True)
 
     def settings(self) -> ClusterSettings:
-        """The defaults, until its starter has saved any."""
+        """The defaults, until the starter has saved the settings."""
         path = self.settings_file
         try:
             return json.decode(path.read_bytes(), type=ClusterSettings)
@@ -138,7 +140,7 @@ class Epoch:
             ) from error
 
     def publish(self, view: View) -> None:
-        """No write is acknowledged in a view that is not here, so a restart can trust the last."""
+        """No write is acknowledged in an unsaved view, so a restart can trust the last."""
         if self._view_file(view.number).exists():
             sync(self.path)  # The node that put it there may not have got that far.
             return
@@ -147,7 +149,7 @@ class Epoch:
             self._view_file(number).unlink(missing_ok=True)
 
     def view(self, after: int = 0) -> View | None:
-        """The last one, if it is later than `after`. None until the stores have been seeded."""
+        """The last view, if it is later than `after`. None until the stores have been seeded."""
         while (numbers := self._view_numbers()) and numbers[-1] > after:
             path = self._view_file(numbers[-1])
             try:
@@ -172,16 +174,18 @@ class Epoch:
         save(self.heartbeat_file(name), json.encode(heartbeat), durable=False)
 
     def heartbeats(self) -> dict[str, Heartbeat]:
-        # The starter first. It stops only once its daemons heartbeat, so we find it alive or list
-        # them.
+        # The starter first. It stops only once its daemons have heartbeats, so either we find it
+        # alive or we list theirs.
         found = {STARTER: self.heartbeat(STARTER)}
-        # Those that are away next, since their own heartbeats arrive before they stop counting so.
-        away = {name: Heartbeat.away(where.host) for name, where in self.away().items()}
+        # Private parts next: a node's own heartbeat is fetched before its part is forgotten.
+        private = {name: Heartbeat.of_private_part(part.host) for name, part in self.away().items()}
         for file in sorted(names_in(self.path)):
             if (name := file.removesuffix(".beat")) not in (file, STARTER):
                 found[name] = self.heartbeat(name)
         return {
-            name: heartbeat for name, heartbeat in (found | away).items() if heartbeat is not None
+            name: heartbeat
+            for name, heartbeat in (found | private).items()
+            if heartbeat is not None
         }
 
     def heartbeat(self, name: str) -> Heartbeat | None:

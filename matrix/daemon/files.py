@@ -13,7 +13,7 @@ DESCRIPTORS = 16384
 
 
 def save(path: Path, content: bytes, *, durable: bool) -> None:
-    """Readers see the old content or the new."""
+    """Replace a file atomically: readers see the old content or the new."""
     with scratch_for(path) as scratch:
         scratch.write_bytes(content)
         if durable:

@@ -1,10 +1,15 @@
-"""What a starter and a new daemon say to each other, however the daemon was launched.
+"""The handshake between a starter and a new daemon, however the daemon was started.
 
-    Greeting ->  <- Hello
-    Targets  ->  <- those out of reach, with the reasons (only after a Search)
-    Orders   ->     then, to a daemon that does not see the cluster directory, its files
-                 <- Member
-    View     ->  <- None
+    starter         daemon
+    Greeting    ->
+                <-  Hello
+    Endpoints   ->                  only if the Greeting had RemoteChecks
+                <-  those that it cannot reach, with the reasons
+    NodeSetup   ->
+    files       ->                  only if it is to keep a private part
+                <-  Member
+    View        ->
+                <-  None
 
 Each message is a line of JSON behind a prefix, since login scripts print to the same stream.
 """
@@ -15,7 +20,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
 from matrix.daemon.files import sync
 from matrix.daemon.machine import Machine
@@ -28,37 +33,38 @@ _BLOCK_BYTES = 1 << 20
 _POLL_S, _SLOWEST_POLL_S = 0.02, 1.0
 
 
-class Search(Struct, frozen=True):
+class RemoteChecks(Struct, frozen=True):
     """What a daemon on another host is to find out."""
 
     mark: str
-    """A file in the epoch, which only those see that share the starter's file system."""
+    """The name of a file in the epoch. A daemon that sees it shares the starter's file system."""
     listen: str | None
 
 
 class Greeting(Struct, frozen=True):
     name: str
     variables: dict[str, str]
-    """The batch job's, to replace those of the step that the daemon runs in."""
-    search: Search | None
+    """The batch job's variables, to replace those of the step that the daemon runs in."""
+    checks: RemoteChecks | None = field(name="search")
 
 
-class Target(Struct, frozen=True):
+class Endpoint(Struct, frozen=True):
     address: str
     port: int
-    word: str
+    token: str = field(name="word")
+    """What the right host answers a connection with."""
 
 
 class Hello(Struct, frozen=True):
     machine: Machine
     sees_mark: bool = True
-    targets: tuple[Target, ...] = ()
+    endpoints: tuple[Endpoint, ...] = field(default=(), name="targets")
 
 
-class Orders(Struct, frozen=True):
+class NodeSetup(Struct, frozen=True):
     settings: NodeSettings
     part: str | None = None
-    """The cluster directory to make for itself, if it does not see the starter's."""
+    """Where to keep a private part, if the daemon does not see the cluster directory."""
 
 
 class _Block(Struct, frozen=True):
@@ -93,7 +99,7 @@ class Channel:
 
     @classmethod
     def over_files(cls, incoming: Path, outgoing: Path, is_there: Callable[[], bool]) -> Self:
-        """Each is opened anew every time, as NFS shows another host's writes only then."""
+        """Each file is opened anew every time, as NFS shows another host's writes only then."""
         position = 0
 
         def read() -> bytes:
@@ -107,7 +113,7 @@ class Channel:
                 if line.endswith(b"\n") or not was_there:
                     position += len(line)
                     return line
-                # A large cluster takes long to start, and so its many daemons look seldom.
+                # A large cluster takes long to start, and so its many daemons poll seldom.
                 time.sleep(min(_POLL_S + (time.monotonic() - began) / 10, _SLOWEST_POLL_S))
 
         def write(data: bytes) -> None:
@@ -119,10 +125,10 @@ class Channel:
     def send(self, message: object) -> None:
         self._write(_PREFIX + json.encode(message) + b"\n")
 
-    def receive(self, kind: type[T]) -> T:
+    def receive(self, message_type: type[T]) -> T:
         while (line := self._read()).endswith(b"\n"):
             if _PREFIX in line:
-                return json.decode(line.partition(_PREFIX)[2], type=kind)
+                return json.decode(line.partition(_PREFIX)[2], type=message_type)
         raise ChannelClosed
 
     def send_files(self, root: Path, files: Iterable[Path]) -> None:
@@ -135,7 +141,7 @@ class Channel:
         self.send(None)
 
     def receive_files(self, root: Path) -> list[Path]:
-        """Into an empty directory. They are synced, and only their owner can read them."""
+        """`root` must be empty. The files are synced, and only their owner can read them."""
         files: dict[Path, None] = {}
         block_or_end: Any = _Block | None
         while block := self.receive(block_or_end):

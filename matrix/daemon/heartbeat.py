@@ -1,4 +1,4 @@
-"""A process's sign of life."""
+"""The file by which a process shows that it is alive."""
 
 import os
 import socket
@@ -9,32 +9,32 @@ from msgspec import Struct
 
 
 class Heartbeat(Struct, frozen=True):
-    """Its writer rewrites it with a higher count every ping."""
+    """The process rewrites its heartbeat with a higher count at every ping."""
 
     host: str
     machine: str
     """Equal for processes that can see each other's pids."""
     pid: int
     born: int | None
-    """Tells the process from a later one with its pid."""
+    """The process's start time, which tells it from a later process with the same pid."""
     owns_process: bool = False
-    """The process ends when the writer does."""
+    """The process ends when the writer stops. A daemon inside a test's process does not own it."""
     count: int = 0
     has_stopped: bool = False
     is_cut_off: bool = False
-    """It was stopped by a signal, or by the end of its allocation."""
+    """The writer was stopped by a signal, or by the end of its allocation."""
 
     @classmethod
-    def away(cls, host: str) -> "Heartbeat":
-        """Stands for a node whose heartbeats do not show here."""
+    def of_private_part(cls, host: str) -> "Heartbeat":
+        """Stands in for a node with a private part, whose real heartbeat is not visible here."""
         return cls(host, "", 0, None)
 
     @property
-    def is_away(self) -> bool:
+    def has_private_part(self) -> bool:
         return not self.machine
 
     def __str__(self) -> str:
-        return f"on {self.host}" if self.is_away else f"pid {self.pid} on {self.host}"
+        return f"on {self.host}" if self.has_private_part else f"pid {self.pid} on {self.host}"
 
     @classmethod
     def of_this_process(cls, *, owns_process: bool = False) -> "Heartbeat":
@@ -47,7 +47,7 @@ class Heartbeat(Struct, frozen=True):
 
     @property
     def may_be_alive(self) -> bool:
-        """Exact for a local writer. Of any other, only a clean stop shows at one look."""
+        """Exact for a writer on this machine. For any other, only a clean stop shows at once."""
         if not self.is_local:
             return not self.has_stopped
         return _born(self.pid) == self.born and (self.owns_process or not self.has_stopped)

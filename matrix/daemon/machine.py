@@ -20,17 +20,17 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 class Machine(Struct, frozen=True):
     host: str
     cpu_ids: list[int]
-    """By NUMA node and core, so that neighbours in the list are neighbours in the machine."""
+    """Sorted by NUMA node and core, so that neighbours in the list are close in the machine."""
     cores: int
-    """Fewer than `cpu_ids` if the rest are shared with others."""
+    """Fewer than `cpu_ids` has, if a cgroup's quota or the allocation allows only part of them."""
     memory_bytes: int
     gpu_ids: list[str]
     gpu_variable: str | None
-    """What names the GPUs. Without one, they are the devices that can be opened."""
+    """The variable that names the GPUs. Without one, they are the devices that can be opened."""
     slurm_node: str | None = None
     numa_nodes: tuple[NumaNode, ...] = ()
     installed_cores: int | None = None
-    """Those that this process may not use included."""
+    """All of the machine's cores, including those that this process may not use."""
 
 
 def survey() -> Machine:

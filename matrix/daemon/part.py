@@ -1,6 +1,6 @@
-"""`python -m matrix.daemon.part EPOCH_DIR NAME`: hands over the files of a node's private part.
+"""`python -m matrix.daemon.part EPOCH_DIR NAME`: serves the files of a node's private part.
 
-It serves requests on its standard streams, over ssh, whether or not the node's daemon lives.
+It answers requests on its standard streams, over ssh, whether or not the node's daemon is alive.
 """
 
 import os
@@ -21,22 +21,22 @@ STOP_S = 30.0
 _POLL_S = 0.02
 
 
-class Collect(Struct, frozen=True, tag="Collect"):
-    """Answered by whether the daemon lives, and if it does not, by all that it has left."""
+class FetchAll(Struct, frozen=True, tag="Collect"):
+    """The answer is whether the daemon is alive. If it is not, all of its files follow."""
 
     stop: bool
 
 
-class Read(Struct, frozen=True, tag="Read"):
-    """Answered by the file of output, if it is there."""
+class FetchOutput(Struct, frozen=True, tag="Read"):
+    """The answer is the output file, if it is there."""
 
     job: int
     name: str
 
 
-class Remove(Struct, frozen=True, tag="Remove"):
+class RemoveFiles(Struct, frozen=True, tag="Remove"):
     job: int | None
-    """Its output, or with None the whole part."""
+    """The job whose output to remove. None removes the whole part."""
 
 
 def _is_alive(epoch: Epoch, name: str) -> bool:
@@ -47,13 +47,13 @@ def _is_alive(epoch: Epoch, name: str) -> bool:
     return heartbeat.is_local or epoch.heartbeat(name) != heartbeat
 
 
-def _collect(line: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
+def _send_all(channel: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
     if stop:
         epoch.order_stop()
         deadline = time.monotonic() + STOP_S
         while _is_alive(epoch, name) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
-    line.send(is_alive := _is_alive(epoch, name))
+    channel.send(is_alive := _is_alive(epoch, name))
     if not is_alive:
         store = epoch.store(name)
         files = [
@@ -62,29 +62,29 @@ def _collect(line: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
             *(store / file for file in names_in(store)),
             *epoch.cluster_dir.glob("output/*/*"),
         ]
-        line.send_files(epoch.cluster_dir, filter(Path.is_file, files))
+        channel.send_files(epoch.cluster_dir, filter(Path.is_file, files))
 
 
 def main(path: str, name: str) -> None:
-    epoch, line = Epoch(Path(path)), Channel.over_standard_streams()
+    epoch, channel = Epoch(Path(path)), Channel.over_standard_streams()
     part = epoch.cluster_dir
     if not epoch.is_part:
-        # It may have had the only word of a view, so the other copies cannot be trusted blindly.
+        # It may have had the only record of a view, so the other copies cannot be trusted blindly.
         sys.exit(f"{part} is gone")
     while True:
-        match line.receive(Collect | Read | Remove):  # type: ignore[arg-type]
-            case Collect(stop):
-                _collect(line, epoch, name, stop=stop)
-            case Read(job, file):
+        match channel.receive(FetchAll | FetchOutput | RemoveFiles):  # type: ignore[arg-type]
+            case FetchAll(stop):
+                _send_all(channel, epoch, name, stop=stop)
+            case FetchOutput(job, file):
                 output = part / "output" / str(job) / file
-                line.send_files(part, filter(Path.is_file, [output]))
-            case Remove(None):
+                channel.send_files(part, filter(Path.is_file, [output]))
+            case RemoveFiles(None):
                 shutil.rmtree(os.path.realpath(epoch.store(name)), ignore_errors=True)
                 shutil.rmtree(part, ignore_errors=True)
-                line.send(None)
-            case Remove(job):
+                channel.send(None)
+            case RemoveFiles(job):
                 shutil.rmtree(part / "output" / str(job), ignore_errors=True)
-                line.send(None)
+                channel.send(None)
 
 
 if __name__ == "__main__":

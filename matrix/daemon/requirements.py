@@ -1,4 +1,7 @@
-"""What launchers need of a host, checked before its node joins a cluster."""
+"""What launchers need of a host, checked before its node joins a cluster.
+
+It is apart from `machine`, which clients import too, to spare them the launcher's imports.
+"""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""A node's store in the cluster directory: its format, and its stay on the node's own disk."""
+"""A node's store in the cluster directory: its format, and moving it to the node's own disk."""
 
 import shutil
 import tempfile
@@ -11,8 +11,8 @@ from novht.engines import for_new_store
 def declare_format(cluster_dir: Path) -> None:
     """Raise the directory's format to that of the stores which this process would create.
 
-    Call it first. A release that cannot read a store takes it for lost, and `--accept-loss` would
-    delete it, so that release must refuse the whole directory.
+    Call this before creating one. A release that cannot read a store takes it for lost, and
+    `--accept-loss` would delete it, so that release must refuse the whole directory.
     """
     file, needed = cluster_dir / "format", for_new_store().FORMAT
     if int(file.read_bytes()) < needed:
@@ -20,7 +20,7 @@ def declare_format(cluster_dir: Path) -> None:
 
 
 def take_out(store: Path, disk: Path) -> None:
-    """A link takes its place in the epoch."""
+    """Move the store to the node's own disk, and leave a symbolic link in its place."""
     disk.mkdir(parents=True, exist_ok=True)
     local = Path(tempfile.mkdtemp(dir=disk, prefix=f"matrix-{store.name}-"))
     if store.exists():
@@ -32,7 +32,7 @@ def take_out(store: Path, disk: Path) -> None:
 
 
 def put_back(store: Path) -> None:
-    """It must be closed. If it never was taken out, nothing happens."""
+    """Undo `take_out`, if that was done. The store must be closed."""
     if store.is_symlink():
         local, draft = store.readlink(), store.with_suffix(".returning")
         _copy(local, draft)

@@ -29,7 +29,7 @@ def gpu_devices() -> list[Device]:
 def numa_nodes(
     cpu_ids: Sequence[int], gpu_ids: Sequence[str], devices: Sequence[Device]
 ) -> tuple[NumaNode, ...]:
-    """Where these CPUs and GPUs are. With no word from the kernel, that is one node."""
+    """Where these CPUs and GPUs are. If the kernel does not say, all are in one NUMA node."""
     system = ROOT / "sys/devices/system"
     node_of = {
         cpu: int(directory.name.removeprefix("node"))
@@ -41,17 +41,17 @@ def numa_nodes(
         threads = expand_numbers(_read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
         core = min(threads, default=cpu)
         cores.setdefault(node_of.get(cpu, 0), {}).setdefault(core, []).append(cpu)
-    places = _places(devices)
+    gpu_nodes = _numa_nodes_by_gpu(devices)
     return tuple(
         NumaNode(
             tuple(map(tuple, cores[node].values())),
-            tuple(gpu for gpu in gpu_ids if places.get(gpu) == node),
+            tuple(gpu for gpu in gpu_ids if gpu_nodes.get(gpu) == node),
         )
         for node in sorted(cores)
     )
 
 
-def _places(devices: Sequence[Device]) -> Mapping[str, int]:
+def _numa_nodes_by_gpu(devices: Sequence[Device]) -> Mapping[str, int]:
     """Each GPU's NUMA node, by its number and by its UUID."""
     return {
         name: device.numa_node
@@ -74,7 +74,7 @@ def _nvidia_devices() -> list[Device]:
 
 
 def _amd_devices() -> list[Device]:
-    """ROCm numbers them as its topology does, which lists processors too."""
+    """ROCm numbers GPUs in the order of its topology, which lists processors too."""
     devices = []
     nodes = ROOT.glob("sys/class/kfd/kfd/topology/nodes/*")
     for node in sorted(nodes, key=lambda node: int(node.name)):

@@ -18,7 +18,7 @@ from tests.conftest import PATIENCE_S, until
 from tests.faults.support import Gate, await_death, daemons, epoch, family, is_dead, lines
 from zht.net import shell
 
-HELD = "echo {} >> starts; flock -s gate true"
+BLOCKED = "echo {} >> starts; flock -s gate true"
 
 
 @pytest.fixture
@@ -37,12 +37,12 @@ def succeed(processes):
 def test_racing_ups_start_one_cluster(matrix):
     ends = succeed([matrix.start("up", "--json") for _ in range(4)])
     assert len({printed for printed, _ in ends}) == 1
-    assert sum("already up" in said for _, said in ends) == 3
+    assert sum("already up" in stderr for _, stderr in ends) == 3
     assert os.listdir(matrix.dir / "epochs") == ["1"]
 
 
 def test_racing_runs_share_one_cluster(matrix, gate):
-    runs = [matrix.start("run", "--cores", 4, HELD, ":::", number) for number in range(4)]
+    runs = [matrix.start("run", "--cores", 4, BLOCKED, ":::", number) for number in range(4)]
     until(lambda: len(lines(matrix.cwd / "starts")) == 4, "every run's task")
     assert os.listdir(matrix.dir / "epochs") == ["1"]
     processes = family(daemons(matrix).values())
@@ -56,7 +56,7 @@ def test_runs_that_meet_starting_and_stopping_clusters_lose_no_job(matrix):
     assert [job["succeeded"] for job in matrix.json("status")] == [1] * 5
 
 
-def test_a_cluster_that_is_founded_while_a_client_looks_is_joined(matrix, monkeypatch):
+def test_a_cluster_that_is_bootstrapped_while_a_client_looks_is_joined(matrix, monkeypatch):
     directory = Directory(matrix.dir)
     starter = begin_epoch(directory, None, {}, 1, ClusterSettings())
     new_epoch = starter.__enter__()
@@ -94,18 +94,18 @@ def test_down_stops_a_cluster_that_is_still_starting(matrix):
 @pytest.mark.slow
 def test_a_temporary_cluster_pauses_old_jobs_takes_new_ones_and_then_stops(matrix, gate):
     matrix("up", "--cores", 1)
-    matrix("submit", HELD, ":::", "old")
+    matrix("submit", BLOCKED, ":::", "old")
     matrix("down")
     (matrix.cwd / "starts").unlink(missing_ok=True)
 
-    first = matrix.start("run", "--cores", 3, HELD, ":::", "first")
+    first = matrix.start("run", "--cores", 3, BLOCKED, ":::", "first")
     until(lambda: lines(matrix.cwd / "starts"))
     processes = family(daemons(matrix).values())
     later = Gate(matrix.cwd / "later")
     matrix("submit", "echo later >> starts; flock -s later true")
     gate.open()
-    [(_, said)] = succeed([first])
-    assert "paused" in said
+    [(_, stderr)] = succeed([first])
+    assert "paused" in stderr
     assert not is_dead(processes[0])  # It has no client, but a job.
     later.open()
     await_death(processes)
@@ -131,9 +131,9 @@ def test_a_daemon_that_cannot_start_shows_its_stderr_and_loses_nothing(matrix, e
     (matrix.cwd / "broken").mkdir()
     (matrix.cwd / "broken" / "uvloop.py").write_text("raise SystemExit('libuv is missing')")
     broken = matrix.env | {"PYTHONPATH": str(matrix.cwd / "broken")}
-    said = matrix("up", "--local-nodes", 2, env=broken, status=3).stderr
-    assert re.search("node n[01] did not start", said)
-    assert "libuv is missing" in said
+    stderr = matrix("up", "--local-nodes", 2, env=broken, status=3).stderr
+    assert re.search("node n[01] did not start", stderr)
+    assert "libuv is missing" in stderr
     matrix("up")
     assert len(matrix.json("status")) == earlier
 

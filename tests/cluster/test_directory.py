@@ -57,20 +57,20 @@ def test_racing_creators_agree_on_one_key(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["epochs", "format", "key"]
 
 
-def test_of_racing_claims_one_wins(tmp_path):
+def test_of_racing_starters_one_gets_the_epoch(tmp_path):
     directory = Directory(tmp_path / "c")
     directory.create()
 
-    def claim():
+    def start():
         if epoch := directory.claim(None):
             directory.sweep(epoch)
         return epoch
 
-    assert [epoch.number for epoch in at_once(claim) if epoch] == [1]
+    assert [epoch.number for epoch in at_once(start) if epoch] == [1]
     assert os.listdir(directory.path / "epochs") == ["1"]
 
 
-def test_a_late_claim_cannot_reuse_the_number_of_a_deleted_epoch(tmp_path):
+def test_a_late_starter_cannot_reuse_the_number_of_a_deleted_epoch(tmp_path):
     directory = Directory(tmp_path / "c")
     directory.create()
     directory.sweep(directory.claim(directory.claim(None)))

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from matrix.cluster.bootstrap.shape import Grant, Shape
+from matrix.cluster.bootstrap.shape import Allotment, Shape
 from matrix.daemon import machine, topology
 from matrix.launcher.process.gpus import VARIABLES
 from matrix.model.resources import CORES, GPUS, Amount
@@ -65,8 +65,8 @@ def add_amd(root):
 
 
 def taker():
-    ledger = SlotAllocator(Shape().divide()[0])
-    return ledger, lambda cpus, gpus=0: ledger.take(Amount({CORES: cpus, GPUS: gpus}))
+    allocator = SlotAllocator(Shape().divide()[0])
+    return allocator, lambda cpus, gpus=0: allocator.take(Amount({CORES: cpus, GPUS: gpus}))
 
 
 def spread(places, slot):
@@ -81,7 +81,7 @@ def test_a_task_has_whole_cores_of_one_socket(places):
     assert [spread(places, slot) for slot in slots] == [(1, 3), (1, 2), (1, 1), (1, 2)]
 
 
-def test_a_task_that_no_socket_holds_takes_the_fewest_cores(places):
+def test_a_task_that_fits_no_socket_takes_the_fewest_cores(places):
     _, take = taker()
     assert spread(places, take(10)) == (2, 5)
 
@@ -127,35 +127,37 @@ def test_two_nodes_on_one_machine_have_a_socket_each(places, tmp_path):
         assert [GPU_SOCKETS[gpu] for gpu in node.gpu_ids] == [socket, socket]
 
 
-def test_no_cpu_is_given_twice_and_a_task_spans_sockets_only_if_none_holds_it(places, tmp_path):
+def test_no_cpu_is_given_twice_and_a_task_spans_sockets_only_if_it_fits_none(places, tmp_path):
     add_nvidia(tmp_path)
-    (ledger, take), draw, slots = taker(), random.Random(1), []
+    (allocator, take), draw, slots = taker(), random.Random(1), []
     for _ in range(500):
         cpus, gpus = draw.randint(1, 9), draw.randint(0, 2)
-        while not ledger.free // Amount({CORES: cpus, GPUS: gpus}):
-            ledger.release(slots.pop(draw.randrange(len(slots))))
+        while not allocator.free // Amount({CORES: cpus, GPUS: gpus}):
+            allocator.release(slots.pop(draw.randrange(len(slots))))
         free = places.keys() - {cpu for slot in slots for cpu in slot.cpu_ids}
         slots.append(slot := take(cpus, gpus))
         assert len(set(slot.cpu_ids) & free) == cpus
         most = max(sum(places[cpu][0] == socket for cpu in free) for socket in range(2))
         assert spread(places, slot)[0] == 1 + (cpus > most)
-        held = [gpu for one in slots for gpu in one.gpu_ids]
-        assert (len(slot.gpu_ids), len(held)) == (gpus, len(set(held)))
+        taken = [gpu for one in slots for gpu in one.gpu_ids]
+        assert (len(slot.gpu_ids), len(taken)) == (gpus, len(set(taken)))
 
 
 @pytest.mark.parametrize(
-    ("grant", "gpus"),
+    ("allotment", "gpus"),
     [
-        (Grant(16), "0123"),
-        (Grant(8), ""),
-        (Grant(8, has_all_gpus=True), "0123"),
-        (Grant(16, has_all_gpus=False), ""),
-        (Grant(8, gpus=2, gpu_ids=("3", "1")), "13"),
-        (Grant(8, gpus=4, gpu_ids=("4", "5", "6", "7")), "0123"),
-        (Grant(8, gpus=5, gpu_ids=("3", "4", "5", "6", "7")), "0123"),
+        (Allotment(16), "0123"),
+        (Allotment(8), ""),
+        (Allotment(8, has_all_gpus=True), "0123"),
+        (Allotment(16, has_all_gpus=False), ""),
+        (Allotment(8, gpus=2, gpu_ids=("3", "1")), "13"),
+        (Allotment(8, gpus=4, gpu_ids=("4", "5", "6", "7")), "0123"),
+        (Allotment(8, gpus=5, gpu_ids=("3", "4", "5", "6", "7")), "0123"),
     ],
 )
-def test_gpus_that_no_variable_names_are_taken_if_they_are_the_jobs(places, tmp_path, grant, gpus):
+def test_gpus_that_no_variable_names_are_taken_if_they_are_the_jobs(
+    places, tmp_path, allotment, gpus
+):
     add_nvidia(tmp_path)
-    [node] = Shape().divide(machine=grant.limit(machine.survey()))
+    [node] = Shape().divide(machine=allotment.limit(machine.survey()))
     assert sorted(node.gpu_ids) == list(gpus)

@@ -98,11 +98,11 @@ class Box:
     def __init__(self, matrix, name):
         self.name = name
         self._env = matrix.env
-        self._holder = subprocess.Popen(
+        self._unshare = subprocess.Popen(
             [*_UNSHARE, "bash", "-c", "echo; read"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
-        assert self._holder.stdout.readline()
-        [self._init] = psutil.Process(self._holder.pid).children()
+        assert self._unshare.stdout.readline()
+        [self._init] = psutil.Process(self._unshare.pid).children()
         self.pid = self._init.pid
         self._enter = ["nsenter", f"-t{self.pid}", "-n", "-u", "-m", "-p", "env", "-C", matrix.cwd]
         self.options = python_under(matrix.cwd / f"on-{name}", *self._enter)
@@ -122,7 +122,7 @@ class Box:
         return found
 
     def close(self):
-        self._holder.communicate()
+        self._unshare.communicate()
 
 
 class Slurm(Box):

@@ -4,7 +4,7 @@ import pytest
 
 
 @pytest.mark.slow
-def test_run_names_a_node_that_was_set_aside(matrix):
+def test_run_names_a_node_that_was_excluded(matrix):
     script = "[ $MATRIX_NODE != n1 ] && sleep 0.1; exit $? # on one node it fails at once"
     shape = ("--local-nodes", 4, "--cores", 1)
     said = matrix("run", *shape, "--quiet", "--array", "1-200", script, status=1).stderr

@@ -14,7 +14,9 @@ from tests.faults.support import daemons, lines
 TEMPLATE = Path(__file__).parents[2] / "deploy/matrix.pbs"
 UP = ("up", "--listen", "127.0.0.1")
 RUN = ("run", "--local-nodes", 1, "--cores", 1)
-OBLIGING = "trap 'echo >> saved; exit 0' TERM; echo >> starts; until flock -s gate true; do :; done"
+SAVES_ON_TERM = (
+    "trap 'echo >> saved; exit 0' TERM; echo >> starts; until flock -s gate true; do :; done"
+)
 # The program gets no input, and little of the caller's environment.
 PBSDSH = """
 [[ $1 == -n && $3 == -- ]] || exit 1
@@ -64,7 +66,7 @@ def test_a_host_that_does_not_see_the_directory_says_so(matrix, pbs):
 
 
 def test_sigterm_to_run_leaves_the_job_to_the_next_allocation(matrix, pbs, gate):
-    client = matrix.start(*RUN, OBLIGING)
+    client = matrix.start(*RUN, SAVES_ON_TERM)
     until(lambda: lines(matrix.cwd / "starts"))
     client.terminate()
     assert "tasks remain" in client.communicate(timeout=PATIENCE_S)[1]
@@ -76,7 +78,7 @@ def test_sigterm_to_run_leaves_the_job_to_the_next_allocation(matrix, pbs, gate)
 
 @pytest.mark.parametrize(("how", "status"), [("SIGTERM", 4), ("down", 3)])
 def test_a_cluster_that_is_cut_off_is_told_from_one_that_is_stopped(matrix, gate, how, status):
-    client = matrix.start(*RUN, ":::", "false", OBLIGING)
+    client = matrix.start(*RUN, ":::", "false", SAVES_ON_TERM)
     until(lambda: lines(matrix.cwd / "starts"))
     if how == "down":
         matrix("down")
@@ -91,15 +93,17 @@ def test_no_cluster_starts_within_the_margin(matrix, pbs):
 
 
 @pytest.mark.slow
-def test_the_end_interrupts_tasks_at_no_cost_and_starts_no_doomed_one(matrix, pbs, gate):
+def test_the_end_interrupts_tasks_at_no_cost_and_starts_none_that_would_not_finish(
+    matrix, pbs, gate
+):
     pbs(used_s=3540 - 20)
     matrix(*UP)
-    matrix("submit", "--retries", 1, "--restartable", "--timeout", "2h", OBLIGING)
-    doomed = matrix("run", "--timeout", "1m", "touch doomed", status=4)
-    assert "none would finish" in doomed.stderr
+    matrix("submit", "--retries", 1, "--restartable", "--timeout", "2h", SAVES_ON_TERM)
+    too_long = matrix("run", "--timeout", "1m", "touch started", status=4)
+    assert "none would finish" in too_long.stderr
     matrix("wait", 1, status=4)
     assert len(lines(matrix.cwd / "saved")) == 1
-    assert not (matrix.cwd / "doomed").exists()
+    assert not (matrix.cwd / "started").exists()
     assert [job["ready"] for job in matrix.json("status")] == [1, 1]
 
     gate.open()

@@ -23,13 +23,13 @@ echo done $1
 
 
 def test_a_cancelled_job_is_finished_by_another_on_other_nodes(matrix, slurm, gate):
-    # The first twelve to start finish, and the next three hold the three cores.
+    # The first twelve to start finish, and the next three occupy the three cores.
     write_program(matrix.cwd / "task", TASK)
     (matrix.cwd / "commands.txt").write_text("".join(f"./task {n}\n" for n in range(20)))
     run = "matrix run --file commands.txt --resume"
     spanning = "matrix run --nodes 2 'echo $MATRIX_RANK $SLURMD_NODENAME >> ranks'"
     first = slurm.submit(f"{spanning}\nexec {run}", "--nodelist=a,b", "-N2", "--exclusive", "-t10")
-    until(lambda: len(lines(matrix.cwd / "starts")) == 15, "every core to hold a task")
+    until(lambda: len(lines(matrix.cwd / "starts")) == 15, "every core to run a task")
     until(lambda: matrix.json("status", 2, **slurm.options)[0]["succeeded"] == 12, "the results")
     assert {line.split()[1] for line in lines(matrix.cwd / "starts")} == {"a", "b"}
     assert sorted(line.split()[1] for line in lines(matrix.cwd / "ranks")) == ["a", "b"]
@@ -91,7 +91,7 @@ def test_one_step_has_every_daemon_and_outlives_one_of_them(matrix, slurm, gate,
         matrix nodes
         matrix down"""
     job = slurm.submit(script, "-N3", "--exclusive", "--mem=0", "--no-kill")
-    until(lambda: len(lines(matrix.cwd / "starts")) == 4, "every core to hold a task")
+    until(lambda: len(lines(matrix.cwd / "starts")) == 4, "every core to run a task")
     if loss == "daemon":
         kill(*slurm.processes("files b"))
     else:
@@ -123,10 +123,10 @@ def test_a_daemon_that_cannot_start_ends_the_step_and_is_named(matrix, slurm):
 def test_a_task_may_call_mpirun(slurm, mpirun):
     if not shutil.which(mpirun.split()[0]):
         pytest.skip(f"{mpirun.split()[0]} is not installed")
-    script = f"matrix run '{mpirun} -n 2 echo alone' && matrix run --ranks 2 {mpirun} echo team"
+    script = f"matrix run '{mpirun} -n 2 echo alone' && matrix run --ranks 2 {mpirun} echo together"
     status, said = slurm.finish(slurm.submit(script, "--nodelist=b,c", "-N2"))
     assert status == 0, said
-    assert (said.split().count("alone"), said.split().count("team")) == (2, 2)
+    assert (said.split().count("alone"), said.split().count("together")) == (2, 2)
 
 
 def test_the_template_resubmits_itself_when_time_runs_out_but_not_when_cancelled(

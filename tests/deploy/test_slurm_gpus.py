@@ -31,9 +31,12 @@ def slurm(start_slurm):
 
 
 def given(details):
-    shares = re.findall(r"Nodes=(\S+) CPU_IDs.*IDX:([\d,-]+)", details)
+    allotted = re.findall(r"Nodes=(\S+) CPU_IDs.*IDX:([\d,-]+)", details)
     return {
-        f"{n} {gpu}" for nodes, ids in shares for n in expand(nodes) for gpu in expand_numbers(ids)
+        f"{n} {gpu}"
+        for nodes, ids in allotted
+        for n in expand(nodes)
+        for gpu in expand_numbers(ids)
     }
 
 
@@ -70,12 +73,12 @@ def test_tasks_have_exactly_the_jobs_gpus_and_never_share_one(matrix, slurm, opt
 
 
 def test_the_ranks_of_srun_have_their_tasks_gpus(matrix, slurm):
-    # Each node's first GPU is held by a task, so the next task has other ones than Slurm's choice.
+    # Each node's first GPU is taken by a task, so the next task has other ones than Slurm's choice.
     show = "sh -c 'echo $0 $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES >> seen'"
     script = f"""set -e
         matrix up --cores 3
-        matrix submit --ranks 2 --ranks-per-node 1 --gpus 1 'echo >> held; sleep 600'
-        until (($(cat held | wc -l) == 2)); do sleep 0.02; done
+        matrix submit --ranks 2 --ranks-per-node 1 --gpus 1 'echo >> taken; sleep 600'
+        until (($(cat taken | wc -l) == 2)); do sleep 0.02; done
         matrix run --ranks 3 --ranks-per-node 2 --gpus 2 srun {show} all
         matrix run --ranks 4 --ranks-per-node 2 --gpus 2 srun --gpus-per-task=1 {show} each
         matrix down"""

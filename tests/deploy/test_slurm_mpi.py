@@ -42,9 +42,9 @@ def test_an_allreduce_is_right_by_each_route_that_works_and_fails_by_the_others(
         assert not succeeded or len(set(matrix.json("tasks", job)[0]["hosts"])) == 2
 
 
-@pytest.mark.parametrize(("kind", "plugin"), [("cray", "cray_shasta"), ("pmix", "pmix")])
-def test_srun_starts_a_stand_in_that_only_the_sites_launcher_can(matrix, slurm, kind, plugin):
-    program = mpis.build_stand_in(kind, matrix.cwd)
+@pytest.mark.parametrize(("mpi", "plugin"), [("cray", "cray_shasta"), ("pmix", "pmix")])
+def test_srun_starts_a_stand_in_that_only_the_sites_launcher_can(matrix, slurm, mpi, plugin):
+    program = mpis.build_stand_in(mpi, matrix.cwd)
     [(succeeded, said)] = run_each(matrix, slurm, [f"srun --mpi={plugin} {program}"])
     ranks = sorted(line for line in said.splitlines() if line.startswith("rank"))
     assert (succeeded, ranks) == (True, [f"rank {n} of 3" for n in range(3)]), said

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.slow
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 UP = ("up", "--hosts", "host[1-3]", "--cores", 1)
-HELD = "echo {} >> starts; flock -s gate true; echo {}"
+BLOCKED = "echo {} >> starts; flock -s gate true; echo {}"
 LARGE = "".join(f"{n}\n" for n in range(1, 20001))
 
 
-def test_hosts_with_private_directories_run_a_job_and_hand_everything_back(matrix, hosts, gate):
+def test_hosts_with_private_parts_run_a_job_and_everything_is_fetched_back(matrix, hosts, gate):
     hosts.make_private()
     (matrix.cwd / "hostfile").write_text("host1\nhost[2-3]\n")
     hosts.head.run(f"{DEPLOY}/start.sh hostfile --cores 1")
@@ -36,7 +36,7 @@ def test_hosts_with_private_directories_run_a_job_and_hand_everything_back(matri
         "    print(pool.submit(len, pool.submit(bytes, 99999)).result())"
     )
     assert hosts.head.run(f"{sys.executable} -c '{program}'") == "99999"
-    hosts("submit", "--array", "1-6", HELD)
+    hosts("submit", "--array", "1-6", BLOCKED)
     until(lambda: len(lines(matrix.cwd / "starts")) == 3, "a task on each host")
 
     hosts.head.run(f"{DEPLOY}/stop.sh")
@@ -58,7 +58,7 @@ def test_private_hosts_are_not_taken_for_dead_until_they_are_seen_to_be(matrix, 
     hosts.make_private()
     hosts(*UP)
     hosts("run", "true")
-    hosts("submit", "--array", "1-3", HELD)
+    hosts("submit", "--array", "1-3", BLOCKED)
     until(lambda: len(lines(matrix.cwd / "starts")) == 3, "a task on each host")
     kill(*hosts.left_running())
     hosts.hosts[1].run("mv .matrix/part-* .matrix/mislaid")
@@ -79,7 +79,7 @@ def test_private_hosts_are_not_taken_for_dead_until_they_are_seen_to_be(matrix, 
 def test_a_job_and_its_cluster_outlive_a_private_host(matrix, hosts, gate):
     hosts.make_private()
     hosts(*UP, "--lease", "2s")
-    client = matrix.start("run", "--array", "1-6", HELD, **hosts.head.options)
+    client = matrix.start("run", "--array", "1-6", BLOCKED, **hosts.head.options)
     until(lambda: len(lines(matrix.cwd / "starts")) == 3, "a task on each host")
     kill(*hosts.hosts[0].processes())
     gate.open()

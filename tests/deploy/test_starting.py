@@ -28,17 +28,14 @@ from tests.mpis import installed
 # As on a real host, the command outlives the ssh, and a start-up file has had its say.
 SSH = """printf 'Welcome\\n\\xff no newline'; env -i sh -c "${@: -1}" <&0 & wait"""
 REMOTE = (
-    *(
-        "matrix.cluster.batch.allocation",
-        "matrix.cluster.bootstrap.remote_commands",
-        "matrix.cluster.bootstrap.network",
-    ),
-    *(
-        "matrix.cluster.bootstrap.remote",
-        "matrix.cluster.recovery.ssh_fetch",
-        "matrix.formats.hosts",
-    ),
-    *("matrix.daemon.addresses", "matrix.daemon.part"),
+    "matrix.cluster.batch.allocation",
+    "matrix.cluster.bootstrap.network",
+    "matrix.cluster.bootstrap.remote",
+    "matrix.cluster.bootstrap.remote_commands",
+    "matrix.cluster.recovery.ssh_fetch",
+    "matrix.daemon.addresses",
+    "matrix.daemon.part",
+    "matrix.formats.hosts",
 )
 
 
@@ -74,12 +71,12 @@ def test_hosts_may_outnumber_the_usual_limit_of_open_files(matrix, ssh):
 
 
 def test_a_start_that_is_interrupted_stops_the_daemons_that_had_begun(matrix, ssh, monkeypatch):
-    def admit_and_interrupt(*arguments):
-        admit(*arguments)
+    def send_view_and_interrupt(*arguments):
+        send_view(*arguments)
         raise KeyboardInterrupt
 
-    admit = start._admit
-    monkeypatch.setattr(start, "_admit", admit_and_interrupt)
+    send_view = start._send_view
+    monkeypatch.setattr(start, "_send_view", send_view_and_interrupt)
     monkeypatch.setenv("PATH", matrix.env["PATH"])
     startup = access.Startup(Shape(hosts=["a"], listen="lo"), ClusterSettings(lease_s=1))
     with pytest.raises(KeyboardInterrupt), access.require(Directory(matrix.dir), startup):
@@ -101,15 +98,15 @@ def test_half_a_part_is_not_left_on_its_host(tmp_path):
     (tmp_path / "key").write_text("secret")
     sent = []
     Channel(bytes, sent.append).send_files(tmp_path, [tmp_path / "key"])
-    line = Channel(io.BytesIO(b"".join(sent[:-1])).readline, len)
+    channel = Channel(io.BytesIO(b"".join(sent[:-1])).readline, len)
     with pytest.raises(ChannelClosed):
-        daemon_main._make_part(line, Epoch(tmp_path / "epochs/1"), tmp_path / "there/part")
+        daemon_main._make_part(channel, Epoch(tmp_path / "epochs/1"), tmp_path / "there/part")
     assert not os.listdir(tmp_path / "there")
 
 
 async def test_a_node_heartbeats_until_its_store_is_back(tmp_path, monkeypatch):
     def put_back_slowly(store):
-        until(lambda: new_epoch.epoch.heartbeat("n0").count > 1, "beats during the copy")
+        until(lambda: new_epoch.epoch.heartbeat("n0").count > 1, "heartbeats during the copy")
         put_back(store)
 
     put_back = stores.put_back

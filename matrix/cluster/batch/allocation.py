@@ -1,6 +1,5 @@
 """The Slurm or PBS allocation that this process runs in."""
 
-import math
 import os
 import shutil
 import socket
@@ -8,52 +7,52 @@ from dataclasses import dataclass
 
 from matrix.cluster.batch import pbs, slurm
 from matrix.cluster.batch.detect import allocation_name
-from matrix.cluster.batch.tools import short_name
-from matrix.cluster.bootstrap.process import Host
-from matrix.cluster.bootstrap.shape import Grant
+from matrix.cluster.batch.tools import TimeLimit, short_name
+from matrix.cluster.bootstrap.process import NodeHost
+from matrix.cluster.bootstrap.shape import Allotment
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.settings import Walltime
 
 MARGIN_S = 60.0
-"""Unless that is more than a quarter of the allocation."""
+"""The default --margin, unless that is more than a quarter of the allocation."""
 _CONTAINER_VARIABLES = {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER", "SHIFTER_RUNTIME"}
 
 
 @dataclass(frozen=True)
 class Allocation:
-    hosts: list[Host]
-    ends_at: float | None
-    """In Unix time. None if it has no limit, or the batch system does not tell."""
-    whole_s: float = math.inf
+    hosts: list[NodeHost]
+    limit: TimeLimit | None
+    """None if the allocation has no limit, or the batch system does not tell."""
 
     def walltime(self, margin_s: float | None) -> Walltime | None:
-        if self.ends_at is None:
+        if self.limit is None:
             return None
-        margin_s = min(MARGIN_S, self.whole_s / 4) if margin_s is None else margin_s
-        if margin_s >= self.whole_s:
-            raise InputError(f"--margin leaves nothing of the allocation's {self.whole_s:.0f}s.")
-        return Walltime(self.ends_at - margin_s, self.whole_s - margin_s)
+        ends_at, total_s = self.limit
+        margin_s = min(MARGIN_S, total_s / 4) if margin_s is None else margin_s
+        if margin_s >= total_s:
+            raise InputError(f"--margin leaves nothing of the allocation's {total_s:.0f}s.")
+        return Walltime(ends_at - margin_s, total_s - margin_s)
 
-    def usable_hosts(self) -> list[Host]:
+    def usable_hosts(self) -> list[NodeHost]:
         """In a container, srun and pbsdsh are missing, or would start daemons outside it."""
-        launcher = self.hosts[0].launcher
-        has_launcher = shutil.which(launcher) is not None
-        is_contained = not has_launcher or not _CONTAINER_VARIABLES.isdisjoint(os.environ)
-        if is_contained and len(self.hosts) == 1 and (grant := self.grant_here()):
-            return [Host(socket.gethostname(), "local", grant)]
-        if has_launcher:
+        program = self.hosts[0].launcher
+        has_program = shutil.which(program) is not None
+        is_contained = not has_program or not _CONTAINER_VARIABLES.isdisjoint(os.environ)
+        if is_contained and len(self.hosts) == 1 and (allotment := self.grant_here()):
+            return [NodeHost(socket.gethostname(), "local", allotment)]
+        if has_program:
             return self.hosts
         raise ClusterError(
             f"{allocation_name()} has {plural(len(self.hosts), 'node')}, and there is no "
-            f"{launcher} here to start daemons with.\nIf this is a container, run matrix outside "
+            f"{program} here to start daemons with.\nIf this is a container, run matrix outside "
             "it, and put the container in the tasks' command. To use only this host, add "
             "--local-nodes 1."
         )
 
-    def grant_here(self) -> Grant | None:
+    def grant_here(self) -> Allotment | None:
         here = short_name(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
-        return next((host.grant for host in self.hosts if short_name(host.name) == here), None)
+        return next((host.allotment for host in self.hosts if short_name(host.name) == here), None)
 
 
 def find_allocation() -> Allocation | None:

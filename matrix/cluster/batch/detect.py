@@ -4,7 +4,10 @@ import os
 
 
 def allocation_name() -> str | None:
-    """A login to a node of a job has the job's id, but not its nodes, and is not inside it."""
+    """The batch job in words, or None outside one.
+
+    A login to a node of a job has the job's id but not its nodes, and counts as outside.
+    """
     if os.environ.get("SLURM_JOB_ID") and os.environ.get("SLURM_JOB_NODELIST"):
         return f"Slurm job {os.environ['SLURM_JOB_ID']}"
     if os.environ.get("PBS_JOBID") and os.environ.get("PBS_NODEFILE"):

@@ -1,6 +1,5 @@
 """What PBS or Torque has given the job that this process runs in."""
 
-import math
 import os
 import re
 import time
@@ -8,23 +7,22 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from matrix.cluster.batch.tools import ask, seconds, short_name
-from matrix.cluster.bootstrap.process import Host
-from matrix.cluster.bootstrap.shape import Grant
+from matrix.cluster.batch.tools import TimeLimit, ask, seconds, short_name
+from matrix.cluster.bootstrap.process import NodeHost
+from matrix.cluster.bootstrap.shape import Allotment
 
 _AMOUNT = re.compile(r":(ncpus|mem|ngpus)=(\d+)([kmgtp]?)", re.IGNORECASE)
 
 
-def read_job() -> tuple[list[Host], float | None, float]:
-    """Its nodes, when it ends, and how long it lasts in all."""
+def read_job() -> tuple[list[NodeHost], TimeLimit | None]:
     file = Path(os.environ["PBS_NODEFILE"])
     lines = file.read_text().split()
     if not lines:
         raise ValueError(f"{file} is empty")
-    # Long values go on after a tab.
+    # A long value continues on the next line, after a tab.
     status = ask("qstat", "-f", os.environ["PBS_JOBID"]).replace("\n\t", "")
     fields = dict(re.findall(r"(?m)^\s*(\S+) = (.*?)\s*$", status))
-    grants = _grants(fields.get("exec_host", ""), fields.get("exec_vnode", ""))
+    allotments = _allotments(fields.get("exec_host", ""), fields.get("exec_vnode", ""))
     gpus = _listed_gpus()
     is_exclusive = "excl" in fields.get("Resource_List.place", "")
     # The file has a line for each MPI rank. NCPUS is the threads of one, if the site sets it.
@@ -32,23 +30,26 @@ def read_job() -> tuple[list[Host], float | None, float]:
     first = {name: index for index, name in reversed(list(enumerate(lines)))}
     hosts = []
     for name, ranks in Counter(lines).items():
-        grant = grants.get(short_name(name), Grant(max(ranks, least)))
+        allotment = allotments.get(short_name(name), Allotment(max(ranks, least)))
         if gpus:
             ids = tuple(gpus.get(short_name(name), ()))
-            grant = grant._replace(gpus=len(ids), gpu_ids=ids)
+            allotment = allotment._replace(gpus=len(ids), gpu_ids=ids)
         elif is_exclusive:
-            grant = grant._replace(has_all_gpus=True)
-        hosts.append(Host(name, "pbsdsh", grant, first[name]))
+            allotment = allotment._replace(has_all_gpus=True)
+        hosts.append(NodeHost(name, "pbsdsh", allotment, first[name]))
     limit = seconds(fields.get("Resource_List.walltime", ""))
-    if not (whole_s := limit or int(os.environ.get("PBS_WALLTIME", 0))):
-        return hosts, None, math.inf
+    if not (total_s := limit or int(os.environ.get("PBS_WALLTIME", 0))):
+        return hosts, None
     # PBS writes the file as the job starts, and updates the time used only now and then.
     used_s = seconds(fields.get("resources_used.walltime", "")) or 0
-    return hosts, min(file.stat().st_mtime, time.time() - used_s) + whole_s, whole_s
+    return hosts, TimeLimit(min(file.stat().st_mtime, time.time() - used_s) + total_s, total_s)
 
 
-def _grants(exec_host: str, exec_vnode: str) -> dict[str, Grant]:
-    """Both have an entry for each chunk: `a/0*2+b/0*2` and `(a[0]:ncpus=2:mem=1gb)+(...)`."""
+def _allotments(exec_host: str, exec_vnode: str) -> dict[str, Allotment]:
+    """By host. Both arguments have an entry for each of the job's `select` chunks.
+
+    They look like `a/0*2+b/0*2` and `(a[0]:ncpus=2:mem=1gb)+(...)`.
+    """
     totals: dict[str, Counter[str]] = {}
     chunks = re.findall(r"\(([^)]*)\)", exec_vnode)
     for host, chunk in zip(exec_host.split("+"), chunks, strict=False):
@@ -56,7 +57,7 @@ def _grants(exec_host: str, exec_vnode: str) -> dict[str, Grant]:
         for name, number, unit in _AMOUNT.findall(chunk):
             total[name] += int(number) << 10 * ("", *"kmgtp").index(unit.lower())
     return {
-        host: Grant(total["ncpus"], total["mem"] or None, total.get("ngpus"))
+        host: Allotment(total["ncpus"], total["mem"] or None, total.get("ngpus"))
         for host, total in totals.items()
         if total["ncpus"]
     }

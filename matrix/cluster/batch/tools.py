@@ -3,13 +3,20 @@
 import os
 import re
 import subprocess
+from typing import NamedTuple
 
-_ASK_S = 30.0
-_CLOCK = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+_TIMEOUT_S = 30.0
+_DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+
+
+class TimeLimit(NamedTuple):
+    ends_at: float
+    """In Unix time."""
+    total_s: float
 
 
 def ask(*command: str) -> str:
-    """Nothing, if the batch system does not answer from this node."""
+    """The command's output, or nothing if the batch system does not answer from this node."""
     variables = {name: value for name, value in os.environ.items() if "SQUEUE_" not in name}
     try:
         return subprocess.check_output(
@@ -17,16 +24,16 @@ def ask(*command: str) -> str:
             stdin=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             env=variables,
-            timeout=_ASK_S,
+            timeout=_TIMEOUT_S,
             errors="replace",
         )
     except (OSError, subprocess.SubprocessError):
         return ""
 
 
-def seconds(clock: str) -> int | None:
-    """[[days-]hours:]minutes:seconds"""
-    if (match := _CLOCK.fullmatch(clock)) is None:
+def seconds(duration: str) -> int | None:
+    """Parse [[days-]hours:]minutes:seconds. None for anything else, such as UNLIMITED."""
+    if (match := _DURATION.fullmatch(duration)) is None:
         return None
     days, hours, minutes, rest = map(int, match.groups("0"))
     return ((days * 24 + hours) * 60 + minutes) * 60 + rest

@@ -1,4 +1,4 @@
-"""The daemons that are being started, each at the end of a line."""
+"""The daemons that are being started, each with a channel for its handshake."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from matrix.cluster.bootstrap.process import Host, Launch
+from matrix.cluster.bootstrap.process import ChildProcess, NodeHost
 from matrix.daemon.handshake import Channel, ChannelClosed
 from matrix.model.errors import ClusterError
 
@@ -18,52 +18,58 @@ START_S = 120.0
 @dataclass(frozen=True, eq=False)
 class StartingDaemon:
     name: str
-    host: Host
-    launch: Launch
-    line: Channel
+    host: NodeHost
+    process: ChildProcess
+    channel: Channel
 
     def __str__(self) -> str:
         return self.name if self.host.launcher == "local" else f"{self.name} on {self.host.name}"
 
     def failure(self, what: str) -> ClusterError:
-        said = self.launch.said_on(self.host.name).strip()[-2000:]
-        return ClusterError(f"node {self} {what}:\n{said or 'it said nothing'}")
+        output = self.process.output_on(self.host.name).strip()[-2000:]
+        return ClusterError(f"node {self} {what}:\n{output or 'it output nothing'}")
 
 
 class StartingDaemons:
-    def __init__(self, recruits: list[StartingDaemon], threads: ThreadPoolExecutor) -> None:
-        self.recruits = recruits
+    def __init__(self, daemons: list[StartingDaemon], threads: ThreadPoolExecutor) -> None:
+        self._daemons = daemons
         self._threads = threads
 
+    def __iter__(self) -> Iterator[StartingDaemon]:
+        return iter(self._daemons)
+
     def ask(
-        self, talk: Callable[[StartingDaemon], T], within_s: float | None = START_S
+        self, step: Callable[[StartingDaemon], T], within_s: float | None = START_S
     ) -> dict[str, T]:
-        """With all of them at once. The first that fails ends the wait for the others."""
-        talks = {one: self._threads.submit(talk, one) for one in self.recruits}
-        wait(talks.values(), within_s, FIRST_EXCEPTION)
-        for recruit, future in talks.items():
+        """Run `step` with all daemons at once, and return the results by name.
+
+        The first daemon that fails ends the wait for the others.
+        """
+        steps = {one: self._threads.submit(step, one) for one in self._daemons}
+        wait(steps.values(), within_s, FIRST_EXCEPTION)
+        for daemon, future in steps.items():
             if future.done() and (error := future.exception()):
                 if not isinstance(error, ChannelClosed):
                     raise error
-                recruit.launch.await_exit()  # Its line may end before its last words are logged.
-                raise recruit.failure("did not start")
-        for recruit, future in talks.items():
+                daemon.process.await_exit()  # The channel may close before the error is logged.
+                raise daemon.failure("did not start")
+        for daemon, future in steps.items():
             if not future.done():
-                raise recruit.failure(f"did not start within {within_s:.0f}s")
-        return {recruit.name: future.result() for recruit, future in talks.items()}
+                raise daemon.failure(f"did not start within {within_s:.0f}s")
+        return {daemon.name: future.result() for daemon, future in steps.items()}
 
 
 @contextmanager
-def assemble(coming: Iterable[StartingDaemon], size: int) -> Iterator[StartingDaemons]:
-    """If the block fails, no daemon that it has not given a view stays."""
-    recruits: list[StartingDaemon] = []
+def starting_daemons(spawned: Iterable[StartingDaemon], size: int) -> Iterator[StartingDaemons]:
+    """If the block fails, every daemon that has not got its view is stopped."""
+    daemons: list[StartingDaemon] = []
     with ExitStack() as pipes, ThreadPoolExecutor(size) as threads:
         try:
-            for recruit in coming:
-                recruits.append(recruit)
-                pipes.callback(recruit.launch.close)
-            yield StartingDaemons(recruits, threads)
+            for daemon in spawned:
+                daemons.append(daemon)
+                pipes.callback(daemon.process.close)
+            yield StartingDaemons(daemons, threads)
         except BaseException:
             with ThreadPoolExecutor(size) as others:
-                others.map(Launch.dismiss, {recruit.launch for recruit in recruits})
+                others.map(ChildProcess.terminate, {daemon.process for daemon in daemons})
             raise

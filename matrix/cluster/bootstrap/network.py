@@ -6,50 +6,50 @@ from concurrent.futures import ThreadPoolExecutor
 
 from matrix.cluster.bootstrap.daemons import StartingDaemon, StartingDaemons
 from matrix.daemon.addresses import addresses, is_loopback, probe
-from matrix.daemon.handshake import Hello, Target
+from matrix.daemon.handshake import Endpoint, Hello
 from matrix.model.errors import ClusterError, InputError
 
-WITNESSES = 8
-"""So many nodes, spread over the list, try each address. In a small cluster that is all of them."""
+PROBERS = 8
+"""This many nodes, spread over the list, try each address. In a small cluster all do."""
 
 
 def choose_addresses(daemons: StartingDaemons, hellos: dict[str, Hello]) -> dict[str, str]:
-    is_spread = any(hello.machine.host != socket.gethostname() for hello in hellos.values())
-    targets = {
-        name: [one for one in hello.targets if not (is_spread and is_loopback(one.address))]
+    has_other_hosts = any(hello.machine.host != socket.gethostname() for hello in hellos.values())
+    endpoints = {
+        name: [one for one in hello.endpoints if not (has_other_hosts and is_loopback(one.address))]
         for name, hello in hellos.items()
     }
     names = list(hellos)
-    stride = -(-len(names) // WITNESSES)
+    stride = -(-len(names) // PROBERS)
 
-    def ask(recruit: StartingDaemon) -> list[tuple[Target, str]]:
-        group = names[names.index(recruit.name) % stride :: stride]
-        recruit.line.send([target for name in group for target in targets[name]])
-        return recruit.line.receive(list[tuple[Target, str]])
+    def ask(daemon: StartingDaemon) -> list[tuple[Endpoint, str]]:
+        group = names[names.index(daemon.name) % stride :: stride]
+        daemon.channel.send([endpoint for name in group for endpoint in endpoints[name]])
+        return daemon.channel.receive(list[tuple[Endpoint, str]])
 
     with ThreadPoolExecutor(1) as meanwhile:
-        ours = meanwhile.submit(probe, [one for each in targets.values() for one in each])
+        ours = meanwhile.submit(probe, [one for each in endpoints.values() for one in each])
         theirs = daemons.ask(ask)
-    obstacles: dict[Target, list[str]] = defaultdict(list)
-    for target, why in ours.result().items():
-        obstacles[target].append(f"from here: {why}")
-    for recruit in daemons.recruits:
-        for target, why in theirs[recruit.name]:
-            obstacles[target].append(f"from {recruit.host.name}: {why}")
-    return {one.name: _first_good(one, targets[one.name], obstacles) for one in daemons.recruits}
+    failures: dict[Endpoint, list[str]] = defaultdict(list)
+    for endpoint, why in ours.result().items():
+        failures[endpoint].append(f"from here: {why}")
+    for daemon in daemons:
+        for endpoint, why in theirs[daemon.name]:
+            failures[endpoint].append(f"from {daemon.host.name}: {why}")
+    return {one.name: _first_reachable(one, endpoints[one.name], failures) for one in daemons}
 
 
-def _first_good(
-    recruit: StartingDaemon, targets: list[Target], obstacles: dict[Target, list[str]]
+def _first_reachable(
+    daemon: StartingDaemon, endpoints: list[Endpoint], failures: dict[Endpoint, list[str]]
 ) -> str:
-    for target in targets:
-        if target not in obstacles:
-            return target.address
-    tried = [f"  {one.address}: {'; '.join(obstacles[one][:3])}" for one in targets]
+    for endpoint in endpoints:
+        if endpoint not in failures:
+            return endpoint.address
+    tried = [f"  {one.address}: {'; '.join(failures[one][:3])}" for one in endpoints]
     raise ClusterError(
         "\n".join(
             [
-                f"node {recruit} has no address that the other nodes and this host all reach:",
+                f"node {daemon} has no address that the other nodes and this host all reach:",
                 *(tried or ["  it has none but loopback, or none that --listen allows"]),
                 "Nodes need TCP connections to each other, and from the host that starts them.",
             ]
@@ -58,7 +58,7 @@ def _first_good(
 
 
 def local_address(listen: str) -> str:
-    """For a node on this machine."""
+    """The address that --listen names, for a node on this machine."""
     try:
         return next(iter(addresses(listen)), None) or socket.gethostbyname(listen)
     except (OSError, UnicodeError):

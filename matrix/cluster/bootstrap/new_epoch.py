@@ -1,4 +1,4 @@
-"""Begins an epoch: claims the directory, and seeds new stores with what the last epoch left."""
+"""Begins an epoch: creates its directory, and seeds new stores with what the last epoch left."""
 
 import threading
 import time
@@ -30,7 +30,7 @@ class Contended(Exception):
 
 
 class NewEpoch:
-    """Its user calls `inherit`, starts a daemon on each store, and hands them `complete`'s view."""
+    """Call `inherit`, start a daemon on each store, and send them all the view from `complete`."""
 
     def __init__(
         self, directory: Directory, epoch: Epoch, names: list[str], *, accept_loss: bool
@@ -44,7 +44,7 @@ class NewEpoch:
         self._has_inherited = False
 
     def inherit(self, hosts: Mapping[str, str], process: Demand = Demand()) -> None:  # noqa: B008 - it is immutable
-        """`hosts` are the nodes' hosts, by the names that those give themselves."""
+        """Seed the stores and save the settings. `hosts` has each node's own name for its host."""
         settings = replace(self.epoch.settings(), process=process)
         if (last := self._directory.founded()) is not None:
             with Snapshot(last) as snapshot:
@@ -56,8 +56,8 @@ class NewEpoch:
             self.unfinished = carryover.unfinished
             if settings.is_temporary:
                 settings = replace(settings, paused_below=carryover.last_job + 1)
-        # Only now, so that a start which is refused leaves the directory to its last release. Each
-        # daemon does the same, but one that is away reaches only its own part.
+        # Not earlier, so that after a refused start the previous release can still read the
+        # directory. Each daemon does this too, but one with a private part reaches only that.
         declare_format(self._directory.path)
         self.epoch.save_settings(settings)
         self._has_inherited = True
@@ -76,17 +76,17 @@ class NewEpoch:
                 seed(view, partition, SERVICE, items, lambda name, stored: fill[name](stored))
 
     def complete(self, members: Sequence[Member]) -> View:
-        """From here on the new stores are the table, and the old ones are deleted."""
+        """Publish the first view, which makes the new stores the table, and delete the old."""
         assert self._has_inherited
         view = first_view(members, partitions=self._partitions)
-        # A rival that took us for dead has swept our stores away, or is reading the old ones.
-        self.yield_to_rival()
+        # Another starter that took us for dead has deleted our stores, or is reading the old ones.
+        self.check_not_superseded()
         self.epoch.publish(view)
-        self.yield_to_rival()
+        self.check_not_superseded()
         self._directory.sweep(self.epoch)
         return view
 
-    def yield_to_rival(self) -> None:
+    def check_not_superseded(self) -> None:
         if self.epoch.is_superseded():
             raise Contended
 
@@ -107,10 +107,10 @@ def begin_epoch(
     directory.create()
     if (after and living(after) != silent) or (epoch := directory.claim(after)) is None:
         raise Contended
-    # Watchers assume the default lease until the settings are saved.
-    with _beating(epoch, min(Timing().ping_s, Timing(settings.lease_s).ping_s)):
+    # Readers of the heartbeat assume the default lease until the settings are saved.
+    with _starter_heartbeat(epoch, min(Timing().ping_s, Timing(settings.lease_s).ping_s)):
         if after and silent:
-            _outwait(after, silent)
+            _wait_out(after, silent)
         names = [f"n{number}" for number in range(nodes)]
         new_epoch = NewEpoch(directory, epoch, names, accept_loss=accept_loss)
         try:
@@ -120,7 +120,7 @@ def begin_epoch(
                 epoch.log(name).touch()
             yield new_epoch
         except (StoreError, ClusterError, OSError) as error:
-            new_epoch.yield_to_rival()
+            new_epoch.check_not_superseded()
             if isinstance(error, StoreError):
                 raise ClusterError(str(error)) from error
             raise
@@ -134,28 +134,28 @@ def refuse_part(epoch: Epoch) -> None:
         )
 
 
-def _outwait(last: Epoch, silent: Heartbeats) -> None:
-    """Let any daemon that only seemed dead see our claim, before we read its store."""
+def _wait_out(last: Epoch, silent: Heartbeats) -> None:
+    """Let any daemon that only seemed dead notice the new epoch, before we read its store."""
     timing = Timing(last.settings().lease_s)
-    # One that runs but cannot write its heartbeat still looks for a claim at every ping.
+    # One that runs but cannot write its heartbeat still looks for a new epoch at every ping.
     time.sleep(2 * timing.ping_s)
     if living(last) != silent:
-        # It woke just then, and may have got one more lease.
+        # A daemon woke just then, and may have got one more lease.
         time.sleep(timing.silence_s)
 
 
 @contextmanager
-def _beating(epoch: Epoch, ping_s: float) -> Iterator[None]:
+def _starter_heartbeat(epoch: Epoch, ping_s: float) -> Iterator[None]:
     heartbeat = Heartbeat.of_this_process()
     done = threading.Event()
 
-    def keep_beating() -> None:
+    def rewrite_heartbeat() -> None:
         count = 0
         while not done.wait(ping_s):
             with suppress(OSError):
                 epoch.save_heartbeat(STARTER, replace(heartbeat, count=(count := count + 1)))
 
-    thread = threading.Thread(target=keep_beating, daemon=True)
+    thread = threading.Thread(target=rewrite_heartbeat, daemon=True)
     thread.start()
     try:
         yield

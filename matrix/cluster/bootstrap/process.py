@@ -1,4 +1,4 @@
-"""A process that is a new daemon, or runs some elsewhere."""
+"""The starter's child processes: a new daemon, or the ssh, srun or pbsdsh that starts daemons."""
 
 import subprocess
 import sys
@@ -8,29 +8,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from matrix.cluster.bootstrap.shape import Grant
+from matrix.cluster.bootstrap.shape import Allotment
 from matrix.daemon.handshake import Channel
 
 _EXIT_S = 5.0
 
 
 @dataclass(frozen=True)
-class Host:
+class NodeHost:
     """Where one node is to run."""
 
     name: str
     launcher: Literal["local", "ssh", "srun", "pbsdsh"]
-    grant: Grant | None = None
+    allotment: Allotment | None = None
     index: int = 0
-    """Its first line in PBS's node file."""
+    """The host's first line in PBS's node file."""
 
 
 def python(module: str, *arguments: object) -> list[str]:
-    """Our interpreter, which other hosts have at the same path."""
+    """The command that runs a module with our interpreter, which other hosts have at that path."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
-class Launch:
+class ChildProcess:
     def __init__(
         self,
         command: Sequence[str],
@@ -51,24 +51,24 @@ class Launch:
                 start_new_session=True,
             )
 
-    def line(self) -> Channel:
+    def channel(self) -> Channel:
         assert self._process.stdin and self._process.stdout
         return Channel.over_pipes(self._process.stdout, self._process.stdin)
 
     def runs_on(self, host: str) -> bool:
         return self._process.poll() is None
 
-    def said_on(self, host: str) -> str:
+    def output_on(self, host: str) -> str:
         return self._log.read_text(errors="replace")
 
     def await_exit(self, within_s: float = _EXIT_S) -> int | None:
-        """Its exit status, unless it is still running."""
+        """Returns the exit status, or None if the process is still running."""
         with suppress(subprocess.TimeoutExpired):
             return self._process.wait(within_s)
         return None
 
-    def dismiss(self) -> None:
-        """A daemon that has no view yet exits when its line ends."""
+    def terminate(self) -> None:
+        """End the process. A daemon that has no view yet exits when its channel closes."""
         self._process.terminate()
         if self._process.stdin:
             with suppress(BrokenPipeError):

@@ -1,7 +1,7 @@
-"""Launches daemons on other hosts.
+"""Starts daemons on other hosts.
 
-Only ssh gives each a stream of its own. Those of a batch system talk through the cluster
-directory, which they have to share anyway.
+Only ssh gives each daemon streams of its own. Under a batch system the handshake goes through files
+in the cluster directory, which those hosts have to share anyway.
 """
 
 import re
@@ -12,7 +12,7 @@ from functools import partial
 from matrix.cluster.batch import slurm
 from matrix.cluster.bootstrap import remote_commands
 from matrix.cluster.bootstrap.daemons import START_S, StartingDaemon
-from matrix.cluster.bootstrap.process import Host, Launch, python
+from matrix.cluster.bootstrap.process import ChildProcess, NodeHost, python
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import allow_descriptors
 from matrix.daemon.handshake import Channel
@@ -21,69 +21,73 @@ from matrix.formats.hosts import expand
 _ENDED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: ")
 
 
-class _Step(Launch):
-    """A Slurm job's daemons, in one step. An srun for each would hold five ports on this host."""
+class _SrunStep(ChildProcess):
+    """A Slurm job's daemons, in one step. An srun for each would take five ports on this host."""
 
     def runs_on(self, host: str) -> bool:
-        ended = _ENDED.findall(super().said_on(host))
+        ended = _ENDED.findall(super().output_on(host))
         return super().runs_on(host) and not any(host in expand(hosts) for hosts in ended)
 
-    def said_on(self, host: str) -> str:
-        """Daemons that fail together mostly say the same."""
-        lines = dict.fromkeys(super().said_on(host).splitlines(keepends=True))
+    def output_on(self, host: str) -> str:
+        """Without repeated lines: daemons that fail together mostly print the same."""
+        lines = dict.fromkeys(super().output_on(host).splitlines(keepends=True))
         return "".join(
             line for line in lines if not (ended := _ENDED.match(line)) or host in expand(ended[1])
         )
 
 
-def recruit(epoch: Epoch, hosts: Mapping[str, Host], tidy: ExitStack) -> Iterator[StartingDaemon]:
-    """`hosts` have one launcher. `tidy` is closed when nobody talks to the daemons any more."""
+def spawn_daemons(
+    epoch: Epoch, hosts: Mapping[str, NodeHost], cleanup: ExitStack
+) -> Iterator[StartingDaemon]:
+    """All `hosts` have the same start method. Close `cleanup` when the handshakes are over."""
     allow_descriptors()
-    daemon = partial(python, "matrix.daemon", epoch.path)
+    daemon_command = partial(python, "matrix.daemon", epoch.path)
     names = [host.name for host in hosts.values()]
-    launcher = next(iter(hosts.values())).launcher
-    if launcher == "ssh":
+    method = next(iter(hosts.values())).launcher
+    if method == "ssh":
         for name, host in hosts.items():
-            command = remote_commands.ssh(host.name, daemon("streams", name))
-            launch = Launch(command, epoch.log(name), has_streams=True)
-            tidy.callback(launch.dismiss)  # A daemon that has a view outlives its ssh.
-            yield StartingDaemon(name, host, launch, launch.line())
+            command = remote_commands.ssh(host.name, daemon_command("streams", name))
+            process = ChildProcess(command, epoch.log(name), has_streams=True)
+            cleanup.callback(process.terminate)  # A daemon that has a view outlives its ssh.
+            yield StartingDaemon(name, host, process, process.channel())
         return
-    for file in (file for name in names for file in epoch.mail(name)):
+    for file in (file for name in names for file in epoch.handshake_files(name)):
         file.touch()
-        tidy.callback(file.unlink, missing_ok=True)
-    steps = _start_steps(epoch, hosts.values(), daemon("files")) if launcher == "srun" else {}
+        cleanup.callback(file.unlink, missing_ok=True)
+    steps = _start_steps(epoch, hosts.values(), daemon_command("files")) if method == "srun" else {}
     for name, host in hosts.items():
         log = epoch.log(name)
-        launch = steps.get(host.name) or Launch(
-            remote_commands.pbsdsh(host.index, daemon("files", host.name), log),
+        process = steps.get(host.name) or ChildProcess(
+            remote_commands.pbsdsh(host.index, daemon_command("files", host.name), log),
             log,
             has_streams=False,
         )
-        theirs, ours = epoch.mail(host.name)
-        line = Channel.over_files(ours, theirs, partial(launch.runs_on, host.name))
-        yield StartingDaemon(name, host, launch, line)
+        theirs, ours = epoch.handshake_files(host.name)
+        channel = Channel.over_files(ours, theirs, partial(process.runs_on, host.name))
+        yield StartingDaemon(name, host, process, channel)
 
 
-def _start_steps(epoch: Epoch, hosts: Collection[Host], daemon: list[str]) -> dict[str, _Step]:
+def _start_steps(
+    epoch: Epoch, hosts: Collection[NodeHost], daemon_command: list[str]
+) -> dict[str, _SrunStep]:
     """By host. Nodes with GPUs and nodes with none cannot be in one step."""
 
-    def start(names: list[str], command: list[str], *, has_gpus: bool) -> _Step:
+    def start(names: list[str], command: list[str], *, has_gpus: bool) -> _SrunStep:
         words = remote_commands.srun(names, command)
         variables = remote_commands.srun_environment(has_gpus=has_gpus)
-        return _Step(words, epoch.path / "srun.err", has_streams=False, environment=variables)
+        return _SrunStep(words, epoch.path / "srun.err", has_streams=False, environment=variables)
 
     names = [host.name for host in hosts]
     with_gpus = [host.name for host in hosts if slurm.has_gpus(host)]
     # This empty step is also step 0, which Slurm's libpmi kills if a task aborts through it.
-    trial = start((with_gpus or names)[:1], ["true"], has_gpus=bool(with_gpus))
-    if trial.await_exit(START_S) != 0 and with_gpus:
+    empty_step = start((with_gpus or names)[:1], ["true"], has_gpus=bool(with_gpus))
+    if empty_step.await_exit(START_S) != 0 and with_gpus:
         # Slurm 22.05 refuses GPUs to all steps of an --exclusive job on nodes that differ.
         with_gpus = []
         start(names[:1], ["true"], has_gpus=False).await_exit(START_S)
-    steps: dict[str, _Step] = {}
+    steps: dict[str, _SrunStep] = {}
     if with_gpus:
-        steps = dict.fromkeys(with_gpus, start(with_gpus, daemon, has_gpus=True))
+        steps = dict.fromkeys(with_gpus, start(with_gpus, daemon_command, has_gpus=True))
     if others := [name for name in names if name not in steps]:
-        steps |= dict.fromkeys(others, start(others, daemon, has_gpus=False))
+        steps |= dict.fromkeys(others, start(others, daemon_command, has_gpus=False))
     return steps

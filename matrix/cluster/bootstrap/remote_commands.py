@@ -30,7 +30,7 @@ def ssh(host: str, words: Sequence[str]) -> list[str]:
 
 
 def pbsdsh(index: int, words: Sequence[str], log: Path) -> list[str]:
-    """It would send the program's errors to the job's."""
+    """The program's errors go to `log`: pbsdsh would send them to the job's standard error."""
     logged = f"{_script(words)} 2>>{shlex.quote(str(log))}"
     return ["pbsdsh", "-n", str(index), "--", "/bin/sh", "-c", logged]
 
@@ -48,11 +48,14 @@ def srun_environment(*, has_gpus: bool) -> dict[str, str]:
         for name, value in os.environ.items()
         if name in _FOR_SRUN or not name.startswith(("SLURM_", "SRUN_"))
     }
-    # As an option, releases before 24.11 would refuse it.
+    # Slurm before 24.11 would refuse --oom-kill-step as an option, but ignores the variable.
     return variables | (ALL_GPUS if has_gpus else {}) | {"SLURM_OOM_KILL_STEP": "0"}
 
 
 def _script(words: Sequence[str]) -> str:
-    """For any login shell. An environment module sets variables that it would not have."""
+    """A command line for any login shell.
+
+    It passes on Python's variables, which an environment module may have set only in this shell.
+    """
     needed = [f"{name}={os.environ[name]}" for name in _FOR_PYTHON if name in os.environ]
     return shlex.join(["exec", "env", *needed, *words])

@@ -19,16 +19,16 @@ T = TypeVar("T")
 class Triples(NamedTuple):
     nodes: int
     processes: int
-    """On each node."""
+    """Processes on each node."""
     threads: int
-    """Of each process."""
+    """Threads of each process."""
 
     def process(self, nodes: Sequence[NodeSettings]) -> Demand:
         memory = min(node.capacity[MEMORY] for node in nodes)
         return Demand(cpus=self.threads, memory_bytes=memory // self.processes)
 
 
-class Grant(NamedTuple):
+class Allotment(NamedTuple):
     """What a batch system has allotted of one machine, whether or not it enforces that."""
 
     cores: int
@@ -36,9 +36,12 @@ class Grant(NamedTuple):
     gpus: int | None = None
     """None if the batch system does not say."""
     gpu_ids: tuple[str, ...] = ()
-    """Which ones, if it says that too."""
+    """Which GPUs, if the batch system says that too."""
     has_all_gpus: bool | None = None
-    """The job has the whole machine, whose GPUs nobody hands out. None goes by the cores."""
+    """Whether the job has the whole machine, whose GPUs the batch system does not manage.
+
+    None if that is unknown. It is then taken to be so if the job has all the cores.
+    """
 
     def limit(self, machine: Machine) -> Machine:
         return replace(
@@ -61,10 +64,13 @@ class Grant(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
-    """Each figure is per node. One that is None is the node's part of what its machine has."""
+    """The nodes that the user asks for.
+
+    Each figure is per node. For one that is None, nodes get equal parts of what the machine has.
+    """
 
     nodes: int | None = None
-    """On this machine. None is one on each of `hosts`, or else of the allocation's."""
+    """Nodes on this machine. With None, each of `hosts`, or of the allocation's, gets one."""
     cores: int | None = None
     memory_bytes: int | None = None
     gpus: int | None = None
@@ -77,7 +83,7 @@ class Shape:
     def divide(
         self, beside: Sequence[NodeSettings] = (), machine: Machine | None = None
     ) -> list[NodeSettings]:
-        """`beside` are the nodes that already run on it, and keep their cores and GPUs."""
+        """Settings for each new node. The running nodes `beside` keep their cores and GPUs."""
         machine, nodes = machine or survey(), self.nodes or 1
         unused = [cpu for cpu in machine.cpu_ids if all(cpu not in o.cpu_ids for o in beside)]
         free = machine.cores - sum(other.capacity[CORES] for other in beside)
@@ -107,7 +113,7 @@ class Shape:
         ]
 
     def _gpu_ids(self, machine: Machine, taken: set[str]) -> list[str]:
-        """By NUMA node, as the CPUs are, so that each node's part of both is close together."""
+        """Sorted by NUMA node, as the CPUs are, so that a node's GPUs are near its CPUs."""
         wanted = (self.gpus or 0) * (self.nodes or 1)
         places = {gpu: n for n, numa in enumerate(machine.numa_nodes) for gpu in numa.gpu_ids}
         visible = [gpu for gpu in machine.gpu_ids if gpu not in taken]

@@ -1,5 +1,8 @@
 """Decides what a new epoch takes over from the last, also when partitions are missing."""
 
+from itertools import starmap
+from typing import NamedTuple
+
 from msgspec import msgpack
 from msgspec.structs import replace
 
@@ -14,26 +17,34 @@ from matrix.model.states import StateCode
 Items = dict[bytes, bytes]
 
 
+class _Span(NamedTuple):
+    """The tasks of a chunk."""
+
+    first_index: int
+    size: int
+
+
 class Carryover:
-    """Reading it through checks every byte, so that damage shows before anything is decided."""
+    """The constructor reads every byte, so that damage shows before anything is decided."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._missing: set[int] = set()
         self._jobs: dict[int, Job] = {}
-        self._spans: dict[int, dict[int, tuple[int, int]]] = {}
-        """By job and chunk: the first index and the number of tasks."""
-        self._named: set[int] = set()
+        self._spans: dict[int, dict[int, _Span]] = {}
+        """By job and chunk."""
+        self._referenced: set[int] = set()
+        """Jobs that some surviving key refers to."""
         self.last_job = 0
         self.unfinished: list[int] = []
         for partition in range(snapshot.partitions):
             try:
-                self._survey(dict(snapshot.scan(partition, b"")))
+                self._index(dict(snapshot.scan(partition, b"")))
             except MissingPartition:
                 self._missing.add(partition)
         self.unfinished.sort()
 
-    def _survey(self, items: Items) -> None:
+    def _index(self, items: Items) -> None:
         for key, value in items.items():
             job = keys.job_in(key)
             if key == keys.LAST_ID:
@@ -46,24 +57,23 @@ class Carryover:
             elif key == keys.active_job(job):
                 self.unfinished.append(job)
             else:
-                self._named.add(job)
+                self._referenced.add(job)
             if key == keys.layout(job):
                 layout = msgpack.decode(value, type=Layout)
-                self._spans[job] = dict(enumerate(zip(layout.starts, layout.sizes, strict=True)))
+                spans = zip(layout.starts, layout.sizes, strict=True)
+                self._spans[job] = dict(enumerate(starmap(_Span, spans)))
             elif key.startswith(keys.news(job)) and job in self._spans:
-                # An open job has an empty layout, which sorts before its news.
-                chunk_counts = msgpack.decode(value, type=ChunkCounts)
-                self._spans[job].setdefault(
-                    chunk_counts.chunk, (chunk_counts.first, chunk_counts.size)
-                )
+                # An open job has an empty layout, which sorts before its chunks' counts.
+                counts = msgpack.decode(value, type=ChunkCounts)
+                self._spans[job].setdefault(counts.chunk, _Span(counts.first, counts.size))
 
     def refuse_loss(self) -> None:
         if not self._missing:
             return
-        gone = sorted(job for job in self._named if self._home(job) in self._missing)
+        gone = sorted(job for job in self._referenced if self._home(job) in self._missing)
         damaged = sorted(job.id for job in self._jobs.values() if self._lost_chunks(job))
         if not (gone or damaged or CATALOGUE in self._missing):
-            return  # The catalogue names every job, so the missing partitions held nothing.
+            return  # The catalogue names every job, so the missing partitions were empty.
         lines = [
             f"every copy of {len(self._missing)} partitions is gone:",
             *(f"  {problem}" for problem in self._snapshot.problems.values()),
@@ -83,12 +93,13 @@ class Carryover:
         raise ClusterError("\n".join(lines))
 
     def items(self, partition: int) -> Items:
-        """Keys of a job with no record, never committed or since forgotten, stay behind.
+        """What the new epoch starts with in this partition.
 
-        So do blobs: they served futures, which ended with their cluster.
+        That leaves out the keys of a job with no record, which was never committed or has been
+        forgotten. It also leaves out blobs: they served futures, which ended with their cluster.
         """
         if partition in self._missing:
-            items = self._stand_ins(partition)
+            items = self._placeholders(partition)
         else:
             items = {
                 key: value
@@ -104,25 +115,23 @@ class Carryover:
         return items
 
     def _stop_expecting(self, items: Items) -> None:
-        """A growing job's chunk that was lost before its first tally would be awaited for ever."""
+        """An open job would wait for ever for a chunk that was lost before it sent any counts."""
         for job in self._jobs.values():
             if job.open_in_epoch is not None and keys.active_job(job.id) in items:
                 summary = msgpack.decode(items[keys.summary(job.id)], type=Summary)
-                # Open, so that the cancel with which the next epoch greets it closes it anew.
+                # The next epoch cancels the job, and that closes it again only if it is open.
                 summary = replace(summary, total=summary.counted, is_open=True)
                 items[keys.summary(job.id)] = msgpack.encode(summary)
 
-    def _stand_ins(self, partition: int) -> Items:
+    def _placeholders(self, partition: int) -> Items:
+        """Records that stand in for a lost partition's chunks, with every task NODE_LOST."""
         items: Items = {}
         for job in self._jobs.values():
-            if not (
-                lost := [c for c in self._lost_chunks(job) if self._home(job.id, c) == partition]
-            ):
-                continue
+            lost = [c for c in self._lost_chunks(job) if self._home(job.id, c) == partition]
             home = self._home(job.id)
             for chunk in lost:
-                told = self._snapshot.get(home, keys.chunk_counts(job.id, chunk))
-                version = msgpack.decode(told, type=ChunkCounts).version + 1 if told else 1
+                counted = self._snapshot.get(home, keys.chunk_counts(job.id, chunk))
+                version = msgpack.decode(counted, type=ChunkCounts).version + 1 if counted else 1
                 start, size = self._spans[job.id][chunk]
                 codes = bytearray([StateCode.NODE_LOST]) * size
                 state = ChunkState(codes, job.generation, version, is_lost=True, first=start)

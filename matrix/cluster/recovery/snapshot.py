@@ -25,7 +25,7 @@ class Snapshot:
         self._view = view
         self.partitions = view.partitions
         self.problems: dict[str, str] = {}
-        """Why each unusable store is so."""
+        """By node, what is wrong with each store that cannot be used."""
         self._stores: dict[str, Store] = {}
         self._sources: dict[int, list[str]] = {}
         self._open = ExitStack()
@@ -33,7 +33,7 @@ class Snapshot:
             try:
                 self._stores[name] = self._open.enter_context(Store.snapshot(epoch.store(name)))
             except MissingEngine as error:
-                # Not one of the problems, whose stores `--accept-loss` gives up.
+                # It must not go into `problems`: `--accept-loss` gives those stores up.
                 self._open.close()
                 raise ClusterError(str(error)) from error
             except StoreError as error:
@@ -45,12 +45,12 @@ class Snapshot:
             try:
                 return self._stores[name].get(service_prefix(partition, SERVICE) + key)
             except StoreError as error:
-                self._distrust(partition, name, error)
+                self._drop_source(partition, name, error)
 
     def scan(
         self, partition: int, prefix: bytes, start: bytes = b""
     ) -> Iterator[tuple[bytes, bytes]]:
-        """All from one copy: two may differ in a batch that was not acknowledged."""
+        """All items come from one copy: two may differ in a batch that was not acknowledged."""
         outer = service_prefix(partition, SERVICE)
         while True:
             name = self._source(partition)
@@ -58,7 +58,7 @@ class Snapshot:
                 items = self._stores[name].scan(outer + prefix, outer + start)
                 return iter([(key[len(outer) :], value) for key, value in items])
             except StoreError as error:
-                self._distrust(partition, name, error)
+                self._drop_source(partition, name, error)
 
     def _source(self, partition: int) -> str:
         if partition not in self._sources:
@@ -75,7 +75,7 @@ class Snapshot:
             raise MissingPartition(f"every copy of partition {partition} is gone:\n{reasons}")
         return self._sources[partition][0]
 
-    def _distrust(self, partition: int, name: str, error: StoreError) -> None:
+    def _drop_source(self, partition: int, name: str, error: StoreError) -> None:
         self.problems[name] = str(error)
         self._sources[partition].remove(name)
 

@@ -1,3 +1,5 @@
+"""Beginning an epoch, and judging whether the last one is dead."""
+
 import os
 
 import pytest
@@ -14,7 +16,7 @@ from zht.view import Member
 
 SETTINGS = ClusterSettings(lease_s=0.1)
 MEMBERS = [Member("n0", 1, "", "host")]
-FAR = Heartbeat("far", "another machine", 1, 1)
+REMOTE = Heartbeat("far", "another machine", 1, 1)
 
 
 @pytest.fixture
@@ -51,12 +53,12 @@ def test_failed_starts_do_not_pile_up_and_spare_the_table(directory, first):
     assert epochs(directory) == ["5"]
 
 
-@pytest.mark.parametrize("heartbeat", [Heartbeat.of_this_process(), replace(FAR, count=1)])
+@pytest.mark.parametrize("heartbeat", [Heartbeat.of_this_process(), replace(REMOTE, count=1)])
 def test_an_epoch_that_shows_life_after_it_was_judged_dead_is_not_replaced(
     directory, first, heartbeat
 ):
     first.save_heartbeat("n0", heartbeat)
-    with pytest.raises(Contended), begin_epoch(directory, first, {"n0": FAR}, 1, SETTINGS):
+    with pytest.raises(Contended), begin_epoch(directory, first, {"n0": REMOTE}, 1, SETTINGS):
         pass
     assert epochs(directory) == ["1"]
 
@@ -68,33 +70,37 @@ def test_a_starter_that_was_taken_for_dead_deletes_nothing(directory, first):
     assert directory.founded() == first
 
 
-def test_a_daemon_that_wakes_during_the_claim_is_given_a_whole_lease(directory, first, monkeypatch):
-    first.save_heartbeat("n0", FAR)
+def test_a_daemon_that_wakes_as_the_next_epoch_begins_is_given_a_whole_lease(
+    directory, first, monkeypatch
+):
+    first.save_heartbeat("n0", REMOTE)
     waits = []
 
     def wake(seconds):
         waits.append(seconds)
-        first.save_heartbeat("n0", replace(FAR, count=1))
+        first.save_heartbeat("n0", replace(REMOTE, count=1))
 
     monkeypatch.setattr(module.time, "sleep", wake)
-    with begin_epoch(directory, first, {"n0": FAR}, 1, SETTINGS):
+    with begin_epoch(directory, first, {"n0": REMOTE}, 1, SETTINGS):
         assert sum(waits) > Timing(SETTINGS.lease_s).silence_s
 
 
 def test_another_host_is_dead_only_when_its_heartbeat_stands_still(first):
-    first.save_heartbeat("n0", FAR)
+    first.save_heartbeat("n0", REMOTE)
     seen = living(first)
-    assert seen == {"n0": FAR}
+    assert seen == {"n0": REMOTE}
     assert stays_silent(first, seen)
-    first.save_heartbeat("n0", replace(FAR, count=1))
+    first.save_heartbeat("n0", replace(REMOTE, count=1))
     assert not stays_silent(first, seen)
 
 
-def test_a_watch_drops_only_the_distant_and_silent(monkeypatch):
+def test_a_watch_drops_only_silent_processes_on_other_hosts(monkeypatch):
     clock = iter([0, 9, 11])
     watch = LivenessWatch(10)
-    heartbeats = {"near": Heartbeat.of_this_process(), "silent": FAR}
+    heartbeats = {"near": Heartbeat.of_this_process(), "silent": REMOTE}
     with monkeypatch.context() as patch:
         patch.setattr("matrix.cluster.liveness.time.monotonic", lambda: next(clock))
-        looks = [watch.not_silent(heartbeats | {"busy": replace(FAR, count=n)}) for n in (1, 2, 3)]
+        looks = [
+            watch.not_silent(heartbeats | {"busy": replace(REMOTE, count=n)}) for n in (1, 2, 3)
+        ]
     assert [sorted(look) for look in looks[1:]] == [["busy", "near", "silent"], ["busy", "near"]]

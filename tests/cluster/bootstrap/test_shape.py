@@ -1,8 +1,10 @@
+"""What a machine offers, and how it is divided among nodes."""
+
 import os
 
 import pytest
 
-from matrix.cluster.bootstrap.shape import Grant, Shape, Triples
+from matrix.cluster.bootstrap.shape import Allotment, Shape, Triples
 from matrix.daemon import machine as module
 from matrix.daemon import topology
 from matrix.daemon.machine import survey
@@ -98,7 +100,7 @@ VERSION_1 |= {"memory/job/memory.limit_in_bytes": "1048576"}
     ("membership", "files"),
     [("0::/job/step", VERSION_2), ("2:memory:/job\n1:cpu,cpuacct:/job\n0::/", VERSION_1)],
 )
-def test_a_node_has_what_its_cgroup_grants(monkeypatch, tmp_path, membership, files):
+def test_a_node_has_what_its_cgroup_allows(monkeypatch, tmp_path, membership, files):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(192)))
     monkeypatch.setattr(module, "MEMBERSHIP", tmp_path / "membership")
     module.MEMBERSHIP.write_text(membership + "\n")
@@ -110,14 +112,14 @@ def test_a_node_has_what_its_cgroup_grants(monkeypatch, tmp_path, membership, fi
 
 
 @pytest.mark.parametrize(("cores", "pinned"), [(8, CPUS), (3, ())])
-def test_a_grant_bounds_a_node_which_pins_only_if_it_is_confined(cores, pinned):
-    [node] = Shape().divide(machine=Grant(cores, 1 << 20, gpus=1).limit(survey()))
+def test_an_allotment_bounds_a_node_which_pins_only_if_it_is_confined(cores, pinned):
+    [node] = Shape().divide(machine=Allotment(cores, 1 << 20, gpus=1).limit(survey()))
     assert node.capacity.counts == {CORES: cores, MEMORY: 1 << 20, GPUS: 1}
     assert node.cpu_ids == pinned
 
 
-def test_a_process_that_is_confined_to_part_of_a_grant_has_only_that_part():
-    assert Grant(64).limit(survey()).cores == len(CPUS)
+def test_a_process_that_is_confined_to_part_of_an_allotment_has_only_that_part():
+    assert Allotment(64).limit(survey()).cores == len(CPUS)
 
 
 def test_triples_give_each_process_its_own_cores_and_an_equal_part_of_the_memory():

@@ -7,7 +7,7 @@ import pytest
 
 from matrix.cluster.batch.allocation import find_allocation
 from matrix.cluster.batch.slurm import has_gpus
-from matrix.cluster.bootstrap.shape import Grant
+from matrix.cluster.bootstrap.shape import Allotment
 from matrix.model.errors import ClusterError, InputError
 from tests.deploy.beds import write_program
 
@@ -59,9 +59,13 @@ def test_a_login_to_a_jobs_node_is_not_inside_it(inside):
 
 
 def test_slurm_gives_each_node_its_cores_and_memory(slurm):
-    found = {host.name: host.grant for host in slurm(SLURM_MEM_PER_CPU=100).hosts}
-    assert found == {"z8": Grant(4, 400 << 20), "z9": Grant(4, 400 << 20), "a": Grant(2, 200 << 20)}
-    assert slurm(SLURM_MEM_PER_NODE=7).hosts[2].grant == Grant(2, 7 << 20)
+    found = {host.name: host.allotment for host in slurm(SLURM_MEM_PER_CPU=100).hosts}
+    assert found == {
+        "z8": Allotment(4, 400 << 20),
+        "z9": Allotment(4, 400 << 20),
+        "a": Allotment(2, 200 << 20),
+    }
+    assert slurm(SLURM_MEM_PER_NODE=7).hosts[2].allotment == Allotment(2, 7 << 20)
 
 
 def test_slurm_is_asked_for_the_end_of_this_element_of_an_array(slurm):
@@ -88,18 +92,18 @@ def test_variables_that_make_no_sense_are_named(slurm, counts):
 
 def test_pbs_chunks_add_up_by_host(pbs):
     found = pbs(QSTAT)
-    assert [(host.name, host.index, host.grant) for host in found.hosts] == [
-        ("b.example", 0, Grant(4, 2 << 30, 1)),
-        ("a.example", 2, Grant(4)),
+    assert [(host.name, host.index, host.allotment) for host in found.hosts] == [
+        ("b.example", 0, Allotment(4, 2 << 30, 1)),
+        ("a.example", 2, Allotment(4)),
     ]
-    assert found.ends_at == 1000 + 100 * 3600
+    assert found.limit.ends_at == 1000 + 100 * 3600
 
 
 def test_without_qstat_a_host_has_its_ranks_or_ncpus(pbs):
-    assert [host.grant.cores for host in pbs().hosts] == [2, 1]
-    assert pbs().ends_at is None
+    assert [host.allotment.cores for host in pbs().hosts] == [2, 1]
+    assert pbs().limit is None
     found = pbs(NCPUS=8, PBS_WALLTIME=60)
-    assert ([host.grant.cores for host in found.hosts], found.ends_at) == ([8, 8], 1060)
+    assert ([host.allotment.cores for host in found.hosts], found.limit) == ([8, 8], (1060, 60))
 
 
 JOB = """JobId=8 ArrayJobId=7 ArrayTaskId=1
@@ -113,9 +117,9 @@ NODE = "NodeName={} Arch=x86_64 CPUAlloc=2 CPUEfctv={} CPUTot=99 Gres={} Port=1\
 
 def test_slurm_is_asked_what_the_job_has_on_each_node(slurm, tmp_path):
     (tmp_path / "job").write_text(JOB)
-    found = {host.name: host.grant for host in slurm(SLURM_MEM_PER_NODE=2000).hosts}
-    with_gpus = Grant(4, 100 << 20, 3, ("1", "3", "4"), has_all_gpus=False)
-    assert found == {"z8": with_gpus, "z9": with_gpus, "a": Grant(2, has_all_gpus=False)}
+    found = {host.name: host.allotment for host in slurm(SLURM_MEM_PER_NODE=2000).hosts}
+    with_gpus = Allotment(4, 100 << 20, 3, ("1", "3", "4"), has_all_gpus=False)
+    assert found == {"z8": with_gpus, "z9": with_gpus, "a": Allotment(2, has_all_gpus=False)}
 
 
 @pytest.mark.parametrize(
@@ -126,31 +130,33 @@ def test_gpus_are_the_jobs_if_it_has_their_whole_node_and_slurm_does_not_hand_th
 ):
     (tmp_path / "job").write_text(JOB)
     (tmp_path / "node").write_text(NODE.format("a", cpus, gres))
-    assert slurm().hosts[2].grant.has_all_gpus == has_all
+    assert slurm().hosts[2].allotment.has_all_gpus == has_all
 
 
 def test_without_scontrol_a_stale_variable_does_not_add_memory_or_hide_gpus(slurm):
     host = slurm(SLURM_MEM_PER_CPU=100, SLURM_MEM_PER_NODE=2000).hosts[0]
-    assert (host.grant.memory_bytes, has_gpus(host)) == (400 << 20, False)
+    assert (host.allotment.memory_bytes, has_gpus(host)) == (400 << 20, False)
     assert has_gpus(slurm(SLURM_GPUS_ON_NODE=2).hosts[0])
 
 
 def test_torque_lists_each_hosts_gpus_in_a_file(pbs, tmp_path):
     file = tmp_path / "gpus"
-    assert [host.grant.gpus for host in pbs(PBS_GPUFILE=file).hosts] == [None, None]
+    assert [host.allotment.gpus for host in pbs(PBS_GPUFILE=file).hosts] == [None, None]
     file.write_text("b.example-gpu3\nb.example-gpu1\n")
-    grants = [host.grant for host in pbs(PBS_GPUFILE=file).hosts]
-    assert grants == [Grant(2, None, 2, ("3", "1")), Grant(1, None, 0)]
+    allotments = [host.allotment for host in pbs(PBS_GPUFILE=file).hosts]
+    assert allotments == [Allotment(2, None, 2, ("3", "1")), Allotment(1, None, 0)]
 
 
 def test_an_exclusive_pbs_job_has_its_hosts_gpus(pbs):
-    assert pbs("Resource_List.place = scatter:excl").hosts[0].grant.has_all_gpus
+    assert pbs("Resource_List.place = scatter:excl").hosts[0].allotment.has_all_gpus
 
 
 def test_without_srun_one_node_starts_in_place_and_more_are_refused(slurm, monkeypatch, tmp_path):
     three = slurm(SLURMD_NODENAME="a")
     one = slurm(SLURM_JOB_NODELIST="a", SLURM_JOB_CPUS_PER_NODE=2)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    assert [(host.launcher, host.grant) for host in one.usable_hosts()] == [("local", Grant(2))]
+    assert [(host.launcher, host.allotment) for host in one.usable_hosts()] == [
+        ("local", Allotment(2))
+    ]
     with pytest.raises(ClusterError, match=r"(?s)3 nodes, and there is no srun.*--local-nodes 1"):
         three.usable_hosts()

@@ -45,7 +45,7 @@ def has_gpus(host: NodeHost) -> bool:
 def _allotments(job: str, listed: str) -> dict[str, Allotment]:
     """From scontrol. The variables give only requests, and may be those of the submitting job."""
     records = re.split(r"(?m)^JobId=", ask("scontrol", "--details", "show", "job", job))
-    # The first element of an array, and the first component of a job, share their id with the others.
+    # The first element of an array, and the first component of a job, share their id with all.
     record = next((record for record in records if record.startswith(f"{job} ")), "")
     nodes = ask("scontrol", "--oneliner", "show", "node", listed)
     unmanaged = {name: int(cpus) for name, cpus, gres in _NODE.findall(nodes) if "gpu" not in gres}

@@ -113,12 +113,8 @@ def main(path: str, medium: str, who: str) -> None:
         setup = channel.receive(NodeSetup)
     if setup.part is not None:
         epoch = _make_part(channel, epoch, Path(setup.part))
-    serve(
-        epoch,
-        greeting.name,
-        setup.settings,
-        partial(_get_first_view, channel, epoch.log(greeting.name)),
-    )
+    get_view = partial(_get_first_view, channel, epoch.log(greeting.name))
+    serve(epoch, greeting.name, setup.settings, get_view)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     revision: int = 0
     """Raised by each change that the chunks' homes must be sent in a Release."""
     gate: Gate = field(default="open", name="gate")
+    """Whether --after and --after-any let the job run."""
     has_parents: bool = False
     """Some of its tasks may wait for others."""
     open_in_epoch: int | None = field(default=None, name="grows_in")

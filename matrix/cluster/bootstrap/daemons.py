@@ -27,7 +27,7 @@ class StartingDaemon:
 
     def failure(self, what: str) -> ClusterError:
         output = self.process.output_on(self.host.name).strip()[-2000:]
-        return ClusterError(f"node {self} {what}:\n{output or 'it output nothing'}")
+        return ClusterError(f"node {self} {what}:\n{output or 'it said nothing'}")
 
 
 class StartingDaemons:

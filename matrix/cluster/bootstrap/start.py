@@ -47,10 +47,8 @@ def choose_hosts(shape: Shape, allocation: "Allocation | None") -> list[NodeHost
     elif allocation and spreads(shape):
         hosts = allocation.usable_hosts()
     else:
-        here = NodeHost(
-            socket.gethostname(), "local", allocation.grant_here() if allocation else None
-        )
-        hosts = [here] * (wanted or 1)
+        allotment = allocation.grant_here() if allocation else None
+        hosts = [NodeHost(socket.gethostname(), "local", allotment)] * (wanted or 1)
     if wanted and wanted > len(hosts):
         raise InputError(f"--triples asks for {wanted} nodes, and there are {len(hosts)}.")
     return hosts[:wanted]
@@ -72,9 +70,10 @@ def start_daemons(new_epoch: NewEpoch, shape: Shape, hosts: Sequence[NodeHost]) 
 
                 spawned = remote.spawn_daemons(epoch, named, cleanup)
             with starting_daemons(spawned, len(hosts)) as daemons:
-                plan = (
-                    _plan_local(shape, daemons) if is_local else _plan_remote(epoch, shape, daemons)
-                )
+                if is_local:
+                    plan = _plan_local(shape, daemons)
+                else:
+                    plan = _plan_remote(epoch, shape, daemons)
                 _bootstrap(new_epoch, shape, daemons, plan)
     except BaseException:
         epoch.order_stop()  # Some daemons may have their view already.

@@ -11,7 +11,8 @@ import click
 import pytest
 
 from matrix.cli import group
-from tests.deploy.beds import install_matrix
+from tests.deploy.beds import install_matrix, write_program
+from tests.faults.support import kill_everything
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -45,6 +46,23 @@ def test_the_readmes_session_prints_what_is_shown(matrix):
     )
     shown = re.sub(r"(?m)^\$ .*\n", "", session[1])
     assert re.sub(r" in \S+s\b", "", ran.stderr.decode()) == re.sub(r" in \S+s\b", "", shown)
+
+
+@pytest.mark.slow
+def test_the_commands_for_a_killed_nodes_store_bring_its_records_back(matrix):
+    section = (DOCS / "deploy.md").read_text().split("### Copying a killed node's store back")[1]
+    script = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
+    matrix("up", "--stores", matrix.cwd / "disk")
+    matrix("run", "echo", "kept")
+    kill_everything(matrix)
+    # From here on, only the stand-in for scp can see the node's disk.
+    (matrix.cwd / "disk").rename(matrix.cwd / "gpu07")
+    install_matrix(matrix)
+    write_program(matrix.cwd / "bin/scp", 'cp "$1" "${2%%:*}/${2##*/}" "$3"')
+    assert ".matrix/epochs/1/n0" in matrix("up", status=3).stderr
+    subprocess.run(["bash", "-ec", script], cwd=matrix.cwd, env=matrix.env, check=True)
+    matrix("up")
+    assert matrix("logs", 1).stdout == "kept\n"
 
 
 def test_every_option_is_documented():

@@ -29,6 +29,7 @@ from matrix.futures.wire import Stored
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Job, Layout
+from zht.client.connection import ConnectionClosed
 
 Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -89,8 +90,8 @@ class OpenJob:
 
     def cancel(self, future: TaskFuture[Any]) -> bool:
         if not self._cancel_if_unplaced(future) and future.place is not None:
-            # A ValueError says that the session has closed, and so that the future is done.
-            with contextlib.suppress(ClusterError, ValueError):
+            # The connection is closed only after every future is done.
+            with contextlib.suppress(ClusterError, ConnectionClosed):
                 if self._control.withdraw(
                     future.place, lambda: future.done() or self.callbacks.breakage is not None
                 ):
@@ -99,7 +100,7 @@ class OpenJob:
         return future.cancelled()
 
     def is_running(self, future: TaskFuture[Any]) -> bool:
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ConnectionClosed):
             return future.place is not None and self._control.is_running(future.place)
         return False
 
@@ -109,7 +110,7 @@ class OpenJob:
                 self._cancel_if_unplaced(future)
 
         self.callbacks.post(cancel_unplaced)
-        with contextlib.suppress(ClusterError, InputError, ValueError):
+        with contextlib.suppress(ClusterError, InputError, ConnectionClosed):
             if self.callbacks.breakage is None and self.callbacks.unfinished:
                 self._session.call(self._home, r.Cancel(self.id, only_queued=only_queued))
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 from matrix.client.session import Session
 from matrix.model.errors import ClusterError
 from matrix.model.requests import Request
+from zht.client.connection import ConnectionClosed
 
 A = TypeVar("A")
 
@@ -34,7 +35,7 @@ class Link:
     def post(self, action: Callable[[], object]) -> None:
         try:
             self._session.post(action)
-        except ValueError as error:
+        except ConnectionClosed as error:
             self.on_broken(str(error))
 
     def ask(self, chunk: int, request: Request[A], then: Callable[[A], None]) -> None:
@@ -55,7 +56,7 @@ class Link:
         self._ticks += 1
         waited_s = (self._ticks - next(iter(self._asked_at.values()), self._ticks)) * TICK_S
         try:
-            with contextlib.suppress(ValueError):  # The session is being closed.
+            with contextlib.suppress(ConnectionClosed):
                 session.look_at_directory()
             if waited_s > session.patience_s:
                 raise session.diagnosis.unreachable(session.view)

@@ -10,6 +10,7 @@ import pytest
 
 import zht
 from tests.conftest import PATIENCE_S
+from zht.client.connection import ConnectionClosed
 
 LIMIT = 4 << 20
 
@@ -152,7 +153,7 @@ with zht.Client(sys.argv[1], zht.Key.load(sys.argv[2]), timeout=90) as client:
         try:
             client.lookup(b"forked")
         except ValueError as error:
-            print(error, flush=True)
+            print(repr(error), flush=True)
         client.close()
         os._exit(0)
     os.wait()
@@ -161,7 +162,7 @@ with zht.Client(sys.argv[1], zht.Key.load(sys.argv[2]), timeout=90) as client:
     table.key.save(tmp_path / "key")
     command = [sys.executable, "-c", script, table.addresses[0], tmp_path / "key"]
     child, parent = subprocess.check_output(command, text=True, timeout=PATIENCE_S).splitlines()
-    assert "fork" in child
+    assert child.startswith("ConnectionClosed") and "fork" in child
     assert parent == "None"
 
 
@@ -201,8 +202,8 @@ def test_closing_fails_every_request_in_flight_and_frees_blocked_threads(servers
         flooders = [threads.submit(flood) for _ in range(4)]
         assert is_full.wait(PATIENCE_S)
         client.close()
-    assert isinstance(watcher.exception(), zht.Unreachable | ValueError)
-    assert all("closed" in str(flooder.exception()) for flooder in flooders)
+    assert isinstance(watcher.exception(), zht.Unreachable | ConnectionClosed)
+    assert all(isinstance(flooder.exception(), ConnectionClosed) for flooder in flooders)
     assert all(isinstance(future.exception(0), zht.Unreachable) for future in futures)
     for _ in range(201):
         with pytest.raises(ValueError, match="closed"):

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 from zht import table
-from zht.client.connection import Connection
+from zht.client.connection import Connection, ConnectionClosed
 from zht.client.futures import AnswerFuture
 from zht.client.pipeline import Pipeline
 from zht.errors import Refused, Unreachable
@@ -163,7 +163,7 @@ class Pipelined:
             future.room = self._room
         try:
             self._connection.post(Pipeline.add, self._pipeline, operation, size, future)
-        except ValueError:
+        except ConnectionClosed:
             future(None)
             raise
         return future

@@ -23,6 +23,13 @@ from zht.view import View
 Arguments = TypeVarTuple("Arguments")
 
 
+class ConnectionClosed(ValueError):
+    """The connection is closed, or belongs to the process that this one was forked from.
+
+    Programs that use `zht.Client` know it as a ValueError, which is what a closed file raises.
+    """
+
+
 class Connection:
     def __init__(
         self, key: Key, *, cluster: int = 0, view: View | None = None, seeds: Sequence[str] = ()
@@ -77,12 +84,12 @@ class Connection:
             self._shell.follow(view)
 
     def post(self, action: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
-        """Call `action` on the connection's thread. Posts share wake-ups."""
+        """Call `action` on the connection's thread, or raise ConnectionClosed."""
         if os.getpid() != self._pid:
-            raise ValueError("a client does not survive a fork: make one in each process")
+            raise ConnectionClosed("a client does not survive a fork: make one in each process")
         with self._posting:
             if self.is_closed:
-                raise ValueError("the client is closed")
+                raise ConnectionClosed("the client is closed")
             self._posted.append((action, arguments))
             if not self._is_woken:
                 self._is_woken = True

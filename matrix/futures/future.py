@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from matrix.futures.blobs import BlobHandle
-from matrix.futures.condition import LazyCondition
 from matrix.futures.wire import Shell
+from zht.client.futures import LazyFuture
 
 T = TypeVar("T")
 
@@ -17,13 +17,12 @@ class Owner(Protocol):
     def is_running(self, future: "TaskFuture[Any]") -> bool: ...
 
 
-class TaskFuture(Future[T]):
+class TaskFuture(LazyFuture[T]):
     """Pending until it is done, as far as its base knows: only the nodes can tell what runs."""
 
     def __init__(self, owner: Owner, name: bytes) -> None:
         # An attribute that is first set later costs each future a dictionary of its own.
         super().__init__()
-        self._condition = LazyCondition()  # type: ignore[assignment]
         self.owner = owner
         self.name = name
         self.claims: list[BlobHandle] = []

@@ -41,11 +41,15 @@ class Startup:
 
 
 @contextmanager
-def attend(
-    directory: Directory, startup: Startup | None = None, *, only_looks: bool = True
+def open_session(
+    directory: Directory, startup: Startup | None = None, *, read_only: bool = True
 ) -> Iterator[Session | None]:
-    """A session, or None if the cluster is down and there is no `startup`."""
-    session = _attend(directory, startup, only_looks=only_looks and startup is None)
+    """Yields a session, or None if the cluster is down and there is no `startup`.
+
+    With `read_only` and no `startup`, the cluster may be another allocation's. A temporary cluster
+    stays up until the block ends.
+    """
+    session = _open(directory, startup, read_only=read_only and startup is None)
     if session is None:
         yield None
         return
@@ -60,27 +64,29 @@ def attend(
 
 @contextmanager
 def require(directory: Directory, startup: Startup | None = None) -> Iterator[Session]:
-    with attend(directory, startup, only_looks=False) as session:
+    """As `open_session`, for a caller that changes jobs. Raises ClusterError if none is up."""
+    with open_session(directory, startup, read_only=False) as session:
         if session is None:
             raise ClusterError(f"no cluster is up in {directory.path}. Start one with `matrix up`.")
         yield session
 
 
-def _attend(directory: Directory, startup: Startup | None, *, only_looks: bool) -> Session | None:
-    """Goes round again when it meets a cluster that is starting or stopping."""
+def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> Session | None:
+    """Tries again for as long as it finds a cluster that is starting or stopping."""
     deadline = time.monotonic() + START_S
     ours: Epoch | None = None
     accept_loss = startup is not None and startup.accept_loss
     while time.monotonic() < deadline:
         epoch = directory.newest()
-        # Every decision of a round rests on this one look, as the epoch may be founded meanwhile.
+        # A pass reads the heartbeats only once, as the bootstrap may finish while it decides.
         seen = living(epoch) if epoch else {}
         view = epoch.view() if epoch and seen else None
         if epoch and view and (session := _connect(directory, epoch, view, seen, accept_loss)):
             with ExitStack() as on_failure:
                 on_failure.callback(session.close)
-                if not (only_looks or epoch.is_ordered_to_stop()):
-                    _refuse_held(epoch, wants_nodes=bool(startup and spreads(startup.shape)))
+                if not (read_only or epoch.is_ordered_to_stop()):
+                    wants_nodes = bool(startup and spreads(startup.shape))
+                    _refuse_other_allocation(epoch, wants_nodes=wants_nodes)
                 if _enter(session, is_ours=epoch == ours):
                     on_failure.pop_all()
                     return session
@@ -88,10 +94,10 @@ def _attend(directory: Directory, startup: Startup | None, *, only_looks: bool) 
         elif epoch and not view and not stays_silent(epoch, seen):
             time.sleep(POLL_S)
         elif epoch != directory.newest():
-            continue  # It looked dead because its successor had deleted it.
+            continue  # The epoch looked dead because the next epoch had deleted it.
         elif startup is None:
             return None
-        elif epoch and epoch == ours and not _has_retired(epoch):
+        elif epoch and epoch == ours and not _has_stopped_cleanly(epoch):
             raise ClusterError(explained("the cluster stopped as it started.", epoch))
         elif ours := _start(directory, epoch, seen, startup):
             deadline = time.monotonic() + START_S
@@ -99,7 +105,7 @@ def _attend(directory: Directory, startup: Startup | None, *, only_looks: bool) 
 
 
 def connect(directory: Directory, epoch: Epoch) -> Session | None:
-    """None if the epoch has no running daemon, yet or any more."""
+    """A session that keeps no cluster up. None if the epoch has no running daemon."""
     seen = living(epoch)
     view = epoch.view() if seen else None
     return _connect(directory, epoch, view, seen) if view else None
@@ -115,29 +121,32 @@ def _connect(
         if not is_up and stays_silent(epoch, seen, accept_loss=accept_loss):
             return None
         if session.view != view and epoch.away():
-            epoch.publish(session.view)  # Nodes that are away cannot.
+            epoch.publish(session.view)  # Nodes with a private part cannot write here.
         on_failure.pop_all()
         return session
 
 
-def _is_anothers(epoch: Epoch) -> bool:
+def _is_in_other_allocation(epoch: Epoch) -> bool:
     ours, theirs = allocation_name(), epoch.settings().allocation
     return None not in (ours, theirs) and ours != theirs
 
 
-def _refuse_held(epoch: Epoch, *, wants_nodes: bool) -> None:
-    """`wants_nodes`: the caller would have started a cluster on its own allocation's nodes."""
+def _refuse_other_allocation(epoch: Epoch, *, wants_nodes: bool) -> None:
+    """Refuse to use a cluster that is not this allocation's.
+
+    `wants_nodes`: the caller would have started a cluster on its own allocation's nodes.
+    """
     ours, theirs = allocation_name(), epoch.settings().allocation
-    if _is_anothers(epoch) or (wants_nodes and ours and not theirs):
-        holder = theirs or "a cluster that was started outside any allocation"
+    if _is_in_other_allocation(epoch) or (wants_nodes and ours and not theirs):
+        user = theirs or "a cluster that was started outside any allocation"
         raise ClusterError(
-            f"{epoch.cluster_dir} is in use by {holder}, and this is {ours}.\n"
+            f"{epoch.cluster_dir} is in use by {user}, and this is {ours}.\n"
             "Wait for that to end, or give this allocation a directory of its own with --dir."
         )
 
 
 def _enter(session: Session, *, is_ours: bool) -> bool:
-    """False if the cluster turns out to be stopping."""
+    """Announce the client. Returns False if the cluster turns out to be stopping."""
     with suppress(Stopped):
         if not session.epoch.is_ordered_to_stop():
             session.attend()
@@ -147,8 +156,11 @@ def _enter(session: Session, *, is_ours: bool) -> bool:
     return False
 
 
-def _has_retired(epoch: Epoch) -> bool:
-    """Another client may come, run its job and leave before a cluster's starter gets to attend."""
+def _has_stopped_cleanly(epoch: Epoch) -> bool:
+    """Whether the cluster stopped as it was meant to, and not on an error.
+
+    Another client may come, run its job and leave before the cluster's starter announces itself.
+    """
     has_stopped = all(heartbeat.has_stopped for heartbeat in epoch.heartbeats().values())
     is_meant = epoch.settings().is_temporary or epoch.was_cut_off()
     return is_meant and has_stopped and not epoch.complaints()
@@ -171,13 +183,13 @@ def _start(
         with begin_epoch(
             directory, after, silent, len(hosts), settings, accept_loss=startup.accept_loss
         ) as new_epoch:
-            notes = start_daemons(new_epoch, startup.shape, hosts)
+            messages = start_daemons(new_epoch, startup.shape, hosts)
     except Contended:
         return None
     if hosts[0].launcher == "srun" and "SLURM_HET_SIZE" in os.environ:
-        notes.append(f"{name} is heterogeneous, and the cluster has only its first component")
-    for note in notes:
-        startup.say(note)
+        messages.append(f"{name} is heterogeneous, and the cluster has only its first component")
+    for message in messages:
+        startup.say(message)
     startup.on_started(new_epoch.unfinished)
     return new_epoch.epoch
 
@@ -194,12 +206,12 @@ def _await_leases(session: Session) -> None:
 
 
 def stop(directory: Directory) -> bool:
-    """Stop the cluster, also one that is only starting, and say whether there was one."""
+    """Stop the cluster, also one that is only starting, and return whether there was one."""
     epoch = directory.newest()
     if epoch is None or not living(epoch):
         return False
-    if _is_anothers(epoch) and not stays_silent(epoch, living(epoch)):
-        _refuse_held(epoch, wants_nodes=False)
+    if _is_in_other_allocation(epoch) and not stays_silent(epoch, living(epoch)):
+        _refuse_other_allocation(epoch, wants_nodes=False)
     epoch.order_stop()
     if view := epoch.view():
         with Session(directory, epoch, view) as session:

@@ -46,37 +46,37 @@ def retry(session: Session, reader: JobReader) -> None:
 
 
 def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summary]]:
-    """After a job's retry, retry those that were skipped for it, however indirectly.
+    """After a job's retry, retry the jobs that were skipped for it, however indirectly.
 
-    Yields each with its counts from before. A job comes only after older ones, so each is revived
-    when all that it waits for are unfinished again, and is not skipped a second time.
+    Yields each retried job with its summary from before. A job comes only after older jobs, so by
+    the time that it is retried they are unfinished again, and it is not skipped a second time.
     """
-    revived = {job}
+    retried = {job}
     for reader in later_jobs(session, job):
         record, spec = reader.job, reader.job.spec
-        is_gated = record.gate == "failed" and not revived.isdisjoint(spec.after)
-        if not is_gated and revived.isdisjoint(spec.after_each):
+        is_gated = record.gate == "failed" and not retried.isdisjoint(spec.after)
+        if not is_gated and retried.isdisjoint(spec.after_each):
             continue
         is_given_up = record.superseded or record.cancels.job >= record.generation
         if is_given_up or record.open_in_epoch is not None or _forgotten_parent(reader) is not None:
             continue
-        # The summary may not have heard of the latest skips.
+        # The summary may not count the latest skips yet.
         before = await_end(session, reader) if is_gated else reader.recount()
         if before.skipped:
             retry(session, reader)
-            revived.add(reader.id)
+            retried.add(reader.id)
             yield reader, before
 
 
 def _forgotten_parent(reader: JobReader) -> int | None:
-    """A job for want of which a retry would skip tasks."""
+    """An earlier job that this one needs but that is forgotten, so a retry would skip tasks."""
     spec = reader.job.spec
     needed = (*spec.after_each, *(spec.after if reader.job.gate != "open" else ()))
     return next((job for job in needed if reader.related(job) is None), None)
 
 
 def forget(session: Session, job: int) -> None:
-    """If it is interrupted, it can be repeated."""
+    """Delete a job, after sampling it for history. If this is interrupted, it can be repeated."""
     for later in dependants(session, job):
         if not later.summary().is_finished:
             raise InputError(
@@ -85,7 +85,7 @@ def forget(session: Session, job: int) -> None:
             )
     if reader := read_job(session, job):
         history = History(session)
-        history.digest(reader)
+        history.sample_job(reader)
         history.flush()
     session.call(session.home_of(job), Forget(job))
     erase(session, job)
@@ -93,7 +93,10 @@ def forget(session: Session, job: int) -> None:
 
 
 def erase(session: Session, job: int) -> None:
-    """Remove what is left of a job that has no record. Its name and layout, which find it, last."""
+    """Remove what is left of a job that has no record.
+
+    Its name and its layout go last, as a repeated `forget` finds the job by them.
+    """
     discard_output(session.directory, job)
     last = {CATALOGUE, session.home_of(job)}
     first = [partition for partition in range(session.partitions) if partition not in last]

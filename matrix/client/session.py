@@ -28,24 +28,26 @@ from zht.view import View
 A = TypeVar("A")
 
 PATIENCE_LEASES = 6
-"""A request outlasts the replacement of a node, and of the next one too."""
+"""How long a request waits: enough for a node to be replaced, and then its replacement too."""
 NODE_S = 2.0
 """How long a question to one node waits, as that node may be dead."""
-_LOOK_S = 0.2
+_CHECK_S = 0.2
 _MANY_NODES = 100
-"""With fewer, the usual limit of open files allows a socket to each."""
+"""With fewer nodes, the usual limit of open files allows a socket to each."""
 
 
-class Pending(Generic[A]):
+class PendingAnswer(Generic[A]):
+    """A request that has been sent. `result` blocks, and gives up if the cluster cannot answer."""
+
     def __init__(self, session: "Session", request: r.Request[A], future: Future[bytes]) -> None:
         self._session = session
         self._request = request
         self._future = future
 
     def result(self) -> A:
-        # Counted, not timed, so that the cluster is not blamed for a client's own suspension.
-        for _ in range(math.ceil(self._session.patience_s / _LOOK_S)):
-            if wait([self._future], _LOOK_S).done:
+        # Waits are counted, not timed, so the cluster is not blamed if this client is suspended.
+        for _ in range(math.ceil(self._session.patience_s / _CHECK_S)):
+            if wait([self._future], _CHECK_S).done:
                 break
             try:
                 self._session.look_at_directory()
@@ -53,7 +55,8 @@ class Pending(Generic[A]):
                 if not self._future.done():  # A node's last act may have been to answer us.
                     raise
         if not self._future.done():
-            gather(self._session.epoch)  # Nodes that are away leave no word here when they stop.
+            # A node with a private part writes nothing to the cluster directory when it stops.
+            gather(self._session.epoch)
             self._session.look_at_directory()
             raise self._session.diagnosis.unreachable(self._session.view)
         try:
@@ -77,9 +80,9 @@ class Session:
         if len(view.members) >= _MANY_NODES:
             allow_descriptors()
         self._connection = Connection(directory.key(), cluster=epoch.number, view=view)
-        self._attendance = r.ClientPresent()
-        self._attender = self._connection.machine.effects.clock.timer(self._attend)
-        self.is_attending = False
+        self._presence = r.ClientPresent()
+        self._presence_timer = self._connection.machine.effects.clock.timer(self._repeat_presence)
+        self._is_present = False
 
     @property
     def view(self) -> View:
@@ -89,16 +92,16 @@ class Session:
 
     @property
     def owns(self) -> int | None:
-        return self._attendance.owns
+        return self._presence.owns
 
     def send(
         self, target: Target, request: r.Request[A], timeout_s: float = math.inf
-    ) -> Pending[A]:
+    ) -> PendingAnswer[A]:
         body = msgpack.encode(request)
         future = self._connection.call(
             target, r.SERVICE, body, timeout_s=timeout_s, once=request.once
         )
-        return Pending(self, request, future)
+        return PendingAnswer(self, request, future)
 
     def call(self, partition: int, request: r.Request[A]) -> A:
         return self.send(partition, request).result()
@@ -108,13 +111,13 @@ class Session:
         self._connection.post(action)
 
     def timer(self, action: Callable[[], None]) -> Timer:
-        """It is set, and goes off, on the connection's thread."""
+        """A timer that must be set on the connection's thread, where `action` also runs."""
         return self._connection.machine.effects.clock.timer(action)
 
     def ask(
         self, partition: int, request: r.Request[A], then: Callable[[A | Exception], None]
     ) -> None:
-        """`call` for the connection's thread. It is resent until the session is closed."""
+        """`call` for the connection's thread. It resends until an answer, or `close`."""
 
         def on_answer(answer: Answer) -> None:
             then(answer if isinstance(answer, Exception) else decode_answer(request, answer))
@@ -147,29 +150,32 @@ class Session:
             cursor = page.next
 
     def attend(self, owns: int | None = None) -> None:
-        """Keep a temporary cluster up from now on, and keep `--resume` off the job that we own."""
-        self._attendance = r.ClientPresent(owns)
-        if not self.call(r.CATALOGUE, self._attendance):
+        """From now on keep a temporary cluster up, and stop `--resume` cancelling job `owns`."""
+        self._presence = r.ClientPresent(owns)
+        if not self.call(r.CATALOGUE, self._presence):
             raise Stopped(f"the cluster in {self.directory.path} is stopping")
-        self.is_attending = True
-        self._connection.post(partial(self._attender.set, ATTEND_S))
+        self._is_present = True
+        self._connection.post(partial(self._presence_timer.set, ATTEND_S))
 
-    def _attend(self) -> None:
-        self._attender.set(ATTEND_S)
-        body = msgpack.encode(self._attendance)
+    def _repeat_presence(self) -> None:
+        self._presence_timer.set(ATTEND_S)
+        body = msgpack.encode(self._presence)
         caller = self._connection.machine.caller
         caller.call(r.CATALOGUE, r.SERVICE, body, lambda _: None, timeout_s=ATTEND_S)
 
     def leave(self) -> bool:
-        """Whether the cluster stops because of it."""
-        self._connection.post(self._attender.cancel)
+        """Withdraw the client's presence. Returns whether the cluster stops for that reason."""
+        self._connection.post(self._presence_timer.cancel)
         try:
-            return self.is_attending and self.send(r.CATALOGUE, r.ClientLeaves(), NODE_S).result()
+            return self._is_present and self.send(r.CATALOGUE, r.ClientLeaves(), NODE_S).result()
         except ClusterError:
             return False
 
     def look_at_directory(self) -> None:
-        """The directory knows of deaths, and of views, that no node is left to tell us about."""
+        """Take up a later view from the directory. Raises ClusterError if the cluster cannot go on.
+
+        The directory knows of deaths, and of views, that no node may be left to tell us about.
+        """
         if view := self.epoch.view(after=self.view.number):
             self._connection.post(partial(self._connection.machine.caller.on_view, view))
         self.diagnosis.check(view or self.view)

@@ -15,7 +15,7 @@ from matrix.model.records import Summary
 
 @contextmanager
 def open_table(directory: Directory) -> Iterator[Table]:
-    with access.attend(directory) as session:
+    with access.open_session(directory) as session:
         if session is not None:
             yield session
             return
@@ -33,15 +33,15 @@ def current_summary(table: Table, reader: JobReader) -> Summary:
 
 @contextmanager
 def outliving(session: Session, reader: JobReader) -> Iterator[JobReader]:
-    """A reader that goes on when the session's cluster stops.
+    """A reader that reopens the table, from the stores if need be, when the cluster stops.
 
     A temporary cluster does not wait for a suspended client, which still has output to print.
     """
     with ExitStack() as opened:
-        yield JobReader(_Outliving(session, opened), reader.job)
+        yield JobReader(_ReopeningTable(session, opened), reader.job)
 
 
-class _Outliving:
+class _ReopeningTable:
     def __init__(self, session: Session, opened: ExitStack) -> None:
         self.partitions = session.partitions
         self._table: Table = session

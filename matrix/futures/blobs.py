@@ -1,4 +1,4 @@
-"""Values too large to travel with a task, kept in the table in pieces."""
+"""Values too large to travel with a task, kept in the table in buffers."""
 
 import hashlib
 import itertools
@@ -17,22 +17,22 @@ from matrix.home import keys
 from matrix.model.requests import Erase, Get, PutBlob, Request
 
 if TYPE_CHECKING:
-    from matrix.client.session import Pending, Session
+    from matrix.client.session import PendingAnswer, Session
 
 A = TypeVar("A")
 
 MAX_VALUE_BYTES = 2 << 30
-PIECE_BYTES = 256 * 1024
-"""LevelDB reads a piece whole to find a small record that is stored beside it."""
+SEGMENT_BYTES = 256 * 1024
+"""LevelDB reads a segment whole to find a small record that is stored beside it."""
 WINDOW = 16
-"""Pieces in flight. A daemon handles at most these between two of its heartbeats."""
+"""Segments in flight. A daemon handles at most this many between two of its heartbeats."""
 ERASE_WINDOW = 2
-"""An erase scans its partition. All at once, among large values, they would outlast a lease."""
+"""Erases in flight. Each scans a partition, and all at once over blobs would outlast a lease."""
 _OWN_PART_BYTES = 256 * 1024
 _INLINE_PART_BYTES = 1024
 
 
-class Segments(list[memoryview]):
+class PickleBuffers(list[memoryview]):
     """A file for a pickler, which writes each large buffer by itself and without copying it."""
 
     size = 0
@@ -47,21 +47,21 @@ class Segments(list[memoryview]):
             )
 
     def parts(self) -> Iterator[bytes | memoryview]:
-        """Cut so that what many pickles share is likely to make the same parts in each."""
+        """Cut the pickle so that data which many pickles share is likely to be the same part."""
         yield self[0]
         for is_large, run in itertools.groupby(self[1:-1], lambda s: len(s) >= _OWN_PART_BYTES):
-            segments = list(run)
-            yield from segments if is_large else [b"".join(segments)]
+            buffers = list(run)
+            yield from buffers if is_large else [b"".join(buffers)]
         yield from self[1:][-1:]
 
 
 def to_value(
-    segments: Segments, inline_bytes: int, store: Callable[[bytes | memoryview], Stored]
+    buffers: PickleBuffers, inline_bytes: int, store: Callable[[bytes | memoryview], Stored]
 ) -> bytes:
-    if segments.size <= inline_bytes:
-        return b"".join(segments)
+    if buffers.size <= inline_bytes:
+        return b"".join(buffers)
     small = min(inline_bytes, _INLINE_PART_BYTES)
-    parts = [bytes(part) if len(part) <= small else store(part) for part in segments.parts()]
+    parts = [bytes(part) if len(part) <= small else store(part) for part in buffers.parts()]
     value = msgpack.encode(Joined(parts))
     return value if len(value) <= inline_bytes else msgpack.encode(Joined([store(value)]))
 
@@ -82,13 +82,15 @@ class Blobs:
     def write(self, data: bytes | memoryview) -> Stored:
         stored = Stored(secrets.token_bytes(12), len(data))
         self._finish(
-            (partition, PutBlob(self._job, name, bytes(data[start : start + PIECE_BYTES])))
-            for partition, name, start in self._pieces(stored)
+            (partition, PutBlob(self._job, name, bytes(data[start : start + SEGMENT_BYTES])))
+            for partition, name, start in self._segments(stored)
         )
         return stored
 
     def read(self, stored: Stored) -> bytes:
-        asked = ((home, Get(keys.blob(self._job, name))) for home, name, _ in self._pieces(stored))
+        asked = (
+            (home, Get(keys.blob(self._job, name))) for home, name, _ in self._segments(stored)
+        )
         data = b"".join(filter(None, self._answers(asked)))
         if len(data) != stored.size:
             raise LookupError(f"a large value of job {self._job} is no longer stored")
@@ -96,16 +98,17 @@ class Blobs:
 
     def remove(self, stored: Stored) -> None:
         self._finish(
-            (home, PutBlob(self._job, name, None)) for home, name, _ in self._pieces(stored)
+            (home, PutBlob(self._job, name, None)) for home, name, _ in self._segments(stored)
         )
 
     def remove_all(self) -> None:
         erase = Erase(self._job, only_blobs=True)
         self._finish(((home, erase) for home in range(self._session.partitions)), ERASE_WINDOW)
 
-    def _pieces(self, stored: Stored) -> Iterator[tuple[int, bytes, int]]:
+    def _segments(self, stored: Stored) -> Iterator[tuple[int, bytes, int]]:
+        """Yields each segment's partition, its name, and where it starts in the blob."""
         first = int.from_bytes(stored.name)
-        for number, start in enumerate(range(0, stored.size, PIECE_BYTES)):
+        for number, start in enumerate(range(0, stored.size, SEGMENT_BYTES)):
             partition = (first + number) % self._session.partitions
             yield partition, stored.name + number.to_bytes(4), start
 
@@ -115,7 +118,7 @@ class Blobs:
     def _answers(
         self, requests: Iterable[tuple[int, Request[A]]], most: int = WINDOW
     ) -> Iterator[A]:
-        window: deque[Pending[A]] = deque()
+        window: deque[PendingAnswer[A]] = deque()
         for partition, request in requests:
             window.append(self._session.send(partition, request))
             if len(window) == most:
@@ -125,15 +128,15 @@ class Blobs:
 
 
 class BlobHandle:
-    """A blob is kept for as long as its claim exists."""
+    """A blob is kept for as long as its handle exists."""
 
     def __init__(self, stored: Stored, on_gone: Callable[[Stored], None]) -> None:
         self.stored = stored
         weakref.finalize(self, on_gone, stored).atexit = False
 
 
-class Uploads:
-    """Stores each content once while it is claimed.
+class BlobUploads:
+    """Stores each content once, for as long as a handle of it exists.
 
     Content that comes back later gets a new name, so an upload never races with a removal.
     """
@@ -141,29 +144,30 @@ class Uploads:
     def __init__(self, blobs: Blobs, on_gone: Callable[[Stored], None]) -> None:
         self._blobs = blobs
         self._on_gone = on_gone
-        self._claims: weakref.WeakValueDictionary[bytes, BlobHandle] = weakref.WeakValueDictionary()
+        self._handles = weakref.WeakValueDictionary[bytes, BlobHandle]()
         self._uploading = threading.Lock()
 
-    def to_value(self, segments: Segments, inline_bytes: int, claims: list[BlobHandle]) -> bytes:
-        """Adds to `claims` whatever the value refers to."""
+    def to_value(
+        self, buffers: PickleBuffers, inline_bytes: int, handles: list[BlobHandle]
+    ) -> bytes:
+        """Returns the value, and adds to `handles` a handle of each blob that it refers to."""
 
         def store(data: bytes | memoryview) -> Stored:
             digest = hashlib.sha256(data).digest()
             with self._uploading:
-                if (claim := self._claims.get(digest)) is None:
-                    claim = self._claims[digest] = BlobHandle(
-                        self._blobs.write(data), self._on_gone
-                    )
-            claims.append(claim)
-            return claim.stored
+                if (handle := self._handles.get(digest)) is None:
+                    handle = BlobHandle(self._blobs.write(data), self._on_gone)
+                    self._handles[digest] = handle
+            handles.append(handle)
+            return handle.stored
 
-        return to_value(segments, inline_bytes, store)
+        return to_value(buffers, inline_bytes, store)
 
-    def download(self, value: bytes, claims: list[BlobHandle]) -> bytes:
-        """The pickle of a result, whose blobs are ours to remove from now on."""
+    def download(self, value: bytes, handles: list[BlobHandle]) -> bytes:
+        """Returns a result's pickle. Its blobs are removed when the new `handles` are dropped."""
 
         def read(stored: Stored) -> bytes:
-            claims.append(BlobHandle(stored, self._on_gone))
+            handles.append(BlobHandle(stored, self._on_gone))
             return self._blobs.read(stored)
 
         return to_pickle(value, read)

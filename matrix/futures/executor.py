@@ -18,7 +18,7 @@ from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.futures.options import Options, refuse_unknown, specify, whole
 from matrix.futures.submit import tasks
-from matrix.futures.submit.groups import Mapping, Plan, columns_of
+from matrix.futures.submit.mapping import MapCall, MapPlan, columns_of
 from matrix.futures.submit.specs import shell_spec
 from matrix.futures.wire import Shell
 from matrix.model.errors import ClusterError, InputError
@@ -52,11 +52,13 @@ class Executor(concurrent.futures.Executor):
             job = self._job = OpenJob(Directory.find(dir), limit, start)
         self._options: Options = {}
         self._after: Sequence[Future[Any]] = ()
-        self._spec = job.kinds.base
-        self._kind: int | None = 0
-        self._shell_kinds: dict[bool, int] = {}
+        self._spec = job.specs.base
+        self._spec_id: int | None = 0
+        """The id of `_spec`, once a function has been submitted with it."""
+        self._shell_spec_ids: dict[bool, int] = {}
+        """By whether the command starts MPI itself."""
         self._origin: Executor | None = None
-        """The executor that `options` made this one from, which must live as long."""
+        """The executor that `options` made this one from, which must live as long as this one."""
         weakref.finalize(self, job.callbacks.post, job.callbacks.close).atexit = False
 
     @property
@@ -67,7 +69,7 @@ class Executor(concurrent.futures.Executor):
     @property
     def _max_workers(self) -> int:
         """Dask reads this to decide how many tasks to have in flight."""
-        return self._job.kinds.slots(self._spec.demand)
+        return self._job.specs.slots(self._spec.demand)
 
     def options(self, **options: Unpack[Options]) -> Self:
         """The same executor and job, with these options added for what is submitted through it."""
@@ -80,23 +82,24 @@ class Executor(concurrent.futures.Executor):
         other._origin = self._origin or self
         other._after = [*self._after, *after]
         if options:
-            other._options, other._kind, other._shell_kinds = self._options | options, None, {}
+            other._options = self._options | options
+            other._spec_id, other._shell_spec_ids = None, {}
             with _as_standard_errors():
-                other._spec = specify(self._job.kinds.base, other._options)
-                self._job.kinds.refuse_misfit(other._spec.demand)
+                other._spec = specify(self._job.specs.base, other._options)
+                self._job.specs.refuse_misfit(other._spec.demand)
         return other
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """A future among the arguments is waited for, and replaced by its result."""
-        job, kind = self._job, self._kind
-        if kind is None:
-            kind = self._function_kind()
+        job, spec_id = self._job, self._spec_id
+        if spec_id is None:
+            spec_id = self._function_spec_id()
         future: TaskFuture[T] = TaskFuture(job, b"")
         job.admit(future)
         try:
             function = job.packer.function(fn)
             future.name = function.name
-            tasks.submit_call(job, future, kind, function, args, kwargs, self._after)
+            tasks.submit_call(job, future, spec_id, function, args, kwargs, self._after)
         except BaseException as error:
             self._fail(future, error)
         return future
@@ -114,12 +117,12 @@ class Executor(concurrent.futures.Executor):
         script = os.fsencode(line)
         if not line.strip() or "\0" in line or len(script) > CHUNK_BYTES:
             raise ValueError(f"a command is 1 to {CHUNK_BYTES} bytes, none of them null")
-        kind = self._shell_kind(starts_mpi=starts_mpi(script))
-        future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script)
-        future.shell = Shell(args, check, text)
+        spec_id = self._shell_spec_id(starts_mpi=starts_mpi(script))
+        shell = Shell(args, check, text)
+        future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script, shell)
         self._job.admit(future)
         try:
-            tasks.submit(self._job, tasks.Task(future, kind, [script], after=self._after))
+            tasks.submit(self._job, tasks.NewTask(future, spec_id, [script], after=self._after))
         except BaseException as error:
             self._fail(future, error)
         return future
@@ -131,7 +134,7 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         chunksize: int | None = None,
     ) -> Iterator[T]:
-        """With no `chunksize`, items are grouped by how long they take."""
+        """With no `chunksize`, items are sent in slices, sized by how long they take."""
         deadline = None if timeout is None else time.monotonic() + timeout
         if chunksize is not None:
             with _as_standard_errors():
@@ -140,9 +143,9 @@ class Executor(concurrent.futures.Executor):
             chunksize = 1  # These apply to a task, and are meant for an item.
         columns = columns_of(iterables)
         tasks = len(columns[0]) // chunksize if chunksize else 1
-        kind, function = self._function_kind(), self._job.packer.function(fn, tasks)
-        plan = Plan(kind, function, columns, self._after, self._max_workers, chunksize)
-        return Mapping(self._job, plan).results(deadline)
+        spec_id, function = self._function_spec_id(), self._job.packer.function(fn, tasks)
+        plan = MapPlan(spec_id, function, columns, self._after, self._max_workers, chunksize)
+        return MapCall(self._job, plan).results(deadline)
 
     def joblib_backend(self) -> Any:
         """For `joblib.parallel_config(backend=...)` and `joblib.Parallel(backend=...)`."""
@@ -153,13 +156,13 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._job.shutdown(wait=wait, cancel_futures=cancel_futures)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, type_: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
             self._job.interrupt()
         self.shutdown()
 
-    def _function_kind(self) -> int:
-        if self._kind is None:
+    def _function_spec_id(self) -> int:
+        if self._spec_id is None:
             if self._spec.demand.ranks or {"stdout", "stderr"} & self._options.keys():
                 raise ValueError(
                     "ranks, nodes, stdout and stderr are options for shell(). A function is one "
@@ -170,26 +173,26 @@ class Executor(concurrent.futures.Executor):
                     "a range of cpus is an option for shell(). A function's worker lives on, and "
                     "keeps its number of threads."
                 )
-            self._kind = self._number_of(self._spec)
-        return self._kind
+            self._spec_id = self._add_spec(self._spec)
+        return self._spec_id
 
-    def _shell_kind(self, *, starts_mpi: bool) -> int:
-        if starts_mpi not in self._shell_kinds:
-            spec = specify(self._job.kinds.base, self._options, starts_mpi=starts_mpi)
-            self._shell_kinds[starts_mpi] = self._number_of(shell_spec(spec))
-        return self._shell_kinds[starts_mpi]
+    def _shell_spec_id(self, *, starts_mpi: bool) -> int:
+        if starts_mpi not in self._shell_spec_ids:
+            spec = specify(self._job.specs.base, self._options, starts_mpi=starts_mpi)
+            self._shell_spec_ids[starts_mpi] = self._add_spec(shell_spec(spec))
+        return self._shell_spec_ids[starts_mpi]
 
-    def _number_of(self, spec: JobSpec) -> int:
+    def _add_spec(self, spec: JobSpec) -> int:
         self._job.callbacks.refuse_if_ended()
         with _as_standard_errors():
-            number = self._job.kinds.number_of(spec)
-        self._job.estimates.add_spec(number, spec)
-        return number
+            spec_id = self._job.specs.id_of(spec)
+        self._job.estimates.add_spec(spec_id, spec)
+        return spec_id
 
     def _fail(self, future: TaskFuture[Any], error: BaseException) -> None:
-        """What cannot be pickled fails its future. An interruption is the caller's own."""
+        """An error, as of pickling, fails the future. An interruption is raised to the caller."""
         if not isinstance(error, Exception):
-            if future.place is None:
+            if future.location is None:
                 future.cancel()
             raise error
         if isinstance(error, ClusterError):

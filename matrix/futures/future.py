@@ -10,6 +10,9 @@ from zht.client.futures import LazyFuture
 
 T = TypeVar("T")
 
+Location = tuple[int, int]
+"""A task's chunk and offset. A plain tuple, which the garbage collector does not track."""
+
 
 class Owner(Protocol):
     def cancel(self, future: "TaskFuture[Any]") -> bool: ...
@@ -18,23 +21,24 @@ class Owner(Protocol):
 
 
 class TaskFuture(LazyFuture[T]):
-    """Pending until it is done, as far as its base knows: only the nodes can tell what runs."""
+    """Its own state goes from pending straight to done, so `running` has to ask the nodes."""
 
-    def __init__(self, owner: Owner, name: bytes) -> None:
+    def __init__(self, owner: Owner, name: bytes, shell: Shell | None = None) -> None:
         # An attribute that is first set later costs each future a dictionary of its own.
         super().__init__()
         self.owner = owner
         self.name = name
-        self.claims: list[BlobHandle] = []
-        self.place: tuple[int, int] | None = None
-        """Its chunk and offset. None while it waits in the client for another executor's future."""
-        self.shell: Shell | None = None
+        self.handles: list[BlobHandle] = []
+        """They keep the blobs of its function, its arguments and its result."""
+        self.location: Location | None = None
+        """None until the task is in a chunk, as while it waits for another executor's future."""
+        self.shell = shell
         self.parents: Sequence[Future[Any]] = ()
-        """Held until it is done, which keeps their large results stored."""
+        """Kept until this future is done, so that the parents' large results stay stored."""
         self.value: bytes | None = None
         """Its result as it came, if that is small enough to be repeated in its dependants."""
         self.is_unrecorded = False
-        """It has a result that the table may not have, so its dependants must still wait there."""
+        """Its result came from a peek, so the table may lack it, and dependants must wait there."""
 
     def cancel(self) -> bool:
         return self.cancelled() if self.done() else self.owner.cancel(self)

@@ -13,18 +13,18 @@ from typing import Any
 
 from matrix.client import access
 from matrix.cluster.directory import Directory
-from matrix.futures.blobs import BlobHandle, Blobs, Uploads
-from matrix.futures.control import Control
+from matrix.futures.blobs import BlobHandle, Blobs, BlobUploads
+from matrix.futures.control import TaskControl
 from matrix.futures.future import TaskFuture
-from matrix.futures.link import Link
+from matrix.futures.link import SessionLink
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.collector import Collector
-from matrix.futures.results.delivery import Delivery
+from matrix.futures.results.delivery import Delivery, Futures
 from matrix.futures.submit.estimates import Estimates
 from matrix.futures.submit.outbox import Outbox
 from matrix.futures.submit.serialize import Packer
 from matrix.futures.submit.specs import Specs, function_spec
-from matrix.futures.watcher import Watcher
+from matrix.futures.watchdog import Watchdog
 from matrix.futures.wire import Stored
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
@@ -35,7 +35,11 @@ Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class OpenJob:
-    """Users' threads add tasks, the connection's thread talks, and the courier settles futures."""
+    """Joins the parts of an executor, which run on three sorts of thread.
+
+    Users' threads add tasks to the outbox. The connection's thread sends them, and collects their
+    results. The callback thread gives the results to the futures.
+    """
 
     def __init__(
         self, directory: Directory, max_workers: int | None, initializer: Initializer | None
@@ -48,25 +52,25 @@ class OpenJob:
             self.id = session.call(r.CATALOGUE, r.NewJob(None))
             self._home = session.home_of(self.id)
             self._blobs = Blobs(session, self.id)
-            uploads = Uploads(self._blobs, self._on_unclaimed)
+            uploads = BlobUploads(self._blobs, self._on_blob_unused)
             self.packer = Packer(uploads)
-            self._claims: list[BlobHandle] = []
-            value = initializer and self.packer.value(initializer, self._claims)
-            self.kinds = Specs(session, self.id, function_spec(max_workers, value))
+            self._handles: list[BlobHandle] = []
+            value = initializer and self.packer.value(initializer, self._handles)
+            self.specs = Specs(session, self.id, function_spec(max_workers, value))
             self._is_finished = False
-            watcher = Watcher(directory, self.id)
-            stack.callback(lambda: watcher.release(is_job_finished=self._is_finished))
+            watchdog = Watchdog(directory, self.id)
+            stack.callback(lambda: watchdog.release(is_job_finished=self._is_finished))
             self._commit()
             self._resources = stack.pop_all()
-        self._control = Control(session, self.id)
+        self._control = TaskControl(session, self.id)
         delivery = Delivery(self.callbacks, uploads, directory.output(self.id))
-        link = Link(session, self.id, self._on_broken)
-        collector = Collector(link, delivery.on_results, delivery.on_peek)
-        self.estimates = Estimates(session, self.id, self.kinds.base)
+        link = SessionLink(session, self.id, self._on_broken, on_tick=lambda: collector.follow())
+        collector: Collector[Futures] = Collector(link, delivery.on_results, delivery.on_peek)
+        self.estimates = Estimates(session, self.id, self.specs.base)
         self.outbox = Outbox(
             link, collector, self.callbacks.unfinished.__contains__, self.estimates
         )
-        link.post(partial(link.start, collector.follow))
+        link.post(link.start)
         self.callbacks.thread.start()
         atexit.register(self._at_exit)
 
@@ -74,7 +78,7 @@ class OpenJob:
         session = self._session
         job = Job(
             id=self.id,
-            spec=self.kinds.base,
+            spec=self.specs.base,
             chunks=0,
             submitted=time.time(),
             has_parents=True,
@@ -83,41 +87,43 @@ class OpenJob:
         session.call(self._home, r.Commit(job, Layout([], [])))
         session.attend(owns=self.id)
 
-    def admit(self, future: Future[Any], *, is_sequel: bool = False) -> None:
+    def admit(self, future: Future[Any], *, is_follow_up: bool = False) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError("an executor does not survive a fork: make one in each process")
-        self.callbacks.admit(future, is_sequel=is_sequel)
+        self.callbacks.admit(future, is_follow_up=is_follow_up)
 
     def cancel(self, future: TaskFuture[Any]) -> bool:
-        if not self._cancel_if_unplaced(future) and future.place is not None:
+        if not self._cancel_if_in_client(future) and future.location is not None:
             # The connection is closed only after every future is done.
             with contextlib.suppress(ClusterError, ConnectionClosed):
                 if self._control.withdraw(
-                    future.place, lambda: future.done() or self.callbacks.breakage is not None
+                    future.location,
+                    lambda: future.done() or self.callbacks.broken_reason is not None,
                 ):
                     self.callbacks.cancel(future)
-                    Future.cancel(future)  # The courier may have begun to, and not finished.
+                    Future.cancel(future)  # The callback thread may be only halfway there.
         return future.cancelled()
 
     def is_running(self, future: TaskFuture[Any]) -> bool:
         with contextlib.suppress(ConnectionClosed):
-            return future.place is not None and self._control.is_running(future.place)
+            return future.location is not None and self._control.is_running(future.location)
         return False
 
     def cancel_all(self, *, only_queued: bool) -> None:
-        def cancel_unplaced() -> None:
+        def cancel_those_in_client() -> None:
             for future in list(self.callbacks.unfinished):
-                self._cancel_if_unplaced(future)
+                self._cancel_if_in_client(future)
 
-        self.callbacks.post(cancel_unplaced)
+        self.callbacks.post(cancel_those_in_client)
         with contextlib.suppress(ClusterError, InputError, ConnectionClosed):
-            if self.callbacks.breakage is None and self.callbacks.unfinished:
+            if self.callbacks.broken_reason is None and self.callbacks.unfinished:
                 self._session.call(self._home, r.Cancel(self.id, only_queued=only_queued))
 
-    def _cancel_if_unplaced(self, future: Future[Any]) -> bool:
+    def _cancel_if_in_client(self, future: Future[Any]) -> bool:
+        """Cancel a future whose task is in no chunk yet. Returns whether this call cancelled it."""
         with self.outbox.lock:
-            is_placed = isinstance(future, TaskFuture) and future.place is not None
-            is_ours = not is_placed and self.callbacks.unfinished.pop(future, False)
+            is_in_chunk = isinstance(future, TaskFuture) and future.location is not None
+            is_ours = not is_in_chunk and self.callbacks.take(future)
         if is_ours:
             self.callbacks.announce_cancelled(future)
         return is_ours
@@ -150,19 +156,19 @@ class OpenJob:
         self.callbacks.break_down(reason)
         self.outbox.abandon()
 
-    def _on_unclaimed(self, stored: Stored) -> None:
+    def _on_blob_unused(self, stored: Stored) -> None:
         self.callbacks.post(partial(self._remove, stored))
 
     def _remove(self, stored: Stored) -> None:
-        if self.callbacks.breakage is None:
-            with contextlib.suppress(ClusterError):  # The link will find the same.
+        if self.callbacks.broken_reason is None:
+            with contextlib.suppress(ClusterError):  # The link finds and reports a lost cluster.
                 self._blobs.remove(stored)
 
     def _end(self) -> None:
         """Every future has its result, so a cluster that is lost now costs the user nothing."""
         try:
             with self._resources, contextlib.suppress(ClusterError, InputError):
-                if self.callbacks.breakage is None:
+                if self.callbacks.broken_reason is None:
                     self._close()
         finally:
             atexit.unregister(self._at_exit)
@@ -171,8 +177,8 @@ class OpenJob:
         self.outbox.drain()
         self._session.call(self._home, r.Close(self.id, self.outbox.total))
         self._blobs.remove_all()
-        # A temporary cluster stops at our leaving only if it knows that the job has ended.
+        # A temporary cluster stops when we leave only if it knows that the job has ended.
         summary = self._session.call(self._home, r.PollSummary(self.id))
-        while summary and not summary.is_finished and self.callbacks.breakage is None:
+        while summary and not summary.is_finished and self.callbacks.broken_reason is None:
             summary = self._session.call(self._home, r.PollSummary(self.id, summary.version))
-        self._is_finished = self.callbacks.breakage is None
+        self._is_finished = self.callbacks.broken_reason is None

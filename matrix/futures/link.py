@@ -1,4 +1,4 @@
-"""An executor's requests that nobody blocks on, and the watch on the cluster that bounds them."""
+"""Sends an executor's requests without blocking, and notices a cluster that stops answering."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,22 +14,27 @@ A = TypeVar("A")
 TICK_S = 0.25
 
 
-class Link:
-    """Everything but `post` happens on the connection's thread."""
+class SessionLink:
+    """The collector's `JobLink` over a session. All but `post` runs on the connection's thread."""
 
-    def __init__(self, session: Session, job: int, on_broken: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        job: int,
+        on_broken: Callable[[str], None],
+        on_tick: Callable[[], None],
+    ) -> None:
         self._session = session
         self.job = job
         self.on_broken = on_broken
         self._ticks = 0
-        """Counted, not timed, so that the cluster is not blamed for a client's own suspension."""
+        """Waits are counted in ticks, so the cluster is not blamed if this client is suspended."""
         self._asked_at: dict[object, int] = {}
-        """The tick of each open request, oldest first."""
-        self._on_tick: Callable[[], None] = lambda: None
+        """The tick at which each unanswered request was sent, oldest first."""
+        self._on_tick = on_tick
         self._ticker = session.timer(self._tick)
 
-    def start(self, on_tick: Callable[[], None]) -> None:
-        self._on_tick = on_tick
+    def start(self) -> None:
         self._ticker.set(TICK_S)
 
     def post(self, action: Callable[[], object]) -> None:

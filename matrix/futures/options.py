@@ -1,4 +1,4 @@
-"""The options of `Executor.options`, and the kind of task that they describe."""
+"""The options of `Executor.options`, and the spec that they describe."""
 
 import math
 import os
@@ -47,7 +47,7 @@ def refuse_unknown(options: Options) -> None:
 
 
 def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> JobSpec:
-    """Raises InputError."""
+    """Returns `base` with the options applied, or raises InputError."""
     timeout = options.get("timeout")
     timeout_s = None if timeout is None else _seconds("timeout", timeout)
     if timeout_s == 0:
@@ -133,7 +133,7 @@ def _destination(path: str | os.PathLike[str] | None) -> Destination:
     if path is None or path == "none":
         return "keep" if path is None else "none"
     first, *others = os.fsencode(path).split(b"{#}")
-    pieces: list[bytes | Placeholder] = [first]
-    for piece in others:
-        pieces += Placeholder(INDEX), piece
-    return Pattern(tuple(pieces))
+    fragments: list[bytes | Placeholder] = [first]
+    for text in others:
+        fragments += Placeholder(INDEX), text
+    return Pattern(tuple(fragments))

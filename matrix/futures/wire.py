@@ -19,9 +19,9 @@ ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 """Immutable, and pickled alike by pickle and by cloudpickle, which is slower to start."""
 
 FROZEN = b"f"
-"""Flag: the function holds nothing mutable, so one copy serves every call."""
-GROUP = b"g"
-"""Flag: the arguments are items of a `map`, and the answer is a `Group`."""
+"""Flag: the function refers to nothing mutable, so one copy serves every call."""
+SLICE = b"g"
+"""Flag: the arguments are a slice of a `map`'s items, and the answer is a `SliceResult`."""
 
 
 class Stored(Struct, frozen=True, array_like=True):
@@ -38,7 +38,7 @@ class Joined(Struct, frozen=True, array_like=True, tag=0):
 
 
 class Shell(Struct, frozen=True, array_like=True):
-    """What it takes to describe a command's result."""
+    """The arguments of `Executor.shell` that its `CompletedProcess` depends on."""
 
     args: str | list[str]
     check: bool
@@ -46,7 +46,7 @@ class Shell(Struct, frozen=True, array_like=True):
 
 
 class Place(Struct, frozen=True, array_like=True, tag=1):
-    """The result of another task of the job."""
+    """Refers to the result of another task of the job."""
 
     chunk: int
     offset: int
@@ -56,7 +56,7 @@ class Place(Struct, frozen=True, array_like=True, tag=1):
 class Setup(Struct, frozen=True, array_like=True):
     path: list[bytes]
     initializer: bytes | None
-    """The value of a function and its arguments."""
+    """The value of the initializer and its arguments."""
 
 
 _decode = msgpack.Decoder(Joined | Place).decode
@@ -75,22 +75,22 @@ def input_at(position: int) -> object:
     return inputs[position]
 
 
-class Failure(NamedTuple):
-    """An exception, which is still told in words if it does not survive the journey."""
+class PickledError(NamedTuple):
+    """A function's exception, also as text in case it cannot be pickled or unpickled."""
 
     pickled: bytes | None
     summary: str
     traceback: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "PickledError":
         try:
             pickled = cloudpickle.dumps(error, PROTOCOL)
         except Exception:
             pickled = None
         below_ours = error.__traceback__ and error.__traceback__.tb_next
-        story = traceback.format_exception(type(error), error, below_ours)
-        return cls(pickled, "".join(traceback.format_exception_only(error)).strip(), "".join(story))
+        lines = traceback.format_exception(type(error), error, below_ours)
+        return cls(pickled, "".join(traceback.format_exception_only(error)).strip(), "".join(lines))
 
     def exception(self) -> BaseException:
         try:
@@ -101,11 +101,11 @@ class Failure(NamedTuple):
         return error
 
 
-class Group(NamedTuple):
-    """The answer for the first `done` items of a group."""
+class SliceResult(NamedTuple):
+    """The answer for the first `done` items of a slice."""
 
     done: int
     seconds: float
     results: bytes
     """A pickled list, with None for each failure."""
-    failures: dict[int, Failure]
+    failures: dict[int, PickledError]

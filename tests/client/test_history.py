@@ -6,7 +6,7 @@ from msgspec import msgpack
 from matrix.client import access
 from matrix.client.control import cancel
 from matrix.client.history import samples
-from matrix.client.history.samples import History, Past
+from matrix.client.history.samples import History, KindHistory
 from matrix.client.query.follow import await_end
 from matrix.client.query.time_left import TimeLeft
 from matrix.client.submit.start_order import (
@@ -31,7 +31,7 @@ from matrix.planning.prediction import Sample
 VALUE = Pattern((Placeholder(1),))
 
 
-class Taught:
+class FakeHistory:
     """A history in which each kind has taken so many seconds for each unit of its feature."""
 
     def __init__(self, **rates):
@@ -39,21 +39,23 @@ class Taught:
 
     def recall(self, kind):
         rate = self.rates.get(kind.split()[0].decode())
-        return Past([Sample(rate * x, {"x": x}) for x in range(1, 9) if rate], [1])
+        return KindHistory([Sample(rate * x, {"x": x}) for x in range(1, 9) if rate], [1])
 
 
-def arrange(chunks, past, order=None, features=None, **fields):
+def arrange(chunks, history, order=None, features=None, **fields):
     spec = JobSpec(**{"command": Command((b"p", VALUE)), "directory": b"/none", **fields})
-    arranger = StartOrderPlanner(
-        Wishes([spec], order, features or {}), past, [Amount({CORES: 8})], print
+    planner = StartOrderPlanner(
+        Wishes([spec], order, features or {}), history, [Amount({CORES: 8})], print
     )
-    return arranger, arranger.arrange(chunks)
+    return planner, planner.arrange(chunks)
 
 
 def test_a_moldable_job_with_history_starts_its_longest_first_and_wide():
     rows = chunk_rows([[b"1"]] * 40 + [[b"20"]])
-    arranger, [chunk] = arrange(rows, Taught(p=1), None, {"x": VALUE}, demand=Demand(max_cpus=8))
-    assert arranger.order == "longest"
+    planner, [chunk] = arrange(
+        rows, FakeHistory(p=1), None, {"x": VALUE}, demand=Demand(max_cpus=8)
+    )
+    assert planner.order == "longest"
     assert chunk.start_orders == [*range(2, 42), 1]
     assert [one.cpus for one in chunk.estimates] == [1] * 40 + [3]
     assert chunk.estimates[-1].seconds == pytest.approx(8)
@@ -61,15 +63,15 @@ def test_a_moldable_job_with_history_starts_its_longest_first_and_wide():
 
 def test_a_workflow_goes_by_the_longest_predicted_path():
     tasks = [GraphTask([], [b"middle"]), GraphTask([], [b"quick"]), GraphTask([1], [b"slow"])]
-    past = Taught(quick=1, middle=5, slow=9)
-    _, [chunk] = arrange(chunk_graph(tasks), past, "longest", command=Command(script=VALUE))
+    history = FakeHistory(quick=1, middle=5, slow=9)
+    _, [chunk] = arrange(chunk_graph(tasks), history, "longest", command=Command(script=VALUE))
     assert chunk.start_orders == [3, 1, 2]
 
 
 def test_quick_tasks_stream_through_with_only_a_sample_measured(tmp_path):
     (file := tmp_path / "f").write_text("12345")
     rows = iter([[bytes(file)]] * 5000)
-    _, chunks = arrange(chunk_rows(rows), Taught(p=0.01))
+    _, chunks = arrange(chunk_rows(rows), FakeHistory(p=0.01))
     first = next(chunks)
     assert next(rows, None)
     assert len(msgpack.decode(first.features)) == SAMPLED_TASKS
@@ -78,7 +80,7 @@ def test_quick_tasks_stream_through_with_only_a_sample_measured(tmp_path):
 
 
 def test_the_later_tasks_of_a_long_array_share_an_estimate():
-    _, chunks = arrange(chunk_indexes([range(ESTIMATED_TASKS + 2048)]), Taught(p=1))
+    _, chunks = arrange(chunk_indexes([range(ESTIMATED_TASKS + 2048)]), FakeHistory(p=1))
     *_, own, shared, _ = chunks
     assert (len(own.estimates), len(shared.estimates)) == (1024, 1)
     assert shared.estimates[0].upper_s > 8
@@ -99,28 +101,28 @@ def stored(session):
     return len(list(session.scan(CATALOGUE, keys.HISTORY)))
 
 
-def test_history_keeps_a_kinds_newest_jobs_and_a_shelfs_newest_kinds(session, monkeypatch):
+def test_history_keeps_a_kinds_newest_jobs_and_a_buckets_newest_kinds(session, monkeypatch):
     monkeypatch.setattr(samples, "JOBS_PER_KIND", 2)
-    monkeypatch.setattr(samples, "_name", lambda kind: b"\0" + kind)
+    monkeypatch.setattr(samples, "_hash", lambda kind: b"\0" + kind)
     spec = JobSpec(command=Command((b"true",)), directory=b"/")
     jobs = []
     for _ in range(4):
-        reader, book = submit(session, spec, chunk_rows([[]])), History(session)
+        reader, history = submit(session, spec, chunk_rows([[]])), History(session)
         await_end(session, reader)
-        book.note([b"true"], reader.id)
-        assert book.recall(b"true").jobs[-1] == reader.id
-        book.flush()
+        history.add_job([b"true"], reader.id)
+        assert history.recall(b"true").jobs[-1] == reader.id
+        history.flush()
         jobs.append(reader.id)
     assert History(session).recall(b"true").jobs == jobs[-2:]
     assert stored(session) == 2
 
     for job in range(100, 120):
-        book.note([b"never run", b"%d" % job], job)
-        book.flush()
-    assert stored(session) == samples.NOTES_PER_KIND + samples.KINDS_PER_SHELF - 1
+        history.add_job([b"never run", b"%d" % job], job)
+        history.flush()
+    assert stored(session) == samples.UNSAMPLED_PER_KIND + samples.KINDS_PER_BUCKET - 1
 
 
-def test_the_countdown_follows_the_estimates_of_what_is_unfinished(session):
+def test_the_time_left_follows_the_estimates_of_what_is_unfinished(session):
     spec = JobSpec(command=Command((b"sleep", b"600")), directory=b"/", max_running=2)
     estimates = [Estimate(1, seconds) for seconds in (1000, 2000, 9000)]
     reader = submit(

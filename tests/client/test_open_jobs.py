@@ -75,7 +75,7 @@ def test_a_call_shows_its_functions_name_and_never_its_payload(cluster):
 
 
 class Without:
-    """Remains that lack some partitions."""
+    """A snapshot that lacks some partitions."""
 
     def __init__(self, snapshot, missing):
         self.partitions, self.problems, self.get = snapshot.partitions, {}, snapshot.get
@@ -93,19 +93,19 @@ def test_a_restart_drops_its_blobs_and_counts_its_lost_chunks_as_failed(matrix):
     with access.require(directory) as session:
         reader = open_job(session, JobSpec(command=ECHO, directory=b"/"))
         job, home, lost = reader.id, session.home_of(reader.id), session.home_of(reader.id, 1)
-        session.call(home, r.PutBlob(job, b"piece", b"data"))
+        session.call(home, r.PutBlob(job, b"segment", b"data"))
         append(session, reader, 0, b"kept")
         append(session, reader, 1, b"lost")
-        session.call(home, r.Close(job, 3))  # The third never gets to send a tally.
+        session.call(home, r.Close(job, 3))  # The third never gets to send its counts.
         matrix.until(lambda: reader.summary().succeeded == 2)
     matrix("down")
     with Snapshot(directory.founded()) as snapshot:
-        assert snapshot.get(home, keys.blob(job, b"piece")) == b"data"
+        assert snapshot.get(home, keys.blob(job, b"segment")) == b"data"
         carryover = Carryover(Without(snapshot, {lost}))
         with pytest.raises(ClusterError, match=f"lost some of their tasks: {job}"):
             carryover.refuse_loss()
         kept = carryover.items(home)
-        assert keys.blob(job, b"piece") not in kept
+        assert keys.blob(job, b"segment") not in kept
         assert keys.load(kept, keys.summary(job), Summary).total == 2
         state = keys.load(carryover.items(lost), keys.state(job, 1), ChunkState)
         assert (list(state.codes), state.first) == ([StateCode.NODE_LOST], 2)

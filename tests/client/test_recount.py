@@ -8,7 +8,7 @@ from matrix.model.records import ChunkState, Job, Summary
 from matrix.model.states import StateCode
 
 
-class Stored:
+class FakeTable:
     partitions = 1
 
     def __init__(self, records):
@@ -25,22 +25,21 @@ def state(generation, *codes):
     return ChunkState(bytearray(codes), generation)
 
 
-def test_only_chunks_that_may_have_changed_since_their_tally_are_read():
+def test_only_chunks_that_may_have_changed_since_their_counts_are_read():
     job = Job(
         id=1, spec=JobSpec(command=Command(), directory=b"/"), chunks=4, submitted=0, generation=1
     )
     records = {
         keys.summary(1): Summary(8),
-        keys.news(1, 1): state(1, StateCode.SUCCEEDED, StateCode.FAILED).chunk_counts(
-            0
-        ),  # Final: its state is not needed.
+        # These counts are final, so the chunk's state is not needed.
+        keys.news(1, 1): state(1, StateCode.SUCCEEDED, StateCode.FAILED).chunk_counts(0),
         keys.news(1, 2): state(1, StateCode.SUCCEEDED, StateCode.PENDING).chunk_counts(1),
         keys.state(1, 1): state(1, StateCode.SUCCEEDED, StateCode.SUCCEEDED),
-        keys.news(1, 3): state(0, StateCode.FAILED, StateCode.FAILED).chunk_counts(
-            2
-        ),  # From before the retry.
+        # These are from before the retry.
+        keys.news(1, 3): state(0, StateCode.FAILED, StateCode.FAILED).chunk_counts(2),
         keys.state(1, 2): state(1, StateCode.SUCCEEDED, StateCode.PENDING),
-        keys.state(1, 3): state(1, StateCode.SUCCEEDED, StateCode.PENDING),  # It has sent none.
+        # This chunk has sent no counts.
+        keys.state(1, 3): state(1, StateCode.SUCCEEDED, StateCode.PENDING),
     }
-    summary = JobReader(Stored(records), job).recount()
+    summary = JobReader(FakeTable(records), job).recount()
     assert (summary.succeeded, summary.failed, summary.behind) == (5, 1, 0)

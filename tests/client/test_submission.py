@@ -5,7 +5,7 @@ import pytest
 from matrix.client import access
 from matrix.client.query.follow import await_end
 from matrix.client.query.jobs import find_job, job_names
-from matrix.client.session import Pending
+from matrix.client.session import PendingAnswer
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes, chunk_rows
@@ -53,7 +53,7 @@ def test_a_job_whose_commit_is_interrupted_is_cancelled(session, monkeypatch):
             session,
             spec,
             chunk_indexes([range(1, 4)]),
-            lambda _: monkeypatch.setattr(Pending, "result", interrupt),
+            lambda _: monkeypatch.setattr(PendingAnswer, "result", interrupt),
         )
     assert await_end(session, find_job(session, "last")).cancelled == 3
 

@@ -4,7 +4,7 @@ import time
 from contextlib import contextmanager
 
 
-def hold(gate, name="task"):
+def block(gate, name="task"):
     (gate / f"started-{name}").touch()
     while not (gate / "open").exists():
         time.sleep(0.01)
@@ -21,7 +21,7 @@ def occupied(pool, gate, count=2):
     from tests.conftest import until  # Workers import this module, and need no pytest.
 
     try:
-        futures = [pool.submit(hold, gate, name) for name in range(count)]
+        futures = [pool.submit(block, gate, name) for name in range(count)]
         until(lambda: started(gate) == count)
         yield futures
     finally:

@@ -15,9 +15,9 @@ from tests.conftest import until
 def stored_bytes(local):
     with access.require(Directory(local.dir)) as session:
         yield lambda job: sum(
-            len(piece)
+            len(segment)
             for partition in range(session.partitions)
-            for _, piece in session.scan(partition, keys.blob(job))
+            for _, segment in session.scan(partition, keys.blob(job))
         )
 
 

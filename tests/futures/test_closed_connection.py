@@ -7,7 +7,7 @@ import pytest
 
 from matrix import Executor
 from matrix.client.session import Session
-from matrix.futures.link import Link
+from matrix.futures.link import SessionLink
 from tests.futures.gates import occupied
 from zht.client.connection import ConnectionClosed
 
@@ -41,16 +41,16 @@ def test_questions_to_the_nodes_hide_only_a_closed_connection(local, tmp_path, e
 @each_error
 def test_only_a_closed_connection_makes_a_post_break_the_executor(error, outcome):
     reasons = []
-    link = Link(Mock(**{"post.side_effect": error}), 1, reasons.append)
+    link = SessionLink(Mock(**{"post.side_effect": error}), 1, reasons.append, on_tick=Mock())
     with outcome():
         link.post(print)
     assert reasons == ["closed"] * isinstance(error, ConnectionClosed)
 
 
 @each_error
-def test_the_watch_on_the_cluster_hides_only_a_closed_connection(error, outcome):
+def test_the_check_of_the_directory_hides_only_a_closed_connection(error, outcome):
     session, reasons = Mock(patience_s=30, **{"look_at_directory.side_effect": error}), []
-    Link(session, 1, reasons.append)
+    SessionLink(session, 1, reasons.append, on_tick=Mock())
     [tick] = session.timer.call_args.args
     with outcome():
         tick()

@@ -11,7 +11,7 @@ import pytest
 
 import matrix
 from tests.conftest import until
-from tests.futures.gates import hold, occupied
+from tests.futures.gates import block, occupied
 
 
 def test_calls_give_their_own_results(pool):
@@ -77,7 +77,7 @@ def test_what_cannot_be_pickled_either_way_fails_only_its_future(pool):
         raise Picky("two", "words")
 
     lock = threading.Lock()
-    for future, kind, words in [
+    for future, error, words in [
         (pool.submit(id, lock), TypeError, "cannot pickle"),
         (pool.submit(lambda: lock), TypeError, "cannot pickle"),
         (pool.submit(lambda: threading.Lock()), TypeError, "cannot pickle"),
@@ -85,7 +85,7 @@ def test_what_cannot_be_pickled_either_way_fails_only_its_future(pool):
         (pool.submit(lambda: Bomb()), ValueError, "not a number"),
         (pool.submit(raise_picky), RuntimeError, "Picky: two words"),
     ]:
-        with pytest.raises(kind, match=words):
+        with pytest.raises(error, match=words):
             future.result()
     assert pool.submit(abs, -1).result() == 1
 
@@ -199,14 +199,14 @@ def test_an_initializer_that_fails_is_named(local):
 
 def test_an_executor_that_is_dropped_finishes_its_work_and_ends(local, tmp_path):
     before = set(threading.enumerate())
-    future = matrix.Executor(local.dir).options(retries=1).submit(hold, tmp_path)
+    future = matrix.Executor(local.dir).options(retries=1).submit(block, tmp_path)
     gc.collect()
     (tmp_path / "open").touch()
     assert future.result() == "task"
     until(lambda: set(threading.enumerate()) <= before)
 
 
-def test_results_of_more_chunks_than_can_be_parked_are_found_in_the_news(local, monkeypatch):
+def test_results_of_more_chunks_than_have_long_polls_are_found_by_their_counts(local, monkeypatch):
     monkeypatch.setattr("matrix.futures.results.collector.MAX_LONG_POLLS", 1)
     monkeypatch.setattr("matrix.futures.submit.outbox.CHUNK_TASKS", 3)
     with matrix.Executor(local.dir) as pool:

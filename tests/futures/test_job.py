@@ -1,4 +1,4 @@
-"""Whole programs, and what befalls them and their clusters."""
+"""Whole programs, and what happens when they or their clusters die."""
 
 import ctypes
 import operator
@@ -101,7 +101,7 @@ def test_a_cancel_from_outside_cancels_the_futures(matrix, local, tmp_path):
 
 
 @pytest.mark.slow
-def test_holding_the_gil_costs_no_lease_and_a_stop_leaves_nothing_hanging(matrix, tmp_path):
+def test_keeping_the_gil_costs_no_lease_and_a_stop_leaves_nothing_hanging(matrix, tmp_path):
     def hog():
         ctypes.PyDLL(None).sleep(3)
         return os.environ["MATRIX_ATTEMPT"]
@@ -125,7 +125,7 @@ def test_holding_the_gil_costs_no_lease_and_a_stop_leaves_nothing_hanging(matrix
 @pytest.mark.slow
 def test_a_graph_completes_while_a_node_is_killed(matrix):
     matrix("up", "--local-nodes", 3, "--cores", 1, "--lease", "2s")
-    victim = matrix.json("nodes")[0]["pid"]
+    pid = matrix.json("nodes")[0]["pid"]
     with Executor(matrix.dir) as pool:
         shared = pool.submit(bytes, 3_000_000)
         layers = [[pool.submit(abs, 1) for _ in range(20)]]
@@ -134,6 +134,6 @@ def test_a_graph_completes_while_a_node_is_killed(matrix):
             layers.append([pool.submit(operator.add, last[i - 1], last[i]) for i in range(20)])
         total = pool.submit(lambda parts, blob: sum(parts) + len(blob), layers[-1], shared)
         layers[3][0].result()
-        os.kill(victim, signal.SIGKILL)
+        os.kill(pid, signal.SIGKILL)
         assert total.result() == 20 * 2**30 + 3_000_000
     until(lambda: "lost" in [node["state"] for node in matrix.json("nodes")])

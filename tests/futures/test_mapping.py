@@ -10,9 +10,9 @@ import matrix
 from matrix.client.query.jobs import read_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
-from matrix.futures.submit.groups import GROUPS_PER_SLOT
+from matrix.futures.submit.mapping import SLICES_PER_SLOT
 from matrix.home import keys
-from tests.futures.gates import hold, started
+from tests.futures.gates import block, started
 
 
 def test_results_come_in_order_from_few_tasks(pool):
@@ -56,7 +56,7 @@ def test_all_the_work_is_done_though_nobody_reads_and_an_item_fails(local, tmp_p
     assert len(os.listdir(tmp_path)) == 299
 
 
-def test_a_group_that_turns_out_slow_is_split(pool):
+def test_a_slice_that_turns_out_slow_is_split(pool):
     def task_of(seconds):
         time.sleep(seconds)
         return os.environ["MATRIX_TASK"]
@@ -68,7 +68,7 @@ def test_a_group_that_turns_out_slow_is_split(pool):
 def test_timeout_counts_from_the_call(pool, tmp_path):
     try:
         with pytest.raises(TimeoutError):
-            next(pool.map(hold, [tmp_path], timeout=0.05))
+            next(pool.map(block, [tmp_path], timeout=0.05))
     finally:
         (tmp_path / "open").touch()
 
@@ -84,10 +84,10 @@ def test_few_slow_items_are_in_flight_and_no_more_go_once_the_reader_gives_up(lo
     with matrix.Executor(local.dir) as pool:
         try:
             with pytest.raises(TimeoutError):
-                next(pool.map(hold, [tmp_path] * 500, range(500), chunksize=1, timeout=0.05))
+                next(pool.map(block, [tmp_path] * 500, range(500), chunksize=1, timeout=0.05))
         finally:
             (tmp_path / "open").touch()
-    assert started(tmp_path) <= 2 * GROUPS_PER_SLOT
+    assert started(tmp_path) <= 2 * SLICES_PER_SLOT
 
 
 @pytest.mark.parametrize("table", [bytes(2000), bytearray(2000)], ids=["frozen", "mutable"])

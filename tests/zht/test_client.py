@@ -58,7 +58,7 @@ def test_a_counter_shared_by_threads_and_clients_loses_no_increment(table, clien
         assert sorted(threads.map(increment, [client, table.client()] * 20)) == list(range(40))
 
 
-def test_watchers_take_turns_through_one_key(table, client, key):
+def test_watchers_alternate_through_one_key(table, client, key):
     def play(player, values):
         for seen, value in values:
             assert player.watch(key, seen, PATIENCE_S) != seen
@@ -214,7 +214,7 @@ def test_requests_fail_when_every_server_is_gone(servers):
     servers.found(2)
     client = servers.client()
     servers.stop(0, 1)
-    # The timeout also bounds the greeting, so a short one from the start could fail under load.
+    # The timeout also bounds the wait for a view, so a short one at first could fail under load.
     client._pipeline._timeout_s = 0.1
     futures = [client.pipelined.insert(b"%d" % (number % 2), b"") for number in range(10_000)]
     assert all(isinstance(future.exception(PATIENCE_S), zht.Unreachable) for future in futures)

@@ -13,6 +13,7 @@ from zht.client.futures import AnswerFuture
 from zht.client.pipeline import Pipeline
 from zht.errors import Refused, Unreachable
 from zht.keys import Key
+from zht.net.calls import Caller
 from zht.net.transport import is_address
 from zht.view import View
 
@@ -33,21 +34,27 @@ class Client:
         if not (seeds and all(map(is_address, seeds))):
             raise ValueError(f"expected addresses such as tcp://127.0.0.1:7000, not {addresses!r}")
         _check_timeout(timeout)
-        self._connection = Connection(key, seeds=seeds)
+        self._timeout_s = timeout
+        self._has_view = threading.Event()
+        self._connection = Connection(key, seeds=seeds, before_sending=self._before_sending)
         try:
-            self._greet(seeds, timeout)
+            self._await_view(seeds)
         except BaseException:
             self.close()
             raise
-        machine = self._connection.machine
-        self._pipeline = Pipeline(machine.caller, self.view.partitions, timeout)
-        machine.before_sending = self._pipeline.flush
         self.pipelined = Pipelined(self._connection, self._pipeline)
         """The same operations, returning futures at once. Those on one key keep their order."""
 
-    def _greet(self, seeds: list[str], timeout: float) -> None:
+    def _before_sending(self, caller: Caller) -> None:
+        """The pipeline is made when the first view arrives, as it must know the partitions."""
+        if self._has_view.is_set():
+            self._pipeline.flush()
+        elif caller.view is not None:
+            self._pipeline: Pipeline = Pipeline(caller, caller.view.partitions, self._timeout_s)
+            self._has_view.set()
+
+    def _await_view(self, seeds: list[str]) -> None:
         machine = self._connection.machine
-        greeted = threading.Event()
 
         def ask() -> None:
             if machine.caller.view is None:
@@ -55,9 +62,8 @@ class Client:
                 timer.set(machine.effects.timing.resend_s)
 
         timer = machine.effects.clock.timer(ask)
-        machine.before_sending = lambda: None if machine.caller.view is None else greeted.set()
         self._connection.post(ask)
-        if not greeted.wait(min(timeout, threading.TIMEOUT_MAX)):
+        if not self._has_view.wait(min(self._timeout_s, threading.TIMEOUT_MAX)):
             raise Unreachable(f"no server with this key answered at {', '.join(seeds)}")
 
     @property
@@ -74,7 +80,7 @@ class Client:
         return self._wait(self.pipelined.lookup, key)
 
     def remove(self, key: bytes) -> bool:
-        """Whether the key was there."""
+        """Returns whether the key was there."""
         return self._wait(self.pipelined.remove, key)
 
     def append(self, key: bytes, value: bytes) -> None:
@@ -82,7 +88,7 @@ class Client:
         self._wait(self.pipelined.append, key, value)
 
     def compare_swap(self, key: bytes, expected: bytes | None, value: bytes | None) -> bool:
-        """Set the key if it holds `expected`, and say whether it did. None stands for no key."""
+        """Set the key if its value is `expected`, and return whether it was. None: no such key."""
         return self._wait(self.pipelined.compare_swap, key, expected, value)
 
     def watch(self, key: bytes, seen: bytes | None, timeout: float = 30.0) -> bytes | None:
@@ -117,27 +123,31 @@ class Client:
         self.close()
 
 
-class _Admitted(AnswerFuture[Any]):
-    """It is its own callback, as each further object in flight adds to the collector's work."""
+class _PipelinedFuture(AnswerFuture[Any]):
+    """Its own callback for the pipeline, as each further object in flight costs garbage collection.
 
-    room: SimpleQueue[None] | None = None
+    `tokens` is the semaphore that its operation took a token from, if it took one.
+    """
+
+    __slots__ = ("tokens",)
+    tokens: SimpleQueue[None] | None
 
     def __call__(self, answer: object) -> None:
-        if self.room is not None:
-            self.room.put(None)
+        if self.tokens is not None:
+            self.tokens.put(None)
         self.resolve(answer)
 
 
 class Pipelined:
-    """Blocks only while MAX_PIPELINED operations are unanswered."""
+    """`Client.pipelined`. A method blocks only while MAX_PIPELINED operations are unanswered."""
 
     def __init__(self, connection: Connection, pipeline: Pipeline) -> None:
         self._connection = connection
         self._pipeline = pipeline
-        self._room: SimpleQueue[None] = SimpleQueue()
+        self._tokens: SimpleQueue[None] = SimpleQueue()
         """A semaphore, several times faster than threading's."""
         for _ in range(MAX_PIPELINED):
-            self._room.put(None)
+            self._tokens.put(None)
 
     def insert(self, key: bytes, value: bytes) -> Future[None]:
         return self._add(table.Insert(key, value), _measure(key, value))
@@ -156,11 +166,13 @@ class Pipelined:
         return self._add(table.CompareSwap(key, expected, value), size)
 
     def _add(self, operation: table.Operation, size: int) -> Future[Any]:
-        future = _Admitted()
-        # A callback that waited for room would stop the thread that makes room.
-        if not self._connection.is_own_thread:
-            self._room.get()
-            future.room = self._room
+        future = _PipelinedFuture()
+        # A callback that waited for a token would stop the thread that gives tokens back.
+        if self._connection.is_own_thread:
+            future.tokens = None
+        else:
+            self._tokens.get()
+            future.tokens = self._tokens
         try:
             self._connection.post(Pipeline.add, self._pipeline, operation, size, future)
         except ConnectionClosed:
@@ -179,7 +191,7 @@ def _present(*items: bytes | None) -> list[bytes]:
 
 
 def _measure(*items: bytes) -> int:
-    """Their total size. One bad item must be refused here, before it can spoil a whole batch."""
+    """Returns their total size. A bad item is refused here, or it would fail a whole batch."""
     for item in items:
         if not isinstance(item, bytes):
             raise TypeError(f"keys and values are bytes, not {type(item).__name__}")

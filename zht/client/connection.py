@@ -1,4 +1,4 @@
-"""A visitor on a thread of its own, so that blocking code can call the cluster."""
+"""Runs a `ClientMachine` on a thread of its own, so that blocking code can call the cluster."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from zht.client.futures import AnswerFuture
 from zht.client.machine import ClientMachine
 from zht.keys import Key
 from zht.messages import Message
-from zht.net.calls import Target
+from zht.net.calls import Caller, Target
 from zht.net.shell import Shell, now
 from zht.view import View
 
@@ -32,14 +32,24 @@ class ConnectionClosed(ValueError):
 
 class Connection:
     def __init__(
-        self, key: Key, *, cluster: int = 0, view: View | None = None, seeds: Sequence[str] = ()
+        self,
+        key: Key,
+        *,
+        cluster: int = 0,
+        view: View | None = None,
+        seeds: Sequence[str] = (),
+        before_sending: Callable[[Caller], None] = lambda caller: None,
     ) -> None:
-        self.machine = ClientMachine(secrets.token_hex(8), now(), Random(), view, seeds)
-        """Touch it only from what is given to `post`."""
+        self.machine = ClientMachine(
+            secrets.token_hex(8), now(), Random(), view, seeds, before_sending=before_sending
+        )
+        """Only the connection's thread may change it: use `post`."""
+        self._before_sending = before_sending
         self._posted: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._posting = threading.Lock()
         """Orders each post with closing: an action that is accepted always runs."""
         self._is_woken = False
+        """A wake-up of the thread is on its way, and later posts share it."""
         self.is_closed = False
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
@@ -70,7 +80,7 @@ class Connection:
                     self.is_closed = True
                 shell.close()
                 self._run_posted()
-                self.machine.before_sending()
+                self._before_sending(self.machine.caller)
                 self.machine.caller.abandon("the client was closed")
 
     async def _open(self, key: Key, cluster: int) -> Shell:
@@ -110,7 +120,7 @@ class Connection:
         return future
 
     def close(self) -> None:
-        """Whatever is unanswered fails with Unreachable."""
+        """Calls that are still unanswered fail with Unreachable."""
         if os.getpid() != self._pid:
             return
         with self._posting:

@@ -1,4 +1,7 @@
-"""A client as a state machine: it calls the cluster without being part of it."""
+"""A client as a state machine: it calls the cluster without being part of it.
+
+It is apart from `connection`, which has the thread and sockets, so that the simulator can run it.
+"""
 
 from collections.abc import Callable, Sequence
 from random import Random
@@ -18,10 +21,12 @@ class ClientMachine:
         view: View | None,
         seeds: Sequence[str] = (),
         address: str = "",
+        before_sending: Callable[[Caller], None] = lambda caller: None,
     ) -> None:
+        """`before_sending` runs at the end of each turn, and may add calls to that turn."""
         self.effects = Effects(Origin(name, 0, address), now, random, Timing())
         self.caller = Caller(self.effects, view, seeds)
-        self.before_sending: Callable[[], None] = lambda: None
+        self._before_sending = before_sending
 
     def receive(self, sender: Origin, message: Message) -> None:
         if isinstance(message, Reply):
@@ -30,5 +35,5 @@ class ClientMachine:
             self.caller.on_view(message.decided)
 
     def settle(self) -> list[tuple[str, Message]]:
-        self.before_sending()
+        self._before_sending(self.caller)
         return self.effects.take_messages()

@@ -16,6 +16,7 @@ BATCH_OPERATIONS = 4096
 
 Done = Callable[[bytes | bool | Refused | Unreachable | None], None]
 _Entry = tuple[table.Operation, int, Done]
+"""An operation, its size and its callback. A plain tuple, as there is one for each operation."""
 
 
 class Pipeline:
@@ -28,6 +29,7 @@ class Pipeline:
         self._queues: defaultdict[int, deque[_Entry]] = defaultdict(deque)
         self._busy: set[int] = set()
         self._touched: dict[int, None] = {}
+        """An ordered set of the partitions that the next `flush` must look at."""
 
     def add(self, operation: table.Operation, size: int, done: Done) -> None:
         partition = partition_of(operation.key, self._partitions)
@@ -75,7 +77,7 @@ class Pipeline:
             for (_, _, done), result in zip(batch, results, strict=False):
                 _finish(done, result)
             return
-        # What was queued behind a batch of unknown fate must not overtake it.
+        # The batch may yet take effect, and what was queued behind it must not overtake it.
         if isinstance(results, Unreachable):
             batch += queue
             queue.clear()

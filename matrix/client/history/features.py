@@ -9,44 +9,44 @@ from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.planning.prediction import SIZE
 
-Traits = dict[int, dict[str, float]]
-"""The features of those of a chunk's tasks that were measured and have any, by offset."""
+ChunkFeatures = dict[int, dict[str, float]]
+"""The features of a chunk's tasks, by offset. A task with none, or not measured, is left out."""
 
 
 def template_of(spec: JobSpec) -> bytes | None:
-    """The command with its placeholders, unless it has none, or nothing else."""
+    """The command with its placeholders. None if it has no placeholder, or has nothing else."""
     command = spec.command
     words = [command.shown or command.script] if command.script else command.words
-    pieces = [word.pieces if isinstance(word, Pattern) else (word,) for word in words]
-    texts = [piece for some in pieces for piece in some if isinstance(piece, bytes)]
-    if len(texts) == sum(map(len, pieces)) or not b"".join(texts).strip():
+    fragments = [word.pieces if isinstance(word, Pattern) else (word,) for word in words]
+    texts = [one for some in fragments for one in some if isinstance(one, bytes)]
+    if len(texts) == sum(map(len, fragments)) or not b"".join(texts).strip():
         return None
-    return b" ".join(b"".join(map(_spelled, some)) for some in pieces)
+    return b" ".join(b"".join(map(_spelled, some)) for some in fragments)
 
 
-def _spelled(piece: bytes | Placeholder) -> bytes:
-    if isinstance(piece, bytes):
-        return piece
-    return f"{{{'#' if piece.column == INDEX else piece.column}{piece.part}}}".encode()
+def _spelled(fragment: bytes | Placeholder) -> bytes:
+    if isinstance(fragment, bytes):
+        return fragment
+    return f"{{{'#' if fragment.column == INDEX else fragment.column}{fragment.part}}}".encode()
 
 
 class Kinds:
-    """Names the kinds, in history's sense, of the tasks that share a spec."""
+    """Works out the kind and the likeness of each task that has one spec."""
 
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec
         self.template = template_of(spec)
-        """If there is one, it is the kind of them all."""
+        """If there is a template, it is the kind of all these tasks."""
 
     def of(self, index: int, values: list[bytes]) -> bytes:
-        """What follows a NUL is not for showing."""
+        """The task's kind. Anything after a NUL in it is not meant to be shown."""
         if self.spec.python:
-            # A call's flags tell a single call from a group of a map's items.
+            # A call's flags tell a single call from a slice of a map's items.
             return b"%b()\0%b" % (values[0], values[1])
         return self.template or programs_of(self.spec.command.line(index, values))
 
     def likeness(self, index: int, values: list[bytes], features: dict[str, float]) -> int:
-        """Equal for tasks of a kind that do the very same."""
+        """A hash that is equal for tasks of a kind that have the same input and features."""
         spec = self.spec
         what = values[3:] if spec.python else (spec.command.line(index, values), values)
         described = msgpack.encode((what, features))
@@ -54,12 +54,12 @@ class Kinds:
 
 
 def call_features(row: list[bytes]) -> dict[str, float]:
-    """A call's input is its pickled arguments."""
+    """The size of a function call is that of its pickled arguments."""
     return {SIZE: float(len(row[3]))}
 
 
-def features_of(spec: JobSpec, chunk: Chunk) -> Traits:
-    """Those stored at submission, or that a call's row shows."""
+def features_of(spec: JobSpec, chunk: Chunk) -> ChunkFeatures:
+    """A command's features were stored at submission. A function call's come from its row."""
     if spec.python:
         return {at: call_features(row) for at, row in enumerate(chunk.rows or ())}
-    return {} if chunk.features is None else msgpack.decode(chunk.features, type=Traits)
+    return {} if chunk.features is None else msgpack.decode(chunk.features, type=ChunkFeatures)

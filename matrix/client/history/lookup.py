@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from matrix.client.history.features import Kinds
-from matrix.client.history.samples import KINDS_PER_JOB, History, Past
+from matrix.client.history.samples import KINDS_PER_JOB, History, KindHistory
 from matrix.formats.sizes import Scales
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Estimate, JobSpec
@@ -17,12 +17,12 @@ from matrix.planning.prediction import SIZE, Predictor, Sample
 SLOW_S = 1.0
 """If no run of a kind took this long, estimates would cost more than they could save."""
 MAX_FEATURE = 1e18
-_SIZELESS = 16
-"""A sample stops looking for files after this many tasks in a row that named none."""
+_MAX_SIZELESS = 16
+"""A lookup that is not thorough stops looking for files after so many tasks in a row name none."""
 
 
-class Subject(NamedTuple):
-    """A task, as a predictor sees it."""
+class MeasuredTask(NamedTuple):
+    """One task's features, with the predictor of its kind if history has one."""
 
     predictor: Predictor | None
     features: dict[str, float]
@@ -46,44 +46,44 @@ class HistoryLookup:
         is_thorough: bool,
         entries: float,
     ) -> None:
-        """A thorough one looks for every task's files, and predicts for quick kinds too.
+        """A thorough lookup measures every task's files, and predicts for quick kinds too.
 
-        It looks at no more than so many `entries` of directories.
+        To measure directories, a lookup reads at most `entries` directory entries in all.
         """
         self._specs = specs
-        self._kinds = [Kinds(spec) for spec in specs]
+        self._namers = [Kinds(spec) for spec in specs]
         self._features = features
         self._history = history
         self._is_thorough = is_thorough
         self._scales = Scales(entries)
         self._sizeless = 0
         self.predictors: dict[bytes, Predictor | None] = {}
-        """By the kinds met so far."""
+        """By kind, for the kinds met so far. None: its history is empty, or not worth using."""
 
     @property
     def can_predict(self) -> bool:
         return any(self.predictors.values())
 
-    def look_at(self, chunk: Chunk, count: int) -> list[Subject]:
-        """Its first `count` tasks."""
-        spec, kinds = self._specs[chunk.spec_id], self._kinds[chunk.spec_id]
-        subjects = []
+    def measure(self, chunk: Chunk, count: int) -> list[MeasuredTask]:
+        """Measure the chunk's first `count` tasks."""
+        spec, namer = self._specs[chunk.spec_id], self._namers[chunk.spec_id]
+        tasks = []
         for task in islice(chunk.tasks(), count):
             features = self._given(*task)
-            if self._is_thorough or chunk.names or self._sizeless < _SIZELESS:
+            if self._is_thorough or chunk.names or self._sizeless < _MAX_SIZELESS:
                 size = self._scales.size(spec, *task)
                 self._sizeless = self._sizeless + 1 if size is None else 0
                 if size is not None:
                     features[SIZE] = float(size)
-            predictor = self._predictor(kinds.of(*task))
-            likeness = kinds.likeness(*task, features) if predictor else None
-            subjects.append(Subject(predictor, features, likeness))
-        return subjects
+            predictor = self._predictor(namer.of(*task))
+            likeness = namer.likeness(*task, features) if predictor else None
+            tasks.append(MeasuredTask(predictor, features, likeness))
+        return tasks
 
-    def typical(self, chunk: Chunk) -> Subject:
-        """What can be said of all its tasks without a look at any."""
-        template = self._kinds[chunk.spec_id].template
-        return Subject(self._predictor(template) if template else None, {})
+    def typical(self, chunk: Chunk) -> MeasuredTask:
+        """What can be said of all the chunk's tasks without measuring any."""
+        template = self._namers[chunk.spec_id].template
+        return MeasuredTask(self._predictor(template) if template else None, {})
 
     def _given(self, index: int, values: list[bytes]) -> dict[str, float]:
         features = {}
@@ -94,9 +94,9 @@ class HistoryLookup:
 
     def _predictor(self, kind: bytes) -> Predictor | None:
         if kind not in self.predictors and self._history and len(self.predictors) < KINDS_PER_JOB:
-            past = self._history.recall(kind)
-            is_wanted = is_slow(past.samples) or (past.samples and self._is_thorough)
-            self.predictors[kind] = predictor_of(past, [*self._features]) if is_wanted else None
+            earlier = self._history.recall(kind)
+            is_wanted = is_slow(earlier.samples) or (earlier.samples and self._is_thorough)
+            self.predictors[kind] = predictor_of(earlier, [*self._features]) if is_wanted else None
         return self.predictors.get(kind)
 
 
@@ -104,10 +104,10 @@ def is_slow(samples: Sequence[Sample]) -> bool:
     return any(sample.seconds >= SLOW_S for sample in samples)
 
 
-def predictor_of(past: Past, names: Sequence[str]) -> Predictor:
-    """Of these features and the size, it tries those that the samples have."""
-    known = {name for sample in past.samples for name in sample.features}
-    return Predictor(past.samples, sorted(known & {SIZE, *names}), past.hosts)
+def predictor_of(earlier: KindHistory, names: Sequence[str]) -> Predictor:
+    """A predictor that tries the size and the features in `names`, where the samples have them."""
+    known = {name for sample in earlier.samples for name in sample.features}
+    return Predictor(earlier.samples, sorted(known & {SIZE, *names}), earlier.hosts)
 
 
 def _number(text: str, what: str) -> float:

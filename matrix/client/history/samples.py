@@ -1,8 +1,9 @@
 """Samples of each kind of task's earlier runs, which clients keep in the catalogue.
 
-There is an entry for each kind and job, so no two submissions write the same one. It starts as a
-*note* that the job has such tasks. Whoever next needs the kind reads the job's results, and if the
-job has ended, stores a sample of them in the note's place. Any two clients would store the same.
+There is an entry for each kind and job, so no two submissions write the same one. An entry starts
+*unsampled*: it says only that the job has tasks of that kind. The next client that needs the kind
+reads the job's results, and if the job has ended, stores a sample of them in the entry. Any two
+clients would store the same sample.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from msgspec import msgpack
 
 from matrix.client.history.features import Kinds, features_of
 from matrix.client.query.jobs import JobReader, Table, read_job
-from matrix.client.session import Pending, Session
+from matrix.client.session import PendingAnswer, Session
 from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.requests import CATALOGUE, PutHistory
@@ -24,28 +25,30 @@ from matrix.model.states import StateCode
 from matrix.peers import host_name
 from matrix.planning.prediction import Sample
 
-KINDS_PER_SHELF = 4
-"""A kind's first byte picks one of 256 shelves, each of which keeps its most recently used."""
+KINDS_PER_BUCKET = 4
+"""The first byte of a kind's hash picks one of 256 buckets. Each keeps its latest kinds."""
 KINDS_PER_JOB = 128
 JOBS_PER_KIND = 32
 SAMPLES_PER_KIND = 512
 SAMPLES_PER_JOB = 256
 LONGEST_KEPT = 32
-"""Of a job's sample. They are few, and decide when the job ends."""
-NOTES_PER_KIND = 8
+"""A job's sample always has its longest tasks. They are few, and decide when the job ends."""
+UNSAMPLED_PER_KIND = 8
 JOBS_READ = 3
-"""For one kind, in one go."""
+"""One `recall` takes samples from at most this many unsampled jobs."""
 TASKS_READ, TASKS_READ_IF_PLANNED = 1024, 16_384
 CHUNKS_READ, CHUNKS_READ_IF_OPEN = 256, 16
 
 _KIND_BYTES = 8
-_NOTE = msgpack.encode(None)
+_UNSAMPLED = msgpack.encode(None)
 
 _Entries = dict[int, bytes]
-"""One kind's, by job."""
+"""One kind's entries, by job."""
 
 
-class Past(NamedTuple):
+class KindHistory(NamedTuple):
+    """What history knows of one kind."""
+
     samples: list[Sample]
     """Oldest first."""
     jobs: list[int]
@@ -54,42 +57,43 @@ class Past(NamedTuple):
 
 
 class History:
-    """With a table that is no session, or without `may_write`, it stores nothing."""
+    """Reads and writes history. It writes only with `may_write`, and to a cluster that is up."""
 
     def __init__(self, table: Table, *, may_write: bool = True) -> None:
         self._table = table
         self._session = table if may_write and isinstance(table, Session) else None
-        self._shelves: dict[bytes, dict[bytes, _Entries]] = {}
+        self._buckets: dict[bytes, dict[bytes, _Entries]] = {}
         self._read: dict[int, dict[bytes, list[Sample]]] = {}
-        self._writes: list[Pending[None]] = []
+        self._writes: list[PendingAnswer[None]] = []
 
-    def recall(self, kind: bytes) -> Past:
-        entries = self._entries(_name(kind))
-        noted = [job for job in sorted(entries, reverse=True) if entries[job] == _NOTE]
+    def recall(self, kind: bytes) -> KindHistory:
+        entries = self._entries(_hash(kind))
+        unsampled = [job for job in sorted(entries, reverse=True) if entries[job] == _UNSAMPLED]
         fresh: dict[int, list[Sample]] = {}
-        for job in noted:
+        for job in unsampled:
             if len(fresh) < JOBS_READ and (samples := self._learn(job, kind)):
                 fresh[job] = samples
         members = self._table.view.members if isinstance(self._table, Session) else ()
-        past = Past([], [], frozenset(host_name(one) for one in members if not one.draining))
+        hosts = frozenset(host_name(one) for one in members if not one.draining)
+        known = KindHistory([], [], hosts)
         for job in sorted(entries.keys() | fresh.keys()):
-            stored = entries.get(job, _NOTE)
+            stored = entries.get(job, _UNSAMPLED)
             if some := fresh.get(job) or msgpack.decode(stored, type=list[Sample] | None):
-                past.samples.extend(some)
-                past.jobs.append(job)
-        return past
+                known.samples.extend(some)
+                known.jobs.append(job)
+        return known
 
-    def note(self, kinds: Iterable[bytes], job: int) -> None:
+    def add_job(self, kinds: Iterable[bytes], job: int) -> None:
         for kind in kinds:
-            self._put(_name(kind), job, _NOTE)
+            self._put(_hash(kind), job, _UNSAMPLED)
 
-    def digest(self, reader: JobReader) -> dict[bytes, list[Sample]]:
+    def sample_job(self, reader: JobReader) -> dict[bytes, list[Sample]]:
         """A sample of the job's successes by kind, which is stored if the job has ended."""
         summary = reader.summary()
         found = self._read[reader.id] = _sample(reader) if summary.succeeded else {}
         if summary.is_finished:
             for kind, samples in found.items():
-                self._put(_name(kind), reader.id, msgpack.encode(samples))
+                self._put(_hash(kind), reader.id, msgpack.encode(samples))
         return found
 
     def flush(self) -> None:
@@ -100,47 +104,48 @@ class History:
     def _learn(self, job: int, kind: bytes) -> list[Sample]:
         if job not in self._read:
             self._read[job] = {}
-            with suppress(InputError):  # It is being forgotten, and was digested for that.
+            with suppress(InputError):  # `forget` is erasing the job, and has sampled it.
                 if reader := read_job(self._table, job):
-                    self.digest(reader)
+                    self.sample_job(reader)
         return self._read[job].get(kind, [])
 
-    def _entries(self, name: bytes) -> _Entries:
-        if (shelf := self._shelves.get(name[:1])) is None:
-            shelf = {}
-            for key, entry in self._table.scan(CATALOGUE, keys.HISTORY + name[:1]):
-                its_name, job = key[len(keys.HISTORY) : -4], int.from_bytes(key[-4:])
-                shelf.setdefault(its_name, {})[job] = entry
-            self._shelves[name[:1]] = shelf
-        return shelf.setdefault(name, {})
+    def _entries(self, hashed: bytes) -> _Entries:
+        if (bucket := self._buckets.get(hashed[:1])) is None:
+            bucket = {}
+            for key, entry in self._table.scan(CATALOGUE, keys.HISTORY + hashed[:1]):
+                its_hash, job = key[len(keys.HISTORY) : -4], int.from_bytes(key[-4:])
+                bucket.setdefault(its_hash, {})[job] = entry
+            self._buckets[hashed[:1]] = bucket
+        return bucket.setdefault(hashed, {})
 
-    def _put(self, name: bytes, job: int, entry: bytes) -> None:
+    def _put(self, hashed: bytes, job: int, entry: bytes) -> None:
         """Also removes what no longer fits, so that history stays within its bounds."""
-        entries = self._entries(name)
+        entries = self._entries(hashed)
         entries[job] = entry
-        self._write(name, job, entry)
-        shelf = self._shelves[name[:1]]
-        newest = sorted(shelf, key=lambda one: max(shelf[one], default=0), reverse=True)
-        surplus = [(one, job) for one in newest[KINDS_PER_SHELF:] for job in shelf[one]]
-        for one, old in {*surplus, *((name, job) for job in _surplus(entries))}:
-            del shelf[one][old]
+        self._write(hashed, job, entry)
+        bucket = self._buckets[hashed[:1]]
+        newest = sorted(bucket, key=lambda one: max(bucket[one], default=0), reverse=True)
+        surplus = [(one, job) for one in newest[KINDS_PER_BUCKET:] for job in bucket[one]]
+        for one, old in {*surplus, *((hashed, job) for job in _surplus(entries))}:
+            del bucket[one][old]
             self._write(one, old, None)
 
-    def _write(self, name: bytes, job: int, entry: bytes | None) -> None:
+    def _write(self, hashed: bytes, job: int, entry: bytes | None) -> None:
         if self._session is not None:
-            request = PutHistory(name + job.to_bytes(4), entry)
+            request = PutHistory(hashed + job.to_bytes(4), entry)
             self._writes.append(self._session.send(CATALOGUE, request))
 
 
-def _name(kind: bytes) -> bytes:
+def _hash(kind: bytes) -> bytes:
     return hashlib.blake2b(kind, digest_size=_KIND_BYTES).digest()
 
 
 def _surplus(entries: _Entries) -> Iterator[int]:
-    notes = jobs = samples = 0
+    """The jobs whose entries are beyond the limits for one kind."""
+    unsampled = jobs = samples = 0
     for job in sorted(entries, reverse=True):
-        if entries[job] == _NOTE:
-            if (notes := notes + 1) > NOTES_PER_KIND:
+        if entries[job] == _UNSAMPLED:
+            if (unsampled := unsampled + 1) > UNSAMPLED_PER_KIND:
                 yield job
         elif (jobs := jobs + 1) > JOBS_PER_KIND or samples >= SAMPLES_PER_KIND:
             yield job
@@ -159,32 +164,32 @@ def _sample(reader: JobReader) -> dict[bytes, list[Sample]]:
         rest = samples[LONGEST_KEPT:]
         rest = [sample for sample in rest if sample.features] or rest
         samples[LONGEST_KEPT:] = draw.sample(rest, min(len(rest), SAMPLES_PER_JOB - LONGEST_KEPT))
-        # A whole job is predicted at once, so no method may get credit for a task's neighbours.
+        # A whole job is predicted at once, so a predictor must not learn from the tasks' order.
         draw.shuffle(samples)
     return found
 
 
 def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
-    """Those of the job's first tasks. What a resumed job inherited ran in another."""
+    """Each success among the job's first tasks, with its kind. Inherited ones ran in other jobs."""
     job = reader.job
     is_planned = job.spec.order == "longest" or job.spec.demand.max_cpus
     left = TASKS_READ_IF_PLANNED if is_planned else TASKS_READ
-    namers = cache(lambda kind: Kinds(reader.spec(kind)))
+    namers = cache(lambda spec_id: Kinds(reader.spec(spec_id)))
     for number in range(CHUNKS_READ_IF_OPEN if job.open_in_epoch else min(job.chunks, CHUNKS_READ)):
         last = {result.offset: result for batch in reader.batches(number) for result in batch}
         if not last or reader.state(number).is_lost:
             continue
         chunk, indexes = reader.inputs(number)
-        spec, kinds = reader.spec(chunk.spec_id), namers(chunk.spec_id)
-        traits = features_of(spec, chunk)
+        spec, namer = reader.spec(chunk.spec_id), namers(chunk.spec_id)
+        by_offset = features_of(spec, chunk)
         for offset, result in sorted(last.items()):
             if result.code == StateCode.SUCCEEDED and result.origin is None:
                 task = indexes[offset], chunk.values(offset, indexes[offset])
-                outcome, features = result.outcome, traits.get(offset, {})
+                outcome, features = result.outcome, by_offset.get(offset, {})
                 sample = Sample(
                     max(0.0, outcome.ended - outcome.started),
                     features,
-                    kinds.likeness(*task, features),
+                    namer.likeness(*task, features),
                     result.cpus
                     if spec.demand.max_cpus
                     else spec.demand.cpus * (spec.demand.ranks or 1),
@@ -192,6 +197,6 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
                     outcome.max_rss_bytes,
                     result.hosts[0] if len(set(result.hosts)) == 1 else None,
                 )
-                yield kinds.of(*task), sample
+                yield namer.of(*task), sample
         if (left := left - len(last)) <= 0:
             return

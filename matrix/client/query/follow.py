@@ -13,13 +13,13 @@ from matrix.model.requests import PollSummary
 from matrix.model.states import UNFINISHED, StateCode
 
 Interest = Literal["nothing", "failures", "output", "as-they-end", "in-order"]
-"""The tasks to report: `output` is those that printed anything, and the last two are all."""
+"""Which tasks to report. `output`: those that printed anything. The last two: every task."""
 
 
 class Progress(NamedTuple):
     summary: Summary
     tasks: Iterator[Task]
-    """Those that have ended since the last time. Read them before asking for more."""
+    """The tasks that have ended since the last `Progress`. Read them before asking for the next."""
 
 
 def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[Progress]:
@@ -31,15 +31,15 @@ def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[
         try:
             summary = _next_summary(session, reader, version)
         except Stopped as error:
-            # Only a reader that outlives the cluster gets an answer. What is recorded is shown
-            # now or never, as a resumed job does not print it.
+            # `recount` raises too, unless the reader reopens its table. Recorded output must be
+            # shown now, as a resumed job does not print it.
             summary, stop = reader.recount(), error
         if interest == "nothing" or (summary.version == version and not stop):
             yield Progress(summary, iter(()))
         elif interest == "in-order":
             yield Progress(summary, ordered.advance(is_last=summary.is_finished))
         else:
-            yield Progress(summary, unordered.advance(is_cut=bool(stop)))
+            yield Progress(summary, unordered.advance(has_stopped=bool(stop)))
         if summary.is_finished:
             return
         if stop:
@@ -82,16 +82,16 @@ class _AsTheyEnd:
         self._stamp = 0
         self._batches_read: dict[int, int] = {}
 
-    def advance(self, *, is_cut: bool) -> Iterator[Task]:
-        """`is_cut`: the cluster has stopped, perhaps before the last tallies reached the job."""
+    def advance(self, *, has_stopped: bool) -> Iterator[Task]:
+        """`has_stopped`: the cluster stopped, so the job's home may lack the last chunk counts."""
         reader = self._reader
         counted = (reader.state(chunk).chunk_counts(chunk) for chunk in reader.chunks())
-        for chunk_counts in counted if is_cut else reader.news(self._stamp):
-            self._stamp, chunk = chunk_counts.stamp, chunk_counts.chunk
+        for counts in counted if has_stopped else reader.news(self._stamp):
+            self._stamp, chunk = counts.stamp, counts.chunk
             read = self._batches_read.get(chunk, 0)
-            if self._interest == "failures" and not chunk_counts.failed:
-                self._batches_read[chunk] = max(read, chunk_counts.batches)
-            elif chunk_counts.batches > read:
+            if self._interest == "failures" and not counts.failed:
+                self._batches_read[chunk] = max(read, counts.batches)
+            elif counts.batches > read:
                 for batch in self._reader.batches(chunk, read):
                     read = self._batches_read[chunk] = read + 1
                     for result in filter(self._is_wanted, batch):
@@ -104,7 +104,7 @@ class _AsTheyEnd:
 
 
 class _InOrder:
-    """Keeps only the results of the chunk that holds the next task; the table keeps the rest."""
+    """Keeps in memory only the results of the next task's chunk; the table keeps the rest."""
 
     def __init__(self, reader: JobReader) -> None:
         self._reader = reader
@@ -115,7 +115,7 @@ class _InOrder:
         for chunk in self._reader.chunks()[self._chunks_done :]:
             if chunk != self._chunks_done and not is_last:
                 return  # A chunk before it may yet arrive.
-            # The state first: each result that it counts is then among the batches.
+            # Read the state first: each result that it counts is then among the batches.
             state = self._reader.state(chunk)
             for batch in self._reader.batches(chunk, self._batches_read):
                 self._batches_read += 1

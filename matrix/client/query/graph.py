@@ -23,8 +23,8 @@ def retrace(reader: JobReader) -> TimedJob:
     firsts, count = {}, 0
     for chunk in reader.chunks():
         firsts[chunk], count = count, count + len(reader.state(chunk).codes)
-    kinds: dict[tuple[int, int], JobSpec] = {}
-    numbers: dict[tuple[int, int], int] = {}
+    specs: list[JobSpec] = []
+    spec_ids: dict[tuple[int, int], int] = {}  # The new ids, by the job's spec id and the cores.
     tasks = []
     for chunk in firsts:
         edges = reader.parents(chunk)
@@ -32,8 +32,9 @@ def retrace(reader: JobReader) -> TimedJob:
         for task in reader.tasks([chunk]):
             demand = task.spec.demand
             cpus = task.last.cpus if demand.max_cpus and task.last else demand.cpus
-            if (kind := (reader.inputs(chunk)[0].spec_id, cpus)) not in kinds:
-                numbers[kind], kinds[kind] = len(kinds), _as_sleep(task, reader.job.spec, cpus)
+            if (key := (reader.inputs(chunk).chunk.spec_id, cpus)) not in spec_ids:
+                spec_ids[key] = len(specs)
+                specs.append(_as_sleep(task, reader.job.spec, cpus))
             outcome = task.last and task.last.outcome
             tasks.append(
                 TimedTask(
@@ -41,11 +42,11 @@ def retrace(reader: JobReader) -> TimedJob:
                     task.name or _command(task),
                     [firsts[p.chunk] + p.offset for p in edges.get(task.offset, ()) if not p.job],
                     max(0.0, outcome.ended - outcome.started) if outcome else 0.0,
-                    numbers[kind],
+                    spec_ids[key],
                     start_orders[task.offset] if start_orders else None,
                 )
             )
-    return TimedJob(list(kinds.values()), tasks)
+    return TimedJob(specs, tasks)
 
 
 def _command(task: Task) -> str:
@@ -54,7 +55,7 @@ def _command(task: Task) -> str:
 
 
 def _as_sleep(task: Task, job: JobSpec, cpus: int) -> JobSpec:
-    """Simulated nodes have only cores."""
+    """A spec that sleeps on the task's cores, which are all that simulated nodes have."""
     return replace(
         SLEEP,
         demand=replace(

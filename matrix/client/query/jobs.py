@@ -4,7 +4,7 @@ import bisect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, msgpack
 
@@ -46,17 +46,18 @@ class Table(Protocol):
 
 
 class Task(Struct, frozen=True):
+    """What the table says of one task."""
+
     chunk: int
     offset: int
     index: int
     values: list[bytes] | None
-    """None if they were lost. A function's are only its name."""
+    """None if they were lost. For a function call, only the function's name."""
     code: int
     attempts: int
     last: Result | None
     """Its last recorded attempt, which may be from before a retry."""
     spec: JobSpec
-    """That of its kind."""
     name: str | None
 
     @property
@@ -69,8 +70,14 @@ class Task(Struct, frozen=True):
         return self.result.outcome.reason if self.result else _REASONS.get(self.code)
 
 
+class ChunkInputs(NamedTuple):
+    chunk: Chunk
+    indexes: list[int]
+    """Its tasks' indexes, by offset."""
+
+
 def job_names(table: Table) -> dict[int, str | None]:
-    """Oldest first. Some may be submissions that have not been committed."""
+    """By job id, oldest first. Some may be submissions that have not been committed."""
     names = table.scan(CATALOGUE, keys.NAMES)
     return {keys.job_in(key) or 0: msgpack.decode(name) for key, name in names}
 
@@ -93,9 +100,9 @@ def find_job(table: Table, typed: str) -> "JobReader":
 
 
 def find_traces(table: Table, typed: str) -> int:
-    """Like `find_job`, but also finds a job that is half forgotten.
+    """Like `find_job`, but also finds a job that is half forgotten, and so has no record.
 
-    Its layout tells it from a submission in progress, which has no record either.
+    A submission in progress has no record either, but it also has no layout.
     """
     for job in _candidates(table, typed):
         if table.get(home_of(job, 0, table.partitions), keys.layout(job)) is not None:
@@ -104,7 +111,7 @@ def find_traces(table: Table, typed: str) -> int:
 
 
 def _candidates(table: Table, typed: str) -> list[int]:
-    """Newest first."""
+    """The ids that the user may have meant, newest first."""
     if typed.isascii() and typed.isdecimal():
         return [int(typed)] if len(typed) < 10 else []
     return [job for job, name in reversed(job_names(table).items()) if typed in (name, "last")]
@@ -124,7 +131,7 @@ class JobReader:
         self.inputs = lru_cache(maxsize=32)(self._inputs)
         self.spec = cache(self._spec)
         self._firsts: dict[int, int] = {}
-        """In an open job: the first index of each chunk heard of, as of `_stamp`."""
+        """In an open job: each chunk's first index, as of the summary's version `_stamp`."""
         self._stamp = 0
 
     def related(self, job: int) -> "JobReader | None":
@@ -132,15 +139,15 @@ class JobReader:
         return read_job(self._table, job)
 
     def chunks(self) -> Sequence[int]:
-        """Ascending. Those of an open job arrive in any order, so there may be gaps."""
+        """Chunk numbers, ascending. An open job's chunks arrive in any order, so may have gaps."""
         if self.job.open_in_epoch is None:
             return range(self.job.chunks)
-        for chunk_counts in self.news(self._stamp):
-            self._stamp, self._firsts[chunk_counts.chunk] = chunk_counts.stamp, chunk_counts.first
+        for counts in self.news(self._stamp):
+            self._stamp, self._firsts[counts.chunk] = counts.stamp, counts.first
         return sorted(self._firsts)
 
     def specs(self) -> list[JobSpec]:
-        """Those of all its kinds."""
+        """All the job's specs, starting with its own."""
         found = self._scan(0, keys.spec(self.id, 0)[:-4], b"")
         return [self.job.spec, *(msgpack.decode(stored, type=JobSpec) for _, stored in found)]
 
@@ -148,15 +155,15 @@ class JobReader:
         return self._load(0, keys.summary(self.id), Summary)
 
     def recount(self) -> Summary:
-        """From the unfinished chunks themselves, whose last tallies a stop may have cut off."""
+        """A summary from the chunks' own states, as a stop may have lost their last counts."""
         summary = self.summary()
         if summary.is_finished:
             return summary
         final = {
-            told.chunk: told
-            for told in self.news()
-            if told.generation == self.job.generation
-            and told.succeeded + told.failed + told.cancelled + told.skipped == told.size
+            counts.chunk: counts
+            for counts in self.news()
+            if counts.generation == self.job.generation
+            and counts.succeeded + counts.failed + counts.cancelled + counts.skipped == counts.size
         }
         all_counts = [
             final.get(chunk) or self.state(chunk).chunk_counts(chunk) for chunk in self.chunks()
@@ -164,17 +171,17 @@ class JobReader:
         return Summary(
             summary.total,
             summary.version,
-            sum(chunk_counts.succeeded for chunk_counts in all_counts),
-            sum(chunk_counts.failed for chunk_counts in all_counts),
-            sum(chunk_counts.cancelled for chunk_counts in all_counts),
-            sum(chunk_counts.generation < self.job.generation for chunk_counts in all_counts),
-            sum(chunk_counts.skipped for chunk_counts in all_counts),
-            sum(chunk_counts.waiting for chunk_counts in all_counts),
+            sum(counts.succeeded for counts in all_counts),
+            sum(counts.failed for counts in all_counts),
+            sum(counts.cancelled for counts in all_counts),
+            sum(counts.generation < self.job.generation for counts in all_counts),
+            sum(counts.skipped for counts in all_counts),
+            sum(counts.waiting for counts in all_counts),
             summary.is_open,
         )
 
     def news(self, after: int = 0) -> list[ChunkCounts]:
-        """The tallies that changed after this version of the summary."""
+        """The chunk counts that changed after this version of the summary."""
         found = self._scan(0, keys.news(self.id), keys.news(self.id, after + 1))
         return [msgpack.decode(stored, type=ChunkCounts) for _, stored in found]
 
@@ -185,7 +192,7 @@ class JobReader:
         return self._find(chunk, keys.state(self.id, chunk), ChunkState)
 
     def parents(self, chunk: int) -> dict[int, list[Parent]]:
-        """By offset."""
+        """The parents of the chunk's tasks, by the tasks' offsets."""
         return self._find(chunk, keys.parents(self.id, chunk), dict[int, list[Parent]]) or {}
 
     def start_orders(self, chunk: int) -> list[int] | None:
@@ -232,7 +239,7 @@ class JobReader:
         else:
             candidates = [one for one in reversed(self.chunks()) if self._firsts[one] <= index]
         for chunk in candidates:
-            if index in self.inputs(chunk)[1]:
+            if index in self.inputs(chunk).indexes:
                 return next(task for task in self.tasks([chunk]) if task.index == index)
         raise InputError(f"job {self.id} has no task {index}")
 
@@ -254,21 +261,21 @@ class JobReader:
             values, name = values[:1], name or os.fsdecode(values[0])
         return Task(chunk, offset, index, values, code, attempts, last, spec, name)
 
-    def _inputs(self, chunk: int) -> tuple[Chunk, list[int]]:
+    def _inputs(self, chunk: int) -> ChunkInputs:
         inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
-        return inputs, inputs.all_indexes()
+        return ChunkInputs(inputs, inputs.all_indexes())
 
-    def _spec(self, kind: int) -> JobSpec:
-        return self._load(0, keys.spec(self.id, kind), JobSpec) if kind else self.job.spec
+    def _spec(self, spec_id: int) -> JobSpec:
+        return self._load(0, keys.spec(self.id, spec_id), JobSpec) if spec_id else self.job.spec
 
-    def _load(self, chunk: int, key: bytes, kind: type[T]) -> T:
-        if (found := self._find(chunk, key, kind)) is None:
+    def _load(self, chunk: int, key: bytes, type_: type[T]) -> T:
+        if (found := self._find(chunk, key, type_)) is None:
             raise InputError(f"job {self.id} has been forgotten")
         return found
 
-    def _find(self, chunk: int, key: bytes, kind: type[T]) -> T | None:
+    def _find(self, chunk: int, key: bytes, type_: type[T]) -> T | None:
         stored = self._table.get(home_of(self.id, chunk, self._table.partitions), key)
-        return None if stored is None else msgpack.decode(inflated(stored), type=kind)
+        return None if stored is None else msgpack.decode(inflated(stored), type=type_)
 
     def _scan(self, chunk: int, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         return self._table.scan(home_of(self.id, chunk, self._table.partitions), prefix, start)

@@ -18,7 +18,7 @@ class OutputLost(Exception):
 
 
 def outputs_of(result: Result, stream: Stream) -> list[Output]:
-    """One for each piece of the task."""
+    """The stream's output from each piece of the task."""
     pairs = [(result.outcome.stdout, result.outcome.stderr), *result.more_output]
     return [stdout if stream == "stdout" else stderr for stdout, stderr in pairs]
 
@@ -27,13 +27,12 @@ def has_output(result: Result) -> bool:
     return bool(result.outcome.stdout or result.outcome.stderr or any(map(any, result.more_output)))
 
 
-def read_output(blobs: Path, result: Result, stream: Stream) -> Iterator[bytes]:
-    """`blobs` is the job's output directory."""
+def read_output(output_dir: Path, result: Result, stream: Stream) -> Iterator[bytes]:
     missing = 0
     for output in outputs_of(result, stream):
         if isinstance(output, OutputFile):
             missing += output.size
-            for block in _blocks(blobs / output.name, result, 0):
+            for block in _blocks(output_dir / output.name, result, 0):
                 missing -= len(block)
                 yield block
         elif output:
@@ -42,9 +41,9 @@ def read_output(blobs: Path, result: Result, stream: Stream) -> Iterator[bytes]:
         raise OutputLost(f"{missing:,} bytes of its {stream} are lost: the file is short or gone")
 
 
-def tail(blobs: Path, result: Result, stream: Stream, size: int) -> bytes:
+def tail(output_dir: Path, result: Result, stream: Stream, size: int) -> bytes:
     parts = [
-        b"".join(_blocks(blobs / output.name, result, max(0, output.size - size)))
+        b"".join(_blocks(output_dir / output.name, result, max(0, output.size - size)))
         if isinstance(output, OutputFile)
         else output
         for output in outputs_of(result, stream)

@@ -1,4 +1,4 @@
-"""What stands in the way of a task that is waiting or was skipped."""
+"""Finds the parents and earlier jobs for which a task is waiting, or was skipped."""
 
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class BlockingParent(NamedTuple):
     chunk: int
     offset: int
     code: int | None
-    """None if its record is gone, or yet to come."""
+    """Its state. None if its chunk has been forgotten, or is not stored yet."""
 
     @property
     def has_ended(self) -> bool:
@@ -32,7 +32,7 @@ class Ancestry:
         self._parents = lru_cache(maxsize=64)(self._read_parents)
 
     def jobs_in_the_way(self, job: int) -> dict[int, Summary | None]:
-        """The earlier jobs that keep this one's gate shut. None stands for a forgotten one."""
+        """The summaries of the jobs that keep this job from starting. None: it is forgotten."""
         reader = self._reader(job)
         if reader is None or reader.job.gate == "open":
             return {}
@@ -55,20 +55,19 @@ class Ancestry:
                 found.append(BlockingParent(its_job, parent.chunk, parent.offset, code))
         return found
 
-    def origin(self, obstacle: BlockingParent) -> BlockingParent:
-        """The ancestor with which a line of skipped tasks began."""
-        while obstacle.code == StateCode.SKIPPED:
-            ended = [one for one in self.obstacles(*obstacle[:3]) if one.has_ended]
+    def origin(self, parent: BlockingParent) -> BlockingParent:
+        """The ancestor with which a chain of skipped tasks began."""
+        while parent.code == StateCode.SKIPPED:
+            above = self.obstacles(parent.job, parent.chunk, parent.offset)
+            ended = [one for one in above if one.has_ended]
             if not ended:
                 break
-            obstacle = ended[0]
-        return obstacle
+            parent = ended[0]
+        return parent
 
-    def task(self, obstacle: BlockingParent) -> Task | None:
-        reader, state = self._reader(obstacle.job), self._state(obstacle.job, obstacle.chunk)
-        return (
-            reader.task(obstacle.chunk, obstacle.offset, state, None) if reader and state else None
-        )
+    def task(self, parent: BlockingParent) -> Task | None:
+        reader, state = self._reader(parent.job), self._state(parent.job, parent.chunk)
+        return reader.task(parent.chunk, parent.offset, state, None) if reader and state else None
 
     def _read_state(self, job: int, chunk: int) -> ChunkState | None:
         return reader.state_if_stored(chunk) if (reader := self._reader(job)) else None

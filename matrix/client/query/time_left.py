@@ -16,12 +16,12 @@ from matrix.planning.ordering import serial_order
 
 MAX_CHUNKS = 1024
 
-_Place = tuple[int, int]
-"""Chunk and offset."""
+_Location = tuple[int, int]
+"""A task's chunk and offset."""
 
 
 class TimeLeft:
-    """It reads the job when it is first asked, so a job that ends at once costs nothing."""
+    """Reads the job only at the first `left_s`, so a job that ends at once costs nothing."""
 
     def __init__(self, session: Session, reader: JobReader) -> None:
         self._session = session
@@ -41,11 +41,11 @@ class TimeLeft:
 
     @cached_property
     def _ends(self) -> list[float]:
-        """Among more tasks than these, their rate says as much."""
+        """When each unfinished task should end. Empty for a large job, whose rate says as much."""
         job = self._reader.job
         if not 0 < job.chunks <= MAX_CHUNKS or self._reader.summary().total > ESTIMATED_TASKS:
             return []
-        if not self._reader.inputs(0)[0].estimates or not (steps := list(self._steps())):
+        if not self._reader.inputs(0).chunk.estimates or not (steps := list(self._steps())):
             return []
         cores = sum(capacity[CORES] for capacity in capacities_of(self._session))
         if job.spec.max_running:
@@ -53,12 +53,12 @@ class TimeLeft:
         return sorted(ends_of(steps, [max(1, cores)]))
 
     def _steps(self) -> Iterator[Step]:
-        """The unfinished tasks as they should start. None at all if one has no estimate."""
+        """The unfinished tasks in the order of their starts. Empty if one has no estimate."""
         reader, running = self._reader, self._running()
-        steps: dict[_Place, Step] = {}
+        steps: dict[_Location, Step] = {}
         start_orders, parents = [], []
         for number in reader.chunks():
-            chunk, codes = reader.inputs(number)[0], reader.state(number).codes
+            chunk, codes = reader.inputs(number).chunk, reader.state(number).codes
             its_start_orders, its_parents = reader.start_orders(number), reader.parents(number)
             ranks = reader.spec(chunk.spec_id).demand.ranks or 1
             for offset in (at for at, code in enumerate(codes) if code in UNFINISHED):
@@ -71,15 +71,15 @@ class TimeLeft:
                 start_orders.append(start_order if spent_s is None else 0)
                 edges = its_parents.get(offset, ())
                 parents.append([(one.chunk, one.offset) for one in edges if one.job is None])
-        places = {place: at for at, place in enumerate(steps)}
-        graph = [[places[one] for one in some if one in places] for some in parents]
+        numbers = {location: at for at, location in enumerate(steps)}
+        graph = [[numbers[one] for one in some if one in numbers] for some in parents]
         listed, positions = list(steps.values()), {}
         for position, at in enumerate(serial_order(graph, start_orders)):
             positions[at] = position
             yield listed[at]._replace(parents=[positions[parent] for parent in graph[at]])
 
-    def _running(self) -> dict[_Place, float]:
-        """For how long each has run."""
+    def _running(self) -> dict[_Location, float]:
+        """For how many seconds each running task has run."""
         statuses = self._session.ask_nodes(GetStatus()).values()
         runs = (run for status in statuses for run in status.running if run.job == self._reader.id)
         return {(run.chunk, run.offset): time.time() - run.started for run in runs}

@@ -9,7 +9,7 @@ from matrix.model.settings import ClusterSettings
 
 
 def refuse_overlong(spec: JobSpec, settings: ClusterSettings) -> None:
-    """No allocation of this length would start it, so its script would resubmit itself for ever."""
+    """Refuse a timeout beyond the allocation, or the script would resubmit itself for ever."""
     if (walltime := settings.walltime) is None or spec.restartable:
         return
     if (spec.timeout_s or 0) >= walltime.usable_s:
@@ -21,7 +21,7 @@ def refuse_overlong(spec: JobSpec, settings: ClusterSettings) -> None:
 
 
 def is_out_of_time(session: Session, job: Job) -> bool:
-    """Nothing of it, or of the jobs that it waits for, runs, and nothing queued may start."""
+    """Whether the job and those it waits for run nothing, and have no time to start anything."""
     spec, queued = job.spec, []
     for each in {job.id, *spec.after, *spec.after_any, *spec.after_each}:
         statuses = session.ask_nodes(GetStatus(each))

@@ -15,7 +15,7 @@ def earlier_jobs(spec: JobSpec) -> set[int]:
 
 
 def later_jobs(table: Table, job: int) -> Iterator[JobReader]:
-    """Oldest first, each read when its turn comes."""
+    """Oldest first. Each record is read only when the iterator reaches it."""
     return filter(None, (read_job(table, other) for other in job_names(table) if other > job))
 
 
@@ -46,15 +46,15 @@ def after_each(chunks: Iterable[Chunk], earlier: JobReader) -> Iterator[Chunk]:
             f"job {earlier.id} belongs to a Python program: use --after or --after-any."
         )
     candidates = (
-        (index, chunk, offset)
+        (index, Parent(chunk, offset, earlier.id))
         for chunk in earlier.chunks()
-        for offset, index in enumerate(earlier.inputs(chunk)[1])
+        for offset, index in enumerate(earlier.inputs(chunk).indexes)
     )
     for chunk in chunks:
         parents = {}
         for offset, index in enumerate(chunk.all_indexes()):
-            found = next((one for one in candidates if one[0] >= index), None)
-            if found is None or found[0] != index:
+            found, parent = next(((i, p) for i, p in candidates if i >= index), (None, None))
+            if parent is None or found != index:
                 raise InputError(f"--after-each: job {earlier.id} has no task {index} to wait for.")
-            parents[offset] = [*chunk.parents.get(offset, ()), Parent(*found[1:], earlier.id)]
+            parents[offset] = [*chunk.parents.get(offset, ()), parent]
         yield replace(chunk, parents=parents)

@@ -16,7 +16,7 @@ def refuse_misfit(demand: Demand, capacities: Sequence[Amount]) -> None:
 
 
 def misfit(demand: Demand, capacities: Sequence[Amount]) -> tuple[str, str | None]:
-    """Why it does not fit, and perhaps what to do."""
+    """Returns why the demand does not fit, and advice if there is any."""
     ranks = demand.ranks or 1
     each = demand.ranks_per_node or (-(-ranks // demand.whole_nodes) if demand.whole_nodes else 1)
     least = demand.need(min(each, ranks), Amount())

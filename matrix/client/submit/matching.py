@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _SCHEMA = """
 CREATE TABLE unmatched (identity, position, line, PRIMARY KEY (identity, position)) WITHOUT ROWID;
 CREATE TABLE names (name PRIMARY KEY, identity, position) WITHOUT ROWID;
-CREATE TABLE held (position INTEGER PRIMARY KEY, match);
+CREATE TABLE candidates (position INTEGER PRIMARY KEY, match);
 CREATE TABLE matched (job, task, PRIMARY KEY (job, task)) WITHOUT ROWID;
 """
 
@@ -31,7 +31,7 @@ CREATE TABLE matched (job, task, PRIMARY KEY (job, task)) WITHOUT ROWID;
 class Match(NamedTuple):
     chunk: int
     result: Result
-    """As the new job is to record it."""
+    """The earlier success, as the new job is to record it."""
     found_in: int
     """The job that has its output."""
 
@@ -41,7 +41,7 @@ class Match(NamedTuple):
 
 
 def identity(spec: JobSpec, index: int, values: list[bytes], *, is_named: bool) -> bytes:
-    """What makes two tasks the same task. Their position is no part of it."""
+    """A hash that is equal for two tasks that count as the same, whatever their positions."""
     directory = spec.directory
     if spec.cwd is not None:
         directory = os.path.normpath(os.path.join(directory, spec.cwd.fill(index, values)))
@@ -53,9 +53,9 @@ def identity(spec: JobSpec, index: int, values: list[bytes], *, is_named: bool) 
 
 
 @contextmanager
-def matching(spec: JobSpec, kinds: Sequence[Kind] = ()) -> Iterator["Matcher"]:
+def matching(spec: JobSpec, specs: Sequence[Kind] = ()) -> Iterator["Matcher"]:
     with scratch_database(_SCHEMA, "compare the tasks with earlier ones") as database:
-        yield Matcher([kind.spec for kind in kinds] or [spec], database)
+        yield Matcher([named.spec for named in specs] or [spec], database)
 
 
 class Matcher:
@@ -66,10 +66,10 @@ class Matcher:
         self._database = database
         self._has_names = False
         self._children: dict[int, list[int]] = {}
-        """By position, within the new job."""
+        """Each task's children within the new job, all by position."""
 
     def note(self, chunks: Iterable[Chunk], *, keep_lines: bool = False) -> Iterator[Chunk]:
-        """Passes the new job's chunks through."""
+        """Yields the new job's chunks unchanged, and remembers their tasks as unmatched."""
         for number, chunk in enumerate(chunks):
             spec, first = self._specs[chunk.spec_id], number * CHUNK_TASKS
             identities = [identity(spec, *t, is_named=bool(chunk.names)) for t in chunk.tasks()]
@@ -90,7 +90,7 @@ class Matcher:
             yield chunk
 
     def earlier_jobs(self, table: Table) -> list[JobReader]:
-        """Those that have a task in common with the new job, oldest first."""
+        """The jobs that have a task in common with the new job, oldest first."""
         return [reader for reader in all_jobs(table) if self._overlaps(reader)]
 
     def match(self, earlier: list[JobReader]) -> Iterator[Match]:
@@ -112,7 +112,7 @@ class Matcher:
                     continue
                 key = identity(task.spec, task.index, task.values, is_named=bool(task.name))
                 origin = task.result.origin or (reader.id, task.index)
-                position = self._namesake(key, task.name) if by_name else self._heir(key, task.name)
+                position = (self._with_name if by_name else self._with_any_name)(key, task.name)
                 if position is not None and self._use(origin):
                     self._database.execute(
                         "DELETE FROM unmatched WHERE identity = ? AND position = ?", (key, position)
@@ -128,7 +128,7 @@ class Matcher:
             assert match.result.origin is not None
             ran_in[match.position] = match.result.origin[0]
             row = (match.position, msgpack.encode(match))
-            self._database.execute("INSERT INTO held VALUES (?, ?)", row)
+            self._database.execute("INSERT INTO candidates VALUES (?, ?)", row)
         stale = [
             child
             for parent, children in self._children.items()
@@ -138,7 +138,7 @@ class Matcher:
         while stale:
             if ran_in.pop(position := stale.pop(), None) is not None:
                 stale += self._children.get(position, ())
-        for position, stored in self._database.execute("SELECT position, match FROM held"):
+        for position, stored in self._database.execute("SELECT position, match FROM candidates"):
             if position in ran_in:
                 yield msgpack.decode(stored, type=Match)
 
@@ -154,7 +154,7 @@ class Matcher:
             for task in chunk.tasks()
         )
 
-    def _namesake(self, key: bytes, name: str | None) -> int | None:
+    def _with_name(self, key: bytes, name: str | None) -> int | None:
         found = self._database.execute(
             "SELECT min(position) FROM names JOIN unmatched USING (identity, position) "
             "WHERE name = ? AND identity = ?",
@@ -163,8 +163,8 @@ class Matcher:
         position: int | None = found.fetchone()[0]
         return position
 
-    def _heir(self, key: bytes, name: str | None) -> int | None:
-        """An older success of a task that is still there is no success of its twin."""
+    def _with_any_name(self, key: bytes, name: str | None) -> int | None:
+        """None if the new job still has the named task: its success is no identical task's."""
         query = "SELECT 1 FROM names WHERE name = ? AND identity = ?"
         is_there = name is not None and self._database.execute(query, (name, key)).fetchone()
         return None if is_there else self._first(key)
@@ -177,6 +177,6 @@ class Matcher:
         return position
 
     def _use(self, origin: tuple[int, int]) -> bool:
-        """An inherited success is still one success, however many jobs show it."""
+        """False if the success is used already. It counts once, however many jobs inherited it."""
         added = self._database.execute("INSERT OR IGNORE INTO matched VALUES (?, ?)", origin)
         return added.rowcount == 1

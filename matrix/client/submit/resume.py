@@ -26,43 +26,51 @@ BUFFER_BYTES = 4 << 20
 _POLL_S = ATTEND_S / 10
 
 
+class StrandedJob(NamedTuple):
+    """A job that still needed one that is now superseded."""
+
+    reader: JobReader
+    needed: int
+
+
 class Inheritance(NamedTuple):
     tasks: int
+    """How many successes were inherited."""
     superseded: list[int]
     """The earlier jobs that were unfinished."""
-    stranded: list[tuple[JobReader, int]]
-    """Each job that still needed a superseded one, with that one."""
+    stranded: list[StrandedJob]
 
 
 def inherit(
     session: Session, matcher: Matcher, upload: Upload, awaited: Collection[int] = ()
 ) -> Inheritance:
-    """Call it before the job is committed. From here on the session owns the job.
+    """Cancel the earlier jobs that did not succeed, and record the successes in the new job.
 
-    `awaited` are the jobs that it comes after.
+    Call it before the new job is committed. From here on the session owns that job. `awaited` are
+    the jobs that the new job comes after.
     """
-    _await_turn(session, upload.job)
+    _await_other_resumes(session, upload.job)
     earlier = matcher.earlier_jobs(session)
     summaries = {reader.id: reader.summary() for reader in earlier}
     unfinished = [job for job, summary in summaries.items() if not summary.is_finished]
     _refuse_owned(session, set(unfinished))
-    doomed = {
+    unsuccessful = {
         one.id: one for one in earlier if summaries[one.id].succeeded < summaries[one.id].total
     }
-    if both := doomed.keys() & awaited:
+    if both := unsuccessful.keys() & awaited:
         raise InputError(
             f"job {min(both)} has tasks in common with this one, so --resume would cancel the job "
             "that it is to come after. Leave out one of the two options."
         )
     stranded = [
-        (later, job)
-        for job, reader in doomed.items()
+        StrandedJob(later, job)
+        for job, reader in unsuccessful.items()
         if not reader.job.superseded
         for later in dependants(session, job)
         if later.id not in summaries and _is_stranded(later, job)
     ]
     # Cancelled first, so that nothing can succeed after we have looked.
-    for reader in doomed.values():
+    for reader in unsuccessful.values():
         cancel(session, reader, supersede=True)
     return Inheritance(_record(session, upload, matcher.match(earlier)), unfinished, stranded)
 
@@ -78,28 +86,28 @@ def _is_stranded(later: JobReader, job: int) -> bool:
     return record.gate == "closed" or (record.gate == "failed" and job in record.spec.after)
 
 
-def _await_turn(session: Session, job: int) -> None:
+def _await_other_resumes(session: Session, job: int) -> None:
     """Keeps two resumes from each missing the other's job, which is not yet committed.
 
-    Each claims its job before it looks for other claims, so at least one sees the other.
-    If both do, the later job gives way.
+    Each announces that it owns its job before it looks for other owners, so at least one sees the
+    other. If both do, the later job gives way.
     """
     while True:
         session.attend(job)
         owned = set(session.call(CATALOGUE, GetFollowedJobs())) - {job}
-        # A forgotten job has no record either, but it has no name.
-        rivals = [
+        # A forgotten job has no record either, but it also has no name.
+        uncommitted = [
             other for other in owned & job_names(session).keys() if not read_job(session, other)
         ]
-        if not rivals:
+        if not uncommitted:
             return
-        if min(rivals) < job:
+        if min(uncommitted) < job:
             session.attend()
         time.sleep(_POLL_S)
 
 
 def _refuse_owned(session: Session, unfinished: set[int]) -> None:
-    """An owner that was killed counts as present for a few more seconds."""
+    """Refuse jobs that another client owns. It waits, as a killed owner seems present a while."""
     deadline = time.monotonic() + ABSENT_S + ATTEND_S
     while unfinished and (owned := unfinished & set(session.call(CATALOGUE, GetFollowedJobs()))):
         if time.monotonic() > deadline:
@@ -111,11 +119,12 @@ def _refuse_owned(session: Session, unfinished: set[int]) -> None:
 
 
 def _record(session: Session, upload: Upload, matches: Iterable[Match]) -> int:
+    """Returns how many matches it has recorded as the new job's results."""
     buffered: dict[int, list[Result]] = {}
     count = size = 0
     for match in matches:
         count += 1
-        _link_blobs(session, match, upload.job)
+        _link_output_files(session, match, upload.job)
         buffered.setdefault(match.chunk, []).append(match.result)
         if (size := size + len(msgpack.encode(match.result))) > BUFFER_BYTES:
             _send(upload, buffered)
@@ -124,15 +133,15 @@ def _record(session: Session, upload: Upload, matches: Iterable[Match]) -> int:
     return count
 
 
-def _link_blobs(session: Session, match: Match, job: int) -> None:
-    """So that the logs outlive `matrix forget` of the earlier job."""
+def _link_output_files(session: Session, match: Match, job: int) -> None:
+    """Hard-link the output into the new job, so that it outlives `matrix forget` of the old."""
     output = session.directory.output
-    for blob in (*outputs_of(match.result, "stdout"), *outputs_of(match.result, "stderr")):
-        if isinstance(blob, OutputFile):
+    for file in (*outputs_of(match.result, "stdout"), *outputs_of(match.result, "stderr")):
+        if isinstance(file, OutputFile):
             output(job).mkdir(parents=True, exist_ok=True)
-            fetch_output(output(match.found_in) / blob.name, match.result.nodes)
+            fetch_output(output(match.found_in) / file.name, match.result.nodes)
             with contextlib.suppress(FileNotFoundError, FileExistsError):
-                os.link(output(match.found_in) / blob.name, output(job) / blob.name)
+                os.link(output(match.found_in) / file.name, output(job) / file.name)
 
 
 def _send(upload: Upload, buffered: dict[int, list[Result]]) -> None:

@@ -1,4 +1,4 @@
-"""Gives a new job's tasks their turns, widths and estimates. Daemons predict nothing."""
+"""Gives a new job's tasks their start orders, widths and estimates. Daemons predict nothing."""
 
 import math
 import random
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.client.history.lookup import SLOW_S, HistoryLookup, Subject
+from matrix.client.history.lookup import SLOW_S, HistoryLookup, MeasuredTask
 from matrix.client.history.samples import History
 from matrix.formats.graphs import graph_of
 from matrix.model.errors import InputError
@@ -22,18 +22,20 @@ from matrix.planning.prediction import SIZE, Curve
 from matrix.planning.widths import Moldable, choose_widths, width_range
 
 SAMPLED_TASKS = 512
-"""So many of a job's first tasks are measured for history's sake."""
+"""This many of a job's first tasks are measured, so that history can learn from them."""
 SAMPLED_ENTRIES = 16_384
-"""Of the directories that they name. A value may be `/`, and nobody has asked for its size."""
+"""The most directory entries read for that: a value may be `/`, and nobody asked for its size."""
 ESTIMATED_TASKS = 16_384
-"""Unless an option needs more, later tasks share one estimate, and a job this long streams."""
+"""Unless an option needs more, tasks beyond this many share one estimate and are not buffered."""
 
 
 class Wishes(NamedTuple):
+    """What the user asked for, as far as it bears on start orders, widths and estimates."""
+
     specs: Sequence[JobSpec]
-    """By kind."""
+    """By spec id."""
     order: Order | None
-    """None leaves it to us."""
+    """None if there is no `--order`, so that the planner chooses."""
     features: Mapping[str, Pattern]
     has_parents: bool = False
 
@@ -50,83 +52,83 @@ class Wishes(NamedTuple):
 class StartOrderPlanner:
     def __init__(
         self,
-        wishes: Wishes,
+        options: Wishes,
         history: History | None,
         capacities: Sequence[Amount],
         say: Callable[[str], None],
     ) -> None:
-        self._wishes = wishes
+        self._options = options
         self._history = history
         self._capacities = capacities
         self._say = say
-        self._is_moldable = wishes.is_moldable
-        self._needs_all = wishes.order in ("size", "longest")
-        self._survey = HistoryLookup(
-            wishes.specs,
-            wishes.features,
+        self._is_moldable = options.is_moldable
+        self._needs_all = options.order in ("size", "longest")
+        self._lookup = HistoryLookup(
+            options.specs,
+            options.features,
             history,
             is_thorough=self._needs_all or self._is_moldable,
             entries=math.inf if self._needs_all else SAMPLED_ENTRIES,
         )
-        self.order = wishes.order or "given"
-        """Settled by `arrange`."""
+        self.order = options.order or "given"
+        """`arrange` may change it to `longest`."""
 
     def arrange(self, chunks: Iterator[Chunk]) -> Iterable[Chunk]:
-        """They stay in index order. If they have turns, they come as a list."""
-        if self.order != "given" or self._wishes.specs[0].distribution in ("block", "cyclic"):
-            held, is_all = _hold(chunks, MAX_ORDERED_TASKS)
+        """Returns the chunks in the same order, and as a list if they were given start orders."""
+        if self.order != "given" or self._options.specs[0].distribution in ("block", "cyclic"):
+            buffered, is_all = _buffer(chunks, MAX_ORDERED_TASKS)
             if not is_all:
                 raise InputError(
                     f"with --order, block or cyclic, a job holds at most {MAX_ORDERED_TASKS:,} "
                     "tasks.\nSplit it into several jobs, or sort the input yourself."
                 )
-        elif self._is_moldable or self._wishes.may_go_by_history:
-            held, is_all = _hold(chunks, ESTIMATED_TASKS)
+        elif self._is_moldable or self._options.may_go_by_history:
+            buffered, is_all = _buffer(chunks, ESTIMATED_TASKS)
             if not is_all:
-                return self._stream(chain(held, chunks))
+                return self._stream(chain(buffered, chunks))
         else:
             return self._stream(chunks)
         if self._needs_all or self._is_moldable:
-            return self._plan(held) if held else []
-        estimated = list(self._stream(held))
-        if self._wishes.may_go_by_history:
+            return self._plan(buffered) if buffered else []
+        estimated = list(self._stream(buffered))
+        if self._options.may_go_by_history:
             return self._longest_path_first(estimated)
-        return _with_start_orders(estimated, self._plain_start_orders(held))
+        return _with_start_orders(estimated, self._plain_start_orders(buffered))
 
     def note(self, job: int) -> None:
-        """Call it after the last chunk, so that later jobs learn from this one."""
+        """Add the job to history, for later jobs to learn from. Call it after the last chunk."""
         if self._history is not None:
-            self._history.note(self._survey.predictors, job)
+            self._history.add_job(self._lookup.predictors, job)
             self._history.flush()
 
     def _stream(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """The queue is long, or the tasks are rigid, so each is as narrow as it may be."""
-        survey, seen = self._survey, 0
+        """Adds features and estimates. Tasks are many or rigid, so each gets its fewest cores."""
+        lookup, seen = self._lookup, 0
         for chunk in chunks:
             size = len(chunk)
-            looked_at = size if self._wishes.features else max(0, SAMPLED_TASKS - seen)
-            subjects = survey.look_at(chunk, looked_at)
-            if survey.can_predict and seen < ESTIMATED_TASKS and len(subjects) < size:
-                subjects = survey.look_at(chunk, size)
+            count = size if self._options.features else max(0, SAMPLED_TASKS - seen)
+            measured = lookup.measure(chunk, count)
+            if lookup.can_predict and seen < ESTIMATED_TASKS and len(measured) < size:
+                measured = lookup.measure(chunk, size)
             seen += size
-            chunk = _with_traits(chunk, subjects)
-            if len(subjects) < size:
-                subjects = [survey.typical(chunk)]
-            if any(subject.predictor for subject in subjects) or self._is_moldable:
-                spec = self._wishes.specs[chunk.spec_id]
-                widths = (self._moldable(spec, subject).least for subject in subjects)
-                chunk = self._with_estimates(chunk, subjects, widths)
+            chunk = _with_features(chunk, measured)
+            if len(measured) < size:
+                measured = [lookup.typical(chunk)]
+            if any(task.predictor for task in measured) or self._is_moldable:
+                spec = self._options.specs[chunk.spec_id]
+                widths = (self._moldable(spec, task).least for task in measured)
+                chunk = self._with_estimates(chunk, measured, widths)
             yield chunk
 
     def _plan(self, chunks: list[Chunk]) -> list[Chunk]:
-        specs = self._wishes.specs
-        subjects = [self._survey.look_at(chunk, len(chunk)) for chunk in chunks]
-        pairs = list(zip(chunks, subjects, strict=True))
-        arranged = [_with_traits(*pair) for pair in pairs]
-        if self._wishes.order is None and self._survey.can_predict:
+        specs = self._options.specs
+        measured = [self._lookup.measure(chunk, len(chunk)) for chunk in chunks]
+        pairs = list(zip(chunks, measured, strict=True))
+        arranged = [_with_features(*pair) for pair in pairs]
+        if self._options.order is None and self._lookup.can_predict:
             self.order = "longest"
         seconds: list[float] = []
-        if self._survey.can_predict or self._is_moldable:
+        if self._lookup.can_predict or self._is_moldable:
             tasks = _guess_unknown(
                 [self._moldable(specs[chunk.spec_id], one) for chunk, some in pairs for one in some]
             )
@@ -135,17 +137,17 @@ class StartOrderPlanner:
             widths = iter(choose_widths(tasks, graph_of(chunks), cores, specs[0].max_running))
             arranged = [
                 self._with_estimates(chunk, some, islice(widths, len(some)))
-                for chunk, some in zip(arranged, subjects, strict=True)
+                for chunk, some in zip(arranged, measured, strict=True)
             ]
         if self.order == "given" and specs[0].distribution not in ("block", "cyclic"):
             return arranged
         return _with_start_orders(
-            arranged, self._start_orders(chunks, list(chain(*subjects)), seconds)
+            arranged, self._start_orders(chunks, list(chain(*measured)), seconds)
         )
 
     def _longest_path_first(self, chunks: list[Chunk]) -> list[Chunk]:
-        """If anything is known. A task with no estimate is quick, or new."""
-        if not self._survey.can_predict:
+        """Changes nothing if history knows no task. One with no estimate is quick or new."""
+        if not self._lookup.can_predict:
             return chunks
         self.order = "longest"
         estimates = (chunk.estimate(offset) for chunk in chunks for offset in range(len(chunk)))
@@ -153,7 +155,7 @@ class StartOrderPlanner:
         return _with_start_orders(chunks, critical_start_orders(graph_of(chunks), seconds))
 
     def _start_orders(
-        self, chunks: list[Chunk], tasks: list[Subject], seconds: list[float]
+        self, chunks: list[Chunk], tasks: list[MeasuredTask], seconds: list[float]
     ) -> list[int]:
         if self.order == "size":
             sizes = [task.features.get(SIZE, 0) for task in tasks]
@@ -162,47 +164,47 @@ class StartOrderPlanner:
             return start_orders_of(largest_first(sizes))
         if self.order != "longest":
             return self._plain_start_orders(chunks)
-        if not self._survey.can_predict:
-            name = next(iter(self._wishes.features), SIZE)
+        if not self._lookup.can_predict:
+            name = next(iter(self._options.features), SIZE)
             seconds = [1 + max(0, task.features.get(name, 0)) for task in tasks]
             instead = f"goes by {name}" if len(set(seconds)) > 1 else "takes them to be equal"
             self._say(f"--order longest: these tasks have no history yet, so it {instead}")
         return critical_start_orders(graph_of(chunks), seconds)
 
     def _plain_start_orders(self, chunks: list[Chunk]) -> list[int]:
-        places = list(range(sum(map(len, chunks))))
+        positions = list(range(sum(map(len, chunks))))
         if self.order == "random":
-            random.shuffle(places)
+            random.shuffle(positions)
         elif self.order == "name":
             # An array has no rows, and its indexes ascend.
             names = [name for chunk in chunks for name in chunk.names or chunk.rows or ()]
-            places.sort(key=names.__getitem__ if names else None)
-        return start_orders_of(places)
+            positions.sort(key=names.__getitem__ if names else None)
+        return start_orders_of(positions)
 
-    def _moldable(self, spec: JobSpec, subject: Subject) -> Moldable:
-        """A rigid task has a range of one. Its work is 0 if that is unknown."""
+    def _moldable(self, spec: JobSpec, task: MeasuredTask) -> Moldable:
+        """A rigid task has one possible width. A task's work is 0 if it is unknown."""
         ranks = spec.demand.ranks or 1
-        estimate = subject.estimate(1)
+        estimate = task.estimate(1)
         least, most = width_range(spec.demand, estimate.upper_bytes, self._capacities)
-        curve = subject.predictor.curve if subject.predictor else Curve()
+        curve = task.predictor.curve if task.predictor else Curve()
         return Moldable(estimate.seconds or 0, curve, least * ranks, most * ranks)
 
     def _with_estimates(
-        self, chunk: Chunk, subjects: list[Subject], widths: Iterable[int]
+        self, chunk: Chunk, measured: list[MeasuredTask], widths: Iterable[int]
     ) -> Chunk:
-        ranks = self._wishes.specs[chunk.spec_id].demand.ranks or 1
-        pairs = zip(subjects, widths, strict=True)
+        ranks = self._options.specs[chunk.spec_id].demand.ranks or 1
+        pairs = zip(measured, widths, strict=True)
         return replace(chunk, estimates=[one.estimate(cpus // ranks, ranks) for one, cpus in pairs])
 
 
-def _hold(chunks: Iterator[Chunk], most: int) -> tuple[list[Chunk], bool]:
-    """The first chunks, and whether they are all, with at most so many tasks."""
-    held = []
+def _buffer(chunks: Iterator[Chunk], most: int) -> tuple[list[Chunk], bool]:
+    """Read chunks until they have over `most` tasks. Returns them, and whether all fitted."""
+    buffered = []
     for chunk in chunks:
-        held.append(chunk)
+        buffered.append(chunk)
         if (most := most - len(chunk)) < 0:
-            return held, False
-    return held, True
+            return buffered, False
+    return buffered, True
 
 
 def _guess_unknown(tasks: list[Moldable]) -> list[Moldable]:
@@ -211,9 +213,9 @@ def _guess_unknown(tasks: list[Moldable]) -> list[Moldable]:
     return [task if task.work_s else task._replace(work_s=typical) for task in tasks]
 
 
-def _with_traits(chunk: Chunk, subjects: list[Subject]) -> Chunk:
-    traits = {offset: one.features for offset, one in enumerate(subjects) if one.features}
-    return replace(chunk, features=msgpack.encode(traits)) if traits else chunk
+def _with_features(chunk: Chunk, measured: list[MeasuredTask]) -> Chunk:
+    features = {offset: one.features for offset, one in enumerate(measured) if one.features}
+    return replace(chunk, features=msgpack.encode(features)) if features else chunk
 
 
 def _with_start_orders(chunks: list[Chunk], start_orders: list[int]) -> list[Chunk]:

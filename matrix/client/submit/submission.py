@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from matrix.client.control import erase, order_cancel
 from matrix.client.query.jobs import JobReader
 from matrix.client.query.walltime import refuse_overlong
-from matrix.client.session import Pending, Session
+from matrix.client.session import PendingAnswer, Session
 from matrix.client.submit.fit import refuse_misfit
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
@@ -24,14 +24,14 @@ WINDOW = 64
 """Requests in flight."""
 ARRAY_CHUNKS = 64
 """An array's chunks are tiny, so this many share a request."""
-KINDS_PER_REQUEST = 8
-"""Each has a whole environment, which Linux lets reach 2 MiB."""
+SPECS_PER_REQUEST = 8
+"""Each spec has a whole environment, which Linux lets reach 2 MiB."""
 
 
 class Kind(NamedTuple):
     spec: JobSpec
-    task: str
-    """The name of its first task."""
+    first_task: str
+    """The name of the first task with this spec, for error messages."""
 
 
 class Upload:
@@ -41,7 +41,7 @@ class Upload:
         self._session = session
         self.job = job
         self.has_parents = False
-        self._pending: deque[Pending[None]] = deque()
+        self._pending: deque[PendingAnswer[None]] = deque()
 
     def send(self, chunk: int, request: Request[None]) -> None:
         if len(self._pending) >= WINDOW:
@@ -53,7 +53,7 @@ class Upload:
             self._await_oldest()
 
     def _await_oldest(self) -> None:
-        """It stays pending if the wait is interrupted."""
+        """If the wait is interrupted, the request stays in `_pending` for `abandon` to await."""
         self._pending[0].result()
         self._pending.popleft()
 
@@ -65,10 +65,10 @@ class Upload:
                     self._pending.popleft().result()
             erase(self._session, self.job)
 
-    def put_specs(self, kinds: Sequence[Kind]) -> None:
-        for start in range(1, len(kinds), KINDS_PER_REQUEST):
-            some = enumerate(kinds[start : start + KINDS_PER_REQUEST], start)
-            self.send(0, PutSpecs(self.job, {number: kind.spec for number, kind in some}))
+    def put_specs(self, specs: Sequence[Kind]) -> None:
+        for start in range(1, len(specs), SPECS_PER_REQUEST):
+            some = enumerate(specs[start : start + SPECS_PER_REQUEST], start)
+            self.send(0, PutSpecs(self.job, {spec_id: named.spec for spec_id, named in some}))
 
     def put(self, chunks: Iterable[Chunk]) -> Layout:
         layout = Layout([], [])
@@ -91,7 +91,7 @@ class Upload:
 
 
 def capacities_of(session: Session) -> list[Amount]:
-    """Those of the nodes that take work."""
+    """The capacities of the nodes that take work."""
     return [settings_of(one).capacity for one in session.view.members if not one.draining]
 
 
@@ -104,29 +104,33 @@ def submit(
     spec: JobSpec,
     chunks: Iterable[Chunk],
     before_commit: Callable[[Upload], None] = lambda upload: None,
-    kinds: Sequence[Kind] = (),
+    specs: Sequence[Kind] = (),
 ) -> JobReader:
-    """`spec` is the job's own. If there are `kinds`, it takes the place of the first."""
+    """Check the job, upload its specs and chunks, and commit its record.
+
+    `specs` are by spec id, for a job that has several. `spec` is the job's own, and is stored in
+    place of the first of them.
+    """
     spec = for_process(session, spec)
-    kinds = [Kind(for_process(session, kind.spec), kind.task) for kind in kinds]
+    specs = [Kind(for_process(session, named.spec), named.first_task) for named in specs]
     capacities = capacities_of(session)
-    for kind in kinds:
+    for named in specs:
         try:
-            refuse_misfit(kind.spec.demand, capacities)
-            refuse_overlong(kind.spec, session.settings)
+            refuse_misfit(named.spec.demand, capacities)
+            refuse_overlong(named.spec, session.settings)
         except InputError as error:
-            raise InputError(f"task {kind.task!r}: {error}") from None
+            raise InputError(f"task {named.first_task!r}: {error}") from None
     refuse_misfit(spec.demand, capacities)
     refuse_overlong(spec, session.settings)
     if spec.distribution != "steal" and not any(map(spec.demand.need_alone, capacities)):
         raise InputError(f"--distribution {spec.distribution} is for tasks that fit one node.")
     upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
     try:
-        upload.put_specs(kinds)
+        upload.put_specs(specs)
         layout = upload.put(chunks)
         before_commit(upload)
     except ClusterError:
-        raise  # Nobody is there to erase it. The next start leaves it behind.
+        raise  # No cluster is there to erase the job. The next start does not carry it over.
     except BaseException:
         upload.abandon()
         raise

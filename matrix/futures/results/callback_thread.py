@@ -8,51 +8,57 @@ from typing import Any
 
 
 class CallbackThread:
-    """Knows the unfinished work. Whoever strikes a future from it settles it, so that is done once.
+    """Runs posted actions, and keeps the set of unfinished futures.
 
-    It ends when it is closing and nothing is unfinished.
+    Only the thread that takes a future out of that set settles it, so it is settled once. The
+    callback thread ends when it is closing and no future is unfinished.
     """
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end
-        self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self.post = self._errands.put
+        self._actions: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self.post = self._actions.put
         """Safe on any thread, and in a finalizer."""
         self.unfinished: dict[Future[Any], bool] = {}
         self._admitting = threading.Lock()
         """Orders each admission with closing and breaking: what is admitted is settled."""
         self._is_closing = False
-        self.breakage: str | None = None
+        self.broken_reason: str | None = None
+        """Why the executor is broken, if it is."""
         self.thread = threading.Thread(target=self._run, name="matrix-futures", daemon=True)
 
-    def admit(self, future: Future[Any], *, is_sequel: bool = False) -> None:
-        """A sequel continues work that is unfinished, so closing does not refuse it."""
+    def admit(self, future: Future[Any], *, is_follow_up: bool = False) -> None:
+        """A follow-up is the next slice of an unfinished `map`, so closing does not refuse it."""
         with self._admitting:
-            self.refuse_if_ended(is_sequel=is_sequel)
+            self.refuse_if_ended(is_follow_up=is_follow_up)
             self.unfinished[future] = True
 
-    def refuse_if_ended(self, *, is_sequel: bool = False) -> None:
-        if self._is_closing and not is_sequel:
+    def refuse_if_ended(self, *, is_follow_up: bool = False) -> None:
+        if self._is_closing and not is_follow_up:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        if self.breakage is not None:
-            raise BrokenExecutor(self.breakage)
+        if self.broken_reason is not None:
+            raise BrokenExecutor(self.broken_reason)
 
     def close(self) -> None:
         with self._admitting:
             self._is_closing = True
         self._wake()
 
+    def take(self, future: Future[Any]) -> bool:
+        """Returns True to one caller only, which must then settle the future."""
+        return self.unfinished.pop(future, False)
+
     def succeed(self, future: Future[Any], result: object) -> None:
-        if self.unfinished.pop(future, False):
+        if self.take(future):
             future.set_result(result)
 
     def fail(self, future: Future[Any], error: BaseException) -> None:
-        if self.unfinished.pop(future, False):
+        if self.take(future):
             future.set_exception(error)
             self._wake()
 
     def cancel(self, future: Future[Any]) -> None:
-        if self.unfinished.pop(future, False):
+        if self.take(future):
             self.announce_cancelled(future)
 
     def announce_cancelled(self, future: Future[Any]) -> None:
@@ -62,20 +68,20 @@ class CallbackThread:
 
     def break_down(self, reason: str) -> None:
         with self._admitting:
-            self.breakage = self.breakage or reason
+            self.broken_reason = self.broken_reason or reason
         self.post(self._fail_all)
 
     def _fail_all(self) -> None:
         for future in list(self.unfinished):
-            self.fail(future, BrokenExecutor(self.breakage))
+            self.fail(future, BrokenExecutor(self.broken_reason))
 
     def _wake(self) -> None:
         self.post(lambda: None)
 
     def _run(self) -> None:
         try:
-            while not self._is_closing or self.unfinished or not self._errands.empty():
-                self._errands.get()()
+            while not self._is_closing or self.unfinished or not self._actions.empty():
+                self._actions.get()()
         except BaseException as error:
             self.break_down(f"the executor has failed: {error!r}")
             self._fail_all()

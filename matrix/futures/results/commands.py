@@ -1,4 +1,7 @@
-"""A command's result, as `subprocess` would give it."""
+"""A command's result, as `subprocess` would give it.
+
+It is apart from `delivery` so that a worker can use it without importing the executor's side.
+"""
 
 from pathlib import Path
 from subprocess import CompletedProcess

@@ -1,4 +1,4 @@
-"""Turns what the table says about tasks into their futures' results. It runs on the courier."""
+"""Turns what the table says about tasks into their futures' results, on the callback thread."""
 
 import codecs
 import contextlib
@@ -15,18 +15,18 @@ from msgspec import msgpack
 
 from matrix.client.query.output import OutputLost, Stream, read_output, tail
 from matrix.formats.places import places_of, spelled
-from matrix.futures.blobs import Uploads
+from matrix.futures.blobs import BlobUploads
 from matrix.futures.errors import DependencyError, TaskError
 from matrix.futures.future import TaskFuture
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.commands import completed
-from matrix.futures.wire import Failure, reference_in
+from matrix.futures.wire import PickledError, reference_in
 from matrix.model.records import Result
 from matrix.model.requests import NewResults
 from matrix.model.states import StateCode
 
 Futures = list[TaskFuture[Any] | None]
-"""A chunk's, by offset. Each is struck out when it is delivered."""
+"""A chunk's futures, by offset. Each is replaced by None when its result is delivered."""
 
 REPEATED_BYTES = 512
 """A result up to this size is copied into dependants that are submitted after it is known."""
@@ -50,8 +50,8 @@ def has_failed(future: Future[Any]) -> bool:
     return future.done() and (future.cancelled() or future.exception() is not None)
 
 
-def blame(future: TaskFuture[Any], parent: Future[Any]) -> DependencyError:
-    """Its cause is the first failure, however long the chain that leads there."""
+def dependency_error(future: TaskFuture[Any], parent: Future[Any]) -> DependencyError:
+    """The error for a task whose parent failed. Its cause is the first failure in the chain."""
     cause = CancelledError() if parent.cancelled() else parent.exception()
     if isinstance(cause, DependencyError):
         cause = cause.__cause__ or cause
@@ -62,20 +62,20 @@ def blame(future: TaskFuture[Any], parent: Future[Any]) -> DependencyError:
 
 
 class Delivery:
-    def __init__(self, callbacks: CallbackThread, uploads: Uploads, output_dir: Path) -> None:
+    def __init__(self, callbacks: CallbackThread, uploads: BlobUploads, output_dir: Path) -> None:
         self._callbacks = callbacks
         self._uploads = uploads
         self._output_dir = output_dir
 
     def on_results(self, futures: Futures, new: NewResults) -> None:
-        """Called on the connection's thread, as is the next."""
+        """This and `on_peek` are called on the connection's thread."""
         self._callbacks.post(partial(self._deliver, futures, new))
 
     def on_peek(self, futures: Futures, batch: bytes) -> None:
-        self._callbacks.post(partial(self._preview, futures, batch))
+        self._callbacks.post(partial(self._deliver_peek, futures, batch))
 
-    def _deliver(self, futures: Futures, news: NewResults) -> None:
-        for batch in news.batches:
+    def _deliver(self, futures: Futures, new: NewResults) -> None:
+        for batch in new.batches:
             for result in _decode_results(batch):
                 if (future := futures[result.offset]) is None:
                     continue
@@ -84,13 +84,13 @@ class Delivery:
                     future.is_unrecorded = result.code != StateCode.SUCCEEDED
                 else:
                     self._on_result(future, result)
-        for match in _WITHOUT_RESULT.finditer(news.codes or b""):
+        for match in _WITHOUT_RESULT.finditer(new.codes or b""):
             if (future := futures[match.start()]) is not None:
                 futures[match.start()] = None
                 self._on_code(future, match[0][0])
 
-    def _preview(self, futures: Futures, batch: bytes) -> None:
-        """A lone task's result, which may not be recorded yet. Only a plain success is shown."""
+    def _deliver_peek(self, futures: Futures, batch: bytes) -> None:
+        """A lone task's result, perhaps unrecorded. Only a success without blobs is delivered."""
         [future], [result] = futures, _decode_results(batch)
         value = result.outcome.value
         if (
@@ -115,7 +115,7 @@ class Delivery:
         except Exception as error:
             self._callbacks.fail(future, error.with_traceback(None))
             return
-        if outcome.reason is not None and isinstance(answer, Failure):
+        if outcome.reason is not None and isinstance(answer, PickledError):
             self._callbacks.fail(future, answer.exception())
         else:
             self._callbacks.succeed(future, answer)
@@ -127,7 +127,7 @@ class Delivery:
                 if len(value) <= REPEATED_BYTES:
                     future.value = value
                 if reference_in(value) is not None:
-                    value = self._uploads.download(value, future.claims)
+                    value = self._uploads.download(value, future.handles)
                 return pickle.loads(value)
             if future.shell is not None:
                 process = completed(future.shell, result, self._output_dir)
@@ -157,7 +157,7 @@ class Delivery:
         if code == StateCode.CANCELLED:
             self._callbacks.cancel(future)
         elif code == StateCode.SKIPPED:
-            # The news of the parent's failure may still be on its way.
+            # The parent's own result may still be on its way.
             awaited = set(parents)
             for parent in list(awaited):
                 parent.add_done_callback(partial(self._on_parent, future, awaited))
@@ -172,11 +172,12 @@ class Delivery:
     def _on_parent(
         self, future: TaskFuture[Any], awaited: set[Future[Any]], parent: Future[Any]
     ) -> None:
-        """Goes by the courier's queue, as a chain may be deeper than the stack."""
+        """Posts the failure to the callback thread, as a chain may be deeper than the stack."""
         awaited.discard(parent)
         if has_failed(parent) and not future.done():
-            self._callbacks.post(partial(self._callbacks.fail, future, blame(future, parent)))
+            error = dependency_error(future, parent)
+            self._callbacks.post(partial(self._callbacks.fail, future, error))
         elif not awaited:
-            # Unless another parent was blamed first, one was glimpsed and then lost.
+            # Unless a failed parent came first, a parent's peeked result was lost with its node.
             lost = DependencyError(f"{future.title} did not run: a result that it needs was lost")
             self._callbacks.post(partial(self._callbacks.fail, future, lost))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from matrix.futures.future import TaskFuture
-from matrix.futures.link import Link
+from matrix.futures.link import SessionLink
 from matrix.futures.results.collector import Collector
 from matrix.futures.results.delivery import Futures
 from matrix.futures.submit.estimates import Estimates
@@ -23,7 +23,7 @@ _UNKNOWN = Estimate(1)
 
 
 @dataclass(slots=True)
-class _Draft:
+class _UnsentChunk:
     number: int
     spec_id: int
     futures: Futures = field(default_factory=list)
@@ -42,11 +42,11 @@ class _Draft:
 
 
 class Outbox:
-    """A chunk leaves when it is full, or when nothing is in flight: batches follow the load."""
+    """A chunk is sent when it is full, or when nothing is in flight, so it grows with load."""
 
     def __init__(
         self,
-        link: Link,
+        link: SessionLink,
         collector: Collector[Futures],
         is_wanted: Callable[[Any], bool],
         estimates: Estimates,
@@ -56,11 +56,11 @@ class Outbox:
         self._is_wanted = is_wanted
         self._estimates = estimates
         self.lock = threading.Lock()
-        """A future gets its place under this lock, and only if it is still wanted."""
+        """A future gets its location under this lock, and only if it is still wanted."""
         self._changed = threading.Condition(self.lock)
         self._numbers = itertools.count()
-        self._open: dict[int, _Draft] = {}
-        self._full: deque[_Draft] = deque()
+        self._open: dict[int, _UnsentChunk] = {}
+        self._full: deque[_UnsentChunk] = deque()
         self._in_flight = 0
         self._is_woken = False
         self._is_abandoned = False
@@ -75,19 +75,19 @@ class Outbox:
                 self._changed.wait()
             if self._is_abandoned or not self._is_wanted(future):
                 return
-            if (draft := self._open.get(spec_id)) is None:
-                draft = self._open[spec_id] = _Draft(next(self._numbers), spec_id)
-            offset = len(draft.rows)
-            future.place = draft.number, offset
-            draft.futures.append(future)
-            draft.rows.append(row)
-            draft.size += sum(map(len, row))
+            if (unsent := self._open.get(spec_id)) is None:
+                unsent = self._open[spec_id] = _UnsentChunk(next(self._numbers), spec_id)
+            offset = len(unsent.rows)
+            future.location = unsent.number, offset
+            unsent.futures.append(future)
+            unsent.rows.append(row)
+            unsent.size += sum(map(len, row))
             if estimate:
-                draft.estimates[offset] = estimate
+                unsent.estimates[offset] = estimate
             if parents:
-                draft.parents[offset] = parents
-                draft.size += 8 * len(parents)
-            if offset + 1 == CHUNK_TASKS or draft.size >= CHUNK_BYTES:
+                unsent.parents[offset] = parents
+                unsent.size += 8 * len(parents)
+            if offset + 1 == CHUNK_TASKS or unsent.size >= CHUNK_BYTES:
                 self._full.append(self._open.pop(spec_id))
             if self._is_woken or (self._in_flight and not self._full):
                 return
@@ -114,14 +114,14 @@ class Outbox:
                 self._full.extend(self._open.values())
                 self._open.clear()
             count = min(len(self._full), WINDOW - self._in_flight)
-            drafts = [self._full.popleft() for _ in range(count)]
+            ready = [self._full.popleft() for _ in range(count)]
             self._in_flight += count
             self._changed.notify_all()
-        for draft in drafts:
-            first, self.total = self.total + 1, self.total + len(draft.rows)
-            append = Append(self._link.job, draft.number, draft.chunk(first))
-            self._link.ask(draft.number, append, self._on_appended)
-            self._collector.expect(draft.number, draft.futures)
+        for unsent in ready:
+            first, self.total = self.total + 1, self.total + len(unsent.rows)
+            append = Append(self._link.job, unsent.number, unsent.chunk(first))
+            self._link.ask(unsent.number, append, self._on_appended)
+            self._collector.expect(unsent.number, unsent.futures)
 
     def _on_appended(self, _: None) -> None:
         with self.lock:

@@ -11,29 +11,30 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from matrix.futures.blobs import BlobHandle, Segments, Uploads
+from matrix.futures.blobs import BlobHandle, BlobUploads, PickleBuffers
 from matrix.futures.wire import ATOMS, FROZEN, PROTOCOL, input_at
 
 FUNCTION_BYTES = 4 * 1024
 ARGUMENT_BYTES = 64 * 1024
-"""Up to these sizes they are repeated in each task that has them."""
+"""Up to these sizes, a function and its arguments are repeated in each task that has them."""
 _POPULAR_USES, _POPULAR_BYTES = 1000, 128
-"""A function that is used so often is worth a blob from this size on."""
-_REMEMBERED = 256
-_REMEMBERED_BYTES = 256 * 1024
+"""A function that is used this often is stored as a blob if it is larger than this."""
+_MAX_CACHED = 256
+_MAX_CACHED_BYTES = 256 * 1024
 
 
-class Function(NamedTuple):
+class PackedFunction(NamedTuple):
     name: bytes
     flags: bytes
     value: bytes
-    claims: list[BlobHandle]
+    handles: list[BlobHandle]
 
 
 @dataclass(slots=True)
-class _Memory:
+class _CachedFunction:
     ingredients: list[object]
-    packed: Function
+    """Every object that the function's pickle depends on."""
+    packed: PackedFunction
     uses: int = 0
 
     def is_made_of(self, now: list[object]) -> bool:
@@ -41,7 +42,7 @@ class _Memory:
 
 
 class _ArgumentPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Segments, futures: dict[Future[Any], int]) -> None:
+    def __init__(self, file: PickleBuffers, futures: dict[Future[Any], int]) -> None:
         super().__init__(file, PROTOCOL)
         self._futures = futures
 
@@ -52,54 +53,54 @@ class _ArgumentPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Packer:
-    def __init__(self, uploads: Uploads) -> None:
+    def __init__(self, uploads: BlobUploads) -> None:
         self._uploads = uploads
-        self._remembered: dict[int, _Memory] = {}
+        self._cache: dict[int, _CachedFunction] = {}
         """By the identity of a function, which is among its own ingredients and so kept alive."""
 
-    def function(self, function: object, uses: int = 1) -> Function:
-        """Pickled anew unless it is made of the very same immutable things as last time."""
+    def function(self, function: object, uses: int = 1) -> PackedFunction:
+        """Pickles the function anew, unless it has the same immutable ingredients as last time."""
         ingredients: list[object] = []
         if not _gather(function, ingredients):
             is_popular = uses >= _POPULAR_USES
             return self._pack(function, b"", _POPULAR_BYTES if is_popular else FUNCTION_BYTES)
-        known = self._remembered.get(id(function))
+        known = self._cache.get(id(function))
         if known is None or not known.is_made_of(ingredients):
-            known = _Memory(ingredients, self._pack(function, FROZEN, FUNCTION_BYTES))
-            if len(self._remembered) >= _REMEMBERED:
-                self._remembered.clear()
-            if sum(claim.stored.size for claim in known.packed.claims) <= _REMEMBERED_BYTES:
-                self._remembered[id(function)] = known
+            known = _CachedFunction(ingredients, self._pack(function, FROZEN, FUNCTION_BYTES))
+            if len(self._cache) >= _MAX_CACHED:
+                self._cache.clear()
+            if sum(handle.stored.size for handle in known.packed.handles) <= _MAX_CACHED_BYTES:
+                self._cache[id(function)] = known
         known.uses += uses
         if known.uses - uses < _POPULAR_USES <= known.uses:
             known.packed = self._pack(function, FROZEN, _POPULAR_BYTES)
         return known.packed
 
-    def _pack(self, function: object, flags: bytes, inline_bytes: int) -> Function:
-        claims: list[BlobHandle] = []
-        value = self.value(function, claims, inline_bytes)
-        return Function(name_of(function), flags, value, claims)
+    def _pack(self, function: object, flags: bytes, inline_bytes: int) -> PackedFunction:
+        handles: list[BlobHandle] = []
+        value = self.value(function, handles, inline_bytes)
+        return PackedFunction(name_of(function), flags, value, handles)
 
     def arguments(
         self,
         args: tuple[object, ...],
         kwargs: dict[str, object],
         futures: dict[Future[Any], int],
-        claims: list[BlobHandle],
+        handles: list[BlobHandle],
     ) -> bytes:
-        """Adds the futures among them to `futures`, each with its position."""
+        """Returns their value. Adds each future among them to `futures`, with its position."""
         if not kwargs and _NUMBERS.issuperset(map(type, args)):
             value = pickle.dumps((args, kwargs), PROTOCOL)
             if len(value) <= ARGUMENT_BYTES:
                 return value
-        _ArgumentPickler(segments := Segments(), futures).dump((args, kwargs))
-        return self._uploads.to_value(segments, ARGUMENT_BYTES, claims)
+        _ArgumentPickler(buffers := PickleBuffers(), futures).dump((args, kwargs))
+        return self._uploads.to_value(buffers, ARGUMENT_BYTES, handles)
 
     def value(
-        self, thing: object, claims: list[BlobHandle], inline_bytes: int = ARGUMENT_BYTES
+        self, thing: object, handles: list[BlobHandle], inline_bytes: int = ARGUMENT_BYTES
     ) -> bytes:
-        cloudpickle.dump(thing, segments := Segments(), PROTOCOL)
-        return self._uploads.to_value(segments, inline_bytes, claims)
+        cloudpickle.dump(thing, buffers := PickleBuffers(), PROTOCOL)
+        return self._uploads.to_value(buffers, inline_bytes, handles)
 
 
 _NUMBERS = ATOMS - {str, bytes}
@@ -113,20 +114,20 @@ def name_of(function: object) -> bytes:
 
 
 def _gather(thing: object, found: list[object]) -> bool:
-    """List everything that its pickle depends on. False if any of that could change in place."""
-    kind = type(thing)
-    is_repeat = kind is FunctionType and thing in found
+    """Add to `found` all that its pickle depends on. False if any of that is mutable."""
+    type_ = type(thing)
+    is_repeat = type_ is FunctionType and thing in found
     found.append(thing)
-    if is_repeat or kind in ATOMS:
+    if is_repeat or type_ in ATOMS:
         return True
     if isinstance(thing, FunctionType):
         return _goes_by_name(thing) or _gather_function(thing, found)
-    if kind is tuple:
+    if type_ is tuple:
         assert isinstance(thing, tuple)
         return all(_gather(item, found) for item in thing)
     if isinstance(thing, BuiltinFunctionType):
         return isinstance(thing.__self__, ModuleType)
-    return (kind is type or kind is ModuleType) and _goes_by_name(thing)
+    return (type_ is type or type_ is ModuleType) and _goes_by_name(thing)
 
 
 def _gather_function(function: FunctionType, found: list[object]) -> bool:
@@ -154,7 +155,7 @@ def _names_in(code: CodeType) -> tuple[str, ...]:
 
 
 def _goes_by_name(thing: Any) -> bool:
-    """Whether a worker imports it, so that its pickle says nothing of what it holds."""
+    """Whether it is pickled by name for the worker to import, whatever it contains."""
     if cloudpickle.list_registry_pickle_by_value():
         return False
     if isinstance(thing, ModuleType):

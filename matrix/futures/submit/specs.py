@@ -1,4 +1,4 @@
-"""The kinds of an executor's job: one for each way in which its tasks are run."""
+"""The specs of an executor's job: one for each way in which its tasks are run."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ _FIRST_VALUE = Pattern((Placeholder(1),))
 
 
 def function_spec(max_workers: int | None, initializer: bytes | None) -> JobSpec:
-    """Functions run where this process does now, and import what it can."""
+    """Functions get this process's present directory, environment and import path."""
     setup = Setup([os.fsencode(os.path.abspath(entry)) for entry in sys.path], initializer)
     return JobSpec(
         command=Command((_FIRST_VALUE,)),
@@ -42,24 +42,24 @@ class Specs:
         self._session = session
         self._job = job
         self.base = replace(base, demand=session.settings.for_process(base.demand))
-        self._numbers = {msgpack.encode(self.base): 0}
-        self._numbering = threading.Lock()
+        self._ids = {msgpack.encode(self.base): 0}
+        self._adding = threading.Lock()
 
-    def number_of(self, spec: JobSpec) -> int:
-        """Returns once the cluster knows the kind, as it must before a chunk names it."""
+    def id_of(self, spec: JobSpec) -> int:
+        """Returns once the cluster has the spec, as it must before a chunk names its id."""
         settings = self._session.settings
         refuse_overlong(spec, settings)
         spec = replace(spec, demand=settings.for_process(spec.demand))
         key = msgpack.encode(spec)
-        with self._numbering:
-            if key not in self._numbers:
-                number = len(self._numbers)
-                # Taken first: a request that is interrupted may still be stored.
-                self._numbers[b"%d" % number] = number
+        with self._adding:
+            if key not in self._ids:
+                spec_id = len(self._ids)
+                # The id is taken first: a request that is interrupted may still be stored.
+                self._ids[b"%d" % spec_id] = spec_id
                 home = self._session.home_of(self._job)
-                self._session.call(home, PutSpecs(self._job, {number: spec}))
-                self._numbers[key] = self._numbers.pop(b"%d" % number)
-            return self._numbers[key]
+                self._session.call(home, PutSpecs(self._job, {spec_id: spec}))
+                self._ids[key] = self._ids.pop(b"%d" % spec_id)
+            return self._ids[key]
 
     def refuse_misfit(self, demand: Demand) -> None:
         refuse_misfit(self._session.settings.for_process(demand), capacities_of(self._session))

@@ -15,8 +15,8 @@ import cloudpickle
 from msgspec import msgpack
 
 from matrix.futures import wire
-from matrix.futures.blobs import Segments, to_pickle, to_value
-from matrix.futures.wire import ATOMS, PROTOCOL, Failure, Group, Place, Setup, reference_in
+from matrix.futures.blobs import PickleBuffers, to_pickle, to_value
+from matrix.futures.wire import ATOMS, PROTOCOL, PickledError, Place, SliceResult, reference_in
 from matrix.launcher.workers.inside import serve
 from matrix.model.outcome import INLINE_BYTES
 
@@ -28,9 +28,9 @@ _INPUTS = 4
 """Where a row has its futures' values, if it has any."""
 
 
-class Handler:
+class CallHandler:
     def __init__(self, setup: bytes) -> None:
-        self._setup = msgpack.decode(setup, type=Setup)
+        self._setup = msgpack.decode(setup, type=wire.Setup)
         # Read now, as a function may change the environment.
         self._dir, self._job = os.environ["MATRIX_DIR"], int(os.environ["MATRIX_JOB"])
         path = list(map(os.fsdecode, self._setup.path))
@@ -42,7 +42,7 @@ class Handler:
 
     @cached_property
     def _fetcher(self) -> "Fetcher":
-        """Most workers never need one, and it doubles their size and their time to start."""
+        """Made on demand: few workers need one, and it doubles their size and time to start."""
         from matrix.cluster.directory import Directory
         from matrix.futures.worker.fetcher import Fetcher
 
@@ -60,15 +60,15 @@ class Handler:
             flags = values[1]
             function = (self._frozen if wire.FROZEN in flags else self._function)(values[2])
             args, kwargs = self._arguments(values)
-            if wire.GROUP in flags:
-                group = _run_group(function, *args)
-                return not group.failures, self._dump(group)
+            if wire.SLICE in flags:
+                answer = _run_slice(function, *args)
+                return not answer.failures, self._dump(answer)
             return True, self._dump(function(*args, **kwargs))
         except BaseException as error:
-            return False, self._dump(Failure.of(error))
+            return False, self._dump(PickledError.of(error))
 
     def _initialize(self, value: bytes) -> None:
-        """If it fails, so does the call, and the next call tries again."""
+        """If the initializer fails, so does the call, and the next call tries again."""
         initializer, args = self._load(value)
         scope = _scope_of(initializer)
         before = dict(scope)
@@ -101,12 +101,12 @@ class Handler:
             wire.inputs.clear()
 
     def _gather(self, inputs: list[bytes]) -> None:
-        if places := [place for place in map(reference_in, inputs) if isinstance(place, Place)]:
-            self._fetcher.gather(places)
+        if refs := [ref for ref in map(reference_in, inputs) if isinstance(ref, Place)]:
+            self._fetcher.gather(refs)
 
     def _input(self, value: bytes) -> object:
-        place = reference_in(value)
-        return self._fetcher.result_at(place) if isinstance(place, Place) else self._load(value)
+        ref = reference_in(value)
+        return self._fetcher.result_at(ref) if isinstance(ref, Place) else self._load(value)
 
     def _load(self, value: bytes) -> Any:
         if reference_in(value) is not None:
@@ -118,12 +118,12 @@ class Handler:
             type(thing) is int and thing.bit_length() < INLINE_BYTES
         ):
             return pickle.dumps(thing, PROTOCOL)
-        cloudpickle.dump(thing, segments := Segments(), PROTOCOL)
-        return to_value(segments, INLINE_BYTES, lambda data: self._fetcher.blobs.write(data))
+        cloudpickle.dump(thing, buffers := PickleBuffers(), PROTOCOL)
+        return to_value(buffers, INLINE_BYTES, lambda data: self._fetcher.blobs.write(data))
 
 
 def _scope_of(function: object) -> dict[str, Any]:
-    """Its globals, if it was pickled with them. Otherwise an empty dictionary."""
+    """The function's globals, if it was pickled with them. Otherwise an empty dictionary."""
     while isinstance(function, partial | MethodType):
         function = function.func if isinstance(function, partial) else function.__func__
     if not isinstance(function, FunctionType):
@@ -132,33 +132,33 @@ def _scope_of(function: object) -> dict[str, Any]:
     return {} if module and vars(module) is function.__globals__ else function.__globals__
 
 
-def _run_group(
+def _run_slice(
     function: Callable[..., object], columns: list[list[object]], limit_s: float
-) -> Group:
+) -> SliceResult:
     """Stops after `limit_s`, so that items which turn out slow can be spread."""
     results: list[object] = []
-    failures: dict[int, Failure] = {}
+    failures: dict[int, PickledError] = {}
     clock = time.perf_counter
     began = clock()
     for args in zip(*columns, strict=True):
         try:
             results.append(function(*args))
         except BaseException as error:
-            failures[len(results)] = Failure.of(error)
+            failures[len(results)] = PickledError.of(error)
             results.append(None)
         if clock() - began > limit_s:
             break
     seconds = clock() - began
     try:
-        return Group(len(results), seconds, cloudpickle.dumps(results, PROTOCOL), failures)
+        return SliceResult(len(results), seconds, cloudpickle.dumps(results, PROTOCOL), failures)
     except Exception:
         for position, result in enumerate(results):
             try:
                 cloudpickle.dumps(result, PROTOCOL)
             except Exception as error:
-                results[position], failures[position] = None, Failure.of(error)
-    return Group(len(results), seconds, cloudpickle.dumps(results, PROTOCOL), failures)
+                results[position], failures[position] = None, PickledError.of(error)
+    return SliceResult(len(results), seconds, cloudpickle.dumps(results, PROTOCOL), failures)
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), Handler)
+    serve(int(sys.argv[1]), CallHandler)

@@ -15,7 +15,7 @@ from matrix.model.records import Result
 from matrix.model.requests import GetResults
 
 CACHE_BYTES = 512 << 20
-"""The blobs that a worker keeps. The latest is kept whatever its size."""
+"""How much of its blobs a worker keeps. The latest blob is kept whatever its size."""
 _PER_FETCH = 256
 
 
@@ -41,9 +41,9 @@ class Fetcher:
         self._cache.move_to_end(stored)
         return self._cache[stored]
 
-    def gather(self, places: Iterable[Place]) -> None:
-        """Have these results at hand, with one round trip. If it takes one, drop all others."""
-        wanted = {(place.chunk, place.offset) for place in places}
+    def gather(self, refs: Iterable[Place]) -> None:
+        """Fetch the missing results in one round trip. If it takes one, drop unwanted ones."""
+        wanted = {(ref.chunk, ref.offset) for ref in refs}
         if not (missing := wanted - self._results.keys()):
             return
         self._results = {key: self._results[key] for key in wanted - missing}
@@ -61,13 +61,13 @@ class Fetcher:
             for offset, result in zip(fetch.offsets, pending.result(), strict=True):
                 self._results[fetch.chunk, offset] = result
 
-    def result_at(self, place: Place) -> object:
-        """One that was gathered."""
-        result = self._results[place.chunk, place.offset]
+    def result_at(self, ref: Place) -> object:
+        """The result must have been fetched by the last `gather`."""
+        result = self._results[ref.chunk, ref.offset]
         # A command that may fail frees its dependants even if it timed out or crashed.
         if result is None or result.outcome.reason not in (None, "exit"):
             raise DependencyError("a task that this one depends on did not run to its end")
-        if place.shell is not None:
-            return completed(place.shell, result, self._output_dir)
+        if ref.shell is not None:
+            return completed(ref.shell, result, self._output_dir)
         assert result.outcome.value is not None
         return pickle.loads(to_pickle(result.outcome.value, self.read))

@@ -1,7 +1,7 @@
 """Cancels an executor's job if its process dies, however it does.
 
 A shell waits on a pipe that only the client has open. The kernel closes it, so a client that is
-merely paused, or holds the GIL, is never taken for dead.
+merely paused, or keeps the GIL, is never taken for dead.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ def _close_pipes() -> None:
 os.register_at_fork(after_in_child=_close_pipes)
 
 
-class Watcher:
+class Watchdog:
     def __init__(self, directory: Directory, job: int) -> None:
         theirs, self._pipe = os.pipe()
         _pipes.add(self._pipe)
@@ -42,7 +42,7 @@ class Watcher:
         os.close(theirs)
 
     def release(self, *, is_job_finished: bool) -> None:
-        """The watcher goes on to cancel a job that we could not finish."""
+        """Let the watchdog go. It cancels the job first, unless the job is finished."""
         if is_job_finished:
             with contextlib.suppress(BrokenPipeError):
                 os.write(self._pipe, b"\n")
@@ -54,7 +54,7 @@ class Watcher:
 
 def _cancel(directory: Directory, job: int) -> None:
     """With no cluster up there is nothing to do: the next start cancels the job."""
-    with access.attend(directory) as session:
+    with access.open_session(directory) as session:
         if session is not None and (reader := read_job(session, job)):
             cancel(session, reader)
             Blobs(session, job).remove_all()

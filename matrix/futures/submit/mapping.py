@@ -1,4 +1,4 @@
-"""`map`: items travel in groups, sized by how long the last ones took."""
+"""`map`: each task has a slice of the items, sized by how long the last slices took."""
 
 import heapq
 import math
@@ -14,29 +14,30 @@ from typing import Any, NamedTuple
 from matrix.futures.errors import TaskError
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
-from matrix.futures.submit.serialize import Function
+from matrix.futures.submit.serialize import PackedFunction
 from matrix.futures.submit.tasks import submit_call
-from matrix.futures.wire import GROUP, Group
+from matrix.futures.wire import SLICE, SliceResult
 
-GROUP_S = 0.05
-"""What a group is meant to take. A worker hands back what is left after twice this."""
+SLICE_S = 0.05
+"""What a slice is meant to take. A worker hands back what is left after twice this."""
 LEAST_S = 0.002
-"""Towards the end groups shrink, so that workers finish together, but not below this."""
-GROUP_BYTES = 4 << 20
+"""Towards the end slices shrink, so that workers finish together, but not below this."""
+SLICE_BYTES = 4 << 20
 MAX_ITEMS = 16_384
 GROWTH = 16
-GROUPS_PER_SLOT = 4
+"""The most by which a slice may be larger than one that has ended."""
+SLICES_PER_SLOT = 4
 MAX_WINDOW = 8192
 PROMPT_S = 0.5
-"""Groups of a given `chunksize` may be very short, so more fly while they return within this."""
+"""Slices of a given `chunksize` may be very short, so more are sent while they end this soon."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class MapPlan:
     spec_id: int
-    function: Function
+    function: PackedFunction
     columns: Sequence[Sequence[object]]
-    """One for each iterable, of equal length."""
+    """The items of each iterable. All columns have the same length."""
     after: Sequence[Future[Any]]
     slots: int
     chunksize: int | None
@@ -51,41 +52,41 @@ def columns_of(iterables: Sequence[Iterable[object]]) -> list[Sequence[object]]:
     return [tuple([row[at] for row in rows]) for at in range(len(iterables))] or [()]
 
 
-class _Done(NamedTuple):
-    """Neighbouring items. Reading ends at the first failure, so nothing after it is kept."""
+class _SliceOutcome(NamedTuple):
+    """A slice's results. Reading ends at the first failure, so nothing after it is kept."""
 
     results: list[object]
     error: BaseException | None
 
 
-class _Flight(NamedTuple):
+class _SentSlice(NamedTuple):
     start: int
     stop: int
     sent_bytes: int
     sent_at: float
 
 
-class Mapping:
-    """Driven by the courier, so it goes on whether or not anybody reads the results."""
+class MapCall:
+    """One call of `map`. The callback thread drives it, whether or not anybody reads results."""
 
-    def __init__(self, job: OpenJob, plan: Plan) -> None:
+    def __init__(self, job: OpenJob, plan: MapPlan) -> None:
         self._job = job
         self._plan = plan
         self._are_calls = plan.chunksize == 1
-        """An item that travels alone is a plain call, which costs both ends half as much."""
-        flags = plan.function.flags + (b"" if self._are_calls else GROUP)
+        """An item that travels alone is a plain call, which costs half as much at both ends."""
+        flags = plan.function.flags + (b"" if self._are_calls else SLICE)
         self._function = plan.function._replace(flags=flags)
         self._total = len(plan.columns[0])
-        self._window = GROUPS_PER_SLOT * plan.slots
+        self._window = SLICES_PER_SLOT * plan.slots
         self._unsent = [(0, self._total)] if self._total else []
         """A heap of ranges: the earliest go first, as the reader waits for them."""
         self._size, self._least = plan.chunksize or 1, 1
-        self._in_flight: dict[Future[Any], _Flight] = {}
-        self._landed: deque[Future[Any]] = deque()
-        self._done: dict[int, _Done] = {}
+        self._in_flight: dict[Future[Any], _SentSlice] = {}
+        self._ended: deque[Future[Any]] = deque()
+        self._done: dict[int, _SliceOutcome] = {}
         self._changed = threading.Condition()
         self._whole: Future[None] = Future()
-        """Keeps the executor open between groups, and ends early if that is cancelled or broken."""
+        """Keeps the executor open between slices. A cancel or a lost cluster ends it early."""
         self._is_abandoned = False
         job.admit(self._whole)
         self._whole.add_done_callback(self._notify)
@@ -109,7 +110,7 @@ class Mapping:
         for future in list(self._in_flight):
             future.cancel()
 
-    def _take(self, position: int, deadline: float | None) -> _Done:
+    def _take(self, position: int, deadline: float | None) -> _SliceOutcome:
         def is_decided() -> bool:
             return position in self._done or (self._whole.done() and not self._in_flight)
 
@@ -131,8 +132,8 @@ class Mapping:
             self._unsent.clear()
         while self._unsent and len(self._in_flight) < self._window:
             start, stop = heapq.heappop(self._unsent)
-            share = max(self._least, math.ceil((self._total - start) / self._window))
-            end = min(stop, start + (self._plan.chunksize or min(self._size, share)))
+            fair_size = max(self._least, math.ceil((self._total - start) / self._window))
+            end = min(stop, start + (self._plan.chunksize or min(self._size, fair_size)))
             if end < stop:
                 heapq.heappush(self._unsent, (end, stop))
             self._submit(start, end)
@@ -147,11 +148,11 @@ class Mapping:
         if self._are_calls:
             args = tuple([column[start] for column in plan.columns])
         else:
-            limit_s = math.inf if plan.chunksize else 2 * GROUP_S
+            limit_s = math.inf if plan.chunksize else 2 * SLICE_S
             args = [column[start:stop] for column in plan.columns], limit_s
         sent = 0
         try:
-            job.admit(future, is_sequel=True)
+            job.admit(future, is_follow_up=True)
         except BrokenExecutor as error:
             future.set_exception(error)
         else:
@@ -159,54 +160,54 @@ class Mapping:
                 sent = submit_call(job, future, plan.spec_id, self._function, args, {}, plan.after)
             except Exception as error:
                 job.callbacks.fail(future, error)
-        self._in_flight[future] = _Flight(start, stop, sent, time.monotonic())
+        self._in_flight[future] = _SentSlice(start, stop, sent, time.monotonic())
         future.add_done_callback(self._on_done)
 
     def _on_done(self, future: Future[Any]) -> None:
-        self._landed.append(future)
+        self._ended.append(future)
         self._job.callbacks.post(self._collect)
 
     def _collect(self) -> None:
-        """All that have landed are replaced at once, so that their sequels share a chunk."""
-        if not self._landed:
+        """Handle all the slices that have ended together, so that the next ones share a chunk."""
+        if not self._ended:
             return
-        while self._landed:
-            future = self._landed.popleft()
-            self._on_landed(future, self._in_flight[future])
+        while self._ended:
+            future = self._ended.popleft()
+            self._on_ended(future, self._in_flight[future])
             del self._in_flight[future]  # Only now, or the reader would take it for cancelled.
         self._send()
 
-    def _on_landed(self, future: Future[Any], flight: _Flight) -> None:
-        start, stop, sent_bytes, sent_at = flight
+    def _on_ended(self, future: Future[Any], sent: _SentSlice) -> None:
+        start, stop, sent_bytes, sent_at = sent
         if self._plan.chunksize:
             step = 1 if time.monotonic() - sent_at < PROMPT_S else -1
-            usual = GROUPS_PER_SLOT * self._plan.slots
+            usual = SLICES_PER_SLOT * self._plan.slots
             self._window = max(usual, min(self._window + step, MAX_WINDOW))
         error = CancelledError() if future.cancelled() else future.exception()
         if error is None and self._are_calls:
-            self._done[start] = _Done([future.result()], None)
+            self._done[start] = _SliceOutcome([future.result()], None)
         elif error is None:
-            group = future.result()
-            self._done[start] = _unpack(group)
-            self._resize(group, sent_bytes / (stop - start))
-            self._split(start + group.done, stop)
+            answer = future.result()
+            self._done[start] = _unpack(answer)
+            self._resize(answer, sent_bytes / (stop - start))
+            self._split(start + answer.done, stop)
         elif stop - start > 1 and not isinstance(
             error, TaskError | CancelledError | BrokenExecutor
         ):
             self._split(start, stop)  # No item ran, and one of them is to blame.
         else:
-            self._done[start] = _Done([], error)
+            self._done[start] = _SliceOutcome([], error)
             self._is_abandoned |= future.cancelled()
 
-    def _resize(self, group: Group, sent_each: float) -> None:
-        each_s = max(group.seconds / group.done, 1e-8)
-        each_bytes = sent_each + len(group.results) / group.done
-        most = min(GROUP_S / each_s, GROUP_BYTES / each_bytes, MAX_ITEMS)
-        self._size = max(1, int(min(most, max(self._size, GROWTH * group.done))))
+    def _resize(self, answer: SliceResult, sent_each: float) -> None:
+        each_s = max(answer.seconds / answer.done, 1e-8)
+        each_bytes = sent_each + len(answer.results) / answer.done
+        most = min(SLICE_S / each_s, SLICE_BYTES / each_bytes, MAX_ITEMS)
+        self._size = max(1, int(min(most, max(self._size, GROWTH * answer.done))))
         self._least = max(1, int(LEAST_S / each_s))
 
     def _split(self, start: int, stop: int) -> None:
-        """Finest at the start, as slow items tend to stand side by side."""
+        """Queue these items again, in slices that start small: slow items tend to be neighbours."""
         first = start
         while first < stop:
             end = min(stop, first + max(1, (first - start) // 2))
@@ -214,12 +215,12 @@ class Mapping:
             first = end
 
 
-def _unpack(group: Group) -> _Done:
+def _unpack(answer: SliceResult) -> _SliceOutcome:
     try:
-        results = pickle.loads(group.results)
+        results = pickle.loads(answer.results)
     except Exception as error:
-        return _Done([], error)
-    if not group.failures:
-        return _Done(results, None)
-    first = min(group.failures)
-    return _Done(results[:first], group.failures[first].exception())
+        return _SliceOutcome([], error)
+    if not answer.failures:
+        return _SliceOutcome(results, None)
+    first = min(answer.failures)
+    return _SliceOutcome(results[:first], answer.failures[first].exception())

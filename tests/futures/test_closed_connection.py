@@ -41,7 +41,9 @@ def test_questions_to_the_nodes_hide_only_a_closed_connection(local, tmp_path, e
 @each_error
 def test_only_a_closed_connection_makes_a_post_break_the_executor(error, outcome):
     reasons = []
-    link = SessionLink(Mock(**{"post.side_effect": error}), 1, reasons.append, on_tick=Mock())
+    link = SessionLink(
+        Mock(Session, post=Mock(side_effect=error)), 1, reasons.append, on_tick=Mock()
+    )
     with outcome():
         link.post(print)
     assert reasons == ["closed"] * isinstance(error, ConnectionClosed)
@@ -49,7 +51,8 @@ def test_only_a_closed_connection_makes_a_post_break_the_executor(error, outcome
 
 @each_error
 def test_the_check_of_the_directory_hides_only_a_closed_connection(error, outcome):
-    session, reasons = Mock(patience_s=30, **{"look_at_directory.side_effect": error}), []
+    session, reasons = Mock(Session, patience_s=30), []
+    session.look_at_directory.side_effect = error
     SessionLink(session, 1, reasons.append, on_tick=Mock())
     [tick] = session.timer.call_args.args
     with outcome():

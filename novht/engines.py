@@ -1,23 +1,66 @@
-"""Chooses a store's engine. Each is imported only when needed, as a Python may lack either."""
+"""What a store needs of the library under it, and the choice of that library.
+
+Each engine is imported only when needed, as a Python may lack either.
+"""
 
 import shlex
 import sys
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import ClassVar, Protocol, Self
 
 from novht import files
-from novht.engine import Engine
 from novht.errors import MissingEngine
 
+Change = tuple[bytes, bytes | None]
+"""A key and its new value; None removes the key."""
 
-def for_new_store() -> type[Engine]:
+
+class StorageEngine(Protocol):
+    """Any thread may read or compact at any time. Other methods need one thread at a time."""
+
+    FORMAT: ClassVar[int]
+    FAILURES: ClassVar[tuple[type[Exception], ...]]
+    DROPS_LOG_AFTER_DAMAGE: ClassVar[bool]
+    """Whether damage to the log also loses every later commit, so that it leaves no gap."""
+
+    @classmethod
+    def open(cls, directory: Path, *, is_filling: bool) -> Self:
+        """Create the store if the directory has none. The caller has locked the directory."""
+
+    @classmethod
+    def snapshot(cls, directory: Path) -> AbstractContextManager[Self]:
+        """Open read-only, with no write and no lock: a dead host may still have the lock."""
+
+    def get(self, key: bytes) -> bytes | None: ...
+
+    def scan(self, prefix: bytes, start: bytes) -> Generator[tuple[bytes, bytes], None, None]:
+        """The items in key order, as they were when the first one was read."""
+
+    def write(self, changes: Sequence[Change]) -> None:
+        """Write atomically, and sync. No read waits for a write."""
+
+    def fill(self, items: Iterable[tuple[bytes, bytes]]) -> None:
+        """Load items in bulk, neither atomically nor with a sync."""
+
+    def end_filling(self) -> None:
+        """Sync what was filled. If that fails, so does this call or the next write."""
+
+    def compact(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def for_new_store() -> type[StorageEngine]:
     try:
         return _leveldb("a new store")
     except MissingEngine:
         return _sqlite("without plyvel, a new store")
 
 
-def of_store(directory: Path) -> type[Engine] | None:
-    """The engine that wrote it, or None if the directory holds no store."""
+def of_store(directory: Path) -> type[StorageEngine] | None:
+    """The engine that wrote the store in this directory, or None if there is no store."""
     if files.is_sqlite(directory):
         return _sqlite(f"the store {directory}")
     if files.is_leveldb(directory):
@@ -25,7 +68,7 @@ def of_store(directory: Path) -> type[Engine] | None:
     return None
 
 
-def _leveldb(store: str) -> type[Engine]:
+def _leveldb(store: str) -> type[StorageEngine]:
     try:
         from novht.leveldb import LevelDB
     except ImportError as error:
@@ -38,7 +81,7 @@ def _leveldb(store: str) -> type[Engine]:
     return LevelDB
 
 
-def _sqlite(store: str) -> type[Engine]:
+def _sqlite(store: str) -> type[StorageEngine]:
     try:
         from novht.sqlite.database import SQLite
     except ImportError as error:

@@ -6,7 +6,7 @@ class StoreError(Exception):
 
 
 class MissingEngine(StoreError):
-    """This Python lacks the store's engine. That says nothing against the store."""
+    """This Python lacks the store's engine. The store itself may be intact."""
 
 
 class Damage(Exception):

@@ -11,11 +11,11 @@ from typing import ClassVar, Self
 import plyvel
 
 from novht import files
-from novht.engine import Change
+from novht.engines import Change
 from novht.errors import Damage
 
 _OPEN_FILES = 74
-"""The least that LevelDB takes. It maps the tables that it has open, 2 MB each, into memory."""
+"""LevelDB's minimum. LevelDB maps each open table, of 2 MB, into memory."""
 _TABLE_BYTES = 2 << 20
 
 
@@ -33,7 +33,7 @@ class LevelDB:
         # Without its CURRENT file, LevelDB would begin a new store and delete the old tables.
         if files.is_leveldb(directory) and not (directory / files.CURRENT).exists():
             raise Damage("its CURRENT file is missing")
-        # With no filter, a get reads a block at every level, which may hold a large value.
+        # With no filter, a get reads a block at every level, which may contain a large value.
         # Compression would be repeated at each compaction, and be most of its cost.
         db = plyvel.DB(
             os.fsencode(directory),

@@ -9,15 +9,14 @@ from typing import Self
 
 from novht import engines, files
 from novht.batch import Batch, Changes
-from novht.engine import Engine
+from novht.engines import StorageEngine
 from novht.errors import Damage, StoreError
-from novht.lock import locked
 
 FORMAT = 2
-"""The newest. A store has its engine's: 1 for LevelDB, and 2 for SQLite."""
+"""The newest format. A store has the format of its engine: 1 for LevelDB, and 2 for SQLite."""
 
 _FORMAT_KEY = b"\x00format"
-_LINK = b"\x00link"
+_MARKER = b"\x00link"
 _DATA = b"\x01"
 
 
@@ -41,51 +40,51 @@ class Store:
     def filling(
         cls, path: str | os.PathLike[str]
     ) -> Iterator[Callable[[Iterable[tuple[bytes, bytes]]], None]]:
-        """A function that loads a new store in bulk. It is whole only once the block ends."""
+        """Yields a function that bulk-loads a new store, which is complete once the block ends."""
         store = cls.__new__(cls)
         store._open(Path(path), is_filling=True)
 
         def fill(items: Iterable[tuple[bytes, bytes]]) -> None:
-            with store._failing("write"):
+            with store._translate_errors("write"):
                 store._engine.fill((_DATA + key, value) for key, value in items)
 
         with store:
             yield fill
-            with store._failing("write"):
+            with store._translate_errors("write"):
                 store._engine.end_filling()
-            store._commit({})  # It fails if that did.
+            store._commit({})  # LevelDB reports a failed `end_filling` only at the next write.
 
-    def _begin(self, path: Path) -> None:
+    def _init_state(self, path: Path) -> None:
         self._path = path
-        self._writing = threading.RLock()
+        self._write_lock = threading.RLock()
         self._is_in_batch = False
-        self._refusal: str | None = None
+        self._why_unwritable: str | None = None
         self._failures: tuple[type[Exception], ...] = (Damage, OSError)
-        self._engine: Engine
+        self._engine: StorageEngine
 
     def _open(self, path: Path, *, is_filling: bool = False) -> None:
-        self._begin(path)
+        self._init_state(path)
         directory = path.absolute()
-        with self._failing("open"), ExitStack() as opened:
+        with self._translate_errors("open"), ExitStack() as opened:
             directory.mkdir(parents=True, exist_ok=True)
-            opened.enter_context(locked(directory))
+            opened.enter_context(files.locked(directory))
             engine = engines.of_store(directory) or engines.for_new_store()
             self._failures += engine.FAILURES
             self._engine = engine.open(directory, is_filling=is_filling)
             opened.callback(self._engine.close)
             floor = files.read_floor(directory)
             if floor < 0 and self._is_empty():
-                self._engine.write([(_FORMAT_KEY, b"%d" % engine.FORMAT), (_LINK + b"0", b"")])
-            self._link = self._check(floor)
-            self._floor = opened.enter_context(closing(files.Floor(directory)))
-            self._floor.raise_to(self._link)
-            opened.callback(lambda: self._floor.raise_to(self._link))
+                self._engine.write([(_FORMAT_KEY, b"%d" % engine.FORMAT), (_MARKER + b"0", b"")])
+            self._last_commit = self._check(floor)
+            self._floor = opened.enter_context(closing(files.FloorFile(directory)))
+            self._floor.raise_to(self._last_commit)
+            opened.callback(lambda: self._floor.raise_to(self._last_commit))
             self._opened = opened.pop_all()
 
     def _open_snapshot(self, directory: Path) -> None:
-        self._begin(directory)
-        self._refusal = "it is a snapshot"
-        with self._failing("read"), ExitStack() as opened:
+        self._init_state(directory)
+        self._why_unwritable = "it is a snapshot"
+        with self._translate_errors("read"), ExitStack() as opened:
             if (engine := engines.of_store(directory)) is None:
                 raise StoreError(f"cannot read the store {directory}: its files are missing")
             self._failures += engine.FAILURES
@@ -103,8 +102,9 @@ class Store:
         """Check the format and the chain of commits; return the number of the last commit.
 
         Both engines skip damaged parts of their log in silence. Each commit therefore writes a
-        numbered link and deletes the one before: a lost commit leaves two. Losing the last commits
-        leaves one, so opening and closing also note a floor, as does each commit under SQLite.
+        numbered marker and deletes the one before, so a lost commit leaves two markers. Losing the
+        last commits leaves one marker, so the commit's number is also written to the FLOOR file:
+        on opening, on closing, and under SQLite at each commit.
         """
         found = self._engine.get(_FORMAT_KEY)
         if found is not None and found != b"%d" % self._engine.FORMAT:
@@ -113,19 +113,19 @@ class Store:
                 f"release reads formats up to {FORMAT}: use the release that wrote it, or a later "
                 "one"
             )
-        links = [int(key.removeprefix(_LINK)) for key, _ in self._engine.scan(_LINK, b"")]
-        if found is None or len(links) != 1 or links[0] < floor:
+        markers = [int(key.removeprefix(_MARKER)) for key, _ in self._engine.scan(_MARKER, b"")]
+        if found is None or len(markers) != 1 or markers[0] < floor:
             raise Damage("some of its writes are missing")
-        return links[0]
+        return markers[0]
 
     @contextmanager
-    def _failing(self, action: str) -> Iterator[None]:
+    def _translate_errors(self, action: str) -> Iterator[None]:
         try:
             yield
         except self._failures as error:
-            raise self._explain(action, error) from error
+            raise self._store_error(action, error) from error
 
-    def _explain(self, action: str, error: Exception) -> StoreError:
+    def _store_error(self, action: str, error: Exception) -> StoreError:
         if isinstance(error, Damage):
             return StoreError(f"the store {self._path} is damaged: {error}")
         return StoreError(f"cannot {action} the store {self._path}: {error}")
@@ -134,12 +134,12 @@ class Store:
         try:
             return self._engine.get(_DATA + key)
         except self._failures as error:
-            raise self._explain("read", error) from error
+            raise self._store_error("read", error) from error
 
     def scan(self, prefix: bytes = b"", start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
         """The keys with this prefix, from `start` on, in order, with their values."""
         with (
-            self._failing("read"),
+            self._translate_errors("read"),
             closing(self._engine.scan(_DATA + prefix, _DATA + start)) as items,
         ):
             for key, value in items:
@@ -161,7 +161,7 @@ class Store:
     @contextmanager
     def batch(self) -> Iterator[Batch]:
         """Gather changes, and sync them as one when the block ends. If it raises, none is made."""
-        with self._writing:
+        with self._write_lock:
             if self._is_in_batch:
                 raise StoreError("a batch is open on this thread: write through that batch")
             batch = Batch(self)
@@ -174,28 +174,31 @@ class Store:
             self._commit(changes)
 
     def _commit(self, changes: Changes) -> None:
-        if self._refusal is not None:
-            raise StoreError(f"cannot write the store {self._path}: {self._refusal}")
+        if self._why_unwritable is not None:
+            raise StoreError(f"cannot write the store {self._path}: {self._why_unwritable}")
         batch = [(_DATA + key, value) for key, value in changes.items()]
-        batch += (_LINK + b"%d" % self._link, None), (_LINK + b"%d" % (self._link + 1), b"")
+        batch += (
+            (_MARKER + b"%d" % self._last_commit, None),
+            (_MARKER + b"%d" % (self._last_commit + 1), b""),
+        )
         # After one failed append LevelDB acknowledges writes that are gone on reopening.
-        self._refusal = "an earlier write failed, so it must be reopened"
-        with self._failing("write"):
+        self._why_unwritable = "an earlier write failed, so it must be reopened"
+        with self._translate_errors("write"):
             self._engine.write(batch)
-        self._link += 1
-        self._refusal = None
+        self._last_commit += 1
+        self._why_unwritable = None
         if self._engine.DROPS_LOG_AFTER_DAMAGE:
-            self._floor.raise_to(self._link)
+            self._floor.raise_to(self._last_commit)
 
     def compact(self) -> None:
         """Give the space of removed keys back to the file system."""
-        with self._failing("compact"):
+        with self._translate_errors("compact"):
             self._engine.compact()
 
     def close(self) -> None:
         """Waits for a write in progress. No other thread may be reading."""
-        with self._writing:
-            self._refusal = "it is closed"
+        with self._write_lock:
+            self._why_unwritable = "it is closed"
             self._opened.close()
 
     def __enter__(self) -> Self:

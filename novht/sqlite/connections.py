@@ -9,11 +9,11 @@ from novht.errors import Damage
 from novht.sqlite import rows, wal
 
 _SHARED = "vfs=unix-excl"
-"""It keeps the log's index in this process's memory, and not in a mapped file."""
+"""This VFS keeps the log's index in the process's memory, and not in a mapped file."""
 
 
 def create_if_missing(directory: Path) -> None:
-    """The database appears whole, so one that is empty or incomplete has been damaged."""
+    """The database is renamed into place, so one that is empty or incomplete has been damaged."""
     if not files.is_sqlite(directory):
         draft = directory / "draft.sqlite"
         draft.unlink(missing_ok=True)
@@ -35,14 +35,14 @@ def writer(directory: Path, log_bytes: int, wait_ms: int) -> sqlite3.Connection:
         f"mode=rw&{_SHARED}",
         "synchronous = FULL",
         "secure_delete = OFF",  # Some builds overwrite whatever is removed.
-        "wal_autocheckpoint = 0",  # It hides its errors, and readers can starve it.
+        "wal_autocheckpoint = 0",  # Automatic checkpoints hide errors, and readers starve them.
         f"journal_size_limit = {log_bytes}",
         f"busy_timeout = {wait_ms}",
     )
 
 
 def reader(directory: Path) -> sqlite3.Connection:
-    """For the process that writes. `unix-excl` treats a read-only connection as a stranger."""
+    """A reader in the writer's process. `unix-excl` would treat `mode=ro` as another process."""
     return _connect(_database(directory), f"mode=rw&{_SHARED}")
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
-from novht.engine import Change
+from novht.engines import Change
 from novht.sqlite import connections
 from novht.sqlite.readers import Readers
 from novht.sqlite.writer import Writer
@@ -30,7 +30,7 @@ class SQLite:
     def open(cls, directory: Path, *, is_filling: bool) -> Self:
         with ExitStack() as opened:
             connections.create_if_missing(directory)
-            # It closes after the readers, and so moves the log into the database.
+            # The writer closes after the readers, and so moves the log into the database.
             writer = opened.enter_context(closing(Writer(directory)))
             return cls(Readers(partial(connections.reader, directory)), writer, opened)
 

@@ -1,4 +1,4 @@
-"""Gives each read a connection to itself, so that it waits for nobody and sees one commit."""
+"""Gives each read its own connection, so that the read never waits and sees one commit."""
 
 import sqlite3
 from collections.abc import Callable, Generator

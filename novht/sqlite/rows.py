@@ -1,8 +1,8 @@
 """The tables of a store, and the checksums that SQLite does not have.
 
-- The index holds a checksum of each key and of its value, so a damaged or stale value shows.
+- The index has a checksum of each key and of its value, so a damaged or stale value shows.
 - A search that a damaged key has misled ends next to that key. So a key counts as absent only if
-  the keys on both sides of its place are sound.
+  the keys on both sides of its place are intact.
 - The total of all checksums is checked on opening, which finds lost and stale parts of the index.
 """
 
@@ -11,7 +11,7 @@ from sqlite3 import Connection, Cursor
 from typing import Any
 from zlib import crc32
 
-from novht.engine import Change
+from novht.engines import Change
 from novht.errors import Damage
 
 SCHEMA = """
@@ -82,7 +82,7 @@ def _check(data: object, crc: object, seed: int = 0) -> bytes:
 
 
 def statements(changes: Iterable[Change]) -> Iterator[tuple[str, list[Any]]]:
-    """Each with its parameters, of which SQLite makes copies."""
+    """The INSERT statements and their parameters, kept small since SQLite copies parameters."""
     parameters: list[Any] = []
     size = 0
     for key, value in changes:

@@ -11,7 +11,7 @@ _BYTE_ORDERS = {0x377F0682: "<", 0x377F0683: ">"}
 
 
 def has_commit(path: Path) -> bool:
-    """Whether SQLite would recover at least one commit from it."""
+    """Whether SQLite would recover at least one commit from this log."""
     if not path.exists():
         return False
     with path.open("rb") as log:

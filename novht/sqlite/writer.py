@@ -14,11 +14,11 @@ from pathlib import Path
 from weakref import WeakSet
 
 from novht import files
-from novht.engine import Change
+from novht.engines import Change
 from novht.sqlite import connections, rows
 
 LOG_BYTES = 4 << 20
-"""The log starts again once it is longer. Its file keeps this size, as overwriting syncs faster."""
+"""The log restarts once it is longer. Its file keeps this size, as overwriting syncs faster."""
 _READERS_MS = 100
 """How long a checkpoint waits for the reads that began before it."""
 _VACUUM_PAGES = 256
@@ -31,57 +31,57 @@ class Writer:
         self._log_limit = LOG_BYTES
         self._busy, self._next = threading.Lock(), threading.Lock()
         self._has_failed = False
-        _open.add(self)
+        _open_writers.add(self)
 
     def write(self, changes: Sequence[Change]) -> None:
         statements = list(rows.statements(changes))
         if len(statements) > 1:
             statements = [("BEGIN", []), *statements, ("COMMIT", [])]
-        with self._turn():
+        with self._exclusive():
             for statement in statements:
                 self._connection.execute(*statement)
 
     def fill(self, items: Iterable[Change]) -> None:
         self._connection.execute("PRAGMA synchronous = OFF")
         for statement in rows.statements(items):
-            with self._turn():
+            with self._exclusive():
                 self._connection.execute(*statement)
 
     def end_filling(self) -> None:
         # The checkpoint syncs the database only if it has something to copy there.
         self._connection.execute("PRAGMA synchronous = FULL")
-        with self._turn():
+        with self._exclusive():
             self._connection.execute("PRAGMA user_version = 0")
             self._checkpoint("TRUNCATE")
 
     def compact(self) -> None:
-        """In steps, between which other threads write. Pages that they free wait for the next."""
-        with self._turn():
+        """Vacuum in steps, so others can write. Pages that they free wait for the next call."""
+        with self._exclusive():
             [(free,)] = self._connection.execute("PRAGMA freelist_count")
         for _ in range(0, free, _VACUUM_PAGES):
-            with self._turn():
+            with self._exclusive():
                 self._connection.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
-        with self._turn():
+        with self._exclusive():
             self._checkpoint("TRUNCATE")
 
     def close(self) -> None:
-        if self in _open:
+        if self in _open_writers:
             with self._next, self._busy:
-                _open.remove(self)
+                _open_writers.remove(self)
                 self._connection.close()
 
     def disown(self) -> None:
-        """In a forked child, where closing the last connection would delete the parent's log.
+        """Keep a forked child from closing the connection, which would delete the parent's log.
 
-        The interpreter closes at its exit whatever has no reference left, so this leaks one.
+        At exit the interpreter closes whatever has no reference left, so this leaks a reference.
         """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connection))
-        _open.remove(self)
+        _open_writers.remove(self)
         self._has_failed = True
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        # Python's locks are not fair. A thread that waits holds `_next`, so none can overtake it.
+    def _exclusive(self) -> Iterator[None]:
+        # Python's locks are not fair. A waiting thread keeps `_next` locked, so none overtakes it.
         with self._next:
             self._busy.acquire()
         try:
@@ -101,15 +101,15 @@ class Writer:
             self._busy.release()
 
     def _checkpoint(self, mode: str) -> None:
-        [(is_held_up, _, _)] = self._connection.execute(f"PRAGMA wal_checkpoint({mode})")
+        [(is_blocked, _, _)] = self._connection.execute(f"PRAGMA wal_checkpoint({mode})")
         # A scan may stay open for long, and must not make every commit wait.
-        self._log_limit = LOG_BYTES + (self._log.stat().st_size if is_held_up else 0)
+        self._log_limit = LOG_BYTES + (self._log.stat().st_size if is_blocked else 0)
 
 
 def _disown_all() -> None:
-    for writer in list(_open):
+    for writer in list(_open_writers):
         writer.disown()
 
 
-_open: WeakSet[Writer] = WeakSet()
+_open_writers: WeakSet[Writer] = WeakSet()
 os.register_at_fork(after_in_child=_disown_all)

@@ -147,15 +147,15 @@ def test_a_damaged_table_is_an_error_and_never_a_wrong_value(tmp_path):
 def test_no_damage_to_a_table_makes_a_key_vanish_or_change(tmp_path):
     random = Random(1)
     items = {b"%03d" % n + bytes(40): random.randbytes(random.randrange(30)) for n in range(120)}
-    with Store.filling(tmp_path / "sound") as fill:
+    with Store.filling(tmp_path / "intact") as fill:
         fill(items.items())
-    shutil.copytree(tmp_path / "sound", path := tmp_path / "damaged")
-    sound, noticed = table_of(path).read_bytes(), 0
+    shutil.copytree(tmp_path / "intact", path := tmp_path / "damaged")
+    intact, noticed = table_of(path).read_bytes(), 0
     for _ in range(150):
-        damaged, at = bytearray(sound), random.randrange(len(sound))
+        damaged, at = bytearray(intact), random.randrange(len(intact))
         length = random.choice([1, 1, 8, 512])
         damaged[at : at + length] = random.choice([bytes, random.randbytes])(length)
-        table_of(path).write_bytes(damaged[: len(sound)])
+        table_of(path).write_bytes(damaged[: len(intact)])
         answers = 0
         with suppress(StoreError), Store.snapshot(path) as snapshot:
             for key, value in items.items():
@@ -199,7 +199,7 @@ def test_a_snapshot_reads_everything_and_leaves_the_store_untouched(tmp_path, la
     assert contents(tmp_path) == before
 
 
-def test_a_snapshot_needs_no_lock_which_a_dead_host_may_still_hold(tmp_path):
+def test_a_snapshot_needs_no_lock_which_a_dead_host_may_still_have(tmp_path):
     script = "import sys, novht\nwith novht.Store.snapshot(sys.argv[1]) as s: print(s.get(b'k'))"
     with Store(tmp_path) as store:
         store.put(b"k", b"v")

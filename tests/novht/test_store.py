@@ -208,7 +208,7 @@ def test_a_store_opens_only_once_at_a_time(store, tmp_path):
     assert "lock" in python(script, tmp_path / "store").stderr.splitlines()[-1]
 
 
-def test_a_path_may_hold_any_characters(tmp_path):
+def test_a_path_may_contain_any_characters(tmp_path):
     path = tmp_path / "a b?c#d%41\udcff"
     with Store(path) as store:
         store.put(b"k", b"v")

@@ -33,7 +33,7 @@ class Clock:
 
 
 class Timer:
-    """Rings once each time that it is set."""
+    """Runs its callback once when it is due. Setting it again replaces the due time."""
 
     __slots__ = ("_clock", "callback", "due")
 
@@ -51,7 +51,7 @@ class Timer:
         self._clock.add(self)
 
     def set_within(self, delay_s: float) -> None:
-        """As `set`, unless it would ring sooner anyway."""
+        """As `set`, unless the timer is already due sooner."""
         if self._clock.now + delay_s < self.due:
             self.set(delay_s)
 

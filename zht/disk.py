@@ -12,7 +12,7 @@ VIEW = b"view"
 VOTE = b"vote"
 
 
-class Reader(Protocol):
+class StoreReader(Protocol):
     """A store as of its last completed write."""
 
     def get(self, key: bytes) -> bytes | None: ...
@@ -34,7 +34,7 @@ def partition_prefix(partition: int) -> bytes:
 
 
 def data_prefix(partition: int) -> bytes:
-    """Precedes the keys that are replicated; each of those starts with its service's number."""
+    """The prefix of a partition's replicated keys. A service's number follows it in each key."""
     return partition_prefix(partition) + b"d"
 
 
@@ -46,7 +46,7 @@ def position_key(partition: int) -> bytes:
     return partition_prefix(partition) + b"@"
 
 
-def read_position(store: Reader, partition: int) -> Position:
+def read_position(store: StoreReader, partition: int) -> Position:
     stored = store.get(position_key(partition))
     return Position() if stored is None else msgpack.decode(stored, type=Position)
 

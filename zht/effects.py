@@ -15,7 +15,7 @@ Output = TypeVar("Output", covariant=True)
 @dataclass(frozen=True)
 class Timing:
     lease_s: float = 5.0
-    """How long a node may go unheard. A dead one is replaced in about 1.3 times this."""
+    """How long a lease lasts. A dead node is evicted after about 1.3 times this."""
     resend_s: float = 1.0
 
     @property
@@ -24,12 +24,12 @@ class Timing:
 
     @property
     def silence_s(self) -> float:
-        """A lease, plus a margin for clocks that drift and for processes to die."""
+        """The wait before an eviction: a lease, plus a margin for drift and for killing tasks."""
         return self.lease_s * 1.1
 
 
 class Effects:
-    """A machine's whole world: its identity, the time, chance, and queues of sends and writes."""
+    """A state machine's identity, clock and random numbers, and its queues of sends and writes."""
 
     def __init__(self, me: Origin, now: float, random: Random, timing: Timing) -> None:
         self.me = me
@@ -40,6 +40,7 @@ class Effects:
         self._writes: list[Write] = []
         self._after_writes: list[Callable[[], None]] = []
         self._after_sync: list[Callable[[], None]] | None = None
+        """The callbacks of the batch that the disk is writing, if there is such a batch."""
 
     def send(self, address: str, message: Message) -> None:
         self._messages.append((address, message))
@@ -58,7 +59,10 @@ class Effects:
         return messages
 
     def take_writes(self) -> list[Write] | None:
-        """The next batch for the disk, to be answered by `on_synced`. One is out at a time."""
+        """The next batch for the disk, or None. The shell calls `on_synced` once it is stored.
+
+        The disk has one batch at a time. An empty batch only has callbacks waiting for it.
+        """
         if self._after_sync is not None or not (self._writes or self._after_writes):
             return None
         writes, self._writes = self._writes, []

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -22,6 +22,11 @@ from zht.replica import Ready, Replica
 from zht.view import Member, View
 
 _PORT = b"port"
+
+
+class _Identity(NamedTuple):
+    name: str
+    incarnation: int
 
 
 class Engine:
@@ -41,7 +46,7 @@ class Engine:
         publish: Callable[[View], None] = lambda view: None,
         before_event: Callable[[float], None] = lambda slept_s: None,
     ) -> None:
-        """Port 0 is a free one, and None the one that this store last had.
+        """`port` 0 picks a free port, and None reuses the port that this store last had.
 
         `publish` is called on the writer's thread with each view, before anything is stored under
         that view. `before_event` is as for `Shell`.
@@ -59,16 +64,18 @@ class Engine:
             if port is None:
                 port = int(self._store.get(_PORT) or 0)
             address = self.shell.transport.listen(host, port)
-            stored = self._store.get(disk.IDENTITY)
-            identity = msgpack.decode(stored) if stored else (name or secrets.token_hex(6), 0)
-            self.member = Member(identity[0], identity[1], address, socket.gethostname(), info)
+            if stored := self._store.get(disk.IDENTITY):
+                me = msgpack.decode(stored, type=_Identity)
+            else:
+                me = _Identity(name or secrets.token_hex(6), 0)
+            self.member = Member(me.name, me.incarnation, address, socket.gethostname(), info)
             self.reincarnate()
             on_failure.pop_all()
 
     def reincarnate(self) -> None:
         me = self.member = replace(self.member, incarnation=self.member.incarnation + 1)
         with self._store.batch() as batch:
-            batch.put(disk.IDENTITY, msgpack.encode((me.name, me.incarnation)))
+            batch.put(disk.IDENTITY, msgpack.encode(_Identity(me.name, me.incarnation)))
             batch.put(_PORT, me.address.rpartition(":")[2].encode())
 
     def stored_view(self) -> View | None:
@@ -83,7 +90,7 @@ class Engine:
     ) -> None:
         """Drive one incarnation until a view leaves it out, or until `halt`.
 
-        `machine` is a replica or contains one. `perform` must pass its `Ready` to our `perform`.
+        `machine` is a replica or contains one. `perform` must pass its `Ready` to `self.perform`.
         """
         loop = asyncio.get_running_loop()
         self._ended = loop.create_future()
@@ -147,5 +154,5 @@ class Engine:
             loop.call_soon_threadsafe(self._on_synced, effects)
 
     def _on_synced(self, effects: Effects) -> None:
-        if effects is self._effects:  # Or they were an earlier incarnation's writes.
+        if effects is self._effects:  # Otherwise an earlier incarnation made these writes.
             self.shell.event(effects.on_synced)

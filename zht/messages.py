@@ -4,7 +4,7 @@ Any message may be lost, delayed, reordered or duplicated. Fields are positional
 add new ones at the end, with a default.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -16,13 +16,29 @@ MAX_BODY_BYTES = 16 << 20
 
 Change = tuple[bytes, bytes | None]
 """A key and its new value; None removes it."""
-Ballot = tuple[int, str, int]
-"""Round, proposer, and the proposer's incarnation."""
 Stage = Literal["up", "draining", "drained"]
+"""How far a member has got in leaving the cluster."""
+CLIENT_INCARNATION = 0
+"""The incarnation of every client. A member's incarnations count from 1."""
+HINT_SEQUENCE = 0
+"""The sequence number of a link message that is neither ordered nor resent."""
+
+
+class Ballot(NamedTuple):
+    """Numbers a Paxos round. No two proposers share a ballot, even across restarts."""
+
+    round: int
+    proposer: str
+    incarnation: int
+
+
+class AcceptedProposal(NamedTuple):
+    ballot: Ballot
+    proposal: View
 
 
 class Origin(Struct, frozen=True, array_like=True):
-    """Who sent a message. A client has incarnation 0, which no member has."""
+    """Who sent a message: a node or a client."""
 
     name: str
     incarnation: int
@@ -38,14 +54,15 @@ class Ping(_Message, frozen=True, tag="Ping"):
     """Asks for a lease, and says what the sender wants of the next view."""
 
     asked: float
-    """On the sender's clock, which nobody else interprets."""
+    """When the sender asked, by its own clock. Nobody else interprets this time."""
     joining: Member | None = None
     stage: Stage = "up"
     caught_up: tuple[tuple[int, str], ...] = ()
+    """The partition and name of each learner to which the sender has sent a whole copy."""
     undecided: bool = False
     """The sender has accepted a next view, and grants no leases until one is decided."""
     hears: bool = False
-    """The sender has no vote, and has lately had an answer from this voter."""
+    """The sender is not a voter, and has recently had a Pong from the voter that it pings."""
 
 
 class Pong(_Message, frozen=True, tag="Pong"):
@@ -62,7 +79,7 @@ class Decided(_Message, frozen=True, tag="Decided"):
 
 
 class DecidedStep(_Message, frozen=True, tag="Stepped"):
-    """Decided, for a member that has the view before."""
+    """A short form of `Decided`, for a member that has the previous view."""
 
     step: Step
 
@@ -73,9 +90,10 @@ class Prepare(_Message, frozen=True, tag="Prepare"):
 
 class Promise(_Message, frozen=True, tag="Promise"):
     ballot: Ballot
-    """The highest ballot promised, which refuses the Prepare if it is another."""
-    accepted: tuple[Ballot, View] | None
+    """The highest ballot promised. If this is not the Prepare's ballot, the Prepare is refused."""
+    accepted: AcceptedProposal | None
     suspects: tuple[str, ...]
+    """The members that the sender would evict."""
 
 
 class Accept(_Message, frozen=True, tag="Accept"):
@@ -109,9 +127,9 @@ class Replicate(_Message, frozen=True, tag="Replicate"):
     sequence: int
     """Counts from 1 in each view."""
     changes: list[Change] | None
-    """None when the primary only confirms that it still is one."""
+    """None if there is nothing to store: the sender only confirms that it is still the primary."""
     page: list[Change] | None = None
-    """For a learner: the next part of what the partition held before these changes."""
+    """For a learner: the next page of the partition, as it was before these changes."""
 
 
 class Replicated(_Message, frozen=True, tag="Replicated"):
@@ -122,16 +140,17 @@ class Replicated(_Message, frozen=True, tag="Replicated"):
 class Request(_Message, frozen=True, tag="Request"):
     id: int
     partition: int | None
-    """None asks the node itself."""
+    """None for a request to the node itself, and not to one of its partitions."""
     service: int
     body: bytes
     floor: int | None = None
-    """Set if it must take effect only once: the caller's lowest open id in this partition."""
+    """Set only on a once-only request: the caller's lowest unanswered such id in this partition."""
     resent: bool = False
 
 
 class Reply(_Message, frozen=True, tag="Reply"):
     caller: tuple[str, int]
+    """The name and incarnation of the request's sender."""
     id: int
     body: bytes
     refusal: str | None = None
@@ -141,17 +160,19 @@ class LinkMessage(_Message, frozen=True, tag="Parcel"):
     """An application's message to one member."""
 
     incarnation: int
-    """The receiver's."""
+    """The receiver's incarnation."""
     sequence: int
-    """Counts from 1 for each pair of members; 0 for a hint, which is not resent."""
+    """Counts from 1 for each sender and receiver, or is HINT_SEQUENCE."""
     body: bytes
     lasting: bool = False
-    """It is delivered in a later view too."""
+    """The message is delivered even if the receiver has a later view."""
 
 
 class LinkAck(_Message, frozen=True, tag="Receipt"):
     incarnation: int
+    """The incarnation of the member that sent the link messages."""
     through: int
+    """Every link message up to this sequence number has arrived."""
 
 
 Agreement = Prepare | Promise | Accept | Accepted

@@ -11,6 +11,7 @@ from zht.effects import Effects, Timing
 from zht.errors import Refused
 from zht.membership.protocol import Membership
 from zht.messages import (
+    CLIENT_INCARNATION,
     Accept,
     Accepted,
     AskView,
@@ -37,11 +38,11 @@ from zht.net.links import Links
 from zht.replication.backup import Backups
 from zht.replication.primary import Primary
 from zht.replication.services import ServiceHost
-from zht.service import Application, Service
+from zht.service import HostedApplication, Service
 from zht.table import TABLE, TableService
 from zht.view import Departure, Member, View
 
-MAX_DEFERRED = 4096
+MAX_BUFFERED = 4096
 
 
 class Ready(NamedTuple):
@@ -57,38 +58,45 @@ class Ready(NamedTuple):
 
 
 class Replica:
-    """Its shell calls `receive`, `effects.on_synced` and `effects.clock.advance`, then `settle`.
+    """A shell calls `receive`, `effects.on_synced` and `effects.clock.advance`, then `settle`.
 
     `view` is the first view, or, for a node that joins, any view that lists a live member.
     """
 
     def __init__(
-        self, me: Member, store: disk.Reader, view: View, now: float, random: Random, timing: Timing
+        self,
+        me: Member,
+        store: disk.StoreReader,
+        view: View,
+        now: float,
+        random: Random,
+        timing: Timing,
     ) -> None:
         self.effects = Effects(Origin(me.name, me.incarnation, me.address), now, random, timing)
         self.membership = Membership(self.effects, store, me, view, self._on_view)
         self.caller = Caller(self.effects, self.view)
         self.links = Links(self.effects, self.view, self._on_link_message)
         self._services: dict[int, Service] = {TABLE: TableService()}
-        self._application: Application | None = None
+        self._application: HostedApplication | None = None
         self.departure: Departure | None = None
         """Set once a view has left this incarnation out. The replica then does nothing more."""
-        self._leaving: Departure | None = None
+        self._pending_departure: Departure | None = None
+        """Set when this node has left in good order. It votes on until a quorum has that view."""
         self._me = me
         self._store = store
         self._is_serving = False
-        self._held = set(range(self.view.partitions))
+        self._stored_partitions = set(range(self.view.partitions))
         self._hosts: dict[int, ServiceHost] = {}
-        self._to_seal: dict[int, None] = {}
-        self._deferred: deque[tuple[Origin, Message]] = deque(maxlen=MAX_DEFERRED)
-        """What came before its view, or before its partition opened. It is resent if dropped."""
+        self._to_flush: dict[int, None] = {}
+        self._buffered: deque[tuple[Origin, Message]] = deque(maxlen=MAX_BUFFERED)
+        """Messages for a later view or an unopened partition. Senders resend any that overflow."""
 
     @property
     def view(self) -> View:
         return self.membership.view
 
     def start(
-        self, application: Application | None = None, services: Mapping[int, Service] = {}
+        self, application: HostedApplication | None = None, services: Mapping[int, Service] = {}
     ) -> None:
         """The first event. `services` run on each partition's primary, beside the table."""
         self._application = application
@@ -101,10 +109,10 @@ class Replica:
         while self.departure is None:
             if self._application is not None and self._is_serving:
                 self._application.act()
-            sealing, self._to_seal = self._to_seal, {}
-            for partition in sealing:
+            flushing, self._to_flush = self._to_flush, {}
+            for partition in flushing:
                 if partition in self._hosts:
-                    self._hosts[partition].seal()
+                    self._hosts[partition].flush()
             looped = False
             for address, message in self.effects.take_messages():
                 if address == self._me.address:
@@ -112,7 +120,7 @@ class Replica:
                     self.receive(self.effects.me, message)
                 else:
                     outgoing.append((address, message))
-            if not (looped or sealing):
+            if not (looped or flushing):
                 break
         return Ready(outgoing, self.effects.take_writes(), self.view, self.departure)
 
@@ -128,26 +136,26 @@ class Replica:
         elif isinstance(message, DecidedStep):
             self.membership.on_decided_step(message)
         elif message.view > view.number:
-            self._deferred.append((sender, message))
+            self._buffered.append((sender, message))
         elif isinstance(message, Request):
             self._on_request(sender, message)
         elif isinstance(message, LinkMessage | LinkAck):
             if self._is_serving and view.has(sender.name, sender.incarnation):
                 self.links.receive(sender.name, message)
         elif message.view == view.number:
-            self._on_current(sender, message)
+            self._on_message_of_this_view(sender, message)
         elif isinstance(message, Ping | AskView):
-            self._tell_view(sender, message.view)
+            self._send_view(sender, message.view)
 
-    def _on_current(self, sender: Origin, message: Message) -> None:
+    def _on_message_of_this_view(self, sender: Origin, message: Message) -> None:
         match message:
             case Ping():
                 self.membership.on_ping(sender, message)
             case Pong():
                 self.membership.on_pong(sender, message)
-                # Its vote may have decided the view, which the others might never learn without it.
-                if self._leaving is not None and self.membership.is_view_known:
-                    self.departure = self._leaving
+                # The others may need this node's vote to learn that the view was decided.
+                if self._pending_departure is not None and self.membership.is_view_known:
+                    self.departure = self._pending_departure
             case Prepare() | Promise() | Accept() | Accepted():
                 self.membership.on_agreement(sender, message)
             case GetPosition() | PositionReply() | Replicate() | Replicated():
@@ -155,7 +163,7 @@ class Replica:
 
     def _on_replication(self, sender: Origin, message: Replication) -> None:
         are_members = self._is_serving and self.view.has(sender.name, sender.incarnation)
-        if not are_members or message.partition not in self._held:
+        if not are_members or message.partition not in self._stored_partitions:
             return
         host = self._hosts.get(message.partition)
         from_primary = self.view.copies[message.partition][0] == sender.name
@@ -171,19 +179,20 @@ class Replica:
 
     def _on_request(self, sender: Origin, request: Request) -> None:
         if request.view < self.view.number:
-            self._tell_view(sender, request.view)
+            self._send_view(sender, request.view)
         if self._is_fenced(sender):
             return
         if request.partition is None:
             self._on_node_request(sender, request)
         elif request.partition in self._hosts:
             self._hosts[request.partition].on_request(sender, request)
-        elif request.partition in self._held and self._leads(request.partition):
-            self._deferred.append((sender, request))
+        elif request.partition in self._stored_partitions and self._is_primary(request.partition):
+            self._buffered.append((sender, request))
 
     def _is_fenced(self, sender: Origin) -> bool:
         """Others have taken over the work of an evicted node, so it must no longer write."""
-        return sender.incarnation > 0 and not self.view.has(sender.name, sender.incarnation)
+        is_node = sender.incarnation > CLIENT_INCARNATION
+        return is_node and not self.view.has(sender.name, sender.incarnation)
 
     def _on_node_request(self, sender: Origin, request: Request) -> None:
         if self._application is not None:
@@ -199,42 +208,47 @@ class Replica:
         if self._application is not None:
             self._application.on_message(sender, body)
 
-    def _tell_view(self, sender: Origin, known: int) -> None:
-        is_client = sender.incarnation == 0
-        self.effects.send(sender.address, self.membership.news(-1 if is_client else known))
+    def _send_view(self, sender: Origin, known: int) -> None:
+        if sender.incarnation == CLIENT_INCARNATION:
+            self.effects.send(sender.address, Decided(self.view.number, self.view))
+        else:
+            self.effects.send(sender.address, self.membership.view_update(known))
 
-    def _leads(self, partition: int) -> bool:
+    def _is_primary(self, partition: int) -> bool:
         return self._is_serving and self.view.copies[partition][0] == self._me.name
 
     def _on_view(self, view: View) -> None:
         me = self._me
         if not self.membership.is_member:
-            self._on_exclusion(view)
+            self._on_view_without_me(view)
             return
         self._is_serving = True
         self._backups = Backups(self.effects, self._store)
         self.links.on_view(view)
         self.caller.on_view(view)
-        for partition in [p for p in self._hosts if not self._leads(p)]:
+        for partition in [p for p in self._hosts if not self._is_primary(p)]:
             self._hosts.pop(partition).close()
         for host in self._hosts.values():
             host.primary.on_view(view)
-        held = {p for p in range(view.partitions) if view.holds(me.name, p)}
+        stored = {p for p in range(view.partitions) if view.holds(me.name, p)}
         self.effects.write(
-            [disk.Clear(disk.partition_prefix(p)) for p in sorted(self._held - held)],
+            [
+                disk.Clear(disk.partition_prefix(p))
+                for p in sorted(self._stored_partitions - stored)
+            ],
             # What we stored as a backup must be readable before we serve it as the primary.
             then=partial(self._open_partitions, view),
         )
-        self._held = held
+        self._stored_partitions = stored
         if self._application is not None:
             self._application.on_view(view)
-        self._replay()
+        self._receive_buffered()
 
-    def _on_exclusion(self, view: View) -> None:
+    def _on_view_without_me(self, view: View) -> None:
         me = (self._me.name, self._me.incarnation)
         gone = next((d for d in view.departed if (d.member.name, d.member.incarnation) == me), None)
         if gone is not None and not gone.lost:
-            self._leaving = gone
+            self._pending_departure = gone
         elif gone is not None or self._is_serving:
             self.departure = Departure(self._me, lost=True)
         self._is_serving = False
@@ -244,25 +258,25 @@ class Replica:
     def _open_partitions(self, view: View) -> None:
         if view is not self.view:
             return
-        for partition in sorted(self._held):
-            if self._leads(partition) and partition not in self._hosts:
+        for partition in sorted(self._stored_partitions):
+            if self._is_primary(partition) and partition not in self._hosts:
                 primary = Primary(
                     self.effects,
                     self._store,
                     partition,
-                    self._seal_soon,
+                    self._flush_soon,
                     self.membership.on_caught_up,
                 )
                 primary.on_view(view)
                 self._hosts[partition] = ServiceHost(self.effects, primary, self._services)
                 self._hosts[partition].open()
-        self._replay()
+        self._receive_buffered()
 
-    def _seal_soon(self, partition: int) -> None:
-        self._to_seal[partition] = None
+    def _flush_soon(self, partition: int) -> None:
+        self._to_flush[partition] = None
 
-    def _replay(self) -> None:
-        deferred = list(self._deferred)
-        self._deferred.clear()
-        for sender, message in deferred:
+    def _receive_buffered(self) -> None:
+        buffered = list(self._buffered)
+        self._buffered.clear()
+        for sender, message in buffered:
             self.receive(sender, message)

@@ -56,7 +56,7 @@ class Server:
             raise ValueError("a Server serves once: make another on the same store")
         self._serving = asyncio.current_task()
         try:
-            view = self._choose(view)
+            view = self._starting_view(view)
             while True:
                 replica = self._engine.replica(view)
                 await self._engine.run(replica, replica.start, self._engine.perform)
@@ -67,14 +67,14 @@ class Server:
             self.close()
 
     def close(self) -> None:
-        """Release the store and the port. If it is serving, this cancels `serve`, which does so."""
+        """Release the store and the port. While serving, cancel `serve`, which releases them."""
         if self._serving is not None:
             self._serving.cancel()
         elif not self._is_closed:
             self._is_closed = True
             self._engine.close()
 
-    def _choose(self, given: View | None) -> View:
+    def _starting_view(self, given: View | None) -> View:
         stored = self._engine.stored_view()
         if given is None or stored is None:
             if view := given or stored:

@@ -1,4 +1,4 @@
-"""The seam between zht and what it hosts."""
+"""The interfaces between zht and the services and application that it hosts."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
@@ -15,15 +15,15 @@ class Call(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """In place of an answer: handle the call again when the partition wakes this topic."""
+    """Makes a call a long poll: it is handled again when the partition wakes this topic."""
 
     topic: bytes
 
 
 class Early(NamedTuple):
-    """An answer that leaves at once. It may show writes that a fault will undo.
+    """An answer that is sent before the commit, and so may show writes that a fault will undo.
 
-    It is not stored, so it suits only requests that can be repeated.
+    The answer is not stored, so it suits only requests that can be repeated.
     """
 
     body: bytes
@@ -33,7 +33,7 @@ class Partition:
     """One service's keys in a partition of which this node is primary.
 
     Reads see earlier writes at once. All that a handler writes is replicated in one batch, and its
-    answer leaves only after that.
+    answer is sent only after that batch commits.
     """
 
     def __init__(self, primary: Primary, service: int, wake: Callable[[int, bytes], None]) -> None:
@@ -70,16 +70,16 @@ class Service(Protocol):
         """May raise Refused, before it writes anything."""
 
 
-class Application(Protocol):
+class HostedApplication(Protocol):
     """An application that runs on every node."""
 
     def on_view(self, view: View) -> None:
-        """Called only while a member: after partitions are lost, before any is gained."""
+        """Called only on a member, after the view's `on_loss` calls and before its `on_gain`s."""
 
     def on_message(self, sender: str, body: bytes) -> None: ...
 
     def on_node_request(self, body: bytes) -> bytes:
-        """A call to this node itself. May raise Refused."""
+        """Answer a request that is addressed to this node. May raise Refused."""
 
     def act(self) -> None:
-        """Act on the events since the last time, as one batch."""
+        """Act on the events since the previous call, as one batch."""

@@ -55,7 +55,7 @@ results = msgpack.Decoder(list[Result])
 class TableService:
     """A request is a list of operations, or a lone Watch.
 
-    To keep its answer small it may do only the first few; the caller sends the rest again.
+    To keep the answer small, only the first few operations may run. The caller resends the rest.
     """
 
     def on_gain(self, partition: Partition) -> None:
@@ -65,7 +65,7 @@ class TableService:
         pass
 
     def on_call(self, partition: Partition, call: Call) -> bytes | Wait:
-        # Its batch could outgrow a frame, never reach the backups, and block the partition.
+        # A larger request's batch could outgrow a frame, miss the backups and block the partition.
         if len(call.body) > MAX_BODY_BYTES:
             raise Refused(f"a request may have {MAX_BODY_BYTES} bytes, not {len(call.body)}")
         try:

@@ -1,4 +1,4 @@
-"""Who is in the cluster, and who holds each partition."""
+"""Who is in the cluster, and who stores each partition."""
 
 import zlib
 from collections.abc import Collection, Iterable
@@ -19,14 +19,14 @@ class Member(Struct, frozen=True, omit_defaults=True):
     address: str
     host: str
     info: bytes = b""
-    """For the hosted application."""
+    """Whatever the hosted application wants other nodes to know about this one."""
     draining: bool = False
 
 
 class Departure(Struct, frozen=True):
     member: Member
     lost: bool
-    """It was evicted, as opposed to leaving."""
+    """The member was evicted, and did not leave of its own accord."""
 
 
 class Step(Struct, frozen=True):
@@ -46,14 +46,14 @@ class View(Struct, frozen=True, dict=True):
     copies: tuple[tuple[str, ...], ...]
     """For each partition, the stores that have every acknowledged write, primary first.
 
-    Either all are members, or none is and the partition is unavailable until one returns.
+    Either all of them are members, or none is and the partition is unavailable until one returns.
     """
     learners: tuple[tuple[str, ...], ...]
     """For each partition, the members that are being sent a copy."""
     wanted_copies: int
     departed: tuple[Departure, ...] = ()
     council: tuple[str, ...] = ()
-    """The members that vote, unless all do."""
+    """The names of the voters. Empty if every member votes."""
     wanted_voters: int = VOTERS
 
     def __post_init__(self) -> None:
@@ -72,7 +72,7 @@ class View(Struct, frozen=True, dict=True):
 
     @cached_property
     def voters(self) -> dict[str, Member]:
-        """They grant leases, and agree the next view."""
+        """The members that grant leases and agree on the next view, by name."""
         return {name: self.by_name[name] for name in self.council} or self.by_name
 
     @cached_property
@@ -100,12 +100,12 @@ class View(Struct, frozen=True, dict=True):
         return name in self.copies[partition] or name in self.learners[partition]
 
     def is_quorum(self, names: Collection[str]) -> bool:
-        """Most voters, or exactly half with the first. Any two quorums share a voter."""
+        """A majority of the voters, or exactly half including the first. Any two overlap."""
         votes, size = 2 * sum(name in names for name in self.voters), len(self.voters)
         return votes > size or (votes == size and next(iter(self.voters)) in names)
 
     def step_to(self, later: "View") -> Step | None:
-        """None if it is not the next view, or too many have departed for it to list them."""
+        """None if `later` is not the next view, or cannot list all who departed in this step."""
         gone = sum(not later.has(member.name, member.incarnation) for member in self.members)
         staying = len(self.members) - gone
         step = Step(

@@ -47,10 +47,10 @@ class Servers:
 
     def hold_port(self):
         """A port that no other process can get, though a server may listen on it."""
-        holder = self._cleanup.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        return holder.getsockname()[1]
+        reserving = self._cleanup.enter_context(socket.socket())
+        reserving.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserving.bind(("127.0.0.1", 0))
+        return reserving.getsockname()[1]
 
     def check(self):
         for task in self._tasks.values():

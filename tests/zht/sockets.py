@@ -1,4 +1,4 @@
-"""A bare ZeroMQ socket, for saying to a test's own server what no client would."""
+"""A raw ZeroMQ socket, to send a test's own server what no client would send."""
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -7,8 +7,8 @@ from tests.conftest import PATIENCE_S, until
 from zht.messages import AskView, Decided, Origin
 from zht.net import wire
 
-MACHINE = Origin("visitor", 0, "")
-ASK_VIEW = next(wire.pack(0, MACHINE, [AskView(0)]))
+CLIENT = Origin("visitor", 0, "")
+ASK_VIEW = next(wire.pack(0, CLIENT, [AskView(0)]))
 REFUSED = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -17,8 +17,8 @@ REFUSED = (
 )
 
 
-class Bare:
-    """With no `secret` it does not encrypt."""
+class RawSocket:
+    """With no `secret`, the socket does not encrypt."""
 
     def __init__(self, address, server_public=None, public=None, secret=None):
         self._context = zmq.Context()
@@ -38,15 +38,15 @@ class Bare:
         assert self._monitor.poll(1000 * PATIENCE_S)
         return recv_monitor_message(self._monitor)["event"]
 
-    def send(self, *messages, sender=MACHINE):
+    def send(self, *messages, sender=CLIENT):
         for frame in wire.pack(0, sender, messages):
             self.socket.send(frame)
 
-    def receive(self, kind):
-        """The next message of this kind, or None if there is none for a moment."""
+    def receive(self, message_type):
+        """The next message of this type, or None if there is none for a moment."""
         while self.socket.poll(200):
             for message in wire.unpack(0, self.socket.recv())[1]:
-                if isinstance(message, kind):
+                if isinstance(message, message_type):
                     return message
         return None
 

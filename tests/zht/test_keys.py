@@ -1,4 +1,4 @@
-"""Only holders of the key are served."""
+"""Only peers that have the key are served."""
 
 import stat
 from contextlib import suppress
@@ -7,7 +7,7 @@ import pytest
 import zmq
 
 import zht
-from tests.zht.sockets import ASK_VIEW, REFUSED, Bare
+from tests.zht.sockets import ASK_VIEW, REFUSED, RawSocket
 
 
 def test_a_saved_key_is_private_and_never_overwritten(tmp_path):
@@ -21,16 +21,16 @@ def test_a_saved_key_is_private_and_never_overwritten(tmp_path):
 
 
 @pytest.mark.parametrize("content", [b"", b"short", b"a" * 45, b"\xff" * 40, b"#" * 40, b"," * 40])
-def test_a_file_that_holds_no_key_is_named(tmp_path, content):
+def test_a_file_that_contains_no_key_is_named(tmp_path, content):
     (tmp_path / "key").write_bytes(content)
     with pytest.raises(ValueError, match="key does not hold a key"):
         zht.Key.load(tmp_path / "key")
 
 
 def test_the_key_is_admitted(table):
-    with Bare.with_key(table) as bare:
-        assert bare.next_event() == zmq.EVENT_HANDSHAKE_SUCCEEDED
-        assert len(bare.ask_for_view(table).members) == 3
+    with RawSocket.with_key(table) as raw:
+        assert raw.next_event() == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        assert len(raw.ask_for_view(table).members) == 3
 
 
 @pytest.mark.parametrize("has", ["no key", "another key", "the public key", "it as its own"])
@@ -42,11 +42,11 @@ def test_whoever_lacks_the_secret_is_turned_away(table, has):
         "the public key": (ours.public, theirs.public, theirs.secret),
         "it as its own": (ours.public, ours.public, theirs.secret),
     }
-    with Bare(table.addresses[0], *keys[has]) as bare:
+    with RawSocket(table.addresses[0], *keys[has]) as raw:
         with suppress(zmq.Again):  # It may have been turned away already.
-            bare.socket.send(ASK_VIEW, zmq.NOBLOCK)
-        assert bare.next_event() & REFUSED
-        assert not bare.socket.poll(0)
+            raw.socket.send(ASK_VIEW, zmq.NOBLOCK)
+        assert raw.next_event() & REFUSED
+        assert not raw.socket.poll(0)
     assert table.client().lookup(b"k") is None
 
 

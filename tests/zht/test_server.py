@@ -42,16 +42,16 @@ def test_losing_a_server_and_its_disk_neither_loses_nor_repeats_a_write(servers,
 
 
 def test_a_server_restarts_on_its_old_address_and_catches_up(servers):
-    founded = servers.found(3)
-    # Names are random, and so is placement: some servers lead no partition.
-    leader = founded.members.index(founded.primary(0))
+    first = servers.found(3)
+    # Names are random, and so is placement: some servers are primary of no partition.
+    primary = first.members.index(first.primary(0))
     client = servers.client()
     wait_for(append_to_all(client, b"a"))
-    servers.stop(leader)
+    servers.stop(primary)
     wait_for(append_to_all(client, b"b"))
     settled(client, 2)
-    servers.start(leader)
-    assert settled(client, 3).copies == founded.copies
+    servers.start(primary)
+    assert settled(client, 3).copies == first.copies
     assert values(client) == {b"ab"}
 
 
@@ -67,7 +67,7 @@ def test_all_servers_restart_and_a_waiting_client_goes_on(servers):
     assert values(servers.client()) == {b"ab"}
 
 
-def test_founding_again_on_the_same_stores_keeps_the_data(servers):
+def test_bootstrapping_again_on_the_same_stores_keeps_the_data(servers):
     servers.found(1)
     wait_for(append_to_all(servers.client(), b"a"))
     servers.stop(0)
@@ -77,7 +77,7 @@ def test_founding_again_on_the_same_stores_keeps_the_data(servers):
     assert "other" not in repr(client.view)
 
 
-def test_servers_join_with_a_clients_view_and_can_then_replace_the_founder(servers):
+def test_servers_join_with_a_clients_view_and_can_then_replace_the_first_server(servers):
     servers.found(1)
     client = servers.client()
     wait_for(append_to_all(client, b"a"))
@@ -95,7 +95,7 @@ def test_a_client_reconnects_after_something_else_answered_on_its_servers_port(s
     client = servers.client()
     servers.stop(0)
     port = int(servers.addresses[0].rpartition(":")[2])
-    with socket.create_server(("127.0.0.1", port)) as squatter, squatter.accept()[0] as connection:
+    with socket.create_server(("127.0.0.1", port)) as other, other.accept()[0] as connection:
         connection.sendall(UNENCRYPTED_GREETING)
         while connection.recv(100):
             pass

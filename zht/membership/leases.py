@@ -1,6 +1,6 @@
-"""Leases, and the suspicion that their lapse raises.
+"""Leases, and the failure detector that is built on them.
 
-A member holds a lease for `lease_s` from the moment it asked, once a quorum has granted it. A
+A member has a lease for `lease_s` from the moment it asked, once a quorum has granted it. A
 voter accepts a view that evicts the member only `silence_s` after its own last grant. The two
 quorums share a voter, so the lease has run out before anyone installs such a view.
 """
@@ -19,9 +19,12 @@ class Leases:
         self.until = -math.inf
         """When this node's own lease ends."""
         self._grants: dict[str, float] = {}
+        """For each voter, when this node asked for the latest lease that the voter granted."""
         # Before a restart this store may have granted leases that it no longer remembers.
         self._granted_at = dict.fromkeys(view.by_name, self._clock.now)
+        """For each member, when this node last granted it a lease."""
         self._answered_at = dict(self._granted_at)
+        """For each member, when it last showed that this node's messages reach it."""
         self._withheld_until: dict[str, float] = {}
         self._ticked_at = self._clock.now
 
@@ -44,14 +47,15 @@ class Leases:
     def on_tick(self) -> None:
         """Time during which this node did not run counts against nobody."""
         now = self._clock.now
-        overslept_s = now - self._ticked_at - self._timing.ping_s
+        paused_s = now - self._ticked_at - self._timing.ping_s
         self._ticked_at = now
-        if overslept_s > self._timing.ping_s / 2:
+        if paused_s > self._timing.ping_s / 2:
             for times in (self._granted_at, self._answered_at):
                 for name, then in times.items():
-                    times[name] = min(now, then + overslept_s)
+                    times[name] = min(now, then + paused_s)
 
     def grant(self, name: str) -> bool:
+        """Record a grant to this member. Returns False instead if its lease is withheld."""
         if self._clock.now < self._withheld_until.get(name, -math.inf):
             return False
         self._granted_at[name] = self._clock.now
@@ -61,12 +65,13 @@ class Leases:
         """Grant nothing for a while, so that a proposal to evict this member can be accepted."""
         self._withheld_until[name] = self._clock.now + 3 * self._timing.ping_s
 
-    def on_hearing(self, name: str) -> None:
+    def on_reachable(self, name: str) -> None:
         """The member has shown that our messages reach it."""
         self._answered_at[name] = self._clock.now
 
     def on_answer(self, voter: str, granted: float | None) -> None:
-        self.on_hearing(voter)
+        """Take in a voter's Pong. `granted` is as in `Pong`."""
+        self.on_reachable(voter)
         if granted is None or granted > self._clock.now:
             return
         self._grants[voter] = max(granted, self._grants.get(voter, granted))
@@ -82,12 +87,12 @@ class Leases:
         return self._clock.now - self._answered_at[name] < 3 * self._timing.ping_s
 
     def suspects(self) -> tuple[str, ...]:
-        """Members that have stopped asking, or that ask but never seem to hear."""
-        deaf_since = self._clock.now - 2 * self._timing.silence_s
+        """Members that have stopped asking for leases, or that our messages no longer reach."""
+        unreachable_since = self._clock.now - 2 * self._timing.silence_s
         return tuple(
             name
             for name in self._view.by_name
-            if self.has_lapsed(name) or self._answered_at[name] < deaf_since
+            if self.has_lapsed(name) or self._answered_at[name] < unreachable_since
         )
 
 

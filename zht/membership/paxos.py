@@ -7,7 +7,16 @@ from msgspec import Struct, msgpack
 from zht import disk
 from zht.effects import Effects
 from zht.membership.leases import Leases
-from zht.messages import Accept, Accepted, Ballot, Message, Origin, Prepare, Promise
+from zht.messages import (
+    Accept,
+    Accepted,
+    AcceptedProposal,
+    Ballot,
+    Message,
+    Origin,
+    Prepare,
+    Promise,
+)
 from zht.view import View
 
 
@@ -15,8 +24,8 @@ class Vote(Struct):
     """An acceptor's state. It belongs to the store, and outlives the process."""
 
     view: int
-    promised: Ballot = (0, "", 0)
-    accepted: tuple[Ballot, View] | None = None
+    promised: Ballot = Ballot(0, "", 0)
+    accepted: AcceptedProposal | None = None
 
 
 class Acceptor:
@@ -34,7 +43,7 @@ class Acceptor:
         vote = self._vote
         vote.promised = max(vote.promised, prepare.ballot)
         suspects = self._leases.suspects()
-        self._answer(sender, Promise(vote.view, vote.promised, vote.accepted, suspects))
+        self._store_then_send(sender, Promise(vote.view, vote.promised, vote.accepted, suspects))
 
     def on_accept(self, sender: Origin, accept: Accept) -> None:
         if accept.ballot < self._vote.promised:
@@ -42,11 +51,11 @@ class Acceptor:
         evicted = self._evicted_by(accept.proposal)
         for name in evicted:
             self._leases.withhold(name)
-        # Not yet is no refusal: the proposer asks again, and by then the leases have run out.
+        # While a lease may still run, stay silent. The proposer retries until it has run out.
         if all(map(self._leases.has_lapsed, evicted)):
             self._vote.promised = accept.ballot
-            self._vote.accepted = (accept.ballot, accept.proposal)
-            self._answer(sender, Accepted(self._vote.view, accept.ballot))
+            self._vote.accepted = AcceptedProposal(accept.ballot, accept.proposal)
+            self._store_then_send(sender, Accepted(self._vote.view, accept.ballot))
 
     def _evicted_by(self, proposal: View) -> list[str]:
         left = {gone.member for gone in proposal.departed if not gone.lost}
@@ -56,7 +65,7 @@ class Acceptor:
             if not proposal.has(member.name, member.incarnation) and member not in left
         ]
 
-    def _answer(self, sender: Origin, message: Message) -> None:
+    def _store_then_send(self, sender: Origin, message: Message) -> None:
         self._effects.write(
             [(disk.VOTE, msgpack.encode(self._vote))],
             then=lambda: self._effects.send(sender.address, message),
@@ -64,7 +73,7 @@ class Acceptor:
 
 
 class Proposer:
-    """`propose` is given the members that a quorum suspects, and may decline to propose."""
+    """`propose` gets the members that a quorum suspects, and returns the next view or None."""
 
     def __init__(
         self, effects: Effects, view: View, propose: Callable[[set[str]], View | None]
@@ -81,14 +90,14 @@ class Proposer:
     def begin(self) -> None:
         me = self._effects.me
         self._round += 1
-        self._ballot = (self._round, me.name, me.incarnation)
+        self._ballot = Ballot(self._round, me.name, me.incarnation)
         self._promises = {}
         self._proposal = None
         self._acceptors = set()
         self._broadcast(Prepare(self._view.number, self._ballot))
 
     def on_promise(self, voter: str, promise: Promise) -> None:
-        self._round = max(self._round, promise.ballot[0])
+        self._round = max(self._round, promise.ballot.round)
         if promise.ballot != self._ballot or self._proposal is not None:
             return
         self._promises[voter] = promise
@@ -99,12 +108,14 @@ class Proposer:
 
     def _choose(self) -> View | None:
         if earlier := [p.accepted for p in self._promises.values() if p.accepted is not None]:
-            return max(earlier, key=lambda accepted: accepted[0])[1]
-        accusers: dict[str, list[str]] = {}
+            return max(earlier, key=lambda accepted: accepted.ballot).proposal
+        suspected_by: dict[str, list[str]] = {}
         for voter, promise in self._promises.items():
             for name in promise.suspects:
-                accusers.setdefault(name, []).append(voter)
-        return self._propose({name for name, by in accusers.items() if self._view.is_quorum(by)})
+                suspected_by.setdefault(name, []).append(voter)
+        return self._propose(
+            {name for name, by in suspected_by.items() if self._view.is_quorum(by)}
+        )
 
     def on_accepted(self, voter: str, accepted: Accepted) -> View | None:
         """The next view, if this vote decides it."""

@@ -10,13 +10,13 @@ PARTITIONS = 128
 
 
 @dataclass
-class Changes:
+class ViewChanges:
     lost: set[str] = field(default_factory=set)
     left: set[str] = field(default_factory=set)
     draining: set[str] = field(default_factory=set)
     joining: list[Member] = field(default_factory=list)
     caught_up: set[tuple[int, str]] = field(default_factory=set)
-    """Learners, with their partition, that acknowledge every write of the view."""
+    """The partition and name of each learner that has a whole copy and gets every new write."""
 
     def __bool__(self) -> bool:
         return bool(self.lost or self.left or self.draining or self.joining or self.caught_up)
@@ -29,8 +29,8 @@ def first_view(
     copies: int = 2,
     voters: int = VOTERS,
 ) -> View:
-    """The view that a new table starts from. Every founder must be given the same one."""
-    placed = tuple(_ideal(members, partition, copies) for partition in range(partitions))
+    """The view that a new table starts from. Every member must be given the same one."""
+    placed = tuple(_ideal_copies(members, partition, copies) for partition in range(partitions))
     return View(
         1,
         tuple(members),
@@ -38,12 +38,12 @@ def first_view(
         ((),) * partitions,
         copies,
         (),
-        _council(members, (), voters),
+        _choose_voters(members, (), voters),
         voters,
     )
 
 
-def next_view(view: View, changes: Changes) -> View:
+def next_view(view: View, changes: ViewChanges) -> View:
     gone = changes.lost | changes.left
     departures = tuple(Departure(m, m.name in changes.lost) for m in view.members if m.name in gone)
     members = view.members_after(departures, changes.draining, changes.joining)
@@ -56,21 +56,23 @@ def next_view(view: View, changes: Changes) -> View:
             tuple(changes.joining),
             tuple(copies for copies, _ in placed),
             tuple(learners for _, learners in placed),
-            _council(members, view.voters, view.wanted_voters),
+            _choose_voters(members, view.voters, view.wanted_voters),
         )
     )
 
 
-def _council(members: Sequence[Member], sitting: Collection[str], size: int) -> tuple[str, ...]:
-    """Sitting voters stay. New ones are scattered, as neighbours by name share a rack."""
+def _choose_voters(
+    members: Sequence[Member], current: Collection[str], size: int
+) -> tuple[str, ...]:
+    """Current voters stay. New ones are picked by hash, as neighbours by name share a rack."""
     if len(members) <= size:
         return ()
-    staying = [member.name for member in members if member.name in sitting]
-    return tuple(dict.fromkeys([*staying, *_ideal(members, -1, len(members))]))[:size]
+    staying = [member.name for member in members if member.name in current]
+    return tuple(dict.fromkeys([*staying, *_ideal_copies(members, -1, len(members))]))[:size]
 
 
 def _place(
-    view: View, partition: int, members: Sequence[Member], names: set[str], changes: Changes
+    view: View, partition: int, members: Sequence[Member], names: set[str], changes: ViewChanges
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """One partition's next copies and learners."""
     learned = [name for name in view.learners[partition] if (partition, name) in changes.caught_up]
@@ -78,20 +80,20 @@ def _place(
     present = tuple(name for name in in_sync if name in names)
     if not present:
         return in_sync, ()
-    ideal = _ideal(members, partition, view.wanted_copies)
+    ideal = _ideal_copies(members, partition, view.wanted_copies)
     learners = tuple(name for name in ideal if name not in present)
-    # An old copy is let go only once every ideal holder is in sync.
+    # An old copy is dropped only once every ideal copy is in sync.
     return (present, learners) if learners else (ideal, ())
 
 
-def _ideal(members: Sequence[Member], partition: int, copies: int) -> tuple[str, ...]:
-    """Rendezvous hashing, so that a join or a loss moves only that member's share."""
+def _ideal_copies(members: Sequence[Member], partition: int, copies: int) -> tuple[str, ...]:
+    """Rendezvous hashing, so that a join or a loss moves only that member's partitions."""
 
     def score(member: Member) -> bytes:
         return hashlib.blake2b(f"{partition}/{member.name}".encode(), digest_size=8).digest()
 
-    ranked = sorted([m for m in members if not m.draining] or members, key=score)
+    by_score = sorted([m for m in members if not m.draining] or members, key=score)
     best_of_host: dict[str, str] = {}
-    for member in ranked:
+    for member in by_score:
         best_of_host.setdefault(member.host, member.name)
-    return tuple(dict.fromkeys([*best_of_host.values(), *(m.name for m in ranked)]))[:copies]
+    return tuple(dict.fromkeys([*best_of_host.values(), *(m.name for m in by_score)]))[:copies]

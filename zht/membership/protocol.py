@@ -1,8 +1,8 @@
 """Keeps this node in the current view, and moves the cluster on to the next.
 
 Every node pings every voter, of which there are a few however large the cluster. Pings renew
-leases, and carry what each node wants changed, so any voter can act as coordinator; the first one
-that is answering does. Two coordinators at once cost time, never safety.
+leases, and carry what each node wants changed, so any voter can propose the next view; the first
+voter that is answering does. Two proposers at once cost time, never safety.
 """
 
 import math
@@ -16,7 +16,7 @@ from zht import disk
 from zht.effects import Effects
 from zht.membership.leases import Leases
 from zht.membership.paxos import Acceptor, Proposer, Vote
-from zht.membership.placement import Changes, next_view
+from zht.membership.placement import ViewChanges, next_view
 from zht.messages import (
     Accept,
     Accepted,
@@ -40,7 +40,7 @@ class Membership:
     def __init__(
         self,
         effects: Effects,
-        store: disk.Reader,
+        store: disk.StoreReader,
         me: Member,
         view: View,
         on_view: Callable[[View], None],
@@ -90,19 +90,19 @@ class Membership:
             self._on_view(view)
             self._ping()
 
-    def on_decided_step(self, stepped: DecidedStep) -> None:
+    def on_decided_step(self, decided: DecidedStep) -> None:
         if (
-            stepped.view == self.view.number + 1
-            and len(stepped.step.copies) == self.view.partitions
+            decided.view == self.view.number + 1
+            and len(decided.step.copies) == self.view.partitions
         ):
             try:
-                view = self.view.after(stepped.step)
+                view = self.view.after(decided.step)
             except ValueError:
-                return  # It is malformed.
+                return  # The step is malformed.
             self.install(view)
 
-    def news(self, known: int) -> Decided | DecidedStep:
-        """The view, for a node that has the one with this number."""
+    def view_update(self, known: int) -> Decided | DecidedStep:
+        """The message that brings the current view to a node whose view has the number `known`."""
         if known == self.view.number - 1 and (step := self._last_step()):
             return DecidedStep(self.view.number, step)
         return Decided(self.view.number, self.view)
@@ -114,9 +114,10 @@ class Membership:
         self._proposer = Proposer(self._effects, view, self._propose)
         self._entered_at = self._effects.clock.now
         self._proposed_at = -math.inf
-        self._patience_s = self._effects.timing.ping_s / 2
+        self._retry_s = self._effects.timing.ping_s / 2
         self._caught_up: set[tuple[int, str]] = set()
-        self._wishes: dict[str, Ping] = {}
+        self._change_requests: dict[str, Ping] = {}
+        """Each member's latest Ping that asked something of the next view."""
         self._joining: dict[str, Member] = {}
         self._answered: set[str] = set()
 
@@ -124,7 +125,7 @@ class Membership:
         self._ticker.set(self._effects.timing.ping_s)
         self.leases.on_tick()
         self._ping()
-        self._coordinate()
+        self._start_round_if_due()
         view = self.view
         if view.council and not any(map(self.leases.is_answering, view.council)):
             # All the voters that we know of may have been replaced.
@@ -148,7 +149,7 @@ class Membership:
     def on_ping(self, sender: Origin, ping: Ping) -> None:
         if self.view.has(sender.name, sender.incarnation):
             if ping.hears:
-                self.leases.on_hearing(sender.name)
+                self.leases.on_reachable(sender.name)
             # Once we have accepted the next view it may be decided, by voters who would know
             # nothing of our grants.
             is_granted = self.leases.grant(sender.name) and not self._acceptor.has_accepted
@@ -160,11 +161,11 @@ class Membership:
             known = self._joining.get(sender.name) or self.view.by_name.get(sender.name)
             if known is None or known.incarnation < ping.joining.incarnation:
                 self._joining[sender.name] = ping.joining
-        wishes = ping.stage != "up" or ping.caught_up or ping.undecided
-        if wishes and sender.name in self.view.by_name:
-            self._wishes[sender.name] = ping
-        if wishes or ping.joining is not None:
-            self._coordinate()
+        wants_change = ping.stage != "up" or ping.caught_up or ping.undecided
+        if wants_change and sender.name in self.view.by_name:
+            self._change_requests[sender.name] = ping
+        if wants_change or ping.joining is not None:
+            self._start_round_if_due()
 
     def on_pong(self, sender: Origin, pong: Pong) -> None:
         if sender.name in self.view.by_name:
@@ -177,15 +178,17 @@ class Membership:
         match message:
             case Prepare():
                 self._acceptor.on_prepare(sender, message)
-            case Accept() if self._may_follow(message.proposal):
+            case Accept() if self._can_be_next(message.proposal):
                 self._acceptor.on_accept(sender, message)
-            case Promise() if message.accepted is None or self._may_follow(message.accepted[1]):
+            case Promise() if message.accepted is None or self._can_be_next(
+                message.accepted.proposal
+            ):
                 self._proposer.on_promise(sender.name, message)
             case Accepted():
                 if decided := self._proposer.on_accepted(sender.name, message):
                     self._announce(decided)
 
-    def _may_follow(self, view: View) -> bool:
+    def _can_be_next(self, view: View) -> bool:
         return (view.number, view.partitions) == (self.view.number + 1, self.view.partitions)
 
     def _announce(self, decided: View) -> None:
@@ -197,19 +200,20 @@ class Membership:
                 self._effects.send(member.address, whole)
         self.install(decided)
 
-    def _coordinate(self) -> None:
+    def _start_round_if_due(self) -> None:
         now = self._effects.clock.now
         first = next((name for name in self.view.voters if self.leases.is_answering(name)), None)
-        if first != self._me.name or now - self._proposed_at < self._patience_s:
+        if first != self._me.name or now - self._proposed_at < self._retry_s:
             return
         if self._changes(set(self.leases.suspects())) or self._is_undecided():
             self._proposed_at = now
-            # A slow disk must get to finish a round; a withheld lease must stay withheld.
-            self._patience_s = min(1.25 * self._patience_s, 1.5 * self._effects.timing.ping_s)
+            # Back off so that slow disks can finish a round, but retry while leases are withheld.
+            self._retry_s = min(1.25 * self._retry_s, 1.5 * self._effects.timing.ping_s)
             self._proposer.begin()
 
     def _is_undecided(self) -> bool:
-        return any(ping.undecided for ping in self._wishes.values())
+        """Some voter has accepted a proposal, and grants no leases until a view is decided."""
+        return any(ping.undecided for ping in self._change_requests.values())
 
     def _propose(self, lost: set[str]) -> View | None:
         changes = self._changes(lost & self.view.by_name.keys())
@@ -218,15 +222,15 @@ class Membership:
             return next_view(self.view, changes)
         return None
 
-    def _changes(self, lost: set[str]) -> Changes:
+    def _changes(self, lost: set[str]) -> ViewChanges:
         view = self.view
-        changes = Changes(lost=lost)
+        changes = ViewChanges(lost=lost)
         changes.joining = [
             member
             for name, member in self._joining.items()
             if name in lost or name not in view.by_name
         ]
-        for name, ping in self._wishes.items():
+        for name, ping in self._change_requests.items():
             changes.caught_up.update(ping.caught_up)
             if ping.stage == "up" or name in lost:
                 continue
@@ -235,7 +239,7 @@ class Membership:
             elif ping.stage == "drained" and not any(name in names for names in view.copies):
                 changes.left.add(name)
         # A new view restarts unfinished transfers, so stragglers get some time.
-        patient = self._effects.clock.now - self._entered_at < 2 * self._effects.timing.lease_s
-        if patient and not lost and len(changes.caught_up) < sum(map(len, view.learners)):
+        is_early = self._effects.clock.now - self._entered_at < 2 * self._effects.timing.lease_s
+        if is_early and not lost and len(changes.caught_up) < sum(map(len, view.learners)):
             changes.caught_up.clear()
         return changes

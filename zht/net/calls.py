@@ -15,7 +15,7 @@ Target = int | str
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenCall:
     target: Target
     service: int
     body: bytes
@@ -27,13 +27,14 @@ class _Open:
 
 class Caller:
     def __init__(self, effects: Effects, view: View | None, seeds: Sequence[str] = ()) -> None:
-        """Without a view, it asks `seeds` for one."""
+        """`seeds` are the addresses to ask for a view, if `view` is None."""
         self._effects = effects
         self.view = view
         self._seeds = seeds
         self._ids = itertools.count(1)
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenCall] = {}
         self._open_once: dict[Target, dict[int, None]] = {}
+        """For each target, the ids of the unanswered once-only requests, in order."""
         self._resender = effects.clock.timer(self._resend)
 
     def call(
@@ -57,7 +58,7 @@ class Caller:
             earlier[request_id] = None
             floor = next(iter(earlier))
         deadline = self._effects.clock.now + timeout_s
-        call = self._open[request_id] = _Open(target, service, body, floor, deadline, on_answer)
+        call = self._open[request_id] = _OpenCall(target, service, body, floor, deadline, on_answer)
         self._send(request_id, call, resent=False)
         self._resender.set_within(min(timeout_s, self._effects.timing.resend_s))
 
@@ -87,7 +88,7 @@ class Caller:
         for request_id in list(self._open):
             self._finish(request_id, Unreachable(reason))
 
-    def _send(self, request_id: int, call: _Open, *, resent: bool) -> None:
+    def _send(self, request_id: int, call: _OpenCall, *, resent: bool) -> None:
         call.sent_at = self._effects.clock.now
         if self.view is None:
             return
@@ -113,9 +114,9 @@ class Caller:
         overdue = False
         for request_id, call in list(self._open.items()):
             if call.deadline <= now:
-                kind = "node" if isinstance(call.target, str) else "partition"
+                noun = "node" if isinstance(call.target, str) else "partition"
                 self._finish(
-                    request_id, Unreachable(f"{kind} {call.target} did not answer in time")
+                    request_id, Unreachable(f"{noun} {call.target} did not answer in time")
                 )
             elif now - call.sent_at >= 0.75 * resend_s:
                 self._send(request_id, call, resent=True)

@@ -8,14 +8,14 @@ from typing import Any
 
 from zht.effects import Machine, Output
 from zht.keys import Key
-from zht.messages import Message, Origin
+from zht.messages import CLIENT_INCARNATION, Message, Origin
 from zht.net import wire
 from zht.net.transport import Transport, is_address
 from zht.view import View
 
 IDLE_S = 30.0
-"""A connection that has been unused for once to twice this long is closed."""
-_MAX_STRANGERS = 64
+"""How often the connections that were unused since the previous check are closed."""
+_MAX_NON_MEMBERS = 64
 
 
 def now() -> float:
@@ -39,7 +39,7 @@ class Shell:
         self.machine: Machine[Any] | None = None
         self.failure: asyncio.Future[None] = self._loop.create_future()
         """Gets the exception that stopped the machine."""
-        self._woke_at = self._tidied_at = now()
+        self._woke_at = self._pruned_at = now()
         self._turn: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -90,8 +90,8 @@ class Shell:
             self.failure.set_result(None)
 
     def follow(self, view: View) -> None:
-        """Hang up on those outside the view when it changes, and when they grow too many."""
-        is_crowded = self.transport.connections > len(view.members) + _MAX_STRANGERS
+        """Close the connections to non-members when the view changes, or there are too many."""
+        is_crowded = self.transport.connections > len(view.members) + _MAX_NON_MEMBERS
         if view is not self._followed or is_crowded:
             self._followed = view
             self.transport.keep_only({member.address for member in view.members})
@@ -107,7 +107,7 @@ class Shell:
             return
         sender, messages = found
         if not is_address(sender.address):
-            sender = Origin(sender.name, 0, route)
+            sender = Origin(sender.name, CLIENT_INCARNATION, route)
 
         def deliver() -> None:
             for message in messages:
@@ -121,8 +121,8 @@ class Shell:
             return
         try:
             self._perform(machine.settle())
-            if self._woke_at - self._tidied_at > IDLE_S:
-                self._tidied_at = self._woke_at
+            if self._woke_at - self._pruned_at > IDLE_S:
+                self._pruned_at = self._woke_at
                 self.transport.drop_unused()
             self._set_timer(machine.effects.clock.next_due())
         except Exception as error:

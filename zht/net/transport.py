@@ -26,7 +26,7 @@ _NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
 def is_address(text: str) -> bool:
-    """Whether it can be connected to. ZeroMQ would wrap a port that is too large to another."""
+    """Whether `text` is a TCP address. ZeroMQ would wrap too large a port round to another."""
     found = _match_address(text)
     return found is not None and 0 < int(found[1]) <= _MAX_PORT
 
@@ -46,7 +46,7 @@ class Transport:
         self._handlers: dict[_Socket, Callable[[list[bytes]], None]] = {}
 
     def listen(self, host: str, port: int) -> str:
-        """Accept holders of the key, and return the address. Port 0 picks a free one."""
+        """Accept peers that have the key, and return the address. Port 0 picks a free one."""
         if not 0 <= port <= _MAX_PORT:
             raise ValueError(f"a port is at most {_MAX_PORT}, and not negative: {port}")
         # With no authenticator, CURVE would encrypt but admit anyone.
@@ -69,7 +69,7 @@ class Transport:
 
     @property
     def connections(self) -> int:
-        """How many addresses it has connected to."""
+        """The number of outgoing connections."""
         return len(self._dealers)
 
     def send(self, address: str, frame: bytes) -> None:
@@ -110,8 +110,8 @@ class Transport:
         self._router = None
         self._context.term()
 
-    def _socket(self, kind: int) -> _Socket:
-        socket = self._context.socket(kind)
+    def _socket(self, socket_type: int) -> _Socket:
+        socket = self._context.socket(socket_type)
         socket.curve_secretkey, socket.curve_publickey = self._secret, self._public
         socket.maxmsgsize = MAX_FRAME_BYTES
         socket.sndhwm = socket.rcvhwm = _QUEUED_FRAMES

@@ -6,18 +6,18 @@ from zht.messages import GetPosition, Origin, PositionReply, Replicate, Replicat
 
 
 class Backups:
-    """Serves one view. Its sequence numbers mean nothing in another."""
+    """This node's backup copies during one view. Sequence numbers start again in each view."""
 
-    def __init__(self, effects: Effects, store: disk.Reader) -> None:
+    def __init__(self, effects: Effects, store: disk.StoreReader) -> None:
         self._effects = effects
         self._store = store
         self._received: dict[int, int] = {}
 
-    def on_get_position(self, primary: Origin, survey: GetPosition) -> None:
+    def on_get_position(self, primary: Origin, query: GetPosition) -> None:
         def answer() -> None:
-            position = disk.read_position(self._store, survey.partition)
+            position = disk.read_position(self._store, query.partition)
             self._effects.send(
-                primary.address, PositionReply(survey.view, survey.partition, position)
+                primary.address, PositionReply(query.view, query.partition, position)
             )
 
         self._effects.write([], then=answer)

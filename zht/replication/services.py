@@ -1,4 +1,4 @@
-"""Runs services on one partition's primary: answers, parked calls, and effect-once requests."""
+"""Runs services on one partition's primary: answers, long polls, and once-only requests."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,21 +11,23 @@ from zht.messages import Origin, Reply, Request
 from zht.replication.primary import Primary
 from zht.service import Call, Early, Partition, Service, Wait
 
-SESSIONS = 0
-"""The service number under which callers' sessions are stored."""
-SESSION_S = 3600.0
-"""A session is forgotten after this much disuse, far beyond the life of any request."""
-MAX_PARKED = 1 << 14
+DEDUP_SERVICE = 0
+"""The service number under which each caller's DedupRecord is stored."""
+DEDUP_EXPIRY_S = 3600.0
+"""A DedupRecord is removed after this much disuse, far beyond the life of any request."""
+MAX_LONG_POLLS = 1 << 14
 
 
 class DedupRecord(Struct, array_like=True):
-    """One caller's effect-once requests: all below `floor` are over, and these were answered."""
+    """What keeps one caller's once-only requests from taking effect twice."""
 
     floor: int = 0
+    """The caller no longer waits for any request with a lower id."""
     answers: dict[int, bytes] = {}
+    """The answer to each request from `floor` on that has taken effect, by id."""
 
 
-class _Parked(NamedTuple):
+class _LongPoll(NamedTuple):
     sender: Origin
     request: Request
     since: float
@@ -43,13 +45,13 @@ class ServiceHost:
             number: (service, Partition(primary, number, self._wake))
             for number, service in services.items()
         }
-        self._sessions = Partition(primary, SESSIONS, self._wake)
-        self._used_at = {key: effects.clock.now for key, _ in self._sessions.scan()}
-        self._parked: dict[tuple[int, bytes], dict[tuple[Origin, int], _Parked]] = {}
-        self._parked_count = 0
-        self._woken: list[_Parked] = []
+        self._dedup_records = Partition(primary, DEDUP_SERVICE, self._wake)
+        self._used_at = {key: effects.clock.now for key, _ in self._dedup_records.scan()}
+        self._long_polls: dict[tuple[int, bytes], dict[tuple[Origin, int], _LongPoll]] = {}
+        self._long_poll_count = 0
+        self._woken: list[_LongPoll] = []
         self._sweeper = effects.clock.timer(self._sweep)
-        self._sweeper.set(SESSION_S)
+        self._sweeper.set(DEDUP_EXPIRY_S)
 
     def open(self) -> None:
         for service, partition in self._services.values():
@@ -61,11 +63,11 @@ class ServiceHost:
         for service, partition in self._services.values():
             service.on_loss(partition)
 
-    def seal(self) -> None:
+    def flush(self) -> None:
         while self._woken:
             sender, request, _ = self._woken.pop()
             self.on_request(sender, request)
-        self.primary.seal()
+        self.primary.flush()
 
     def on_request(self, sender: Origin, request: Request) -> None:
         if self.primary.is_full:
@@ -79,7 +81,7 @@ class ServiceHost:
             self._send_after_commit(sender, _reply(sender, request, b"", str(refusal)))
             return
         if isinstance(answer, Wait):
-            self._park(answer.topic, sender, request)
+            self._add_long_poll(answer.topic, sender, request)
         elif isinstance(answer, Early):
             self._effects.send(sender.address, _reply(sender, request, answer.body))
         else:
@@ -93,49 +95,50 @@ class ServiceHost:
 
     def _handle_once(self, sender: Origin, request: Request, floor: int) -> bytes | Wait | Early:
         key = msgpack.encode((sender.name, sender.incarnation))
-        stored = self._sessions.get(key)
-        session = DedupRecord() if stored is None else msgpack.decode(stored, type=DedupRecord)
-        if request.id < session.floor:
+        stored = self._dedup_records.get(key)
+        record = DedupRecord() if stored is None else msgpack.decode(stored, type=DedupRecord)
+        if request.id < record.floor:
             raise Refused("the caller has moved on")
-        if request.id in session.answers:
-            return session.answers[request.id]
+        if request.id in record.answers:
+            return record.answers[request.id]
         answer = self._handle(sender, request)
         if isinstance(answer, bytes):
-            session.floor = max(session.floor, floor)
-            session.answers = {n: kept for n, kept in session.answers.items() if n >= session.floor}
-            session.answers[request.id] = answer
-            self._sessions.put(key, msgpack.encode(session))
+            record.floor = max(record.floor, floor)
+            record.answers = {n: kept for n, kept in record.answers.items() if n >= record.floor}
+            record.answers[request.id] = answer
+            self._dedup_records.put(key, msgpack.encode(record))
             self._used_at[key] = self._effects.clock.now
         return answer
 
     def _send_after_commit(self, sender: Origin, reply: Reply) -> None:
         self.primary.after_commit(lambda: self._effects.send(sender.address, reply))
 
-    def _park(self, topic: bytes, sender: Origin, request: Request) -> None:
-        """A call that finds no room is merely slower: it is handled again at each resend."""
-        if self._parked_count < MAX_PARKED:
-            calls = self._parked.setdefault((request.service, topic), {})
-            self._parked_count += (sender, request.id) not in calls
-            calls[sender, request.id] = _Parked(sender, request, self._effects.clock.now)
+    def _add_long_poll(self, topic: bytes, sender: Origin, request: Request) -> None:
+        """A long poll beyond the limit is merely slower: it is handled again at each resend."""
+        if self._long_poll_count < MAX_LONG_POLLS:
+            calls = self._long_polls.setdefault((request.service, topic), {})
+            self._long_poll_count += (sender, request.id) not in calls
+            calls[sender, request.id] = _LongPoll(sender, request, self._effects.clock.now)
             self._sweeper.set_within(3 * self._effects.timing.resend_s)
 
     def _wake(self, service: int, topic: bytes) -> None:
-        if calls := self._parked.pop((service, topic), None):
-            self._parked_count -= len(calls)
+        if calls := self._long_polls.pop((service, topic), None):
+            self._long_poll_count -= len(calls)
             self._woken += calls.values()
             self.primary.after_commit(lambda: None)
 
     def _sweep(self) -> None:
-        """Forget the calls that are no longer resent, and the sessions no longer used."""
+        """Forget the long polls that are no longer resent, and the DedupRecords no longer used."""
         now = self._effects.clock.now
-        patience_s = 3 * self._effects.timing.resend_s
-        self._parked = {
+        expiry_s = 3 * self._effects.timing.resend_s
+        self._long_polls = {
             topic: live
-            for topic, calls in self._parked.items()
-            if (live := {k: call for k, call in calls.items() if now - call.since < patience_s})
+            for topic, calls in self._long_polls.items()
+            if (live := {k: call for k, call in calls.items() if now - call.since < expiry_s})
         }
-        self._parked_count = sum(map(len, self._parked.values()))
-        for key in [key for key, used_at in self._used_at.items() if now - used_at >= SESSION_S]:
+        self._long_poll_count = sum(map(len, self._long_polls.values()))
+        expired = [key for key, used_at in self._used_at.items() if now - used_at >= DEDUP_EXPIRY_S]
+        for key in expired:
             del self._used_at[key]
-            self._sessions.remove(key)
-        self._sweeper.set(patience_s if self._parked else SESSION_S)
+            self._dedup_records.remove(key)
+        self._sweeper.set(expiry_s if self._long_polls else DEDUP_EXPIRY_S)

@@ -1,4 +1,4 @@
-"""Reads a stopped table from the stores that it left, and seeds the stores of its successor."""
+"""Reads a stopped table from the stores that it left, and seeds the stores of the next table."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -6,11 +6,11 @@ from zht import disk
 from zht.view import View
 
 
-def best_copies(view: View, partition: int, stores: Mapping[str, disk.Reader]) -> list[str]:
+def best_copies(view: View, partition: int, stores: Mapping[str, disk.StoreReader]) -> list[str]:
     """The partition's in-sync copies among `stores`, by the last view.
 
-    Each has every acknowledged write, unless its disk silently lost the last few, so the one that
-    got furthest comes first.
+    Each copy has every acknowledged write, unless its disk silently lost the last few, so the
+    copy with the latest position comes first.
     """
     reached = {}
     for name in view.copies[partition]:

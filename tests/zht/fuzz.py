@@ -24,7 +24,7 @@ NOT_ADDRESSES = [
 ]
 
 
-class Nonsense:
+class MessageFuzzer:
     """Draws often from what the table really has, so that messages get past the first checks."""
 
     def __init__(self, seed, view, addresses):
@@ -32,13 +32,13 @@ class Nonsense:
         self.view = view
         self._names = [*view.by_name, *view.by_name, "", "stranger", "\0"]
         self._addresses = [*addresses, *NOT_ADDRESSES]
-        self._kinds = [inspect.type_info(kind) for kind in get_args(Message)]
+        self._message_types = [inspect.type_info(info) for info in get_args(Message)]
 
     def message(self):
-        message = self._draw(self.random.choice(self._kinds))
+        message = self._draw(self.random.choice(self._message_types))
         return replace(message, view=self.view.number) if self._usually() else message
 
-    def stranger(self):
+    def non_member(self):
         name = self.random.choice(["", "stranger", "\0", "x" * 100_000])
         return Origin(name, self._number(), self.random.choice(self._addresses))
 
@@ -68,23 +68,23 @@ class Nonsense:
             departed=(Departure(self._member(), self._usually()),),
         )
 
-    def _draw(self, kind):
+    def _draw(self, info):
         choice = self.random.choice
-        match kind:
-            case inspect.StructType() if kind.cls is View:
+        match info:
+            case inspect.StructType() if info.cls is View:
                 return self._view()
-            case inspect.StructType() if kind.cls is Member:
+            case inspect.StructType() if info.cls is Member:
                 return self._member()
-            case inspect.StructType():
-                return kind.cls(*(self._draw(field.type) for field in kind.fields))
+            case inspect.StructType() | inspect.NamedTupleType():
+                return info.cls(*(self._draw(field.type) for field in info.fields))
             case inspect.UnionType():
-                return self._draw(choice(kind.types))
+                return self._draw(choice(info.types))
             case inspect.TupleType():
-                return tuple(map(self._draw, kind.item_types))
+                return tuple(map(self._draw, info.item_types))
             case inspect.VarTupleType() | inspect.ListType():
-                return [self._draw(kind.item_type) for _ in range(self.random.randrange(3))]
+                return [self._draw(info.item_type) for _ in range(self.random.randrange(3))]
             case inspect.LiteralType():
-                return choice(kind.values)
+                return choice(info.values)
             case inspect.IntType():
                 return self._number()
             case inspect.FloatType():
@@ -97,4 +97,4 @@ class Nonsense:
                 return choice([False, True])
             case inspect.NoneType():
                 return None
-        raise NotImplementedError(kind)
+        raise NotImplementedError(info)

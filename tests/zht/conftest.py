@@ -4,10 +4,28 @@ import pytest
 
 from tests.zht.servers import Servers
 
+pytest.register_assert_rewrite("tests.zht.scripted")
+
+
+@pytest.fixture
+def script():
+    """Makes a `ScriptedCluster`, and checks at the end that the test asserted all its output."""
+    from tests.zht.scripted import ScriptedCluster
+
+    clusters = []
+
+    def make(first_view, scripted):
+        clusters.append(ScriptedCluster(first_view, scripted))
+        return clusters[-1]
+
+    yield make
+    for cluster in clusters:
+        cluster.is_silent()
+
 
 @pytest.fixture
 def servers(tmp_path):
-    """None is running yet."""
+    """A `Servers` in which no server is running yet."""
     with closing(Servers(tmp_path)) as made:
         yield made
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import matrix
 from bench.harness import RUNS, Cluster, real_cores, report, save_plot, up
 from bench.peers import measure, round_trip_s, timed
-from matrix.report.charts import Box, Lane, timeline
+from matrix.report.charts import Band, Box, timeline
 
 SPAWNS = 10_000
 
@@ -59,7 +59,7 @@ def draw(rates: dict[str, float], tasks: int) -> None:
         Box(row, 0, tasks / rates[name], tone=0 if name == "MATRIX" else "muted")
         for row, name in enumerate(names)
     ]
-    save_plot("performance.svg", timeline(list(map(Lane, names)), boxes, boxes[-1].end))
+    save_plot("performance.svg", timeline(list(map(Band, names)), boxes, boxes[-1].end))
 
 
 def _bare_rate(tasks: int, processes: int) -> float:

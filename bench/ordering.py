@@ -15,9 +15,9 @@ from matrix.model.command import Command
 from matrix.model.job import Distribution, JobSpec, Order
 from matrix.planning.ordering import largest_first, start_orders_of
 from matrix.report.advice import longest_first
-from matrix.report.attempts import Attempt
+from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
-from matrix.report.charts import Box, Lane, timeline
+from matrix.report.charts import Band, Box, timeline
 from matrix.simulation.fabric.fault_free import FaultFreeRun, lease_for
 from matrix.simulation.fabric.launcher import Process
 
@@ -87,7 +87,7 @@ def simulate(files: Files, run: Run) -> Balance:
     attempts = []
 
     def on_ended(process: Process, ended: float) -> None:
-        attempts.append(Attempt(0, (process.node,), (1,), process.started, ended))
+        attempts.append(TimedAttempt(0, (process.node,), (1,), process.started, ended))
 
     lease_s = lease_for(longest_first(files.seconds, nodes * cores))
     rehearsal = FaultFreeRun(
@@ -127,22 +127,22 @@ def _table(title: str, files: Files, runs: list[Run]) -> dict[Run, Balance]:
     found = {}
     with ProcessPoolExecutor(real_cores()) as pool:
         for run, one in zip(runs, pool.map(simulate, itertools.repeat(files), runs), strict=True):
-            times = (f"{each:,.0f}" for each in (one.seconds, *(one.worker_time or ())))
+            times = (f"{each:,.0f}" for each in (one.seconds, *(one.lane_time or ())))
             print(f"| {' | '.join([*map(str, run), *times])} |", flush=True)
             found[run] = one
     return found
 
 
 def _draw(found: dict[Run, Balance]) -> None:
-    lanes, boxes = [], []
+    bands, boxes = [], []
     for row, (run, balance) in enumerate(sorted(found.items(), key=lambda pair: pair[1].seconds)):
-        times = balance.worker_time
+        times = balance.lane_time
         assert times is not None
-        lanes.append(Lane(f"{run.order}, {run.distribution}"))
+        bands.append(Band(f"{run.order}, {run.distribution}"))
         boxes.append(Box(row, 0, times.minimum))
         boxes.append(Box(row, times.minimum, times.maximum, tone=1))
     chart = timeline(
-        lanes,
+        bands,
         boxes,
         max(box.end for box in boxes),
         marks=[(times.mean, "mean worker time")],

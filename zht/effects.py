@@ -76,7 +76,7 @@ class Effects:
             then()
 
 
-class Machine(Protocol[Output]):
+class StateMachine(Protocol[Output]):
     """What a shell drives: any number of events, then `settle`, which returns what to do."""
 
     effects: Effects

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from novht import Store
 from zht import disk
-from zht.effects import Effects, Machine, Output, Timing
+from zht.effects import Effects, Output, StateMachine, Timing
 from zht.keys import Key
 from zht.net.shell import Shell, now
 from zht.replica import Ready, Replica
@@ -86,7 +86,10 @@ class Engine:
         return Replica(self.member, self._store, view, now(), Random(), self._timing)
 
     async def run(
-        self, machine: Machine[Output], start: Callable[[], None], perform: Callable[[Output], None]
+        self,
+        machine: StateMachine[Output],
+        start: Callable[[], None],
+        perform: Callable[[Output], None],
     ) -> None:
         """Drive one incarnation until a view leaves it out, or until `halt`.
 

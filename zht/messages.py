@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from zht.view import Member, Step, View
+from zht.view import Member, View, ViewStep
 
 WIRE = 1
 MAX_BODY_BYTES = 16 << 20
@@ -16,7 +16,7 @@ MAX_BODY_BYTES = 16 << 20
 
 Change = tuple[bytes, bytes | None]
 """A key and its new value; None removes it."""
-Stage = Literal["up", "draining", "drained"]
+DrainStage = Literal["up", "draining", "drained"]
 """How far a member has got in leaving the cluster."""
 CLIENT_INCARNATION = 0
 """The incarnation of every client. A member's incarnations count from 1."""
@@ -56,7 +56,7 @@ class Ping(_Message, frozen=True, tag="Ping"):
     asked: float
     """When the sender asked, by its own clock. Nobody else interprets this time."""
     joining: Member | None = None
-    stage: Stage = "up"
+    stage: DrainStage = "up"
     caught_up: tuple[tuple[int, str], ...] = ()
     """The partition and name of each learner to which the sender has sent a whole copy."""
     undecided: bool = False
@@ -81,7 +81,7 @@ class Decided(_Message, frozen=True, tag="Decided"):
 class DecidedStep(_Message, frozen=True, tag="Stepped"):
     """A short form of `Decided`, for a member that has the previous view."""
 
-    step: Step
+    step: ViewStep
 
 
 class Prepare(_Message, frozen=True, tag="Prepare"):

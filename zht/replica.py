@@ -37,7 +37,7 @@ from zht.net.calls import Caller
 from zht.net.links import Links
 from zht.replication.backup import Backups
 from zht.replication.primary import Primary
-from zht.replication.services import ServiceHost
+from zht.replication.service_host import ServiceHost
 from zht.service import HostedApplication, Service
 from zht.table import TABLE, TableService
 from zht.view import Departure, Member, View

@@ -7,7 +7,7 @@ from zht.replication.primary import Primary
 from zht.view import View
 
 
-class Call(NamedTuple):
+class ServiceCall(NamedTuple):
     caller: str
     body: bytes
     resent: bool
@@ -66,7 +66,7 @@ class Service(Protocol):
 
     def on_loss(self, partition: Partition) -> None: ...
 
-    def on_call(self, partition: Partition, call: Call) -> bytes | Wait | Early:
+    def on_call(self, partition: Partition, call: ServiceCall) -> bytes | Wait | Early:
         """May raise Refused, before it writes anything."""
 
 

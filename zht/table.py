@@ -5,7 +5,7 @@ from msgspec import Struct, msgpack
 from zht.errors import Refused
 from zht.messages import MAX_BODY_BYTES
 from zht.net.wire import MALFORMED
-from zht.service import Call, Partition, Wait
+from zht.service import Partition, ServiceCall, Wait
 
 TABLE = 1
 MAX_ITEM_BYTES = 4 << 20
@@ -64,7 +64,7 @@ class TableService:
     def on_loss(self, partition: Partition) -> None:
         pass
 
-    def on_call(self, partition: Partition, call: Call) -> bytes | Wait:
+    def on_call(self, partition: Partition, call: ServiceCall) -> bytes | Wait:
         # A larger request's batch could outgrow a frame, miss the backups and block the partition.
         if len(call.body) > MAX_BODY_BYTES:
             raise Refused(f"a request may have {MAX_BODY_BYTES} bytes, not {len(call.body)}")

@@ -29,7 +29,7 @@ class Departure(Struct, frozen=True):
     """The member was evicted, and did not leave of its own accord."""
 
 
-class Step(Struct, frozen=True):
+class ViewStep(Struct, frozen=True):
     """What turns a view into the next. Its size does not grow with the cluster."""
 
     departures: tuple[Departure, ...]
@@ -104,11 +104,11 @@ class View(Struct, frozen=True, dict=True):
         votes, size = 2 * sum(name in names for name in self.voters), len(self.voters)
         return votes > size or (votes == size and next(iter(self.voters)) in names)
 
-    def step_to(self, later: "View") -> Step | None:
+    def step_to(self, later: "View") -> ViewStep | None:
         """None if `later` is not the next view, or cannot list all who departed in this step."""
         gone = sum(not later.has(member.name, member.incarnation) for member in self.members)
         staying = len(self.members) - gone
-        step = Step(
+        step = ViewStep(
             later.departed[max(0, len(later.departed) - gone) :],
             tuple(member.name for member in later.members[:staying] if member.draining),
             later.members[staying:],
@@ -125,7 +125,7 @@ class View(Struct, frozen=True, dict=True):
         staying = (member for member in self.members if member.name not in gone)
         return *(replace(m, draining=True) if m.name in draining else m for m in staying), *joining
 
-    def after(self, step: Step) -> "View":
+    def after(self, step: ViewStep) -> "View":
         """Raises ValueError if the step is not for this view."""
         return View(
             self.number + 1,

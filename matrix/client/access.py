@@ -14,8 +14,8 @@ from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.bootstrap.daemons import START_S
 from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
-from matrix.cluster.bootstrap.start import choose_hosts, spreads, start_daemons
-from matrix.cluster.diagnosis import Stopped, explained
+from matrix.cluster.bootstrap.start import choose_hosts, start_daemons, uses_allocation
+from matrix.cluster.diagnosis import Stopped, with_logged_errors
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import POLL_S, Heartbeats, living, stays_silent
 from matrix.daemon.epoch import Epoch
@@ -85,7 +85,7 @@ def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> 
             with ExitStack() as on_failure:
                 on_failure.callback(session.close)
                 if not (read_only or epoch.is_ordered_to_stop()):
-                    wants_nodes = bool(startup and spreads(startup.shape))
+                    wants_nodes = bool(startup and uses_allocation(startup.shape))
                     _refuse_other_allocation(epoch, wants_nodes=wants_nodes)
                 if _enter(session, is_ours=epoch == ours):
                     on_failure.pop_all()
@@ -98,7 +98,7 @@ def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> 
         elif startup is None:
             return None
         elif epoch and epoch == ours and not _has_stopped_cleanly(epoch):
-            raise ClusterError(explained("the cluster stopped as it started.", epoch))
+            raise ClusterError(with_logged_errors("the cluster stopped as it started.", epoch))
         elif ours := _start(directory, epoch, seen, startup):
             deadline = time.monotonic() + START_S
     raise ClusterError(f"the cluster in {directory.path} is taking too long to start")
@@ -120,7 +120,7 @@ def _connect(
         is_up = is_local or session.ask_nodes(GetStatus(), NODE_S / 2)
         if not is_up and stays_silent(epoch, seen, accept_loss=accept_loss):
             return None
-        if session.view != view and epoch.away():
+        if session.view != view and epoch.private_parts():
             epoch.publish(session.view)  # Nodes with a private part cannot write here.
         on_failure.pop_all()
         return session
@@ -149,7 +149,7 @@ def _enter(session: Session, *, is_ours: bool) -> bool:
     """Announce the client. Returns False if the cluster turns out to be stopping."""
     with suppress(Stopped):
         if not session.epoch.is_ordered_to_stop():
-            session.attend()
+            session.announce_presence()
             if is_ours:
                 _await_leases(session)
             return True
@@ -163,7 +163,7 @@ def _has_stopped_cleanly(epoch: Epoch) -> bool:
     """
     has_stopped = all(heartbeat.has_stopped for heartbeat in epoch.heartbeats().values())
     is_meant = epoch.settings().is_temporary or epoch.was_cut_off()
-    return is_meant and has_stopped and not epoch.complaints()
+    return is_meant and has_stopped and not epoch.logged_errors()
 
 
 def _start(
@@ -186,7 +186,7 @@ def _start(
             messages = start_daemons(new_epoch, startup.shape, hosts)
     except Contended:
         return None
-    if hosts[0].launcher == "srun" and "SLURM_HET_SIZE" in os.environ:
+    if hosts[0].start_method == "srun" and "SLURM_HET_SIZE" in os.environ:
         messages.append(f"{name} is heterogeneous, and the cluster has only its first component")
     for message in messages:
         startup.say(message)
@@ -200,7 +200,7 @@ def _await_leases(session: Session) -> None:
         statuses = session.ask_nodes(GetStatus())
         if sum(status.has_lease for status in statuses.values()) == len(session.view.members):
             return
-        session.look_at_directory()
+        session.check_directory()
         time.sleep(POLL_S)
     raise session.diagnosis.unreachable(session.view)
 

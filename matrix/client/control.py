@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from matrix.client.history.samples import History
 from matrix.client.query.follow import await_end, await_task, follow
-from matrix.client.query.jobs import JobReader, Task, read_job
+from matrix.client.query.jobs import JobReader, TaskRecord, read_job
 from matrix.client.session import Session
 from matrix.client.submit.after import dependants, later_jobs
 from matrix.cluster.recovery.private_parts import discard_output
@@ -25,7 +25,7 @@ def order_cancel(session: Session, reader: JobReader, *, supersede: bool = False
     session.call(session.home_of(reader.id), Cancel(reader.id, supersede=supersede))
 
 
-def cancel_task(session: Session, reader: JobReader, index: int) -> Task:
+def cancel_task(session: Session, reader: JobReader, index: int) -> TaskRecord:
     task = reader.find(index)
     position = task.chunk * CHUNK_TASKS + task.offset
     session.call(session.home_of(reader.id), Cancel(reader.id, position))
@@ -54,7 +54,7 @@ def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summa
     retried = {job}
     for reader in later_jobs(session, job):
         record, spec = reader.job, reader.job.spec
-        is_gated = record.gate == "failed" and not retried.isdisjoint(spec.after)
+        is_gated = record.after_state == "failed" and not retried.isdisjoint(spec.after)
         if not is_gated and retried.isdisjoint(spec.after_each):
             continue
         is_given_up = record.superseded or record.cancels.job >= record.generation
@@ -71,7 +71,7 @@ def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summa
 def _forgotten_parent(reader: JobReader) -> int | None:
     """An earlier job that this one needs but that is forgotten, so a retry would skip tasks."""
     spec = reader.job.spec
-    needed = (*spec.after_each, *(spec.after if reader.job.gate != "open" else ()))
+    needed = (*spec.after_each, *(spec.after if reader.job.after_state != "open" else ()))
     return next((job for job in needed if reader.related(job) is None), None)
 
 

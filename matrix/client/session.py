@@ -11,10 +11,10 @@ from msgspec import msgpack
 
 from matrix.cluster.diagnosis import Diagnosis, Stopped
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.private_parts import gather
+from matrix.cluster.recovery.private_parts import fetch_private_parts
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import allow_descriptors
-from matrix.home.catalogue import ATTEND_S
+from matrix.home.catalogue import PRESENCE_S
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.peers import decode_answer
@@ -50,14 +50,14 @@ class PendingAnswer(Generic[A]):
             if wait([self._future], _CHECK_S).done:
                 break
             try:
-                self._session.look_at_directory()
+                self._session.check_directory()
             except ClusterError:
                 if not self._future.done():  # A node's last act may have been to answer us.
                     raise
         if not self._future.done():
             # A node with a private part writes nothing to the cluster directory when it stops.
-            gather(self._session.epoch)
-            self._session.look_at_directory()
+            fetch_private_parts(self._session.epoch)
+            self._session.check_directory()
             raise self._session.diagnosis.unreachable(self._session.view)
         try:
             return decode_answer(self._request, self._future.result())
@@ -149,19 +149,19 @@ class Session:
             yield from page.items
             cursor = page.next
 
-    def attend(self, owns: int | None = None) -> None:
+    def announce_presence(self, owns: int | None = None) -> None:
         """From now on keep a temporary cluster up, and stop `--resume` cancelling job `owns`."""
         self._presence = r.ClientPresent(owns)
         if not self.call(r.CATALOGUE, self._presence):
             raise Stopped(f"the cluster in {self.directory.path} is stopping")
         self._is_present = True
-        self._connection.post(partial(self._presence_timer.set, ATTEND_S))
+        self._connection.post(partial(self._presence_timer.set, PRESENCE_S))
 
     def _repeat_presence(self) -> None:
-        self._presence_timer.set(ATTEND_S)
+        self._presence_timer.set(PRESENCE_S)
         body = msgpack.encode(self._presence)
         caller = self._connection.machine.caller
-        caller.call(r.CATALOGUE, r.SERVICE, body, lambda _: None, timeout_s=ATTEND_S)
+        caller.call(r.CATALOGUE, r.SERVICE, body, lambda _: None, timeout_s=PRESENCE_S)
 
     def leave(self) -> bool:
         """Withdraw the client's presence. Returns whether the cluster stops for that reason."""
@@ -171,7 +171,7 @@ class Session:
         except ClusterError:
             return False
 
-    def look_at_directory(self) -> None:
+    def check_directory(self) -> None:
         """Take up a later view from the directory. Raises ClusterError if the cluster cannot go on.
 
         The directory knows of deaths, and of views, that no node may be left to tell us about.

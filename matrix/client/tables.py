@@ -19,7 +19,7 @@ def open_table(directory: Directory) -> Iterator[Table]:
         if session is not None:
             yield session
             return
-    if (epoch := directory.founded()) is None:
+    if (epoch := directory.bootstrapped()) is None:
         raise ClusterError(
             f"no cluster has run in {directory.path}. --dir names another directory."
         )
@@ -32,7 +32,7 @@ def current_summary(table: Table, reader: JobReader) -> Summary:
 
 
 @contextmanager
-def outliving(session: Session, reader: JobReader) -> Iterator[JobReader]:
+def reopening_reader(session: Session, reader: JobReader) -> Iterator[JobReader]:
     """A reader that reopens the table, from the stores if need be, when the cluster stops.
 
     A temporary cluster does not wait for a suspended client, which still has output to print.

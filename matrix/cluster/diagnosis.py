@@ -42,7 +42,7 @@ class Diagnosis:
                 f"the cluster in {epoch.cluster_dir} has stopped. Finished work is kept: "
                 "`matrix up` continues the rest."
             )
-            raise Stopped(explained(stopped, epoch))
+            raise Stopped(with_logged_errors(stopped, epoch))
         if self._is_part or (reason := _why_stuck(view, self._watch.not_silent(seen))) is None:
             self._stuck_since = math.inf
             return
@@ -50,7 +50,9 @@ class Diagnosis:
         self._stuck_since = min(self._stuck_since, time.monotonic())
         if time.monotonic() - self._stuck_since > self._lease_s:
             stuck = f"the cluster in {epoch.cluster_dir} cannot go on: {reason}.\n{_ADVICE}"
-            raise (Stopped if epoch.is_ordered_to_stop() else ClusterError)(explained(stuck, epoch))
+            raise (Stopped if epoch.is_ordered_to_stop() else ClusterError)(
+                with_logged_errors(stuck, epoch)
+            )
 
     def unreachable(self, view: View) -> ClusterError:
         seen = living(self._epoch)
@@ -70,9 +72,9 @@ class Diagnosis:
         )
 
 
-def explained(message: str, epoch: Epoch) -> str:
+def with_logged_errors(message: str, epoch: Epoch) -> str:
     """The message, followed by the errors that failed daemons have logged."""
-    errors = epoch.complaints()[:ERRORS_SHOWN]
+    errors = epoch.logged_errors()[:ERRORS_SHOWN]
     with suppress(ClusterError):  # A damaged view may be what the errors are about.
         if errors and (view := epoch.view()):
             known = places_in(view)

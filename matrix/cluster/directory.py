@@ -98,11 +98,11 @@ class Directory:
         """The only epoch that may be running."""
         return next(iter(self.epochs()), None)
 
-    def founded(self) -> Epoch | None:
+    def bootstrapped(self) -> Epoch | None:
         """The newest epoch that has a view. Its stores are the table."""
         return next((epoch for epoch in self.epochs() if epoch.view()), None)
 
-    def claim(self, after: Epoch | None) -> Epoch | None:
+    def create_epoch(self, after: Epoch | None) -> Epoch | None:
         """Make the epoch that follows `after`. None if another process has made it first."""
         epochs = self.path / "epochs"
         epoch = Epoch(epochs / str(after.number + 1 if after else 1))

@@ -6,7 +6,7 @@ That is timed by the observer's clock alone.
 
 import time
 
-from matrix.cluster.recovery.private_parts import gather
+from matrix.cluster.recovery.private_parts import fetch_private_parts
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.heartbeat import Heartbeat
 from zht.effects import Timing
@@ -38,7 +38,7 @@ def stays_silent(epoch: Epoch, seen: Heartbeats, *, accept_loss: bool = False) -
             time.sleep(timing.ping_s / 10)
             if _in_shared_directory(living(epoch)) != shared:
                 return False
-    return shared == seen or gather(epoch, accept_loss=accept_loss)
+    return shared == seen or fetch_private_parts(epoch, accept_loss=accept_loss)
 
 
 def _in_shared_directory(seen: Heartbeats) -> Heartbeats:

@@ -61,7 +61,7 @@ class Epoch:
     def log(self, node: str) -> Path:
         return self.path / f"{node}.log"
 
-    def complaints(self) -> list[str]:
+    def logged_errors(self) -> list[str]:
         """The errors in the logs of daemons that stopped on one."""
         errors = []
         for name in sorted(names_in(self.path)):
@@ -110,7 +110,7 @@ class Epoch:
         (self.path / f"{name}.away").unlink()
         sync(self.path)
 
-    def away(self) -> dict[str, PrivatePart]:
+    def private_parts(self) -> dict[str, PrivatePart]:
         """By node, the private parts that have not been fetched."""
         found = {}
         for file in sorted(names_in(self.path)):
@@ -178,7 +178,10 @@ class Epoch:
         # alive or we list theirs.
         found = {STARTER: self.heartbeat(STARTER)}
         # Private parts next: a node's own heartbeat is fetched before its part is forgotten.
-        private = {name: Heartbeat.of_private_part(part.host) for name, part in self.away().items()}
+        private = {
+            name: Heartbeat.of_private_part(part.host)
+            for name, part in self.private_parts().items()
+        }
         for file in sorted(names_in(self.path)):
             if (name := file.removesuffix(".beat")) not in (file, STARTER):
                 found[name] = self.heartbeat(name)

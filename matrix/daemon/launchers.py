@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from matrix.launcher.channel import Frames, frame
+from matrix.launcher.framing import Frames, frame
 from matrix.launcher.process.tree import kill_descendants
 from matrix.model.launcher_messages import Order, Report
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from matrix.formats.ranges import expand_numbers
+from matrix.formats.number_lists import expand_numbers
 from matrix.model.settings import NumaNode
 
 ROOT = Path("/")

@@ -96,7 +96,7 @@ def _call(arguments: list[Pattern]) -> Iterator[bytes | Placeholder]:
     """Yields a script in which each argument is one word."""
     for position, argument in enumerate(arguments):
         yield b" " if position else b""
-        for fragment in argument.pieces or (b"",):
+        for fragment in argument.fragments or (b"",):
             yield quote(fragment) if isinstance(fragment, bytes) else fragment
 
 
@@ -120,7 +120,7 @@ def _script(template: Pattern, pipefail: bool) -> Compiled:
     placeholders = template.placeholders()
     if not placeholders:
         return Compiled(Command(script=template, pipefail=pipefail))
-    holes = find_holes(b"".join(p if isinstance(p, bytes) else HOLE for p in template.pieces))
+    holes = find_holes(b"".join(p if isinstance(p, bytes) else HOLE for p in template.fragments))
     integers = [
         placeholder
         for placeholder, hole in zip(placeholders, holes, strict=True)
@@ -144,7 +144,7 @@ def _with_variables(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Pl
     for placeholder, name in names.items():
         yield from (name + b"=", Placeholder(placeholder.column, placeholder.part, "word"), b"; ")
     remaining = iter(holes)
-    for fragment in template.pieces:
+    for fragment in template.fragments:
         if isinstance(fragment, bytes):
             yield fragment
         elif (context := next(remaining).context) == "unexpanded":
@@ -156,7 +156,7 @@ def _with_variables(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Pl
 
 def _with_values(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Placeholder]:
     remaining = iter(holes)
-    for fragment in template.pieces:
+    for fragment in template.fragments:
         if isinstance(fragment, bytes):
             yield fragment
         else:

@@ -9,7 +9,7 @@ from matrix.formats.words import arguments_of
 from matrix.model.job import JobSpec
 
 
-class Scales:
+class InputSizes:
     """Measures tasks' inputs. After `budget` directory entries, directories have no size."""
 
     def __init__(self, budget: float = math.inf) -> None:

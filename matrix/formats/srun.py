@@ -59,7 +59,7 @@ _COUNT = re.compile(r"([1-9][0-9]{0,8})(?:-([1-9][0-9]{0,8}))?")
 _GPU_COUNT = re.compile(r"(?:^|[:=])([0-9]{1,9})(?:,|$)")
 
 
-class Request(NamedTuple):
+class SrunRequest(NamedTuple):
     """What an srun command asks for. A number is 0 if it was not given."""
 
     min_nodes: int = 0
@@ -88,7 +88,7 @@ class Request(NamedTuple):
         return bool(self.min_nodes or self.ranks or self.ranks_per_node)
 
 
-def read_request(words: Sequence[str]) -> Request | None:
+def read_request(words: Sequence[str]) -> SrunRequest | None:
     """Reads srun's arguments. Returns None if they start no program, or srun will refuse them."""
     given: dict[str, str] = {}
     others: list[str] = []
@@ -110,7 +110,7 @@ def read_request(words: Sequence[str]) -> Request | None:
     gpus = {name: _gpus(name, given[name]) for name in _OF_GPUS & given.keys()}
     per_rank = gpus.get("gpus-per-task") or gpus.get("tres-per-task", 0)
     bindings = (given[name] for name in _BINDING_GPUS & given.keys())
-    return Request(
+    return SrunRequest(
         *spans.get("nodes", (0, 0)),
         ranks=size.get("ntasks", 0),
         ranks_per_node=size.get("ntasks-per-node") or size.get("tasks-per-node", 0),

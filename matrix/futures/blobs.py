@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import msgpack
 
-from matrix.futures.wire import Joined, Stored, reference_in
+from matrix.futures.wire import BlobRef, Joined, reference_in
 from matrix.home import keys
 from matrix.model.requests import Erase, Get, PutBlob, Request
 
@@ -56,7 +56,7 @@ class PickleBuffers(list[memoryview]):
 
 
 def to_value(
-    buffers: PickleBuffers, inline_bytes: int, store: Callable[[bytes | memoryview], Stored]
+    buffers: PickleBuffers, inline_bytes: int, store: Callable[[bytes | memoryview], BlobRef]
 ) -> bytes:
     if buffers.size <= inline_bytes:
         return b"".join(buffers)
@@ -66,7 +66,7 @@ def to_value(
     return value if len(value) <= inline_bytes else msgpack.encode(Joined([store(value)]))
 
 
-def to_pickle(value: bytes, read: Callable[[Stored], bytes]) -> bytes:
+def to_pickle(value: bytes, read: Callable[[BlobRef], bytes]) -> bytes:
     while isinstance(joined := reference_in(value), Joined):
         value = b"".join(part if isinstance(part, bytes) else read(part) for part in joined.parts)
     return value
@@ -79,15 +79,15 @@ class Blobs:
         self._session = session
         self._job = job
 
-    def write(self, data: bytes | memoryview) -> Stored:
-        stored = Stored(secrets.token_bytes(12), len(data))
+    def write(self, data: bytes | memoryview) -> BlobRef:
+        stored = BlobRef(secrets.token_bytes(12), len(data))
         self._finish(
             (partition, PutBlob(self._job, name, bytes(data[start : start + SEGMENT_BYTES])))
             for partition, name, start in self._segments(stored)
         )
         return stored
 
-    def read(self, stored: Stored) -> bytes:
+    def read(self, stored: BlobRef) -> bytes:
         asked = (
             (home, Get(keys.blob(self._job, name))) for home, name, _ in self._segments(stored)
         )
@@ -96,7 +96,7 @@ class Blobs:
             raise LookupError(f"a large value of job {self._job} is no longer stored")
         return data
 
-    def remove(self, stored: Stored) -> None:
+    def remove(self, stored: BlobRef) -> None:
         self._finish(
             (home, PutBlob(self._job, name, None)) for home, name, _ in self._segments(stored)
         )
@@ -105,7 +105,7 @@ class Blobs:
         erase = Erase(self._job, only_blobs=True)
         self._finish(((home, erase) for home in range(self._session.partitions)), ERASE_WINDOW)
 
-    def _segments(self, stored: Stored) -> Iterator[tuple[int, bytes, int]]:
+    def _segments(self, stored: BlobRef) -> Iterator[tuple[int, bytes, int]]:
         """Yields each segment's partition, its name, and where it starts in the blob."""
         first = int.from_bytes(stored.name)
         for number, start in enumerate(range(0, stored.size, SEGMENT_BYTES)):
@@ -130,7 +130,7 @@ class Blobs:
 class BlobHandle:
     """A blob is kept for as long as its handle exists."""
 
-    def __init__(self, stored: Stored, on_gone: Callable[[Stored], None]) -> None:
+    def __init__(self, stored: BlobRef, on_gone: Callable[[BlobRef], None]) -> None:
         self.stored = stored
         weakref.finalize(self, on_gone, stored).atexit = False
 
@@ -141,7 +141,7 @@ class BlobUploads:
     Content that comes back later gets a new name, so an upload never races with a removal.
     """
 
-    def __init__(self, blobs: Blobs, on_gone: Callable[[Stored], None]) -> None:
+    def __init__(self, blobs: Blobs, on_gone: Callable[[BlobRef], None]) -> None:
         self._blobs = blobs
         self._on_gone = on_gone
         self._handles = weakref.WeakValueDictionary[bytes, BlobHandle]()
@@ -152,7 +152,7 @@ class BlobUploads:
     ) -> bytes:
         """Returns the value, and adds to `handles` a handle of each blob that it refers to."""
 
-        def store(data: bytes | memoryview) -> Stored:
+        def store(data: bytes | memoryview) -> BlobRef:
             digest = hashlib.sha256(data).digest()
             with self._uploading:
                 if (handle := self._handles.get(digest)) is None:
@@ -166,7 +166,7 @@ class BlobUploads:
     def download(self, value: bytes, handles: list[BlobHandle]) -> bytes:
         """Returns a result's pickle. Its blobs are removed when the new `handles` are dropped."""
 
-        def read(stored: Stored) -> bytes:
+        def read(stored: BlobRef) -> bytes:
             handles.append(BlobHandle(stored, self._on_gone))
             return self._blobs.read(stored)
 

@@ -20,7 +20,7 @@ from matrix.futures.options import Options, refuse_unknown, specify, whole
 from matrix.futures.submit import tasks
 from matrix.futures.submit.mapping import MapCall, MapPlan, columns_of
 from matrix.futures.submit.specs import shell_spec
-from matrix.futures.wire import Shell
+from matrix.futures.wire import ShellCall
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import CHUNK_BYTES, JobSpec
 
@@ -118,7 +118,7 @@ class Executor(concurrent.futures.Executor):
         if not line.strip() or "\0" in line or len(script) > CHUNK_BYTES:
             raise ValueError(f"a command is 1 to {CHUNK_BYTES} bytes, none of them null")
         spec_id = self._shell_spec_id(starts_mpi=starts_mpi(script))
-        shell = Shell(args, check, text)
+        shell = ShellCall(args, check, text)
         future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script, shell)
         self._job.admit(future)
         try:

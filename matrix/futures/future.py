@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from matrix.futures.blobs import BlobHandle
-from matrix.futures.wire import Shell
+from matrix.futures.wire import ShellCall
 from zht.client.futures import LazyFuture
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class Owner(Protocol):
 class TaskFuture(LazyFuture[T]):
     """Its own state goes from pending straight to done, so `running` has to ask the nodes."""
 
-    def __init__(self, owner: Owner, name: bytes, shell: Shell | None = None) -> None:
+    def __init__(self, owner: Owner, name: bytes, shell: ShellCall | None = None) -> None:
         # An attribute that is first set later costs each future a dictionary of its own.
         super().__init__()
         self.owner = owner

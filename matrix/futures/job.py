@@ -25,7 +25,7 @@ from matrix.futures.submit.outbox import Outbox
 from matrix.futures.submit.serialize import Packer
 from matrix.futures.submit.specs import Specs, function_spec
 from matrix.futures.watchdog import Watchdog
-from matrix.futures.wire import Stored
+from matrix.futures.wire import BlobRef
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Job, Layout
@@ -85,7 +85,7 @@ class OpenJob:
             open_in_epoch=session.epoch.number,
         )
         session.call(self._home, r.Commit(job, Layout([], [])))
-        session.attend(owns=self.id)
+        session.announce_presence(owns=self.id)
 
     def admit(self, future: Future[Any], *, is_follow_up: bool = False) -> None:
         if os.getpid() != self._pid:
@@ -156,10 +156,10 @@ class OpenJob:
         self.callbacks.break_down(reason)
         self.outbox.abandon()
 
-    def _on_blob_unused(self, stored: Stored) -> None:
+    def _on_blob_unused(self, stored: BlobRef) -> None:
         self.callbacks.post(partial(self._remove, stored))
 
-    def _remove(self, stored: Stored) -> None:
+    def _remove(self, stored: BlobRef) -> None:
         if self.callbacks.broken_reason is None:
             with contextlib.suppress(ClusterError):  # The link finds and reports a lost cluster.
                 self._blobs.remove(stored)

@@ -62,7 +62,7 @@ class SessionLink:
         waited_s = (self._ticks - next(iter(self._asked_at.values()), self._ticks)) * TICK_S
         try:
             with contextlib.suppress(ConnectionClosed):
-                session.look_at_directory()
+                session.check_directory()
             if waited_s > session.patience_s:
                 raise session.diagnosis.unreachable(session.view)
         except (ClusterError, OSError) as error:

@@ -24,7 +24,7 @@ SLICE = b"g"
 """Flag: the arguments are a slice of a `map`'s items, and the answer is a `SliceResult`."""
 
 
-class Stored(Struct, frozen=True, array_like=True):
+class BlobRef(Struct, frozen=True, array_like=True):
     """A blob in the table. Its name is never reused, so a cached copy is never stale."""
 
     name: bytes
@@ -34,10 +34,10 @@ class Stored(Struct, frozen=True, array_like=True):
 class Joined(Struct, frozen=True, array_like=True, tag=0):
     """The value that these parts make together."""
 
-    parts: list[bytes | Stored]
+    parts: list[bytes | BlobRef]
 
 
-class Shell(Struct, frozen=True, array_like=True):
+class ShellCall(Struct, frozen=True, array_like=True):
     """The arguments of `Executor.shell` that its `CompletedProcess` depends on."""
 
     args: str | list[str]
@@ -45,24 +45,24 @@ class Shell(Struct, frozen=True, array_like=True):
     text: bool
 
 
-class Place(Struct, frozen=True, array_like=True, tag=1):
+class ResultRef(Struct, frozen=True, array_like=True, tag=1):
     """Refers to the result of another task of the job."""
 
     chunk: int
     offset: int
-    shell: Shell | None = None
+    shell: ShellCall | None = None
 
 
-class Setup(Struct, frozen=True, array_like=True):
+class WorkerSetup(Struct, frozen=True, array_like=True):
     path: list[bytes]
     initializer: bytes | None
     """The value of the initializer and its arguments."""
 
 
-_decode = msgpack.Decoder(Joined | Place).decode
+_decode = msgpack.Decoder(Joined | ResultRef).decode
 
 
-def reference_in(value: bytes) -> Joined | Place | None:
+def reference_in(value: bytes) -> Joined | ResultRef | None:
     return None if value[0] == pickle.PROTO[0] else _decode(value)
 
 

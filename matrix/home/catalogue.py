@@ -12,7 +12,7 @@ from matrix.model.requests import ClientPresent, NewJob, PollSummary
 from matrix.peers import Peers
 from zht.service import Partition, Wait
 
-ATTEND_S = 1.0
+PRESENCE_S = 1.0
 """How often a client says that it is present."""
 ABSENT_S = 4.0
 """A client that has been silent for this long counts as gone."""
@@ -73,7 +73,7 @@ class Catalogue:
     def _has_heard_everyone(self) -> bool:
         """Presence is not stored, so a new primary has to wait for clients to report again."""
         is_first = self._peers.view.number == 1
-        return is_first or self._peers.clock.now - self._gained_at >= 3 * ATTEND_S
+        return is_first or self._peers.clock.now - self._gained_at >= 3 * PRESENCE_S
 
     def _may_halt(self) -> bool:
         self._expire()
@@ -87,7 +87,7 @@ class Catalogue:
         }
 
     def _on_timer(self) -> None:
-        self._timer.set(ATTEND_S if self._peers.cluster.is_temporary else 60.0)
+        self._timer.set(PRESENCE_S if self._peers.cluster.is_temporary else 60.0)
         if self._may_halt():
             self._start_check()
 

@@ -47,7 +47,7 @@ class ChunkHome:
     def on_gain(self) -> None:
         for job, chunk, state in self._active_chunks():
             self._send_counts(job, state.chunk_counts(chunk))
-            if state.has_parents and self._latest_release(job).gate == "open":
+            if state.has_parents and self._latest_release(job).after_state == "open":
                 self._await_parents(job, chunk, state)
 
     def on_loss(self) -> None:
@@ -71,12 +71,12 @@ class ChunkHome:
         job, number, state = request.job, request.number, _new_state(request.chunk)
         if self._load(job, number) is not None:
             return
-        state.places = [NO_RESULT] * len(state.codes)
+        state.result_positions = [NO_RESULT] * len(state.codes)
         inputs = self._store_inputs(job, number, request.chunk)
         release = self._latest_release(job)
         ranges = self._apply_release(release, number, state)
-        if early := keys.load(self._partition, keys.stray(job, number), RecordResults):
-            self._partition.remove(keys.stray(job, number))
+        if early := keys.load(self._partition, keys.early_result(job, number), RecordResults):
+            self._partition.remove(keys.early_result(job, number))
             self.record_results(early)
         elif (job, number) not in self._held:
             self._grant(release, ranges, inputs=inputs, is_speculative=len(state.codes) == 1)
@@ -110,11 +110,11 @@ class ChunkHome:
             return []
         transitions.cancel_waiting(state, chunk, release.cancels)
         ranges = []
-        if release.gate == "failed":
+        if release.after_state == "failed":
             transitions.skip_all(state)
-        elif release.gate == "open" and state.has_parents:
+        elif release.after_state == "open" and state.has_parents:
             ranges = transitions.make_ready(state, chunk, self._await_parents(job, chunk, state))
-        elif release.gate == "open":
+        elif release.after_state == "open":
             ranges = transitions.make_all_ready(state, chunk)
         if (state.generation, bytes(state.codes)) != before:
             self._save(job, chunk, state)
@@ -223,7 +223,7 @@ class ChunkHome:
         state = self._load(request.job, request.chunk)
         if state is None:
             if request.is_of_first_task:
-                key = keys.stray(request.job, request.chunk)
+                key = keys.early_result(request.job, request.chunk)
                 self._partition.put(key, msgpack.encode(request))
             return
         pending = state.codes.count(StateCode.PENDING)
@@ -237,9 +237,9 @@ class ChunkHome:
         for tasks, code in request.closed:
             for offset in range(tasks.start, tasks.stop):
                 transitions.finish(state, offset, tasks.generation, code, tasks.attempts)
-        if state.places is not None:
+        if state.result_positions is not None:
             for position, result in enumerate(kept, state.batches * CHUNK_TASKS):
-                state.places[result.offset] = position
+                state.result_positions[result.offset] = position
         if kept:
             key = keys.results(request.job, request.chunk, state.batches)
             self._partition.put(key, deflated(msgpack.encode(kept), len(kept)))

@@ -46,6 +46,6 @@ class CountSender:
     def _on_answer(self, request: PutCounts, _: None) -> None:
         if not self._is_closed:
             self._in_flight.remove(request.job)
-            for counts in request.all_counts:
+            for counts in request.counts:
                 self._on_delivered(request.job, counts)
             self._flush(request.job)

@@ -27,7 +27,7 @@ from matrix.model.requests import (
     SpecAndCancels,
 )
 from matrix.model.resources import CORES
-from matrix.model.states import Gate
+from matrix.model.states import AfterState
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition, Wait
@@ -64,7 +64,7 @@ class JobHome:
             request.job, assignment=plan_assignment(request.job, tasks, self._peers.capacities)
         )
         if job.spec.after or job.spec.after_any:
-            job = replace(job, gate="closed")
+            job = replace(job, after_state="closed")
         cores = {name: capacity[CORES] for name, capacity in self._peers.capacities.items()}
         hosts = dict(zip(cores, self._peers.host_names(cores), strict=True))
         self._put(keys.layout(job.id), replace(request.layout, cores=cores, hosts=hosts))
@@ -117,8 +117,8 @@ class JobHome:
         if job.spec.max_fails is not None:
             self._partition.after_commit(partial(self._peers.broadcast, Retried(job.id)))
         # An --after that has failed is looked at again: the earlier job may have been retried.
-        gate: Gate = "open" if job.gate == "open" else "closed"
-        self._revise(replace(job, generation=job.generation + 1, gate=gate))
+        after_state: AfterState = "open" if job.after_state == "open" else "closed"
+        self._revise(replace(job, generation=job.generation + 1, after_state=after_state))
 
     def exclude_node(self, request: ExcludeNode) -> None:
         job = keys.load(self._partition, keys.record(request.job), Job)
@@ -142,7 +142,7 @@ class JobHome:
             return
         job, before = self._load(request.job)
         summary = before
-        for counts in request.all_counts:
+        for counts in request.counts:
             summary = self._add_counts(job, summary, counts)
         if summary is before:
             return
@@ -157,8 +157,8 @@ class JobHome:
         if new.version <= old.version:
             return summary
         new = replace(new, stamp=summary.version + 1)
-        self._partition.remove(keys.news(job.id, old.stamp))
-        self._put(keys.news(job.id, new.stamp), new)
+        self._partition.remove(keys.counts_by_stamp(job.id, old.stamp))
+        self._put(keys.counts_by_stamp(job.id, new.stamp), new)
         self._put(key, new)
         counted = summary.counted + new.size - old.size
         return Summary(
@@ -176,7 +176,7 @@ class JobHome:
 
     def _add_cancels(self, job: Job, cancels: Cancels) -> None:
         job = replace(job, cancels=job.cancels | cancels)
-        if job.has_parents or job.gate == "closed":
+        if job.has_parents or job.after_state == "closed":
             self._revise(job)  # Waiting tasks have no holder, so their homes must cancel them.
         else:
             self._put(keys.record(job.id), job)
@@ -206,7 +206,7 @@ class JobHome:
                 job.revision,
                 job.generation,
                 job.spec.entry,
-                job.gate,
+                job.after_state,
                 job.cancels,
                 job.assignment,
             )
@@ -214,7 +214,7 @@ class JobHome:
                 self._peers.call(self._peers.home_of(job.id, chunk), release, lambda _: None)
 
         self._partition.after_commit(send)
-        if job.gate == "closed" and job.id not in self._awaiting_earlier:
+        if job.after_state == "closed" and job.id not in self._awaiting_earlier:
             self._awaiting_earlier.add(job.id)
             self._await_earlier(job, [*job.spec.after, *job.spec.after_any], version=-1)
 
@@ -239,9 +239,9 @@ class JobHome:
             self._peers.home_of(earlier[0]), PollSummary(earlier[0], version), on_summary
         )
 
-    def _end_await(self, job: int, gate: Gate) -> None:
+    def _end_await(self, job: int, after_state: AfterState) -> None:
         self._awaiting_earlier.remove(job)
-        self._revise(replace(self._load(job)[0], gate=gate))
+        self._revise(replace(self._load(job)[0], after_state=after_state))
 
     def _save_summary(self, job: int, summary: Summary) -> None:
         self._put(keys.summary(job), summary)

@@ -35,68 +35,68 @@ def active_chunk(job: int, chunk: int | None = None) -> bytes:
     return ACTIVE_CHUNKS + job.to_bytes(4) + (b"" if chunk is None else chunk.to_bytes(4))
 
 
-def everything(job: int) -> bytes:
+def job_prefix(job: int) -> bytes:
     return JOBS + job.to_bytes(4)
 
 
 def record(job: int) -> bytes:
-    return everything(job) + b"r"
+    return job_prefix(job) + b"r"
 
 
 def layout(job: int) -> bytes:
-    return everything(job) + b"l"
+    return job_prefix(job) + b"l"
 
 
 def summary(job: int) -> bytes:
-    return everything(job) + b"s"
+    return job_prefix(job) + b"s"
 
 
 def chunk_counts(job: int, chunk: int) -> bytes:
-    return everything(job) + b"t" + chunk.to_bytes(4)
+    return job_prefix(job) + b"t" + chunk.to_bytes(4)
 
 
-def news(job: int, stamp: int | None = None) -> bytes:
+def counts_by_stamp(job: int, stamp: int | None = None) -> bytes:
     """Each chunk's latest counts again, in the order of change, for clients that follow the job."""
-    return everything(job) + b"u" + (b"" if stamp is None else stamp.to_bytes(8))
+    return job_prefix(job) + b"u" + (b"" if stamp is None else stamp.to_bytes(8))
 
 
 def spec(job: int, spec_id: int) -> bytes:
-    return everything(job) + b"k" + spec_id.to_bytes(4)
+    return job_prefix(job) + b"k" + spec_id.to_bytes(4)
 
 
 def release(job: int) -> bytes:
     """The job's latest Release that has reached this partition."""
-    return everything(job) + b"g"
+    return job_prefix(job) + b"g"
 
 
 def blob(job: int, name: bytes = b"") -> bytes:
-    return everything(job) + b"x" + name
+    return job_prefix(job) + b"x" + name
 
 
 def parents(job: int, chunk: int) -> bytes:
-    return everything(job) + b"p" + chunk.to_bytes(4)
+    return job_prefix(job) + b"p" + chunk.to_bytes(4)
 
 
 def start_orders(job: int, chunk: int) -> bytes:
-    return everything(job) + b"o" + chunk.to_bytes(4)
+    return job_prefix(job) + b"o" + chunk.to_bytes(4)
 
 
 def inputs(job: int, chunk: int) -> bytes:
-    return everything(job) + b"i" + chunk.to_bytes(4)
+    return job_prefix(job) + b"i" + chunk.to_bytes(4)
 
 
 def state(job: int, chunk: int | None = None) -> bytes:
-    return everything(job) + b"c" + (b"" if chunk is None else chunk.to_bytes(4))
+    return job_prefix(job) + b"c" + (b"" if chunk is None else chunk.to_bytes(4))
 
 
 def results(job: int, chunk: int, batch: int | None = None) -> bytes:
-    prefix = everything(job) + b"b" + chunk.to_bytes(4)
+    prefix = job_prefix(job) + b"b" + chunk.to_bytes(4)
     return prefix if batch is None else prefix + batch.to_bytes(4)
 
 
-def stray(job: int, chunk: int) -> bytes:
+def early_result(job: int, chunk: int) -> bytes:
     """The RecordResults of a speculative start, if it arrived before the chunk's Append."""
-    return everything(job) + b"y" + chunk.to_bytes(4)
+    return job_prefix(job) + b"y" + chunk.to_bytes(4)
 
 
 def job_in(key: bytes) -> int | None:

@@ -55,6 +55,6 @@ def get_results(partition: Partition, request: GetResults) -> list[Raw | None]:
         return keys.load(partition, key, list[Raw]) or []
 
     state = keys.load(partition, keys.state(request.job, request.chunk), ChunkState)
-    positions = (state and state.places) or []
+    positions = (state and state.result_positions) or []
     found = (positions[at] if at < len(positions) else NO_RESULT for at in request.offsets)
     return [None if at == NO_RESULT else batch(at // CHUNK_TASKS)[at % CHUNK_TASKS] for at in found]

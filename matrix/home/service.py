@@ -21,7 +21,7 @@ from matrix.model.peer_messages import (
 from matrix.model.records import TaskRange
 from matrix.peers import Peers
 from zht.errors import Refused
-from zht.service import Call, Early, Partition, Wait
+from zht.service import Early, Partition, ServiceCall, Wait
 
 _decode = msgpack.Decoder(r.HomeRequest).decode
 
@@ -36,12 +36,12 @@ class HomeService:
         self._peers = peers
         self._homes: dict[int, _Home] = {}
         self._catalogue: Catalogue | None = None
-        self.watches = DependencyTracker(peers)
+        self._dependencies = DependencyTracker(peers)
         self.on_view()
 
     def on_view(self) -> None:
-        self.permit_server = PermitServer(self._peers)
-        self.watches.on_view()
+        self._permit_server = PermitServer(self._peers)
+        self._dependencies.on_view()
         self._reported: set[str] = set()
         """The nodes whose HeldTasks have arrived in this view."""
         self._expected: set[str] | None = None
@@ -67,30 +67,30 @@ class HomeService:
 
     def _recover(self) -> None:
         if self._has_every_report:
-            self.permit_server.open()
+            self._permit_server.open()
             for home in self._homes.values():
                 home.chunks.recover(self._held)
 
     def on_watch(self, node: str, watch: WatchChunk) -> None:
-        self.watches.on_watch(node, watch)
+        self._dependencies.on_watch(node, watch)
         home = self._homes.get(self._peers.home_of(watch.job, watch.chunk))
         if watch.is_wanted and home:
             home.chunks.publish(watch.job, watch.chunk)
 
     def on_chunk_codes(self, codes: ChunkCodes) -> None:
-        self.watches.on_codes(codes)
+        self._dependencies.on_codes(codes)
 
     def on_permit_request(self, node: str, request: PermitRequest) -> None:
-        self.permit_server.on_request(node, request)
+        self._permit_server.on_request(node, request)
 
     def on_gain(self, partition: Partition) -> None:
         home = _Home(
-            JobHome(partition, self._peers), ChunkHome(partition, self._peers, self.watches)
+            JobHome(partition, self._peers), ChunkHome(partition, self._peers, self._dependencies)
         )
         self._homes[partition.number] = home
         home.jobs.on_gain()
         home.chunks.on_gain()
-        for job, chunk in self.watches.watched_in(partition.number):
+        for job, chunk in self._dependencies.watched_in(partition.number):
             home.chunks.publish(job, chunk)
         if self._has_every_report:
             home.chunks.recover(self._held)
@@ -104,7 +104,7 @@ class HomeService:
             self._catalogue.on_loss()
             self._catalogue = None
 
-    def on_call(self, partition: Partition, call: Call) -> bytes | Wait | Early:
+    def on_call(self, partition: Partition, call: ServiceCall) -> bytes | Wait | Early:
         try:
             request: r.HomeRequest = _decode(call.body)
         except (DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -112,7 +112,7 @@ class HomeService:
         answer = self._route(partition, call, request)
         return answer if isinstance(answer, Wait | Early) else msgpack.encode(answer)
 
-    def _route(self, partition: Partition, call: Call, request: r.HomeRequest) -> object:
+    def _route(self, partition: Partition, call: ServiceCall, request: r.HomeRequest) -> object:
         jobs, chunks = self._homes[partition.number]
         match request:
             case r.RecordResults():
@@ -185,7 +185,7 @@ def _erase(partition: Partition, request: r.Erase) -> None:
     if request.only_blobs:
         prefixes = [keys.blob(job)]
     elif partition.get(keys.record(job)) is None:
-        prefixes = [keys.everything(job), keys.active_chunk(job), keys.name(job)]
+        prefixes = [keys.job_prefix(job), keys.active_chunk(job), keys.name(job)]
     else:
         raise Refused(f"job {job} has not been forgotten")
     for prefix in prefixes:

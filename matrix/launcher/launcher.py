@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, assert_never
 
-from matrix.launcher.channel import Frames
+from matrix.launcher.framing import Frames
 from matrix.launcher.groups import Group
 from matrix.launcher.loop import BufferedSocket, Loop, Timer, clock, watch_children
 from matrix.launcher.process import tree

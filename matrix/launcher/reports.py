@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from matrix.launcher.channel import frame
+from matrix.launcher.framing import frame
 from matrix.launcher.loop import Loop, Timer, clock
 from matrix.model.launcher_messages import REPORT_S, Ended, Report
 

@@ -18,7 +18,7 @@ class OutputFile(Struct, frozen=True, array_like=True):
     """How much the task wrote. The file is shorter if the disk filled up or lost data."""
 
 
-Output = bytes | OutputFile
+TaskOutput = bytes | OutputFile
 
 
 class Outcome(Struct, frozen=True, array_like=True, gc=False):
@@ -29,7 +29,7 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     started: float
     ended: float
     max_rss_bytes: int | None = None
-    stdout: Output = b""
-    stderr: Output = b""
+    stdout: TaskOutput = b""
+    stderr: TaskOutput = b""
     value: bytes | None = None
     """What a function returned or raised, for its client; at most INLINE_BYTES."""

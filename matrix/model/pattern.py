@@ -34,18 +34,18 @@ class Placeholder(Struct, frozen=True, array_like=True):
 class Pattern(Struct, frozen=True, array_like=True):
     """Text with placeholders."""
 
-    pieces: tuple[bytes | Placeholder, ...]
+    fragments: tuple[bytes | Placeholder, ...]
 
     def fill(self, index: int, values: Sequence[bytes]) -> bytes:
         return b"".join(
             [
                 fragment if isinstance(fragment, bytes) else fragment.fill(index, values)
-                for fragment in self.pieces
+                for fragment in self.fragments
             ]
         )
 
     def placeholders(self) -> list[Placeholder]:
-        return [fragment for fragment in self.pieces if isinstance(fragment, Placeholder)]
+        return [fragment for fragment in self.fragments if isinstance(fragment, Placeholder)]
 
 
 # These follow GNU parallel, which differs from os.path on ".bashrc", "a/b/" and "a".

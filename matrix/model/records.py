@@ -6,9 +6,9 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct, field
 
 from matrix.model.job import CHUNK_TASKS, Distribution, JobSpec
-from matrix.model.outcome import Outcome, Output
+from matrix.model.outcome import Outcome, TaskOutput
 from matrix.model.resources import Positive
-from matrix.model.states import Crashes, FinalCode, Gate, NoLane, StateCode
+from matrix.model.states import AfterState, Crashes, FinalCode, NoLane, StateCode
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
@@ -54,7 +54,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A resumed job has taken over this job's tasks."""
     revision: int = 0
     """Raised by each change that the chunks' homes must be sent in a Release."""
-    gate: Gate = field(default="open", name="gate")
+    after_state: AfterState = field(default="open", name="gate")
     """Whether --after and --after-any let the job run."""
     has_parents: bool = False
     """Some of its tasks may wait for others."""
@@ -173,7 +173,7 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     nodes: tuple[str, ...]
     cpus: int
     outcome: Outcome
-    more_output: tuple[tuple[Output, Output], ...] = ()
+    more_output: tuple[tuple[TaskOutput, TaskOutput], ...] = ()
     """Standard output and error of the pieces after the first."""
     origin: tuple[int, int] | None = None
     """The job and index under which it ran, if a resumed job inherited it."""
@@ -219,7 +219,7 @@ class ChunkState(Struct, array_like=True):
     first: int = 0
     spec_id: int = 0
     has_parents: bool = False
-    places: list[int] | None = None
+    result_positions: list[int] | None = None
     """Only in an appended chunk: where each task's result is stored, or NO_RESULT.
 
     A position is batch * CHUNK_TASKS + the result's place in that batch.
@@ -234,7 +234,7 @@ class ChunkState(Struct, array_like=True):
     @property
     def is_appended(self) -> bool:
         """The chunk belongs to an open job."""
-        return self.places is not None
+        return self.result_positions is not None
 
     @property
     def is_finished(self) -> bool:

@@ -19,7 +19,7 @@ from matrix.model.records import (
     Summary,
     TaskRange,
 )
-from matrix.model.states import FinalCode, Gate
+from matrix.model.states import AfterState, FinalCode
 
 SERVICE = 2
 """The number under which zht hosts homes."""
@@ -181,7 +181,7 @@ class ExcludeNode(Request[None], frozen=True, tag="SetAside"):
 
 class PutCounts(Request[None], frozen=True, tag="Tallies"):
     job: Id
-    all_counts: list[ChunkCounts]
+    counts: list[ChunkCounts]
 
 
 # To a chunk's home.
@@ -201,7 +201,7 @@ class Release(Request[None], frozen=True, tag="Release"):
     revision: int = 0
     generation: int = 0
     entry: str | None = None
-    gate: Gate = "open"
+    after_state: AfterState = "open"
     cancels: Cancels = Cancels()
     assignment: Assignment | None = None
 

@@ -34,7 +34,7 @@ UNFINISHED = (StateCode.PENDING, StateCode.WAITING)
 FinalCode = Annotated[int, Meta(ge=StateCode.SUCCEEDED.value, le=StateCode.NODE_LOST.value)]
 """The codes that a node may give a task. Only SUCCEEDED and FAILED always come with a Result."""
 
-Gate = Literal["open", "closed", "failed"]
+AfterState = Literal["open", "closed", "failed"]
 """Whether a job may run, as far as `--after` goes: yes, not yet, or never."""
 
 

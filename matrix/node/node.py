@@ -223,9 +223,9 @@ class Node:
             case p.WatchChunk():
                 self._homes.on_watch(sender, message)
             case p.ChunkCodes():
-                self._homes.watches.on_codes(message)
+                self._homes.on_chunk_codes(message)
             case p.PermitRequest():
-                self._homes.permit_server.on_request(sender, message)
+                self._homes.on_permit_request(sender, message)
             case p.PermitGrant():
                 self._permits.on_grant(message)
             case p.PermitRecall():

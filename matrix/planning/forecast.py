@@ -8,14 +8,14 @@ TRUST = 0.1
 """The forecast has the same weight as this fraction of the job, once that has been seen to run."""
 
 
-class Step(NamedTuple):
+class ForecastTask(NamedTuple):
     seconds: float
     cpus: int
     parents: Sequence[int] = ()
     """The parents' places among the earlier tasks."""
 
 
-def ends_of(steps: Iterable[Step], cores: Sequence[int]) -> list[float]:
+def ends_of(steps: Iterable[ForecastTask], cores: Sequence[int]) -> list[float]:
     """Returns when each task ends, if they start in order, each on the node that is ready first.
 
     `cores` has each node's number of cores.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from matrix.formats.graphs import running_order
 from matrix.model.resources import CORES, MEMORY, Amount, Demand
-from matrix.planning.forecast import Step, ends_of
+from matrix.planning.forecast import ForecastTask, ends_of
 from matrix.planning.ordering import Graph, largest_first
 from matrix.planning.prediction import Curve
 
@@ -86,10 +86,12 @@ def _side_by_side(tasks: list[Moldable], cores: Sequence[int]) -> list[int]:
     longest = [tasks[place] for place in order[: 2 * total]]
     rest = sum(tasks[at].least * tasks[at].seconds(tasks[at].least) for at in order[2 * total :])
 
-    def steps(deadline_s: float) -> list[Step]:
-        return [Step(one.seconds(cpus := one.width_for(deadline_s)), cpus) for one in longest]
+    def steps(deadline_s: float) -> list[ForecastTask]:
+        return [
+            ForecastTask(one.seconds(cpus := one.width_for(deadline_s)), cpus) for one in longest
+        ]
 
-    def load_s(some: list[Step]) -> float:
+    def load_s(some: list[ForecastTask]) -> float:
         return (rest + sum(step.seconds * step.cpus for step in some)) / total
 
     early, late = max(step.seconds for step in steps(0)), longest[0].seconds(longest[0].least)

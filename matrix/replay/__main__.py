@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import json
 
 from matrix.model.errors import InputError
-from matrix.replay.plan import VARIABLE, Plan
+from matrix.replay.plan import VARIABLE, ReplayPlan
 from matrix.replay.pmi_client import PmiClient
 from matrix.replay.rank import Rank
 
@@ -19,7 +19,7 @@ async def main() -> None:
     try:
         host = Path(os.environ["MATRIX_HOSTFILE"]).read_text().split()[number]
         pmi = PmiClient(int(os.environ["PMI_FD"]))
-        plan = json.decode(os.environ[VARIABLE], type=Plan)
+        plan = json.decode(os.environ[VARIABLE], type=ReplayPlan)
         totals = await Rank(plan, pmi, number, os.environ["MATRIX_NODE"]).run(host)
         pmi.finalize()
     except (InputError, OSError) as error:

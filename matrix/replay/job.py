@@ -12,10 +12,10 @@ from matrix.model.command import Command
 from matrix.model.errors import ClusterError
 from matrix.model.job import JobSpec
 from matrix.model.resources import Demand
-from matrix.replay.plan import VARIABLE, Plan, Tally
+from matrix.replay.plan import VARIABLE, RankTotals, ReplayPlan
 
 
-def job_spec(plan: Plan, ranks_per_node: int | None) -> JobSpec:
+def job_spec(plan: ReplayPlan, ranks_per_node: int | None) -> JobSpec:
     return JobSpec(
         command=Command((os.fsencode(sys.executable), b"-P", b"-m", b"matrix.replay")),
         directory=os.getcwdb(),
@@ -25,11 +25,11 @@ def job_spec(plan: Plan, ranks_per_node: int | None) -> JobSpec:
     )
 
 
-def tallies(reader: JobReader, output_dir: Path) -> list[Tally]:
+def rank_totals(reader: JobReader, output_dir: Path) -> list[RankTotals]:
     """The totals that the ranks of a successful replay printed, by rank."""
     (result,) = (task.result for task in reader.tasks() if task.result)
     try:
         printed = b"".join(read_output(output_dir, result, "stdout"))
     except OutputLost as error:
         raise ClusterError(f"job {reader.id}: {error}") from None
-    return sorted(json.Decoder(Tally).decode_lines(printed), key=lambda each: each.rank)
+    return sorted(json.Decoder(RankTotals).decode_lines(printed), key=lambda each: each.rank)

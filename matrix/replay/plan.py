@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from matrix.formats.elastisim.application import Task, read_application
+from matrix.formats.elastisim.application import ModelTask, read_application
 from matrix.simulation.platform.steps import JobSize, TaskStep
 
 VARIABLE = "MATRIX_REPLAY_PLAN"
@@ -27,11 +27,11 @@ _BARRIER = Stage((), 1, has_barrier=True)
 
 class Program(NamedTuple):
     stages: list[Stage]
-    skipped: list[Task]
+    skipped: list[ModelTask]
     """The GPU tasks."""
 
 
-class Plan(Struct, frozen=True):
+class ReplayPlan(Struct, frozen=True):
     model: bytes
     """The model's path. This and `pfs` may be relative to the submitter's directory."""
     pfs: bytes
@@ -52,13 +52,13 @@ class Plan(Struct, frozen=True):
         return Program([*stages, _BARRIER], skipped)
 
 
-def _without_gpus(tasks: Sequence[Task]) -> tuple[Task, ...]:
+def _without_gpus(tasks: Sequence[ModelTask]) -> tuple[ModelTask, ...]:
     return tuple(
         replace(task, tasks=_without_gpus(task.tasks)) for task in tasks if task.kind != "gpu"
     )
 
 
-class Tally(Struct):
+class RankTotals(Struct):
     """What one rank did. Bytes are counted as its sockets and files take and give them."""
 
     rank: int

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from matrix.replay import load
 from matrix.replay.mesh import Address, Mesh
-from matrix.replay.plan import Plan, Tally
+from matrix.replay.plan import RankTotals, ReplayPlan
 from matrix.replay.pmi_client import PmiClient
 from matrix.simulation.platform.steps import Barrier, Join, TaskStep, leaves, walk
 
@@ -28,11 +28,11 @@ class _Flows(NamedTuple):
 
 
 class Rank:
-    def __init__(self, plan: Plan, pmi: PmiClient, rank: int, node: str) -> None:
+    def __init__(self, plan: ReplayPlan, pmi: PmiClient, rank: int, node: str) -> None:
         self._plan = plan
         self._pmi = pmi
         self._rank = rank
-        self._totals = Tally(rank, node)
+        self._totals = RankTotals(rank, node)
         self._mesh = Mesh(rank)
         self._stages = plan.program().stages
         steps = [step for stage in self._stages if stage.repeats for step in leaves(stage.steps)]
@@ -42,7 +42,7 @@ class Rank:
             for name, directory in (("pfs", os.fsdecode(plan.pfs)), ("bb", tempfile.gettempdir()))
         }
 
-    async def run(self, host: str) -> Tally:
+    async def run(self, host: str) -> RankTotals:
         # A thread for each transfer, one to compute, and one to wait at a barrier.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_ASYNC + 2))
         await self._connect(host)

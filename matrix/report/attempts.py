@@ -14,7 +14,7 @@ _OVERLAP_S = 0.05
 """A multi-node task's times come from several clocks, and may reach this far into its successor."""
 
 
-class Attempt(Struct, frozen=True, gc=False):
+class TimedAttempt(Struct, frozen=True, gc=False):
     task: int
     """Any number by which the caller can name the task later."""
     nodes: tuple[str, ...]
@@ -43,7 +43,7 @@ class NodeAttempts:
         self.hosts: list[str] = []
         self._slack_s = 0.0
 
-    def add(self, attempt: Attempt, width: int, host: str) -> None:
+    def add(self, attempt: TimedAttempt, width: int, host: str) -> None:
         self.tasks.append(attempt.task)
         self.widths.append(width)
         self.starts.append(attempt.started)
@@ -81,10 +81,10 @@ class NodeAttempts:
 
 
 class JobAttempts:
-    def __init__(self, attempts: Iterable[Attempt]) -> None:
+    def __init__(self, attempts: Iterable[TimedAttempt]) -> None:
         self.nodes: defaultdict[str, NodeAttempts] = defaultdict(NodeAttempts)
         self.seconds = array("d")
-        slowest: list[tuple[float, int, Attempt]] = []
+        slowest: list[tuple[float, int, TimedAttempt]] = []
         for attempt in attempts:
             seconds = attempt.seconds
             self.seconds.append(seconds)

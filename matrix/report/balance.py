@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from matrix.formats.places import Place, by_number
-from matrix.report.attempts import Attempt, JobAttempts, NodeAttempts
+from matrix.report.attempts import JobAttempts, NodeAttempts, TimedAttempt
 
 COLUMNS = 240
 """The job's time is cut into this many slices."""
@@ -80,7 +80,7 @@ class Balance:
 
     def __init__(
         self,
-        attempts: Iterable[Attempt],
+        attempts: Iterable[TimedAttempt],
         cores: Mapping[str, int],
         hosts: Mapping[str, str] | None = None,
     ) -> None:
@@ -102,7 +102,7 @@ class Balance:
             place = Place(name, (hosts or {}).get(name, ""))
             self._add(place, ran.nodes.get(name, NodeAttempts()), cores.get(name, 0))
         self.task_time = spread(ran.seconds)
-        self.worker_time = spread([one.seconds for one in self.lanes] if ran.seconds else [])
+        self.lane_time = spread([one.seconds for one in self.lanes] if ran.seconds else [])
 
     @property
     def utilisation(self) -> float | None:

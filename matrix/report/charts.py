@@ -27,7 +27,7 @@ _NAME_LETTERS = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Lane:
+class Band:
     """A named band of a timeline's rows, such as a node and its cores."""
 
     name: str
@@ -58,7 +58,7 @@ class StepSeries:
 
 
 def timeline(
-    bands: Sequence[Lane],
+    bands: Sequence[Band],
     boxes: Iterable[Box],
     end: float,
     *,
@@ -76,7 +76,7 @@ def timeline(
 
 
 def shades(
-    bands: Sequence[Lane],
+    bands: Sequence[Band],
     busy: Sequence[Sequence[float]],
     failed: Iterable[tuple[int, int]],
     end: float,
@@ -114,7 +114,7 @@ def shades(
     return frame.svg("Timeline", *stripes, drawing)
 
 
-def _banded(bands: Sequence[Lane], end: float, legend: Legend) -> tuple[Frame, list[Markup]]:
+def _banded(bands: Sequence[Band], end: float, legend: Legend) -> tuple[Frame, list[Markup]]:
     rows = max(1, sum(band.rows for band in bands))
     height = min(rows * 22, max(360, min(rows * 2, 640)))
     firsts = [0, *itertools.accumulate(band.rows for band in bands)]

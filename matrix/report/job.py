@@ -43,7 +43,7 @@ class JobReport:
             "hosts": balance.hosts or None,
             "cores": balance.cores,
             "workers": len(balance.lanes),
-            "worker_seconds": balance.worker_time and balance.worker_time._asdict(),
+            "worker_seconds": balance.lane_time and balance.lane_time._asdict(),
             "task_seconds": balance.task_time and balance.task_time._asdict(),
             "steals": facts.steals,
             "backoffs": facts.backoffs,
@@ -83,7 +83,7 @@ class JobReport:
     def page(self) -> Markup:
         balance = self._balance
         parts = [page.callouts([*self._advice, *self._facts.notes])]
-        if balance.task_time and balance.worker_time:
+        if balance.task_time and balance.lane_time:
             lanes = [lane.seconds for lane in balance.lanes]
             parts = [
                 page.figures(*self._figures()),
@@ -99,7 +99,7 @@ class JobReport:
                     page.section(
                         "Workers by time",
                         charts.histogram(lanes, "workers"),
-                        note=_spelled(balance.worker_time),
+                        note=_spelled(balance.lane_time),
                     ),
                 ),
             ]
@@ -130,7 +130,7 @@ class JobReport:
         ]
 
     def _times(self) -> _Listing:
-        spreads = {"Worker": self._balance.worker_time, "Task": self._balance.task_time}
+        spreads = {"Worker": self._balance.lane_time, "Task": self._balance.task_time}
         rows = [(label, *map(measured, one)) for label, one in spreads.items() if one]
         return _Listing(("Time of a", *Spread._fields), rows)
 
@@ -161,7 +161,7 @@ class JobReport:
     def _timeline(self) -> Markup:
         balance = self._balance
         each = "core" if balance.attempts.lane_cores == 1 else "worker"
-        bands = [charts.Lane(place.brief(), rows) for place, rows in balance.bands.items()]
+        bands = [charts.Band(place.brief(), rows) for place, rows in balance.bands.items()]
         if balance.entries:
             chart = charts.timeline(bands, self._boxes(), balance.seconds)
             note = f"A row for each {each}, and a box for each task. The slowest are orange."

@@ -5,13 +5,13 @@ from heapq import heappop, heappush
 
 from matrix.formats.wording import measured, plural
 from matrix.planning.moldable.schedule import PlacedTask, Schedule
-from matrix.report.charts import Box, Lane, timeline
+from matrix.report.charts import Band, Box, timeline
 from matrix.report.page import Markup, figures, page, section, table
 
 
 def plan_page(schedule: Schedule, title: str, subtitle: str) -> Markup:
     problem = schedule.problem
-    band = Lane(plural(problem.cores, "core"), problem.cores)
+    band = Band(plural(problem.cores, "core"), problem.cores)
     parts = [
         figures(
             ("Placed", f"{len(schedule.placements):,} of {len(problem.tasks):,}"),

@@ -11,8 +11,8 @@ from matrix.formats.elastisim.scenario import JobType
 from matrix.formats.wording import measured
 from matrix.report import charts, page
 from matrix.report.axes import Tone, number_axis
-from matrix.report.charts import Box, Lane, StepSeries
-from matrix.simulation.platform.results import Results
+from matrix.report.charts import Band, Box, StepSeries
+from matrix.simulation.platform.results import SimulationResults
 
 _MAX_BOXES = 5000
 _SAMPLES, _BANDS = 900, 128
@@ -28,7 +28,7 @@ class Figures(NamedTuple):
     utilisation: float
 
 
-def figures(results: Results) -> Figures:
+def figures(results: SimulationResults) -> Figures:
     outcomes, busy = results.outcomes, itertools.pairwise(results.busy_nodes())
     node_s = sum(nodes * (end - start) for (start, nodes), (end, _) in busy)
     waits = [outcome.started - outcome.submitted for outcome in outcomes] or [0.0]
@@ -40,7 +40,7 @@ def figures(results: Results) -> Figures:
     )
 
 
-def headline(results: Results) -> list[tuple[str, str]]:
+def headline(results: SimulationResults) -> list[tuple[str, str]]:
     found = figures(results)
     return [
         ("Jobs completed", f"{found.completed:,}"),
@@ -52,7 +52,7 @@ def headline(results: Results) -> list[tuple[str, str]]:
     ]
 
 
-def simulation_page(results: Results, origin: str) -> page.Markup:
+def simulation_page(results: SimulationResults, origin: str) -> page.Markup:
     outcomes, end, nodes = results.outcomes, results.end, len(results.nodes)
     waits = [outcome.started - outcome.submitted for outcome in outcomes]
     changes = sorted(c for one in outcomes for c in ((one.submitted, 1), (one.started, -1)))
@@ -82,7 +82,7 @@ def _sampled(points: Iterable[tuple[float, int]], end: float) -> list[tuple[floa
     return list(slices.values())
 
 
-def _timeline(results: Results) -> page.Markup:
+def _timeline(results: SimulationResults) -> page.Markup:
     boxes = list(itertools.islice(_boxes(results), _MAX_BOXES + 1))
     if len(boxes) > _MAX_BOXES:
         return page.section("Nodes", _shades(results), note="Darker where more nodes have a job.")
@@ -94,46 +94,46 @@ def _timeline(results: Results) -> page.Markup:
     return page.section("Nodes", chart, note="Each job on the nodes that it held, by its id.")
 
 
-def _bands(results: Results, size: int) -> list[Lane]:
+def _bands(results: SimulationResults, size: int) -> list[Band]:
     nodes = results.nodes
-    return [Lane(nodes[n], min(size, len(nodes) - n)) for n in range(0, len(nodes), size)]
+    return [Band(nodes[n], min(size, len(nodes) - n)) for n in range(0, len(nodes), size)]
 
 
-def _boxes(results: Results) -> Iterator[Box]:
+def _boxes(results: SimulationResults) -> Iterator[Box]:
     """Yields a box for each run of adjacent nodes that a job took and released together."""
     since: dict[tuple[int, int], float] = {}
-    for move in results.moves:
-        since.update(((move.job, node), move.time) for node in move.taken)
-        outcome = results.outcomes[move.job]
+    for change in results.changes:
+        since.update(((change.job, node), change.time) for node in change.taken)
+        outcome = results.outcomes[change.job]
         tone: Tone = "bad" if outcome.is_killed else get_args(JobType).index(outcome.type)
-        hint = f"job {move.job}, {outcome.type}: ran {measured(outcome.ended - outcome.started)}"
-        nodes = sorted(move.released)
-        keys = ((node - place, since.pop((move.job, node))) for place, node in enumerate(nodes))
+        hint = f"job {change.job}, {outcome.type}: ran {measured(outcome.ended - outcome.started)}"
+        nodes = sorted(change.released)
+        keys = ((node - place, since.pop((change.job, node))) for place, node in enumerate(nodes))
         place = 0
         for (_, start), run in itertools.groupby(keys):
             rows = len(list(run))
-            yield Box(nodes[place], start, move.time, rows, str(move.job), hint, tone)
+            yield Box(nodes[place], start, change.time, rows, str(change.job), hint, tone)
             place += rows
 
 
-def _shades(results: Results) -> page.Markup:
+def _shades(results: SimulationResults) -> page.Markup:
     size = math.ceil(len(results.nodes) / _BANDS)
     bands = _bands(results, size)
     busy = [0] * len(bands)
     rows: list[list[float]] = [[] for _ in bands]
-    for move in results.moves:
-        while len(rows[0]) + 0.5 < _SAMPLES * move.time / (results.end or 1):
+    for change in results.changes:
+        while len(rows[0]) + 0.5 < _SAMPLES * change.time / (results.end or 1):
             for row, count, band in zip(rows, busy, bands, strict=True):
                 row.append(count / band.rows)
-        for node in move.taken:
+        for node in change.taken:
             busy[node // size] += 1
-        for node in move.released:
+        for node in change.released:
             busy[node // size] -= 1
-    one_row_each = [Lane(band.name) for band in bands]
+    one_row_each = [Band(band.name) for band in bands]
     return charts.shades(one_row_each, [row or [0.0] for row in rows], (), results.end)
 
 
-def _longest(results: Results, waits: list[float]) -> page.Markup:
+def _longest(results: SimulationResults, waits: list[float]) -> page.Markup:
     rows = []
     for id in heapq.nlargest(_LONGEST_WAITS, range(len(waits)), key=waits.__getitem__):
         outcome = results.outcomes[id]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from matrix.client import access
 from matrix.client.query.follow import await_end
-from matrix.client.query.jobs import STATES, Task, find_job
+from matrix.client.query.jobs import STATES, TaskRecord, find_job
 from matrix.client.query.output import Stream, read_output
 from matrix.client.submit import submission
 from matrix.cluster.directory import Directory
@@ -53,7 +53,7 @@ def results(directory: Directory, job: int) -> list[TaskResult]:
         return [_result(directory, job, task) for task in reader.tasks()]
 
 
-def _result(directory: Directory, job: int, task: Task) -> TaskResult:
+def _result(directory: Directory, job: int, task: TaskRecord) -> TaskResult:
     last = task.result
 
     def output(stream: Stream) -> bytes:

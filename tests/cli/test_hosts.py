@@ -11,7 +11,7 @@ import pytest
 import matrix as package
 from matrix.client import access
 from matrix.client.history.samples import History
-from matrix.cluster.diagnosis import explained
+from matrix.cluster.diagnosis import with_logged_errors
 from matrix.cluster.directory import Directory
 from tests.cli.support import HELD, counts, release, started
 from tests.conftest import Matrix
@@ -138,4 +138,6 @@ def test_a_daemons_complaint_names_its_host(moved):
     epoch = Directory(moved.dir).newest()
     with epoch.log("n0").open("a") as log:
         print(f"matrix: node n0 stopped: {epoch.store('n0')} is full", file=log)
-    assert f"node n0 ({ODD}) stopped: {epoch.store('n0')} is full" in explained("down", epoch)
+    assert f"node n0 ({ODD}) stopped: {epoch.store('n0')} is full" in with_logged_errors(
+        "down", epoch
+    )

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from matrix.report.simulation import simulation_page
-from matrix.simulation.platform.results import Move, Outcome, Results
+from matrix.simulation.platform.results import AllocationChange, JobOutcome, SimulationResults
 from tests.simulation.platform.support import cpu, delay, io, job, platform, write
 
 PAGE = Path(__file__).parents[2] / "docs/elastisim.md"
@@ -57,8 +57,12 @@ def test_the_documented_example_prints_what_is_shown(matrix):
 
 
 def test_a_page_is_drawn_for_no_jobs_and_stays_small_for_many():
-    assert "Jobs completed" in simulation_page(Results(["n"], [], []), "here")
-    outcomes = [Outcome("rigid", 0, n, n + 1, False) for n in range(20_000)]
-    moves = [m for n in range(20_000) for m in (Move(n, n, [0], []), Move(n + 1, n, [], [0]))]
-    page = simulation_page(Results(["n"], outcomes, moves), "here")
+    assert "Jobs completed" in simulation_page(SimulationResults(["n"], [], []), "here")
+    outcomes = [JobOutcome("rigid", 0, n, n + 1, False) for n in range(20_000)]
+    changes = [
+        m
+        for n in range(20_000)
+        for m in (AllocationChange(n, n, [0], []), AllocationChange(n + 1, n, [], [0]))
+    ]
+    page = simulation_page(SimulationResults(["n"], outcomes, changes), "here")
     assert "100.0%" in page and len(page) < 100_000

@@ -12,8 +12,8 @@ from matrix.client.query.time_left import TimeLeft
 from matrix.client.submit.start_order import (
     ESTIMATED_TASKS,
     SAMPLED_TASKS,
+    OrderingOptions,
     StartOrderPlanner,
-    Wishes,
 )
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
@@ -45,7 +45,7 @@ class FakeHistory:
 def arrange(chunks, history, order=None, features=None, **fields):
     spec = JobSpec(**{"command": Command((b"p", VALUE)), "directory": b"/none", **fields})
     planner = StartOrderPlanner(
-        Wishes([spec], order, features or {}), history, [Amount({CORES: 8})], print
+        OrderingOptions([spec], order, features or {}), history, [Amount({CORES: 8})], print
     )
     return planner, planner.arrange(chunks)
 

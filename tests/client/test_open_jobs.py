@@ -99,7 +99,7 @@ def test_a_restart_drops_its_blobs_and_counts_its_lost_chunks_as_failed(matrix):
         session.call(home, r.Close(job, 3))  # The third never gets to send its counts.
         matrix.until(lambda: reader.summary().succeeded == 2)
     matrix("down")
-    with Snapshot(directory.founded()) as snapshot:
+    with Snapshot(directory.bootstrapped()) as snapshot:
         assert snapshot.get(home, keys.blob(job, b"segment")) == b"data"
         carryover = Carryover(Without(snapshot, {lost}))
         with pytest.raises(ClusterError, match=f"lost some of their tasks: {job}"):

@@ -62,7 +62,7 @@ def test_of_racing_starters_one_gets_the_epoch(tmp_path):
     directory.create()
 
     def start():
-        if epoch := directory.claim(None):
+        if epoch := directory.create_epoch(None):
             directory.sweep(epoch)
         return epoch
 
@@ -73,8 +73,8 @@ def test_of_racing_starters_one_gets_the_epoch(tmp_path):
 def test_a_late_starter_cannot_reuse_the_number_of_a_deleted_epoch(tmp_path):
     directory = Directory(tmp_path / "c")
     directory.create()
-    directory.sweep(directory.claim(directory.claim(None)))
-    assert directory.claim(None) is None
+    directory.sweep(directory.create_epoch(directory.create_epoch(None)))
+    assert directory.create_epoch(None) is None
     assert os.listdir(directory.path / "epochs") == ["2"]
 
 

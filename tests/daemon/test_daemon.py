@@ -20,12 +20,12 @@ def test_a_daemon_whose_directory_is_no_longer_its_own_exits_with_its_tasks(matr
     processes = family(daemons(matrix).values())
     old = epoch(matrix)
     if change == "a newer epoch":
-        Directory(matrix.dir).claim(old)
+        Directory(matrix.dir).create_epoch(old)
     else:
         shutil.rmtree(matrix.dir.rename(matrix.cwd / "deleted"), ignore_errors=True)
     await_death(processes)
     if change == "a newer epoch":
-        assert old.complaints() == [f"{matrix.dir} was deleted, or has a newer cluster"]
+        assert old.logged_errors() == [f"{matrix.dir} was deleted, or has a newer cluster"]
     else:
         assert not matrix.dir.exists()
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from matrix.formats.hosts import expand
-from matrix.formats.ranges import expand_numbers
+from matrix.formats.number_lists import expand_numbers
 from tests.conftest import until
 from tests.deploy.beds import write_program
 from tests.faults.support import lines

@@ -134,7 +134,7 @@ def lines(path):
 
 
 def epoch(matrix):
-    return Directory(matrix.dir).founded()
+    return Directory(matrix.dir).bootstrapped()
 
 
 def view(matrix):

@@ -46,7 +46,7 @@ def test_a_foreground_node_says_each_thing_once_on_its_terminal_and_once_in_its_
     old = epoch(matrix)
     kill(daemons(matrix)["n0"])
     until(lambda: "cannot reach a majority" in old.log("n1").read_text(), "its warning")
-    Directory(matrix.dir).claim(old)
+    Directory(matrix.dir).create_epoch(old)
     _, said = joiner.communicate(timeout=PATIENCE_S)
     assert joiner.returncode == 3
     for text in (said, old.log("n1").read_text()):

@@ -1,6 +1,6 @@
 import pytest
 
-from matrix.formats.sizes import Scales
+from matrix.formats.sizes import InputSizes
 from matrix.formats.sources import Sources, read_work
 from matrix.model.job import JobSpec
 
@@ -15,7 +15,7 @@ def size(tmp_path):
     def of(words, budget=100):
         work = read_work(words, Sources(), environment={}, stdin=None)
         spec = JobSpec(command=work.command, directory=bytes(tmp_path))
-        return Scales(budget).size(spec, *next(next(work.chunks).tasks()))
+        return InputSizes(budget).size(spec, *next(next(work.chunks).tasks()))
 
     return of
 

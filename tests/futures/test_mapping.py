@@ -104,7 +104,7 @@ def test_small_calls_take_little_room_in_the_table(local):
     with matrix.Executor(local.dir) as pool:
         pool.map(abs, range(3000), chunksize=1)
     with open_table(Directory(local.dir)) as table:
-        stored = (table.scan(at, keys.everything(pool.job)) for at in range(table.partitions))
+        stored = (table.scan(at, keys.job_prefix(pool.job)) for at in range(table.partitions))
         size = sum(len(value) for items in stored for _, value in items)
         values = [task.result.outcome.value for task in read_job(table, pool.job).tasks()]
     assert sorted(map(pickle.loads, values)) == list(range(3000))

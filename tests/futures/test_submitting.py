@@ -84,7 +84,7 @@ def test_functions_commands_and_ranks_make_one_graph(pool, tmp_path):
 
 def test_a_lone_result_runs_ahead_of_its_record_and_its_dependants_do_not(local, tmp_path):
     os.mkfifo(gate := tmp_path / "gate")
-    view = Directory(local.dir).founded().view()
+    view = Directory(local.dir).bootstrapped().view()
     with matrix.Executor(local.dir) as pool:
 
         def step(before=None):

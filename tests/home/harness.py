@@ -29,7 +29,7 @@ from matrix.model.states import StateCode
 from matrix.peers import decode_answer
 from zht.clock import Clock
 from zht.errors import Refused
-from zht.service import Call, Early, Wait
+from zht.service import Early, ServiceCall, Wait
 from zht.view import Departure, Member, View
 
 NODES = ("a", "b", "c")
@@ -159,7 +159,7 @@ class Home:
         """`request` may be bytes, which are sent as they are."""
         where = self._partitions[_partition_of(request) if partition is None else partition]
         body = request if isinstance(request, bytes) else msgpack.encode(request)
-        self._handle(where, request, Call(caller, body, resent))
+        self._handle(where, request, ServiceCall(caller, body, resent))
         return self._take_output()
 
     def message(self, sender, message):

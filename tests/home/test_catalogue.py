@@ -2,7 +2,7 @@
 
 import pytest
 
-from matrix.home.catalogue import ABSENT_S, ATTEND_S
+from matrix.home.catalogue import ABSENT_S, PRESENCE_S
 from matrix.model.peer_messages import Halt
 from matrix.model.records import Summary
 from matrix.model.requests import ClientLeaves, ClientPresent, GetFollowedJobs, NewJob, PollSummary
@@ -43,7 +43,7 @@ def test_a_job_is_followed_until_its_client_leaves_or_falls_silent(home):
 def test_a_new_primary_lets_clients_report_before_it_says_which_jobs_are_followed(home):
     assert home.fail_over() == []
     assert home.committed(GetFollowedJobs()) == []
-    assert home.advance(3 * ATTEND_S) == []
+    assert home.advance(3 * PRESENCE_S) == []
     assert home.committed(ClientPresent(owns=1), caller="x") == [Answer(True), Answer([1])]
 
 

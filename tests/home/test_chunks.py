@@ -111,7 +111,7 @@ def test_a_retry_grants_what_did_not_succeed_and_ignores_results_of_the_old_gene
 
 
 def test_a_release_that_arrives_after_a_later_one_is_ignored(home):
-    home.given(PUT, Release(1, revision=1, gate="closed"))
+    home.given(PUT, Release(1, revision=1, after_state="closed"))
     assert home.committed(Release(1, revision=0)) == [DONE]
 
 

@@ -134,5 +134,5 @@ def test_the_parents_home_says_if_it_has_no_such_chunk(home):
 )
 def test_tasks_wait_until_a_release_says_how_after_has_ended(home, state, output):
     home.given(PutChunks(1, {0: chunk(3)}))
-    assert home.committed(Release(1, gate="closed")) == [counts(1, size=3, waiting=3), DONE]
-    assert home.committed(Release(1, revision=1, gate=state)) == [*output, DONE]
+    assert home.committed(Release(1, after_state="closed")) == [counts(1, size=3, waiting=3), DONE]
+    assert home.committed(Release(1, revision=1, after_state=state)) == [*output, DONE]

@@ -174,12 +174,12 @@ def test_after_a_retry_max_fails_counts_only_new_failures(home):
 
 def test_after_waits_for_each_earlier_job_in_turn(home):
     assert home.request(commit_job(3, after=(6, 7))) == [Ask(2, PollSummary(6))]
-    assert home.commit() == [Ask(1, Release(1, gate="closed")), DONE]
+    assert home.commit() == [Ask(1, Release(1, after_state="closed")), DONE]
 
     assert home.answer(PollSummary(6), Summary(2, version=4)) == [Ask(2, PollSummary(6, 4))]
     assert home.answer(PollSummary(6, 4), Summary(2, succeeded=2)) == [Ask(3, PollSummary(7))]
     assert home.answer(PollSummary(7), Summary(1, succeeded=1)) == []
-    assert home.commit() == [Ask(1, Release(1, revision=1, gate="open"))]
+    assert home.commit() == [Ask(1, Release(1, revision=1, after_state="open"))]
 
 
 @pytest.mark.parametrize("earlier", [Summary(1, failed=1), None], ids=["failed", "forgotten"])
@@ -187,13 +187,13 @@ def test_after_waits_for_each_earlier_job_in_turn(home):
 def test_only_after_any_accepts_an_earlier_job_that_did_not_succeed(home, earlier, option, state):
     home.given(commit_job(3, **{option: (6,)}))
     assert home.answer(PollSummary(6), earlier) == []
-    assert home.commit() == [Ask(1, Release(1, revision=1, gate=state))]
+    assert home.commit() == [Ask(1, Release(1, revision=1, after_state=state))]
 
 
 def test_a_new_primary_takes_up_the_wait_for_an_earlier_job(home):
     home.given(commit_job(3, after=(6,)))
     assert home.fail_over() == [Ask(2, PollSummary(6))]
-    assert home.commit() == [Ask(1, Release(1, gate="closed"))]
+    assert home.commit() == [Ask(1, Release(1, after_state="closed"))]
 
 
 def test_a_job_is_forgotten_only_when_finished_and_erased_only_when_forgotten(home):

@@ -13,7 +13,7 @@ import psutil
 
 from matrix.formats.commands import compile_command
 from matrix.formats.placeholders import Columns, compile_pattern
-from matrix.launcher.channel import Frames, frame
+from matrix.launcher.framing import Frames, frame
 from matrix.launcher.loop import clock
 from matrix.model.command import Command, Pattern
 from matrix.model.job import JobSpec
@@ -28,7 +28,7 @@ from matrix.model.launcher_messages import (
     Report,
     Slot,
 )
-from matrix.model.outcome import Outcome, Output, OutputFile
+from matrix.model.outcome import Outcome, OutputFile, TaskOutput
 
 PATIENCE_S = 30
 ENVIRONMENT = {b"PATH": b"/usr/bin:/bin"}
@@ -172,7 +172,7 @@ class Daemon:
     def pid(self, pid_file: str) -> int:
         return int((self.work / pid_file).read_text())
 
-    def output_file(self, job: int, output: Output) -> Path:
+    def output_file(self, job: int, output: TaskOutput) -> Path:
         assert isinstance(output, OutputFile)
         return self.output_dir / str(job) / output.name
 

@@ -92,7 +92,9 @@ def test_it_runs_once_if_its_home_drains_before_the_commit(simulated, seconds):
     assert cluster.fabric.view.primary(lone.partition).name != lone.home.name
     assert lone.resend().succeeded == 1
     assert cluster.checker.starts == {(lone.job, 1): 1}
-    assert cluster.do(cluster.client.ask(lone.partition, Get(keys.stray(lone.job, 1)))) is None
+    assert (
+        cluster.do(cluster.client.ask(lone.partition, Get(keys.early_result(lone.job, 1)))) is None
+    )
 
 
 def test_it_runs_again_if_its_home_dies_before_the_commit(simulated):

@@ -1,10 +1,16 @@
 import pytest
 
-from matrix.planning.forecast import Step, ends_of, time_left
+from matrix.planning.forecast import ForecastTask, ends_of, time_left
 
 
 def test_a_step_waits_for_its_cores_on_one_node_and_for_its_parents():
-    steps = [Step(5, 2), Step(1, 2), Step(1, 2), Step(1, 1, [0]), Step(2, 1)]
+    steps = [
+        ForecastTask(5, 2),
+        ForecastTask(1, 2),
+        ForecastTask(1, 2),
+        ForecastTask(1, 1, [0]),
+        ForecastTask(2, 1),
+    ]
     assert ends_of(steps, [3, 3]) == [5, 1, 2, 6, 2]
 
 

@@ -18,7 +18,7 @@ from matrix.planning.prediction import Sample
 from zht import messages as z
 from zht import table, view
 from zht.membership.paxos import Vote
-from zht.replication.services import DedupRecord
+from zht.replication.service_host import DedupRecord
 
 MEMBER = view.Member(name="a", incarnation=2, address="c", host="d", info=b"e", draining=True)
 DEPARTURE = view.Departure(member=MEMBER, lost=True)
@@ -32,7 +32,7 @@ VIEW = view.View(
     council=("a",),
     wanted_voters=3,
 )
-STEP = view.Step(
+STEP = view.ViewStep(
     departures=(DEPARTURE,),
     draining=("a",),
     joining=(MEMBER,),
@@ -42,7 +42,7 @@ STEP = view.Step(
 )
 POSITION = z.Position(view=1, sequence=2, keys=(b"c",))
 PLACEHOLDER = pattern.Placeholder(column=1, part="//", quoting="word")
-PATTERN = pattern.Pattern(pieces=(PLACEHOLDER,))
+PATTERN = pattern.Pattern(fragments=(PLACEHOLDER,))
 AMOUNT = Amount(counts={"a": 2})
 COMMAND = Command(words=(PATTERN,), script=PATTERN, shown=PATTERN, pipefail=True)
 DEMAND = Demand(
@@ -134,7 +134,7 @@ JOB = records.Job(
     cancels=CANCELS,
     superseded=True,
     revision=5,
-    gate="open",
+    after_state="open",
     has_parents=False,
     open_in_epoch=6,
     excluded_nodes=("g",),
@@ -172,8 +172,8 @@ RESULT = records.Result(
 RUNNING = r.Running(job=1, chunk=2, offset=3, attempt=4, started=5.5, nodes=("f",), cpus=7)
 QUEUED = r.Queued(job=1, ranges=[TASK_RANGE], reason="b", is_out_of_time=True)
 COUNTERS = r.Counters(messages=1, steals=2, backoffs=3, stolen=4, finished=5)
-STORED = wire.Stored(name=b"a", size=2)
-SHELL = wire.Shell(args="a", check=True, text=False)
+STORED = wire.BlobRef(name=b"a", size=2)
+SHELL = wire.ShellCall(args="a", check=True, text=False)
 
 IN_MESSAGEPACK = {
     "view.Member": MEMBER,
@@ -266,7 +266,7 @@ IN_MESSAGEPACK = {
         first=13,
         spec_id=14,
         has_parents=False,
-        places=[15],
+        result_positions=[15],
         has_start_order=True,
     ),
     "settings.Term": WALLTIME,
@@ -329,14 +329,14 @@ IN_MESSAGEPACK = {
     "requests.Retry": r.Retry(job=1),
     "requests.Forget": r.Forget(job=1),
     "requests.SetAside": r.ExcludeNode(job=1, node="b"),
-    "requests.Tallies": r.PutCounts(job=1, all_counts=[CHUNK_COUNTS]),
+    "requests.Tallies": r.PutCounts(job=1, counts=[CHUNK_COUNTS]),
     "requests.PutChunks": r.PutChunks(job=1, chunks={2: CHUNK}),
     "requests.Release": r.Release(
         job=1,
         revision=2,
         generation=3,
         entry="d",
-        gate="open",
+        after_state="open",
         cancels=CANCELS,
         assignment=ASSIGNMENT,
     ),
@@ -376,8 +376,8 @@ IN_MESSAGEPACK = {
     "wire.Stored": STORED,
     "wire.Joined": wire.Joined(parts=[STORED]),
     "wire.Shell": SHELL,
-    "wire.Place": wire.Place(chunk=1, offset=2, shell=SHELL),
-    "wire.Setup": wire.Setup(path=[b"a"], initializer=b"b"),
+    "wire.Place": wire.ResultRef(chunk=1, offset=2, shell=SHELL),
+    "wire.Setup": wire.WorkerSetup(path=[b"a"], initializer=b"b"),
     "prediction.Sample": Sample(
         seconds=1.5, features={"b": 3.5}, task=4, cpus=5, node="f", memory_bytes=7
     ),

@@ -3,7 +3,7 @@ import heapq
 import pytest
 
 from matrix.report.advice import advise
-from matrix.report.attempts import Attempt
+from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
 from matrix.report.facts import Facts
 
@@ -14,7 +14,7 @@ def advice(durations, *, lanes=8, cores=None, width=1, gap_s=0, **facts):
     """For tasks that went to the first idle lane, in this order."""
     free_at, attempts = [0.0] * lanes, []
     for task, duration in enumerate(durations, 1):
-        attempts.append(Attempt(task, ("n0",), (width,), free_at[0], free_at[0] + duration))
+        attempts.append(TimedAttempt(task, ("n0",), (width,), free_at[0], free_at[0] + duration))
         heapq.heapreplace(free_at, free_at[0] + duration + gap_s)
     return advise(Facts(title="", **facts), Balance(attempts, {"n0": cores or lanes}))
 

@@ -3,13 +3,13 @@ import random
 
 import pytest
 
-from matrix.report.attempts import Attempt
+from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
 
 
 def attempt(start, end, *, task=0, **widths):
     widths = widths or {"n0": 1}
-    return Attempt(task, tuple(widths), tuple(widths.values()), 1000 + start, 1000 + end)
+    return TimedAttempt(task, tuple(widths), tuple(widths.values()), 1000 + start, 1000 + end)
 
 
 def times(balance):
@@ -19,7 +19,7 @@ def times(balance):
 def test_lane_time_counts_the_cores_that_had_no_task():
     balance = Balance([attempt(0, 4), attempt(0, 1), attempt(1, 2)], {"n0": 2, "n1": 1})
     assert (balance.seconds, times(balance), balance.utilisation) == (4, [4, 2, 0], 0.5)
-    assert balance.worker_time == (0, 2, 2, 4, 4)
+    assert balance.lane_time == (0, 2, 2, 4, 4)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -63,8 +63,8 @@ def test_a_node_that_joined_or_grew_has_the_lanes_that_it_used():
 
 
 def test_each_host_of_a_node_has_its_own_band_and_takes_over_the_lanes():
-    before = [Attempt(task, ("n1",), (1,), 0, 1, hosts=("c3",)) for task in (1, 2)]
-    after = Attempt(3, ("n1",), (1,), 1, 2, has_failed=True, hosts=("c7",))
+    before = [TimedAttempt(task, ("n1",), (1,), 0, 1, hosts=("c3",)) for task in (1, 2)]
+    after = TimedAttempt(3, ("n1",), (1,), 1, 2, has_failed=True, hosts=("c7",))
     balance = Balance([*before, after], {"n0": 1, "n1": 3}, {"n0": "c2", "n1": "c3"})
     assert balance.bands == {("n0", "c2"): 1, ("n1", "c3"): 3, ("n1", "c7"): 1}
     assert {one.task: one.rows for one in balance.entries} == {1: [1], 2: [2], 3: [4]}

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import pytest
 
 from matrix.formats.wording import measured
-from matrix.report.attempts import Attempt
+from matrix.report.attempts import TimedAttempt
 from matrix.report.axes import time_axis
 from matrix.report.balance import MAX_ENTRIES, Balance
 from matrix.report.facts import Facts, FailureGroup, TaskName
@@ -34,7 +34,9 @@ def test_the_users_text_stays_text_and_the_page_loads_nothing():
         name_of=lambda task: TaskName(task, MARKUP + "\udcff\x1b"),
         failures=[FailureGroup(MARKUP, 1, TaskName(1), MARKUP)],
     )
-    balance = Balance([Attempt(1, ("<b>",), (1,), 0, 1, has_failed=True, hosts=("<img>",))], {})
+    balance = Balance(
+        [TimedAttempt(1, ("<b>",), (1,), 0, 1, has_failed=True, hosts=("<img>",))], {}
+    )
     page = Parsed(JobReport(facts, balance).page().encode().decode())
     assert not {"script", "img", "b", "link"} & set(page.tags)
     assert not {"src", "href"} & page.attributes
@@ -45,7 +47,7 @@ def test_the_users_text_stays_text_and_the_page_loads_nothing():
     assert r"\udcff\x1b" in page.text
 
 
-@pytest.mark.parametrize("attempts", [[], [Attempt(1, ("n0",), (1,), 5, 5)]])
+@pytest.mark.parametrize("attempts", [[], [TimedAttempt(1, ("n0",), (1,), 5, 5)]])
 def test_a_job_that_took_no_time_has_every_form_of_report(attempts):
     report = JobReport(Facts(title="Job 1"), Balance(attempts, {"n0": 2}))
     assert next(report.lines()) == "Job 1"
@@ -56,7 +58,9 @@ def test_a_job_that_took_no_time_has_every_form_of_report(attempts):
 def test_the_page_of_a_large_job_has_no_element_for_each_task_or_core():
     draw = random.Random(1).random
     attempts = [
-        Attempt(0, (f"n{core // 32}",), (1,), step + draw() / 2, step + 0.5 + draw() / 2, not step)
+        TimedAttempt(
+            0, (f"n{core // 32}",), (1,), step + draw() / 2, step + 0.5 + draw() / 2, not step
+        )
         for core in range(1024)
         for step in range(10)
     ]

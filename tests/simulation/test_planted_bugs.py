@@ -14,7 +14,7 @@ from zht.membership.leases import Leases
 from zht.membership.paxos import Proposer
 from zht.net.links import Links
 from zht.replication.primary import Primary
-from zht.replication.services import ServiceHost
+from zht.replication.service_host import ServiceHost
 from zht.view import View
 
 SEEDS = 2000

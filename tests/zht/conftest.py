@@ -34,5 +34,5 @@ def servers(tmp_path):
 def table(tmp_path_factory):
     """Three servers, shared by a module's tests."""
     with closing(Servers(tmp_path_factory.mktemp("table"))) as made:
-        made.found(3, lease=5.0)
+        made.bootstrap(3, lease=5.0)
         yield made

@@ -24,7 +24,7 @@ class Servers:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
-    def found(self, count, *, partitions=8, lease=LEASE_S, others=()):
+    def bootstrap(self, count, *, partitions=8, lease=LEASE_S, others=()):
         servers = [self._run(self._open(number, lease)) for number in range(count)]
         members = [*(server.member for server in servers), *others]
         view = zht.first_view(members, partitions=partitions)
@@ -45,7 +45,7 @@ class Servers:
         addresses = [self.addresses[number] for number in self._tasks]
         return self._cleanup.enter_context(zht.Client(addresses, self.key, timeout=timeout))
 
-    def hold_port(self):
+    def reserve_port(self):
         """A port that no other process can get, though a server may listen on it."""
         reserving = self._cleanup.enter_context(socket.socket())
         reserving.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -69,7 +69,7 @@ class Servers:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE_S)
 
     async def _open(self, number, lease):
-        port = None if number in self.addresses else self.hold_port()
+        port = None if number in self.addresses else self.reserve_port()
         server = zht.Server(self.directory / str(number), self.key, port=port, lease=lease)
         assert self.addresses.setdefault(number, server.address) == server.address
         return server

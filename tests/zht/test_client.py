@@ -136,7 +136,7 @@ def test_what_is_no_address_is_refused_at_once(table, addresses):
 
 
 def test_one_live_address_is_enough(table):
-    silent = f"tcp://127.0.0.1:{table.hold_port()}"
+    silent = f"tcp://127.0.0.1:{table.reserve_port()}"
     with zht.Client([silent, table.addresses[2]], table.key, timeout=PATIENCE_S) as client:
         assert len(client.view.members) == 3
 
@@ -167,7 +167,7 @@ with zht.Client(sys.argv[1], zht.Key.load(sys.argv[2]), timeout=90) as client:
 
 
 def test_a_callback_may_pipeline_and_close_but_not_wait(servers):
-    servers.found(1)
+    servers.bootstrap(1)
     client = servers.client()
     servers.stop(0)
     seen = Future()
@@ -185,7 +185,7 @@ def test_a_callback_may_pipeline_and_close_but_not_wait(servers):
 
 def test_closing_fails_every_request_in_flight_and_frees_blocked_threads(servers, monkeypatch):
     monkeypatch.setattr("zht.client.blocking.MAX_PIPELINED", 200)
-    servers.found(1)
+    servers.bootstrap(1)
     client = servers.client()
     servers.stop(0)
     futures = []
@@ -211,7 +211,7 @@ def test_closing_fails_every_request_in_flight_and_frees_blocked_threads(servers
 
 
 def test_requests_fail_when_every_server_is_gone(servers):
-    servers.found(2)
+    servers.bootstrap(2)
     client = servers.client()
     servers.stop(0, 1)
     # The timeout also bounds the wait for a view, so a short one at first could fail under load.

@@ -30,7 +30,7 @@ def values(client):
 
 @pytest.mark.parametrize("lost", [0, 2])
 def test_losing_a_server_and_its_disk_neither_loses_nor_repeats_a_write(servers, lost):
-    servers.found(3)
+    servers.bootstrap(3)
     client = servers.client()
     wait_for(append_to_all(client, b"a"))
     in_flight = append_to_all(client, b"b")
@@ -42,7 +42,7 @@ def test_losing_a_server_and_its_disk_neither_loses_nor_repeats_a_write(servers,
 
 
 def test_a_server_restarts_on_its_old_address_and_catches_up(servers):
-    first = servers.found(3)
+    first = servers.bootstrap(3)
     # Names are random, and so is placement: some servers are primary of no partition.
     primary = first.members.index(first.primary(0))
     client = servers.client()
@@ -56,7 +56,7 @@ def test_a_server_restarts_on_its_old_address_and_catches_up(servers):
 
 
 def test_all_servers_restart_and_a_waiting_client_goes_on(servers):
-    servers.found(3)
+    servers.bootstrap(3)
     client = servers.client()
     wait_for(append_to_all(client, b"a"))
     servers.stop(0, 1, 2)
@@ -68,17 +68,17 @@ def test_all_servers_restart_and_a_waiting_client_goes_on(servers):
 
 
 def test_bootstrapping_again_on_the_same_stores_keeps_the_data(servers):
-    servers.found(1)
+    servers.bootstrap(1)
     wait_for(append_to_all(servers.client(), b"a"))
     servers.stop(0)
-    servers.found(1, others=[zht.Member("other", 1, "", "host")])
+    servers.bootstrap(1, others=[zht.Member("other", 1, "", "host")])
     client = servers.client()
     assert values(client) == {b"a"}
     assert "other" not in repr(client.view)
 
 
 def test_servers_join_with_a_clients_view_and_can_then_replace_the_first_server(servers):
-    servers.found(1)
+    servers.bootstrap(1)
     client = servers.client()
     wait_for(append_to_all(client, b"a"))
     servers.start(1, client.view)
@@ -91,7 +91,7 @@ def test_servers_join_with_a_clients_view_and_can_then_replace_the_first_server(
 
 
 def test_a_client_reconnects_after_something_else_answered_on_its_servers_port(servers):
-    servers.found(1)
+    servers.bootstrap(1)
     client = servers.client()
     servers.stop(0)
     port = int(servers.addresses[0].rpartition(":")[2])
@@ -110,7 +110,7 @@ async def test_a_new_store_needs_a_view(tmp_path):
 
 
 async def test_a_view_of_another_table_is_refused(servers):
-    servers.found(1, partitions=8)
+    servers.bootstrap(1, partitions=8)
     servers.client().insert(b"k", b"v")
     servers.stop(0)
     server = zht.Server(servers.directory / "0", servers.key)
@@ -119,7 +119,7 @@ async def test_a_view_of_another_table_is_refused(servers):
 
 
 async def test_a_store_or_port_in_use_is_refused_until_its_server_closes(servers, tmp_path):
-    port = servers.hold_port()
+    port = servers.reserve_port()
     first = zht.Server(tmp_path / "a", servers.key, host="localhost", port=port)
     with pytest.raises(StoreError, match="lock"):
         zht.Server(tmp_path / "a", servers.key)
@@ -132,7 +132,7 @@ async def test_a_store_or_port_in_use_is_refused_until_its_server_closes(servers
 
 
 async def test_closing_a_server_ends_its_serving(servers, tmp_path):
-    server = zht.Server(tmp_path, servers.key, port=servers.hold_port())
+    server = zht.Server(tmp_path, servers.key, port=servers.reserve_port())
     serving = asyncio.create_task(server.serve(zht.first_view([server.member], partitions=1)))
     client = await asyncio.to_thread(zht.Client, server.address, servers.key, timeout=PATIENCE_S)
     client.close()

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from zht.view import VOTERS, Departure, Member, Step, View
+from zht.view import VOTERS, Departure, Member, View, ViewStep
 
 PARTITIONS = 128
 
@@ -50,7 +50,7 @@ def next_view(view: View, changes: ViewChanges) -> View:
     names = {member.name for member in members}
     placed = [_place(view, p, members, names, changes) for p in range(view.partitions)]
     return view.after(
-        Step(
+        ViewStep(
             departures,
             tuple(changes.draining),
             tuple(changes.joining),

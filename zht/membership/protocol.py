@@ -24,14 +24,14 @@ from zht.messages import (
     AskView,
     Decided,
     DecidedStep,
+    DrainStage,
     Origin,
     Ping,
     Pong,
     Prepare,
     Promise,
-    Stage,
 )
-from zht.view import Member, Step, View
+from zht.view import Member, View, ViewStep
 
 MAX_JOINING = 4096
 
@@ -48,13 +48,13 @@ class Membership:
         self._effects = effects
         self._me = me
         self._on_view = on_view
-        self._stage: Stage = "up"
+        self._stage: DrainStage = "up"
         if stored := store.get(disk.VIEW):
             view = max(view, msgpack.decode(stored, type=View), key=lambda view: view.number)
         vote = msgpack.decode(stored, type=Vote) if (stored := store.get(disk.VOTE)) else Vote(0)
         self.leases = Leases(effects, view)
         self._ticker = effects.clock.timer(self._tick)
-        self._last_step: Callable[[], Step | None] = lambda: None
+        self._last_step: Callable[[], ViewStep | None] = lambda: None
         self._enter(view, vote if vote.view == view.number else Vote(view.number))
 
     def start(self) -> None:
@@ -70,7 +70,7 @@ class Membership:
         """A quorum has stored the view, and so no longer needs a node that it leaves out."""
         return self.view.is_quorum(self._answered)
 
-    def set_stage(self, stage: Stage) -> None:
+    def set_stage(self, stage: DrainStage) -> None:
         """`drained` promises that this node will never use its lease again."""
         if stage != self._stage:
             self._stage = stage

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from zht.effects import Machine, Output
+from zht.effects import Output, StateMachine
 from zht.keys import Key
 from zht.messages import CLIENT_INCARNATION, Message, Origin
 from zht.net import wire
@@ -36,7 +36,7 @@ class Shell:
         self._cluster = cluster
         self._before_event = before_event
         self.transport = Transport(key, self._on_frame)
-        self.machine: Machine[Any] | None = None
+        self.machine: StateMachine[Any] | None = None
         self.failure: asyncio.Future[None] = self._loop.create_future()
         """Gets the exception that stopped the machine."""
         self._woke_at = self._pruned_at = now()
@@ -45,7 +45,7 @@ class Shell:
         self._timer_due = math.inf
         self._followed: View | None = None
 
-    def drive(self, machine: Machine[Output], perform: Callable[[Output], None]) -> None:
+    def drive(self, machine: StateMachine[Output], perform: Callable[[Output], None]) -> None:
         """At the end of each turn, `perform` gets the machine's output, and calls `send`."""
         if not self.failure.done():
             self.machine, self._perform, self._me = machine, perform, machine.effects.me

@@ -18,7 +18,7 @@ from matrix.cluster.bootstrap.network import local_address
 from matrix.cluster.bootstrap.new_epoch import refuse_part
 from matrix.cluster.bootstrap.shape import Shape, Triples
 from matrix.cluster.bootstrap.start import unused_name
-from matrix.cluster.diagnosis import explained
+from matrix.cluster.diagnosis import with_logged_errors
 from matrix.cluster.directory import Directory
 from matrix.daemon.machine import survey
 from matrix.formats.hosts import read_hosts
@@ -178,10 +178,10 @@ def _time_left(settings: ClusterSettings) -> str:
 def down_command(directory: Directory, as_json: bool) -> None:
     """Stop the cluster. Running tasks are ended, and run again after `matrix up`."""
     if access.stop(directory) and (last := directory.newest()):
-        say(explained("down", last))
+        say(with_logged_errors("down", last))
     else:
         say(f"no cluster is up in {directory.path}")
-    if as_json and (epoch := directory.founded()) and (view := epoch.view()):
+    if as_json and (epoch := directory.bootstrapped()) and (view := epoch.view()):
         show(node_rows(epoch, view, is_up=False), (), as_json=True)
 
 
@@ -189,7 +189,7 @@ def down_command(directory: Directory, as_json: bool) -> None:
 @o.common
 def nodes_command(directory: Directory, as_json: bool) -> None:
     """List the cluster's nodes."""
-    epoch = directory.founded()
+    epoch = directory.bootstrapped()
     if epoch is None or (view := epoch.view()) is None:
         raise ClusterError(f"no cluster has run in {directory.path}. Start one with `matrix up`.")
     if session := access.connect(directory, epoch):
@@ -213,8 +213,8 @@ def node_command(directory: Directory, **node: Any) -> None:
     if shape.listen:
         shape = replace(shape, listen=local_address(shape.listen))
     machine = survey()
-    if (allocation := find_allocation()) and (grant := allocation.grant_here()):
-        machine = grant.limit(machine)
+    if (allocation := find_allocation()) and (allotment := allocation.allotment_here()):
+        machine = allotment.limit(machine)
     beside = [settings_of(member) for member in view.members if member.host == machine.host]
     [settings] = shape.divide(beside, machine)
     name = unused_name(epoch)

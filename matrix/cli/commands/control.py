@@ -8,7 +8,7 @@ from matrix.cli.render.rows import job_rows
 from matrix.cli.render.terminal import say, show
 from matrix.client import access, control
 from matrix.client.query.follow import refuse_paused
-from matrix.client.query.jobs import STATES, JobReader, find_job, find_traces, read_job
+from matrix.client.query.jobs import STATES, JobReader, find_job, find_job_id, read_job
 from matrix.client.tables import open_table
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
@@ -71,7 +71,7 @@ def _say_retried(reader: JobReader, before: Summary, why: str) -> None:
 def forget_command(directory: Directory, as_json: bool, job: str) -> None:
     """Delete a finished job's records and output. --resume then no longer knows it."""
     with open_table(directory) as table:
-        job_id = find_traces(table, job)
+        job_id = find_job_id(table, job)
     with access.require(directory, _IF_DOWN) as session:
         reader = read_job(session, job_id)
         last_seen = list(job_rows(session, [reader])) if as_json and reader else []

@@ -14,7 +14,7 @@ from matrix.cli.render.estimates import estimate_task
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show
-from matrix.client.query.jobs import STATES, JobReader, Table, Task, find_job
+from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord, find_job
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
@@ -77,10 +77,12 @@ def explain_command(directory: Directory, as_json: bool, job: str, index: int | 
             line("\n".join(expected.lines()))
 
 
-def _next_task(reader: JobReader) -> Task | None:
+def _next_task(reader: JobReader) -> TaskRecord | None:
     """Returns the job's first unfinished task, or its first task if all have ended."""
     ended = {
-        c.chunk for c in reader.news() if c.succeeded + c.failed + c.cancelled + c.skipped == c.size
+        c.chunk
+        for c in reader.changed_counts()
+        if c.succeeded + c.failed + c.cancelled + c.skipped == c.size
     }
     chunks = reader.chunks()
     chunk = next((one for one in chunks if one not in ended), chunks[0] if chunks else None)
@@ -104,7 +106,7 @@ def _ready(table: Table, waits: Iterable[tuple[str, int]]) -> Iterator[_Finding]
         yield _Finding(tasks, "ready", why, places, printable(full))
 
 
-def _waits(table: Table, reader: JobReader, task: Task | None = None) -> Counter[str]:
+def _waits(table: Table, reader: JobReader, task: TaskRecord | None = None) -> Counter[str]:
     """Counts the ready tasks by pending reason, according to the nodes that hold them."""
     waits: Counter[str] = Counter()
     statuses = table.ask_nodes(GetStatus(reader.id)) if isinstance(table, Session) else {}
@@ -131,7 +133,9 @@ def _explain_job(table: Table, reader: JobReader) -> list[_Finding]:
     assert isinstance(ready, int)
     waits = _waits(table, reader)
     waits += Counter({_unheld(table): ready - waits.total()})
-    failed = reader.tasks(sorted(counts.chunk for counts in reader.news() if counts.failed))
+    failed = reader.tasks(
+        sorted(counts.chunk for counts in reader.changed_counts() if counts.failed)
+    )
     causes = Counter(cause(task) for task in failed if STATES[task.code] == "failed")
     plain = {state: row[state] for state in ("running", "succeeded", "cancelled")}
     return [
@@ -159,11 +163,13 @@ def _explain_blocked(reader: JobReader, code: int, count: object) -> list[_Findi
     return found
 
 
-def _sentence(task: Task, reason: str) -> str:
+def _sentence(task: TaskRecord, reason: str) -> str:
     return f"{label(task)}, {'as ' * (task.code == StateCode.SKIPPED)}{reason}"
 
 
-def _explain_task(table: Table, reader: JobReader, task: Task, directory: Directory) -> _Finding:
+def _explain_task(
+    table: Table, reader: JobReader, task: TaskRecord, directory: Directory
+) -> _Finding:
     state = STATES[task.code]
     if task.code in (StateCode.WAITING, StateCode.SKIPPED):
         return _Finding(1, state, PendingReasons(reader).of(task))

@@ -18,8 +18,8 @@ from matrix.cli.render.terminal import say, show
 from matrix.cli.temporary import connect_or_start, mention_paused
 from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
-from matrix.client.submit.submission import Kind, Upload, capacities_of, submit
-from matrix.client.tables import outliving
+from matrix.client.submit.submission import NamedSpec, Upload, capacities_of, submit
+from matrix.client.tables import reopening_reader
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
 from matrix.formats.elastisim.formulas import MissingArgument
@@ -29,8 +29,8 @@ from matrix.model.errors import InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.resources import CORES
 from matrix.planning.timed import TimedJob
-from matrix.replay.job import job_spec, tallies
-from matrix.replay.plan import Plan, Tally
+from matrix.replay.job import job_spec, rank_totals
+from matrix.replay.plan import RankTotals, ReplayPlan
 
 MAX_RANKS = 1_000_000
 
@@ -42,7 +42,7 @@ def _parse_argument(text: str) -> tuple[str, float | str]:
     return match[1], float(match[2]) if is_number else match[2]
 
 
-def _check(plan: Plan) -> None:
+def _check(plan: ReplayPlan) -> None:
     """Reports the model's mistakes and skipped tasks here, before any rank starts."""
     try:
         skipped = plan.program().skipped
@@ -117,7 +117,7 @@ def replay_command(
             )
         if not file.is_file():
             raise InputError(f"{file} must be a regular file, because every rank reads it.")
-        plan = Plan(os.fsencode(file), os.fsencode(pfs), ranks, scale, dict(arguments))
+        plan = ReplayPlan(os.fsencode(file), os.fsencode(pfs), ranks, scale, dict(arguments))
         _check(plan)
         replay = partial(_replay_model, job_spec(plan, ranks_per_node))
     with connect_or_start(directory, local_nodes, cores, no_pin) as (session, paused):
@@ -128,7 +128,7 @@ def replay_command(
 def _replay_workflow(job: TimedJob, session: Session, *, as_json: bool) -> int:
     first_names = {task.spec_id: task.name for task in reversed(job.tasks)}
     specs = [
-        Kind(replace(spec, name="replay", environment=dict(os.environb)), first_names[spec_id])
+        NamedSpec(replace(spec, name="replay", environment=dict(os.environb)), first_names[spec_id])
         for spec_id, spec in enumerate(job.specs)
     ]
     cores = [capacity[CORES] for capacity in capacities_of(session)]
@@ -141,8 +141,8 @@ def _replay_workflow(job: TimedJob, session: Session, *, as_json: bool) -> int:
 
 def _replay_model(spec: JobSpec, session: Session, *, as_json: bool) -> int:
     def on_success(reader: JobReader, _: float) -> None:
-        ranks = tallies(reader, session.directory.output(reader.id))
-        show(map(asdict, ranks), Tally.__struct_fields__, as_json=as_json)
+        ranks = rank_totals(reader, session.directory.output(reader.id))
+        show(map(asdict, ranks), RankTotals.__struct_fields__, as_json=as_json)
 
     return _run(session, spec, chunk_indexes([range(1, 2)]), (), on_success, quiet=as_json)
 
@@ -151,7 +151,7 @@ def _run(
     session: Session,
     spec: JobSpec,
     chunks: Iterable[Chunk],
-    specs: Sequence[Kind],
+    specs: Sequence[NamedSpec],
     on_success: Callable[[JobReader, float], None],
     *,
     quiet: bool,
@@ -164,10 +164,10 @@ def _run(
 
     def before_commit(upload: Upload) -> None:
         nonlocal began
-        session.attend(upload.job)
+        session.announce_presence(upload.job)
         began = time.perf_counter()
 
-    with outliving(session, submit(session, spec, chunks, before_commit, specs)) as reader:
+    with reopening_reader(session, submit(session, spec, chunks, before_commit, specs)) as reader:
         with cancel_on_interrupt(session, reader):
             summary = JobMonitor(session, reader, quiet=quiet).watch("nothing")
         seconds = time.perf_counter() - began

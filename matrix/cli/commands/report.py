@@ -16,7 +16,7 @@ from matrix.cli.options import common as o
 from matrix.cli.render import rows
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show, write
-from matrix.client.query.jobs import STATES, JobReader, Task, find_job
+from matrix.client.query.jobs import STATES, JobReader, TaskRecord, find_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
@@ -24,7 +24,7 @@ from matrix.formats.wording import plural
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.states import State, StateCode
-from matrix.report.attempts import Attempt
+from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
 from matrix.report.facts import Facts, FailureGroup, TaskName
 from matrix.report.job import JobReport
@@ -81,7 +81,7 @@ class _ReportBuilder:
         self._state = lru_cache(maxsize=1)(reader.state)
         self._steals = self._backoffs = self._inherited = self._repeated = 0
         self._causes: Counter[str] = Counter()
-        self._examples: dict[str, Task] = {}
+        self._examples: dict[str, TaskRecord] = {}
         self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
 
     def report(self, status: Row) -> JobReport:
@@ -113,7 +113,7 @@ class _ReportBuilder:
         )
         return JobReport(facts, balance)
 
-    def _attempts(self) -> Iterator[Attempt]:
+    def _attempts(self) -> Iterator[TimedAttempt]:
         reader = self._reader
         for chunk in reader.chunks():
             # Read the state first, so that the batches include every result that it counts.
@@ -138,7 +138,7 @@ class _ReportBuilder:
                 position, outcome = chunk * CHUNK_TASKS + offset, result.outcome
                 widths = result.widths or (result.cpus,)
                 times = outcome.started, outcome.ended
-                yield Attempt(
+                yield TimedAttempt(
                     position, result.nodes, widths, *times, code == StateCode.FAILED, result.hosts
                 )
 
@@ -153,7 +153,7 @@ class _ReportBuilder:
         return FailureGroup(why, count, _name(task), said, places)
 
 
-def _name(task: Task) -> TaskName:
+def _name(task: TaskRecord) -> TaskName:
     command = os.fsdecode(rows.command_of(task) or b"?")
     is_named = task.name and task.name not in command
     return TaskName(task.index, f"{task.name}: {command}" if is_named else command)

@@ -22,10 +22,10 @@ from matrix.client.query.jobs import JobReader, find_job
 from matrix.client.session import Session
 from matrix.client.submit.after import after_each, earlier_jobs, find_earlier
 from matrix.client.submit.matching import matching
-from matrix.client.submit.resume import Inheritance, inherit
+from matrix.client.submit.resume import ResumeResult, inherit
 from matrix.client.submit.start_order import StartOrderPlanner
 from matrix.client.submit.submission import Upload, capacities_of, for_process, submit
-from matrix.client.tables import outliving
+from matrix.client.tables import reopening_reader
 from matrix.cluster.directory import Directory
 
 _COMMAND_FOLLOWS = {"allow_interspersed_args": False}
@@ -74,14 +74,14 @@ def run_command(
     unordered: Interest = "failures" if quiet else "as-they-end" if as_json else "output"
     with connect_or_start(directory, local_nodes, cores, no_pin) as (session, paused):
         began = time.monotonic()
-        submitted, inheritance = _submit(session, options, description, owns=True)
-        with outliving(session, submitted) as reader:
+        submitted, resumed = _submit(session, options, description, owns=True)
+        with reopening_reader(session, submitted) as reader:
             with cancel_on_interrupt(session, reader):
                 if options.resume:
-                    _say_resumed(reader, inheritance, quiet=quiet)
-                mention_paused([job for job in paused if job not in inheritance.superseded])
+                    _say_resumed(reader, resumed, quiet=quiet)
+                mention_paused([job for job in paused if job not in resumed.superseded])
                 monitor = JobMonitor(session, reader, quiet=quiet, tag=tag, as_json=as_json)
-                summary = monitor.watch("in-order" if keep_order else unordered, inheritance.tasks)
+                summary = monitor.watch("in-order" if keep_order else unordered, resumed.tasks)
             seconds = time.monotonic() - began
             return print_summary(reader, summary, directory.output(reader.id), seconds, quiet=quiet)
 
@@ -104,9 +104,9 @@ def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: An
         dry_run(directory, description, as_json=as_json, resume=options.resume)
         return 0
     with access.require(directory) as session:
-        reader, inheritance = _submit(session, options, description, owns=False)
+        reader, resumed = _submit(session, options, description, owns=False)
         if options.resume:
-            _say_resumed(reader, inheritance, quiet=quiet)
+            _say_resumed(reader, resumed, quiet=quiet)
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
         else:
@@ -124,7 +124,7 @@ def _describe(options: JobOptions) -> JobDescription:
 
 def _submit(
     session: Session, options: JobOptions, description: JobDescription, *, owns: bool
-) -> tuple[JobReader, Inheritance]:
+) -> tuple[JobReader, ResumeResult]:
     """With `owns`, this process stays to watch the job, and `--resume` may not take it over."""
     spec = replace(
         description.spec,
@@ -140,33 +140,31 @@ def _submit(
     spec = replace(spec, order=planner.order)
     for job in spec.after_each:
         chunks = after_each(chunks, find_job(session, str(job)))
-    inheritance = Inheritance(0, [], [])
+    resumed = ResumeResult(0, [], [])
     if not options.resume:
 
-        def attend(upload: Upload) -> None:
-            planner.note(upload.job)
-            session.attend(upload.job if owns else None)
+        def announce_presence(upload: Upload) -> None:
+            planner.register(upload.job)
+            session.announce_presence(upload.job if owns else None)
 
-        return submit(session, spec, chunks, attend, specs), inheritance
+        return submit(session, spec, chunks, announce_presence, specs), resumed
     with matching(spec, specs) as matcher:
 
         def before_commit(upload: Upload) -> None:
-            nonlocal inheritance
-            planner.note(upload.job)
-            inheritance = inherit(session, matcher, upload, earlier_jobs(spec))
+            nonlocal resumed
+            planner.register(upload.job)
+            resumed = inherit(session, matcher, upload, earlier_jobs(spec))
 
-        reader = submit(session, spec, matcher.note(chunks), before_commit, specs)
-    return reader, inheritance
+        reader = submit(session, spec, matcher.register(chunks), before_commit, specs)
+    return reader, resumed
 
 
-def _say_resumed(reader: JobReader, inheritance: Inheritance, *, quiet: bool) -> None:
+def _say_resumed(reader: JobReader, resumed: ResumeResult, *, quiet: bool) -> None:
     if not quiet:
-        say(
-            f"{inheritance.tasks} already done, {reader.summary().total - inheritance.tasks} to run"
-        )
-        if inheritance.superseded:
-            say(f"job {reader.id} supersedes unfinished jobs: {listed(inheritance.superseded)}")
-    for later, job in inheritance.stranded:
+        say(f"{resumed.tasks} already done, {reader.summary().total - resumed.tasks} to run")
+        if resumed.superseded:
+            say(f"job {reader.id} supersedes unfinished jobs: {listed(resumed.superseded)}")
+    for later, job in resumed.stranded:
         spec = later.job.spec
         head = f"job {later.id} comes after job {job}, which is superseded"
         if job in spec.after or job in spec.after_each:

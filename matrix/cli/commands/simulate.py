@@ -9,7 +9,7 @@ from matrix.cli.options import common as o
 from matrix.cli.options import workload_files
 from matrix.cli.render.progress import display
 from matrix.cli.render.terminal import line, say, show
-from matrix.client.query.graph import retrace
+from matrix.client.query.graph import as_timed_job
 from matrix.client.query.jobs import find_job
 from matrix.client.submit.fit import misfit
 from matrix.client.tables import open_table
@@ -22,7 +22,7 @@ from matrix.model.errors import InputError
 from matrix.model.records import Summary
 from matrix.model.resources import CORES, Amount
 from matrix.planning.timed import TimedJob
-from matrix.report.attempts import Attempt
+from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
 from matrix.report.facts import Facts, TaskName
 from matrix.report.job import JobReport
@@ -103,7 +103,7 @@ def simulate_command(
         workload_files.refuse_options("a job", "--scale")
         with open_table(directory) as table:
             reader = find_job(table, job or "")
-            timed, title = retrace(reader), f"Job {reader.id}"
+            timed, title = as_timed_job(reader), f"Job {reader.id}"
             _mention_unsuccessful(reader.recount())
     _simulate_job(timed, title, cluster_nodes or 1, cores, html, as_json=as_json)
 
@@ -121,7 +121,7 @@ def _simulate_job(
         if not spec.demand.fits([capacity] * nodes):
             reason, _ = misfit(spec.demand, [capacity] * nodes)
             raise InputError(f"{reason}\nSimulate more --cores or --cluster-nodes.")
-    attempts: list[Attempt] = []
+    attempts: list[TimedAttempt] = []
 
     def on_ended(process: Process, ended: float) -> None:
         rank_map, need = process.attempt.rank_map, process.spec.demand.need
@@ -132,7 +132,7 @@ def _simulate_job(
         )
         widths = tuple(need(ranks, capacity)[CORES] for ranks in ranks_by_node.values())
         attempts.append(
-            Attempt(process.attempt.index, (*ranks_by_node,), widths, process.started, ended)
+            TimedAttempt(process.attempt.index, (*ranks_by_node,), widths, process.started, ended)
         )
 
     lease_s = lease_for(job.lower_bound_s(nodes * cores))

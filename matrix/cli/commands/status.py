@@ -16,10 +16,10 @@ from matrix.cli.render.summary import print_summary
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say, show
 from matrix.client.query.follow import await_task, follow, refuse_paused
-from matrix.client.query.jobs import JobReader, Table, Task, all_jobs, find_job
+from matrix.client.query.jobs import JobReader, Table, TaskRecord, all_jobs, find_job
 from matrix.client.query.output import Stream
 from matrix.client.session import Session
-from matrix.client.tables import current_summary, open_table, outliving
+from matrix.client.tables import current_summary, open_table, reopening_reader
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
 from matrix.model.errors import ClusterError, OutOfTime
@@ -53,7 +53,7 @@ def _allocation_has_run_out(directory: Directory) -> bool:
 def _open_job(table: Table, job: str) -> AbstractContextManager[JobReader]:
     """Finds the job, and returns a reader that still works after the cluster has stopped."""
     reader = find_job(table, job)
-    return outliving(table, reader) if isinstance(table, Session) else nullcontext(reader)
+    return reopening_reader(table, reader) if isinstance(table, Session) else nullcontext(reader)
 
 
 def _session_to_wait_in(table: Table, unfinished: JobReader) -> Session:
@@ -137,7 +137,9 @@ def logs_command(
     return int(printer.has_lost_output)
 
 
-def _logged(table: Table, reader: JobReader, index: int | None, *, follows: bool) -> Iterator[Task]:
+def _logged(
+    table: Table, reader: JobReader, index: int | None, *, follows: bool
+) -> Iterator[TaskRecord]:
     if index is None:
         if follows and not current_summary(table, reader).is_finished:
             for progress in follow(_session_to_wait_in(table, reader), reader, "in-order"):

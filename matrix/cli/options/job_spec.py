@@ -13,8 +13,8 @@ from msgspec import Struct
 from matrix.cli.options import common as o
 from matrix.cli.options import validation
 from matrix.cli.render.terminal import standard_input
-from matrix.client.submit.start_order import Wishes
-from matrix.client.submit.submission import Kind
+from matrix.client.submit.start_order import OrderingOptions
+from matrix.client.submit.submission import NamedSpec
 from matrix.formats.chunking import read_ahead
 from matrix.formats.collisions import distinct_outputs
 from matrix.formats.lists import SEPARATORS
@@ -33,9 +33,9 @@ _FEATURE_NAME = re.compile(r"[\w.-]{1,40}")
 class JobDescription(NamedTuple):
     spec: JobSpec
     chunks: Iterator[Chunk]
-    ordering: Wishes
+    ordering: OrderingOptions
     """What decides the tasks' start order and widths."""
-    specs: Sequence[Kind] = ()
+    specs: Sequence[NamedSpec] = ()
     """By spec id. Only a workflow has them: any other job has just `spec`."""
 
 
@@ -107,7 +107,7 @@ class JobOptions(Struct, frozen=True):
         if not (self.dry_run or self.after or self.after_any or self.after_each):
             validation.refuse_missing_program(spec, work.columns)
         chunks = read_ahead(distinct_outputs(work.chunks, spec.stdout, spec.stderr))
-        ordering = Wishes([spec], self.order, self._features(work.pattern))
+        ordering = OrderingOptions([spec], self.order, self._features(work.pattern))
         return JobDescription(spec, chunks or iter(()), ordering)
 
     def spec(

@@ -108,7 +108,7 @@ def _program_of_script(spec: JobSpec, columns: Columns) -> bytes | None:
         return None
     script = spec.command.shown or spec.command.script
     assert script is not None
-    start = script.pieces[0]
+    start = script.fragments[0]
     if not isinstance(start, bytes) or one[0] not in start.split():
         return None
     may_be_function = b"BASH_ENV" in spec.environment.keys() | spec.env.keys()

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from matrix.cli.options.job_spec import JobDescription, JobOptions, variable
 from matrix.cli.render.terminal import standard_input
-from matrix.client.submit.start_order import Wishes
-from matrix.client.submit.submission import Kind
+from matrix.client.submit.start_order import OrderingOptions
+from matrix.client.submit.submission import NamedSpec
 from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.formats.lines import TextFile
 from matrix.formats.placeholders import Columns, compile_pattern
@@ -73,7 +73,9 @@ def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
     specs = builder.specs
     spec = specs[0].spec if specs else defaults.spec(Command(), _pattern, is_mpi=False)
     has_parents = any(task.parents for task in tasks)
-    ordering = Wishes([one.spec for one in specs] or [spec], defaults.order, {}, has_parents)
+    ordering = OrderingOptions(
+        [one.spec for one in specs] or [spec], defaults.order, {}, has_parents
+    )
     return JobDescription(spec, chunk_graph(tasks), ordering, specs)
 
 
@@ -99,7 +101,7 @@ class _GraphBuilder:
         self._directory = defaults.directory()
         self._spec_ids: dict[_SpecKey, int] = {}
         self._writers: dict[bytes, str] = {}
-        self.specs: list[Kind] = []
+        self.specs: list[NamedSpec] = []
 
     def add(self, index: int, task: WorkflowTask) -> GraphTask:
         values = [task.command]
@@ -171,7 +173,7 @@ class _GraphBuilder:
         )
         command = Command(script=_column("1"), pipefail=not options.no_pipefail)
         self._spec_ids[spec_key] = len(self.specs)
-        self.specs.append(Kind(options.spec(command, _column, is_mpi=spec_key.is_mpi), name))
+        self.specs.append(NamedSpec(options.spec(command, _column, is_mpi=spec_key.is_mpi), name))
 
 
 def _column(number: str) -> Pattern:

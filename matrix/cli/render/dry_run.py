@@ -25,7 +25,7 @@ def dry_run(
     ordering = description.ordering
     with ExitStack() as opened:
         history = None
-        if ordering.may_go_by_history and directory.founded():
+        if ordering.may_go_by_history and directory.bootstrapped():
             history = History(opened.enter_context(open_table(directory)), may_write=False)
         chunks = StartOrderPlanner(ordering, history, (), say).arrange(description.chunks)
         if description.specs:
@@ -47,9 +47,9 @@ def _preview(
         return
     with matching(description.spec, description.specs) as matcher:
         is_plain = not isinstance(chunks, list)
-        total = sum(map(len, matcher.note(chunks, keep_lines=is_plain)))
+        total = sum(map(len, matcher.register(chunks, keep_lines=is_plain)))
         count, done = 0, set()
-        if directory.founded():
+        if directory.bootstrapped():
             with open_table(directory) as table:
                 for match in matcher.match(matcher.earlier_jobs(table)):
                     count += 1

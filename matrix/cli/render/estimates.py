@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from matrix.cli.render.terminal import Row, listed, printable
-from matrix.client.history.features import Kinds, features_of
+from matrix.client.history.features import KindNamer, features_of
 from matrix.client.history.lookup import predictor_of
 from matrix.client.history.samples import History
-from matrix.client.query.jobs import JobReader, Table, Task
+from matrix.client.query.jobs import JobReader, Table, TaskRecord
 from matrix.formats.wording import duration, plural
 from matrix.model.job import Estimate
 from matrix.model.states import StateCode
@@ -68,18 +68,18 @@ class TaskEstimate(NamedTuple):
         return lines
 
 
-def estimate_task(table: Table, reader: JobReader, task: Task) -> TaskEstimate | None:
+def estimate_task(table: Table, reader: JobReader, task: TaskRecord) -> TaskEstimate | None:
     """Predicts from all of history as it is now, which may include the task's own job."""
     if task.values is None:
         return None
-    chunk, kinds = reader.inputs(task.chunk)[0], Kinds(task.spec)
+    chunk, namer = reader.inputs(task.chunk)[0], KindNamer(task.spec)
     values = chunk.values(task.offset, task.index)
-    kind = kinds.of(task.index, values)
+    kind = namer.of(task.index, values)
     past = History(table, may_write=False).recall(kind)
     if not past.samples:
         return None
     features = features_of(task.spec, chunk).get(task.offset, {})
-    likeness, samples = kinds.likeness(task.index, values, features), past.samples
+    likeness, samples = namer.likeness(task.index, values, features), past.samples
     own = [at for at, sample in enumerate(samples) if sample.task == likeness]
     if task.code == StateCode.SUCCEEDED and own and len(samples) > 1:
         del samples[own[-1]]  # Otherwise the task would be predicted from its own run.

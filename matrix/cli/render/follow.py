@@ -13,7 +13,7 @@ from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import OutputFailed, line, say
 from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
-from matrix.client.query.jobs import JobReader, Task
+from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import has_output
 from matrix.client.query.time_left import TimeLeft
 from matrix.client.query.walltime import is_out_of_time
@@ -79,7 +79,7 @@ class JobMonitor:
                     f"left, and none would finish before the allocation ends.\n{HOW_TO_CONTINUE}"
                 )
 
-    def _is_shown(self, task: Task) -> bool:
+    def _is_shown(self, task: TaskRecord) -> bool:
         if self._quiet and task.code == StateCode.SUCCEEDED:
             return False
         if self._as_json:
@@ -87,7 +87,7 @@ class JobMonitor:
         # What an earlier job ran has been printed before.
         return (result := task.result) is not None and result.origin is None and has_output(result)
 
-    def _print(self, task: Task) -> None:
+    def _print(self, task: TaskRecord) -> None:
         if self._as_json:
             line(json.dumps(task_row(self._reader.job, task, {})))
         else:

@@ -1,7 +1,7 @@
 """Says in words what a task waits for, or why it was skipped."""
 
 from matrix.cli.render.terminal import printable
-from matrix.client.query.jobs import STATES, JobReader, Task
+from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.parents import Ancestry, BlockingParent
 from matrix.model.states import StateCode
 
@@ -9,7 +9,7 @@ PARENTS_SHOWN = 5
 _ENDINGS = {"cancelled": "was cancelled", "skipped": "was skipped"}
 
 
-def label(task: Task) -> str:
+def label(task: TaskRecord) -> str:
     return f"task {task.index}" + (f" ({printable(task.name)})" if task.name else "")
 
 
@@ -18,7 +18,7 @@ class PendingReasons:
         self._job = reader.id
         self._after = reader.job.spec.after
         self._ancestry = Ancestry(reader)
-        self._jobs = self._ancestry.jobs_in_the_way(reader.id)
+        self._jobs = self._ancestry.blocking_jobs(reader.id)
 
     def of_every_task(self, code: int) -> str | None:
         """Returns the reason that all waiting or skipped tasks share, if it is an earlier job."""
@@ -34,10 +34,10 @@ class PendingReasons:
         ]
         return " and ".join(reasons) or None
 
-    def of(self, task: Task) -> str:
+    def of(self, task: TaskRecord) -> str:
         if reason := self.of_every_task(task.code):
             return reason
-        found = self._ancestry.obstacles(self._job, task.chunk, task.offset)
+        found = self._ancestry.blocking_parents(self._job, task.chunk, task.offset)
         if task.code == StateCode.WAITING:
             names = [self._name(one) for one in found[:PARENTS_SHOWN]]
             return f"for {_joined(names, len(found))}" if found else "about to be released"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from matrix.cli.render.terminal import Row
-from matrix.client.query.jobs import STATES, JobReader, Table, Task
+from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
 from matrix.client.session import Session
 from matrix.client.tables import current_summary
 from matrix.daemon.epoch import Epoch
@@ -44,7 +44,7 @@ def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
 def job_row(job: Job, summary: Summary, running: int) -> Row:
     unfinished = summary.total - summary.done
     # The chunks of a job that was just submitted have not yet reported that their tasks wait.
-    waiting = unfinished if job.gate == "closed" and not summary.counted else summary.waiting
+    waiting = unfinished if job.after_state == "closed" and not summary.counted else summary.waiting
     pending = unfinished - waiting
     # The nodes were asked first, and some of those tasks may have ended since.
     running = min(running, pending)
@@ -62,16 +62,16 @@ def job_row(job: Job, summary: Summary, running: int) -> Row:
     }
 
 
-def command_of(task: Task) -> bytes | None:
+def command_of(task: TaskRecord) -> bytes | None:
     return None if task.values is None else task.spec.command.line(task.index, task.values)
 
 
-def _input(task: Task) -> list[str] | None:
+def _input(task: TaskRecord) -> list[str] | None:
     """Empty for a workflow's task or a function call, whose values MATRIX made, not the user."""
     return None if task.values is None else [] if task.name else list(map(os.fsdecode, task.values))
 
 
-def task_row(job: Job, task: Task, running: RunningTasks) -> Row:
+def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
     command = command_of(task)
     row: dict[str, object] = {
         "index": task.index,
@@ -127,7 +127,7 @@ def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
             state = "left" if heartbeat is not None and heartbeat.has_stopped else "lost"
         nodes[member.name] = (member, state)
     ordered = sorted(nodes, key=by_number)
-    private = {name: epoch.within(Path(one.part)) for name, one in epoch.away().items()}
+    private = {name: epoch.within(Path(one.part)) for name, one in epoch.private_parts().items()}
     return [_node_row(private.get(name, epoch), *nodes[name]) for name in ordered]
 
 

@@ -9,7 +9,7 @@ import click
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say
-from matrix.client.query.jobs import STATES, JobReader, Task
+from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.output import tail
 from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
@@ -27,7 +27,7 @@ def can_resume() -> bool:
     return click.get_current_context().find_root().invoked_subcommand not in ("bench", "replay")
 
 
-def cause(task: Task) -> str:
+def cause(task: TaskRecord) -> str:
     code = (task.result.outcome.exit_code if task.result else None) or 0
     match task.reason:
         case "signal" if code - 128 in list(signal.Signals):
@@ -49,11 +49,11 @@ def cause(task: Task) -> str:
     return f"exit status {code}"
 
 
-def ran_on(task: Task) -> list[Place]:
+def ran_on(task: TaskRecord) -> list[Place]:
     return places_of(task.result.nodes, task.result.hosts) if task.result else []
 
 
-def stderr_lines(output_dir: Path, task: Task, count: int) -> list[str]:
+def stderr_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
     last = tail(output_dir, task.result, "stderr", 4096) if task.result else b""
     return [printable(line.expandtabs(), 200) for line in last.splitlines() if line.strip()][
         -count:
@@ -112,7 +112,9 @@ def _failures(reader: JobReader, output_dir: Path) -> list[str]:
     causes: Counter[str] = Counter()
     hosts: Counter[str] = Counter()
     places: set[Place] = set()
-    for task in reader.tasks(sorted(counts.chunk for counts in reader.news() if counts.failed)):
+    for task in reader.tasks(
+        sorted(counts.chunk for counts in reader.changed_counts() if counts.failed)
+    ):
         if STATES[task.code] != "failed":
             continue
         why, shell = cause(task), task.spec.command

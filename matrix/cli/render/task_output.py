@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from matrix.cli.render.terminal import say, write
-from matrix.client.query.jobs import Task
+from matrix.client.query.jobs import TaskRecord
 from matrix.client.query.output import OutputLost, Stream, read_output
 
 
@@ -15,7 +15,7 @@ class OutputPrinter:
         self._tag = tag
         self.has_lost_output = False
 
-    def blocks(self, task: Task, stream: Stream) -> Iterator[bytes]:
+    def blocks(self, task: TaskRecord, stream: Stream) -> Iterator[bytes]:
         if task.last is None:
             return
         try:
@@ -24,7 +24,7 @@ class OutputPrinter:
             self.has_lost_output = True
             say(f"task {task.index}: {error}")
 
-    def print(self, task: Task, stream: Stream, *, err: bool) -> None:
+    def print(self, task: TaskRecord, stream: Stream, *, err: bool) -> None:
         blocks: Iterable[bytes] = self.blocks(task, stream)
         if self._tag:
             tag = os.fsencode(task.name) if task.name else b" ".join(task.values or [])

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import printable
-from matrix.client.query.jobs import STATES, JobReader, Task, job_names, read_job
+from matrix.client.query.jobs import STATES, JobReader, TaskRecord, job_names, read_job
 from matrix.client.session import Session
 from matrix.formats.places import by_number, first_of
 from matrix.formats.wording import duration
@@ -42,7 +42,7 @@ class Sampler:
 
     def sample(self) -> ClusterSample:
         session = self._session
-        session.look_at_directory()
+        session.check_directory()
         asked = time.monotonic()
         statuses = session.ask_nodes(GetStatus(), TIMEOUT_S)
         nodes = {
@@ -118,13 +118,13 @@ class _JobSampler:
     def sample(self) -> None:
         summary = self._reader.summary()
         if summary.failed != self._summary.failed:
-            chunks = [counts.chunk for counts in self._reader.news() if counts.failed]
+            chunks = [counts.chunk for counts in self._reader.changed_counts() if counts.failed]
             tasks = self._reader.tasks(chunks[-FAILURES_SHOWN:])
             failed = sorted((task for task in tasks if STATES[task.code] == "failed"), key=_ended)
             self.failures = [(_ended(one), self._failure(one)) for one in failed[-FAILURES_SHOWN:]]
         self._summary = summary
 
-    def _failure(self, task: Task) -> RecentFailure:
+    def _failure(self, task: TaskRecord) -> RecentFailure:
         node = printable(first_of(ran_on(task)))
         why = ": ".join([cause(task), *stderr_lines(self._output_dir, task, 1)])
         return RecentFailure("", self._reader.id, task.index, node, why)
@@ -158,5 +158,5 @@ def _cores(member: Member) -> int:
     return settings_of(member).capacity[CORES]
 
 
-def _ended(task: Task) -> float:
+def _ended(task: TaskRecord) -> float:
     return task.result.outcome.ended if task.result else 0.0

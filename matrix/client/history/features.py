@@ -17,7 +17,7 @@ def template_of(spec: JobSpec) -> bytes | None:
     """The command with its placeholders. None if it has no placeholder, or has nothing else."""
     command = spec.command
     words = [command.shown or command.script] if command.script else command.words
-    fragments = [word.pieces if isinstance(word, Pattern) else (word,) for word in words]
+    fragments = [word.fragments if isinstance(word, Pattern) else (word,) for word in words]
     texts = [one for some in fragments for one in some if isinstance(one, bytes)]
     if len(texts) == sum(map(len, fragments)) or not b"".join(texts).strip():
         return None
@@ -30,7 +30,7 @@ def _spelled(fragment: bytes | Placeholder) -> bytes:
     return f"{{{'#' if fragment.column == INDEX else fragment.column}{fragment.part}}}".encode()
 
 
-class Kinds:
+class KindNamer:
     """Works out the kind and the likeness of each task that has one spec."""
 
     def __init__(self, spec: JobSpec) -> None:

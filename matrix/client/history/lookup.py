@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from matrix.client.history.features import Kinds
+from matrix.client.history.features import KindNamer
 from matrix.client.history.samples import KINDS_PER_JOB, History, KindHistory
-from matrix.formats.sizes import Scales
+from matrix.formats.sizes import InputSizes
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Estimate, JobSpec
 from matrix.model.pattern import Pattern
@@ -51,11 +51,11 @@ class HistoryLookup:
         To measure directories, a lookup reads at most `entries` directory entries in all.
         """
         self._specs = specs
-        self._namers = [Kinds(spec) for spec in specs]
+        self._namers = [KindNamer(spec) for spec in specs]
         self._features = features
         self._history = history
         self._is_thorough = is_thorough
-        self._scales = Scales(entries)
+        self._sizes = InputSizes(entries)
         self._sizeless = 0
         self.predictors: dict[bytes, Predictor | None] = {}
         """By kind, for the kinds met so far. None: its history is empty, or not worth using."""
@@ -71,7 +71,7 @@ class HistoryLookup:
         for task in islice(chunk.tasks(), count):
             features = self._given(*task)
             if self._is_thorough or chunk.names or self._sizeless < _MAX_SIZELESS:
-                size = self._scales.size(spec, *task)
+                size = self._sizes.size(spec, *task)
                 self._sizeless = self._sizeless + 1 if size is None else 0
                 if size is not None:
                     features[SIZE] = float(size)

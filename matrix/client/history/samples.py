@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
-from matrix.client.history.features import Kinds, features_of
+from matrix.client.history.features import KindNamer, features_of
 from matrix.client.query.jobs import JobReader, Table, read_job
 from matrix.client.session import PendingAnswer, Session
 from matrix.home import keys
@@ -174,7 +174,7 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
     job = reader.job
     is_planned = job.spec.order == "longest" or job.spec.demand.max_cpus
     left = TASKS_READ_IF_PLANNED if is_planned else TASKS_READ
-    namers = cache(lambda spec_id: Kinds(reader.spec(spec_id)))
+    namers = cache(lambda spec_id: KindNamer(reader.spec(spec_id)))
     for number in range(CHUNKS_READ_IF_OPEN if job.open_in_epoch else min(job.chunks, CHUNKS_READ)):
         last = {result.offset: result for batch in reader.batches(number) for result in batch}
         if not last or reader.state(number).is_lost:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from matrix.client.query.jobs import JobReader, Task
+from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import has_output
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
@@ -18,7 +18,7 @@ Interest = Literal["nothing", "failures", "output", "as-they-end", "in-order"]
 
 class Progress(NamedTuple):
     summary: Summary
-    tasks: Iterator[Task]
+    tasks: Iterator[TaskRecord]
     """The tasks that have ended since the last `Progress`. Read them before asking for the next."""
 
 
@@ -53,7 +53,7 @@ def await_end(session: Session, reader: JobReader) -> Summary:
     return summary
 
 
-def await_task(session: Session, reader: JobReader, task: Task) -> Task:
+def await_task(session: Session, reader: JobReader, task: TaskRecord) -> TaskRecord:
     for _ in follow(session, reader, "nothing"):
         if reader.state(task.chunk).codes[task.offset] not in UNFINISHED:
             break
@@ -82,11 +82,11 @@ class _AsTheyEnd:
         self._stamp = 0
         self._batches_read: dict[int, int] = {}
 
-    def advance(self, *, has_stopped: bool) -> Iterator[Task]:
+    def advance(self, *, has_stopped: bool) -> Iterator[TaskRecord]:
         """`has_stopped`: the cluster stopped, so the job's home may lack the last chunk counts."""
         reader = self._reader
         counted = (reader.state(chunk).chunk_counts(chunk) for chunk in reader.chunks())
-        for counts in counted if has_stopped else reader.news(self._stamp):
+        for counts in counted if has_stopped else reader.changed_counts(self._stamp):
             self._stamp, chunk = counts.stamp, counts.chunk
             read = self._batches_read.get(chunk, 0)
             if self._interest == "failures" and not counts.failed:
@@ -111,7 +111,7 @@ class _InOrder:
         self._chunks_done = self._offset = self._batches_read = 0
         self._last: dict[int, Result] = {}
 
-    def advance(self, *, is_last: bool) -> Iterator[Task]:
+    def advance(self, *, is_last: bool) -> Iterator[TaskRecord]:
         for chunk in self._reader.chunks()[self._chunks_done :]:
             if chunk != self._chunks_done and not is_last:
                 return  # A chunk before it may yet arrive.

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from matrix.client.query.jobs import JobReader, Task
+from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.formats.graphs import MAX_GRAPH_TASKS
 from matrix.formats.wording import shortened
 from matrix.model.errors import InputError
@@ -13,7 +13,7 @@ from matrix.planning.timed import SLEEP, TimedJob, TimedTask
 _COMMAND_LETTERS = 200
 
 
-def retrace(reader: JobReader) -> TimedJob:
+def as_timed_job(reader: JobReader) -> TimedJob:
     """Each task takes as long as its last attempt, on as many cores; no time if it never ran."""
     summary = reader.recount()
     if not summary.is_finished:
@@ -49,12 +49,12 @@ def retrace(reader: JobReader) -> TimedJob:
     return TimedJob(specs, tasks)
 
 
-def _command(task: Task) -> str:
+def _command(task: TaskRecord) -> str:
     line = b"?" if task.values is None else task.spec.command.line(task.index, task.values)
     return shortened(line.decode(errors="backslashreplace"), _COMMAND_LETTERS)
 
 
-def _as_sleep(task: Task, job: JobSpec, cpus: int) -> JobSpec:
+def _as_sleep(task: TaskRecord, job: JobSpec, cpus: int) -> JobSpec:
     """A spec that sleeps on the task's cores, which are all that simulated nodes have."""
     return replace(
         SLEEP,

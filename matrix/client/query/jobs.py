@@ -45,7 +45,7 @@ class Table(Protocol):
     ) -> Iterator[tuple[bytes, bytes]]: ...
 
 
-class Task(Struct, frozen=True):
+class TaskRecord(Struct, frozen=True):
     """What the table says of one task."""
 
     chunk: int
@@ -99,7 +99,7 @@ def find_job(table: Table, typed: str) -> "JobReader":
     raise _no_job(typed)
 
 
-def find_traces(table: Table, typed: str) -> int:
+def find_job_id(table: Table, typed: str) -> int:
     """Like `find_job`, but also finds a job that is half forgotten, and so has no record.
 
     A submission in progress has no record either, but it also has no layout.
@@ -142,7 +142,7 @@ class JobReader:
         """Chunk numbers, ascending. An open job's chunks arrive in any order, so may have gaps."""
         if self.job.open_in_epoch is None:
             return range(self.job.chunks)
-        for counts in self.news(self._stamp):
+        for counts in self.changed_counts(self._stamp):
             self._stamp, self._firsts[counts.chunk] = counts.stamp, counts.first
         return sorted(self._firsts)
 
@@ -161,7 +161,7 @@ class JobReader:
             return summary
         final = {
             counts.chunk: counts
-            for counts in self.news()
+            for counts in self.changed_counts()
             if counts.generation == self.job.generation
             and counts.succeeded + counts.failed + counts.cancelled + counts.skipped == counts.size
         }
@@ -180,9 +180,11 @@ class JobReader:
             summary.is_open,
         )
 
-    def news(self, after: int = 0) -> list[ChunkCounts]:
+    def changed_counts(self, after: int = 0) -> list[ChunkCounts]:
         """The chunk counts that changed after this version of the summary."""
-        found = self._scan(0, keys.news(self.id), keys.news(self.id, after + 1))
+        found = self._scan(
+            0, keys.counts_by_stamp(self.id), keys.counts_by_stamp(self.id, after + 1)
+        )
         return [msgpack.decode(stored, type=ChunkCounts) for _, stored in found]
 
     def state(self, chunk: int) -> ChunkState:
@@ -206,7 +208,7 @@ class JobReader:
         for _, stored in self._scan(chunk, keys.results(self.id, chunk), start):
             yield msgpack.decode(inflated(stored), type=list[Result])
 
-    def tasks(self, chunks: Iterable[int] | None = None) -> Iterator[Task]:
+    def tasks(self, chunks: Iterable[int] | None = None) -> Iterator[TaskRecord]:
         """In index order."""
         for chunk in self.chunks() if chunks is None else chunks:
             state = self.state(chunk)
@@ -220,19 +222,19 @@ class JobReader:
             inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
             yield self.spec(inputs.spec_id), inputs
 
-    def without_results(self) -> Iterator[Task]:
+    def without_results(self) -> Iterator[TaskRecord]:
         """The tasks that ended with no attempt to show for it, as when they were cancelled."""
-        chunks = {t.chunk for t in self.news() if t.failed or t.cancelled or t.skipped}
+        chunks = {t.chunk for t in self.changed_counts() if t.failed or t.cancelled or t.skipped}
         return (task for task in self.tasks(sorted(chunks)) if task.result is None)
 
-    def task(self, chunk: int, offset: int, state: ChunkState, last: Result | None) -> Task:
+    def task(self, chunk: int, offset: int, state: ChunkState, last: Result | None) -> TaskRecord:
         attempts = max(state.attempts.get(offset, 0), last.attempts if last else 0)
         return self._task(chunk, offset, state.codes[offset], attempts, last, is_lost=state.is_lost)
 
-    def task_of(self, chunk: int, result: Result) -> Task:
+    def task_of(self, chunk: int, result: Result) -> TaskRecord:
         return self._task(chunk, result.offset, result.code, result.attempts, result, is_lost=False)
 
-    def find(self, index: int) -> Task:
+    def find(self, index: int) -> TaskRecord:
         if self.job.open_in_epoch is None:
             after = bisect.bisect(self.layout().starts, index)
             candidates = [after - 1] if after else []
@@ -252,14 +254,14 @@ class JobReader:
         last: Result | None,
         *,
         is_lost: bool,
-    ) -> Task:
+    ) -> TaskRecord:
         inputs, indexes = self.inputs(chunk)
         index, spec = indexes[offset], self.spec(inputs.spec_id)
         values = None if is_lost else inputs.values(offset, index)
         name = inputs.names[offset] if inputs.names else None
         if spec.python and values:
             values, name = values[:1], name or os.fsdecode(values[0])
-        return Task(chunk, offset, index, values, code, attempts, last, spec, name)
+        return TaskRecord(chunk, offset, index, values, code, attempts, last, spec, name)
 
     def _inputs(self, chunk: int) -> ChunkInputs:
         inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from matrix.cluster.recovery.private_parts import fetch_output
-from matrix.model.outcome import Output, OutputFile
+from matrix.model.outcome import OutputFile, TaskOutput
 from matrix.model.records import Result
 
 Stream = Literal["stdout", "stderr"]
@@ -17,7 +17,7 @@ class OutputLost(Exception):
     """Raised after whatever is left of the output has been read."""
 
 
-def outputs_of(result: Result, stream: Stream) -> list[Output]:
+def outputs_of(result: Result, stream: Stream) -> list[TaskOutput]:
     """The stream's output from each piece of the task."""
     pairs = [(result.outcome.stdout, result.outcome.stderr), *result.more_output]
     return [stdout if stream == "stdout" else stderr for stdout, stderr in pairs]

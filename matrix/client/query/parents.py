@@ -3,7 +3,7 @@
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from matrix.client.query.jobs import JobReader, Task
+from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.model.job import Parent
 from matrix.model.records import ChunkState, Summary
 from matrix.model.states import UNFINISHED, StateCode
@@ -31,10 +31,10 @@ class Ancestry:
         self._state = cache(self._read_state)
         self._parents = lru_cache(maxsize=64)(self._read_parents)
 
-    def jobs_in_the_way(self, job: int) -> dict[int, Summary | None]:
+    def blocking_jobs(self, job: int) -> dict[int, Summary | None]:
         """The summaries of the jobs that keep this job from starting. None: it is forgotten."""
         reader = self._reader(job)
-        if reader is None or reader.job.gate == "open":
+        if reader is None or reader.job.after_state == "open":
             return {}
         spec = reader.job.spec
         found: dict[int, Summary | None] = {}
@@ -45,7 +45,7 @@ class Ancestry:
                 found[earlier] = summary
         return found
 
-    def obstacles(self, job: int, chunk: int, offset: int) -> list[BlockingParent]:
+    def blocking_parents(self, job: int, chunk: int, offset: int) -> list[BlockingParent]:
         found = []
         for parent in self._parents(job, chunk).get(offset, ()):
             its_job = job if parent.job is None else parent.job
@@ -58,14 +58,14 @@ class Ancestry:
     def origin(self, parent: BlockingParent) -> BlockingParent:
         """The ancestor with which a chain of skipped tasks began."""
         while parent.code == StateCode.SKIPPED:
-            above = self.obstacles(parent.job, parent.chunk, parent.offset)
+            above = self.blocking_parents(parent.job, parent.chunk, parent.offset)
             ended = [one for one in above if one.has_ended]
             if not ended:
                 break
             parent = ended[0]
         return parent
 
-    def task(self, parent: BlockingParent) -> Task | None:
+    def task(self, parent: BlockingParent) -> TaskRecord | None:
         reader, state = self._reader(parent.job), self._state(parent.job, parent.chunk)
         return reader.task(parent.chunk, parent.offset, state, None) if reader and state else None
 

@@ -11,7 +11,7 @@ from matrix.client.submit.submission import capacities_of
 from matrix.model.requests import GetStatus
 from matrix.model.resources import CORES
 from matrix.model.states import UNFINISHED
-from matrix.planning.forecast import Step, ends_of, time_left
+from matrix.planning.forecast import ForecastTask, ends_of, time_left
 from matrix.planning.ordering import serial_order
 
 MAX_CHUNKS = 1024
@@ -52,10 +52,10 @@ class TimeLeft:
             cores = min(cores, job.spec.max_running * max(step.cpus for step in steps))
         return sorted(ends_of(steps, [max(1, cores)]))
 
-    def _steps(self) -> Iterator[Step]:
+    def _steps(self) -> Iterator[ForecastTask]:
         """The unfinished tasks in the order of their starts. Empty if one has no estimate."""
         reader, running = self._reader, self._running()
-        steps: dict[_Location, Step] = {}
+        steps: dict[_Location, ForecastTask] = {}
         start_orders, parents = [], []
         for number in reader.chunks():
             chunk, codes = reader.inputs(number).chunk, reader.state(number).codes
@@ -66,7 +66,7 @@ class TimeLeft:
                     return
                 spent_s = running.get((number, offset))
                 seconds = max(0.0, estimate.seconds - (spent_s or 0))
-                steps[number, offset] = Step(seconds, estimate.cpus * ranks)
+                steps[number, offset] = ForecastTask(seconds, estimate.cpus * ranks)
                 start_order = its_start_orders[offset] if its_start_orders else len(steps)
                 start_orders.append(start_order if spent_s is None else 0)
                 edges = its_parents.get(offset, ())

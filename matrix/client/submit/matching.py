@@ -11,7 +11,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client.query.jobs import JobReader, Table, all_jobs
-from matrix.client.submit.submission import Kind
+from matrix.client.submit.submission import NamedSpec
 from matrix.formats.scratch import scratch_database
 from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
 from matrix.model.records import Result
@@ -53,7 +53,7 @@ def identity(spec: JobSpec, index: int, values: list[bytes], *, is_named: bool) 
 
 
 @contextmanager
-def matching(spec: JobSpec, specs: Sequence[Kind] = ()) -> Iterator["Matcher"]:
+def matching(spec: JobSpec, specs: Sequence[NamedSpec] = ()) -> Iterator["Matcher"]:
     with scratch_database(_SCHEMA, "compare the tasks with earlier ones") as database:
         yield Matcher([named.spec for named in specs] or [spec], database)
 
@@ -68,7 +68,7 @@ class Matcher:
         self._children: dict[int, list[int]] = {}
         """Each task's children within the new job, all by position."""
 
-    def note(self, chunks: Iterable[Chunk], *, keep_lines: bool = False) -> Iterator[Chunk]:
+    def register(self, chunks: Iterable[Chunk], *, keep_lines: bool = False) -> Iterator[Chunk]:
         """Yields the new job's chunks unchanged, and remembers their tasks as unmatched."""
         for number, chunk in enumerate(chunks):
             spec, first = self._specs[chunk.spec_id], number * CHUNK_TASKS

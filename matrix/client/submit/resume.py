@@ -16,14 +16,14 @@ from matrix.client.submit.after import dependants
 from matrix.client.submit.matching import Match, Matcher
 from matrix.client.submit.submission import Upload
 from matrix.cluster.recovery.private_parts import fetch_output
-from matrix.home.catalogue import ABSENT_S, ATTEND_S
+from matrix.home.catalogue import ABSENT_S, PRESENCE_S
 from matrix.model.errors import InputError
 from matrix.model.outcome import OutputFile
 from matrix.model.records import Result
 from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults
 
 BUFFER_BYTES = 4 << 20
-_POLL_S = ATTEND_S / 10
+_POLL_S = PRESENCE_S / 10
 
 
 class StrandedJob(NamedTuple):
@@ -33,7 +33,7 @@ class StrandedJob(NamedTuple):
     needed: int
 
 
-class Inheritance(NamedTuple):
+class ResumeResult(NamedTuple):
     tasks: int
     """How many successes were inherited."""
     superseded: list[int]
@@ -43,7 +43,7 @@ class Inheritance(NamedTuple):
 
 def inherit(
     session: Session, matcher: Matcher, upload: Upload, awaited: Collection[int] = ()
-) -> Inheritance:
+) -> ResumeResult:
     """Cancel the earlier jobs that did not succeed, and record the successes in the new job.
 
     Call it before the new job is committed. From here on the session owns that job. `awaited` are
@@ -72,7 +72,7 @@ def inherit(
     # Cancelled first, so that nothing can succeed after we have looked.
     for reader in unsuccessful.values():
         cancel(session, reader, supersede=True)
-    return Inheritance(_record(session, upload, matcher.match(earlier)), unfinished, stranded)
+    return ResumeResult(_record(session, upload, matcher.match(earlier)), unfinished, stranded)
 
 
 def _is_stranded(later: JobReader, job: int) -> bool:
@@ -83,7 +83,9 @@ def _is_stranded(later: JobReader, job: int) -> bool:
     if job in record.spec.after_each:
         summary = later.recount()
         return bool(summary.waiting or summary.skipped)
-    return record.gate == "closed" or (record.gate == "failed" and job in record.spec.after)
+    return record.after_state == "closed" or (
+        record.after_state == "failed" and job in record.spec.after
+    )
 
 
 def _await_other_resumes(session: Session, job: int) -> None:
@@ -93,7 +95,7 @@ def _await_other_resumes(session: Session, job: int) -> None:
     other. If both do, the later job gives way.
     """
     while True:
-        session.attend(job)
+        session.announce_presence(job)
         owned = set(session.call(CATALOGUE, GetFollowedJobs())) - {job}
         # A forgotten job has no record either, but it also has no name.
         uncommitted = [
@@ -102,13 +104,13 @@ def _await_other_resumes(session: Session, job: int) -> None:
         if not uncommitted:
             return
         if min(uncommitted) < job:
-            session.attend()
+            session.announce_presence()
         time.sleep(_POLL_S)
 
 
 def _refuse_owned(session: Session, unfinished: set[int]) -> None:
     """Refuse jobs that another client owns. It waits, as a killed owner seems present a while."""
-    deadline = time.monotonic() + ABSENT_S + ATTEND_S
+    deadline = time.monotonic() + ABSENT_S + PRESENCE_S
     while unfinished and (owned := unfinished & set(session.call(CATALOGUE, GetFollowedJobs()))):
         if time.monotonic() > deadline:
             raise InputError(

@@ -29,7 +29,7 @@ ESTIMATED_TASKS = 16_384
 """Unless an option needs more, tasks beyond this many share one estimate and are not buffered."""
 
 
-class Wishes(NamedTuple):
+class OrderingOptions(NamedTuple):
     """What the user asked for, as far as it bears on start orders, widths and estimates."""
 
     specs: Sequence[JobSpec]
@@ -52,7 +52,7 @@ class Wishes(NamedTuple):
 class StartOrderPlanner:
     def __init__(
         self,
-        options: Wishes,
+        options: OrderingOptions,
         history: History | None,
         capacities: Sequence[Amount],
         say: Callable[[str], None],
@@ -95,7 +95,7 @@ class StartOrderPlanner:
             return self._longest_path_first(estimated)
         return _with_start_orders(estimated, self._plain_start_orders(buffered))
 
-    def note(self, job: int) -> None:
+    def register(self, job: int) -> None:
         """Add the job to history, for later jobs to learn from. Call it after the last chunk."""
         if self._history is not None:
             self._history.add_job(self._lookup.predictors, job)

@@ -28,7 +28,7 @@ SPECS_PER_REQUEST = 8
 """Each spec has a whole environment, which Linux lets reach 2 MiB."""
 
 
-class Kind(NamedTuple):
+class NamedSpec(NamedTuple):
     spec: JobSpec
     first_task: str
     """The name of the first task with this spec, for error messages."""
@@ -65,7 +65,7 @@ class Upload:
                     self._pending.popleft().result()
             erase(self._session, self.job)
 
-    def put_specs(self, specs: Sequence[Kind]) -> None:
+    def put_specs(self, specs: Sequence[NamedSpec]) -> None:
         for start in range(1, len(specs), SPECS_PER_REQUEST):
             some = enumerate(specs[start : start + SPECS_PER_REQUEST], start)
             self.send(0, PutSpecs(self.job, {spec_id: named.spec for spec_id, named in some}))
@@ -104,7 +104,7 @@ def submit(
     spec: JobSpec,
     chunks: Iterable[Chunk],
     before_commit: Callable[[Upload], None] = lambda upload: None,
-    specs: Sequence[Kind] = (),
+    specs: Sequence[NamedSpec] = (),
 ) -> JobReader:
     """Check the job, upload its specs and chunks, and commit its record.
 
@@ -112,7 +112,7 @@ def submit(
     place of the first of them.
     """
     spec = for_process(session, spec)
-    specs = [Kind(for_process(session, named.spec), named.first_task) for named in specs]
+    specs = [NamedSpec(for_process(session, named.spec), named.first_task) for named in specs]
     capacities = capacities_of(session)
     for named in specs:
         try:

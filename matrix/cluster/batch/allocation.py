@@ -36,10 +36,10 @@ class Allocation:
 
     def usable_hosts(self) -> list[NodeHost]:
         """In a container, srun and pbsdsh are missing, or would start daemons outside it."""
-        program = self.hosts[0].launcher
+        program = self.hosts[0].start_method
         has_program = shutil.which(program) is not None
         is_contained = not has_program or not _CONTAINER_VARIABLES.isdisjoint(os.environ)
-        if is_contained and len(self.hosts) == 1 and (allotment := self.grant_here()):
+        if is_contained and len(self.hosts) == 1 and (allotment := self.allotment_here()):
             return [NodeHost(socket.gethostname(), "local", allotment)]
         if has_program:
             return self.hosts
@@ -50,7 +50,7 @@ class Allocation:
             "--local-nodes 1."
         )
 
-    def grant_here(self) -> Allotment | None:
+    def allotment_here(self) -> Allotment | None:
         here = short_name(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
         return next((host.allotment for host in self.hosts if short_name(host.name) == here), None)
 

@@ -9,7 +9,7 @@ from matrix.cluster.batch.tools import TimeLimit, ask, seconds
 from matrix.cluster.bootstrap.process import NodeHost
 from matrix.cluster.bootstrap.shape import Allotment
 from matrix.formats.hosts import expand, expand_counts
-from matrix.formats.ranges import expand_numbers
+from matrix.formats.number_lists import expand_numbers
 from matrix.launcher.slurm.daemon_step import job_has_gpus_here
 
 _ALLOTTED = re.compile(r"(?m)^\s*Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+)(?: GRES=(\S*))?")

@@ -23,7 +23,9 @@ class StartingDaemon:
     channel: Channel
 
     def __str__(self) -> str:
-        return self.name if self.host.launcher == "local" else f"{self.name} on {self.host.name}"
+        return (
+            self.name if self.host.start_method == "local" else f"{self.name} on {self.host.name}"
+        )
 
     def failure(self, what: str) -> ClusterError:
         output = self.process.output_on(self.host.name).strip()[-2000:]

@@ -46,7 +46,7 @@ class NewEpoch:
     def inherit(self, hosts: Mapping[str, str], process: Demand = Demand()) -> None:  # noqa: B008 - it is immutable
         """Seed the stores and save the settings. `hosts` has each node's own name for its host."""
         settings = replace(self.epoch.settings(), process=process)
-        if (last := self._directory.founded()) is not None:
+        if (last := self._directory.bootstrapped()) is not None:
             with Snapshot(last) as snapshot:
                 carryover = Carryover(snapshot)
                 if not self._accept_loss:
@@ -105,7 +105,7 @@ def begin_epoch(
     if after:
         refuse_part(after)
     directory.create()
-    if (after and living(after) != silent) or (epoch := directory.claim(after)) is None:
+    if (after and living(after) != silent) or (epoch := directory.create_epoch(after)) is None:
         raise Contended
     # Readers of the heartbeat assume the default lease until the settings are saved.
     with _starter_heartbeat(epoch, min(Timing().ping_s, Timing(settings.lease_s).ping_s)):
@@ -114,7 +114,7 @@ def begin_epoch(
         names = [f"n{number}" for number in range(nodes)]
         new_epoch = NewEpoch(directory, epoch, names, accept_loss=accept_loss)
         try:
-            directory.sweep(epoch, keep=directory.founded())
+            directory.sweep(epoch, keep=directory.bootstrapped())
             epoch.save_settings(replace(settings, epoch=epoch.number))
             for name in names:
                 epoch.log(name).touch()

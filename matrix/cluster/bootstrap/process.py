@@ -19,7 +19,7 @@ class NodeHost:
     """Where one node is to run."""
 
     name: str
-    launcher: Literal["local", "ssh", "srun", "pbsdsh"]
+    start_method: Literal["local", "ssh", "srun", "pbsdsh"]
     allotment: Allotment | None = None
     index: int = 0
     """The host's first line in PBS's node file."""

@@ -43,7 +43,7 @@ def spawn_daemons(
     allow_descriptors()
     daemon_command = partial(python, "matrix.daemon", epoch.path)
     names = [host.name for host in hosts.values()]
-    method = next(iter(hosts.values())).launcher
+    method = next(iter(hosts.values())).start_method
     if method == "ssh":
         for name, host in hosts.items():
             command = remote_commands.ssh(host.name, daemon_command("streams", name))

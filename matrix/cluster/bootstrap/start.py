@@ -34,7 +34,7 @@ class _Plan(NamedTuple):
     hellos: dict[str, Hello]
 
 
-def spreads(shape: Shape) -> bool:
+def uses_allocation(shape: Shape) -> bool:
     """Whether the cluster takes an allocation's nodes. One that a task starts stays on its host."""
     return not (shape.nodes or shape.hosts or "MATRIX_NODE" in os.environ)
 
@@ -44,10 +44,10 @@ def choose_hosts(shape: Shape, allocation: "Allocation | None") -> list[NodeHost
     wanted = shape.triples.nodes if shape.triples else shape.nodes
     if shape.hosts:
         hosts = [NodeHost(name, "ssh") for name in shape.hosts]
-    elif allocation and spreads(shape):
+    elif allocation and uses_allocation(shape):
         hosts = allocation.usable_hosts()
     else:
-        allotment = allocation.grant_here() if allocation else None
+        allotment = allocation.allotment_here() if allocation else None
         hosts = [NodeHost(socket.gethostname(), "local", allotment)] * (wanted or 1)
     if wanted and wanted > len(hosts):
         raise InputError(f"--triples asks for {wanted} nodes, and there are {len(hosts)}.")
@@ -60,7 +60,7 @@ def start_daemons(new_epoch: NewEpoch, shape: Shape, hosts: Sequence[NodeHost]) 
     If the start fails or is interrupted, no daemon stays on any host that can be reached.
     """
     epoch, named = new_epoch.epoch, dict(zip(new_epoch.names, hosts, strict=True))
-    is_local = hosts[0].launcher == "local"
+    is_local = hosts[0].start_method == "local"
     try:
         with ExitStack() as cleanup:
             if is_local:
@@ -78,7 +78,7 @@ def start_daemons(new_epoch: NewEpoch, shape: Shape, hosts: Sequence[NodeHost]) 
     except BaseException:
         epoch.order_stop()  # Some daemons may have their view already.
         with suppress(ClusterError, OSError):
-            private_parts.gather(epoch)
+            private_parts.fetch_private_parts(epoch)
         raise
     return [] if is_local else _missing_gpus(named, plan.hellos)
 

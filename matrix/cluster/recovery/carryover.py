@@ -62,7 +62,7 @@ class Carryover:
                 layout = msgpack.decode(value, type=Layout)
                 spans = zip(layout.starts, layout.sizes, strict=True)
                 self._spans[job] = dict(enumerate(starmap(_Span, spans)))
-            elif key.startswith(keys.news(job)) and job in self._spans:
+            elif key.startswith(keys.counts_by_stamp(job)) and job in self._spans:
                 # An open job has an empty layout, which sorts before its chunks' counts.
                 counts = msgpack.decode(value, type=ChunkCounts)
                 self._spans[job].setdefault(counts.chunk, _Span(counts.first, counts.size))

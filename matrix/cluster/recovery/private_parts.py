@@ -22,9 +22,9 @@ def send(epoch: Epoch, name: str, part: PrivatePart, channel: Channel) -> None:
     shutil.rmtree(store, ignore_errors=True)
 
 
-def gather(epoch: Epoch, *, accept_loss: bool = False) -> bool:
+def fetch_private_parts(epoch: Epoch, *, accept_loss: bool = False) -> bool:
     """Fetch the private parts of dead nodes. Returns whether no private part remains."""
-    if not epoch.away():
+    if not epoch.private_parts():
         return True
     from matrix.cluster.recovery import ssh_fetch
 
@@ -35,7 +35,7 @@ def fetch_output(file: Path, nodes: tuple[str, ...]) -> None:
     """Copy an output file here, if it is in the private part of one of these nodes."""
     if file.exists() or (epoch := Directory(file.parents[2]).newest()) is None:
         return
-    for name, part in epoch.away().items():
+    for name, part in epoch.private_parts().items():
         if name in nodes and not file.exists():
             from matrix.cluster.recovery import ssh_fetch
 
@@ -44,7 +44,7 @@ def fetch_output(file: Path, nodes: tuple[str, ...]) -> None:
 
 def discard_output(directory: Directory, job: int) -> None:
     shutil.rmtree(directory.output(job), ignore_errors=True)
-    if (epoch := directory.newest()) and epoch.away():
+    if (epoch := directory.newest()) and epoch.private_parts():
         from matrix.cluster.recovery import ssh_fetch
 
         ssh_fetch.remove_output(epoch, job)

@@ -63,7 +63,7 @@ def fetch_all(epoch: Epoch, *, accept_loss: bool) -> bool:
     with (epoch.path / "gathering").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         unreachable = _with_each(epoch, partial(_fetch_part, epoch))
-        if unreachable.keys() != epoch.away().keys():
+        if unreachable.keys() != epoch.private_parts().keys():
             return False
         # The last view that a dead node has published. Nodes that are not in it were evicted.
         view = epoch.view()
@@ -74,7 +74,7 @@ def fetch_all(epoch: Epoch, *, accept_loss: bool) -> bool:
                 + "\nTry again when they are back. If they are gone for good, or surely run no "
                 "daemon, `matrix up --accept-loss` goes on with the other copies."
             )
-        for name, part in epoch.away().items():
+        for name, part in epoch.private_parts().items():
             with epoch.log(name).open("a") as log:
                 print(f"matrix: {name}'s files are left in {part.host}:{part.part}", file=log)
             epoch.forget_private_part(name)
@@ -89,10 +89,10 @@ def _with_each(epoch: Epoch, act: Callable[[str, _SshSession], None]) -> dict[st
             try:
                 act(name, session)
             except ChannelClosed:
-                return session.error() if name in epoch.away() else None
+                return session.error() if name in epoch.private_parts() else None
         return None
 
-    parts = epoch.away()
+    parts = epoch.private_parts()
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         errors = threads.map(with_one, parts, parts.values())
         return {name: error for name, error in zip(parts, errors, strict=True) if error}

@@ -34,7 +34,7 @@ class Payload:
 
 
 @dataclass(frozen=True)
-class Task:
+class ModelTask:
     where: str
     kind: Kind
     iterations: Formula
@@ -44,12 +44,12 @@ class Task:
     traffic: Payload | None = None
     is_coupled: bool = False
     is_async: bool = False
-    tasks: tuple["Task", ...] = ()
+    tasks: tuple["ModelTask", ...] = ()
 
 
 @dataclass(frozen=True)
-class Phase:
-    tasks: tuple[Task, ...]
+class ModelPhase:
+    tasks: tuple[ModelTask, ...]
     iterations: Formula
     has_scheduling_point: bool
     has_barrier: bool
@@ -58,13 +58,13 @@ class Phase:
 
 @dataclass(frozen=True)
 class ApplicationModel:
-    phases: tuple[Phase, ...]
-    on_init: Task | None
+    phases: tuple[ModelPhase, ...]
+    on_init: ModelTask | None
     """This and the two handlers below are tasks of the kind "sequence"."""
-    on_reconfiguration: Task | None
-    on_expansion: Task | None
+    on_reconfiguration: ModelTask | None
+    on_expansion: ModelTask | None
 
-    def all_tasks(self) -> Iterator[Task]:
+    def all_tasks(self) -> Iterator[ModelTask]:
         yield from _within(filter(None, (self.on_init, self.on_reconfiguration, self.on_expansion)))
         for phase in self.phases:
             yield from _within(phase.tasks)
@@ -76,7 +76,7 @@ class ApplicationModel:
         return next((each for each in payloads if each and isinstance(each.size, tuple)), None)
 
 
-def _within(tasks: Iterable[Task]) -> Iterator[Task]:
+def _within(tasks: Iterable[ModelTask]) -> Iterator[ModelTask]:
     for task in tasks:
         yield task
         yield from _within(task.tasks)
@@ -93,8 +93,8 @@ def read_application(path: Path) -> ApplicationModel:
     )
 
 
-def _phase(phase: Fields) -> Phase:
-    return Phase(
+def _phase(phase: Fields) -> ModelPhase:
+    return ModelPhase(
         _tasks(phase, f"{phase.where}, task ", 0),
         phase.formula("iterations", 1.0),
         phase.flag("scheduling_point", True),
@@ -103,33 +103,35 @@ def _phase(phase: Fields) -> Phase:
     )
 
 
-def _handler(model: Fields, key: str) -> Task | None:
+def _handler(model: Fields, key: str) -> ModelTask | None:
     if key not in model:
         return None
     where = f"{model.where}, {key}"
     phase = _phase(Fields(where, model.get(key)))
-    return Task(where, "sequence", phase.iterations, False, tasks=phase.tasks)
+    return ModelTask(where, "sequence", phase.iterations, False, tasks=phase.tasks)
 
 
-def _tasks(parent: Fields, prefix: str, depth: int) -> tuple[Task, ...]:
+def _tasks(parent: Fields, prefix: str, depth: int) -> tuple[ModelTask, ...]:
     if depth > MAX_NESTING:
         raise parent.error("tasks", f"sequences nest deeper than the limit of {MAX_NESTING}.")
     tasks = enumerate(parent.items("tasks"), 1)
     return tuple(_task(value, f"{prefix}{number}", depth) for number, value in tasks)
 
 
-def _task(value: object, place: str, depth: int) -> Task:
+def _task(value: object, place: str, depth: int) -> ModelTask:
     name = Fields(place, value).text("name", "")
     task = Fields(f"{place} {name[:60]!r}" if name else place, value)
     kind = task.choice("type", _KINDS)
     common = task.where, kind, task.formula("iterations", 1.0), task.flag("synchronized", False)
     if kind == "sequence":
-        return Task(*common, tasks=_tasks(task, f"{place}.", depth + 1))
+        return ModelTask(*common, tasks=_tasks(task, f"{place}.", depth + 1))
     if kind in TRANSFERS:
         size = _payload(task, "bytes", task.choice("pattern", VECTORS))
-        return Task(*common, size, is_async=task.flag("async", False))
+        return ModelTask(*common, size, is_async=task.flag("async", False))
     if kind in ("idle", "busy_wait"):
-        return Task(*common, _payload(task, "delay", task.choice("pattern", VECTORS, "uniform")))
+        return ModelTask(
+            *common, _payload(task, "delay", task.choice("pattern", VECTORS, "uniform"))
+        )
     work = traffic = None
     if "flops" in task:
         work = _payload(task, "flops", task.choice("computation_pattern", VECTORS))
@@ -138,7 +140,7 @@ def _task(value: object, place: str, depth: int) -> Task:
     if not work and not traffic:
         raise InputError(f"{task.where}: a {kind} task needs flops, bytes or both.")
     is_coupled = kind == "cpu" and task.flag("coupled", False) and bool(work and traffic)
-    return Task(*common, work, traffic, is_coupled)
+    return ModelTask(*common, work, traffic, is_coupled)
 
 
 def _payload(task: Fields, key: str, pattern: str) -> Payload:

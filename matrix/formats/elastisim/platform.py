@@ -8,9 +8,9 @@ from matrix.formats.elastisim.elements import BANDWIDTH, PLAIN, SPEED, TIME, Ele
 from matrix.formats.elastisim.topology import (
     BurstBuffer,
     Gpus,
-    Host,
     Links,
     Platform,
+    PlatformHost,
     Resource,
     Route,
 )
@@ -106,7 +106,7 @@ class _PlatformBuilder:
             up: Links = (_another(link),) if link else ()
             down: Links = (_another(link),) if link else ()
             own = buffer and BurstBuffer(_another(buffer.read), _another(buffer.write), *buffer[2:])
-            host = Host(name, Resource(speed), point, up, down, gpus, own, targets)
+            host = PlatformHost(name, Resource(speed), point, up, down, gpus, own, targets)
             if is_pfs:
                 self._platform.pfs[name] = host
             else:

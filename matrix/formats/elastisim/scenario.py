@@ -24,7 +24,7 @@ class Bounds(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class ScenarioJob:
     where: str
     type: JobType
     submit_s: float
@@ -56,7 +56,7 @@ class Scenario:
     origin: str
     policy: Policy
     platform: Platform
-    jobs: list[Job]
+    jobs: list[ScenarioJob]
     """In order of submission. A job's id is its index in this list."""
     shows_progress: bool
 
@@ -129,7 +129,7 @@ class _Files:
         return self._applications[name]
 
 
-def _job(job: Fields, files: _Files) -> Job:
+def _job(job: Fields, files: _Files) -> ScenarioJob:
     type = job.choice("type", _TYPES)
     if type == "rigid":
         size, gpus = job.whole("num_nodes", 1), job.whole("num_gpus_per_node", 0, 0)
@@ -147,7 +147,7 @@ def _job(job: Fields, files: _Files) -> Job:
             f"and {job.where} is {type}."
         )
     times = job.number("submit_time"), job.number("walltime", 0.0)
-    return Job(job.where, type, *times, *bounds, application, _arguments(job))
+    return ScenarioJob(job.where, type, *times, *bounds, application, _arguments(job))
 
 
 def _arguments(job: Fields) -> Variables:

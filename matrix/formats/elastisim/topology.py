@@ -31,7 +31,7 @@ class BurstBuffer(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Host:
+class PlatformHost:
     name: str
     cpu: Resource
     point: str
@@ -56,9 +56,9 @@ class Route(NamedTuple):
 @dataclass(frozen=True)
 class Platform:
     origin: str
-    nodes: list[Host]
+    nodes: list[PlatformHost]
     """In the order of their names as strings."""
-    pfs: dict[str, Host]
+    pfs: dict[str, PlatformHost]
     lineages: dict[str, tuple[str, ...]]
     """The zones around each point, from the outermost, and then the point."""
     routes: dict[tuple[str, str], Route]

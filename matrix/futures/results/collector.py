@@ -132,7 +132,7 @@ class Collector(Generic[Futures]):
         if summary is None:
             self._link.on_broken(f"job {self._link.job} has been forgotten")
         elif self._others:
-            self._read_counts(keys.news(self._link.job, self._stamp + 1), summary)
+            self._read_counts(keys.counts_by_stamp(self._link.job, self._stamp + 1), summary)
         else:
             self._stamp, self._is_following = summary.version, False
 
@@ -150,7 +150,7 @@ class Collector(Generic[Futures]):
                 self._stamp, self._is_following = summary.version, False
                 self.follow()
 
-        self._link.ask(0, Scan(keys.news(self._link.job), start), on_page)
+        self._link.ask(0, Scan(keys.counts_by_stamp(self._link.job), start), on_page)
 
     def _consider(self, chunk: _Chunk[Futures]) -> None:
         if chunk.announced > chunk.version and not chunk.is_due:

@@ -8,11 +8,11 @@ from subprocess import CompletedProcess
 from typing import Any
 
 from matrix.client.query.output import read_output
-from matrix.futures.wire import Shell
+from matrix.futures.wire import ShellCall
 from matrix.model.records import Result
 
 
-def completed(shell: Shell, result: Result, output_dir: Path) -> CompletedProcess[Any]:
+def completed(shell: ShellCall, result: Result, output_dir: Path) -> CompletedProcess[Any]:
     stdout = b"".join(read_output(output_dir, result, "stdout"))
     stderr = b"".join(read_output(output_dir, result, "stderr"))
     code = result.outcome.exit_code or 0

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from matrix.client.history.features import Kinds, call_features
+from matrix.client.history.features import KindNamer, call_features
 from matrix.client.history.lookup import MeasuredTask, is_slow, predictor_of
 from matrix.client.history.samples import KINDS_PER_JOB, History
 from matrix.client.session import Session
@@ -18,14 +18,14 @@ class Estimates:
         self._session = session
         self._history = History(session)
         self._job = job
-        self._namers: dict[int, Kinds] = {}
+        self._namers: dict[int, KindNamer] = {}
         self._predictors: dict[bytes, Predictor | None] = {}
         self._recalling = threading.Lock()
         self.add_spec(0, base)
 
     def add_spec(self, spec_id: int, spec: JobSpec) -> None:
         if spec_id not in self._namers:
-            self._namers[spec_id] = Kinds(for_process(self._session, spec))
+            self._namers[spec_id] = KindNamer(for_process(self._session, spec))
 
     def of(self, spec_id: int, row: list[bytes]) -> Estimate | None:
         """Blocks for the first task of each kind, to read that kind's history."""

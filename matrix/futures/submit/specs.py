@@ -11,7 +11,7 @@ from matrix.client.query.walltime import refuse_overlong
 from matrix.client.session import Session
 from matrix.client.submit.fit import refuse_misfit
 from matrix.client.submit.submission import capacities_of
-from matrix.futures.wire import Setup
+from matrix.futures.wire import WorkerSetup
 from matrix.model.command import Command
 from matrix.model.job import JobSpec, Python
 from matrix.model.pattern import Pattern, Placeholder
@@ -23,7 +23,7 @@ _FIRST_VALUE = Pattern((Placeholder(1),))
 
 def function_spec(max_workers: int | None, initializer: bytes | None) -> JobSpec:
     """Functions get this process's present directory, environment and import path."""
-    setup = Setup([os.fsencode(os.path.abspath(entry)) for entry in sys.path], initializer)
+    setup = WorkerSetup([os.fsencode(os.path.abspath(entry)) for entry in sys.path], initializer)
     return JobSpec(
         command=Command((_FIRST_VALUE,)),
         directory=os.getcwdb(),

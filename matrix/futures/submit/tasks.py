@@ -11,7 +11,7 @@ from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.futures.results.delivery import dependency_error, has_failed
 from matrix.futures.submit.serialize import PackedFunction
-from matrix.futures.wire import Place
+from matrix.futures.wire import ResultRef
 from matrix.model.job import Parent
 
 MAX_PARENTS = 1_000_000
@@ -88,10 +88,10 @@ def _add_to_outbox(job: OpenJob, task: NewTask) -> None:
     job.outbox.add(future, task.spec_id, task.row, edges)
 
 
-def _ref_in(job: OpenJob, future: Future[Any]) -> Place | None:
+def _ref_in(job: OpenJob, future: Future[Any]) -> ResultRef | None:
     """None if the future is another executor's, or still waits in the client."""
     if isinstance(future, TaskFuture) and future.owner is job and future.location:
-        return Place(*future.location, future.shell)
+        return ResultRef(*future.location, future.shell)
     return None
 
 

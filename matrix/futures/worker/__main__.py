@@ -16,8 +16,8 @@ from msgspec import msgpack
 
 from matrix.futures import wire
 from matrix.futures.blobs import PickleBuffers, to_pickle, to_value
-from matrix.futures.wire import ATOMS, PROTOCOL, PickledError, Place, SliceResult, reference_in
-from matrix.launcher.workers.inside import serve
+from matrix.futures.wire import ATOMS, PROTOCOL, PickledError, ResultRef, SliceResult, reference_in
+from matrix.launcher.workers.worker_main import serve
 from matrix.model.outcome import INLINE_BYTES
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _INPUTS = 4
 
 class CallHandler:
     def __init__(self, setup: bytes) -> None:
-        self._setup = msgpack.decode(setup, type=wire.Setup)
+        self._setup = msgpack.decode(setup, type=wire.WorkerSetup)
         # Read now, as a function may change the environment.
         self._dir, self._job = os.environ["MATRIX_DIR"], int(os.environ["MATRIX_JOB"])
         path = list(map(os.fsdecode, self._setup.path))
@@ -101,12 +101,12 @@ class CallHandler:
             wire.inputs.clear()
 
     def _gather(self, inputs: list[bytes]) -> None:
-        if refs := [ref for ref in map(reference_in, inputs) if isinstance(ref, Place)]:
+        if refs := [ref for ref in map(reference_in, inputs) if isinstance(ref, ResultRef)]:
             self._fetcher.gather(refs)
 
     def _input(self, value: bytes) -> object:
         ref = reference_in(value)
-        return self._fetcher.result_at(ref) if isinstance(ref, Place) else self._load(value)
+        return self._fetcher.result_at(ref) if isinstance(ref, ResultRef) else self._load(value)
 
     def _load(self, value: bytes) -> Any:
         if reference_in(value) is not None:

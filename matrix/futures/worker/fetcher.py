@@ -9,7 +9,7 @@ from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs, to_pickle
 from matrix.futures.errors import DependencyError
 from matrix.futures.results.commands import completed
-from matrix.futures.wire import Place, Stored
+from matrix.futures.wire import BlobRef, ResultRef
 from matrix.model.errors import ClusterError
 from matrix.model.records import Result
 from matrix.model.requests import GetResults
@@ -28,11 +28,11 @@ class Fetcher:
         self._job = job
         self._output_dir = directory.output(job)
         self.blobs = Blobs(session, job)
-        self._cache: OrderedDict[Stored, bytes] = OrderedDict()
+        self._cache: OrderedDict[BlobRef, bytes] = OrderedDict()
         self._cached_bytes = 0
         self._results: dict[tuple[int, int], Result | None] = {}
 
-    def read(self, stored: Stored) -> bytes:
+    def read(self, stored: BlobRef) -> bytes:
         if stored not in self._cache:
             while self._cache and self._cached_bytes + stored.size > CACHE_BYTES:
                 self._cached_bytes -= len(self._cache.popitem(last=False)[1])
@@ -41,7 +41,7 @@ class Fetcher:
         self._cache.move_to_end(stored)
         return self._cache[stored]
 
-    def gather(self, refs: Iterable[Place]) -> None:
+    def gather(self, refs: Iterable[ResultRef]) -> None:
         """Fetch the missing results in one round trip. If it takes one, drop unwanted ones."""
         wanted = {(ref.chunk, ref.offset) for ref in refs}
         if not (missing := wanted - self._results.keys()):
@@ -61,7 +61,7 @@ class Fetcher:
             for offset, result in zip(fetch.offsets, pending.result(), strict=True):
                 self._results[fetch.chunk, offset] = result
 
-    def result_at(self, ref: Place) -> object:
+    def result_at(self, ref: ResultRef) -> object:
         """The result must have been fetched by the last `gather`."""
         result = self._results[ref.chunk, ref.offset]
         # A command that may fail frees its dependants even if it timed out or crashed.

@@ -7,7 +7,7 @@ from matrix.launcher.errors import start_error
 from matrix.launcher.loop import Loop
 from matrix.launcher.process import linux
 from matrix.model.launcher_messages import Attempt
-from matrix.model.outcome import Output, OutputFile
+from matrix.model.outcome import OutputFile, TaskOutput
 
 
 class Capture:
@@ -31,7 +31,7 @@ class Capture:
         """The pipe's name, as /proc shows it for any process that has it open."""
         return os.readlink(f"/proc/self/fd/{self._reader}")
 
-    def take(self, last_line: bytes = b"") -> Output:
+    def take(self, last_line: bytes = b"") -> TaskOutput:
         """Return everything written so far, and then our own last line."""
         self._read()
         if last_line:
@@ -89,7 +89,7 @@ class Spool:
             self._file = _OutputFileWriter(self._directory, attempt)
             self._file.append(self._inline + data)
 
-    def cut(self) -> Output:
+    def cut(self) -> TaskOutput:
         """Return what was kept since the last cut."""
         output = self._inline if self._file is None else self._file.close()
         self._inline, self._file = b"", None

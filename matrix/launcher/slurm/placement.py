@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from matrix.formats.hosts import expand
-from matrix.formats.srun import Request
+from matrix.formats.srun import SrunRequest
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.slurm.daemon_step import ALL_GPUS, job_has_gpus_here
 from matrix.launcher.slurm.variables import PROLOG, STEP_OPTIONS, Changes
@@ -60,7 +60,9 @@ def piece_of(execution: Execution, launcher: bytes) -> StepPiece:
     )
 
 
-def place(request: Request, pieces: Sequence[StepPiece], busy: Sequence[int]) -> list[int] | None:
+def place(
+    request: SrunRequest, pieces: Sequence[StepPiece], busy: Sequence[int]
+) -> list[int] | None:
     """The step's ranks on each piece, or None if it does not fit in the task.
 
     `busy` has the ranks that the task's other steps have on each. The idlest nodes go first.
@@ -86,7 +88,7 @@ def _expanded(nodelist: str) -> list[str]:
 
 
 def _distribute(
-    request: Request, pieces: Sequence[StepPiece], order: list[int]
+    request: SrunRequest, pieces: Sequence[StepPiece], order: list[int]
 ) -> list[int] | None:
     """Ranks for each piece: the task's own if the step asks for those, or else round robin."""
     nodes = list(dict.fromkeys(pieces[at].node for at in order))
@@ -114,7 +116,7 @@ def _distribute(
     return counts if request.gpus <= sum(gpus) and request.gpus_per_node <= min(gpus) else None
 
 
-def _most_ranks(request: Request, piece: StepPiece) -> int:
+def _most_ranks(request: SrunRequest, piece: StepPiece) -> int:
     most = piece.cores // (request.cpus or 1)
     return min(most, piece.gpus // request.gpus_per_rank) if request.gpus_per_rank else most
 

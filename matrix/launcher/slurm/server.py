@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from matrix.formats.srun import Request, read_request
+from matrix.formats.srun import SrunRequest, read_request
 from matrix.formats.wording import plural
 from matrix.launcher.errors import LaunchError, Starved, stderr_line
 from matrix.launcher.loop import Loop
@@ -76,7 +76,7 @@ class StepServer:
         self,
         execution: Execution,
         srun: ProcessIdentity | None,
-        request: Request,
+        request: SrunRequest,
         seen: dict[bytes, bytes],
     ) -> bytes:
         """Shell code that makes the wrapper's command into a step of the task's own."""
@@ -128,7 +128,7 @@ def _copies(execution: Execution) -> int:
     return layout.size(rank_map) if launch == "rank" else len(rank_map.pieces)
 
 
-def _within_task(request: Request, changes: Changes) -> bytes:
+def _within_task(request: SrunRequest, changes: Changes) -> bytes:
     gpus_per_node = request.gpus_per_node
     if changes[b"SLURM_JOB_NUM_NODES"] == b"1":
         gpus_per_node = gpus_per_node or request.gpus
@@ -148,7 +148,7 @@ def _within_task(request: Request, changes: Changes) -> bytes:
     return _as_shell(changes) + code
 
 
-def _as_in_batch_script(request: Request) -> Changes:
+def _as_in_batch_script(request: SrunRequest) -> Changes:
     # SLURM_OVERLAP would outrank the option.
     return _of_the_job() | ({b"SLURM_OVERLAP": None} if request.is_exclusive else {})
 

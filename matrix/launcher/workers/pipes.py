@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from matrix.launcher.channel import Frames, frame
+from matrix.launcher.framing import Frames, frame
 from matrix.launcher.loop import BufferedSocket, Loop
 from matrix.launcher.process import linux
 from matrix.launcher.process.output import Spool

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from matrix.launcher.channel import frame
 from matrix.launcher.errors import start_error, stderr_line
+from matrix.launcher.framing import frame
 from matrix.launcher.loop import NEVER, Loop, clock
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.output import read_pipe

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from matrix.model.events import Lost, Retrying, Started
-from matrix.model.outcome import Outcome, Output
+from matrix.model.outcome import Outcome, TaskOutput
 from matrix.model.records import Cancels, Result, TaskRange
 from matrix.model.requests import RecordStart, Running
 from matrix.model.states import Crashes, NoLane, StateCode
@@ -38,7 +38,7 @@ LAST_IN_ORDER = 1 << 31
 LOOK_AHEAD = 1024
 """The most ranges that are passed over in search of one to start."""
 
-MoreOutput = tuple[tuple[Output, Output], ...]
+MoreOutput = tuple[tuple[TaskOutput, TaskOutput], ...]
 _SUCCEEDED = StateCode.SUCCEEDED.value
 """A plain int, which is quicker to look up and to encode."""
 

@@ -7,7 +7,7 @@ from typing import Generic
 
 from matrix.simulation.fabric.network import Network
 from matrix.simulation.fabric.world import World
-from zht.effects import Machine, Output
+from zht.effects import Output, StateMachine
 from zht.messages import Message, Origin
 
 
@@ -32,7 +32,7 @@ class Shell(Generic[Output]):
         world: World,
         network: Network,
         clock: HostClock,
-        machine: Machine[Output],
+        machine: StateMachine[Output],
         perform: Callable[[Output], None],
     ) -> None:
         """At the end of each turn, `perform` gets the machine's output, and calls `send` once."""

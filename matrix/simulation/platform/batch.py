@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from matrix.formats.elastisim.scenario import Job, Policy, Scenario
-from matrix.formats.elastisim.topology import Host
+from matrix.formats.elastisim.scenario import Policy, Scenario, ScenarioJob
+from matrix.formats.elastisim.topology import PlatformHost
 from matrix.model.errors import InputError
 from matrix.simulation.platform.clock import Process
 from matrix.simulation.platform.machine import SimulatedMachine
-from matrix.simulation.platform.results import Move, Outcome, Results
+from matrix.simulation.platform.results import AllocationChange, JobOutcome, SimulationResults
 from matrix.simulation.platform.running_job import RunningJob
 
 _ACTIONS_PER_REPORT = 2000
@@ -21,7 +21,9 @@ _SLACK_S = 0.001
 _ROUNDING = 1e-9
 
 
-def simulate(scenario: Scenario, progress: Callable[[int], None] | None = None) -> Results:
+def simulate(
+    scenario: Scenario, progress: Callable[[int], None] | None = None
+) -> SimulationResults:
     """Now and then `progress` is told how many jobs have ended."""
     return _BatchSystem(scenario).run(progress)
 
@@ -41,10 +43,10 @@ class _BatchSystem:
         self._queue: deque[int] = deque()
         self._allocated: dict[int, list[int]] = {}
         """The nodes of each running job, by rank."""
-        self._outcomes: dict[int, Outcome] = {}
-        self._moves: list[Move] = []
+        self._outcomes: dict[int, JobOutcome] = {}
+        self._changes: list[AllocationChange] = []
 
-    def run(self, progress: Callable[[int], None] | None) -> Results:
+    def run(self, progress: Callable[[int], None] | None) -> SimulationResults:
         for id, job in enumerate(self._jobs):
             self._check_fit(job)
             self._clock.at(job.submit_s, partial(self._submit, id))
@@ -57,9 +59,9 @@ class _BatchSystem:
                 f"dropped, so job {self._queue[0]} never starts. Set a scheduling_interval."
             )
         outcomes = [self._outcomes[id] for id in range(len(self._jobs))]
-        return Results([host.name for host in self._hosts], outcomes, self._moves)
+        return SimulationResults([host.name for host in self._hosts], outcomes, self._changes)
 
-    def _check_fit(self, job: Job) -> None:
+    def _check_fit(self, job: ScenarioJob) -> None:
         nodes, gpus = job.nodes.least, job.gpus_per_node.least
         if nodes > (there := self._nodes.free(gpus)):
             field = "num_nodes" if job.type == "rigid" else "num_nodes_min"
@@ -102,7 +104,7 @@ class _BatchSystem:
                 return
             self._start(self._queue.popleft(), job, max(size, job.nodes.least))
 
-    def _start(self, id: int, job: Job, size: int) -> None:
+    def _start(self, id: int, job: ScenarioJob, size: int) -> None:
         self._allocated[id] = []
         hosts, now = self._set_size(id, size, job.gpus_per_node.least), self._clock.now
         gpus = min(job.gpus_per_node.most, *{host.gpus.number for host in hosts})
@@ -133,10 +135,10 @@ class _BatchSystem:
         self._set_size(id, 0, 0)
         del self._allocated[id]
         job = self._jobs[id]
-        self._outcomes[id] = Outcome(job.type, job.submit_s, started, self._clock.now, is_killed)
+        self._outcomes[id] = JobOutcome(job.type, job.submit_s, started, self._clock.now, is_killed)
         self._on_change(is_trigger=self._policy.on_finalize)
 
-    def _resize(self, id: int, gpus: int, request: int | None) -> list[Host]:
+    def _resize(self, id: int, gpus: int, request: int | None) -> list[PlatformHost]:
         policy, size = self._policy, len(self._allocated[id])
         if (request or policy.on_scheduling_point) and self._calls.admit(self._clock.now):
             reach = size + self._nodes.free(gpus)
@@ -146,13 +148,13 @@ class _BatchSystem:
             self._on_change(is_trigger=policy.on_reconfiguration and not policy.on_scheduling_point)
         return self._set_size(id, size, gpus)
 
-    def _set_size(self, id: int, size: int, gpus: int) -> list[Host]:
+    def _set_size(self, id: int, size: int, gpus: int) -> list[PlatformHost]:
         allocated = self._allocated[id]
         taken, released = self._nodes.take(max(0, size - len(allocated)), gpus), allocated[size:]
         self._nodes.release(released)
         allocated[size:] = taken
         if taken or released:
-            self._moves.append(Move(self._clock.now, id, taken, released))
+            self._changes.append(AllocationChange(self._clock.now, id, taken, released))
         return [self._hosts[node] for node in allocated]
 
 
@@ -196,7 +198,7 @@ class NodeAllocator:
     A node is known by its index in the platform's list. Lower indexes are given out first.
     """
 
-    def __init__(self, hosts: Sequence[Host]) -> None:
+    def __init__(self, hosts: Sequence[PlatformHost]) -> None:
         self._gpus = [host.gpus.number for host in hosts]
         self._jobs = [0] * len(hosts)
         self._free: dict[int, list[int]] = {}

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from matrix.formats.elastisim.topology import Host, Platform
+from matrix.formats.elastisim.topology import Platform, PlatformHost
 from matrix.simulation.platform.clock import Event, Process, VirtualClock
 from matrix.simulation.platform.sharing import FairSharing
 
@@ -41,9 +41,9 @@ class SimulatedMachine:
         self.has_shared_nodes = has_shared_nodes
         self.clock = VirtualClock()
         self.sharing = FairSharing(self.clock)
-        self._gpus: dict[Host, tuple[FifoResource, FifoResource]] = {}
+        self._gpus: dict[PlatformHost, tuple[FifoResource, FifoResource]] = {}
 
-    def gpus(self, host: Host) -> tuple[FifoResource, FifoResource]:
+    def gpus(self, host: PlatformHost) -> tuple[FifoResource, FifoResource]:
         """A host's GPUs, and the one link between them."""
         if host not in self._gpus:
             self._gpus[host] = (

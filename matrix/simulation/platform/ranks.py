@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from matrix.formats.elastisim.topology import BurstBuffer, Host, Resource
+from matrix.formats.elastisim.topology import BurstBuffer, PlatformHost, Resource
 from matrix.model.errors import InputError
 from matrix.simulation.platform.clock import Event, Process, Scope
 from matrix.simulation.platform.machine import SimulatedMachine
@@ -14,7 +14,7 @@ _NOTHING = ResourceUsage({})
 
 
 class JobRanks:
-    def __init__(self, machine: SimulatedMachine, scope: Scope, hosts: list[Host]) -> None:
+    def __init__(self, machine: SimulatedMachine, scope: Scope, hosts: list[PlatformHost]) -> None:
         self._machine = machine
         self._perform = machine.sharing.perform
         self._start = scope.start
@@ -138,16 +138,18 @@ class JobRanks:
         return [moving, *(single_resource(_disk(each, step), stripe) for each in hosts)]
 
 
-def _directed(step: TaskStep, host: Host, stores: Sequence[Host], size: float) -> Traffic:
+def _directed(
+    step: TaskStep, host: PlatformHost, stores: Sequence[PlatformHost], size: float
+) -> Traffic:
     return (stores, [host], size) if step.task.kind.endswith("read") else ([host], stores, size)
 
 
-def _buffer_of(host: Host, step: TaskStep) -> BurstBuffer:
+def _buffer_of(host: PlatformHost, step: TaskStep) -> BurstBuffer:
     if host.buffer is None:
         raise InputError(f"{step.task.where}: the node {host.name!r} has no node_local_bb.")
     return host.buffer
 
 
-def _disk(host: Host, step: TaskStep) -> Resource:
+def _disk(host: PlatformHost, step: TaskStep) -> Resource:
     buffer = _buffer_of(host, step)
     return buffer.read if step.task.kind == "bb_read" else buffer.write

@@ -10,7 +10,7 @@ from matrix.model.errors import InputError
 _FORMULA_STARTS = tuple("=+-@\t\r")
 
 
-class Outcome(NamedTuple):
+class JobOutcome(NamedTuple):
     type: str
     submitted: float
     started: float
@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
     is_killed: bool
 
 
-class Move(NamedTuple):
+class AllocationChange(NamedTuple):
     """A job starts, changes size or ends."""
 
     time: float
@@ -27,21 +27,21 @@ class Move(NamedTuple):
     released: Sequence[int]
 
 
-class Results(NamedTuple):
+class SimulationResults(NamedTuple):
     nodes: list[str]
-    outcomes: list[Outcome]
+    outcomes: list[JobOutcome]
     """By job."""
-    moves: list[Move]
+    changes: list[AllocationChange]
     """In the order in which they happened."""
 
     @property
     def end(self) -> float:
-        return self.moves[-1].time if self.moves else 0.0
+        return self.changes[-1].time if self.changes else 0.0
 
     def busy_nodes(self) -> Iterator[tuple[float, int]]:
         """Yield the time of each change, and how many nodes have a job from then on."""
         jobs, busy = [0] * len(self.nodes), 0
-        for change in self.moves:
+        for change in self.changes:
             for node in change.taken:
                 busy += not jobs[node]
                 jobs[node] += 1
@@ -51,7 +51,7 @@ class Results(NamedTuple):
             yield change.time, busy
 
 
-def write_csv_files(results: Results, directory: Path) -> list[Path]:
+def write_csv_files(results: SimulationResults, directory: Path) -> list[Path]:
     tables = {
         directory / "job_statistics.csv": _job_rows(results),
         directory / "node_utilization.csv": _node_rows(results),
@@ -66,7 +66,7 @@ def write_csv_files(results: Results, directory: Path) -> list[Path]:
     return list(tables)
 
 
-def _job_rows(results: Results) -> Iterator[Sequence[object]]:
+def _job_rows(results: SimulationResults) -> Iterator[Sequence[object]]:
     yield (
         *("ID", "Type", "Submit Time", "Start Time", "End Time"),
         *("Wait Time", "Makespan", "Turnaround Time", "Status"),
@@ -76,13 +76,13 @@ def _job_rows(results: Results) -> Iterator[Sequence[object]]:
         yield id, type, *(f"{time:g}" for time in times), "killed" if is_killed else "completed"
 
 
-def _node_rows(results: Results) -> Iterator[Sequence[object]]:
+def _node_rows(results: SimulationResults) -> Iterator[Sequence[object]]:
     yield "Time", "Node", "State", "Running jobs", "Expected jobs"
     # A spreadsheet would evaluate such a name.
     names = ["'" * name.startswith(_FORMULA_STARTS) + name for name in results.nodes]
     yield from ((0, name, "free", "none", "none") for name in names)
     running: list[list[str]] = [[] for _ in names]
-    for change in results.moves:
+    for change in results.changes:
         time, job = f"{change.time:g}", str(change.job)
         for node in change.taken:
             running[node].append(job)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from matrix.formats.elastisim.application import Phase
+from matrix.formats.elastisim.application import ModelPhase
 from matrix.formats.elastisim.formulas import Formula
-from matrix.formats.elastisim.scenario import Job
-from matrix.formats.elastisim.topology import Host
+from matrix.formats.elastisim.scenario import ScenarioJob
+from matrix.formats.elastisim.topology import PlatformHost
 from matrix.simulation.platform.clock import Event, Process, Scope
 from matrix.simulation.platform.machine import SimulatedMachine
 from matrix.simulation.platform.ranks import JobRanks
@@ -14,7 +14,7 @@ from matrix.simulation.platform.steps import JobSize, TaskStep
 
 
 class Resize(Protocol):
-    def __call__(self, request: int | None) -> list[Host]:
+    def __call__(self, request: int | None) -> list[PlatformHost]:
         """Return the job's nodes, new ones last. A scheduling point makes no `request`."""
 
 
@@ -28,7 +28,7 @@ class RunningJob:
     def __init__(
         self,
         machine: SimulatedMachine,
-        job: Job,
+        job: ScenarioJob,
         gpus: int,
         resize: Resize,
         *,
@@ -43,7 +43,7 @@ class RunningJob:
         self._iterations: list[Sequence[TaskStep]] = []
         self._expanding: list[Event] = []
 
-    def run(self, hosts: list[Host]) -> Process:
+    def run(self, hosts: list[PlatformHost]) -> Process:
         application = self._job.application
         self._set_hosts(hosts)
         yield from self._ranks.start([self._size.steps([application.on_init])])
@@ -62,7 +62,7 @@ class RunningJob:
                 is_first = False
         yield from self._run_gathered()
 
-    def _set_hosts(self, hosts: list[Host]) -> None:
+    def _set_hosts(self, hosts: list[PlatformHost]) -> None:
         self._ranks = JobRanks(self._machine, self.scope, hosts)
         self._size = JobSize(len(hosts), self._gpus, self._job.arguments)
 
@@ -72,7 +72,7 @@ class RunningJob:
         self._iterations, self._expanding = [], []
         yield from self._ranks.start(iterations, late) if iterations else late
 
-    def _consider_resizing(self, phase: Phase, iteration: int) -> Process:
+    def _consider_resizing(self, phase: ModelPhase, iteration: int) -> Process:
         job, before, request = self._job, self._size.ranks, None
         if job.type in ("evolving", "adaptive") and phase.evolving_request:
             if (request := self._request(phase.evolving_request, iteration)) == before:

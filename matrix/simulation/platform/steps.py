@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from matrix.formats.elastisim.application import Task
+from matrix.formats.elastisim.application import ModelTask
 from matrix.formats.elastisim.formulas import Formula, Variables
 from matrix.model.errors import InputError
 from matrix.simulation.platform import patterns
@@ -17,7 +17,7 @@ MAX_REPEATS = 100_000_000
 
 @dataclass(frozen=True, eq=False)
 class TaskStep:
-    task: Task
+    task: ModelTask
     repeats: int
     work: Sequence[float] = ()
     """Each rank's work. In a GPU task, the work of each of the rank's GPUs."""
@@ -71,10 +71,10 @@ class JobSize:
             raise iterations.refusal(repeats, wanted, self.variables)
         return repeats
 
-    def steps(self, tasks: Iterable[Task | None]) -> list[TaskStep]:
+    def steps(self, tasks: Iterable[ModelTask | None]) -> list[TaskStep]:
         return [step for task in tasks if task and (step := self._step(task)).repeats]
 
-    def _step(self, task: Task) -> TaskStep:
+    def _step(self, task: ModelTask) -> TaskStep:
         steps = self.steps(task.tasks)
         repeats, variables = self.repeats(task.iterations, steps), self.variables
         if not repeats or task.kind == "sequence":

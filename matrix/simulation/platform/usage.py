@@ -4,13 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from matrix.formats.elastisim.topology import Host, Platform, Resource
+from matrix.formats.elastisim.topology import Platform, PlatformHost, Resource
 from matrix.simulation.platform.sharing import ResourceUsage
 
 TCP_WINDOW_BYTES = 4 << 20
 """No flow carries more than this in a round trip."""
 
-Traffic = tuple[Sequence[Host], Sequence[Host], float]
+Traffic = tuple[Sequence[PlatformHost], Sequence[PlatformHost], float]
 """Sources, targets, and the bytes that each source sends to each target but itself."""
 
 _NEGLIGIBLE = 1e-100
@@ -22,7 +22,7 @@ def single_resource(resource: Resource, amount: float) -> ResourceUsage:
 
 
 def parallel_task(
-    platform: Platform, traffic: Iterable[Traffic], flops: Iterable[tuple[Host, float]] = ()
+    platform: Platform, traffic: Iterable[Traffic], flops: Iterable[tuple[PlatformHost, float]] = ()
 ) -> ResourceUsage:
     """The usage of one activity that computes and sends on several hosts.
 
@@ -41,7 +41,7 @@ def parallel_task(
     return ResourceUsage(needed, latency_s, max_rate)
 
 
-def _by_point(hosts: Sequence[Host]) -> Iterable[list[Host]]:
+def _by_point(hosts: Sequence[PlatformHost]) -> Iterable[list[PlatformHost]]:
     groups = defaultdict(list)
     for host in hosts:
         groups[host.point].append(host)
@@ -50,8 +50,8 @@ def _by_point(hosts: Sequence[Host]) -> Iterable[list[Host]]:
 
 def _carry(
     platform: Platform,
-    senders: list[Host],
-    receivers: list[Host],
+    senders: list[PlatformHost],
+    receivers: list[PlatformHost],
     size: float,
     amounts: defaultdict[Resource, float],
 ) -> float:

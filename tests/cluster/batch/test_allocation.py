@@ -155,7 +155,7 @@ def test_without_srun_one_node_starts_in_place_and_more_are_refused(slurm, monke
     three = slurm(SLURMD_NODENAME="a")
     one = slurm(SLURM_JOB_NODELIST="a", SLURM_JOB_CPUS_PER_NODE=2)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    assert [(host.launcher, host.allotment) for host in one.usable_hosts()] == [
+    assert [(host.start_method, host.allotment) for host in one.usable_hosts()] == [
         ("local", Allotment(2))
     ]
     with pytest.raises(ClusterError, match=r"(?s)3 nodes, and there is no srun.*--local-nodes 1"):

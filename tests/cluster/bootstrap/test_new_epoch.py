@@ -47,7 +47,7 @@ def test_failed_starts_do_not_pile_up_and_spare_the_table(directory, first):
         with begin_epoch(directory, directory.newest(), {}, 1, SETTINGS):
             pass
     assert epochs(directory) == ["1", "4"]
-    assert directory.founded() == first
+    assert directory.bootstrapped() == first
     with begin_epoch(directory, directory.newest(), {}, 1, SETTINGS) as new_epoch:
         complete(new_epoch)
     assert epochs(directory) == ["5"]
@@ -65,9 +65,9 @@ def test_an_epoch_that_shows_life_after_it_was_judged_dead_is_not_replaced(
 
 def test_a_starter_that_was_taken_for_dead_deletes_nothing(directory, first):
     with pytest.raises(Contended), begin_epoch(directory, first, {}, 1, SETTINGS) as new_epoch:
-        directory.claim(new_epoch.epoch)
+        directory.create_epoch(new_epoch.epoch)
         complete(new_epoch)
-    assert directory.founded() == first
+    assert directory.bootstrapped() == first
 
 
 def test_a_daemon_that_wakes_as_the_next_epoch_begins_is_given_a_whole_lease(

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-from matrix.launcher.workers.inside import serve
+from matrix.launcher.workers.worker_main import serve
 
 
 def wait_for(name):

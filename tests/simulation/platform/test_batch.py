@@ -11,7 +11,7 @@ PERIODIC = {"schedule_on_job_submit": False, "schedule_on_job_finalize": False}
 def sizes(results, id):
     """The job's number of nodes after each change of its allocation."""
     growth = [
-        len(change.taken) - len(change.released) for change in results.moves if change.job == id
+        len(change.taken) - len(change.released) for change in results.changes if change.job == id
     ]
     return [sum(growth[: n + 1]) for n in range(len(growth))]
 
@@ -29,7 +29,7 @@ def test_no_job_passes_an_earlier_one_that_waits(ends):
 def test_jobs_are_numbered_by_submission_and_get_the_first_nodes_by_name(results):
     run = results(job(2, delay(1), at=5), job(3, delay(9)), on=platform(12))
     assert [outcome.submitted for outcome in run.outcomes] == [0, 5]
-    taken = [[run.nodes[node] for node in change.taken] for change in run.moves[:2]]
+    taken = [[run.nodes[node] for node in change.taken] for change in run.changes[:2]]
     assert taken == [["n0", "n1", "n10"], ["n11", "n2"]]
 
 
@@ -66,7 +66,7 @@ def test_an_evolving_job_always_shrinks_and_grows_only_by_the_whole_request(resu
     evolving = elastic("evolving", evolving_request="phase_iteration == 1 ? -5 : num_nodes_max")
     alone = results(evolving)
     assert (sizes(alone, 0), alone.end) == ([4, 1, 4, 0], pytest.approx(3 + 12 + 3))
-    assert alone.moves[1].released == [1, 2, 3]
+    assert alone.changes[1].released == [1, 2, 3]
     crowded = results(evolving, job(1, delay(20), at=4))
     assert sizes(crowded, 0) == [4, 1, 0]
 
@@ -107,7 +107,7 @@ def test_a_call_too_soon_after_the_last_is_dropped(ends):
 
 def test_oversubscription_takes_free_nodes_and_then_the_least_loaded(results):
     run = results(*(job(3, delay(9), at=at) for at in range(3)), allow_oversubscription=True)
-    assert [change.taken for change in run.moves[:3]] == [[0, 1, 2], [3, 0, 1], [2, 3, 0]]
+    assert [change.taken for change in run.changes[:3]] == [[0, 1, 2], [3, 0, 1], [2, 3, 0]]
 
 
 def test_a_job_gets_only_nodes_with_its_gpus_and_as_many_as_it_may(results):
@@ -116,7 +116,7 @@ def test_a_job_gets_only_nodes_with_its_gpus_and_as_many_as_it_may(results):
     gpus = {"num_gpus_per_node_min": 1, "num_gpus_per_node_max": 8}
     wanting = job((1, 2), delay("num_gpus"), type="moldable", **gpus)
     run = results(wanting, on=on.replace("<cluster", plain))
-    assert (run.moves[0].taken, run.end) == ([1], 3)
+    assert (run.changes[0].taken, run.end) == ([1], 3)
 
 
 @pytest.mark.parametrize(

@@ -52,13 +52,13 @@ def test_every_job_completes_and_no_node_is_allocated_twice(name, jobs):
     results = run(name)
     assert [outcome.is_killed for outcome in results.outcomes] == [False] * jobs
     job_on = {}
-    for change in results.moves:
+    for change in results.changes:
         for node in change.taken:
             assert node not in job_on
             job_on[node] = change.job
         assert all(job_on.pop(node) == change.job for node in change.released)
     assert not job_on
-    assert {change.job for change in results.moves if change.taken} == set(range(jobs))
+    assert {change.job for change in results.changes if change.taken} == set(range(jobs))
 
 
 def test_the_examples_of_the_documentation_are_read():

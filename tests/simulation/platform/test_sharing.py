@@ -70,7 +70,9 @@ def transfer(n, at, type, size, work):
 def compare(results, tmp_path):
     def both(on, *loads):
         run = results(*(job for job, _ in loads), on=on, allow_oversubscription=True)
-        nodes = [[run.nodes[node] for node in change.taken] for change in run.moves if change.taken]
+        nodes = [
+            [run.nodes[node] for node in change.taken] for change in run.changes if change.taken
+        ]
         tasks = [tasks_on(each) for (_, tasks_on), each in zip(loads, nodes, strict=True)]
         script = Path(__file__).with_name("simgrid_ends.py")
         printed = subprocess.check_output(

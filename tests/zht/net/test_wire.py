@@ -59,7 +59,7 @@ def assert_serves(servers):
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
     with closing(Servers(tmp_path_factory.mktemp("single"))) as servers:
-        servers.found(1, lease=PATIENCE_S)
+        servers.bootstrap(1, lease=PATIENCE_S)
         yield servers
 
 
@@ -108,7 +108,7 @@ def test_an_oversized_request_is_refused(single):
 
 def test_an_oversized_frame_ends_only_its_connection(servers, monkeypatch):
     monkeypatch.setattr("zht.net.transport.MAX_FRAME_BYTES", 1 << 20)
-    servers.found(1)
+    servers.bootstrap(1)
     with RawSocket.with_key(servers) as raw:
         assert raw.next_event() == zmq.EVENT_HANDSHAKE_SUCCEEDED
         raw.socket.send(bytes(2 << 20))
@@ -127,7 +127,7 @@ def test_bytes_that_are_not_zeromq_do_not_stop_a_server(single):
 def test_a_server_disconnects_from_non_members_when_there_are_too_many(single):
     with socket.create_server(("127.0.0.1", 0)) as first, RawSocket.with_key(single) as raw:
         first.settimeout(PATIENCE_S)
-        ports = [first.getsockname()[1], *(single.hold_port() for _ in range(70))]
+        ports = [first.getsockname()[1], *(single.reserve_port() for _ in range(70))]
         non_members = [Origin("stranger", 1, f"tcp://127.0.0.1:{port}") for port in ports]
         raw.send(AskView(0), sender=non_members[0])
         with first.accept()[0] as connection:
@@ -141,8 +141,8 @@ def test_a_server_disconnects_from_non_members_when_there_are_too_many(single):
 
 @pytest.mark.parametrize("bad", ["fewer partitions", "the last view", "the last round"])
 def test_a_silent_member_is_evicted_even_after_it_said_what_cannot_be_followed(servers, bad):
-    peer = zht.Member("peer", 1, f"tcp://127.0.0.1:{servers.hold_port()}", "host")
-    view = servers.found(1, partitions=3, others=[peer])
+    peer = zht.Member("peer", 1, f"tcp://127.0.0.1:{servers.reserve_port()}", "host")
+    view = servers.bootstrap(1, partitions=3, others=[peer])
     smaller = replace(zht.first_view(view.members, partitions=1), number=2)
     messages = {
         "fewer partitions": Accept(1, (5, "peer", 1), smaller),
@@ -157,9 +157,9 @@ def test_a_silent_member_is_evicted_even_after_it_said_what_cannot_be_followed(s
 
 @pytest.mark.parametrize("seed", range(3))
 def test_fuzzed_messages_from_non_members_leave_the_table_serving(servers, seed, caplog):
-    view = servers.found(2, partitions=3, lease=5.0)
+    view = servers.bootstrap(2, partitions=3, lease=5.0)
     servers.client().insert(b"kept", b"v")
-    fuzzer = MessageFuzzer(seed, view, [f"tcp://127.0.0.1:{servers.hold_port()}"])
+    fuzzer = MessageFuzzer(seed, view, [f"tcp://127.0.0.1:{servers.reserve_port()}"])
     with RawSocket.with_key(servers) as raw:
         for _ in range(900):
             message = fuzzer.message()
@@ -174,8 +174,8 @@ def test_fuzzed_messages_from_non_members_leave_the_table_serving(servers, seed,
 
 @pytest.mark.parametrize("seed", range(12))
 def test_fuzzed_messages_in_the_name_of_members_do_not_stop_a_server(servers, seed, caplog):
-    peer = zht.Member("peer", 1, f"tcp://127.0.0.1:{servers.hold_port()}", "host")
-    view = servers.found(1, partitions=3, others=[peer])
+    peer = zht.Member("peer", 1, f"tcp://127.0.0.1:{servers.reserve_port()}", "host")
+    view = servers.bootstrap(1, partitions=3, others=[peer])
     fuzzer = MessageFuzzer(seed, view, [peer.address, servers.addresses[0]])
     with RawSocket.with_key(servers) as raw:
         for _ in range(15):

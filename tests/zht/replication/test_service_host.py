@@ -15,7 +15,7 @@ from tests.zht.replication.support import (
 )
 from tests.zht.scripted import CLIENT, view
 from zht.messages import Origin, Reply, Request
-from zht.replication.services import DEDUP_EXPIRY_S, DEDUP_SERVICE, DedupRecord
+from zht.replication.service_host import DEDUP_EXPIRY_S, DEDUP_SERVICE, DedupRecord
 from zht.table import Append, CompareSwap, Insert, Watch
 
 APPEND = request(1, Append(b"x", b"+"), floor=1)

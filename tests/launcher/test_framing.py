@@ -1,6 +1,6 @@
 import pytest
 
-from matrix.launcher.channel import Frames, frame
+from matrix.launcher.framing import Frames, frame
 from matrix.model.launcher_messages import Attempt, Feed, Kill, Lease, Order, Slot
 
 ORDERS = [Lease(1.5), Feed(1, [Slot(2, 1)], [Attempt(3, 4, 1, [b"\xff" * 300])]), Kill([])]

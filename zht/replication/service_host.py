@@ -9,7 +9,7 @@ from zht.effects import Effects
 from zht.errors import Refused
 from zht.messages import Origin, Reply, Request
 from zht.replication.primary import Primary
-from zht.service import Call, Early, Partition, Service, Wait
+from zht.service import Early, Partition, Service, ServiceCall, Wait
 
 DEDUP_SERVICE = 0
 """The service number under which each caller's DedupRecord is stored."""
@@ -91,7 +91,7 @@ class ServiceHost:
         if request.service not in self._services:
             raise Refused(f"no service has the number {request.service}")
         service, partition = self._services[request.service]
-        return service.on_call(partition, Call(sender.name, request.body, request.resent))
+        return service.on_call(partition, ServiceCall(sender.name, request.body, request.resent))
 
     def _handle_once(self, sender: Origin, request: Request, floor: int) -> bytes | Wait | Early:
         key = msgpack.encode((sender.name, sender.incarnation))

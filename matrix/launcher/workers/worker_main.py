@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import Protocol
 
-from matrix.launcher.channel import Frames, Message, frame
+from matrix.launcher.framing import Frames, Message, frame
 from matrix.launcher.workers.protocol import DRAIN, READY, WorkerDescriptors
 from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import INLINE_BYTES

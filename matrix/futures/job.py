@@ -31,6 +31,8 @@ from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Job, Layout
 from zht.client.connection import ConnectionClosed
 
+MAX_LONG_POLLS = 64
+
 Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
 
@@ -65,7 +67,9 @@ class OpenJob:
         self._control = TaskControl(session, self.id)
         delivery = Delivery(self.callbacks, uploads, directory.output(self.id))
         link = SessionLink(session, self.id, self._on_broken, on_tick=lambda: collector.follow())
-        collector: Collector[Futures] = Collector(link, delivery.on_results, delivery.on_peek)
+        collector: Collector[Futures] = Collector(
+            link, delivery.on_results, delivery.on_peek, MAX_LONG_POLLS
+        )
         self.estimates = Estimates(session, self.id, self.specs.base)
         self.outbox = Outbox(
             link, collector, self.callbacks.unfinished.__contains__, self.estimates

@@ -207,7 +207,7 @@ def test_an_executor_that_is_dropped_finishes_its_work_and_ends(local, tmp_path)
 
 
 def test_results_of_more_chunks_than_have_long_polls_are_found_by_their_counts(local, monkeypatch):
-    monkeypatch.setattr("matrix.futures.results.collector.MAX_LONG_POLLS", 1)
+    monkeypatch.setattr("matrix.futures.job.MAX_LONG_POLLS", 1)
     monkeypatch.setattr("matrix.futures.submit.outbox.CHUNK_TASKS", 3)
     with matrix.Executor(local.dir) as pool:
         futures = [pool.submit(abs, -number) for number in range(600)]

@@ -13,7 +13,7 @@ from matrix.model.requests import Get
 from matrix.model.resources import CORES, GPUS, Amount, Demand
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.simulation.fabric.checker import ProcessChecker
-from matrix.simulation.fabric.client import Client
+from matrix.simulation.fabric.client import SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.launcher import Behaviour
 from matrix.simulation.fabric.world import Costs, World
@@ -36,8 +36,14 @@ class Simulated:
             self.world, lambda process: self.behaviours[process.job](process)
         )
         nodes = [node(**n) if isinstance(n, dict) else node(n) for n in nodes]
-        self.fabric = SimulatedCluster(self.world, self.checker, nodes, ClusterSettings(**settings))
-        self.client = Client(self.fabric, "user")
+        self.fabric = SimulatedCluster(
+            self.world,
+            self.checker,
+            nodes,
+            ClusterSettings(**settings),
+            check_invariants=len(nodes) < 20,
+        )
+        self.client = SimulatedClient(self.fabric, "user")
         self.world.run(3)
 
     def do(self, script, within_s=1000):

@@ -4,10 +4,16 @@ from contextlib import suppress
 
 import pytest
 
+from matrix.futures.results.collector import Collector
 from matrix.home.chunks import ChunkHome
 from matrix.home.permits import PermitServer
 from matrix.home.service import HomeService
 from matrix.node.gangs.reservations import Reservations
+from matrix.node.lifecycle import Lifecycle
+from matrix.node.local.exits import DelayedReports
+from matrix.node.local.slots import SlotAllocator
+from matrix.node.output import Exit
+from matrix.node.stealing import victim
 from matrix.simulation.fabric.chaos import run_seed
 from matrix.simulation.fabric.world import Violation
 from zht.membership.leases import Leases
@@ -74,10 +80,10 @@ def permits_are_lent_before_every_node_has_reported(patch):
         self._is_open = True
         original(self, node, borrow)
 
-    wrap(patch, PermitServer, "on_borrow", on_request)
+    wrap(patch, PermitServer, "on_request", on_request)
 
 
-def a_new_home_overlooks_a_head_start(patch):
+def a_new_home_overlooks_a_speculative_start(patch):
     def append(original, self, request):
         self._held = {}
         original(self, request)
@@ -89,26 +95,74 @@ def a_dead_holder_keeps_its_cores(patch):
     patch.setattr(Reservations, "on_view", lambda self: None)
 
 
+def a_victim_keeps_what_was_stolen(patch):
+    def take(original, queue, count):
+        queue.tasks.add(taken := original(queue, count))
+        return taken
+
+    wrap(patch, victim, "_take", take)
+
+
+def a_freed_slot_is_not_given_back(patch):
+    wrap(patch, SlotAllocator, "release", lambda free, self, slot: slot.id % 7 and free(self, slot))
+
+
+def an_exit_counts_before_the_daemon_has_its_signal(patch):
+    patch.setattr(DelayedReports, "_delay_s", lambda self, ended: 0.0)
+
+
+def an_evicted_node_does_not_rejoin(patch):
+    patch.setattr(Lifecycle, "_on_eviction", lambda self, table: Exit())
+
+
+def a_poll_for_results_skips_a_batch(patch):
+    def on_polled(original, self, chunk, new):
+        chunk.batches += bool(new.batches)
+        original(self, chunk, new)
+
+    wrap(patch, Collector, "_on_polled", on_polled)
+
+
+def an_executor_misses_the_counts_that_announce_results(patch):
+    patch.setattr(Collector, "_consider", lambda self, chunk: None)
+
+
 # With each bug, a seed that catches it. The search goes on if that one no longer does.
 BUGS = {
-    requests_are_not_deduplicated: 1,
-    answers_do_not_wait_for_the_copies: 4,
-    a_minority_is_a_quorum: 5,
-    a_lease_outlasts_the_wait_for_it: 13,
-    a_proposer_ignores_what_was_accepted: 848,
-    a_grant_from_an_old_view_is_accepted: 54,
+    requests_are_not_deduplicated: 4,
+    answers_do_not_wait_for_the_copies: 9,
+    a_minority_is_a_quorum: 1,
+    a_lease_outlasts_the_wait_for_it: 7,
+    a_proposer_ignores_what_was_accepted: 7,
+    a_grant_from_an_old_view_is_accepted: 47,
     recovery_does_not_wait_for_every_report: 0,
-    permits_are_lent_before_every_node_has_reported: 24,
-    a_dead_holder_keeps_its_cores: 21,
-    a_new_home_overlooks_a_head_start: 649,
+    permits_are_lent_before_every_node_has_reported: 3,
+    a_dead_holder_keeps_its_cores: 37,
+    a_new_home_overlooks_a_speculative_start: 649,
+    a_victim_keeps_what_was_stolen: 0,
+    a_freed_slot_is_not_given_back: 0,
+    an_exit_counts_before_the_daemon_has_its_signal: 3,
+    an_evicted_node_does_not_rejoin: 7,
+    a_poll_for_results_skips_a_batch: 14,
+    an_executor_misses_the_counts_that_announce_results: 4,
 }
 
 
+def first_seed_that_catches(plant, start):
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch)
+        for seed in range(start, start + SEEDS):
+            try:
+                # A crash would fail the seed too, but it is the checks that are tested here.
+                with suppress(LookupError, ValueError):
+                    run_seed(seed)
+            except Violation:
+                return seed
+    return None
+
+
 @pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
-def test_the_simulation_catches(plant, monkeypatch):
-    plant(monkeypatch)
-    with pytest.raises(Violation):
-        for seed in range(BUGS[plant], BUGS[plant] + SEEDS):
-            # A crash would fail the seed too, but it is the checks that are on trial here.
-            with suppress(LookupError, ValueError):
-                run_seed(seed)
+def test_a_seed_fails_with_the_bug_and_passes_without(plant):
+    seed = first_seed_that_catches(plant, BUGS[plant])
+    assert seed is not None
+    run_seed(seed)

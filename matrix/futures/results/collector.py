@@ -25,9 +25,6 @@ from matrix.model.requests import (
 )
 from matrix.model.states import UNFINISHED
 
-MAX_LONG_POLLS = 64
-"""So many chunks have a request waiting at their home, which is the quickest way to hear of them.
-The other chunks are asked only when the job's home has new counts for them."""
 MAX_ASKING = 32
 _APPENDED = 1
 """A chunk's version before any of its tasks has ended, unless the job was cancelled before."""
@@ -62,6 +59,9 @@ class Collector(Generic[Futures]):
     """`on_results` gets each batch of recorded results once, in order.
 
     `on_peek` may get the result of a task that was submitted alone, before that is recorded.
+
+    Up to `max_long_polls` chunks have a request waiting at their home, which is the quickest way to
+    hear of them. The other chunks are asked only when the job's home has new counts for them.
     """
 
     def __init__(
@@ -69,7 +69,9 @@ class Collector(Generic[Futures]):
         link: JobLink,
         on_results: Callable[[Futures, NewResults], None],
         on_peek: Callable[[Futures, bytes], None],
+        max_long_polls: int,
     ) -> None:
+        self._max_long_polls = max_long_polls
         self._link = link
         self._on_results = on_results
         self._on_peek = on_peek
@@ -82,7 +84,7 @@ class Collector(Generic[Futures]):
         self._is_following = False
 
     def expect(self, number: int, futures: Futures) -> None:
-        chunk = _Chunk(number, futures, has_long_poll=self._long_polls < MAX_LONG_POLLS)
+        chunk = _Chunk(number, futures, has_long_poll=self._long_polls < self._max_long_polls)
         if chunk.has_long_poll:
             self._long_polls += 1
             self._poll(chunk, _APPENDED)

@@ -22,7 +22,7 @@ def _try(seed: int) -> str | None:
 @click.command()
 @click.option("--seeds", default=300, show_default=True, help="How many seeds to run.")
 @click.option("--first", default=0, show_default=True, help="The seed to start from.")
-@click.option("--replay", type=int, metavar="SEED", help="Run one seed, and print its story.")
+@click.option("--replay", type=int, metavar="SEED", help="Run one seed, and print what happens.")
 @click.option("--processes", default=len(os.sched_getaffinity(0)), help="How many run at once.")
 def main(seeds: int, first: int, replay: int | None, processes: int) -> None:
     """Run the production state machines through seeded faults, and check the promises."""

@@ -8,7 +8,7 @@ from matrix.model.resources import CORES, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.state import Phase
 from matrix.simulation.fabric.cluster import SimulatedCluster
-from matrix.simulation.fabric.host import Host
+from matrix.simulation.fabric.host import SimulatedHost
 from matrix.simulation.fabric.network import NetworkFaults
 from matrix.simulation.fabric.workload import Workload
 from matrix.simulation.fabric.world import Costs, Violation, World
@@ -47,19 +47,23 @@ class Chaos:
         random = self._random = world.random
         self._cores = random.randint(1, 3)
         self.workload = Workload(world)
-        self._fabric = SimulatedCluster(
+        self._cluster = SimulatedCluster(
             world,
             self.workload.checker,
             self._random_nodes(),
-            ClusterSettings(neighbours=random.choice(("free", "random"))),
+            ClusterSettings(
+                neighbours=random.choice(("free", "random")),
+                allocation=random.choice((None, "a simulated allocation")),
+            ),
             partitions=random.choice((2, 5)),
             copies=random.choice((2, 2, 3)),
             voters=random.choice((3, 7)),
             drift=DRIFT,
+            check_invariants=True,
         )
-        self._network = self._fabric.network
-        self._crashed: list[Host] = []
-        self.workload.start(self._fabric, self._cores)
+        self._network = self._cluster.network
+        self._crashed: list[SimulatedHost] = []
+        self.workload.start(self._cluster, self._cores)
 
     def _random_node(self) -> NodeSettings:
         return node_of(self._cores + (self._random.random() < 0.2))
@@ -76,69 +80,80 @@ class Chaos:
             max_delay_s=random.choice((0.05, 1.0, 8.0)),
         )
         self._world.note(repr(self._network.faults))
-        random.choice((self._storm, self._storm, self._storm, self._death))()
+        random.choice(
+            (self._several_faults, self._several_faults, self._several_faults, self._lose_a_disk)
+        )()
         if random.random() < 0.2:
-            if random.random() < 0.5:
-                self._run_out_a_walltime()
+            random.choice((self._end_walltime, self._signal_all, lambda: None))()
             self._world.note("everything is killed and restarted")
             self._crashed.clear()
-            self._fabric.restart(self._random_nodes())
+            self._cluster.restart(self._random_nodes())
 
     def heal(self) -> None:
         self._world.note("faults end")
         self._network.faults = NetworkFaults()
         self._network.blocked.clear()
         self._network.trigger = None
-        for host in self._fabric.hosts.values():
+        for host in self._cluster.hosts.values():
             host.sync_s = self._world.costs.sync_s
             host.shell.resume()
         for host in list(self._crashed):
             self._revive(host)
 
     def check_nothing_leaked(self) -> None:
-        def is_idle(host: Host) -> bool:
+        def is_idle(host: SimulatedHost) -> bool:
             node = host.node
             return node.slots.free == node.slots.capacity and not any(node.queues.held())
 
+        for host in self._cluster.hosts.values():
+            if not host.is_up and host.node.state.phase is Phase.UP:
+                raise Violation(f"{host.name} is gone, and was neither drained nor stopped")
         if running := self.workload.checker.running:
             raise Violation(f"processes outlive their jobs: {running}")
         self._world.run_until(
-            "every core is free", lambda: all(map(is_idle, self._fabric.up)), RECOVERY_S
+            "every core is free", lambda: all(map(is_idle, self._cluster.up)), RECOVERY_S
         )
 
-    def _run_out_a_walltime(self) -> None:
+    def _end_walltime(self) -> None:
         left_s = self._random.uniform(1, 4)
-        self._world.note(f"the term ends in {left_s:.1f} s")
-        for host in self._fabric.up:
+        self._world.note(f"the walltime ends in {left_s:.1f} s")
+        for host in self._cluster.up:
             host.shell.event(partial(host.node.lifecycle.set_walltime, left_s, 60.0))
         self._world.run(left_s + self._random.uniform(0, 1))
 
-    def _death(self) -> None:
+    def _signal_all(self) -> None:
+        lag_s = self._random.choice((0.002, 0.02, 0.3))
+        self._world.note(f"every task gets SIGTERM, and {lag_s} s later every daemon")
+        for host in self._cluster.up:
+            host.signal(lag_s)
+        self._world.run(self._random.uniform(1, 3))
+
+    def _lose_a_disk(self) -> None:
         """Promise 1: once every partition has its copies, any node may die with its disk."""
-        fabric, faults = self._fabric, self._network.faults
+        cluster, faults = self._cluster, self._network.faults
         self.heal()
-        self._world.run_until("the cluster is calm", lambda: fabric.is_calm, RECOVERY_S)
-        if len(fabric.up) < 3:
+        self._world.run_until("the cluster is calm", lambda: cluster.is_calm, RECOVERY_S)
+        if len(cluster.up) < 3:
             return
         # Long delays could evict a second node, which is more than the promise covers.
         self._network.faults = NetworkFaults(faults.loss / 2, faults.duplication, faults.delay, 0.5)
         self._world.run(self._random.uniform(1, 3))
-        host = self._random.choice(fabric.up)
+        host = self._random.choice(cluster.up)
         self._world.note(f"{host.name} dies with its disk")
         host.crash()
-        del fabric.hosts[host.name]
-        self._world.run_until("the death is absorbed", lambda: fabric.is_calm, RECOVERY_S)
+        del cluster.hosts[host.name]
+        self._world.run_until("the death is absorbed", lambda: cluster.is_calm, RECOVERY_S)
 
-    def _storm(self) -> None:
+    def _several_faults(self) -> None:
         """Any number of faults at once, but no disk is lost."""
         faults = (
             self._partition, self._partition, self._cut_one_way, self._pause, self._pause_all,
             self._crash, self._crash, self._slow_disk, self._kill_launcher, self._join, self._drain,
-            self._trigger, self._trigger,
+            self._strike_mid_protocol, self._strike_mid_protocol,
         )  # fmt: skip
         for _ in range(self._random.randint(1, 4)):
-            if self._fabric.up:
-                self._random.choice(faults)(self._random.choice(self._fabric.up))
+            if self._cluster.up:
+                self._random.choice(faults)(self._random.choice(self._cluster.up))
             self._world.run(
                 self._random.choice((0.002, 0.3, 2.0, 6.5)) * self._random.uniform(0.5, 1.5)
             )
@@ -152,34 +167,34 @@ class Chaos:
         self._network.blocked |= pairs
         self._later(what, partial(self._network.blocked.difference_update, pairs))
 
-    def _partition(self, host: Host) -> None:
-        side = {h.address for h in self._fabric.up if h is host or self._random.random() < 0.2}
-        rest = {h.address for h in self._fabric.hosts.values()} - side
+    def _partition(self, host: SimulatedHost) -> None:
+        side = {h.address for h in self._cluster.up if h is host or self._random.random() < 0.2}
+        rest = {h.address for h in self._cluster.hosts.values()} - side
         self._block(
             f"{sorted(side)} is cut off",
             {*itertools.product(side, rest), *itertools.product(rest, side)},
         )
 
-    def _trigger(self, _: Host) -> None:
+    def _strike_mid_protocol(self, _: SimulatedHost) -> None:
         """Chance alone seldom strikes in the middle of a protocol."""
         random = self._random
-        kind = random.choice(
+        message_type = random.choice(
             (Accept, Accepted, DecidedStep, DecidedStep, PositionReply, Replicate, Replicated)
         )
         fault = random.choice((self._partition, self._partition, self._crash))
 
-        def spring(name: str) -> None:
-            if (host := self._fabric.hosts.get(name)) and host.is_up:
-                self._world.note(f"{name} is about to send {kind.__name__}")
+        def strike(name: str) -> None:
+            if (host := self._cluster.hosts.get(name)) and host.is_up:
+                self._world.note(f"{name} is about to send {message_type.__name__}")
                 fault(host)
 
-        self._network.trigger = (kind, spring)
-        if kind not in (Replicate, Replicated):
+        self._network.trigger = (message_type, strike)
+        if message_type not in (Replicate, Replicated):
             self._join(_)
             self._world.run(random.uniform(1, 8))
 
-    def _cut_one_way(self, host: Host) -> None:
-        others = [h.address for h in self._fabric.up if self._random.random() < 0.8]
+    def _cut_one_way(self, host: SimulatedHost) -> None:
+        others = [h.address for h in self._cluster.up if self._random.random() < 0.8]
         if self._random.random() < 0.5:
             self._block(
                 f"{host.name} is unheard by {others}", {(host.address, to) for to in others}
@@ -187,41 +202,41 @@ class Chaos:
         else:
             self._block(f"{host.name} is deaf to {others}", {(by, host.address) for by in others})
 
-    def _pause(self, host: Host) -> None:
+    def _pause(self, host: SimulatedHost) -> None:
         host.shell.pause()
         self._later(f"{host.name} pauses", host.shell.resume)
 
-    def _pause_all(self, _: Host) -> None:
-        shells = [host.shell for host in self._fabric.up]
+    def _pause_all(self, _: SimulatedHost) -> None:
+        shells = [host.shell for host in self._cluster.up]
         for shell in shells:
             shell.pause()
         self._later("all pause", lambda: [shell.resume() for shell in shells])  # type: ignore[func-returns-value]
 
-    def _crash(self, host: Host) -> None:
+    def _crash(self, host: SimulatedHost) -> None:
         host.crash()
         self._crashed.append(host)
         self._later(f"{host.name} crashes", partial(self._revive, host))
 
-    def _revive(self, host: Host) -> None:
+    def _revive(self, host: SimulatedHost) -> None:
         if host in self._crashed:
             self._crashed.remove(host)
-            host.start(self._fabric.view)
+            host.start(self._cluster.view)
 
-    def _slow_disk(self, host: Host) -> None:
+    def _slow_disk(self, host: SimulatedHost) -> None:
         host.sync_s = self._random.choice((0.05, 0.5))
         self._world.note(f"{host.name} syncs in {host.sync_s} s")
 
-    def _kill_launcher(self, host: Host) -> None:
+    def _kill_launcher(self, host: SimulatedHost) -> None:
         self._world.note(f"a launcher of {host.name} is killed")
         host.kill_launcher()
 
-    def _join(self, _: Host) -> None:
-        self._world.note(f"{self._fabric.join(self._random_node()).name} joins")
+    def _join(self, _: SimulatedHost) -> None:
+        self._world.note(f"{self._cluster.join(self._random_node()).name} joins")
 
-    def _drain(self, host: Host) -> None:
+    def _drain(self, host: SimulatedHost) -> None:
         staying = [
             h
-            for h in self._fabric.hosts.values()
+            for h in self._cluster.hosts.values()
             if h.node.state.phase is Phase.UP and h is not host
         ]
         if len(staying) >= 2 and host.replica.membership.is_member:

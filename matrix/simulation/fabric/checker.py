@@ -1,4 +1,4 @@
-"""Watches every imaginary process, and objects the moment that one breaks a promise."""
+"""Sees every simulated process start and end, and raises as soon as one breaks a promise."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -45,6 +45,9 @@ class ProcessChecker:
         self.history[process.job].append((process, self._world.now))
         if succeeded:
             self.succeeded.add((process.job, process.attempt.index))
+
+    def on_recorded(self, task: TaskId) -> None:
+        self.recorded.add(task)
 
     def _check_slot(self, process: Process) -> None:
         """Simulated nodes always pin, so that each core has an identity to be checked."""

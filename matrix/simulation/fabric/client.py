@@ -13,7 +13,7 @@ from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout, Summary
 from matrix.peers import decode_answer
 from matrix.simulation.fabric.cluster import SimulatedCluster
-from matrix.simulation.fabric.shell import HostClock, Shell
+from matrix.simulation.fabric.shell import HostClock, SimulatedShell
 from zht.client.machine import ClientMachine
 from zht.errors import Unreachable
 from zht.messages import Message
@@ -34,22 +34,22 @@ Script = Generator[Call | float, Any, A]
 """Is sent the answer to each call. A refusal or a missed deadline is raised in it."""
 
 
-class Client:
-    def __init__(self, fabric: SimulatedCluster, name: str) -> None:
-        self._fabric = fabric
+class SimulatedClient:
+    def __init__(self, cluster: SimulatedCluster, name: str) -> None:
+        self._cluster = cluster
         self._name = name
         self._connections = 0
         self.scripts = 0
         """How many are still running."""
         self._connect()
-        fabric.on_restart.append(self._reconnect)
+        cluster.on_restart.append(self._reconnect)
 
     def run(self, script: Script[object]) -> None:
         self.scripts += 1
         self._step(script, None)
 
     def home_of(self, job: int, chunk: int = 0) -> int:
-        return r.home_of(job, chunk, self._fabric.view.partitions)
+        return r.home_of(job, chunk, self._cluster.view.partitions)
 
     def ask(self, partition: int, request: r.Request[A]) -> Script[A]:
         body = yield Call(partition, r.SERVICE, msgpack.encode(request), request.once)
@@ -99,16 +99,18 @@ class Client:
             version = summary.version
 
     def _connect(self) -> None:
-        world, fabric = self._fabric.world, self._fabric
+        world, cluster = self._cluster.world, self._cluster
         self._connections += 1
         name = f"{self._name}.{self._connections}"
         clock = HostClock(world, drift=0.0)
         random = Random(world.random.getrandbits(32))
         machine = self._machine = ClientMachine(
-            name, clock.now(), random, fabric.view, address=name
+            name, clock.now(), random, cluster.view, address=name
         )
-        shell: Shell[list[tuple[str, Message]]]
-        shell = self._shell = Shell(world, fabric.network, clock, machine, lambda m: shell.send(m))
+        shell: SimulatedShell[list[tuple[str, Message]]]
+        shell = self._shell = SimulatedShell(
+            world, cluster.network, clock, machine, lambda m: shell.send(m)
+        )
 
     def _reconnect(self) -> None:
         old = self._machine
@@ -118,17 +120,17 @@ class Client:
 
     def _step(self, script: Script[object], answer: Answer | None) -> None:
         try:
-            wish = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
+            step = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
         except StopIteration:
             self.scripts -= 1
             return
-        if not isinstance(wish, Call):
-            self._fabric.world.after(wish, partial(self._step, script, None))
+        if not isinstance(step, Call):
+            self._cluster.world.after(step, partial(self._step, script, None))
             return
         caller = self._machine.caller
         if isinstance(answer, Unreachable):
-            caller.on_view(self._fabric.view)  # A real client reads it from the cluster directory.
-        call = partial(caller.call, timeout_s=wish.timeout_s, once=wish.once)
+            caller.on_view(self._cluster.view)  # A real client reads it from the cluster directory.
+        call = partial(caller.call, timeout_s=step.timeout_s, once=step.once)
         self._shell.event(
-            partial(call, wish.partition, wish.service, wish.body, partial(self._step, script))
+            partial(call, step.partition, step.service, step.body, partial(self._step, script))
         )

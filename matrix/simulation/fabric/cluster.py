@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from matrix.model.requests import SERVICE
 from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.node.node import Node
 from matrix.node.state import Phase
-from matrix.simulation.fabric.host import Host, Site
+from matrix.simulation.fabric.host import EpochSetup, SimulatedHost
+from matrix.simulation.fabric.invariants import Invariants
 from matrix.simulation.fabric.launcher import Observer
 from matrix.simulation.fabric.network import Network
 from matrix.simulation.fabric.world import Violation, World
@@ -35,23 +37,31 @@ class SimulatedCluster:
         copies: int = 2,
         voters: int = VOTERS,
         drift: float = 0.0,
+        check_invariants: bool = False,
     ) -> None:
         self.world = world
         self.network = Network(world)
-        self._site = Site(
-            world, self.network, observer, cluster, drift, itertools.count(1), self._publish
+        self._setup = EpochSetup(
+            world,
+            self.network,
+            observer,
+            cluster,
+            drift,
+            itertools.count(1),
+            self._publish,
+            self._check if check_invariants else lambda node: None,
         )
         self._layout = {"partitions": partitions, "copies": copies, "voters": voters}
         self.on_restart: list[Callable[[], None]] = []
-        self._found(nodes)
+        self._bootstrap(nodes)
         self._start()
 
     @property
     def epoch(self) -> int:
-        return self._site.cluster.epoch
+        return self._setup.cluster.epoch
 
     @property
-    def up(self) -> list[Host]:
+    def up(self) -> list[SimulatedHost]:
         return [host for host in self.hosts.values() if host.is_up]
 
     @property
@@ -67,7 +77,7 @@ class SimulatedCluster:
             and not any(host.node.state.phase is Phase.DRAINING for host in self.up)
         )
 
-    def join(self, settings: NodeSettings) -> Host:
+    def join(self, settings: NodeSettings) -> SimulatedHost:
         host = self._add(settings)
         host.start(self.view)
         return host
@@ -77,11 +87,11 @@ class SimulatedCluster:
         for host in self.hosts.values():
             host.crash()
         last, disks = self.view, {name: host.disk for name, host in self.hosts.items()}
-        cluster = self._site.cluster
-        self._site = Site(
-            **{**vars(self._site), "cluster": replace(cluster, epoch=cluster.epoch + 1)}
+        cluster = self._setup.cluster
+        self._setup = EpochSetup(
+            **{**vars(self._setup), "cluster": replace(cluster, epoch=cluster.epoch + 1)}
         )
-        self._found(nodes)
+        self._bootstrap(nodes)
         for partition, service in itertools.product(range(last.partitions), (TABLE, SERVICE)):
             if not (sources := best_copies(last, partition, disks)):
                 raise Violation(f"partition {partition} has no copy left")
@@ -98,8 +108,9 @@ class SimulatedCluster:
         for reconnect in self.on_restart:
             reconnect()
 
-    def _found(self, nodes: Sequence[NodeSettings]) -> None:
-        self.hosts: dict[str, Host] = {}
+    def _bootstrap(self, nodes: Sequence[NodeSettings]) -> None:
+        self.hosts: dict[str, SimulatedHost] = {}
+        self._invariants = Invariants()
         self._names = (f"n{number}" for number in itertools.count())
         self.view = first_view([self._add(node).next_member() for node in nodes], **self._layout)
         self._views = {1: msgpack.encode(self.view)}
@@ -108,10 +119,13 @@ class SimulatedCluster:
         for host in self.hosts.values():
             host.start(self.view)
 
-    def _add(self, settings: NodeSettings) -> Host:
-        host = Host(self._site, next(self._names), settings)
+    def _add(self, settings: NodeSettings) -> SimulatedHost:
+        host = SimulatedHost(self._setup, next(self._names), settings)
         self.hosts[host.name] = host
         return host
+
+    def _check(self, node: Node) -> None:
+        self._invariants.check(node)
 
     def _publish(self, stored: bytes) -> None:
         if stored in self._views.values():

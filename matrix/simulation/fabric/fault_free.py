@@ -6,7 +6,7 @@ from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
-from matrix.simulation.fabric.client import Client
+from matrix.simulation.fabric.client import SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.launcher import Behaviour, Process
 from matrix.simulation.fabric.world import Costs, World
@@ -50,7 +50,7 @@ class FaultFreeRun:
         self.fabric = SimulatedCluster(
             self.world, self, [node] * nodes, settings, partitions=PARTITIONS
         )
-        self._client = Client(self.fabric, "user")
+        self._client = SimulatedClient(self.fabric, "user")
 
     def on_start(self, process: Process) -> Behaviour:
         return Behaviour(self._seconds(process.attempt.index))

@@ -1,5 +1,6 @@
 """A simulated machine: a disk that outlives its daemon, and a daemon that can crash."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +10,13 @@ from msgspec import msgpack
 
 from matrix.model.launcher_messages import Report
 from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.node.local.exits import FRACTION, LONGEST_S
 from matrix.node.node import Node
 from matrix.node.output import Output, Rejoin
 from matrix.simulation.fabric.disk import Disk
-from matrix.simulation.fabric.launcher import Launcher, Observer
+from matrix.simulation.fabric.launcher import Observer, SimulatedLauncher
 from matrix.simulation.fabric.network import Network
-from matrix.simulation.fabric.shell import HostClock, Shell
+from matrix.simulation.fabric.shell import HostClock, SimulatedShell
 from matrix.simulation.fabric.world import World
 from zht.disk import VIEW, Write
 from zht.effects import Timing
@@ -23,7 +25,7 @@ from zht.view import Member, View
 
 
 @dataclass(frozen=True)
-class Site:
+class EpochSetup:
     """What the hosts of one epoch share."""
 
     world: World
@@ -33,25 +35,26 @@ class Site:
     drift: float
     ports: Iterator[int]
     publish: Callable[[bytes], None]
+    after_turn: Callable[[Node], None]
 
 
-class Host:
+class SimulatedHost:
     replica: Replica
     node: Node
-    shell: Shell[Output]
+    shell: SimulatedShell[Output]
 
-    def __init__(self, site: Site, name: str, settings: NodeSettings) -> None:
-        self._site = site
-        self._world = site.world
+    def __init__(self, setup: EpochSetup, name: str, settings: NodeSettings) -> None:
+        self._setup = setup
+        self._world = setup.world
         self.name = name
-        self.address = f"{name}.{site.cluster.epoch}"
+        self.address = f"{name}.{setup.cluster.epoch}"
         self.settings = settings
         self.disk = Disk()
-        self.sync_s = site.world.costs.sync_s
+        self.sync_s = setup.world.costs.sync_s
         self.is_up = False
-        self._clock = HostClock(site.world, site.drift)
+        self._clock = HostClock(setup.world, setup.drift)
         self._incarnation = 0
-        self._launchers: list[Launcher] = []
+        self._launchers: list[SimulatedLauncher] = []
         self._unsynced: list[Write] = []
 
     def next_member(self) -> Member:
@@ -67,14 +70,18 @@ class Host:
         return (self.name, self._incarnation) in lost
 
     def start(self, view: View, rejoin: Rejoin | None = None) -> None:
-        site, member = self._site, self.next_member()
+        setup, member = self._setup, self.next_member()
         self._incarnation += 1
         self.is_up = True
         random = Random(self._world.random.getrandbits(32))
-        timing = Timing(site.cluster.lease_s)
+        timing = Timing(setup.cluster.lease_s)
         replica = self.replica = Replica(member, self.disk, view, self._clock.now(), random, timing)
-        self.node = Node(replica, site.cluster, self.settings, self._world.now, site.ports.__next__)
-        self.shell = Shell(self._world, site.network, self._clock, self.node, self._perform)
+        self.node = Node(
+            replica, setup.cluster, self.settings, self._world.now, setup.ports.__next__
+        )
+        self.shell = SimulatedShell(
+            self._world, setup.network, self._clock, self.node, self._perform
+        )
         self._launchers = [self._new_launcher(n) for n in range(self.node.launchers.count)]
         self.shell.event(partial(self.node.start, rejoin))
 
@@ -88,6 +95,15 @@ class Host:
                 self.disk.apply(self._unsynced)
             self._unsynced = []
 
+    def signal(self, lag_s: float) -> None:
+        """As a batch system ends a job: tasks get SIGTERM, and `lag_s` later the daemon does."""
+        is_in_allocation = self._setup.cluster.allocation is not None
+        # A task that saves its state and exits with 0 is covered only if it has run long enough.
+        is_covered = is_in_allocation and lag_s * 1.1 < LONGEST_S
+        for launcher in self._launchers:
+            launcher.signal_all(exit_0_after_s=lag_s * 1.1 / FRACTION if is_covered else math.inf)
+        self._world.after(lag_s, partial(self.shell.event, partial(self.node.stop, "signal")))
+
     def kill_launcher(self) -> None:
         number = self._world.random.randrange(len(self._launchers))
         self._launchers[number].die()
@@ -99,7 +115,7 @@ class Host:
 
         self.shell.event(replace)
 
-    def _new_launcher(self, number: int) -> Launcher:
+    def _new_launcher(self, number: int) -> SimulatedLauncher:
         shell, node = self.shell, self.node
 
         def on_report(report: Report) -> None:
@@ -107,8 +123,8 @@ class Host:
             shell.spend(costs.frame_cpu_s + len(report.ended) * costs.task_cpu_s)
             shell.event(partial(node.on_report, number, report))
 
-        return Launcher(
-            self._world, self.name, self._site.observer, self._clock.to_world, on_report
+        return SimulatedLauncher(
+            self._world, self.name, self._setup.observer, self._clock.to_world, on_report
         )
 
     def _perform(self, output: Output) -> None:
@@ -121,17 +137,18 @@ class Host:
             if isinstance(output.end, Rejoin):
                 self.start(output.end.view, output.end)
             return
+        self._setup.after_turn(self.node)
         for number, orders in output.orders.items():
             self._launchers[number].obey(orders)
         if (writes := output.table.writes) is not None:
             self._unsynced = writes
             for write in writes:
                 if write[0] == VIEW:
-                    self._site.publish(write[-1] or b"")
+                    self._setup.publish(write[-1] or b"")
             delay_s = self._world.about(self.sync_s) if writes else 0.0
             self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
 
-    def _on_synced(self, shell: Shell[Output], writes: list[Write]) -> None:
+    def _on_synced(self, shell: SimulatedShell[Output], writes: list[Write]) -> None:
         if shell.is_alive:
             self.disk.apply(writes)
             self._unsynced = []

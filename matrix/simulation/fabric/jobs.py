@@ -25,7 +25,8 @@ class RandomJob:
     broken: str | None = None
     """A node on which all of its tasks fail."""
     is_acknowledged: bool = False
-    is_steered: bool = False
+    is_controlled: bool = False
+    """A user has cancelled or retried some of it."""
 
     @property
     def id(self) -> int:
@@ -48,9 +49,11 @@ class RandomJob:
         }
 
 
-def draw_job(fabric: SimulatedCluster, cores: int, job: int, earlier: list[RandomJob]) -> RandomJob:
+def draw_job(
+    cluster: SimulatedCluster, cores: int, job: int, earlier: list[RandomJob]
+) -> RandomJob:
     """`cores` is what every node has at least."""
-    random, nodes = fabric.world.random, len(fabric.view.members)
+    random, nodes = cluster.world.random, len(cluster.view.members)
     earlier = [plan for plan in earlier if plan.record.open_in_epoch is None]
     before = random.choice(earlier) if earlier and random.random() < 0.2 else None
     relation = random.choice(("after", "after-any", "after-each")) if before else None
@@ -72,41 +75,43 @@ def draw_job(fabric: SimulatedCluster, cores: int, job: int, earlier: list[Rando
     )
     seconds = random.choice((0.005, 0.005, 0.5, 0.5, 1.5, 1.5, 4.0, 9.0))
     most = 2 if spec.demand.ranks or specs or seconds > 2 else 8
-    # A trial takes a streak of failures, and then two samples from one queue.
+    # A health check takes a streak of failures, and then two samples from one queue.
     broken = "n0" if seconds < 0.1 and most > 2 and random.random() < 0.2 else None
     spec = replace(spec, entry=broken or spec.entry)
-    grows = before is None and random.random() < 0.2
+    is_open = before is None and random.random() < 0.2
     chunks, first = [], 1
     for _ in range(random.randint(1, 2 if seconds > 2 else 3)):
-        is_lone = grows and random.random() < 0.5
+        is_lone = is_open and random.random() < 0.5
         size = 200 if broken and first == 1 else 1 if is_lone else random.randint(1, most)
         spec_id, estimates = random.choice((0, *specs)), _estimates(random, size, seconds)
         chunks.append(Chunk([(first, first + size, 1)], spec_id=spec_id, estimates=estimates))
         first += size
     is_graph = seconds < 2 and not broken and random.random() < 0.3
-    if not grows and random.random() < 0.3:
-        spec = _put_in_order(random, spec, chunks, may_deal=not (specs or spec.demand.ranks))
+    if not is_open and random.random() < 0.3:
+        spec = _put_in_order(random, spec, chunks, may_use_lanes=not (specs or spec.demand.ranks))
     record = Job(
         id=job,
         spec=spec,
-        chunks=0 if grows else len(chunks),
-        submitted=fabric.world.now,
+        chunks=0 if is_open else len(chunks),
+        submitted=cluster.world.now,
         has_parents=is_graph or relation == "after-each",
-        open_in_epoch=fabric.epoch if grows else None,
+        open_in_epoch=cluster.epoch if is_open else None,
     )
     plan = RandomJob(record, chunks, specs, seconds, broken=broken)
     _draw_edges(random, plan, is_graph=is_graph, before=before if relation != "after-any" else None)
     return plan
 
 
-def _put_in_order(random: Random, spec: JobSpec, chunks: list[Chunk], *, may_deal: bool) -> JobSpec:
+def _put_in_order(
+    random: Random, spec: JobSpec, chunks: list[Chunk], *, may_use_lanes: bool
+) -> JobSpec:
     total = sum(map(len, chunks))
     start_orders = random.sample(range(1, total + 1), total)
     for number, chunk in enumerate(chunks):
         chunks[number] = replace(
             chunk, start_orders=[start_orders.pop() for _ in range(len(chunk))]
         )
-    distribution = random.choice(get_args(Distribution)) if may_deal else "steal"
+    distribution = random.choice(get_args(Distribution)) if may_use_lanes else "steal"
     return replace(spec, order="random", distribution=distribution, batch=random.randint(1, 3))
 
 

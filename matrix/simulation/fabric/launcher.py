@@ -1,4 +1,4 @@
-"""A launcher that keeps the contract of matrix.model.launcher_messages with imaginary processes."""
+"""A launcher that keeps the contract of matrix.model.launcher_messages with simulated processes."""
 
 import math
 from collections import deque
@@ -32,6 +32,8 @@ class Process:
     slot: Slot
     started: float
     is_interrupted: bool = False
+    is_signalled: bool = False
+    """By somebody other than its launcher."""
 
 
 class Observer(Protocol):
@@ -50,7 +52,7 @@ class _Group:
     backlog: deque[tuple[Attempt, float]] = field(default_factory=deque)
 
 
-class Launcher:
+class SimulatedLauncher:
     """`to_world` turns a reading of its host's clock into the world's time."""
 
     def __init__(
@@ -68,7 +70,7 @@ class Launcher:
         self._on_report = on_report
         self._groups: dict[int, _Group] = {}
         self._running: dict[int, tuple[Process, Behaviour]] = {}
-        self._slotted: dict[int, _Group] = {}
+        self._group_of_slot: dict[int, _Group] = {}
         self._lease_until = -math.inf
         self._report: Report | None = None
         self._report_due = math.inf
@@ -79,6 +81,15 @@ class Launcher:
         for process, _ in self._running.values():
             self._observer.on_end(process, succeeded=False)
         self._running.clear()
+
+    def signal_all(self, exit_0_after_s: float) -> None:
+        """Every process is ended from outside. One that has run for this long exits with 0."""
+        for process, _ in list(self._running.values()):
+            process.is_signalled = True
+            if self._world.now - process.started > exit_0_after_s:
+                self._end(process, None, 0)
+            else:
+                self._end(process, "signal", 143)
 
     def obey(self, orders: list[contract.Order]) -> None:
         for order in () if self._is_dead else orders:
@@ -115,12 +126,12 @@ class Launcher:
 
     def _age(self, group: _Group, fed_by: float) -> None:
         while group.backlog and group.backlog[0][1] <= fed_by:
-            self._news().returned.append(group.backlog.popleft()[0].id)
+            self._next_report().returned.append(group.backlog.popleft()[0].id)
 
     def _fill(self, group: _Group, slot: Slot) -> None:
         world = self._world
         if not (group.backlog and self._has_lease):
-            self._news().freed.append(slot.id)
+            self._next_report().freed.append(slot.id)
             group.slots -= 1
             if not group.slots:
                 self._age(group, math.inf)
@@ -130,8 +141,8 @@ class Launcher:
         )
         if is_low := len(group.backlog) <= group.low:
             group.low = -1
-        self._news(is_urgent=is_low).started.append((process.attempt.id, world.now))
-        self._slotted[slot.id] = group
+        self._next_report(is_urgent=is_low).started.append((process.attempt.id, world.now))
+        self._group_of_slot[slot.id] = group
         behaviour = self._observer.on_start(process)
         self._running[process.attempt.id] = (process, behaviour)
         seconds = behaviour.seconds + world.about(world.costs.spawn_s)
@@ -146,7 +157,7 @@ class Launcher:
         for group in self._groups.values():
             for waiting in [waiting for waiting in group.backlog if waiting[0].id == attempt]:
                 group.backlog.remove(waiting)
-                self._news().returned.append(attempt)
+                self._next_report().returned.append(attempt)
         if attempt in self._running:
             process, behaviour = self._running[attempt]
             process.is_interrupted = True
@@ -164,14 +175,15 @@ class Launcher:
     def _end(self, process: Process, reason: Reason | None, exit_code: int) -> None:
         if self._running.pop(process.attempt.id, None) is None:
             return
-        self._observer.on_end(process, succeeded=reason is None and not process.is_interrupted)
+        is_cut_short = process.is_interrupted or process.is_signalled
+        self._observer.on_end(process, succeeded=reason is None and not is_cut_short)
         outcome = Outcome(reason, exit_code, process.started, self._world.now)
-        self._news(is_urgent=False).ended.append(
+        self._next_report(is_urgent=False).ended.append(
             Ended(process.attempt.id, outcome, process.is_interrupted)
         )
-        self._fill(self._slotted.pop(process.slot.id), process.slot)
+        self._fill(self._group_of_slot.pop(process.slot.id), process.slot)
 
-    def _news(self, *, is_urgent: bool = True) -> Report:
+    def _next_report(self, *, is_urgent: bool = True) -> Report:
         delay_s = self._world.costs.turn_s if is_urgent else contract.REPORT_S
         report = self._report = self._report or Report()
         if self._world.now + delay_s < self._report_due:

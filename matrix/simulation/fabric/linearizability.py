@@ -8,7 +8,7 @@ from zht import table
 
 
 @dataclass
-class Event:
+class Invocation:
     operation: table.Operation | table.Watch
     called: float
     answered: float = math.inf
@@ -16,7 +16,7 @@ class Event:
     result: table.Result = None
 
 
-def is_linearizable(history: Sequence[Event]) -> bool:
+def is_linearizable(history: Sequence[Invocation]) -> bool:
     """Searches the orders that real time allows, and remembers the dead ends."""
     stack: list[tuple[frozenset[int], bytes | None]] = [(frozenset(range(len(history))), None)]
     seen = set(stack)

@@ -12,7 +12,7 @@ Receiver = Callable[[Origin, list[Message]], None]
 
 @dataclass(frozen=True)
 class NetworkFaults:
-    """The chance of each mishap, for each frame."""
+    """The chance of each fault, for each frame."""
 
     loss: float = 0.0
     duplication: float = 0.0
@@ -28,17 +28,17 @@ class Network:
         self.blocked: set[tuple[str, str]] = set()
         """From one address to another."""
         self.trigger: tuple[type[Message], Callable[[str], None]] | None = None
-        """Is told, once, the name of the next to send such a message, just before it leaves."""
+        """Is called once, with the next sender of such a message, just before it is sent."""
         self.tap: Callable[[Origin, list[tuple[str, Message]]], None] = lambda sender, sent: None
 
     def send(self, sender: Origin, messages: list[tuple[str, Message]]) -> int:
-        """Says how many frames that took."""
+        """Returns the number of frames."""
         self.tap(sender, messages)
         frames: dict[str, list[Message]] = {}
         for address, message in messages:
             if self.trigger and isinstance(message, self.trigger[0]):
-                (_, spring), self.trigger = self.trigger, None
-                spring(sender.name)
+                (_, callback), self.trigger = self.trigger, None
+                callback(sender.name)
             frames.setdefault(address, []).append(message)
         world, faults = self._world, self.faults
         chance = world.random.random

@@ -26,7 +26,7 @@ class HostClock:
         return (reading - self._offset) / self._rate
 
 
-class Shell(Generic[Output]):
+class SimulatedShell(Generic[Output]):
     def __init__(
         self,
         world: World,
@@ -43,7 +43,7 @@ class Shell(Generic[Output]):
         self._effects = machine.effects
         self._perform = perform
         self.is_alive = True
-        self._held: list[Callable[[], object]] | None = None
+        self._while_paused: list[Callable[[], object]] | None = None
         self._is_in_turn = False
         self._timer_due = math.inf
         self.cpu_s = 0.0
@@ -52,8 +52,8 @@ class Shell(Generic[Output]):
         network.receivers[machine.effects.me.address] = self._on_frame
 
     def event(self, deliver: Callable[[], object] = lambda: None) -> None:
-        if self._held is not None:
-            self._held.append(partial(self.event, deliver))
+        if self._while_paused is not None:
+            self._while_paused.append(partial(self.event, deliver))
         elif self.is_alive:
             if not self._is_in_turn:
                 self._is_in_turn = True
@@ -79,11 +79,11 @@ class Shell(Generic[Output]):
         self._unpaid_s += cpu_s
 
     def pause(self) -> None:
-        self._held = self._held or []
+        self._while_paused = self._while_paused or []
 
     def resume(self) -> None:
-        held, self._held = self._held or [], None
-        for event in held:
+        waiting, self._while_paused = self._while_paused or [], None
+        for event in waiting:
             event()
 
     def _on_frame(self, sender: Origin, frame: list[Message]) -> None:
@@ -95,8 +95,8 @@ class Shell(Generic[Output]):
         self.event(deliver)
 
     def _finish_turn(self) -> None:
-        if self._held is not None:
-            self._held.append(self._finish_turn)
+        if self._while_paused is not None:
+            self._while_paused.append(self._finish_turn)
         elif self.is_alive:
             self._is_in_turn = False
             self._perform(self._machine.settle())

@@ -8,7 +8,7 @@ from msgspec import msgpack
 
 from matrix.simulation.fabric.client import Call, Script
 from matrix.simulation.fabric.cluster import SimulatedCluster
-from matrix.simulation.fabric.linearizability import Event, is_linearizable
+from matrix.simulation.fabric.linearizability import Invocation, is_linearizable
 from matrix.simulation.fabric.world import Violation
 from zht import table
 from zht.errors import Unreachable
@@ -18,10 +18,10 @@ KEYS = (b"a", b"b")
 
 
 class TableUser:
-    def __init__(self, fabric: SimulatedCluster) -> None:
-        self._fabric = fabric
-        self._world = fabric.world
-        self._histories: dict[bytes, list[Event]] = {key: [] for key in KEYS}
+    def __init__(self, cluster: SimulatedCluster) -> None:
+        self._cluster = cluster
+        self._world = cluster.world
+        self._histories: dict[bytes, list[Invocation]] = {key: [] for key in KEYS}
         self._values = itertools.count()
 
     def audit(self) -> Script[None]:
@@ -54,9 +54,9 @@ class TableUser:
         seen: dict[bytes, bytes | None] | None = None,
     ) -> Script[None]:
         is_read = isinstance(operation, table.Lookup | table.Watch)
-        partition = partition_of(operation.key, self._fabric.view.partitions)
+        partition = partition_of(operation.key, self._cluster.view.partitions)
         timeout_s = 3.0 if isinstance(operation, table.Watch) else 15.0
-        event = Event(operation, self._world.now)
+        event = Invocation(operation, self._world.now)
         with contextlib.suppress(Unreachable):
             body = yield Call(
                 partition, table.TABLE, msgpack.encode([operation]), not is_read, timeout_s

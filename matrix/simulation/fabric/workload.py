@@ -11,8 +11,9 @@ from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState, Result, Summary
 from matrix.model.states import UNFINISHED, StateCode
 from matrix.simulation.fabric.checker import ProcessChecker
-from matrix.simulation.fabric.client import Client, Script
+from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
+from matrix.simulation.fabric.executor import SimulatedExecutor
 from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
 from matrix.simulation.fabric.table_user import TableUser
@@ -26,14 +27,15 @@ class Workload:
         self._random = world.random
         self.checker = ProcessChecker(world, self._behave)
         self._jobs: dict[int, RandomJob] = {}
+        self._executors: dict[int, SimulatedExecutor] = {}
         self._is_winding_down = False
 
-    def start(self, fabric: SimulatedCluster, cores: int) -> None:
+    def start(self, cluster: SimulatedCluster, cores: int) -> None:
         """`cores` is what every node has at least."""
-        self._fabric = fabric
+        self._cluster = cluster
         self._cores = cores
-        self._client = Client(fabric, "user")
-        self._table_user = TableUser(fabric)
+        self._client = SimulatedClient(cluster, "user")
+        self._table_user = TableUser(cluster)
         for _ in range(2):
             self._client.run(self._submit_jobs())
             self._client.run(self._table_user.use(lambda: self._is_winding_down))
@@ -66,25 +68,31 @@ class Workload:
             if number in self._jobs:
                 raise Violation(f"the job id {number} was given out twice")
             earlier = [job for job in self._jobs.values() if job.is_acknowledged]
-            job = self._jobs[number] = draw_job(self._fabric, self._cores, number, earlier[-2:])
+            job = self._jobs[number] = draw_job(self._cluster, self._cores, number, earlier[-2:])
             self._world.note(f"job {number}: {job}")
-            grows = job.record.open_in_epoch is not None
+            is_open = job.record.open_in_epoch is not None
+            if is_open:
+                executor = SimulatedExecutor(self._cluster, client, self.checker, number)
+                self._executors[number] = executor
             job.is_acknowledged = yield from client.submit(
-                job.record, [] if grows else job.chunks, job.specs
+                job.record, [] if is_open else job.chunks, job.specs
             )
             if job.is_acknowledged:
-                if grows:
+                if is_open:
                     yield from self._append(job)
                 yield from self._follow(job)
             yield self._random.uniform(0, 3)
 
     def _append(self, job: RandomJob) -> Script[None]:
         client = self._client
+        executor = self._executors[job.id]
         for number, chunk in enumerate(job.chunks):
             yield self._random.choice((0.0, 1.0))
+            executor.expect(number, chunk)
             yield from client.insist(
                 client.home_of(job.id, number), r.Append(job.id, number, chunk)
             )
+        client.run(executor.await_futures())
         yield from client.insist(client.home_of(job.id), r.Close(job.id, sum(job.sizes)))
         # A restart may have closed the job early, so its last chunks may be yet to be counted.
         summary = None
@@ -107,7 +115,7 @@ class Workload:
                 else r.Cancel(job.id, only_queued=True)
             )
             request = random.choice((r.Cancel(job.id), one, again, again))
-            job.is_steered = True
+            job.is_controlled = True
             self._world.note(repr(request))
             try:
                 yield from client.insist(home, request)
@@ -134,7 +142,7 @@ class Workload:
             for code in msgpack.decode(stored, type=ChunkState).codes:
                 codes.append(code)
                 if code == StateCode.SUCCEEDED:
-                    self.checker.recorded.add((job.id, len(codes)))
+                    self.checker.on_recorded((job.id, len(codes)))
                 elif len(codes) in known:
                     raise Violation(f"the success of task {job.id, len(codes)} was undone")
         return codes
@@ -148,6 +156,8 @@ class Workload:
                 raise Violation(f"job {job.id} is lost")
             return
         codes = yield from self._read_codes(job)
+        if executor := self._executors.get(job.id):
+            executor.check_against(codes)
         counted = (codes.count(StateCode.SUCCEEDED), codes.count(StateCode.CANCELLED))
         if set(codes) & set(UNFINISHED) or counted != (
             summary.succeeded,
@@ -170,8 +180,8 @@ class Workload:
 
     def _audit_task(self, job: RandomJob, index: int, code: int, *, was_faultless: bool) -> None:
         task = (job.id, index)
-        was_cut_off = job.record.open_in_epoch not in (None, self._fabric.epoch)
-        is_stoppable = job.is_steered or job.spec.max_fails or was_cut_off
+        was_cut_off = job.record.open_in_epoch not in (None, self._cluster.epoch)
+        is_stoppable = job.is_controlled or job.spec.max_fails or was_cut_off
         if code == StateCode.SUCCEEDED and task not in self.checker.succeeded:
             raise Violation(f"task {task} is recorded as a success that it never had")
         if code == StateCode.CANCELLED and not is_stoppable:

@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": ("run", "submit"),
     "status": ("wait", "status", "tasks", "logs"),
     "explain": ("explain",),
+    "story": ("story",),
     "control": ("cancel", "retry", "forget"),
     "cluster": ("up", "down", "nodes", "node", "drain"),
     "report": ("report",),

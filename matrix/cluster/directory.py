@@ -3,6 +3,7 @@
 format            the version of this layout and of the records in the stores
 key               admits nodes and clients
 epochs/N/         one life of the cluster: settings, views, and each node's store, log and heartbeat
+events/N/         each node's event log in the latest epochs, for `matrix story`
 output/JOB/       task output too large to travel with its result
 """
 
@@ -16,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from matrix.daemon.epoch import STARTER, Epoch
+from matrix.daemon.epoch import EVENT_EPOCHS, STARTER, Epoch, epochs_with_events, events_of
 from matrix.daemon.files import scratch_for, sync
 from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.errors import ClusterError
@@ -129,6 +130,9 @@ class Directory:
             is_earlier = path.name.isdecimal() and int(path.name) < ours.number
             if (is_earlier and Epoch(path) != keep) or path.name.startswith((_DRAFT, _DISCARDED)):
                 _discard(path)
+        for number in epochs_with_events(self.path):
+            if number <= ours.number - EVENT_EPOCHS:
+                shutil.rmtree(events_of(self.path, number), ignore_errors=True)
 
 
 def _discard(path: Path) -> None:

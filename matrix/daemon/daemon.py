@@ -133,8 +133,8 @@ class Daemon:
             self._epoch.save_heartbeat(self._name, last)
 
     async def _run_incarnation(self, view: View, rejoin: Rejoin | None) -> None:
-        shell, replica = self.engine.shell, self.engine.replica(view)
-        node = Node(replica, self._cluster, self._settings, time.time(), self._free_port)
+        shell, unix_time, replica = self.engine.shell, time.time(), self.engine.replica(view)
+        node = Node(replica, self._cluster, self._settings, unix_time, self._free_port)
         self.node, self._end = node, Exit()
         pool = LauncherPool(
             node.launchers.count,

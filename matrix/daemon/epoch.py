@@ -18,6 +18,8 @@ STARTER = "starter"
 """The name of the heartbeat of the process that starts an epoch."""
 VIEWS_KEPT = 8
 """Only the last view is read. Keeping more lets a listing that races with a change find one."""
+EVENT_EPOCHS = 16
+"""So many of the latest epochs keep their event logs."""
 
 _VIEW = re.compile(r"view-(\d+)\.json")
 _ERROR = re.compile(r"^matrix: (.*)", re.MULTILINE)
@@ -200,3 +202,14 @@ class Epoch:
             if error.errno == errno.ESTALE:  # On NFS, its writer has replaced it as we read.
                 return self.heartbeat(name)
             raise
+
+
+def events_of(cluster_dir: Path, epoch: int) -> Path:
+    """The folder of an epoch's event logs. It is outside the epoch's own, and outlives that."""
+    return cluster_dir / "events" / str(epoch)
+
+
+def epochs_with_events(cluster_dir: Path) -> list[int]:
+    """Newest first."""
+    names = names_in(cluster_dir / "events")
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)

@@ -6,7 +6,6 @@ all in JSON. Nothing depends on these files but `matrix story`, so they are neve
 
 import asyncio
 import logging
-import shutil
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 
 from msgspec import DecodeError, json
 
+from matrix.daemon.epoch import epochs_with_events, events_of
 from matrix.daemon.files import names_in
 from matrix.formats.wording import plural
 from matrix.model.events import (
@@ -29,10 +29,8 @@ from matrix.model.events import (
 )
 from matrix.node.events import MAX_SIZE
 
-FOLDER = "events"
 SEGMENT_BYTES = 1 << 20
 """A node keeps the segment that it is writing, and the one before."""
-EPOCHS_KEPT = 16
 PACE_S = 0.25
 """Events are gathered for this long, so a node that is killed loses its last ones."""
 _INDEXES_SHOWN = 10
@@ -49,7 +47,7 @@ class EventWriter:
     """
 
     def __init__(self, cluster_dir: Path, epoch: int, node: str, host: str) -> None:
-        self._folder = cluster_dir / FOLDER / str(epoch)
+        self._folder = events_of(cluster_dir, epoch)
         self._node = node
         self._host = host
         self._unwritten: deque[Event] = deque(maxlen=MAX_SIZE)
@@ -125,21 +123,21 @@ def _log_in_words(node: str, events: list[Event]) -> None:
             log.handle(record)
 
 
-class NodeEvents(NamedTuple):
+class NodeLog(NamedTuple):
     epoch: int
     node: str
     host: str
     events: list[Event]
-    is_whole: bool
+    is_whole: bool = True
     """False if its first segments have been deleted."""
-    unreadable: int
+    unreadable: int = 0
     """Lines that are damaged, or are from a later release."""
 
 
-def read_all(cluster_dir: Path, since: float) -> Iterator[NodeEvents]:
+def read_logs(cluster_dir: Path, since: float) -> Iterator[NodeLog]:
     """Each node's log, newest epoch first, back to the epoch that was running at `since`."""
-    for epoch in reversed(_epochs(cluster_dir)):
-        folder = cluster_dir / FOLDER / str(epoch)
+    for epoch in epochs_with_events(cluster_dir):
+        folder = events_of(cluster_dir, epoch)
         segments: dict[str, list[int]] = {}
         for node, _, segment in (name.rpartition(".") for name in names_in(folder)):
             if segment.isdecimal():
@@ -153,14 +151,13 @@ def read_all(cluster_dir: Path, since: float) -> Iterator[NodeEvents]:
             return
 
 
-def _read(folder: Path, epoch: int, node: str, segments: list[int]) -> NodeEvents:
+def _read(folder: Path, epoch: int, node: str, segments: list[int]) -> NodeLog:
     host, events, unreadable = "", [], 0
     for segment in segments:
         with suppress(FileNotFoundError):  # Its node has just begun another.
             # What follows the last newline is still being written.
-            for number, line in enumerate(
-                (folder / f"{node}.{segment}").read_bytes().split(b"\n")[:-1]
-            ):
+            *lines, _ = (folder / f"{node}.{segment}").read_bytes().split(b"\n")
+            for number, line in enumerate(lines):
                 try:
                     if number:
                         events.append(_decode(line))
@@ -168,14 +165,4 @@ def _read(folder: Path, epoch: int, node: str, segments: list[int]) -> NodeEvent
                         host = json.decode(line, type=str)
                 except (DecodeError, UnicodeDecodeError):
                     unreadable += 1
-    return NodeEvents(epoch, node, host, events, segments[0] == 0, unreadable)
-
-
-def prune(cluster_dir: Path) -> None:
-    """Make room for one more epoch."""
-    for epoch in _epochs(cluster_dir)[: 1 - EPOCHS_KEPT]:
-        shutil.rmtree(cluster_dir / FOLDER / str(epoch), ignore_errors=True)
-
-
-def _epochs(cluster_dir: Path) -> list[int]:
-    return sorted(int(name) for name in names_in(cluster_dir / FOLDER) if name.isdecimal())
+    return NodeLog(epoch, node, host, events, segments[0] == 0, unreadable)

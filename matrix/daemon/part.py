@@ -61,6 +61,7 @@ def _send_all(channel: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
             *epoch.path.glob(f"{name}.*"),
             *(store / file for file in names_in(store)),
             *epoch.cluster_dir.glob("output/*/*"),
+            *epoch.cluster_dir.glob("events/*/*"),
         ]
         channel.send_files(epoch.cluster_dir, filter(Path.is_file, files))
 

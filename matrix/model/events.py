@@ -9,7 +9,8 @@ from typing import Literal
 from msgspec import Struct
 
 from matrix.model.outcome import Reason
-from matrix.model.records import TaskRange
+from matrix.model.records import Id, TaskRange
+from matrix.model.requests import Request
 from matrix.model.states import StateCode
 
 StopReason = Literal["signal", "walltime", "request", "cluster", "no-majority"]
@@ -46,8 +47,8 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     bits: bytes = b""
     """Empty for all the tasks from `start` to `stop`. Otherwise a little-endian bit for each."""
 
-    def has(self, chunk: int, offset: int) -> bool:
-        if chunk != self.chunk or not self.start <= offset < self.stop:
+    def has(self, offset: int) -> bool:
+        if not self.start <= offset < self.stop:
             return False
         return not self.bits or bool(int.from_bytes(self.bits, "little") >> offset - self.start & 1)
 
@@ -224,3 +225,13 @@ Event = (
     | Retrying
     | Lost
 )
+
+
+class GetEvents(Request[list[Event]], frozen=True, tag="GetEvents"):
+    """To a node: its latest events about itself and about one job. The first release refuses it.
+
+    It is not with the other requests, so that only `matrix story` pays for importing this module.
+    """
+
+    answer = list[Event]
+    job: Id

@@ -4,7 +4,6 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
 
-from matrix.model.events import Event
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import (
     Assignment,
@@ -375,13 +374,6 @@ class CancelQueued(
     offset: Offset
 
 
-class GetEvents(Request[list[Event]], frozen=True, tag="GetEvents"):
-    """The node's latest events about itself and about one job. The first release refuses it."""
-
-    answer = list[Event]
-    job: Id
-
-
 class Stop(Request[None], frozen=True, tag="Stop"):
     pass
 
@@ -394,4 +386,4 @@ class Compact(Request[None], frozen=True, tag="Compact"):
     pass
 
 
-NodeRequest = GetStatus | GetEvents | CancelQueued | Stop | Drain | Compact
+NodeRequest = GetStatus | CancelQueued | Stop | Drain | Compact

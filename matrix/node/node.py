@@ -46,7 +46,7 @@ from zht.replica import Replica
 from zht.view import View
 
 _decode_message = msgpack.Decoder(p.AnyPeerMessage).decode
-_decode_request = msgpack.Decoder(r.NodeRequest).decode
+_decode_request = msgpack.Decoder(r.NodeRequest | e.GetEvents).decode
 
 
 class Node:
@@ -247,13 +247,13 @@ class Node:
 
     def on_node_request(self, body: bytes) -> bytes:
         try:
-            request: r.NodeRequest = _decode_request(body)
+            request: r.NodeRequest | e.GetEvents = _decode_request(body)
         except MALFORMED as error:
             raise Refused(f"malformed request: {error}") from error
         match request:
             case r.GetStatus():
                 return msgpack.encode(self._status(request.queue_of))
-            case r.GetEvents():
+            case e.GetEvents():
                 return msgpack.encode(self._events.concerning(request.job))
             case r.CancelQueued():
                 return msgpack.encode(self._cancel_queued(request))

@@ -130,6 +130,7 @@ class JobReader:
         self.id = job.id
         self.inputs = lru_cache(maxsize=32)(self._inputs)
         self.spec = cache(self._spec)
+        self.layout = cache(self._layout)
         self._firsts: dict[int, int] = {}
         """In an open job: each chunk's first index, as of the summary's version `_stamp`."""
         self._stamp = 0
@@ -200,7 +201,7 @@ class JobReader:
     def start_orders(self, chunk: int) -> list[int] | None:
         return self._find(chunk, keys.start_orders(self.id, chunk), list[int])
 
-    def layout(self) -> Layout:
+    def _layout(self) -> Layout:
         return self._load(0, keys.layout(self.id), Layout)
 
     def batches(self, chunk: int, first: int = 0) -> Iterator[list[Result]]:
@@ -234,16 +235,18 @@ class JobReader:
     def task_of(self, chunk: int, result: Result) -> TaskRecord:
         return self._task(chunk, result.offset, result.code, result.attempts, result, is_lost=False)
 
-    def find(self, index: int) -> TaskRecord:
+    def chunk_of(self, index: int) -> int | None:
         if self.job.open_in_epoch is None:
             after = bisect.bisect(self.layout().starts, index)
             candidates = [after - 1] if after else []
         else:
             candidates = [one for one in reversed(self.chunks()) if self._firsts[one] <= index]
-        for chunk in candidates:
-            if index in self.inputs(chunk).indexes:
-                return next(task for task in self.tasks([chunk]) if task.index == index)
-        raise InputError(f"job {self.id} has no task {index}")
+        return next((chunk for chunk in candidates if index in self.inputs(chunk).indexes), None)
+
+    def find(self, index: int) -> TaskRecord:
+        if (chunk := self.chunk_of(index)) is None:
+            raise InputError(f"job {self.id} has no task {index}")
+        return next(task for task in self.tasks([chunk]) if task.index == index)
 
     def _task(
         self,

@@ -1,0 +1,103 @@
+"""`matrix story`."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import click
+
+from matrix.cli.options import common as o
+from matrix.cli.render.summary import cause
+from matrix.cli.render.terminal import say, show
+from matrix.client.query.jobs import STATES, JobReader, TaskRecord, find_job
+from matrix.client.query.selection import select_tasks
+from matrix.client.query.story import Entry, Stories
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
+from matrix.daemon.epoch import EVENT_EPOCHS
+from matrix.formats.places import Place
+from matrix.formats.wording import duration, plural
+from matrix.model.events import Dequeued, NodeEvent, Queued
+from matrix.model.records import Result
+from matrix.model.states import StateCode
+
+MAX_TASKS = 1000
+GAPS_SHOWN = 5
+
+
+@click.command("story")
+@o.job_argument()
+@click.argument("tasks")
+@o.common
+def story_command(directory: Directory, as_json: bool, job: str, tasks: str) -> None:
+    """Tell what happened to tasks, across nodes.
+
+    TASKS is an index, ranges such as 1,5-9, a workflow task's name, or a glob of names.
+    """
+    with open_table(directory) as table:
+        reader = find_job(table, job)
+        chosen = select_tasks(reader, tasks, MAX_TASKS)
+        stories = Stories(directory, table, reader, chosen)
+        told = [(task, stories.of(task)) for task in chosen]
+        rows = (row for task, entries in told for row in _rows(reader, task, entries))
+        columns = ["index"] * (len(chosen) > 1) + ["time", "node", "event"]
+        show(rows if as_json else map(_for_people, rows), columns, as_json=as_json)
+        for remark in [*stories.gaps[:GAPS_SHOWN], *_remarks(reader, told, len(stories.gaps))]:
+            say(remark)
+
+
+def _rows(reader: JobReader, task: TaskRecord, entries: list[Entry]) -> Iterator[dict[str, object]]:
+    lines = [(reader.job.submitted, Place(""), f"job {reader.id} submitted")]
+    lines += ((one.time, one.place, _in_words(reader, task, one)) for one in entries)
+    for time, (node, host), event in sorted(lines, key=lambda line: line[0]):
+        place = {"node": node or None, "host": host or None}
+        yield {"index": task.index, "time": time, **place, "event": event}
+
+
+def _in_words(reader: JobReader, task: TaskRecord, entry: Entry) -> str:
+    event = entry.event
+    if isinstance(event, NodeEvent):
+        return f"{entry.place.node} {event}"
+    if not isinstance(event, Result):
+        return str(event)
+    took = duration(event.outcome.ended - event.outcome.started)
+    words = f"attempt {event.attempts} {STATES[event.code]} after {took}"
+    if event.code == StateCode.FAILED:
+        words += f": {cause(reader.task_of(task.chunk, event))}"
+    if event.origin:
+        words += f", as task {event.origin[1]} of job {event.origin[0]} (--resume)"
+    return words
+
+
+def _for_people(row: dict[str, object]) -> dict[str, object]:
+    time, node, host = row["time"], row["node"], row["host"]
+    assert isinstance(time, float)
+    when = datetime.fromtimestamp(time).isoformat(" ", "milliseconds")
+    return row | {"time": when, "node": node and Place(str(node), str(host or "")).brief()}
+
+
+def _remarks(
+    reader: JobReader, told: list[tuple[TaskRecord, list[Entry]]], gaps: int
+) -> Iterator[str]:
+    """What the events leave unsaid."""
+    if gaps > GAPS_SHOWN:
+        yield f"{plural(gaps - GAPS_SHOWN, 'more log')} may lack events too."
+    unlogged = sum(
+        bool(task.last and not task.last.origin)
+        and not any(isinstance(entry.event, Queued) for entry in entries)
+        for task, entries in told
+    )
+    if unlogged:
+        yield (
+            f"only the results of {plural(unlogged, 'task')} are left. Events are bounded, and "
+            f"kept for the cluster's last {EVENT_EPOCHS} starts."
+        )
+    unended = [
+        task
+        for task, entries in told
+        if task.result is None and not (entries and isinstance(entries[-1].event, Dequeued))
+    ]
+    if unended:
+        task = unended[0]
+        others = f", nor {plural(len(unended) - 1, 'other')}" * (len(unended) > 1)
+        explain = f"matrix explain {reader.id} {task.index}"
+        yield f"no attempt has ended task {task.index}{others}: see `{explain}`."

@@ -1,0 +1,148 @@
+"""What happened to some tasks, from every node's event log and from the tasks' recorded results."""
+
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from matrix.client.query.jobs import JobReader, Table, TaskRecord
+from matrix.client.session import Session
+from matrix.cluster.directory import Directory
+from matrix.daemon.event_files import NodeLog, read_logs
+from matrix.formats.places import Place, places_of
+from matrix.formats.wording import plural
+from matrix.model import events as e
+from matrix.model.errors import InputError
+from matrix.model.records import Result
+from matrix.peers import host_name
+
+_SAME_START_S = 1.0
+
+
+class Entry(NamedTuple):
+    time: float
+    place: Place
+    event: e.Event | Result
+    epoch: int = 0
+    """Unknown for a result."""
+
+
+class Stories:
+    def __init__(
+        self, directory: Directory, table: Table, reader: JobReader, tasks: list[TaskRecord]
+    ) -> None:
+        self._reader = reader
+        self.gaps: list[str] = []
+        """In words: what the logs may lack."""
+        self._index_of = {(task.chunk, task.offset): task.index for task in tasks}
+        self._offsets: dict[int, list[int]] = {}
+        for task in tasks:
+            self._offsets.setdefault(task.chunk, []).append(task.offset)
+        self._of_task: dict[int, list[Entry]] = {task.index: [] for task in tasks}
+        self._of_nodes: list[Entry] = []
+        for log in self._logs(directory, table):
+            self._add_log(log)
+        for chunk in self._offsets:
+            for batch in reader.batches(chunk):
+                self._add_results(chunk, batch)
+
+    def of(self, task: TaskRecord) -> list[Entry]:
+        """In the order of time. It has what happened to a node only while the node had the task."""
+        nodes: set[tuple[int, str]] = set()  # Those that have the task, each with its epoch.
+        views_seen: set[tuple[int, int]] = set()
+        last_eviction: Entry | None = None
+        entries = [*self._of_nodes, *self._of_task[task.index]]
+        shown = []
+        for entry in sorted(entries, key=attrgetter("time")):
+            epoch, event = entry.epoch, entry.event
+            if isinstance(event, e.ViewInstalled):
+                # Each member has an event for the same view.
+                if (epoch, event.number) not in views_seen:
+                    views_seen.add((epoch, event.number))
+                    is_ours = any((epoch, name) in nodes for name in event.evicted)
+                    last_eviction = None if is_ours else entry
+                    shown += [entry] * is_ours
+                continue
+            if isinstance(event, e.Queued):
+                nodes = {(epoch, entry.place.node)}
+                # A node that died just after it got the task never wrote down that it had it.
+                if event.how == "recovered" and last_eviction:
+                    shown.append(last_eviction)
+                last_eviction = None
+            elif isinstance(event, e.Started):
+                nodes |= {(epoch, name) for name in event.nodes}
+            elif isinstance(event, Result | e.Dequeued):
+                nodes = set()
+            elif isinstance(event, e.NodeEvent) and (epoch, entry.place.node) not in nodes:
+                continue
+            shown.append(entry)
+        return sorted(shown, key=attrgetter("time"))
+
+    def _logs(self, directory: Directory, table: Table) -> Iterator[NodeLog]:
+        """A running node also has the events that it has not written, or has written elsewhere."""
+        running = self._ask_nodes(table) if isinstance(table, Session) else {}
+        for log in read_logs(directory.path, since=self._reader.job.submitted):
+            if latest := running.pop((log.epoch, log.node), None):
+                log = log._replace(events=list(dict.fromkeys(log.events + latest.events)))
+            yield log
+        yield from running.values()
+
+    def _ask_nodes(self, session: Session) -> dict[tuple[int, str], NodeLog]:
+        epoch, members = session.epoch.number, session.view.by_name
+        try:
+            answers = session.ask_nodes(e.GetEvents(self._reader.id))
+        except InputError:
+            self.gaps.append("the cluster has nodes of an earlier release, which keep no events.")
+            return {}
+        return {
+            (epoch, name): NodeLog(epoch, name, host_name(members[name]), events)
+            for name, events in answers.items()
+            if name in members
+        }
+
+    def _add_log(self, log: NodeLog) -> None:
+        job, place = self._reader.job, Place(log.node, log.host)
+        if not log.is_whole and log.events and log.events[0].time > job.submitted:
+            self.gaps.append(f"the oldest events of {place} have been dropped to make room.")
+        if log.unreadable:
+            self.gaps.append(f"{plural(log.unreadable, 'event')} of {place} cannot be read.")
+        for event in log.events:
+            entry = Entry(event.time, place, event, log.epoch)
+            match event:
+                case e.RangeEvent() | e.AttemptEvent() | e.Excluded() if event.job != job.id:
+                    pass
+                case e.RangeEvent():
+                    for index in self._indexes_in(event.tasks):
+                        self._of_task[index].append(entry)
+                case e.AttemptEvent():
+                    self._of_task.get(event.index, []).append(entry)
+                case e.ViewInstalled(evicted=()):
+                    pass
+                case _:
+                    self._of_nodes.append(entry)
+
+    def _indexes_in(self, spans: Iterable[e.Span]) -> Iterator[int]:
+        for span in spans:
+            for offset in filter(span.has, self._offsets.get(span.chunk, ())):
+                yield self._index_of[span.chunk, offset]
+
+    def _add_results(self, chunk: int, results: list[Result]) -> None:
+        for result in results:
+            if (index := self._index_of.get((chunk, result.offset))) is None:
+                continue
+            entries, outcome = self._of_task[index], result.outcome
+            place = places_of(result.nodes, result.hosts)[0]
+            start = e.Started(
+                outcome.started, self._reader.id, index, result.attempts, result.nodes
+            )
+            if not any(_is_same_start(entry.event, start) for entry in entries):
+                entries.append(Entry(start.time, place, start))
+            entries.append(Entry(outcome.ended, place, result))
+
+
+def _is_same_start(event: e.Event | Result, start: e.Started) -> bool:
+    """The pieces of a multi-node task start at slightly different times."""
+    return (
+        isinstance(event, e.Started)
+        and (event.attempt, event.nodes) == (start.attempt, start.nodes)
+        and abs(event.time - start.time) < _SAME_START_S
+    )

@@ -38,8 +38,10 @@ def test_hosts_with_private_parts_run_a_job_and_everything_is_fetched_back(matri
     assert hosts.head.run(f"{sys.executable} -c '{program}'") == "99999"
     hosts("submit", "--array", "1-6", BLOCKED)
     until(lambda: len(lines(matrix.cwd / "starts")) == 3, "a task on each host")
+    assert "granted by" in hosts("story", "last", 1).stdout
 
     hosts.head.run(f"{DEPLOY}/stop.sh")
+    assert hosts("story", "last", "1-6").stdout.count("killed: the node is stopping") == 3
     assert not hosts.left_running()
     assert [host.run("ls -A .matrix") for host in hosts.hosts] == ["", "", ""]
     assert (matrix.dir / "key").read_text().strip() not in hosts.ssh_log.read_text()

@@ -35,6 +35,7 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
     assert matrix("logs", "finished").stdout == "\0" * 20_003
     assert matrix("logs", "many").stdout.split() == [str(number) for number in range(1, 101)]
     assert {task["hosts"] for task in matrix.json("tasks", "halfway")} == {None}
+    assert "attempt 1 succeeded" in matrix("story", "many", 7).stdout
 
     (matrix.dir / "go").touch()
     matrix("up", "--local-nodes", 2, "--cores", 2)

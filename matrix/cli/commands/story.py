@@ -98,6 +98,6 @@ def _remarks(
     ]
     if unended:
         task = unended[0]
-        others = f", nor {plural(len(unended) - 1, 'other')}" * (len(unended) > 1)
+        others = f", like {plural(len(unended) - 1, 'other')}" * (len(unended) > 1)
         explain = f"matrix explain {reader.id} {task.index}"
-        yield f"no attempt has ended task {task.index}{others}: see `{explain}`."
+        yield f"task {task.index} has no result{others}: see `{explain}`."

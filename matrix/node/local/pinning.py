@@ -1,5 +1,7 @@
 """Which of a node's free CPUs and GPUs a task gets."""
 
+import bisect
+
 from matrix.model.settings import NodeSettings, NumaNode
 
 
@@ -15,7 +17,11 @@ class _Domain:
         self.near = set(numa.gpu_ids)
 
     def take(self, count: int) -> list[int]:
-        """Idle cores first. A task's last, odd thread fills a core in use; an only one does not."""
+        """Takes idle cores first.
+
+        A wide task's last, odd thread goes to a core that is in use. A task of one thread gets an
+        idle core, if there is one.
+        """
         taken: list[int] = []
         cores = list(zip(self.cores, self._sizes, strict=True))
         idle = [core for core, size in cores if len(core) == size > 0]
@@ -31,6 +37,10 @@ class _Domain:
         self.free -= count
         return taken
 
+    def release(self, core: list[int], cpu: int) -> None:
+        bisect.insort(core, cpu)
+        self.free += 1
+
 
 class Pinning:
     def __init__(self, node: NodeSettings) -> None:
@@ -43,7 +53,7 @@ class Pinning:
         self._free_gpus = set(node.gpu_ids)
 
     def take(self, cpus: int, gpus: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
-        """No CPUs if the node's tasks are not pinned. There must be enough of both."""
+        """Returns CPU ids (none if tasks are not pinned) and GPU ids. Enough must be free."""
         gpu_ids = self._take_gpus(gpus, cpus) if gpus else ()
         cpu_ids: list[int] = []
         while self._core_of and (wanted := cpus - len(cpu_ids)):
@@ -54,13 +64,11 @@ class Pinning:
     def release(self, cpu_ids: tuple[int, ...], gpu_ids: tuple[str, ...]) -> None:
         for cpu in cpu_ids:
             domain, core = self._core_of[cpu]
-            core.append(cpu)
-            core.sort()
-            domain.free += 1
+            domain.release(core, cpu)
         self._free_gpus.update(gpu_ids)
 
     def _take_gpus(self, count: int, cpus: int) -> tuple[str, ...]:
-        """Those of one NUMA node if it has enough, and of one with the CPUs too if there is one."""
+        """Prefers a NUMA node that has enough free GPUs, and then one that also has the CPUs."""
 
         def fit(domain: _Domain) -> tuple[int, bool, int]:
             near = len(domain.near & self._free_gpus)
@@ -73,9 +81,10 @@ class Pinning:
         return taken
 
     def _choose(self, wanted: int, gpu_ids: tuple[str, ...]) -> _Domain:
-        """One that holds the whole task, or else most of it, and near its GPUs if it can be.
+        """Prefers a NUMA node with room for the whole task, and then one near the task's GPUs.
 
-        Of those, the fullest leaves room for wide tasks, but not at the cost of an idle GPU's CPUs.
+        Of those it takes the fullest, which leaves room for wide tasks, but spares any with an idle
+        GPU.
         """
 
         def fit(domain: _Domain) -> tuple[bool, bool, int, bool, int]:

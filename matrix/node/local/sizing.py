@@ -10,7 +10,7 @@ from matrix.model.resources import CORES, MEMORY, Amount, Demand
 def with_more_memory(
     need: Amount, task_range: TaskRange, estimate: Estimate | None, capacity: Amount
 ) -> Amount:
-    """Twice as much for each attempt that ran out, or what history says, within the node."""
+    """Doubles the memory for each attempt that ran out, or takes history's bound if that is more."""
     if not task_range.overflows:
         return need
     predicted = (estimate and estimate.upper_bytes) or 0
@@ -23,7 +23,7 @@ def moulded(
 ) -> Amount:
     """A moldable task's width: as planned, or its part of the cores that would idle otherwise.
 
-    It settles for half of its plan, as waiting for the rest would idle those.
+    It starts with as little as half of the planned width, or those cores would idle meanwhile.
     """
     widest = min(demand.max_cpus or demand.cpus, capacity[CORES])
     for_memory = math.ceil(need[MEMORY] * capacity[CORES] / max(capacity[MEMORY], 1))

@@ -1,4 +1,4 @@
-"""The core ledger: the one place where a node's resources are promised."""
+"""Allocates slots. It is the one place where a node's resources are promised."""
 
 import itertools
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+from msgspec.structs import replace
+
 from matrix.model.records import Result, TaskRange
 from matrix.model.requests import RecordResults
 from matrix.peers import Peers
@@ -87,15 +89,15 @@ class CompleteQueue:
         self._is_urgent = bool(self._gathering)
 
     def _send(self, key: tuple[int, int]) -> None:
-        record = self._in_flight[key] = self._gathering.pop(key)
+        record = self._gathering.pop(key)
         size = 0
         for count, result in enumerate(record.results):
             if size >= BATCH_BYTES:
                 self._gathering[key] = RecordResults(*key, record.results[count:])
-                del record.results[count:]
+                record = replace(record, results=record.results[:count])
                 break
             size += _size(result)
-        self._sent_at = self._peers.clock.now
+        self._in_flight[key], self._sent_at = record, self._peers.clock.now
         then = None if key in self._gathering else self._awaited.pop(key, None)
 
         def on_recorded(_: None) -> None:

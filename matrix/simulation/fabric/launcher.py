@@ -194,4 +194,5 @@ class SimulatedLauncher:
     def _send_report(self, report: Report) -> None:
         if report is self._report and not self._is_dead:
             self._report, self._report_due = None, math.inf
+            report.started = [start for start in report.started if start[0] in self._running]
             self._on_report(report)

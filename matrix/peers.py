@@ -55,7 +55,7 @@ def decode_answer(request: Request[A], body: bytes) -> A:
 
 
 def _neighbours(ring: list[str], me: str) -> list[str]:
-    """All of a small cluster; else those 1, 2, 4, ... places away, so news takes log N hops."""
+    """All of a small cluster. Otherwise those 1, 2, 4, ... places away: all are log N hops off."""
     if len(ring) <= SMALL or me not in ring:
         return [name for name in ring if name != me]
     here, steps = ring.index(me), [1 << power for power in range((len(ring) - 1).bit_length())]

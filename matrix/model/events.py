@@ -134,7 +134,7 @@ class RangeEvent(_Event, frozen=True):
     tasks: tuple[Span, ...]
 
 
-class Queued(RangeEvent, frozen=True, tag="queued"):
+class Received(RangeEvent, frozen=True, tag="queued"):
     sender: str
     how: Arrival
 
@@ -216,7 +216,7 @@ NodeEvent = Evicted | MajorityLost | MajorityRegained | Draining | Stopping | Ex
 Event = (
     ViewInstalled
     | NodeEvent
-    | Queued
+    | Received
     | HandedOver
     | Deferred
     | Dequeued

@@ -271,7 +271,7 @@ class Node:
             how: e.Arrival = (
                 "stolen" if grant.is_stolen else "recovered" if is_recovery else "granted"
             )
-            self._events.add(e.Queued(self._events.now, job, e.spans_of(ranges), sender, how))
+            self._events.add(e.Received(self._events.now, job, e.spans_of(ranges), sender, how))
             self.queues.add(job, ranges, grant.inputs)
         if grant.is_stolen:
             self._thief.on_stolen(sender, grant)

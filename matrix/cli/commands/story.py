@@ -16,7 +16,7 @@ from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import EVENT_EPOCHS
 from matrix.formats.places import Place
 from matrix.formats.wording import duration, plural
-from matrix.model.events import Dequeued, NodeEvent, Queued
+from matrix.model.events import Dequeued, NodeEvent, Received
 from matrix.model.records import Result
 from matrix.model.states import StateCode
 
@@ -83,7 +83,7 @@ def _remarks(
         yield f"{plural(gaps - GAPS_SHOWN, 'more log')} may lack events too."
     unlogged = sum(
         bool(task.last and not task.last.origin)
-        and not any(isinstance(entry.event, Queued) for entry in entries)
+        and not any(isinstance(entry.event, Received) for entry in entries)
         for task, entries in told
     )
     if unlogged:

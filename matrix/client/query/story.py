@@ -62,7 +62,7 @@ class Stories:
                     last_eviction = None if is_ours else entry
                     shown += [entry] * is_ours
                 continue
-            if isinstance(event, e.Queued):
+            if isinstance(event, e.Received):
                 nodes = {(epoch, entry.place.node)}
                 # A node that died just after it got the task never wrote down that it had it.
                 if event.how == "recovered" and last_eviction:

@@ -10,7 +10,7 @@ from matrix.model.resources import CORES, MEMORY, Amount, Demand
 def with_more_memory(
     need: Amount, task_range: TaskRange, estimate: Estimate | None, capacity: Amount
 ) -> Amount:
-    """Doubles the memory for each attempt that ran out, or takes history's bound if that is more."""
+    """Doubles the memory for each attempt that ran out, or takes history's bound if larger."""
     if not task_range.overflows:
         return need
     predicted = (estimate and estimate.upper_bytes) or 0

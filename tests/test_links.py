@@ -29,7 +29,7 @@ def test_links_lead_somewhere(page):
 
 def test_each_step_of_a_task_s_way_names_a_function_of_its_file():
     page = ROOT / "docs/architecture.md"
-    steps = re.findall(r"(?m)^\| (\d+) \| \[.*?\]\((.*?)\) \| `(\w+)` \|", page.read_text())
+    steps = re.findall(r"(?m)^\| (\d+) \| \[.*?\]\((.*?)\) `(?:\w+\.)?(\w+)` \|", page.read_text())
     assert [int(number) for number, _, _ in steps] == list(range(1, len(steps) + 1)) != []
     for _, path, function in steps:
         assert f"def {function}(" in (page.parent / path).read_text(), (path, function)

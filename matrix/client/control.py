@@ -33,7 +33,7 @@ def cancel_task(session: Session, reader: JobReader, index: int) -> TaskRecord:
 
 
 def retry(session: Session, reader: JobReader) -> None:
-    """Returns when every task that had not succeeded is pending or waiting again."""
+    """Returns when every task that had not succeeded is processing or waiting again."""
     if (lost := _forgotten_parent(reader)) is not None:
         raise InputError(
             f"job {reader.id} comes after job {lost}, which has been forgotten. "

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from matrix.launcher.framing import Frames, frame
 from matrix.launcher.process.tree import kill_descendants
-from matrix.model.launcher_messages import Order, Report
+from matrix.model.launcher_messages import LauncherOrder, Report
 
 
 class _Launcher(asyncio.Protocol):
@@ -84,7 +84,7 @@ class LauncherPool:
         self._is_closing = False
         self._launchers = [self._start(number) for number in range(count)]
 
-    def send(self, launcher: int, orders: list[Order]) -> None:
+    def send(self, launcher: int, orders: list[LauncherOrder]) -> None:
         self._launchers[launcher].send(b"".join(map(frame, orders)))
 
     async def close(self) -> None:

@@ -41,7 +41,7 @@ class TaskControl:
         is_withdrawn = False
         chunk, offset = location
         home, request = session.home_of(job, chunk), CancelWaiting(job, chunk, offset)
-        while (code := session.call(home, request)) in (StateCode.PENDING, None):
+        while (code := session.call(home, request)) in (StateCode.PROCESSING, None):
             if code is None:  # Its chunk is still on its way.
                 deadline = time.monotonic() + _SEARCH_S
             elif not is_withdrawn:

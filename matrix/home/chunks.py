@@ -215,7 +215,7 @@ class ChunkHome:
         tasks = request.task_range
         if state := self._load(request.job, tasks.chunk):
             for offset in range(tasks.start, min(tasks.stop, len(state.codes))):
-                if state.codes[offset] == StateCode.PENDING:
+                if state.codes[offset] == StateCode.PROCESSING:
                     state.started_on[offset] = request.started_on
             self._store(request.job, tasks.chunk, state)
 
@@ -226,7 +226,7 @@ class ChunkHome:
                 key = keys.early_result(request.job, request.chunk)
                 self._partition.put(key, msgpack.encode(request))
             return
-        pending = state.codes.count(StateCode.PENDING)
+        pending = state.codes.count(StateCode.PROCESSING)
         kept = [
             result
             for result in request.results
@@ -244,11 +244,11 @@ class ChunkHome:
             key = keys.results(request.job, request.chunk, state.batches)
             self._partition.put(key, deflated(msgpack.encode(kept), len(kept)))
             state.batches += 1
-        if state.codes.count(StateCode.PENDING) < pending:
+        if state.codes.count(StateCode.PROCESSING) < pending:
             self._save(request.job, request.chunk, state)
 
     def _send_grant(self, grant: Grant, node: str | None) -> None:
-        """After the commit, send it to `node` if that one takes work, or else to this node."""
+        """Once our writes are replicated, send it to `node` if that takes work, or else here."""
         peers = self._peers
         view = peers.view
 
@@ -265,15 +265,16 @@ class ChunkHome:
         self._store(job, chunk, state)
         self._partition.wake(keys.state(job, chunk))
         self.publish(job, chunk, state)
-        # A first release that leaves every task pending is what the job's home assumes anyway.
+        # The job's home assumes that a first release leaves every task PROCESSING (code 0).
         is_unexpected = state.generation > 0 or any(state.codes) or state.is_appended
         if not state.is_inert and (is_unexpected or state.version > 1):
-            # A large cluster must spare the job's home. An open job's client polls the chunks.
+            # Counts are delayed in a large cluster, to limit the load on the job's home, and for an
+            # open job, whose client does not wait for them.
             is_paced = self._peers.is_large or state.is_appended
             self._send_counts(job, state.chunk_counts(chunk), is_paced=is_paced)
 
     def publish(self, job: int, chunk: int, state: ChunkState | None = None) -> None:
-        """After the commit, send the chunk's codes to the nodes that watch it."""
+        """Once our writes are replicated, send the chunk's codes to the nodes that watch it."""
         if self._dependencies.is_watched(job, chunk):
             state = state or self._load(job, chunk)
             codes = ChunkCodes(

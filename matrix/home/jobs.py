@@ -192,7 +192,7 @@ class JobHome:
         self._release(job)
 
     def _release(self, job: Job) -> None:
-        """After the commit, send a Release to each partition that may have a chunk of the job."""
+        """Once our writes are replicated, send a Release wherever the job may have a chunk."""
         partitions = self._peers.view.partitions
         if job.open_in_epoch is None:
             homes = min(job.chunks, partitions)

@@ -1,20 +1,20 @@
 """The rules by which the tasks of one chunk change state. Each changes a ChunkState in place.
 
-    transition        from               to         when
-    begin_generation  inert              WAITING    the job is committed, or the chunk appended
-                      ended, no success  WAITING    the job is retried
-    make_ready        WAITING            PENDING    its parents have succeeded
-    make_all_ready    WAITING            PENDING    the chunk has no parents, and --after is met
-    skip              WAITING            SKIPPED    a parent has not succeeded
-    skip_all          WAITING            SKIPPED    --after can no longer be met
-    cancel_one        WAITING            CANCELLED  its future is cancelled
-    cancel_waiting    WAITING            CANCELLED  a Release carries a cancel that covers it
-    finish            PENDING            final      its holder reports the generation's first result
-    recover           PENDING            PENDING    no node holds it in the new view
-                      PENDING            NODE_LOST  it is a poison task, and its node was lost
+    transition        from               to          when
+    begin_generation  inert              WAITING     the job is committed, or the chunk appended
+                      ended, no success  WAITING     the job is retried
+    make_ready        WAITING            PROCESSING  its parents have succeeded
+    make_all_ready    WAITING            PROCESSING  the chunk has no parents, and --after is met
+    skip              WAITING            SKIPPED     a parent has not succeeded
+    skip_all          WAITING            SKIPPED     --after can no longer be met
+    cancel_one        WAITING            CANCELLED   its future is cancelled
+    cancel_waiting    WAITING            CANCELLED   a Release carries a cancel that covers it
+    finish            PROCESSING         final       its holder sends the generation's first result
+    recover           PROCESSING         PROCESSING  no node holds it in the new view
+                      PROCESSING         NODE_LOST   it is a poison task, and its node was lost
 
-A PENDING task has a holder, and a WAITING task has none. So `make_ready`, `make_all_ready` and
-`recover` return the task ranges that the caller must grant to a node.
+A PROCESSING task has a holder, and a WAITING task has none. So `make_ready`, `make_all_ready`
+and `recover` return the task ranges that the caller must grant to a node.
 """
 
 import itertools
@@ -24,13 +24,13 @@ from collections.abc import Callable, Iterable, Iterator
 from matrix.model.records import Cancels, ChunkState, StartedOn, TaskRange
 from matrix.model.states import UNFINISHED, Crashes, StateCode
 
-_PENDING_RUN = re.compile(b"%c+" % StateCode.PENDING)
+_PROCESSING_RUN = re.compile(b"%c+" % StateCode.PROCESSING)
 _WAITING = re.compile(b"%c" % StateCode.WAITING)
 
 
 def finish(state: ChunkState, offset: int, generation: int, code: int, attempts: int) -> bool:
     """Keep the first final result of a task's current generation. Returns whether this was it."""
-    if offset >= len(state.codes) or state.codes[offset] != StateCode.PENDING:
+    if offset >= len(state.codes) or state.codes[offset] != StateCode.PROCESSING:
         return False
     if generation != state.generations.get(offset, 0):
         return False
@@ -47,7 +47,7 @@ def finish(state: ChunkState, offset: int, generation: int, code: int, attempts:
 def begin_generation(state: ChunkState, generation: int) -> None:
     """The tasks that the generation is to run start out waiting."""
     if state.is_inert:
-        state.codes = _replaced(state.codes, StateCode.PENDING, StateCode.WAITING)
+        state.codes = _replaced(state.codes, StateCode.PROCESSING, StateCode.WAITING)
     state.generation = generation
     if generation > 0 and not state.is_lost:
         for offset, code in enumerate(state.codes):
@@ -86,12 +86,13 @@ def skip_all(state: ChunkState) -> None:
 
 
 def make_all_ready(state: ChunkState, chunk: int) -> list[TaskRange]:
+    # A scratch copy of the codes, in which SUCCEEDED only means "do not grant".
     to_grant = _replaced(
-        _replaced(state.codes, StateCode.PENDING, StateCode.SUCCEEDED),
+        _replaced(state.codes, StateCode.PROCESSING, StateCode.SUCCEEDED),
         StateCode.WAITING,
-        StateCode.PENDING,
+        StateCode.PROCESSING,
     )
-    state.codes = _replaced(state.codes, StateCode.WAITING, StateCode.PENDING)
+    state.codes = _replaced(state.codes, StateCode.WAITING, StateCode.PROCESSING)
     return list(_ranges(state, chunk, to_grant, Crashes.NONE))
 
 
@@ -99,7 +100,7 @@ def make_ready(state: ChunkState, chunk: int, offsets: Iterable[int]) -> list[Ta
     to_grant = bytearray([StateCode.SUCCEEDED]) * len(state.codes)
     for offset in offsets:
         if state.codes[offset] == StateCode.WAITING:
-            state.codes[offset] = to_grant[offset] = StateCode.PENDING
+            state.codes[offset] = to_grant[offset] = StateCode.PROCESSING
     return list(_ranges(state, chunk, to_grant, Crashes.NONE))
 
 
@@ -114,7 +115,7 @@ def recover(
     was_lost: Callable[[StartedOn], bool],
     crashes: Crashes,
 ) -> list[TaskRange]:
-    """Returns the pending tasks that no node holds.
+    """Returns the PROCESSING tasks that no node holds.
 
     A task whose start was recorded on a node that was then lost becomes a poison task. A node runs
     one poison task at a time, so if that node is lost too, the task is to blame and fails.
@@ -126,7 +127,7 @@ def recover(
                 to_grant[offset] = StateCode.SUCCEEDED
     for offset in [at for at, node in state.started_on.items() if was_lost(node)]:
         del state.started_on[offset]
-        if to_grant[offset] != StateCode.PENDING:
+        if to_grant[offset] != StateCode.PROCESSING:
             continue
         attempts = state.attempts[offset] = state.attempts.get(offset, 1) + 1
         if offset in state.poison:
@@ -140,13 +141,13 @@ def recover(
 def _ranges(
     state: ChunkState, chunk: int, to_grant: bytearray, crashes: Crashes
 ) -> Iterator[TaskRange]:
-    """The tasks that are PENDING in `to_grant`, as ranges of tasks with the same history."""
+    """The tasks that are PROCESSING in `to_grant`, as ranges of tasks with the same history."""
 
     def history(offset: int) -> tuple[int, int, int, Crashes]:
         level = Crashes.POISON if offset in state.poison else crashes
         return state.generations.get(offset, 0), state.attempts.get(offset, 0), 0, level
 
-    for run in _PENDING_RUN.finditer(to_grant):
+    for run in _PROCESSING_RUN.finditer(to_grant):
         if not (state.generations or state.attempts):
             yield TaskRange(chunk, *run.span(), crashes=crashes, spec_id=state.spec_id)
             continue

@@ -22,7 +22,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[float, Attempt]] = deque()
-        """Each attempt, after the time at which it is overdue."""
+        """Pairs of a deadline and an attempt."""
         self._low = -1
 
     def __len__(self) -> int:

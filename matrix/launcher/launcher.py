@@ -12,7 +12,15 @@ from matrix.launcher.process.descriptors import DescriptorBudget
 from matrix.launcher.process.environment import NodeInfo
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import Reporter
-from matrix.model.launcher_messages import Define, Feed, Kill, Lease, Order, Relayed, Undefine
+from matrix.model.launcher_messages import (
+    Define,
+    Feed,
+    Kill,
+    LauncherOrder,
+    Lease,
+    Relayed,
+    Undefine,
+)
 
 if TYPE_CHECKING:
     from matrix.launcher.slurm.server import StepServer
@@ -31,7 +39,7 @@ class Launcher:
         self._budget = DescriptorBudget()
         self._loop = loop = Loop()
         watch_children(loop, self._on_child)
-        self._orders: Frames[Order] = Frames(Order)
+        self._orders: Frames[LauncherOrder] = Frames(LauncherOrder)
         self._reporter = Reporter(loop, BufferedSocket(loop, fd, self._on_data).send)
         self._timer = Timer(loop, self._on_timer)
         self._supervisor = Supervisor(loop, self._timer)
@@ -73,7 +81,7 @@ class Launcher:
         for order in self._orders.feed(data):
             self._on_order(order)
 
-    def _on_order(self, order: Order) -> None:
+    def _on_order(self, order: LauncherOrder) -> None:
         # A lease that ran out during a pause is not revived by a renewal waiting in the socket:
         # the tasks may have been given to another node in between.
         self._check_lease()

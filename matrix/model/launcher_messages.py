@@ -110,7 +110,7 @@ class Lease(Struct, frozen=True, array_like=True, tag="lease"):
     until: float
 
 
-Order = Define | Undefine | Feed | Kill | Relayed | Lease
+LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease
 
 
 class Ended(Struct, frozen=True, array_like=True, gc=False):

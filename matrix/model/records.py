@@ -238,7 +238,7 @@ class ChunkState(Struct, array_like=True):
 
     @property
     def is_finished(self) -> bool:
-        return StateCode.PENDING not in self.codes and StateCode.WAITING not in self.codes
+        return StateCode.PROCESSING not in self.codes and StateCode.WAITING not in self.codes
 
     def chunk_counts(self, chunk: int) -> ChunkCounts:
         count = self.codes.count

@@ -15,7 +15,7 @@ class StateCode(IntEnum):
     matrix.home.transitions has the rules by which it changes.
     """
 
-    PENDING = 0
+    PROCESSING = 0
     """One node holds the task: it is queued there, running, or about to be recorded."""
     SUCCEEDED = 1
     FAILED = 2
@@ -30,7 +30,7 @@ class StateCode(IntEnum):
     """It waits for other tasks or jobs. No node holds it, so its home decides what happens next."""
 
 
-UNFINISHED = (StateCode.PENDING, StateCode.WAITING)
+UNFINISHED = (StateCode.PROCESSING, StateCode.WAITING)
 FinalCode = Annotated[int, Meta(ge=StateCode.SUCCEEDED.value, le=StateCode.NODE_LOST.value)]
 """The codes that a node may give a task. Only SUCCEEDED and FAILED always come with a Result."""
 

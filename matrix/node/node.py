@@ -166,6 +166,7 @@ class Node:
     # For the replica.
 
     def act(self) -> None:
+        """Schedule. `settle` has the replica call this, and again after any message to itself."""
         self.lifecycle.before_scheduling()
         if not self.reservations.has_dying_orphans:
             self._reconciliation.report()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from matrix.model.events import Event
-from matrix.model.launcher_messages import Order
+from matrix.model.launcher_messages import LauncherOrder
 from zht.replica import Ready
 from zht.view import View
 
@@ -24,7 +24,7 @@ class Output(NamedTuple):
 
     table: Ready
     """Messages to send and writes to sync."""
-    orders: dict[int, list[Order]]
+    orders: dict[int, list[LauncherOrder]]
     """By launcher."""
     events: list[Event]
     """To append to the node's event file."""

@@ -38,7 +38,7 @@ class Reconciliation:
                 self._unsent.setdefault(home.name, {}).setdefault(job, []).extend(ranges)
 
     def report(self) -> None:
-        """Does nothing but once in each view."""
+        """Sends the report, once in each view."""
         if not self._has_reported:
             for home, ranges in self._unsent.items():
                 self._peers.send(home, HeldTasks(ranges))

@@ -64,7 +64,7 @@ def test_completion_offers_commands_options_jobs_and_files(here):
         return here(env=here.env | request | {"_MATRIX_COMPLETE": "bash_complete"}).stdout.split()
 
     here("run", "--name", "sweep", "true")
-    assert complete("st") == ["plain,status"]
+    assert complete("sta") == ["plain,status"]
     assert complete("run", "--keep") == ["plain,--keep-order"]
     assert complete("logs", "sw") == ["plain,sweep"]
     assert complete("run", "gzip", ":::", "da") == ["file,da"]

@@ -38,7 +38,7 @@ def test_it_tells_each_attempt_and_kill_after_the_cluster_has_gone_and_another_h
 
 
 def test_it_follows_a_task_from_a_dead_node_to_the_next_and_to_a_stop(matrix):
-    matrix("up", "--local-nodes", 3, "--cores", 1, "--lease", "2s")
+    matrix("up", "--local-nodes", 3, "--cores", 1)
     matrix("submit", HELD)
     first = until(lambda: matrix.json("tasks", 1)[0]["nodes"], "the start")[0]
     until(lambda: b'"started"' in b"".join(map(Path.read_bytes, matrix.dir.glob("events/1/*"))))
@@ -49,10 +49,11 @@ def test_it_follows_a_task_from_a_dead_node_to_the_next_and_to_a_stop(matrix):
     matrix("down")
     events = story(matrix, 1)
     assert events[: len(while_up)] == while_up
-    assert re.fullmatch(
+    # More may follow: a node that has yet to hear of the stop can steal the task, and start it.
+    assert re.match(
         rf"job 1 submitted\|granted by .*\|attempt 1 started\|view \d+: .*{first} evicted\|"
         rf"granted by n\d, after the loss of a node\|.*attempt \d started\|"
-        rf"{second} is stopping, because it was asked to\|attempt \d killed: the node is stopping",
+        rf"{second} is stopping, because it was asked to\|.*killed: the node is stopping",
         "|".join(events),
     )
     assert "task 1 has no result: see `matrix explain 1 1`" in matrix("story", 1, 1).stderr

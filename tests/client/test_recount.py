@@ -33,15 +33,15 @@ def test_only_chunks_that_may_have_changed_since_their_counts_are_read():
         keys.summary(1): Summary(8),
         # These counts are final, so the chunk's state is not needed.
         keys.counts_by_stamp(1, 1): state(1, StateCode.SUCCEEDED, StateCode.FAILED).chunk_counts(0),
-        keys.counts_by_stamp(1, 2): state(1, StateCode.SUCCEEDED, StateCode.PENDING).chunk_counts(
-            1
-        ),
+        keys.counts_by_stamp(1, 2): state(
+            1, StateCode.SUCCEEDED, StateCode.PROCESSING
+        ).chunk_counts(1),
         keys.state(1, 1): state(1, StateCode.SUCCEEDED, StateCode.SUCCEEDED),
         # These are from before the retry.
         keys.counts_by_stamp(1, 3): state(0, StateCode.FAILED, StateCode.FAILED).chunk_counts(2),
-        keys.state(1, 2): state(1, StateCode.SUCCEEDED, StateCode.PENDING),
+        keys.state(1, 2): state(1, StateCode.SUCCEEDED, StateCode.PROCESSING),
         # This chunk has sent no counts.
-        keys.state(1, 3): state(1, StateCode.SUCCEEDED, StateCode.PENDING),
+        keys.state(1, 3): state(1, StateCode.SUCCEEDED, StateCode.PROCESSING),
     }
     summary = JobReader(FakeTable(records), job).recount()
     assert (summary.succeeded, summary.failed, summary.behind) == (5, 1, 0)

@@ -31,7 +31,7 @@ def test_a_repeated_chunk_or_release_changes_nothing(home):
     home.given(PUT, Release(1), record(result(0)))
     assert home.committed(PUT) == [DONE]
     assert home.committed(Release(1)) == [DONE]
-    assert home.codes() == [StateCode.SUCCEEDED, StateCode.PENDING, StateCode.PENDING]
+    assert home.codes() == [StateCode.SUCCEEDED, StateCode.PROCESSING, StateCode.PROCESSING]
 
 
 def test_one_release_grants_all_of_the_jobs_chunks_in_the_partition(home):
@@ -118,7 +118,7 @@ def test_a_release_that_arrives_after_a_later_one_is_ignored(home):
 def test_a_cancel_in_a_release_leaves_held_tasks_to_their_holder(home):
     home.given(PUT, Release(1))
     assert home.committed(Release(1, revision=1, cancels=Cancels(job=0))) == [DONE]
-    assert home.codes() == [StateCode.PENDING] * 3
+    assert home.codes() == [StateCode.PROCESSING] * 3
 
 
 def test_counts_gather_behind_the_unanswered_ones_and_only_the_latest_are_sent(home):

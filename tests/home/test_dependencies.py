@@ -9,7 +9,7 @@ from matrix.model.requests import CancelWaiting, PutChunks, Release
 from matrix.model.states import StateCode
 from tests.home.harness import DONE, Answer, To, chunk, counts, grant, record, result, task
 
-PENDING, SUCCEEDED, FAILED = StateCode.PENDING, StateCode.SUCCEEDED, StateCode.FAILED
+PROCESSING, SUCCEEDED, FAILED = StateCode.PROCESSING, StateCode.SUCCEEDED, StateCode.FAILED
 WATCH = To("a", WatchChunk(1, 1))
 UNWATCH = To("a", WatchChunk(1, 1, is_wanted=False))
 
@@ -29,15 +29,15 @@ def test_a_task_is_granted_when_all_its_parents_have_succeeded(home):
     assert home.request(Release(1)) == [WATCH]
     assert home.commit() == [counts(1, size=2, waiting=1), grant(task(0)), DONE]
 
-    assert home.message("a", codes(SUCCEEDED, PENDING)) + home.commit() == []
-    assert home.message("a", codes(SUCCEEDED, PENDING)) + home.commit() == []  # It counts once.
+    assert home.message("a", codes(SUCCEEDED, PROCESSING)) + home.commit() == []
+    assert home.message("a", codes(SUCCEEDED, PROCESSING)) + home.commit() == []  # It counts once.
     assert home.message("a", codes(SUCCEEDED, SUCCEEDED)) == [UNWATCH]
     assert home.commit() == [counts(2, size=2), grant(task(1))]
 
 
 def test_a_task_is_skipped_when_one_parent_has_failed(home):
     home.given(child_of(Parent(1, 0), Parent(1, 1)), Release(1))
-    assert home.message("a", codes(PENDING, FAILED)) == []
+    assert home.message("a", codes(PROCESSING, FAILED)) == []
     assert home.commit() == [counts(2, size=1, skipped=1)]
     assert home.message("a", codes(SUCCEEDED, FAILED)) == [UNWATCH]
 
@@ -98,7 +98,7 @@ def test_a_cancel_in_a_release_ends_a_waiting_task_for_good(home):
 
 def test_a_client_cancels_a_task_at_its_home_only_while_it_waits(home):
     home.given(PutChunks(1, {0: chunk(2, parents={1: [Parent(1, 0)]})}), Release(1))
-    assert home.committed(CancelWaiting(1, 0, 0)) == [Answer(PENDING)]
+    assert home.committed(CancelWaiting(1, 0, 0)) == [Answer(PROCESSING)]
     assert home.committed(CancelWaiting(1, 0, 2)) == [Answer(None)]
     assert home.committed(CancelWaiting(1, 0, 1)) == [
         counts(2, size=2, cancelled=1),
@@ -109,9 +109,9 @@ def test_a_client_cancels_a_task_at_its_home_only_while_it_waits(home):
 def test_the_parents_home_sends_committed_codes_until_the_watch_ends(home):
     home.given(PutChunks(1, {0: chunk(2)}), Release(1))
     assert home.message("b", WatchChunk(1, 0)) == []
-    assert home.commit() == [To("b", ChunkCodes(1, 0, 0, bytes([PENDING, PENDING])))]
+    assert home.commit() == [To("b", ChunkCodes(1, 0, 0, bytes([PROCESSING, PROCESSING])))]
     assert home.committed(record(result(0))) == [
-        To("b", ChunkCodes(1, 0, 0, bytes([SUCCEEDED, PENDING]))),
+        To("b", ChunkCodes(1, 0, 0, bytes([SUCCEEDED, PROCESSING]))),
         counts(2, size=2, batches=1, succeeded=1),
         DONE,
     ]

@@ -22,8 +22,8 @@ from matrix.model.launcher_messages import (
     Define,
     Ended,
     Feed,
+    LauncherOrder,
     Lease,
-    Order,
     RankMap,
     Report,
     Slot,
@@ -105,7 +105,7 @@ class Daemon:
         if lease:
             self.lease(3600)
 
-    def send(self, *orders: Order) -> None:
+    def send(self, *orders: LauncherOrder) -> None:
         self.socket.sendall(b"".join(map(frame, orders)))
 
     def lease(self, seconds: float) -> None:

@@ -38,7 +38,7 @@ def test_a_restartable_task_starts_and_is_neither_a_success_nor_a_failure(simula
     cluster.world.run(6)
     assert len(cluster.processes(job)) == 1
     cluster.fabric.restart([host.settings for host in cluster.fabric.hosts.values()])
-    assert cluster.codes(job) == [StateCode.PENDING]
+    assert cluster.codes(job) == [StateCode.PROCESSING]
     assert cluster.finish(job).succeeded == 1
 
 

@@ -96,7 +96,9 @@ def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
         row.update(started=outcome.started, ended=outcome.ended)
         row.update(seconds=outcome.ended - outcome.started, max_rss_bytes=outcome.max_rss_bytes)
         row.update(hosts=list(result.hosts) or None)
-    elif task.code == StateCode.PENDING and (run := running.get((job.id, task.chunk, task.offset))):
+    elif task.code == StateCode.PROCESSING and (
+        run := running.get((job.id, task.chunk, task.offset))
+    ):
         row.update(state="running", attempts=run.attempt, started=run.started)
         row.update(nodes=list(run.nodes), cpus=run.cpus, hosts=list(run.hosts) or None)
     return row

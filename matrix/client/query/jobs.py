@@ -20,7 +20,7 @@ from matrix.model.states import State, StateCode
 T = TypeVar("T")
 
 STATES: dict[int, State] = {
-    StateCode.PENDING: "ready",
+    StateCode.PROCESSING: "ready",
     StateCode.SUCCEEDED: "succeeded",
     StateCode.FAILED: "failed",
     StateCode.CANCELLED: "cancelled",

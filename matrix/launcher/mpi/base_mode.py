@@ -11,7 +11,7 @@ from matrix.launcher.mpi.detection import MpiDetector
 from matrix.launcher.mpi.relays import Opened, Relay
 from matrix.launcher.mpi.scratch import Scratch
 from matrix.launcher.process.execution import Execution, ExecutionState
-from matrix.launcher.process.start import Starter
+from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import Reporter
 from matrix.model.launcher_messages import RankMap
@@ -29,7 +29,11 @@ class MpiServices(NamedTuple):
 
 class BaseLaunchMode(ABC):
     def __init__(
-        self, services: MpiServices, starter: Starter, execution: Execution, rank_map: RankMap
+        self,
+        services: MpiServices,
+        starter: ProcessStarter,
+        execution: Execution,
+        rank_map: RankMap,
     ) -> None:
         self._loop, self._supervisor, self._reporter, self._scratch, self._detector = services
         self._starter = starter

@@ -11,7 +11,7 @@ from matrix.launcher.mpi.per_node import PerNode
 from matrix.launcher.mpi.per_rank import PerRank
 from matrix.launcher.mpi.scratch import Scratch
 from matrix.launcher.process.execution import Execution
-from matrix.launcher.process.start import Starter
+from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import Reporter
 from matrix.model.launcher_messages import RankMap
@@ -30,7 +30,7 @@ class LaunchModes:
         """The most descriptors that a piece has open at once, beyond those of a plain command."""
         return _MODES[launch].descriptors(rank_map)
 
-    def begin(self, starter: Starter, execution: Execution, rank_map: RankMap) -> None:
+    def begin(self, starter: ProcessStarter, execution: Execution, rank_map: RankMap) -> None:
         """Start the piece. If this raises LaunchError or Starved, it has started nothing."""
         mode = execution.mode = _MODES[execution.spec.demand.launch](
             self._services, starter, execution, rank_map

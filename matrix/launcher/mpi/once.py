@@ -13,7 +13,7 @@ from matrix.launcher.mpi.relays import Execute, Executed, HasSlot, Relay, Succee
 from matrix.launcher.mpi.scratch import remove_tree
 from matrix.launcher.process.environment import ProcessResources
 from matrix.launcher.process.execution import Execution, ExecutionState
-from matrix.launcher.process.start import Starter
+from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.slurm import placement
 from matrix.launcher.slurm import variables as slurm
 from matrix.launcher.slurm.placement import StepPiece
@@ -30,7 +30,11 @@ class Once(BaseLaunchMode):
     _resources: ProcessResources
 
     def __init__(
-        self, services: MpiServices, starter: Starter, execution: Execution, rank_map: RankMap
+        self,
+        services: MpiServices,
+        starter: ProcessStarter,
+        execution: Execution,
+        rank_map: RankMap,
     ) -> None:
         super().__init__(services, starter, execution, rank_map)
         self._names = mpirun.host_names(rank_map)

@@ -11,7 +11,7 @@ from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
 from matrix.launcher.mpi.detection import Mpi, MpiProcess
 from matrix.launcher.mpi.relays import Relay
 from matrix.launcher.process.execution import Execution
-from matrix.launcher.process.start import Starter
+from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.slurm import variables as slurm
 from matrix.model.launcher_messages import RankMap
 
@@ -21,7 +21,11 @@ _LAUNCHERS: dict[Mpi | None, str] = {"Open MPI": "mpirun", "Cray MPICH": "srun"}
 
 class PerRank(BaseLaunchMode):
     def __init__(
-        self, services: MpiServices, starter: Starter, execution: Execution, rank_map: RankMap
+        self,
+        services: MpiServices,
+        starter: ProcessStarter,
+        execution: Execution,
+        rank_map: RankMap,
     ) -> None:
         super().__init__(services, starter, execution, rank_map)
         self._size = layout.size(rank_map)

@@ -9,7 +9,7 @@ from matrix.launcher.loop import Loop
 from matrix.launcher.process.descriptors import DescriptorBudget
 from matrix.launcher.process.environment import NodeInfo, ProcessResources
 from matrix.launcher.process.execution import Execution
-from matrix.launcher.process.start import Starter
+from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import Reporter
 from matrix.model.launcher_messages import Attempt, Define, Slot
@@ -30,14 +30,16 @@ class CommandRunner:
     ) -> None:
         self._loop, self._node, self._null = loop, node, null
         self._reporter, self._supervisor, self._budget = reporter, supervisor, budget
-        self._starters: dict[int, Starter] = {}
+        self._starters: dict[int, ProcessStarter] = {}
         """By group."""
         self._launch_modes: LaunchModes | None = None
         self._donor: Execution | None = None
         """A finished execution whose pipes are kept for the next attempt of its group."""
 
     def define(self, definition: Define) -> None:
-        self._starters[definition.group] = Starter(self._loop, self._node, self._null, definition)
+        self._starters[definition.group] = ProcessStarter(
+            self._loop, self._node, self._null, definition
+        )
 
     def undefine(self, group: int) -> None:
         del self._starters[group]

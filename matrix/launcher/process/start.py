@@ -15,7 +15,7 @@ from matrix.model.launcher_messages import Attempt, Define, Slot
 from matrix.model.outcome import INLINE_BYTES
 
 
-class Starter:
+class ProcessStarter:
     """Starts the attempts of one group. Whatever they share is worked out once.
 
     Any method may raise LaunchError or Starved. The caller must then discard the execution, which

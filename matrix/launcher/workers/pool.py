@@ -11,7 +11,7 @@ from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.process import tree
 from matrix.launcher.process.descriptors import DescriptorBudget
 from matrix.launcher.process.environment import NodeInfo, ProcessResources
-from matrix.launcher.process.start import Starter
+from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import Reporter
 from matrix.launcher.workers.pipes import EXTRA_DESCRIPTORS
@@ -82,7 +82,7 @@ class WorkerPool:
         """Start a worker in the slot, for the call `first`. Raises LaunchError or Starved."""
         self.free_gpus(slot)
         definition = replace(definition, spec=_as_command(definition.spec))
-        starter = Starter(self._loop, self._node, self._null, definition)
+        starter = ProcessStarter(self._loop, self._node, self._null, definition)
         execution = starter.new_execution(slot, replace(first, id=next(self._ids)))
         if not self._budget.reserve(execution.attempt.id, EXTRA_DESCRIPTORS):
             self.shrink()

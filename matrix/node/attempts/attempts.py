@@ -96,7 +96,7 @@ class Attempts:
         ]
 
     def next_range(self, queue: RunQueue) -> TaskRange | None:
-        """The queue's first range that neither the walltime nor earlier crashes keep waiting."""
+        """The queue's first range that may start: not deferred, and not waiting after a crash."""
         if self._walltime.is_set:
             self._walltime.defer_first(queue)
         upcoming = itertools.islice(queue.upcoming(), LOOK_AHEAD)
@@ -163,11 +163,11 @@ class Attempts:
         else:
             self._health.on_quick_failure(queue, task)
         if outcome.reason is None:
-            self._record(attempt, _SUCCEEDED, outcome, more_output)
+            self._add_result(attempt, _SUCCEEDED, outcome, more_output)
         elif task.failures < queue.spec.retries and not attempt.kill_reason:
             self._retry(attempt, outcome)
         else:
-            self._record(attempt, StateCode.FAILED, outcome, more_output)
+            self._add_result(attempt, StateCode.FAILED, outcome, more_output)
 
     def interrupt(
         self, attempt: LiveAttempt, outcome: Outcome, more_output: MoreOutput = ()
@@ -175,7 +175,9 @@ class Attempts:
         """Unless the task was cancelled, it runs again at no cost to its retries."""
         task = attempt.task
         if attempt.queue.cancels.stops(task.chunk, task.start, task.generation):
-            self._record(attempt, StateCode.CANCELLED, replace(outcome, reason=None), more_output)
+            self._add_result(
+                attempt, StateCode.CANCELLED, replace(outcome, reason=None), more_output
+            )
         else:
             self._requeue(attempt, replace(task, attempts=task.attempts + 1))
 
@@ -231,7 +233,7 @@ class Attempts:
             task = replace(task, start_order=LAST_IN_ORDER, lane=NoLane.ANY_SLOT)
         self._requeue(attempt, task)
 
-    def _record(
+    def _add_result(
         self, attempt: LiveAttempt, code: int, outcome: Outcome, more_output: MoreOutput
     ) -> None:
         queue, task, runner = attempt.queue, attempt.task, attempt.runner

@@ -52,14 +52,14 @@ class Dispatcher:
         self._permits = permits
         self._attempts = attempts
         self._health = health
-        self._new_group = partial(
+        self._new_slot_group = partial(
             SlotGroup, peers, events, slots, launchers, queues, attempts, free_port
         )
-        self._groups: dict[_GroupKey, SlotGroup] = {}
+        self._slot_groups: dict[_GroupKey, SlotGroup] = {}
         self._awaited: WeakKeyDictionary[RunQueue, Amount] = WeakKeyDictionary()
 
     def usage(self) -> Iterator[Usage]:
-        return (usage for group in self._groups.values() for usage in group.usage())
+        return (usage for group in self._slot_groups.values() for usage in group.usage())
 
     def awaited_by(self, queue: RunQueue) -> Amount | None:
         """What the queue's next task could not get, if anything. It may exceed `queue.need`."""
@@ -74,7 +74,7 @@ class Dispatcher:
             window.protect(awaited)
 
     def _start_tasks(self, queue: RunQueue, need: Amount, window: BackfillWindow) -> Amount | None:
-        """Returns what the next tasks are waiting for, if later queues should not take it."""
+        """Start the tasks that fit. Returns the resources to keep from later queues, if any."""
         if self._awaited:
             self._awaited.pop(queue, None)
         while (tasks := self._attempts.next_range(queue)) and (
@@ -118,22 +118,26 @@ class Dispatcher:
         """Give the least busy launcher its part of `count` tasks. Returns how many started."""
         launcher = self._launchers.least_busy()
         key = _GroupKey(queue, launcher, size[CORES], size[MEMORY])
-        if not self._groups.get(key):
-            self._groups = {other: group for other, group in self._groups.items() if group}
-            self._groups[key] = self._new_group(queue, size, launcher)
+        if not self._slot_groups.get(key):
+            self._slot_groups = {
+                other: group for other, group in self._slot_groups.items() if group
+            }
+            self._slot_groups[key] = self._new_slot_group(queue, size, launcher)
         part = math.ceil(count / self._launchers.count)
-        return self._groups[key].start_on_new_slots(part, window)
+        return self._slot_groups[key].start_on_new_slots(part, window)
 
     def _fill_backlogs(self, queue: RunQueue, need: Amount) -> None:
-        """Only the first queue of a pass may: a slot that a backlog takes is offered to nobody."""
+        """Called only if nothing earlier in the pass waits, as a backlog never frees its slots."""
         if queue.mean_s is None or not self._may_have_backlog(queue):
             return
         for launcher in range(self._launchers.count):
-            if group := self._groups.get(_GroupKey(queue, launcher, need[CORES], need[MEMORY])):
+            if group := self._slot_groups.get(
+                _GroupKey(queue, launcher, need[CORES], need[MEMORY])
+            ):
                 group.fill_backlog()
 
     def _may_have_backlog(self, queue: RunQueue) -> bool:
-        """Not if its slots may differ, or if each result may change what is to start next."""
+        """False if its tasks may differ in size, or if a result may change what starts next."""
         spec = queue.spec
         may_differ = spec.demand.max_cpus or (spec.demand.memory_bytes and spec.retries)
         is_in_doubt = queue.standing is not Standing.HEALTHY or self._health.is_doubted(queue)

@@ -16,7 +16,7 @@ from zht.clock import Clock
 SIGNALLED_S = 0.5
 """The delay of an exit by SIGTERM or SIGKILL that was not our doing."""
 FRACTION, LONGEST_S = 0.02, 0.1
-"""In an allocation, any other exit is delayed by this part of the attempt's run time, at most."""
+"""In an allocation, any other exit is delayed by FRACTION of its run time, up to LONGEST_S."""
 
 _SHORTEST_S = 0.001
 _SIGNALLED = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
@@ -40,7 +40,7 @@ class DelayedReports:
         self._deliver = deliver
         self._fraction = FRACTION if in_allocation else 0.0
         self._delayed: dict[int, deque[_Delayed]] = {}
-        # It only causes a turn. Reports leave at the end of that, after a signal that came in it.
+        # It only wakes the node. Reports leave in `settle`, after any signal of the same turn.
         self._waker = clock.timer(lambda: None)
 
     def add(self, launcher: int, report: Report) -> None:

@@ -12,8 +12,8 @@ from matrix.model.launcher_messages import (
     Ended,
     Feed,
     Kill,
+    LauncherOrder,
     Lease,
-    Order,
     Relayed,
     Report,
     Slot,
@@ -54,7 +54,7 @@ class Launchers:
     def __init__(self, clock: Clock, cores: int) -> None:
         self.count = math.ceil(cores / SLOTS_PER_LAUNCHER)
         self._slot_counts = [0] * self.count
-        self._orders: dict[int, list[Order]] = {}
+        self._orders: dict[int, list[LauncherOrder]] = {}
         self._attempts: dict[int, SlotOwner] = {}
         self._slots: dict[int, tuple[SlotOwner, Slot]] = {}
         self._defined: Counter[tuple[int, int]] = Counter()
@@ -101,7 +101,7 @@ class Launchers:
             for launcher in range(self.count):
                 self._orders.setdefault(launcher, []).insert(0, self._lease)
 
-    def take_orders(self) -> dict[int, list[Order]]:
+    def take_orders(self) -> dict[int, list[LauncherOrder]]:
         orders, self._orders = self._orders, {}
         return orders
 
@@ -131,7 +131,7 @@ class Launchers:
         for attempt, owner in self._attempts.items():
             owner.on_eviction(attempt)
 
-    def _order(self, launcher: int, order: Order) -> None:
+    def _order(self, launcher: int, order: LauncherOrder) -> None:
         self._orders.setdefault(launcher, []).append(order)
 
     def _take_attempt(self, attempt: int) -> SlotOwner:

@@ -57,7 +57,7 @@ class RunQueue:
         self.is_multi_node = False
         """No single node of the cluster can run a task."""
         self.unplaceable_since: float | None = None
-        """Since when not even all the nodes together can."""
+        """When the whole cluster became too small for a task, if it is."""
         self.attempts = 0
         """How many tasks have left the queue to run."""
         self.slots = 0

@@ -91,7 +91,7 @@ class SimulatedLauncher:
             else:
                 self._end(process, "signal", 143)
 
-    def obey(self, orders: list[contract.Order]) -> None:
+    def obey(self, orders: list[contract.LauncherOrder]) -> None:
         for order in () if self._is_dead else orders:
             match order:
                 case contract.Lease():

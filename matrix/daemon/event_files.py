@@ -22,6 +22,7 @@ from matrix.model.events import (
     KILL_REASONS,
     Draining,
     Event,
+    EventsDropped,
     Killed,
     KillReason,
     NodeEvent,
@@ -55,9 +56,11 @@ class EventWriter:
         self._thread = ThreadPoolExecutor(1, "matrix-events")
         self._file: BinaryIO | None = None
         self._segment = 0
+        self._dropped = self._dropped_as_written = 0
         self._has_failed = False
 
     def add(self, events: list[Event]) -> None:
+        self._dropped += max(0, len(self._unwritten) + len(events) - MAX_SIZE)
         self._unwritten += events
         self._has_unwritten.set()
 
@@ -76,6 +79,9 @@ class EventWriter:
 
     def _write(self) -> None:
         events = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+        if events and (dropped := self._dropped - self._dropped_as_written):
+            self._dropped_as_written += dropped
+            events.insert(0, EventsDropped(events[0].time, dropped))
         _log_in_words(self._node, events)
         try:
             if events:

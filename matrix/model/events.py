@@ -14,7 +14,6 @@ from matrix.model.requests import Request
 from matrix.model.states import StateCode
 
 StopReason = Literal["signal", "walltime", "request", "cluster", "no-majority"]
-Arrival = Literal["granted", "stolen", "recovered"]
 KillReason = Literal[
     "cancel", "timeout", "memory", "stop", "lease", "eviction", "gang", "holder-lost"
 ]
@@ -118,6 +117,13 @@ class Stopping(_Event, frozen=True, tag="stopping"):
         return f"is stopping, because {_STOP_REASONS[self.reason]}"
 
 
+class EventsDropped(_Event, frozen=True, tag="dropped"):
+    count: int
+
+    def __str__(self) -> str:
+        return f"dropped {self.count:,} events, as it could not write them fast enough"
+
+
 class Excluded(_Event, frozen=True, tag="excluded"):
     job: int
     peer: str
@@ -134,14 +140,14 @@ class RangeEvent(_Event, frozen=True):
     tasks: tuple[Span, ...]
 
 
-class Received(RangeEvent, frozen=True, tag="queued"):
+class Received(RangeEvent, frozen=True, tag="received"):
     sender: str
-    how: Arrival
+    is_stolen: bool
+    has_crashes: bool
+    """A node or a launcher may have died under some of the tasks."""
 
     def __str__(self) -> str:
-        if self.how == "recovered":
-            return f"granted by {self.sender}, after the loss of a node"
-        return f"stolen from {self.sender}" if self.how == "stolen" else f"granted by {self.sender}"
+        return f"stolen from {self.sender}" if self.is_stolen else f"granted by {self.sender}"
 
 
 class HandedOver(RangeEvent, frozen=True, tag="handed-over"):
@@ -212,7 +218,9 @@ class Lost(AttemptEvent, frozen=True, tag="lost"):
         return f"attempt {self.attempt} lost with a launcher or a node; {sequel}"
 
 
-NodeEvent = Evicted | MajorityLost | MajorityRegained | Draining | Stopping | Excluded
+NodeEvent = (
+    Evicted | MajorityLost | MajorityRegained | Draining | Stopping | Excluded | EventsDropped
+)
 Event = (
     ViewInstalled
     | NodeEvent

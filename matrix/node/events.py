@@ -1,7 +1,7 @@
 """The node's event log: its latest events, of which the shell also writes a copy to a file.
 
-Short tasks that succeed add nothing to it one by one. They are queued and stolen as ranges, and
-their Results say when and where they ran.
+A grant or a steal is one event for any number of tasks. A short task that succeeds adds nothing
+more, as its Result says when and where it ran.
 """
 
 from collections import deque

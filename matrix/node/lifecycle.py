@@ -75,6 +75,11 @@ class Lifecycle:
     def is_out_of_time(self) -> bool:
         return self._walltime.left_s < NEAR_END_S
 
+    def continue_from(self, rejoin: Rejoin) -> None:
+        self._without_lease_s = rejoin.without_lease_s
+        if rejoin.is_draining:
+            self.drain()
+
     def set_walltime(self, left_s: float, whole_s: float) -> None:
         """Stop after `left_s` of `whole_s`, and start nothing that the stop would cut off."""
         self._walltime.set(left_s, whole_s)
@@ -143,7 +148,7 @@ class Lifecycle:
         rejoins = self._state.phase is Phase.UP or (is_draining and is_needed)
         self._launchers.on_eviction()
         self._events.add(e.Evicted(self._events.now, rejoins))
-        return Rejoin(table.view, is_draining) if rejoins else Exit()
+        return Rejoin(table.view, is_draining, self._without_lease_s) if rejoins else Exit()
 
     def _hand_over(self) -> None:
         for queue in [queue for queue in self._queues if queue.tasks]:

@@ -121,8 +121,8 @@ class Node:
     def start(self, rejoin: Rejoin | None = None) -> None:
         """`rejoin` is how the previous incarnation ended, if it was evicted."""
         self._replica.start(self, {r.SERVICE: self._homes})
-        if rejoin is not None and rejoin.is_draining:
-            self.lifecycle.drain()
+        if rejoin is not None:
+            self.lifecycle.continue_from(rejoin)
         if walltime := self.peers.cluster.walltime:
             self.lifecycle.set_walltime(walltime.stops_at - self._events.now, walltime.usable_s)
 
@@ -268,11 +268,11 @@ class Node:
 
     def _on_grant(self, sender: str, grant: p.Grant) -> None:
         for job, ranges in grant.ranges.items():
-            is_recovery = any(tasks.crashes is not Crashes.NONE for tasks in ranges[:1])
-            how: e.Arrival = (
-                "stolen" if grant.is_stolen else "recovered" if is_recovery else "granted"
+            spans = e.spans_of(ranges)
+            has_crashes = any(tasks.crashes is not Crashes.NONE for tasks in ranges)
+            self._events.add(
+                e.Received(self._events.now, job, spans, sender, grant.is_stolen, has_crashes)
             )
-            self._events.add(e.Received(self._events.now, job, e.spans_of(ranges), sender, how))
             self.queues.add(job, ranges, grant.inputs)
         if grant.is_stolen:
             self._thief.on_stolen(sender, grant)

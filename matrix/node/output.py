@@ -17,6 +17,7 @@ class Rejoin(NamedTuple):
 
     view: View
     is_draining: bool
+    without_lease_s: float
 
 
 class Output(NamedTuple):

@@ -52,11 +52,11 @@ def test_it_follows_a_task_from_a_dead_node_to_the_next_and_to_a_stop(matrix):
     # More may follow: a node that has yet to hear of the stop can steal the task, and start it.
     assert re.match(
         rf"job 1 submitted\|granted by .*\|attempt 1 started\|view \d+: .*{first} evicted\|"
-        rf"granted by n\d, after the loss of a node\|.*attempt \d started\|"
+        rf"granted by n\d\|.*attempt \d started\|"
         rf"{second} is stopping, because it was asked to\|.*killed: the node is stopping",
         "|".join(events),
     )
-    assert "task 1 has no result: see `matrix explain 1 1`" in matrix("story", 1, 1).stderr
+    assert "task 1 has not ended: see `matrix explain 1 1`" in matrix("story", 1, 1).stderr
 
 
 def test_each_piece_s_node_says_that_it_killed_it(cluster):
@@ -91,10 +91,22 @@ def test_tasks_are_indexes_ranges_a_name_or_a_glob(workflow, typed, indexes):
 
 @pytest.mark.parametrize(
     ("typed", "said"),
-    [("5", "has no task 5"), ("Merge", "no task Merge"), ("3-1", "1,5-9"), ("1-1001", "1,000")],
+    [
+        ("5", "has no task '5'"),
+        ("Merge\x1b", r"no task 'Merge\x1b'"),
+        ("3-1", "1,5-9"),
+        ("1-1001", "1,000"),
+    ],
 )
 def test_tasks_that_cannot_be_told_are_refused(workflow, typed, said):
     assert said in workflow("story", "flow", typed, status=2).stderr
+
+
+def test_it_says_that_a_task_was_skipped(cluster):
+    failing = cluster("submit", "false").stdout.strip()
+    job = cluster("submit", "--after", failing, "true").stdout.strip()
+    cluster("wait", job, status=1)
+    assert "task 1 was skipped" in cluster("story", job, 1).stderr
 
 
 def test_it_says_when_events_are_damaged_or_gone(matrix):

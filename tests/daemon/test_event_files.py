@@ -4,7 +4,7 @@ import pytest
 
 from matrix.daemon import event_files
 from matrix.daemon.event_files import EventWriter, read_logs
-from matrix.model.events import Killed, Started, Stopping
+from matrix.model.events import EventsDropped, Killed, Started, Stopping
 
 
 def write(directory, *batches):
@@ -21,6 +21,14 @@ def test_a_node_keeps_two_segments_and_a_reader_knows_that_the_rest_is_gone(tmp_
     write(tmp_path, *([event] for event in events))
     [log] = read_logs(tmp_path, since=0)
     assert (log.host, log.events, log.is_whole) == ("c07", events[-2:], False)
+
+
+def test_events_that_pile_up_are_dropped_and_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_files, "MAX_SIZE", 2)
+    events = [Started(float(n), 1, n, 1, ("n0",)) for n in range(6)]
+    write(tmp_path, events[:5], events[5:])
+    [log] = read_logs(tmp_path, since=0)
+    assert log.events == [EventsDropped(3, count=3), *events[3:]]
 
 
 def test_kills_are_logged_together_by_job_and_reason_at_the_time_of_the_first(tmp_path, caplog):

@@ -60,6 +60,7 @@ def test_a_node_that_is_cut_off_notes_its_kills_and_its_eviction(simulated):
     network.blocked = set()
     cluster.world.run(10)
     assert node._events.concerning(1)[-1] == e.Evicted(node._events.now, rejoins=True)
+    assert len(events(host, of=e.MajorityRegained)) == 1
 
 
 def test_a_lost_attempt_a_drain_and_a_walltime_are_noted(simulated):

@@ -16,12 +16,12 @@ from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import EVENT_EPOCHS
 from matrix.formats.places import Place
 from matrix.formats.wording import duration, plural
-from matrix.model.events import Dequeued, NodeEvent, Received
+from matrix.model.events import Dequeued, Lost, NodeEvent, Received
 from matrix.model.records import Result
-from matrix.model.states import StateCode
+from matrix.model.states import UNFINISHED, StateCode
 
 MAX_TASKS = 1000
-GAPS_SHOWN = 5
+REMARKS_SHOWN = 5
 
 
 @click.command("story")
@@ -41,7 +41,7 @@ def story_command(directory: Directory, as_json: bool, job: str, tasks: str) -> 
         rows = (row for task, entries in told for row in _rows(reader, task, entries))
         columns = ["index"] * (len(chosen) > 1) + ["time", "node", "event"]
         show(rows if as_json else map(_for_people, rows), columns, as_json=as_json)
-        for remark in [*stories.gaps[:GAPS_SHOWN], *_remarks(reader, told, len(stories.gaps))]:
+        for remark in [*stories.gaps[:REMARKS_SHOWN], *_remarks(reader, told, len(stories.gaps))]:
             say(remark)
 
 
@@ -79,8 +79,8 @@ def _remarks(
     reader: JobReader, told: list[tuple[TaskRecord, list[Entry]]], gaps: int
 ) -> Iterator[str]:
     """What the events leave unsaid."""
-    if gaps > GAPS_SHOWN:
-        yield f"{plural(gaps - GAPS_SHOWN, 'more log')} may lack events too."
+    if gaps > REMARKS_SHOWN:
+        yield f"{plural(gaps - REMARKS_SHOWN, 'more log')} may lack events too."
     unlogged = sum(
         bool(task.last and not task.last.origin)
         and not any(isinstance(entry.event, Received) for entry in entries)
@@ -91,13 +91,24 @@ def _remarks(
             f"only the results of {plural(unlogged, 'task')} are left. Events are bounded, and "
             f"kept for the cluster's last {EVENT_EPOCHS} starts."
         )
-    unended = [
+    # An attempt's end is an event. What a task's home decided is not.
+    untold = [
         task
         for task, entries in told
-        if task.result is None and not (entries and isinstance(entries[-1].event, Dequeued))
+        if task.result is None and not (entries and _is_end(entries[-1]))
     ]
-    if unended:
-        task = unended[0]
-        others = f", like {plural(len(unended) - 1, 'other')}" * (len(unended) > 1)
-        explain = f"matrix explain {reader.id} {task.index}"
-        yield f"task {task.index} has no result{others}: see `{explain}`."
+    for task in untold[:REMARKS_SHOWN]:
+        yield f"task {task.index} {_state(task)}: see `matrix explain {reader.id} {task.index}`."
+    if len(untold) > REMARKS_SHOWN:
+        yield f"the story of {plural(len(untold) - REMARKS_SHOWN, 'more task')} has no end either."
+
+
+def _is_end(entry: Entry) -> bool:
+    event = entry.event
+    return isinstance(event, Dequeued) or (isinstance(event, Lost) and event.is_final)
+
+
+def _state(task: TaskRecord) -> str:
+    if task.code in UNFINISHED:
+        return "has not ended"
+    return f"failed ({cause(task)})" if task.reason else f"was {STATES[task.code]}"

@@ -2,6 +2,7 @@
 
 import re
 from fnmatch import fnmatchcase
+from itertools import chain, islice
 
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.formats.arrays import parse_array
@@ -16,21 +17,20 @@ def select_tasks(reader: JobReader, typed: str, most: int) -> list[TaskRecord]:
     chunk_of = find(reader, typed, most)
     if not chunk_of:
         raise InputError(
-            f"job {reader.id} has no task {typed}. `matrix tasks {reader.id}` lists them."
+            f"job {reader.id} has no task {typed!r}. `matrix tasks {reader.id}` lists them."
         )
     tasks = reader.tasks(sorted(set(chunk_of.values())))
     return [task for task in tasks if task.index in chunk_of]
 
 
 def _by_index(reader: JobReader, typed: str, most: int) -> dict[int, int]:
+    refusal = InputError(f"{typed} is not a list of up to {most:,} indexes, such as 1,5-9.")
     try:
-        spans = parse_array(typed).spans
+        indexes = list(islice(chain.from_iterable(parse_array(typed).spans), most + 1))
     except InputError:
-        raise InputError(f"{typed} is not a list of tasks, which looks like 1,5-9.") from None
-    indexes: list[int] = []
-    for span in spans:
-        _check_count(len(indexes) + len(span), typed, most)
-        indexes += span
+        raise refusal from None
+    if len(indexes) > most:
+        raise refusal
     return {index: chunk for index in indexes if (chunk := reader.chunk_of(index)) is not None}
 
 
@@ -46,10 +46,6 @@ def _by_name(reader: JobReader, typed: str, most: int) -> dict[int, int]:
                 return {index: chunk}
             if fnmatchcase(name, typed):
                 matches[index] = chunk
-    _check_count(len(matches), typed, most)
+    if len(matches) > most:
+        raise InputError(f"{typed!r} matches more than {most:,} tasks. Give fewer at a time.")
     return matches
-
-
-def _check_count(count: int, typed: str, most: int) -> None:
-    if count > most:
-        raise InputError(f"{typed} names more than {most:,} tasks. Give fewer at a time.")

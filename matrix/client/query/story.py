@@ -16,6 +16,8 @@ from matrix.model.records import Result
 from matrix.peers import host_name
 
 _SAME_START_S = 1.0
+_NodeId = tuple[int, str]
+"""An epoch and a name."""
 
 
 class Entry(NamedTuple):
@@ -47,33 +49,37 @@ class Stories:
 
     def of(self, task: TaskRecord) -> list[Entry]:
         """In the order of time. It has what happened to a node only while the node had the task."""
-        nodes: set[tuple[int, str]] = set()  # Those that have the task, each with its epoch.
+        holder: _NodeId | None = None
+        runners: set[_NodeId] = set()
         views_seen: set[tuple[int, int]] = set()
-        last_eviction: Entry | None = None
-        entries = [*self._of_nodes, *self._of_task[task.index]]
+        unexplained: Entry | None = None  # The latest eviction of a node that seemed uninvolved.
         shown = []
-        for entry in sorted(entries, key=attrgetter("time")):
-            epoch, event = entry.epoch, entry.event
-            if isinstance(event, e.ViewInstalled):
-                # Each member has an event for the same view.
-                if (epoch, event.number) not in views_seen:
-                    views_seen.add((epoch, event.number))
-                    is_ours = any((epoch, name) in nodes for name in event.evicted)
-                    last_eviction = None if is_ours else entry
-                    shown += [entry] * is_ours
-                continue
-            if isinstance(event, e.Received):
-                nodes = {(epoch, entry.place.node)}
-                # A node that died just after it got the task never wrote down that it had it.
-                if event.how == "recovered" and last_eviction:
-                    shown.append(last_eviction)
-                last_eviction = None
-            elif isinstance(event, e.Started):
-                nodes |= {(epoch, name) for name in event.nodes}
-            elif isinstance(event, Result | e.Dequeued):
-                nodes = set()
-            elif isinstance(event, e.NodeEvent) and (epoch, entry.place.node) not in nodes:
-                continue
+        for entry in sorted([*self._of_nodes, *self._of_task[task.index]], key=attrgetter("time")):
+            epoch, node = entry.epoch, (entry.epoch, entry.place.node)
+            match entry.event:
+                case e.ViewInstalled(number=number) if (epoch, number) in views_seen:
+                    continue  # Each member has an event for the same view.
+                case e.ViewInstalled(number=number, evicted=evicted):
+                    views_seen.add((epoch, number))
+                    if {holder, *runners}.isdisjoint((epoch, name) for name in evicted):
+                        unexplained = entry
+                        continue
+                    unexplained = None
+                case e.Received(is_stolen=False, has_crashes=True):
+                    # A node that died just after it got the task never wrote down that it had it.
+                    if unexplained and unexplained.epoch == epoch:
+                        shown.append(unexplained)
+                    holder, runners, unexplained = node, set(), None
+                case e.Received() | e.HandedOver():
+                    holder, runners, unexplained = node, set(), None
+                case e.Started(nodes=names):
+                    runners = {(epoch, name) for name in names}
+                case Result() | e.Dequeued() | e.Lost(is_final=True):
+                    holder, runners = None, set()
+                case e.Retrying() | e.Lost():
+                    runners = set()
+                case event if isinstance(event, e.NodeEvent) and node not in (holder, *runners):
+                    continue
             shown.append(entry)
         return sorted(shown, key=attrgetter("time"))
 
@@ -117,6 +123,9 @@ class Stories:
                     self._of_task.get(event.index, []).append(entry)
                 case e.ViewInstalled(evicted=()):
                     pass
+                case e.EventsDropped():
+                    if event.time > job.submitted:
+                        self.gaps.append(f"{place} {event}.")
                 case _:
                     self._of_nodes.append(entry)
 

@@ -13,6 +13,7 @@ from bench.growth import cores, items, lines, nodes, tasks
 from bench.moldable import moldable
 from bench.ordering import by_size, paper
 from bench.ranks import many, mixed
+from bench.release import release
 from bench.reports import million
 from bench.starts import ready
 from bench.table import table
@@ -20,7 +21,7 @@ from bench.table import table
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(spawn, functions, one, balance, wide, table, engines),
+        *(spawn, functions, one, balance, wide, table, engines, release),
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),
         *(layered, chain, fan_in, failover, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),

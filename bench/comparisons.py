@@ -8,11 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 import matrix
-from bench.harness import RUNS, Cluster, real_cores, report, save_plot, up
+from bench.harness import (
+    RUNS,
+    SPAWNS,
+    real_cores,
+    report,
+    save_plot,
+    spawn_rate,
+    up,
+    wide_rate,
+)
 from bench.peers import measure, round_trip_s, timed
 from matrix.report.charts import Band, Box, timeline
-
-SPAWNS = 10_000
 
 
 def take_turns(
@@ -47,10 +54,6 @@ def spawn() -> None:
             "GNU parallel": peer_rate("GNU parallel", "true", 2, 2, 500),
         }
         draw(take_turns("tasks/s", 0, contenders), tasks)
-
-
-def spawn_rate(cluster: Cluster) -> float:
-    return SPAWNS / cluster.seconds("run", "--array", f"1-{SPAWNS}", "/bin/true")
 
 
 def draw(rates: dict[str, float], tasks: int) -> None:
@@ -121,9 +124,8 @@ def balance() -> None:
 def wide() -> None:
     """1,000 sleep 0 of 10 cores on 6 nodes of 8, against HyperQueue's tasks of two nodes."""
     with up(6, 8) as cluster:
-        bench = ("bench", "sleep", "--tasks", 1000, "--ranks", 10, "--launch", "node")
         contenders = {
-            "MATRIX": lambda: cluster.json(*bench)[0]["tasks_per_second"],
+            "MATRIX": lambda: wide_rate(cluster),
             "HyperQueue": peer_rate("HyperQueue", "wide", 6, 8, 250),
         }
         take_turns("tasks/s", 0, contenders)

@@ -10,9 +10,8 @@ from typing import TypeVar
 from unittest import mock
 
 import matrix
-from bench.comparisons import spawn_rate
 from bench.functions import CALLS, map_rate, round_trip_ms, submit_rate
-from bench.harness import Cluster, cpu_s, report, up
+from bench.harness import Cluster, cpu_s, report, spawn_rate, up
 from novht.engines import of_store
 
 T = TypeVar("T")

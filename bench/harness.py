@@ -16,6 +16,7 @@ import psutil
 
 from matrix.report.page import stylesheet
 
+SPAWNS = 10_000
 RUNS = 5
 """Interleaved with their references. Figures are medians, with the range."""
 
@@ -102,3 +103,12 @@ def peak_bytes(process: psutil.Process) -> int:
 def _status(process: psutil.Process, field: str) -> int:
     with open(f"/proc/{process.pid}/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
+
+
+def spawn_rate(cluster: Cluster) -> float:
+    return SPAWNS / cluster.seconds("run", "--array", f"1-{SPAWNS}", "/bin/true")
+
+
+def wide_rate(cluster: Cluster) -> float:
+    bench = ("bench", "sleep", "--tasks", 1000, "--ranks", 10, "--launch", "node")
+    return cluster.json(*bench)[0]["tasks_per_second"]

@@ -21,6 +21,7 @@ from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
 from matrix.model.errors import ClusterError
 from matrix.model.events import StopReason
+from matrix.model.launcher_messages import Report
 from matrix.model.settings import NodeSettings
 from matrix.node.node import Node
 from matrix.node.output import Exit, Output, Rejoin
@@ -141,7 +142,7 @@ class Daemon:
             self._name,
             self._epoch.cluster_dir,
             adopts_orphans=self._owns_process,
-            on_report=lambda number, report: shell.event(partial(node.on_report, number, report)),
+            on_report=partial(self._on_report, node),
             on_replaced=lambda number: shell.event(partial(node.on_launcher_replaced, number)),
             on_failure=shell.fail,
         )
@@ -163,9 +164,14 @@ class Daemon:
             self._end = output.end
             self.engine.halt()
 
+    def _on_report(self, node: Node, launcher: int, report: Report) -> None:
+        self.check_signals()  # A signal that we have yet to hear of may have ended these tasks.
+        self.engine.shell.event(partial(node.on_report, launcher, report))
+
     def _before_event(self, slept_s: float) -> None:
-        # The event may be the end of a task that was signalled together with us.
-        self.check_signals()
+        # This turn may release the end of a task that was signalled together with us.
+        if self.node is not None and self.node.has_delayed_reports:
+            self.check_signals()
         # During a long pause, a new cluster may have taken the directory over.
         if slept_s > self._cluster.lease_s / 2:
             self._check_epoch()

@@ -2,7 +2,7 @@
 
 An event loop may run a signal's handler only after input that came later, such as the report of a
 task that the same sender went on to signal. So these signals are blocked, and the daemon looks for
-them before each event.
+them before the node acts on a report.
 """
 
 import os

@@ -138,7 +138,8 @@ class Node:
         self.lifecycle.stop(reason)
 
     def settle(self) -> Output:
-        self._reports.release_due()
+        if self._reports:
+            self._reports.release_due()
         self.lifecycle.watch_lease()
         table = self._replica.settle()
         end = self.lifecycle.end(table)
@@ -148,6 +149,10 @@ class Node:
     @property
     def has_lease(self) -> bool:
         return self.lifecycle.has_lease
+
+    @property
+    def has_delayed_reports(self) -> bool:
+        return bool(self._reports)
 
     @property
     def counters(self) -> r.Counters:

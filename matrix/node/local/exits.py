@@ -43,6 +43,9 @@ class DelayedReports:
         # It only wakes the node. Reports leave in `settle`, after any signal of the same turn.
         self._waker = clock.timer(lambda: None)
 
+    def __bool__(self) -> bool:
+        return bool(self._delayed)
+
     def add(self, launcher: int, report: Report) -> None:
         delay_s = max(map(self._delay_s, report.ended), default=0.0)
         if delay_s < _SHORTEST_S and launcher not in self._delayed:

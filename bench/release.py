@@ -13,7 +13,7 @@ from bench.functions import CALLS, map_rate, round_trip_ms, submit_rate
 from bench.harness import report, spawn_rate, up, wide_rate
 
 RELEASED = "f3bd066"
-ROUNDS = 10
+ROUNDS = 20
 """Even, as each side goes first in half of them."""
 _ROOT = Path(__file__).parents[1]
 

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 from functools import partial
 from random import Random
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from zht import disk
 from zht.effects import Effects, Timing
@@ -45,7 +46,7 @@ from zht.view import Departure, Member, View
 MAX_BUFFERED = 4096
 
 
-class Ready(NamedTuple):
+class Ready(Struct, frozen=True):
     """All that a replica asks of its shell at the end of a turn."""
 
     messages: list[tuple[str, Message]]

@@ -58,6 +58,7 @@ class Lifecycle:
         self._reservations = reservations
         self._launchers = launchers
         self._ping_s = Timing(peers.cluster.lease_s).ping_s
+        self._margin_s = peers.cluster.lease_s / 100
         self._looked_at = peers.clock.now
         self._without_lease_s = 0.0
         self._has_recorded = self._have_all_recorded = False
@@ -68,8 +69,7 @@ class Lifecycle:
     @property
     def has_lease(self) -> bool:
         # A little short, or we would feed a launcher that has already seen the lease end.
-        margin_s = self._peers.cluster.lease_s / 100
-        return self._peers.clock.now < self._membership.leases.until - margin_s
+        return self._peers.clock.now < self._membership.leases.until - self._margin_s
 
     @property
     def is_out_of_time(self) -> bool:
@@ -107,9 +107,11 @@ class Lifecycle:
 
     def watch_lease(self) -> None:
         """Called in every turn, and a node has at least one turn for each of its pings."""
-        now, cluster = self._peers.clock.now, self._peers.cluster
+        before, self._looked_at = self._looked_at, self._peers.clock.now
+        if self.has_lease and not self._without_lease_s:
+            return
         # Time for which this process was paused says nothing about the other nodes.
-        passed_s, self._looked_at = min(now - self._looked_at, self._ping_s), now
+        passed_s, cluster = min(self._looked_at - before, self._ping_s), self._peers.cluster
         warning_s = WARNING_PINGS * self._ping_s
         had_warned = self._without_lease_s > warning_s
         self._without_lease_s = 0.0 if self.has_lease else self._without_lease_s + passed_s

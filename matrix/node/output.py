@@ -1,6 +1,6 @@
 """All that a node asks of its shell, which is a daemon or the simulator."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from matrix.model.events import Event
 from matrix.model.launcher_messages import LauncherOrder
@@ -8,11 +8,11 @@ from zht.replica import Ready
 from zht.view import View
 
 
-class Exit(NamedTuple):
+class Exit(Struct, frozen=True):
     """The node has stopped or left for good."""
 
 
-class Rejoin(NamedTuple):
+class Rejoin(Struct, frozen=True):
     """The node was evicted. End its launchers, and start a new incarnation with this."""
 
     view: View
@@ -20,7 +20,7 @@ class Rejoin(NamedTuple):
     without_lease_s: float
 
 
-class Output(NamedTuple):
+class Output(Struct, frozen=True):
     """The result of one turn."""
 
     table: Ready

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from matrix.model.resources import CORES, Amount
 from matrix.node.gangs.reservation import RemoteReservation
 from matrix.node.gangs.reservations import Reservations
@@ -16,7 +18,7 @@ from matrix.node.state import NodeState
 from matrix.planning.backfill import Usage
 
 
-class FreeResources(NamedTuple):
+class FreeResources(Struct, frozen=True):
     """What is left of the node after a pass."""
 
     spare: Amount = Amount()

@@ -21,7 +21,6 @@ from matrix.node.events import EventLog
 from matrix.node.gangs.gangs import Gangs
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.checks import HealthChecks
-from matrix.node.health.standing import Standing
 from matrix.node.lifecycle import Lifecycle
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.exits import DelayedReports
@@ -32,6 +31,7 @@ from matrix.node.output import Output, Rejoin
 from matrix.node.pending_reasons import pending_reason
 from matrix.node.queues.complete import CompleteQueue
 from matrix.node.queues.permits import Permits
+from matrix.node.queues.run_queue import Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.reconciliation import Reconciliation

@@ -3,10 +3,9 @@
 from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.gangs.gangs import Gangs
-from matrix.node.health.standing import Standing
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.queues.permits import Permits
-from matrix.node.queues.run_queue import QueueState, RunQueue
+from matrix.node.queues.run_queue import QueueState, RunQueue, Standing
 from matrix.node.state import NodeState
 
 _NAMES = {CORES: "cores", MEMORY: "memory", GPUS: "GPUs"}

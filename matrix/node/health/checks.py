@@ -21,8 +21,7 @@ from matrix.model.records import ChunkState, TaskRange
 from matrix.model.requests import ExcludeNode, Get
 from matrix.model.states import UNFINISHED, NoLane, StateCode
 from matrix.node.events import EventLog
-from matrix.node.health.standing import Standing
-from matrix.node.queues.run_queue import RunQueue
+from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
 

@@ -12,14 +12,13 @@ from matrix.model.resources import CORES, MEMORY, Amount
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
 from matrix.node.health.checks import HealthChecks
-from matrix.node.health.standing import Standing
 from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.launchers import Launchers
 from matrix.node.local.sizing import moulded, with_more_memory
 from matrix.node.local.slot_group import SlotGroup
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.queues.permits import Permits
-from matrix.node.queues.run_queue import RunQueue
+from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import longest_s
 from matrix.peers import Peers

@@ -10,7 +10,6 @@ from matrix.model.peer_messages import JobPrecedence
 from matrix.model.records import Cancels, TaskRange
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane
-from matrix.node.health.standing import Standing
 from matrix.node.queues.inputs import InputCache
 from matrix.node.queues.ranges import RangeQueue
 
@@ -27,6 +26,18 @@ class QueueState(Enum):
     """Its job does not run on this temporary cluster."""
     EMPTY = auto()
     """It has no task, attempt or slot. It is kept for a while, as more tasks often follow."""
+
+
+class Standing(Enum):
+    """What health checks have found out about this node, for one group.
+
+    A node that is not HEALTHY for a group starts only samples of it, and steals none of it.
+    """
+
+    HEALTHY = auto()
+    CHECKING = auto()
+    EXCLUDED = auto()
+    """Until the next view, when the nodes that could run the group may be gone."""
 
 
 class Effort(NamedTuple):

@@ -23,11 +23,10 @@ from matrix.model.requests import Get, GetSpec, PollSummary, SpecAndCancels
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane, StateCode
 from matrix.node.events import EventLog
-from matrix.node.health.standing import Standing
 from matrix.node.queues.complete import CompleteQueue
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.ranges import RangeQueue, position
-from matrix.node.queues.run_queue import QueueState, RunQueue
+from matrix.node.queues.run_queue import QueueState, RunQueue, Standing
 from matrix.peers import Peers
 
 QUEUES_CONSIDERED = 256

@@ -6,12 +6,11 @@ from matrix.model.peer_messages import LAST_PRECEDENCE, Grant, Load, Probe, Stea
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
 from matrix.model.states import NoLane
-from matrix.node.health.standing import Standing
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.schedule import FreeResources
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.ranges import position
-from matrix.node.queues.run_queue import RunQueue
+from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.stealing.idle_registry import Advertiser
 from matrix.node.stealing.thief import fanout

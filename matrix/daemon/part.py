@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from matrix.daemon.epoch import Epoch
+from matrix.daemon.epoch import Epoch, events_of
 from matrix.daemon.files import names_in
 from matrix.daemon.handshake import Channel, ChannelClosed
 from zht.effects import Timing
@@ -61,7 +61,7 @@ def _send_all(channel: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
             *epoch.path.glob(f"{name}.*"),
             *(store / file for file in names_in(store)),
             *epoch.cluster_dir.glob("output/*/*"),
-            *epoch.cluster_dir.glob("events/*/*"),
+            *events_of(epoch.cluster_dir, epoch.number).glob("*"),
         ]
         channel.send_files(epoch.cluster_dir, filter(Path.is_file, files))
 

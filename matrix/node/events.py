@@ -36,9 +36,7 @@ class EventLog:
             self._size -= _size(self._events.popleft())
 
     def add_view(self, before: View, view: View) -> None:
-        gone = {(m.name, m.incarnation) for m in before.members}
-        gone -= {(m.name, m.incarnation) for m in view.members}
-        departed = [d for d in view.departed if (d.member.name, d.member.incarnation) in gone]
+        departed = [d for d in view.departed if before.has(d.member.name, d.member.incarnation)]
         joined = tuple(m.name for m in view.members if not before.has(m.name, m.incarnation))
         left = tuple(d.member.name for d in departed if not d.lost)
         evicted = tuple(d.member.name for d in departed if d.lost)

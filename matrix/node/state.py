@@ -18,15 +18,17 @@ class NodeState:
 
     def __init__(self) -> None:
         self.phase = Phase.UP
-        self.is_stopping = False
         self.may_launch = False
         """The node has a lease, and is not stopping."""
         self.is_accepting = False
         """It also takes on new tasks: it is not draining, and has room for their results."""
 
+    @property
+    def is_stopping(self) -> bool:
+        return self.phase is Phase.STOPPING
+
     def enter(self, phase: Phase) -> None:
         self.phase = phase
-        self.is_stopping = phase is Phase.STOPPING
         self.may_launch &= not self.is_stopping
         self.is_accepting = False
 

@@ -35,6 +35,7 @@ def times_told(monkeypatch):
 def test_the_eviction_of_its_holder_is_told_once(times_told):
     told = times_told(n1=[granted(1)], n0=[eviction(2, "n1")], n2=[eviction(3, "n1")])
     assert told == [1, 2]
+    assert times_told(n1=[granted(1)], n0=[eviction(3, "n1")], n2=[eviction(2, "n1")]) == [1, 2]
 
 
 def test_what_happens_to_other_nodes_is_left_out(times_told):

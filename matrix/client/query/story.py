@@ -35,15 +35,17 @@ class Stories:
         self._reader = reader
         self.gaps: list[str] = []
         """In words: what the logs may lack."""
-        self._index_of = {(task.chunk, task.offset): task.index for task in tasks}
-        self._offsets: dict[int, list[int]] = {}
+        self._indexes: dict[int, dict[int, int]] = {}
+        """Those of `tasks`, by chunk and offset."""
         for task in tasks:
-            self._offsets.setdefault(task.chunk, []).append(task.offset)
+            self._indexes.setdefault(task.chunk, {})[task.offset] = task.index
         self._of_task: dict[int, list[Entry]] = {task.index: [] for task in tasks}
         self._of_nodes: list[Entry] = []
+        self._evictions: dict[tuple[int, int], Entry] = {}
+        """By epoch and view. Each member has an event for the view, and this is the earliest."""
         for log in self._logs(directory, table):
             self._add_log(log)
-        for chunk in self._offsets:
+        for chunk in self._indexes:
             for batch in reader.batches(chunk):
                 self._add_results(chunk, batch)
 
@@ -51,16 +53,13 @@ class Stories:
         """In the order of time. It has what happened to a node only while the node had the task."""
         holder: _NodeId | None = None
         runners: set[_NodeId] = set()
-        views_seen: set[tuple[int, int]] = set()
         unexplained: Entry | None = None  # The latest eviction of a node that seemed uninvolved.
         shown = []
-        for entry in sorted([*self._of_nodes, *self._of_task[task.index]], key=attrgetter("time")):
+        entries = [*self._evictions.values(), *self._of_nodes, *self._of_task[task.index]]
+        for entry in sorted(entries, key=attrgetter("time")):
             epoch, node = entry.epoch, (entry.epoch, entry.place.node)
             match entry.event:
-                case e.ViewInstalled(number=number) if (epoch, number) in views_seen:
-                    continue  # Each member has an event for the same view.
-                case e.ViewInstalled(number=number, evicted=evicted):
-                    views_seen.add((epoch, number))
+                case e.ViewInstalled(evicted=evicted):
                     if {holder, *runners}.isdisjoint((epoch, name) for name in evicted):
                         unexplained = entry
                         continue
@@ -123,6 +122,9 @@ class Stories:
                     self._of_task.get(event.index, []).append(entry)
                 case e.ViewInstalled(evicted=()):
                     pass
+                case e.ViewInstalled(number=number):
+                    if entry.time < self._evictions.setdefault((log.epoch, number), entry).time:
+                        self._evictions[log.epoch, number] = entry
                 case e.EventsDropped():
                     if event.time > job.submitted:
                         self.gaps.append(f"{place} {event}.")
@@ -131,12 +133,13 @@ class Stories:
 
     def _indexes_in(self, spans: Iterable[e.Span]) -> Iterator[int]:
         for span in spans:
-            for offset in filter(span.has, self._offsets.get(span.chunk, ())):
-                yield self._index_of[span.chunk, offset]
+            for offset, index in self._indexes.get(span.chunk, {}).items():
+                if span.has(offset):
+                    yield index
 
     def _add_results(self, chunk: int, results: list[Result]) -> None:
         for result in results:
-            if (index := self._index_of.get((chunk, result.offset))) is None:
+            if (index := self._indexes[chunk].get(result.offset)) is None:
                 continue
             entries, outcome = self._of_task[index], result.outcome
             place = places_of(result.nodes, result.hosts)[0]

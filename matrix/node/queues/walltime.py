@@ -24,15 +24,18 @@ class WalltimeLimit:
         self._clock = clock
         self._events = events
         self._queues = queues
-        self.is_set = False
         self._end = self._whole_s = math.inf
+
+    @property
+    def is_set(self) -> bool:
+        return self._end != math.inf
 
     @property
     def left_s(self) -> float:
         return self._end - self._clock.now
 
     def set(self, left_s: float, whole_s: float) -> None:
-        self.is_set, self._end, self._whole_s = True, self._clock.now + left_s, whole_s
+        self._end, self._whole_s = self._clock.now + left_s, whole_s
 
     def defer_first(self, queue: RunQueue) -> None:
         """Defer the queue's first tasks, up to one that would finish in time."""

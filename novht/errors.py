@@ -5,6 +5,10 @@ class StoreError(Exception):
     """The store is locked, closed, damaged, of another format, or cannot be written."""
 
 
+class StoreFull(StoreError):
+    """The disk or the quota is full. Nothing is lost, and the store can be opened again."""
+
+
 class MissingEngine(StoreError):
     """This Python lacks the store's engine. The store itself may be intact."""
 

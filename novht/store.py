@@ -1,5 +1,6 @@
 """A sorted map from bytes to bytes whose writes are atomic and synced."""
 
+import errno
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import Self
 from novht import engines, files
 from novht.batch import Batch, Changes
 from novht.engines import StorageEngine
-from novht.errors import Damage, StoreError
+from novht.errors import Damage, StoreError, StoreFull
 
 FORMAT = 2
 """The newest format. A store has the format of its engine: 1 for LevelDB, and 2 for SQLite."""
@@ -18,6 +19,8 @@ FORMAT = 2
 _FORMAT_KEY = b"\x00format"
 _MARKER = b"\x00link"
 _DATA = b"\x01"
+_NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "disk is full")
+"""Neither engine gives an error number."""
 
 
 class Store:
@@ -128,7 +131,8 @@ class Store:
     def _store_error(self, action: str, error: Exception) -> StoreError:
         if isinstance(error, Damage):
             return StoreError(f"the store {self._path} is damaged: {error}")
-        return StoreError(f"cannot {action} the store {self._path}: {error}")
+        kind = StoreFull if any(cause in str(error) for cause in _NO_SPACE) else StoreError
+        return kind(f"cannot {action} the store {self._path}: {error}")
 
     def get(self, key: bytes) -> bytes | None:
         try:

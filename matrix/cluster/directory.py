@@ -17,14 +17,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from matrix.daemon.epoch import EVENT_EPOCHS, STARTER, Epoch, epochs_with_events, events_of
-from matrix.daemon.files import scratch_for, sync
+from matrix.daemon.epoch import EVENT_EPOCHS, FORMAT, STARTER, Epoch, epochs_with_events, events_of
+from matrix.daemon.files import save, scratch_for, sync
 from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.errors import ClusterError
 from zht.keys import Key
 
-FORMAT = 2
-"""The newest format. A directory keeps 1, for earlier releases, until it gets an SQLite store."""
 _DRAFT, _DISCARDED = "draft-", "discarded-"
 
 
@@ -49,11 +47,16 @@ class Directory:
                     f"Give it one of its own, such as --dir {self.path / '.matrix'}."
                 )
             self.path.chmod(0o700)
-        self._create_once("format", lambda path: path.write_text("1\n"))
+        self._create_once("format", lambda path: path.write_text(f"{FORMAT}\n"))
         self._create_once("key", Key.generate().save)
         (self.path / "epochs").mkdir(exist_ok=True)
         if not {"format", "key", "epochs"} <= set(names):
             sync(self.path)
+
+    def upgrade(self) -> None:
+        """From now on, releases that read only earlier formats refuse the directory."""
+        if int((self.path / "format").read_bytes()) < FORMAT:
+            save(self.path / "format", b"%d\n" % FORMAT, durable=True)
 
     def _create_once(self, name: str, write: Callable[[Path], object]) -> None:
         """The file appears whole, and of several writers the first wins."""

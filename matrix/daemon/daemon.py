@@ -29,6 +29,7 @@ from matrix.peers import host_name
 from zht.effects import Timing
 from zht.engine import Engine
 from zht.keys import Key
+from zht.net.shell import now
 from zht.view import View
 
 
@@ -50,12 +51,13 @@ class Daemon:
         check_host()
         self._epoch = epoch
         self._name = name
-        self._settings = replace(settings, pid=os.getpid())
+        self._boot_time = time.time() - now() if settings.boot_time is None else settings.boot_time
+        self._settings = replace(settings, pid=os.getpid(), boot_time=self._boot_time)
         self._cluster = epoch.settings()
         self._timing = Timing(self._cluster.lease_s)
         self._owns_process = owns_process
         self._has_signal = has_signal
-        stores.declare_format(epoch.cluster_dir)
+        epoch.refuse_other_release()
         if self._cluster.stores:
             stores.take_out(epoch.store(name), Path(self._cluster.stores))
         self.engine = Engine(
@@ -134,13 +136,15 @@ class Daemon:
             self._epoch.save_heartbeat(self._name, last)
 
     async def _run_incarnation(self, view: View, rejoin: Rejoin | None) -> None:
-        shell, unix_time, replica = self.engine.shell, time.time(), self.engine.replica(view)
+        shell, replica = self.engine.shell, self.engine.replica(view)
+        unix_time = self._boot_time + replica.effects.clock.now
         node = Node(replica, self._cluster, self._settings, unix_time, self._free_port)
         self.node, self._end = node, Exit()
         pool = LauncherPool(
             node.launchers.count,
             self._name,
             self._epoch.cluster_dir,
+            self._boot_time,
             adopts_orphans=self._owns_process,
             on_report=partial(self._on_report, node),
             on_replaced=lambda number: shell.event(partial(node.on_launcher_replaced, number)),

@@ -14,6 +14,8 @@ from matrix.model.errors import ClusterError
 from matrix.model.settings import ClusterSettings
 from zht.view import View
 
+FORMAT = 2
+"""The version of the cluster directory's layout, and of the records in its stores."""
 STARTER = "starter"
 """The name of the heartbeat of the process that starts an epoch."""
 VIEWS_KEPT = 8
@@ -140,6 +142,14 @@ class Epoch:
             raise ClusterError(
                 f"{path} is damaged: {error}. With the cluster down, delete it."
             ) from error
+
+    def refuse_other_release(self) -> None:
+        """A daemon of an earlier format would drop the fields of records that it passes on."""
+        if self.settings().format != FORMAT:
+            raise ClusterError(
+                f"the cluster in {self.cluster_dir} was started by another release, so a node of "
+                "this one cannot join it. Run `matrix down`, and then `matrix up`."
+            )
 
     def publish(self, view: View) -> None:
         """No write is acknowledged in an unsaved view, so a restart can trust the last."""

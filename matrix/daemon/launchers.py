@@ -70,13 +70,14 @@ class LauncherPool:
         count: int,
         node: str,
         cluster_dir: Path,
+        boot_time: float,
         *,
         adopts_orphans: bool,
         on_report: Callable[[int, Report], None],
         on_replaced: Callable[[int], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
-        self._arguments = [node, str(cluster_dir), str(cluster_dir / "output")]
+        self._arguments = [node, str(cluster_dir), str(cluster_dir / "output"), repr(boot_time)]
         self._adopts_orphans = adopts_orphans
         self._on_report = on_report
         self._on_replaced = on_replaced

@@ -1,22 +1,10 @@
-"""A node's store in the cluster directory: its format, and moving it to the node's own disk."""
+"""Moves a node's store from the cluster directory to the node's own disk, and back."""
 
 import shutil
 import tempfile
 from pathlib import Path
 
-from matrix.daemon.files import save, sync
-from novht.engines import for_new_store
-
-
-def declare_format(cluster_dir: Path) -> None:
-    """Raise the directory's format to that of the stores which this process would create.
-
-    Call this before creating one. A release that cannot read a store takes it for lost, and
-    `--accept-loss` would delete it, so that release must refuse the whole directory.
-    """
-    file, needed = cluster_dir / "format", for_new_store().FORMAT
-    if int(file.read_bytes()) < needed:
-        save(file, b"%d\n" % needed, durable=True)
+from matrix.daemon.files import sync
 
 
 def take_out(store: Path, disk: Path) -> None:

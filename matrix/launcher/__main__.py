@@ -1,6 +1,6 @@
-"""python -P -m matrix.launcher FD NODE_NAME CLUSTER_DIR OUTPUT_DIR
+"""python -P -m matrix.launcher FD NODE_NAME CLUSTER_DIR OUTPUT_DIR BOOT_TIME
 
-FD is an inherited stream socket to the daemon.
+FD is an inherited stream socket to the daemon. BOOT_TIME is as in `NodeSettings`.
 """
 
 import os
@@ -13,7 +13,7 @@ from matrix.launcher.slurm.variables import new_launcher_address
 
 
 def main() -> None:
-    fd, node, cluster_dir, output_dir = map(os.fsencode, sys.argv[1:])
+    fd, node, cluster_dir, output_dir = map(os.fsencode, sys.argv[1:5])
     descriptors.hide_inherited()
     tree.adopt_orphans()
     directories = os.path.abspath(cluster_dir), os.path.abspath(output_dir)

@@ -105,7 +105,10 @@ class Relayed(Struct, frozen=True, array_like=True, tag="relayed"):
 
 
 class Lease(Struct, frozen=True, array_like=True, tag="lease"):
-    """Run tasks until this reading of CLOCK_BOOTTIME; then SIGKILL them and start no more."""
+    """Run tasks until this reading of CLOCK_BOOTTIME; then SIGKILL them and start no more.
+
+    The launcher answers each with a Report, even an empty one, to show that it is running.
+    """
 
     until: float
 
@@ -122,6 +125,16 @@ class Ended(Struct, frozen=True, array_like=True, gc=False):
     """A Kill or the lease ended it, so its exit status says nothing about the task."""
 
 
+class FileWait(Struct, frozen=True, array_like=True):
+    """A call on the file system that a launcher is waiting for."""
+
+    seconds: float
+    what: str
+    """Completes "waiting to ...", as in "open '/scratch/7.out'"."""
+    is_full: bool = False
+    """The call was refused for want of space, and is being repeated."""
+
+
 class Report(Struct, array_like=True):
     started: list[tuple[int, float]] = []
     """Attempts that began since the last report and still run, with the Unix time."""
@@ -133,3 +146,5 @@ class Report(Struct, array_like=True):
     """A start failed for want of descriptors, processes or memory: feed less for a while."""
     relays: list[tuple[int, int, bytes]] = []
     """Each is an attempt, another of its pieces, and bytes for that piece. Read before `ended`."""
+    waiting: FileWait | None = None
+    """The launcher's longest wait at this moment, if that has lasted a second."""

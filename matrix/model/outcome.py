@@ -4,18 +4,23 @@ from typing import Literal
 
 from msgspec import Struct
 
-Reason = Literal["exit", "signal", "timeout", "memory", "launch", "node-lost", "unplaceable"]
+Reason = Literal[
+    "exit", "signal", "timeout", "memory", "launch", "node-lost", "unplaceable", "output"
+]
+"""`output`: the task itself succeeded, but what it printed could not be kept."""
 
 INLINE_BYTES = 16 * 1024
 """Output up to this size travels with the result; more goes to an output file."""
 
 
 class OutputFile(Struct, frozen=True, array_like=True):
-    """Output kept in a file of its job's output directory."""
+    """Output kept as one stretch of a file in its job's output directory."""
 
     name: str
     size: int
     """How much the task wrote. The file is shorter if the disk filled up or lost data."""
+    offset: int = 0
+    """Where the stretch begins. In format 1, every output had a file to itself."""
 
 
 TaskOutput = bytes | OutputFile

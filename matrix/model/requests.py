@@ -356,6 +356,8 @@ class NodeStatus(Struct, frozen=True):
     waiting: int = 0
     ready: int = 0
     complete: int = 0
+    time: float | None = None
+    """The cluster's Unix time at the answer. The first release does not tell it."""
 
 
 class GetStatus(Request[NodeStatus], frozen=True, tag="Inspect"):

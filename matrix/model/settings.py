@@ -35,6 +35,8 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     walltime: Walltime | None = field(default=None, name="term")
     stores: str | None = None
     """A directory on each node's own disk, where the node keeps its store while it runs."""
+    format: int = 1
+    """The format of the release that started the epoch, and so of all its daemons."""
 
     def for_process(self, demand: Demand) -> Demand:
         """A task gets at least a process's cores, and its memory unless it asks for its own."""
@@ -68,3 +70,9 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     """What Slurm calls the node's machine, which need not be the machine's host name."""
     numa_nodes: tuple[NumaNode, ...] = ()
     """The machine's NUMA nodes, which cover `cpu_ids`. If empty, all CPUs count as alike."""
+    boot_time: float | None = None
+    """The cluster's Unix time when this host's boot clock read zero.
+
+    A node tells the time by adding the two, so nodes agree whatever their own wall clocks show, and
+    none steps. None until it is known: a daemon then goes by its own wall clock as it starts.
+    """

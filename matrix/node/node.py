@@ -306,4 +306,5 @@ class Node:
             waiting=sum(len(queue.tasks) for queue in self.queues) - ready,
             ready=ready,
             complete=len(self.complete),
+            time=self._events.now,
         )

@@ -85,6 +85,7 @@ class Daemon:
         self.socket.settimeout(PATIENCE_S)
         with theirs:
             arguments = [str(theirs.fileno()), name, self.cluster_dir, self.output_dir]
+            arguments.append(repr(time.time() - clock()))
             launcher = [sys.executable, "-P", "-m", "matrix.launcher", *arguments]
             self.launcher = psutil.Popen(
                 ["bash", "-c", f'{prelude}\nexec "$@"', "bash", *launcher],

@@ -1,14 +1,13 @@
 """What a release stored opens, whole, in every later one. freeze.sh says what the archives hold."""
 
-import os
 import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from matrix.cluster.directory import FORMAT
-from tests.engines import HAS_PLYVEL, needs_plyvel, without
+from matrix.daemon.epoch import FORMAT
+from tests.engines import needs_plyvel, without
 
 
 def unpack(matrix, number):
@@ -52,7 +51,7 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
     assert matrix.json("report", "halfway")[0]["hosts"] == [socket.gethostname()]
     assert sorted(matrix("logs", "waiting", 12).stdout.splitlines()) == ["12 0", "12 1", "12 2"]
     assert "from 1 run" in matrix("explain", "finished", 1).stdout
-    assert format_of(matrix) == number
+    assert format_of(matrix) == FORMAT
 
 
 def test_leveldb_stores_without_plyvel_say_what_to_install_and_are_never_given_up(matrix):
@@ -69,11 +68,9 @@ def test_leveldb_stores_without_plyvel_say_what_to_install_and_are_never_given_u
     assert format_of(matrix) == 1
 
 
-def test_a_directory_has_format_1_until_it_gets_an_sqlite_store(matrix):
-    """The first release refuses format 2. In format 1, it would take such a store for lost."""
+def test_a_node_refuses_to_join_a_cluster_of_the_first_release(matrix):
     matrix("up", "--cores", 1)
-    assert format_of(matrix) == (1 if HAS_PLYVEL else 2)
-    matrix.start("node", "--cores", 1, env=matrix.env | without("plyvel", matrix.cwd))
-    matrix.until(lambda: len(matrix.json("nodes")) == 2)
-    assert "novht.sqlite" in os.listdir(matrix.dir / "epochs/1/n1")
-    assert format_of(matrix) == 2
+    file = matrix.dir / "epochs/1/settings.json"
+    file.write_text(file.read_text().replace(f',"format":{FORMAT}', ""))
+    assert "started by another release" in matrix("node", "--cores", 1, status=3).stderr
+    assert len(matrix.json("nodes")) == 1

@@ -11,9 +11,8 @@ from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import Heartbeats, living
 from matrix.cluster.recovery.carryover import Carryover
 from matrix.cluster.recovery.snapshot import Snapshot
-from matrix.daemon.epoch import STARTER, Epoch
+from matrix.daemon.epoch import FORMAT, STARTER, Epoch
 from matrix.daemon.heartbeat import Heartbeat
-from matrix.daemon.stores import declare_format
 from matrix.model.errors import ClusterError
 from matrix.model.requests import SERVICE
 from matrix.model.resources import Demand
@@ -56,9 +55,8 @@ class NewEpoch:
             self.unfinished = carryover.unfinished
             if settings.is_temporary:
                 settings = replace(settings, paused_below=carryover.last_job + 1)
-        # Not earlier, so that after a refused start the previous release can still read the
-        # directory. Each daemon does this too, but one with a private part reaches only that.
-        declare_format(self._directory.path)
+        # Not earlier, so that after a refused start the previous release can read the directory.
+        self._directory.upgrade()
         self.epoch.save_settings(settings)
         self._has_inherited = True
 
@@ -115,7 +113,7 @@ def begin_epoch(
         new_epoch = NewEpoch(directory, epoch, names, accept_loss=accept_loss)
         try:
             directory.sweep(epoch, keep=directory.bootstrapped())
-            epoch.save_settings(replace(settings, epoch=epoch.number))
+            epoch.save_settings(replace(settings, epoch=epoch.number, format=FORMAT))
             for name in names:
                 epoch.log(name).touch()
             yield new_epoch

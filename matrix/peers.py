@@ -92,6 +92,10 @@ class Peers:
         """The node that knows which nodes are idle, in a cluster that is large."""
         self.is_large = len(self.capacities) > SMALL
 
+    @property
+    def is_disk_full(self) -> bool:
+        return self._replica.effects.space_error is not None
+
     def home_of(self, job: int, chunk: int = 0) -> int:
         return home_of(job, chunk, self.view.partitions)
 

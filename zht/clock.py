@@ -28,6 +28,10 @@ class Clock:
             timer.cancel()
             timer.callback()
 
+    def skip_to(self, now: float) -> None:
+        """Move on, and leave the timers that are due for the next `advance`."""
+        self.now = now
+
     def add(self, timer: "Timer") -> None:
         heapq.heappush(self._heap, (timer.due, next(self._order), timer))
 

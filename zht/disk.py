@@ -10,6 +10,8 @@ from zht.messages import Change, Position
 IDENTITY = b"identity"
 VIEW = b"view"
 VOTE = b"vote"
+PROBE = b"probe"
+"""Written only to see whether the disk answers."""
 
 
 class StoreReader(Protocol):

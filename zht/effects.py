@@ -11,6 +11,10 @@ from zht.messages import Message, Origin
 
 Output = TypeVar("Output", covariant=True)
 
+Received = list[tuple[Origin, Message]]
+
+MAX_AWAITING_SYNC = 1 << 16
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -41,6 +45,26 @@ class Effects:
         self._after_writes: list[Callable[[], None]] = []
         self._after_sync: list[Callable[[], None]] | None = None
         """The callbacks of the batch that the disk is writing, if there is such a batch."""
+        self._disk_changed_at = now
+        """When the disk was last given a batch, or finished one."""
+        self.blocked_s = 0.0
+        """In a blocked turn, how long the shell's call on the file system has lasted."""
+        self.space_error: str | None = None
+        """Set while the disk's batch waits for space."""
+
+    @property
+    def disk_wait_s(self) -> float:
+        is_writing = self._after_sync is not None
+        return max(self.blocked_s, self.clock.now - self._disk_changed_at if is_writing else 0.0)
+
+    @property
+    def disk_idle_s(self) -> float:
+        return self.clock.now - self._disk_changed_at if self._after_sync is None else 0.0
+
+    @property
+    def is_backlogged(self) -> bool:
+        """Resent messages have piled up behind a disk that does not answer."""
+        return len(self._after_writes) >= MAX_AWAITING_SYNC
 
     def send(self, address: str, message: Message) -> None:
         self._messages.append((address, message))
@@ -67,10 +91,16 @@ class Effects:
             return None
         writes, self._writes = self._writes, []
         self._after_sync, self._after_writes = self._after_writes, []
+        self._disk_changed_at = self.clock.now
         return writes
+
+    def on_full(self, error: str) -> None:
+        """The batch did not fit. The shell keeps trying, and still calls `on_synced` in the end."""
+        self.space_error = error
 
     def on_synced(self) -> None:
         assert self._after_sync is not None
+        self._disk_changed_at, self.space_error = self.clock.now, None
         waiting, self._after_sync = self._after_sync, None
         for then in waiting:
             then()
@@ -84,3 +114,9 @@ class StateMachine(Protocol[Output]):
     def receive(self, sender: Origin, message: Message) -> None: ...
 
     def settle(self) -> Output: ...
+
+    def settle_blocked(self, blocked_s: float, received: Received) -> Output:
+        """A whole turn in which only leases are kept, while another waits for the file system.
+
+        That other turn may be halfway through any handler that reads the store.
+        """

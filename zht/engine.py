@@ -1,24 +1,27 @@
-"""Runs a replica with its store, its sockets and a thread that writes."""
+"""Runs a replica with its store and its sockets."""
 
 import asyncio
 import os
 import secrets
 import socket
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from novht import Store
 from zht import disk
 from zht.effects import Effects, Output, StateMachine, Timing
 from zht.keys import Key
 from zht.net.shell import Shell, now
+from zht.net.standby import Standby
 from zht.replica import Ready, Replica
+from zht.storage import Storage, is_out_of_space
 from zht.view import Member, View
 
 _PORT = b"port"
@@ -45,22 +48,26 @@ class Engine:
         timing: Timing = Timing(),  # noqa: B008 - it is immutable
         publish: Callable[[View], None] = lambda view: None,
         before_event: Callable[[float], None] = lambda slept_s: None,
+        waits_for_space: bool = False,
     ) -> None:
         """`port` 0 picks a free port, and None reuses the port that this store last had.
 
-        `publish` is called on the writer's thread with each view, before anything is stored under
-        that view. `before_event` is as for `Shell`.
+        `publish` is as for `Storage`, and `before_event` as for `Shell`. A full disk is an error
+        unless `waits_for_space`, which suits a disk that the other copies are on too.
         """
-        loop = asyncio.get_running_loop()
-        self._ended: asyncio.Future[None] = loop.create_future()
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
         self._timing = timing
-        self._writer = ThreadPoolExecutor(1, "zht-writer")
-        self._compactor = ThreadPoolExecutor(1, "zht-compactor")
-        self._publish = publish
+        self._waits_for_space = waits_for_space
+        self._retrying: asyncio.Task[None] | None = None
         with ExitStack() as on_failure:
-            self._store = on_failure.enter_context(Store(path))
             self.shell = Shell(key, cluster, before_event)
             on_failure.callback(self.shell.close)
+            self.blocking = Standby(self.shell, timing.ping_s)
+            """Any call on the file system that the loop's thread makes goes inside this."""
+            on_failure.callback(self.blocking.close)
+            self._store = Storage(Path(path), self.blocking, publish)
+            on_failure.callback(self._store.close)
             if port is None:
                 port = int(self._store.get(_PORT) or 0)
             address = self.shell.transport.listen(host, port)
@@ -74,9 +81,9 @@ class Engine:
 
     def reincarnate(self) -> None:
         me = self.member = replace(self.member, incarnation=self.member.incarnation + 1)
-        with self._store.batch() as batch:
-            batch.put(disk.IDENTITY, msgpack.encode(_Identity(me.name, me.incarnation)))
-            batch.put(_PORT, me.address.rpartition(":")[2].encode())
+        identity = msgpack.encode(_Identity(me.name, me.incarnation))
+        port = me.address.rpartition(":")[2].encode()
+        self._store.submit([(disk.IDENTITY, identity), (_PORT, port)]).result()
 
     def stored_view(self) -> View | None:
         stored = self._store.get(disk.VIEW)
@@ -95,8 +102,7 @@ class Engine:
 
         `machine` is a replica or contains one. `perform` must pass its `Ready` to `self.perform`.
         """
-        loop = asyncio.get_running_loop()
-        self._ended = loop.create_future()
+        self._ended = self._loop.create_future()
         self._effects = machine.effects
         self.shell.drive(machine, perform)
         self.shell.event(start)
@@ -105,8 +111,10 @@ class Engine:
             await asyncio.wait(endings, return_when="FIRST_COMPLETED")
         finally:
             self.shell.release()
+            if self._retrying is not None:
+                self._retrying.cancel()
         # The next incarnation reads the store, so it must wait for this one's last write.
-        await loop.run_in_executor(self._writer, lambda: None)
+        await self._store.idle()
         if self.shell.failure.done():
             self.shell.failure.result()
 
@@ -116,45 +124,42 @@ class Engine:
             self._ended.set_result(None)
 
     async def compact(self) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._compactor, self._store.compact)
+        await self._store.compact()
 
     def close(self, linger_ms: int = 0) -> None:
         self.shell.close(linger_ms)
-        self._writer.shutdown()
-        self._compactor.shutdown()
+        self.blocking.close()
         self._store.close()
 
     def perform(self, ready: Ready) -> None:
         self.shell.send(ready.messages)
         self.shell.follow(ready.view)
         if ready.writes:
-            loop = asyncio.get_running_loop()
-            self._writer.submit(self._write, loop, self._effects, ready.writes)
+            on_written = partial(self._on_written, self._effects, ready.writes)
+            self._store.submit(ready.writes).add_done_callback(
+                partial(self._loop.call_soon_threadsafe, on_written)
+            )
         elif ready.writes is not None:
             self._on_synced(self._effects)
         if ready.departure is not None:
             self.halt()
 
-    def _write(
-        self, loop: asyncio.AbstractEventLoop, effects: Effects, writes: list[disk.Write]
-    ) -> None:
+    def _on_written(self, effects: Effects, writes: list[disk.Write], write: Future[None]) -> None:
+        if (error := write.exception()) is None:
+            self._on_synced(effects)
+        elif not (self._waits_for_space and is_out_of_space(error)):
+            self.shell.fail(error)
+        elif self.shell.machine is not None:
+            self.shell.event(partial(effects.on_full, str(error)))
+            self._retrying = self._loop.create_task(self._retry(effects, writes))
+
+    async def _retry(self, effects: Effects, writes: list[disk.Write]) -> None:
         try:
-            with self._store.batch() as batch:
-                for write in writes:
-                    if isinstance(write, disk.Clear):
-                        batch.clear(write.prefix)
-                        continue
-                    key, value = write
-                    if value is None:
-                        batch.remove(key)
-                        continue
-                    if key == disk.VIEW:
-                        self._publish(msgpack.decode(value, type=View))
-                    batch.put(key, value)
+            await self._store.write_when_there_is_space(writes)
         except Exception as error:
-            loop.call_soon_threadsafe(self.shell.fail, error)
+            self.shell.fail(error)
         else:
-            loop.call_soon_threadsafe(self._on_synced, effects)
+            self._on_synced(effects)
 
     def _on_synced(self, effects: Effects) -> None:
         if effects is self._effects:  # Otherwise an earlier incarnation made these writes.

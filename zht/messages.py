@@ -20,6 +20,8 @@ DrainStage = Literal["up", "draining", "drained"]
 """How far a member has got in leaving the cluster."""
 CLIENT_INCARNATION = 0
 """The incarnation of every client. A member's incarnations count from 1."""
+HEALTH = 255
+"""The service number of a request to a node for its `Health`."""
 HINT_SEQUENCE = 0
 """The sequence number of a link message that is neither ordered nor resent."""
 
@@ -45,12 +47,32 @@ class Origin(Struct, frozen=True, array_like=True):
     address: str
 
 
+class Stall(Struct, frozen=True, array_like=True):
+    """What a member has been waiting for, for longer than it should."""
+
+    cause: Literal["store", "full", "application"]
+    """Its store does not answer, or has no space; or its application waits for something else."""
+    seconds: float
+    detail: str = ""
+    """For users: the store's error, or the application's own words."""
+
+
+class Health(Struct, frozen=True, array_like=True):
+    """A voter's answer to a request for the service HEALTH, which it gives even if stalled."""
+
+    has_lease: bool
+    stalled: int
+    """How many members are."""
+    worst: dict[str, Stall]
+    """Some of those, by name, the gravest first."""
+
+
 class _Message(Struct, frozen=True, array_like=True):
     view: int
     """The number of the sender's view."""
 
 
-class Ping(_Message, frozen=True, tag="Ping"):
+class Ping(_Message, frozen=True, omit_defaults=True, tag="Ping"):
     """Asks for a lease, and says what the sender wants of the next view."""
 
     asked: float
@@ -63,6 +85,7 @@ class Ping(_Message, frozen=True, tag="Ping"):
     """The sender has accepted a next view, and grants no leases until one is decided."""
     hears: bool = False
     """The sender is not a voter, and has recently had a Pong from the voter that it pings."""
+    stall: Stall | None = None
 
 
 class Pong(_Message, frozen=True, tag="Pong"):

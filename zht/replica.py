@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from functools import partial
 from random import Random
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from zht import disk
-from zht.effects import Effects, Timing
+from zht.effects import Effects, Received, Timing
 from zht.errors import Refused
 from zht.membership.protocol import Membership
 from zht.messages import (
     CLIENT_INCARNATION,
+    HEALTH,
     Accept,
     Accepted,
     AskView,
@@ -125,6 +126,26 @@ class Replica:
                 break
         return Ready(outgoing, self.effects.take_writes(), self.view, self.departure)
 
+    def settle_blocked(self, blocked_s: float, received: Received) -> Ready:
+        """Handle pings and questions about health, which need no store. Senders repeat the rest."""
+        effects, outgoing = self.effects, []
+        interrupted, effects.blocked_s = effects.take_messages(), blocked_s
+        if self.departure is None:
+            self.membership.tick_if_due()
+        while True:
+            for sender, message in received:
+                if isinstance(message, Ping | Pong) or _asks_health(message):
+                    self.receive(sender, message)
+            sent = effects.take_messages()
+            outgoing += [one for one in sent if one[0] != self._me.address]
+            received = [(effects.me, message) for to, message in sent if to == self._me.address]
+            if not received:
+                break
+        for address, message in interrupted:
+            effects.send(address, message)
+        effects.blocked_s = 0.0
+        return Ready(outgoing, None, self.view, None)
+
     def receive(self, sender: Origin, message: Message) -> None:
         if self.departure is not None:
             return
@@ -157,6 +178,8 @@ class Replica:
                 # The others may need this node's vote to learn that the view was decided.
                 if self._pending_departure is not None and self.membership.is_view_known:
                     self.departure = self._pending_departure
+            case _ if self.effects.is_backlogged:
+                pass  # Each of the rest would wait for the disk, and its sender repeats it.
             case Prepare() | Promise() | Accept() | Accepted():
                 self.membership.on_agreement(sender, message)
             case GetPosition() | PositionReply() | Replicate() | Replicated():
@@ -196,8 +219,10 @@ class Replica:
         return is_node and not self.view.has(sender.name, sender.incarnation)
 
     def _on_node_request(self, sender: Origin, request: Request) -> None:
-        if self._application is not None:
-            answer = partial(Reply, request.view, (sender.name, sender.incarnation), request.id)
+        answer = partial(Reply, request.view, (sender.name, sender.incarnation), request.id)
+        if request.service == HEALTH:
+            self.effects.send(sender.address, answer(msgpack.encode(self.membership.health())))
+        elif self._application is not None:
             try:
                 self.effects.send(
                     sender.address, answer(self._application.on_node_request(request.body))
@@ -251,7 +276,7 @@ class Replica:
         if gone is not None and not gone.lost:
             self._pending_departure = gone
         elif gone is not None or self._is_serving:
-            self.departure = Departure(self._me, lost=True)
+            self.departure = gone or Departure(self._me, lost=True)
         self._is_serving = False
         while self._hosts:
             self._hosts.popitem()[1].close()
@@ -281,3 +306,7 @@ class Replica:
         self._buffered.clear()
         for sender, message in buffered:
             self.receive(sender, message)
+
+
+def _asks_health(message: Message) -> bool:
+    return isinstance(message, Request) and message.partition is None and message.service == HEALTH

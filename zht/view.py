@@ -23,10 +23,12 @@ class Member(Struct, frozen=True, omit_defaults=True):
     draining: bool = False
 
 
-class Departure(Struct, frozen=True):
+class Departure(Struct, frozen=True, omit_defaults=True):
     member: Member
     lost: bool
     """The member was evicted, and did not leave of its own accord."""
+    is_hung: bool = False
+    """It was evicted because its store did not answer."""
 
 
 class ViewStep(Struct, frozen=True):

@@ -1,12 +1,11 @@
 """Runs one node: feeds it events from sockets, launchers and signals, and performs its output."""
 
 import asyncio
-import contextlib
+import logging
 import os
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +13,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.daemon import stores
+from matrix.daemon.beating import HeartbeatWriter
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.event_files import EventWriter
-from matrix.daemon.heartbeat import Heartbeat
 from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
 from matrix.model.errors import ClusterError
@@ -26,17 +25,21 @@ from matrix.model.settings import NodeSettings
 from matrix.node.node import Node
 from matrix.node.output import Exit, Output, Rejoin
 from matrix.peers import host_name
+from novht.errors import StoreFull
 from zht.effects import Timing
 from zht.engine import Engine
 from zht.keys import Key
 from zht.net.shell import now
 from zht.view import View
 
+log = logging.getLogger("matrix")
+
 
 class Daemon:
     """`owns_process` is false when several daemons share one, and so cannot adopt orphans.
 
-    `has_signal` says whether a signal to stop has come since it was last called.
+    `has_signal` says whether a signal to stop has come since it was last called. `on_done` is
+    called when nothing is left to do that a crash would not do as well.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class Daemon:
         *,
         owns_process: bool,
         has_signal: Callable[[], bool] = lambda: False,
+        on_done: Callable[[], None] = lambda: None,
     ) -> None:
         check_host()
         self._epoch = epoch
@@ -57,6 +61,8 @@ class Daemon:
         self._timing = Timing(self._cluster.lease_s)
         self._owns_process = owns_process
         self._has_signal = has_signal
+        # A store that is on the node's own disk has yet to be put back.
+        self._on_done: Callable[[], None] = (lambda: None) if self._cluster.stores else on_done
         epoch.refuse_other_release()
         if self._cluster.stores:
             stores.take_out(epoch.store(name), Path(self._cluster.stores))
@@ -70,19 +76,21 @@ class Daemon:
             timing=self._timing,
             publish=epoch.publish,
             before_event=self._before_event,
+            # If a node's own disk is full, the cluster does better with the other copies.
+            waits_for_space=not (self._cluster.stores or epoch.is_part),
         )
         host = host_name(self.engine.member)
         self._events = EventWriter(epoch.cluster_dir, epoch.number, name, host)
-        self._heartbeat = Heartbeat.of_this_process(owns_process=owns_process)
-        self._heartbeat_thread = ThreadPoolExecutor(1, "matrix-heartbeat")
+        self._heartbeats = HeartbeatWriter(
+            epoch, name, self._timing.ping_s, owns_process=owns_process
+        )
         self.node: Node | None = None
         self._end: Exit | Rejoin = Exit()
         """How the last incarnation ended."""
         self._stop_reasons: set[StopReason] = set()
         self._compact = asyncio.Event()
         try:
-            epoch.save_heartbeat(name, self._heartbeat)
-            self._check_epoch()
+            self._heartbeats.begin()
         except BaseException:
             self.close()
             raise
@@ -93,7 +101,9 @@ class Daemon:
 
     def stop(self, reason: StopReason = "request") -> None:
         self._stop_reasons.add(reason)
-        if self.node is not None:
+        if isinstance(self._end, Rejoin):
+            self._on_done()
+        elif self.node is not None:
             self.engine.shell.event(partial(self.node.stop, reason))
 
     def check_signals(self) -> None:
@@ -105,7 +115,8 @@ class Daemon:
 
         To its peers, a node whose run is cancelled has crashed.
         """
-        chores = self._keep_beating(), self._compact_on_demand(), self._events.keep_writing()
+        beating = self._heartbeats.keep_beating(lambda: self.node, self.stop)
+        chores = beating, self._compact_on_demand(), self._events.keep_writing()
         tasks = [asyncio.create_task(chore) for chore in chores]
         for task in tasks:
             task.add_done_callback(self._on_chore_done)
@@ -125,15 +136,11 @@ class Daemon:
     def close(self) -> None:
         self.engine.close(linger_ms=100)
         self._events.close()
-        # A heartbeat that is still on its way must not overwrite the last one.
-        self._heartbeat_thread.shutdown()
         if self._cluster.stores:
-            self._put_store_back()
+            # With no heartbeats meanwhile, `matrix down` would return and the allocation end.
+            self._heartbeats.beat_during(partial(stores.put_back, self._epoch.store(self._name)))
         is_out_of_time = self.node is not None and self.node.lifecycle.is_out_of_time
-        is_cut_off = is_out_of_time or "signal" in self._stop_reasons
-        with contextlib.suppress(OSError):
-            last = replace(self._heartbeat, has_stopped=True, is_cut_off=is_cut_off)
-            self._epoch.save_heartbeat(self._name, last)
+        self._heartbeats.end(is_cut_off=is_out_of_time or "signal" in self._stop_reasons)
 
     async def _run_incarnation(self, view: View, rejoin: Rejoin | None) -> None:
         shell, replica = self.engine.shell, self.engine.replica(view)
@@ -145,6 +152,7 @@ class Daemon:
             self._name,
             self._epoch.cluster_dir,
             self._boot_time,
+            self.engine.blocking,
             adopts_orphans=self._owns_process,
             on_report=partial(self._on_report, node),
             on_replaced=lambda number: shell.event(partial(node.on_launcher_replaced, number)),
@@ -160,6 +168,8 @@ class Daemon:
         for launcher, orders in output.orders.items():
             pool.send(launcher, orders)
         self.engine.perform(output.table)
+        for launcher in output.silent_launchers:
+            pool.kill(launcher)
         if output.events:
             self._events.add(output.events)
         if output.compact:
@@ -167,6 +177,8 @@ class Daemon:
         if output.end is not None:
             self._end = output.end
             self.engine.halt()
+            if isinstance(output.end, Exit):
+                self._on_done()
 
     def _on_report(self, node: Node, launcher: int, report: Report) -> None:
         self.check_signals()  # A signal that we have yet to hear of may have ended these tasks.
@@ -178,11 +190,8 @@ class Daemon:
             self.check_signals()
         # During a long pause, a new cluster may have taken the directory over.
         if slept_s > self._cluster.lease_s / 2:
-            self._check_epoch()
-
-    def _check_epoch(self) -> None:
-        if self._epoch.is_superseded():
-            raise ClusterError(f"{self._epoch.cluster_dir} was deleted, or has a newer cluster")
+            with self.engine.blocking:
+                self._heartbeats.check_epoch()
 
     def _refuse_unreachable(self, view: View) -> None:
         """It would be admitted, because it can send, and then evicted, because it cannot hear."""
@@ -194,38 +203,14 @@ class Daemon:
                 "Give this host's address with --listen."
             )
 
-    def _put_store_back(self) -> None:
-        """With heartbeats meanwhile, or `matrix down` would return and the allocation end."""
-        with ThreadPoolExecutor(1) as meanwhile:
-            copy = meanwhile.submit(stores.put_back, self._epoch.store(self._name))
-            while not wait([copy], self._timing.ping_s).done:
-                self._save_heartbeat()
-        copy.result()
-
-    async def _keep_beating(self) -> None:
-        """On a thread, because leases must not wait for the file system."""
-        loop = asyncio.get_running_loop()
-        while True:
-            await asyncio.sleep(self._timing.ping_s)
-            if await loop.run_in_executor(self._heartbeat_thread, self._beat_and_look):
-                self.stop()
-
-    def _save_heartbeat(self) -> None:
-        self._heartbeat = replace(self._heartbeat, count=self._heartbeat.count + 1)
-        with contextlib.suppress(OSError):
-            self._epoch.save_heartbeat(self._name, self._heartbeat)
-
-    def _beat_and_look(self) -> bool:
-        """Returns whether the directory has an order to stop."""
-        # We write, and then look. A starter makes its epoch, and then looks. So one sees the other.
-        self._save_heartbeat()
-        self._check_epoch()
-        return self._epoch.is_ordered_to_stop()
-
     async def _compact_on_demand(self) -> None:
         while await self._compact.wait():
             self._compact.clear()
-            await self.engine.compact()
+            try:
+                await self.engine.compact()
+            except StoreFull as error:
+                message = "%s has not freed the space of forgotten jobs: %s"
+                await asyncio.to_thread(log.warning, message, self._name, error)
 
     def _on_chore_done(self, chore: asyncio.Task[None]) -> None:
         if not chore.cancelled() and (error := chore.exception()):

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 
 class Heartbeat(Struct, frozen=True):
-    """The process rewrites its heartbeat with a higher count at every ping."""
+    """A process shows that it is alive by rewriting this with a higher count."""
 
     host: str
     machine: str

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +13,14 @@ from matrix.launcher.framing import Frames, frame
 from matrix.launcher.process.tree import kill_descendants
 from matrix.model.launcher_messages import LauncherOrder, Report
 
+EXIT_S = 5.0
+"""A launcher that has not exited this long after it was told to is killed."""
+_READ_BYTES = 256 << 10
 
-class _Launcher(asyncio.Protocol):
+
+class _Launcher:
+    """Not on a transport of the loop, as the standby's thread sends leases too."""
+
     def __init__(
         self,
         arguments: list[str],
@@ -23,10 +30,9 @@ class _Launcher(asyncio.Protocol):
         self._on_report = on_report
         self._on_exit = on_exit
         self._frames = Frames(Report)
-        self._unsent: list[bytes] = []
-        self._transport: asyncio.Transport | None = None
-        loop = asyncio.get_running_loop()
-        ours, theirs = socket.socketpair()
+        self._unsent = bytearray()
+        self._loop = asyncio.get_running_loop()
+        self._socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "matrix.launcher", str(theirs.fileno()), *arguments],
@@ -35,31 +41,65 @@ class _Launcher(asyncio.Protocol):
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._connecting = loop.create_task(loop.create_unix_connection(lambda: self, sock=ours))
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._transport = transport
-        transport.write(b"".join(self._unsent))
+        self._socket.setblocking(False)
+        self._is_open = True
+        self._loop.add_reader(self._socket.fileno(), self._read)
 
     def send(self, data: bytes) -> None:
-        if self._transport is None:
-            self._unsent.append(data)
-        elif not self._transport.is_closing():
-            self._transport.write(data)
-
-    def data_received(self, data: bytes) -> None:
-        for report in self._frames.feed(data):
-            self._on_report(report)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        # Anything but the socket's own errors came out of `data_received`.
-        self._on_exit(None if isinstance(exc, OSError) else exc)
+        if self._is_open:
+            was_congested = bool(self._unsent)
+            self._unsent += data
+            self._write()
+            if self._unsent and not was_congested:
+                self._loop.call_soon_threadsafe(self._await_room)
 
     async def close(self) -> None:
         """On end of file a launcher kills its tasks, and exits when they are dead."""
-        transport, _ = await self._connecting
-        transport.abort()
+        self._hang_up()
+        too_late = self._loop.call_later(EXIT_S, self.process.kill)
         await asyncio.to_thread(self.process.wait)
+        too_late.cancel()
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+
+    def _await_room(self) -> None:
+        if self._is_open:
+            self._loop.add_writer(self._socket.fileno(), self._on_room)
+
+    def _on_room(self) -> None:
+        self._write()
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        bug = None
+        try:
+            for report in self._frames.feed(data):
+                self._on_report(report)
+        except Exception as error:
+            bug = error
+        if bug or not data:
+            self._hang_up()
+            self._on_exit(bug)
+
+    def _hang_up(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
 
 
 class LauncherPool:
@@ -71,6 +111,7 @@ class LauncherPool:
         node: str,
         cluster_dir: Path,
         boot_time: float,
+        blocking: AbstractContextManager[None],
         *,
         adopts_orphans: bool,
         on_report: Callable[[int, Report], None],
@@ -78,6 +119,7 @@ class LauncherPool:
         on_failure: Callable[[Exception], None],
     ) -> None:
         self._arguments = [node, str(cluster_dir), str(cluster_dir / "output"), repr(boot_time)]
+        self._blocking = blocking
         self._adopts_orphans = adopts_orphans
         self._on_report = on_report
         self._on_replaced = on_replaced
@@ -87,6 +129,9 @@ class LauncherPool:
 
     def send(self, launcher: int, orders: list[LauncherOrder]) -> None:
         self._launchers[launcher].send(b"".join(map(frame, orders)))
+
+    def kill(self, launcher: int) -> None:
+        self._launchers[launcher].process.kill()
 
     async def close(self) -> None:
         self._is_closing = True
@@ -103,13 +148,15 @@ class LauncherPool:
         if bug is not None:
             self._on_failure(bug)
             return
-        # Only once it has been reaped are its tasks our children.
-        status = self._launchers[number].process.wait()
-        self._kill_orphans()
         try:
-            if status > 0:
-                raise RuntimeError(f"a launcher crashed with status {status}")
-            self._launchers[number] = self._start(number)
+            # A process may be waiting for the file system as it dies, or as it starts.
+            with self._blocking:
+                # Only once it has been reaped are its tasks our children.
+                status = self._launchers[number].process.wait()
+                self._kill_orphans()
+                if status > 0:
+                    raise RuntimeError(f"a launcher crashed with status {status}")
+                self._launchers[number] = self._start(number)
         except (RuntimeError, OSError) as error:
             self._on_failure(error)
         else:

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
+import threading
 from collections.abc import Callable
 
 import uvloop
@@ -19,6 +21,8 @@ from novht import StoreError
 from zht.view import Member, View
 
 _LOG_FORMAT = "%(asctime)s matrix: %(message)s"
+EXIT_S = 15.0
+"""How long a daemon that is done waits for its file system before it exits all the same."""
 
 
 def serve_in_foreground(epoch: Epoch, name: str, settings: NodeSettings, view: View) -> None:
@@ -38,7 +42,9 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
 
     async def main() -> None:
         signals = StopSignals()
-        daemon = Daemon(epoch, name, settings, owns_process=True, has_signal=signals.take)
+        daemon = Daemon(
+            epoch, name, settings, owns_process=True, has_signal=signals.take, on_done=_exit_soon
+        )
         asyncio.get_running_loop().add_reader(signals.fd, daemon.check_signals)
         try:
             view = meet(daemon.engine.member)
@@ -56,3 +62,9 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
         uvloop.run(main())
     except (StoreError, OSError) as error:
         raise ClusterError(f"node {name} stopped: {error}") from error
+
+
+def _exit_soon() -> None:
+    timer = threading.Timer(EXIT_S, os._exit, [1])
+    timer.daemon = True
+    timer.start()

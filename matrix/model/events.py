@@ -78,18 +78,46 @@ class ViewInstalled(_Event, frozen=True, tag="view"):
     joined: tuple[str, ...]
     left: tuple[str, ...]
     evicted: tuple[str, ...]
+    hung: tuple[str, ...] = ()
+    """Those of the evicted whose file system did not answer."""
 
     def __str__(self) -> str:
         changes = {"joined": self.joined, "left": self.left, "evicted": self.evicted}
         said = [f"{', '.join(names)} {what}" for what, names in changes.items() if names]
+        said += [f"the file system hung on {', '.join(self.hung)}"] * bool(self.hung)
         return f"view {self.number}" + (f": {'; '.join(said)}" if said else "")
 
 
 class Evicted(_Event, frozen=True, tag="evicted"):
     rejoins: bool
+    is_hung: bool = False
 
     def __str__(self) -> str:
-        return "was evicted, and its tasks rerun elsewhere" + "; joining again" * self.rejoins
+        why = " because its file system hung" * self.is_hung
+        return f"was evicted{why}, and its tasks rerun elsewhere" + "; joining again" * self.rejoins
+
+
+class DiskStalled(_Event, frozen=True, tag="disk-stalled"):
+    space_error: str | None
+
+    def __str__(self) -> str:
+        if self.space_error is None:
+            return "is waiting for its store's file system"
+        return f"is paused until there is space: {self.space_error}"
+
+
+class DiskResumed(_Event, frozen=True, tag="disk-resumed"):
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"can write its store again, after {self.seconds:.0f}s"
+
+
+class LauncherSilent(_Event, frozen=True, tag="launcher-silent"):
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"replaces a launcher that has not answered for {self.seconds:.0f}s; its tasks rerun"
 
 
 class MajorityLost(_Event, frozen=True, tag="majority-lost"):
@@ -219,7 +247,16 @@ class Lost(AttemptEvent, frozen=True, tag="lost"):
 
 
 NodeEvent = (
-    Evicted | MajorityLost | MajorityRegained | Draining | Stopping | Excluded | EventsDropped
+    Evicted
+    | MajorityLost
+    | MajorityRegained
+    | Draining
+    | Stopping
+    | Excluded
+    | EventsDropped
+    | DiskStalled
+    | DiskResumed
+    | LauncherSilent
 )
 Event = (
     ViewInstalled

@@ -40,7 +40,8 @@ class EventLog:
         joined = tuple(m.name for m in view.members if not before.has(m.name, m.incarnation))
         left = tuple(d.member.name for d in departed if not d.lost)
         evicted = tuple(d.member.name for d in departed if d.lost)
-        self.add(ViewInstalled(self.now, view.number, joined, left, evicted))
+        hung = tuple(d.member.name for d in departed if d.is_hung)
+        self.add(ViewInstalled(self.now, view.number, joined, left, evicted, hung))
 
     def add_if_killed(
         self, job: int, index: int, attempt: int, ended: Ended, ordered: KillReason | None

@@ -72,6 +72,13 @@ class Lifecycle:
         return self._peers.clock.now < self._membership.leases.until - self._margin_s
 
     @property
+    def is_vouched_for(self) -> bool:
+        """The voters have just renewed its lease, and it is not about to outlive them."""
+        asked_at = self._membership.leases.until - self._peers.cluster.lease_s
+        is_fresh = self._peers.clock.now - asked_at < WARNING_PINGS * self._ping_s
+        return is_fresh and not self._state.is_stopping
+
+    @property
     def is_out_of_time(self) -> bool:
         return self._walltime.left_s < NEAR_END_S
 
@@ -122,7 +129,8 @@ class Lifecycle:
             self.stop("no-majority")
 
     def before_scheduling(self) -> None:
-        self._state.update(has_lease=self.has_lease, has_room=not self._complete.is_full)
+        has_room = not self._complete.is_full and not self._peers.is_disk_full
+        self._state.update(has_lease=self.has_lease, has_room=has_room)
         self._launchers.extend_lease(self._membership.leases.until)
 
     def after_scheduling(self) -> None:
@@ -149,7 +157,8 @@ class Lifecycle:
         is_needed = any(self._peers.me in names for names in table.view.copies)
         rejoins = self._state.phase is Phase.UP or (is_draining and is_needed)
         self._launchers.on_eviction()
-        self._events.add(e.Evicted(self._events.now, rejoins))
+        is_hung = table.departure is not None and table.departure.is_hung
+        self._events.add(e.Evicted(self._events.now, rejoins, is_hung))
         return Rejoin(table.view, is_draining, self._without_lease_s) if rejoins else Exit()
 
     def _hand_over(self) -> None:

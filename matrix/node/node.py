@@ -21,6 +21,7 @@ from matrix.node.events import EventLog
 from matrix.node.gangs.gangs import Gangs
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.checks import HealthChecks
+from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.exits import DelayedReports
@@ -40,6 +41,7 @@ from matrix.node.stealing.idle_registry import IdleRegistry
 from matrix.node.stealing.thief import Thief
 from matrix.node.stealing.victim import Victim
 from matrix.peers import Peers
+from zht.effects import Received
 from zht.errors import Refused
 from zht.net.wire import MALFORMED
 from zht.replica import Replica
@@ -54,7 +56,8 @@ class Node:
 
     Its shell calls `start`. Then, in each turn, it advances the clock and calls any of `receive`,
     `effects.on_synced`, `on_report`, `on_launcher_replaced` and `stop`, and performs what `settle`
-    returns. The replica calls `on_view`, `on_message`, `on_node_request` and `act`.
+    returns. While a turn waits for the file system, it calls `settle_blocked`. The replica calls
+    `on_view`, `on_message`, `on_node_request` and `act`.
 
     The parts are public so that the simulator can check them. Nothing outside changes them.
     """
@@ -81,6 +84,7 @@ class Node:
         self._reports = DelayedReports(
             peers.clock, launchers.on_report, in_allocation=cluster.allocation is not None
         )
+        self._stalls = StallWatch(replica.effects, replica.membership.stalls, events, launchers)
 
         standings: dict[int, Standing] = {}
         complete = self.complete = CompleteQueue(peers)
@@ -127,12 +131,14 @@ class Node:
             self.lifecycle.set_walltime(walltime.stops_at - self._events.now, walltime.usable_s)
 
     def on_report(self, launcher: int, report: Report) -> None:
+        self._stalls.on_report(launcher, report)
         self._reports.add(launcher, report)
 
     def on_launcher_replaced(self, launcher: int) -> None:
         """A launcher died, what it had started is dead, and a new one stands in its place."""
         self._reports.release_all(launcher)
         self.launchers.on_replaced(launcher)
+        self._stalls.on_replaced(launcher)
 
     def stop(self, reason: e.StopReason) -> None:
         self.lifecycle.stop(reason)
@@ -144,7 +150,13 @@ class Node:
         table = self._replica.settle()
         end = self.lifecycle.end(table)
         compact, self._must_compact = self._must_compact, False
-        return Output(table, self.launchers.take_orders(), self._events.take_new(), compact, end)
+        orders, events = self.launchers.take_orders(), self._events.take_new()
+        return Output(table, orders, events, compact, end, self._stalls.take_silent())
+
+    def settle_blocked(self, blocked_s: float, received: Received) -> Output:
+        table = self._replica.settle_blocked(blocked_s, received)
+        self.launchers.extend_lease(self._replica.membership.leases.until)
+        return Output(table, self.launchers.take_leases(), [], compact=False, end=None)
 
     @property
     def has_lease(self) -> bool:

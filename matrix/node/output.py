@@ -33,3 +33,5 @@ class Output(Struct, frozen=True):
     """Whether to start compacting the store."""
     end: Exit | Rejoin | None
     """Set in the incarnation's last output."""
+    silent_launchers: tuple[int, ...] = ()
+    """To kill. The shell replaces them as it would any launcher that dies."""

@@ -144,6 +144,8 @@ class ScriptedNode:
         self._cluster = cluster
         self._store = MemoryStore()
         self._sent = []
+        self.is_disk_stalled = False
+        """While this is set, even background writes wait for `sync`."""
         self._start(member(name), first_view, now=0.0)
 
     def _start(self, me, known_view, now):
@@ -236,7 +238,7 @@ class ScriptedNode:
 
     @property
     def suspects(self):
-        return self.replica.membership.leases.suspects()
+        return self.replica.membership.suspects()
 
     @property
     def data(self):
@@ -265,6 +267,8 @@ class ScriptedNode:
             if ready.writes is None:
                 return background
             self._unsynced = ready.writes
+            if self.is_disk_stalled:
+                return background
             if records := [r for r in map(_record, ready.writes) if type(r) in scripted]:
                 self.output += [("writes", record) for record in records]
                 return background

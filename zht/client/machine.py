@@ -6,7 +6,7 @@ It is apart from `connection`, which has the thread and sockets, so that the sim
 from collections.abc import Callable, Sequence
 from random import Random
 
-from zht.effects import Effects, Timing
+from zht.effects import Effects, Received, Timing
 from zht.messages import Decided, Message, Origin, Reply
 from zht.net.calls import Caller
 from zht.view import View
@@ -37,3 +37,6 @@ class ClientMachine:
     def settle(self) -> list[tuple[str, Message]]:
         self._before_sending(self.caller)
         return self.effects.take_messages()
+
+    def settle_blocked(self, blocked_s: float, received: Received) -> list[tuple[str, Message]]:
+        return []  # A client has no lease to keep.

@@ -29,20 +29,38 @@ class Vote(Struct):
 
 
 class Acceptor:
-    def __init__(self, effects: Effects, leases: Leases, view: View, vote: Vote) -> None:
+    def __init__(
+        self,
+        effects: Effects,
+        leases: Leases,
+        suspects: Callable[[], tuple[str, ...]],
+        view: View,
+        vote: Vote,
+    ) -> None:
         self._effects = effects
         self._leases = leases
         self._view = view
         self._vote = vote
+        self._suspects = suspects
+        self._may_be_decided = vote.accepted is not None
+        """An acceptance is synced, and so others may know of it."""
+        self._evicting: set[str] = set()
 
     @property
     def has_accepted(self) -> bool:
         return self._vote.accepted is not None
 
+    def may_grant(self, name: str) -> bool:
+        """The next view's voters know nothing of our grants, so those end before it can exist.
+
+        Up to then they go on, or a stall that held up our vote would end every lease.
+        """
+        return not self._may_be_decided and name not in self._evicting
+
     def on_prepare(self, sender: Origin, prepare: Prepare) -> None:
         vote = self._vote
         vote.promised = max(vote.promised, prepare.ballot)
-        suspects = self._leases.suspects()
+        suspects = self._suspects()
         self._store_then_send(sender, Promise(vote.view, vote.promised, vote.accepted, suspects))
 
     def on_accept(self, sender: Origin, accept: Accept) -> None:
@@ -55,7 +73,12 @@ class Acceptor:
         if all(map(self._leases.has_lapsed, evicted)):
             self._vote.promised = accept.ballot
             self._vote.accepted = AcceptedProposal(accept.ballot, accept.proposal)
+            self._evicting.update(evicted)
+            self._effects.write([], then=self._on_acceptance_synced)
             self._store_then_send(sender, Accepted(self._vote.view, accept.ballot))
+
+    def _on_acceptance_synced(self) -> None:
+        self._may_be_decided = True
 
     def _evicted_by(self, proposal: View) -> list[str]:
         left = {gone.member for gone in proposal.departed if not gone.lost}

@@ -12,6 +12,8 @@ PARTITIONS = 128
 @dataclass
 class ViewChanges:
     lost: set[str] = field(default_factory=set)
+    hung: set[str] = field(default_factory=set)
+    """Those of the lost whose stores do not answer."""
     left: set[str] = field(default_factory=set)
     draining: set[str] = field(default_factory=set)
     joining: list[Member] = field(default_factory=list)
@@ -45,7 +47,11 @@ def first_view(
 
 def next_view(view: View, changes: ViewChanges) -> View:
     gone = changes.lost | changes.left
-    departures = tuple(Departure(m, m.name in changes.lost) for m in view.members if m.name in gone)
+    departures = tuple(
+        Departure(m, m.name in changes.lost, m.name in changes.hung)
+        for m in view.members
+        if m.name in gone
+    )
     members = view.members_after(departures, changes.draining, changes.joining)
     names = {member.name for member in members}
     placed = [_place(view, p, members, names, changes) for p in range(view.partitions)]

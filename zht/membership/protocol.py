@@ -2,7 +2,7 @@
 
 Every node pings every voter, of which there are a few however large the cluster. Pings renew
 leases, and carry what each node wants changed, so any voter can propose the next view; the first
-voter that is answering does. Two proposers at once cost time, never safety.
+voter that is answering, and is not stalled, does. Two proposers at once cost time, never safety.
 """
 
 import math
@@ -17,6 +17,7 @@ from zht.effects import Effects
 from zht.membership.leases import Leases
 from zht.membership.paxos import Acceptor, Proposer, Vote
 from zht.membership.placement import ViewChanges, next_view
+from zht.membership.stalls import Stalls
 from zht.messages import (
     Accept,
     Accepted,
@@ -25,6 +26,7 @@ from zht.messages import (
     Decided,
     DecidedStep,
     DrainStage,
+    Health,
     Origin,
     Ping,
     Pong,
@@ -53,6 +55,7 @@ class Membership:
             view = max(view, msgpack.decode(stored, type=View), key=lambda view: view.number)
         vote = msgpack.decode(stored, type=Vote) if (stored := store.get(disk.VOTE)) else Vote(0)
         self.leases = Leases(effects, view)
+        self.stalls = Stalls(effects)
         self._ticker = effects.clock.timer(self._tick)
         self._last_step: Callable[[], ViewStep | None] = lambda: None
         self._enter(view, vote if vote.view == view.number else Vote(view.number))
@@ -70,6 +73,18 @@ class Membership:
         """A quorum has stored the view, and so no longer needs a node that it leaves out."""
         return self.view.is_quorum(self._answered)
 
+    def health(self) -> Health:
+        has_lease = self._effects.clock.now < self.leases.until
+        return Health(has_lease, len(self.stalls), self.stalls.worst())
+
+    def suspects(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.leases.suspects(), *self.stalls.hung(self.view)]))
+
+    def tick_if_due(self) -> None:
+        """For a blocked turn, in which no timer runs."""
+        if self._ticker.due <= self._effects.clock.now:
+            self._tick()
+
     def set_stage(self, stage: DrainStage) -> None:
         """`drained` promises that this node will never use its lease again."""
         if stage != self._stage:
@@ -86,6 +101,7 @@ class Membership:
         if view.number > self.view.number:
             self._last_step = cache(partial(self.view.step_to, view))
             self.leases.on_view(view)
+            self.stalls.on_view(view)
             self._enter(view, Vote(view.number))
             self._on_view(view)
             self._ping()
@@ -110,7 +126,7 @@ class Membership:
     def _enter(self, view: View, vote: Vote) -> None:
         self.view = view
         self._effects.write([(disk.VIEW, msgpack.encode(view))])
-        self._acceptor = Acceptor(self._effects, self.leases, view, vote)
+        self._acceptor = Acceptor(self._effects, self.leases, self.suspects, view, vote)
         self._proposer = Proposer(self._effects, view, self._propose)
         self._entered_at = self._effects.clock.now
         self._proposed_at = -math.inf
@@ -124,6 +140,7 @@ class Membership:
     def _tick(self) -> None:
         self._ticker.set(self._effects.timing.ping_s)
         self.leases.on_tick()
+        self.stalls.on_tick()
         self._ping()
         self._start_round_if_due()
         view = self.view
@@ -141,6 +158,7 @@ class Membership:
             stage=self._stage,
             caught_up=tuple(sorted(self._caught_up)),
             undecided=self._acceptor.has_accepted,
+            stall=self.stalls.own(),
         )
         hearing = ping if self._me.name in self.view.voters else replace(ping, hears=True)
         for name, voter in self.view.voters.items():
@@ -150,11 +168,10 @@ class Membership:
         if self.view.has(sender.name, sender.incarnation):
             if ping.hears:
                 self.leases.on_reachable(sender.name)
-            # Once we have accepted the next view it may be decided, by voters who would know
-            # nothing of our grants.
-            is_granted = self.leases.grant(sender.name) and not self._acceptor.has_accepted
+            self.stalls.on_ping(sender.name, ping.stall)
+            is_granted = self.leases.grant(sender.name) and self._acceptor.may_grant(sender.name)
             self._effects.send(sender.address, Pong(ping.view, ping.asked if is_granted else None))
-        else:
+        elif not self._effects.is_backlogged:
             refusal = partial(self._effects.send, sender.address, Pong(ping.view, None))
             self._effects.write([], then=refusal)
         if ping.joining and ping.joining.name == sender.name and len(self._joining) < MAX_JOINING:
@@ -202,10 +219,15 @@ class Membership:
 
     def _start_round_if_due(self) -> None:
         now = self._effects.clock.now
-        first = next((name for name in self.view.voters if self.leases.is_answering(name)), None)
+        # A stalled voter may be answering pings and nothing else.
+        stalled = self.stalls.stores()
+        answering = sorted(
+            filter(self.leases.is_answering, self.view.voters), key=stalled.__contains__
+        )
+        first = next(iter(answering), None)
         if first != self._me.name or now - self._proposed_at < self._retry_s:
             return
-        if self._changes(set(self.leases.suspects())) or self._is_undecided():
+        if self._changes(set(self.suspects())) or self._is_undecided():
             self._proposed_at = now
             # Back off so that slow disks can finish a round, but retry while leases are withheld.
             self._retry_s = min(1.25 * self._retry_s, 1.5 * self._effects.timing.ping_s)
@@ -224,7 +246,7 @@ class Membership:
 
     def _changes(self, lost: set[str]) -> ViewChanges:
         view = self.view
-        changes = ViewChanges(lost=lost)
+        changes = ViewChanges(lost=lost, hung=lost & self.stalls.stores().keys())
         changes.joining = [
             member
             for name, member in self._joining.items()

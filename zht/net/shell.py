@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from zht.effects import Output, StateMachine
+from zht.effects import Output, Received, StateMachine
 from zht.keys import Key
 from zht.messages import CLIENT_INCARNATION, Message, Origin
 from zht.net import wire
@@ -39,6 +39,8 @@ class Shell:
         self.machine: StateMachine[Any] | None = None
         self.failure: asyncio.Future[None] = self._loop.create_future()
         """Gets the exception that stopped the machine."""
+        self.turn_began = math.inf
+        """When the turn in progress had its first event."""
         self._woke_at = self._pruned_at = now()
         self._turn: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -67,9 +69,9 @@ class Shell:
         if (machine := self.machine) is None:
             return
         try:
-            if self._turn is None:
-                self._turn = self._loop.call_soon(self._finish_turn)
             moment = now()
+            if self._turn is None:
+                self._turn, self.turn_began = self._loop.call_soon(self._finish_turn), moment
             slept_s, self._woke_at = moment - self._woke_at, moment
             self._before_event(slept_s)
             # Not `moment`: `before_event` may itself have delivered an event, at a later time.
@@ -77,6 +79,24 @@ class Shell:
             deliver()
         except Exception as error:
             self.fail(error)
+
+    def stand_in(self, blocked_s: float) -> None:
+        """Give the machine a blocked turn. The `Standby` calls this, on its own thread."""
+        if (machine := self.machine) is None:
+            return
+        received: Received = []
+
+        def on_frame(frame: bytes, route: str) -> None:
+            if found := self._unpack(frame, route):
+                received.extend((found[0], message) for message in found[1])
+
+        try:
+            with self.transport.borrowed(on_frame):
+                self._woke_at = now()
+                machine.effects.clock.skip_to(self._woke_at)
+                self._perform(machine.settle_blocked(blocked_s, received))
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self.fail, error)
 
     def fail(self, error: BaseException) -> None:
         self.machine = None
@@ -102,12 +122,16 @@ class Shell:
             self._timer.cancel()
         self.transport.close(linger_ms)
 
+    def _unpack(self, frame: bytes, route: str) -> tuple[Origin, list[Message]] | None:
+        found = wire.unpack(self._cluster, frame)
+        if found and not is_address(found[0].address):
+            return Origin(found[0].name, CLIENT_INCARNATION, route), found[1]
+        return found
+
     def _on_frame(self, frame: bytes, route: str) -> None:
-        if (machine := self.machine) is None or not (found := wire.unpack(self._cluster, frame)):
+        if (machine := self.machine) is None or not (found := self._unpack(frame, route)):
             return
         sender, messages = found
-        if not is_address(sender.address):
-            sender = Origin(sender.name, CLIENT_INCARNATION, route)
 
         def deliver() -> None:
             for message in messages:
@@ -117,9 +141,9 @@ class Shell:
 
     def _finish_turn(self) -> None:
         self._turn = None
-        if (machine := self.machine) is None:
-            return
         try:
+            if (machine := self.machine) is None:
+                return
             self._perform(machine.settle())
             if self._woke_at - self._pruned_at > IDLE_S:
                 self._pruned_at = self._woke_at
@@ -127,6 +151,9 @@ class Shell:
             self._set_timer(machine.effects.clock.next_due())
         except Exception as error:
             self.fail(error)
+        finally:
+            if self._turn is None:
+                self.turn_began = math.inf
 
     def _set_timer(self, due: float) -> None:
         if due < self._timer_due:

@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
 import zmq
 from zmq.utils import z85
@@ -38,6 +39,8 @@ class Transport:
         self._loop = asyncio.get_running_loop()
         self._secret, self._public = key.secret, key.public
         self._on_frame = on_frame
+        self._call_soon: Callable[..., object] = self._loop.call_soon
+        self._must_catch_up = False
         self._context: zmq.Context[_Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 16384)
         self._router: _Socket | None = None
@@ -91,7 +94,31 @@ class Transport:
             return
         # The descriptor is edge-triggered, and sending may have swallowed the edge.
         if socket in self._handlers and socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            self._loop.call_soon(self._drain, socket)
+            self._call_soon(self._drain, socket)
+
+    @contextmanager
+    def borrowed(self, on_frame: Callable[[bytes, str], None]) -> Iterator[None]:
+        """Lets another thread use a listening transport, while the loop's thread is blocked.
+
+        `on_frame` first gets the frames that are waiting. That thread must come back for more.
+        """
+        own = self._on_frame, self._call_soon
+        self._on_frame, self._call_soon = on_frame, lambda *_: None
+        try:
+            for socket in self._handlers:
+                self._drain(socket)
+            yield
+        finally:
+            self._on_frame, self._call_soon = own
+            if not self._must_catch_up:
+                self._must_catch_up = True
+                self._loop.call_soon_threadsafe(self._catch_up)
+
+    def _catch_up(self) -> None:
+        """The borrower may have swallowed the edge that announced a frame."""
+        self._must_catch_up = False
+        for socket in list(self._handlers):
+            self._drain(socket)
 
     def keep_only(self, addresses: Collection[str]) -> None:
         """Drop the connections to other addresses, and whatever is queued for them."""
@@ -156,7 +183,7 @@ class Transport:
             if socket not in self._handlers or not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
                 return
             self._handlers[socket](socket.recv_multipart(_NOBLOCK))
-        self._loop.call_soon(self._drain, socket)
+        self._call_soon(self._drain, socket)
 
     def _close(self, socket: _Socket, linger_ms: int) -> None:
         if self._handlers.pop(socket, None) is not None:

@@ -60,6 +60,8 @@ class Launchers:
         self._defined: Counter[tuple[int, int]] = Counter()
         """By launcher and group: how many slots and attempts are there."""
         self._lease = Lease(-math.inf)
+        self._has_old_lease: set[int] = set()
+        """The launchers that are to be sent the lease."""
         self._tidier = clock.timer(self._undefine_unused)
         self._starvation = clock.timer(lambda: None)
 
@@ -98,11 +100,21 @@ class Launchers:
     def extend_lease(self, until: float) -> None:
         if until != self._lease.until:
             self._lease = Lease(until)
-            for launcher in range(self.count):
-                self._orders.setdefault(launcher, []).insert(0, self._lease)
+            self._has_old_lease.update(range(self.count))
+
+    def repeat_lease(self, launcher: int) -> None:
+        self._has_old_lease.add(launcher)
+
+    def take_leases(self) -> dict[int, list[LauncherOrder]]:
+        """The part of `take_orders` that a blocked turn may take."""
+        due, self._has_old_lease = self._has_old_lease, set()
+        return {launcher: [self._lease] for launcher in sorted(due)}
 
     def take_orders(self) -> dict[int, list[LauncherOrder]]:
         orders, self._orders = self._orders, {}
+        if self._has_old_lease:
+            for launcher, lease in self.take_leases().items():
+                orders[launcher] = lease + orders.get(launcher, [])
         return orders
 
     def on_report(self, report: Report) -> None:
@@ -124,7 +136,8 @@ class Launchers:
             self._take_attempt(attempt).on_lost(attempt)
         for slot in [s for s, (owner, _) in self._slots.items() if owner.launcher == launcher]:
             self._free(slot)
-        self._orders[launcher] = [self._lease]
+        self._orders.pop(launcher, None)
+        self.repeat_lease(launcher)
         self._defined = Counter({key: n for key, n in self._defined.items() if key[0] != launcher})
 
     def on_eviction(self) -> None:

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
+from typing import get_args
 
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.state import Phase
 from matrix.simulation.fabric.cluster import SimulatedCluster
-from matrix.simulation.fabric.host import SimulatedHost
+from matrix.simulation.fabric.host import DiskFault, SimulatedHost
 from matrix.simulation.fabric.network import NetworkFaults
 from matrix.simulation.fabric.workload import Workload
 from matrix.simulation.fabric.world import Costs, Violation, World
@@ -18,6 +19,9 @@ DRIFT = 0.03
 """Two clocks may differ in rate by twice this, and the lease's margin is a tenth."""
 RECOVERY_S = 120.0
 FINISH_S = 400.0
+HUNG_S = 30.0
+"""A node whose disk hangs is out of the view within this."""
+_HANGS: tuple[DiskFault, ...] = ("writes hang", "reads and writes hang")
 
 
 def node_of(cores: int) -> NodeSettings:
@@ -25,14 +29,19 @@ def node_of(cores: int) -> NodeSettings:
 
 
 def run_seed(seed: int, trace: Callable[[str], None] = lambda line: None) -> None:
-    """Raises Violation if a promise is broken. One seed in ten has no faults."""
+    """Raises Violation if a promise is broken. One seed in ten has no faults.
+
+    Another has only a stall of the file system, which must cost no more than time.
+    """
     world = World(seed, Costs())
     world.trace = trace
     chaos = Chaos(world)
-    is_faultless = seed % 10 == 0
+    is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
-    if is_faultless:
+    if seed % 10 == 0:
         world.run(10)
+    elif is_faultless:
+        chaos.stall_everywhere()
     else:
         for _ in range(world.random.randint(1, 2)):
             chaos.episode()
@@ -81,7 +90,7 @@ class Chaos:
         )
         self._world.note(repr(self._network.faults))
         random.choice(
-            (self._several_faults, self._several_faults, self._several_faults, self._lose_a_disk)
+            (*[self._several_faults] * 7, self._lose_a_disk, self._lose_a_disk, self._hang_one_disk)
         )()
         if random.random() < 0.2:
             random.choice((self._end_walltime, self._signal_all, lambda: None))()
@@ -96,9 +105,30 @@ class Chaos:
         self._network.trigger = None
         for host in self._cluster.hosts.values():
             host.sync_s = self._world.costs.sync_s
+            host.mend_disk()
             host.shell.resume()
         for host in list(self._crashed):
             self._revive(host)
+
+    def stall_everywhere(self) -> None:
+        """For longer than a lease, and perhaps as a node joins. Hosts differ by a few seconds."""
+        world, random, cluster = self._world, self._random, self._cluster
+        world.run_until("the cluster is calm", lambda: cluster.is_calm, RECOVERY_S)
+        hosts, is_full = cluster.up, random.random() < 0.3
+        hangs = _HANGS
+        if random.random() < 0.3:
+            self._join(hosts[0])
+            hangs = ("writes hang",)  # A node that waits for a read misses a view, and its lease.
+        seconds, spread_s = random.choice((8.0, 25.0)), random.choice((0.003, 3.0))
+        world.note(f"every disk {'is full' if is_full else 'stalls'} for {seconds} s")
+        # A disk that is full may still take the small writes of some nodes.
+        for host in random.sample(hosts, random.randint(1, len(hosts))) if is_full else hosts:
+            fault = "it is full" if is_full else random.choice(hangs)
+            world.after(random.uniform(0, spread_s), partial(host.break_disk, fault))
+            world.after(seconds + random.uniform(0, spread_s), host.mend_disk)
+        world.run(seconds + spread_s + 10)
+        if evicted := [gone.member.name for gone in cluster.view.departed]:
+            raise Violation(f"{evicted} were evicted for a stall that was not theirs alone")
 
     def check_nothing_leaked(self) -> None:
         def is_idle(host: SimulatedHost) -> bool:
@@ -144,12 +174,31 @@ class Chaos:
         del cluster.hosts[host.name]
         self._world.run_until("the death is absorbed", lambda: cluster.is_calm, RECOVERY_S)
 
+    def _hang_one_disk(self) -> None:
+        cluster = self._cluster
+        self.heal()
+        self._world.run_until("the cluster is calm", lambda: cluster.is_calm, RECOVERY_S)
+        if len(cluster.up) < 3:
+            return
+        host, fault = self._random.choice(cluster.up), self._random.choice(_HANGS)
+        self._world.note(f"on {host.name} alone, {fault}")
+        host.break_disk(fault)
+        effects = host.replica.effects
+        host.shell.event(host.replica.membership.stalls.test_disk)
+        self._world.run_until(
+            f"{host.name} is evicted",
+            lambda: not cluster.view.has(host.name, effects.me.incarnation),
+            HUNG_S,
+        )
+        host.mend_disk()
+
     def _several_faults(self) -> None:
         """Any number of faults at once, but no disk is lost."""
         faults = (
             self._partition, self._partition, self._cut_one_way, self._pause, self._pause_all,
             self._crash, self._crash, self._slow_disk, self._kill_launcher, self._join, self._drain,
-            self._strike_mid_protocol, self._strike_mid_protocol,
+            self._strike_mid_protocol, self._strike_mid_protocol, self._break_disk,
+            self._freeze_launcher,
         )  # fmt: skip
         for _ in range(self._random.randint(1, 4)):
             if self._cluster.up:
@@ -225,6 +274,14 @@ class Chaos:
     def _slow_disk(self, host: SimulatedHost) -> None:
         host.sync_s = self._random.choice((0.05, 0.5))
         self._world.note(f"{host.name} syncs in {host.sync_s} s")
+
+    def _break_disk(self, host: SimulatedHost) -> None:
+        host.break_disk(fault := self._random.choice(get_args(DiskFault)))
+        self._later(f"on the disk of {host.name}, {fault}", host.mend_disk)
+
+    def _freeze_launcher(self, host: SimulatedHost) -> None:
+        self._world.note(f"a launcher of {host.name} stops answering, if it is idle")
+        host.freeze_launcher()
 
     def _kill_launcher(self, host: SimulatedHost) -> None:
         self._world.note(f"a launcher of {host.name} is killed")

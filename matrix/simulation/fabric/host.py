@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from random import Random
+from typing import Literal
 
 from msgspec import msgpack
 
@@ -22,6 +23,8 @@ from zht.disk import VIEW, Write
 from zht.effects import Timing
 from zht.replica import Replica
 from zht.view import Member, View
+
+DiskFault = Literal["writes hang", "reads and writes hang", "it is full"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class SimulatedHost:
         self._incarnation = 0
         self._launchers: list[SimulatedLauncher] = []
         self._unsynced: list[Write] = []
+        self._disk_fault: DiskFault | None = None
+        self._stalled_sync: Callable[[], None] | None = None
 
     def next_member(self) -> Member:
         info = msgpack.encode(self.settings)
@@ -104,8 +109,23 @@ class SimulatedHost:
             launcher.signal_all(exit_0_after_s=lag_s * 1.1 / FRACTION if is_covered else math.inf)
         self._world.after(lag_s, partial(self.shell.event, partial(self.node.stop, "signal")))
 
-    def kill_launcher(self) -> None:
-        number = self._world.random.randrange(len(self._launchers))
+    def break_disk(self, fault: DiskFault) -> None:
+        self._disk_fault = fault
+        if fault == "reads and writes hang":
+            self.shell.block()
+
+    def mend_disk(self) -> None:
+        stalled, self._stalled_sync, self._disk_fault = self._stalled_sync, None, None
+        self.shell.unblock()
+        if stalled is not None:
+            stalled()
+
+    def freeze_launcher(self) -> None:
+        self._world.random.choice(self._launchers).freeze()
+
+    def kill_launcher(self, number: int | None = None) -> None:
+        if number is None:
+            number = self._world.random.randrange(len(self._launchers))
         self._launchers[number].die()
         node, launchers = self.node, self._launchers
 
@@ -137,9 +157,13 @@ class SimulatedHost:
             if isinstance(output.end, Rejoin):
                 self.start(output.end.view, output.end)
             return
-        self._setup.after_turn(self.node)
+        if not self.shell.is_blocked:  # Otherwise it may be in the middle of a turn.
+            self._setup.after_turn(self.node)
         for number, orders in output.orders.items():
             self._launchers[number].obey(orders)
+        for number in output.silent_launchers:
+            self._world.note(f"{self.name} kills its silent launcher")
+            self.kill_launcher(number)
         if (writes := output.table.writes) is not None:
             self._unsynced = writes
             for write in writes:
@@ -149,7 +173,11 @@ class SimulatedHost:
             self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
 
     def _on_synced(self, shell: SimulatedShell[Output], writes: list[Write]) -> None:
-        if shell.is_alive:
+        if shell.is_alive and writes and self._disk_fault:
+            self._stalled_sync = partial(self._on_synced, shell, writes)
+            if self._disk_fault == "it is full":
+                shell.event(partial(self.replica.effects.on_full, "no space"))
+        elif shell.is_alive:
             self.disk.apply(writes)
             self._unsynced = []
             shell.event(self.replica.effects.on_synced)

@@ -82,6 +82,10 @@ class SimulatedLauncher:
             self._observer.on_end(process, succeeded=False)
         self._running.clear()
 
+    def freeze(self) -> None:
+        """It stops answering. Only an idle one is frozen, as its tasks would escape the lease."""
+        self._is_dead |= not self._running
+
     def signal_all(self, exit_0_after_s: float) -> None:
         """Every process is ended from outside. One that has run for this long exits with 0."""
         for process, _ in list(self._running.values()):
@@ -96,6 +100,7 @@ class SimulatedLauncher:
             match order:
                 case contract.Lease():
                     self._lease_until = self._to_world(order.until)
+                    self._next_report()
                     if self._has_lease:
                         self._world.after(self._lease_until - self._world.now + 1e-9, self._expire)
                 case contract.Define():

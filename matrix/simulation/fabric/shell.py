@@ -7,8 +7,10 @@ from typing import Generic
 
 from matrix.simulation.fabric.network import Network
 from matrix.simulation.fabric.world import World
-from zht.effects import Output, StateMachine
+from zht.effects import Output, Received, StateMachine
 from zht.messages import Message, Origin
+
+_STANDBY_S = 0.2
 
 
 class HostClock:
@@ -44,6 +46,7 @@ class SimulatedShell(Generic[Output]):
         self._perform = perform
         self.is_alive = True
         self._while_paused: list[Callable[[], object]] | None = None
+        self._while_blocked: Received | None = None
         self._is_in_turn = False
         self._timer_due = math.inf
         self.cpu_s = 0.0
@@ -79,14 +82,44 @@ class SimulatedShell(Generic[Output]):
         self._unpaid_s += cpu_s
 
     def pause(self) -> None:
+        self._while_blocked = None
         self._while_paused = self._while_paused or []
 
     def resume(self) -> None:
+        self._while_blocked = None
         waiting, self._while_paused = self._while_paused or [], None
         for event in waiting:
             event()
 
+    @property
+    def is_blocked(self) -> bool:
+        return self._while_blocked is not None
+
+    def block(self) -> None:
+        """The next turn waits for the file system until `unblock`, and a standby stands in."""
+        if self._while_blocked is None and self._while_paused is None:
+            self.pause()
+            self._while_blocked = []
+            self._stand_in(self._while_blocked, self._clock.now())
+
+    def unblock(self) -> None:
+        if self._while_blocked is not None:
+            self.resume()
+
+    def _stand_in(self, received: Received, since: float) -> None:
+        if received is self._while_blocked and self.is_alive:
+            now = self._clock.now()
+            self._effects.clock.skip_to(now)
+            output = self._machine.settle_blocked(now - since, received[:])
+            received.clear()
+            self._perform(output)
+            self._world.after(_STANDBY_S, partial(self._stand_in, received, since))
+
     def _on_frame(self, sender: Origin, frame: list[Message]) -> None:
+        if self._while_blocked is not None:
+            self._while_blocked += ((sender, message) for message in frame)
+            return
+
         def deliver() -> None:
             for message in frame:
                 self._machine.receive(sender, message)

@@ -1,6 +1,7 @@
 """Finds the command that was asked for, and turns its errors into exit statuses."""
 
 import gc
+import logging
 import os
 from importlib import import_module
 
@@ -76,8 +77,17 @@ def matrix(directory: str | None) -> None:
     """
 
 
+class _Notices(logging.Handler):
+    """Shows what a client says while it waits, as any other message."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage().removeprefix("matrix: "))
+
+
 def run() -> int:
     open_closed_streams()
+    notices = logging.getLogger("matrix.client")
+    notices.handlers, notices.propagate = [_Notices()], False
     try:
         status = matrix.main(prog_name="matrix", standalone_mode=False)
         return status if isinstance(status, int) else 0

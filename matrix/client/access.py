@@ -1,6 +1,7 @@
 """Finds, starts and stops the cluster of a directory."""
 
 import os
+import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from matrix.client.health import log
 from matrix.client.session import NODE_S, Session
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.bootstrap.daemons import START_S
@@ -17,7 +19,7 @@ from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.bootstrap.start import choose_hosts, start_daemons, uses_allocation
 from matrix.cluster.diagnosis import Stopped, with_logged_errors
 from matrix.cluster.directory import Directory
-from matrix.cluster.liveness import POLL_S, Heartbeats, living, stays_silent
+from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_silent
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import GetStatus, Stop
@@ -25,6 +27,7 @@ from matrix.model.settings import ClusterSettings
 from zht.view import View
 
 STOP_S = 120.0
+_SLOW_STOP_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -73,15 +76,18 @@ def require(directory: Directory, startup: Startup | None = None) -> Iterator[Se
 
 def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> Session | None:
     """Tries again for as long as it finds a cluster that is starting or stopping."""
-    deadline = time.monotonic() + START_S
+    patience = Patience(START_S)
     ours: Epoch | None = None
     accept_loss = startup is not None and startup.accept_loss
-    while time.monotonic() < deadline:
+    while not patience.has_run_out():
         epoch = directory.newest()
+        session = _connect_to_voter(directory, epoch) if epoch else None
         # A pass reads the heartbeats only once, as the bootstrap may finish while it decides.
-        seen = living(epoch) if epoch else {}
+        seen = living(epoch) if epoch and not session else {}
         view = epoch.view() if epoch and seen else None
-        if epoch and view and (session := _connect(directory, epoch, view, seen, accept_loss)):
+        if epoch and view:
+            session = _connect(directory, epoch, view, seen, accept_loss)
+        if epoch and session:
             with ExitStack() as on_failure:
                 on_failure.callback(session.close)
                 if not (read_only or epoch.is_ordered_to_stop()):
@@ -100,15 +106,32 @@ def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> 
         elif epoch and epoch == ours and not _has_stopped_cleanly(epoch):
             raise ClusterError(with_logged_errors("the cluster stopped as it started.", epoch))
         elif ours := _start(directory, epoch, seen, startup):
-            deadline = time.monotonic() + START_S
+            patience = Patience(START_S)
     raise ClusterError(f"the cluster in {directory.path} is taking too long to start")
 
 
 def connect(directory: Directory, epoch: Epoch) -> Session | None:
     """A session that keeps no cluster up. None if the epoch has no running daemon."""
+    if session := _connect_to_voter(directory, epoch):
+        return session
     seen = living(epoch)
     view = epoch.view() if seen else None
     return _connect(directory, epoch, view, seen) if view else None
+
+
+def _connect_to_voter(directory: Directory, epoch: Epoch) -> Session | None:
+    """The usual case, which reads one heartbeat and not every node's. None proves nothing."""
+    view = epoch.view()
+    for name in view.voters if view else ():
+        if view and (heartbeat := epoch.heartbeat(name)) and heartbeat.may_be_alive:
+            with ExitStack() as on_failure:
+                session = on_failure.enter_context(Session(directory, epoch, view))
+                if heartbeat.is_local or session.hears_from(name):
+                    _accept(session, view)
+                    on_failure.pop_all()
+                    return session
+            break
+    return None
 
 
 def _connect(
@@ -118,12 +141,29 @@ def _connect(
         session = on_failure.enter_context(Session(directory, epoch, view))
         is_local = any(heartbeat.is_local for heartbeat in seen.values())
         is_up = is_local or session.ask_nodes(GetStatus(), NODE_S / 2)
+        if not is_up and epoch.private_parts():
+            _refuse_copy(session)  # It would fetch the original's parts, and delete them.
         if not is_up and stays_silent(epoch, seen, accept_loss=accept_loss):
             return None
-        if session.view != view and epoch.private_parts():
-            epoch.publish(session.view)  # Nodes with a private part cannot write here.
+        _accept(session, view)
         on_failure.pop_all()
         return session
+
+
+def _accept(session: Session, view: View) -> None:
+    """`view` is the directory's, and the cluster has turned out to be up."""
+    _refuse_copy(session)
+    if session.view != view and session.epoch.private_parts():
+        session.epoch.publish(session.view)  # Nodes with a private part cannot write here.
+
+
+def _refuse_copy(session: Session) -> None:
+    """A copy has the original's key and addresses, so commands on it would act on the original."""
+    if original := session.epoch.copied_from(session.settings):
+        raise ClusterError(
+            f"{session.directory.path} is a copy of {original}, made while its cluster was up. "
+            f"Use --dir {original}; for a sound copy, run `matrix down` there and copy it again."
+        )
 
 
 def _is_in_other_allocation(epoch: Epoch) -> bool:
@@ -195,12 +235,12 @@ def _start(
 
 
 def _await_leases(session: Session) -> None:
-    deadline = time.monotonic() + START_S
-    while time.monotonic() < deadline:
+    patience = Patience(START_S)
+    while not patience.has_run_out():
         statuses = session.ask_nodes(GetStatus())
         if sum(status.has_lease for status in statuses.values()) == len(session.view.members):
             return
-        session.check_directory()
+        session.check()
         time.sleep(POLL_S)
     raise session.diagnosis.unreachable(session.view)
 
@@ -209,6 +249,8 @@ def stop(directory: Directory) -> bool:
     """Stop the cluster, also one that is only starting, and return whether there was one."""
     epoch = directory.newest()
     if epoch is None or not living(epoch):
+        return False
+    if epoch.copied_from(epoch.settings()) and connect(directory, epoch) is None:
         return False
     if _is_in_other_allocation(epoch) and not stays_silent(epoch, living(epoch)):
         _refuse_other_allocation(epoch, wants_nodes=False)
@@ -221,9 +263,30 @@ def stop(directory: Directory) -> bool:
 
 
 def await_stop(epoch: Epoch) -> None:
-    deadline = time.monotonic() + STOP_S
+    patience, is_slow = Patience(STOP_S), False
     while not stays_silent(epoch, seen := living(epoch)):
-        if time.monotonic() > deadline:
-            left = ", ".join(map(str, seen.values()))
-            raise ClusterError(f"these daemons have not stopped: {left}")
-        time.sleep(POLL_S / 4)
+        if patience.has_run_out():
+            raise ClusterError(f"these daemons have not stopped: {_listed(seen)}")
+        if not is_slow and patience.waited_s > _SLOW_STOP_S:
+            is_slow = True
+            if waiting := _kill_hung(epoch, seen):
+                log.warning("matrix: waiting for these daemons to stop: %s", _listed(waiting))
+        time.sleep(POLL_S / 4 + patience.waited_s / 50)
+
+
+def _kill_hung(epoch: Epoch, seen: Heartbeats) -> Heartbeats:
+    """Returns the rest. A node that was evicted as hung is deaf, and has no task or record."""
+    rest = dict(seen)
+    if view := epoch.view():
+        hung = {gone.member.name for gone in view.departed if gone.is_hung} - view.by_name.keys()
+        for name in hung & seen.keys():
+            if seen[name].is_local and seen[name].owns_process:
+                log.warning("matrix: killing %s, whose file system still hangs", name)
+                with suppress(ProcessLookupError):
+                    os.kill(rest.pop(name).pid, signal.SIGKILL)
+    return rest
+
+
+def _listed(seen: Heartbeats) -> str:
+    some = [f"{name} ({heartbeat})" for name, heartbeat in seen.items()]
+    return ", ".join(some[:10]) + ", ..." * (len(some) > 10)

@@ -5,30 +5,32 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Generic, Self, TypeVar
+from typing import Generic, NoReturn, Self, TypeVar
 
 from msgspec import msgpack
 
+from matrix.client.health import ANSWER_S, HealthWatch
 from matrix.cluster.diagnosis import Diagnosis, Stopped
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.private_parts import fetch_private_parts
-from matrix.daemon.epoch import Epoch
+from matrix.daemon.epoch import FORMAT, Epoch
 from matrix.daemon.files import allow_descriptors
 from matrix.home.catalogue import PRESENCE_S
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.peers import decode_answer
-from zht.client.connection import Connection
+from zht.client.connection import Connection, ConnectionClosed
 from zht.clock import Timer
 from zht.effects import Timing
 from zht.errors import Refused, Unreachable
+from zht.messages import HEALTH
 from zht.net.calls import Answer, Target
 from zht.view import View
 
 A = TypeVar("A")
 
 PATIENCE_LEASES = 6
-"""How long a request waits: enough for a node to be replaced, and then its replacement too."""
+"""How long a request waits if no store is stalled: for a node to be replaced, and its successor."""
 NODE_S = 2.0
 """How long a question to one node waits, as that node may be dead."""
 _CHECK_S = 0.2
@@ -46,19 +48,16 @@ class PendingAnswer(Generic[A]):
 
     def result(self) -> A:
         # Waits are counted, not timed, so the cluster is not blamed if this client is suspended.
-        for _ in range(math.ceil(self._session.patience_s / _CHECK_S)):
-            if wait([self._future], _CHECK_S).done:
-                break
+        session, waited_s = self._session, 0.0
+        while not wait([self._future], _CHECK_S).done:
             try:
-                self._session.check_directory()
+                session.check()
+                waited_s = 0.0 if session.is_stalled else waited_s + _CHECK_S
+                if waited_s >= session.patience_s:
+                    session.give_up()
             except ClusterError:
                 if not self._future.done():  # A node's last act may have been to answer us.
                     raise
-        if not self._future.done():
-            # A node with a private part writes nothing to the cluster directory when it stops.
-            fetch_private_parts(self._session.epoch)
-            self._session.check_directory()
-            raise self._session.diagnosis.unreachable(self._session.view)
         try:
             return decode_answer(self._request, self._future.result())
         except Refused as error:
@@ -80,8 +79,12 @@ class Session:
         if len(view.members) >= _MANY_NODES:
             allow_descriptors()
         self._connection = Connection(directory.key(), cluster=epoch.number, view=view)
+        machine = self._connection.machine
+        self._health = HealthWatch(machine.effects.clock, machine.caller, view, directory.path)
+        self._tells_health = self.settings.format == FORMAT
+        """Daemons of the first release do not, so only the directory tells how they are."""
         self._presence = r.ClientPresent()
-        self._presence_timer = self._connection.machine.effects.clock.timer(self._repeat_presence)
+        self._presence_timer = self.timer(self._repeat_presence)
         self._is_present = False
 
     @property
@@ -159,6 +162,8 @@ class Session:
 
     def _repeat_presence(self) -> None:
         self._presence_timer.set(PRESENCE_S)
+        # So that the user hears of a stall even if the main thread is waiting for a file itself.
+        self._watch_health()
         body = msgpack.encode(self._presence)
         caller = self._connection.machine.caller
         caller.call(r.CATALOGUE, r.SERVICE, body, lambda _: None, timeout_s=PRESENCE_S)
@@ -171,16 +176,41 @@ class Session:
         except ClusterError:
             return False
 
-    def check_directory(self) -> None:
-        """Take up a later view from the directory. Raises ClusterError if the cluster cannot go on.
+    def hears_from(self, node: str) -> bool:
+        """Whether the node answers, which it does even while it waits for its file system."""
+        asked = self._connection.call(node, HEALTH, b"", timeout_s=ANSWER_S)
+        return not isinstance(asked.exception(), Unreachable)
 
-        The directory knows of deaths, and of views, that no node may be left to tell us about.
-        """
+    @property
+    def is_stalled(self) -> bool:
+        return self._health.is_stalled
+
+    def check(self) -> None:
+        """Raises ClusterError if the cluster cannot go on. Call it often, while waiting."""
+        self.post(self._watch_health)
+        if self._health.is_in_doubt or not self._tells_health:
+            self._check_directory()
+
+    def give_up(self) -> NoReturn:
+        """Raise the error for a cluster that has not answered for `patience_s`."""
+        # A node with a private part writes nothing to the cluster directory when it stops.
+        fetch_private_parts(self.epoch)
+        self._check_directory()
+        raise self.diagnosis.unreachable(self.view)
+
+    def _watch_health(self) -> None:
+        if self._tells_health:
+            self._health.watch_for(2 * PRESENCE_S)
+
+    def _check_directory(self) -> None:
+        """The directory knows of deaths, and of views, that no node may be left to tell us of."""
         if view := self.epoch.view(after=self.view.number):
-            self._connection.post(partial(self._connection.machine.caller.on_view, view))
+            self.post(partial(self._connection.machine.caller.on_view, view))
         self.diagnosis.check(view or self.view)
 
     def close(self) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            self.post(self._health.note_view)  # An eviction may be what has just ended the job.
         self._connection.close()
 
     def __enter__(self) -> Self:

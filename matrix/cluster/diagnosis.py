@@ -43,7 +43,13 @@ class Diagnosis:
                 "`matrix up` continues the rest."
             )
             raise Stopped(with_logged_errors(stopped, epoch))
-        if self._is_part or (reason := _why_stuck(view, self._watch.not_silent(seen))) is None:
+        # A member with a lease writes no heartbeat. If it is dead, the voters will evict it.
+        alive = self._watch.not_silent(seen) | {
+            name: heartbeat
+            for name, heartbeat in seen.items()
+            if name in view.by_name and name not in view.voters
+        }
+        if self._is_part or (reason := _why_stuck(view, alive)) is None:
             self._stuck_since = math.inf
             return
         # The nodes may be stopping one by one, or have agreed on a view that is not published yet.

@@ -1,7 +1,8 @@
 """Which of an epoch's processes are alive.
 
 Unreachable is not down: a process on another host is dead only after its heartbeat has stood still.
-That is timed by the observer's clock alone.
+That is timed by the observer's clock alone. A member that is no voter rewrites its heartbeat only
+while it has no fresh lease, so its silence shows nothing unless the voters are silent too.
 """
 
 import time
@@ -12,8 +13,23 @@ from matrix.daemon.heartbeat import Heartbeat
 from zht.effects import Timing
 
 POLL_S = 0.02
+_LONGEST_STEP_S = 2.0
 
 Heartbeats = dict[str, Heartbeat]
+
+
+class Patience:
+    """A deadline against which a stall of the file system, or a suspension, counts for little."""
+
+    def __init__(self, seconds: float) -> None:
+        self.waited_s = 0.0
+        self._limit_s = seconds
+        self._asked_at = time.monotonic()
+
+    def has_run_out(self) -> bool:
+        before, self._asked_at = self._asked_at, time.monotonic()
+        self.waited_s += min(self._asked_at - before, _LONGEST_STEP_S)
+        return self.waited_s >= self._limit_s
 
 
 def living(epoch: Epoch) -> Heartbeats:
@@ -33,8 +49,8 @@ def stays_silent(epoch: Epoch, seen: Heartbeats, *, accept_loss: bool = False) -
         return False
     if shared:
         timing = Timing(epoch.settings().lease_s)
-        deadline = time.monotonic() + timing.silence_s
-        while time.monotonic() < deadline:
+        patience = Patience(timing.silence_s)
+        while not patience.has_run_out():
             time.sleep(timing.ping_s / 10)
             if _in_shared_directory(living(epoch)) != shared:
                 return False

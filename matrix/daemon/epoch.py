@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
+from msgspec.structs import replace
 
 from matrix.daemon.files import names_in, save, sync
 from matrix.daemon.heartbeat import Heartbeat
@@ -129,7 +130,19 @@ class Epoch:
         return max(numbers, default=None) != self.number
 
     def save_settings(self, settings: ClusterSettings) -> None:
-        save(self.settings_file, json.encode(settings), durable=True)
+        made_in = str(self.path.resolve()), self.path.stat().st_ino
+        save(self.settings_file, json.encode(replace(settings, made_in=made_in)), durable=True)
+
+    def copied_from(self, settings: ClusterSettings) -> Path | None:
+        """The cluster directory that this epoch's daemons use, if this is a copy of it."""
+        if settings.made_in is None:
+            return None
+        path, inode = settings.made_in
+        try:
+            is_original = self.path.samefile(path)
+        except OSError:  # It has been moved, or this host mounts it elsewhere.
+            is_original = self.path.stat().st_ino == inode
+        return None if is_original or self.is_part else Epoch(Path(path)).cluster_dir
 
     def settings(self) -> ClusterSettings:
         """The defaults, until the starter has saved the settings."""

@@ -1,7 +1,9 @@
 """Sends an executor's requests without blocking, and notices a cluster that stops answering."""
 
-import contextlib
+import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from matrix.client.session import Session
@@ -15,7 +17,10 @@ TICK_S = 0.25
 
 
 class SessionLink:
-    """The collector's `JobLink` over a session. All but `post` runs on the connection's thread."""
+    """The collector's `JobLink` over a session. It runs on the connection's thread.
+
+    The exceptions are `post`, and the checks of the cluster, which may wait for the file system.
+    """
 
     def __init__(
         self,
@@ -27,15 +32,17 @@ class SessionLink:
         self._session = session
         self.job = job
         self.on_broken = on_broken
-        self._ticks = 0
-        """Waits are counted in ticks, so the cluster is not blamed if this client is suspended."""
+        self._checks = 0
+        """Waits are counted in checks that found no stall, and not timed: we may be suspended."""
         self._asked_at: dict[object, int] = {}
-        """The tick at which each unanswered request was sent, oldest first."""
+        """The count at which each unanswered request was sent, oldest first."""
+        self._is_overdue = False
         self._on_tick = on_tick
         self._ticker = session.timer(self._tick)
 
     def start(self) -> None:
         self._ticker.set(TICK_S)
+        threading.Thread(target=self._keep_checking, name="matrix-checks", daemon=True).start()
 
     def post(self, action: Callable[[], object]) -> None:
         try:
@@ -45,7 +52,7 @@ class SessionLink:
 
     def ask(self, chunk: int, request: Request[A], then: Callable[[A], None]) -> None:
         token = object()
-        self._asked_at[token] = self._ticks
+        self._asked_at[token] = self._checks
 
         def on_answer(answer: A | Exception) -> None:
             del self._asked_at[token]
@@ -57,16 +64,24 @@ class SessionLink:
         self._session.ask(self._session.home_of(self.job, chunk), request, on_answer)
 
     def _tick(self) -> None:
+        self._ticker.set(TICK_S)
+        waited_s = (self._checks - next(iter(self._asked_at.values()), self._checks)) * TICK_S
+        self._is_overdue = waited_s > self._session.patience_s
+        self._on_tick()
+
+    def _keep_checking(self) -> None:
         session = self._session
-        self._ticks += 1
-        waited_s = (self._ticks - next(iter(self._asked_at.values()), self._ticks)) * TICK_S
         try:
-            with contextlib.suppress(ConnectionClosed):
-                session.check_directory()
-            if waited_s > session.patience_s:
-                raise session.diagnosis.unreachable(session.view)
+            while not self._is_overdue:
+                time.sleep(TICK_S)
+                session.check()
+                self._checks += not session.is_stalled
+            session.give_up()
+        except ConnectionClosed:
+            pass
         except (ClusterError, OSError) as error:
-            self.on_broken(str(error))
-        else:
-            self._ticker.set(TICK_S)
-            self._on_tick()
+            self.post(partial(self._break, str(error)))
+
+    def _break(self, reason: str) -> None:
+        self._ticker.cancel()
+        self.on_broken(reason)

@@ -37,6 +37,8 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     """A directory on each node's own disk, where the node keeps its store while it runs."""
     format: int = 1
     """The format of the release that started the epoch, and so of all its daemons."""
+    made_in: tuple[str, int] | None = None
+    """The path and inode of the epoch's folder, by which a copy of it is told from the original."""
 
     def for_process(self, demand: Demand) -> Demand:
         """A task gets at least a process's cores, and its memory unless it asks for its own."""

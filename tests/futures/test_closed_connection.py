@@ -50,11 +50,8 @@ def test_only_a_closed_connection_makes_a_post_break_the_executor(error, outcome
 
 
 @each_error
-def test_the_check_of_the_directory_hides_only_a_closed_connection(error, outcome):
-    session, reasons = Mock(Session, patience_s=30), []
-    session.check_directory.side_effect = error
-    SessionLink(session, 1, reasons.append, on_tick=Mock())
-    [tick] = session.timer.call_args.args
+def test_the_checks_of_the_cluster_hide_only_a_closed_connection(error, outcome):
+    session, reasons = Mock(Session, check=Mock(side_effect=error)), []
     with outcome():
-        tick()
+        SessionLink(session, 1, reasons.append, on_tick=Mock())._keep_checking()
     assert reasons == []

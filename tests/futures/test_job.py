@@ -14,6 +14,7 @@ import pytest
 
 from matrix import Executor
 from tests.conftest import PATIENCE_S, until
+from tests.faults.support import view
 from tests.futures.gates import occupied
 
 ROOT = Path(__file__).parents[2]
@@ -136,4 +137,4 @@ def test_a_graph_completes_while_a_node_is_killed(matrix):
         layers[3][0].result()
         os.kill(pid, signal.SIGKILL)
         assert total.result() == 20 * 2**30 + 3_000_000
-    until(lambda: "lost" in [node["state"] for node in matrix.json("nodes")])
+    until(lambda: view(matrix).departed)

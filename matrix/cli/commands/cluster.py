@@ -13,6 +13,7 @@ from matrix.cli.render.rows import node_columns, node_rows
 from matrix.cli.render.terminal import printable, say, show
 from matrix.cli.temporary import size_of
 from matrix.client import access
+from matrix.client.health import hung_notice
 from matrix.cluster.batch.allocation import find_allocation
 from matrix.cluster.bootstrap.network import local_address
 from matrix.cluster.bootstrap.new_epoch import refuse_part
@@ -197,6 +198,9 @@ def nodes_command(directory: Directory, as_json: bool) -> None:
     view = epoch.view() or view  # Connecting may have brought a later view.
     found = node_rows(epoch, view, is_up=session is not None)
     show(found, node_columns(found), as_json=as_json)
+    for gone in {gone.member.name: gone for gone in view.departed}.values():
+        if session is not None and gone.is_hung and gone.member.name not in view.by_name:
+            say(hung_notice(gone.member))
 
 
 @click.command("node")

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from matrix.cli.render.terminal import STDERR, STDOUT, end_line, say, write
+from matrix.cli.render.terminal import ERASE, STDERR, STDOUT, end_line, say, write
 from matrix.formats.wording import duration
 from matrix.model.records import Summary
 
@@ -15,7 +15,6 @@ RATE_WINDOW_S = 30.0
 FIRST_LINE_S, MAX_LINE_S = 5.0, 300.0
 FIRST_BAR_S = 0.3
 BAR_CELLS = 24
-_ERASE = b"\r\x1b[K"
 
 Forecast = Callable[[int], float | None]
 """Given the number of unfinished tasks, returns the seconds left, or None to go by their rate."""
@@ -125,11 +124,11 @@ class StatusLine:
         if columns := _columns():
             end_line()
             self._is_shown = True
-            write(_ERASE + text[:columns].encode(), err=True, is_transient=True)
+            write(ERASE + text[:columns].encode(), err=True, is_transient=True)
 
     def hide(self) -> None:
         if self._is_shown and _columns():
-            write(_ERASE, err=True, is_transient=True)
+            write(ERASE, err=True, is_transient=True)
         self._is_shown = False
 
 

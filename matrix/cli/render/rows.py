@@ -122,10 +122,11 @@ def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
     }
     heartbeats = epoch.heartbeats()
     for member in view.members:
-        if is_up:
+        heartbeat = heartbeats.get(member.name)
+        # With no majority, or no space for a new view, a dead node stays in the last one.
+        if is_up and (heartbeat is None or heartbeat.may_be_alive):
             state = "draining" if member.draining else "up"
         else:
-            heartbeat = heartbeats.get(member.name)
             state = "left" if heartbeat is not None and heartbeat.has_stopped else "lost"
         nodes[member.name] = (member, state)
     ordered = sorted(nodes, key=by_number)

@@ -18,12 +18,15 @@ from matrix.formats.wording import shortened
 Row = Mapping[str, object]
 
 STDOUT, STDERR = 1, 2
+ERASE = b"\r\x1b[K"
 
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 
 
 _unfinished: set[int] = set()
 """The descriptors whose last line has no newline yet."""
+_transient: set[int] = set()
+"""The descriptors that show a line which is to be erased."""
 
 
 class OutputFailed(click.exceptions.Exit):
@@ -44,7 +47,9 @@ def standard_input() -> BinaryIO | None:
 def write(data: bytes, *, err: bool = False, is_transient: bool = False) -> None:
     """Writes unbuffered, so that the two streams stay in order. Transient text is erased later."""
     descriptor = STDERR if err else STDOUT
-    if data and not is_transient:
+    if is_transient:
+        (_transient.discard if data == ERASE else _transient.add)(descriptor)
+    elif data:
         (_unfinished.discard if data.endswith(b"\n") else _unfinished.add)(descriptor)
     try:
         _write_all(descriptor, memoryview(data))
@@ -77,6 +82,8 @@ def end_line() -> None:
 def say(message: str) -> None:
     """Writes a message to standard error, and ignores it if nobody reads that any more."""
     with suppress(OutputFailed):
+        if STDERR in _transient:
+            write(ERASE, err=True, is_transient=True)
         end_line()
         write(f"matrix: {message}\n".encode(errors="backslashreplace"), err=True)
 

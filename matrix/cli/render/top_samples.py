@@ -42,7 +42,7 @@ class Sampler:
 
     def sample(self) -> ClusterSample:
         session = self._session
-        session.check_directory()
+        session.check()
         asked = time.monotonic()
         statuses = session.ask_nodes(GetStatus(), TIMEOUT_S)
         nodes = {

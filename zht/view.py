@@ -59,7 +59,7 @@ class View(Struct, frozen=True, dict=True):
     wanted_voters: int = VOTERS
 
     def __post_init__(self) -> None:
-        if not (self.members and self.copies and all(self.copies)):
+        if not (self.members and self.copies and all(self.copies) and self.wanted_copies > 0):
             raise ValueError("a view needs members, and a copy of every partition")
         for copies, learners in zip(self.copies, self.learners, strict=True):
             expected = {*copies, *learners} if copies[0] in self.by_name else set(learners)

@@ -5,7 +5,7 @@ from random import Random
 from typing import get_args
 
 from msgspec import inspect, msgpack
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from zht import first_view, table
 from zht.messages import Message, Origin
@@ -61,12 +61,13 @@ class MessageFuzzer:
         kept = [member for member in self.view.members if self._usually()]
         partitions = self.view.partitions if self._usually() else self.random.randint(1, 9)
         view = first_view([*kept, self._member()], partitions=partitions)
-        return replace(
+        view = replace(
             view,
             number=self.view.number + 1 if self._usually() else self._number(),
-            wanted_copies=self._number(),
             departed=(Departure(self._member(), self._usually()),),
         )
+        force_setattr(view, "wanted_copies", self._number())  # Even one that View would refuse.
+        return view
 
     def _draw(self, info):
         choice = self.random.choice

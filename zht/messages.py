@@ -72,7 +72,7 @@ class _Message(Struct, frozen=True, array_like=True):
     """The number of the sender's view."""
 
 
-class Ping(_Message, frozen=True, omit_defaults=True, tag="Ping"):
+class Ping(_Message, frozen=True, tag="Ping"):
     """Asks for a lease, and says what the sender wants of the next view."""
 
     asked: float

@@ -25,7 +25,7 @@ def test_a_daemon_whose_directory_is_no_longer_its_own_exits_with_its_tasks(matr
         shutil.rmtree(matrix.dir.rename(matrix.cwd / "deleted"), ignore_errors=True)
     await_death(processes)
     if change == "a newer epoch":
-        assert old.logged_errors() == [f"{matrix.dir} was deleted, or has a newer cluster"]
+        assert old.logged_errors() == [f"{matrix.dir} was moved or deleted, or has a newer cluster"]
     else:
         assert not matrix.dir.exists()
 

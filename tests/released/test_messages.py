@@ -63,9 +63,10 @@ def test_we_write_what_the_release_wrote(encoding, name):
     assert as_far_as_released(reference(codec.encode(samples[name])), released) == released
 
 
-def test_a_frame_is_the_same_byte_for_byte():
+def test_a_frame_is_as_released():
     sender, *messages = (IN_MESSAGEPACK[f"messages.{n}"] for n in ("Origin", "Ping", "Reply"))
     released = RELEASED["frame", "wire._Frame"]
-    assert list(wire.pack(7, sender, messages)) == [released]
+    [frame] = wire.pack(7, sender, messages)
+    assert as_far_as_released(unpack(frame), unpack(released)) == unpack(released)
     assert wire.unpack(7, released) == (sender, messages)
     assert [message[0] for message in unpack(released)[3]] == ["Ping", "Reply"]

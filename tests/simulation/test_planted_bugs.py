@@ -3,21 +3,25 @@
 from contextlib import suppress
 
 import pytest
+from msgspec.structs import replace
 
 from matrix.futures.results.collector import Collector
 from matrix.home.chunks import ChunkHome
 from matrix.home.permits import PermitServer
 from matrix.home.service import HomeService
 from matrix.node.gangs.reservations import Reservations
+from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
 from matrix.node.local.exits import DelayedReports
 from matrix.node.local.slots import SlotAllocator
+from matrix.node.node import Node
 from matrix.node.output import Exit
 from matrix.node.stealing import victim
 from matrix.simulation.fabric.chaos import run_seed
 from matrix.simulation.fabric.world import Violation
 from zht.membership.leases import Leases
 from zht.membership.paxos import Proposer
+from zht.membership.stalls import Stalls
 from zht.net.links import Links
 from zht.replication.primary import Primary
 from zht.replication.service_host import ServiceHost
@@ -127,6 +131,27 @@ def an_executor_misses_the_counts_that_announce_results(patch):
     patch.setattr(Collector, "_consider", lambda self, chunk: None)
 
 
+def a_voter_blames_a_stall_that_it_shares(patch):
+    patch.setattr(
+        Stalls, "hung", lambda self, view: [n for n, waited in self.stores().items() if waited > 12]
+    )
+
+
+def a_hung_node_is_never_suspected(patch):
+    patch.setattr(Stalls, "hung", lambda self, view: [])
+
+
+def a_blocked_node_does_not_pass_its_lease_on(patch):
+    def settle_blocked(original, self, blocked_s, received):
+        return replace(original(self, blocked_s, received), orders={})
+
+    wrap(patch, Node, "settle_blocked", settle_blocked)
+
+
+def a_silent_launcher_is_left_alone(patch):
+    patch.setattr(StallWatch, "take_silent", lambda self: ())
+
+
 # With each bug, a seed that catches it. The search goes on if that one no longer does.
 BUGS = {
     requests_are_not_deduplicated: 4,
@@ -145,6 +170,10 @@ BUGS = {
     an_evicted_node_does_not_rejoin: 7,
     a_poll_for_results_skips_a_batch: 14,
     an_executor_misses_the_counts_that_announce_results: 4,
+    a_voter_blames_a_stall_that_it_shares: 0,
+    a_hung_node_is_never_suspected: 0,
+    a_blocked_node_does_not_pass_its_lease_on: 0,
+    a_silent_launcher_is_left_alone: 0,
 }
 
 

@@ -19,6 +19,7 @@ from zht.effects import Timing
 
 STOP_S = 30.0
 _POLL_S = 0.02
+_BLOCK_BYTES = 1 << 20
 
 
 class FetchAll(Struct, frozen=True, tag="Collect"):
@@ -28,10 +29,17 @@ class FetchAll(Struct, frozen=True, tag="Collect"):
 
 
 class FetchOutput(Struct, frozen=True, tag="Read"):
-    """The answer is the output file, if it is there."""
+    """The answer is an OutputBlock for each block of the file from `start` on, and then None."""
 
     job: int
     name: str
+    start: int = 0
+
+
+class OutputBlock(Struct, frozen=True):
+    data: bytes
+    start: int = 0
+    """Where the answer's first block belongs. The first release always sends the whole file."""
 
 
 class RemoveFiles(Struct, frozen=True, tag="Remove"):
@@ -66,6 +74,16 @@ def _send_all(channel: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
         channel.send_files(epoch.cluster_dir, filter(Path.is_file, files))
 
 
+def _send_output(channel: Channel, output: Path, start: int) -> None:
+    """Only as far as the file goes now, as it may grow faster than it can be sent."""
+    with suppress(FileNotFoundError), output.open("rb") as file:
+        left = os.fstat(file.fileno()).st_size - file.seek(start)
+        while left > 0 and (data := file.read(min(left, _BLOCK_BYTES))):
+            channel.send(OutputBlock(data, start))
+            left -= len(data)
+    channel.send(None)
+
+
 def main(path: str, name: str) -> None:
     epoch, channel = Epoch(Path(path)), Channel.over_standard_streams()
     part = epoch.cluster_dir
@@ -76,9 +94,8 @@ def main(path: str, name: str) -> None:
         match channel.receive(FetchAll | FetchOutput | RemoveFiles):  # type: ignore[arg-type]
             case FetchAll(stop):
                 _send_all(channel, epoch, name, stop=stop)
-            case FetchOutput(job, file):
-                output = part / "output" / str(job) / file
-                channel.send_files(part, filter(Path.is_file, [output]))
+            case FetchOutput(job, file, start):
+                _send_output(channel, part / "output" / str(job) / file, start)
             case RemoveFiles(None):
                 shutil.rmtree(os.path.realpath(epoch.store(name)), ignore_errors=True)
                 shutil.rmtree(part, ignore_errors=True)

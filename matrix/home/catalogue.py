@@ -1,14 +1,15 @@
-"""The catalogue: assigns job ids, knows which clients are present, and ends a temporary cluster."""
+"""The catalogue: lists the jobs, knows which clients are present, and ends a temporary cluster."""
 
 from functools import partial
 from typing import NamedTuple
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from matrix.home import keys
 from matrix.model.peer_messages import Halt
-from matrix.model.records import Summary
-from matrix.model.requests import ClientPresent, NewJob, PollSummary
+from matrix.model.records import Outline, Summary
+from matrix.model.requests import ClientPresent, NewJob, PollSummary, PutOutlines, SetSettled
 from matrix.peers import Peers
 from zht.service import Partition, Wait
 
@@ -48,7 +49,19 @@ class Catalogue:
         job = (keys.load(self._partition, keys.LAST_ID, int) or 0) + 1
         self._partition.put(keys.LAST_ID, msgpack.encode(job))
         self._partition.put(keys.name(job), msgpack.encode(request.name))
+        if request.is_open:
+            self._partition.put(keys.outline(job), msgpack.encode(Outline()))
         return job
+
+    def put_outlines(self, request: PutOutlines) -> None:
+        for job, outline in request.outlines.items():
+            if self._partition.get(keys.name(job)) is not None:
+                self._partition.put(keys.outline(job), msgpack.encode(outline))
+
+    def set_settled(self, request: SetSettled) -> None:
+        if outline := keys.load(self._partition, keys.outline(request.job), Outline):
+            changed = replace(outline, is_settled=request.is_settled)
+            self._partition.put(keys.outline(request.job), msgpack.encode(changed))
 
     def on_present(self, client: str, request: ClientPresent) -> bool:
         self._present[client] = _Presence(self._peers.clock.now, request.owns)

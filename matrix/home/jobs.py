@@ -13,6 +13,7 @@ from matrix.model.job import JobSpec
 from matrix.model.peer_messages import Cancelled, Retried
 from matrix.model.records import Cancels, ChunkCounts, Job, Summary
 from matrix.model.requests import (
+    CATALOGUE,
     Cancel,
     Close,
     Commit,
@@ -24,6 +25,7 @@ from matrix.model.requests import (
     PutSpecs,
     Release,
     Retry,
+    SetSettled,
     SpecAndCancels,
 )
 from matrix.model.resources import CORES
@@ -147,6 +149,12 @@ class JobHome:
         if summary is before:
             return
         self._save_summary(job.id, summary)
+        if job.open_in_epoch is None and summary.has_succeeded != before.has_succeeded:
+            # If this home dies first, the next `--resume` that meets the job reads and settles it.
+            settled = SetSettled(job.id, summary.has_succeeded)
+            self._partition.after_commit(
+                partial(self._peers.call, CATALOGUE, settled, lambda _: None)
+            )
         too_many = job.spec.max_fails is not None and summary.failed >= job.spec.max_fails
         if too_many and not summary.behind and job.cancels.queued < job.generation:
             self._add_cancels(job, Cancels(queued=job.generation))
@@ -226,9 +234,7 @@ class JobHome:
                 self._awaiting_earlier.remove(job.id)
             elif summary is not None and not summary.is_finished:
                 self._await_earlier(job, earlier, summary.version)
-            elif earlier[0] in job.spec.after and not (
-                summary and summary.succeeded == summary.total
-            ):
+            elif earlier[0] in job.spec.after and not (summary and summary.has_succeeded):
                 self._end_await(job.id, "failed")
             elif earlier[1:]:
                 self._await_earlier(job, earlier[1:], version=-1)

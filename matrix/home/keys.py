@@ -14,6 +14,8 @@ T = TypeVar("T")
 LAST_ID = b"last"
 NAMES = b"n"
 """In the catalogue: each job's name."""
+OUTLINES = b"f"
+"""In the catalogue: the outline of each job that has one."""
 ACTIVE_JOBS = b"a"
 """Jobs that are not finished."""
 ACTIVE_CHUNKS = b"o"
@@ -25,6 +27,10 @@ HISTORY = b"h"
 
 def name(job: int) -> bytes:
     return NAMES + job.to_bytes(4)
+
+
+def outline(job: int) -> bytes:
+    return OUTLINES + job.to_bytes(4)
 
 
 def active_job(job: int) -> bytes:

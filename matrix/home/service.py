@@ -167,6 +167,10 @@ class HomeService:
                 raise Refused("this partition is not the catalogue")
             case r.NewJob():
                 return self._catalogue.new_job(request)
+            case r.PutOutlines():
+                self._catalogue.put_outlines(request)
+            case r.SetSettled():
+                self._catalogue.set_settled(request)
             case r.ClientPresent():
                 return self._catalogue.on_present(call.caller, request)
             case r.ClientLeaves():
@@ -185,7 +189,7 @@ def _erase(partition: Partition, request: r.Erase) -> None:
     if request.only_blobs:
         prefixes = [keys.blob(job)]
     elif partition.get(keys.record(job)) is None:
-        prefixes = [keys.job_prefix(job), keys.active_chunk(job), keys.name(job)]
+        prefixes = [keys.job_prefix(job), keys.active_chunk(job), keys.name(job), keys.outline(job)]
     else:
         raise Refused(f"job {job} has not been forgotten")
     for prefix in prefixes:

@@ -67,6 +67,11 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     batch: Positive = 1
     """Tasks per message, under the `self` distribution."""
 
+    @property
+    def earlier_jobs(self) -> set[int]:
+        """The jobs that this one comes after, in any way."""
+        return {*self.after, *self.after_any, *self.after_each}
+
 
 class Parent(Struct, frozen=True, array_like=True, gc=False):
     """A task that another waits for."""

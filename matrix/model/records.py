@@ -70,6 +70,42 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The host of each of `excluded_nodes`. One that is empty or missing was not recorded."""
 
 
+class Template(Struct, frozen=True, gc=False):
+    """What all the tasks of a job have in common."""
+
+    directory: bytes | None
+    """Where they run. None if that depends on the task."""
+    head: bytes
+    """What their command lines begin with."""
+    tail: bytes
+    """What their command lines end with."""
+
+    def may_meet(self, other: "Template") -> bool:
+        """Whether one task could fit both."""
+        return (
+            (self.directory == other.directory or None in (self.directory, other.directory))
+            and (self.head.startswith(other.head) or other.head.startswith(self.head))
+            and (self.tail.endswith(other.tail) or other.tail.endswith(self.tail))
+        )
+
+
+class Outline(Struct, frozen=True, array_like=True, gc=False):
+    """What the catalogue keeps of a job, so that clients can tell which jobs they need not read.
+
+    It covers at least the job's successes, and until the job is settled, all its tasks. It is a
+    hint: any job may lack one. An open job's is empty, as `--resume` ignores that job.
+    """
+
+    sketch: list[int] | Template = []
+    """A *mark*, which is a short hash, of each task. Of many tasks, what they have in common."""
+    tasks: int = 0
+    digest: bytes = b""
+    """Outlines with the same digest cover the same tasks."""
+    earlier_jobs: list[int] = []
+    is_settled: bool = False
+    """`--resume` has nothing to cancel: the job has succeeded, or is superseded and has ended."""
+
+
 class Layout(Struct, frozen=True, array_like=True):
     """Each chunk's first index and number of tasks."""
 
@@ -120,6 +156,10 @@ class Summary(Struct, frozen=True, array_like=True):
     @property
     def done(self) -> int:
         return self.succeeded + self.failed + self.cancelled + self.skipped
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.succeeded == self.total
 
     @property
     def is_finished(self) -> bool:

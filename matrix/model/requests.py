@@ -13,6 +13,7 @@ from matrix.model.records import (
     Job,
     Layout,
     Offset,
+    Outline,
     Result,
     StartedOn,
     Summary,
@@ -79,6 +80,20 @@ class NewJob(Request[int], frozen=True, tag="NewJob"):
     answer = int
     once = True
     name: str | None
+    is_open: bool = False
+
+
+class PutOutlines(Request[None], frozen=True, tag="PutOutlines"):
+    """Store outlines by job, except those of jobs that have been forgotten. Not in format 1."""
+
+    outlines: dict[Id, Outline]
+
+
+class SetSettled(Request[None], frozen=True, tag="SetSettled"):
+    """From a job's home: all the job's tasks have succeeded, or some of those have been lost."""
+
+    job: Id
+    is_settled: bool = True
 
 
 class ClientPresent(Request[bool], frozen=True, tag="Attend"):
@@ -286,7 +301,9 @@ class RecordResults(Request[None], frozen=True, tag="Record"):
         return stops + [task_range.stop for task_range, _ in self.closed] == [1]
 
 
-CatalogueRequest = NewJob | ClientPresent | ClientLeaves | GetFollowedJobs | PutHistory
+CatalogueRequest = (
+    NewJob | PutOutlines | SetSettled | ClientPresent | ClientLeaves | GetFollowedJobs | PutHistory
+)
 JobRequest = (
     Commit
     | PutSpecs

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import json
 
 from matrix.client.query.jobs import JobReader
-from matrix.client.query.output import OutputLost, read_output
+from matrix.client.query.output import JobOutput, OutputLost
 from matrix.model.command import Command
 from matrix.model.errors import ClusterError
 from matrix.model.job import JobSpec
@@ -29,7 +29,8 @@ def rank_totals(reader: JobReader, output_dir: Path) -> list[RankTotals]:
     """The totals that the ranks of a successful replay printed, by rank."""
     (result,) = (task.result for task in reader.tasks() if task.result)
     try:
-        printed = b"".join(read_output(output_dir, result, "stdout"))
+        with JobOutput(output_dir) as output:
+            printed = b"".join(output.read(result, "stdout"))
     except OutputLost as error:
         raise ClusterError(f"job {reader.id}: {error}") from None
     return sorted(json.Decoder(RankTotals).decode_lines(printed), key=lambda each: each.rank)

@@ -13,7 +13,7 @@ from matrix.home import keys
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
-from matrix.model.requests import Forget
+from matrix.model.requests import CATALOGUE, Forget
 from zht.messages import MAX_BODY_BYTES
 
 TRUE = Command((b"true",))
@@ -27,7 +27,8 @@ def session(cluster):
 
 def stored(session):
     partitions = range(session.partitions)
-    return job_names(session), [k for p in partitions for k, _ in session.scan(p, keys.JOBS)]
+    prefixes = [*((partition, keys.JOBS) for partition in partitions), (CATALOGUE, keys.OUTLINES)]
+    return job_names(session), [key for one in prefixes for key, _ in session.scan(*one)]
 
 
 @pytest.mark.parametrize("too_large", ["environment", "task"])

@@ -1,11 +1,23 @@
 """The catalogue gives out job ids, knows the clients, and stops a temporary cluster."""
 
 import pytest
+from msgspec import msgpack
 
+from matrix.home import keys
 from matrix.home.catalogue import ABSENT_S, PRESENCE_S
 from matrix.model.peer_messages import Halt
-from matrix.model.records import Summary
-from matrix.model.requests import ClientLeaves, ClientPresent, GetFollowedJobs, NewJob, PollSummary
+from matrix.model.records import Outline, Summary
+from matrix.model.requests import (
+    ClientLeaves,
+    ClientPresent,
+    Erase,
+    GetFollowedJobs,
+    NewJob,
+    PollSummary,
+    PutOutlines,
+    Scan,
+    SetSettled,
+)
 from tests.home.harness import Answer, Ask, Home, to_all
 
 # Every check also asks for job 0, which does not exist, so that it gets at least one answer.
@@ -26,6 +38,22 @@ def test_job_ids_count_up_from_the_last_that_was_committed(home):
     assert home.request(NewJob(None)) == []
     assert home.fail_over() == []
     assert home.committed(NewJob(None)) == [Answer(3)]
+
+
+def outlines(home):
+    [answer] = home.committed(Scan(keys.OUTLINES), partition=0)
+    items = answer.value.items
+    return {keys.job_in(key): msgpack.decode(stored, type=Outline) for key, stored in items}
+
+
+def test_an_outline_is_kept_and_settled_for_as_long_as_its_job_is_listed(home):
+    home.given(NewJob(None), NewJob(None), NewJob(None, is_open=True))
+    home.given(PutOutlines({1: Outline([7])}), SetSettled(1), SetSettled(2))
+    assert outlines(home) == {1: Outline([7], is_settled=True), 3: Outline()}
+
+    assert home.committed(Erase(1), partition=0) == [Answer(None)]
+    home.given(PutOutlines({1: Outline([7])}), SetSettled(1))  # Late ones.
+    assert outlines(home) == {3: Outline()}
 
 
 def test_a_job_is_followed_until_its_client_leaves_or_falls_silent(home):

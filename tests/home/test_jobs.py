@@ -15,6 +15,7 @@ from matrix.model.requests import (
     Release,
     Retry,
     Scan,
+    SetSettled,
     SpecAndCancels,
 )
 from tests.home.harness import (
@@ -65,6 +66,14 @@ def test_a_new_primary_releases_a_job_again_until_it_has_finished(home):
 
     home.given(put_counts(2, size=3, succeeded=3))
     assert home.fail_over() + home.commit() == []
+
+
+def test_the_catalogue_hears_when_a_job_has_succeeded_and_when_it_has_lost_a_success(home):
+    home.given(commit_job(3))
+    assert home.committed(put_counts(2, size=3, succeeded=2)) == [DONE]
+    assert home.request(put_counts(3, size=3, succeeded=3)) == []
+    assert home.commit() == [Ask(0, SetSettled(1)), DONE]
+    assert home.committed(put_counts(4, size=3, failed=3)) == [Ask(0, SetSettled(1, False)), DONE]
 
 
 def test_the_summary_is_the_sum_of_each_chunks_latest_counts(home):

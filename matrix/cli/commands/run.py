@@ -13,6 +13,7 @@ from matrix.cli.render.dry_run import dry_run
 from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
 from matrix.cli.render.rows import job_rows
 from matrix.cli.render.summary import print_summary
+from matrix.cli.render.task_output import mention_without_output
 from matrix.cli.render.terminal import line, listed, say, show
 from matrix.cli.temporary import connect_or_start, mention_paused
 from matrix.client import access
@@ -20,7 +21,7 @@ from matrix.client.history.samples import History
 from matrix.client.query.follow import Interest
 from matrix.client.query.jobs import JobReader, find_job
 from matrix.client.session import Session
-from matrix.client.submit.after import after_each, earlier_jobs, find_earlier
+from matrix.client.submit.after import after_each, find_earlier
 from matrix.client.submit.matching import matching
 from matrix.client.submit.resume import ResumeResult, inherit
 from matrix.client.submit.start_order import StartOrderPlanner
@@ -83,7 +84,11 @@ def run_command(
                 monitor = JobMonitor(session, reader, quiet=quiet, tag=tag, as_json=as_json)
                 summary = monitor.watch("in-order" if keep_order else unordered, resumed.tasks)
             seconds = time.monotonic() - began
-            return print_summary(reader, summary, directory.output(reader.id), seconds, quiet=quiet)
+            output_dir = directory.output(reader.id)
+            status = print_summary(reader, summary, output_dir, seconds, quiet=quiet)
+            if monitor.has_lost_output:
+                say("some output is lost. To run those tasks again, use --resume.")
+            return status or int(monitor.has_lost_output)
 
 
 @click.command("submit", context_settings=_COMMAND_FOLLOWS)
@@ -153,7 +158,7 @@ def _submit(
         def before_commit(upload: Upload) -> None:
             nonlocal resumed
             planner.register(upload.job)
-            resumed = inherit(session, matcher, upload, earlier_jobs(spec))
+            resumed = inherit(session, matcher, upload, spec.earlier_jobs)
 
         reader = submit(session, spec, matcher.register(chunks), before_commit, specs)
     return reader, resumed
@@ -164,6 +169,7 @@ def _say_resumed(reader: JobReader, resumed: ResumeResult, *, quiet: bool) -> No
         say(f"{resumed.tasks} already done, {reader.summary().total - resumed.tasks} to run")
         if resumed.superseded:
             say(f"job {reader.id} supersedes unfinished jobs: {listed(resumed.superseded)}")
+    mention_without_output(resumed.without_output)
     for later, job in resumed.stranded:
         spec = later.job.spec
         head = f"job {later.id} comes after job {job}, which is superseded"

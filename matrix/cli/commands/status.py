@@ -119,9 +119,12 @@ def logs_command(
 ) -> int:
     """Print the output of each task's last attempt, in index order."""
     stream: Stream = "stderr" if stderr else "stdout"
-    with open_table(directory) as table, _open_job(table, job) as reader:
+    with (
+        open_table(directory) as table,
+        _open_job(table, job) as reader,
+        OutputPrinter(directory.output(reader.id)) as printer,
+    ):
         noted = set()
-        printer = OutputPrinter(directory.output(reader.id))
         for task in _logged(table, reader, index, follows=follows):
             destination = getattr(task.spec, stream)
             where = "was discarded" if destination == "none" else "went to files"

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 from matrix.cli.options.job_spec import JobDescription
+from matrix.cli.render.task_output import mention_without_output
 from matrix.cli.render.terminal import say, show, write
 from matrix.client.history.samples import History
+from matrix.client.submit.earlier import EarlierJobs
 from matrix.client.submit.matching import matching
 from matrix.client.submit.start_order import StartOrderPlanner
 from matrix.client.tables import open_table
@@ -51,11 +53,13 @@ def _preview(
         count, done = 0, set()
         if directory.bootstrapped():
             with open_table(directory) as table:
-                for match in matcher.match(matcher.earlier_jobs(table)):
+                earlier = EarlierJobs(table, matcher, may_write=False)
+                for match in matcher.match(earlier.with_successes, directory):
                     count += 1
                     if not is_plain:
                         done.add(match.position)
         say(f"{count} already done, {total - count} to run")
+        mention_without_output(matcher.without_output())
         lines = matcher.unmatched_lines() if is_plain else _commands(description, chunks, done)
         _print(lines, as_json=as_json)
 

@@ -1,9 +1,10 @@
 """Shows a job's output and progress until it is finished."""
 
 import json
+import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from matrix.cli.out_of_time import HOW_TO_CONTINUE
 from matrix.cli.render.progress import display
@@ -19,11 +20,14 @@ from matrix.client.query.time_left import TimeLeft
 from matrix.client.query.walltime import is_out_of_time
 from matrix.client.session import Session
 from matrix.formats.wording import plural
-from matrix.model.errors import OutOfTime
+from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.records import Summary
+from matrix.model.requests import Cancel, PollSummary
 from matrix.model.states import StateCode
 
 WALLTIME_CHECK_S = 2.0
+FULL_DISK_S = 5.0
+"""How long a `run` that cannot write its output waits for each answer of the cluster."""
 
 
 class JobMonitor:
@@ -45,7 +49,15 @@ class JobMonitor:
         self._seemed_stuck = False
         self._version = -1
 
+    @property
+    def has_lost_output(self) -> bool:
+        return self._printer.has_lost_output
+
     def watch(self, interest: Interest, done_before: int = 0) -> Summary:
+        with self._printer:
+            return self._watch(interest, done_before)
+
+    def _watch(self, interest: Interest, done_before: int) -> Summary:
         forecast = TimeLeft(self._session, self._reader).left_s
         progress = display(self._reader.id, done_before, quiet=self._quiet, forecast=forecast)
         try:
@@ -100,8 +112,11 @@ def cancel_on_interrupt(session: Session, reader: JobReader) -> Iterator[None]:
     """Cancels the job on Ctrl-C, and when its output can no longer be written."""
     try:
         yield
-    except OutputFailed:
-        control.cancel(session, reader)
+    except OutputFailed as failure:
+        if failure.exit_code == 128 + signal.SIGPIPE:
+            control.cancel(session, reader)
+        else:
+            _give_up(session, reader)
         raise
     except KeyboardInterrupt:
         control.order_cancel(session, reader)
@@ -110,3 +125,26 @@ def cancel_on_interrupt(session: Session, reader: JobReader) -> Iterator[None]:
         advice = "; --resume runs the rest" if can_resume() else ""
         say(f"{summary.succeeded:,} of {summary.total:,} succeeded{advice}")
         raise
+
+
+def _give_up(session: Session, reader: JobReader) -> None:
+    """Cancel a job whose output cannot be written. The same full disk may pause the cluster."""
+    job, home = reader.id, session.home_of(reader.id)
+    advice = "; --resume runs the others, and prints only theirs" if can_resume() else ""
+    say(
+        f"what was printed is incomplete, so job {job} is being cancelled.\n"
+        f"`matrix logs {job}` prints the whole output of the tasks that have ended{advice}."
+    )
+    deadline = time.monotonic() + reader.job.spec.grace_s + FULL_DISK_S
+    with suppress(ClusterError):
+        session.send(home, Cancel(job), FULL_DISK_S).result()
+        version = -1
+        while time.monotonic() < deadline:
+            summary = session.send(home, PollSummary(job, version), FULL_DISK_S).result()
+            if summary is None or summary.is_finished:
+                return
+            version = summary.version
+    say(
+        f"the cluster has not confirmed that job {job} has ended: its disk may be full too.\n"
+        f"When there is space, `matrix cancel {job}` makes sure of it."
+    )

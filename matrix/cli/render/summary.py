@@ -10,7 +10,7 @@ from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
-from matrix.client.query.output import tail
+from matrix.client.query.output import JobOutput
 from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.records import Summary
@@ -44,6 +44,8 @@ def cause(task: TaskRecord) -> str:
             return "its node or launcher died under it, repeatedly"
         case "exit" if task.spec.python and task.result and task.result.outcome.value is not None:
             return "raised an exception"
+        case "output":
+            return "ran to its end, but its output could not be kept"
         case "unplaceable":
             return "no longer fits the cluster"
     return f"exit status {code}"
@@ -54,7 +56,8 @@ def ran_on(task: TaskRecord) -> list[Place]:
 
 
 def stderr_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
-    last = tail(output_dir, task.result, "stderr", 4096) if task.result else b""
+    with JobOutput(output_dir) as output:
+        last = output.tail(task.result, "stderr", 4096) if task.result else b""
     return [printable(line.expandtabs(), 200) for line in last.splitlines() if line.strip()][
         -count:
     ]
@@ -65,7 +68,7 @@ def print_summary(
 ) -> int:
     """Prints the summary of a finished job, and returns the command's exit status."""
     took = "" if seconds is None else f" in {duration(seconds)}"
-    if summary.succeeded == summary.total:
+    if summary.has_succeeded:
         if not quiet:
             say(f"job {reader.id}: {plural(summary.total, 'task')} succeeded{took}")
         _mention_excluded(reader)

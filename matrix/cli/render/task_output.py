@@ -3,26 +3,58 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Self
 
-from matrix.cli.render.terminal import say, write
+from matrix.cli.render.terminal import STDOUT, OutputFailed, say, write
 from matrix.client.query.jobs import TaskRecord
-from matrix.client.query.output import OutputLost, Stream, read_output
+from matrix.client.query.output import JobOutput, OutputLost, Stream
+from matrix.daemon.files import allow_descriptors
+from matrix.formats.wording import plural
+
+LOSSES_SHOWN = 10
+
+
+def mention_without_output(tasks: int) -> None:
+    """For `--resume`."""
+    if tasks:
+        say(
+            f"the output of {plural(tasks, 'task')} that had succeeded is lost, as its file is "
+            "short or gone. Without its output, a task does not count as done."
+        )
 
 
 class OutputPrinter:
+    """A context manager. If its block ends without an error, all that it printed was written."""
+
     def __init__(self, output_dir: Path, *, tag: bool = False) -> None:
-        self._output_dir = output_dir
+        allow_descriptors()  # A large cluster writes many files at once.
+        self._output = JobOutput(output_dir)
         self._tag = tag
-        self.has_lost_output = False
+        self._losses = 0
+
+    @property
+    def has_lost_output(self) -> bool:
+        return self._losses > 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._output.close()
+        if self._losses > LOSSES_SHOWN:
+            say(f"{plural(self._losses - LOSSES_SHOWN, 'more output')} lost in the same way")
+        if error_type is None:
+            _confirm_written()
 
     def blocks(self, task: TaskRecord, stream: Stream) -> Iterator[bytes]:
         if task.last is None:
             return
         try:
-            yield from read_output(self._output_dir, task.last, stream)
+            yield from self._output.read(task.last, stream)
         except OutputLost as error:
-            self.has_lost_output = True
-            say(f"task {task.index}: {error}")
+            self._losses += 1
+            if self._losses <= LOSSES_SHOWN:
+                say(f"task {task.index}: {error}")
 
     def print(self, task: TaskRecord, stream: Stream, *, err: bool) -> None:
         blocks: Iterable[bytes] = self.blocks(task, stream)
@@ -31,6 +63,16 @@ class OutputPrinter:
             blocks = _tagged(tag + b"\t", blocks)
         for block in blocks:
             write(block, err=err)
+
+
+def _confirm_written() -> None:
+    """NFS may report a full disk only when a descriptor is closed, and a duplicate will do."""
+    duplicate = os.dup(STDOUT)
+    try:
+        os.close(duplicate)
+    except OSError as error:
+        say(f"cannot write to standard output: {error.strerror}")
+        raise OutputFailed(1) from None
 
 
 def _tagged(tag: bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:

@@ -13,11 +13,14 @@ from matrix.model.compression import inflated
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, JobSpec, Parent
 from matrix.model.outcome import Reason
-from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Result, Summary
+from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Outline, Result, Summary
 from matrix.model.requests import CATALOGUE, home_of
 from matrix.model.states import State, StateCode
 
 T = TypeVar("T")
+
+_RECENT_JOBS = 32
+"""A name is looked for among so many of the newest jobs, before the names of all are read."""
 
 STATES: dict[int, State] = {
     StateCode.PROCESSING: "ready",
@@ -82,6 +85,18 @@ def job_names(table: Table) -> dict[int, str | None]:
     return {keys.job_in(key) or 0: msgpack.decode(name) for key, name in names}
 
 
+def job_outlines(table: Table, after: int = 0) -> dict[int, Outline | None]:
+    """As `job_names`, for the jobs after this one. None for a job that has no outline."""
+    decode = cache(msgpack.Decoder(Outline).decode)  # Each run of one script has the same bytes.
+    names = table.scan(CATALOGUE, keys.NAMES, keys.name(after + 1))
+    outlines: dict[int, Outline | None] = {keys.job_in(key) or 0: None for key, _ in names}
+    for key, stored in table.scan(CATALOGUE, keys.OUTLINES, keys.outline(after + 1)):
+        # A job that was submitted between the two scans is left out, so that the order holds.
+        if (job := keys.job_in(key)) in outlines:
+            outlines[job] = decode(stored)
+    return outlines
+
+
 def all_jobs(table: Table) -> Iterator["JobReader"]:
     return filter(None, (read_job(table, job) for job in job_names(table)))
 
@@ -89,6 +104,11 @@ def all_jobs(table: Table) -> Iterator["JobReader"]:
 def read_job(table: Table, job: int) -> "JobReader | None":
     stored = table.get(home_of(job, 0, table.partitions), keys.record(job))
     return None if stored is None else JobReader(table, msgpack.decode(stored, type=Job))
+
+
+def is_uncommitted(table: Table, job: int) -> bool:
+    """A forgotten job has no record either, but it also has no name."""
+    return table.get(CATALOGUE, keys.name(job)) is not None and not read_job(table, job)
 
 
 def find_job(table: Table, typed: str) -> "JobReader":
@@ -110,11 +130,17 @@ def find_job_id(table: Table, typed: str) -> int:
     raise _no_job(typed)
 
 
-def _candidates(table: Table, typed: str) -> list[int]:
+def _candidates(table: Table, typed: str) -> Iterator[int]:
     """The ids that the user may have meant, newest first."""
     if typed.isascii() and typed.isdecimal():
-        return [int(typed)] if len(typed) < 10 else []
-    return [job for job, name in reversed(job_names(table).items()) if typed in (name, "last")]
+        yield from [int(typed)] if len(typed) < 10 else []
+        return
+    last = table.get(CATALOGUE, keys.LAST_ID)
+    recent = max(0, msgpack.decode(last) - _RECENT_JOBS) if last else 0
+    for first in (recent, 0) if recent else (0,):
+        for key, name in reversed(list(table.scan(CATALOGUE, keys.NAMES, keys.name(first)))):
+            if typed in ("last", msgpack.decode(name)):
+                yield keys.job_in(key) or 0
 
 
 def _no_job(typed: str) -> InputError:
@@ -218,10 +244,14 @@ class JobReader:
                 yield self.task(chunk, offset, state, last.get(offset))
 
     def all_inputs(self) -> Iterator[tuple[JobSpec, Chunk]]:
-        """The tasks, without the cost of reading their results."""
+        """The tasks, without the cost of reading their results, and without lost values."""
+        has_rows = False
         for chunk in self.chunks():
-            inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
-            yield self.spec(inputs.spec_id), inputs
+            inputs = self.inputs(chunk).chunk
+            has_rows |= inputs.rows is not None
+            # An array stands in for a lost chunk. The first is lost only with the whole job.
+            if inputs.rows is not None or not has_rows:
+                yield self.spec(inputs.spec_id), inputs
 
     def without_results(self) -> Iterator[TaskRecord]:
         """The tasks that ended with no attempt to show for it, as when they were cancelled."""

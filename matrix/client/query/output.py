@@ -1,16 +1,29 @@
 """Reads what a task printed."""
 
+import errno
+import math
+import os
+import resource
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self, TypeVar
 
 from matrix.cluster.recovery.private_parts import fetch_output
 from matrix.model.outcome import OutputFile, TaskOutput
 from matrix.model.records import Result
 
+T = TypeVar("T")
 Stream = Literal["stdout", "stderr"]
 
 BLOCK_BYTES = 1 << 20
+FILES_REMEMBERED = 1 << 16
+"""In format 1, a job may have a file for each of millions of tasks."""
+RECHECK_S = 5.0
+"""A file that was short or gone is not looked for again this soon: it may have many stretches."""
+_WHY = "the file is short or gone"
 
 
 class OutputLost(Exception):
@@ -27,34 +40,142 @@ def has_output(result: Result) -> bool:
     return bool(result.outcome.stdout or result.outcome.stderr or any(map(any, result.more_output)))
 
 
-def read_output(output_dir: Path, result: Result, stream: Stream) -> Iterator[bytes]:
-    missing = 0
-    for output in outputs_of(result, stream):
-        if isinstance(output, OutputFile):
-            missing += output.size
-            for block in _blocks(output_dir / output.name, result, 0):
-                missing -= len(block)
-                yield block
-        elif output:
-            yield output
-    if missing > 0:
-        raise OutputLost(f"{missing:,} bytes of its {stream} are lost: the file is short or gone")
+def files_of(result: Result) -> list[OutputFile]:
+    outputs = (*outputs_of(result, "stdout"), *outputs_of(result, "stderr"))
+    return [output for output in outputs if isinstance(output, OutputFile)]
 
 
-def tail(output_dir: Path, result: Result, stream: Stream, size: int) -> bytes:
-    parts = [
-        b"".join(_blocks(output_dir / output.name, result, max(0, output.size - size)))
-        if isinstance(output, OutputFile)
-        else output
-        for output in outputs_of(result, stream)
-    ]
-    return b"".join(parts)[-size:]
+class JobOutput:
+    """Reads one job's output, on one thread at a time.
+
+    An open may take 200 ms, and many tasks share a file. So files stay open, and one is opened
+    again only if it ends too soon: NFS shows what another host has appended only after an open.
+    NFS may also keep what it has read ahead, so a writer must never put other bytes where it has
+    once written some. Copies of files in private parts rely on that too.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._most_open = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        self._open: dict[str, FileIO] = {}
+        """By name, in the order of their last use."""
+        self._sizes: dict[str, int] = {}
+        """By name, a size that the file has reached."""
+        self._short_at: dict[str, float] = {}
+        """By name, when the file was last found to lack a recorded stretch."""
+
+    def read(self, result: Result, stream: Stream) -> Iterator[bytes]:
+        return self._read(outputs_of(result, stream), result.nodes, stream)
+
+    def tail(self, result: Result, stream: Stream, size: int) -> bytes:
+        """If some of the last `size` bytes are lost, a line that says so is added."""
+        ends = [_last(output, size) for output in outputs_of(result, stream)]
+        found = b""
+        try:
+            for block in self._read(ends, result.nodes, stream):
+                found = (found + block)[-size:]
+        except OutputLost:
+            found += f"\n[the end of its {stream} is lost: {_WHY}]".encode()
+        return found
+
+    def is_whole(self, result: Result) -> bool:
+        """Whether all the task's output is there. It looks at each file once, not for each task."""
+        return all(self._has(stretch, result.nodes) for stretch in files_of(result))
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read(
+        self, outputs: list[TaskOutput], nodes: tuple[str, ...], stream: Stream
+    ) -> Iterator[bytes]:
+        missing = 0
+        for output in outputs:
+            if isinstance(output, OutputFile):
+                missing += output.size
+                for block in self._blocks(output, nodes):
+                    missing -= len(block)
+                    yield block
+            elif output:
+                yield output
+        if missing:
+            raise OutputLost(f"{missing:,} bytes of its {stream} are lost: {_WHY}")
+
+    def _blocks(self, stretch: OutputFile, nodes: tuple[str, ...]) -> Iterator[bytes]:
+        at, end = stretch.offset, stretch.offset + stretch.size
+        for file in self._tries(stretch, nodes):
+            with _unless_stale():
+                while block := os.pread(file.fileno(), min(BLOCK_BYTES, end - at), at):
+                    yield block
+                    if (at := at + len(block)) == end:
+                        return
+
+    def _has(self, stretch: OutputFile, nodes: tuple[str, ...]) -> bool:
+        end = stretch.offset + stretch.size
+        if end <= self._sizes.get(stretch.name, 0):
+            return True
+        if stretch.name in self._sizes and self._is_known_short(stretch.name):
+            return False
+        for file in self._tries(stretch, nodes):
+            with _unless_stale():
+                _remember(self._sizes, stretch.name, os.fstat(file.fileno()).st_size)
+                if end <= self._sizes[stretch.name]:
+                    return True
+        return False
+
+    def _tries(self, stretch: OutputFile, nodes: tuple[str, ...]) -> Iterator[FileIO]:
+        """The file as it is open, opened anew, and fetched. Stop at one that has the stretch."""
+        name = stretch.name
+        if name in self._open:
+            file = self._open[name] = self._open.pop(name)
+            yield file
+        if self._is_known_short(name):
+            return
+        yield from self._reopened(name)
+        if fetch_output(self._directory / name, stretch.offset + stretch.size, nodes):
+            yield from self._reopened(name)
+        _remember(self._short_at, name, time.monotonic())
+
+    def _is_known_short(self, name: str) -> bool:
+        return time.monotonic() - self._short_at.get(name, -math.inf) < RECHECK_S
+
+    def _reopened(self, name: str) -> list[FileIO]:
+        """The file, or nothing if it is gone."""
+        if name in self._open:
+            self._open.pop(name).close()
+        elif len(self._open) >= self._most_open:
+            self._open.pop(next(iter(self._open))).close()
+        try:
+            self._open[name] = FileIO(self._directory / name)
+        except FileNotFoundError:
+            return []
+        return [self._open[name]]
 
 
-def _blocks(path: Path, result: Result, start: int) -> Iterator[bytes]:
-    fetch_output(path, result.nodes)
-    if path.exists():
-        with path.open("rb") as file:
-            file.seek(start)
-            while block := file.read(BLOCK_BYTES):
-                yield block
+def _last(output: TaskOutput, size: int) -> TaskOutput:
+    if isinstance(output, bytes):
+        return output[-size:]
+    skipped = max(0, output.size - size)
+    return OutputFile(output.name, output.size - skipped, output.offset + skipped)
+
+
+def _remember(by_name: dict[str, T], name: str, fact: T) -> None:
+    if len(by_name) >= FILES_REMEMBERED:
+        by_name.clear()
+    by_name[name] = fact
+
+
+@contextmanager
+def _unless_stale() -> Iterator[None]:
+    """On NFS, an open file is stale once another host has deleted it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise

@@ -1,27 +1,45 @@
 """Jobs that come after other jobs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from matrix.client.query.jobs import JobReader, Table, find_job, job_names, read_job
+from matrix.client.query.jobs import JobReader, Table, find_job, job_outlines, read_job
 from matrix.client.session import Session
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk, JobSpec, Parent
-
-
-def earlier_jobs(spec: JobSpec) -> set[int]:
-    return {*spec.after, *spec.after_any, *spec.after_each}
+from matrix.model.job import Chunk, Parent
+from matrix.model.records import Outline
 
 
 def later_jobs(table: Table, job: int) -> Iterator[JobReader]:
-    """Oldest first. Each record is read only when the iterator reaches it."""
-    return filter(None, (read_job(table, other) for other in job_names(table) if other > job))
+    """The jobs that come after this one, however indirectly, oldest first.
+
+    Each record is read only when the iterator reaches it.
+    """
+    reached = {job}
+    for other, outline in job_outlines(table, job).items():
+        if reader := _if_after(table, other, outline, reached):
+            reached.add(other)
+            yield reader
 
 
-def dependants(table: Table, job: int) -> list[JobReader]:
-    """The jobs that name this one, finished or not."""
-    return [reader for reader in later_jobs(table, job) if job in earlier_jobs(reader.job.spec)]
+def dependants(
+    table: Table, job: int, among: Mapping[int, Outline | None] | None = None
+) -> list[JobReader]:
+    """The jobs that name this one, finished or not. `among`: outlines that are at hand."""
+    outlines = job_outlines(table, job) if among is None else among
+    found = (_if_after(table, other, one, {job}) for other, one in outlines.items() if other > job)
+    return list(filter(None, found))
+
+
+def _if_after(
+    table: Table, job: int, outline: Outline | None, earlier: set[int]
+) -> JobReader | None:
+    """The job, if it names one of `earlier`."""
+    if outline and earlier.isdisjoint(outline.earlier_jobs):
+        return None
+    reader = read_job(table, job)
+    return reader if reader and not earlier.isdisjoint(reader.job.spec.earlier_jobs) else None
 
 
 def find_earlier(session: Session, typed: Sequence[str], *, must_succeed: bool) -> tuple[int, ...]:

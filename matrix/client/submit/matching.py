@@ -1,8 +1,7 @@
 """Pairs a new job's tasks with the successes of earlier jobs."""
 
-import hashlib
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,11 +9,20 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.client.query.jobs import JobReader, Table, all_jobs
+from matrix.client.query.jobs import JobReader
+from matrix.client.query.output import JobOutput
+from matrix.client.submit.outline import (
+    identities,
+    identities_with,
+    identity,
+    mark_of,
+    template_in_common,
+)
 from matrix.client.submit.submission import NamedSpec
+from matrix.cluster.directory import Directory
 from matrix.formats.scratch import scratch_database
 from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
-from matrix.model.records import Result
+from matrix.model.records import Outline, Result, Template
 from matrix.model.states import StateCode
 
 if TYPE_CHECKING:
@@ -25,7 +33,9 @@ CREATE TABLE unmatched (identity, position, line, PRIMARY KEY (identity, positio
 CREATE TABLE names (name PRIMARY KEY, identity, position) WITHOUT ROWID;
 CREATE TABLE candidates (position INTEGER PRIMARY KEY, match);
 CREATE TABLE matched (job, task, PRIMARY KEY (job, task)) WITHOUT ROWID;
+CREATE TABLE lost (job, task, identity, PRIMARY KEY (job, task)) WITHOUT ROWID;
 """
+MARKS_IN_MEMORY = 100_000
 
 
 class Match(NamedTuple):
@@ -40,18 +50,6 @@ class Match(NamedTuple):
         return self.chunk * CHUNK_TASKS + self.result.offset
 
 
-def identity(spec: JobSpec, index: int, values: list[bytes], *, is_named: bool) -> bytes:
-    """A hash that is equal for two tasks that count as the same, whatever their positions."""
-    directory = spec.directory
-    if spec.cwd is not None:
-        directory = os.path.normpath(os.path.join(directory, spec.cwd.fill(index, values)))
-    variables = sorted((name, pattern.fill(index, values)) for name, pattern in spec.env.items())
-    # A workflow's task has one input, its command. Its other values fill in its options.
-    inputs = values[:1] if is_named else values
-    described = msgpack.encode((directory, spec.command.line(index, values), inputs, variables))
-    return hashlib.blake2b(described, digest_size=16).digest()
-
-
 @contextmanager
 def matching(spec: JobSpec, specs: Sequence[NamedSpec] = ()) -> Iterator["Matcher"]:
     with scratch_database(_SCHEMA, "compare the tasks with earlier ones") as database:
@@ -64,6 +62,10 @@ class Matcher:
     def __init__(self, specs: list[JobSpec], database: "Connection") -> None:
         self._specs = specs
         self._database = database
+        self.template = template_in_common(specs)
+        self.unmatched = 0
+        self._marks: Counter[int] | None = Counter()
+        """Of the unmatched tasks. None for a job so large that the database is asked instead."""
         self._has_names = False
         self._children: dict[int, list[int]] = {}
         """Each task's children within the new job, all by position."""
@@ -72,15 +74,20 @@ class Matcher:
         """Yields the new job's chunks unchanged, and remembers their tasks as unmatched."""
         for number, chunk in enumerate(chunks):
             spec, first = self._specs[chunk.spec_id], number * CHUNK_TASKS
-            identities = [identity(spec, *t, is_named=bool(chunk.names)) for t in chunk.tasks()]
+            keys = list(identities(spec, chunk))
+            self.unmatched += len(keys)
+            if self._marks is not None and self.unmatched <= MARKS_IN_MEMORY:
+                self._marks.update(map(mark_of, keys))
+            else:
+                self._marks = None
             rows = (
                 (key, position, spec.command.line(*task) if keep_lines else None)
-                for position, key, task in zip(count(first), identities, chunk.tasks())
+                for position, key, task in zip(count(first), keys, chunk.tasks())
             )
             self._database.executemany("INSERT INTO unmatched VALUES (?, ?, ?)", rows)
             if chunk.names:
                 self._has_names = True
-                names = zip(chunk.names, identities, count(first))
+                names = zip(chunk.names, keys, count(first))
                 self._database.executemany("INSERT INTO names VALUES (?, ?, ?)", names)
             for offset, parents in chunk.parents.items():
                 for parent in parents:
@@ -89,37 +96,77 @@ class Matcher:
                         self._children.setdefault(position, []).append(first + offset)
             yield chunk
 
-    def earlier_jobs(self, table: Table) -> list[JobReader]:
-        """The jobs that have a task in common with the new job, oldest first."""
-        return [reader for reader in all_jobs(table) if self._overlaps(reader)]
+    def wants(self, task: bytes) -> bool:
+        """Whether a task with this identity is unmatched."""
+        return self._first(task) is not None
 
-    def match(self, earlier: list[JobReader]) -> Iterator[Match]:
+    def may_want(self, outline: Outline | None) -> bool:
+        """False only if no task that the outline covers is unmatched."""
+        if outline is None:
+            return True
+        if isinstance(outline.sketch, Template):
+            return self.template.may_meet(outline.sketch)
+        if self._marks is not None:
+            return not self._marks.keys().isdisjoint(outline.sketch)
+        query = "SELECT 1 FROM unmatched WHERE identity BETWEEN ? AND ?"
+        spans = map(identities_with, outline.sketch)
+        return any(self._database.execute(query, span).fetchone() for span in spans)
+
+    def match(
+        self, earlier: Callable[[], Iterable[JobReader]], directory: Directory
+    ) -> Iterator[Match]:
+        """`earlier` gives the jobs to take successes from, newest first."""
         # Of identical tasks, a success goes to the one with its name, if there is one.
         passes = (True, False) if self._has_names else (False,)
-        matches = (match for by_name in passes for match in self._pair(earlier, by_name=by_name))
+        matches = (
+            match
+            for by_name in passes
+            for reader in earlier()
+            for match in self._pair(reader, directory, by_name=by_name)
+        )
         return self._without_stale(matches) if self._children else matches
 
     def unmatched_lines(self) -> Iterator[bytes]:
         found = self._database.execute("SELECT line FROM unmatched ORDER BY position")
         return (line for (line,) in found)
 
-    def _pair(self, earlier: list[JobReader], *, by_name: bool) -> Iterator[Match]:
-        for reader in reversed(earlier):
-            if not self._database.execute("SELECT 1 FROM unmatched LIMIT 1").fetchone():
-                return
+    def without_output(self) -> int:
+        """How many tasks are unmatched only because the output of their success is lost."""
+        found = self._database.execute(
+            "SELECT total(min(n, (SELECT count(*) FROM unmatched WHERE identity = key))) FROM "
+            "(SELECT identity AS key, count(*) AS n FROM lost WHERE (job, task) NOT IN matched "
+            "GROUP BY identity)"
+        )
+        return int(found.fetchone()[0])
+
+    def _pair(self, reader: JobReader, directory: Directory, *, by_name: bool) -> Iterator[Match]:
+        with JobOutput(directory.output(reader.id)) as output:
             for task in reader.tasks():
                 if task.code != StateCode.SUCCEEDED or task.result is None or task.values is None:
                     continue
                 key = identity(task.spec, task.index, task.values, is_named=bool(task.name))
                 origin = task.result.origin or (reader.id, task.index)
                 position = (self._with_name if by_name else self._with_any_name)(key, task.name)
-                if position is not None and self._use(origin):
-                    self._database.execute(
-                        "DELETE FROM unmatched WHERE identity = ? AND position = ?", (key, position)
-                    )
+                if position is None:
+                    continue
+                if not output.is_whole(task.result):
+                    row = (*origin, key)
+                    self._database.execute("INSERT OR IGNORE INTO lost VALUES (?, ?, ?)", row)
+                elif self._use(origin):
+                    self._remove(key, position)
                     chunk, offset = divmod(position, CHUNK_TASKS)
                     result = replace(task.result, offset=offset, generation=0, origin=origin)
                     yield Match(chunk, result, reader.id)
+
+    def _remove(self, key: bytes, position: int) -> None:
+        self._database.execute(
+            "DELETE FROM unmatched WHERE identity = ? AND position = ?", (key, position)
+        )
+        self.unmatched -= 1
+        if self._marks is not None:
+            self._marks[mark := mark_of(key)] -= 1
+            if not self._marks[mark]:
+                del self._marks[mark]
 
     def _without_stale(self, matches: Iterable[Match]) -> Iterator[Match]:
         """A success is void if a parent is to run again, or has run in a later job than it did."""
@@ -141,18 +188,6 @@ class Matcher:
         for position, stored in self._database.execute("SELECT position, match FROM candidates"):
             if position in ran_in:
                 yield msgpack.decode(stored, type=Match)
-
-    def _overlaps(self, reader: JobReader) -> bool:
-        if reader.job.open_in_epoch is not None:
-            return False
-        is_elsewhere = reader.job.spec.directory != self._specs[0].directory
-        if is_elsewhere and all(spec.cwd is None for spec in (*self._specs, *reader.specs())):
-            return False
-        return any(
-            self._first(identity(spec, *task, is_named=bool(chunk.names))) is not None
-            for spec, chunk in reader.all_inputs()
-            for task in chunk.tasks()
-        )
 
     def _with_name(self, key: bytes, name: str | None) -> int | None:
         found = self._database.execute(

@@ -4,21 +4,21 @@ import contextlib
 import os
 import time
 from collections.abc import Collection, Iterable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from msgspec import msgpack
 
 from matrix.client.control import cancel
-from matrix.client.query.jobs import JobReader, job_names, read_job
-from matrix.client.query.output import outputs_of
+from matrix.client.query.jobs import JobReader, is_uncommitted
+from matrix.client.query.output import FILES_REMEMBERED, files_of
 from matrix.client.session import Session
-from matrix.client.submit.after import dependants
+from matrix.client.submit.earlier import EarlierJobs
 from matrix.client.submit.matching import Match, Matcher
 from matrix.client.submit.submission import Upload
-from matrix.cluster.recovery.private_parts import fetch_output
+from matrix.cluster.directory import Directory
 from matrix.home.catalogue import ABSENT_S, PRESENCE_S
 from matrix.model.errors import InputError
-from matrix.model.outcome import OutputFile
 from matrix.model.records import Result
 from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults
 
@@ -39,6 +39,8 @@ class ResumeResult(NamedTuple):
     superseded: list[int]
     """The earlier jobs that were unfinished."""
     stranded: list[StrandedJob]
+    without_output: int = 0
+    """How many tasks had succeeded, but run again because their output is lost."""
 
 
 def inherit(
@@ -50,13 +52,12 @@ def inherit(
     the jobs that the new job comes after.
     """
     _await_other_resumes(session, upload.job)
-    earlier = matcher.earlier_jobs(session)
-    summaries = {reader.id: reader.summary() for reader in earlier}
+    earlier = EarlierJobs(session, matcher, may_write=True)
+    unsettled = earlier.unsettled(also=awaited)
+    summaries = {reader.id: reader.summary() for reader in unsettled}
     unfinished = [job for job, summary in summaries.items() if not summary.is_finished]
     _refuse_owned(session, set(unfinished))
-    unsuccessful = {
-        one.id: one for one in earlier if summaries[one.id].succeeded < summaries[one.id].total
-    }
+    unsuccessful = {one.id: one for one in unsettled if not summaries[one.id].has_succeeded}
     if both := unsuccessful.keys() & awaited:
         raise InputError(
             f"job {min(both)} has tasks in common with this one, so --resume would cancel the job "
@@ -66,13 +67,15 @@ def inherit(
         StrandedJob(later, job)
         for job, reader in unsuccessful.items()
         if not reader.job.superseded
-        for later in dependants(session, job)
-        if later.id not in summaries and _is_stranded(later, job)
+        for later in earlier.dependants(job)
+        if _is_stranded(later, job) and not earlier.overlaps(later)
     ]
     # Cancelled first, so that nothing can succeed after we have looked.
     for reader in unsuccessful.values():
         cancel(session, reader, supersede=True)
-    return ResumeResult(_record(session, upload, matcher.match(earlier)), unfinished, stranded)
+    earlier.settle(unsettled)
+    inherited = _record(session, upload, matcher.match(earlier.with_successes, session.directory))
+    return ResumeResult(inherited, unfinished, stranded, matcher.without_output())
 
 
 def _is_stranded(later: JobReader, job: int) -> bool:
@@ -97,10 +100,7 @@ def _await_other_resumes(session: Session, job: int) -> None:
     while True:
         session.announce_presence(job)
         owned = set(session.call(CATALOGUE, GetFollowedJobs())) - {job}
-        # A forgotten job has no record either, but it also has no name.
-        uncommitted = [
-            other for other in owned & job_names(session).keys() if not read_job(session, other)
-        ]
+        uncommitted = [other for other in owned if is_uncommitted(session, other)]
         if not uncommitted:
             return
         if min(uncommitted) < job:
@@ -123,10 +123,12 @@ def _refuse_owned(session: Session, unfinished: set[int]) -> None:
 def _record(session: Session, upload: Upload, matches: Iterable[Match]) -> int:
     """Returns how many matches it has recorded as the new job's results."""
     buffered: dict[int, list[Result]] = {}
+    link = lru_cache(FILES_REMEMBERED)(partial(_link, session.directory, upload.job))
     count = size = 0
     for match in matches:
         count += 1
-        _link_output_files(session, match, upload.job)
+        for file in files_of(match.result):
+            link(match.found_in, file.name)
         buffered.setdefault(match.chunk, []).append(match.result)
         if (size := size + len(msgpack.encode(match.result))) > BUFFER_BYTES:
             _send(upload, buffered)
@@ -135,15 +137,19 @@ def _record(session: Session, upload: Upload, matches: Iterable[Match]) -> int:
     return count
 
 
-def _link_output_files(session: Session, match: Match, job: int) -> None:
-    """Hard-link the output into the new job, so that it outlives `matrix forget` of the old."""
-    output = session.directory.output
-    for file in (*outputs_of(match.result, "stdout"), *outputs_of(match.result, "stderr")):
-        if isinstance(file, OutputFile):
-            output(job).mkdir(parents=True, exist_ok=True)
-            fetch_output(output(match.found_in) / file.name, match.result.nodes)
-            with contextlib.suppress(FileNotFoundError, FileExistsError):
-                os.link(output(match.found_in) / file.name, output(job) / file.name)
+def _link(directory: Directory, job: int, earlier: int, name: str) -> None:
+    """Hard-link an output file into the new job, so that it outlives `matrix forget` of the old.
+
+    Files only ever grow in place, so a link has whatever the file gains later.
+    """
+    link = partial(os.link, directory.output(earlier) / name, directory.output(job) / name)
+    # Two earlier jobs may have links to the same file.
+    with contextlib.suppress(FileExistsError):
+        try:
+            link()
+        except FileNotFoundError:
+            directory.output(job).mkdir(exist_ok=True)
+            link()
 
 
 def _send(upload: Upload, buffered: dict[int, list[Result]]) -> None:

@@ -13,10 +13,19 @@ from matrix.client.query.jobs import JobReader
 from matrix.client.query.walltime import refuse_overlong
 from matrix.client.session import PendingAnswer, Session
 from matrix.client.submit.fit import refuse_misfit
+from matrix.client.submit.outline import Outliner, keeps_outlines
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout
-from matrix.model.requests import CATALOGUE, Commit, NewJob, PutChunks, PutSpecs, Request
+from matrix.model.requests import (
+    CATALOGUE,
+    Commit,
+    NewJob,
+    PutChunks,
+    PutOutlines,
+    PutSpecs,
+    Request,
+)
 from matrix.model.resources import Amount
 from matrix.peers import settings_of
 
@@ -44,9 +53,12 @@ class Upload:
         self._pending: deque[PendingAnswer[None]] = deque()
 
     def send(self, chunk: int, request: Request[None]) -> None:
+        self._send_to(self._session.home_of(self.job, chunk), request)
+
+    def _send_to(self, partition: int, request: Request[None]) -> None:
         if len(self._pending) >= WINDOW:
             self._await_oldest()
-        self._pending.append(self._session.send(self._session.home_of(self.job, chunk), request))
+        self._pending.append(self._session.send(partition, request))
 
     def finish(self) -> None:
         while self._pending:
@@ -70,10 +82,12 @@ class Upload:
             some = enumerate(specs[start : start + SPECS_PER_REQUEST], start)
             self.send(0, PutSpecs(self.job, {spec_id: named.spec for spec_id, named in some}))
 
-    def put(self, chunks: Iterable[Chunk]) -> Layout:
+    def put(self, chunks: Iterable[Chunk], outliner: Outliner) -> Layout:
+        """Store the chunks, and the job's outline."""
         layout = Layout([], [])
         gathered: dict[int, dict[int, Chunk]] = {}
         for number, chunk in enumerate(chunks):
+            outliner.add(chunk)
             layout.starts.append(chunk.indexes[0][0])
             layout.sizes.append(len(chunk))
             partition = self._session.home_of(self.job, number)
@@ -86,6 +100,8 @@ class Upload:
                 self.send(number, PutChunks(self.job, gathered.pop(partition)))
         for some in gathered.values():
             self.send(min(some), PutChunks(self.job, some))
+        if keeps_outlines(self._session):
+            self._send_to(CATALOGUE, PutOutlines({self.job: outliner.outline()}))
         self.finish()
         return layout
 
@@ -127,7 +143,7 @@ def submit(
     upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
     try:
         upload.put_specs(specs)
-        layout = upload.put(chunks)
+        layout = upload.put(chunks, Outliner([spec, *(named.spec for named in specs[1:])]))
         before_commit(upload)
     except ClusterError:
         raise  # No cluster is there to erase the job. The next start does not carry it over.

@@ -31,15 +31,26 @@ def fetch_private_parts(epoch: Epoch, *, accept_loss: bool = False) -> bool:
     return ssh_fetch.fetch_all(epoch, accept_loss=accept_loss)
 
 
-def fetch_output(file: Path, nodes: tuple[str, ...]) -> None:
-    """Copy an output file here, if it is in the private part of one of these nodes."""
-    if file.exists() or (epoch := Directory(file.parents[2]).newest()) is None:
-        return
+def fetch_output(file: Path, size: int, nodes: tuple[str, ...]) -> bool:
+    """Extend our copy of an output file from the private part of one of these nodes.
+
+    It is asked for only while the copy has less than `size` bytes. Returns whether there is a copy.
+    """
+    if (epoch := Directory(file.parents[2]).newest()) is None:
+        return False
     for name, part in epoch.private_parts().items():
-        if name in nodes and not file.exists():
+        if name in nodes and (start := _size(file)) < size:
             from matrix.cluster.recovery import ssh_fetch
 
-            ssh_fetch.fetch_output(epoch, name, part, file)
+            ssh_fetch.fetch_output(epoch, name, part, file, start)
+    return _size(file) > 0
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 def discard_output(directory: Directory, job: int) -> None:

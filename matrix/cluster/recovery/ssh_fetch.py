@@ -2,6 +2,8 @@
 
 import atexit
 import fcntl
+import os
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -10,13 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from matrix.cluster.bootstrap.process import python
 from matrix.cluster.bootstrap.remote_commands import ssh
 from matrix.daemon.epoch import Epoch, PrivatePart
 from matrix.daemon.files import sync
 from matrix.daemon.handshake import Channel, ChannelClosed
-from matrix.daemon.part import FetchAll, FetchOutput, RemoveFiles
+from matrix.daemon.part import FetchAll, FetchOutput, OutputBlock, RemoveFiles
 from matrix.model.errors import ClusterError
 
 _AT_ONCE = 64
@@ -43,6 +46,16 @@ class _SshSession:
         self.channel.send(RemoveFiles(job))
         self.channel.receive(type(None))
 
+    def extend(self, output: Path, start: int) -> None:
+        self.channel.send(FetchOutput(int(output.parent.name), output.name, start))
+        block_or_end: Any = OutputBlock | None
+        if block := self.channel.receive(block_or_end):
+            with _extending(output) as copy:
+                copy.seek(block.start)
+                while block:
+                    copy.write(block.data)
+                    block = self.channel.receive(block_or_end)
+
     def error(self) -> str:
         self._process.wait()
         self._stderr.seek(0)
@@ -59,9 +72,14 @@ class _SshSession:
 
 
 def fetch_all(epoch: Epoch, *, accept_loss: bool) -> bool:
-    """Returns False if the daemon of a private part is still alive."""
+    """Returns False if the daemon of a private part is still alive.
+
+    Several clients may do this at once: a dead node's files no longer change, so each installs the
+    same bytes. The lock only saves them the transfer, where the file system has locks.
+    """
     with (epoch.path / "gathering").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        with suppress(OSError):  # Lustre without `flock` gives ENOSYS, and NFS may give ENOLCK.
+            fcntl.flock(lock, fcntl.LOCK_EX)
         unreachable = _with_each(epoch, partial(_fetch_part, epoch))
         if unreachable.keys() != epoch.private_parts().keys():
             return False
@@ -77,7 +95,8 @@ def fetch_all(epoch: Epoch, *, accept_loss: bool) -> bool:
         for name, part in epoch.private_parts().items():
             with epoch.log(name).open("a") as log:
                 print(f"matrix: {name}'s files are left in {part.host}:{part.part}", file=log)
-            epoch.forget_private_part(name)
+            with suppress(FileNotFoundError):
+                epoch.forget_private_part(name)
     return True
 
 
@@ -102,39 +121,70 @@ def _fetch_part(epoch: Epoch, name: str, session: _SshSession) -> None:
     session.channel.send(FetchAll(stop=epoch.is_ordered_to_stop()))
     if session.channel.receive(bool):
         return
-    _receive(session.channel, epoch.cluster_dir, epoch.path)
-    if (heartbeat := epoch.heartbeat(name)) and not heartbeat.has_stopped:
-        epoch.heartbeat_file(name).unlink()  # Or every reader would wait for it to stand still.
-    epoch.forget_private_part(name)
+    try:
+        with tempfile.TemporaryDirectory(dir=epoch.path, prefix=".arriving-") as scratch:
+            files = session.channel.receive_files(Path(scratch))
+            # A part is removed only after it is forgotten. If it is not yet, we have all of it.
+            if name not in epoch.private_parts():
+                return
+            _install(files, Path(scratch), epoch.cluster_dir)
+        if (heartbeat := epoch.heartbeat(name)) and not heartbeat.has_stopped:
+            # Or every reader would wait for it to stand still.
+            epoch.heartbeat_file(name).unlink(missing_ok=True)
+        epoch.forget_private_part(name)
+    except FileNotFoundError:
+        if name in epoch.private_parts():
+            raise
+        return  # Another client was quicker, and may even have deleted the epoch by now.
     session.remove(None)
 
 
-def _receive(channel: Channel, root: Path, beside: Path) -> None:
-    """Each file appears whole."""
-    with tempfile.TemporaryDirectory(dir=beside, prefix=".arriving-") as scratch:
-        folders = set()
-        for file in channel.receive_files(Path(scratch)):
-            target = root / file.relative_to(scratch)
-            target.parent.mkdir(parents=True, exist_ok=True)
+def _install(files: list[Path], scratch: Path, root: Path) -> None:
+    """Each file appears whole, unless it is output of which we have a beginning."""
+    folders = set()
+    for file in files:
+        target = root / file.relative_to(scratch)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_relative_to(root / "output") and target.exists():
+            with file.open("rb") as whole, _extending(target) as copy:
+                shutil.copyfileobj(whole, copy)
+            sync(target)
+        else:
             file.replace(target)
-            folders |= {target.parent, target.parent.parent}
-        for folder in folders:
-            sync(folder)
+        folders |= {target.parent, target.parent.parent}
+    for folder in folders:
+        sync(folder)
+
+
+def _extending(output: Path) -> BinaryIO:
+    """Open our copy of an output file, which is always a beginning of the original.
+
+    It is written in place, as a resumed job may have a link to it, and is never cut short. So
+    clients that fetch it at the same time only write the same bytes to the same places.
+    """
+    output.parent.mkdir(parents=True, exist_ok=True)
+    return open(os.open(output, os.O_WRONLY | os.O_CREAT, 0o600), "wb")
 
 
 _sessions: dict[PrivatePart, _SshSession] = {}
-"""Kept open, as a job's output is read file after file."""
+"""Kept open, as a job's output is fetched again and again while it grows."""
 _sessions_lock = threading.Lock()
 
 
-def fetch_output(epoch: Epoch, name: str, part: PrivatePart, output: Path) -> None:
+def fetch_output(epoch: Epoch, name: str, part: PrivatePart, output: Path, start: int) -> None:
+    """Add what the original has beyond the `start` bytes of our copy."""
     with _sessions_lock:
         if part not in _sessions:
             _sessions[part] = _SshSession(epoch, name, part)
             atexit.register(_sessions[part].close)
-        with suppress(ChannelClosed):  # Its reader reports it as lost.
-            _sessions[part].channel.send(FetchOutput(int(output.parent.name), output.name))
-            _receive(_sessions[part].channel, epoch.cluster_dir, epoch.path)
+        try:
+            with suppress(ChannelClosed):  # Its reader reports it as lost.
+                _sessions[part].extend(output, start)
+        except BaseException:
+            # The rest of this answer would be taken for the answer about another file.
+            atexit.unregister(_sessions[part].close)
+            _sessions.pop(part).close()
+            raise
 
 
 def remove_output(epoch: Epoch, job: int) -> None:

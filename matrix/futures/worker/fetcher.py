@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from matrix.client.access import connect
+from matrix.client.query.output import JobOutput
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs, to_pickle
 from matrix.futures.errors import DependencyError
@@ -26,7 +27,7 @@ class Fetcher:
             raise ClusterError(f"the cluster in {directory.path} has stopped")
         self._session = session
         self._job = job
-        self._output_dir = directory.output(job)
+        self._output = JobOutput(directory.output(job))
         self.blobs = Blobs(session, job)
         self._cache: OrderedDict[BlobRef, bytes] = OrderedDict()
         self._cached_bytes = 0
@@ -68,6 +69,6 @@ class Fetcher:
         if result is None or result.outcome.reason not in (None, "exit"):
             raise DependencyError("a task that this one depends on did not run to its end")
         if ref.shell is not None:
-            return completed(ref.shell, result, self._output_dir)
+            return completed(ref.shell, result, self._output)
         assert result.outcome.value is not None
         return pickle.loads(to_pickle(result.outcome.value, self.read))

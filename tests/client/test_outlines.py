@@ -4,6 +4,7 @@ import os
 import random
 
 import pytest
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client import access
@@ -18,11 +19,12 @@ from matrix.client.submit.matching import matching
 from matrix.client.submit.resume import inherit
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
+from matrix.formats import chunking
 from matrix.formats.chunking import chunk_rows
 from matrix.home import keys
 from matrix.model.command import Command
 from matrix.model.errors import InputError
-from matrix.model.job import JobSpec
+from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import Pattern, Placeholder
 from tests.conftest import Matrix, until
 
@@ -160,6 +162,21 @@ def test_a_job_without_an_outline_is_read_and_then_has_one(script, monkeypatch):
     assert read_job(script.session, old).job.superseded
     script.preview(table := Watched(script.session), "d")
     assert not table.jobs & {old, other}
+
+
+def test_a_chunk_that_was_lost_with_its_partition_is_left_out(script, monkeypatch):
+    """`up --accept-loss` puts an array in its place, which has no second value."""
+    monkeypatch.setattr(chunking, "CHUNK_TASKS", 1)
+    spec = replace(script.spec, command=Command((b"true", Pattern((Placeholder(2),)))))
+    reader = submit(script.session, spec, chunk_rows([[b"a", b"b"], [b"c", b"d"]]))
+    await_end(script.session, reader)
+
+    class Damaged(Watched):
+        def get(self, partition, key):
+            is_lost = key == keys.inputs(reader.id, 1)
+            return msgpack.encode(Chunk([(2, 3, 1)])) if is_lost else super().get(partition, key)
+
+    assert outline.outline_of(read_job(Damaged(script.session), reader.id)).tasks == 1
 
 
 def test_a_settled_job_that_did_not_succeed_still_cannot_be_awaited(script):

@@ -102,7 +102,11 @@ class EarlierJobs:
     def _is_comparable(self, reader: JobReader) -> bool:
         if reader.job.open_in_epoch is not None:
             return False
-        return self._matcher.template.may_meet(template_in_common(reader.specs()))
+        may_meet = self._matcher.template.may_meet
+        # The job's own spec is at hand, and any others cost a request.
+        return may_meet(template_in_common([reader.job.spec])) or may_meet(
+            template_in_common(reader.specs())
+        )
 
     def _store(self, outlines: Iterator[tuple[int, Outline]]) -> dict[int, Outline]:
         """Returns what it has stored. If it may not write, it does not make the outlines either."""

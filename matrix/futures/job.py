@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from matrix.client import access
+from matrix.client.query.output import JobOutput
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import BlobHandle, Blobs, BlobUploads
 from matrix.futures.control import TaskControl
@@ -51,7 +52,7 @@ class OpenJob:
         with contextlib.ExitStack() as stack:
             session = stack.enter_context(access.require(directory, access.Startup()))
             self._session = session
-            self.id = session.call(r.CATALOGUE, r.NewJob(None))
+            self.id = session.call(r.CATALOGUE, r.NewJob(None, is_open=True))
             self._home = session.home_of(self.id)
             self._blobs = Blobs(session, self.id)
             uploads = BlobUploads(self._blobs, self._on_blob_unused)
@@ -65,7 +66,8 @@ class OpenJob:
             self._commit()
             self._resources = stack.pop_all()
         self._control = TaskControl(session, self.id)
-        delivery = Delivery(self.callbacks, uploads, directory.output(self.id))
+        output = self._resources.enter_context(JobOutput(directory.output(self.id)))
+        delivery = Delivery(self.callbacks, uploads, output)
         link = SessionLink(session, self.id, self._on_broken, on_tick=lambda: collector.follow())
         collector: Collector[Futures] = Collector(
             link, delivery.on_results, delivery.on_peek, MAX_LONG_POLLS

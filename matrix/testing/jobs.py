@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from matrix.client import access
 from matrix.client.query.follow import await_end
 from matrix.client.query.jobs import STATES, TaskRecord, find_job
-from matrix.client.query.output import Stream, read_output
+from matrix.client.query.output import JobOutput, Stream
 from matrix.client.submit import submission
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_rows
@@ -50,14 +50,15 @@ def results(directory: Directory, job: int) -> list[TaskResult]:
     with access.require(directory) as session:
         reader = find_job(session, str(job))
         await_end(session, reader)
-        return [_result(directory, job, task) for task in reader.tasks()]
+        with JobOutput(directory.output(job)) as kept:
+            return [_result(kept, task) for task in reader.tasks()]
 
 
-def _result(directory: Directory, job: int, task: TaskRecord) -> TaskResult:
+def _result(kept: JobOutput, task: TaskRecord) -> TaskResult:
     last = task.result
 
     def output(stream: Stream) -> bytes:
-        return b"".join(read_output(directory.output(job), last, stream)) if last else b""
+        return b"".join(kept.read(last, stream)) if last else b""
 
     return TaskResult(
         index=task.index,

@@ -8,12 +8,11 @@ import signal
 import sys
 from concurrent.futures import CancelledError, Future
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from msgspec import msgpack
 
-from matrix.client.query.output import OutputLost, Stream, read_output, tail
+from matrix.client.query.output import JobOutput, OutputLost, Stream
 from matrix.formats.places import places_of, spelled
 from matrix.futures.blobs import BlobUploads
 from matrix.futures.errors import DependencyError, TaskError
@@ -62,10 +61,10 @@ def dependency_error(future: TaskFuture[Any], parent: Future[Any]) -> Dependency
 
 
 class Delivery:
-    def __init__(self, callbacks: CallbackThread, uploads: BlobUploads, output_dir: Path) -> None:
+    def __init__(self, callbacks: CallbackThread, uploads: BlobUploads, output: JobOutput) -> None:
         self._callbacks = callbacks
         self._uploads = uploads
-        self._output_dir = output_dir
+        self._output = output
 
     def on_results(self, futures: Futures, new: NewResults) -> None:
         """This and `on_peek` are called on the connection's thread."""
@@ -130,7 +129,7 @@ class Delivery:
                     value = self._uploads.download(value, future.handles)
                 return pickle.loads(value)
             if future.shell is not None:
-                process = completed(future.shell, result, self._output_dir)
+                process = completed(future.shell, result, self._output)
                 if future.shell.check:
                     process.check_returncode()
                 return process
@@ -139,7 +138,7 @@ class Delivery:
             ending = f"was killed by signal {code - 128} ({signal.strsignal(code - 128)})"
         else:
             ending = _ENDINGS[reason or "exit"]
-        said = tail(self._output_dir, result, "stderr", _TAIL_BYTES).decode(errors="replace")
+        said = self._output.tail(result, "stderr", _TAIL_BYTES).decode(errors="replace")
         where = f"on {spelled(places_of(result.nodes, result.hosts))}, in attempt {result.attempts}"
         raise TaskError(f"{future.title} {ending} ({where})\n{said}".strip(), reason or "exit")
 
@@ -147,7 +146,7 @@ class Delivery:
         # A stream that is closed or broken must not cost the task its result.
         with contextlib.suppress(OutputLost, OSError, ValueError):
             if (file := getattr(sys, stream)) is not None:
-                blocks = read_output(self._output_dir, result, stream)
+                blocks = self._output.read(result, stream)
                 for text in codecs.iterdecode(blocks, "utf-8", "replace"):
                     file.write(text)
                 file.flush()

@@ -1,7 +1,7 @@
 """NoVHT: one node's persistent key-value store, on LevelDB or SQLite."""
 
 from novht.batch import Batch
-from novht.errors import StoreError
+from novht.errors import StoreError, StoreFull
 from novht.store import Store
 
-__all__ = ["Batch", "Store", "StoreError"]
+__all__ = ["Batch", "Store", "StoreError", "StoreFull"]

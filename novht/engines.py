@@ -3,6 +3,7 @@
 Each engine is imported only when needed, as a Python may lack either.
 """
 
+import os
 import shlex
 import sys
 from collections.abc import Generator, Iterable, Sequence
@@ -22,12 +23,17 @@ class StorageEngine(Protocol):
 
     FORMAT: ClassVar[int]
     FAILURES: ClassVar[tuple[type[Exception], ...]]
+    """Besides OSError, which is what an engine raises for a lack of space."""
     DROPS_LOG_AFTER_DAMAGE: ClassVar[bool]
     """Whether damage to the log also loses every later commit, so that it leaves no gap."""
 
     @classmethod
-    def open(cls, directory: Path, *, is_filling: bool) -> Self:
+    def open(cls, directory: Path, *, is_filling: bool, has_locks: bool = True) -> Self:
         """Create the store if the directory has none. The caller has locked the directory."""
+
+    @classmethod
+    def clone(cls, source: Path, target: Path) -> None:
+        """Fill an empty directory. Once that is opened, neither store's writes reach the other."""
 
     @classmethod
     def snapshot(cls, directory: Path) -> AbstractContextManager[Self]:
@@ -39,7 +45,7 @@ class StorageEngine(Protocol):
         """The items in key order, as they were when the first one was read."""
 
     def write(self, changes: Sequence[Change]) -> None:
-        """Write atomically, and sync. No read waits for a write."""
+        """Write atomically, and sync. No read waits for it, except under SQLite with no locks."""
 
     def fill(self, items: Iterable[tuple[bytes, bytes]]) -> None:
         """Load items in bulk, neither atomically nor with a sync."""
@@ -47,7 +53,8 @@ class StorageEngine(Protocol):
     def end_filling(self) -> None:
         """Sync what was filled. If that fails, so does this call or the next write."""
 
-    def compact(self) -> None: ...
+    def compact(self) -> None:
+        """If this fails, so does this call or the next write."""
 
     def close(self) -> None: ...
 
@@ -61,9 +68,10 @@ def for_new_store() -> type[StorageEngine]:
 
 def of_store(directory: Path) -> type[StorageEngine] | None:
     """The engine that wrote the store in this directory, or None if there is no store."""
-    if files.is_sqlite(directory):
+    names = os.listdir(directory)
+    if files.is_sqlite(directory, names):
         return _sqlite(f"the store {directory}")
-    if files.is_leveldb(directory):
+    if files.is_leveldb(names):
         return _leveldb(f"the store {directory}")
     return None
 

@@ -1,5 +1,9 @@
 """Why a store cannot be used."""
 
+import errno
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
 
 class StoreError(Exception):
     """The store is locked, closed, damaged, of another format, or cannot be written."""

@@ -1,59 +1,36 @@
-"""A store's directory, handled without its engine: its lock, its format and its FLOOR file."""
+"""A store's directory, handled without its engine: its format, and the files that novht adds."""
 
-import fcntl
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import re
+import shutil
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
 CURRENT = "CURRENT"
 """LevelDB opens the file that this one names. Without it, LevelDB would begin a new store."""
+MANIFEST = "MANIFEST-"
 DATABASE = "novht.sqlite"
 WAL = f"{DATABASE}-wal"
 NOT_LEVELDB = b" (this store has format 2: use the release that wrote it, or a later one)\n"
 """CURRENT in an SQLite store. A release that knows only LevelDB fails on it, and quotes it."""
 
 _FLOOR = "FLOOR"
-_locked_paths: set[Path] = set()
-"""A process may take an fcntl lock twice, and loses it by closing any descriptor of the file."""
-_locked_paths_guard = threading.Lock()
+_FAILED = "FAILED"
+_TABLE_OR_LOG = re.compile(r"\d+\.(ldb|sst|log)")
 
 
-@contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """Let one Store at a time open a directory, by the lock that LevelDB also takes."""
-    path = directory.resolve() / "LOCK"
-    with _locked_paths_guard:
-        if path in _locked_paths:
-            raise OSError("this process holds its lock already")
-        _locked_paths.add(path)
-    try:
-        with path.open("ab") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError) as error:
-                raise OSError("another process holds its lock") from error
-            yield
-    finally:
-        _locked_paths.remove(path)
-
-
-def is_sqlite(directory: Path) -> bool:
+def is_sqlite(directory: Path, names: list[str]) -> bool:
     """Any one file of the store is enough, so a store that has lost some is not created anew."""
-    names = os.listdir(directory)
     if DATABASE in names or WAL in names:
         return True
-    return CURRENT in names and (directory / CURRENT).read_bytes() == NOT_LEVELDB
+    is_only_current = CURRENT in names and not any(name.startswith(MANIFEST) for name in names)
+    return is_only_current and (directory / CURRENT).read_bytes() == NOT_LEVELDB
 
 
-def is_leveldb(directory: Path) -> bool:
+def is_leveldb(names: list[str]) -> bool:
     """Ask `is_sqlite` first: an SQLite store has a CURRENT file too."""
-    return any(
-        file.name == CURRENT or (file.suffix in (".ldb", ".log") and file.stem.isdigit())
-        for file in directory.iterdir()
-    )
+    return CURRENT in names or any(map(_TABLE_OR_LOG.fullmatch, names))
 
 
 def sync(path: Path) -> None:
@@ -64,12 +41,31 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def copy(source: Path, target: Path) -> None:
+    sync(shutil.copyfile(source, target))
+
+
+def mark_failed(directory: Path) -> None:
+    """Record that the store has failed while it was open, and so may be damaged."""
+    with suppress(OSError):
+        (directory / _FAILED).touch()
+
+
+def has_failed(directory: Path) -> bool:
+    return (directory / _FAILED).exists()
+
+
 def read_floor(directory: Path) -> int:
     """The number of a commit that the store is known to have reached, or -1."""
     try:
         return int((directory / _FLOOR).read_bytes())
     except (FileNotFoundError, ValueError):
         return -1
+
+
+def _without_truncating(path: str, flags: int) -> int:
+    """On a full disk, a file that has given up its block may not get another."""
+    return os.open(path, flags & ~os.O_TRUNC, 0o666)
 
 
 class FloorFile:
@@ -85,7 +81,7 @@ class FloorFile:
 
     def raise_to(self, commit: int) -> None:
         with suppress(OSError):
-            self._file = self._file or FileIO(self._path, "w")
+            self._file = self._file or FileIO(self._path, "w", opener=_without_truncating)
             os.pwrite(self._file.fileno(), b"%20d" % commit, 0)
 
     def close(self) -> None:

@@ -1,22 +1,24 @@
 """The engine on LevelDB, through plyvel."""
 
 import os
-import shutil
 import tempfile
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import ClassVar, Self
 
 import plyvel
 
-from novht import files
+from novht import files, locks, manifest
 from novht.engines import Change
-from novht.errors import Damage
+from novht.errors import NO_SPACE, Damage
 
 _OPEN_FILES = 74
 """LevelDB's minimum. LevelDB maps each open table, of 2 MB, into memory."""
 _TABLE_BYTES = 2 << 20
+_LINKS_AT_ONCE = 16
+_IN_MEMORY = "/dev/shm"
 
 
 class LevelDB:
@@ -29,30 +31,51 @@ class LevelDB:
         self._db = db
 
     @classmethod
-    def open(cls, directory: Path, *, is_filling: bool) -> Self:
+    def open(cls, directory: Path, *, is_filling: bool, has_locks: bool = True) -> Self:
         # Without its CURRENT file, LevelDB would begin a new store and delete the old tables.
-        if files.is_leveldb(directory) and not (directory / files.CURRENT).exists():
+        if not (directory / files.CURRENT).exists() and files.is_leveldb(os.listdir(directory)):
             raise Damage("its CURRENT file is missing")
-        # With no filter, a get reads a block at every level, which may contain a large value.
-        # Compression would be repeated at each compaction, and be most of its cost.
-        db = plyvel.DB(
-            os.fsencode(directory),
-            create_if_missing=True,
-            paranoid_checks=True,
-            compression=None,
-            bloom_filter_bits=10,
-            max_open_files=_OPEN_FILES,
-            write_buffer_size=_TABLE_BYTES if is_filling else None,
-        )
-        return cls(db)
+        with nullcontext() if has_locks else locks.diverted(directory):
+            try:
+                return cls(_open(directory, is_filling=is_filling))
+            except OSError:
+                # LevelDB gets as far as writing only after it has checked its manifest.
+                if not _remove_unfinished(directory):
+                    raise
+            try:
+                return cls(_open(directory, is_filling=is_filling))
+            except OSError:
+                _remove_unfinished(directory)
+                raise
+
+    @classmethod
+    def clone(cls, source: Path, target: Path) -> None:
+        with ThreadPoolExecutor(_LINKS_AT_ONCE) as threads:
+            links: list[Future[None]] = []
+            _mirror(source, target, lambda *paths: links.append(threads.submit(_link, *paths)))
+        for link in links:
+            link.result()
 
     @classmethod
     @contextmanager
     def snapshot(cls, directory: Path) -> Iterator[Self]:
         """LevelDB locks and writes to whatever it opens, so this opens a scratch copy."""
-        with tempfile.TemporaryDirectory(prefix="novht-") as scratch:
-            _mirror(directory, Path(scratch))
-            with closing(cls.open(Path(scratch), is_filling=False)) as engine:
+        with ExitStack() as opened:
+            try:
+                engine = opened.enter_context(cls._open_mirror(directory, tempfile.gettempdir()))
+            except OSError as error:
+                # `gettempdir` finds no directory at all if every one of them is full.
+                if error.errno not in NO_SPACE and tempfile.tempdir:
+                    raise
+                engine = opened.enter_context(cls._open_mirror(directory, _IN_MEMORY))
+            yield engine
+
+    @classmethod
+    @contextmanager
+    def _open_mirror(cls, directory: Path, within: str) -> Iterator[Self]:
+        with tempfile.TemporaryDirectory(prefix="novht-", dir=within) as scratch:
+            _mirror(directory, Path(scratch), os.symlink)
+            with closing(cls.open(Path(scratch), is_filling=False, has_locks=False)) as engine:
                 yield engine
 
     def get(self, key: bytes) -> bytes | None:
@@ -72,12 +95,14 @@ class LevelDB:
                 batch.delete(key)
             else:
                 batch.put(key, value)
-        batch.write()
+        with _naming_lack_of_space():
+            batch.write()
 
     def fill(self, items: Iterable[tuple[bytes, bytes]]) -> None:
         """Keys that come in order fill tables that do not overlap, and so need no compaction."""
-        for key, value in items:
-            self._db.put(key, value)
+        with _naming_lack_of_space():
+            for key, value in items:
+                self._db.put(key, value)
 
     def end_filling(self) -> None:
         # This range is empty, but LevelDB first moves all its logs into synced tables.
@@ -90,13 +115,78 @@ class LevelDB:
         self._db.close()
 
 
-def _mirror(source: Path, scratch: Path) -> None:
-    """Fill `scratch` with links to the tables, which never change, and copies of the rest."""
-    shutil.copyfile(source / files.CURRENT, scratch / files.CURRENT)
-    for file in source.iterdir():
-        if file.suffix == ".ldb":
+def _open(directory: Path, *, is_filling: bool) -> plyvel.DB:
+    # With no filter, a get reads a block at every level, which may contain a large value.
+    # Compression would be repeated at each compaction, and be most of its cost.
+    with _naming_lack_of_space():
+        return plyvel.DB(
+            os.fsencode(directory),
+            create_if_missing=True,
+            paranoid_checks=True,
+            compression=None,
+            bloom_filter_bits=10,
+            max_open_files=_OPEN_FILES,
+            write_buffer_size=_TABLE_BYTES if is_filling else None,
+        )
+
+
+@contextmanager
+def _naming_lack_of_space() -> Iterator[None]:
+    """LevelDB gives no error number, but ends its message with the system's text for it."""
+    try:
+        yield
+    except plyvel.IOError as error:
+        for number in NO_SPACE:
+            if os.fsdecode(error.args[0]).endswith(f": {os.strerror(number)}"):
+                raise OSError(number, os.strerror(number)) from error
+        raise
+
+
+def _current_manifest(directory: Path) -> Path:
+    name = os.fsdecode((directory / files.CURRENT).read_bytes()).removesuffix("\n")
+    if not (name.startswith(files.MANIFEST) and name.removeprefix(files.MANIFEST).isdecimal()):
+        raise Damage("its CURRENT file names no manifest")
+    return directory / name
+
+
+def _remove_unfinished(directory: Path) -> int:
+    """Delete what opens and compactions that ran out of space have left. Returns its size.
+
+    LevelDB does so only after an open has succeeded, which may need that very space.
+    """
+    freed = 0
+    with suppress(OSError, ValueError):
+        tables = manifest.tables_in(_current_manifest(directory).read_bytes())
+        for file in directory.iterdir():
+            if file.stem.isdecimal() and (
+                (file.suffix == ".ldb" and int(file.stem) not in tables)
+                or (file.suffix == ".log" and file.stat().st_size == 0)
+            ):
+                freed += file.stat().st_size
+                file.unlink()
+    return freed
+
+
+def _mirror(source: Path, target: Path, link: Callable[[Path, Path], None]) -> None:
+    """Link a store's files into `target`.
+
+    LevelDB never changes a finished table. On opening, it replaces the manifest, the logs and
+    CURRENT by new files. So nothing is written through a link.
+    """
+    for file in (_current_manifest(source), source / files.CURRENT):
+        link(file, target / file.name)
+    names = set(os.listdir(source))
+    for file in map(Path, names):
+        if file.suffix == ".log":
+            link(source / file, target / file)
+        elif file.suffix == ".ldb" or (file.suffix == ".sst" and f"{file.stem}.ldb" not in names):
             # LevelDB also reads tables named .sst, but writes only .ldb. Under its own name, the
             # link to a table that a crash left unfinished would be written through.
-            (scratch / file.name).with_suffix(".sst").symlink_to(file)
-        elif file.suffix == ".log" or file.name.startswith("MANIFEST"):
-            shutil.copyfile(file, scratch / file.name)
+            link(source / file, target / file.with_suffix(".sst"))
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # The two are on different file systems, or on one that has no links.
+        files.copy(source, target)

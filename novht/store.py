@@ -1,6 +1,5 @@
 """A sorted map from bytes to bytes whose writes are atomic and synced."""
 
-import errno
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -8,10 +7,10 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Self
 
-from novht import engines, files
+from novht import engines, files, locks
 from novht.batch import Batch, Changes
 from novht.engines import StorageEngine
-from novht.errors import Damage, StoreError, StoreFull
+from novht.errors import NO_SPACE, Damage, StoreError, StoreFull
 
 FORMAT = 2
 """The newest format. A store has the format of its engine: 1 for LevelDB, and 2 for SQLite."""
@@ -19,8 +18,6 @@ FORMAT = 2
 _FORMAT_KEY = b"\x00format"
 _MARKER = b"\x00link"
 _DATA = b"\x01"
-_NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "disk is full")
-"""Neither engine gives an error number."""
 
 
 class Store:
@@ -37,6 +34,27 @@ class Store:
         store._open_snapshot(Path(path).absolute())
         with store:
             yield store
+
+    @classmethod
+    def clone(cls, source: str | os.PathLike[str], path: str | os.PathLike[str]) -> Self:
+        """Opens a new store with the contents of one that nobody is writing, and reads few of them.
+
+        The source stays as it is. LevelDB's tables are shared by hard links where that can be
+        done, and SQLite's file is copied. Damage in what is not read is passed on, so a source
+        that has ever failed while it was open, other than for space, is refused.
+        """
+        store, source, path = cls.__new__(cls), Path(source).absolute(), Path(path)
+        store._init_state(source)
+        with store._translate_errors("clone"):
+            if (engine := engines.of_store(source)) is None:
+                raise StoreError(f"cannot clone the store {source}: its files are missing")
+            if files.has_failed(source):
+                raise StoreError(f"cannot clone the store {source}: it may be damaged")
+            floor = files.read_floor(source)
+            path.mkdir(parents=True)
+            engine.clone(source, path)
+        store._open(path, floor=floor)
+        return store
 
     @classmethod
     @contextmanager
@@ -62,20 +80,26 @@ class Store:
         self._write_lock = threading.RLock()
         self._is_in_batch = False
         self._why_unwritable: str | None = None
+        self._lacked_space: OSError | None = None
+        """Why a write failed, if it was for space. Later writes are refused for the same reason."""
+        self._in_use: Path | None = None
+        """The directory, from the end of opening it for writing until it is closed."""
         self._failures: tuple[type[Exception], ...] = (Damage, OSError)
         self._engine: StorageEngine
 
-    def _open(self, path: Path, *, is_filling: bool = False) -> None:
+    def _open(self, path: Path, *, is_filling: bool = False, floor: int | None = None) -> None:
+        """`floor` is given for a clone, which has no FLOOR file yet."""
         self._init_state(path)
         directory = path.absolute()
         with self._translate_errors("open"), ExitStack() as opened:
-            directory.mkdir(parents=True, exist_ok=True)
-            opened.enter_context(files.locked(directory))
+            if not directory.is_dir():
+                directory.mkdir(parents=True, exist_ok=True)
+            has_locks = opened.enter_context(locks.locked(directory))
             engine = engines.of_store(directory) or engines.for_new_store()
             self._failures += engine.FAILURES
-            self._engine = engine.open(directory, is_filling=is_filling)
+            self._engine = engine.open(directory, is_filling=is_filling, has_locks=has_locks)
             opened.callback(self._engine.close)
-            floor = files.read_floor(directory)
+            floor = files.read_floor(directory) if floor is None else floor
             if floor < 0 and self._is_empty():
                 self._engine.write([(_FORMAT_KEY, b"%d" % engine.FORMAT), (_MARKER + b"0", b"")])
             self._last_commit = self._check(floor)
@@ -83,6 +107,7 @@ class Store:
             self._floor.raise_to(self._last_commit)
             opened.callback(lambda: self._floor.raise_to(self._last_commit))
             self._opened = opened.pop_all()
+        self._in_use = directory
 
     def _open_snapshot(self, directory: Path) -> None:
         self._init_state(directory)
@@ -129,10 +154,14 @@ class Store:
             raise self._store_error(action, error) from error
 
     def _store_error(self, action: str, error: Exception) -> StoreError:
+        if isinstance(error, OSError) and error.errno in NO_SPACE:
+            self._lacked_space = error
+            return StoreFull(f"cannot {action} the store {self._path}: {error.strerror}")
+        if self._in_use is not None:
+            files.mark_failed(self._in_use)
         if isinstance(error, Damage):
             return StoreError(f"the store {self._path} is damaged: {error}")
-        kind = StoreFull if any(cause in str(error) for cause in _NO_SPACE) else StoreError
-        return kind(f"cannot {action} the store {self._path}: {error}")
+        return StoreError(f"cannot {action} the store {self._path}: {error}")
 
     def get(self, key: bytes) -> bytes | None:
         try:
@@ -178,6 +207,8 @@ class Store:
             self._commit(changes)
 
     def _commit(self, changes: Changes) -> None:
+        if self._in_use and self._lacked_space:
+            raise self._store_error("write", self._lacked_space)
         if self._why_unwritable is not None:
             raise StoreError(f"cannot write the store {self._path}: {self._why_unwritable}")
         batch = [(_DATA + key, value) for key, value in changes.items()]
@@ -198,11 +229,14 @@ class Store:
         """Give the space of removed keys back to the file system."""
         with self._translate_errors("compact"):
             self._engine.compact()
+        with self._write_lock:
+            if self._in_use:
+                self._commit({})  # LevelDB reports a failed compaction only at the next write.
 
     def close(self) -> None:
         """Waits for a write in progress. No other thread may be reading."""
         with self._write_lock:
-            self._why_unwritable = "it is closed"
+            self._why_unwritable, self._in_use = "it is closed", None
             self._opened.close()
 
     def __enter__(self) -> Self:

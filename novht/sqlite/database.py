@@ -7,8 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
+from novht import files
 from novht.engines import Change
+from novht.errors import Damage
 from novht.sqlite import connections
+from novht.sqlite.lockless import LocklessReaders
 from novht.sqlite.readers import Readers
 from novht.sqlite.writer import Writer
 
@@ -19,20 +22,34 @@ class SQLite:
     """SQLite's error may quote a damaged schema, which Python then fails to decode."""
     DROPS_LOG_AFTER_DAMAGE: ClassVar[bool] = True
 
-    def __init__(self, readers: Readers, writer: Writer | None, opened: ExitStack) -> None:
+    def __init__(
+        self, readers: Readers | LocklessReaders, writer: Writer | None, opened: ExitStack
+    ) -> None:
         """A snapshot has no writer."""
-        self._readers = opened.enter_context(closing(readers))
+        self._readers = readers
+        opened.callback(readers.close)
         self._writer = writer
         readers.check_total()
         self._opened = opened.pop_all()
 
     @classmethod
-    def open(cls, directory: Path, *, is_filling: bool) -> Self:
+    def open(cls, directory: Path, *, is_filling: bool, has_locks: bool = True) -> Self:
         with ExitStack() as opened:
             connections.create_if_missing(directory)
             # The writer closes after the readers, and so moves the log into the database.
-            writer = opened.enter_context(closing(Writer(directory)))
+            writer = opened.enter_context(closing(Writer(directory, has_locks=has_locks)))
+            if not has_locks:
+                return cls(LocklessReaders(writer), writer, opened)
             return cls(Readers(partial(connections.reader, directory)), writer, opened)
+
+    @classmethod
+    def clone(cls, source: Path, target: Path) -> None:
+        """SQLite changes its files in place, so they are copied."""
+        if not (source / files.DATABASE).exists():
+            raise Damage(f"its file {files.DATABASE} is missing")
+        for name in (files.DATABASE, files.WAL):
+            if (source / name).exists():
+                files.copy(source / name, target / name)
 
     @classmethod
     @contextmanager

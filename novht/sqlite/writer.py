@@ -8,14 +8,15 @@ import ctypes
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from weakref import WeakSet
 
 from novht import files
 from novht.engines import Change
 from novht.sqlite import connections, rows
+from novht.sqlite.causes import as_os_errors
 
 LOG_BYTES = 4 << 20
 """The log restarts once it is longer. Its file keeps this size, as overwriting syncs faster."""
@@ -25,13 +26,20 @@ _VACUUM_PAGES = 256
 
 
 class Writer:
-    def __init__(self, directory: Path) -> None:
-        self._connection = connections.writer(directory, LOG_BYTES, _READERS_MS)
+    def __init__(self, directory: Path, *, has_locks: bool) -> None:
+        self._connection = connections.writer(
+            directory, LOG_BYTES, _READERS_MS, has_locks=has_locks
+        )
         self._log = directory / files.WAL
         self._log_limit = LOG_BYTES
         self._busy, self._next = threading.Lock(), threading.Lock()
-        self._has_failed = False
+        self._failure: Exception | None = None
+        """What every later write raises."""
+        self._before_write: Callable[[sqlite3.Connection], None] = lambda connection: None
         _open_writers.add(self)
+
+    def before_each_write(self, action: Callable[[sqlite3.Connection], None]) -> None:
+        self._before_write = action
 
     def write(self, changes: Sequence[Change]) -> None:
         statements = list(rows.statements(changes))
@@ -77,28 +85,40 @@ class Writer:
         """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connection))
         _open_writers.remove(self)
-        self._has_failed = True
+        self._failure = sqlite3.OperationalError("it belongs to the parent of this process")
 
     @contextmanager
-    def _exclusive(self) -> Iterator[None]:
+    def turn(self) -> Iterator[sqlite3.Connection]:
         # Python's locks are not fair. A waiting thread keeps `_next` locked, so none overtakes it.
         with self._next:
             self._busy.acquire()
         try:
-            if self._has_failed:
-                raise sqlite3.OperationalError("an earlier write failed, so it must be reopened")
-            self._has_failed = True
-            if self._log.stat().st_size > self._log_limit:
-                self._checkpoint("RESTART")
-            yield
-            self._has_failed = False
-        except sqlite3.OperationalError as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_WRITE:
-                # Python does not pass on errno, and SQLite names only a full disk.
-                raise OSError(f"{error}: check the quota and the limit on file size") from error
-            raise
+            yield self._connection
         finally:
             self._busy.release()
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with self.turn():
+            if self._failure is not None:
+                raise self._failure
+            self._before_write(self._connection)
+            self._failure = sqlite3.OperationalError(
+                "an earlier write failed, so it must be reopened"
+            )
+            try:
+                with as_os_errors():
+                    if self._log.stat().st_size > self._log_limit:
+                        self._checkpoint("RESTART")
+                    yield
+                self._failure = None
+            except OSError as error:
+                self._failure = error
+                raise
+            finally:
+                if self._failure is not None:
+                    with suppress(sqlite3.Error):  # Reads on this connection must not see half.
+                        self._connection.rollback()
 
     def _checkpoint(self, mode: str) -> None:
         [(is_blocked, _, _)] = self._connection.execute(f"PRAGMA wal_checkpoint({mode})")

@@ -24,7 +24,7 @@ NOISY = (
 )
 BLOCK = 32 * 1024
 LOG, TABLE = ("*.log", "*.ldb") if HAS_PLYVEL else ("*-wal", "*.sqlite")
-TOO_LARGE = "File too large" if HAS_PLYVEL else "limit on file size"
+TOO_LARGE = "File too large"
 
 
 def zero(path, start, size):

@@ -68,7 +68,7 @@ for _ in range(4):
     assert ["sync(" in calls for calls in between] == [True] * 3
 
 
-def test_a_write_error_is_fatal_to_that_open_store_and_loses_nothing(tmp_path, engine):
+def test_a_write_error_is_fatal_to_that_open_store_and_loses_nothing(tmp_path):
     script = """
 import resource, sys, novht
 store = novht.Store(sys.argv[1])
@@ -84,7 +84,7 @@ print(store.get(b"before"))
 store.close()
 """
     failed, refused, read = python(script, tmp_path).stdout.splitlines()
-    assert {"leveldb": "File too large", "sqlite": "limit on file size"}[engine] in failed
+    assert "File too large" in failed
     assert "must be reopened" in refused
     assert read == "b'1'"
     with Store(tmp_path) as store:
@@ -115,7 +115,7 @@ with novht.Store(disk / "store") as store:
 """
     done = python(script, tmp_path, on_small_disk)
     assert done.returncode == 0, done.stderr
-    assert "No space left" in done.stdout or "disk is full" in done.stdout
+    assert "No space left" in done.stdout
 
 
 @pytest.mark.parametrize("open_store", [Store, Store.snapshot])

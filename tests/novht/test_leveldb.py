@@ -2,7 +2,7 @@
 
 import pytest
 
-from novht import Store, StoreError
+from novht import Store, StoreError, manifest
 from tests.novht.support import contents, log_of, zero
 
 plyvel = pytest.importorskip("plyvel")
@@ -73,3 +73,17 @@ def test_a_snapshot_does_not_write_through_to_unfinished_tables(tmp_path):
     with Store.snapshot(tmp_path) as snapshot:
         assert dict(snapshot.scan()) == {b"in the log": b"1"}
     assert contents(tmp_path) == before
+
+
+def test_a_manifest_of_many_blocks_names_every_table_and_a_torn_end_adds_none(tmp_path):
+    with plyvel.DB(str(tmp_path), create_if_missing=True) as db:
+        for number in range(12):
+            db.put(b"%02d" % number + bytes(10_000 * (number % 5)), b"")
+            db.compact_range(start=b"x", stop=b"y")
+    (file,) = tmp_path.glob("MANIFEST-*")
+    stored = file.read_bytes()
+    tables = {int(table.stem) for table in tmp_path.glob("*.ldb")}
+    assert len(tables) == 12
+    assert len(stored) > 3 * BLOCK
+    assert manifest.tables_in(stored) == tables
+    assert manifest.tables_in(stored[:-1]) == tables - {max(tables)}

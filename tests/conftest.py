@@ -75,8 +75,25 @@ class Matrix:
                     for launcher in daemon.children():
                         launcher.resume()
                     daemon.kill()
+        delete_reserves(self.cwd)
         for log in self.cwd.glob("**/epochs/*/*.log"):
             assert "Traceback" not in log.read_text(errors="replace"), log.read_text()
+
+
+@pytest.fixture(autouse=True)
+def _no_reserves_left(request):
+    """pytest keeps each test's directory, and the reserves in them would add up to gigabytes."""
+    scratch = request.getfixturevalue("tmp_path") if "tmp_path" in request.fixturenames else None
+    yield
+    if scratch:
+        delete_reserves(scratch)
+
+
+def delete_reserves(scratch):
+    for folder, _, files in os.walk(scratch):
+        if "reserve" in files:
+            with suppress(OSError):
+                os.unlink(os.path.join(folder, "reserve"))
 
 
 @pytest.fixture

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from matrix.client.history.samples import History
 from matrix.client.query.follow import await_end, await_task, follow
-from matrix.client.query.jobs import JobReader, TaskRecord, read_job
+from matrix.client.query.jobs import JobReader, Table, TaskRecord, read_job
 from matrix.client.session import Session
 from matrix.client.submit.after import dependants, later_jobs
 from matrix.cluster.recovery.private_parts import discard_output
+from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import Summary
-from matrix.model.requests import CATALOGUE, Cancel, Compact, Erase, Forget, Retry
+from matrix.model.requests import CATALOGUE, Cancel, Compact, Erase, Forget, Retry, home_of
 
 
 def cancel(session: Session, reader: JobReader, *, supersede: bool = False) -> Summary:
@@ -75,29 +76,41 @@ def _forgotten_parent(reader: JobReader) -> int | None:
     return next((job for job in needed if reader.related(job) is None), None)
 
 
-def forget(session: Session, job: int) -> None:
-    """Delete a job, after sampling it for history. If this is interrupted, it can be repeated."""
-    for later in dependants(session, job):
+def why_kept(table: Table, job: int) -> str | None:
+    """Why the job may not be forgotten yet, if it may not."""
+    for later in dependants(table, job):
         if not later.summary().is_finished:
-            raise InputError(
+            return (
                 f"job {later.id} comes after job {job}, and is not finished: "
                 "wait for it, or cancel it first"
             )
+    if table.get(home_of(job, 0, table.partitions), keys.active_job(job)) is not None:
+        return f"job {job} is not finished: cancel it first"
+    return None
+
+
+def forget(session: Session, job: int) -> None:
+    """Delete a job, after sampling it for history. If this is interrupted, it can be repeated."""
+    if reason := why_kept(session, job):
+        raise InputError(reason)
+    discard_output(session.directory, job)  # First, as the writes below may need its space.
     if reader := read_job(session, job):
         history = History(session)
         history.sample_job(reader)
         history.flush()
     session.call(session.home_of(job), Forget(job))
-    erase(session, job)
+    _erase_records(session, job)
     session.ask_nodes(Compact())
 
 
 def erase(session: Session, job: int) -> None:
-    """Remove what is left of a job that has no record.
-
-    Its name and its layout go last, as a repeated `forget` finds the job by them.
-    """
+    """Remove what is left of a job that has no record."""
     discard_output(session.directory, job)
+    _erase_records(session, job)
+
+
+def _erase_records(session: Session, job: int) -> None:
+    """Its name and its layout go last, as a repeated `forget` finds the job by them."""
     last = {CATALOGUE, session.home_of(job)}
     first = [partition for partition in range(session.partitions) if partition not in last]
     # A few at a time: a node reads all that it erases, and must still find time for its lease.

@@ -5,6 +5,7 @@ key               admits nodes and clients
 epochs/N/         one life of the cluster: settings, views, and each node's store, log and heartbeat
 events/N/         each node's event log in the latest epochs, for `matrix story`
 output/JOB/       task output too large to travel with its result
+reserve           empty space, which `matrix forget` and `matrix cancel` use on a full disk
 """
 
 import contextlib
@@ -14,7 +15,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from matrix.daemon.epoch import EVENT_EPOCHS, FORMAT, STARTER, Epoch, epochs_with_events, events_of
@@ -29,6 +30,8 @@ _DRAFT, _DISCARDED = "draft-", "discarded-"
 @dataclass(frozen=True)
 class Directory:
     path: Path
+    keeps_reserve: bool = field(default=True, compare=False)
+    """False while this process needs the reserve's space."""
 
     @classmethod
     def find(cls, given: str | os.PathLike[str] | None = None) -> "Directory":
@@ -36,7 +39,8 @@ class Directory:
 
     def create(self) -> None:
         """Make the directory if need be, private to its owner. Many may do so at once."""
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self.path.is_dir():
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._refuse_foreign()
         # Listed before its mode is read: another creator makes it private before filling it.
         names = os.listdir(self.path)
@@ -47,10 +51,10 @@ class Directory:
                     f"Give it one of its own, such as --dir {self.path / '.matrix'}."
                 )
             self.path.chmod(0o700)
-        self._create_once("format", lambda path: path.write_text(f"{FORMAT}\n"))
-        self._create_once("key", Key.generate().save)
-        (self.path / "epochs").mkdir(exist_ok=True)
         if not {"format", "key", "epochs"} <= set(names):
+            self._create_once("format", lambda path: path.write_text(f"{FORMAT}\n"))
+            self._create_once("key", Key.generate().save)
+            (self.path / "epochs").mkdir(exist_ok=True)
             sync(self.path)
 
     def upgrade(self) -> None:
@@ -79,6 +83,10 @@ class Directory:
             raise ClusterError(
                 f"{error}. With the cluster down, delete it to get a new one."
             ) from error
+
+    @property
+    def reserve(self) -> Path:
+        return self.path / "reserve"
 
     def output(self, job: int) -> Path:
         return self.path / "output" / str(job)
@@ -133,6 +141,10 @@ class Directory:
             is_earlier = path.name.isdecimal() and int(path.name) < ours.number
             if (is_earlier and Epoch(path) != keep) or path.name.startswith((_DRAFT, _DISCARDED)):
                 _discard(path)
+
+    def sweep_events(self, ours: Epoch) -> None:
+        if ours.number <= EVENT_EPOCHS:
+            return
         for number in epochs_with_events(self.path):
             if number <= ours.number - EVENT_EPOCHS:
                 shutil.rmtree(events_of(self.path, number), ignore_errors=True)

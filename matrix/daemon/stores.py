@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 
 from matrix.daemon.files import sync
+from novht.files import copy
+from novht.locks import LOCK
 
 
 def take_out(store: Path, disk: Path) -> None:
@@ -23,7 +25,11 @@ def put_back(store: Path) -> None:
     """Undo `take_out`, if that was done. The store must be closed."""
     if store.is_symlink():
         local, draft = store.readlink(), store.with_suffix(".returning")
-        _copy(local, draft)
+        try:
+            _copy(local, draft)
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)  # Half a copy only fills the disk further.
+            raise
         store.unlink()
         draft.rename(store)
         sync(store.parent)
@@ -33,6 +39,7 @@ def put_back(store: Path) -> None:
 def _copy(source: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
     for file in source.iterdir():
-        sync(shutil.copyfile(file, target / file.name))
+        if file.name != LOCK:
+            copy(file, target / file.name)
     sync(target)
     sync(target.parent)

@@ -73,7 +73,7 @@ def test_completion_offers_commands_options_jobs_and_files(here):
 def test_forget_gives_the_disk_back(matrix):
     def size():
         total = 0
-        for path in matrix.dir.rglob("*"):
+        for path in set(matrix.dir.rglob("*")) - {matrix.dir / "reserve"}:
             with suppress(FileNotFoundError):
                 total += path.stat().st_size
         return total

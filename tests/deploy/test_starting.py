@@ -113,6 +113,7 @@ async def test_a_node_heartbeats_until_its_store_is_back(tmp_path, monkeypatch):
     monkeypatch.setattr(stores, "put_back", put_back_slowly)
     settings = ClusterSettings(lease_s=0.5, stores=str(tmp_path / "disk"))
     with begin_epoch(Directory(tmp_path / "c"), None, {}, 1, settings) as new_epoch:
+        new_epoch.inherit({"n0": "host"})
         Daemon(new_epoch.epoch, "n0", Shape().divide()[0], owns_process=False).close()
     assert new_epoch.epoch.heartbeat("n0").has_stopped
     assert not os.listdir(tmp_path / "disk")

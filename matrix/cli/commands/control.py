@@ -1,5 +1,9 @@
 """`matrix cancel`, `retry` and `forget`."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import click
 
 from matrix.cli.options import common as o
@@ -9,15 +13,34 @@ from matrix.cli.render.terminal import say, show
 from matrix.client import access, control
 from matrix.client.query.follow import refuse_paused
 from matrix.client.query.jobs import STATES, JobReader, find_job, find_job_id, read_job
+from matrix.client.session import Session
 from matrix.client.tables import open_table
+from matrix.cluster import space
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
+from matrix.cluster.recovery.private_parts import discard_output
 from matrix.formats.wording import plural
+from matrix.model.errors import ClusterError
 from matrix.model.records import Summary
 from matrix.model.states import StateCode
 
 _IF_DOWN = access.Startup(Shape(nodes=1))
 """Only daemons write the table, so if none is up, a temporary one starts. It runs no task."""
+
+
+@contextmanager
+def _writing(directory: Directory, purpose: str) -> Iterator[Session]:
+    try:
+        with access.require(directory, _IF_DOWN) as session:
+            yield session
+    except space.DiskFull as error:
+        if not ((last := directory.bootstrapped()) and (view := last.view())):
+            raise
+        megabytes = math.ceil(space.needed_bytes(last, view.by_name, math.inf) / (1 << 20))
+        raise ClusterError(
+            f"{purpose} needs up to {megabytes} MiB in {directory.path}: {error.cause}.\n"
+            "Free that much there, and repeat the command."
+        ) from error
 
 
 @click.command("cancel")
@@ -28,7 +51,10 @@ def cancel_command(directory: Directory, as_json: bool, job: str, index: int | N
     """Cancel a job, or one task. It returns when the processes are dead."""
     with open_table(directory) as table:
         job_id = find_job(table, job).id
-    with access.require(directory, _IF_DOWN) as session:
+    with (
+        space.reserve_released(directory) as roomy,
+        _writing(roomy, f"cancelling job {job_id}") as session,
+    ):
         reader = find_job(session, str(job_id))
         if index is None:
             before = reader.summary().cancelled
@@ -70,11 +96,16 @@ def _say_retried(reader: JobReader, before: Summary, why: str) -> None:
 @o.common
 def forget_command(directory: Directory, as_json: bool, job: str) -> None:
     """Delete a finished job's records and output. --resume then no longer knows it."""
-    with open_table(directory) as table:
-        job_id = find_job_id(table, job)
-    with access.require(directory, _IF_DOWN) as session:
-        reader = read_job(session, job_id)
-        last_seen = list(job_rows(session, [reader])) if as_json and reader else []
-        control.forget(session, job_id)
-        say(f"job {job_id} is forgotten")
-        show(last_seen, (), as_json=True)
+    with space.reserve_released(directory) as roomy:
+        with open_table(roomy) as table:
+            job_id = find_job_id(table, job)
+            purpose = f"forgetting job {job_id}"
+            if not isinstance(table, Session) and not control.why_kept(table, job_id):
+                discard_output(roomy, job_id)  # A cluster may need its space to start.
+                purpose = f"the output files of job {job_id} are deleted, but deleting its records"
+        with _writing(roomy, purpose) as session:
+            reader = read_job(session, job_id)
+            last_seen = list(job_rows(session, [reader])) if as_json and reader else []
+            control.forget(session, job_id)
+            say(f"job {job_id} is forgotten")
+            show(last_seen, (), as_json=True)

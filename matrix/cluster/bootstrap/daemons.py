@@ -1,5 +1,6 @@
 """The daemons that are being started, each with a channel for its handshake."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,11 @@ from matrix.model.errors import ClusterError
 T = TypeVar("T")
 
 START_S = 120.0
+_CHECK_S = 5.0
+
+
+class DidNotStart(ClusterError):
+    """A daemon ended, or fell silent, before it had its view."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +33,9 @@ class StartingDaemon:
             self.name if self.host.start_method == "local" else f"{self.name} on {self.host.name}"
         )
 
-    def failure(self, what: str) -> ClusterError:
+    def failure(self, what: str) -> DidNotStart:
         output = self.process.output_on(self.host.name).strip()[-2000:]
-        return ClusterError(f"node {self} {what}:\n{output or 'it said nothing'}")
+        return DidNotStart(f"node {self} {what}:\n{output or 'it said nothing'}")
 
 
 class StartingDaemons:
@@ -48,7 +54,15 @@ class StartingDaemons:
         The first daemon that fails ends the wait for the others.
         """
         steps = {one: self._threads.submit(step, one) for one in self._daemons}
-        wait(steps.values(), within_s, FIRST_EXCEPTION)
+        # Waits are counted, not timed, so time in which the file system stalls is not held
+        # against daemons that are waiting for it.
+        left_s = math.inf if within_s is None else within_s
+        while left_s > 0:
+            done, pending = wait(steps.values(), min(left_s, _CHECK_S), FIRST_EXCEPTION)
+            if not pending or any(future.exception() for future in done):
+                break
+            self._daemons[0].process.await_file_system()
+            left_s -= _CHECK_S
         for daemon, future in steps.items():
             if future.done() and (error := future.exception()):
                 if not isinstance(error, ChannelClosed):

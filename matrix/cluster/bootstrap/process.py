@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from matrix.cluster.bootstrap.shape import Allotment
+from matrix.daemon.files import sync
 from matrix.daemon.handshake import Channel
 
 _EXIT_S = 5.0
@@ -60,6 +61,11 @@ class ChildProcess:
 
     def output_on(self, host: str) -> str:
         return self._log.read_text(errors="replace")
+
+    def await_file_system(self) -> None:
+        """Returns when the file system of the log, and so of the cluster directory, answers."""
+        with suppress(OSError):
+            sync(self._log)
 
     def await_exit(self, within_s: float = _EXIT_S) -> int | None:
         """Returns the exit status, or None if the process is still running."""

@@ -1,5 +1,6 @@
 """Decides what a new epoch takes over from the last, also when partitions are missing."""
 
+from collections.abc import Callable
 from itertools import starmap
 from typing import NamedTuple
 
@@ -15,6 +16,23 @@ from matrix.model.requests import CATALOGUE, home_of
 from matrix.model.states import StateCode
 
 Items = dict[bytes, bytes]
+
+
+class Inheritance(NamedTuple):
+    """What a starter must know of the table that its epoch begins with."""
+
+    last_job: int
+    unfinished: list[int]
+
+
+def is_carried(key: bytes, has_record: Callable[[int], bool]) -> bool:
+    """Whether a new epoch has any use for a key.
+
+    It has none for a job with no record, which was never committed or has been forgotten. Nor has
+    it for blobs: they served futures, which ended with their cluster.
+    """
+    job = keys.job_in(key)
+    return job is None or (has_record(job) and not key.startswith(keys.blob(job)))
 
 
 class _Span(NamedTuple):
@@ -93,19 +111,14 @@ class Carryover:
         raise ClusterError("\n".join(lines))
 
     def items(self, partition: int) -> Items:
-        """What the new epoch starts with in this partition.
-
-        That leaves out the keys of a job with no record, which was never committed or has been
-        forgotten. It also leaves out blobs: they served futures, which ended with their cluster.
-        """
+        """What the new epoch starts with in this partition."""
         if partition in self._missing:
             items = self._placeholders(partition)
         else:
             items = {
                 key: value
                 for key, value in self._snapshot.scan(partition, b"")
-                if (job := keys.job_in(key)) is None
-                or (job in self._jobs and not key.startswith(keys.blob(job)))
+                if is_carried(key, self._jobs.__contains__)
             }
             if self._missing:
                 self._stop_expecting(items)

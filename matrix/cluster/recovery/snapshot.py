@@ -7,7 +7,7 @@ from typing import Self
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
 from matrix.model.requests import SERVICE
-from novht import Store, StoreError
+from novht import Store, StoreError, StoreFull
 from novht.errors import MissingEngine
 from zht.disk import service_prefix
 from zht.replication.snapshot import best_copies
@@ -32,7 +32,7 @@ class Snapshot:
         for name in sorted({name for copies in view.copies for name in copies}):
             try:
                 self._stores[name] = self._open.enter_context(Store.snapshot(epoch.store(name)))
-            except MissingEngine as error:
+            except (MissingEngine, StoreFull) as error:
                 # It must not go into `problems`: `--accept-loss` gives those stores up.
                 self._open.close()
                 raise ClusterError(str(error)) from error

@@ -1,5 +1,6 @@
 """Beginning an epoch, and judging whether the last one is dead."""
 
+import errno
 import os
 
 import pytest
@@ -9,6 +10,8 @@ from matrix.cluster.bootstrap import new_epoch as module
 from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import LivenessWatch, living, stays_silent
+from matrix.cluster.space import DiskFull
+from matrix.daemon.epoch import Epoch
 from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.settings import ClusterSettings
 from zht.effects import Timing
@@ -61,6 +64,16 @@ def test_an_epoch_that_shows_life_after_it_was_judged_dead_is_not_replaced(
     with pytest.raises(Contended), begin_epoch(directory, first, {"n0": REMOTE}, 1, SETTINGS):
         pass
     assert epochs(directory) == ["1"]
+
+
+def test_a_start_that_ran_out_of_space_is_over_though_its_process_lives_on(directory, monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    with pytest.raises(DiskFull, match="quota"), begin_epoch(directory, None, {}, 1, SETTINGS):
+        monkeypatch.setattr(Epoch, "save_heartbeat", no_space)
+        no_space()
+    assert living(directory.newest()) == {}
 
 
 def test_a_starter_that_was_taken_for_dead_deletes_nothing(directory, first):

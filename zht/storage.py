@@ -1,7 +1,6 @@
 """A replica's store as an event loop uses it: no call here can cost the node its lease."""
 
 import asyncio
-import errno
 import os
 import random
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from pathlib import Path
 from msgspec import msgpack
 
 from novht import Store
-from novht.errors import StoreFull
+from novht.errors import NO_SPACE, StoreFull
 from zht import disk
 from zht.view import View
 
@@ -22,7 +21,7 @@ _TRIAL_BYTES = 64 << 10
 
 
 def is_out_of_space(error: BaseException) -> bool:
-    has_number = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    has_number = isinstance(error, OSError) and error.errno in NO_SPACE
     return has_number or isinstance(error, StoreFull)
 
 

@@ -20,6 +20,7 @@ from matrix.cluster.bootstrap.start import choose_hosts, start_daemons, uses_all
 from matrix.cluster.diagnosis import Stopped, with_logged_errors
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_silent
+from matrix.cluster.space import keep_reserve
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import GetStatus, Stop
@@ -63,6 +64,7 @@ def open_session(
             if session.leave():
                 session.epoch.order_stop()
                 await_stop(session.epoch)
+                keep_reserve(directory, session.epoch, session.view.by_name)
 
 
 @contextmanager
@@ -259,6 +261,8 @@ def stop(directory: Directory) -> bool:
         with Session(directory, epoch, view) as session:
             session.ask_nodes(Stop())
     await_stop(epoch)
+    if view:
+        keep_reserve(directory, epoch, view.by_name)
     return True
 
 

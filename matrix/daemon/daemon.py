@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from matrix.daemon import stores
 from matrix.daemon.beating import HeartbeatWriter
-from matrix.daemon.epoch import Epoch
+from matrix.daemon.epoch import FORMAT, Epoch
 from matrix.daemon.event_files import EventWriter
 from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
@@ -58,12 +58,16 @@ class Daemon:
         self._boot_time = time.time() - now() if settings.boot_time is None else settings.boot_time
         self._settings = replace(settings, pid=os.getpid(), boot_time=self._boot_time)
         self._cluster = epoch.settings()
+        if self._cluster.format != FORMAT:  # Its daemons would drop fields of our records.
+            raise ClusterError(
+                f"the cluster in {epoch.cluster_dir} was started by another release, so a node of "
+                "this one cannot join it. Run `matrix down`, and then `matrix up`."
+            )
         self._timing = Timing(self._cluster.lease_s)
         self._owns_process = owns_process
         self._has_signal = has_signal
         # A store that is on the node's own disk has yet to be put back.
         self._on_done: Callable[[], None] = (lambda: None) if self._cluster.stores else on_done
-        epoch.refuse_other_release()
         if self._cluster.stores:
             stores.take_out(epoch.store(name), Path(self._cluster.stores))
         self.engine = Engine(

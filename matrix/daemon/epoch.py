@@ -156,21 +156,13 @@ class Epoch:
                 f"{path} is damaged: {error}. With the cluster down, delete it."
             ) from error
 
-    def refuse_other_release(self) -> None:
-        """A daemon of an earlier format would drop the fields of records that it passes on."""
-        if self.settings().format != FORMAT:
-            raise ClusterError(
-                f"the cluster in {self.cluster_dir} was started by another release, so a node of "
-                "this one cannot join it. Run `matrix down`, and then `matrix up`."
-            )
-
     def publish(self, view: View) -> None:
         """No write is acknowledged in an unsaved view, so a restart can trust the last."""
         if self._view_file(view.number).exists():
             sync(self.path)  # The node that put it there may not have got that far.
             return
         save(self._view_file(view.number), json.encode(view), durable=True)
-        for number in self._view_numbers()[:-VIEWS_KEPT]:
+        for number in self._view_numbers()[:-VIEWS_KEPT] if view.number > VIEWS_KEPT else ():
             self._view_file(number).unlink(missing_ok=True)
 
     def view(self, after: int = 0) -> View | None:

@@ -15,9 +15,11 @@ DESCRIPTORS = 16384
 def save(path: Path, content: bytes, *, durable: bool) -> None:
     """Replace a file atomically: readers see the old content or the new."""
     with scratch_for(path) as scratch:
-        scratch.write_bytes(content)
-        if durable:
-            sync(scratch)
+        with scratch.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         scratch.replace(path)
     if durable:
         sync(path.parent)

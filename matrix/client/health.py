@@ -97,7 +97,8 @@ class HealthWatch:
         if worst.cause == "full":
             return (
                 f"the cluster is paused until there is space: {worst.detail}.\n"
-                "Nothing is lost. Delete some files, or a finished job with `matrix forget JOB`."
+                "Nothing is lost. Delete some files, or a finished job with `matrix forget JOB`. "
+                f"Large output is under {self._cluster_dir / 'output'}, by job."
             )
         waited = duration(worst.seconds)
         if worst.cause == "application":

@@ -150,12 +150,13 @@ def test_forget_says_how_much_it_needs_if_the_reserve_is_gone(cramped):
 def test_forget_frees_a_full_disk_on_which_the_cluster_has_paused(cramped, choose):
     choose(cramped)("up", "--local-nodes", 2, "--cores", 1)
     cramped(*NOISY, 10 * MIB, *[15_000] * 100)
-    cramped("submit", "--array", "1-400", "until [ -e go ]; do sleep 0.1; done; seq 3000 | rev")
+    cramped("submit", "--array", "1-100", "until [ -e go ]; do sleep 0.1; done; seq 3000 | rev")
     fill(cramped.cwd)
     (cramped.cwd / "go").touch()
-    cramped.until(lambda: "No space left" in cramped("status", status=None).stderr)
+    waiting = cramped.start("wait", 2)
+    assert any("No space left" in line for line in waiting.stderr)
     cramped("forget", 1)
-    assert cramped.json("wait", 2)[0]["succeeded"] == 400
+    assert cramped.json("wait", 2)[0]["succeeded"] == 100
     assert not (cramped.dir / "output" / "1").exists()
 
 

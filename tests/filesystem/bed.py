@@ -19,16 +19,16 @@ class Calls(IntFlag):
     SYNC = 8
     REMOVE = 16
     LOOK = 32
-    """stat, access and chdir."""
+    """stat, access, readlink, chdir, and changes to a file's attributes."""
     EXEC = 64
     DATA = 128
-    """read, write and close."""
+    """read, write, copy, truncate and close."""
     METADATA = OPEN | MKDIR | RENAME | SYNC
     ALL = 255
 
 
 class _Conditions(ctypes.Structure):
-    _NUMBERS = "delayed delay_us stalled space_error lock_error clock_step_s waiting"
+    _NUMBERS = "delayed delay_us stalled space_error lock_error clock_step_s stall waiting"
     _fields_ = (
         *((name, ctypes.c_int32) for name in _NUMBERS.split()),
         ("node", ctypes.c_char * 36),
@@ -63,6 +63,7 @@ class FileSystem:
     @contextmanager
     def stalled(self, calls=Calls.ALL, *, node=""):
         """With `node`, only that node's daemon and launchers are affected."""
+        self._now.stall, self._now.waiting = self._now.stall + 1, 0
         self._now.node, self._now.stalled = node.encode(), calls
         try:
             yield
@@ -71,8 +72,8 @@ class FileSystem:
 
     @property
     def waiting(self):
-        """How many calls are stalled at this moment."""
-        return self._now.waiting
+        """How many calls the present stall holds, or held until their process was killed."""
+        return self._now.waiting if self._now.stalled else 0
 
     @contextmanager
     def over_quota(self):

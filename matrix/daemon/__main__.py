@@ -11,6 +11,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from matrix.daemon.clock import ClusterClock
 from matrix.daemon.epoch import STARTER, Epoch
 from matrix.daemon.handshake import (
     Channel,
@@ -31,11 +34,12 @@ STARTER_SILENCE_S = 120.0
 """Well beyond the time for which NFS may go on showing a file that has been replaced."""
 
 
-def _run_checks(channel: Channel, epoch: Epoch, checks: RemoteChecks) -> NodeSetup:
+def _run_checks(channel: Channel, epoch: Epoch, checks: RemoteChecks, hello: Hello) -> NodeSetup:
     from matrix.daemon.addresses import Beacon, addresses, probe
 
     beacon = Beacon(addresses(checks.listen))
-    channel.send(Hello(survey(), os.path.exists(epoch.path / checks.mark), tuple(beacon.endpoints)))
+    sees_mark = os.path.exists(epoch.path / checks.mark)
+    channel.send(replace(hello, sees_mark=sees_mark, endpoints=tuple(beacon.endpoints)))
     channel.send(list(probe(channel.receive(list[Endpoint])).items()))
     setup = channel.receive(NodeSetup)
     beacon.close()
@@ -106,10 +110,11 @@ def main(path: str, medium: str, who: str) -> None:
     )
     greeting = channel.receive(Greeting)
     leave_step(greeting.variables)
+    hello = Hello(survey(), ClusterClock.of_wall_clock().boot_time)
     if greeting.checks:
-        setup = _run_checks(channel, epoch, greeting.checks)
+        setup = _run_checks(channel, epoch, greeting.checks, hello)
     else:
-        channel.send(Hello(survey()))
+        channel.send(hello)
         setup = channel.receive(NodeSetup)
     if setup.part is not None:
         epoch = _make_part(channel, epoch, Path(setup.part))

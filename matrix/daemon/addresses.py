@@ -1,19 +1,23 @@
 """Finds out which of a host's addresses others can reach.
 
 Connecting proves nothing, as many hosts have the same address on a private bridge. So each host
-answers with a random token of its own.
+answers with a random token of its own. It adds its boot clock, as this is the quickest way that the
+starter has to read that.
 """
 
 import ipaddress
 import os
 import socket
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from matrix.daemon.handshake import Endpoint
+from zht.net.shell import now
 
 PROBE_S = 3.0
+_READING = struct.Struct("!d")
 
 
 def addresses(listen: str | None) -> list[str]:
@@ -50,7 +54,7 @@ def _is_within(address: str, network: str) -> bool:
 
 
 class Beacon:
-    """Sends its token to whoever connects to one of its addresses, until it is closed."""
+    """Answers whoever connects to one of its addresses, until it is closed."""
 
     def __init__(self, candidates: list[str]) -> None:
         token = os.urandom(8).hex()
@@ -71,7 +75,7 @@ def _answer(listener: socket.socket, token: str) -> None:
     with listener, suppress(OSError):
         while True:
             with listener.accept()[0] as connection, suppress(OSError):
-                connection.sendall(token.encode())
+                connection.sendall(token.encode() + _READING.pack(now()))
 
 
 def probe(endpoints: list[Endpoint]) -> dict[Endpoint, str]:
@@ -83,8 +87,18 @@ def probe(endpoints: list[Endpoint]) -> dict[Endpoint, str]:
 
 def _why_unreachable(endpoint: Endpoint) -> str | None:
     try:
-        with socket.create_connection((endpoint.address, endpoint.port), PROBE_S) as connection:
-            is_right = connection.recv(len(endpoint.token)) == endpoint.token.encode()
+        read_boot_clock(endpoint)
     except OSError as error:
         return (error.strerror or str(error)).lower()
-    return None if is_right else "another host answers"
+    return None
+
+
+def read_boot_clock(endpoint: Endpoint) -> float:
+    """Raises OSError unless the endpoint's own host answers."""
+    token = endpoint.token.encode()
+    with socket.create_connection((endpoint.address, endpoint.port), PROBE_S) as connection:
+        answer = connection.recv(size := len(token) + _READING.size)
+    if len(answer) != size or not answer.startswith(token):
+        raise ConnectionError("another host answers")
+    reading: float = _READING.unpack_from(answer, len(token))[0]
+    return reading

@@ -12,6 +12,7 @@
                 <-  None
 
 Each message is a line of JSON behind a prefix, since login scripts print to the same stream.
+A message may take minutes, so no clock is compared here: the starter reads it at an Endpoint.
 """
 
 import sys
@@ -57,6 +58,8 @@ class Endpoint(Struct, frozen=True):
 
 class Hello(Struct, frozen=True):
     machine: Machine
+    own_boot_time: float
+    """When the host's boot clock read zero, by its own wall clock."""
     sees_mark: bool = True
     endpoints: tuple[Endpoint, ...] = field(default=(), name="targets")
 

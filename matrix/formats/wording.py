@@ -1,8 +1,14 @@
 """Counts, durations and long texts, as people read them."""
 
+from collections.abc import Sequence
+
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def first_few(items: Sequence[str]) -> str:
+    return ", ".join(items[:5]) + ", ..." * (len(items) > 5)
 
 
 def shortened(text: str, letters: int) -> str:
@@ -24,6 +30,11 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def offset(seconds: float) -> str:
+    """Says how one clock stands to another."""
+    return f"{duration(abs(seconds))} {'ahead' if seconds > 0 else 'behind'}"
 
 
 def measured(seconds: float) -> str:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from matrix.cluster.batch import pbs, slurm
@@ -10,12 +11,15 @@ from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.batch.tools import TimeLimit, short_name
 from matrix.cluster.bootstrap.process import NodeHost
 from matrix.cluster.bootstrap.shape import Allotment
-from matrix.formats.wording import plural
+from matrix.daemon.clock import ClusterClock
+from matrix.formats.wording import duration, plural
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.settings import Walltime
 
 MARGIN_S = 60.0
 """The default --margin, unless that is more than a quarter of the allocation."""
+_EARLY_S, _LATE_S = 5.0, 300.0
+"""A job that seems to run before its start, or after its end, by more is timed by a wrong clock."""
 _CONTAINER_VARIABLES = {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER", "SHIFTER_RUNTIME"}
 
 
@@ -25,14 +29,23 @@ class Allocation:
     limit: TimeLimit | None
     """None if the allocation has no limit, or the batch system does not tell."""
 
-    def walltime(self, margin_s: float | None) -> Walltime | None:
+    def walltime(
+        self, margin_s: float | None, clock: ClusterClock, say: Callable[[str], None]
+    ) -> Walltime | None:
+        """Call this as soon as the allocation is found: the time used is that of then."""
         if self.limit is None:
             return None
-        ends_at, total_s = self.limit
+        used_s, total_s = self.limit
+        if not -_EARLY_S <= used_s <= total_s + _LATE_S:
+            say(
+                f"by this host's clock {allocation_name()} is not running, so all its "
+                f"{duration(total_s)} are taken to remain. If less does, use a longer --margin."
+            )
+            used_s = 0
         margin_s = min(MARGIN_S, total_s / 4) if margin_s is None else margin_s
         if margin_s >= total_s:
             raise InputError(f"--margin leaves nothing of the allocation's {total_s:.0f}s.")
-        return Walltime(ends_at - margin_s, total_s - margin_s)
+        return Walltime(clock.now + total_s - max(0, used_s) - margin_s, total_s - margin_s)
 
     def usable_hosts(self) -> list[NodeHost]:
         """In a container, srun and pbsdsh are missing, or would start daemons outside it."""

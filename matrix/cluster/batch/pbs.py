@@ -11,6 +11,8 @@ from matrix.cluster.batch.tools import TimeLimit, ask, seconds, short_name
 from matrix.cluster.bootstrap.process import NodeHost
 from matrix.cluster.bootstrap.shape import Allotment
 
+_STALE_S = 600.0
+"""If the node file seems older than PBS's time used by more, the clock has stepped."""
 _AMOUNT = re.compile(r":(ncpus|mem|ngpus)=(\d+)([kmgtp]?)", re.IGNORECASE)
 
 
@@ -41,8 +43,11 @@ def read_job() -> tuple[list[NodeHost], TimeLimit | None]:
     if not (total_s := limit or int(os.environ.get("PBS_WALLTIME", 0))):
         return hosts, None
     # PBS writes the file as the job starts, and updates the time used only now and then.
-    used_s = seconds(fields.get("resources_used.walltime", "")) or 0
-    return hosts, TimeLimit(min(file.stat().st_mtime, time.time() - used_s) + total_s, total_s)
+    used_s = time.time() - file.stat().st_mtime
+    told_s = seconds(fields.get("resources_used.walltime", ""))
+    if told_s is not None and not told_s <= used_s <= told_s + _STALE_S:
+        used_s = told_s
+    return hosts, TimeLimit(used_s, total_s)
 
 
 def _allotments(exec_host: str, exec_vnode: str) -> dict[str, Allotment]:

@@ -72,14 +72,14 @@ def _memory(cores: int) -> int | None:
 
 
 def _time_limit(job: str) -> TimeLimit | None:
-    asked_at = time.time()
+    """squeue, too, subtracts the controller's time of the start from this host's clock."""
     for row in ask("squeue", "--noheader", f"--jobs={job}", "--format=%A %L %l").splitlines():
         found, *times = row.split() or [""]
         if found == job:
             left_s, total_s = map(seconds, times)
             if left_s is None or total_s is None:
                 return None
-            return TimeLimit(asked_at + left_s, total_s)
+            return TimeLimit(total_s - left_s, total_s)
     # These are new in Slurm 23.02, and miss a limit that was changed after the start.
     start, end = (int(os.environ.get(f"SLURM_JOB_{x}_TIME", 0)) for x in ("START", "END"))
-    return TimeLimit(end, end - start) if start and end else None
+    return TimeLimit(time.time() - start, end - start) if start and end else None

@@ -10,8 +10,8 @@ _DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 
 
 class TimeLimit(NamedTuple):
-    ends_at: float
-    """In Unix time."""
+    used_s: float
+    """As it is read. It may rest on this host's wall clock, and then be far out."""
     total_s: float
 
 

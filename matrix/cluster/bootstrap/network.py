@@ -13,7 +13,7 @@ PROBERS = 8
 """This many nodes, spread over the list, try each address. In a small cluster all do."""
 
 
-def choose_addresses(daemons: StartingDaemons, hellos: dict[str, Hello]) -> dict[str, str]:
+def choose_endpoints(daemons: StartingDaemons, hellos: dict[str, Hello]) -> dict[str, Endpoint]:
     has_other_hosts = any(hello.machine.host != socket.gethostname() for hello in hellos.values())
     endpoints = {
         name: [one for one in hello.endpoints if not (has_other_hosts and is_loopback(one.address))]
@@ -41,10 +41,10 @@ def choose_addresses(daemons: StartingDaemons, hellos: dict[str, Hello]) -> dict
 
 def _first_reachable(
     daemon: StartingDaemon, endpoints: list[Endpoint], failures: dict[Endpoint, list[str]]
-) -> str:
+) -> Endpoint:
     for endpoint in endpoints:
         if endpoint not in failures:
-            return endpoint.address
+            return endpoint
     tried = [f"  {one.address}: {'; '.join(failures[one][:3])}" for one in endpoints]
     raise ClusterError(
         "\n".join(

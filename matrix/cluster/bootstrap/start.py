@@ -3,7 +3,7 @@
 import itertools
 import os
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
+from matrix.cluster.bootstrap.clocks import HostClock, boot_times
 from matrix.cluster.bootstrap.daemons import StartingDaemon, StartingDaemons, starting_daemons
 from matrix.cluster.bootstrap.new_epoch import NewEpoch
 from matrix.cluster.bootstrap.process import ChildProcess, NodeHost, python
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.recovery import private_parts
+from matrix.daemon.clock import ClusterClock
 from matrix.daemon.epoch import Epoch, PrivatePart
 from matrix.daemon.handshake import ChannelClosed, Greeting, Hello, NodeSetup, RemoteChecks
+from matrix.formats.wording import first_few
 from matrix.launcher.slurm.daemon_step import job_variables
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.resources import Demand
@@ -54,13 +57,16 @@ def choose_hosts(shape: Shape, allocation: "Allocation | None") -> list[NodeHost
     return hosts[:wanted]
 
 
-def start_daemons(new_epoch: NewEpoch, shape: Shape, hosts: Sequence[NodeHost]) -> list[str]:
-    """Returns notes for the user on what the nodes could not take of the allocation.
+def start_daemons(
+    new_epoch: NewEpoch, shape: Shape, hosts: Sequence[NodeHost], clock: ClusterClock
+) -> list[str]:
+    """Returns notes for the user: on hosts' clocks, and on GPUs that the nodes could not take.
 
     If the start fails or is interrupted, no daemon stays on any host that can be reached.
     """
     epoch, named = new_epoch.epoch, dict(zip(new_epoch.names, hosts, strict=True))
     is_local = hosts[0].start_method == "local"
+    notes: list[str] = []
     try:
         with ExitStack() as cleanup:
             if is_local:
@@ -71,16 +77,16 @@ def start_daemons(new_epoch: NewEpoch, shape: Shape, hosts: Sequence[NodeHost]) 
                 spawned = remote.spawn_daemons(epoch, named, cleanup)
             with starting_daemons(spawned, len(hosts)) as daemons:
                 if is_local:
-                    plan = _plan_local(shape, daemons)
+                    plan = _plan_local(shape, daemons, clock)
                 else:
-                    plan = _plan_remote(epoch, shape, daemons)
+                    plan = _plan_remote(epoch, shape, daemons, clock, notes.append)
                 _bootstrap(new_epoch, shape, daemons, plan)
     except BaseException:
         epoch.order_stop()  # Some daemons may have their view already.
         with suppress(ClusterError, OSError):
             private_parts.fetch_private_parts(epoch)
         raise
-    return [] if is_local else _missing_gpus(named, plan.hellos)
+    return notes if is_local else notes + _missing_gpus(named, plan.hellos)
 
 
 def _missing_gpus(hosts: Mapping[str, NodeHost], hellos: Mapping[str, Hello]) -> list[str]:
@@ -90,7 +96,7 @@ def _missing_gpus(hosts: Mapping[str, NodeHost], hellos: Mapping[str, Hello]) ->
         if host.allotment
         and (found := len(hellos[name].machine.gpu_ids)) < (host.allotment.gpus or 0)
     ]
-    some = ", ".join(short[:5]) + ", ..." * (len(short) > 5)
+    some = first_few(short)
     return [f"the nodes see only some of the allocation's GPUs: {some}"] if short else []
 
 
@@ -101,8 +107,8 @@ def _spawn_local_daemons(epoch: Epoch, hosts: Mapping[str, NodeHost]) -> Iterato
         yield StartingDaemon(name, host, process, process.channel())
 
 
-def _plan_local(shape: Shape, daemons: StartingDaemons) -> _Plan:
-    """The nodes divide this machine."""
+def _plan_local(shape: Shape, daemons: StartingDaemons, clock: ClusterClock) -> _Plan:
+    """The nodes divide this machine, and share its boot clock."""
     if shape.listen:
         from matrix.cluster.bootstrap.network import local_address
 
@@ -110,21 +116,35 @@ def _plan_local(shape: Shape, daemons: StartingDaemons) -> _Plan:
     hellos = daemons.ask(partial(_greet, None))
     machine = next(iter(hellos.values())).machine
     nodes = replace(shape, nodes=len(hellos)).divide(machine=machine)
-    return _Plan(dict(zip(hellos, map(NodeSetup, nodes), strict=True)), hellos)
+    setups = (NodeSetup(structs.replace(node, boot_time=clock.boot_time)) for node in nodes)
+    return _Plan(dict(zip(hellos, setups, strict=True)), hellos)
 
 
-def _plan_remote(epoch: Epoch, shape: Shape, daemons: StartingDaemons) -> _Plan:
-    """Each node has its own machine, needs an address, and may not see the cluster directory."""
-    from matrix.cluster.bootstrap.network import choose_addresses
+def _plan_remote(
+    epoch: Epoch,
+    shape: Shape,
+    daemons: StartingDaemons,
+    clock: ClusterClock,
+    say: Callable[[str], None],
+) -> _Plan:
+    """Each node has its own machine and clock, needs an address, and may not see the directory."""
+    from matrix.cluster.bootstrap.network import choose_endpoints
+    from matrix.daemon.addresses import read_boot_clock
 
     token = os.urandom(6).hex()
     mark = epoch.path / f"{token}.mark"
     mark.touch()
     hellos = daemons.ask(partial(_greet, RemoteChecks(mark.name, shape.listen)))
     mark.unlink()
+    endpoints = choose_endpoints(daemons, hellos)
+    clocks = {}
+    for daemon in daemons:
+        read = partial(read_boot_clock, endpoints[daemon.name])
+        clocks[daemon.name] = HostClock(daemon.host.name, hellos[daemon.name].own_boot_time, read)
     setups = {}
-    for name, address in choose_addresses(daemons, hellos).items():
-        [node] = replace(shape, listen=address).divide(machine=hellos[name].machine)
+    for name, boot_time in boot_times(clock, clocks, say).items():
+        [node] = replace(shape, listen=endpoints[name].address).divide(machine=hellos[name].machine)
+        node = structs.replace(node, boot_time=boot_time)
         part = epoch.cluster_dir / f"part-{token}-{name}"
         setups[name] = NodeSetup(node, None if hellos[name].sees_mark else str(part))
     return _Plan(setups, hellos)

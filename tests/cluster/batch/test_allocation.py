@@ -1,7 +1,7 @@
 """What is read from a batch system's variables, files and answers."""
 
 import os
-import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +9,7 @@ from matrix.cluster.batch.allocation import find_allocation
 from matrix.cluster.batch.slurm import has_gpus
 from matrix.cluster.bootstrap.shape import Allotment
 from matrix.model.errors import ClusterError, InputError
+from matrix.model.settings import Walltime
 from tests.deploy.beds import write_program
 
 QSTAT = """Job Id: 7.server
@@ -68,20 +69,52 @@ def test_slurm_gives_each_node_its_cores_and_memory(slurm):
     assert slurm(SLURM_MEM_PER_NODE=7).hosts[2].allotment == Allotment(2, 7 << 20)
 
 
+def walltime(allocation, margin_s=None, say=pytest.fail):
+    """On a cluster's clock that shows 1000."""
+    return allocation.walltime(margin_s, SimpleNamespace(now=1000), say)
+
+
+@pytest.fixture
+def wall_clock(monkeypatch):
+    def show(unix_time):
+        for module in ("slurm", "pbs"):
+            shown = SimpleNamespace(time=lambda: unix_time)
+            monkeypatch.setattr(f"matrix.cluster.batch.{module}.time", shown)
+
+    return show
+
+
 def test_slurm_is_asked_for_the_end_of_this_element_of_an_array(slurm):
-    before = time.time()
-    walltime = slurm("8 0:05 10:00\n7 1-00:01:00 2-00:00:00\n").walltime(None)
-    assert before <= walltime.stops_at - 86400 <= time.time()
-    assert walltime.usable_s == 2 * 86400 - 60
+    found = walltime(slurm("8 0:05 10:00\n7 1-00:01:00 2-00:00:00\n"))
+    assert found == Walltime(1000 + 86400, 2 * 86400 - 60)
 
 
-def test_the_end_is_unknown_unless_slurm_or_its_variables_tell(slurm):
-    assert slurm("7 UNLIMITED UNLIMITED\n").walltime(None) is None
-    assert slurm().walltime(None) is None
-    found = slurm(SLURM_JOB_START_TIME=1000, SLURM_JOB_END_TIME=1100)
-    assert (found.walltime(None).stops_at, found.walltime(10).stops_at) == (1075, 1090)
+def test_the_end_is_unknown_unless_slurm_or_its_variables_tell(slurm, wall_clock):
+    assert walltime(slurm("7 UNLIMITED UNLIMITED\n")) is None
+    assert walltime(slurm()) is None
+    wall_clock(5020)
+    found = slurm(SLURM_JOB_START_TIME=5000, SLURM_JOB_END_TIME=5100)
+    assert (walltime(found).stops_at, walltime(found, 10).stops_at) == (1055, 1070)
     with pytest.raises(InputError, match="leaves nothing"):
-        found.walltime(100)
+        walltime(found, 100)
+
+
+@pytest.mark.parametrize(("answer", "hours"), [("7 3:10:00 10:00", -3), ("", -3), ("", 3)])
+def test_a_clock_that_is_hours_from_slurms_leaves_the_limit_and_says_so(
+    slurm, wall_clock, answer, hours
+):
+    wall_clock(50_000 + hours * 3600)
+    found, said = slurm(answer, SLURM_JOB_START_TIME=50_000, SLURM_JOB_END_TIME=50_600), []
+    assert walltime(found, 60, said.append) == Walltime(1540, 540)
+    assert "all its 10m00s are taken to remain" in said[0]
+
+
+@pytest.mark.parametrize(("file_age_s", "used_s"), [(90, 90), (1, 4), (-10_800, 4), (10_800, 4)])
+def test_pbs_is_believed_over_the_node_files_age_if_the_clock_has_stepped(
+    pbs, wall_clock, file_age_s, used_s
+):
+    wall_clock(1000 + file_age_s)
+    assert pbs(QSTAT).limit == (used_s, 100 * 3600)
 
 
 @pytest.mark.parametrize("counts", ["4", "", "4(x2),two"])
@@ -96,14 +129,14 @@ def test_pbs_chunks_add_up_by_host(pbs):
         ("b.example", 0, Allotment(4, 2 << 30, 1)),
         ("a.example", 2, Allotment(4)),
     ]
-    assert found.limit.ends_at == 1000 + 100 * 3600
 
 
-def test_without_qstat_a_host_has_its_ranks_or_ncpus(pbs):
+def test_without_qstat_a_host_has_its_ranks_or_ncpus(pbs, wall_clock):
+    wall_clock(1010)
     assert [host.allotment.cores for host in pbs().hosts] == [2, 1]
     assert pbs().limit is None
     found = pbs(NCPUS=8, PBS_WALLTIME=60)
-    assert ([host.allotment.cores for host in found.hosts], found.limit) == ([8, 8], (1060, 60))
+    assert ([host.allotment.cores for host in found.hosts], found.limit) == ([8, 8], (10, 60))
 
 
 JOB = """JobId=8 ArrayJobId=7 ArrayTaskId=1

@@ -22,13 +22,14 @@ class TimedAttempt(Struct, frozen=True, gc=False):
     """The attempt's cores on each of those nodes."""
     started: float
     ended: float
+    """Not before `started`."""
     has_failed: bool = False
     hosts: tuple[str, ...] = ()
     """The host of each node, or none if they are not known."""
 
     @property
     def seconds(self) -> float:
-        return max(0.0, self.ended - self.started)  # A clock may have been set back.
+        return self.ended - self.started
 
 
 class NodeAttempts:
@@ -47,7 +48,7 @@ class NodeAttempts:
         self.tasks.append(attempt.task)
         self.widths.append(width)
         self.starts.append(attempt.started)
-        self.ends.append(max(attempt.started, attempt.ended))
+        self.ends.append(attempt.ended)
         self.failures.append(attempt.has_failed)
         self.hosts.append(sys.intern(host))
         if len(attempt.nodes) > 1:

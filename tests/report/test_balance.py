@@ -72,10 +72,6 @@ def test_each_host_of_a_node_has_its_own_band_and_takes_over_the_lanes():
     assert (balance.nodes, balance.cores, sorted(times(balance))) == (2, 4, [0, 0, 1, 2])
 
 
-def test_a_clock_that_was_set_back_gives_no_negative_time():
-    assert times(Balance([attempt(5, 2)], {"n0": 1})) == [0]
-
-
 def test_the_slices_add_up_to_the_time_spent():
     draw, free_at, attempts = random.Random(1), [0.0] * 4, []
     for task in range(500):

@@ -20,9 +20,10 @@ from matrix.client.query.jobs import STATES, JobReader, TaskRecord, find_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
-from matrix.formats.wording import plural
+from matrix.formats.wording import duration, plural
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
+from matrix.model.outcome import Outcome
 from matrix.model.states import State, StateCode
 from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
@@ -57,7 +58,7 @@ def report_command(
         reader = find_job(table, job)
         if html or not as_csv:
             [status] = rows.job_rows(table, [reader])
-            report = _ReportBuilder(reader, directory.output(reader.id)).report(status)
+            report = _report(reader, directory.output(reader.id), status)
             if html:
                 save(html, report.page())
         if as_csv:
@@ -69,17 +70,29 @@ def report_command(
             line("\n".join(printable(text, _LINE_LETTERS) for text in report.lines()))
 
 
+def _report(reader: JobReader, output_dir: Path, status: Row) -> JobReport:
+    """The first release timed tasks by wall clocks. If one was set back, it takes a second pass."""
+    builder = _ReportBuilder(reader, output_dir)
+    report = builder.report(status)
+    if builder.set_back_s:
+        return _ReportBuilder(reader, output_dir, builder.set_back_s).report(status)
+    return report
+
+
 class _ReportBuilder:
     """Builds a job's report in one pass over its results.
 
     A task is identified by its position, so inputs are read only for the tasks that are shown.
     """
 
-    def __init__(self, reader: JobReader, output_dir: Path) -> None:
+    def __init__(self, reader: JobReader, output_dir: Path, set_back_s: float = 0.0) -> None:
+        self.set_back_s = set_back_s
+        """The most by which an attempt ended before it started."""
         self._reader = reader
         self._output_dir = output_dir
         self._state = lru_cache(maxsize=1)(reader.state)
         self._steals = self._backoffs = self._inherited = self._repeated = 0
+        self._untimed = self._moved = 0
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, TaskRecord] = {}
         self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
@@ -94,8 +107,15 @@ class _ReportBuilder:
             f"{plural(unfinished, 'task')} that had not ended": unfinished,
             f"{plural(self._inherited, 'task')} done before --resume": self._inherited,
             plural(self._repeated, "earlier attempt"): self._repeated,
+            f"{plural(self._untimed, 'task')} during which a clock was set back": self._untimed,
         }
         omitted = "; ".join(note for note, count in notes.items() if count)
+        remarks = [f"The times leave out {omitted}."] if omitted else []
+        if self._moved:
+            remarks.append(
+                f"The job time is a guess: {plural(self._moved, 'task')} seemed to precede the "
+                f"job, and the report moved them {duration(self.set_back_s)} later."
+            )
         is_stepwise = job.has_parents or job.generation or job.open_in_epoch is not None
         facts = Facts(
             title=f"Job {job.id}" + (f": {spec.name}" if spec.name else ""),
@@ -105,11 +125,11 @@ class _ReportBuilder:
             distribution=spec.distribution,
             batch=spec.batch,
             max_running=spec.max_running,
-            is_reorderable=not (is_stepwise or unfinished or states["cancelled"]),
+            is_reorderable=not (is_stepwise or unfinished or states["cancelled"] or self._untimed),
             steals=self._steals,
             backoffs=self._backoffs,
             failures=[self._failure(why, count) for why, count in self._causes.most_common()],
-            notes=[f"The times leave out {omitted}."] if omitted else [],
+            notes=remarks,
         )
         return JobReport(facts, balance)
 
@@ -135,12 +155,23 @@ class _ReportBuilder:
                     self._inherited += 1
                     continue
                 self._repeated += result.attempts - 1
-                position, outcome = chunk * CHUNK_TASKS + offset, result.outcome
-                widths = result.widths or (result.cpus,)
-                times = outcome.started, outcome.ended
+                if (times := self._times(result.outcome)) is None:
+                    continue
+                position, widths = chunk * CHUNK_TASKS + offset, result.widths or (result.cpus,)
                 yield TimedAttempt(
                     position, result.nodes, widths, *times, code == StateCode.FAILED, result.hosts
                 )
+
+    def _times(self, outcome: Outcome) -> tuple[float, float] | None:
+        started, ended = outcome.started, outcome.ended
+        if outcome.seconds is None:
+            self._untimed += 1
+            self.set_back_s = max(self.set_back_s, started - ended)
+            return None
+        if self.set_back_s and started < self._reader.job.submitted:
+            self._moved += 1
+            return started + self.set_back_s, ended + self.set_back_s
+        return started, ended
 
     def _name_of(self, position: int) -> TaskName:
         chunk, offset = divmod(position, CHUNK_TASKS)

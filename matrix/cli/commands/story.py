@@ -48,7 +48,10 @@ def story_command(directory: Directory, as_json: bool, job: str, tasks: str) -> 
 def _rows(reader: JobReader, task: TaskRecord, entries: list[Entry]) -> Iterator[dict[str, object]]:
     lines = [(reader.job.submitted, Place(""), f"job {reader.id} submitted")]
     lines += ((one.time, one.place, _in_words(reader, task, one)) for one in entries)
-    for time, (node, host), event in sorted(lines, key=lambda line: line[0]):
+    # Only what was inherited came earlier. The first release took the time from the client's clock.
+    if any(isinstance(one.event, Result) and one.event.origin for one in entries):
+        lines.sort(key=lambda line: line[0])
+    for time, (node, host), event in lines:
         place = {"node": node or None, "host": host or None}
         yield {"index": task.index, "time": time, **place, "event": event}
 
@@ -59,7 +62,8 @@ def _in_words(reader: JobReader, task: TaskRecord, entry: Entry) -> str:
         return f"{entry.place.node} {event}"
     if not isinstance(event, Result):
         return str(event)
-    took = duration(event.outcome.ended - event.outcome.started)
+    seconds = event.outcome.seconds
+    took = "an unknown time" if seconds is None else duration(seconds)
     words = f"attempt {event.attempts} {STATES[event.code]} after {took}"
     if event.code == StateCode.FAILED:
         words += f": {cause(reader.task_of(task.chunk, event))}"

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import printable
+from matrix.client.query.clock import time_of
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord, job_names, read_job
 from matrix.client.session import Session
+from matrix.daemon.clock import ClusterClock
 from matrix.formats.places import by_number, first_of
 from matrix.formats.wording import duration
 from matrix.model.errors import ClusterError, InputError
@@ -39,12 +41,15 @@ class Sampler:
         self._counters: dict[tuple[str, int], tuple[float, Counters]] = {}
         """By node name and incarnation: when its counters were last asked for, and their values."""
         self._jobs: dict[int, _JobSampler] = {}
+        self._clock = ClusterClock.of_wall_clock()
 
     def sample(self) -> ClusterSample:
         session = self._session
         session.check()
         asked = time.monotonic()
         statuses = session.ask_nodes(GetStatus(), TIMEOUT_S)
+        if statuses:
+            self._clock = ClusterClock.showing(max(map(time_of, statuses.values())))
         nodes = {
             gone.member.name: _without_figures(gone.member, "lost" if gone.lost else "left")
             for gone in session.view.departed
@@ -56,7 +61,7 @@ class Sampler:
         with suppress(ClusterError, InputError):
             self._sample_jobs(running)
         failures = [one for job in self._jobs.values() for one in job.failures]
-        now = time.time()
+        now = self._clock.now
         return ClusterSample(
             [nodes[name] for name in sorted(nodes, key=by_number)],
             [job.load(running[number]) for number, job in self._jobs.items()],

@@ -148,7 +148,7 @@ class Stories:
             )
             if not any(_is_same_start(entry.event, start) for entry in entries):
                 entries.append(Entry(start.time, place, start))
-            entries.append(Entry(outcome.ended, place, result))
+            entries.append(Entry(max(outcome.started, outcome.ended), place, result))
 
 
 def _is_same_start(event: e.Event | Result, start: e.Started) -> bool:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 
+from matrix.client.query.clock import time_of
 from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.start_order import ESTIMATED_TASKS
@@ -80,6 +81,9 @@ class TimeLeft:
 
     def _running(self) -> dict[_Location, float]:
         """For how many seconds each running task has run."""
-        statuses = self._session.ask_nodes(GetStatus()).values()
-        runs = (run for status in statuses for run in status.running if run.job == self._reader.id)
-        return {(run.chunk, run.offset): time.time() - run.started for run in runs}
+        return {
+            (run.chunk, run.offset): max(0.0, time_of(status) - run.started)
+            for status in self._session.ask_nodes(GetStatus()).values()
+            for run in status.running
+            if run.job == self._reader.id
+        }

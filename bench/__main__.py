@@ -7,6 +7,7 @@ from bench.costs import costs, predicted
 from bench.engines import engines
 from bench.fabric import memory, start, submit
 from bench.faults import failover, patience
+from bench.filesystem import chatter, efficiency, files, hung, slow
 from bench.functions import functions, spread
 from bench.graphs import chain, fan_in, layered
 from bench.growth import cores, items, lines, nodes, tasks
@@ -25,6 +26,7 @@ BENCHMARKS = {
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),
         *(layered, chain, fan_in, failover, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),
+        *(slow, efficiency, hung, chatter, files),
     )
 }
 

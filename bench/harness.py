@@ -21,14 +21,21 @@ RUNS = 5
 """Interleaved with their references. Figures are medians, with the range."""
 
 
+def command(*arguments: object) -> list[str]:
+    return [sys.executable, "-m", "matrix", "--dir", ".matrix", *map(str, arguments)]
+
+
 class Cluster:
     def __init__(self, cwd: Path) -> None:
         self.cwd = cwd
 
     def run(self, *arguments: object) -> str:
-        command = [sys.executable, "-m", "matrix", "--dir", ".matrix", *map(str, arguments)]
         done = subprocess.run(
-            command, cwd=self.cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True
+            command(*arguments),
+            cwd=self.cwd,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
         )
         if done.returncode:
             raise RuntimeError(f"{arguments} failed: {done.stderr}")

@@ -5,11 +5,10 @@ import errno
 import mmap
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import IntFlag
 from pathlib import Path
-
-import pytest
+from unittest import SkipTest  # pytest honours it, and the benchmarks run without pytest.
 
 
 class Calls(IntFlag):
@@ -37,7 +36,7 @@ class _Conditions(ctypes.Structure):
 
 def compile_library(scratch):
     if not shutil.which("gcc"):
-        pytest.skip("gcc is not installed")
+        raise SkipTest("gcc is not installed")
     source, library = Path(__file__).with_name("preload.c"), scratch / "preload.so"
     flags = ("-shared", "-fPIC", "-O1", "-U_FORTIFY_SOURCE", "-w")
     subprocess.run(["gcc", *flags, "-o", library, source, "-ldl"], check=True)
@@ -97,7 +96,7 @@ def small_disk(path, megabytes):
     """Mounts a real file system of this size, which deleting a file gives space back to."""
     mount = ("mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", path)
     if (done := subprocess.run(mount, capture_output=True, text=True)).returncode:
-        pytest.skip(f"cannot mount a tmpfs here: {done.stderr.strip()}")
+        raise SkipTest(f"cannot mount a tmpfs here: {done.stderr.strip()}")
     try:
         yield path
     finally:
@@ -106,7 +105,7 @@ def small_disk(path, megabytes):
 
 def fill(disk):
     """Takes all the free space, with the file that it returns."""
-    with (filler := disk / "filler").open("ab", buffering=0) as file, pytest.raises(OSError):
+    with (filler := disk / "filler").open("ab", buffering=0) as file, suppress(OSError):
         while True:
             file.write(bytes(1 << 16))
     return filler

@@ -212,9 +212,24 @@ DIR *opendir(const char *path) {
 BY_PATH(execv, (const char *p, char *const a[]), (p, a), EXEC)
 BY_PATH(execve, (const char *p, char *const a[], char *const e[]), (p, a, e), EXEC)
 
-/* A relative path is taken to be inside, as the child's directory cannot be seen from here. */
+/* glibc's headers leave this undefined. */
+struct __spawn_action {
+    enum { DO_OPEN = 2, DO_CHDIR } tag;
+    union {
+        struct { int fd; char *path; int flags; mode_t mode; } open;
+        char *directory;
+    };
+};
+
+/* The child's calls are made inside the C library, while its parent's thread waits. A relative
+ * program is taken to be inside. */
 int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,
                 const posix_spawnattr_t *attributes, char *const argv[], char *const envp[]) {
+    for (int at = 0; actions && at < actions->__used; at++) {
+        struct __spawn_action *one = actions->__actions + at;
+        if (one->tag == DO_CHDIR) suffer(LOOK, AT_FDCWD, one->directory);
+        if (one->tag == DO_OPEN) suffer(OPEN, AT_FDCWD, one->open.path);
+    }
     suffer(EXEC, AT_FDCWD, path[0] == '/' ? path : root);
     return REAL(posix_spawn)(pid, path, actions, attributes, argv, envp);
 }

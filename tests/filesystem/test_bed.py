@@ -11,8 +11,15 @@ from tests.conftest import PATIENCE_S, until
 from tests.filesystem.bed import Calls
 
 PRELUDE = """
-import fcntl, os, shutil, sqlite3, subprocess, sys, time
+import ctypes, fcntl, os, shutil, sqlite3, subprocess, sys, time
 file, folder = os.open("file", os.O_RDWR | os.O_CREAT), os.scandir(".")
+
+def spawn(action, *arguments):
+    libc, actions = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+    libc.posix_spawn_file_actions_adddup2(actions, 1, 2)
+    getattr(libc, f"posix_spawn_file_actions_add{action}")(actions, *arguments)
+    return libc.posix_spawn(None, b"/bin/true", actions, None, (ctypes.c_char_p * 2)(b"x"), None)
+
 for line in sys.stdin:
     try:
         print(eval(line), flush=True)
@@ -20,7 +27,12 @@ for line in sys.stdin:
         print("refused", getattr(error, "errno", error), flush=True)
 """
 CALLS = {
-    Calls.OPEN: ["open('file')", "os.listdir()", "sqlite3.connect('db')"],
+    Calls.OPEN: [
+        "open('file')",
+        "os.listdir()",
+        "sqlite3.connect('db')",
+        "spawn('open', 0, b'file', 0, 0)",
+    ],
     Calls.MKDIR: ["os.mkdir('new')"],
     Calls.RENAME: ["os.replace('file', 'file')", "os.symlink('file', 'link')"],
     Calls.SYNC: ["os.fsync(file)", "os.fdatasync(file)"],
@@ -28,6 +40,7 @@ CALLS = {
     Calls.LOOK: [
         *("os.stat('file')", "os.lstat('file')", "os.fstat(file)", "os.readlink('link')"),
         *("os.statvfs('.')", "os.utime('file')", "os.chdir('.')", "next(folder)"),
+        "spawn('chdir_np', b'.')",
     ],
     Calls.EXEC: ["subprocess.run('./missing')", "os.posix_spawn('./missing', ['x'], {})"],
     Calls.DATA: [

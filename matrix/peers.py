@@ -64,10 +64,11 @@ def _neighbours(ring: list[str], me: str) -> list[str]:
 
 
 class Peers:
-    def __init__(self, replica: Replica, cluster: ClusterSettings) -> None:
+    def __init__(self, replica: Replica, cluster: ClusterSettings, unix_time: float) -> None:
         self._replica = replica
         self.cluster = cluster
         self.clock = replica.effects.clock
+        self._boot_time = unix_time - self.clock.now
         self.random = replica.effects.random
         self.me = replica.effects.me.name
         self.started_on = StartedOn(cluster.epoch, self.me, replica.effects.me.incarnation)
@@ -95,6 +96,11 @@ class Peers:
     @property
     def is_disk_full(self) -> bool:
         return self._replica.effects.space_error is not None
+
+    @property
+    def unix_time(self) -> float:
+        """The cluster's time."""
+        return self._boot_time + self.clock.now
 
     def home_of(self, job: int, chunk: int = 0) -> int:
         return home_of(job, chunk, self.view.partitions)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from matrix.client.health import log
 from matrix.client.session import NODE_S, Session
 from matrix.cluster.batch.detect import allocation_name
+from matrix.cluster.bootstrap.clocks import choose_clock
 from matrix.cluster.bootstrap.daemons import START_S
 from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
@@ -212,12 +213,16 @@ def _start(
     directory: Directory, after: Epoch | None, silent: Heartbeats, startup: Startup
 ) -> Epoch | None:
     settings, allocation = startup.settings, None
+    notes: list[str] = []
+    clock = choose_clock(directory.bootstrapped(), notes.append)
     if name := allocation_name():
         from matrix.cluster.batch.allocation import find_allocation
 
         allocation = find_allocation()
-        walltime = allocation.walltime(startup.margin_s) if allocation else None
-        if walltime and walltime.stops_at <= time.time():
+        walltime = (
+            allocation.walltime(startup.margin_s, clock, notes.append) if allocation else None
+        )
+        if walltime and walltime.stops_at <= clock.now:
             raise OutOfTime(f"{name} is about to end, so no cluster is started in it.")
         settings = replace(settings, allocation=name, walltime=walltime)
     hosts = choose_hosts(startup.shape, allocation)
@@ -225,13 +230,13 @@ def _start(
         with begin_epoch(
             directory, after, silent, len(hosts), settings, accept_loss=startup.accept_loss
         ) as new_epoch:
-            messages = start_daemons(new_epoch, startup.shape, hosts)
+            notes += start_daemons(new_epoch, startup.shape, hosts, clock)
     except Contended:
         return None
     if hosts[0].start_method == "srun" and "SLURM_HET_SIZE" in os.environ:
-        messages.append(f"{name} is heterogeneous, and the cluster has only its first component")
-    for message in messages:
-        startup.say(message)
+        notes.append(f"{name} is heterogeneous, and the cluster has only its first component")
+    for note in notes:
+        startup.say(note)
     startup.on_started(new_epoch.unfinished)
     return new_epoch.epoch
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from matrix.daemon.clock import ClusterClock
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.errors import ClusterError
@@ -24,16 +25,19 @@ BEATS_PER_PING = 3.5
 class HeartbeatWriter:
     """Writes on a thread of its own, because leases must not wait for the file system."""
 
-    def __init__(self, epoch: Epoch, name: str, ping_s: float, *, owns_process: bool) -> None:
+    def __init__(
+        self, epoch: Epoch, name: str, ping_s: float, clock: ClusterClock, *, owns_process: bool
+    ) -> None:
         self._epoch = epoch
         self._name = name
         self._ping_s = ping_s
+        self._clock = clock
         self._is_part = epoch.is_part
         self._heartbeat = Heartbeat.of_this_process(owns_process=owns_process)
         self._thread = ThreadPoolExecutor(1, "matrix-heartbeat")
 
     def begin(self) -> None:
-        self._epoch.save_heartbeat(self._name, self._heartbeat)
+        self._save()
         self.check_epoch()
 
     def check_epoch(self) -> None:
@@ -85,4 +89,7 @@ class HeartbeatWriter:
     def _beat(self) -> None:
         self._heartbeat = replace(self._heartbeat, count=self._heartbeat.count + 1)
         with suppress(OSError):
-            self._epoch.save_heartbeat(self._name, self._heartbeat)
+            self._save()
+
+    def _save(self) -> None:
+        self._epoch.save_heartbeat(self._name, replace(self._heartbeat, time=self._clock.now))

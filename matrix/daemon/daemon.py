@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import socket
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 
 from matrix.daemon import stores
 from matrix.daemon.beating import HeartbeatWriter
+from matrix.daemon.clock import ClusterClock
 from matrix.daemon.epoch import FORMAT, Epoch
 from matrix.daemon.event_files import EventWriter
 from matrix.daemon.launchers import LauncherPool
@@ -29,7 +29,6 @@ from novht.errors import StoreFull
 from zht.effects import Timing
 from zht.engine import Engine
 from zht.keys import Key
-from zht.net.shell import now
 from zht.view import View
 
 log = logging.getLogger("matrix")
@@ -55,8 +54,9 @@ class Daemon:
         check_host()
         self._epoch = epoch
         self._name = name
-        self._boot_time = time.time() - now() if settings.boot_time is None else settings.boot_time
-        self._settings = replace(settings, pid=os.getpid(), boot_time=self._boot_time)
+        given = settings.boot_time
+        self._clock = ClusterClock.of_wall_clock() if given is None else ClusterClock(given)
+        self._settings = replace(settings, pid=os.getpid(), boot_time=self._clock.boot_time)
         self._cluster = epoch.settings()
         if self._cluster.format != FORMAT:  # Its daemons would drop fields of our records.
             raise ClusterError(
@@ -86,7 +86,7 @@ class Daemon:
         host = host_name(self.engine.member)
         self._events = EventWriter(epoch.cluster_dir, epoch.number, name, host)
         self._heartbeats = HeartbeatWriter(
-            epoch, name, self._timing.ping_s, owns_process=owns_process
+            epoch, name, self._timing.ping_s, self._clock, owns_process=owns_process
         )
         self.node: Node | None = None
         self._end: Exit | Rejoin = Exit()
@@ -148,14 +148,14 @@ class Daemon:
 
     async def _run_incarnation(self, view: View, rejoin: Rejoin | None) -> None:
         shell, replica = self.engine.shell, self.engine.replica(view)
-        unix_time = self._boot_time + replica.effects.clock.now
+        unix_time = self._clock.boot_time + replica.effects.clock.now
         node = Node(replica, self._cluster, self._settings, unix_time, self._free_port)
         self.node, self._end = node, Exit()
         pool = LauncherPool(
             node.launchers.count,
             self._name,
             self._epoch.cluster_dir,
-            self._boot_time,
+            self._clock.boot_time,
             self.engine.blocking,
             adopts_orphans=self._owns_process,
             on_report=partial(self._on_report, node),

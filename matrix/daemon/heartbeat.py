@@ -23,6 +23,8 @@ class Heartbeat(Struct, frozen=True):
     has_stopped: bool = False
     is_cut_off: bool = False
     """The writer was stopped by a signal, or by the end of its allocation."""
+    time: float = 0.0
+    """The cluster's, which the next epoch does not go back behind. 0 if the writer has none."""
 
     @classmethod
     def of_private_part(cls, host: str) -> "Heartbeat":

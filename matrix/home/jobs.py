@@ -62,9 +62,8 @@ class JobHome:
 
     def commit(self, request: Commit) -> None:
         tasks = sum(request.layout.sizes)
-        job = replace(
-            request.job, assignment=plan_assignment(request.job, tasks, self._peers.capacities)
-        )
+        assignment = plan_assignment(request.job, tasks, self._peers.capacities)
+        job = replace(request.job, assignment=assignment, submitted=self._peers.unix_time)
         if job.spec.after or job.spec.after_any:
             job = replace(job, after_state="closed")
         cores = {name: capacity[CORES] for name, capacity in self._peers.capacities.items()}

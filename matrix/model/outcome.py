@@ -38,3 +38,8 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     stderr: TaskOutput = b""
     value: bytes | None = None
     """What a function returned or raised, for its client; at most INLINE_BYTES."""
+
+    @property
+    def seconds(self) -> float | None:
+        """None if the first release timed it by a wall clock that was set back meanwhile."""
+        return self.ended - self.started if self.ended >= self.started else None

@@ -47,6 +47,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spec: JobSpec
     chunks: Id
     submitted: float
+    """The job's home sets it to the cluster's time. One of the first release keeps the client's."""
     generation: int = 0
     """Raised by each retry."""
     cancels: Cancels = Cancels()

@@ -12,7 +12,7 @@ class Walltime(Struct, frozen=True):
     """The time that an allocation gives its cluster."""
 
     stops_at: float
-    """In Unix time, on which the hosts of a batch system agree to well within the margin."""
+    """In the cluster's time."""
     usable_s: float
     """The time from the allocation's start until `stops_at`."""
 

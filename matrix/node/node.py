@@ -72,7 +72,7 @@ class Node:
     ) -> None:
         self._replica = replica
         self.effects, self.receive = replica.effects, replica.receive
-        peers = self.peers = Peers(replica, cluster)
+        peers = self.peers = Peers(replica, cluster, unix_time)
         self._homes = HomeService(peers)
         self._reconciliation = Reconciliation(peers)
         events = self._events = EventLog(peers.clock, unix_time)

@@ -12,6 +12,7 @@ from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.bootstrap.start import choose_hosts, start_daemons
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import living
+from matrix.daemon.clock import ClusterClock
 from matrix.model.requests import CATALOGUE, Get
 from matrix.model.settings import ClusterSettings
 from tests.conftest import PATIENCE_S, until
@@ -63,7 +64,7 @@ def test_a_cluster_that_is_bootstrapped_while_a_client_looks_is_joined(matrix, m
 
     def finish_starting(epoch, seen):
         monkeypatch.undo()
-        start_daemons(new_epoch, Shape(), choose_hosts(Shape(), None))
+        start_daemons(new_epoch, Shape(), choose_hosts(Shape(), None), ClusterClock.of_wall_clock())
         starter.__exit__(None, None, None)
         return access.stays_silent(epoch, seen)
 
@@ -86,7 +87,7 @@ def test_down_stops_a_cluster_that_is_still_starting(matrix):
     with begin_epoch(Directory(matrix.dir), None, {}, 1, ClusterSettings()) as new_epoch:
         down = matrix.start("down")
         until(new_epoch.epoch.is_ordered_to_stop)
-        start_daemons(new_epoch, Shape(), choose_hosts(Shape(), None))
+        start_daemons(new_epoch, Shape(), choose_hosts(Shape(), None), ClusterClock.of_wall_clock())
     succeed([down])
     assert living(new_epoch.epoch) == {}
 

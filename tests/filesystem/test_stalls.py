@@ -156,7 +156,7 @@ def test_a_stopped_launcher_is_named_and_replaced_and_its_tasks_are_killed(matri
     await_death([launcher, *tasks])
     job.go()
     assert sorted(job.finish().values()) == [1] * (TASKS - 2) + [2, 2]
-    assert "replaces a launcher" in (matrix.dir / "epochs/1/n0.log").read_text()
+    until(lambda: "replaces a launcher" in (matrix.dir / "epochs/1/n0.log").read_text())
 
 
 def test_only_voters_keep_writing_heartbeats_until_the_others_lose_their_leases(matrix):

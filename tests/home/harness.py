@@ -70,6 +70,7 @@ class RecordingPeers:
 
     me = "a"
     is_large = False
+    unix_time = 0.0
 
     def __init__(self, cluster):
         self.cluster = cluster

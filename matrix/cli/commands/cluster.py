@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import click
+from msgspec import structs
 
 from matrix.cli.options import common as o
 from matrix.cli.render.rows import node_columns, node_rows
@@ -14,6 +15,8 @@ from matrix.cli.render.terminal import printable, say, show
 from matrix.cli.temporary import size_of
 from matrix.client import access
 from matrix.client.health import hung_notice
+from matrix.client.query.clock import boot_time_to_join, read_clock
+from matrix.client.session import Session
 from matrix.cluster.batch.allocation import find_allocation
 from matrix.cluster.bootstrap.network import local_address
 from matrix.cluster.bootstrap.new_epoch import refuse_part
@@ -154,7 +157,7 @@ def up_command(
                 f"a temporary cluster is running in {directory.path}. Wait for its jobs, or stop "
                 "it with `matrix down`; `matrix up` then continues them."
             )
-        size = size_of(session.view) + _time_left(session.settings)
+        size = size_of(session.view) + _time_left(session)
         if not started:
             say(f"a cluster is already up in {directory.path}: {size}")
             if ignored := [flag for flag in o.typed() if flag not in ("--dir", "--json")]:
@@ -168,9 +171,10 @@ def up_command(
             show(node_rows(session.epoch, session.view, is_up=True), (), as_json=True)
 
 
-def _time_left(settings: ClusterSettings) -> str:
+def _time_left(session: Session) -> str:
+    settings = session.settings
     if settings.walltime:
-        return f", for {duration(max(0, settings.walltime.stops_at - time.time()))}"
+        return f", for {duration(max(0, settings.walltime.stops_at - read_clock(session).now))}"
     return f", until {settings.allocation} ends, whenever that is" if settings.allocation else ""
 
 
@@ -212,6 +216,7 @@ def node_command(directory: Directory, **node: Any) -> None:
 
     with access.require(directory) as session:
         epoch, view = session.epoch, session.view
+        boot_time = boot_time_to_join(session, say)
     refuse_part(epoch)
     shape = _shape(**node)
     if shape.listen:
@@ -223,7 +228,7 @@ def node_command(directory: Directory, **node: Any) -> None:
     [settings] = shape.divide(beside, machine)
     name = unused_name(epoch)
     say(f"joining as {name}")
-    serve_in_foreground(epoch, name, settings, view)
+    serve_in_foreground(epoch, name, structs.replace(settings, boot_time=boot_time), view)
 
 
 @click.command("drain")

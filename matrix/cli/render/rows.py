@@ -94,7 +94,7 @@ def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
         outcome = result.outcome
         row.update(exit_code=outcome.exit_code, nodes=list(result.nodes), cpus=result.cpus)
         row.update(started=outcome.started, ended=outcome.ended)
-        row.update(seconds=outcome.ended - outcome.started, max_rss_bytes=outcome.max_rss_bytes)
+        row.update(seconds=outcome.seconds, max_rss_bytes=outcome.max_rss_bytes)
         row.update(hosts=list(result.hosts) or None)
     elif task.code == StateCode.PROCESSING and (
         run := running.get((job.id, task.chunk, task.offset))

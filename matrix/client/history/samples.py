@@ -79,7 +79,8 @@ class History:
         for job in sorted(entries.keys() | fresh.keys()):
             stored = entries.get(job, _UNSAMPLED)
             if some := fresh.get(job) or msgpack.decode(stored, type=list[Sample] | None):
-                known.samples.extend(some)
+                # The first release stored no time at all for a task whose clock was set back.
+                known.samples.extend(sample for sample in some if sample.seconds > 0)
                 known.jobs.append(job)
         return known
 
@@ -183,11 +184,12 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
         spec, namer = reader.spec(chunk.spec_id), namers(chunk.spec_id)
         by_offset = features_of(spec, chunk)
         for offset, result in sorted(last.items()):
-            if result.code == StateCode.SUCCEEDED and result.origin is None:
+            seconds = result.outcome.seconds
+            if result.code == StateCode.SUCCEEDED and result.origin is None and seconds is not None:
                 task = indexes[offset], chunk.values(offset, indexes[offset])
                 outcome, features = result.outcome, by_offset.get(offset, {})
                 sample = Sample(
-                    max(0.0, outcome.ended - outcome.started),
+                    seconds,
                     features,
                     namer.likeness(*task, features),
                     result.cpus

@@ -41,7 +41,7 @@ def as_timed_job(reader: JobReader) -> TimedJob:
                     task.index,
                     task.name or _command(task),
                     [firsts[p.chunk] + p.offset for p in edges.get(task.offset, ()) if not p.job],
-                    max(0.0, outcome.ended - outcome.started) if outcome else 0.0,
+                    (outcome and outcome.seconds) or 0.0,
                     spec_ids[key],
                     start_orders[task.offset] if start_orders else None,
                 )

@@ -5,6 +5,7 @@ It is apart from `machine`, which clients import too, to spare them the launcher
 
 import os
 import platform
+import re
 
 from matrix.launcher.process import spawn
 from matrix.model.errors import ClusterError
@@ -23,4 +24,9 @@ def check_host() -> None:
         raise ClusterError(
             "this host's /proc does not list a process's children. MATRIX needs a kernel with "
             "CONFIG_PROC_CHILDREN, to find all that a task has started."
+        )
+    if [int(number) for number in re.findall(r"\d+", platform.release())[:2]] < [3, 19]:
+        raise ClusterError(
+            f"this host runs Linux {platform.release()}, which gives a task's orphans to whichever "
+            "thread started the task. MATRIX needs Linux 3.19 or later to find them."
         )

@@ -5,6 +5,7 @@ FD is an inherited stream socket to the daemon. BOOT_TIME is as in `NodeSettings
 
 import os
 import sys
+import traceback
 
 from matrix.launcher.launcher import Launcher
 from matrix.launcher.process import descriptors, tree
@@ -17,8 +18,17 @@ def main() -> None:
     descriptors.hide_inherited()
     tree.adopt_orphans()
     directories = os.path.abspath(cluster_dir), os.path.abspath(output_dir)
-    Launcher(int(fd), NodeInfo(node, *directories, new_launcher_address())).serve()
+    info = NodeInfo(node, *directories, new_launcher_address())
+    # Staying in the daemon's directory would keep its file system from being unmounted.
+    os.chdir("/")
+    Launcher(int(fd), info, float(sys.argv[5])).serve()
 
 
 if __name__ == "__main__":
-    main()
+    # An orderly exit would free memory that a thread, stuck in the file system, may yet use.
+    try:
+        main()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

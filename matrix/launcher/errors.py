@@ -1,4 +1,4 @@
-"""The two ways in which an attempt does not start."""
+"""The ways in which an attempt does not start."""
 
 import errno
 import os
@@ -6,11 +6,19 @@ import os
 _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM}
 
 
-class Starved(Exception):
+class StartFailure(Exception):
+    """No process was started."""
+
+
+class Withdrawn(StartFailure):
+    """The attempt was stopped while it was being started."""
+
+
+class Starved(StartFailure):
     """The node is short of descriptors, processes or memory. The task is not to blame."""
 
 
-class LaunchError(Exception):
+class LaunchError(StartFailure):
     """The task cannot be started as it was submitted."""
 
     def __init__(self, message: str, *, missing: bool = False) -> None:
@@ -27,6 +35,13 @@ def start_error(error: OSError | ValueError, action: str, subject: bytes) -> Sta
     if error.errno in _SHORTAGES:
         return Starved()
     return LaunchError(f"{what}: {error.strerror}", missing=error.errno == errno.ENOENT)
+
+
+def as_launch_error(failure: StartFailure) -> LaunchError:
+    """For a failure that comes too late to return the attempt as never started."""
+    if isinstance(failure, LaunchError):
+        return failure
+    return LaunchError("cannot start a process: the node has run out of processes or memory")
 
 
 def stderr_line(message: str) -> bytes:

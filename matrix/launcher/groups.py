@@ -1,6 +1,5 @@
 """Keeping a group's slots filled from its backlog, whether with commands or with function calls."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable
 
@@ -10,8 +9,8 @@ from matrix.launcher.reports import Reporter
 from matrix.model.launcher_messages import BACKLOG_S, Attempt, Define, Ended, Feed, Slot
 from matrix.model.outcome import Outcome
 
-Start = Callable[["Group", Slot, Attempt], None]
-"""Starts the attempt in the slot, or raises LaunchError or Starved."""
+StartAttempt = Callable[["Group", Slot, Attempt], None]
+"""Begins to start the attempt in the slot, or raises LaunchError or Starved."""
 
 
 class Backlog:
@@ -76,7 +75,7 @@ class Group:
     def __init__(
         self,
         definition: Define,
-        start: Start,
+        start: StartAttempt,
         reporter: Reporter,
         timer: Timer,
         has_lease: Callable[[], bool],
@@ -107,7 +106,7 @@ class Group:
                 self._start(self, slot, attempt)
                 return
             except LaunchError as error:
-                now = time.time()
+                now = self._reporter.now()
                 outcome = Outcome("launch", error.exit_code, now, now, stderr=error.stderr_line)
                 self._reporter.ended(Ended(attempt.id, outcome))
             except Starved:
@@ -118,6 +117,14 @@ class Group:
                 if self.backlog.ran_low():
                     self._reporter.mark_urgent()
         self.free(slot)
+
+    def pass_on(self, slot: Slot, *, is_starved: bool) -> None:
+        """Refill a slot, unless the node was short of what its last attempt needed to start."""
+        if is_starved:
+            self._reporter.starved()
+            self.free(slot)
+        else:
+            self.fill(slot)
 
     def free(self, slot: Slot) -> None:
         self._reporter.freed(slot.id)

@@ -1,18 +1,27 @@
 """The launcher's side of the contract in matrix.model.launcher_messages: orders, and the lease."""
 
 import os
-from typing import TYPE_CHECKING, assert_never
+from collections import deque
+from collections.abc import Callable
+from typing import assert_never
 
 from matrix.launcher.framing import Frames
 from matrix.launcher.groups import Group
 from matrix.launcher.loop import BufferedSocket, Loop, Timer, clock, watch_children
+from matrix.launcher.output import writer
+from matrix.launcher.output.files import OutputDirectory
 from matrix.launcher.process import tree
 from matrix.launcher.process.commands import CommandRunner
 from matrix.launcher.process.descriptors import DescriptorBudget
 from matrix.launcher.process.environment import NodeInfo
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import Reporter
+from matrix.launcher.services import Services
+from matrix.launcher.slurm.server import StepServer
+from matrix.launcher.threads import Threads
+from matrix.launcher.workers.functions import FunctionRunner
 from matrix.model.launcher_messages import (
+    SLOTS_PER_LAUNCHER,
     Define,
     Feed,
     Kill,
@@ -22,75 +31,100 @@ from matrix.model.launcher_messages import (
     Undefine,
 )
 
-if TYPE_CHECKING:
-    from matrix.launcher.slurm.server import StepServer
-    from matrix.launcher.workers.functions import FunctionRunner
-
-
-class _DaemonGone(Exception):
-    """Ends `serve`: the daemon has closed its socket."""
+_THREADS = 4 * SLOTS_PER_LAUNCHER
+"""Each slot may have a start under way, an earlier attempt's files to close, and remote shells."""
+_TIDYING_S = 1.0
+"""Once its daemon has gone, a launcher waits this long for each of two rounds of tidying."""
 
 
 class Launcher:
     """Obeys the daemon's orders, and passes a slot on when the processes in it are dead."""
 
-    def __init__(self, fd: int, node: NodeInfo) -> None:
-        self._node = node
-        self._budget = DescriptorBudget()
+    def __init__(self, fd: int, node: NodeInfo, boot_time: float) -> None:
+        budget = DescriptorBudget()
         self._loop = loop = Loop()
-        watch_children(loop, self._on_child)
-        self._orders: Frames[LauncherOrder] = Frames(LauncherOrder)
-        self._reporter = Reporter(loop, BufferedSocket(loop, fd, self._on_data).send)
+        watch_children(loop, self._on_signal)
+        self._frames: Frames[LauncherOrder] = Frames(LauncherOrder)
+        self._orders: deque[LauncherOrder] = deque()
+        """Read in this turn of the loop, and not yet obeyed."""
+        self._daemon = BufferedSocket(loop, fd, self._on_data)
+        self._has_daemon = True
+        self._reporter = Reporter(loop, self._daemon.send, boot_time)
         self._timer = Timer(loop, self._on_timer)
-        self._supervisor = Supervisor(loop, self._timer)
-        self._null = os.open(os.devnull, os.O_RDWR)
-        self._commands = CommandRunner(
-            loop, node, self._null, self._reporter, self._supervisor, self._budget
+        # Apart, so that output that cannot be written holds up no start.
+        self._threads, self._writing = Threads(loop, _THREADS), Threads(loop, writer.THREADS)
+        self._supervisor = Supervisor(loop, self._timer, self._threads, self._on_child)
+        services = Services(
+            loop,
+            node,
+            os.open(os.devnull, os.O_RDWR),
+            self._reporter,
+            self._supervisor,
+            budget,
+            self._threads,
+            writer.OutputWriter(self._writing, OutputDirectory(node.output_dir, node.name)),
         )
-        self._functions: FunctionRunner | None = None
+        self._commands = CommandRunner(services)
+        self._functions = FunctionRunner(services, self._check_lease)
+        self._step_server = StepServer(services) if node.step_address else None
         self._groups: dict[int, Group] = {}
         self._lease: float | None = None
-        self._step_server: StepServer | None = None
-        if node.step_address:
-            from matrix.launcher.slurm import server
-
-            self._step_server = server.StepServer(loop, node, self._supervisor)
 
     def serve(self) -> None:
         """Serve until the daemon is gone. Not even a crash leaves a task running."""
         try:
-            while True:
-                self._loop.turn()
-                self._reporter.end_turn()
-        except _DaemonGone:
-            pass
+            while self._has_daemon:
+                self._turn()
+            self._end_lease()
+            self._tidy_until(lambda: not self._supervisor.executions)
+            self._commands.launch_modes.remove_scratch_files()
+            if self._step_server is not None:
+                self._step_server.remove_scratch_files()
+            self._tidy_until(lambda: not (self._threads.unfinished or self._writing.unfinished))
         finally:
             self._supervisor.abandon_all()
             tree.kill_descendants()
-            self._commands.remove_scratch_files()
-            if self._step_server is not None:
-                self._step_server.close()
-        for execution in self._supervisor.executions.values():
-            execution.discard()
-        if self._functions is not None:
-            self._functions.close()
+
+    def _tidy_until(self, is_done: Callable[[], bool]) -> None:
+        deadline = clock() + _TIDYING_S
+        while not is_done() and clock() < deadline:
+            self._timer.fire_by(deadline)
+            self._turn()
+
+    def _turn(self) -> None:
+        self._threads.hand_over()
+        self._writing.hand_over()
+        self._loop.turn()
+        while True:
+            self._writing.take_results()
+            self._threads.take_results()
+            if not self._orders:
+                break
+            while self._orders:
+                self._on_order(self._orders.popleft())
+        # With nothing to kill, the end of the lease need not be noticed until the next order.
+        if self._lease is not None and self._supervisor.executions:
+            self._timer.fire_by(self._lease)
+        self._reporter.end_turn()
 
     def _on_data(self, data: bytes) -> None:
         if not data:
-            raise _DaemonGone
-        for order in self._orders.feed(data):
-            self._on_order(order)
+            self._has_daemon = False
+            self._daemon.stop()
+            self._orders.clear()
+        for order in self._frames.feed(data):
+            # A renewal counts from when it is read, ahead of the orders that wait before it.
+            if isinstance(order, Lease):
+                self._lease = order.until
+            self._orders.append(order)
 
     def _on_order(self, order: LauncherOrder) -> None:
-        # A lease that ran out during a pause is not revived by a renewal waiting in the socket:
-        # the tasks may have been given to another node in between.
         self._check_lease()
         match order:
             case Feed():
                 self._feed(order)
-            case Lease(until):
-                self._lease = until
-                self._watch_lease()
+            case Lease():
+                self._reporter.mark_urgent()
             case Kill(attempts, at_once):
                 self._kill(set(attempts), at_once)
             case Relayed(attempt, piece, data):
@@ -107,70 +141,57 @@ class Launcher:
             case _:
                 assert_never(order)
 
+    def _on_signal(self) -> None:
+        # First, so that the child's pid is known.
+        self._threads.take_results()
+        self._on_child()
+
     def _on_child(self) -> None:
         self._check_lease()
         for execution in self._supervisor.reap():
             if execution.spec.python is None:
-                self._commands.on_finished(execution)
-                self._groups[execution.group].fill(execution.slot)
+                self._commands.on_finished(self._groups[execution.group], execution)
             else:
-                self._load_functions().on_finished(execution)
+                self._functions.on_finished(execution)
 
     def _on_timer(self) -> None:
         self._on_child()
         self._supervisor.enforce_deadlines()
         for group in self._groups.values():
             group.return_overdue()
-        self._watch_lease()
 
     def _define(self, definition: Define) -> None:
         if definition.spec.python is None:
             self._commands.define(definition)
             start = self._commands.start
         else:
-            start = self._load_functions().start
+            start = self._functions.start
         group = Group(definition, start, self._reporter, self._timer, self._check_lease)
         self._groups[definition.group] = group
 
     def _feed(self, feed: Feed) -> None:
         group = self._groups[feed.group]
-        if self._functions is not None and group.definition.spec.python is None:
+        if group.definition.spec.python is None:
             self._functions.free_gpus(feed.slots)
         group.feed(feed)
-        self._watch_lease()
 
     def _kill(self, attempts: set[int], at_once: bool) -> None:
         for group in self._groups.values():
             group.return_some(attempts)
         self._supervisor.interrupt(attempts, at_once)
-        if self._functions is not None:
-            self._functions.kill(attempts, at_once)
-
-    def _load_functions(self) -> "FunctionRunner":
-        """Most launchers never see a function call, and start sooner without this package."""
-        if self._functions is None:
-            from matrix.launcher.workers.functions import FunctionRunner
-            from matrix.launcher.workers.pool import WorkerPool
-
-            pool = WorkerPool(
-                self._loop, self._node, self._null, self._reporter, self._supervisor, self._budget
-            )
-            self._functions = FunctionRunner(self._loop, pool, self._reporter, self._check_lease)
-        return self._functions
+        self._functions.kill(attempts, at_once)
 
     def _check_lease(self) -> bool:
         """Whether tasks may run. The first call after the lease runs out kills them."""
-        if self._lease is None:
-            return False
-        if clock() < self._lease:
-            return True
+        # A renewal may be waiting in the socket. If that is valid now, the node has not been
+        # evicted, so no other node has been given these tasks.
+        while self._lease is not None and self._lease <= clock():
+            if not self._daemon.read():
+                self._end_lease()
+        return self._lease is not None
+
+    def _end_lease(self) -> None:
         self._lease = None
         self._supervisor.abandon_all()
         for group in self._groups.values():
             group.return_all()
-        return False
-
-    def _watch_lease(self) -> None:
-        # With nothing to kill, the end of the lease need not be noticed until the next order.
-        if self._supervisor.executions and self._lease is not None and self._check_lease():
-            self._timer.fire_by(self._lease)

@@ -99,24 +99,39 @@ class BufferedSocket:
         self._on_data = on_data
         self._unsent = bytearray()
         self._congested = False
+        self._is_open = True
         os.set_blocking(fd, False)
         loop.watch(fd, self._on_ready)
 
     def send(self, data: bytes) -> None:
-        self._unsent += data
-        if not self._congested:
-            self._write()
+        if self._is_open:
+            self._unsent += data
+            if not self._congested:
+                self._write()
+
+    def read(self) -> bool:
+        """Pass on some of what has arrived. Returns whether more may be waiting."""
+        if not self._is_open:
+            return False
+        try:
+            data = os.read(self._fd, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            data = b""
+        self._on_data(data)
+        return bool(data)
+
+    def stop(self) -> None:
+        """Neither read nor send any more."""
+        if self._is_open:
+            self._is_open = False
+            self._loop.forget(self._fd)
 
     def _on_ready(self) -> None:
         if self._congested:
             self._write()
-        try:
-            data = os.read(self._fd, _READ_BYTES)
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            data = b""
-        self._on_data(data)
+        self.read()
 
     def _write(self) -> None:
         try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from matrix.launcher.framing import frame
 from matrix.launcher.loop import Loop, Timer, clock
+from matrix.launcher.threads import longest_wait
 from matrix.model.launcher_messages import REPORT_S, Ended, Report
 
 
@@ -14,7 +15,9 @@ class Reporter:
     sent with it, or after REPORT_S.
     """
 
-    def __init__(self, loop: Loop, send: Callable[[bytes], None]) -> None:
+    def __init__(self, loop: Loop, send: Callable[[bytes], None], boot_time: float) -> None:
+        self.boot_time = boot_time
+        """Every reported time is this plus the boot clock, as the wall clock may step."""
         self._urgent = False
         self._send = send
         self._timer = Timer(loop, self._publish)
@@ -22,8 +25,12 @@ class Reporter:
         self._started: dict[int, float] = {}
         self._has_unsent = False
 
+    def now(self) -> float:
+        return self.boot_time + clock()
+
     def started(self, attempt: int, at: float) -> None:
-        self._started[attempt] = at
+        """`at` is a reading of the boot clock."""
+        self._started[attempt] = self.boot_time + at
         self._has_unsent = True
 
     def ended(self, ended: Ended) -> None:
@@ -60,5 +67,6 @@ class Reporter:
         if self._urgent or self._has_unsent:
             report, self._report = self._report, Report()
             report.started, self._started = list(self._started.items()), {}
+            report.waiting = longest_wait()
             self._urgent = self._has_unsent = False
             self._send(frame(report))

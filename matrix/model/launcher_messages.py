@@ -4,7 +4,8 @@ A node lends a launcher *slots*: each is the resources for one task of a *group*
 job and spec. The node also hands over attempts, possibly more than there are slots. The surplus is
 the group's *backlog*, which lets a slot pass from one short task to the next with no round trip.
 
-Every attempt comes back exactly once, as ended or returned, and every slot as freed.
+Every attempt comes back exactly once, as ended or returned, and every slot as freed. A slot may be
+freed before its last attempt is reported, if that has no ranks and only waits for its output.
 """
 
 from msgspec import Struct
@@ -88,7 +89,8 @@ class Feed(Struct, frozen=True, array_like=True, tag="feed"):
 class Kill(Struct, frozen=True, array_like=True, tag="kill"):
     """Return those of these attempts that have not started, and interrupt the rest.
 
-    An interrupted attempt gets SIGTERM, and then SIGKILL after the job's grace.
+    An interrupted attempt gets SIGTERM, and then SIGKILL after the job's grace. One whose start
+    waits for the file system is returned when that answers.
     """
 
     attempts: list[int]
@@ -117,7 +119,10 @@ LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease
 
 
 class Ended(Struct, frozen=True, array_like=True, gc=False):
-    """Every process of the attempt is dead, or its call has returned to a worker that lives on."""
+    """Every process of the attempt is dead, or its call has returned to a worker that lives on.
+
+    Other hosts can read its output.
+    """
 
     attempt: int
     outcome: Outcome

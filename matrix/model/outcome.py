@@ -18,7 +18,7 @@ class OutputFile(Struct, frozen=True, array_like=True):
 
     name: str
     size: int
-    """How much the task wrote. The file is shorter if the disk filled up or lost data."""
+    """How much the task wrote. The file may end sooner, if the disk has lost data."""
     offset: int = 0
     """Where the stretch begins. In format 1, every output had a file to itself."""
 

@@ -28,7 +28,7 @@ from matrix.model.launcher_messages import (
     Report,
     Slot,
 )
-from matrix.model.outcome import Outcome, OutputFile, TaskOutput
+from matrix.model.outcome import Outcome, TaskOutput
 
 PATIENCE_S = 30
 ENVIRONMENT = {b"PATH": b"/usr/bin:/bin"}
@@ -79,13 +79,15 @@ class Daemon:
         self.work = root / "work"
         self.work.mkdir(exist_ok=True)
         self.name = name
+        self.boot_time = time.time() - clock()
         self.cluster_dir = root / "cluster"
-        self.output_dir = root / "output"
+        self.cluster_dir.mkdir(exist_ok=True)
+        self.output_dir = self.cluster_dir / "output"
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(PATIENCE_S)
         with theirs:
             arguments = [str(theirs.fileno()), name, self.cluster_dir, self.output_dir]
-            arguments.append(repr(time.time() - clock()))
+            arguments.append(repr(self.boot_time))
             launcher = [sys.executable, "-P", "-m", "matrix.launcher", *arguments]
             self.launcher = psutil.Popen(
                 ["bash", "-c", f'{prelude}\nexec "$@"', "bash", *launcher],
@@ -173,9 +175,15 @@ class Daemon:
     def pid(self, pid_file: str) -> int:
         return int((self.work / pid_file).read_text())
 
-    def output_file(self, job: int, output: TaskOutput) -> Path:
-        assert isinstance(output, OutputFile)
-        return self.output_dir / str(job) / output.name
+    def read(self, job: int, output: TaskOutput) -> bytes:
+        if isinstance(output, bytes):
+            return output
+        with (self.output_dir / str(job) / output.name).open("rb") as file:
+            file.seek(output.offset)
+            return file.read(output.size)
+
+    def output_sizes(self) -> list[int]:
+        return [path.stat().st_size for path in self.output_dir.glob("*/*")]
 
     def close(self) -> int:
         self.socket.close()

@@ -3,9 +3,10 @@ import signal
 import socket
 
 import psutil
+import pytest
 
 from matrix.launcher.loop import clock
-from matrix.model.launcher_messages import SLOTS_PER_LAUNCHER, Kill, Lease, Undefine
+from matrix.model.launcher_messages import SLOTS_PER_LAUNCHER, Kill, Lease, Report
 from tests.launcher.harness import eventually, exists
 
 FAMILY = "trap '' TERM; (env -i setsid sh -c 'echo $$ >orphan; exec sleep 300' &>/dev/null &); "
@@ -32,8 +33,7 @@ def test_every_attempt_and_slot_comes_back_once_and_slots_bound_what_runs(daemon
     assert all(outcome.stdout == b"%d\n" % attempt for attempt, outcome in outcomes.items())
     for moment in (outcome.started for outcome in outcomes.values()):
         assert sum(o.started <= moment < o.ended for o in outcomes.values()) <= 2
-    daemon.send(Undefine(job))
-    eventually(lambda: daemon.launcher.cwd() == "/")
+    assert daemon.launcher.cwd() == "/"
 
 
 def test_a_spare_slot_is_freed_and_a_backlog_without_a_slot_is_returned(daemon):
@@ -95,21 +95,29 @@ def test_a_renewed_lease_keeps_tasks_running_past_the_old_one(daemon):
     assert all(map(exists, family))
 
 
-def test_a_lease_that_ran_out_during_a_pause_is_not_revived(daemon):
-    attempt = daemon.start("sleep", "300")
-    daemon.until(lambda: daemon.started)
-    until = clock() + 0.3
+@pytest.mark.parametrize("is_valid", [True, False])
+def test_a_renewal_that_waited_during_a_pause_keeps_the_tasks_if_it_is_valid(daemon, is_valid):
+    attempt, family = start_family(daemon)
+    until = clock() + 0.5
     daemon.send(Lease(until))
     daemon.settle(daemon.feed(daemon.define("true"), slots=0))
     pause(daemon)
-    late = daemon.start("touch ran")
+    # Its timer is due first, and the renewal is behind more than one read of the socket.
     eventually(lambda: clock() > until)
-    daemon.lease(3600)
+    feed = daemon.prepare(daemon.define("touch ran"), ["x" * 70_000], slots=1)
+    late = feed.attempts[0].id
+    daemon.send(feed, Lease(until + (3600 if is_valid else 0.001)))
+    eventually(lambda: clock() > until + 0.001)
     daemon.launcher.resume()
-    assert daemon.end(attempt).interrupted
-    daemon.settle([late])
-    assert late in daemon.returned
-    assert not (daemon.work / "ran").exists()
+    daemon.settle([late] if is_valid else [late, attempt])
+    assert (daemon.work / "ran").exists() == is_valid
+    assert [exists(process) for process in family] == [is_valid] * 2
+
+
+def test_every_lease_is_answered(daemon):
+    daemon.until(lambda: daemon.reports)
+    daemon.lease(3600)
+    assert daemon.receive() == [Report()]
 
 
 def test_a_daemon_that_reads_nothing_blocks_nothing_and_loses_nothing(daemon):
@@ -134,7 +142,7 @@ def test_sigterm_is_left_to_the_daemon(daemon):
 
 def test_the_launcher_exits_last_when_its_daemon_dies(daemon):
     _, family = start_family(daemon)
-    daemon.start("head -c 100000 /dev/zero; sleep 300")
+    daemon.start("head -c 3000000 /dev/zero; sleep 300")
     eventually(lambda: list(daemon.output_dir.glob("*/*")))
     daemon.socket.close()
     assert daemon.launcher.wait(30) == 0

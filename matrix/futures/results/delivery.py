@@ -40,6 +40,7 @@ _ENDINGS = {
     "timeout": "ran past its timeout",
     "memory": "used more memory than it asked for",
     "launch": "could not be started",
+    "output": "ran, but what it printed could not be kept",
     "node-lost": "was lost with each node that ran it",
     "unplaceable": "fits on none of the nodes that are left",
 }

@@ -1,16 +1,19 @@
 """What every piece does, whichever way its command is launched."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from matrix.launcher.errors import LaunchError, Starved, stderr_line
+from matrix.launcher.errors import StartFailure, stderr_line
 from matrix.launcher.loop import Loop
 from matrix.launcher.mpi import layout, relays
 from matrix.launcher.mpi.detection import MpiDetector
 from matrix.launcher.mpi.relays import Opened, Relay
 from matrix.launcher.mpi.scratch import Scratch
 from matrix.launcher.process.execution import Execution, ExecutionState
+from matrix.launcher.process.spawn import Start
 from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import Reporter
@@ -28,6 +31,11 @@ class MpiServices(NamedTuple):
 
 
 class BaseLaunchMode(ABC):
+    """A method that is given a `Start` runs on a thread, and must leave the loop's parts alone."""
+
+    IS_QUIET = False
+    """Whether a leader needs nothing of the launcher once it is spawned."""
+
     def __init__(
         self,
         services: MpiServices,
@@ -41,6 +49,9 @@ class BaseLaunchMode(ABC):
         self._rank_map = rank_map
         self._ranks_here = rank_map.pieces[rank_map.here].ranks
         self._hostfiles: list[bytes] = []
+        self._is_reported = False
+        self._early: list[tuple[int, Relay]] | None = []
+        """Messages that wait for the piece's first start. No sender goes far without an answer."""
 
     @staticmethod
     def descriptors(rank_map: RankMap) -> int:
@@ -48,60 +59,88 @@ class BaseLaunchMode(ABC):
         return 0
 
     def begin(self) -> None:
-        """Start the piece. After LaunchError or Starved, nothing has been started or sent."""
-        execution = self._execution
-        if execution.files and self._rank_map.here:
+        if self._starter.has_redirects() and self._rank_map.here:
             # Whatever this piece wrote before piece 0 emptied the files would be lost.
-            self._supervisor.await_piece(execution)
-            return
-        try:
-            self._start()
-        except (LaunchError, Starved) as error:
-            if not execution.leaders:
-                raise
-            self._fail_to_start(error)
+            self._supervisor.await_piece(self._execution)
+            self._report_start()
         else:
-            if execution.files:
-                self._broadcast(Opened())
+            self._start_with(self._open_and_start, self._on_first_start)
 
     def on_relay(self, piece: int, data: bytes) -> None:
         if self._execution.state is not ExecutionState.RUNNING:
             return
         message = relays.decode(data)
         if isinstance(message, Opened):
-            self._start_late(self._start)
+            self._start_with(self._open_and_start, self._on_first_start)
+            self._supervisor.stop_awaiting(self._execution)
+        elif self._early is not None:
+            self._early.append((piece, message))
         else:
             self._on_message(piece, message)
 
     def close(self) -> None:
         self._detector.forget(self._execution)
         for content in self._hostfiles:
-            self._scratch.return_hostfile(content)
+            self._scratch.release(content)
+
+    def has_files(self) -> bool:
+        return False
+
+    def remove_files(self) -> None:  # noqa: B027 - most modes have none.
+        """Called on a thread, after `close`."""
 
     @abstractmethod
     def on_exit(self, leader: int, code: int) -> None: ...
 
     @abstractmethod
-    def _start(self) -> None:
-        """Start the leaders, or else make the execution await another piece."""
+    def _start(self, start: Start) -> None:
+        """Make the piece's files, and spawn its first leader if it is to have one now."""
+
+    @abstractmethod
+    def _on_start(self, leader: int) -> None:
+        """Go on after `_start`. `leader` is 0 if there is none."""
 
     @abstractmethod
     def _on_message(self, piece: int, message: Relay) -> None: ...
 
-    def _start_late(self, start: Callable[[], None]) -> None:
-        """Call `start` for an execution that awaited a message from another piece."""
-        try:
-            self._starter.enter_directory(self._execution)
-            start()
-        except (LaunchError, Starved) as error:
-            self._fail_to_start(error)
-        else:
-            if self._execution.leaders:
-                self._supervisor.stop_awaiting(self._execution)
+    def _start_with(self, work: Callable[[Start], None], then: Callable[[int], None]) -> None:
+        """Do `work` on a thread. If it succeeds, `then` is given the leader that it spawned."""
+        if self._execution.state is ExecutionState.RUNNING:
+            quiet = self.IS_QUIET and not self._starter.has_redirects()
+            after = partial(self._after_work, then)
+            self._supervisor.start(self._execution, work, after, quiet=quiet)
 
-    def _program(self) -> bytes:
-        """The file that the task's command executes, or empty bytes if there is none."""
-        return self._starter.locate(self._execution) or b""
+    def _after_work(
+        self, then: Callable[[int], None], leader: int, failure: StartFailure | None
+    ) -> None:
+        if failure is not None:
+            self._supervisor.fail_to_start(self._execution, failure)
+        elif leader or self._execution.state is ExecutionState.RUNNING:
+            then(leader)
+
+    def _open_and_start(self, start: Start) -> None:
+        self._starter.open(self._execution, start)
+        self._start(start)
+
+    def _on_first_start(self, leader: int) -> None:
+        self._report_start()
+        if self._execution.redirects and not self._rank_map.here:
+            self._broadcast(Opened())
+        self._on_start(leader)
+        early, self._early = self._early or [], None
+        for piece, message in early:
+            if self._execution.state is ExecutionState.RUNNING:
+                self._on_message(piece, message)
+
+    def _report_start(self) -> None:
+        if not self._is_reported:
+            self._is_reported = self._execution.has_started = True
+            self._reporter.started(self._execution.attempt.id, self._execution.started)
+
+    def _program(self, start: Start) -> tuple[bytes, bytes]:
+        """What the task's command executes, as the task names it and in full. Empty if nothing."""
+        name = self._starter.locate(self._execution, start)
+        return (name, os.path.join(self._execution.directory, name)) if name else (b"", b"")
 
     def _stop_singletons(self, advice: str) -> None:
         self._supervisor.fail(self._execution, "launch", 126, stderr_line(advice))
@@ -110,9 +149,9 @@ class BaseLaunchMode(ABC):
         return self._take_file(layout.hostfile(self._rank_map, names))
 
     def _take_file(self, content: bytes) -> bytes:
-        path = self._scratch.take_hostfile(content)
+        self._scratch.hold(content)
         self._hostfiles.append(content)
-        return path
+        return self._scratch.hostfile(content)
 
     def _send(self, piece: int, message: Relay) -> None:
         self._reporter.relay(self._execution.attempt.id, piece, relays.encode(message))
@@ -121,14 +160,3 @@ class BaseLaunchMode(ABC):
         """Send a message from piece 0 to every other piece."""
         for piece in range(1, len(self._rank_map.pieces)):
             self._send(piece, message)
-
-    def _fail_to_start(self, error: LaunchError | Starved) -> None:
-        """Fail the attempt, because it is too late to return it as never started."""
-        failure = as_launch_error(error)
-        self._supervisor.fail(self._execution, "launch", failure.exit_code, failure.stderr_line)
-
-
-def as_launch_error(error: LaunchError | Starved) -> LaunchError:
-    if isinstance(error, LaunchError):
-        return error
-    return LaunchError("cannot start a process: the node has run out of processes or memory")

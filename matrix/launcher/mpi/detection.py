@@ -3,14 +3,15 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
-from matrix.launcher.loop import Loop, Timer, clock
+from matrix.launcher.loop import NEVER, Loop, Timer, clock
 from matrix.launcher.mpi import elf
 from matrix.launcher.mpi.guards import Mpirun
 from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution, ExecutionState
+from matrix.launcher.threads import Threads, waiting_to
 
 Mpi = Literal["Open MPI", "Cray MPICH", "MPICH or a relative"]
 
@@ -54,6 +55,7 @@ class MpiProcess(NamedTuple):
 
 def mpi_of_program(path: bytes) -> Mpi | None:
     """The MPI that a program is linked to. None unless the program also calls MPI_Init."""
+    waiting_to("read", path)
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -121,7 +123,8 @@ class MpiDetector:
     A program that ends between two polls is missed, so this only backs up guards.py.
     """
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, threads: Threads) -> None:
+        self._threads = threads
         self._timer = Timer(loop, self._examine)
         self._watched: dict[Execution, _Watch] = {}
 
@@ -129,7 +132,7 @@ class MpiDetector:
         self, execution: Execution, leader: int, on_found: Callable[[MpiProcess], None]
     ) -> None:
         now = clock()
-        due = now + min(max(MIN_INTERVAL_S, (now - execution.created) / 2), MAX_INTERVAL_S)
+        due = now + min(max(MIN_INTERVAL_S, (now - execution.started) / 2), MAX_INTERVAL_S)
         self._watched[execution] = _Watch(due, leader, on_found)
         self._timer.fire_by(due)
 
@@ -143,6 +146,14 @@ class MpiDetector:
             elif clock() < due:
                 self._timer.fire_by(due)
             else:
-                self.watch(execution, leader, on_found)
-                for process in _mpi_processes(leader):
-                    on_found(process)
+                # On a thread, because it reads the programs' files.
+                self._watched[execution] = _Watch(NEVER, leader, on_found)
+                self._threads.run(
+                    partial(list, _mpi_processes(leader)), partial(self._on_found, execution)
+                )
+
+    def _on_found(self, execution: Execution, processes: list[MpiProcess]) -> None:
+        if watch := self._watched.get(execution):
+            self.watch(execution, watch.leader, watch.on_found)
+            for process in processes:
+                watch.on_found(process)

@@ -49,7 +49,7 @@ def dynamic_names(path: bytes) -> bytes:
 
 def _reading(path: bytes, read: Callable[[int, _Dynamic], T]) -> T | None:
     try:
-        # Without O_NONBLOCK, a FIFO would stop the launcher.
+        # Without O_NONBLOCK, a FIFO would hold the slot for ever.
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             return read(fd, dynamic) if (dynamic := _dynamic_section(fd)) else None

@@ -1,19 +1,21 @@
 """--launch once: one process on piece 0, which reaches the other slots by remote shell or srun."""
 
 import os
+import socket
 from functools import partial
 
 from msgspec.structs import replace
 
-from matrix.launcher.errors import LaunchError, Starved, printable
+from matrix.launcher.errors import LaunchError, StartFailure, as_launch_error, printable
 from matrix.launcher.mpi import detection, guards, layout, mpirun, remote_shell_server
-from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices, as_launch_error
+from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
 from matrix.launcher.mpi.detection import MpiProcess
 from matrix.launcher.mpi.relays import Execute, Executed, HasSlot, Relay, Succeeded
 from matrix.launcher.mpi.scratch import remove_tree
 from matrix.launcher.process.environment import ProcessResources
 from matrix.launcher.process.execution import Execution, ExecutionState
-from matrix.launcher.process.start import ProcessStarter
+from matrix.launcher.process.spawn import Start
+from matrix.launcher.process.start import ProcessStarter, check_directory
 from matrix.launcher.slurm import placement
 from matrix.launcher.slurm import variables as slurm
 from matrix.launcher.slurm.placement import StepPiece
@@ -39,6 +41,7 @@ class Once(BaseLaunchMode):
         super().__init__(services, starter, execution, rank_map)
         self._names = mpirun.host_names(rank_map)
         self._directory: bytes | None = None
+        self._listener: socket.socket | None = None
         self._shell_server: remote_shell_server.RemoteShellServer | None = None
         self._is_in_slurm = len(rank_map.pieces) <= placement.MOST_PIECES and all(
             piece.slurm_node for piece in rank_map.pieces
@@ -57,13 +60,21 @@ class Once(BaseLaunchMode):
     def close(self) -> None:
         if self._shell_server is not None:
             self._shell_server.close()
-        if self._directory is not None:
-            remove_tree(self._directory)
         super().close()
 
-    def _start(self) -> None:
+    def has_files(self) -> bool:
+        return self._directory is not None
+
+    def remove_files(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+        if self._directory is not None:
+            remove_tree(self._directory)
+
+    def _start(self, start: Start) -> None:
         execution, rank_map, slot = self._execution, self._rank_map, self._execution.slot
-        extra = self._guards()
+        check_directory(execution.directory)
+        extra = self._guards(start)
         cpus = slot.cores // self._ranks_here
         directory = self._directory = self._scratch.new_directory()
         hostfile = self._take_hostfile(self._names)
@@ -93,22 +104,26 @@ class Once(BaseLaunchMode):
             variables |= mpirun.intel_gpu_variables(rank_map, slot.gpu_ids)
         # The ranks that mpirun starts inherit its variables, so it is told the cores of one rank.
         self._resources = ProcessResources(cpus, slot.cpu_ids, slot.gpu_ids, variables)
-        if rank_map.here:
-            self._supervisor.await_piece(execution)
         if self._is_in_slurm:
             self._step_pieces[rank_map.here] = placement.piece_of(
                 execution, self._starter.node.step_address
             )
-        if rank_map.here and self._is_in_slurm:
-            self._send(0, HasSlot(self._step_pieces[rank_map.here]))
-        elif self._is_in_slurm and len(self._step_pieces) < len(rank_map.pieces):
-            self._supervisor.await_piece(execution)
-        elif not rank_map.here:
-            self._start_command()
+        if not (rank_map.here or (self._is_in_slurm and rank_map.pieces[1:])):
+            self._start_command(start)
 
-    def _guards(self) -> guards.Guards:
+    def _on_start(self, leader: int) -> None:
+        if leader:
+            self._on_command(leader)
+            return
+        self._supervisor.await_piece(self._execution)
+        if here := self._rank_map.here:
+            self._supervisor.start_clock(self._execution)
+            if self._is_in_slurm:
+                self._send(0, HasSlot(self._step_pieces[here]))
+
+    def _guards(self, start: Start) -> guards.Guards:
         """Raises LaunchError if the command is sure to start the wrong number of ranks."""
-        size, program = layout.size(self._rank_map), self._program()
+        size, (program, path) = layout.size(self._rank_map), self._program(start)
         if size == 1:
             return {}
         if os.path.basename(program) == b"srun" and not self._is_in_slurm:
@@ -116,15 +131,15 @@ class Once(BaseLaunchMode):
                 "srun can start a task's ranks only on nodes that MATRIX was started on inside a"
                 f" Slurm allocation, and on at most {placement.MOST_PIECES:,}; use mpirun"
             )
-        if detection.mpi_of_program(program) and not detection.spawns_ranks(program):
+        if detection.mpi_of_program(path) and not detection.spawns_ranks(path):
             raise LaunchError(
                 f"{printable(program)} uses MPI, and under --launch once would be its only rank;"
                 " put mpirun or srun before it"
             )
-        flavour = detection.flavour_of_mpirun(program)
+        flavour = detection.flavour_of_mpirun(path)
         return guards.for_mpirun(flavour) if flavour else {}
 
-    def _start_command(self) -> None:
+    def _start_command(self, start: Start) -> None:
         execution, resources = self._execution, self._resources
         assert self._directory is not None and resources.rank_variables is not None
         pieces = [piece for _, piece in sorted(self._step_pieces.items())]
@@ -134,12 +149,16 @@ class Once(BaseLaunchMode):
             hostfile = self._take_file(placement.hostfile(pieces, counts))
             in_step = placement.step_variables(pieces, counts, hostfile)
             resources = replace(resources, rank_variables={**resources.rank_variables, **in_step})
+        self._listener = remote_shell_server.listen(self._directory)
+        self._starter.spawn(execution, start, resources)
+
+    def _on_command(self, leader: int) -> None:
+        assert self._listener is not None
         self._shell_server = remote_shell_server.RemoteShellServer(
-            self._loop, self._directory, _most_calls(self._rank_map), self._on_call
+            self._loop, self._listener, _most_calls(self._rank_map), self._on_call
         )
-        pid = self._starter.spawn(execution, resources)
-        self._supervisor.add_leader(execution, pid)
-        self._detector.watch(execution, pid, self._on_mpi)
+        self._supervisor.start_clock(self._execution)
+        self._detector.watch(self._execution, leader, self._on_mpi)
 
     def _on_mpi(self, process: MpiProcess) -> None:
         if process.has_wrong_launcher:
@@ -164,7 +183,8 @@ class Once(BaseLaunchMode):
             case HasSlot():
                 self._step_pieces[piece] = message.piece
                 if len(self._step_pieces) == len(self._rank_map.pieces):
-                    self._start_late(self._start_command)
+                    self._start_with(self._start_command, self._on_command)
+                    self._supervisor.stop_awaiting(self._execution)
             case Execute():
                 self._execute(message)
             case Executed():
@@ -175,21 +195,25 @@ class Once(BaseLaunchMode):
                 raise AssertionError(message)
 
     def _execute(self, request: Execute) -> None:
-        try:
-            pid = self._starter.spawn_shell(
-                self._execution,
-                self._resources,
-                request.script,
-                request.directory,
-                request.variables,
-            )
-        except (LaunchError, Starved) as error:
-            failure = as_launch_error(error)
-            self._answer(Executed(request.call, failure.exit_code, failure.stderr_line))
-        else:
-            self._supervisor.add_helper(
-                self._execution, pid, partial(self._on_helper_exit, request.call)
-            )
+        spawn = partial(
+            self._starter.spawn_shell,
+            self._execution,
+            self._resources,
+            request.script,
+            request.directory,
+            request.variables,
+        )
+        self._supervisor.start(
+            self._execution,
+            spawn,
+            partial(self._on_helper, request.call),
+            partial(self._on_helper_exit, request.call),
+        )
+
+    def _on_helper(self, call: int, pid: int, failure: StartFailure | None) -> None:
+        if failure is not None and self._execution.state is ExecutionState.RUNNING:
+            error = as_launch_error(failure)
+            self._answer(Executed(call, error.exit_code, error.stderr_line))
 
     def _on_helper_exit(self, call: int, code: int) -> None:
         if self._execution.state is ExecutionState.RUNNING:

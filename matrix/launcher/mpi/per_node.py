@@ -8,33 +8,38 @@ from matrix.launcher.mpi.base_mode import BaseLaunchMode
 from matrix.launcher.mpi.detection import MpiProcess
 from matrix.launcher.mpi.relays import Relay
 from matrix.launcher.process.environment import ProcessResources
+from matrix.launcher.process.spawn import Start
 from matrix.launcher.slurm import variables as slurm
 
 
 class PerNode(BaseLaunchMode):
     """Rank and size count the processes that are started, so here they count pieces."""
 
+    IS_QUIET = True
+
     def on_exit(self, leader: int, code: int) -> None:
         """The other pieces need not know."""
 
-    def _start(self) -> None:
+    def _start(self, start: Start) -> None:
         execution, rank_map, slot = self._execution, self._rank_map, self._execution.slot
         rank, size = rank_map.here, len(rank_map.pieces)
-        has_peers = layout.size(rank_map) > 1
-        if has_peers and detection.mpi_of_program(program := self._program()):
-            raise LaunchError(_advice(program))
+        if layout.size(rank_map) > 1:
+            program, path = self._program(start)
+            if detection.mpi_of_program(path):
+                raise LaunchError(_advice(program))
         one_each = replace(rank_map, pieces=[replace(piece, ranks=1) for piece in rank_map.pieces])
         variables = slurm.rank_variables(one_each, slot.cores)[0] | (
             layout.rank_map_variables(rank_map, self._take_hostfile(layout.hosts(rank_map)))
             | layout.rank_variables(rank, size, 0)
             | layout.torch_variables(rank, size, 0, 1, rank_map.here)
         )
-        pid = self._starter.spawn(
-            execution, ProcessResources(slot.cores, slot.cpu_ids, slot.gpu_ids, variables)
-        )
-        self._supervisor.add_leader(execution, pid)
-        if has_peers and not rank_map.here:
-            self._detector.watch(execution, pid, self._on_mpi)
+        resources = ProcessResources(slot.cores, slot.cpu_ids, slot.gpu_ids, variables)
+        self._starter.spawn(execution, start, resources)
+
+    def _on_start(self, leader: int) -> None:
+        self._supervisor.start_clock(self._execution)
+        if layout.size(self._rank_map) > 1 and not self._rank_map.here:
+            self._detector.watch(self._execution, leader, self._on_mpi)
 
     def _on_mpi(self, process: MpiProcess) -> None:
         if not process.has_own_launcher:

@@ -5,12 +5,13 @@ import socket
 import zlib
 from functools import partial
 
-from matrix.launcher.errors import LaunchError, printable, start_error, stderr_line
+from matrix.launcher.errors import LaunchError, StartFailure, printable, start_error, stderr_line
 from matrix.launcher.mpi import detection, guards, layout, pmi
 from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
 from matrix.launcher.mpi.detection import Mpi, MpiProcess
 from matrix.launcher.mpi.relays import Relay
 from matrix.launcher.process.execution import Execution
+from matrix.launcher.process.spawn import Start
 from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.slurm import variables as slurm
 from matrix.model.launcher_messages import RankMap
@@ -20,6 +21,13 @@ _LAUNCHERS: dict[Mpi | None, str] = {"Open MPI": "mpirun", "Cray MPICH": "srun"}
 
 
 class PerRank(BaseLaunchMode):
+    """Starts the ranks one after another, so that each is supervised while the next one starts."""
+
+    _common: slurm.Changes
+    _in_slurm: list[slurm.Changes]
+    _new_socket: socket.socket
+    """Our end of the socket of the rank that was spawned last."""
+
     def __init__(
         self,
         services: MpiServices,
@@ -73,47 +81,69 @@ class PerRank(BaseLaunchMode):
             self._hang_up(rank)
         super().close()
 
-    def _start(self) -> None:
+    def _start(self, start: Start) -> None:
         execution, rank_map = self._execution, self._rank_map
-        common: slurm.Changes = {
+        self._common = {
             **layout.rank_map_variables(rank_map, self._take_hostfile(layout.hosts(rank_map))),
             # With Slurm's library, Intel MPI would look for srun and not for us.
             b"I_MPI_PMI_LIBRARY": None,
         }
-        if self._size > 1 and (mpi := detection.mpi_of_program(program := self._program())):
-            if mpi in _LAUNCHERS:
-                raise LaunchError(self._advice(program, f"uses {mpi}", _LAUNCHERS[mpi]))
-            self._mpi_program = program
-        in_slurm = slurm.rank_variables(rank_map, execution.slot.cores // self._ranks_here)
-        for local_rank, rank in enumerate(self._ranks):
-            with self._connect(rank) as theirs:
-                variables = (
-                    common
-                    | in_slurm[local_rank]
-                    | (guards.for_rank(rank, self._size) if self._size > 1 else {})
-                    | (
-                        slurm.refusing_variables(guards.launcher_in_each_rank("srun"))
-                        if rank
-                        else {}
-                    )
-                    | layout.rank_variables(rank, self._size, local_rank)
-                    | layout.torch_variables(
-                        rank, self._size, local_rank, self._ranks_here, rank_map.here
-                    )
-                    | {
-                        b"PMI_FD": b"%d" % theirs.fileno(),
-                        b"PMI_RANK": b"%d" % rank,
-                        b"PMI_SIZE": b"%d" % self._size,
-                    }
-                )
-                resources = layout.rank_resources(
-                    execution.slot, self._ranks_here, local_rank, variables
-                )
-                pid = self._starter.spawn(execution, resources)
-            self._rank_of[pid] = rank
-            self._supervisor.add_leader(execution, pid)
-        if self._size > 1 and not (rank_map.here or self._mpi_program):
-            self._detector.watch(execution, execution.leaders[0], self._on_mpi)
+        if self._size > 1:
+            program, path = self._program(start)
+            if mpi := detection.mpi_of_program(path):
+                if mpi in _LAUNCHERS:
+                    raise LaunchError(self._advice(program, f"uses {mpi}", _LAUNCHERS[mpi]))
+                self._mpi_program = program
+        self._in_slurm = slurm.rank_variables(rank_map, execution.slot.cores // self._ranks_here)
+        self._spawn_rank(0, start)
+
+    def _on_start(self, leader: int) -> None:
+        self._on_rank(0, leader)
+        if self._size > 1 and not (self._rank_map.here or self._mpi_program):
+            self._detector.watch(self._execution, leader, self._on_mpi)
+
+    def _spawn_rank(self, local_rank: int, start: Start) -> None:
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            raise start_error(error, "open a socket for", b"PMI") from error
+        # An inheritable descriptor would leak to the children of other threads. So the child copies
+        # its end, to a number that it has no other use for.
+        variables = self._variables(local_rank, ours.fileno())
+        slot = self._execution.slot
+        resources = layout.rank_resources(slot, self._ranks_here, local_rank, variables)
+        with theirs:
+            try:
+                pmi_socket = ((theirs.fileno(), ours.fileno()),)
+                self._starter.spawn(self._execution, start, resources, pmi_socket)
+            except StartFailure:
+                ours.close()
+                raise
+        self._new_socket = ours
+
+    def _on_rank(self, local_rank: int, leader: int) -> None:
+        rank = self._rank_of[leader] = self._ranks[local_rank]
+        ours = self._sockets[rank] = self._new_socket
+        ours.setblocking(False)
+        self._loop.watch(ours.fileno(), partial(self._read, rank))
+        if (following := local_rank + 1) < self._ranks_here:
+            self._start_with(
+                partial(self._spawn_rank, following), partial(self._on_rank, following)
+            )
+        else:
+            self._supervisor.start_clock(self._execution)
+
+    def _variables(self, local_rank: int, pmi_fd: int) -> slurm.Changes:
+        rank, size = self._ranks[local_rank], self._size
+        return (
+            self._common
+            | self._in_slurm[local_rank]
+            | (guards.for_rank(rank, size) if size > 1 else {})
+            | (slurm.refusing_variables(guards.launcher_in_each_rank("srun")) if rank else {})
+            | layout.rank_variables(rank, size, local_rank)
+            | layout.torch_variables(rank, size, local_rank, self._ranks_here, self._rank_map.here)
+            | {b"PMI_FD": b"%d" % pmi_fd, b"PMI_RANK": b"%d" % rank, b"PMI_SIZE": b"%d" % size}
+        )
 
     def _on_mpi(self, process: MpiProcess) -> None:
         """Open MPI is left to its guard, which gives the same advice in the program's output."""
@@ -128,21 +158,6 @@ class PerRank(BaseLaunchMode):
         return guards.needs_launcher(
             printable(program), why, self._size, launcher, os.fsdecode(program)
         )
-
-    def _connect(self, rank: int) -> socket.socket:
-        """Open a rank's PMI socket, and return the rank's end, which the next child inherits.
-
-        The caller must close that end before it starts any other child.
-        """
-        try:
-            ours, theirs = socket.socketpair()
-        except OSError as error:
-            raise start_error(error, "open a socket for", b"PMI") from error
-        ours.setblocking(False)
-        theirs.set_inheritable(True)
-        self._sockets[rank] = ours
-        self._loop.watch(ours.fileno(), partial(self._read, rank))
-        return theirs
 
     def _on_message(self, piece: int, message: Relay) -> None:
         self._server.on_message(piece, message)

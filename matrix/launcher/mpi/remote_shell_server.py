@@ -12,6 +12,7 @@ from matrix.launcher.errors import start_error, stderr_line
 from matrix.launcher.loop import Loop
 from matrix.launcher.mpi import agent
 from matrix.launcher.mpi.relays import Execute, Executed
+from matrix.launcher.threads import waiting_to
 
 REQUEST_BYTES = 512 * 1024
 """Keeps the relay that carries a request under 1 MiB."""
@@ -46,9 +47,13 @@ class RemoteShellServer:
     """Serves at most `capacity` calls. Further callers wait to be accepted."""
 
     def __init__(
-        self, loop: Loop, directory: bytes, capacity: int, on_call: Callable[[bytes, Execute], None]
+        self,
+        loop: Loop,
+        listener: socket.socket,
+        capacity: int,
+        on_call: Callable[[bytes, Execute], None],
     ) -> None:
-        """Only the user can enter `directory`. `on_call` is given the host that was asked for."""
+        """The caller closes `listener`. `on_call` is given the host that was asked for."""
         self._loop = loop
         self._capacity = capacity
         self._on_call = on_call
@@ -56,10 +61,7 @@ class RemoteShellServer:
         self._callers: dict[int, socket.socket] = {}
         self._requests: dict[int, bytearray] = {}
         """The requests that are still being read. Only their sockets are watched."""
-        try:
-            self._listener = _listen(directory)
-        except OSError as error:
-            raise start_error(error, "open a socket in", directory) from error
+        self._listener = listener
         loop.watch(self._listener.fileno(), self._accept)
 
     def answer(self, result: Executed) -> None:
@@ -77,7 +79,6 @@ class RemoteShellServer:
         for call in list(self._callers):
             self._hang_up(call)
         self._loop.forget(self._listener.fileno())
-        self._listener.close()
 
     def _accept(self) -> None:
         try:
@@ -125,13 +126,18 @@ class RemoteShellServer:
         caller.close()
 
 
-def _listen(directory: bytes) -> socket.socket:
-    fd = os.open(directory, os.O_PATH)
+def listen(directory: bytes) -> socket.socket:
+    """Open the socket in a directory that only the user can enter."""
+    waiting_to("open a socket in", directory)
     try:
-        # The whole path may be too long for a socket's address.
-        address = f"/proc/self/fd/{fd}/{agent.SOCKET}"
-        listener = socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-    finally:
-        os.close(fd)
+        fd = os.open(directory, os.O_PATH)
+        try:
+            # The whole path may be too long for a socket's address.
+            path = f"/proc/self/fd/{fd}/{agent.SOCKET}"
+            listener = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        raise start_error(error, "open a socket in", directory) from error
     listener.setblocking(False)
     return listener

@@ -1,11 +1,15 @@
 """Host files and scratch directories, under a directory that only this user can enter."""
 
+import itertools
 import os
 import shutil
+import threading
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from matrix.launcher.errors import start_error
+from matrix.launcher.threads import Threads, waiting_to
 
 _IDLE_HOSTFILES = 32
 
@@ -15,64 +19,96 @@ class Scratch:
     shared between attempts and kept for the next.
 
     A task or a cleaner of /tmp may remove any file at any time. The file is then made anew.
+
+    TMPDIR may be on a shared file system, so `hostfile` and `new_directory` are for threads.
     """
 
-    def __init__(self) -> None:
-        base = os.environb.get(b"TMPDIR", b"")
-        self._base = base if os.path.isabs(base) and os.path.isdir(base) else b"/tmp"
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
         self._root: bytes | None = None
-        self._names = 0
+        self._root_lock = threading.Lock()
+        self._names = itertools.count(1)
         self._hostfiles: dict[bytes, bytes] = {}
-        """Paths by content, the least recently taken first."""
+        """Paths by content, the least recently used first."""
         self._users: Counter[bytes] = Counter()
+        self._lock = threading.Lock()
+        """Guards those two. The loop takes it, so it is never held during a call on a file."""
 
-    def take_hostfile(self, content: bytes) -> bytes:
-        path = self._hostfiles.pop(content, None)
+    def hold(self, content: bytes) -> None:
+        """Keep the host file with this content until `release`."""
+        with self._lock:
+            self._users[content] += 1
+
+    def release(self, content: bytes) -> None:
+        with self._lock:
+            self._users[content] -= 1
+            if not self._users[content]:
+                del self._users[content]
+
+    def hostfile(self, content: bytes) -> bytes:
+        """The path of a file with this content, which the caller holds."""
+        waiting_to("write a host file under", _base())
+        path = known = self._hostfiles.get(content)
         if path is None or not os.access(path, os.R_OK):
             try:
                 path = self._new_path()
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as file:
                     file.write(content)
             except OSError as error:
-                raise start_error(error, "write a host file under", self._base) from error
-        self._hostfiles[content] = path
-        self._users[content] += 1
+                raise start_error(error, "write a host file under", _base()) from error
+        unwanted = []
+        with self._lock:
+            if (latest := self._hostfiles.pop(content, path)) not in (known, path):
+                # Another thread has made one too, and its task may be using that.
+                unwanted.append(path)
+                path = latest
+            self._hostfiles[content] = path
+            if len(self._hostfiles) > len(self._users) + _IDLE_HOSTFILES:
+                oldest = next(kept for kept in self._hostfiles if kept not in self._users)
+                unwanted.append(self._hostfiles.pop(oldest))
+        for each in unwanted:
+            with suppress(OSError):
+                os.unlink(each)
         return path
 
-    def return_hostfile(self, content: bytes) -> None:
-        self._users[content] -= 1
-        if not self._users[content]:
-            del self._users[content]
-        if len(self._hostfiles) > len(self._users) + _IDLE_HOSTFILES:
-            oldest = next(kept for kept in self._hostfiles if kept not in self._users)
-            with suppress(OSError):
-                os.unlink(self._hostfiles.pop(oldest))
-
     def new_directory(self) -> bytes:
+        waiting_to("make a directory under", _base())
         try:
             os.mkdir(path := self._new_path(), 0o700)
         except OSError as error:
-            raise start_error(error, "make a directory under", self._base) from error
+            raise start_error(error, "make a directory under", _base()) from error
         return path
 
     def clear(self) -> None:
-        """Remove every file. No attempt may be using any."""
+        """Have every file removed. No attempt may be using any."""
         if self._root is not None:
-            remove_tree(self._root)
-        self._root = None
-        self._hostfiles.clear()
+            self._threads.run(partial(remove_tree, self._root))
+        with self._lock:
+            self._root = None
+            self._hostfiles.clear()
 
     def _new_path(self) -> bytes:
-        if self._root is None or not _is_ours(self._root):
-            root = os.path.join(self._base, b"matrix-" + os.urandom(6).hex().encode())
-            os.mkdir(root, 0o700)
-            self._root = root
-        self._names += 1
-        return b"%b/%d" % (self._root, self._names)
+        root = self._root
+        if root is None or not _is_ours(root):
+            with self._root_lock:
+                if self._root is None or self._root == root:
+                    base = _base() if os.path.isdir(_base()) else b"/tmp"
+                    os.mkdir(
+                        made := os.path.join(base, b"matrix-" + os.urandom(6).hex().encode()), 0o700
+                    )
+                    self._root = made
+                root = self._root
+        return b"%b/%d" % (root, next(self._names))
 
 
 def remove_tree(path: bytes) -> None:
+    waiting_to("remove", path)
     shutil.rmtree(os.fsdecode(path), ignore_errors=True)
+
+
+def _base() -> bytes:
+    base = os.environb.get(b"TMPDIR", b"")
+    return base if os.path.isabs(base) else b"/tmp"
 
 
 def _is_ours(path: bytes) -> bool:

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 _PER_ATTEMPT = 7
 """For each of two streams, both ends of a pipe and an output file; and a script."""
-_SPARE = 16
-"""Four for the pipes that wait between two executions. The rest are the launcher's own, so that it
-can always read /proc to find what it must kill."""
+_SPARE = 30
+"""Four for the pipes that wait between two executions, and eight for the threads that write output.
+The rest are the launcher's own, so that it can always read /proc to find what it must kill."""
 
 
 def hide_inherited() -> None:

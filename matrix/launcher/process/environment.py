@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from matrix.launcher.errors import LaunchError, printable
 from matrix.launcher.process import gpus
-from matrix.launcher.process.spawn import strings
+from matrix.launcher.process.spawn import Strings, strings
 from matrix.launcher.slurm import variables as slurm
 from matrix.launcher.slurm.daemon_step import RANK_PREFIXES
 from matrix.model.command import Pattern
@@ -39,7 +39,7 @@ _MPI_TYPE = b"SLURM_MPI_TYPE"
 
 
 class NodeInfo(NamedTuple):
-    """The launcher's node. Paths are absolute, as the launcher changes directory for each task."""
+    """The launcher's node. Paths are absolute."""
 
     name: bytes
     cluster_dir: bytes
@@ -58,8 +58,31 @@ class ProcessResources(Struct, frozen=True, gc=False):
     """None unsets a variable."""
 
 
+class Prepared(Struct, frozen=True, gc=False):
+    """The environment of one process."""
+
+    variables: Variables
+    """The variables that the user can influence."""
+    entries: Strings
+    template: object = None
+    """Owns the bytes that most of `entries` point to."""
+
+
+class _Template(NamedTuple):
+    """What the processes with the same resources have in common. It is never changed."""
+
+    built_for: object
+    variables: Variables
+    patterns: dict[bytes, Pattern]
+    entries: Strings
+    """Begins with a place for each variable that differs."""
+
+
 class Environment:
-    """A group's variables. Only the few that differ between attempts are built for each."""
+    """A group's variables. Only the few that differ between attempts are built for each.
+
+    Several threads may use it at once.
+    """
 
     def __init__(self, node: NodeInfo, job: int, spec: JobSpec) -> None:
         self._spec = spec
@@ -73,36 +96,43 @@ class Environment:
         if node.step_address:
             self._ours |= slurm.wrapper_variables(node.step_address)
             self._inherited[b"PATH"] = self._wrappers + self._inherited.get(b"PATH", DEFAULT_PATH)
-        self._built_for: object = None
-        self._patterns: dict[bytes, Pattern] = {}
-        self.variables = self._inherited
-        """The variables that the user can influence, for the attempt last prepared."""
-        self.entries = strings([])
-        """The whole environment of the attempt last prepared."""
+        self._template = _Template(None, {}, {}, strings([]))
 
     def prepare(
         self, attempt: Attempt, directory: bytes, mark: bytes, resources: ProcessResources
-    ) -> None:
-        if (
-            wanted := (resources.cores, resources.gpu_ids, resources.rank_variables)
-        ) != self._built_for:
-            self._build(resources)
-            self._built_for = wanted
-        entries: list[Any] = [
+    ) -> Prepared:
+        template = self._template
+        wanted = (resources.cores, resources.gpu_ids, resources.rank_variables)
+        if wanted != template.built_for:
+            template = self._template = self._build(wanted, resources)
+        own: list[Any] = [
             b"PWD=" + directory,
             b"MATRIX_TASK=%d" % attempt.index,
             b"MATRIX_ATTEMPT=%d" % attempt.number,
             MARK + b"=" + mark,
         ]
-        for name, pattern in self._patterns.items():
-            value = pattern.fill(attempt.index, attempt.values)
-            value = self.variables[name] = self._wrappers + value if name == b"PATH" else value
-            if b"\0" in value:
-                raise LaunchError(f"cannot set {printable(name)}: its value holds a null byte")
-            entries.append(name + b"=" + value)
-        self.entries[: len(entries)] = entries
+        variables = template.variables
+        if template.patterns:
+            filled = {name: self._fill(name, attempt) for name in template.patterns}
+            own += map(b"=".join, filled.items())
+            variables = {**variables, **filled}
+        entries = type(template.entries).from_buffer_copy(template.entries)
+        entries[: len(own)] = own
+        return Prepared(variables, entries, template)
 
-    def _build(self, resources: ProcessResources) -> None:
+    def for_search(self, attempt: Attempt) -> Prepared:
+        """Enough of the attempt's environment to find its program."""
+        if b"PATH" in self._spec.env:
+            return Prepared({b"PATH": self._fill(b"PATH", attempt)}, strings([]))
+        return Prepared(self._inherited, strings([]))
+
+    def _fill(self, name: bytes, attempt: Attempt) -> bytes:
+        value = self._spec.env[name].fill(attempt.index, attempt.values)
+        if b"\0" in value:
+            raise LaunchError(f"cannot set {printable(name)}: its value holds a null byte")
+        return self._wrappers + value if name == b"PATH" else value
+
+    def _build(self, wanted: object, resources: ProcessResources) -> _Template:
         """From weakest to strongest: inherited, rank variables, --env, the slot, our names."""
         changes = slurm.process_variables(resources.cores, len(resources.gpu_ids))
         if _THREADS not in self._inherited and _THREADS not in self._spec.env:
@@ -115,18 +145,18 @@ class Environment:
             ours[_RANK_VARIABLE_NAMES] = b" ".join(resources.rank_variables)
         if resources.gpu_ids:
             ours |= gpus.gpu_variables(resources.gpu_ids)
-        self._patterns = {
+        patterns = {
             name: pattern
             for name, pattern in self._spec.env.items()
             if name not in ours and name not in _PER_ATTEMPT
         }
         merged = {**self._inherited, **changes, **ours}
         variables = {name: value for name, value in merged.items() if value is not None}
-        varying = [*_PER_ATTEMPT, *self._patterns]
+        varying = [*_PER_ATTEMPT, *patterns]
         for name in varying:
             variables.pop(name, None)
-        self.variables = variables
-        self.entries = strings(varying + list(map(b"=".join, variables.items())))
+        entries = strings(varying + list(map(b"=".join, variables.items())))
+        return _Template(wanted, variables, patterns, entries)
 
 
 def thread_variables(cores: int) -> dict[bytes, bytes]:

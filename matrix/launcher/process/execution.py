@@ -1,18 +1,19 @@
 """The processes of one attempt on this node, from their start until the last is dead."""
 
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Protocol
 
 from matrix.launcher.loop import NEVER, clock
-from matrix.launcher.process.output import Capture
-from matrix.launcher.process.spawn import Streams
+from matrix.launcher.output.capture import Capture
+from matrix.launcher.output.redirects import Redirect
+from matrix.launcher.output.writer import Printed
+from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.process.tree import ProcessIdentity
 from matrix.model.job import JobSpec
-from matrix.model.launcher_messages import Attempt, Ended, Slot
+from matrix.model.launcher_messages import Attempt, Slot
 from matrix.model.outcome import Outcome, Reason
 
 if TYPE_CHECKING:
@@ -42,6 +43,11 @@ class LaunchMode(Protocol):
 
     def close(self) -> None: ...
 
+    def has_files(self) -> bool: ...
+
+    def remove_files(self) -> None:
+        """Called on a thread, after `close`."""
+
 
 class Execution:
     """The record of an attempt's processes, or of a worker's.
@@ -49,8 +55,9 @@ class Execution:
     Its *leaders* are the processes that run the task's command: one, or one for each rank.
 
     The outcome is the first failure, of a leader or of the execution as a whole. Whoever starts it
-    fills in its directory, streams and launch mode. Only the Supervisor changes its state and
-    leaders.
+    fills in its directory, descriptors and launch mode, partly on a thread. It cannot finish during
+    a start, so nothing that the thread uses is closed. Only the Supervisor changes its state,
+    starts and leaders.
     """
 
     # Most executions never change these, so they cost nothing to start.
@@ -58,6 +65,10 @@ class Execution:
     deadline = NEVER
     awaits_piece = False
     """It awaits a message from another piece, and goes on even without a leader."""
+    has_started = False
+    """It has had a process, or was reported as started. It is then too late to return it."""
+    is_starved = False
+    """It is to be returned, because the node was short of what it needed to start."""
     idle = False
     """It is a worker that has no slot."""
     reason: Reason | None = None
@@ -79,7 +90,8 @@ class Execution:
     """Where its Slurm steps may run, if that is more than its own slot."""
 
     directory: bytes
-    streams: Streams
+    fds: list[int]
+    """The descriptors that become its processes' 0, 1 and 2."""
 
     def __init__(
         self, group: int, spec: JobSpec, slot: Slot, attempt: Attempt, mark: bytes
@@ -93,15 +105,20 @@ class Execution:
         """The pids of the leaders that are not yet reaped. A reaped one's pid may be anyone's."""
         self.sessions: set[int] = set()
         """The sessions in which its processes have been seen."""
-        self.files: dict[int, int] = {}
-        """The descriptors of the streams that go to a file, by stream."""
-        self.started = time.time()
-        self.created = clock()
-        """A reading of the boot clock. None of its processes is older."""
+        self.starts: list[Start] = []
+        """What threads are doing for it."""
+        self.redirects: dict[int, Redirect] = {}
+        """By stream."""
+        self.created = self.started = clock()
+        """Readings of the boot clock. None of its processes is older than `created`."""
 
     def active(self) -> bool:
-        """Whether a leader is unreaped or a piece is awaited. If not, only orphans can remain."""
-        return self.awaits_piece or bool(self.leaders)
+        """Whether a leader, a start or a piece is awaited. If not, only orphans can remain."""
+        return self.awaits_piece or bool(self.leaders or self.starts)
+
+    def streams(self) -> Descriptors:
+        stdin, stdout, stderr = self.fds
+        return (stdin, 0), (stdout, 1), (stderr, 2)
 
     def captures(self) -> list[Capture]:
         return [capture for capture in (self.stdout, self.stderr) if capture]
@@ -128,45 +145,42 @@ class Execution:
         self.stdout, self.stderr = donor.stdout, donor.stderr
         for capture in (self.stdout, self.stderr):
             if capture:
-                capture.pass_to(self.attempt)
+                capture.reuse()
 
-    def finish(self) -> Ended:
-        """Take its output, and release all but its pipes. Every process must be dead."""
+    def finish(self, boot_time: float) -> Outcome:
+        """Its outcome, without the output. Every process must be dead."""
         assert not self.active()
-        if self.abandoned:
-            self.discard()
-        else:
-            self._release()
-        outcome = Outcome(
-            self.reason,
-            self.exit_code,
-            self.started,
-            time.time(),
-            self.max_rss_bytes or None,
-            self.stdout.take() if self.stdout else b"",
-            self.stderr.take(self.remark) if self.stderr else self.remark,
-        )
-        return Ended(self.attempt.id, outcome, self.interrupted)
+        if self.mode is not None:
+            self.mode.close()
+        started, ended = boot_time + self.started, boot_time + clock()
+        return Outcome(self.reason, self.exit_code, started, ended, self.max_rss_bytes or None)
 
-    def discard(self) -> None:
-        """Close all that it has open, and drop any output that was not taken."""
-        self._release()
+    def take_output(self) -> tuple[Printed, Printed]:
+        if self.abandoned:
+            self.close_pipes()
+        stdout = self.stdout.take() if self.stdout else b""
+        return stdout, self.stderr.take(self.remark) if self.stderr else self.remark
+
+    def close_pipes(self) -> None:
+        """This drops any output that was not taken."""
         for capture in self.captures():
             capture.close()
         self.stdout = self.stderr = None
 
-    def _release(self) -> None:
-        if self.mode is not None:
-            self.mode.close()
+    def has_files(self) -> bool:
+        """Whether `close_files` has anything to do."""
+        if self.redirects or self.script is not None:
+            return True
+        return self.mode is not None and self.mode.has_files()
+
+    def close_files(self) -> list[str]:
+        """Called on a thread, after `finish`. Returns why output is lost, if any is."""
+        if self.remark and 2 in self.redirects:
+            self.redirects[2].add(self.remark)
+        losses = [loss for file in self.redirects.values() if (loss := file.close())]
         if self.script is not None:
-            os.close(self.script)
-        if self.remark and 2 in self.files:
-            # A full FIFO must not stop the launcher.
-            os.set_blocking(self.streams[2], False)
             with suppress(OSError):
-                os.write(self.streams[2], self.remark)
-        while self.files:
-            # A network file system may report the task's failed write only now.
-            with suppress(OSError):
-                os.close(self.files.popitem()[1])
-        self.mode = self.script = None
+                os.close(self.script)
+        if self.mode is not None:
+            self.mode.remove_files()
+        return losses

@@ -15,6 +15,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _TFD_TIMER_ABSTIME = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
+_quick_libc = ctypes.PyDLL(None)
+"""For calls that never block. It keeps the interpreter's lock, which is costly to get back."""
 SignalSet = ctypes.c_uint64 * 16
 _TimerSetting = ctypes.c_long * 4
 _count = array("i", [0])
@@ -28,6 +30,24 @@ def _checked(result: int) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return result
+
+
+class Semaphore:
+    """Posting this gives up the interpreter's lock, which releasing one of Python's locks does not.
+
+    So the thread that wakes can run at once, instead of going back to sleep to wait for that lock.
+    """
+
+    def __init__(self) -> None:
+        self._memory = (ctypes.c_long * 8)()
+        _checked(libc.sem_init(self._memory, 0, 0))
+
+    def post(self) -> None:
+        libc.sem_post(self._memory)
+
+    def wait(self) -> None:
+        while libc.sem_wait(self._memory):
+            pass  # It was interrupted.
 
 
 def set_child_subreaper() -> None:
@@ -58,7 +78,7 @@ def reap_child() -> tuple[int, int, int] | None:
 
     Finding none is cheaper than with os.wait4, which builds a whole record or an exception.
     """
-    pid = libc.wait4(-1, _status, os.WNOHANG, _usage)
+    pid = _quick_libc.wait4(-1, _status, os.WNOHANG, _usage)
     return (pid, os.waitstatus_to_exitcode(_status[0]), _usage[_RU_MAXRSS]) if pid > 0 else None
 
 

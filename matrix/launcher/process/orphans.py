@@ -17,7 +17,7 @@ time an exiting process is reaped, and one in exec can be examined again.
 
 
 class Orphan(Struct):
-    """A child of the launcher that is not a leader. It stands for its whole tree."""
+    """A process that the launcher has adopted, or a helper. It stands for its whole tree."""
 
     pid: int
     candidates: set[Execution]

@@ -4,9 +4,12 @@ import errno
 import os
 
 from matrix.launcher.errors import LaunchError, Starved, printable, start_error
-from matrix.launcher.process.environment import DEFAULT_PATH, Environment
-from matrix.launcher.process.spawn import Streams, spawn
+from matrix.launcher.process.environment import DEFAULT_PATH, Prepared
+from matrix.launcher.process.spawn import Descriptors, Start
+from matrix.launcher.threads import waiting_to
 
+FoundPrograms = dict[tuple[bytes, bytes], bytes]
+"""By PATH and name, where programs were found. Like a shell, a group remembers that."""
 _REMEMBERED = 1024
 
 
@@ -15,45 +18,50 @@ class TooLong(LaunchError):
 
 
 class Programs:
-    """Starts one group's programs, in the current directory and the environment last prepared.
+    """The programs that one child could be, given its environment and its directory."""
 
-    Like a shell, it remembers where on the PATH it found them.
-    """
+    __slots__ = ("_descriptors", "_directory", "_environment", "_found", "_start")
 
-    def __init__(self, environment: Environment) -> None:
-        self._environment = environment
-        self._found: dict[tuple[bytes, bytes], bytes] = {}
+    def __init__(
+        self,
+        start: Start,
+        found: FoundPrograms,
+        environment: Prepared,
+        directory: bytes,
+        descriptors: Descriptors,
+    ) -> None:
+        self._start, self._found, self._environment = start, found, environment
+        self._directory, self._descriptors = directory, descriptors
 
-    def start(self, argv: list[bytes], streams: Streams) -> int:
+    def start(self, argv: list[bytes]) -> None:
         """As execvp: a file in no executable format is a script for /bin/sh."""
-        name, entries = argv[0], self._environment.entries
+        name = argv[0]
         # If the remembered program has moved, or fails in any other way, search again.
-        if pid := self._try(self.remembered(name), argv, streams):
-            return pid
+        if self._try(self.remembered(name), argv):
+            return
         path = self.search(name)
         if path is None:
             raise LaunchError(f"cannot run {printable(name)}: command not found", missing=True)
         try:
             try:
-                return spawn(path, argv, entries, streams)
+                self._spawn(path, argv)
             except OSError as error:
-                if error.errno != errno.ENOEXEC or _is_binary(path):
+                if error.errno != errno.ENOEXEC or _is_binary(os.path.join(self._directory, path)):
                     raise
-                return spawn(b"/bin/sh", [b"sh", b"--", path, *argv[1:]], entries, streams)
+                self._spawn(b"/bin/sh", [b"sh", b"--", path, *argv[1:]])
         except (OSError, ValueError) as error:
-            raise _explain(error, path, argv) from error
+            raise _explain(error, self._directory, path, argv) from error
 
-    def start_plain(self, argv: list[bytes], streams: Streams) -> int | None:
-        """Start a simple command line without bash. Returns None if bash might act differently."""
+    def start_plain(self, argv: list[bytes]) -> bool:
+        """Start a simple command line without bash. Returns False if bash might act differently."""
         name, variables = argv[0], self._environment.variables
         if (
             b"BASH_ENV" in variables
             or b"BASH_FUNC_" + name + b"%%" in variables
             or b"BASH_FUNC_" + name + b"()" in variables  # Red Hat's spelling
         ):
-            return None
-        remembered = self.remembered(name)
-        return self._try(remembered, argv, streams) or self._try(self.search(name), argv, streams)
+            return False
+        return self._try(self.remembered(name), argv) or self._try(self.search(name), argv)
 
     def remembered(self, name: bytes) -> bytes | None:
         """Where the program was last found. It may have moved since."""
@@ -70,22 +78,28 @@ class Programs:
         for directory in search_path.split(b":"):
             same_everywhere &= directory.startswith(b"/")
             path = os.path.join(directory, name)
-            if not os.path.isfile(path):
+            waiting_to("look for", file := os.path.join(self._directory, path))
+            if not os.path.isfile(file):
                 continue
-            if os.access(path, os.X_OK):
+            if os.access(file, os.X_OK):
                 if same_everywhere and len(self._found) < _REMEMBERED:
                     self._found[search_path, name] = path
                 return path
             unusable = unusable or path
         return unusable
 
-    def _try(self, path: bytes | None, argv: list[bytes], streams: Streams) -> int | None:
+    def _try(self, path: bytes | None, argv: list[bytes]) -> bool:
         if path is None:
-            return None
+            return False
         try:
-            return spawn(path, argv, self._environment.entries, streams)
+            self._spawn(path, argv)
         except (OSError, ValueError):
-            return None
+            return False
+        return True
+
+    def _spawn(self, path: bytes, argv: list[bytes]) -> None:
+        entries = self._environment.entries
+        self._start.spawn(path, argv, entries, self._directory, self._descriptors)
 
     def _search_path(self) -> bytes:
         return self._environment.variables.get(b"PATH", DEFAULT_PATH)
@@ -97,7 +111,9 @@ def _is_binary(path: bytes) -> bool:
         return b"\0" in file.readline(80)
 
 
-def _explain(error: OSError | ValueError, path: bytes, argv: list[bytes]) -> Starved | LaunchError:
+def _explain(
+    error: OSError | ValueError, directory: bytes, path: bytes, argv: list[bytes]
+) -> Starved | LaunchError:
     code = error.errno if isinstance(error, OSError) else None
     if code == errno.E2BIG:
         return TooLong(
@@ -105,7 +121,7 @@ def _explain(error: OSError | ValueError, path: bytes, argv: list[bytes]) -> Sta
             f" environment are too long; Linux allows {32 * os.sysconf('SC_PAGESIZE')} bytes"
             f" in one and {os.sysconf('SC_ARG_MAX')} in all"
         )
-    if code == errno.ENOENT and os.path.exists(path):
+    if code == errno.ENOENT and os.path.exists(os.path.join(directory, path)):
         return LaunchError(
             f"cannot run {printable(path)}: its interpreter is missing;"
             " check its #! line, and for Windows line endings",

@@ -1,24 +1,37 @@
-"""posix_spawn, called in the C library.
+"""posix_spawn, called in the C library, by several threads at once.
 
 os.posix_spawn will not do. Where Python was built for an old C library, as conda's is, it cannot
-start a session. It also converts the whole environment again for every call.
+start a session. It also converts the whole environment again for every call, and keeps the
+interpreter's lock until the program is loaded.
 """
 
 import ctypes
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
 from typing import TypeAlias
 
+from matrix.launcher.errors import Withdrawn
+from matrix.launcher.loop import clock
 from matrix.launcher.process.linux import SignalSet, libc
+from matrix.launcher.threads import waiting_to
 
 Strings: TypeAlias = "ctypes.Array[ctypes.c_char_p]"
-Streams = tuple[int, int, int]
-"""The descriptors that become a child's 0, 1 and 2."""
+Descriptors = tuple[tuple[int, int], ...]
+"""Pairs of a descriptor of the launcher's, and the number that it gets in the child."""
 
+HAS_CHDIR_ACTION = hasattr(libc, "posix_spawn_file_actions_addchdir_np")
+"""glibc has it from 2.29."""
+_USUAL_S = 0.05
+"""A spawn that takes longer than this has been waiting for the file system."""
 _SETSIGDEF, _SETSIGMASK, _SETSID = 0x04, 0x08, 0x80
+_CLONE_FS = 0x200
 _Opaque = ctypes.c_uint64 * 64
 """Room for a posix_spawnattr_t or a posix_spawn_file_actions_t."""
+_Pid = ctypes.c_int * 1
+_shared_directory = threading.Lock()
 
 
 def strings(items: Sequence[bytes]) -> Strings:
@@ -26,13 +39,72 @@ def strings(items: Sequence[bytes]) -> Strings:
     return _array_type(len(items) + 1)(*items)
 
 
-def spawn(path: bytes, argv: Sequence[bytes], environment: Strings, streams: Streams) -> int:
-    """Start a program in a new session, with no signal ignored or blocked."""
-    if b"\0" in b"".join(argv):
-        raise ValueError("an argument holds a null byte")
-    actions = _file_actions(streams).memory
-    _checked(libc.posix_spawn(_pid, path, actions, attributes(), strings(argv), environment))
-    return int(_pid[0])
+class Start:
+    """One thread's work for an execution, in which it may spawn one child.
+
+    The loop may withdraw it at any moment. After that, either the child is already listed in /proc,
+    or it never runs its program.
+    """
+
+    pid = 0
+    called = 0.0
+    """A reading of the boot clock. The child is no older."""
+    running_since = 0.0
+    _is_withdrawn = False
+    _path: "ctypes.Array[ctypes.c_char] | None" = None
+
+    def withdraw(self) -> None:
+        self._is_withdrawn = True
+        if self._path is not None:
+            # The thread may be past its last check. The child shares our memory until it execs,
+            # and so finds an empty path.
+            self._path[0] = b"\0"
+
+    def check(self) -> None:
+        if self._is_withdrawn:
+            raise Withdrawn
+
+    def spawn(
+        self,
+        path: bytes,
+        argv: Sequence[bytes],
+        environment: Strings,
+        directory: bytes,
+        descriptors: Descriptors,
+    ) -> None:
+        """Start a program in a new session, with no signal ignored or blocked."""
+        if b"\0" in b"".join(argv) or b"\0" in directory:
+            raise ValueError("an argument holds a null byte")
+        waiting_to("start", path)
+        actions, pid = _file_actions(descriptors, directory if HAS_CHDIR_ACTION else None), _Pid()
+        self._path = _buffer_type(len(path) + 1).from_buffer_copy(path + b"\0")
+        arguments = (pid, self._path, actions.memory, attributes(), strings(argv), environment)
+        self.check()
+        self.called = clock()
+        if HAS_CHDIR_ACTION:
+            code = libc.posix_spawn(*arguments)
+        else:
+            with _inside(directory):
+                code = libc.posix_spawn(*arguments)
+        if code:
+            self.check()
+            _checked(code)
+        self.pid, self.running_since = pid[0], max(self.called, clock() - _USUAL_S)
+
+
+@contextmanager
+def _inside(directory: bytes) -> Iterator[None]:
+    """Enter the directory, for a child to inherit.
+
+    A container may refuse a thread a working directory of its own. Threads then take turns.
+    """
+    with _shared_directory if libc.unshare(_CLONE_FS) else nullcontext():
+        os.chdir(directory)
+        try:
+            yield
+        finally:
+            # Staying would keep the directory's file system from being unmounted.
+            os.chdir("/")
 
 
 def _checked(code: int) -> None:
@@ -41,12 +113,14 @@ def _checked(code: int) -> None:
 
 
 class _FileActions:
-    def __init__(self, streams: Streams) -> None:
+    def __init__(self, descriptors: Descriptors, directory: bytes | None) -> None:
         self.memory = _Opaque()
         self._destroy = libc.posix_spawn_file_actions_destroy
         _checked(libc.posix_spawn_file_actions_init(self.memory))
-        for target, fd in enumerate(streams):
+        for fd, target in descriptors:
             _checked(libc.posix_spawn_file_actions_adddup2(self.memory, fd, target))
+        if directory is not None:
+            _checked(libc.posix_spawn_file_actions_addchdir_np(self.memory, directory))
 
     def __del__(self) -> None:
         self._destroy(self.memory)
@@ -61,6 +135,11 @@ def _array_type(length: int) -> type[Strings]:
     return ctypes.c_char_p * length
 
 
+@lru_cache(maxsize=64)
+def _buffer_type(length: int) -> "type[ctypes.Array[ctypes.c_char]]":
+    return ctypes.c_char * length
+
+
 @cache
 def attributes() -> object:
     """Raises OSError if the C library cannot start a session, as glibc before 2.26 cannot."""
@@ -71,6 +150,3 @@ def attributes() -> object:
     _checked(libc.posix_spawnattr_setsigdefault(memory, every))
     _checked(libc.posix_spawnattr_setflags(memory, _SETSIGDEF | _SETSIGMASK | _SETSID))
     return memory
-
-
-_pid = (ctypes.c_int * 1)()

@@ -4,30 +4,38 @@ The launcher adopts orphans, so every process of an execution descends from a le
 orphan. A process's children are adopted before it can be reaped. So an execution has finished if,
 once its leaders are reaped, one listing of the launcher's children shows no orphan that could be
 its own. Only the ranks that Slurm starts descend from neither. They report themselves.
+
+Linux lists a child under the thread that started it, and since 3.19 an orphan under the main one.
+That starts nothing, so a child whose pid the loop has yet to hear is not taken for an orphan.
 """
 
 import os
 import signal
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
+from matrix.launcher.errors import StartFailure, Starved, as_launch_error
 from matrix.launcher.loop import NEVER, Loop, Timer, clock
 from matrix.launcher.process import linux, memory, tree
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.orphans import Orphans
+from matrix.launcher.process.spawn import Start
 from matrix.launcher.slurm.daemon_step import was_job_terminated
+from matrix.launcher.threads import Threads
 from matrix.model.outcome import Reason
 
 LINGER_S = 1.0
 """How long the processes that a leader leaves behind may go on, such as `> >(gzip >file)`."""
 
-_LISTING_BYTES = 2048
 _ADOPTED_POLL_S = 0.02
 """No signal tells of the death of another process's child."""
 
 
 class Supervisor:
-    def __init__(self, loop: Loop, timer: Timer) -> None:
-        """The handler of `timer` must call `reap` and `enforce_deadlines`."""
+    def __init__(
+        self, loop: Loop, timer: Timer, threads: Threads, on_ending: Callable[[], None]
+    ) -> None:
+        """`on_ending` must call `reap`. So must the handler of `timer`, and `enforce_deadlines`."""
         self.executions: dict[int, Execution] = {}
         """The unfinished executions, by attempt."""
         self._leaders: dict[int, Execution] = {}
@@ -35,6 +43,11 @@ class Supervisor:
         self._ending: list[Execution] = []
         """The unfinished executions that are no longer active."""
         self._helpers: dict[int, Callable[[int], None]] = {}
+        self._starts = 0
+        self._early_exits: dict[int, tuple[float, int, int]] = {}
+        """By pid: the time, exit code and ru_maxrss of unknown children reaped during starts."""
+        self._threads = threads
+        self._on_ending = on_ending
         self._peaks = memory.PeakMemory()
         self._limits = memory.MemoryLimits(loop, self._members_of_each, self._on_excess)
         self._orphans = Orphans()
@@ -43,25 +56,47 @@ class Supervisor:
         self._listing = os.open(f"/proc/self/task/{self._pid}/children", os.O_RDONLY)
 
     def add(self, execution: Execution) -> None:
-        """Supervise an execution that has a leader or awaits a piece."""
+        """Supervise an execution. The caller must go on to `start` or `await_piece`."""
         self.executions[execution.attempt.id] = execution
-        if execution.spec.timeout_s is not None and execution.state is ExecutionState.RUNNING:
-            self._enter(
-                execution, ExecutionState.RUNNING, execution.created + execution.spec.timeout_s
-            )
         if execution.spec.demand.memory_bytes:
             self._limits.watch(execution)
 
-    def add_leader(self, execution: Execution, pid: int) -> None:
-        self._leaders[pid] = execution
-        execution.leaders.append(pid)
-        execution.sessions.add(pid)
+    def start(
+        self,
+        execution: Execution,
+        work: Callable[[Start], None],
+        then: Callable[[int, StartFailure | None], None],
+        on_helper_exit: Callable[[int], None] | None = None,
+        *,
+        quiet: bool = False,
+    ) -> None:
+        """Do `work` on a thread, and supervise the child that it may spawn.
 
-    def add_helper(self, execution: Execution, pid: int, on_exit: Callable[[int], None]) -> None:
-        """Supervise a child as the execution's orphan, so it has no say in the outcome."""
-        self._helpers[pid] = on_exit
-        self._orphans.assign(pid, execution)
-        execution.sessions.add(pid)
+        `then` is given the child's pid or 0, and any failure, before the child's exit is handled.
+        The child is a leader, or with `on_helper_exit` a *helper*: that is supervised as the
+        execution's orphan, so it has no say in the outcome. `quiet` is as for `Threads.run`.
+        """
+        assert execution.state is ExecutionState.RUNNING
+        if not execution.active() and execution in self._ending:
+            self._ending.remove(execution)
+        execution.starts.append(start := Start())
+        self._starts += 1
+        on_result = partial(self._on_start, execution, start, then, on_helper_exit)
+        self._threads.run(partial(_try_start, work, start), on_result, quiet=quiet)
+
+    def start_clock(self, execution: Execution) -> None:
+        """Count the timeout, now that the execution no longer waits for the file system."""
+        execution.has_started = True
+        if execution.spec.timeout_s is not None and execution.state is ExecutionState.RUNNING:
+            deadline = execution.started + execution.spec.timeout_s
+            self._enter(execution, ExecutionState.RUNNING, deadline)
+
+    def fail_to_start(self, execution: Execution, failure: StartFailure) -> None:
+        if isinstance(failure, Starved) and not execution.has_started:
+            execution.is_starved = True
+        else:
+            error = as_launch_error(failure)
+            self.fail(execution, "launch", error.exit_code, error.stderr_line)
 
     def adopt(self, execution: Execution, process: tree.ProcessIdentity) -> None:
         """Supervise a process that is not our descendant."""
@@ -80,7 +115,7 @@ class Supervisor:
         """From now on the execution ends with its leaders, or at once if it has none."""
         if execution.awaits_piece:
             execution.awaits_piece = False
-            if not execution.leaders:
+            if not execution.active():
                 self._ending.append(execution)
                 # No child's death will prompt a look at it.
                 self._timer.fire_by(clock())
@@ -138,28 +173,81 @@ class Supervisor:
 
     def abandon_all(self) -> None:
         """SIGKILL everything, without waiting."""
-        adopted = [pid for execution in self.executions.values() for pid in _adopted(execution)]
-        tree.kill(tree.trees(tree.children(self._pid) + adopted))
+        # This withdraws the starts, so the listing that follows misses no child that could run.
         for execution in self.executions.values():
             execution.interrupted = execution.abandoned = True
             self._enter(execution, ExecutionState.KILLED, NEVER)
+        adopted = [pid for execution in self.executions.values() for pid in _adopted(execution)]
+        tree.kill(tree.trees(tree.children(self._pid) + adopted))
+
+    def _on_start(
+        self,
+        execution: Execution,
+        start: Start,
+        then: Callable[[int, StartFailure | None], None],
+        on_helper_exit: Callable[[int], None] | None,
+        failure: StartFailure | None,
+    ) -> None:
+        pid = start.pid
+        early = self._early_exits.pop(pid, None)
+        if early and early[0] < start.called:
+            early = None  # That was another process with the same pid.
+        if on_helper_exit is None:
+            execution.started = start.running_since or clock()
+        if pid:
+            execution.has_started = True
+            execution.sessions.add(pid)
+            if not early:
+                self._add_child(execution, pid, on_helper_exit)
+        then(pid, failure)
+        if early and on_helper_exit:
+            on_helper_exit(early[1])
+        elif early:
+            self._on_leader_exit(execution, pid, early[1])
+        if early:
+            self._peaks.record(execution, early[2])
+        execution.starts.remove(start)
+        self._starts -= 1
+        if not self._starts:
+            self._early_exits.clear()
+        if not execution.active():
+            self._ending.append(execution)
+            self._on_ending()
+
+    def _add_child(
+        self, execution: Execution, pid: int, on_helper_exit: Callable[[int], None] | None
+    ) -> None:
+        if on_helper_exit is None:
+            self._leaders[pid] = execution
+            execution.leaders.append(pid)
+        else:
+            self._helpers[pid] = on_helper_exit
+            self._orphans.assign(pid, execution)
+        # It may have missed the signal that the rest of its execution got.
+        if execution.state is ExecutionState.KILLED:
+            self._kill(execution)
+        elif execution.state is ExecutionState.TERMINATED:
+            tree.signal_groups(tree.trees([pid]), signal.SIGTERM)
 
     def _collect(self) -> None:
         while child := linux.reap_child():
             pid, code, ru_maxrss = child
             if execution := self._leaders.pop(pid, None):
+                execution.leaders.remove(pid)
+                if not execution.active():
+                    self._ending.append(execution)
                 self._on_leader_exit(execution, pid, code)
             else:
                 execution = self._orphans.reaped(pid)
                 if on_exit := self._helpers.pop(pid, None):
                     on_exit(code)
+                elif self._starts:
+                    self._early_exits[pid] = (clock(), code, ru_maxrss)
+                    self._threads.hurry()
             if execution:
                 self._peaks.record(execution, ru_maxrss)
 
     def _on_leader_exit(self, execution: Execution, pid: int, code: int) -> None:
-        execution.leaders.remove(pid)
-        if not execution.active():
-            self._ending.append(execution)
         if execution.mode is not None:
             execution.mode.on_exit(pid, code)
         execution.note_exit(code)
@@ -175,12 +263,10 @@ class Supervisor:
         self._kill(execution)
 
     def _has_orphans(self) -> bool:
-        """One system call: every unreaped leader is listed, so any further entry is an orphan."""
-        listing = os.pread(self._listing, _LISTING_BYTES, 0)
-        return listing.count(b" ") > len(self._leaders) or len(listing) == _LISTING_BYTES
+        return bool(self._helpers or os.pread(self._listing, 1, 0))
 
     def _find_orphans(self) -> None:
-        adopted = [pid for pid in tree.children(self._pid) if pid not in self._leaders]
+        adopted = tree.children_of_thread(self._pid, self._pid)
         self._orphans.update(adopted, self.executions.values(), clock())
 
     def _take_finished(self) -> list[Execution]:
@@ -237,7 +323,18 @@ class Supervisor:
         execution.state, execution.deadline = state, deadline
         self._timer.fire_by(deadline)
         if state is not ExecutionState.RUNNING:
+            for start in execution.starts:
+                start.withdraw()
+                self._threads.hurry()
             self.stop_awaiting(execution)
+
+
+def _try_start(work: Callable[[Start], None], start: Start) -> StartFailure | None:
+    try:
+        work(start)
+    except StartFailure as failure:
+        return failure
+    return None
 
 
 def _adopted(execution: Execution) -> list[int]:

@@ -49,7 +49,11 @@ def kill_descendants(spare: Collection[int] = ()) -> None:
 def children(pid: int) -> list[int]:
     """The children of a process, zombies included. Exact only if none is reaped meanwhile."""
     threads = _listdir(f"/proc/{pid}/task")
-    return [int(child) for tid in threads for child in _read(pid, f"task/{tid}/children").split()]
+    return [child for thread in threads for child in children_of_thread(pid, int(thread))]
+
+
+def children_of_thread(pid: int, thread: int) -> list[int]:
+    return list(map(int, _read(pid, f"task/{thread}/children").split()))
 
 
 def trees(roots: Iterable[int]) -> list[int]:

@@ -3,24 +3,26 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from matrix.formats.srun import SrunRequest, read_request
 from matrix.formats.wording import plural
-from matrix.launcher.errors import LaunchError, Starved, stderr_line
-from matrix.launcher.loop import Loop
+from matrix.launcher.errors import LaunchError, StartFailure, stderr_line
 from matrix.launcher.mpi import guards, layout
 from matrix.launcher.mpi.scratch import Scratch
 from matrix.launcher.process import tree
-from matrix.launcher.process.environment import NodeInfo
 from matrix.launcher.process.execution import Execution
-from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.process.tree import ProcessIdentity
+from matrix.launcher.services import Services
 from matrix.launcher.slurm import client, placement
 from matrix.launcher.slurm.placement import StepPiece, StepResources
 from matrix.launcher.slurm.ranks import StepRanks
 from matrix.launcher.slurm.variables import OF_A_TASK, Changes
 from matrix.model.quoting import quote
+
+_Answer = bytes | Callable[[], bytes]
+"""The text of an answer, or a call that makes it and needs the file system."""
 
 
 class _PlacedStep(NamedTuple):
@@ -33,44 +35,59 @@ class _PlacedStep(NamedTuple):
 
 
 class StepServer:
-    def __init__(self, loop: Loop, node: NodeInfo, supervisor: Supervisor) -> None:
-        self._node, self._supervisor = node, supervisor
-        self._ranks = StepRanks(node.name, supervisor)
-        self._scratch = Scratch()
+    def __init__(self, services: Services) -> None:
+        self._node, self._supervisor = services.node, services.supervisor
+        self._threads = services.threads
+        self._ranks = StepRanks(self._node.name, self._supervisor)
+        self._scratch = Scratch(services.threads)
         self._steps: list[_PlacedStep] = []
-        self._socket = client.open_socket(node.step_address)
+        self._socket = client.open_socket(self._node.step_address)
         self._socket.setblocking(False)
-        loop.watch(self._socket.fileno(), self._on_request)
+        services.loop.watch(self._socket.fileno(), self._on_request)
 
-    def close(self) -> None:
+    def remove_scratch_files(self) -> None:
         self._scratch.clear()
 
     def _on_request(self) -> None:
-        # The caller may have been killed.
         with suppress(BlockingIOError, ConnectionError):
             if received := client.receive(self._socket):
                 request, pid, sender = received
-                self._socket.sendto(self._answer(request, tree.parent(pid)), sender)
+                reply = partial(self._reply, sender)
+                try:
+                    answer = self._answer(request, tree.parent(pid))
+                except StartFailure as failure:
+                    reply(failure)
+                    return
+                if isinstance(answer, bytes):
+                    reply(answer)
+                else:
+                    self._threads.run(partial(_text_or_failure, answer), reply)
 
-    def _answer(self, request: bytes, caller: ProcessIdentity | None) -> bytes:
-        try:
-            role, mark, place, count, *rest = request.split(b"\0")
-            seen = dict(zip(client.VARIABLES, rest, strict=False))
-            execution = self._supervisor.find(mark)
-            if role == b"rank":
-                changes = self._ranks.admit(execution, caller, int(place), int(count), seen)
-                # Slurm reads the lines of a task prolog as they stand, with no quoting.
-                return b"\0" + _as_shell(changes, quoted=bytes)
-            if seen[b"SLURM_JOB_ID"] != os.environb[b"SLURM_JOB_ID"] or seen[b"SLURM_STEP_ID"]:
-                return b"\0"
-            words = list(map(os.fsdecode, rest[len(seen) :]))
-            if role == b"srun" and execution and (step := read_request(words)):
-                return b"\0" + self._rewrite_srun(execution, caller, step, seen)
-            return b"\0" + _as_shell(_of_the_job())
-        except LaunchError as error:
-            return b"\1" + error.stderr_line
-        except Starved:
-            return b"\1" + stderr_line("the node has run out of descriptors or memory")
+    def _reply(self, sender: bytes, answer: bytes | StartFailure) -> None:
+        if isinstance(answer, bytes):
+            datagram = b"\0" + answer
+        elif isinstance(answer, LaunchError):
+            datagram = b"\1" + answer.stderr_line
+        else:
+            datagram = b"\1" + stderr_line("the node has run out of descriptors or memory")
+        # The caller may have been killed.
+        with suppress(BlockingIOError, ConnectionError):
+            self._socket.sendto(datagram, sender)
+
+    def _answer(self, request: bytes, caller: ProcessIdentity | None) -> _Answer:
+        role, mark, place, count, *rest = request.split(b"\0")
+        seen = dict(zip(client.VARIABLES, rest, strict=False))
+        execution = self._supervisor.find(mark)
+        if role == b"rank":
+            changes = self._ranks.admit(execution, caller, int(place), int(count), seen)
+            # Slurm reads the lines of a task prolog as they stand, with no quoting.
+            return _as_shell(changes, quoted=bytes)
+        if seen[b"SLURM_JOB_ID"] != os.environb[b"SLURM_JOB_ID"] or seen[b"SLURM_STEP_ID"]:
+            return b""
+        words = list(map(os.fsdecode, rest[len(seen) :]))
+        if role == b"srun" and execution and (step := read_request(words)):
+            return self._rewrite_srun(execution, caller, step, seen)
+        return _as_shell(_of_the_job())
 
     def _rewrite_srun(
         self,
@@ -78,7 +95,7 @@ class StepServer:
         srun: ProcessIdentity | None,
         request: SrunRequest,
         seen: dict[bytes, bytes],
-    ) -> bytes:
+    ) -> _Answer:
         """Shell code that makes the wrapper's command into a step of the task's own."""
         is_first, rank_map = seen[b"MATRIX_RANK"] == b"0", execution.attempt.rank_map
         if _copies(execution) > 1 and request.ranks != 1 and not (request.is_sized and is_first):
@@ -92,9 +109,15 @@ class StepServer:
         code = _as_shell(guards.lifted()) if is_rank else b""
         if not is_placed and (counts := placement.place(request, pieces, busy)):
             hostfile = placement.hostfile(pieces, counts)
-            path = self._scratch.take_hostfile(hostfile)
+            self._scratch.hold(hostfile)
             self._steps.append(_PlacedStep(srun, execution, counts, hostfile))
-            return code + _within_task(request, placement.step_variables(pieces, counts, path))
+            return lambda: (
+                code
+                + _within_task(
+                    request,
+                    placement.step_variables(pieces, counts, self._scratch.hostfile(hostfile)),
+                )
+            )
         if rank_map and not request.is_sized:
             raise LaunchError(
                 f"srun asks for what is outside this task's {_size_of(pieces)}. Give the task "
@@ -117,7 +140,14 @@ class StepServer:
             if step.srun and tree.is_alive(step.srun):
                 self._steps.append(step)
             else:
-                self._scratch.return_hostfile(step.hostfile)
+                self._scratch.release(step.hostfile)
+
+
+def _text_or_failure(make: Callable[[], bytes]) -> bytes | StartFailure:
+    try:
+        return make()
+    except StartFailure as failure:
+        return failure
 
 
 def _copies(execution: Execution) -> int:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from matrix.launcher.errors import LaunchError
 from matrix.launcher.groups import Group
-from matrix.launcher.loop import NEVER, Loop, Timer, clock
+from matrix.launcher.loop import NEVER, Timer, clock
 from matrix.launcher.process.execution import Execution
-from matrix.launcher.reports import Reporter
+from matrix.launcher.services import Services
 from matrix.launcher.workers.pool import WorkerPool
 from matrix.launcher.workers.worker import WorkerHandle
 from matrix.model.launcher_messages import REPORT_S, Attempt, Slot
@@ -32,13 +32,11 @@ class _FailedBefore(LaunchError):
 
 
 class FunctionRunner:
-    def __init__(
-        self, loop: Loop, pool: WorkerPool, reporter: Reporter, has_lease: Callable[[], bool]
-    ) -> None:
-        self._reporter = reporter
-        self._pool = pool
+    def __init__(self, services: Services, has_lease: Callable[[], bool]) -> None:
+        self._reporter = services.reporter
+        self._pool = WorkerPool(services)
         self._has_lease = has_lease
-        self._timer = Timer(loop, self._on_timer)
+        self._timer = Timer(services.loop, self._on_timer)
         self._busy: dict[WorkerHandle, Group] = {}
         self._failures: dict[int, _StartFailure] = {}
         """By group, the last worker that failed to start."""
@@ -71,24 +69,18 @@ class FunctionRunner:
     def on_finished(self, execution: Execution) -> None:
         """Report the calls of a worker whose last process is dead, and refill its slot."""
         worker = self._pool.remove(execution.attempt.id)
-        outcome = worker.finish()
-        # An output file belongs to one attempt, so only inline output can be repeated.
-        if outcome and outcome.reason == "launch" and isinstance(outcome.stderr, bytes):
+        if (complaint := worker.finish()) is not None:
             now = clock()
             self._failures = {g: each for g, each in self._failures.items() if now < each.retry_at}
             self._failures[execution.group] = _StartFailure(
-                now + RESTART_S, execution.exit_code, outcome.stderr
+                now + RESTART_S, execution.exit_code, complaint
             )
         if group := self._busy.pop(worker, None):
-            group.fill(execution.slot)
-
-    def close(self) -> None:
-        for worker in self._pool.workers():
-            worker.close()
+            group.pass_on(execution.slot, is_starved=execution.is_starved)
 
     def _on_ready(self, worker: WorkerHandle) -> None:
         if worker.calls:
-            # The worker has only now started, and been sent the call that it was started for.
+            # The worker has only now been spawned or become ready, and has its first call.
             self._watch(worker)
         elif self._has_lease() and worker.is_usable():
             group = self._busy[worker]
@@ -117,7 +109,7 @@ class FunctionRunner:
 
     def _deadline(self, worker: WorkerHandle) -> float:
         timeout_s = self._busy[worker].definition.spec.timeout_s
-        if timeout_s is None:
+        if timeout_s is None or not worker.execution.has_started:
             return NEVER
         return worker.since + timeout_s + (0 if worker.has_started else START_S)
 

@@ -6,16 +6,14 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from matrix.launcher.framing import Frames, frame
+from matrix.launcher.framing import Frames
 from matrix.launcher.loop import BufferedSocket, Loop
+from matrix.launcher.output.spool import Spool
 from matrix.launcher.process import linux
-from matrix.launcher.process.output import Spool
 from matrix.launcher.workers.protocol import CallResult, WorkerDescriptors
-from matrix.model.launcher_messages import Attempt
-from matrix.model.outcome import INLINE_BYTES
 
-EXTRA_DESCRIPTORS = 5
-"""How many descriptors a worker needs beyond a command."""
+EXTRA_DESCRIPTORS = 7
+"""How many descriptors a worker needs beyond a command. Two are an ended call's output files."""
 
 
 class WorkerPipe:
@@ -41,15 +39,15 @@ class WorkerPipe:
 class OutputPipe:
     """A worker's standard output or error, collected for one call after another."""
 
-    def __init__(self, closing: ExitStack, output_dir: bytes, *, kept: bool) -> None:
+    def __init__(self, closing: ExitStack, spool: Spool, *, kept: bool) -> None:
         self.pipe = WorkerPipe(closing, writes_block=True)
-        self.spool = Spool(output_dir, INLINE_BYTES)
+        self.spool = spool
         self._kept = kept
         closing.callback(self.spool.discard)
 
-    def keep(self, data: bytes, call: Attempt) -> None:
+    def keep(self, data: bytes) -> None:
         if self._kept:
-            self.spool.keep(data, call)
+            self.spool.keep(data)
 
 
 class WorkerSocket:
@@ -58,24 +56,18 @@ class WorkerSocket:
     def __init__(self, closing: ExitStack, loop: Loop, on_byte: Callable[[bytes], None]) -> None:
         self._socket, self.theirs = map(closing.enter_context, socket.socketpair())
         self._buffered = BufferedSocket(loop, self._socket.fileno(), self._on_data)
-        self._loop = loop
         self._on_byte = on_byte
-        self._open = True
         closing.callback(self.hang_up)
 
-    def send_setup(self, pipes: WorkerDescriptors, setup: bytes) -> None:
+    def send_pipes(self, pipes: WorkerDescriptors) -> None:
         socket.send_fds(self._socket, [b"\0"], pipes)
-        self.send(frame(setup))
 
     def send(self, data: bytes) -> None:
-        if self._open:
-            self._buffered.send(data)
+        self._buffered.send(data)
 
     def hang_up(self) -> None:
-        if self._open:
-            self._open = False
-            self._loop.forget(self._socket.fileno())
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._buffered.stop()
+        self._socket.shutdown(socket.SHUT_RDWR)
 
     def _on_data(self, byte: bytes) -> None:
         # The launcher and the worker alternate, so there is never a second byte.

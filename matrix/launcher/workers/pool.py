@@ -2,18 +2,16 @@
 
 import itertools
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
-from matrix.launcher.errors import LaunchError, Starved
-from matrix.launcher.loop import Loop, Timer, clock
+from matrix.launcher.errors import LaunchError, StartFailure, Starved
+from matrix.launcher.loop import Timer, clock
 from matrix.launcher.process import tree
-from matrix.launcher.process.descriptors import DescriptorBudget
-from matrix.launcher.process.environment import NodeInfo, ProcessResources
 from matrix.launcher.process.start import ProcessStarter
-from matrix.launcher.process.supervisor import Supervisor
-from matrix.launcher.reports import Reporter
+from matrix.launcher.services import Services
 from matrix.launcher.workers.pipes import EXTRA_DESCRIPTORS
 from matrix.launcher.workers.worker import WorkerHandle
 from matrix.model.command import Command, Pattern
@@ -29,18 +27,10 @@ _ARGUMENTS = (b"-P", b"-m", b"matrix.futures.worker", b"0")
 
 
 class WorkerPool:
-    def __init__(
-        self,
-        loop: Loop,
-        node: NodeInfo,
-        null: int,
-        reporter: Reporter,
-        supervisor: Supervisor,
-        budget: DescriptorBudget,
-    ) -> None:
-        self._loop, self._node, self._null = loop, node, null
-        self._reporter, self._supervisor, self._budget = reporter, supervisor, budget
-        self._timer = Timer(loop, self._on_timer)
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._supervisor, self._budget = services.supervisor, services.budget
+        self._timer = Timer(services.loop, self._on_timer)
         self._ids = itertools.count(-1, -1)
         """Attempt ids for the workers' executions, which the daemon never hears of."""
         self._workers: dict[int, WorkerHandle] = {}
@@ -79,30 +69,22 @@ class WorkerPool:
         first: Attempt,
         on_ready: Callable[[WorkerHandle], None],
     ) -> WorkerHandle:
-        """Start a worker in the slot, for the call `first`. Raises LaunchError or Starved."""
+        """Begin to start a worker in the slot, for `first`. Raises LaunchError or Starved."""
         self.free_gpus(slot)
         definition = replace(definition, spec=_as_command(definition.spec))
-        starter = ProcessStarter(self._loop, self._node, self._null, definition)
+        starter = ProcessStarter(self._services.node, definition)
         execution = starter.new_execution(slot, replace(first, id=next(self._ids)))
         if not self._budget.reserve(execution.attempt.id, EXTRA_DESCRIPTORS):
             self.shrink()
             raise Starved
-        worker = None
         try:
-            starter.enter_directory(execution)
-            worker = WorkerHandle(
-                self._loop, self._reporter, execution, starter.output_dir, on_ready
-            )
-            pid = starter.spawn(execution, ProcessResources(slot.cores, slot.cpu_ids, slot.gpu_ids))
-        except (LaunchError, Starved):
-            if worker is not None:
-                worker.close()
+            worker = WorkerHandle(self._services, execution, definition.job, on_ready)
+        except StartFailure:
             self._budget.release(execution.attempt.id)
             raise
-        finally:
-            os.chdir("/")
-        self._supervisor.add_leader(execution, pid)
         self._supervisor.add(execution)
+        then = partial(self._on_start, worker)
+        self._supervisor.start(execution, partial(starter.run, execution), then)
         self._workers[execution.attempt.id] = worker
         busy = len(self._workers) - len(self._idle) - len(self._exiting)
         self._max_idle = max(self._max_idle, _IDLE_PER_SLOT * busy)
@@ -145,8 +127,11 @@ class WorkerPool:
         self._budget.release(execution_id)
         return worker
 
-    def workers(self) -> Collection[WorkerHandle]:
-        return self._workers.values()
+    def _on_start(self, worker: WorkerHandle, pid: int, failure: StartFailure | None) -> None:
+        if failure is None:
+            worker.on_spawned()
+        else:
+            self._supervisor.fail_to_start(worker.execution, failure)
 
     def _retire(self, worker: WorkerHandle) -> None:
         del self._idle[worker]

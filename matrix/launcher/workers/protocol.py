@@ -23,7 +23,10 @@ READY, DRAIN, DRAINED = b"r", b"d", b"D"
 class CallResult(Struct, array_like=True, gc=False):
     succeeded: bool
     started: float
-    """A Unix time, as is `ended`."""
+    """A Unix time by this host's wall clock as it was when the batch began, as is `ended`.
+
+    A worker of the first release reads the wall clock each time, so its times may step.
+    """
     ended: float
     value: bytes
 

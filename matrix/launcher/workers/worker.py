@@ -9,14 +9,16 @@ from functools import partial
 
 from matrix.launcher.errors import start_error, stderr_line
 from matrix.launcher.framing import frame
-from matrix.launcher.loop import NEVER, Loop, clock
+from matrix.launcher.loop import NEVER, clock
+from matrix.launcher.output.capture import read_pipe
+from matrix.launcher.output.spool import PipeWatch, Spool
+from matrix.launcher.output.writer import Printed
 from matrix.launcher.process.execution import Execution, ExecutionState
-from matrix.launcher.process.output import read_pipe
-from matrix.launcher.reports import Reporter
+from matrix.launcher.services import Services
 from matrix.launcher.workers.pipes import OutputPipe, ResultPipe, WorkerPipe, WorkerSocket
-from matrix.launcher.workers.protocol import DRAINED, READY, WorkerDescriptors
+from matrix.launcher.workers.protocol import DRAINED, READY, CallResult, WorkerDescriptors
 from matrix.model.launcher_messages import Attempt, Ended, Slot
-from matrix.model.outcome import Outcome, Reason
+from matrix.model.outcome import INLINE_BYTES, Outcome, Reason
 
 
 class WorkerHandle:
@@ -24,10 +26,9 @@ class WorkerHandle:
 
     def __init__(
         self,
-        loop: Loop,
-        reporter: Reporter,
+        services: Services,
         execution: Execution,
-        output_dir: bytes,
+        job: int,
         on_ready: Callable[["WorkerHandle"], None],
     ) -> None:
         """Opens what the process will be started with. Raises LaunchError or Starved."""
@@ -42,32 +43,42 @@ class WorkerHandle:
         self.has_started = False
         self.call_s: float | None = None
         """The mean time of the calls that ended last, if any has."""
-        self._reporter = reporter
+        self._reporter, self._writer = services.reporter, services.writer
         self._on_ready = on_ready
         self._spare_tickets = 0
-        self._call_started = execution.started
+        self._call_started = self._reporter.now()
+        self._shift_s = 0.0
+        """Turns the worker's times for this batch into the cluster's."""
         self._reported: Attempt | None = None
         self._told_to_exit = False
         with ExitStack() as closing:
             try:
                 self._tickets, self._results = WorkerPipe(closing), ResultPipe(closing)
-                self._stdout = out = OutputPipe(
-                    closing, output_dir, kept=execution.spec.stdout == "keep"
-                )
-                self._stderr = err = OutputPipe(
-                    closing, output_dir, kept=execution.spec.stderr == "keep"
-                )
-                self._socket = WorkerSocket(closing, loop, self._on_byte)
+                self._stdout, self._stderr = out, err = [
+                    OutputPipe(closing, Spool(self._writer, job, INLINE_BYTES), kept=to == "keep")
+                    for to in (execution.spec.stdout, execution.spec.stderr)
+                ]
+                self._socket = WorkerSocket(closing, services.loop, self._on_byte)
                 ends = (self._tickets.reader, self._results.pipe.writer)
                 pipes = WorkerDescriptors(*ends, out.pipe.reader, err.pipe.reader)
-                self._socket.send_setup(pipes, execution.spec.python.setup)
+                self._socket.send_pipes(pipes)
             except OSError as error:
                 raise start_error(error, "connect to", execution.spec.python.executable) from error
             for stream in (out, err):
-                loop.watch(stream.pipe.reader, partial(self._read, stream))
-                closing.callback(loop.forget, stream.pipe.reader)
-            self.close = closing.pop_all().close
-        execution.streams = (self._socket.theirs.fileno(), out.pipe.writer, err.pipe.writer)
+                read = partial(self._read, stream)
+                watch = PipeWatch(services.loop, stream.pipe.reader, stream.spool, read)
+                closing.callback(watch.close)
+            closing.callback(self._writer.forget, self._answer_drain)
+            self._close = closing.pop_all().close
+        execution.fds = [self._socket.theirs.fileno(), out.pipe.writer, err.pipe.writer]
+
+    def on_spawned(self) -> None:
+        """Only now is it sent its setup, so that it cannot be ready before it is supervised."""
+        assert self.execution.spec.python is not None
+        self.since, self._call_started = clock(), self._reporter.now()
+        self._socket.send(frame(self.execution.spec.python.setup))
+        if self.calls:
+            self._on_ready(self)
 
     def is_usable(self) -> bool:
         return (
@@ -95,19 +106,23 @@ class WorkerHandle:
         """Report the calls that have ended."""
         if self._told_to_exit or not (results := self._results.read()):
             return
-        calls, report = self.calls, self._reporter.ended
+        self.call_s = (results[-1].ended - results[0].started) / len(results)
+        calls, report, shift_s = self.calls, self._reporter.ended, self._shift_s
+        self._check_times(results)
         # Output is read only after collecting, so all that was kept is the first one's.
         stdout, stderr = self._stdout.spool.cut(), self._stderr.spool.cut()
         for result in results:
             reason: Reason | None = None if result.succeeded else "exit"
-            code = 1 if reason else 0
+            started, ended = result.started + shift_s, result.ended + shift_s
             outcome = Outcome(
-                reason, code, result.started, result.ended, None, stdout, stderr, result.value
+                reason, 1 if reason else 0, started, ended, None, b"", b"", result.value
             )
-            report(Ended(calls.popleft().id, outcome))
-            stdout = stderr = b""
-        self._call_started = results[-1].ended
-        self.call_s = (self._call_started - results[0].started) / len(results)
+            if stdout or stderr:
+                self._report(calls.popleft(), outcome, stdout, stderr, interrupted=False)
+                stdout = stderr = b""
+            else:
+                report(Ended(calls.popleft().id, outcome))
+        self._call_started = ended
 
     def take_back(self) -> None:
         """Return to the daemon the calls that the worker has not begun. At most one call is left.
@@ -126,7 +141,7 @@ class WorkerHandle:
             if not self._has_begun():
                 return self.has_started
             self._reported = self.calls[0]
-            self._reporter.started(self._reported.id, self._call_started)
+            self._reporter.started(self._reported.id, self._call_started - self._reporter.boot_time)
         return len(self.calls) > 1
 
     def tell_to_exit(self) -> None:
@@ -134,29 +149,57 @@ class WorkerHandle:
         self._told_to_exit = True
         self._socket.hang_up()
 
-    def finish(self) -> Outcome | None:
+    def finish(self) -> bytes | None:
         """Report or return the calls of a worker whose processes are all dead.
 
-        Returns the outcome of the call that the death has failed, if there is one.
+        If the process ran but the worker failed to start, returns what it said, if that is short.
         """
         self._drain()
         self.take_back()
-        outcome = None
+        complaint = None
         if self.calls and self._death_fails_call():
-            outcome = self._last_outcome(self.calls[0])
-            self._reporter.ended(Ended(self.calls.pop().id, outcome, self.execution.interrupted))
+            outcome, stdout, stderr = self._last_outcome()
+            interrupted = self.execution.interrupted
+            self._report(self.calls.pop(), outcome, stdout, stderr, interrupted=interrupted)
+            if outcome.reason == "launch" and self.execution.has_started:
+                complaint = stderr if isinstance(stderr, bytes) else None
         self._reporter.returned(call.id for call in self.calls)
-        self.close()
-        return outcome
+        self._close()
+        return complaint
+
+    def _check_times(self, results: list[CallResult]) -> None:
+        """If the wall clock has stepped under the worker, put what we saw in place of its times."""
+        earliest = self._call_started - self._shift_s
+        latest = self._reporter.now() - self._shift_s
+        if earliest <= results[0].started <= results[-1].ended <= latest:
+            return
+        for result in results:
+            if not earliest <= result.started <= latest:
+                result.started = earliest
+            if not result.started <= result.ended <= latest:
+                result.ended = latest
+            earliest = result.ended
+
+    def _report(
+        self, call: Attempt, outcome: Outcome, out: Printed, err: Printed, *, interrupted: bool
+    ) -> None:
+        def report(whole: Outcome) -> None:
+            self._reporter.ended(Ended(call.id, whole, interrupted))
+            if self.execution.idle:
+                # The node is waiting for this, as it would for the slot.
+                self._reporter.mark_urgent()
+
+        self._writer.finish(outcome, out, err, report)
 
     def _send(self) -> None:
-        self.since, self._call_started = clock(), time.time()
+        self.since = clock()
+        self._call_started = self._reporter.boot_time + self.since
+        self._shift_s = self._call_started - time.time()
         self._socket.send(frame(list(self.calls)))
 
     def _on_byte(self, byte: bytes) -> None:
         if byte != READY:
-            self._drain()
-            self._socket.send(DRAINED)
+            self._answer_drain()
         elif self.has_started:
             self.collect()
             self._on_ready(self)
@@ -164,6 +207,13 @@ class WorkerHandle:
             self.has_started = True
             self._send()
             self._on_ready(self)
+
+    def _answer_drain(self) -> None:
+        self._drain()
+        if self._stdout.spool.has_room() and self._stderr.spool.has_room():
+            self._socket.send(DRAINED)
+        else:
+            self._writer.after_next_write(self._answer_drain)
 
     def _drain(self) -> None:
         self._read(self._stdout)
@@ -177,7 +227,7 @@ class WorkerHandle:
             self.collect()
             data = read_pipe(stream.pipe.reader, count)
             if self.calls:
-                stream.keep(data, self.calls[0])
+                stream.keep(data)
 
     def _has_begun(self) -> bool:
         return self._tickets.unread_bytes() < len(self.calls)
@@ -186,11 +236,11 @@ class WorkerHandle:
         """A new worker's death always fails a call, or workers could be started without end."""
         if self._has_begun():
             return True
-        return not self.execution.interrupted and (
+        return not (self.execution.interrupted or self.execution.is_starved) and (
             self.call_s is None or self.execution.reason == "timeout"
         )
 
-    def _last_outcome(self, call: Attempt) -> Outcome:
+    def _last_outcome(self) -> tuple[Outcome, Printed, Printed]:
         execution = self.execution
         reason, remark = execution.reason or "exit", execution.remark
         if reason in ("exit", "signal") and not execution.interrupted:
@@ -201,16 +251,10 @@ class WorkerHandle:
                 remark = stderr_line(f"the Python worker {how} during this call")
             else:
                 reason, remark = "launch", stderr_line(f"the Python worker {how} as it started")
-        self._stderr.keep(remark, call)
+        self._stderr.keep(remark)
         if execution.abandoned:
             self._stdout.spool.discard()
             self._stderr.spool.discard()
-        return Outcome(
-            reason,
-            execution.exit_code,
-            self._call_started,
-            time.time(),
-            execution.max_rss_bytes or None,
-            self._stdout.spool.cut(),
-            self._stderr.spool.cut() or remark,
-        )
+        times = self._call_started, self._reporter.now()
+        outcome = Outcome(reason, execution.exit_code, *times, execution.max_rss_bytes or None)
+        return outcome, self._stdout.spool.cut(), self._stderr.spool.cut() or remark

@@ -128,6 +128,7 @@ class _Caller:
     def make_calls(self, handler: CallHandler, batch: list[Attempt]) -> None:
         tickets = self._launcher.pipes.tickets
         started = time.time()
+        boot_time = started - time.clock_gettime(time.CLOCK_BOOTTIME)
         handler.prepare([attempt.values for attempt in batch])
         for attempt in batch:
             try:
@@ -143,7 +144,7 @@ class _Caller:
                 # The function forked, and its child has returned too.
                 os._exit(0 if succeeded else 1)
             assert len(value) <= INLINE_BYTES
-            ended = time.time()
+            ended = boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)
             if self._output.poll(0):
                 self._launcher.drain()
             # The bytes of a CallResult, without the cost of making one.

@@ -35,6 +35,7 @@ class Task:
         self.ended: dict[int, Ended] = {}
         """By piece, in the order of their ends."""
         self.relays = 0
+        self._is_killed = False
         self._cpus = cpus
         self._slots = slots or [{}] * len(ranks)
         self._pieces = [Piece(d.name, "127.0.0.1", n) for d, n in zip(daemons, ranks, strict=False)]
@@ -52,6 +53,7 @@ class Task:
         return self
 
     def kill(self) -> None:
+        self._is_killed = True
         for piece, attempt in self.attempts.items():
             self.daemons[piece].send(Kill([attempt]))
 
@@ -84,7 +86,9 @@ class Task:
 
     def _receive(self, piece: int) -> None:
         for report in self.daemons[piece].receive():
-            assert not report.returned
+            if self.attempts.get(piece) in report.returned:
+                assert self._is_killed, "only a Kill may overtake a start"
+                self.ended[piece] = Ended(self.attempts[piece], Outcome(None, 0, 0, 0), True)
             for attempt, target, data in report.relays:
                 assert len(data) < 1 << 20 and target != piece
                 if attempt == self.attempts.get(piece):

@@ -122,6 +122,7 @@ def test_a_piece_without_processes_still_obeys_timeout_and_lease(cluster):
     task.until(lambda: task.ended)
     assert task.ended[1].outcome.reason == "timeout"
     task = cluster.define([1, 1], "true", launch="once").start(1)
+    task.until(lambda: task.attempts[1] in cluster.daemons[1].started)
     cluster.daemons[1].send(Lease(0.0))
     task.until(lambda: task.ended)
     assert task.ended[1].interrupted
@@ -154,3 +155,13 @@ def test_a_rank_that_never_joins_does_not_hang_those_that_wait(cluster, absent):
     script = f"[ $RANK = {absent} ] || {{ echo cmd=barrier_in >&$PMI_FD; read <&$PMI_FD; }}"
     failure = cluster.start([1, 1, 1], script).failure()
     assert b"rank %d exited while other ranks wait" % absent in failure.stderr
+
+
+def test_a_ranks_socket_reaches_no_process_that_starts_at_the_same_time(cluster):
+    task = cluster.start([16], "ls /proc/$$/fd | grep -vx $PMI_FD; true")
+    daemon = cluster.daemons[0]
+    others = daemon.feed(daemon.define("ls /proc/$$/fd; true"), [""] * 16)
+    task.until(lambda: task.ended)
+    # Each shell may still have an end of its own pipeline open.
+    assert max(map(int, task.ended[0].outcome.stdout.split())) < 10
+    assert {daemon.end(other).outcome.stdout for other in others} == {b"0\n1\n2\n"}

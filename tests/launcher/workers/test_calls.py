@@ -89,7 +89,7 @@ def test_output_belongs_to_the_call_that_wrote_it(calls, source):
 def test_much_output_goes_to_an_output_file_and_unwanted_output_nowhere(calls, daemon):
     group = calls.define(stderr="none")
     loud, after = calls.finish(group, ["print('x' * 300_000); os.write(2, b'y')", "print('z')"])
-    assert daemon.output_file(group, loud.stdout).read_bytes() == b"x" * 300_000 + b"\n"
+    assert daemon.read(group, loud.stdout) == b"x" * 300_000 + b"\n"
     assert (loud.stderr, after.stdout) == (b"", b"z\n")
 
 

@@ -1,0 +1,126 @@
+"""The files to which a launcher appends its tasks' large output. Only threads write to them."""
+
+import os
+from contextlib import suppress
+from functools import partial
+
+from matrix.launcher.errors import printable
+from matrix.launcher.output.space import SpaceWait, check_headroom
+from matrix.launcher.threads import waiting_to
+from matrix.model.outcome import OutputFile
+
+
+class OutputDirectory:
+    """`output` in the cluster directory.
+
+    The cluster directory is reached by a descriptor. So output follows it when it is moved, and
+    does not bring it back when it is deleted.
+    """
+
+    def __init__(self, path: bytes, node: bytes) -> None:
+        self.path = path
+        self.node = os.fsdecode(node)
+        self.space = SpaceWait()
+        self._parent: int | None = None
+        self._name = path
+        with suppress(OSError):
+            self._parent = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+            self._name = os.path.basename(path)
+
+    def open(self, job: int, name: str) -> int:
+        return os.open(self._place(job, name), os.O_WRONLY, dir_fd=self._parent)
+
+    def create(self, job: int, name: str) -> int:
+        flags = os.O_WRONLY | os.O_CREAT
+        create = partial(os.open, self._place(job, name), flags, 0o666, dir_fd=self._parent)
+        with suppress(FileNotFoundError):
+            return create()
+        for directory in (self._name, self._place(job, "")):
+            with suppress(FileExistsError):
+                os.mkdir(directory, dir_fd=self._parent)
+        return create()
+
+    def remove(self, job: int, name: str) -> None:
+        os.unlink(self._place(job, name), dir_fd=self._parent)
+
+    def _place(self, job: int, name: str) -> bytes:
+        return b"%b/%d/%b" % (self._name, job, os.fsencode(name))
+
+
+class JobFile:
+    """A file of one job's stretches, which one thread at a time may use.
+
+    A finished stretch is never touched again, for a later job may have a hard link to the file.
+    It is open only while a stretch is unfinished, so `matrix forget` frees its space at once.
+    """
+
+    def __init__(self, directory: OutputDirectory, job: int) -> None:
+        self._directory = directory
+        self._job = job
+        self._name = self._new_name()
+        self._fd: int | None = None
+        self._start = self._end = 0
+        """The bounds of the unfinished stretch."""
+
+    def append(self, data: bytes | bytearray, *, is_last: bool) -> OutputFile | str:
+        """Returns the stretch so far, which other hosts can now read, or else why it is lost."""
+        path = b"%b/%d" % (self._directory.path, self._job)
+        try:
+            self._directory.space.repeat(partial(self._write, data, is_last), "write to", path)
+        except OSError as error:
+            self.drop_stretch()
+            return f"cannot write to {printable(path)}: {error.strerror}"
+        self._end += len(data)
+        stretch = OutputFile(self._name, self._end - self._start, self._start)
+        if is_last:
+            self._start = self._end
+        return stretch
+
+    def drop_stretch(self) -> None:
+        """Give back the space of the unfinished stretch, if possible. This is the last call."""
+        waiting_to("truncate a file in", b"%b/%d" % (self._directory.path, self._job))
+        with suppress(OSError):
+            try:
+                if self._fd is None:
+                    self._fd = self._directory.open(self._job, self._name)
+                os.ftruncate(self._fd, self._start)
+            finally:
+                self._close()
+        if not self._start:
+            with suppress(OSError):
+                self._directory.remove(self._job, self._name)
+
+    def _write(self, data: bytes | bytearray, is_last: bool) -> None:
+        """After a failure this can be repeated, as it writes the same bytes to the same place."""
+        if self._fd is None:
+            self._fd = self._open()
+        check_headroom(self._fd, len(data))
+        view, written = memoryview(data), 0
+        while written < len(view):
+            written += os.pwrite(self._fd, view[written:], self._end + written)
+        # NFS sends the data, and reports what it could not store, when any descriptor is closed.
+        # That must happen while we still have the data.
+        if is_last:
+            self._close()
+        else:
+            os.close(os.dup(self._fd))
+
+    def _open(self) -> int:
+        if self._end:
+            try:
+                return self._directory.open(self._job, self._name)
+            except FileNotFoundError:
+                if self._end > self._start:
+                    raise
+            # Under the old name, the deleted stretches would be read as this file's bytes.
+            self._name, self._start, self._end = self._new_name(), 0, 0
+        return self._directory.create(self._job, self._name)
+
+    def _close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            os.close(fd)
+
+    def _new_name(self) -> str:
+        # A node's name recurs in every epoch, and in every launcher of the node.
+        return f"{self._directory.node}.{os.urandom(8).hex()}"

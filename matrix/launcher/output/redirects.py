@@ -1,0 +1,71 @@
+"""The files that --stdout and --stderr name, which a task writes itself. Only threads call this."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from matrix.launcher.errors import printable, start_error
+from matrix.launcher.output.space import SpaceWait
+from matrix.launcher.threads import waiting_to
+
+# Without O_NONBLOCK, a FIFO that nobody reads would hold the slot for ever.
+_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+
+
+class Redirect(NamedTuple):
+    path: bytes
+    fd: int
+
+    def empty(self) -> None:
+        try:
+            if os.fstat(self.fd).st_size:
+                os.ftruncate(self.fd, 0)
+        except OSError as error:
+            raise start_error(error, "write to", self.path) from error
+
+    def add(self, line: bytes) -> None:
+        """Write the line if that can be done at once. The outcome has it too."""
+        waiting_to("write to", self.path)
+        os.set_blocking(self.fd, False)
+        with suppress(OSError):
+            os.write(self.fd, line)
+
+    def close(self) -> str | None:
+        """Returns what went wrong: a network file system may report a failed write only now."""
+        waiting_to("close", self.path)
+        try:
+            os.close(self.fd)
+        except OSError as error:
+            return f"cannot write to {printable(self.path)}: {error.strerror}"
+        return None
+
+
+def open_redirect(
+    path: bytes, space: SpaceWait, *, shared: bool, may_create: Callable[[], None]
+) -> Redirect:
+    """Other launchers open a `shared` file too.
+
+    `may_create` is called before missing parents are made and before each retry, and may raise.
+    """
+    flags = _FLAGS | (os.O_APPEND if shared else 0)
+    is_retry = False
+
+    def create() -> int:
+        nonlocal is_retry
+        if not is_retry:
+            is_retry = True
+            with suppress(FileNotFoundError):
+                return os.open(path, flags, 0o666)
+        may_create()
+        waiting_to("open", path)
+        with suppress(FileExistsError):
+            os.makedirs(os.path.dirname(path))
+        return os.open(path, flags, 0o666)
+
+    try:
+        fd = space.repeat(create, "open", path)
+    except (OSError, ValueError) as error:
+        raise start_error(error, "write to", path) from error
+    os.set_blocking(fd, True)
+    return Redirect(path, fd)

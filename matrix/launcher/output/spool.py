@@ -1,0 +1,70 @@
+"""What has been read from a task's pipe, and when to stop reading."""
+
+from collections.abc import Callable
+
+from matrix.launcher.loop import Loop
+from matrix.launcher.output.writer import OutputWriter, Printed, Stretch
+
+
+class Spool:
+    """The output of one attempt after another: bytes while it is small, then a stretch."""
+
+    __slots__ = ("_inline", "_inline_bytes", "_job", "_stretch", "writer")
+
+    def __init__(self, writer: OutputWriter, job: int, inline_bytes: int) -> None:
+        self.writer = writer
+        self._job = job
+        self._inline_bytes = inline_bytes
+        self._inline = b""
+        self._stretch: Stretch | None = None
+
+    def has_room(self) -> bool:
+        return self._stretch is None or self.writer.has_room(self._stretch)
+
+    def keep(self, data: bytes) -> None:
+        if self._stretch is not None:
+            self.writer.add(self._stretch, data)
+        elif len(self._inline) + len(data) <= self._inline_bytes:
+            self._inline += data
+        else:
+            self._stretch = Stretch(self._job)
+            self.writer.add(self._stretch, self._inline + data)
+
+    def cut(self) -> Printed:
+        """Return what was kept since the last cut. A stretch must go to `OutputWriter.finish`."""
+        output = self._stretch or self._inline
+        self._inline, self._stretch = b"", None
+        return output
+
+    def discard(self) -> None:
+        if self._stretch is not None:
+            self.writer.drop(self._stretch)
+        self._inline, self._stretch = b"", None
+
+
+class PipeWatch:
+    """Has a pipe read only while its spool has room. Otherwise the task blocks on it."""
+
+    __slots__ = ("_fd", "_is_paused", "_loop", "_read", "_spool")
+
+    def __init__(self, loop: Loop, fd: int, spool: Spool, read: Callable[[], None]) -> None:
+        self._loop, self._fd, self._spool, self._read = loop, fd, spool, read
+        self._resume()
+
+    def close(self) -> None:
+        if self._is_paused:
+            self._spool.writer.forget(self._resume)
+        else:
+            self._loop.forget(self._fd)
+
+    def _resume(self) -> None:
+        self._is_paused = False
+        self._loop.watch(self._fd, self._on_readable)
+
+    def _on_readable(self) -> None:
+        if self._spool.has_room():
+            self._read()
+        else:
+            self._is_paused = True
+            self._loop.forget(self._fd)
+            self._spool.writer.after_next_write(self._resume)

@@ -11,6 +11,7 @@ from bench.filesystem import chatter, efficiency, files, hung, slow
 from bench.functions import functions, spread
 from bench.graphs import chain, fan_in, layered
 from bench.growth import cores, items, lines, nodes, tasks
+from bench.history import history
 from bench.moldable import moldable
 from bench.ordering import by_size, paper
 from bench.ranks import many, mixed
@@ -26,7 +27,7 @@ BENCHMARKS = {
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),
         *(layered, chain, fan_in, failover, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),
-        *(slow, efficiency, hung, chatter, files),
+        *(slow, efficiency, hung, chatter, files, history),
     )
 }
 

@@ -89,6 +89,9 @@ class JobFile:
         if not self._start:
             with suppress(OSError):
                 self._directory.remove(self._job, self._name)
+        # An NFS client or a copy fetched by ssh may have the dropped bytes, and would take them
+        # for the next stretch's. So that one goes to another file.
+        self._name, self._start, self._end = self._new_name(), 0, 0
 
     def _write(self, data: bytes | bytearray, is_last: bool) -> None:
         """After a failure this can be repeated, as it writes the same bytes to the same place."""

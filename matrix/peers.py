@@ -98,6 +98,11 @@ class Peers:
         return self._replica.effects.space_error is not None
 
     @property
+    def blocked_at(self) -> float:
+        """When this node last dropped messages because it was waiting for its file system."""
+        return self._replica.effects.blocked_at
+
+    @property
     def unix_time(self) -> float:
         """The cluster's time."""
         return self._boot_time + self.clock.now

@@ -1,5 +1,6 @@
 """What state machines ask their shell to do."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
@@ -47,15 +48,20 @@ class Effects:
         """The callbacks of the batch that the disk is writing, if there is such a batch."""
         self._disk_changed_at = now
         """When the disk was last given a batch, or finished one."""
-        self.blocked_s = 0.0
+        self.settled_at = now
+        """When the last whole turn ended."""
+        self.blocked_at = -math.inf
+        """When the last blocked turn was, which has dropped nearly all that it received."""
+        self.blocked_s: float | None = None
         """In a blocked turn, how long the shell's call on the file system has lasted."""
         self.space_error: str | None = None
         """Set while the disk's batch waits for space."""
 
     @property
     def disk_wait_s(self) -> float:
-        is_writing = self._after_sync is not None
-        return max(self.blocked_s, self.clock.now - self._disk_changed_at if is_writing else 0.0)
+        if self.blocked_s is not None:
+            return self.blocked_s  # The batch may have been synced, and the loop not yet told.
+        return 0.0 if self._after_sync is None else self.clock.now - self._disk_changed_at
 
     @property
     def disk_idle_s(self) -> float:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from novht import StoreFull
 from zht import disk
 from zht.effects import Effects, Output, StateMachine, Timing
 from zht.keys import Key
@@ -76,14 +77,23 @@ class Engine:
             else:
                 me = _Identity(name or secrets.token_hex(6), 0)
             self.member = Member(me.name, me.incarnation, address, socket.gethostname(), info)
-            self.reincarnate()
+            self._store.submit(self._next_identity()).result()
             on_failure.pop_all()
 
-    def reincarnate(self) -> None:
+    async def reincarnate(self) -> None:
+        writes = self._next_identity()
+        try:
+            await asyncio.wrap_future(self._store.submit(writes))
+        except StoreFull:
+            if not self._waits_for_space:
+                raise
+            await self._store.write_when_there_is_space(writes)
+
+    def _next_identity(self) -> list[disk.Write]:
         me = self.member = replace(self.member, incarnation=self.member.incarnation + 1)
         identity = msgpack.encode(_Identity(me.name, me.incarnation))
         port = me.address.rpartition(":")[2].encode()
-        self._store.submit([(disk.IDENTITY, identity), (_PORT, port)]).result()
+        return [(disk.IDENTITY, identity), (_PORT, port)]
 
     def stored_view(self) -> View | None:
         stored = self._store.get(disk.VIEW)

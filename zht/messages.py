@@ -18,6 +18,9 @@ Change = tuple[bytes, bytes | None]
 """A key and its new value; None removes it."""
 DrainStage = Literal["up", "draining", "drained"]
 """How far a member has got in leaving the cluster."""
+StallCause = Literal["application", "reads", "store", "full"]
+"""From the mildest: a wait of the application's own; a turn with many slow reads; a store that does
+not answer; a store with no space."""
 CLIENT_INCARNATION = 0
 """The incarnation of every client. A member's incarnations count from 1."""
 HEALTH = 255
@@ -50,8 +53,7 @@ class Origin(Struct, frozen=True, array_like=True):
 class Stall(Struct, frozen=True, array_like=True):
     """What a member has been waiting for, for longer than it should."""
 
-    cause: Literal["store", "full", "application"]
-    """Its store does not answer, or has no space; or its application waits for something else."""
+    cause: StallCause
     seconds: float
     detail: str = ""
     """For users: the store's error, or the application's own words."""

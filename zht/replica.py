@@ -124,12 +124,14 @@ class Replica:
                     outgoing.append((address, message))
             if not (looped or flushing):
                 break
+        self.effects.settled_at = self.effects.clock.now
         return Ready(outgoing, self.effects.take_writes(), self.view, self.departure)
 
     def settle_blocked(self, blocked_s: float, received: Received) -> Ready:
         """Handle pings and questions about health, which need no store. Senders repeat the rest."""
         effects, outgoing = self.effects, []
-        interrupted, effects.blocked_s = effects.take_messages(), blocked_s
+        interrupted = effects.take_messages()
+        effects.blocked_s, effects.blocked_at = blocked_s, effects.clock.now
         if self.departure is None:
             self.membership.tick_if_due()
         while True:
@@ -143,7 +145,7 @@ class Replica:
                 break
         for address, message in interrupted:
             effects.send(address, message)
-        effects.blocked_s = 0.0
+        effects.blocked_s = None
         return Ready(outgoing, None, self.view, None)
 
     def receive(self, sender: Origin, message: Message) -> None:

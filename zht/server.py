@@ -61,7 +61,7 @@ class Server:
                 replica = self._engine.replica(view)
                 await self._engine.run(replica, replica.start, self._engine.perform)
                 view = replica.view
-                self._engine.reincarnate()
+                await self._engine.reincarnate()
         finally:
             self._serving = None
             self.close()

@@ -41,6 +41,8 @@ class Storage:
         self._store = self._opened.enter_context(Store(path))
         self._writer = ThreadPoolExecutor(1, "zht-writer")
         self._compactor = ThreadPoolExecutor(1, "zht-compactor")
+        self._refusal: StoreFull | None = None
+        """Set while a snapshot stands in for a store that could not be opened again."""
         self._compacting = asyncio.Lock()
 
     def get(self, key: bytes) -> bytes | None:
@@ -89,6 +91,8 @@ class Storage:
         self._opened.close()
 
     def _write(self, writes: list[disk.Write]) -> None:
+        if self._refusal is not None:
+            raise self._refusal
         with self._store.batch() as batch:
             for write in writes:
                 if isinstance(write, disk.Clear):
@@ -118,6 +122,8 @@ class Storage:
             self._opened.close()
             try:
                 self._store = self._opened.enter_context(Store(self._path))
-            except StoreFull:
+                self._refusal = None
+            except StoreFull as error:
+                self._refusal = error
                 self._store = self._opened.enter_context(Store.snapshot(self._path))
                 raise

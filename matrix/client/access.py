@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from matrix.client.health import log
-from matrix.client.session import NODE_S, Session
+from matrix.client.session import Session
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.bootstrap.clocks import choose_clock
 from matrix.cluster.bootstrap.daemons import START_S
@@ -124,17 +124,18 @@ def connect(directory: Directory, epoch: Epoch) -> Session | None:
 
 def _connect_to_voter(directory: Directory, epoch: Epoch) -> Session | None:
     """The usual case, which reads one heartbeat and not every node's. None proves nothing."""
-    view = epoch.view()
-    for name in view.voters if view else ():
-        if view and (heartbeat := epoch.heartbeat(name)) and heartbeat.may_be_alive:
-            with ExitStack() as on_failure:
-                session = on_failure.enter_context(Session(directory, epoch, view))
-                if heartbeat.is_local or session.hears_from(name):
-                    _accept(session, view)
-                    on_failure.pop_all()
-                    return session
-            break
-    return None
+    if (view := epoch.view()) is None:
+        return None
+    heartbeats = filter(None, map(epoch.heartbeat, view.voters))
+    if (alive := next((one for one in heartbeats if one.may_be_alive), None)) is None:
+        return None
+    with ExitStack() as on_failure:
+        session = on_failure.enter_context(Session(directory, epoch, view))
+        if not (alive.is_local or session.hears_from(view.voters)):
+            return None
+        _accept(session, view)
+        on_failure.pop_all()
+        return session
 
 
 def _connect(
@@ -143,11 +144,13 @@ def _connect(
     with ExitStack() as on_failure:
         session = on_failure.enter_context(Session(directory, epoch, view))
         is_local = any(heartbeat.is_local for heartbeat in seen.values())
-        is_up = is_local or session.ask_nodes(GetStatus(), NODE_S / 2)
-        if not is_up and epoch.private_parts():
-            _refuse_copy(session)  # It would fetch the original's parts, and delete them.
-        if not is_up and stays_silent(epoch, seen, accept_loss=accept_loss):
-            return None
+        if not (is_local or session.hears_from(view.by_name)):
+            if epoch.private_parts():
+                _refuse_copy(session)  # It would fetch the original's parts, and delete them.
+            # Nodes whose file system hangs write no heartbeats, so one lost answer is no proof.
+            is_silent = stays_silent(epoch, seen, accept_loss=accept_loss)
+            if is_silent and not (living(epoch) and session.hears_from(view.by_name)):
+                return None
         _accept(session, view)
         on_failure.pop_all()
         return session
@@ -243,7 +246,7 @@ def _start(
 
 def _await_leases(session: Session) -> None:
     patience = Patience(START_S)
-    while not patience.has_run_out():
+    while session.is_stalled or not patience.has_run_out():
         statuses = session.ask_nodes(GetStatus())
         if sum(status.has_lease for status in statuses.values()) == len(session.view.members):
             return
@@ -262,12 +265,20 @@ def stop(directory: Directory) -> bool:
     if _is_in_other_allocation(epoch) and not stays_silent(epoch, living(epoch)):
         _refuse_other_allocation(epoch, wants_nodes=False)
     epoch.order_stop()
-    if view := epoch.view():
-        with Session(directory, epoch, view) as session:
+    if (view := epoch.view()) is None:
+        await_stop(epoch)
+        return True
+    with Session(directory, epoch, view) as session:
+        session.ask_nodes(Stop())
+        await_stop(epoch)
+        # On another host, a daemon whose file system hangs is as silent as one that has stopped.
+        patience = Patience(STOP_S)
+        while (seen := living(epoch)) and session.hears_from(seen):
+            if patience.has_run_out():
+                raise ClusterError(f"some of these daemons have not stopped: {_listed(seen)}")
             session.ask_nodes(Stop())
-    await_stop(epoch)
-    if view:
-        keep_reserve(directory, epoch, view.by_name)
+            time.sleep(POLL_S)
+    keep_reserve(directory, epoch, view.by_name)
     return True
 
 

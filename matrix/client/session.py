@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, as_completed, wait
 from functools import partial
 from typing import Generic, NoReturn, Self, TypeVar
 
@@ -176,10 +176,10 @@ class Session:
         except ClusterError:
             return False
 
-    def hears_from(self, node: str) -> bool:
-        """Whether the node answers, which it does even while it waits for its file system."""
-        asked = self._connection.call(node, HEALTH, b"", timeout_s=ANSWER_S)
-        return not isinstance(asked.exception(), Unreachable)
+    def hears_from(self, nodes: Iterable[str]) -> bool:
+        """Whether any of them answers, as a node does even while it waits for its file system."""
+        asked = [self._connection.call(node, HEALTH, b"", timeout_s=ANSWER_S) for node in nodes]
+        return any(not isinstance(one.exception(), Unreachable) for one in as_completed(asked))
 
     @property
     def is_stalled(self) -> bool:
@@ -190,6 +190,8 @@ class Session:
         self.post(self._watch_health)
         if self._health.is_in_doubt or not self._tells_health:
             self._check_directory()
+        else:
+            self.diagnosis.forget()
 
     def give_up(self) -> NoReturn:
         """Raise the error for a cluster that has not answered for `patience_s`."""

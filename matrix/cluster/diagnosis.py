@@ -28,7 +28,12 @@ class Diagnosis:
         self._epoch = epoch
         self._lease_s = epoch.settings().lease_s
         self._is_part = epoch.is_part
-        self._watch = LivenessWatch(silence_s)
+        self._silence_s = silence_s
+        self.forget()
+
+    def forget(self) -> None:
+        """The cluster has been heard from. On a full disk, heartbeats stand still all the same."""
+        self._watch = LivenessWatch(self._silence_s)
         self._stuck_since = math.inf
 
     def check(self, view: View) -> None:

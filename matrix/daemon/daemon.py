@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket
 from collections.abc import Callable
@@ -29,7 +30,11 @@ from novht.errors import StoreFull
 from zht.effects import Timing
 from zht.engine import Engine
 from zht.keys import Key
+from zht.net.shell import now
 from zht.view import View
+
+EXIT_S = 15.0
+"""How long a daemon that is to stop waits for its file system, before it exits as if killed."""
 
 log = logging.getLogger("matrix")
 
@@ -37,8 +42,8 @@ log = logging.getLogger("matrix")
 class Daemon:
     """`owns_process` is false when several daemons share one, and so cannot adopt orphans.
 
-    `has_signal` says whether a signal to stop has come since it was last called. `on_done` is
-    called when nothing is left to do that a crash would not do as well.
+    `has_signal` says whether a signal to stop has come since it was last called. `exit_in` ends
+    the process after some seconds, whatever it is waiting for.
     """
 
     def __init__(
@@ -49,7 +54,7 @@ class Daemon:
         *,
         owns_process: bool,
         has_signal: Callable[[], bool] = lambda: False,
-        on_done: Callable[[], None] = lambda: None,
+        exit_in: Callable[[float], None] = lambda seconds: None,
     ) -> None:
         check_host()
         self._epoch = epoch
@@ -67,7 +72,11 @@ class Daemon:
         self._owns_process = owns_process
         self._has_signal = has_signal
         # A store that is on the node's own disk has yet to be put back.
-        self._on_done: Callable[[], None] = (lambda: None) if self._cluster.stores else on_done
+        self._exit_in: Callable[[float], None] = (
+            (lambda _: None) if self._cluster.stores else exit_in
+        )
+        self._loop = asyncio.get_running_loop()
+        self._missed_stop_at = math.inf
         if self._cluster.stores:
             stores.take_out(epoch.store(name), Path(self._cluster.stores))
         self.engine = Engine(
@@ -106,7 +115,7 @@ class Daemon:
     def stop(self, reason: StopReason = "request") -> None:
         self._stop_reasons.add(reason)
         if isinstance(self._end, Rejoin):
-            self._on_done()
+            self._exit_in(EXIT_S)
         elif self.node is not None:
             self.engine.shell.event(partial(self.node.stop, reason))
 
@@ -129,8 +138,9 @@ class Daemon:
             if not self._stop_reasons:
                 await self._run_incarnation(view, None)
             while isinstance(self._end, Rejoin) and not self._stop_reasons:
-                self.engine.reincarnate()
-                await self._run_incarnation(self._end.view, self._end)
+                await self.engine.reincarnate()
+                if not self._stop_reasons:
+                    await self._run_incarnation(self._end.view, self._end)
         finally:
             for task in tasks:
                 task.cancel()
@@ -156,7 +166,6 @@ class Daemon:
             self._name,
             self._epoch.cluster_dir,
             self._clock.boot_time,
-            self.engine.blocking,
             adopts_orphans=self._owns_process,
             on_report=partial(self._on_report, node),
             on_replaced=lambda number: shell.event(partial(node.on_launcher_replaced, number)),
@@ -174,6 +183,8 @@ class Daemon:
         self.engine.perform(output.table)
         for launcher in output.silent_launchers:
             pool.kill(launcher)
+        if output.is_blocked:
+            self._stop_while_blocked(output)
         if output.events:
             self._events.add(output.events)
         if output.compact:
@@ -182,7 +193,16 @@ class Daemon:
             self._end = output.end
             self.engine.halt()
             if isinstance(output.end, Exit):
-                self._on_done()
+                self._exit_in(EXIT_S)
+
+    def _stop_while_blocked(self, output: Output) -> None:
+        """On the standby's thread. The loop stops the node in good order, if it is free in time."""
+        has_signal = self._has_signal()
+        if has_signal or output.has_missed_stop:
+            self._loop.call_soon_threadsafe(self.stop, "signal" if has_signal else "request")
+            self._missed_stop_at = min(self._missed_stop_at, now())
+        if now() > self._missed_stop_at + EXIT_S:
+            self._exit_in(0)
 
     def _on_report(self, node: Node, launcher: int, report: Report) -> None:
         self.check_signals()  # A signal that we have yet to hear of may have ended these tasks.

@@ -162,7 +162,7 @@ class Epoch:
             sync(self.path)  # The node that put it there may not have got that far.
             return
         save(self._view_file(view.number), json.encode(view), durable=True)
-        for number in self._view_numbers()[:-VIEWS_KEPT] if view.number > VIEWS_KEPT else ():
+        for number in self._view_numbers()[:-VIEWS_KEPT]:
             self._view_file(number).unlink(missing_ok=True)
 
     def view(self, after: int = 0) -> View | None:

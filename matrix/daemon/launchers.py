@@ -5,12 +5,12 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from matrix.launcher.framing import Frames, frame
-from matrix.launcher.process.tree import kill_descendants
+from matrix.launcher.process import tree
 from matrix.model.launcher_messages import LauncherOrder, Report
 
 EXIT_S = 5.0
@@ -18,12 +18,30 @@ EXIT_S = 5.0
 _READ_BYTES = 256 << 10
 
 
+class _Started(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    socket: socket.socket
+
+
+def _start(arguments: list[str]) -> _Started:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "matrix.launcher", str(theirs.fileno()), *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    return _Started(process, ours)
+
+
 class _Launcher:
     """Not on a transport of the loop, as the standby's thread sends leases too."""
 
     def __init__(
         self,
-        arguments: list[str],
+        started: _Started,
         on_report: Callable[[Report], None],
         on_exit: Callable[[Exception | None], None],
     ) -> None:
@@ -32,15 +50,7 @@ class _Launcher:
         self._frames = Frames(Report)
         self._unsent = bytearray()
         self._loop = asyncio.get_running_loop()
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "matrix.launcher", str(theirs.fileno()), *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        self.process, self._socket = started
         self._socket.setblocking(False)
         self._is_open = True
         self._loop.add_reader(self._socket.fileno(), self._read)
@@ -111,7 +121,6 @@ class LauncherPool:
         node: str,
         cluster_dir: Path,
         boot_time: float,
-        blocking: AbstractContextManager[None],
         *,
         adopts_orphans: bool,
         on_report: Callable[[int, Report], None],
@@ -119,50 +128,63 @@ class LauncherPool:
         on_failure: Callable[[Exception], None],
     ) -> None:
         self._arguments = [node, str(cluster_dir), str(cluster_dir / "output"), repr(boot_time)]
-        self._blocking = blocking
         self._adopts_orphans = adopts_orphans
         self._on_report = on_report
         self._on_replaced = on_replaced
         self._on_failure = on_failure
         self._is_closing = False
-        self._launchers = [self._start(number) for number in range(count)]
+        self._replacing: set[asyncio.Task[None]] = set()
+        self._one_at_a_time = asyncio.Lock()
+        """A launcher that was starting while orphans were killed would be taken for one."""
+        self._launchers = [self._connect(n, _start(self._arguments)) for n in range(count)]
 
     def send(self, launcher: int, orders: list[LauncherOrder]) -> None:
         self._launchers[launcher].send(b"".join(map(frame, orders)))
 
     def kill(self, launcher: int) -> None:
-        self._launchers[launcher].process.kill()
+        """With its tasks: if one of its threads is stuck in the kernel, they stay its children."""
+        if (process := self._launchers[launcher].process).returncode is None:
+            tree.kill(tree.trees([process.pid]))
 
     async def close(self) -> None:
         self._is_closing = True
+        await asyncio.gather(*self._replacing)
         await asyncio.gather(*(launcher.close() for launcher in self._launchers))
-        self._kill_orphans()
+        await asyncio.to_thread(self._kill_orphans)
 
-    def _start(self, number: int) -> _Launcher:
+    def _connect(self, number: int, started: _Started) -> _Launcher:
         on_report = partial(self._on_report, number)
-        return _Launcher(self._arguments, on_report, partial(self._on_exit, number))
+        return _Launcher(started, on_report, partial(self._on_exit, number))
 
     def _on_exit(self, number: int, bug: Exception | None) -> None:
         if self._is_closing:
             return
         if bug is not None:
             self._on_failure(bug)
-            return
+        else:
+            self._replacing.add(task := asyncio.create_task(self._replace(number)))
+            task.add_done_callback(self._replacing.remove)
+
+    async def _replace(self, number: int) -> None:
         try:
-            # A process may be waiting for the file system as it dies, or as it starts.
-            with self._blocking:
-                # Only once it has been reaped are its tasks our children.
-                status = self._launchers[number].process.wait()
-                self._kill_orphans()
-                if status > 0:
-                    raise RuntimeError(f"a launcher crashed with status {status}")
-                self._launchers[number] = self._start(number)
+            async with self._one_at_a_time:
+                started = await asyncio.to_thread(self._start_successor, number)
+                self._launchers[number] = self._connect(number, started)
         except (RuntimeError, OSError) as error:
             self._on_failure(error)
         else:
             self._on_replaced(number)
 
+    def _start_successor(self, number: int) -> _Started:
+        """On a thread, as a process may wait for a file system as it dies, or as it starts."""
+        # Only once it has been reaped are its tasks our children.
+        status = self._launchers[number].process.wait()
+        self._kill_orphans()
+        if status > 0:
+            raise RuntimeError(f"a launcher crashed with status {status}")
+        return _start(self._arguments)
+
     def _kill_orphans(self) -> None:
         if self._adopts_orphans:
             processes = (launcher.process for launcher in self._launchers)
-            kill_descendants(spare={p.pid for p in processes if p.returncode is None})
+            tree.kill_descendants(spare={p.pid for p in processes if p.returncode is None})

@@ -21,8 +21,6 @@ from novht import StoreError
 from zht.view import Member, View
 
 _LOG_FORMAT = "%(asctime)s matrix: %(message)s"
-EXIT_S = 15.0
-"""How long a daemon that is done waits for its file system before it exits all the same."""
 
 
 def serve_in_foreground(epoch: Epoch, name: str, settings: NodeSettings, view: View) -> None:
@@ -43,7 +41,7 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
     async def main() -> None:
         signals = StopSignals()
         daemon = Daemon(
-            epoch, name, settings, owns_process=True, has_signal=signals.take, on_done=_exit_soon
+            epoch, name, settings, owns_process=True, has_signal=signals.take, exit_in=_exit_in
         )
         asyncio.get_running_loop().add_reader(signals.fd, daemon.check_signals)
         try:
@@ -64,7 +62,7 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
         raise ClusterError(f"node {name} stopped: {error}") from error
 
 
-def _exit_soon() -> None:
-    timer = threading.Timer(EXIT_S, os._exit, [1])
+def _exit_in(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [1])
     timer.daemon = True
     timer.start()

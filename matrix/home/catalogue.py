@@ -1,5 +1,6 @@
 """The catalogue: lists the jobs, knows which clients are present, and ends a temporary cluster."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -84,9 +85,9 @@ class Catalogue:
         return Wait(_TOPIC)
 
     def _has_heard_everyone(self) -> bool:
-        """Presence is not stored, so a new primary has to wait for clients to report again."""
-        is_first = self._peers.view.number == 1
-        return is_first or self._peers.clock.now - self._gained_at >= 3 * PRESENCE_S
+        """Presence is not stored, so a primary that is new, or was deaf, waits for new reports."""
+        gained_at = self._gained_at if self._peers.view.number > 1 else -math.inf
+        return self._peers.clock.now - max(gained_at, self._peers.blocked_at) >= 3 * PRESENCE_S
 
     def _may_halt(self) -> bool:
         self._expire()

@@ -53,7 +53,9 @@ class Launcher:
         self._timer = Timer(loop, self._on_timer)
         # Apart, so that output that cannot be written holds up no start.
         self._threads, self._writing = Threads(loop, _THREADS), Threads(loop, writer.THREADS)
-        self._supervisor = Supervisor(loop, self._timer, self._threads, self._on_child)
+        self._supervisor = Supervisor(
+            loop, self._timer, self._threads, self._on_child, lambda: self._lease or 0.0
+        )
         services = Services(
             loop,
             node,

@@ -43,12 +43,14 @@ from matrix.node.stealing.victim import Victim
 from matrix.peers import Peers
 from zht.effects import Received
 from zht.errors import Refused
+from zht.messages import Request
 from zht.net.wire import MALFORMED
 from zht.replica import Replica
 from zht.view import View
 
 _decode_message = msgpack.Decoder(p.AnyPeerMessage).decode
 _decode_request = msgpack.Decoder(r.NodeRequest | e.GetEvents).decode
+_STOP = msgpack.encode(r.Stop())
 
 
 class Node:
@@ -156,7 +158,9 @@ class Node:
     def settle_blocked(self, blocked_s: float, received: Received) -> Output:
         table = self._replica.settle_blocked(blocked_s, received)
         self.launchers.extend_lease(self._replica.membership.leases.until)
-        return Output(table, self.launchers.take_leases(), [], compact=False, end=None)
+        has_stop = any(isinstance(one, Request) and one.body == _STOP for _, one in received)
+        leases = self.launchers.take_leases()
+        return Output(table, leases, [], False, None, is_blocked=True, has_missed_stop=has_stop)
 
     @property
     def has_lease(self) -> bool:

@@ -35,3 +35,7 @@ class Output(Struct, frozen=True):
     """Set in the incarnation's last output."""
     silent_launchers: tuple[int, ...] = ()
     """To kill. The shell replaces them as it would any launcher that dies."""
+    is_blocked: bool = False
+    """This is from `settle_blocked`."""
+    has_missed_stop: bool = False
+    """The blocked turn was asked to stop, which only a whole turn can do."""

@@ -35,7 +35,6 @@ REMOTE = (
     "matrix.cluster.recovery.ssh_fetch",
     "matrix.daemon.addresses",
     "matrix.daemon.part",
-    "matrix.formats.hosts",
 )
 
 

@@ -253,6 +253,41 @@ def test_ended_attempts_cannot_pile_output_up_behind_a_stalled_write(daemon, bed
 
 
 @pytest.mark.slow
+def test_small_outputs_of_calls_cannot_pile_up_behind_a_stalled_write(start_daemon, bed):
+    daemon = start_daemon("from matrix.launcher.output import writer; writer._JOB_BYTES = 100_000")
+    job, attempts = Functions(daemon).define(), []
+
+    def keep_feeding():
+        if len(daemon.freed) == len(attempts):
+            # The launcher has emptied the pipe by the time that the call ends.
+            attempts.extend(daemon.feed(job, ["os.write(1, bytes(30_000)); time.sleep(0.02)"]))
+        daemon.lease(3600)
+        waiting = daemon.receive()[-1].waiting
+        return waiting and waiting.seconds > 1.5
+
+    with bed.stalled(Calls.DATA):
+        eventually(keep_feeding)
+        assert len(attempts) <= 5
+    for attempt in attempts:
+        assert daemon.read(job, daemon.end(attempt).outcome.stdout) == bytes(30_000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [("head -c 5000000 /dev/zero &", {}), ("head -c 5000000 /dev/zero", {"timeout_s": 1.5})],
+    ids=["left behind", "timeout"],
+)
+def test_the_wait_for_a_stalled_write_counts_against_no_deadline(daemon, bed, script, options):
+    job = daemon.define(script, **options)
+    with bed.stalled(Calls.DATA):
+        [attempt] = daemon.feed(job)
+        eventually(lambda: wait_reported(daemon).seconds > 2)
+    outcome = daemon.end(attempt).outcome
+    assert (outcome.reason, outcome.stdout.size) == (None, 5_000_000)
+
+
+@pytest.mark.slow
 def test_a_full_quota_pauses_output_and_starts_until_there_is_space(daemon, bed):
     with bed.over_quota():
         job = daemon.define("head -c {} /dev/zero")

@@ -8,7 +8,8 @@ import pytest
 
 from matrix.cluster.directory import Directory
 from tests.conftest import PATIENCE_S, until
-from tests.faults.support import await_death, daemons, kill, lines, tasks_of, view
+from tests.engines import without
+from tests.faults.support import await_death, daemons, is_dead, kill, lines, on_host, tasks_of, view
 from tests.filesystem.bed import Calls
 
 pytestmark = pytest.mark.slow
@@ -121,6 +122,28 @@ def test_down_does_not_wait_for_a_node_that_was_evicted_as_hung(matrix, fs):
         job.await_notice("was evicted")
         assert "killing n1" in matrix("down").stderr
         await_death(everyone)
+
+
+@pytest.mark.parametrize("how", ["down", "signal"])
+def test_a_daemon_that_is_blocked_in_a_read_keeps_its_tasks_and_can_be_stopped(matrix, fs, how):
+    """Under SQLite with no locks, a read waits for the write in progress."""
+    fs.refuse_locks()
+    matrix.env |= without("plyvel", fs.outside)
+    elsewhere = on_host(matrix, "elsewhere")
+    job = begin(matrix, fs, nodes=1)
+    daemon = daemons(matrix)["n0"]
+    tasks = [task for launcher in daemon.children() for task in launcher.children()]
+    with fs.stalled(node="n0"):
+        job.await_notice("waiting for the file system")
+        # From here its heartbeat stands still, and yet it must not be taken for dead.
+        assert [node["state"] for node in matrix.json("nodes", **elsewhere)] == ["up"]
+        assert not any(map(is_dead, tasks))
+        if how == "down":
+            matrix("down", **elsewhere)
+            assert is_dead(daemon)
+        else:
+            daemon.terminate()
+        await_death([daemon, *tasks])
 
 
 def test_a_cluster_over_its_quota_pauses_and_says_where_and_goes_on(matrix, fs):

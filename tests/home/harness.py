@@ -71,6 +71,7 @@ class RecordingPeers:
     me = "a"
     is_large = False
     unix_time = 0.0
+    blocked_at = float("-inf")
 
     def __init__(self, cluster):
         self.cluster = cluster

@@ -75,6 +75,17 @@ def test_a_new_primary_lets_clients_report_before_it_says_which_jobs_are_followe
     assert home.committed(ClientPresent(owns=1), caller="x") == [Answer(True), Answer([1])]
 
 
+def test_a_primary_that_was_blocked_takes_no_client_for_gone(temporary):
+    temporary.given(ClientPresent(owns=1))
+    temporary.peers.blocked_at = 60
+    assert temporary.advance(60) == []
+    assert temporary.committed(GetFollowedJobs()) == []
+    assert temporary.advance(3 * PRESENCE_S - 0.1) == []
+    assert temporary.committed(ClientPresent(owns=1)) == [Answer(True)]
+    assert temporary.advance(PRESENCE_S) == []
+    assert temporary.committed(ClientPresent(owns=1)) == [Answer(True), Answer([1])]
+
+
 def test_a_temporary_cluster_stops_when_its_last_client_leaves_and_its_jobs_have_ended(temporary):
     assert temporary.request(ClientLeaves()) == CHECK
     assert temporary.answer(PollSummary(0), None) + temporary.commit() == []

@@ -10,3 +10,11 @@ def test_no_stretch_takes_the_place_of_one_that_was_dropped(tmp_path):
     file.drop_stretch()
     assert file.append(b"next", is_last=True).name != dropped.name
     assert (tmp_path / "output/1" / dropped.name).read_bytes() == b"kept"
+
+
+def test_a_file_that_was_cut_short_is_not_filled_up_again(tmp_path):
+    file = JobFile(OutputDirectory(bytes(tmp_path / "output"), b"n0"), 1)
+    first = tmp_path / "output/1" / file.append(b"deleted", is_last=True).name
+    first.write_bytes(b"")
+    assert file.append(b"next", is_last=True).name != first.name
+    assert first.read_bytes() == b""

@@ -124,13 +124,15 @@ def test_a_daemon_that_reads_nothing_blocks_nothing_and_loses_nothing(daemon):
     _, family = start_family(daemon)
     count = 2 * daemon.socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 32_000 + 1
     job = daemon.define("head -c 16000 /dev/zero; head -c 16000 /dev/zero >&2; touch done-{}")
+    descriptors = daemon.launcher.num_fds()
     attempts = daemon.feed(job, [str(n) for n in range(count)])
     eventually(lambda: len(list(daemon.work.glob("done-*"))) == count)
-    eventually(lambda: len(daemon.launcher.children()) == len(family))
+    # An attempt's two pipes are closed as it is reported, unless they are kept for the next.
+    eventually(lambda: daemon.launcher.num_fds() <= descriptors + 4)
     daemon.lease(0.05)
     eventually(lambda: not any(map(exists, family)))
     daemon.settle(attempts)
-    assert sum(daemon.ended[a].outcome.stderr == bytes(16000) for a in attempts) > count / 2
+    assert sum(daemon.ended[a].outcome.stderr == bytes(16000) for a in attempts) >= count - 1
 
 
 def test_sigterm_is_left_to_the_daemon(daemon):

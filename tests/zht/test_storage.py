@@ -116,6 +116,19 @@ def test_a_write_waits_for_space_even_if_the_store_cannot_be_opened_again(tmp_pa
         assert table.replicas["a"].effects.space_error is None
 
 
+async def test_a_new_incarnation_waits_for_space(tmp_path, disk):
+    engine = Engine(tmp_path, Key.generate(), host="127.0.0.1", waits_for_space=True)
+    disk["refuses"] = {"__init__", "_commit"}
+    reincarnating = asyncio.create_task(engine.reincarnate())
+    await asyncio.to_thread(until, lambda: disk["refused"] > 3)
+    disk["refuses"] = set()
+    await reincarnating
+    engine.close()
+    engine = Engine(tmp_path, Key.generate(), host="127.0.0.1")
+    engine.close()
+    assert engine.member.incarnation == 3
+
+
 def test_an_engine_that_is_not_to_wait_for_space_stops(tmp_path, disk):
     with Table(tmp_path, 1) as table:
         disk["refuses"] = {"_commit"}

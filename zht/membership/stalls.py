@@ -7,11 +7,11 @@ does a full disk, which some members would meet a little later than others.
 """
 
 import heapq
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from zht import disk
 from zht.effects import Effects
-from zht.messages import Stall
+from zht.messages import Stall, StallCause
 from zht.view import View
 
 HUNG_LEASES = 2.5
@@ -39,7 +39,11 @@ class Stalls:
         waited_s, error = self._effects.disk_wait_s, self._effects.space_error
         if error is not None:
             return Stall("full", waited_s, error)
-        return Stall("store", waited_s) if waited_s >= self._timing.ping_s else None
+        if waited_s >= self._timing.ping_s:
+            return Stall("store", waited_s)
+        if self._effects.blocked_s is not None:
+            return Stall("reads", self._effects.clock.now - self._effects.settled_at)
+        return None
 
     def own(self) -> Stall | None:
         return self.of_store() or self._of_application
@@ -89,11 +93,11 @@ class Stalls:
         return len(self._heard)
 
     def worst(self) -> dict[str, Stall]:
-        """A few of the stalls, by member: full stores first, then other stores, then the rest."""
+        """A few of the stalls, by member, the gravest first."""
 
         def severity(name: str) -> tuple[int, float]:
             stall = self._heard[name].stall
-            return ("application", "store", "full").index(stall.cause), stall.seconds
+            return get_args(StallCause).index(stall.cause), stall.seconds
 
         names = heapq.nlargest(STALLS_TOLD, self._heard, key=severity)
         return {name: self._heard[name].stall for name in names}

@@ -74,8 +74,9 @@ class Shell:
                 self._turn, self.turn_began = self._loop.call_soon(self._finish_turn), moment
             slept_s, self._woke_at = moment - self._woke_at, moment
             self._before_event(slept_s)
-            # Not `moment`: `before_event` may itself have delivered an event, at a later time.
-            machine.effects.clock.advance(self._woke_at)
+            # During `before_event`, another event or a blocked turn may have moved the clock on.
+            clock = machine.effects.clock
+            clock.advance(moment if moment > clock.now else clock.now)
             deliver()
         except Exception as error:
             self.fail(error)
@@ -92,8 +93,7 @@ class Shell:
 
         try:
             with self.transport.borrowed(on_frame):
-                self._woke_at = now()
-                machine.effects.clock.skip_to(self._woke_at)
+                machine.effects.clock.skip_to(now())
                 self._perform(machine.settle_blocked(blocked_s, received))
         except Exception as error:
             self._loop.call_soon_threadsafe(self.fail, error)

@@ -100,8 +100,8 @@ def forget_command(directory: Directory, as_json: bool, job: str) -> None:
         with open_table(roomy) as table:
             job_id = find_job_id(table, job)
             purpose = f"forgetting job {job_id}"
-            if not isinstance(table, Session) and not control.why_kept(table, job_id):
-                discard_output(roomy, job_id)  # A cluster may need its space to start.
+            if not control.why_kept(table, job_id):
+                discard_output(roomy, job_id)  # A cluster may need its space to go on.
                 purpose = f"the output files of job {job_id} are deleted, but deleting its records"
         with _writing(roomy, purpose) as session:
             reader = read_job(session, job_id)

@@ -1,5 +1,6 @@
 """The cluster's time, for a client whose own clock may show another."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -27,7 +28,7 @@ def read_clock(session: Session) -> ClusterClock:
     for node in others:
         with suppress(ClusterError):
             return ClusterClock(measure_lead(partial(ask, node, NODE_S), own.boot_time))
-    return ClusterClock(measure_lead(partial(ask, last, session.patience_s), own.boot_time))
+    return ClusterClock(measure_lead(partial(ask, last, math.inf), own.boot_time))
 
 
 def boot_time_to_join(session: Session, say: Callable[[str], None]) -> float:

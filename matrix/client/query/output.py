@@ -6,12 +6,13 @@ import os
 import resource
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import FileIO
+from mmap import PAGESIZE
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
-from matrix.cluster.recovery.private_parts import fetch_output
+from matrix.cluster.recovery.private_parts import HostUnreachable, fetch_output
 from matrix.model.outcome import OutputFile, TaskOutput
 from matrix.model.records import Result
 
@@ -79,7 +80,10 @@ class JobOutput:
         return found
 
     def is_whole(self, result: Result) -> bool:
-        """Whether all the task's output is there. It looks at each file once, not for each task."""
+        """Whether all the task's output is there. It looks at each file once, not for each task.
+
+        Raises HostUnreachable if that cannot be told.
+        """
         return all(self._has(stretch, result.nodes) for stretch in files_of(result))
 
     def close(self) -> None:
@@ -109,12 +113,13 @@ class JobOutput:
 
     def _blocks(self, stretch: OutputFile, nodes: tuple[str, ...]) -> Iterator[bytes]:
         at, end = stretch.offset, stretch.offset + stretch.size
-        for file in self._tries(stretch, nodes):
-            with _unless_stale():
-                while block := os.pread(file.fileno(), min(BLOCK_BYTES, end - at), at):
-                    yield block
-                    if (at := at + len(block)) == end:
-                        return
+        with suppress(HostUnreachable):  # The caller reports the rest as lost.
+            for file in self._tries(stretch, nodes):
+                with _unless_stale():
+                    while block := _read_block(file, at, min(BLOCK_BYTES, end - at)):
+                        yield block
+                        if (at := at + len(block)) == end:
+                            return
 
     def _has(self, stretch: OutputFile, nodes: tuple[str, ...]) -> bool:
         end = stretch.offset + stretch.size
@@ -138,7 +143,12 @@ class JobOutput:
         if self._is_known_short(name):
             return
         yield from self._reopened(name)
-        if fetch_output(self._directory / name, stretch.offset + stretch.size, nodes):
+        try:
+            has_copy = fetch_output(self._directory / name, stretch.offset + stretch.size, nodes)
+        except HostUnreachable:
+            _remember(self._short_at, name, time.monotonic())
+            raise
+        if has_copy:
             yield from self._reopened(name)
         _remember(self._short_at, name, time.monotonic())
 
@@ -156,6 +166,17 @@ class JobOutput:
         except FileNotFoundError:
             return []
         return [self._open[name]]
+
+
+def _read_block(file: FileIO, at: int, size: int) -> bytes:
+    """NFS may have read ahead while a write's parts were arriving, and kept the gaps as NULs."""
+    block = os.pread(file.fileno(), size, at)
+    if b"\0" not in block:
+        return block
+    # Only whole pages are dropped.
+    start = at - at % PAGESIZE
+    os.posix_fadvise(file.fileno(), start, at + size + PAGESIZE - start, os.POSIX_FADV_DONTNEED)
+    return os.pread(file.fileno(), size, at)
 
 
 def _last(output: TaskOutput, size: int) -> TaskOutput:

@@ -148,6 +148,10 @@ def _link(directory: Directory, job: int, earlier: int, name: str) -> None:
         try:
             link()
         except FileNotFoundError:
+            if not (directory.output(earlier) / name).exists():
+                raise InputError(
+                    f"the output of job {earlier} was deleted meanwhile. Repeat the command."
+                ) from None
             directory.output(job).mkdir(exist_ok=True)
             link()
 

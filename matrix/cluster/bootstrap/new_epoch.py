@@ -192,8 +192,10 @@ def refuse_part(epoch: Epoch) -> None:
 def _wait_out(last: Epoch, silent: Heartbeats) -> None:
     """Let any daemon that only seemed dead notice the new epoch, before we read its store."""
     timing = Timing(last.settings().lease_s)
-    # One that runs but cannot write its heartbeat still looks for a new epoch at every ping.
-    time.sleep(2 * timing.ping_s)
+    # A voter that cannot write its heartbeat still looks for a new epoch at every ping. Any other
+    # member looks only once the voters have gone.
+    has_others = (view := last.view()) is not None and bool(view.council)
+    time.sleep(timing.silence_s if has_others else 2 * timing.ping_s)
     if living(last) != silent:
         # A daemon woke just then, and may have got one more lease.
         time.sleep(timing.silence_s)

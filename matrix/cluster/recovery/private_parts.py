@@ -12,6 +12,11 @@ from pathlib import Path
 from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import Epoch, PrivatePart
 from matrix.daemon.handshake import Channel
+from matrix.model.errors import ClusterError
+
+
+class HostUnreachable(ClusterError):
+    """The host of a private part does not answer ssh."""
 
 
 def send(epoch: Epoch, name: str, part: PrivatePart, channel: Channel) -> None:
@@ -42,7 +47,11 @@ def fetch_output(file: Path, size: int, nodes: tuple[str, ...]) -> bool:
         if name in nodes and (start := _size(file)) < size:
             from matrix.cluster.recovery import ssh_fetch
 
-            ssh_fetch.fetch_output(epoch, name, part, file, start)
+            if not ssh_fetch.fetch_output(epoch, name, part, file, start):
+                raise HostUnreachable(
+                    f"some tasks' output is on {part.host}, which cannot be reached. Try again "
+                    "when it is back. If not, run `matrix down` and `matrix up --accept-loss`."
+                )
     return _size(file) > 0
 
 

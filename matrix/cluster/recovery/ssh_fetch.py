@@ -171,20 +171,21 @@ _sessions: dict[PrivatePart, _SshSession] = {}
 _sessions_lock = threading.Lock()
 
 
-def fetch_output(epoch: Epoch, name: str, part: PrivatePart, output: Path, start: int) -> None:
-    """Add what the original has beyond the `start` bytes of our copy."""
+def fetch_output(epoch: Epoch, name: str, part: PrivatePart, output: Path, start: int) -> bool:
+    """Add what the original has beyond our copy's `start` bytes. Returns whether it answered."""
     with _sessions_lock:
         if part not in _sessions:
             _sessions[part] = _SshSession(epoch, name, part)
             atexit.register(_sessions[part].close)
         try:
-            with suppress(ChannelClosed):  # Its reader reports it as lost.
-                _sessions[part].extend(output, start)
-        except BaseException:
+            _sessions[part].extend(output, start)
+        except BaseException as error:
             # The rest of this answer would be taken for the answer about another file.
             atexit.unregister(_sessions[part].close)
             _sessions.pop(part).close()
-            raise
+            if not isinstance(error, ChannelClosed):
+                raise
+        return part in _sessions
 
 
 def remove_output(epoch: Epoch, job: int) -> None:

@@ -36,6 +36,9 @@ class Capture:
             self._spool.keep(last_line)
         return self._spool.cut()
 
+    def take_stalled_s(self) -> float:
+        return self._watch.take_stalled_s()
+
     def reuse(self) -> None:
         """Reuse the pipe for a new attempt. The last one may have made it non-blocking."""
         os.set_blocking(self.writer, True)

@@ -1,5 +1,6 @@
 """The files to which a launcher appends its tasks' large output. Only threads write to them."""
 
+import errno
 import os
 from contextlib import suppress
 from functools import partial
@@ -27,8 +28,13 @@ class OutputDirectory:
             self._parent = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
             self._name = os.path.basename(path)
 
-    def open(self, job: int, name: str) -> int:
-        return os.open(self._place(job, name), os.O_WRONLY, dir_fd=self._parent)
+    def open(self, job: int, name: str, *, at_least: int) -> int:
+        """A file that has been cut shorter counts as gone: a write would fill the gap with NULs."""
+        fd = os.open(self._place(job, name), os.O_WRONLY, dir_fd=self._parent)
+        if os.fstat(fd).st_size < at_least:
+            os.close(fd)
+            raise FileNotFoundError(errno.ENOENT, "its file has been cut short")
+        return fd
 
     def create(self, job: int, name: str) -> int:
         flags = os.O_WRONLY | os.O_CREAT
@@ -82,7 +88,7 @@ class JobFile:
         with suppress(OSError):
             try:
                 if self._fd is None:
-                    self._fd = self._directory.open(self._job, self._name)
+                    self._fd = self._directory.open(self._job, self._name, at_least=self._start)
                 os.ftruncate(self._fd, self._start)
             finally:
                 self._close()
@@ -111,7 +117,7 @@ class JobFile:
     def _open(self) -> int:
         if self._end:
             try:
-                return self._directory.open(self._job, self._name)
+                return self._directory.open(self._job, self._name, at_least=self._end)
             except FileNotFoundError:
                 if self._end > self._start:
                     raise

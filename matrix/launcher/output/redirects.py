@@ -17,9 +17,11 @@ class Redirect(NamedTuple):
     path: bytes
     fd: int
 
-    def empty(self) -> None:
+    def empty(self, may_empty: Callable[[], None]) -> None:
+        """`may_empty` is called last, and may raise."""
         try:
             if os.fstat(self.fd).st_size:
+                may_empty()
                 os.ftruncate(self.fd, 0)
         except OSError as error:
             raise start_error(error, "write to", self.path) from error

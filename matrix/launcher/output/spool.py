@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
-from matrix.launcher.loop import Loop
+from matrix.launcher.loop import Loop, clock
 from matrix.launcher.output.writer import OutputWriter, Printed, Stretch
+
+_STALL_S = 0.05
+"""A pause that is shorter is only the disk's ordinary pace."""
 
 
 class Spool:
@@ -45,26 +48,38 @@ class Spool:
 class PipeWatch:
     """Has a pipe read only while its spool has room. Otherwise the task blocks on it."""
 
-    __slots__ = ("_fd", "_is_paused", "_loop", "_read", "_spool")
+    __slots__ = ("_fd", "_loop", "_paused_at", "_read", "_spool", "_stalled_s")
 
     def __init__(self, loop: Loop, fd: int, spool: Spool, read: Callable[[], None]) -> None:
         self._loop, self._fd, self._spool, self._read = loop, fd, spool, read
+        self._paused_at: float | None = None
+        self._stalled_s = 0.0
         self._resume()
 
+    def take_stalled_s(self) -> float:
+        """For how long the file system has held the task up since the last call."""
+        stalled_s, self._stalled_s = self._stalled_s, 0.0
+        if self._paused_at is not None:
+            since, self._paused_at = self._paused_at, clock()
+            stalled_s += max(self._paused_at - since, _STALL_S)
+        return stalled_s
+
     def close(self) -> None:
-        if self._is_paused:
+        if self._paused_at is not None:
             self._spool.writer.forget(self._resume)
         else:
             self._loop.forget(self._fd)
 
     def _resume(self) -> None:
-        self._is_paused = False
+        if self._paused_at is not None and (paused_s := clock() - self._paused_at) >= _STALL_S:
+            self._stalled_s += paused_s
+        self._paused_at = None
         self._loop.watch(self._fd, self._on_readable)
 
     def _on_readable(self) -> None:
         if self._spool.has_room():
             self._read()
         else:
-            self._is_paused = True
+            self._paused_at = clock()
             self._loop.forget(self._fd)
             self._spool.writer.after_next_write(self._resume)

@@ -123,6 +123,10 @@ class Execution:
     def captures(self) -> list[Capture]:
         return [capture for capture in (self.stdout, self.stderr) if capture]
 
+    def take_stalled_s(self) -> float:
+        """For how long its output has waited for the file system since the last call."""
+        return max((capture.take_stalled_s() for capture in self.captures()), default=0.0)
+
     def note_exit(self, code: int) -> None:
         """Record a leader's exit. `code` is negative after a signal."""
         if code and not self.exit_code:
@@ -139,7 +143,7 @@ class Execution:
         writing to them.
         """
         is_clean = self.state is ExecutionState.RUNNING and not self.reason
-        return is_clean and self.attempt.rank_map is None and clock() - self.created < BRIEF_S
+        return is_clean and self.attempt.rank_map is None and clock() - self.started < BRIEF_S
 
     def inherit_pipes(self, donor: "Execution") -> None:
         self.stdout, self.stderr = donor.stdout, donor.stderr

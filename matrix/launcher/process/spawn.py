@@ -8,7 +8,8 @@ interpreter's lock until the program is loaded.
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
 from typing import TypeAlias
@@ -26,6 +27,7 @@ HAS_CHDIR_ACTION = hasattr(libc, "posix_spawn_file_actions_addchdir_np")
 """glibc has it from 2.29."""
 _USUAL_S = 0.05
 """A spawn that takes longer than this has been waiting for the file system."""
+_VERDICT_S = 0.005
 _SETSIGDEF, _SETSIGMASK, _SETSID = 0x04, 0x08, 0x80
 _CLONE_FS = 0x200
 _Opaque = ctypes.c_uint64 * 64
@@ -53,6 +55,9 @@ class Start:
     _is_withdrawn = False
     _path: "ctypes.Array[ctypes.c_char] | None" = None
 
+    def __init__(self, lease_end: Callable[[], float]) -> None:
+        self._lease_end = lease_end
+
     def withdraw(self) -> None:
         self._is_withdrawn = True
         if self._path is not None:
@@ -61,6 +66,9 @@ class Start:
             self._path[0] = b"\0"
 
     def check(self) -> None:
+        # After a suspension this thread may wake first. The loop soon renews the lease, or ends it.
+        while clock() >= self._lease_end() and not self._is_withdrawn:
+            time.sleep(_VERDICT_S)
         if self._is_withdrawn:
             raise Withdrawn
 

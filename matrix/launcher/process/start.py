@@ -146,9 +146,8 @@ class ProcessStarter:
             file = open_redirect(path, self._space, shared=pieces > 1, may_create=may_create)
             execution.redirects[stream], execution.fds[stream] = file, file.fd
             # Not O_TRUNC: by the time a stalled open returns, a rerun may have filled the file.
-            start.check()
             if not here:
-                file.empty()
+                file.empty(start.check)
         if len(execution.redirects) == 2 and os.path.sameopenfile(*execution.fds[1:]):
             # With an offset each, they would overwrite one another.
             execution.fds[1] = execution.fds[2]

@@ -33,7 +33,12 @@ _ADOPTED_POLL_S = 0.02
 
 class Supervisor:
     def __init__(
-        self, loop: Loop, timer: Timer, threads: Threads, on_ending: Callable[[], None]
+        self,
+        loop: Loop,
+        timer: Timer,
+        threads: Threads,
+        on_ending: Callable[[], None],
+        lease_end: Callable[[], float],
     ) -> None:
         """`on_ending` must call `reap`. So must the handler of `timer`, and `enforce_deadlines`."""
         self.executions: dict[int, Execution] = {}
@@ -48,6 +53,7 @@ class Supervisor:
         """By pid: the time, exit code and ru_maxrss of unknown children reaped during starts."""
         self._threads = threads
         self._on_ending = on_ending
+        self._lease_end = lease_end
         self._peaks = memory.PeakMemory()
         self._limits = memory.MemoryLimits(loop, self._members_of_each, self._on_excess)
         self._orphans = Orphans()
@@ -79,7 +85,7 @@ class Supervisor:
         assert execution.state is ExecutionState.RUNNING
         if not execution.active() and execution in self._ending:
             self._ending.remove(execution)
-        execution.starts.append(start := Start())
+        execution.starts.append(start := Start(self._lease_end))
         self._starts += 1
         on_result = partial(self._on_start, execution, start, then, on_helper_exit)
         self._threads.run(partial(_try_start, work, start), on_result, quiet=quiet)
@@ -149,6 +155,8 @@ class Supervisor:
         for execution in due:
             if execution.state is ExecutionState.TERMINATED:
                 self._kill(execution)
+            elif stalled_s := execution.take_stalled_s():
+                execution.deadline = now + stalled_s
             else:
                 if execution.state is ExecutionState.RUNNING:
                     execution.reason = "timeout"
@@ -287,6 +295,7 @@ class Supervisor:
                 continue
             waiting.append(execution)
             if execution.state is ExecutionState.RUNNING:
+                execution.take_stalled_s()  # What is left behind gets no credit for earlier stalls.
                 self._enter(execution, ExecutionState.LINGERING, now + LINGER_S)
             elif execution.state is ExecutionState.KILLED:
                 # What was forked during the last round of signals has been adopted by now.

@@ -45,6 +45,7 @@ class WorkerHandle:
         """The mean time of the calls that ended last, if any has."""
         self._reporter, self._writer = services.reporter, services.writer
         self._on_ready = on_ready
+        self._job = job
         self._spare_tickets = 0
         self._call_started = self._reporter.now()
         self._shift_s = 0.0
@@ -69,6 +70,7 @@ class WorkerHandle:
                 watch = PipeWatch(services.loop, stream.pipe.reader, stream.spool, read)
                 closing.callback(watch.close)
             closing.callback(self._writer.forget, self._answer_drain)
+            closing.callback(self._writer.forget, self._go_on)
             self._close = closing.pop_all().close
         execution.fds = [self._socket.theirs.fileno(), out.pipe.writer, err.pipe.writer]
 
@@ -202,10 +204,17 @@ class WorkerHandle:
             self._answer_drain()
         elif self.has_started:
             self.collect()
-            self._on_ready(self)
+            self._go_on()
         else:
             self.has_started = True
             self._send()
+            self._on_ready(self)
+
+    def _go_on(self) -> None:
+        """Calls whose output fits in the pipe never wait for us, so their worker waits here."""
+        if self._writer.is_congested(self._job):
+            self._writer.after_next_write(self._go_on)
+        else:
             self._on_ready(self)
 
     def _answer_drain(self) -> None:

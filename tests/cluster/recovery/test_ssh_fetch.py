@@ -11,7 +11,7 @@ import pytest
 from matrix.client.query.output import JobOutput
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery import ssh_fetch
-from matrix.cluster.recovery.private_parts import fetch_private_parts
+from matrix.cluster.recovery.private_parts import HostUnreachable, fetch_private_parts
 from matrix.daemon.epoch import PrivatePart
 from tests.client.test_output import append, read
 
@@ -53,6 +53,16 @@ def test_a_file_that_has_grown_is_fetched_from_where_the_copy_ends(original, out
     second, third = append(original, large := os.urandom(3 << 20)), append(original, b"three")
     assert (read(output, second), read(output, third)) == (large, b"three")
     assert starts == [0, 3]
+
+
+def test_output_on_a_host_that_does_not_answer_is_not_taken_for_lost(epoch, original, monkeypatch):
+    result = append(original, b"kept")
+    with monkeypatch.context() as patch, JobOutput(epoch.cluster_dir / "output/1") as output:
+        patch.setattr(ssh_fetch, "ssh", lambda host, words: ["false"])
+        with pytest.raises(HostUnreachable, match="is on host"):
+            output.is_whole(result)
+    with JobOutput(epoch.cluster_dir / "output/1") as output:
+        assert output.is_whole(result)
 
 
 def test_the_last_fetch_completes_a_copy_and_the_links_to_it(epoch, original, output, tmp_path):

@@ -125,6 +125,14 @@ def test_a_blocked_turn_keeps_leases_and_tells_health_and_does_nothing_else(scri
     assert a.settle().messages == [("b", half_done)]
 
 
+def test_a_turn_of_many_slow_reads_is_told_and_is_not_a_hang(script):
+    [a] = script(view(1, "a"), ())["a"]
+    stall(a)  # The write may well be done: a blocked loop would not hear of it.
+    a.replica.effects.clock.skip_to(20)
+    a.replica.settle_blocked(0.2, [])
+    assert a.replica.membership.health().worst == {"a": Stall("reads", 20)}
+
+
 def test_resent_messages_do_not_pile_up_behind_a_stalled_disk(script, monkeypatch):
     monkeypatch.setattr(effects, "MAX_AWAITING_SYNC", 10)
     a, b = script(view(1, "ab"), ())["ab"]

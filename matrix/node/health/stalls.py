@@ -12,12 +12,13 @@ from zht.messages import Stall
 
 SILENT_LEASES = 3
 """A launcher that has not answered for this long is killed, unless the store is stalled too."""
+START_LEASES = 60
+"""The same for its first answer: it may be importing from a file system that is merely slow."""
 
 
 @dataclass
 class _Launcher:
     has_started: bool = False
-    """Until it has answered once, it may be importing from a file system that is merely slow."""
     silent_s: float = 0.0
     """Counted in pings, so that a pause of this node counts against nobody."""
     waiting: FileWait | None = None
@@ -65,9 +66,8 @@ class StallWatch:
         self._stalls.set_application(max(waits, key=lambda wait: wait.seconds, default=None))
 
     def _check(self, number: int, watched: _Launcher) -> None:
-        if not watched.has_started:
-            return
-        if watched.silent_s >= SILENT_LEASES * self._timing.lease_s:
+        leases = SILENT_LEASES if watched.has_started else START_LEASES
+        if watched.silent_s >= leases * self._timing.lease_s:
             self._events.add(e.LauncherSilent(self._events.now, watched.silent_s))
             self._silent += (number,)
             self.on_replaced(number)

@@ -119,7 +119,7 @@ class Chaos:
         if random.random() < 0.3:
             self._join(hosts[0])
             hangs = ("writes hang",)  # A node that waits for a read misses a view, and its lease.
-        seconds, spread_s = random.choice((8.0, 25.0)), random.choice((0.003, 3.0))
+        seconds, spread_s = random.choice((8.0, 25.0)), random.choice((0.003, 3.0, 8.0))
         world.note(f"every disk {'is full' if is_full else 'stalls'} for {seconds} s")
         # A disk that is full may still take the small writes of some nodes.
         for host in random.sample(hosts, random.randint(1, len(hosts))) if is_full else hosts:
@@ -177,6 +177,7 @@ class Chaos:
     def _hang_one_disk(self) -> None:
         cluster = self._cluster
         self.heal()
+        self._world.run(11)  # The end of an earlier fault would end this one too.
         self._world.run_until("the cluster is calm", lambda: cluster.is_calm, RECOVERY_S)
         if len(cluster.up) < 3:
             return

@@ -143,8 +143,12 @@ class SimulatedHost:
             shell.spend(costs.frame_cpu_s + len(report.ended) * costs.task_cpu_s)
             shell.event(partial(node.on_report, number, report))
 
+        def close_s() -> float:
+            is_usual = self.sync_s == self._world.costs.sync_s and not self._disk_fault
+            return 0.0 if is_usual else 4 * self.sync_s
+
         return SimulatedLauncher(
-            self._world, self.name, self._setup.observer, self._clock.to_world, on_report
+            self._world, self.name, self._setup.observer, self._clock.to_world, on_report, close_s
         )
 
     def _perform(self, output: Output) -> None:

@@ -53,7 +53,10 @@ class _Group:
 
 
 class SimulatedLauncher:
-    """`to_world` turns a reading of its host's clock into the world's time."""
+    """`to_world` turns a reading of its host's clock into the world's time.
+
+    `close_s` says how long it now takes to close a task's files, or 0 if that is not noticeable.
+    """
 
     def __init__(
         self,
@@ -62,12 +65,14 @@ class SimulatedLauncher:
         observer: Observer,
         to_world: Callable[[float], float],
         on_report: Callable[[Report], None],
+        close_s: Callable[[], float],
     ) -> None:
         self._world = world
         self._node = node
         self._observer = observer
         self._to_world = to_world
         self._on_report = on_report
+        self._close_s = close_s
         self._groups: dict[int, _Group] = {}
         self._running: dict[int, tuple[Process, Behaviour]] = {}
         self._group_of_slot: dict[int, _Group] = {}
@@ -183,9 +188,14 @@ class SimulatedLauncher:
         is_cut_short = process.is_interrupted or process.is_signalled
         self._observer.on_end(process, succeeded=reason is None and not is_cut_short)
         outcome = Outcome(reason, exit_code, process.started, self._world.now)
-        self._next_report(is_urgent=False).ended.append(
-            Ended(process.attempt.id, outcome, process.is_interrupted)
-        )
+        ended = Ended(process.attempt.id, outcome, process.is_interrupted)
+        # Only a success without ranks gives up its slot before it is reported.
+        if (close_s := self._close_s()) and not (
+            reason or is_cut_short or process.attempt.rank_map
+        ):
+            self._world.after(close_s, lambda: self._next_report().ended.append(ended))
+        else:
+            self._next_report(is_urgent=False).ended.append(ended)
         self._fill(self._group_of_slot.pop(process.slot.id), process.slot)
 
     def _next_report(self, *, is_urgent: bool = True) -> Report:

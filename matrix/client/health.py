@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from matrix.formats.places import Place, spelled
+from matrix.formats.places import Place, by_number, spelled
 from matrix.formats.wording import duration
 from matrix.peers import place_of, places_in
 from zht.clock import Clock
@@ -103,6 +103,7 @@ class HealthWatch:
         waited = duration(worst.seconds)
         if worst.cause == "application":
             return f"{spelled(places[:1])} has waited {waited} to {worst.detail}"
+        places.sort(key=lambda place: by_number(place.node))
         others = " and others" * (health.stalled > len(health.worst))
         return (
             f"waiting for the file system of {self._cluster_dir}, which has not answered "

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from matrix.daemon import stores
 from matrix.daemon.beating import HeartbeatWriter
 from matrix.daemon.clock import ClusterClock
-from matrix.daemon.epoch import FORMAT, Epoch
+from matrix.daemon.epoch import Epoch
 from matrix.daemon.event_files import EventWriter
 from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
@@ -63,11 +63,6 @@ class Daemon:
         self._clock = ClusterClock.of_wall_clock() if given is None else ClusterClock(given)
         self._settings = replace(settings, pid=os.getpid(), boot_time=self._clock.boot_time)
         self._cluster = epoch.settings()
-        if self._cluster.format != FORMAT:  # Its daemons would drop fields of our records.
-            raise ClusterError(
-                f"the cluster in {epoch.cluster_dir} was started by another release, so a node of "
-                "this one cannot join it. Run `matrix down`, and then `matrix up`."
-            )
         self._timing = Timing(self._cluster.lease_s)
         self._owns_process = owns_process
         self._has_signal = has_signal

@@ -28,5 +28,7 @@ matrix down
 cd "$scratch"
 # A new key is made on the next start. Logs and beats describe this machine.
 find cluster \( -name key -o -name '*.log' -path '*/epochs/*' ! -path '*/n?/*' -o -name '*.beat' \
-    -o -name 'LOG*' \) -delete
+    -o -name 'LOG*' -o -name reserve \) -delete
+rm -r cluster/events
+sed -i "s|$scratch||" cluster/epochs/*/settings.json
 tar --owner=0 --group=0 --numeric-owner -czf "$here/format-$(cat cluster/format).tar.gz" cluster

@@ -33,7 +33,8 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
     }
     assert matrix("logs", "finished").stdout == "\0" * 20_003
     assert matrix("logs", "many").stdout.split() == [str(number) for number in range(1, 101)]
-    assert {task["hosts"] for task in matrix.json("tasks", "halfway")} == {None}
+    earlier = [None if number == 1 else ["example"]] * 3
+    assert [task["hosts"] for task in matrix.json("tasks", "halfway")] == earlier + [None] * 9
     assert "attempt 1 succeeded" in matrix("story", "many", 7).stdout
 
     (matrix.dir / "go").touch()
@@ -47,8 +48,9 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
         f"{value} {'cluster' if value <= 'c' else '.matrix'}" for value in "abcdefghijkl"
     ]
     hosts = [task["hosts"] for task in matrix.json("tasks", "halfway")]
-    assert hosts == [None] * 3 + [[socket.gethostname()]] * 9
-    assert matrix.json("report", "halfway")[0]["hosts"] == [socket.gethostname()]
+    assert hosts == earlier + [[socket.gethostname()]] * 9
+    reported = set(matrix.json("report", "halfway")[0]["hosts"])
+    assert reported == {socket.gethostname(), *(earlier[0] or ())}
     assert sorted(matrix("logs", "waiting", 12).stdout.splitlines()) == ["12 0", "12 1", "12 2"]
     assert "from 1 run" in matrix("explain", "finished", 1).stdout
     assert format_of(matrix) == FORMAT

@@ -1,7 +1,6 @@
 """Finds, starts and stops the cluster of a directory."""
 
 import os
-import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,8 +9,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from matrix.client.health import log
 from matrix.client.session import Session
+from matrix.client.stopping import await_silence, await_stop
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.bootstrap.clocks import choose_clock
 from matrix.cluster.bootstrap.daemons import START_S
@@ -27,9 +26,6 @@ from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import GetStatus, Stop
 from matrix.model.settings import ClusterSettings
 from zht.view import View
-
-STOP_S = 120.0
-_SLOW_STOP_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -271,42 +267,6 @@ def stop(directory: Directory) -> bool:
     with Session(directory, epoch, view) as session:
         session.ask_nodes(Stop())
         await_stop(epoch)
-        # On another host, a daemon whose file system hangs is as silent as one that has stopped.
-        patience = Patience(STOP_S)
-        while (seen := living(epoch)) and session.hears_from(seen):
-            if patience.has_run_out():
-                raise ClusterError(f"some of these daemons have not stopped: {_listed(seen)}")
-            session.ask_nodes(Stop())
-            time.sleep(POLL_S)
+        await_silence(session)
     keep_reserve(directory, epoch, view.by_name)
     return True
-
-
-def await_stop(epoch: Epoch) -> None:
-    patience, is_slow = Patience(STOP_S), False
-    while not stays_silent(epoch, seen := living(epoch)):
-        if patience.has_run_out():
-            raise ClusterError(f"these daemons have not stopped: {_listed(seen)}")
-        if not is_slow and patience.waited_s > _SLOW_STOP_S:
-            is_slow = True
-            if waiting := _kill_hung(epoch, seen):
-                log.warning("matrix: waiting for these daemons to stop: %s", _listed(waiting))
-        time.sleep(POLL_S / 4 + patience.waited_s / 50)
-
-
-def _kill_hung(epoch: Epoch, seen: Heartbeats) -> Heartbeats:
-    """Returns the rest. A node that was evicted as hung is deaf, and has no task or record."""
-    rest = dict(seen)
-    if view := epoch.view():
-        hung = {gone.member.name for gone in view.departed if gone.is_hung} - view.by_name.keys()
-        for name in hung & seen.keys():
-            if seen[name].is_local and seen[name].owns_process:
-                log.warning("matrix: killing %s, whose file system still hangs", name)
-                with suppress(ProcessLookupError):
-                    os.kill(rest.pop(name).pid, signal.SIGKILL)
-    return rest
-
-
-def _listed(seen: Heartbeats) -> str:
-    some = [f"{name} ({heartbeat})" for name, heartbeat in seen.items()]
-    return ", ".join(some[:10]) + ", ..." * (len(some) > 10)

@@ -1,0 +1,56 @@
+"""Waits for the daemons of a cluster that has been told to stop."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+from matrix.client.health import log
+from matrix.client.session import Session
+from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_silent
+from matrix.daemon.epoch import Epoch
+from matrix.formats.wording import first_few
+from matrix.model.errors import ClusterError
+from matrix.model.requests import Stop
+
+STOP_S = 120.0
+_SLOW_STOP_S = 5.0
+
+
+def await_stop(epoch: Epoch) -> None:
+    patience, is_slow = Patience(STOP_S), False
+    while not stays_silent(epoch, seen := living(epoch)):
+        if patience.has_run_out():
+            raise ClusterError(f"these daemons have not stopped: {_listed(seen)}")
+        if not is_slow and patience.waited_s > _SLOW_STOP_S:
+            is_slow = True
+            if waiting := _kill_hung(epoch, seen):
+                log.warning("matrix: waiting for these daemons to stop: %s", _listed(waiting))
+        time.sleep(POLL_S / 4 + patience.waited_s / 50)
+
+
+def await_silence(session: Session) -> None:
+    """To `await_stop`, a daemon on another host whose file system hangs seems to have stopped."""
+    patience = Patience(STOP_S)
+    while (seen := living(session.epoch)) and session.hears_from(seen):
+        if patience.has_run_out():
+            raise ClusterError(f"some of these daemons have not stopped: {_listed(seen)}")
+        session.ask_nodes(Stop())
+        time.sleep(POLL_S)
+
+
+def _kill_hung(epoch: Epoch, seen: Heartbeats) -> Heartbeats:
+    """Returns the rest. A node that was evicted as hung is deaf, and has no task or record."""
+    rest = dict(seen)
+    if view := epoch.view():
+        hung = {gone.member.name for gone in view.departed if gone.is_hung} - view.by_name.keys()
+        for name in hung & seen.keys():
+            if seen[name].is_local and seen[name].owns_process:
+                log.warning("matrix: killing %s, whose file system still hangs", name)
+                with suppress(ProcessLookupError):
+                    os.kill(rest.pop(name).pid, signal.SIGKILL)
+    return rest
+
+
+def _listed(seen: Heartbeats) -> str:
+    return first_few([f"{name} ({heartbeat})" for name, heartbeat in seen.items()])

@@ -58,6 +58,7 @@ def test_an_unknown_job_or_task_is_the_callers_mistake(here):
     assert "has no task 9" in here("logs", "last", 9, status=2).stderr
 
 
+@pytest.mark.slow
 def test_completion_offers_commands_options_jobs_and_files(here):
     def complete(*typed):
         request = {"COMP_WORDS": " ".join(["matrix", *typed]), "COMP_CWORD": str(len(typed))}
@@ -70,6 +71,7 @@ def test_completion_offers_commands_options_jobs_and_files(here):
     assert complete("run", "gzip", ":::", "da") == ["file,da"]
 
 
+@pytest.mark.slow
 def test_forget_gives_the_disk_back(matrix):
     def size():
         total = 0

@@ -54,6 +54,7 @@ def test_inherited_logs_outlive_the_job_that_made_them(here):
     assert here("logs", "last").stdout == "1\n" + large
 
 
+@pytest.mark.slow
 def test_resume_refuses_while_a_live_run_owns_the_tasks(here):
     first = here.start("run", HELD)
     here.until(lambda: started(here))

@@ -17,6 +17,7 @@ def story(matrix, job, tasks=1):
     return [re.sub(r" after [\d.]+m?s", "", row["event"]) for row in rows]
 
 
+@pytest.mark.slow
 def test_it_tells_each_attempt_and_kill_after_the_cluster_has_gone_and_another_has_run(matrix):
     script = '[ "$MATRIX_ATTEMPT" = 1 ] && exit 3; sleep 600'
     matrix("run", "--retries", 1, "--timeout", "2s", script, status=1)
@@ -37,6 +38,7 @@ def test_it_tells_each_attempt_and_kill_after_the_cluster_has_gone_and_another_h
     assert re.match(r"TIME +NODE +EVENT\n[-\d]+ [\d:.]+ +- +job 1", matrix("story", 1, 1).stdout)
 
 
+@pytest.mark.slow
 def test_it_follows_a_task_from_a_dead_node_to_the_next_and_to_a_stop(matrix):
     matrix("up", "--local-nodes", 3, "--cores", 1)
     matrix("submit", HELD)
@@ -109,6 +111,7 @@ def test_it_says_that_a_task_was_skipped(cluster):
     assert "task 1 was skipped" in cluster("story", job, 1).stderr
 
 
+@pytest.mark.slow
 def test_it_says_when_events_are_damaged_or_gone(matrix):
     matrix("run", "true")
     log = matrix.dir / "events/1/n0.0"

@@ -187,6 +187,7 @@ def test_a_settled_job_that_did_not_succeed_still_cannot_be_awaited(script):
 
 
 @pytest.mark.parametrize("marks_in_memory", [0, 100])
+@pytest.mark.slow
 def test_outlines_change_no_answer(script, monkeypatch, marks_in_memory):
     monkeypatch.setattr(matching_module, "MARKS_IN_MEMORY", marks_in_memory)
     monkeypatch.setattr(outline, "MARKED_TASKS", 2)

@@ -50,6 +50,7 @@ def test_shapes_that_make_no_sense_are_refused(matrix, options, said):
     assert said in matrix("up", *options.split(), status=2).stderr
 
 
+@pytest.mark.slow
 def test_local_stores_come_back_at_a_stop_and_are_missed_if_their_disk_is_lost(matrix):
     disk = matrix.cwd / "disk"
     matrix("run", "echo", "kept")

@@ -66,6 +66,7 @@ def hosts(matrix):
         namespace.close()
 
 
+@pytest.mark.slow
 def test_a_minority_stops_its_tasks_the_majority_finishes_and_they_reunite(matrix, gate, hosts):
     minority, *majority = hosts
     matrix("up", "--cores", 1, "--listen", minority.address, **minority.options)

@@ -16,6 +16,7 @@ OBLIGING = """
 
 
 @pytest.mark.parametrize("how", ["down", "SIGTERM to the daemons", "SIGTERM to everything"])
+@pytest.mark.slow
 def test_a_stop_records_no_interrupted_attempt_and_leaves_no_process(matrix, gate, how):
     matrix("up", "--local-nodes", 3, "--cores", 1)
     matrix("submit", "--array", "1-6", OBLIGING)

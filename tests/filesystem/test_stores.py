@@ -9,7 +9,7 @@ import pytest
 
 from tests.novht.conftest import engine  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("engine")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("engine")]
 
 PRELUDE = """
 import contextlib, ctypes, errno, itertools, mmap, os, pathlib, subprocess, sys, pytest

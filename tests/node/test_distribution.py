@@ -33,6 +33,7 @@ def greedy_s(seconds, workers):
     return max(ends)
 
 
+@pytest.mark.slow
 def test_one_core_runs_tasks_in_their_start_orders_across_chunks(simulated):
     cluster = simulated(1)
     seconds = [each / 100 for each in varied(2100)]

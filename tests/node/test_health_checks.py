@@ -13,6 +13,7 @@ def broken_on(*nodes, since=0.0):
 
 
 @pytest.mark.parametrize("broken", [("n0",), ("n2",), ("n0", "n1")])
+@pytest.mark.slow
 def test_a_node_that_fails_every_task_at_once_is_excluded(simulated, broken):
     cluster = simulated(4, 4, 4, 4)
     job = cluster.submit(2000, broken_on(*broken))

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 
+import pytest
+
 from matrix.model.resources import Amount
 from matrix.model.settings import NodeSettings
 from zht.messages import Decided, Ping
@@ -29,6 +31,7 @@ def test_an_idle_node_talks_only_to_the_voters_and_its_neighbours(simulated):
     }
 
 
+@pytest.mark.slow
 def test_voters_can_die_one_after_another_at_a_constant_cost_to_each_node(simulated):
     cluster = simulated(*[1] * 12)
     fabric, job = cluster.fabric, cluster.submit(12 * 8, 5)

@@ -13,7 +13,7 @@ from matrix.cluster.directory import Directory
 from matrix.cluster.recovery import ssh_fetch
 from matrix.cluster.recovery.private_parts import HostUnreachable, fetch_private_parts
 from matrix.daemon.epoch import PrivatePart
-from tests.client.test_output import append, read
+from tests.client.test_output import append, read, result_with
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_file_that_has_grown_is_fetched_from_where_the_copy_ends(original, out
 
 
 def test_output_on_a_host_that_does_not_answer_is_not_taken_for_lost(epoch, original, monkeypatch):
-    result = append(original, b"kept")
+    result = result_with(append(original, b"kept"))
     with monkeypatch.context() as patch, JobOutput(epoch.cluster_dir / "output/1") as output:
         patch.setattr(ssh_fetch, "ssh", lambda host, words: ["false"])
         with pytest.raises(HostUnreachable, match="is on host"):

@@ -252,13 +252,19 @@ class Membership:
             for name, member in self._joining.items()
             if name in lost or name not in view.by_name
         ]
+        # The evicted node with a partition's only copy may know no other member to come back to.
+        may_leave = all(map(view.primary, range(view.partitions)))
         for name, ping in self._change_requests.items():
             changes.caught_up.update(ping.caught_up)
             if ping.stage == "up" or name in lost:
                 continue
             if not view.by_name[name].draining:
                 changes.draining.add(name)
-            elif ping.stage == "drained" and not any(name in names for names in view.copies):
+            elif (
+                may_leave
+                and ping.stage == "drained"
+                and not any(name in names for names in view.copies)
+            ):
                 changes.left.add(name)
         # A new view restarts unfinished transfers, so stragglers get some time.
         is_early = self._effects.clock.now - self._entered_at < 2 * self._effects.timing.lease_s

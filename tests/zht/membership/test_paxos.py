@@ -379,3 +379,11 @@ def test_a_node_joins_by_pinging_and_is_sent_the_whole_view(script):
 def test_a_proposal_that_skips_a_view_is_ignored(cluster):
     a, b, _ = cluster["abc"]
     b.inject(a, Accept(1, A1, view(3, "abc"))).is_silent()
+
+
+def test_a_drained_member_stays_while_the_only_copy_of_a_partition_is_evicted(script):
+    cluster = script(view(1, "ab", copies="c"), ())
+    [a] = cluster["a"]
+    a.drain("drained")
+    cluster.run_until(20)
+    assert [(one.name, one.draining) for one in a.view.members] == [("a", True), ("b", False)]

@@ -14,7 +14,10 @@ def is_installed():
     return path is not None and b"GNU parallel" in Path(path).read_bytes()
 
 
-pytestmark = pytest.mark.skipif(not is_installed(), reason="GNU parallel is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not is_installed(), reason="GNU parallel is not installed"),
+]
 
 PATHS = "d/a.tar.gz .rc d.x/b /c.txt a/b/ a//b.c a. / .. 'e f/g h.i' ''"
 FILES = {

@@ -81,8 +81,6 @@ class Session:
         self._connection = Connection(directory.key(), cluster=epoch.number, view=view)
         machine = self._connection.machine
         self._health = HealthWatch(machine.effects.clock, machine.caller, view, directory.path)
-        self._tells_health = self.settings.format == FORMAT
-        """Daemons of the first release do not, so only the directory tells how they are."""
         self._presence = r.ClientPresent()
         self._presence_timer = self.timer(self._repeat_presence)
         self._is_present = False
@@ -92,6 +90,11 @@ class Session:
         view = self._connection.machine.caller.view
         assert view is not None
         return view
+
+    @property
+    def has_our_format(self) -> bool:
+        """Daemons of the first release do not. They tell no health, and keep no outlines."""
+        return self.settings.format == FORMAT
 
     @property
     def owns(self) -> int | None:
@@ -188,7 +191,7 @@ class Session:
     def check(self) -> None:
         """Raises ClusterError if the cluster cannot go on. Call it often, while waiting."""
         self.post(self._watch_health)
-        if self._health.is_in_doubt or not self._tells_health:
+        if self._health.is_in_doubt or not self.has_our_format:
             self._check_directory()
         else:
             self.diagnosis.forget()
@@ -201,7 +204,7 @@ class Session:
         raise self.diagnosis.unreachable(self.view)
 
     def _watch_health(self) -> None:
-        if self._tells_health:
+        if self.has_our_format:
             self._health.watch_for(2 * PRESENCE_S)
 
     def _check_directory(self) -> None:

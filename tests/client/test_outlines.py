@@ -58,7 +58,7 @@ class Script:
 
     def run(self, *values, **changes):
         reader = submit(self.session, replace(self.spec, **changes), chunks(values))
-        if await_end(self.session, reader).has_succeeded and outline.keeps_outlines(self.session):
+        if await_end(self.session, reader).has_succeeded and self.session.has_our_format:
             until(lambda: job_outlines(self.session, reader.id - 1)[reader.id].is_settled)
         return reader.id
 

@@ -24,7 +24,6 @@ from matrix.cluster.bootstrap.shape import Shape, Triples
 from matrix.cluster.bootstrap.start import unused_name
 from matrix.cluster.diagnosis import with_logged_errors
 from matrix.cluster.directory import Directory
-from matrix.daemon.epoch import FORMAT
 from matrix.daemon.machine import survey
 from matrix.formats.hosts import read_hosts
 from matrix.formats.places import spelled
@@ -216,7 +215,7 @@ def node_command(directory: Directory, **node: Any) -> None:
     from matrix.daemon.process import serve_in_foreground
 
     with access.require(directory) as session:
-        if session.settings.format != FORMAT:  # Its daemons would drop fields of our records.
+        if not session.has_our_format:  # Its daemons would drop fields of our records.
             raise ClusterError(
                 f"the cluster in {directory.path} was started by another release, so a node of "
                 "this one cannot join it. Run `matrix down`, and then `matrix up`."

@@ -13,7 +13,6 @@ from matrix.client.submit.after import dependants
 from matrix.client.submit.matching import Matcher
 from matrix.client.submit.outline import (
     identities,
-    keeps_outlines,
     outline_of,
     settled_outline_of,
     successes,
@@ -32,7 +31,7 @@ class EarlierJobs:
         self._table = table
         self._matcher = matcher
         self._session = (
-            table if may_write and isinstance(table, Session) and keeps_outlines(table) else None
+            table if may_write and isinstance(table, Session) and table.has_our_format else None
         )
         outlines = job_outlines(table)
         unknown = (read_job(table, job) for job, outline in outlines.items() if outline is None)

@@ -8,7 +8,6 @@ from itertools import compress, takewhile
 from msgspec import msgpack
 
 from matrix.client.query.jobs import JobReader
-from matrix.client.session import Session
 from matrix.model.command import Command
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.quoting import quote
@@ -45,11 +44,6 @@ def mark_of(task_identity: bytes) -> int:
 def identities_with(mark: int) -> tuple[bytes, bytes]:
     """The first and the last identity that have this mark."""
     return mark.to_bytes(4).ljust(16, b"\0"), mark.to_bytes(4).ljust(16, b"\xff")
-
-
-def keeps_outlines(session: Session) -> bool:
-    """The first release's daemons do not."""
-    return session.settings.format >= 2
 
 
 def successes(reader: JobReader) -> Iterator[tuple[Chunk, bytes]]:

@@ -13,7 +13,7 @@ from matrix.client.query.jobs import JobReader
 from matrix.client.query.walltime import refuse_overlong
 from matrix.client.session import PendingAnswer, Session
 from matrix.client.submit.fit import refuse_misfit
-from matrix.client.submit.outline import Outliner, keeps_outlines
+from matrix.client.submit.outline import Outliner
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job, Layout
@@ -100,7 +100,7 @@ class Upload:
                 self.send(number, PutChunks(self.job, gathered.pop(partition)))
         for some in gathered.values():
             self.send(min(some), PutChunks(self.job, some))
-        if keeps_outlines(self._session):
+        if self._session.has_our_format:
             self._send_to(CATALOGUE, PutOutlines({self.job: outliner.outline()}))
         self.finish()
         return layout

@@ -146,8 +146,8 @@ def test_the_cluster_is_not_blamed_for_a_clients_own_suspension(matrix, monkeypa
         daemon.suspend()
         pending = session.send(CATALOGUE, Get(b""))
         next_turn(session)
-        real = shell.now
-        monkeypatch.setattr(shell, "now", lambda: real() + 3600)
+        real, connection = shell.now, session._connection
+        monkeypatch.setattr(shell, "now", lambda: real() + 3600 * connection.is_own_thread)
         next_turn(session)
         daemon.resume()
         assert pending.result() is None

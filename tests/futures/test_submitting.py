@@ -90,9 +90,9 @@ def test_a_lone_result_runs_ahead_of_its_record_and_its_dependants_do_not(local,
         def step(before=None):
             return len(before) if before else (os.environ["MATRIX_NODE"], gate.read_text())
 
-        first = pool.submit(step)
         [backup] = view.copies[home_of(pool.job, 0, view.partitions)][1:]
         daemon = psutil.Process(settings_of(view.by_name[backup]).pid)
+        first = pool.submit(step)
         with gate.open("w") as opened:  # This returns once the task runs.
             daemon.suspend()
             opened.write("x" * 1000)

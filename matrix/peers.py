@@ -73,6 +73,7 @@ class Peers:
         self.me = replica.effects.me.name
         self.started_on = StartedOn(cluster.epoch, self.me, replica.effects.me.incarnation)
         self.messages_sent = 0
+        self.has_keeper = cluster.keeper is not None
         self._host_names: dict[str, str] = {}
         self.on_view()
 
@@ -92,6 +93,9 @@ class Peers:
         self.idle_registry = next(reversed(self.view.voters))
         """The node that knows which nodes are idle, in a cluster that is large."""
         self.is_large = len(self.capacities) > SMALL
+
+    def on_keeper_exit(self) -> None:
+        self.has_keeper = False
 
     @property
     def is_disk_full(self) -> bool:

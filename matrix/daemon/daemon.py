@@ -19,6 +19,7 @@ from matrix.daemon.epoch import Epoch
 from matrix.daemon.event_files import EventWriter
 from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
+from matrix.launcher.process import tree
 from matrix.model.errors import ClusterError
 from matrix.model.events import StopReason
 from matrix.model.launcher_messages import Report
@@ -124,7 +125,9 @@ class Daemon:
         To its peers, a node whose run is cancelled has crashed.
         """
         beating = self._heartbeats.keep_beating(lambda: self.node, self.stop)
-        chores = beating, self._compact_on_demand(), self._events.keep_writing()
+        chores = [beating, self._compact_on_demand(), self._events.keep_writing()]
+        if keeper := self._cluster.keeper:
+            chores.append(self._watch_keeper(tree.ProcessIdentity(*keeper)))
         tasks = [asyncio.create_task(chore) for chore in chores]
         for task in tasks:
             task.add_done_callback(self._on_chore_done)
@@ -230,6 +233,13 @@ class Daemon:
             except StoreFull as error:
                 message = "%s has not freed the space of forgotten jobs: %s"
                 await asyncio.to_thread(log.warning, message, self._name, error)
+
+    async def _watch_keeper(self, keeper: tree.ProcessIdentity) -> None:
+        """Each incarnation must be told, so this goes on after the keeper's exit."""
+        while True:
+            await asyncio.sleep(self._timing.ping_s)
+            if self.node is not None and not tree.is_alive(keeper):
+                self.engine.shell.event(self.node.on_keeper_exit)
 
     def _on_chore_done(self, chore: asyncio.Task[None]) -> None:
         if not chore.cancelled() and (error := chore.exception()):

@@ -12,6 +12,7 @@ from matrix.client import access
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.futures.options import whole
+from matrix.launcher.process import tree
 from matrix.model.errors import InputError
 from matrix.model.settings import ClusterSettings
 
@@ -34,15 +35,16 @@ class LocalCluster:
         directory = Directory(self.dir)
         started: list[list[int]] = []
         # Temporary, so that it stops by itself if this process is killed.
-        settings = ClusterSettings(is_temporary=True)
+        settings = ClusterSettings(is_temporary=True, keeper=tree.identity(os.getpid()))
         with contextlib.ExitStack() as stack:
             if dir is None:
                 stack.callback(shutil.rmtree, self.dir, ignore_errors=True)
             startup = access.Startup(shape, settings, on_started=started.append)
-            stack.enter_context(access.require(directory, startup))
+            with access.require(directory, startup):
+                if started:
+                    stack.callback(access.stop, directory)
             if not started:
                 raise ValueError(f"a cluster is already up in {self.dir}. Join it with Executor.")
-            stack.callback(access.stop, directory)
             self._resources = stack.pop_all()
         self._pid = os.getpid()
         atexit.register(self.close)

@@ -91,8 +91,8 @@ class Catalogue:
 
     def _may_halt(self) -> bool:
         self._expire()
-        has_no_clients = not self._present and self._has_heard_everyone()
-        return self._peers.cluster.is_temporary and has_no_clients and not self._is_halting
+        is_wanted = self._present or self._peers.has_keeper or not self._has_heard_everyone()
+        return self._peers.cluster.is_temporary and not (is_wanted or self._is_halting)
 
     def _expire(self) -> None:
         since = self._peers.clock.now - ABSENT_S

@@ -39,6 +39,11 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     """The format of the release that started the epoch, and so of all its daemons."""
     made_in: tuple[str, int] | None = None
     """The path and inode of the epoch's folder, by which a copy of it is told from the original."""
+    keeper: tuple[int, int] | None = None
+    """The pid and start tick of a process on the nodes' machine.
+
+    A temporary cluster stays up while that process lives, however long it is busy or suspended.
+    """
 
     def for_process(self, demand: Demand) -> Demand:
         """A task gets at least a process's cores, and its memory unless it asks for its own."""

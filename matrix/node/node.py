@@ -57,9 +57,9 @@ class Node:
     """One incarnation of a node, around its replica of the table.
 
     Its shell calls `start`. Then, in each turn, it advances the clock and calls any of `receive`,
-    `effects.on_synced`, `on_report`, `on_launcher_replaced` and `stop`, and performs what `settle`
-    returns. While a turn waits for the file system, it calls `settle_blocked`. The replica calls
-    `on_view`, `on_message`, `on_node_request` and `act`.
+    `effects.on_synced`, `on_report`, `on_launcher_replaced`, `on_keeper_exit` and `stop`, and
+    performs what `settle` returns. While a turn waits for the file system, it calls
+    `settle_blocked`. The replica calls `on_view`, `on_message`, `on_node_request` and `act`.
 
     The parts are public so that the simulator can check them. Nothing outside changes them.
     """
@@ -141,6 +141,9 @@ class Node:
         self._reports.release_all(launcher)
         self.launchers.on_replaced(launcher)
         self._stalls.on_replaced(launcher)
+
+    def on_keeper_exit(self) -> None:
+        self.peers.on_keeper_exit()
 
     def stop(self, reason: e.StopReason) -> None:
         self.lifecycle.stop(reason)

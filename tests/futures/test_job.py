@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 from matrix import Executor
+from matrix.home.catalogue import ABSENT_S
 from tests.conftest import PATIENCE_S, until
-from tests.faults.support import view
+from tests.faults.support import await_death, daemons, epoch, is_dead, view
 from tests.futures.gates import occupied
 
 ROOT = Path(__file__).parents[2]
@@ -87,6 +88,26 @@ def test_a_client_that_dies_takes_its_tasks_along(matrix, local, death):
         matrix("wait", "--dir", local.dir, job, status=1)
         (status,) = matrix.json("status", "--dir", local.dir, job)
         assert status["cancelled"] == status["total"] > 0
+
+
+@pytest.mark.slow
+def test_a_local_cluster_stays_while_its_process_is_silent_and_stops_when_that_dies(matrix):
+    source = """
+        import ctypes, sys, matrix
+
+        with matrix.LocalCluster(nodes=2, cores=1, dir=".matrix"):
+            ctypes.PyDLL(None).sleep(int(sys.argv[1]))  # With the GIL.
+            with matrix.Executor() as pool:
+                print(pool.submit(abs, -1).result(), flush=True)
+            input()
+    """
+    with start(matrix, source, str(int(3 * ABSENT_S))) as client:
+        assert client.stdout.readline() == "1\n"
+        assert epoch(matrix).number == 1
+        nodes = daemons(matrix).values()
+        assert not any(map(is_dead, nodes))
+        client.kill()
+        await_death(nodes)
 
 
 def test_a_cancel_from_outside_cancels_the_futures(matrix, local, tmp_path):

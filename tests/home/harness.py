@@ -70,6 +70,7 @@ class RecordingPeers:
 
     me = "a"
     is_large = False
+    has_keeper = False
     unix_time = 0.0
     blocked_at = float("-inf")
 

@@ -124,6 +124,15 @@ def test_a_temporary_cluster_whose_client_was_killed_stops_by_itself(temporary):
     temporary.assert_silent()
 
 
+def test_a_temporary_cluster_with_no_client_stays_until_its_keeper_has_exited():
+    home = Home(is_temporary=True)
+    home.peers.has_keeper = True
+    assert home.committed(ClientLeaves()) == [Answer(False)]
+    assert home.advance(100 * ABSENT_S) == []
+    home.peers.has_keeper = False
+    assert home.advance(PRESENCE_S) == [Ask(0, PollSummary(0))]
+
+
 def test_a_temporary_cluster_does_not_wait_for_the_jobs_that_it_has_paused():
     home = Home(is_temporary=True, paused_below=2)
     home.given(NewJob(None), NewJob(None))

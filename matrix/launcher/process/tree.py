@@ -137,10 +137,14 @@ def started_before(pid: int) -> float:
     return (int(fields[_START]) + 1) * _TICK_S if fields else float("inf")
 
 
+def identity(pid: int) -> ProcessIdentity | None:
+    fields = _status(pid)
+    return ProcessIdentity(pid, int(fields[_START])) if fields else None
+
+
 def parent(pid: int) -> ProcessIdentity | None:
-    if (child := _status(pid)) and (fields := _status(int(child[_PARENT]))):
-        return ProcessIdentity(int(child[_PARENT]), int(fields[_START]))
-    return None
+    fields = _status(pid)
+    return identity(int(fields[_PARENT])) if fields else None
 
 
 def is_alive(process: ProcessIdentity) -> bool:

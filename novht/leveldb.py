@@ -38,14 +38,13 @@ class LevelDB:
         with nullcontext() if has_locks else locks.diverted(directory):
             try:
                 return cls(_open(directory, is_filling=is_filling))
-            except OSError:
-                # LevelDB gets as far as writing only after it has checked its manifest.
-                if not _remove_unfinished(directory):
+            except OSError as error:
+                if not _remove_unfinished(directory, error):
                     raise
             try:
                 return cls(_open(directory, is_filling=is_filling))
-            except OSError:
-                _remove_unfinished(directory)
+            except OSError as error:
+                _remove_unfinished(directory, error)
                 raise
 
     @classmethod
@@ -149,11 +148,14 @@ def _current_manifest(directory: Path) -> Path:
     return directory / name
 
 
-def _remove_unfinished(directory: Path) -> int:
+def _remove_unfinished(directory: Path, open_error: OSError) -> int:
     """Delete what opens and compactions that ran out of space have left. Returns its size.
 
     LevelDB does so only after an open has succeeded, which may need that very space.
     """
+    # Only an open that got as far as writing has checked the manifest.
+    if open_error.errno not in NO_SPACE:
+        return 0
     freed = 0
     with suppress(OSError, ValueError):
         tables = manifest.tables_in(_current_manifest(directory).read_bytes())

@@ -75,6 +75,15 @@ def test_a_snapshot_does_not_write_through_to_unfinished_tables(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_an_open_that_fails_for_another_reason_than_space_deletes_no_table(tmp_path):
+    Store(tmp_path).close()
+    (table := tmp_path / "000100.ldb").write_bytes(b"not in the manifest")
+    (tmp_path / "000101.log").mkdir()
+    with pytest.raises(StoreError, match=r"000101\.log"):
+        Store(tmp_path)
+    assert table.exists()
+
+
 def test_a_manifest_of_many_blocks_names_every_table_and_a_torn_end_adds_none(tmp_path):
     with plyvel.DB(str(tmp_path), create_if_missing=True) as db:
         for number in range(12):

@@ -19,3 +19,10 @@ class MissingEngine(StoreError):
 
 class Damage(Exception):
     """An engine's own check failed. `Store` adds which store it was."""
+
+
+def lack_of_space(error: BaseException | None) -> str | None:
+    """The system's words for it, if that is what the error is."""
+    if isinstance(error, StoreFull):
+        error = error.__cause__
+    return error.strerror if isinstance(error, OSError) and error.errno in NO_SPACE else None

@@ -208,7 +208,7 @@ class Store:
 
     def _commit(self, changes: Changes) -> None:
         if self._in_use and self._lacked_space:
-            raise self._store_error("write", self._lacked_space)
+            raise self._store_error("write", self._lacked_space) from self._lacked_space
         if self._why_unwritable is not None:
             raise StoreError(f"cannot write the store {self._path}: {self._why_unwritable}")
         batch = [(_DATA + key, value) for key, value in changes.items()]

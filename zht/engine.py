@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from novht import StoreFull
+from novht.errors import StoreFull, lack_of_space
 from zht import disk
 from zht.effects import Effects, Output, StateMachine, Timing
 from zht.keys import Key
 from zht.net.shell import Shell, now
 from zht.net.standby import Standby
 from zht.replica import Ready, Replica
-from zht.storage import Storage, is_out_of_space
+from zht.storage import Storage
 from zht.view import Member, View
 
 _PORT = b"port"
@@ -157,7 +157,7 @@ class Engine:
     def _on_written(self, effects: Effects, writes: list[disk.Write], write: Future[None]) -> None:
         if (error := write.exception()) is None:
             self._on_synced(effects)
-        elif not (self._waits_for_space and is_out_of_space(error)):
+        elif not (self._waits_for_space and lack_of_space(error)):
             self.shell.fail(error)
         elif self.shell.machine is not None:
             self.shell.event(partial(effects.on_full, str(error)))

@@ -11,18 +11,13 @@ from pathlib import Path
 from msgspec import msgpack
 
 from novht import Store
-from novht.errors import NO_SPACE, StoreFull
+from novht.errors import StoreFull, lack_of_space
 from zht import disk
 from zht.view import View
 
 RETRY_S = 1.0
 """About how often a write is tried again on a full disk."""
 _TRIAL_BYTES = 64 << 10
-
-
-def is_out_of_space(error: BaseException) -> bool:
-    has_number = isinstance(error, OSError) and error.errno in NO_SPACE
-    return has_number or isinstance(error, StoreFull)
 
 
 class Storage:
@@ -73,7 +68,7 @@ class Storage:
                     self._reopen()
                 return await asyncio.wrap_future(self.submit(writes))
             except (StoreFull, OSError) as error:
-                if not is_out_of_space(error):
+                if not lack_of_space(error):
                     raise
 
     async def idle(self) -> None:

@@ -10,8 +10,7 @@ from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import scratch_for, sync
 from matrix.model.errors import ClusterError
-from novht import StoreFull
-from novht.errors import NO_SPACE
+from novht.errors import NO_SPACE, lack_of_space
 
 SPARE_BYTES = 8 << 20
 """What a small cluster needs for its stores' logs, besides room to rewrite their contents."""
@@ -31,13 +30,6 @@ class DiskFull(ClusterError):
             "full disk. `matrix status` lists the jobs."
         )
         self.cause = cause
-
-
-def lack_of_space(error: BaseException | None) -> str | None:
-    """The system's words for it, if that is what the error is."""
-    if isinstance(error, StoreFull):
-        error = error.__cause__
-    return error.strerror if isinstance(error, OSError) and error.errno in NO_SPACE else None
 
 
 def named_in(log: str) -> str | None:

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("engine")]
 PRELUDE = """
 import contextlib, ctypes, errno, itertools, mmap, os, pathlib, subprocess, sys, pytest
 from novht import Store, StoreError, StoreFull
+from novht.errors import lack_of_space
 from tests.filesystem import bed
 root = pathlib.Path(sys.argv[1])
 path = root / "store"
@@ -31,8 +32,11 @@ def full():
     yield
     now.space_error = 0
 
+@contextlib.contextmanager
 def refused():
-    return pytest.raises(StoreFull, match="No space left|quota exceeded")
+    with pytest.raises(StoreFull, match="No space left|quota exceeded") as caught:
+        yield
+    assert lack_of_space(caught.value) in map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
 
 def files():
     return {file.name: file.stat().st_size for file in path.iterdir() if file.name[:3] != "LOG"}

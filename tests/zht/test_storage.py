@@ -1,6 +1,7 @@
 """Real engines whose stores block in a read, or are full."""
 
 import asyncio
+import errno
 import threading
 
 import pytest
@@ -91,7 +92,7 @@ def disk(monkeypatch):
         def method(*arguments, **options):
             if name in state["refuses"]:
                 state["refused"] += 1
-                raise StoreFull("no space")
+                raise StoreFull("no space") from OSError(errno.ENOSPC, "no space")
             return original(*arguments, **options)
 
         return method

@@ -22,6 +22,7 @@ from matrix.model.requests import SERVICE
 from matrix.model.resources import Demand
 from matrix.model.settings import ClusterSettings
 from novht import Store, StoreError
+from novht.errors import lack_of_space
 from zht.effects import Timing
 from zht.membership.placement import PARTITIONS, first_view
 from zht.replication.snapshot import seed
@@ -174,7 +175,7 @@ def _naming_lack_of_space(directory: Directory) -> Iterator[None]:
     try:
         yield
     except (StoreError, OSError) as error:
-        if cause := space.lack_of_space(error):
+        if cause := lack_of_space(error):
             raise space.DiskFull(directory, cause) from error
         if isinstance(error, StoreError):
             raise ClusterError(str(error)) from error

@@ -5,10 +5,10 @@ more, as its Result says when and where it ran.
 """
 
 from collections import deque
+from collections.abc import Callable
 
 from matrix.model.events import AttemptEvent, Event, Killed, KillReason, RangeEvent, ViewInstalled
 from matrix.model.launcher_messages import Ended
-from zht.clock import Clock
 from zht.view import View
 
 MAX_SIZE = 16_384
@@ -16,9 +16,8 @@ MAX_SIZE = 16_384
 
 
 class EventLog:
-    def __init__(self, clock: Clock, unix_time: float) -> None:
-        self._clock = clock
-        self._offset = unix_time - clock.now
+    def __init__(self, unix_time: Callable[[], float]) -> None:
+        self._unix_time = unix_time
         self._events: deque[Event] = deque()
         self._size = 0
         self._new: list[Event] = []
@@ -26,7 +25,7 @@ class EventLog:
     @property
     def now(self) -> float:
         """The Unix time."""
-        return self._clock.now + self._offset
+        return self._unix_time()
 
     def add(self, event: Event) -> None:
         self._new.append(event)

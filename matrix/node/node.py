@@ -77,7 +77,7 @@ class Node:
         peers = self.peers = Peers(replica, cluster, unix_time)
         self._homes = HomeService(peers)
         self._reconciliation = Reconciliation(peers)
-        events = self._events = EventLog(peers.clock, unix_time)
+        events = self._events = EventLog(lambda: peers.unix_time)
         state = self.state = NodeState()
         self._must_compact = False
 

@@ -7,7 +7,6 @@ from matrix.model import events as e
 from matrix.model.records import TaskRange
 from matrix.node.events import MAX_SIZE, EventLog
 from matrix.simulation.fabric.launcher import Behaviour
-from zht.clock import Clock
 
 
 def events(host, job=1, of=e.Event):
@@ -30,7 +29,7 @@ def test_spans_have_exactly_the_tasks_of_their_ranges(seed):
 
 
 def test_the_log_drops_its_oldest_events():
-    log = EventLog(Clock(0), 0)
+    log = EventLog(lambda: 0)
     spans = e.spans_of(TaskRange(chunk, 0, 1) for chunk in range(MAX_SIZE // 4 - 1))
     for time in range(10):
         log.add(e.Deferred(time, 1, spans))

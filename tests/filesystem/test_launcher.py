@@ -231,22 +231,28 @@ def test_a_flood_waits_for_a_stalled_write_and_loses_nothing(daemon, bed, is_fun
     assert daemon.read(job, daemon.end(flood).outcome.stdout) == b"x" * size
 
 
+def feed_until_a_write_waits(daemon, job, source):
+    """Give it an attempt whenever its slot is free, and return the attempts."""
+    attempts = []
+
+    def keep_feeding():
+        if len(daemon.freed) == len(attempts):
+            attempts.extend(daemon.feed(job, [source]))
+        daemon.lease(3600)
+        waiting = daemon.receive()[-1].waiting
+        return waiting and waiting.seconds > 1.5
+
+    eventually(keep_feeding)
+    return attempts
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_function", [False, True])
 def test_ended_attempts_cannot_pile_output_up_behind_a_stalled_write(daemon, bed, is_function):
     calls = Functions(daemon)
     job = calls.define() if is_function else daemon.define("head -c 900000 /dev/zero")
-    attempts = []
-
-    def keep_feeding():
-        if len(daemon.freed) == len(attempts):
-            attempts.extend(daemon.feed(job, ["os.write(1, bytes(900_000))"]))
-        daemon.lease(3600)
-        waiting = daemon.receive()[-1].waiting
-        return waiting and waiting.seconds > 1.5
-
     with bed.stalled(Calls.DATA):
-        eventually(keep_feeding)
+        attempts = feed_until_a_write_waits(daemon, job, "os.write(1, bytes(900_000))")
         assert len(attempts) <= 12
     for attempt in attempts:
         assert daemon.read(job, daemon.end(attempt).outcome.stdout) == bytes(900_000)
@@ -255,18 +261,11 @@ def test_ended_attempts_cannot_pile_output_up_behind_a_stalled_write(daemon, bed
 @pytest.mark.slow
 def test_small_outputs_of_calls_cannot_pile_up_behind_a_stalled_write(start_daemon, bed):
     daemon = start_daemon("from matrix.launcher.output import writer; writer._JOB_BYTES = 100_000")
-    job, attempts = Functions(daemon).define(), []
-
-    def keep_feeding():
-        if len(daemon.freed) == len(attempts):
-            # The launcher has emptied the pipe by the time that the call ends.
-            attempts.extend(daemon.feed(job, ["os.write(1, bytes(30_000)); time.sleep(0.02)"]))
-        daemon.lease(3600)
-        waiting = daemon.receive()[-1].waiting
-        return waiting and waiting.seconds > 1.5
-
+    job = Functions(daemon).define()
+    # The launcher has emptied the pipe by the time that the call ends.
+    source = "os.write(1, bytes(30_000)); time.sleep(0.02)"
     with bed.stalled(Calls.DATA):
-        eventually(keep_feeding)
+        attempts = feed_until_a_write_waits(daemon, job, source)
         assert len(attempts) <= 5
     for attempt in attempts:
         assert daemon.read(job, daemon.end(attempt).outcome.stdout) == bytes(30_000)

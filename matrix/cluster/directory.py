@@ -5,6 +5,8 @@ key               admits nodes and clients
 epochs/N/         one life of the cluster: settings, views, and each node's store, log and heartbeat
 events/N/         each node's event log in the latest epochs, for `matrix story`
 output/JOB/       task output too large to travel with its result
+policies/NAME     an empty file for each policy, so that commands know of it with no table
+allocations/      the output of each batch job that a policy has submitted
 reserve           empty space, which `matrix forget` and `matrix cancel` use on a full disk
 """
 
@@ -19,7 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from matrix.daemon.epoch import EVENT_EPOCHS, FORMAT, STARTER, Epoch, epochs_with_events, events_of
-from matrix.daemon.files import save, scratch_for, sync
+from matrix.daemon.files import names_in, save, scratch_for, sync
 from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.errors import ClusterError
 from zht.keys import Key
@@ -87,6 +89,17 @@ class Directory:
     @property
     def reserve(self) -> Path:
         return self.path / "reserve"
+
+    @property
+    def has_policy(self) -> bool:
+        return bool(names_in(self.path / "policies"))
+
+    def policy_mark(self, name: str) -> Path:
+        """It is made before the policy's record, and deleted after it."""
+        return self.path / "policies" / name
+
+    def allocation_log(self, batch_job: str) -> Path:
+        return self.path / "allocations" / f"{batch_job}.log"
 
     def output(self, job: int) -> Path:
         return self.path / "output" / str(job)

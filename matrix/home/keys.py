@@ -23,6 +23,9 @@ ACTIVE_CHUNKS = b"o"
 JOBS = b"j"
 HISTORY = b"h"
 """In the catalogue: what clients have learnt from jobs. It outlives the jobs."""
+POLICIES, POLICY_STATES, HOLDINGS = b"pp", b"ps", b"ph"
+"""In the catalogue: the first two by the policy's name, and the last by the pilot's."""
+_OF_NO_JOB = (LAST_ID, HISTORY, POLICIES, POLICY_STATES, HOLDINGS)
 
 
 def name(job: int) -> bytes:
@@ -107,7 +110,7 @@ def early_result(job: int, chunk: int) -> bytes:
 
 def job_in(key: bytes) -> int | None:
     """The job that a key belongs to, if any."""
-    return None if key == LAST_ID or key.startswith(HISTORY) else int.from_bytes(key[1:5])
+    return None if key.startswith(_OF_NO_JOB) else int.from_bytes(key[1:5])
 
 
 def chunk_in(key: bytes) -> int:

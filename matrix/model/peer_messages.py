@@ -7,7 +7,8 @@ from msgspec import Struct
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import Outcome
-from matrix.model.records import Cancels, Id, TaskRange
+from matrix.model.policies import Prospect
+from matrix.model.records import Cancels, Eligibility, Id, TaskRange
 from matrix.model.resources import Amount, Count, Demand
 
 
@@ -69,6 +70,11 @@ class Cancelled(PeerMessage, frozen=True, tag="Cancelled"):
     cancels: Cancels
 
 
+class Widened(PeerMessage, frozen=True, tag="Widened"):
+    job: Id
+    eligibility: Eligibility
+
+
 class Retried(PeerMessage, frozen=True, tag="Retried"):
     """The job's failures so far no longer count against --max-fails."""
 
@@ -79,6 +85,20 @@ class Halt(PeerMessage, frozen=True, tag="Halt"):
     """The cluster is stopping."""
 
     delivery = "lasting"
+    is_idle: bool = False
+    """The cause is that `matrix work` has run out of tasks."""
+
+
+class Dismiss(PeerMessage, frozen=True, tag="Dismiss"):
+    """From the catalogue: the receiver's pilot is no longer needed, and is to drain."""
+
+    delivery = "lasting"
+
+
+class NoHeir(PeerMessage, frozen=True, tag="NoHeir"):
+    """The sender stops as one of the last. A node that is leaving must not wait for it."""
+
+    delivery = "lasting"
 
 
 class Halted(PeerMessage, frozen=True, tag="Halted"):
@@ -86,6 +106,54 @@ class Halted(PeerMessage, frozen=True, tag="Halted"):
 
     delivery = "lasting"
     for_all: bool = False
+
+
+# Surveys, by which the catalogue learns what work there is.
+
+
+class Survey(PeerMessage, frozen=True, tag="Survey"):
+    round: int
+    prospects: tuple[Prospect, ...]
+    gives_up: bool = False
+    """Fail the tasks that neither a present node nor any of the prospects could run."""
+
+
+class GroupLoad(Struct, frozen=True, array_like=True):
+    """The tasks of one group that a node holds."""
+
+    job: int
+    spec_id: int
+    demand: Demand
+    queued: int
+    running: int
+    seconds: float | None
+    """A task's expected run time."""
+    upper_s: float | None
+    """What history says that the next task takes at most."""
+    timeout_s: float | None
+    """None too if the tasks are restartable, and so start however little time is left."""
+    max_running: int | None
+
+
+class ActiveJob(Struct, frozen=True, array_like=True):
+    """An unfinished job, as its home has it."""
+
+    job: int
+    eligibility: Eligibility
+    has_ready: bool
+    """Some of its tasks have a holder, or are on their way to one."""
+    may_grow: bool
+    """It is open, or has tasks that wait for others."""
+
+
+class Surveyed(PeerMessage, frozen=True, tag="Surveyed"):
+    round: int
+    groups: list[GroupLoad]
+    jobs: list[ActiveJob] | None
+    """Those that it is the home of. None if it has yet to open some of its partitions."""
+    idle_s: float
+    finished: int
+    """How many tasks it has given a result."""
 
 
 # Dependencies.
@@ -273,6 +341,11 @@ AnyPeerMessage = (
     | ChunkCodes
     | Halt
     | Halted
+    | Dismiss
+    | NoHeir
+    | Widened
+    | Survey
+    | Surveyed
     | Stealing
     | PermitRequest
     | PermitGrant

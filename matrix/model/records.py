@@ -1,6 +1,6 @@
 """The table's records of jobs. These are stored: add fields at the end, with a default."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, field
@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 from matrix.model.job import CHUNK_TASKS, Distribution, JobSpec
 from matrix.model.outcome import Outcome, TaskOutput
 from matrix.model.resources import Positive
+from matrix.model.settings import Pilot
 from matrix.model.states import AfterState, Crashes, FinalCode, NoLane, StateCode
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -31,6 +32,29 @@ class Cancels(Struct, frozen=True, array_like=True):
     def stops(self, chunk: int, offset: int, generation: int) -> bool:
         """Whether the task must end even if it is running."""
         return generation <= max(self.job, self.tasks.get(chunk * CHUNK_TASKS + offset, -1))
+
+
+class Eligibility(Struct, frozen=True, array_like=True):
+    """Which pilots may run a job. Like `Cancels`, it only grows."""
+
+    is_queued: bool = False
+    """Its tasks wait for nodes that can run them, and no temporary pilot takes them unasked."""
+    owner: str | None = None
+    """The pilot of the allocation that submitted it. While that is there, others leave it alone."""
+    helpers: tuple[str, ...] = ()
+    """Pilots that share it."""
+
+    def __or__(self, other: "Eligibility") -> "Eligibility":
+        helpers = tuple(sorted({*self.helpers, *other.helpers}))
+        return Eligibility(self.is_queued or other.is_queued, self.owner or other.owner, helpers)
+
+    def admits(self, pilot: Pilot, job: int, present: Container[str | None]) -> bool:
+        """`present` has the names of the pilots that take work."""
+        if pilot.name == self.owner or pilot.name in self.helpers:
+            return True
+        if pilot.is_temporary and (self.is_queued or self.owner):
+            return False
+        return job >= pilot.paused_below and self.owner not in present
 
 
 class Assignment(Struct, frozen=True, array_like=True):
@@ -69,6 +93,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     assignment: Assignment | None = field(default=None, name="deal")
     excluded_hosts: tuple[str, ...] = field(default=(), name="set_aside_hosts")
     """The host of each of `excluded_nodes`. One that is empty or missing was not recorded."""
+    eligibility: Eligibility = Eligibility()
 
 
 class Template(Struct, frozen=True, gc=False):

@@ -5,10 +5,12 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 from msgspec import Meta, Struct, field
 
 from matrix.model.job import Chunk, JobSpec
+from matrix.model.policies import BatchAnswer, BatchCall, Policy
 from matrix.model.records import (
     Assignment,
     Cancels,
     ChunkCounts,
+    Eligibility,
     Id,
     Job,
     Layout,
@@ -24,7 +26,7 @@ from matrix.model.states import AfterState, FinalCode
 SERVICE = 2
 """The number under which zht hosts homes."""
 CATALOGUE = 0
-"""The partition that assigns job ids and knows which clients are present."""
+"""The partition that assigns job ids, knows which clients are present, and has the policies."""
 
 A = TypeVar("A")
 
@@ -97,16 +99,24 @@ class SetSettled(Request[None], frozen=True, tag="SetSettled"):
 
 
 class ClientPresent(Request[bool], frozen=True, tag="Attend"):
-    """The client is present, and follows its own job `owns`. False: the cluster is stopping."""
+    """The client is present, and follows its own job `owns`.
+
+    False: the cluster is stopping, or the client's pilot is leaving.
+    """
 
     answer = bool
     owns: Id | None = None
+    pilot: str | None = None
+    """The pilot of the client's own allocation, or the one that it is about to start."""
+    only_watches: bool = False
+    """It can do without the cluster, so idle allocations need not stay for it."""
 
 
-class ClientLeaves(Request[bool], frozen=True, tag="Leave"):
-    """The answer is True if the cluster stops now."""
+class ClientLeaves(Request[bool | Literal["pilot"]], frozen=True, tag="Leave"):
+    """The answer is True if the cluster stops now, and "pilot" if only the client's pilot goes."""
 
-    answer = bool
+    answer = bool | Literal["pilot"]
+    pilot: str | None = None
 
 
 class PutHistory(Request[None], frozen=True, tag="Remember"):
@@ -119,6 +129,41 @@ class PutHistory(Request[None], frozen=True, tag="Remember"):
 
 class GetFollowedJobs(Request[list[int]], frozen=True, tag="Owned"):
     answer = list[int]
+
+
+class AddPolicy(Request[None], frozen=True, tag="AddPolicy"):
+    once = True
+    policy: Policy
+
+
+class SetPolicy(Request[None], frozen=True, tag="SetPolicy"):
+    """A policy is removed only when it is paused, and has no pending job."""
+
+    once = True
+    name: str
+    change: Literal["pause", "resume", "remove"]
+
+
+class Assigned(Struct, frozen=True, array_like=True):
+    call: BatchCall | None
+    now: float
+    """The cluster's time."""
+    is_settled: bool
+    """The policies have done what they can for the work that there was at the agent's `since`."""
+    has_work: bool
+    """Some job that the agent's pilot may run is unfinished, or that is not known yet."""
+
+
+class NextCall(Request[Assigned], frozen=True, tag="NextCall"):
+    """From an agent: how its last call on the batch system went, and is there another?"""
+
+    answer = Assigned
+    done: tuple[int, BatchAnswer] | None = None
+    pilot: str | None = None
+    is_on_node: bool = False
+    """The agent runs in an allocation, from where some sites take no submissions."""
+    since: float | None = None
+    """Set by a command that waits until the policies are settled: a `now` that it was told."""
 
 
 # To a job's home.
@@ -142,6 +187,7 @@ class PutSpecs(Request[None], frozen=True, tag="PutKinds"):
 class SpecAndCancels(Struct, frozen=True, array_like=True):
     spec: JobSpec
     cancels: Cancels
+    eligibility: Eligibility = Eligibility()
 
 
 class GetSpec(Request[SpecAndCancels | None], frozen=True, tag="Describe"):
@@ -181,6 +227,13 @@ class Cancel(Request[None], frozen=True, tag="Cancel"):
 class Retry(Request[None], frozen=True, tag="Retry"):
     once = True
     job: Id
+
+
+class Widen(Request[None], frozen=True, tag="Widen"):
+    """Add this to the job's eligibility."""
+
+    job: Id
+    eligibility: Eligibility
 
 
 class Forget(Request[None], frozen=True, tag="Forget"):
@@ -302,7 +355,16 @@ class RecordResults(Request[None], frozen=True, tag="Record"):
 
 
 CatalogueRequest = (
-    NewJob | PutOutlines | SetSettled | ClientPresent | ClientLeaves | GetFollowedJobs | PutHistory
+    NewJob
+    | PutOutlines
+    | SetSettled
+    | ClientPresent
+    | ClientLeaves
+    | GetFollowedJobs
+    | PutHistory
+    | AddPolicy
+    | SetPolicy
+    | NextCall
 )
 JobRequest = (
     Commit
@@ -312,6 +374,7 @@ JobRequest = (
     | PollSummary
     | Cancel
     | Retry
+    | Widen
     | Forget
     | ExcludeNode
     | PutCounts
@@ -350,7 +413,7 @@ class Queued(Struct, frozen=True, array_like=True):
     reason: str
     """What the tasks are waiting for, in words."""
     is_out_of_time: bool = False
-    """The next task would not finish before the node's walltime ends."""
+    """The next task would not finish before the end of any node that may run it."""
 
 
 class Counters(Struct):
@@ -401,8 +464,12 @@ class Drain(Request[None], frozen=True, tag="Drain"):
     pass
 
 
+class Leave(Request[None], frozen=True, tag="Leave"):
+    """As SIGTERM to the daemon: its allocation is ending."""
+
+
 class Compact(Request[None], frozen=True, tag="Compact"):
     pass
 
 
-NodeRequest = GetStatus | CancelQueued | Stop | Drain | Compact
+NodeRequest = GetStatus | CancelQueued | Stop | Drain | Leave | Compact

@@ -107,6 +107,13 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Whether an idle cluster of these nodes can run the task."""
         return self.split(("", self.ranks_within(each, each)) for each in capacities) is not None
 
+    def at_once(self, capacities: Sequence[Amount]) -> int:
+        """About how many such tasks these nodes can run at a time."""
+        if alone := sum(each // need for each in capacities if (need := self.need_alone(each))):
+            return alone
+        ranks = sum(self.ranks_within(each, each) for each in capacities)
+        return max(1, ranks // (self.ranks or 1)) if self.fits(capacities) else 0
+
     def _node_count(self) -> int | None:
         if self.ranks_per_node:
             return math.ceil((self.ranks or 1) / self.ranks_per_node)

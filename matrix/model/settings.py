@@ -1,5 +1,6 @@
 """How a cluster and its nodes were set up."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct, field
@@ -9,7 +10,7 @@ from matrix.model.resources import Amount, Demand
 
 
 class Walltime(Struct, frozen=True):
-    """The time that an allocation gives its cluster."""
+    """The time that an allocation gives its nodes."""
 
     stops_at: float
     """In the cluster's time."""
@@ -17,21 +18,56 @@ class Walltime(Struct, frozen=True):
     """The time from the allocation's start until `stops_at`."""
 
 
+class Pilot(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The nodes that one command has started, usually those of an allocation.
+
+    They leave together and may die together. A multi-node task runs within one pilot.
+    """
+
+    name: str
+    """The epoch and its first node, as in `3/n0`, so that no other pilot has it."""
+    allocation: str | None = None
+    """The batch job that it is in, in words."""
+    walltime: Walltime | None = None
+    began_at: float | None = None
+    """From when its cores count as held. The first release does not tell."""
+    idle_s: float | None = None
+    """For `matrix work`: it leaves when it has run nothing for so long."""
+    is_temporary: bool = False
+    """It is there for its own clients and their jobs, and leaves when those have ended."""
+    paused_below: int = 0
+    """It runs no job with a lower id, unless the job names it."""
+    batch_job: str | None = None
+    """The name under which a policy asked for its allocation."""
+
+    @property
+    def stops_at(self) -> float:
+        return self.walltime.stops_at if self.walltime else math.inf
+
+    @property
+    def usable_s(self) -> float:
+        return self.walltime.usable_s if self.walltime else math.inf
+
+
+def pilot_name(epoch: int, first_node: str) -> str:
+    return f"{epoch}/{first_node}"
+
+
 class ClusterSettings(Struct, frozen=True, kw_only=True):
-    """The same on every node, for one epoch: one life of the cluster, from start to stop."""
+    """The same on every node, for one epoch: one life of the cluster, from start to stop.
+
+    The fields that `Pilot` has too describe only the epoch's first pilot.
+    """
 
     epoch: int = 1
     lease_s: float = 5.0
     is_temporary: bool = False
-    """The cluster stops when its jobs have ended and its last client has left."""
     paused_below: int = 0
-    """Jobs with a lower id do not run."""
     neighbours: Literal["free", "random"] = "free"
     """Which nodes are asked for cores first."""
     process: Demand = Demand()
     """What triples mode gives each process."""
     allocation: str | None = None
-    """The batch job that the cluster was started in, in words."""
     walltime: Walltime | None = field(default=None, name="term")
     stores: str | None = None
     """A directory on each node's own disk, where the node keeps its store while it runs."""
@@ -47,6 +83,24 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
 
     is_shared: bool = False
     """Every node sees the cluster directory, so any that survive can go on from it."""
+    began_at: float | None = None
+    idle_s: float | None = None
+    batch_job: str | None = None
+    is_brief: bool = False
+    """The cluster has no cores, and is up only while a command writes. No node joins it."""
+
+    @property
+    def first_pilot(self) -> Pilot:
+        return Pilot(
+            name=pilot_name(self.epoch, "n0"),
+            allocation=self.allocation,
+            walltime=self.walltime,
+            began_at=self.began_at,
+            idle_s=self.idle_s,
+            is_temporary=self.is_temporary,
+            paused_below=self.paused_below,
+            batch_job=self.batch_job,
+        )
 
     def for_process(self, demand: Demand) -> Demand:
         """A task gets at least a process's cores, and its memory unless it asks for its own."""
@@ -88,3 +142,5 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     """
     reached_as: str | None = None
     """The name by which the starter's ssh, srun or pbsdsh reached the host."""
+    pilot: Pilot | None = None
+    """None for the epoch's first pilot, which the cluster's settings describe."""

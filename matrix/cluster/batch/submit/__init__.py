@@ -1,0 +1,1 @@
+"""Asking Slurm or PBS for a policy's allocations. Other packages use only `calls`."""

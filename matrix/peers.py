@@ -3,17 +3,18 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import msgpack
 
 from matrix.formats.places import Place
 from matrix.model.launcher_messages import Piece
 from matrix.model.peer_messages import PeerMessage
+from matrix.model.policies import Prospect
 from matrix.model.records import StartedOn
 from matrix.model.requests import SERVICE, Request, home_of
 from matrix.model.resources import Amount
-from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.model.settings import ClusterSettings, NodeSettings, Pilot
 from zht.net.calls import Answer
 from zht.replica import Replica
 from zht.view import Member, View
@@ -27,6 +28,28 @@ SMALL = 32
 @cache
 def settings_of(member: Member) -> NodeSettings:
     return msgpack.decode(member.info, type=NodeSettings)
+
+
+def pilot_of(member: Member, cluster: ClusterSettings) -> Pilot:
+    return settings_of(member).pilot or cluster.first_pilot
+
+
+class PilotNodes(NamedTuple):
+    pilot: Pilot
+    capacities: dict[str, Amount]
+    """By node."""
+
+
+def pilots_in(view: View, cluster: ClusterSettings) -> dict[str, PilotNodes]:
+    """By name, the pilots that take work, each with those of its nodes that do."""
+    first, found = cluster.first_pilot, dict[str, PilotNodes]()
+    for member in view.members:
+        if not member.draining:
+            pilot = (settings := settings_of(member)).pilot or first
+            if pilot.name not in found:
+                found[pilot.name] = PilotNodes(pilot, {})
+            found[pilot.name].capacities[member.name] = settings.capacity
+    return found
 
 
 def host_name(member: Member) -> str:
@@ -64,9 +87,15 @@ def _neighbours(ring: list[str], me: str) -> list[str]:
 
 
 class Peers:
-    def __init__(self, replica: Replica, cluster: ClusterSettings, unix_time: float) -> None:
+    def __init__(
+        self, replica: Replica, cluster: ClusterSettings, pilot: Pilot, unix_time: float
+    ) -> None:
         self._replica = replica
         self.cluster = cluster
+        self.pilot = pilot
+        """This node's."""
+        self.prospects: tuple[Prospect, ...] = ()
+        """What the policies can get, as of the latest survey."""
         self.clock = replica.effects.clock
         self._boot_time = unix_time - self.clock.now
         self.random = replica.effects.random
@@ -85,6 +114,10 @@ class Peers:
             m.name: settings_of(m).capacity for m in self.view.members if not m.draining
         }
         """The capacity of each member that takes new work."""
+        self.pilots = pilots_in(self.view, self.cluster)
+        ours = self.pilots.get(self.pilot.name)
+        self.own_capacities = ours.capacities if ours else {}
+        """The part of `capacities` that is this node's pilot."""
         self.others = [name for name in self.capacities if name != self.me]
         self.neighbours = _neighbours(list(self.capacities), self.me)
         """The nodes that this one steals from."""
@@ -93,6 +126,9 @@ class Peers:
         self.idle_registry = next(reversed(self.view.voters))
         """The node that knows which nodes are idle, in a cluster that is large."""
         self.is_large = len(self.capacities) > SMALL
+
+    def on_prospects(self, prospects: tuple[Prospect, ...]) -> None:
+        self.prospects = prospects
 
     def on_keeper_exit(self) -> None:
         self.has_keeper = False
@@ -113,6 +149,9 @@ class Peers:
 
     def home_of(self, job: int, chunk: int = 0) -> int:
         return home_of(job, chunk, self.view.partitions)
+
+    def pilot_of(self, name: str) -> Pilot:
+        return pilot_of(self.view.by_name[name], self.cluster)
 
     def capacity_of(self, name: str) -> Amount:
         return settings_of(self.view.by_name[name]).capacity

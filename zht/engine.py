@@ -49,6 +49,7 @@ class Engine:
         name: str | None = None,
         cluster: int = 0,
         info: bytes = b"",
+        zone: str = "",
         timing: Timing = Timing(),  # noqa: B008 - it is immutable
         publish: Callable[[View], None] = lambda view: None,
         before_event: Callable[[float], None] = lambda slept_s: None,
@@ -82,7 +83,7 @@ class Engine:
                 me = msgpack.decode(stored, type=_Identity)
             else:
                 me = _Identity(name or secrets.token_hex(6), 0)
-            self.member = Member(me.name, me.incarnation, address, socket.gethostname(), info)
+            self.member = Member(*me, address, socket.gethostname(), info, zone=zone)
             self._store.submit(self._next_identity()).result()
             on_failure.pop_all()
 

@@ -21,6 +21,8 @@ class Member(Struct, frozen=True, omit_defaults=True):
     info: bytes = b""
     """Whatever the hosted application wants other nodes to know about this one."""
     draining: bool = False
+    zone: str = ""
+    """Members of one zone may all die together, so copies and voters are spread over zones."""
 
 
 class Departure(Struct, frozen=True, omit_defaults=True):

@@ -20,6 +20,8 @@ _COMMANDS = {
     "story": ("story",),
     "control": ("cancel", "retry", "forget"),
     "cluster": ("up", "down", "nodes", "node", "drain"),
+    "work": ("work",),
+    "alloc": ("alloc",),
     "report": ("report",),
     "top": ("top",),
     "bench": ("bench",),
@@ -68,6 +70,7 @@ def matrix(directory: str | None) -> None:
       matrix run --file commands.txt --resume
       matrix run --ranks 10 ./mpi_program
       matrix up; matrix submit --array 1-1000000 ./sim {}; matrix status
+      matrix alloc add slurm --time 1h --max-nodes 8; matrix submit --file commands.txt
 
     JOB is an id, `last`, or a name. For shell completion, add this to ~/.bashrc (or use zsh_source
     or fish_source):

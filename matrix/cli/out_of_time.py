@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from matrix.client import access
+from matrix.client.query.walltime import ALLOCATION_ENDING, HOW_TO_CONTINUE
 from matrix.client.session import Session
+from matrix.client.stopping import nodes_of, retire
 from matrix.cluster.batch.detect import allocation_name
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.requests import GetStatus
-
-HOW_TO_CONTINUE = "Finished work is kept: `matrix run --resume` or `matrix up` continues the rest."
-ALLOCATION_ENDING = f"the allocation is ending, and tasks remain.\n{HOW_TO_CONTINUE}"
 
 
 class _Terminated(BaseException):
@@ -54,7 +53,8 @@ def out_of_time_on_stop(session: Session) -> Iterator[None]:
         raise
     except ClusterError as error:
         if session.epoch.was_cut_off():
-            why = "the allocation is ending" if session.settings.allocation else "it got SIGTERM"
+            is_batch = any(one.pilot.allocation for one in session.pilots.values())
+            why = "the allocation is ending" if is_batch else "it got SIGTERM"
             raise OutOfTime(
                 f"the cluster has stopped, as {why}, and tasks remain.\n{HOW_TO_CONTINUE}"
             ) from error
@@ -62,14 +62,18 @@ def out_of_time_on_stop(session: Session) -> Iterator[None]:
 
 
 def _stop_if_unused(session: Session) -> None:
-    """Stops a temporary cluster that runs no job but ours.
+    """Ends our temporary pilot if it runs no job but ours.
 
     A batch system kills whatever outlives the script, and may give tasks no time to save.
     """
-    if session.settings.is_temporary:
-        with suppress(ClusterError):
-            statuses = session.ask_nodes(GetStatus()).values()
-            jobs = {run.job for status in statuses for run in status.running}
-            if jobs <= {session.owns}:
+    if (pilot := session.pilot) is None or not pilot.is_temporary:
+        return
+    with suppress(ClusterError):
+        nodes = nodes_of(session, pilot) & session.view.by_name.keys()
+        statuses = session.ask_nodes(GetStatus(), nodes=nodes).values()
+        if {run.job for status in statuses for run in status.running} <= {session.owns}:
+            if session.has_our_format:
+                retire(session, pilot)
+            else:
                 session.epoch.mark_cut_off()
                 access.stop(session.directory)

@@ -1,15 +1,19 @@
-"""Connects a command to the running cluster, or starts a temporary one for it."""
+"""Connects a command to the running cluster, or starts temporary nodes for it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from matrix.cli.out_of_time import out_of_time_on_sigterm, out_of_time_on_stop
 from matrix.cli.render.terminal import listed, say
 from matrix.client import access
+from matrix.client.query.jobs import unfinished_jobs
 from matrix.client.session import Session
+from matrix.client.submit.fit import Supply
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
+from matrix.model.errors import ClusterError
+from matrix.model.requests import CATALOGUE, GetFollowedJobs
 from matrix.model.resources import CORES, GPUS, Amount
 from matrix.peers import settings_of
 from zht.view import View
@@ -25,7 +29,7 @@ def connect_or_start(
     startup = access.Startup(shape, on_started=started.append, say=say)
     with (
         out_of_time_on_sigterm(),
-        access.require(directory, startup) as session,
+        access.require(directory, startup, on_outlived=_mention_stranded) as session,
         out_of_time_on_stop(session),
     ):
         given = {"--local-nodes": local_nodes, "--cores": cores, "--no-pin": no_pin}
@@ -35,6 +39,35 @@ def connect_or_start(
                 f"a cluster is already up, with {size_of(session.view)}"
             )
         yield session, started[0] if started else []
+
+
+def _mention_stranded(session: Session) -> None:
+    """The nodes stay for other jobs, but the batch system ends them with the script."""
+    if (pilot := session.pilot) is None or pilot.allocation is None:
+        return
+    with suppress(ClusterError):
+        followed, pilots = session.call(CATALOGUE, GetFollowedJobs()), session.pilots
+        if jobs := [
+            reader.id
+            for reader in unfinished_jobs(session)
+            if reader.job.eligibility.admits(pilot, reader.id, pilots)
+            and reader.id not in (*followed, session.owns)
+        ]:
+            say(
+                f"other jobs were submitted to these nodes, and are unfinished: {listed(jobs)}.\n"
+                "They run until this allocation ends, and then stay queued. `matrix wait JOB` in "
+                "its script waits for one, and `matrix work` in any allocation continues them."
+            )
+
+
+def mention_temporary(session: Session, job: int) -> None:
+    """The other half of `_mention_stranded`, for the submitter."""
+    pilots = [one.pilot for one in Supply(session).pilots]
+    if pilots and all(pilot.is_temporary and pilot.allocation for pilot in pilots):
+        say(
+            f"job {job} runs on the nodes of a `matrix run` in {pilots[0].allocation}, which may "
+            "end first. What is left then stays queued, until `matrix work` or `matrix up`."
+        )
 
 
 def mention_paused(jobs: list[int]) -> None:

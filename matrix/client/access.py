@@ -1,54 +1,59 @@
-"""Finds, starts and stops the cluster of a directory."""
+"""Finds, starts, joins and stops the cluster of a directory."""
 
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
 
-from msgspec.structs import replace
-
-from matrix.client.session import Deadline, Session
-from matrix.client.stopping import await_silence, await_stop
+from matrix.client.session import Session
+from matrix.client.startup import Startup, await_leases, join_cluster, start_cluster
+from matrix.client.stopping import (
+    await_brief,
+    await_departure,
+    await_silence,
+    await_stop,
+    nodes_of,
+    retire,
+)
 from matrix.cluster.batch.detect import allocation_name
-from matrix.cluster.bootstrap.clocks import choose_clock
 from matrix.cluster.bootstrap.daemons import START_S
-from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch
-from matrix.cluster.bootstrap.shape import Shape
-from matrix.cluster.bootstrap.start import choose_hosts, start_daemons, uses_allocation
+from matrix.cluster.bootstrap.new_epoch import Contended
+from matrix.cluster.bootstrap.start import uses_allocation
 from matrix.cluster.diagnosis import Stopped, with_logged_errors
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_silent
 from matrix.cluster.space import keep_reserve
 from matrix.daemon.epoch import Epoch
-from matrix.model.errors import ClusterError, OutOfTime
-from matrix.model.requests import GetStatus, Stop
-from matrix.model.settings import ClusterSettings
+from matrix.model.errors import ClusterError
+from matrix.model.records import Eligibility
+from matrix.model.requests import Stop
+from matrix.model.settings import Pilot
 from zht.view import View
 
+__all__ = ["Startup", "connect", "goes_to_queue", "open_session", "require", "stop"]
 
-@dataclass(frozen=True)
-class Startup:
-    """How to start a cluster if none is up."""
 
-    shape: Shape = field(default_factory=Shape)
-    settings: ClusterSettings = field(default_factory=lambda: ClusterSettings(is_temporary=True))
-    accept_loss: bool = False
-    on_started: Callable[[list[int]], None] = lambda unfinished_jobs: None
-    margin_s: float | None = None
-    """How long before its allocation ends the cluster stops, if not by default."""
-    say: Callable[[str], None] = warnings.warn
+class NoCluster(ClusterError):
+    pass
+
+
+def goes_to_queue(directory: Directory) -> bool:
+    """Whether a `run` or an executor leaves its tasks to the policies, and starts no cores."""
+    has_own_nodes = allocation_name() is not None and not _is_in_task()
+    return not has_own_nodes and directory.has_policy
 
 
 @contextmanager
 def open_session(
-    directory: Directory, startup: Startup | None = None, *, read_only: bool = True
+    directory: Directory,
+    startup: Startup | None = None,
+    *,
+    read_only: bool = True,
+    on_outlived: Callable[[Session], None] = lambda session: None,
 ) -> Iterator[Session | None]:
     """Yields a session, or None if the cluster is down and there is no `startup`.
 
-    With `read_only` and no `startup`, the cluster may be another allocation's. A temporary cluster
-    stays up until the block ends.
+    A temporary pilot stays until the block ends. If it stays even then, `on_outlived` is called.
     """
     session = _open(directory, startup, read_only=read_only and startup is None)
     if session is None:
@@ -58,19 +63,59 @@ def open_session(
         try:
             yield session
         finally:
-            if session.leave():
-                session.epoch.order_stop()
-                await_stop(session.epoch)
-                keep_reserve(directory, session.epoch, session.view.by_name)
+            match session.leave(), session.pilot:
+                case True, _:
+                    session.epoch.order_stop()
+                    await_stop(session.epoch)
+                    keep_reserve(directory, session.epoch, session.view.by_name)
+                case "pilot", Pilot() as pilot:
+                    await_departure(session, pilot)
+                case False, Pilot(is_temporary=True):
+                    on_outlived(session)
 
 
 @contextmanager
-def require(directory: Directory, startup: Startup | None = None) -> Iterator[Session]:
-    """As `open_session`, for a caller that changes jobs. Raises ClusterError if none is up."""
-    with open_session(directory, startup, read_only=False) as session:
+def require(
+    directory: Directory,
+    startup: Startup | None = None,
+    *,
+    queues: bool = False,
+    on_outlived: Callable[[Session], None] = lambda session: None,
+) -> Iterator[Session]:
+    """As `open_session`, for a caller that changes jobs. Raises NoCluster if none is up.
+
+    With `queues`, its jobs wait for nodes that can run them, and none that it starts does.
+    """
+    with open_session(directory, startup, read_only=False, on_outlived=on_outlived) as session:
         if session is None:
-            raise ClusterError(f"no cluster is up in {directory.path}. Start one with `matrix up`.")
+            raise NoCluster(f"no cluster is up in {directory.path}. Start one with `matrix up`.")
+        if queues:
+            refuse_other_release(session, "nothing can be queued in it")
+            is_anchor = session.pilot is not None and startup is not None and _is_anchor(startup)
+            helpers = (session.pilot.name,) if session.pilot and is_anchor else ()
+            session.eligibility = Eligibility(is_queued=True, helpers=helpers)
+        elif session.has_our_format and (pilot := session.pilot):
+            brings_nodes = startup is not None and startup.has_cores and not _is_in_task()
+            if pilot.allocation and (pilot.is_temporary or brings_nodes):
+                session.eligibility = Eligibility(owner=pilot.name)
         yield session
+
+
+def refuse_other_release(session: Session, so: str) -> None:
+    """Its daemons would drop fields of our records."""
+    if not session.has_our_format:
+        raise ClusterError(
+            f"the cluster in {session.directory.path} was started by another release, so {so}. "
+            "Run `matrix down`, and then `matrix up`."
+        )
+
+
+def _is_in_task() -> bool:
+    return "MATRIX_NODE" in os.environ
+
+
+def _is_anchor(startup: Startup) -> bool:
+    return not (startup.has_cores or startup.settings.is_brief)
 
 
 def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> Session | None:
@@ -89,13 +134,9 @@ def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> 
         if epoch and session:
             with ExitStack() as on_failure:
                 on_failure.callback(session.close)
-                if not (read_only or epoch.is_ordered_to_stop()):
-                    wants_nodes = bool(startup and uses_allocation(startup.shape))
-                    _refuse_other_allocation(epoch, wants_nodes=wants_nodes)
-                if _enter(session, is_ours=epoch == ours):
+                if _enter(session, startup, read_only=read_only, is_ours=epoch == ours):
                     on_failure.pop_all()
                     return session
-            await_stop(epoch)
         elif epoch and not view and not stays_silent(epoch, seen):
             time.sleep(POLL_S)
         elif epoch != directory.newest():
@@ -104,7 +145,7 @@ def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> 
             return None
         elif epoch and epoch == ours and not _has_stopped_cleanly(epoch):
             raise ClusterError(with_logged_errors("the cluster stopped as it started.", epoch))
-        elif ours := _start(directory, epoch, seen, startup):
+        elif ours := start_cluster(directory, epoch, seen, startup):
             patience = Patience(START_S)
     raise ClusterError(f"the cluster in {directory.path} is taking too long to start")
 
@@ -168,34 +209,91 @@ def _refuse_copy(session: Session) -> None:
         )
 
 
-def _is_in_other_allocation(epoch: Epoch) -> bool:
-    ours, theirs = allocation_name(), epoch.settings().allocation
-    return None not in (ours, theirs) and ours != theirs
+def _enter(session: Session, startup: Startup | None, *, read_only: bool, is_ours: bool) -> bool:
+    """Announce the client, and start its nodes if it lacks any. False: it must connect anew."""
+    epoch, settings = session.epoch, session.settings
+    if settings.is_brief and not (startup and startup.settings.is_brief):
+        await_brief(epoch)  # If we stayed, we would keep allocations from starting theirs.
+        return False
+    if epoch.is_ordered_to_stop():
+        await_stop(epoch)
+        return False
+    if not (read_only or session.has_our_format):
+        _refuse_other_allocation(
+            epoch, wants_nodes=bool(startup and uses_allocation(startup.shape))
+        )
+    if read_only:
+        session.only_watch()
+    has_own = is_ours and startup is not None and _always_joins(startup)
+    session.pilot = settings.first_pilot if has_own else _pilot_here(session)
+    try:
+        session.announce_presence()
+        if is_ours:
+            await_leases(session, nodes_of(session, settings.first_pilot))
+        elif startup is not None and _lacks_nodes(session, startup):
+            _join(session, startup)
+    except (Stopped, Contended):
+        time.sleep(POLL_S)  # The cluster is stopping, or our pilot is leaving or starting.
+        return False
+    return True
+
+
+def _pilot_here(session: Session) -> Pilot | None:
+    ours = allocation_name()
+    found = (one.pilot for one in session.pilots.values() if one.pilot.allocation == ours)
+    return next(found, None) if ours else None
+
+
+def _always_joins(startup: Startup) -> bool:
+    return startup.settings.idle_s is not None or _is_anchor(startup)
+
+
+def _lacks_nodes(session: Session, startup: Startup) -> bool:
+    if startup.settings.idle_s is not None and session.pilot and uses_allocation(startup.shape):
+        raise ClusterError(
+            f"{session.pilot.allocation} has nodes in the cluster already. Start `matrix work` "
+            "once, and without srun: it takes all the nodes of its allocation."
+        )
+    if _always_joins(startup):
+        return True
+    if session.pilot or not (startup.has_cores and allocation_name()) or _is_in_task():
+        return False
+    has_allocation = any(one.pilot.allocation for one in session.pilots.values())
+    return uses_allocation(startup.shape) or (has_allocation and not startup.shape.hosts)
+
+
+def _join(session: Session, startup: Startup) -> None:
+    from matrix.cluster.bootstrap.join import sole_starter
+
+    refuse_other_release(session, "no node of this one can join it")
+    epoch = session.epoch
+    try:
+        with sole_starter(epoch, allocation_name() if startup.has_cores else None):
+            session.get(0, b"")  # An answer brings the latest view with it.
+            if not session.pilot and _pilot_here(session):
+                raise Contended
+            join_cluster(session, startup)
+    except (ClusterError, OSError) as error:
+        if epoch.is_superseded() or epoch.is_ordered_to_stop():
+            raise Stopped from error
+        raise
 
 
 def _refuse_other_allocation(epoch: Epoch, *, wants_nodes: bool) -> None:
-    """Refuse to use a cluster that is not this allocation's.
+    """Refuse a cluster whose first pilot is another allocation's.
 
     `wants_nodes`: the caller would have started a cluster on its own allocation's nodes.
     """
     ours, theirs = allocation_name(), epoch.settings().allocation
-    if _is_in_other_allocation(epoch) or (wants_nodes and ours and not theirs):
-        user = theirs or "a cluster that was started outside any allocation"
-        raise ClusterError(
-            f"{epoch.cluster_dir} is in use by {user}, and this is {ours}.\n"
-            "Wait for that to end, or give this allocation a directory of its own with --dir."
-        )
+    if ours and ours != theirs and (theirs or wants_nodes):
+        raise _in_use(epoch, theirs or "a cluster that was started outside any allocation")
 
 
-def _enter(session: Session, *, is_ours: bool) -> bool:
-    """Announce the client. Returns False if the cluster turns out to be stopping."""
-    with suppress(Stopped):
-        if not session.epoch.is_ordered_to_stop():
-            session.announce_presence()
-            if is_ours:
-                _await_leases(session)
-            return True
-    return False
+def _in_use(epoch: Epoch, user: str) -> ClusterError:
+    return ClusterError(
+        f"{epoch.cluster_dir} is in use by {user}, and this is {allocation_name()}.\n"
+        "Wait for that to end, or give this allocation a directory of its own with --dir."
+    )
 
 
 def _has_stopped_cleanly(epoch: Epoch) -> bool:
@@ -204,61 +302,23 @@ def _has_stopped_cleanly(epoch: Epoch) -> bool:
     Another client may come, run its job and leave before the cluster's starter announces itself.
     """
     has_stopped = all(heartbeat.has_stopped for heartbeat in epoch.heartbeats().values())
-    is_meant = epoch.settings().is_temporary or epoch.was_cut_off()
+    settings = epoch.settings()
+    is_meant = settings.is_temporary or settings.idle_s is not None or epoch.was_cut_off()
     return is_meant and has_stopped and not epoch.logged_errors()
 
 
-def _start(
-    directory: Directory, after: Epoch | None, silent: Heartbeats, startup: Startup
-) -> Epoch | None:
-    settings, allocation = startup.settings, None
-    notes: list[str] = []
-    clock = choose_clock(directory.bootstrapped(), notes.append)
-    if name := allocation_name():
-        from matrix.cluster.batch.allocation import find_allocation
+def stop(directory: Directory) -> bool | Pilot:
+    """Stop the cluster, also one that is only starting, and return whether there was one.
 
-        allocation = find_allocation()
-        walltime = (
-            allocation.walltime(startup.margin_s, clock, notes.append) if allocation else None
-        )
-        if walltime and walltime.stops_at <= clock.now:
-            raise OutOfTime(f"{name} is about to end, so no cluster is started in it.")
-        settings = replace(settings, allocation=name, walltime=walltime)
-    hosts = choose_hosts(startup.shape, allocation)
-    try:
-        with begin_epoch(
-            directory, after, silent, len(hosts), settings, accept_loss=startup.accept_loss
-        ) as new_epoch:
-            notes += start_daemons(new_epoch, startup.shape, hosts, clock)
-    except Contended:
-        return None
-    if hosts[0].start_method == "srun" and "SLURM_HET_SIZE" in os.environ:
-        notes.append(f"{name} is heterogeneous, and the cluster has only its first component")
-    for note in notes:
-        startup.say(note)
-    startup.on_started(new_epoch.unfinished)
-    return new_epoch.epoch
-
-
-def _await_leases(session: Session) -> None:
-    deadline = Deadline(session, START_S)
-    while True:
-        statuses = session.ask_nodes(GetStatus())
-        if sum(status.has_lease for status in statuses.values()) == len(session.view.members):
-            return
-        deadline.check()
-        time.sleep(POLL_S)
-
-
-def stop(directory: Directory) -> bool:
-    """Stop the cluster, also one that is only starting, and return whether there was one."""
+    In an allocation that shares the cluster with others, only its own pilot goes, and is returned.
+    """
     epoch = directory.newest()
     if epoch is None or not living(epoch):
         return False
     if epoch.copied_from(epoch.settings()) and connect(directory, epoch) is None:
         return False
-    if _is_in_other_allocation(epoch) and not stays_silent(epoch, living(epoch)):
-        _refuse_other_allocation(epoch, wants_nodes=False)
+    if allocation_name() and (pilot := _retire_own(directory, epoch)):
+        return pilot
     epoch.order_stop()
     if (view := epoch.view()) is None:
         await_stop(epoch)
@@ -269,3 +329,21 @@ def stop(directory: Directory) -> bool:
         await_silence(session)
     keep_reserve(directory, epoch, view.by_name)
     return True
+
+
+def _retire_own(directory: Directory, epoch: Epoch) -> Pilot | None:
+    """Returns None if the whole cluster is this allocation's to stop."""
+    if (view := epoch.view()) is None:
+        if not stays_silent(epoch, living(epoch)):
+            _refuse_other_allocation(epoch, wants_nodes=False)
+        return None
+    with Session(directory, epoch, view) as session:
+        own = _pilot_here(session)
+        others = [one.pilot for one in session.pilots.values() if one.pilot != own]
+        users = [pilot.allocation for pilot in others if pilot.allocation]
+        if not (others if own else users) or stays_silent(epoch, living(epoch)):
+            return None
+        if own is None:
+            raise _in_use(epoch, users[0])
+        retire(session, own)
+        return own

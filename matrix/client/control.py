@@ -11,8 +11,8 @@ from matrix.cluster.recovery.private_parts import discard_output
 from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
-from matrix.model.records import Summary
-from matrix.model.requests import CATALOGUE, Cancel, Compact, Erase, Forget, Retry, home_of
+from matrix.model.records import Eligibility, Summary
+from matrix.model.requests import CATALOGUE, Cancel, Compact, Erase, Forget, Retry, Widen, home_of
 
 
 def cancel(session: Session, reader: JobReader, *, supersede: bool = False) -> Summary:
@@ -40,6 +40,8 @@ def retry(session: Session, reader: JobReader) -> None:
             f"job {reader.id} comes after job {lost}, which has been forgotten. "
             "Submit it again with --resume."
         )
+    if session.eligibility.is_queued and not reader.job.eligibility.is_queued:
+        session.call(session.home_of(reader.id), Widen(reader.id, Eligibility(is_queued=True)))
     session.call(session.home_of(reader.id), Retry(reader.id))
     for progress in follow(session, reader, "nothing"):
         if not progress.summary.behind:

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, as_completed, wait
 from functools import partial
-from typing import Generic, NoReturn, Self, TypeVar
+from typing import Generic, Literal, NoReturn, Self, TypeVar
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from matrix.client.health import ANSWER_S, HealthWatch
 from matrix.client.notices import Notices
@@ -18,10 +19,12 @@ from matrix.cluster.liveness import Patience
 from matrix.cluster.recovery.private_parts import fetch_private_parts
 from matrix.daemon.epoch import FORMAT, Epoch
 from matrix.daemon.files import allow_descriptors
-from matrix.home.catalogue import PRESENCE_S
+from matrix.home.clients import PRESENCE_S
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
-from matrix.peers import decode_answer
+from matrix.model.records import Eligibility, Summary
+from matrix.model.settings import Pilot
+from matrix.peers import PilotNodes, decode_answer, pilots_in
 from zht.client.connection import Connection, ConnectionClosed
 from zht.clock import Timer
 from zht.effects import Timing
@@ -112,12 +115,25 @@ class Session:
         self._presence = r.ClientPresent()
         self._presence_timer = self.timer(self._repeat_presence)
         self._is_present = False
+        self.pilot: Pilot | None = None
+        """The one in this process's allocation, or the one that it has started."""
+        self.eligibility = Eligibility()
+        """Of the jobs that are submitted through this session."""
 
     @property
     def view(self) -> View:
         view = self._connection.machine.caller.view
         assert view is not None
         return view
+
+    @property
+    def pilots(self) -> dict[str, PilotNodes]:
+        return pilots_in(self.view, self.settings)
+
+    @property
+    def has_joined(self) -> bool:
+        """Its pilot is not the one that started the cluster."""
+        return self.pilot not in (None, self.settings.first_pilot)
 
     @property
     def has_our_format(self) -> bool:
@@ -162,9 +178,12 @@ class Session:
     def home_of(self, job: int, chunk: int = 0) -> int:
         return r.home_of(job, chunk, self.partitions)
 
-    def ask_nodes(self, request: r.Request[A], timeout_s: float = NODE_S) -> dict[str, A]:
-        """The answers of the members that gave one in time."""
-        asked = {name: self.send(name, request, timeout_s) for name in self.view.by_name}
+    def ask_nodes(
+        self, request: r.Request[A], timeout_s: float = NODE_S, nodes: Iterable[str] | None = None
+    ) -> dict[str, A]:
+        """The answers of the members, or of these `nodes`, that gave one in time."""
+        names = self.view.by_name if nodes is None else nodes
+        asked = {name: self.send(name, request, timeout_s) for name in names}
         answers = {}
         for name, pending in asked.items():
             with contextlib.suppress(ClusterError):
@@ -173,6 +192,9 @@ class Session:
 
     def get(self, partition: int, key: bytes) -> bytes | None:
         return self.call(partition, r.Get(key))
+
+    def poll_summary(self, job: int, version: int) -> Summary | None:
+        return self.call(self.home_of(job), r.PollSummary(job, version))
 
     def scan(
         self, partition: int, prefix: bytes, start: bytes = b""
@@ -183,9 +205,14 @@ class Session:
             yield from page.items
             cursor = page.next
 
+    def only_watch(self) -> None:
+        """From now on, idle allocations need not stay for this client."""
+        self._presence = replace(self._presence, only_watches=True)
+
     def announce_presence(self, owns: int | None = None) -> None:
-        """From now on keep a temporary cluster up, and stop `--resume` cancelling job `owns`."""
-        self._presence = r.ClientPresent(owns)
+        """From now on keep a temporary pilot up, and stop `--resume` cancelling job `owns`."""
+        pilot = self.pilot.name if self.pilot else None
+        self._presence = replace(self._presence, owns=owns, pilot=pilot)
         if not self.call(r.CATALOGUE, self._presence):
             raise Stopped(f"the cluster in {self.directory.path} is stopping")
         self._is_present = True
@@ -199,11 +226,13 @@ class Session:
         caller = self._connection.machine.caller
         caller.call(r.CATALOGUE, r.SERVICE, body, lambda _: None, timeout_s=PRESENCE_S)
 
-    def leave(self) -> bool:
-        """Withdraw the client's presence. Returns whether the cluster stops for that reason."""
+    def leave(self) -> bool | Literal["pilot"]:
+        """Withdraw the client's presence. Returns the answer to `ClientLeaves`."""
         self._connection.post(self._presence_timer.cancel)
+        own = self.pilot.name if self.pilot and self.pilot.is_temporary else None
+        request, timeout_s = r.ClientLeaves(own), 2 * self.patience_s if own else NODE_S
         try:
-            return self._is_present and self.send(r.CATALOGUE, r.ClientLeaves(), NODE_S).result()
+            return self._is_present and self.send(r.CATALOGUE, request, timeout_s).result()
         except ClusterError:
             return False
 

@@ -1,7 +1,8 @@
 """Opens a directory's table, whether or not its cluster is up."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
 
 from matrix.client import access
 from matrix.client.query.jobs import JobReader, Table
@@ -12,19 +13,38 @@ from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.model.errors import ClusterError
 from matrix.model.records import Summary
 
+T = TypeVar("T")
+
 
 @contextmanager
 def open_table(directory: Directory) -> Iterator[Table]:
-    with access.open_session(directory) as session:
-        if session is not None:
-            yield session
-            return
-    if (epoch := directory.bootstrapped()) is None:
-        raise ClusterError(
-            f"no cluster has run in {directory.path}. --dir names another directory."
-        )
-    with Snapshot(epoch) as snapshot:
-        yield snapshot
+    while True:
+        with access.open_session(directory) as session:
+            if session is not None:
+                yield session
+                return
+        if (epoch := directory.bootstrapped()) is None:
+            raise ClusterError(
+                f"no cluster has run in {directory.path}. --dir names another directory."
+            )
+        with ExitStack() as opened:
+            # A cluster that starts just now deletes these stores, and its own are not at rest.
+            try:
+                snapshot = opened.enter_context(Snapshot(epoch))
+            except (ClusterError, OSError):
+                if directory.bootstrapped() == epoch:
+                    raise
+                continue
+            if not snapshot.problems or directory.bootstrapped() == epoch:
+                yield snapshot
+                return
+
+
+def read_table(directory: Directory, read: Callable[[Table], T]) -> T:
+    """Reads again if the cluster stops meanwhile, as it does whenever its last allocation ends."""
+    while True:
+        with suppress(Stopped), open_table(directory) as table:
+            return read(table)
 
 
 def current_summary(table: Table, reader: JobReader) -> Summary:

@@ -1,6 +1,7 @@
 """`python -m matrix.daemon EPOCH_DIR streams NAME`, or `files HOST`, as a starter runs it.
 
-The handshake goes over the standard streams or, under srun and pbsdsh, through two files.
+The handshake goes over the standard streams or, under srun and pbsdsh, through two files. For a
+later pilot, `files` has the suffix that its starter's name has.
 """
 
 import os
@@ -73,16 +74,16 @@ def _get_first_view(channel: Channel, log: Path, member: Member) -> View:
     return view
 
 
-def _watch_starter(epoch: Epoch) -> Callable[[], bool]:
+def _watch_starter(epoch: Epoch, starter: str) -> Callable[[], bool]:
     """Returns a function that says whether the starter is still there.
 
     A starter that is killed on another host shows only by its heartbeat standing still.
     """
-    last, since = epoch.heartbeat(STARTER), time.monotonic()
+    last, since = epoch.heartbeat(starter), time.monotonic()
 
     def is_there() -> bool:
         nonlocal last, since
-        if (heartbeat := epoch.heartbeat(STARTER)) != last:
+        if (heartbeat := epoch.heartbeat(starter)) != last:
             last, since = heartbeat, time.monotonic()
         is_silent = time.monotonic() - since >= STARTER_SILENCE_S
         return (heartbeat is None or heartbeat.may_be_alive) and not (
@@ -92,22 +93,23 @@ def _watch_starter(epoch: Epoch) -> Callable[[], bool]:
     return is_there
 
 
-def _channel_over_files(epoch: Epoch, host: str) -> Channel:
-    ours, theirs = epoch.handshake_files(host)
+def _channel_over_files(epoch: Epoch, starter: str, host: str) -> Channel:
+    ours, theirs = epoch.handshake_files(starter, host)
     if not os.path.exists(ours):
         raise ClusterError(
             f"this host does not see {epoch.cluster_dir}. The next allocation could not continue "
             "its work: choose a --dir on a shared file system."
         )
-    return Channel.over_files(ours, theirs, _watch_starter(epoch))
+    return Channel.over_files(ours, theirs, _watch_starter(epoch, starter))
 
 
 def main(path: str, medium: str, who: str) -> None:
     os.chdir("/")
     epoch = Epoch(Path(path))
-    channel = (
-        _channel_over_files(epoch, who) if medium == "files" else Channel.over_standard_streams()
-    )
+    if medium.startswith("files"):
+        channel = _channel_over_files(epoch, STARTER + medium.removeprefix("files"), who)
+    else:
+        channel = Channel.over_standard_streams()
     greeting = channel.receive(Greeting)
     leave_step(greeting.variables)
     hello = Hello(survey(), ClusterClock.of_wall_clock().boot_time)

@@ -84,6 +84,7 @@ class Daemon:
             name=name,
             cluster=epoch.number,
             info=msgpack.encode(replace(self._settings, numa_nodes=(), reached_as=None)),
+            zone=settings.pilot.name if settings.pilot else "",
             timing=self._timing,
             publish=epoch.publish,
             before_event=self._before_event,
@@ -154,8 +155,8 @@ class Daemon:
         if self._cluster.stores:
             # With no heartbeats meanwhile, `matrix down` would return and the allocation end.
             self._heartbeats.beat_during(partial(stores.put_back, self._epoch.store(self._name)))
-        is_out_of_time = self.node is not None and self.node.lifecycle.is_out_of_time
-        self._heartbeats.end(is_cut_off=is_out_of_time or "signal" in self._stop_reasons)
+        is_cut_off = self.node is not None and self.node.lifecycle.is_cut_off
+        self._heartbeats.end(is_cut_off=is_cut_off or "signal" in self._stop_reasons)
 
     async def _run_incarnation(self, view: View, rejoin: Rejoin | None) -> None:
         shell, replica = self.engine.shell, self.engine.replica(view)

@@ -19,7 +19,10 @@ from zht.view import View
 FORMAT = 2
 """The version of the cluster directory's layout, and of the records in its stores."""
 STARTER = "starter"
-"""The name of the heartbeat of the process that starts an epoch."""
+"""The name of the heartbeat of the process that starts an epoch.
+
+One that starts a later pilot has this name, a hyphen, and the name of the pilot's first node.
+"""
 EVENT_EPOCHS = 16
 """So many of the latest epochs keep their event logs."""
 
@@ -54,9 +57,9 @@ class Epoch:
     def settings_file(self) -> Path:
         return self.path / "settings.json"
 
-    def handshake_files(self, host: str) -> tuple[Path, Path]:
+    def handshake_files(self, starter: str, host: str) -> tuple[Path, Path]:
         """The files that a starting daemon reads and writes, if it has no standard streams."""
-        return self.path / f"{host}.in", self.path / f"{host}.out"
+        return self.path / f"{starter}-{host}.in", self.path / f"{starter}-{host}.out"
 
     def store(self, node: str) -> Path:
         return self.path / node

@@ -50,7 +50,12 @@ class OpenJob:
         self._pid = os.getpid()
         self.callbacks = CallbackThread(self._end)
         with contextlib.ExitStack() as stack:
-            session = stack.enter_context(access.require(directory, access.Startup()))
+            if access.goes_to_queue(directory):
+                from matrix.client.queue.agent import anchored
+
+                session = stack.enter_context(anchored(directory))
+            else:
+                session = stack.enter_context(access.require(directory, access.Startup()))
             self._session = session
             self.id = session.call(r.CATALOGUE, r.NewJob(None, is_open=True))
             self._home = session.home_of(self.id)
@@ -89,6 +94,7 @@ class OpenJob:
             submitted=time.time(),
             has_parents=True,
             open_in_epoch=session.epoch.number,
+            eligibility=session.eligibility,
         )
         session.call(self._home, r.Commit(job, Layout([], [])))
         session.announce_presence(owns=self.id)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from matrix.client.query.walltime import PilotCheck
 from matrix.client.session import Session
 from matrix.model.errors import ClusterError
 from matrix.model.requests import Request
@@ -75,11 +76,12 @@ class SessionLink:
         self._on_tick()
 
     def _keep_checking(self) -> None:
-        session = self._session
+        session, pilot = self._session, PilotCheck(self._session)
         try:
             while not self._is_overdue:
                 time.sleep(TICK_S)
                 session.check()
+                pilot.check()
                 self._checks += 1
             session.give_up()
         except ConnectionClosed:

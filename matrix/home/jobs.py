@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from matrix.home import keys
 from matrix.home.assignment import plan_assignment
 from matrix.model.job import JobSpec
-from matrix.model.peer_messages import Cancelled, Retried
+from matrix.model.peer_messages import ActiveJob, Cancelled, Retried, Widened
 from matrix.model.records import Cancels, ChunkCounts, Job, Summary
 from matrix.model.requests import (
     CATALOGUE,
@@ -27,6 +27,7 @@ from matrix.model.requests import (
     Retry,
     SetSettled,
     SpecAndCancels,
+    Widen,
 )
 from matrix.model.resources import CORES
 from matrix.model.states import AfterState
@@ -45,7 +46,7 @@ class JobHome:
 
     def on_gain(self) -> None:
         """Release again: the last primary may have died before its Releases were answered."""
-        for job in self._active_jobs():
+        for job, _ in self._active():
             if job.open_in_epoch in (None, self._peers.cluster.epoch):
                 self._release(job)
             else:
@@ -56,17 +57,31 @@ class JobHome:
         self._is_lost = True
 
     def on_view(self) -> None:
-        for job in self._active_jobs():
+        for job, _ in self._active():
             if job.cancels != Cancels():
                 self._broadcast_cancels(job)
+            if job.is_widened:
+                self._broadcast_eligibility(job)
+
+    def active_jobs(self) -> Iterator[ActiveJob]:
+        for job, summary in self._active():
+            has_ready = summary.total > summary.done + summary.waiting and job.after_state == "open"
+            may_grow = summary.is_open or summary.waiting > 0 or job.after_state == "closed"
+            yield ActiveJob(job.id, job.eligibility, has_ready, may_grow)
 
     def commit(self, request: Commit) -> None:
-        tasks = sum(request.layout.sizes)
-        assignment = plan_assignment(request.job, tasks, self._peers.capacities)
+        tasks, pilots = sum(request.layout.sizes), self._peers.pilots
+        capacities = {
+            name: capacity
+            for pilot, nodes in pilots.values()
+            if request.job.eligibility.admits(pilot, request.job.id, pilots)
+            for name, capacity in nodes.items()
+        }
+        assignment = plan_assignment(request.job, tasks, capacities)
         job = replace(request.job, assignment=assignment, submitted=self._peers.unix_time)
         if job.spec.after or job.spec.after_any:
             job = replace(job, after_state="closed")
-        cores = {name: capacity[CORES] for name, capacity in self._peers.capacities.items()}
+        cores = {name: capacity[CORES] for name, capacity in capacities.items()}
         hosts = dict(zip(cores, self._peers.host_names(cores), strict=True))
         self._put(keys.layout(job.id), replace(request.layout, cores=cores, hosts=hosts))
         self._put(keys.record(job.id), job)
@@ -82,7 +97,7 @@ class JobHome:
             return None
         key = keys.spec(job.id, request.spec_id)
         spec = keys.load(self._partition, key, JobSpec) if request.spec_id else job.spec
-        return None if spec is None else SpecAndCancels(spec, job.cancels)
+        return None if spec is None else SpecAndCancels(spec, job.cancels, job.eligibility)
 
     def close(self, request: Close) -> None:
         _, summary = self._load(request.job)
@@ -120,6 +135,12 @@ class JobHome:
         # An --after that has failed is looked at again: the earlier job may have been retried.
         after_state: AfterState = "open" if job.after_state == "open" else "closed"
         self._revise(replace(job, generation=job.generation + 1, after_state=after_state))
+
+    def widen(self, request: Widen) -> None:
+        job, _ = self._load(request.job)
+        job = replace(job, eligibility=job.eligibility | request.eligibility, is_widened=True)
+        self._put(keys.record(job.id), job)
+        self._broadcast_eligibility(job)
 
     def exclude_node(self, request: ExcludeNode) -> None:
         job = keys.load(self._partition, keys.record(request.job), Job)
@@ -193,6 +214,10 @@ class JobHome:
         """Only a task's holder ends it, so a cancelled task is dead before it can be retried."""
         self._partition.after_commit(partial(self._peers.broadcast, Cancelled(job.id, job.cancels)))
 
+    def _broadcast_eligibility(self, job: Job) -> None:
+        widened = Widened(job.id, job.eligibility)
+        self._partition.after_commit(partial(self._peers.broadcast, widened))
+
     def _revise(self, job: Job) -> None:
         job = replace(job, revision=job.revision + 1)
         self._put(keys.record(job.id), job)
@@ -256,9 +281,9 @@ class JobHome:
             self._partition.put(keys.active_job(job), b"")
         self._partition.wake(keys.summary(job))
 
-    def _active_jobs(self) -> Iterator[Job]:
+    def _active(self) -> Iterator[tuple[Job, Summary]]:
         for key, _ in list(self._partition.scan(keys.ACTIVE_JOBS)):
-            yield self._load(keys.job_in(key) or 0)[0]
+            yield self._load(keys.job_in(key) or 0)
 
     def _load(self, job: int) -> tuple[Job, Summary]:
         record = keys.load(self._partition, keys.record(job), Job)

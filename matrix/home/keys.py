@@ -36,6 +36,14 @@ def outline(job: int) -> bytes:
     return OUTLINES + job.to_bytes(4)
 
 
+def policy(name: str) -> bytes:
+    return POLICIES + name.encode()
+
+
+def policy_state(name: str) -> bytes:
+    return POLICY_STATES + name.encode()
+
+
 def active_job(job: int) -> bytes:
     return ACTIVE_JOBS + job.to_bytes(4)
 

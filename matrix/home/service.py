@@ -12,10 +12,12 @@ from matrix.home.jobs import JobHome
 from matrix.home.permits import PermitServer
 from matrix.model import requests as r
 from matrix.model.peer_messages import (
+    ActiveJob,
     ChunkCodes,
     ExpectHeldTasks,
     HeldTasks,
     PermitRequest,
+    Surveyed,
     WatchChunk,
 )
 from matrix.model.records import TaskRange
@@ -84,6 +86,17 @@ class HomeService:
 
     def on_permit_request(self, node: str, request: PermitRequest) -> None:
         self._permit_server.on_request(node, request)
+
+    def active_jobs(self) -> list[ActiveJob] | None:
+        """None while some partition of which this node is the primary is not open yet."""
+        view, me = self._peers.view, self._peers.me
+        if len(self._homes) < sum(copies[0] == me for copies in view.copies):
+            return None
+        return [job for home in self._homes.values() for job in home.jobs.active_jobs()]
+
+    def on_surveyed(self, node: str, surveyed: Surveyed) -> None:
+        if self._catalogue is not None:
+            self._catalogue.pilots.on_surveyed(node, surveyed)
 
     def on_gain(self, partition: Partition) -> None:
         home = _Home(
@@ -159,6 +172,8 @@ class HomeService:
                 jobs.cancel(request)
             case r.Retry():
                 jobs.retry(request)
+            case r.Widen():
+                jobs.widen(request)
             case r.ExcludeNode():
                 jobs.exclude_node(request)
             case r.Forget():
@@ -174,15 +189,21 @@ class HomeService:
             case r.SetSettled():
                 self._catalogue.set_settled(request)
             case r.ClientPresent():
-                return self._catalogue.on_present(call.caller, request)
+                return self._catalogue.pilots.on_present(call.caller, request)
             case r.ClientLeaves():
-                return self._catalogue.on_leave(call.caller)
+                return self._catalogue.pilots.on_leave(call.caller, request)
             case r.PutHistory(entry=bytes(entry)):
                 partition.put(keys.HISTORY + request.name, entry)
             case r.PutHistory():
                 partition.remove(keys.HISTORY + request.name)
             case r.GetFollowedJobs():
-                return self._catalogue.followed_jobs()
+                return self._catalogue.clients.followed_jobs()
+            case r.AddPolicy():
+                self._catalogue.policies.add(request.policy)
+            case r.SetPolicy():
+                self._catalogue.policies.set(request)
+            case r.NextCall():
+                return self._catalogue.pilots.next_call(call.caller, request)
         return None
 
 

@@ -22,8 +22,8 @@ _STOP_REASONS: dict[StopReason, str] = {
     "signal": "it got a signal",
     "walltime": "its allocation is ending",
     "request": "it was asked to",
-    "cluster": "its temporary cluster has no work or client left",
-    "no-majority": "its temporary cluster has had no majority for too long",
+    "cluster": "its cluster has no work or client left",
+    "no-majority": "its cluster has had no majority for too long",
 }
 KILL_REASONS: dict[KillReason, str] = {
     "cancel": "cancelled",
@@ -161,9 +161,11 @@ class DrainCancelled(_Event, frozen=True, tag="drain-cancelled"):
 
 class Stopping(_Event, frozen=True, tag="stopping"):
     reason: StopReason
+    hands_over: bool = False
 
     def __str__(self) -> str:
-        return f"is stopping, because {_STOP_REASONS[self.reason]}"
+        what = "handing its work to other allocations" if self.hands_over else "stopping"
+        return f"is {what}, because {_STOP_REASONS[self.reason]}"
 
 
 class EventsDropped(_Event, frozen=True, tag="dropped"):

@@ -68,6 +68,11 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Tasks per message, under the `self` distribution."""
 
     @property
+    def needed_s(self) -> float | None:
+        """The time that a node must have left for a task to start, whatever history says."""
+        return None if self.restartable else self.timeout_s
+
+    @property
     def earlier_jobs(self) -> set[int]:
         """The jobs that this one comes after, in any way."""
         return {*self.after, *self.after_any, *self.after_each}

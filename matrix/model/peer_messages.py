@@ -85,8 +85,6 @@ class Halt(PeerMessage, frozen=True, tag="Halt"):
     """The cluster is stopping."""
 
     delivery = "lasting"
-    is_idle: bool = False
-    """The cause is that `matrix work` has run out of tasks."""
 
 
 class Dismiss(PeerMessage, frozen=True, tag="Dismiss"):

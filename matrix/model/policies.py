@@ -12,9 +12,13 @@ from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand, Positive
 MAX_POLICIES = 16
 MAX_ALLOCATIONS = 1000
 """The most that one policy may have running at once."""
+BY_USER = "`matrix alloc pause`"
+"""The reason of a policy that the user has paused."""
 MARGIN_S = 60.0
 CALL_S = 30.0
 """How long an agent lets one of the batch system's commands run."""
+STALE_CALL_S = 15.0
+"""An agent drops a call that has taken so long to reach it, as the home may soon give it up."""
 
 _UNKNOWN = 1 << 62
 
@@ -52,6 +56,9 @@ class Policy(Struct, frozen=True, kw_only=True):
         """What the names of its batch jobs begin with. A number follows."""
         return f"matrix-{self.name}-{self.token}-"
 
+    def owns(self, batch_job: str | None) -> bool:
+        return batch_job is not None and batch_job.startswith(self.prefix)
+
     @property
     def chains(self) -> int:
         return self.max_nodes // self.nodes_each
@@ -74,12 +81,11 @@ class BatchJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The batch system's. None while nobody knows whether the submission went through."""
     pending_at: float
     """The latest time at which it is known not to have started."""
-    submitted_at: float = 0.0
-    """When its id became known."""
+    made_at: float = 0.0
     started_at: float | None = None
     """No later than its start, once it has been seen to run."""
     left_at: float | None = None
-    """When its nodes were found to have left the cluster, or the batch system to be ending it."""
+    """When it was cancelled, or its nodes were found to have left, or it was seen to be ending."""
     dismissed_at: float | None = None
     """When its nodes were told to leave because they were idle."""
     has_joined: bool = False
@@ -114,11 +120,16 @@ class PolicyState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The sorts of node that its allocations have had."""
     listed_at: float | None = None
     """When the batch system was last asked for its jobs."""
-    refusals: int = 0
-    """Submissions in a row that the batch system has refused."""
-    refused_at: float = 0.0
+    resumed_at: float = 0.0
+    """What becomes of the jobs from before then does not pause it again."""
     are_nodes_refused: bool = False
     """The last submission from inside an allocation failed, so login nodes must queue ahead."""
+
+    def trouble(self, policy: str) -> str | None:
+        """What the user should know of it, if anything."""
+        if self.is_paused:
+            return f"policy {policy} is paused: {self.reason}"
+        return self.reason and f"policy {policy}: {self.reason}"
 
     def used_s(self, policy: Policy, now: float) -> float:
         """In node-seconds, with the allocations that have yet to end."""
@@ -151,8 +162,8 @@ class Prospect(Struct, frozen=True, array_like=True):
         plenty = dict.fromkeys((CORES, MEMORY, GPUS), _UNKNOWN)
         return [[Amount(plenty | sort.counts)] * self.nodes for sort in self.sorts]
 
-    def may_fit(self, demand: Demand) -> bool:
-        return any(map(demand.fits, self.at_best()))
+    def may_run(self, demand: Demand, timeout_s: float | None) -> bool:
+        return (timeout_s or 0) <= self.longest_s and any(map(demand.fits, self.at_best()))
 
     def surely_fits(self, demand: Demand) -> bool:
         return any(demand.fits([Amount({CORES: 1} | s.counts)] * self.nodes) for s in self.sorts)
@@ -161,8 +172,8 @@ class Prospect(Struct, frozen=True, array_like=True):
 class Holding(Struct, frozen=True, array_like=True):
     """The cores that one pilot held in an allocation, and for how long."""
 
+    pilot: str
     allocation: str
-    nodes: int
     cores: int
     began: float
     ended: float

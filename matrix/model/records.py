@@ -94,6 +94,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     excluded_hosts: tuple[str, ...] = field(default=(), name="set_aside_hosts")
     """The host of each of `excluded_nodes`. One that is empty or missing was not recorded."""
     eligibility: Eligibility = Eligibility()
+    is_widened: bool = False
+    """Its eligibility has changed, so nodes may have an older one."""
 
 
 class Template(Struct, frozen=True, gc=False):

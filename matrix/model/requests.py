@@ -152,6 +152,7 @@ class Assigned(Struct, frozen=True, array_like=True):
     """The policies have done what they can for the work that there was at the agent's `since`."""
     has_work: bool
     """Some job that the agent's pilot may run is unfinished, or that is not known yet."""
+    troubles: list[str]
 
 
 class NextCall(Request[Assigned], frozen=True, tag="NextCall"):
@@ -464,7 +465,7 @@ class Drain(Request[None], frozen=True, tag="Drain"):
     pass
 
 
-class Leave(Request[None], frozen=True, tag="Leave"):
+class Leave(Request[None], frozen=True, tag="LeaveNow"):
     """As SIGTERM to the daemon: its allocation is ending."""
 
 

@@ -8,6 +8,11 @@ from msgspec.structs import replace
 
 from matrix.model.resources import Amount, Demand
 
+FRESH = 0.9
+"""So much of its walltime is still left when a new allocation starts its first tasks."""
+NO_EARLIER_JOB = 1 << 31
+"""Above every job's id. As `paused_below`, it leaves a pilot only the jobs that name it."""
+
 
 class Walltime(Struct, frozen=True):
     """The time that an allocation gives its nodes."""

@@ -1,13 +1,15 @@
-"""How a node ends: it drains, it stops, it gives up, or it is evicted and joins again.
+"""How a node ends: it drains, leaves, stops or gives up, or it is evicted and joins again.
 
 Draining hands the queued tasks over, lets running tasks finish, and waits for the partitions to
-move. Stopping moves nothing: it kills the tasks, records the finished ones, and exits.
+move. Leaving does the same, but kills the running tasks: the node's allocation is ending, and it
+has *heirs*, which are the other pilots. Stopping moves nothing: it kills the tasks, records the
+finished ones, and exits.
 """
 
 from msgspec.structs import replace
 
 from matrix.model import events as e
-from matrix.model.peer_messages import Grant, Halted
+from matrix.model.peer_messages import Grant, Halted, NoHeir
 from matrix.model.states import NoLane
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
@@ -28,7 +30,10 @@ LINGER_S = 2.0
 WARNING_PINGS = 2
 """A node that has had no lease for this many pings says so."""
 ABANDONED_LEASES = 12
-"""A node of a temporary cluster stops when it has had no lease for this many leases' time."""
+"""After so many leases' time without one, a node stops, unless it is meant to stay.
+
+So does a node that has been trying to leave for that long.
+"""
 NEAR_END_S = 5.0
 """A stop this close to the walltime's end is put down to that end, as hosts' clocks differ."""
 
@@ -65,6 +70,10 @@ class Lifecycle:
         self._halted: set[str] = set()
         self._walltime_end = peers.clock.timer(lambda: self.stop("walltime"))
         self._linger = peers.clock.timer(lambda: None)
+        self._leaving_end = peers.clock.timer(self._stop_leaving)
+        self._cause: e.StopReason | None = None
+        """Why the node is going, unless a user has drained it."""
+        self._busy_at, self._is_busy = peers.clock.now, True
 
     @property
     def has_lease(self) -> bool:
@@ -84,8 +93,13 @@ class Lifecycle:
         return self._membership.mandate.is_in_doubt
 
     @property
-    def is_out_of_time(self) -> bool:
-        return self._walltime.left_s < NEAR_END_S
+    def is_cut_off(self) -> bool:
+        return self._cause == "signal" or self._walltime.left_s < NEAR_END_S
+
+    @property
+    def idle_s(self) -> float:
+        """For how long the node could have run tasks, and has not."""
+        return 0.0 if self._is_busy else self._peers.clock.now - self._busy_at
 
     def continue_from(self, rejoin: Rejoin) -> None:
         self._without_lease_s = rejoin.without_lease_s
@@ -103,20 +117,61 @@ class Lifecycle:
             self._events.add(e.Draining(self._events.now))
             self._membership.set_stage("draining")
 
+    def dismiss(self) -> None:
+        if self._state.phase is Phase.UP and self._peers.others:
+            self._cause = "cluster"
+            self.drain()
+
     def on_view(self) -> None:
-        if self._state.phase is Phase.DRAINING and not self._peers.others:
+        if self._state.phase is Phase.LEAVING and not self._heirs():
+            self._stop_leaving()
+        elif self._state.phase is Phase.DRAINING and not self._peers.others:
+            self._cause = None
             self._state.enter(Phase.UP)
             self._events.add(e.DrainCancelled(self._events.now))
             self._membership.set_stage("up")
 
     def stop(self, reason: e.StopReason) -> None:
-        if not self._state.is_stopping:
-            self._state.enter(Phase.STOPPING)
-            self._events.add(e.Stopping(self._events.now, reason))
-            self._membership.forbid_failover()
-            self._attempts.kill_all()
-            self._reservations.kill_all()
-            self._linger.set(LINGER_S)
+        peers, phase = self._peers, self._state.phase
+        is_pilot_ending = reason in ("signal", "walltime")
+        if phase is Phase.STOPPING or (phase is Phase.LEAVING and is_pilot_ending):
+            return
+        self._cause = reason
+        if is_pilot_ending and self._membership.is_member and self._heirs():
+            self._kill_all(Phase.LEAVING, reason)
+            self._membership.set_stage("draining")
+            self._leaving_end.set(ABANDONED_LEASES * peers.cluster.lease_s)
+        else:
+            self._halt(reason, is_last=is_pilot_ending)
+
+    def on_no_heir(self) -> None:
+        if self._cause is not None and self._state.phase is not Phase.STOPPING:
+            self._halt(self._cause, is_last=False)
+
+    def _heirs(self) -> list[str]:
+        peers = self._peers
+        return [name for name in peers.others if name not in peers.own_capacities]
+
+    def _stop_leaving(self) -> None:
+        if self._state.phase is Phase.LEAVING and self._cause is not None:
+            self._halt(self._cause, is_last=not self._heirs())
+
+    def _halt(self, reason: e.StopReason, *, is_last: bool) -> None:
+        """Of pilots that leave at once, the view keeps one node. So the others must be told."""
+        peers = self._peers
+        self._kill_all(Phase.STOPPING, reason)
+        self._linger.set(LINGER_S)
+        if is_last and self._membership.is_member:
+            for name in peers.view.by_name:
+                if peers.pilot_of(name).name != peers.pilot.name:
+                    peers.send(name, NoHeir())
+
+    def _kill_all(self, phase: Phase, reason: e.StopReason) -> None:
+        self._state.enter(phase)
+        self._events.add(e.Stopping(self._events.now, reason, phase is Phase.LEAVING))
+        self._membership.forbid_failover()
+        self._attempts.kill_all()
+        self._reservations.kill_all()
 
     def on_halted(self, name: str, halted: Halted) -> None:
         self._have_all_recorded |= halted.for_all
@@ -141,7 +196,9 @@ class Lifecycle:
                 if had_warned
                 else e.MajorityLost(now, cluster.is_shared and is_member)
             )
-        if cluster.is_temporary and self._without_lease_s > ABANDONED_LEASES * cluster.lease_s:
+        pilot = self._peers.pilot
+        is_abandoned = self._without_lease_s > ABANDONED_LEASES * cluster.lease_s
+        if is_abandoned and (pilot.is_temporary or pilot.idle_s is not None):
             self.stop("no-majority")
 
     def before_scheduling(self) -> None:
@@ -151,22 +208,38 @@ class Lifecycle:
         self._launchers.extend_lease(self._membership.leases.until)
 
     def after_scheduling(self) -> None:
+        self._note_idleness()
         if self._state.is_stopping:
             self._complete.hurry()
+        if self._state.phase is Phase.STOPPING:
             if not self._complete and not self._has_recorded:
                 self._has_recorded = True
                 self._peers.send(self._peers.coordinator, Halted())
-        elif self._state.phase is Phase.DRAINING:
+        elif self._state.phase is not Phase.UP:
             self._hand_over()
             if not (self._attempts or self._complete or self._reservations):
                 self._membership.set_stage("drained")
+
+    def _note_idleness(self) -> None:
+        """Tasks may be out of reach while the cluster recovers, so that time does not count."""
+        if self._is_busy:
+            self._busy_at = self._peers.clock.now
+        view = self._peers.view
+        self._is_busy = bool(
+            self._attempts
+            or not self._state.may_launch
+            or view.is_failover
+            or view.stranded
+            or self._reservations
+        )
 
     def end(self, table: Ready) -> Exit | Rejoin | None:
         """What becomes of this incarnation after the turn that led to `table`, if it is over."""
         if table.departure is not None:
             return self._on_eviction(table) if table.departure.lost else Exit()
-        is_done = self._state.is_stopping and (self._have_all_recorded or not self._linger.is_set)
-        return Exit() if is_done and not self._launchers else None
+        is_done = self._have_all_recorded or not self._linger.is_set
+        is_over = self._state.phase is Phase.STOPPING and is_done and not self._launchers
+        return Exit() if is_over else None
 
     def _on_eviction(self, table: Ready) -> Exit | Rejoin:
         """A draining node returns only if it has records that no other node has."""
@@ -182,7 +255,7 @@ class Lifecycle:
     def _hand_over(self) -> None:
         for queue in [queue for queue in self._queues if queue.tasks]:
             ranges = [replace(tasks, lane=NoLane.ANY_SLOT) for tasks in queue.tasks.take_all()]
-            peer = self._peers.random.choice(self._peers.others)
+            peer = self._peers.random.choice(self._heirs() or self._peers.others)
             self._peers.send(peer, Grant({queue.job: ranges}))
             spans = e.spans_of(ranges)
             self._events.add(e.HandedOver(self._events.now, queue.job, spans, peer, "drain"))

@@ -23,6 +23,7 @@ from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.checks import HealthChecks
 from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
+from matrix.node.load import group_loads
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.exits import DelayedReports
 from matrix.node.local.launchers import Launchers
@@ -74,7 +75,8 @@ class Node:
     ) -> None:
         self._replica = replica
         self.effects, self.receive = replica.effects, replica.receive
-        peers = self.peers = Peers(replica, cluster, unix_time)
+        pilot = settings.pilot or cluster.first_pilot
+        peers = self.peers = Peers(replica, cluster, pilot, unix_time)
         self._homes = HomeService(peers)
         self._reconciliation = Reconciliation(peers)
         events = self._events = EventLog(lambda: peers.unix_time)
@@ -84,7 +86,7 @@ class Node:
         slots = self.slots = SlotAllocator(settings)
         launchers = self.launchers = Launchers(peers.clock, settings.capacity[CORES])
         self._reports = DelayedReports(
-            peers.clock, launchers.on_report, in_allocation=cluster.allocation is not None
+            peers.clock, launchers.on_report, in_allocation=pilot.allocation is not None
         )
         self._stalls = StallWatch(replica.effects, replica.membership.stalls, events, launchers)
 
@@ -129,7 +131,7 @@ class Node:
         self._replica.start(self, {r.SERVICE: self._homes})
         if rejoin is not None:
             self.lifecycle.continue_from(rejoin)
-        if walltime := self.peers.cluster.walltime:
+        if walltime := self.peers.pilot.walltime:
             self.lifecycle.set_walltime(walltime.stops_at - self._events.now, walltime.usable_s)
 
     def on_report(self, launcher: int, report: Report) -> None:
@@ -212,7 +214,7 @@ class Node:
         self.lifecycle.on_view()
         self._homes.on_view()
         self._health.on_view()
-        self.queues.on_view()
+        self.queues.place_all()
         self._thief.on_view()
         self._victim.on_view()
         self._idle_registry = IdleRegistry(self.peers)
@@ -267,6 +269,16 @@ class Node:
                 self.attempts.on_retried(message.job)
             case p.Cancelled():
                 self.attempts.cancel(message.job, message.cancels)
+            case p.Widened():
+                self.queues.widen(message.job, message.eligibility)
+            case p.Survey():
+                self._on_survey(sender, message)
+            case p.Surveyed():
+                self._homes.on_surveyed(sender, message)
+            case p.Dismiss():
+                self.lifecycle.dismiss()
+            case p.NoHeir():
+                self.lifecycle.on_no_heir()
             case p.Halt():
                 self.lifecycle.stop("cluster")
             case p.Halted():
@@ -288,6 +300,8 @@ class Node:
                 self.lifecycle.stop("request")
             case r.Drain():
                 self.lifecycle.drain()
+            case r.Leave():
+                self.lifecycle.stop("signal")
             case r.Compact():
                 self._must_compact = True
         return msgpack.encode(None)
@@ -303,6 +317,18 @@ class Node:
         if grant.is_stolen:
             self._thief.on_stolen(sender, grant)
 
+    def _on_survey(self, sender: str, survey: p.Survey) -> None:
+        if survey.prospects != self.peers.prospects:
+            self.peers.on_prospects(survey.prospects)
+            self.queues.place_all()
+        if survey.gives_up:
+            self.queues.fail_hopeless()
+        groups = list(group_loads(self.queues)) if survey.prospects else []
+        jobs, idle_s = self._homes.active_jobs(), self.lifecycle.idle_s
+        self.peers.send(
+            sender, p.Surveyed(survey.round, groups, jobs, idle_s, self.attempts.finished)
+        )
+
     def _cancel_queued(self, request: r.CancelQueued) -> Literal["withdrawn", "running", "unknown"]:
         task = (request.job, request.chunk, request.offset)
         if self.queues.cancel_unstarted(*task):
@@ -311,9 +337,15 @@ class Node:
         return "running" if task in running else "unknown"
 
     def _status(self, job: int | None) -> r.NodeStatus:
-        parts = self.state, self.slots, self._permits, self.attempts, self._gangs
+        now = self.peers.unix_time
+        parts = self.state, self.slots, self._permits, self.attempts, self._gangs, now
         queued = [
-            r.Queued(queue.job, list(queue.tasks), pending_reason(queue, *parts), queue.is_deferred)
+            r.Queued(
+                queue.job,
+                list(queue.tasks),
+                pending_reason(queue, *parts),
+                queue.is_deferred and not queue.placement.has_time_for(queue.deferred_s, now),
+            )
             for queue in self.queues.of_job(job or 0)
             if queue.tasks
         ]

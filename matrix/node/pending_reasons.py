@@ -1,5 +1,6 @@
 """Says in words what the tasks of one run queue are waiting for, for `matrix explain`."""
 
+from matrix.formats.wording import duration
 from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.gangs.gangs import Gangs
@@ -18,17 +19,27 @@ def pending_reason(
     permits: Permits,
     attempts: Attempts,
     gangs: Gangs,
+    now: float,
 ) -> str:
     if queue.state is QueueState.FETCHING:
         return "the job's record, from its home"
     if queue.state is QueueState.PAUSED:
+        if queue.placement.is_hopeless:
+            return "a node that can run it: none is here, and no policy can get one"
+        if queue.placement.is_admitted or queue.eligibility.is_queued:
+            return "an allocation that can run it, by `matrix work` or `matrix alloc`"
         return "`matrix up`: the job is paused on this temporary cluster"
     if not state.is_accepting:
         return "the node, which is draining, stopping or without a lease"
     if queue.unplaceable_since is not None:
         return "more nodes: it no longer fits the cluster, and will fail as unplaceable"
     if queue.is_deferred:
-        return "the next allocation: it would not finish in this one (see --restartable)"
+        if queue.placement.has_time_for(queue.deferred_s, now):
+            return "a node with more time left than this one"
+        return (
+            f"the next allocation: it may take {duration(queue.deferred_s)}, and no node has that "
+            "much time left (see --restartable)"
+        )
     if queue.standing is Standing.EXCLUDED:
         return "another node: this one is set aside, as the job's tasks fail here"
     if queue.standing is Standing.CHECKING:
@@ -45,7 +56,8 @@ def pending_reason(
             return f"{cores} cores, claimed on {', '.join(claimed)} as they come free"
         return f"{cores} cores on several nodes"
     if queue.need is None:
-        return "a larger node to have room"
+        is_fit = queue.spec.demand.need_alone(slots.capacity) is not None
+        return f"{'a node of another allocation' if is_fit else 'a larger node'} to have room"
     if short := slots.free.short_of(queue.need):
         return "free " + " and ".join(_NAMES.get(name, name) for name in short)
     return "tasks that are ahead of it"

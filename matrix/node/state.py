@@ -4,13 +4,15 @@ from enum import Enum, auto
 
 
 class Phase(Enum):
-    """A node goes from UP to DRAINING, back if it is the last, and from either to STOPPING."""
+    """A node goes through these in order, and may skip any. The last to drain goes back to UP."""
 
     UP = auto()
     DRAINING = auto()
     """It hands its queued tasks to others, and lets the running ones finish."""
+    LEAVING = auto()
+    """It kills its tasks, and drains. From now on no attempt counts, even one that exits with 0."""
     STOPPING = auto()
-    """It kills its tasks. From now on no attempt counts, even one that exits with 0."""
+    """As LEAVING, but it hands nothing over."""
 
 
 class NodeState:
@@ -25,7 +27,7 @@ class NodeState:
 
     @property
     def is_stopping(self) -> bool:
-        return self.phase is Phase.STOPPING
+        return self.phase is Phase.STOPPING or self.phase is Phase.LEAVING
 
     def enter(self, phase: Phase) -> None:
         self.phase = phase

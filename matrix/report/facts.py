@@ -26,6 +26,14 @@ class FailureGroup(NamedTuple):
     """Where they ran, from the place with the most of them."""
 
 
+class CoreHours(NamedTuple):
+    allocations: int
+    held: float
+    """By the allocations that were in the cluster while the job was unfinished."""
+    used: float
+    """By the job's recorded attempts."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Facts:
     title: str
@@ -41,5 +49,6 @@ class Facts:
     steals: int | None = None
     backoffs: int | None = None
     failures: Sequence[FailureGroup] = ()
+    core_hours: CoreHours | None = None
     notes: Sequence[str] = ()
     """What the figures leave out."""

@@ -32,7 +32,7 @@ class JobReport:
         self._slowest = [(facts.name_of(one.task), one) for one in balance.attempts.slowest]
 
     def json(self) -> dict[str, object]:
-        facts, balance = self._facts, self._balance
+        facts, balance, hours = self._facts, self._balance, self._facts.core_hours
         return {
             "order": facts.order,
             "distribution": facts.distribution,
@@ -63,6 +63,9 @@ class JobReport:
             ],
             "advice": self._advice,
             "notes": facts.notes,
+            "allocations": hours and hours.allocations,
+            "core_hours_held": hours and hours.held,
+            "core_hours_used": hours and hours.used,
         }
 
     def lines(self) -> Iterator[str]:
@@ -126,8 +129,15 @@ class JobReport:
             ("Job time", measured(balance.seconds)),
             ("Utilisation", f"{balance.utilisation or 0:.1%}"),
             ("Workers", f"{lanes} on {plural(balance.nodes, 'node')}"),
+            *self._core_hours(),
             *((label, f"{count:,}") for label, count in counts.items() if count is not None),
         ]
+
+    def _core_hours(self) -> Iterator[tuple[str, str]]:
+        if hours := self._facts.core_hours:
+            held, used = (f"{n:,.0f}" if n >= 100 else f"{n:.3g}" for n in (hours.held, hours.used))
+            yield "Core-hours held", f"{held} by {plural(hours.allocations, 'allocation')}"
+            yield "Core-hours used", f"{used} ({hours.used / hours.held:.0%})"
 
     def _times(self) -> _Listing:
         spreads = {"Worker": self._balance.lane_time, "Task": self._balance.task_time}

@@ -35,6 +35,7 @@ class NodeLoad(Struct, frozen=True):
     stolen_per_second: float | None = None
     backoffs_per_second: float | None = None
     host: str = ""
+    allocation: str | None = None
 
 
 class JobLoad(NamedTuple):
@@ -59,6 +60,8 @@ class ClusterSample(NamedTuple):
     jobs: Sequence[JobLoad] = ()
     failures: Sequence[RecentFailure] = ()
     """Newest first."""
+    allocations: Sequence[str] = ()
+    """Lines of text."""
 
 
 class ScreenLine(NamedTuple):
@@ -68,7 +71,10 @@ class ScreenLine(NamedTuple):
 
 def screen(sample: ClusterSample, width: int, height: int) -> list[ScreenLine]:
     """At most `height` lines, for the caller to cut at `width`. Nodes get the room first."""
-    head = _totals(sample.nodes)
+    allocations = list(map(ScreenLine, sample.allocations))
+    if not sample.nodes:
+        return [ScreenLine("No cluster is up."), *allocations][:height]
+    head = _totals(sample.nodes) + allocations[: height // 6]
     full, bare = (_node_grid(sample.nodes, width, has_hosts=has) for has in (True, False))
     table = _node_table(sample.nodes, width)
     for nodes, blanks in ((table, 1), (full, 1), (full, 0), (bare, 1)):
@@ -136,7 +142,9 @@ def _node_lines(nodes: Sequence[NodeLoad], hosts: Sequence[str], *, has_bars: bo
             host,
             node.state,
             _cores(node),
-            _bar(node.busy_cores / node.cores) if has_bars and node.busy_cores is not None else "",
+            _bar(node.busy_cores / node.cores)
+            if has_bars and node.cores and node.busy_cores is not None
+            else "",
             *map(_brief, (node.waiting, node.ready, node.complete, node.tasks_per_second)),
             *map(_brief, (node.steals_per_second, node.stolen_per_second)),
         )

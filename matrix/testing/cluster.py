@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from matrix.client import access
+from matrix.cluster.bootstrap.join import unused_names
 from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
-from matrix.cluster.bootstrap.start import unused_name
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import POLL_S, living, stays_silent
 from matrix.daemon.daemon import Daemon
@@ -89,7 +89,7 @@ class Cluster:
         """Returns its name, once it can run tasks."""
         if not self._running:
             raise ClusterError("no node is left for a new one to join")
-        name = unused_name(self._epoch)
+        name = next(unused_names(self._epoch))
         await self._run(name, self._open(name, cores or self._cores), self._view())
         return name
 

@@ -24,9 +24,9 @@ from matrix.model.job import Chunk, JobSpec
 from matrix.model.outcome import Outcome
 from matrix.model.records import ChunkCounts, Job, Layout, Result, TaskRange
 from matrix.model.resources import CORES, Amount
-from matrix.model.settings import ClusterSettings
+from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.model.states import StateCode
-from matrix.peers import decode_answer
+from matrix.peers import decode_answer, pilot_of, pilots_in
 from zht.clock import Clock
 from zht.errors import Refused
 from zht.membership.placement import failover_view
@@ -72,6 +72,7 @@ class RecordingPeers:
     me = "a"
     is_large = False
     has_keeper = False
+    prospects = ()
     unix_time = 0.0
     blocked_at = float("-inf")
 
@@ -86,6 +87,13 @@ class RecordingPeers:
     @property
     def capacities(self):
         return {name: Amount({CORES: 2}) for name in self.view.by_name}
+
+    @property
+    def pilots(self):
+        return pilots_in(self.view, self.cluster)
+
+    def pilot_of(self, name):
+        return pilot_of(self.view.by_name[name], self.cluster)
 
     def home_of(self, job, chunk=0):
         return r.home_of(job, chunk, PARTITIONS)
@@ -295,7 +303,8 @@ class Home:
 
 
 def _member(name):
-    return Member(name, 1, "", f"host-{name}")
+    settings = NodeSettings(capacity=Amount({CORES: 2}))
+    return Member(name, 1, "", f"host-{name}", msgpack.encode(settings))
 
 
 def _partition_of(request):

@@ -4,7 +4,7 @@ import pytest
 from msgspec import msgpack
 
 from matrix.home import keys
-from matrix.home.catalogue import ABSENT_S, PRESENCE_S
+from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.model.peer_messages import Halt
 from matrix.model.records import Outline, Summary
 from matrix.model.requests import (

@@ -1,7 +1,9 @@
 """Computes views: where each partition belongs, and the next step towards it."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -90,11 +92,18 @@ def failover_view(view: View, voter: Member) -> View:
 def _choose_voters(
     members: Sequence[Member], current: Collection[str], size: int
 ) -> tuple[str, ...]:
-    """Current voters stay. New ones are picked by hash, as neighbours by name share a rack."""
+    """The zones take turns. Within each, current voters stay.
+
+    New ones are picked by hash, as neighbours by name share a rack.
+    """
     if len(members) <= size:
         return ()
     staying = [member.name for member in members if member.name in current]
-    return tuple(dict.fromkeys([*staying, *_ideal_copies(members, -1, len(members))]))[:size]
+    ranked = list(dict.fromkeys([*staying, *_ideal_copies(members, -1, len(members))]))
+    zones = {member.name: member.zone for member in members}
+    counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+    chosen = set(sorted(ranked, key=lambda name: next(counts[zones[name]]))[:size])
+    return tuple(name for name in ranked if name in chosen)
 
 
 def _place(
@@ -119,7 +128,10 @@ def _ideal_copies(members: Sequence[Member], partition: int, copies: int) -> tup
         return hashlib.blake2b(f"{partition}/{member.name}".encode(), digest_size=8).digest()
 
     by_score = sorted([m for m in members if not m.draining] or members, key=score)
+    best_of_zone: dict[str, str] = {}
     best_of_host: dict[str, str] = {}
     for member in by_score:
+        best_of_zone.setdefault(member.zone, member.name)
         best_of_host.setdefault(member.host, member.name)
-    return tuple(dict.fromkeys([*best_of_host.values(), *(m.name for m in by_score)]))[:copies]
+    names = [*best_of_zone.values(), *best_of_host.values(), *(m.name for m in by_score)]
+    return tuple(dict.fromkeys(names))[:copies]

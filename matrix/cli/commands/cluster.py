@@ -9,6 +9,14 @@ import click
 from msgspec import structs
 
 from matrix.cli.options import common as o
+from matrix.cli.options.nodes import (
+    ignored_on_joining,
+    life_options,
+    node_options,
+    settings_from,
+    shape_of,
+)
+from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.rows import node_columns, node_rows
 from matrix.cli.render.terminal import printable, say, show
 from matrix.cli.temporary import size_of
@@ -17,49 +25,23 @@ from matrix.client.drain import drain
 from matrix.client.notices import notices_of
 from matrix.client.query.clock import boot_time_to_join, read_clock
 from matrix.client.session import Session
+from matrix.client.tables import read_table
 from matrix.cluster.batch.allocation import find_allocation
+from matrix.cluster.batch.detect import allocation_name
+from matrix.cluster.bootstrap.join import unused_names
 from matrix.cluster.bootstrap.network import local_address
 from matrix.cluster.bootstrap.new_epoch import refuse_part
-from matrix.cluster.bootstrap.shape import Shape, Triples
-from matrix.cluster.bootstrap.start import unused_name
+from matrix.cluster.bootstrap.shape import Triples
 from matrix.cluster.diagnosis import with_logged_errors
 from matrix.cluster.directory import Directory
+from matrix.daemon.clock import ClusterClock
 from matrix.daemon.machine import survey
 from matrix.formats.hosts import read_hosts
 from matrix.formats.places import spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.settings import ClusterSettings
+from matrix.model.settings import Pilot, pilot_name
 from matrix.peers import place_of, settings_of
-
-_node_options = o.options(
-    o.cores_option,
-    click.option("--mem", type=o.SIZE, help="Memory of each node."),
-    click.option("--gpus", type=o.whole(0, 1024), metavar="G", help="GPUs of each node."),
-    click.option(
-        "--resource", type=o.RESOURCE, multiple=True, help="A named resource of each node."
-    ),
-    o.pin_option,
-    click.option(
-        "--listen",
-        metavar="WHERE",
-        help="The IPv4 address, interface or network on which nodes listen.  "
-        "[default: loopback on one machine, and elsewhere an address that works]",
-    ),
-)
-
-
-def _shape(
-    cores: int | None,
-    mem: int | None,
-    gpus: int | None,
-    resource: tuple[tuple[str, int], ...],
-    no_pin: bool,
-    listen: str | None,
-) -> Shape:
-    if listen in ("*", "0.0.0.0"):
-        raise InputError("--listen takes the one address at which other nodes reach this host.")
-    return Shape(None, cores, mem, gpus, dict(resource), not no_pin, listen)
 
 
 def _parse_triples(text: str) -> Triples:
@@ -86,25 +68,8 @@ def _refuse_together(**given: object) -> None:
     type=o.Parsed("NODES,PPN,THREADS", _parse_triples),
     help="Nodes, tasks at a time on each, and cores for each task. Memory is divided alike.",
 )
-@_node_options
-@click.option(
-    "--margin",
-    type=o.DURATION,
-    help="Stop this long before the allocation ends.  [default: 60s, or a quarter of it if less]",
-)
-@click.option(
-    "--stores",
-    type=click.Path(file_okay=False, path_type=Path),
-    metavar="DIR",
-    help="Keep each running node's store in this directory of its own disk.",
-)
-@click.option(
-    "--lease",
-    type=o.POSITIVE_DURATION,
-    default="5s",
-    show_default=True,
-    help="How long a node may go unheard.",
-)
+@node_options
+@life_options
 @click.option(
     "--neighbours",
     type=click.Choice(["free", "random"]),
@@ -131,25 +96,23 @@ def up_command(
 ) -> None:
     """Start a cluster, and return when it is ready. Unfinished jobs continue.
 
-    In a Slurm or PBS allocation it has a node on each of the allocation's.
+    In a Slurm or PBS allocation it has a node on each of the allocation's. If another allocation
+    has started the cluster, they join it.
 
     \b
       matrix up --local-nodes 4 --cores 8
       matrix up --hosts 'node[01-16]'
       matrix up --triples 4,16,2
     """
-    if lease < 0.5:
-        raise InputError("--lease must be at least 0.5s.")
+    settings = structs.replace(settings_from(lease, stores), neighbours=neighbours)
     started: list[list[int]] = []  # If this call starts the cluster: the jobs that it continues.
     _refuse_together(hosts=hosts, local_nodes=local_nodes)
     _refuse_together(triples=triples, local_nodes=local_nodes)
     _refuse_together(triples=triples, cores=node["cores"])
-    disk = str(stores.absolute()) if stores else None
-    settings = ClusterSettings(lease_s=lease, neighbours=neighbours, stores=disk)
-    shape = replace(_shape(**node), nodes=local_nodes, hosts=hosts or (), triples=triples)
+    shape = replace(shape_of(**node), nodes=local_nodes, hosts=hosts or (), triples=triples)
     startup = access.Startup(shape, settings, accept_loss, started.append, margin, say)
     with access.require(directory, startup) as session:
-        if session.settings.is_temporary:
+        if all(one.pilot.is_temporary for one in session.pilots.values()):
             raise ClusterError(
                 f"a temporary cluster is running in {directory.path}. Wait for its jobs, or stop "
                 "it with `matrix down`; `matrix up` then continues them."
@@ -159,6 +122,10 @@ def up_command(
             say(f"a cluster is already up in {directory.path}: {size}")
             if ignored := [flag for flag in o.typed() if flag not in ("--dir", "--json")]:
                 say(f"it stays as it is. For {' and '.join(ignored)}, run `matrix down` first.")
+        elif session.has_joined:
+            say(f"up: joined the cluster, which now has {size}")
+            if ignored := ignored_on_joining():
+                say(f"it keeps its own {' and '.join(ignored)}")
         else:
             say(
                 f"up: {size}"
@@ -169,28 +136,36 @@ def up_command(
 
 
 def _time_left(session: Session) -> str:
-    settings = session.settings
-    if settings.walltime:
-        return f", for {duration(max(0, settings.walltime.stops_at - read_clock(session).now))}"
-    return f", until {settings.allocation} ends, whenever that is" if settings.allocation else ""
+    pilot = session.pilot or max((p for p, _ in session.pilots.values()), key=lambda p: p.stops_at)
+    if pilot.walltime:
+        return f", for {duration(max(0, pilot.stops_at - read_clock(session).now))}"
+    return f", until {pilot.allocation} ends, whenever that is" if pilot.allocation else ""
 
 
 @click.command("down")
 @o.common
 def down_command(directory: Directory, as_json: bool) -> None:
-    """Stop the cluster. Running tasks are ended, and run again after `matrix up`."""
-    if access.stop(directory) and (last := directory.newest()):
+    """Stop the cluster. Running tasks are ended, and run again after `matrix up`.
+
+    In one of several allocations, only that allocation's nodes leave.
+    """
+    stopped = access.stop(directory)
+    if isinstance(stopped, Pilot):
+        say(f"down: the nodes of {stopped.allocation} have left, and the other nodes go on")
+    elif stopped and (last := directory.newest()):
         say(with_logged_errors("down", last))
     else:
         say(f"no cluster is up in {directory.path}")
+    if directory.has_policy and not isinstance(stopped, Pilot):
+        say("pending allocations will start it again, unless you type `matrix alloc pause NAME`")
     if as_json and (epoch := directory.bootstrapped()) and (view := epoch.view()):
-        show(node_rows(epoch, view, is_up=False), (), as_json=True)
+        show(node_rows(epoch, view, is_up=isinstance(stopped, Pilot)), (), as_json=True)
 
 
 @click.command("nodes")
 @o.common
 def nodes_command(directory: Directory, as_json: bool) -> None:
-    """List the cluster's nodes."""
+    """List the cluster's nodes, and its allocations."""
     epoch = directory.bootstrapped()
     if epoch is None or (view := epoch.view()) is None:
         raise ClusterError(f"no cluster has run in {directory.path}. Start one with `matrix up`.")
@@ -199,27 +174,27 @@ def nodes_command(directory: Directory, as_json: bool) -> None:
     view = epoch.view() or view  # Connecting may have brought a later view.
     found = node_rows(epoch, view, is_up=session is not None)
     show(found, node_columns(found), as_json=as_json)
+    if not as_json and directory.has_policy:
+        read_table(directory, Allocations.read).show()
+    elif not as_json and session is not None:
+        Allocations((), session.pilots.values()).show()
     for notice in notices_of(view) if session is not None else ():
         say(notice)
 
 
 @click.command("node")
-@_node_options
+@node_options
 @o.dir_option
 def node_command(directory: Directory, **node: Any) -> None:
     """Join the running cluster, as one daemon in the foreground."""
     from matrix.daemon.process import serve_in_foreground
 
     with access.require(directory) as session:
-        if not session.has_our_format:  # Its daemons would drop fields of our records.
-            raise ClusterError(
-                f"the cluster in {directory.path} was started by another release, so a node of "
-                "this one cannot join it. Run `matrix down`, and then `matrix up`."
-            )
+        access.refuse_other_release(session, "a node of this one cannot join it")
         epoch, view = session.epoch, session.view
         boot_time = boot_time_to_join(session, say)
     refuse_part(epoch)
-    shape = _shape(**node)
+    shape = shape_of(**node)
     if shape.listen:
         shape = replace(shape, listen=local_address(shape.listen))
     machine = survey()
@@ -227,9 +202,18 @@ def node_command(directory: Directory, **node: Any) -> None:
         machine = allotment.limit(machine)
     beside = [settings_of(member) for member in view.members if member.host == machine.host]
     [settings] = shape.divide(beside, machine)
-    name = unused_name(epoch)
+    name, first = next(unused_names(epoch)), session.settings.first_pilot
+    pilot = session.pilot
+    if pilot is None and not (first.name in session.pilots and allocation is None):
+        walltime = allocation.walltime(None, ClusterClock(boot_time), say) if allocation else None
+        pilot = Pilot(
+            name=pilot_name(epoch.number, name), allocation=allocation_name(), walltime=walltime
+        )
     say(f"joining as {name}")
-    serve_in_foreground(epoch, name, structs.replace(settings, boot_time=boot_time), view)
+    settings = structs.replace(
+        settings, boot_time=boot_time, pilot=None if pilot == first else pilot
+    )
+    serve_in_foreground(epoch, name, settings, view)
 
 
 @click.command("drain")

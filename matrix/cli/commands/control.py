@@ -7,16 +7,17 @@ from contextlib import contextmanager
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.queueing import mention_queued, submitting
 from matrix.cli.render.pending_reasons import PendingReasons
 from matrix.cli.render.rows import job_rows
 from matrix.cli.render.terminal import say, show
-from matrix.client import access, control
+from matrix.client import control
 from matrix.client.query.follow import refuse_paused
 from matrix.client.query.jobs import STATES, JobReader, find_job, find_job_id, read_job
+from matrix.client.queue.agent import writing
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster import space
-from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.private_parts import discard_output
 from matrix.formats.wording import plural
@@ -24,14 +25,11 @@ from matrix.model.errors import ClusterError
 from matrix.model.records import Summary
 from matrix.model.states import StateCode
 
-_IF_DOWN = access.Startup(Shape(nodes=1))
-"""Only daemons write the table, so if none is up, a temporary one starts. It runs no task."""
-
 
 @contextmanager
 def _writing(directory: Directory, purpose: str) -> Iterator[Session]:
     try:
-        with access.require(directory, _IF_DOWN) as session:
+        with writing(directory) as session:
             yield session
     except space.DiskFull as error:
         if not ((last := directory.bootstrapped()) and (view := last.view())):
@@ -69,12 +67,17 @@ def cancel_command(directory: Directory, as_json: bool, job: str, index: int | N
 
 @click.command("retry")
 @o.job_argument()
+@o.queue_option
 @o.common
-def retry_command(directory: Directory, as_json: bool, job: str) -> None:
+def retry_command(directory: Directory, as_json: bool, queue: bool, job: str) -> None:
     """Run again what did not succeed. Tasks keep their indexes, and skipped later jobs follow."""
-    with access.require(directory) as session:
+    if queue:  # Otherwise a misspelt --dir would be made.
+        with open_table(directory) as table:
+            find_job(table, job)
+    with submitting(directory, queue) as session:
         reader = find_job(session, job)
-        refuse_paused(session, reader)
+        if not session.eligibility.is_queued:
+            refuse_paused(session, reader)
         before = reader.summary()
         control.retry(session, reader)
         _say_retried(reader, before, "")
@@ -83,6 +86,7 @@ def retry_command(directory: Directory, as_json: bool, job: str) -> None:
                 _say_retried(later, its_before, f", as it had tasks skipped for job {reader.id}")
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
+        mention_queued(session, reader, quiet=False)
 
 
 def _say_retried(reader: JobReader, before: Summary, why: str) -> None:

@@ -10,6 +10,7 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.render import rows
+from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.estimates import estimate_task
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
@@ -120,11 +121,17 @@ def _waits(table: Table, reader: JobReader, task: TaskRecord | None = None) -> C
     return waits
 
 
-def _unheld(table: Table) -> str:
+def _unheld(table: Table, reader: JobReader) -> str:
     """The reason to give for a ready task that no node reported."""
     if isinstance(table, Session):
         return "about to start, just ended, or on a node that does not answer"
-    return "no cluster is up; `matrix up` continues the job"
+    allocations = Allocations.read(table)
+    if allocations.rows:
+        return f"waiting for an allocation, of {plural(len(allocations.rows), 'request')}"
+    how = "`matrix work`" if reader.job.eligibility.is_queued else "`matrix up`"
+    return "; ".join(
+        [*map(printable, allocations.troubles), f"no cluster is up; {how} continues the job"]
+    )
 
 
 def _explain_job(table: Table, reader: JobReader) -> list[_Finding]:
@@ -132,7 +139,7 @@ def _explain_job(table: Table, reader: JobReader) -> list[_Finding]:
     ready = row["ready"]
     assert isinstance(ready, int)
     waits = _waits(table, reader)
-    waits += Counter({_unheld(table): ready - waits.total()})
+    waits += Counter({_unheld(table, reader): ready - waits.total()})
     failed = reader.tasks(
         sorted(counts.chunk for counts in reader.changed_counts() if counts.failed)
     )
@@ -178,7 +185,7 @@ def _explain_task(
             return _attempt(
                 "running", f"attempt {run.attempt} on ", places_of(run.nodes, run.hosts)
             )
-        why = next(iter(_waits(table, reader, task)), _unheld(table))
+        why = next(iter(_waits(table, reader, task)), _unheld(table, reader))
         return next(_ready(table, [(why, 1)]))
     attempt = f"attempt {task.attempts} on "
     if state != "failed":

@@ -18,7 +18,8 @@ from matrix.cli.render.terminal import say, show
 from matrix.cli.temporary import connect_or_start, mention_paused
 from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
-from matrix.client.submit.submission import NamedSpec, Upload, capacities_of, submit
+from matrix.client.submit.fit import Supply
+from matrix.client.submit.submission import NamedSpec, Upload, submit
 from matrix.client.tables import reopening_reader
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
@@ -131,7 +132,7 @@ def _replay_workflow(job: TimedJob, session: Session, *, as_json: bool) -> int:
         NamedSpec(replace(spec, name="replay", environment=dict(os.environb)), first_names[spec_id])
         for spec_id, spec in enumerate(job.specs)
     ]
-    cores = [capacity[CORES] for capacity in capacities_of(session)]
+    cores = [capacity[CORES] for capacity in Supply(session).capacities()]
 
     def on_success(reader: JobReader, seconds: float) -> None:
         workload_files.show_figures(job, cores, seconds, {"job": reader.id}, as_json=as_json)

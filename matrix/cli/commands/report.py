@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,18 +17,21 @@ from matrix.cli.options import common as o
 from matrix.cli.render import rows
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show, write
+from matrix.client.query.allocations import read_holdings
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord, find_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
 from matrix.formats.wording import duration, plural
+from matrix.home.allocations.holdings import MOST_LAG_S
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.outcome import Outcome
+from matrix.model.policies import Holding
 from matrix.model.states import State, StateCode
 from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
-from matrix.report.facts import Facts, FailureGroup, TaskName
+from matrix.report.facts import CoreHours, Facts, FailureGroup, TaskName
 from matrix.report.job import JobReport
 from matrix.report.page import save
 
@@ -58,7 +62,7 @@ def report_command(
         reader = find_job(table, job)
         if html or not as_csv:
             [status] = rows.job_rows(table, [reader])
-            report = _report(reader, directory.output(reader.id), status)
+            report = _report(reader, directory.output(reader.id), status, read_holdings(table))
             if html:
                 save(html, report.page())
         if as_csv:
@@ -70,12 +74,12 @@ def report_command(
             line("\n".join(printable(text, _LINE_LETTERS) for text in report.lines()))
 
 
-def _report(reader: JobReader, output_dir: Path, status: Row) -> JobReport:
+def _report(reader: JobReader, output_dir: Path, status: Row, holdings: list[Holding]) -> JobReport:
     """The first release timed tasks by wall clocks. If one was set back, it takes a second pass."""
     builder = _ReportBuilder(reader, output_dir)
-    report = builder.report(status)
+    report = builder.report(status, holdings)
     if builder.set_back_s:
-        return _ReportBuilder(reader, output_dir, builder.set_back_s).report(status)
+        return _ReportBuilder(reader, output_dir, builder.set_back_s).report(status, holdings)
     return report
 
 
@@ -93,11 +97,12 @@ class _ReportBuilder:
         self._state = lru_cache(maxsize=1)(reader.state)
         self._steals = self._backoffs = self._inherited = self._repeated = 0
         self._untimed = self._moved = 0
+        self._core_s = self._ended = 0.0
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, TaskRecord] = {}
         self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
 
-    def report(self, status: Row) -> JobReport:
+    def report(self, status: Row, holdings: list[Holding]) -> JobReport:
         job, spec = self._reader.job, self._reader.job.spec
         layout = self._reader.layout()
         balance = Balance(self._attempts(), layout.cores, layout.hosts)
@@ -129,9 +134,26 @@ class _ReportBuilder:
             steals=self._steals,
             backoffs=self._backoffs,
             failures=[self._failure(why, count) for why, count in self._causes.most_common()],
+            core_hours=self._core_hours(holdings, math.inf if unfinished else self._ended),
             notes=remarks,
         )
         return JobReport(facts, balance)
+
+    def _core_hours(self, holdings: list[Holding], ended: float) -> CoreHours | None:
+        job = self._reader.job
+        ours = [one for one in holdings if one.began <= ended and one.ended >= job.submitted]
+        if job.eligibility.owner and not job.eligibility.is_queued:
+            named = {job.eligibility.owner, *job.eligibility.helpers}
+            # After its own pilots, any others may have gone on with it.
+            until = max((one.ended for one in ours if one.pilot in named), default=0.0)
+            ours = [
+                one
+                for one in ours
+                if one.pilot in named or until + MOST_LAG_S < min(ended, one.ended)
+            ]
+        held_s = sum(one.cores * (one.ended - one.began) for one in ours)
+        allocations = len({one.allocation for one in ours})
+        return CoreHours(allocations, held_s / 3600, self._core_s / 3600) if held_s > 0 else None
 
     def _attempts(self) -> Iterator[TimedAttempt]:
         reader = self._reader
@@ -157,6 +179,8 @@ class _ReportBuilder:
                 self._repeated += result.attempts - 1
                 if (times := self._times(result.outcome)) is None:
                     continue
+                self._core_s += result.cpus * (times[1] - times[0])
+                self._ended = max(self._ended, times[1])
                 position, widths = chunk * CHUNK_TASKS + offset, result.widths or (result.cpus,)
                 yield TimedAttempt(
                     position, result.nodes, widths, *times, code == StateCode.FAILED, result.hosts

@@ -1,7 +1,9 @@
 """`matrix run` and `submit`."""
 
 import time
-from typing import Any
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 from msgspec.structs import replace
@@ -9,27 +11,39 @@ from msgspec.structs import replace
 from matrix.cli.options import common as o
 from matrix.cli.options.job_flags import job_options
 from matrix.cli.options.job_spec import JobDescription, JobOptions
+from matrix.cli.queueing import mention_queued, submitting
 from matrix.cli.render.dry_run import dry_run
 from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
 from matrix.cli.render.rows import job_rows
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.task_output import mention_without_output
 from matrix.cli.render.terminal import line, listed, say, show
-from matrix.cli.temporary import connect_or_start, mention_paused
+from matrix.cli.temporary import connect_or_start, mention_paused, mention_temporary
 from matrix.client import access
 from matrix.client.history.samples import History
 from matrix.client.query.follow import Interest
 from matrix.client.query.jobs import JobReader, find_job
 from matrix.client.session import Session
 from matrix.client.submit.after import after_each, find_earlier
+from matrix.client.submit.fit import Supply
 from matrix.client.submit.matching import matching
-from matrix.client.submit.resume import ResumeResult, inherit
+from matrix.client.submit.resume import ResumeResult, SameWork, inherit, share
 from matrix.client.submit.start_order import StartOrderPlanner
-from matrix.client.submit.submission import Upload, capacities_of, for_process, submit
+from matrix.client.submit.submission import Upload, for_process, submit
 from matrix.client.tables import reopening_reader
 from matrix.cluster.directory import Directory
 
+if TYPE_CHECKING:
+    from matrix.client.queue.watch import QueueWatch
+
 _COMMAND_FOLLOWS = {"allow_interspersed_args": False}
+
+
+class _Printing(NamedTuple):
+    as_json: bool
+    keep_order: bool
+    tag: bool
+    quiet: bool
 
 
 @click.command("run", context_settings=_COMMAND_FOLLOWS)
@@ -52,8 +66,9 @@ def run_command(
 ) -> int:
     """Run tasks, and print their output as they end.
 
-    Uses the cluster that is up, or starts one for as long as it is needed. Options come before the
-    command. Several words are executed directly; one word is a bash script.
+    Uses the cluster that is up, or starts one for as long as it is needed. In an allocation it uses
+    that allocation's nodes; elsewhere, the directory's policies if it has any. Options come before
+    the command. Several words are executed directly; one word is a bash script.
 
     \b
       matrix run gzip -9 ::: *.csv
@@ -72,35 +87,75 @@ def run_command(
     if options.dry_run:
         dry_run(directory, description, as_json=as_json, resume=options.resume)
         return 0
-    unordered: Interest = "failures" if quiet else "as-they-end" if as_json else "output"
+    printing = _Printing(as_json, keep_order, tag, quiet)
+    if access.goes_to_queue(directory):
+        return _run_in_queue(directory, options, description, printing)
     with connect_or_start(directory, local_nodes, cores, no_pin) as (session, paused):
         began = time.monotonic()
         submitted, resumed = _submit(session, options, description, owns=True)
-        with reopening_reader(session, submitted) as reader:
-            with cancel_on_interrupt(session, reader):
-                if options.resume:
-                    _say_resumed(reader, resumed, quiet=quiet)
-                mention_paused([job for job in paused if job not in resumed.superseded])
-                monitor = JobMonitor(session, reader, quiet=quiet, tag=tag, as_json=as_json)
-                summary = monitor.watch("in-order" if keep_order else unordered, resumed.tasks)
-            seconds = time.monotonic() - began
-            output_dir = directory.output(reader.id)
-            status = print_summary(reader, summary, output_dir, seconds, quiet=quiet)
-            if monitor.has_lost_output:
-                say("some output is lost. To run those tasks again, use --resume.")
-            return status or int(monitor.has_lost_output)
+        session.only_watch()
+        with reopening_reader(session, submitted) as reader, ExitStack() as while_running:
+            while_running.enter_context(cancel_on_interrupt(session, reader))
+            if options.resume:
+                _say_resumed(reader, resumed, quiet=quiet)
+            mention_paused([job for job in paused if job not in resumed.superseded])
+            return _follow(session, reader, resumed, printing, while_running, began)
+
+
+def _run_in_queue(
+    directory: Directory, options: JobOptions, description: JobDescription, printing: _Printing
+) -> int:
+    from matrix.client.queue.agent import writing
+    from matrix.client.queue.watch import QueueWatch
+
+    if ignored := [flag for flag in o.typed() if flag in ("--local-nodes", "--cores", "--no-pin")]:
+        say(f"no task runs here, as the directory has a policy. Ignored: {', '.join(ignored)}")
+    with ExitStack() as while_running:
+        with writing(directory, queues=True) as session:
+            began = time.monotonic()
+            submitted, resumed = _submit(session, options, description, owns=True)
+            while_running.enter_context(cancel_on_interrupt(partial(writing, directory), submitted))
+            if options.resume:
+                _say_resumed(submitted, resumed, quiet=printing.quiet)
+        with QueueWatch(directory, owns=submitted.id) as watch:
+            reader = JobReader(watch, submitted.job)
+            return _follow(watch, reader, resumed, printing, while_running, began)
+
+
+def _follow(
+    source: "Session | QueueWatch",
+    reader: JobReader,
+    resumed: ResumeResult,
+    printing: _Printing,
+    while_running: ExitStack,
+    began: float,
+) -> int:
+    as_json, keep_order, tag, quiet = printing
+    unordered: Interest = "failures" if quiet else "as-they-end" if as_json else "output"
+    monitor = JobMonitor(source, reader, quiet=quiet, tag=tag, as_json=as_json)
+    summary = monitor.watch("in-order" if keep_order else unordered, resumed.tasks)
+    while_running.close()
+    seconds, output_dir = time.monotonic() - began, source.directory.output(reader.id)
+    status = print_summary(reader, summary, output_dir, seconds, quiet=quiet)
+    if monitor.has_lost_output:
+        say("some output is lost. To run those tasks again, use --resume.")
+    return status or int(monitor.has_lost_output)
 
 
 @click.command("submit", context_settings=_COMMAND_FOLLOWS)
 @job_options
+@o.queue_option
 @o.quiet_option
 @o.common
-def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: Any) -> int:
-    """Submit tasks to the cluster that is up, and print the job's id.
+def submit_command(
+    directory: Directory, as_json: bool, queue: bool, quiet: bool, **given: Any
+) -> int:
+    """Submit tasks to the cluster that is up, or to the queue, and print the job's id.
 
     \b
       matrix submit --name sweep --array 1-1000000 ./sim {}
       matrix submit --after sweep ./collect
+      matrix submit --queue --file commands.txt; sbatch --array 1-20 --wrap 'matrix work'
       matrix wait last
     """
     options = JobOptions(**given)
@@ -108,7 +163,7 @@ def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: An
     if options.dry_run:
         dry_run(directory, description, as_json=as_json, resume=options.resume)
         return 0
-    with access.require(directory) as session:
+    with submitting(directory, queue) as session:
         reader, resumed = _submit(session, options, description, owns=False)
         if options.resume:
             _say_resumed(reader, resumed, quiet=quiet)
@@ -116,6 +171,8 @@ def submit_command(directory: Directory, as_json: bool, quiet: bool, **given: An
             show(job_rows(session, [reader]), (), as_json=True)
         else:
             line(str(reader.id))
+        mention_temporary(session, reader.id)
+        mention_queued(session, reader, quiet=quiet)
     return 0
 
 
@@ -140,7 +197,7 @@ def _submit(
     ordering = description.ordering._replace(
         specs=[for_process(session, one) for one in description.ordering.specs]
     )
-    planner = StartOrderPlanner(ordering, History(session), capacities_of(session), say)
+    planner = StartOrderPlanner(ordering, History(session), Supply(session).capacities(), say)
     chunks, specs = planner.arrange(description.chunks), description.specs
     spec = replace(spec, order=planner.order)
     for job in spec.after_each:
@@ -157,16 +214,22 @@ def _submit(
 
         def before_commit(upload: Upload) -> None:
             nonlocal resumed
+            resumed = inherit(session, matcher, upload, spec.earlier_jobs, may_share=owns)
             planner.register(upload.job)
-            resumed = inherit(session, matcher, upload, spec.earlier_jobs)
 
-        reader = submit(session, spec, matcher.register(chunks), before_commit, specs)
+        try:
+            reader = submit(session, spec, matcher.register(chunks), before_commit, specs)
+        except SameWork as same:
+            share(session, reader := same.reader)
+            resumed = ResumeResult(reader.summary().succeeded, [], [], is_shared=True)
     return reader, resumed
 
 
 def _say_resumed(reader: JobReader, resumed: ResumeResult, *, quiet: bool) -> None:
     if not quiet:
         say(f"{resumed.tasks} already done, {reader.summary().total - resumed.tasks} to run")
+        if resumed.is_shared:
+            say(f"sharing job {reader.id}, with its options, as another `matrix run` is running it")
         if resumed.superseded:
             say(f"job {reader.id} supersedes unfinished jobs: {listed(resumed.superseded)}")
     mention_without_output(resumed.without_output)

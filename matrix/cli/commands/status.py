@@ -3,27 +3,33 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import get_args
+from typing import TYPE_CHECKING, cast, get_args
 
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.out_of_time import ALLOCATION_ENDING, out_of_time_on_sigterm, out_of_time_on_stop
+from matrix.cli.out_of_time import out_of_time_on_sigterm, out_of_time_on_stop
 from matrix.cli.render import rows
+from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.follow import JobMonitor
 from matrix.cli.render.pending_reasons import label
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.task_output import OutputPrinter
-from matrix.cli.render.terminal import say, show
+from matrix.cli.render.terminal import Row, say, show
 from matrix.client.query.follow import await_task, follow, refuse_paused
 from matrix.client.query.jobs import JobReader, Table, TaskRecord, all_jobs, find_job
 from matrix.client.query.output import Stream
+from matrix.client.query.walltime import ALLOCATION_ENDING
 from matrix.client.session import Session
-from matrix.client.tables import current_summary, open_table, reopening_reader
+from matrix.client.tables import current_summary, open_table, read_table, reopening_reader
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
+from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.states import UNFINISHED, State
+
+if TYPE_CHECKING:
+    from matrix.client.queue.watch import QueueWatch
 
 
 @click.command("wait")
@@ -32,16 +38,29 @@ from matrix.model.states import UNFINISHED, State
 @o.common
 def wait_command(directory: Directory, as_json: bool, quiet: bool, job: str) -> int:
     """Wait for a job to finish. Exits with 0 if every task succeeded."""
-    with out_of_time_on_sigterm(), open_table(directory) as table, _open_job(table, job) as reader:
+    with (
+        out_of_time_on_sigterm(),
+        _open_to_wait(directory) as table,
+        _open_job(table, job) as reader,
+    ):
         summary = current_summary(table, reader)
         if not summary.is_finished:
-            if not isinstance(table, Session) and _allocation_has_run_out(directory):
+            if isinstance(table, Snapshot) and _allocation_has_run_out(directory):
                 raise OutOfTime(ALLOCATION_ENDING)
-            with out_of_time_on_stop(session := _session_to_wait_in(table, reader)):
-                summary = JobMonitor(session, reader, quiet=quiet).watch("nothing", summary.done)
+            source = _source_to_wait_in(table, reader)
+            with out_of_time_on_stop(source) if isinstance(source, Session) else nullcontext():
+                summary = JobMonitor(source, reader, quiet=quiet).watch("nothing", summary.done)
         if as_json:
             show([rows.job_row(reader.job, summary, running=0)], (), as_json=True)
         return print_summary(reader, summary, directory.output(reader.id), None, quiet=quiet)
+
+
+def _open_to_wait(directory: Directory) -> AbstractContextManager[Table]:
+    if not directory.has_policy:
+        return open_table(directory)
+    from matrix.client.queue.watch import QueueWatch
+
+    return QueueWatch(directory)
 
 
 def _allocation_has_run_out(directory: Directory) -> bool:
@@ -56,31 +75,42 @@ def _open_job(table: Table, job: str) -> AbstractContextManager[JobReader]:
     return reopening_reader(table, reader) if isinstance(table, Session) else nullcontext(reader)
 
 
-def _session_to_wait_in(table: Table, unfinished: JobReader) -> Session:
-    """Returns the session in which to wait for a job. Raises if nothing would ever finish it."""
-    if not isinstance(table, Session):
+def _source_to_wait_in(table: Table, unfinished: JobReader) -> "Session | QueueWatch":
+    """`table` is from `_open_to_wait`. Raises if nothing would ever finish the job."""
+    if isinstance(table, Snapshot):
+        how = "`matrix work` or a policy" if unfinished.job.eligibility.is_queued else "`matrix up`"
         raise ClusterError(
-            f"job {unfinished.id} is unfinished, and no cluster is up. `matrix up` continues it."
+            f"job {unfinished.id} is unfinished, and no cluster is up. {how} continues it."
         )
-    refuse_paused(table, unfinished)
-    return table
+    if isinstance(table, Session):
+        refuse_paused(table, unfinished)
+    return cast("Session | QueueWatch", table)
 
 
 @click.command("status")
 @o.job_argument(required=False)
 @o.common
 def status_command(directory: Directory, as_json: bool, job: str | None) -> None:
-    """Count the tasks of every job, or of one, by state."""
-    with open_table(directory) as table:
+    """Count the tasks of every job, or of one, by state. Allocations are listed too."""
+
+    def read(table: Table) -> tuple[list[Row], Allocations, bool]:
         readers = all_jobs(table) if job is None else [find_job(table, job)]
-        found = list(rows.job_rows(table, readers))
-        show(found, rows.JOB_COLUMNS, as_json=as_json)
-        if not found:
-            say("there are no jobs")
-        elif not isinstance(table, Session) and any(
-            row["ready"] or row["waiting"] for row in found
-        ):
-            say("no cluster is up; `matrix up` continues the unfinished jobs")
+        allocations = Allocations.read(table)
+        return list(rows.job_rows(table, readers)), allocations, isinstance(table, Session)
+
+    found, allocations, is_up = read_table(directory, read)
+    show(found, rows.JOB_COLUMNS, as_json=as_json)
+    if not as_json:
+        allocations.show()
+    if not found:
+        say("there are no jobs")
+    elif not is_up and any(row["ready"] or row["waiting"] for row in found):
+        if directory.has_policy:
+            say("no cluster is up; `matrix alloc list` asks the batch system what is coming")
+        else:
+            say(
+                "no cluster is up; `matrix up` continues the unfinished jobs, as does `matrix work`"
+            )
 
 
 @click.command("tasks")
@@ -120,7 +150,7 @@ def logs_command(
     """Print the output of each task's last attempt, in index order."""
     stream: Stream = "stderr" if stderr else "stdout"
     with (
-        open_table(directory) as table,
+        (_open_to_wait if follows else open_table)(directory) as table,
         _open_job(table, job) as reader,
         OutputPrinter(directory.output(reader.id)) as printer,
     ):
@@ -145,14 +175,14 @@ def _logged(
 ) -> Iterator[TaskRecord]:
     if index is None:
         if follows and not current_summary(table, reader).is_finished:
-            for progress in follow(_session_to_wait_in(table, reader), reader, "in-order"):
+            for progress in follow(_source_to_wait_in(table, reader), reader, "in-order"):
                 yield from progress.tasks
         else:
             yield from reader.tasks()
         return
     task = reader.find(index)
     if task.code in UNFINISHED and follows:
-        task = await_task(_session_to_wait_in(table, reader), reader, task)
+        task = await_task(_source_to_wait_in(table, reader), reader, task)
     elif task.code in UNFINISHED:
         say(f"task {index} has not ended; --follow waits for it")
     yield task

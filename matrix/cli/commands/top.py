@@ -14,12 +14,16 @@ import click
 from msgspec.structs import asdict, replace
 
 from matrix.cli.options import common as o
+from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.terminal import STDOUT, line, printable, say, show
 from matrix.cli.render.top_samples import Sampler
 from matrix.client import access
 from matrix.client.session import Session
+from matrix.client.tables import read_table
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
+from matrix.cluster.liveness import living
+from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
 from matrix.report.live import ClusterSample, ScreenLine, screen
 
@@ -40,17 +44,47 @@ def top_command(directory: Directory, as_json: bool, interval: float) -> None:
     """
     # top does not announce itself as a client, or a forgotten window would keep a temporary cluster
     # up for ever.
-    epoch = directory.newest()
-    if epoch is None or (session := access.connect(directory, epoch)) is None:
-        raise ClusterError(f"no cluster is up in {directory.path}. Start one with `matrix up`.")
-    with session:
+    is_once, has_policy = as_json or not _has_screen(), directory.has_policy
+    while True:
+        # Reading them waits for a cluster that is starting.
+        pending = read_table(directory, Allocations.read) if has_policy else None
+        epoch = directory.newest()
+        session = access.connect(directory, epoch) if epoch else None
+        if session is None and pending is None:
+            raise ClusterError(f"no cluster is up in {directory.path}. Start one with `matrix up`.")
         try:
-            if as_json or not _has_screen():
-                _print_once(session, interval, as_json=as_json)
+            if session is None:
+                assert pending is not None
+                _show_pending(directory, epoch, pending, is_once=is_once, as_json=as_json)
+            elif is_once:
+                with session:
+                    _print_once(session, interval, as_json=as_json)
             else:
-                _show_screen(session, interval)
+                with session:
+                    _show_screen(session, interval)
         except Stopped:
+            if has_policy:
+                continue
             say("the cluster has stopped")
+        return
+
+
+def _show_pending(
+    directory: Directory, epoch: Epoch | None, pending: Allocations, *, is_once: bool, as_json: bool
+) -> None:
+    """Between a policy's clusters. Raises Stopped when the next one starts."""
+
+    before = living(epoch) if epoch else {}
+
+    def check() -> None:
+        if directory.newest() != epoch or (epoch and living(epoch) != before):
+            raise Stopped
+
+    sample = ClusterSample((), allocations=pending.lines())
+    if not is_once:
+        curses.wrapper(_watch, lambda: sample, check, math.inf, str)
+    elif not as_json:
+        line("\n".join(text for text, _ in _screen(sample, sys.maxsize, sys.maxsize)))
 
 
 def _has_screen() -> bool:
@@ -85,24 +119,27 @@ def _show_screen(session: Session, interval_s: float) -> None:
         told_at, text = notices[0]
         return text if time.monotonic() - told_at < _NOTICE_S else ""
 
-    curses.wrapper(_watch, session, interval_s, notice)
+    curses.wrapper(_watch, Sampler(session).sample, session.check, interval_s, notice)
 
 
 def _watch(
-    window: curses.window, session: Session, interval_s: float, notice: Callable[[], str]
+    window: curses.window,
+    take_sample: Callable[[], ClusterSample],
+    check: Callable[[], None],
+    interval_s: float,
+    notice: Callable[[], str],
 ) -> None:
     with suppress(curses.error):  # Some terminals can do neither.
         curses.curs_set(0)
         curses.use_default_colors()
-    sampler = Sampler(session)
     while True:
-        sample, due = sampler.sample(), time.monotonic() + interval_s
+        sample, due = take_sample(), time.monotonic() + interval_s
         while (left_s := due - time.monotonic()) > 0:
             _draw(window, sample, notice())
             window.timeout(math.ceil(1000 * min(left_s, _CHECK_S)))
             if window.getch() in (ord("q"), ord("Q")):
                 return
-            session.check()
+            check()
 
 
 def _draw(window: curses.window, sample: ClusterSample, notice: str) -> None:

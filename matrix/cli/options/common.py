@@ -138,6 +138,18 @@ common = options(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line."),
 )
 quiet_option = click.option("--quiet", is_flag=True, help="Print only failures.")
+queue_option = click.option(
+    "--queue",
+    is_flag=True,
+    help="Store it even with no cluster up, for `matrix work` or a policy. Nothing runs here.",
+)
+idle_option = click.option(
+    "--idle",
+    type=POSITIVE_DURATION,
+    default="60s",
+    show_default=True,
+    help="An allocation leaves when it has had nothing to run for this long.",
+)
 
 nodes_option = click.option(
     "--local-nodes",

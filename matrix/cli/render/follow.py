@@ -3,10 +3,10 @@
 import json
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING
 
-from matrix.cli.out_of_time import HOW_TO_CONTINUE
 from matrix.cli.render.progress import display
 from matrix.cli.render.rows import task_row
 from matrix.cli.render.summary import can_resume
@@ -17,13 +17,17 @@ from matrix.client.query.follow import Interest, await_end, follow
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import has_output
 from matrix.client.query.time_left import TimeLeft
-from matrix.client.query.walltime import is_out_of_time
+from matrix.client.query.walltime import HOW_TO_CONTINUE, PilotCheck, is_out_of_time
 from matrix.client.session import Session
+from matrix.client.stopping import nodes_of
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.records import Summary
 from matrix.model.requests import Cancel, PollSummary
 from matrix.model.states import StateCode
+
+if TYPE_CHECKING:
+    from matrix.client.queue.watch import QueueWatch
 
 WALLTIME_CHECK_S = 2.0
 FULL_DISK_S = 5.0
@@ -33,7 +37,7 @@ FULL_DISK_S = 5.0
 class JobMonitor:
     def __init__(
         self,
-        session: Session,
+        session: "Session | QueueWatch",
         reader: JobReader,
         *,
         quiet: bool,
@@ -48,6 +52,7 @@ class JobMonitor:
         self._checked_at = time.monotonic()
         self._seemed_stuck = False
         self._version = -1
+        self._own_nodes: set[str] = set()
 
     @property
     def has_lost_output(self) -> bool:
@@ -58,7 +63,10 @@ class JobMonitor:
             return self._watch(interest, done_before)
 
     def _watch(self, interest: Interest, done_before: int) -> Summary:
-        forecast = TimeLeft(self._session, self._reader).left_s
+        # Under a policy, the nodes to come are unknown, and no allocation's end is the job's.
+        session = self._session if isinstance(self._session, Session) else None
+        forecast = TimeLeft(session, self._reader).left_s if session else lambda _: None
+        pilot = session and PilotCheck(session)
         progress = display(self._reader.id, done_before, quiet=self._quiet, forecast=forecast)
         try:
             for summary, tasks in follow(self._session, self._reader, interest):
@@ -66,7 +74,9 @@ class JobMonitor:
                     progress.hide()
                     self._print(task)
                 progress.update(summary)
-                self._check_walltime(summary)
+                if session and pilot and not summary.is_finished:
+                    pilot.check()
+                    self._check_walltime(session, summary)
         finally:
             progress.hide()
         if self._as_json and interest != "in-order":
@@ -74,7 +84,7 @@ class JobMonitor:
                 self._print(task)
         return summary
 
-    def _check_walltime(self, summary: Summary) -> None:
+    def _check_walltime(self, session: Session, summary: Summary) -> None:
         """Raises OutOfTime if none of the remaining tasks fits in the nodes' walltime.
 
         One check may miss a task in transit, so two must agree, with no result between them.
@@ -82,9 +92,10 @@ class JobMonitor:
         now = time.monotonic()
         if summary.version != self._version:
             self._version, self._checked_at, self._seemed_stuck = summary.version, now, False
-        elif self._session.settings.walltime and now - self._checked_at >= WALLTIME_CHECK_S:
+        elif now - self._checked_at >= WALLTIME_CHECK_S:
             was_stuck, self._checked_at = self._seemed_stuck, now
-            self._seemed_stuck = is_out_of_time(self._session, self._reader.job)
+            has_end = any(one.pilot.walltime for one in session.pilots.values())
+            self._seemed_stuck = has_end and is_out_of_time(session, self._reader.job)
             if was_stuck and self._seemed_stuck:
                 raise OutOfTime(
                     f"job {self._reader.id} has {plural(summary.total - summary.done, 'task')} "
@@ -94,10 +105,22 @@ class JobMonitor:
     def _is_shown(self, task: TaskRecord) -> bool:
         if self._quiet and task.code == StateCode.SUCCEEDED:
             return False
+        if task.result and task.result.origin is None and self._ran_elsewhere(task.result.nodes[0]):
+            return False
         if self._as_json:
             return True
         # What an earlier job ran has been printed before.
         return (result := task.result) is not None and result.origin is None and has_output(result)
+
+    def _ran_elsewhere(self, node: str) -> bool:
+        """Of a job that allocations share, each `run` prints what its own nodes have run."""
+        session = self._session
+        if node in self._own_nodes or not isinstance(session, Session):
+            return False
+        if session.pilot is None or session.eligibility.owner is None or session.owns is None:
+            return False
+        self._own_nodes = nodes_of(session, session.pilot)
+        return node not in self._own_nodes
 
     def _print(self, task: TaskRecord) -> None:
         if self._as_json:
@@ -108,20 +131,28 @@ class JobMonitor:
 
 
 @contextmanager
-def cancel_on_interrupt(session: Session, reader: JobReader) -> Iterator[None]:
+def cancel_on_interrupt(
+    connection: Session | Callable[[], AbstractContextManager[Session]], reader: JobReader
+) -> Iterator[None]:
     """Cancels the job on Ctrl-C, and when its output can no longer be written."""
+
+    def connect() -> AbstractContextManager[Session]:
+        return nullcontext(connection) if isinstance(connection, Session) else connection()
+
     try:
         yield
     except OutputFailed as failure:
-        if failure.exit_code == 128 + signal.SIGPIPE:
-            control.cancel(session, reader)
-        else:
-            _give_up(session, reader)
+        with connect() as session:
+            if failure.exit_code == 128 + signal.SIGPIPE:
+                control.cancel(session, reader)
+            else:
+                _give_up(session, reader)
         raise
     except KeyboardInterrupt:
-        control.order_cancel(session, reader)
-        say(f"cancelling job {reader.id}; Ctrl-C again leaves its tasks to stop by themselves")
-        summary = await_end(session, reader)
+        with connect() as session:
+            control.order_cancel(session, reader)
+            say(f"cancelling job {reader.id}; Ctrl-C again leaves its tasks to stop by themselves")
+            summary = await_end(session, reader)
         advice = "; --resume runs the rest" if can_resume() else ""
         say(f"{summary.succeeded:,} of {summary.total:,} succeeded{advice}")
         raise

@@ -15,8 +15,9 @@ from matrix.formats.places import by_number, short_host
 from matrix.model.records import Job, Summary
 from matrix.model.requests import GetStatus, Running
 from matrix.model.resources import CORES, GPUS, MEMORY
+from matrix.model.settings import ClusterSettings
 from matrix.model.states import State, StateCode
-from matrix.peers import settings_of
+from matrix.peers import pilot_of, settings_of
 from zht.view import Member, View
 
 JOB_COLUMNS = ("job", "name", "total", *get_args(State))
@@ -111,9 +112,11 @@ def with_brief_hosts(task: Row) -> Row:
     return {**task, "hosts": list(map(short_host, dict.fromkeys(hosts)))}
 
 
-def node_columns(nodes: Iterable[Row]) -> tuple[str, ...]:
+def node_columns(nodes: list[Row]) -> tuple[str, ...]:
     is_renamed = any(node["slurm_node"] not in (None, node["host"]) for node in nodes)
-    return ("name", "host", *["slurm_node"] * is_renamed, "pid", "state", "cores", "gpus")
+    has_several = len({node["allocation"] for node in nodes}) > 1
+    where = ("name", "host", *["slurm_node"] * is_renamed)
+    return (*where, "pid", "state", "cores", "gpus", *["allocation"] * has_several)
 
 
 def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
@@ -131,11 +134,12 @@ def node_rows(epoch: Epoch, view: View, *, is_up: bool) -> list[Row]:
         nodes[member.name] = (member, state)
     ordered = sorted(nodes, key=by_number)
     private = {name: epoch.within(Path(one.part)) for name, one in epoch.private_parts().items()}
-    return [_node_row(private.get(name, epoch), *nodes[name]) for name in ordered]
+    cluster = epoch.settings()
+    return [_node_row(private.get(name, epoch), cluster, *nodes[name]) for name in ordered]
 
 
-def _node_row(epoch: Epoch, member: Member, state: str) -> Row:
-    settings = settings_of(member)
+def _node_row(epoch: Epoch, cluster: ClusterSettings, member: Member, state: str) -> Row:
+    settings, pilot = settings_of(member), pilot_of(member, cluster)
     return {
         "name": member.name,
         "host": member.host,
@@ -147,4 +151,6 @@ def _node_row(epoch: Epoch, member: Member, state: str) -> Row:
         "state_dir": str(epoch.store(member.name)),
         "log": str(epoch.log(member.name)),
         "slurm_node": settings.slurm_node,
+        "allocation": pilot.allocation,
+        "stops_at": pilot.stops_at if pilot.walltime else None,
     }

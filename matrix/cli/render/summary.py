@@ -32,6 +32,8 @@ def cause(task: TaskRecord) -> str:
     match task.reason:
         case "signal" if code - 128 in list(signal.Signals):
             return f"killed by {signal.Signals(code - 128).name}"
+        case "timeout" if task.spec.timeout_s is None:
+            return "outlasted a whole allocation: it needs a longer --time, or --restartable"
         case "timeout":
             return f"timed out after {duration(task.spec.timeout_s or 0)}"
         case "memory":
@@ -47,7 +49,7 @@ def cause(task: TaskRecord) -> str:
         case "output":
             return "ran to its end, but its output could not be kept"
         case "unplaceable":
-            return "no longer fits the cluster"
+            return "no longer fits the cluster, nor any policy's allocations"
     return f"exit status {code}"
 
 

@@ -4,11 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
+from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import printable
+from matrix.client.query.allocations import read_policies
 from matrix.client.query.clock import time_of
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord, job_names, read_job
 from matrix.client.session import Session
@@ -19,7 +22,7 @@ from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Summary
 from matrix.model.requests import Counters, Get, GetStatus, NodeStatus, Scan
 from matrix.model.resources import CORES
-from matrix.peers import host_name, settings_of
+from matrix.peers import host_name, pilot_of, settings_of
 from matrix.report.live import (
     FAILURES_SHOWN,
     JOBS_SHOWN,
@@ -42,6 +45,7 @@ class Sampler:
         """By node name and incarnation: when its counters were last asked for, and their values."""
         self._jobs: dict[int, _JobSampler] = {}
         self._clock = ClusterClock.of_wall_clock()
+        self._allocations: list[str] = []
 
     def sample(self) -> ClusterSample:
         session = self._session
@@ -50,16 +54,21 @@ class Sampler:
         statuses = session.ask_nodes(GetStatus(), TIMEOUT_S)
         if statuses:
             self._clock = ClusterClock.showing(max(map(time_of, statuses.values())))
-        nodes = {
-            gone.member.name: _without_figures(gone.member, "lost" if gone.lost else "left")
-            for gone in session.view.departed
-        }
-        for member in session.view.members:
-            nodes[member.name] = self._load(member, statuses.get(member.name), asked)
+        view, pilot = session.view, partial(pilot_of, cluster=session.settings)
+        present = {pilot(member).name for member in view.members}
+        loads = [
+            (gone.member, _without_figures(gone.member, "lost" if gone.lost else "left"))
+            for gone in view.departed
+            if pilot(gone.member).name in present  # Ended allocations would crowd the screen.
+        ]
+        loads += [(one, self._load(one, statuses.get(one.name), asked)) for one in view.members]
+        nodes = {one.name: replace(load, allocation=pilot(one).allocation) for one, load in loads}
         running = Counter(run.job for status in statuses.values() for run in status.running)
         # While a dead node's partitions move, or if a job is forgotten, keep the last sample.
         with suppress(ClusterError, InputError):
             self._sample_jobs(running)
+            found = read_policies(self._table)
+            self._allocations = Allocations(found, session.pilots.values()).lines()
         failures = [one for job in self._jobs.values() for one in job.failures]
         now = self._clock.now
         return ClusterSample(
@@ -69,6 +78,7 @@ class Sampler:
                 failure._replace(age=f"{duration(max(0, now - ended))} ago" if ended else "-")
                 for ended, failure in sorted(failures, reverse=True)[:FAILURES_SHOWN]
             ],
+            self._allocations,
         )
 
     def _load(self, member: Member, status: NodeStatus | None, now: float) -> NodeLoad:

@@ -1,7 +1,7 @@
 """Follows a job until it is finished."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import has_output
@@ -9,8 +9,10 @@ from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Result, Summary
-from matrix.model.requests import PollSummary
 from matrix.model.states import UNFINISHED, StateCode
+
+if TYPE_CHECKING:
+    from matrix.client.queue.watch import QueueWatch
 
 Interest = Literal["nothing", "failures", "output", "as-they-end", "in-order"]
 """Which tasks to report. `output`: those that printed anything. The last two: every task."""
@@ -22,8 +24,13 @@ class Progress(NamedTuple):
     """The tasks that have ended since the last `Progress`. Read them before asking for the next."""
 
 
-def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[Progress]:
-    """Yields about once a second at least. All that it reports is recorded on every copy."""
+def follow(
+    session: "Session | QueueWatch", reader: JobReader, interest: Interest
+) -> Iterator[Progress]:
+    """Yields about once a second at least, while a cluster is up.
+
+    All that it reports is recorded on every copy.
+    """
     ordered, unordered = _InOrder(reader), _AsTheyEnd(reader, interest)
     version = -1
     while True:
@@ -43,8 +50,10 @@ def follow(session: Session, reader: JobReader, interest: Interest) -> Iterator[
         if summary.is_finished:
             return
         if stop:
-            raise stop
-        version = summary.version
+            if isinstance(session, Session):
+                raise stop
+            session.await_cluster()
+        version = -1 if stop else summary.version
 
 
 def await_end(session: Session, reader: JobReader) -> Summary:
@@ -53,23 +62,29 @@ def await_end(session: Session, reader: JobReader) -> Summary:
     return summary
 
 
-def await_task(session: Session, reader: JobReader, task: TaskRecord) -> TaskRecord:
+def await_task(session: "Session | QueueWatch", reader: JobReader, task: TaskRecord) -> TaskRecord:
     for _ in follow(session, reader, "nothing"):
         if reader.state(task.chunk).codes[task.offset] not in UNFINISHED:
             break
     return reader.find(task.index)
 
 
+def is_paused(session: Session, reader: JobReader) -> bool:
+    """Whether the cluster has only temporary pilots, none of which may run the job."""
+    pilots, eligibility = session.pilots, reader.job.eligibility
+    return not any(eligibility.admits(one.pilot, reader.id, pilots) for one in pilots.values())
+
+
 def refuse_paused(session: Session, reader: JobReader) -> None:
-    if reader.id < session.settings.paused_below:
+    if is_paused(session, reader):
         raise ClusterError(
             f"job {reader.id} is paused on the temporary cluster that is up. When that has "
             "stopped, `matrix up` starts one that runs it."
         )
 
 
-def _next_summary(session: Session, reader: JobReader, version: int) -> Summary:
-    summary = session.call(session.home_of(reader.id), PollSummary(reader.id, version))
+def _next_summary(session: "Session | QueueWatch", reader: JobReader, version: int) -> Summary:
+    summary = session.poll_summary(reader.id, version)
     if summary is None:
         raise InputError(f"job {reader.id} has been forgotten")
     return summary

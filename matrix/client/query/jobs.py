@@ -101,6 +101,12 @@ def all_jobs(table: Table) -> Iterator["JobReader"]:
     return filter(None, (read_job(table, job) for job in job_names(table)))
 
 
+def unfinished_jobs(table: Table) -> Iterator["JobReader"]:
+    found = (table.scan(partition, keys.ACTIVE_JOBS) for partition in range(table.partitions))
+    jobs = sorted(keys.job_in(key) or 0 for items in found for key, _ in items)
+    return filter(None, (read_job(table, job) for job in jobs))
+
+
 def read_job(table: Table, job: int) -> "JobReader | None":
     stored = table.get(home_of(job, 0, table.partitions), keys.record(job))
     return None if stored is None else JobReader(table, msgpack.decode(stored, type=Job))

@@ -7,8 +7,8 @@ from functools import cached_property
 from matrix.client.query.clock import time_of
 from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
+from matrix.client.submit.fit import Supply
 from matrix.client.submit.start_order import ESTIMATED_TASKS
-from matrix.client.submit.submission import capacities_of
 from matrix.model.requests import GetStatus
 from matrix.model.resources import CORES
 from matrix.model.states import UNFINISHED
@@ -48,7 +48,7 @@ class TimeLeft:
             return []
         if not self._reader.inputs(0).chunk.estimates or not (steps := list(self._steps())):
             return []
-        cores = sum(capacity[CORES] for capacity in capacities_of(self._session))
+        cores = sum(capacity[CORES] for capacity in Supply(self._session).capacities())
         if job.spec.max_running:
             cores = min(cores, job.spec.max_running * max(step.cpus for step in steps))
         return sorted(ends_of(steps, [max(1, cores)]))

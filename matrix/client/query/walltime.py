@@ -1,23 +1,37 @@
 """What the end of an allocation means for a job."""
 
 from matrix.client.session import Session
-from matrix.model.errors import InputError
-from matrix.model.job import JobSpec
+from matrix.client.stopping import nodes_of
+from matrix.cluster.liveness import Patience
+from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.records import Job
 from matrix.model.requests import GetStatus
-from matrix.model.settings import ClusterSettings
+
+HOW_TO_CONTINUE = "Finished work is kept: `matrix run --resume` or `matrix up` continues the rest."
+ALLOCATION_ENDING = f"the allocation is ending, and tasks remain.\n{HOW_TO_CONTINUE}"
 
 
-def refuse_overlong(spec: JobSpec, settings: ClusterSettings) -> None:
-    """Refuse a timeout beyond the allocation, or the script would resubmit itself for ever."""
-    if (walltime := settings.walltime) is None or spec.restartable:
-        return
-    if (spec.timeout_s or 0) >= walltime.usable_s:
-        raise InputError(
-            f"a task with a timeout of {spec.timeout_s:.0f}s could never start: the whole "
-            f"allocation gives {walltime.usable_s:.0f}s.\nAsk for more time, or shorten --timeout. "
-            "If the task continues from its own checkpoints, add --restartable."
-        )
+class PilotCheck:
+    """Tells a client whose job is for its own pilot when that has gone, and the cluster has not."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._patience: Patience | None = None
+
+    def check(self) -> None:
+        session, owner = self._session, self._session.eligibility.owner
+        if session.pilot is None or owner is None or owner in session.pilots:
+            self._patience = None
+            return
+        nodes, view = nodes_of(session, session.pilot), session.view
+        has_left = any(gone.member.name in nodes and not gone.lost for gone in view.departed)
+        if has_left or not nodes.isdisjoint(view.by_name):
+            raise OutOfTime(ALLOCATION_ENDING)
+        self._patience = self._patience or Patience(session.patience_s)
+        if self._patience.has_run_out():  # Evicted nodes that are alive would have joined again.
+            raise ClusterError(
+                f"the nodes of {session.pilot.allocation} are lost.\n{HOW_TO_CONTINUE}"
+            )
 
 
 def is_out_of_time(session: Session, job: Job) -> bool:

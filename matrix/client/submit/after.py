@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from matrix.client.query.follow import is_paused
 from matrix.client.query.jobs import JobReader, Table, find_job, job_outlines, read_job
 from matrix.client.session import Session
 from matrix.model.errors import InputError
@@ -47,7 +48,9 @@ def find_earlier(session: Session, typed: Sequence[str], *, must_succeed: bool) 
     readers = {reader.id: reader for reader in (find_job(session, one) for one in typed)}
     for job, reader in readers.items():
         summary = reader.summary()
-        if job < session.settings.paused_below and not summary.is_finished:
+        if not (summary.is_finished or session.eligibility.is_queued) and is_paused(
+            session, reader
+        ):
             raise InputError(
                 f"job {job} is unfinished, and paused on a temporary cluster, so nothing can come "
                 "after it.\nStart a cluster with `matrix up`, which continues it, and try again."

@@ -1,13 +1,93 @@
-"""Refuses, with the reason, a task that the cluster could never run."""
+"""The nodes that a new job may run on. Refuses, with the reason, a task that none ever could."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
-from matrix.formats.wording import plural
+from matrix.client.query.allocations import read_policies
+from matrix.client.session import Session
+from matrix.formats.wording import duration, plural
 from matrix.model.errors import InputError
+from matrix.model.job import JobSpec
+from matrix.model.policies import Policy, Prospect
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
+from matrix.model.settings import NO_EARLIER_JOB
+from matrix.peers import PilotNodes
 
 _CANNOT = "the cluster cannot run this task"
 _GROW = "Ask for fewer, or start a larger cluster. To try it on one machine, use --local-nodes N."
+
+
+class Supply:
+    """The present pilots that may run the session's jobs, and what the policies can get."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def pilots(self) -> list[PilotNodes]:
+        pilots, eligibility = self._session.pilots, self._session.eligibility
+        return [
+            one
+            for one in pilots.values()
+            if eligibility.admits(one.pilot, NO_EARLIER_JOB - 1, pilots)
+            and any(capacity[CORES] for capacity in one.capacities.values())
+        ]
+
+    @cached_property
+    def _policies(self) -> list[tuple[Policy, Prospect]]:
+        found = read_policies(self._session) if self._session.eligibility.is_queued else []
+        return [(policy, Prospect.of(policy, state)) for policy, state in found]
+
+    def capacities(self) -> list[Amount]:
+        """Of the nodes to plan for: the present ones, or all that the policies may ask for."""
+        present = [each for one in self.pilots for each in one.capacities.values()]
+        known = ((policy.max_nodes, prospect.sorts[-1]) for policy, prospect in self._policies)
+        promised = [sort for nodes, sort in known if sort[CORES] for _ in range(nodes)]
+        return max(present, promised, key=len)
+
+    def refuse_misfit(self, spec: JobSpec) -> None:
+        """A queued task waits for a node that can run it, unless there are policies to go by.
+
+        Nor may its timeout exceed every allocation, or a script would resubmit itself for ever.
+        """
+        demand, needed_s = spec.demand, spec.needed_s or 0
+        if self._session.eligibility.is_queued and not self._policies:
+            return
+        present = [(list(one.capacities.values()), one.pilot.usable_s) for one in self.pilots]
+        offers = present + [
+            (nodes, one.longest_s) for _, one in self._policies for nodes in one.at_best()
+        ]
+        usable = [usable_s for nodes, usable_s in offers if demand.fits(nodes)]
+        if not usable:
+            nodes, _ = max(offers, key=lambda offer: _room(demand, offer[0]), default=([], 0))
+            why, advice = misfit(demand, nodes)
+            if self._policies:
+                advice = "No allocation of any policy could run it: see `matrix alloc list`."
+            elif len(present) > 1 and demand.ranks:
+                advice = "A task stays within one allocation."
+            raise InputError("\n".join(filter(None, (why, advice))))
+        if needed_s >= max(usable):
+            raise InputError(
+                f"a task with a timeout of {duration(needed_s)} could never start: the whole "
+                f"allocation gives {duration(max(usable))}.\nAsk for more time, or shorten "
+                "--timeout. If the task continues from its own checkpoints, add --restartable."
+            )
+
+    def refuse_distribution(self, spec: JobSpec) -> None:
+        option = f"--distribution {spec.distribution}"
+        if self._session.eligibility.is_queued:
+            if spec.distribution in ("block", "cyclic"):
+                raise InputError(f"{option} needs a fixed set of nodes, and a queued job has none.")
+        elif spec.distribution != "steal" and not any(
+            map(spec.demand.need_alone, self.capacities())
+        ):
+            raise InputError(f"{option} is for tasks that fit one node.")
+
+
+def _room(demand: Demand, nodes: list[Amount]) -> tuple[int, int]:
+    """Greater for the nodes that come nearer to fitting the demand."""
+    ranks = sum(demand.ranks_within(each, each) for each in nodes)
+    return ranks, max(each[CORES] for each in nodes)
 
 
 def refuse_misfit(demand: Demand, capacities: Sequence[Amount]) -> None:

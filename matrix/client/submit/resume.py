@@ -17,10 +17,11 @@ from matrix.client.submit.earlier import EarlierJobs
 from matrix.client.submit.matching import Match, Matcher
 from matrix.client.submit.submission import Upload
 from matrix.cluster.directory import Directory
-from matrix.home.catalogue import ABSENT_S, PRESENCE_S
+from matrix.home import keys
+from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.model.errors import InputError
-from matrix.model.records import Result
-from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults
+from matrix.model.records import Eligibility, Outline, Result
+from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults, Widen
 
 BUFFER_BYTES = 4 << 20
 _POLL_S = PRESENCE_S / 10
@@ -41,21 +42,42 @@ class ResumeResult(NamedTuple):
     stranded: list[StrandedJob]
     without_output: int = 0
     """How many tasks had succeeded, but run again because their output is lost."""
+    is_shared: bool = False
+
+
+class SameWork(Exception):
+    """A `run` in another allocation is running these very tasks, so its job is to be shared."""
+
+    def __init__(self, reader: JobReader) -> None:
+        self.reader = reader
+
+
+def share(session: Session, reader: JobReader) -> None:
+    assert session.pilot is not None
+    helping = Eligibility(helpers=(session.pilot.name,))
+    session.call(session.home_of(reader.id), Widen(reader.id, helping))
 
 
 def inherit(
-    session: Session, matcher: Matcher, upload: Upload, awaited: Collection[int] = ()
+    session: Session,
+    matcher: Matcher,
+    upload: Upload,
+    awaited: Collection[int] = (),
+    *,
+    may_share: bool = False,
 ) -> ResumeResult:
     """Cancel the earlier jobs that did not succeed, and record the successes in the new job.
 
     Call it before the new job is committed. From here on the session owns that job. `awaited` are
-    the jobs that the new job comes after.
+    the jobs that the new job comes after. Raises SameWork, and then owns that job instead.
     """
     _await_other_resumes(session, upload.job)
     earlier = EarlierJobs(session, matcher, may_write=True)
     unsettled = earlier.unsettled(also=awaited)
     summaries = {reader.id: reader.summary() for reader in unsettled}
     unfinished = [job for job, summary in summaries.items() if not summary.is_finished]
+    if may_share:
+        _find_same_work(session, upload.job, [one for one in unsettled if one.id in unfinished])
     _refuse_owned(session, set(unfinished))
     unsuccessful = {one.id: one for one in unsettled if not summaries[one.id].has_succeeded}
     if both := unsuccessful.keys() & awaited:
@@ -106,6 +128,23 @@ def _await_other_resumes(session: Session, job: int) -> None:
         if min(uncommitted) < job:
             session.announce_presence()
         time.sleep(_POLL_S)
+
+
+def _find_same_work(session: Session, job: int, unfinished: list[JobReader]) -> None:
+    def digest_of(job: int) -> bytes | None:
+        stored = session.get(CATALOGUE, keys.outline(job))
+        return stored and msgpack.decode(stored, type=Outline).digest
+
+    if (own := session.eligibility.owner) is None or not unfinished:
+        return
+    owned = session.call(CATALOGUE, GetFollowedJobs())
+    for reader in unfinished:
+        record = reader.job
+        is_ours = own == record.eligibility.owner or own in record.eligibility.helpers
+        is_live = reader.id in owned and record.cancels.job < record.generation
+        if is_live and not is_ours and digest_of(reader.id) == digest_of(job):
+            session.announce_presence(reader.id)
+            raise SameWork(reader)
 
 
 def _refuse_owned(session: Session, unfinished: set[int]) -> None:

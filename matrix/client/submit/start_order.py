@@ -134,6 +134,7 @@ class StartOrderPlanner:
             )
             seconds = [task.seconds(task.least) for task in tasks]
             cores = [capacity[CORES] for capacity in self._capacities]
+            cores = cores or [max(task.least for task in tasks)]  # No node has been seen yet.
             widths = iter(choose_widths(tasks, graph_of(chunks), cores, specs[0].max_running))
             arranged = [
                 self._with_estimates(chunk, some, islice(widths, len(some)))

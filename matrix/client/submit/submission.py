@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from matrix.client.control import erase, order_cancel
 from matrix.client.query.jobs import JobReader
-from matrix.client.query.walltime import refuse_overlong
 from matrix.client.session import PendingAnswer, Session
-from matrix.client.submit.fit import refuse_misfit
+from matrix.client.submit.fit import Supply
 from matrix.client.submit.outline import Outliner
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import Chunk, JobSpec
@@ -26,8 +25,6 @@ from matrix.model.requests import (
     PutSpecs,
     Request,
 )
-from matrix.model.resources import Amount
-from matrix.peers import settings_of
 
 WINDOW = 64
 """Requests in flight."""
@@ -106,11 +103,6 @@ class Upload:
         return layout
 
 
-def capacities_of(session: Session) -> list[Amount]:
-    """The capacities of the nodes that take work."""
-    return [settings_of(one).capacity for one in session.view.members if not one.draining]
-
-
 def for_process(session: Session, spec: JobSpec) -> JobSpec:
     return replace(spec, demand=session.settings.for_process(spec.demand))
 
@@ -129,17 +121,14 @@ def submit(
     """
     spec = for_process(session, spec)
     specs = [NamedSpec(for_process(session, named.spec), named.first_task) for named in specs]
-    capacities = capacities_of(session)
+    supply = Supply(session)
     for named in specs:
         try:
-            refuse_misfit(named.spec.demand, capacities)
-            refuse_overlong(named.spec, session.settings)
+            supply.refuse_misfit(named.spec)
         except InputError as error:
             raise InputError(f"task {named.first_task!r}: {error}") from None
-    refuse_misfit(spec.demand, capacities)
-    refuse_overlong(spec, session.settings)
-    if spec.distribution != "steal" and not any(map(spec.demand.need_alone, capacities)):
-        raise InputError(f"--distribution {spec.distribution} is for tasks that fit one node.")
+    supply.refuse_misfit(spec)
+    supply.refuse_distribution(spec)
     upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
     try:
         upload.put_specs(specs)
@@ -156,6 +145,7 @@ def submit(
         chunks=len(layout.sizes),
         submitted=time.time(),
         has_parents=upload.has_parents,
+        eligibility=session.eligibility,
     )
     reader = JobReader(session, job)
     committing = session.send(session.home_of(job.id), Commit(job, layout))

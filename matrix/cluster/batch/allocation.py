@@ -14,10 +14,9 @@ from matrix.cluster.bootstrap.shape import Allotment
 from matrix.daemon.clock import ClusterClock
 from matrix.formats.wording import duration, plural
 from matrix.model.errors import ClusterError, InputError
+from matrix.model.policies import default_margin_s
 from matrix.model.settings import Walltime
 
-MARGIN_S = 60.0
-"""The default --margin, unless that is more than a quarter of the allocation."""
 _EARLY_S, _LATE_S = 5.0, 300.0
 """A job that seems to run before its start, or after its end, by more is timed by a wrong clock."""
 _CONTAINER_VARIABLES = {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER", "SHIFTER_RUNTIME"}
@@ -42,7 +41,7 @@ class Allocation:
                 f"{duration(total_s)} are taken to remain. If less does, use a longer --margin."
             )
             used_s = 0
-        margin_s = min(MARGIN_S, total_s / 4) if margin_s is None else margin_s
+        margin_s = default_margin_s(total_s) if margin_s is None else margin_s
         if margin_s >= total_s:
             raise InputError(f"--margin leaves nothing of the allocation's {total_s:.0f}s.")
         return Walltime(clock.now + total_s - max(0, used_s) - margin_s, total_s - margin_s)

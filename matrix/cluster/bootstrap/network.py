@@ -3,6 +3,7 @@
 import socket
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import IPv4Address
 
 from matrix.cluster.bootstrap.daemons import StartingDaemon, StartingDaemons
 from matrix.daemon.addresses import addresses, is_loopback, probe
@@ -13,12 +14,17 @@ PROBERS = 8
 """This many nodes, spread over the list, try each address. In a small cluster all do."""
 
 
-def choose_endpoints(daemons: StartingDaemons, hellos: dict[str, Hello]) -> dict[str, Endpoint]:
+def choose_endpoints(
+    daemons: StartingDaemons, hellos: dict[str, Hello], near: str | None = None
+) -> dict[str, Endpoint]:
+    """`near` is the address of a node that they are to join, whose network they prefer."""
     has_other_hosts = any(hello.machine.host != socket.gethostname() for hello in hellos.values())
     endpoints = {
         name: [one for one in hello.endpoints if not (has_other_hosts and is_loopback(one.address))]
         for name, hello in hellos.items()
     }
+    for each in endpoints.values() if near and not is_loopback(near) else ():
+        each.sort(key=lambda one: _distance(one.address, str(near)))
     names = list(hellos)
     stride = -(-len(names) // PROBERS)
 
@@ -39,6 +45,10 @@ def choose_endpoints(daemons: StartingDaemons, hellos: dict[str, Hello]) -> dict
     return {one.name: _first_reachable(one, endpoints[one.name], failures) for one in daemons}
 
 
+def _distance(one: str, other: str) -> int:
+    return (int(IPv4Address(one)) ^ int(IPv4Address(other))).bit_length()
+
+
 def _first_reachable(
     daemon: StartingDaemon, endpoints: list[Endpoint], failures: dict[Endpoint, list[str]]
 ) -> Endpoint:
@@ -55,6 +65,14 @@ def _first_reachable(
             ]
         )
     )
+
+
+def address_towards(peer: str) -> str:
+    """This host's address on the way to another. Nothing is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((peer, 9))
+        address: str = route.getsockname()[0]
+        return address
 
 
 def local_address(listen: str) -> str:

@@ -155,7 +155,8 @@ def begin_epoch(
         names = [f"n{number}" for number in range(nodes)]
         new_epoch = NewEpoch(directory, epoch, names, settings, accept_loss=accept_loss)
         # Readers of the heartbeat assume the default lease until the settings are saved.
-        with _starter_heartbeat(epoch, min(Timing().ping_s, Timing(settings.lease_s).ping_s)):
+        ping_s = min(Timing().ping_s, Timing(settings.lease_s).ping_s)
+        with starter_heartbeat(epoch, STARTER, ping_s):
             if after and silent:
                 _wait_out(after, silent)
             try:
@@ -209,7 +210,7 @@ def _wait_out(last: Epoch, silent: Heartbeats) -> None:
 
 
 @contextmanager
-def _starter_heartbeat(epoch: Epoch, ping_s: float) -> Iterator[None]:
+def starter_heartbeat(epoch: Epoch, name: str, ping_s: float) -> Iterator[None]:
     heartbeat = Heartbeat.of_this_process()
     done = threading.Event()
 
@@ -217,7 +218,7 @@ def _starter_heartbeat(epoch: Epoch, ping_s: float) -> Iterator[None]:
         count = 0
         while not done.wait(ping_s):
             with suppress(OSError):
-                epoch.save_heartbeat(STARTER, replace(heartbeat, count=(count := count + 1)))
+                epoch.save_heartbeat(name, replace(heartbeat, count=(count := count + 1)))
 
     thread = threading.Thread(target=rewrite_heartbeat, daemon=True)
     thread.start()
@@ -227,8 +228,8 @@ def _starter_heartbeat(epoch: Epoch, ping_s: float) -> Iterator[None]:
         done.set()
         thread.join()
         try:
-            epoch.save_heartbeat(STARTER, replace(heartbeat, has_stopped=True))
+            epoch.save_heartbeat(name, replace(heartbeat, has_stopped=True))
         except OSError:
             # This takes no space. Otherwise the start would seem to last as long as this process.
             with suppress(OSError):
-                epoch.heartbeat_file(STARTER).unlink()
+                epoch.heartbeat_file(name).unlink()

@@ -8,12 +8,13 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from matrix.cluster.batch import slurm
 from matrix.cluster.bootstrap.daemons import START_S, StartingDaemon
 from matrix.cluster.bootstrap.process import ChildProcess, NodeHost
 from matrix.daemon import remote_commands
-from matrix.daemon.epoch import Epoch
+from matrix.daemon.epoch import STARTER, Epoch
 from matrix.daemon.files import allow_descriptors
 from matrix.daemon.handshake import Channel
 from matrix.daemon.interpreter import python
@@ -38,7 +39,7 @@ class _SrunStep(ChildProcess):
 
 
 def spawn_daemons(
-    epoch: Epoch, hosts: Mapping[str, NodeHost], cleanup: ExitStack
+    epoch: Epoch, starter: str, hosts: Mapping[str, NodeHost], cleanup: ExitStack
 ) -> Iterator[StartingDaemon]:
     """All `hosts` have the same start method. Close `cleanup` when the handshakes are over."""
     allow_descriptors()
@@ -52,31 +53,33 @@ def spawn_daemons(
             cleanup.callback(process.terminate)  # A daemon that has a view outlives its ssh.
             yield StartingDaemon(name, host, process, process.channel())
         return
-    for file in (file for name in names for file in epoch.handshake_files(name)):
+    for file in (file for name in names for file in epoch.handshake_files(starter, name)):
         file.touch()
         cleanup.callback(file.unlink, missing_ok=True)
-    steps = _start_steps(epoch, hosts.values(), daemon_command("files")) if method == "srun" else {}
+    suffix = starter.removeprefix(STARTER)
+    in_step, errors = daemon_command(f"files{suffix}"), epoch.path / f"srun{suffix}.err"
+    steps = _start_steps(hosts.values(), in_step, errors) if method == "srun" else {}
     for name, host in hosts.items():
         log = epoch.log(name)
         process = steps.get(host.name) or ChildProcess(
-            remote_commands.pbsdsh(host.index, daemon_command("files", host.name), log),
+            remote_commands.pbsdsh(host.index, [*in_step, host.name], log),
             log,
             has_streams=False,
         )
-        theirs, ours = epoch.handshake_files(host.name)
+        theirs, ours = epoch.handshake_files(starter, host.name)
         channel = Channel.over_files(ours, theirs, partial(process.runs_on, host.name))
         yield StartingDaemon(name, host, process, channel)
 
 
 def _start_steps(
-    epoch: Epoch, hosts: Collection[NodeHost], daemon_command: list[str]
+    hosts: Collection[NodeHost], daemon_command: list[str], errors: Path
 ) -> dict[str, _SrunStep]:
     """By host. Nodes with GPUs and nodes with none cannot be in one step."""
 
     def start(names: list[str], command: list[str], *, has_gpus: bool) -> _SrunStep:
         words = remote_commands.srun(names, command)
         variables = remote_commands.srun_environment(has_gpus=has_gpus)
-        return _SrunStep(words, epoch.path / "srun.err", has_streams=False, environment=variables)
+        return _SrunStep(words, errors, has_streams=False, environment=variables)
 
     names = [host.name for host in hosts]
     with_gpus = [host.name for host in hosts if slurm.has_gpus(host)]

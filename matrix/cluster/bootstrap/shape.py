@@ -87,7 +87,7 @@ class Shape:
         machine, nodes = machine or survey(), self.nodes or 1
         unused = [cpu for cpu in machine.cpu_ids if all(cpu not in o.cpu_ids for o in beside)]
         free = machine.cores - sum(other.capacity[CORES] for other in beside)
-        cores = self.cores or max(1, free // nodes)
+        cores = max(1, free // nodes) if self.cores is None else self.cores
         # If we are not confined to our CPUs, the first ones may be those that others pin to.
         pins = self.pin and cores * nodes <= free and machine.cores == len(machine.cpu_ids)
         if self.triples:

@@ -1,10 +1,9 @@
-"""Starts an epoch's daemons, on this machine or on others."""
+"""Starts a pilot's daemons, on this machine or on others."""
 
-import itertools
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,20 +17,21 @@ from matrix.cluster.bootstrap.process import ChildProcess, NodeHost
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.recovery import left_stores, private_parts
 from matrix.daemon.clock import ClusterClock
-from matrix.daemon.epoch import Epoch, PrivatePart
+from matrix.daemon.epoch import STARTER, Epoch, PrivatePart
 from matrix.daemon.handshake import ChannelClosed, Greeting, Hello, NodeSetup, RemoteChecks
 from matrix.daemon.interpreter import python
 from matrix.formats.wording import first_few
 from matrix.launcher.slurm.daemon_step import job_variables
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.resources import Demand
+from matrix.model.settings import NodeSettings
 from zht.view import Member, View
 
 if TYPE_CHECKING:
     from matrix.cluster.batch.allocation import Allocation
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """Both by node."""
 
     setups: dict[str, NodeSetup]
@@ -66,30 +66,48 @@ def start_daemons(
     If the start fails or is interrupted, no daemon stays on any host that can be reached.
     """
     epoch, named = new_epoch.epoch, dict(zip(new_epoch.names, hosts, strict=True))
-    is_local = hosts[0].start_method == "local"
     notes: list[str] = []
     stale = left_stores.before(epoch)
     try:
-        with ExitStack() as cleanup:
-            if is_local:
-                spawned = _spawn_local_daemons(epoch, named)
-            else:
-                from matrix.cluster.bootstrap import remote
-
-                spawned = remote.spawn_daemons(epoch, named, cleanup)
-            with starting_daemons(spawned, len(hosts)) as daemons:
-                if is_local:
-                    plan = _plan_local(shape, daemons, clock)
-                else:
-                    plan = _plan_remote(epoch, shape, daemons, clock, notes.append)
-                _bootstrap(new_epoch, shape, daemons, plan)
+        with greeted(epoch, STARTER, named, shape, clock, notes) as (daemons, plan):
+            _bootstrap(new_epoch, shape, daemons, plan)
     except BaseException:
         epoch.order_stop()  # Some daemons may have their view already.
         with suppress(ClusterError, OSError):
             private_parts.fetch_private_parts(epoch)
         raise
-    notes += left_stores.remove(stale)
-    return notes if is_local else notes + _missing_gpus(named, plan.hellos)
+    return notes + left_stores.remove(stale)
+
+
+@contextmanager
+def greeted(
+    epoch: Epoch,
+    starter: str,
+    hosts: Mapping[str, NodeHost],
+    shape: Shape,
+    clock: ClusterClock,
+    notes: list[str],
+    near: str | None = None,
+    beside: Sequence[NodeSettings] = (),
+) -> Iterator[tuple[StartingDaemons, Plan]]:
+    """Spawn a daemon for each of `hosts`, and yield them as they wait for their setups.
+
+    `near` is as for `choose_endpoints`, and `beside` as for `Shape.divide`.
+    """
+    with ExitStack() as cleanup:
+        if is_local := next(iter(hosts.values())).start_method == "local":
+            spawned = _spawn_local_daemons(epoch, hosts)
+        else:
+            from matrix.cluster.bootstrap import remote
+
+            spawned = remote.spawn_daemons(epoch, starter, hosts, cleanup)
+        with starting_daemons(spawned, len(hosts)) as daemons:
+            if is_local:
+                plan = _plan_local(shape, daemons, clock, beside)
+            else:
+                plan = _plan_remote(epoch, shape, daemons, clock, notes.append, near)
+                notes += _missing_gpus(hosts, plan.hellos)
+            yield daemons, plan
 
 
 def _missing_gpus(hosts: Mapping[str, NodeHost], hellos: Mapping[str, Hello]) -> list[str]:
@@ -110,7 +128,9 @@ def _spawn_local_daemons(epoch: Epoch, hosts: Mapping[str, NodeHost]) -> Iterato
         yield StartingDaemon(name, host, process, process.channel())
 
 
-def _plan_local(shape: Shape, daemons: StartingDaemons, clock: ClusterClock) -> _Plan:
+def _plan_local(
+    shape: Shape, daemons: StartingDaemons, clock: ClusterClock, beside: Sequence[NodeSettings]
+) -> Plan:
     """The nodes divide this machine, and share its boot clock."""
     if shape.listen:
         from matrix.cluster.bootstrap.network import local_address
@@ -118,9 +138,9 @@ def _plan_local(shape: Shape, daemons: StartingDaemons, clock: ClusterClock) -> 
         shape = replace(shape, listen=local_address(shape.listen))
     hellos = daemons.ask(partial(_greet, None))
     machine = next(iter(hellos.values())).machine
-    nodes = replace(shape, nodes=len(hellos)).divide(machine=machine)
+    nodes = replace(shape, nodes=len(hellos)).divide(beside, machine)
     setups = (NodeSetup(structs.replace(node, boot_time=clock.boot_time)) for node in nodes)
-    return _Plan(dict(zip(hellos, setups, strict=True)), hellos)
+    return Plan(dict(zip(hellos, setups, strict=True)), hellos)
 
 
 def _plan_remote(
@@ -129,7 +149,8 @@ def _plan_remote(
     daemons: StartingDaemons,
     clock: ClusterClock,
     say: Callable[[str], None],
-) -> _Plan:
+    near: str | None,
+) -> Plan:
     """Each node has its own machine and clock, needs an address, and may not see the directory."""
     from matrix.cluster.bootstrap.network import choose_endpoints
     from matrix.daemon.addresses import read_boot_clock
@@ -139,7 +160,7 @@ def _plan_remote(
     mark.touch()
     hellos = daemons.ask(partial(_greet, RemoteChecks(mark.name, shape.listen)))
     mark.unlink()
-    endpoints = choose_endpoints(daemons, hellos)
+    endpoints = choose_endpoints(daemons, hellos, near)
     clocks = {}
     for daemon in daemons:
         read = partial(read_boot_clock, endpoints[daemon.name])
@@ -150,7 +171,7 @@ def _plan_remote(
         node = structs.replace(node, boot_time=boot_time, reached_as=clocks[name].host)
         part = epoch.cluster_dir / f"part-{token}-{name}"
         setups[name] = NodeSetup(node, None if hellos[name].sees_mark else str(part))
-    return _Plan(setups, hellos)
+    return Plan(setups, hellos)
 
 
 def _greet(checks: RemoteChecks | None, daemon: StartingDaemon) -> Hello:
@@ -160,7 +181,7 @@ def _greet(checks: RemoteChecks | None, daemon: StartingDaemon) -> Hello:
     return structs.replace(hello, machine=allotment.limit(hello.machine)) if allotment else hello
 
 
-def _bootstrap(new_epoch: NewEpoch, shape: Shape, daemons: StartingDaemons, plan: _Plan) -> None:
+def _bootstrap(new_epoch: NewEpoch, shape: Shape, daemons: StartingDaemons, plan: Plan) -> None:
     setups, hellos = plan
     nodes = [each.settings for each in setups.values()]
     process = shape.triples.process(nodes) if shape.triples else Demand()
@@ -169,7 +190,7 @@ def _bootstrap(new_epoch: NewEpoch, shape: Shape, daemons: StartingDaemons, plan
     # Copying a store takes as long as it takes, and ssh notices a host that has died.
     daemons.ask(lambda one: _send_setup(new_epoch.epoch, one, setups[one.name]), within_s=None)
     members = daemons.ask(lambda one: one.channel.receive(Member))
-    daemons.ask(partial(_send_view, new_epoch.complete(list(members.values()))))
+    daemons.ask(partial(send_view, new_epoch.complete(list(members.values()))))
 
 
 def _send_setup(epoch: Epoch, daemon: StartingDaemon, setup: NodeSetup) -> None:
@@ -179,18 +200,7 @@ def _send_setup(epoch: Epoch, daemon: StartingDaemon, setup: NodeSetup) -> None:
         private_parts.send(epoch, daemon.name, part, daemon.channel)
 
 
-def _send_view(view: View, daemon: StartingDaemon) -> None:
+def send_view(view: View, daemon: StartingDaemon) -> None:
     with suppress(ChannelClosed):  # A daemon that has died since is a lost node like any other.
         daemon.channel.send(view)
         daemon.channel.receive(type(None))
-
-
-def unused_name(epoch: Epoch) -> str:
-    """A name for a node that joins. The node's log file reserves it, and outlives the store."""
-    for number in itertools.count():
-        try:
-            epoch.log(name := f"n{number}").touch(exist_ok=False)
-        except FileExistsError:
-            continue
-        break
-    return name

@@ -7,10 +7,8 @@ import threading
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.client.query.walltime import refuse_overlong
 from matrix.client.session import Session
-from matrix.client.submit.fit import refuse_misfit
-from matrix.client.submit.submission import capacities_of
+from matrix.client.submit.fit import Supply
 from matrix.futures.wire import WorkerSetup
 from matrix.model.command import Command
 from matrix.model.job import JobSpec, Python
@@ -41,18 +39,18 @@ class Specs:
     def __init__(self, session: Session, job: int, base: JobSpec) -> None:
         self._session = session
         self._job = job
+        self._supply = Supply(session)
         self.base = replace(base, demand=session.settings.for_process(base.demand))
         self._ids = {msgpack.encode(self.base): 0}
         self._adding = threading.Lock()
 
     def id_of(self, spec: JobSpec) -> int:
         """Returns once the cluster has the spec, as it must before a chunk names its id."""
-        settings = self._session.settings
-        refuse_overlong(spec, settings)
-        spec = replace(spec, demand=settings.for_process(spec.demand))
+        spec = replace(spec, demand=self._session.settings.for_process(spec.demand))
         key = msgpack.encode(spec)
         with self._adding:
             if key not in self._ids:
+                self._supply.refuse_misfit(spec)
                 spec_id = len(self._ids)
                 # The id is taken first: a request that is interrupted may still be stored.
                 self._ids[b"%d" % spec_id] = spec_id
@@ -62,10 +60,11 @@ class Specs:
             return self._ids[key]
 
     def refuse_misfit(self, demand: Demand) -> None:
-        refuse_misfit(self._session.settings.for_process(demand), capacities_of(self._session))
+        demand = self._session.settings.for_process(demand)
+        self._supply.refuse_misfit(replace(self.base, demand=demand))
 
     def slots(self, demand: Demand) -> int:
         """How many tasks with this demand can run at once."""
         demand = self._session.settings.for_process(demand)
-        room = sum(each // demand.need(1, each) for each in capacities_of(self._session))
+        room = sum(each // demand.need(1, each) for each in self._supply.capacities())
         return max(1, min(room, self.base.max_running or room))

@@ -3,7 +3,7 @@
 Every attempt that `begin` returns ends in exactly one of these:
 
     finish      it ran to its own end        a result, or the run queue if it has retries left
-    interrupt   a launcher killed it for us  a result if it was cancelled, else the run queue
+    interrupt   a launcher killed it for us  the run queue, or a result if it was cancelled
     lose        a launcher or a node died    the run queue, or NODE_LOST if it is a poison task
     give_back   it never started             the run queue
 """
@@ -110,7 +110,7 @@ class Attempts:
         if (is_poison := tasks.crashes is Crashes.POISON) or tasks.has_lane:
             count = 1
         if self._walltime.is_set:
-            count = self._walltime.count_in_time(queue.spec, tasks, inputs, count)
+            count = self._walltime.count_in_time(queue, tasks, inputs, count)
         if not count:
             return []
         begun = []
@@ -172,11 +172,18 @@ class Attempts:
     def interrupt(
         self, attempt: LiveAttempt, outcome: Outcome, more_output: MoreOutput = ()
     ) -> None:
-        """Unless the task was cancelled, it runs again at no cost to its retries."""
-        task = attempt.task
+        """Unless the task was cancelled, it runs again at no cost to its retries.
+
+        But a policy would ask for one allocation after another for a task that outlasts them all.
+        """
+        task, seconds = attempt.task, outcome.ended - outcome.started
         if attempt.queue.cancels.stops(task.chunk, task.start, task.generation):
             self._add_result(
                 attempt, StateCode.CANCELLED, replace(outcome, reason=None), more_output
+            )
+        elif self._peers.pilot.batch_job and self._walltime.has_outlasted(attempt.queue, seconds):
+            self._add_result(
+                attempt, StateCode.FAILED, replace(outcome, reason="timeout"), more_output
             )
         else:
             self._requeue(attempt, replace(task, attempts=task.attempts + 1))

@@ -1,4 +1,7 @@
-"""Looks for the cores of one multi-node task, in rounds of reserving them on other nodes."""
+"""Looks for the cores of one multi-node task, in rounds of reserving them on other nodes.
+
+It asks only the holder's own pilot, so that the end of another allocation costs the task nothing.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -105,7 +108,7 @@ class CoreSearch:
 
     def _nodes_to_ask(self) -> list[str]:
         """Enough nodes for the task: the claimed ones, and those heard to be free, or else any."""
-        capacities = self._peers.capacities
+        capacities = self._peers.own_capacities
         names = [name for name in capacities if name not in self.claims]
         self._peers.random.shuffle(names)
         if self._peers.cluster.neighbours == "free":

@@ -115,7 +115,12 @@ class HealthChecks:
 
     def _begin(self, queue: RunQueue, failures: _Failures) -> None:
         peers, demand = self._peers, queue.spec.demand
-        able = [name for name in peers.others if demand.need_alone(peers.capacities[name])]
+        able = [
+            name
+            for name in peers.others
+            if demand.need_alone(peers.capacities[name])
+            and peers.pilot_of(name).name in queue.placement.takers
+        ]
         if queue.need is None or queue.standing is not Standing.HEALTHY or not able:
             return
         if not (drawn := queue.tasks.take_sample(2 * SAMPLE_TASKS, peers.random)):

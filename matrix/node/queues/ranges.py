@@ -29,7 +29,7 @@ _sort_key = attrgetter("start_order", "chunk", "start")
 
 
 class RangeQueue:
-    """Thieves take only from the tasks for any slot."""
+    """Thieves take only from the tasks for any slot, and from the deferred ones."""
 
     def __init__(self) -> None:
         self._ranges: dict[_Band, list[TaskRange]] = {}
@@ -116,6 +116,15 @@ class RangeQueue:
         taken = head[which]
         del head[which]
         self.add(head)
+        return taken
+
+    def take_deferred(self, count: int) -> list[TaskRange]:
+        """Remove up to `count` deferred tasks. They are returned as tasks for any slot."""
+        taken: list[TaskRange] = []
+        while count and self._counts[_DEFERRED]:
+            tasks = self.take_from(self._sorted(self._bands[0])[0], count)
+            taken.append(replace(tasks, lane=_ANY_SLOT))
+            count -= len(tasks)
         return taken
 
     def take_sample(self, count: int, random: Random) -> list[TaskRange]:

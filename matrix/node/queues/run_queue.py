@@ -1,29 +1,33 @@
 """A run queue: the tasks of one group that this node holds and has yet to start."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from matrix.model.job import MAX_SPECS, JobSpec
 from matrix.model.peer_messages import JobPrecedence
-from matrix.model.records import Cancels, TaskRange
+from matrix.model.records import Cancels, Eligibility, TaskRange
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane
 from matrix.node.queues.inputs import InputCache
+from matrix.node.queues.placement import Placement
 from matrix.node.queues.ranges import RangeQueue
 
 _SAMPLE, _ANY_SLOT = NoLane.SAMPLE, NoLane.ANY_SLOT
 
 
 class QueueState(Enum):
-    """FETCHING -> READY or PAUSED <-> EMPTY. `RunQueues` makes the transitions."""
+    """From FETCHING, and then between any of the others. `RunQueues` makes the transitions."""
 
     FETCHING = auto()
     """Its spec has been requested from the job's home."""
     READY = auto()
     PAUSED = auto()
-    """Its job does not run on this temporary cluster."""
+    """It waits for a pilot that may run it, and can."""
     EMPTY = auto()
     """It has no task, attempt or slot. It is kept for a while, as more tasks often follow."""
 
@@ -52,10 +56,11 @@ _NO_EFFORT = Effort()
 
 class RunQueue:
     spec: JobSpec
-    """Not set while it is FETCHING. Nor are the next two."""
+    """Not set while it is FETCHING. Nor are the next three."""
     precedence: JobPrecedence
+    placement: Placement
     need: Amount | None
-    """What a task takes of this node, or None if this node alone cannot run one."""
+    """What a task takes of this node, or None if this node alone cannot run one, or may not."""
 
     def __init__(self, job: int, spec_id: int, standings: Mapping[int, Standing]) -> None:
         self.job = job
@@ -65,8 +70,13 @@ class RunQueue:
         self.tasks = RangeQueue()
         self.inputs = InputCache()
         self.cancels = Cancels()
+        self.eligibility = Eligibility()
         self.is_multi_node = False
-        """No single node of the cluster can run a task."""
+        """This node's pilot can run a task, but no single node of it can."""
+        self.arrived_at = 0.0
+        """When tasks last came."""
+        self.deferred_s = math.inf
+        """The time that the shortest of its deferred tasks needs."""
         self.unplaceable_since: float | None = None
         """When the whole cluster became too small for a task, if it is."""
         self.attempts = 0
@@ -99,7 +109,7 @@ class RunQueue:
 
     @property
     def is_deferred(self) -> bool:
-        """All of its tasks wait for the next allocation."""
+        """All of its tasks wait for a node with more time."""
         return len(self.tasks) == self.tasks.count(NoLane.DEFERRED)
 
     def upcoming(self) -> Iterator[TaskRange]:
@@ -111,20 +121,25 @@ class RunQueue:
 
     # Changes by RunQueues.
 
-    def set_spec(self, spec: JobSpec, capacity: Amount) -> None:
-        self.spec, self.need = spec, spec.demand.need_alone(capacity)
-        self.precedence = JobPrecedence(-spec.priority, self.job)
+    def set_spec(self, spec: JobSpec) -> None:
+        self.spec, self.precedence = spec, JobPrecedence(-spec.priority, self.job)
 
     def enter(self, state: QueueState) -> None:
         self.state = state
 
-    def classify(self, capacities: list[Amount], now: float) -> None:
-        """Work out how a task fits a cluster whose nodes have these capacities."""
-        self.is_multi_node = not any(map(self.spec.demand.need_alone, capacities))
-        if not self.is_multi_node or self.spec.demand.fits(capacities):
+    def place(self, placement: Placement, now: float) -> None:
+        self.placement = placement
+        self.need, self.is_multi_node = placement.need, placement.is_multi_node
+        if placement.takers or placement.may_wait:
             self.unplaceable_since = None
         elif self.unplaceable_since is None:
             self.unplaceable_since = now
+
+    def widen(self, eligibility: Eligibility) -> None:
+        self.eligibility |= eligibility
+
+    def on_arrival(self, now: float) -> None:
+        self.arrived_at = now
 
     def add_cancels(self, cancels: Cancels) -> None:
         self.cancels |= cancels
@@ -133,6 +148,12 @@ class RunQueue:
         self.slots += count
 
     # Changes as its tasks run.
+
+    def defer(self, ranges: list[TaskRange], shortest_s: float) -> None:
+        if self.tasks.count(NoLane.DEFERRED):
+            shortest_s = min(shortest_s, self.deferred_s)
+        self.deferred_s = shortest_s
+        self.tasks.add(replace(tasks, lane=NoLane.DEFERRED) for tasks in ranges)
 
     def begin(self, tasks: TaskRange, count: int) -> TaskRange:
         """Take the first `count` tasks of an upcoming range. Each comes back through `end`."""

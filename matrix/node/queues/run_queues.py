@@ -18,13 +18,14 @@ from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.events import Dequeued, spans_of
 from matrix.model.job import CHUNK_TASKS, Chunk
-from matrix.model.records import Cancels, Summary, TaskRange
+from matrix.model.records import Cancels, Eligibility, Summary, TaskRange
 from matrix.model.requests import Get, GetSpec, PollSummary, SpecAndCancels
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane, StateCode
 from matrix.node.events import EventLog
 from matrix.node.queues.complete import CompleteQueue
 from matrix.node.queues.inputs import Inputs
+from matrix.node.queues.placement import place
 from matrix.node.queues.ranges import RangeQueue, position
 from matrix.node.queues.run_queue import QueueState, RunQueue, Standing
 from matrix.peers import Peers
@@ -103,6 +104,7 @@ class RunQueues:
                 self._admit(queue)
             if inputs is not None:
                 queue.inputs.put(ranges[0].chunk, inputs, queue.upcoming())
+            queue.on_arrival(self._peers.clock.now)
             self.requeue(queue, list(some))
 
     def requeue(self, queue: RunQueue, ranges: list[TaskRange]) -> None:
@@ -122,6 +124,24 @@ class RunQueues:
     def cancel(self, queue: RunQueue, cancels: Cancels) -> None:
         queue.add_cancels(cancels)
         self._close(queue, _take_cancelled(queue.tasks, cancels), StateCode.CANCELLED)
+
+    def widen(self, job: int, eligibility: Eligibility) -> None:
+        for queue in self.of_job(job):
+            queue.widen(eligibility)
+            if queue.state in (QueueState.READY, QueueState.PAUSED):
+                self._admit(queue)
+
+    def defer(self, queue: RunQueue, ranges: list[TaskRange], shortest_s: float) -> None:
+        queue.defer(ranges, shortest_s)
+        self.arrivals += 1
+
+    def fail_hopeless(self) -> None:
+        """Fail the tasks that no present pilot can run, and no allocation of any policy could."""
+        for queue in list(self):
+            if queue.state is QueueState.FETCHING or not queue.placement.is_hopeless:
+                continue
+            if not queue.placement.has_time_for(queue.spec.needed_s or 0, self._peers.unix_time):
+                self._close(queue, queue.tasks.take_all(), StateCode.UNPLACEABLE)
 
     def cancel_unstarted(self, job: int, chunk: int, offset: int) -> bool:
         """Cancel a task if it is queued here and has never started, and say whether it was."""
@@ -160,20 +180,34 @@ class RunQueues:
             self._peers.call(partition, request, partial(self._on_inputs, queue, chunk))
         return inputs
 
-    def on_view(self) -> None:
-        for queue in self.ready:
-            self._classify(queue)
+    def place_all(self) -> None:
+        """The members have changed, or the prospects."""
+        for queue in self:
+            if queue.state in (QueueState.READY, QueueState.PAUSED):
+                before_s = queue.placement.elsewhere_s
+                self._admit(queue)
+                if queue.placement.elsewhere_s < before_s:  # They may now be tried anyway.
+                    queue.tasks.add(queue.tasks.take_deferred(len(queue.tasks)))
         self.arrivals += 1  # To the members of this view, all of our tasks are new.
 
     def _admit(self, queue: RunQueue) -> None:
+        """Work out where its tasks can run, and so whether it is READY or PAUSED."""
         self._empty_since.pop(queue, None)
-        if queue.job < self._peers.cluster.paused_below:
+        was_ready, was_placeable = queue.state is QueueState.READY, queue.unplaceable_since is None
+        placement = place(self._peers, self._capacity, queue.job, queue.spec, queue.eligibility)
+        queue.place(placement, self._peers.clock.now)
+        if was_placeable and queue.unplaceable_since is not None:
+            self._grace.set_within(self._grace_s)
+        if _cannot_run(queue):
+            queue.tasks.release_lanes()
+        if not placement.takers and placement.may_wait:
             queue.enter(QueueState.PAUSED)
-        else:
+            if was_ready:
+                self.ready.remove(queue)
+        elif not was_ready:
             queue.enter(QueueState.READY)
-            self._classify(queue)
             bisect.insort(self.ready, queue, key=attrgetter("precedence"))
-            self.arrivals += 1
+        self.arrivals += 1
 
     def _forget(self, queue: RunQueue) -> None:
         del self._jobs[queue.job][queue.spec_id]
@@ -193,9 +227,8 @@ class RunQueues:
         if answer is None:  # The job has been forgotten.
             self._forget(queue)
             return
-        queue.set_spec(answer.spec, self._capacity)
-        if _cannot_run(queue):
-            self.leave_to_thieves(queue.job, queue.spec_id)
+        queue.set_spec(answer.spec)
+        queue.widen(answer.eligibility)
         self._admit(queue)
         self.cancel(queue, answer.cancels)
 
@@ -222,12 +255,6 @@ class RunQueues:
             self._complete.add_without_result(queue.job, ranges, code)
             self._events.add(Dequeued(self._events.now, queue.job, spans_of(ranges), code))
         self.retire_if_empty(queue)
-
-    def _classify(self, queue: RunQueue) -> None:
-        was_placeable = queue.unplaceable_since is None
-        queue.classify(list(self._peers.capacities.values()), self._peers.clock.now)
-        if was_placeable and queue.unplaceable_since is not None:
-            self._grace.set_within(self._grace_s)
 
     def _fail_unplaceable(self) -> None:
         for queue in list(self.ready):

@@ -2,20 +2,18 @@
 
 import math
 
-from msgspec.structs import replace
-
 from matrix.model.events import Deferred, spans_of
 from matrix.model.job import Estimate, JobSpec
 from matrix.model.records import TaskRange
-from matrix.model.states import NoLane
+from matrix.model.settings import FRESH
 from matrix.node.events import EventLog
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from zht.clock import Clock
 
-FRESH = 0.9
-"""So much of its walltime is still left when a new allocation starts its first tasks."""
+AT_ONCE_S, AT_ONCE = 5.0, 0.02
+"""A task has had all of a node's time, if it began within either: seconds, or a part of that."""
 DEFERRED_AT_ONCE = 4096
 
 
@@ -24,7 +22,7 @@ class WalltimeLimit:
         self._clock = clock
         self._events = events
         self._queues = queues
-        self._end = self._whole_s = math.inf
+        self._end = self._whole_s = self._had_s = math.inf
 
     @property
     def is_set(self) -> bool:
@@ -35,35 +33,45 @@ class WalltimeLimit:
         return self._end - self._clock.now
 
     def set(self, left_s: float, whole_s: float) -> None:
-        self._end, self._whole_s = self._clock.now + left_s, whole_s
+        self._end, self._whole_s, self._had_s = self._clock.now + left_s, whole_s, left_s
+
+    def has_outlasted(self, queue: RunQueue, seconds: float) -> bool:
+        """Whether the end has cut off an attempt that would fare no better in any allocation."""
+        had_all = seconds >= self._had_s - max(AT_ONCE_S, AT_ONCE * self._had_s)
+        is_longest = queue.placement.elsewhere_s <= self._whole_s + 1
+        is_fair = self.left_s <= 0 and had_all and seconds > self._whole_s / 2
+        return is_fair and is_longest and not queue.spec.restartable
 
     def defer_first(self, queue: RunQueue) -> None:
         """Defer the queue's first tasks, up to one that would finish in time."""
         deferred: list[TaskRange] = []
+        shortest_s = math.inf
         while len(deferred) < DEFERRED_AT_ONCE and (tasks := next(queue.upcoming(), None)):
             inputs = self._queues.inputs(queue, tasks.chunk)
-            if not (inputs and self._must_wait(queue.spec, inputs.chunk.estimate(tasks.start))):
+            if not (inputs and self._must_wait(queue, inputs.chunk.estimate(tasks.start))):
                 break
+            shortest_s = min(shortest_s, longest_s(queue.spec, inputs.chunk.estimate(tasks.start)))
             are_alike = len(inputs.chunk.estimates or ()) <= 1
             deferred.append(queue.tasks.take_from(tasks, len(tasks) if are_alike else 1))
         if deferred:
-            queue.tasks.add(replace(tasks, lane=NoLane.DEFERRED) for tasks in deferred)
+            self._queues.defer(queue, deferred, shortest_s)
             self._events.add(Deferred(self._events.now, queue.job, spans_of(deferred)))
 
-    def count_in_time(self, spec: JobSpec, tasks: TaskRange, inputs: Inputs, count: int) -> int:
+    def count_in_time(self, queue: RunQueue, tasks: TaskRange, inputs: Inputs, count: int) -> int:
         """How many of a range's first `count` tasks come before any that would be cut off."""
         offsets = range(tasks.start, tasks.stop)[:count]
-        late = (at for at in offsets if self._must_wait(spec, inputs.chunk.estimate(at)))
+        late = (at for at in offsets if self._must_wait(queue, inputs.chunk.estimate(at)))
         return next(late, offsets.stop) - tasks.start
 
-    def _must_wait(self, spec: JobSpec, estimate: Estimate | None) -> bool:
-        """Whether a task should be left for the next allocation.
+    def _must_wait(self, queue: RunQueue, estimate: Estimate | None) -> bool:
+        """Whether a task should be left for a node with more time.
 
         A task that is predicted to outlast any allocation is tried anyway, as the prediction may be
         wrong. One whose timeout is that long is not.
         """
+        spec, most_s = queue.spec, max(self._whole_s, queue.placement.elsewhere_s)
         seconds = longest_s(spec, estimate)
-        is_tried_anyway = seconds > FRESH * self._whole_s and spec.timeout_s is None
+        is_tried_anyway = seconds >= FRESH * most_s and spec.timeout_s is None
         return self._clock.now + seconds > self._end and not (spec.restartable or is_tried_anyway)
 
 

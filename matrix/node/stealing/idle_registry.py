@@ -9,6 +9,7 @@ import itertools
 
 from matrix.model.peer_messages import IdleNotice, StealHint, WorkNotice
 from matrix.model.resources import Amount
+from matrix.model.states import NoLane
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
@@ -72,7 +73,8 @@ class Advertiser:
         self._misfit_timer.set_within(MISFIT_S)
 
     def _stealable(self) -> list[RunQueue]:
-        return [q for q in self._queues.with_tasks() if q.stealable and not q.is_multi_node]
+        queues = self._queues.with_tasks()
+        return [q for q in queues if q.stealable and q.placement.takers and not q.is_multi_node]
 
     def _send_notice(self) -> None:
         if queues := self._stealable():
@@ -83,13 +85,29 @@ class Advertiser:
             self._delay_s = min(2 * self._delay_s, self._max_delay_s)
 
     def _offer_misfits(self) -> None:
-        """Tasks that do not fit this node are offered to a node that they fit, idle or not."""
+        """Tasks that this node will not run are offered to a node that would, idle or not."""
         peers, others = self._peers, self._peers.others
-        if not (others and (queues := [queue for queue in self._stealable() if not queue.need])):
+        if not (others and (queues := list(filter(self._is_misfit, self._queues.with_tasks())))):
             return
         queue, first = peers.random.choice(queues), peers.random.randrange(len(others))
         for thief in others[first:] + others[:first]:
-            if queue.spec.demand.need_alone(peers.capacities[thief]):
-                peers.send(thief, StealHint(peers.me, queue.spec.priority, queue.stealable))
+            if self._would_run(thief, queue):
+                peers.send(thief, StealHint(peers.me, queue.spec.priority, len(queue.tasks)))
                 break
         self._misfit_timer.set(MISFIT_S)
+
+    def _is_misfit(self, queue: RunQueue) -> bool:
+        if queue.tasks.count(NoLane.DEFERRED):
+            return queue.placement.has_time_for(queue.deferred_s, self._peers.unix_time)
+        # Multi-node tasks are a matter for the pilot, and another may be idle.
+        return queue.need is None and len(queue.placement.takers) > queue.is_multi_node
+
+    def _would_run(self, node: str, queue: RunQueue) -> bool:
+        peers, pilot = self._peers, self._peers.pilot_of(node)
+        if pilot.name not in queue.placement.takers:
+            return False
+        if queue.is_deferred and pilot.stops_at < peers.unix_time + queue.deferred_s:
+            return False
+        is_first = node == next(iter(peers.pilots[pilot.name].capacities))
+        is_alone = queue.spec.demand.need_alone(peers.capacities[node]) is not None
+        return is_alone or (is_first and pilot.name != peers.pilot.name)

@@ -130,7 +130,7 @@ class Thief:
 
     @property
     def _may_steal(self) -> bool:
-        return self._state.is_accepting and not self._queues.fetching
+        return self._state.is_accepting and not self._queues.fetching and self._capacity[CORES] > 0
 
     def _retry_soon(self) -> None:
         self._start_over(FIRST_DELAY_S)
@@ -216,7 +216,11 @@ class Thief:
         enough = (
             queue.group
             for queue in queues
-            if queue.need and (queue.startable >= self._capacity // queue.need or queue.is_deferred)
+            if queue.is_multi_node
+            or (
+                queue.need
+                and (queue.startable >= self._capacity // queue.need or queue.is_deferred)
+            )
         )
         return StealRequest(
             only_before=None if want.only_before == LAST_PRECEDENCE else want.only_before,

@@ -19,6 +19,8 @@ from matrix.peers import Peers
 WAKE_S = 0.02
 MAX_SINGLES = 4096
 """The most tasks that one steal picks one by one."""
+STAY_S = 2.0
+"""A pilot has this long to start its last multi-node task, before it gives that to an idle one."""
 
 
 class Victim:
@@ -48,7 +50,10 @@ class Victim:
     def on_steal(self, thief: str, steal: Steal) -> None:
         ranges: dict[int, list[TaskRange]] = {}
         for queue, count in self._surplus_for(thief, steal.request).items():
-            ranges.setdefault(queue.job, []).extend(_take(queue, count))
+            taken = queue.tasks.take_deferred(min(count, self._deferred_for(thief, queue)))
+            if rest := count - sum(map(len, taken)):
+                taken += _take(queue, rest)
+            ranges.setdefault(queue.job, []).extend(taken)
             self._queues.retire_if_empty(queue)
         self._peers.send(thief, Grant(ranges, is_stolen=True))
 
@@ -87,6 +92,7 @@ class Victim:
     def _surplus_for(self, thief: str, request: StealRequest) -> dict[RunQueue, int]:
         """Half of the tasks that the thief can run and wants, of the highest priority with any."""
         capacity = self._peers.capacities.get(thief, Amount())
+        pilot = self._peers.pilot_of(thief).name
         counts: dict[RunQueue, int] = {}
         odd_one = 1
         room = self._free.unclaimed
@@ -94,12 +100,14 @@ class Victim:
             is_lower = counts and queue.spec.priority < next(iter(counts)).spec.priority
             if is_lower or queue.precedence >= (request.only_before or LAST_PRECEDENCE):
                 break
-            need = queue.spec.demand.need_alone(capacity)
-            if (
-                need is None
-                or queue.group in request.unwanted
-                or self._can_reach_limit(queue, room)
-            ):
+            if queue.group in request.unwanted or pilot not in queue.placement.takers:
+                continue
+            if (need := queue.spec.demand.need_alone(capacity)) is None:
+                if count := self._multi_node_for(thief, request, queue):
+                    counts[queue] = count
+                continue
+            deferred = self._deferred_for(thief, queue)
+            if not deferred and self._can_reach_limit(queue, room):
                 continue
             awaited = self._dispatcher.awaited_by(queue)
             startable = about_to_start = 0
@@ -107,7 +115,7 @@ class Victim:
                 startable = self._permits.startable(queue)
                 about_to_start = min(startable, room // own_need)
                 room -= own_need * about_to_start
-            surplus = queue.stealable - about_to_start
+            surplus = queue.stealable + deferred - about_to_start
             if queue.spec.distribution == "self":
                 if (count := min(surplus, request.spare // need * queue.spec.batch)) > 0:
                     counts[queue] = count
@@ -115,12 +123,34 @@ class Victim:
             surplus -= request.queued.get(queue.group, 0)
             # Rounded up if the thief could start it: a lone task must not wait while a node idles.
             # Otherwise down, or two nodes that cannot would pass it back and forth.
-            can_start = request.spare // (awaited or need) and startable > 0
+            can_start = request.spare // (awaited or need) and (startable > 0 or deferred)
             if surplus > 0 and surplus % 2 and (can_start or not _runs_here(queue)):
                 surplus, odd_one = surplus + odd_one, 1 - odd_one
             if surplus >= 2:
                 counts[queue] = surplus // 2
         return counts
+
+    def _deferred_for(self, thief: str, queue: RunQueue) -> int:
+        """Deferred tasks move only to a later end, so they cannot go back and forth."""
+        if not (deferred := queue.tasks.count(NoLane.DEFERRED)):
+            return 0
+        peers, end = self._peers, self._peers.pilot_of(thief).stops_at
+        has_time = end > peers.pilot.stops_at and end >= peers.unix_time + queue.deferred_s
+        return deferred if has_time else 0
+
+    def _multi_node_for(self, thief: str, request: StealRequest, queue: RunQueue) -> int:
+        """Such tasks move only between pilots, and to the first node of the thief's."""
+        peers, demand = self._peers, queue.spec.demand
+        if thief in peers.own_capacities:
+            return 0
+        capacities = peers.pilots[peers.pilot_of(thief).name].capacities
+        if thief != next(iter(capacities)) or any(map(demand.need_alone, capacities.values())):
+            return 0
+        surplus = queue.stealable + (deferred := self._deferred_for(thief, queue))
+        is_stuck = deferred or not (queue.is_multi_node or queue.need)
+        is_idle = request.spare[CORES] == capacities[thief][CORES]
+        is_overdue = is_idle and peers.clock.now - queue.arrived_at > STAY_S
+        return (surplus + bool(is_stuck or is_overdue)) // 2
 
     def _can_reach_limit(self, queue: RunQueue, room: Amount) -> bool:
         """Whether this node alone can use all of `--jobs`. Thieves would only upset the order."""

@@ -72,7 +72,8 @@ class SimulatedHost:
 
     def next_member(self) -> Member:
         info = msgpack.encode(self.settings)
-        return Member(self.name, self._incarnation + 1, self.address, self.name, info)
+        zone = self.settings.pilot.name if self.settings.pilot else ""
+        return Member(self.name, self._incarnation + 1, self.address, self.name, info, zone=zone)
 
     @property
     def lease_until(self) -> float:
@@ -113,7 +114,7 @@ class SimulatedHost:
 
     def signal(self, lag_s: float) -> None:
         """As a batch system ends a job: tasks get SIGTERM, and `lag_s` later the daemon does."""
-        is_in_allocation = self._setup.cluster.allocation is not None
+        is_in_allocation = self.node.peers.pilot.allocation is not None
         # A task that saves its state and exits with 0 is covered only if it has run long enough.
         is_covered = is_in_allocation and lag_s * 1.1 < LONGEST_S
         for launcher in self._launchers:

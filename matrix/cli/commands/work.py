@@ -1,0 +1,101 @@
+"""`matrix work`."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec import structs
+
+from matrix.cli.options import common as o
+from matrix.cli.options import nodes
+from matrix.cli.render.rows import node_rows
+from matrix.cli.render.terminal import say, show
+from matrix.cli.temporary import size_of
+from matrix.client import access
+from matrix.client.queue.work import Shift
+from matrix.cluster.directory import Directory
+from matrix.formats.wording import duration
+from matrix.model.errors import ClusterError, OutOfTime
+
+_ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_TASKS_REMAIN = "the allocation is ending, and tasks remain. They stay queued for the next."
+
+
+class _Signalled(BaseException):
+    """Like KeyboardInterrupt it can land anywhere, so it is no Exception."""
+
+
+@click.command("work")
+@o.idle_option
+@o.nodes_option
+@nodes.node_options
+@nodes.life_options
+@click.option("--batch-job", hidden=True)  # A policy's script gives its job's name.
+@o.common
+def work_command(
+    directory: Directory,
+    as_json: bool,
+    idle: float,
+    local_nodes: int | None,
+    margin: float | None,
+    stores: Path | None,
+    lease: float,
+    batch_job: str | None,
+    **node: Any,
+) -> None:
+    """Run queued jobs on this allocation's nodes, or else on this host.
+
+    It joins the directory's cluster, or starts it, and leaves when it is idle or out of time. Any
+    number of allocations may work on one directory.
+
+    \b
+      matrix submit --queue --file commands.txt
+      sbatch --array 1-20 --wrap 'matrix work'
+    """
+    settings = structs.replace(nodes.settings_from(lease, stores), idle_s=idle, batch_job=batch_job)
+    shape = replace(nodes.shape_of(**node), nodes=local_nodes)
+    startup = access.Startup(shape, settings, margin_s=margin, say=say)
+    with _ended_by_signals(), access.require(directory, startup) as session:
+        shift = Shift(session)
+        try:
+            say(f"working: the cluster in {directory.path} has {size_of(session.view)}")
+            if session.has_joined and (ignored := nodes.ignored_on_joining()):
+                say(f"it keeps its own {' and '.join(ignored)}")
+            end = shift.serve()
+        except _Signalled:
+            end = shift.cut_short()
+        except KeyboardInterrupt:
+            shift.cut_short()
+            raise
+        if as_json:
+            rows = node_rows(session.epoch, session.view, is_up=False)
+            show((row for row in rows if row["name"] in shift.nodes), (), as_json=True)
+    match end:
+        case "idle":
+            say(f"leaving, with nothing to run for {duration(idle)}")
+        case "cut-off" if shift.has_work:
+            raise OutOfTime(_TASKS_REMAIN)
+        case "cut-off":
+            say("leaving, as the allocation is ending. No task is left.")
+        case "stopped":
+            raise ClusterError("`matrix down` has stopped the cluster.")
+
+
+@contextmanager
+def _ended_by_signals() -> Iterator[None]:
+    def on_signal(*_: object) -> None:
+        for number in _ENDING:
+            signal.signal(number, signal.SIG_IGN)  # srun and the batch script may both send it.
+        raise _Signalled
+
+    for number in _ENDING:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, on_signal)
+    try:
+        yield
+    except _Signalled:
+        raise OutOfTime(_TASKS_REMAIN) from None

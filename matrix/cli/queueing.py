@@ -1,0 +1,57 @@
+"""Connects `submit` and `retry` to the running cluster, or to the queue."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from matrix.cli.render.terminal import say
+from matrix.client import access
+from matrix.client.query.allocations import read_policies
+from matrix.client.query.jobs import JobReader
+from matrix.client.session import Session
+from matrix.client.startup import BRIEF
+from matrix.client.submit.fit import Supply
+from matrix.cluster.directory import Directory
+from matrix.formats.wording import plural
+from matrix.model.errors import ClusterError
+
+
+@contextmanager
+def submitting(directory: Directory, queue: bool) -> Iterator[Session]:
+    """End the block with `mention_queued`, which has the policies ask for allocations."""
+    if queue or directory.has_policy:
+        with access.require(directory, BRIEF, queues=True) as session:
+            yield session
+        return
+    advice = "Start one with `matrix up`, or add --queue to leave the job for `matrix work`."
+    with ExitStack() as opened:
+        try:
+            session = opened.enter_context(access.require(directory))
+        except access.NoCluster:
+            raise ClusterError(f"no cluster is up in {directory.path}. {advice}") from None
+        if not Supply(session).pilots:
+            raise ClusterError(f"the nodes in {directory.path} run only their own jobs. {advice}")
+        yield session
+
+
+def mention_queued(session: Session, reader: JobReader, *, quiet: bool) -> None:
+    if not session.eligibility.is_queued:
+        return
+    found = []
+    if session.directory.has_policy:
+        from matrix.client.queue.agent import Agent
+
+        Agent(session).settle()
+        found = read_policies(session)
+    for trouble in filter(None, (state.trouble(policy.name) for policy, state in found)):
+        say(trouble)
+    if quiet or reader.summary().is_finished:
+        return
+    jobs = [job for _, state in found for job in state.jobs]
+    if pending := sum(job.is_pending for job in jobs):
+        running = sum(job.is_running for job in jobs)
+        say(
+            f"job {reader.id} is queued: {plural(pending, 'allocation')} pending, {running} running"
+        )
+    elif not Supply(session).pilots:
+        how = "`matrix alloc resume NAME`" if found else "`matrix work` or `matrix alloc add`"
+        say(f"job {reader.id} is queued, and waits for {how}")

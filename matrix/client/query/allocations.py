@@ -1,0 +1,23 @@
+"""Reads the policies, and what allocations have held."""
+
+from msgspec import msgpack
+
+from matrix.client.query.jobs import Table
+from matrix.home import keys
+from matrix.model.policies import Holding, Policy, PolicyState
+from matrix.model.requests import CATALOGUE
+
+
+def read_policies(table: Table) -> list[tuple[Policy, PolicyState]]:
+    """By name."""
+    policies = [msgpack.decode(one, type=Policy) for _, one in table.scan(CATALOGUE, keys.POLICIES)]
+    states = dict(table.scan(CATALOGUE, keys.POLICY_STATES)) if policies else {}
+    return [(one, _state(states.get(keys.policy_state(one.name)))) for one in policies]
+
+
+def read_holdings(table: Table) -> list[Holding]:
+    return [msgpack.decode(one, type=Holding) for _, one in table.scan(CATALOGUE, keys.HOLDINGS)]
+
+
+def _state(stored: bytes | None) -> PolicyState:
+    return PolicyState() if stored is None else msgpack.decode(stored, type=PolicyState)

@@ -1,0 +1,1 @@
+"""Jobs that wait for allocations, and the policies that ask for those."""

@@ -1,0 +1,137 @@
+"""Follows a directory's table from one cluster to the next, while a policy brings them up."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Self
+
+from matrix.client import access
+from matrix.client.notices import log
+from matrix.client.query.jobs import Table
+from matrix.client.queue import policies
+from matrix.client.queue.agent import Agent
+from matrix.client.session import Session
+from matrix.client.startup import BRIEF
+from matrix.client.tables import open_table
+from matrix.cluster.diagnosis import Stopped
+from matrix.cluster.directory import Directory
+from matrix.formats.wording import plural
+from matrix.home.allocations.policies import LIST_S
+from matrix.model.errors import ClusterError
+from matrix.model.policies import BatchJob, Policy, PolicyState
+from matrix.model.records import Summary
+
+LOOK_S = 0.5
+"""How often it looks for a new cluster."""
+
+
+class QueueWatch:
+    """A `Table`. With no cluster up it reads the stores, and starts no process that stays."""
+
+    def __init__(self, directory: Directory, owns: int | None = None) -> None:
+        self.directory = directory
+        self._owns = owns
+        self._opened = ExitStack()
+        self._listed_at = self._served_at = -math.inf
+        self._has_told = False
+        self._open()
+        self.partitions = self.table.partitions
+
+    def get(self, partition: int, key: bytes) -> bytes | None:
+        while True:
+            try:
+                return self.table.get(partition, key)
+            except Stopped:
+                self._open()
+
+    def scan(
+        self, partition: int, prefix: bytes, start: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]:
+        while True:
+            try:
+                for key, value in self.table.scan(partition, prefix, start):
+                    yield key, value
+                    start = key + b"\0"
+                return
+            except Stopped:
+                self._open()
+
+    def poll_summary(self, job: int, version: int) -> Summary | None:
+        """Raises Stopped if no cluster is up."""
+        while isinstance(self.table, Session):
+            try:
+                if time.monotonic() - self._served_at >= self._agent.period_s:
+                    self._agent.serve()
+                    self._served_at = time.monotonic()
+                return self.table.poll_summary(job, version)
+            except Stopped:
+                self._open()
+        raise Stopped(f"no cluster is up in {self.directory.path}")
+
+    def await_cluster(self) -> None:
+        """Return when the table may have changed. Raises ClusterError if it never will."""
+        while not isinstance(self.table, Session):
+            if self.directory.newest() != self._epoch:
+                self._open()
+                return
+            if time.monotonic() - self._listed_at >= LIST_S:
+                self._check_policies()
+                self._listed_at = time.monotonic()
+            else:
+                time.sleep(LOOK_S)
+
+    def _open(self) -> None:
+        self._opened.close()
+        self._epoch = self.directory.newest()  # First, so that no later one goes unnoticed.
+        self.table: Table = self._opened.enter_context(open_table(self.directory))
+        if isinstance(self.table, Session):
+            self._agent, self._has_told = Agent(self.table), False
+            if self._owns is not None:
+                try:
+                    self.table.announce_presence(self._owns)
+                except Stopped:
+                    self._open()
+
+    def _check_policies(self) -> None:
+        found = policies.current(self.table, self.directory)
+        if not _coming(found):
+            with access.require(self.directory, BRIEF) as session:
+                Agent(session).settle()
+                found = policies.recorded(session)
+            # Otherwise an allocation may have finished the job since we read the table.
+            is_next = session.settings.is_brief and session.epoch.number == self._number + 1
+            if is_next and not _coming(found):
+                raise ClusterError(_why_nothing_comes(found))
+        if (coming := _coming(found)) and not self._has_told:
+            self._has_told = True
+            log.warning("matrix: waiting for %s", _described(coming))
+
+    @property
+    def _number(self) -> int:
+        return self._epoch.number if self._epoch else 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+
+def _coming(found: list[tuple[Policy, PolicyState]]) -> list[BatchJob]:
+    return [job for _, state in found for job in state.jobs if job.is_pending or job.is_running]
+
+
+def _described(jobs: list[BatchJob]) -> str:
+    why = next((job.why_pending for job in jobs if job.why_pending), None)
+    return f"an allocation, of {plural(len(jobs), 'request')}" + (f" ({why})" if why else "")
+
+
+def _why_nothing_comes(found: list[tuple[Policy, PolicyState]]) -> str:
+    troubles = list(filter(None, (state.trouble(policy.name) for policy, state in found)))
+    if any(state.is_paused for _, state in found):
+        advice = "`matrix alloc resume NAME` asks for allocations again."
+    else:
+        troubles = troubles or ["no policy can get an allocation that its tasks fit."]
+        advice = "Add a policy that can run it, or start `matrix work` in an allocation."
+    return "\n".join(["the job stays queued, and no allocation is coming:", *troubles, advice])

@@ -1,0 +1,65 @@
+"""Stays with a pilot of `matrix work` until it has gone, and is an agent meanwhile."""
+
+from typing import Literal
+
+from matrix.client.queue.agent import Agent
+from matrix.client.session import Session
+from matrix.client.stopping import await_departure, nodes_of, retire
+from matrix.cluster.diagnosis import Stopped, with_logged_errors
+from matrix.cluster.liveness import Patience
+from matrix.model.errors import ClusterError
+
+End = Literal["idle", "cut-off", "stopped"]
+
+
+class Shift:
+    def __init__(self, session: Session) -> None:
+        assert session.pilot is not None
+        self._session = session
+        self._pilot = session.pilot
+        self.nodes = nodes_of(session, self._pilot)
+        self.has_work = True
+        """Some job is unfinished, as last heard."""
+
+    def serve(self) -> End:
+        session, agent = self._session, Agent(self._session)
+        session.only_watch()
+        lost: Patience | None = None
+        try:
+            while not self._has_left():
+                if self._pilot.name in session.pilots:
+                    self.has_work, lost = agent.serve().has_work, None
+                elif self.nodes.isdisjoint(session.view.by_name):
+                    # Evicted nodes that are alive join again.
+                    lost = lost or Patience(session.patience_s)
+                    if lost.has_run_out():
+                        raise ClusterError(with_logged_errors("its nodes are lost.", session.epoch))
+                session.pause(agent.period_s)
+                session.get(0, b"")  # An answer brings the latest view with it.
+            await_departure(session, self._pilot)
+        except Stopped:
+            if not self._has_stopped_cleanly():
+                raise
+        return self._end()
+
+    def cut_short(self) -> End:
+        retire(self._session, self._pilot)
+        return "cut-off"
+
+    def _has_left(self) -> bool:
+        view = self._session.view
+        has_any = any(gone.member.name in self.nodes and not gone.lost for gone in view.departed)
+        return has_any and self.nodes.isdisjoint(view.by_name)
+
+    def _has_stopped_cleanly(self) -> bool:
+        epoch = self._session.epoch
+        # The next cluster may have deleted the evidence.
+        found = [one for one in map(epoch.heartbeat, self.nodes) if one is not None]
+        return not found or (any(one.has_stopped for one in found) and not epoch.logged_errors())
+
+    def _end(self) -> End:
+        epoch = self._session.epoch
+        found = [one for one in map(epoch.heartbeat, self.nodes) if one is not None]
+        if any(one.is_cut_off for one in found) or not (found or not self.has_work):
+            return "cut-off"
+        return "stopped" if epoch.is_ordered_to_stop() and self.has_work else "idle"

@@ -1,0 +1,94 @@
+"""Which of a policy's batch jobs to cancel, and where the next one goes.
+
+A policy has as many *chains* as it may have allocations. Each job waits for all the earlier jobs
+of its chain to end, so the batch system itself keeps to --max-nodes. While there is work, one job
+is a *successor*: it waits for the running ones, and so outlives a kill of them all.
+"""
+
+from collections import Counter
+from collections.abc import Container
+from typing import NamedTuple
+
+from matrix.home.allocations.batch_jobs import FAILURES, STRAY
+from matrix.model.policies import BatchJob, Policy, PolicyState
+
+AHEAD = 20
+"""How many jobs a login node queues, where allocations may not submit their successors."""
+
+
+class Wish(NamedTuple):
+    allocations: int
+    """How many should be running, or free to start. 0 if no task is queued."""
+    is_calm: bool
+    """No task has been queued for long enough that none is expected."""
+    busy: Container[str]
+    """The names of the jobs that run tasks."""
+
+
+class Link(NamedTuple):
+    """The place of a new job."""
+
+    chain: int
+    after: list[BatchJob]
+
+
+def unwanted(policy: Policy, state: PolicyState, wish: Wish) -> list[BatchJob]:
+    """The pending jobs to cancel, newest first, so that none starts as its predecessor goes."""
+    pending = [job for job in reversed(state.jobs) if job.is_pending and job.id]
+    if state.is_paused:
+        return pending
+    if wish.is_calm:
+        kept = [job for job in pending if any(name in wish.busy for name in job.after)][-1:]
+        return [job for job in pending if job not in kept]
+    live = _live(state)
+    is_short = len(_open(live)) < min(wish.allocations, policy.chains)
+    # A successor that is alone in its chain keeps that empty while it waits for other chains.
+    lengths = Counter(job.chain for job in live)
+    alone = [job for job in _blocked(live) if lengths[job.chain] == 1]
+    in_the_way = alone if is_short and len(lengths) >= policy.chains else []
+    return [job for job in pending if job.chain == STRAY or job in in_the_way]
+
+
+def next_link(policy: Policy, state: PolicyState, wish: Wish) -> Link | None:
+    """None if the policy has all the jobs that it should, or must first learn a job's id."""
+    live = _live(state)
+    running = [job for job in live if job.has_joined]
+    untried = len(live) - len(running)
+    # Until an allocation has come to something, no more are at stake than may fail in a row.
+    if (state.failures or not state.seen) and untried >= FAILURES - state.failures:
+        return None
+    free = sorted(set(range(policy.chains)) - {job.chain for job in live})
+    behind = [job for job in running if job.name in wish.busy]
+    if len(_open(live)) < wish.allocations and free:
+        chain, behind = free[0], []
+    elif (behind or (running and wish.allocations)) and not _blocked(live):
+        behind = behind or running
+        chain = max(behind, key=lambda job: job.started_at or 0).chain
+    elif live and wish.allocations and _lacks_depth(state, live, untried):
+        lengths = Counter(job.chain for job in live)
+        chain, behind = min(lengths, key=lengths.__getitem__), []
+    else:
+        return None
+    after = [job for job in state.jobs if job.chain == chain or job in behind]
+    return Link(chain, after) if chain != STRAY and all(job.id for job in after) else None
+
+
+def _lacks_depth(state: PolicyState, live: list[BatchJob], untried: int) -> bool:
+    """With no allocation to ask for more, the jobs at hand must be enough to fail three times."""
+    if state.are_nodes_refused:
+        return untried < AHEAD
+    return untried == len(live) and (untried < FAILURES - state.failures or not _blocked(live))
+
+
+def _live(state: PolicyState) -> list[BatchJob]:
+    return [job for job in state.jobs if job.left_at is None]
+
+
+def _blocked(live: list[BatchJob]) -> list[BatchJob]:
+    names = {job.name for job in live}
+    return [job for job in live if job.is_pending and not names.isdisjoint(job.after)]
+
+
+def _open(live: list[BatchJob]) -> list[BatchJob]:
+    blocked = {job.name for job in _blocked(live)}
+    return [job for job in live if job.name not in blocked]

@@ -1,0 +1,203 @@
+"""Dismisses the pilots that are no longer needed, and halts the cluster with the last of them.
+
+A temporary pilot is needed while a client of its own is present, or a job that it may run is
+unfinished. One of `matrix work` is needed until it has been idle for its `--idle`. Only a survey
+that began after the last such client had gone counts, as that client may have submitted a job.
+"""
+
+from functools import partial
+from typing import Literal
+
+from matrix.home.allocations.holdings import Holdings
+from matrix.home.allocations.policies import PolicyHome
+from matrix.home.allocations.survey import Census, Surveyor
+from matrix.home.clients import ABSENT_S, PRESENCE_S, TOPIC, Clients
+from matrix.model.peer_messages import Dismiss, Halt, Surveyed
+from matrix.model.requests import Assigned, ClientLeaves, ClientPresent, NextCall
+from matrix.model.settings import Pilot
+from matrix.peers import Peers
+from zht.effects import Timing
+from zht.service import Partition, Wait
+
+ITEMS_PER_S = 500
+"""Surveys slow down, so that they take in no more members, jobs and groups than this."""
+_CALM_S = 60.0
+
+
+class PilotWatch:
+    def __init__(
+        self, partition: Partition, peers: Peers, clients: Clients, policies: PolicyHome
+    ) -> None:
+        self._partition = partition
+        self._peers = peers
+        self._clients = clients
+        self._policies = policies
+        self._holdings = Holdings(partition, peers)
+        self._surveyor = Surveyor(peers, self._on_survey_end)
+        self._ping_s = max(PRESENCE_S, Timing(peers.cluster.lease_s).ping_s)
+        self._census: Census | None = None
+        self._kept_in: dict[str, int] = {}
+        """By pilot, the latest round during which a client kept it."""
+        self._written_at = peers.unix_time + ABSENT_S * (peers.view.number == 1)
+        """When a client that needs the cluster was last heard. The starter is yet to be."""
+        self._dismissed: set[str] = set()
+        """In this view."""
+        self._spared: set[str] = set()
+        """The pilots that the latest survey found a use for."""
+        self._leaving: dict[str, int] = {}
+        """For each client that waits to hear of its pilot, the last round from before it left."""
+        self._is_halting = False
+        self._timer = peers.clock.timer(self._on_timer)
+        self._timer.set(2 * ABSENT_S)
+        self.on_view()
+
+    def on_loss(self) -> None:
+        self._timer.cancel()
+        self._surveyor.abandon()
+
+    def on_view(self) -> None:
+        self._dismissed.clear()
+        self._kept_in = {n: at for n, at in self._kept_in.items() if n in self._peers.pilots}
+        self._surveyor.abandon()
+        self._holdings.update()
+        if self._is_elastic or self._leaving:
+            self._timer.set_within(0)
+        elif self._holdings or any(pilot.is_temporary for pilot in self._pilots()):
+            self._timer.set_within(self._ping_s)
+
+    def on_surveyed(self, node: str, surveyed: Surveyed) -> None:
+        self._surveyor.on_surveyed(node, surveyed)
+
+    def on_present(self, client: str, presence: ClientPresent) -> bool:
+        self._clients.add(client, presence)
+        if not presence.only_watches:
+            self._written_at = self._peers.unix_time
+        for pilot in self._pilots():
+            if _keeps(presence, pilot):
+                self._kept_in[pilot.name] = self._surveyor.round
+        self._partition.wake(TOPIC)
+        return not (self._is_halting or presence.pilot in self._dismissed)
+
+    def on_leave(self, client: str, request: ClientLeaves) -> bool | Literal["pilot"] | Wait:
+        self._clients.remove(client)
+        presence, since = ClientPresent(pilot=request.pilot), self._leaving.pop(client, None)
+        own = [one for one in self._pilots() if one.is_temporary and _keeps(presence, one)]
+        if self._is_halting:
+            return True
+        if request.pilot and request.pilot not in self._peers.pilots.keys() - self._dismissed:
+            return "pilot"
+        if not own or any(map(self._is_kept, own)):
+            return False
+        is_judged = since is not None and self._census is not None and self._census.round > since
+        if is_judged and not self._spared.isdisjoint(pilot.name for pilot in own):
+            return False
+        # The end of its batch script would kill the nodes, so that client waits for the outcome.
+        if request.pilot is None and (is_judged or not self._clients.are_all_known):
+            return False
+        self._leaving[client] = self._surveyor.round if since is None else since
+        if since is None:
+            self._survey()
+        return Wait(TOPIC)
+
+    def next_call(self, agent: str, request: NextCall) -> Assigned:
+        census, since = self._census, request.since
+        is_fresh = census is not None and since is not None and census.began >= since
+        is_informed = is_fresh and census is not None and census.has_every_job
+        if since is not None and not is_informed and not self._surveyor.is_asking:
+            self._survey()
+            self._timer.set_within(self._ping_s)
+        may_act = not self._is_halting and (since is None or is_informed)
+        call, is_settled = self._policies.next_call(agent, request, may_act=may_act)
+        # A pilot that has left is judged as any other of `matrix work` would be.
+        known = self._peers.pilots.get(request.pilot or "")
+        has_work = census is None or self._has_job(census, known.pilot if known else Pilot(name=""))
+        is_settled |= self._is_halting
+        troubles = self._policies.troubles()
+        return Assigned(call, self._peers.unix_time, is_settled, has_work, troubles)
+
+    def _pilots(self) -> list[Pilot]:
+        return [one.pilot for one in self._peers.pilots.values()]
+
+    @property
+    def _is_elastic(self) -> bool:
+        return bool(self._policies) or any(pilot.idle_s is not None for pilot in self._pilots())
+
+    def _is_kept(self, pilot: Pilot) -> bool:
+        has_keeper = self._peers.has_keeper and pilot == self._peers.cluster.first_pilot
+        return has_keeper or any(_keeps(one, pilot) for one in self._clients.present())
+
+    def _on_timer(self) -> None:
+        temporary = [pilot for pilot in self._pilots() if pilot.is_temporary]
+        census, is_elastic = self._census, self._is_elastic
+        items = len(self._peers.capacities) + (
+            len(census.jobs) + len(census.groups) if census else 0
+        )
+        is_watching = is_elastic or temporary or self._holdings
+        self._timer.set(max(self._ping_s, items / ITEMS_PER_S) if is_watching else _CALM_S)
+        self._holdings.update()
+        may_dismiss = self._clients.are_all_known and not all(map(self._is_kept, temporary))
+        if (is_elastic or may_dismiss) and not (self._surveyor.is_asking or self._is_halting):
+            self._survey()
+
+    def _survey(self) -> None:
+        """The tasks that no policy can run fail once an allocation has shown what it can do."""
+        census = self._census
+        gives_up = census is not None and any(
+            pilot.batch_job and census.idle_s.get(pilot.name, 0) + self._ping_s >= pilot.idle_s
+            for pilot in self._pilots()
+            if pilot.idle_s is not None
+        )
+        self._surveyor.begin(self._policies.prospects(), gives_up=gives_up)
+
+    def _on_survey_end(self, census: Census | None) -> None:
+        if census is None or self._is_halting:
+            self._timer.set_within(self._ping_s / 10)
+            return
+        self._census = census
+        self._policies.on_census(census)
+        unneeded = [pilot for pilot in self._pilots() if not self._is_needed(census, pilot)]
+        self._spared = self._peers.pilots.keys() - {pilot.name for pilot in unneeded}
+        if unneeded and self._clients.are_all_known:
+            self._dismiss(census, unneeded)
+        self._partition.wake(TOPIC)
+
+    def _is_needed(self, census: Census, pilot: Pilot) -> bool:
+        if pilot.is_temporary:
+            is_kept = self._kept_in.get(pilot.name, 0) >= census.round or self._is_kept(pilot)
+            return is_kept or self._has_job(census, pilot)
+        # The batch job that waits behind it would start, and so has to be cancelled first.
+        is_idle = pilot.idle_s is not None and census.idle_s[pilot.name] >= pilot.idle_s
+        return not is_idle or self._policies.is_cancelling
+
+    def _has_job(self, census: Census, pilot: Pilot) -> bool:
+        present = self._peers.pilots
+        return any(job.eligibility.admits(pilot, job.job, present) for job in census.jobs.values())
+
+    def _dismiss(self, census: Census, unneeded: list[Pilot]) -> None:
+        peers = self._peers
+        if self._spared <= self._dismissed:
+            if self._may_halt(census, unneeded):
+                self._is_halting = True
+                self._policies.on_dismissed(unneeded)
+                self._holdings.update(is_last=True)
+                self._partition.after_commit(partial(peers.broadcast, Halt()))
+                return
+            staying = [pilot for pilot in unneeded if pilot.name not in self._dismissed]
+            unneeded = sorted(staying, key=lambda pilot: pilot.is_temporary)[1:]
+        self._policies.on_dismissed(unneeded)
+        for pilot in unneeded:
+            self._dismissed.add(pilot.name)
+            for node in peers.pilots[pilot.name].capacities:
+                self._partition.after_commit(partial(peers.send, node, Dismiss()))
+
+    def _may_halt(self, census: Census, last: list[Pilot]) -> bool:
+        """Not while a client writes or brings nodes, nor before its job has had time to start."""
+        if any(not one.only_watches for one in self._clients.present()):
+            return False
+        is_any_idle = any(pilot.idle_s is not None for pilot in last)
+        return not is_any_idle or census.began > self._written_at + 2 * self._ping_s
+
+
+def _keeps(presence: ClientPresent, pilot: Pilot) -> bool:
+    """A pilot outside any allocation is kept by all the clients that have no pilot."""
+    return presence.pilot == pilot.name or (presence.pilot is None and pilot.allocation is None)

@@ -1,0 +1,90 @@
+"""Asks every member what work it has, and adds the answers up.
+
+Nodes are asked one by one, so a survey is no snapshot: tasks that are being stolen are missed.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from matrix.model.peer_messages import ActiveJob, GroupLoad, Survey, Surveyed
+from matrix.model.policies import Prospect
+from matrix.peers import Peers
+
+
+@dataclass
+class Group:
+    """The tasks of one job and spec, on all nodes."""
+
+    load: GroupLoad
+    """One node's. If any node knows how long the tasks take, it is that node's."""
+    queued: int = 0
+    running: Counter[str] = field(default_factory=Counter)
+    """By pilot."""
+
+
+@dataclass
+class Census:
+    round: int
+    began: float
+    """The cluster's time."""
+    jobs: dict[int, ActiveJob] = field(default_factory=dict)
+    groups: dict[tuple[int, int], Group] = field(default_factory=dict)
+    """Empty unless there are policies."""
+    idle_s: dict[str, float] = field(default_factory=dict)
+    """By pilot, the least of its nodes'."""
+    finished: Counter[str] = field(default_factory=Counter)
+    """By pilot."""
+
+    @property
+    def has_every_job(self) -> bool:
+        """Every job with ready tasks has been found in some node's queues."""
+        found = {job for job, _ in self.groups}
+        return all(job.job in found for job in self.jobs.values() if job.has_ready)
+
+    def add(self, pilot: str, answer: Surveyed) -> None:
+        self.jobs.update((job.job, job) for job in answer.jobs or ())
+        self.idle_s[pilot] = min(answer.idle_s, self.idle_s.get(pilot, answer.idle_s))
+        self.finished[pilot] += answer.finished
+        for load in answer.groups:
+            group = self.groups.setdefault((load.job, load.spec_id), Group(load))
+            if (load.seconds or 0) > (group.load.seconds or 0):
+                group.load = load
+            group.queued += load.queued
+            group.running[pilot] += load.running
+
+
+class Surveyor:
+    """A survey ends without a census if the view changes, or some partition has no home."""
+
+    def __init__(self, peers: Peers, on_end: Callable[[Census | None], None]) -> None:
+        self._peers = peers
+        self._on_end = on_end
+        self.round = 0
+        """Of the latest survey to begin. A new catalogue's rounds follow its predecessor's."""
+        self._census: Census | None = None
+        self._awaited: set[str] = set()
+
+    @property
+    def is_asking(self) -> bool:
+        return self._census is not None
+
+    def begin(self, prospects: tuple[Prospect, ...], *, gives_up: bool) -> None:
+        """It replaces any survey that is under way."""
+        peers = self._peers
+        self.round = max(self.round + 1, peers.view.number << 32)
+        self._census, self._awaited = Census(self.round, peers.unix_time), set(peers.view.by_name)
+        peers.broadcast(Survey(self.round, prospects, gives_up))
+
+    def abandon(self) -> None:
+        self._census = None
+
+    def on_surveyed(self, node: str, answer: Surveyed) -> None:
+        if (census := self._census) is None or answer.round != census.round:
+            return
+        self._awaited.remove(node)
+        census.add(self._peers.pilot_of(node).name, answer)
+        is_void = answer.jobs is None or bool(self._peers.view.stranded)
+        if is_void or not self._awaited:
+            self._census = None
+            self._on_end(None if is_void else census)

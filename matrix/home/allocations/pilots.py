@@ -38,8 +38,10 @@ class PilotWatch:
         self._census: Census | None = None
         self._kept_in: dict[str, int] = {}
         """By pilot, the latest round during which a client kept it."""
-        self._written_at = peers.unix_time + ABSENT_S * (peers.view.number == 1)
-        """When a client that needs the cluster was last heard. The starter is yet to be."""
+        self._written_at = peers.unix_time
+        """When a client that needs the cluster was last heard."""
+        self._starter_due = peers.unix_time + 2 * ABSENT_S * (peers.view.number == 1)
+        """A new cluster waits for its first client until then."""
         self._dismissed: set[str] = set()
         """In this view."""
         self._spared: set[str] = set()
@@ -71,7 +73,7 @@ class PilotWatch:
     def on_present(self, client: str, presence: ClientPresent) -> bool:
         self._clients.add(client, presence)
         if not presence.only_watches:
-            self._written_at = self._peers.unix_time
+            self._written_at = self._starter_due = self._peers.unix_time
         for pilot in self._pilots():
             if _keeps(presence, pilot):
                 self._kept_in[pilot.name] = self._surveyor.round
@@ -192,7 +194,8 @@ class PilotWatch:
 
     def _may_halt(self, census: Census, last: list[Pilot]) -> bool:
         """Not while a client writes or brings nodes, nor before its job has had time to start."""
-        if any(not one.only_watches for one in self._clients.present()):
+        is_wanted = any(not one.only_watches for one in self._clients.present())
+        if is_wanted or census.began < self._starter_due:
             return False
         is_any_idle = any(pilot.idle_s is not None for pilot in last)
         return not is_any_idle or census.began > self._written_at + 2 * self._ping_s

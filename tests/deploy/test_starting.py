@@ -75,8 +75,8 @@ def test_a_start_that_is_interrupted_stops_the_daemons_that_had_begun(matrix, ss
         send_view(*arguments)
         raise KeyboardInterrupt
 
-    send_view = start._send_view
-    monkeypatch.setattr(start, "_send_view", send_view_and_interrupt)
+    send_view = start.send_view
+    monkeypatch.setattr(start, "send_view", send_view_and_interrupt)
     monkeypatch.setenv("PATH", matrix.env["PATH"])
     startup = access.Startup(Shape(hosts=["a"], listen="lo"), ClusterSettings(lease_s=1))
     with pytest.raises(KeyboardInterrupt), access.require(Directory(matrix.dir), startup):
@@ -88,7 +88,7 @@ def test_a_start_that_is_interrupted_stops_the_daemons_that_had_begun(matrix, ss
 def test_a_daemon_does_not_wait_for_ever_for_a_starter_on_another_host(tmp_path, monkeypatch):
     (path := tmp_path / "epochs/1").mkdir(parents=True)
     Epoch(path).save_heartbeat(STARTER, Heartbeat("login", "another machine", 1, 1))
-    is_there = daemon_main._watch_starter(Epoch(path))
+    is_there = daemon_main._watch_starter(Epoch(path), STARTER)
     assert is_there()
     monkeypatch.setattr(daemon_main, "STARTER_SILENCE_S", 0)
     assert not is_there()

@@ -13,12 +13,13 @@ ADDED = {
     "novht.Store.clone(source, path)",
     "novht.Store.live_snapshot(path)",
     "novht.StoreFull",
+    "zht.Member.zone",
     "zht.View.failovers",
     "zht.View.is_failover",
     "zht.View.stranded",
 }
 """Since the release. Whatever is listed here must be kept for good from the next one on."""
-ADDED_ARGUMENTS = {"zht.View": "failovers=()"}
+ADDED_ARGUMENTS = {"zht.View": "failovers=()", "zht.Member": "zone=''"}
 """Likewise. Each has a default, and follows the released arguments."""
 
 

@@ -22,11 +22,11 @@ from matrix.model import requests as r
 from matrix.model.command import Command
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.outcome import Outcome
-from matrix.model.records import ChunkCounts, Job, Layout, Result, TaskRange
-from matrix.model.resources import CORES, Amount
+from matrix.model.records import ChunkCounts, Eligibility, Job, Layout, Result, TaskRange
+from matrix.model.resources import CORES, GPUS, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.model.states import StateCode
-from matrix.peers import decode_answer, pilot_of, pilots_in
+from matrix.peers import decode_answer, pilot_of, pilots_in, settings_of
 from zht.clock import Clock
 from zht.errors import Refused
 from zht.membership.placement import failover_view
@@ -35,6 +35,8 @@ from zht.view import Departure, Member, View
 
 NODES = ("a", "b", "c")
 PARTITIONS = 4
+BEGAN = 1_000_000.0
+"""The cluster's time at the start of a test."""
 
 
 @dataclass
@@ -64,6 +66,8 @@ class Refusal:
 
 
 DONE = Answer(None)
+ANYONE = Eligibility()
+QUEUED = Eligibility(is_queued=True)
 
 
 class RecordingPeers:
@@ -73,20 +77,22 @@ class RecordingPeers:
     is_large = False
     has_keeper = False
     prospects = ()
-    unix_time = 0.0
     blocked_at = float("-inf")
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, members):
         self.cluster = cluster
         self.clock = Clock(0.0)
-        members = tuple(map(_member, NODES))
         self.view = View(1, members, (("a",),) * PARTITIONS, ((),) * PARTITIONS, 1)
         self.output = []
         self.unanswered = []
 
     @property
+    def unix_time(self):
+        return BEGAN + self.clock.now
+
+    @property
     def capacities(self):
-        return {name: Amount({CORES: 2}) for name in self.view.by_name}
+        return {m.name: settings_of(m).capacity for m in self.view.members if not m.draining}
 
     @property
     def pilots(self):
@@ -161,8 +167,9 @@ class Home:
     of each step, unless `acknowledges` is turned off.
     """
 
-    def __init__(self, **settings):
-        self.peers = RecordingPeers(ClusterSettings(**settings))
+    def __init__(self, members=(), **settings):
+        members = tuple(members or map(member, NODES))
+        self.peers = RecordingPeers(ClusterSettings(**settings), members)
         self.acknowledges = True
         self._start([{} for _ in range(PARTITIONS)])
         assert self.reconcile() == []
@@ -186,6 +193,8 @@ class Home:
                 self._service.on_chunk_codes(message)
             case p.PermitRequest():
                 self._service.on_permit_request(sender, message)
+            case p.Surveyed():
+                self._service.on_surveyed(sender, message)
             case _:
                 raise TypeError(f"homes get no {message}")
         return self._take_output()
@@ -208,7 +217,11 @@ class Home:
 
     def new_view(self, *, lost=None, joined=None):
         """The node stays primary. Reconciliation is still to come."""
-        self._next_view(lost, joined)
+        return self.change_members(lost=[lost], joined=[member(joined)] if joined else [])
+
+    def change_members(self, *, lost=(), left=(), draining=(), joined=()):
+        """As `new_view`, for any number of nodes. `joined` has members, and the others names."""
+        self._next_view(lost, left, draining, joined)
         self._service.on_view()
         return self._take_output()
 
@@ -218,15 +231,28 @@ class Home:
         self._service.on_view()
         return self._take_output()
 
-    def fail_over(self, *, epoch=None):
+    def fail_over(self, *, epoch=None, lost=()):
         """Another primary, also called `a`, starts in a new view with only what was committed."""
         for partition in self._partitions:
             self._service.on_loss(partition)
         self.peers.unanswered.clear()
         self.peers.cluster = replace(self.peers.cluster, epoch=epoch or self.peers.cluster.epoch)
-        self._next_view()
+        self._next_view(lost)
         self._start([partition.committed for partition in self._partitions])
         return self._take_output()
+
+    def give_up(self, partition):
+        """The node closes a partition, though the view still has it as the primary."""
+        self._service.on_loss(self._partitions[partition])
+
+    def active_jobs(self):
+        """What the node would tell a survey."""
+        return self._service.active_jobs()
+
+    def stored(self, prefix, kind):
+        """The catalogue's committed records whose keys begin so."""
+        items = sorted(self._partitions[r.CATALOGUE].committed.items())
+        return [msgpack.decode(value, type=kind) for key, value in items if key.startswith(prefix)]
 
     # Shorthands for several steps.
 
@@ -264,10 +290,11 @@ class Home:
         for partition in self._partitions:
             self._service.on_gain(partition)
 
-    def _next_view(self, lost=None, joined=None):
+    def _next_view(self, lost=(), left=(), draining=(), joined=()):
         view = self.peers.view
-        gone = [Departure(member, lost=True) for member in view.members if member.name == lost]
-        members = view.members_after(gone, (), [_member(joined)] if joined else [])
+        gone = [Departure(m, lost=m.name in lost) for m in view.members if m.name in (*lost, *left)]
+        draining = {*draining, *(m.name for m in view.members if m.draining)}
+        members = view.members_after(gone, draining, joined)
         self.peers.view = replace(
             view, number=view.number + 1, members=members, departed=(*view.departed, *gone)
         )
@@ -302,8 +329,9 @@ class Home:
         return output
 
 
-def _member(name):
-    settings = NodeSettings(capacity=Amount({CORES: 2}))
+def member(name, pilot=None, *, cores=2, gpus=0):
+    """With no `pilot` it is of the first one, which the cluster's settings describe."""
+    settings = NodeSettings(capacity=Amount({CORES: cores, GPUS: gpus}), pilot=pilot)
     return Member(name, 1, "", f"host-{name}", msgpack.encode(settings))
 
 
@@ -335,7 +363,7 @@ def spec(**options):
     return JobSpec(command=Command((b"true",)), directory=b"/", **options)
 
 
-def commit_job(*sizes, open_in_epoch=None, has_parents=False, **options):
+def commit_job(*sizes, open_in_epoch=None, has_parents=False, eligibility=ANYONE, **options):
     """The Commit of a job with chunks of these sizes."""
     job = Job(
         id=1,
@@ -344,6 +372,7 @@ def commit_job(*sizes, open_in_epoch=None, has_parents=False, **options):
         submitted=0.0,
         open_in_epoch=open_in_epoch,
         has_parents=has_parents,
+        eligibility=eligibility,
     )
     return r.Commit(job, Layout([sum(sizes[:n]) for n in range(len(sizes))], list(sizes)))
 
@@ -358,6 +387,10 @@ def grant(*ranges, to="a", inputs=None):
 
 def to_all(message):
     return [To(node, message) for node in NODES]
+
+
+def active(job=1, eligibility=ANYONE, *, has_ready=True, may_grow=False):
+    return p.ActiveJob(job, eligibility, has_ready, may_grow)
 
 
 def result(offset, code=StateCode.SUCCEEDED, *, generation=0, node="a"):

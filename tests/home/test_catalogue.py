@@ -2,26 +2,45 @@
 
 import pytest
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from matrix.home import keys
 from matrix.home.clients import ABSENT_S, PRESENCE_S
-from matrix.model.peer_messages import Halt
-from matrix.model.records import Outline, Summary
+from matrix.model.peer_messages import Halt, Survey, Surveyed
+from matrix.model.records import Outline
 from matrix.model.requests import (
     ClientLeaves,
     ClientPresent,
     Erase,
     GetFollowedJobs,
     NewJob,
-    PollSummary,
     PutOutlines,
     Scan,
     SetSettled,
 )
-from tests.home.harness import Answer, Ask, Home, to_all
+from tests.home.harness import NODES, QUEUED, Answer, Home, To, active, to_all
 
-# Every check also asks for job 0, which does not exist, so that it gets at least one answer.
-CHECK = [Ask(0, PollSummary(0)), Ask(1, PollSummary(1))]
+HALT = to_all(Halt())
+
+
+def survey_in(output, nodes=NODES):
+    """Asserts that the output is one survey of every node, and returns its round."""
+    assert [each.node for each in output] == list(nodes)
+    [survey] = {each.message for each in output}
+    assert isinstance(survey, Survey)
+    return survey.round
+
+
+def surveyed(number, *jobs):
+    """From a node that is the home of these unfinished jobs."""
+    return Surveyed(number, [], list(jobs), 0.0, 0)
+
+
+def answer_all(home, number, *jobs, nodes=NODES):
+    """The last of the nodes has the jobs. Returns what leaves with the next commit."""
+    for node in nodes:
+        assert home.message(node, surveyed(number, *jobs * (node == nodes[-1]))) == []
+    return home.commit()
 
 
 @pytest.fixture
@@ -91,25 +110,32 @@ def test_no_client_is_taken_for_gone_during_a_failover_or_just_after(temporary):
     assert temporary.advance(100 * ABSENT_S) == []
     temporary.new_view(lost="b")
     assert temporary.advance(2 * PRESENCE_S) == []
-    assert temporary.advance(2 * PRESENCE_S) == CHECK
+    number = survey_in(temporary.advance(2 * PRESENCE_S), "ac")
+    assert answer_all(temporary, number, nodes="ac") == [To("a", Halt()), To("c", Halt())]
 
 
-def test_an_eviction_voids_a_check_that_began_while_reports_may_have_been_dropped(temporary):
-    assert temporary.advance(2 * ABSENT_S) == CHECK
-    assert temporary.answer(PollSummary(1), Summary(1, succeeded=1)) == []
+def test_an_eviction_voids_a_survey_that_began_while_reports_may_have_been_dropped(temporary):
+    number = survey_in(temporary.advance(2 * ABSENT_S))
+    assert answer_all(temporary, number, nodes="ab") == []
     temporary.new_view(lost="b")
-    assert temporary.answer(PollSummary(0), None) + temporary.commit() == []
+    assert answer_all(temporary, number, nodes="c") == []
     assert temporary.committed(ClientPresent()) == [Answer(True)]
 
 
 def test_a_temporary_cluster_stops_when_its_last_client_leaves_and_its_jobs_have_ended(temporary):
-    assert temporary.request(ClientLeaves()) == CHECK
-    assert temporary.answer(PollSummary(0), None) + temporary.commit() == []
-    assert temporary.answer(PollSummary(1), Summary(1, failed=1)) == []
-    assert temporary.commit() == [*to_all(Halt()), Answer(True)]
+    number = survey_in(temporary.request(ClientLeaves()))
+    assert answer_all(temporary, number, nodes="ab") == []
+    assert answer_all(temporary, number, nodes="c") == [*HALT, Answer(True)]
 
     assert temporary.committed(ClientPresent(), caller="late") == [Answer(False)]
+    assert temporary.committed(ClientLeaves(), caller="late") == [Answer(True)]
     temporary.assert_silent()
+
+
+def test_a_cluster_that_is_not_temporary_is_never_surveyed_or_stopped(home):
+    home.given(ClientPresent())
+    assert home.committed(ClientLeaves()) == [Answer(False)]
+    assert home.advance(100 * ABSENT_S) == []
 
 
 def test_a_temporary_cluster_stays_for_another_client(temporary):
@@ -117,26 +143,40 @@ def test_a_temporary_cluster_stays_for_another_client(temporary):
     temporary.assert_silent()
 
 
-def test_a_temporary_cluster_stays_for_an_unfinished_job_and_checks_again(temporary):
-    assert temporary.request(ClientLeaves()) == CHECK
-    assert temporary.answer(PollSummary(1), Summary(1)) == []
-    assert temporary.commit() == [Answer(False)]
-    assert temporary.advance(2 * ABSENT_S) == CHECK
+def test_a_temporary_cluster_stays_for_an_unfinished_job_and_stops_after_it(temporary):
+    number = survey_in(temporary.request(ClientLeaves()))
+    assert answer_all(temporary, number, active()) == [Answer(False)]
+    assert answer_all(temporary, survey_in(temporary.advance(2 * ABSENT_S)), active()) == []
+    assert answer_all(temporary, survey_in(temporary.advance(PRESENCE_S))) == HALT
 
 
-def test_a_client_that_arrives_during_the_check_keeps_the_cluster(temporary):
-    assert temporary.request(ClientLeaves()) == CHECK
+def test_a_client_that_arrives_during_the_survey_keeps_the_cluster(temporary):
+    number = survey_in(temporary.request(ClientLeaves()))
     assert temporary.committed(ClientPresent(), caller="new") == [Answer(True), Answer(False)]
-    assert temporary.answer(PollSummary(0), None) == []
-    assert temporary.answer(PollSummary(1), Summary(1, succeeded=1)) == []
+    assert answer_all(temporary, number) == []
     temporary.assert_silent()
 
 
+def test_a_client_that_comes_and_goes_during_the_survey_may_have_left_a_job(temporary):
+    first = survey_in(temporary.advance(2 * ABSENT_S))
+    assert answer_all(temporary, first, nodes="ab") == []
+    temporary.given(ClientPresent())
+    second = survey_in(temporary.request(ClientLeaves()))
+    assert answer_all(temporary, first, nodes="c") == []
+    assert answer_all(temporary, second, active()) == [Answer(False)]
+
+
+def test_a_client_that_comes_and_is_killed_during_the_survey_may_have_left_a_job(temporary):
+    number = survey_in(temporary.advance(2 * ABSENT_S))
+    temporary.given(ClientPresent())
+    assert temporary.advance(2 * ABSENT_S) == []
+    assert answer_all(temporary, number) == []
+    assert answer_all(temporary, survey_in(temporary.advance(PRESENCE_S))) == HALT
+
+
 def test_a_temporary_cluster_whose_client_was_killed_stops_by_itself(temporary):
-    assert temporary.advance(2 * ABSENT_S) == CHECK
-    assert temporary.answer(PollSummary(0), None) == []
-    assert temporary.answer(PollSummary(1), None) == []  # The job was never committed.
-    assert temporary.commit() == to_all(Halt())
+    """Its job was never committed, so no home has it."""
+    assert answer_all(temporary, survey_in(temporary.advance(2 * ABSENT_S))) == HALT
     temporary.assert_silent()
 
 
@@ -146,10 +186,47 @@ def test_a_temporary_cluster_with_no_client_stays_until_its_keeper_has_exited():
     assert home.committed(ClientLeaves()) == [Answer(False)]
     assert home.advance(100 * ABSENT_S) == []
     home.peers.has_keeper = False
-    assert home.advance(PRESENCE_S) == [Ask(0, PollSummary(0))]
+    assert answer_all(home, survey_in(home.advance(PRESENCE_S))) == HALT
 
 
-def test_a_temporary_cluster_does_not_wait_for_the_jobs_that_it_has_paused():
+def test_a_new_temporary_cluster_waits_for_the_command_that_started_it():
+    home = Home(is_temporary=True)
+    assert answer_all(home, survey_in(home.advance(2 * ABSENT_S - 0.1))) == []
+    assert answer_all(home, survey_in(home.advance(PRESENCE_S))) == HALT
+
+
+@pytest.mark.parametrize(
+    ("job", "output"),
+    [
+        pytest.param(active(1), [*HALT, Answer(True)], id="paused"),
+        pytest.param(active(2), [Answer(False)], id="its own"),
+        pytest.param(active(2, QUEUED), [*HALT, Answer(True)], id="queued"),
+    ],
+)
+def test_a_temporary_cluster_waits_only_for_the_jobs_that_it_may_run(job, output):
     home = Home(is_temporary=True, paused_below=2)
-    home.given(NewJob(None), NewJob(None))
-    assert home.request(ClientLeaves()) == [Ask(0, PollSummary(0)), Ask(2, PollSummary(2))]
+    home.given(ClientPresent())
+    assert answer_all(home, survey_in(home.request(ClientLeaves())), job) == output
+
+
+def test_a_survey_is_repeated_if_a_node_has_yet_to_open_its_partitions(temporary):
+    assert answer_all(temporary, survey_in(temporary.advance(2 * ABSENT_S)), active()) == []
+    number = survey_in(temporary.request(ClientLeaves()))
+    assert temporary.message("a", Surveyed(number, [], None, 0.0, 0)) == []
+    assert answer_all(temporary, number, nodes="bc") == []
+    number = survey_in(temporary.advance(PRESENCE_S / 2))
+    assert answer_all(temporary, number) == [*HALT, Answer(True)]
+
+
+def test_a_temporary_cluster_stays_while_a_partition_that_may_have_a_job_is_stranded(temporary):
+    view = temporary.peers.view
+    temporary.peers.view = replace(view, copies=(*view.copies[:-1], ("gone",)))
+    assert answer_all(temporary, survey_in(temporary.advance(2 * ABSENT_S))) == []
+
+
+def test_a_new_primary_does_not_count_the_answers_to_its_predecessors_survey(temporary):
+    earlier = survey_in(temporary.advance(2 * ABSENT_S))
+    assert temporary.fail_over() == []
+    later = survey_in(temporary.advance(2 * ABSENT_S))
+    assert answer_all(temporary, earlier) == []
+    assert answer_all(temporary, later) == HALT

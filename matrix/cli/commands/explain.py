@@ -127,7 +127,7 @@ def _unheld(table: Table, reader: JobReader) -> str:
         return "about to start, just ended, or on a node that does not answer"
     allocations = Allocations.read(table)
     if allocations.rows:
-        return f"waiting for an allocation, of {plural(len(allocations.rows), 'request')}"
+        return f"waiting for an allocation: {len(allocations.rows)} requested"
     how = "`matrix work`" if reader.job.eligibility.is_queued else "`matrix up`"
     return "; ".join(
         [*map(printable, allocations.troubles), f"no cluster is up; {how} continues the job"]
@@ -140,9 +140,9 @@ def _explain_job(table: Table, reader: JobReader) -> list[_Finding]:
     assert isinstance(ready, int)
     waits = _waits(table, reader)
     waits += Counter({_unheld(table, reader): ready - waits.total()})
-    failed = reader.tasks(
-        sorted(counts.chunk for counts in reader.changed_counts() if counts.failed)
-    )
+    # A running job's counts are fresh, and it may have very many chunks to recount.
+    counted = sorted(counts.chunk for counts in reader.changed_counts() if counts.failed)
+    failed = reader.tasks(counted if isinstance(table, Session) else reader.failed_chunks())
     causes = Counter(cause(task) for task in failed if STATES[task.code] == "failed")
     plain = {state: row[state] for state in ("running", "succeeded", "cancelled")}
     return [

@@ -117,9 +117,7 @@ def _failures(reader: JobReader, output_dir: Path) -> list[str]:
     causes: Counter[str] = Counter()
     hosts: Counter[str] = Counter()
     places: set[Place] = set()
-    for task in reader.tasks(
-        sorted(counts.chunk for counts in reader.changed_counts() if counts.failed)
-    ):
+    for task in reader.tasks(reader.failed_chunks()):
         if STATES[task.code] != "failed":
             continue
         why, shell = cause(task), task.spec.command

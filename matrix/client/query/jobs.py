@@ -187,20 +187,26 @@ class JobReader:
     def summary(self) -> Summary:
         return self._load(0, keys.summary(self.id), Summary)
 
-    def recount(self) -> Summary:
-        """A summary from the chunks' own states, as a stop may have lost their last counts."""
-        summary = self.summary()
-        if summary.is_finished:
-            return summary
+    def failed_chunks(self) -> list[int]:
+        """Those with a failed task, in order. Like `recount`, it does not trust stale counts."""
+        all_counts = self.changed_counts() if self.summary().is_finished else self._recounted()
+        return sorted(counts.chunk for counts in all_counts if counts.failed)
+
+    def _recounted(self) -> list[ChunkCounts]:
         final = {
             counts.chunk: counts
             for counts in self.changed_counts()
             if counts.generation == self.job.generation
             and counts.succeeded + counts.failed + counts.cancelled + counts.skipped == counts.size
         }
-        all_counts = [
-            final.get(chunk) or self.state(chunk).chunk_counts(chunk) for chunk in self.chunks()
-        ]
+        return [final.get(one) or self.state(one).chunk_counts(one) for one in self.chunks()]
+
+    def recount(self) -> Summary:
+        """A summary from the chunks' own states, as a stop may have lost their last counts."""
+        summary = self.summary()
+        if summary.is_finished:
+            return summary
+        all_counts = self._recounted()
         return Summary(
             summary.total,
             summary.version,

@@ -16,7 +16,6 @@ from matrix.client.startup import BRIEF
 from matrix.client.tables import open_table
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
-from matrix.formats.wording import plural
 from matrix.home.allocations.policies import LIST_S
 from matrix.model.errors import ClusterError
 from matrix.model.policies import BatchJob, Policy, PolicyState
@@ -123,8 +122,8 @@ def _coming(found: list[tuple[Policy, PolicyState]]) -> list[BatchJob]:
 
 
 def _described(jobs: list[BatchJob]) -> str:
-    why = next((job.why_pending for job in jobs if job.why_pending), None)
-    return f"an allocation, of {plural(len(jobs), 'request')}" + (f" ({why})" if why else "")
+    why = next((job.why_pending for job in jobs if job.why_pending and not job.after), None)
+    return f"an allocation: {len(jobs)} requested" + (f" ({why})" if why else "")
 
 
 def _why_nothing_comes(found: list[tuple[Policy, PolicyState]]) -> str:

@@ -40,14 +40,14 @@ def pbs(matrix):
 
 
 @pytest.mark.slow
-def test_each_host_of_the_node_file_gets_a_node_that_other_jobs_may_only_look_at(matrix, pbs):
+def test_each_host_of_the_node_file_gets_a_node_that_other_jobs_may_not_stop(matrix, pbs):
     require_two_cores()
     assert "up: 2 nodes, 3 cores, for 58m" in matrix(*UP).stderr
     seen = matrix("run", "--nodes", 2, "printenv", "PBS_VNODENUM").stdout
     assert sorted(seen.split()) == ["0", "2"]
     assert "--restartable" in matrix("run", "--timeout", "59m", "true", status=2).stderr
     another = matrix.env | {"PBS_JOBID": "2.server"}
-    assert "in use by PBS job 1.server" in matrix("submit", "true", env=another, status=3).stderr
+    assert "in use by PBS job 1.server" in matrix("down", env=another, status=3).stderr
     assert len(matrix.json("status", env=another)) == 1
     matrix("down")
 

@@ -36,10 +36,8 @@ def test_a_cancelled_job_is_finished_by_another_on_other_nodes(matrix, slurm, ga
     nodes = matrix.json("nodes", **slurm.options)
     assert [(n["cores"], n["memory_bytes"] >> 20) for n in nodes] == [(2, 600), (1, 300)]
 
-    status, said = slurm.finish(slurm.submit(f"{run}; echo $?; matrix down", "--nodelist=c"))
-    assert status == 3
-    assert "3" in said.splitlines()
-    assert said.count(f"in use by Slurm job {first}") == said.count("--dir") == 2
+    status, said = slurm.finish(slurm.submit("matrix down", "--nodelist=c"))
+    assert (status, f"in use by Slurm job {first}" in said) == (3, True)
 
     slurm.run(f"scancel {first}")
     _, said = slurm.finish(first)

@@ -22,6 +22,7 @@ JOBS = 5000
 _VALUES = ("a", "b", "c")
 _FIRST = ("true", "0", ":::", *_VALUES)
 """The command of each directory's first job."""
+_QUEUE = ("submit", "--queue", "true")
 _STATUS = {
     "status by id": ("status", 1),
     "status by name": ("status", "first"),
@@ -32,7 +33,7 @@ _WHILE_UP = _STATUS | {
     "run --resume, all done": ("run", "--resume", *_FIRST),
     "run --dry-run --resume, one new task": ("run", "--dry-run", "--resume", *_FIRST, "new"),
 }
-_WHILE_DOWN = _STATUS | {"run true": ("run", "true")}
+_WHILE_DOWN = _STATUS | {"run true": ("run", "true"), "submit --queue": _QUEUE}
 
 
 def history() -> None:
@@ -49,13 +50,24 @@ def history() -> None:
             cluster.run("down")
         for what, command in _WHILE_DOWN.items():
             _compare(f"down, {what}", command, short, long)
+        _compare("down from 3 nodes, submit --queue", _QUEUE, short, long, _run_on_three)
+
+
+def _run_on_three(cluster: Cluster) -> None:
+    cluster.run("run", "--local-nodes", 3, "true")
 
 
 def _compare(
-    what: str, command: Sequence[object], short: Cluster, long: dict[str, Cluster]
+    what: str,
+    command: Sequence[object],
+    short: Cluster,
+    long: dict[str, Cluster],
+    before: Callable[[Cluster], None] = lambda cluster: None,
 ) -> None:
     ratios: dict[str, list[float]] = {name: [] for name in long}
     for _ in range(RUNS):
+        for cluster in (short, *long.values()):
+            before(cluster)
         reference = short.seconds(*command)
         for name, cluster in long.items():
             ratios[name].append(cluster.seconds(*command) / reference)

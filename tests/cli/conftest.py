@@ -2,6 +2,8 @@ import copy
 
 import pytest
 
+from tests.faults.conftest import gate  # noqa: F401 - a fixture
+
 
 @pytest.fixture
 def here(cluster, tmp_path):

@@ -71,5 +71,6 @@ def test_every_option_is_documented():
         getattr(import_module(f"matrix.cli.commands.{module}"), f"{name}_command")
         for name, module in group._MODULES.items()
     ]
+    commands += [sub for each in commands for sub in getattr(each, "commands", {}).values()]
     options = [one for each in commands for one in each.params if isinstance(one, click.Option)]
-    assert [one.opts for one in options if manual.isdisjoint(one.opts)] == []
+    assert [one.opts for one in options if manual.isdisjoint(one.opts) and not one.hidden] == []

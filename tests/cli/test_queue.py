@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.conftest import PATIENCE_S, until
-from tests.faults.conftest import gate  # noqa: F401 - a fixture
 from tests.faults.support import lines
 
 WORK = ("work", "--idle", "1s", "--cores", 1, "--no-pin")

@@ -2,7 +2,8 @@
 
 A policy has as many *chains* as it may have allocations. Each job waits for all the earlier jobs
 of its chain to end, so the batch system itself keeps to --max-nodes. While there is work, one job
-is a *successor*: it waits for the running ones, and so outlives a kill of them all.
+is a *successor*: it waits for the running ones, and so outlives a kill of them all. Any job may
+fail before it has asked for another, so there are always enough to fail until the policy pauses.
 """
 
 from collections import Counter
@@ -38,14 +39,14 @@ def unwanted(policy: Policy, state: PolicyState, wish: Wish) -> list[BatchJob]:
     if state.is_paused:
         return pending
     if wish.is_calm:
-        kept = [job for job in pending if any(name in wish.busy for name in job.after)][-1:]
-        return [job for job in pending if job not in kept]
+        kept = [job for job in pending if any(name in wish.busy for name in job.after)]
+        return [job for job in pending if job not in kept[-FAILURES:]]
     live = _live(state)
     is_short = len(_open(live)) < min(wish.allocations, policy.chains)
-    # A successor that is alone in its chain keeps that empty while it waits for other chains.
-    lengths = Counter(job.chain for job in live)
-    alone = [job for job in _blocked(live) if lengths[job.chain] == 1]
-    in_the_way = alone if is_short and len(lengths) >= policy.chains else []
+    # Successors that are alone in their chain keep that empty while they wait for other chains.
+    in_use = {job.chain for job in _open(live)}
+    alone = [job for job in _blocked(live) if job.chain not in in_use]
+    in_the_way = alone if is_short and len({job.chain for job in live}) >= policy.chains else []
     return [job for job in pending if job.chain == STRAY or job in in_the_way]
 
 
@@ -58,26 +59,21 @@ def next_link(policy: Policy, state: PolicyState, wish: Wish) -> Link | None:
     if (state.failures or not state.seen) and untried >= FAILURES - state.failures:
         return None
     free = sorted(set(range(policy.chains)) - {job.chain for job in live})
-    behind = [job for job in running if job.name in wish.busy]
+    behind = [job for job in running if job.name in wish.busy] or running * bool(wish.allocations)
+    is_shallow = untried < FAILURES - state.failures or not _blocked(live)
     if len(_open(live)) < wish.allocations and free:
         chain, behind = free[0], []
-    elif (behind or (running and wish.allocations)) and not _blocked(live):
-        behind = behind or running
+    elif behind and is_shallow:
         chain = max(behind, key=lambda job: job.started_at or 0).chain
-    elif live and wish.allocations and _lacks_depth(state, live, untried):
+    elif (
+        live and wish.allocations and (is_shallow or (state.are_nodes_refused and untried < AHEAD))
+    ):
         lengths = Counter(job.chain for job in live)
         chain, behind = min(lengths, key=lengths.__getitem__), []
     else:
         return None
     after = [job for job in state.jobs if job.chain == chain or job in behind]
     return Link(chain, after) if chain != STRAY and all(job.id for job in after) else None
-
-
-def _lacks_depth(state: PolicyState, live: list[BatchJob], untried: int) -> bool:
-    """With no allocation to ask for more, the jobs at hand must be enough to fail three times."""
-    if state.are_nodes_refused:
-        return untried < AHEAD
-    return untried == len(live) and (untried < FAILURES - state.failures or not _blocked(live))
 
 
 def _live(state: PolicyState) -> list[BatchJob]:

@@ -104,7 +104,7 @@ class PilotWatch:
     def next_call(self, agent: str, request: NextCall) -> Assigned:
         census, since = self._census, request.since
         is_fresh = census is not None and since is not None and census.began >= since
-        is_informed = is_fresh and census is not None and census.has_every_job
+        is_informed = is_fresh and bool(census and (census.has_every_job or not self._policies))
         if since is not None and not is_informed and not self._surveyor.is_asking:
             self._survey()
             self._timer.set_within(self._ping_s)

@@ -126,7 +126,8 @@ class PolicyHome:
         busy = {
             str(one.batch_job)
             for one in workers
-            if census.idle_s[one.name] < min(BUSY_S, (one.idle_s or 0) / 2)
+            if census.has_worked(one.name)
+            and census.idle_s[one.name] < min(BUSY_S, (one.idle_s or 0) / 2)
         }
         members = {self._peers.pilot_of(name).batch_job for name in self._peers.view.by_name}
         seen, entries = Sighting(present, members, busy, with_results), self._entries.values()
@@ -222,8 +223,9 @@ class PolicyHome:
         if state.listed_at is None:
             return True
         is_stale = not self._is_listing_current(state, request)
-        if request.since is not None and is_stale and state.listed_at < request.since:
-            return is_hurried or not any(job.is_running for job in state.jobs)
+        is_awaited = request.since is not None and is_stale and state.listed_at < request.since
+        if is_awaited and (is_hurried or not any(job.is_running for job in state.jobs)):
+            return True
         policies = sum(bool(one.state.jobs) for one in self._entries.values())
         return now - state.listed_at >= policies * (
             HURRIED_S if is_hurried and is_stale else LIST_S

@@ -42,6 +42,11 @@ class Census:
         found = {job for job, _ in self.groups}
         return all(job.job in found for job in self.jobs.values() if job.has_ready)
 
+    def has_worked(self, pilot: str) -> bool:
+        """One that has only just come is not idle either."""
+        running = (group.running[pilot] for group in self.groups.values())
+        return bool(self.finished[pilot]) or any(running)
+
     def add(self, pilot: str, answer: Surveyed) -> None:
         self.jobs.update((job.job, job) for job in answer.jobs or ())
         self.idle_s[pilot] = min(answer.idle_s, self.idle_s.get(pilot, answer.idle_s))

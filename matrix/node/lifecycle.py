@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from matrix.model import events as e
 from matrix.model.peer_messages import Grant, Halted, NoHeir
+from matrix.model.policies import default_margin_s
 from matrix.model.states import NoLane
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
@@ -160,11 +161,18 @@ class Lifecycle:
         """Of pilots that leave at once, the view keeps one node. So the others must be told."""
         peers = self._peers
         self._kill_all(Phase.STOPPING, reason)
-        self._linger.set(LINGER_S)
+        self._linger.set(
+            LINGER_S + self._awaits_attempts * default_margin_s(peers.pilot.usable_s) / 2
+        )
         if is_last and self._membership.is_member:
             for name in peers.view.by_name:
                 if peers.pilot_of(name).name != peers.pilot.name:
                     peers.send(name, NoHeir())
+
+    @property
+    def _awaits_attempts(self) -> bool:
+        """A task that has outlasted a policy's allocation gets its result only once it is dead."""
+        return self._peers.pilot.batch_job is not None and self._walltime.left_s < NEAR_END_S
 
     def _kill_all(self, phase: Phase, reason: e.StopReason) -> None:
         self._state.enter(phase)
@@ -212,7 +220,8 @@ class Lifecycle:
         if self._state.is_stopping:
             self._complete.hurry()
         if self._state.phase is Phase.STOPPING:
-            if not self._complete and not self._has_recorded:
+            is_awaiting = self._attempts and self._awaits_attempts
+            if not (self._complete or self._has_recorded or is_awaiting):
                 self._has_recorded = True
                 self._peers.send(self._peers.coordinator, Halted())
         elif self._state.phase is not Phase.UP:

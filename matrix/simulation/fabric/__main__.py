@@ -3,14 +3,17 @@
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import click
 
-from matrix.simulation.fabric.chaos import run_seed
+from matrix.simulation.fabric import chaos
+from matrix.simulation.fabric.allocations import campaign
 
 
-def _try(seed: int) -> str | None:
+def _try(run_seed: Callable[[int], None], seed: int) -> str | None:
     try:
         run_seed(seed)
     except Exception as error:
@@ -24,14 +27,17 @@ def _try(seed: int) -> str | None:
 @click.option("--first", default=0, show_default=True, help="The seed to start from.")
 @click.option("--replay", type=int, metavar="SEED", help="Run one seed, and print what happens.")
 @click.option("--processes", default=len(os.sched_getaffinity(0)), help="How many run at once.")
-def main(seeds: int, first: int, replay: int | None, processes: int) -> None:
+@click.option("--allocations", is_flag=True, help="Run campaigns on a simulated batch system.")
+def main(seeds: int, first: int, replay: int | None, processes: int, allocations: bool) -> None:
     """Run the production state machines through seeded faults, and check the promises."""
+    run_seed = campaign.run_seed if allocations else chaos.run_seed
     if replay is not None:
         run_seed(replay, print)
         return
     failed = 0
     with ProcessPoolExecutor(processes) as pool:
-        for failure in filter(None, pool.map(_try, range(first, first + seeds), chunksize=5)):
+        outcomes = pool.map(partial(_try, run_seed), range(first, first + seeds), chunksize=5)
+        for failure in filter(None, outcomes):
             failed += 1
             print(failure, flush=True)
     print(f"seeds: {seeds - failed} passed, {failed} failed")

@@ -35,18 +35,25 @@ Script = Generator[Call | float, Any, A]
 
 
 class SimulatedClient:
-    def __init__(self, cluster: SimulatedCluster, name: str) -> None:
+    def __init__(
+        self, cluster: SimulatedCluster, name: str, *, follows_restarts: bool = True
+    ) -> None:
         self._cluster = cluster
         self._name = name
         self._connections = 0
         self.scripts = 0
         """How many are still running."""
+        self.is_killed = False
         self._connect()
-        cluster.on_restart.append(self._reconnect)
+        if follows_restarts:
+            cluster.on_restart.append(self.reconnect)
 
     def run(self, script: Script[object]) -> None:
         self.scripts += 1
         self._step(script, None)
+
+    def kill(self) -> None:
+        self.is_killed, self._shell.is_alive = True, False
 
     def home_of(self, job: int, chunk: int = 0) -> int:
         return r.home_of(job, chunk, self._cluster.view.partitions)
@@ -113,13 +120,15 @@ class SimulatedClient:
             world, cluster.network, clock, machine, lambda m: shell.send(m)
         )
 
-    def _reconnect(self) -> None:
+    def reconnect(self) -> None:
         old = self._machine
         self._shell.is_alive = False
         self._connect()
         old.caller.abandon("the cluster was restarted")
 
     def _step(self, script: Script[object], answer: Answer | None) -> None:
+        if self.is_killed:
+            return
         try:
             step = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
         except StopIteration:

@@ -101,7 +101,9 @@ class SimulatedCluster:
         if loses_disk:
             del self.directory.stores[host.name]
 
-    def restart(self, nodes: Sequence[NodeSettings]) -> None:
+    def restart(
+        self, nodes: Sequence[NodeSettings], settings: ClusterSettings | None = None
+    ) -> None:
         """Kill everything, and seed a new epoch from the stores that can still be reached."""
         for host in self.hosts.values():
             host.crash()
@@ -109,7 +111,7 @@ class SimulatedCluster:
         self.directory.on_view = lambda view: None
         self._setup = dataclasses.replace(
             self._setup,
-            cluster=replace(self.settings, epoch=self.epoch + 1),
+            cluster=replace(settings or self.settings, epoch=self.epoch + 1),
             directory=SimulatedDirectory(self.world, self._on_published),
         )
         self._bootstrap(nodes)

@@ -1,0 +1,1 @@
+"""Whole campaigns in virtual time: a batch system, policies, and clusters that come and go."""

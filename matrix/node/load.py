@@ -7,10 +7,11 @@ from matrix.node.queues.run_queue import QueueState
 from matrix.node.queues.run_queues import QUEUES_CONSIDERED, RunQueues
 
 
-def group_loads(queues: RunQueues) -> Iterator[GroupLoad]:
+def group_loads(queues: RunQueues, *, is_stopping: bool) -> Iterator[GroupLoad]:
     """A queue is left out while its spec, or the estimate of its next task, is on the way.
 
     One that has just become empty is not, as its job's home may still count its last tasks.
+    The tasks that a stopping node is killing will need another node, and so count as queued.
     """
     estimated = 0
     for queue in list(queues):
@@ -22,12 +23,13 @@ def group_loads(queues: RunQueues) -> Iterator[GroupLoad]:
             if (inputs := queues.inputs(queue, tasks.chunk)) is None:
                 continue
             estimate = inputs.chunk.estimate(tasks.start)
+        dying = queue.attempts if is_stopping else 0
         yield GroupLoad(
             queue.job,
             queue.spec_id,
             spec.demand,
-            queued=len(queue.tasks),
-            running=queue.attempts,
+            queued=len(queue.tasks) + dying,
+            running=queue.attempts - dying,
             seconds=queue.mean_s if estimate is None else estimate.seconds,
             upper_s=estimate.upper_s if estimate and not spec.restartable else None,
             timeout_s=spec.needed_s,

@@ -323,7 +323,8 @@ class Node:
             self.queues.place_all()
         if survey.gives_up:
             self.queues.fail_hopeless()
-        groups = list(group_loads(self.queues)) if survey.prospects else []
+        loads = group_loads(self.queues, is_stopping=self.state.is_stopping)
+        groups = list(loads) if survey.prospects else []
         jobs, idle_s = self._homes.active_jobs(), self.lifecycle.idle_s
         self.peers.send(
             sender, p.Surveyed(survey.round, groups, jobs, idle_s, self.attempts.finished)

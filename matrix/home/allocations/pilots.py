@@ -197,6 +197,10 @@ class PilotWatch:
         is_wanted = any(not one.only_watches for one in self._clients.present())
         if is_wanted or census.began < self._starter_due:
             return False
+        if not all(
+            census.idle_s[name] for name in census.idle_s.keys() - self._peers.pilots.keys()
+        ):
+            return False  # A pilot that is leaving has tasks to finish, or to hand over.
         is_any_idle = any(pilot.idle_s is not None for pilot in last)
         return not is_any_idle or census.began > self._written_at + 2 * self._ping_s
 

@@ -8,10 +8,11 @@ from matrix.formats.chunking import chunk_indexes
 from matrix.home import keys
 from matrix.model.command import Command
 from matrix.model.job import CHUNK_TASKS, JobSpec, Parent
-from matrix.model.records import ChunkState, Job
-from matrix.model.requests import Get
+from matrix.model.policies import Policy
+from matrix.model.records import ChunkState, Eligibility, Job
+from matrix.model.requests import CATALOGUE, AddPolicy, Get, GetStatus
 from matrix.model.resources import CORES, GPUS, Amount, Demand
-from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.model.settings import ClusterSettings, NodeSettings, Pilot, Walltime
 from matrix.simulation.fabric.checker import ProcessChecker
 from matrix.simulation.fabric.client import SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
@@ -56,6 +57,29 @@ class Simulated:
         self.world.run_until("the script ends", lambda: answers, within_s)
         return answers[0]
 
+    def add_pilot(self, name, *cores, left_s=None, **fields):
+        """Returns its hosts, once they have joined."""
+        walltime = left_s and Walltime(self.world.now + left_s, left_s)
+        pilot = Pilot(name=name, allocation=name, walltime=walltime, **fields)
+        hosts = [self.fabric.join(replace(node(each), pilot=pilot)) for each in cores]
+        self.world.run_until(f"{name} has joined", lambda: self.fabric.is_calm, 10)
+        return hosts
+
+    def add_policy(self, time_s, **declared):
+        """No agent asks for its allocations. Returns once every node has been told of it."""
+        policy = Policy(
+            name="p",
+            token="t",
+            system="slurm",
+            time_s=time_s,
+            max_nodes=1,
+            declared=Amount(declared),
+        )
+        self.do(self.client.ask(CATALOGUE, AddPolicy(policy)))
+        self.world.run_until(
+            "all know", lambda: all(host.node.peers.prospects for host in self.fabric.up), 70
+        )
+
     def submit(
         self,
         tasks,
@@ -66,6 +90,7 @@ class Simulated:
         parents=None,
         start_orders=(),
         estimates=(),
+        eligibility=None,
         **spec,
     ):
         """`seconds` may be a function from a process to its behaviour."""
@@ -90,6 +115,7 @@ class Simulated:
             chunk, offset = divmod(position, CHUNK_TASKS)
             chunks[chunk].parents[offset] = [Parent(*divmod(at, CHUNK_TASKS)) for at in each]
         record = Job(id=job, spec=spec, chunks=len(chunks), submitted=0, has_parents=bool(parents))
+        record = replace(record, eligibility=Eligibility(**eligibility or {}))
         assert self.do(self.client.submit(record, chunks))
         return job
 
@@ -103,6 +129,17 @@ class Simulated:
     def record(self, job):
         stored = self.do(self.client.ask(self.client.home_of(job), Get(keys.record(job))))
         return msgpack.decode(stored, type=Job)
+
+    def queued(self, job):
+        """What the nodes that hold tasks of the job say of them."""
+        statuses = [self.do(self.client.ask(h.name, GetStatus(job))) for h in self.fabric.up]
+        return [queued for status in statuses for queued in status.queued]
+
+    def pilots(self, job):
+        """The names of those that have started any of its tasks."""
+        running = (process for process in self.checker.running if process.job == job)
+        hosts = (self.fabric.hosts[one.node] for one in (*self.processes(job), *running))
+        return {host.node.peers.pilot.name for host in hosts}
 
     def starts(self, job):
         """The tasks' indexes, in the order in which they started."""

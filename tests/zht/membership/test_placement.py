@@ -138,3 +138,53 @@ def test_of_members_that_all_ask_to_drain_one_stays_unless_another_joins():
     assert draining(next_view(before, ViewChanges(draining=everyone))) == ["n1"]
     with_newcomer = ViewChanges(draining=everyone, joining=[newcomer])
     assert draining(next_view(before, with_newcomer)) == ["n0", "n1"]
+
+
+def in_zones(*sizes):
+    zones = [f"zone{number}" for number, size in enumerate(sizes) for _ in range(size)]
+    return [replace(one, zone=zone) for one, zone in zip(members(len(zones)), zones, strict=True)]
+
+
+def zones_of(view, names):
+    return Counter(view.by_name[name].zone for name in names)
+
+
+@pytest.mark.parametrize(("sizes", "copies"), [((8, 1), 2), ((3, 3, 3), 2), ((6, 2, 1), 3)])
+def test_copies_are_in_different_zones(sizes, copies):
+    view = first_view(in_zones(*sizes), copies=copies)
+    assert {len(zones_of(view, names)) for names in view.copies} == {copies}
+
+
+def test_with_fewer_zones_than_copies_every_zone_has_one():
+    view = first_view(in_zones(5, 1), copies=3)
+    assert {(len(names), len(zones_of(view, names))) for names in view.copies} == {(3, 2)}
+
+
+def test_a_second_zone_gets_a_copy_of_everything_so_that_the_first_may_die():
+    *first, newcomer = in_zones(4, 1)
+    both = catch_up(next_view(first_view(first), ViewChanges(joining=[newcomer])))
+    after = next_view(both, ViewChanges(lost={member.name for member in first}))
+    assert set(after.copies) == {(newcomer.name,)}
+
+
+def test_a_zone_that_drains_is_given_no_copy():
+    before = first_view(in_zones(2, 2))
+    after = catch_up(next_view(before, ViewChanges(draining={"n0", "n1"})))
+    assert {frozenset(names) for names in after.copies} == {frozenset({"n2", "n3"})}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "votes"),
+    [((20, 20), [3, 4]), ((20, 2, 1), [1, 2, 4]), ((5, 5, 5), [2, 2, 3]), ((2,) * 9, [1] * 7)],
+)
+def test_voters_are_spread_over_zones_also_as_those_join(sizes, votes):
+    everyone = in_zones(*sizes)
+    grown = next_view(first_view(everyone[: sizes[0]]), ViewChanges(joining=everyone[sizes[0] :]))
+    for view in (first_view(everyone), grown):
+        assert sorted(zones_of(view, view.voters).values()) == votes
+
+
+def test_voters_stay_while_the_zones_have_their_shares():
+    *original, newcomer = in_zones(5, 5, 6)
+    before = first_view(original)
+    assert set(next_view(before, ViewChanges(joining=[newcomer])).council) == set(before.council)

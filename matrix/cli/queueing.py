@@ -28,8 +28,6 @@ def submitting(directory: Directory, queue: bool) -> Iterator[Session]:
             session = opened.enter_context(access.require(directory))
         except access.NoCluster:
             raise ClusterError(f"no cluster is up in {directory.path}. {advice}") from None
-        if not Supply(session).pilots:
-            raise ClusterError(f"the nodes in {directory.path} run only their own jobs. {advice}")
         yield session
 
 

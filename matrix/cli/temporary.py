@@ -51,7 +51,9 @@ def _mention_stranded(session: Session) -> None:
             reader.id
             for reader in unfinished_jobs(session)
             if reader.job.eligibility.admits(pilot, reader.id, pilots)
-            and reader.id not in (*followed, session.owns)
+            # Another `run` of the same script sees to its own job.
+            and not (reader.id in followed and reader.job.eligibility.owner == pilot.name)
+            and reader.id != session.owns
         ]:
             say(
                 f"other jobs were submitted to these nodes, and are unfinished: {listed(jobs)}.\n"

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from matrix.client.session import Session
-from matrix.client.startup import Startup, await_leases, join_cluster, start_cluster
+from matrix.client.startup import Startup as Startup
+from matrix.client.startup import await_leases, join_cluster, start_cluster
 from matrix.client.stopping import (
     await_brief,
     await_departure,
@@ -28,13 +29,12 @@ from matrix.model.errors import ClusterError
 from matrix.model.records import Eligibility
 from matrix.model.requests import Stop
 from matrix.model.settings import Pilot
+from matrix.peers import pilot_of
 from zht.view import View
-
-__all__ = ["Startup", "connect", "goes_to_queue", "open_session", "require", "stop"]
 
 
 class NoCluster(ClusterError):
-    pass
+    """None is up, and the caller starts none."""
 
 
 def goes_to_queue(directory: Directory) -> bool:
@@ -64,11 +64,12 @@ def open_session(
             yield session
         finally:
             match session.leave(), session.pilot:
-                case True, _:
+                # `matrix work` would take the order for the user's.
+                case True, _ if all(one.pilot.is_temporary for one in session.pilots.values()):
                     session.epoch.order_stop()
                     await_stop(session.epoch)
                     keep_reserve(directory, session.epoch, session.view.by_name)
-                case "pilot", Pilot() as pilot:
+                case True | "pilot", Pilot(is_temporary=True) as pilot:
                     await_departure(session, pilot)
                 case False, Pilot(is_temporary=True):
                     on_outlived(session)
@@ -91,7 +92,7 @@ def require(
             raise NoCluster(f"no cluster is up in {directory.path}. Start one with `matrix up`.")
         if queues:
             refuse_other_release(session, "nothing can be queued in it")
-            is_anchor = session.pilot is not None and startup is not None and _is_anchor(startup)
+            is_anchor = startup is not None and startup.is_anchor
             helpers = (session.pilot.name,) if session.pilot and is_anchor else ()
             session.eligibility = Eligibility(is_queued=True, helpers=helpers)
         elif session.has_our_format and (pilot := session.pilot):
@@ -110,12 +111,12 @@ def refuse_other_release(session: Session, so: str) -> None:
         )
 
 
+def is_in_task_of(directory: Directory) -> bool:
+    return _is_in_task() and Directory.find() == directory
+
+
 def _is_in_task() -> bool:
     return "MATRIX_NODE" in os.environ
-
-
-def _is_anchor(startup: Startup) -> bool:
-    return not (startup.has_cores or startup.settings.is_brief)
 
 
 def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> Session | None:
@@ -224,7 +225,7 @@ def _enter(session: Session, startup: Startup | None, *, read_only: bool, is_our
         )
     if read_only:
         session.only_watch()
-    has_own = is_ours and startup is not None and _always_joins(startup)
+    has_own = is_ours and startup is not None and startup.always_joins
     session.pilot = settings.first_pilot if has_own else _pilot_here(session)
     try:
         session.announce_presence()
@@ -244,17 +245,13 @@ def _pilot_here(session: Session) -> Pilot | None:
     return next(found, None) if ours else None
 
 
-def _always_joins(startup: Startup) -> bool:
-    return startup.settings.idle_s is not None or _is_anchor(startup)
-
-
 def _lacks_nodes(session: Session, startup: Startup) -> bool:
     if startup.settings.idle_s is not None and session.pilot and uses_allocation(startup.shape):
         raise ClusterError(
             f"{session.pilot.allocation} has nodes in the cluster already. Start `matrix work` "
             "once, and without srun: it takes all the nodes of its allocation."
         )
-    if _always_joins(startup):
+    if startup.always_joins:
         return True
     if session.pilot or not (startup.has_cores and allocation_name()) or _is_in_task():
         return False
@@ -343,6 +340,10 @@ def _retire_own(directory: Directory, epoch: Epoch) -> Pilot | None:
         users = [pilot.allocation for pilot in others if pilot.allocation]
         if not (others if own else users) or stays_silent(epoch, living(epoch)):
             return None
+        if own is None:
+            members = (*view.members, *(gone.member for gone in view.departed))
+            pilots = (pilot_of(member, session.settings) for member in members)
+            own = next((one for one in pilots if one.allocation == allocation_name()), None)
         if own is None:
             raise _in_use(epoch, users[0])
         retire(session, own)

@@ -1,5 +1,6 @@
 """Starts a command's own nodes: as a new cluster, or as one more pilot of the one that is up."""
 
+import dataclasses
 import itertools
 import os
 import time
@@ -18,7 +19,7 @@ from matrix.cluster.bootstrap.daemons import START_S
 from matrix.cluster.bootstrap.new_epoch import Contended, begin_epoch, refuse_part
 from matrix.cluster.bootstrap.process import NodeHost
 from matrix.cluster.bootstrap.shape import Shape
-from matrix.cluster.bootstrap.start import choose_hosts, start_daemons
+from matrix.cluster.bootstrap.start import choose_hosts, start_daemons, uses_allocation
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import POLL_S, Heartbeats
 from matrix.daemon.clock import ClusterClock
@@ -41,10 +42,22 @@ class Startup:
     margin_s: float | None = None
     """How long before their allocation ends they leave, if not by default."""
     say: Callable[[str], None] = warnings.warn
+    on_starting: Callable[[], None] = lambda: None
+    """Is called when the waiting for others is over, and daemons are about to be spawned."""
 
     @property
     def has_cores(self) -> bool:
         return self.shape.cores != 0
+
+    @property
+    def is_anchor(self) -> bool:
+        """Its node only keeps the cluster up, for a client that could not outlive that."""
+        return not (self.has_cores or self.settings.is_brief)
+
+    @property
+    def always_joins(self) -> bool:
+        """Its nodes are wanted even if a cluster is up, and in no allocation."""
+        return self.settings.idle_s is not None or self.is_anchor
 
 
 BRIEF = Startup(Shape(nodes=1, cores=0, gpus=0), ClusterSettings(is_temporary=True, is_brief=True))
@@ -63,17 +76,29 @@ def start_cluster(
     notes: list[str] = []
     clock = choose_clock(directory.bootstrapped(), notes.append)
     settings, hosts = _survey_site(startup, clock, notes)
+    shape = startup.shape
+    if hosts[0].start_method == "local" and not shape.listen and _expects_others(startup):
+        from matrix.cluster.bootstrap.network import own_address
+
+        shape = dataclasses.replace(shape, listen=own_address())
     try:
         with begin_epoch(
             directory, after, silent, len(hosts), settings, accept_loss=startup.accept_loss
         ) as new_epoch:
-            notes += start_daemons(new_epoch, startup.shape, hosts, clock)
+            startup.on_starting()
+            notes += start_daemons(new_epoch, shape, hosts, clock)
     except Contended:
         return None
     for note in notes:
         startup.say(note)
     startup.on_started(new_epoch.unfinished)
     return new_epoch.epoch
+
+
+def _expects_others(startup: Startup) -> bool:
+    """Whether nodes on other hosts may want to join, which they could not on loopback."""
+    is_allocation = startup.has_cores and allocation_name() and uses_allocation(startup.shape)
+    return bool(is_allocation) or startup.always_joins
 
 
 def join_cluster(session: Session, startup: Startup) -> None:
@@ -96,6 +121,7 @@ def join_cluster(session: Session, startup: Startup) -> None:
         paused_below=NO_EARLIER_JOB if settings.is_temporary else 0,
     )
     session.announce_presence()
+    startup.on_starting()
     named = dict(zip(names, hosts, strict=True))
     notes += join_daemons(epoch, session.view, session.pilot, named, startup.shape, clock)
     await_leases(session, names)

@@ -1,11 +1,11 @@
 """Opens a directory's table, whether or not its cluster is up."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 from matrix.client import access
-from matrix.client.query.jobs import JobReader, Table
+from matrix.client.query.jobs import JobReader, Table, find_job
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
@@ -59,6 +59,12 @@ def reopening_reader(session: Session, reader: JobReader) -> Iterator[JobReader]
     """
     with ExitStack() as opened:
         yield JobReader(_ReopeningTable(session, opened), reader.job)
+
+
+def open_job(table: Table, job: str) -> AbstractContextManager[JobReader]:
+    """Finds the job, and returns a reader that still works after the cluster has stopped."""
+    reader = find_job(table, job)
+    return reopening_reader(table, reader) if isinstance(table, Session) else nullcontext(reader)
 
 
 class _ReopeningTable:

@@ -76,7 +76,7 @@ class SessionLink:
         self._on_tick()
 
     def _keep_checking(self) -> None:
-        session, pilot = self._session, PilotCheck(self._session)
+        session, pilot = self._session, PilotCheck(self._session, self.job)
         try:
             while not self._is_overdue:
                 time.sleep(TICK_S)

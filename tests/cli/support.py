@@ -1,6 +1,7 @@
 """Tasks that a test can hold up and watch."""
 
 import os
+import signal
 
 import psutil
 
@@ -38,3 +39,7 @@ def read_until(terminal, wanted):
 def peak_bytes(pid):
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+
+
+def interruptible():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

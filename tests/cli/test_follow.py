@@ -15,7 +15,16 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.cli.support import HELD, counts, daemons, peak_bytes, release, started, words
+from tests.cli.support import (
+    HELD,
+    counts,
+    daemons,
+    interruptible,
+    peak_bytes,
+    release,
+    started,
+    words,
+)
 from tests.faults.support import await_death
 
 
@@ -90,10 +99,6 @@ def test_closed_streams_discard_the_output(here):
 def test_a_non_blocking_pipe_loses_nothing(here):
     said = here("run", "seq", 500_000, preexec_fn=lambda: os.set_blocking(1, False))
     assert said.stdout.split() == list(map(str, range(1, 500_001)))
-
-
-def interruptible():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_ctrl_c_cancels_the_job_and_all_its_descendants(here):

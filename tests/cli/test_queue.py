@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import PATIENCE_S, until
 from tests.faults.support import lines
 
-WORK = ("work", "--idle", "1s", "--cores", 1, "--no-pin")
+WORK = ("work", "--idle", "1s", "--cores", 1, "--no-pin", "--listen", "127.0.0.1")
 GATED = "echo {} $MATRIX_NODE >> starts; flock -s gate true"
 
 
@@ -39,7 +39,7 @@ def test_a_queued_task_waits_for_a_node_that_is_large_enough(matrix):
     matrix("down")
     matrix(*WORK)
     assert matrix.json("status", 1)[0]["ready"] == 1
-    matrix("work", "--idle", "1s", "--cores", 3)
+    matrix(*WORK, "--cores", 3)
     assert matrix("logs", 1).stdout == "3\n"
 
 

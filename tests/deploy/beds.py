@@ -92,6 +92,18 @@ def install_matrix(matrix):
     matrix.env["PATH"] = f"{matrix.cwd / 'bin'}:{SBIN}"
 
 
+def keep_to_loopback(matrix):
+    """For nodes outside a Box, which would otherwise listen on this machine's own address."""
+    (matrix.cwd / "site").mkdir()
+    (matrix.cwd / "site/sitecustomize.py").write_text(
+        "import psutil\n"
+        "found = psutil.net_if_addrs()\n"
+        "psutil.net_if_addrs = lambda: {'lo': found['lo']}\n"
+    )
+    paths = [str(matrix.cwd / "site"), matrix.env.get("PYTHONPATH")]
+    matrix.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
 class Box:
     """A host with its own network, name, mounts and processes."""
 

@@ -8,26 +8,20 @@ from contextlib import closing
 
 import pytest
 
+from tests.cli.support import interruptible
 from tests.conftest import PATIENCE_S, until
-from tests.deploy.beds import install_matrix, write_program
+from tests.deploy.beds import install_matrix, keep_to_loopback
 from tests.deploy.pbs_server import PbsServer
 from tests.faults.support import lines
 
 ADD = ("alloc", "add", "pbs", "--time", "10m", "--cores", 1, "--idle", "2s")
 GATED = "echo {} $PBS_JOBID >> starts; flock -s gate true"
-# Nodes would otherwise listen on this machine's own addresses.
-ONLY_LOOPBACK = """
-import psutil
-found = psutil.net_if_addrs()
-psutil.net_if_addrs = lambda: {"lo": found["lo"]}
-"""
 
 
 @pytest.fixture
 def pbs(matrix):
     install_matrix(matrix)
-    write_program(matrix.cwd / "site/sitecustomize.py", ONLY_LOOPBACK)
-    matrix.env["PYTHONPATH"] = str(matrix.cwd / "site")
+    keep_to_loopback(matrix)
     with closing(PbsServer(matrix.cwd / "bin", hosts="abc", cores=2)) as server:
         yield server
 
@@ -118,10 +112,31 @@ def test_pending_allocations_are_shown_and_pause_and_remove_cancel_them(matrix, 
 
 
 @pytest.mark.slow
-def test_ctrl_c_cancels_a_queued_run_and_its_requests(matrix, pbs):
+def test_a_slow_reader_gets_every_task_although_the_last_allocation_leaves(matrix, pbs):
+    matrix(*ADD, "--max-nodes", 1, "--idle", "5s")
+    matrix("run", "--array", "1-4000", "true")
+    with matrix.start("tasks", "--json", 1) as tasks:
+        first = tasks.stdout.readline()
+        await_empty(pbs)
+        assert len([first, *tasks.stdout]) == 4000
+    assert tasks.returncode == 0
+
+
+@pytest.mark.slow
+def test_a_run_whose_job_is_resumed_while_it_waits_says_so(matrix, pbs):
     pbs.is_scheduling = False
     matrix(*ADD, "--max-nodes", 1)
     run = matrix.start("run", "true")
+    assert "waiting for an allocation" in run.stderr.readline()
+    matrix("submit", "--resume", "true")
+    assert "A later job has taken its tasks over" in run.communicate(timeout=PATIENCE_S)[1]
+
+
+@pytest.mark.slow
+def test_ctrl_c_cancels_a_queued_run_and_its_requests(matrix, pbs):
+    pbs.is_scheduling = False
+    matrix(*ADD, "--max-nodes", 1)
+    run = matrix.start("run", "true", preexec_fn=interruptible)
     assert "waiting for an allocation" in run.stderr.readline()
     run.send_signal(signal.SIGINT)
     run.communicate(timeout=PATIENCE_S)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conftest import until
+from tests.conftest import PATIENCE_S, until
 from tests.deploy.campaign import Campaign
 from tests.faults.support import lines
 
@@ -137,3 +137,30 @@ def test_both_sides_are_told_of_a_job_that_a_batch_run_leaves_unfinished(matrix,
     gate.open()
     slurm.output("matrix work --idle 1s")
     matrix("wait", 2)
+
+
+def test_a_login_nodes_run_is_told_when_only_other_runs_nodes_are_left(matrix, slurm, gate):
+    first = slurm.submit("matrix run 'touch began; until [ -e end ]; do sleep 0.1; done'", "-wb")
+    until((matrix.cwd / "began").exists)
+    second = slurm.submit(f"matrix run '{GATED}' ::: a", "-wc")
+    until(lambda: starts(matrix))
+    run = matrix.start("run", GATED, ":::", "b", **slurm.options)
+    assert "may end first" in run.stderr.readline()
+    (matrix.cwd / "end").touch()
+    assert "are unfinished: 3" in slurm.finish(first)[1]
+    assert "have left" in run.communicate(timeout=PATIENCE_S)[1]
+    assert run.returncode == 4
+    assert "--queue" in matrix("run", "true", status=3, **slurm.options).stderr
+    gate.open()
+    assert slurm.finish(second)[0] == 0
+
+
+def test_a_script_learns_of_its_own_end_while_other_allocations_go_on(matrix, slurm, gate):
+    other = slurm.submit(f"matrix run '{GATED}' ::: a", "-wb")
+    until(lambda: starts(matrix))
+    script = f"""matrix up --margin 45s; id=$(matrix submit '{GATED}' ::: b)
+        matrix wait $id; echo waited $?; matrix down"""
+    assert "waited 4" in slurm.output(script, "-wc", "-t1")
+    gate.open()
+    assert slurm.finish(other)[0] == 0
+    assert starts(matrix).count(("a", other)) == 1

@@ -111,3 +111,15 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(matrix, hosts):
     assert "node n1 on host2 did not start" in said
     assert "No such file or directory" in said
     until(lambda: not hosts.left_running(), "the daemons to exit")
+
+
+def test_work_on_several_hosts_shares_a_queue_with_no_options(matrix, hosts, gate):
+    hosts("submit", "--queue", "--array", "1-2", "hostname >> starts; flock -s gate true")
+    workers = []
+    for count, host in enumerate(hosts.hosts[:2], 1):
+        work = ("work", "--idle", "2s", "--cores", 1)
+        workers.append(matrix.start(*work, **host.options))
+        until(lambda: len(lines(matrix.cwd / "starts")) == count)  # noqa: B023 - used at once
+    gate.open()
+    assert [worker.wait(PATIENCE_S) for worker in workers] == [0, 0]
+    assert lines(matrix.cwd / "starts") == ["host1", "host2"]

@@ -21,7 +21,7 @@ from matrix.daemon.handshake import Channel, ChannelClosed
 from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.settings import ClusterSettings
 from tests.conftest import until
-from tests.deploy.beds import install_matrix, write_program
+from tests.deploy.beds import install_matrix, keep_to_loopback, write_program
 from tests.faults.support import epoch
 from tests.mpis import installed
 
@@ -131,6 +131,7 @@ def test_a_c_library_that_is_too_old_is_named(matrix):
 
 def test_a_job_of_one_node_needs_no_srun(matrix):
     job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a", "SLURM_JOB_CPUS_PER_NODE": "1"}
+    keep_to_loopback(matrix)
     container = matrix.env | job | {"SLURMD_NODENAME": "a", "PATH": "/nonexistent"}
     assert matrix("run", "/bin/echo", "ran", env=container).stdout == "ran\n"
     assert [node["cores"] for node in matrix.json("nodes")] == [1]

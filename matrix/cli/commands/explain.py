@@ -15,9 +15,9 @@ from matrix.cli.render.estimates import estimate_task
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show
-from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord, find_job
+from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
 from matrix.client.session import Session
-from matrix.client.tables import open_table
+from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place, places_of, spelled
 from matrix.formats.wording import plural
@@ -57,8 +57,7 @@ def explain_command(directory: Directory, as_json: bool, job: str, index: int | 
 
     If such tasks have run before, it also says how long they should take.
     """
-    with open_table(directory) as table:
-        reader = find_job(table, job)
+    with open_table(directory) as table, open_job(table, job) as reader:
         task = None if index is None else reader.find(index)
         found = (
             [_explain_task(table, reader, task, directory)] if task else _explain_job(table, reader)

@@ -18,8 +18,8 @@ from matrix.cli.render import rows
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show, write
 from matrix.client.query.allocations import read_holdings
-from matrix.client.query.jobs import STATES, JobReader, TaskRecord, find_job
-from matrix.client.tables import open_table
+from matrix.client.query.jobs import STATES, JobReader, TaskRecord
+from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
 from matrix.formats.wording import duration, plural
@@ -58,11 +58,11 @@ def report_command(
     if as_csv and as_json:
         raise InputError("choose --csv or --json. `matrix tasks --json` has a row for each task.")
     o.check_writable(html)
-    with open_table(directory) as table:
-        reader = find_job(table, job)
+    with open_table(directory) as table, open_job(table, job) as reader:
+        holdings = read_holdings(table)
         if html or not as_csv:
             [status] = rows.job_rows(table, [reader])
-            report = _report(reader, directory.output(reader.id), status, read_holdings(table))
+            report = _report(reader, directory.output(reader.id), status, holdings)
             if html:
                 save(html, report.page())
         if as_csv:

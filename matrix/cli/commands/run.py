@@ -99,6 +99,8 @@ def run_command(
             if options.resume:
                 _say_resumed(reader, resumed, quiet=quiet)
             mention_paused([job for job in paused if job not in resumed.superseded])
+            if session.pilot is None:
+                mention_temporary(session, reader.id)
             return _follow(session, reader, resumed, printing, while_running, began)
 
 

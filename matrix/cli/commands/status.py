@@ -19,9 +19,9 @@ from matrix.cli.render.terminal import Row, say, show
 from matrix.client.query.follow import await_task, follow, refuse_paused
 from matrix.client.query.jobs import JobReader, Table, TaskRecord, all_jobs, find_job
 from matrix.client.query.output import Stream
-from matrix.client.query.walltime import ALLOCATION_ENDING
+from matrix.client.query.walltime import ALLOCATION_ENDING, PilotCheck
 from matrix.client.session import Session
-from matrix.client.tables import current_summary, open_table, read_table, reopening_reader
+from matrix.client.tables import current_summary, open_job, open_table, read_table
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.snapshot import Snapshot
@@ -41,7 +41,7 @@ def wait_command(directory: Directory, as_json: bool, quiet: bool, job: str) -> 
     with (
         out_of_time_on_sigterm(),
         _open_to_wait(directory) as table,
-        _open_job(table, job) as reader,
+        open_job(table, job) as reader,
     ):
         summary = current_summary(table, reader)
         if not summary.is_finished:
@@ -67,12 +67,6 @@ def _allocation_has_run_out(directory: Directory) -> bool:
     """Whether the last cluster ran in this allocation, and was stopped by a signal or its end."""
     epoch, ours = directory.newest(), allocation_name()
     return bool(epoch and ours and epoch.settings().allocation == ours and epoch.was_cut_off())
-
-
-def _open_job(table: Table, job: str) -> AbstractContextManager[JobReader]:
-    """Finds the job, and returns a reader that still works after the cluster has stopped."""
-    reader = find_job(table, job)
-    return reopening_reader(table, reader) if isinstance(table, Session) else nullcontext(reader)
 
 
 def _source_to_wait_in(table: Table, unfinished: JobReader) -> "Session | QueueWatch":
@@ -121,8 +115,7 @@ def status_command(directory: Directory, as_json: bool, job: str | None) -> None
 @o.common
 def tasks_command(directory: Directory, as_json: bool, job: str, states: tuple[State, ...]) -> None:
     """List a job's tasks."""
-    with open_table(directory) as table:
-        reader = find_job(table, job)
+    with open_table(directory) as table, open_job(table, job) as reader:
         running = rows.running_tasks(table)
         chunks = None
         if states == ("running",):
@@ -151,7 +144,7 @@ def logs_command(
     stream: Stream = "stderr" if stderr else "stdout"
     with (
         (_open_to_wait if follows else open_table)(directory) as table,
-        _open_job(table, job) as reader,
+        open_job(table, job) as reader,
         OutputPrinter(directory.output(reader.id)) as printer,
     ):
         noted = set()
@@ -175,8 +168,12 @@ def _logged(
 ) -> Iterator[TaskRecord]:
     if index is None:
         if follows and not current_summary(table, reader).is_finished:
-            for progress in follow(_source_to_wait_in(table, reader), reader, "in-order"):
+            source = _source_to_wait_in(table, reader)
+            pilot = PilotCheck(source, reader.id) if isinstance(source, Session) else None
+            for progress in follow(source, reader, "in-order"):
                 yield from progress.tasks
+                if pilot and not progress.summary.is_finished:
+                    pilot.check()
         else:
             yield from reader.tasks()
         return

@@ -1,8 +1,6 @@
 """`matrix work`."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,12 +19,30 @@ from matrix.cluster.directory import Directory
 from matrix.formats.wording import duration
 from matrix.model.errors import ClusterError, OutOfTime
 
-_ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _TASKS_REMAIN = "the allocation is ending, and tasks remain. They stay queued for the next."
 
 
-class _Signalled(BaseException):
-    """Like KeyboardInterrupt it can land anywhere, so it is no Exception."""
+class _Signals:
+    """Until daemons are spawned, a signal ends the command. Later, `work` must see them off."""
+
+    def __init__(self) -> None:
+        self.first: int | None = None
+        self._has_daemons = False
+        for number in _ENDING:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, self._on_signal)
+
+    def on_starting(self) -> None:
+        if self.first is not None:  # It has ended an earlier try.
+            raise KeyboardInterrupt
+        self._has_daemons = True
+
+    def _on_signal(self, number: int, _: object) -> None:
+        is_impatient = number == self.first == signal.SIGINT
+        self.first = self.first or number
+        if is_impatient or not self._has_daemons:
+            raise KeyboardInterrupt
 
 
 @click.command("work")
@@ -58,22 +74,26 @@ def work_command(
     """
     settings = structs.replace(nodes.settings_from(lease, stores), idle_s=idle, batch_job=batch_job)
     shape = replace(nodes.shape_of(**node), nodes=local_nodes)
-    startup = access.Startup(shape, settings, margin_s=margin, say=say)
-    with _ended_by_signals(), access.require(directory, startup) as session:
-        shift = Shift(session)
-        try:
+    signals = _Signals()
+    startup = access.Startup(
+        shape, settings, margin_s=margin, say=say, on_starting=signals.on_starting
+    )
+    try:
+        with access.require(directory, startup) as session:
             say(f"working: the cluster in {directory.path} has {size_of(session.view)}")
             if session.has_joined and (ignored := nodes.ignored_on_joining()):
                 say(f"it keeps its own {' and '.join(ignored)}")
-            end = shift.serve()
-        except _Signalled:
-            end = shift.cut_short()
-        except KeyboardInterrupt:
-            shift.cut_short()
+            shift = Shift(session)
+            end = shift.serve(lambda: signals.first is not None)
+            if as_json:
+                rows = node_rows(session.epoch, session.view, is_up=False)
+                show((row for row in rows if row["name"] in shift.nodes), (), as_json=True)
+    except (KeyboardInterrupt, ClusterError) as error:
+        if signals.first in (None, signal.SIGINT):
             raise
-        if as_json:
-            rows = node_rows(session.epoch, session.view, is_up=False)
-            show((row for row in rows if row["name"] in shift.nodes), (), as_json=True)
+        raise OutOfTime(_TASKS_REMAIN) from error  # The signal has reached the daemons too.
+    if signals.first == signal.SIGINT:
+        raise KeyboardInterrupt
     match end:
         case "idle":
             say(f"leaving, with nothing to run for {duration(idle)}")
@@ -83,19 +103,3 @@ def work_command(
             say("leaving, as the allocation is ending. No task is left.")
         case "stopped":
             raise ClusterError("`matrix down` has stopped the cluster.")
-
-
-@contextmanager
-def _ended_by_signals() -> Iterator[None]:
-    def on_signal(*_: object) -> None:
-        for number in _ENDING:
-            signal.signal(number, signal.SIG_IGN)  # srun and the batch script may both send it.
-        raise _Signalled
-
-    for number in _ENDING:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, on_signal)
-    try:
-        yield
-    except _Signalled:
-        raise OutOfTime(_TASKS_REMAIN) from None

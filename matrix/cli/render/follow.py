@@ -66,7 +66,7 @@ class JobMonitor:
         # Under a policy, the nodes to come are unknown, and no allocation's end is the job's.
         session = self._session if isinstance(self._session, Session) else None
         forecast = TimeLeft(session, self._reader).left_s if session else lambda _: None
-        pilot = session and PilotCheck(session)
+        pilot = session and PilotCheck(session, self._reader.id)
         progress = display(self._reader.id, done_before, quiet=self._quiet, forecast=forecast)
         try:
             for summary, tasks in follow(self._session, self._reader, interest):

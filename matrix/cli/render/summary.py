@@ -86,6 +86,8 @@ def print_summary(
     spec = reader.job.spec
     if spec.max_fails and summary.cancelled and summary.failed >= spec.max_fails:
         lines.append(f"The rest were cancelled by --max-fails {spec.max_fails}.")
+    if summary.cancelled and (latest := reader.related(reader.id)) and latest.job.superseded:
+        lines.append("A later job has taken its tasks over, with --resume.")
     if summary.skipped and (reason := PendingReasons(reader).of_every_task(StateCode.SKIPPED)):
         lines.append(f"It was skipped because {reason}.")
     elif summary.skipped:
@@ -93,9 +95,10 @@ def print_summary(
     if summary.failed:
         lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
     if summary.failed and reader.job.open_in_epoch is None and can_resume():
-        lines.append(
-            f"To run them again, use --resume, or `matrix retry {reader.id}` on a running cluster."
-        )
+        retry = f"`matrix retry {reader.id}` on a running cluster"
+        if reader.job.eligibility.is_queued:
+            retry = f"`matrix retry --queue {reader.id}`"
+        lines.append(f"To run them again, use --resume, or {retry}.")
     say("\n".join(lines))
     _mention_excluded(reader, " Run those tasks again.")
     return 1

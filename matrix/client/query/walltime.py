@@ -1,37 +1,55 @@
 """What the end of an allocation means for a job."""
 
+from matrix.client.query.follow import is_paused
+from matrix.client.query.jobs import read_job
 from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
 from matrix.cluster.liveness import Patience
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.records import Job
 from matrix.model.requests import GetStatus
+from matrix.model.settings import Pilot
+from zht.view import View
 
 HOW_TO_CONTINUE = "Finished work is kept: `matrix run --resume` or `matrix up` continues the rest."
 ALLOCATION_ENDING = f"the allocation is ending, and tasks remain.\n{HOW_TO_CONTINUE}"
 
 
 class PilotCheck:
-    """Tells a client whose job is for its own pilot when that has gone, and the cluster has not."""
+    """Tells a client that waits for a job when its nodes have gone, and the cluster has not."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, job: int) -> None:
         self._session = session
+        self._job = job
+        self._checked: View | None = None
         self._patience: Patience | None = None
 
     def check(self) -> None:
-        session, owner = self._session, self._session.eligibility.owner
-        if session.pilot is None or owner is None or owner in session.pilots:
-            self._patience = None
+        session, pilot = self._session, self._session.pilot
+        if session.view is self._checked:
             return
-        nodes, view = nodes_of(session, session.pilot), session.view
+        view = session.view
+        if pilot and pilot.allocation and pilot.idle_s is None and pilot.name not in session.pilots:
+            self._on_own_gone(pilot, view)
+            return
+        is_all_temporary = all(one.pilot.is_temporary for one in session.pilots.values())
+        if is_all_temporary and view.departed:
+            reader = read_job(session, self._job)  # Its eligibility may have grown.
+            if reader and is_paused(session, reader):
+                raise OutOfTime(
+                    f"the nodes that ran job {self._job} have left, and those of the other "
+                    f"allocations run only their own jobs.\n{HOW_TO_CONTINUE}"
+                )
+        self._checked, self._patience = view, None
+
+    def _on_own_gone(self, pilot: Pilot, view: View) -> None:
+        nodes = nodes_of(self._session, pilot)
         has_left = any(gone.member.name in nodes and not gone.lost for gone in view.departed)
         if has_left or not nodes.isdisjoint(view.by_name):
             raise OutOfTime(ALLOCATION_ENDING)
-        self._patience = self._patience or Patience(session.patience_s)
+        self._patience = self._patience or Patience(self._session.patience_s)
         if self._patience.has_run_out():  # Evicted nodes that are alive would have joined again.
-            raise ClusterError(
-                f"the nodes of {session.pilot.allocation} are lost.\n{HOW_TO_CONTINUE}"
-            )
+            raise ClusterError(f"the nodes of {pilot.allocation} are lost.\n{HOW_TO_CONTINUE}")
 
 
 def is_out_of_time(session: Session, job: Job) -> bool:

@@ -80,9 +80,8 @@ def writing(directory: Directory, *, queues: bool = False) -> Iterator[Session]:
 @contextmanager
 def anchored(directory: Directory) -> Iterator[Session]:
     """A session whose cluster stays up between allocations, on a node here that has no cores."""
-    from matrix.daemon.addresses import addresses
-
-    startup = Startup(Shape(nodes=1, cores=0, gpus=0, listen=addresses(None)[0]))
+    # A task has no need of that: it does not outlive its own node.
+    startup = None if access.is_in_task_of(directory) else Startup(Shape(nodes=1, cores=0, gpus=0))
     with access.require(directory, startup, queues=True) as session:
         agent, is_over = Agent(session), threading.Event()
 

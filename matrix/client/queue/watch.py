@@ -16,6 +16,7 @@ from matrix.client.startup import BRIEF
 from matrix.client.tables import open_table
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
+from matrix.home.allocations.batch_jobs import can_afford_another
 from matrix.home.allocations.policies import LIST_S
 from matrix.model.errors import ClusterError
 from matrix.model.policies import BatchJob, Policy, PolicyState
@@ -128,8 +129,10 @@ def _described(jobs: list[BatchJob]) -> str:
 
 def _why_nothing_comes(found: list[tuple[Policy, PolicyState]]) -> str:
     troubles = list(filter(None, (state.trouble(policy.name) for policy, state in found)))
-    if any(state.is_paused for _, state in found):
+    if paused := [(policy, state) for policy, state in found if state.is_paused]:
         advice = "`matrix alloc resume NAME` asks for allocations again."
+        if not any(can_afford_another(*one) for one in paused):
+            advice = "To spend more, remove the policy, and add it with another --budget."
     else:
         troubles = troubles or ["no policy can get an allocation that its tasks fit."]
         advice = "Add a policy that can run it, or start `matrix work` in an allocation."

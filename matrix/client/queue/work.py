@@ -1,5 +1,7 @@
 """Stays with a pilot of `matrix work` until it has gone, and is an agent meanwhile."""
 
+import math
+from collections.abc import Callable
 from typing import Literal
 
 from matrix.client.queue.agent import Agent
@@ -20,15 +22,20 @@ class Shift:
         self.nodes = nodes_of(session, self._pilot)
         self.has_work = True
         """Some job is unfinished, as last heard."""
+        self._heard_at = -math.inf
 
-    def serve(self) -> End:
+    def serve(self, is_signalled: Callable[[], bool]) -> End:
         session, agent = self._session, Agent(self._session)
         session.only_watch()
         lost: Patience | None = None
         try:
             while not self._has_left():
+                if is_signalled():
+                    retire(session, self._pilot)
+                    return "cut-off"
                 if self._pilot.name in session.pilots:
-                    self.has_work, lost = agent.serve().has_work, None
+                    assigned, lost = agent.serve(), None
+                    self.has_work, self._heard_at = assigned.has_work, assigned.now
                 elif self.nodes.isdisjoint(session.view.by_name):
                     # Evicted nodes that are alive join again.
                     lost = lost or Patience(session.patience_s)
@@ -41,10 +48,6 @@ class Shift:
             if not self._has_stopped_cleanly():
                 raise
         return self._end()
-
-    def cut_short(self) -> End:
-        retire(self._session, self._pilot)
-        return "cut-off"
 
     def _has_left(self) -> bool:
         view = self._session.view
@@ -60,6 +63,7 @@ class Shift:
     def _end(self) -> End:
         epoch = self._session.epoch
         found = [one for one in map(epoch.heartbeat, self.nodes) if one is not None]
-        if any(one.is_cut_off for one in found) or not (found or not self.has_work):
+        is_at_end = self._pilot.stops_at - self._heard_at < self._session.settings.lease_s
+        if any(one.is_cut_off for one in found) if found else is_at_end:
             return "cut-off"
         return "stopped" if epoch.is_ordered_to_stop() and self.has_work else "idle"

@@ -6,7 +6,7 @@ from functools import cached_property
 from matrix.client.query.allocations import read_policies
 from matrix.client.session import Session
 from matrix.formats.wording import duration, plural
-from matrix.model.errors import InputError
+from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import JobSpec
 from matrix.model.policies import Policy, Prospect
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
@@ -57,9 +57,14 @@ class Supply:
         offers = present + [
             (nodes, one.longest_s) for _, one in self._policies for nodes in one.at_best()
         ]
+        if not offers:
+            raise ClusterError(
+                f"the nodes in {self._session.directory.path} run only their own jobs. "
+                "Use `matrix submit --queue`, or another --dir."
+            )
         usable = [usable_s for nodes, usable_s in offers if demand.fits(nodes)]
         if not usable:
-            nodes, _ = max(offers, key=lambda offer: _room(demand, offer[0]), default=([], 0))
+            nodes, _ = max(offers, key=lambda offer: _room(demand, offer[0]))
             why, advice = misfit(demand, nodes)
             if self._policies:
                 advice = "No allocation of any policy could run it: see `matrix alloc list`."

@@ -3,6 +3,7 @@
 import socket
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from ipaddress import IPv4Address
 
 from matrix.cluster.bootstrap.daemons import StartingDaemon, StartingDaemons
@@ -12,6 +13,8 @@ from matrix.model.errors import ClusterError, InputError
 
 PROBERS = 8
 """This many nodes, spread over the list, try each address. In a small cluster all do."""
+_AFAR = "192.0.2.1"
+"""It is reserved for examples, so the way to it is the default route."""
 
 
 def choose_endpoints(
@@ -73,6 +76,19 @@ def address_towards(peer: str) -> str:
         route.connect((peer, 9))
         address: str = route.getsockname()[0]
         return address
+
+
+def own_address() -> str:
+    """The likeliest for other hosts to reach: that of this host's name, or of its default route."""
+    found = addresses(None)
+    for find in (
+        lambda: socket.gethostbyname(socket.gethostname()),
+        lambda: address_towards(_AFAR),
+    ):
+        with suppress(OSError):
+            if (address := find()) in found and not is_loopback(address):
+                return address
+    return found[0]
 
 
 def local_address(listen: str) -> str:

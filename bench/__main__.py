@@ -3,6 +3,7 @@
 import sys
 
 from bench.allocations import queue
+from bench.allocations_simulated import held
 from bench.comparisons import balance, one, spawn, wide
 from bench.costs import costs, predicted
 from bench.engines import engines
@@ -30,7 +31,7 @@ BENCHMARKS = {
         *(layered, chain, fan_in, eviction, losses, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
-        queue,
+        *(queue, held),
     )
 }
 

@@ -24,7 +24,7 @@ MOST_HELD_S = 30_000.0
 
 
 class Campaign:
-    """A site, a user and all the checks."""
+    """A site, a user and the checks. Unless it `is_thorough`, it leaves out the costly ones."""
 
     def __init__(
         self,
@@ -34,11 +34,12 @@ class Campaign:
         lease_s: float,
         setup_s: float,
         partitions: int = 2,
-        check_invariants: bool = True,
+        is_thorough: bool = True,
     ) -> None:
         self.world = world
+        self._is_thorough = is_thorough
         self.tasks = TaskChecks(world)
-        epochs = Epochs(world, self.tasks, lease_s, partitions, check_invariants=check_invariants)
+        epochs = Epochs(world, self.tasks, lease_s, partitions, check_invariants=is_thorough)
         self.records = epochs.records
         self.site = Site(epochs, wait_s, setup_s)
         self.faults = SiteFaults(self.site)
@@ -86,7 +87,8 @@ class Campaign:
             self.world.run(LOOK_S)
             if site.batch.running or site.epochs.is_up:
                 self._held_s += LOOK_S
-                self.tasks.read_results()
+                if self._is_thorough:
+                    self.tasks.read_results()
             self.checks.check_books()
             if self._held_s > MOST_HELD_S:
                 raise Violation("the campaign never ends")
@@ -117,10 +119,10 @@ class Campaign:
         excuse, suppliers = self._excuse(), self.site.suppliers.values()
         self.site.calls.failure_rate = 0.0
         self.type(lambda command: command.ask(r.CATALOGUE, r.Get(b"")))
-        if self.site.batch.queue and not excuse:
-            raise Violation("the work had stalled, and no policy had paused")
         states = [(one, self.records.state(one.policy)) for one in suppliers]
         paused = [(one, str(state.reason)) for one, state in states if state.is_paused]
+        if self.site.batch.queue and not (paused or excuse):
+            raise Violation("the work had stalled, and no policy had paused")
         for supplier, reason in paused:
             self.world.note(f"policy {supplier.policy.name} is paused: {reason}")
             self.checks.check_pause(supplier, reason)

@@ -22,7 +22,10 @@ SLACK_S = 1.0
 class _Attempt:
     process: Process
     script: AllocationScript
+    pieces: int
+    """Those that have yet to succeed."""
     ended: float = math.inf
+    """When the last did."""
 
 
 class TaskChecks:
@@ -36,6 +39,8 @@ class TaskChecks:
         self.ended_at: dict[int, float] = {}
         """By job: when its latest process ended."""
         self.first_success: dict[AllocationScript, float] = {}
+        self.lingers_s = (0.0, 0.0, 5.0)
+        """A task takes one of these to die of SIGTERM."""
         self.worked_s = 0.0
         """The core-seconds of the processes that succeeded."""
 
@@ -49,9 +54,9 @@ class TaskChecks:
         rank_map = process.attempt.rank_map
         if rank_map and any(self._script_of(one.node) is not script for one in rank_map.pieces):
             raise Violation(f"task {task} spans allocations")
-        if rank_map is None or rank_map.here == 0:
+        if not (task in self._latest and _is_piece_of(process, self._latest[task], script)):
             self._check_restart(task)
-            self._latest[task] = _Attempt(process, script)
+            self._latest[task] = _Attempt(process, script, len(rank_map.pieces) if rank_map else 1)
         self._check_pilot(self.jobs[process.job], process.node)
         self._check_time(process, script)
         return self.checker.on_start(process)
@@ -59,8 +64,9 @@ class TaskChecks:
     def on_end(self, process: Process, *, succeeded: bool) -> None:
         self.checker.on_end(process, succeeded=succeeded)
         now = self.ended_at[process.job] = self._world.now
-        attempt = self._latest.get((process.job, process.attempt.index))
-        if attempt and attempt.process is process and succeeded:
+        attempt = self._latest[process.job, process.attempt.index]
+        attempt.pieces -= succeeded
+        if not attempt.pieces:
             attempt.ended = now
             self.first_success.setdefault(attempt.script, now)
         self.worked_s += succeeded * len(process.slot.cpu_ids) * (now - process.started)
@@ -102,7 +108,7 @@ class TaskChecks:
         if not all(map(self._has_succeeded, job.spec.after)):
             raise Violation(f"job {job.id} has started before {job.spec.after} has succeeded")
         random = self._world.random
-        lingers_s = random.choice((0.0, 0.0, 5.0))
+        lingers_s = random.choice(self.lingers_s)
         return Behaviour(job.seconds * random.uniform(0.5, 1), lingers_s=lingers_s)
 
     def _script_of(self, node: str) -> AllocationScript:
@@ -137,3 +143,10 @@ class TaskChecks:
         needed_s = longest_s(process.spec, self.jobs[process.job].estimate)
         if self._world.now + needed_s > script.stops_at + SLACK_S:
             raise Violation(f"a task of job {process.job} starts too late in {script.name}")
+
+
+def _is_piece_of(process: Process, attempt: _Attempt, script: AllocationScript) -> bool:
+    ours, theirs = process.attempt, attempt.process.attempt
+    if ours.rank_map is None or theirs.rank_map is None or script is not attempt.script:
+        return False
+    return (ours.rank_map.port, ours.number) == (theirs.rank_map.port, theirs.number)

@@ -81,14 +81,12 @@ def address_towards(peer: str) -> str:
 def own_address() -> str:
     """The likeliest for other hosts to reach: that of this host's name, or of its default route."""
     found = addresses(None)
-    for find in (
-        lambda: socket.gethostbyname(socket.gethostname()),
-        lambda: address_towards(_AFAR),
-    ):
-        with suppress(OSError):
-            if (address := find()) in found and not is_loopback(address):
-                return address
-    return found[0]
+    likely = []
+    with suppress(OSError):
+        likely.append(socket.gethostbyname(socket.gethostname()))
+    with suppress(OSError):
+        likely.append(address_towards(_AFAR))
+    return next((one for one in likely if one in found and not is_loopback(one)), found[0])
 
 
 def local_address(listen: str) -> str:

@@ -1,6 +1,8 @@
 """`matrix alloc`, against the stand-in for PBS."""
 
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
@@ -8,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.cli.support import interruptible
+from tests.cli.support import interruptible, read_until
 from tests.conftest import PATIENCE_S, until
 from tests.deploy.beds import install_matrix, keep_to_loopback
 from tests.deploy.pbs_server import PbsServer
@@ -130,6 +132,28 @@ def test_a_run_whose_job_is_resumed_while_it_waits_says_so(matrix, pbs):
     assert "waiting for an allocation" in run.stderr.readline()
     matrix("submit", "--resume", "true")
     assert "A later job has taken its tasks over" in run.communicate(timeout=PATIENCE_S)[1]
+
+
+@pytest.mark.slow
+def test_top_follows_a_workflow_from_its_pending_allocation_to_its_end(matrix, pbs, gate):
+    pbs.is_scheduling = False
+    matrix(*ADD, "--max-nodes", 2)
+    (matrix.cwd / "flow.toml").write_text(
+        '[[task]]\nname = "a"\ncommand = "flock -s gate true"\n'
+        '[[task]]\nname = "b"\ncommand = "touch done"\nafter = ["a"]\n'
+    )
+    matrix("submit", "--workflow", "flow.toml")
+    ours, theirs = pty.openpty()
+    top = matrix.start("top", stdin=theirs, stdout=theirs, env=matrix.env | {"TERM": "xterm"})
+    read_until(ours, b"pending")
+    pbs.is_scheduling = True
+    read_until(ours, b"STEALS/S")
+    gate.open()
+    read_until(ours, b"No cluster is up")
+    top.terminate()
+    os.close(ours)
+    os.close(theirs)
+    assert (matrix.cwd / "done").exists()
 
 
 @pytest.mark.slow

@@ -22,7 +22,6 @@ from matrix.client.session import Session
 from matrix.client.tables import read_table
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
-from matrix.cluster.liveness import living
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
 from matrix.report.live import ClusterSample, ScreenLine, screen
@@ -74,10 +73,10 @@ def _show_pending(
 ) -> None:
     """Between a policy's clusters. Raises Stopped when the next one starts."""
 
-    before = living(epoch) if epoch else {}
+    is_starting = epoch is not None and epoch.view() is None
 
     def check() -> None:
-        if directory.newest() != epoch or (epoch and living(epoch) != before):
+        if directory.newest() != epoch or (epoch and is_starting and epoch.view()):
             raise Stopped
 
     sample = ClusterSample((), allocations=pending.lines())

@@ -146,11 +146,18 @@ class Prospect(Struct, frozen=True, array_like=True):
     """What a node has, or one of several. A figure that is not known yet is left out."""
     nodes: int
     usable_s: float
+    has_gpus: bool = False
+    """Until that is known, it is guessed from the policy's arguments."""
 
     @classmethod
     def of(cls, policy: Policy, state: PolicyState) -> "Prospect":
         usable_s = policy.time_s - default_margin_s(policy.time_s)
-        return cls(policy.name, state.seen or (policy.declared,), policy.nodes_each, usable_s)
+        sorts = state.seen or (policy.declared,)
+        if all(GPUS in sort.counts for sort in sorts):
+            has_gpus = any(sort[GPUS] for sort in sorts)
+        else:
+            has_gpus = any(b"gpu" in argument.lower() for argument in policy.arguments)
+        return cls(policy.name, sorts, policy.nodes_each, usable_s, has_gpus)
 
     @property
     def longest_s(self) -> float:
@@ -164,6 +171,9 @@ class Prospect(Struct, frozen=True, array_like=True):
 
     def may_run(self, demand: Demand, timeout_s: float | None) -> bool:
         return (timeout_s or 0) <= self.longest_s and any(map(demand.fits, self.at_best()))
+
+    def is_meant_for(self, demand: Demand) -> bool:
+        return self.has_gpus == bool(demand.per_node[GPUS])
 
     def surely_fits(self, demand: Demand) -> bool:
         return any(demand.fits([Amount({CORES: 1} | s.counts)] * self.nodes) for s in self.sorts)

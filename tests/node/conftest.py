@@ -68,7 +68,7 @@ class Simulated:
     def add_policy(self, time_s, **declared):
         """No agent asks for its allocations. Returns once every node has been told of it."""
         policy = Policy(
-            name="p",
+            name=f"p{time_s}",
             token="t",
             system="slurm",
             time_s=time_s,

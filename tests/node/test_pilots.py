@@ -81,11 +81,15 @@ def results(cluster, job):
     return [result for batch in batches for result in batch]
 
 
-def run_to_the_end(simulated, *, nodes=1, delay_s=0.0, lingers_s=0.0, job=None, **settings):
+def run_to_the_end(
+    simulated, *, nodes=1, delay_s=0.0, lingers_s=0.0, job=None, policies=(), **settings
+):
     """An endless task in an allocation of 100 s. Returns the next cluster, and the job."""
     cluster = simulated(*[1] * nodes, allocation="first", walltime=Walltime(100, 100), **settings)
     cluster.world.run(delay_s)
     number = cluster.submit(1, lambda _: Behaviour(1000, lingers_s=lingers_s), **job or {})
+    for policy in policies:
+        cluster.add_policy(**policy)
     cluster.world.run_until("the cluster stops", lambda: not cluster.fabric.up, 110)
     nodes = [cluster.fabric.hosts["n0"].settings]
     cluster.fabric.restart(nodes, ClusterSettings())
@@ -104,10 +108,21 @@ def test_a_task_that_outlasts_a_policys_whole_allocation_times_out(
     assert [result.outcome.reason for result in results(cluster, job)] == ["timeout"]
 
 
+def test_it_does_so_too_if_only_a_policy_for_gpus_has_longer_allocations(simulated):
+    policies = [{"time_s": 120}, {"time_s": 600, "gpus": 1}]
+    cluster, job = run_to_the_end(simulated, policies=policies, batch_job="matrix-q-1")
+    assert cluster.codes(job) == [StateCode.FAILED]
+
+
 @pytest.mark.parametrize(
     "unlike",
-    [{"batch_job": None}, {"delay_s": 20}, {"job": {"restartable": True}}],
-    ids=["no policy asked", "it began late", "it is restartable"],
+    [
+        {"batch_job": None},
+        {"delay_s": 20},
+        {"job": {"restartable": True}},
+        {"policies": [{"time_s": 600}]},
+    ],
+    ids=["no policy asked", "it began late", "it is restartable", "a policy has longer"],
 )
 def test_a_task_that_may_fare_better_in_the_next_allocation_stays_queued(simulated, unlike):
     cluster, job = run_to_the_end(simulated, **{"batch_job": "matrix-p-1"} | unlike)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from matrix.home.allocations.survey import Census, Group
 from matrix.model.peer_messages import GroupLoad
 from matrix.model.policies import Policy, PolicyState, Prospect
-from matrix.model.resources import CORES, GPUS
+from matrix.model.resources import CORES
 from matrix.model.settings import FRESH, Pilot
 from matrix.peers import PilotNodes
 
@@ -42,7 +42,6 @@ class _Supplier(NamedTuple):
     prospect: Prospect
     is_paused: bool
     pilots: list[str]
-    has_gpus: bool
 
 
 def needs(
@@ -84,11 +83,7 @@ def needs(
 def _supplier(policy: Policy, state: PolicyState, pilots: Mapping[str, PilotNodes]) -> _Supplier:
     prospect = Prospect.of(policy, state)
     own = [name for name, one in pilots.items() if policy.owns(one.pilot.batch_job)]
-    if all(GPUS in sort.counts for sort in prospect.sorts):
-        has_gpus = any(sort[GPUS] for sort in prospect.sorts)
-    else:
-        has_gpus = any(b"gpu" in argument.lower() for argument in policy.arguments)
-    return _Supplier(policy, prospect, state.is_paused, own, has_gpus)
+    return _Supplier(policy, prospect, state.is_paused, own)
 
 
 def _startable(group: Group) -> int:
@@ -108,7 +103,7 @@ def _suited(load: GroupLoad, suppliers: list[_Supplier]) -> list[_Supplier]:
         # Nodes leave a task to a longer allocation, even to one of a policy that is paused.
         enough_s = min(load.upper_s / FRESH, max(one.prospect.usable_s for one in able))
         prefer(lambda one: one.prospect.usable_s >= enough_s)
-    prefer(lambda one: one.has_gpus == bool(load.demand.per_node[GPUS]))
+    prefer(lambda one: one.prospect.is_meant_for(load.demand))
     prefer(lambda one: one.prospect.surely_fits(load.demand))
     return [one for one in able if not one.is_paused]
 

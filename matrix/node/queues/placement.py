@@ -23,6 +23,8 @@ class Placement(NamedTuple):
     """There are policies, and none could get an allocation with the size and time for a task."""
     elsewhere_s: float
     """The longest whole walltime of the other takers, and of what the policies can get."""
+    next_s: float
+    """The same, of the policies that are asked for a task that is not known to be long."""
 
     def has_time_for(self, seconds: float, now: float) -> bool:
         return any(pilot.stops_at >= now + seconds for pilot in self.takers.values())
@@ -43,7 +45,9 @@ def place(
     is_owned = eligibility.owner in pilots
     prospects = [one for one in peers.prospects if one.may_run(demand, spec.needed_s)]
     is_elastic = peers.prospects or any(one.pilot.idle_s is not None for one in pilots.values())
-    others = (pilot.usable_s for pilot in takers.values() if pilot.name != ours.name)
+    others = [0.0, *(pilot.usable_s for pilot in takers.values() if pilot.name != ours.name)]
+    able = [] if is_owned else prospects
+    asked = [one for one in able if one.is_meant_for(demand)] or able
     return Placement(
         takers,
         demand.need_alone(capacity) if eligibility.admits(ours, job, pilots) else None,
@@ -51,7 +55,6 @@ def place(
         is_admitted,
         may_wait=not is_owned and bool(eligibility.is_queued or is_elastic or not is_admitted),
         is_hopeless=bool(peers.prospects) and not (prospects or is_owned),
-        elsewhere_s=max(
-            [*others, *(one.usable_s for one in prospects if not is_owned)], default=0.0
-        ),
+        elsewhere_s=max(others + [one.usable_s for one in able]),
+        next_s=max(others + [one.usable_s for one in asked]),
     )

@@ -38,7 +38,7 @@ class WalltimeLimit:
     def has_outlasted(self, queue: RunQueue, seconds: float) -> bool:
         """Whether the end has cut off an attempt that would fare no better in any allocation."""
         had_all = seconds >= self._had_s - max(AT_ONCE_S, AT_ONCE * self._had_s)
-        is_longest = queue.placement.elsewhere_s <= self._whole_s + 1
+        is_longest = queue.placement.next_s <= self._whole_s + 1
         is_fair = self.left_s <= 0 and had_all and seconds > self._whole_s / 2
         return is_fair and is_longest and not queue.spec.restartable
 

@@ -6,9 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 from matrix.futures.results.collector import Collector
+from matrix.home.allocations import batch_jobs, chains, policies
+from matrix.home.allocations.policies import PolicyHome
 from matrix.home.chunks import ChunkHome
 from matrix.home.permits import PermitServer
 from matrix.home.service import HomeService
+from matrix.model.policies import Prospect, SubmitJob
+from matrix.model.records import Eligibility
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
@@ -16,7 +20,10 @@ from matrix.node.local.exits import DelayedReports
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.node import Node
 from matrix.node.output import Exit
+from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.stealing import victim
+from matrix.peers import Peers
+from matrix.simulation.fabric.allocations import campaign
 from matrix.simulation.fabric.chaos import run_seed
 from matrix.simulation.fabric.world import Violation
 from zht.membership import failover, protocol
@@ -233,3 +240,130 @@ def test_a_seed_fails_with_the_bug_and_passes_without(plant):
     seed = first_seed_that_catches(plant, BUGS[plant])
     assert seed is not None
     run_seed(seed)
+
+
+def a_job_is_submitted_before_it_is_recorded(patch):
+    def next_action(original, self, entry, request):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(self, "_save", lambda entry, state: setattr(entry, "state", state))
+            return original(self, entry, request)
+
+    wrap(patch, PolicyHome, "_next_action", next_action)
+
+
+def a_name_is_given_out_again(patch):
+    def after_listing(original, *arguments):
+        state = original(*arguments)
+        return replace(state, made=state.made if state.jobs else 0)
+
+    wrap(patch, batch_jobs, "after_listing", after_listing)
+
+
+def a_chain_ignores_its_dependency(patch):
+    def next_action(original, *arguments):
+        action = original(*arguments)
+        return replace(action, after=()) if isinstance(action, SubmitJob) else action
+
+    wrap(patch, PolicyHome, "_next_action", next_action)
+
+
+def the_budget_ignores_pending_jobs(patch):
+    def can_afford(original, policy, state):
+        return original(policy, replace(state, jobs=[j for j in state.jobs if not j.is_pending]))
+
+    wrap(patch, batch_jobs, "can_afford_another", can_afford)
+
+
+def a_running_allocation_has_no_successor(patch):
+    def next_link(original, policy, state, wish):
+        link = original(policy, state, wish)
+        return None if link and link.after else link
+
+    wrap(patch, chains, "next_link", next_link)
+
+
+def failed_allocations_are_not_counted(patch):
+    patch.setattr(batch_jobs, "_failed", lambda state, job, what: state)
+
+
+def one_failed_allocation_pauses_a_policy(patch):
+    patch.setattr(batch_jobs, "FAILURES", 1)
+
+
+def successors_stay_when_the_work_is_done(patch):
+    patch.setattr(chains, "unwanted", lambda policy, state, wish: [])
+
+
+def every_poll_of_an_agent_brings_a_listing(patch):
+    patch.setattr(policies, "LIST_S", 5.0)
+
+
+def a_policy_asks_for_tasks_of_any_size(patch):
+    patch.setattr(Prospect, "of", lambda policy, state: Prospect("", (policy.declared,), 3, 1e3))
+
+
+def a_pilot_takes_the_whole_cluster_with_it(patch):
+    patch.setattr(Lifecycle, "_heirs", lambda self: [])
+    patch.setattr(Lifecycle, "on_no_heir", lambda self: self.stop("cluster"))
+
+
+def a_gang_takes_cores_of_any_pilot(patch):
+    def on_view(original, self):
+        original(self)
+        self.own_capacities = self.capacities
+
+    wrap(patch, Peers, "on_view", on_view)
+    patch.setattr(Lifecycle, "_heirs", heirs)
+
+
+def heirs(lifecycle):
+    peers = lifecycle._peers
+    return [name for name in peers.others if peers.pilot_of(name) != peers.pilot]
+
+
+def any_pilot_runs_any_job(patch):
+    patch.setattr(
+        Eligibility, "admits", lambda self, pilot, job, present: pilot.allocation is not None
+    )
+
+
+def a_task_starts_however_little_time_is_left(patch):
+    patch.setattr(WalltimeLimit, "_must_wait", lambda self, queue, estimate: False)
+
+
+# With each bug, a campaign's seed that catches it, and what its check then says.
+CAMPAIGN_BUGS = {
+    a_job_is_submitted_before_it_is_recorded: (0, "the policy's record does not"),
+    a_name_is_given_out_again: (0, "submitted twice"),
+    a_chain_ignores_its_dependency: (0, "exceeds --max-nodes"),
+    the_budget_ignores_pending_jobs: (45, "exceeded its budget"),
+    a_running_allocation_has_no_successor: (1, "had stalled"),
+    failed_allocations_are_not_counted: (31, "goes on after"),
+    one_failed_allocation_pauses_a_policy: (9, "no ground to pause"),
+    successors_stay_when_the_work_is_done: (0, "still has jobs"),
+    every_poll_of_an_agent_brings_a_listing: (0, "listings within"),
+    a_policy_asks_for_tasks_of_any_size: (12, "have no use"),
+    a_pilot_takes_the_whole_cluster_with_it: (1, "restarts"),
+    a_gang_takes_cores_of_any_pilot: (16, "spans allocations"),
+    any_pilot_runs_any_job: (4, "runs on"),
+    a_task_starts_however_little_time_is_left: (12, "starts too late"),
+}
+
+
+def first_campaign_that_catches(plant, start, words, seeds=300):
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch)
+        for seed in range(start, start + seeds):
+            try:
+                campaign.run_seed(seed)
+            except Violation as violation:
+                if words in str(violation):
+                    return seed
+    return None
+
+
+@pytest.mark.parametrize("plant", CAMPAIGN_BUGS, ids=lambda plant: plant.__name__)
+def test_a_campaign_fails_with_the_bug_and_passes_without(plant):
+    seed = first_campaign_that_catches(plant, *CAMPAIGN_BUGS[plant])
+    assert seed is not None
+    campaign.run_seed(seed)

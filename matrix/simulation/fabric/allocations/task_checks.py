@@ -25,7 +25,7 @@ class _Attempt:
     pieces: int
     """Those that have yet to succeed."""
     ended: float = math.inf
-    """When the last did."""
+    """When the last did, or the first was killed."""
 
 
 class TaskChecks:
@@ -66,8 +66,9 @@ class TaskChecks:
         now = self.ended_at[process.job] = self._world.now
         attempt = self._latest[process.job, process.attempt.index]
         attempt.pieces -= succeeded
+        if not (succeeded and attempt.pieces):
+            attempt.ended = min(attempt.ended, now)
         if not attempt.pieces:
-            attempt.ended = now
             self.first_success.setdefault(attempt.script, now)
         self.worked_s += succeeded * len(process.slot.cpu_ids) * (now - process.started)
 
@@ -121,7 +122,8 @@ class TaskChecks:
         """Only the end of its own allocation costs a task its attempt, and none its result."""
         if (last := self._latest.get(task)) is None or self._faults.was_rough(last.process.started):
             return
-        end = min(last.script.stops_at, last.script.allocation.ending_at)
+        run = last.script.allocation
+        end = min(last.script.stops_at, math.inf if run.cause == "exit" else run.ending_at)
         if end > min(self._world.now, last.ended) + SLACK_S:
             raise Violation(f"task {task} restarts, and {last.script.name} had not cut it off")
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from matrix.model.policies import Policy
 from matrix.model.requests import CATALOGUE, Cancel, Get
@@ -90,3 +91,11 @@ def test_successors_stay_for_tasks_that_are_slow_to_die_on_a_leaving_node():
     campaign.world.run(4)
     assert [process.node for process in campaign.tasks.checker.running] == ["n0"]
     assert [request.state for request in successors] == ["pending"] * 3
+
+
+def test_a_job_that_follows_a_finished_one_gets_an_allocation():
+    campaign, _, job = queued(1, 1)
+    for _ in range(6):
+        campaign.wait()
+        campaign.submit(job := PlannedJob(replace(spec_with(), after=(job.id,)), 1, 1))
+        assert campaign.site.batch.queue

@@ -21,6 +21,8 @@ from zht.service import Partition, Wait
 
 ITEMS_PER_S = 500
 """Surveys slow down, so that they take in no more members, jobs and groups than this."""
+RELEASE_S = 1.0
+"""A new job that waits for finished ones is given this long to find out that they have finished."""
 _CALM_S = 60.0
 
 
@@ -103,8 +105,7 @@ class PilotWatch:
 
     def next_call(self, agent: str, request: NextCall) -> Assigned:
         census, since = self._census, request.since
-        is_fresh = census is not None and since is not None and census.began >= since
-        is_informed = is_fresh and bool(census and (census.has_every_job or not self._policies))
+        is_informed = since is not None and self._knows_work_of(since)
         if since is not None and not is_informed and not self._surveyor.is_asking:
             self._survey()
             self._timer.set_within(self._ping_s)
@@ -116,6 +117,14 @@ class PilotWatch:
         is_settled |= self._is_halting
         troubles = self._policies.troubles()
         return Assigned(call, self._peers.unix_time, is_settled, has_work, troubles)
+
+    def _knows_work_of(self, since: float) -> bool:
+        if (census := self._census) is None:
+            return False
+        if not self._policies:
+            return census.began >= since
+        is_any_waiting = any(job.may_grow and not job.has_ready for job in census.jobs.values())
+        return census.began >= since + RELEASE_S * is_any_waiting and census.has_every_job
 
     def _pilots(self) -> list[Pilot]:
         return [one.pilot for one in self._peers.pilots.values()]

@@ -146,8 +146,12 @@ class PolicyChecks:
             return
         end = max(*self._finished_at.values(), self.typed_at)
         little_s = 2 * site.epochs.lease_s + LIST_S
+        queued = (
+            at for job, at in self._finished_at.items() if tasks.jobs[job].eligibility.is_queued
+        )
+        since = max(queued, default=end) - little_s  # The pilot of a `run` is no agent.
         is_cut_off = any(
-            end - little_s < min(script.stops_at, run.ending_at) < end + little_s
+            since < min(script.stops_at, run.ending_at) < end + little_s
             for run, script in site.scripts.items()
             if run.cause != "exit" or script.stops_at < run.ending_at
         )

@@ -13,7 +13,7 @@ from matrix.simulation.fabric.allocations.jobs import PlannedJob, node_with, spe
 from matrix.simulation.fabric.allocations.site import Supplier
 from matrix.simulation.fabric.world import Costs, World
 
-SEEDS = [0, 2, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, *range(4, 20)))]
+SEEDS = [0, 2, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, *range(4, 20), 140))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -40,6 +40,9 @@ def unwanted(policy: Policy, state: PolicyState, wish: Wish) -> list[BatchJob]:
         return pending
     if wish.is_calm:
         kept = [job for job in pending if any(name in wish.busy for name in job.after)]
+        if not kept and any(job.name in wish.busy for job in state.jobs):
+            # They stand in for a successor, and leave room to ask for one.
+            kept = pending[1 - FAILURES :]
         return [job for job in pending if job not in kept[-FAILURES:]]
     live = _live(state)
     is_short = len(_open(live)) < min(wish.allocations, policy.chains)

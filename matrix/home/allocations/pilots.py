@@ -41,7 +41,8 @@ class PilotWatch:
         self._kept_in: dict[str, int] = {}
         """By pilot, the latest round during which a client kept it."""
         self._written_at = peers.unix_time
-        """When a client that needs the cluster was last heard."""
+        """When tasks may last have come, from a client or from a node that has left."""
+        self._members = peers.view.by_name.keys()
         self._starter_due = peers.unix_time + 2 * ABSENT_S * (peers.view.number == 1)
         """A new cluster waits for its first client until then."""
         self._dismissed: set[str] = set()
@@ -61,6 +62,9 @@ class PilotWatch:
 
     def on_view(self) -> None:
         self._dismissed.clear()
+        before, self._members = self._members, self._peers.view.by_name.keys()
+        if before - self._members:
+            self._written_at = self._peers.unix_time
         self._kept_in = {n: at for n, at in self._kept_in.items() if n in self._peers.pilots}
         self._surveyor.abandon()
         self._holdings.update()

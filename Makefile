@@ -39,6 +39,7 @@ lint: .venv/has-lint
 
 simulate: .venv/has-core
 	"$(BIN)/python" -m matrix.simulation.fabric --seeds $(SEEDS)
+	"$(BIN)/python" -m matrix.simulation.fabric --allocations --seeds $$(($(SEEDS) / 5))
 
 faults: .venv/has-test bytecode
 	FULL_FAULTS=1 "$(BIN)/pytest" tests/faults

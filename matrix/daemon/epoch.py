@@ -2,6 +2,7 @@
 
 import errno
 import re
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,11 +68,11 @@ class Epoch:
     def log(self, node: str) -> Path:
         return self.path / f"{node}.log"
 
-    def logged_errors(self) -> list[str]:
-        """The errors in the logs of daemons that stopped on one."""
+    def logged_errors(self, nodes: Container[str] | None = None) -> list[str]:
+        """The errors in the logs of daemons that stopped on one: of all, or of these `nodes`."""
         errors = []
         for name in sorted(names_in(self.path)):
-            if (log := self.path / name).suffix == ".log":
+            if (log := self.path / name).suffix == ".log" and (nodes is None or log.stem in nodes):
                 with suppress(FileNotFoundError):
                     text = log.read_text(errors="replace")
                     errors += _ERROR.findall(text)

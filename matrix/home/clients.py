@@ -47,6 +47,10 @@ class Clients:
     def remove(self, client: str) -> None:
         self._heard.pop(client, None)
 
+    def is_writing(self, client: str) -> bool:
+        """By what it last said."""
+        return client in self._heard and not self._heard[client].presence.only_watches
+
     def present(self) -> list[ClientPresent]:
         since = self._peers.clock.now - ABSENT_S
         self._heard = {client: one for client, one in self._heard.items() if one.at > since}

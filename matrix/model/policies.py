@@ -88,12 +88,19 @@ class BatchJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """When it was cancelled, or its nodes were found to have left, or it was seen to be ending."""
     dismissed_at: float | None = None
     """When its nodes were told to leave because they were idle."""
-    has_joined: bool = False
+    pilot: str | None = None
+    """The one that it has started. Another one shows that it has been requeued."""
+    is_stray: bool = False
+    """It has the policy's name, but the policy had given it up, or had seen it end."""
     has_results: bool = False
     is_cancelled: bool = False
     """The batch system has been told to drop it, if it is still pending."""
     why_pending: str = ""
     """The batch system's reason."""
+
+    @property
+    def has_joined(self) -> bool:
+        return self.pilot is not None
 
     @property
     def is_pending(self) -> bool:

@@ -164,7 +164,10 @@ class NextCall(Request[Assigned], frozen=True, tag="NextCall"):
     is_on_node: bool = False
     """The agent runs in an allocation, from where some sites take no submissions."""
     since: float | None = None
-    """Set by a command that waits until the policies are settled: a `now` that it was told."""
+    """Set by a command that waits until the policies are settled: a `now` that it was told.
+
+    Until it has been told one, infinity.
+    """
 
 
 # To a job's home.

@@ -161,9 +161,8 @@ class Lifecycle:
         """Of pilots that leave at once, the view keeps one node. So the others must be told."""
         peers = self._peers
         self._kill_all(Phase.STOPPING, reason)
-        self._linger.set(
-            LINGER_S + self._awaits_attempts * default_margin_s(peers.pilot.usable_s) / 2
-        )
+        dying_s = default_margin_s(peers.pilot.usable_s) / 2 if self._awaits_attempts else 0
+        self._linger.set(LINGER_S + dying_s)
         if is_last and self._membership.is_member:
             for name in peers.view.by_name:
                 if peers.pilot_of(name).name != peers.pilot.name:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.conftest import PATIENCE_S, until
-from tests.faults.support import lines
+from tests.faults.support import await_death, daemons, lines
 
 WORK = ("work", "--idle", "1s", "--cores", 1, "--no-pin", "--listen", "127.0.0.1")
 GATED = "echo {} $MATRIX_NODE >> starts; flock -s gate true"
@@ -99,6 +99,30 @@ def test_submits_and_workers_that_start_at_the_same_moment_lose_nothing(matrix):
     matrix(*WORK)
     assert len(set(ids)) == 6
     assert sorted(lines(matrix.cwd / "done")) == list("012345")
+
+
+@pytest.mark.slow
+def test_work_goes_on_if_the_last_other_leaves_while_its_daemon_is_starting(matrix, gate):
+    matrix("submit", "--queue", GATED, ":::", "a")
+    first = matrix.start(*WORK)
+    until(lambda: lines(matrix.cwd / "starts"))
+    (matrix.cwd / "site").mkdir()
+    (matrix.cwd / "site/sitecustomize.py").write_text(
+        "import fcntl, sys\n"
+        "if 'matrix.daemon' in sys.orig_argv:\n"
+        f"    open({str(matrix.cwd / 'held')!r}, 'w')\n"
+        f"    fcntl.flock(open({str(matrix.cwd / 'gate')!r}), fcntl.LOCK_SH)\n"
+    )
+    second = matrix.start(*WORK, env=matrix.env | {"PYTHONPATH": str(matrix.cwd / "site")})
+    until((matrix.cwd / "held").exists)
+    daemon = daemons(matrix)["n0"]
+    daemon.terminate()
+    await_death([daemon])
+    gate.open()
+    assert finish(first)[0] == 4
+    status, said = finish(second)
+    assert status == 0, said
+    matrix("wait", 1)
 
 
 @pytest.mark.slow

@@ -240,3 +240,17 @@ def test_an_executor_runs_nothing_here_and_outlives_its_allocations(matrix, pbs)
     assert second in pbs.jobs.keys() - {first}
     await_empty(pbs)
     assert {node["state"] for node in matrix.json("nodes")} == {"left"}
+
+
+@pytest.mark.slow
+def test_work_that_is_cut_off_leaves_its_tasks_to_the_policy(matrix, pbs, gate):
+    matrix("submit", "--queue", GATED, ":::", "a")
+    work = matrix.start("work", "--cores", 1)
+    until(lambda: lines(matrix.cwd / "starts"))
+    matrix(*ADD, "--max-nodes", 1)
+    assert not submitted(pbs)
+    work.terminate()
+    assert work.wait(PATIENCE_S) == 4
+    gate.open()
+    await_empty(pbs)
+    assert matrix.json("status", 1)[0]["succeeded"] == 1

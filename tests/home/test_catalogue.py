@@ -230,3 +230,15 @@ def test_a_new_primary_does_not_count_the_answers_to_its_predecessors_survey(tem
     later = survey_in(temporary.advance(2 * ABSENT_S))
     assert answer_all(temporary, earlier) == []
     assert answer_all(temporary, later) == HALT
+
+
+def test_a_job_submitted_from_outside_during_the_last_survey_keeps_the_cluster():
+    home = Home(is_temporary=True, allocation="job 1")
+    home.given(ClientPresent(pilot="1/n0"))
+    home.advance(1)
+    home.committed(ClientPresent(), caller="login")
+    number = survey_in(home.request(ClientLeaves("1/n0")))
+    assert answer_all(home, number, nodes="a") == []  # The job's home has no job yet.
+    # The login client commits its job at `a`, prints its id, and leaves.
+    assert home.committed(ClientLeaves(), caller="login") == [Answer(False)]
+    assert answer_all(home, number, nodes="bc") == []  # No Halt: the survey has missed the job.

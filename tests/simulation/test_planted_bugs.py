@@ -275,11 +275,11 @@ def the_budget_ignores_pending_jobs(patch):
 
 
 def a_running_allocation_has_no_successor(patch):
-    def next_link(original, policy, state, wish):
-        link = original(policy, state, wish)
+    def next_position(original, policy, state, target):
+        link = original(policy, state, target)
         return None if link and link.after else link
 
-    wrap(patch, chains, "next_link", next_link)
+    wrap(patch, chains, "next_position", next_position)
 
 
 def failed_allocations_are_not_counted(patch):
@@ -291,7 +291,7 @@ def one_failed_allocation_pauses_a_policy(patch):
 
 
 def successors_stay_when_the_work_is_done(patch):
-    patch.setattr(chains, "unwanted", lambda policy, state, wish: [])
+    patch.setattr(chains, "unwanted", lambda policy, state, target: [])
 
 
 def every_poll_of_an_agent_brings_a_listing(patch):

@@ -1,6 +1,7 @@
 """`matrix work`."""
 
 import signal
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from matrix.cli.render.rows import node_rows
 from matrix.cli.render.terminal import say, show
 from matrix.cli.temporary import size_of
 from matrix.client import access
+from matrix.client.queue.agent import writing
 from matrix.client.queue.work import Shift
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import duration
@@ -98,6 +100,10 @@ def work_command(
         case "idle":
             say(f"leaving, with nothing to run for {duration(idle)}")
         case "cut-off" if shift.has_work:
+            if batch_job is None and directory.has_policy:
+                # The policies had left these tasks to us, and must now ask for allocations.
+                with suppress(ClusterError), writing(directory):
+                    pass
             raise OutOfTime(_TASKS_REMAIN)
         case "cut-off":
             say("leaving, as the allocation is ending. No task is left.")

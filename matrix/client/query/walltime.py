@@ -45,7 +45,11 @@ class PilotCheck:
     def _on_own_gone(self, pilot: Pilot, view: View) -> None:
         nodes = nodes_of(self._session, pilot)
         has_left = any(gone.member.name in nodes and not gone.lost for gone in view.departed)
-        if has_left or not nodes.isdisjoint(view.by_name):
+        # If they stopped as the last, a newcomer may have gone on and evicted them.
+        is_cut_off = any(
+            one and one.is_cut_off for one in map(self._session.epoch.heartbeat, nodes)
+        )
+        if has_left or is_cut_off or not nodes.isdisjoint(view.by_name):
             raise OutOfTime(ALLOCATION_ENDING)
         self._patience = self._patience or Patience(self._session.patience_s)
         if self._patience.has_run_out():  # Evicted nodes that are alive would have joined again.

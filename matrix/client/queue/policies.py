@@ -44,7 +44,7 @@ def recorded(table: Table) -> list[tuple[Policy, PolicyState]]:
     found = read_policies(table)
     if isinstance(table, Session):
         return found
-    nothing, now = batch_jobs.Sighting(), time.time()
+    nothing, now = batch_jobs.InCluster(), time.time()
     return [(one, batch_jobs.after_survey(one, state, nothing, now)) for one, state in found]
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from matrix.client.queue.agent import Agent
 from matrix.client.session import Session
 from matrix.client.stopping import await_departure, nodes_of, retire
-from matrix.cluster.diagnosis import Stopped, with_logged_errors
+from matrix.cluster.diagnosis import with_logged_errors
 from matrix.cluster.liveness import Patience
 from matrix.model.errors import ClusterError
 
@@ -37,6 +37,8 @@ class Shift:
                     assigned, lost = agent.serve(), None
                     self.has_work, self._heard_at = assigned.has_work, assigned.now
                 elif self.nodes.isdisjoint(session.view.by_name):
+                    if self._has_stopped_cleanly():  # A newcomer has gone on from their stores.
+                        break
                     # Evicted nodes that are alive join again.
                     lost = lost or Patience(session.patience_s)
                     if lost.has_run_out():
@@ -44,7 +46,7 @@ class Shift:
                 session.pause(agent.period_s)
                 session.get(0, b"")  # An answer brings the latest view with it.
             await_departure(session, self._pilot)
-        except Stopped:
+        except ClusterError:
             if not self._has_stopped_cleanly():
                 raise
         return self._end()
@@ -58,7 +60,9 @@ class Shift:
         epoch = self._session.epoch
         # The next cluster may have deleted the evidence.
         found = [one for one in map(epoch.heartbeat, self.nodes) if one is not None]
-        return not found or (any(one.has_stopped for one in found) and not epoch.logged_errors())
+        return not found or (
+            any(one.has_stopped for one in found) and not epoch.logged_errors(self.nodes)
+        )
 
     def _end(self) -> End:
         epoch = self._session.epoch

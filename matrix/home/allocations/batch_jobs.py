@@ -4,6 +4,7 @@ Each function returns the policy's next state. A job is recorded before it is su
 until a listing shows that it has ended. So every job that may be running counts against the limits.
 """
 
+from collections import Counter
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
@@ -26,11 +27,9 @@ FAILURES = 3
 UNANSWERED_S = 2 * CALL_S
 """After this long a submission has either reached the batch system, or never will."""
 SORTS_KEPT = 8
-STRAY = -1
-"""The chain of a job that has the policy's name, and that it no longer expected."""
 
 
-class Sighting(NamedTuple):
+class InCluster(NamedTuple):
     """What the cluster knows of allocations, by the names of their batch jobs."""
 
     present: Mapping[str | None, PilotNodes] = {}
@@ -61,7 +60,7 @@ def without_job(state: PolicyState, name: str) -> PolicyState:
     return replace(state, jobs=tuple(job for job in state.jobs if job.name != name))
 
 
-def after_survey(policy: Policy, state: PolicyState, seen: Sighting, now: float) -> PolicyState:
+def after_survey(policy: Policy, state: PolicyState, seen: InCluster, now: float) -> PolicyState:
     present = seen.present
     for job in state.jobs:
         if job.dismissed_at and job.name in seen.members:
@@ -77,7 +76,7 @@ def after_survey(policy: Policy, state: PolicyState, seen: Sighting, now: float)
             continue
         pilot, capacities = present[job.name]
         began = now if pilot.began_at is None else pilot.began_at
-        if job.left_at is not None and began > (job.started_at or began) + 1:
+        if job.pilot not in (None, pilot.name):
             state, job = _requeued(policy, state, job, began)
         has_results = job.has_results or job.name in seen.with_results
         if has_results and not (job.has_results or state.is_paused):
@@ -86,7 +85,7 @@ def after_survey(policy: Policy, state: PolicyState, seen: Sighting, now: float)
             )
         if fresh := [one for one in capacities.values() if one not in state.seen]:
             state = replace(state, seen=(*state.seen, fresh[0])[-SORTS_KEPT:])
-        job = replace(job, has_joined=True, has_results=has_results, is_cancelled=False)
+        job = replace(job, pilot=pilot.name, has_results=has_results, is_cancelled=False)
         state = with_job(state, replace(job, started_at=job.started_at or began, left_at=None))
     return state
 
@@ -114,12 +113,14 @@ def after_listing(
             state, log = without_job(state, job.name), listed.logs.get(job.name)
             if job.started_at is not None or log is not None or (one and one.used_s):
                 state = _ended(policy, state, job, one, log, now)
-            elif job.id is not None and not job.is_cancelled and job.made_at >= state.resumed_at:
+            elif job.id is not None and not (job.is_cancelled or _is_excused(state, job)):
                 cancelled.append(job)
     known = {job.name for job in state.jobs}
     for one in listed.jobs:
         if one.state != "ended" and one.name not in known:
-            stray = BatchJob(name=one.name, chain=STRAY, pending_at=now - (one.used_s or 0))
+            taken = Counter(job.chain for job in state.jobs if job.is_running)
+            chain, since = min(range(policy.chains), key=taken.__getitem__), now - (one.used_s or 0)
+            stray = BatchJob(name=one.name, chain=chain, pending_at=since, is_stray=True)
             state = replace(state, jobs=(*state.jobs, stray))
             state = _as_listed(policy, state, stray, one, asked_at, now)
     if cancelled and not any(job.is_pending for job in state.jobs):
@@ -192,8 +193,13 @@ def _ended(
     return _failed(state, job, f"did not start its nodes. {said}")
 
 
+def _is_excused(state: PolicyState, job: BatchJob) -> bool:
+    """What befell it may be what the user has resumed the policy from."""
+    return job.pending_at < state.resumed_at
+
+
 def _failed(state: PolicyState, job: BatchJob, what: str) -> PolicyState:
-    if state.is_paused or job.made_at < state.resumed_at:
+    if state.is_paused or _is_excused(state, job):
         return state
     state = replace(state, failures=state.failures + 1, reason=f"job {job.id or job.name} {what}")
     if state.failures < FAILURES:

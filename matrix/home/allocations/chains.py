@@ -10,73 +10,94 @@ from collections import Counter
 from collections.abc import Container
 from typing import NamedTuple
 
-from matrix.home.allocations.batch_jobs import FAILURES, STRAY
+from matrix.home.allocations.batch_jobs import FAILURES
 from matrix.model.policies import BatchJob, Policy, PolicyState
 
 AHEAD = 20
 """How many jobs a login node queues, where allocations may not submit their successors."""
 
 
-class Wish(NamedTuple):
+class Target(NamedTuple):
     allocations: int
     """How many should be running, or free to start. 0 if no task is queued."""
     is_calm: bool
     """No task has been queued for long enough that none is expected."""
     busy: Container[str]
     """The names of the jobs that run tasks."""
+    is_shrinking: bool = False
+    """For a while now, the policy has had a surplus."""
 
 
-class Link(NamedTuple):
+class Position(NamedTuple):
     """The place of a new job."""
 
     chain: int
     after: list[BatchJob]
 
 
-def unwanted(policy: Policy, state: PolicyState, wish: Wish) -> list[BatchJob]:
+def unwanted(policy: Policy, state: PolicyState, target: Target) -> list[BatchJob]:
     """The pending jobs to cancel, newest first, so that none starts as its predecessor goes."""
     pending = [job for job in reversed(state.jobs) if job.is_pending and job.id]
     if state.is_paused:
         return pending
-    if wish.is_calm:
-        kept = [job for job in pending if any(name in wish.busy for name in job.after)]
-        if not kept and any(job.name in wish.busy for job in state.jobs):
+    if target.is_calm:
+        kept = [job for job in pending if any(name in target.busy for name in job.after)]
+        if not kept and any(job.name in target.busy for job in state.jobs):
             # They stand in for a successor, and leave room to ask for one.
             kept = pending[1 - FAILURES :]
         return [job for job in pending if job not in kept[-FAILURES:]]
     live = _live(state)
-    is_short = len(_open(live)) < min(wish.allocations, policy.chains)
+    is_short = len(_open(live)) < min(target.allocations, policy.chains)
     # Successors that are alone in their chain keep that empty while they wait for other chains.
     in_use = {job.chain for job in _open(live)}
     alone = [job for job in _blocked(live) if job.chain not in in_use]
     in_the_way = alone if is_short and len({job.chain for job in live}) >= policy.chains else []
-    return [job for job in pending if job.chain == STRAY or job in in_the_way]
+    strays = [job for job in live if job.is_stray and job.is_running]
+    beside = [j for j in pending for s in strays if j.chain == s.chain and s.name not in j.after]
+    shed = surplus(state, target) if target.is_shrinking else []
+    going = {job.name for job in (*in_the_way, *beside, *shed)}
+    return [job for job in pending if job.is_stray or job.name in going]
 
 
-def next_link(policy: Policy, state: PolicyState, wish: Wish) -> Link | None:
+def surplus(state: PolicyState, target: Target) -> list[BatchJob]:
+    """The newest jobs that are free to start, beyond twice as many as the work needs."""
+    live = _live(state)
+    awaited = {name for job in live for name in job.after}
+    excess = len(_open(live)) - 2 * target.allocations
+    free = [job for job in reversed(_open(live)) if job.is_pending and job.name not in awaited]
+    return free[: max(0, excess)] if target.allocations else []
+
+
+def next_position(policy: Policy, state: PolicyState, target: Target) -> Position | None:
     """None if the policy has all the jobs that it should, or must first learn a job's id."""
     live = _live(state)
     running = [job for job in live if job.has_joined]
     untried = len(live) - len(running)
     # Until an allocation has come to something, no more are at stake than may fail in a row.
-    if (state.failures or not state.seen) and untried >= FAILURES - state.failures:
+    # Successors are not at stake while they wait for one that has.
+    is_proven = any(job.has_results for job in running)
+    at_stake = untried - len(_blocked(live)) if is_proven else untried
+    if (state.failures or not state.seen) and at_stake >= FAILURES - state.failures:
         return None
     free = sorted(set(range(policy.chains)) - {job.chain for job in live})
-    behind = [job for job in running if job.name in wish.busy] or running * bool(wish.allocations)
+    busy = [job for job in running if job.name in target.busy]
+    behind = busy or (running if target.allocations else [])
     is_shallow = untried < FAILURES - state.failures or not _blocked(live)
-    if len(_open(live)) < wish.allocations and free:
+    if len(_open(live)) < target.allocations and free:
         chain, behind = free[0], []
     elif behind and is_shallow:
         chain = max(behind, key=lambda job: job.started_at or 0).chain
     elif (
-        live and wish.allocations and (is_shallow or (state.are_nodes_refused and untried < AHEAD))
+        live
+        and target.allocations
+        and (is_shallow or (state.are_nodes_refused and untried < AHEAD))
     ):
         lengths = Counter(job.chain for job in live)
         chain, behind = min(lengths, key=lengths.__getitem__), []
     else:
         return None
     after = [job for job in state.jobs if job.chain == chain or job in behind]
-    return Link(chain, after) if chain != STRAY and all(job.id for job in after) else None
+    return Position(chain, after) if all(job.id for job in after) else None
 
 
 def _live(state: PolicyState) -> list[BatchJob]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from matrix.home.allocations.survey import Census, Group
+from matrix.home.allocations.survey import Findings, Group
 from matrix.model.peer_messages import GroupLoad
 from matrix.model.policies import Policy, PolicyState, Prospect
 from matrix.model.resources import CORES
@@ -17,8 +17,10 @@ from matrix.model.settings import FRESH, Pilot
 from matrix.peers import PilotNodes
 
 WORTHWHILE_S = 600.0
-"""An allocation is asked for only if it would work this long, or for all of its time. The default
-`--idle` then wastes a tenth at most."""
+"""A further allocation is asked for only if each would work this long, or for all of its time.
+
+The default `--idle` then wastes a tenth at most.
+"""
 LARGE_NODE = 128
 """The cores that a node is taken to have until that is known. It errs towards asking for less."""
 
@@ -45,7 +47,7 @@ class _Supplier(NamedTuple):
 
 
 def needs(
-    census: Census,
+    findings: Findings,
     policies: Sequence[tuple[Policy, PolicyState]],
     pilots: Mapping[str, PilotNodes],
     now: float,
@@ -57,8 +59,8 @@ def needs(
     others = [one for one in others if one.pilot.stops_at - now > WORTHWHILE_S]
     used = {one.pilot.name: 0.0 for one in others}
     found = {policy.name: Need() for policy, _ in policies}
-    for _, group in sorted(census.groups.items()):
-        load, job = group.load, census.jobs.get(group.load.job)
+    for _, group in sorted(findings.groups.items()):
+        load, job = group.load, findings.jobs.get(group.load.job)
         if job is None or not job.eligibility.admits(_ANY_WORKER, job.job, pilots):
             continue
         queued = _startable(group)

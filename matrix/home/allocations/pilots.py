@@ -10,7 +10,7 @@ from typing import Literal
 
 from matrix.home.allocations.holdings import Holdings
 from matrix.home.allocations.policies import PolicyHome
-from matrix.home.allocations.survey import Census, Surveyor
+from matrix.home.allocations.survey import Findings, Surveyor
 from matrix.home.clients import ABSENT_S, PRESENCE_S, TOPIC, Clients
 from matrix.model.peer_messages import Dismiss, Halt, Surveyed
 from matrix.model.requests import Assigned, ClientLeaves, ClientPresent, NextCall
@@ -23,7 +23,7 @@ ITEMS_PER_S = 500
 """Surveys slow down, so that they take in no more members, jobs and groups than this."""
 RELEASE_S = 1.0
 """A new job that waits for finished ones is given this long to find out that they have finished."""
-_CALM_S = 60.0
+_UNWATCHED_S = 60.0
 
 
 class PilotWatch:
@@ -37,13 +37,15 @@ class PilotWatch:
         self._holdings = Holdings(partition, peers)
         self._surveyor = Surveyor(peers, self._on_survey_end)
         self._ping_s = max(PRESENCE_S, Timing(peers.cluster.lease_s).ping_s)
-        self._census: Census | None = None
+        self._findings: Findings | None = None
         self._kept_in: dict[str, int] = {}
         """By pilot, the latest round during which a client kept it."""
         self._written_at = peers.unix_time
         """When tasks may last have come, from a client or from a node that has left."""
+        self._written_in = 0
+        """The latest round during which a client may have submitted a job."""
         self._members = peers.view.by_name.keys()
-        self._starter_due = peers.unix_time + 2 * ABSENT_S * (peers.view.number == 1)
+        self._starter_due = peers.unix_time + (2 * ABSENT_S if peers.view.number == 1 else 0)
         """A new cluster waits for its first client until then."""
         self._dismissed: set[str] = set()
         """In this view."""
@@ -77,6 +79,7 @@ class PilotWatch:
         self._surveyor.on_surveyed(node, surveyed)
 
     def on_present(self, client: str, presence: ClientPresent) -> bool:
+        self._note_end_of_writing(client)
         self._clients.add(client, presence)
         if not presence.only_watches:
             self._written_at = self._starter_due = self._peers.unix_time
@@ -87,6 +90,7 @@ class PilotWatch:
         return not (self._is_halting or presence.pilot in self._dismissed)
 
     def on_leave(self, client: str, request: ClientLeaves) -> bool | Literal["pilot"] | Wait:
+        self._note_end_of_writing(client)
         self._clients.remove(client)
         presence, since = ClientPresent(pilot=request.pilot), self._leaving.pop(client, None)
         own = [one for one in self._pilots() if one.is_temporary and _keeps(presence, one)]
@@ -96,7 +100,9 @@ class PilotWatch:
             return "pilot"
         if not own or any(map(self._is_kept, own)):
             return False
-        is_judged = since is not None and self._census is not None and self._census.round > since
+        is_judged = (
+            since is not None and self._findings is not None and self._findings.round > since
+        )
         if is_judged and not self._spared.isdisjoint(pilot.name for pilot in own):
             return False
         # The end of its batch script would kill the nodes, so that client waits for the outcome.
@@ -108,7 +114,7 @@ class PilotWatch:
         return Wait(TOPIC)
 
     def next_call(self, agent: str, request: NextCall) -> Assigned:
-        census, since = self._census, request.since
+        findings, since = self._findings, request.since
         is_informed = since is not None and self._knows_work_of(since)
         if since is not None and not is_informed and not self._surveyor.is_asking:
             self._survey()
@@ -117,18 +123,25 @@ class PilotWatch:
         call, is_settled = self._policies.next_call(agent, request, may_act=may_act)
         # A pilot that has left is judged as any other of `matrix work` would be.
         known = self._peers.pilots.get(request.pilot or "")
-        has_work = census is None or self._has_job(census, known.pilot if known else Pilot(name=""))
+        has_work = findings is None or self._has_job(
+            findings, known.pilot if known else Pilot(name="")
+        )
         is_settled |= self._is_halting
         troubles = self._policies.troubles()
         return Assigned(call, self._peers.unix_time, is_settled, has_work, troubles)
 
+    def _note_end_of_writing(self, client: str) -> None:
+        if self._clients.is_writing(client):
+            self._written_in = self._surveyor.round
+
     def _knows_work_of(self, since: float) -> bool:
-        if (census := self._census) is None:
+        if (findings := self._findings) is None:
             return False
         if not self._policies:
-            return census.began >= since
-        is_any_waiting = any(job.may_grow and not job.has_ready for job in census.jobs.values())
-        return census.began >= since + RELEASE_S * is_any_waiting and census.has_every_job
+            return findings.began >= since
+        if any(job.may_grow and not job.has_ready for job in findings.jobs.values()):
+            since += RELEASE_S
+        return findings.began >= since and findings.has_every_job
 
     def _pilots(self) -> list[Pilot]:
         return [one.pilot for one in self._peers.pilots.values()]
@@ -143,12 +156,12 @@ class PilotWatch:
 
     def _on_timer(self) -> None:
         temporary = [pilot for pilot in self._pilots() if pilot.is_temporary]
-        census, is_elastic = self._census, self._is_elastic
+        findings, is_elastic = self._findings, self._is_elastic
         items = len(self._peers.capacities) + (
-            len(census.jobs) + len(census.groups) if census else 0
+            len(findings.jobs) + len(findings.groups) if findings else 0
         )
         is_watching = is_elastic or temporary or self._holdings
-        self._timer.set(max(self._ping_s, items / ITEMS_PER_S) if is_watching else _CALM_S)
+        self._timer.set(max(self._ping_s, items / ITEMS_PER_S) if is_watching else _UNWATCHED_S)
         self._holdings.update()
         may_dismiss = self._clients.are_all_known and not all(map(self._is_kept, temporary))
         if (is_elastic or may_dismiss) and not (self._surveyor.is_asking or self._is_halting):
@@ -156,47 +169,50 @@ class PilotWatch:
 
     def _survey(self) -> None:
         """The tasks that no policy can run fail once an allocation has shown what it can do."""
-        census = self._census
-        gives_up = census is not None and any(
-            pilot.batch_job and census.idle_s.get(pilot.name, 0) + self._ping_s >= pilot.idle_s
+        findings = self._findings
+        gives_up = findings is not None and any(
+            pilot.batch_job and findings.idle_s.get(pilot.name, 0) + self._ping_s >= pilot.idle_s
             for pilot in self._pilots()
             if pilot.idle_s is not None
         )
         self._surveyor.begin(self._policies.prospects(), gives_up=gives_up)
 
-    def _on_survey_end(self, census: Census | None) -> None:
-        if census is None or self._is_halting:
+    def _on_survey_end(self, findings: Findings | None) -> None:
+        if findings is None or self._is_halting:
             self._timer.set_within(self._ping_s / 10)
             return
-        self._census = census
-        self._policies.on_census(census)
-        unneeded = [pilot for pilot in self._pilots() if not self._is_needed(census, pilot)]
+        self._findings = findings
+        self._policies.on_findings(findings)
+        unneeded = [pilot for pilot in self._pilots() if not self._is_needed(findings, pilot)]
         self._spared = self._peers.pilots.keys() - {pilot.name for pilot in unneeded}
         if unneeded and self._clients.are_all_known:
-            self._dismiss(census, unneeded)
+            self._dismiss(findings, unneeded)
         self._partition.wake(TOPIC)
 
-    def _is_needed(self, census: Census, pilot: Pilot) -> bool:
+    def _is_needed(self, findings: Findings, pilot: Pilot) -> bool:
         if pilot.is_temporary:
-            is_kept = self._kept_in.get(pilot.name, 0) >= census.round or self._is_kept(pilot)
-            return is_kept or self._has_job(census, pilot)
+            is_kept = self._kept_in.get(pilot.name, 0) >= findings.round or self._is_kept(pilot)
+            return is_kept or self._has_job(findings, pilot)
+        is_idle = pilot.idle_s is not None and findings.idle_s[pilot.name] >= pilot.idle_s
         # The batch job that waits behind it would start, and so has to be cancelled first.
-        is_idle = pilot.idle_s is not None and census.idle_s[pilot.name] >= pilot.idle_s
         return not is_idle or self._policies.is_cancelling
 
-    def _has_job(self, census: Census, pilot: Pilot) -> bool:
+    def _has_job(self, findings: Findings, pilot: Pilot) -> bool:
         present = self._peers.pilots
-        return any(job.eligibility.admits(pilot, job.job, present) for job in census.jobs.values())
+        return any(
+            job.eligibility.admits(pilot, job.job, present) for job in findings.jobs.values()
+        )
 
-    def _dismiss(self, census: Census, unneeded: list[Pilot]) -> None:
+    def _dismiss(self, findings: Findings, unneeded: list[Pilot]) -> None:
         peers = self._peers
         if self._spared <= self._dismissed:
-            if self._may_halt(census, unneeded):
+            if self._may_halt(findings, unneeded):
                 self._is_halting = True
                 self._policies.on_dismissed(unneeded)
                 self._holdings.update(is_last=True)
                 self._partition.after_commit(partial(peers.broadcast, Halt()))
                 return
+            # One pilot stays, to keep the cluster up.
             staying = [pilot for pilot in unneeded if pilot.name not in self._dismissed]
             unneeded = sorted(staying, key=lambda pilot: pilot.is_temporary)[1:]
         self._policies.on_dismissed(unneeded)
@@ -205,17 +221,17 @@ class PilotWatch:
             for node in peers.pilots[pilot.name].capacities:
                 self._partition.after_commit(partial(peers.send, node, Dismiss()))
 
-    def _may_halt(self, census: Census, last: list[Pilot]) -> bool:
+    def _may_halt(self, findings: Findings, last: list[Pilot]) -> bool:
         """Not while a client writes or brings nodes, nor before its job has had time to start."""
         is_wanted = any(not one.only_watches for one in self._clients.present())
-        if is_wanted or census.began < self._starter_due:
+        if is_wanted or findings.round <= self._written_in or findings.began < self._starter_due:
             return False
         if not all(
-            census.idle_s[name] for name in census.idle_s.keys() - self._peers.pilots.keys()
+            findings.idle_s[name] for name in findings.idle_s.keys() - self._peers.pilots.keys()
         ):
             return False  # A pilot that is leaving has tasks to finish, or to hand over.
         is_any_idle = any(pilot.idle_s is not None for pilot in last)
-        return not is_any_idle or census.began > self._written_at + 2 * self._ping_s
+        return not is_any_idle or findings.began > self._written_at + 2 * self._ping_s
 
 
 def _keeps(presence: ClientPresent, pilot: Pilot) -> bool:

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from matrix.home import keys
 from matrix.home.allocations import batch_jobs, chains
-from matrix.home.allocations.batch_jobs import UNANSWERED_S, Sighting
+from matrix.home.allocations.batch_jobs import UNANSWERED_S, InCluster
 from matrix.home.allocations.demand import needs
-from matrix.home.allocations.survey import Census
+from matrix.home.allocations.survey import Findings
 from matrix.model import policies as p
 from matrix.model.policies import BatchCall, BatchJob, Policy, PolicyState, Prospect
 from matrix.model.requests import NextCall, SetPolicy
@@ -34,13 +34,14 @@ TRUSTED_S = 10.0
 """With no allocation running, a user's command goes by a listing that is no older."""
 REPEAT_S = 10.0
 """For so long, an agent that has missed its call is given it again."""
-CALM_S = 3.0
+CALM_S, SURPLUS_S = 3.0, 60.0
+"""Pending jobs are cancelled once no task has been queued, or too few, for this long."""
 BUSY_S = 5.0
 """A pilot that has run a task so recently, or in half its --idle, is not about to leave."""
 RETRY_S, LONGEST_RETRY_S = 60.0, 1800.0
 
 
-class _Out(NamedTuple):
+class _Outstanding(NamedTuple):
     call: BatchCall
     agent: str
     at: float
@@ -52,8 +53,9 @@ class _Entry:
     state: PolicyState
     queued_at: float
     """When tasks were last found waiting for it."""
-    wish: chains.Wish | None = None
-    out: _Out | None = None
+    surplus_since: float = math.inf
+    target: chains.Target | None = None
+    out: _Outstanding | None = None
     failed_at: dict[tuple[type, bool], float] = field(default_factory=dict)
     failures: dict[tuple[type, bool], int] = field(default_factory=dict)
     """Both by sort of call: the type of its action, and whether its agent is on a node."""
@@ -111,42 +113,47 @@ class PolicyHome:
             entry.failures.clear()
             state = batch_jobs.resumed(state, self._peers.unix_time)
             self._save(entry, batch_jobs.within_budget(entry.policy, state))
-        elif not state.is_paused or any(job.is_pending for job in state.jobs):
+        elif not state.is_paused:
+            raise Refused(f"policy {request.name} was resumed meanwhile, and so is not removed.")
+        elif any(job.is_pending for job in state.jobs):
             raise Refused(f"policy {request.name} still has pending jobs, and so is only paused.")
         else:
             del self._entries[request.name]
             self._partition.remove(keys.policy(request.name))
             self._partition.remove(keys.policy_state(request.name))
 
-    def on_census(self, census: Census) -> None:
+    def on_findings(self, findings: Findings) -> None:
         now, pilots = self._peers.unix_time, self._peers.pilots
         present = {one.pilot.batch_job: one for one in pilots.values()}
         workers = [one.pilot for one in pilots.values() if one.pilot.batch_job]
-        with_results = {one.batch_job for one in workers if census.finished[one.name]}
+        with_results = {one.batch_job for one in workers if findings.finished[one.name]}
         busy = {
             str(one.batch_job)
             for one in workers
-            if census.has_worked(one.name)
-            and census.idle_s[one.name] < min(BUSY_S, (one.idle_s or 0) / 2)
+            if findings.has_worked(one.name)
+            and findings.idle_s[one.name] < min(BUSY_S, (one.idle_s or 0) / 2)
         }
         members = {self._peers.pilot_of(name).batch_job for name in self._peers.view.by_name}
-        seen, entries = Sighting(present, members, busy, with_results), self._entries.values()
+        seen, entries = InCluster(present, members, busy, with_results), self._entries.values()
         for entry in entries:
             self._save(entry, batch_jobs.after_survey(entry.policy, entry.state, seen, now))
-        found = needs(census, [(one.policy, one.state) for one in entries], pilots, now)
-        may_grow = any(job.may_grow for job in census.jobs.values())
+        found = needs(findings, [(one.policy, one.state) for one in entries], pilots, now)
+        may_grow = any(job.may_grow for job in findings.jobs.values())
         for entry in entries:
             allocations = found[entry.policy.name].allocations
-            if allocations or not census.has_every_job:
+            if allocations or not findings.has_every_job:
                 entry.queued_at = now
-            calm_s = entry.policy.idle_s if may_grow else CALM_S if census.jobs else 0
+            calm_s = entry.policy.idle_s if may_grow else CALM_S if findings.jobs else 0
             is_calm = now - entry.queued_at >= min(calm_s, entry.policy.idle_s) and not allocations
-            entry.wish = chains.Wish(allocations, is_calm, busy)
+            target = chains.Target(allocations, is_calm, busy)
+            has_surplus = chains.surplus(entry.state, target)
+            entry.surplus_since = min(entry.surplus_since, now) if has_surplus else math.inf
+            entry.target = target._replace(is_shrinking=now - entry.surplus_since >= SURPLUS_S)
 
     def on_dismissed(self, pilots: list[Pilot]) -> None:
         now = self._peers.unix_time
         for entry, pilot in itertools.product(self._entries.values(), pilots):
-            has_queued = bool(entry.wish and entry.wish.allocations)
+            has_queued = bool(entry.target and entry.target.allocations)
             name = pilot.batch_job or ""
             self._save(
                 entry, batch_jobs.after_dismissal(entry.state, name, now, has_queued=has_queued)
@@ -170,37 +177,37 @@ class PolicyHome:
         for entry in self._entries.values() if may_act else ():
             if entry.out is None and (action := self._next_action(entry, request)):
                 call = BatchCall(next(self._numbers), entry.policy, action)
-                entry.out = _Out(call, agent, now)
+                entry.out = _Outstanding(call, agent, now)
                 return call, False
         return None, may_act and not any(map(_is_in_doubt, self._entries.values()))
 
     def _unwanted(self, entry: _Entry) -> list[BatchJob]:
-        return chains.unwanted(entry.policy, entry.state, entry.wish) if entry.wish else []
+        return chains.unwanted(entry.policy, entry.state, entry.target) if entry.target else []
 
     def _next_action(
         self, entry: _Entry, request: NextCall
     ) -> p.ListJobs | p.SubmitJob | p.CancelJobs | None:
         policy, state, now = entry.policy, entry.state, self._peers.unix_time
-        if entry.wish is None:
+        if entry.target is None:
             return None
         if (unwanted := self._unwanted(entry)) and self._may_try(entry, p.CancelJobs, request):
             return p.CancelJobs(tuple(str(job.id) for job in unwanted))
         is_wanted = not state.is_paused and self._may_try(entry, p.SubmitJob, request)
-        link = chains.next_link(policy, state, entry.wish) if is_wanted else None
+        position = chains.next_position(policy, state, entry.target) if is_wanted else None
         is_known = self._is_listing_current(state, request)
-        if link and is_known and batch_jobs.can_afford_another(policy, state):
+        if position and is_known and batch_jobs.can_afford_another(policy, state):
             job = BatchJob(
                 name=f"{policy.prefix}{state.made + 1}",
-                chain=link.chain,
-                after=tuple(one.name for one in link.after),
+                chain=position.chain,
+                after=tuple(one.name for one in position.after),
                 pending_at=now,
                 made_at=now,
             )
             listed_at = state.listed_at if state.jobs else now
             jobs = (*state.jobs, job)
             self._save(entry, replace(state, jobs=jobs, made=state.made + 1, listed_at=listed_at))
-            return p.SubmitJob(job.name, tuple(str(one.id) for one in link.after))
-        if self._is_listing_due(entry, request, is_hurried=link is not None):
+            return p.SubmitJob(job.name, tuple(str(one.id) for one in position.after))
+        if self._is_listing_due(entry, request, is_hurried=position is not None):
             return p.ListJobs({job.name: job.id for job in state.jobs})
         return None
 
@@ -239,7 +246,9 @@ class PolicyHome:
         at, wait_s = entry.failed_at[key], min(RETRY_S * 2 ** min(failures - 1, 8), LONGEST_RETRY_S)
         return at < (request.since or -math.inf) or self._peers.unix_time >= at + wait_s
 
-    def _on_answer(self, entry: _Entry, out: _Out, answer: p.BatchAnswer, is_on_node: bool) -> None:
+    def _on_answer(
+        self, entry: _Entry, out: _Outstanding, answer: p.BatchAnswer, is_on_node: bool
+    ) -> None:
         state, action, now = entry.state, out.call.action, self._peers.unix_time
         key = type(action), is_on_node
         if isinstance(answer, p.Failed):
@@ -274,7 +283,7 @@ def _is_in_doubt(entry: _Entry) -> bool:
     """A call is out, or nobody knows yet whether a submission went through."""
     is_stuck = entry.has_failed(p.ListJobs)
     has_unanswered = any(job.id is None and job.is_pending for job in entry.state.jobs)
-    return entry.wish is None or entry.out is not None or (has_unanswered and not is_stuck)
+    return entry.target is None or entry.out is not None or (has_unanswered and not is_stuck)
 
 
 def _after_failure(

@@ -24,7 +24,7 @@ class Group:
 
 
 @dataclass
-class Census:
+class Findings:
     round: int
     began: float
     """The cluster's time."""
@@ -60,36 +60,39 @@ class Census:
 
 
 class Surveyor:
-    """A survey ends without a census if the view changes, or some partition has no home."""
+    """A survey ends without findings if the view changes, or some partition has no home."""
 
-    def __init__(self, peers: Peers, on_end: Callable[[Census | None], None]) -> None:
+    def __init__(self, peers: Peers, on_end: Callable[[Findings | None], None]) -> None:
         self._peers = peers
         self._on_end = on_end
         self.round = 0
         """Of the latest survey to begin. A new catalogue's rounds follow its predecessor's."""
-        self._census: Census | None = None
+        self._findings: Findings | None = None
         self._awaited: set[str] = set()
 
     @property
     def is_asking(self) -> bool:
-        return self._census is not None
+        return self._findings is not None
 
     def begin(self, prospects: tuple[Prospect, ...], *, gives_up: bool) -> None:
         """It replaces any survey that is under way."""
         peers = self._peers
         self.round = max(self.round + 1, peers.view.number << 32)
-        self._census, self._awaited = Census(self.round, peers.unix_time), set(peers.view.by_name)
+        self._findings, self._awaited = (
+            Findings(self.round, peers.unix_time),
+            set(peers.view.by_name),
+        )
         peers.broadcast(Survey(self.round, prospects, gives_up))
 
     def abandon(self) -> None:
-        self._census = None
+        self._findings = None
 
     def on_surveyed(self, node: str, answer: Surveyed) -> None:
-        if (census := self._census) is None or answer.round != census.round:
+        if (findings := self._findings) is None or answer.round != findings.round:
             return
         self._awaited.remove(node)
-        census.add(self._peers.pilot_of(node).name, answer)
+        findings.add(self._peers.pilot_of(node).name, answer)
         is_void = answer.jobs is None or bool(self._peers.view.stranded)
         if is_void or not self._awaited:
-            self._census = None
-            self._on_end(None if is_void else census)
+            self._findings = None
+            self._on_end(None if is_void else findings)

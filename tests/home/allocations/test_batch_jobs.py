@@ -344,3 +344,32 @@ def test_an_allocation_is_charged_no_less_than_it_used_and_no_more_than_its_limi
     centre.finish_all()
     centre.run(24 * HOUR, step=24 * HOUR)
     assert 0 < centre.used_s <= spent_s(centre) + 1e-6 <= 2 * HOUR + 1
+
+
+def test_both_runs_of_the_only_allocation_are_charged_when_it_is_requeued(centre):
+    centre.add()
+    centre.submit()
+    centre.start(1)
+    centre.run(1800, step=30)
+    pilot, centre.batch[1].pilot = centre.batch[1].pilot, None
+    centre.requeue(1)  # The whole cluster goes with it, so no survey sees it go.
+    centre.home.peers.clock.skip_to(centre.home.peers.clock.now + 120)
+    centre.home.fail_over(lost=centre.nodes_of(pilot))
+    centre.start(1)
+    centre.change("pause")
+    centre.end(1)
+    centre.run(60)
+    centre.settle()
+    assert centre.state().spent_s >= centre.used_s
+
+
+def test_cancelling_by_hand_ends_the_chain_also_after_a_needless_resume(centre):
+    centre.add()
+    centre.submit()
+    centre.start(1)
+    centre.run(10)
+    centre.change("resume")
+    centre.run(120)
+    centre.cancel(*centre.pending())
+    centre.run(120)
+    assert (centre.state().is_paused, centre.pending()) == (True, [])

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from matrix.model import policies as p
-from tests.home.allocations.centre import AMPLE, HOUR
+from tests.home.allocations.centre import AMPLE, HOUR, Job, policy
 
 
 def start_all(centre):
@@ -240,3 +240,44 @@ def test_the_limits_hold_whatever_befalls_the_jobs_the_calls_and_the_primary(cen
     centre.run(60, step=60)
     centre.settle()
     assert centre.state().spent_s >= centre.used_s - 1e-6
+
+
+def test_a_stray_that_is_the_newest_allocation_does_not_leave_the_policy_without_successor(centre):
+    centre.add_proven(max_nodes=2)
+    centre.submit(1)
+    centre.batch[stray := len(centre.batch) + 1] = Job(policy(), "matrix-cpu-t-99")
+    centre.start(stray)
+    centre.run(120)
+    assert centre.pending()
+
+
+def test_a_stray_that_runs_counts_against_max_nodes(centre):
+    centre.add_proven(max_nodes=1)
+    centre.submit()
+    centre.batch[stray := len(centre.batch) + 1] = Job(policy(), "matrix-cpu-t-99")
+    centre.start(stray)
+    centre.run(120)
+    assert centre.startable() == []
+
+
+def test_pending_jobs_that_the_remaining_work_does_not_need_are_cancelled(centre):
+    centre.add_proven(max_nodes=20)
+    tasks = centre.submit(seconds=600)
+    centre.start(1)
+    tasks.queued = 2
+    centre.run(600)
+    assert len(centre.startable()) <= 3
+
+
+def test_one_pending_job_cancelled_by_hand_does_not_stop_a_working_policy_from_growing(centre):
+    centre.add_proven(max_nodes=8)
+    tasks = centre.submit(4)
+    centre.start(1)
+    centre.cancel(centre.pending()[-1])
+    centre.run(60)
+    tasks.queued = 1000
+    centre.run(600)
+    first, _ = centre.startable()  # As many as may yet fail in a row.
+    centre.start(first)
+    centre.run(60)
+    assert len(centre.startable()) == 6

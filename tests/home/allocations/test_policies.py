@@ -378,3 +378,9 @@ def test_where_nodes_may_not_submit_a_command_queues_a_bounded_chain_in_advance(
     centre.finish_all()
     centre.run(70)
     assert centre.pending() + centre.running() == []
+
+
+def test_removing_an_active_policy_is_refused_with_the_true_reason(centre):
+    centre.add()
+    [refusal] = centre.request(SetPolicy("cpu", "remove"))
+    assert "pending jobs" not in refusal.reason

@@ -117,8 +117,10 @@ class Campaign:
         """Returns whether the work goes on."""
         self.world.note("the user comes back")
         excuse, suppliers = self._excuse(), self.site.suppliers.values()
-        self.site.calls.failure_rate = 0.0
-        self.type(lambda command: command.ask(r.CATALOGUE, r.Get(b"")))
+        typed_at = -math.inf
+        while self.site.calls.failed_at >= typed_at:  # The user repeats a command that failed.
+            self.site.calls.failure_rate, typed_at = 0.0, self.world.now
+            self.type(lambda command: command.ask(r.CATALOGUE, r.Get(b"")))
         states = [(one, self.records.state(one.policy)) for one in suppliers]
         paused = [(one, str(state.reason)) for one, state in states if state.is_paused]
         if self.site.batch.queue and not (paused or excuse):

@@ -10,6 +10,7 @@ from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
 from matrix.client.startup import BRIEF
 from matrix.client.submit.fit import Supply
+from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError
@@ -34,6 +35,14 @@ def submitting(directory: Directory, queue: bool) -> Iterator[Session]:
 def mention_queued(session: Session, reader: JobReader, *, quiet: bool) -> None:
     if not session.eligibility.is_queued:
         return
+    try:
+        _mention_queued(session, reader.id, quiet=quiet)
+    except Stopped:  # The last allocation has ended, and the job is stored all the same.
+        with access.require(session.directory, BRIEF, queues=True) as again:
+            _mention_queued(again, reader.id, quiet=quiet)
+
+
+def _mention_queued(session: Session, job: int, *, quiet: bool) -> None:
     found = []
     if session.directory.has_policy:
         from matrix.client.queue.agent import Agent
@@ -42,14 +51,12 @@ def mention_queued(session: Session, reader: JobReader, *, quiet: bool) -> None:
         found = read_policies(session)
     for trouble in filter(None, (state.trouble(policy.name) for policy, state in found)):
         say(trouble)
-    if quiet or reader.summary().is_finished:
+    if quiet or (summary := session.poll_summary(job, -1)) is None or summary.is_finished:
         return
-    jobs = [job for _, state in found for job in state.jobs]
-    if pending := sum(job.is_pending for job in jobs):
-        running = sum(job.is_running for job in jobs)
-        say(
-            f"job {reader.id} is queued: {plural(pending, 'allocation')} pending, {running} running"
-        )
+    jobs = [one for _, state in found for one in state.jobs]
+    if pending := sum(one.is_pending for one in jobs):
+        running = sum(one.is_running for one in jobs)
+        say(f"job {job} is queued: {plural(pending, 'allocation')} pending, {running} running")
     elif not Supply(session).pilots:
         how = "`matrix alloc resume NAME`" if found else "`matrix work` or `matrix alloc add`"
-        say(f"job {reader.id} is queued, and waits for {how}")
+        say(f"job {job} is queued, and waits for {how}")

@@ -222,6 +222,10 @@ class BatchCall(Struct, frozen=True):
     policy: Policy
     action: ListJobs | SubmitJob | CancelJobs
 
+    @property
+    def submits(self) -> str | None:
+        return self.action.name if isinstance(self.action, SubmitJob) else None
+
 
 class ListedJob(Struct, frozen=True):
     id: str

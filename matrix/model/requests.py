@@ -168,6 +168,8 @@ class NextCall(Request[Assigned], frozen=True, tag="NextCall"):
 
     Until it has been told one, infinity.
     """
+    submitted: str | None = None
+    """The job that `done` was to submit, for a new primary that does not know the call."""
 
 
 # To a job's home.

@@ -59,8 +59,10 @@ def test_a_temporary_cluster_runs_no_queued_job_and_does_not_stay_for_one(matrix
     run = matrix.start("run", "--cores", 2, GATED, ":::", "a")
     until(lambda: lines(matrix.cwd / "starts"))
     matrix("submit", "--queue", "touch ran")
+    started = daemons(matrix).values()
     gate.open()
     assert finish(run)[0] == 0
+    await_death(started)
     assert {node["state"] for node in matrix.json("nodes")} == {"left"}
     assert not (matrix.cwd / "ran").exists()
 
@@ -71,7 +73,7 @@ def test_work_that_gets_sigterm_hands_over_and_restarts_no_task_of_another(matri
     matrix("submit", "--queue", "--array", "1-4", GATED)
     workers = []
     for count in (1, 2):
-        workers.append(matrix.start(*WORK, "--lease", "10s"))
+        workers.append(matrix.start(*WORK, "--lease", "10s", "--idle", "5s"))
         until(lambda: len(lines(matrix.cwd / "starts")) == count)  # noqa: B023 - it is used at once
     before = dict(line.split()[::-1] for line in lines(matrix.cwd / "starts"))
     gone = workers.pop(leaver)

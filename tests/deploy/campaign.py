@@ -50,18 +50,27 @@ class Campaign:
     def queue(self, tasks, *policy):
         self("submit", "--queue", "--array", f"1-{tasks}", TASK)
         self("alloc", "add", "slurm", *policy)
+        # On a busy machine, the daemon that a command has written through may outlast it a little.
+        self.until(lambda: not self._outside(), 15)
 
     def jobs(self, states="all"):
         """The ids of the jobs in Slurm's queue. It also looks for processes outside them."""
-        for process in self._slurm.processes("-m matrix"):
-            with suppress(psutil.Error):
-                if "SLURM_JOB_ID" not in process.environ() and process.cmdline():
-                    self.outsiders.add(" ".join(process.cmdline()))
+        self.outsiders.update(self._outside())
         listed = self._slurm.run(f"{self._squeue} -h -o '%i %T %D'")
         rows = [row.split() for row in listed.splitlines()]
         nodes = sum(int(count) for _, state, count in rows if state != "PENDING")
         self.most_nodes = max(self.most_nodes, nodes)
         return [job for job, state, _ in rows if states in ("all", state)]
+
+    def _outside(self):
+        found = []
+        for process in self._slurm.processes("-m matrix"):
+            with suppress(psutil.Error):
+                variables, command = process.environ(), " ".join(process.cmdline())
+                # It may have been a child that has become sbatch since.
+                if variables and "SLURM_JOB_ID" not in variables and "-m matrix" in command:
+                    found.append(command)
+        return found
 
     def until(self, condition, within_s):
         deadline = time.monotonic() + within_s

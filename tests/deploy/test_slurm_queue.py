@@ -16,6 +16,7 @@ def starts(matrix):
     return [tuple(line.split()) for line in lines(matrix.cwd / "starts")]
 
 
+@pytest.mark.timeout(3 * CAMPAIGN_S)
 def test_a_policy_finishes_the_queue_through_a_cancel_and_a_kill_of_all(matrix, slurm):
     campaign = Campaign(matrix, slurm)
     campaign.queue(100, "--time", "1m", "--max-nodes", 2, "--idle", "3s")
@@ -37,7 +38,9 @@ def test_cancelling_every_job_by_hand_ends_the_chain(matrix, slurm, gate):
     campaign = Campaign(matrix, slurm)
     campaign("alloc", "add", "slurm", "--time", "10m", "--max-nodes", 2, "--cores", 1)
     campaign("submit", GATED, ":::", *"abcdef")
-    until(lambda: len({job for _, job in starts(matrix)}) == 2 and campaign.jobs("PENDING"))
+    until(lambda: len({job for _, job in starts(matrix)}) == 2)
+    # With these, the policy has nothing more to submit.
+    until(lambda: len(campaign.jobs("PENDING")) == 3, "the successors")
     # The pending ones first, or one could start as its predecessor goes.
     slurm.run("scancel --user root --state PENDING; scancel --user root")
     until(lambda: not campaign.jobs(), "an empty queue")

@@ -117,7 +117,7 @@ def test_work_on_several_hosts_shares_a_queue_with_no_options(matrix, hosts, gat
     hosts("submit", "--queue", "--array", "1-2", "hostname >> starts; flock -s gate true")
     workers = []
     for count, host in enumerate(hosts.hosts[:2], 1):
-        work = ("work", "--idle", "2s", "--cores", 1)
+        work = ("work", "--idle", "5s", "--cores", 1)
         workers.append(matrix.start(*work, **host.options))
         until(lambda: len(lines(matrix.cwd / "starts")) == count)  # noqa: B023 - used at once
     gate.open()

@@ -30,7 +30,6 @@ SETTLE_S = UNANSWERED_S + 2 * LIST_S
 class Agent:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._done: tuple[int, BatchAnswer] | None = None
         self._told: list[str] = []
         self.period_s = max(1.0, Timing(session.settings.lease_s).ping_s)
         """How often an agent that stays should call `serve`."""
@@ -56,16 +55,18 @@ class Agent:
     def _call(self, since: float | None) -> Assigned:
         session, is_on_node = self._session, allocation_name() is not None
         pilot = session.pilot.name if session.pilot else None
+        done: tuple[int, BatchAnswer] | None = None
+        submitted: str | None = None
         while True:
             asked_at = now()
-            assigned = session.call(CATALOGUE, NextCall(self._done, pilot, is_on_node, since))
-            self._done = None
+            assigned = session.call(CATALOGUE, NextCall(done, pilot, is_on_node, since, submitted))
+            done = submitted = None
             if (call := assigned.call) is None:
                 return assigned
             if now() - asked_at < STALE_CALL_S:
                 from matrix.cluster.batch.submit.calls import perform
 
-                self._done = call.number, perform(call, session.directory)
+                done, submitted = (call.number, perform(call, session.directory)), call.submits
 
 
 @contextmanager

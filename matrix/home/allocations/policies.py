@@ -165,6 +165,8 @@ class PolicyHome:
         """Returns a call for the agent, if there is one, and whether the policies are settled."""
         now = self._agent_at = self._peers.unix_time
         for entry in self._entries.values():
+            if request.done and request.submitted:
+                self._on_inherited_answer(entry, request, request.submitted, *request.done)
             if (out := entry.out) is None:
                 continue
             if request.done and request.done[0] == out.call.number:
@@ -180,6 +182,16 @@ class PolicyHome:
                 entry.out = _Outstanding(call, agent, now)
                 return call, False
         return None, may_act and not any(map(_is_in_doubt, self._entries.values()))
+
+    def _on_inherited_answer(
+        self, entry: _Entry, request: NextCall, name: str, number: int, answer: p.BatchAnswer
+    ) -> None:
+        """The catalogue often moves as an allocation joins, which is when calls are made."""
+        is_ours = entry.out is not None and entry.out.call.number == number
+        if not is_ours and any(job.name == name and job.id is None for job in entry.state.jobs):
+            call = BatchCall(number, entry.policy, p.SubmitJob(name, ()))
+            out = _Outstanding(call, "", self._peers.unix_time)
+            self._on_answer(entry, out, answer, request.is_on_node)
 
     def _unwanted(self, entry: _Entry) -> list[BatchJob]:
         return chains.unwanted(entry.policy, entry.state, entry.target) if entry.target else []

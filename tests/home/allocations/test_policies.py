@@ -195,6 +195,14 @@ def test_a_new_primary_waits_for_a_submission_that_may_still_be_under_way(decidi
     assert [deciding.batch[id].name for id in deciding.startable()] == [FIRST_NAME]
 
 
+@pytest.mark.parametrize(("answer", "ids"), [(p.Submitted("7"), ["7"]), (p.Failed("no"), [])])
+def test_a_new_primary_takes_the_answer_to_its_predecessors_submission(deciding, answer, ids):
+    call = deciding.ask().call
+    deciding.fail_over()
+    deciding.request(NextCall((call.number, answer), is_on_node=True, submitted=call.submits))
+    assert [job.id for job in deciding.state().jobs if job.name == FIRST_NAME] == ids
+
+
 @pytest.mark.parametrize("went_through", [True, False])
 def test_a_submission_that_timed_out_is_neither_lost_nor_doubled(deciding, went_through):
     call = deciding.ask().call

@@ -27,16 +27,17 @@ class Agent:
         self._is_on_node = is_on_node
 
     def serve(self, since: float | None = None) -> Script[Assigned]:
-        command, done = self._command, None
+        command, done, submitted = self._command, None, None
         pilot = command.pilot.name if command.pilot else None
         while True:
             asked_at = self._world.now
-            request = NextCall(done, pilot, self._is_on_node, since)
-            assigned, done = (yield from command.ask(CATALOGUE, request)), None
+            request = NextCall(done, pilot, self._is_on_node, since, submitted)
+            assigned = yield from command.ask(CATALOGUE, request)
+            done = submitted = None
             if (call := assigned.call) is None:
                 return assigned
             if self._world.now - asked_at < STALE_CALL_S:
-                done = call.number, (yield from self._perform(call))
+                done, submitted = (call.number, (yield from self._perform(call))), call.submits
 
     def settle(self) -> Script[None]:
         since, began = (yield from self.serve(math.inf)).now, self._world.now

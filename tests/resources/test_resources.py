@@ -50,6 +50,7 @@ def test_a_node_whose_gpus_are_hidden_has_none(matrix):
     [(("--resource", "licence=1"),) * 2, (("--mem", "1G"), ("--mem", "600M"))],
     ids=["named", "memory"],
 )
+@pytest.mark.slow
 def test_a_scarce_resource_is_never_shared(matrix, has, asks):
     matrix("up", "--cores", 4, *has)
     matrix("run", *asks, "--array", "1-6", "mkdir lock && sleep 0.05 && rmdir lock")

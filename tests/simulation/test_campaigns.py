@@ -23,6 +23,7 @@ def test_the_promises_hold(seed):
     assert any("is submitted" in line for line in story)
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly():
     stories = [], []
     for story in stories:

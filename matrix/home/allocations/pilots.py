@@ -230,6 +230,8 @@ class PilotWatch:
             findings.idle_s[name] for name in findings.idle_s.keys() - self._peers.pilots.keys()
         ):
             return False  # A pilot that is leaving has tasks to finish, or to hand over.
+        if self._policies and not findings.has_every_job:
+            return False  # The policies cannot tell yet whether to cancel their pending jobs.
         is_any_idle = any(pilot.idle_s is not None for pilot in last)
         return not is_any_idle or findings.began > self._written_at + 2 * self._ping_s
 

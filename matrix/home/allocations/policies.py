@@ -141,10 +141,13 @@ class PolicyHome:
         may_grow = any(job.may_grow for job in findings.jobs.values())
         for entry in entries:
             allocations = found[entry.policy.name].allocations
-            if allocations or not findings.has_every_job:
+            if allocations:
                 entry.queued_at = now
-            calm_s = entry.policy.idle_s if may_grow else CALM_S if findings.jobs else 0
-            is_calm = now - entry.queued_at >= min(calm_s, entry.policy.idle_s) and not allocations
+            # Before an idle allocation leaves, or its successor would start.
+            calm_s = max(entry.policy.idle_s / 2, entry.policy.idle_s - CALM_S)
+            calm_s = calm_s if may_grow else min(calm_s, CALM_S)
+            has_waited = not findings.jobs or now - entry.queued_at >= calm_s
+            is_calm = has_waited and findings.has_every_job and not allocations
             target = chains.Target(allocations, is_calm, busy)
             has_surplus = chains.surplus(entry.state, target)
             entry.surplus_since = min(entry.surplus_since, now) if has_surplus else math.inf

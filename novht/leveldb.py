@@ -27,6 +27,7 @@ class LevelDB:
 
     def __init__(self, db: plyvel.DB) -> None:
         self._db = db
+        self._has_compacted = False
 
     @classmethod
     def open(cls, directory: Path, *, is_filling: bool, has_locks: bool = True) -> Self:
@@ -92,14 +93,23 @@ class LevelDB:
                 self._db.put(key, value)
 
     def end_filling(self) -> None:
-        # This range is empty, but LevelDB first moves all its logs into synced tables.
-        self._db.compact_range(start=b"\x02", stop=b"\x03")
+        self._flush()
 
     def compact(self) -> None:
+        """A read in progress keeps the old tables, and only a later flush deletes them."""
+        self._has_compacted = True
         self._db.compact_range(start=b"\x00", stop=b"\x02")
+        self._flush()
 
     def close(self) -> None:
+        if self._has_compacted and not self._db.closed:
+            self._flush()
         self._db.close()
+
+    def _flush(self) -> None:
+        """Move all logs into synced tables, and delete the tables that nothing reads any more."""
+        # This range is empty, but LevelDB flushes before it compacts any.
+        self._db.compact_range(start=b"\x02", stop=b"\x03")
 
 
 def _open(directory: Path, *, is_filling: bool) -> plyvel.DB:

@@ -198,6 +198,19 @@ def test_compacting_gives_back_the_space_of_removed_keys(store, tmp_path):
     assert sum(file.stat().st_size for file in (tmp_path / "store").iterdir()) < 1 << 16
 
 
+def test_the_space_that_a_scan_kept_during_a_compaction_is_given_back_on_closing(store, tmp_path):
+    store.put(b"kept", b"")
+    store.put(b"removed", Random(1).randbytes(1 << 20))
+    store.compact()
+    store.remove(b"removed")
+    items = store.scan()
+    assert next(items) == (b"kept", b"")
+    store.compact()
+    items.close()
+    store.close()
+    assert sum(file.stat().st_size for file in (tmp_path / "store").iterdir()) < 1 << 16
+
+
 def test_a_store_opens_only_once_at_a_time(store, tmp_path):
     with pytest.raises(StoreError, match="lock"):
         Store(tmp_path / "store")

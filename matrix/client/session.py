@@ -118,7 +118,7 @@ class Session:
         self.pilot: Pilot | None = None
         """The one in this process's allocation, or the one that it has started."""
         self.eligibility = Eligibility()
-        """Of the jobs that are submitted through this session."""
+        """Which pilots may run the jobs that this client submits."""
 
     @property
     def view(self) -> View:

@@ -27,7 +27,8 @@ class LevelDB:
 
     def __init__(self, db: plyvel.DB) -> None:
         self._db = db
-        self._has_compacted = False
+        self._scans: set[object] = set()
+        self._may_have_old_tables = False
 
     @classmethod
     def open(cls, directory: Path, *, is_filling: bool, has_locks: bool = True) -> Self:
@@ -70,7 +71,7 @@ class LevelDB:
 
     def scan(self, prefix: bytes, start: bytes) -> Generator[tuple[bytes, bytes], None, None]:
         # plyvel's other iterator takes a last table that it cannot read for the end of the store.
-        with closing(self._db.raw_iterator(verify_checksums=True)) as items:
+        with self._scanning(), closing(self._db.raw_iterator(verify_checksums=True)) as items:
             items.seek(max(prefix, start))
             while items.valid() and (key := items.key()).startswith(prefix):
                 yield key, items.value()
@@ -96,15 +97,23 @@ class LevelDB:
         self._flush()
 
     def compact(self) -> None:
-        """A read in progress keeps the old tables, and only a later flush deletes them."""
-        self._has_compacted = True
+        """A scan in progress keeps the old tables, and only a later flush deletes them."""
         self._db.compact_range(start=b"\x00", stop=b"\x02")
+        self._may_have_old_tables = bool(self._scans)
         self._flush()
 
     def close(self) -> None:
-        if self._has_compacted and not self._db.closed:
+        if self._may_have_old_tables and not self._db.closed:
             self._flush()
         self._db.close()
+
+    @contextmanager
+    def _scanning(self) -> Iterator[None]:
+        self._scans.add(scan := object())
+        try:
+            yield
+        finally:
+            self._scans.remove(scan)
 
     def _flush(self) -> None:
         """Move all logs into synced tables, and delete the tables that nothing reads any more."""

@@ -14,7 +14,7 @@ from matrix.client import access
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
 from matrix.formats.wfformat import read_wfformat
-from matrix.model.requests import GetStatus
+from matrix.model.node_requests import GetStatus
 from matrix.planning.timed import SLEEP, TimedJob
 from matrix.simulation.fabric.fault_free import FaultFreeRun
 

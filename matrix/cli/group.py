@@ -22,6 +22,7 @@ _COMMANDS = {
     "cluster": ("up", "down", "nodes", "node", "drain"),
     "work": ("work",),
     "alloc": ("alloc",),
+    "results": ("results",),
     "report": ("report",),
     "top": ("top",),
     "bench": ("bench",),

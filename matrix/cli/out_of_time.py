@@ -10,7 +10,7 @@ from matrix.client.session import Session
 from matrix.client.stopping import nodes_of, retire
 from matrix.cluster.batch.detect import allocation_name
 from matrix.model.errors import ClusterError, OutOfTime
-from matrix.model.requests import GetStatus
+from matrix.model.node_requests import GetStatus
 
 
 class _Terminated(BaseException):

@@ -26,8 +26,8 @@ from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_
 from matrix.cluster.space import keep_reserve
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
+from matrix.model.node_requests import Stop
 from matrix.model.records import Eligibility
-from matrix.model.requests import Stop
 from matrix.model.settings import Pilot
 from matrix.peers import pilot_of
 from zht.view import View

@@ -1,36 +1,71 @@
 """Cancels, retries and forgets jobs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from matrix.client.history.samples import History
-from matrix.client.query.follow import await_end, await_task, follow
-from matrix.client.query.jobs import JobReader, Table, TaskRecord, read_job
+from matrix.client.query.follow import await_end, await_tasks, follow
+from matrix.client.query.jobs import JobReader, Table, read_job
+from matrix.client.query.output import JobOutput, files_of, link_output
+from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.client.submit.after import dependants, later_jobs
+from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.private_parts import discard_output
 from matrix.home import keys
 from matrix.model.errors import InputError
-from matrix.model.job import CHUNK_TASKS
+from matrix.model.job import CHUNK_TASKS, Adopted
+from matrix.model.node_requests import Compact
 from matrix.model.records import Eligibility, Summary
-from matrix.model.requests import CATALOGUE, Cancel, Compact, Erase, Forget, Retry, Widen, home_of
+from matrix.model.requests import CATALOGUE, Cancel, Erase, Forget, Retry, Widen, home_of
 
 
 def cancel(session: Session, reader: JobReader, *, supersede: bool = False) -> Summary:
     """Returns when the job's processes are dead and every task has its result."""
     order_cancel(session, reader, supersede=supersede)
+    if not supersede:
+        _await_adopted(session, reader.job.adopted.values())
     return await_end(session, reader)
 
 
 def order_cancel(session: Session, reader: JobReader, *, supersede: bool = False) -> None:
     """Returns when the order is recorded. The cluster then carries it out, with or without us."""
     session.call(session.home_of(reader.id), Cancel(reader.id, supersede=supersede))
+    if not supersede:
+        _cancel_adopted(session, reader.job.adopted.values())
 
 
-def cancel_task(session: Session, reader: JobReader, index: int) -> TaskRecord:
-    task = reader.find(index)
-    position = task.chunk * CHUNK_TASKS + task.offset
-    session.call(session.home_of(reader.id), Cancel(reader.id, position))
-    return await_task(session, reader, task)
+def cancel_tasks(session: Session, reader: JobReader, selection: Selection) -> None:
+    """Returns when they have ended."""
+    positions = [chunk * CHUNK_TASKS + at for chunk, offsets in selection.items() for at in offsets]
+    adopted = [reader.job.adopted[at] for at in positions if at in reader.job.adopted]
+    _cancel_positions(session, reader.id, positions)
+    _cancel_adopted(session, adopted)
+    _await_adopted(session, adopted)
+    await_tasks(session, reader, selection)
+
+
+def _cancel_positions(session: Session, job: int, positions: list[int]) -> None:
+    batches = [positions] if session.has_our_format else [[one] for one in positions]
+    for first, *more in batches:
+        session.call(session.home_of(job), Cancel(job, first, more=more))
+
+
+def _cancel_adopted(session: Session, adopted: Iterable[Adopted]) -> None:
+    for reader, selection in _by_job(session, adopted):
+        positions = [chunk * CHUNK_TASKS + at for chunk, some in selection.items() for at in some]
+        _cancel_positions(session, reader.id, positions)
+
+
+def _await_adopted(session: Session, adopted: Iterable[Adopted]) -> None:
+    for reader, selection in _by_job(session, adopted):
+        await_tasks(session, reader, selection)
+
+
+def _by_job(table: Table, adopted: Iterable[Adopted]) -> Iterator[tuple[JobReader, Selection]]:
+    selections: dict[int, Selection] = {}
+    for task in adopted:
+        selections.setdefault(task.job, {}).setdefault(task.chunk, []).append(task.offset)
+    return ((reader, some) for job, some in selections.items() if (reader := read_job(table, job)))
 
 
 def retry(session: Session, reader: JobReader) -> None:
@@ -95,7 +130,9 @@ def forget(session: Session, job: int) -> None:
     """Delete a job, after sampling it for history. If this is interrupted, it can be repeated."""
     if reason := why_kept(session, job):
         raise InputError(reason)
-    discard_output(session.directory, job)  # First, as the writes below may need its space.
+    release_output(
+        session, session.directory, job
+    )  # First, as the writes below may need its space.
     if reader := read_job(session, job):
         history = History(session)
         history.sample_job(reader)
@@ -103,6 +140,18 @@ def forget(session: Session, job: int) -> None:
     session.call(session.home_of(job), Forget(job))
     _erase_records(session, job)
     session.ask_nodes(Compact())
+
+
+def release_output(table: Table, directory: Directory, job: int) -> None:
+    """Delete a job's output files. Later jobs that adopted its tasks get links to theirs."""
+    for later in dependants(table, job):
+        chunks = {at // CHUNK_TASKS for at, task in later.job.adopted.items() if task.job == job}
+        with JobOutput(directory.output(later.id)) as output:
+            for result in (task.result for task in later.tasks(sorted(chunks))):
+                if result and result.origin and result.origin[0] == job and output.is_whole(result):
+                    for file in files_of(result):
+                        link_output(directory, later.id, later.id, job, file.name)
+    discard_output(directory, job)
 
 
 def erase(session: Session, job: int) -> None:

@@ -6,7 +6,8 @@ from typing import Literal
 
 from matrix.client.session import NODE_S, Session
 from matrix.model.errors import ClusterError
-from matrix.model.requests import CATALOGUE, Drain, Get
+from matrix.model.node_requests import Drain
+from matrix.model.requests import CATALOGUE, Get
 from zht.view import View
 
 POLL_S = 0.1

@@ -25,7 +25,8 @@ from matrix.cluster.liveness import POLL_S, Heartbeats
 from matrix.daemon.clock import ClusterClock
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, OutOfTime
-from matrix.model.requests import CATALOGUE, Get, GetStatus
+from matrix.model.node_requests import GetStatus
+from matrix.model.requests import CATALOGUE, Get
 from matrix.model.settings import NO_EARLIER_JOB, ClusterSettings, pilot_name
 
 

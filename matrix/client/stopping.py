@@ -11,7 +11,8 @@ from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_
 from matrix.daemon.epoch import Epoch
 from matrix.formats.wording import first_few
 from matrix.model.errors import ClusterError
-from matrix.model.requests import CATALOGUE, Get, Leave, Stop
+from matrix.model.node_requests import Leave, Stop
+from matrix.model.requests import CATALOGUE, Get
 from matrix.model.settings import Pilot
 from matrix.peers import pilot_of
 

@@ -9,7 +9,6 @@ from matrix.formats.commands import Compiled
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk
-from matrix.model.pattern import Placeholder
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 """Linux's limit on one argument."""
@@ -25,23 +24,22 @@ def checked(chunks: Iterator[Chunk], compiled: Compiled) -> Iterator[Chunk]:
     for chunk in chunks:
         if chunk.rows is not None:
             for placeholder in compiled.integers:
-                _check_integers(chunk, placeholder)
+                for index, row in chunk.tasks():
+                    check_integer(placeholder.fill(index, row), f"task {index}")
             values = chain.from_iterable(chunk.rows)
             if compiled.command.words and max(map(len, values), default=0) >= _LONG_VALUE_BYTES:
                 _check_lengths(chunk, compiled.command)
         yield chunk
 
 
-def _check_integers(chunk: Chunk, placeholder: Placeholder) -> None:
-    for index, values in chunk.tasks():
-        value = placeholder.fill(index, values)
-        if not _INTEGER.fullmatch(value):
-            raise InputError(
-                f"task {index} has the value {os.fsdecode(value[:80])!r}, but its placeholder is "
-                "where bash may evaluate it, such as $((...)), ${...} or [[ -eq ]].\n"
-                "Only an integer with no leading zero is safe there. "
-                'If you trust the values, assign them first: v={}; ... "$v".'
-            )
+def check_integer(value: bytes, task: str) -> None:
+    if not _INTEGER.fullmatch(value):
+        raise InputError(
+            f"{task} has the value {os.fsdecode(value[:80])!r}, but its placeholder is "
+            "where bash may evaluate it, such as $((...)), ${...} or [[ -eq ]].\n"
+            "Only an integer with no leading zero is safe there. "
+            'If you trust the values, assign them first: v={}; ... "$v".'
+        )
 
 
 def _check_lengths(chunk: Chunk, command: Command) -> None:

@@ -1,10 +1,12 @@
 """Packing tasks into chunks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
+from msgspec.structs import replace
+
 from matrix.model.errors import InputError
-from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, MAX_TASKS, Chunk
+from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, MAX_TASKS, Chunk, Limits
 
 
 def check_task_count(count: int) -> None:
@@ -19,6 +21,15 @@ def read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk] | None:
     """Returns the same chunks, or None if there are none. A mistake in the first is raised now."""
     first = next(chunks, None)
     return None if first is None else chain([first], chunks)
+
+
+def with_specs(chunk: Chunk, specs: Sequence[tuple[int, Limits | None]]) -> Chunk:
+    """`specs` has each task's spec id, and its own limits if it has any."""
+    ids = [spec_id for spec_id, _ in specs]
+    limits = {offset: own for offset, (_, own) in enumerate(specs) if own}
+    return replace(
+        chunk, spec_id=ids[0], spec_ids=ids if len(set(ids)) > 1 else None, limits=limits
+    )
 
 
 def chunk_rows(rows: Iterable[list[bytes]]) -> Iterator[Chunk]:

@@ -1,7 +1,7 @@
 """Refusing output patterns that give two tasks one file."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -18,12 +18,15 @@ _SCHEMA = "CREATE TABLE files (path BLOB PRIMARY KEY, task INTEGER) WITHOUT ROWI
 
 
 def distinct_outputs(
-    chunks: Iterable[Chunk], *outputs: Destination | None, directory: bytes | None = None
+    chunks: Iterable[Chunk],
+    *outputs: Destination | None,
+    directory: bytes | None = None,
+    name_of: Callable[[int], str] | None = None,
 ) -> Iterator[Chunk]:
     """Passes the chunks through, and raises InputError at the first task to reuse another's file.
 
     Relative names start in `directory`, by default the current one. Links are not followed.
-    One task may send both of its streams to one file.
+    One task may send both of its streams to one file. `name_of` names a task by its row.
     """
     patterns = list({output for output in outputs if isinstance(output, Pattern)})
     remaining = iter(chunks)
@@ -36,7 +39,7 @@ def distinct_outputs(
         return
     with scratch_database(_SCHEMA, "check that each task has its own output file") as seen:
         for chunk in chain([first], remaining):
-            _record_files(seen, _files(chunk, patterns, base))
+            _record_files(seen, _files(chunk, patterns, base), name_of)
             yield chunk
 
 
@@ -58,9 +61,10 @@ def _differ_by_index(patterns: list[Pattern], base: bytes, *, is_array: bool) ->
 
 def _files(chunk: Chunk, patterns: list[Pattern], base: bytes) -> list[tuple[bytes, int]]:
     files = dict.fromkeys(
-        (_resolve(pattern.fill(index, values), base), index)
+        (_resolve(name, base), index)
         for index, values in chunk.tasks()
         for pattern in patterns
+        if (name := pattern.fill(index, values))
     )
     return [file for file in files if file[0] != _DEVNULL]
 
@@ -69,13 +73,20 @@ def _resolve(name: bytes, base: bytes) -> bytes:
     return os.path.normpath(name if name.startswith(b"/") else base + name)
 
 
-def _record_files(seen: "Connection", files: list[tuple[bytes, int]]) -> None:
+def _record_files(
+    seen: "Connection", files: list[tuple[bytes, int]], name_of: Callable[[int], str] | None
+) -> None:
     if seen.executemany("INSERT OR IGNORE INTO files VALUES (?, ?)", files).rowcount == len(files):
         return
     for path, index in files:
         (owner,) = seen.execute("SELECT task FROM files WHERE path = ?", (path,)).fetchone()
         if owner != index:
+            both = (
+                f"{name_of(owner)} and {name_of(index)}"
+                if name_of
+                else f"tasks {owner} and {index}"
+            )
             raise InputError(
-                f"tasks {owner} and {index} would both write to {os.fsdecode(path)}.\n"
-                "Add {#}, the task's index, to the pattern of --stdout or --stderr."
+                f"{both} would both write to {os.fsdecode(path)}.\n"
+                "Add {#}, the task's index, to the pattern of --stdout, --stderr or --outputs."
             )

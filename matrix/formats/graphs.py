@@ -1,13 +1,16 @@
 """Tasks that wait for each other: an order in which they can run, and their chunks."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Parent
+from matrix.formats.chunking import with_specs
+from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Limits, Parent
 
 MAX_GRAPH_TASKS = 1_000_000
 """A graph is kept in memory, and all the parents of one task travel in one request."""
+UNMIXED_CHANGES = 64
+"""Unless the spec changes more often than this, each chunk has one, as format 1 needs."""
 _EDGE_BYTES = 11
 
 
@@ -17,6 +20,7 @@ class GraphTask(NamedTuple):
     values: list[bytes]
     spec_id: int = 0
     name: str | None = None
+    limits: Limits | None = None
 
 
 class Cycle(Exception):
@@ -46,18 +50,19 @@ def running_order(parents: Sequence[Sequence[int]]) -> list[int]:
 
 
 def chunk_graph(tasks: Sequence[GraphTask]) -> Iterator[Chunk]:
-    """Packs the tasks into chunks, each of consecutive tasks with one spec id."""
+    """Packs the tasks into chunks of consecutive tasks."""
     spans = list(_spans(tasks))
     edges = [Parent(chunk, at) for chunk, span in enumerate(spans) for at in range(len(span))]
     for span in spans:
         some = tasks[span.start : span.stop]
-        yield Chunk(
+        chunk = Chunk(
             [(span.start + 1, span.stop + 1, 1)],
             [task.values for task in some],
             some[0].spec_id,
             [task.name for task in some if task.name is not None] or None,
             {at: [edges[p] for p in task.parents] for at, task in enumerate(some) if task.parents},
         )
+        yield with_specs(chunk, [(task.spec_id, task.limits) for task in some])
 
 
 def graph_of(chunks: Sequence[Chunk]) -> list[Sequence[int]]:
@@ -72,9 +77,10 @@ def graph_of(chunks: Sequence[Chunk]) -> list[Sequence[int]]:
 
 def _spans(tasks: Sequence[GraphTask]) -> Iterator[range]:
     start = size = 0
+    may_mix = sum(one.spec_id != other.spec_id for one, other in pairwise(tasks)) > UNMIXED_CHANGES
     for place, task in enumerate(tasks):
         if (
-            task.spec_id != tasks[start].spec_id
+            (task.spec_id != tasks[start].spec_id and not may_mix)
             or place - start == CHUNK_TASKS
             or size >= CHUNK_BYTES
         ):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from matrix.model.errors import InputError
 from matrix.model.pattern import INDEX, Part, Pattern, Placeholder
@@ -31,13 +32,16 @@ class Columns(Struct, frozen=True):
     """A sheet's header. Without one, {word} is ordinary text."""
     origin: str = ""
     """The file and line of the header."""
+    others: tuple[str, ...] = ()
+    """Names of values that follow the `count` columns. The header's own names win."""
 
     def find(self, name: str) -> list[int]:
         """The column of exactly this name, or else those that differ in case and spacing."""
         if name in self.names:
             return [self.names.index(name) + 1]
         key = _loosely(name)
-        return [n for n, known in enumerate(self.names, 1) if key and _loosely(known) == key]
+        found = [n for n, known in enumerate(self.names, 1) if key and _loosely(known) == key]
+        return found or [n for n, known in enumerate(self.others, self.count + 1) if known == name]
 
 
 def compile_pattern(text: bytes, columns: Columns) -> Pattern:
@@ -45,6 +49,14 @@ def compile_pattern(text: bytes, columns: Columns) -> Pattern:
     if b"\0" in text:
         raise InputError(f"{os.fsdecode(text)!r} holds a NUL byte, which no program can be given.")
     return joined(_fragments(text, columns))
+
+
+def as_glob(pattern: Pattern) -> Pattern:
+    """The pattern's own wildcards count, and those in values do not."""
+    fragments = pattern.fragments
+    return Pattern(
+        tuple(one if isinstance(one, bytes) else replace(one, quoting="glob") for one in fragments)
+    )
 
 
 def placeholders_of(word: bytes, columns: Columns) -> list[Placeholder] | None:

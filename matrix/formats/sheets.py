@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from matrix.formats.lines import TextFile
 from matrix.formats.placeholders import Columns
+from matrix.model.errors import InputError
 
 _DELIMITERS = "\t,;"
 _SAMPLE_LINES = 100
@@ -36,6 +38,14 @@ class _Record(NamedTuple):
 class Sheet(Struct, frozen=True):
     columns: Columns
     rows: Iterator[list[bytes]]
+    lines: "array[int]"
+    """The line of each row that has been read so far."""
+
+
+def open_sheet(file: TextFile) -> Sheet:
+    if (sheet := read_sheet(file)) is None:
+        raise InputError(f"{file.name} is empty. It needs a header that names its columns.")
+    return sheet
 
 
 def read_sheet(file: TextFile) -> Sheet | None:
@@ -57,7 +67,8 @@ def read_sheet(file: TextFile) -> Sheet | None:
     columns = Columns(len(names), tuple(names), f"{file.name}, line {line}")
     first = list(islice(records, _SAMPLE_LINES))
     _refuse_units(file, first)
-    return Sheet(columns, _rows(file, chain(first, records), header))
+    seen = array("I")
+    return Sheet(columns, _rows(file, chain(first, records), header, seen), seen)
 
 
 def is_number(cell: str) -> bool:
@@ -145,7 +156,9 @@ def _refuse_units(file: TextFile, records: list[_Record]) -> None:
         )
 
 
-def _rows(file: TextFile, records: Iterator[_Record], header: _Record) -> Iterator[list[bytes]]:
+def _rows(
+    file: TextFile, records: Iterator[_Record], header: _Record, seen: "array[int]"
+) -> Iterator[list[bytes]]:
     header_line, names = header
     width = len(names)
     for line, cells in records:
@@ -157,6 +170,7 @@ def _rows(file: TextFile, records: Iterator[_Record], header: _Record) -> Iterat
             raise file.error(line, f"it repeats the header of line {header_line}. Delete it.")
         if "" in cells and _TOTAL.fullmatch(cells[0]):
             raise file.error(line, "it looks like a row of totals, not a task. Delete it.")
+        seen.append(line)
         yield [os.fsencode(cell) for cell in cells]
 
 

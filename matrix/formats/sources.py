@@ -37,6 +37,15 @@ class Work(Struct, frozen=True):
     """Read on demand, once. If reading raises InputError, no chunk may be submitted."""
     max_running: int | None
     columns: Columns
+    source: str = ""
+    lines: Sequence[int] = ()
+    """Of a sheet, as in `Sheet`."""
+
+    def name_of(self, index: int) -> str:
+        """A task that has been read, for a message."""
+        return f"task {index}" + (
+            f" ({self.source}, line {self.lines[index - 1]})" if self.lines else ""
+        )
 
     def pattern(self, text: str) -> Pattern:
         """Compiles an option's pattern, to be filled with these tasks' values."""
@@ -50,6 +59,7 @@ class _Tasks(Struct, frozen=True):
     append: bool = False
     """A command with no placeholder gets the values as its last arguments."""
     max_running: int | None = None
+    lines: Sequence[int] = ()
 
 
 def read_work(
@@ -84,7 +94,14 @@ def read_work(
         raise InputError(
             f"there are no tasks in {tasks.name}. If that is expected, add --allow-empty."
         )
-    return Work(compiled.command, chunks or iter(()), tasks.max_running, tasks.columns)
+    return Work(
+        compiled.command,
+        chunks or iter(()),
+        tasks.max_running,
+        tasks.columns,
+        tasks.name,
+        tasks.lines,
+    )
 
 
 def _refuse_conflicts(sources: Sources, lists: list[ValueList], *, has_command: bool) -> None:
@@ -121,13 +138,10 @@ def _open(
         chunks = chunk_indexes(array.spans)
         return _Tasks(sources.array, Columns(1), chunks, max_running=array.max_running)
     if sources.csv is not None:
-        from matrix.formats.sheets import read_sheet
+        from matrix.formats.sheets import open_sheet
 
-        file = TextFile(sources.csv, stdin)
-        sheet = read_sheet(file)
-        if sheet is None:
-            raise InputError(f"{file.name} is empty. It needs a header that names its columns.")
-        return _Tasks(file.name, sheet.columns, chunk_rows(sheet.rows))
+        sheet = open_sheet(file := TextFile(sources.csv, stdin))
+        return _Tasks(file.name, sheet.columns, chunk_rows(sheet.rows), lines=sheet.lines)
     if sources.files is not None:
         rows = ([path] for path in _list_files(sources.files))
         return _Tasks(sources.files, Columns(1), chunk_rows(rows), append=True)

@@ -5,22 +5,30 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
+from matrix.formats.foreach import Foreach, Row, read_whole
+from matrix.formats.globs import NameIndex
 from matrix.formats.graphs import MAX_GRAPH_TASKS, Cycle, running_order
 from matrix.formats.lines import MAX_LINE_BYTES, TextFile
+from matrix.formats.placeholders import as_glob
 from matrix.model.errors import InputError
+from matrix.model.paths import literal
 
 MAX_NAME = 200
-_OWN_KEYS = ("name", "command", "after")
+MAX_EDGES = 10_000_000
+_OWN_KEYS = ("name", "command", "after", "foreach")
+_NAMES_COMPARED = 100_000
 _CYCLE_SHOWN = 12
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\udc80-\udcff]")
 _COUNTERPARTS = {
     **dict.fromkeys(("deps", "depends", "depends_on", "dependencies", "needs"), "after"),
     **dict.fromkeys(("cmd", "run", "script", "shell"), "command"),
     **dict.fromkeys(("cores", "threads"), "cpus"),
+    **dict.fromkeys(("csv", "sheet", "each"), "foreach"),
 }
 _TYPES = {str: "a string", int: "a whole number", bool: "true or false", list: "a list"}
 
@@ -29,9 +37,16 @@ class WorkflowTask(NamedTuple):
     name: str
     command: bytes
     parents: list[int]
-    """The parents' places in the file, from 0."""
+    """The parents' places in the workflow, from 0."""
     options: dict[str, object]
     """The values as TOML has them, by the options' names with underscores."""
+    row: Row | None = None
+    """With `foreach`. The command and the options then still have their placeholders."""
+
+    @property
+    def where(self) -> str:
+        """What follows its name in a message."""
+        return f" ({self.row.foreach.sheet.file}, line {self.row.line})" if self.row else ""
 
 
 @dataclass(frozen=True)
@@ -39,25 +54,61 @@ class Workflow:
     origin: str
     tasks: list[WorkflowTask]
 
+    def about(self, task: WorkflowTask, problem: object) -> InputError:
+        return InputError(f"{self.origin}, task {task.name!r}{task.where}: {problem}")
 
-def read_workflow(file: TextFile, options: Collection[str]) -> Workflow:
-    """`options` are the keys that a task may have besides name, command and after."""
-    tables = _task_tables(file)
-    places: dict[str, int] = {}
-    for place, table in enumerate(tables):
+
+def read_workflow(
+    file: TextFile, options: Collection[str], *, allow_empty: bool = False
+) -> Workflow:
+    """`options` are the keys that a task may have besides its name, command, after and foreach."""
+    workflow, afters = Workflow(file.name, []), []
+    read_once = cache(partial(read_whole, most=MAX_GRAPH_TASKS))
+    for number, table in enumerate(_task_tables(file), 1):
+        subject = f"task {number}"
         try:
             name = _name(table, options)
-        except InputError as error:
-            raise InputError(f"{file.name}, task {place + 1}: {error}") from None
-        if (first := places.setdefault(name, place)) != place:
-            raise InputError(f"{file.name}: tasks {first + 1} and {place + 1} are both {name!r}.")
-    tasks = []
-    for name, table in zip(places, tables, strict=True):
-        try:
+            subject = f"task {name!r}"
             given = _options(table, options)
-            tasks.append(WorkflowTask(name, _command(table), _parents(table, places), given))
+            task, after = WorkflowTask(name, _command(table), [], given), _after(table)
+            tasks = [task]
+            if (path := table.get("foreach")) is not None:
+                if not isinstance(path, str):
+                    raise wrong_type("foreach", path, str, '"samples.csv"')
+                rows = Foreach(read_once(path), name).rows()
+                tasks = [WorkflowTask(own, task.command, [], given, row) for own, row in rows]
+                if not (tasks or allow_empty):
+                    raise InputError(f"{path} has no rows. If that is expected, add --allow-empty.")
         except InputError as error:
-            raise about_task(file.name, name, error) from None
+            raise InputError(f"{file.name}, {subject}: {error}") from None
+        workflow.tasks.extend(tasks)
+        afters += [after] * len(tasks)
+        if len(afters) > MAX_GRAPH_TASKS:
+            raise InputError(f"{file.name} has more than the limit of {MAX_GRAPH_TASKS:,} tasks.")
+    names, edges = _Names(workflow, allow_empty=allow_empty), 0
+    for place, (task, after) in enumerate(zip(workflow.tasks, afters, strict=True)):
+        try:
+            task.parents.extend(names.parents(place, after))
+            edges = count_edges(edges, task.parents)
+        except InputError as error:
+            raise workflow.about(task, error) from None
+    check_graph(workflow)
+    return workflow
+
+
+def count_edges(edges: int, more: Sized) -> int:
+    if (edges := edges + len(more)) > MAX_EDGES:
+        raise InputError(
+            f"a workflow has at most {MAX_EDGES:,} dependencies. If many tasks come after many "
+            "others, put one task between them."
+        )
+    return edges
+
+
+def check_graph(workflow: Workflow, remark: str = "") -> None:
+    tasks = workflow.tasks
+    if all(max(task.parents, default=-1) < place for place, task in enumerate(tasks)):
+        return
     try:
         running_order([task.parents for task in tasks])
     except Cycle as cycle:
@@ -65,12 +116,52 @@ def read_workflow(file: TextFile, options: Collection[str]) -> Workflow:
         if len(names) > _CYCLE_SHOWN:
             names[_CYCLE_SHOWN - 1 : -1] = [f"{len(names) - _CYCLE_SHOWN:,} more"]
         shown = " after ".join([*names, names[0]])
-        raise InputError(f"{file.name} has a cycle, which could never start: {shown}.") from None
-    return Workflow(file.name, tasks)
+        raise InputError(
+            f"{workflow.origin} has a cycle, which could never start: {shown}.{remark}"
+        ) from None
 
 
-def about_task(origin: str, name: str, problem: object) -> InputError:
-    return InputError(f"{origin}, task {name!r}: {problem}")
+class _Names:
+    """Finds the tasks that `after` names."""
+
+    def __init__(self, workflow: Workflow, *, allow_empty: bool) -> None:
+        self._tasks = tasks = workflow.tasks
+        self._allow_empty = allow_empty
+        self._matching = cache(self._find_matching)
+        self._places: dict[bytes, int] = {}
+        for place, task in enumerate(tasks):
+            if task.row and (problem := _problem_with(task.name)):
+                raise workflow.about(task, problem)
+            if (first := self._places.setdefault(os.fsencode(task.name), place)) != place:
+                raise InputError(
+                    f"{workflow.origin}: tasks {first + 1}{tasks[first].where} and "
+                    f"{place + 1}{task.where} are both {task.name!r}."
+                )
+
+    @cached_property
+    def _index(self) -> NameIndex:
+        return NameIndex(self._places)
+
+    def parents(self, place: int, after: list[str]) -> Iterable[int]:
+        row, parents = self._tasks[place].row, dict[int, None]()
+        for text in after:
+            name = row.foreach.pattern(text).fill(0, row.values) if row else os.fsencode(text)
+            if (parent := self._places.get(name)) is not None:
+                parents[parent] = None
+                continue
+            glob = as_glob(row.foreach.pattern(text)).fill(0, row.values) if row else name
+            is_glob = literal(glob) is None
+            found = [one for one in self._matching(glob) if one != place] if is_glob else []
+            if not (found or (is_glob and self._allow_empty)):
+                typed, others = os.fsdecode(name), self._tasks[:_NAMES_COMPARED]
+                hint = _nearest(typed, {one.name for one in others} - {self._tasks[place].name})
+                why = "that matches no other task" if is_glob else "no task has that name"
+                raise InputError(f"it comes after {typed!r}, and {why}.{hint}")
+            parents.update(dict.fromkeys(found))
+        return parents
+
+    def _find_matching(self, glob: bytes) -> list[int]:
+        return sorted(map(self._places.__getitem__, self._index.matching(glob)))
 
 
 def wrong_type(key: str, value: object, wanted: type | str, example: str = "") -> InputError:
@@ -95,8 +186,6 @@ def _task_tables(file: TextFile) -> list[dict[str, object]]:
         )
     if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise InputError(f"{file.name}: each task starts with [[task]], in double brackets.")
-    if len(tables) > MAX_GRAPH_TASKS:
-        raise InputError(f"{file.name} has more than the limit of {MAX_GRAPH_TASKS:,} tasks.")
     return tables
 
 
@@ -106,9 +195,14 @@ def _name(table: Mapping[str, object], options: Collection[str]) -> str:
         raise InputError("it has no name.")
     if not isinstance(name, str):
         raise wrong_type("name", name, str, '"align"')
-    if not name.strip() or _CONTROL.search(name) or len(name) > MAX_NAME:
-        raise InputError(f"a name is 1 to {MAX_NAME} printable characters, not {name[:60]!r}.")
+    if problem := _problem_with(name):
+        raise InputError(problem)
     return name
+
+
+def _problem_with(name: str) -> str | None:
+    is_bad = not name.strip() or _CONTROL.search(name) or len(name) > MAX_NAME
+    return f"a name is 1 to {MAX_NAME} printable characters, not {name[:60]!r}." if is_bad else None
 
 
 def _options(table: Mapping[str, object], known: Collection[str]) -> dict[str, object]:
@@ -140,17 +234,13 @@ def _command(table: Mapping[str, object]) -> bytes:
     return encoded
 
 
-def _parents(table: Mapping[str, object], places: Mapping[str, int]) -> list[int]:
-    after = table.get("after", [])
-    parents: dict[int, None] = {}
-    for name in after if isinstance(after, list) else [after]:
+def _after(table: Mapping[str, object]) -> list[str]:
+    given = table.get("after", [])
+    names = given if isinstance(given, list) else [given]
+    for name in names:
         if not isinstance(name, str):
             raise wrong_type("after", name, "names of tasks", '["align", "index"]')
-        if name not in places:
-            hint = _nearest(name, places.keys() - {str(table["name"])})
-            raise InputError(f"it comes after {name!r}, and no task has that name.{hint}")
-        parents[places[name]] = None
-    return list(parents)
+    return list(map(str, names))
 
 
 def _suggestion(key: str, keys: Collection[str]) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from matrix.client.session import Deadline, Session
 from matrix.futures.future import Location
-from matrix.model.requests import CancelQueued, CancelWaiting, GetStatus
+from matrix.model.node_requests import CancelQueued, GetStatus
+from matrix.model.requests import CancelWaiting
 from matrix.model.states import StateCode
 
 FRESH_S = 0.02

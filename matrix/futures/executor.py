@@ -16,15 +16,18 @@ from matrix.cluster.directory import Directory
 from matrix.formats.words import starts_mpi
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
-from matrix.futures.options import Options, refuse_unknown, specify, whole
+from matrix.futures.options import Options, Paths, refuse_unknown, specify, whole
 from matrix.futures.submit import tasks
 from matrix.futures.submit.mapping import MapCall, MapPlan, columns_of
 from matrix.futures.submit.specs import shell_spec
 from matrix.futures.wire import ShellCall
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.job import CHUNK_BYTES, JobSpec
+from matrix.model.job import CHUNK_BYTES, Limits
 
 T = TypeVar("T")
+_ShellSpec = tuple[int, list[bytes], Limits | None]
+"""A command's spec id, its values after its script, and its own limits."""
+_ONLY_FOR_SHELL = {"stdout", "stderr", "inputs", "outputs"}
 
 
 class Executor(concurrent.futures.Executor):
@@ -55,7 +58,7 @@ class Executor(concurrent.futures.Executor):
         self._spec = job.specs.base
         self._spec_id: int | None = 0
         """The id of `_spec`, once a function has been submitted with it."""
-        self._shell_spec_ids: dict[bool, int] = {}
+        self._shell_specs: dict[bool, _ShellSpec] = {}
         """By whether the command starts MPI itself."""
         self._origin: Executor | None = None
         """The executor that `options` made this one from, which must live as long as this one."""
@@ -78,12 +81,15 @@ class Executor(concurrent.futures.Executor):
         after = [after] if isinstance(after, Future) else list(after)
         if not all(isinstance(parent, Future) for parent in after):
             raise TypeError("after takes a list of futures")
+        for key in ("inputs", "outputs"):
+            if isinstance(paths := options.get(key), Iterator):
+                options[key] = list(paths)
         other = copy.copy(self)
         other._origin = self._origin or self
         other._after = [*self._after, *after]
         if options:
             other._options = self._options | options
-            other._spec_id, other._shell_spec_ids = None, {}
+            other._spec_id, other._shell_specs = None, {}
             with _as_standard_errors():
                 other._spec = specify(self._job.specs.base, other._options)
                 self._job.specs.refuse_misfit(other._spec.demand)
@@ -110,19 +116,31 @@ class Executor(concurrent.futures.Executor):
         *,
         check: bool = True,
         text: bool = False,
+        inputs: Paths | None = None,
+        outputs: Paths | None = None,
     ) -> Future[CompletedProcess[Any]]:
-        """Run a line of bash, or a list of words, and capture its output."""
+        """Run a line of bash, or a list of words, and capture its output.
+
+        It fails if one of its `inputs` is missing, or if it does not write all its `outputs`.
+        """
+        if inputs is not None:
+            return self.options(inputs=inputs).shell(
+                command, check=check, text=text, outputs=outputs
+            )
+        if outputs is not None:
+            return self.options(outputs=outputs).shell(command, check=check, text=text)
         args = command if isinstance(command, str) else [os.fspath(word) for word in command]
         line = args if isinstance(args, str) else shlex.join(args)
         script = os.fsencode(line)
         if not line.strip() or "\0" in line or len(script) > CHUNK_BYTES:
             raise ValueError(f"a command is 1 to {CHUNK_BYTES} bytes, none of them null")
-        spec_id = self._shell_spec_id(starts_mpi=starts_mpi(script))
+        spec_id, values, limits = self._shell_spec(starts_mpi=starts_mpi(script))
         shell = ShellCall(args, check, text)
         future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script, shell)
         self._job.admit(future)
         try:
-            tasks.submit(self._job, tasks.NewTask(future, spec_id, [script], after=self._after))
+            task = tasks.NewTask(future, spec_id, [script, *values], (), self._after, limits)
+            tasks.submit(self._job, task)
         except BaseException as error:
             self._fail(future, error)
         return future
@@ -163,31 +181,34 @@ class Executor(concurrent.futures.Executor):
 
     def _function_spec_id(self) -> int:
         if self._spec_id is None:
-            if self._spec.demand.ranks or {"stdout", "stderr"} & self._options.keys():
+            if self._spec.demand.ranks or _ONLY_FOR_SHELL & self._options.keys():
                 raise ValueError(
-                    "ranks, nodes, stdout and stderr are options for shell(). A function is one "
-                    "process: give it more cores with cpus."
+                    "ranks, nodes, stdout, stderr, inputs and outputs are options for shell(). A "
+                    "function is one process: give it more cores with cpus."
                 )
             if self._spec.demand.max_cpus:
                 raise ValueError(
                     "a range of cpus is an option for shell(). A function's worker lives on, and "
                     "keeps its number of threads."
                 )
-            self._spec_id = self._add_spec(self._spec)
+            self._job.callbacks.refuse_if_ended()
+            with _as_standard_errors():
+                spec_id = self._job.specs.id_of(self._spec)
+            self._job.estimates.add_spec(spec_id, self._spec)
+            self._spec_id = spec_id
         return self._spec_id
 
-    def _shell_spec_id(self, *, starts_mpi: bool) -> int:
-        if starts_mpi not in self._shell_spec_ids:
-            spec = specify(self._job.specs.base, self._options, starts_mpi=starts_mpi)
-            self._shell_spec_ids[starts_mpi] = self._add_spec(shell_spec(spec))
-        return self._shell_spec_ids[starts_mpi]
-
-    def _add_spec(self, spec: JobSpec) -> int:
-        self._job.callbacks.refuse_if_ended()
-        with _as_standard_errors():
-            spec_id = self._job.specs.id_of(spec)
-        self._job.estimates.add_spec(spec_id, spec)
-        return spec_id
+    def _shell_spec(self, *, starts_mpi: bool) -> _ShellSpec:
+        if starts_mpi not in self._shell_specs:
+            self._job.callbacks.refuse_if_ended()
+            base = self._job.specs.base
+            own = specify(base, self._options, starts_mpi=True) if starts_mpi else self._spec
+            shared, values = shell_spec(own, base)
+            with _as_standard_errors():
+                spec_id, spec, limits = self._job.specs.for_command(shared)
+            self._job.estimates.add_spec(spec_id, spec)
+            self._shell_specs[starts_mpi] = spec_id, values, limits
+        return self._shell_specs[starts_mpi]
 
     def _fail(self, future: TaskFuture[Any], error: BaseException) -> None:
         """An error, as of pickling, fails the future. An interruption is raised to the caller."""

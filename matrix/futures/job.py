@@ -79,7 +79,11 @@ class OpenJob:
         )
         self.estimates = Estimates(session, self.id, self.specs.base)
         self.outbox = Outbox(
-            link, collector, self.callbacks.unfinished.__contains__, self.estimates
+            link,
+            collector,
+            self.callbacks.unfinished.__contains__,
+            self.estimates,
+            may_mix=session.has_our_format,
         )
         link.post(link.start)
         self.callbacks.thread.start()

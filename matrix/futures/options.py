@@ -1,5 +1,6 @@
 """The options of `Executor.options`, and the spec that they describe."""
 
+import glob
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -12,10 +13,13 @@ from msgspec.structs import replace
 from matrix.formats.units import parse_cpus, parse_duration, parse_size, ranks_on
 from matrix.model.errors import InputError
 from matrix.model.job import Destination, JobSpec
+from matrix.model.paths import MAX_PATHS
 from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand, Launch
 
 _MOST = (1 << 31) - 1
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Options(TypedDict, total=False):
@@ -36,6 +40,8 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str]
     stdout: str | os.PathLike[str]
     stderr: str | os.PathLike[str]
+    inputs: Paths
+    outputs: Paths
     after: Iterable[Future[Any]]
 
 
@@ -66,6 +72,8 @@ def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> Job
         env=dict(_variable(*setting) for setting in options.get("env", {}).items()),
         stdout=_destination(options.get("stdout")),
         stderr=_destination(options.get("stderr")),
+        inputs=_globs("inputs", options.get("inputs", ())),
+        outputs=_globs("outputs", options.get("outputs", ())),
     )
 
 
@@ -127,6 +135,17 @@ def _variable(name: object, value: object) -> tuple[bytes, Pattern]:
     if not (isinstance(name, str) and name.isidentifier() and isinstance(value, str)):
         raise InputError(f"env maps names to strings, not {name!r} to {value!r}")
     return os.fsencode(name), Pattern((os.fsencode(value),))
+
+
+def _globs(name: str, given: Paths) -> tuple[Pattern, ...]:
+    """A string may have wildcards. A path object never has."""
+    paths = [given] if isinstance(given, str | os.PathLike) else list(given)
+    if len(paths) > MAX_PATHS or not all(
+        isinstance(one, str | os.PathLike) and one for one in paths
+    ):
+        raise InputError(f"{name} takes a path, or a list of up to {MAX_PATHS:,} paths")
+    globs = (one if isinstance(one, str) else glob.escape(os.fspath(one)) for one in paths)
+    return tuple(Pattern((os.fsencode(os.path.expanduser(one)),)) for one in globs)
 
 
 def _destination(path: str | os.PathLike[str] | None) -> Destination:

@@ -7,11 +7,12 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys, transitions
+from matrix.home.adoption import Successes, adopted_in, fetch_successes
 from matrix.home.assignment import assign, with_start_orders
 from matrix.home.counts import CountSender
 from matrix.home.dependencies import ChunkId, DependencyTracker, Resolved, WaitingTasks
 from matrix.model.compression import deflated
-from matrix.model.job import CHUNK_TASKS, Chunk, Parent
+from matrix.model.job import CHUNK_TASKS, Adopted, Chunk, Parent
 from matrix.model.peer_messages import ChunkCodes, Grant
 from matrix.model.records import NO_RESULT, ChunkCounts, ChunkState, StartedOn, TaskRange
 from matrix.model.requests import (
@@ -43,14 +44,18 @@ class ChunkHome:
         self._held: Held = {}
         """The tasks that members reported on entering that view."""
         self._count_sender = CountSender(peers, self._on_counts_delivered)
+        self._is_lost = False
 
     def on_gain(self) -> None:
         for job, chunk, state in self._active_chunks():
             self._send_counts(job, state.chunk_counts(chunk))
-            if state.has_parents and self._latest_release(job).after_state == "open":
-                self._await_parents(job, chunk, state)
+            if StateCode.WAITING in state.codes:
+                release = self._latest_release(job)
+                if release.after_state == "open":
+                    self._await_parents(release, chunk, state)
 
     def on_loss(self) -> None:
+        self._is_lost = True
         self._count_sender.close()
         for children in self._waiting.values():
             children.abandon()
@@ -112,8 +117,9 @@ class ChunkHome:
         ranges = []
         if release.after_state == "failed":
             transitions.skip_all(state)
-        elif release.after_state == "open" and state.has_parents:
-            ranges = transitions.make_ready(state, chunk, self._await_parents(job, chunk, state))
+        elif release.after_state == "open" and (state.has_parents or release.adopted):
+            free = self._await_parents(release, chunk, state)
+            ranges = transitions.make_ready(state, chunk, free)
         elif release.after_state == "open":
             ranges = transitions.make_all_ready(state, chunk)
         if (state.generation, bytes(state.codes)) != before:
@@ -129,22 +135,50 @@ class ChunkHome:
             ranges, keys.load(self._partition, keys.start_orders(job, chunk), list[int]) or []
         )
 
-    def _await_parents(self, job: int, chunk: int, state: ChunkState) -> list[int]:
-        """Watch the parents, once in each generation. Returns the waiting tasks with no parent."""
+    def _await_parents(self, release: Release, chunk: int, state: ChunkState) -> list[int]:
+        """Watch the parents, once in each generation. Returns the waiting tasks with no parent.
+
+        An adopted task's own parents have succeeded, so it waits only for the task that it adopted.
+        """
+        job, adopted = release.job, adopted_in(release, chunk)
         if earlier := self._waiting.get((job, chunk)):
             if earlier.generation == state.generation:
                 return []
             self._waiting.pop((job, chunk)).abandon()
         edges = keys.load(self._partition, keys.parents(job, chunk), dict[int, list[Parent]]) or {}
+        edges |= {at: [Parent(one.chunk, one.offset, one.job)] for at, one in adopted.items()}
         offsets = transitions.waiting(state)
         if parents := {offset: edges[offset] for offset in offsets if edges.get(offset)}:
-            on_resolved = partial(self._on_resolved, job, chunk)
+            on_resolved = partial(self._on_parents_ended, job, chunk, adopted)
             children = WaitingTasks(job, state.generation, parents, on_resolved)
             self._waiting[job, chunk] = children
             self._dependencies.add(children, parents)
         return [offset for offset in offsets if offset not in parents]
 
-    def _on_resolved(self, job: int, chunk: int, resolved: Resolved) -> None:
+    def _on_parents_ended(
+        self, job: int, chunk: int, adopted: dict[int, Adopted], resolved: Resolved
+    ) -> None:
+        ended = {at: adopted[at] for some in resolved for at in some if at in adopted}
+        others = Resolved(*([at for at in some if at not in ended] for some in resolved))
+        if any(others):
+            self._resolve(job, chunk, others)
+        fetch_successes(self._peers, ended, partial(self._on_adopted_ended, job, chunk))
+
+    def _on_adopted_ended(self, job: int, chunk: int, successes: Successes) -> None:
+        """If the partition has moved, its new home finds the tasks waiting, and asks again."""
+        if self._is_lost or (state := self._load(job, chunk)) is None:
+            return
+        results = [
+            replace(result, offset=at, generation=state.generations.get(at, 0))
+            for at, result in successes.items()
+            if result and state.codes[at] == StateCode.WAITING
+        ]
+        transitions.make_ready(state, chunk, [result.offset for result in results])
+        self._store(job, chunk, state)
+        self.record_results(RecordResults(job, chunk, results))
+        self._resolve(job, chunk, Resolved([at for at in successes if not successes[at]], []))
+
+    def _resolve(self, job: int, chunk: int, resolved: Resolved) -> None:
         state = self._load(job, chunk)
         if state is not None and StateCode.WAITING in state.codes:
             transitions.skip(state, resolved.skipped)
@@ -152,8 +186,9 @@ class ChunkHome:
             self._save(job, chunk, state)
             ranges = self._with_start_orders(job, chunk, state, ranges)
             self._grant(self._latest_release(job), ranges)
-        if state is None or StateCode.WAITING not in state.codes:
-            self._waiting.pop((job, chunk)).abandon()
+        is_over = state is None or StateCode.WAITING not in state.codes
+        if is_over and (children := self._waiting.pop((job, chunk), None)):
+            children.abandon()
 
     def _latest_release(self, job: int) -> Release:
         return keys.load(self._partition, keys.release(job), Release) or Release(job)
@@ -310,7 +345,8 @@ def _new_state(chunk: Chunk) -> ChunkState:
     spans = chunk.indexes
     is_valid = spans and all(step > 0 and start < stop for start, stop, step in spans)
     size = sum(len(range(*span)[: CHUNK_TASKS + 1]) for span in spans) if is_valid else 0
-    lengths = {len(column) for column in (chunk.rows, chunk.start_orders) if column is not None}
+    columns = chunk.rows, chunk.start_orders, chunk.spec_ids
+    lengths = {len(column) for column in columns if column is not None}
     if chunk.estimates and len(chunk.estimates) > 1:
         lengths.add(len(chunk.estimates))
     if not 0 < size <= CHUNK_TASKS or lengths - {size}:
@@ -321,4 +357,5 @@ def _new_state(chunk: Chunk) -> ChunkState:
         spec_id=chunk.spec_id,
         has_parents=bool(chunk.parents),
         has_start_order=bool(chunk.start_orders),
+        spec_ids=chunk.spec_ids,
     )

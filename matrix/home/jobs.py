@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from matrix.home import keys
 from matrix.home.assignment import plan_assignment
-from matrix.model.job import JobSpec
+from matrix.model.job import CHUNK_TASKS, Adopted, JobSpec
 from matrix.model.peer_messages import ActiveJob, Cancelled, Retried, Widened
 from matrix.model.records import Cancels, ChunkCounts, Job, Summary
 from matrix.model.requests import (
@@ -117,10 +117,12 @@ class JobHome:
         if request.only_queued:
             cancels = Cancels(queued=job.generation)
         elif request.position is None:
-            cancels = Cancels(job=job.generation)
+            cancels = Cancels(job=job.generation, spared=request.spared)
             self.close(Close(job.id, 0))
         else:
-            cancels = Cancels(tasks={request.position: job.generation})
+            cancels = Cancels(
+                tasks=dict.fromkeys((request.position, *request.more), job.generation)
+            )
         self._add_cancels(replace(job, superseded=job.superseded or request.supersede), cancels)
 
     def retry(self, request: Retry) -> None:
@@ -204,7 +206,7 @@ class JobHome:
 
     def _add_cancels(self, job: Job, cancels: Cancels) -> None:
         job = replace(job, cancels=job.cancels | cancels)
-        if job.has_parents or job.after_state == "closed":
+        if job.has_parents or job.adopted or job.after_state == "closed":
             self._revise(job)  # Waiting tasks have no holder, so their homes must cancel them.
         else:
             self._put(keys.record(job.id), job)
@@ -242,8 +244,12 @@ class JobHome:
                 job.cancels,
                 job.assignment,
             )
+            adopted: dict[int, dict[int, Adopted]] = {}
+            for position, task in job.adopted.items():
+                adopted.setdefault(position // CHUNK_TASKS % partitions, {})[position] = task
             for chunk in range(homes):
-                self._peers.call(self._peers.home_of(job.id, chunk), release, lambda _: None)
+                its_own = replace(release, adopted=adopted.get(chunk, {}))
+                self._peers.call(self._peers.home_of(job.id, chunk), its_own, lambda _: None)
 
         self._partition.after_commit(send)
         if job.after_state == "closed" and job.id not in self._awaiting_earlier:

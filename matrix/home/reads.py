@@ -1,5 +1,6 @@
 """Requests that only read a partition."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from msgspec import Raw, msgpack
@@ -7,7 +8,7 @@ from msgspec import Raw, msgpack
 from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.job import CHUNK_TASKS
-from matrix.model.records import NO_RESULT, ChunkState
+from matrix.model.records import NO_RESULT, ChunkState, Result
 from matrix.model.requests import GetResults, NewResults, Page, PeekResult, PollResults, Scan
 from zht.service import Early, Partition, Wait
 
@@ -48,13 +49,18 @@ def peek_result(partition: Partition, request: PeekResult, *, resent: bool) -> E
     return Early(msgpack.encode(batch))
 
 
-def get_results(partition: Partition, request: GetResults) -> list[Raw | None]:
+def get_results(partition: Partition, request: GetResults) -> Sequence[Raw | Result | None]:
     @cache
     def batch(number: int) -> list[Raw]:
         key = keys.results(request.job, request.chunk, number)
         return keys.load(partition, key, list[Raw]) or []
 
     state = keys.load(partition, keys.state(request.job, request.chunk), ChunkState)
+    if state and not state.is_appended:
+        stored = partition.scan(keys.results(request.job, request.chunk))
+        batches = (msgpack.decode(inflated(one), type=list[Result]) for _, one in stored)
+        last = {result.offset: result for results in batches for result in results}
+        return list(map(last.get, request.offsets))
     positions = (state and state.result_positions) or []
     found = (positions[at] if at < len(positions) else NO_RESULT for at in request.offsets)
     return [None if at == NO_RESULT else batch(at // CHUNK_TASKS)[at % CHUNK_TASKS] for at in found]

@@ -4,6 +4,7 @@
     begin_generation  inert              WAITING     the job is committed, or the chunk appended
                       ended, no success  WAITING     the job is retried
     make_ready        WAITING            PROCESSING  its parents have succeeded
+                                                     or the attempt that it adopted has ended
     make_all_ready    WAITING            PROCESSING  the chunk has no parents, and --after is met
     skip              WAITING            SKIPPED     a parent has not succeeded
     skip_all          WAITING            SKIPPED     --after can no longer be met
@@ -141,16 +142,17 @@ def recover(
 def _ranges(
     state: ChunkState, chunk: int, to_grant: bytearray, crashes: Crashes
 ) -> Iterator[TaskRange]:
-    """The tasks that are PROCESSING in `to_grant`, as ranges of tasks with the same history."""
+    """The tasks that are PROCESSING in `to_grant`, as ranges of tasks with one history and spec."""
 
-    def history(offset: int) -> tuple[int, int, int, Crashes]:
+    def history(offset: int) -> tuple[int, int, int, Crashes, int]:
         level = Crashes.POISON if offset in state.poison else crashes
-        return state.generations.get(offset, 0), state.attempts.get(offset, 0), 0, level
+        generation, attempts = state.generations.get(offset, 0), state.attempts.get(offset, 0)
+        return generation, attempts, 0, level, state.spec_id_at(offset)
 
     for run in _PROCESSING_RUN.finditer(to_grant):
-        if not (state.generations or state.attempts):
+        if not (state.generations or state.attempts or state.spec_ids):
             yield TaskRange(chunk, *run.span(), crashes=crashes, spec_id=state.spec_id)
             continue
         for shared, group in itertools.groupby(range(*run.span()), history):
             offsets = list(group)
-            yield TaskRange(chunk, offsets[0], offsets[-1] + 1, *shared, state.spec_id)
+            yield TaskRange(chunk, offsets[0], offsets[-1] + 1, *shared)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import assert_never
 
+from matrix.launcher import file_checks
 from matrix.launcher.framing import Frames
 from matrix.launcher.groups import Group
 from matrix.launcher.loop import BufferedSocket, Loop, Timer, clock, watch_children
@@ -28,6 +29,7 @@ from matrix.model.launcher_messages import (
     LauncherOrder,
     Lease,
     Relayed,
+    Stamp,
     Undefine,
 )
 
@@ -53,6 +55,8 @@ class Launcher:
         self._timer = Timer(loop, self._on_timer)
         # Apart, so that output that cannot be written holds up no start.
         self._threads, self._writing = Threads(loop, _THREADS), Threads(loop, writer.THREADS)
+        self._checking = Threads(loop, file_checks.THREADS)
+        self._file_checks = file_checks.FileChecker(self._checking, self._reporter, node)
         self._supervisor = Supervisor(
             loop, self._timer, self._threads, self._on_child, lambda: self._lease or 0.0
         )
@@ -96,8 +100,10 @@ class Launcher:
     def _turn(self) -> None:
         self._threads.hand_over()
         self._writing.hand_over()
+        self._checking.hand_over()
         self._loop.turn()
         while True:
+            self._checking.take_results()
             self._writing.take_results()
             self._threads.take_results()
             if not self._orders:
@@ -133,6 +139,8 @@ class Launcher:
                 # The piece may have ended while this was on its way.
                 if (execution := self._supervisor.executions.get(attempt)) and execution.mode:
                     execution.mode.on_relay(piece, data)
+            case Stamp():
+                self._file_checks.stamp(order)
             case Define():
                 self._define(order)
             case Undefine(number):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from matrix.launcher.framing import frame
 from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.threads import longest_wait
-from matrix.model.launcher_messages import REPORT_S, Ended, Report
+from matrix.model.launcher_messages import REPORT_S, Ended, Report, Stamp
+from matrix.model.outcome import Stamps
 
 
 class Reporter:
@@ -28,13 +29,16 @@ class Reporter:
     def now(self) -> float:
         return self.boot_time + clock()
 
-    def started(self, attempt: int, at: float) -> None:
+    def started(self, attempt: int, at: float, inputs: Stamps | None = None) -> None:
         """`at` is a reading of the boot clock."""
         self._started[attempt] = self.boot_time + at
+        if inputs:
+            self._report.inputs[attempt] = inputs
         self._has_unsent = True
 
     def ended(self, ended: Ended) -> None:
         self._started.pop(ended.attempt, None)
+        self._report.inputs.pop(ended.attempt, None)
         self._report.ended.append(ended)
         self._has_unsent = True
 
@@ -48,6 +52,10 @@ class Reporter:
 
     def relay(self, attempt: int, piece: int, data: bytes) -> None:
         self._report.relays.append((attempt, piece, data))
+        self._urgent = True
+
+    def stamped(self, order: Stamp, stamps: list[int]) -> None:
+        self._report.stamped.append((order.check, order.batch, stamps))
         self._urgent = True
 
     def starved(self) -> None:

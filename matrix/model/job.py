@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from matrix.model.command import Command, Pattern
 from matrix.model.resources import Demand, Positive
 
 MAX_SPECS = 1 << 20
+SpecId = Annotated[int, Meta(ge=0, lt=MAX_SPECS)]
 
 Order = Literal["given", "name", "size", "random", "longest"]
 Distribution = Literal["steal", "block", "cyclic", "self"]
@@ -66,6 +68,12 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     distribution: Distribution = "steal"
     batch: Positive = 1
     """Tasks per message, under the `self` distribution."""
+    inputs: tuple[Pattern, ...] = ()
+    """Globs of the files that a task reads. One without a wildcard names a file or a directory."""
+    outputs: tuple[Pattern, ...] = ()
+    """The same, of what it writes."""
+    columns: tuple[str, ...] = ()
+    """The header of the sheet whose cells are a task's first values. Only clients read it."""
 
     @property
     def needed_s(self) -> float | None:
@@ -89,6 +97,15 @@ class Parent(Struct, frozen=True, array_like=True, gc=False):
     """The child may run if the parent has failed, as well as if it has succeeded."""
 
 
+class Adopted(Struct, frozen=True, array_like=True, gc=False):
+    """A task of a superseded job, whose running attempt a resumed job takes for its own."""
+
+    job: int
+    chunk: int
+    offset: int
+    index: int
+
+
 class Estimate(Struct, frozen=True, array_like=True, gc=False):
     """What history says of one task. It steers the schedule, and never ends an attempt."""
 
@@ -101,6 +118,17 @@ class Estimate(Struct, frozen=True, array_like=True, gc=False):
     """An upper bound on the task's peak memory."""
 
 
+class Limits(Struct, frozen=True, array_like=True, gc=False):
+    """One task's own limits, where its spec has larger ones, by which the task is scheduled."""
+
+    memory_bytes: int | None = None
+    timeout_s: float | None = None
+
+    def applied_to(self, spec: JobSpec) -> JobSpec:
+        demand = replace(spec.demand, memory_bytes=self.memory_bytes or spec.demand.memory_bytes)
+        return replace(spec, demand=demand, timeout_s=self.timeout_s or spec.timeout_s)
+
+
 class Chunk(Struct, frozen=True, array_like=True):
     """The inputs of up to CHUNK_TASKS tasks. A task's place in its chunk is its *offset*."""
 
@@ -108,7 +136,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     """Ascending, as (start, stop, step) ranges."""
     rows: list[list[bytes]] | None = None
     """Each task's values. None in an array, where the one value is the index."""
-    spec_id: Annotated[int, Meta(ge=0, lt=MAX_SPECS)] = 0
+    spec_id: SpecId = 0
     names: list[str] | None = None
     parents: dict[int, list[Parent]] = {}
     """By offset. The home stores parents apart, so a chunk that is read back has none."""
@@ -122,6 +150,10 @@ class Chunk(Struct, frozen=True, array_like=True):
     """One estimate for each task, or one for all."""
     features: bytes | None = None
     """What predictions are made from. Only clients read it."""
+    spec_ids: list[SpecId] | None = None
+    """One for each task, in place of `spec_id`, if the tasks differ in their specs."""
+    limits: dict[int, Limits] = {}
+    """By offset."""
 
     def __len__(self) -> int:
         return sum(len(range(*span)) for span in self.indexes)
@@ -131,6 +163,9 @@ class Chunk(Struct, frozen=True, array_like=True):
 
     def values(self, offset: int, index: int) -> list[bytes]:
         return [b"%d" % index] if self.rows is None else self.rows[offset]
+
+    def spec_id_at(self, offset: int) -> int:
+        return self.spec_ids[offset] if self.spec_ids else self.spec_id
 
     def estimate(self, offset: int) -> Estimate | None:
         return self.estimates[offset % len(self.estimates)] if self.estimates else None
@@ -146,4 +181,4 @@ CHUNK_BYTES = 256 * 1024
 """A chunk closes once its values reach this size."""
 MAX_TASKS = 100_000_000
 MAX_ORDERED_TASKS = 1_000_000
-"""Tasks that have a start order are queued one by one, not as ranges."""
+"""Tasks that have a start order, or resources of their own, are queued one by one."""

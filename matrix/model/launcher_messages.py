@@ -10,8 +10,9 @@ freed before its last attempt is reported, if that has no ranks and only waits f
 
 from msgspec import Struct
 
-from matrix.model.job import JobSpec
-from matrix.model.outcome import Outcome
+from matrix.model.job import JobSpec, Limits
+from matrix.model.outcome import Outcome, Stamps
+from matrix.model.paths import FileQuery
 
 SLOTS_PER_LAUNCHER = 32
 BACKLOG_S = 0.4
@@ -59,6 +60,7 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     values: list[bytes]
     rank_map: RankMap | None = None
     """Set if the task has ranks. An attempt of several pieces is fed alone, with its own slot."""
+    limits: Limits | None = None
 
 
 class Define(Struct, frozen=True, array_like=True, tag="define"):
@@ -115,7 +117,15 @@ class Lease(Struct, frozen=True, array_like=True, tag="lease"):
     until: float
 
 
-LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease
+class Stamp(Struct, frozen=True, array_like=True, tag="stamp"):
+    """Look at files for a client. The fields are those of the request, `StampFiles`."""
+
+    check: int
+    batch: int
+    queries: list[FileQuery]
+
+
+LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease | Stamp
 
 
 class Ended(Struct, frozen=True, array_like=True, gc=False):
@@ -153,3 +163,7 @@ class Report(Struct, array_like=True):
     """Each is an attempt, another of its pieces, and bytes for that piece. Read before `ended`."""
     waiting: FileWait | None = None
     """The launcher's longest wait at this moment, if that has lasted a second."""
+    inputs: dict[int, Stamps] = {}
+    """For those in `started` that have inputs."""
+    stamped: list[tuple[int, int, list[int]]] = []
+    """Each is a Stamp's check and batch, and a stamp for each of its queries."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 Reason = Literal[
     "exit", "signal", "timeout", "memory", "launch", "node-lost", "unplaceable", "output"
 ]
-"""`output`: the task itself succeeded, but what it printed could not be kept."""
+"""`output`: it exited with 0, but did not write an output, or what it printed could not be kept."""
 
 INLINE_BYTES = 16 * 1024
 """Output up to this size travels with the result; more goes to an output file."""
@@ -26,6 +26,22 @@ class OutputFile(Struct, frozen=True, array_like=True):
 TaskOutput = bytes | OutputFile
 
 
+Stamps = dict[bytes, int]
+"""By the glob of an input or output, as its task has it: a hash of what the files were like."""
+MISSING, UNTOUCHED = 0, 1
+"""In place of a hash: there is no such file; or the attempt has left it as it was before."""
+
+
+class FileStamps(Struct, frozen=True, array_like=True, gc=False):
+    """An attempt's inputs as they were when it started, and its outputs as it left them."""
+
+    inputs: Stamps = {}
+    outputs: Stamps = {}
+
+    def unwritten(self) -> list[bytes]:
+        return [path for path, stamp in self.outputs.items() if stamp <= UNTOUCHED]
+
+
 class Outcome(Struct, frozen=True, array_like=True, gc=False):
     reason: Reason | None
     """None for a success."""
@@ -38,6 +54,8 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     stderr: TaskOutput = b""
     value: bytes | None = None
     """What a function returned or raised, for its client; at most INLINE_BYTES."""
+    files: FileStamps | None = None
+    """Only of an attempt that exited with 0, and whose task has inputs or outputs."""
 
     @property
     def seconds(self) -> float | None:

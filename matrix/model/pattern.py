@@ -1,5 +1,6 @@
 """Text with placeholders, compiled so that filling it in parses nothing."""
 
+import glob
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -13,8 +14,8 @@ INDEX = 0
 Part = Literal["", ".", "/", "//", "/."]
 """Which part of a path to take, spelled as in the placeholder."""
 
-Quoting = Literal["raw", "word", "always", "single", "double"]
-"""How to write a value: as it is, as a shell word, or between quotes that are already open."""
+Quoting = Literal["raw", "word", "always", "single", "double", "glob"]
+"""How to write a value: as it is, as a shell word, between quotes that are open, or in a glob."""
 
 
 class Placeholder(Struct, frozen=True, array_like=True):
@@ -78,4 +79,5 @@ _QUOTINGS: dict[Quoting, Callable[[bytes], bytes]] = {
     "always": quote_always,
     "single": inside_single_quotes,
     "double": inside_double_quotes,
+    "glob": glob.escape,
 }

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.launcher_messages import Attempt
-from matrix.model.outcome import Outcome
+from matrix.model.outcome import Outcome, Stamps
 from matrix.model.policies import Prospect
 from matrix.model.records import Cancels, Eligibility, Id, TaskRange
 from matrix.model.resources import Amount, Count, Demand
@@ -324,6 +324,7 @@ class PieceEnded(GangMessage, frozen=True, tag="PieceEnded"):
 
 class PieceStarted(GangMessage, frozen=True, tag="PieceStarted"):
     started: float
+    inputs: Stamps | None = None
 
 
 ToHolder = Offer | ClaimReady | PieceStarted | PieceEnded

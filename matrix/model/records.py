@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, field
 
-from matrix.model.job import CHUNK_TASKS, Distribution, JobSpec
+from matrix.model.job import CHUNK_TASKS, Adopted, Distribution, JobSpec
 from matrix.model.outcome import Outcome, TaskOutput
 from matrix.model.resources import Positive
 from matrix.model.settings import Pilot
@@ -24,14 +24,20 @@ class Cancels(Struct, frozen=True, array_like=True):
     """Applies to the tasks that have not started. --max-fails sets it."""
     tasks: dict[int, int] = {}
     """By position: chunk * CHUNK_TASKS + offset."""
+    spared: frozenset[int] = frozenset()
+    """The positions of tasks whose running attempts `job` leaves alone. They start no other."""
 
     def __or__(self, other: "Cancels") -> "Cancels":
         tasks = {p: max(g, self.tasks.get(p, g)) for p, g in other.tasks.items()}
-        return Cancels(max(self.job, other.job), max(self.queued, other.queued), self.tasks | tasks)
+        job = max(self.job, other.job)
+        spared = frozenset.intersection(*(one.spared for one in (self, other) if one.job == job))
+        return Cancels(job, max(self.queued, other.queued), self.tasks | tasks, spared)
 
     def stops(self, chunk: int, offset: int, generation: int) -> bool:
         """Whether the task must end even if it is running."""
-        return generation <= max(self.job, self.tasks.get(chunk * CHUNK_TASKS + offset, -1))
+        position = chunk * CHUNK_TASKS + offset
+        whole = -1 if position in self.spared else self.job
+        return generation <= max(whole, self.tasks.get(position, -1))
 
 
 class Eligibility(Struct, frozen=True, array_like=True):
@@ -66,6 +72,24 @@ class Assignment(Struct, frozen=True, array_like=True):
     """How many of the tasks each node could run at once, when the job was committed."""
 
 
+class Lineage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What `--resume` and `report` need to know of how a job came about. Only clients read it."""
+
+    root: bytes | None = None
+    """The folder that held the cluster directory, if the job was submitted from inside it."""
+    workflow: bytes | None = None
+    """Equal for the versions of one workflow: its file, and the command line's --env and --cwd."""
+    generations: tuple[int, ...] = ()
+    """Those of the jobs of `after_any`, at submission."""
+    is_resumed: bool = False
+    has_stale: bool = False
+    """Some task that it did not inherit has an earlier success, which did not count just then."""
+    redo: tuple[tuple[int, int], ...] = ()
+    """The indexes of --redo, as ascending (start, stop) ranges."""
+    campaign: tuple[int, ...] = ()
+    """The jobs whose unfinished work it carries on, directly or not."""
+
+
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: Id
     spec: JobSpec
@@ -96,6 +120,14 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     eligibility: Eligibility = Eligibility()
     is_widened: bool = False
     """Its eligibility has changed, so nodes may have an older one."""
+    lineage: Lineage = Lineage()
+    adopted: dict[int, Adopted] = {}
+    """By position. If that attempt succeeds, its result is the task's. Otherwise the task runs."""
+
+    @property
+    def needed_jobs(self) -> set[int]:
+        """The jobs that it comes after, or has adopted tasks of."""
+        return self.spec.earlier_jobs | {task.job for task in self.adopted.values()}
 
 
 class Template(Struct, frozen=True, gc=False):
@@ -120,8 +152,7 @@ class Template(Struct, frozen=True, gc=False):
 class Outline(Struct, frozen=True, array_like=True, gc=False):
     """What the catalogue keeps of a job, so that clients can tell which jobs they need not read.
 
-    It covers at least the job's successes, and until the job is settled, all its tasks. It is a
-    hint: any job may lack one. An open job's is empty, as `--resume` ignores that job.
+    It is a hint: any job may lack one. An open job's is empty, as `--resume` ignores that job.
     """
 
     sketch: list[int] | Template = []
@@ -132,6 +163,10 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
     earlier_jobs: list[int] = []
     is_settled: bool = False
     """`--resume` has nothing to cancel: the job has succeeded, or is superseded and has ended."""
+    root: bytes | None = None
+    workflow: bytes | None = None
+    """These two are as in `Lineage`."""
+    has_outputs: bool = False
 
 
 class Layout(Struct, frozen=True, array_like=True):
@@ -293,6 +328,8 @@ class ChunkState(Struct, array_like=True):
     A position is batch * CHUNK_TASKS + the result's place in that batch.
     """
     has_start_order: bool = False
+    spec_ids: list[int] | None = None
+    """As in `Chunk`."""
 
     @property
     def is_inert(self) -> bool:
@@ -307,6 +344,9 @@ class ChunkState(Struct, array_like=True):
     @property
     def is_finished(self) -> bool:
         return StateCode.PROCESSING not in self.codes and StateCode.WAITING not in self.codes
+
+    def spec_id_at(self, offset: int) -> int:
+        return self.spec_ids[offset] if self.spec_ids else self.spec_id
 
     def chunk_counts(self, chunk: int) -> ChunkCounts:
         count = self.codes.count

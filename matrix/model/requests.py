@@ -1,10 +1,10 @@
-"""Requests to a partition's home, and to a node itself, each with the type of its answer."""
+"""Requests to a partition's home, each with the type of its answer."""
 
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
-from matrix.model.job import Chunk, JobSpec
+from matrix.model.job import Adopted, Chunk, JobSpec
 from matrix.model.policies import BatchAnswer, BatchCall, Policy
 from matrix.model.records import (
     Assignment,
@@ -27,6 +27,7 @@ SERVICE = 2
 """The number under which zht hosts homes."""
 CATALOGUE = 0
 """The partition that assigns job ids, knows which clients are present, and has the policies."""
+RESULTS_PER_REQUEST = 256
 
 A = TypeVar("A")
 
@@ -228,6 +229,10 @@ class Cancel(Request[None], frozen=True, tag="Cancel"):
     supersede: bool = False
     only_queued: bool = False
     """Let running tasks finish."""
+    more: list[int] = []
+    """Further tasks to cancel, with `position`. Format 1 has neither this nor the next."""
+    spared: frozenset[int] = frozenset()
+    """As in `Cancels`."""
 
 
 class Retry(Request[None], frozen=True, tag="Retry"):
@@ -277,6 +282,8 @@ class Release(Request[None], frozen=True, tag="Release"):
     after_state: AfterState = "open"
     cancels: Cancels = Cancels()
     assignment: Assignment | None = None
+    adopted: dict[int, Adopted] = {}
+    """As in `Job`, for the chunks in this partition."""
 
 
 class Append(Request[None], frozen=True, tag="Append"):
@@ -320,12 +327,12 @@ class PeekResult(Request[bytes | None], frozen=True, tag="Glimpse"):
 
 
 class GetResults(Request[list[Result | None]], frozen=True, tag="Fetch"):
-    """The results of some tasks of an appended chunk."""
+    """The latest results of some tasks of a chunk."""
 
     answer = list[Result | None]
     job: Id
     chunk: Id
-    offsets: Annotated[list[Offset], Meta(max_length=256)]
+    offsets: Annotated[list[Offset], Meta(max_length=RESULTS_PER_REQUEST)]
 
 
 class CancelWaiting(Request[int | None], frozen=True, tag="Dismiss"):
@@ -397,85 +404,3 @@ ChunkRequest = (
     | RecordResults
 )
 HomeRequest = Get | Scan | Erase | PutBlob | CatalogueRequest | JobRequest | ChunkRequest
-
-
-# To a node.
-
-
-class Running(Struct, frozen=True, array_like=True):
-    job: int
-    chunk: int
-    offset: int
-    attempt: int
-    started: float
-    nodes: tuple[str, ...]
-    cpus: int
-    hosts: tuple[str, ...] = ()
-
-
-class Queued(Struct, frozen=True, array_like=True):
-    job: int
-    ranges: list[TaskRange]
-    reason: str
-    """What the tasks are waiting for, in words."""
-    is_out_of_time: bool = False
-    """The next task would not finish before the end of any node that may run it."""
-
-
-class Counters(Struct):
-    messages: int = field(default=0, name="parcels")
-    steals: int = 0
-    backoffs: int = 0
-    stolen: int = 0
-    """How many tasks the node's steals brought."""
-    finished: int = 0
-    """How many tasks the node gave a result, good or bad."""
-
-
-class NodeStatus(Struct, frozen=True):
-    has_lease: bool
-    running: list[Running]
-    queued: list[Queued]
-    counters: Counters
-    free_cores: int = 0
-    # The lengths of the node's three queues.
-    waiting: int = 0
-    ready: int = 0
-    complete: int = 0
-    time: float | None = None
-    """The cluster's Unix time at the answer. The first release does not tell it."""
-
-
-class GetStatus(Request[NodeStatus], frozen=True, tag="Inspect"):
-    answer = NodeStatus
-    queue_of: Id | None = None
-
-
-class CancelQueued(
-    Request[Literal["withdrawn", "running", "unknown"]], frozen=True, tag="Withdraw"
-):
-    """Cancel a task if it is in this node's queue."""
-
-    answer = Literal["withdrawn", "running", "unknown"]
-    job: Id
-    chunk: Id
-    offset: Offset
-
-
-class Stop(Request[None], frozen=True, tag="Stop"):
-    pass
-
-
-class Drain(Request[None], frozen=True, tag="Drain"):
-    pass
-
-
-class Leave(Request[None], frozen=True, tag="LeaveNow"):
-    """As SIGTERM to the daemon: its allocation is ending."""
-
-
-class Compact(Request[None], frozen=True, tag="Compact"):
-    pass
-
-
-NodeRequest = GetStatus | CancelQueued | Stop | Drain | Leave | Compact

@@ -9,6 +9,7 @@ from msgspec import msgpack
 
 from matrix.home.service import HomeService
 from matrix.model import events as e
+from matrix.model import node_requests as n
 from matrix.model import peer_messages as p
 from matrix.model import requests as r
 from matrix.model.launcher_messages import Report
@@ -18,6 +19,7 @@ from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.model.states import Crashes
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
+from matrix.node.file_checks import FileChecks
 from matrix.node.gangs.gangs import Gangs
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.checks import HealthChecks
@@ -50,8 +52,8 @@ from zht.replica import Replica
 from zht.view import View
 
 _decode_message = msgpack.Decoder(p.AnyPeerMessage).decode
-_decode_request = msgpack.Decoder(r.NodeRequest | e.GetEvents).decode
-_STOP = msgpack.encode(r.Stop())
+_decode_request = msgpack.Decoder(n.NodeRequest | e.GetEvents).decode
+_STOP = msgpack.encode(n.Stop())
 
 
 class Node:
@@ -89,6 +91,7 @@ class Node:
             peers.clock, launchers.on_report, in_allocation=pilot.allocation is not None
         )
         self._stalls = StallWatch(replica.effects, replica.membership.stalls, events, launchers)
+        self._file_checks = FileChecks(launchers)
 
         standings: dict[int, Standing] = {}
         complete = self.complete = CompleteQueue(peers)
@@ -136,6 +139,7 @@ class Node:
 
     def on_report(self, launcher: int, report: Report) -> None:
         self._stalls.on_report(launcher, report)
+        self._file_checks.on_report(report)
         self._reports.add(launcher, report)
 
     def on_launcher_replaced(self, launcher: int) -> None:
@@ -143,6 +147,7 @@ class Node:
         self._reports.release_all(launcher)
         self.launchers.on_replaced(launcher)
         self._stalls.on_replaced(launcher)
+        self._file_checks.forget_all()
 
     def on_keeper_exit(self) -> None:
         self.peers.on_keeper_exit()
@@ -176,8 +181,8 @@ class Node:
         return bool(self._reports)
 
     @property
-    def counters(self) -> r.Counters:
-        return r.Counters(
+    def counters(self) -> n.Counters:
+        return n.Counters(
             messages=self.peers.messages_sent,
             steals=self._thief.steals,
             backoffs=self._gangs.backoffs,
@@ -286,23 +291,25 @@ class Node:
 
     def on_node_request(self, body: bytes) -> bytes:
         try:
-            request: r.NodeRequest | e.GetEvents = _decode_request(body)
+            request: n.NodeRequest | e.GetEvents = _decode_request(body)
         except MALFORMED as error:
             raise Refused(f"malformed request: {error}") from error
         match request:
-            case r.GetStatus():
+            case n.GetStatus():
                 return msgpack.encode(self._status(request.queue_of))
             case e.GetEvents():
                 return msgpack.encode(self._events.concerning(request.job))
-            case r.CancelQueued():
+            case n.CancelQueued():
                 return msgpack.encode(self._cancel_queued(request))
-            case r.Stop():
+            case n.StampFiles():
+                return msgpack.encode(self._file_checks.on_request(request))
+            case n.Stop():
                 self.lifecycle.stop("request")
-            case r.Drain():
+            case n.Drain():
                 self.lifecycle.drain()
-            case r.Leave():
+            case n.Leave():
                 self.lifecycle.stop("signal")
-            case r.Compact():
+            case n.Compact():
                 self._must_compact = True
         return msgpack.encode(None)
 
@@ -330,18 +337,18 @@ class Node:
             sender, p.Surveyed(survey.round, groups, jobs, idle_s, self.attempts.finished)
         )
 
-    def _cancel_queued(self, request: r.CancelQueued) -> Literal["withdrawn", "running", "unknown"]:
+    def _cancel_queued(self, request: n.CancelQueued) -> Literal["withdrawn", "running", "unknown"]:
         task = (request.job, request.chunk, request.offset)
         if self.queues.cancel_unstarted(*task):
             return "withdrawn"
         running = ((one.job, one.chunk, one.offset) for one in self.attempts.running())
         return "running" if task in running else "unknown"
 
-    def _status(self, job: int | None) -> r.NodeStatus:
+    def _status(self, job: int | None) -> n.NodeStatus:
         now = self.peers.unix_time
         parts = self.state, self.slots, self._permits, self.attempts, self._gangs, now
         queued = [
-            r.Queued(
+            n.Queued(
                 queue.job,
                 list(queue.tasks),
                 pending_reason(queue, *parts),
@@ -351,7 +358,7 @@ class Node:
             if queue.tasks
         ]
         ready = sum(len(queue.tasks) for queue in self.queues.ready)
-        return r.NodeStatus(
+        return n.NodeStatus(
             self.has_lease,
             self.attempts.running(),
             queued,

@@ -39,7 +39,7 @@ class TimedJob:
             tasks = _with_start_orders(tasks, critical_start_orders(graph, seconds))
         elif len(specs) > 1 and tasks[0].start_order is None:
             tasks = _with_start_orders(tasks, start_orders_of(range(len(tasks))))
-        # A chunk has one spec, so specs that alternate would make a chunk of each task.
+        # Neighbours with one spec move as one task range.
         order = sorted(range(len(tasks)), key=lambda place: tasks[place].spec_id)
         moved = {old: new for new, old in enumerate(order)}
         self.tasks = [

@@ -22,7 +22,8 @@ from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
 from matrix.model.job import Chunk, Estimate, JobSpec
-from matrix.model.requests import CATALOGUE, GetStatus, PutHistory
+from matrix.model.node_requests import GetStatus
+from matrix.model.requests import CATALOGUE, PutHistory
 from matrix.planning.prediction import Sample
 from tests.conftest import until
 

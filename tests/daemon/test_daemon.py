@@ -5,7 +5,7 @@ import pytest
 
 from matrix.client.session import Session
 from matrix.cluster.directory import Directory
-from matrix.model.requests import GetStatus
+from matrix.model.node_requests import GetStatus
 from matrix.testing import Cluster
 from tests.conftest import until
 from tests.faults.support import await_death, daemons, epoch, family, lines, view

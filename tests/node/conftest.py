@@ -8,9 +8,10 @@ from matrix.formats.chunking import chunk_indexes
 from matrix.home import keys
 from matrix.model.command import Command
 from matrix.model.job import CHUNK_TASKS, JobSpec, Parent
+from matrix.model.node_requests import GetStatus
 from matrix.model.policies import Policy
 from matrix.model.records import ChunkState, Eligibility, Job
-from matrix.model.requests import CATALOGUE, AddPolicy, Get, GetStatus
+from matrix.model.requests import CATALOGUE, AddPolicy, Get
 from matrix.model.resources import CORES, GPUS, Amount, Demand
 from matrix.model.settings import ClusterSettings, NodeSettings, Pilot, Walltime
 from matrix.simulation.fabric.checker import ProcessChecker

@@ -8,6 +8,7 @@ from matrix.daemon.heartbeat import Heartbeat
 from matrix.futures import wire
 from matrix.launcher.mpi import relays
 from matrix.model import job, launcher_messages, pattern, records, settings
+from matrix.model import node_requests as n
 from matrix.model import peer_messages as p
 from matrix.model import requests as r
 from matrix.model.command import Command
@@ -169,9 +170,9 @@ RESULT = records.Result(
     backoffs=10,
     widths=(11,),
 )
-RUNNING = r.Running(job=1, chunk=2, offset=3, attempt=4, started=5.5, nodes=("f",), cpus=7)
-QUEUED = r.Queued(job=1, ranges=[TASK_RANGE], reason="b", is_out_of_time=True)
-COUNTERS = r.Counters(messages=1, steals=2, backoffs=3, stolen=4, finished=5)
+RUNNING = n.Running(job=1, chunk=2, offset=3, attempt=4, started=5.5, nodes=("f",), cpus=7)
+QUEUED = n.Queued(job=1, ranges=[TASK_RANGE], reason="b", is_out_of_time=True)
+COUNTERS = n.Counters(messages=1, steals=2, backoffs=3, stolen=4, finished=5)
 STORED = wire.BlobRef(name=b"a", size=2)
 SHELL = wire.ShellCall(args="a", check=True, text=False)
 
@@ -351,7 +352,7 @@ IN_MESSAGEPACK = {
     "requests.Running": RUNNING,
     "requests.Queued": QUEUED,
     "requests.Counters": COUNTERS,
-    "requests.NodeStatus": r.NodeStatus(
+    "requests.NodeStatus": n.NodeStatus(
         has_lease=True,
         running=[RUNNING],
         queued=[QUEUED],
@@ -361,11 +362,11 @@ IN_MESSAGEPACK = {
         ready=3,
         complete=4,
     ),
-    "requests.Inspect": r.GetStatus(queue_of=1),
-    "requests.Withdraw": r.CancelQueued(job=1, chunk=2, offset=3),
-    "requests.Stop": r.Stop(),
-    "requests.Drain": r.Drain(),
-    "requests.Compact": r.Compact(),
+    "requests.Inspect": n.GetStatus(queue_of=1),
+    "requests.Withdraw": n.CancelQueued(job=1, chunk=2, offset=3),
+    "requests.Stop": n.Stop(),
+    "requests.Drain": n.Drain(),
+    "requests.Compact": n.Compact(),
     "relays.Opened": relays.Opened(),
     "relays.Puts": relays.Puts(pairs={b"a": b"b"}),
     "relays.Barrier": relays.Barrier(),

@@ -13,8 +13,9 @@ import msgpack
 import msgspec
 import pytest
 
+from matrix.model.node_requests import NodeRequest
 from matrix.model.peer_messages import AnyPeerMessage
-from matrix.model.requests import HomeRequest, NodeRequest
+from matrix.model.requests import HomeRequest
 from tests.released.samples import IN_JSON, IN_MESSAGEPACK
 from zht.messages import Message
 from zht.net import wire

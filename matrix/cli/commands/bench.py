@@ -22,7 +22,7 @@ from matrix.formats.tables import aligned
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_TASKS, Chunk, JobSpec
-from matrix.model.requests import Counters, GetStatus
+from matrix.model.node_requests import Counters, GetStatus
 from matrix.model.resources import CORES, Demand, Launch
 from matrix.peers import settings_of
 

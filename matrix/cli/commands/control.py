@@ -1,6 +1,7 @@
 """`matrix cancel`, `retry` and `forget`."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,22 +9,25 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.queueing import mention_queued, submitting
-from matrix.cli.render.pending_reasons import PendingReasons
+from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import job_rows
 from matrix.cli.render.terminal import say, show
 from matrix.client import control
 from matrix.client.query.follow import refuse_paused
 from matrix.client.query.jobs import STATES, JobReader, find_job, find_job_id, read_job
+from matrix.client.query.selection import select_in, selected
 from matrix.client.queue.agent import writing
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster import space
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.private_parts import discard_output
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError
 from matrix.model.records import Summary
 from matrix.model.states import StateCode
+
+MAX_CANCELLED = 100_000
+"""Tasks that are cancelled one by one are listed in their job's record."""
 
 
 @contextmanager
@@ -43,10 +47,13 @@ def _writing(directory: Directory, purpose: str) -> Iterator[Session]:
 
 @click.command("cancel")
 @o.job_argument()
-@click.argument("index", type=o.INDEX, required=False)
+@o.tasks_argument()
 @o.common
-def cancel_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
-    """Cancel a job, or one task. It returns when the processes are dead."""
+def cancel_command(directory: Directory, as_json: bool, job: str, tasks: str | None) -> None:
+    """Cancel a job, or some of its tasks. It returns when the processes are dead.
+
+    TASKS is an index, ranges such as 1,5-9, a workflow task's name, or a glob of names.
+    """
     with open_table(directory) as table:
         job_id = find_job(table, job).id
     with (
@@ -54,13 +61,19 @@ def cancel_command(directory: Directory, as_json: bool, job: str, index: int | N
         _writing(roomy, f"cancelling job {job_id}") as session,
     ):
         reader = find_job(session, str(job_id))
-        if index is None:
+        if tasks is None:
             before = reader.summary().cancelled
             count = control.cancel(session, reader).cancelled - before
             say(f"job {reader.id}: {plural(count, 'task')} cancelled")
         else:
-            task = control.cancel_task(session, reader, index)
-            say(f"job {reader.id}: task {index} {STATES[task.code]}")
+            selection = select_in(reader, tasks, MAX_CANCELLED)
+            control.cancel_tasks(session, reader, selection)
+            first, *others = selected(reader, selection)
+            states = Counter(STATES[task.code] for task in (first, *others))
+            counts = ", ".join(
+                f"{plural(count, 'task')} {state}" for state, count in states.items()
+            )
+            say(f"job {reader.id}: {counts if others else f'{label(first)} {STATES[first.code]}'}")
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
 
@@ -105,7 +118,9 @@ def forget_command(directory: Directory, as_json: bool, job: str) -> None:
             job_id = find_job_id(table, job)
             purpose = f"forgetting job {job_id}"
             if not control.why_kept(table, job_id):
-                discard_output(roomy, job_id)  # A cluster may need its space to go on.
+                control.release_output(
+                    table, roomy, job_id
+                )  # A cluster may need its space to go on.
                 purpose = f"the output files of job {job_id} are deleted, but deleting its records"
         with _writing(roomy, purpose) as session:
             reader = read_job(session, job_id)

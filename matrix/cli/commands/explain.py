@@ -16,16 +16,19 @@ from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
 from matrix.cli.render.terminal import Row, line, printable, show
 from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
+from matrix.client.query.running import attempt_of, running_tasks
+from matrix.client.query.selection import select_in, selected
 from matrix.client.session import Session
 from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place, places_of, spelled
 from matrix.formats.wording import plural
-from matrix.model.requests import GetStatus
+from matrix.model.node_requests import GetStatus
 from matrix.model.states import UNFINISHED, StateCode
 from matrix.peers import places_in
 
 TASKS_SHOWN = 10
+MAX_TASKS = 1000
 NOTABLE_S = 0.1
 _WORD = re.compile(r"[^\s,]+")
 
@@ -50,31 +53,45 @@ class _Finding(NamedTuple):
 
 @click.command("explain")
 @o.job_argument()
-@click.argument("index", type=o.INDEX, required=False)
+@o.tasks_argument()
 @o.common
-def explain_command(directory: Directory, as_json: bool, job: str, index: int | None) -> None:
+def explain_command(directory: Directory, as_json: bool, job: str, tasks: str | None) -> None:
     """Say why tasks wait, failed or were skipped.
 
     If such tasks have run before, it also says how long they should take.
+
+    TASKS is an index, ranges such as 1,5-9, a workflow task's name, or a glob of names.
     """
     with open_table(directory) as table, open_job(table, job) as reader:
-        task = None if index is None else reader.find(index)
-        found = (
-            [_explain_task(table, reader, task, directory)] if task else _explain_job(table, reader)
-        )
-        example = task or _next_task(reader)
-        may_run = example and example.code not in (StateCode.SKIPPED, StateCode.CANCELLED)
-        expected = estimate_task(table, reader, example) if example and may_run else None
-        if as_json:
-            estimate = expected and expected.row()
-            show(({**one.row(), "estimate": estimate} for one in found), (), as_json=True)
+        if tasks is None:
+            _explain(table, reader, None, _explain_job(table, reader), as_json=as_json)
             return
-        for one in found:
-            subject = label(task) if task else plural(one.tasks, "task")
-            why = one.why_with_hosts or one.why
-            line(f"{subject} {one.state}" + (f": {why}" if why else ""))
-        if expected and expected.upper_seconds >= NOTABLE_S:
-            line("\n".join(expected.lines()))
+        for task in selected(reader, select_in(reader, tasks, MAX_TASKS)):
+            found = [_explain_task(table, reader, task, directory)]
+            _explain(table, reader, task, found, as_json=as_json)
+
+
+def _explain(
+    table: Table,
+    reader: JobReader,
+    task: TaskRecord | None,
+    found: list[_Finding],
+    *,
+    as_json: bool,
+) -> None:
+    example = task or _next_task(reader)
+    may_run = example and example.code not in (StateCode.SKIPPED, StateCode.CANCELLED)
+    expected = estimate_task(table, reader, example) if example and may_run else None
+    if as_json:
+        more = {"estimate": expected and expected.row(), "index": task and task.index}
+        show(({**one.row(), **more} for one in found), (), as_json=True)
+        return
+    for one in found:
+        subject = label(task) if task else plural(one.tasks, "task")
+        why = one.why_with_hosts or one.why
+        line(f"{subject} {one.state}" + (f": {why}" if why else ""))
+    if expected and expected.upper_seconds >= NOTABLE_S:
+        line("\n".join(expected.lines()))
 
 
 def _next_task(reader: JobReader) -> TaskRecord | None:
@@ -177,13 +194,13 @@ def _explain_task(
     table: Table, reader: JobReader, task: TaskRecord, directory: Directory
 ) -> _Finding:
     state = STATES[task.code]
+    if task.code in UNFINISHED and (
+        run := attempt_of(reader.job, task.chunk, task.offset, running_tasks(table))
+    ):
+        return _attempt("running", f"attempt {run.attempt} on ", places_of(run.nodes, run.hosts))
     if task.code in (StateCode.WAITING, StateCode.SKIPPED):
         return _Finding(1, state, PendingReasons(reader).of(task))
     if state == "ready":
-        if run := rows.running_tasks(table).get((reader.id, task.chunk, task.offset)):
-            return _attempt(
-                "running", f"attempt {run.attempt} on ", places_of(run.nodes, run.hosts)
-            )
         why = next(iter(_waits(table, reader, task)), _unheld(table, reader))
         return next(_ready(table, [(why, 1)]))
     attempt = f"attempt {task.attempts} on "

@@ -129,7 +129,10 @@ def replay_command(
 def _replay_workflow(job: TimedJob, session: Session, *, as_json: bool) -> int:
     first_names = {task.spec_id: task.name for task in reversed(job.tasks)}
     specs = [
-        NamedSpec(replace(spec, name="replay", environment=dict(os.environb)), first_names[spec_id])
+        NamedSpec(
+            replace(spec, name="replay", environment=dict(os.environb)),
+            f"task {first_names[spec_id]!r}",
+        )
         for spec_id, spec in enumerate(job.specs)
     ]
     cores = [capacity[CORES] for capacity in Supply(session).capacities()]

@@ -1,13 +1,11 @@
 """`matrix report`. It also works when the cluster is down."""
 
-import csv
-import io
 import itertools
-import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
+from operator import itemgetter
 from pathlib import Path
 from typing import get_args
 
@@ -15,19 +13,21 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.render import rows
+from matrix.cli.render.spreadsheet import write_csv
 from matrix.cli.render.summary import cause, ran_on, stderr_lines
-from matrix.cli.render.terminal import Row, line, printable, show, write
+from matrix.cli.render.terminal import Row, line, listed, printable, show
 from matrix.client.query.allocations import read_holdings
+from matrix.client.query.campaign import Campaign
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
+from matrix.client.query.running import running_tasks
 from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
 from matrix.formats.wording import duration, plural
-from matrix.home.allocations.holdings import MOST_LAG_S
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
-from matrix.model.outcome import Outcome
 from matrix.model.policies import Holding
+from matrix.model.records import Result
 from matrix.model.states import State, StateCode
 from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
@@ -40,7 +40,6 @@ CSV_COLUMNS = (
     *("nodes", "cpus", "started", "ended", "seconds", "max_rss_bytes", "hosts"),
 )
 _LINE_LETTERS = 200
-_FORMULA = tuple("=+-@")
 
 
 @click.command("report")
@@ -66,8 +65,9 @@ def report_command(
             if html:
                 save(html, report.page())
         if as_csv:
-            running = rows.running_tasks(table)
-            _write_csv(rows.task_row(reader.job, task, running) for task in reader.tasks())
+            running = running_tasks(table)
+            tasks = (rows.task_row(reader.job, task, running) for task in reader.tasks())
+            write_csv(itertools.chain([CSV_COLUMNS], map(itemgetter(*CSV_COLUMNS), tasks)))
         elif as_json:
             show([{**status, **report.json()}], (), as_json=True)
         else:
@@ -97,15 +97,15 @@ class _ReportBuilder:
         self._state = lru_cache(maxsize=1)(reader.state)
         self._steals = self._backoffs = self._inherited = self._repeated = 0
         self._untimed = self._moved = 0
-        self._core_s = self._ended = 0.0
+        self._campaign = Campaign(reader)
+        self._core_s = 0.0
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, TaskRecord] = {}
         self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
 
     def report(self, status: Row, holdings: list[Holding]) -> JobReport:
         job, spec = self._reader.job, self._reader.job.spec
-        layout = self._reader.layout()
-        balance = Balance(self._attempts(), layout.cores, layout.hosts)
+        balance = Balance(self._attempts(), *self._campaign.nodes())
         states = {state: n for state in get_args(State) if isinstance(n := status[state], int)}
         unfinished = states["waiting"] + states["ready"] + states["running"]
         notes = {
@@ -116,12 +116,18 @@ class _ReportBuilder:
         }
         omitted = "; ".join(note for note, count in notes.items() if count)
         remarks = [f"The times leave out {omitted}."] if omitted else []
+        if earlier := job.lineage.campaign:
+            remarks.append(
+                f"This covers the whole campaign: job {job.id}, and what it inherited from "
+                f"{listed(earlier)}. The job time leaves out the "
+                f"{duration(self._campaign.gaps_s)} between them."
+            )
         if self._moved:
             remarks.append(
                 f"The job time is a guess: {plural(self._moved, 'task')} seemed to precede the "
                 f"job, and the report moved them {duration(self.set_back_s)} later."
             )
-        is_stepwise = job.has_parents or job.generation or job.open_in_epoch is not None
+        is_stepwise = job.has_parents or job.generation or earlier or job.open_in_epoch is not None
         facts = Facts(
             title=f"Job {job.id}" + (f": {spec.name}" if spec.name else ""),
             name_of=self._name_of,
@@ -134,23 +140,13 @@ class _ReportBuilder:
             steals=self._steals,
             backoffs=self._backoffs,
             failures=[self._failure(why, count) for why, count in self._causes.most_common()],
-            core_hours=self._core_hours(holdings, math.inf if unfinished else self._ended),
+            core_hours=self._core_hours(holdings, is_finished=not unfinished),
             notes=remarks,
         )
         return JobReport(facts, balance)
 
-    def _core_hours(self, holdings: list[Holding], ended: float) -> CoreHours | None:
-        job = self._reader.job
-        ours = [one for one in holdings if one.began <= ended and one.ended >= job.submitted]
-        if job.eligibility.owner and not job.eligibility.is_queued:
-            named = {job.eligibility.owner, *job.eligibility.helpers}
-            # After its own pilots, any others may have gone on with it.
-            until = max((one.ended for one in ours if one.pilot in named), default=0.0)
-            ours = [
-                one
-                for one in ours
-                if one.pilot in named or until + MOST_LAG_S < min(ended, one.ended)
-            ]
+    def _core_hours(self, holdings: list[Holding], *, is_finished: bool) -> CoreHours | None:
+        ours = self._campaign.holdings(holdings, is_finished=is_finished)
         held_s = sum(one.cores * (one.ended - one.began) for one in ours)
         allocations = len({one.allocation for one in ours})
         return CoreHours(allocations, held_s / 3600, self._core_s / 3600) if held_s > 0 else None
@@ -161,8 +157,9 @@ class _ReportBuilder:
             # Read the state first, so that the batches include every result that it counts.
             state = reader.state(chunk)
             results = [result for batch in reader.batches(chunk) for result in batch]
-            self._steals += sum(result.steals for result in results if not result.origin)
-            self._backoffs += sum(result.backoffs for result in results if not result.origin)
+            covered = list(filter(self._campaign.covers, results))
+            self._steals += sum(result.steals for result in covered)
+            self._backoffs += sum(result.backoffs for result in covered)
             last = {result.offset: result for result in results}
             for offset, code in enumerate(state.codes):
                 result = last.get(offset)
@@ -173,29 +170,29 @@ class _ReportBuilder:
                     self._places[why].update(ran_on(task))
                 if result is None or result.code != code or not result.nodes:
                     continue
-                if result.origin:
+                if not self._campaign.covers(result):
                     self._inherited += 1
                     continue
                 self._repeated += result.attempts - 1
-                if (times := self._times(result.outcome)) is None:
+                if (times := self._times(result)) is None:
                     continue
                 self._core_s += result.cpus * (times[1] - times[0])
-                self._ended = max(self._ended, times[1])
                 position, widths = chunk * CHUNK_TASKS + offset, result.widths or (result.cpus,)
                 yield TimedAttempt(
                     position, result.nodes, widths, *times, code == StateCode.FAILED, result.hosts
                 )
 
-    def _times(self, outcome: Outcome) -> tuple[float, float] | None:
+    def _times(self, result: Result) -> tuple[float, float] | None:
+        outcome = result.outcome
         started, ended = outcome.started, outcome.ended
         if outcome.seconds is None:
             self._untimed += 1
             self.set_back_s = max(self.set_back_s, started - ended)
             return None
-        if self.set_back_s and started < self._reader.job.submitted:
+        if self.set_back_s and started < self._reader.job.submitted and not result.origin:
             self._moved += 1
-            return started + self.set_back_s, ended + self.set_back_s
-        return started, ended
+            started, ended = started + self.set_back_s, ended + self.set_back_s
+        return self._campaign.place(result, started, ended)
 
     def _name_of(self, position: int) -> TaskName:
         chunk, offset = divmod(position, CHUNK_TASKS)
@@ -212,26 +209,3 @@ def _name(task: TaskRecord) -> TaskName:
     command = os.fsdecode(rows.command_of(task) or b"?")
     is_named = task.name and task.name not in command
     return TaskName(task.index, f"{task.name}: {command}" if is_named else command)
-
-
-def _write_csv(tasks: Iterable[Row]) -> None:
-    cells = itertools.chain([CSV_COLUMNS], map(_cells, tasks))
-    while some := list(itertools.islice(cells, CHUNK_TASKS)):
-        text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(some)
-        write(text.getvalue().encode())
-
-
-def _cells(row: Row) -> list[object]:
-    values = (row[column] for column in CSV_COLUMNS)
-    return [
-        _spreadsheet_safe(value) if isinstance(value, (str, list)) else value for value in values
-    ]
-
-
-def _spreadsheet_safe(value: str | list[str]) -> str:
-    """Returns the text on one line, in a form that no spreadsheet takes for a formula."""
-    text = value if isinstance(value, str) else " ".join(value)
-    if not text.isprintable():
-        text = printable(os.fsencode(text))
-    return "'" + text if text.lstrip().startswith(_FORMULA) else text

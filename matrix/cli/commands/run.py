@@ -14,22 +14,24 @@ from matrix.cli.options.job_spec import JobDescription, JobOptions
 from matrix.cli.queueing import mention_queued, submitting
 from matrix.cli.render.dry_run import dry_run
 from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
+from matrix.cli.render.resumed import say_resumed
 from matrix.cli.render.rows import job_rows
 from matrix.cli.render.summary import print_summary
-from matrix.cli.render.task_output import mention_without_output
-from matrix.cli.render.terminal import line, listed, say, show
+from matrix.cli.render.terminal import line, say, show
 from matrix.cli.temporary import connect_or_start, mention_paused, mention_temporary
 from matrix.client import access
+from matrix.client.files import FileChecker
 from matrix.client.history.samples import History
 from matrix.client.query.follow import Interest
 from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.resume.inherit import ResumeResult, SameWork, inherit, share
+from matrix.client.resume.new_tasks import new_tasks
 from matrix.client.session import Session
 from matrix.client.submit.after import after_each, find_earlier
 from matrix.client.submit.fit import Supply
-from matrix.client.submit.matching import matching
-from matrix.client.submit.resume import ResumeResult, SameWork, inherit, share
+from matrix.client.submit.inputs import with_inputs_checked
 from matrix.client.submit.start_order import StartOrderPlanner
-from matrix.client.submit.submission import Upload, for_process, submit
+from matrix.client.submit.submission import Upload, for_process, lineage_of, submit
 from matrix.client.tables import reopening_reader
 from matrix.cluster.directory import Directory
 
@@ -76,16 +78,18 @@ def run_command(
       find . -name '*.log' | matrix run --each - gzip
       matrix run --csv samples.csv --cpus 4 ./align {sample} {fastq/.}
       matrix run --file commands.txt --resume
+      matrix run --resume --inputs {} --outputs {}.gz gzip -kf ::: *.csv
       matrix run --workflow pipeline.toml
       matrix run --ranks 10 ./mpi_program
 
     Placeholders: {} the value, {.} without its extension, {/} base name, {//} directory,
     {/.} base name without extension, {#} index, {1} first list, {column} of --csv.
+    --cpus, --mem, --ranks, --gpus and --timeout take them too.
     """
-    options = JobOptions(**given)
+    options = JobOptions.of(given)
     description = _describe(options)
     if options.dry_run:
-        dry_run(directory, description, as_json=as_json, resume=options.resume)
+        dry_run(directory, options, description, as_json=as_json)
         return 0
     printing = _Printing(as_json, keep_order, tag, quiet)
     if access.goes_to_queue(directory):
@@ -97,7 +101,7 @@ def run_command(
         with reopening_reader(session, submitted) as reader, ExitStack() as while_running:
             while_running.enter_context(cancel_on_interrupt(session, reader))
             if options.resume:
-                _say_resumed(reader, resumed, quiet=quiet)
+                say_resumed(reader, resumed, quiet=quiet)
             mention_paused([job for job in paused if job not in resumed.superseded])
             if session.pilot is None:
                 mention_temporary(session, reader.id)
@@ -118,7 +122,7 @@ def _run_in_queue(
             submitted, resumed = _submit(session, options, description, owns=True)
             while_running.enter_context(cancel_on_interrupt(partial(writing, directory), submitted))
             if options.resume:
-                _say_resumed(submitted, resumed, quiet=printing.quiet)
+                say_resumed(submitted, resumed, quiet=printing.quiet)
         with QueueWatch(directory, owns=submitted.id) as watch:
             reader = JobReader(watch, submitted.job)
             return _follow(watch, reader, resumed, printing, while_running, began)
@@ -160,15 +164,15 @@ def submit_command(
       matrix submit --queue --file commands.txt; sbatch --array 1-20 --wrap 'matrix work'
       matrix wait last
     """
-    options = JobOptions(**given)
+    options = JobOptions.of(given)
     description = _describe(options)
     if options.dry_run:
-        dry_run(directory, description, as_json=as_json, resume=options.resume)
+        dry_run(directory, options, description, as_json=as_json)
         return 0
     with submitting(directory, queue) as session:
         reader, resumed = _submit(session, options, description, owns=False)
         if options.resume:
-            _say_resumed(reader, resumed, quiet=quiet)
+            say_resumed(reader, resumed, quiet=quiet)
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
         else:
@@ -204,45 +208,29 @@ def _submit(
     spec = replace(spec, order=planner.order)
     for job in spec.after_each:
         chunks = after_each(chunks, find_job(session, str(job)))
-    resumed = ResumeResult(0, [], [])
+    all_specs = [spec, *description.ordering.specs[1:]]
+    files = FileChecker(session.directory, session)
+    chunks = with_inputs_checked(chunks, all_specs, description.requirements, files)
+    lineage = lineage_of(session.directory, spec, description.workflow)
+    generations = (find_job(session, str(job)).job.generation for job in spec.after_any)
+    lineage, resumed = replace(lineage, generations=tuple(generations)), ResumeResult(0, [], [])
     if not options.resume:
 
         def announce_presence(upload: Upload) -> None:
             planner.register(upload.job)
             session.announce_presence(upload.job if owns else None)
 
-        return submit(session, spec, chunks, announce_presence, specs), resumed
-    with matching(spec, specs) as matcher:
+        return submit(session, spec, chunks, announce_presence, specs, lineage), resumed
+    with new_tasks(all_specs, lineage, description.resource_columns) as new:
 
         def before_commit(upload: Upload) -> None:
             nonlocal resumed
-            resumed = inherit(session, matcher, upload, spec.earlier_jobs, may_share=owns)
+            resumed = inherit(session, new, upload, files, options.redo, may_share=owns)
             planner.register(upload.job)
 
         try:
-            reader = submit(session, spec, matcher.register(chunks), before_commit, specs)
+            reader = submit(session, spec, new.register(chunks), before_commit, specs, lineage)
         except SameWork as same:
             share(session, reader := same.reader)
             resumed = ResumeResult(reader.summary().succeeded, [], [], is_shared=True)
     return reader, resumed
-
-
-def _say_resumed(reader: JobReader, resumed: ResumeResult, *, quiet: bool) -> None:
-    if not quiet:
-        say(f"{resumed.tasks} already done, {reader.summary().total - resumed.tasks} to run")
-        if resumed.is_shared:
-            say(f"sharing job {reader.id}, with its options, as another `matrix run` is running it")
-        if resumed.superseded:
-            say(f"job {reader.id} supersedes unfinished jobs: {listed(resumed.superseded)}")
-    mention_without_output(resumed.without_output)
-    for later, job in resumed.stranded:
-        spec = later.job.spec
-        head = f"job {later.id} comes after job {job}, which is superseded"
-        if job in spec.after or job in spec.after_each:
-            option = "--after" if job in spec.after else "--after-each"
-            say(
-                f"{head}, so the tasks that needed it are skipped.\n"
-                f"To run them, submit it again with --resume {option} {reader.id}."
-            )
-        else:
-            say(f"{head} and so has ended. It does not wait for job {reader.id}.")

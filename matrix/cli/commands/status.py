@@ -15,10 +15,12 @@ from matrix.cli.render.follow import JobMonitor
 from matrix.cli.render.pending_reasons import label
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.task_output import OutputPrinter
-from matrix.cli.render.terminal import Row, say, show
-from matrix.client.query.follow import await_task, follow, refuse_paused
+from matrix.cli.render.terminal import Row, listed, say, show
+from matrix.client.query.follow import await_tasks, follow, refuse_paused
 from matrix.client.query.jobs import JobReader, Table, TaskRecord, all_jobs, find_job
 from matrix.client.query.output import Stream
+from matrix.client.query.running import running_tasks
+from matrix.client.query.selection import select_in
 from matrix.client.query.walltime import ALLOCATION_ENDING, PilotCheck
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table, read_table
@@ -87,13 +89,18 @@ def _source_to_wait_in(table: Table, unfinished: JobReader) -> "Session | QueueW
 def status_command(directory: Directory, as_json: bool, job: str | None) -> None:
     """Count the tasks of every job, or of one, by state. Allocations are listed too."""
 
-    def read(table: Table) -> tuple[list[Row], Allocations, bool]:
-        readers = all_jobs(table) if job is None else [find_job(table, job)]
-        allocations = Allocations.read(table)
-        return list(rows.job_rows(table, readers)), allocations, isinstance(table, Session)
+    def read(table: Table) -> tuple[list[Row], set[int], Allocations, bool]:
+        readers = list(all_jobs(table)) if job is None else [find_job(table, job)]
+        # A campaign is its latest job, which has inherited all that the others finished.
+        earlier = {earlier for one in readers for earlier in one.job.lineage.campaign}
+        folded = {one.id for one in readers if one.id in earlier and not as_json}
+        found = list(rows.job_rows(table, (one for one in readers if one.id not in folded)))
+        return found, folded, Allocations.read(table), isinstance(table, Session)
 
-    found, allocations, is_up = read_table(directory, read)
+    found, folded, allocations, is_up = read_table(directory, read)
     show(found, rows.JOB_COLUMNS, as_json=as_json)
+    if folded:
+        say(f"not shown, as later jobs carry them on with --resume: {listed(sorted(folded))}")
     if not as_json:
         allocations.show()
     if not found:
@@ -116,9 +123,9 @@ def status_command(directory: Directory, as_json: bool, job: str | None) -> None
 def tasks_command(directory: Directory, as_json: bool, job: str, states: tuple[State, ...]) -> None:
     """List a job's tasks."""
     with open_table(directory) as table, open_job(table, job) as reader:
-        running = rows.running_tasks(table)
+        running = running_tasks(table)
         chunks = None
-        if states == ("running",):
+        if states == ("running",) and not reader.job.adopted:
             chunks = sorted({chunk for job_id, chunk, _ in running if job_id == reader.id})
         found = (rows.task_row(reader.job, task, running) for task in reader.tasks(chunks))
         wanted = (row for row in found if not states or row["state"] in states)
@@ -131,16 +138,19 @@ def tasks_command(directory: Directory, as_json: bool, job: str, states: tuple[S
 
 @click.command("logs")
 @o.job_argument()
-@click.argument("index", type=o.INDEX, required=False)
+@o.tasks_argument()
 @click.option("--stderr", is_flag=True, help="Standard error instead of standard output.")
 @click.option(
     "-f", "--follow", "follows", is_flag=True, help="Wait for the tasks that have not ended."
 )
 @o.common
 def logs_command(
-    directory: Directory, as_json: bool, job: str, index: int | None, stderr: bool, follows: bool
+    directory: Directory, as_json: bool, job: str, tasks: str | None, stderr: bool, follows: bool
 ) -> int:
-    """Print the output of each task's last attempt, in index order."""
+    """Print the output of each task's last attempt, in index order.
+
+    TASKS is an index, ranges such as 1,5-9, a workflow task's name, or a glob of names.
+    """
     stream: Stream = "stderr" if stderr else "stdout"
     with (
         (_open_to_wait if follows else open_table)(directory) as table,
@@ -148,7 +158,7 @@ def logs_command(
         OutputPrinter(directory.output(reader.id)) as printer,
     ):
         noted = set()
-        for task in _logged(table, reader, index, follows=follows):
+        for task in _logged(table, reader, tasks, follows=follows):
             destination = getattr(task.spec, stream)
             where = "was discarded" if destination == "none" else "went to files"
             if destination != "keep" and where not in noted:
@@ -164,9 +174,9 @@ def logs_command(
 
 
 def _logged(
-    table: Table, reader: JobReader, index: int | None, *, follows: bool
+    table: Table, reader: JobReader, tasks: str | None, *, follows: bool
 ) -> Iterator[TaskRecord]:
-    if index is None:
+    if tasks is None:
         if follows and not current_summary(table, reader).is_finished:
             source = _source_to_wait_in(table, reader)
             pilot = PilotCheck(source, reader.id) if isinstance(source, Session) else None
@@ -177,9 +187,18 @@ def _logged(
         else:
             yield from reader.tasks()
         return
-    task = reader.find(index)
-    if task.code in UNFINISHED and follows:
-        task = await_task(_source_to_wait_in(table, reader), reader, task)
-    elif task.code in UNFINISHED:
-        say(f"task {index} has not ended; --follow waits for it")
-    yield task
+    unfinished = []
+    for chunk, offsets in select_in(reader, tasks).items():
+        records = list(reader.tasks([chunk]))
+        for offset in offsets:
+            if records[offset].code in UNFINISHED and follows:
+                await_tasks(_source_to_wait_in(table, reader), reader, {chunk: [offset]})
+                records = list(reader.tasks([chunk]))
+            elif records[offset].code in UNFINISHED:
+                unfinished.append(records[offset].index)
+            yield records[offset]
+    if unfinished:
+        others = f" Nor have {len(unfinished) - 1:,} more." * (len(unfinished) > 1)
+        say(
+            f"task {unfinished[0]} has not ended; --follow waits for it{'.' * bool(others)}{others}"
+        )

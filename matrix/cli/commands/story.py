@@ -9,7 +9,7 @@ from matrix.cli.options import common as o
 from matrix.cli.render.summary import cause
 from matrix.cli.render.terminal import say, show
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord, find_job
-from matrix.client.query.selection import select_tasks
+from matrix.client.query.selection import select_in, selected
 from matrix.client.query.story import Entry, Stories
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
@@ -26,7 +26,7 @@ REMARKS_SHOWN = 5
 
 @click.command("story")
 @o.job_argument()
-@click.argument("tasks")
+@o.tasks_argument(required=True)
 @o.common
 def story_command(directory: Directory, as_json: bool, job: str, tasks: str) -> None:
     """Tell what happened to tasks, across nodes.
@@ -35,7 +35,7 @@ def story_command(directory: Directory, as_json: bool, job: str, tasks: str) -> 
     """
     with open_table(directory) as table:
         reader = find_job(table, job)
-        chosen = select_tasks(reader, tasks, MAX_TASKS)
+        chosen = list(selected(reader, select_in(reader, tasks, MAX_TASKS)))
         stories = Stories(directory, table, reader, chosen)
         told = [(task, stories.of(task)) for task in chosen]
         rows = (row for task, entries in told for row in _rows(reader, task, entries))

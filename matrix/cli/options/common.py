@@ -78,7 +78,7 @@ def _parse_resource(text: str) -> tuple[str, int]:
     return name, int(match[2])
 
 
-POSITIVE, COUNT, INDEX = whole(1), whole(0), whole(0, 2**63)
+POSITIVE, COUNT = whole(1), whole(0)
 DURATION = Parsed("duration", parse_duration)
 POSITIVE_DURATION = Parsed("duration", _positive(parse_duration, 1e9))
 SIZE = Parsed("size", _positive(parse_size, 2**60))
@@ -125,6 +125,10 @@ def job_argument(*, required: bool = True) -> Decorator:
     return click.argument("job", required=required, shell_complete=_complete_job)
 
 
+def tasks_argument(*, required: bool = False) -> Decorator:
+    return click.argument("tasks", required=required)
+
+
 dir_option = click.option(
     "--dir",
     "directory",
@@ -166,15 +170,22 @@ cores_option = click.option(
 pin_option = click.option("--no-pin", is_flag=True, help="Do not pin tasks to their cores.")
 shape = options(nodes_option, cores_option, pin_option)
 
-ranks = options(
-    click.option("--ranks", type=POSITIVE, metavar="N", help="Ranks, wherever cores are free."),
-    click.option(
-        "--launch",
-        type=click.Choice(["rank", "node", "once"]),
-        help="Start the command per rank, per node, or once with a host file.  "
-        "[default: rank; once for mpirun, mpiexec and srun]",
-    ),
-)
+
+def ranks_options(ranks_type: click.ParamType[Any]) -> Decorator:
+    return options(
+        click.option(
+            "--ranks", type=ranks_type, metavar="N", help="Ranks, wherever cores are free."
+        ),
+        click.option(
+            "--launch",
+            type=click.Choice(["rank", "node", "once"]),
+            help="Start the command per rank, per node, or once with a host file.  "
+            "[default: rank; once for mpirun, mpiexec and srun]",
+        ),
+    )
+
+
+ranks = ranks_options(POSITIVE)
 
 
 def html_option(text: str) -> Decorator:

@@ -6,6 +6,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from matrix.cli.options import common as o
+from matrix.cli.options.by_row import ByRow
 from matrix.formats.units import parse_cpus
 from matrix.model.errors import InputError
 from matrix.model.job import Distribution, Order
@@ -52,20 +53,38 @@ job_options = o.options(
     click.option("--allow-empty", is_flag=True, help="No tasks is no error."),
     click.option("--resume", is_flag=True, help="Skip tasks that have succeeded before."),
     click.option(
+        "--inputs",
+        multiple=True,
+        metavar="PATTERN",
+        help="A file, directory or glob that a task reads; --resume reruns it if that changes.",
+    ),
+    click.option(
+        "--outputs",
+        multiple=True,
+        metavar="PATTERN",
+        help="One that it must write; --resume reruns it if that is gone.",
+    ),
+    click.option(
+        "--redo",
+        multiple=True,
+        metavar="TASKS",
+        help="With --resume: run these again, and their descendants; as in 1,5-9 or 'align-*'.",
+    ),
+    click.option(
         "-c",
         "--cpus",
-        type=o.Parsed("N", parse_cpus),
+        type=ByRow(o.Parsed("N", parse_cpus)),
         default="1",
         metavar="N|MIN-MAX",
         help="Cores on one node, per rank; of a range, MATRIX chooses.",
     ),
-    o.ranks,
+    o.ranks_options(ByRow(o.POSITIVE)),
     click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="With --ranks or --nodes."),
     click.option("--nodes", type=o.POSITIVE, metavar="N", help="Whole nodes."),
-    click.option("--mem", type=o.SIZE, help="Memory per rank, as in 4G; enforced."),
-    click.option("--gpus", type=o.COUNT, default=0, metavar="N", help="GPUs per node."),
+    click.option("--mem", type=ByRow(o.SIZE), help="Memory per rank, as in 4G; enforced."),
+    click.option("--gpus", type=ByRow(o.COUNT), default=0, metavar="N", help="GPUs per node."),
     click.option("--resource", type=o.RESOURCE, multiple=True, help="A named resource, per node."),
-    click.option("--timeout", type=o.POSITIVE_DURATION, help="Per attempt, as in 90s."),
+    click.option("--timeout", type=ByRow(o.POSITIVE_DURATION), help="Per attempt, as in 90s."),
     click.option(
         "--grace",
         type=o.DURATION,
@@ -127,4 +146,5 @@ job_options = o.options(
     click.option("--stderr", metavar="PATTERN", help="A file per task, or none."),
     click.option("--no-pipefail", is_flag=True, help="A pipeline's status is its last command's."),
     click.option("--dry-run", is_flag=True, help="Print the commands and run nothing."),
+    click.option("--why", is_flag=True, help="With --dry-run --resume: why each task would run."),
 )

@@ -3,30 +3,36 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import click
 from msgspec import Struct
+from msgspec.structs import replace
 
 from matrix.cli.options import common as o
 from matrix.cli.options import validation
+from matrix.cli.options.by_row import Settings, Unfilled, with_own_resources
 from matrix.cli.render.terminal import standard_input
+from matrix.client.submit.inputs import Requirements
 from matrix.client.submit.start_order import OrderingOptions
 from matrix.client.submit.submission import NamedSpec
 from matrix.formats.chunking import read_ahead
 from matrix.formats.collisions import distinct_outputs
 from matrix.formats.lists import SEPARATORS
+from matrix.formats.placeholders import as_glob
 from matrix.formats.sources import Sources, read_work
 from matrix.formats.units import ranks_on
 from matrix.formats.words import starts_mpi
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order
+from matrix.model.paths import MAX_PATHS
 from matrix.model.resources import GPUS, Amount, Demand, Launch
 
 MAX_FEATURES = 8
+_UNSET = {"cpus": (1, None), "gpus": 0}
 _FEATURE_NAME = re.compile(r"[\w.-]{1,40}")
 
 
@@ -36,7 +42,12 @@ class JobDescription(NamedTuple):
     ordering: OrderingOptions
     """What decides the tasks' start order and widths."""
     specs: Sequence[NamedSpec] = ()
-    """By spec id. Only a workflow has them: any other job has just `spec`."""
+    """By spec id, if tasks have options of their own. Any other job has just `spec`."""
+    requirements: Requirements = Requirements()
+    workflow: bytes | None = None
+    """As in `Lineage`."""
+    resource_columns: frozenset[int] = frozenset()
+    """The values that only say how much a task needs, and so are no part of what it does."""
 
 
 class JobOptions(Struct, frozen=True):
@@ -52,6 +63,9 @@ class JobOptions(Struct, frozen=True):
     workflow: str | None
     allow_empty: bool
     resume: bool
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    redo: tuple[str, ...]
     cpus: tuple[int, int | None]
     ranks: int | None
     launch: Launch | None
@@ -81,6 +95,22 @@ class JobOptions(Struct, frozen=True):
     stderr: str | None
     no_pipefail: bool
     dry_run: bool
+    why: bool
+    by_row: dict[str, str] = {}
+    """The options that have a placeholder, as typed. Their own fields have their defaults."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        by_row = {key: one.text for key, one in given.items() if isinstance(one, Unfilled)}
+        settings: dict[str, Any] = {**given, **{key: _UNSET.get(key) for key in by_row}}
+        options = cls(**settings, by_row=by_row)
+        if options.redo and not options.resume:
+            raise InputError("--redo goes with --resume. Without that, every task runs.")
+        if options.why and not (options.dry_run and options.resume):
+            raise InputError("--why goes with --dry-run --resume.")
+        if by_row and options.distribution != "steal":
+            raise InputError(f"--distribution {options.distribution} is for tasks that are alike.")
+        return options
 
     def sources(self) -> Sources:
         return Sources(
@@ -100,15 +130,38 @@ class JobOptions(Struct, frozen=True):
             stdin=standard_input(),
         )
         patterns = (*self.words, *self.env, *self.feature, self.cwd, self.stdout, self.stderr)
+        patterns += (*self.inputs, *self.outputs, *self.by_row.values())
         validation.check_header(work.columns, list(filter(None, patterns)))
         is_mpi = starts_mpi(os.fsencode(_as_line(self.words)))
-        spec = self.spec(work.command, work.pattern, is_mpi=is_mpi, max_running=work.max_running)
+
+        def make(settings: Settings) -> JobSpec:
+            spec = replace(self, **settings).spec(
+                work.command, work.pattern, is_mpi=is_mpi, max_running=work.max_running
+            )
+            return replace(spec, columns=work.columns.names)
+
+        chunks: Iterator[Chunk] = work.chunks
+        specs: list[NamedSpec] = []
+        if by_row := {key: work.pattern(text) for key, text in self.by_row.items()}:
+            listed, specs = with_own_resources(chunks, by_row, make, work.name_of)
+            chunks = iter(listed)
+        spec = specs[0].spec if specs else make({"ranks": 1} if "ranks" in by_row else {})
         # An earlier job may be the one to build the program.
         if not (self.dry_run or self.after or self.after_any or self.after_each):
             validation.refuse_missing_program(spec, work.columns)
-        chunks = read_ahead(distinct_outputs(work.chunks, spec.stdout, spec.stderr))
-        ordering = OrderingOptions([spec], self.order, self._features(work.pattern))
-        return JobDescription(spec, chunks or iter(()), ordering)
+        written = spec.stdout, spec.stderr, *map(work.pattern, self.outputs)
+        chunks = distinct_outputs(chunks, *written, name_of=work.name_of if spec.columns else None)
+        all_specs = [one.spec for one in specs] or [spec]
+        return JobDescription(
+            spec,
+            read_ahead(chunks) or iter(()),
+            OrderingOptions(all_specs, self.order, self._features(work.pattern)),
+            specs,
+            Requirements(work.name_of),
+            resource_columns=frozenset(
+                p.column for one in by_row.values() for p in one.placeholders()
+            ),
+        )
 
     def spec(
         self,
@@ -121,6 +174,11 @@ class JobOptions(Struct, frozen=True):
         """Builds the spec, except for the jobs of `--after`, which only a cluster can look up."""
         if self.batch and self.distribution != "self":
             raise InputError("--batch is the tasks per message of --distribution self. Add that.")
+        if max(len(self.inputs), len(self.outputs)) > MAX_PATHS:
+            raise InputError(
+                f"a task has at most {MAX_PATHS:,} inputs, and as many outputs. "
+                "Name a directory or a glob."
+            )
         return JobSpec(
             command=command,
             directory=self.directory(),
@@ -141,6 +199,8 @@ class JobOptions(Struct, frozen=True):
             order=self.order or "given",
             distribution=self.distribution,
             batch=self.batch or 1,
+            inputs=tuple(glob_pattern(text, pattern) for text in self.inputs),
+            outputs=tuple(glob_pattern(text, pattern) for text in self.outputs),
         )
 
     @staticmethod
@@ -211,6 +271,12 @@ def variable(setting: str) -> tuple[str, str]:
             f"--env takes NAME=VALUE, not {setting!r}. Tasks inherit your environment."
         )
     return name, value
+
+
+def glob_pattern(typed: str, pattern: Callable[[str], Pattern]) -> Pattern:
+    if not typed:
+        raise InputError("an input or output is empty. Is it a variable that is not set?")
+    return as_glob(pattern(os.path.expanduser(typed)))
 
 
 def _destination(typed: str | None, pattern: Callable[[str], Pattern]) -> Destination:

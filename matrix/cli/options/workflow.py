@@ -1,28 +1,32 @@
 """`--workflow`: the job that a workflow file and the command line's defaults describe."""
 
 import os
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import click
 from msgspec.structs import replace
 
-from matrix.cli.options.job_spec import JobDescription, JobOptions, variable
+from matrix.cli.options.by_row import Settings, add_task, converter
+from matrix.cli.options.job_spec import JobDescription, JobOptions, glob_pattern, variable
+from matrix.cli.options.workflow_files import WorkflowFiles
 from matrix.cli.render.terminal import standard_input
+from matrix.client.submit.inputs import Requirements
+from matrix.client.submit.size_classes import SpecTable
 from matrix.client.submit.start_order import OrderingOptions
 from matrix.client.submit.submission import NamedSpec
+from matrix.formats.checks import check_integer
+from matrix.formats.commands import Compiled, compile_command
+from matrix.formats.foreach import Foreach, Row
 from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.formats.lines import TextFile
 from matrix.formats.placeholders import Columns, compile_pattern
 from matrix.formats.sources import Sources
 from matrix.formats.words import starts_mpi
-from matrix.formats.workflows import WorkflowTask, about_task, read_workflow, wrong_type
+from matrix.formats.workflows import WorkflowTask, read_workflow, wrong_type
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.pattern import Pattern, Placeholder
-
-MAX_WORKFLOW_SPECS = 10_000
-"""Each spec is stored with a copy of the submitter's environment."""
 
 
 class _Setting(NamedTuple):
@@ -40,7 +44,7 @@ _SETTINGS = {
     **dict.fromkeys(("no_pipefail", "restartable"), _Setting(bool)),
 }
 _PATHS = ("cwd", "stdout", "stderr")
-_OPTIONS = (*_SETTINGS, *_PATHS, "resource", "env")
+_OPTIONS = (*_SETTINGS, *_PATHS, "resource", "env", "inputs", "outputs")
 _NAME = Columns(1, ("name",), "a workflow's")
 
 
@@ -58,122 +62,182 @@ def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
         raise InputError(
             "--feature takes its numbers from values, and a workflow's tasks have none."
         )
-    workflow = read_workflow(TextFile(path, standard_input()), _OPTIONS)
-    builder = _GraphBuilder(defaults)
-    tasks = []
-    for index, task in enumerate(workflow.tasks, 1):
+    file = TextFile(path, standard_input())
+    workflow = read_workflow(file, _OPTIONS, allow_empty=defaults.allow_empty)
+    builder, files, tasks = _SpecBuilder(defaults), WorkflowFiles(workflow), []
+    for place, task in enumerate(workflow.tasks):
         try:
-            tasks.append(builder.add(index, task))
+            tasks.append(built := builder.add(place + 1, task))
+            files.add(place, builder.specs[built.spec_id].spec, built.values)
         except InputError as error:
-            raise about_task(workflow.origin, task.name, error) from None
+            raise workflow.about(task, error) from None
     if not (tasks or defaults.allow_empty):
         raise InputError(
             f"there is no [[task]] in {workflow.origin}. If that is expected, add --allow-empty."
         )
+    requirements = Requirements(lambda index: _subject(workflow.tasks[index - 1]), files.link())
     specs = builder.specs
-    spec = specs[0].spec if specs else defaults.spec(Command(), _pattern, is_mpi=False)
+    bare = replace(defaults, inputs=(), outputs=())
+    spec = specs[0].spec if specs else bare.spec(Command(), _pattern, is_mpi=False)
     has_parents = any(task.parents for task in tasks)
     ordering = OrderingOptions(
         [one.spec for one in specs] or [spec], defaults.order, {}, has_parents
     )
-    return JobDescription(spec, chunk_graph(tasks), ordering, specs)
+    version_of = [os.path.relpath(path), defaults.cwd or "", *sorted(defaults.env)]
+    key = os.fsencode("\0".join(version_of))
+    return JobDescription(spec, chunk_graph(tasks), ordering, specs, requirements, key)
 
 
-class _SpecKey(NamedTuple):
-    """Tasks with equal keys share a spec.
+def _subject(task: WorkflowTask) -> str:
+    return f"task {task.name!r}{task.where}"
 
-    A task's command, paths and variables become its values, so they need no spec of their own.
-    """
 
-    settings: tuple[tuple[str, Any], ...]
-    variables: tuple[str, ...]
+class _Texts(NamedTuple):
+    """A task's options that are patterns, with the command line's. They are as in `JobOptions`."""
+
+    env: tuple[str, ...]
     cwd: str | None
     stdout: str | None
     stderr: str | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class _Template(NamedTuple):
+    """What the tasks of one [[task]] with `foreach` have in common."""
+
+    texts: _Texts
+    settings: Settings
+    by_row: dict[str, Pattern]
+    resources: list[Pattern]
+    compiled: Compiled
     is_mpi: bool
 
 
-class _GraphBuilder:
+class _SpecBuilder:
     def __init__(self, defaults: JobOptions) -> None:
         self._defaults = defaults
-        self._params = {one.name: one for one in click.get_current_context().command.params}
+        self._convert = converter()
         self._variables = dict(map(variable, defaults.env))
-        self._directory = defaults.directory()
-        self._spec_ids: dict[_SpecKey, int] = {}
-        self._writers: dict[bytes, str] = {}
-        self.specs: list[NamedSpec] = []
+        self._templates: dict[Foreach, _Template] = {}
+        self._table = SpecTable()
+        self.specs = self._table.specs
 
     def add(self, index: int, task: WorkflowTask) -> GraphTask:
-        values = [task.command]
+        return self._add_row(task, task.row) if task.row else self._add_plain(index, task)
 
-        def placeholder(text: str) -> str:
-            """Appends the text to the task's values, and returns that value's column."""
-            values.append(_pattern(text).fill(index, [os.fsencode(task.name)]))
+    def _add_plain(self, index: int, task: WorkflowTask) -> GraphTask:
+        """Its command, paths and variables become its values, so it needs no spec of its own."""
+        values, name = [task.command], [os.fsencode(task.name)]
+
+        def column(pattern: Pattern) -> str:
+            values.append(pattern.fill(index, name))
             return str(len(values))
 
-        variables = self._variables | dict(map(variable, _pairs("env", task.options)))
+        typed = self._texts(task)
+        stdout, stderr = (
+            to if to in (None, "", "none") else column(_pattern(to))
+            for to in (typed.stdout, typed.stderr)
+        )
+        texts = _Texts(
+            tuple(f"{key}={column(_pattern(text))}" for key, text in map(variable, typed.env)),
+            None if typed.cwd is None else column(_pattern(typed.cwd)),
+            stdout,
+            stderr,
+            tuple(column(glob_pattern(text, _pattern)) for text in typed.inputs),
+            tuple(column(glob_pattern(text, _pattern)) for text in typed.outputs),
+        )
+        settings, by_row = self._settings(task)
+        for key, text in by_row.items():
+            raise InputError(
+                f"--{key} {text} is for tasks with foreach. Give this one its own {key}."
+            )
+        settings |= self._resources(_pairs("resource", task.options))
+        is_mpi = starts_mpi(task.command)
+
+        def make() -> NamedSpec:
+            options = replace(self._defaults, **texts._asdict(), **settings)
+            command = Command(script=_column("1"), pipefail=not options.no_pipefail)
+            spec = options.spec(command, _column, is_mpi=is_mpi)
+            # These values are globs already.
+            inputs, outputs = (tuple(map(_column, some)) for some in (texts.inputs, texts.outputs))
+            return NamedSpec(replace(spec, inputs=inputs, outputs=outputs), _subject(task))
+
+        spec_id, limits = add_task(self._table, (texts, is_mpi), settings, make)
+        return GraphTask(task.parents, values, spec_id, task.name, limits)
+
+    def _add_row(self, task: WorkflowTask, row: Row) -> GraphTask:
+        foreach, _, values = row
+        if (template := self._templates.get(foreach)) is None:
+            template = self._templates[foreach] = self._template(task, foreach)
+        for placeholder in template.compiled.integers:
+            check_integer(foreach.column_of(placeholder).fill(0, values), "it")
+        settings = dict(template.settings)
+        for key, pattern in template.by_row.items():
+            settings[key] = self._convert(key, os.fsdecode(pattern.fill(0, values)))
+        if template.resources:
+            settings |= self._resources(
+                os.fsdecode(one.fill(0, values)) for one in template.resources
+            )
+
+        def make() -> NamedSpec:
+            options = replace(self._defaults, **template.texts._asdict(), **settings)
+            typed = template.compiled.command
+            script, shown = (one and foreach.numbered(one) for one in (typed.script, typed.shown))
+            command = Command(script=script, shown=shown, pipefail=not options.no_pipefail)
+            spec = options.spec(command, foreach.pattern, is_mpi=template.is_mpi)
+            return NamedSpec(replace(spec, columns=foreach.columns.names), _subject(task))
+
+        spec_id, limits = add_task(self._table, foreach, settings, make)
+        return GraphTask(task.parents, values, spec_id, task.name, limits)
+
+    def _template(self, task: WorkflowTask, foreach: Foreach) -> _Template:
+        settings, by_row = self._settings(task)
+        return _Template(
+            self._texts(task),
+            settings,
+            {key: foreach.pattern(text) for key, text in by_row.items()},
+            list(map(foreach.pattern, _pairs("resource", task.options))),
+            compile_command(
+                [task.command], foreach.columns, append=False, pipefail=True, environment={}
+            ),
+            starts_mpi(task.command),
+        )
+
+    def _texts(self, task: WorkflowTask) -> _Texts:
+        defaults, options = self._defaults, task.options
+        variables = self._variables | dict(map(variable, _pairs("env", options)))
         paths: list[str | None] = []
         for key in _PATHS:
-            path = task.options.get(key, getattr(self._defaults, key))
-            if not isinstance(path, str | None):
+            if not isinstance(path := options.get(key, getattr(defaults, key)), str | None):
                 raise wrong_type(key, path, str)
-            is_text = path is not None and (key == "cwd" or path not in ("", "none"))
-            paths.append(placeholder(path) if path is not None and is_text else path)
-            if is_text and key != "cwd":
-                self._refuse_shared_file(values[-1], task.name)
+            paths.append(path)
         cwd, stdout, stderr = paths
-        env = tuple(f"{name}={placeholder(text)}" for name, text in sorted(variables.items()))
-        spec_key = _SpecKey(
-            self._settings(task), env, cwd, stdout, stderr, starts_mpi(task.command)
-        )
-        if spec_key not in self._spec_ids:
-            self._add_spec(spec_key, task.name)
-        return GraphTask(task.parents, values, self._spec_ids[spec_key], task.name)
+        env = tuple(map("=".join, sorted(variables.items())))
+        inputs = (*defaults.inputs, *_files("inputs", options))
+        outputs = (*defaults.outputs, *_files("outputs", options))
+        return _Texts(env, cwd, stdout, stderr, inputs, outputs)
 
-    def _settings(self, task: WorkflowTask) -> tuple[tuple[str, Any], ...]:
-        """Returns the task's settings that differ from the command line's."""
+    def _settings(self, task: WorkflowTask) -> tuple[dict[str, Any], dict[str, str]]:
+        """The settings that differ from the command line's, and those that come from a row."""
         settings = {}
+        by_row = {key: one for key, one in self._defaults.by_row.items() if key not in task.options}
         for key in sorted(task.options.keys() & _SETTINGS.keys()):
             wanted, example = _SETTINGS[key]
             value = task.options[key]
             is_range = key == "cpus" and isinstance(value, str) and "-" in value
-            if type(value) is not wanted and not is_range:
+            if task.row and isinstance(value, str) and "{" in value:
+                by_row[key] = value
+            elif type(value) is not wanted and not is_range:
                 raise wrong_type(key, value, wanted, example)
-            settings[key] = self._convert(key, value)
-        if pairs := [self._convert("resource", one) for one in _pairs("resource", task.options)]:
-            settings["resource"] = tuple(dict([*self._defaults.resource, *pairs]).items())
-        return tuple(one for one in settings.items() if one[1] != getattr(self._defaults, one[0]))
+            elif (setting := self._convert(key, value)) != getattr(self._defaults, key):
+                settings[key] = setting
+        return settings, by_row
 
-    def _convert(self, key: str, value: object) -> Any:
-        try:
-            return self._params[key].type.convert(value, None, None)
-        except click.BadParameter as error:
-            raise InputError(f"{key}: {error.message}") from None
-
-    def _refuse_shared_file(self, file: bytes, name: str) -> None:
-        path = os.path.normpath(os.path.join(self._directory, file))
-        if (writer := self._writers.setdefault(path, name)) != name and path != b"/dev/null":
-            raise InputError(
-                f"it and task {writer!r} would both write to {os.fsdecode(path)}.\n"
-                "Add {name} to the pattern of stdout or stderr."
-            )
-
-    def _add_spec(self, spec_key: _SpecKey, name: str) -> None:
-        if len(self.specs) == MAX_WORKFLOW_SPECS:
-            raise InputError(
-                f"a workflow has at most {MAX_WORKFLOW_SPECS:,} different sets of options."
-            )
-        options = replace(
-            self._defaults,
-            env=spec_key.variables,
-            cwd=spec_key.cwd,
-            stdout=spec_key.stdout,
-            stderr=spec_key.stderr,
-            **dict(spec_key.settings),
-        )
-        command = Command(script=_column("1"), pipefail=not options.no_pipefail)
-        self._spec_ids[spec_key] = len(self.specs)
-        self.specs.append(NamedSpec(options.spec(command, _column, is_mpi=spec_key.is_mpi), name))
+    def _resources(self, typed: Iterable[str]) -> Settings:
+        pairs = [self._convert("resource", one) for one in typed]
+        merged = tuple(dict([*self._defaults.resource, *pairs]).items())
+        return {"resource": merged} if pairs and merged != self._defaults.resource else {}
 
 
 def _column(number: str) -> Pattern:
@@ -194,3 +258,11 @@ def _pairs(key: str, options: dict[str, object]) -> list[str]:
     if not all(isinstance(pair, str) for pair in pairs):
         raise wrong_type(key, given, "strings or whole numbers by name", "{ NAME = 2 }")
     return list(map(str, pairs))
+
+
+def _files(key: str, options: dict[str, object]) -> list[str]:
+    given = options.get(key, [])
+    paths = given if isinstance(given, list) else [given]
+    if not all(isinstance(path, str) for path in paths):
+        raise wrong_type(key, given, "a path or a list of paths", '["ref.fa", "reads/*.fq"]')
+    return list(map(str, paths))

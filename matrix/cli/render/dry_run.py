@@ -2,89 +2,149 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
-from matrix.cli.options.job_spec import JobDescription
-from matrix.cli.render.task_output import mention_without_output
-from matrix.cli.render.terminal import say, show, write
+from msgspec.structs import replace
+
+from matrix.cli.options.job_spec import JobDescription, JobOptions
+from matrix.cli.render.resumed import mention_doubts
+from matrix.cli.render.terminal import printable, say, show, write
+from matrix.client.files import FileChecker
 from matrix.client.history.samples import History
-from matrix.client.submit.earlier import EarlierJobs
-from matrix.client.submit.matching import matching
+from matrix.client.query.jobs import NoJobs, Table, find_job
+from matrix.client.query.running import running_tasks
+from matrix.client.resume.earlier import EarlierJobs
+from matrix.client.resume.new_tasks import NewTasks, new_tasks
+from matrix.client.resume.plan import Plan, select_redo
+from matrix.client.session import Session
+from matrix.client.submit.after import after_each
+from matrix.client.submit.inputs import with_inputs_checked
 from matrix.client.submit.start_order import StartOrderPlanner
+from matrix.client.submit.submission import lineage_of
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.graphs import graph_of
-from matrix.model.job import CHUNK_TASKS, Chunk
+from matrix.formats.wording import plural
+from matrix.model.errors import InputError
+from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
 from matrix.planning.ordering import serial_order
 
 _LINES_PER_WRITE = 256
 
 
+class _Task(NamedTuple):
+    position: int
+    task_index: int
+    name: str | None
+    command: bytes
+
+
 def dry_run(
-    directory: Directory, description: JobDescription, *, as_json: bool, resume: bool
+    directory: Directory, options: JobOptions, description: JobDescription, *, as_json: bool
 ) -> None:
     ordering = description.ordering
     with ExitStack() as opened:
-        history = None
-        if ordering.may_go_by_history and directory.bootstrapped():
-            history = History(opened.enter_context(open_table(directory)), may_write=False)
+        table: Table = NoJobs()
+        if (ordering.may_go_by_history or options.resume) and directory.bootstrapped():
+            table = opened.enter_context(open_table(directory))
+        history = History(table, may_write=False) if ordering.may_go_by_history else None
         chunks = StartOrderPlanner(ordering, history, (), say).arrange(description.chunks)
-        if description.specs:
-            chunks = list(chunks)
-        _preview(directory, description, chunks, as_json=as_json, resume=resume)
+        # Chunks in a list may have start orders and parents. Others are streamed.
+        listed = list(chunks) if description.specs or isinstance(chunks, list) else None
+        tasks = _in_start_order(ordering.specs, listed) if listed else None
+        if not options.resume:
+            _print(
+                ((one, "") for one in tasks or _tasks(ordering.specs, listed or chunks)),
+                as_json=as_json,
+            )
+            return
+        specs = [_with_earlier_jobs(table, options, ordering.specs[0]), *ordering.specs[1:]]
+        chunks = listed or chunks
+        for job in specs[0].after_each:
+            chunks = after_each(chunks, find_job(table, str(job)))
+        lineage = lineage_of(directory, specs[0], description.workflow)
+        new = opened.enter_context(new_tasks(specs, lineage, description.resource_columns))
+        deque(new.register(chunks), maxlen=0)
+        is_current = isinstance(table, Session) and table.has_our_format
+        files = FileChecker(directory, table if isinstance(table, Session) and is_current else None)
+        earlier = EarlierJobs(table, new, may_write=False)
+        running = running_tasks(table) if is_current else {}
+        plan = Plan(table, directory, new, earlier, files, running, select_redo(new, options.redo))
+        deque(plan.successes(), maxlen=0)
+        say(f"{plan.done} already done, {new.total - plan.done} to run")
+        if plan.adopted:
+            say(f"{plural(len(plan.adopted), 'running task')} would be adopted")
+        mention_doubts(plan.without_output, plan.notes.lines())
+        _print(
+            _to_run(new, plan.to_run(with_why=options.why), tasks), as_json=as_json, why=options.why
+        )
+        if not (options.after or options.after_any or options.after_each):
+            deque(
+                with_inputs_checked(new.chunks(), specs, description.requirements, files), maxlen=0
+            )
 
 
-def _preview(
-    directory: Directory,
-    description: JobDescription,
-    chunks: Iterable[Chunk],
-    *,
-    as_json: bool,
-    resume: bool,
-) -> None:
-    """Chunks given as a list may have start orders and parents. Other chunks are streamed."""
-    if not resume:
-        _print(_commands(description, chunks, set()), as_json=as_json)
-        return
-    with matching(description.spec, description.specs) as matcher:
-        is_plain = not isinstance(chunks, list)
-        total = sum(map(len, matcher.register(chunks, keep_lines=is_plain)))
-        count, done = 0, set()
-        if directory.bootstrapped():
-            with open_table(directory) as table:
-                earlier = EarlierJobs(table, matcher, may_write=False)
-                for match in matcher.match(earlier.with_successes, directory):
-                    count += 1
-                    if not is_plain:
-                        done.add(match.position)
-        say(f"{count} already done, {total - count} to run")
-        mention_without_output(matcher.without_output())
-        lines = matcher.unmatched_lines() if is_plain else _commands(description, chunks, done)
-        _print(lines, as_json=as_json)
+def _with_earlier_jobs(table: Table, options: JobOptions, spec: JobSpec) -> JobSpec:
+    """A job that is not there yet is left out: the script may be about to submit it."""
+
+    def found(typed: Sequence[str]) -> Iterator[int]:
+        for one in typed:
+            with suppress(InputError):
+                yield find_job(table, one).id
+
+    after, any_, each = (
+        tuple(found(one)) for one in (options.after, options.after_any, options.after_each)
+    )
+    return replace(spec, after=after, after_any=any_, after_each=each)
 
 
-def _commands(
-    description: JobDescription, chunks: Iterable[Chunk], done: set[int]
-) -> Iterator[bytes]:
-    """Returns the commands in start order, without those at the `done` positions."""
-    line = description.spec.command.line
-    if not isinstance(chunks, list):
-        return (line(*task) for chunk in chunks for task in chunk.tasks())
-    tasks = [
-        (position, line(*task))
-        for number, chunk in enumerate(chunks)
-        for position, task in enumerate(chunk.tasks(), number * CHUNK_TASKS)
-    ]
+def _tasks(specs: Sequence[JobSpec], chunks: Iterable[Chunk]) -> Iterator[_Task]:
+    for number, chunk in enumerate(chunks):
+        for offset, (index, values) in enumerate(chunk.tasks()):
+            command = specs[chunk.spec_id_at(offset)].command.line(index, values)
+            name = chunk.names[offset] if chunk.names else None
+            yield _Task(number * CHUNK_TASKS + offset, index, name, command)
+
+
+def _in_start_order(specs: Sequence[JobSpec], chunks: list[Chunk]) -> Iterator[_Task]:
+    tasks = list(_tasks(specs, chunks))
     start_orders = [one for chunk in chunks for one in chunk.start_orders or ()]
-    order = serial_order(graph_of(chunks), start_orders or range(len(tasks)))
-    return (tasks[place][1] for place in order if tasks[place][0] not in done)
+    for place in serial_order(graph_of(chunks), start_orders or range(len(tasks))):
+        yield tasks[place]
 
 
-def _print(commands: Iterable[bytes], *, as_json: bool) -> None:
+def _to_run(
+    new: NewTasks, whys: Iterator[tuple[int, str]], ordered: Iterator[_Task] | None
+) -> Iterator[tuple[_Task, str]]:
+    if ordered is None:
+        tasks = _tasks(new.specs, new.chunks())
+        yield from ((next(one for one in tasks if one.position == at), why) for at, why in whys)
+    elif by_position := dict(whys):
+        yield from (
+            (one, by_position[one.position]) for one in ordered if one.position in by_position
+        )
+
+
+def _print(tasks: Iterator[tuple[_Task, str]], *, as_json: bool, why: bool = False) -> None:
     if as_json:
-        show(({"command": os.fsdecode(command)} for command in commands), (), as_json=True)
+        show((_row(*one, with_why=why) for one in tasks), (), as_json=True)
         return
-    remaining = iter(commands)
-    while some := list(itertools.islice(remaining, _LINES_PER_WRITE)):
+    lines = (_comment(*one) + one[0].command if why else one[0].command for one in tasks)
+    while some := list(itertools.islice(lines, _LINES_PER_WRITE)):
         write(b"\n".join(some) + b"\n")
+
+
+def _row(task: _Task, why: str, *, with_why: bool) -> dict[str, object]:
+    more = {"index": task.task_index, "name": task.name, "why": why} if with_why else {}
+    return {"command": os.fsdecode(task.command), **more}
+
+
+def _comment(task: _Task, why: str) -> bytes:
+    name = f" ({task.name})" if task.name else ""
+    return (
+        printable(f"# task {task.task_index}{name}: {why}").encode(errors="backslashreplace")
+        + b"\n"
+    )

@@ -78,7 +78,7 @@ def estimate_task(table: Table, reader: JobReader, task: TaskRecord) -> TaskEsti
     past = History(table, may_write=False).recall(kind)
     if not past.samples:
         return None
-    features = features_of(task.spec, chunk).get(task.offset, {})
+    features = features_of(reader.spec, chunk).get(task.offset, {})
     likeness, samples = namer.likeness(task.index, values, features), past.samples
     own = [at for at, sample in enumerate(samples) if sample.task == likeness]
     if task.code == StateCode.SUCCEEDED and own and len(samples) > 1:

@@ -22,6 +22,7 @@ from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError, OutOfTime
+from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import Summary
 from matrix.model.requests import Cancel, PollSummary
 from matrix.model.states import StateCode
@@ -110,7 +111,9 @@ class JobMonitor:
         if self._as_json:
             return True
         # What an earlier job ran has been printed before.
-        return (result := task.result) is not None and result.origin is None and has_output(result)
+        is_adopted = task.chunk * CHUNK_TASKS + task.offset in self._reader.job.adopted
+        result = task.result
+        return result is not None and (result.origin is None or is_adopted) and has_output(result)
 
     def _ran_elsewhere(self, node: str) -> bool:
         """Of a job that allocations share, each `run` prints what its own nodes have run."""

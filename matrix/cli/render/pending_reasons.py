@@ -3,6 +3,7 @@
 from matrix.cli.render.terminal import printable
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.parents import Ancestry, BlockingParent
+from matrix.model.job import CHUNK_TASKS
 from matrix.model.states import StateCode
 
 PARENTS_SHOWN = 5
@@ -17,6 +18,7 @@ class PendingReasons:
     def __init__(self, reader: JobReader) -> None:
         self._job = reader.id
         self._after = reader.job.spec.after
+        self._adopted = reader.job.adopted
         self._ancestry = Ancestry(reader)
         self._jobs = self._ancestry.blocking_jobs(reader.id)
 
@@ -37,6 +39,9 @@ class PendingReasons:
     def of(self, task: TaskRecord) -> str:
         if reason := self.of_every_task(task.code):
             return reason
+        adopted = self._adopted.get(task.chunk * CHUNK_TASKS + task.offset)
+        if adopted and task.code == StateCode.WAITING:
+            return f"for its attempt in job {adopted.job}, which it has adopted"
         found = self._ancestry.blocking_parents(self._job, task.chunk, task.offset)
         if task.code == StateCode.WAITING:
             names = [self._name(one) for one in found[:PARENTS_SHOWN]]

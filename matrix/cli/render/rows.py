@@ -8,15 +8,14 @@ from typing import get_args
 
 from matrix.cli.render.terminal import Row
 from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
-from matrix.client.session import Session
+from matrix.client.query.running import RunningTasks, attempt_of, running_tasks
 from matrix.client.tables import current_summary
 from matrix.daemon.epoch import Epoch
 from matrix.formats.places import by_number, short_host
 from matrix.model.records import Job, Summary
-from matrix.model.requests import GetStatus, Running
 from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.model.settings import ClusterSettings
-from matrix.model.states import State, StateCode
+from matrix.model.states import UNFINISHED, State
 from matrix.peers import pilot_of, settings_of
 from zht.view import Member, View
 
@@ -26,29 +25,24 @@ TASK_COLUMNS = (
     *("nodes", "hosts", "seconds", "command"),
 )
 
-RunningTasks = dict[tuple[int, int, int], Running]
-"""By job, chunk and offset."""
-
-
-def running_tasks(table: Table) -> RunningTasks:
-    """Asks the nodes, because the table does not record which tasks are running."""
-    statuses = table.ask_nodes(GetStatus()).values() if isinstance(table, Session) else ()
-    return {(run.job, run.chunk, run.offset): run for status in statuses for run in status.running}
-
 
 def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
-    running = Counter(job for job, _, _ in running_tasks(table))
+    running = running_tasks(table)
+    own = Counter(job for job, _, _ in running)
     for reader in readers:
-        yield job_row(reader.job, current_summary(table, reader), running[reader.id])
+        adopted = sum((t.job, t.chunk, t.offset) in running for t in reader.job.adopted.values())
+        yield job_row(reader.job, current_summary(table, reader), own[reader.id], adopted)
 
 
-def job_row(job: Job, summary: Summary, running: int) -> Row:
+def job_row(job: Job, summary: Summary, running: int, adopted: int = 0) -> Row:
+    """`adopted` counts those that are stored as waiting, but whose adopted attempts are running."""
     unfinished = summary.total - summary.done
     # The chunks of a job that was just submitted have not yet reported that their tasks wait.
     waiting = unfinished if job.after_state == "closed" and not summary.counted else summary.waiting
+    waiting = max(0, waiting - adopted)
     pending = unfinished - waiting
     # The nodes were asked first, and some of those tasks may have ended since.
-    running = min(running, pending)
+    running = min(running + adopted, pending)
     return {
         "job": job.id,
         "name": job.spec.name,
@@ -67,9 +61,15 @@ def command_of(task: TaskRecord) -> bytes | None:
     return None if task.values is None else task.spec.command.line(task.index, task.values)
 
 
-def _input(task: TaskRecord) -> list[str] | None:
-    """Empty for a workflow's task or a function call, whose values MATRIX made, not the user."""
-    return None if task.values is None else [] if task.name else list(map(os.fsdecode, task.values))
+def _input(job: Job, task: TaskRecord) -> list[str] | None:
+    """Empty for a workflow's task or a function call, whose values MATRIX made, not the user.
+
+    Of an executor's command it is the first value. The others fill in its options.
+    """
+    if task.values is None:
+        return None
+    count = 0 if task.name else 1 if job.open_in_epoch is not None else None
+    return list(map(os.fsdecode, task.values[:count]))
 
 
 def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
@@ -78,7 +78,7 @@ def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
         "index": task.index,
         "name": task.name,
         "command": None if command is None else os.fsdecode(command),
-        "input": _input(task),
+        "input": _input(job, task),
         "state": STATES[task.code],
         "exit_code": None,
         "reason": task.reason,
@@ -97,9 +97,7 @@ def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
         row.update(started=outcome.started, ended=outcome.ended)
         row.update(seconds=outcome.seconds, max_rss_bytes=outcome.max_rss_bytes)
         row.update(hosts=list(result.hosts) or None)
-    elif task.code == StateCode.PROCESSING and (
-        run := running.get((job.id, task.chunk, task.offset))
-    ):
+    elif task.code in UNFINISHED and (run := attempt_of(job, task.chunk, task.offset, running)):
         row.update(state="running", attempts=run.attempt, started=run.started)
         row.update(nodes=list(run.nodes), cpus=run.cpus, hosts=list(run.hosts) or None)
     return row

@@ -10,7 +10,7 @@ from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
-from matrix.client.query.output import JobOutput
+from matrix.client.query.output import JobOutput, unwritten_output
 from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.records import Summary
@@ -46,6 +46,8 @@ def cause(task: TaskRecord) -> str:
             return "its node or launcher died under it, repeatedly"
         case "exit" if task.spec.python and task.result and task.result.outcome.value is not None:
             return "raised an exception"
+        case "output" if task.result and unwritten_output(task.result.outcome):
+            return "exited with 0, but did not write an output"
         case "output":
             return "ran to its end, but its output could not be kept"
         case "unplaceable":
@@ -60,9 +62,10 @@ def ran_on(task: TaskRecord) -> list[Place]:
 def stderr_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
     with JobOutput(output_dir) as output:
         last = output.tail(task.result, "stderr", 4096) if task.result else b""
-    return [printable(line.expandtabs(), 200) for line in last.splitlines() if line.strip()][
-        -count:
-    ]
+    lines = [printable(line.expandtabs(), 200) for line in last.splitlines() if line.strip()]
+    if task.result and (fault := unwritten_output(task.result.outcome)):
+        lines.append(printable(f"matrix: {fault}"))
+    return lines[-count:]
 
 
 def print_summary(

@@ -14,15 +14,6 @@ from matrix.formats.wording import plural
 LOSSES_SHOWN = 10
 
 
-def mention_without_output(tasks: int) -> None:
-    """For `--resume`."""
-    if tasks:
-        say(
-            f"the output of {plural(tasks, 'task')} that had succeeded is lost, as its file is "
-            "short or gone. Without its output, a task does not count as done."
-        )
-
-
 class OutputPrinter:
     """A context manager. If its block ends without an error, all that it printed was written."""
 

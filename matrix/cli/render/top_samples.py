@@ -19,8 +19,9 @@ from matrix.daemon.clock import ClusterClock
 from matrix.formats.places import by_number, first_of
 from matrix.formats.wording import duration
 from matrix.model.errors import ClusterError, InputError
+from matrix.model.node_requests import Counters, GetStatus, NodeStatus
 from matrix.model.records import Summary
-from matrix.model.requests import Counters, Get, GetStatus, NodeStatus, Scan
+from matrix.model.requests import Get, Scan
 from matrix.model.resources import CORES
 from matrix.peers import host_name, pilot_of, settings_of
 from matrix.report.live import (

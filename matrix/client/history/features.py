@@ -1,6 +1,7 @@
 """What history knows a task by: its kind, its features, and its likeness to earlier runs."""
 
 import hashlib
+from collections.abc import Callable
 
 from msgspec import msgpack
 
@@ -58,8 +59,9 @@ def call_features(row: list[bytes]) -> dict[str, float]:
     return {SIZE: float(len(row[3]))}
 
 
-def features_of(spec: JobSpec, chunk: Chunk) -> ChunkFeatures:
+def features_of(spec_of: Callable[[int], JobSpec], chunk: Chunk) -> ChunkFeatures:
     """A command's features were stored at submission. A function call's come from its row."""
-    if spec.python:
-        return {at: call_features(row) for at, row in enumerate(chunk.rows or ())}
-    return {} if chunk.features is None else msgpack.decode(chunk.features, type=ChunkFeatures)
+    if chunk.features is not None:
+        return msgpack.decode(chunk.features, type=ChunkFeatures)
+    rows = enumerate(chunk.rows or ())
+    return {at: call_features(row) for at, row in rows if spec_of(chunk.spec_id_at(at)).python}

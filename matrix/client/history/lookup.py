@@ -50,7 +50,6 @@ class HistoryLookup:
 
         To measure directories, a lookup reads at most `entries` directory entries in all.
         """
-        self._specs = specs
         self._namers = [KindNamer(spec) for spec in specs]
         self._features = features
         self._history = history
@@ -66,12 +65,12 @@ class HistoryLookup:
 
     def measure(self, chunk: Chunk, count: int) -> list[MeasuredTask]:
         """Measure the chunk's first `count` tasks."""
-        spec, namer = self._specs[chunk.spec_id], self._namers[chunk.spec_id]
         tasks = []
-        for task in islice(chunk.tasks(), count):
+        for offset, task in enumerate(islice(chunk.tasks(), count)):
+            namer = self._namers[chunk.spec_id_at(offset)]
             features = self._given(*task)
             if self._is_thorough or chunk.names or self._sizeless < _MAX_SIZELESS:
-                size = self._sizes.size(spec, *task)
+                size = self._sizes.size(namer.spec, *task)
                 self._sizeless = self._sizeless + 1 if size is None else 0
                 if size is not None:
                     features[SIZE] = float(size)
@@ -82,7 +81,8 @@ class HistoryLookup:
 
     def typical(self, chunk: Chunk) -> MeasuredTask:
         """What can be said of all the chunk's tasks without measuring any."""
-        template = self._namers[chunk.spec_id].template
+        templates = {self._namers[one].template for one in chunk.spec_ids or [chunk.spec_id]}
+        template = templates.pop() if len(templates) == 1 else None
         return MeasuredTask(self._predictor(template) if template else None, {})
 
     def _given(self, index: int, values: list[bytes]) -> dict[str, float]:

@@ -181,11 +181,12 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
         if not last or reader.state(number).is_lost:
             continue
         chunk, indexes = reader.inputs(number)
-        spec, namer = reader.spec(chunk.spec_id), namers(chunk.spec_id)
-        by_offset = features_of(spec, chunk)
+        by_offset = features_of(reader.spec, chunk)
         for offset, result in sorted(last.items()):
             seconds = result.outcome.seconds
             if result.code == StateCode.SUCCEEDED and result.origin is None and seconds is not None:
+                namer = namers(chunk.spec_id_at(offset))
+                spec = namer.spec
                 task = indexes[offset], chunk.values(offset, indexes[offset])
                 outcome, features = result.outcome, by_offset.get(offset, {})
                 sample = Sample(

@@ -9,7 +9,7 @@ from matrix.client.session import NODE_S, Deadline, Session
 from matrix.daemon.clock import NOTEWORTHY_S, ClusterClock, measure_lead
 from matrix.formats.wording import offset
 from matrix.model.errors import ClusterError
-from matrix.model.requests import GetStatus, NodeStatus
+from matrix.model.node_requests import GetStatus, NodeStatus
 
 
 def time_of(status: NodeStatus) -> float:

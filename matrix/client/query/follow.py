@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import has_output
+from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.model.errors import ClusterError, InputError
@@ -62,11 +63,17 @@ def await_end(session: Session, reader: JobReader) -> Summary:
     return summary
 
 
-def await_task(session: "Session | QueueWatch", reader: JobReader, task: TaskRecord) -> TaskRecord:
+def await_tasks(session: "Session | QueueWatch", reader: JobReader, tasks: Selection) -> None:
+    left = list(tasks.items())
     for _ in follow(session, reader, "nothing"):
-        if reader.state(task.chunk).codes[task.offset] not in UNFINISHED:
-            break
-    return reader.find(task.index)
+        while left:
+            chunk, offsets = left[-1]
+            codes = reader.state(chunk).codes
+            if any(codes[offset] in UNFINISHED for offset in offsets):
+                break
+            left.pop()
+        if not left:
+            return
 
 
 def is_paused(session: Session, reader: JobReader) -> bool:

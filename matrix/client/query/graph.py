@@ -32,7 +32,7 @@ def as_timed_job(reader: JobReader) -> TimedJob:
         for task in reader.tasks([chunk]):
             demand = task.spec.demand
             cpus = task.last.cpus if demand.max_cpus and task.last else demand.cpus
-            if (key := (reader.inputs(chunk).chunk.spec_id, cpus)) not in spec_ids:
+            if (key := (task.spec_id, cpus)) not in spec_ids:
                 spec_ids[key] = len(specs)
                 specs.append(_as_sleep(task, reader.job.spec, cpus))
             outcome = task.last and task.last.outcome

@@ -48,6 +48,20 @@ class Table(Protocol):
     ) -> Iterator[tuple[bytes, bytes]]: ...
 
 
+class NoJobs:
+    """The table of a directory in which no cluster has run."""
+
+    partitions = 1
+
+    def get(self, partition: int, key: bytes) -> bytes | None:
+        return None
+
+    def scan(
+        self, partition: int, prefix: bytes, start: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]:
+        return iter(())
+
+
 class TaskRecord(Struct, frozen=True):
     """What the table says of one task."""
 
@@ -62,6 +76,7 @@ class TaskRecord(Struct, frozen=True):
     """Its last recorded attempt, which may be from before a retry."""
     spec: JobSpec
     name: str | None
+    spec_id: int = 0
 
     @property
     def result(self) -> Result | None:
@@ -255,15 +270,15 @@ class JobReader:
             for offset in range(len(state.codes)):
                 yield self.task(chunk, offset, state, last.get(offset))
 
-    def all_inputs(self) -> Iterator[tuple[JobSpec, Chunk]]:
-        """The tasks, without the cost of reading their results, and without lost values."""
+    def all_inputs(self) -> Iterator[tuple[int, Chunk]]:
+        """The chunks with their numbers, but for those whose values are lost."""
         has_rows = False
         for chunk in self.chunks():
             inputs = self.inputs(chunk).chunk
             has_rows |= inputs.rows is not None
             # An array stands in for a lost chunk. The first is lost only with the whole job.
             if inputs.rows is not None or not has_rows:
-                yield self.spec(inputs.spec_id), inputs
+                yield chunk, inputs
 
     def without_results(self) -> Iterator[TaskRecord]:
         """The tasks that ended with no attempt to show for it, as when they were cancelled."""
@@ -301,12 +316,14 @@ class JobReader:
         is_lost: bool,
     ) -> TaskRecord:
         inputs, indexes = self.inputs(chunk)
-        index, spec = indexes[offset], self.spec(inputs.spec_id)
+        index, spec = indexes[offset], self.spec(spec_id := inputs.spec_id_at(offset))
+        if limits := inputs.limits.get(offset):
+            spec = limits.applied_to(spec)
         values = None if is_lost else inputs.values(offset, index)
         name = inputs.names[offset] if inputs.names else None
         if spec.python and values:
             values, name = values[:1], name or os.fsdecode(values[0])
-        return TaskRecord(chunk, offset, index, values, code, attempts, last, spec, name)
+        return TaskRecord(chunk, offset, index, values, code, attempts, last, spec, name, spec_id)
 
     def _inputs(self, chunk: int) -> ChunkInputs:
         inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)

@@ -12,8 +12,11 @@ from mmap import PAGESIZE
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
+from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.private_parts import HostUnreachable, fetch_output
-from matrix.model.outcome import OutputFile, TaskOutput
+from matrix.model.errors import InputError
+from matrix.model.outcome import MISSING, Outcome, OutputFile, TaskOutput
+from matrix.model.paths import shown
 from matrix.model.records import Result
 
 T = TypeVar("T")
@@ -46,6 +49,29 @@ def files_of(result: Result) -> list[OutputFile]:
     return [output for output in outputs if isinstance(output, OutputFile)]
 
 
+def unwritten_output(outcome: Outcome) -> str | None:
+    """Names the first declared output for which the attempt has failed, if there is one."""
+    if outcome.reason != "output" or not (outcome.files and (paths := outcome.files.unwritten())):
+        return None
+    name = repr(os.fsdecode(shown(paths[0])))
+    if outcome.files.outputs[paths[0]] == MISSING:
+        return f"its output {name} is missing"
+    return f"its output {name} is from before it ran. Delete that, or have the task touch it"
+
+
+def link_output(directory: Directory, job: int, found_in: int, ran_in: int, name: str) -> None:
+    """Hard-link an output file into a job, so that it outlives `matrix forget` of the others.
+
+    Files only ever grow in place, so a link has whatever the file gains later.
+    """
+    sources = (directory.output(earlier) / name for earlier in (found_in, ran_in))
+    if (source := next(filter(Path.exists, sources), None)) is None:
+        raise InputError(f"the output of job {found_in} was deleted meanwhile. Repeat the command.")
+    directory.output(job).mkdir(exist_ok=True)
+    with suppress(FileExistsError):  # Two earlier jobs may have links to the same file.
+        os.link(source, directory.output(job) / name)
+
+
 class JobOutput:
     """Reads one job's output, on one thread at a time.
 
@@ -66,14 +92,14 @@ class JobOutput:
         """By name, when the file was last found to lack a recorded stretch."""
 
     def read(self, result: Result, stream: Stream) -> Iterator[bytes]:
-        return self._read(outputs_of(result, stream), result.nodes, stream)
+        return self._read(outputs_of(result, stream), result, stream)
 
     def tail(self, result: Result, stream: Stream, size: int) -> bytes:
         """If some of the last `size` bytes are lost, a line that says so is added."""
         ends = [_last(output, size) for output in outputs_of(result, stream)]
         found = b""
         try:
-            for block in self._read(ends, result.nodes, stream):
+            for block in self._read(ends, result, stream):
                 found = (found + block)[-size:]
         except OutputLost:
             found += f"\n[the end of its {stream} is lost: {_WHY}]".encode()
@@ -84,7 +110,7 @@ class JobOutput:
 
         Raises HostUnreachable if that cannot be told.
         """
-        return all(self._has(stretch, result.nodes) for stretch in files_of(result))
+        return all(self._has(stretch, result) for stretch in files_of(result))
 
     def close(self) -> None:
         while self._open:
@@ -96,14 +122,12 @@ class JobOutput:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(
-        self, outputs: list[TaskOutput], nodes: tuple[str, ...], stream: Stream
-    ) -> Iterator[bytes]:
+    def _read(self, outputs: list[TaskOutput], result: Result, stream: Stream) -> Iterator[bytes]:
         missing = 0
         for output in outputs:
             if isinstance(output, OutputFile):
                 missing += output.size
-                for block in self._blocks(output, nodes):
+                for block in self._blocks(output, result):
                     missing -= len(block)
                     yield block
             elif output:
@@ -111,30 +135,30 @@ class JobOutput:
         if missing:
             raise OutputLost(f"{missing:,} bytes of its {stream} are lost: {_WHY}")
 
-    def _blocks(self, stretch: OutputFile, nodes: tuple[str, ...]) -> Iterator[bytes]:
+    def _blocks(self, stretch: OutputFile, result: Result) -> Iterator[bytes]:
         at, end = stretch.offset, stretch.offset + stretch.size
         with suppress(HostUnreachable):  # The caller reports the rest as lost.
-            for file in self._tries(stretch, nodes):
+            for file in self._tries(stretch, result):
                 with _unless_stale():
                     while block := _read_block(file, at, min(BLOCK_BYTES, end - at)):
                         yield block
                         if (at := at + len(block)) == end:
                             return
 
-    def _has(self, stretch: OutputFile, nodes: tuple[str, ...]) -> bool:
+    def _has(self, stretch: OutputFile, result: Result) -> bool:
         end = stretch.offset + stretch.size
         if end <= self._sizes.get(stretch.name, 0):
             return True
         if stretch.name in self._sizes and self._is_known_short(stretch.name):
             return False
-        for file in self._tries(stretch, nodes):
+        for file in self._tries(stretch, result):
             with _unless_stale():
                 _remember(self._sizes, stretch.name, os.fstat(file.fileno()).st_size)
                 if end <= self._sizes[stretch.name]:
                     return True
         return False
 
-    def _tries(self, stretch: OutputFile, nodes: tuple[str, ...]) -> Iterator[FileIO]:
+    def _tries(self, stretch: OutputFile, result: Result) -> Iterator[FileIO]:
         """The file as it is open, opened anew, and fetched. Stop at one that has the stretch."""
         name = stretch.name
         if name in self._open:
@@ -142,27 +166,30 @@ class JobOutput:
             yield file
         if self._is_known_short(name):
             return
-        yield from self._reopened(name)
+        path = self._directory / name
+        if result.origin and not path.exists():
+            path = self._directory.with_name(str(result.origin[0])) / name  # The task was adopted.
+        yield from self._reopened(path)
         try:
-            has_copy = fetch_output(self._directory / name, stretch.offset + stretch.size, nodes)
+            has_copy = fetch_output(path, stretch.offset + stretch.size, result.nodes)
         except HostUnreachable:
             _remember(self._short_at, name, time.monotonic())
             raise
         if has_copy:
-            yield from self._reopened(name)
+            yield from self._reopened(path)
         _remember(self._short_at, name, time.monotonic())
 
     def _is_known_short(self, name: str) -> bool:
         return time.monotonic() - self._short_at.get(name, -math.inf) < RECHECK_S
 
-    def _reopened(self, name: str) -> list[FileIO]:
+    def _reopened(self, path: Path) -> list[FileIO]:
         """The file, or nothing if it is gone."""
-        if name in self._open:
+        if (name := path.name) in self._open:
             self._open.pop(name).close()
         elif len(self._open) >= self._most_open:
             self._open.pop(next(iter(self._open))).close()
         try:
-            self._open[name] = FileIO(self._directory / name)
+            self._open[name] = FileIO(path)
         except FileNotFoundError:
             return []
         return [self._open[name]]

@@ -1,51 +1,90 @@
 """Finds the tasks that a user names: by index, by ranges, by name or by a glob of names."""
 
+import bisect
 import re
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from itertools import chain, islice
 
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.formats.arrays import parse_array
 from matrix.model.errors import InputError
+from matrix.model.job import Chunk
 
-_INDEXES = re.compile(r"[0-9][-0-9,: ]*")
+_INDEXES = re.compile(r" *\+?([0-9][-0-9,: ]*)")
 
-
-def select_tasks(reader: JobReader, typed: str, most: int) -> list[TaskRecord]:
-    """In index order. A range may have gaps, but must have a task."""
-    find = _by_index if _INDEXES.fullmatch(typed) else _by_name
-    chunk_of = find(reader, typed, most)
-    if not chunk_of:
-        raise InputError(
-            f"job {reader.id} has no task {typed!r}. `matrix tasks {reader.id}` lists them."
-        )
-    tasks = reader.tasks(sorted(set(chunk_of.values())))
-    return [task for task in tasks if task.index in chunk_of]
+Selection = dict[int, list[int]]
+"""Offsets by chunk, both ascending."""
 
 
-def _by_index(reader: JobReader, typed: str, most: int) -> dict[int, int]:
-    refusal = InputError(f"{typed} is not a list of up to {most:,} indexes, such as 1,5-9.")
-    try:
-        indexes = list(islice(chain.from_iterable(parse_array(typed).spans), most + 1))
-    except InputError:
-        raise refusal from None
-    if len(indexes) > most:
+def select(
+    typed: str, chunks: Sequence[int], inputs: Callable[[int], Chunk], starts: Sequence[int] = ()
+) -> Selection:
+    """A range may have gaps. `starts`, each chunk's first index, spares reading all of them.
+
+    An index wins over a name that is a number, and a name over those that it matches as a glob.
+    """
+    refusal = None
+    if indexes := _INDEXES.fullmatch(typed):
+        try:
+            spans = list(parse_array(indexes[1]).spans)
+        except InputError:
+            refusal = InputError(f"{typed} is not a list of indexes, such as 1,5-9.")
+        else:
+            if found := _by_index(spans, _holding(spans, starts) if starts else chunks, inputs):
+                return found
+    if not (found := _by_name(typed, chunks, inputs)) and refusal:
         raise refusal
-    return {index: chunk for index in indexes if (chunk := reader.chunk_of(index)) is not None}
+    return found
 
 
-def _by_name(reader: JobReader, typed: str, most: int) -> dict[int, int]:
-    """A task with this very name wins over those that match it as a glob."""
-    matches: dict[int, int] = {}
-    for chunk in reader.chunks():
-        inputs = reader.inputs(chunk)
-        if inputs.chunk.names is None:  # A job's tasks all have names, or none has.
-            break
-        for name, index in zip(inputs.chunk.names, inputs.indexes, strict=True):
-            if name == typed:
-                return {index: chunk}
-            if fnmatchcase(name, typed):
-                matches[index] = chunk
-    if len(matches) > most:
+def select_in(reader: JobReader, typed: str, most: int | None = None) -> Selection:
+    """It has at least one task, and at most `most`."""
+    starts = reader.layout().starts
+    found = select(typed, reader.chunks(), lambda chunk: reader.inputs(chunk).chunk, starts)
+    if not found:
+        shown = typed if typed.isdecimal() else repr(typed)
+        raise InputError(
+            f"job {reader.id} has no task {shown}. `matrix tasks {reader.id}` lists them."
+        )
+    if most is not None and sum(map(len, found.values())) > most:
         raise InputError(f"{typed!r} matches more than {most:,} tasks. Give fewer at a time.")
-    return matches
+    return found
+
+
+def selected(reader: JobReader, selection: Selection) -> Iterator[TaskRecord]:
+    """In index order, as they are now."""
+    for chunk, offsets in selection.items():
+        tasks = list(reader.tasks([chunk]))
+        yield from (tasks[offset] for offset in offsets)
+
+
+def _holding(spans: list[range], starts: Sequence[int]) -> list[int]:
+    found: set[int] = set()
+    for span in spans:
+        found.update(
+            range(max(0, bisect.bisect(starts, span[0]) - 1), bisect.bisect(starts, span[-1]))
+        )
+    return sorted(found)
+
+
+def _by_index(
+    spans: list[range], chunks: Sequence[int], inputs: Callable[[int], Chunk]
+) -> Selection:
+    firsts, found = [span.start for span in spans], {}
+    for chunk in chunks:
+        indexes = enumerate(inputs(chunk).all_indexes())
+        if offsets := [at for at, n in indexes if n in spans[bisect.bisect(firsts, n) - 1]]:
+            found[chunk] = offsets
+    return found
+
+
+def _by_name(typed: str, chunks: Sequence[int], inputs: Callable[[int], Chunk]) -> Selection:
+    found = {}
+    for chunk in chunks:
+        if (names := inputs(chunk).names) is None:  # A job's tasks all have names, or none has.
+            break
+        if typed in names:
+            return {chunk: [names.index(typed)]}
+        if offsets := [at for at, name in enumerate(names) if fnmatchcase(name, typed)]:
+            found[chunk] = offsets
+    return found

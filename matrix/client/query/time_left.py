@@ -9,7 +9,7 @@ from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.fit import Supply
 from matrix.client.submit.start_order import ESTIMATED_TASKS
-from matrix.model.requests import GetStatus
+from matrix.model.node_requests import GetStatus
 from matrix.model.resources import CORES
 from matrix.model.states import UNFINISHED
 from matrix.planning.forecast import ForecastTask, ends_of, time_left
@@ -61,10 +61,10 @@ class TimeLeft:
         for number in reader.chunks():
             chunk, codes = reader.inputs(number).chunk, reader.state(number).codes
             its_start_orders, its_parents = reader.start_orders(number), reader.parents(number)
-            ranks = reader.spec(chunk.spec_id).demand.ranks or 1
             for offset in (at for at, code in enumerate(codes) if code in UNFINISHED):
                 if (estimate := chunk.estimate(offset)) is None or estimate.seconds is None:
                     return
+                ranks = reader.spec(chunk.spec_id_at(offset)).demand.ranks or 1
                 spent_s = running.get((number, offset))
                 seconds = max(0.0, estimate.seconds - (spent_s or 0))
                 steps[number, offset] = ForecastTask(seconds, estimate.cpus * ranks)

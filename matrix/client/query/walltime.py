@@ -6,8 +6,8 @@ from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
 from matrix.cluster.liveness import Patience
 from matrix.model.errors import ClusterError, OutOfTime
+from matrix.model.node_requests import GetStatus
 from matrix.model.records import Job
-from matrix.model.requests import GetStatus
 from matrix.model.settings import Pilot
 from zht.view import View
 

@@ -27,7 +27,7 @@ def later_jobs(table: Table, job: int) -> Iterator[JobReader]:
 def dependants(
     table: Table, job: int, among: Mapping[int, Outline | None] | None = None
 ) -> list[JobReader]:
-    """The jobs that name this one, finished or not. `among`: outlines that are at hand."""
+    """The jobs that need this one, finished or not. `among`: outlines that are at hand."""
     outlines = job_outlines(table, job) if among is None else among
     found = (_if_after(table, other, one, {job}) for other, one in outlines.items() if other > job)
     return list(filter(None, found))
@@ -36,11 +36,11 @@ def dependants(
 def _if_after(
     table: Table, job: int, outline: Outline | None, earlier: set[int]
 ) -> JobReader | None:
-    """The job, if it names one of `earlier`."""
+    """The job, if it needs one of `earlier`."""
     if outline and earlier.isdisjoint(outline.earlier_jobs):
         return None
     reader = read_job(table, job)
-    return reader if reader and not earlier.isdisjoint(reader.job.spec.earlier_jobs) else None
+    return reader if reader and not earlier.isdisjoint(reader.job.needed_jobs) else None
 
 
 def find_earlier(session: Session, typed: Sequence[str], *, must_succeed: bool) -> tuple[int, ...]:

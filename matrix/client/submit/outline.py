@@ -3,101 +3,79 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, takewhile
+from functools import cache
+from itertools import chain, takewhile
 
 from msgspec import msgpack
 
 from matrix.client.query.jobs import JobReader
-from matrix.model.command import Command
+from matrix.client.submit.identity import Environment, Identifier
+from matrix.model.command import Command, Pattern
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.quoting import quote
-from matrix.model.records import Outline, Template
-from matrix.model.states import StateCode
+from matrix.model.records import Lineage, Outline, Template
 
 MARKED_TASKS = 128
 """`--resume` reads every outline, so one of more tasks than this has no marks."""
 _END_BYTES = 200
 
 
-def identity(spec: JobSpec, index: int, values: list[bytes], *, is_named: bool) -> bytes:
-    """A hash that is equal for two tasks that count as the same, whatever their positions."""
-    directory = spec.directory
-    if spec.cwd is not None:
-        directory = os.path.normpath(os.path.join(directory, spec.cwd.fill(index, values)))
-    variables = sorted((name, pattern.fill(index, values)) for name, pattern in spec.env.items())
-    # A workflow's task has one input, its command. Its other values fill in its options.
-    inputs = values[:1] if is_named else values
-    described = msgpack.encode((directory, spec.command.line(index, values), inputs, variables))
-    return hashlib.blake2b(described, digest_size=16).digest()
-
-
-def identities(spec: JobSpec, chunk: Chunk, chosen: bytes | None = None) -> Iterator[bytes]:
-    """Of all the chunk's tasks, or of those at the offsets where `chosen` is not 0."""
-    tasks = chunk.tasks() if chosen is None else compress(chunk.tasks(), chosen)
-    return (identity(spec, *task, is_named=bool(chunk.names)) for task in tasks)
-
-
-def mark_of(task_identity: bytes) -> int:
-    return int.from_bytes(task_identity[:4])
-
-
-def identities_with(mark: int) -> tuple[bytes, bytes]:
-    """The first and the last identity that have this mark."""
-    return mark.to_bytes(4).ljust(16, b"\0"), mark.to_bytes(4).ljust(16, b"\xff")
-
-
-def successes(reader: JobReader) -> Iterator[tuple[Chunk, bytes]]:
-    """Each chunk in which a task has succeeded, and by offset, which tasks have."""
-    for number in reader.chunks():
-        if StateCode.SUCCEEDED in (codes := reader.state(number).codes):
-            yield reader.inputs(number).chunk, bytes(code == StateCode.SUCCEEDED for code in codes)
-
-
 def outline_of(reader: JobReader) -> Outline:
     """The outline that the job would have got when it was submitted."""
     if reader.job.open_in_epoch is not None:
         return Outline()
-    outliner = Outliner(reader.specs())
+    outliner = Outliner(reader.specs(), reader.job.lineage)
     for _, chunk in reader.all_inputs():
         outliner.add(chunk)
-    return outliner.outline()
-
-
-def settled_outline_of(reader: JobReader) -> Outline:
-    """For a job that has succeeded, or has ended superseded. Only its successes still matter."""
-    outliner = Outliner(reader.specs())
-    for chunk, chosen in successes(reader):
-        outliner.add(chunk, chosen)
-    return outliner.outline(is_settled=True)
+    return outliner.outline(reader.job.needed_jobs)
 
 
 class Outliner:
     """Looks at single tasks only in a small job, so an array of millions costs it nothing."""
 
-    def __init__(self, specs: Sequence[JobSpec]) -> None:
+    def __init__(self, specs: Sequence[JobSpec], lineage: Lineage) -> None:
         self._specs = specs
+        self._lineage = lineage
         self._tasks = 0
         self._marks: set[int] = set()
-        described = [(spec.directory, spec.command, spec.cwd, spec.env) for spec in specs]
-        self._digest = hashlib.blake2b(msgpack.encode(described), digest_size=16)
+        self._identifier = cache(lambda spec_id: Identifier(specs[spec_id]))
+        self._environment = Environment(specs[0])
+        self._digest = hashlib.blake2b(digest_size=16)
+        self._add_to_digest([(spec.directory, spec.command, spec.cwd, spec.env) for spec in specs])
+        self._add_variables(text for spec in specs for text in _texts(spec.command))
 
-    def add(self, chunk: Chunk, chosen: bytes | None = None) -> None:
-        """`chosen` is as for `identities`."""
-        self._tasks += len(chunk) if chosen is None else sum(chosen)
-        described = chunk.spec_id, chunk.indexes, chunk.rows, bool(chunk.names), chosen
-        self._digest.update(msgpack.encode(described))
+    def add(self, chunk: Chunk) -> None:
+        self._tasks += len(chunk)
+        self._add_to_digest((chunk.spec_id, chunk.spec_ids, chunk.indexes, chunk.rows, chunk.names))
+        self._add_variables(chain.from_iterable(chunk.rows or ()))
         if self._tasks <= MARKED_TASKS:
-            self._marks.update(map(mark_of, identities(self._specs[chunk.spec_id], chunk, chosen)))
+            for offset, task in enumerate(chunk.tasks()):
+                self._marks.add(self._identifier(chunk.spec_id_at(offset)).mark(*task))
 
-    def outline(self, *, is_settled: bool = False) -> Outline:
+    def outline(self, needed_jobs: Iterable[int]) -> Outline:
         is_small = self._tasks <= MARKED_TASKS
         return Outline(
             sketch=sorted(self._marks) if is_small else template_in_common(self._specs),
             tasks=self._tasks,
             digest=self._digest.digest(),
-            earlier_jobs=sorted(self._specs[0].earlier_jobs),
-            is_settled=is_settled,
+            earlier_jobs=sorted(needed_jobs),
+            root=self._lineage.root,
+            workflow=self._lineage.workflow,
+            has_outputs=any(spec.outputs for spec in self._specs),
         )
+
+    def _add_variables(self, texts: Iterable[bytes]) -> None:
+        self._add_to_digest(self._environment.named_in(b"\n".join(texts)))
+
+    def _add_to_digest(self, described: object) -> None:
+        self._digest.update(msgpack.encode(described))
+
+
+def _texts(command: Command) -> Iterator[bytes]:
+    """What all its lines have, between their values."""
+    for word in (*command.words, command.shown or command.script or b""):
+        fragments = word.fragments if isinstance(word, Pattern) else (word,)
+        yield from (fragment for fragment in fragments if isinstance(fragment, bytes))
 
 
 def template_in_common(specs: Sequence[JobSpec]) -> Template:

@@ -115,8 +115,9 @@ class StartOrderPlanner:
             if len(measured) < size:
                 measured = [lookup.typical(chunk)]
             if any(task.predictor for task in measured) or self._is_moldable:
-                spec = self._options.specs[chunk.spec_id]
-                widths = (self._moldable(spec, task).least for task in measured)
+                if chunk.spec_ids and len(measured) < size:
+                    measured *= size  # Their widths may differ.
+                widths = (task.least for task in self._moldables(chunk, measured))
                 chunk = self._with_estimates(chunk, measured, widths)
             yield chunk
 
@@ -130,7 +131,7 @@ class StartOrderPlanner:
         seconds: list[float] = []
         if self._lookup.can_predict or self._is_moldable:
             tasks = _guess_unknown(
-                [self._moldable(specs[chunk.spec_id], one) for chunk, some in pairs for one in some]
+                [one for chunk, some in pairs for one in self._moldables(chunk, some)]
             )
             seconds = [task.seconds(task.least) for task in tasks]
             cores = [capacity[CORES] for capacity in self._capacities]
@@ -182,6 +183,10 @@ class StartOrderPlanner:
             positions.sort(key=names.__getitem__ if names else None)
         return start_orders_of(positions)
 
+    def _moldables(self, chunk: Chunk, measured: list[MeasuredTask]) -> Iterator[Moldable]:
+        specs = self._options.specs
+        return (self._moldable(specs[chunk.spec_id_at(at)], one) for at, one in enumerate(measured))
+
     def _moldable(self, spec: JobSpec, task: MeasuredTask) -> Moldable:
         """A rigid task has one possible width. A task's work is 0 if it is unknown."""
         ranks = spec.demand.ranks or 1
@@ -193,9 +198,11 @@ class StartOrderPlanner:
     def _with_estimates(
         self, chunk: Chunk, measured: list[MeasuredTask], widths: Iterable[int]
     ) -> Chunk:
-        ranks = self._options.specs[chunk.spec_id].demand.ranks or 1
-        pairs = zip(measured, widths, strict=True)
-        return replace(chunk, estimates=[one.estimate(cpus // ranks, ranks) for one, cpus in pairs])
+        estimates = []
+        for offset, (task, cpus) in enumerate(zip(measured, widths, strict=True)):
+            ranks = self._options.specs[chunk.spec_id_at(offset)].demand.ranks or 1
+            estimates.append(task.estimate(cpus // ranks, ranks))
+        return replace(chunk, estimates=estimates)
 
 
 def _buffer(chunks: Iterator[Chunk], most: int) -> tuple[list[Chunk], bool]:

@@ -1,6 +1,7 @@
 """Submits a job whole or not at all: its chunks are inert until its record is committed."""
 
 import contextlib
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -8,14 +9,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from matrix.client.access import refuse_other_release
 from matrix.client.control import erase, order_cancel
 from matrix.client.query.jobs import JobReader
 from matrix.client.session import PendingAnswer, Session
 from matrix.client.submit.fit import Supply
 from matrix.client.submit.outline import Outliner
+from matrix.cluster.directory import Directory
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.job import Chunk, JobSpec
-from matrix.model.records import Job, Layout
+from matrix.model.job import Adopted, Chunk, JobSpec
+from matrix.model.records import Job, Layout, Lineage
 from matrix.model.requests import (
     CATALOGUE,
     Commit,
@@ -36,16 +39,20 @@ SPECS_PER_REQUEST = 8
 
 class NamedSpec(NamedTuple):
     spec: JobSpec
-    first_task: str
-    """The name of the first task with this spec, for error messages."""
+    task: str
+    """A task that needs all that this spec asks for, as a message is to name it."""
 
 
 class Upload:
     """Keeps a bounded number of a submission's requests in flight."""
 
-    def __init__(self, session: Session, job: int) -> None:
+    def __init__(self, session: Session, job: int, outliner: Outliner, lineage: Lineage) -> None:
         self._session = session
+        self._outliner = outliner
         self.job = job
+        self.lineage = lineage
+        self.adopted: dict[int, Adopted] = {}
+        """These two go into the job's record, so they may be changed until the commit."""
         self.has_parents = False
         self._pending: deque[PendingAnswer[None]] = deque()
 
@@ -79,12 +86,13 @@ class Upload:
             some = enumerate(specs[start : start + SPECS_PER_REQUEST], start)
             self.send(0, PutSpecs(self.job, {spec_id: named.spec for spec_id, named in some}))
 
-    def put(self, chunks: Iterable[Chunk], outliner: Outliner) -> Layout:
-        """Store the chunks, and the job's outline."""
+    def put(self, chunks: Iterable[Chunk]) -> Layout:
         layout = Layout([], [])
         gathered: dict[int, dict[int, Chunk]] = {}
         for number, chunk in enumerate(chunks):
-            outliner.add(chunk)
+            if chunk.spec_ids or chunk.limits:
+                refuse_other_release(self._session, "its tasks cannot differ in so many options")
+            self._outliner.add(chunk)
             layout.starts.append(chunk.indexes[0][0])
             layout.sizes.append(len(chunk))
             partition = self._session.home_of(self.job, number)
@@ -97,10 +105,19 @@ class Upload:
                 self.send(number, PutChunks(self.job, gathered.pop(partition)))
         for some in gathered.values():
             self.send(min(some), PutChunks(self.job, some))
-        if self._session.has_our_format:
-            self._send_to(CATALOGUE, PutOutlines({self.job: outliner.outline()}))
-        self.finish()
         return layout
+
+    def put_outline(self, needed_jobs: Iterable[int]) -> None:
+        """Returns when this and all earlier requests are answered."""
+        if self._session.has_our_format:
+            self._send_to(CATALOGUE, PutOutlines({self.job: self._outliner.outline(needed_jobs)}))
+        self.finish()
+
+
+def lineage_of(directory: Directory, spec: JobSpec, workflow: bytes | None = None) -> Lineage:
+    root = os.fsencode(directory.path.parent.resolve())
+    is_inside = os.path.commonpath((root, spec.directory)) == root
+    return Lineage(root=root if is_inside else None, workflow=workflow)
 
 
 def for_process(session: Session, spec: JobSpec) -> JobSpec:
@@ -113,6 +130,7 @@ def submit(
     chunks: Iterable[Chunk],
     before_commit: Callable[[Upload], None] = lambda upload: None,
     specs: Sequence[NamedSpec] = (),
+    lineage: Lineage = Lineage(),  # noqa: B008 - it is immutable
 ) -> JobReader:
     """Check the job, upload its specs and chunks, and commit its record.
 
@@ -120,19 +138,24 @@ def submit(
     place of the first of them.
     """
     spec = for_process(session, spec)
-    specs = [NamedSpec(for_process(session, named.spec), named.first_task) for named in specs]
+    specs = [NamedSpec(for_process(session, named.spec), named.task) for named in specs]
     supply = Supply(session)
     for named in specs:
         try:
             supply.refuse_misfit(named.spec)
         except InputError as error:
-            raise InputError(f"task {named.first_task!r}: {error}") from None
+            raise InputError(f"{named.task}: {error}") from None
     supply.refuse_misfit(spec)
     supply.refuse_distribution(spec)
-    upload = Upload(session, session.call(CATALOGUE, NewJob(spec.name)))
+    all_specs = [spec, *(named.spec for named in specs[1:])]
+    if any(one.inputs or one.outputs for one in all_specs):
+        refuse_other_release(session, "it knows no inputs and outputs")
+    job_id = session.call(CATALOGUE, NewJob(spec.name))
+    upload = Upload(session, job_id, Outliner(all_specs, lineage), lineage)
     try:
         upload.put_specs(specs)
-        layout = upload.put(chunks, Outliner([spec, *(named.spec for named in specs[1:])]))
+        layout = upload.put(chunks)
+        upload.put_outline(spec.earlier_jobs)
         before_commit(upload)
     except ClusterError:
         raise  # No cluster is there to erase the job. The next start does not carry it over.
@@ -146,6 +169,8 @@ def submit(
         submitted=time.time(),
         has_parents=upload.has_parents,
         eligibility=session.eligibility,
+        lineage=upload.lineage,
+        adopted=upload.adopted,
     )
     reader = JobReader(session, job)
     committing = session.send(session.home_of(job.id), Commit(job, layout))

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from matrix.client.query.output import JobOutput, OutputLost, Stream
+from matrix.client.query.output import JobOutput, OutputLost, Stream, unwritten_output
 from matrix.formats.places import places_of, spelled
 from matrix.futures.blobs import BlobUploads
 from matrix.futures.errors import DependencyError, TaskError
@@ -137,6 +137,8 @@ class Delivery:
         code = result.outcome.exit_code or 0
         if reason == "signal":
             ending = f"was killed by signal {code - 128} ({signal.strsignal(code - 128)})"
+        elif fault := unwritten_output(result.outcome):
+            ending = f"exited with 0, but {fault}"
         else:
             ending = _ENDINGS[reason or "exit"]
         said = self._output.tail(result, "stderr", _TAIL_BYTES).decode(errors="replace")

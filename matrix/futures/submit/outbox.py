@@ -12,7 +12,7 @@ from matrix.futures.link import SessionLink
 from matrix.futures.results.collector import Collector
 from matrix.futures.results.delivery import Futures
 from matrix.futures.submit.estimates import Estimates
-from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Estimate, Parent
+from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Estimate, Limits, Parent
 from matrix.model.requests import Append
 
 WINDOW = 8
@@ -25,7 +25,8 @@ _UNKNOWN = Estimate(1)
 @dataclass(slots=True)
 class _UnsentChunk:
     number: int
-    spec_id: int
+    spec_ids: list[int] = field(default_factory=list)
+    limits: dict[int, Limits] = field(default_factory=dict)
     futures: Futures = field(default_factory=list)
     rows: list[list[bytes]] = field(default_factory=list)
     parents: dict[int, list[Parent]] = field(default_factory=dict)
@@ -38,7 +39,16 @@ class _UnsentChunk:
             [self.estimates.get(at, _UNKNOWN) for at in range(count)] if self.estimates else None
         )
         indexes = [(first, first + count, 1)]
-        return Chunk(indexes, self.rows, self.spec_id, parents=self.parents, estimates=estimates)
+        ids = self.spec_ids
+        return Chunk(
+            indexes,
+            self.rows,
+            ids[0],
+            parents=self.parents,
+            estimates=estimates,
+            spec_ids=ids if ids.count(ids[0]) < count else None,
+            limits=self.limits,
+        )
 
 
 class Outbox:
@@ -50,8 +60,12 @@ class Outbox:
         collector: Collector[Futures],
         is_wanted: Callable[[Any], bool],
         estimates: Estimates,
+        *,
+        may_mix: bool,
     ) -> None:
+        """Unless it `may_mix` them, as format 1 may not, each spec has chunks of its own."""
         self._link = link
+        self._may_mix = may_mix
         self._collector = collector
         self._is_wanted = is_wanted
         self._estimates = estimates
@@ -67,7 +81,12 @@ class Outbox:
         self.total = 0
 
     def add(
-        self, future: TaskFuture[Any], spec_id: int, row: list[bytes], parents: list[Parent]
+        self,
+        future: TaskFuture[Any],
+        spec_id: int,
+        row: list[bytes],
+        parents: list[Parent],
+        limits: Limits | None = None,
     ) -> None:
         estimate = self._estimates.of(spec_id, row)
         with self.lock:
@@ -75,20 +94,23 @@ class Outbox:
                 self._changed.wait()
             if self._is_abandoned or not self._is_wanted(future):
                 return
-            if (unsent := self._open.get(spec_id)) is None:
-                unsent = self._open[spec_id] = _UnsentChunk(next(self._numbers), spec_id)
+            if (unsent := self._open.get(key := 0 if self._may_mix else spec_id)) is None:
+                unsent = self._open[key] = _UnsentChunk(next(self._numbers))
             offset = len(unsent.rows)
             future.location = unsent.number, offset
             unsent.futures.append(future)
             unsent.rows.append(row)
             unsent.size += sum(map(len, row))
+            unsent.spec_ids.append(spec_id)
+            if limits:
+                unsent.limits[offset] = limits
             if estimate:
                 unsent.estimates[offset] = estimate
             if parents:
                 unsent.parents[offset] = parents
                 unsent.size += 8 * len(parents)
             if offset + 1 == CHUNK_TASKS or unsent.size >= CHUNK_BYTES:
-                self._full.append(self._open.pop(spec_id))
+                self._full.append(self._open.pop(key))
             if self._is_woken or (self._in_flight and not self._full):
                 return
             self._is_woken = True

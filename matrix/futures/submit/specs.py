@@ -1,17 +1,22 @@
 """The specs of an executor's job: one for each way in which its tasks are run."""
 
+import glob
 import os
 import sys
 import threading
+from contextlib import suppress
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from matrix.client.access import refuse_other_release
 from matrix.client.session import Session
 from matrix.client.submit.fit import Supply
+from matrix.client.submit.size_classes import SizeClasses
 from matrix.futures.wire import WorkerSetup
 from matrix.model.command import Command
-from matrix.model.job import JobSpec, Python
+from matrix.model.errors import InputError
+from matrix.model.job import JobSpec, Limits, Python
 from matrix.model.pattern import Pattern, Placeholder
 from matrix.model.requests import PutSpecs
 from matrix.model.resources import Demand
@@ -31,8 +36,36 @@ def function_spec(max_workers: int | None, initializer: bytes | None) -> JobSpec
     )
 
 
-def shell_spec(spec: JobSpec) -> JobSpec:
-    return replace(spec, command=Command(script=_FIRST_VALUE), python=None)
+def shell_spec(spec: JobSpec, base: JobSpec) -> tuple[JobSpec, list[bytes]]:
+    """A spec that other commands can share, and this one's values after its script.
+
+    Those are its variables, its directory and its files.
+    """
+    values: list[bytes] = []
+    streams = [to for to in (spec.stdout, spec.stderr) if isinstance(to, Pattern)]
+    # A task's index is not known yet, so a name that has one stays in the spec.
+    may_move = spec.directory != base.directory and not any(to.placeholders() for to in streams)
+    folder = spec.directory if may_move else b""
+
+    def column(pattern: Pattern, within: bytes = b"") -> Pattern:
+        if pattern.placeholders():
+            return pattern
+        values.append(os.path.join(within, pattern.fill(0, ())))
+        return Pattern((Placeholder(len(values) + 1),))
+
+    shared = replace(
+        spec,
+        command=Command(script=_FIRST_VALUE),
+        python=None,
+        directory=base.directory if may_move else spec.directory,
+        cwd=column(Pattern((folder,))) if may_move else None,
+        env={name: column(value) for name, value in sorted(spec.env.items())},
+        stdout=column(spec.stdout, folder) if isinstance(spec.stdout, Pattern) else spec.stdout,
+        stderr=column(spec.stderr, folder) if isinstance(spec.stderr, Pattern) else spec.stderr,
+        inputs=tuple(column(one, glob.escape(folder)) for one in spec.inputs),
+        outputs=tuple(column(one, glob.escape(folder)) for one in spec.outputs),
+    )
+    return shared, values
 
 
 class Specs:
@@ -42,7 +75,18 @@ class Specs:
         self._supply = Supply(session)
         self.base = replace(base, demand=session.settings.for_process(base.demand))
         self._ids = {msgpack.encode(self.base): 0}
+        self._classes = SizeClasses()
         self._adding = threading.Lock()
+
+    def for_command(self, spec: JobSpec) -> tuple[int, JobSpec, Limits | None]:
+        """The id and spec of the command's class of sizes, and its limits if it needs them."""
+        if spec.inputs or spec.outputs:
+            refuse_other_release(self._session, "it knows no inputs and outputs")
+        own = Limits(spec.demand.memory_bytes or None, spec.timeout_s)
+        if (upper := self._classes.of(own)) != own and self._session.has_our_format:
+            with suppress(InputError):  # No node may be large enough for the rest of its class.
+                return self.id_of(larger := upper.applied_to(spec)), larger, own
+        return self.id_of(spec), spec, None
 
     def id_of(self, spec: JobSpec) -> int:
         """Returns once the cluster has the spec, as it must before a chunk names its id."""

@@ -12,7 +12,7 @@ from matrix.futures.job import OpenJob
 from matrix.futures.results.delivery import dependency_error, has_failed
 from matrix.futures.submit.serialize import PackedFunction
 from matrix.futures.wire import ResultRef
-from matrix.model.job import Parent
+from matrix.model.job import Limits, Parent
 
 MAX_PARENTS = 1_000_000
 
@@ -24,6 +24,7 @@ class NewTask(NamedTuple):
     inputs: Sequence[Future[Any]] = ()
     """The futures whose results go to the function, unlike those of `after`."""
     after: Sequence[Future[Any]] = ()
+    limits: Limits | None = None
 
 
 def submit_call(
@@ -85,7 +86,7 @@ def _add_to_outbox(job: OpenJob, task: NewTask) -> None:
     if task.inputs:
         values = [_value_of(job, future, parent) for parent in task.inputs]
         task.row.append(job.packer.value(values, future.handles))
-    job.outbox.add(future, task.spec_id, task.row, edges)
+    job.outbox.add(future, task.spec_id, task.row, edges, task.limits)
 
 
 def _ref_in(job: OpenJob, future: Future[Any]) -> ResultRef | None:

@@ -135,7 +135,8 @@ class BaseLaunchMode(ABC):
     def _report_start(self) -> None:
         if not self._is_reported:
             self._is_reported = self._execution.has_started = True
-            self._reporter.started(self._execution.attempt.id, self._execution.started)
+            execution = self._execution
+            self._reporter.started(execution.attempt.id, execution.started, execution.input_stamps)
 
     def _program(self, start: Start) -> tuple[bytes, bytes]:
         """What the task's command executes, as the task names it and in full. Empty if nothing."""

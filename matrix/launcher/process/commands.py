@@ -93,6 +93,7 @@ class CommandRunner:
             execution.reason is not None
             or execution.interrupted
             or execution.is_starved
+            or bool(execution.spec.outputs)
             or execution.attempt.rank_map is not None
             # Only slots bound what can pile up behind a slow file system.
             or self._closing >= SLOTS_PER_LAUNCHER
@@ -118,7 +119,7 @@ class CommandRunner:
     def _on_start(self, execution: Execution, pid: int, failure: StartFailure | None) -> None:
         if failure is None:
             self._supervisor.start_clock(execution)
-            self._reporter.started(execution.attempt.id, execution.started)
+            self._reporter.started(execution.attempt.id, execution.started, execution.input_stamps)
         else:
             self._supervisor.fail_to_start(execution, failure)
 
@@ -138,13 +139,14 @@ class CommandRunner:
     def _release_and_report(self, group: Group, execution: Execution, outcome: Outcome) -> None:
         self._budget.release(attempt := execution.attempt.id)
         if execution.has_started or execution.reason is not None:
+            outcome = _with_stamps(outcome, execution)
             self._reporter.ended(Ended(attempt, outcome, execution.interrupted))
         else:
             self._reporter.returned([attempt])
         group.pass_on(execution.slot, is_starved=execution.is_starved)
 
     def _report_late(self, group: Group, execution: Execution, outcome: Outcome) -> None:
-        self._reporter.ended(Ended(execution.attempt.id, outcome))
+        self._reporter.ended(Ended(execution.attempt.id, _with_stamps(outcome, execution)))
         if not group.backlog:
             # The node is waiting for this, as it would for the slot.
             self._reporter.mark_urgent()
@@ -153,3 +155,7 @@ class CommandRunner:
         if self._donor is not None:
             self._donor.close_pipes()
         self._donor = execution
+
+
+def _with_stamps(outcome: Outcome, execution: Execution) -> Outcome:
+    return replace(outcome, files=execution.files.stamps) if execution.files else outcome

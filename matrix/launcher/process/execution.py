@@ -10,11 +10,12 @@ from matrix.launcher.loop import NEVER, clock
 from matrix.launcher.output.capture import Capture
 from matrix.launcher.output.redirects import Redirect
 from matrix.launcher.output.writer import Printed
+from matrix.launcher.process.files import TaskFiles
 from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.process.tree import ProcessIdentity
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Slot
-from matrix.model.outcome import Outcome, Reason
+from matrix.model.outcome import Outcome, Reason, Stamps
 
 if TYPE_CHECKING:
     from matrix.launcher.slurm.placement import StepPiece
@@ -84,6 +85,8 @@ class Execution:
     stderr: Capture | None = None
     script: int | None = None
     """A descriptor through which bash reads a script too long to be an argument."""
+    files: TaskFiles | None = None
+    """Set if its task has inputs or outputs."""
     adopted: Sequence[ProcessIdentity] = ()
     """The ranks of its Slurm steps on this node, which are slurmstepd's children."""
     step_pieces: Sequence["StepPiece"] = ()
@@ -115,6 +118,10 @@ class Execution:
     def active(self) -> bool:
         """Whether a leader, a start or a piece is awaited. If not, only orphans can remain."""
         return self.awaits_piece or bool(self.leaders or self.starts)
+
+    @property
+    def input_stamps(self) -> Stamps | None:
+        return self.files.inputs if self.files else None
 
     def streams(self) -> Descriptors:
         stdin, stdout, stderr = self.fds
@@ -173,7 +180,7 @@ class Execution:
 
     def has_files(self) -> bool:
         """Whether `close_files` has anything to do."""
-        if self.redirects or self.script is not None:
+        if self.redirects or self.files or self.script is not None:
             return True
         return self.mode is not None and self.mode.has_files()
 
@@ -187,4 +194,6 @@ class Execution:
                 os.close(self.script)
         if self.mode is not None:
             self.mode.remove_files()
+        if self.files and self.has_started and not (self.reason or self.interrupted):
+            self.files.after_exit()
         return losses

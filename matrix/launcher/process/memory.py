@@ -69,7 +69,7 @@ class MemoryLimits:
         was_over_limit, self._over_limit = self._over_limit, set()
         for execution, pids in zip(executions, self._members(executions), strict=True):
             ranks = _ranks_here(execution)
-            limit = max(execution.spec.demand.memory_bytes * ranks, execution.slot.memory_bytes)
+            limit = _limit(execution, ranks)
             # The cheap figure counts a shared page once for each process, so it is an upper bound.
             if sum(map(tree.resident_bytes, pids)) <= limit:
                 continue
@@ -91,6 +91,14 @@ class MemoryLimits:
 def _ranks_here(execution: Execution) -> int:
     rank_map = execution.attempt.rank_map
     return rank_map.pieces[rank_map.here].ranks if rank_map else 1
+
+
+def _limit(execution: Execution, ranks: int) -> int:
+    """A slot has more than the spec asks for only after an earlier attempt ran out."""
+    asked, own = execution.spec.demand.memory_bytes, execution.attempt.limits
+    if execution.slot.memory_bytes > asked * ranks:
+        return execution.slot.memory_bytes
+    return ((own and own.memory_bytes) or asked) * ranks
 
 
 def _explanation(used: int, limit: int, ranks: int) -> bytes:

@@ -11,6 +11,7 @@ from matrix.launcher.output.redirects import open_redirect
 from matrix.launcher.output.space import SpaceWait
 from matrix.launcher.process.environment import Environment, NodeInfo, ProcessResources, Variables
 from matrix.launcher.process.execution import Execution
+from matrix.launcher.process.files import TaskFiles
 from matrix.launcher.process.programs import FoundPrograms, Programs, TooLong
 from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.threads import waiting_to
@@ -46,7 +47,7 @@ class ProcessStarter:
         return bool(self._redirected)
 
     def open(self, execution: Execution, start: Start) -> None:
-        """Work out the attempt's directory, and open the files that its streams go to."""
+        """Work out the attempt's directory, look at its files, and open those of its streams."""
         directory, pattern = self._spec.directory, self._spec.cwd
         if pattern is not None:
             attempt = execution.attempt
@@ -57,6 +58,9 @@ class ProcessStarter:
                 directory = os.path.realpath(directory)
             directory = os.path.normpath(directory)
         execution.directory = directory
+        if self._spec.inputs or self._spec.outputs:
+            execution.files = TaskFiles(self._spec, execution.attempt, self.node.cluster_dir)
+            execution.files.before_start(start.check)
         if self._redirected:
             self._open_redirects(execution, start)
 

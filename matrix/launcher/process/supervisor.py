@@ -93,9 +93,10 @@ class Supervisor:
     def start_clock(self, execution: Execution) -> None:
         """Count the timeout, now that the execution no longer waits for the file system."""
         execution.has_started = True
-        if execution.spec.timeout_s is not None and execution.state is ExecutionState.RUNNING:
-            deadline = execution.started + execution.spec.timeout_s
-            self._enter(execution, ExecutionState.RUNNING, deadline)
+        own = execution.attempt.limits
+        timeout_s = (own and own.timeout_s) or execution.spec.timeout_s
+        if timeout_s is not None and execution.state is ExecutionState.RUNNING:
+            self._enter(execution, ExecutionState.RUNNING, execution.started + timeout_s)
 
     def fail_to_start(self, execution: Execution, failure: StartFailure) -> None:
         if isinstance(failure, Starved) and not execution.has_started:

@@ -5,6 +5,7 @@ from typing import Protocol
 from matrix.model.events import KillReason
 from matrix.model.job import Estimate
 from matrix.model.launcher_messages import Attempt, RankMap
+from matrix.model.outcome import Stamps
 from matrix.model.records import TaskRange
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.run_queue import RunQueue
@@ -26,7 +27,9 @@ class LiveAttempt:
         "estimate",
         "id",
         "index",
+        "inputs",
         "kill_reason",
+        "limits",
         "queue",
         "runner",
         "started",
@@ -44,9 +47,11 @@ class LiveAttempt:
         self.index = inputs.indexes[task.start]
         self.values = inputs.chunk.values(task.start, self.index)
         self.estimate: Estimate | None = inputs.chunk.estimate(task.start)
+        self.limits = inputs.chunk.limits.get(task.start)
         self.runner = runner
         self.started: float | None = None
         """The Unix time, once a launcher has reported it."""
+        self.inputs: Stamps | None = None
         self.kill_reason: KillReason | None = None
 
     @property
@@ -55,10 +60,10 @@ class LiveAttempt:
         return self.task.attempts + 1
 
     def for_launcher(self, rank_map: RankMap | None) -> Attempt:
-        return Attempt(self.id, self.index, self.task.attempts + 1, self.values, rank_map)
+        return Attempt(self.id, self.index, self.number, self.values, rank_map, self.limits)
 
-    def on_started(self, started: float) -> None:
-        self.started = started
+    def on_started(self, started: float, inputs: Stamps | None) -> None:
+        self.started, self.inputs = started, inputs
 
     def kill(self, reason: KillReason) -> None:
         if self.kill_reason is None:

@@ -16,9 +16,10 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from matrix.model.events import Lost, Retrying, Started
-from matrix.model.outcome import Outcome, TaskOutput
+from matrix.model.node_requests import Running
+from matrix.model.outcome import Outcome, Stamps, TaskOutput
 from matrix.model.records import Cancels, Result, TaskRange
-from matrix.model.requests import RecordStart, Running
+from matrix.model.requests import RecordStart
 from matrix.model.states import Crashes, NoLane, StateCode
 from matrix.node.attempts.attempt import LiveAttempt, Runner
 from matrix.node.events import EventLog
@@ -90,6 +91,7 @@ class Attempts:
                 attempt.runner.nodes,
                 attempt.runner.cpus,
                 self._peers.host_names(attempt.runner.nodes),
+                attempt.inputs,
             )
             for attempt in self
             if attempt.started is not None
@@ -146,8 +148,8 @@ class Attempts:
         request = RecordStart(job, tasks, self._peers.started_on)
         self._peers.call(self._peers.home_of(job, tasks.chunk), request, on_recorded)
 
-    def on_started(self, attempt: LiveAttempt, started: float) -> None:
-        attempt.on_started(started)
+    def on_started(self, attempt: LiveAttempt, started: float, inputs: Stamps | None) -> None:
+        attempt.on_started(started, inputs)
         job, nodes = attempt.queue.job, attempt.runner.nodes
         self._events.add(Started(started, job, attempt.index, attempt.number, nodes))
 
@@ -158,6 +160,8 @@ class Attempts:
         if self._state.is_stopping:
             self.interrupt(attempt, outcome)
             return
+        if outcome.files and outcome.reason is None and outcome.files.unwritten():
+            outcome = replace(outcome, reason="output")
         if outcome.reason is None or seconds > QUICK_S:
             self._health.on_good_attempt(queue, task)
         else:
@@ -227,7 +231,7 @@ class Attempts:
         queue, task = attempt.queue, attempt.task
         which = queue.job, attempt.index, attempt.number
         if attempt.started is None:
-            self.on_started(attempt, outcome.started)
+            self.on_started(attempt, outcome.started, None)
         self._events.add(Retrying(outcome.ended, *which, outcome.reason, outcome.exit_code))
         task = replace(
             task,

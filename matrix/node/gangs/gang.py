@@ -10,7 +10,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from matrix.model.launcher_messages import RankMap
-from matrix.model.outcome import Outcome
+from matrix.model.outcome import UNTOUCHED, FileStamps, Outcome
 from matrix.model.peer_messages import (
     AbortPiece,
     PieceEnded,
@@ -93,7 +93,7 @@ class Gang:
 
     def on_started(self, started: PieceStarted) -> None:
         if self._attempt is not None:
-            self._attempts.on_started(self._attempt, started.started)
+            self._attempts.on_started(self._attempt, started.started, started.inputs)
 
     def on_relay(self, relay: Relay) -> None:
         if relay.target < len(self.nodes) and relay.target not in self._endings:
@@ -162,4 +162,16 @@ def _merge(cause: Outcome, outcomes: list[Outcome]) -> Outcome:
         sum(outcome.max_rss_bytes or 0 for outcome in outcomes) or None,
         outcomes[0].stdout,
         outcomes[0].stderr,
+        files=_merge_files(outcomes),
     )
+
+
+def _merge_files(outcomes: list[Outcome]) -> FileStamps | None:
+    """Any piece may write an output. Of those that saw it written, the last to end knows best."""
+    by_end = sorted(outcomes, key=lambda outcome: outcome.ended)
+    if not (seen := [outcome.files for outcome in by_end if outcome.files]):
+        return None
+    written = {
+        path: stamp for one in seen for path, stamp in one.outputs.items() if stamp > UNTOUCHED
+    }
+    return FileStamps((outcomes[0].files or seen[0]).inputs, seen[-1].outputs | written)

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from matrix.model.events import Killed, KillReason
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Ended, Slot
-from matrix.model.outcome import Outcome
+from matrix.model.outcome import Outcome, Stamps
 from matrix.model.peer_messages import (
     ClaimReady,
     Offer,
@@ -205,9 +205,9 @@ class RemoteReservation:
 
     # What the launcher reports.
 
-    def on_started(self, attempt: int, started: float) -> None:
+    def on_started(self, attempt: int, started: float, inputs: Stamps | None) -> None:
         if self._piece == 0:
-            self._tell_holder(PieceStarted(self.gang, started))
+            self._tell_holder(PieceStarted(self.gang, started, inputs))
 
     def on_relay(self, attempt: int, piece: int, data: bytes) -> None:
         self._tell_holder(Relay(self.gang, self._piece, piece, data, to_holder=True))

@@ -17,8 +17,10 @@ from matrix.model.launcher_messages import (
     Relayed,
     Report,
     Slot,
+    Stamp,
     Undefine,
 )
+from matrix.model.outcome import Stamps
 from zht.clock import Clock
 
 UNUSED_S = 1.0
@@ -33,7 +35,7 @@ class SlotOwner(Protocol):
     job: int
     group: int
 
-    def on_started(self, attempt: int, started: float) -> None: ...
+    def on_started(self, attempt: int, started: float, inputs: Stamps | None) -> None: ...
 
     def on_relay(self, attempt: int, piece: int, data: bytes) -> None: ...
 
@@ -97,6 +99,9 @@ class Launchers:
     def relay(self, attempt: int, piece: int, data: bytes) -> None:
         self._order(self._attempts[attempt].launcher, Relayed(attempt, piece, data))
 
+    def stamp(self, launcher: int, order: Stamp) -> None:
+        self._order(launcher, order)
+
     def extend_lease(self, until: float) -> None:
         if until != self._lease.until:
             self._lease = Lease(until)
@@ -119,7 +124,7 @@ class Launchers:
 
     def on_report(self, report: Report) -> None:
         for attempt, started in report.started:
-            self._attempts[attempt].on_started(attempt, started)
+            self._attempts[attempt].on_started(attempt, started, report.inputs.get(attempt))
         for attempt, piece, data in report.relays:
             self._attempts[attempt].on_relay(attempt, piece, data)
         for ended in report.ended:

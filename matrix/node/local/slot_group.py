@@ -7,6 +7,7 @@ from functools import partial
 
 from matrix.model.events import Killed
 from matrix.model.launcher_messages import BACKLOG_S, Ended, RankMap, Slot
+from matrix.model.outcome import Stamps
 from matrix.model.resources import CORES, Amount
 from matrix.node.attempts.attempt import LiveAttempt
 from matrix.node.attempts.attempts import Attempts
@@ -118,8 +119,8 @@ class SlotGroup:
 
     # What the launcher reports.
 
-    def on_started(self, attempt: int, started: float) -> None:
-        self._attempts.on_started(self._fed[attempt][0], started)
+    def on_started(self, attempt: int, started: float, inputs: Stamps | None) -> None:
+        self._attempts.on_started(self._fed[attempt][0], started, inputs)
 
     def on_relay(self, attempt: int, piece: int, data: bytes) -> None:
         raise AssertionError("a task on one node has no other piece")

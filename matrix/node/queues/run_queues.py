@@ -37,6 +37,7 @@ NO_VERSION = 1 << 62
 LINGER_S = 10.0
 UNPLACEABLE_LEASES = 6
 """For this many leases' time, a task that no longer fits the cluster waits for nodes to join."""
+_SPEC_ID = attrgetter("spec_id")
 
 
 class RunQueues:
@@ -93,7 +94,7 @@ class RunQueues:
 
     def add(self, job: int, ranges: list[TaskRange], inputs: Chunk | None = None) -> None:
         """Queue tasks that were granted to this node, or that it stole."""
-        for spec_id, some in itertools.groupby(ranges, key=attrgetter("spec_id")):
+        for spec_id, some in itertools.groupby(sorted(ranges, key=_SPEC_ID), key=_SPEC_ID):
             queues = self._jobs.setdefault(job, {})
             if (queue := queues.get(spec_id)) is None:
                 queue = queues[spec_id] = RunQueue(job, spec_id, self._standings)

@@ -1,22 +1,23 @@
 """`--resume`: a new job inherits the successes of earlier ones, and supersedes them."""
 
-import contextlib
-import os
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
-from matrix.client.control import cancel
-from matrix.client.query.jobs import JobReader, is_uncommitted
-from matrix.client.query.output import FILES_REMEMBERED, files_of
+from matrix.client.files import FileChecker
+from matrix.client.query.jobs import JobReader, is_uncommitted, read_job
+from matrix.client.query.output import FILES_REMEMBERED, files_of, link_output
+from matrix.client.query.selection import Selection
+from matrix.client.resume.earlier import EarlierJobs
+from matrix.client.resume.new_tasks import NewTasks
+from matrix.client.resume.plan import Plan, select_redo
+from matrix.client.resume.supersede import cancel_all_but, supersede
 from matrix.client.session import Session
-from matrix.client.submit.earlier import EarlierJobs
-from matrix.client.submit.matching import Match, Matcher
 from matrix.client.submit.submission import Upload
-from matrix.cluster.directory import Directory
 from matrix.home import keys
 from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.model.errors import InputError
@@ -24,6 +25,7 @@ from matrix.model.records import Eligibility, Outline, Result
 from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults, Widen
 
 BUFFER_BYTES = 4 << 20
+CAMPAIGN_JOBS = 10_000
 _POLL_S = PRESENCE_S / 10
 
 
@@ -42,6 +44,7 @@ class ResumeResult(NamedTuple):
     stranded: list[StrandedJob]
     without_output: int = 0
     """How many tasks had succeeded, but run again because their output is lost."""
+    notes: Sequence[str] = ()
     is_shared: bool = False
 
 
@@ -60,23 +63,25 @@ def share(session: Session, reader: JobReader) -> None:
 
 def inherit(
     session: Session,
-    matcher: Matcher,
+    new: NewTasks,
     upload: Upload,
-    awaited: Collection[int] = (),
+    files: FileChecker,
+    redo: Sequence[str] = (),
     *,
     may_share: bool = False,
 ) -> ResumeResult:
     """Cancel the earlier jobs that did not succeed, and record the successes in the new job.
 
-    Call it before the new job is committed. From here on the session owns that job. `awaited` are
-    the jobs that the new job comes after. Raises SameWork, and then owns that job instead.
+    Call it before the new job is committed. From here on the session owns that job. Raises
+    SameWork, and then owns that job instead.
     """
+    to_redo, awaited = select_redo(new, redo), new.specs[0].earlier_jobs
     _await_other_resumes(session, upload.job)
-    earlier = EarlierJobs(session, matcher, may_write=True)
+    earlier = EarlierJobs(session, new, may_write=True)
     unsettled = earlier.unsettled(also=awaited)
     summaries = {reader.id: reader.summary() for reader in unsettled}
     unfinished = [job for job, summary in summaries.items() if not summary.is_finished]
-    if may_share:
+    if may_share and not redo:
         _find_same_work(session, upload.job, [one for one in unsettled if one.id in unfinished])
     _refuse_owned(session, set(unfinished))
     unsuccessful = {one.id: one for one in unsettled if not summaries[one.id].has_succeeded}
@@ -93,11 +98,29 @@ def inherit(
         if _is_stranded(later, job) and not earlier.overlaps(later)
     ]
     # Cancelled first, so that nothing can succeed after we have looked.
-    for reader in unsuccessful.values():
-        cancel(session, reader, supersede=True)
-    earlier.settle(unsettled)
-    inherited = _record(session, upload, matcher.match(earlier.with_successes, session.directory))
-    return ResumeResult(inherited, unfinished, stranded, matcher.without_output())
+    spared = {
+        job: supersede(session, reader, partial(earlier.is_wanted, reader))
+        for job, reader in unsuccessful.items()
+    }
+    earlier.settle(one.id for one in unsettled if not spared.get(one.id))
+    running = {task: attempt for some in spared.values() for task, attempt in some.items()}
+    plan = Plan(session, session.directory, new, earlier, files, running, to_redo)
+    _record(session, upload, plan)
+    adopted = {(one.job, one.chunk, one.offset) for one in plan.adopted.values()}
+    for job, some in spared.items():
+        if some.keys() - adopted:
+            cancel_all_but(session, unsuccessful[job], some.keys() & adopted)
+    upload.adopted = plan.adopted
+    if adopted:
+        upload.put_outline({*awaited, *(job for job, _, _ in adopted)})
+    upload.lineage = replace(
+        upload.lineage,
+        is_resumed=True,
+        has_stale=plan.has_stale,
+        redo=_spans(new, to_redo),
+        campaign=_campaign(session, unsuccessful.values(), plan.sources),
+    )
+    return ResumeResult(plan.done, unfinished, stranded, plan.without_output, [*plan.notes.lines()])
 
 
 def _is_stranded(later: JobReader, job: int) -> bool:
@@ -159,40 +182,45 @@ def _refuse_owned(session: Session, unfinished: set[int]) -> None:
         time.sleep(_POLL_S)
 
 
-def _record(session: Session, upload: Upload, matches: Iterable[Match]) -> int:
-    """Returns how many matches it has recorded as the new job's results."""
+def _record(session: Session, upload: Upload, plan: Plan) -> None:
+    """Records the successes as the new job's results."""
     buffered: dict[int, list[Result]] = {}
-    link = lru_cache(FILES_REMEMBERED)(partial(_link, session.directory, upload.job))
-    count = size = 0
-    for match in matches:
-        count += 1
-        for file in files_of(match.result):
-            link(match.found_in, file.name)
-        buffered.setdefault(match.chunk, []).append(match.result)
-        if (size := size + len(msgpack.encode(match.result))) > BUFFER_BYTES:
+    link = lru_cache(FILES_REMEMBERED)(partial(link_output, session.directory, upload.job))
+    size = 0
+    for chunk, run, result, offset in plan.successes():
+        for file in files_of(result):
+            link(run.found_in, run.origin[0], file.name)
+        outcome = result.outcome
+        if outcome.files != run.files:
+            outcome = replace(outcome, files=run.files)
+        result = replace(result, offset=offset, generation=0, origin=run.origin, outcome=outcome)
+        buffered.setdefault(chunk, []).append(result)
+        if (size := size + len(msgpack.encode(result))) > BUFFER_BYTES:
             _send(upload, buffered)
             size = 0
     _send(upload, buffered)
-    return count
 
 
-def _link(directory: Directory, job: int, earlier: int, name: str) -> None:
-    """Hard-link an output file into the new job, so that it outlives `matrix forget` of the old.
+def _campaign(
+    session: Session, superseded: Iterable[JobReader], sources: set[int]
+) -> tuple[int, ...]:
+    carried_on = (
+        one for job in sources if (one := read_job(session, job)) and one.job.lineage.campaign
+    )
+    jobs = {
+        job for one in (*superseded, *carried_on) for job in (one.id, *one.job.lineage.campaign)
+    }
+    return tuple(sorted(jobs)[-CAMPAIGN_JOBS:])
 
-    Files only ever grow in place, so a link has whatever the file gains later.
-    """
-    link = partial(os.link, directory.output(earlier) / name, directory.output(job) / name)
-    # Two earlier jobs may have links to the same file.
-    with contextlib.suppress(FileExistsError):
-        try:
-            link()
-        except FileNotFoundError:
-            if not (directory.output(earlier) / name).exists():
-                raise InputError(
-                    f"the output of job {earlier} was deleted meanwhile. Repeat the command."
-                ) from None
-            directory.output(job).mkdir(exist_ok=True)
-            link()
+
+def _spans(new: NewTasks, selection: Selection) -> tuple[tuple[int, int], ...]:
+    spans: list[tuple[int, int]] = []
+    for chunk, offsets in selection.items():
+        indexes = new.chunk(chunk).all_indexes()
+        for index in map(indexes.__getitem__, offsets):
+            start = spans.pop()[0] if spans and spans[-1][1] == index else index
+            spans.append((start, index + 1))
+    return tuple(spans)
 
 
 def _send(upload: Upload, buffered: dict[int, list[Result]]) -> None:

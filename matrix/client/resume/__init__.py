@@ -1,0 +1,1 @@
+"""`--resume`. Start at `inherit`, which has the steps in their order."""

@@ -1,0 +1,265 @@
+"""Pairs a new job's tasks with their latest runs, by reading earlier jobs from the newest back.
+
+Each success matches one task at most, so identical tasks are counted. On the way back it notes what
+may have undone an older success: a later attempt at the same task, or at another *version* of it.
+Versions have one *role*: their name in a workflow, or their command apart from its variables.
+"""
+
+import bisect
+import os
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.output import JobOutput
+from matrix.client.query.running import RunningTasks
+from matrix.client.resume.new_tasks import Files, NewTasks, Origin, Run, Unmatched, streams_of
+from matrix.client.resume.upstream import origin_of, origins_in
+from matrix.client.submit.identity import Identifier, Key
+from matrix.cluster.directory import Directory
+from matrix.model.job import CHUNK_TASKS, Adopted
+from matrix.model.outcome import FileStamps
+from matrix.model.paths import absolute, paths_of
+from matrix.model.records import Job, Result
+from matrix.model.states import StateCode
+
+DROPPED_KEPT = 10_000
+LOST = "what it printed is lost"
+
+
+class _Unfinished(Struct, frozen=True, array_like=True):
+    why: str
+    is_final: bool
+    """No older success is to be used, whatever the files say."""
+    may_have_started: bool
+
+
+class _Earlier(Struct, frozen=True, array_like=True):
+    """A task of the job that is being read. It has either `run` or `unfinished`."""
+
+    key: Key
+    label: bytes
+    name: str | None
+    """None unless it is from a version of the same workflow."""
+    index: int
+    spec_id: int
+    values: list[bytes]
+    run: Run | None
+    result: Result | None
+    unfinished: _Unfinished | None
+
+
+class _Reading(NamedTuple):
+    reader: JobReader
+    output: JobOutput
+
+
+class Matcher:
+    def __init__(self, new: NewTasks, directory: Directory, running: RunningTasks) -> None:
+        self._new, self._database = new, new.database
+        self._directory = directory
+        self._running = running
+        self._has_versions = self.has_lost_output = False
+        self._has_passed_over = False
+        self.dropped: set[bytes] = set()
+        """Outputs of tasks that earlier versions of the workflow had."""
+
+    def read(self, reader: JobReader) -> bool:
+        """Returns whether an older job with the same tasks could have nothing more to tell."""
+        self._has_passed_over = False
+        with JobOutput(self._directory.output(reader.id)) as output:
+            reading = _Reading(reader, output)
+            for task in self._tasks(reader):
+                own = task.run and self._new.find(task.key.identity, task.label)
+                if not (own and self._take(reading, task, own)):
+                    self._put_aside(task)
+            # A success goes to the task with its label first, and only then to an identical one.
+            for (stored,) in self._database.execute(
+                "SELECT task FROM leftovers ORDER BY rank, rowid"
+            ):
+                self._place(reading, msgpack.decode(stored, type=_Earlier))
+        self._database.execute("DELETE FROM leftovers")
+        return not (self._has_passed_over or self._new.has_twins)
+
+    def why_unmatched(self, position: int) -> str:
+        key, name = self._new.key_at(position), self._new.name_at(position)
+        query = "SELECT 1 FROM lost WHERE identity = ?"
+        if self.has_lost_output and self._database.execute(query, (key.identity,)).fetchone():
+            return LOST
+        return self._other_version(key, name) or "it has not succeeded before"
+
+    def without_output(self) -> int:
+        """How many tasks are unmatched only because the output of their success is lost."""
+        found = self._database.execute(
+            "SELECT total(min(n, (SELECT count(*) FROM unmatched WHERE identity = key))) FROM "
+            "(SELECT identity AS key, count(*) AS n FROM lost WHERE (job, task) NOT IN used "
+            "GROUP BY identity)"
+        )
+        return int(found.fetchone()[0])
+
+    def _tasks(self, reader: JobReader) -> Iterator[_Earlier]:
+        new, job = self._new, reader.job
+        directory = new.directory_of(job)
+        is_workflow = new.lineage.workflow is not None
+        is_version = is_workflow and job.lineage.workflow == new.lineage.workflow
+        is_version &= directory == new.specs[0].directory
+        identifier = cache(lambda spec_id: Identifier(reader.spec(spec_id), directory))
+        origins: dict[int, list[Origin]] = {}
+        for chunk in reader.chunks():
+            tasks = list(reader.tasks([chunk]))
+            edges = reader.parents(chunk) if is_workflow and job.has_parents else {}
+            if is_workflow and job.has_parents:
+                origins[chunk] = [origin_of(job.id, task) for task in tasks]
+            for other in {
+                p.chunk for some in edges.values() for p in some if not p.job
+            } - origins.keys():
+                origins[other] = origins_in(reader, other)
+            for task in tasks:
+                if (values := task.values) is None:
+                    continue
+                key = new.key(identifier(task.spec_id), task.index, values, task.name)
+                label = new.label(task.spec, task.index, values, task.name)
+                parents = [
+                    origins[p.chunk][p.offset] for p in edges.get(task.offset, ()) if not p.job
+                ]
+                run = self._run(job.id, task, values, parents)
+                yield _Earlier(
+                    key,
+                    label,
+                    task.name if is_version else None,
+                    task.index,
+                    task.spec_id,
+                    values,
+                    run,
+                    task.result if run and not run.running else None,
+                    None if run else _unfinished(reader.job, task),
+                )
+
+    def _run(
+        self, job: int, task: TaskRecord, values: list[bytes], parents: list[Origin]
+    ) -> Run | None:
+        adopted = None
+        if task.code == StateCode.SUCCEEDED and (result := task.result):
+            hosts, files = result.hosts, result.outcome.files
+        elif task.code == StateCode.PROCESSING and (
+            running := self._running.get((job, task.chunk, task.offset))
+        ):
+            hosts, files = running.hosts, FileStamps(running.inputs or {})
+            adopted = Adopted(job, task.chunk, task.offset, task.index)
+        else:
+            return None
+        host, streams = hosts[0] if hosts else None, streams_of(task.spec, task.index, values)
+        return Run(
+            job, task.spec_id, origin_of(job, task), host, files, parents, streams, None, adopted
+        )
+
+    def _put_aside(self, task: _Earlier) -> None:
+        if self._new.find(task.key.identity):
+            rank = 0 if task.run else 1
+        elif task.name or task.key.variables:
+            rank = 2
+        else:
+            return
+        self._database.execute("INSERT INTO leftovers VALUES (?, ?)", (rank, msgpack.encode(task)))
+
+    def _place(self, reading: _Reading, task: _Earlier) -> None:
+        own = self._new.find(task.key.identity, task.label) or self._identical(task)
+        if own and task.unfinished:
+            self._note_unfinished(reading.reader.job, task.unfinished, own)
+        elif own:
+            self._has_passed_over |= not self._take(reading, task, own)
+        elif task.unfinished and not task.unfinished.may_have_started:
+            self._has_passed_over = True
+        elif not self._is_used(task):
+            self._note_version(reading.reader, task)
+
+    def _identical(self, task: _Earlier) -> Unmatched | None:
+        """None if the new job still has the labelled task: its run is no other task's."""
+        new = self._new
+        if (own := new.find(task.key.identity)) is None or new.has_label(own.identity, task.label):
+            return None
+        if new.is_sheet:
+            # With other files, it is the same task only if it is the same row.
+            chunk, offset = divmod(own.position, CHUNK_TASKS)
+            ours, theirs = set(new.chunk(chunk).values(offset, 0)), set(task.values)
+            if not (ours <= theirs or theirs <= ours):
+                self._has_passed_over = True
+                return None
+        return own
+
+    def _take(self, reading: _Reading, task: _Earlier, own: Unmatched) -> bool:
+        run = task.run
+        assert run is not None
+        if task.result and not reading.output.is_whole(task.result):
+            self.has_lost_output = True
+            self._database.execute(
+                "INSERT OR IGNORE INTO lost VALUES (?, ?, ?)", (*run.origin, own.identity)
+            )
+            return False
+        # A success counts once, however many jobs have inherited it.
+        if not self._database.execute(
+            "INSERT OR IGNORE INTO used VALUES (?, ?)", run.origin
+        ).rowcount:
+            return False
+        doubt = own.doubt
+        if self._has_versions and not doubt:
+            doubt = self._other_version(task.key, self._new.name_at(own.position), task.name)
+        self._new.match(own, replace(run, doubt=doubt) if doubt else run, task.result)
+        return True
+
+    def _is_used(self, task: _Earlier) -> bool:
+        query = "SELECT 1 FROM used WHERE job = ? AND task = ?"
+        return bool(task.run and self._database.execute(query, task.run.origin).fetchone())
+
+    def _note_unfinished(self, job: Job, task: _Unfinished, own: Unmatched) -> None:
+        # A resumed job has already found it stale, and a stamp is all that could show otherwise.
+        is_undone = own.files == Files.SOME or (
+            own.files == Files.NOTHING and job.lineage.is_resumed
+        )
+        if task.is_final or (task.may_have_started and is_undone):
+            self._new.must_run(own, task.why)
+            return
+        self._has_passed_over = True
+        if task.may_have_started and own.files == Files.OUTPUTS:
+            self._new.add_doubt(own, task.why)
+
+    def _note_version(self, reader: JobReader, task: _Earlier) -> None:
+        roles = []
+        if task.key.variables:
+            names = (os.fsdecode(name) for name, _ in task.key.variables)
+            named = " or ".join(name if name.endswith("()") else "$" + name for name in names)
+            roles.append(
+                (task.key.without_variables, f"job {reader.id} ran it with another {named}")
+            )
+        if task.name:
+            what = "another command, env or cwd"
+            roles.append((os.fsencode(task.name), f"job {reader.id} ran it with {what}"))
+            if len(self.dropped) < DROPPED_KEPT:
+                outputs = paths_of(reader.spec(task.spec_id).outputs, task.index, task.values)
+                self.dropped.update(absolute(self._new.specs[0].directory, one) for one in outputs)
+        self._database.executemany("INSERT OR IGNORE INTO versions VALUES (?, ?)", roles)
+        self._has_versions |= bool(roles)
+
+    def _other_version(self, key: Key, *names: str | None) -> str | None:
+        """Says so, if one of the jobs read so far has run something else in this task's role."""
+        roles = [key.without_variables] * bool(key.variables) + [os.fsencode(n) for n in names if n]
+        query = "SELECT why FROM versions WHERE role = ?"
+        found = (self._database.execute(query, (role,)).fetchone() for role in roles)
+        return next((why for (why,) in filter(None, found)), None)
+
+
+def _unfinished(job: Job, task: TaskRecord) -> _Unfinished:
+    lineage, has_run = job.lineage, bool(task.attempts)
+    after = bisect.bisect(lineage.redo, task.index, key=lambda span: span[0])
+    if after and task.index < lineage.redo[after - 1][1]:
+        return _Unfinished(f"job {job.id} was to --redo it, and has not", True, True)
+    why = f"it {'failed' if task.code == StateCode.FAILED else 'did not finish'} in job {job.id}"
+    if task.chunk * CHUNK_TASKS + task.offset in job.adopted and not has_run:
+        return _Unfinished(why, False, False)
+    # An attempt that ends with its cluster leaves no record.
+    may_have_started = has_run or task.code not in (StateCode.WAITING, StateCode.SKIPPED)
+    return _Unfinished(why, lineage.is_resumed and not lineage.has_stale, may_have_started)

@@ -1,0 +1,56 @@
+"""The inputs and outputs of tasks. Each is a glob, in which a task's own values are escaped."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from msgspec import Struct
+
+from matrix.model.pattern import Pattern
+
+MAX_PATHS = 4096
+"""Inputs of one task, and outputs. Their stamps are part of its result."""
+_WILDCARD = re.compile(rb"[*?[]")
+_ESCAPED = re.compile(rb"\[([*?[])\]")
+_escaped = lru_cache(maxsize=16)(glob.escape)
+
+
+class FileQuery(Struct, frozen=True, array_like=True, gc=False):
+    """The files that one stamp covers. All paths are absolute globs."""
+
+    path: bytes
+    without: tuple[bytes, ...] = ()
+    """A task's own outputs, which are no part of an input that would take them in."""
+
+
+def paths_of(patterns: Iterable[Pattern], index: int, values: Sequence[bytes]) -> list[bytes]:
+    """One task's inputs or outputs. An empty cell names none."""
+    return [os.path.normpath(path) for one in patterns if (path := one.fill(index, values))]
+
+
+def absolute(directory: bytes, path: bytes) -> bytes:
+    """`path` is from `paths_of`, and `directory` is no glob."""
+    if path.startswith(b"/"):
+        return path
+    joined = b"%b/%b" % (_escaped(directory), path)
+    return os.path.normpath(joined) if path.startswith(b".") or directory == b"/" else joined
+
+
+def literal(path: bytes) -> bytes | None:
+    """The one name that a glob without a wildcard stands for."""
+    if not _WILDCARD.search(path):
+        return path
+    return None if _WILDCARD.search(_ESCAPED.sub(b"", path)) else _ESCAPED.sub(rb"\1", path)
+
+
+def shown(path: bytes) -> bytes:
+    return literal(path) or path
+
+
+def input_query(directory: bytes, path: bytes, outputs: Sequence[bytes]) -> FileQuery:
+    whole = absolute(directory, path)
+    inside = _WILDCARD.split(whole + b"/", 1)[0]
+    own = (absolute(directory, output) for output in outputs)
+    return FileQuery(whole, tuple(one for one in own if one.startswith(inside) and one != whole))

@@ -47,6 +47,8 @@ class _LazyGroup(click.Group):
             module = import_module(f"matrix.cli.commands.{_MODULES[name]}")
             self.add_command(getattr(module, f"{name}_command"))
         gc.freeze()
+        # A large job is millions of objects and few cycles, which need not be looked for so often.
+        gc.set_threshold(50_000)
         gc.enable()
         return super().get_command(ctx, cmd_name)
 

@@ -1,6 +1,5 @@
 """The inputs and outputs of tasks. Each is a glob, in which a task's own values are escaped."""
 
-import glob
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -9,12 +8,13 @@ from functools import lru_cache
 from msgspec import Struct
 
 from matrix.model.pattern import Pattern
+from matrix.model.quoting import WILDCARD, inside_glob
 
 MAX_PATHS = 4096
 """Inputs of one task, and outputs. Their stamps are part of its result."""
-_WILDCARD = re.compile(rb"[*?[]")
+_UNTIDY = re.compile(rb"\./|/(?:[/.]|\Z)")
 _ESCAPED = re.compile(rb"\[([*?[])\]")
-_escaped = lru_cache(maxsize=16)(glob.escape)
+_escaped = lru_cache(maxsize=16)(inside_glob)
 
 
 class FileQuery(Struct, frozen=True, array_like=True, gc=False):
@@ -27,7 +27,11 @@ class FileQuery(Struct, frozen=True, array_like=True, gc=False):
 
 def paths_of(patterns: Iterable[Pattern], index: int, values: Sequence[bytes]) -> list[bytes]:
     """One task's inputs or outputs. An empty cell names none."""
-    return [os.path.normpath(path) for one in patterns if (path := one.fill(index, values))]
+    paths = []
+    for pattern in patterns:
+        if path := pattern.fill(index, values):
+            paths.append(os.path.normpath(path) if _UNTIDY.search(path) else path)
+    return paths
 
 
 def absolute(directory: bytes, path: bytes) -> bytes:
@@ -40,9 +44,9 @@ def absolute(directory: bytes, path: bytes) -> bytes:
 
 def literal(path: bytes) -> bytes | None:
     """The one name that a glob without a wildcard stands for."""
-    if not _WILDCARD.search(path):
+    if not WILDCARD.search(path):
         return path
-    return None if _WILDCARD.search(_ESCAPED.sub(b"", path)) else _ESCAPED.sub(rb"\1", path)
+    return None if WILDCARD.search(_ESCAPED.sub(b"", path)) else _ESCAPED.sub(rb"\1", path)
 
 
 def shown(path: bytes) -> bytes:
@@ -51,6 +55,9 @@ def shown(path: bytes) -> bytes:
 
 def input_query(directory: bytes, path: bytes, outputs: Sequence[bytes]) -> FileQuery:
     whole = absolute(directory, path)
-    inside = _WILDCARD.split(whole + b"/", 1)[0]
+    is_local = not (path.startswith((b"/", b".")) or WILDCARD.search(path))
+    if is_local and not any(one.startswith((path, b"/", b".")) for one in outputs):
+        return FileQuery(whole)
+    inside = WILDCARD.split(whole + b"/", 1)[0]
     own = (absolute(directory, output) for output in outputs)
     return FileQuery(whole, tuple(one for one in own if one.startswith(inside) and one != whole))

@@ -1,12 +1,17 @@
 """Text with placeholders, compiled so that filling it in parses nothing."""
 
-import glob
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from matrix.model.quoting import inside_double_quotes, inside_single_quotes, quote, quote_always
+from matrix.model.quoting import (
+    inside_double_quotes,
+    inside_glob,
+    inside_single_quotes,
+    quote,
+    quote_always,
+)
 
 INDEX = 0
 """The column of a task's index. The task's values are columns 1, 2, ..."""
@@ -38,12 +43,10 @@ class Pattern(Struct, frozen=True, array_like=True):
     fragments: tuple[bytes | Placeholder, ...]
 
     def fill(self, index: int, values: Sequence[bytes]) -> bytes:
-        return b"".join(
-            [
-                fragment if isinstance(fragment, bytes) else fragment.fill(index, values)
-                for fragment in self.fragments
-            ]
-        )
+        text = b""
+        for fragment in self.fragments:
+            text += fragment if isinstance(fragment, bytes) else fragment.fill(index, values)
+        return text
 
     def placeholders(self) -> list[Placeholder]:
         return [fragment for fragment in self.fragments if isinstance(fragment, Placeholder)]
@@ -79,5 +82,5 @@ _QUOTINGS: dict[Quoting, Callable[[bytes], bytes]] = {
     "always": quote_always,
     "single": inside_single_quotes,
     "double": inside_double_quotes,
-    "glob": glob.escape,
+    "glob": inside_glob,
 }

@@ -1,10 +1,11 @@
-"""Writing bytes so that bash reads them back unchanged, on one line."""
+"""Writing bytes so that bash reads them back unchanged, on one line; or so that a glob does."""
 
 import re
 
 _PLAIN = re.compile(rb"[\w@%+=:,./-]+")
 _SPECIAL_IN_SINGLE = re.compile(rb"'|[\x01-\x1f\x7f]+")
 _SPECIAL_IN_DOUBLE = re.compile(rb'(["$\\`])|[\x01-\x1f\x7f]+')
+WILDCARD = re.compile(rb"[*?[]")
 _ESCAPES = {ord("\n"): rb"\n", ord("\t"): rb"\t", ord("\r"): rb"\r"}
 
 
@@ -24,6 +25,10 @@ def inside_single_quotes(value: bytes) -> bytes:
 
 def inside_double_quotes(value: bytes) -> bytes:
     return _SPECIAL_IN_DOUBLE.sub(_leave_double_quotes, value)
+
+
+def inside_glob(value: bytes) -> bytes:
+    return WILDCARD.sub(rb"[\g<0>]", value) if WILDCARD.search(value) else value
 
 
 def _leave_single_quotes(special: re.Match[bytes]) -> bytes:

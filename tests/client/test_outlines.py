@@ -8,15 +8,17 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client import access
+from matrix.client.files import FileChecker
 from matrix.client.query import jobs
 from matrix.client.query.follow import await_end
 from matrix.client.query.jobs import find_job, job_outlines, read_job
-from matrix.client.submit import matching as matching_module
+from matrix.client.resume import new_tasks as new_tasks_module
+from matrix.client.resume.earlier import EarlierJobs
+from matrix.client.resume.inherit import inherit
+from matrix.client.resume.new_tasks import new_tasks
+from matrix.client.resume.plan import Plan
 from matrix.client.submit import outline
 from matrix.client.submit.after import dependants, later_jobs
-from matrix.client.submit.earlier import EarlierJobs
-from matrix.client.submit.matching import matching
-from matrix.client.submit.resume import inherit
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats import chunking
@@ -26,6 +28,7 @@ from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import Pattern, Placeholder
+from matrix.model.records import Lineage
 from tests.conftest import Matrix, until
 
 VALUE = Pattern((Placeholder(1),))
@@ -62,29 +65,32 @@ class Script:
             until(lambda: job_outlines(self.session, reader.id - 1)[reader.id].is_settled)
         return reader.id
 
-    def resume(self, *values, awaited=(), **changes):
+    def resume(self, *values, **changes):
         spec, results = replace(self.spec, **changes), []
-        with matching(spec) as matcher:
+        files = FileChecker(self.session.directory, self.session)
+        with new_tasks([spec], Lineage()) as new:
             reader = submit(
                 self.session,
                 spec,
-                matcher.register(chunks(values)),
-                lambda upload: results.append(inherit(self.session, matcher, upload, awaited)),
+                new.register(chunks(values)),
+                lambda upload: results.append(inherit(self.session, new, upload, files)),
             )
         await_end(self.session, reader)
         return results[0]
 
     def preview(self, table, *values, **changes):
         """The jobs that a resume would cancel, and the successes that it would inherit."""
-        with matching(replace(self.spec, **changes)) as matcher:
-            list(matcher.register(chunks(values)))
-            earlier = EarlierJobs(table, matcher, may_write=False)
+        directory = self.session.directory
+        with new_tasks([replace(self.spec, **changes)], Lineage()) as new:
+            list(new.register(chunks(values)))
+            earlier = EarlierJobs(table, new, may_write=False)
             cancelled = [
                 one.id
                 for one in earlier.unsettled(also=())
                 if not (one.job.superseded or one.summary().has_succeeded)
             ]
-            return cancelled, list(matcher.match(earlier.with_successes, self.session.directory))
+            plan = Plan(table, directory, new, earlier, FileChecker(directory, None), {}, {})
+            return cancelled, [run for _, run, _, _ in plan.successes()]
 
 
 def chunks(values):
@@ -183,13 +189,13 @@ def test_a_settled_job_that_did_not_succeed_still_cannot_be_awaited(script):
     failed = script.run("bad")
     script.resume("bad")
     with pytest.raises(InputError, match=f"job {failed} has tasks in common"):
-        script.resume("bad", awaited={failed})
+        script.resume("bad", after_any=(failed,))
 
 
 @pytest.mark.parametrize("marks_in_memory", [0, 100])
 @pytest.mark.slow
 def test_outlines_change_no_answer(script, monkeypatch, marks_in_memory):
-    monkeypatch.setattr(matching_module, "MARKS_IN_MEMORY", marks_in_memory)
+    monkeypatch.setattr(new_tasks_module, "MARKS_IN_MEMORY", marks_in_memory)
     monkeypatch.setattr(outline, "MARKED_TASKS", 2)
     draw = random.Random(marks_in_memory)
     word = Placeholder(1, quoting="word")

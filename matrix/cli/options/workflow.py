@@ -26,6 +26,7 @@ from matrix.formats.words import starts_mpi
 from matrix.formats.workflows import WorkflowTask, read_workflow, wrong_type
 from matrix.model.command import Command
 from matrix.model.errors import InputError
+from matrix.model.job import Limits
 from matrix.model.pattern import Pattern, Placeholder
 
 
@@ -75,7 +76,10 @@ def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
         raise InputError(
             f"there is no [[task]] in {workflow.origin}. If that is expected, add --allow-empty."
         )
-    requirements = Requirements(lambda index: _subject(workflow.tasks[index - 1]), files.link())
+    sources = files.link()
+    requirements = Requirements(
+        lambda index: _subject(workflow.tasks[index - 1]), lambda index: sources.get(index, [])
+    )
     specs = builder.specs
     bare = replace(defaults, inputs=(), outputs=())
     spec = specs[0].spec if specs else bare.spec(Command(), _pattern, is_mpi=False)
@@ -112,6 +116,9 @@ class _Template(NamedTuple):
     resources: list[Pattern]
     compiled: Compiled
     is_mpi: bool
+    spec_id: int | None = None
+    limits: Limits | None = None
+    """These two are set once the first row has shown that the others need no closer look."""
 
 
 class _SpecBuilder:
@@ -170,6 +177,8 @@ class _SpecBuilder:
         foreach, _, values = row
         if (template := self._templates.get(foreach)) is None:
             template = self._templates[foreach] = self._template(task, foreach)
+        if template.spec_id is not None:
+            return GraphTask(task.parents, values, template.spec_id, task.name, template.limits)
         for placeholder in template.compiled.integers:
             check_integer(foreach.column_of(placeholder).fill(0, values), "it")
         settings = dict(template.settings)
@@ -189,6 +198,8 @@ class _SpecBuilder:
             return NamedSpec(replace(spec, columns=foreach.columns.names), _subject(task))
 
         spec_id, limits = add_task(self._table, foreach, settings, make)
+        if not (template.by_row or template.resources or template.compiled.integers):
+            self._templates[foreach] = template._replace(spec_id=spec_id, limits=limits)
         return GraphTask(task.parents, values, spec_id, task.name, limits)
 
     def _template(self, task: WorkflowTask, foreach: Foreach) -> _Template:

@@ -19,12 +19,13 @@ class WorkflowFiles:
         self._writers: dict[bytes, int] = {}
         """Of outputs, and of the files of stdout and stderr. Tasks are known by their places."""
         self._outputs: dict[bytes, int] = {}
-        self._inputs: list[tuple[int, bytes]] = []
+        self._inputs: list[tuple[int, bytes, bytes]] = []
+        """Each with its reader, as an absolute glob, and as its reader has it."""
 
     def add(self, place: int, spec: JobSpec, values: Sequence[bytes]) -> None:
         directory, task = spec.directory, (place + 1, values)
         for path in paths_of(spec.inputs, *task):
-            self._inputs.append((place, absolute(directory, path)))
+            self._inputs.append((place, absolute(directory, path), path))
         for path in paths_of(spec.outputs, *task):
             self._add_writer(whole := absolute(directory, path), place, "outputs")
             self._outputs[whole] = place
@@ -32,28 +33,29 @@ class WorkflowFiles:
             for path in paths_of(streams, *task):
                 self._add_writer(absolute(directory, glob.escape(path)), place, "stdout or stderr")
 
-    def link(self) -> set[tuple[int, bytes]]:
+    def link(self) -> dict[int, list[bytes]]:
         """Adds the makers of each task's inputs to its parents.
 
-        Returns the inputs that a task may make, each with the index of its reader.
+        Returns the inputs that no task can make, by their reader's index.
         """
-        tasks, made = self._workflow.tasks, set()
-        makers = Makers(self._outputs, {path for _, path in self._inputs})
+        tasks, sources = self._workflow.tasks, dict[int, list[bytes]]()
+        makers = Makers(self._outputs, {path for _, path, _ in self._inputs})
         added: dict[int, set[int]] = {}
         edges = 0
-        for place, path in self._inputs:
+        for place, path, typed in self._inputs:
             found = makers.of(path) or ([self._writers[path]] if path in self._writers else [])
             if others := [maker for maker in found if maker != place]:
                 edges = count_edges(edges, others)
-                made.add((place + 1, path))
                 if others != tasks[place].parents:
                     added.setdefault(place, set(tasks[place].parents)).update(others)
+            else:
+                sources.setdefault(place + 1, []).append(typed)
         for place, parents in added.items():
             tasks[place].parents[:] = sorted(parents)
         if added:
             check_graph(self._workflow, "\nA task also comes after those that make its inputs.")
-        unknown = _after_undeclared(tasks, set(self._outputs.values())) if self._inputs else ()
-        return made | {(place + 1, path) for place, path in self._inputs if place in unknown}
+        unknown = _after_undeclared(tasks, set(self._outputs.values())) if sources else ()
+        return {index: paths for index, paths in sources.items() if index - 1 not in unknown}
 
     def _add_writer(self, path: bytes, place: int, key: str) -> None:
         if (writer := self._writers.setdefault(path, place)) != place and path != b"/dev/null":

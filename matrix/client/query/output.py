@@ -45,6 +45,9 @@ def has_output(result: Result) -> bool:
 
 
 def files_of(result: Result) -> list[OutputFile]:
+    outcome = result.outcome
+    if type(outcome.stdout) is type(outcome.stderr) is bytes and not result.more_output:
+        return []
     outputs = (*outputs_of(result, "stdout"), *outputs_of(result, "stderr"))
     return [output for output in outputs if isinstance(output, OutputFile)]
 

@@ -42,8 +42,6 @@ class EarlierJobs:
         self._followers = {
             job: outline for job, outline in outlines.items() if not outline or outline.earlier_jobs
         }
-        self._candidates = [job for job, outline in outlines.items() if new.may_want(outline)]
-        """Oldest first."""
         self._identifier = cache(self._new_identifier)
         self._outputs_of = cache(self._read_outputs)
         self._writers_after = cache(self._find_writers)
@@ -53,14 +51,15 @@ class EarlierJobs:
 
         The jobs in `also` are considered even if they are settled.
         """
-        jobs = {
-            job for job in self._candidates if not ((one := self._outlines[job]) and one.is_settled)
-        }
+        unsettled = (one for one in self._outlines.items() if not (one[1] and one[1].is_settled))
+        jobs = {job for job, outline in unsettled if self._new.may_want(outline)}
         readers = filter(None, map(partial(read_job, self._table), sorted(jobs.union(also))))
         return list(filter(self.overlaps, readers))
 
     def overlaps(self, reader: JobReader) -> bool:
         """Whether the job has a task that is among the new job's unmatched ones."""
+        if self._new.is_same(self._outlines.get(reader.id)):
+            return self._new.total > 0
         return self._is_comparable(reader) and any(
             self.is_wanted(reader, number, offset)
             for number, chunk in reader.all_inputs()
@@ -84,14 +83,16 @@ class EarlierJobs:
 
     def match(self, matcher: Matcher) -> None:
         spent: set[bytes] = set()
-        for job in reversed(self._candidates):
+        for job in reversed(self._outlines):
             if not self._new.unmatched:
                 return
             outline = self._outlines[job]
             if (outline and outline.digest in spent) or not self._new.may_want(outline):
                 continue
             reader = read_job(self._table, job)
-            if reader and self._is_comparable(reader) and matcher.read(reader) and outline:
+            if not (reader and self._is_comparable(reader)):
+                continue
+            if matcher.read(reader, is_same=self._new.is_same(outline)) and outline:
                 spent.add(outline.digest)
 
     def other_writer(self, job: int, output: bytes) -> str | None:

@@ -8,7 +8,7 @@ Versions have one *role*: their name in a workflow, or their command apart from 
 import bisect
 import os
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct, msgpack
@@ -28,6 +28,7 @@ from matrix.model.records import Job, Result
 from matrix.model.states import StateCode
 
 DROPPED_KEPT = 10_000
+_SUCCEEDED = StateCode.SUCCEEDED.value
 LOST = "what it printed is lost"
 
 
@@ -65,15 +66,22 @@ class Matcher:
         self._running = running
         self._has_versions = self.has_lost_output = False
         self._has_passed_over = False
+        self._is_first = True
         self.dropped: set[bytes] = set()
         """Outputs of tasks that earlier versions of the workflow had."""
 
-    def read(self, reader: JobReader) -> bool:
+    def read(self, reader: JobReader, *, is_same: bool) -> bool:
         """Returns whether an older job with the same tasks could have nothing more to tell."""
         self._has_passed_over = False
         with JobOutput(self._directory.output(reader.id)) as output:
             reading = _Reading(reader, output)
-            for task in self._tasks(reader):
+            # The usual case: the same line again. Its tasks need not be identified one by one.
+            if in_place := is_same and self._is_first:
+                self._new.match_in_place(self._take_in_place(reading))
+            self._is_first = False
+            if not self._new.unmatched:
+                return True
+            for task in self._tasks(reader, but_matched=in_place):
                 own = task.run and self._new.find(task.key.identity, task.label)
                 if not (own and self._take(reading, task, own)):
                     self._put_aside(task)
@@ -101,61 +109,75 @@ class Matcher:
         )
         return int(found.fetchone()[0])
 
-    def _tasks(self, reader: JobReader) -> Iterator[_Earlier]:
+    def _take_in_place(self, reading: _Reading) -> Iterator[tuple[int, Run, Result | None]]:
+        used = []
+        for task, run in self._runs(reading.reader):
+            result = task.result if run and not run.running else None
+            if run and (result is None or reading.output.is_whole(result)):
+                used.append(run.origin)
+                yield task.chunk * CHUNK_TASKS + task.offset, run, result
+            if len(used) == CHUNK_TASKS:
+                self._database.executemany("INSERT INTO used VALUES (?, ?)", used)
+                used.clear()
+        self._database.executemany("INSERT INTO used VALUES (?, ?)", used)
+
+    def _tasks(self, reader: JobReader, *, but_matched: bool) -> Iterator[_Earlier]:
+        """`but_matched` leaves out those that were matched in place."""
         new, job = self._new, reader.job
         directory = new.directory_of(job)
-        is_workflow = new.lineage.workflow is not None
-        is_version = is_workflow and job.lineage.workflow == new.lineage.workflow
+        is_version = (
+            new.lineage.workflow is not None and job.lineage.workflow == new.lineage.workflow
+        )
         is_version &= directory == new.specs[0].directory
         identifier = cache(lambda spec_id: Identifier(reader.spec(spec_id), directory))
+        matched = lru_cache(maxsize=1)(new.whys)
+        for task, run in self._runs(reader):
+            if task.values is None or (but_matched and task.offset in matched(task.chunk)):
+                continue
+            yield _Earlier(
+                new.key(identifier(task.spec_id), task.index, task.values, task.name),
+                new.label(task.spec, task.index, task.values, task.name),
+                task.name if is_version else None,
+                task.index,
+                task.spec_id,
+                task.values,
+                run,
+                task.result if run and not run.running else None,
+                None if run else _unfinished(job, task),
+            )
+
+    def _runs(self, reader: JobReader) -> Iterator[tuple[TaskRecord, Run | None]]:
+        job = reader.id
+        has_graph = self._new.lineage.workflow is not None and reader.job.has_parents
         origins: dict[int, list[Origin]] = {}
         for chunk in reader.chunks():
             tasks = list(reader.tasks([chunk]))
-            edges = reader.parents(chunk) if is_workflow and job.has_parents else {}
-            if is_workflow and job.has_parents:
-                origins[chunk] = [origin_of(job.id, task) for task in tasks]
-            for other in {
-                p.chunk for some in edges.values() for p in some if not p.job
-            } - origins.keys():
-                origins[other] = origins_in(reader, other)
-            for task in tasks:
-                if (values := task.values) is None:
-                    continue
-                key = new.key(identifier(task.spec_id), task.index, values, task.name)
-                label = new.label(task.spec, task.index, values, task.name)
+            own, edges = [origin_of(job, task) for task in tasks], {}
+            if has_graph:
+                origins[chunk], edges = own, reader.parents(chunk)
+            for other in {p.chunk for some in edges.values() for p in some if not p.job}:
+                origins[other] = origins.get(other) or origins_in(reader, other)
+            for task, origin in zip(tasks, own, strict=True):
                 parents = [
                     origins[p.chunk][p.offset] for p in edges.get(task.offset, ()) if not p.job
                 ]
-                run = self._run(job.id, task, values, parents)
-                yield _Earlier(
-                    key,
-                    label,
-                    task.name if is_version else None,
-                    task.index,
-                    task.spec_id,
-                    values,
-                    run,
-                    task.result if run and not run.running else None,
-                    None if run else _unfinished(reader.job, task),
-                )
+                yield task, self._run(job, task, origin, parents)
 
-    def _run(
-        self, job: int, task: TaskRecord, values: list[bytes], parents: list[Origin]
-    ) -> Run | None:
+    def _run(self, job: int, task: TaskRecord, origin: Origin, parents: list[Origin]) -> Run | None:
         adopted = None
-        if task.code == StateCode.SUCCEEDED and (result := task.result):
+        if task.values is None:
+            return None
+        if task.code == _SUCCEEDED and (result := task.result):
             hosts, files = result.hosts, result.outcome.files
-        elif task.code == StateCode.PROCESSING and (
-            running := self._running.get((job, task.chunk, task.offset))
-        ):
+        elif running := self._running.get((job, task.chunk, task.offset)):
+            if task.code != StateCode.PROCESSING:
+                return None
             hosts, files = running.hosts, FileStamps(running.inputs or {})
             adopted = Adopted(job, task.chunk, task.offset, task.index)
         else:
             return None
-        host, streams = hosts[0] if hosts else None, streams_of(task.spec, task.index, values)
-        return Run(
-            job, task.spec_id, origin_of(job, task), host, files, parents, streams, None, adopted
-        )
+        host, streams = hosts[0] if hosts else None, streams_of(task.spec, task.index, task.values)
+        return Run(job, task.spec_id, origin, host, files, parents, streams, None, adopted)
 
     def _put_aside(self, task: _Earlier) -> None:
         if self._new.find(task.key.identity):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec import Struct, msgpack
 
 from matrix.client.submit.identity import Identifier, Key, identities_with, mark_of
-from matrix.client.submit.outline import template_in_common
+from matrix.client.submit.outline import Outliner, template_in_common
 from matrix.formats.scratch import scratch_database
 from matrix.model.job import CHUNK_TASKS, Adopted, Chunk, JobSpec
 from matrix.model.outcome import FileStamps
@@ -104,8 +104,10 @@ class NewTasks:
         self.total = self.unmatched = self.chunk_count = 0
         self.chunk = lru_cache(maxsize=32)(self._chunk)
         self._indexes = lru_cache(maxsize=32)(lambda number: self.chunk(number).all_indexes())
-        self._marks: Counter[int] | None = Counter()
-        """Of the unmatched tasks. None for a job so large that the database is asked instead."""
+        self._outliner = Outliner(specs, lineage)
+        self._is_indexed = False
+        self._marks: Counter[int] | None = None
+        """Of the unmatched tasks, unless they are so many that the database is asked instead."""
         used = _columns_used(specs[0])
         self.is_sheet = bool(specs[0].columns and used) and lineage.workflow is None
         # A value that a task never sees still tells it from the others, unless it is in a sheet.
@@ -115,28 +117,50 @@ class NewTasks:
     def register(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Yields the chunks unchanged, and remembers their tasks as unmatched."""
         for number, chunk in enumerate(chunks):
-            rows = []
-            for offset, (index, values) in enumerate(chunk.tasks()):
-                spec_id, name = chunk.spec_id_at(offset), chunk.names and chunk.names[offset]
-                spec, position = self.specs[spec_id], number * CHUNK_TASKS + offset
-                key = self.key(self._identifiers(spec_id), index, values, name or None)
-                label = self.label(spec, index, values, name or None)
-                rows.append(
-                    (key.identity, label, position, _files(spec, is_named=bool(name)).value)
-                )
-            self.database.executemany("INSERT INTO unmatched VALUES (?, ?, ?, ?, NULL)", rows)
-            if labels := [row[:2] for row in rows if row[1]]:
-                self.database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?)", labels)
+            self._outliner.add(chunk)
             self.database.execute(
                 "INSERT INTO chunks VALUES (?, ?)", (number, msgpack.encode(chunk))
             )
-            self.total = self.unmatched = self.total + len(rows)
+            self.total = self.unmatched = self.total + len(chunk)
             self.chunk_count = number + 1
-            if self._marks is not None and self.total <= MARKS_IN_MEMORY:
-                self._marks.update(mark_of(row[0]) for row in rows)
-            else:
-                self._marks = None
             yield chunk
+
+    def is_same(self, outline: Outline | None) -> bool:
+        """Whether the outline's job has these very tasks, in the same positions."""
+        return outline is not None and outline.digest == self._outliner.digest()
+
+    def _index(self) -> None:
+        """Only when it is needed: if the same job has succeeded before, it never is."""
+        self._is_indexed = True
+        self._marks = Counter() if self.unmatched <= MARKS_IN_MEMORY else None
+        for number, chunk in enumerate(self.chunks()):
+            rows, matched = [], self.whys(number)
+            for offset, (index, values) in enumerate(chunk.tasks()):
+                spec_id, name = (
+                    chunk.spec_id_at(offset),
+                    chunk.names[offset] if chunk.names else None,
+                )
+                spec, position = self.specs[spec_id], number * CHUNK_TASKS + offset
+                key = self.key(self._identifiers(spec_id), index, values, name)
+                label = self.label(spec, index, values, name)
+                rows.append(
+                    (key.identity, label, position, _files(spec, is_named=bool(name)).value)
+                )
+            labels = [row[:2] for row in rows if row[1]]
+            self.database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?)", labels)
+            rows = [row for offset, row in enumerate(rows) if offset not in matched]
+            self.database.executemany("INSERT INTO unmatched VALUES (?, ?, ?, ?, NULL)", rows)
+            if self._marks is not None:
+                self._marks.update(mark_of(row[0]) for row in rows)
+
+    def match_in_place(self, runs: Iterable[tuple[int, Run, Result | None]]) -> None:
+        """Each run is of the task at its position. No other task may have been matched yet."""
+        self.database.execute("DELETE FROM unmatched")
+        self._is_indexed = False
+        rows = ((at, msgpack.encode(run), _encoded(result)) for at, run, result in runs)
+        self.unmatched -= self.database.executemany(
+            "INSERT INTO matched VALUES (?, NULL, ?, ?)", rows
+        ).rowcount
 
     def chunks(self) -> Iterator[Chunk]:
         return map(self.chunk, range(self.chunk_count))
@@ -186,6 +210,10 @@ class NewTasks:
             return True
         if isinstance(outline.sketch, Template):
             return self.template.may_meet(outline.sketch)
+        if self.is_same(outline):
+            return True
+        if not self._is_indexed:
+            self._index()
         if self._marks is not None:
             return not self._marks.keys().isdisjoint(outline.sketch)
         query = "SELECT 1 FROM unmatched WHERE identity BETWEEN ? AND ?"
@@ -194,6 +222,8 @@ class NewTasks:
 
     def find(self, identity: bytes, label: bytes | None = None) -> Unmatched | None:
         """The first unmatched task with this identity, and with this label if one is given."""
+        if not self._is_indexed:
+            self._index()
         query = "SELECT * FROM unmatched WHERE identity = ?"
         if label is None:
             found = self.database.execute(query + " LIMIT 1", (identity,)).fetchone()
@@ -218,7 +248,7 @@ class NewTasks:
         self.database.execute(change + _ONE_TASK, (doubt, *task[:3]))
 
     def match(self, task: Unmatched, run: Run, result: Result | None) -> None:
-        self._remove(task, None, msgpack.encode(run), msgpack.encode(result) if result else None)
+        self._remove(task, None, msgpack.encode(run), _encoded(result))
 
     def must_run(self, task: Unmatched, why: str) -> None:
         self._remove(task, task.doubt or why, None, None)
@@ -279,6 +309,10 @@ def streams_of(spec: JobSpec, index: int, values: list[bytes]) -> tuple[bytes | 
         out.fill(index, values) if isinstance(out, Pattern) else None,
         err.fill(index, values) if isinstance(err, Pattern) else None,
     )
+
+
+def _encoded(result: Result | None) -> bytes | None:
+    return msgpack.encode(result) if result else None
 
 
 def _files(spec: JobSpec, *, is_named: bool) -> Files:

@@ -85,7 +85,7 @@ class Notes:
             for at in makers.of(one)
             if paths[at] != one
         }
-        stamps = files.stamps(dict.fromkeys(map(FileQuery, read)))
+        [(_, stamps)] = files.stamp_each([(None, dict.fromkeys(map(FileQuery, read)))])
         if found := [path for path in read if stamps[FileQuery(path)] != MISSING]:
             directory = self._new.specs[0].directory
             names = [

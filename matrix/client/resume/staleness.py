@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from matrix.client.files import FileChecker
+from matrix.client.files import CHUNKS_AT_ONCE, Answers, FileChecker, Queries
 from matrix.client.resume.new_tasks import NewTasks, Origin, Run
 from matrix.client.resume.notes import Notes
 from matrix.client.resume.upstream import Upstream
-from matrix.client.submit.inputs import CHUNKS_AT_ONCE
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.outcome import MISSING, FileStamps, Stamps
 from matrix.model.paths import FileQuery, absolute, input_query, paths_of, shown
@@ -18,15 +17,15 @@ from matrix.model.paths import FileQuery, absolute, input_query, paths_of, shown
 _NO_STAMPS = FileStamps()
 
 
-class _Candidate(NamedTuple):
+class _Candidate(Struct, frozen=True, gc=False):
     position: int
     run: Run
     inputs: dict[bytes, FileQuery]
     outputs: dict[bytes, FileQuery]
 
 
-class _Lineage(NamedTuple):
-    """Of a run that counts so far."""
+class _Valid(Struct, frozen=True, gc=False):
+    """A run that counts so far."""
 
     origin: Origin
     parents: list[Origin]
@@ -51,24 +50,13 @@ class Judge:
         self._overwritten = overwritten
         self._parents: dict[int, list[int]] = {}
         """Within the new job. This and the next are by position, and only for a workflow."""
-        self._valid: dict[int, _Lineage] = {}
+        self._valid: dict[int, _Valid] = {}
         self.has_stale = False
 
     def judge(self, redo: Mapping[int, list[int]]) -> None:
         """`redo` has offsets by chunk."""
-        count = self._new.chunk_count
-        for first in range(0, count, CHUNKS_AT_ONCE):
-            stale: dict[int, str] = {}
-            chunks = range(first, min(first + CHUNKS_AT_ONCE, count))
-            candidates = [
-                one for n in chunks for one in self._candidates(n, set(redo.get(n, ())), stale)
-            ]
-            queries = {
-                query: one.run.host
-                for one in candidates
-                for query in (*one.inputs.values(), *one.outputs.values())
-            }
-            stamps = self._files.stamps(queries)
+        for candidates, stamps in self._files.stamp_each(self._rounds(redo)):
+            stale = {}
             for one in candidates:
                 if (one.inputs or one.outputs or one.run.doubt) and (
                     why := self._by_files(one, stamps)
@@ -76,9 +64,26 @@ class Judge:
                     stale[one.position] = why
                 elif self._new.lineage.workflow is not None:
                     is_first = bool(one.inputs) and not (one.run.files and one.run.files.inputs)
-                    self._valid[one.position] = _Lineage(one.run.origin, one.run.parents, is_first)
+                    self._valid[one.position] = _Valid(one.run.origin, one.run.parents, is_first)
             self._set_stale(stale)
         self._set_stale(self._by_ancestry())
+
+    def _rounds(self, redo: Mapping[int, list[int]]) -> Iterator[tuple[list[_Candidate], Queries]]:
+        chunks = range(self._new.chunk_count)
+        for first in chunks[::CHUNKS_AT_ONCE]:
+            stale: dict[int, str] = {}
+            candidates = [
+                one
+                for number in chunks[first : first + CHUNKS_AT_ONCE]
+                for one in self._candidates(number, set(redo.get(number, ())), stale)
+            ]
+            self._set_stale(stale)
+            queries = {
+                query: one.run.host
+                for one in candidates
+                for query in (*one.inputs.values(), *one.outputs.values())
+            }
+            yield candidates, queries
 
     def _set_stale(self, whys: dict[int, str]) -> None:
         self.has_stale |= bool(whys)
@@ -111,7 +116,7 @@ class Judge:
                 {} if run.running else {p: FileQuery(absolute(directory, p)) for p in outputs},
             )
 
-    def _by_files(self, task: _Candidate, stamps: Mapping[FileQuery, int]) -> str | None:
+    def _by_files(self, task: _Candidate, stamps: Answers) -> str | None:
         """If the run still counts, its stamps are brought up to date."""
         run, then = task.run, task.run.files or _NO_STAMPS
         inputs: Stamps = {path: stamps[query] for path, query in task.inputs.items()}
@@ -163,7 +168,7 @@ class Judge:
         return stale
 
 
-def _changed(own: _Lineage, now: set[Origin]) -> str | None:
+def _changed(own: _Valid, now: set[Origin]) -> str | None:
     if max(now, default=(0, 0))[0] > own.origin[0]:
         return "a task that it comes after has run since"
     is_same = now >= set(own.parents) if own.is_first_stamped else now == set(own.parents)

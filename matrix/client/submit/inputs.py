@@ -1,24 +1,25 @@
 """Refuses a job, before any of it runs, if an input is missing that none of its tasks makes."""
 
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from matrix.client.files import FileChecker
+from matrix.client.files import CHUNKS_AT_ONCE, FileChecker, Queries
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.outcome import MISSING
-from matrix.model.paths import FileQuery, absolute, input_query, literal, paths_of, shown
+from matrix.model.paths import FileQuery, input_query, literal, paths_of, shown
 
-CHUNKS_AT_ONCE = 16
+_Readers = dict[FileQuery, tuple[int, bytes]]
+"""The index of the first task that reads each input, and what it calls that."""
 
 
 class Requirements(NamedTuple):
     name_of: Callable[[int], str] = "task {}".format
     """A task by its index, for a message."""
-    made: Container[tuple[int, bytes]] = ()
-    """Each is a task's index, and an absolute input that another task may make for it."""
+    sources_of: Callable[[int], list[bytes] | None] = lambda index: None
+    """Those of a task's inputs that no other task may make for it. None means all."""
 
 
 def with_inputs_checked(
@@ -27,24 +28,29 @@ def with_inputs_checked(
     requirements: Requirements,
     files: FileChecker,
 ) -> Iterator[Chunk]:
-    remaining = iter(chunks)
     if not any(spec.inputs for spec in specs) or specs[0].earlier_jobs:
-        yield from remaining  # An earlier job may make them. Each task looks as it starts.
-    while some := list(islice(remaining, CHUNKS_AT_ONCE)):
-        readers: dict[FileQuery, tuple[int, bytes]] = {}
-        for chunk in some:
-            for offset, (index, values) in enumerate(chunk.tasks()):
-                spec = specs[chunk.spec_id_at(offset)]
-                for path in paths_of(spec.inputs, index, values):
-                    if (index, absolute(spec.directory, path)) not in requirements.made:
-                        outputs = paths_of(spec.outputs, index, values)
-                        readers.setdefault(
-                            input_query(spec.directory, path, outputs), (index, path)
-                        )
-        stamps = files.stamps(dict.fromkeys(readers))
+        yield from chunks  # An earlier job may make them. Each task looks as it starts.
+        return
+    for (some, readers), stamps in files.stamp_each(_rounds(iter(chunks), specs, requirements)):
         if missing := [reader for query, reader in readers.items() if stamps[query] == MISSING]:
             raise _refusal(missing, requirements)
         yield from some
+
+
+def _rounds(
+    chunks: Iterator[Chunk], specs: Sequence[JobSpec], requirements: Requirements
+) -> Iterator[tuple[tuple[list[Chunk], _Readers], Queries]]:
+    while some := list(islice(chunks, CHUNKS_AT_ONCE)):
+        readers: _Readers = {}
+        for chunk in some:
+            for offset, (index, values) in enumerate(chunk.tasks()):
+                if (paths := requirements.sources_of(index)) == []:
+                    continue
+                spec = specs[chunk.spec_id_at(offset)]
+                outputs = paths_of(spec.outputs, index, values)
+                for path in paths or paths_of(spec.inputs, index, values):
+                    readers.setdefault(input_query(spec.directory, path, outputs), (index, path))
+        yield (some, readers), dict.fromkeys(readers)
 
 
 def _refusal(missing: list[tuple[int, bytes]], requirements: Requirements) -> InputError:

@@ -52,12 +52,15 @@ class Outliner:
             for offset, task in enumerate(chunk.tasks()):
                 self._marks.add(self._identifier(chunk.spec_id_at(offset)).mark(*task))
 
+    def digest(self) -> bytes:
+        return self._digest.digest()
+
     def outline(self, needed_jobs: Iterable[int]) -> Outline:
         is_small = self._tasks <= MARKED_TASKS
         return Outline(
             sketch=sorted(self._marks) if is_small else template_in_common(self._specs),
             tasks=self._tasks,
-            digest=self._digest.digest(),
+            digest=self.digest(),
             earlier_jobs=sorted(needed_jobs),
             root=self._lineage.root,
             workflow=self._lineage.workflow,

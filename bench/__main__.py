@@ -4,6 +4,7 @@ import sys
 
 from bench.allocations import queue
 from bench.allocations_simulated import held
+from bench.campaigns import differing, stale
 from bench.comparisons import balance, one, spawn, wide
 from bench.costs import costs, predicted
 from bench.engines import engines
@@ -31,7 +32,7 @@ BENCHMARKS = {
         *(layered, chain, fan_in, eviction, losses, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
-        *(queue, held),
+        *(queue, held, stale, differing),
     )
 }
 

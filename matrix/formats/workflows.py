@@ -220,7 +220,7 @@ def _options(table: Mapping[str, object], known: Collection[str]) -> dict[str, o
 
 
 def _every_key(options: Collection[str]) -> str:
-    return f" Its keys are {', '.join([*_OWN_KEYS, *options])}."
+    return f" Its keys are {', '.join([*_OWN_KEYS[:-1], *options, _OWN_KEYS[-1]])}."
 
 
 def _command(table: Mapping[str, object]) -> bytes:

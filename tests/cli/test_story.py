@@ -95,7 +95,7 @@ def test_tasks_are_indexes_ranges_a_name_or_a_glob(workflow, typed, indexes):
 @pytest.mark.parametrize(
     ("typed", "said"),
     [
-        ("5", "has no task '5'"),
+        ("5", "has no task 5"),
         ("Merge\x1b", r"no task 'Merge\x1b'"),
         ("3-1", "1,5-9"),
         ("1-1001", "1,000"),

@@ -19,7 +19,11 @@ ADDED = {
     "zht.View.stranded",
 }
 """Since the release. Whatever is listed here must be kept for good from the next one on."""
-ADDED_ARGUMENTS = {"zht.View": "failovers=()", "zht.Member": "zone=''"}
+ADDED_ARGUMENTS = {
+    "zht.View": "failovers=()",
+    "zht.Member": "zone=''",
+    "matrix.Executor.shell": "inputs=None, outputs=None",
+}
 """Likewise. Each has a default, and follows the released arguments."""
 
 

@@ -9,7 +9,7 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.queueing import mention_queued, submitting
-from matrix.cli.render.pending_reasons import PendingReasons, label
+from matrix.cli.render.pending_reasons import PendingReasons
 from matrix.cli.render.rows import job_rows
 from matrix.cli.render.terminal import say, show
 from matrix.client import control
@@ -73,7 +73,8 @@ def cancel_command(directory: Directory, as_json: bool, job: str, tasks: str | N
             counts = ", ".join(
                 f"{plural(count, 'task')} {state}" for state, count in states.items()
             )
-            say(f"job {reader.id}: {counts if others else f'{label(first)} {STATES[first.code]}'}")
+            ended = counts if others else f"task {first.index} {STATES[first.code]}"
+            say(f"job {reader.id}: {ended}")
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
 

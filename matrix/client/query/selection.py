@@ -3,6 +3,7 @@
 import bisect
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from matrix.client.query.jobs import JobReader, TaskRecord
@@ -23,22 +24,19 @@ def select(
 
     An index wins over a name that is a number, and a name over those that it matches as a glob.
     """
-    refusal = None
-    if indexes := _INDEXES.fullmatch(typed):
-        try:
-            spans = list(parse_array(indexes[1]).spans)
-        except InputError:
-            refusal = InputError(f"{typed} is not a list of indexes, such as 1,5-9.")
-        else:
-            if found := _by_index(spans, _holding(spans, starts) if starts else chunks, inputs):
-                return found
-    if not (found := _by_name(typed, chunks, inputs)) and refusal:
-        raise refusal
+    spans = _spans(typed)
+    by_index = spans and _by_index(spans, _holding(spans, starts) if starts else chunks, inputs)
+    found = by_index or _by_name(typed, chunks, inputs)
+    if not (found or spans) and _INDEXES.fullmatch(typed):
+        raise InputError(f"{typed} is not a list of indexes, such as 1,5-9.")
     return found
 
 
 def select_in(reader: JobReader, typed: str, most: int | None = None) -> Selection:
     """It has at least one task, and at most `most`."""
+    too_many = InputError(f"{typed!r} is more than {most or 0:,} tasks. Give fewer at a time.")
+    if most is not None and sum(map(len, _spans(typed))) > most:
+        raise too_many
     starts = reader.layout().starts
     found = select(typed, reader.chunks(), lambda chunk: reader.inputs(chunk).chunk, starts)
     if not found:
@@ -47,7 +45,7 @@ def select_in(reader: JobReader, typed: str, most: int | None = None) -> Selecti
             f"job {reader.id} has no task {shown}. `matrix tasks {reader.id}` lists them."
         )
     if most is not None and sum(map(len, found.values())) > most:
-        raise InputError(f"{typed!r} matches more than {most:,} tasks. Give fewer at a time.")
+        raise too_many
     return found
 
 
@@ -56,6 +54,14 @@ def selected(reader: JobReader, selection: Selection) -> Iterator[TaskRecord]:
     for chunk, offsets in selection.items():
         tasks = list(reader.tasks([chunk]))
         yield from (tasks[offset] for offset in offsets)
+
+
+def _spans(typed: str) -> list[range]:
+    """Empty unless it is a list of indexes."""
+    with suppress(InputError):
+        if indexes := _INDEXES.fullmatch(typed):
+            return list(parse_array(indexes[1]).spans)
+    return []
 
 
 def _holding(spans: list[range], starts: Sequence[int]) -> list[int]:

@@ -127,7 +127,7 @@ class _Nodes:
                     batch, sent_at = self._under_way.pop(key)
                     stamps.update(zip(batch, answer, strict=True))
                     self._is_slow = _is_slow(len(batch), sent_at)
-            time.sleep(_POLL_S if self._under_way else 0)
+            time.sleep(_POLL_S if self._under_way or silent else 0)
         return []
 
     def _hosts(self) -> dict[str, str]:

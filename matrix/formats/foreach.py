@@ -44,7 +44,7 @@ class Foreach:
     """One [[task]] with `foreach`."""
 
     def __init__(self, sheet: WholeSheet, name: str) -> None:
-        self.sheet = sheet
+        self.sheet, self.name = sheet, name
         self.columns = replace(sheet.columns, others=("name",))
         self.pattern = cache(self._pattern)
         self._name = self.numbered(compile_pattern(os.fsencode(name), sheet.columns))

@@ -8,6 +8,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
+from matrix.home.adoption import AdoptedCounts
 from matrix.home.assignment import plan_assignment
 from matrix.model.job import CHUNK_TASKS, Adopted, JobSpec
 from matrix.model.peer_messages import ActiveJob, Cancelled, Retried, Widened
@@ -37,7 +38,8 @@ from zht.service import Partition, Wait
 
 
 class JobHome:
-    def __init__(self, partition: Partition, peers: Peers) -> None:
+    def __init__(self, partition: Partition, peers: Peers, adopted: AdoptedCounts) -> None:
+        self.adopted = adopted
         self._partition = partition
         self._peers = peers
         self._awaiting_earlier: set[int] = set()
@@ -55,6 +57,7 @@ class JobHome:
 
     def on_loss(self) -> None:
         self._is_lost = True
+        self.adopted.close()
 
     def on_view(self) -> None:
         for job, _ in self._active():
@@ -252,6 +255,7 @@ class JobHome:
                 self._peers.call(self._peers.home_of(job.id, chunk), its_own, lambda _: None)
 
         self._partition.after_commit(send)
+        self.adopted.watch(job)
         if job.after_state == "closed" and job.id not in self._awaiting_earlier:
             self._awaiting_earlier.add(job.id)
             self._await_earlier(job, [*job.spec.after, *job.spec.after_any], version=-1)

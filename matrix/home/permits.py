@@ -5,6 +5,7 @@ the tasks that they hold, and lending resumes when every node has reported.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from matrix.model.peer_messages import PermitGrant, PermitRecall, PermitRequest
@@ -26,14 +27,19 @@ class _Account:
 class PermitServer:
     """Serves one view."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers, adopted: Callable[[int], int | None]) -> None:
+        """`adopted` counts a job's attempts that run without a permit. None: not known yet."""
+        self._adopted = adopted
         self._peers = peers
         self._accounts: dict[int, _Account] = {}
         self._is_open = False
 
     def open(self) -> None:
         self._is_open = True
-        for job in self._accounts:
+        self.lend_all()
+
+    def lend_all(self) -> None:
+        for job in self._accounts if self._is_open else ():
             self._lend(job)
 
     def on_request(self, node: str, request: PermitRequest) -> None:
@@ -67,8 +73,9 @@ class PermitServer:
                 self._peers.send(node, PermitRecall(job))
 
     def _top_up(self, job: int, node: str, level: int) -> None:
-        account = self._accounts[job]
-        permits = min(level - account.lent[node], account.limit - account.lent.total())
+        account, adopted = self._accounts[job], self._adopted(job)
+        room = 0 if adopted is None else account.limit - adopted - account.lent.total()
+        permits = min(level - account.lent[node], room)
         if permits > 0:
             account.lent[node] += permits
             self._peers.send(node, PermitGrant(job, account.limit, permits))

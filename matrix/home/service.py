@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import DecodeError, msgpack
 
 from matrix.home import keys, reads
+from matrix.home.adoption import AdoptedCounts
 from matrix.home.catalogue import Catalogue
 from matrix.home.chunks import ChunkHome
 from matrix.home.dependencies import ChunkId, DependencyTracker
@@ -42,7 +43,7 @@ class HomeService:
         self.on_view()
 
     def on_view(self) -> None:
-        self._permit_server = PermitServer(self._peers)
+        self._permit_server = PermitServer(self._peers, self._adopted)
         self._dependencies.on_view()
         if self._catalogue is not None:
             self._catalogue.on_view()
@@ -87,6 +88,10 @@ class HomeService:
     def on_permit_request(self, node: str, request: PermitRequest) -> None:
         self._permit_server.on_request(node, request)
 
+    def _adopted(self, job: int) -> int | None:
+        home = self._homes.get(self._peers.home_of(job))
+        return home.jobs.adopted.of(job) if home else None
+
     def active_jobs(self) -> list[ActiveJob] | None:
         """None while some partition of which this node is the primary is not open yet."""
         view, me = self._peers.view, self._peers.me
@@ -99,12 +104,15 @@ class HomeService:
             self._catalogue.pilots.on_surveyed(node, surveyed)
 
     def on_gain(self, partition: Partition) -> None:
+        adopted = AdoptedCounts(self._peers, lambda: self._permit_server.lend_all())
         home = _Home(
-            JobHome(partition, self._peers), ChunkHome(partition, self._peers, self._dependencies)
+            JobHome(partition, self._peers, adopted),
+            ChunkHome(partition, self._peers, self._dependencies),
         )
         self._homes[partition.number] = home
         home.jobs.on_gain()
         home.chunks.on_gain()
+        self._permit_server.lend_all()
         for job, chunk in self._dependencies.watched_in(partition.number):
             home.chunks.publish(job, chunk)
         if self._has_every_report:

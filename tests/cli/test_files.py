@@ -42,6 +42,7 @@ def test_a_cell_is_data_in_every_key(here):
         ([EACH, {"name": "b", "after": "c-*"}], "after 'c-*', and that matches no other task"),
         ([EACH | {"command": "echo $(({s}))"}], "(s.csv, line 2): it has the value 'x'"),
         ([EACH | {"foreach": "t.csv"}], "t.csv"),
+        ([{"name": "a-{1}", "foreach": "bare.csv"}], "taken as the header, but 'x.fq' looks like"),
         (
             [EACH | {"inputs": "{s}.fq"}],
             "(s.csv, line 4): its input 'y.fq' is missing, and no task",
@@ -54,7 +55,10 @@ def test_a_cell_is_data_in_every_key(here):
     ],
 )
 def test_a_mistake_in_a_workflow_is_refused_with_its_row(here, tasks, said):
-    write(here, **{"s.csv": "s,k,mem,n\nx,1,1G,1\n\ny,1,lots,99\n", "x.fq": ""})
+    write(
+        here,
+        **{"s.csv": "s,k,mem,n\nx,1,1G,1\n\ny,1,lots,99\n", "x.fq": "", "bare.csv": "x.fq\ny.fq\n"},
+    )
     save(here, *tasks)
     assert said in here("run", *RESUME, status=2).stderr
     assert not take_ran(here)

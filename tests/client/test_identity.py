@@ -37,7 +37,14 @@ def test_a_path_that_is_made_from_the_batch_jobs_id_is_the_same_in_each():
 
     assert scratch("4711", "/work/4711") == scratch("4712", "/work/4712")
     assert scratch("4711", "/work/4711") != scratch("4712", "/other/4712")
+    one, other = ({"TMPDIR": path, "WORK": path + "/w"} for path in ("/local/x", "/local/y"))
+    assert identity("a $WORK", one) == identity("a $WORK", other)
     assert scratch("300", "300") != scratch("400", "400")
+
+
+@pytest.mark.parametrize("name", ["TEMP", "HOST", "MODEL_PATH", "MATRIX_SIZE"])
+def test_a_variable_counts_even_if_its_name_is_like_that_of_an_allocations(name):
+    assert identity(f"a ${name}", {name: "1"}) != identity(f"a ${name}", {name: "2"})
 
 
 def test_many_sizes_share_few_specs_which_ask_for_little_more_and_never_above_the_largest():

@@ -3,6 +3,7 @@
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from matrix.home import adoption
 from matrix.model.command import Command
@@ -31,16 +32,19 @@ def adopt_under_faults(simulated, seed):
     )
     cluster.world.run(1)
     assert {process.attempt.index - 1 for process in checker.running} == spared
-    new = cluster.do(client.new_job())
+    new, limit = cluster.do(client.new_job()), draw.choice((3, 99))
 
     def behave(process):
         index = process.attempt.index
         assert not any(one.job == old and one.attempt.index == index for one in checker.running)
+        assert len(checker.running) < limit
         return Behaviour(1)
 
     cluster.behaviours[new] = behave
     adopted = {at: Adopted(old, 0, at, at + 1) for at in spared}
-    record = Job(id=new, spec=SPEC, chunks=1, submitted=0, adopted=adopted)
+    record = Job(
+        id=new, spec=replace(SPEC, max_running=limit), chunks=1, submitted=0, adopted=adopted
+    )
     assert cluster.do(client.submit(record, [Chunk([(1, TASKS + 1, 1)])]))
     cluster.world.run(draw.uniform(0, 7))
     if seed:

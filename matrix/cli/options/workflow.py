@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from matrix.cli.options.by_row import Settings, add_task, converter
 from matrix.cli.options.job_spec import JobDescription, JobOptions, glob_pattern, variable
+from matrix.cli.options.validation import check_header
 from matrix.cli.options.workflow_files import WorkflowFiles
 from matrix.cli.render.terminal import standard_input
 from matrix.client.submit.inputs import Requirements
@@ -204,8 +205,14 @@ class _SpecBuilder:
 
     def _template(self, task: WorkflowTask, foreach: Foreach) -> _Template:
         settings, by_row = self._settings(task)
+        texts = self._texts(task)
+        typed = [foreach.name, os.fsdecode(task.command), *by_row.values()]
+        typed += (
+            one for some in texts for one in ([some] if isinstance(some, str) else some or ())
+        )
+        check_header(foreach.sheet.columns, typed)
         return _Template(
-            self._texts(task),
+            texts,
             settings,
             {key: foreach.pattern(text) for key, text in by_row.items()},
             list(map(foreach.pattern, _pairs("resource", task.options))),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from matrix.client.files import FileChecker
@@ -15,6 +15,7 @@ from matrix.model.outcome import MISSING
 from matrix.model.paths import FileQuery, absolute, paths_of, shown
 from matrix.model.resources import GPUS
 
+SPANS_SHOWN = 20
 _ARRAY_INDEXES = (b"SLURM_ARRAY_TASK_ID", b"PBS_ARRAY_INDEX", b"PBS_ARRAYID")
 _UNSTAMPED = "before any --inputs were declared. Those are taken to be unchanged"
 
@@ -23,10 +24,20 @@ _UNSTAMPED = "before any --inputs were declared. Those are taken to be unchanged
 class _Difference:
     how: str
     """In the first such task."""
-    first: int
-    last: int = 0
-    """These two are indexes."""
     tasks: int = 0
+    spans: list[range] = field(default_factory=list)
+    """The indexes of the first of those tasks."""
+
+    def add(self, index: int) -> None:
+        self.tasks += 1
+        if self.spans and self.spans[-1].stop == index:
+            self.spans[-1] = range(self.spans[-1].start, index + 1)
+        elif len(self.spans) < SPANS_SHOWN:
+            self.spans.append(range(index, index + 1))
+
+    def indexes(self) -> str:
+        listed = ",".join(f"{one[0]}-{one[-1]}" if one[1:] else str(one[0]) for one in self.spans)
+        return listed + ",..." * (sum(map(len, self.spans)) < self.tasks)
 
 
 class Notes:
@@ -61,8 +72,7 @@ class Notes:
             if number * CHUNK_TASKS + offset in self._unstamped:
                 differences = differences | {"--inputs": _UNSTAMPED}
             for what, how in differences.items():
-                one = self._differences.setdefault(what, _Difference(how, index))
-                one.last, one.tasks = index, one.tasks + 1
+                self._differences.setdefault(what, _Difference(how)).add(index)
 
     def look_for_dropped(self, dropped: Set[bytes], files: FileChecker) -> None:
         """`dropped` are outputs of earlier versions. They stay, so a glob may read them."""
@@ -99,10 +109,9 @@ class Notes:
 
     def lines(self) -> Iterator[str]:
         for one in self._differences.values():
-            which = f"{one.first}-{one.last}" if one.tasks > 1 else one.first
             yield (
                 f"{plural(one.tasks, 'task')} counted as done, but ran {one.how}.\n"
-                f"To run {'them' if one.tasks > 1 else 'it'} again, add --redo {which}."
+                f"To run {'them' if one.tasks > 1 else 'it'} again, add --redo {one.indexes()}."
             )
         yield from self._others
 

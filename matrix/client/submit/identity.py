@@ -15,8 +15,9 @@ _VARIABLE = re.compile(rb"\$\{?[#!]?([A-Za-z_]\w*)|\(\((.*?)\)\)")
 _NAME = re.compile(rb"[A-Za-z_]\w*")
 _FUNCTION = re.compile(rb"BASH_FUNC_(.+)(?:%%|\(\))")
 _OF_ALLOCATION = re.compile(
-    rb"(?:SLURMD?|SBATCH|SRUN|PBS|MATRIX|SSH|XDG|PMIX?|OMPI|BASH)_.*|.*_VISIBLE_DEVICES|(?:.*_)?PATH"
-    rb"|TMP|TMPDIR|TEMP|HOST|HOSTNAME|PWD|OLDPWD|SHLVL|DISPLAY|NCPUS|OMP_NUM_THREADS|_"
+    rb"(?:SLURMD?|SBATCH|SRUN|PBS|SSH|XDG|PMIX?|OMPI|BASH)_.*|.*_VISIBLE_DEVICES"
+    rb"|MATRIX_(?:DIR|NODE|JOB|TASK|ATTEMPT|CPUS|MARK)|(?:LD_LIBRARY_|MODULE|MAN)?PATH"
+    rb"|TMPDIR|HOSTNAME|PWD|OLDPWD|SHLVL|DISPLAY|NCPUS|OMP_NUM_THREADS|_"
 )
 """These differ from one allocation or login to the next, or come from the node."""
 _JOB_IDS = (b"SLURM_JOB_ID", b"SLURM_ARRAY_JOB_ID", b"PBS_JOBID")
@@ -65,9 +66,11 @@ class Environment:
                     yield name
 
     def _value(self, name: bytes) -> bytes | None:
-        """In a path, as of a scratch directory, the batch job's id is left out."""
+        """In a path, as of a scratch directory, TMPDIR and the job's id are left out."""
         value = self._variables.get(name)
         if value and b"/" in value:
+            scratch = self._variables.get(b"TMPDIR", b"/tmp").rstrip(b"/")
+            value = re.sub(rb"\A%b(?![^/])" % re.escape(scratch), b"\0", value)
             for job in filter(None, map(self._variables.get, _JOB_IDS)):
                 if len(job) > 2:
                     value = re.sub(rb"(?<![0-9])%b(?![0-9])" % re.escape(job), b"\0", value)

@@ -88,6 +88,8 @@ class Lineage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The indexes of --redo, as ascending (start, stop) ranges."""
     campaign: tuple[int, ...] = ()
     """The jobs whose unfinished work it carries on, directly or not."""
+    left_behind: tuple[bytes, ...] = ()
+    """Outputs of tasks that have left the workflow, which its inputs still take in."""
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -82,7 +82,11 @@ def test_the_merge_runs_when_a_sample_leaves_and_is_told_of_what_that_left(here)
     assert resume(here) == ["call-a", "call-b", "merge"]
     write(here, **{"s.csv": "s\na\n"})
     assert whys(here) == {"merge": "the tasks that it comes after have changed"}
-    assert "has left the workflow once wrote: 'b.vcf'" in here("run", *RESUME).stderr
+    for _ in range(2):
+        assert "has left the workflow once wrote: 'b.vcf'" in here("run", *RESUME).stderr
+    assert take_ran(here) == ["merge"]
+    (here.cwd / "b.vcf").unlink()
+    assert "note" not in here("run", *RESUME).stderr
     assert take_ran(here) == ["merge"]
 
 

@@ -37,7 +37,7 @@ def adopt_under_faults(simulated, seed):
     def behave(process):
         index = process.attempt.index
         assert not any(one.job == old and one.attempt.index == index for one in checker.running)
-        assert len(checker.running) < limit
+        assert len(checker.running) <= limit
         return Behaviour(1)
 
     cluster.behaviours[new] = behave

@@ -56,6 +56,14 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
     assert format_of(matrix) == FORMAT
 
 
+@pytest.mark.parametrize("number", [pytest.param(1, marks=needs_plyvel), *range(2, FORMAT + 1)])
+def test_its_successes_count_under_resume(matrix, number):
+    unpack(matrix, number)
+    run = ("run", "--dir", matrix.dir, "--resume", "--inputs", __file__, "echo {}", ":::")
+    done = matrix(*run, *range(1, 102), cwd="/")
+    assert (done.stdout, "100 already done" in done.stderr) == ("101\n", True)
+
+
 def test_leveldb_stores_without_plyvel_say_what_to_install_and_are_never_given_up(matrix):
     unpack(matrix, 1)
     matrix.env |= without("plyvel", matrix.cwd)

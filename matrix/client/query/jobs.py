@@ -1,6 +1,5 @@
 """Questions about jobs, answered alike by a running cluster and by what a stopped one left."""
 
-import bisect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
@@ -178,8 +177,8 @@ class JobReader:
         self.inputs = lru_cache(maxsize=32)(self._inputs)
         self.spec = cache(self._spec)
         self.layout = cache(self._layout)
-        self._firsts: dict[int, int] = {}
-        """In an open job: each chunk's first index, as of the summary's version `_stamp`."""
+        self._appended: set[int] = set()
+        """In an open job: its chunks, as of the summary's version `_stamp`."""
         self._stamp = 0
 
     def related(self, job: int) -> "JobReader | None":
@@ -191,8 +190,9 @@ class JobReader:
         if self.job.open_in_epoch is None:
             return range(self.job.chunks)
         for counts in self.changed_counts(self._stamp):
-            self._stamp, self._firsts[counts.chunk] = counts.stamp, counts.first
-        return sorted(self._firsts)
+            self._stamp = counts.stamp
+            self._appended.add(counts.chunk)
+        return sorted(self._appended)
 
     def specs(self) -> list[JobSpec]:
         """All the job's specs, starting with its own."""
@@ -291,19 +291,6 @@ class JobReader:
 
     def task_of(self, chunk: int, result: Result) -> TaskRecord:
         return self._task(chunk, result.offset, result.code, result.attempts, result, is_lost=False)
-
-    def chunk_of(self, index: int) -> int | None:
-        if self.job.open_in_epoch is None:
-            after = bisect.bisect(self.layout().starts, index)
-            candidates = [after - 1] if after else []
-        else:
-            candidates = [one for one in reversed(self.chunks()) if self._firsts[one] <= index]
-        return next((chunk for chunk in candidates if index in self.inputs(chunk).indexes), None)
-
-    def find(self, index: int) -> TaskRecord:
-        if (chunk := self.chunk_of(index)) is None:
-            raise InputError(f"job {self.id} has no task {index}")
-        return next(task for task in self.tasks([chunk]) if task.index == index)
 
     def _task(
         self,

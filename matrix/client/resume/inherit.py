@@ -116,6 +116,7 @@ def inherit(
     upload.lineage = replace(
         upload.lineage,
         is_resumed=True,
+        left_behind=plan.notes.left_behind,
         has_stale=plan.has_stale,
         redo=_spans(new, to_redo),
         campaign=_campaign(session, unsuccessful.values(), plan.sources),

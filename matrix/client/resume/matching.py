@@ -7,8 +7,9 @@ Versions have one *role*: their name in a workflow, or their command apart from 
 
 import bisect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct, msgpack
@@ -23,7 +24,7 @@ from matrix.client.submit.identity import Identifier, Key
 from matrix.cluster.directory import Directory
 from matrix.model.job import CHUNK_TASKS, Adopted
 from matrix.model.outcome import FileStamps
-from matrix.model.paths import absolute, paths_of
+from matrix.model.paths import paths_of
 from matrix.model.records import Job, Result
 from matrix.model.states import StateCode
 
@@ -68,11 +69,13 @@ class Matcher:
         self._has_passed_over = False
         self._is_first = True
         self.dropped: set[bytes] = set()
-        """Outputs of tasks that earlier versions of the workflow had."""
+        """Outputs of tasks that earlier versions of the workflow had, as they had them."""
 
     def read(self, reader: JobReader, *, is_same: bool) -> bool:
         """Returns whether an older job with the same tasks could have nothing more to tell."""
         self._has_passed_over = False
+        if self._is_version(reader.job):
+            self._add_dropped(reader.job.lineage.left_behind)
         with JobOutput(self._directory.output(reader.id)) as output:
             reading = _Reading(reader, output)
             # The usual case: the same line again. Its tasks need not be identified one by one.
@@ -109,6 +112,15 @@ class Matcher:
         )
         return int(found.fetchone()[0])
 
+    def _is_version(self, job: Job) -> bool:
+        """Whether it ran the same workflow file."""
+        ours = self._new.lineage.workflow
+        is_here = self._new.directory_of(job) == self._new.specs[0].directory
+        return ours is not None and job.lineage.workflow == ours and is_here
+
+    def _add_dropped(self, outputs: Iterable[bytes]) -> None:
+        self.dropped.update(islice(outputs, max(0, DROPPED_KEPT - len(self.dropped))))
+
     def _take_in_place(self, reading: _Reading) -> Iterator[tuple[int, Run, Result | None]]:
         used = []
         for task, run in self._runs(reading.reader):
@@ -124,11 +136,7 @@ class Matcher:
     def _tasks(self, reader: JobReader, *, but_matched: bool) -> Iterator[_Earlier]:
         """`but_matched` leaves out those that were matched in place."""
         new, job = self._new, reader.job
-        directory = new.directory_of(job)
-        is_version = (
-            new.lineage.workflow is not None and job.lineage.workflow == new.lineage.workflow
-        )
-        is_version &= directory == new.specs[0].directory
+        directory, is_version = new.directory_of(job), self._is_version(job)
         identifier = cache(lambda spec_id: Identifier(reader.spec(spec_id), directory))
         matched = lru_cache(maxsize=1)(new.whys)
         for task, run in self._runs(reader):
@@ -260,9 +268,7 @@ class Matcher:
         if task.name:
             what = "another command, env or cwd"
             roles.append((os.fsencode(task.name), f"job {reader.id} ran it with {what}"))
-            if len(self.dropped) < DROPPED_KEPT:
-                outputs = paths_of(reader.spec(task.spec_id).outputs, task.index, task.values)
-                self.dropped.update(absolute(self._new.specs[0].directory, one) for one in outputs)
+            self._add_dropped(paths_of(reader.spec(task.spec_id).outputs, task.index, task.values))
         self._database.executemany("INSERT OR IGNORE INTO versions VALUES (?, ?)", roles)
         self._has_versions |= bool(roles)
 

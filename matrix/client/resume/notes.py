@@ -16,6 +16,7 @@ from matrix.model.paths import FileQuery, absolute, paths_of, shown
 from matrix.model.resources import GPUS
 
 SPANS_SHOWN = 20
+LEFT_BEHIND_KEPT = 100
 _ARRAY_INDEXES = (b"SLURM_ARRAY_TASK_ID", b"PBS_ARRAY_INDEX", b"PBS_ARRAYID")
 _UNSTAMPED = "before any --inputs were declared. Those are taken to be unchanged"
 
@@ -49,6 +50,8 @@ class Notes:
         self._differences: dict[str, _Difference] = {}
         """By what differs."""
         self._others: list[str] = []
+        self.left_behind: tuple[bytes, ...] = ()
+        """As in `Lineage`, so that the next resume says so again."""
 
     def add_unstamped(self, position: int) -> None:
         self._unstamped.add(position)
@@ -77,14 +80,13 @@ class Notes:
     def look_for_dropped(self, dropped: Set[bytes], files: FileChecker) -> None:
         """`dropped` are outputs of earlier versions. They stay, so a glob may read them."""
         inputs: dict[bytes, int] = {}
-        left = set(dropped)
+        left = {absolute(self._new.specs[0].directory, path): path for path in dropped}
         for number in range(self._new.chunk_count if dropped else 0):
             chunk = self._new.chunk(number)
             for offset, task in enumerate(chunk.tasks()):
                 spec = self._new.specs[chunk.spec_id_at(offset)]
-                left.difference_update(
-                    absolute(spec.directory, p) for p in paths_of(spec.outputs, *task)
-                )
+                for path in paths_of(spec.outputs, *task):
+                    left.pop(absolute(spec.directory, path), None)
                 for path in paths_of(spec.inputs, *task):
                     inputs.setdefault(absolute(spec.directory, path), number * CHUNK_TASKS + offset)
         paths = sorted(left)
@@ -97,10 +99,8 @@ class Notes:
         }
         [(_, stamps)] = files.stamp_each([(None, dict.fromkeys(map(FileQuery, read)))])
         if found := [path for path in read if stamps[FileQuery(path)] != MISSING]:
-            directory = self._new.specs[0].directory
-            names = [
-                repr(os.fsdecode(os.path.relpath(shown(path), directory))) for path in found[:6]
-            ]
+            self.left_behind = tuple(left[path] for path in found[:LEFT_BEHIND_KEPT])
+            names = [repr(os.fsdecode(shown(path))) for path in self.left_behind]
             self._others.append(
                 f"the inputs of {self._new.describe(read[found[0]])} take in what a task that has "
                 f"left the workflow once wrote: {first_few(names)}.\n"

@@ -22,8 +22,8 @@ class WholeSheet(NamedTuple):
 
 
 def read_whole(path: str, most: int) -> WholeSheet:
-    if path == "-":
-        raise InputError("foreach takes the name of a file, and cannot read standard input.")
+    if path == "-" or "\0" in path:
+        raise InputError(f"foreach takes the name of a file, not {path!r}.")
     sheet = open_sheet(file := TextFile(path, None))
     rows = []
     for cells in sheet.rows:

@@ -36,20 +36,6 @@ class NameIndex:
         return [name for name in self.candidates(glob) if fnmatchcase(name, glob)]
 
 
-def covers(glob: bytes, path: bytes) -> bool:
-    """Whether the glob names this path, or a directory above it. Only `**` stands for a slash."""
-    return _covers(glob.split(b"/"), path.split(b"/"))
-
-
-def _covers(globs: list[bytes], names: list[bytes]) -> bool:
-    for at, glob in enumerate(globs):
-        if glob == b"**":
-            return any(_covers(globs[at + 1 :], names[rest:]) for rest in range(at, len(names)))
-        if at == len(names) or not (glob == names[at] or fnmatchcase(names[at], glob)):
-            return False
-    return True
-
-
 def _start(fixed: re.Pattern[bytes], text: bytes) -> bytes:
     return match[0] if (match := fixed.match(text)) else b""
 

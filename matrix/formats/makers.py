@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
+from itertools import accumulate
 
-from matrix.formats.globs import NameIndex, covers
-from matrix.model.paths import literal
+from matrix.formats.globs import NameIndex
+from matrix.model.paths import covers, literal
 
 
 class Makers:
@@ -43,8 +44,8 @@ class Makers:
         return sorted({*found, *(place for one in named for place in self._within(one))})
 
     def _makers_above(self, folder: bytes) -> list[int]:
-        own = [self._outputs[folder]] if folder in self._outputs else []
-        return own + self._above(above) if (above := os.path.dirname(folder)) != folder else own
+        folders = accumulate(folder.split(b"/"), lambda above, name: above + b"/" + name)
+        return [self._outputs[one] for one in folders if one in self._outputs]
 
     def _within(self, path: bytes) -> Iterator[int]:
         inside = self._index.starting_with(path + b"/") if path in self._folders else ()

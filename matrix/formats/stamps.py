@@ -3,6 +3,9 @@
 A small file is known by its contents. A large one is known by its size, both its ends, and its time
 of modification, which is only ever compared with an earlier reading of the same field.
 
+Its last bits count the files, so that a directory which has lost one can be told from one that has
+only changed.
+
 Every file is opened. On NFS that, unlike `stat`, asks the server and not the host's cache.
 """
 
@@ -13,17 +16,28 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
 
-from matrix.formats.globs import NameIndex, covers
+from matrix.formats.globs import NameIndex
 from matrix.model.outcome import MISSING
-from matrix.model.paths import FileQuery, literal
+from matrix.model.paths import FileQuery, covers, literal
+from matrix.model.quoting import WILDCARD
 
 WHOLE_BYTES = 256 << 10
 """A file up to this size is read whole."""
 END_BYTES = 16 << 10
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
 _DIRECTORY = b"directory"
+_COUNT = (1 << 22) - 1
 
 _Describe = Callable[[bytes], bytes | None]
+
+
+def has_fewer_files(now: int, then: int) -> bool:
+    return now & _COUNT < then & _COUNT
+
+
+def keeping_count(now: int, then: int) -> int:
+    """The new stamp, with the old one's count. Files that others have added need not stay."""
+    return now & ~_COUNT | then & _COUNT
 
 
 class Stamper:
@@ -31,7 +45,7 @@ class Stamper:
 
     def __init__(self, cluster_dir: bytes) -> None:
         self._cluster_dir = cluster_dir
-        self._listings: dict[bytes, NameIndex] = {}
+        self._listings: dict[bytes, list[bytes] | NameIndex] = {}
 
     def stamp(self, query: FileQuery) -> int:
         return self._hash(query, _contents)
@@ -50,28 +64,35 @@ class Stamper:
         elif described.startswith(_DIRECTORY):
             top, paths = name or query.path, [name or query.path]
         else:
-            return _number(blake2b(described, digest_size=8).digest())
-        digest, is_found = blake2b(digest_size=8), False
+            return _number(blake2b(described, digest_size=8).digest(), 1)
+        digest, is_found, files = blake2b(digest_size=8), False, 0
         for path, described in self._walk(paths, query.without, describe):
             digest.update(b"%b\0%d\0%b" % (path[len(top) :], len(described), described))
-            is_found = True
-        return _number(digest.digest()) if is_found else MISSING
+            is_found, files = True, files + (not described.startswith(_DIRECTORY))
+        return _number(digest.digest(), files) if is_found else MISSING
 
     def _matches(self, pattern: bytes) -> list[bytes]:
         folders, _, last = pattern.rpartition(b"/")
         if not (folder := literal(folders)) or last == b"**":
-            return sorted(glob.iglob(pattern, recursive=True))
-        if folder not in self._listings:
-            self._listings[folder] = NameIndex(_listing(folder))
-        names = self._listings[folder].matching(last)
+            with suppress(RecursionError, ValueError):
+                return sorted(glob.iglob(pattern, recursive=True))
+            return []
+        # An index pays only from the second glob on, and an attempt seldom has one.
+        if (listed := self._listings.get(folder)) is None:
+            listed = self._listings[folder] = _listing(folder)
+            head = WILDCARD.split(last, 1)[0]
+            listed = NameIndex(name for name in listed if name.startswith(head))
+        elif isinstance(listed, list):
+            listed = self._listings[folder] = NameIndex(listed)
+        names = listed.matching(last)
         is_dotted = last.startswith(b".")
         return [folder + b"/" + name for name in names if is_dotted or not name.startswith(b".")]
 
     def _walk(
         self, paths: list[bytes], without: tuple[bytes, ...], describe: _Describe
     ) -> Iterator[tuple[bytes, bytes]]:
-        """A link to a directory is followed only if it is in `paths`, so there is no cycle."""
-        left = [(path, True) for path in reversed(paths)]
+        """Links are followed, but not twice, nor to a directory that they are in."""
+        left, followed = [(path, True) for path in reversed(paths)], set[bytes]()
         while left:
             path, is_named = left.pop()
             if path == self._cluster_dir or any(covers(one, path) for one in without):
@@ -82,8 +103,17 @@ class Stamper:
             # One that the task made for its outputs was not there when the task started.
             if is_named or not is_directory:
                 yield path, described
-            if is_directory and (is_named or not os.path.islink(path)):
+            if is_directory and (is_named or _may_enter(path, followed)):
                 left += ((path + b"/" + one, False) for one in sorted(_listing(path), reverse=True))
+
+
+def _may_enter(path: bytes, followed: set[bytes]) -> bool:
+    if not os.path.islink(path):
+        return True
+    target, here = os.path.realpath(path), os.path.realpath(os.path.dirname(path))
+    is_new = target not in followed and os.path.commonpath((target, here)) != target
+    followed.add(target)
+    return is_new
 
 
 def _contents(path: bytes) -> bytes | None:
@@ -123,8 +153,10 @@ def _open(path: bytes) -> int:
     """NFS remembers that a name was missing, until the directory is opened and found changed."""
     with suppress(FileNotFoundError):
         return os.open(path, _FLAGS)
-    if (folder := os.path.dirname(path)) != path:
-        os.close(_open(folder))
+    folder = b"/"
+    for name in path.split(b"/")[:-1]:
+        with suppress(PermissionError):
+            os.close(os.open(folder := os.path.join(folder, name), _FLAGS))
     return os.open(path, _FLAGS)
 
 
@@ -141,6 +173,6 @@ def _fixed_directory(pattern: bytes) -> bytes:
     return name
 
 
-def _number(digest: bytes) -> int:
+def _number(digest: bytes, files: int) -> int:
     """Above MISSING and UNTOUCHED."""
-    return int.from_bytes(digest) | 2
+    return (int.from_bytes(digest) | 1 << 63) & ~_COUNT | min(files, _COUNT)

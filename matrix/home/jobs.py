@@ -82,6 +82,7 @@ class JobHome:
         }
         assignment = plan_assignment(request.job, tasks, capacities)
         job = replace(request.job, assignment=assignment, submitted=self._peers.unix_time)
+        job = replace(job, epoch=self._peers.cluster.epoch)
         if job.spec.after or job.spec.after_any:
             job = replace(job, after_state="closed")
         cores = {name: capacity[CORES] for name, capacity in capacities.items()}
@@ -122,6 +123,9 @@ class JobHome:
         elif request.position is None:
             cancels = Cancels(job=job.generation, spared=request.spared)
             self.close(Close(job.id, 0))
+            if job.cancels.job < job.generation:
+                is_whole = job.epoch == self._peers.cluster.epoch and not self._peers.view.departed
+                job = replace(job, has_every_attempt=is_whole)
         else:
             cancels = Cancels(
                 tasks=dict.fromkeys((request.position, *request.more), job.generation)
@@ -139,7 +143,11 @@ class JobHome:
             self._partition.after_commit(partial(self._peers.broadcast, Retried(job.id)))
         # An --after that has failed is looked at again: the earlier job may have been retried.
         after_state: AfterState = "open" if job.after_state == "open" else "closed"
-        self._revise(replace(job, generation=job.generation + 1, after_state=after_state))
+        self._revise(
+            replace(
+                job, generation=job.generation + 1, after_state=after_state, has_every_attempt=False
+            )
+        )
 
     def widen(self, request: Widen) -> None:
         job, _ = self._load(request.job)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from msgspec import Struct
@@ -60,4 +61,28 @@ def input_query(directory: bytes, path: bytes, outputs: Sequence[bytes]) -> File
         return FileQuery(whole)
     inside = WILDCARD.split(whole + b"/", 1)[0]
     own = (absolute(directory, output) for output in outputs)
-    return FileQuery(whole, tuple(one for one in own if one.startswith(inside) and one != whole))
+    near = (one for one in own if one.startswith(inside) and one != whole)
+    # No more than need be, so that tasks with the same input share its query.
+    return FileQuery(whole, tuple(one for one in near if _may_meet(whole, one)))
+
+
+def _may_meet(path: bytes, output: bytes) -> bool:
+    if (name := literal(output)) is not None:
+        return covers(path, name)
+    # Of two globs, one's fixed ending must end the other's, unless one reaches into the other.
+    ends = sorted((re.split(rb"[*?\]]", one)[-1] for one in (path, output)), key=len)
+    return ends[1].endswith(ends[0]) or path.count(b"/") != output.count(b"/")
+
+
+def covers(glob: bytes, path: bytes) -> bool:
+    """Whether the glob names this path, or a directory above it. Only `**` stands for a slash."""
+    return _covers(glob.split(b"/"), path.split(b"/"))
+
+
+def _covers(globs: list[bytes], names: list[bytes]) -> bool:
+    for at, glob in enumerate(globs):
+        if glob == b"**":
+            return any(_covers(globs[at + 1 :], names[rest:]) for rest in range(at, len(names)))
+        if at == len(names) or not (glob == names[at] or fnmatchcase(names[at], glob)):
+            return False
+    return True

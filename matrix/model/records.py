@@ -125,6 +125,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     lineage: Lineage = Lineage()
     adopted: dict[int, Adopted] = {}
     """By position. If that attempt succeeds, its result is the task's. Otherwise the task runs."""
+    epoch: int | None = None
+    """The one in which it was committed. The first release does not record it."""
+    has_every_attempt: bool = False
+    """It was cancelled before any node had gone, so a task with no recorded attempt never began."""
 
     @property
     def needed_jobs(self) -> set[int]:

@@ -70,6 +70,7 @@ def test_a_mistake_in_a_workflow_is_refused_with_its_row(here, tasks, said):
         (("--mem", "{mem}"), "task 2 (s.csv, line 3): mem: 'lots' is not a size"),
         (("--outputs", "{k}"), "task 1 (s.csv, line 2) and task 2 (s.csv, line 3) would both"),
         (("--inputs", "{s}*.fq"), "task 1 (s.csv, line 2): its input 'x*.fq' matches nothing"),
+        (("--dry-run", "--inputs", "{s}"), "its input 'y' is missing"),
         (("--redo", "1"), "--redo goes with --resume"),
     ],
 )

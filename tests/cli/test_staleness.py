@@ -55,6 +55,70 @@ def test_an_output_counts_as_edited_by_hand_unless_another_job_may_have_written_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("outputs", [{"outputs": "x"}, {}])
+def test_an_unfinished_older_version_is_superseded_or_named(here, outputs):
+    save(here, {"name": "make", "command": f"{HELD}; echo old > x", **outputs})
+    [old] = here.json("submit", *RESUME)
+    save(here, {"name": "make", "command": "echo new > x", **outputs})
+    said = here("run", *RESUME).stderr
+    wanted = "supersedes unfinished jobs: {}" if outputs else "run `matrix cancel {}`"
+    assert wanted.format(old["job"]) in said
+    release(here)
+    here("wait", old["job"], status=int(bool(outputs)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("output", ["d", "d/*"])
+def test_an_output_may_gain_files_but_not_lose_its_own(here, output):
+    run = ("--resume", "--outputs", output, "mkdir -p d; touch d/a d/b")
+    here("run", *run)
+    write(here, **{"d/index": ""})
+    assert "1 already done" in here("run", *run).stderr
+    (here.cwd / "d/index").unlink()
+    assert not whys(here, *run)
+    (here.cwd / "d/b").unlink()
+    assert whys(here, *run) == {1: f"files are missing from its output {output!r}"}
+
+
+@pytest.mark.slow
+def test_a_task_runs_when_an_input_or_an_earlier_job_is_taken_away(here):
+    write(here, a="", b="")
+    for name in "ab":
+        here("run", "--name", name, "echo", name)
+    for option in ("--inputs", "--after"):
+        here("run", option, "a", option, "b", "echo", option)
+        assert not whys(here, "--resume", option, "b", option, "a", "echo", option)
+        assert whys(here, "--resume", option, "a", "echo", option)
+
+
+@pytest.mark.slow
+def test_a_stream_that_is_read_is_an_output_and_no_row_gets_anothers_success(here):
+    make = {"name": "make-{s}", "foreach": "s.csv", "stdout": "{s}.txt"}
+    write(here, **{"s.csv": "s\na\nb\n"})
+    text = '[[task]]\nname = "t-{s}"\nforeach = "s.csv"\ncommand = "date"\nstdout = "{s}.log"'
+    write(here, **{"flow.toml": text})
+    resume(here)
+    write(here, **{"s.csv": "s\na\nz\n"})
+    assert list(whys(here)) == ["t-z"]
+    save(here, {"name": "use", "inputs": "*.txt"}, make)
+    resume(here)
+    (here.cwd / "a.txt").unlink()
+    assert resume(here) == ["make-a", "use"]
+
+
+@pytest.mark.slow
+def test_a_rerun_that_is_cancelled_spoils_only_the_tasks_that_it_began(here):
+    run = ("--stdout", "{}.log", "--array", "1-3", HELD)
+    release(here)
+    here("run", *run)
+    (here.cwd / "go").unlink()
+    here("submit", "-j", 1, *run)
+    here.until(lambda: counts(here).get("running"))
+    here("cancel", "last")
+    assert list(whys(here, "--resume", *run)) == [1]
+
+
+@pytest.mark.slow
 def test_a_half_written_output_never_counts(here):
     command = "test -e out || { echo half > out; grep -q good in && cp in out; }"
     run = ("--resume", "--inputs", "in", "--outputs", "out", command)

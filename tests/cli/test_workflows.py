@@ -175,13 +175,24 @@ def test_a_job_that_could_never_start_is_refused(here):
 
 @pytest.mark.slow
 def test_resume_names_the_jobs_that_waited_for_the_one_it_supersedes(here):
-    old = job(here, HELD)
+    old = job(here, "-j", 1, "--array", "1-2", HELD)
     later = job(here, "--after", old, "true")
-    said = here("submit", "--resume", HELD)
+    said = here("submit", "--resume", "--array", "1-2", HELD)
     assert f"job {later} comes after job {old}, which is superseded" in said.stderr
     assert f"--resume --after {int(said.stdout)}" in said.stderr
     release(here)
     assert "1 skipped" in here("wait", later, status=1).stderr
+    here("wait", "last")
+
+
+@pytest.mark.slow
+def test_a_job_whose_last_tasks_are_adopted_still_lets_later_jobs_run(here):
+    old = job(here, HELD)
+    later = job(here, "--after", old, "true")
+    here.until(lambda: counts(here, old) == {"running": 1})
+    assert "comes after" not in here("submit", "--resume", HELD).stderr
+    release(here)
+    here("wait", later)
     here("wait", "last")
 
 

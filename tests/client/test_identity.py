@@ -17,7 +17,10 @@ def identity(script, environment):
 @pytest.mark.parametrize(
     ("script", "counts"),
     [
-        *((one, True) for one in ("a $T", 'a "${T}"', "a ${T:-1}", "a $((2 * T))", "sh -c 'a $T'")),
+        *(
+            (one, True)
+            for one in ("a $T", 'a "${T}"', "a ${T:-1}", "a $(((1+(2)) * T))", "sh -c 'a $T'")
+        ),
         ("outer", True),
         *((one, False) for one in ("a T", "a $TT", "./outer", "a $SLURM_JOB_ID $TMPDIR $PATH")),
     ],

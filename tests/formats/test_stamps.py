@@ -48,7 +48,19 @@ def test_a_stamp_changes_with_just_the_files_that_it_covers(root, path, seen):
     )
 
 
-@pytest.mark.parametrize("path", [b"no", b"no/such/file", b"d/*.bam", b"d/a.fq/x", b"x" * 5000])
+@pytest.mark.parametrize(
+    "path",
+    [
+        b"no",
+        b"no/such/file",
+        b"d/*.bam",
+        b"d/a.fq/x",
+        b"x" * 5000,
+        b"a/" * 1200 + b"x",
+        b"*/" * 1200 + b"x",
+        b"*/\0/*",
+    ],
+)
 def test_what_is_not_there_is_missing(root, path):
     assert stamp(root, path) == MISSING
 
@@ -79,6 +91,20 @@ def test_a_pipe_and_a_loop_of_links_hold_nothing_up(root):
     os.mkfifo(root / "d/pipe")
     (root / "d/loop").symlink_to(root)
     assert MISSING not in (stamp(root, b"d"), stamp(root, b"d/pipe"))
+
+
+def test_a_directory_takes_in_those_that_it_links_to(root):
+    (root / "data").mkdir()
+    (root / "data/run").symlink_to("../d/sub")
+    before = stamp(root, b"data")
+    (root / "d/sub/b.fq").write_text("2")
+    assert stamp(root, b"data") != before
+
+
+def test_tasks_share_the_query_of_an_input_that_cannot_take_in_their_outputs():
+    for output in (b"a.out", b"a.*.out"):
+        assert input_query(b"/p", b"*.fa", [output]) == input_query(b"/p", b"*.fa", [])
+    assert input_query(b"/p", b"*.fa", [b"a.*"]).without == (b"/p/a.*",)
 
 
 def test_a_fingerprint_tells_a_file_that_was_written_again(root):

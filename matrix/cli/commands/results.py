@@ -32,7 +32,8 @@ MAX_KEYS = 1000
 _OWN = ("state", "seconds", "max_rss_bytes", "host", "output")
 _TASK = ""
 _TABLE_LETTERS = 60
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
+"""Without those that stand for bytes which are not UTF-8."""
 
 
 class _Parts(NamedTuple):

@@ -24,7 +24,7 @@ from matrix.formats.lines import TextFile
 from matrix.formats.placeholders import Columns, compile_pattern
 from matrix.formats.sources import Sources
 from matrix.formats.words import starts_mpi
-from matrix.formats.workflows import WorkflowTask, read_workflow, wrong_type
+from matrix.formats.workflows import Workflow, WorkflowTask, read_workflow, wrong_type
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import Limits
@@ -66,13 +66,14 @@ def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
         )
     file = TextFile(path, standard_input())
     workflow = read_workflow(file, _OPTIONS, allow_empty=defaults.allow_empty)
-    builder, files, tasks = _SpecBuilder(defaults), WorkflowFiles(workflow), []
-    for place, task in enumerate(workflow.tasks):
-        try:
-            tasks.append(built := builder.add(place + 1, task))
-            files.add(place, builder.specs[built.spec_id].spec, built.values)
-        except InputError as error:
-            raise workflow.about(task, error) from None
+    tasks, specs, files = _build(defaults, workflow)
+    if read := files.streams_that_are_read():
+        # They are outputs, so that their tasks run again if they are gone.
+        for place, stream in read:
+            options = workflow.tasks[place].options
+            to, outputs = options.get(stream, getattr(defaults, stream)), _files("outputs", options)
+            options["outputs"] = outputs if to in outputs else [*outputs, to]
+        tasks, specs, files = _build(defaults, workflow)
     if not (tasks or defaults.allow_empty):
         raise InputError(
             f"there is no [[task]] in {workflow.origin}. If that is expected, add --allow-empty."
@@ -81,7 +82,6 @@ def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
     requirements = Requirements(
         lambda index: _subject(workflow.tasks[index - 1]), lambda index: sources.get(index, [])
     )
-    specs = builder.specs
     bare = replace(defaults, inputs=(), outputs=())
     spec = specs[0].spec if specs else bare.spec(Command(), _pattern, is_mpi=False)
     has_parents = any(task.parents for task in tasks)
@@ -91,6 +91,19 @@ def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
     version_of = [os.path.relpath(path), defaults.cwd or "", *sorted(defaults.env)]
     key = os.fsencode("\0".join(version_of))
     return JobDescription(spec, chunk_graph(tasks), ordering, specs, requirements, key)
+
+
+def _build(
+    defaults: JobOptions, workflow: Workflow
+) -> tuple[list[GraphTask], list[NamedSpec], WorkflowFiles]:
+    builder, files, tasks = _SpecBuilder(defaults), WorkflowFiles(workflow), []
+    for place, task in enumerate(workflow.tasks):
+        try:
+            tasks.append(built := builder.add(place + 1, task))
+            files.add(place, builder.specs[built.spec_id].spec, built.values)
+        except InputError as error:
+            raise workflow.about(task, error) from None
+    return tasks, builder.specs, files
 
 
 def _subject(task: WorkflowTask) -> str:

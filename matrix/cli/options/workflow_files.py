@@ -1,6 +1,5 @@
 """The files of a workflow's tasks: each has one writer, and its readers come after that."""
 
-import glob
 import os
 from collections.abc import Sequence
 
@@ -9,8 +8,9 @@ from matrix.formats.makers import Makers
 from matrix.formats.workflows import Workflow, WorkflowTask, check_graph, count_edges
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
-from matrix.model.paths import absolute, paths_of, shown
+from matrix.model.paths import absolute, literal, paths_of, shown
 from matrix.model.pattern import Pattern
+from matrix.model.quoting import inside_glob
 
 
 class WorkflowFiles:
@@ -19,6 +19,7 @@ class WorkflowFiles:
         self._writers: dict[bytes, int] = {}
         """Of outputs, and of the files of stdout and stderr. Tasks are known by their places."""
         self._outputs: dict[bytes, int] = {}
+        self._streams: dict[bytes, tuple[int, str]] = {}
         self._inputs: list[tuple[int, bytes, bytes]] = []
         """Each with its reader, as an absolute glob, and as its reader has it."""
 
@@ -29,9 +30,26 @@ class WorkflowFiles:
         for path in paths_of(spec.outputs, *task):
             self._add_writer(whole := absolute(directory, path), place, "outputs")
             self._outputs[whole] = place
-        if streams := [to for to in (spec.stdout, spec.stderr) if isinstance(to, Pattern)]:
-            for path in paths_of(streams, *task):
-                self._add_writer(absolute(directory, glob.escape(path)), place, "stdout or stderr")
+        for key, to in (("stdout", spec.stdout), ("stderr", spec.stderr)):
+            for path in paths_of([to], *task) if isinstance(to, Pattern) else ():
+                self._add_writer(
+                    whole := absolute(directory, inside_glob(path)), place, "stdout or stderr"
+                )
+                self._streams[whole] = place, key
+
+    def streams_that_are_read(self) -> list[tuple[int, str]]:
+        """Those whose files are inputs and no outputs, each by its task and its key."""
+        undeclared = self._streams.keys() - self._outputs.keys() - {b"/dev/null"}
+        if not (undeclared and self._inputs):
+            return []
+        paths, inputs = sorted(undeclared), {path for _, path, _ in self._inputs}
+        # A directory may well hold logs, which are no reason for its reader to wait.
+        makers = Makers({path: at for at, path in enumerate(paths)}, inputs)
+        named = (one for one in inputs if one in undeclared or literal(one) is None)
+        return [
+            self._streams[paths[at]]
+            for at in sorted({at for one in named for at in makers.of(one)})
+        ]
 
     def link(self) -> dict[int, list[bytes]]:
         """Adds the makers of each task's inputs to its parents.
@@ -43,8 +61,7 @@ class WorkflowFiles:
         added: dict[int, set[int]] = {}
         edges = 0
         for place, path, typed in self._inputs:
-            found = makers.of(path) or ([self._writers[path]] if path in self._writers else [])
-            if others := [maker for maker in found if maker != place]:
+            if others := [maker for maker in makers.of(path) if maker != place]:
                 edges = count_edges(edges, others)
                 if others != tasks[place].parents:
                     added.setdefault(place, set(tasks[place].parents)).update(others)

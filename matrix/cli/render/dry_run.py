@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -45,46 +46,53 @@ class _Task(NamedTuple):
 def dry_run(
     directory: Directory, options: JobOptions, description: JobDescription, *, as_json: bool
 ) -> None:
-    ordering = description.ordering
+    ordering, specs = description.ordering, description.ordering.specs
     with ExitStack() as opened:
         table: Table = NoJobs()
         if (ordering.may_go_by_history or options.resume) and directory.bootstrapped():
             table = opened.enter_context(open_table(directory))
         history = History(table, may_write=False) if ordering.may_go_by_history else None
         chunks = StartOrderPlanner(ordering, history, (), say).arrange(description.chunks)
+        session = table if isinstance(table, Session) and table.has_our_format else None
+        files = FileChecker(directory, session)
         # Chunks in a list may have start orders and parents. Others are streamed.
         listed = list(chunks) if description.specs or isinstance(chunks, list) else None
-        tasks = _in_start_order(ordering.specs, listed) if listed else None
+        checked = partial(_checked, options, description, files)
         if not options.resume:
-            _print(
-                ((one, "") for one in tasks or _tasks(ordering.specs, listed or chunks)),
-                as_json=as_json,
-            )
+            chunks = checked(listed or chunks)
+            tasks = _in_start_order(specs, list(chunks)) if listed else _tasks(specs, chunks)
+            _print(((task, "") for task in tasks), as_json=as_json)
             return
-        specs = [_with_earlier_jobs(table, options, ordering.specs[0]), *ordering.specs[1:]]
-        chunks = listed or chunks
-        for job in specs[0].after_each:
+        spec, chunks = _with_earlier_jobs(table, options, specs[0]), listed or chunks
+        for job in spec.after_each:
             chunks = after_each(chunks, find_job(table, str(job)))
-        lineage = lineage_of(directory, specs[0], description.workflow)
-        new = opened.enter_context(new_tasks(specs, lineage, description.resource_columns))
-        deque(new.register(chunks), maxlen=0)
-        is_current = isinstance(table, Session) and table.has_our_format
-        files = FileChecker(directory, table if isinstance(table, Session) and is_current else None)
-        earlier = EarlierJobs(table, new, may_write=False)
-        running = running_tasks(table) if is_current else {}
-        plan = Plan(table, directory, new, earlier, files, running, select_redo(new, options.redo))
-        deque(plan.successes(), maxlen=0)
-        say(f"{plan.done} already done, {new.total - plan.done} to run")
-        if plan.adopted:
-            say(f"{plural(len(plan.adopted), 'running task')} would be adopted")
-        mention_doubts(plan.without_output, plan.notes.lines())
-        _print(
-            _to_run(new, plan.to_run(with_why=options.why), tasks), as_json=as_json, why=options.why
-        )
-        if not (options.after or options.after_any or options.after_each):
-            deque(
-                with_inputs_checked(new.chunks(), specs, description.requirements, files), maxlen=0
-            )
+        lineage = lineage_of(directory, spec, description.workflow)
+        with new_tasks([spec, *specs[1:]], lineage, description.resource_columns) as new:
+            deque(new.register(chunks), maxlen=0)
+            earlier, redo = EarlierJobs(table, new, may_write=False), select_redo(new, options.redo)
+            running = running_tasks(session) if session else {}
+            plan = Plan(table, directory, new, earlier, files, running, redo)
+            _summarise(plan, new.total)
+            ordered = _in_start_order(specs, listed) if listed else None
+            to_run = _to_run(new, plan.to_run(with_why=options.why), ordered)
+            _print(to_run, as_json=as_json, why=options.why)
+            deque(checked(new.chunks()), maxlen=0)  # Last, as a missing input may be the reason.
+
+
+def _checked(
+    options: JobOptions, description: JobDescription, files: FileChecker, chunks: Iterable[Chunk]
+) -> Iterable[Chunk]:
+    if options.after or options.after_any or options.after_each:
+        return chunks
+    return with_inputs_checked(chunks, description.ordering.specs, description.requirements, files)
+
+
+def _summarise(plan: Plan, total: int) -> None:
+    deque(plan.successes(), maxlen=0)
+    say(f"{plan.done} already done, {total - plan.done} to run")
+    if plan.adopted:
+        say(f"{plural(len(plan.adopted), 'running task')} would be adopted")
+    mention_doubts(plan.without_output, plan.notes.lines())
 
 
 def _with_earlier_jobs(table: Table, options: JobOptions, spec: JobSpec) -> JobSpec:

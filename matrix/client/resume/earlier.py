@@ -13,14 +13,13 @@ from msgspec.structs import replace
 
 from matrix.client.query.jobs import JobReader, Table, job_outlines, read_job
 from matrix.client.resume.matching import Matcher
-from matrix.client.resume.new_tasks import NewTasks
+from matrix.client.resume.new_tasks import NewTasks, outputs_in
 from matrix.client.session import Session
 from matrix.client.submit.after import dependants
 from matrix.client.submit.identity import Identifier
 from matrix.client.submit.outline import outline_of, template_in_common
 from matrix.home import keys
 from matrix.model.job import JobSpec
-from matrix.model.paths import absolute, paths_of
 from matrix.model.records import Outline
 from matrix.model.requests import CATALOGUE, PutOutlines
 
@@ -42,19 +41,34 @@ class EarlierJobs:
         self._followers = {
             job: outline for job, outline in outlines.items() if not outline or outline.earlier_jobs
         }
+        self.rivals: list[int] = []
+        """Unfinished jobs of the same workflow file, with no task or output in common."""
         self._identifier = cache(self._new_identifier)
         self._outputs_of = cache(self._read_outputs)
         self._writers_after = cache(self._find_writers)
 
     def unsettled(self, also: Collection[int]) -> list[JobReader]:
-        """Those that have a task in common with the new job, oldest first.
+        """Those that have a task or an output in common with the new job, oldest first.
 
-        The jobs in `also` are considered even if they are settled.
+        The jobs in `also` are considered even if they are settled, but only for their tasks.
         """
         unsettled = (one for one in self._outlines.items() if not (one[1] and one[1].is_settled))
-        jobs = {job for job, outline in unsettled if self._new.may_want(outline)}
-        readers = filter(None, map(partial(read_job, self._table), sorted(jobs.union(also))))
-        return list(filter(self.overlaps, readers))
+        jobs, writers = set(also), set()
+        for job, outline in unsettled:
+            if outline and outline.has_outputs and self._new.has_outputs and job not in also:
+                writers.add(job)
+            if job in writers or self._new.may_want(outline):
+                jobs.add(job)
+        readers = filter(None, map(partial(read_job, self._table), sorted(jobs)))
+        found = []
+        for reader in readers:
+            if self.overlaps(reader) or (
+                reader.id in writers and self._new.has_any_output(self._read_outputs(reader.id))
+            ):
+                found.append(reader)
+            elif self._new.comparison.is_version(reader.job) and not reader.summary().is_finished:
+                self.rivals.append(reader.id)
+        return found
 
     def overlaps(self, reader: JobReader) -> bool:
         """Whether the job has a task that is among the new job's unmatched ones."""
@@ -70,7 +84,7 @@ class EarlierJobs:
         chunk, indexes = reader.inputs(number)
         identifier, index = self._identifier(reader, chunk.spec_id_at(offset)), indexes[offset]
         name = chunk.names[offset] if chunk.names else None
-        key = self._new.key(identifier, index, chunk.values(offset, index), name)
+        key = self._new.comparison.key(identifier, index, chunk.values(offset, index), name)
         return self._new.find(key.identity) is not None
 
     def dependants(self, job: int) -> list[JobReader]:
@@ -116,26 +130,26 @@ class EarlierJobs:
     def _read_outputs(self, job: int) -> set[bytes]:
         if (reader := read_job(self._table, job)) is None:
             return set()  # It is not committed yet, as the new job itself is not.
-        directory = self._new.directory_of(reader.job)
+        directory = self._new.comparison.directory_of(reader.job)
         return {
-            absolute(directory, path)
+            path
             for _, chunk in reader.all_inputs()
-            for offset, task in enumerate(chunk.tasks())
-            for path in paths_of(reader.spec(chunk.spec_id_at(offset)).outputs, *task)
+            for path in outputs_in(chunk, reader.spec, directory)
         }
 
     def _new_identifier(self, reader: JobReader, spec_id: int) -> Identifier:
-        return Identifier(reader.spec(spec_id), self._new.directory_of(reader.job))
+        return Identifier(reader.spec(spec_id), self._new.comparison.directory_of(reader.job))
 
     def _is_comparable(self, reader: JobReader) -> bool:
-        job, ours = reader.job, self._new.lineage.workflow
-        if job.open_in_epoch is not None:
+        if (job := reader.job).open_in_epoch is not None:
             return False
-        if ours is not None and job.lineage.workflow == ours:
+        if self._new.comparison.is_version(job):
             return True
 
         def may_meet(specs: list[JobSpec]) -> bool:
-            moved = [replace(spec, directory=self._new.directory_of(job)) for spec in specs]
+            moved = [
+                replace(spec, directory=self._new.comparison.directory_of(job)) for spec in specs
+            ]
             return self._new.template.may_meet(template_in_common(moved))
 
         # The job's own spec is at hand, and any others cost a request.

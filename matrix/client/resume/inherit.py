@@ -15,6 +15,7 @@ from matrix.client.query.selection import Selection
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.new_tasks import NewTasks
 from matrix.client.resume.plan import Plan, select_redo
+from matrix.client.resume.stranded import StrandedJob, find_stranded, has_losses
 from matrix.client.resume.supersede import cancel_all_but, supersede
 from matrix.client.session import Session
 from matrix.client.submit.submission import Upload
@@ -25,15 +26,9 @@ from matrix.model.records import Eligibility, Outline, Result
 from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults, Widen
 
 BUFFER_BYTES = 4 << 20
+RIVALS_SHOWN = 3
 CAMPAIGN_JOBS = 10_000
 _POLL_S = PRESENCE_S / 10
-
-
-class StrandedJob(NamedTuple):
-    """A job that still needed one that is now superseded."""
-
-    reader: JobReader
-    needed: int
 
 
 class ResumeResult(NamedTuple):
@@ -90,13 +85,7 @@ def inherit(
             f"job {min(both)} has tasks in common with this one, so --resume would cancel the job "
             "that it is to come after. Leave out one of the two options."
         )
-    stranded = [
-        StrandedJob(later, job)
-        for job, reader in unsuccessful.items()
-        if not reader.job.superseded
-        for later in earlier.dependants(job)
-        if _is_stranded(later, job) and not earlier.overlaps(later)
-    ]
+    stranded = find_stranded(earlier, unsuccessful.values())
     # Cancelled first, so that nothing can succeed after we have looked.
     spared = {
         job: supersede(session, reader, partial(earlier.is_wanted, reader))
@@ -110,6 +99,8 @@ def inherit(
     for job, some in spared.items():
         if some.keys() - adopted:
             cancel_all_but(session, unsuccessful[job], some.keys() & adopted)
+    # A job whose last tasks are all adopted may yet succeed.
+    stranded = [one for one in stranded if has_losses(unsuccessful[one.needed])]
     upload.adopted = plan.adopted
     if adopted:
         upload.put_outline({*awaited, *(job for job, _, _ in adopted)})
@@ -121,20 +112,13 @@ def inherit(
         redo=_spans(new, to_redo),
         campaign=_campaign(session, unsuccessful.values(), plan.sources),
     )
-    return ResumeResult(plan.done, unfinished, stranded, plan.without_output, [*plan.notes.lines()])
-
-
-def _is_stranded(later: JobReader, job: int) -> bool:
-    """Whether tasks of `later` are waiting for the job, or for a retry of it."""
-    record = later.job
-    if record.superseded or record.cancels.job >= record.generation:
-        return False
-    if job in record.spec.after_each:
-        summary = later.recount()
-        return bool(summary.waiting or summary.skipped)
-    return record.after_state == "closed" or (
-        record.after_state == "failed" and job in record.spec.after
+    rivals = (
+        f"job {job} is unfinished, and is another version of this workflow.\n"
+        f"If it would overwrite this one's files, run `matrix cancel {job}`."
+        for job in earlier.rivals[-RIVALS_SHOWN:]
     )
+    notes = [*plan.notes.lines(), *rivals]
+    return ResumeResult(plan.done, unfinished, stranded, plan.without_output, notes)
 
 
 def _await_other_resumes(session: Session, job: int) -> None:

@@ -18,8 +18,8 @@ from msgspec.structs import replace
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import JobOutput
 from matrix.client.query.running import RunningTasks
-from matrix.client.resume.new_tasks import Files, NewTasks, Origin, Run, Unmatched, streams_of
-from matrix.client.resume.upstream import origin_of, origins_in
+from matrix.client.resume.new_tasks import Files, NewTasks, Unmatched
+from matrix.client.resume.runs import Origin, Run, origin_of, origins_in, streams_of
 from matrix.client.submit.identity import Identifier, Key
 from matrix.cluster.directory import Directory
 from matrix.model.job import CHUNK_TASKS, Adopted
@@ -74,7 +74,7 @@ class Matcher:
     def read(self, reader: JobReader, *, is_same: bool) -> bool:
         """Returns whether an older job with the same tasks could have nothing more to tell."""
         self._has_passed_over = False
-        if self._is_version(reader.job):
+        if self._new.comparison.is_version(reader.job):
             self._add_dropped(reader.job.lineage.left_behind)
         with JobOutput(self._directory.output(reader.id)) as output:
             reading = _Reading(reader, output)
@@ -112,12 +112,6 @@ class Matcher:
         )
         return int(found.fetchone()[0])
 
-    def _is_version(self, job: Job) -> bool:
-        """Whether it ran the same workflow file."""
-        ours = self._new.lineage.workflow
-        is_here = self._new.directory_of(job) == self._new.specs[0].directory
-        return ours is not None and job.lineage.workflow == ours and is_here
-
     def _add_dropped(self, outputs: Iterable[bytes]) -> None:
         self.dropped.update(islice(outputs, max(0, DROPPED_KEPT - len(self.dropped))))
 
@@ -136,15 +130,18 @@ class Matcher:
     def _tasks(self, reader: JobReader, *, but_matched: bool) -> Iterator[_Earlier]:
         """`but_matched` leaves out those that were matched in place."""
         new, job = self._new, reader.job
-        directory, is_version = new.directory_of(job), self._is_version(job)
+        directory, is_version = (
+            new.comparison.directory_of(job),
+            self._new.comparison.is_version(job),
+        )
         identifier = cache(lambda spec_id: Identifier(reader.spec(spec_id), directory))
         matched = lru_cache(maxsize=1)(new.whys)
         for task, run in self._runs(reader):
             if task.values is None or (but_matched and task.offset in matched(task.chunk)):
                 continue
             yield _Earlier(
-                new.key(identifier(task.spec_id), task.index, task.values, task.name),
-                new.label(task.spec, task.index, task.values, task.name),
+                new.comparison.key(identifier(task.spec_id), task.index, task.values, task.name),
+                new.comparison.label(task.spec, task.index, task.values, task.name),
                 task.name if is_version else None,
                 task.index,
                 task.spec_id,
@@ -197,7 +194,7 @@ class Matcher:
         self._database.execute("INSERT INTO leftovers VALUES (?, ?)", (rank, msgpack.encode(task)))
 
     def _place(self, reading: _Reading, task: _Earlier) -> None:
-        own = self._new.find(task.key.identity, task.label) or self._identical(task)
+        own = self._new.find(task.key.identity, task.label) or self._identical(reading.reader, task)
         if own and task.unfinished:
             self._note_unfinished(reading.reader.job, task.unfinished, own)
         elif own:
@@ -207,15 +204,17 @@ class Matcher:
         elif not self._is_used(task):
             self._note_version(reading.reader, task)
 
-    def _identical(self, task: _Earlier) -> Unmatched | None:
+    def _identical(self, reader: JobReader, task: _Earlier) -> Unmatched | None:
         """None if the new job still has the labelled task: its run is no other task's."""
         new = self._new
         if (own := new.find(task.key.identity)) is None or new.has_label(own.identity, task.label):
             return None
-        if new.is_sheet:
-            # With other files, it is the same task only if it is the same row.
-            chunk, offset = divmod(own.position, CHUNK_TASKS)
-            ours, theirs = set(new.chunk(chunk).values(offset, 0)), set(task.values)
+        chunk, offset = new.chunk(own.position // CHUNK_TASKS), own.position % CHUNK_TASKS
+        now, then = new.specs[chunk.spec_id_at(offset)].columns, reader.spec(task.spec_id).columns
+        if new.comparison.is_sheet or (now and then):
+            # With another label, it is the same task only if it is the same row.
+            ours = set(chunk.values(offset, 0)[: len(now)])
+            theirs = set(task.values[: len(then) or None])
             if not (ours <= theirs or theirs <= ours):
                 self._has_passed_over = True
                 return None
@@ -288,6 +287,9 @@ def _unfinished(job: Job, task: TaskRecord) -> _Unfinished:
     why = f"it {'failed' if task.code == StateCode.FAILED else 'did not finish'} in job {job.id}"
     if task.chunk * CHUNK_TASKS + task.offset in job.adopted and not has_run:
         return _Unfinished(why, False, False)
-    # An attempt that ends with its cluster leaves no record.
-    may_have_started = has_run or task.code not in (StateCode.WAITING, StateCode.SKIPPED)
+    was_ready = task.code not in (StateCode.WAITING, StateCode.SKIPPED)
+    # The first release does not tell, and its successes are to count as they did.
+    may_have_started = has_run or (
+        was_ready and job.epoch is not None and not job.has_every_attempt
+    )
     return _Unfinished(why, lineage.is_resumed and not lineage.has_stale, may_have_started)

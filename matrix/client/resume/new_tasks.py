@@ -4,23 +4,24 @@ They are kept in a scratch database, as a job may have more of them than fit in 
 *unmatched* until an earlier run of it has been found, or it is clear that there is none to use.
 """
 
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
+from matrix.client.resume.comparison import Comparison
+from matrix.client.resume.runs import Run
 from matrix.client.submit.identity import Identifier, Key, identities_with, mark_of
 from matrix.client.submit.outline import Outliner, template_in_common
 from matrix.formats.scratch import scratch_database
-from matrix.model.job import CHUNK_TASKS, Adopted, Chunk, JobSpec
-from matrix.model.outcome import FileStamps
-from matrix.model.pattern import INDEX, Pattern
-from matrix.model.records import Job, Lineage, Outline, Result, Template
+from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
+from matrix.model.paths import absolute, paths_of
+from matrix.model.pattern import Pattern
+from matrix.model.records import Lineage, Outline, Result, Template
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -39,9 +40,6 @@ CREATE TABLE leftovers (rank, task);
 """
 _ONE_TASK = "identity = ? AND label = ? AND position = ?"
 MARKS_IN_MEMORY = 100_000
-
-Origin = tuple[int, int]
-"""The job and the index under which a task really ran."""
 
 
 class Files(IntEnum):
@@ -62,22 +60,6 @@ class Unmatched(NamedTuple):
     files: int
     doubt: str | None
     """Why its outputs may no longer be those of an older success."""
-
-
-class Run(Struct, frozen=True, array_like=True, gc=False):
-    """An earlier success of a task, or an attempt that is still running."""
-
-    found_in: int
-    spec_id: int
-    origin: Origin
-    host: str | None
-    files: FileStamps | None
-    parents: list[Origin]
-    """Those within its job."""
-    streams: tuple[bytes | None, bytes | None]
-    """The files of its stdout and stderr."""
-    doubt: str | None = None
-    running: Adopted | None = None
 
 
 _decode_run, _decode_result = msgpack.Decoder(Run).decode, msgpack.Decoder(Result).decode
@@ -101,6 +83,7 @@ class NewTasks:
     ) -> None:
         self.specs, self.lineage, self.database = specs, lineage, database
         self.template = template_in_common(specs)
+        self.has_outputs = any(spec.outputs for spec in specs)
         self.total = self.unmatched = self.chunk_count = 0
         self.chunk = lru_cache(maxsize=32)(self._chunk)
         self._indexes = lru_cache(maxsize=32)(lambda number: self.chunk(number).all_indexes())
@@ -108,10 +91,7 @@ class NewTasks:
         self._is_indexed = False
         self._marks: Counter[int] | None = None
         """Of the unmatched tasks, unless they are so many that the database is asked instead."""
-        used = _columns_used(specs[0])
-        self.is_sheet = bool(specs[0].columns and used) and lineage.workflow is None
-        # A value that a task never sees still tells it from the others, unless it is in a sheet.
-        self._ignored = None if self.is_sheet or lineage.workflow else resource_columns - used
+        self.comparison = Comparison(specs[0], lineage, resource_columns)
         self._identifiers = cache(lambda spec_id: Identifier(specs[spec_id]))
 
     def register(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -141,8 +121,8 @@ class NewTasks:
                     chunk.names[offset] if chunk.names else None,
                 )
                 spec, position = self.specs[spec_id], number * CHUNK_TASKS + offset
-                key = self.key(self._identifiers(spec_id), index, values, name)
-                label = self.label(spec, index, values, name)
+                key = self.comparison.key(self._identifiers(spec_id), index, values, name)
+                label = self.comparison.label(spec, index, values, name)
                 rows.append(
                     (key.identity, label, position, _files(spec, is_named=bool(name)).value)
                 )
@@ -165,15 +145,11 @@ class NewTasks:
     def chunks(self) -> Iterator[Chunk]:
         return map(self.chunk, range(self.chunk_count))
 
-    def key(self, identifier: Identifier, index: int, values: list[bytes], name: str | None) -> Key:
-        """Of a task of any job, for comparison with these."""
-        return identifier.key(index, values, self._ignored, name)
-
     def key_at(self, position: int) -> Key:
         chunk, offset = self.chunk(position // CHUNK_TASKS), position % CHUNK_TASKS
         index = self._indexes(position // CHUNK_TASKS)[offset]
         identifier, name = self._identifiers(chunk.spec_id_at(offset)), self.name_at(position)
-        return self.key(identifier, index, chunk.values(offset, index), name)
+        return self.comparison.key(identifier, index, chunk.values(offset, index), name)
 
     def name_at(self, position: int) -> str | None:
         names = self.chunk(position // CHUNK_TASKS).names
@@ -186,21 +162,12 @@ class NewTasks:
         )
         return f"task {index}" + (f" ({name})" if name else "")
 
-    def label(self, spec: JobSpec, index: int, values: list[bytes], name: str | None) -> bytes:
-        if self.lineage.workflow is not None:
-            return os.fsencode(name or "")
-        if not self.is_sheet:
-            return b""
-        files = [to for to in (spec.stdout, spec.stderr, *spec.outputs) if isinstance(to, Pattern)]
-        return b"\0".join(pattern.fill(index, values) for pattern in files)
-
-    def directory_of(self, job: Job) -> bytes:
-        """Where an earlier job was submitted; or where that is now, if the project has moved."""
-        then, now, ours = job.lineage.root, self.lineage.root, self.specs[0].directory
-        if then is None or now is None:
-            return job.spec.directory
-        is_moved = os.path.relpath(job.spec.directory, then) == os.path.relpath(ours, now)
-        return ours if is_moved else job.spec.directory
+    def has_any_output(self, paths: Set[bytes]) -> bool:
+        """`paths` are absolute."""
+        return any(
+            not paths.isdisjoint(outputs_in(one, self.specs.__getitem__, self.specs[0].directory))
+            for one in self.chunks()
+        )
 
     def may_want(self, outline: Outline | None) -> bool:
         """False only if the outline's job has no version of an unmatched task."""
@@ -303,12 +270,13 @@ class NewTasks:
         return msgpack.decode(found.fetchone()[0], type=Chunk)
 
 
-def streams_of(spec: JobSpec, index: int, values: list[bytes]) -> tuple[bytes | None, bytes | None]:
-    out, err = spec.stdout, spec.stderr
-    return (
-        out.fill(index, values) if isinstance(out, Pattern) else None,
-        err.fill(index, values) if isinstance(err, Pattern) else None,
-    )
+def outputs_in(
+    chunk: Chunk, spec_of: Callable[[int], JobSpec], directory: bytes
+) -> Iterator[bytes]:
+    """As absolute globs."""
+    for offset, task in enumerate(chunk.tasks()):
+        for path in paths_of(spec_of(chunk.spec_id_at(offset)).outputs, *task):
+            yield absolute(directory, path)
 
 
 def _encoded(result: Result | None) -> bytes | None:
@@ -320,10 +288,3 @@ def _files(spec: JobSpec, *, is_named: bool) -> Files:
         return Files.OUTPUTS
     has_stream = isinstance(spec.stdout, Pattern) or isinstance(spec.stderr, Pattern)
     return Files.SOME if is_named or spec.inputs or has_stream else Files.NOTHING
-
-
-def _columns_used(spec: JobSpec) -> set[int]:
-    command = spec.command
-    used = [command.script, *command.words, spec.cwd, *spec.env.values(), spec.stdout, spec.stderr]
-    patterns = (one for one in (*used, *spec.inputs, *spec.outputs) if isinstance(one, Pattern))
-    return {one.column for pattern in patterns for one in pattern.placeholders()} - {INDEX}

@@ -7,7 +7,8 @@ from functools import cache
 
 from matrix.client.files import FileChecker
 from matrix.client.query.jobs import JobReader
-from matrix.client.resume.new_tasks import NewTasks, Run, streams_of
+from matrix.client.resume.new_tasks import NewTasks
+from matrix.client.resume.runs import Run, streams_of
 from matrix.formats.makers import Makers
 from matrix.formats.wording import first_few, plural
 from matrix.model.job import CHUNK_TASKS, JobSpec

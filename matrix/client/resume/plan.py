@@ -8,8 +8,9 @@ from matrix.client.query.running import RunningTasks
 from matrix.client.query.selection import Selection, select
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.matching import Matcher
-from matrix.client.resume.new_tasks import NewTasks, Run
+from matrix.client.resume.new_tasks import NewTasks
 from matrix.client.resume.notes import Notes
+from matrix.client.resume.runs import Run
 from matrix.client.resume.staleness import Judge
 from matrix.client.resume.upstream import Upstream
 from matrix.cluster.directory import Directory

@@ -7,9 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from matrix.client.files import CHUNKS_AT_ONCE, Answers, FileChecker, Queries
-from matrix.client.resume.new_tasks import NewTasks, Origin, Run
+from matrix.client.resume.new_tasks import NewTasks
 from matrix.client.resume.notes import Notes
+from matrix.client.resume.runs import Origin, Run
 from matrix.client.resume.upstream import Upstream
+from matrix.formats.stamps import has_fewer_files, keeping_count
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.outcome import MISSING, FileStamps, Stamps
 from matrix.model.paths import FileQuery, absolute, input_query, paths_of, shown
@@ -130,9 +132,14 @@ class Judge:
                 return (
                     f"its input {_named(path)} {'has changed' if path in then.inputs else 'is new'}"
                 )
+        for path in sorted(then.inputs.keys() - inputs.keys()) if inputs else ():
+            return f"{_named(path)} is no longer among its inputs"
         for path, stamp in outputs.items():
             if stamp == MISSING:
                 return f"its output {_named(path)} is missing"
+            if has_fewer_files(stamp, then.outputs.get(path, MISSING)):
+                return f"files are missing from its output {_named(path)}"
+            stamp = outputs[path] = keeping_count(stamp, then.outputs.get(path, stamp))
             if stamp != then.outputs.get(path) and (
                 why := run.doubt or self._overwritten(run.found_in, task.outputs[path].path)
             ):

@@ -7,22 +7,10 @@ from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
-from matrix.client.query.jobs import JobReader, Table, TaskRecord, read_job
-from matrix.client.resume.new_tasks import Origin, Run
+from matrix.client.query.jobs import Table, read_job
+from matrix.client.resume.runs import Origin, Run, origins_in
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec, Parent
-
-
-def origin_of(job: int, task: TaskRecord) -> Origin:
-    """A task that has yet to run will do so under its own job and index."""
-    if task.last is not None and task.last.origin is not None:
-        return task.last.origin
-    return job, task.index
-
-
-def origins_in(reader: JobReader, chunk: int) -> list[Origin]:
-    """By offset."""
-    return [origin_of(reader.id, task) for task in reader.tasks([chunk])]
 
 
 class _Runs(NamedTuple):
@@ -63,14 +51,10 @@ class Upstream:
             if (reader := self.reader(job)) and reader.job.generation > generation:
                 return f"it comes after job {job}, which has been retried"
         then = {*spec.after, *spec.after_any}
-        # The option may name fewer jobs than it did, once the others have long succeeded.
-        if len(then) == len(now) and then != now:
-            old, new = (list(map(self._runs, jobs)) for jobs in (then - now, now - then))
-            if (
-                all(old)
-                and len({sum(one.digest for one in some if one) for some in (old, new)}) > 1
-            ):
-                return f"it comes after job {min(now - then)}, whose tasks are others than before"
+        old, new = (list(map(self._runs, jobs)) for jobs in (then - now, now - then))
+        digests = {sum(one.digest for one in some if one) for some in (old, new)}
+        if then and all(old) and len(digests) > 1:
+            return "the tasks of the jobs that it comes after have changed"
         return None
 
     def _read_runs(self, job: int) -> _Runs | None:

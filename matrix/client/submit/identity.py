@@ -11,7 +11,7 @@ from msgspec import msgpack
 
 from matrix.model.job import JobSpec
 
-_VARIABLE = re.compile(rb"\$\{?[#!]?([A-Za-z_]\w*)|\(\((.*?)\)\)")
+_VARIABLE = re.compile(rb"\$\{?[#!]?([A-Za-z_]\w*)|\(\((.*)\)\)")
 _NAME = re.compile(rb"[A-Za-z_]\w*")
 _FUNCTION = re.compile(rb"BASH_FUNC_(.+)(?:%%|\(\))")
 _OF_ALLOCATION = re.compile(

@@ -3,8 +3,8 @@
 A small file is known by its contents. A large one is known by its size, both its ends, and its time
 of modification, which is only ever compared with an earlier reading of the same field.
 
-Its last bits count the files, so that a directory which has lost one can be told from one that has
-only changed.
+A stamp's last bits count the files, so that a directory which has lost one can be told from one
+that has only changed.
 
 Every file is opened. On NFS that, unlike `stat`, asks the server and not the host's cache.
 """

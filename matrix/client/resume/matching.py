@@ -89,9 +89,8 @@ class Matcher:
                 if not (own and self._take(reading, task, own)):
                     self._put_aside(task)
             # A success goes to the task with its label first, and only then to an identical one.
-            for (stored,) in self._database.execute(
-                "SELECT task FROM leftovers ORDER BY rank, rowid"
-            ):
+            leftovers = self._database.execute("SELECT task FROM leftovers ORDER BY rank, rowid")
+            for (stored,) in leftovers:
                 self._place(reading, msgpack.decode(stored, type=_Earlier))
         self._database.execute("DELETE FROM leftovers")
         return not (self._has_passed_over or self._new.has_twins)
@@ -130,10 +129,7 @@ class Matcher:
     def _tasks(self, reader: JobReader, *, but_matched: bool) -> Iterator[_Earlier]:
         """`but_matched` leaves out those that were matched in place."""
         new, job = self._new, reader.job
-        directory, is_version = (
-            new.comparison.directory_of(job),
-            self._new.comparison.is_version(job),
-        )
+        directory, is_version = new.comparison.directory_of(job), new.comparison.is_version(job)
         identifier = cache(lambda spec_id: Identifier(reader.spec(spec_id), directory))
         matched = lru_cache(maxsize=1)(new.whys)
         for task, run in self._runs(reader):
@@ -185,6 +181,7 @@ class Matcher:
         return Run(job, task.spec_id, origin, host, files, parents, streams, None, adopted)
 
     def _put_aside(self, task: _Earlier) -> None:
+        """Runs are placed first, then unfinished tasks, and last what can only be a version."""
         if self._new.find(task.key.identity):
             rank = 0 if task.run else 1
         elif task.name or task.key.variables:
@@ -230,9 +227,8 @@ class Matcher:
             )
             return False
         # A success counts once, however many jobs have inherited it.
-        if not self._database.execute(
-            "INSERT OR IGNORE INTO used VALUES (?, ?)", run.origin
-        ).rowcount:
+        added = self._database.execute("INSERT OR IGNORE INTO used VALUES (?, ?)", run.origin)
+        if not added.rowcount:
             return False
         doubt = own.doubt
         if self._has_versions and not doubt:

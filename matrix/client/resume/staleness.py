@@ -60,9 +60,7 @@ class Judge:
         for candidates, stamps in self._files.stamp_each(self._rounds(redo)):
             stale = {}
             for one in candidates:
-                if (one.inputs or one.outputs or one.run.doubt) and (
-                    why := self._by_files(one, stamps)
-                ):
+                if why := self._by_files(one, stamps):
                     stale[one.position] = why
                 elif self._new.lineage.workflow is not None:
                     is_first = bool(one.inputs) and not (one.run.files and one.run.files.inputs)
@@ -129,11 +127,10 @@ class Judge:
             if stamp == MISSING:
                 return f"its input {_named(path)} is missing"
             if then.inputs and stamp != then.inputs.get(path):
-                return (
-                    f"its input {_named(path)} {'has changed' if path in then.inputs else 'is new'}"
-                )
-        for path in sorted(then.inputs.keys() - inputs.keys()) if inputs else ():
-            return f"{_named(path)} is no longer among its inputs"
+                how = "has changed" if path in then.inputs else "is new"
+                return f"its input {_named(path)} {how}"
+        if inputs and (removed := then.inputs.keys() - inputs.keys()):
+            return f"{_named(min(removed))} is no longer among its inputs"
         for path, stamp in outputs.items():
             if stamp == MISSING:
                 return f"its output {_named(path)} is missing"

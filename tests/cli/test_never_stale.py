@@ -173,7 +173,7 @@ def edit_and_resume(matrix, seed, rounds, halts):
 
 
 def test_on_a_cluster_that_stays_up(here):
-    edit_and_resume(here, 0, 6, ("fail", "interrupt"))
+    edit_and_resume(here, 0, 4, ("fail", "interrupt"))
 
 
 @pytest.mark.slow

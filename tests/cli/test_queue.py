@@ -17,6 +17,7 @@ def finish(process):
     return process.returncode, said
 
 
+@pytest.mark.slow
 def test_a_job_is_queued_with_nothing_up_and_runs_only_when_work_comes(matrix):
     assert "--queue" in matrix("submit", "touch ran", status=3).stderr
     queued = matrix("submit", "--queue", "--array", "1-3", "touch ran{}")

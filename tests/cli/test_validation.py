@@ -107,6 +107,7 @@ def test_a_pipe_that_is_not_read_is_noted_but_neither_awaited_nor_eaten(here):
         assert b"add --each -" in shell.communicate()[1]
 
 
+@pytest.mark.slow
 def test_a_job_that_is_refused_late_leaves_nothing(here):
     before = here.json("status")
     (here.cwd / "list").write_text("touch ran\n" * 20_000 + "#DISBATCH BARRIER\n")

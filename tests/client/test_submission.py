@@ -59,6 +59,7 @@ def test_a_job_whose_commit_is_interrupted_is_cancelled(session, monkeypatch):
     assert await_end(session, find_job(session, "last")).cancelled == 3
 
 
+@pytest.mark.slow
 def test_an_interrupted_forget_is_finished_by_repeating_it(cluster, session):
     cluster("run", "true")
     before = stored(session)

@@ -37,6 +37,7 @@ def test_the_log_drops_its_oldest_events():
     assert log.concerning(2) == []
 
 
+@pytest.mark.slow
 def test_short_tasks_that_succeed_have_no_events_of_their_own(simulated):
     cluster = simulated(2, 2)
     assert cluster.finish(cluster.submit(20_000, 0.0001)).succeeded == 20_000

@@ -57,6 +57,7 @@ def test_a_stored_directory_is_read_and_continued(matrix, number):
 
 
 @pytest.mark.parametrize("number", [pytest.param(1, marks=needs_plyvel), *range(2, FORMAT + 1)])
+@pytest.mark.slow
 def test_its_successes_count_under_resume(matrix, number):
     unpack(matrix, number)
     run = ("run", "--dir", matrix.dir, "--resume", "--inputs", __file__, "echo {}", ":::")

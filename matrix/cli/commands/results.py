@@ -31,6 +31,7 @@ OUTPUT_BYTES = 16 << 10
 MAX_KEYS = 1000
 _OWN = ("state", "seconds", "max_rss_bytes", "host", "output")
 _TASK = ""
+"""The key of a workflow task's name, which no column of a sheet can have."""
 _TABLE_LETTERS = 60
 _SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 """Without those that stand for bytes which are not UTF-8."""
@@ -114,20 +115,18 @@ class _Gatherer:
         """Each with its part of a row, and its key there. A sheet's columns keep their names."""
         found: dict[str, tuple[int, str]] = {}
         given = sorted(self._given, key=lambda key: key == _TASK)
-        for part, (prefix, keys) in enumerate(
-            (("", given), ("matrix_", _OWN), ("output_", self._printed))
-        ):
+        parts = ("task_", given), ("matrix_", _OWN), ("output_", self._printed)
+        for part, (prefix, keys) in enumerate(parts):
             for key in keys:
                 name = key or "name"
                 while name in found:
-                    name = (prefix or "task_") + name
+                    name = prefix + name
                 found[name] = part, key
         return found
 
     def remarks(self, headings: dict[str, tuple[int, str]]) -> Iterator[str]:
-        if moved := [
-            f"{key} is {name}" for name, (_, key) in headings.items() if key and name != key
-        ]:
+        keys = {name: key or "name" for name, (_, key) in headings.items()}
+        if moved := [f"{key} is {name}" for name, key in keys.items() if name != key]:
             yield f"some names were taken, so {printable(first_few(moved))}"
         if self._cut:
             tasks = plural(self._cut, "task")
@@ -152,7 +151,6 @@ class _Gatherer:
 
 
 def _given(task: TaskRecord, row: Row) -> Row:
-    """A workflow's task also has its name, under the one key that no column can have."""
     cells = zip(task.spec.columns, map(os.fsdecode, task.values or ()), strict=False)
     given = {name: cell for name, cell in cells if name}
     if task.name:

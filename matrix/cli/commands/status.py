@@ -197,8 +197,7 @@ def _logged(
             elif records[offset].code in UNFINISHED:
                 unfinished.append(records[offset].index)
             yield records[offset]
-    if unfinished:
-        others = f" Nor have {len(unfinished) - 1:,} more." * (len(unfinished) > 1)
-        say(
-            f"task {unfinished[0]} has not ended; --follow waits for it{'.' * bool(others)}{others}"
-        )
+    if unfinished[1:]:
+        say(f"{len(unfinished):,} of these tasks have not ended; --follow waits for them")
+    elif unfinished:
+        say(f"task {unfinished[0]} has not ended; --follow waits for it")

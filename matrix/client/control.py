@@ -19,29 +19,31 @@ from matrix.model.records import Eligibility, Summary
 from matrix.model.requests import CATALOGUE, Cancel, Erase, Forget, Retry, Widen, home_of
 
 
-def cancel(session: Session, reader: JobReader, *, supersede: bool = False) -> Summary:
+def cancel(session: Session, reader: JobReader) -> Summary:
     """Returns when the job's processes are dead and every task has its result."""
-    order_cancel(session, reader, supersede=supersede)
-    if not supersede:
-        _await_adopted(session, reader.job.adopted.values())
+    order_cancel(session, reader)
+    _await_adopted(session, reader.job.adopted.values())
     return await_end(session, reader)
 
 
-def order_cancel(session: Session, reader: JobReader, *, supersede: bool = False) -> None:
+def order_cancel(session: Session, reader: JobReader) -> None:
     """Returns when the order is recorded. The cluster then carries it out, with or without us."""
-    session.call(session.home_of(reader.id), Cancel(reader.id, supersede=supersede))
-    if not supersede:
-        _cancel_adopted(session, reader.job.adopted.values())
+    session.call(session.home_of(reader.id), Cancel(reader.id))
+    _cancel_adopted(session, reader.job.adopted.values())
 
 
 def cancel_tasks(session: Session, reader: JobReader, selection: Selection) -> None:
     """Returns when they have ended."""
-    positions = [chunk * CHUNK_TASKS + at for chunk, offsets in selection.items() for at in offsets]
+    positions = _positions(selection)
     adopted = [reader.job.adopted[at] for at in positions if at in reader.job.adopted]
     _cancel_positions(session, reader.id, positions)
     _cancel_adopted(session, adopted)
     _await_adopted(session, adopted)
     await_tasks(session, reader, selection)
+
+
+def _positions(selection: Selection) -> list[int]:
+    return [chunk * CHUNK_TASKS + at for chunk, offsets in selection.items() for at in offsets]
 
 
 def _cancel_positions(session: Session, job: int, positions: list[int]) -> None:
@@ -52,8 +54,7 @@ def _cancel_positions(session: Session, job: int, positions: list[int]) -> None:
 
 def _cancel_adopted(session: Session, adopted: Iterable[Adopted]) -> None:
     for reader, selection in _by_job(session, adopted):
-        positions = [chunk * CHUNK_TASKS + at for chunk, some in selection.items() for at in some]
-        _cancel_positions(session, reader.id, positions)
+        _cancel_positions(session, reader.id, _positions(selection))
 
 
 def _await_adopted(session: Session, adopted: Iterable[Adopted]) -> None:
@@ -130,9 +131,8 @@ def forget(session: Session, job: int) -> None:
     """Delete a job, after sampling it for history. If this is interrupted, it can be repeated."""
     if reason := why_kept(session, job):
         raise InputError(reason)
-    release_output(
-        session, session.directory, job
-    )  # First, as the writes below may need its space.
+    # First, as the writes below may need its space.
+    release_output(session, session.directory, job)
     if reader := read_job(session, job):
         history = History(session)
         history.sample_job(reader)

@@ -112,6 +112,10 @@ class JobOptions(Struct, frozen=True):
             raise InputError(f"--distribution {options.distribution} is for tasks that are alike.")
         return options
 
+    @property
+    def has_earlier_jobs(self) -> bool:
+        return bool(self.after or self.after_any or self.after_each)
+
     def sources(self) -> Sources:
         return Sources(
             self.each, self.file, self.array, self.csv, self.files, self.null, self.allow_empty
@@ -147,7 +151,7 @@ class JobOptions(Struct, frozen=True):
             chunks = iter(listed)
         spec = specs[0].spec if specs else make({"ranks": 1} if "ranks" in by_row else {})
         # An earlier job may be the one to build the program.
-        if not (self.dry_run or self.after or self.after_any or self.after_each):
+        if not (self.dry_run or self.has_earlier_jobs):
             validation.refuse_missing_program(spec, work.columns)
         written = spec.stdout, spec.stderr, *map(work.pattern, self.outputs)
         chunks = distinct_outputs(chunks, *written, name_of=work.name_of if spec.columns else None)

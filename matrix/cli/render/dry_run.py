@@ -82,7 +82,7 @@ def dry_run(
 def _checked(
     options: JobOptions, description: JobDescription, files: FileChecker, chunks: Iterable[Chunk]
 ) -> Iterable[Chunk]:
-    if options.after or options.after_any or options.after_each:
+    if options.has_earlier_jobs:
         return chunks
     return with_inputs_checked(chunks, description.ordering.specs, description.requirements, files)
 

@@ -58,8 +58,8 @@ class PilotCheck:
 
 def is_out_of_time(session: Session, job: Job) -> bool:
     """Whether the job and those it waits for run nothing, and have no time to start anything."""
-    spec, queued = job.spec, []
-    for each in {job.id, *spec.after, *spec.after_any, *spec.after_each}:
+    queued = []
+    for each in {job.id, *job.spec.earlier_jobs}:
         statuses = session.ask_nodes(GetStatus(each))
         is_running = any(run.job == each for one in statuses.values() for run in one.running)
         if is_running or statuses.keys() != session.view.by_name.keys():

@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Collection
 
-from matrix.client.control import cancel
-from matrix.client.query.follow import follow
+from matrix.client.query.follow import await_end, follow
 from matrix.client.query.jobs import JobReader
 from matrix.client.query.running import RunningTasks, running_tasks
 from matrix.client.session import Session
@@ -24,7 +23,8 @@ def supersede(
     `is_wanted` is given a task's chunk and offset.
     """
     if reader.summary().is_finished or not session.has_our_format:
-        cancel(session, reader, supersede=True)
+        session.call(session.home_of(reader.id), Cancel(reader.id, supersede=True))
+        await_end(session, reader)
         return {}
     session.call(session.home_of(reader.id), Cancel(reader.id, supersede=True, only_queued=True))
     deadline = time.monotonic() + SETTLE_S

@@ -71,10 +71,15 @@ class SpecTable:
                 raise InputError(f"a job has at most {MAX_JOB_SPECS:,} different sets of options.")
             self.specs.append(make())
             self._largest.append(own)
-        elif own != (before := self._largest[spec_id]) != (now := _larger(own, before)):
-            spec = now.applied_to(self.specs[spec_id].spec)
-            self.specs[spec_id], self._largest[spec_id] = NamedSpec(spec, make().task), now
+        elif own != self._largest[spec_id]:
+            self._enlarge(spec_id, own, make)
         return spec_id, None if own == upper else own
+
+    def _enlarge(self, spec_id: int, own: Limits, make: Callable[[], NamedSpec]) -> None:
+        largest = _larger(own, self._largest[spec_id])
+        if largest != self._largest[spec_id]:
+            spec = largest.applied_to(self.specs[spec_id].spec)
+            self.specs[spec_id], self._largest[spec_id] = NamedSpec(spec, make().task), largest
 
 
 def _larger(one: Limits, other: Limits) -> Limits:

@@ -15,10 +15,12 @@ USAGE, UNREACHABLE, OUT_OF_TIME = 2, 3, 4
 
 _COMMANDS = {
     "run": ("run", "submit"),
-    "status": ("wait", "status", "tasks", "logs"),
+    "status": ("wait", "status", "tasks"),
+    "logs": ("logs",),
     "explain": ("explain",),
     "story": ("story",),
-    "control": ("cancel", "retry", "forget"),
+    "control": ("cancel", "forget"),
+    "retry": ("retry",),
     "cluster": ("up", "down", "nodes", "node", "drain"),
     "work": ("work",),
     "alloc": ("alloc",),

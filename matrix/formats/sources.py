@@ -29,6 +29,8 @@ class Sources(Struct, frozen=True):
     files: str | None = None
     null: bool = False
     allow_empty: bool = False
+    sep: str | None = None
+    header: str | None = None
 
 
 class Work(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from matrix.model.command import Command, Pattern
+from matrix.model.process import ProcessState
 from matrix.model.resources import Demand, Positive
 
 MAX_SPECS = 1 << 20
@@ -74,11 +75,20 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The same, of what it writes."""
     columns: tuple[str, ...] = ()
     """The header of the sheet whose cells are a task's first values. Only clients read it."""
+    append: bool = False
+    """The files of `stdout` and `stderr` are added to, and not emptied."""
+    process: ProcessState | None = None
+    """The submitter's, which its tasks inherit. The first release does not record it."""
 
     @property
     def needed_s(self) -> float | None:
         """The time that a node must have left for a task to start, whatever history says."""
         return None if self.restartable else self.timeout_s
+
+    @property
+    def emptied(self) -> tuple[Destination, ...]:
+        """The streams whose files an attempt empties, and which tasks therefore may not share."""
+        return () if self.append else (self.stdout, self.stderr)
 
     @property
     def earlier_jobs(self) -> set[int]:

@@ -1,9 +1,7 @@
-"""`matrix wait`, `status`, `tasks` and `logs`. They also work when the cluster is down."""
+"""`matrix wait`, `status` and `tasks`. They also work when the cluster is down."""
 
-import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, cast, get_args
+from contextlib import nullcontext
+from typing import get_args
 
 import click
 
@@ -12,26 +10,19 @@ from matrix.cli.out_of_time import out_of_time_on_sigterm, out_of_time_on_stop
 from matrix.cli.render import rows
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.follow import JobMonitor
-from matrix.cli.render.pending_reasons import label
 from matrix.cli.render.summary import print_summary
-from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import Row, listed, say, show
-from matrix.client.query.follow import await_tasks, follow, refuse_paused
-from matrix.client.query.jobs import JobReader, Table, TaskRecord, all_jobs, find_job
-from matrix.client.query.output import Stream
+from matrix.cli.waiting import open_to_wait, source_to_wait_in
+from matrix.client.query.jobs import Table, all_jobs, find_job
 from matrix.client.query.running import running_tasks
-from matrix.client.query.selection import select_in
-from matrix.client.query.walltime import ALLOCATION_ENDING, PilotCheck
+from matrix.client.query.walltime import ALLOCATION_ENDING
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table, read_table
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.snapshot import Snapshot
-from matrix.model.errors import ClusterError, OutOfTime
-from matrix.model.states import UNFINISHED, State
-
-if TYPE_CHECKING:
-    from matrix.client.queue.watch import QueueWatch
+from matrix.model.errors import OutOfTime
+from matrix.model.states import State
 
 
 @click.command("wait")
@@ -42,14 +33,14 @@ def wait_command(directory: Directory, as_json: bool, quiet: bool, job: str) -> 
     """Wait for a job to finish. Exits with 0 if every task succeeded."""
     with (
         out_of_time_on_sigterm(),
-        _open_to_wait(directory) as table,
+        open_to_wait(directory) as table,
         open_job(table, job) as reader,
     ):
         summary = current_summary(table, reader)
         if not summary.is_finished:
             if isinstance(table, Snapshot) and _allocation_has_run_out(directory):
                 raise OutOfTime(ALLOCATION_ENDING)
-            source = _source_to_wait_in(table, reader)
+            source = source_to_wait_in(table, reader)
             with out_of_time_on_stop(source) if isinstance(source, Session) else nullcontext():
                 summary = JobMonitor(source, reader, quiet=quiet).watch("nothing", summary.done)
         if as_json:
@@ -57,30 +48,10 @@ def wait_command(directory: Directory, as_json: bool, quiet: bool, job: str) -> 
         return print_summary(reader, summary, directory.output(reader.id), None, quiet=quiet)
 
 
-def _open_to_wait(directory: Directory) -> AbstractContextManager[Table]:
-    if not directory.has_policy:
-        return open_table(directory)
-    from matrix.client.queue.watch import QueueWatch
-
-    return QueueWatch(directory)
-
-
 def _allocation_has_run_out(directory: Directory) -> bool:
     """Whether the last cluster ran in this allocation, and was stopped by a signal or its end."""
     epoch, ours = directory.newest(), allocation_name()
     return bool(epoch and ours and epoch.settings().allocation == ours and epoch.was_cut_off())
-
-
-def _source_to_wait_in(table: Table, unfinished: JobReader) -> "Session | QueueWatch":
-    """`table` is from `_open_to_wait`. Raises if nothing would ever finish the job."""
-    if isinstance(table, Snapshot):
-        how = "`matrix work` or a policy" if unfinished.job.eligibility.is_queued else "`matrix up`"
-        raise ClusterError(
-            f"job {unfinished.id} is unfinished, and no cluster is up. {how} continues it."
-        )
-    if isinstance(table, Session):
-        refuse_paused(table, unfinished)
-    return cast("Session | QueueWatch", table)
 
 
 @click.command("status")
@@ -134,70 +105,3 @@ def tasks_command(directory: Directory, as_json: bool, job: str, states: tuple[S
         has_names = first is not None and reader.inputs(first)[0].names
         index, *others = rows.TASK_COLUMNS
         show(shown, (index, "name", *others) if has_names else rows.TASK_COLUMNS, as_json=as_json)
-
-
-@click.command("logs")
-@o.job_argument()
-@o.tasks_argument()
-@click.option("--stderr", is_flag=True, help="Standard error instead of standard output.")
-@click.option(
-    "-f", "--follow", "follows", is_flag=True, help="Wait for the tasks that have not ended."
-)
-@o.common
-def logs_command(
-    directory: Directory, as_json: bool, job: str, tasks: str | None, stderr: bool, follows: bool
-) -> int:
-    """Print the output of each task's last attempt, in index order.
-
-    TASKS is an index, ranges such as 1,5-9, a workflow task's name, or a glob of names.
-    """
-    stream: Stream = "stderr" if stderr else "stdout"
-    with (
-        (_open_to_wait if follows else open_table)(directory) as table,
-        open_job(table, job) as reader,
-        OutputPrinter(directory.output(reader.id)) as printer,
-    ):
-        noted = set()
-        for task in _logged(table, reader, tasks, follows=follows):
-            destination = getattr(task.spec, stream)
-            where = "was discarded" if destination == "none" else "went to files"
-            if destination != "keep" and where not in noted:
-                noted.add(where)
-                whose = label(task) if task.name else f"job {reader.id}"
-                say(f"{whose}'s {stream} {where}, by --{stream}")
-            if as_json:
-                text = task.last and os.fsdecode(b"".join(printer.blocks(task, stream)))
-                show([{"index": task.index, stream: text}], (), as_json=True)
-            else:
-                printer.print(task, stream, err=False)
-    return int(printer.has_lost_output)
-
-
-def _logged(
-    table: Table, reader: JobReader, tasks: str | None, *, follows: bool
-) -> Iterator[TaskRecord]:
-    if tasks is None:
-        if follows and not current_summary(table, reader).is_finished:
-            source = _source_to_wait_in(table, reader)
-            pilot = PilotCheck(source, reader.id) if isinstance(source, Session) else None
-            for progress in follow(source, reader, "in-order"):
-                yield from progress.tasks
-                if pilot and not progress.summary.is_finished:
-                    pilot.check()
-        else:
-            yield from reader.tasks()
-        return
-    unfinished = []
-    for chunk, offsets in select_in(reader, tasks).items():
-        records = list(reader.tasks([chunk]))
-        for offset in offsets:
-            if records[offset].code in UNFINISHED and follows:
-                await_tasks(_source_to_wait_in(table, reader), reader, {chunk: [offset]})
-                records = list(reader.tasks([chunk]))
-            elif records[offset].code in UNFINISHED:
-                unfinished.append(records[offset].index)
-            yield records[offset]
-    if unfinished[1:]:
-        say(f"{len(unfinished):,} of these tasks have not ended; --follow waits for them")
-    elif unfinished:
-        say(f"task {unfinished[0]} has not ended; --follow waits for it")

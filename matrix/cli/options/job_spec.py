@@ -15,6 +15,7 @@ from matrix.cli.options import common as o
 from matrix.cli.options import validation
 from matrix.cli.options.by_row import Settings, Unfilled, with_own_resources
 from matrix.cli.render.terminal import standard_input
+from matrix.client.submit import submitter
 from matrix.client.submit.inputs import Requirements
 from matrix.client.submit.start_order import OrderingOptions
 from matrix.client.submit.submission import NamedSpec
@@ -59,6 +60,8 @@ class JobOptions(Struct, frozen=True):
     file: str | None
     array: str | None
     csv: str | None
+    sep: str | None
+    header: str | None
     files: str | None
     workflow: str | None
     allow_empty: bool
@@ -93,6 +96,7 @@ class JobOptions(Struct, frozen=True):
     env: tuple[str, ...]
     stdout: str | None
     stderr: str | None
+    append: bool
     no_pipefail: bool
     dry_run: bool
     why: bool
@@ -117,9 +121,7 @@ class JobOptions(Struct, frozen=True):
         return bool(self.after or self.after_any or self.after_each)
 
     def sources(self) -> Sources:
-        return Sources(
-            self.each, self.file, self.array, self.csv, self.files, self.null, self.allow_empty
-        )
+        return Sources(**{name: getattr(self, name) for name in Sources.__struct_fields__})
 
     def describe(self) -> JobDescription:
         self.directory()
@@ -153,7 +155,7 @@ class JobOptions(Struct, frozen=True):
         # An earlier job may be the one to build the program.
         if not (self.dry_run or self.has_earlier_jobs):
             validation.refuse_missing_program(spec, work.columns)
-        written = spec.stdout, spec.stderr, *map(work.pattern, self.outputs)
+        written = *spec.emptied, *map(work.pattern, self.outputs)
         chunks = distinct_outputs(chunks, *written, name_of=work.name_of if spec.columns else None)
         all_specs = [one.spec for one in specs] or [spec]
         return JobDescription(
@@ -186,7 +188,8 @@ class JobOptions(Struct, frozen=True):
         return JobSpec(
             command=command,
             directory=self.directory(),
-            environment=dict(os.environb),
+            environment=submitter.environment(),
+            process=submitter.process_state(),
             name=self._name(),
             demand=self._demand(is_mpi=is_mpi),
             timeout_s=self.timeout,
@@ -199,6 +202,7 @@ class JobOptions(Struct, frozen=True):
             env={os.fsencode(name): pattern(text) for name, text in map(variable, self.env)},
             stdout=_destination(self.stdout, pattern),
             stderr=_destination(self.stderr, pattern),
+            append=self.append,
             restartable=self.restartable,
             order=self.order or "given",
             distribution=self.distribution,

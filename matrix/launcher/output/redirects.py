@@ -44,13 +44,10 @@ class Redirect(NamedTuple):
 
 
 def open_redirect(
-    path: bytes, space: SpaceWait, *, shared: bool, may_create: Callable[[], None]
+    path: bytes, space: SpaceWait, *, appends: bool, may_create: Callable[[], None]
 ) -> Redirect:
-    """Other launchers open a `shared` file too.
-
-    `may_create` is called before missing parents are made and before each retry, and may raise.
-    """
-    flags = _FLAGS | (os.O_APPEND if shared else 0)
+    """`may_create` is called before parents are made and before each retry, and may raise."""
+    flags = _FLAGS | (os.O_APPEND if appends else 0)
     is_retry = False
 
     def create() -> int:

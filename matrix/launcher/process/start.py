@@ -143,14 +143,16 @@ class ProcessStarter:
     def _open_redirects(self, execution: Execution, start: Start) -> None:
         attempt, rank_map = execution.attempt, execution.attempt.rank_map
         pieces, here = (len(rank_map.pieces), rank_map.here) if rank_map else (1, 0)
+        # The launchers of the other pieces write to the same file.
+        appends = self._spec.append or pieces > 1
         may_create = partial(_may_create, execution.directory, start)
         for stream, pattern in self._redirected:
             path = os.path.join(self._spec.directory, pattern.fill(attempt.index, attempt.values))
             start.check()
-            file = open_redirect(path, self._space, shared=pieces > 1, may_create=may_create)
+            file = open_redirect(path, self._space, appends=appends, may_create=may_create)
             execution.redirects[stream], execution.fds[stream] = file, file.fd
             # Not O_TRUNC: by the time a stalled open returns, a rerun may have filled the file.
-            if not here:
+            if not (here or self._spec.append):
                 file.empty(start.check)
         if len(execution.redirects) == 2 and os.path.sameopenfile(*execution.fds[1:]):
             # With an offset each, they would overwrite one another.

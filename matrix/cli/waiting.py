@@ -1,0 +1,35 @@
+"""Where a command waits for a job: in the cluster that is up, or in a policy's queue."""
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, cast
+
+from matrix.client.query.follow import refuse_paused
+from matrix.client.query.jobs import JobReader, Table
+from matrix.client.session import Session
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
+from matrix.cluster.recovery.snapshot import Snapshot
+from matrix.model.errors import ClusterError
+
+if TYPE_CHECKING:
+    from matrix.client.queue.watch import QueueWatch
+
+
+def open_to_wait(directory: Directory) -> AbstractContextManager[Table]:
+    if not directory.has_policy:
+        return open_table(directory)
+    from matrix.client.queue.watch import QueueWatch
+
+    return QueueWatch(directory)
+
+
+def source_to_wait_in(table: Table, unfinished: JobReader) -> "Session | QueueWatch":
+    """`table` is from `open_to_wait`. Raises if nothing would ever finish the job."""
+    if isinstance(table, Snapshot):
+        how = "`matrix work` or a policy" if unfinished.job.eligibility.is_queued else "`matrix up`"
+        raise ClusterError(
+            f"job {unfinished.id} is unfinished, and no cluster is up. {how} continues it."
+        )
+    if isinstance(table, Session):
+        refuse_paused(table, unfinished)
+    return cast("Session | QueueWatch", table)

@@ -32,6 +32,19 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
 
 
+def age(seconds: float) -> str:
+    """Formats how long ago something was, in the largest unit of which two have passed."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{int(seconds // length)}{unit}"
+    return f"{int(max(0, seconds))}s"
+
+
+def size(count: float) -> str:
+    """Formats bytes of memory as --mem takes them."""
+    return f"{count / 2**30:.1f}G" if count >= 2**30 else f"{count / 2**20:.0f}M"
+
+
 def offset(seconds: float) -> str:
     """Says how one clock stands to another."""
     return f"{duration(abs(seconds))} {'ahead' if seconds > 0 else 'behind'}"

@@ -2,8 +2,11 @@
 
 import os
 import signal
+from typing import get_args
 
 import psutil
+
+from matrix.model.states import State
 
 HELD = "touch started.{#}; until [ -e go ]; do sleep 0.05; done"
 
@@ -19,7 +22,7 @@ def release(matrix):
 def counts(matrix, job="last"):
     """A job's states that have tasks."""
     [row] = matrix.json("status", job)
-    return {key: row[key] for key in row.keys() - {"job", "name", "total"} if row[key]}
+    return {state: row[state] for state in get_args(State) if row[state]}
 
 
 def words(path):

@@ -100,19 +100,11 @@ def test_jobs_can_be_read_cancelled_and_forgotten_while_the_cluster_is_down(matr
     assert [node["state"] for node in matrix.json("down")] == ["left"]
 
     table = matrix("status")
-    assert [line.split() for line in table.stdout.splitlines()] == [
-        [
-            "JOB",
-            "NAME",
-            "TOTAL",
-            "WAITING",
-            "READY",
-            "RUNNING",
-            "SUCCEEDED",
-            "FAILED",
-            "CANCELLED",
-            "SKIPPED",
-        ],
+    cells = [line.split() for line in table.stdout.splitlines()]
+    assert " ".join(cells[0]) == (
+        "JOB NAME TOTAL WAITING READY RUNNING SUCCEEDED FAILED CANCELLED SKIPPED AGE COMMAND"
+    )
+    assert [row[:10] for row in cells[1:]] == [
         ["1", "-", "2", "0", "0", "0", "1", "1", "0", "0"],
         ["2", "-", "1", "0", "1", "0", "0", "0", "0", "0"],
     ]

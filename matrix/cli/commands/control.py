@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import click
 
 from matrix.cli.options import common as o
 from matrix.cli.render.rows import job_rows
-from matrix.cli.render.terminal import say, show
+from matrix.cli.render.terminal import listed, say, show
 from matrix.client import control
-from matrix.client.query.jobs import STATES, find_job, find_job_id, read_job
+from matrix.client.query.job_lists import find_job_ids, find_jobs
+from matrix.client.query.jobs import STATES, JobReader, Table, find_job, read_job
 from matrix.client.query.selection import select_in, selected
 from matrix.client.queue.agent import writing
 from matrix.client.session import Session
@@ -19,7 +20,7 @@ from matrix.client.tables import open_table
 from matrix.cluster import space
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
-from matrix.model.errors import ClusterError
+from matrix.model.errors import ClusterError, InputError
 
 MAX_CANCELLED = 100_000
 """Tasks that are cancelled one by one are listed in their job's record."""
@@ -40,57 +41,87 @@ def _writing(directory: Directory, purpose: str) -> Iterator[Session]:
         ) from error
 
 
+def _named(ids: Sequence[int]) -> str:
+    return f"job{'s' * (len(ids) > 1)} {listed(ids)}"
+
+
 @click.command("cancel")
-@o.job_argument()
+@o.jobs_argument()
 @o.tasks_argument()
 @o.common
-def cancel_command(directory: Directory, as_json: bool, job: str, tasks: str | None) -> None:
-    """Cancel a job, or some of its tasks. It returns when the processes are dead.
+def cancel_command(directory: Directory, as_json: bool, jobs: str, tasks: str | None) -> None:
+    """Cancel jobs, or some tasks of one. It returns when the processes are dead.
 
-    TASKS is an index, ranges such as 1,5-9, a workflow task's name, or a glob of names.
+    JOBS is one job, or several as in 1,2,7. TASKS is an index, ranges such as 1,5-9, a workflow
+    task's name, or a glob of names.
     """
     with open_table(directory) as table:
-        job_id = find_job(table, job).id
+        ids = [reader.id for reader in find_jobs(table, jobs)]
+    if tasks is not None and len(ids) > 1:
+        raise InputError("TASKS belong to one job. Cancel the tasks of each job by themselves.")
     with (
         space.reserve_released(directory) as roomy,
-        _writing(roomy, f"cancelling job {job_id}") as session,
+        _writing(roomy, f"cancelling {_named(ids)}") as session,
     ):
-        reader = find_job(session, str(job_id))
+        readers = [find_job(session, str(job)) for job in ids]
         if tasks is None:
-            before = reader.summary().cancelled
-            count = control.cancel(session, reader).cancelled - before
-            say(f"job {reader.id}: {plural(count, 'task')} cancelled")
+            _cancel_jobs(session, readers)
         else:
-            selection = select_in(reader, tasks, MAX_CANCELLED)
-            control.cancel_tasks(session, reader, selection)
-            first, *others = selected(reader, selection)
-            states = Counter(STATES[task.code] for task in (first, *others))
-            counts = ", ".join(
-                f"{plural(count, 'task')} {state}" for state, count in states.items()
-            )
-            ended = counts if others else f"task {first.index} {STATES[first.code]}"
-            say(f"job {reader.id}: {ended}")
+            _cancel_tasks(session, readers[0], tasks)
         if as_json:
-            show(job_rows(session, [reader]), (), as_json=True)
+            show(job_rows(session, readers), (), as_json=True)
+
+
+def _cancel_jobs(session: Session, readers: list[JobReader]) -> None:
+    before = [reader.summary().cancelled for reader in readers]
+    # Newest first, or the end of one job would start, or skip, a job that comes after it.
+    for reader in sorted(readers, key=lambda reader: -reader.id):
+        control.order_cancel(session, reader)
+    for reader, earlier in zip(readers, before, strict=True):
+        count = control.cancel(session, reader).cancelled - earlier
+        say(f"job {reader.id}: {plural(count, 'task')} cancelled")
+
+
+def _cancel_tasks(session: Session, reader: JobReader, tasks: str) -> None:
+    selection = select_in(reader, tasks, MAX_CANCELLED)
+    control.cancel_tasks(session, reader, selection)
+    first, *others = selected(reader, selection)
+    states = Counter(STATES[task.code] for task in (first, *others))
+    counts = ", ".join(f"{plural(count, 'task')} {state}" for state, count in states.items())
+    ended = counts if others else f"task {first.index} {STATES[first.code]}"
+    say(f"job {reader.id}: {ended}")
 
 
 @click.command("forget")
-@o.job_argument()
+@o.jobs_argument()
 @o.common
-def forget_command(directory: Directory, as_json: bool, job: str) -> None:
-    """Delete a finished job's records and output. --resume then no longer knows it."""
+def forget_command(directory: Directory, as_json: bool, jobs: str) -> None:
+    """Delete finished jobs' records and output. --resume then no longer knows them.
+
+    JOBS is one job, or several as in 1,2,7. If any of them must be kept, all are.
+    """
     with space.reserve_released(directory) as roomy:
         with open_table(roomy) as table:
-            job_id = find_job_id(table, job)
-            purpose = f"forgetting job {job_id}"
-            if not control.why_kept(table, job_id):
-                control.release_output(
-                    table, roomy, job_id
-                )  # A cluster may need its space to go on.
-                purpose = f"the output files of job {job_id} are deleted, but deleting its records"
+            # Oldest first, as a job's output files pass to the later jobs that adopted its tasks.
+            ids = sorted(find_job_ids(table, jobs))
+            purpose = f"forgetting {_named(ids)}"
+            if not _why_kept(table, ids):
+                for job in ids:  # A cluster may need their space to go on.
+                    control.release_output(table, roomy, job)
+                whose = "their" if len(ids) > 1 else "its"
+                purpose = (
+                    f"the output files of {_named(ids)} are deleted, but deleting {whose} records"
+                )
         with _writing(roomy, purpose) as session:
-            reader = read_job(session, job_id)
-            last_seen = list(job_rows(session, [reader])) if as_json and reader else []
-            control.forget(session, job_id)
-            say(f"job {job_id} is forgotten")
+            if reason := _why_kept(session, ids):
+                raise InputError(reason)
+            readers = filter(None, (read_job(session, job) for job in ids))
+            last_seen = list(job_rows(session, readers)) if as_json else []
+            for job in ids:
+                control.forget(session, job)
+                say(f"job {job} is forgotten")
             show(last_seen, (), as_json=True)
+
+
+def _why_kept(table: Table, ids: list[int]) -> str | None:
+    return next(filter(None, (control.why_kept(table, job) for job in ids)), None)

@@ -12,8 +12,9 @@ from matrix.cli.options import common as o
 from matrix.cli.render import rows
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.estimates import estimate_task
+from matrix.cli.render.last_words import telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
-from matrix.cli.render.summary import cause, ran_on, stderr_lines
+from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import Row, line, printable, show
 from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
 from matrix.client.query.running import attempt_of, running_tasks
@@ -206,7 +207,7 @@ def _explain_task(
     attempt = f"attempt {task.attempts} on "
     if state != "failed":
         return _attempt(state, attempt, ran_on(task)) if task.result else _Finding(1, state)
-    said = stderr_lines(directory.output(reader.id), task, 10)
+    said = telling_lines(directory.output(reader.id), task, 10)
     details = "\n  | ".join([f"\n  {printable(rows.command_of(task) or b'?')}", *said])
     if task.result is None:
         return _Finding(1, state, cause(task) + details)

@@ -13,8 +13,9 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.render import rows
+from matrix.cli.render.last_words import telling_lines
 from matrix.cli.render.spreadsheet import write_csv
-from matrix.cli.render.summary import cause, ran_on, stderr_lines
+from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import Row, line, listed, printable, show
 from matrix.client.query.allocations import read_holdings
 from matrix.client.query.campaign import Campaign
@@ -200,7 +201,7 @@ class _ReportBuilder:
 
     def _failure(self, why: str, count: int) -> FailureGroup:
         task = self._examples[why]
-        said = "".join(stderr_lines(self._output_dir, task, 1))
+        said = "".join(telling_lines(self._output_dir, task, 1))
         places = [place for place, _ in self._places[why].most_common()]
         return FailureGroup(why, count, _name(task), said, places)
 

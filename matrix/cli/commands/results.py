@@ -12,6 +12,7 @@ from typing import NamedTuple
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.render.last_words import end_of
 from matrix.cli.render.rows import task_row
 from matrix.cli.render.spreadsheet import write_csv
 from matrix.cli.render.terminal import Row, printable, say, show
@@ -24,7 +25,6 @@ from matrix.cluster.directory import Directory
 from matrix.formats.scratch import scratch_database
 from matrix.formats.wording import first_few, plural, shortened
 from matrix.model.errors import InputError
-from matrix.model.pattern import Pattern
 
 OUTPUT_BYTES = 16 << 10
 """Of the end of each task's output. A spreadsheet's cell takes about twice as much."""
@@ -139,13 +139,9 @@ class _Gatherer:
     def _text_of(self, task: TaskRecord) -> str | None:
         if task.result is None or task.values is None or task.spec.stdout == "none":
             return None
-        if isinstance(to := task.spec.stdout, Pattern):
-            path = os.path.join(task.spec.directory, to.fill(task.index, task.values))
-            if (end := _end_of(path)) is None:
-                self._unread += 1
-                return None
-        else:
-            end = self._output.tail(task.result, "stdout", OUTPUT_BYTES + 1)
+        if (end := end_of(self._output, task, "stdout", OUTPUT_BYTES + 1)) is None:
+            self._unread += 1
+            return None
         self._cut += len(end) > OUTPUT_BYTES
         return os.fsdecode(end[-OUTPUT_BYTES:]).rstrip("\r\n")
 
@@ -158,15 +154,6 @@ def _given(task: TaskRecord, row: Row) -> Row:
     if task.spec.columns or not isinstance(values := row["input"], list):
         return given
     return {"input" if len(values) == 1 else f"input_{n}": one for n, one in enumerate(values, 1)}
-
-
-def _end_of(path: bytes) -> bytes | None:
-    with suppress(OSError, ValueError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                file.seek(max(0, os.fstat(file.fileno()).st_size - OUTPUT_BYTES - 1))
-                return file.read(OUTPUT_BYTES + 1)
-    return None
 
 
 def _last_object(text: str) -> Row:

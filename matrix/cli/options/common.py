@@ -111,18 +111,25 @@ def deleted_directory() -> InputError:
     return InputError("the working directory has been deleted. Change to one that exists.")
 
 
-def _complete_job(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+def _complete_job(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     try:
         with open_table(context.params["directory"]) as table:
             names = job_names(table)
     except (ClusterError, OSError):
         return []
     choices = {"last", *map(str, names), *filter(None, names.values())}
+    if parameter.name == "jobs" and (before := start[: start.rfind(",") + 1]):
+        choices |= {before + choice for choice in choices}
     return sorted(choice for choice in choices if choice.startswith(start))
 
 
 def job_argument(*, required: bool = True) -> Decorator:
     return click.argument("job", required=required, shell_complete=_complete_job)
+
+
+def jobs_argument(*, required: bool = True) -> Decorator:
+    """One job, or several with commas between them."""
+    return click.argument("jobs", required=required, shell_complete=_complete_job)
 
 
 def tasks_argument(*, required: bool = False) -> Decorator:

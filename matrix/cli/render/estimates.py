@@ -8,7 +8,7 @@ from matrix.client.history.features import KindNamer, features_of
 from matrix.client.history.lookup import predictor_of
 from matrix.client.history.samples import History
 from matrix.client.query.jobs import JobReader, Table, TaskRecord
-from matrix.formats.wording import duration, plural
+from matrix.formats.wording import duration, plural, size
 from matrix.model.job import Estimate
 from matrix.model.states import StateCode
 from matrix.planning.prediction import Curve
@@ -53,7 +53,7 @@ class TaskEstimate(NamedTuple):
             numbers = (f"{name} {value:,.15g}" for name, value in self.features.items())
             lines.append(f"  with {', '.join(numbers)}")
         if self.memory_bytes and self.upper_memory_bytes:
-            memory, upper = _size(self.memory_bytes), _size(self.upper_memory_bytes)
+            memory, upper = size(self.memory_bytes), size(self.upper_memory_bytes)
             lines.append(f"  memory: {memory}, at most {upper}")
         if self.serial_share is not None:
             curve = Curve(self.serial_share)
@@ -106,7 +106,3 @@ def estimate_task(table: Table, reader: JobReader, task: TaskRecord) -> TaskEsti
         predictor.speeds,
         submitted,
     )
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f}G" if count >= 2**30 else f"{count / 2**20:.0f}M"

@@ -4,38 +4,41 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import get_args
 
+from matrix.cli.render.job_command import job_command
 from matrix.cli.render.terminal import Row
 from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
 from matrix.client.query.running import RunningTasks, attempt_of, running_tasks
 from matrix.client.tables import current_summary
 from matrix.daemon.epoch import Epoch
 from matrix.formats.places import by_number, short_host
+from matrix.formats.wording import size
 from matrix.model.records import Job, Summary
 from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.model.settings import ClusterSettings
-from matrix.model.states import UNFINISHED, State
+from matrix.model.states import UNFINISHED
 from matrix.peers import pilot_of, settings_of
 from zht.view import Member, View
 
-JOB_COLUMNS = ("job", "name", "total", *get_args(State))
 TASK_COLUMNS = (
     *("index", "state", "exit_code", "reason", "attempts"),
     *("nodes", "hosts", "seconds", "command"),
 )
 
 
-def job_rows(table: Table, readers: Iterable[JobReader]) -> Iterator[Row]:
-    running = running_tasks(table)
+def job_rows(
+    table: Table, readers: Iterable[JobReader], running: RunningTasks | None = None
+) -> Iterator[Row]:
+    running = running_tasks(table) if running is None else running
     own = Counter(job for job, _, _ in running)
     for reader in readers:
         adopted = sum((t.job, t.chunk, t.offset) in running for t in reader.job.adopted.values())
-        yield job_row(reader.job, current_summary(table, reader), own[reader.id], adopted)
+        yield job_row(reader, current_summary(table, reader), own[reader.id], adopted)
 
 
-def job_row(job: Job, summary: Summary, running: int, adopted: int = 0) -> Row:
+def job_row(reader: JobReader, summary: Summary, running: int, adopted: int = 0) -> Row:
     """`adopted` counts those that are stored as waiting, but whose adopted attempts are running."""
+    job = reader.job
     unfinished = summary.total - summary.done
     # The chunks of a job that was just submitted have not yet reported that their tasks wait.
     waiting = unfinished if job.after_state == "closed" and not summary.counted else summary.waiting
@@ -54,7 +57,15 @@ def job_row(job: Job, summary: Summary, running: int, adopted: int = 0) -> Row:
         "failed": summary.failed,
         "cancelled": summary.cancelled,
         "skipped": summary.skipped,
+        "command": job_command(reader),
+        "submitted": _as_stored(reader).submitted,
     }
+
+
+def _as_stored(reader: JobReader) -> Job:
+    """The submitter's own copy of a job lacks what the job's home sets: the epoch and the time."""
+    stored = reader.related(reader.id) if reader.job.epoch is None else None
+    return (stored or reader).job
 
 
 def command_of(task: TaskRecord) -> bytes | None:
@@ -72,7 +83,8 @@ def _input(job: Job, task: TaskRecord) -> list[str] | None:
     return list(map(os.fsdecode, task.values[:count]))
 
 
-def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
+def task_row(job: Job, task: TaskRecord, running: RunningTasks, now: float | None = None) -> Row:
+    """`now` is the cluster's time, which tells how long a running task has run."""
     command = command_of(task)
     row: dict[str, object] = {
         "index": task.index,
@@ -90,6 +102,8 @@ def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
         "seconds": None,
         "max_rss_bytes": None,
         "hosts": None,
+        "running_seconds": None,
+        "memory_limit_bytes": task.spec.demand.memory_bytes or None,
     }
     if result := task.result:
         outcome = result.outcome
@@ -100,14 +114,23 @@ def task_row(job: Job, task: TaskRecord, running: RunningTasks) -> Row:
     elif task.code in UNFINISHED and (run := attempt_of(job, task.chunk, task.offset, running)):
         row.update(state="running", attempts=run.attempt, started=run.started)
         row.update(nodes=list(run.nodes), cpus=run.cpus, hosts=list(run.hosts) or None)
+        row.update(running_seconds=None if now is None else max(0.0, now - run.started))
     return row
 
 
-def with_brief_hosts(task: Row) -> Row:
-    """Shortens a task's row for a table: a host is named once, however many nodes it has."""
-    if not isinstance(hosts := task["hosts"], list):
-        return task
-    return {**task, "hosts": list(map(short_host, dict.fromkeys(hosts)))}
+def for_table(task: Row) -> Row:
+    """A running task's seconds are those so far. A host is named once, for all its nodes."""
+    hosts, memory = task["hosts"], task["max_rss_bytes"]
+    return {
+        **task,
+        "hosts": list(map(short_host, dict.fromkeys(hosts))) if isinstance(hosts, list) else None,
+        "seconds": seconds_so_far(task),
+        "memory": size(memory) if isinstance(memory, int) else None,
+    }
+
+
+def seconds_so_far(task: Row) -> object:
+    return task["running_seconds" if task["state"] == "running" else "seconds"]
 
 
 def node_columns(nodes: list[Row]) -> tuple[str, ...]:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
+from matrix.cli.render.last_words import telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
-from matrix.client.query.output import JobOutput, unwritten_output
+from matrix.client.query.output import unwritten_output
 from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.records import Summary
@@ -18,7 +19,7 @@ from matrix.model.states import StateCode
 
 FAILURES_SHOWN = 10
 HOSTS_SHOWN = 5
-STDERR_LINES = 3
+LINES_SHOWN = 3
 _BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
@@ -57,15 +58,6 @@ def cause(task: TaskRecord) -> str:
 
 def ran_on(task: TaskRecord) -> list[Place]:
     return places_of(task.result.nodes, task.result.hosts) if task.result else []
-
-
-def stderr_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
-    with JobOutput(output_dir) as output:
-        last = output.tail(task.result, "stderr", 4096) if task.result else b""
-    lines = [printable(line.expandtabs(), 200) for line in last.splitlines() if line.strip()]
-    if task.result and (fault := unwritten_output(task.result.outcome)):
-        lines.append(printable(f"matrix: {fault}"))
-    return lines[-count:]
 
 
 def print_summary(
@@ -134,7 +126,7 @@ def _failures(reader: JobReader, output_dir: Path) -> list[str]:
             tries = f" ({task.attempts} attempts)" if task.attempts > 1 else ""
             command = printable(command_of(task) or b"?", 160)
             lines.append(f"  {label(task)}: {why}{tries}: {command}")
-            lines += (f"    | {line}" for line in stderr_lines(output_dir, task, STDERR_LINES))
+            lines += (f"    | {line}" for line in telling_lines(output_dir, task, LINES_SHOWN))
         causes[why] += 1
         places.update(its_places := ran_on(task))
         hosts.update(dict.fromkeys((host for _, host in its_places if host), 1))

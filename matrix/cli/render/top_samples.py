@@ -9,7 +9,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from matrix.cli.render.allocations import Allocations
-from matrix.cli.render.summary import cause, ran_on, stderr_lines
+from matrix.cli.render.last_words import telling_lines
+from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import printable
 from matrix.client.query.allocations import read_policies
 from matrix.client.query.clock import time_of
@@ -142,7 +143,7 @@ class _JobSampler:
 
     def _failure(self, task: TaskRecord) -> RecentFailure:
         node = printable(first_of(ran_on(task)))
-        why = ": ".join([cause(task), *stderr_lines(self._output_dir, task, 1)])
+        why = ": ".join([cause(task), *telling_lines(self._output_dir, task, 1)])
         return RecentFailure("", self._reader.id, task.index, node, why)
 
 

@@ -1,7 +1,10 @@
 """Which tasks are running. Only the nodes know, as the table does not record it."""
 
+import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from matrix.client.query.clock import time_of
 from matrix.client.query.jobs import Table
 from matrix.client.session import Session
 from matrix.model.job import CHUNK_TASKS
@@ -12,9 +15,20 @@ RunningTasks = Mapping[tuple[int, int, int], Running]
 """By job, chunk and offset."""
 
 
-def running_tasks(table: Table) -> RunningTasks:
+class Activity(NamedTuple):
+    running: RunningTasks
+    now: float
+    """The cluster's time, or this host's if no node has answered."""
+
+
+def read_activity(table: Table) -> Activity:
     statuses = table.ask_nodes(GetStatus()).values() if isinstance(table, Session) else ()
-    return {(run.job, run.chunk, run.offset): run for status in statuses for run in status.running}
+    running = {(run.job, run.chunk, run.offset): run for one in statuses for run in one.running}
+    return Activity(running, max(map(time_of, statuses), default=time.time()))
+
+
+def running_tasks(table: Table) -> RunningTasks:
+    return read_activity(table).running
 
 
 def attempt_of(job: Job, chunk: int, offset: int, running: RunningTasks) -> Running | None:

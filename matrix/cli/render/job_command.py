@@ -1,0 +1,43 @@
+"""One command that stands for all the tasks of a job."""
+
+import os
+from contextlib import suppress
+
+from matrix.client.query.jobs import JobReader
+from matrix.model.errors import InputError
+from matrix.model.job import JobSpec
+from matrix.model.pattern import INDEX, Pattern, Placeholder
+from matrix.model.quoting import quote
+
+
+def job_command(reader: JobReader) -> str | None:
+    """The command with its placeholders. Where tasks share none, it is the first task's."""
+    job = reader.job
+    if job.lineage.workflow is None and (shared := template(job.spec)):
+        return shared
+    with suppress(InputError):  # It has no task yet, or is being forgotten.
+        first = reader.task(0, 0, reader.state(0), None)
+        if first.values is not None:
+            return os.fsdecode(first.spec.command.line(first.index, first.values))
+    return None
+
+
+def template(spec: JobSpec) -> str | None:
+    """None if there is nothing but placeholders, as when each line of a file is a command."""
+    command = spec.command
+    words = [script] if (script := command.shown or command.script) else command.words
+    patterns = [word if isinstance(word, Pattern) else Pattern((quote(word),)) for word in words]
+    fragments = [fragment for pattern in patterns for fragment in pattern.fragments]
+    if not any(isinstance(one, bytes) and one.strip() for one in fragments):
+        return None
+    has_several = any(isinstance(one, Placeholder) and one.column > 1 for one in fragments)
+
+    def spelled(fragment: bytes | Placeholder) -> str:
+        if isinstance(fragment, bytes):
+            return os.fsdecode(fragment)
+        if (column := fragment.column) == INDEX:
+            return "{#}"
+        name = "".join(spec.columns[column - 1 : column]) or str(column) * has_several
+        return f"{{{name}{fragment.part}}}"
+
+    return " ".join("".join(map(spelled, pattern.fragments)) for pattern in patterns)

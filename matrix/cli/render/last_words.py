@@ -1,0 +1,59 @@
+"""The end of what a task printed, whether MATRIX kept it or the task had a file for it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from matrix.cli.render.terminal import printable
+from matrix.client.query.jobs import TaskRecord
+from matrix.client.query.output import JobOutput, Stream, unwritten_output
+from matrix.model.pattern import Pattern
+
+SEARCHED_BYTES = 64 << 10
+"""Of each stream's end. Java prints up to 1,024 frames below its error."""
+LINE_LETTERS = 200
+
+
+def end_of(output: JobOutput, task: TaskRecord, stream: Stream, size: int) -> bytes | None:
+    """The last `size` bytes of a task that has a result. None if its file cannot be read."""
+    assert task.result is not None
+    to = task.spec.stdout if stream == "stdout" else task.spec.stderr
+    if not isinstance(to, Pattern) or task.values is None:
+        return output.tail(task.result, stream, size)
+    path = os.path.join(task.spec.directory, to.fill(task.index, task.values))
+    with suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+                return file.read(size)
+    return None
+
+
+def telling_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
+    """Up to `count` printable lines that say why a task failed."""
+    from matrix.formats.error_lines import Rank, excerpt
+
+    if task.result is None:
+        return []
+    with JobOutput(output_dir) as output:
+        lines, rank = excerpt(_own_text(output, task, "stderr"), count)
+        if rank < Rank.COMPLAINT and task.reason in ("exit", "signal"):
+            printed = excerpt(_own_text(output, task, "stdout"), 1)
+            # Results are full of words such as "missing", so those count only if stderr is mute.
+            if printed.rank >= (Rank.ERROR if rank == Rank.PLAIN else Rank.COMPLAINT):
+                lines.append(f"(stdout) {printed.lines[0]}")
+    lines = [printable(line, LINE_LETTERS) for line in lines]
+    if fault := unwritten_output(task.result.outcome):
+        lines.append(printable(f"matrix: {fault}"))
+    return lines[-count:]
+
+
+def _own_text(output: JobOutput, task: TaskRecord, stream: Stream) -> str:
+    """MATRIX keeps what it says of a task, even if the task's own words go to a file."""
+    assert task.result is not None
+    to, text = task.spec.stdout if stream == "stdout" else task.spec.stderr, b""
+    is_shared = isinstance(to, Pattern) and task.spec.append and not to.placeholders()
+    if isinstance(to, Pattern) and not is_shared and task.reason != "launch":
+        text = (end_of(output, task, stream, SEARCHED_BYTES) or b"") + b"\n"
+    text += output.tail(task.result, stream, SEARCHED_BYTES)
+    return text.decode(errors="backslashreplace")

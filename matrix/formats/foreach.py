@@ -1,14 +1,15 @@
 """`foreach` in a workflow: a task for each row of a sheet."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from matrix.formats.lines import TextFile
-from matrix.formats.placeholders import Columns, compile_pattern
+from matrix.formats.lines import Say, TextFile
+from matrix.formats.placeholders import PARTS, Columns, UsedColumns, compile_pattern
+from matrix.formats.sheet_header import SheetOptions
 from matrix.formats.sheets import open_sheet
 from matrix.model.errors import InputError
 from matrix.model.pattern import INDEX, Pattern, Placeholder
@@ -21,10 +22,19 @@ class WholeSheet(NamedTuple):
     """Each row's line, and its cells."""
 
 
-def read_whole(path: str, most: int) -> WholeSheet:
+def columns_used(name: str, patterns: Iterable[str]) -> UsedColumns:
+    """Outside the task's name, {name} needs no column."""
+    used = UsedColumns.of([name, *patterns])
+    own = UsedColumns.of("{name" + part + "}" for part in PARTS).names
+    return replace(used, names=used.names - own | UsedColumns.of([name]).names)
+
+
+def read_whole(
+    path: str, used: UsedColumns, options: SheetOptions, say: Say, most: int
+) -> WholeSheet:
     if path == "-" or "\0" in path:
         raise InputError(f"foreach takes the name of a file, not {path!r}.")
-    sheet = open_sheet(file := TextFile(path, None))
+    sheet = open_sheet(file := TextFile(path, None, say=say), used, options)
     rows = []
     for cells in sheet.rows:
         rows.append((sheet.lines[-1], cells))

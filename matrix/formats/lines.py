@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import BinaryIO
@@ -16,6 +16,13 @@ _BLOCK_BYTES = 64 * 1024
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
+Say = Callable[[str], None]
+
+
+def say_nothing(_: str) -> None:
+    pass
+
+
 class TextFile(Struct, frozen=True):
     path: str
     """"-" stands for standard input."""
@@ -23,6 +30,8 @@ class TextFile(Struct, frozen=True):
     """None if standard input is a terminal, or is not to be read."""
     null: bool = False
     """Lines end in NUL, and every other byte is data."""
+    say: Say = say_nothing
+    """Tells the user what was skipped or guessed, or is likely a mistake."""
 
     @property
     def name(self) -> str:
@@ -33,6 +42,9 @@ class TextFile(Struct, frozen=True):
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.name}, line {line}: {problem}")
+
+    def note(self, line: int, remark: str) -> None:
+        self.say(f"note: {self.name}, line {line}: {remark}")
 
     def lines(self) -> Iterator[bytes]:
         """Every line, without its ending (LF, CRLF or CR) or a byte-order mark."""
@@ -113,30 +125,6 @@ class TextFile(Struct, frozen=True):
         if self.stdin is None:
             raise InputError("standard input is a terminal. Pipe the lines in, or name a file.")
         return nullcontext(self.stdin)
-
-
-def read_values(file: TextFile) -> Iterator[bytes]:
-    """The lines that are not blank. Between NULs, even an empty value counts."""
-    return file.lines() if file.null else filter(bytes.strip, file.lines())
-
-
-def read_commands(file: TextFile) -> Iterator[bytes]:
-    """The lines that are neither blank nor comments."""
-    for number, line in enumerate(file.lines(), 1):
-        command = line.strip()
-        if command.startswith(b"#DISBATCH"):
-            raise file.error(
-                number,
-                "#DISBATCH directives change what other lines mean, and MATRIX does not follow "
-                "them. Write out each command; for REPEAT use --array, for BARRIER two runs.",
-            )
-        if not command or (command.startswith(b"#") and b"\n" not in command):
-            continue
-        if command.endswith(b"\\") and ends_in_escape(line):
-            raise file.error(
-                number, "it ends in a backslash, but each line is a task. Join it with the next."
-            )
-        yield line
 
 
 def ends_in_escape(text: bytes) -> bool:

@@ -7,9 +7,11 @@ from math import prod
 from typing import BinaryIO
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from matrix.formats.chunking import check_task_count
-from matrix.formats.lines import TextFile, read_commands, read_values
+from matrix.formats.line_files import read_commands, read_values
+from matrix.formats.lines import Say, TextFile, say_nothing
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_TASKS
 
@@ -34,7 +36,7 @@ class ValueList(Struct, frozen=True):
 
 
 def split_lists(
-    words: Sequence[str], stdin: BinaryIO | None, *, null: bool
+    words: Sequence[str], stdin: BinaryIO | None, *, null: bool, say: Say
 ) -> tuple[Sequence[str], list[ValueList]]:
     """Returns the command's words, and the lists that follow them."""
     starts = [at for at, word in enumerate(words) if word in SEPARATORS]
@@ -49,7 +51,7 @@ def split_lists(
                 )
             lists.append(ValueList([os.fsencode(item) for item in items], paired))
         elif items:
-            lists += [ValueList(TextFile(path, stdin, null), paired) for path in items]
+            lists += [ValueList(TextFile(path, stdin, null, say), paired) for path in items]
         else:
             raise InputError(f"{separator} needs a file's name after it. Values follow :::.")
     return words[: starts[0]] if starts else words, lists
@@ -100,6 +102,7 @@ def _check_size(first: ValueList, repeats: int) -> None:
         check_task_count(len(source) * repeats)
     elif source.can_reread() and os.path.getsize(source.path) * repeats > MAX_TASKS:
         enough = MAX_TASKS // repeats + 1
-        check_task_count(sum(1 for _ in islice(first.values(), enough)) * repeats)
+        values = read_values(replace(source, say=say_nothing))
+        check_task_count(sum(1 for _ in islice(values, enough)) * repeats)
     elif repeats > MAX_TASKS:
         check_task_count(repeats)

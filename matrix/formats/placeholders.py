@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ _BRACES = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_PARTS: tuple[Part, ...] = ("", "/.", "//", "/", ".")
+PARTS: tuple[Part, ...] = ("", "/.", "//", "/", ".")
 _POSITION = re.compile(r"-?[0-9]{1,9}")
 _PERL = re.compile(r"-?[0-9]*=.*=", re.DOTALL)
 _NAME = re.compile(r"\w+(?:[ .-]\w+)*")
@@ -34,14 +35,48 @@ class Columns(Struct, frozen=True):
     """The file and line of the header."""
     others: tuple[str, ...] = ()
     """Names of values that follow the `count` columns. The header's own names win."""
+    advice: str = ""
+    """What to do about a placeholder that finds no column."""
+    header_choices: tuple[str, str] | None = None
+    """If the header is a guess: what to type if there is none, and what if this is it."""
 
     def find(self, name: str) -> list[int]:
-        """The column of exactly this name, or else those that differ in case and spacing."""
+        """The columns of exactly this name, or else those that differ in case and spacing."""
         if name in self.names:
-            return [self.names.index(name) + 1]
+            return [n for n, known in enumerate(self.names, 1) if known == name]
         key = _loosely(name)
         found = [n for n, known in enumerate(self.names, 1) if key and _loosely(known) == key]
         return found or [n for n, known in enumerate(self.others, self.count + 1) if known == name]
+
+
+class UsedColumns(Struct, frozen=True):
+    """What the placeholders of a command and its options ask of a sheet."""
+
+    names: frozenset[str] = frozenset()
+    """The text in each pair of braces that may name a column, as in `reads/.`."""
+    width: int = 0
+    """The furthest column that is used by its position."""
+
+    @classmethod
+    def of(cls, patterns: Iterable[str]) -> "UsedColumns":
+        found = (braces for text in patterns for braces in _BRACES.finditer(os.fsencode(text)))
+        insides = {os.fsdecode(one["single"]) for one in found if one["single"] is not None}
+        names, width = set(), 0
+        for inside in insides - {"#", *PARTS}:
+            if positions := [key for key, _ in _readings(inside) if _POSITION.fullmatch(key)]:
+                width = max(width, abs(int(positions[0])))
+            else:
+                names.add(inside)
+        return cls(frozenset(names), width)
+
+    def count_in(self, columns: Columns) -> int:
+        """How many of the names these columns have."""
+        return sum(any(columns.find(key) for key, _ in _readings(name)) for name in self.names)
+
+    def check(self, columns: Columns) -> None:
+        """Raises InputError for a name that is no column's, or several columns'."""
+        for name in sorted(self.names):
+            _resolve(os.fsencode(name), columns)
 
 
 def compile_pattern(text: bytes, columns: Columns) -> Pattern:
@@ -63,13 +98,6 @@ def placeholders_of(word: bytes, columns: Columns) -> list[Placeholder] | None:
     """Returns what the word stands for if it is one placeholder and nothing else."""
     braces = _BRACES.fullmatch(word)
     return _resolve(braces["single"], columns) if braces and braces["single"] is not None else None
-
-
-def names_a_column(text: bytes, columns: Columns) -> bool:
-    """Whether a placeholder in the text names a column of the header."""
-    insides = (os.fsdecode(braces["single"] or b"") for braces in _BRACES.finditer(text))
-    keys = (inside.removesuffix(part) for inside in insides for part in _PARTS)
-    return any(key and not _POSITION.fullmatch(key) and columns.find(key) for key in keys)
 
 
 def spaced(placeholders: list[Placeholder]) -> list[bytes | Placeholder]:
@@ -118,23 +146,26 @@ def _resolve(inside: bytes, columns: Columns) -> list[Placeholder] | None:
     if _PERL.fullmatch(text):
         raise _refusal(text, "is not supported: MATRIX runs no Perl. Use the shell: v={}; ${v%.*}.")
 
-    readings = [(text.removesuffix(part), part) for part in _PARTS if text.endswith(part)]
+    readings = _readings(text)
     for key, part in readings:
         if not key or _POSITION.fullmatch(key):
             return [Placeholder(column, part) for column in _by_position(text, key, columns)]
         if len(found := columns.find(key)) > 1:
             choices = " or ".join(repr(columns.names[column - 1]) for column in found)
-            raise _refusal(text, f"could mean {choices} ({columns.origin}). Spell one exactly.")
+            numbers = " or ".join(f"{{{column}{part}}}" for column in found)
+            raise _refusal(text, f"could mean {choices} ({columns.origin}). Write {numbers}.")
         if found:
             return [Placeholder(found[0], part)]
     if columns.names and any(_NAME.fullmatch(key) for key, _ in readings):
         names = ", ".join(repr(name) for name in columns.names if name)
-        raise _refusal(
-            text,
-            f"names no column. The header ({columns.origin}) has {names}. "
-            "If that line is a title, delete it.",
-        )
+        problem = f"names no column. The columns ({columns.origin}) are {names}. {columns.advice}"
+        raise _refusal(text, problem.rstrip())
     return None
+
+
+def _readings(text: str) -> list[tuple[str, Part]]:
+    """Each way to read the text in braces as a column and a part of its value."""
+    return [(text.removesuffix(part), part) for part in PARTS if text.endswith(part)]
 
 
 def _by_position(text: str, key: str, columns: Columns) -> list[int]:
@@ -147,7 +178,7 @@ def _by_position(text: str, key: str, columns: Columns) -> list[int]:
     position = int(key)
     if not 1 <= abs(position) <= columns.count:
         have = "only {1}" if columns.count == 1 else f"{{1}} to {{{columns.count}}}"
-        raise _refusal(text, f"has no value: each task has {have}.")
+        raise _refusal(text, f"has no value: each task has {have}. {columns.advice}".rstrip())
     return [position if position > 0 else columns.count + 1 + position]
 
 
@@ -157,4 +188,4 @@ def _refusal(text: str, problem: str) -> InputError:
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name.removeprefix("#")).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).removeprefix("#")).casefold()

@@ -10,28 +10,39 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from matrix.formats.lines import TextFile
-from matrix.formats.placeholders import Columns
+from matrix.formats.placeholders import Columns, UsedColumns
+from matrix.formats.sheet_cells import hashed_values, is_total, units_in
+from matrix.formats.sheet_header import (
+    HEADER_LINES,
+    SheetOptions,
+    find_header,
+    first_row,
+    has_width,
+    is_blank,
+    is_hashed,
+    names_in,
+    split_rows,
+)
+from matrix.formats.wording import plural, shortened
 from matrix.model.errors import InputError
 
-_DELIMITERS = "\t,;"
-_SAMPLE_LINES = 100
-_QUOTED = re.compile(r'"[^"]*"')
-_DECLARATION = re.compile(r'"?sep=([\t,;])"?', re.IGNORECASE)
-_TOTAL = re.compile(r"(?:grand |sub)?totals?:?", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?[.,]?[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?")
-_SYMBOL = (
-    r"(?:[pnuµμmcdkMGT]?(?:m|g|s|[lL]|M|mol|Hz|Pa|bar|J|eV|W|V|A|N|K|Da|bp|i?B)"
-    r"|sec|min|h|d|yr|(?:second|minute|hour|day|year)s|°[CF]?|deg[CF]?|rad|Å|atm|kcal|rpm"
-    r"|ppm|%|[$€£]|USD|EUR)(?:\^?-?[0-9²³])?"
-)
-_UNIT = re.compile(rf"-|\[.*\]|\(.*\)|(?:1/)?{_SYMBOL}(?:[/*· ]{_SYMBOL})*")
+_SAMPLE_ROWS = 100
+_MOST_COMMENTS = 100_000
+"""How many lines are read ahead, at most, to find a row that does not start with #."""
+_DECLARATION = re.compile(r'"?sep=([^"])"?[\t,;]*', re.IGNORECASE)
+_SECTION = re.compile(r'"?(?:\[\w+\]|```\w*)"?[\s,;]*')
+"""The heading of one of Illumina's sections, or a fence of Markdown."""
+
+_Line = tuple[int, str]
 
 
 class _Record(NamedTuple):
     line: int
     """The line on which the row starts."""
+    text: str
     cells: list[str]
 
 
@@ -42,144 +53,286 @@ class Sheet(Struct, frozen=True):
     """The line of each row that has been read so far."""
 
 
-def open_sheet(file: TextFile) -> Sheet:
-    if (sheet := read_sheet(file)) is None:
-        raise InputError(f"{file.name} is empty. It needs a header that names its columns.")
-    return sheet
+def open_sheet(file: TextFile, used: UsedColumns, options: SheetOptions) -> Sheet:
+    """Reads the header now and the rows on demand. Some notes come after the last row."""
+    return _Reader(file, used, options).sheet()
 
 
-def read_sheet(file: TextFile) -> Sheet | None:
-    """Reads the header now and the rows on demand. None if there is not even a header."""
-    lines = map(os.fsdecode, file.lines())
-    sample = list(islice(lines, _SAMPLE_LINES))
-    if sample and (declared := _DECLARATION.fullmatch(sample[0])):
-        delimiter, sample[0] = declared[1], ""
-    else:
-        delimiter = _find_delimiter(file, sample)
-    records = _records(file, chain(sample, lines), delimiter)
-    header = next(records, None)
-    if header is None:
-        return None
-    line, names = header
-    while not names[-1]:
-        names.pop()
-    _check_header(file, line, names)
-    columns = Columns(len(names), tuple(names), f"{file.name}, line {line}")
-    first = list(islice(records, _SAMPLE_LINES))
-    _refuse_units(file, first)
-    seen = array("I")
-    return Sheet(columns, _rows(file, chain(first, records), header, seen), seen)
+class _Tally:
+    """Lines that get one note between them."""
+
+    def __init__(self) -> None:
+        self.first = self.count = 0
+
+    def add(self, line: int) -> None:
+        self.first, self.count = self.first or line, self.count + 1
 
 
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
+class _Reader:
+    def __init__(self, file: TextFile, used: UsedColumns, options: SheetOptions) -> None:
+        self._file, self._used, self._options = file, used, options
+        self._guesses = options.header is None
+        self._comments, self._hashed_rows = _Tally(), _Tally()
+        self._repeats, self._totals = _Tally(), _Tally()
+        self._above, self._separator, lines = self._find_table()
+        self._header, lines = self._read_header(lines)
+        self._width = len(self._header.cells)
+        self._as_written = options.spelled("header", self._header.line)
+        filled = [text for _, text in self._above if not is_blank(text)]
+        if filled and _SECTION.fullmatch(filled[-1]):
+            lines = self._until_next_section(lines)
+        self._lines = lines
 
+    def sheet(self) -> Sheet:
+        self._note_lines_above()
+        names = self._header.cells
+        if self._options.header == "none":
+            names = [str(n) for n in range(1, self._width + 1)]
+        columns = self._columns(names)
+        self._used.check(columns)
+        values, lines = self._find_hashed_values(self._lines)
+        records = self._records(lines, values)
+        first = list(islice(records, _SAMPLE_ROWS))
+        if self._has_row_names(first):
+            self._file.note(
+                self._header.line,
+                "the header is one cell short, as R writes it, so it names the cells after each "
+                "row's first.",
+            )
+            self._width += 1
+            columns = self._columns(["", *names])
+        if self._guesses and (units := units_in([one.cells for one in first])):
+            raise self._not_a_task(first[0].line, f"units ({', '.join(units)})")
+        seen = array("I")
+        columns = replace(columns, names=_numbered_if_shared(columns.names))
+        return Sheet(columns, self._rows(chain(first, records), seen), seen)
 
-def _find_delimiter(file: TextFile, sample: list[str]) -> str:
-    """Returns the delimiter of the first line that has one.
+    def _find_table(self) -> tuple[list[_Line], str, Iterator[_Line]]:
+        """Returns some lines above the header, the separator, and the lines from the header on."""
+        file, options = self._file, self._options
+        lines: Iterator[_Line] = enumerate(map(os.fsdecode, file.lines()), 1)
+        top = list(islice(lines, 1))
+        if top and (declared := _DECLARATION.fullmatch(top[0][1])):
+            options = SheetOptions(options.separator or declared[1], options.header)
+            top = [(1, "")]
+        lines, above = chain(top, lines), []
+        if isinstance(options.header, int):
+            above = list(islice(lines, max(0, options.header - 2), options.header - 1))
+        sample = list(islice(lines, HEADER_LINES + _SAMPLE_ROWS))
+        if isinstance(options.header, int) and (not sample or is_blank(sample[0][1])):
+            problem = "it is empty" if sample else "the file ends before it"
+            raise file.error(options.header, f"{problem}, so it cannot be the header.")
+        while (header := find_header([text for _, text in sample], self._used, options)) is None:
+            if not (sample := list(islice(lines, HEADER_LINES + _SAMPLE_ROWS))):
+                if options.header == "none":
+                    return [], ",", iter(())
+                raise InputError(f"{file.name} is empty. It needs a header that names its columns.")
+        if len(header.separators) > 1:
+            choices = " or ".join(self._options.spelled("sep", one) for one in header.separators)
+            raise file.error(
+                sample[header.at][0],
+                f"the cells could be separated by commas or by semicolons. Add {choices}.",
+            )
+        return above + sample[: header.at], header.separators[0], chain(sample[header.at :], lines)
 
-    If that line has several, the one that cuts every line into as many cells wins.
-    """
-    unquoted = _QUOTED.sub("_", "\n".join(sample)).split("\n")
-    lines = [line for line in unquoted if line.strip(_DELIMITERS + " ")]
-    first = next((line for line in lines if any(mark in line for mark in _DELIMITERS)), ",")
-    present = [mark for mark in _DELIMITERS if mark in first]
-    even = [mark for mark in present if len({line.count(mark) for line in lines}) == 1]
-    if "," in even and ";" in even and "\t" not in even:
-        raise file.error(
-            next(number for number, line in enumerate(sample, 1) if "," in line),
-            "the cells could be separated by commas or by semicolons. "
-            'Put "quotes" around the cells that hold the other.',
+    def _read_header(self, lines: Iterator[_Line]) -> tuple[_Record, Iterator[_Line]]:
+        """Also returns the lines of the rows. With no header, the first row gives the width."""
+        first = next(self._records(lines, None), None)
+        if first is None:
+            if self._options.header != "none":
+                raise InputError(f"{self._file.name} has no header that names its columns.")
+            return _Record(1, "", [""] * max(1, self._used.width)), lines
+        if self._options.header != "none":
+            return first._replace(cells=names_in(first.cells, self._separator)), lines
+        above, self._above = self._above, []
+        return first, chain(above, enumerate(first.text.split("\n"), first.line), lines)
+
+    def _columns(self, names: list[str]) -> Columns:
+        spelled = self._options.spelled
+        advice, choices = f"If the sheet is misread, add {spelled('sep', 'CHAR')}", None
+        if self._guesses:
+            choices = spelled("header", "none"), self._as_written
+            advice += f", {spelled('header', 'LINE')} or {choices[0]}"
+        origin = f"{self._file.name}, line {self._header.line}"
+        return Columns(
+            len(names), tuple(names), origin, advice=advice + ".", header_choices=choices
         )
-    return even[0] if even else max(present, key=first.count)
+
+    def _note_lines_above(self) -> None:
+        titles = _Tally()
+        for line, text in self._above if self._guesses else ():
+            if not is_blank(text):
+                (self._comments if is_hashed(text) else titles).add(line)
+        if titles.count:
+            self._file.note(
+                self._header.line,
+                f"it is the header, so skipped {plural(titles.count, 'line')} above it.",
+            )
+
+    def _until_next_section(self, lines: Iterator[_Line]) -> Iterator[_Line]:
+        for line, text in lines:
+            if _SECTION.fullmatch(text):
+                self._file.note(line, f"the table ends at {text.rstrip(',; ')!r}.")
+                return
+            yield line, text
+
+    def _find_hashed_values(
+        self, lines: Iterator[_Line]
+    ) -> tuple[re.Pattern[str], Iterator[_Line]]:
+        """Reads ahead, to tell the first cells that start with # from comments."""
+        ahead, has_plain = [], False
+        for line, text in lines:
+            ahead.append((line, text))
+            has_plain = has_plain or not (is_hashed(text) or is_blank(text))
+            if len(ahead) >= (_SAMPLE_ROWS if has_plain else _MOST_COMMENTS):
+                break
+        are_all = not (has_plain and self._guesses)
+        return hashed_values([text for _, text in ahead], are_all=are_all), chain(ahead, lines)
+
+    def _is_comment(self, line: int, text: str, values: re.Pattern[str]) -> bool:
+        """Of a line that starts with #."""
+        cells = first_row(iter([text]), self._separator)
+        value = values.fullmatch(cells[0]) if cells else None
+        if value and not value["doubtful"]:
+            return False
+        is_row = bool(value) and has_width(cells, self._width)
+        (self._hashed_rows if is_row else self._comments).add(line)
+        return not is_row
+
+    def _records(self, lines: Iterable[_Line], values: re.Pattern[str] | None) -> Iterator[_Record]:
+        """The rows that are not blank. Spaces around a cell count only inside its quotes.
+
+        Without `values`, no line is a comment.
+        """
+        written: list[str] = []
+        start = 0
+
+        def feed() -> Iterator[str]:
+            nonlocal start
+            for line, text in lines:
+                if not written:
+                    start = line
+                    if values and is_hashed(text) and self._is_comment(line, text, values):
+                        continue
+                written.append(text)
+                yield text
+
+        try:
+            for cells in split_rows(feed(), self._separator, strict=True):
+                trimmed = [cell.strip() for cell in cells]
+                text = "\n".join(written)
+                written.clear()
+                if any(trimmed):
+                    if trimmed != cells:
+                        trimmed = [one if _in_quotes(one) in text else one.strip() for one in cells]
+                    yield _Record(start, text, trimmed)
+        except csv.Error as error:
+            raise self._file.error(
+                start,
+                f"the row cannot be read ({error}). A cell that opens with a quote must end with "
+                f'one, a quote inside it is written "", and it holds at most '
+                f"{csv.field_size_limit():,} characters. If the separator is not "
+                f"{self._separator!r}, add {self._options.spelled('sep', 'CHAR')}.",
+            ) from None
+
+    def _is_one_short(self, records: list[_Record]) -> bool:
+        """Whether each row has a cell more than the header, and a first cell of its own."""
+        return (
+            self._options.header != "none"
+            and all(len(one.cells) == self._width + 1 for one in records)
+            and any(one.cells[-1] for one in records)
+            and len({one.cells[0] for one in records}) == len(records)
+        )
+
+    def _has_row_names(self, records: list[_Record]) -> bool:
+        """R's write.table starts each row with a name, and has no cell for it in the header.
+
+        A separator inside a cell of every row looks the same, so it takes two signs of R.
+        """
+        if not self._is_one_short(records):
+            return False
+        is_quoted = self._header.text.startswith('"') and records[0].text.startswith('"')
+        is_numbered = all(one.cells[0].isdecimal() for one in records)
+        signs = is_quoted or self._separator == "\t", is_numbered, self._width > 1
+        if sum(signs) >= 2 or (self._options.separator and not self._guesses):
+            return True
+        sep = {"\t": "tab", " ": "space"}.get(self._separator, self._separator)
+        raise self._ragged(
+            records[0],
+            f" If each row starts with a name that the header leaves out, as in R, add "
+            f"{self._options.spelled('sep', sep)} and {self._as_written}.",
+        )
+
+    def _rows(self, records: Iterator[_Record], seen: "array[int]") -> Iterator[list[bytes]]:
+        names, width = self._header.cells, self._width
+        for record in records:
+            line, _, cells = record
+            if len(cells) != width:
+                if not has_width(cells, width) and cells != names:
+                    raise self._ragged(record)
+                del cells[width:]
+            if cells == names and (self._guesses or len(cells) < width):
+                self._repeats.add(line)
+                continue
+            if self._guesses and is_total(cells[0]):
+                if "" in cells:
+                    raise self._not_a_task(line, "totals")
+                self._totals.add(line)
+            seen.append(line)
+            yield [os.fsencode(cell) for cell in cells]
+        self._note_rows()
+
+    def _note_rows(self) -> None:
+        quote = 'For a task, put "quotes" around the first cell'
+        as_tasks = f", or add {self._as_written}" if self._guesses else ""
+        for tally, noun, remark in (
+            (self._comments, "comment", f"skipped {{}}. {quote}{as_tasks}."),
+            (
+                self._repeats,
+                "repeat",
+                f"skipped {{}} of the header. For tasks, add {self._as_written}.",
+            ),
+            (
+                self._totals,
+                "task",
+                "made {} of what may be totals. To skip a row, start it with #.",
+            ),
+            (self._hashed_rows, "task", "took # as data, in {}. A comment starts with '# '."),
+        ):
+            if tally.count:
+                where = f"line {tally.first}" + " and below" * (tally.count > 1)
+                counted = remark.format(plural(tally.count, noun))
+                self._file.say(f"note: {self._file.name}, {where}: {counted}")
+
+    def _not_a_task(self, line: int, what: str) -> InputError:
+        return self._file.error(
+            line,
+            f"it looks like a row of {what}, not a task. Start it with #, or, if it is a task, "
+            f"add {self._as_written}.",
+        )
+
+    def _ragged(self, record: _Record, more: str = "") -> InputError:
+        spelled, line = self._options.spelled, self._header.line
+        if len(record.cells) < self._width:
+            fix = "Add the missing cells, even if empty, or start the row with '# '."
+        else:
+            fix = 'Name every column, and put "quotes" around cells that hold the separator.'
+        fix += f"\nIf the separator is not {self._separator!r}, add {spelled('sep', 'CHAR')}."
+        if self._guesses:
+            fix += f" If line {line} is a title, add {spelled('header', 'LINE')}."
+        model = "the row" if self._options.header == "none" else "the header"
+        return self._file.error(
+            record.line,
+            f"the row has {plural(len(record.cells), 'cell')}, but {model} on line {line} has "
+            f"{self._width}: {shortened(record.text, 60)!r}. {fix}{more}",
+        )
 
 
-def _records(file: TextFile, lines: Iterable[str], delimiter: str) -> Iterator[_Record]:
-    """The rows that are not blank. Spaces around a cell count only inside its quotes."""
-    written: list[str] = []
-
-    def feed() -> Iterator[str]:
-        for line in lines:
-            written.append(line)
-            yield line + "\n"
-
-    number = 1
-    try:
-        for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
-            trimmed = [cell.strip() for cell in cells]
-            if any(trimmed):
-                if trimmed != cells:
-                    text = "\n".join(written)
-                    trimmed = [cell if _in_quotes(cell) in text else cell.strip() for cell in cells]
-                yield _Record(number, trimmed)
-            number += len(written)
-            written.clear()
-    except csv.Error as error:
-        raise file.error(
-            number,
-            f"the row cannot be read ({error}). A cell that opens with a quote must end with one, "
-            f'a quote inside it is written "", and it holds at most {csv.field_size_limit():,} '
-            "characters.",
-        ) from None
+def _numbered_if_shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Gives each column a name of its own, under which `matrix results` shows it."""
+    counts = Counter(filter(None, names))
+    return tuple(f"{name}_{n}" if counts[name] > 1 else name for n, name in enumerate(names, 1))
 
 
 def _in_quotes(cell: str) -> str:
     return '"' + cell.replace('"', '""') + '"'
-
-
-def _check_header(file: TextFile, line: int, names: list[str]) -> None:
-    if all(map(is_number, names)):
-        raise file.error(
-            line, "the header is all numbers. Add a first line that names the columns."
-        )
-    for name, count in Counter(name.strip() for name in names).items():
-        if name and count > 1:
-            raise file.error(line, f"the header has {count} columns named {name!r}. Rename one.")
-
-
-def _refuse_units(file: TextFile, records: list[_Record]) -> None:
-    """Refuses a first row that has a unit above each column of numbers."""
-    if len(records) < 2:
-        return
-    (line, cells), *rest = records
-    units = []
-    for column, cell in enumerate(cells):
-        below = [row[column] for _, row in rest if column < len(row) and row[column]]
-        if cell and below and all(map(is_number, below)):
-            if not _UNIT.fullmatch(cell):
-                return
-            units.append(cell)
-    # A dash also marks a value that is missing from a row that has others.
-    if any(unit != "-" for unit in units) or (units and set(cells) <= {"", "-"}):
-        raise file.error(
-            line, f"it looks like a row of units ({', '.join(units)}), not a task. Delete it."
-        )
-
-
-def _rows(
-    file: TextFile, records: Iterator[_Record], header: _Record, seen: "array[int]"
-) -> Iterator[list[bytes]]:
-    header_line, names = header
-    width = len(names)
-    for line, cells in records:
-        if len(cells) != width:
-            if len(cells) < width or any(cells[width:]):
-                raise file.error(line, _ragged(len(cells), width, header_line))
-            del cells[width:]
-        if cells == names:
-            raise file.error(line, f"it repeats the header of line {header_line}. Delete it.")
-        if "" in cells and _TOTAL.fullmatch(cells[0]):
-            raise file.error(line, "it looks like a row of totals, not a task. Delete it.")
-        seen.append(line)
-        yield [os.fsencode(cell) for cell in cells]
-
-
-def _ragged(found: int, width: int, header_line: int) -> str:
-    fix = (
-        "Add the missing cells, even if empty, or delete the row."
-        if found < width
-        else f"If line {header_line} is a title, delete it. Otherwise name every column, "
-        'and put "quotes" around cells that hold the separator.'
-    )
-    cells = "1 cell" if found == 1 else f"{found} cells"
-    return f"the row has {cells}, but the header on line {header_line} has {width}. {fix}"

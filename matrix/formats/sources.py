@@ -11,9 +11,9 @@ from matrix.formats.arrays import parse_array
 from matrix.formats.checks import checked
 from matrix.formats.chunking import chunk_indexes, chunk_rows, read_ahead
 from matrix.formats.commands import compile_command, values_as_commands
-from matrix.formats.lines import TextFile
+from matrix.formats.lines import Say, TextFile, say_nothing
 from matrix.formats.lists import ValueList, combine, split_lists
-from matrix.formats.placeholders import Columns, compile_pattern
+from matrix.formats.placeholders import Columns, UsedColumns, compile_pattern
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk
@@ -71,15 +71,21 @@ def read_work(
     pipefail: bool = True,
     environment: Mapping[bytes, bytes],
     stdin: BinaryIO | None,
+    patterns: Sequence[str] = (),
+    say: Say = say_nothing,
 ) -> Work:
     """`words` are the command and its lists. `stdin` is None if it is a terminal.
 
+    `patterns` are those of the job's options, which help to find a sheet's header.
     The first chunk is read at once, so most mistakes are raised here, before a cluster is needed.
     """
-    typed, lists = split_lists(words, stdin, null=sources.null)
-    lists = [ValueList(TextFile(path, stdin, sources.null)) for path in sources.each] + lists
+    typed, lists = split_lists(words, stdin, null=sources.null, say=say)
+    lists[:0] = [ValueList(TextFile(path, stdin, sources.null, say)) for path in sources.each]
     _refuse_conflicts(sources, lists, has_command=bool(typed))
-    tasks = _open(sources, lists, stdin, has_command=bool(typed))
+    if sources.csv is not None:
+        tasks = _open_sheet(TextFile(sources.csv, stdin, say=say), sources, [*typed, *patterns])
+    else:
+        tasks = _open(sources, lists, stdin, say, has_command=bool(typed))
     if typed:
         compiled = compile_command(
             [os.fsencode(word) for word in typed],
@@ -127,23 +133,30 @@ def _refuse_conflicts(sources: Sources, lists: list[ValueList], *, has_command: 
         )
     if not has_command and given and given[0] in ("--array", "--csv", "--files"):
         raise InputError(f"{given[0]} needs a command after the options, such as ./program {{}}.")
+    if sources.csv is None and (sources.sep, sources.header) != (None, None):
+        flag = "--header" if sources.sep is None else "--sep"
+        raise InputError(f"{flag} applies to --csv. For a file with columns, use --csv FILE.")
     reads_lines = any(isinstance(one.source, TextFile) for one in lists)
     if sources.null and not (reads_lines or sources.file or not (has_command or given)):
         raise InputError("-0 applies to --each, :::: and --file. For piped values, add --each -.")
 
 
+def _open_sheet(file: TextFile, sources: Sources, patterns: Sequence[str]) -> _Tasks:
+    from matrix.formats.sheet_header import SheetOptions
+    from matrix.formats.sheets import open_sheet
+
+    options = SheetOptions.parse(sources.sep, sources.header)
+    sheet = open_sheet(file, UsedColumns.of(patterns), options)
+    return _Tasks(file.name, sheet.columns, chunk_rows(sheet.rows), lines=sheet.lines)
+
+
 def _open(
-    sources: Sources, lists: list[ValueList], stdin: BinaryIO | None, *, has_command: bool
+    sources: Sources, lists: list[ValueList], stdin: BinaryIO | None, say: Say, *, has_command: bool
 ) -> _Tasks:
     if sources.array is not None:
         array = parse_array(sources.array)
         chunks = chunk_indexes(array.spans)
         return _Tasks(sources.array, Columns(1), chunks, max_running=array.max_running)
-    if sources.csv is not None:
-        from matrix.formats.sheets import open_sheet
-
-        sheet = open_sheet(file := TextFile(sources.csv, stdin))
-        return _Tasks(file.name, sheet.columns, chunk_rows(sheet.rows), lines=sheet.lines)
     if sources.files is not None:
         rows = ([path] for path in _list_files(sources.files))
         return _Tasks(sources.files, Columns(1), chunk_rows(rows), append=True)
@@ -155,7 +168,7 @@ def _open(
                 "there is nothing to run. Give a command, or --file with a list of them."
             )
         path = "-" if sources.file is None else sources.file
-        lists = [ValueList(TextFile(path, stdin, sources.null))]
+        lists = [ValueList(TextFile(path, stdin, sources.null, say))]
     name = lists[0].name if len(lists) == 1 else "one of the lists"
     chunks = chunk_rows(combine(lists, are_commands=not has_command))
     return _Tasks(name, Columns(len(lists)), chunks, append=True)

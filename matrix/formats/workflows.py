@@ -5,22 +5,24 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from matrix.formats.foreach import Foreach, Row, read_whole
+from matrix.formats.foreach import Foreach, Row, WholeSheet, columns_used, read_whole
 from matrix.formats.globs import NameIndex
 from matrix.formats.graphs import MAX_GRAPH_TASKS, Cycle, running_order
 from matrix.formats.lines import MAX_LINE_BYTES, TextFile
 from matrix.formats.placeholders import as_glob
+from matrix.formats.sheet_header import SheetOptions
 from matrix.model.errors import InputError
 from matrix.model.paths import literal
 
 MAX_NAME = 200
 MAX_EDGES = 10_000_000
-_OWN_KEYS = ("name", "command", "after", "foreach")
+_SHEET_KEYS = ("foreach", "sep", "header")
+_OWN_KEYS = ("name", "command", "after", *_SHEET_KEYS)
 _NAMES_COMPARED = 100_000
 _CYCLE_SHOWN = 12
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\udc80-\udcff]")
@@ -61,9 +63,9 @@ class Workflow:
 def read_workflow(
     file: TextFile, options: Collection[str], *, allow_empty: bool = False
 ) -> Workflow:
-    """`options` are the keys that a task may have besides its name, command, after and foreach."""
+    """`options` are the keys that a task may have besides its name, command, after and sheet."""
     workflow, afters = Workflow(file.name, []), []
-    read_once = cache(partial(read_whole, most=MAX_GRAPH_TASKS))
+    sheets: dict[tuple[str, SheetOptions], WholeSheet] = {}
     for number, table in enumerate(_task_tables(file), 1):
         subject = f"task {number}"
         try:
@@ -72,10 +74,12 @@ def read_workflow(
             given = _options(table, options)
             task, after = WorkflowTask(name, _command(table), [], given), _after(table)
             tasks = [task]
-            if (path := table.get("foreach")) is not None:
-                if not isinstance(path, str):
-                    raise wrong_type("foreach", path, str, '"samples.csv"')
-                rows = Foreach(read_once(path), name).rows()
+            if source := _sheet_of(table):
+                path, how = source
+                if source not in sheets:
+                    used = columns_used(name, _patterns_in(table))
+                    sheets[source] = read_whole(path, used, how, file.say, MAX_GRAPH_TASKS)
+                rows = Foreach(sheets[source], name).rows()
                 tasks = [WorkflowTask(own, task.command, [], given, row) for own, row in rows]
                 if not (tasks or allow_empty):
                     raise InputError(f"{path} has no rows. If that is expected, add --allow-empty.")
@@ -220,7 +224,7 @@ def _options(table: Mapping[str, object], known: Collection[str]) -> dict[str, o
 
 
 def _every_key(options: Collection[str]) -> str:
-    return f" Its keys are {', '.join([*_OWN_KEYS[:-1], *options, _OWN_KEYS[-1]])}."
+    return f" Its keys are {', '.join([*_OWN_KEYS[:3], *options, *_SHEET_KEYS])}."
 
 
 def _command(table: Mapping[str, object]) -> bytes:
@@ -232,6 +236,27 @@ def _command(table: Mapping[str, object]) -> bytes:
     if b"\0" in (encoded := os.fsencode(command)) or len(encoded) > MAX_LINE_BYTES:
         raise InputError(f"a command is at most {MAX_LINE_BYTES >> 20} MiB, with no NUL byte.")
     return encoded
+
+
+def _sheet_of(table: Mapping[str, object]) -> tuple[str, SheetOptions] | None:
+    path, sep, header = map(table.get, _SHEET_KEYS)
+    if path is None:
+        if (sep, header) != (None, None):
+            raise InputError("sep and header describe the sheet of foreach, and it has none.")
+        return None
+    if not isinstance(path, str):
+        raise wrong_type("foreach", path, str, '"samples.csv"')
+    if not isinstance(sep, str | None):
+        raise wrong_type("sep", sep, str, '";"')
+    return path, SheetOptions.parse(sep, None if header is None else str(header), are_keys=True)
+
+
+def _patterns_in(table: Mapping[str, object]) -> Iterator[str]:
+    for key, given in table.items():
+        values = list(given.values()) if isinstance(given, dict) else given
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, str) and key not in _SHEET_KEYS:
+                yield value
 
 
 def _after(table: Mapping[str, object]) -> list[str]:

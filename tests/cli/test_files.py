@@ -34,7 +34,7 @@ def test_a_cell_is_data_in_every_key(here):
 @pytest.mark.parametrize(
     ("tasks", "said"),
     [
-        ([EACH | {"command": "echo {t}"}], "task 'a-x' (s.csv, line 2): {t} names no column"),
+        ([EACH | {"command": "echo {t}"}], "task 'a-{s}': {t} names no column"),
         ([EACH | {"name": "a-{k}"}], "1 (s.csv, line 2) and 2 (s.csv, line 4) are both 'a-1'"),
         ([EACH | {"outputs": "./{k}"}], "(s.csv, line 4): it and task 'a-x' (s.csv, line 2) would"),
         ([EACH | {"mem": "{mem}"}], "'a-y' (s.csv, line 4): mem: 'lots' is not a size"),

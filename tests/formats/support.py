@@ -6,19 +6,30 @@ import subprocess
 
 import pytest
 
+from matrix.formats.lines import say_nothing
 from matrix.formats.sources import Sources, read_work
 from matrix.model.errors import InputError
 
 ENVIRONMENT = {b"PATH": os.environb[b"PATH"], b"LC_ALL": b"C.UTF-8"}
 
 
-def read(*words, stdin=None, pipefail=True, environment=ENVIRONMENT, **sources):
+def read(
+    *words,
+    stdin=None,
+    pipefail=True,
+    environment=ENVIRONMENT,
+    patterns=(),
+    say=say_nothing,
+    **sources,
+):
     return read_work(
         [os.fsdecode(word) for word in words],
         Sources(**sources),
         pipefail=pipefail,
         environment=environment,
         stdin=io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin,
+        patterns=patterns,
+        say=say,
     )
 
 
@@ -33,6 +44,12 @@ def rows(*words, **options):
 def lines(*words, **options):
     work = read(*words, **options)
     return [os.fsdecode(work.command.line(*task)) for task in tasks(work)]
+
+
+def notes(*words, **options):
+    said = []
+    tasks(read(*words, say=said.append, **options))
+    return said
 
 
 def refusal(*words, **options):

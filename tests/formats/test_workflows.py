@@ -1,5 +1,6 @@
 import codecs
 import io
+from pathlib import Path
 
 import pytest
 
@@ -77,3 +78,34 @@ def test_a_file_gives_the_same_tasks_however_it_was_saved(text):
 def test_a_mistake_is_refused_with_its_place(text, message):
     with pytest.raises(InputError, match=message):
         read(text.encode(errors="surrogateescape"))
+
+
+def test_foreach_finds_the_header_by_the_columns_in_any_key_and_says_so():
+    Path("s.csv").write_text("Run 7\nid,n\nA,1\n#B,2\n")
+    text = task("t-{#}", "foreach = 's.csv'", "env = { N = '{n}' }", "stdout = '{name}.log'")
+    said = []
+    file = TextFile("-", io.BytesIO(text.encode()), say=said.append)
+    [only] = read_workflow(file, ("env", "stdout")).tasks
+    assert only.row.values[:2] == [b"A", b"1"]
+    assert "skipped 1 line" in said[0]
+    assert "skipped 1 comment" in said[1]
+
+
+@pytest.mark.parametrize(
+    ("saved", "keys", "names"),
+    [
+        ("id,n\nx,kg\nA,1\n", "header = 1", ["t-x", "t-A"]),
+        ("a;b,c\nA;B,C\n", 'sep = ";"', ["t-A"]),
+    ],
+)
+def test_a_refusal_of_a_foreach_sheet_names_the_key_that_gets_round_it(saved, keys, names):
+    Path("s.csv").write_text(saved)
+    text = task("t-{1}", "foreach = 's.csv'")
+    with pytest.raises(InputError, match=keys):
+        read(text.encode())
+    assert [one.name for one in read((text + keys).encode()).tasks] == names
+
+
+def test_sep_and_header_need_foreach():
+    with pytest.raises(InputError, match="describe the sheet of foreach"):
+        read(task("a", "header = 2").encode())

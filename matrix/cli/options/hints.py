@@ -10,7 +10,9 @@ _AMBIGUOUS = {
 }
 _COUNTERPARTS = {
     "--arg-file --each-line": "Use --each FILE.",
-    "--colsep --header": "Use --csv FILE, and {column} by its header.",
+    "--colsep -C --delimiter --separator": "Use --csv FILE, with --sep CHAR if needed.",
+    "--no-header": "Use --header none, and {1}, {2} for the columns.",
+    "--skip-first-line": "Use --csv FILE, whose header is no task.",
     "--link --xapply": "Pair the lists with :::+.",
     "--shuf": "Use --order random.",
     "--halt": "Use --max-fails N.",

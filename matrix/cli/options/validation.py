@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from matrix.cli.render.terminal import printable, say
 from matrix.formats.commands import is_exported_function
 from matrix.formats.lists import SEPARATORS
-from matrix.formats.placeholders import Columns, compile_pattern, names_a_column
+from matrix.formats.placeholders import Columns, UsedColumns, compile_pattern
 from matrix.formats.sources import Sources
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
@@ -62,19 +62,23 @@ def _may_have_input(descriptor: int) -> bool:
 
 def check_header(columns: Columns, patterns: Sequence[str]) -> None:
     """Checks that a sheet's first line is a header, unless a placeholder names a column."""
-    texts = list(map(os.fsencode, patterns))
-    if not columns.names or any(names_a_column(text, columns) for text in texts):
+    if not columns.names or UsedColumns.of(patterns).count_in(columns):
         return
-    from matrix.formats.sheets import is_number
+    if columns.header_choices:
+        from matrix.formats.sheet_cells import is_number
 
-    if data := [name for name in columns.names if is_number(name) or os.path.isfile(name)]:
-        raise InputError(
-            f"{columns.origin}: it is taken as the header, but {data[0]!r} looks like a task's "
-            "value.\nAdd a first line that names the columns, or, if this is it, use a {name}."
+        none, this = columns.header_choices
+        if data := [name for name in columns.names if is_number(name) or os.path.isfile(name)]:
+            raise InputError(
+                f"{columns.origin}: it is taken as the header, but {data[0]!r} looks like a task's "
+                f"value.\nIf the sheet has no header, add {none}. If this is it, add {this}."
+            )
+        names = printable(", ".join(columns.names), 60)
+        say(
+            f"note: {columns.origin} is taken as the header, not as a task: {names}. "
+            f"If it is a task, add {none}."
         )
-    names = printable(", ".join(columns.names), 60)
-    say(f"note: {columns.origin} is taken as the header, not as a task: {names}")
-    if not any(compile_pattern(text, columns).placeholders() for text in texts):
+    if not any(compile_pattern(os.fsencode(text), columns).placeholders() for text in patterns):
         say("note: the command has no {column}, so every row runs the same command.")
 
 

@@ -11,7 +11,7 @@ from matrix.cli.options.by_row import Settings, add_task, converter
 from matrix.cli.options.job_spec import JobDescription, JobOptions, glob_pattern, variable
 from matrix.cli.options.validation import check_header
 from matrix.cli.options.workflow_files import WorkflowFiles
-from matrix.cli.render.terminal import standard_input
+from matrix.cli.render.terminal import say, standard_input
 from matrix.client.submit.inputs import Requirements
 from matrix.client.submit.size_classes import SpecTable
 from matrix.client.submit.start_order import OrderingOptions
@@ -51,6 +51,11 @@ _NAME = Columns(1, ("name",), "a workflow's")
 
 
 def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
+    if (defaults.sep, defaults.header) != (None, None):
+        raise InputError(
+            "--sep and --header apply to --csv. In a workflow, write them beside foreach, as in "
+            'sep = ";" and header = 2.'
+        )
     if defaults.words or defaults.sources() != Sources(allow_empty=defaults.allow_empty):
         raise InputError(
             "--workflow holds whole tasks, so no command or other source can be given."
@@ -64,7 +69,7 @@ def describe_workflow(defaults: JobOptions, path: str) -> JobDescription:
         raise InputError(
             "--feature takes its numbers from values, and a workflow's tasks have none."
         )
-    file = TextFile(path, standard_input())
+    file = TextFile(path, standard_input(), say=say)
     workflow = read_workflow(file, _OPTIONS, allow_empty=defaults.allow_empty)
     tasks, specs, files = _build(defaults, workflow)
     if read := files.streams_that_are_read():

@@ -1,0 +1,37 @@
+"""Characters in a task's values that cannot be seen, and so make its failure a riddle."""
+
+import os
+import unicodedata
+from collections.abc import Iterable
+
+from matrix.formats.wording import abridged
+
+_CONTROLS = {"\t": "tab", "\n": "newline", "\r": "carriage return", "\ufeff": "byte-order mark"}
+
+
+def hint_for(values: Iterable[bytes]) -> str | None:
+    """A sentence that points at the first such character, if there is one."""
+    for value in map(os.fsdecode, values):
+        if problem := unseen_in(value):
+            return f"The value {abridged(value, 60)!r} {problem}, which the task was given too."
+    return None
+
+
+def unseen_in(value: str) -> str | None:
+    """Spaces, tabs and newlines count only at the ends. A name that is not UTF-8 is no problem."""
+    for verb, character in (("ends in", value[-1:]), ("starts with", value[:1])):
+        if character.isspace() or (character and _is_invisible(character)):
+            return f"{verb} {_name(character)}"
+    inside = () if value.isprintable() else filter(_is_invisible, value)
+    return next((f"holds {_name(one)}" for one in inside), None)
+
+
+def _is_invisible(character: str) -> bool:
+    kind = unicodedata.category(character)
+    return character not in " \t\n" and kind in ("Cc", "Cf", "Zs", "Zl", "Zp")
+
+
+def _name(character: str) -> str:
+    name = _CONTROLS.get(character) or unicodedata.name(character, "control character").lower()
+    is_plain = character in " \t\n\r"
+    return f"a {name}" if is_plain else f"U+{ord(character):04X} ({name})"

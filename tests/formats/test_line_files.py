@@ -1,0 +1,65 @@
+from pathlib import Path
+
+import pytest
+
+from matrix.formats.invisible import hint_for
+from tests.formats.support import notes
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("./sim > out-$LAUNCHER_JID\n" * 3, "line 1: $LAUNCHER_JID is set by TACC's launcher"),
+        ('true\necho "${DISBATCH_TASKID}"\n', "line 2: $DISBATCH_TASKID is set by disBatch"),
+        ("echo $((SGE_TASK_ID - 1))\n", "$SGE_TASK_ID is set by a Grid Engine array"),
+        ("cd run1\n./sim\ncd ../run2\n./sim\n", "line 1: 'cd run1' has no effect"),
+        ("./a\nexport N=4\n./b\n", "line 2: 'export N=4' has no effect"),
+        ("module load gcc; cd x\n./a\n", "has no effect"),
+        ("source env.sh\n./a\n", "has no effect"),
+        ("conda activate x\n./a\n", "has no effect"),
+        ('OUT="a b"\n./a\n', "has no effect"),
+    ],
+)
+def test_commands_that_need_another_launcher_or_one_shell_get_one_note(text, cause):
+    [note] = notes(stdin=text.encode())
+    assert cause in note
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cd run1 && ./sim\ncd run2; ./sim\nN=4 ./sim\nsetup x\n./a\n",
+        "source a.sh\nsource b.sh\n",
+        "LAUNCHER_JID=1; echo $LAUNCHER_JID $MATRIX_TASK\n# $LAUNCHER_JID\n",
+        "$LAUNCHER_DIR/tool\n",
+    ],
+)
+def test_commands_that_stand_alone_get_none(text, monkeypatch):
+    monkeypatch.setenv("LAUNCHER_DIR", "/opt/launcher")
+    assert notes(stdin=text.encode()) == []
+
+
+def test_a_space_at_the_end_of_a_listed_value_is_noted_once():
+    Path("list").write_text("a b\n \nc.txt \nd.txt \n")
+    assert notes("p", each=("list",)) == [
+        "note: list, line 3: 'c.txt ' ends in a space. Values are passed as written."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "hint"),
+    [
+        ("a.txt ", "'a.txt ' ends in a space"),
+        ("\ta.txt", r"'\ta.txt' starts with a tab"),
+        ("a.txt\r", "ends in a carriage return"),
+        ("a\xa0b.txt", r"'a\xa0b.txt' holds U+00A0 (no-break space)"),
+        ("a.txt\u200b", "ends in U+200B (zero width space)"),
+        ("\x1b[0ma.txt", "starts with U+001B (control character)"),
+    ],
+)
+def test_the_hint_points_at_a_character_that_cannot_be_seen(value, hint):
+    assert hint in hint_for([b"fine", value.encode()])
+
+
+def test_ordinary_values_get_no_hint():
+    assert hint_for([b"a b.txt", b"", "Å\té\n1".encode(), b"\xff\xa0"]) is None

@@ -1,12 +1,9 @@
-"""Host lists, as Slurm writes them, and files of them."""
+"""Host lists, as Slurm writes them."""
 
 import itertools
 import math
-import os
 import re
-from collections.abc import Iterator
 
-from matrix.formats.lines import TextFile
 from matrix.model.errors import InputError
 
 MAX_HOSTS = 65536
@@ -19,42 +16,20 @@ _COUNT = re.compile(r"([1-9][0-9]{0,8})(?:\(x([0-9]{1,5})\))?")
 _MAX_WORD = 1 << 18
 
 
-def read_hosts(given: str) -> list[str]:
-    """Reads a host list, or the file of that name if there is one. Repeated hosts are dropped."""
-    if "/" in given or os.path.isfile(given):
-        named = _in_file(TextFile(given, None))
-    else:
-        named = iter(expand(given))
-    hosts: dict[str, str] = {}
-    for count, host in enumerate(named):
-        if count == MAX_HOSTS:
-            raise InputError(f"{given} names more than {MAX_HOSTS:,} hosts.")
-        hosts.setdefault(host.lower(), host)
-    if not hosts:
-        raise InputError(f"{given!r} names no host.")
-    return list(hosts.values())
-
-
-def _in_file(file: TextFile) -> Iterator[str]:
-    for number, line in enumerate(file.lines(), 1):
-        try:
-            yield from expand(line.partition(b"#")[0].decode(errors="replace"))
-        except InputError as error:
-            raise file.error(number, str(error)) from None
+def words_of(text: str) -> list[str]:
+    """Splits at spaces and commas, except inside brackets."""
+    if len(text) > _MAX_WORD:
+        raise InputError(f"a host list is at most {_MAX_WORD >> 10} KiB long.")
+    return _WORD.findall(text)
 
 
 def expand(text: str) -> list[str]:
     """Expands `a[01-03,7],b` in the order written, which is the one that Slurm's counts follow."""
-    if len(text) > _MAX_WORD:
-        raise InputError(f"a host list is at most {_MAX_WORD >> 10} KiB long.")
     hosts: list[str] = []
-    for word in _WORD.findall(text):
+    for word in words_of(text):
         parts = _BRACKETS.split(word)
         if not _HOST.fullmatch(plain := "0".join(parts[::2])) or len(plain) > 255:
-            raise InputError(
-                f"{word[:80]!r} is not a host, or a list such as node[01-16]. "
-                "Give names alone: each host's cores are found, or set with --cores."
-            )
+            raise InputError(f"{word[:80]!r} is not a host, or a list such as node[01-16].")
         spans = [[_span(one, word) for one in inside.split(",")] for inside in parts[1::2]]
         count = math.prod(sum(len(numbers) for numbers, _ in each) for each in spans)
         if len(hosts) + count > MAX_HOSTS:

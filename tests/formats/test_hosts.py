@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from matrix.formats.hosts import expand, expand_counts, read_hosts
+from matrix.formats.host_files import read_hosts
+from matrix.formats.hosts import expand, expand_counts
 from matrix.model.errors import InputError
 
 CASES = Path(__file__).parents[3] / "shared/data/hostlists/cases.json"
@@ -35,7 +36,18 @@ def test_lists_and_counts_from_real_sites_are_read():
     "text",
     [
         *("", ",", "a[", "a]", "a[]", "a[3-1]", "a[x]", "a[[1]]", "a{}", "-oProxyCommand=x", "a;b"),
-        *("a slots=4", "a:4", "./missing", "a[1-99999999999]", "a[1-999]b[1-999]", "[" * 200_000),
+        *(
+            "4",
+            "a 1 2",
+            "a:0",
+            "a:22",
+            "a:2222",
+            "a port=22",
+            "./missing",
+            "a[1-99999999999]",
+            "a[1-999]b[1-999]",
+            "[" * 200_000,
+        ),
     ],
     ids=lambda text: text[:20],
 )
@@ -44,10 +56,40 @@ def test_what_is_no_host_list_is_refused(text):
         read_hosts(text)
 
 
-def test_a_file_is_read_as_it_was_saved_and_names_each_host_once(tmp_path):
-    file = tmp_path / "hosts"
-    file.write_bytes(b"\xef\xbb\xbfb # first\r\n\r\n a[1-2]\r\nB\r\nb")
-    assert read_hosts(str(file)) == ["b", "a1", "a2"]
-    file.write_text("a\nb slots=4\n")
-    with pytest.raises(InputError, match="line 2: 'slots=4'"):
-        read_hosts(str(file))
+def test_a_file_is_read_as_it_was_saved_and_names_each_host_once():
+    Path("hosts").write_bytes(b"\xef\xbb\xbfb # first\r\n\r\n a[1-2]\r\nB\r\nb")
+    said = []
+    assert list(read_hosts("hosts", said.append).items()) == [
+        ("b", None),
+        ("a1", None),
+        ("a2", None),
+    ]
+    assert "For 4 cores, write b:4" in said[0]
+    Path("hosts").write_text("a\nb gpus=4\n")
+    with pytest.raises(InputError, match="line 2: 'gpus=4'"):
+        read_hosts("hosts")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "alpha 4\nbeta\t2",
+        "alpha,4\nbeta, 2",
+        "alpha slots=4 max_slots=8\nbeta max-slots = 2",
+        "alpha np=4\nbeta cpu=2",
+        "alpha:4\nbeta:2",
+        "alpha:3\nbeta:2\nALPHA:1",
+        "4/alpha\n2/beta",
+        "      4 alpha\n      2 beta",
+        "alpha 4 beta 2",
+        "alpha 4 all.q@alpha UNDEFINED\nbeta 2 all.q@beta UNDEFINED",
+    ],
+)
+def test_a_file_may_give_each_hosts_cores(text):
+    Path("hosts").write_text(text)
+    assert read_hosts("hosts") == {"alpha": 4, "beta": 2}
+
+
+@pytest.mark.parametrize("text", ["n[1-2]:4,me@b", "4/n[1,2],me@b", "n[1-2] 4 me@b"])
+def test_a_list_may_give_cores_too(text):
+    assert read_hosts(text) == {"n1": 4, "n2": 4, "me@b": None}

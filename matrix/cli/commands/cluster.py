@@ -36,7 +36,7 @@ from matrix.cluster.diagnosis import with_logged_errors
 from matrix.cluster.directory import Directory
 from matrix.daemon.clock import ClusterClock
 from matrix.daemon.machine import survey
-from matrix.formats.hosts import read_hosts
+from matrix.formats.host_files import read_hosts
 from matrix.formats.places import spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.errors import ClusterError, InputError
@@ -60,8 +60,8 @@ def _refuse_together(**given: object) -> None:
 @o.nodes_option
 @click.option(
     "--hosts",
-    type=o.Parsed("LIST|FILE", read_hosts),
-    help="Start a node over ssh on each of these, such as node[01-16].",
+    type=o.Parsed("LIST|FILE", lambda given: read_hosts(given, say)),
+    help="Start a node over ssh on each of these, such as node[01-16], or alpha:4 for 4 cores.",
 )
 @click.option(
     "--triples",
@@ -85,7 +85,7 @@ def up_command(
     directory: Directory,
     as_json: bool,
     local_nodes: int | None,
-    hosts: list[str] | None,
+    hosts: dict[str, int | None] | None,
     triples: Triples | None,
     margin: float | None,
     stores: Path | None,
@@ -109,7 +109,11 @@ def up_command(
     _refuse_together(hosts=hosts, local_nodes=local_nodes)
     _refuse_together(triples=triples, local_nodes=local_nodes)
     _refuse_together(triples=triples, cores=node["cores"])
-    shape = replace(shape_of(**node), nodes=local_nodes, hosts=hosts or (), triples=triples)
+    shape = replace(shape_of(**node), nodes=local_nodes, triples=triples)
+    if hosts:
+        shape = replace(shape, hosts=list(hosts), host_cores=hosts)
+        if any(hosts.values()) and (triples or shape.cores):
+            say(f"note: {'--triples' if triples else '--cores'} overrides the counts of --hosts.")
     startup = access.Startup(shape, settings, accept_loss, started.append, margin, say)
     with access.require(directory, startup) as session:
         if all(one.pilot.is_temporary for one in session.pilots.values()):

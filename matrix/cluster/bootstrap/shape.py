@@ -79,6 +79,8 @@ class Shape:
     listen: str | None = None
     hosts: Sequence[str] = ()
     triples: Triples | None = None
+    host_cores: Mapping[str, int | None] = field(default_factory=dict)
+    """The cores of each of `hosts` that has a count of its own. `cores` overrides them."""
 
     def divide(
         self, beside: Sequence[NodeSettings] = (), machine: Machine | None = None

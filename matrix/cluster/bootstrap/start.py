@@ -167,7 +167,9 @@ def _plan_remote(
         clocks[daemon.name] = HostClock(daemon.host.name, hellos[daemon.name].own_boot_time, read)
     setups = {}
     for name, boot_time in boot_times(clock, clocks, say).items():
-        [node] = replace(shape, listen=endpoints[name].address).divide(machine=hellos[name].machine)
+        cores = shape.cores or shape.host_cores.get(clocks[name].host)
+        own = replace(shape, cores=cores, listen=endpoints[name].address)
+        [node] = own.divide(machine=hellos[name].machine)
         node = structs.replace(node, boot_time=boot_time, reached_as=clocks[name].host)
         part = epoch.cluster_dir / f"part-{token}-{name}"
         setups[name] = NodeSetup(node, None if hellos[name].sees_mark else str(part))

@@ -1,0 +1,22 @@
+"""Users' files, through the real command."""
+
+import pytest
+
+from tests.deploy.beds import install_matrix, write_program
+
+
+def test_a_sheet_with_no_header_is_refused_until_header_says_so(matrix):
+    (matrix.cwd / "s").write_text("A|7\nB|8\n")
+    line = ("run", "--dry-run", "--csv", "s", "--sep", "|")
+    assert "add --header none" in matrix(*line, "p {2}", status=2).stderr
+    said = matrix(*line, "--header", "none", "p {2}")
+    assert (said.stdout, said.stderr) == ("p 7\np 8\n", "")
+
+
+@pytest.mark.slow
+def test_a_hosts_file_gives_each_host_its_cores(matrix):
+    install_matrix(matrix)
+    write_program(matrix.cwd / "bin/ssh", 'sh -c "${@: -1}" <&0 & wait')
+    (matrix.cwd / "hosts").write_text("alpha 4\nbeta slots=3\n")
+    matrix("up", "--hosts", "hosts", "--listen", "lo")
+    assert [node["cores"] for node in matrix.json("nodes")] == [4, 3]

@@ -2,18 +2,26 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from matrix.formats.wording import abridged
+from matrix.model.command import Command
+from matrix.model.pattern import Pattern
 
 _CONTROLS = {"\t": "tab", "\n": "newline", "\r": "carriage return", "\ufeff": "byte-order mark"}
 
 
-def hint_for(values: Iterable[bytes]) -> str | None:
-    """A sentence that points at the first such character, if there is one."""
-    for value in map(os.fsdecode, values):
-        if problem := unseen_in(value):
-            return f"The value {abridged(value, 60)!r} {problem}, which the task was given too."
+def hint_for(command: Command, values: Sequence[bytes], *options: Pattern | None) -> str | None:
+    """A sentence that points at the first such character in a value that the task uses."""
+    script = command.shown or command.script
+    patterns = [one for one in (*command.words, script, *options) if isinstance(one, Pattern)]
+    used = {one.column for pattern in patterns for one in pattern.placeholders()}
+    # A value that is itself the script may have any spaces around it.
+    is_script = script is not None and not script.fill(0, [b""] * len(values)).strip()
+    for column, typed in enumerate(values, 1):
+        value = os.fsdecode(typed.strip(b" \t\n") if is_script else typed)
+        if column in used and (problem := unseen_in(value)):
+            return f"The value {abridged(value, 60)!r} {problem}. Values are passed as written."
     return None
 
 

@@ -18,7 +18,7 @@ _LAUNCHERS = {
     "SGE_TASK_ID": "a Grid Engine array",
     "LSB_JOBINDEX": "an LSF array",
 }
-_VARIABLE = re.compile(rf"(?:\$\{{?|\(\( ?)({'|'.join(_LAUNCHERS)})\b".encode())
+_VARIABLE = re.compile(rf"\$(?:\{{|\(\( ?)?(?=[A-Z])({'|'.join(_LAUNCHERS)})\b".encode())
 _SETTER = rb"""(?:
       (?:cd|pushd|popd|export|unset|source|\.|set|shopt|ulimit|umask|alias|ml
         | module\ +(?:load|add|unload|purge|swap|switch|use|restore|reset)
@@ -77,7 +77,7 @@ class _CommandNotes:
         self._is_setup_noted = False
 
     def look_at(self, number: int, command: bytes) -> None:
-        for name in _VARIABLE.findall(command) if b"$" in command else ():
+        for name in _VARIABLE.findall(command):
             if not (name in self._variables or name in os.environb or name + b"=" in command):
                 self._variables.add(name)
                 self._note_variable(number, name.decode())

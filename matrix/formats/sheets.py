@@ -190,7 +190,8 @@ class _Reader:
         return hashed_values([text for _, text in ahead], are_all=are_all), chain(ahead, lines)
 
     def _is_comment(self, line: int, text: str, values: re.Pattern[str]) -> bool:
-        """Of a line that starts with #."""
+        if not is_hashed(text):
+            return False
         cells = first_row(iter([text]), self._separator)
         value = values.fullmatch(cells[0]) if cells else None
         if value and not value["doubtful"]:
@@ -212,7 +213,7 @@ class _Reader:
             for line, text in lines:
                 if not written:
                     start = line
-                    if values and is_hashed(text) and self._is_comment(line, text, values):
+                    if "#" in text and values and self._is_comment(line, text, values):
                         continue
                 written.append(text)
                 yield text

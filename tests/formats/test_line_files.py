@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from matrix.formats.invisible import hint_for
-from tests.formats.support import notes
+from tests.formats.support import notes, read, tasks
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,14 @@ def test_a_space_at_the_end_of_a_listed_value_is_noted_once():
     ]
 
 
+def hint(*words):
+    work = read(*words)
+    [(_, values)] = tasks(work)
+    return hint_for(work.command, values)
+
+
 @pytest.mark.parametrize(
-    ("value", "hint"),
+    ("value", "wanted"),
     [
         ("a.txt ", "'a.txt ' ends in a space"),
         ("\ta.txt", r"'\ta.txt' starts with a tab"),
@@ -57,9 +63,19 @@ def test_a_space_at_the_end_of_a_listed_value_is_noted_once():
         ("\x1b[0ma.txt", "starts with U+001B (control character)"),
     ],
 )
-def test_the_hint_points_at_a_character_that_cannot_be_seen(value, hint):
-    assert hint in hint_for([b"fine", value.encode()])
+def test_the_hint_points_at_a_character_that_cannot_be_seen(value, wanted):
+    assert wanted in hint("cat", "-n", ":::", "fine", ":::", value)
+    assert wanted in hint("cat {2} | wc", ":::", "fine", ":::", value)
 
 
 def test_ordinary_values_get_no_hint():
-    assert hint_for([b"a b.txt", b"", "Å\té\n1".encode(), b"\xff\xa0"]) is None
+    for value in ("a b.txt", "", "Å\té\n1", b"\xff\xa0"):
+        assert hint("cat", ":::", value) is None
+
+
+def test_a_space_that_the_task_never_sees_gets_no_hint():
+    assert hint("cat {1}", ":::", "a", ":::", "b ") is None
+    work = read("pwd {#}", ":::", "dir ")
+    assert "ends in a space" in hint_for(work.command, [b"dir "], work.pattern("{}"))
+    assert hint(":::", " false ") is None
+    assert "no-break space" in hint(":::", "ls\xa0-l")

@@ -13,6 +13,7 @@ from typing import Any
 
 from matrix.client import access
 from matrix.client.query.output import JobOutput
+from matrix.client.submit import submitter
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import BlobHandle, Blobs, BlobUploads
 from matrix.futures.control import TaskControl
@@ -49,6 +50,8 @@ class OpenJob:
     ) -> None:
         self._pid = os.getpid()
         self.callbacks = CallbackThread(self._end)
+        # First, as connecting to a large cluster raises the limit on open files.
+        process = submitter.process_state()
         with contextlib.ExitStack() as stack:
             if access.goes_to_queue(directory):
                 from matrix.client.queue.agent import anchored
@@ -64,7 +67,7 @@ class OpenJob:
             self.packer = Packer(uploads)
             self._handles: list[BlobHandle] = []
             value = initializer and self.packer.value(initializer, self._handles)
-            self.specs = Specs(session, self.id, function_spec(max_workers, value))
+            self.specs = Specs(session, self.id, function_spec(max_workers, value, process))
             self._is_finished = False
             watchdog = Watchdog(directory, self.id)
             stack.callback(lambda: watchdog.release(is_job_finished=self._is_finished))

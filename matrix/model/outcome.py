@@ -42,6 +42,37 @@ class FileStamps(Struct, frozen=True, array_like=True, gc=False):
         return [path for path, stamp in self.outputs.items() if stamp <= UNTOUCHED]
 
 
+COMMANDS_NAMED = 3
+COMMAND_BYTES = 100
+
+
+class Killed(Struct, frozen=True, array_like=True, gc=False):
+    """The processes that an attempt's command left running, and that were then stopped."""
+
+    processes: int
+    commands: tuple[bytes, ...]
+    """The first COMMAND_BYTES of up to COMMANDS_NAMED of their command lines."""
+
+
+class Caveats(Struct, frozen=True, array_like=True, gc=False):
+    """How an attempt differed from its command as typed in a shell. It may have succeeded."""
+
+    killed: Killed | None = None
+    unmet: tuple[str, ...] = ()
+    """In words, the submitter's limits and other settings that the node could not give."""
+
+
+def merged_caveats(pieces: list[Caveats]) -> Caveats | None:
+    if not pieces:
+        return None
+    killed = [piece.killed for piece in pieces if piece.killed]
+    commands = tuple(dict.fromkeys(command for one in killed for command in one.commands))
+    return Caveats(
+        Killed(sum(one.processes for one in killed), commands[:COMMANDS_NAMED]) if killed else None,
+        max((piece.unmet for piece in pieces), key=len),
+    )
+
+
 class Outcome(Struct, frozen=True, array_like=True, gc=False):
     reason: Reason | None
     """None for a success."""
@@ -50,12 +81,14 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     started: float
     ended: float
     max_rss_bytes: int | None = None
+    """The peak of its memory, for each rank, as a limit would have measured it."""
     stdout: TaskOutput = b""
     stderr: TaskOutput = b""
     value: bytes | None = None
     """What a function returned or raised, for its client; at most INLINE_BYTES."""
     files: FileStamps | None = None
     """Only of an attempt that exited with 0, and whose task has inputs or outputs."""
+    caveats: Caveats | None = None
 
     @property
     def seconds(self) -> float | None:

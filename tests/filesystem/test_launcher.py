@@ -391,9 +391,10 @@ def test_times_are_true_when_the_wall_clock_steps(daemon, bed, kind, step_s):
     assert daemon.started[attempt] < outcome.ended
 
 
-@pytest.mark.parametrize("refusal", ["", "spawn._CLONE_FS = -1"])
+@pytest.mark.parametrize("refusal", ["", "linux._CLONE_FS = -1"])
 def test_each_task_gets_its_directory_from_an_old_c_library_too(start_daemon, refusal):
-    patch = f"from matrix.launcher.process import spawn\nspawn.HAS_CHDIR_ACTION = False\n{refusal}"
+    patch = f"from matrix.launcher.process import linux, spawn\n{refusal}\n"
+    patch += "spawn.HAS_CHDIR_ACTION = False"
     daemon, names = start_daemon(patch), [str(n) for n in range(32)]
     for name in names:
         (daemon.work / name).mkdir()

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from matrix.formats.commands import compile_command
 from matrix.formats.placeholders import Columns, compile_pattern
 from matrix.launcher.framing import Frames, frame
 from matrix.launcher.loop import clock
+from matrix.launcher.process.state import own_state
 from matrix.model.command import Command, Pattern
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import (
@@ -29,6 +31,7 @@ from matrix.model.launcher_messages import (
     Slot,
 )
 from matrix.model.outcome import Outcome, TaskOutput
+from matrix.model.process import ProcessState
 
 PATIENCE_S = 30
 ENVIRONMENT = {b"PATH": b"/usr/bin:/bin"}
@@ -44,6 +47,18 @@ def command(*words: str) -> Command:
 
 def pattern(text: str) -> Pattern:
     return compile_pattern(os.fsencode(text), Columns(1))
+
+
+def submitter(limits=None, **changes) -> ProcessState:
+    """This process's state, with some changes. `limits` has soft limits, or pairs."""
+    own = own_state()
+    for name, limit in (limits or {}).items():
+        own.limits[name] = limit if isinstance(limit, tuple) else (limit, own.limits[name][1])
+    return replace(own, **{"ignored": (), "blocked": (), **changes})
+
+
+def needing_a_fork() -> ProcessState:
+    return submitter({"CPU": (900, 1000)})
 
 
 def eventually(condition: Callable[[], object]) -> None:
@@ -72,10 +87,17 @@ class Daemon:
         *,
         name: str = "n1",
         prelude: str = "",
+        patch: str = "",
         lease: bool = True,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        """`prelude` is shell code that sets the launcher's limits, signals or environment."""
+        """`prelude` is shell code that sets the launcher's limits, signals or environment.
+
+        `patch` is Python code that the launcher runs first.
+        """
+        if patch:
+            (root / "sitecustomize.py").write_text(patch)
+            prelude += f"\nexport PYTHONPATH={root}:$PYTHONPATH"
         self.work = root / "work"
         self.work.mkdir(exist_ok=True)
         self.name = name

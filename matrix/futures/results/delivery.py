@@ -12,7 +12,9 @@ from typing import Any
 
 from msgspec import msgpack
 
+from matrix.client.notices import log
 from matrix.client.query.output import JobOutput, OutputLost, Stream, unwritten_output
+from matrix.formats.caveats import HOW_TO_WAIT, killed_in_words, unmet_in_words
 from matrix.formats.places import places_of, spelled
 from matrix.futures.blobs import BlobUploads
 from matrix.futures.errors import DependencyError, TaskError
@@ -20,6 +22,7 @@ from matrix.futures.future import TaskFuture
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.commands import completed
 from matrix.futures.wire import PickledError, reference_in
+from matrix.model.outcome import Caveats
 from matrix.model.records import Result
 from matrix.model.requests import NewResults
 from matrix.model.states import StateCode
@@ -66,6 +69,7 @@ class Delivery:
         self._callbacks = callbacks
         self._uploads = uploads
         self._output = output
+        self._has_said_unmet = False
 
     def on_results(self, futures: Futures, new: NewResults) -> None:
         """This and `on_peek` are called on the connection's thread."""
@@ -107,6 +111,8 @@ class Delivery:
         if future.shell is None and (outcome.stdout or outcome.stderr):
             self._echo(result, "stdout")
             self._echo(result, "stderr")
+        if outcome.caveats:
+            self._warn(future, outcome.caveats)
         if result.code == StateCode.CANCELLED:
             self._callbacks.cancel(future)
             return
@@ -119,6 +125,14 @@ class Delivery:
             self._callbacks.fail(future, answer.exception())
         else:
             self._callbacks.succeed(future, answer)
+
+    def _warn(self, future: TaskFuture[Any], caveats: Caveats) -> None:
+        if caveats.killed:
+            message = "killed the processes that %s left running: %s. %s"
+            log.warning(message, future.title, killed_in_words(caveats.killed), HOW_TO_WAIT)
+        if caveats.unmet and not self._has_said_unmet:
+            self._has_said_unmet = True
+            log.warning("some tasks, such as %s, %s", future.title, unmet_in_words(caveats.unmet))
 
     def _answer(self, future: TaskFuture[Any], result: Result) -> object:
         reason, value = result.outcome.reason, result.outcome.value

@@ -18,19 +18,23 @@ from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec, Limits, Python
 from matrix.model.pattern import Pattern, Placeholder
+from matrix.model.process import ProcessState
 from matrix.model.requests import PutSpecs
 from matrix.model.resources import Demand
 
 _FIRST_VALUE = Pattern((Placeholder(1),))
 
 
-def function_spec(max_workers: int | None, initializer: bytes | None) -> JobSpec:
+def function_spec(
+    max_workers: int | None, initializer: bytes | None, process: ProcessState
+) -> JobSpec:
     """Functions get this process's present directory, environment and import path."""
     setup = WorkerSetup([os.fsencode(os.path.abspath(entry)) for entry in sys.path], initializer)
     return JobSpec(
         command=Command((_FIRST_VALUE,)),
         directory=os.getcwdb(),
         environment=dict(os.environb),
+        process=process,
         max_running=max_workers,
         python=Python(os.fsencode(sys.executable), msgpack.encode(setup)),
     )

@@ -44,10 +44,13 @@ class Redirect(NamedTuple):
 
 
 def open_redirect(
-    path: bytes, space: SpaceWait, *, appends: bool, may_create: Callable[[], None]
+    path: bytes, space: SpaceWait, withheld: int, *, appends: bool, may_create: Callable[[], None]
 ) -> Redirect:
-    """`may_create` is called before parents are made and before each retry, and may raise."""
-    flags = _FLAGS | (os.O_APPEND if appends else 0)
+    """What is created lacks the permissions in `withheld`, as well as those in the umask.
+
+    `may_create` is called before parents are made and before each retry, and may raise.
+    """
+    flags, mode = _FLAGS | (os.O_APPEND if appends else 0), 0o666 & ~withheld
     is_retry = False
 
     def create() -> int:
@@ -55,12 +58,11 @@ def open_redirect(
         if not is_retry:
             is_retry = True
             with suppress(FileNotFoundError):
-                return os.open(path, flags, 0o666)
+                return os.open(path, flags, mode)
         may_create()
         waiting_to("open", path)
-        with suppress(FileExistsError):
-            os.makedirs(os.path.dirname(path))
-        return os.open(path, flags, 0o666)
+        _make_directory(os.path.dirname(path), 0o777 & ~withheld)
+        return os.open(path, flags, mode)
 
     try:
         fd = space.repeat(create, "open", path)
@@ -68,3 +70,14 @@ def open_redirect(
         raise start_error(error, "write to", path) from error
     os.set_blocking(fd, True)
     return Redirect(path, fd)
+
+
+def _make_directory(path: bytes, mode: int) -> None:
+    """With its parents, to which os.makedirs would not give the mode."""
+    missing = []
+    while path and not os.path.lexists(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    for directory in reversed(missing):
+        with suppress(FileExistsError):
+            os.mkdir(directory, mode)

@@ -1,8 +1,9 @@
 """The launcher's file descriptors: kept from tasks, and never exhausted."""
 
 import os
-import resource
 from contextlib import suppress
+
+from matrix.launcher.process.inheritance import launcher_state
 
 _PER_ATTEMPT = 7
 """For each of two streams, both ends of a pipe and an output file; and a script."""
@@ -26,7 +27,7 @@ class DescriptorBudget:
     def __init__(self) -> None:
         self._reserved = len(os.listdir("/proc/self/fd")) + _SPARE
         self._by_attempt: dict[int, int] = {}
-        self._soft, self._hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._launcher = launcher_state()
 
     def reserve(self, attempt: int, extra: int) -> bool:
         """Whether the attempt is admitted. A refusal reserves nothing.
@@ -34,11 +35,7 @@ class DescriptorBudget:
         `extra` is the number of descriptors that it needs beyond those of a plain command.
         """
         needed = self._reserved + _PER_ATTEMPT + extra
-        if self._soft < needed <= self._hard:
-            # No higher than needed, because tasks inherit the limit.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, self._hard))
-            self._soft = needed
-        if needed > self._soft:
+        if not self._launcher.allow_descriptors(needed):
             return False
         self._by_attempt[attempt] = needed - self._reserved
         self._reserved = needed

@@ -11,11 +11,12 @@ from matrix.launcher.output.capture import Capture
 from matrix.launcher.output.redirects import Redirect
 from matrix.launcher.output.writer import Printed
 from matrix.launcher.process.files import TaskFiles
+from matrix.launcher.process.leftovers import Leftovers
 from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.process.tree import ProcessIdentity
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Slot
-from matrix.model.outcome import Outcome, Reason, Stamps
+from matrix.model.outcome import Caveats, Killed, Outcome, Reason, Stamps
 
 if TYPE_CHECKING:
     from matrix.launcher.slurm.placement import StepPiece
@@ -76,7 +77,15 @@ class Execution:
     exit_code = 0
     remark = b""
     """Why it failed, as a last line for its standard error."""
-    max_rss_bytes = 0
+    sampled_bytes = 0
+    """The most memory that its processes were seen to use together."""
+    largest_bytes = 0
+    """The kernel's peak of its largest process, which counts mapped files."""
+    mapped_bytes = 0
+    """The most of such files that one of its processes was seen to have resident."""
+    leftovers: Leftovers | None = None
+    """Set once it is LINGERING."""
+    killed: Killed | None = None
     interrupted = False
     abandoned = False
     """Nobody will read its output."""
@@ -97,13 +106,20 @@ class Execution:
     """The descriptors that become its processes' 0, 1 and 2."""
 
     def __init__(
-        self, group: int, spec: JobSpec, slot: Slot, attempt: Attempt, mark: bytes
+        self,
+        group: int,
+        spec: JobSpec,
+        slot: Slot,
+        attempt: Attempt,
+        mark: bytes,
+        unmet: tuple[str, ...],
     ) -> None:
         self.group = group
         self.spec = spec
         self.slot = slot
         self.attempt = attempt
         self.mark = mark
+        self.unmet = unmet
         self.leaders: list[int] = []
         """The pids of the leaders that are not yet reaped. A reaped one's pid may be anyone's."""
         self.sessions: set[int] = set()
@@ -140,8 +156,20 @@ class Execution:
             self.exit_code = code if code > 0 else 128 - code
             self.reason = self.reason or ("exit" if code > 0 else "signal")
 
-    def note_memory(self, rss_bytes: int) -> None:
-        self.max_rss_bytes = max(self.max_rss_bytes, rss_bytes)
+    @property
+    def ranks_here(self) -> int:
+        rank_map = self.attempt.rank_map
+        return rank_map.pieces[rank_map.here].ranks if rank_map else 1
+
+    def note_memory(self, used_bytes: int) -> None:
+        self.sampled_bytes = max(self.sampled_bytes, used_bytes)
+
+    def peak_bytes(self) -> int | None:
+        """For each rank, as `--mem` is. None if it is too small to tell."""
+        if not (self.sampled_bytes or self.largest_bytes):
+            return None
+        spike_bytes = self.largest_bytes - self.mapped_bytes
+        return max(self.sampled_bytes // self.ranks_here, spike_bytes) or None
 
     def may_pass_pipes(self) -> bool:
         """Whether the next attempt may reuse its pipes, which saves much of a very short task.
@@ -164,7 +192,9 @@ class Execution:
         if self.mode is not None:
             self.mode.close()
         started, ended = boot_time + self.started, boot_time + clock()
-        return Outcome(self.reason, self.exit_code, started, ended, self.max_rss_bytes or None)
+        caveats = Caveats(self.killed, self.unmet) if self.killed or self.unmet else None
+        peak_bytes = self.peak_bytes()
+        return Outcome(self.reason, self.exit_code, started, ended, peak_bytes, caveats=caveats)
 
     def take_output(self) -> tuple[Printed, Printed]:
         if self.abandoned:

@@ -13,6 +13,7 @@ SIGNAL_RECORD_BYTES = 128
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TFD_TIMER_ABSTIME = 1
+_CLONE_FS = 0x200
 
 libc = ctypes.CDLL(None, use_errno=True)
 _quick_libc = ctypes.PyDLL(None)
@@ -54,12 +55,19 @@ def set_child_subreaper() -> None:
     _checked(libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
 
 
+def unshare_directory_and_umask() -> bool:
+    """Give this thread its own, for good. Returns False if a container refuses that."""
+    return not libc.unshare(_CLONE_FS)
+
+
+def signal_set(signals: Iterable[int]) -> "ctypes.Array[ctypes.c_uint64]":
+    """Unlike sigaddset, this also takes the two signals that the C library keeps for itself."""
+    return SignalSet(sum({1 << (number - 1) for number in signals}))
+
+
 def signalfd(signals: Iterable[int]) -> int:
     """A non-blocking descriptor that is readable while one of these blocked signals is pending."""
-    mask = SignalSet()
-    for number in signals:
-        _checked(libc.sigaddset(mask, number))
-    return _checked(libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))
+    return _checked(libc.signalfd(-1, signal_set(signals), os.O_CLOEXEC | os.O_NONBLOCK))
 
 
 def timerfd() -> int:

@@ -1,6 +1,5 @@
-"""Measuring the memory of attempts, and enforcing their limits."""
+"""Enforcing the memory limits of attempts."""
 
-import os
 from collections.abc import Callable, Collection, Iterable
 
 from matrix.launcher.errors import stderr_line
@@ -12,27 +11,6 @@ POLL_S = 0.2
 _CONFIRM_S = 0.02
 _REST_PER_WORK = 10
 """Polling takes at most about a tenth of the launcher's time, however large the tasks are."""
-_COUNTING_ERROR_BYTES = 1 << 20
-"""The kernel counts resident pages in batches."""
-
-
-class PeakMemory:
-    """Reads the ru_maxrss of children.
-
-    A child shares the launcher's memory until it execs, and the kernel charges that to its peak.
-    So a figure no higher than the launcher's own peak says nothing about the task.
-    """
-
-    def __init__(self) -> None:
-        self._floor_bytes = 0
-
-    def record(self, execution: Execution, ru_maxrss: int) -> None:
-        peak = ru_maxrss * 1024
-        # The floor only rises, so the last reading rules out most small tasks.
-        if peak > self._floor_bytes:
-            self._floor_bytes = tree.peak_bytes(os.getpid()) + _COUNTING_ERROR_BYTES
-            if peak > self._floor_bytes:
-                execution.note_memory(peak)
 
 
 class MemoryLimits:
@@ -68,7 +46,7 @@ class MemoryLimits:
         ]
         was_over_limit, self._over_limit = self._over_limit, set()
         for execution, pids in zip(executions, self._members(executions), strict=True):
-            ranks = _ranks_here(execution)
+            ranks = execution.ranks_here
             limit = _limit(execution, ranks)
             # The cheap figure counts a shared page once for each process, so it is an upper bound.
             if sum(map(tree.resident_bytes, pids)) <= limit:
@@ -77,7 +55,7 @@ class MemoryLimits:
             if used <= limit:
                 continue
             if execution in was_over_limit:
-                execution.note_memory(used // ranks)
+                execution.note_memory(used)
                 self._on_excess(execution, _explanation(used, limit, ranks))
             else:
                 # One reading is not proof: a process that forks or exits during it moves shared
@@ -86,11 +64,6 @@ class MemoryLimits:
         now = clock()
         rest = _CONFIRM_S if self._over_limit else POLL_S
         self._timer.fire_by(now + max(rest, (now - began) * _REST_PER_WORK))
-
-
-def _ranks_here(execution: Execution) -> int:
-    rank_map = execution.attempt.rank_map
-    return rank_map.pieces[rank_map.here].ranks if rank_map else 1
 
 
 def _limit(execution: Execution, ranks: int) -> int:

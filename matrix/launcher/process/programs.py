@@ -5,7 +5,8 @@ import os
 
 from matrix.launcher.errors import LaunchError, Starved, printable, start_error
 from matrix.launcher.process.environment import DEFAULT_PATH, Prepared
-from matrix.launcher.process.spawn import Descriptors, Start
+from matrix.launcher.process.inheritance import Inheritance
+from matrix.launcher.process.spawn import Descriptors, Start, with_item
 from matrix.launcher.threads import waiting_to
 
 FoundPrograms = dict[tuple[bytes, bytes], bytes]
@@ -20,7 +21,7 @@ class TooLong(LaunchError):
 class Programs:
     """The programs that one child could be, given its environment and its directory."""
 
-    __slots__ = ("_descriptors", "_directory", "_environment", "_found", "_start")
+    __slots__ = ("_descriptors", "_directory", "_environment", "_found", "_inheritance", "_start")
 
     def __init__(
         self,
@@ -29,12 +30,13 @@ class Programs:
         environment: Prepared,
         directory: bytes,
         descriptors: Descriptors,
+        inheritance: Inheritance,
     ) -> None:
         self._start, self._found, self._environment = start, found, environment
-        self._directory, self._descriptors = directory, descriptors
+        self._directory, self._descriptors, self._inheritance = directory, descriptors, inheritance
 
     def start(self, argv: list[bytes]) -> None:
-        """As execvp: a file in no executable format is a script for /bin/sh."""
+        """As in bash, a file in no executable format is a script for bash."""
         name = argv[0]
         # If the remembered program has moved, or fails in any other way, search again.
         if self._try(self.remembered(name), argv):
@@ -48,7 +50,7 @@ class Programs:
             except OSError as error:
                 if error.errno != errno.ENOEXEC or _is_binary(os.path.join(self._directory, path)):
                     raise
-                self._spawn(b"/bin/sh", [b"sh", b"--", path, *argv[1:]])
+                self._start_script(path, argv[1:])
         except (OSError, ValueError) as error:
             raise _explain(error, self._directory, path, argv) from error
 
@@ -61,7 +63,7 @@ class Programs:
             or b"BASH_FUNC_" + name + b"()" in variables  # Red Hat's spelling
         ):
             return False
-        return self._try(self.remembered(name), argv) or self._try(self.search(name), argv)
+        return self._start_found(argv)
 
     def remembered(self, name: bytes) -> bytes | None:
         """Where the program was last found. It may have moved since."""
@@ -88,6 +90,14 @@ class Programs:
             unusable = unusable or path
         return unusable
 
+    def _start_script(self, path: bytes, arguments: list[bytes]) -> None:
+        argv = [b"bash", b"--norc", b"--", path, *arguments]
+        if not (self._start_found(argv) or self._try(b"/bin/bash", argv)):
+            self._spawn(b"/bin/sh", [b"sh", *argv[2:]])
+
+    def _start_found(self, argv: list[bytes]) -> bool:
+        return self._try(self.remembered(argv[0]), argv) or self._try(self.search(argv[0]), argv)
+
     def _try(self, path: bytes | None, argv: list[bytes]) -> bool:
         if path is None:
             return False
@@ -98,15 +108,18 @@ class Programs:
         return True
 
     def _spawn(self, path: bytes, argv: list[bytes]) -> None:
-        entries = self._environment.entries
-        self._start.spawn(path, argv, entries, self._directory, self._descriptors)
+        # A shell names each program that it starts in this variable.
+        entries = with_item(self._environment.entries, b"_=" + path)
+        self._start.spawn(
+            path, argv, entries, self._directory, self._descriptors, self._inheritance
+        )
 
     def _search_path(self) -> bytes:
         return self._environment.variables.get(b"PATH", DEFAULT_PATH)
 
 
 def _is_binary(path: bytes) -> bool:
-    """Whether it is, say, for another architecture, which /bin/sh would answer with gibberish."""
+    """Whether it is, say, for another architecture, which a shell would answer with gibberish."""
     with open(path, "rb") as file:
         return b"\0" in file.readline(80)
 

@@ -6,18 +6,22 @@ interpreter's lock until the program is loaded.
 """
 
 import ctypes
+import mmap
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import TypeAlias
 
 from matrix.launcher.errors import Withdrawn
 from matrix.launcher.loop import clock
-from matrix.launcher.process.linux import SignalSet, libc
+from matrix.launcher.process.fork import fork_exec
+from matrix.launcher.process.inheritance import Inheritance
+from matrix.launcher.process.linux import libc, signal_set, unshare_directory_and_umask
 from matrix.launcher.threads import waiting_to
+from matrix.model.process import Signals
 
 Strings: TypeAlias = "ctypes.Array[ctypes.c_char_p]"
 Descriptors = tuple[tuple[int, int], ...]
@@ -29,16 +33,24 @@ _USUAL_S = 0.05
 """A spawn that takes longer than this has been waiting for the file system."""
 _VERDICT_S = 0.005
 _SETSIGDEF, _SETSIGMASK, _SETSID = 0x04, 0x08, 0x80
-_CLONE_FS = 0x200
+_SIGNALS = frozenset(range(1, 65))
 _Opaque = ctypes.c_uint64 * 64
 """Room for a posix_spawnattr_t or a posix_spawn_file_actions_t."""
 _Pid = ctypes.c_int * 1
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_char_p)
 _shared_directory = threading.Lock()
 
 
 def strings(items: Sequence[bytes]) -> Strings:
     """As C takes an argument list or an environment. An item ends at its first NUL."""
     return _array_type(len(items) + 1)(*items)
+
+
+def with_item(array: Strings, item: bytes) -> Strings:
+    """A longer copy, which is valid only while `array` lives."""
+    longer = _array_type(len(array) + 1).from_buffer_copy(bytes(_POINTER_BYTES) + bytes(array))
+    longer[0] = item
+    return longer
 
 
 class Start:
@@ -60,10 +72,8 @@ class Start:
 
     def withdraw(self) -> None:
         self._is_withdrawn = True
-        if self._path is not None:
-            # The thread may be past its last check. The child shares our memory until it execs,
-            # and so finds an empty path.
-            self._path[0] = b"\0"
+        # The thread may be past its last check.
+        self._spoil_path()
 
     def check(self) -> None:
         # After a suspension this thread may wake first. The loop soon renews the lease, or ends it.
@@ -79,25 +89,68 @@ class Start:
         environment: Strings,
         directory: bytes,
         descriptors: Descriptors,
+        inheritance: Inheritance,
     ) -> None:
-        """Start a program in a new session, with no signal ignored or blocked."""
+        """Start a program in a new session."""
         if b"\0" in b"".join(argv) or b"\0" in directory:
             raise ValueError("an argument holds a null byte")
         waiting_to("start", path)
-        actions, pid = _file_actions(descriptors, directory if HAS_CHDIR_ACTION else None), _Pid()
-        self._path = _buffer_type(len(path) + 1).from_buffer_copy(path + b"\0")
-        arguments = (pid, self._path, actions.memory, attributes(), strings(argv), environment)
+        arguments = (path + b"\0", strings(argv), environment, directory, descriptors, inheritance)
+        try:
+            self.pid = self._posix_spawn(*arguments) or self._fork_exec(*arguments)
+        except OSError:
+            self.check()
+            raise
+        self.running_since = max(self.called, clock() - _USUAL_S)
+
+    def _posix_spawn(
+        self,
+        path: bytes,
+        argv: Strings,
+        environment: Strings,
+        directory: bytes,
+        descriptors: Descriptors,
+        inheritance: Inheritance,
+    ) -> int:
+        """Returns 0 if the child could not inherit its state in this way."""
+        self._path = buffer = _buffer_type(len(path)).from_buffer_copy(path)
+        if not inheritance.enter(_highest(descriptors), revoke := self._spoil_path):
+            return 0
+        try:
+            actions = _file_actions(descriptors, directory if HAS_CHDIR_ACTION else None)
+            signals, pid = attributes(inheritance.state.ignored, inheritance.state.blocked), _Pid()
+            self.check()
+            self.called = clock()
+            if HAS_CHDIR_ACTION:
+                code = libc.posix_spawn(pid, buffer, actions.memory, signals, argv, environment)
+            else:
+                with _inside(directory):
+                    code = libc.posix_spawn(pid, buffer, actions.memory, signals, argv, environment)
+        finally:
+            inheritance.leave(revoke)
+        if code and buffer.value:
+            _checked(code)
+        return 0 if code else pid[0]
+
+    def _fork_exec(
+        self,
+        path: bytes,
+        argv: Strings,
+        environment: Strings,
+        directory: bytes,
+        descriptors: Descriptors,
+        inheritance: Inheritance,
+    ) -> int:
+        self._path = shared = _buffer_type(len(path)).from_buffer(mmap.mmap(-1, len(path)))
+        shared.raw = path
         self.check()
         self.called = clock()
-        if HAS_CHDIR_ACTION:
-            code = libc.posix_spawn(*arguments)
-        else:
-            with _inside(directory):
-                code = libc.posix_spawn(*arguments)
-        if code:
-            self.check()
-            _checked(code)
-        self.pid, self.running_since = pid[0], max(self.called, clock() - _USUAL_S)
+        return fork_exec((shared, argv, environment), directory, descriptors, inheritance.impose)
+
+    def _spoil_path(self) -> None:
+        """The child shares this memory until it execs, and so finds an empty path."""
+        if self._path is not None:
+            self._path[0] = b"\0"
 
 
 @contextmanager
@@ -106,7 +159,7 @@ def _inside(directory: bytes) -> Iterator[None]:
 
     A container may refuse a thread a working directory of its own. Threads then take turns.
     """
-    with _shared_directory if libc.unshare(_CLONE_FS) else nullcontext():
+    with nullcontext() if unshare_directory_and_umask() else _shared_directory:
         os.chdir(directory)
         try:
             yield
@@ -138,6 +191,11 @@ _file_actions = lru_cache(maxsize=256)(_FileActions)
 """They name descriptors only by number, and the same few numbers keep coming back."""
 
 
+@lru_cache(maxsize=256)
+def _highest(descriptors: Descriptors) -> int:
+    return max(map(max, descriptors))
+
+
 @lru_cache(maxsize=64)
 def _array_type(length: int) -> type[Strings]:
     return ctypes.c_char_p * length
@@ -148,13 +206,15 @@ def _buffer_type(length: int) -> "type[ctypes.Array[ctypes.c_char]]":
     return ctypes.c_char * length
 
 
-@cache
-def attributes() -> object:
-    """Raises OSError if the C library cannot start a session, as glibc before 2.26 cannot."""
-    memory, none, every = _Opaque(), SignalSet(), SignalSet()
-    libc.sigfillset(every)
+@lru_cache(maxsize=64)
+def attributes(ignored: Signals = (), blocked: Signals = ()) -> object:
+    """Raises OSError if the C library cannot start a session, as glibc before 2.26 cannot.
+
+    The child ignores those of `ignored` that the launcher does.
+    """
+    memory = _Opaque()
     _checked(libc.posix_spawnattr_init(memory))
-    _checked(libc.posix_spawnattr_setsigmask(memory, none))
-    _checked(libc.posix_spawnattr_setsigdefault(memory, every))
+    _checked(libc.posix_spawnattr_setsigmask(memory, signal_set(blocked)))
+    _checked(libc.posix_spawnattr_setsigdefault(memory, signal_set(_SIGNALS.difference(ignored))))
     _checked(libc.posix_spawnattr_setflags(memory, _SETSIGDEF | _SETSIGMASK | _SETSID))
     return memory

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,10 +13,12 @@ from matrix.launcher.output.space import SpaceWait
 from matrix.launcher.process.environment import Environment, NodeInfo, ProcessResources, Variables
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.files import TaskFiles
+from matrix.launcher.process.inheritance import Inheritance
 from matrix.launcher.process.programs import FoundPrograms, Programs, TooLong
 from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.threads import waiting_to
 from matrix.model.command import Pattern
+from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Define, Slot
 
 
@@ -31,7 +34,9 @@ class ProcessStarter:
         self._group = definition.group
         self._job = job = definition.job
         self._spec = definition.spec
-        self._environment = Environment(node, job, definition.spec)
+        self._environment = Environment(node, job, _as_a_shell_passes_on(definition.spec))
+        self._inheritance = Inheritance(definition.spec.process)
+        self._logical_directory: bytes | None = None
         self._found: FoundPrograms = {}
         self._space = SpaceWait()
         self._own_cpus = os.sched_getaffinity(0)
@@ -41,7 +46,8 @@ class ProcessStarter:
         self._mark_format = os.urandom(6).hex().encode() + b".%d"
 
     def new_execution(self, slot: Slot, attempt: Attempt) -> Execution:
-        return Execution(self._group, self._spec, slot, attempt, self._mark_format % attempt.id)
+        mark = self._mark_format % attempt.id
+        return Execution(self._group, self._spec, slot, attempt, mark, self._inheritance.unmet)
 
     def has_redirects(self) -> bool:
         return bool(self._redirected)
@@ -62,7 +68,13 @@ class ProcessStarter:
             execution.files = TaskFiles(self._spec, execution.attempt, self.node.cluster_dir)
             execution.files.before_start(start.check)
         if self._redirected:
-            self._open_redirects(execution, start)
+            has_umask = self._inheritance.enter_umask()
+            try:
+                # Failing that, the files are at least as private as the submitter's would be.
+                withheld = 0 if has_umask else self._inheritance.state.umask
+                self._open_redirects(execution, start, withheld)
+            finally:
+                self._inheritance.leave_umask()
 
     def run(self, execution: Execution, start: Start) -> None:
         """Start the one process of an attempt without ranks, or a worker."""
@@ -77,7 +89,7 @@ class ProcessStarter:
         words = command.shortcut(index, values) or command.argv(index, values)
         directory = execution.directory
         prepared = self._environment.for_search(attempt)
-        programs = Programs(start, self._found, prepared, directory, ())
+        programs = Programs(start, self._found, prepared, directory, (), self._inheritance)
         return programs.remembered(words[0]) or programs.search(words[0])
 
     def spawn(
@@ -90,9 +102,10 @@ class ProcessStarter:
         """Start the task's command once, after `open`. It inherits its streams, and `more`."""
         directory = execution.directory
         prepared = self._environment.prepare(
-            execution.attempt, directory, execution.mark, resources
+            execution.attempt, self._pwd(directory), execution.mark, resources
         )
-        programs = Programs(start, self._found, prepared, directory, execution.streams() + more)
+        descriptors = execution.streams() + more
+        programs = Programs(start, self._found, prepared, directory, descriptors, self._inheritance)
         self._pin(resources)
         try:
             self._spawn(execution, programs)
@@ -113,16 +126,27 @@ class ProcessStarter:
         start: Start,
     ) -> None:
         """Start /bin/sh in the execution, as if a process with these variables had submitted it."""
-        spec = replace(self._spec, environment=dict(variables), env={})
-        environment = Environment(self.node, self._job, spec)
-        prepared = environment.prepare(execution.attempt, directory, execution.mark, resources)
-        programs = Programs(start, {}, prepared, directory, execution.streams())
+        spec = replace(self._spec, environment=dict(variables), env={}, cwd=None)
+        environment = Environment(self.node, self._job, _as_a_shell_passes_on(spec))
+        prepared = environment.prepare(
+            execution.attempt, self._pwd(directory), execution.mark, resources
+        )
+        programs = Programs(start, {}, prepared, directory, execution.streams(), self._inheritance)
         check_directory(directory)
         self._pin(resources)
         try:
             programs.start([b"/bin/sh", b"-c", b" " + script])
         finally:
             self._unpin(resources)
+
+    def _pwd(self, directory: bytes) -> bytes:
+        """The directory, by way of the symbolic links that the submitter's shell had followed."""
+        base = self._spec.directory
+        if self._logical_directory is None:
+            self._logical_directory = _logical(base, self._spec.environment.get(b"PWD", base))
+        if self._logical_directory != base and (directory + b"/").startswith(base + b"/"):
+            return self._logical_directory + directory[len(base) :]
+        return directory
 
     def _pin(self, resources: ProcessResources) -> None:
         """Pin this thread, for its child to inherit.
@@ -140,7 +164,7 @@ class ProcessStarter:
         if resources.cpu_ids:
             os.sched_setaffinity(0, self._own_cpus)
 
-    def _open_redirects(self, execution: Execution, start: Start) -> None:
+    def _open_redirects(self, execution: Execution, start: Start, withheld: int) -> None:
         attempt, rank_map = execution.attempt, execution.attempt.rank_map
         pieces, here = (len(rank_map.pieces), rank_map.here) if rank_map else (1, 0)
         # The launchers of the other pieces write to the same file.
@@ -149,7 +173,9 @@ class ProcessStarter:
         for stream, pattern in self._redirected:
             path = os.path.join(self._spec.directory, pattern.fill(attempt.index, attempt.values))
             start.check()
-            file = open_redirect(path, self._space, appends=appends, may_create=may_create)
+            file = open_redirect(
+                path, self._space, withheld, appends=appends, may_create=may_create
+            )
             execution.redirects[stream], execution.fds[stream] = file, file.fd
             # Not O_TRUNC: by the time a stalled open returns, a rerun may have filled the file.
             if not (here or self._spec.append):
@@ -183,6 +209,24 @@ def check_directory(directory: bytes) -> None:
         os.stat(os.path.join(directory, b"."))
     except (OSError, ValueError) as error:
         raise start_error(error, "enter the directory", directory) from error
+
+
+def _as_a_shell_passes_on(spec: JobSpec) -> JobSpec:
+    """Without `_`, which is set for each program. `--cwd` sets OLDPWD, as `cd` would."""
+    variables = {name: value for name, value in spec.environment.items() if name != b"_"}
+    if spec.cwd is not None and b"PWD" in variables:
+        variables[b"OLDPWD"] = variables[b"PWD"]
+    return replace(spec, environment=variables)
+
+
+def _logical(directory: bytes, pwd: bytes) -> bytes:
+    """`pwd` if it names the directory on this node. A program's chdir leaves PWD stale."""
+    if pwd != directory and os.path.isabs(pwd) and pwd == os.path.normpath(pwd):
+        waiting_to("enter", pwd)
+        with suppress(OSError, ValueError):
+            if os.path.samefile(pwd, directory):
+                return pwd
+    return directory
 
 
 def _may_create(directory: bytes, start: Start) -> None:

@@ -16,16 +16,15 @@ from functools import partial
 
 from matrix.launcher.errors import StartFailure, Starved, as_launch_error
 from matrix.launcher.loop import NEVER, Loop, Timer, clock
-from matrix.launcher.process import linux, memory, tree
+from matrix.launcher.process import leftovers, linux, memory, tree
 from matrix.launcher.process.execution import Execution, ExecutionState
+from matrix.launcher.process.leftovers import LINGER_S, Leftovers
 from matrix.launcher.process.orphans import Orphans
+from matrix.launcher.process.peaks import PeakMemory
 from matrix.launcher.process.spawn import Start
 from matrix.launcher.slurm.daemon_step import was_job_terminated
 from matrix.launcher.threads import Threads
 from matrix.model.outcome import Reason
-
-LINGER_S = 1.0
-"""How long the processes that a leader leaves behind may go on, such as `> >(gzip >file)`."""
 
 _ADOPTED_POLL_S = 0.02
 """No signal tells of the death of another process's child."""
@@ -54,7 +53,7 @@ class Supervisor:
         self._threads = threads
         self._on_ending = on_ending
         self._lease_end = lease_end
-        self._peaks = memory.PeakMemory()
+        self._peaks = PeakMemory(loop, threads, self.executions, self._roots_of_each)
         self._limits = memory.MemoryLimits(loop, self._members_of_each, self._on_excess)
         self._orphans = Orphans()
         self._timer = timer
@@ -64,6 +63,7 @@ class Supervisor:
     def add(self, execution: Execution) -> None:
         """Supervise an execution. The caller must go on to `start` or `await_piece`."""
         self.executions[execution.attempt.id] = execution
+        self._peaks.watch()
         if execution.spec.demand.memory_bytes:
             self._limits.watch(execution)
 
@@ -158,9 +158,10 @@ class Supervisor:
                 self._kill(execution)
             elif stalled_s := execution.take_stalled_s():
                 execution.deadline = now + stalled_s
+            elif execution.state is ExecutionState.LINGERING:
+                self._review_leftovers(execution, now)
             else:
-                if execution.state is ExecutionState.RUNNING:
-                    execution.reason = "timeout"
+                execution.reason = "timeout"
                 self._terminate(execution)
         for execution in self.executions.values():
             self._timer.fire_by(execution.deadline)
@@ -296,13 +297,27 @@ class Supervisor:
                 continue
             waiting.append(execution)
             if execution.state is ExecutionState.RUNNING:
-                execution.take_stalled_s()  # What is left behind gets no credit for earlier stalls.
-                self._enter(execution, ExecutionState.LINGERING, now + LINGER_S)
+                self._linger(execution, now)
             elif execution.state is ExecutionState.KILLED:
                 # What was forked during the last round of signals has been adopted by now.
                 self._kill(execution)
         self._ending = waiting
         return finished
+
+    def _linger(self, execution: Execution, now: float) -> None:
+        execution.take_stalled_s()  # What is left behind gets no credit for earlier stalls.
+        until = min(now + execution.spec.grace_s, execution.deadline)
+        execution.leftovers = Leftovers(self._trees(execution), until)
+        self._enter(execution, ExecutionState.LINGERING, now + LINGER_S)
+
+    def _review_leftovers(self, execution: Execution, now: float) -> None:
+        left, pids = execution.leftovers, self._trees(execution)
+        assert left is not None
+        if now < left.until and left.are_working(pids):
+            execution.deadline = min(now + LINGER_S, left.until)
+        else:
+            execution.killed = leftovers.describe(pids)
+            self._terminate(execution)
 
     def _terminate(self, execution: Execution) -> None:
         members = self._members(execution)
@@ -323,11 +338,17 @@ class Supervisor:
         return members
 
     def _members_of_each(self, executions: Collection[Execution]) -> list[list[int]]:
+        return list(map(tree.trees, self._roots_of_each(executions)))
+
+    def _roots_of_each(self, executions: Collection[Execution]) -> list[list[int]]:
         self._find_orphans()
-        return list(map(self._trees, executions))
+        return list(map(self._roots, executions))
 
     def _trees(self, execution: Execution) -> list[int]:
-        return tree.trees(execution.leaders + self._orphans.of(execution) + _adopted(execution))
+        return tree.trees(self._roots(execution))
+
+    def _roots(self, execution: Execution) -> list[int]:
+        return execution.leaders + self._orphans.of(execution) + _adopted(execution)
 
     def _enter(self, execution: Execution, state: ExecutionState, deadline: float) -> None:
         execution.state, execution.deadline = state, deadline

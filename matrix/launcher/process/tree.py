@@ -16,6 +16,7 @@ _OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
 _PAGE_BYTES = os.sysconf("SC_PAGESIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _STATE, _PARENT, _START = 0, 1, 19
+_CPU_TIMES = slice(11, 15)
 
 
 class ProcessIdentity(NamedTuple):
@@ -23,6 +24,14 @@ class ProcessIdentity(NamedTuple):
 
     pid: int
     start_tick: int
+
+
+class Resident(NamedTuple):
+    """In bytes."""
+
+    own: int
+    mapped: int
+    """Pages of files, which the kernel can drop."""
 
 
 def adopt_orphans() -> None:
@@ -125,6 +134,22 @@ def mapped_files(pid: int) -> set[bytes]:
     return {row[5] for row in rows if len(row) == 6}
 
 
+def command_line(pid: int) -> bytes:
+    """Empty once the process is exiting."""
+    return _read(pid, "cmdline").rstrip(b"\0").replace(b"\0", b" ")
+
+
+def cpu_seconds(pid: int) -> float:
+    """With those of the children that it has reaped."""
+    return sum(map(int, _status(pid)[_CPU_TIMES])) * _TICK_S
+
+
+def is_busy(pid: int) -> bool:
+    """Whether a thread of the process wants a CPU, or waits for a disk."""
+    threads = map(int, _listdir(f"/proc/{pid}/task"))
+    return any(_status(thread)[:1] in ([b"R"], [b"D"]) for thread in threads)
+
+
 def program(pid: int) -> bytes:
     with suppress(*_OUT_OF_REACH):
         return os.readlink(b"/proc/%d/exe" % pid)
@@ -160,6 +185,12 @@ def _status(pid: int) -> list[bytes]:
 def resident_bytes(pid: int) -> int:
     fields = _read(pid, "statm").split()
     return int(fields[1]) * _PAGE_BYTES if fields else 0
+
+
+def resident_parts(pid: int) -> Resident:
+    sizes = _sizes(pid, "status")
+    mapped = sizes.get(b"RssFile", 0)
+    return Resident(sizes.get(b"VmRSS", 0) - mapped, mapped)
 
 
 def proportional_bytes(pid: int) -> int:

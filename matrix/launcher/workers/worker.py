@@ -18,7 +18,7 @@ from matrix.launcher.services import Services
 from matrix.launcher.workers.pipes import OutputPipe, ResultPipe, WorkerPipe, WorkerSocket
 from matrix.launcher.workers.protocol import DRAINED, READY, CallResult, WorkerDescriptors
 from matrix.model.launcher_messages import Attempt, Ended, Slot
-from matrix.model.outcome import INLINE_BYTES, Outcome, Reason
+from matrix.model.outcome import INLINE_BYTES, Caveats, Outcome, Reason
 
 
 class WorkerHandle:
@@ -46,6 +46,7 @@ class WorkerHandle:
         self._reporter, self._writer = services.reporter, services.writer
         self._on_ready = on_ready
         self._job = job
+        self._caveats = Caveats(unmet=execution.unmet) if execution.unmet else None
         self._spare_tickets = 0
         self._call_started = self._reporter.now()
         self._shift_s = 0.0
@@ -110,15 +111,15 @@ class WorkerHandle:
             return
         self.call_s = (results[-1].ended - results[0].started) / len(results)
         calls, report, shift_s = self.calls, self._reporter.ended, self._shift_s
+        caveats = self._caveats
         self._check_times(results)
         # Output is read only after collecting, so all that was kept is the first one's.
         stdout, stderr = self._stdout.spool.cut(), self._stderr.spool.cut()
         for result in results:
             reason: Reason | None = None if result.succeeded else "exit"
             started, ended = result.started + shift_s, result.ended + shift_s
-            outcome = Outcome(
-                reason, 1 if reason else 0, started, ended, None, b"", b"", result.value
-            )
+            code, value = 1 if reason else 0, result.value
+            outcome = Outcome(reason, code, started, ended, None, b"", b"", value, None, caveats)
             if stdout or stderr:
                 self._report(calls.popleft(), outcome, stdout, stderr, interrupted=False)
                 stdout = stderr = b""
@@ -265,5 +266,7 @@ class WorkerHandle:
             self._stdout.spool.discard()
             self._stderr.spool.discard()
         times = self._call_started, self._reporter.now()
-        outcome = Outcome(reason, execution.exit_code, *times, execution.max_rss_bytes or None)
+        outcome = Outcome(
+            reason, execution.exit_code, *times, execution.peak_bytes(), caveats=self._caveats
+        )
         return outcome, self._stdout.spool.cut(), self._stderr.spool.cut() or remark

@@ -1,10 +1,19 @@
 import sys
 
+from matrix.model.launcher_messages import Kill
 from matrix.model.resources import Demand
-from tests.launcher.harness import pattern
+from tests.launcher.harness import eventually, pattern
 
 MIB = 1 << 20
 PYTHON = f"{sys.executable} -Sc"
+COUNT_ROUNDS = """
+from matrix.launcher.process import peaks
+def sample_all(*arguments, real=peaks._sample_all):
+    with open("{}", "a") as file:
+        file.write(".")
+    return real(*arguments)
+peaks._sample_all = sample_all
+"""
 
 
 def hog(mebibytes, then="time.sleep(300)"):
@@ -17,6 +26,29 @@ def limit(mebibytes):
 
 def test_the_peak_of_a_tasks_largest_process_is_measured(daemon):
     assert 60 * MIB < daemon.run(hog(60, "pass") + "; true").max_rss_bytes < 100 * MIB
+
+
+def test_the_peak_is_what_a_limit_is_held_to(start_daemon, tmp_path):
+    daemon = start_daemon(patch=COUNT_ROUNDS.format(tmp_path / "rounds"))
+    with open(daemon.work / "large", "wb") as file:
+        file.truncate(80 * MIB)
+    say = 'open("%s", "w").write(f"{os.getpid()}\\n"); time.sleep(300)'
+    read = 'import mmap; m = mmap.mmap(os.open("large", 0), 0, prot=1); m.find(b"x"); '
+    scripts = [
+        f"{hog(30, say % 'left')} | {hog(30, say % 'right')}",
+        hog(30, "os.fork() and os.fork() or time.sleep(300); " + say % "shared"),
+        hog(30, read + say % "mapped"),
+    ]
+    attempts = [daemon.start(script) for script in scripts]
+    for name in ("left", "right", "shared", "mapped"):
+        daemon.process(name)
+    (rounds := tmp_path / "rounds").write_text("")
+    eventually(lambda: len(rounds.read_text()) >= 3)
+    daemon.send(Kill(attempts))
+    pipeline, shared, mapped = (daemon.end(one).outcome.max_rss_bytes / MIB for one in attempts)
+    assert 60 < pipeline < 80
+    assert 30 < shared < 45
+    assert 30 < mapped < 45
 
 
 def test_a_small_task_is_not_charged_the_launchers_memory(daemon):

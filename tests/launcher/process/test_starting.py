@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from matrix.model.resources import Demand
-from tests.launcher.harness import ENVIRONMENT, pattern, variables
+from tests.launcher.harness import ENVIRONMENT, needing_a_fork, pattern, variables
 
 
 def install(path, text, mode=0o755):
@@ -33,9 +33,7 @@ def test_a_task_leads_its_own_session_with_no_signal_ignored_or_blocked(start_da
     lines = daemon.run("cat", "/proc/self/status").stdout.decode().splitlines()
     status = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
     assert status["NSsid"][0] == status["Pid"][0]
-    # The C library keeps two signals for itself.
-    seen = sum(1 << (number - 1) for number in signal.valid_signals())
-    assert int(status["SigIgn"][0], 16) & seen == int(status["SigBlk"][0], 16) == 0
+    assert int(status["SigIgn"][0], 16) == int(status["SigBlk"][0], 16) == 0
 
 
 def test_inherited_descriptors_stay_open_and_do_not_reach_tasks(start_daemon, tmp_path):
@@ -54,6 +52,21 @@ def test_a_task_runs_in_its_directory_with_pwd_to_match(daemon):
         outcome = daemon.run(*script, value="a", cwd=cwd and pattern(cwd))
         place = f"{daemon.work}{expected}"
         assert outcome.stdout.decode().split() == [place, f"PWD={place}"]
+
+
+def test_pwd_keeps_the_submitters_symbolic_link_if_that_leads_to_the_directory(daemon):
+    (daemon.work / "a").mkdir()
+    (link := daemon.work.with_name("link")).symlink_to(daemon.work)
+
+    def seen(pwd, **options):
+        environment = ENVIRONMENT | {b"PWD": bytes(pwd), b"OLDPWD": b"/usr"}
+        found = variables(daemon.run("env", "-0", environment=environment, **options))
+        return found[b"PWD"], found[b"OLDPWD"]
+
+    assert seen(link) == (bytes(link), b"/usr")
+    assert seen(link, cwd=pattern("a")) == (bytes(link / "a"), bytes(link))
+    assert seen(link, cwd=pattern("/"))[0] == b"/"
+    assert seen(link / "a")[0] == seen(link / "absent")[0] == bytes(daemon.work)
 
 
 def test_the_environment_is_the_submitters_except_for_what_describes_the_node(start_daemon):
@@ -118,9 +131,14 @@ def test_a_relative_path_entry_is_searched_in_each_tasks_directory(daemon):
     assert outputs == [b"system\n", b"local\n"]
 
 
-def test_a_script_without_an_interpreter_line_runs_under_the_shell(daemon):
-    install(daemon.work / "plain", b'echo "got $1"')
-    assert daemon.run("./plain", "a b").stdout == b"got a b\n"
+@pytest.mark.parametrize(
+    "words", [["./plain", "{}"], ["./plain", "x"], ["./plain {}"], ["./plain x"], ["plain", "x"]]
+)
+def test_a_script_without_an_interpreter_line_runs_under_bash(daemon, words):
+    script = b'a=("$@"); echo "${0##*/} ${a[0]} ${BASH_VERSION:+bash}"; false | true'
+    install(daemon.work / "plain", script)
+    outcome = daemon.run(*words, value="x", environment=on_path(daemon.work))
+    assert (outcome.stdout, outcome.reason) == (b"plain x bash\n", None)
 
 
 def test_a_plain_command_line_skips_bash(daemon):
@@ -166,10 +184,11 @@ def test_what_cannot_start_fails_with_one_clear_line(daemon, words, options, cod
     install(daemon.work / "windows", b"#!/bin/sh\r\n")
     install(daemon.work / "foreign", b"\x01\x00\x02\x00")
     os.mkfifo(daemon.work / "fifo")
-    outcome = daemon.run(*words, **options)
-    assert (outcome.reason, outcome.exit_code) == ("launch", code)
-    [line] = outcome.stderr.decode().splitlines()
-    assert line.startswith("matrix: ") and message in line
+    for process in (None, needing_a_fork()):
+        outcome = daemon.run(*words, process=process, **options)
+        assert (outcome.reason, outcome.exit_code) == ("launch", code)
+        [line] = outcome.stderr.decode().splitlines()
+        assert line.startswith("matrix: ") and message in line
     daemon.until(lambda: daemon.freed)
 
 
@@ -180,6 +199,8 @@ def test_no_descriptor_outlives_its_attempt(daemon):
     daemon.run(f": {'a' * 3_000_000}", stdout=pattern("out"))
     daemon.run("no-such-program", "x", stderr=pattern("err"))
     daemon.run("true", stdout=pattern("err/out"))
+    daemon.run("/bin/true", "x", process=needing_a_fork())
+    daemon.run("./absent", "x", process=needing_a_fork())
     assert daemon.launcher.num_fds() == before
 
 

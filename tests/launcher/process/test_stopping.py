@@ -104,7 +104,17 @@ def test_a_task_that_ends_in_time_is_not_timed_out(daemon):
 def test_what_a_task_leaves_behind_may_finish(daemon):
     wait_for_the_leader = "while [ -e /proc/$$ ]; do sleep 0.01; done"
     outcome = daemon.run(f"echo late > >({wait_for_the_leader}; cat)")
-    assert (outcome.reason, outcome.stdout) == (None, b"late\n")
+    assert (outcome.reason, outcome.stdout, outcome.caveats) == (None, b"late\n", None)
+
+
+@pytest.mark.slow
+def test_what_a_task_leaves_behind_goes_on_while_it_works_up_to_the_grace(daemon):
+    work = "while ((SECONDS < %d)); do :; done; echo done"
+    finishes = daemon.start(f"({work % 3}) &", grace_s=300)
+    never = daemon.start(f"({work % 300}) &", grace_s=2)
+    outcome = daemon.end(finishes).outcome
+    assert (outcome.stdout, outcome.caveats) == (b"done\n", None)
+    assert daemon.end(never).outcome.caveats.killed.processes == 1
 
 
 def test_what_a_task_leaves_behind_is_stopped_and_no_other_tasks_orphans_are(daemon):
@@ -118,6 +128,7 @@ def test_what_a_task_leaves_behind_is_stopped_and_no_other_tasks_orphans_are(dae
     firsts, seconds = ([daemon.process(p + name) for name in disguises] for p in ("a-", "b-"))
     ended = finish_first()
     assert (ended.outcome.reason, ended.interrupted) == (None, False)
+    assert ended.outcome.caveats.killed.processes == len(firsts)
     assert not any(map(exists, firsts))
     assert all(map(exists, seconds))
 

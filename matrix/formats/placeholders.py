@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from matrix.formats.wording import shortened
 from matrix.model.errors import InputError
 from matrix.model.pattern import INDEX, Part, Pattern, Placeholder
 
@@ -157,7 +158,7 @@ def _resolve(inside: bytes, columns: Columns) -> list[Placeholder] | None:
         if found:
             return [Placeholder(found[0], part)]
     if columns.names and any(_NAME.fullmatch(key) for key, _ in readings):
-        names = ", ".join(repr(name) for name in columns.names if name)
+        names = shortened(", ".join(repr(name) for name in columns.names if name), 600)
         problem = f"names no column. The columns ({columns.origin}) are {names}. {columns.advice}"
         raise _refusal(text, problem.rstrip())
     return None

@@ -74,10 +74,10 @@ class _Rank(NamedTuple):
 
     named: int
     is_wide_enough: bool
-    is_not_spaced: bool
     is_not_echoed: bool
     """A comment or a title may mention the columns that the next line has."""
     matches_next_row: bool
+    is_not_spaced: bool
 
 
 def find_header(lines: list[str], used: UsedColumns, options: SheetOptions) -> Header | None:
@@ -135,7 +135,9 @@ class _Search:
             most = [mark for mark in marks if named[mark] == max(named.values())]
             is_r_vector = not marks and below and _ROW_NAME.match(self._lines[below[0]])
             choices = [[SPACE] if is_r_vector else _likeliest(unquoted, most)]
-            if not marks and (named[SPACE] or not is_hashed(line)):
+            has_spaced_row = not below or len(self._cells(below[0], SPACE)) > 1
+            needs_cells = self._used.width > 1 and has_spaced_row and not is_hashed(line)
+            if not marks and (named[SPACE] or needs_cells):
                 choices.append([SPACE])
         for choice in choices:
             yield self._rank(at, below[0] if below else None, choice[0]), Header(at, choice)
@@ -145,14 +147,12 @@ class _Search:
         line, is_echoed, matches = self._lines[at], False, True
         if below is not None:
             cells = self._cells(below, separator)
-            is_comment = line.startswith("# ") or (
-                is_hashed(line) and all(c in line for c in cells)
-            )
-            if is_comment or separator == SPACE:
+            lists_them = is_hashed(line) and all(cell in line for cell in cells)
+            if lists_them or line.startswith("# ") or separator == SPACE:
                 is_echoed = 0 < named <= self._named(below, separator)
             matches = has_width(cells, len(names))
         is_wide_enough = len(names) >= self._used.width
-        return _Rank(named, is_wide_enough, separator != SPACE, not is_echoed, matches)
+        return _Rank(named, is_wide_enough, not is_echoed, matches, separator != SPACE)
 
     def _rows_below(self, at: int) -> list[int]:
         below = [row for row in range(at + 1, len(self._lines)) if not is_blank(self._lines[row])]

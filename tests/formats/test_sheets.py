@@ -44,6 +44,7 @@ COMMAND = ("align", "{sample id}", "{reads/.}")
         # Spaces, and R
         "sample_id   reads\n  Å1 \td/a.fq \nB d/b.fq\n",
         "# sample_id reads\nÅ1 d/a.fq\nB d/b.fq\n",
+        "# sample_id, reads\nsample_id reads\nÅ1 d/a.fq\nB d/b.fq\n",
         "The sample_id and reads\nsample_id reads\nÅ1 d/a.fq\nB d/b.fq\n",
         '"sample id" "reads"\n"1" "Å1" "d/a.fq"\n"2" "B" "d/b.fq"\n',
         '"sample id","reads"\n"x","Å1","d/a.fq"\n"y","B","d/b.fq"\n',
@@ -101,7 +102,8 @@ def test_a_sheet_that_would_be_misread_is_refused_with_its_line_and_cause(saved,
 
 
 @pytest.mark.parametrize("title", [b"Run 7\n", b"Run 7;;\n", b"Run 7\n\n"])
-def test_a_title_is_refused_even_if_no_column_is_named(title):
+def test_a_title_is_refused_if_no_column_is_named(title):
+    assert "--header LINE" in refusal("p {2}", csv="-", stdin=title + b"a;b;c\n1;2;3\n")
     assert "If line 1 is a title" in refusal("p {1}", csv="-", stdin=title + b"a;b;c\n1;2;3\n")
 
 

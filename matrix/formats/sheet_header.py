@@ -137,7 +137,7 @@ class _Search:
             choices = [[SPACE] if is_r_vector else _likeliest(unquoted, most)]
             has_spaced_row = not below or len(self._cells(below[0], SPACE)) > 1
             needs_cells = self._used.width > 1 and has_spaced_row and not is_hashed(line)
-            if not marks and (named[SPACE] or needs_cells):
+            if not marks and SPACE in line.strip() and (named[SPACE] or needs_cells):
                 choices.append([SPACE])
         for choice in choices:
             yield self._rank(at, below[0] if below else None, choice[0]), Header(at, choice)

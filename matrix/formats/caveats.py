@@ -20,6 +20,6 @@ def killed_in_words(killed: Killed) -> str:
 def unmet_in_words(unmet: tuple[str, ...]) -> str:
     return (
         f"did not get all the settings of the submitter's shell: {'; '.join(unmet)}.\n"
-        "A task cannot have more than its node was started with. Start the cluster from a shell "
-        "that has these settings."
+        "A task cannot have more than its node was started with. Start the cluster with your "
+        "settings, or submit with the node's."
     )

@@ -13,7 +13,6 @@ from typing import Any
 
 from matrix.client import access
 from matrix.client.query.output import JobOutput
-from matrix.client.submit import submitter
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import BlobHandle, Blobs, BlobUploads
 from matrix.futures.control import TaskControl
@@ -28,6 +27,7 @@ from matrix.futures.submit.serialize import Packer
 from matrix.futures.submit.specs import Specs, function_spec
 from matrix.futures.watchdog import Watchdog
 from matrix.futures.wire import BlobRef
+from matrix.launcher.process.state import own_state
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Job, Layout
@@ -51,7 +51,7 @@ class OpenJob:
         self._pid = os.getpid()
         self.callbacks = CallbackThread(self._end)
         # First, as connecting to a large cluster raises the limit on open files.
-        process = submitter.process_state()
+        process = own_state()
         with contextlib.ExitStack() as stack:
             if access.goes_to_queue(directory):
                 from matrix.client.queue.agent import anchored

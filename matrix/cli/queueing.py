@@ -14,6 +14,7 @@ from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError
+from matrix.model.records import Job
 
 
 @contextmanager
@@ -30,6 +31,11 @@ def submitting(directory: Directory, queue: bool) -> Iterator[Session]:
         except access.NoCluster:
             raise ClusterError(f"no cluster is up in {directory.path}. {advice}") from None
         yield session
+
+
+def mention_held(job: Job) -> None:
+    if job.overrides.is_held:
+        say(f"job {job.id} is held: no task starts before `matrix release {job.id}`")
 
 
 def mention_queued(session: Session, reader: JobReader, *, quiet: bool) -> None:

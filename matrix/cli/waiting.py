@@ -33,3 +33,9 @@ def source_to_wait_in(table: Table, unfinished: JobReader) -> "Session | QueueWa
     if isinstance(table, Session):
         refuse_paused(table, unfinished)
     return cast("Session | QueueWatch", table)
+
+
+def session_of(source: "Session | QueueWatch") -> Session | None:
+    """None while a queue has no cluster up."""
+    table = source if isinstance(source, Session) else source.table
+    return table if isinstance(table, Session) else None

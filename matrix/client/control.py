@@ -1,22 +1,22 @@
-"""Cancels, retries and forgets jobs."""
+"""Cancels and forgets jobs."""
 
 from collections.abc import Iterable, Iterator
 
 from matrix.client.history.samples import History
-from matrix.client.query.follow import await_end, await_tasks, follow
+from matrix.client.query.follow import await_end, await_tasks
 from matrix.client.query.jobs import JobReader, Table, read_job
 from matrix.client.query.output import JobOutput, files_of, link_output
 from matrix.client.query.selection import Selection
 from matrix.client.session import Session
-from matrix.client.submit.after import dependants, later_jobs
+from matrix.client.submit.after import dependants
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.private_parts import discard_output
 from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS, Adopted
 from matrix.model.node_requests import Compact
-from matrix.model.records import Eligibility, Summary
-from matrix.model.requests import CATALOGUE, Cancel, Erase, Forget, Retry, Widen, home_of
+from matrix.model.records import Summary
+from matrix.model.requests import CATALOGUE, Cancel, Erase, Forget, home_of
 
 
 def cancel(session: Session, reader: JobReader) -> Summary:
@@ -67,51 +67,6 @@ def _by_job(table: Table, adopted: Iterable[Adopted]) -> Iterator[tuple[JobReade
     for task in adopted:
         selections.setdefault(task.job, {}).setdefault(task.chunk, []).append(task.offset)
     return ((reader, some) for job, some in selections.items() if (reader := read_job(table, job)))
-
-
-def retry(session: Session, reader: JobReader) -> None:
-    """Returns when every task that had not succeeded is processing or waiting again."""
-    if (lost := _forgotten_parent(reader)) is not None:
-        raise InputError(
-            f"job {reader.id} comes after job {lost}, which has been forgotten. "
-            "Submit it again with --resume."
-        )
-    if session.eligibility.is_queued and not reader.job.eligibility.is_queued:
-        session.call(session.home_of(reader.id), Widen(reader.id, Eligibility(is_queued=True)))
-    session.call(session.home_of(reader.id), Retry(reader.id))
-    for progress in follow(session, reader, "nothing"):
-        if not progress.summary.behind:
-            return
-
-
-def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summary]]:
-    """After a job's retry, retry the jobs that were skipped for it, however indirectly.
-
-    Yields each retried job with its summary from before. A job comes only after older jobs, so by
-    the time that it is retried they are unfinished again, and it is not skipped a second time.
-    """
-    retried = {job}
-    for reader in later_jobs(session, job):
-        record, spec = reader.job, reader.job.spec
-        is_gated = record.after_state == "failed" and not retried.isdisjoint(spec.after)
-        if not is_gated and retried.isdisjoint(spec.after_each):
-            continue
-        is_given_up = record.superseded or record.cancels.job >= record.generation
-        if is_given_up or record.open_in_epoch is not None or _forgotten_parent(reader) is not None:
-            continue
-        # The summary may not count the latest skips yet.
-        before = await_end(session, reader) if is_gated else reader.recount()
-        if before.skipped:
-            retry(session, reader)
-            retried.add(reader.id)
-            yield reader, before
-
-
-def _forgotten_parent(reader: JobReader) -> int | None:
-    """An earlier job that this one needs but that is forgotten, so a retry would skip tasks."""
-    spec = reader.job.spec
-    needed = (*spec.after_each, *(spec.after if reader.job.after_state != "open" else ()))
-    return next((job for job in needed if reader.related(job) is None), None)
 
 
 def why_kept(table: Table, job: int) -> str | None:

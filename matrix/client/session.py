@@ -76,6 +76,10 @@ class PendingAnswer(Generic[A]):
         self._request = request
         self._future = future
 
+    @property
+    def is_done(self) -> bool:
+        return self._future.done()
+
     def result(self) -> A:
         deadline = Deadline(self._session)
         while not wait([self._future], _CHECK_S).done:

@@ -60,7 +60,7 @@ class AdoptedCounts:
         return self._counts[job].total() if job in self._counts else 0
 
     def watch(self, job: Job) -> None:
-        if job.adopted and job.spec.max_running and job.id not in self._counts:
+        if job.adopted and job.max_running and job.id not in self._counts:
             self._counts[job.id] = Counter(task.job for task in job.adopted.values())
             for earlier in self._counts[job.id]:
                 self._poll(job.id, earlier, version=-1)

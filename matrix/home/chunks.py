@@ -109,7 +109,7 @@ class ChunkHome:
         """Bring one chunk up to date with a Release. Returns the tasks that now need a holder."""
         job, before = release.job, (state.generation, bytes(state.codes))
         if state.generation < release.generation:
-            transitions.begin_generation(state, release.generation)
+            transitions.begin_generation(state, chunk, release.generation, release.retry_scope)
             self._partition.put(keys.active_chunk(job, chunk), b"")
         elif StateCode.WAITING not in state.codes:
             return []
@@ -261,6 +261,11 @@ class ChunkHome:
                 key = keys.early_result(request.job, request.chunk)
                 self._partition.put(key, msgpack.encode(request))
             return
+        if attempts := request.unfinished:
+            # Named by its first attempt, so that a repeated request stores nothing new.
+            name = msgpack.encode((attempts[0].offset, attempts[0].outcome.started))
+            key = keys.unfinished_attempts(request.job, request.chunk, name)
+            self._partition.put(key, deflated(msgpack.encode(attempts), len(attempts)))
         pending = state.codes.count(StateCode.PROCESSING)
         kept = [
             result

@@ -1,6 +1,7 @@
 """The home of jobs' records: releases their chunks, sums their counts, and broadcasts cancels."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import zip_longest
 
@@ -9,8 +10,10 @@ from msgspec.structs import replace
 
 from matrix.home import keys
 from matrix.home.adoption import AdoptedCounts
+from matrix.home.announcements import Announcements
 from matrix.home.assignment import plan_assignment
-from matrix.model.job import CHUNK_TASKS, Adopted, JobSpec
+from matrix.model.job import CHUNK_TASKS, JobSpec
+from matrix.model.overrides import MAX_VARIANTS, RetryScope
 from matrix.model.peer_messages import ActiveJob, Cancelled, Retried, Widened
 from matrix.model.records import Cancels, ChunkCounts, Job, Summary
 from matrix.model.requests import (
@@ -21,6 +24,8 @@ from matrix.model.requests import (
     ExcludeNode,
     Forget,
     GetSpec,
+    Override,
+    PollOverrides,
     PollSummary,
     PutCounts,
     PutSpecs,
@@ -45,6 +50,7 @@ class JobHome:
         self._awaiting_earlier: set[int] = set()
         """Jobs whose --after or --after-any this home is polling for."""
         self._is_lost = False
+        self.announcements = Announcements(partition, peers)
 
     def on_gain(self) -> None:
         """Release again: the last primary may have died before its Releases were answered."""
@@ -60,7 +66,9 @@ class JobHome:
         self.adopted.close()
 
     def on_view(self) -> None:
+        self.announcements = Announcements(self._partition, self._peers)
         for job, _ in self._active():
+            self.announcements.announce(job)
             if job.cancels != Cancels():
                 self._broadcast_cancels(job)
             if job.is_widened:
@@ -70,7 +78,12 @@ class JobHome:
         for job, summary in self._active():
             has_ready = summary.total > summary.done + summary.waiting and job.after_state == "open"
             may_grow = summary.is_open or summary.waiting > 0 or job.after_state == "closed"
-            yield ActiveJob(job.id, job.eligibility, has_ready, may_grow)
+            may_run = not job.overrides.is_held
+            yield ActiveJob(job.id, job.eligibility, may_run and has_ready, may_run and may_grow)
+
+    def permit_limit(self, job: int, submitted: int) -> int:
+        """How many permits may be out. Adopted attempts count against --jobs, and have none."""
+        return self.announcements.permit_limit(job, submitted) - self.adopted.of(job)
 
     def commit(self, request: Commit) -> None:
         tasks, pilots = sum(request.layout.sizes), self._peers.pilots
@@ -99,9 +112,11 @@ class JobHome:
     def get_spec(self, request: GetSpec) -> SpecAndCancels | None:
         if (job := keys.load(self._partition, keys.record(request.job), Job)) is None:
             return None
-        key = keys.spec(job.id, request.spec_id)
-        spec = keys.load(self._partition, key, JobSpec) if request.spec_id else job.spec
-        return None if spec is None else SpecAndCancels(spec, job.cancels, job.eligibility)
+        base = job.overrides.variant(request.spec_id).base
+        spec = keys.load(self._partition, keys.spec(job.id, base), JobSpec) if base else job.spec
+        if spec is None:
+            return None
+        return SpecAndCancels(spec, job.cancels, job.eligibility, job.overrides)
 
     def close(self, request: Close) -> None:
         _, summary = self._load(request.job)
@@ -138,6 +153,17 @@ class JobHome:
             raise Refused(f"a resumed job has taken over the tasks of job {job.id}: retry that one")
         if job.open_in_epoch is not None:
             raise Refused(f"job {job.id} belongs to a Python program, which alone can repeat it")
+        overrides, scope = job.overrides, RetryScope(request.positions, {}, request.failures_left)
+        if request.spec_ids:
+            overrides, spec_ids = overrides.with_variants(request.spec_ids, request.limits)
+            scope = replace(scope, spec_ids=spec_ids)
+        if len(overrides.variants) > MAX_VARIANTS:
+            raise Refused(f"job {job.id} has had too many different limits: use --resume")
+        # A chunk's home may see only the later of two Releases.
+        if summary.behind and not scope == job.retry_scope == RetryScope():
+            raise Refused(f"another retry of job {job.id} is under way: repeat the command")
+        job = replace(job, overrides=overrides, retry_scope=scope)
+        self.announcements.announce(job)
         self._save_summary(job.id, replace(summary, version=summary.version + 1, behind=job.chunks))
         if job.spec.max_fails is not None:
             self._partition.after_commit(partial(self._peers.broadcast, Retried(job.id)))
@@ -148,6 +174,19 @@ class JobHome:
                 job, generation=job.generation + 1, after_state=after_state, has_every_attempt=False
             )
         )
+
+    def override(self, request: Override) -> None:
+        job, _ = self._load(request.job)
+        job = replace(job, overrides=job.overrides.changed(request.change))
+        self._put(keys.record(job.id), job)
+        self.adopted.watch(job)
+        self.announcements.announce(job)
+
+    def poll_overrides(self, request: PollOverrides, *, resent: bool) -> bool | Wait:
+        self.announcements.announce(self._load(request.job)[0])
+        if self.announcements.is_confirmed(request.job):
+            return True
+        return False if resent else Wait(keys.record(request.job))
 
     def widen(self, request: Widen) -> None:
         job, _ = self._load(request.job)
@@ -188,7 +227,8 @@ class JobHome:
             self._partition.after_commit(
                 partial(self._peers.call, CATALOGUE, settled, lambda _: None)
             )
-        too_many = job.spec.max_fails is not None and summary.failed >= job.spec.max_fails
+        failures = summary.failed - job.retry_scope.failures_left
+        too_many = job.spec.max_fails is not None and failures >= job.spec.max_fails
         if too_many and not summary.behind and job.cancels.queued < job.generation:
             self._add_cancels(job, Cancels(queued=job.generation))
 
@@ -255,11 +295,17 @@ class JobHome:
                 job.cancels,
                 job.assignment,
             )
-            adopted: dict[int, dict[int, Adopted]] = {}
-            for position, task in job.adopted.items():
-                adopted.setdefault(position // CHUNK_TASKS % partitions, {})[position] = task
+            scope = job.retry_scope
+            adopted = _by_home(job.adopted, partitions)
+            retried = _by_home(scope.positions or (), partitions)
             for chunk in range(homes):
-                its_own = replace(release, adopted=adopted.get(chunk, {}))
+                its_own = replace(
+                    release,
+                    adopted={position: job.adopted[position] for position in adopted[chunk]},
+                    retry_scope=replace(
+                        scope, positions=scope.positions and frozenset(retried[chunk])
+                    ),
+                )
                 self._peers.call(self._peers.home_of(job.id, chunk), its_own, lambda _: None)
 
         self._partition.after_commit(send)
@@ -312,3 +358,11 @@ class JobHome:
 
     def _put(self, key: bytes, record: object) -> None:
         self._partition.put(key, msgpack.encode(record))
+
+
+def _by_home(positions: Iterable[int], partitions: int) -> defaultdict[int, list[int]]:
+    """By the first chunk that has the same home."""
+    found = defaultdict(list)
+    for position in positions:
+        found[position // CHUNK_TASKS % partitions].append(position)
+    return found

@@ -111,6 +111,11 @@ def results(job: int, chunk: int, batch: int | None = None) -> bytes:
     return prefix if batch is None else prefix + batch.to_bytes(4)
 
 
+def unfinished_attempts(job: int, chunk: int, name: bytes = b"") -> bytes:
+    """Lists of the attempts that gave their tasks no result, for the sake of their output."""
+    return job_prefix(job) + b"a" + chunk.to_bytes(4) + name
+
+
 def early_result(job: int, chunk: int) -> bytes:
     """The RecordResults of a speculative start, if it arrived before the chunk's Append."""
     return job_prefix(job) + b"y" + chunk.to_bytes(4)

@@ -1,7 +1,8 @@
 """Lends the permits of jobs that limit how many of their tasks run at once (--jobs).
 
 Nothing is stored. In each view, nodes declare the permits that they have in use before they report
-the tasks that they hold, and lending resumes when every node has reported.
+the tasks that they hold, and lending resumes when every node has reported. They do the same when
+the limit is changed.
 """
 
 from collections import Counter
@@ -27,9 +28,9 @@ class _Account:
 class PermitServer:
     """Serves one view."""
 
-    def __init__(self, peers: Peers, adopted: Callable[[int], int | None]) -> None:
-        """`adopted` counts a job's attempts that run without a permit. None: not known yet."""
-        self._adopted = adopted
+    def __init__(self, peers: Peers, limit_of: Callable[[int, int], int]) -> None:
+        """`limit_of` takes a job and the limit that a node has for it, and gives today's."""
+        self._limit_of = limit_of
         self._peers = peers
         self._accounts: dict[int, _Account] = {}
         self._is_open = False
@@ -73,8 +74,8 @@ class PermitServer:
                 self._peers.send(node, PermitRecall(job))
 
     def _top_up(self, job: int, node: str, level: int) -> None:
-        account, adopted = self._accounts[job], self._adopted(job)
-        room = 0 if adopted is None else account.limit - adopted - account.lent.total()
+        account = self._accounts[job]
+        room = self._limit_of(job, account.limit) - account.lent.total()
         permits = min(level - account.lent[node], room)
         if permits > 0:
             account.lent[node] += permits

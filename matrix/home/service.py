@@ -17,6 +17,7 @@ from matrix.model.peer_messages import (
     ChunkCodes,
     ExpectHeldTasks,
     HeldTasks,
+    OverridesSeen,
     PermitRequest,
     Surveyed,
     WatchChunk,
@@ -43,7 +44,7 @@ class HomeService:
         self.on_view()
 
     def on_view(self) -> None:
-        self._permit_server = PermitServer(self._peers, self._adopted)
+        self._permit_server = PermitServer(self._peers, self._permit_limit)
         self._dependencies.on_view()
         if self._catalogue is not None:
             self._catalogue.on_view()
@@ -88,9 +89,14 @@ class HomeService:
     def on_permit_request(self, node: str, request: PermitRequest) -> None:
         self._permit_server.on_request(node, request)
 
-    def _adopted(self, job: int) -> int | None:
+    def on_overrides_seen(self, node: str, seen: OverridesSeen) -> None:
+        if home := self._homes.get(self._peers.home_of(seen.job)):
+            home.jobs.announcements.on_seen(node, seen)
+            self._permit_server.lend_all()
+
+    def _permit_limit(self, job: int, submitted: int) -> int:
         home = self._homes.get(self._peers.home_of(job))
-        return home.jobs.adopted.of(job) if home else None
+        return home.jobs.permit_limit(job, submitted) if home else 0
 
     def active_jobs(self) -> list[ActiveJob] | None:
         """None while some partition of which this node is the primary is not open yet."""
@@ -180,6 +186,10 @@ class HomeService:
                 jobs.cancel(request)
             case r.Retry():
                 jobs.retry(request)
+            case r.Override():
+                jobs.override(request)
+            case r.PollOverrides():
+                return jobs.poll_overrides(request, resent=call.resent)
             case r.Widen():
                 jobs.widen(request)
             case r.ExcludeNode():

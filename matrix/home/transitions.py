@@ -2,7 +2,7 @@
 
     transition        from               to          when
     begin_generation  inert              WAITING     the job is committed, or the chunk appended
-                      ended, no success  WAITING     the job is retried
+                      ended, no success  WAITING     it is retried
     make_ready        WAITING            PROCESSING  its parents have succeeded
                                                      or the attempt that it adopted has ended
     make_all_ready    WAITING            PROCESSING  the chunk has no parents, and --after is met
@@ -22,6 +22,8 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from matrix.model.job import CHUNK_TASKS
+from matrix.model.overrides import RetryScope
 from matrix.model.records import Cancels, ChunkState, StartedOn, TaskRange
 from matrix.model.states import UNFINISHED, Crashes, StateCode
 
@@ -45,16 +47,19 @@ def finish(state: ChunkState, offset: int, generation: int, code: int, attempts:
     return True
 
 
-def begin_generation(state: ChunkState, generation: int) -> None:
+def begin_generation(state: ChunkState, chunk: int, generation: int, scope: RetryScope) -> None:
     """The tasks that the generation is to run start out waiting."""
     if state.is_inert:
         state.codes = _replaced(state.codes, StateCode.PROCESSING, StateCode.WAITING)
     state.generation = generation
-    if generation > 0 and not state.is_lost:
-        for offset, code in enumerate(state.codes):
-            if code not in (StateCode.SUCCEEDED, *UNFINISHED):
-                state.codes[offset] = StateCode.WAITING
-                state.generations[offset] = generation
+    for offset, code in enumerate(state.codes) if generation > 0 and not state.is_lost else ():
+        is_chosen = scope.positions is None or chunk * CHUNK_TASKS + offset in scope.positions
+        if is_chosen and code not in (StateCode.SUCCEEDED, *UNFINISHED):
+            state.codes[offset] = StateCode.WAITING
+            state.generations[offset] = generation
+            if code != StateCode.SKIPPED and state.spec_id_at(offset) in scope.spec_ids:
+                state.spec_ids = state.spec_ids or [state.spec_id] * len(state.codes)
+                state.spec_ids[offset] = scope.spec_ids[state.spec_ids[offset]]
 
 
 def waiting(state: ChunkState) -> list[int]:

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import assert_never
 
 from matrix.launcher import file_checks
@@ -10,6 +11,7 @@ from matrix.launcher.framing import Frames
 from matrix.launcher.groups import Group
 from matrix.launcher.loop import BufferedSocket, Loop, Timer, clock, watch_children
 from matrix.launcher.output import writer
+from matrix.launcher.output.excerpts import excerpts_for
 from matrix.launcher.output.files import OutputDirectory
 from matrix.launcher.process import tree
 from matrix.launcher.process.commands import CommandRunner
@@ -28,6 +30,7 @@ from matrix.model.launcher_messages import (
     Kill,
     LauncherOrder,
     Lease,
+    Quote,
     Relayed,
     Stamp,
     Undefine,
@@ -60,6 +63,7 @@ class Launcher:
         self._supervisor = Supervisor(
             loop, self._timer, self._threads, self._on_child, lambda: self._lease or 0.0
         )
+        self._output_directory = OutputDirectory(node.output_dir, node.name)
         services = Services(
             loop,
             node,
@@ -68,7 +72,7 @@ class Launcher:
             self._supervisor,
             budget,
             self._threads,
-            writer.OutputWriter(self._writing, OutputDirectory(node.output_dir, node.name)),
+            writer.OutputWriter(self._writing, self._output_directory),
         )
         self._commands = CommandRunner(services)
         self._functions = FunctionRunner(services, self._check_lease)
@@ -141,6 +145,10 @@ class Launcher:
                     execution.mode.on_relay(piece, data)
             case Stamp():
                 self._file_checks.stamp(order)
+            case Quote():
+                streams, now = self._commands.live_streams(), self._reporter.now()
+                read = excerpts_for(order, streams, self._output_directory, now)
+                self._checking.run(read, partial(self._reporter.quoted, order))
             case Define():
                 self._define(order)
             case Undefine(number):

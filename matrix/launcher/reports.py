@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from matrix.launcher.framing import frame
 from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.threads import longest_wait
-from matrix.model.launcher_messages import REPORT_S, Ended, Report, Stamp
+from matrix.model.launcher_messages import REPORT_S, Ended, Quote, Report, Stamp
+from matrix.model.live_output import Excerpt
 from matrix.model.outcome import Stamps
 
 
@@ -56,6 +57,10 @@ class Reporter:
 
     def stamped(self, order: Stamp, stamps: list[int]) -> None:
         self._report.stamped.append((order.check, order.batch, stamps))
+        self._urgent = True
+
+    def quoted(self, order: Quote, excerpts: list[Excerpt]) -> None:
+        self._report.quoted.append((order.client, order.number, excerpts))
         self._urgent = True
 
     def starved(self) -> None:

@@ -11,6 +11,7 @@ freed before its last attempt is reported, if that has no ranks and only waits f
 from msgspec import Struct
 
 from matrix.model.job import JobSpec, Limits
+from matrix.model.live_output import Excerpt, OutputQuery
 from matrix.model.outcome import Outcome, Stamps
 from matrix.model.paths import FileQuery
 
@@ -125,7 +126,16 @@ class Stamp(Struct, frozen=True, array_like=True, tag="stamp"):
     queries: list[FileQuery]
 
 
-LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease | Stamp
+class Quote(Struct, frozen=True, array_like=True, tag="quote"):
+    """Read running attempts' output for a client. All but the last field are `ReadOutput`'s."""
+
+    client: int
+    number: int
+    query: OutputQuery
+    most_bytes: int
+
+
+LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease | Stamp | Quote
 
 
 class Ended(Struct, frozen=True, array_like=True, gc=False):
@@ -167,3 +177,5 @@ class Report(Struct, array_like=True):
     """For those in `started` that have inputs."""
     stamped: list[tuple[int, int, list[int]]] = []
     """Each is a Stamp's check and batch, and a stamp for each of its queries."""
+    quoted: list[tuple[int, int, list[Excerpt]]] = []
+    """Each is a Quote's client and number, and an excerpt of each stream that it covers."""

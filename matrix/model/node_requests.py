@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from matrix.model.live_output import Excerpt, OutputQuery
 from matrix.model.outcome import Stamps
 from matrix.model.paths import FileQuery
 from matrix.model.records import Id, Offset, TaskRange
@@ -71,7 +72,10 @@ class CancelQueued(
     offset: Offset
 
 
-Stamped = list[int] | Literal["busy", "unknown"]
+Unanswered = Literal["busy", "unknown"]
+"""The launchers have the question; or they have not, and the client must put it again."""
+Stamped = list[int] | Unanswered
+Quoted = list[Excerpt] | Unanswered
 
 
 class StampFiles(Request[Stamped], frozen=True, tag="StampFiles"):
@@ -84,6 +88,15 @@ class StampFiles(Request[Stamped], frozen=True, tag="StampFiles"):
     check: int
     batch: int
     queries: list[FileQuery] | None = None
+
+
+class ReadOutput(Request[Quoted], frozen=True, tag="ReadOutput"):
+    """It is asked as `StampFiles` is. `client` is a random number."""
+
+    answer = Quoted
+    client: int
+    number: int
+    query: OutputQuery | None = None
 
 
 class Stop(Request[None], frozen=True, tag="Stop"):
@@ -102,4 +115,4 @@ class Compact(Request[None], frozen=True, tag="Compact"):
     pass
 
 
-NodeRequest = GetStatus | CancelQueued | StampFiles | Stop | Drain | Leave | Compact
+NodeRequest = GetStatus | CancelQueued | StampFiles | ReadOutput | Stop | Drain | Leave | Compact

@@ -7,6 +7,7 @@ from msgspec import Struct
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import Outcome, Stamps
+from matrix.model.overrides import Overrides
 from matrix.model.policies import Prospect
 from matrix.model.records import Cancels, Eligibility, Id, TaskRange
 from matrix.model.resources import Amount, Count, Demand
@@ -73,6 +74,18 @@ class Cancelled(PeerMessage, frozen=True, tag="Cancelled"):
 class Widened(PeerMessage, frozen=True, tag="Widened"):
     job: Id
     eligibility: Eligibility
+
+
+class Overridden(PeerMessage, frozen=True, tag="Overridden"):
+    job: Id
+    overrides: Overrides
+
+
+class OverridesSeen(PeerMessage, frozen=True, tag="OverridesSeen"):
+    """The answer to `Overridden`. It follows the PermitRequest that declares the sender's slots."""
+
+    job: Id
+    version: int
 
 
 class Retried(PeerMessage, frozen=True, tag="Retried"):
@@ -269,7 +282,8 @@ class GangMessage(PeerMessage, frozen=True):
 class Reserve(GangMessage, frozen=True, tag="Reserve"):
     round: int
     precedence: TaskPrecedence
-    group: int
+    definition: int
+    """As in `RunQueue`."""
     demand: Demand
 
 
@@ -343,6 +357,8 @@ AnyPeerMessage = (
     | Dismiss
     | NoHeir
     | Widened
+    | Overridden
+    | OverridesSeen
     | Survey
     | Surveyed
     | Stealing

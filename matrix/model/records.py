@@ -5,8 +5,9 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, field
 
-from matrix.model.job import CHUNK_TASKS, Adopted, Distribution, JobSpec
+from matrix.model.job import CHUNK_TASKS, Adopted, Distribution, JobSpec, Limits
 from matrix.model.outcome import Outcome, TaskOutput
+from matrix.model.overrides import Overrides, RetryScope
 from matrix.model.resources import Positive
 from matrix.model.settings import Pilot
 from matrix.model.states import AfterState, Crashes, FinalCode, NoLane, StateCode
@@ -129,6 +130,13 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The one in which it was committed. The first release does not record it."""
     has_every_attempt: bool = False
     """It was cancelled before any node had gone, so a task with no recorded attempt never began."""
+    overrides: Overrides = Overrides()
+    retry_scope: RetryScope = RetryScope()
+    """Of the retry that began the present generation."""
+
+    @property
+    def max_running(self) -> int | None:
+        return self.overrides.max_running or self.spec.max_running
 
     @property
     def needed_jobs(self) -> set[int]:
@@ -297,6 +305,8 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
 
     Node names start again in each epoch, so no view can tell a result's hosts later.
     """
+    limits: Limits | None = None
+    """Those that `update` or `retry` had put in place of the submitted ones."""
 
 
 class StartedOn(NamedTuple):
@@ -335,7 +345,7 @@ class ChunkState(Struct, array_like=True):
     """
     has_start_order: bool = False
     spec_ids: list[int] | None = None
-    """As in `Chunk`."""
+    """As in `Chunk`, until a retry gives some tasks the variant of a spec."""
 
     @property
     def is_inert(self) -> bool:

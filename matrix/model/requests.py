@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from matrix.model.job import Adopted, Chunk, JobSpec
+from matrix.model.job import Adopted, Chunk, JobSpec, Limits, SpecId
+from matrix.model.overrides import Change, Overrides, RetryScope
 from matrix.model.policies import BatchAnswer, BatchCall, Policy
 from matrix.model.records import (
     Assignment,
@@ -195,6 +196,7 @@ class SpecAndCancels(Struct, frozen=True, array_like=True):
     spec: JobSpec
     cancels: Cancels
     eligibility: Eligibility = Eligibility()
+    overrides: Overrides = Overrides()
 
 
 class GetSpec(Request[SpecAndCancels | None], frozen=True, tag="Describe"):
@@ -236,7 +238,28 @@ class Cancel(Request[None], frozen=True, tag="Cancel"):
 
 
 class Retry(Request[None], frozen=True, tag="Retry"):
+    """Format 1 has only `job`."""
+
     once = True
+    job: Id
+    positions: frozenset[int] | None = None
+    failures_left: int = 0
+    """These two are as in `RetryScope`."""
+    limits: Limits = Limits()
+    spec_ids: list[SpecId] = []
+    """Those of the tasks that are to have `limits`, as the chunks' states have them."""
+
+
+class Override(Request[None], frozen=True, tag="Override"):
+    once = True
+    job: Id
+    change: Change
+
+
+class PollOverrides(Request[bool], frozen=True, tag="PollOverrides"):
+    """A long poll: does every node go by the job's overrides? False after about a second."""
+
+    answer = bool
     job: Id
 
 
@@ -283,7 +306,8 @@ class Release(Request[None], frozen=True, tag="Release"):
     cancels: Cancels = Cancels()
     assignment: Assignment | None = None
     adopted: dict[int, Adopted] = {}
-    """As in `Job`, for the chunks in this partition."""
+    retry_scope: RetryScope = RetryScope()
+    """These two are as in `Job`, for the chunks in this partition."""
 
 
 class Append(Request[None], frozen=True, tag="Append"):
@@ -359,6 +383,8 @@ class RecordResults(Request[None], frozen=True, tag="Record"):
     results: list[Result]
     closed: list[tuple[TaskRange, FinalCode]] = []
     """Tasks that ended without an attempt to show for it."""
+    unfinished: list[Result] = []
+    """Attempts that printed something, and after which their tasks were queued again."""
 
     @property
     def is_of_first_task(self) -> bool:
@@ -387,6 +413,8 @@ JobRequest = (
     | PollSummary
     | Cancel
     | Retry
+    | Override
+    | PollOverrides
     | Widen
     | Forget
     | ExcludeNode

@@ -12,6 +12,7 @@ def group_loads(queues: RunQueues, *, is_stopping: bool) -> Iterator[GroupLoad]:
 
     One that has just become empty is not, as its job's home may still count its last tasks.
     The tasks that a stopping node is killing will need another node, and so count as queued.
+    Those of a held job need none.
     """
     estimated = 0
     for queue in list(queues):
@@ -28,7 +29,7 @@ def group_loads(queues: RunQueues, *, is_stopping: bool) -> Iterator[GroupLoad]:
             queue.job,
             queue.spec_id,
             spec.demand,
-            queued=len(queue.tasks) + dying,
+            queued=0 if queue.overrides.is_held else len(queue.tasks) + dying,
             running=queue.attempts - dying,
             seconds=queue.mean_s if estimate is None else estimate.seconds,
             upper_s=estimate.upper_s if estimate and not spec.restartable else None,

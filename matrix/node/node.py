@@ -19,7 +19,6 @@ from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.model.states import Crashes
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
-from matrix.node.file_checks import FileChecks
 from matrix.node.gangs.gangs import Gangs
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.checks import HealthChecks
@@ -33,6 +32,7 @@ from matrix.node.local.schedule import schedule_pass
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.output import Output, Rejoin
 from matrix.node.pending_reasons import pending_reason
+from matrix.node.questions import Questions
 from matrix.node.queues.complete import CompleteQueue
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queue import Standing
@@ -91,7 +91,7 @@ class Node:
             peers.clock, launchers.on_report, in_allocation=pilot.allocation is not None
         )
         self._stalls = StallWatch(replica.effects, replica.membership.stalls, events, launchers)
-        self._file_checks = FileChecks(launchers)
+        self._questions = Questions(launchers)
 
         standings: dict[int, Standing] = {}
         complete = self.complete = CompleteQueue(peers)
@@ -139,7 +139,7 @@ class Node:
 
     def on_report(self, launcher: int, report: Report) -> None:
         self._stalls.on_report(launcher, report)
-        self._file_checks.on_report(report)
+        self._questions.on_report(report)
         self._reports.add(launcher, report)
 
     def on_launcher_replaced(self, launcher: int) -> None:
@@ -147,7 +147,7 @@ class Node:
         self._reports.release_all(launcher)
         self.launchers.on_replaced(launcher)
         self._stalls.on_replaced(launcher)
-        self._file_checks.forget_all()
+        self._questions.forget_all()
 
     def on_keeper_exit(self) -> None:
         self.peers.on_keeper_exit()
@@ -276,6 +276,10 @@ class Node:
                 self.attempts.cancel(message.job, message.cancels)
             case p.Widened():
                 self.queues.widen(message.job, message.eligibility)
+            case p.Overridden():
+                self._on_overridden(sender, message)
+            case p.OverridesSeen():
+                self._homes.on_overrides_seen(sender, message)
             case p.Survey():
                 self._on_survey(sender, message)
             case p.Surveyed():
@@ -302,7 +306,9 @@ class Node:
             case n.CancelQueued():
                 return msgpack.encode(self._cancel_queued(request))
             case n.StampFiles():
-                return msgpack.encode(self._file_checks.on_request(request))
+                return msgpack.encode(self._questions.stamp_files(request))
+            case n.ReadOutput():
+                return msgpack.encode(self._questions.read_output(request))
             case n.Stop():
                 self.lifecycle.stop("request")
             case n.Drain():
@@ -323,6 +329,13 @@ class Node:
             self.queues.add(job, ranges, grant.inputs)
         if grant.is_stolen:
             self._thief.on_stolen(sender, grant)
+
+    def _on_overridden(self, sender: str, message: p.Overridden) -> None:
+        job, overrides = message.job, message.overrides
+        self.queues.override(job, overrides)
+        if overrides.max_running is not None:
+            self._permits.on_new_limit(job, overrides.max_running)
+        self.peers.send(sender, p.OverridesSeen(job, overrides.version))
 
     def _on_survey(self, sender: str, survey: p.Survey) -> None:
         if survey.prospects != self.peers.prospects:

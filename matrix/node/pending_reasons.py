@@ -23,6 +23,8 @@ def pending_reason(
 ) -> str:
     if queue.state is QueueState.FETCHING:
         return "the job's record, from its home"
+    if queue.overrides.is_held:
+        return f"`matrix release {queue.job}`: the job is held"
     if queue.state is QueueState.PAUSED:
         if queue.placement.is_hopeless:
             return "a node that can run it: none is here, and no policy can get one"

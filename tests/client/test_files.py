@@ -11,7 +11,7 @@ from matrix.formats.stamps import Stamper
 from matrix.model.launcher_messages import Report, Stamp
 from matrix.model.node_requests import StampFiles
 from matrix.model.paths import FileQuery
-from matrix.node import file_checks
+from matrix.node import questions
 from matrix.node.local.launchers import Launchers
 from tests.cli.support import daemons
 from zht.clock import Clock
@@ -48,14 +48,14 @@ def test_without_nodes_the_client_looks(tmp_path, expected, monkeypatch, latency
 
 
 def test_a_node_passes_a_batch_on_once_and_takes_only_so_many(monkeypatch):
-    monkeypatch.setattr(file_checks, "MOST_PENDING", 1)
+    monkeypatch.setattr(questions, "MOST_STAMP_BATCHES", 1)
     launchers, queries = Launchers(Clock(0.0), 1), [FileQuery(os.fsencode(__file__))]
-    checks = file_checks.FileChecks(launchers)
+    checks = questions.Questions(launchers)
     asked = [StampFiles(7, 0, queries), StampFiles(7, 0, queries), StampFiles(7, 1, queries)]
-    assert list(map(checks.on_request, asked)) == ["busy", "busy", "unknown"]
+    assert list(map(checks.stamp_files, asked)) == ["busy", "busy", "unknown"]
     assert launchers.take_orders() == {0: [Stamp(7, 0, queries)]}
     checks.on_report(Report(stamped=[(7, 0, [5])]))
-    assert checks.on_request(StampFiles(7, 0)) == [5]
-    assert checks.on_request(StampFiles(7, 1, queries)) == "busy"
+    assert checks.stamp_files(StampFiles(7, 0)) == [5]
+    assert checks.stamp_files(StampFiles(7, 1, queries)) == "busy"
     checks.forget_all()
-    assert checks.on_request(StampFiles(7, 1)) == "unknown"
+    assert checks.stamp_files(StampFiles(7, 1)) == "unknown"

@@ -123,3 +123,18 @@ def test_work_on_several_hosts_shares_a_queue_with_no_options(matrix, hosts, gat
     gate.open()
     assert [worker.wait(PATIENCE_S) for worker in workers] == [0, 0]
     assert lines(matrix.cwd / "starts") == ["host1", "host2"]
+
+
+def test_tail_reads_hosts_that_share_no_file_system(matrix, hosts, gate):
+    hosts.make_private()
+    hosts(*UP)
+    script = "seq 300000; hostname; hostname >&2; echo {} >> starts; flock -s gate true"
+    hosts("submit", "--array", "1-3", "--stderr", ".matrix/err.{}", script)
+    until(lambda: len(lines(matrix.cwd / "starts")) == 3, "a task on each host")
+    assert not list(matrix.dir.glob("err.*"))
+    names = [host.name for host in hosts.hosts]
+    kept = hosts.json("tail", 1, "--lines", 150_001)
+    assert sorted(row["stdout"].split()[-1] for row in kept) == names
+    assert {row["stdout"].split()[0] for row in kept} == {"150001"}
+    assert sorted(row["stderr"].strip() for row in hosts.json("tail", 1, "--stderr")) == names
+    hosts("down")

@@ -193,6 +193,8 @@ class Home:
                 self._service.on_chunk_codes(message)
             case p.PermitRequest():
                 self._service.on_permit_request(sender, message)
+            case p.OverridesSeen():
+                self._service.on_overrides_seen(sender, message)
             case p.Surveyed():
                 self._service.on_surveyed(sender, message)
             case _:

@@ -297,7 +297,9 @@ IN_MESSAGEPACK = {
     "parcels.Borrow": p.PermitRequest(job=1, limit=2, wanted=3, usable=4, change=5),
     "parcels.Lend": p.PermitGrant(job=1, limit=2, permits=3),
     "parcels.Recall": p.PermitRecall(job=1),
-    "parcels.Reserve": p.Reserve(gang=1, round=2, precedence=(3, 4, 5), group=6, demand=DEMAND),
+    "parcels.Reserve": p.Reserve(
+        gang=1, round=2, precedence=(3, 4, 5), definition=6, demand=DEMAND
+    ),
     "parcels.Offer": p.Offer(
         gang=1, round=2, ranks=3, attainable=4, wait_s=5.5, free_cores=6, port=7
     ),

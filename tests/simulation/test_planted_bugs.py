@@ -20,6 +20,8 @@ from matrix.node.local.exits import DelayedReports
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.node import Node
 from matrix.node.output import Exit
+from matrix.node.queues.permits import Permits
+from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.stealing import victim
 from matrix.peers import Peers
@@ -191,6 +193,22 @@ def a_node_returns_before_its_break_has_healed(patch):
     patch.setattr(Breaks, "is_still_apart", False)
 
 
+def permits_beyond_a_lowered_limit_are_used_again(patch):
+    def on_new_limit(original, self, job, limit):
+        original(self, job, limit)
+        self._jobs[job].is_declared_anew = False
+
+    wrap(patch, Permits, "on_new_limit", on_new_limit)
+
+
+def new_limits_go_to_the_old_slots(patch):
+    def set_spec(original, self, stored):
+        original(self, stored)
+        self.definition = self.group
+
+    wrap(patch, RunQueue, "set_spec", set_spec)
+
+
 # With each bug, a seed that catches it. The search goes on if that one no longer does.
 BUGS = {
     requests_are_not_deduplicated: 5,
@@ -219,6 +237,8 @@ BUGS = {
     a_failover_waits_until_the_leases_have_ended: 39,
     a_rescue_drops_the_end_of_a_partition: 193,
     a_node_returns_before_its_break_has_healed: 187,
+    permits_beyond_a_lowered_limit_are_used_again: 15,
+    new_limits_go_to_the_old_slots: 15,
 }
 
 

@@ -3,26 +3,49 @@
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.queueing import mention_queued, submitting
+from matrix.cli.options.limits import limit_options
+from matrix.cli.queueing import mention_held, mention_queued, submitting
 from matrix.cli.render.pending_reasons import PendingReasons
 from matrix.cli.render.rows import job_rows
 from matrix.cli.render.terminal import say, show
-from matrix.client import control
 from matrix.client.query.follow import refuse_paused
 from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.query.selection import select_in
+from matrix.client.retry import RetryPlan, plan_retry, retry, retry_skipped
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
-from matrix.model.records import Summary
+from matrix.model.job import Limits
+from matrix.model.overrides import NO_LIMITS
 from matrix.model.states import StateCode
+
+MAX_RETRIED = 100_000
+"""Tasks that are retried one by one are listed in their job's record."""
 
 
 @click.command("retry")
 @o.job_argument()
+@o.tasks_argument()
+@limit_options
 @o.queue_option
 @o.common
-def retry_command(directory: Directory, as_json: bool, queue: bool, job: str) -> None:
-    """Run again what did not succeed. Tasks keep their indexes, and skipped later jobs follow."""
+def retry_command(
+    directory: Directory,
+    as_json: bool,
+    queue: bool,
+    job: str,
+    tasks: str | None,
+    mem: int | None,
+    timeout: float | None,
+) -> None:
+    """Run again what did not succeed. Tasks keep their indexes, and what was skipped follows.
+
+    TASKS is an index, ranges such as 1,5-9, a workflow task's name, or a glob of names.
+
+    \b
+      matrix retry last
+      matrix retry sweep 17,40-45 --mem 8G
+    """
     if queue:  # Otherwise a misspelt --dir would be made.
         with open_table(directory) as table:
             find_job(table, job)
@@ -30,18 +53,38 @@ def retry_command(directory: Directory, as_json: bool, queue: bool, job: str) ->
         reader = find_job(session, job)
         if not session.eligibility.is_queued:
             refuse_paused(session, reader)
-        before = reader.summary()
-        control.retry(session, reader)
-        _say_retried(reader, before, "")
-        if before.succeeded < before.total:
-            for later, its_before in control.retry_skipped(session, reader.id):
-                _say_retried(later, its_before, f", as it had tasks skipped for job {reader.id}")
+        selection = None if tasks is None else select_in(reader, tasks, MAX_RETRIED)
+        has_succeeded = reader.summary().has_succeeded
+        plan = plan_retry(session, reader, selection, Limits(mem, timeout))
+        retry(session, reader, plan.request)
+        also = f", and {plan.descendants:,} skipped for them" if plan.descendants else ""
+        _say_retried(reader, plan.tasks, also)
+        _say_left_alone(plan, is_selected=selection is not None)
+        for later, before in () if has_succeeded else retry_skipped(session, reader.id):
+            why = f", as it had tasks skipped for job {reader.id}"
+            _say_retried(later, before.done - before.succeeded, why)
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
+        mention_held(reader.job)
         mention_queued(session, reader, quiet=False)
 
 
-def _say_retried(reader: JobReader, before: Summary, why: str) -> None:
-    say(f"job {reader.id}: retrying {plural(before.done - before.succeeded, 'task')}{why}")
+def _say_retried(reader: JobReader, tasks: int, why: str) -> None:
+    say(f"job {reader.id}: retrying {plural(tasks, 'task')}{why}")
     if reason := PendingReasons(reader).of_every_task(StateCode.SKIPPED):
         say(f"job {reader.id} is skipped again, because {reason}. Retry that job instead.")
+
+
+def _say_left_alone(plan: RetryPlan, *, is_selected: bool) -> None:
+    job, chosen = plan.request.job, plan.chosen
+    if is_selected and chosen["succeeded"]:
+        say(
+            f"left alone: {plural(chosen['succeeded'], 'task')} that succeeded. "
+            "To run such a task again, use --resume --redo."
+        )
+    if is_selected and (unfinished := chosen["ready"] + chosen["waiting"]):
+        say(f"left alone: {plural(unfinished, 'task')} that had not ended")
+    if is_selected and chosen["skipped"] == plan.tasks > 0:
+        say("a skipped task runs only once what it waits for has succeeded")
+    if plan.request.limits != NO_LIMITS and (chosen["skipped"] or plan.descendants):
+        say(f"the skipped tasks keep their own limits. `matrix update {job}` changes all tasks'.")

@@ -34,6 +34,7 @@ from matrix.client.submit.start_order import StartOrderPlanner
 from matrix.client.submit.submission import Upload, for_process, lineage_of, submit
 from matrix.client.tables import reopening_reader
 from matrix.cluster.directory import Directory
+from matrix.model.errors import InputError
 
 if TYPE_CHECKING:
     from matrix.client.queue.watch import QueueWatch
@@ -46,12 +47,14 @@ class _Printing(NamedTuple):
     keep_order: bool
     tag: bool
     quiet: bool
+    line_buffer: bool
 
 
 @click.command("run", context_settings=_COMMAND_FOLLOWS)
 @job_options
 @click.option("-k", "--keep-order", is_flag=True, help="Print output in input order.")
 @click.option("--tag", is_flag=True, help="Start each line of output with the task's values.")
+@click.option("--line-buffer", is_flag=True, help="Print whole lines as they come.")
 @o.quiet_option
 @o.shape
 @o.common
@@ -60,6 +63,7 @@ def run_command(
     as_json: bool,
     keep_order: bool,
     tag: bool,
+    line_buffer: bool,
     quiet: bool,
     local_nodes: int | None,
     cores: int | None,
@@ -86,15 +90,19 @@ def run_command(
     {/.} base name without extension, {#} index, {1} first list, {column} of --csv.
     --cpus, --mem, --ranks, --gpus and --timeout take them too.
     """
+    if line_buffer and (quiet or as_json):
+        raise InputError("--line-buffer prints output, which --quiet and --json leave out.")
     options = JobOptions.of(given)
     description = _describe(options)
     if options.dry_run:
         dry_run(directory, options, description, as_json=as_json)
         return 0
-    printing = _Printing(as_json, keep_order, tag, quiet)
+    printing = _Printing(as_json, keep_order, tag, quiet, line_buffer)
     if access.goes_to_queue(directory):
         return _run_in_queue(directory, options, description, printing)
     with connect_or_start(directory, local_nodes, cores, no_pin) as (session, paused):
+        if line_buffer:
+            access.refuse_other_release(session, "it has no --line-buffer")
         began = time.monotonic()
         submitted, resumed = _submit(session, options, description, owns=True)
         session.only_watch()
@@ -136,9 +144,11 @@ def _follow(
     while_running: ExitStack,
     began: float,
 ) -> int:
-    as_json, keep_order, tag, quiet = printing
+    as_json, keep_order, tag, quiet, line_buffer = printing
     unordered: Interest = "failures" if quiet else "as-they-end" if as_json else "output"
-    monitor = JobMonitor(source, reader, quiet=quiet, tag=tag, as_json=as_json)
+    monitor = JobMonitor(
+        source, reader, quiet=quiet, tag=tag, as_json=as_json, line_buffer=line_buffer
+    )
     summary = monitor.watch("in-order" if keep_order else unordered, resumed.tasks)
     while_running.close()
     seconds, output_dir = time.monotonic() - began, source.directory.output(reader.id)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
+from matrix.cli.queueing import mention_held
 from matrix.cli.render.progress import display
 from matrix.cli.render.rows import task_row
 from matrix.cli.render.summary import can_resume
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import OutputFailed, line, say
+from matrix.cli.waiting import session_of
 from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
 from matrix.client.query.jobs import JobReader, TaskRecord
@@ -44,6 +46,7 @@ class JobMonitor:
         quiet: bool,
         tag: bool = False,
         as_json: bool = False,
+        line_buffer: bool = False,
     ) -> None:
         self._session = session
         self._reader = reader
@@ -54,6 +57,11 @@ class JobMonitor:
         self._seemed_stuck = False
         self._version = -1
         self._own_nodes: set[str] = set()
+        self._live = None
+        if line_buffer:
+            from matrix.cli.render.line_buffer import LineBuffer
+
+            self._live = LineBuffer(reader, self._printer, tag=tag)
 
     @property
     def has_lost_output(self) -> bool:
@@ -69,17 +77,30 @@ class JobMonitor:
         forecast = TimeLeft(session, self._reader).left_s if session else lambda _: None
         pilot = session and PilotCheck(session, self._reader.id)
         progress = display(self._reader.id, done_before, quiet=self._quiet, forecast=forecast)
+        live = self._live
+        if live and interest == "in-order":
+            live.only_after(None)
+        mention_held(self._reader.job)
         try:
-            for summary, tasks in follow(self._session, self._reader, interest):
-                for task in filter(self._is_shown, tasks):
-                    progress.hide()
-                    self._print(task)
+            every_s = live.every_s if live else None
+            for summary, tasks in follow(self._session, self._reader, interest, every_s):
+                for task in tasks:
+                    if self._is_shown(task):
+                        progress.hide()
+                        self._print(task)
+                    if live and interest == "in-order":
+                        live.only_after(task)
+                if live and not summary.is_finished and (current := session_of(self._session)):
+                    nodes = [name for name in current.view.by_name if not self._ran_elsewhere(name)]
+                    live.poll(current, nodes, progress.hide)
                 progress.update(summary)
                 if session and pilot and not summary.is_finished:
                     pilot.check()
                     self._check_walltime(session, summary)
         finally:
             progress.hide()
+        if live:
+            live.close()
         if self._as_json and interest != "in-order":
             for task in self._reader.without_results():
                 self._print(task)
@@ -128,6 +149,8 @@ class JobMonitor:
     def _print(self, task: TaskRecord) -> None:
         if self._as_json:
             line(json.dumps(task_row(self._reader.job, task, {})))
+        elif self._live:
+            self._live.finish(task)
         else:
             self._printer.print(task, "stdout", err=False)
             self._printer.print(task, "stderr", err=True)

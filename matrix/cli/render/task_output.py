@@ -10,6 +10,7 @@ from matrix.client.query.jobs import TaskRecord
 from matrix.client.query.output import JobOutput, OutputLost, Stream
 from matrix.daemon.files import allow_descriptors
 from matrix.formats.wording import plural
+from matrix.model.records import Result
 
 LOSSES_SHOWN = 10
 
@@ -38,22 +39,33 @@ class OutputPrinter:
             _confirm_written()
 
     def blocks(self, task: TaskRecord, stream: Stream) -> Iterator[bytes]:
-        if task.last is None:
-            return
-        try:
-            yield from self._output.read(task.last, stream)
-        except OutputLost as error:
-            self._losses += 1
-            if self._losses <= LOSSES_SHOWN:
-                say(f"task {task.index}: {error}")
+        """Of its last attempt."""
+        blocks = self._output.read(task.last, stream) if task.last else iter(())
+        return self._counting_losses(task.index, blocks)
+
+    def rest(
+        self, index: int, result: Result, stream: Stream, piece: int, start: int
+    ) -> Iterator[bytes]:
+        return self._counting_losses(index, self._output.rest(result, stream, piece, start))
 
     def print(self, task: TaskRecord, stream: Stream, *, err: bool) -> None:
         blocks: Iterable[bytes] = self.blocks(task, stream)
         if self._tag:
-            tag = os.fsencode(task.name) if task.name else b" ".join(task.values or [])
-            blocks = _tagged(tag + b"\t", blocks)
+            blocks = tagged(tag_of(task), blocks)
         for block in blocks:
             write(block, err=err)
+
+    def _counting_losses(self, index: int, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        try:
+            yield from blocks
+        except OutputLost as error:
+            self._losses += 1
+            if self._losses <= LOSSES_SHOWN:
+                say(f"task {index}: {error}")
+
+
+def tag_of(task: TaskRecord) -> bytes:
+    return (os.fsencode(task.name) if task.name else b" ".join(task.values or [])) + b"\t"
 
 
 def _confirm_written() -> None:
@@ -66,7 +78,7 @@ def _confirm_written() -> None:
         raise OutputFailed(1) from None
 
 
-def _tagged(tag: bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:
+def tagged(tag: bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:
     at_start = True
     for block in blocks:
         body, last = block[:-1], block[-1:]

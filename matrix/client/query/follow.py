@@ -1,6 +1,7 @@
 """Follows a job until it is finished."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from matrix.client.query.jobs import JobReader, TaskRecord
@@ -26,18 +27,21 @@ class Progress(NamedTuple):
 
 
 def follow(
-    session: "Session | QueueWatch", reader: JobReader, interest: Interest
+    session: "Session | QueueWatch",
+    reader: JobReader,
+    interest: Interest,
+    every_s: float | None = None,
 ) -> Iterator[Progress]:
-    """Yields about once a second at least, while a cluster is up.
+    """Yields at each change, and about once a second, while a cluster is up; or `every_s`.
 
     All that it reports is recorded on every copy.
     """
-    ordered, unordered = _InOrder(reader), _AsTheyEnd(reader, interest)
+    ordered, unordered = _InOrder(reader), AsTheyEnd(reader, interest)
     version = -1
     while True:
         stop = None
         try:
-            summary = _next_summary(session, reader, version)
+            summary = _next_summary(session, reader, version if every_s is None else -1)
         except Stopped as error:
             # `recount` raises too, unless the reader reopens its table. Recorded output must be
             # shown now, as a resumed job does not print it.
@@ -54,6 +58,8 @@ def follow(
             if isinstance(session, Session):
                 raise stop
             session.await_cluster()
+        elif every_s is not None:
+            time.sleep(every_s)
         version = -1 if stop else summary.version
 
 
@@ -97,23 +103,31 @@ def _next_summary(session: "Session | QueueWatch", reader: JobReader, version: i
     return summary
 
 
-class _AsTheyEnd:
-    def __init__(self, reader: JobReader, interest: Interest) -> None:
+class AsTheyEnd:
+    def __init__(
+        self, reader: JobReader, interest: Interest, chunks: Collection[int] | None = None
+    ) -> None:
+        """It reads only these `chunks`, if they are given."""
         self._reader = reader
+        self._chunks = chunks
         self._interest = interest
         self._stamp = 0
         self._batches_read: dict[int, int] = {}
 
+    def skip_to_now(self) -> None:
+        for counts in self._reader.changed_counts():
+            self._stamp, self._batches_read[counts.chunk] = counts.stamp, counts.batches
+
     def advance(self, *, has_stopped: bool) -> Iterator[TaskRecord]:
         """`has_stopped`: the cluster stopped, so the job's home may lack the last chunk counts."""
-        reader = self._reader
-        counted = (reader.state(chunk).chunk_counts(chunk) for chunk in reader.chunks())
+        reader, wanted = self._reader, self._chunks
+        counted = (reader.state(chunk).chunk_counts(chunk) for chunk in wanted or reader.chunks())
         for counts in counted if has_stopped else reader.changed_counts(self._stamp):
             self._stamp, chunk = counts.stamp, counts.chunk
             read = self._batches_read.get(chunk, 0)
             if self._interest == "failures" and not counts.failed:
                 self._batches_read[chunk] = max(read, counts.batches)
-            elif counts.batches > read:
+            elif counts.batches > read and (wanted is None or chunk in wanted):
                 for batch in self._reader.batches(chunk, read):
                     read = self._batches_read[chunk] = read + 1
                     for result in filter(self._is_wanted, batch):

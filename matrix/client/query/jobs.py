@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
+from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, msgpack
@@ -10,7 +11,7 @@ from msgspec import Struct, msgpack
 from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk, JobSpec, Parent
+from matrix.model.job import Chunk, JobSpec, Limits, Parent
 from matrix.model.outcome import Reason
 from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Outline, Result, Summary
 from matrix.model.requests import CATALOGUE, home_of
@@ -262,6 +263,16 @@ class JobReader:
         for _, stored in self._scan(chunk, keys.results(self.id, chunk), start):
             yield msgpack.decode(inflated(stored), type=list[Result])
 
+    def attempts(self, chunk: int) -> dict[int, list[Result]]:
+        """By offset, oldest first: every result, and the other attempts that printed anything."""
+        found = self._scan(chunk, keys.unfinished_attempts(self.id, chunk), b"")
+        unfinished = (msgpack.decode(inflated(stored), type=list[Result]) for _, stored in found)
+        attempts: dict[int, list[Result]] = {}
+        recorded = (one for some in chain(unfinished, self.batches(chunk)) for one in some)
+        for attempt in sorted(recorded, key=lambda one: (one.generation, one.outcome.started)):
+            attempts.setdefault(attempt.offset, []).append(attempt)
+        return attempts
+
     def tasks(self, chunks: Iterable[int] | None = None) -> Iterator[TaskRecord]:
         """In index order."""
         for chunk in self.chunks() if chunks is None else chunks:
@@ -287,10 +298,14 @@ class JobReader:
 
     def task(self, chunk: int, offset: int, state: ChunkState, last: Result | None) -> TaskRecord:
         attempts = max(state.attempts.get(offset, 0), last.attempts if last else 0)
-        return self._task(chunk, offset, state.codes[offset], attempts, last, is_lost=state.is_lost)
+        code, limits = state.codes[offset], last.limits if last else None
+        if self.job.overrides.version and not (last and last.code == code):
+            limits = self.job.overrides.variant(state.spec_id_at(offset)).limits
+        return self._task(chunk, offset, code, attempts, last, limits, is_lost=state.is_lost)
 
     def task_of(self, chunk: int, result: Result) -> TaskRecord:
-        return self._task(chunk, result.offset, result.code, result.attempts, result, is_lost=False)
+        ended = result.code, result.attempts, result, result.limits
+        return self._task(chunk, result.offset, *ended, is_lost=False)
 
     def _task(
         self,
@@ -299,6 +314,7 @@ class JobReader:
         code: int,
         attempts: int,
         last: Result | None,
+        overridden: Limits | None,
         *,
         is_lost: bool,
     ) -> TaskRecord:
@@ -306,6 +322,8 @@ class JobReader:
         index, spec = indexes[offset], self.spec(spec_id := inputs.spec_id_at(offset))
         if limits := inputs.limits.get(offset):
             spec = limits.applied_to(spec)
+        if overridden:
+            spec = overridden.applied_to(spec)
         values = None if is_lost else inputs.values(offset, index)
         name = inputs.names[offset] if inputs.names else None
         if spec.python and values:

@@ -15,12 +15,14 @@ from typing import Literal, Self, TypeVar
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.private_parts import HostUnreachable, fetch_output
 from matrix.model.errors import InputError
+from matrix.model.live_output import Descriptor
 from matrix.model.outcome import MISSING, Outcome, OutputFile, TaskOutput
 from matrix.model.paths import shown
 from matrix.model.records import Result
 
 T = TypeVar("T")
 Stream = Literal["stdout", "stderr"]
+STREAMS: dict[Descriptor, Stream] = {1: "stdout", 2: "stderr"}
 
 BLOCK_BYTES = 1 << 20
 FILES_REMEMBERED = 1 << 16
@@ -38,6 +40,10 @@ def outputs_of(result: Result, stream: Stream) -> list[TaskOutput]:
     """The stream's output from each piece of the task."""
     pairs = [(result.outcome.stdout, result.outcome.stderr), *result.more_output]
     return [stdout if stream == "stdout" else stderr for stdout, stderr in pairs]
+
+
+def size_of(output: TaskOutput) -> int:
+    return len(output) if isinstance(output, bytes) else output.size
 
 
 def has_output(result: Result) -> bool:
@@ -97,6 +103,12 @@ class JobOutput:
     def read(self, result: Result, stream: Stream) -> Iterator[bytes]:
         return self._read(outputs_of(result, stream), result, stream)
 
+    def rest(self, result: Result, stream: Stream, piece: int, start: int) -> Iterator[bytes]:
+        """One piece's stream from `start`. All of it, if a shorter text has replaced a lost one."""
+        output = outputs_of(result, stream)[piece]
+        size = size_of(output)
+        return self._read([_last(output, size - start if start <= size else size)], result, stream)
+
     def tail(self, result: Result, stream: Stream, size: int) -> bytes:
         """If some of the last `size` bytes are lost, a line that says so is added."""
         ends = [_last(output, size) for output in outputs_of(result, stream)]
@@ -128,12 +140,12 @@ class JobOutput:
     def _read(self, outputs: list[TaskOutput], result: Result, stream: Stream) -> Iterator[bytes]:
         missing = 0
         for output in outputs:
-            if isinstance(output, OutputFile):
+            if isinstance(output, OutputFile) and output.size:
                 missing += output.size
                 for block in self._blocks(output, result):
                     missing -= len(block)
                     yield block
-            elif output:
+            elif isinstance(output, bytes) and output:
                 yield output
         if missing:
             raise OutputLost(f"{missing:,} bytes of its {stream} are lost: {_WHY}")
@@ -211,7 +223,7 @@ def _read_block(file: FileIO, at: int, size: int) -> bytes:
 
 def _last(output: TaskOutput, size: int) -> TaskOutput:
     if isinstance(output, bytes):
-        return output[-size:]
+        return output[max(0, len(output) - size) :]
     skipped = max(0, output.size - size)
     return OutputFile(output.name, output.size - skipped, output.offset + skipped)
 

@@ -9,6 +9,7 @@ from matrix.formats.wording import duration, plural
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import JobSpec
 from matrix.model.policies import Policy, Prospect
+from matrix.model.records import Eligibility
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
 from matrix.model.settings import NO_EARLIER_JOB
 from matrix.peers import PilotNodes
@@ -20,12 +21,14 @@ _GROW = "Ask for fewer, or start a larger cluster. To try it on one machine, use
 class Supply:
     """The present pilots that may run the session's jobs, and what the policies can get."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, eligibility: Eligibility | None = None) -> None:
+        """`eligibility` is that of a job which was submitted earlier."""
         self._session = session
+        self._eligibility = eligibility or session.eligibility
 
     @property
     def pilots(self) -> list[PilotNodes]:
-        pilots, eligibility = self._session.pilots, self._session.eligibility
+        pilots, eligibility = self._session.pilots, self._eligibility
         return [
             one
             for one in pilots.values()
@@ -35,7 +38,7 @@ class Supply:
 
     @cached_property
     def _policies(self) -> list[tuple[Policy, Prospect]]:
-        found = read_policies(self._session) if self._session.eligibility.is_queued else []
+        found = read_policies(self._session) if self._eligibility.is_queued else []
         return [(policy, Prospect.of(policy, state)) for policy, state in found]
 
     def capacities(self) -> list[Amount]:
@@ -51,7 +54,7 @@ class Supply:
         Nor may its timeout exceed every allocation, or a script would resubmit itself for ever.
         """
         demand, needed_s = spec.demand, spec.needed_s or 0
-        if self._session.eligibility.is_queued and not self._policies:
+        if self._eligibility.is_queued and not self._policies:
             return
         present = [(list(one.capacities.values()), one.pilot.usable_s) for one in self.pilots]
         offers = present + [
@@ -80,7 +83,7 @@ class Supply:
 
     def refuse_distribution(self, spec: JobSpec) -> None:
         option = f"--distribution {spec.distribution}"
-        if self._session.eligibility.is_queued:
+        if self._eligibility.is_queued:
             if spec.distribution in ("block", "cyclic"):
                 raise InputError(f"{option} needs a fixed set of nodes, and a queued job has none.")
         elif spec.distribution != "steal" and not any(

@@ -150,6 +150,8 @@ def submit(
     all_specs = [spec, *(named.spec for named in specs[1:])]
     if any(one.inputs or one.outputs for one in all_specs):
         refuse_other_release(session, "it knows no inputs and outputs")
+    if any(one.append for one in all_specs):
+        refuse_other_release(session, "it would empty the files that --append is to add to")
     job_id = session.call(CATALOGUE, NewJob(spec.name))
     upload = Upload(session, job_id, Outliner(all_specs, lineage), lineage)
     try:

@@ -17,11 +17,11 @@ class Capture:
     end-of-file would tell nothing and cost a wake-up.
     """
 
-    __slots__ = ("_reader", "_spool", "_watch", "writer")
+    __slots__ = ("_reader", "_watch", "spool", "writer")
 
     def __init__(self, loop: Loop, spool: Spool) -> None:
         self._reader, self.writer = os.pipe()
-        self._spool = spool
+        self.spool = spool
         os.set_blocking(self._reader, False)
         self._watch = PipeWatch(loop, self._reader, spool, partial(_read, self._reader, spool))
 
@@ -31,10 +31,10 @@ class Capture:
 
     def take(self, last_line: bytes = b"") -> Printed:
         """Return everything written so far, and then our own last line."""
-        _read(self._reader, self._spool)
+        _read(self._reader, self.spool)
         if last_line:
-            self._spool.keep(last_line)
-        return self._spool.cut()
+            self.spool.keep(last_line)
+        return self.spool.cut()
 
     def take_stalled_s(self) -> float:
         return self._watch.take_stalled_s()
@@ -42,10 +42,10 @@ class Capture:
     def reuse(self) -> None:
         """Reuse the pipe for a new attempt. The last one may have made it non-blocking."""
         os.set_blocking(self.writer, True)
-        self._spool.discard()
+        self.spool.discard()
 
     def close(self) -> None:
-        self._spool.discard()
+        self.spool.discard()
         self._watch.close()
         os.close(self._reader)
         os.close(self.writer)

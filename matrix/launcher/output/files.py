@@ -49,8 +49,19 @@ class OutputDirectory:
                 os.mkdir(directory, dir_fd=self._parent)
         return create()
 
+    def read(self, job: int, stretch: OutputFile) -> bytes:
+        waiting_to("read a file in", b"%b/%d" % (self.path, job))
+        with open(self._place(job, stretch.name), "rb", opener=self._opener) as file:
+            data = os.pread(file.fileno(), stretch.size, stretch.offset)
+        if len(data) < stretch.size:
+            raise FileNotFoundError(errno.ENOENT, "its file has been cut short")
+        return data
+
     def remove(self, job: int, name: str) -> None:
         os.unlink(self._place(job, name), dir_fd=self._parent)
+
+    def _opener(self, place: str, flags: int) -> int:
+        return os.open(place, flags, dir_fd=self._parent)
 
     def _place(self, job: int, name: str) -> bytes:
         return b"%b/%d/%b" % (self._name, job, os.fsencode(name))

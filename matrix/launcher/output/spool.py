@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from matrix.launcher.loop import Loop, clock
-from matrix.launcher.output.writer import OutputWriter, Printed, Stretch
+from matrix.launcher.output.writer import OutputWriter, Printed, SoFar, Stretch
 
 _STALL_S = 0.05
 """A pause that is shorter is only the disk's ordinary pace."""
@@ -32,6 +32,9 @@ class Spool:
         else:
             self._stretch = Stretch(self._job)
             self.writer.add(self._stretch, self._inline + data)
+
+    def so_far(self) -> SoFar:
+        return self._stretch.so_far() if self._stretch else SoFar(None, [self._inline])
 
     def cut(self) -> Printed:
         """Return what was kept since the last cut. A stretch must go to `OutputWriter.finish`."""

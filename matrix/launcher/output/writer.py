@@ -7,6 +7,7 @@ wait. A longer one borrows a file for itself, so that its stretch is contiguous.
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -46,6 +47,26 @@ class _Buffer:
         return pieces
 
 
+class SoFar(NamedTuple):
+    """What a running attempt has printed to one stream. Any thread may read it."""
+
+    written: OutputFile | None
+    unwritten: Sequence[bytes]
+
+    @property
+    def size(self) -> int:
+        return (self.written.size if self.written else 0) + sum(map(len, self.unwritten))
+
+    def read(self, directory: OutputDirectory, job: int, start: int, count: int) -> bytes:
+        file, data = self.written or OutputFile("", 0), b""
+        if (from_file := min(count, file.size - start)) > 0:
+            data = directory.read(job, OutputFile(file.name, from_file, file.offset + start))
+        if len(data) < count:
+            at = max(0, start - file.size)
+            data += b"".join(self.unwritten)[at : at + count - len(data)]
+        return data
+
+
 class Stretch:
     """One stream of one attempt that is too large to travel with the outcome."""
 
@@ -55,12 +76,18 @@ class Stretch:
         self.tail = b""
         self.file: JobFile | None = None
         """The file that it has borrowed."""
+        self.written: OutputFile | None = None
+        """How much of it is in that file."""
+        self.being_written: list[bytes] = []
         self.is_writing = False
         self.is_dropped = False
         self.result: OutputFile | str | None = None
         """Where it is, or why it is lost."""
         self.on_result: Callable[[], None] | None = None
         """Set once the stream has ended."""
+
+    def so_far(self) -> SoFar:
+        return SoFar(self.written, [*self.being_written, *self.unwritten.pieces])
 
 
 Printed = bytes | Stretch
@@ -151,14 +178,16 @@ class OutputWriter:
             stretch.file = stretch.file or self._borrow(stretch.job)
             stretch.is_writing = True
             last_bytes = stretch.unwritten.size if has_ended else None
+            stretch.being_written = stretch.unwritten.take()
             self._threads.run(
-                partial(stretch.file.append, stretch.unwritten.take(), is_last=has_ended),
+                partial(stretch.file.append, stretch.being_written, is_last=has_ended),
                 partial(self._on_part, stretch, last_bytes),
             )
 
     def _on_part(self, stretch: Stretch, last_bytes: int | None, result: OutputFile | str) -> None:
-        stretch.is_writing = False
+        stretch.is_writing, stretch.being_written = False, []
         if last_bytes is None and isinstance(result, OutputFile):
+            stretch.written = result
             self._advance(stretch)
         else:
             if stretch.file and isinstance(result, OutputFile):

@@ -1,6 +1,6 @@
 """Running the attempts that are commands. Each has an Execution of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
@@ -9,12 +9,14 @@ from matrix.launcher.errors import StartFailure, Starved, start_error
 from matrix.launcher.groups import Group
 from matrix.launcher.mpi.launch_modes import LaunchModes
 from matrix.launcher.output.capture import Capture
+from matrix.launcher.output.excerpts import LiveStream
 from matrix.launcher.output.spool import Spool
 from matrix.launcher.output.writer import has_file
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.services import Services
 from matrix.model.launcher_messages import SLOTS_PER_LAUNCHER, Attempt, Define, Ended, Slot
+from matrix.model.live_output import DESCRIPTORS
 from matrix.model.outcome import INLINE_BYTES, Outcome
 
 
@@ -24,7 +26,8 @@ class CommandRunner:
         self._reporter, self._supervisor = services.reporter, services.supervisor
         self._budget, self._writer = services.budget, services.writer
         self._starters: dict[int, ProcessStarter] = {}
-        """By group."""
+        self._jobs: dict[int, int] = {}
+        """Both are by group."""
         self.launch_modes = LaunchModes(services)
         self._donor: Execution | None = None
         """A finished execution whose pipes are kept for the next attempt of its group."""
@@ -33,9 +36,10 @@ class CommandRunner:
 
     def define(self, definition: Define) -> None:
         self._starters[definition.group] = ProcessStarter(self._services.node, definition)
+        self._jobs[definition.group] = definition.job
 
     def undefine(self, group: int) -> None:
-        del self._starters[group]
+        del self._starters[group], self._jobs[group]
         self._replace_donor(None)
         if not self._starters:
             self.launch_modes.remove_scratch_files()
@@ -60,6 +64,14 @@ class CommandRunner:
         else:
             then = partial(self._on_start, execution)
             self._supervisor.start(execution, partial(starter.run, execution), then, quiet=True)
+
+    def live_streams(self) -> Iterator[LiveStream]:
+        for execution in self._supervisor.executions.values():
+            if execution.spec.python is None and execution.has_started:
+                job, captures = self._jobs[execution.group], (execution.stdout, execution.stderr)
+                for stream, capture in zip(DESCRIPTORS, captures, strict=True):
+                    if source := capture.spool if capture else execution.redirects.get(stream):
+                        yield LiveStream(job, execution.attempt, stream, source)
 
     def on_finished(self, group: Group, execution: Execution) -> None:
         """Report an execution whose last process is dead, and pass its slot on."""

@@ -3,9 +3,10 @@
 from typing import Protocol
 
 from matrix.model.events import KillReason
-from matrix.model.job import Estimate
+from matrix.model.job import Estimate, Limits
 from matrix.model.launcher_messages import Attempt, RankMap
 from matrix.model.outcome import Stamps
+from matrix.model.overrides import over
 from matrix.model.records import TaskRange
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.run_queue import RunQueue
@@ -30,6 +31,7 @@ class LiveAttempt:
         "inputs",
         "kill_reason",
         "limits",
+        "overridden",
         "queue",
         "runner",
         "started",
@@ -48,6 +50,10 @@ class LiveAttempt:
         self.values = inputs.chunk.values(task.start, self.index)
         self.estimate: Estimate | None = inputs.chunk.estimate(task.start)
         self.limits = inputs.chunk.limits.get(task.start)
+        self.overridden: Limits | None = None
+        if queue.definition != queue.group:
+            self.overridden = queue.limits
+            self.limits = self.limits and over(queue.limits, self.limits)
         self.runner = runner
         self.started: float | None = None
         """The Unix time, once a launcher has reported it."""

@@ -26,7 +26,7 @@ from matrix.node.events import EventLog
 from matrix.node.health.checks import QUICK_S, HealthChecks
 from matrix.node.health.poison import PoisonTasks
 from matrix.node.queues.complete import CompleteQueue
-from matrix.node.queues.run_queue import RunQueue
+from matrix.node.queues.run_queue import NO_EFFORT, Effort, RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.state import NodeState
@@ -133,15 +133,17 @@ class Attempts:
 
         All others are launched at once.
         """
-        job, first = attempts[0].queue.job, attempts[0].task
+        queue, first = attempts[0].queue, attempts[0].task
+        job, spec = queue.job, queue.spec
         if first.crashes is Crashes.NONE:
             launch(attempts)
             return
 
         def on_recorded(_: None) -> None:
-            killed = [attempt for attempt in attempts if attempt.kill_reason]
-            launch([attempt for attempt in attempts if not attempt.kill_reason])
-            for attempt in killed:
+            is_overridden = queue.spec is not spec
+            void = [attempt for attempt in attempts if attempt.kill_reason or is_overridden]
+            launch([attempt for attempt in attempts if not (attempt.kill_reason or is_overridden)])
+            for attempt in void:
                 self.give_back(attempt)
 
         tasks = first.part(first.start, attempts[-1].task.stop)
@@ -158,7 +160,7 @@ class Attempts:
         seconds = outcome.ended - outcome.started
         queue.add_run_time(seconds)
         if self._state.is_stopping:
-            self.interrupt(attempt, outcome)
+            self.interrupt(attempt, outcome, more_output)
             return
         if outcome.files and outcome.reason is None and outcome.files.unwritten():
             outcome = replace(outcome, reason="output")
@@ -169,6 +171,7 @@ class Attempts:
         if outcome.reason is None:
             self._add_result(attempt, _SUCCEEDED, outcome, more_output)
         elif task.failures < queue.spec.retries and not attempt.kill_reason:
+            self._keep_output(attempt, StateCode.FAILED, outcome, more_output)
             self._retry(attempt, outcome)
         else:
             self._add_result(attempt, StateCode.FAILED, outcome, more_output)
@@ -190,6 +193,8 @@ class Attempts:
                 attempt, StateCode.FAILED, replace(outcome, reason="timeout"), more_output
             )
         else:
+            cut_off = replace(outcome, reason=None)
+            self._keep_output(attempt, StateCode.CANCELLED, cut_off, more_output)
             self._requeue(attempt, replace(task, attempts=task.attempts + 1))
 
     def lose(self, attempt: LiveAttempt) -> None:
@@ -244,12 +249,24 @@ class Attempts:
             task = replace(task, start_order=LAST_IN_ORDER, lane=NoLane.ANY_SLOT)
         self._requeue(attempt, task)
 
-    def _add_result(
+    def _keep_output(
         self, attempt: LiveAttempt, code: int, outcome: Outcome, more_output: MoreOutput
     ) -> None:
-        queue, task, runner = attempt.queue, attempt.task, attempt.runner
-        steals, backoffs = queue.take_effort()
-        result = Result(
+        """Of an attempt after which the task is queued again."""
+        if outcome.stdout or outcome.stderr or any(map(any, more_output)):
+            result = self._result(attempt, code, replace(outcome, value=None), more_output)
+            self._complete.add_unfinished(attempt.queue.job, attempt.task.chunk, result)
+
+    def _result(
+        self,
+        attempt: LiveAttempt,
+        code: int,
+        outcome: Outcome,
+        more_output: MoreOutput,
+        effort: Effort = NO_EFFORT,
+    ) -> Result:
+        task, runner = attempt.task, attempt.runner
+        return Result(
             offset=task.start,
             generation=task.generation,
             code=code,
@@ -258,11 +275,18 @@ class Attempts:
             cpus=runner.cpus,
             outcome=outcome,
             more_output=more_output,
-            steals=steals,
-            backoffs=backoffs,
+            steals=effort.steals,
+            backoffs=effort.backoffs,
             widths=runner.widths,
             hosts=self._peers.host_names(runner.nodes),
+            limits=attempt.overridden,
         )
+
+    def _add_result(
+        self, attempt: LiveAttempt, code: int, outcome: Outcome, more_output: MoreOutput
+    ) -> None:
+        queue, task = attempt.queue, attempt.task
+        result = self._result(attempt, code, outcome, more_output, queue.take_effort())
         self.finished += 1
         self._complete.add(queue.job, task.chunk, result)
         # A core may be idle until this frees a dependant, or the longest path may be waiting.

@@ -48,6 +48,8 @@ class Gang:
         self._queues = queues
         self._attempts = attempts
         self._queue = queue
+        self._spec = queue.spec
+        """Any override gives the queue another, and so ends the gang after its present task."""
         self._on_released = on_released
         self.number = reserved.gang
         pieces = [peers.piece_on(name, ranks) for name, ranks in reserved.pieces]
@@ -67,6 +69,7 @@ class Gang:
         queues.add_slots(queue, 1)
 
     def start_next(self) -> None:
+        self._must_end |= self._queue.spec is not self._spec
         may_go_on = self._state.is_accepting and not self._must_end
         if attempts := self._attempts.begin(self._queue, 1, self) if may_go_on else []:
             self._attempts.launch_when_recorded(attempts, self._launch)
@@ -81,7 +84,7 @@ class Gang:
             return
         [attempt] = attempts
         self._attempt, self._endings = attempt, {}
-        spec = None if self._has_sent_spec else self._queue.spec
+        spec = None if self._has_sent_spec else self._spec
         self._has_sent_spec = True
         for here, name in enumerate(self.nodes):
             piece = attempt.for_launcher(replace(self._rank_map, here=here))

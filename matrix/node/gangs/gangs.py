@@ -96,8 +96,9 @@ class Gangs:
             if (tasks := self._attempts.next_range(queue))
             and self._queues.inputs(queue, tasks.chunk)
         }
-        for queue in [queue for queue in self._searches if queue not in heads]:
-            self._searches.pop(queue).close()
+        for queue, search in list(self._searches.items()):
+            if queue not in heads or search.spec is not queue.spec:
+                self._searches.pop(queue).close()
         for queue, tasks in heads.items():
             if queue not in self._searches:
                 number = next(self._numbers)
@@ -113,8 +114,8 @@ class Gangs:
         queue.add_effort(backoffs=1)
 
     def on_found(self, queue: RunQueue, reserved: Reserved) -> None:
-        del self._searches[queue]
-        is_permitted = self._permits.startable(queue) > 0
+        is_current = self._searches.pop(queue).spec is queue.spec
+        is_permitted = is_current and self._permits.startable(queue) > 0
         parts = self._peers, self._state, self._queues, self._attempts
         gang = self._gangs[reserved.gang] = Gang(*parts, queue, reserved, self._on_released)
         if is_permitted:

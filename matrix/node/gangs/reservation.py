@@ -78,7 +78,7 @@ class RemoteReservation:
         self._competition = competition
         self.holder = holder
         self.incarnation = peers.view.by_name[holder].incarnation
-        self.gang, self.job, self.group = request.gang, request.precedence.job, request.group
+        self.gang, self.job, self.group = request.gang, request.precedence.job, request.definition
         self.launcher = 0
         self.is_orphan = False
         """Its holder has left the cluster."""

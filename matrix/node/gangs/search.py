@@ -51,6 +51,8 @@ class CoreSearch:
         self._owner = owner
         self.gang = gang
         self._queue = queue
+        self.spec, self._definition = queue.spec, queue.definition
+        """The queue's may change, and the search is then void."""
         self._demand = queue.spec.demand
         self._precedence = TaskPrecedence(*queue.precedence, position(head))
         self._claim_from = peers.clock.now + CLAIM_AFTER_S
@@ -101,7 +103,7 @@ class CoreSearch:
         self._round += 1
         self._offers = {}
         self._asked = self._nodes_to_ask()
-        request = Reserve(self.gang, self._round, self._precedence, self._queue.group, self._demand)
+        request = Reserve(self.gang, self._round, self._precedence, self._definition, self._demand)
         for name in self._asked:
             self._peers.send(name, request)
         self._timer.set(ROUND_S)

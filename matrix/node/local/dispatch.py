@@ -27,6 +27,7 @@ from matrix.planning.backfill import Usage
 
 class _GroupKey(NamedTuple):
     queue: RunQueue
+    definition: int
     launcher: int
     cores: int
     memory_bytes: int
@@ -116,7 +117,7 @@ class Dispatcher:
     def _start(self, queue: RunQueue, size: Amount, count: int, window: BackfillWindow) -> int:
         """Give the least busy launcher its part of `count` tasks. Returns how many started."""
         launcher = self._launchers.least_busy()
-        key = _GroupKey(queue, launcher, size[CORES], size[MEMORY])
+        key = _GroupKey(queue, queue.definition, launcher, size[CORES], size[MEMORY])
         if not self._slot_groups.get(key):
             self._slot_groups = {
                 other: group for other, group in self._slot_groups.items() if group
@@ -129,9 +130,11 @@ class Dispatcher:
         """Called only if nothing earlier in the pass waits, as a backlog never frees its slots."""
         if queue.mean_s is None or not self._may_have_backlog(queue):
             return
+        if not self._permits.may_pass_on(queue.job):
+            return
         for launcher in range(self._launchers.count):
             if group := self._slot_groups.get(
-                _GroupKey(queue, launcher, need[CORES], need[MEMORY])
+                _GroupKey(queue, queue.definition, launcher, need[CORES], need[MEMORY])
             ):
                 group.fill_backlog()
 

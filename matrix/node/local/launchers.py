@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Container
 from typing import Protocol
 
 from matrix.model.job import JobSpec
@@ -14,6 +15,7 @@ from matrix.model.launcher_messages import (
     Kill,
     LauncherOrder,
     Lease,
+    Quote,
     Relayed,
     Report,
     Slot,
@@ -99,7 +101,11 @@ class Launchers:
     def relay(self, attempt: int, piece: int, data: bytes) -> None:
         self._order(self._attempts[attempt].launcher, Relayed(attempt, piece, data))
 
-    def stamp(self, launcher: int, order: Stamp) -> None:
+    def running(self, jobs: Container[int]) -> set[int]:
+        """The launchers that have attempts of these jobs."""
+        return {owner.launcher for owner in self._attempts.values() if owner.job in jobs}
+
+    def ask(self, launcher: int, order: Stamp | Quote) -> None:
         self._order(launcher, order)
 
     def extend_lease(self, until: float) -> None:

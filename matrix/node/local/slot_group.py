@@ -50,8 +50,10 @@ class SlotGroup:
         self._attempts = attempts
         self._free_port = free_port
         self._queue = queue
+        self._spec = queue.spec
+        """The queue's may change. Then its tasks go to another slot group, if their limits do."""
         self._need = need
-        self.job, self.group, self.launcher = queue.job, queue.group, launcher
+        self.job, self.group, self.launcher = queue.job, queue.definition, launcher
         self.nodes: tuple[str, ...] = (peers.me,)
         self.cpus = need[CORES]
         self.widths: tuple[int, ...] = ()
@@ -71,7 +73,7 @@ class SlotGroup:
     def start_on_new_slots(self, count: int, window: BackfillWindow) -> int:
         """Returns how many tasks it started, which may be fewer than `count`."""
         if attempts := self._attempts.begin(self._queue, count, self):
-            spec = self._queue.spec
+            spec = self._spec
             slots = [window.take(self._need, longest_s(spec, one.estimate)) for one in attempts]
             self._slots += len(slots)
             self._queues.add_slots(self._queue, len(slots))
@@ -101,7 +103,7 @@ class SlotGroup:
 
     def _feed(self, slots: list[Slot], begun: int, attempts: list[LiveAttempt]) -> None:
         self._unfed -= begun
-        spec, now = self._queue.spec, self._peers.clock.now
+        spec, now = self._spec, self._peers.clock.now
         ranks, usual_end = spec.demand.ranks, now + longest_s(spec, None)
         fed = []
         for attempt in attempts:

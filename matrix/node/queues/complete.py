@@ -47,6 +47,11 @@ class CompleteQueue:
         self._bytes += _size(result)
         self._gathered += 1
 
+    def add_unfinished(self, job: int, chunk: int, attempt: Result) -> None:
+        """Have an attempt's output recorded, while its task stays in the run queue."""
+        self._record(job, chunk).unfinished.append(attempt)
+        self._bytes += _size(attempt)
+
     def add_without_result(self, job: int, ranges: Iterable[TaskRange], code: int) -> None:
         """End tasks that have no Result, as they were not running."""
         for tasks in ranges:
@@ -91,10 +96,13 @@ class CompleteQueue:
     def _send(self, key: tuple[int, int]) -> None:
         record = self._gathering.pop(key)
         size = 0
-        for count, result in enumerate(record.results):
+        unfinished, results = record.unfinished, record.results
+        # In this order, so that no task's result is recorded before its earlier attempts.
+        for count, result in enumerate(unfinished + results):
             if size >= BATCH_BYTES:
-                self._gathering[key] = RecordResults(*key, record.results[count:])
-                record = replace(record, results=record.results[:count])
+                cut = max(0, count - len(unfinished))
+                self._gathering[key] = RecordResults(*key, results[cut:], [], unfinished[count:])
+                record = replace(record, results=results[:cut], unfinished=unfinished[:count])
                 break
             size += _size(result)
         self._in_flight[key], self._sent_at = record, self._peers.clock.now

@@ -22,6 +22,9 @@ class _JobPermits:
     wanted: int = 0
     usable: int = 0
     is_recalled: bool = False
+    is_declared_anew: bool = False
+    """The limit has changed, and more may be running than it allows. Until the home grants another
+    permit, which it does only within the limit, each permit goes back as its slot ends."""
 
 
 class Permits:
@@ -36,10 +39,26 @@ class Permits:
         if (limit := queue.spec.max_running) is None:
             return queue.startable
         permits = self._jobs.setdefault(queue.job, _JobPermits(limit))
-        return min(queue.startable, permits.granted - self._queues.slots_of(queue.job))
+        permits.limit = limit
+        unused = permits.granted - self._queues.slots_of(queue.job)
+        return 0 if permits.is_declared_anew else min(queue.startable, unused)
+
+    def may_pass_on(self, job: int) -> bool:
+        """Whether a slot of the job may go straight to its next task."""
+        return job not in self._jobs or not self._jobs[job].is_declared_anew
 
     def on_grant(self, grant: PermitGrant) -> None:
-        self._jobs.setdefault(grant.job, _JobPermits(grant.limit)).granted += grant.permits
+        permits = self._jobs.setdefault(grant.job, _JobPermits(grant.limit))
+        permits.granted += grant.permits
+        permits.is_declared_anew = False
+
+    def on_new_limit(self, job: int, limit: int) -> None:
+        """Keep a permit for each slot, even for one that was taken with no limit, and no other."""
+        permits = self._jobs.setdefault(job, _JobPermits(limit))
+        permits.limit, permits.is_declared_anew = limit, True
+        if change := self._queues.slots_of(job) - permits.granted:
+            permits.granted += change
+            self._send(job, permits, change)
 
     def on_recall(self, recall: PermitRecall) -> None:
         if recall.job in self._jobs:
@@ -55,7 +74,10 @@ class Permits:
     def act(self, *, is_accepting: bool) -> None:
         for job, permits in list(self._jobs.items()):
             wanted, usable = self._wanted_and_usable(job, permits.limit, is_accepting=is_accepting)
-            surplus = max(0, permits.granted - (usable if permits.is_recalled else wanted))
+            kept = usable if permits.is_recalled else wanted
+            if permits.is_declared_anew:
+                kept = self._queues.slots_of(job)
+            surplus = max(0, permits.granted - kept)
             if surplus or (wanted, usable) != (permits.wanted, permits.usable):
                 permits.granted -= surplus
                 permits.wanted, permits.usable = wanted, usable

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from matrix.model.job import MAX_SPECS, JobSpec
+from matrix.model.overrides import NO_LIMITS, Overrides
 from matrix.model.peer_messages import JobPrecedence
 from matrix.model.records import Cancels, Eligibility, TaskRange
 from matrix.model.resources import Amount
@@ -27,7 +28,7 @@ class QueueState(Enum):
     """Its spec has been requested from the job's home."""
     READY = auto()
     PAUSED = auto()
-    """It waits for a pilot that may run it, and can."""
+    """It waits for a pilot that may run it, and can; or its job is held."""
     EMPTY = auto()
     """It has no task, attempt or slot. It is kept for a while, as more tasks often follow."""
 
@@ -51,12 +52,14 @@ class Effort(NamedTuple):
     backoffs: int = 0
 
 
-_NO_EFFORT = Effort()
+NO_EFFORT = Effort()
 
 
 class RunQueue:
     spec: JobSpec
-    """Not set while it is FETCHING. Nor are the next three."""
+    """With the job's overrides. Not set while it is FETCHING. Nor are the next four."""
+    definition: int
+    """Names the spec to launchers. Attempts that differ in their limits must not share slots."""
     precedence: JobPrecedence
     placement: Placement
     need: Amount | None
@@ -71,6 +74,9 @@ class RunQueue:
         self.inputs = InputCache()
         self.cancels = Cancels()
         self.eligibility = Eligibility()
+        self.overrides = Overrides()
+        self.limits = NO_LIMITS
+        """Those that override the spec's, and each task's own."""
         self.is_multi_node = False
         """This node's pilot can run a task, but no single node of it can."""
         self.arrived_at = 0.0
@@ -87,7 +93,7 @@ class RunQueue:
         """The recent run time of its tasks, if that is known."""
         self._standings = standings
         self._busy_lanes: set[int] = set()
-        self._effort = _NO_EFFORT
+        self._effort = NO_EFFORT
 
     @property
     def standing(self) -> Standing:
@@ -121,8 +127,23 @@ class RunQueue:
 
     # Changes by RunQueues.
 
-    def set_spec(self, spec: JobSpec) -> None:
-        self.spec, self.precedence = spec, JobPrecedence(-spec.priority, self.job)
+    def set_spec(self, stored: JobSpec) -> None:
+        self._stored = stored
+        self.spec = self.overrides.applied_to(stored, self.spec_id)
+        self.precedence = JobPrecedence(-self.spec.priority, self.job)
+        self.limits = limits = self.overrides.variant(self.spec_id).limits
+        self.definition = self.group
+        if limits != NO_LIMITS:
+            own = self.group, limits.memory_bytes or 0, limits.timeout_s or 0
+            self.definition = -abs(hash(own))
+
+    def override(self, overrides: Overrides) -> bool:
+        """Returns whether they are new."""
+        if is_new := overrides.version > self.overrides.version:
+            self.overrides = overrides
+            if self.state is not QueueState.FETCHING:
+                self.set_spec(self._stored)
+        return is_new
 
     def enter(self, state: QueueState) -> None:
         self.state = state
@@ -178,5 +199,5 @@ class RunQueue:
         self._effort = Effort(self._effort.steals + steals, self._effort.backoffs + backoffs)
 
     def take_effort(self) -> Effort:
-        effort, self._effort = self._effort, _NO_EFFORT
+        effort, self._effort = self._effort, NO_EFFORT
         return effort

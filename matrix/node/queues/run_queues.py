@@ -18,6 +18,7 @@ from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.events import Dequeued, spans_of
 from matrix.model.job import CHUNK_TASKS, Chunk
+from matrix.model.overrides import Overrides
 from matrix.model.records import Cancels, Eligibility, Summary, TaskRange
 from matrix.model.requests import Get, GetSpec, PollSummary, SpecAndCancels
 from matrix.model.resources import Amount
@@ -37,7 +38,7 @@ NO_VERSION = 1 << 62
 LINGER_S = 10.0
 UNPLACEABLE_LEASES = 6
 """For this many leases' time, a task that no longer fits the cluster waits for nodes to join."""
-_SPEC_ID = attrgetter("spec_id")
+_SPEC_ID, _PRECEDENCE = attrgetter("spec_id"), attrgetter("precedence")
 
 
 class RunQueues:
@@ -132,6 +133,13 @@ class RunQueues:
             if queue.state in (QueueState.READY, QueueState.PAUSED):
                 self._admit(queue)
 
+    def override(self, job: int, overrides: Overrides) -> None:
+        for queue in self.of_job(job):
+            if queue.override(overrides) and queue.state in (QueueState.READY, QueueState.PAUSED):
+                queue.tasks.add(queue.tasks.take_deferred(len(queue.tasks)))  # They may now fit.
+                self._admit(queue)
+        self.ready.sort(key=_PRECEDENCE)
+
     def defer(self, queue: RunQueue, ranges: list[TaskRange], shortest_s: float) -> None:
         queue.defer(ranges, shortest_s)
         self.arrivals += 1
@@ -139,7 +147,8 @@ class RunQueues:
     def fail_hopeless(self) -> None:
         """Fail the tasks that no present pilot can run, and no allocation of any policy could."""
         for queue in list(self):
-            if queue.state is QueueState.FETCHING or not queue.placement.is_hopeless:
+            is_waiting = queue.state is QueueState.FETCHING or queue.overrides.is_held
+            if is_waiting or not queue.placement.is_hopeless:
                 continue
             if not queue.placement.has_time_for(queue.spec.needed_s or 0, self._peers.unix_time):
                 self._close(queue, queue.tasks.take_all(), StateCode.UNPLACEABLE)
@@ -194,20 +203,20 @@ class RunQueues:
     def _admit(self, queue: RunQueue) -> None:
         """Work out where its tasks can run, and so whether it is READY or PAUSED."""
         self._empty_since.pop(queue, None)
-        was_ready, was_placeable = queue.state is QueueState.READY, queue.unplaceable_since is None
+        was_ready = queue.state is QueueState.READY
         placement = place(self._peers, self._capacity, queue.job, queue.spec, queue.eligibility)
         queue.place(placement, self._peers.clock.now)
-        if was_placeable and queue.unplaceable_since is not None:
+        if queue.unplaceable_since is not None:
             self._grace.set_within(self._grace_s)
         if _cannot_run(queue):
             queue.tasks.release_lanes()
-        if not placement.takers and placement.may_wait:
+        if queue.overrides.is_held or (not placement.takers and placement.may_wait):
             queue.enter(QueueState.PAUSED)
             if was_ready:
                 self.ready.remove(queue)
         elif not was_ready:
             queue.enter(QueueState.READY)
-            bisect.insort(self.ready, queue, key=attrgetter("precedence"))
+            bisect.insort(self.ready, queue, key=_PRECEDENCE)
         self.arrivals += 1
 
     def _forget(self, queue: RunQueue) -> None:
@@ -228,6 +237,7 @@ class RunQueues:
         if answer is None:  # The job has been forgotten.
             self._forget(queue)
             return
+        queue.override(answer.overrides)
         queue.set_spec(answer.spec)
         queue.widen(answer.eligibility)
         self._admit(queue)

@@ -34,11 +34,12 @@ def node_of(cores: int) -> NodeSettings:
 def run_seed(seed: int, trace: Callable[[str], None] = lambda line: None) -> None:
     """Raises Violation if a promise is broken. One seed in ten has no faults.
 
-    Another has only a stall of the file system, which must cost no more than time.
+    Another has only a stall of the file system, which must cost no more than time. In one seed
+    of four, users also hold and update their jobs.
     """
     world = World(seed, Costs())
     world.trace = trace
-    chaos = Chaos(world)
+    chaos = Chaos(world, steers=seed % 4 == 3)
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
     if seed % 10 == 0:
@@ -54,11 +55,11 @@ def run_seed(seed: int, trace: Callable[[str], None] = lambda line: None) -> Non
 
 
 class Chaos:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, *, steers: bool) -> None:
         self._world = world
         random = self._random = world.random
         self._cores = random.randint(1, 3)
-        self.workload = Workload(world)
+        self.workload = Workload(world, steers=steers)
         self._cluster = SimulatedCluster(
             world,
             self.workload.checker,

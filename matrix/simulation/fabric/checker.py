@@ -21,6 +21,8 @@ class ProcessChecker:
         """Successes that a client has seen."""
         self.history: defaultdict[int, list[tuple[Process, float]]] = defaultdict(list)
         """By job: each process that has ended, and when."""
+        self.changed_limits: set[int] = set()
+        """The jobs whose --jobs has been updated, which `Steering` checks."""
 
     def on_start(self, process: Process) -> Behaviour:
         task = (process.job, process.attempt.index)
@@ -31,7 +33,7 @@ class ProcessChecker:
         for other in siblings:
             if other.attempt.index == task[1] and _attempt(other) != _attempt(process):
                 raise Violation(f"task {task} runs on {other.node} and again on {process.node}")
-        limit = process.spec.max_running
+        limit = None if process.job in self.changed_limits else process.spec.max_running
         if limit and len({other.attempt.index for other in (*siblings, process)}) > limit:
             raise Violation(f"job {process.job} runs more than {limit} tasks at once")
         self._check_slot(process)

@@ -16,14 +16,16 @@ from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.executor import SimulatedExecutor
 from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
+from matrix.simulation.fabric.steering import Steering
 from matrix.simulation.fabric.table_user import TableUser
 from matrix.simulation.fabric.world import Violation, World
 from zht.errors import Refused
 
 
 class Workload:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, *, steers: bool) -> None:
         self._world = world
+        self._steers = steers
         self._random = world.random
         self.checker = ProcessChecker(world, self._behave)
         self._jobs: dict[int, RandomJob] = {}
@@ -35,6 +37,7 @@ class Workload:
         self._cluster = cluster
         self._cores = cores
         self._client = SimulatedClient(cluster, "user")
+        self._steering = Steering(self._world, self._client, self.checker)
         self._table_user = TableUser(cluster)
         for _ in range(2):
             self._client.run(self._submit_jobs())
@@ -55,6 +58,7 @@ class Workload:
     def _behave(self, process: Process) -> Behaviour:
         """Every seventh task always fails, and every fifth does so the first time."""
         index, random = process.attempt.index, self._random
+        self._steering.check_start(process)
         for parent in self._jobs[process.job].parents.get(index, ()):
             if parent not in self.checker.succeeded:
                 raise Violation(f"task {process.job, index} started before its parent {parent}")
@@ -83,6 +87,8 @@ class Workload:
             if job.is_acknowledged:
                 if is_open:
                     yield from self._append(job)
+                if self._steers:
+                    yield from self._steering.steer(job)
                 yield from self._follow(job)
             yield self._random.uniform(0, 3)
 
@@ -123,7 +129,8 @@ class Workload:
             try:
                 yield from client.insist(home, request)
             except Refused as error:
-                raise Violation(f"job {job.id} was acknowledged, and then lost") from error
+                if not (self._steers and "is under way" in str(error)):
+                    raise Violation(f"job {job.id} was acknowledged, and then lost") from error
         summary = Summary(-1, version=-1)
         while not summary.is_finished:
             found = yield from client.insist(home, r.PollSummary(job.id, summary.version))

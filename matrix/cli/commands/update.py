@@ -1,0 +1,91 @@
+"""`matrix update`, `hold` and `release`. With no cluster up, each starts one briefly."""
+
+import click
+
+from matrix.cli.options import common as o
+from matrix.cli.options.limits import limit_options
+from matrix.cli.queueing import mention_held
+from matrix.cli.render.rows import job_rows
+from matrix.cli.render.terminal import say, show
+from matrix.client.overrides import override
+from matrix.client.query.jobs import find_job
+from matrix.client.queue.agent import writing
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
+from matrix.formats.wording import plural
+from matrix.model.errors import InputError
+from matrix.model.job import Limits
+from matrix.model.overrides import Change
+
+
+@click.command("update")
+@o.job_argument()
+@click.option("-j", "--jobs", type=o.POSITIVE, metavar="N", help="At most N tasks at once.")
+@click.option("--priority", type=o.whole(-o.MAX_COUNT), metavar="N", help="Higher runs first.")
+@limit_options
+@o.common
+def update_command(
+    directory: Directory,
+    as_json: bool,
+    job: str,
+    jobs: int | None,
+    priority: int | None,
+    mem: int | None,
+    timeout: float | None,
+) -> None:
+    """Change a job's options for the tasks that have not started. Running tasks are left alone.
+
+    \b
+      matrix update sweep -j 20
+      matrix update last --mem 8G --timeout 2h
+    """
+    change = Change(max_running=jobs, priority=priority, limits=Limits(mem, timeout))
+    if change == Change():
+        raise InputError("say what to change: -j, --priority, --mem or --timeout.")
+    _change(directory, job, change, "updated", as_json=as_json)
+
+
+@click.command("hold")
+@o.job_argument()
+@o.common
+def hold_command(directory: Directory, as_json: bool, job: str) -> None:
+    """Start no more of a job's tasks until `matrix release`. Running tasks are left alone."""
+    _change(directory, job, Change(is_held=True), "held", as_json=as_json)
+
+
+@click.command("release")
+@o.job_argument()
+@o.common
+def release_command(directory: Directory, as_json: bool, job: str) -> None:
+    """Let the tasks of a held job start."""
+    _change(directory, job, Change(is_held=False), "released", as_json=as_json)
+
+
+def _change(directory: Directory, job: str, change: Change, done: str, *, as_json: bool) -> None:
+    with open_table(directory) as table:
+        job_id = find_job(table, job).id
+    with writing(directory) as session:
+        reader = find_job(session, str(job_id))
+        if change.is_held is False and not reader.job.overrides.is_held:
+            done = ""
+        else:
+            override(session, reader, change)
+        reader = find_job(session, str(job_id))
+        [row] = job_rows(session, [reader])
+        queued, running = (
+            int(str(row["waiting"])) + int(str(row["ready"])),
+            int(str(row["running"])),
+        )
+        if not done:
+            say(f"job {job_id} is not held")
+        elif change.is_held is False:
+            say(f"job {job_id} is released")
+        elif queued or running or reader.summary().is_open:
+            left = f"; {plural(running, 'running task')} left alone" if running else ""
+            say(f"job {job_id}: {plural(queued, 'task')} {done}{left}")
+        else:
+            say(f"job {job_id} is {done}, but has ended. That matters only if you retry it.")
+        if change.is_held is None:
+            mention_held(reader.job)
+        if as_json:
+            show([row], (), as_json=True)

@@ -1,0 +1,96 @@
+"""What `update`, `hold` and `retry` have changed in a job since it was submitted.
+
+Specs are never rewritten. A node lays the job's overrides over a spec when it queues tasks.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from matrix.model.job import MAX_SPECS, JobSpec, Limits, SpecId
+from matrix.model.resources import Positive
+
+NO_LIMITS = Limits()
+MAX_VARIANTS = 100_000
+
+
+class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What is None stays as it is."""
+
+    is_held: bool | None = None
+    max_running: Positive | None = None
+    priority: int | None = None
+    limits: Limits = NO_LIMITS
+
+
+class Variant(Struct, frozen=True, array_like=True, gc=False):
+    """A stored spec with other limits, for tasks that were retried with those."""
+
+    base: SpecId
+    limits: Limits
+
+
+class Overrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """They apply to attempts that have not begun. The highest version replaces all others."""
+
+    version: int = 0
+    is_held: bool = False
+    max_running: Positive | None = None
+    priority: int | None = None
+    limits: Limits = NO_LIMITS
+    variants: dict[SpecId, Variant] = {}
+    """Their ids count down from the largest. Only task ranges and chunk states have such ids."""
+
+    def variant(self, spec_id: int) -> Variant:
+        return self.variants.get(spec_id) or Variant(spec_id, self.limits)
+
+    def applied_to(self, stored: JobSpec, spec_id: int) -> JobSpec:
+        if not self.version:
+            return stored
+        return replace(
+            self.variant(spec_id).limits.applied_to(stored),
+            max_running=self.max_running or stored.max_running,
+            priority=stored.priority if self.priority is None else self.priority,
+        )
+
+    def changed(self, change: Change) -> "Overrides":
+        return Overrides(
+            version=self.version + 1,
+            is_held=self.is_held if change.is_held is None else change.is_held,
+            max_running=change.max_running or self.max_running,
+            priority=self.priority if change.priority is None else change.priority,
+            limits=over(change.limits, self.limits),
+            variants={
+                spec_id: Variant(one.base, over(change.limits, one.limits))
+                for spec_id, one in self.variants.items()
+            },
+        )
+
+    def with_variants(
+        self, spec_ids: Iterable[int], limits: Limits
+    ) -> tuple["Overrides", dict[int, int]]:
+        """Also returns, for each of these ids, that of its variant with the limits."""
+        variants, new_ids = dict(self.variants), {}
+        known = {variant: spec_id for spec_id, variant in variants.items()}
+        for spec_id in spec_ids:
+            old = self.variant(spec_id)
+            wanted = Variant(old.base, over(limits, old.limits))
+            new_ids[spec_id] = known.setdefault(wanted, MAX_SPECS - 1 - len(variants))
+            variants[new_ids[spec_id]] = wanted
+        return replace(self, version=self.version + 1, variants=variants), new_ids
+
+
+class RetryScope(Struct, frozen=True, array_like=True):
+    """How a retry differs from running again, unchanged, all that did not succeed."""
+
+    positions: frozenset[int] | None = None
+    """Only these tasks, each as chunk * CHUNK_TASKS + offset."""
+    spec_ids: dict[SpecId, SpecId] = {}
+    """The variants that replace these specs, except for tasks that were skipped."""
+    failures_left: int = 0
+    """The failed tasks outside `positions`. They no longer count against --max-fails."""
+
+
+def over(limits: Limits, others: Limits) -> Limits:
+    return Limits(limits.memory_bytes or others.memory_bytes, limits.timeout_s or others.timeout_s)

@@ -1,11 +1,9 @@
 """Reading a policy's ARGS as sbatch would."""
 
 import os
-from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
 
 from matrix.cluster.batch.submit import refusals
+from matrix.formats.sbatch import Option, read_options
 from matrix.model.errors import InputError
 from matrix.model.policies import Policy
 
@@ -25,55 +23,6 @@ _REFUSED = {
     "test-only": refusals.DRY_RUN,
     "uid": refusals.USER,
 }
-_SIZES = {
-    *("ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-socket", "ntasks-per-gpu"),
-    *("cpus-per-task", "cpus-per-gpu", "mincpus", "extra-node-info"),
-    *("sockets-per-node", "cores-per-socket", "mem", "mem-per-cpu", "mem-per-gpu"),
-    *("gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"),
-    *("exclusive", "oversubscribe"),
-}
-_FLAGS = {
-    *("contiguous", "help", "hold", "ignore-pbs", "no-requeue", "overcommit", "oversubscribe"),
-    *("parsable", "quiet", "reboot", "spread-job", "test-only", "usage", "use-min-nodes"),
-    *("verbose", "version", "wait"),
-    # These may have a value, but only in the same word.
-    *("exclusive", "get-user-env", "nice", "no-kill", "propagate", "requeue"),
-}
-_SHORT = {
-    pair[0]: pair[2:]
-    for pair in (
-        *("a=array", "A=account", "b=begin", "B=extra-node-info", "c=cpus-per-task"),
-        *("C=constraint", "d=dependency", "D=chdir", "e=error", "F=nodefile", "G=gpus", "h=help"),
-        *("H=hold", "i=input", "J=job-name", "k=no-kill", "L=licenses", "m=distribution"),
-        *("M=clusters", "n=ntasks", "N=nodes", "o=output", "O=overcommit", "p=partition", "q=qos"),
-        *("Q=quiet", "s=oversubscribe", "S=core-spec", "t=time", "v=verbose", "V=version"),
-        *("w=nodelist", "W=wait", "x=exclude"),
-    )
-}
-_KNOWN = {*_REFUSED, *_SIZES, *_FLAGS, *_SHORT.values(), "comment"}
-"""Sites and later releases have more options. Those are passed on."""
-
-
-class Option(NamedTuple):
-    typed: str
-    name: str
-    """The long name, which may be abbreviated."""
-    value: str | None
-
-    @property
-    def meanings(self) -> set[str]:
-        if self.name in _KNOWN:
-            return {self.name}
-        return {known for known in _KNOWN if known.startswith(self.name)}
-
-    @property
-    def word(self) -> str:
-        """With each value in its option's word, sbatch can take no word for the script."""
-        return f"--{self.name}" if self.value is None else f"--{self.name}={self.value}"
-
-    @property
-    def sizes_the_job(self) -> bool:
-        return not _SIZES.isdisjoint(self.meanings)
 
 
 def check(policy: Policy) -> None:
@@ -94,45 +43,21 @@ def check(policy: Policy) -> None:
 
 
 def parse(policy: Policy) -> list[Option]:
-    words, options = deque(map(os.fsdecode, policy.arguments)), []
-    while words:
-        word = words.popleft()
-        name, equals, value = word[2:].partition("=")
-        if word.startswith("--") and name:
-            option = Option(f"--{name}", name, value if equals else None)
-            options.append(option if equals else _with_value(option, words))
-        elif word.startswith("-") and word[1:2] not in ("", "-"):
-            options += _short_options(word[1:], words)
-        elif word == ":":
+    """Options that we do not know are passed on."""
+    options: list[Option] = []
+    for one in read_options(map(os.fsdecode, policy.arguments)):
+        if isinstance(one, Option):
+            if not one.name:
+                raise _refusal(one.typed, "MATRIX does not know it. Type the option's long name.")
+            options.append(one)
+        elif one == ":":
             raise _refusal("`:`", "Add a policy for each sort of node instead.")
         elif options and options[-1].value is None:
-            advice = f"If it is a value, type {options[-1].word}={word}. {refusals.SCRIPT}"
-            raise _refusal(repr(word), advice)
+            advice = f"If it is a value, type {options[-1].word}={one}. {refusals.SCRIPT}"
+            raise _refusal(repr(one), advice)
         else:
-            raise _refusal(repr(word), f"It would be taken for the script. {refusals.SCRIPT}")
+            raise _refusal(repr(one), f"It would be taken for the script. {refusals.SCRIPT}")
     return options
-
-
-def _short_options(letters: str, words: deque[str]) -> Iterator[Option]:
-    for index, letter in enumerate(letters):
-        if letter not in _SHORT:
-            raise _refusal(f"-{letter}", "MATRIX does not know it. Type the option's long name.")
-        option, rest = Option(f"-{letter}", _SHORT[letter], None), letters[index + 1 :]
-        if rest and (option.name not in _FLAGS or option.name == "no-kill"):
-            yield option._replace(value=rest)
-            return
-        yield _with_value(option, words)
-
-
-def _with_value(option: Option, words: deque[str]) -> Option:
-    """Take the next word, if it is the option's value."""
-    if not option.meanings:
-        has_value = bool(words) and not words[0].startswith("-") and words[0] != ":"
-    else:
-        has_value = not option.meanings <= _FLAGS
-    if has_value and not words:
-        raise InputError(f"sbatch's {option.typed} needs a value.")
-    return option._replace(value=words.popleft()) if has_value else option
 
 
 def _refusal(typed: str, advice: str) -> InputError:

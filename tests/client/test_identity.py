@@ -62,3 +62,8 @@ def test_many_sizes_share_few_specs_which_ask_for_little_more_and_never_above_th
         most = own.memory_bytes * (1 if number < EXACT_SIZES else 1.125)
         assert own.memory_bytes <= spec.demand.memory_bytes <= min(most, sizes[-1].memory_bytes)
         assert (limits.applied_to(spec) if limits else spec) == own.applied_to(base)
+
+
+def test_a_variable_is_found_in_a_long_line_of_unclosed_parentheses():
+    script = "((" * 500_000 + " $T\n((U + 1))"
+    assert len({identity(script, one) for one in ({}, {"T": "1"}, {"U": "1"})}) == 3

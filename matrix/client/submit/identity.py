@@ -11,7 +11,9 @@ from msgspec import msgpack
 
 from matrix.model.job import JobSpec
 
-_VARIABLE = re.compile(rb"\$\{?[#!]?([A-Za-z_]\w*)|\(\((.*)\)\)")
+_VARIABLE = re.compile(rb"\$\{?[#!]?([A-Za-z_]\w*)")
+_FROM_ARITHMETIC = re.compile(rb"\(\((.*)")
+"""The rest of the line. To look here for the last `))` too would start again at every `((`."""
 _NAME = re.compile(rb"[A-Za-z_]\w*")
 _FUNCTION = re.compile(rb"BASH_FUNC_(.+)(?:%%|\(\))")
 _OF_ALLOCATION = re.compile(
@@ -60,10 +62,10 @@ class Environment:
         return sorted(found.items())
 
     def _names(self, text: bytes) -> Iterator[bytes]:
-        for plain, arithmetic in _VARIABLE.findall(text):
-            for name in [plain] if plain else _NAME.findall(arithmetic):
-                if name not in self._own and not _OF_ALLOCATION.fullmatch(name):
-                    yield name
+        names = _VARIABLE.findall(text)
+        for rest in _FROM_ARITHMETIC.findall(text):
+            names += _NAME.findall(rest.rpartition(b"))")[0])
+        return (one for one in names if one not in self._own and not _OF_ALLOCATION.fullmatch(one))
 
     def _value(self, name: bytes) -> bytes | None:
         """In a path, as of a scratch directory, TMPDIR and the job's id are left out."""

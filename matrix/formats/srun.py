@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 _SHORT = {
@@ -17,6 +17,11 @@ _SHORT = {
     "F": "nodefile",
     "Z": "no-allocate",
     "B": "extra-node-info",
+    "D": "chdir",
+    "i": "input",
+    "o": "output",
+    "e": "error",
+    "l": "label",
 }
 _SHORT_WITH_VALUE = "AbBcCdDeFGiJLmMnNopqrStTwWx"
 _SHORT_WITH_ATTACHED_VALUE = "IkK"
@@ -82,10 +87,18 @@ class SrunRequest(NamedTuple):
     other_options: tuple[str, ...] = ()
     option_words: int = 0
     """How many arguments come before the program."""
+    others: Mapping[str, str] = {}
+    """The values of `other_options`, by name."""
 
     @property
     def is_sized(self) -> bool:
         return bool(self.min_nodes or self.ranks or self.ranks_per_node)
+
+    def with_gpus_per_rank(self, of_job: int) -> "SrunRequest":
+        """A step that names no GPUs inherits its job's --gpus-per-task."""
+        if not of_job or self.gpus or self.gpus_per_node or self.splits_gpus:
+            return self
+        return self._replace(gpus_per_rank=of_job, splits_gpus=True)
 
 
 def read_request(words: Sequence[str]) -> SrunRequest | None:
@@ -130,6 +143,7 @@ def read_request(words: Sequence[str]) -> SrunRequest | None:
         prolog=given.get("task-prolog", ""),
         other_options=tuple(others),
         option_words=len(words) - len(rest),
+        others={name: value for name, value in given.items() if name not in _REPLACED},
     )
 
 

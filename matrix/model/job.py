@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from matrix.model.command import Command, Pattern
 from matrix.model.process import ProcessState
 from matrix.model.resources import Demand, Positive
+from matrix.model.script import BatchScript
 
 MAX_SPECS = 1 << 20
 SpecId = Annotated[int, Meta(ge=0, lt=MAX_SPECS)]
@@ -79,6 +80,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The files of `stdout` and `stderr` are added to, and not emptied."""
     process: ProcessState | None = None
     """The submitter's, which its tasks inherit. The first release does not record it."""
+    script: BatchScript | None = None
+    """If set, `command` runs it, and `demand` has ranks and launches once."""
 
     @property
     def needed_s(self) -> float | None:

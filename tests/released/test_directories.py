@@ -84,4 +84,6 @@ def test_a_node_refuses_to_join_a_cluster_of_the_first_release(matrix):
     file = matrix.dir / "epochs/1/settings.json"
     file.write_text(file.read_text().replace(f',"format":{FORMAT}', ""))
     assert "started by another release" in matrix("node", "--cores", 1, status=3).stderr
+    (matrix.cwd / "job.sh").write_text("#!/bin/sh\n")
+    assert "cannot run a --script" in matrix("submit", "--script", "job.sh", status=3).stderr
     assert len(matrix.json("nodes")) == 1

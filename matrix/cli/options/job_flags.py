@@ -52,6 +52,7 @@ job_options = o.options(
     click.option("--header", metavar="LINE|none", help="The line that names the columns of --csv."),
     _source("--files", "DIR_OR_GLOB", "A task per regular file."),
     _source("--workflow", "FILE", "Named tasks with dependencies, in TOML."),
+    _source("--script", "FILE", "A Slurm batch script; the words after it are its arguments."),
     click.option("--allow-empty", is_flag=True, help="No tasks is no error."),
     click.option("--resume", is_flag=True, help="Skip tasks that have succeeded before."),
     click.option(

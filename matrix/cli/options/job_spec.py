@@ -64,6 +64,7 @@ class JobOptions(Struct, frozen=True):
     header: str | None
     files: str | None
     workflow: str | None
+    script: str | None
     allow_empty: bool
     resume: bool
     inputs: tuple[str, ...]
@@ -108,6 +109,8 @@ class JobOptions(Struct, frozen=True):
         by_row = {key: one.text for key, one in given.items() if isinstance(one, Unfilled)}
         settings: dict[str, Any] = {**given, **{key: _UNSET.get(key) for key in by_row}}
         options = cls(**settings, by_row=by_row)
+        if options.script is not None and options.workflow is not None:
+            raise InputError("--script and --workflow both say what to run. Use one of them.")
         if options.redo and not options.resume:
             raise InputError("--redo goes with --resume. Without that, every task runs.")
         if options.why and not (options.dry_run and options.resume):
@@ -124,6 +127,10 @@ class JobOptions(Struct, frozen=True):
         return Sources(**{name: getattr(self, name) for name in Sources.__struct_fields__})
 
     def describe(self) -> JobDescription:
+        if self.script is not None:
+            from matrix.cli.options.script import describe_script
+
+            return describe_script(self, self.script)
         self.directory()
         sources = self.sources()
         options = click.get_current_context().command.params
@@ -161,7 +168,7 @@ class JobOptions(Struct, frozen=True):
         return JobDescription(
             spec,
             read_ahead(chunks) or iter(()),
-            OrderingOptions(all_specs, self.order, self._features(work.pattern)),
+            OrderingOptions(all_specs, self.order, self.features(work.pattern)),
             specs,
             Requirements(work.name_of),
             resource_columns=frozenset(
@@ -218,7 +225,7 @@ class JobOptions(Struct, frozen=True):
         except FileNotFoundError:
             raise o.deleted_directory() from None
 
-    def _features(self, pattern: Callable[[str], Pattern]) -> dict[str, Pattern]:
+    def features(self, pattern: Callable[[str], Pattern]) -> dict[str, Pattern]:
         features: dict[str, Pattern] = {}
         for typed in self.feature:
             name, _, text = typed.partition("=")
@@ -232,12 +239,9 @@ class JobOptions(Struct, frozen=True):
         return features
 
     def _name(self) -> str | None:
-        name = self.name
-        if name is not None and (name in ("", "last") or name.isdecimal()):
-            raise InputError(f"{name!r} cannot name a job: it would be taken for another's id.")
-        if name is not None and not (name.isprintable() and len(name) <= 200):
-            raise InputError("a job's name is at most 200 printable characters.")
-        return name
+        if self.name is not None and (problem := unfit_as_name(self.name)):
+            raise InputError(problem)
+        return self.name
 
     def _demand(self, *, is_mpi: bool) -> Demand:
         ranks, each, nodes = self.ranks, self.ranks_per_node, self.nodes
@@ -264,6 +268,15 @@ class JobOptions(Struct, frozen=True):
             whole_nodes=nodes,
             launch=self.launch or ("once" if ranks and is_mpi else "rank"),
         )
+
+
+def unfit_as_name(name: str) -> str | None:
+    """Says why a job cannot have this name, if it cannot."""
+    if name in ("", "last") or name.isdecimal():
+        return f"{name!r} cannot name a job: it would be taken for another's id."
+    if not (name.isprintable() and len(name) <= 200):
+        return "a job's name is at most 200 printable characters."
+    return None
 
 
 def _as_line(words: Sequence[str]) -> str:

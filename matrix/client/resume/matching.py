@@ -20,7 +20,7 @@ from matrix.client.query.output import JobOutput
 from matrix.client.query.running import RunningTasks
 from matrix.client.resume.new_tasks import Files, NewTasks, Unmatched
 from matrix.client.resume.runs import Origin, Run, origin_of, origins_in, streams_of
-from matrix.client.submit.identity import Identifier, Key
+from matrix.client.submit.identity import SCRIPT, Identifier, Key
 from matrix.cluster.directory import Directory
 from matrix.model.job import CHUNK_TASKS, Adopted
 from matrix.model.outcome import FileStamps
@@ -257,6 +257,8 @@ class Matcher:
         if task.key.variables:
             names = (os.fsdecode(name) for name, _ in task.key.variables)
             named = " or ".join(name if name.endswith("()") else "$" + name for name in names)
+            if task.key.variables[0][0] == SCRIPT:
+                named = "text of the script, or other values of the variables that it names"
             roles.append(
                 (task.key.without_variables, f"job {reader.id} ran it with another {named}")
             )

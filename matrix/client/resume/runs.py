@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from matrix.client.query.jobs import JobReader, TaskRecord
-from matrix.model.job import Adopted, JobSpec
+from matrix.model.job import Adopted, Destination, JobSpec
 from matrix.model.outcome import FileStamps
 from matrix.model.pattern import Pattern
 
@@ -28,11 +28,11 @@ class Run(Struct, frozen=True, array_like=True, gc=False):
 
 
 def streams_of(spec: JobSpec, index: int, values: list[bytes]) -> tuple[bytes | None, bytes | None]:
-    out, err = spec.stdout, spec.stderr
-    return (
-        out.fill(index, values) if isinstance(out, Pattern) else None,
-        err.fill(index, values) if isinstance(err, Pattern) else None,
-    )
+    def file(to: Destination) -> bytes | None:
+        path = to.fill(index, values) if isinstance(to, Pattern) else None
+        return spec.script.without_ids(path, index) if path and spec.script else path
+
+    return file(spec.stdout), file(spec.stderr)
 
 
 def origin_of(job: int, task: TaskRecord) -> Origin:

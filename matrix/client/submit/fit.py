@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from matrix.client.access import refuse_other_release
 from matrix.client.query.allocations import read_policies
 from matrix.client.session import Session
 from matrix.formats.wording import duration, plural
@@ -54,6 +55,8 @@ class Supply:
         Nor may its timeout exceed every allocation, or a script would resubmit itself for ever.
         """
         demand, needed_s = spec.demand, spec.needed_s or 0
+        if spec.script:
+            refuse_other_release(self._session, "it cannot run a --script")
         if self._eligibility.is_queued and not self._policies:
             return
         present = [(list(one.capacities.values()), one.pilot.usable_s) for one in self.pilots]
@@ -69,15 +72,18 @@ class Supply:
         if not usable:
             nodes, _ = max(offers, key=lambda offer: _room(demand, offer[0]))
             why, advice = misfit(demand, nodes)
+            if spec.script:
+                advice = "--cpus, --mem, --gpus, --ranks and --ranks-per-node override the script."
             if self._policies:
                 advice = "No allocation of any policy could run it: see `matrix alloc list`."
             elif len(present) > 1 and demand.ranks:
                 advice = "A task stays within one allocation."
             raise InputError("\n".join(filter(None, (why, advice))))
         if needed_s >= max(usable):
+            shorten = "override the script's --time with" if spec.script else "shorten"
             raise InputError(
                 f"a task with a timeout of {duration(needed_s)} could never start: the whole "
-                f"allocation gives {duration(max(usable))}.\nAsk for more time, or shorten "
+                f"allocation gives {duration(max(usable))}.\nAsk for more time, or {shorten} "
                 "--timeout. If the task continues from its own checkpoints, add --restartable."
             )
 

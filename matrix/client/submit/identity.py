@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from matrix.model.job import JobSpec
+from matrix.model.script import ARRAY_SHAPE, BatchScript
 
 _VARIABLE = re.compile(rb"\$\{?[#!]?([A-Za-z_]\w*)")
 _FROM_ARITHMETIC = re.compile(rb"\(\((.*)")
@@ -25,6 +26,8 @@ _OF_ALLOCATION = re.compile(
 _JOB_IDS = (b"SLURM_JOB_ID", b"SLURM_ARRAY_JOB_ID", b"PBS_JOBID")
 _OF_SITE = frozenset((b"module", b"ml", b"conda", b"spack", b"which"))
 
+SCRIPT = b"#!"
+"""The name of a batch script among its tasks' variables."""
 Variables = list[tuple[bytes, bytes | None]]
 
 
@@ -46,8 +49,22 @@ class Environment:
         self._functions = {one[1]: one[0] for one in found if one[1] not in _OF_SITE}
         names = b"|".join(map(re.escape, self._functions))
         self._call = re.compile(rb"(?<![\w./-])(?:%b)(?![\w./-])" % names) if names else None
+        self._of_script = [(SCRIPT, self._digest(spec.script))] if spec.script else []
 
     def named_in(self, text: bytes) -> Variables:
+        """A batch script counts as one variable, so that an edited one is another version."""
+        return [*self._of_script] if self._of_script else self._find(text)
+
+    def _digest(self, script: BatchScript) -> bytes:
+        """Directives are options, and no part of a task, but the script may divide by the array."""
+        from matrix.formats.directives import without_directives
+
+        text = without_directives(script.text)
+        shape = [script.variables.get(name) for name in ARRAY_SHAPE if name in text]
+        described = msgpack.encode((text, shape, self._find(text)))
+        return hashlib.blake2b(described, digest_size=16).digest()
+
+    def _find(self, text: bytes) -> Variables:
         if not (self._call or b"$" in text or b"((" in text):
             return []
         found: dict[bytes, bytes | None] = {}

@@ -9,6 +9,7 @@ from matrix.launcher.mpi.once import Once
 from matrix.launcher.mpi.per_node import PerNode
 from matrix.launcher.mpi.per_rank import PerRank
 from matrix.launcher.mpi.scratch import Scratch
+from matrix.launcher.mpi.script import ScriptElement
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.services import Services
@@ -36,9 +37,8 @@ class LaunchModes:
         return _MODES[launch].descriptors(rank_map)
 
     def begin(self, starter: ProcessStarter, execution: Execution, rank_map: RankMap) -> None:
-        mode = execution.mode = _MODES[execution.spec.demand.launch](
-            self._services, starter, execution, rank_map
-        )
+        make = ScriptElement if execution.spec.script else _MODES[execution.spec.demand.launch]
+        mode = execution.mode = make(self._services, starter, execution, rank_map)
         mode.begin()
 
     def remove_scratch_files(self) -> None:

@@ -81,7 +81,7 @@ class Once(BaseLaunchMode):
         # On every piece, because Open MPI's daemons insist that the shell exists.
         shell = remote_shell_server.install_shell(directory)
         variables = (
-            slurm.rank_variables(rank_map, cpus)[0]
+            self._slurm_variables(directory, cpus)
             | extra
             | layout.rank_map_variables(rank_map, hostfile)
             | layout.rank_variables(layout.local_ranks(rank_map).start, layout.size(rank_map), 0)
@@ -110,6 +110,16 @@ class Once(BaseLaunchMode):
             )
         if not (rank_map.here or (self._is_in_slurm and rank_map.pieces[1:])):
             self._start_command(start)
+
+    def _slurm_variables(self, directory: bytes, cpus: int) -> slurm.Changes:
+        """`directory` is the piece's own, and `cpus` are those of a rank."""
+        return slurm.rank_variables(self._rank_map, cpus)[0]
+
+    def _step_variables(self, pieces: list[StepPiece]) -> slurm.Changes:
+        """The wrapper sets these too, but a script may call srun by its path."""
+        counts = [piece.ranks for piece in pieces]
+        hostfile = self._take_file(placement.hostfile(pieces, counts))
+        return placement.step_variables(pieces, counts, hostfile)
 
     def _on_start(self, leader: int) -> None:
         if leader:
@@ -144,10 +154,7 @@ class Once(BaseLaunchMode):
         assert self._directory is not None and resources.rank_variables is not None
         pieces = [piece for _, piece in sorted(self._step_pieces.items())]
         if pieces and all(piece.launcher for piece in pieces):
-            # The wrapper sets these too, but a script may call srun by its path.
-            execution.step_pieces, counts = pieces, [piece.ranks for piece in pieces]
-            hostfile = self._take_file(placement.hostfile(pieces, counts))
-            in_step = placement.step_variables(pieces, counts, hostfile)
+            execution.step_pieces, in_step = pieces, self._step_variables(pieces)
             resources = replace(resources, rank_variables={**resources.rank_variables, **in_step})
         self._listener = remote_shell_server.listen(self._directory)
         self._starter.spawn(execution, start, resources)

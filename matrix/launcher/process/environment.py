@@ -92,9 +92,11 @@ class Environment:
             b"MATRIX_JOB": b"%d" % job,
         }
         self._inherited = _inherited(spec.environment)
-        self._wrappers = slurm.WRAPPERS + b":" if node.step_address else b""
+        self._wrappers = slurm.SCRIPT_WRAPPERS + b":" if spec.script else b""
         if node.step_address:
+            self._wrappers += slurm.WRAPPERS + b":"
             self._ours |= slurm.wrapper_variables(node.step_address)
+        if self._wrappers:
             self._inherited[b"PATH"] = self._wrappers + self._inherited.get(b"PATH", DEFAULT_PATH)
         self._template = _Template(None, {}, {}, strings([]))
 
@@ -178,7 +180,7 @@ def _inherited(submitted: Variables) -> dict[bytes, bytes]:
         stale |= {name for name in submitted if name.startswith(RANK_PREFIXES)}
     variables = {k: v for k, v in submitted.items() if k not in stale and not _describes_node(k)}
     if b"PATH" in variables:
-        variables[b"PATH"] = variables[b"PATH"].replace(slurm.WRAPPERS + b":", b"")
+        variables[b"PATH"] = slurm.without_wrappers(variables[b"PATH"])
     return variables | {k: v for k, v in os.environb.items() if _describes_node(k)}
 
 

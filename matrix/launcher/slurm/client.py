@@ -18,6 +18,7 @@ from itertools import accumulate
 VARIABLES = (
     *(b"SLURM_JOB_ID", b"SLURM_STEP_ID", b"SLURM_NTASKS", b"SLURM_MATRIX_PORTION"),
     *(b"MATRIX_RANK", b"OMP_NUM_THREADS", b"MATRIX_DEFAULT_THREADS", b"PMI_FD", b"PMIX_RANK"),
+    b"SLURM_NODEID",
 )
 DATAGRAM_BYTES = 128 * 1024
 _ARGUMENT_BYTES = 64 * 1024
@@ -85,6 +86,9 @@ def _route_of_rank() -> list[bytes] | None:
     ]
     if job != os.environb[b"SLURM_JOB_ID"] or not routes:
         return None
+    # For the launcher, nodes count in the order of the task's pieces.
+    nodes = list(dict.fromkeys(piece.partition(b",")[0] for piece in pieces))
+    os.environb[b"SLURM_NODEID"] = b"%d" % nodes.index(here)
     return routes[int(os.environb[b"SLURM_LOCALID"]) % len(routes)]
 
 

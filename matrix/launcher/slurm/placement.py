@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from msgspec import Struct
 
 from matrix.formats.hosts import expand
 from matrix.formats.srun import SrunRequest
+from matrix.formats.wording import plural
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.slurm.daemon_step import ALL_GPUS, job_has_gpus_here
 from matrix.launcher.slurm.variables import PROLOG, STEP_OPTIONS, Changes
 from matrix.model.errors import InputError
+
+T = TypeVar("T")
 
 MOST_PIECES = 2000
 """One variable names all of a step's pieces, and Linux limits it to 128 KiB."""
@@ -119,6 +122,27 @@ def _distribute(
 def _most_ranks(request: SrunRequest, piece: StepPiece) -> int:
     most = piece.cores // (request.cpus or 1)
     return min(most, piece.gpus // request.gpus_per_rank) if request.gpus_per_rank else most
+
+
+def part(ids: list[T], place: int, count: int) -> list[T]:
+    """One of `count` equal parts. If there are too few for that, neighbours share one."""
+    each = len(ids) // count
+    first = place * each if each else place * len(ids) // count
+    return ids[first : first + (each or 1)]
+
+
+def size_of(pieces: Sequence[StepPiece]) -> str:
+    cores, gpus, nodes = zip(*((p.cores, p.gpus, p.node) for p in pieces), strict=True)
+    has = f"{plural(sum(cores), 'core')} and {plural(sum(gpus), 'GPU')}"
+    return f"{has} on {plural(len(set(nodes)), 'node')}"
+
+
+def outside_element(pieces: Sequence[StepPiece]) -> str:
+    """Why a batch script's step is refused, as Slurm would refuse one that exceeds its job."""
+    return (
+        f"srun asks for more than this script's {size_of(pieces)}, or chooses nodes by other "
+        "means than --nodelist."
+    )
 
 
 def hostfile(pieces: Sequence[StepPiece], counts: Sequence[int]) -> bytes:

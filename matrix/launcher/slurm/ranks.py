@@ -15,7 +15,8 @@ from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.gpus import gpu_variables
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.process.tree import ProcessIdentity
-from matrix.launcher.slurm.placement import StepResources
+from matrix.launcher.slurm import element
+from matrix.launcher.slurm.placement import StepResources, part
 from matrix.launcher.slurm.variables import Changes
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ class StepRanks:
         step.ranks.append(rank)
         try:
             # Slurm binds the first rank of every step to the same CPU, so even unpinned ones move.
-            tree.pin([rank.pid], _part(step.cpu_ids, place, count) or os.sched_getaffinity(0))
+            tree.pin([rank.pid], part(step.cpu_ids, place, count) or os.sched_getaffinity(0))
         except OSError as error:
             raise start_error(error, "pin a rank of", b"srun") from error
         cores = wanted.cpus_per_rank or execution.slot.cores // count or 1
@@ -74,10 +75,13 @@ class StepRanks:
         if threads.isdigit() and threads == seen[b"OMP_NUM_THREADS"]:
             changes |= thread_variables(wanted.cpus_per_rank or min(cores, int(threads)))
         if gpus := step.gpu_ids:
-            changes |= gpu_variables(_part(gpus, place, count) if wanted.splits_gpus else gpus)
+            changes |= gpu_variables(part(gpus, place, count) if wanted.splits_gpus else gpus)
         if seen[b"SLURM_NTASKS"] != b"1":
             has_pmi, has_pmix = bool(seen[b"PMI_FD"]), bool(seen[b"PMIX_RANK"])
             changes |= guards.for_step(has_pmi=has_pmi, has_pmix=has_pmix)
+        if script := execution.spec.script:
+            node, has_own_cpus = seen[b"SLURM_NODEID"], bool(wanted.cpus_per_rank)
+            changes |= element.rank_variables(execution, script, node, has_own_cpus=has_own_cpus)
         return changes
 
     def _step(
@@ -105,10 +109,3 @@ def _least_used(ids: Sequence[T], count: int, taken: Iterable[Iterable[T]]) -> l
     """The `count` ids that are taken least often, or all the ids if `count` is 0."""
     users = Counter(chain.from_iterable(taken))
     return sorted(ids, key=users.__getitem__)[:count] if count else list(ids)
-
-
-def _part(ids: list[T], place: int, count: int) -> list[T]:
-    """One of `count` equal parts. If there are too few for that, neighbours share one."""
-    each = len(ids) // count
-    first = place * each if each else place * len(ids) // count
-    return ids[first : first + (each or 1)]

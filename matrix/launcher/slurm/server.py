@@ -1,13 +1,12 @@
 """The launcher's answers to the wrappers of srun and sbatch, and to the ranks of tasks' steps."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from matrix.formats.srun import SrunRequest, read_request
-from matrix.formats.wording import plural
 from matrix.launcher.errors import LaunchError, StartFailure, stderr_line
 from matrix.launcher.mpi import guards, layout
 from matrix.launcher.mpi.scratch import Scratch
@@ -15,8 +14,8 @@ from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.tree import ProcessIdentity
 from matrix.launcher.services import Services
-from matrix.launcher.slurm import client, placement
-from matrix.launcher.slurm.placement import StepPiece, StepResources
+from matrix.launcher.slurm import client, element, placement
+from matrix.launcher.slurm.placement import StepResources, size_of
 from matrix.launcher.slurm.ranks import StepRanks
 from matrix.launcher.slurm.variables import OF_A_TASK, Changes
 from matrix.model.quoting import quote
@@ -104,7 +103,11 @@ class StepServer:
         self._forget_ended_steps()
         others = [step.counts for step in self._steps if step.execution is execution]
         busy = [sum(each) for each in zip([0] * len(pieces), *others, strict=True)]
-        is_placed = request.is_placed or request.job not in ("", os.environ["SLURM_JOB_ID"])
+        own_ids = ["", os.environ["SLURM_JOB_ID"]]
+        if script := execution.spec.script:
+            own_ids.append(str(script.element_id(execution.attempt.index)))
+            request = element.as_step(script, execution.attempt.index, request)
+        is_placed = request.is_placed or request.job not in own_ids
         is_rank = rank_map is not None and execution.spec.demand.launch == "rank"
         code = _as_shell(guards.lifted()) if is_rank else b""
         if not is_placed and (counts := placement.place(request, pieces, busy)):
@@ -118,9 +121,11 @@ class StepServer:
                     placement.step_variables(pieces, counts, self._scratch.hostfile(hostfile)),
                 )
             )
+        if script:
+            raise LaunchError(placement.outside_element(pieces))
         if rank_map and not request.is_sized:
             raise LaunchError(
-                f"srun asks for what is outside this task's {_size_of(pieces)}. Give the task "
+                f"srun asks for what is outside this task's {size_of(pieces)}. Give the task "
                 "--cpus or --gpus for it, or give srun a size of its own with -n."
             )
         if is_placed or request.nodelist:
@@ -129,7 +134,7 @@ class StepServer:
         if not request.is_sized:
             changes |= {b"SLURM_NTASKS": b"1", b"SLURM_JOB_NUM_NODES": b"1"}
         note = (
-            f"srun asks for more than this task's {_size_of(pieces)}, so its step may share those "
+            f"srun asks for more than this task's {size_of(pieces)}, so its step may share those "
             "of other tasks. Give the task --ranks, --cpus or --gpus."
         )
         return code + _as_shell(changes) + _echo(note)
@@ -181,12 +186,6 @@ def _within_task(request: SrunRequest, changes: Changes) -> bytes:
 def _as_in_batch_script(request: SrunRequest) -> Changes:
     # SLURM_OVERLAP would outrank the option.
     return _of_the_job() | ({b"SLURM_OVERLAP": None} if request.is_exclusive else {})
-
-
-def _size_of(pieces: Iterable[StepPiece]) -> str:
-    cores, gpus, nodes = zip(*((p.cores, p.gpus, p.node) for p in pieces), strict=True)
-    has = f"{plural(sum(cores), 'core')} and {plural(sum(gpus), 'GPU')}"
-    return f"{has} on {plural(len(set(nodes)), 'node')}"
 
 
 def _echo(note: str) -> bytes:

@@ -4,15 +4,18 @@ import os
 import shutil
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from itertools import groupby
 
 from matrix.model.launcher_messages import RankMap
+from matrix.model.script import is_in_script
 
 Changes = dict[bytes, bytes | None]
 """Changes to an environment. None unsets a variable."""
 
 _HERE = os.path.dirname(os.fsencode(os.path.abspath(__file__)))
 WRAPPERS = os.path.join(_HERE, b"bin")
+SCRIPT_WRAPPERS = os.path.join(_HERE, b"script-bin")
 PROLOG = os.path.join(_HERE, b"task-prolog")
 
 STEP_OPTIONS = (
@@ -39,9 +42,18 @@ OF_A_TASK = (
 def new_launcher_address() -> bytes:
     """An address for the StepServer. Empty if tasks cannot start Slurm steps on this node."""
     is_on_a_node = "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" in os.environ
-    return (
-        b"matrix-" + os.urandom(8).hex().encode() if is_on_a_node and shutil.which("srun") else b""
-    )
+    if not is_on_a_node or is_in_script(os.environ) or not shutil.which("srun"):
+        return b""
+    return b"matrix-" + os.urandom(8).hex().encode()
+
+
+def without_wrappers(path: bytes) -> bytes:
+    return path.replace(SCRIPT_WRAPPERS + b":", b"").replace(WRAPPERS + b":", b"")
+
+
+def stream_identities(descriptors: Sequence[int]) -> bytes:
+    """A word for each, by which another process can tell whether it has the same file open."""
+    return b" ".join(b"%d:%d" % (one.st_dev, one.st_ino) for one in map(os.fstat, descriptors))
 
 
 def wrapper_variables(address: bytes) -> dict[bytes, bytes]:
@@ -78,10 +90,18 @@ def process_variables(cores: int, gpus: int) -> Changes:
 
 def rank_variables(rank_map: RankMap, cpus: int) -> list[Changes]:
     """The Slurm variables of each rank here, as if the task were a job with `cpus` per rank."""
-    local_ranks = range(rank_map.pieces[rank_map.here].ranks)
     if b"SLURM_JOB_ID" not in os.environb:
-        return [{} for _ in local_ranks]
+        return [{} for _ in range(rank_map.pieces[rank_map.here].ranks)]
     names = [piece.slurm_node or piece.node for piece in rank_map.pieces]
+    are_named = all(piece.slurm_node for piece in rank_map.pieces)
+    return job_of_ranks(rank_map, names, cpus, lists_nodes=are_named)
+
+
+def job_of_ranks(
+    rank_map: RankMap, names: Sequence[str], cpus: int, *, lists_nodes: bool = True
+) -> list[Changes]:
+    """The same, in or out of a Slurm job. `names` has the node of each piece."""
+    local_ranks = range(rank_map.pieces[rank_map.here].ranks)
     ranks: Counter[str] = Counter()
     for at, (name, piece) in enumerate(zip(names, rank_map.pieces, strict=True)):
         if at == rank_map.here:
@@ -93,13 +113,13 @@ def rank_variables(rank_map: RankMap, cpus: int) -> list[Changes]:
         b"SLURM_NTASKS_PER_GPU": None,
         b"SLURM_CPUS_ON_NODE": b"%d" % (ranks[here] * cpus),
     }
-    if all(piece.slurm_node for piece in rank_map.pieces):
+    if lists_nodes:
         # Launchers of MPI read these together, and overrun their tables if they disagree.
         for name_of in (b"SLURM_NODELIST", b"SLURM_JOB_NODELIST"):
             changes[name_of] = ",".join(ranks).encode()
         changes[b"SLURM_NNODES"] = changes[b"SLURM_JOB_NUM_NODES"] = b"%d" % len(ranks)
-        changes[b"SLURM_TASKS_PER_NODE"] = _counts(counts)
-        changes[b"SLURM_JOB_CPUS_PER_NODE"] = _counts([count * cpus for count in counts])
+        changes[b"SLURM_TASKS_PER_NODE"] = spelled_counts(counts)
+        changes[b"SLURM_JOB_CPUS_PER_NODE"] = spelled_counts([count * cpus for count in counts])
     size, node = ranks.total(), list(ranks).index(here)
     return [_rank_of(size, first + n, first_on_node + n, node) | changes for n in local_ranks]
 
@@ -125,7 +145,7 @@ def _rank_of(size: int, rank: int, local_rank: int, node: int) -> Changes:
     }
 
 
-def _counts(counts: list[int]) -> bytes:
+def spelled_counts(counts: list[int]) -> bytes:
     """Counts in Slurm's notation, as in `72(x2),36`."""
     repeats = ((count, len(list(alike))) for count, alike in groupby(counts))
     return b",".join(b"%d(x%d)" % (count, n) if n > 1 else b"%d" % count for count, n in repeats)

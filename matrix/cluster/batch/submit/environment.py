@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from matrix.launcher.process import gpus
 from matrix.launcher.slurm.daemon_step import RANK_PREFIXES
-from matrix.launcher.slurm.variables import WRAPPERS
+from matrix.launcher.slurm.variables import without_wrappers
 
 _KEPT_PREFIXES = (b"SLURM_CONF", b"SLURM_JWT", b"SLURM_SACK_", b"SLURM_MPI_TYPE", b"SLURM_UMASK")
 _PREFIXES = (
@@ -42,5 +42,5 @@ def for_batch_system(variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
         or not (name in names or name.startswith(tuple(prefixes)))
     }
     if b"PATH" in kept:
-        kept[b"PATH"] = kept[b"PATH"].replace(WRAPPERS + b":", b"")
+        kept[b"PATH"] = without_wrappers(kept[b"PATH"])
     return kept

@@ -12,6 +12,7 @@ from matrix.launcher.threads import waiting_to
 FoundPrograms = dict[tuple[bytes, bytes], bytes]
 """By PATH and name, where programs were found. Like a shell, a group remembers that."""
 _REMEMBERED = 1024
+_BASH = b"/bin/bash"
 
 
 class TooLong(LaunchError):
@@ -63,7 +64,7 @@ class Programs:
             or b"BASH_FUNC_" + name + b"()" in variables  # Red Hat's spelling
         ):
             return False
-        return self._start_found(argv)
+        return self._try(self.remembered(name), argv) or self._try(self.search(name), argv)
 
     def remembered(self, name: bytes) -> bytes | None:
         """Where the program was last found. It may have moved since."""
@@ -91,12 +92,10 @@ class Programs:
         return unusable
 
     def _start_script(self, path: bytes, arguments: list[bytes]) -> None:
-        argv = [b"bash", b"--norc", b"--", path, *arguments]
-        if not (self._start_found(argv) or self._try(b"/bin/bash", argv)):
-            self._spawn(b"/bin/sh", [b"sh", *argv[2:]])
-
-    def _start_found(self, argv: list[bytes]) -> bool:
-        return self._try(self.remembered(argv[0]), argv) or self._try(self.search(argv[0]), argv)
+        if bash := self.search(b"bash") or (os.path.exists(_BASH) and _BASH):
+            self._spawn(bash, [b"bash", b"--norc", b"--", path, *arguments])
+        else:
+            self._spawn(b"/bin/sh", [b"sh", b"--", path, *arguments])
 
     def _try(self, path: bytes | None, argv: list[bytes]) -> bool:
         if path is None:

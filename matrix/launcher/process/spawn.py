@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from matrix.launcher.errors import Withdrawn
 from matrix.launcher.loop import clock
@@ -51,6 +51,15 @@ def with_item(array: Strings, item: bytes) -> Strings:
     longer = _array_type(len(array) + 1).from_buffer_copy(bytes(_POINTER_BYTES) + bytes(array))
     longer[0] = item
     return longer
+
+
+class _Child(NamedTuple):
+    path: bytes
+    """It ends in a NUL."""
+    argv: Strings
+    environment: Strings
+    directory: bytes
+    descriptors: Descriptors
 
 
 class Start:
@@ -95,24 +104,17 @@ class Start:
         if b"\0" in b"".join(argv) or b"\0" in directory:
             raise ValueError("an argument holds a null byte")
         waiting_to("start", path)
-        arguments = (path + b"\0", strings(argv), environment, directory, descriptors, inheritance)
+        child = _Child(path + b"\0", strings(argv), environment, directory, descriptors)
         try:
-            self.pid = self._posix_spawn(*arguments) or self._fork_exec(*arguments)
+            self.pid = self._posix_spawn(child, inheritance) or self._fork_exec(child, inheritance)
         except OSError:
             self.check()
             raise
         self.running_since = max(self.called, clock() - _USUAL_S)
 
-    def _posix_spawn(
-        self,
-        path: bytes,
-        argv: Strings,
-        environment: Strings,
-        directory: bytes,
-        descriptors: Descriptors,
-        inheritance: Inheritance,
-    ) -> int:
+    def _posix_spawn(self, child: _Child, inheritance: Inheritance) -> int:
         """Returns 0 if the child could not inherit its state in this way."""
+        path, argv, environment, directory, descriptors = child
         self._path = buffer = _buffer_type(len(path)).from_buffer_copy(path)
         if not inheritance.enter(_highest(descriptors), revoke := self._spoil_path):
             return 0
@@ -132,15 +134,8 @@ class Start:
             _checked(code)
         return 0 if code else pid[0]
 
-    def _fork_exec(
-        self,
-        path: bytes,
-        argv: Strings,
-        environment: Strings,
-        directory: bytes,
-        descriptors: Descriptors,
-        inheritance: Inheritance,
-    ) -> int:
+    def _fork_exec(self, child: _Child, inheritance: Inheritance) -> int:
+        path, argv, environment, directory, descriptors = child
         self._path = shared = _buffer_type(len(path)).from_buffer(mmap.mmap(-1, len(path)))
         shared.raw = path
         self.check()

@@ -23,6 +23,7 @@ from bench.release import release
 from bench.reports import million
 from bench.starts import ready
 from bench.table import table
+from bench.watching import tail
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -32,7 +33,7 @@ BENCHMARKS = {
         *(layered, chain, fan_in, eviction, losses, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
-        *(queue, held, stale, differing),
+        *(queue, held, stale, differing, tail),
     )
 }
 

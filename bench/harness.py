@@ -115,8 +115,8 @@ def _status(process: psutil.Process, field: str) -> int:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
 
 
-def spawn_rate(cluster: Cluster) -> float:
-    return SPAWNS / cluster.seconds("run", "--array", f"1-{SPAWNS}", "/bin/true")
+def spawn_rate(cluster: Cluster, *options: object) -> float:
+    return SPAWNS / cluster.seconds("run", *options, "--array", f"1-{SPAWNS}", "/bin/true")
 
 
 def wide_rate(cluster: Cluster) -> float:

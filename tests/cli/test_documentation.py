@@ -17,7 +17,7 @@ from tests.faults.support import kill_everything
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("name", ["cli.md", "environment.md", "workflows.md"])
+@pytest.mark.parametrize("name", ["cli.md", "environment.md", "inputs.md", "workflows.md"])
 @pytest.mark.slow
 def test_each_example_prints_what_is_shown(here, name):
     page = (DOCS / name).read_text()

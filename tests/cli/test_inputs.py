@@ -13,6 +13,14 @@ def test_a_sheet_with_no_header_is_refused_until_header_says_so(matrix):
     assert (said.stdout, said.stderr) == ("p 7\np 8\n", "")
 
 
+def test_an_options_pattern_finds_the_header_and_the_reader_says_what_it_skipped(matrix):
+    (matrix.cwd / "s").write_text("Run 7\nid,n\n#a,1\nb,2\n")
+    said = matrix("run", "--dry-run", "--csv", "s", "--stdout", "{id}.log", "p {2}")
+    assert said.stdout == "p 2\n"
+    assert "skipped 1 line" in said.stderr
+    assert "skipped 1 comment" in said.stderr
+
+
 @pytest.mark.slow
 def test_a_hosts_file_gives_each_host_its_cores(matrix):
     install_matrix(matrix)

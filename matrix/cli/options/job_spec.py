@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from matrix.cli.options import common as o
 from matrix.cli.options import validation
 from matrix.cli.options.by_row import Settings, Unfilled, with_own_resources
-from matrix.cli.render.terminal import standard_input
+from matrix.cli.render.terminal import say, standard_input
 from matrix.client.submit import submitter
 from matrix.client.submit.inputs import Requirements
 from matrix.client.submit.start_order import OrderingOptions
@@ -135,16 +135,18 @@ class JobOptions(Struct, frozen=True):
         sources = self.sources()
         options = click.get_current_context().command.params
         validation.check_words(self.words, sources, {flag for one in options for flag in one.opts})
+        patterns = [*self.env, *self.feature, *self.inputs, *self.outputs, *self.by_row.values()]
+        patterns += filter(None, (self.cwd, self.stdout, self.stderr))
         work = read_work(
             self.words,
             sources,
             pipefail=not self.no_pipefail,
             environment=os.environb,
             stdin=standard_input(),
+            patterns=patterns,
+            say=say,
         )
-        patterns = (*self.words, *self.env, *self.feature, self.cwd, self.stdout, self.stderr)
-        patterns += (*self.inputs, *self.outputs, *self.by_row.values())
-        validation.check_header(work.columns, list(filter(None, patterns)))
+        validation.check_header(work.columns, [*self.words, *patterns])
         is_mpi = starts_mpi(os.fsencode(_as_line(self.words)))
 
         def make(settings: Settings) -> JobSpec:

@@ -22,6 +22,14 @@ def test_an_options_pattern_finds_the_header_and_the_reader_says_what_it_skipped
 
 
 @pytest.mark.slow
+def test_a_failure_points_at_the_space_after_its_value(matrix):
+    (matrix.cwd / "a.txt").touch()
+    (matrix.cwd / "list").write_text("a.txt\na.txt \n")
+    said = matrix("run", "--each", "list", "cat", status=1).stderr
+    assert said.count("The value 'a.txt ' ends in a space") == 1
+
+
+@pytest.mark.slow
 def test_a_hosts_file_gives_each_host_its_cores(matrix):
     install_matrix(matrix)
     write_program(matrix.cwd / "bin/ssh", 'sh -c "${@: -1}" <&0 & wait')

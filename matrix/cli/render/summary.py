@@ -12,6 +12,7 @@ from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.output import unwritten_output
+from matrix.formats.invisible import hint_for
 from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.records import Summary
@@ -127,6 +128,8 @@ def _failures(reader: JobReader, output_dir: Path) -> list[str]:
             command = printable(command_of(task) or b"?", 160)
             lines.append(f"  {label(task)}: {why}{tries}: {command}")
             lines += (f"    | {line}" for line in telling_lines(output_dir, task, LINES_SHOWN))
+            if task.values and (hint := hint_for(shell, task.values, task.spec.cwd)):
+                lines.append(f"    {hint}")
         causes[why] += 1
         places.update(its_places := ran_on(task))
         hosts.update(dict.fromkeys((host for _, host in its_places if host), 1))

@@ -4,6 +4,7 @@ import codecs
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import chain
 from typing import BinaryIO
 
@@ -13,7 +14,6 @@ from matrix.model.errors import InputError
 
 MAX_LINE_BYTES = 1024 * 1024
 _BLOCK_BYTES = 64 * 1024
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 Say = Callable[[str], None]
@@ -82,14 +82,13 @@ class TextFile(Struct, frozen=True):
             number += len(batch)
 
     def _split(self, text: bytes, number: int) -> list[bytes]:
-        if number == 1 and text.startswith(_WIDE_MARKS):
-            raise self.error(1, "the file is in UTF-16 or UTF-32. Save it as UTF-8.")
         batch = text.splitlines()
         if b"\0" in text:
             raise self.error(
                 number + next(n for n, line in enumerate(batch) if b"\0" in line),
                 "it holds a NUL byte, which no task can be given. If NULs separate the values, "
-                "add -0. If the file is UTF-16, compressed or a workbook, save it as UTF-8 text.",
+                "add -0. If the file is compressed, a workbook, UTF-32, or UTF-16 with no "
+                "byte-order mark, save it as UTF-8 text.",
             )
         if codecs.BOM_UTF8 in text:
             # Files joined with cat have a mark at the start of each.
@@ -101,7 +100,8 @@ class TextFile(Struct, frozen=True):
         rest = b""
         try:
             with self._open() as stream:
-                while block := stream.read(_BLOCK_BYTES):
+                blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
+                for block in blocks if self.null else _as_utf_8(blocks):
                     rest += block
                     # A CR at the very end may be half of a CRLF.
                     last = (
@@ -116,6 +116,8 @@ class TextFile(Struct, frozen=True):
                         break
         except OSError as error:
             raise self._unreadable(error) from None
+        except UnicodeDecodeError as error:
+            raise InputError(f"{self.name} is damaged UTF-16: {error.reason}.") from None
         if rest:
             yield rest
 
@@ -125,6 +127,14 @@ class TextFile(Struct, frozen=True):
         if self.stdin is None:
             raise InputError("standard input is a terminal. Pipe the lines in, or name a file.")
         return nullcontext(self.stdin)
+
+
+def _as_utf_8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Honours a byte-order mark. Without UTF-16's, every byte is kept, whether UTF-8 or not."""
+    import webencodings
+
+    texts, _ = webencodings.iter_decode(blocks, "utf-8", errors="surrogateescape")
+    return (text.encode(errors="surrogateescape") for text in texts)
 
 
 def ends_in_escape(text: bytes) -> bool:

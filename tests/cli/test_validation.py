@@ -10,7 +10,7 @@ FILES = {
     "a.csv": b"id,n\nA,1\nB\n",
     "b.csv": b"A,7\nB,8\n",
     "names.csv": b"A,x\nB,y\n",
-    "wide": "echo a\n".encode("utf-16"),
+    "wide": "echo a\n".encode("utf-16-le"),
     "long": b"x" * 200_000,
 }
 

@@ -93,3 +93,8 @@ def test_a_file_may_give_each_hosts_cores(text):
 @pytest.mark.parametrize("text", ["n[1-2]:4,me@b", "4/n[1,2],me@b", "n[1-2] 4 me@b"])
 def test_a_list_may_give_cores_too(text):
     assert read_hosts(text) == {"n1": 4, "n2": 4, "me@b": None}
+
+
+def test_a_file_in_utf_16_is_read():
+    Path("hosts").write_text("alpha 4\r\n", encoding="utf-16")
+    assert read_hosts("hosts") == {"alpha": 4}

@@ -238,5 +238,6 @@ def test_a_wrong_sep_or_header_is_refused(options, cause):
     assert cause in refusal("p {id}", stdin=b"id\n\na\n", **{"csv": "-", **options})
 
 
-def test_utf_16_is_refused_by_name():
-    assert "UTF-16" in refusal(*COMMAND, csv="-", stdin="sample id\treads\n".encode("utf-16"))
+def test_excels_unicode_text_is_read():
+    stdin = "sample id\treads\r\nÅ1\td/a.fq\r\n".encode("utf-16")
+    assert lines(*COMMAND, csv="-", stdin=stdin) == ["align 'Å1' a"]

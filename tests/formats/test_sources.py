@@ -62,6 +62,19 @@ def test_values_keep_their_spaces_and_hashes_but_blank_lines_are_skipped():
     assert rows("p", each=("-",), stdin=BOM + b" a \r\n\r\n#b\r\n") == [[b" a "], [b"#b"]]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_a_mark_is_read_wherever_a_read_ends(encoding):
+    value = "é\u010a😀"
+    stdin = ("\ufeff" + f"{value}\r\n" * 12_000).encode(encoding)
+    assert rows("p", each=("-",), stdin=stdin) == rows(stdin=stdin) == [[value.encode()]] * 12_000
+    assert "damaged UTF-16" in refusal(stdin=stdin[:-1])
+
+
+def test_names_that_are_not_utf_8_pass_byte_for_byte_wherever_a_read_ends():
+    values = [b"caf\xe9", "é".encode(), b"\xed\xa0\x80", b"\xff\xfe", b"\xe2\x82"] * 5000
+    assert rows("p", each=("-",), stdin=b"\n".join(values)) == [[value] for value in values]
+
+
 def test_between_nuls_every_byte_is_data():
     values = [BOM + b"a\r\n", b"", b"\xff\xfe", b" "]
     stdin = b"\0".join(values) + b"\0"
@@ -77,13 +90,13 @@ def test_line_numbers_are_right_wherever_a_read_ends(padding):
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
-        ("echo a\n".encode("utf-16"), "line 1: the file is in UTF-16"),
+        ("echo a\n".encode("utf-32"), "line 1: it holds a NUL"),
         (b"echo a\nb\0c\n", "line 2: it holds a NUL"),
         (b"echo a\n\n#DISBATCH BARRIER\n", "line 3: #DISBATCH"),
         (b"echo \\\\\nsim \\\r\n  --fast\n", "line 2: it ends in a backslash"),
         (b"a\n" + b"x" * (MAX_LINE_BYTES + 1) + b"\nb\n", "line 2: it is longer than the limit"),
     ],
-    ids=["utf-16", "nul", "disbatch", "continued", "long"],
+    ids=["utf-32", "nul", "disbatch", "continued", "long"],
 )
 def test_a_list_that_would_be_misread_is_refused_with_its_line(saved, cause):
     Path("list").write_bytes(saved)

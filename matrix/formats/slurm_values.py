@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from matrix.model.errors import InputError
 from matrix.model.pattern import Pattern, Placeholder
 
@@ -106,5 +108,5 @@ def file_pattern(text: bytes, fields: Fields) -> Pattern:
 
 def _padded(value: bytes | int | Placeholder, digits: int) -> bytes | Placeholder:
     if isinstance(value, Placeholder):
-        return value
+        return replace(value, digits=digits)
     return value if isinstance(value, bytes) else b"%0*d" % (digits, value)

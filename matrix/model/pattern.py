@@ -29,9 +29,15 @@ class Placeholder(Struct, frozen=True, array_like=True):
     column: int
     part: Part = ""
     quoting: Quoting = "raw"
+    plus: int = 0
+    digits: int = 0
+    """An index has `plus` added to it, and is padded with zeros to so many digits."""
 
     def fill(self, index: int, values: Sequence[bytes]) -> bytes:
-        value = b"%d" % index if self.column == INDEX else values[self.column - 1]
+        if self.column == INDEX:
+            value = b"%0*d" % (self.digits, index + self.plus)
+        else:
+            value = values[self.column - 1]
         if self.part:
             value = _PARTS[self.part](value)
         return value if self.quoting == "raw" else _QUOTINGS[self.quoting](value)

@@ -12,6 +12,8 @@ ones would not do: Slurm's tools keep 32 bits of an id, and R takes only 31 as a
 """
 COPY = b"SLURM_MATRIX_SCRIPT"
 """The variable that names an attempt's copy of the script."""
+HOST = b"%N"
+"""As a fragment of a stream's pattern, this stands for the node that runs the script."""
 ARRAY_SHAPE = tuple(b"SLURM_ARRAY_TASK_" + name for name in (b"COUNT", b"MIN", b"MAX", b"STEP"))
 
 

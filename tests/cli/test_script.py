@@ -1,6 +1,7 @@
 """`--script` without Slurm. tests/deploy/test_scripts.py compares it with the real sbatch."""
 
 import shlex
+import socket
 import sys
 
 import pytest
@@ -107,7 +108,7 @@ def test_a_task_is_the_same_until_what_it_does_changes(spec_of, monkeypatch):
         )
 
     first, strided = identity(), "echo $SLURM_ARRAY_TASK_COUNT"
-    assert identity("-a 1-9 --mem 2G -o %a") == first
+    assert identity("-a 1-9 --mem 2G -o %j") == first
     assert first not in (identity(body="echo $RATE."), identity(typed="argument"))
     assert identity("-a 1-4", strided) != identity("-a 1-9", strided)
     monkeypatch.setenv("RATE", "2")
@@ -172,3 +173,12 @@ def test_srun_and_mpirun_start_one_mpi_job_without_slurm(here, mpi):
     here.env |= mpis.SETTINGS
     here("run", "--timeout", "60s", "--script", "job.sh")
     assert (here.cwd / "out").read_text().count("size=3 sum=6") == 2
+
+
+def test_a_files_name_may_have_the_elements_id_its_padded_index_and_its_node(here):
+    write(here.cwd, "-a 7,12 -o %3a.%j.%N", "echo $SLURM_JOB_ID.$SLURMD_NODENAME")
+    here("run", "--script", "job.sh")
+    for index in ("007", "012"):
+        [output] = here.cwd.glob(f"{index}.*")
+        assert output.name == f"{index}.{output.read_text().strip()}"
+        assert output.name.endswith(socket.gethostname().partition(".")[0])

@@ -30,7 +30,7 @@ from matrix.model.errors import InputError
 from matrix.model.job import MAX_TASKS, Chunk, Destination, JobSpec
 from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.model.quoting import quote, quote_always
-from matrix.model.script import COPY, MADE_UP_IDS, BatchScript
+from matrix.model.script import COPY, HOST, MADE_UP_IDS, BatchScript
 
 _ONE_RANGE = re.compile(r"\[?[0-9]+-[0-9]+:([0-9]+)\]?(?:%[0-9]+)?")
 
@@ -165,16 +165,15 @@ def _with_files(spec: JobSpec, batch_script: BatchScript, script: Script) -> Job
     """Gives Slurm's files to the streams for which the command line has no destination."""
     job, is_array = batch_script.job_id, batch_script.is_array
     name, user = (batch_script.variables[key] for key in (b"SLURM_JOB_NAME", b"SLURM_JOB_USER"))
-    fields = job_fields(job, job, Placeholder(INDEX) if is_array else None, name, user)
-    fields = {**fields, b"s": b"batch", b"t": 0, b"n": 0}
+    element = Placeholder(INDEX, plus=batch_script.element_id(0)) if is_array else job
+    fields = job_fields(job, element, Placeholder(INDEX) if is_array else None, name, user)
+    fields = {**fields, b"s": b"batch", b"t": 0, b"n": 0, b"N": HOST}
 
     def destination(text: str) -> Destination:
         if not text:
             raise InputError("it takes a file's name.")
         if text.lower() == "none" or text == os.devnull:
             return "none"
-        if field := re.search(r"%[0-9]*N" + r"|%[0-9]*[jJ]|%[0-9]+a" * is_array, text):
-            raise InputError(f"MATRIX cannot fill in {field[0]} here. Use %A and %a.")
         start = () if spec.cwd is None or os.path.isabs(text) else (*spec.cwd.fragments, b"/")
         return Pattern((*start, *file_pattern(os.fsencode(text), fields).fragments))
 

@@ -16,6 +16,7 @@ from matrix.launcher.process.files import TaskFiles
 from matrix.launcher.process.inheritance import Inheritance
 from matrix.launcher.process.programs import FoundPrograms, Programs, TooLong
 from matrix.launcher.process.spawn import Descriptors, Start
+from matrix.launcher.slurm.element import on_first_node
 from matrix.launcher.threads import waiting_to
 from matrix.model.command import Pattern
 from matrix.model.job import JobSpec
@@ -171,6 +172,8 @@ class ProcessStarter:
         appends = self._spec.append or pieces > 1
         may_create = partial(_may_create, execution.directory, start)
         for stream, pattern in self._redirected:
+            if self._spec.script and rank_map:
+                pattern = on_first_node(pattern, rank_map)
             path = os.path.join(self._spec.directory, pattern.fill(attempt.index, attempt.values))
             start.check()
             file = open_redirect(

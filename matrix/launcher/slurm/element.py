@@ -9,7 +9,8 @@ from matrix.formats.srun import SrunRequest
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.slurm.variables import OF_A_TASK, Changes, job_of_ranks
 from matrix.model.launcher_messages import Attempt, RankMap
-from matrix.model.script import ARRAY_SHAPE, BatchScript
+from matrix.model.pattern import Pattern
+from matrix.model.script import ARRAY_SHAPE, HOST, BatchScript
 
 _OF_THE_ALLOCATION = (
     *(*OF_A_TASK, *ARRAY_SHAPE),
@@ -80,6 +81,12 @@ def _first_node(rank_map: RankMap) -> str:
     first = rank_map.pieces[0]
     short_name = socket.gethostname().partition(".")[0]
     return first.slurm_node or (first.host if rank_map.pieces[1:] else short_name)
+
+
+def on_first_node(pattern: Pattern, rank_map: RankMap) -> Pattern:
+    """The pattern of a stream's file, with the node's name for Slurm's %N."""
+    node = _first_node(rank_map).encode()
+    return Pattern(tuple(node if one == HOST else one for one in pattern.fragments))
 
 
 def node_names(rank_map: RankMap, aliases: list[str], *, is_in_slurm: bool) -> list[str]:

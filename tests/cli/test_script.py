@@ -140,6 +140,7 @@ def test_resume_runs_what_has_failed_and_all_of_another_version(here):
     said = here("run", "--resume", "--script", "job.sh").stderr
     assert "1 already done, 1 to run" in said and "counted as done" not in said
     assert sorted((here.cwd / "ran").read_text().split()) == ["1", "2", "2"]
+    assert [row["output"] for row in here.json("results", "last")] == ["1", "2"]
     write(here.cwd, "-a 1", "true")
     here("run", "--resume", "--script", "job.sh")
     write(here.cwd, "-a 1-2", body)

@@ -7,9 +7,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import click
+from msgspec.structs import replace
 
 from matrix.cli.options import common as o
 from matrix.cli.render.last_words import end_of
@@ -91,6 +93,7 @@ def results_command(
 class _Gatherer:
     def __init__(self, reader: JobReader, output: JobOutput, running: RunningTasks) -> None:
         self._job = reader.job
+        self._related = cache(reader.related)
         self._output = output
         self._running = running
         self._given: dict[str, None] = dict.fromkeys(filter(None, reader.job.spec.columns))
@@ -139,6 +142,10 @@ class _Gatherer:
     def _text_of(self, task: TaskRecord) -> str | None:
         if task.result is None or task.values is None or task.spec.stdout == "none":
             return None
+        if task.spec.script and task.result.origin:
+            # Its file has the ids of the job in which it ran.
+            earlier = self._related(task.result.origin[0])
+            task = replace(task, spec=earlier.job.spec) if earlier else task
         if (end := end_of(self._output, task, "stdout", OUTPUT_BYTES + 1)) is None:
             self._unread += 1
             return None

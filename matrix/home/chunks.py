@@ -284,6 +284,9 @@ class ChunkHome:
             key = keys.results(request.job, request.chunk, state.batches)
             self._partition.put(key, deflated(msgpack.encode(kept), len(kept)))
             state.batches += 1
+            for caveats in filter(None, (result.outcome.caveats for result in kept)):
+                state.with_killed += bool(caveats.killed)
+                state.with_unmet += bool(caveats.unmet)
         if state.codes.count(StateCode.PROCESSING) < pending:
             self._save(request.job, request.chunk, state)
 

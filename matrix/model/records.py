@@ -211,6 +211,9 @@ class ChunkCounts(Struct, frozen=True, array_like=True):
     first: int = 0
     """The index of the chunk's first task."""
     size: int = 0
+    with_killed: int = 0
+    with_unmet: int = 0
+    """How many of its results, of any generation, have each of the two `Caveats`."""
 
 
 class Summary(Struct, frozen=True, array_like=True):
@@ -346,6 +349,9 @@ class ChunkState(Struct, array_like=True):
     has_start_order: bool = False
     spec_ids: list[int] | None = None
     """As in `Chunk`, until a retry gives some tasks the variant of a spec."""
+    with_killed: int = 0
+    with_unmet: int = 0
+    """As in `ChunkCounts`."""
 
     @property
     def is_inert(self) -> bool:
@@ -378,4 +384,6 @@ class ChunkState(Struct, array_like=True):
             waiting=count(StateCode.WAITING),
             first=self.first,
             size=len(self.codes),
+            with_killed=self.with_killed,
+            with_unmet=self.with_unmet,
         )

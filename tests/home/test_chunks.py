@@ -1,8 +1,10 @@
 """A chunk's home grants tasks, records their results, and sends counts to the job's home."""
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from matrix.home.counts import PACE_S
+from matrix.model.outcome import Caveats, Killed
 from matrix.model.records import Assignment, Cancels, ChunkCounts, TaskRange
 from matrix.model.requests import PollResults, PutChunks, PutCounts, RecordResults, Release
 from matrix.model.states import StateCode
@@ -86,6 +88,18 @@ def test_a_result_of_a_task_that_does_not_exist_is_ignored(home):
     home.given(PUT, Release(1))
     assert home.committed(record(result(3))) == [DONE]
     assert home.committed(record(result(1), chunk=1)) == [DONE]
+
+
+def test_the_counts_say_how_many_results_have_caveats(home):
+    def with_caveats(offset, caveats):
+        return replace(result(offset), outcome=replace(result(offset).outcome, caveats=caveats))
+
+    killed = with_caveats(0, Caveats(Killed(2, (b"sleep 9",)), ("niceness",)))
+    home.given(PUT, Release(1), record(killed))
+    assert home.committed(record(killed, with_caveats(1, Caveats(unmet=("niceness",))))) == [
+        counts(3, size=3, batches=2, succeeded=2, with_killed=1, with_unmet=2),
+        DONE,
+    ]
 
 
 def test_a_holder_closes_cancelled_tasks_without_results(home):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from matrix.cli.render.caveats import mention_caveats
 from matrix.cli.render.last_words import telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import command_of
@@ -69,6 +70,7 @@ def print_summary(
     if summary.has_succeeded:
         if not quiet:
             say(f"job {reader.id}: {plural(summary.total, 'task')} succeeded{took}")
+        mention_caveats(reader)
         _mention_excluded(reader)
         return 0
     counts = {
@@ -96,6 +98,7 @@ def print_summary(
             retry = f"`matrix retry --queue {reader.id}`"
         lines.append(f"To run them again, use --resume, or {retry}.")
     say("\n".join(lines))
+    mention_caveats(reader)
     _mention_excluded(reader, " Run those tasks again.")
     return 1
 

@@ -203,10 +203,13 @@ class JobReader:
     def summary(self) -> Summary:
         return self._load(0, keys.summary(self.id), Summary)
 
+    def all_counts(self) -> list[ChunkCounts]:
+        """Like `recount`, it does not trust stale counts."""
+        return self.changed_counts() if self.summary().is_finished else self._recounted()
+
     def failed_chunks(self) -> list[int]:
-        """Those with a failed task, in order. Like `recount`, it does not trust stale counts."""
-        all_counts = self.changed_counts() if self.summary().is_finished else self._recounted()
-        return sorted(counts.chunk for counts in all_counts if counts.failed)
+        """Those with a failed task, in order."""
+        return sorted(counts.chunk for counts in self.all_counts() if counts.failed)
 
     def _recounted(self) -> list[ChunkCounts]:
         final = {

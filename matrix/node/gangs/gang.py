@@ -10,7 +10,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from matrix.model.launcher_messages import RankMap
-from matrix.model.outcome import UNTOUCHED, FileStamps, Outcome
+from matrix.model.outcome import UNTOUCHED, FileStamps, Outcome, merged_caveats
 from matrix.model.peer_messages import (
     AbortPiece,
     PieceEnded,
@@ -162,10 +162,11 @@ def _merge(cause: Outcome, outcomes: list[Outcome]) -> Outcome:
         cause.exit_code,
         min(outcome.started for outcome in outcomes),
         max(outcome.ended for outcome in outcomes),
-        sum(outcome.max_rss_bytes or 0 for outcome in outcomes) or None,
+        max(outcome.max_rss_bytes or 0 for outcome in outcomes) or None,
         outcomes[0].stdout,
         outcomes[0].stderr,
         files=_merge_files(outcomes),
+        caveats=merged_caveats([outcome.caveats for outcome in outcomes if outcome.caveats]),
     )
 
 

@@ -146,8 +146,8 @@ class Launcher:
             case Stamp():
                 self._file_checks.stamp(order)
             case Quote():
-                streams, now = self._commands.live_streams(), self._reporter.now()
-                read = excerpts_for(order, streams, self._output_directory, now)
+                streams = [*self._commands.live_streams(), *self._functions.live_streams()]
+                read = excerpts_for(order, streams, self._output_directory, self._reporter.now())
                 self._checking.run(read, partial(self._reporter.quoted, order))
             case Define():
                 self._define(order)

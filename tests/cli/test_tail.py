@@ -2,7 +2,9 @@
 
 import pytest
 
+from matrix import Executor
 from tests.cli.support import HELD, release, started
+from tests.futures.gates import block
 
 
 def submit_held(here, script, *options, tasks=1):
@@ -72,6 +74,20 @@ def test_tail_follows_an_attempt_that_resume_has_adopted(here):
     release(here)
     assert tail.stdout.read() == "last b\n"
     here("wait", "last")
+
+
+@pytest.mark.slow
+def test_tail_shows_what_a_function_prints(here):
+    def speak(gate):
+        print("from a function", flush=True)
+        block(gate)
+
+    with Executor(here.dir) as pool:
+        try:
+            pool.submit(speak, here.cwd)
+            here.until(lambda: here("tail", "last").stdout == "1: from a function\n")
+        finally:
+            (here.cwd / "open").touch()
 
 
 def test_line_buffer_prints_whole_lines_while_the_tasks_run(here):

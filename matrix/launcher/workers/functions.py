@@ -6,6 +6,7 @@ from typing import NamedTuple
 from matrix.launcher.errors import LaunchError
 from matrix.launcher.groups import Group
 from matrix.launcher.loop import NEVER, Timer, clock
+from matrix.launcher.output.excerpts import LiveStream
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.services import Services
 from matrix.launcher.workers.pool import WorkerPool
@@ -51,6 +52,9 @@ class FunctionRunner:
             worker = self._pool.start(group.definition, slot, attempt, self._on_ready)
         self._busy[worker] = group
         self._give(group, worker, attempt)
+
+    def live_streams(self) -> list[LiveStream]:
+        return [stream for worker in self._busy for stream in worker.live_streams()]
 
     def free_gpus(self, slots: list[Slot]) -> None:
         """Kill the idle workers that have the GPUs of these slots, where commands will run."""

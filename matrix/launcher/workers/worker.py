@@ -11,6 +11,7 @@ from matrix.launcher.errors import start_error, stderr_line
 from matrix.launcher.framing import frame
 from matrix.launcher.loop import NEVER, clock
 from matrix.launcher.output.capture import read_pipe
+from matrix.launcher.output.excerpts import LiveStream
 from matrix.launcher.output.spool import PipeWatch, Spool
 from matrix.launcher.output.writer import Printed
 from matrix.launcher.process.execution import Execution, ExecutionState
@@ -18,6 +19,7 @@ from matrix.launcher.services import Services
 from matrix.launcher.workers.pipes import OutputPipe, ResultPipe, WorkerPipe, WorkerSocket
 from matrix.launcher.workers.protocol import DRAINED, READY, CallResult, WorkerDescriptors
 from matrix.model.launcher_messages import Attempt, Ended, Slot
+from matrix.model.live_output import DESCRIPTORS
 from matrix.model.outcome import INLINE_BYTES, Caveats, Outcome, Reason
 
 
@@ -146,6 +148,14 @@ class WorkerHandle:
             self._reported = self.calls[0]
             self._reporter.started(self._reported.id, self._call_started - self._reporter.boot_time)
         return len(self.calls) > 1
+
+    def live_streams(self) -> list[LiveStream]:
+        """Those of the call in progress."""
+        self.collect()
+        if not (self.calls and self.has_started and self._has_begun()):
+            return []
+        spools = zip(DESCRIPTORS, (self._stdout.spool, self._stderr.spool), strict=True)
+        return [LiveStream(self._job, self.calls[0], stream, spool) for stream, spool in spools]
 
     def tell_to_exit(self) -> None:
         """Hang up, so that the worker exits. A call in progress gets the outcome of the process."""

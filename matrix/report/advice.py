@@ -24,6 +24,14 @@ def longest_first(durations: Iterable[float], lanes: int) -> float:
 
 
 def advise(facts: Facts, balance: Balance) -> list[str]:
+    has_succeeded = not any(n for state, n in facts.states.items() if state != "succeeded")
+    memory = facts.memory.advice(
+        lambda task: facts.name_of(task).number, has_succeeded=has_succeeded
+    )
+    return [*_on_time(facts, balance), *filter(None, [memory])]
+
+
+def _on_time(facts: Facts, balance: Balance) -> list[str]:
     if balance.seconds < WORTH_S or not facts.is_reorderable:
         return []
     used = [lane for lane in balance.lanes if lane.is_used]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from matrix.formats.places import Place
 from matrix.model.job import Distribution, Order
+from matrix.report.memory import MemoryUse
 
 
 class TaskName(NamedTuple):
@@ -21,7 +22,7 @@ class FailureGroup(NamedTuple):
     tasks: int
     example: TaskName
     stderr: str = ""
-    """The end of the example's standard error."""
+    """The example's telling line."""
     places: Sequence[Place] = ()
     """Where they ran, from the place with the most of them."""
 
@@ -50,5 +51,6 @@ class Facts:
     backoffs: int | None = None
     failures: Sequence[FailureGroup] = ()
     core_hours: CoreHours | None = None
+    memory: MemoryUse = field(default_factory=MemoryUse)
     notes: Sequence[str] = ()
     """What the figures leave out."""

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from matrix.formats.places import first_of, places_of
 from matrix.formats.tables import aligned
-from matrix.formats.wording import measured, plural, shortened
+from matrix.formats.wording import measured, plural, shortened, size
 from matrix.report import charts, page
 from matrix.report.advice import advise
 from matrix.report.axes import Axis
 from matrix.report.balance import COLUMNS, Balance, Spread
 from matrix.report.facts import Facts
+from matrix.report.memory import Range, Series
 from matrix.report.page import Markup
 
 CAUSES_SHOWN = 10
@@ -66,6 +67,8 @@ class JobReport:
             "allocations": hours and hours.allocations,
             "core_hours_held": hours and hours.held,
             "core_hours_used": hours and hours.used,
+            "max_rss_bytes": _in_bytes(facts.memory.used),
+            "memory_limit_bytes": _in_bytes(facts.memory.asked),
         }
 
     def lines(self) -> Iterator[str]:
@@ -75,7 +78,12 @@ class JobReport:
         if self._balance.task_time:
             yield ""
             yield from aligned(self._figures())
-        for headings, rows in (self._times(), self._slowest_tasks(), self._failures()):
+        for headings, rows in (
+            self._times(),
+            self._memory(),
+            self._slowest_tasks(),
+            self._failures(),
+        ):
             if rows:
                 yield ""
                 yield from aligned([tuple(map(str.upper, headings)), *rows])
@@ -106,7 +114,11 @@ class JobReport:
                     ),
                 ),
             ]
-        tables = {"Failures": self._failures(), "Slowest tasks": self._slowest_tasks()}
+        tables = {
+            "Failures": self._failures(),
+            "Slowest tasks": self._slowest_tasks(),
+            "Memory": self._memory(),
+        }
         for heading, (headings, rows) in tables.items():
             if cells := [(*row[:-1], page.code(row[-1])) for row in rows]:
                 parts.append(page.section(heading, page.table(headings, cells)))
@@ -143,6 +155,18 @@ class JobReport:
         spreads = {"Worker": self._balance.lane_time, "Task": self._balance.task_time}
         rows = [(label, *map(measured, one)) for label, one in spreads.items() if one]
         return _Listing(("Time of a", *Spread._fields), rows)
+
+    def _memory(self) -> _Listing:
+        memory, rows = self._facts.memory, list[tuple[str, ...]]()
+        for label, series, spell in (
+            ("Used", memory.used, size),
+            ("Asked", memory.asked, size),
+            ("Used of asked", memory.shares, "{:.0%}".format),
+        ):
+            if found := series.range():
+                largest = f"task {self._facts.name_of(series.largest).number}"
+                rows.append((label, *map(spell, found), largest))
+        return _Listing(("Memory", *map(str.title, Range._fields), "Largest"), rows)
 
     def _slowest_tasks(self) -> _Listing:
         rows: list[tuple[str, ...]] = [
@@ -203,6 +227,11 @@ class JobReport:
         ]
         shares = Axis(0, 1, [(share, f"{share:.0%}") for share in (0, 0.5, 1)])
         return charts.steps([charts.StepSeries("Utilisation", points)], balance.seconds, shares)
+
+
+def _in_bytes(series: Series) -> dict[str, int] | None:
+    found = series.range()
+    return found and {name: round(value) for name, value in found._asdict().items()}
 
 
 def _spelled(times: Spread) -> str:

@@ -125,8 +125,8 @@ def test_a_report_keeps_the_hosts_apart(moved):
     bands = re.findall(r">(n0[^<]*)</text>", (moved.cwd / "page.html").read_text())
     assert bands == ["n0 (c3)", r"n0 (=&lt;b&gt;\x1b[2J)"]
     heading, first, *_, last = csv.reader(io.StringIO(moved("report", 1, "--csv").stdout))
-    assert (heading[-2:], first[-1]) == (["max_rss_bytes", "hosts"], "c3")
-    assert last[-1] == r"'=<b>\x1b[2J"
+    assert (heading[13:15], first[14]) == (["max_rss_bytes", "hosts"], "c3")
+    assert last[14] == r"'=<b>\x1b[2J"
 
 
 def test_speed_is_learnt_by_host(moved):

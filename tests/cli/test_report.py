@@ -1,5 +1,6 @@
 import csv
 import io
+import sys
 
 import pytest
 
@@ -21,6 +22,35 @@ def test_the_figures_agree_with_the_tasks_and_failures_are_grouped(here):
         {"cause": "exit status 3", "tasks": 2, "index": 10, "stderr": "why 3"},
         {"cause": "exit status 4", "tasks": 1, "index": 11, "stderr": "why 4"},
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "script", "line"),
+    [
+        ((), "echo 'cannot read a' >&2; printf -- '-%.0s' {1..60} >&2", "cannot read a"),
+        (("--stderr", "err"), "echo 'cannot read a' >&2", "cannot read a"),
+        ((), "echo 'ERROR: no a'; echo done; echo STOP 1 >&2", "(stdout) ERROR: no a"),
+        ((), "echo 3 cells are missing; echo bad a >&2", "bad a"),
+    ],
+    ids=["a rule", "in a file", "on stdout", "not a result"],
+)
+def test_a_failure_is_summed_up_by_its_telling_line_everywhere(here, options, script, line):
+    assert f"| {line}\n" in here("run", *options, f"{script}; exit 1", status=1).stderr
+    assert here.json("report", "last")[0]["failures"][0]["stderr"] == line
+    assert f"| {line}\n" in here("explain", "last", 1).stdout
+    assert f"exit status 1: {line}\n" in here("top", "--interval", "1ms").stdout
+
+
+@pytest.mark.slow
+def test_memory_is_reported_against_each_tasks_own_limit(here):
+    hog = (sys.executable, "-c", "held = bytearray(b'x') * (60 << 20)")
+    here("run", "--mem", "{}", *hog, "{}", ":::", "1G", "300M")
+    [report] = here.json("report", "last")
+    assert 60 << 20 < report["max_rss_bytes"]["minimum"] < 120 << 20
+    assert any("% of its `--mem`" in advice for advice in report["advice"])
+    rows = csv.DictReader(io.StringIO(here("report", "last", "--csv").stdout))
+    assert [int(row["memory_limit_bytes"]) for row in rows] == [1 << 30, 300 << 20]
 
 
 def test_a_spreadsheet_and_a_terminal_take_the_users_text_as_text(here):

@@ -20,7 +20,7 @@ from matrix.cli.render.terminal import Row, line, listed, printable, show
 from matrix.client.query.allocations import read_holdings
 from matrix.client.query.campaign import Campaign
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
-from matrix.client.query.running import running_tasks
+from matrix.client.query.running import read_activity
 from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
@@ -34,11 +34,13 @@ from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
 from matrix.report.facts import CoreHours, Facts, FailureGroup, TaskName
 from matrix.report.job import JobReport
+from matrix.report.memory import MemoryUse
 from matrix.report.page import save
 
 CSV_COLUMNS = (
     *("index", "name", "command", "input", "state", "exit_code", "reason", "attempts"),
     *("nodes", "cpus", "started", "ended", "seconds", "max_rss_bytes", "hosts"),
+    *("running_seconds", "memory_limit_bytes"),
 )
 _LINE_LETTERS = 200
 
@@ -51,9 +53,9 @@ _LINE_LETTERS = 200
 def report_command(
     directory: Directory, as_json: bool, job: str, as_csv: bool, html: Path | None
 ) -> None:
-    """Show a job's worker times, slowest tasks and failures.
+    """Show a job's worker times, memory, slowest tasks and failures.
 
-    It also advises on order and distribution, where the figures support that.
+    It also advises on order, distribution and --mem, where the figures support that.
     """
     if as_csv and as_json:
         raise InputError("choose --csv or --json. `matrix tasks --json` has a row for each task.")
@@ -66,8 +68,8 @@ def report_command(
             if html:
                 save(html, report.page())
         if as_csv:
-            running = running_tasks(table)
-            tasks = (rows.task_row(reader.job, task, running) for task in reader.tasks())
+            running, now = read_activity(table)
+            tasks = (rows.task_row(reader.job, task, running, now) for task in reader.tasks())
             write_csv(itertools.chain([CSV_COLUMNS], map(itemgetter(*CSV_COLUMNS), tasks)))
         elif as_json:
             show([{**status, **report.json()}], (), as_json=True)
@@ -87,7 +89,8 @@ def _report(reader: JobReader, output_dir: Path, status: Row, holdings: list[Hol
 class _ReportBuilder:
     """Builds a job's report in one pass over its results.
 
-    A task is identified by its position, so inputs are read only for the tasks that are shown.
+    A task is identified by its position, so inputs are read only for the tasks that are shown, and
+    for those whose memory is of interest.
     """
 
     def __init__(self, reader: JobReader, output_dir: Path, set_back_s: float = 0.0) -> None:
@@ -100,6 +103,7 @@ class _ReportBuilder:
         self._untimed = self._moved = 0
         self._campaign = Campaign(reader)
         self._core_s = 0.0
+        self._memory = MemoryUse()
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, TaskRecord] = {}
         self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
@@ -142,6 +146,7 @@ class _ReportBuilder:
             backoffs=self._backoffs,
             failures=[self._failure(why, count) for why, count in self._causes.most_common()],
             core_hours=self._core_hours(holdings, is_finished=not unfinished),
+            memory=self._memory,
             notes=remarks,
         )
         return JobReport(facts, balance)
@@ -175,6 +180,7 @@ class _ReportBuilder:
                     self._inherited += 1
                     continue
                 self._repeated += result.attempts - 1
+                self._add_memory(chunk, result)
                 if (times := self._times(result)) is None:
                     continue
                 self._core_s += result.cpus * (times[1] - times[0])
@@ -182,6 +188,16 @@ class _ReportBuilder:
                 yield TimedAttempt(
                     position, result.nodes, widths, *times, code == StateCode.FAILED, result.hosts
                 )
+
+    def _add_memory(self, chunk: int, result: Result) -> None:
+        outcome = result.outcome
+        if outcome.max_rss_bytes or self._reader.job.spec.demand.memory_bytes:
+            self._memory.add(
+                chunk * CHUNK_TASKS + result.offset,
+                outcome.max_rss_bytes,
+                self._reader.task_of(chunk, result).spec.demand.memory_bytes,
+                was_killed=outcome.reason == "memory",
+            )
 
     def _times(self, result: Result) -> tuple[float, float] | None:
         outcome = result.outcome

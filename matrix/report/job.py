@@ -165,7 +165,7 @@ class JobReport:
         ):
             if found := series.range():
                 largest = f"task {self._facts.name_of(series.largest).number}"
-                rows.append((label, *map(spell, found), largest))
+                rows.append((label, *map(spell, found), largest * (found.minimum < found.maximum)))
         return _Listing(("Memory", *map(str.title, Range._fields), "Largest"), rows)
 
     def _slowest_tasks(self) -> _Listing:

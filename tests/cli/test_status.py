@@ -52,7 +52,7 @@ def test_a_long_name_and_every_state_still_fit():
 @pytest.mark.parametrize(
     ("words", "names"),
     [
-        (["gzip", "'a b'", "{}"], ()),
+        (["gzip", "'a b'", "'{} (1)'", "{}.gz"], ()),
         (["sort {} | uniq > {/.}.{#}"], ()),
         (["cp", "{1}", "{2/}"], ()),
         (["./align", "{reads.}", "{sample}"], ("sample", "reads")),

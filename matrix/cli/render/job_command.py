@@ -1,6 +1,7 @@
 """One command that stands for all the tasks of a job."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 
 from matrix.client.query.jobs import JobReader
@@ -26,18 +27,23 @@ def template(spec: JobSpec) -> str | None:
     """None if there is nothing but placeholders, as when each line of a file is a command."""
     command = spec.command
     words = [script] if (script := command.shown or command.script) else command.words
-    patterns = [word if isinstance(word, Pattern) else Pattern((quote(word),)) for word in words]
-    fragments = [fragment for pattern in patterns for fragment in pattern.fragments]
+    parts = [word.fragments if isinstance(word, Pattern) else (word,) for word in words]
+    fragments = [fragment for word in parts for fragment in word]
     if not any(isinstance(one, bytes) and one.strip() for one in fragments):
         return None
     has_several = any(isinstance(one, Placeholder) and one.column > 1 for one in fragments)
 
-    def spelled(fragment: bytes | Placeholder) -> str:
+    def spelled(fragment: bytes | Placeholder) -> bytes:
         if isinstance(fragment, bytes):
-            return os.fsdecode(fragment)
+            return fragment
         if (column := fragment.column) == INDEX:
-            return "{#}"
+            return b"{#}"
         name = "".join(spec.columns[column - 1 : column]) or str(column) * has_several
-        return f"{{{name}{fragment.part}}}"
+        return os.fsencode(f"{{{name}{fragment.part}}}")
 
-    return " ".join("".join(map(spelled, pattern.fragments)) for pattern in patterns)
+    def typed(word: Sequence[bytes | Placeholder]) -> bytes:
+        text = b"".join(map(spelled, word))
+        is_bare = script or all(quote(one) == one for one in word if isinstance(one, bytes))
+        return text if is_bare else quote(text)
+
+    return os.fsdecode(b" ".join(map(typed, parts)))

@@ -36,12 +36,12 @@ def telling_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
     if task.result is None:
         return []
     with JobOutput(output_dir) as output:
-        lines, rank = excerpt(_own_text(output, task, "stderr"), count)
+        lines, rank = excerpt(said := _own_text(output, task, "stderr"), count)
         if rank < Rank.COMPLAINT and task.reason in ("exit", "signal"):
             printed = excerpt(_own_text(output, task, "stdout"), 1)
             # Results are full of words such as "missing", so those count only if stderr is mute.
             if printed.rank >= (Rank.ERROR if rank == Rank.PLAIN else Rank.COMPLAINT):
-                lines.append(f"(stdout) {printed.lines[0]}")
+                lines = [*excerpt(said, max(1, count - 1)).lines, f"(stdout) {printed.lines[0]}"]
     lines = [printable(line, LINE_LETTERS) for line in lines]
     if fault := unwritten_output(task.result.outcome):
         lines.append(printable(f"matrix: {fault}"))

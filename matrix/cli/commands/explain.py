@@ -12,7 +12,7 @@ from matrix.cli.options import common as o
 from matrix.cli.render import rows
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.estimates import estimate_task
-from matrix.cli.render.last_words import telling_lines
+from matrix.cli.render.failure_lines import telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import Row, line, printable, show

@@ -13,7 +13,7 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.render import rows
-from matrix.cli.render.last_words import telling_lines
+from matrix.cli.render.failure_lines import telling_lines
 from matrix.cli.render.spreadsheet import write_csv
 from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import Row, line, listed, printable, show

@@ -14,7 +14,7 @@ import click
 from msgspec.structs import replace
 
 from matrix.cli.options import common as o
-from matrix.cli.render.last_words import end_of
+from matrix.cli.render.failure_lines import end_of
 from matrix.cli.render.rows import task_row
 from matrix.cli.render.spreadsheet import write_csv
 from matrix.cli.render.terminal import Row, printable, say, show

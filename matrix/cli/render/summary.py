@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from matrix.cli.render.caveats import mention_caveats
-from matrix.cli.render.last_words import telling_lines
+from matrix.cli.render.failure_lines import telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say

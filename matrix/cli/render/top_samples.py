@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from matrix.cli.render.allocations import Allocations
-from matrix.cli.render.last_words import telling_lines
+from matrix.cli.render.failure_lines import telling_lines
 from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import printable
 from matrix.client.query.allocations import read_policies

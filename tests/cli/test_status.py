@@ -153,3 +153,16 @@ def test_tasks_are_sorted_by_their_seconds_so_far_or_their_memory(here):
     assert (top[at], second[at][-1]) == ("-", "M")
     release(here)
     here("wait", number)
+
+
+@pytest.mark.slow
+def test_a_name_says_which_unfinished_jobs_it_passes_over(here):
+    here("run", "--name", "twin", "true")
+    older = ",".join(submit(here, "--name", "twin", HELD) for _ in range(2))
+    newest = submit(here, "--name", "twin", "true")
+    for command in ("wait", "cancel", "retry", "tasks"):
+        said = here(command, "twin").stderr
+        assert said.count(f"twin means job {newest}. The older jobs {older} are unfinished") == 1
+    assert "older" not in here("wait", "last").stderr
+    here("cancel", older)
+    assert "older" not in here("forget", "twin").stderr

@@ -1,13 +1,14 @@
 """Questions about jobs, answered alike by a running cluster and by what a stopped one left."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache, partial
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, msgpack
 
+from matrix.client.notices import log
 from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.errors import InputError
@@ -20,7 +21,7 @@ from matrix.model.states import State, StateCode
 T = TypeVar("T")
 
 _RECENT_JOBS = 32
-"""A name is looked for among so many of the newest jobs, before the names of all are read."""
+"""`last` is looked for among so many of the newest jobs, before the names of all are read."""
 
 STATES: dict[int, State] = {
     StateCode.PROCESSING: "ready",
@@ -133,11 +134,8 @@ def is_uncommitted(table: Table, job: int) -> bool:
 
 
 def find_job(table: Table, typed: str) -> "JobReader":
-    """By id, as `last`, or by name."""
-    for job in _candidates(table, typed):
-        if reader := read_job(table, job):
-            return reader
-    raise _no_job(typed)
+    """By id, as `last`, or by name. A note names the unfinished jobs that a name passes over."""
+    return _find(table, typed, partial(read_job, table))
 
 
 def find_job_id(table: Table, typed: str) -> int:
@@ -145,9 +143,21 @@ def find_job_id(table: Table, typed: str) -> int:
 
     A submission in progress has no record either, but it also has no layout.
     """
-    for job in _candidates(table, typed):
-        if table.get(home_of(job, 0, table.partitions), keys.layout(job)) is not None:
-            return job
+
+    def if_laid_out(job: int) -> int | None:
+        layout = table.get(home_of(job, 0, table.partitions), keys.layout(job))
+        return None if layout is None else job
+
+    return _find(table, typed, if_laid_out)
+
+
+def _find(table: Table, typed: str, read: Callable[[int], T | None]) -> T:
+    candidates = _candidates(table, typed)
+    for job in candidates:
+        if (found := read(job)) is not None:
+            if typed != "last" and (older := _unfinished_among(table, set(candidates))):
+                _mention_namesakes(typed, job, older)
+            return found
     raise _no_job(typed)
 
 
@@ -155,13 +165,30 @@ def _candidates(table: Table, typed: str) -> Iterator[int]:
     """The ids that the user may have meant, newest first."""
     if typed.isascii() and typed.isdecimal():
         yield from [int(typed)] if len(typed) < 10 else []
-        return
-    last = table.get(CATALOGUE, keys.LAST_ID)
-    recent = max(0, msgpack.decode(last) - _RECENT_JOBS) if last else 0
-    for first in (recent, 0) if recent else (0,):
-        for key, name in reversed(list(table.scan(CATALOGUE, keys.NAMES, keys.name(first)))):
-            if typed in ("last", msgpack.decode(name)):
-                yield keys.job_in(key) or 0
+    elif typed != "last":
+        yield from (job for job, name in reversed(job_names(table).items()) if name == typed)
+    else:
+        last = table.get(CATALOGUE, keys.LAST_ID)
+        recent = max(0, msgpack.decode(last) - _RECENT_JOBS) if last else 0
+        for first in (recent, 0) if recent else (0,):
+            names = list(table.scan(CATALOGUE, keys.NAMES, keys.name(first)))
+            yield from (keys.job_in(key) or 0 for key, _ in reversed(names))
+
+
+def _unfinished_among(table: Table, jobs: set[int]) -> tuple[int, ...]:
+    """But for those that a resumed job carries on. It asks once for each home, not for each job."""
+    homes = {home_of(job, 0, table.partitions) for job in jobs}
+    active = {keys.job_in(key) for home in homes for key, _ in table.scan(home, keys.ACTIVE_JOBS)}
+    readers = (read_job(table, job) for job in sorted(jobs & active))
+    return tuple(reader.id for reader in readers if reader and not reader.job.superseded)
+
+
+@cache  # A command may look a name up more than once.
+def _mention_namesakes(name: str, job: int, older: tuple[int, ...]) -> None:
+    which = f"jobs {','.join(map(str, older))} are" if older[1:] else f"job {older[0]} is"
+    log.warning(
+        "matrix: %s means job %d. The older %s unfinished, with that name too.", name, job, which
+    )
 
 
 def _no_job(typed: str) -> InputError:

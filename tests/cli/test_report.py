@@ -42,6 +42,14 @@ def test_a_failure_is_summed_up_by_its_telling_line_everywhere(here, options, sc
     assert f"exit status 1: {line}\n" in here("top", "--interval", "1ms").stdout
 
 
+def test_the_summary_quotes_and_names_a_scripts_file(here):
+    (here.cwd / "job.sh").write_text("#!/bin/sh\n#SBATCH -o %N.out\necho no reads >&2; exit 1\n")
+    said = here("run", "--script", "job.sh", status=1).stderr
+    [file] = here.cwd.glob("*.out")
+    assert f"| no reads\n    The rest is in {file.name}.\n" in said
+    assert "matrix logs" not in said
+
+
 @pytest.mark.slow
 def test_memory_is_reported_against_each_tasks_own_limit(here):
     hog = (sys.executable, "-c", "held = bytearray(b'x') * (60 << 20)")

@@ -8,19 +8,30 @@ from matrix.cli.render.terminal import printable
 from matrix.client.query.jobs import TaskRecord
 from matrix.client.query.output import JobOutput, Stream, unwritten_output
 from matrix.model.pattern import Pattern
+from matrix.model.script import HOST
 
 SEARCHED_BYTES = 64 << 10
 """Of each stream's end. Java prints up to 1,024 frames below its error."""
 LINE_LETTERS = 200
 
 
+def file_of(task: TaskRecord, stream: Stream) -> bytes | None:
+    """The file to which a task's stream went, if any. It may be relative to the job's directory."""
+    to = task.spec.stdout if stream == "stdout" else task.spec.stderr
+    if not isinstance(to, Pattern) or task.values is None:
+        return None
+    if task.spec.script and task.result and task.result.hosts:
+        host = os.fsencode(task.result.hosts[0].partition(".")[0])
+        to = Pattern(tuple(host if one == HOST else one for one in to.fragments))
+    return to.fill(task.index, task.values)
+
+
 def end_of(output: JobOutput, task: TaskRecord, stream: Stream, size: int) -> bytes | None:
     """The last `size` bytes of a task that has a result. None if its file cannot be read."""
     assert task.result is not None
-    to = task.spec.stdout if stream == "stdout" else task.spec.stderr
-    if not isinstance(to, Pattern) or task.values is None:
+    if (name := file_of(task, stream)) is None:
         return output.tail(task.result, stream, size)
-    path = os.path.join(task.spec.directory, to.fill(task.index, task.values))
+    path = os.path.join(task.spec.directory, name)
     with suppress(OSError, ValueError):
         if os.path.isfile(path):
             with open(path, "rb") as file:

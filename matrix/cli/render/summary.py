@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from matrix.cli.render.caveats import mention_caveats
-from matrix.cli.render.failure_lines import telling_lines
+from matrix.cli.render.failure_lines import file_of, telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say
@@ -90,7 +90,7 @@ def print_summary(
         lines.append(f"It was skipped because {reason}.")
     elif summary.skipped:
         lines.append(f"`matrix explain {reader.id}` says what tasks were skipped for.")
-    if summary.failed:
+    if summary.failed and spec.stderr == "keep":
         lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
     if summary.failed and reader.job.open_in_epoch is None and can_resume():
         retry = f"`matrix retry {reader.id}` on a running cluster"
@@ -131,6 +131,8 @@ def _failures(reader: JobReader, output_dir: Path) -> list[str]:
             command = printable(command_of(task) or b"?", 160)
             lines.append(f"  {label(task)}: {why}{tries}: {command}")
             lines += (f"    | {line}" for line in telling_lines(output_dir, task, LINES_SHOWN))
+            if task.result and task.reason != "launch" and (file := file_of(task, "stderr")):
+                lines.append(f"    The rest is in {printable(file)}.")
             if task.values and (hint := hint_for(shell, task.values, task.spec.cwd)):
                 lines.append(f"    {hint}")
         causes[why] += 1

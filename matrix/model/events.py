@@ -212,7 +212,7 @@ class HandedOver(RangeEvent, frozen=True, tag="handed-over"):
 
 class Deferred(RangeEvent, frozen=True, tag="deferred"):
     def __str__(self) -> str:
-        return "deferred: it would not finish in this allocation"
+        return "deferred: it may not finish in this allocation"
 
 
 class Dequeued(RangeEvent, frozen=True, tag="dequeued"):

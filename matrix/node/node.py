@@ -98,7 +98,7 @@ class Node:
         queues = self.queues = RunQueues(peers, events, settings.capacity, complete, standings)
         permits = self._permits = Permits(peers, slots, queues)
         health = self._health = HealthChecks(peers, events, queues, standings)
-        walltime = WalltimeLimit(peers.clock, events, queues)
+        walltime = self._walltime = WalltimeLimit(peers, events, queues)
         attempt_ids = itertools.count(1)
         attempts = self.attempts = Attempts(
             peers, state, events, attempt_ids, queues, complete, health, walltime
@@ -208,6 +208,7 @@ class Node:
         )
         self._gangs.act()
         self._permits.act(is_accepting=self.state.is_accepting)
+        self._walltime.act(free.spare)
         self._thief.act(free.spare)
         self._victim.act(free)
         self.lifecycle.after_scheduling()
@@ -365,7 +366,7 @@ class Node:
                 queue.job,
                 list(queue.tasks),
                 pending_reason(queue, *parts),
-                queue.is_deferred and not queue.placement.has_time_for(queue.deferred_s, now),
+                self._walltime.is_out_of_time(queue),
             )
             for queue in self.queues.of_job(job or 0)
             if queue.tasks

@@ -38,9 +38,10 @@ def pending_reason(
     if queue.is_deferred:
         if queue.placement.has_time_for(queue.deferred_s, now):
             return "a node with more time left than this one"
+        source = "history guesses that " if queue.spec.timeout_s is None else "by its --timeout "
         return (
-            f"the next allocation: it may take {duration(queue.deferred_s)}, and no node has that "
-            "much time left (see --restartable)"
+            f"the next allocation: {source}it may take {duration(queue.deferred_s)}, and no node "
+            "has that much time left (see --restartable)"
         )
     if queue.standing is Standing.EXCLUDED:
         return "another node: this one is set aside, as the job's tasks fail here"

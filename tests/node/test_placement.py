@@ -5,16 +5,15 @@ import pytest
 from matrix.model.job import Estimate
 from matrix.model.records import Eligibility
 from matrix.model.requests import ClientPresent, Widen
-from matrix.model.settings import NO_EARLIER_JOB, Walltime
+from matrix.model.settings import NO_EARLIER_JOB, ClusterSettings, Walltime
 from matrix.model.states import StateCode
 from matrix.node.queues.run_queues import UNPLACEABLE_LEASES
 
 FIRST = "1/n0"
 GRACE_S = UNPLACEABLE_LEASES * 5
 QUEUED = {"is_queued": True}
-NEEDS = pytest.mark.parametrize(
-    "needs", [{"timeout_s": 60}, {"estimates": [Estimate(1, 30, 60)]}], ids=["timeout", "estimate"]
-)
+TOO_LONG = {"estimates": [Estimate(1, 30, 60)]}
+NEEDS = pytest.mark.parametrize("needs", [{"timeout_s": 60}, TOO_LONG], ids=["timeout", "estimate"])
 
 
 def ending(simulated, *cores, left_s=50, whole_s=1000):
@@ -43,17 +42,72 @@ def test_deferred_tasks_move_to_the_node_with_time_for_them(simulated, needs, no
     assert cluster.pilots(job) == {"long"}
 
 
-@NEEDS
-def test_deferred_tasks_say_that_no_node_has_time_and_go_to_one_that_comes(simulated, needs):
+def test_deferred_tasks_say_that_no_node_has_time_and_go_to_one_that_comes(simulated):
     cluster = ending(simulated, 1, 1)
     cluster.add_pilot("too short", 1, left_s=55)
-    job = cluster.submit(3, 1, **needs)
+    job = cluster.submit(3, 1, timeout_s=60)
     cluster.world.run(3)
     queued = cluster.queued(job)
     assert sum(len(tasks) for one in queued for tasks in one.ranges) == 3
     assert all(one.is_out_of_time and "no node has that much" in one.reason for one in queued)
     cluster.add_pilot("long", 1, left_s=500)
     assert cluster.finish(job, within_s=6).succeeded == 3
+
+
+@pytest.mark.parametrize("demand", [{}, {"ranks": 2}], ids=["one core", "two nodes"])
+def test_tasks_that_are_only_guessed_too_long_start_on_idle_cores(simulated, demand):
+    cluster = ending(simulated, 1, 1, left_s=17)
+    job = cluster.submit(40, 0.1, demand=demand, entry="n0", **TOO_LONG)
+    assert cluster.finish(job, within_s=8).succeeded == 40
+    assert {process.node for process in cluster.processes(job)} == {"n0", "n1"}
+
+
+def test_a_timeout_is_not_overruled_for_idle_cores(simulated):
+    cluster = ending(simulated, 1, left_s=17)
+    job = cluster.submit(1, 0.1, timeout_s=100, **TOO_LONG)
+    cluster.world.run(10)
+    assert not cluster.processes(job)
+
+
+def test_a_guess_is_called_one_and_is_no_reason_to_give_up(simulated):
+    cluster = ending(simulated, 1)
+    cluster.submit(1, 10, timeout_s=20)
+    cluster.world.run(1)
+    job = cluster.submit(1, 1, priority=1, **TOO_LONG)
+    cluster.world.run(3)
+    [queued] = cluster.queued(job)
+    assert "history guesses" in queued.reason
+    assert not queued.is_out_of_time
+    assert cluster.finish(job, within_s=10).succeeded == 1
+
+
+def test_tasks_that_fit_go_before_those_that_are_guessed_not_to(simulated):
+    cluster = ending(simulated, 1)
+    doubtful = cluster.submit(5, 3, priority=1, **TOO_LONG)
+    cluster.world.run(2)
+    sure = cluster.submit(4, 1, timeout_s=2)
+    assert cluster.finish(sure).succeeded == 4
+    assert len(cluster.processes(doubtful)) == 1
+    assert cluster.finish(doubtful).succeeded == 5
+
+
+def test_a_task_that_was_rightly_guessed_too_long_runs_again_at_no_cost(simulated):
+    cluster = ending(simulated, 1, left_s=17)
+    job = cluster.submit(1, 30, **TOO_LONG)
+    cluster.world.run_until("the cluster stops", lambda: not cluster.fabric.up, 30)
+    assert len(cluster.processes(job)) == 1
+    cluster.fabric.restart([cluster.fabric.hosts["n0"].settings], ClusterSettings())
+    assert cluster.finish(job).succeeded == 1
+
+
+@pytest.mark.parametrize("batch_job", [None, "matrix-p-1"], ids=["by hand", "by the policy"])
+def test_a_guess_stands_where_a_policy_brings_the_next_allocation(simulated, batch_job):
+    cluster = simulated(1, allocation="first", walltime=Walltime(50, 1000), batch_job=batch_job)
+    cluster.add_policy(time_s=600)
+    cluster.world.run(5)
+    job = cluster.submit(1, 1, **TOO_LONG)
+    cluster.world.run(20)
+    assert not cluster.processes(job)
 
 
 def test_a_deferred_multi_node_task_moves_to_the_pilot_with_time_for_it(simulated):

@@ -1,28 +1,40 @@
-"""Keeps a node from starting tasks that the end of its allocation would cut off."""
+"""Keeps a node from starting tasks that the end of its allocation would cut off.
+
+A timeout is a fact, and history's estimate is a guess. A task is deferred by either, but one that
+is deferred by a guess starts after all if it has no better prospect and cores would idle.
+"""
 
 import math
 
 from matrix.model.events import Deferred, spans_of
 from matrix.model.job import Estimate, JobSpec
 from matrix.model.records import TaskRange
+from matrix.model.resources import CORES, Amount
 from matrix.model.settings import FRESH
 from matrix.node.events import EventLog
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
-from zht.clock import Clock
+from matrix.peers import Peers
 
 AT_ONCE_S, AT_ONCE = 5.0, 0.02
 """A task has had all of a node's time, if it began within either: seconds, or a part of that."""
 DEFERRED_AT_ONCE = 4096
+IDLE_S = 1.0
+"""Idle cores wait this long for work that fits, as from a steal, before a guess is overruled."""
 
 
 class WalltimeLimit:
-    def __init__(self, clock: Clock, events: EventLog, queues: RunQueues) -> None:
-        self._clock = clock
+    def __init__(self, peers: Peers, events: EventLog, queues: RunQueues) -> None:
+        self._peers = peers
+        self._clock = peers.clock
         self._events = events
         self._queues = queues
         self._end = self._whole_s = self._had_s = math.inf
+        self._overruled: set[RunQueue] = set()
+        """The queues whose tasks start whatever their estimates say."""
+        self._next_overruled: list[RunQueue] = []
+        self._idle = peers.clock.timer(self._overrule)
 
     @property
     def is_set(self) -> bool:
@@ -41,6 +53,54 @@ class WalltimeLimit:
         is_longest = queue.placement.next_s <= self._whole_s + 1
         is_fair = self.left_s <= 0 and had_all and seconds > self._whole_s / 2
         return is_fair and is_longest and not queue.spec.restartable
+
+    def is_out_of_time(self, queue: RunQueue) -> bool:
+        """Whether no node has time for the queue's tasks, as a fact."""
+        is_fact = queue.is_deferred and queue.spec.timeout_s is not None
+        return is_fact and not self._some_node_has_time(queue)
+
+    def act(self, spare: Amount) -> None:
+        """`spare` is what the scheduling pass has left idle."""
+        if not self.is_set:
+            return
+        queues = self._queues.with_tasks()
+        if self._overruled:
+            others = (queue for queue in queues if queue not in self._overruled)
+            is_contested = not spare[CORES] and any(one.need and one.startable for one in others)
+            kept = () if is_contested else self._overruled.intersection(queues)
+            self._overruled = set(filter(self._may_overrule, kept))
+        self._next_overruled = [
+            queue
+            for queue in queues
+            if queue.is_deferred
+            and (spare // queue.need if queue.need else spare[CORES])
+            and self._may_overrule(queue)
+        ]
+        if self._next_overruled:
+            self._idle.set_within(IDLE_S)
+        else:
+            self._idle.cancel()
+
+    def _may_overrule(self, queue: RunQueue) -> bool:
+        """Under a policy the cores would not idle: their allocation makes way for the next.
+
+        There a task that started in vain would also use up the budget, and hide the demand for
+        that next allocation.
+        """
+        peers = self._peers
+        is_left_to_policies = peers.prospects and queue.eligibility.owner not in peers.pilots
+        if peers.pilot.batch_job or (is_left_to_policies and not queue.placement.is_hopeless):
+            return False
+        return queue.spec.timeout_s is None and not self._some_node_has_time(queue)
+
+    def _some_node_has_time(self, queue: RunQueue) -> bool:
+        return queue.placement.has_time_for(queue.deferred_s, self._peers.unix_time)
+
+    def _overrule(self) -> None:
+        for queue in self._next_overruled:
+            if deferred := queue.tasks.take_deferred(len(queue.tasks)):
+                self._overruled.add(queue)
+                self._queues.requeue(queue, deferred)
 
     def defer_first(self, queue: RunQueue) -> None:
         """Defer the queue's first tasks, up to one that would finish in time."""
@@ -72,7 +132,8 @@ class WalltimeLimit:
         spec, most_s = queue.spec, max(self._whole_s, queue.placement.elsewhere_s)
         seconds = longest_s(spec, estimate)
         is_tried_anyway = seconds >= FRESH * most_s and spec.timeout_s is None
-        return self._clock.now + seconds > self._end and not (spec.restartable or is_tried_anyway)
+        is_exempt = spec.restartable or is_tried_anyway or queue in self._overruled
+        return self._clock.now + seconds > self._end and not is_exempt
 
 
 def longest_s(spec: JobSpec, estimate: Estimate | None) -> float:

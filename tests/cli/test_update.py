@@ -16,10 +16,14 @@ def test_hold_and_update_leave_running_tasks_alone(here):
     assert "3 tasks held; 1 running task left alone" in here("hold", job).stderr
     assert f"job {job} is held" in here("update", job, "-j", 3, "--timeout", "0.1s").stderr
     assert started(here) == 1
+    assert f"until `matrix release JOB`: {job}\n" in here("status", "--active").stderr
+    assert here.json("status", job)[0]["held"]
     here("release", job)
     here.until(lambda: counts(here) == {"running": 1, "failed": 3})
     release(here)
-    assert here("wait", job, status=1).stderr.count("timed out after 0.1") == 3
+    said = here("wait", job, status=1).stderr
+    assert said.count("timed out after 0.1") == 3
+    assert "Both take a larger --timeout." in said
 
 
 def test_a_change_that_makes_no_sense_changes_nothing(here):

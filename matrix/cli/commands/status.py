@@ -116,6 +116,10 @@ def status_command(directory: Directory, as_json: bool, jobs: str | None, active
     if folded:
         say(f"not shown, as later jobs carry them on with --resume: {listed(sorted(folded))}")
     if not as_json:
+        if held := [
+            row["job"] for row in found if row["held"] and (row["ready"] or row["waiting"])
+        ]:
+            say(f"held, until `matrix release JOB`: {listed(held)}")
         allocations.show()
     if not found:
         say("no job is unfinished" if active else "there are no jobs")

@@ -121,7 +121,8 @@ class JobMonitor:
             if was_stuck and self._seemed_stuck:
                 raise OutOfTime(
                     f"job {self._reader.id} has {plural(summary.total - summary.done, 'task')} "
-                    f"left, and none would finish before the allocation ends.\n{HOW_TO_CONTINUE}"
+                    "left, and none would finish before the allocation ends, by its --timeout."
+                    f"\n{HOW_TO_CONTINUE}"
                 )
 
     def _is_shown(self, task: TaskRecord) -> bool:

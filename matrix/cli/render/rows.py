@@ -59,6 +59,7 @@ def job_row(reader: JobReader, summary: Summary, running: int, adopted: int = 0)
         "skipped": summary.skipped,
         "command": job_command(reader),
         "submitted": _as_stored(reader).submitted,
+        "held": job.overrides.is_held,
     }
 
 

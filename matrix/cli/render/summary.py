@@ -16,12 +16,14 @@ from matrix.client.query.output import unwritten_output
 from matrix.formats.invisible import hint_for
 from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
+from matrix.model.outcome import Reason
 from matrix.model.records import Summary
 from matrix.model.states import StateCode
 
 FAILURES_SHOWN = 10
 HOSTS_SHOWN = 5
 LINES_SHOWN = 3
+_LIMITS = {"memory": "--mem", "timeout": "--timeout"}
 _BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
@@ -80,7 +82,8 @@ def print_summary(
         "skipped": summary.skipped,
     }
     by_state = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
-    lines = [f"job {reader.id}: {by_state}{took}", *_failures(reader, output_dir)]
+    failures, reasons = _failures(reader, output_dir)
+    lines = [f"job {reader.id}: {by_state}{took}", *failures]
     spec = reader.job.spec
     if spec.max_fails and summary.cancelled and summary.failed >= spec.max_fails:
         lines.append(f"The rest were cancelled by --max-fails {spec.max_fails}.")
@@ -97,6 +100,8 @@ def print_summary(
         if reader.job.eligibility.is_queued:
             retry = f"`matrix retry --queue {reader.id}`"
         lines.append(f"To run them again, use --resume, or {retry}.")
+        if limits := [option for reason, option in _LIMITS.items() if reason in reasons]:
+            lines.append(f"Both take a larger {' and '.join(limits)}.")
     say("\n".join(lines))
     mention_caveats(reader)
     _mention_excluded(reader, " Run those tasks again.")
@@ -113,8 +118,10 @@ def _mention_excluded(reader: JobReader, advice: str = "") -> None:
         )
 
 
-def _failures(reader: JobReader, output_dir: Path) -> list[str]:
+def _failures(reader: JobReader, output_dir: Path) -> tuple[list[str], set[Reason | None]]:
+    """Lines that describe them, and the reasons among them."""
     has_broken_pipe = False
+    reasons: set[Reason | None] = set()
     lines: list[str] = []
     causes: Counter[str] = Counter()
     hosts: Counter[str] = Counter()
@@ -136,6 +143,7 @@ def _failures(reader: JobReader, output_dir: Path) -> list[str]:
             if task.values and (hint := hint_for(shell, task.values, task.spec.cwd)):
                 lines.append(f"    {hint}")
         causes[why] += 1
+        reasons.add(task.reason)
         places.update(its_places := ran_on(task))
         hosts.update(dict.fromkeys((host for _, host in its_places if host), 1))
     if causes.total() > FAILURES_SHOWN:
@@ -147,7 +155,7 @@ def _failures(reader: JobReader, output_dir: Path) -> list[str]:
         lines.append(
             "Status 141 is a broken pipe, as `| head` causes. If that is meant, add --no-pipefail."
         )
-    return lines
+    return lines, reasons
 
 
 def _by_host(failures: Counter[str], places: set[Place]) -> str:

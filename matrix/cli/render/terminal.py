@@ -100,7 +100,7 @@ def printable(text: str | bytes, width: int | None = None) -> str:
     return text if width is None else shortened(text, width)
 
 
-def listed(jobs: Sequence[int]) -> str:
+def listed(jobs: Sequence[object]) -> str:
     return "..., " * (len(jobs) > 10) + ", ".join(map(str, jobs[-10:]))
 
 

@@ -49,8 +49,8 @@ class TimeLeft:
         if not self._reader.inputs(0).chunk.estimates or not (steps := list(self._steps())):
             return []
         cores = sum(capacity[CORES] for capacity in Supply(self._session).capacities())
-        if job.spec.max_running:
-            cores = min(cores, job.spec.max_running * max(step.cpus for step in steps))
+        if job.max_running:
+            cores = min(cores, job.max_running * max(step.cpus for step in steps))
         return sorted(ends_of(steps, [max(1, cores)]))
 
     def _steps(self) -> Iterator[ForecastTask]:

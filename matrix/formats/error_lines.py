@@ -1,7 +1,7 @@
 """Finds the line of a failed program's output that tells what went wrong.
 
 Programs seldom end with that line. A stack trace, a usage text or a launcher's notice follows it.
-So each line gets a rank, and of the last few the highest wins, or the latest among equals.
+So each line gets a weight, and of the last few the highest wins, or the latest among equals.
 """
 
 import re
@@ -16,7 +16,7 @@ _LINES, _LETTERS = 2000, 1000
 _PARAGRAPH_LINES = 4
 
 
-class Rank(IntEnum):
+class Weight(IntEnum):
     FILLER = 0
     """Advice that would suit any failure, or the heading of a stack trace."""
     DETAIL = 1
@@ -30,15 +30,15 @@ class Rank(IntEnum):
     """It is labelled as an error, as in "ValueError: " or "[ERROR]"."""
 
 
-class Excerpt(NamedTuple):
+class TellingLines(NamedTuple):
     lines: list[str]
-    rank: Rank
+    weight: Weight
     """That of the telling line."""
 
 
 class _Line(NamedTuple):
     text: str
-    rank: Rank
+    weight: Weight
 
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([0-B])")
@@ -47,40 +47,40 @@ _WORD = re.compile(r"[^\W_]")
 _USAGE = re.compile(r"(?i)\s*usage ?(:|$)")
 _PATTERNS = {
     # The first that matches decides.
-    r"^matrix: |^ +(what\(\)|Error|ERROR|FATAL):": Rank.ERROR,
-    r"^  |^ [\[\d]|^#\d+ |^\[[\w.-]+:\d+\] (\[ ?\d+\]|\*\*\*)": Rank.DETAIL,
-    r"(?i)(back|stack ?)trace|^traceback": Rank.FILLER,
+    r"^matrix: |^ +(what\(\)|Error|ERROR|FATAL):": Weight.ERROR,
+    r"^  |^ [\[\d]|^#\d+ |^\[[\w.-]+:\d+\] (\[ ?\d+\]|\*\*\*)": Weight.DETAIL,
+    r"(?i)(back|stack ?)trace|^traceback": Weight.FILLER,
     r"(?i)exit(ed with)? (code|status)|non-zero|error \d+$|stop \d+$|halted|\b(abort|exit)ing\b"
-    r"|mpi_abort|terminated\.$": Rank.ENDING,
-    r"(?i)^(\S+ ){0,4}\W?warn(ing)?\b": Rank.PLAIN,
+    r"|mpi_abort|terminated\.$": Weight.ENDING,
+    r"(?i)^(\S+ ){0,4}\W?warn(ing)?\b": Weight.PLAIN,
     # In "test error: 0.03" it is a figure.
     r"(?i:error|exception|fatal|panic)(\[\w+\])? ?[:\]](?! *[-+.\de]+($|[,%]))|^ ?Error\b"
-    r"|\b(ERROR|FATAL|CRITICAL)\b|\w(Error|Exception)$|\bpanicked at": Rank.ERROR,
+    r"|\b(ERROR|FATAL|CRITICAL)\b|\w(Error|Exception)$|\bpanicked at": Weight.ERROR,
     r"(?i)(?<!\bno )(?<!\b0 )\b(errors?\b(?! ?[:=]? *[-+.]?\d)|fail(ed|ure)\b|can(not|'t)\b|unable"
     r"|could(n't| not)|invalid|illegal|unknown|unrecogni[sz]ed|denied|missing|no (such|space)"
-    r"|not (found|enough)|out of memory|segmentation fault)": Rank.COMPLAINT,
-    r"(?i)--help|for (more|further) information|^node\.js v": Rank.FILLER,
+    r"|not (found|enough)|out of memory|segmentation fault)": Weight.COMPLAINT,
+    r"(?i)--help|for (more|further) information|^node\.js v": Weight.FILLER,
 }
-_RANKS = [(re.compile(pattern), rank) for pattern, rank in _PATTERNS.items()]
+_WEIGHTS = [(re.compile(pattern), weight) for pattern, weight in _PATTERNS.items()]
 
 
-def excerpt(output: str, count: int) -> Excerpt:
+def find_telling(output: str, count: int) -> TellingLines:
     """The telling line, with what follows it and then what precedes it, up to `count` lines."""
-    if not (lines := list(_ranked(_shown(output)))):
-        return Excerpt([], Rank.FILLER)
+    if not (lines := list(_weighed(_shown(output)))):
+        return TellingLines([], Weight.FILLER)
     at = _telling(lines)
-    (text, rank), rest = lines[at], lines[at + 1 :]
+    (text, weight), rest = lines[at], lines[at + 1 :]
     if text.endswith(":") and rest:
         text = f"{text} {rest.pop(0).text.strip()}"
-    after = [line.text for line in rest if line.rank not in (Rank.FILLER, Rank.ENDING)]
+    after = [line.text for line in rest if line.weight not in (Weight.FILLER, Weight.ENDING)]
     shown = [*(line.text for line in lines[:at]), text, *after[: count - 1]][-count:]
-    return Excerpt([text.strip()] if count == 1 else shown, rank)
+    return TellingLines([text.strip()] if count == 1 else shown, weight)
 
 
 def _telling(lines: list[_Line]) -> int:
-    plain = [at for at, line in enumerate(lines) if line.rank == Rank.PLAIN]
+    plain = [at for at, line in enumerate(lines) if line.weight == Weight.PLAIN]
     first = plain[-RECENT_LINES] if len(plain) >= RECENT_LINES else 0
-    return max(range(first, len(lines)), key=lambda at: (lines[at].rank, at))
+    return max(range(first, len(lines)), key=lambda at: (lines[at].weight, at))
 
 
 def _shown(output: str) -> list[str]:
@@ -89,25 +89,25 @@ def _shown(output: str) -> list[str]:
     return [line.rstrip().rpartition("\r")[2][:_LETTERS].expandtabs() for line in lines]
 
 
-def _ranked(lines: list[str]) -> Iterator[_Line]:
+def _weighed(lines: list[str]) -> Iterator[_Line]:
     """Leaves out the lines that have no letter or digit."""
     is_usage = is_traceback = False
     for text, is_advice in _unboxed(lines):
         if not _WORD.search(text):
             continue
-        rank = _rank(text)
+        weight = _weight(text)
         if is_traceback and not text[0].isspace():
-            rank = Rank.ERROR  # Python ends with the exception, whatever its class is called.
-        elif (is_usage or is_advice) and rank < Rank.ERROR:
-            rank = Rank.FILLER
+            weight = Weight.ERROR  # Python ends with the exception, whatever its class is called.
+        elif (is_usage or is_advice) and weight < Weight.ERROR:
+            weight = Weight.FILLER
         elif _USAGE.match(text):
-            rank, is_usage = Rank.ENDING, True
+            weight, is_usage = Weight.ENDING, True
         is_traceback = text.startswith('  File "') or (is_traceback and text[0].isspace())
-        yield _Line(text, rank)
+        yield _Line(text, weight)
 
 
-def _rank(text: str) -> Rank:
-    return next((rank for pattern, rank in _RANKS if pattern.search(text)), Rank.PLAIN)
+def _weight(text: str) -> Weight:
+    return next((weight for pattern, weight in _WEIGHTS if pattern.search(text)), Weight.PLAIN)
 
 
 def _unboxed(lines: list[str]) -> Iterator[tuple[str, bool]]:

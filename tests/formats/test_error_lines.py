@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from matrix.formats.error_lines import RECENT_LINES, Rank, excerpt
+from matrix.formats.error_lines import RECENT_LINES, Weight, find_telling
 from tests.mpis import SETTINGS, installed
 
 RULE = "-" * 74
@@ -34,7 +34,7 @@ OUTPUTS = {
 
 
 def told(output):
-    [line] = excerpt(output, 1).lines
+    [line] = find_telling(output, 1).lines
     return line
 
 
@@ -43,7 +43,7 @@ def test_the_telling_line_is_chosen_and_is_in_any_longer_excerpt(marked):
     output, line = marked.replace(">>", ""), marked.split(">>")[1].splitlines()[0]
     assert told(output) == line
     for count in (2, 3, 10):
-        assert line in (lines := excerpt(output, count).lines)
+        assert line in (lines := find_telling(output, count).lines)
         assert len(lines) <= count
         assert RULE not in lines
 
@@ -60,7 +60,7 @@ def test_a_line_that_ends_in_a_colon_goes_on():
 
 
 def test_output_with_no_words_tells_nothing():
-    assert excerpt(f"\n{RULE}\n  ^^^\n", 3) == ([], Rank.FILLER)
+    assert find_telling(f"\n{RULE}\n  ^^^\n", 3) == ([], Weight.FILLER)
 
 
 def stderr_of(script, directory):

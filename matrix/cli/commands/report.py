@@ -140,7 +140,7 @@ class _ReportBuilder:
             order=spec.order,
             distribution=spec.distribution,
             batch=spec.batch,
-            max_running=reader.job.max_running,
+            max_running=job.max_running,
             is_reorderable=not (is_stepwise or unfinished or states["cancelled"] or self._untimed),
             steals=self._steals,
             backoffs=self._backoffs,

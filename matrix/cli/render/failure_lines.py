@@ -42,17 +42,20 @@ def end_of(output: JobOutput, task: TaskRecord, stream: Stream, size: int) -> by
 
 def telling_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
     """Up to `count` printable lines that say why a task failed."""
-    from matrix.formats.error_lines import Rank, excerpt
+    from matrix.formats.error_lines import Weight, find_telling
 
     if task.result is None:
         return []
     with JobOutput(output_dir) as output:
-        lines, rank = excerpt(said := _own_text(output, task, "stderr"), count)
-        if rank < Rank.COMPLAINT and task.reason in ("exit", "signal"):
-            printed = excerpt(_own_text(output, task, "stdout"), 1)
+        lines, weight = find_telling(said := _own_text(output, task, "stderr"), count)
+        if weight < Weight.COMPLAINT and task.reason in ("exit", "signal"):
+            printed = find_telling(_own_text(output, task, "stdout"), 1)
             # Results are full of words such as "missing", so those count only if stderr is mute.
-            if printed.rank >= (Rank.ERROR if rank == Rank.PLAIN else Rank.COMPLAINT):
-                lines = [*excerpt(said, max(1, count - 1)).lines, f"(stdout) {printed.lines[0]}"]
+            if printed.weight >= (Weight.ERROR if weight == Weight.PLAIN else Weight.COMPLAINT):
+                lines = [
+                    *find_telling(said, max(1, count - 1)).lines,
+                    f"(stdout) {printed.lines[0]}",
+                ]
     lines = [printable(line, LINE_LETTERS) for line in lines]
     if fault := unwritten_output(task.result.outcome):
         lines.append(printable(f"matrix: {fault}"))

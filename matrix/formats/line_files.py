@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from matrix.formats.invisible import unseen_in
 from matrix.formats.lines import TextFile, ends_in_escape
@@ -31,25 +32,42 @@ _ONLY_SETS_UP = re.compile(rb"(?:%b(?:(?:;|&&)[ \t]*+|\Z))++" % _SETTER, re.VERB
 
 def read_values(file: TextFile) -> Iterator[bytes]:
     """The lines that are not blank, as written. Between NULs, even an empty value counts."""
-    return file.lines() if file.null else _values(file)
+    return file.lines() if file.null else chain.from_iterable(_batches_of_values(file))
 
 
-def _values(file: TextFile) -> Iterator[bytes]:
+def _batches_of_values(file: TextFile) -> Iterator[list[bytes]]:
     is_noted = False
-    for number, line in enumerate(file.lines(), 1):
-        if not (bare := line.strip()):
-            continue
-        if len(bare) != len(line) and not is_noted:
-            is_noted, value = True, os.fsdecode(line)
+    for first, lines in file.batches():
+        values = list(filter(bytes.strip, lines))
+        if not is_noted and list(map(bytes.strip, values)) != values:
+            padded = next(one for one in values if one.strip() != one)
+            is_noted, value = True, os.fsdecode(padded)
             remark = f"{abridged(value, 60)!r} {unseen_in(value)}. Values are passed as written."
-            file.note(number, remark)
-        yield line
+            file.note(first + lines.index(padded), remark)
+        yield values
 
 
 def read_commands(file: TextFile) -> Iterator[bytes]:
     """The lines that are neither blank nor comments."""
+    return chain.from_iterable(_batches_of_commands(file))
+
+
+def _batches_of_commands(file: TextFile) -> Iterator[Iterable[bytes]]:
     notes = _CommandNotes(file)
-    for number, line in enumerate(file.lines(), 1):
+    for first, lines in file.batches():
+        commands = list(map(bytes.strip, lines))
+        text = b"\n".join(commands)
+        needs_notes = notes.may_concern(commands, text)
+        if all(commands) and not (needs_notes or b"#" in text or b"\\" in text):
+            yield lines
+        else:
+            yield _commands(file, enumerate(lines, first), notes if needs_notes else None)
+
+
+def _commands(
+    file: TextFile, lines: Iterable[tuple[int, bytes]], notes: "_CommandNotes | None"
+) -> Iterator[bytes]:
+    for number, line in lines:
         command = line.strip()
         if command.startswith(b"#DISBATCH"):
             raise file.error(
@@ -63,7 +81,8 @@ def read_commands(file: TextFile) -> Iterator[bytes]:
             raise file.error(
                 number, "it ends in a backslash, but each line is a task. Join it with the next."
             )
-        notes.look_at(number, command)
+        if notes:
+            notes.look_at(number, command)
         yield line
 
 
@@ -75,6 +94,14 @@ class _CommandNotes:
         self._variables: set[bytes] = set()
         self._setup: tuple[int, bytes] | None = None
         self._is_setup_noted = False
+
+    def may_concern(self, commands: list[bytes], text: bytes) -> bool:
+        """Whether `look_at` must see any of these commands. `text` is all of them."""
+        if not self._variables.issuperset(_VARIABLE.findall(text)):
+            return True
+        return not self._is_setup_noted and any(
+            chain([self._setup], map(_ONLY_SETS_UP.fullmatch, commands))
+        )
 
     def look_at(self, number: int, command: bytes) -> None:
         for name in _VARIABLE.findall(command):

@@ -48,7 +48,7 @@ class TextFile(Struct, frozen=True):
 
     def lines(self) -> Iterator[bytes]:
         """Every line, without its ending (LF, CRLF or CR) or a byte-order mark."""
-        return chain.from_iterable(self._batches())
+        return chain.from_iterable(lines for _, lines in self.batches())
 
     def read(self, most_bytes: int) -> bytes:
         """Returns the whole file unchanged, for formats that have no lines."""
@@ -64,7 +64,8 @@ class TextFile(Struct, frozen=True):
     def _unreadable(self, error: OSError) -> InputError:
         return InputError(f"cannot read {self.name}: {error.strerror}.")
 
-    def _batches(self) -> Iterator[list[bytes]]:
+    def batches(self) -> Iterator[tuple[int, list[bytes]]]:
+        """The lines, many at a time for speed. Each batch comes with the number of its first."""
         number = 1
         for text in self._whole_lines():
             if self.null:
@@ -78,7 +79,7 @@ class TextFile(Struct, frozen=True):
                     f"it is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
                     "Put long data in a file, and give the task its name.",
                 )
-            yield batch
+            yield number, batch
             number += len(batch)
 
     def _split(self, text: bytes, number: int) -> list[bytes]:

@@ -10,7 +10,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from matrix.formats.chunking import check_task_count
-from matrix.formats.line_files import read_commands, read_values
 from matrix.formats.lines import Say, TextFile, say_nothing
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_TASKS
@@ -24,7 +23,11 @@ class ValueList(Struct, frozen=True):
     """This list advances with the list before it, instead of multiplying it."""
 
     def values(self) -> Iterator[bytes]:
-        return read_values(self.source) if isinstance(self.source, TextFile) else iter(self.source)
+        if not isinstance(self.source, TextFile):
+            return iter(self.source)
+        from matrix.formats.line_files import read_values
+
+        return read_values(self.source)
 
     @property
     def name(self) -> str:
@@ -79,6 +82,8 @@ def combine(lists: list[ValueList], *, are_commands: bool) -> Iterator[list[byte
     if len(lists) == 1:
         source = first.source
         if are_commands and isinstance(source, TextFile):
+            from matrix.formats.line_files import read_commands
+
             return ([command] for command in read_commands(source))
         return ([value] for value in first.values())
     return (list(chain(outer, *others)) for outer in _pair(groups[0]) for others in product(*inner))
@@ -102,7 +107,7 @@ def _check_size(first: ValueList, repeats: int) -> None:
         check_task_count(len(source) * repeats)
     elif source.can_reread() and os.path.getsize(source.path) * repeats > MAX_TASKS:
         enough = MAX_TASKS // repeats + 1
-        values = read_values(replace(source, say=say_nothing))
+        values = ValueList(replace(source, say=say_nothing)).values()
         check_task_count(sum(1 for _ in islice(values, enough)) * repeats)
     elif repeats > MAX_TASKS:
         check_task_count(repeats)

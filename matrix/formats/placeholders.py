@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
@@ -189,4 +188,6 @@ def _refusal(text: str, problem: str) -> InputError:
 
 
 def _loosely(name: str) -> str:
+    import unicodedata
+
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).removeprefix("#")).casefold()

@@ -7,7 +7,6 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -39,7 +38,7 @@ _SECTION = re.compile(r'"?(?:\[\w+\]|```\w*)"?[\s,;]*')
 _Line = tuple[int, str]
 
 
-class _Record(NamedTuple):
+class _Record(Struct, frozen=True, gc=False):
     line: int
     """The line on which the row starts."""
     text: str
@@ -143,7 +142,7 @@ class _Reader:
                 raise InputError(f"{self._file.name} has no header that names its columns.")
             return _Record(1, "", [""] * max(1, self._used.width)), lines
         if self._options.header != "none":
-            return first._replace(cells=names_in(first.cells, self._separator)), lines
+            return replace(first, cells=names_in(first.cells, self._separator)), lines
         above, self._above = self._above, []
         return first, chain(above, enumerate(first.text.split("\n"), first.line), lines)
 
@@ -220,7 +219,7 @@ class _Reader:
 
         try:
             for cells in split_rows(feed(), self._separator, strict=True):
-                trimmed = [cell.strip() for cell in cells]
+                trimmed = list(map(str.strip, cells))
                 text = "\n".join(written)
                 written.clear()
                 if any(trimmed):
@@ -267,7 +266,7 @@ class _Reader:
     def _rows(self, records: Iterator[_Record], seen: "array[int]") -> Iterator[list[bytes]]:
         names, width = self._header.cells, self._width
         for record in records:
-            line, _, cells = record
+            line, cells = record.line, record.cells
             if len(cells) != width:
                 if not has_width(cells, width) and cells != names:
                     raise self._ragged(record)
@@ -280,7 +279,7 @@ class _Reader:
                     raise self._not_a_task(line, "totals")
                 self._totals.add(line)
             seen.append(line)
-            yield [os.fsencode(cell) for cell in cells]
+            yield list(map(os.fsencode, cells))
         self._note_rows()
 
     def _note_rows(self) -> None:

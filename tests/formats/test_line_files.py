@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from matrix.formats.invisible import hint_for
-from tests.formats.support import notes, read, tasks
+from tests.formats.support import notes, read, refusal, rows, tasks
 
 
 @pytest.mark.parametrize(
@@ -79,3 +79,12 @@ def test_a_space_that_the_task_never_sees_gets_no_hint():
     assert "ends in a space" in hint_for(work.command, [b"dir "], work.pattern("{}"))
     assert hint(":::", " false ") is None
     assert "no-break space" in hint(":::", "ls\xa0-l")
+
+
+def test_a_long_file_is_looked_at_to_its_end():
+    plain = b"./sim --seed 1234567890\n" * 9000
+    said = notes(stdin=plain + b"cd x\n" + b"# why\n" * 30000 + plain + b"./a $HQ_ENTRY\n")
+    assert "line 9001: 'cd x'" in said[0] and "line 48002: $HQ_ENTRY" in said[1]
+    assert "line 9001: it ends in a backslash" in refusal(stdin=plain + b"./a \\\n")
+    assert len(rows(stdin=plain + b" \n" + plain)) == 18000
+    assert "line 9002: ' a'" in notes("p", each=("-",), stdin=plain + b"\n a\n")[0]

@@ -59,6 +59,16 @@ def test_a_task_that_cannot_run_is_named_before_any_runs(here, keys, message):
     assert not (here.cwd / "ran").exists()
 
 
+def test_tasks_may_append_to_one_file_unless_another_reads_it(here):
+    tasks = {"a": {"command": "echo a"}, "b": {"command": "echo b", "after": "a"}}
+    save(here, **tasks)
+    here("run", "--stdout", "log", "--append", *FLOW)
+    assert words(here.cwd / "log") == ["a", "b"]
+    save(here, **tasks, c={"inputs": "log", "stdout": "none"})
+    said = here("run", "--stdout", "log", "--append", *FLOW, status=2).stderr
+    assert "task 'b': it and task 'a' would both write" in said
+
+
 def test_a_failure_skips_only_its_descendants_and_retry_revives_them(here):
     save(here, c={"after": ["b", "free"]}, b={"after": "a", "cpus": 2}, a={}, free={})
     (here.cwd / "break.a").touch()

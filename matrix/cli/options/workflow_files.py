@@ -17,9 +17,9 @@ class WorkflowFiles:
     def __init__(self, workflow: Workflow) -> None:
         self._workflow = workflow
         self._writers: dict[bytes, int] = {}
-        """Of outputs, and of the files of stdout and stderr. Tasks are known by their places."""
+        """Of outputs, and of the files that streams empty. Tasks are known by their places."""
         self._outputs: dict[bytes, int] = {}
-        self._streams: dict[bytes, tuple[int, str]] = {}
+        self._streams: dict[bytes, list[tuple[int, str]]] = {}
         self._inputs: list[tuple[int, bytes, bytes]] = []
         """Each with its reader, as an absolute glob, and as its reader has it."""
 
@@ -32,10 +32,10 @@ class WorkflowFiles:
             self._outputs[whole] = place
         for key, to in (("stdout", spec.stdout), ("stderr", spec.stderr)):
             for path in paths_of([to], *task) if isinstance(to, Pattern) else ():
-                self._add_writer(
-                    whole := absolute(directory, inside_glob(path)), place, "stdout or stderr"
-                )
-                self._streams[whole] = place, key
+                whole = absolute(directory, inside_glob(path))
+                if to in spec.emptied:
+                    self._add_writer(whole, place, "stdout or stderr")
+                self._streams.setdefault(whole, []).append((place, key))
 
     def streams_that_are_read(self) -> list[tuple[int, str]]:
         """Those whose files are inputs and no outputs, each by its task and its key."""
@@ -47,7 +47,7 @@ class WorkflowFiles:
         makers = Makers({path: at for at, path in enumerate(paths)}, inputs)
         named = (one for one in inputs if one in undeclared or literal(one) is None)
         return [
-            self._streams[paths[at]]
+            self._streams[paths[at]][0]
             for at in sorted({at for one in named for at in makers.of(one)})
         ]
 
@@ -56,6 +56,7 @@ class WorkflowFiles:
 
         Returns the inputs that no task can make, by their reader's index.
         """
+        self._refuse_appending_to_outputs()
         tasks, sources = self._workflow.tasks, dict[int, list[bytes]]()
         makers = Makers(self._outputs, {path for _, path, _ in self._inputs})
         added: dict[int, set[int]] = {}
@@ -73,6 +74,15 @@ class WorkflowFiles:
             check_graph(self._workflow, "\nA task also comes after those that make its inputs.")
         unknown = _after_undeclared(tasks, set(self._outputs.values())) if sources else ()
         return {index: paths for index, paths in sources.items() if index - 1 not in unknown}
+
+    def _refuse_appending_to_outputs(self) -> None:
+        """A reader would wait for only one of the file's writers."""
+        for path in sorted(self._streams.keys() & self._outputs.keys()):
+            for place, key in self._streams[path]:
+                try:
+                    self._add_writer(path, place, f"{key}: an input or output has one writer")
+                except InputError as error:
+                    raise self._workflow.about(self._workflow.tasks[place], error) from None
 
     def _add_writer(self, path: bytes, place: int, key: str) -> None:
         if (writer := self._writers.setdefault(path, place)) != place and path != b"/dev/null":

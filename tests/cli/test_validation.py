@@ -59,6 +59,7 @@ def test_bad_input_is_refused_before_a_cluster_is_started(matrix, files, line, c
     ("line", "advice"),
     [
         ("submit --local-nodes 2 true", "give it to `matrix up` first"),
+        ("submit --line-buffer true", "`matrix tail JOB --follow`"),
         ("--json status", "options come after its name"),
         ("help", "`matrix --help` lists the commands"),
         ("logs", "an id, `last`, or a name"),

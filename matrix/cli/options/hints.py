@@ -11,6 +11,12 @@ _AMBIGUOUS = {
 _COUNTERPARTS = {
     "--arg-file --each-line": "Use --each FILE.",
     "--colsep -C --delimiter --separator": "Use --csv FILE, with --sep CHAR if needed.",
+    "--open-mode": "Use --append. Without it, each attempt empties its files.",
+    "--hold -H": "Submit the job, and then use `matrix hold JOB` and `matrix release JOB`.",
+    "--nice": "Use --priority N, which `matrix update JOB` can change later.",
+    "--ungroup -u --lb --linebuffer --unbuffered": (
+        "Use `matrix run --line-buffer`, or `matrix tail JOB --follow`."
+    ),
     "--no-header": "Use --header none, and {1}, {2} for the columns.",
     "--skip-first-line": "Use --csv FILE, whose header is no task.",
     "--link --xapply": "Pair the lists with :::+.",
@@ -35,6 +41,7 @@ _COUNTERPARTS = {
         "It shapes a cluster: give it to `matrix up` first."
     ),
     "-k --keep-order --tag": "`matrix logs JOB --follow` prints the output, in order.",
+    "--line-buffer": "`matrix tail JOB --follow` prints the lines as they come.",
 }
 
 

@@ -67,7 +67,7 @@ class Foreach:
         for number, (line, cells) in enumerate(self.sheet.rows, 1):
             values = [*cells, b"", b"%d" % number]
             name = values[-2] = self._name.fill(0, values)
-            yield os.fsdecode(name), Row(self, line, values)
+            yield name.decode(errors="surrogateescape"), Row(self, line, values)
 
     def numbered(self, pattern: Pattern) -> Pattern:
         """With the row's number in place of the task's index."""

@@ -40,6 +40,11 @@ class Columns(Struct, frozen=True):
     header_choices: tuple[str, str] | None = None
     """If the header is a guess: what to type if there is none, and what if this is it."""
 
+    @property
+    def stored_names(self) -> tuple[str, ...]:
+        """As a job keeps them, which is in UTF-8. Any other byte is spelled out, as in \\xf6."""
+        return tuple(os.fsencode(name).decode(errors="backslashreplace") for name in self.names)
+
     def find(self, name: str) -> list[int]:
         """The columns of exactly this name, or else those that differ in case and spacing."""
         if name in self.names:

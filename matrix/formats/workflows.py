@@ -72,7 +72,7 @@ def read_workflow(
             name = _name(table, options)
             subject = f"task {name!r}"
             given = _options(table, options)
-            task, after = WorkflowTask(name, _command(table), [], given), _after(table)
+            task, after = WorkflowTask(_as_text(name), _command(table), [], given), _after(table)
             tasks = [task]
             if source := _sheet_of(table):
                 path, how = source
@@ -136,7 +136,7 @@ class _Names:
         for place, task in enumerate(tasks):
             if task.row and (problem := _problem_with(task.name)):
                 raise workflow.about(task, problem)
-            if (first := self._places.setdefault(os.fsencode(task.name), place)) != place:
+            if (first := self._places.setdefault(task.name.encode(), place)) != place:
                 raise InputError(
                     f"{workflow.origin}: tasks {first + 1}{tasks[first].where} and "
                     f"{place + 1}{task.where} are both {task.name!r}."
@@ -176,7 +176,9 @@ def wrong_type(key: str, value: object, wanted: type | str, example: str = "") -
 
 def _task_tables(file: TextFile) -> list[dict[str, object]]:
     try:
-        document = tomllib.loads(b"\n".join(file.lines()).decode())
+        text = b"\n".join(file.lines()).decode()
+        # Like a command line's, its strings give back their bytes in any locale.
+        document = tomllib.loads(os.fsdecode(text.encode()))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise file.error(line, "it is not in UTF-8, as TOML must be. Save it as UTF-8.") from None
@@ -199,9 +201,14 @@ def _name(table: Mapping[str, object], options: Collection[str]) -> str:
         raise InputError("it has no name.")
     if not isinstance(name, str):
         raise wrong_type("name", name, str, '"align"')
-    if problem := _problem_with(name):
+    if problem := _problem_with(_as_text(name)):
         raise InputError(problem)
     return name
+
+
+def _as_text(name: str) -> str:
+    """A task's name is UTF-8, whatever the locale."""
+    return os.fsencode(name).decode(errors="surrogateescape")
 
 
 def _problem_with(name: str) -> str | None:

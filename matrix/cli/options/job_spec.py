@@ -153,7 +153,7 @@ class JobOptions(Struct, frozen=True):
             spec = replace(self, **settings).spec(
                 work.command, work.pattern, is_mpi=is_mpi, max_running=work.max_running
             )
-            return replace(spec, columns=work.columns.names)
+            return replace(spec, columns=work.columns.stored_names)
 
         chunks: Iterator[Chunk] = work.chunks
         specs: list[NamedSpec] = []

@@ -154,7 +154,7 @@ class _SpecBuilder:
 
     def _add_plain(self, index: int, task: WorkflowTask) -> GraphTask:
         """Its command, paths and variables become its values, so it needs no spec of its own."""
-        values, name = [task.command], [os.fsencode(task.name)]
+        values, name = [task.command], [task.name.encode()]
 
         def column(pattern: Pattern) -> str:
             values.append(pattern.fill(index, name))
@@ -214,7 +214,7 @@ class _SpecBuilder:
             script, shown = (one and foreach.numbered(one) for one in (typed.script, typed.shown))
             command = Command(script=script, shown=shown, pipefail=not options.no_pipefail)
             spec = options.spec(command, foreach.pattern, is_mpi=template.is_mpi)
-            return NamedSpec(replace(spec, columns=foreach.columns.names), _subject(task))
+            return NamedSpec(replace(spec, columns=foreach.columns.stored_names), _subject(task))
 
         spec_id, limits = add_task(self._table, foreach, settings, make)
         if not (template.by_row or template.resources or template.compiled.integers):

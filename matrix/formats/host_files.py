@@ -15,6 +15,7 @@ _BEFORE = re.compile(r"([0-9]+)[/*](.+)")
 _AFTER = re.compile(r"(.+):([0-9]+)")
 _COUNT = re.compile(r"(?:(?:slots|cpus?|cores|count|np|ncpus)=)?([0-9]+)", re.IGNORECASE)
 _LIMIT = re.compile(r"max[-_]slots=([0-9]+)", re.IGNORECASE)
+_QUANTITY = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:[KMGT]i?B?)?")
 _GRID_ENGINE = re.compile(r"\s*(\S+\s+[0-9]+)\s+\S+@\S+\s+(?:UNDEFINED|<NULL>|[0-9,:]+)\s*")
 
 _Entry = tuple[str, int | None]
@@ -26,7 +27,7 @@ def read_hosts(given: str, say: Say = say_nothing) -> dict[str, int | None]:
     A repeated host is one host, whose counts add up.
     """
     is_path = "/" in re.sub(r"(?<![^\s,])[0-9]+/", "", given) or os.path.isfile(given)
-    entries = _in_file(TextFile(given)) if is_path else _in_line(given)
+    entries = _in_file(TextFile(given, say=say)) if is_path else _expanded(_in_line(given))
     spellings: dict[str, str] = {}
     hosts: dict[str, int | None] = {}
     repeated: dict[str, None] = {}
@@ -47,14 +48,25 @@ def read_hosts(given: str, say: Say = say_nothing) -> dict[str, int | None]:
 
 
 def _in_file(file: TextFile) -> Iterator[_Entry]:
+    is_noted = False
     for number, line in enumerate(file.lines(), 1):
         try:
-            yield from _in_line(os.fsdecode(line.partition(b"#")[0]))
+            entries = _in_line(os.fsdecode(line.partition(b"#")[0]))
+            yield from _expanded(entries)
         except InputError as error:
             raise file.error(number, str(error)) from None
+        if entries[1:] and not is_noted:
+            # It may be a header, or have a host's address or state beside its name.
+            is_noted, names = True, first_few([names for names, _ in entries])
+            file.note(number, f"each word is taken as a host: {names}. A comment starts with #.")
 
 
-def _in_line(text: str) -> Iterator[_Entry]:
+def _expanded(entries: list[_Entry]) -> Iterator[_Entry]:
+    return ((host, cores) for names, cores in entries for host in expand(names))
+
+
+def _in_line(text: str) -> list[_Entry]:
+    """Each entry may still be a range of hosts."""
     if grid_engine := _GRID_ENGINE.fullmatch(text):
         text = grid_engine[1]
     words = words_of("=".join(part.strip() for part in text.split("=")))
@@ -75,8 +87,7 @@ def _in_line(text: str) -> Iterator[_Entry]:
             limits[len(entries) - 1] = _cores(limit[1])
         else:
             entries.append(_entry(word))
-    for at, (names, cores) in enumerate(entries):
-        yield from ((host, cores or limits.get(at)) for host in expand(names))
+    return [(names, cores or limits.get(at)) for at, (names, cores) in enumerate(entries)]
 
 
 def _entry(word: str) -> _Entry:
@@ -89,7 +100,7 @@ def _entry(word: str) -> _Entry:
                 f"For cores, write '{after[1][:80]} slots={after[2][:9]}'."
             )
         return after[1], _cores(after[2])
-    if "=" in word:
+    if "=" in word or _QUANTITY.fullmatch(word):
         raise InputError(
             f"{word[:80]!r} is not a count of cores, such as slots=4, so leave it out. "
             "Options for ssh belong in ~/.ssh/config."

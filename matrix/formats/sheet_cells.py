@@ -13,7 +13,7 @@ _UNIT = re.compile(rf"-|\[.*\]|\(.*\)|(?:1/)?{_SYMBOL}(?:[/*· ]{_SYMBOL}(?:-?[0
 _ALSO_A_VALUE = re.compile(r"-|[A-Za-z][23]?")
 _ERROR = r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)"
 _COLOUR = r"#(?:[0-9a-fA-F]{6}|[0-9a-fA-F]{8})"
-_SURE_COLOUR = re.compile(rf"(?=#[0-9]*[a-fA-F]){_COLOUR}\b")
+_LETTERED_COLOUR = re.compile(rf"(?=#[0-9]*[a-fA-F]){_COLOUR}\b")
 
 
 def is_number(cell: str) -> bool:
@@ -43,9 +43,10 @@ def units_in(rows: list[list[str]]) -> list[str]:
 def hashed_values(lines: list[str], *, are_all: bool) -> re.Pattern[str]:
     """Matches the first cells that start with # and are values, in a sheet with these lines.
 
-    With `are_all` any may be, unless a space follows. Those are in the group `doubtful`.
+    With `are_all` any may be, unless a space follows. Otherwise a colour is, though #A12345 could
+    also be a sample that was commented out. Such guesses are in the group `doubtful`.
     """
-    has_colours = any(_SURE_COLOUR.match(line.lstrip()) for line in lines)
-    sure = f"{_ERROR}|{_COLOUR}" if has_colours else _ERROR
-    doubtful = r"#[^\s#].*" if are_all else "(?!)"
+    has_colours = any(_LETTERED_COLOUR.match(line.lstrip()) for line in lines)
+    colour = _COLOUR if has_colours else _LETTERED_COLOUR.pattern
+    sure, doubtful = (f"{_ERROR}|{colour}", r"#[^\s#].*") if are_all else (_ERROR, colour)
     return re.compile(f"{sure}|(?P<doubtful>{doubtful})")

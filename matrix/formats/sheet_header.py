@@ -20,7 +20,7 @@ _MARKS = "\t,;"
 _WORDS = {"space": SPACE, "tab": "\t", "\\t": "\t"}
 _QUOTED = re.compile(r'"[^"]*"')
 _TAB = re.compile(r'("[^"]*")|\t')
-_ROW_NAME = re.compile(r'"[0-9]+" +[^\s,;]')
+_ROW_NAME = re.compile(r'"[^"]+" +[^\s,;]')
 _ILLUMINA = re.compile(r'"?\[(?:Header|Reads|Settings|Data)\]', re.IGNORECASE)
 _DATA_SECTION = re.compile(r'"?\[\w*Data\]"?[\s,;]*', re.IGNORECASE)
 

@@ -40,6 +40,8 @@ def test_lists_and_counts_from_real_sites_are_read():
             "4",
             "a 1 2",
             "a:0",
+            "a 4.0",
+            "a 4 16G",
             "a:22",
             "a:2222",
             "a port=22",
@@ -93,6 +95,14 @@ def test_a_file_may_give_each_hosts_cores(text):
 @pytest.mark.parametrize("text", ["n[1-2]:4,me@b", "4/n[1,2],me@b", "n[1-2] 4 me@b"])
 def test_a_list_may_give_cores_too(text):
     assert read_hosts(text) == {"n1": 4, "n2": 4, "me@b": None}
+
+
+@pytest.mark.parametrize("text", ["host,cores\na,4\nb,2", "192.0.2.1 a\n192.0.2.2 b", "a 4 cores"])
+def test_a_line_whose_words_may_not_all_be_hosts_gets_one_note(text):
+    Path("hosts").write_text(text)
+    read_hosts("hosts", (said := []).append)
+    [note] = said
+    assert "line 1: each word is taken as a host" in note
 
 
 def test_a_file_in_utf_16_is_read():

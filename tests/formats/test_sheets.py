@@ -167,6 +167,8 @@ def test_an_options_pattern_finds_the_header_too():
         ("Run 7\n\nMay\nid,n\nb,2\n", "line 4: it is the header, so skipped 2 lines above it."),
         ("id,n\na,1\nid,n\nb,2\n", "line 3: skipped 1 repeat of the header."),
         ("id,n\n#a,1\n", "line 2: took # as data, in 1 task."),
+        ("id,n\n#A12345,1\nB12345,2\n", "line 2: took # as data, in 1 task."),
+        pytest.param("id\n" + "red\n" * 150 + "#ff0000\n", "line 152: took # as data", id="late"),
         ("id,n\na,1\nTotal,1\n", "line 3: made 1 task of what may be totals."),
         ("id n\n1 a 1\n", "line 1: the header is one cell short"),
         ("[Data]\nid,n\na,1\n[More]\n", "line 4: the table ends at '[More]'."),
@@ -177,7 +179,7 @@ def test_whatever_is_skipped_or_guessed_is_noted(saved, note):
 
 
 def test_a_plain_sheet_gets_no_note():
-    assert notes("p {c}", csv="-", stdin=b"c,n\n\n#ff0000,1\nred,2\n") == []
+    assert notes("p {c}", csv="-", stdin=b"c,n\n\n#ff0000,1\n#000000,2\n") == []
 
 
 @pytest.mark.parametrize(
@@ -187,6 +189,7 @@ def test_a_plain_sheet_gets_no_note():
         ("id,n\nA,1\nTotal,\n", {"header": "1"}, ["A|1", "Total|"]),
         ("a;b,c\n1;2,3\n", {"sep": ";"}, ["1|2,3"]),
         ("a;b,c\n1;2,3\n", {"sep": ","}, ["1;2|3"]),
+        ('"x"\n"a" 5\n"b" 6\n', {"sep": "space", "header": "1"}, ["a|5", "b|6"]),
         ("id,n\nx,A,1\ny,B,2\n", {"sep": ",", "header": "1"}, ["x|A|1", "y|B|2"]),
     ],
 )

@@ -4,7 +4,7 @@ import codecs
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from matrix.formats.lines import TextFile
@@ -17,7 +17,8 @@ T = TypeVar("T")
 MAX_SCRIPT_BYTES = 4 << 20
 """Slurm's own default."""
 _MAX_DIRECTIVE_BYTES = 64 << 10
-_DIRECTIVE = re.compile(rb"^#SBATCH(.*)\n?", re.MULTILINE)
+_DIRECTIVE = re.compile(rb"^#(?:SBATCH|SLURM(?=[ \t]+-))(.*)\n?", re.MULTILINE)
+"""#SLURM is the old spelling, which sbatch still obeys."""
 _COMMAND = re.compile(rb"^[^\S\n]*[^#\s]", re.MULTILINE)
 _ALIASES = {"tasks-per-node": "ntasks-per-node"}
 _VARIABLES = {
@@ -59,6 +60,11 @@ class Directives:
             return parse(setting.value)
         except InputError as error:
             raise InputError(f"{setting.origin}: {error}") from None
+
+    def drop(self, names: Iterable[str]) -> None:
+        """Forget options that are overridden, so that even --array=1-$N is no error."""
+        for name in self._settings.keys() & names:
+            del self._settings[name], self._unused[name]
 
     def ignore(self, what: str) -> None:
         """Add a part of an option to those that are not used."""

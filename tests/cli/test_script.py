@@ -12,6 +12,7 @@ from matrix.client.submit.identity import Identifier
 from matrix.model.errors import InputError
 from matrix.model.script import MADE_UP_IDS
 from tests import mpis
+from tests.deploy.beds import write_program
 
 MB = 1 << 20
 
@@ -84,6 +85,9 @@ def test_the_command_line_overrides_and_the_rest_is_listed(spec_of, capfd):
         ("--mem 1 --mem-per-cpu 1", "", "not both"),
         ("-N1 -n4 --ntasks-per-node 2", "", "need 2 nodes"),
         ("-a 100000001", "", "at most 100,000,000"),
+        ("-o ~/logs/%j.out", "", "no directory '~/logs'"),
+        ("-e /scratch/$USER/err", "", "nothing expands"),
+        ("-D $HOME", "", "nothing expands"),
         ("", "--each list", "no other source"),
         ("", "::: a b", "no other source"),
         ("", "--cpus 1-4", "alike"),
@@ -93,6 +97,23 @@ def test_the_command_line_overrides_and_the_rest_is_listed(spec_of, capfd):
 def test_what_cannot_be_done_is_refused(spec_of, directives, typed, problem):
     with pytest.raises(InputError, match=problem):
         spec_of(directives, typed)
+
+
+def test_odd_values_are_read_as_sbatch_reads_them(spec_of):
+    spec = spec_of("""-a 1-5:2,8%0 --mem 0 --export=ALL,A='"1,2"',B=3 -o '$X.%a'""")
+    assert {name: one.fill(0, ()) for name, one in spec.env.items()} == {b"A": b'"1,2"', b"B": b"3"}
+    assert (spec.max_running, spec.stdout.fill(1, ())) == (None, b"$X.1")
+    assert spec.script.variables[b"SLURM_ARRAY_TASK_STEP"] == b"2"
+    assert b"SLURM_MEM_PER_NODE" not in spec.script.variables
+    assert not spec_of("-a 7 -o out").append
+
+
+def test_what_is_overridden_is_not_read_and_a_late_option_is_noted(spec_of, capfd):
+    spec = spec_of("-a 1-$N -o ~/x -e ~/y -D $HOME", "--array 1 --stdout o --stderr e --cwd d")
+    assert (spec.stdout.fill(1, ()), spec.cwd.fill(1, ())) == (b"o", b"d")
+    assert capfd.readouterr().err == ""
+    spec_of("", "samples.txt --resume")
+    assert "--resume goes to the script" in capfd.readouterr().err
 
 
 def test_the_largest_array_has_only_made_up_ids(spec_of):
@@ -183,3 +204,12 @@ def test_a_files_name_may_have_the_elements_id_its_padded_index_and_its_node(her
         [output] = here.cwd.glob(f"{index}.*")
         assert output.name == f"{index}.{output.read_text().strip()}"
         assert output.name.endswith(socket.gethostname().partition(".")[0])
+
+
+def test_an_element_has_a_tmpdir_and_an_empty_index_cancels_nothing(matrix):
+    write_program(matrix.cwd / "bin/scancel", "echo passed on")
+    matrix.env["PATH"] = f"{matrix.cwd / 'bin'}:{matrix.env['PATH']}"
+    matrix.env.pop("TMPDIR", None)
+    write(matrix.cwd, "-a 1 -o out", "scancel ${SLURM_ARRAY_JOB_ID}_$UNSET; echo $TMPDIR")
+    matrix("run", "--script", "job.sh")
+    assert (matrix.cwd / "out").read_text() == "passed on\n/tmp\n"

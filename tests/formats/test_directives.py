@@ -37,6 +37,7 @@ def read(tmp_path):
         (b"#SBATCH --requeue -t 5 -HJ a --site-option 3", "a"),
         (b"#SBATCH -J a\n\n  # between\n#SBATCH -J b", "b"),
         (b"# SBATCH -J a\n##SBATCH -J a\n#sbatch -J a\n #SBATCH -J a", None),
+        (b"#SLURM settings\n#SLURM -J a", "a"),
         (b"set -e\n#SBATCH -J a", None),
     ],
 )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
+import click
 from msgspec.structs import replace
 
 from matrix.cli.options import common as o
@@ -32,7 +33,11 @@ from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.model.quoting import quote, quote_always
 from matrix.model.script import COPY, HOST, MADE_UP_IDS, BatchScript
 
-_ONE_RANGE = re.compile(r"\[?[0-9]+-[0-9]+:([0-9]+)\]?(?:%[0-9]+)?")
+_STEP = re.compile(r":([0-9]+)")
+"""Slurm takes the first step that is written for the whole array's."""
+_NO_LIMIT = re.compile(r"%0+$")
+_EXPORTED = re.compile(r"""(?:"[^"]*"|'[^']*'|[^,])+""")
+_UNEXPANDED = re.compile(r"^~|\$")
 
 
 class _Elements(NamedTuple):
@@ -48,6 +53,13 @@ def describe_script(given: JobOptions, path: str) -> JobDescription:
     given.directory()
     script = read_script(TextFile(path, standard_input()), os.environ)
     directives = script.directives
+    typed = {
+        "array": given.array,
+        "chdir": given.cwd,
+        "output": given.stdout,
+        "error": given.stderr,
+    }
+    directives.drop(name for name, value in typed.items() if value is not None)
     in_script = directives.take("array", _array) or _Elements(chunk_rows([[]]))
     elements = in_script if given.array is None else _array(given.array)
     is_array = elements.largest is not None
@@ -80,10 +92,13 @@ def describe_script(given: JobOptions, path: str) -> JobDescription:
     command = _command(script, path, given.words, is_array=is_array)
     limit = None if given.jobs else elements.max_running
     spec = options.spec(command, pattern, is_mpi=True, max_running=limit)
-    chdir = directives.take("chdir", lambda text: Pattern((os.fsencode(text),)))
+    chdir = directives.take("chdir", lambda text: Pattern((os.fsencode(_directory(text)),)))
     exported = directives.take("export", partial(_exported, directives.ignore)) or {}
     spec = replace(spec, script=batch_script, cwd=spec.cwd or chdir, env=exported | spec.env)
     spec = _with_files(spec, batch_script, script)
+    flags = {flag for one in click.get_current_context().command.params for flag in one.opts}
+    if misplaced := [word for word in given.words[1:] if word[:2] == "--" and word in flags]:
+        script.notes.append(f"{misplaced[0]} goes to the script. Options come before its arguments")
     if ignored := directives.unused():
         script.notes.append(f"ignored: {', '.join(ignored)}")
     for note in script.notes:
@@ -106,11 +121,11 @@ def _refuse_conflicts(given: JobOptions) -> None:
 
 
 def _array(text: str) -> _Elements:
-    array = parse_array(text)
+    array = parse_array(_NO_LIMIT.sub("", text))
     spans = list(array.spans)
     if (largest := spans[-1][-1]) > MAX_TASKS:
         raise InputError(f"the index of a script's element is at most {MAX_TASKS:,}.")
-    stepped = _ONE_RANGE.fullmatch(text.strip())
+    stepped = _STEP.search(text)
     variables: dict[str, object] = {
         "ARRAY_TASK_COUNT": sum(map(len, spans)),
         "ARRAY_TASK_MIN": spans[0][0],
@@ -126,9 +141,20 @@ def _appends(mode: str) -> bool:
     return mode[0].lower() == "a"
 
 
+def _directory(path: str) -> str:
+    """Slurm fails where we would make a directory named ~ or $HOME, which is risky to remove."""
+    if _UNEXPANDED.search(path) and not os.path.isdir(path):
+        raise InputError(
+            f"there is no directory {path!r}, as nothing expands ~ or a variable in a directive. "
+            "Write it out; in a file's name, %u is the user."
+        )
+    return path
+
+
 def _exported(ignore: Callable[[str], None], text: str) -> dict[bytes, Pattern]:
-    items = text.split(",")
-    if items[0].upper() != "ALL":
+    """As under Slurm, a comma between quotes is part of a value, and so are the quotes."""
+    items = _EXPORTED.findall(text)
+    if "ALL" not in map(str.upper, items):
         ignore("the part of --export that holds back your other variables")
     settings = (variable(item) for item in items if "=" in item)
     return {name.encode(): Pattern((os.fsencode(value),)) for name, value in settings}
@@ -174,6 +200,7 @@ def _with_files(spec: JobSpec, batch_script: BatchScript, script: Script) -> Job
             raise InputError("it takes a file's name.")
         if text.lower() == "none" or text == os.devnull:
             return "none"
+        _directory(os.path.dirname(text))
         start = () if spec.cwd is None or os.path.isabs(text) else (*spec.cwd.fragments, b"/")
         return Pattern((*start, *file_pattern(os.fsencode(text), fields).fragments))
 
@@ -185,7 +212,8 @@ def _with_files(spec: JobSpec, batch_script: BatchScript, script: Script) -> Job
         isinstance(to, Pattern) and to in (output, error) and not to.placeholders()
         for to in (stdout, stderr)
     )
-    if is_array and is_shared and not spec.append:
+    has_several = batch_script.variables.get(b"SLURM_ARRAY_TASK_COUNT", b"1") != b"1"
+    if has_several and is_shared and not spec.append:
         script.notes.append(
             "its elements share an output file, so they append to their files. For a file each, "
             "put %a in the name"

@@ -133,5 +133,5 @@ def _memory(
         return given.mem
     if per_node is not None and per_cpu is not None:
         raise InputError("a script may have --mem or --mem-per-cpu, but not both.")
-    variables |= {"MEM_PER_NODE": per_node, "MEM_PER_CPU": per_cpu}
+    variables |= {"MEM_PER_NODE": per_node or None, "MEM_PER_CPU": per_cpu or None}
     return (per_node or 0) * _MEGABYTE // each or (per_cpu or 0) * _MEGABYTE * cpus or None

@@ -31,6 +31,9 @@ class ScriptElement(Once):
             b"SLURM_MATRIX_RANK_SIZE": b"%d %d" % (cpus, script.gpus_per_rank),
             b"SLURM_MATRIX_STREAMS": stream_identities(execution.fds[1:]),
         }
+        if not os.environb.get(b"TMPDIR"):
+            # Slurm always sets it, so scripts write `cd $TMPDIR` and `rm -r $TMPDIR/x` unguarded.
+            changes[b"TMPDIR"] = b"/tmp"
         if _FUNCTION not in execution.spec.environment:
             # A login shell, or a module, may put the wrappers off the head of the PATH.
             changes[_FUNCTION] = b'() { %b/srun "$@"\n}' % quote(SCRIPT_WRAPPERS)

@@ -47,8 +47,10 @@ class Excerpt(Struct, frozen=True, array_like=True):
     """The file of --stdout or --stderr, if the stream goes there."""
     problem: str | None = None
     """Why it could not be read."""
+    inode: int = 0
+    """Of that file. Hosts that share no file system may each have a file at one path."""
 
 
 def last_lines(data: bytes, count: int) -> bytes:
-    """An unfinished line counts as one."""
-    return b"\n".join(data.split(b"\n")[-count - data.endswith(b"\n") :]) if count else b""
+    """A carriage return ends a line too, and an unfinished line counts as one."""
+    return b"".join(data.splitlines(keepends=True)[-count:]) if count else b""

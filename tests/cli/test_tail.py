@@ -28,6 +28,40 @@ def test_tail_shows_the_last_lines_of_each_running_task(here):
     assert "has no running task" in here("tail", "last").stderr
 
 
+@pytest.mark.slow
+def test_each_state_of_a_progress_bar_is_a_line_with_its_task(here):
+    submit_held(here, r"printf '\r%d/9' $(seq 9)", tasks=2)
+    assert here("tail", "last", "-n", 2).stdout == "1: 8/9\n1: 9/9\n2: 8/9\n2: 9/9\n"
+    here("cancel", "last")
+
+
+@pytest.mark.slow
+def test_a_file_that_tasks_append_to_is_printed_once(here):
+    options = ("--append", "--stdout", "log", "-j", 2, "--array", "1-4")
+    here("submit", *options, f"echo first {{}}; {HELD}; echo last {{}}")
+    here.until(lambda: started(here) == 2)
+    tail = here.start("tail", "last", "--follow")
+    lines = [tail.stdout.readline()]
+    release(here)
+    lines += tail.stdout.readlines()
+    assert "".join(x.partition(": ")[2] for x in lines) == (here.cwd / "log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["tail", "run"])
+def test_the_end_of_an_attempt_is_printed_when_its_cluster_stops(matrix, command):
+    script = f"trap 'echo off; exit' TERM; printf 'begun\\ncut '; {HELD}"
+    matrix("up", "--cores", 1)
+    if command == "tail":
+        matrix("submit", script)
+        watcher = matrix.start("tail", "last", "--follow")
+    else:
+        watcher = matrix.start("run", "--line-buffer", script)
+    assert watcher.stdout.readline() == "begun\n"
+    matrix("down")
+    assert (watcher.stdout.read(), watcher.wait()) == ("cut off\n", 3)
+
+
 @pytest.mark.parametrize("options", [(), ("--stdout", "out.{}")], ids=["kept", "in files"])
 def test_follow_goes_on_to_the_last_line_of_tasks_that_start_later(here, options):
     here("submit", *options, "-j", 1, "--array", "1-2", f"seq 300000; {HELD}; echo last {{}}")

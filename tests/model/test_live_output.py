@@ -12,6 +12,8 @@ from matrix.model.live_output import last_lines
         (b"a\nb\n", 5, b"a\nb\n"),
         (b"a\nb\n", 0, b""),
         (b"", 3, b""),
+        (b"a\n\r1%\r2%\r3%", 2, b"2%\r3%"),
+        (b"a\r\nb\r\n", 1, b"b\r\n"),
     ],
 )
 def test_last_lines_are_those_that_tail_prints(data, count, kept):

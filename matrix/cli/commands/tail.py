@@ -8,7 +8,7 @@ import click
 from matrix.cli.options import common as o
 from matrix.cli.queueing import mention_held
 from matrix.cli.render.live_output import EVERY_S, LivePrinter
-from matrix.cli.render.task_output import OutputPrinter, tagged
+from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say, show, write
 from matrix.cli.waiting import open_to_wait, session_of, source_to_wait_in
 from matrix.client.query.clock import read_clock
@@ -19,6 +19,7 @@ from matrix.client.query.output import STREAMS
 from matrix.client.query.selection import Selection, select_in, selected
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table
+from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
 from matrix.model.live_output import ANSWER_BYTES, Descriptor, Excerpt
@@ -27,6 +28,7 @@ from matrix.model.states import UNFINISHED
 MAX_TASKS = 100_000
 FIRST_ANSWER_S = 10.0
 """A node may have to open the --stdout file of each task, on a slow file system."""
+_IF_NO_STDOUT = "Try --stderr. If the program buffers its output, try `python -u` or `stdbuf -oL`."
 
 
 @click.command("tail")
@@ -100,7 +102,7 @@ class _Tail:
         waiting = self._show_ended(task for task in self._named() if task.index not in running)
         job = self._reader.id
         if waiting:
-            say(f"{plural(len(waiting), 'task')} still to start: see `matrix explain {job}`")
+            say(f"{plural(len(waiting), 'task')} not running yet: see `matrix explain {job}`")
         elif not (running or self._selection or silent):
             say(f"job {job} has no running task. `matrix logs {job}` has those that have ended.")
 
@@ -125,16 +127,22 @@ class _Tail:
                     self._live.finish(task, self._lines if is_old else None)
 
         version = -1
-        for summary, _ in follow(source, self._reader, "nothing", EVERY_S):
-            if summary.version != version:
-                version = summary.version
-                if summary.is_finished or self._have_all_ended():
-                    break
-                show_results(is_last=False)
-            if session := session_of(source):
-                self._live.poll(session, session.view.by_name, EVERY_S)
+        stop = None
+        try:
+            for summary, _ in follow(source, self._reader, "nothing", EVERY_S):
+                if summary.version != version:
+                    version = summary.version
+                    if summary.is_finished or self._have_all_ended():
+                        break
+                    show_results(is_last=False)
+                if session := session_of(source):
+                    self._live.poll(session, session.view.by_name, EVERY_S)
+        except Stopped as error:
+            stop = error  # The stores have the last results, and what cut-off attempts printed.
         show_results(is_last=True)
         self._live.close()
+        if stop:
+            raise stop
 
     def _first_look(self, session: Session | None) -> set[int]:
         """Prints the last lines of the running tasks, and returns their indexes."""
@@ -143,16 +151,12 @@ class _Tail:
         if any(map(self._is_cut_short, found)):
             say(f"some lines are left out, as a node sends at most {ANSWER_BYTES >> 20} MiB")
         if quiet := running - {one.index for one in found if one.size or one.problem}:
-            stream, other = ("stdout", "--stderr") if self._stream == 1 else ("stderr", "stdout")
-            say(
-                f"{plural(len(quiet), 'running task')} with no {stream} yet. Try {other}. If the "
-                "program buffers its output, try `python -u` or `stdbuf -oL`."
-            )
+            lack = f"{plural(len(quiet), 'running task')} with no {STREAMS[self._stream]} yet"
+            say(f"{lack}. {_IF_NO_STDOUT}" if self._stream == 1 else lack)
         return running
 
     def _is_cut_short(self, excerpt: Excerpt) -> bool:
-        lines = excerpt.data.count(b"\n") + (not excerpt.data.endswith(b"\n"))
-        return excerpt.start > 0 and lines < self._lines
+        return excerpt.start > 0 and len(excerpt.data.splitlines()) < self._lines
 
     def _named(self) -> Iterable[TaskRecord]:
         return selected(self._reader, self._selection or {})
@@ -181,4 +185,4 @@ class _Tail:
         else:
             is_named = task.name and self._reader.job.open_in_epoch is None
             label = os.fsencode(f"{task.name if is_named else task.index}: ")
-            write(b"".join(tagged(label, [lines.removesuffix(b"\n") + b"\n"])))
+            write(label + (b"\n" + label).join(lines.splitlines()) + b"\n")

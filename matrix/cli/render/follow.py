@@ -22,6 +22,7 @@ from matrix.client.query.time_left import TimeLeft
 from matrix.client.query.walltime import HOW_TO_CONTINUE, PilotCheck, is_out_of_time
 from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
+from matrix.cluster.diagnosis import Stopped
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.job import CHUNK_TASKS
@@ -97,6 +98,10 @@ class JobMonitor:
                 if session and pilot and not summary.is_finished:
                     pilot.check()
                     self._check_walltime(session, summary)
+        except Stopped:
+            if live:
+                live.close()
+            raise
         finally:
             progress.hide()
         if live:

@@ -3,10 +3,13 @@
 A stream begins in excerpts from its node, and goes on from the same byte in the attempt's record.
 """
 
+import bisect
 import os
+import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from operator import attrgetter
 
 from matrix.cli.render.pending_reasons import label
 from matrix.cli.render.task_output import OutputPrinter
@@ -15,21 +18,31 @@ from matrix.client.query.follow import follow
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.live_output import OutputWatch
 from matrix.client.query.output import BLOCK_BYTES, STREAMS, outputs_of, size_of
-from matrix.client.query.selection import select_in
 from matrix.client.session import Session
 from matrix.model.command import Pattern
 from matrix.model.errors import InputError
 from matrix.model.live_output import ANSWER_BYTES, Descriptor, Excerpt, last_lines
 from matrix.model.records import Result
+from matrix.model.script import HOST
 
 EVERY_S = 0.2
 LONGEST_LINE = 1 << 20
 """An unfinished line is printed once it has this many bytes."""
 _RANKS_START_S = 0.25
 """An attempt's recorded start is that of its last rank."""
+_RECORD_S = 2.0
+"""How long to wait for an attempt's record. The next attempt may be running before it is there."""
+_ORDER = attrgetter("index", "number", "piece", "stream")
 
 Emit = Callable[[TaskRecord, int, Descriptor, bytes], None]
 """Is given a task, the number of its attempt, a stream, and lines."""
+
+
+@dataclass
+class _Cursor:
+    position: int = 0
+    unfinished: bytes = b""
+    """The start of a line, which has been read and not printed."""
 
 
 @dataclass
@@ -41,10 +54,8 @@ class _Stream:
     piece: int
     descriptor: Descriptor
     node: str
-    position: int = 0
-    unfinished: bytes = b""
-    """The start of a line."""
     path: bytes | None = None
+    cursor: _Cursor = field(default_factory=_Cursor)
     problem: str | None = None
     seen_at: float = 0.0
 
@@ -66,16 +77,20 @@ class LivePrinter:
         self.in_whole_lines = True
         self._open: dict[int, dict[tuple[str, int, Descriptor], _Stream]] = {}
         """By index; and by node, attempt id and stream."""
+        self._appended: dict[tuple[bytes, int], _Cursor] = {}
+        """By path and inode."""
+        self._state = lru_cache(maxsize=32)(reader.state)
+        self._polled_at = 0.0
 
     def poll(self, session: Session, nodes: Collection[str], wait_s: float) -> list[Excerpt]:
         """Prints what is new, in index order, and returns it."""
         if session is not self.watch.session:
             self.close()  # Those attempts have ended with their cluster.
         found = self.watch.read(session, nodes, wait_s)
-        excerpts = sorted(found, key=lambda one: (one[1].index, one[1].piece, one[1].stream))
+        excerpts = sorted(found, key=lambda one: _ORDER(one[1]))
+        self._polled_at = time.monotonic()
         for node, excerpt in excerpts:
-            if excerpt.size or excerpt.problem:
-                self._on_excerpt(session, node, excerpt)
+            self._on_excerpt(session, node, excerpt)
         return [excerpt for _, excerpt in excerpts]
 
     def finish(self, task: TaskRecord, lines: int | None = None) -> None:
@@ -100,7 +115,7 @@ class LivePrinter:
     ) -> None:
         begun = {(one.piece, one.descriptor): one for one in seen if one.is_of(result)}
         for descriptor in self.watch.query.streams:
-            path = _file_of(task, descriptor) if self.watch.query.reads_files else None
+            path = self._file_of(task, result, descriptor) if self.watch.query.reads_files else None
             for piece, node in enumerate(
                 result.nodes[: 1 if path else 1 + len(result.more_output)]
             ):
@@ -111,59 +126,78 @@ class LivePrinter:
                     self._close(_Stream(task, *which, path=path), result, lines)
 
     def _on_excerpt(self, session: Session, node: str, excerpt: Excerpt) -> None:
-        streams = self._open.setdefault(excerpt.index, {})
-        if (stream := streams.get(key := (node, excerpt.attempt, excerpt.stream))) is None:
-            earlier = [
-                other
-                for other, one in streams.items()
-                if one.number != excerpt.number
-                or (one.piece == excerpt.piece and other[:2] != key[:2])
-            ]
+        streams, key = self._open.get(excerpt.index, {}), (node, excerpt.attempt, excerpt.stream)
+        earlier = [
+            other
+            for other, one in streams.items()
+            if one.number != excerpt.number or (one.piece == excerpt.piece and other[:2] != key[:2])
+        ]
+        if earlier:
+            task = streams[earlier[0]].task
             self._close_earlier([streams.pop(other) for other in earlier])
-            task = self._task(session, excerpt.index)
+            say(f"{label(task)} has started again")
+        if not (excerpt.size or excerpt.problem):
+            return
+        if (stream := streams.get(key)) is None:
             which = excerpt.number, excerpt.piece, excerpt.stream
-            stream = streams[key] = _Stream(task, *which, node, path=excerpt.path)
-            if earlier:
-                say(f"{label(task)} has started again")
+            stream = _Stream(self._task(session, excerpt.index), *which, node, excerpt.path)
+            self._open.setdefault(excerpt.index, {})[key] = stream
         if excerpt.problem and excerpt.problem != stream.problem:
             say(f"{label(stream.task)}, on {node}: {excerpt.problem}")
-        stream.position, stream.problem = excerpt.start, excerpt.problem
-        stream.seen_at = excerpt.time
-        self._add(stream, excerpt.data)
+        stream.problem, stream.seen_at = excerpt.problem, excerpt.time
+        if excerpt.problem:
+            return
+        start = excerpt.start
+        if self._share_cursor(stream, excerpt.inode):
+            start = max(start, stream.cursor.position)
+        data = excerpt.data[start - excerpt.start :]
+        stream.cursor.position = start + len(data)
+        self._add(stream, data)
+
+    def _share_cursor(self, stream: _Stream, inode: int) -> bool:
+        """Attempts that append to one file go on from each other, so that it is printed once."""
+        if stream.path is None or not stream.task.spec.append:
+            return False
+        stream.cursor = self._appended.setdefault((stream.path, inode), _Cursor())
+        return True
 
     def _task(self, session: Session, index: int) -> TaskRecord:
         reader = self._reader
+        # An executor's task may start before its job's home has heard of it.
         changes = follow(session, reader, "nothing")
-        while True:
-            try:
-                [(chunk, [offset])] = select_in(reader, str(index)).items()
-                return reader.task(chunk, offset, reader.state(chunk), None)
-            except InputError:
-                # An executor's task may start before its job's home has heard of it.
-                if next(changes, None) is None:
-                    raise
+        while (place := _place_of(reader, index)) is None:
+            if next(changes, None) is None:
+                raise InputError(f"job {reader.id} has no task {index}")
+        return reader.task(*place, self._state(place[0]), None)
 
     def _add(self, stream: _Stream, data: bytes) -> None:
-        stream.position += len(data)
-        data = stream.unfinished + data
+        data = stream.cursor.unfinished + data
         # A carriage return ends a line of a progress bar, unless it is half of a CRLF.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
         if not self.in_whole_lines or len(data) - end >= LONGEST_LINE:
             end = len(data)
-        stream.unfinished = data[end:]
+        stream.cursor.unfinished = data[end:]
         if end:
             self._emit(stream.task, stream.number, stream.descriptor, data[:end])
 
     def _close_earlier(self, streams: list[_Stream]) -> None:
-        """These are one attempt's."""
-        if streams:
-            task = streams[0].task
+        """These are one attempt's. Its file is not read, as that may now be the next attempt's."""
+        if streams and streams[0].path is None and (attempt := self._record_of(streams)):
+            self._close_attempt(streams[0].task, attempt, streams)
+        for stream in streams:
+            self._close(stream, None)
+
+    def _record_of(self, streams: list[_Stream]) -> Result | None:
+        """None if the attempt was lost with its node or its launcher."""
+        task, session = streams[0].task, self.watch.session
+        is_coming = session is not None and streams[0].node in session.view.by_name
+        while True:
             for attempt in reversed(self._reader.attempts(task.chunk).get(task.offset, ())):
                 if any(stream.is_of(attempt) for stream in streams):
-                    self._close_attempt(task, attempt, streams)
-                    break
-            for stream in streams:
-                self._close(stream, None)  # The attempt may have been lost with its node.
+                    return attempt
+            if not is_coming or time.monotonic() > self._polled_at + _RECORD_S:
+                return None
+            time.sleep(EVERY_S / 10)
 
     def _close(self, stream: _Stream, result: Result | None, lines: int | None = None) -> None:
         if result is not None:
@@ -171,13 +205,13 @@ class LivePrinter:
             blocks = self._rest(stream, result, most_bytes)
             for block in blocks if lines is None else [last_lines(b"".join(blocks), lines)]:
                 self._add(stream, block)
-        if stream.unfinished:
-            self._emit(stream.task, stream.number, stream.descriptor, stream.unfinished)
-            stream.unfinished = b""
+        if unfinished := stream.cursor.unfinished:
+            stream.cursor.unfinished = b""
+            self._emit(stream.task, stream.number, stream.descriptor, unfinished)
 
     def _rest(self, stream: _Stream, result: Result, most_bytes: int | None) -> Iterator[bytes]:
         def start_in(size: int) -> int:
-            return stream.position if most_bytes is None else max(0, size - most_bytes)
+            return max(stream.cursor.position, 0 if most_bytes is None else size - most_bytes)
 
         task, name = stream.task, STREAMS[stream.descriptor]
         if stream.path is None:
@@ -185,15 +219,30 @@ class LivePrinter:
             yield from self._printer.rest(task.index, result, name, stream.piece, start)
         elif os.path.isfile(stream.path) and os.access(stream.path, os.R_OK):
             with open(stream.path, "rb") as file:
-                file.seek(start_in(os.fstat(file.fileno()).st_size))
+                status = os.fstat(file.fileno())
+                self._share_cursor(stream, status.st_ino)
+                file.seek(start_in(status.st_size))
                 yield from iter(partial(file.read, BLOCK_BYTES), b"")
+                stream.cursor.position = file.tell()
         else:
             path = printable(stream.path)
             say(f"{label(task)} has ended on {stream.node}, and {path} cannot be read here")
 
+    def _file_of(self, task: TaskRecord, result: Result, stream: Descriptor) -> bytes | None:
+        spec = task.spec
+        if spec.script and result.origin and (earlier := self._reader.related(result.origin[0])):
+            spec = earlier.job.spec  # The name has the ids of the job in which the task ran.
+        if not isinstance(to := getattr(spec, STREAMS[stream]), Pattern):
+            return None
+        if spec.script:
+            host = result.hosts[0] if result.hosts[1:] else result.hosts[0].partition(".")[0]
+            to = Pattern(tuple(host.encode() if one == HOST else one for one in to.fragments))
+        return os.path.join(spec.directory, to.fill(task.index, task.values or []))
 
-def _file_of(task: TaskRecord, stream: Descriptor) -> bytes | None:
-    destination = getattr(task.spec, STREAMS[stream])
-    if not isinstance(destination, Pattern):
-        return None
-    return os.path.join(task.spec.directory, destination.fill(task.index, task.values or []))
+
+def _place_of(reader: JobReader, index: int) -> tuple[int, int] | None:
+    """A task's chunk and offset. It reads few chunks: an executor may have one for each task."""
+    chunks = reader.chunks()
+    after = bisect.bisect(chunks, index, key=lambda chunk: reader.inputs(chunk).indexes[0])
+    indexes = reader.inputs(chunks[after - 1]).indexes if after else []
+    return (chunks[after - 1], indexes.index(index)) if index in indexes else None

@@ -256,6 +256,9 @@ class Attempts:
         if outcome.stdout or outcome.stderr or any(map(any, more_output)):
             result = self._result(attempt, code, replace(outcome, value=None), more_output)
             self._complete.add_unfinished(attempt.queue.job, attempt.task.chunk, result)
+            # Whoever is watching it waits for its last lines before printing the next attempt's.
+            if outcome.ended - outcome.started > WORTH_A_COMMIT_S:
+                self._complete.hurry()
 
     def _result(
         self,

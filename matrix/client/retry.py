@@ -13,8 +13,8 @@ from matrix.client.session import Session
 from matrix.client.submit.after import later_jobs
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS, Limits
-from matrix.model.overrides import NO_LIMITS
-from matrix.model.records import Eligibility, Summary
+from matrix.model.overrides import NO_LIMITS, bitmaps_of
+from matrix.model.records import Eligibility
 from matrix.model.requests import Retry, Widen
 from matrix.model.states import State, StateCode
 
@@ -60,14 +60,12 @@ def plan_retry(
         return RetryPlan(Retry(reader.id, limits=limits, spec_ids=sorted(spec_ids)), chosen)
     skipped = _skipped_descendants(reader, positions)
     failures_left = max(0, summary.failed - chosen["failed"])
-    scope = frozenset(positions | skipped), failures_left
+    scope = bitmaps_of(positions | skipped), failures_left
     return RetryPlan(Retry(reader.id, *scope, limits, sorted(spec_ids)), chosen, len(skipped))
 
 
 def _with_unsuccessful(reader: JobReader) -> list[int]:
-    return [
-        one.chunk for one in reader.changed_counts() if one.failed or one.cancelled or one.skipped
-    ]
+    return [one.chunk for one in reader.all_counts() if one.failed or one.cancelled or one.skipped]
 
 
 def _skipped_descendants(reader: JobReader, positions: set[int]) -> set[int]:
@@ -106,11 +104,12 @@ def _await_retries(session: Session, reader: JobReader) -> None:
             return
 
 
-def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summary]]:
+def retry_skipped(session: Session, job: int, *, whole: bool) -> Iterator[tuple[JobReader, int]]:
     """After a job's retry, retry the jobs that were skipped for it, however indirectly.
 
-    Yields each retried job with its summary from before. A job comes only after older jobs, so by
-    the time that it is retried they are unfinished again, and it is not skipped a second time.
+    Unless `whole`, their own failures are left alone. Yields each job, and how many of its tasks
+    are retried. A job comes only after older jobs, so by the time that it is retried they are
+    unfinished again, and it is not skipped a second time.
     """
     retried = {job}
     for reader in later_jobs(session, job):
@@ -124,9 +123,16 @@ def retry_skipped(session: Session, job: int) -> Iterator[tuple[JobReader, Summa
         # The summary may not count the latest skips yet.
         before = await_end(session, reader) if is_gated else reader.recount()
         if before.skipped:
-            retry(session, reader, Retry(reader.id))
+            only = None if whole else bitmaps_of(_skipped(reader))
+            retry(session, reader, Retry(reader.id, only, 0 if whole else before.failed))
             retried.add(reader.id)
-            yield reader, before
+            yield reader, before.done - before.succeeded if whole else before.skipped
+
+
+def _skipped(reader: JobReader) -> Iterator[int]:
+    for chunk in _with_unsuccessful(reader):
+        codes = enumerate(reader.state(chunk).codes, chunk * CHUNK_TASKS)
+        yield from (position for position, code in codes if code == StateCode.SKIPPED)
 
 
 def _forgotten_parent(reader: JobReader) -> int | None:

@@ -153,7 +153,7 @@ class JobHome:
             raise Refused(f"a resumed job has taken over the tasks of job {job.id}: retry that one")
         if job.open_in_epoch is not None:
             raise Refused(f"job {job.id} belongs to a Python program, which alone can repeat it")
-        overrides, scope = job.overrides, RetryScope(request.positions, {}, request.failures_left)
+        overrides, scope = job.overrides, RetryScope(request.only, {}, request.failures_left)
         if request.spec_ids:
             overrides, spec_ids = overrides.with_variants(request.spec_ids, request.limits)
             scope = replace(scope, spec_ids=spec_ids)
@@ -295,15 +295,15 @@ class JobHome:
                 job.cancels,
                 job.assignment,
             )
-            scope = job.retry_scope
+            scope, only = job.retry_scope, job.retry_scope.only
             adopted = _by_home(job.adopted, partitions)
-            retried = _by_home(scope.positions or (), partitions)
             for chunk in range(homes):
+                its_chunks = range(chunk, job.chunks, partitions)
                 its_own = replace(
                     release,
                     adopted={position: job.adopted[position] for position in adopted[chunk]},
                     retry_scope=replace(
-                        scope, positions=scope.positions and frozenset(retried[chunk])
+                        scope, only=only and {one: only[one] for one in its_chunks if one in only}
                     ),
                 )
                 self._peers.call(self._peers.home_of(job.id, chunk), its_own, lambda _: None)

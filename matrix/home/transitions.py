@@ -22,7 +22,6 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from matrix.model.job import CHUNK_TASKS
 from matrix.model.overrides import RetryScope
 from matrix.model.records import Cancels, ChunkState, StartedOn, TaskRange
 from matrix.model.states import UNFINISHED, Crashes, StateCode
@@ -53,8 +52,7 @@ def begin_generation(state: ChunkState, chunk: int, generation: int, scope: Retr
         state.codes = _replaced(state.codes, StateCode.PROCESSING, StateCode.WAITING)
     state.generation = generation
     for offset, code in enumerate(state.codes) if generation > 0 and not state.is_lost else ():
-        is_chosen = scope.positions is None or chunk * CHUNK_TASKS + offset in scope.positions
-        if is_chosen and code not in (StateCode.SUCCEEDED, *UNFINISHED):
+        if code not in (StateCode.SUCCEEDED, *UNFINISHED) and scope.includes(chunk, offset):
             state.codes[offset] = StateCode.WAITING
             state.generations[offset] = generation
             if code != StateCode.SKIPPED and state.spec_id_at(offset) in scope.spec_ids:

@@ -3,16 +3,22 @@
 Specs are never rewritten. A node lays the job's overrides over a spec when it queues tasks.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from matrix.model.job import MAX_SPECS, JobSpec, Limits, SpecId
+from matrix.model.job import CHUNK_TASKS, MAX_SPECS, JobSpec, Limits, SpecId
 from matrix.model.resources import Positive
+from matrix.model.script import BatchScript
 
 NO_LIMITS = Limits()
 MAX_VARIANTS = 100_000
+Bitmaps = dict[int, bytes]
+"""Some tasks of a job: by chunk, a bit for each offset. A list would be slow to decode, as a job's
+home does with its record for each batch of results."""
 
 
 class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -48,8 +54,11 @@ class Overrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def applied_to(self, stored: JobSpec, spec_id: int) -> JobSpec:
         if not self.version:
             return stored
+        limits = self.variant(spec_id).limits
+        spec = limits.applied_to(stored)
         return replace(
-            self.variant(spec_id).limits.applied_to(stored),
+            spec,
+            script=_told_of_memory(spec) if limits.memory_bytes else spec.script,
             max_running=self.max_running or stored.max_running,
             priority=stored.priority if self.priority is None else self.priority,
         )
@@ -84,12 +93,37 @@ class Overrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class RetryScope(Struct, frozen=True, array_like=True):
     """How a retry differs from running again, unchanged, all that did not succeed."""
 
-    positions: frozenset[int] | None = None
-    """Only these tasks, each as chunk * CHUNK_TASKS + offset."""
+    only: Bitmaps | None = None
+    """None stands for all tasks."""
     spec_ids: dict[SpecId, SpecId] = {}
     """The variants that replace these specs, except for tasks that were skipped."""
     failures_left: int = 0
-    """The failed tasks outside `positions`. They no longer count against --max-fails."""
+    """The failed tasks outside `only`. They no longer count against --max-fails."""
+
+    def includes(self, chunk: int, offset: int) -> bool:
+        return self.only is None or bool(int.from_bytes(self.only.get(chunk, b"")) >> offset & 1)
+
+
+def bitmaps_of(positions: Iterable[int]) -> Bitmaps:
+    """A position is chunk * CHUNK_TASKS + offset."""
+    bits = defaultdict[int, int](int)
+    for position in positions:
+        bits[position // CHUNK_TASKS] |= 1 << position % CHUNK_TASKS
+    return {chunk: some.to_bytes(CHUNK_TASKS // 8) for chunk, some in sorted(bits.items())}
+
+
+def _told_of_memory(spec: JobSpec) -> BatchScript | None:
+    """Scripts size their heaps and buffers by Slurm's variable, which must state the new limit."""
+    script, demand = spec.script, spec.demand
+    if script is None:
+        return None
+    megabytes = (demand.memory_bytes or 0) / 2**20
+    if (name := b"SLURM_MEM_PER_CPU") in script.variables:
+        megabytes /= demand.cpus
+    else:
+        name, ranks = b"SLURM_MEM_PER_NODE", demand.ranks or 1
+        megabytes *= demand.ranks_per_node or math.ceil(ranks / (demand.whole_nodes or 1))
+    return replace(script, variables=script.variables | {name: b"%d" % math.ceil(megabytes)})
 
 
 def over(limits: Limits, others: Limits) -> Limits:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from matrix.model.job import Adopted, Chunk, JobSpec, Limits, SpecId
-from matrix.model.overrides import Change, Overrides, RetryScope
+from matrix.model.overrides import Bitmaps, Change, Overrides, RetryScope
 from matrix.model.policies import BatchAnswer, BatchCall, Policy
 from matrix.model.records import (
     Assignment,
@@ -242,7 +242,7 @@ class Retry(Request[None], frozen=True, tag="Retry"):
 
     once = True
     job: Id
-    positions: frozenset[int] | None = None
+    only: Bitmaps | None = None
     failures_left: int = 0
     """These two are as in `RetryScope`."""
     limits: Limits = Limits()

@@ -77,3 +77,26 @@ def test_retry_of_a_task_brings_its_descendants_with_their_own_limits(here):
     here("wait", "last", status=1)
     assert words(here.cwd / "ran") == ["a", "after-a"]
     assert counts(here) == {"succeeded": 2, "failed": 1, "skipped": 1}
+
+
+@pytest.mark.slow
+def test_retry_of_a_task_repeats_no_failure_of_a_later_job(here):
+    first = here("submit", "--array", "1-2", "test {} = 1 -o -e fixed").stdout.strip()
+    here("run", "--after-each", first, "--array", "1-2", "echo {} >> ran; test {} = 2", status=1)
+    (here.cwd / "fixed").touch()
+    assert "skipped" not in here("retry", first, 1).stderr
+    assert "retrying 1 task, as it had tasks skipped" in here("retry", first, 2).stderr
+    here("wait", "last", status=1)
+    assert words(here.cwd / "ran") == ["1", "2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("option", "variable"), [("--mem", "NODE"), ("--mem-per-cpu", "CPU")])
+def test_a_script_is_told_of_its_new_memory(here, option, variable):
+    (here.cwd / "job.sh").write_text(
+        f"#!/bin/sh\n#SBATCH {option}=100 -o %N-%j.out\necho $SLURM_MEM_PER_{variable}; false\n"
+    )
+    here("run", "--script", "job.sh", status=1)
+    here("retry", "last", "--mem", "300M")
+    here("wait", "last", status=1)
+    assert here("tail", "last", 1).stdout == "300\n"

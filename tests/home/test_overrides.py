@@ -4,7 +4,7 @@ from msgspec import msgpack
 
 from matrix.home import keys
 from matrix.model.job import CHUNK_TASKS, MAX_SPECS, Limits
-from matrix.model.overrides import Change, Overrides, RetryScope, Variant
+from matrix.model.overrides import Change, Overrides, RetryScope, Variant, bitmaps_of
 from matrix.model.peer_messages import Overridden, OverridesSeen, PermitGrant, PermitRequest
 from matrix.model.records import Result
 from matrix.model.requests import (
@@ -83,10 +83,10 @@ def test_under_a_new_limit_nothing_is_lent_until_every_node_has_declared_its_slo
 
 def test_each_chunk_is_sent_its_own_part_of_a_retry(home):
     home.given(commit_job(2, 2))
-    released = home.committed(Retry(1, frozenset([CHUNK_TASKS + 1])))
+    released = home.committed(Retry(1, bitmaps_of([CHUNK_TASKS + 1])))
     assert released == [
-        Ask(1, Release(1, 1, 1, retry_scope=RetryScope(frozenset()))),
-        Ask(2, Release(1, 1, 1, retry_scope=RetryScope(frozenset([CHUNK_TASKS + 1])))),
+        Ask(1, Release(1, 1, 1, retry_scope=RetryScope({}))),
+        Ask(2, Release(1, 1, 1, retry_scope=RetryScope(bitmaps_of([CHUNK_TASKS + 1])))),
         DONE,
     ]
 
@@ -94,14 +94,14 @@ def test_each_chunk_is_sent_its_own_part_of_a_retry(home):
 def test_only_the_chosen_tasks_run_again_and_with_their_variant(home):
     failures = record(*(result(offset, StateCode.FAILED) for offset in range(3)))
     home.given(PutChunks(1, {0: chunk(3)}), Release(1), failures)
-    scope = RetryScope(frozenset([1]), {0: VARIANT})
+    scope = RetryScope(bitmaps_of([1]), {0: VARIANT})
     granted = home.committed(Release(1, 1, 1, retry_scope=scope))
     assert grant(task(1, generation=1, attempts=1, spec_id=VARIANT)) in granted
     assert list(home.codes()) == [StateCode.FAILED, StateCode.PROCESSING, StateCode.FAILED]
 
 
 def test_a_retry_waits_for_one_whose_release_it_would_replace(home):
-    home.given(commit_job(2), Retry(1, frozenset([0])))
+    home.given(commit_job(2), Retry(1, bitmaps_of([0])))
     [refusal] = home.committed(Retry(1))
     assert refusal == Refusal("another retry of job 1 is under way: repeat the command")
     home.given(put_counts(2, size=2, generation=1))
@@ -110,7 +110,7 @@ def test_a_retry_waits_for_one_whose_release_it_would_replace(home):
 
 def test_failures_that_a_retry_leaves_do_not_count_against_max_fails(home):
     home.given(commit_job(4, max_fails=2), put_counts(2, size=4, failed=3))
-    home.given(Retry(1, frozenset([0]), failures_left=2))
+    home.given(Retry(1, bitmaps_of([0]), failures_left=2))
     assert home.committed(put_counts(3, size=4, generation=1, failed=2)) == [DONE]
 
 

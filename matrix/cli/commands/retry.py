@@ -20,7 +20,6 @@ from matrix.model.overrides import NO_LIMITS
 from matrix.model.states import StateCode
 
 MAX_RETRIED = 100_000
-"""Tasks that are retried one by one are listed in their job's record."""
 
 
 @click.command("retry")
@@ -54,15 +53,16 @@ def retry_command(
         if not session.eligibility.is_queued:
             refuse_paused(session, reader)
         selection = None if tasks is None else select_in(reader, tasks, MAX_RETRIED)
-        has_succeeded = reader.summary().has_succeeded
         plan = plan_retry(session, reader, selection, Limits(mem, timeout))
+        is_whole = selection is None
+        changes_nothing = reader.summary().has_succeeded or not (is_whole or plan.tasks)
         retry(session, reader, plan.request)
         also = f", and {plan.descendants:,} skipped for them" if plan.descendants else ""
         _say_retried(reader, plan.tasks, also)
-        _say_left_alone(plan, is_selected=selection is not None)
-        for later, before in () if has_succeeded else retry_skipped(session, reader.id):
-            why = f", as it had tasks skipped for job {reader.id}"
-            _say_retried(later, before.done - before.succeeded, why)
+        _say_left_alone(plan, is_selected=not is_whole)
+        if not changes_nothing:
+            for later, count in retry_skipped(session, reader.id, whole=is_whole):
+                _say_retried(later, count, f", as it had tasks skipped for job {reader.id}")
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
         mention_held(reader.job)

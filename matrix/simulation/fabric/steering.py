@@ -5,7 +5,7 @@ import math
 from matrix.model import requests as r
 from matrix.model.job import CHUNK_TASKS, Limits
 from matrix.model.launcher_messages import BACKLOG_S
-from matrix.model.overrides import Change
+from matrix.model.overrides import Change, bitmaps_of
 from matrix.simulation.fabric.checker import ProcessChecker
 from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.jobs import RandomJob
@@ -71,7 +71,7 @@ class Steering:
 
     def _retry_some(self, job: RandomJob) -> Script[None]:
         places = [chunk * CHUNK_TASKS + offset for chunk, offset in job.places().values()]
-        some = frozenset(self._random.sample(places, (len(places) + 1) // 2))
+        some = bitmaps_of(self._random.sample(places, (len(places) + 1) // 2))
         request = r.Retry(job.id, some, 0, Limits(timeout_s=60.0), [0, *job.specs])
         self._world.note(repr(request))
         self._binding.pop(job.id, None)

@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from operator import attrgetter
 
+from msgspec.structs import replace
+
+from matrix.cli.render.failure_lines import file_of
 from matrix.cli.render.pending_reasons import label
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import printable, say
@@ -19,11 +22,9 @@ from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.live_output import OutputWatch
 from matrix.client.query.output import BLOCK_BYTES, STREAMS, outputs_of, size_of
 from matrix.client.session import Session
-from matrix.model.command import Pattern
 from matrix.model.errors import InputError
 from matrix.model.live_output import ANSWER_BYTES, Descriptor, Excerpt, last_lines
 from matrix.model.records import Result
-from matrix.model.script import HOST
 
 EVERY_S = 0.2
 LONGEST_LINE = 1 << 20
@@ -115,7 +116,7 @@ class LivePrinter:
     ) -> None:
         begun = {(one.piece, one.descriptor): one for one in seen if one.is_of(result)}
         for descriptor in self.watch.query.streams:
-            path = self._file_of(task, result, descriptor) if self.watch.query.reads_files else None
+            path = self._path_of(task, descriptor) if self.watch.query.reads_files else None
             for piece, node in enumerate(
                 result.nodes[: 1 if path else 1 + len(result.more_output)]
             ):
@@ -228,16 +229,12 @@ class LivePrinter:
             path = printable(stream.path)
             say(f"{label(task)} has ended on {stream.node}, and {path} cannot be read here")
 
-    def _file_of(self, task: TaskRecord, result: Result, stream: Descriptor) -> bytes | None:
-        spec = task.spec
-        if spec.script and result.origin and (earlier := self._reader.related(result.origin[0])):
-            spec = earlier.job.spec  # The name has the ids of the job in which the task ran.
-        if not isinstance(to := getattr(spec, STREAMS[stream]), Pattern):
-            return None
-        if spec.script:
-            host = result.hosts[0] if result.hosts[1:] else result.hosts[0].partition(".")[0]
-            to = Pattern(tuple(host.encode() if one == HOST else one for one in to.fragments))
-        return os.path.join(spec.directory, to.fill(task.index, task.values or []))
+    def _path_of(self, task: TaskRecord, stream: Descriptor) -> bytes | None:
+        origin = task.result and task.result.origin
+        if task.spec.script and origin and (earlier := self._reader.related(origin[0])):
+            task = replace(task, spec=earlier.job.spec)  # The name has the ids of that job.
+        name = file_of(task, STREAMS[stream])
+        return name and os.path.join(task.spec.directory, name)
 
 
 def _place_of(reader: JobReader, index: int) -> tuple[int, int] | None:

@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from collections.abc import Iterable
 
 from matrix.model.process import UNLIMITED, ProcessState, Signals
 
@@ -25,20 +26,24 @@ LIMITS = {
 }
 _IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
 """It does so as it starts, and keeps no record of how it found them."""
+_SIZED_BY_NODE = {"NPROC", "RSS", "SIGPENDING"}
+"""Linux and Slurm work these out from a node's memory, so the nodes of one job differ in them."""
 
 
 def own_state() -> ProcessState:
-    # os.umask could read the mask only by changing it, for every thread.
-    with open("/proc/thread-self/status", "rb") as file:
+    """In a batch job, it has only the limits that mean the same on all the job's nodes."""
+    with open("/proc/self/status", "rb") as file:
         status = dict(line.split(b":", 1) for line in file)
+    ignored = int(status[b"SigIgn"], 16)
+    job = _batch_job()
     return ProcessState(
-        int(status[b"Umask"], 8),
-        {name: _limit(name) for name in LIMITS},
+        int(status[b"Umask"], 8) if b"Umask" in status else _umask(),
+        {name: _limit(name) for name in LIMITS if not (job and name in _SIZED_BY_NODE)},
         os.getpriority(os.PRIO_PROCESS, 0),
-        tuple(one for one in _signals(status[b"SigIgn"]) if one not in _IGNORED_BY_PYTHON),
-        _signals(status[b"SigBlk"]),
+        _signals(n for n in signal.valid_signals() - _IGNORED_BY_PYTHON if ignored >> (n - 1) & 1),
+        _signals(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
         os.getegid(),
-        _machine(),
+        job or os.uname().nodename,
     )
 
 
@@ -53,15 +58,20 @@ def _limit(name: str) -> tuple[int, int]:
     return soft, hard
 
 
-def _signals(mask: bytes) -> Signals:
-    bits = int(mask, 16)
-    return tuple(int(one) for one in sorted(signal.valid_signals()) if bits >> (one - 1) & 1)
+def _umask() -> int:
+    """Before Linux 4.7 it can be read only by changing it, for every thread."""
+    os.umask(mask := os.umask(0o077))
+    return mask
 
 
-def _machine() -> str:
+def _signals(numbers: Iterable[int]) -> Signals:
+    return tuple(sorted(map(int, numbers)))
+
+
+def _batch_job() -> str | None:
     # The shell of salloc has the job's id too, but is on a login node.
     if "SLURMD_NODENAME" in os.environ and (job := os.environ.get("SLURM_JOB_ID")):
         return f"Slurm job {job}"
     if job := os.environ.get("PBS_JOBID"):
         return f"PBS job {job}"
-    return os.uname().nodename
+    return None

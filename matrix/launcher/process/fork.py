@@ -4,14 +4,14 @@ import ctypes
 import errno
 import os
 import resource
-import threading
+import select
 from collections.abc import Callable
 from typing import NoReturn
 
+from matrix.launcher.process import tree
 from matrix.launcher.process.linux import libc
 
-_forking = threading.Lock()
-"""A child that stalls must not have a copy of the pipe on which another's exec is awaited."""
+_LOOK_MS = 100
 
 
 def fork_exec(
@@ -24,17 +24,18 @@ def fork_exec(
 
     `arguments` are execve's. The child leads a new session, and calls `prepare` last.
     """
-    with _forking:
-        reader, writer = os.pipe()
+    reader, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+    with open(reader, "rb", buffering=0) as pipe:
         try:
             if not (pid := os.fork()):
                 _become(arguments, directory, descriptors, prepare, writer)
-        except OSError:
-            os.close(reader)
-            raise
         finally:
             os.close(writer)
-    with open(reader, "rb", buffering=0) as pipe:
+        news = select.poll()
+        news.register(pipe, select.POLLIN)
+        # The exec may not end the pipe: another thread's child may have stalled with a copy of it.
+        while not news.poll(_LOOK_MS) and tree.is_before_exec(pid):
+            pass
         if failure := pipe.read(1):
             raise OSError(failure[0], os.strerror(failure[0]))
     return pid

@@ -15,7 +15,8 @@ from matrix.launcher.process import linux
 _OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
 _PAGE_BYTES = os.sysconf("SC_PAGESIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
-_STATE, _PARENT, _START = 0, 1, 19
+_STATE, _PARENT, _FLAGS, _START = 0, 1, 6, 19
+_PF_FORKNOEXEC = 0x40
 _CPU_TIMES = slice(11, 15)
 
 
@@ -148,6 +149,12 @@ def is_busy(pid: int) -> bool:
     """Whether a thread of the process wants a CPU, or waits for a disk."""
     threads = map(int, _listdir(f"/proc/{pid}/task"))
     return any(_status(thread)[:1] in ([b"R"], [b"D"]) for thread in threads)
+
+
+def is_before_exec(pid: int) -> bool:
+    """Whether it was forked, and has yet to load a program of its own."""
+    fields = _status(pid)
+    return bool(fields and int(fields[_FLAGS]) & _PF_FORKNOEXEC)
 
 
 def program(pid: int) -> bytes:

@@ -12,6 +12,7 @@ from matrix.launcher.output.redirects import Redirect
 from matrix.launcher.output.writer import Printed
 from matrix.launcher.process.files import TaskFiles
 from matrix.launcher.process.leftovers import Leftovers
+from matrix.launcher.process.pace import Pace
 from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.process.tree import ProcessIdentity
 from matrix.model.job import JobSpec
@@ -83,6 +84,9 @@ class Execution:
     """The kernel's peak of its largest process, which counts mapped files."""
     mapped_bytes = 0
     """The most of such files that one of its processes was seen to have resident."""
+    pace = Pace()
+    next_sample = 0.0
+    """A reading of the boot clock, before which its memory is not sampled again."""
     leftovers: Leftovers | None = None
     """Set once it is LINGERING."""
     killed: Killed | None = None
@@ -166,8 +170,6 @@ class Execution:
 
     def peak_bytes(self) -> int | None:
         """For each rank, as `--mem` is. None if it is too small to tell."""
-        if not (self.sampled_bytes or self.largest_bytes):
-            return None
         spike_bytes = self.largest_bytes - self.mapped_bytes
         return max(self.sampled_bytes // self.ranks_here, spike_bytes) or None
 
@@ -192,6 +194,8 @@ class Execution:
         if self.mode is not None:
             self.mode.close()
         started, ended = boot_time + self.started, boot_time + clock()
+        if not (self.sampled_bytes or self.largest_bytes or self.killed or self.unmet):
+            return Outcome(self.reason, self.exit_code, started, ended)
         caveats = Caveats(self.killed, self.unmet) if self.killed or self.unmet else None
         peak_bytes = self.peak_bytes()
         return Outcome(self.reason, self.exit_code, started, ended, peak_bytes, caveats=caveats)

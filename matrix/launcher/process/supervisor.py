@@ -63,7 +63,8 @@ class Supervisor:
     def add(self, execution: Execution) -> None:
         """Supervise an execution. The caller must go on to `start` or `await_piece`."""
         self.executions[execution.attempt.id] = execution
-        self._peaks.watch()
+        if not self._peaks.is_polling:
+            self._peaks.start_polling()
         if execution.spec.demand.memory_bytes:
             self._limits.watch(execution)
 

@@ -1,5 +1,6 @@
 import sys
 
+from matrix.launcher.process.pace import Pace
 from matrix.model.launcher_messages import Kill
 from matrix.model.resources import Demand
 from tests.launcher.harness import eventually, pattern
@@ -49,6 +50,13 @@ def test_the_peak_is_what_a_limit_is_held_to(start_daemon, tmp_path):
     assert 60 < pipeline < 80
     assert 30 < shared < 45
     assert 30 < mapped < 45
+
+
+def test_tasks_that_are_costly_to_measure_do_not_keep_others_from_being_measured():
+    huge, small, growing = Pace(0.5), Pace(0.0001), Pace(0.004, is_rising=True)
+    paces = [*[huge] * 30, small, growing]
+    assert (small.rest_s(paces), growing.rest_s(paces)) == (0.2, 0.05)
+    assert 30 * huge.cost_s / huge.rest_s(paces) <= 0.02
 
 
 def test_a_small_task_is_not_charged_the_launchers_memory(daemon):

@@ -10,6 +10,8 @@ _PER_ATTEMPT = 7
 _SPARE = 30
 """Four for the pipes that wait between two executions, and eight for the threads that write output.
 The rest are the launcher's own, so that it can always read /proc to find what it must kill."""
+_SLACK = 256
+"""The launcher's limit is reconsidered only when the need rises, or has fallen by this much."""
 
 
 def hide_inherited() -> None:
@@ -27,6 +29,7 @@ class DescriptorBudget:
     def __init__(self) -> None:
         self._reserved = len(os.listdir("/proc/self/fd")) + _SPARE
         self._by_attempt: dict[int, int] = {}
+        self._allowed = 0
         self._launcher = launcher_state()
 
     def reserve(self, attempt: int, extra: int) -> bool:
@@ -35,8 +38,10 @@ class DescriptorBudget:
         `extra` is the number of descriptors that it needs beyond those of a plain command.
         """
         needed = self._reserved + _PER_ATTEMPT + extra
-        if not self._launcher.allow_descriptors(needed):
-            return False
+        if not 0 <= self._allowed - needed < _SLACK:
+            if not self._launcher.allow_descriptors(needed):
+                return False
+            self._allowed = needed
         self._by_attempt[attempt] = needed - self._reserved
         self._reserved = needed
         return True

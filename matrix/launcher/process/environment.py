@@ -22,7 +22,7 @@ MARK = b"MATRIX_MARK"
 
 DEFAULT_PATH = os.fsencode(os.defpath)
 
-_PER_ATTEMPT = (b"PWD", b"MATRIX_TASK", b"MATRIX_ATTEMPT", MARK)
+_PER_ATTEMPT = (b"_", b"PWD", b"MATRIX_TASK", b"MATRIX_ATTEMPT", MARK)
 
 _THREADS = b"OMP_NUM_THREADS"
 _DEFAULT_THREADS = b"MATRIX_DEFAULT_THREADS"
@@ -64,6 +64,7 @@ class Prepared(Struct, frozen=True, gc=False):
     variables: Variables
     """The variables that the user can influence."""
     entries: Strings
+    """The first is left for `_`, which names the program."""
     template: object = None
     """Owns the bytes that most of `entries` point to."""
 
@@ -92,6 +93,8 @@ class Environment:
             b"MATRIX_JOB": b"%d" % job,
         }
         self._inherited = _inherited(spec.environment)
+        if spec.cwd is not None and b"PWD" in self._inherited:
+            self._inherited[b"OLDPWD"] = self._inherited[b"PWD"]  # As `cd` would.
         self._wrappers = slurm.SCRIPT_WRAPPERS + b":" if spec.script else b""
         if node.step_address:
             self._wrappers += slurm.WRAPPERS + b":"
@@ -119,7 +122,7 @@ class Environment:
             own += map(b"=".join, filled.items())
             variables = {**variables, **filled}
         entries = type(template.entries).from_buffer_copy(template.entries)
-        entries[: len(own)] = own
+        entries[1 : len(own) + 1] = own
         return Prepared(variables, entries, template)
 
     def for_search(self, attempt: Attempt) -> Prepared:

@@ -26,8 +26,12 @@ _SHARED = ("NOFILE", "STACK", "CORE")
 """The soft limits that the launcher may take on."""
 _SPARE_DESCRIPTORS = 512
 _LEAST_STACK_BYTES = 2 << 20
-_OF_TERMINALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-"""nohup and a script's `&` ignore these. So does the launcher, for its children to inherit."""
+_OF_TERMINALS = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT),
+    *(signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU),
+)
+"""nohup, a script's `&` and `$(...)` at a prompt ignore some of these. So the launcher ignores them
+all, for its children to inherit."""
 _UNITS = {"CPU": " s", "RTTIME": " µs"} | dict.fromkeys(
     ("AS", "CORE", "DATA", "FSIZE", "MEMLOCK", "MSGQUEUE", "RSS", "STACK"), " bytes"
 )
@@ -49,8 +53,10 @@ class LauncherState:
         # `watch_children` will stop ignoring that one.
         self.ignored = frozenset(own_state().ignored) - {signal.SIGCHLD}
         self._soft = _shared_part(self.initial)
-        self._least_descriptors = 0
-        self._loans: list[Revoke] = []
+        self._descriptors = 0
+        """How many the launcher may need."""
+        self.loans: set[Revoke] = set()
+        """A borrower removes its own."""
         self._lock = threading.Lock()
 
     def allow_descriptors(self, count: int) -> bool:
@@ -59,29 +65,30 @@ class LauncherState:
         if count > hard:
             return False
         with self._lock:
-            self._least_descriptors = least = max(count, min(soft, count + _SPARE_DESCRIPTORS))
-            if self._soft[0] < least:
-                for revoke in self._loans:
+            self._descriptors = count
+            if not self._can_live_with(self._soft):
+                for revoke in self.loans.copy():
                     revoke()
-                self._change((max(soft, least), *self._soft[1:]))
+                self._change((max(soft, count), *self._soft[1:]))
         return True
 
     def lend(self, soft: tuple[int, ...], revoke: Revoke) -> bool:
-        """Have these soft limits until `end_loan`, if possible.
+        """Have these soft limits while `revoke` is among the loans, if possible.
 
         `revoke` must see to it that no child which is made after the call runs its program.
         """
         with self._lock:
             if soft != self._soft:
-                if self._loans or soft[0] < self._least_descriptors or soft[1] < _LEAST_STACK_BYTES:
+                if self.loans or not self._can_live_with(soft):
                     return False
                 self._change(soft)
-            self._loans.append(revoke)
+            self.loans.add(revoke)
         return True
 
-    def end_loan(self, revoke: Revoke) -> None:
-        with self._lock:
-            self._loans.remove(revoke)
+    def _can_live_with(self, soft: tuple[int, ...]) -> bool:
+        (files, stack, _), (own_files, own_stack, _) = soft, _shared_part(self.initial)
+        wanted = max(self._descriptors, min(own_files, self._descriptors + _SPARE_DESCRIPTORS))
+        return files >= wanted and stack >= min(own_stack, _LEAST_STACK_BYTES)
 
     def _change(self, soft: tuple[int, ...]) -> None:
         for name, old, new in zip(_SHARED, self._soft, soft, strict=True):
@@ -130,22 +137,22 @@ class Inheritance:
         if self._has_other_umask:
             os.umask(self._launcher.initial.umask)
 
-    def enter(self, highest_descriptor: int, revoke: Revoke) -> bool:
+    def enter(self, revoke: Revoke) -> bool:
         """Whether, until `leave`, a child that this thread spawns inherits it all.
 
         `revoke` is as for `LauncherState.lend`.
         """
-        # posix_spawn refuses a descriptor that is beyond the limit.
-        if self._needs_fork or highest_descriptor >= self._soft[0] or not self.enter_umask():
+        if self._needs_fork or not self._launcher.lend(self._soft, revoke):
             return False
-        if self._launcher.lend(self._soft, revoke):
-            return True
-        self.leave_umask()
-        return False
+        if self._has_other_umask and not self.enter_umask():
+            self.leave(revoke)
+            return False
+        return True
 
     def leave(self, revoke: Revoke) -> None:
-        self._launcher.end_loan(revoke)
-        self.leave_umask()
+        self._launcher.loans.remove(revoke)
+        if self._has_other_umask:
+            self.leave_umask()
 
     def impose(self) -> None:
         """Make it this process's own. Only for a forked child, just before it execs."""

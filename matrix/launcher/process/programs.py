@@ -6,7 +6,7 @@ import os
 from matrix.launcher.errors import LaunchError, Starved, printable, start_error
 from matrix.launcher.process.environment import DEFAULT_PATH, Prepared
 from matrix.launcher.process.inheritance import Inheritance
-from matrix.launcher.process.spawn import Descriptors, Start, with_item
+from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.threads import waiting_to
 
 FoundPrograms = dict[tuple[bytes, bytes], bytes]
@@ -22,7 +22,15 @@ class TooLong(LaunchError):
 class Programs:
     """The programs that one child could be, given its environment and its directory."""
 
-    __slots__ = ("_descriptors", "_directory", "_environment", "_found", "_inheritance", "_start")
+    __slots__ = (
+        "_descriptors",
+        "_directory",
+        "_environment",
+        "_found",
+        "_inheritance",
+        "_search_path",
+        "_start",
+    )
 
     def __init__(
         self,
@@ -35,6 +43,7 @@ class Programs:
     ) -> None:
         self._start, self._found, self._environment = start, found, environment
         self._directory, self._descriptors, self._inheritance = directory, descriptors, inheritance
+        self._search_path = environment.variables.get(b"PATH", DEFAULT_PATH)
 
     def start(self, argv: list[bytes]) -> None:
         """As in bash, a file in no executable format is a script for bash."""
@@ -68,13 +77,13 @@ class Programs:
 
     def remembered(self, name: bytes) -> bytes | None:
         """Where the program was last found. It may have moved since."""
-        return self._found.get((self._search_path(), name))
+        return self._found.get((self._search_path, name))
 
     def search(self, name: bytes) -> bytes | None:
         """The first executable file of that name, or else any file, whose exec will say why not."""
         if b"/" in name:
             return name
-        search_path = self._search_path()
+        search_path = self._search_path
         self._found.pop((search_path, name), None)
         same_everywhere = True
         unusable = None
@@ -107,14 +116,11 @@ class Programs:
         return True
 
     def _spawn(self, path: bytes, argv: list[bytes]) -> None:
-        # A shell names each program that it starts in this variable.
-        entries = with_item(self._environment.entries, b"_=" + path)
+        entries = self._environment.entries
+        entries[0] = b"_=" + path  # A shell names each program that it starts in this variable.
         self._start.spawn(
             path, argv, entries, self._directory, self._descriptors, self._inheritance
         )
-
-    def _search_path(self) -> bytes:
-        return self._environment.variables.get(b"PATH", DEFAULT_PATH)
 
 
 def _is_binary(path: bytes) -> bool:

@@ -6,6 +6,7 @@ interpreter's lock until the program is loaded.
 """
 
 import ctypes
+import errno
 import mmap
 import os
 import threading
@@ -13,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from matrix.launcher.errors import Withdrawn
 from matrix.launcher.loop import clock
@@ -37,29 +38,12 @@ _SIGNALS = frozenset(range(1, 65))
 _Opaque = ctypes.c_uint64 * 64
 """Room for a posix_spawnattr_t or a posix_spawn_file_actions_t."""
 _Pid = ctypes.c_int * 1
-_POINTER_BYTES = ctypes.sizeof(ctypes.c_char_p)
 _shared_directory = threading.Lock()
 
 
 def strings(items: Sequence[bytes]) -> Strings:
     """As C takes an argument list or an environment. An item ends at its first NUL."""
     return _array_type(len(items) + 1)(*items)
-
-
-def with_item(array: Strings, item: bytes) -> Strings:
-    """A longer copy, which is valid only while `array` lives."""
-    longer = _array_type(len(array) + 1).from_buffer_copy(bytes(_POINTER_BYTES) + bytes(array))
-    longer[0] = item
-    return longer
-
-
-class _Child(NamedTuple):
-    path: bytes
-    """It ends in a NUL."""
-    argv: Strings
-    environment: Strings
-    directory: bytes
-    descriptors: Descriptors
 
 
 class Start:
@@ -104,48 +88,61 @@ class Start:
         if b"\0" in b"".join(argv) or b"\0" in directory:
             raise ValueError("an argument holds a null byte")
         waiting_to("start", path)
-        child = _Child(path + b"\0", strings(argv), environment, directory, descriptors)
+        arguments, name = strings(argv), path + b"\0"
+        self._path = buffer = _buffer_type(len(name)).from_buffer_copy(name)
         try:
-            self.pid = self._posix_spawn(child, inheritance) or self._fork_exec(child, inheritance)
+            if inheritance.enter(revoke := self._spoil_path):
+                try:
+                    self._posix_spawn(arguments, environment, directory, descriptors, inheritance)
+                except OSError as error:
+                    # A fork will do if the loan was revoked, or a descriptor is beyond the limit.
+                    if buffer.value and error.errno != errno.EBADF:
+                        raise
+                finally:
+                    inheritance.leave(revoke)
+            if not self.pid:
+                self._path = shared = _in_shared_memory(name)
+                self.check()
+                self.called = clock()
+                execve = shared, arguments, environment
+                self.pid = fork_exec(execve, directory, descriptors, inheritance.impose)
         except OSError:
             self.check()
             raise
         self.running_since = max(self.called, clock() - _USUAL_S)
 
-    def _posix_spawn(self, child: _Child, inheritance: Inheritance) -> int:
-        """Returns 0 if the child could not inherit its state in this way."""
-        path, argv, environment, directory, descriptors = child
-        self._path = buffer = _buffer_type(len(path)).from_buffer_copy(path)
-        if not inheritance.enter(_highest(descriptors), revoke := self._spoil_path):
-            return 0
-        try:
-            actions = _file_actions(descriptors, directory if HAS_CHDIR_ACTION else None)
-            signals, pid = attributes(inheritance.state.ignored, inheritance.state.blocked), _Pid()
-            self.check()
-            self.called = clock()
-            if HAS_CHDIR_ACTION:
-                code = libc.posix_spawn(pid, buffer, actions.memory, signals, argv, environment)
-            else:
-                with _inside(directory):
-                    code = libc.posix_spawn(pid, buffer, actions.memory, signals, argv, environment)
-        finally:
-            inheritance.leave(revoke)
-        if code and buffer.value:
-            _checked(code)
-        return 0 if code else pid[0]
-
-    def _fork_exec(self, child: _Child, inheritance: Inheritance) -> int:
-        path, argv, environment, directory, descriptors = child
-        self._path = shared = _buffer_type(len(path)).from_buffer(mmap.mmap(-1, len(path)))
-        shared.raw = path
+    def _posix_spawn(
+        self,
+        argv: Strings,
+        environment: Strings,
+        directory: bytes,
+        descriptors: Descriptors,
+        inheritance: Inheritance,
+    ) -> None:
+        actions = _file_actions(descriptors, directory if HAS_CHDIR_ACTION else None)
+        signals, pid = attributes(inheritance.state.ignored, inheritance.state.blocked), _Pid()
         self.check()
         self.called = clock()
-        return fork_exec((shared, argv, environment), directory, descriptors, inheritance.impose)
+        if HAS_CHDIR_ACTION:
+            code = libc.posix_spawn(pid, self._path, actions.memory, signals, argv, environment)
+        else:
+            with _inside(directory):
+                code = libc.posix_spawn(pid, self._path, actions.memory, signals, argv, environment)
+        if code:
+            _checked(code)
+        self.pid = pid[0]
 
     def _spoil_path(self) -> None:
         """The child shares this memory until it execs, and so finds an empty path."""
         if self._path is not None:
             self._path[0] = b"\0"
+
+
+def _in_shared_memory(data: bytes) -> "ctypes.Array[ctypes.c_char]":
+    """A forked child sees what is written to this later."""
+    buffer = _buffer_type(len(data)).from_buffer(mmap.mmap(-1, len(data)))
+    buffer.raw = data
+    return buffer
 
 
 @contextmanager
@@ -184,11 +181,6 @@ class _FileActions:
 
 _file_actions = lru_cache(maxsize=256)(_FileActions)
 """They name descriptors only by number, and the same few numbers keep coming back."""
-
-
-@lru_cache(maxsize=256)
-def _highest(descriptors: Descriptors) -> int:
-    return max(map(max, descriptors))
 
 
 @lru_cache(maxsize=64)

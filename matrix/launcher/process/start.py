@@ -19,7 +19,6 @@ from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.slurm.element import on_first_node
 from matrix.launcher.threads import waiting_to
 from matrix.model.command import Pattern
-from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Define, Slot
 
 
@@ -35,7 +34,7 @@ class ProcessStarter:
         self._group = definition.group
         self._job = job = definition.job
         self._spec = definition.spec
-        self._environment = Environment(node, job, _as_a_shell_passes_on(definition.spec))
+        self._environment = Environment(node, job, definition.spec)
         self._inheritance = Inheritance(definition.spec.process)
         self._logical_directory: bytes | None = None
         self._found: FoundPrograms = {}
@@ -102,9 +101,8 @@ class ProcessStarter:
     ) -> None:
         """Start the task's command once, after `open`. It inherits its streams, and `more`."""
         directory = execution.directory
-        prepared = self._environment.prepare(
-            execution.attempt, self._pwd(directory), execution.mark, resources
-        )
+        pwd = directory if directory == self._logical_directory else self._pwd(directory)
+        prepared = self._environment.prepare(execution.attempt, pwd, execution.mark, resources)
         descriptors = execution.streams() + more
         programs = Programs(start, self._found, prepared, directory, descriptors, self._inheritance)
         self._pin(resources)
@@ -128,7 +126,7 @@ class ProcessStarter:
     ) -> None:
         """Start /bin/sh in the execution, as if a process with these variables had submitted it."""
         spec = replace(self._spec, environment=dict(variables), env={}, cwd=None)
-        environment = Environment(self.node, self._job, _as_a_shell_passes_on(spec))
+        environment = Environment(self.node, self._job, spec)
         prepared = environment.prepare(
             execution.attempt, self._pwd(directory), execution.mark, resources
         )
@@ -212,14 +210,6 @@ def check_directory(directory: bytes) -> None:
         os.stat(os.path.join(directory, b"."))
     except (OSError, ValueError) as error:
         raise start_error(error, "enter the directory", directory) from error
-
-
-def _as_a_shell_passes_on(spec: JobSpec) -> JobSpec:
-    """Without `_`, which is set for each program. `--cwd` sets OLDPWD, as `cd` would."""
-    variables = {name: value for name, value in spec.environment.items() if name != b"_"}
-    if spec.cwd is not None and b"PWD" in variables:
-        variables[b"OLDPWD"] = variables[b"PWD"]
-    return replace(spec, environment=variables)
 
 
 def _logical(directory: bytes, pwd: bytes) -> bytes:

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from matrix.launcher.process.inheritance import granted
+from matrix.launcher.process.state import own_state
 from matrix.model.launcher_messages import SLOTS_PER_LAUNCHER, Kill
 from matrix.model.process import UNLIMITED, ProcessState
 from tests.launcher.harness import eventually, needing_a_fork, pattern, submitter
@@ -53,13 +54,27 @@ def test_what_the_node_cannot_give_is_named():
     assert given(niceness=0, is_privileged=True) == (replace(NODE, niceness=0), ())
 
 
+@pytest.mark.parametrize("job", [{"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "a"}, {"PBS_JOBID": "7"}])
+def test_the_nodes_of_a_batch_job_may_differ_in_what_their_memory_decides(monkeypatch, job):
+    def on_node(size):
+        sized = (resource.RLIMIT_NPROC, resource.RLIMIT_RSS, resource.RLIMIT_SIGPENDING)
+        monkeypatch.setattr(resource, "getrlimit", lambda one: (size if one in sized else 9,) * 2)
+        return own_state()
+
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
+    for node in (on_node(1000), on_node(3000)):
+        assert granted(on_node(2000), node, bool) == (node, ())
+
+
 def test_the_usual_differences_cost_no_fork(start_daemon):
     daemon = start_daemon(prelude="umask 022", patch=NO_FORK)
     limits = {"NOFILE": 1024, "STACK": 4 * MIB}
-    process = submitter(limits, umask=0o077, ignored=(signal.SIGHUP,), blocked=(signal.SIGUSR1,))
+    ignored = (signal.SIGHUP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+    process = submitter(limits, umask=0o077, ignored=ignored, blocked=(signal.SIGUSR1,))
     assert daemon.run(SHOW, process=process).stdout.split()[:3] == [b"0077", b"1024", b"4096"]
     masks = daemon.run("grep", "^Sig[BI]", "/proc/self/status", process=process).stdout.split()
-    assert [int(mask, 16) for mask in masks[1::2]] == [1 << 9, 1]
+    assert [int(mask, 16) for mask in masks[1::2]] == [1 << 9, 0x380001]
     # A spec of the first release has no state.
     assert daemon.run("umask").stdout == b"0022\n"
 
@@ -85,6 +100,36 @@ def test_jobs_that_start_at_once_each_get_their_own_state(start_daemon, patch):
             for attempt in attempts:
                 seen = daemon.end(attempt).outcome.stdout.decode().split()
                 assert seen == shown + own[len(shown) :]
+
+
+HIGH_PIPES = """
+import fcntl, os
+def pipe(real=os.pipe):
+    reader, writer = real()
+    return reader, fcntl.fcntl(writer, fcntl.F_DUPFD_CLOEXEC, 1500)
+os.pipe = pipe
+"""
+
+
+def test_a_descriptor_beyond_the_tasks_limit_reaches_it(start_daemon):
+    daemon = start_daemon(prelude="ulimit -Sn 2000", patch=HIGH_PIPES)
+    assert daemon.run("ulimit -Sn", process=submitter({"NOFILE": 1024})).stdout == b"1024\n"
+
+
+LEAKY_PIPES = """
+import os
+def pipe2(flags, real=os.pipe2):
+    reader, writer = real(flags)
+    os.dup(writer)
+    return reader, writer
+os.pipe2 = pipe2
+"""
+
+
+def test_a_forked_start_ends_though_a_stalled_child_has_a_copy_of_its_pipe(start_daemon):
+    daemon = start_daemon(patch=LEAKY_PIPES)
+    assert daemon.run("sleep", "300", timeout_s=0.01, process=needing_a_fork()).reason == "timeout"
+    assert daemon.run("./missing", "x", process=needing_a_fork()).exit_code == 127
 
 
 PAUSED = """

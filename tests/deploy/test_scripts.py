@@ -46,6 +46,8 @@ def runs(tmp_path_factory):
     with closing(Matrix(tmp_path_factory.mktemp("scripts"))) as matrix:
         install_matrix(matrix)
         matrix.env |= {**mpis.SETTINGS, "MATRIX_DIR": str(matrix.dir)}
+        # One script is a login shell, whose output must not depend on the user's profile.
+        matrix.env["HOME"] = str(matrix.cwd)
         # Open MPI's shared memory cannot tell apart the nodes of one machine.
         matrix.env["OMPI_MCA_btl"] = "self,tcp"
         Path(mpis.build("openmpi4", matrix.cwd)).rename(matrix.cwd / "allreduce")

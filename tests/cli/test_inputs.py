@@ -44,6 +44,7 @@ def test_a_workflow_and_its_sheet_are_read_alike_in_an_ascii_locale(here):
     here.env |= {"LC_ALL": "C", "PYTHONUTF8": "0"}
     rows = here.json("run", "--workflow", "flow.toml")
     assert [row["name"] for row in rows] == ["é-Å1", "ß"]
+    assert "2 already done" in here("run", "--resume", "--workflow", "flow.toml").stderr
     assert (here.cwd / "ö-ß").read_bytes() == "é ü\n".encode()
 
 

@@ -184,5 +184,5 @@ class _Tail:
             write(lines)
         else:
             is_named = task.name and self._reader.job.open_in_epoch is None
-            label = os.fsencode(f"{task.name if is_named else task.index}: ")
+            label = f"{task.name if is_named else task.index}: ".encode()
             write(label + (b"\n" + label).join(lines.splitlines()) + b"\n")

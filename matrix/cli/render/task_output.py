@@ -65,7 +65,7 @@ class OutputPrinter:
 
 
 def tag_of(task: TaskRecord) -> bytes:
-    return (os.fsencode(task.name) if task.name else b" ".join(task.values or [])) + b"\t"
+    return (task.name.encode() if task.name else b" ".join(task.values or [])) + b"\t"
 
 
 def _confirm_written() -> None:

@@ -22,7 +22,7 @@ class Comparison:
 
     def label(self, spec: JobSpec, index: int, values: list[bytes], name: str | None) -> bytes:
         if self._lineage.workflow is not None:
-            return os.fsencode(name or "")
+            return (name or "").encode()
         if not self.is_sheet:
             return b""
         files = [to for to in (spec.stdout, spec.stderr, *spec.outputs) if isinstance(to, Pattern)]

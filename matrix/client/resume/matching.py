@@ -264,14 +264,14 @@ class Matcher:
             )
         if task.name:
             what = "another command, env or cwd"
-            roles.append((os.fsencode(task.name), f"job {reader.id} ran it with {what}"))
+            roles.append((task.name.encode(), f"job {reader.id} ran it with {what}"))
             self._add_dropped(paths_of(reader.spec(task.spec_id).outputs, task.index, task.values))
         self._database.executemany("INSERT OR IGNORE INTO versions VALUES (?, ?)", roles)
         self._has_versions |= bool(roles)
 
     def _other_version(self, key: Key, *names: str | None) -> str | None:
         """Says so, if one of the jobs read so far has run something else in this task's role."""
-        roles = [key.without_variables] * bool(key.variables) + [os.fsencode(n) for n in names if n]
+        roles = [key.without_variables] * bool(key.variables) + [n.encode() for n in names if n]
         query = "SELECT why FROM versions WHERE role = ?"
         found = (self._database.execute(query, (role,)).fetchone() for role in roles)
         return next((why for (why,) in filter(None, found)), None)

@@ -40,6 +40,7 @@ def test_a_job_is_held_with_no_cluster_up_and_stays_so(matrix):
     matrix("hold", 1)
     matrix("work", "--idle", "1s", "--cores", 1)
     assert not (matrix.cwd / "ran").exists()
+    assert "the job is held" in matrix("explain", 1).stdout
     assert "is released" in matrix("release", 1).stderr
     assert "is not held" in matrix("release", 1).stderr
     matrix("work", "--idle", "1s", "--cores", 1)

@@ -140,6 +140,8 @@ def _waits(table: Table, reader: JobReader, task: TaskRecord | None = None) -> C
 
 def _unheld(table: Table, reader: JobReader) -> str:
     """The reason to give for a ready task that no node reported."""
+    if reader.job.overrides.is_held:
+        return f"waiting for `matrix release {reader.id}`: the job is held"
     if isinstance(table, Session):
         return "about to start, just ended, or on a node that does not answer"
     allocations = Allocations.read(table)

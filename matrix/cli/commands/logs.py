@@ -68,6 +68,8 @@ def logs_command(
             else:
                 printers[job].print(task, stream, err=False)
 
+        if all_attempts and reader.job.epoch is None:
+            say(f"job {reader.id} is of the first release, which dropped the attempts it repeated")
         finder = AttemptFinder(reader) if all_attempts else None
         found = _logged(table, reader, tasks, follows=follows)
         for task in _noting_files(reader, found, stream):

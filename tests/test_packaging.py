@@ -25,6 +25,7 @@ def imported_by(package):
                 yield node.module.partition(".")[0]
 
 
+@pytest.mark.slow
 def test_the_dependencies_are_exactly_what_the_source_imports():
     imported = {name for package in PACKAGES for name in imported_by(package)}
     # These two have no wheel for some Pythons, and are then not installed.

@@ -44,6 +44,7 @@ def test_cancel_ends_one_task_or_all_with_their_descendants(here):
     assert alive() == []
 
 
+@pytest.mark.slow
 def test_logs_follow_waits_for_tasks_in_order(here):
     here("submit", f"test {{}} != 2 || {{ {HELD}; }}; echo {{}}", ":::", 1, 2, 3)
     everything, one = here.start("logs", "-f", "last"), here.start("logs", "-f", "last", 2)
@@ -53,6 +54,7 @@ def test_logs_follow_waits_for_tasks_in_order(here):
     assert (everything.stdout.read(), one.stdout.read()) == ("2\n3\n", "2\n")
 
 
+@pytest.mark.slow
 def test_an_unknown_job_or_task_is_the_callers_mistake(here):
     here("run", "true")
     assert "there is no job nope" in here("wait", "nope", status=2).stderr

@@ -9,6 +9,7 @@ from tests.cli.support import HELD, counts, release, started, words
 EACH = {"name": "a-{s}", "foreach": "s.csv"}
 
 
+@pytest.mark.slow
 def test_a_cell_is_data_in_every_key(here):
     odd = "$(touch x) [1]*"
     write(
@@ -54,6 +55,7 @@ def test_a_cell_is_data_in_every_key(here):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_in_a_workflow_is_refused_with_its_row(here, tasks, said):
     write(
         here,
@@ -151,6 +153,7 @@ def test_cancel_takes_names_and_ranges(here):
     assert [row["name"] for row in here.json("tasks", "last", "--state", "succeeded")] == ["b"]
 
 
+@pytest.mark.slow
 def test_commands_with_options_of_their_own_share_a_few_specs(here):
     (here.cwd / "sub").mkdir()
     with package.Executor(here.dir) as pool:

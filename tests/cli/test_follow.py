@@ -28,6 +28,7 @@ from tests.cli.support import (
 from tests.faults.support import await_death
 
 
+@pytest.mark.slow
 def test_output_is_exact_whole_and_on_its_own_stream(here):
     script = r"printf '{}\377\0'; sleep 0.05; printf '\r\n{}'; printf 'e{}\376' >&2"
     said = here("run", "-k", script, ":::", 1, 2, text=False)
@@ -69,11 +70,13 @@ def test_a_million_lines_are_submitted_in_little_memory(matrix):
     assert matrix.json("status")[0]["total"] == 1_000_000
 
 
+@pytest.mark.slow
 def test_quiet_prints_only_failures_also_in_order(here):
     said = here("run", "--quiet", "-k", "echo {#}; exit {}", ":::", 1, 0, 1, status=1)
     assert said.stdout == "1\n3\n"
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_ends_the_job_quietly(here):
     run = here.start("run", "--array", "1-1000000", "echo", "{}")
     run.stdout.readline()
@@ -83,6 +86,7 @@ def test_a_reader_that_leaves_ends_the_job_quietly(here):
     assert counts(here).keys() == {"succeeded", "cancelled"}
 
 
+@pytest.mark.slow
 def test_a_full_standard_output_cancels_the_job_and_a_full_standard_error_does_not(here):
     with open("/dev/full", "w") as full:
         said = here("run", "echo; sleep {}", ":::", 0, 600, stdout=full, status=1)
@@ -123,6 +127,7 @@ def test_a_second_ctrl_c_returns_without_waiting_for_the_grace(here):
     assert here.json("wait", "last", status=1)[0]["cancelled"] == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_submission_submits_nothing(here):
     before = here.json("status")
     run = here.start("run", stdin=subprocess.PIPE, preexec_fn=interruptible)
@@ -134,6 +139,7 @@ def test_ctrl_c_during_submission_submits_nothing(here):
     assert not (here.cwd / "ran").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_cluster_starts_leaves_a_usable_directory(matrix):
     run = matrix.start("run", "--local-nodes", 2, HELD, preexec_fn=interruptible)
     matrix.until(lambda: list(matrix.dir.glob("epochs/*/n1.log")))

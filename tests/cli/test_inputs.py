@@ -21,12 +21,14 @@ def test_an_options_pattern_finds_the_header_and_the_reader_says_what_it_skipped
     assert "skipped 1 comment" in said.stderr
 
 
+@pytest.mark.slow
 def test_a_header_need_not_be_utf_8(here):
     (here.cwd / "s").write_bytes("id;Größe\nA;7\n".encode("cp1252"))
     here("run", "--csv", "s", "echo {id}")
     assert here.json("results", "last")[0][r"Gr\xf6\xdfe"] == "7"
 
 
+@pytest.mark.slow
 def test_a_workflow_and_its_sheet_are_read_alike_in_an_ascii_locale(here):
     (here.cwd / "s").write_bytes("id,année\nÅ1,é\n".encode())
     (here.cwd / "flow.toml").write_bytes(

@@ -172,6 +172,7 @@ def edit_and_resume(matrix, seed, rounds, halts):
     project.run()
 
 
+@pytest.mark.slow
 def test_on_a_cluster_that_stays_up(here):
     edit_and_resume(here, 0, 4, ("fail", "interrupt"))
 

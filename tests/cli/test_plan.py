@@ -61,6 +61,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_gives_the_best_so_far(matrix, meth
 
 
 @needs_solver
+@pytest.mark.slow
 def test_the_examples_print_what_is_shown(matrix):
     (matrix.cwd / "night.json").write_text(re.search(r"```json\n(.*?)```", PAGE, re.DOTALL)[1])
     session = re.search(r"```console\n(.*?)```", PAGE, re.DOTALL)[1]

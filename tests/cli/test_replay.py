@@ -94,6 +94,7 @@ def test_the_kernel_saw_those_bytes(everything):
         (["--ranks", 3, "--scale", "nan"], "'nan' is not a number above 0"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_refused_before_a_cluster_starts(everything, arguments, message):
     assert re.search(message, everything("replay", "m.json", *arguments, status=2).stderr)
     assert not everything.dir.exists()

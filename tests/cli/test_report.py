@@ -8,6 +8,7 @@ import matrix as package
 from tests.cli.support import HELD, release, started
 
 
+@pytest.mark.slow
 def test_the_figures_agree_with_the_tasks_and_failures_are_grouped(here):
     script = "echo why {} >&2; exit {}"
     here("run", "--name", "mixed", script, ":::", *[0] * 9, 3, 4, 3, status=1)
@@ -61,6 +62,7 @@ def test_memory_is_reported_against_each_tasks_own_limit(here):
     assert [int(row["memory_limit_bytes"]) for row in rows] == [1 << 30, 300 << 20]
 
 
+@pytest.mark.slow
 def test_a_spreadsheet_and_a_terminal_take_the_users_text_as_text(here):
     values = ["=1+1", "@SUM(A1)", " -2", "\t+3", 'a,"b"\n\x1b[2J', b"\xff"]
     here("run", "true", ":::", *values)
@@ -76,6 +78,7 @@ def test_a_multi_node_task_is_drawn_on_the_cores_that_it_had(here):
     assert report["utilisation"] == pytest.approx(5 / 8)
 
 
+@pytest.mark.slow
 def test_an_unfinished_job_says_what_is_left_out(here):
     here("submit", "--array", "1-3", HELD)
     here.until(lambda: started(here) == 3)
@@ -84,6 +87,7 @@ def test_an_unfinished_job_says_what_is_left_out(here):
     here("wait", "last")
 
 
+@pytest.mark.slow
 def test_an_executors_calls_are_reported_by_name(here):
     with package.Executor(here.dir) as pool:
         assert [pool.submit(abs, -n).result() for n in range(3)] == [0, 1, 2]

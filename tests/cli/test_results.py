@@ -8,6 +8,7 @@ from tests.cli.campaigns import RESUME, save, write
 OWN = ["state", "seconds", "max_rss_bytes", "host", "output"]
 
 
+@pytest.mark.slow
 def test_a_row_has_the_sheets_cells_and_the_keys_of_the_last_line(here):
     lines = [
         '{""loss"": 0.5, ""tags"": [1]}',

@@ -3,6 +3,7 @@ import pytest
 from tests.cli.support import HELD, counts, release, started, words
 
 
+@pytest.mark.slow
 def test_an_edited_list_runs_exactly_what_has_not_succeeded(here):
     def save(*names):
         lines = (f"echo {name} >> ran; test -e fixed -o {name} != b\n" for name in names)

@@ -24,6 +24,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.slow
 def test_a_task_sees_the_submitters_directory_and_environment_and_its_own_place(here):
     script = "echo $PWD $MINE $MATRIX_TASK $MATRIX_ATTEMPT $MATRIX_CPUS $OMP_NUM_THREADS"
     script += " $MATRIX_DIR $MATRIX_JOB $MATRIX_NODE; cat"
@@ -129,6 +130,7 @@ def test_a_limit_on_running_tasks_is_reached_but_never_passed(here, limit):
     assert max(sum(steps[:end]) for end in range(48)) == 4
 
 
+@pytest.mark.slow
 def test_higher_priority_runs_first(matrix):
     matrix("up", "--cores", 1)
     matrix("submit", HELD)

@@ -10,6 +10,7 @@ from tests.simulation.platform.support import cpu, delay, io, job, platform, wri
 PAGE = Path(__file__).parents[2] / "docs/elastisim.md"
 
 
+@pytest.mark.slow
 def test_it_writes_elastisims_files_and_a_page_in_which_names_stay_text(matrix):
     jobs = job(2, delay(10), walltime=4), job((1, 2), cpu(1e9 / 3), type="MOLDABLE", at=1)
     on = platform(2).replace('prefix="n"', 'prefix="=&lt;b>" router_id="nc_router"')
@@ -56,6 +57,7 @@ def test_the_documented_example_prints_what_is_shown(matrix):
     assert done.stdout + done.stderr.splitlines(keepends=True)[-1] == shown
 
 
+@pytest.mark.slow
 def test_a_page_is_drawn_for_no_jobs_and_stays_small_for_many():
     assert "Jobs completed" in simulation_page(SimulationResults(["n"], [], []), "here")
     outcomes = [JobOutcome("rigid", 0, n, n + 1, False) for n in range(20_000)]

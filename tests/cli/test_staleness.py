@@ -10,6 +10,7 @@ from tests.cli.support import HELD, counts, release, started, words
 COPY = ("--resume", "--inputs", "{}", "--outputs", "{}.out", "echo {} >> ran; cp {} {}.out", ":::")
 
 
+@pytest.mark.slow
 def test_a_changed_input_and_a_deleted_output_run_again_and_say_why(here):
     write(here, a="1", b="1", c="1")
     here("run", *COPY, "a", "b", "c")

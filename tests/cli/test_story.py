@@ -105,6 +105,7 @@ def test_tasks_that_cannot_be_told_are_refused(workflow, typed, said):
     assert said in workflow("story", "flow", typed, status=2).stderr
 
 
+@pytest.mark.slow
 def test_it_says_that_a_task_was_skipped(cluster):
     failing = cluster("submit", "false").stdout.strip()
     job = cluster("submit", "--after", failing, "true").stdout.strip()

@@ -162,6 +162,7 @@ def test_line_buffer_has_nothing_to_print_under_quiet(here):
     assert "--quiet" in here("run", "--line-buffer", "--quiet", "true", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_output_of_every_attempt_is_kept(here):
     script = "echo try $MATRIX_ATTEMPT; test $MATRIX_ATTEMPT = 4 && : {}"
     here("run", "--retries", 1, script, ":::", "x", status=1)

@@ -10,6 +10,7 @@ from tests.cli.support import HELD, read_until, release, started
 LEAVE_SCREEN = b"\x1b[?1049l"
 
 
+@pytest.mark.slow
 def test_without_a_terminal_it_prints_once_what_runs_waits_and_failed(here):
     here("run", "echo no luck >&2; exit 7", status=1)
     here("submit", "--name", "held", "--array", "1-20", HELD)
@@ -44,5 +45,6 @@ def test_it_leaves_the_terminal_as_it_was(here, ending):
     os.close(theirs)
 
 
+@pytest.mark.slow
 def test_it_starts_no_cluster(matrix):
     assert "no cluster is up" in matrix("top", status=3).stderr

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.cli import tutorial
 from tests.conftest import PATIENCE_S
 
@@ -17,6 +19,7 @@ def comparable(output):
     return re.sub(r"(?<=\S) +", " ", output)
 
 
+@pytest.mark.slow
 def test_each_command_prints_what_is_shown(matrix):
     tutorial.save_scripts(matrix.cwd)
     matrix.env["PATH"] = f"{Path(sys.executable).parent}:{matrix.env['PATH']}"

@@ -48,6 +48,7 @@ def files(tmp_path):
         ("--name 12 true", "cannot name a job"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_refused_before_a_cluster_is_started(matrix, files, line, cause):
     said = matrix("run", *shlex.split(line), status=2)
     assert said.stderr.count("matrix:") == 1

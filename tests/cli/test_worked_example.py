@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PAGE = (Path(__file__).parents[2] / "docs" / "ordering.md").read_text()
 
 
+@pytest.mark.slow
 def test_organise_archive_and_process_print_what_is_shown(here):
     for text, name in re.findall(r"```sh\n(# (\S+)\n.*?)```", PAGE, re.DOTALL):
         (here.cwd / name).write_text(text)

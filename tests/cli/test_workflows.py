@@ -69,6 +69,7 @@ def test_tasks_may_append_to_one_file_unless_another_reads_it(here):
     assert "task 'b': it and task 'a' would both write" in said
 
 
+@pytest.mark.slow
 def test_a_failure_skips_only_its_descendants_and_retry_revives_them(here):
     save(here, c={"after": ["b", "free"]}, b={"after": "a", "cpus": 2}, a={}, free={})
     (here.cwd / "break.a").touch()
@@ -84,6 +85,7 @@ def test_a_failure_skips_only_its_descendants_and_retry_revives_them(here):
     assert take_ran(here) == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_a_waiting_task_is_explained_followed_and_cancelled(here):
     save(
         here,
@@ -174,6 +176,7 @@ def test_jobs_after_a_failure_are_skipped_and_its_retry_revives_them_down_the_li
     assert take_ran(here) == ["each3", "last"]
 
 
+@pytest.mark.slow
 def test_a_job_that_could_never_start_is_refused(here):
     first = job(here, "--array", "1-9:2", "false")
     assert "there is no job nope" in here("submit", "--after", "nope", "true", status=2).stderr

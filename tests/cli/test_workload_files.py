@@ -68,6 +68,7 @@ def test_a_simulated_job_keeps_its_ranks_and_its_limit(cluster):
     assert figures["work_per_core_s"] == pytest.approx(serial_s / 3)
 
 
+@pytest.mark.slow
 def test_a_simulated_job_keeps_its_indexes_and_takes_whole_nodes(cluster):
     cluster("run", "--nodes", 1, "--array", 7, "sleep", "0.1")
     [task] = cluster.json("tasks", "last")
@@ -76,6 +77,7 @@ def test_a_simulated_job_keeps_its_indexes_and_takes_whole_nodes(cluster):
     assert "task 7" in (cluster.cwd / "job.html").read_text()
 
 
+@pytest.mark.slow
 def test_simulating_a_job_that_failed_says_that_its_times_are_short(cluster):
     cluster("run", "false", status=1)
     assert "1 task did not succeed" in cluster("simulate", "--job", "last", "--cores", 1).stderr
@@ -101,6 +103,7 @@ def test_a_workflow_may_come_through_a_pipe(matrix):
         ("replay flow.toml", "has no run times"),
     ],
 )
+@pytest.mark.slow
 def test_a_request_that_makes_no_sense_is_refused(matrix, typed, cause):
     record(matrix.cwd / "flow.json", {"a": (1, [], 2)})
     (matrix.cwd / "flow.toml").write_text("[[task]]\nname = 'a'\ncommand = 'true'\n")

@@ -42,6 +42,7 @@ def test_racing_ups_start_one_cluster(matrix):
     assert os.listdir(matrix.dir / "epochs") == ["1"]
 
 
+@pytest.mark.slow
 def test_racing_runs_share_one_cluster(matrix, gate):
     runs = [matrix.start("run", "--cores", 4, BLOCKED, ":::", number) for number in range(4)]
     until(lambda: len(lines(matrix.cwd / "starts")) == 4, "every run's task")
@@ -52,6 +53,7 @@ def test_racing_runs_share_one_cluster(matrix, gate):
     await_death(processes)
 
 
+@pytest.mark.slow
 def test_runs_that_meet_starting_and_stopping_clusters_lose_no_job(matrix):
     succeed([matrix.start("run", "true") for _ in range(5)])
     assert [job["succeeded"] for job in matrix.json("status")] == [1] * 5
@@ -73,6 +75,7 @@ def test_a_cluster_that_is_bootstrapped_while_a_client_looks_is_joined(matrix, m
         assert session.epoch == new_epoch.epoch
 
 
+@pytest.mark.slow
 def test_a_starter_whose_cluster_another_client_has_used_up_starts_the_next(matrix):
     def use_up(_):
         if epoch(matrix).number == 1:
@@ -83,6 +86,7 @@ def test_a_starter_whose_cluster_another_client_has_used_up_starts_the_next(matr
         assert session.epoch.number > 1
 
 
+@pytest.mark.slow
 def test_down_stops_a_cluster_that_is_still_starting(matrix):
     with begin_epoch(Directory(matrix.dir), None, {}, 1, ClusterSettings()) as new_epoch:
         down = matrix.start("down")
@@ -126,6 +130,7 @@ def test_a_temporary_cluster_stays_for_its_last_client_and_is_gone_when_that_lea
 
 
 @pytest.mark.parametrize("earlier", [False, True])
+@pytest.mark.slow
 def test_a_daemon_that_cannot_start_shows_its_stderr_and_loses_nothing(matrix, earlier):
     if earlier:
         matrix("run", "echo", "kept")

@@ -60,6 +60,7 @@ def test_its_output_keeps_its_order_across_gaps_and_resume_ignores_it(cluster):
     cluster("status", reader.id, status=2)
 
 
+@pytest.mark.slow
 def test_a_call_shows_its_functions_name_and_never_its_payload(cluster):
     spec = JobSpec(
         command=Command((Pattern((Placeholder(1),)),)),
@@ -88,6 +89,7 @@ class Without:
         return self._snapshot.scan(partition, prefix)
 
 
+@pytest.mark.slow
 def test_a_restart_drops_its_blobs_and_counts_its_lost_chunks_as_failed(matrix):
     matrix("up")
     directory = Directory(matrix.dir)

@@ -32,6 +32,7 @@ def stored(session):
 
 
 @pytest.mark.parametrize("too_large", ["environment", "task"])
+@pytest.mark.slow
 def test_a_request_that_is_too_large_leaves_no_trace(session, too_large):
     huge = b"x" * MAX_BODY_BYTES
     environment = {b"HUGE": huge} if too_large == "environment" else {}

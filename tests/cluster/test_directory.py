@@ -25,6 +25,7 @@ def at_once(act, count=8):
 
 
 @pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.slow
 def test_the_directory_is_private_whatever_the_umask(matrix, exists):
     if exists:
         matrix.dir.mkdir()
@@ -85,6 +86,7 @@ def test_another_format_is_refused(matrix):
 
 
 @pytest.mark.parametrize("name", ["format", "key"])
+@pytest.mark.slow
 def test_a_deleted_file_is_made_again_and_no_job_is_lost(matrix, name):
     matrix("run", "echo", "kept")
     (matrix.dir / name).unlink()

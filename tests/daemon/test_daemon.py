@@ -13,6 +13,7 @@ from zht.keys import Key
 
 
 @pytest.mark.parametrize("change", ["a newer epoch", "no directory"])
+@pytest.mark.slow
 def test_a_daemon_whose_directory_is_no_longer_its_own_exits_with_its_tasks(matrix, change):
     matrix("up", "--cores", 1)
     matrix("submit", "echo >> starts; sleep 600")
@@ -30,6 +31,7 @@ def test_a_daemon_whose_directory_is_no_longer_its_own_exits_with_its_tasks(matr
         assert not matrix.dir.exists()
 
 
+@pytest.mark.slow
 def test_a_local_cluster_listens_on_loopback_only(matrix):
     matrix("up", "--local-nodes", 2, "--cores", 1)
     sockets = [

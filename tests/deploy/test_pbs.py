@@ -65,6 +65,7 @@ def test_a_host_that_does_not_see_the_directory_says_so(matrix, pbs):
     assert "--dir on a shared file system" in said
 
 
+@pytest.mark.slow
 def test_sigterm_to_run_leaves_the_job_to_the_next_allocation(matrix, pbs, gate):
     client = matrix.start(*RUN, SAVES_ON_TERM)
     until(lambda: lines(matrix.cwd / "starts"))

@@ -31,6 +31,7 @@ def test_triples_run_two_at_a_time_on_their_own_cores_with_half_the_memory(matri
     assert failure.value.reason == "memory"
 
 
+@pytest.mark.slow
 def test_triples_set_the_threads_of_commands_and_functions(matrix, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert "2 nodes, 12 cores" in matrix("up", "--triples", "2,2,3", "--no-pin").stderr

@@ -46,6 +46,7 @@ def ssh(matrix):
     return program
 
 
+@pytest.mark.slow
 def test_a_local_run_loads_nothing_that_serves_other_hosts(matrix):
     said = matrix("run", "true", env=matrix.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     said += epoch(matrix).log("n0").read_text()

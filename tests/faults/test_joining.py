@@ -35,6 +35,7 @@ def test_no_task_runs_twice_when_a_node_joins_and_another_drains(matrix, drill):
     assert joiner.returncode == 0, said
 
 
+@pytest.mark.slow
 def test_a_node_on_another_host_must_say_where_it_listens(matrix):
     elsewhere = on_host(matrix, "elsewhere")
     matrix("up")

@@ -28,6 +28,7 @@ def destroy(matrix, node):
 @pytest.mark.parametrize(
     "node", [NODES[0], *(pytest.param(node, marks=pytest.mark.slow) for node in NODES[1:])]
 )
+@pytest.mark.slow
 def test_a_live_run_survives_the_loss_of_any_node_and_its_store(matrix, drill, node):
     drill.begin()
     drill.note_recorded()

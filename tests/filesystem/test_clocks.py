@@ -46,6 +46,7 @@ def assert_true_times(matrix, began, job=1):
 
 
 @pytest.mark.parametrize("hours", [-1, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_step_during_a_task_changes_no_time(matrix, fs, gate, hours):  # noqa: F811
     began = time.time()
     client = matrix.start("run", "--cores", 1, ":::", WAITS, "true")

@@ -91,6 +91,7 @@ def assert_prints(script, value, expected):
 )
 @example(value=b"", placeholder="{1}", quoting=QUOTINGS[1], nestings=[])
 @example(value=b"'", placeholder="{}", quoting=IN_ARRAY, nestings=NESTINGS[:1])
+@pytest.mark.slow
 def test_any_value_at_any_placeholder_inside_any_quoting_arrives_exactly(
     value, placeholder, quoting, nestings
 ):

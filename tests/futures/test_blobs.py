@@ -37,6 +37,7 @@ def test_what_tasks_share_is_sent_once_and_each_gets_its_own_copy(pool, monkeypa
     assert pool.submit(spoil, 1, {"array": array}).result() == 6
 
 
+@pytest.mark.slow
 def test_large_functions_and_values_of_many_parts_travel(pool):
     table = list(range(100_000))
     assert pool.submit(lambda: table[::-1]).result() == table[::-1]

@@ -129,6 +129,7 @@ def test_cancel_is_true_only_for_a_task_that_will_not_run(local, tmp_path):
     assert not (tmp_path / "queued").exists() and not (tmp_path / "waiting").exists()
 
 
+@pytest.mark.slow
 def test_shutdown_can_cancel_what_has_not_started(local, tmp_path):
     pool = matrix.Executor(local.dir)
     with occupied(pool, tmp_path) as busy:

@@ -39,6 +39,7 @@ def test_importing_the_package_loads_nothing_else():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"matrix\n"
 
 
+@pytest.mark.slow
 def test_a_script_starts_its_own_cluster_and_finishes_its_work_at_exit(matrix):
     (matrix.cwd / "beside.py").write_text("def double(x): return 2 * x")
     source = """
@@ -68,6 +69,7 @@ def test_a_script_starts_its_own_cluster_and_finishes_its_work_at_exit(matrix):
 
 
 @pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_client_that_dies_takes_its_tasks_along(matrix, local, death):
     source = """
         import os, sys, time, matrix

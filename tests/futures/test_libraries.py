@@ -6,6 +6,7 @@ import joblib
 import pytest
 
 
+@pytest.mark.slow
 def test_it_schedules_dask(pool):
     total = dask.array.arange(10_000, chunks=1000).sum()
     job = dask.delayed(os.getenv)("MATRIX_JOB")

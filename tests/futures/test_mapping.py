@@ -15,6 +15,7 @@ from matrix.home import keys
 from tests.futures.gates import block, started
 
 
+@pytest.mark.slow
 def test_results_come_in_order_from_few_tasks(pool):
     def tagged(number):
         return number, os.environ["MATRIX_TASK"]

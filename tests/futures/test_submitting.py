@@ -29,6 +29,7 @@ def test_a_wide_fan_in(pool):
     assert pool.submit(sum, parts).result() == sum(range(3000))
 
 
+@pytest.mark.slow
 def test_a_failure_skips_its_descendants_only_however_deep(pool, tmp_path):
     with occupied(pool, tmp_path, 1) as (gate,):
         last = root = pool.submit(operator.truediv, 1, gate)

@@ -47,6 +47,7 @@ def test_one_core_runs_tasks_in_their_start_orders_across_chunks(simulated):
 
 @pytest.mark.parametrize("distribution", ["steal", "self"])
 @pytest.mark.parametrize("nodes", [(4, 4, 4, 4), (1, 3, 12), (2,) * 9])
+@pytest.mark.slow
 def test_largest_first_holds_across_the_cluster(simulated, nodes, distribution):
     cluster, seconds = simulated(*nodes), varied(200)
     job = assignment(cluster, seconds, distribution, by_size=True)
@@ -80,6 +81,7 @@ def test_each_worker_runs_its_own_tasks_one_at_a_time(simulated, distribution, h
 
 
 @pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.slow
 def test_a_manager_hands_each_idle_worker_a_batch_without_delay(simulated, batch):
     cluster = simulated(*[2] * 16)
     cluster.world.run(20)

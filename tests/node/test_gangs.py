@@ -65,6 +65,7 @@ def test_a_wide_task_starts_despite_an_endless_stream_of_small_ones(simulated, n
     assert cluster.span(job)[0] - submitted < 3
 
 
+@pytest.mark.slow
 def test_small_tasks_use_the_cores_that_wide_ones_leave(simulated):
     cluster = simulated(*[8] * 6)
     small = cluster.submit(20_000, 0.5)

@@ -23,6 +23,7 @@ def test_a_node_that_fails_every_task_at_once_is_excluded(simulated, broken):
     assert set(cluster.checker.starts.values()) == {1}
 
 
+@pytest.mark.slow
 def test_a_node_that_breaks_during_a_job_is_excluded_for_that_job_only(simulated):
     cluster = simulated(2, 2, 2)
     job = cluster.submit(600, broken_on("n1", since=cluster.world.now + 10))
@@ -58,6 +59,7 @@ def test_a_broken_node_does_not_use_up_a_task_s_retries(simulated):
 @pytest.mark.parametrize(
     "bad", [range(1, 17), range(1, 300), range(300, 601), range(1, 601), range(1, 601, 2)]
 )
+@pytest.mark.slow
 def test_bad_inputs_exclude_no_node(simulated, bad, seed):
     cluster = simulated(2, 2, 2, seed=seed)
     job = cluster.submit(
@@ -77,6 +79,7 @@ def test_a_node_that_was_excluded_gets_the_rest_when_no_other_is_left(simulated)
     assert cluster.finish(job, within_s=30).done == 300
 
 
+@pytest.mark.slow
 def test_nodes_that_break_in_turn_are_not_all_excluded(simulated):
     cluster = simulated(2, 2)
     change = cluster.world.now + 20

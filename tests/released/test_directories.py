@@ -65,6 +65,7 @@ def test_its_successes_count_under_resume(matrix, number):
     assert (done.stdout, "100 already done" in done.stderr) == ("101\n", True)
 
 
+@pytest.mark.slow
 def test_leveldb_stores_without_plyvel_say_what_to_install_and_are_never_given_up(matrix):
     unpack(matrix, 1)
     matrix.env |= without("plyvel", matrix.cwd)
@@ -79,6 +80,7 @@ def test_leveldb_stores_without_plyvel_say_what_to_install_and_are_never_given_u
     assert format_of(matrix) == 1
 
 
+@pytest.mark.slow
 def test_a_node_refuses_to_join_a_cluster_of_the_first_release(matrix):
     matrix("up", "--cores", 1)
     file = matrix.dir / "epochs/1/settings.json"

@@ -30,6 +30,7 @@ def test_each_rank_knows_its_place(cluster):
         (("--ranks", 2), 2, 1, 2),
     ],
 )
+@pytest.mark.slow
 def test_options_say_what_starts_where(cluster, options, processes, nodes, cpus):
     assert cluster("run", *options, "echo x").stdout == "x\n" * processes
     [task] = cluster.json("tasks", "last")
@@ -85,6 +86,7 @@ def test_mpich_needs_no_launcher(matrix):
     assert len(matrix.json("tasks", "last")[0]["nodes"]) == 3
 
 
+@pytest.mark.slow
 def test_open_mpi_runs_through_mpirun_and_is_refused_without_it(matrix):
     program = build("openmpi4", matrix.cwd)
     matrix("up", "--local-nodes", 3, "--cores", 4)

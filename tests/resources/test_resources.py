@@ -9,6 +9,7 @@ MEET = "touch here.$MATRIX_TASK; until [ -e here.1 -a -e here.2 ]; do sleep 0.01
 """Makes two tasks overlap."""
 
 
+@pytest.mark.slow
 def test_a_task_over_its_memory_fails_alone(matrix):
     hog = "import sys, time; n = int(sys.argv[1]); b = b'x' * (n << 20); time.sleep(n // 99 * 99)"
     matrix(
@@ -32,6 +33,7 @@ def test_a_task_over_its_memory_fails_alone(matrix):
 
 
 @pytest.mark.parametrize("visible", ["4,5,6,7", "GPU-a1,GPU-b2,GPU-c3,GPU-d4"])
+@pytest.mark.slow
 def test_tasks_get_different_gpus_by_the_names_that_the_node_was_given(matrix, visible):
     matrix.env["CUDA_VISIBLE_DEVICES"] = visible
     done = matrix(

@@ -78,6 +78,7 @@ async def test_the_next_cluster_continues_after_every_node_has_crashed(tmp_path,
         assert [task.state for task in await cluster.results(job)] == ["succeeded"] * 4
 
 
+@pytest.mark.slow
 async def test_leaving_ends_every_process_and_every_waiting_call(tmp_path, gate):
     before = set(psutil.Process().children(recursive=True))
     async with Cluster.start(tmp_path / "c", nodes=2) as cluster:
@@ -95,6 +96,7 @@ async def test_a_daemons_bug_is_raised_instead_of_a_hang(tmp_path, monkeypatch):
             await cluster.results(await cluster.submit(["true"]))
 
 
+@pytest.mark.slow
 async def test_the_command_can_use_it(matrix):
     async with Cluster.start(matrix.dir, nodes=1) as cluster:
         assert (await asyncio.to_thread(matrix, "run", "echo", "hello")).stdout == "hello\n"

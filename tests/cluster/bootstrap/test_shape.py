@@ -81,6 +81,7 @@ def test_a_node_that_joins_gets_what_its_neighbours_have_left():
     assert (extra.capacity[CORES], extra.cpu_ids, extra.gpu_ids) == (1, (), ())
 
 
+@pytest.mark.slow
 def test_tasks_see_the_gpus_that_the_node_was_given(matrix):
     matrix.env["CUDA_VISIBLE_DEVICES"] = "GPU-aa,GPU-bb"
     matrix("up", "--cores", 1)

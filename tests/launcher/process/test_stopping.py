@@ -133,6 +133,7 @@ def test_what_a_task_leaves_behind_is_stopped_and_no_other_tasks_orphans_are(dae
     assert all(map(exists, seconds))
 
 
+@pytest.mark.slow
 def test_an_untraceable_orphan_dies_with_the_last_attempt_that_could_own_it(daemon):
     finish_bystander = gated(daemon, "true", "a")
     finish_owner = gated(daemon, f"({sleeper('orphan', UNTRACEABLE)} &)", "b")

@@ -87,6 +87,7 @@ def test_workers_end_with_their_launcher(calls, daemon):
     assert not exists(busy)
 
 
+@pytest.mark.slow
 def test_an_idle_worker_shelters_no_commands_orphan_and_keeps_its_own(calls, daemon):
     group = calls.define()
     calls.call(group, "os.system('sleep 600 & echo $! >own')")

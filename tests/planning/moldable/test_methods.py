@@ -184,6 +184,7 @@ def test_tiny_instances_get_the_optimum(method, seed):
     assert best.is_optimal or method is annealed
 
 
+@pytest.mark.slow
 def test_exact_finds_a_perfect_fit_that_whole_ticks_cannot_express():
     thirds = [task(f"third-{n}", 1 / 3) for n in range(3)]
     document = machine(1, 1, task("half", 0.5), *thirds)

@@ -2,7 +2,7 @@
 
 import os
 
-from matrix.model.outcome import Killed
+from matrix.model.outcome import KilledProcesses
 
 HOW_TO_WAIT = (
     "To wait for them, drop the `&` or end the command with `wait`. "
@@ -10,7 +10,7 @@ HOW_TO_WAIT = (
 )
 
 
-def killed_in_words(killed: Killed) -> str:
+def killed_in_words(killed: KilledProcesses) -> str:
     commands = "; ".join(map(os.fsdecode, killed.commands))
     if killed.processes == len(killed.commands):
         return commands

@@ -69,7 +69,7 @@ class Header(NamedTuple):
     """More than one if the sheet does not show which is meant."""
 
 
-class _Rank(NamedTuple):
+class _Fit(NamedTuple):
     """How well a line would do as the header. Earlier fields count for more."""
 
     named: int
@@ -97,11 +97,11 @@ def find_header(lines: list[str], used: UsedColumns, options: SheetOptions) -> H
     else:
         candidates = filled[:HEADER_LINES]
     last_unnamed = max(candidates[0], plain or 0)
-    best: tuple[_Rank, Header] | None = None
+    best: tuple[_Fit, Header] | None = None
     for at in candidates:
-        for rank, header in search.readings(at, must_name=at > last_unnamed):
-            if best is None or rank > best[0]:
-                best = rank, header
+        for fit, header in search.readings(at, must_name=at > last_unnamed):
+            if best is None or fit > best[0]:
+                best = fit, header
         if best and best[0] == (len(used.names), True, True, True, True):
             break
     assert best is not None
@@ -117,7 +117,7 @@ class _Search:
     def __init__(self, lines: list[str], used: UsedColumns, separator: str | None) -> None:
         self._lines, self._used, self._separator = lines, used, separator
 
-    def readings(self, at: int, *, must_name: bool) -> Iterator[tuple[_Rank, Header]]:
+    def readings(self, at: int, *, must_name: bool) -> Iterator[tuple[_Fit, Header]]:
         """The ways in which this line could be the header."""
         line = self._lines[at]
         marks = [mark for mark in _MARKS if mark in _QUOTED.sub("_", line)]
@@ -140,9 +140,9 @@ class _Search:
             if not marks and SPACE in line.strip() and (named[SPACE] or needs_cells):
                 choices.append([SPACE])
         for choice in choices:
-            yield self._rank(at, below[0] if below else None, choice[0]), Header(at, choice)
+            yield self._fit(at, below[0] if below else None, choice[0]), Header(at, choice)
 
-    def _rank(self, at: int, below: int | None, separator: str) -> _Rank:
+    def _fit(self, at: int, below: int | None, separator: str) -> _Fit:
         names, named = self._names(at, separator), self._named(at, separator)
         line, is_echoed, matches = self._lines[at], False, True
         if below is not None:
@@ -152,7 +152,7 @@ class _Search:
                 is_echoed = 0 < named <= self._named(below, separator)
             matches = has_width(cells, len(names))
         is_wide_enough = len(names) >= self._used.width
-        return _Rank(named, is_wide_enough, not is_echoed, matches, separator != SPACE)
+        return _Fit(named, is_wide_enough, not is_echoed, matches, separator != SPACE)
 
     def _rows_below(self, at: int) -> list[int]:
         below = [row for row in range(at + 1, len(self._lines)) if not is_blank(self._lines[row])]

@@ -56,18 +56,18 @@ def parse_megabytes(text: str) -> int:
     return -(-kilobytes // 1024)
 
 
-class Gpus(NamedTuple):
+class GpuRequest(NamedTuple):
     number: int
     others: list[str]
     """What else was asked for, in words."""
 
 
-def parse_gpus(text: str) -> Gpus:
+def parse_gpus(text: str) -> GpuRequest:
     """Reads "2" or "a100:2"."""
     return parse_gres(",".join(f"gpu:{item}" for item in text.split(",")))
 
 
-def parse_gres(text: str) -> Gpus:
+def parse_gres(text: str) -> GpuRequest:
     """Reads "gpu", "gpu:2" or "gpu:a100:2,scratch:10G"."""
     number, others = 0, []
     for item in text.split(",") if text.lower() != "none" else ():
@@ -81,7 +81,7 @@ def parse_gres(text: str) -> Gpus:
             raise InputError(f"{item!r} is not gpu[:TYPE][:NUMBER].")
         number += int(count[1]) if count else 1
         others += (f"the GPU type {model}" for model in models)
-    return Gpus(number, others)
+    return GpuRequest(number, others)
 
 
 def job_fields(

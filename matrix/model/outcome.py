@@ -46,7 +46,7 @@ COMMANDS_NAMED = 3
 COMMAND_BYTES = 100
 
 
-class Killed(Struct, frozen=True, array_like=True, gc=False):
+class KilledProcesses(Struct, frozen=True, array_like=True, gc=False):
     """The processes that an attempt's command left running, and that were then stopped."""
 
     processes: int
@@ -57,7 +57,7 @@ class Killed(Struct, frozen=True, array_like=True, gc=False):
 class Caveats(Struct, frozen=True, array_like=True, gc=False):
     """How an attempt differed from its command as typed in a shell. It may have succeeded."""
 
-    killed: Killed | None = None
+    killed: KilledProcesses | None = None
     unmet: tuple[str, ...] = ()
     """In words, the submitter's limits and other settings that the node could not give."""
 
@@ -68,7 +68,9 @@ def merged_caveats(pieces: list[Caveats]) -> Caveats | None:
     killed = [piece.killed for piece in pieces if piece.killed]
     commands = tuple(dict.fromkeys(command for one in killed for command in one.commands))
     return Caveats(
-        Killed(sum(one.processes for one in killed), commands[:COMMANDS_NAMED]) if killed else None,
+        KilledProcesses(sum(one.processes for one in killed), commands[:COMMANDS_NAMED])
+        if killed
+        else None,
         max((piece.unmet for piece in pieces), key=len),
     )
 

@@ -12,7 +12,7 @@ from matrix.report.advice import advise
 from matrix.report.axes import Axis
 from matrix.report.balance import COLUMNS, Balance, Spread
 from matrix.report.facts import Facts
-from matrix.report.memory import Range, Series
+from matrix.report.memory import Range, TaskFigures
 from matrix.report.page import Markup
 
 CAUSES_SHOWN = 10
@@ -229,7 +229,7 @@ class JobReport:
         return charts.steps([charts.StepSeries("Utilisation", points)], balance.seconds, shares)
 
 
-def _in_bytes(series: Series) -> dict[str, int] | None:
+def _in_bytes(series: TaskFigures) -> dict[str, int] | None:
     found = series.range()
     return found and {name: round(value) for name, value in found._asdict().items()}
 

@@ -22,7 +22,7 @@ class Range(NamedTuple):
     maximum: float
 
 
-class Series:
+class TaskFigures:
     """One figure for each of some tasks."""
 
     def __init__(self) -> None:
@@ -48,8 +48,8 @@ class MemoryUse:
     """Tasks are numbered as in `TimedAttempt`."""
 
     def __init__(self) -> None:
-        self.used, self.asked, self.shares = Series(), Series(), Series()
-        self._killed_at = Series()
+        self.used, self.asked, self.shares = TaskFigures(), TaskFigures(), TaskFigures()
+        self._killed_at = TaskFigures()
 
     def add(self, task: int, used: int | None, asked: int | None, *, was_killed: bool) -> None:
         if used:

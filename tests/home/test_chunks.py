@@ -4,7 +4,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home.counts import PACE_S
-from matrix.model.outcome import Caveats, Killed
+from matrix.model.outcome import Caveats, KilledProcesses
 from matrix.model.records import Assignment, Cancels, ChunkCounts, TaskRange
 from matrix.model.requests import PollResults, PutChunks, PutCounts, RecordResults, Release
 from matrix.model.states import StateCode
@@ -94,7 +94,7 @@ def test_the_counts_say_how_many_results_have_caveats(home):
     def with_caveats(offset, caveats):
         return replace(result(offset), outcome=replace(result(offset).outcome, caveats=caveats))
 
-    killed = with_caveats(0, Caveats(Killed(2, (b"sleep 9",)), ("niceness",)))
+    killed = with_caveats(0, Caveats(KilledProcesses(2, (b"sleep 9",)), ("niceness",)))
     home.given(PUT, Release(1), record(killed))
     assert home.committed(record(killed, with_caveats(1, Caveats(unmet=("niceness",))))) == [
         counts(3, size=3, batches=2, succeeded=2, with_killed=1, with_unmet=2),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from matrix.cli.options.job_spec import JobOptions
 from matrix.formats.directives import Directives
 from matrix.formats.slurm_values import (
-    Gpus,
+    GpuRequest,
     parse_count,
     parse_gpus,
     parse_gres,
@@ -20,7 +20,7 @@ from matrix.model.errors import InputError
 _MEGABYTE = 1 << 20
 
 
-class Request(NamedTuple):
+class ScriptRequest(NamedTuple):
     options: JobOptions
     variables: dict[str, object]
     """By their names after SLURM_. Slurm sets each only if the job has asked for it."""
@@ -34,7 +34,9 @@ class _Shape(NamedTuple):
     ranks_per_node: int | None
 
 
-def read_request(directives: Directives, given: JobOptions, typed: Collection[str]) -> Request:
+def read_request(
+    directives: Directives, given: JobOptions, typed: Collection[str]
+) -> ScriptRequest:
     """The command line's options override the directives, and keep their own meanings."""
     variables: dict[str, object] = {}
     cpus = directives.take("cpus-per-task", parse_count)
@@ -61,7 +63,7 @@ def read_request(directives: Directives, given: JobOptions, typed: Collection[st
         gpus=gpus,
         mem=memory,
     )
-    return Request(options, variables, gpus_per_rank)
+    return ScriptRequest(options, variables, gpus_per_rank)
 
 
 def _shape(directives: Directives, given: JobOptions, variables: dict[str, object]) -> _Shape:
@@ -99,7 +101,7 @@ def _gpus(
 ) -> tuple[_Shape, int, int]:
     """Returns the shape, the GPUs of each node and those of each rank."""
 
-    def count(name: str, parse: Callable[[str], Gpus] = parse_gpus) -> int:
+    def count(name: str, parse: Callable[[str], GpuRequest] = parse_gpus) -> int:
         number, others = directives.take(name, parse) or (0, [])
         for what in others:
             directives.ignore(what)

@@ -17,7 +17,7 @@ from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.process.tree import ProcessIdentity
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Slot
-from matrix.model.outcome import Caveats, Killed, Outcome, Reason, Stamps
+from matrix.model.outcome import Caveats, KilledProcesses, Outcome, Reason, Stamps
 
 if TYPE_CHECKING:
     from matrix.launcher.slurm.placement import StepPiece
@@ -89,7 +89,7 @@ class Execution:
     """A reading of the boot clock, before which its memory is not sampled again."""
     leftovers: Leftovers | None = None
     """Set once it is LINGERING."""
-    killed: Killed | None = None
+    killed: KilledProcesses | None = None
     interrupted = False
     abandoned = False
     """Nobody will read its output."""

@@ -101,7 +101,7 @@ launcher_state = cache(LauncherState)
 """There is one, as limits belong to the process. The main thread must be the first to ask."""
 
 
-class Inheritance:
+class TaskInheritance:
     """What the processes of one spec inherit on this node. Several threads may use it at once."""
 
     def __init__(self, submitter: ProcessState | None) -> None:

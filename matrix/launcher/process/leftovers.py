@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from matrix.launcher.process import tree
-from matrix.model.outcome import COMMAND_BYTES, COMMANDS_NAMED, Killed
+from matrix.model.outcome import COMMAND_BYTES, COMMANDS_NAMED, KilledProcesses
 
 LINGER_S = 1.0
 """Leftovers may go on for this long, and for as long again whenever they are found at work."""
@@ -26,11 +26,11 @@ class Leftovers:
         return used_s >= _WORKING_S or any(map(tree.is_busy, pids))
 
 
-def describe(pids: Collection[int]) -> Killed | None:
+def describe(pids: Collection[int]) -> KilledProcesses | None:
     """None if all are exiting. Only the innermost are named: a subshell has its parent's words."""
     alive = {pid: words for pid in pids if (words := tree.command_line(pid))}
     if not alive:
         return None
     innermost = [pid for pid in alive if alive.keys().isdisjoint(tree.children(pid))]
     commands = dict.fromkeys(alive[pid][:COMMAND_BYTES] for pid in innermost)
-    return Killed(len(alive), tuple(commands)[:COMMANDS_NAMED])
+    return KilledProcesses(len(alive), tuple(commands)[:COMMANDS_NAMED])

@@ -5,7 +5,7 @@ import os
 
 from matrix.launcher.errors import LaunchError, Starved, printable, start_error
 from matrix.launcher.process.environment import DEFAULT_PATH, Prepared
-from matrix.launcher.process.inheritance import Inheritance
+from matrix.launcher.process.inheritance import TaskInheritance
 from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.threads import waiting_to
 
@@ -39,7 +39,7 @@ class Programs:
         environment: Prepared,
         directory: bytes,
         descriptors: Descriptors,
-        inheritance: Inheritance,
+        inheritance: TaskInheritance,
     ) -> None:
         self._start, self._found, self._environment = start, found, environment
         self._directory, self._descriptors, self._inheritance = directory, descriptors, inheritance

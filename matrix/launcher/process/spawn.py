@@ -19,7 +19,7 @@ from typing import TypeAlias
 from matrix.launcher.errors import Withdrawn
 from matrix.launcher.loop import clock
 from matrix.launcher.process.fork import fork_exec
-from matrix.launcher.process.inheritance import Inheritance
+from matrix.launcher.process.inheritance import TaskInheritance
 from matrix.launcher.process.linux import libc, signal_set, unshare_directory_and_umask
 from matrix.launcher.threads import waiting_to
 from matrix.model.process import Signals
@@ -82,7 +82,7 @@ class Start:
         environment: Strings,
         directory: bytes,
         descriptors: Descriptors,
-        inheritance: Inheritance,
+        inheritance: TaskInheritance,
     ) -> None:
         """Start a program in a new session."""
         if b"\0" in b"".join(argv) or b"\0" in directory:
@@ -117,7 +117,7 @@ class Start:
         environment: Strings,
         directory: bytes,
         descriptors: Descriptors,
-        inheritance: Inheritance,
+        inheritance: TaskInheritance,
     ) -> None:
         actions = _file_actions(descriptors, directory if HAS_CHDIR_ACTION else None)
         signals, pid = attributes(inheritance.state.ignored, inheritance.state.blocked), _Pid()

@@ -13,7 +13,7 @@ from matrix.launcher.output.space import SpaceWait
 from matrix.launcher.process.environment import Environment, NodeInfo, ProcessResources, Variables
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.files import TaskFiles
-from matrix.launcher.process.inheritance import Inheritance
+from matrix.launcher.process.inheritance import TaskInheritance
 from matrix.launcher.process.programs import FoundPrograms, Programs, TooLong
 from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.slurm.element import on_first_node
@@ -35,7 +35,7 @@ class ProcessStarter:
         self._job = job = definition.job
         self._spec = definition.spec
         self._environment = Environment(node, job, definition.spec)
-        self._inheritance = Inheritance(definition.spec.process)
+        self._inheritance = TaskInheritance(definition.spec.process)
         self._logical_directory: bytes | None = None
         self._found: FoundPrograms = {}
         self._space = SpaceWait()

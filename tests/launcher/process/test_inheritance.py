@@ -143,10 +143,10 @@ def pause():
 def posix_spawn(*arguments, real=linux.libc.posix_spawn):
     pause()
     return real(*arguments)
-def impose(self, real=inheritance.Inheritance.impose):
+def impose(self, real=inheritance.TaskInheritance.impose):
     pause()
     real(self)
-linux.libc.posix_spawn, inheritance.Inheritance.impose = posix_spawn, impose
+linux.libc.posix_spawn, inheritance.TaskInheritance.impose = posix_spawn, impose
 """
 
 

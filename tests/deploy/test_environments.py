@@ -34,12 +34,14 @@ def test_the_readmes_batch_script(matrix, start_slurm):
     (matrix.cwd / "commands.txt").write_text("echo '=> a'\necho '=> b'\n")
     (matrix.cwd / "samples.csv").write_text("id\ns1\n")
     (matrix.cwd / "pipeline.toml").write_text('[[task]]\nname = "c"\ncommand = "echo \'=> c\'"')
+    (matrix.cwd / "job.sh").write_text("#!/bin/sh\n#SBATCH -a 1-2 -o %a.out\necho ran\n")
     write_program(matrix.cwd / "align", 'echo "=> $1 $MATRIX_CPUS"')
     os.rename(mpis.build("mpich", matrix.cwd), matrix.cwd / "mpi_program")
     # A node has no more cores than this machine, unless it is told so.
     said = slurm.output(f"set -e; matrix up --cores 4\n{script[1]}matrix down", "-N3", "-n12")
     assert results(said) == ["a", "b", "c", "s1 4"]
     assert "size=10 sum=55" in said
+    assert [(matrix.cwd / f"{index}.out").read_text() for index in (1, 2)] == ["ran\n"] * 2
     assert (matrix.cwd / "report.html").exists()
 
 

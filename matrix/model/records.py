@@ -311,6 +311,10 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     limits: Limits | None = None
     """Those that `update` or `retry` had put in place of the submitted ones."""
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self.outcome.stdout or self.outcome.stderr or any(map(any, self.more_output)))
+
 
 class StartedOn(NamedTuple):
     """The daemon that started a task."""

@@ -31,7 +31,7 @@ _TAIL = ". `matrix tail` has the output so far."
 @click.command("logs")
 @o.job_argument()
 @o.tasks_argument()
-@click.option("--stderr", is_flag=True, help="Standard error instead of standard output.")
+@o.stderr_option
 @click.option(
     "-f", "--follow", "follows", is_flag=True, help="Wait for the tasks that have not ended."
 )

@@ -34,7 +34,7 @@ _IF_NO_STDOUT = "Try --stderr. If the program buffers its output, try `python -u
 @click.command("tail")
 @o.job_argument()
 @o.tasks_argument()
-@click.option("--stderr", is_flag=True, help="Standard error instead of standard output.")
+@o.stderr_option
 @click.option(
     "-n", "--lines", type=o.COUNT, default=10, show_default=True, metavar="N", help="For each task."
 )

@@ -1,14 +1,16 @@
 """`matrix update`, `hold` and `release`. With no cluster up, each starts one briefly."""
 
+from typing import cast
+
 import click
 
 from matrix.cli.options import common as o
 from matrix.cli.options.limits import limit_options
 from matrix.cli.queueing import mention_held
 from matrix.cli.render.rows import job_rows
-from matrix.cli.render.terminal import say, show
+from matrix.cli.render.terminal import Row, say, show
 from matrix.client.overrides import override
-from matrix.client.query.jobs import find_job
+from matrix.client.query.jobs import JobReader, find_job
 from matrix.client.queue.agent import writing
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
@@ -66,26 +68,26 @@ def _change(directory: Directory, job: str, change: Change, done: str, *, as_jso
         job_id = find_job(table, job).id
     with writing(directory) as session:
         reader = find_job(session, str(job_id))
-        if change.is_held is False and not reader.job.overrides.is_held:
-            done = ""
-        else:
+        is_release = change.is_held is False
+        is_needless = is_release and not reader.job.overrides.is_held
+        if not is_needless:
             override(session, reader, change)
-        reader = find_job(session, str(job_id))
+            reader = find_job(session, str(job_id))
         [row] = job_rows(session, [reader])
-        queued, running = (
-            int(str(row["waiting"])) + int(str(row["ready"])),
-            int(str(row["running"])),
-        )
-        if not done:
-            say(f"job {job_id} is not held")
-        elif change.is_held is False:
-            say(f"job {job_id} is released")
-        elif queued or running or reader.summary().is_open:
-            left = f"; {plural(running, 'running task')} left alone" if running else ""
-            say(f"job {job_id}: {plural(queued, 'task')} {done}{left}")
+        if is_release:
+            say(f"job {job_id} is {'not held' if is_needless else done}")
         else:
-            say(f"job {job_id} is {done}, but has ended. That matters only if you retry it.")
+            _say_affected(reader, row, done)
         if change.is_held is None:
             mention_held(reader.job)
         if as_json:
             show([row], (), as_json=True)
+
+
+def _say_affected(reader: JobReader, row: Row, done: str) -> None:
+    waiting, ready, running = (cast(int, row[state]) for state in ("waiting", "ready", "running"))
+    if waiting or ready or running or reader.summary().is_open:
+        left = f"; {plural(running, 'running task')} left alone" if running else ""
+        say(f"job {reader.id}: {plural(waiting + ready, 'task')} {done}{left}")
+    else:
+        say(f"job {reader.id} is {done}, but has ended. That matters only if you retry it.")

@@ -149,6 +149,9 @@ common = options(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line."),
 )
 quiet_option = click.option("--quiet", is_flag=True, help="Print only failures.")
+stderr_option = click.option(
+    "--stderr", is_flag=True, help="Standard error instead of standard output."
+)
 queue_option = click.option(
     "--queue",
     is_flag=True,

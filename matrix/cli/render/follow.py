@@ -17,7 +17,6 @@ from matrix.cli.waiting import session_of
 from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
 from matrix.client.query.jobs import JobReader, TaskRecord
-from matrix.client.query.output import has_output
 from matrix.client.query.time_left import TimeLeft
 from matrix.client.query.walltime import HOW_TO_CONTINUE, PilotCheck, is_out_of_time
 from matrix.client.session import Session
@@ -140,7 +139,7 @@ class JobMonitor:
         # What an earlier job ran has been printed before.
         is_adopted = task.chunk * CHUNK_TASKS + task.offset in self._reader.job.adopted
         result = task.result
-        return result is not None and (result.origin is None or is_adopted) and has_output(result)
+        return result is not None and (result.origin is None or is_adopted) and result.has_output
 
     def _ran_elsewhere(self, node: str) -> bool:
         """Of a job that allocations share, each `run` prints what its own nodes have run."""

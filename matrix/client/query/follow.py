@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from matrix.client.query.jobs import JobReader, TaskRecord
-from matrix.client.query.output import has_output
 from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
@@ -136,7 +135,7 @@ class AsTheyEnd:
     def _is_wanted(self, result: Result) -> bool:
         if self._interest == "failures":
             return result.code != StateCode.SUCCEEDED
-        return self._interest != "output" or has_output(result)
+        return self._interest != "output" or result.has_output
 
 
 class _InOrder:

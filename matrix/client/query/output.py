@@ -46,10 +46,6 @@ def size_of(output: TaskOutput) -> int:
     return len(output) if isinstance(output, bytes) else output.size
 
 
-def has_output(result: Result) -> bool:
-    return bool(result.outcome.stdout or result.outcome.stderr or any(map(any, result.more_output)))
-
-
 def files_of(result: Result) -> list[OutputFile]:
     outcome = result.outcome
     if type(outcome.stdout) is type(outcome.stderr) is bytes and not result.more_output:

@@ -253,8 +253,8 @@ class Attempts:
         self, attempt: LiveAttempt, code: int, outcome: Outcome, more_output: MoreOutput
     ) -> None:
         """Of an attempt after which the task is queued again."""
-        if outcome.stdout or outcome.stderr or any(map(any, more_output)):
-            result = self._result(attempt, code, replace(outcome, value=None), more_output)
+        result = self._result(attempt, code, replace(outcome, value=None), more_output)
+        if result.has_output:
             self._complete.add_unfinished(attempt.queue.job, attempt.task.chunk, result)
             # Whoever is watching it waits for its last lines before printing the next attempt's.
             if outcome.ended - outcome.started > WORTH_A_COMMIT_S:

@@ -5,6 +5,7 @@ key               admits nodes and clients
 epochs/N/         one life of the cluster: settings, views, and each node's store, log and heartbeat
 events/N/         each node's event log in the latest epochs, for `matrix story`
 output/JOB/       task output too large to travel with its result
+values/JOB/       the large arguments and results of an executor, while its futures need them
 policies/NAME     an empty file for each policy, so that commands know of it with no table
 allocations/      the output of each batch job that a policy has submitted
 reserve           empty space, which `matrix forget` and `matrix cancel` use on a full disk
@@ -103,6 +104,9 @@ class Directory:
 
     def output(self, job: int) -> Path:
         return self.path / "output" / str(job)
+
+    def values(self, job: int) -> Path:
+        return self.path / "values" / str(job)
 
     def epochs(self) -> list[Epoch]:
         """Newest first."""

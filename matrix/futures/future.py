@@ -39,6 +39,10 @@ class TaskFuture(LazyFuture[T]):
         """Its result as it came, if that is small enough to be repeated in its dependants."""
         self.is_unrecorded = False
         """Its result came from a peek, so the table may lack it, and dependants must wait there."""
+        self.is_intermediate = False
+        """Only its dependants want its value, so the client never unpickles that."""
+        self.has_file = False
+        """Its result is in a value file, so its dependants should start near that."""
 
     def cancel(self) -> bool:
         return self.cancelled() if self.done() else self.owner.cancel(self)

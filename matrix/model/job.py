@@ -167,6 +167,13 @@ class Chunk(Struct, frozen=True, array_like=True):
     """One for each task, in place of `spec_id`, if the tasks differ in their specs."""
     limits: dict[int, Limits] = {}
     """By offset."""
+    pipelined: dict[int, list[int]] = {}
+    """By offset: those of a call's `parents` that are earlier calls of this chunk, with its spec.
+
+    Each is named once. The call may start before they are recorded, on the node that ran them.
+    """
+    dropped: frozenset[int] = frozenset()
+    """The calls whose futures are gone, and whose only dependants are those in `pipelined`."""
 
     def __len__(self) -> int:
         return sum(len(range(*span)) for span in self.indexes)

@@ -14,6 +14,7 @@ from matrix.model.job import JobSpec, Limits
 from matrix.model.live_output import Excerpt, OutputQuery
 from matrix.model.outcome import Outcome, Stamps
 from matrix.model.paths import FileQuery
+from matrix.model.values import ValueFile
 
 SLOTS_PER_LAUNCHER = 32
 BACKLOG_S = 0.4
@@ -62,6 +63,8 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     rank_map: RankMap | None = None
     """Set if the task has ranks. An attempt of several pieces is fed alone, with its own slot."""
     limits: Limits | None = None
+    parent_values: dict[int, bytes] | None = None
+    """By position: the values of a call's parents that the table may not have yet."""
 
 
 class Define(Struct, frozen=True, array_like=True, tag="define"):
@@ -148,6 +151,8 @@ class Ended(Struct, frozen=True, array_like=True, gc=False):
     outcome: Outcome
     interrupted: bool = False
     """A Kill or the lease ended it, so its exit status says nothing about the task."""
+    read: tuple[ValueFile, ...] = ()
+    """The files of a call's function and arguments."""
 
 
 class FileWait(Struct, frozen=True, array_like=True):

@@ -40,6 +40,8 @@ class Counters(Struct):
     """How many tasks the node's steals brought."""
     finished: int = 0
     """How many tasks the node gave a result, good or bad."""
+    moved_bytes: int = 0
+    """The sum of those results' `moved_bytes`."""
 
 
 class NodeStatus(Struct, frozen=True):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from matrix.model.values import ValueFile
+
 Reason = Literal[
     "exit", "signal", "timeout", "memory", "launch", "node-lost", "unplaceable", "output"
 ]
@@ -91,6 +93,11 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     files: FileStamps | None = None
     """Only of an attempt that exited with 0, and whose task has inputs or outputs."""
     caveats: Caveats | None = None
+    value_file: ValueFile | None = None
+    """The file to which `value` refers, if the call has written one.
+
+    A success has neither if its value was deleted before it was recorded, as nobody needed it.
+    """
 
     @property
     def seconds(self) -> float | None:

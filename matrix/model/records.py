@@ -11,6 +11,7 @@ from matrix.model.overrides import Overrides, RetryScope
 from matrix.model.resources import Positive
 from matrix.model.settings import Pilot
 from matrix.model.states import AfterState, Crashes, FinalCode, NoLane, StateCode
+from matrix.model.values import BytesByNode, ValueFile
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
@@ -264,6 +265,8 @@ class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     """The tasks of one lane run one at a time, and are not stolen."""
     overflows: int = 0
     """Attempts that ran out of memory."""
+    input_bytes: BytesByNode = ()
+    """Only of a single task whose parents have value files."""
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -275,9 +278,8 @@ class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     def part(self, start: int, stop: int) -> "TaskRange":
         history = self.generation, self.attempts, self.failures, self.crashes
         start_order = self.start_order and self.start_order + start - self.start
-        return TaskRange(
-            self.chunk, start, stop, *history, self.spec_id, start_order, self.lane, self.overflows
-        )
+        placement = self.lane, self.overflows, self.input_bytes
+        return TaskRange(self.chunk, start, stop, *history, self.spec_id, start_order, *placement)
 
     def tasks(self) -> Iterator["TaskRange"]:
         return (self.part(offset, offset + 1) for offset in range(self.start, self.stop))
@@ -310,6 +312,8 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     """
     limits: Limits | None = None
     """Those that `update` or `retry` had put in place of the submitted ones."""
+    moved_bytes: int = 0
+    """The size of the value files that it read, and that its node had neither written nor read."""
 
     @property
     def has_output(self) -> bool:
@@ -356,6 +360,8 @@ class ChunkState(Struct, array_like=True):
     with_killed: int = 0
     with_unmet: int = 0
     """As in `ChunkCounts`."""
+    value_files: dict[int, ValueFile] = {}
+    """By offset, for the results that have one."""
 
     @property
     def is_inert(self) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
 from msgspec import msgpack
@@ -148,6 +148,12 @@ class Node:
         self.launchers.on_replaced(launcher)
         self._stalls.on_replaced(launcher)
         self._questions.forget_all()
+
+    def on_persisted(self, order: int, errors: Mapping[str, str]) -> None:
+        """`errors` are by the file's name. Each completes "the result could not be kept: ..."."""
+
+    def on_repaired(self, view: int) -> None:
+        pass
 
     def on_keeper_exit(self) -> None:
         self.peers.on_keeper_exit()

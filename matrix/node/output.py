@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from matrix.model.events import Event
 from matrix.model.launcher_messages import LauncherOrder
+from matrix.model.values import ValueOrder
 from zht.replica import Ready
 from zht.view import View
 
@@ -39,3 +40,4 @@ class Output(Struct, frozen=True):
     """This is from `settle_blocked`."""
     has_missed_stop: bool = False
     """The blocked turn was asked to stop, which only a whole turn can do."""
+    value_orders: tuple[ValueOrder, ...] = ()

@@ -12,6 +12,7 @@ from msgspec import msgpack
 
 from matrix.model.launcher_messages import Report
 from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.model.values import Persist, Repair, ValueOrder
 from matrix.node.local.exits import FRACTION, LONGEST_S
 from matrix.node.node import Node
 from matrix.node.output import Output, Rejoin
@@ -181,6 +182,8 @@ class SimulatedHost:
             self._after_a_call(partial(self._run_errand, self.shell, errand))
         for number, orders in output.orders.items():
             self._launchers[number].obey(orders)
+        for order in output.value_orders:
+            self._obey(order)
         for number in output.silent_launchers:
             self._world.note(f"{self.name} kills its silent launcher")
             self.kill_launcher(number)
@@ -190,6 +193,13 @@ class SimulatedHost:
             self._unpublished = list(map(self._setup.on_installed, stored))
             delay_s = self._world.about(self.sync_s) if writes else 0.0
             self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
+
+    def _obey(self, order: ValueOrder) -> None:
+        match order:
+            case Persist():
+                self.shell.event(partial(self.node.on_persisted, order.id, {}))
+            case Repair():
+                self.shell.event(partial(self.node.on_repaired, order.view))
 
     def _on_synced(self, shell: SimulatedShell[Output], writes: list[Write]) -> None:
         if not shell.is_alive:

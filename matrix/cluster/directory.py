@@ -21,7 +21,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from matrix.daemon.epoch import EVENT_EPOCHS, FORMAT, STARTER, Epoch, epochs_with_events, events_of
+from matrix.daemon.epoch import (
+    EVENT_EPOCHS,
+    FORMAT,
+    STARTER,
+    Epoch,
+    epochs_with_events,
+    events_of,
+    values_of,
+)
 from matrix.daemon.files import names_in, save, scratch_for, sync
 from matrix.daemon.heartbeat import Heartbeat
 from matrix.model.errors import ClusterError
@@ -106,7 +114,7 @@ class Directory:
         return self.path / "output" / str(job)
 
     def values(self, job: int) -> Path:
-        return self.path / "values" / str(job)
+        return values_of(self.path, job)
 
     def epochs(self) -> list[Epoch]:
         """Newest first."""

@@ -20,11 +20,13 @@ from matrix.daemon.event_files import EventWriter
 from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
 from matrix.daemon.shared import SharedEpoch
+from matrix.daemon.values.disk import ValueDisk
 from matrix.launcher.process import tree
 from matrix.model.errors import ClusterError
 from matrix.model.events import StopReason
 from matrix.model.launcher_messages import Report
 from matrix.model.settings import NodeSettings
+from matrix.model.values import Discard, Persist, Repair, ValueOrder
 from matrix.node.node import Node
 from matrix.node.output import Exit, Output, Rejoin
 from matrix.peers import host_name
@@ -97,6 +99,7 @@ class Daemon:
         self._heartbeats = HeartbeatWriter(
             epoch, name, self._timing.ping_s, self._clock, owns_process=owns_process
         )
+        self._value_disk = ValueDisk(epoch.cluster_dir, self.engine.shell.fail)
         self.node: Node | None = None
         self._end: Exit | Rejoin = Exit()
         """How the last incarnation ended."""
@@ -151,6 +154,7 @@ class Daemon:
 
     def close(self) -> None:
         self.engine.close(linger_ms=100)
+        self._value_disk.close()
         self._events.close()
         if self._cluster.stores:
             # With no heartbeats meanwhile, `matrix down` would return and the allocation end.
@@ -174,15 +178,18 @@ class Daemon:
             on_failure=shell.fail,
         )
         try:
-            await self.engine.run(node, partial(node.start, rejoin), partial(self._perform, pool))
+            perform = partial(self._perform, node, pool)
+            await self.engine.run(node, partial(node.start, rejoin), perform)
         finally:
             await pool.close()
 
-    def _perform(self, pool: LauncherPool, output: Output) -> None:
+    def _perform(self, node: Node, pool: LauncherPool, output: Output) -> None:
         # Orders go first, before the messages and writes wake other threads.
         for launcher, orders in output.orders.items():
             pool.send(launcher, orders)
         self.engine.perform(output.table)
+        for order in output.value_orders:
+            self._perform_value_order(node, order)
         for launcher in output.silent_launchers:
             pool.kill(launcher)
         if output.is_blocked:
@@ -196,6 +203,19 @@ class Daemon:
             self.engine.halt()
             if isinstance(output.end, Exit):
                 self._exit_in(EXIT_S)
+
+    def _perform_value_order(self, node: Node, order: ValueOrder) -> None:
+        match order:
+            case Persist():
+                self._value_disk.sync(order, partial(self._tell, node, node.on_persisted, order.id))
+            case Discard():
+                self._value_disk.discard(order)
+            case Repair(view):
+                self._loop.call_soon(self._tell, node, node.on_repaired, view)
+
+    def _tell(self, node: Node, answer: Callable[..., None], *arguments: object) -> None:
+        if node is self.node:  # Otherwise an earlier incarnation has asked.
+            self.engine.shell.event(partial(answer, *arguments))
 
     def _stop_while_blocked(self, output: Output) -> None:
         """On the standby's thread. The loop stops the node in good order, if it is free in time."""

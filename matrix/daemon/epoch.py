@@ -209,6 +209,11 @@ class Epoch:
             raise
 
 
+def values_of(cluster_dir: Path, job: int) -> Path:
+    """The folder of a job's value files."""
+    return cluster_dir / "values" / str(job)
+
+
 def events_of(cluster_dir: Path, epoch: int) -> Path:
     """The folder of an epoch's event logs. It is outside the epoch's own, and outlives that."""
     return cluster_dir / "events" / str(epoch)

@@ -1,0 +1,1 @@
+"""Performs a node's orders about value files, and moves the files between hosts."""

@@ -1,0 +1,58 @@
+import asyncio
+import threading
+
+import pytest
+
+from matrix.daemon.epoch import values_of
+from matrix.daemon.values import disk
+from matrix.model.values import Discard, Persist, ValueFile
+from tests.conftest import until
+
+A, B = ValueFile("n0-a", 1), ValueFile("n0-b", 1)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := values_of(tmp_path, 7)).mkdir(parents=True)
+    for file in A, B:
+        (folder / file.name).write_bytes(b"x")
+    return folder
+
+
+@pytest.fixture
+async def values(tmp_path):
+    bugs = []
+    values = disk.ValueDisk(tmp_path, bugs.append)
+    yield values
+    values.close()
+    assert not bugs
+
+
+def persist(values, *files):
+    answer = asyncio.get_running_loop().create_future()
+    values.sync(Persist(1, 7, list(files)), answer.set_result)
+    return answer
+
+
+async def test_files_and_their_folders_are_synced_together(values, folder, tmp_path, monkeypatch):
+    synced, together = [], threading.Barrier(5, timeout=30)
+    monkeypatch.setattr(disk, "sync", lambda path: (together.wait(), synced.append(path)))
+    assert await persist(values, A, B) == {}
+    assert set(synced) == {folder / A.name, folder / B.name, folder, folder.parent, tmp_path}
+
+
+async def test_only_the_file_that_cannot_be_synced_has_an_error(values, folder):
+    (folder / B.name).unlink()
+    assert await persist(values, A, B) == {
+        B.name: f"cannot sync {folder / B.name}: No such file or directory"
+    }
+
+
+async def test_a_discard_does_not_wait_for_stalled_syncs(values, folder, monkeypatch):
+    stall = threading.Event()
+    monkeypatch.setattr(disk, "sync", lambda path: stall.wait())
+    answers = [persist(values, A) for _ in range(disk.SYNCS_AT_ONCE)]
+    values.discard(Discard(7, [B]))
+    until(lambda: not (folder / B.name).exists())
+    stall.set()
+    assert await asyncio.gather(*answers) == [{}] * len(answers)

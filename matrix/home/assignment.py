@@ -3,12 +3,13 @@
 An order or a distribution is only data on the task ranges.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from matrix.model.records import Assignment, Job, TaskRange
 from matrix.model.resources import Amount
+from matrix.model.states import NoLane
 from matrix.peers import Peers
 
 
@@ -37,6 +38,31 @@ def with_start_orders(ranges: Iterable[TaskRange], start_orders: list[int]) -> l
         for tasks in ranges
         for at in range(tasks.start, tasks.stop)
     ]
+
+
+def nearest(bytes_on: Mapping[str, int], preferred: Sequence[str]) -> str:
+    """The node with most of a task's input. Among equals, the first that is `preferred`."""
+    return max((*preferred, *bytes_on), key=bytes_on.__getitem__)
+
+
+def with_input_bytes(task: TaskRange, bytes_on: Mapping[str, int]) -> TaskRange:
+    input_bytes = tuple((node, size) for node, size in bytes_on.items() if size)
+    return replace(task, lane=NoLane.NEAR, input_bytes=input_bytes) if input_bytes else task
+
+
+def near_inputs(
+    peers: Peers, tasks: Iterable[TaskRange], input_bytes: Mapping[int, Mapping[str, int]]
+) -> dict[str, list[TaskRange]]:
+    """Divide single tasks by the node that has most of each one's input, or else this one."""
+    by_node: dict[str, list[TaskRange]] = {}
+    for task in tasks:
+        given = input_bytes[task.start].items()
+        bytes_on = {node: size for node, size in given if node in peers.capacities}
+        nodes = list(bytes_on)
+        # In rotation, or the tasks of a shuffle, which read from all alike, would go to one node.
+        node = nearest(bytes_on, [nodes[task.start % len(nodes)]]) if nodes else peers.me
+        by_node.setdefault(node, []).append(with_input_bytes(task, bytes_on))
+    return by_node
 
 
 def assign(

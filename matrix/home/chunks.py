@@ -1,6 +1,6 @@
 """The home of chunks: grants their tasks, records results, and sends counts to the job's home."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 
 from msgspec import msgpack
@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from matrix.home import keys, transitions
 from matrix.home.adoption import Successes, adopted_in, fetch_successes
-from matrix.home.assignment import assign, with_start_orders
+from matrix.home.assignment import assign, near_inputs, with_input_bytes, with_start_orders
 from matrix.home.counts import CountSender
-from matrix.home.dependencies import ChunkId, DependencyTracker, Resolved, WaitingTasks
+from matrix.home.dependencies import DependencyTracker, Resolved, WaitingTasks
+from matrix.home.pipelining import PipelinedTasks
 from matrix.model.compression import deflated
 from matrix.model.job import CHUNK_TASKS, Adopted, Chunk, Parent
-from matrix.model.peer_messages import ChunkCodes, Grant
-from matrix.model.records import NO_RESULT, ChunkCounts, ChunkState, StartedOn, TaskRange
+from matrix.model.peer_messages import ChunkCodes, Grant, ParentsFinished, RecordParents
+from matrix.model.records import NO_RESULT, ChunkCounts, ChunkId, ChunkState, TaskRange
 from matrix.model.requests import (
     Append,
     CancelWaiting,
@@ -39,6 +40,8 @@ class ChunkHome:
         self._peers = peers
         self._dependencies = dependencies
         self._waiting: dict[ChunkId, WaitingTasks] = {}
+        self._pipelines: dict[ChunkId, PipelinedTasks] = {}
+        """For those of `_waiting` that have pipelined tasks, as of the last `recover`."""
         self._recovered_in = 0
         """The number of the last view in which `recover` has run."""
         self._held: Held = {}
@@ -101,9 +104,43 @@ class ChunkHome:
         state = self._load(request.job, request.chunk)
         if state is None or request.offset >= len(state.codes):
             return None
+        is_held = request.offset in self._held_ahead(request.job, request.chunk)
+        if is_held and state.codes[request.offset] == StateCode.WAITING:
+            return StateCode.PROCESSING
         if transitions.cancel_one(state, request.offset):
             self._save(request.job, request.chunk, state)
         return state.codes[request.offset]
+
+    def on_parents_finished(self, node: str, finished: ParentsFinished) -> None:
+        """Before `recover` this is dropped, and the dependants wait for the records."""
+        job, chunk = finished.job, finished.chunk
+        if self._has_recovered and (pipeline := self._pipelines.get((job, chunk))):
+            self._grant_ahead(job, chunk, pipeline.on_finished(node, finished.sizes))
+
+    def _grant_ahead(self, job: int, chunk: int, offsets: list[int]) -> None:
+        pipeline = self._pipelines.get((job, chunk)) if offsets and self._has_recovered else None
+        if pipeline is None or (state := self._load(job, chunk)) is None:
+            return
+        step = pipeline.step(at for at in offsets if state.codes[at] == StateCode.WAITING)
+        for node, tasks in step.grants.items():
+            ranges = [
+                with_input_bytes(TaskRange(chunk, at, at + 1, spec_id=state.spec_id_at(at)), sizes)
+                for at, sizes in tasks.items()
+            ]
+            self._peers.send(node, Grant({job: ranges}))
+        for node, parents in step.hurry.items():
+            self._peers.send(node, RecordParents(job, chunk, parents))
+
+    def _held_ahead(self, job: int, chunk: int) -> Container[int]:
+        """The offsets of the waiting tasks that may have a holder."""
+        if (pipeline := self._pipelines.get((job, chunk))) and self._has_recovered:
+            return pipeline.granted
+        waiting = self._waiting.get((job, chunk))
+        return waiting.pipelined if waiting else ()
+
+    @property
+    def _has_recovered(self) -> bool:
+        return self._recovered_in == self._peers.view.number
 
     def _apply_release(self, release: Release, chunk: int, state: ChunkState) -> list[TaskRange]:
         """Bring one chunk up to date with a Release. Returns the tasks that now need a holder."""
@@ -113,7 +150,7 @@ class ChunkHome:
             self._partition.put(keys.active_chunk(job, chunk), b"")
         elif StateCode.WAITING not in state.codes:
             return []
-        transitions.cancel_waiting(state, chunk, release.cancels)
+        transitions.cancel_waiting(state, chunk, release.cancels, self._held_ahead(job, chunk))
         ranges = []
         if release.after_state == "failed":
             transitions.skip_all(state)
@@ -144,16 +181,24 @@ class ChunkHome:
         if earlier := self._waiting.get((job, chunk)):
             if earlier.generation == state.generation:
                 return []
-            self._waiting.pop((job, chunk)).abandon()
+            self._stop_waiting(job, chunk)
         edges = keys.load(self._partition, keys.parents(job, chunk), dict[int, list[Parent]]) or {}
         edges |= {at: [Parent(one.chunk, one.offset, one.job)] for at, one in adopted.items()}
         offsets = transitions.waiting(state)
         if parents := {offset: edges[offset] for offset in offsets if edges.get(offset)}:
             on_resolved = partial(self._on_parents_ended, job, chunk, adopted)
-            children = WaitingTasks(job, state.generation, parents, on_resolved)
+            pipelined = self._pipelined(job, chunk) if state.is_appended else {}
+            parents |= {at: list(dict.fromkeys(parents[at])) for at in pipelined if at in parents}
+            children = WaitingTasks((job, chunk), state.generation, parents, pipelined, on_resolved)
             self._waiting[job, chunk] = children
+            if children.pipelined:
+                self._pipelines[job, chunk] = PipelinedTasks(children, ())
             self._dependencies.add(children, parents)
         return [offset for offset in offsets if offset not in parents]
+
+    def _pipelined(self, job: int, chunk: int) -> dict[int, list[int]]:
+        inputs = keys.load(self._partition, keys.inputs(job, chunk), Chunk)
+        return inputs.pipelined if inputs else {}
 
     def _on_parents_ended(
         self, job: int, chunk: int, adopted: dict[int, Adopted], resolved: Resolved
@@ -176,18 +221,35 @@ class ChunkHome:
         transitions.make_ready(state, chunk, [result.offset for result in results])
         self._store(job, chunk, state)
         self.record_results(RecordResults(job, chunk, results))
-        self._resolve(job, chunk, Resolved([at for at in successes if not successes[at]], []))
+        self._resolve(job, chunk, Resolved([at for at in successes if not successes[at]], [], []))
 
     def _resolve(self, job: int, chunk: int, resolved: Resolved) -> None:
         state = self._load(job, chunk)
-        if state is not None and StateCode.WAITING in state.codes:
+        ended = (*resolved.ready, *resolved.skipped)
+        if state is not None and any(state.codes[at] == StateCode.WAITING for at in ended):
             transitions.skip(state, resolved.skipped)
-            ranges = transitions.make_ready(state, chunk, resolved.ready)
-            self._save(job, chunk, state)
-            ranges = self._with_start_orders(job, chunk, state, ranges)
-            self._grant(self._latest_release(job), ranges)
-        is_over = state is None or StateCode.WAITING not in state.codes
-        if is_over and (children := self._waiting.pop((job, chunk), None)):
+            self._make_ready(job, chunk, state, resolved.ready)
+        self._grant_ahead(job, chunk, resolved.closer)
+        if state is None or StateCode.WAITING not in state.codes:
+            self._stop_waiting(job, chunk)
+
+    def _make_ready(self, job: int, chunk: int, state: ChunkState, offsets: list[int]) -> None:
+        """Those with large inputs are granted to the nodes that have most of those."""
+        waiting, held = self._waiting.get((job, chunk)), self._held_ahead(job, chunk)
+        input_bytes = waiting.input_bytes if waiting else {}
+        transitions.make_ready(state, chunk, [at for at in offsets if at in held])
+        near = transitions.make_ready(state, chunk, [at for at in offsets if at in input_bytes])
+        others = transitions.make_ready(state, chunk, offsets)
+        self._save(job, chunk, state)
+        release = self._latest_release(job)
+        self._grant(release, self._with_start_orders(job, chunk, state, others))
+        singles = (task for tasks in near for task in tasks.tasks())
+        for node, ranges in near_inputs(self._peers, singles, input_bytes).items():
+            self._grant(release, ranges, node)
+
+    def _stop_waiting(self, job: int, chunk: int) -> None:
+        self._pipelines.pop((job, chunk), None)
+        if children := self._waiting.pop((job, chunk), None):
             children.abandon()
 
     def _latest_release(self, job: int) -> Release:
@@ -213,7 +275,7 @@ class ChunkHome:
         is_speculative: bool = False,
     ) -> None:
         # If this view's `recover` is still to come, it will find these without a holder.
-        if not ranges or self._recovered_in != self._peers.view.number:
+        if not ranges or not self._has_recovered:
             return
         if release.assignment is not None:
             by_node = assign(self._peers, release.job, ranges, release.assignment)
@@ -227,19 +289,25 @@ class ChunkHome:
     def recover(self, held: Held) -> None:
         """Given what every member held on entering this view, grant the tasks that none held."""
         view = self._peers.view
-        if self._recovered_in == view.number:
+        if self._has_recovered:
             return
         self._recovered_in, self._held = view.number, held
+        self._pipelines = {
+            key: PipelinedTasks(self._waiting[key], held.get(key, ())) for key in self._pipelines
+        }
         epoch = self._peers.cluster.epoch
         lost = {(epoch, d.member.name, d.member.incarnation) for d in view.departed if d.lost}
         crashes = Crashes.RECOVERED if lost else Crashes.NONE
         ranges: dict[int, list[TaskRange]] = {}
         for job, chunk, state in self._active_chunks():
-            started_on: dict[int, StartedOn] = dict(state.started_on)
+            before = dict(state.started_on), bytes(state.codes)
+            if pipeline := self._pipelines.get((job, chunk)):
+                cancels = self._latest_release(job).cancels
+                transitions.cancel_waiting(state, chunk, cancels, pipeline.granted)
             found = transitions.recover(
                 state, chunk, held.get((job, chunk), ()), lost.__contains__, crashes
             )
-            if state.started_on != started_on:
+            if (state.started_on, bytes(state.codes)) != before:
                 self._save(job, chunk, state)
             if found:
                 ranges.setdefault(job, []).extend(self._with_start_orders(job, chunk, state, found))
@@ -266,16 +334,20 @@ class ChunkHome:
             name = msgpack.encode((attempts[0].offset, attempts[0].outcome.started))
             key = keys.unfinished_attempts(request.job, request.chunk, name)
             self._partition.put(key, deflated(msgpack.encode(attempts), len(attempts)))
-        pending = state.codes.count(StateCode.PROCESSING)
-        kept = [
-            result
-            for result in request.results
-            if transitions.finish(
-                state, result.offset, result.generation, result.code, result.attempts
-            )
-        ]
+        before, waiting = bytes(state.codes), self._waiting.get((request.job, request.chunk))
+        pipelined = waiting.pipelined if waiting else {}
+        kept = []
+        for result in request.results:
+            if (offset := result.offset) in pipelined:
+                transitions.admit_pipelined(state, offset, pipelined[offset])
+            if transitions.finish(state, offset, result.generation, result.code, result.attempts):
+                kept.append(result)
+                if result.outcome.value_file:
+                    state.value_files[offset] = result.outcome.value_file
         for tasks, code in request.closed:
             for offset in range(tasks.start, tasks.stop):
+                if offset in pipelined:
+                    transitions.admit_pipelined(state, offset, ())
                 transitions.finish(state, offset, tasks.generation, code, tasks.attempts)
         if state.result_positions is not None:
             for position, result in enumerate(kept, state.batches * CHUNK_TASKS):
@@ -287,7 +359,7 @@ class ChunkHome:
             for caveats in filter(None, (result.outcome.caveats for result in kept)):
                 state.with_killed += bool(caveats.killed)
                 state.with_unmet += bool(caveats.unmet)
-        if state.codes.count(StateCode.PROCESSING) < pending:
+        if state.codes != before:
             self._save(request.job, request.chunk, state)
 
     def _send_grant(self, grant: Grant, node: str | None) -> None:
@@ -320,9 +392,10 @@ class ChunkHome:
         """Once our writes are replicated, send the chunk's codes to the nodes that watch it."""
         if self._dependencies.is_watched(job, chunk):
             state = state or self._load(job, chunk)
-            codes = ChunkCodes(
-                job, chunk, state.generation if state else 0, bytes(state.codes) if state else None
-            )
+            codes = ChunkCodes(job, chunk, 0, None)
+            if state:
+                files = dict(state.value_files)
+                codes = ChunkCodes(job, chunk, state.generation, bytes(state.codes), files)
             self._partition.after_commit(partial(self._dependencies.publish, codes))
 
     def _send_counts(self, job: int, counts: ChunkCounts, *, is_paced: bool = False) -> None:
@@ -357,7 +430,9 @@ def _new_state(chunk: Chunk) -> ChunkState:
     lengths = {len(column) for column in columns if column is not None}
     if chunk.estimates and len(chunk.estimates) > 1:
         lengths.add(len(chunk.estimates))
-    if not 0 < size <= CHUNK_TASKS or lengths - {size}:
+    edges = ((parent, at) for at, parents in chunk.pipelined.items() for parent in parents)
+    is_ordered = all(0 <= parent < at < size for parent, at in edges)
+    if not (0 < size <= CHUNK_TASKS and is_ordered) or lengths - {size}:
         raise Refused("malformed chunk")
     return ChunkState(
         bytearray(size),

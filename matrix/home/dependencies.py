@@ -6,25 +6,26 @@ in each view. Codes are state, not events, so a repeat is harmless, and an edge 
 after its parent has ended.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from matrix.model.job import Parent
 from matrix.model.peer_messages import ChunkCodes, WatchChunk
+from matrix.model.records import ChunkId
 from matrix.model.states import UNFINISHED, StateCode
 from matrix.peers import Peers
 
-ChunkId = tuple[int, int]
-"""Job and chunk."""
-
 
 class Resolved(NamedTuple):
-    """The offsets of the tasks of one chunk that wait no longer."""
+    """The offsets of the tasks of one chunk for which a parent has ended."""
 
     ready: list[int]
     skipped: list[int]
+    closer: list[int]
+    """These still wait, but only for pipelined parents."""
 
 
 class WaitingTasks:
@@ -32,26 +33,46 @@ class WaitingTasks:
 
     def __init__(
         self,
-        job: int,
+        chunk: ChunkId,
         generation: int,
         parents: Mapping[int, list[Parent]],
+        pipelined: Mapping[int, list[int]],
         on_resolved: Callable[[Resolved], None],
     ) -> None:
-        self.job = job
+        self.job, self._chunk = chunk
         self.generation = generation
         self.on_resolved = on_resolved
         self._parents_left = {offset: len(each) for offset, each in parents.items()}
+        self.pipelined = {offset: each for offset, each in pipelined.items() if offset in parents}
+        self.unrecorded = {offset: set(each) for offset, each in self.pipelined.items()}
+        """By offset: the pipelined parents that have yet to be recorded."""
+        self.input_bytes: dict[int, Counter[str]] = {}
+        """By offset and node: the sizes of the recorded parents' value files."""
 
     def __contains__(self, offset: int) -> bool:
         return offset in self._parents_left
 
-    def on_parent_ended(self, offset: int, *, is_met: bool) -> bool:
-        """Returns whether the task waits no longer: it is ready if `is_met`, else skipped."""
+    def is_held_up_only_by(self, offset: int, parents: Set[int]) -> bool:
+        """Whether the task waits for nothing but some of these pipelined parents."""
+        unrecorded = self.unrecorded.get(offset, set())
+        return len(unrecorded) == self._parents_left.get(offset) and unrecorded <= parents
+
+    def on_parent_met(self, offset: int, parents: ChunkCodes, at: int, resolved: Resolved) -> None:
+        if file := parents.value_files.get(at):
+            self.input_bytes.setdefault(offset, Counter())[file.writer] += file.size
+        unrecorded = self.unrecorded.get(offset)
+        if unrecorded and (parents.job, parents.chunk) == (self.job, self._chunk):
+            unrecorded.discard(at)
         self._parents_left[offset] -= 1
-        if is_met and self._parents_left[offset]:
-            return False
+        if not self._parents_left[offset]:
+            del self._parents_left[offset]
+            resolved.ready.append(offset)
+        elif unrecorded and len(unrecorded) == self._parents_left[offset]:
+            resolved.closer.append(offset)
+
+    def on_parent_failed(self, offset: int, resolved: Resolved) -> None:
         del self._parents_left[offset]
-        return True
+        resolved.skipped.append(offset)
 
     def abandon(self) -> None:
         self._parents_left.clear()
@@ -101,16 +122,14 @@ class DependencyTracker:
         codes = parents.codes or b""
         ended = [at for at in edges if at >= len(codes) or codes[at] not in UNFINISHED]
         for at in ended:
-            code = codes[at] if at < len(codes) else StateCode.CANCELLED
-            if kept := [
-                edge for edge in edges.pop(at) if not _apply(edge, code, parents, resolved)
-            ]:
+            if kept := [edge for edge in edges.pop(at) if not _apply(edge, parents, at, resolved)]:
                 edges[at] = kept
         if not edges:
             del self._edges[parents.job, parents.chunk]
             self._send_to_home(WatchChunk(parents.job, parents.chunk, is_wanted=False))
         for children, offsets in resolved.items():
-            children.on_resolved(offsets)
+            if any(offsets):
+                children.on_resolved(offsets)
 
     def _send_to_home(self, watch: WatchChunk) -> None:
         if home := self._peers.view.primary(self._peers.home_of(watch.job, watch.chunk)):
@@ -139,19 +158,22 @@ class DependencyTracker:
 
 
 def _apply(
-    edge: _Edge, code: int, parents: ChunkCodes, resolved: dict[WaitingTasks, Resolved]
+    edge: _Edge, parents: ChunkCodes, at: int, resolved: dict[WaitingTasks, Resolved]
 ) -> bool:
-    """Count the parent's final `code` for the child. Returns False if the edge must be kept."""
+    """Count the end of the parent `at` for the child. Returns False if the edge must be kept."""
     children, offset = edge.children, edge.offset
     if offset not in children:
         return True
+    code = parents.codes[at] if parents.codes and at < len(parents.codes) else StateCode.CANCELLED
     is_met = code == StateCode.SUCCEEDED or (edge.may_fail and code == StateCode.FAILED)
     # A chunk of the same job may not have arrived yet, or not have had the retry that revives it.
     is_premature = parents.codes is None or parents.generation < children.generation
     if not is_met and parents.job == children.job and is_premature:
         return False
-    if children.on_parent_ended(offset, is_met=is_met):
-        if children not in resolved:
-            resolved[children] = Resolved([], [])
-        (resolved[children].ready if is_met else resolved[children].skipped).append(offset)
+    if children not in resolved:
+        resolved[children] = Resolved([], [], [])
+    if is_met:
+        children.on_parent_met(offset, parents, at, resolved[children])
+    else:
+        children.on_parent_failed(offset, resolved[children])
     return True

@@ -8,7 +8,7 @@ from matrix.home import keys, reads
 from matrix.home.adoption import AdoptedCounts
 from matrix.home.catalogue import Catalogue
 from matrix.home.chunks import ChunkHome
-from matrix.home.dependencies import ChunkId, DependencyTracker
+from matrix.home.dependencies import DependencyTracker
 from matrix.home.jobs import JobHome
 from matrix.home.permits import PermitServer
 from matrix.model import requests as r
@@ -18,11 +18,12 @@ from matrix.model.peer_messages import (
     ExpectHeldTasks,
     HeldTasks,
     OverridesSeen,
+    ParentsFinished,
     PermitRequest,
     Surveyed,
     WatchChunk,
 )
-from matrix.model.records import TaskRange
+from matrix.model.records import ChunkId, TaskRange
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Early, Partition, ServiceCall, Wait
@@ -85,6 +86,10 @@ class HomeService:
 
     def on_chunk_codes(self, codes: ChunkCodes) -> None:
         self._dependencies.on_codes(codes)
+
+    def on_parents_finished(self, node: str, finished: ParentsFinished) -> None:
+        if home := self._homes.get(self._peers.home_of(finished.job, finished.chunk)):
+            home.chunks.on_parents_finished(node, finished)
 
     def on_permit_request(self, node: str, request: PermitRequest) -> None:
         self._permit_server.on_request(node, request)

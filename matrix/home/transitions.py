@@ -6,6 +6,7 @@
     make_ready        WAITING            PROCESSING  its parents have succeeded
                                                      or the attempt that it adopted has ended
     make_all_ready    WAITING            PROCESSING  the chunk has no parents, and --after is met
+    admit_pipelined   WAITING            PROCESSING  the node that was granted it ahead has ended it
     skip              WAITING            SKIPPED     a parent has not succeeded
     skip_all          WAITING            SKIPPED     --after can no longer be met
     cancel_one        WAITING            CANCELLED   its future is cancelled
@@ -14,13 +15,13 @@
     recover           PROCESSING         PROCESSING  no node holds it in the new view
                       PROCESSING         NODE_LOST   it is a poison task, and its node was lost
 
-A PROCESSING task has a holder, and a WAITING task has none. So `make_ready`, `make_all_ready`
-and `recover` return the task ranges that the caller must grant to a node.
+A PROCESSING task has a holder, and a WAITING task has none unless it is pipelined. So `make_ready`,
+`make_all_ready` and `recover` return the task ranges that the caller must grant to a node.
 """
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from matrix.model.overrides import RetryScope
 from matrix.model.records import Cancels, ChunkState, StartedOn, TaskRange
@@ -72,11 +73,23 @@ def cancel_one(state: ChunkState, offset: int) -> bool:
     return is_waiting
 
 
-def cancel_waiting(state: ChunkState, chunk: int, cancels: Cancels) -> None:
+def cancel_waiting(state: ChunkState, chunk: int, cancels: Cancels, held: Container[int]) -> None:
+    """Tasks that may be `held` are left to their holders."""
     for offset in waiting(state) if cancels != Cancels() else ():
         generation = state.generations.get(offset, 0)
-        if generation <= cancels.queued or cancels.stops(chunk, offset, generation):
+        is_covered = generation <= cancels.queued or cancels.stops(chunk, offset, generation)
+        if is_covered and offset not in held:
             state.codes[offset] = StateCode.CANCELLED
+
+
+def admit_pipelined(state: ChunkState, offset: int, parents: Iterable[int]) -> None:
+    """Let `finish` take a pipelined call's result, if it rests on these parents' recorded values.
+
+    It does not if a parent's value could not be persisted. The call is then skipped as usual.
+    """
+    is_met = all(state.codes[parent] == StateCode.SUCCEEDED for parent in parents)
+    if is_met and state.codes[offset] == StateCode.WAITING:
+        state.codes[offset] = StateCode.PROCESSING
 
 
 def skip(state: ChunkState, offsets: Iterable[int]) -> None:

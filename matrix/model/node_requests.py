@@ -41,7 +41,7 @@ class Counters(Struct):
     finished: int = 0
     """How many tasks the node gave a result, good or bad."""
     moved_bytes: int = 0
-    """The sum of those results' `moved_bytes`."""
+    """The size of the value files that it has read, and had neither written nor read before."""
 
 
 class NodeStatus(Struct, frozen=True):

@@ -11,6 +11,7 @@ from matrix.model.overrides import Overrides
 from matrix.model.policies import Prospect
 from matrix.model.records import Cancels, Eligibility, Id, TaskRange
 from matrix.model.resources import Amount, Count, Demand
+from matrix.model.values import ValueFile
 
 
 class PeerMessage(Struct, frozen=True, array_like=True):
@@ -184,6 +185,25 @@ class ChunkCodes(PeerMessage, frozen=True, tag="Codes"):
     generation: int
     codes: bytes | None
     """None if there is no such chunk."""
+    value_files: dict[int, ValueFile] = {}
+    """As in `ChunkState`."""
+
+
+class ParentsFinished(PeerMessage, frozen=True, tag="ParentsFinished"):
+    """To a chunk's home: the sender holds these successes, which have pipelined dependants."""
+
+    job: Id
+    chunk: Id
+    sizes: dict[int, Count]
+    """By offset: the size of the value file, or 0."""
+
+
+class RecordParents(PeerMessage, frozen=True, tag="RecordParents"):
+    """From a chunk's home: a task that will run on another node waits for these results."""
+
+    job: Id
+    chunk: Id
+    offsets: list[int]
 
 
 # Work stealing.
@@ -352,6 +372,8 @@ AnyPeerMessage = (
     | Cancelled
     | WatchChunk
     | ChunkCodes
+    | ParentsFinished
+    | RecordParents
     | Halt
     | Halted
     | Dismiss

@@ -15,6 +15,8 @@ from matrix.model.values import BytesByNode, ValueFile
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
+ChunkId = tuple[int, int]
+"""Job and chunk."""
 NO_RESULT = -1
 
 

@@ -1,4 +1,4 @@
-"""The states of a task. Their values are stored and sent, so none may change."""
+"""The states of a task. The values of those that are stored or reach clients may not change."""
 
 from enum import Enum, IntEnum
 from typing import Annotated, Literal
@@ -27,7 +27,10 @@ class StateCode(IntEnum):
     SKIPPED = 6
     """A task or job that it depends on did not succeed."""
     WAITING = 7
-    """It waits for other tasks or jobs. No node holds it, so its home decides what happens next."""
+    """It waits for other tasks or jobs. No node holds it, so its home decides what happens next.
+
+    The exception is a pipelined call that its home has granted: see matrix.home.pipelining.
+    """
 
 
 UNFINISHED = (StateCode.PROCESSING, StateCode.WAITING)
@@ -54,9 +57,11 @@ class Crashes(Enum):
 class NoLane(IntEnum):
     """What `TaskRange.lane` says of tasks that are in no lane. Lanes are numbered from 0."""
 
-    DEFERRED = -3
+    DEFERRED = -4
     """They would not finish within their node's walltime, and wait for the next allocation."""
-    SAMPLE = -2
+    SAMPLE = -3
     """They are part of a health check, and start before the rest of their queue."""
+    NEAR = -2
+    """They were placed near their large inputs. They start next, so that those can be deleted."""
     ANY_SLOT = -1
     """Any slot of any node may run them."""

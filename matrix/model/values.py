@@ -43,7 +43,7 @@ class Persist(Struct, frozen=True):
 
 
 class Discard(Struct, frozen=True):
-    """Delete files of this node that it has never asked to persist."""
+    """Delete files of this node that no record names, or ever will."""
 
     job: int
     files: list[ValueFile]

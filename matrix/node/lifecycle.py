@@ -1,9 +1,9 @@
 """How a node ends: it drains, leaves, stops or gives up, or it is evicted and joins again.
 
-Draining hands the queued tasks over, lets running tasks finish, and waits for the partitions to
-move. Leaving does the same, but kills the running tasks: the node's allocation is ending, and it
-has *heirs*, which are the other pilots. Stopping moves nothing: it kills the tasks, records the
-finished ones, and exits.
+Draining hands the queued tasks over, lets running tasks finish, and waits for the partitions and
+value files to move. Leaving does the same, but kills the running tasks: the node's allocation is
+ending, and it has *heirs*, which are the other pilots. Stopping moves nothing: it kills the tasks,
+records the finished ones, and exits.
 """
 
 from msgspec.structs import replace
@@ -18,9 +18,11 @@ from matrix.node.gangs.reservations import Reservations
 from matrix.node.local.launchers import Launchers
 from matrix.node.output import Exit, Rejoin
 from matrix.node.queues.complete import CompleteQueue
+from matrix.node.queues.handover import Handovers
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.state import NodeState, Phase
+from matrix.node.values import NodeValues
 from matrix.peers import Peers
 from zht.effects import Timing
 from zht.membership.protocol import Membership
@@ -50,6 +52,8 @@ class Lifecycle:
         queues: RunQueues,
         attempts: Attempts,
         complete: CompleteQueue,
+        handovers: Handovers,
+        values: NodeValues,
         reservations: Reservations,
         launchers: Launchers,
     ) -> None:
@@ -61,6 +65,8 @@ class Lifecycle:
         self._queues = queues
         self._attempts = attempts
         self._complete = complete
+        self._handovers = handovers
+        self._values = values
         self._reservations = reservations
         self._launchers = launchers
         self._ping_s = Timing(peers.cluster.lease_s).ping_s
@@ -217,7 +223,7 @@ class Lifecycle:
     def after_scheduling(self) -> None:
         self._note_idleness()
         if self._state.is_stopping:
-            self._complete.hurry()
+            self._complete.hurry_all()
         if self._state.phase is Phase.STOPPING:
             is_awaiting = self._attempts and self._awaits_attempts
             if not (self._complete or self._has_recorded or is_awaiting):
@@ -225,7 +231,8 @@ class Lifecycle:
                 self._peers.send(self._peers.coordinator, Halted())
         elif self._state.phase is not Phase.UP:
             self._hand_over()
-            if not (self._attempts or self._complete or self._reservations):
+            is_busy = self._attempts or self._complete or self._reservations
+            if not (is_busy or self._values.is_repairing):
                 self._membership.set_stage("drained")
 
     def _note_idleness(self) -> None:
@@ -264,7 +271,7 @@ class Lifecycle:
         for queue in [queue for queue in self._queues if queue.tasks]:
             ranges = [replace(tasks, lane=NoLane.ANY_SLOT) for tasks in queue.tasks.take_all()]
             peer = self._peers.random.choice(self._heirs() or self._peers.others)
-            self._peers.send(peer, Grant({queue.job: ranges}))
+            self._handovers.send(peer, Grant({queue.job: ranges}))
             spans = e.spans_of(ranges)
             self._events.add(e.HandedOver(self._events.now, queue.job, spans, peer, "drain"))
             self._queues.retire_if_empty(queue)

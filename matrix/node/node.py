@@ -34,6 +34,7 @@ from matrix.node.output import Output, Rejoin
 from matrix.node.pending_reasons import pending_reason
 from matrix.node.questions import Questions
 from matrix.node.queues.complete import CompleteQueue
+from matrix.node.queues.handover import Handovers
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queue import Standing
 from matrix.node.queues.run_queues import RunQueues
@@ -43,6 +44,7 @@ from matrix.node.state import NodeState
 from matrix.node.stealing.idle_registry import IdleRegistry
 from matrix.node.stealing.thief import Thief
 from matrix.node.stealing.victim import Victim
+from matrix.node.values import NodeValues
 from matrix.peers import Peers
 from zht.effects import Received
 from zht.errors import Refused
@@ -60,9 +62,10 @@ class Node:
     """One incarnation of a node, around its replica of the table.
 
     Its shell calls `start`. Then, in each turn, it advances the clock and calls any of `receive`,
-    `effects.on_synced`, `on_report`, `on_launcher_replaced`, `on_keeper_exit` and `stop`, and
-    performs what `settle` returns. While a turn waits for the file system, it calls
-    `settle_blocked`. The replica calls `on_view`, `on_message`, `on_node_request` and `act`.
+    `effects.on_synced`, `on_report`, `on_launcher_replaced`, `on_persisted`, `on_repaired`,
+    `on_keeper_exit` and `stop`, and performs what `settle` returns. While a turn waits for the file
+    system, it calls `settle_blocked`. The replica calls `on_view`, `on_message`, `on_node_request`
+    and `act`.
 
     The parts are public so that the simulator can check them. Nothing outside changes them.
     """
@@ -94,21 +97,23 @@ class Node:
         self._questions = Questions(launchers)
 
         standings: dict[int, Standing] = {}
-        complete = self.complete = CompleteQueue(peers)
+        values = self._values = NodeValues(peers)
+        complete = self.complete = CompleteQueue(peers, values)
         queues = self.queues = RunQueues(peers, events, settings.capacity, complete, standings)
+        handovers = self._handovers = Handovers(peers, queues, complete)
         permits = self._permits = Permits(peers, slots, queues)
-        health = self._health = HealthChecks(peers, events, queues, standings)
+        health = self._health = HealthChecks(peers, events, queues, handovers, standings)
         walltime = self._walltime = WalltimeLimit(peers, events, queues)
         attempt_ids = itertools.count(1)
         attempts = self.attempts = Attempts(
-            peers, state, events, attempt_ids, queues, complete, health, walltime
+            peers, state, events, attempt_ids, queues, complete, health, walltime, values
         )
 
         self.dispatcher = Dispatcher(
             peers, events, slots, launchers, queues, permits, attempts, health, free_port
         )
         self._thief = Thief(peers, state, slots, queues, permits, health)
-        self._victim = Victim(peers, queues, permits, self.dispatcher)
+        self._victim = Victim(peers, queues, handovers, permits, self.dispatcher)
         self._idle_registry = IdleRegistry(peers)
         self._gangs = Gangs(peers, state, queues, permits, attempts)
         self.reservations = Reservations(
@@ -123,6 +128,8 @@ class Node:
             queues,
             attempts,
             complete,
+            handovers,
+            values,
             self.reservations,
             launchers,
         )
@@ -151,9 +158,10 @@ class Node:
 
     def on_persisted(self, order: int, errors: Mapping[str, str]) -> None:
         """`errors` are by the file's name. Each completes "the result could not be kept: ..."."""
+        self._values.on_persisted(order, errors)
 
     def on_repaired(self, view: int) -> None:
-        pass
+        self._values.on_repaired(view)
 
     def on_keeper_exit(self) -> None:
         self.peers.on_keeper_exit()
@@ -169,7 +177,8 @@ class Node:
         end = self.lifecycle.end(table)
         compact, self._must_compact = self._must_compact, False
         orders, events = self.launchers.take_orders(), self._events.take_new()
-        return Output(table, orders, events, compact, end, self._stalls.take_silent())
+        silent, value_orders = self._stalls.take_silent(), self._values.take_orders()
+        return Output(table, orders, events, compact, end, silent, value_orders=value_orders)
 
     def settle_blocked(self, blocked_s: float, received: Received) -> Output:
         table = self._replica.settle_blocked(blocked_s, received)
@@ -194,11 +203,13 @@ class Node:
             backoffs=self._gangs.backoffs,
             stolen=self._thief.stolen,
             finished=self.attempts.finished,
+            moved_bytes=self._values.moved_bytes,
         )
 
     def held_tasks(self) -> Iterator[tuple[int, TaskRange]]:
         """With their jobs: those that are queued, running, or waiting to be recorded."""
-        return itertools.chain(self.queues.held(), self.attempts.held(), self.complete.held())
+        parts = self.queues, self._handovers, self.attempts, self.complete
+        return itertools.chain.from_iterable(part.held() for part in parts)
 
     # For the replica.
 
@@ -217,6 +228,7 @@ class Node:
         self._walltime.act(free.spare)
         self._thief.act(free.spare)
         self._victim.act(free)
+        self._handovers.act()
         self.lifecycle.after_scheduling()
         self.complete.flush()
 
@@ -225,6 +237,9 @@ class Node:
         self.peers.on_view()
         self.lifecycle.on_view()
         self._homes.on_view()
+        self._values.on_view()
+        self._handovers.on_view()
+        self.complete.hurry_all()  # The homes have forgotten which parents have finished here.
         self._health.on_view()
         self.queues.place_all()
         self._thief.on_view()
@@ -265,6 +280,10 @@ class Node:
                 self._homes.on_watch(sender, message)
             case p.ChunkCodes():
                 self._homes.on_chunk_codes(message)
+            case p.ParentsFinished():
+                self._homes.on_parents_finished(sender, message)
+            case p.RecordParents():
+                self.complete.hurry_parents(message.job, message.chunk, set(message.offsets))
             case p.PermitRequest():
                 self._homes.on_permit_request(sender, message)
             case p.PermitGrant():

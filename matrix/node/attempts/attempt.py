@@ -25,6 +25,7 @@ class Runner(Protocol):
 
 class LiveAttempt:
     __slots__ = (
+        "chunk",
         "estimate",
         "id",
         "index",
@@ -32,6 +33,7 @@ class LiveAttempt:
         "kill_reason",
         "limits",
         "overridden",
+        "parent_values",
         "queue",
         "runner",
         "started",
@@ -40,12 +42,20 @@ class LiveAttempt:
     )
 
     def __init__(
-        self, id: int, queue: RunQueue, task: TaskRange, inputs: Inputs, runner: Runner
+        self,
+        id: int,
+        queue: RunQueue,
+        task: TaskRange,
+        inputs: Inputs,
+        runner: Runner,
+        parent_values: dict[int, bytes] | None,
     ) -> None:
         self.id = id
         self.queue = queue
         self.task = task
         """A range of one."""
+        self.chunk = inputs
+        self.parent_values = parent_values
         self.index = inputs.indexes[task.start]
         self.values = inputs.chunk.values(task.start, self.index)
         self.estimate: Estimate | None = inputs.chunk.estimate(task.start)
@@ -66,7 +76,9 @@ class LiveAttempt:
         return self.task.attempts + 1
 
     def for_launcher(self, rank_map: RankMap | None) -> Attempt:
-        return Attempt(self.id, self.index, self.number, self.values, rank_map, self.limits)
+        return Attempt(
+            self.id, self.index, self.number, self.values, rank_map, self.limits, self.parent_values
+        )
 
     def on_started(self, started: float, inputs: Stamps | None) -> None:
         self.started, self.inputs = started, inputs

@@ -21,6 +21,7 @@ from matrix.model.outcome import Outcome, Stamps, TaskOutput
 from matrix.model.records import Cancels, Result, TaskRange
 from matrix.model.requests import RecordStart
 from matrix.model.states import Crashes, NoLane, StateCode
+from matrix.model.values import ValueFile
 from matrix.node.attempts.attempt import LiveAttempt, Runner
 from matrix.node.events import EventLog
 from matrix.node.health.checks import QUICK_S, HealthChecks
@@ -30,6 +31,7 @@ from matrix.node.queues.run_queue import NO_EFFORT, Effort, RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.state import NodeState
+from matrix.node.values import NodeValues
 from matrix.peers import Peers
 
 WORTH_A_COMMIT_S = 0.02
@@ -55,6 +57,7 @@ class Attempts:
         complete: CompleteQueue,
         health: HealthChecks,
         walltime: WalltimeLimit,
+        values: NodeValues,
     ) -> None:
         self._peers = peers
         self._state = state
@@ -64,6 +67,7 @@ class Attempts:
         self._complete = complete
         self._health = health
         self._walltime = walltime
+        self._values = values
         self._poison = PoisonTasks(peers)
         self._live: dict[int, LiveAttempt] = {}
         self._failed: WeakKeyDictionary[RunQueue, int] = WeakKeyDictionary()
@@ -115,9 +119,10 @@ class Attempts:
             count = self._walltime.count_in_time(queue, tasks, inputs, count)
         if not count:
             return []
-        begun = []
-        for task in queue.begin(tasks, count).tasks():
-            attempt = LiveAttempt(next(self._ids), queue, task, inputs, runner)
+        begun, parents = [], self._complete.parents
+        for task in queue.begin(tasks, count, self._peers.clock.now).tasks():
+            values = parents.values_for(queue.job, task) if inputs.dependants else None
+            attempt = LiveAttempt(next(self._ids), queue, task, inputs, runner, values)
             begun.append(attempt)
             self._live[attempt.id] = attempt
         if is_poison:
@@ -155,10 +160,17 @@ class Attempts:
         job, nodes = attempt.queue.job, attempt.runner.nodes
         self._events.add(Started(started, job, attempt.index, attempt.number, nodes))
 
-    def finish(self, attempt: LiveAttempt, outcome: Outcome, more_output: MoreOutput = ()) -> None:
+    def finish(
+        self,
+        attempt: LiveAttempt,
+        outcome: Outcome,
+        more_output: MoreOutput = (),
+        read: tuple[ValueFile, ...] = (),
+    ) -> None:
         queue, task = attempt.queue, attempt.task
         seconds = outcome.ended - outcome.started
-        queue.add_run_time(seconds)
+        queue.add_run(seconds, has_file=outcome.value_file is not None)
+        moved_bytes = self._values.count_moved(read) if read else 0
         if self._state.is_stopping:
             self.interrupt(attempt, outcome, more_output)
             return
@@ -169,12 +181,12 @@ class Attempts:
         else:
             self._health.on_quick_failure(queue, task)
         if outcome.reason is None:
-            self._add_result(attempt, _SUCCEEDED, outcome, more_output)
+            self._add_result(attempt, _SUCCEEDED, outcome, more_output, moved_bytes)
         elif task.failures < queue.spec.retries and not attempt.kill_reason:
             self._keep_output(attempt, StateCode.FAILED, outcome, more_output)
             self._retry(attempt, outcome)
         else:
-            self._add_result(attempt, StateCode.FAILED, outcome, more_output)
+            self._add_result(attempt, StateCode.FAILED, outcome, more_output, moved_bytes)
 
     def interrupt(
         self, attempt: LiveAttempt, outcome: Outcome, more_output: MoreOutput = ()
@@ -253,7 +265,10 @@ class Attempts:
         self, attempt: LiveAttempt, code: int, outcome: Outcome, more_output: MoreOutput
     ) -> None:
         """Of an attempt after which the task is queued again."""
-        result = self._result(attempt, code, replace(outcome, value=None), more_output)
+        if outcome.value_file:
+            self._values.discard(attempt.queue.job, outcome.value_file)
+        outcome = replace(outcome, value=None, value_file=None)
+        result = self._result(attempt, code, outcome, more_output)
         if result.has_output:
             self._complete.add_unfinished(attempt.queue.job, attempt.task.chunk, result)
             # Whoever is watching it waits for its last lines before printing the next attempt's.
@@ -267,6 +282,7 @@ class Attempts:
         outcome: Outcome,
         more_output: MoreOutput,
         effort: Effort = NO_EFFORT,
+        moved_bytes: int = 0,
     ) -> Result:
         task, runner = attempt.task, attempt.runner
         return Result(
@@ -283,15 +299,21 @@ class Attempts:
             widths=runner.widths,
             hosts=self._peers.host_names(runner.nodes),
             limits=attempt.overridden,
+            moved_bytes=moved_bytes,
         )
 
     def _add_result(
-        self, attempt: LiveAttempt, code: int, outcome: Outcome, more_output: MoreOutput
+        self,
+        attempt: LiveAttempt,
+        code: int,
+        outcome: Outcome,
+        more_output: MoreOutput,
+        moved_bytes: int = 0,
     ) -> None:
         queue, task = attempt.queue, attempt.task
-        result = self._result(attempt, code, outcome, more_output, queue.take_effort())
+        result = self._result(attempt, code, outcome, more_output, queue.take_effort(), moved_bytes)
         self.finished += 1
-        self._complete.add(queue.job, task.chunk, result)
+        self._complete.add(queue.job, task.chunk, result, attempt.chunk)
         # A core may be idle until this frees a dependant, or the longest path may be waiting.
         if not queue.tasks or (
             task.start_order and outcome.ended - outcome.started > WORTH_A_COMMIT_S

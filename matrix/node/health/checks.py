@@ -21,6 +21,7 @@ from matrix.model.records import ChunkState, TaskRange
 from matrix.model.requests import ExcludeNode, Get
 from matrix.model.states import UNFINISHED, NoLane, StateCode
 from matrix.node.events import EventLog
+from matrix.node.queues.handover import Handovers
 from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
@@ -64,11 +65,17 @@ class HealthChecks:
     """It alone writes `standings`, which has each group for which this node is not HEALTHY."""
 
     def __init__(
-        self, peers: Peers, events: EventLog, queues: RunQueues, standings: dict[int, Standing]
+        self,
+        peers: Peers,
+        events: EventLog,
+        queues: RunQueues,
+        handovers: Handovers,
+        standings: dict[int, Standing],
     ) -> None:
         self._peers = peers
         self._events = events
         self._queues = queues
+        self._handovers = handovers
         self._standings = standings
         self._failures: WeakKeyDictionary[RunQueue, _Failures] = WeakKeyDictionary()
         self._checks: dict[RunQueue, _Check] = {}
@@ -129,7 +136,7 @@ class HealthChecks:
         samples = [replace(task, lane=NoLane.SAMPLE) for task in drawn]
         ours, theirs = samples[:SAMPLE_TASKS], samples[SAMPLE_TASKS:]
         queue.tasks.add(ours)
-        peers.send(peer, Grant({queue.job: theirs}))
+        self._handovers.send(peer, Grant({queue.job: theirs}))
         spans = spans_of(theirs)
         self._events.add(HandedOver(self._events.now, queue.job, spans, peer, "health-check"))
         self._checks[queue] = _Check(peer, theirs, peers.clock.now + QUICK_S)

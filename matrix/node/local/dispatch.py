@@ -139,8 +139,12 @@ class Dispatcher:
                 group.fill_backlog()
 
     def _may_have_backlog(self, queue: RunQueue) -> bool:
-        """False if its tasks may differ in size, or if a result may change what starts next."""
+        """False if its tasks may differ in size, or if a result may change what starts next.
+
+        A large value does: its dependants go first, or such values would pile up.
+        """
         spec = queue.spec
         may_differ = spec.demand.max_cpus or (spec.demand.memory_bytes and spec.retries)
         is_in_doubt = queue.standing is not Standing.HEALTHY or self._health.is_doubted(queue)
-        return not (may_differ or spec.max_fails or is_in_doubt or spec.distribution != "steal")
+        may_reorder = spec.max_fails or is_in_doubt or queue.has_large_values
+        return not (may_differ or may_reorder or spec.distribution != "steal")

@@ -136,7 +136,7 @@ class SlotGroup:
         if ended.interrupted:
             self._attempts.interrupt(attempt, ended.outcome)
         else:
-            self._attempts.finish(attempt, ended.outcome)
+            self._attempts.finish(attempt, ended.outcome, read=ended.read)
 
     def on_returned(self, attempt: int) -> None:
         self._queue.forget_run_time()  # The backlog was too long, so tasks have become slower.

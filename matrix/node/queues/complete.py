@@ -1,12 +1,19 @@
-"""The complete queue: a node holds a finished task until its home has recorded the result."""
+"""The complete queue: a node holds a finished task until its home has recorded the result.
+
+A chunk has one batch under way at a time: its value files are persisted, and then it is sent. So
+results are recorded in the order in which they came, and never before their values are safe.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
-from msgspec.structs import replace
-
-from matrix.model.records import Result, TaskRange
+from matrix.model.records import ChunkId, Result, TaskRange
 from matrix.model.requests import RecordResults
+from matrix.model.states import StateCode
+from matrix.node.queues.inputs import Inputs
+from matrix.node.queues.parents import UnrecordedParents
+from matrix.node.queues.result_batch import BATCH_BYTES, ResultBatch, size_of
+from matrix.node.values import NodeValues
 from matrix.peers import Peers
 
 PACE_S = 0.25
@@ -14,20 +21,28 @@ PACE_S = 0.25
 PACED_NODES, PACED_RESULTS, SLOWEST_PACE_S = 8, 100, 1.0
 """A node records less often in a larger cluster, as the counts of all nodes end at one job's home.
 It also does when its batches are larger, as it is then short of CPU."""
-BATCH_BYTES = 2 << 20
 MAX_BYTES = 32 << 20
 """With this much unrecorded, the node starts nothing."""
+MAX_FILE_BYTES = 1 << 30
+"""Nor does it while more than this waits to be persisted, behind less."""
 MAX_IN_FLIGHT = 256
-_RESULT_BYTES = 256
 
 
 class CompleteQueue:
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers, values: NodeValues) -> None:
         self._peers = peers
-        self._gathering: dict[tuple[int, int], RecordResults] = {}
-        self._in_flight: dict[tuple[int, int], RecordResults] = {}
-        self._awaited: dict[tuple[int, int], Callable[[], object]] = {}
+        self._values = values
+        self.parents = UnrecordedParents(peers)
+        self._gathering: dict[ChunkId, ResultBatch] = {}
+        self._unhurried: dict[ChunkId, float] = {}
+        """The gathering batches that have only dropped calls, oldest first, with when each is due.
+
+        No client waits for them, and the longer they stay, the more of their files can be deleted.
+        """
+        self._in_flight: dict[ChunkId, ResultBatch] = {}
+        self._awaited: dict[ChunkId, Callable[[], object]] = {}
         self._bytes = self._gathered = 0
+        self._gathered_file_bytes = self._persisting_bytes = 0
         self._is_urgent = False
         self._sent_at = -math.inf
         self._pacer = peers.clock.timer(lambda: None)
@@ -40,44 +55,65 @@ class CompleteQueue:
 
     @property
     def is_full(self) -> bool:
-        return self._bytes >= MAX_BYTES
+        return self._bytes >= MAX_BYTES or (
+            self._gathered_file_bytes > MAX_FILE_BYTES
+            and 0 < self._persisting_bytes < self._gathered_file_bytes
+        )
 
-    def add(self, job: int, chunk: int, result: Result) -> None:
-        self._record(job, chunk).results.append(result)
-        self._bytes += _size(result)
+    def add(self, job: int, chunk: int, result: Result, inputs: Inputs) -> None:
+        is_dropped = result.offset in inputs.chunk.dropped and result.code == StateCode.SUCCEEDED
+        batch = self._batch(key := (job, chunk), is_awaited=not is_dropped)
+        batch.add(result)
+        self._bytes += size_of(result)
         self._gathered += 1
+        if result.outcome.value_file:
+            self._gathered_file_bytes += result.outcome.value_file.size
+        for offset in self.parents.on_result(key, inputs, result) if inputs.dependants else ():
+            if file := batch.take_file(offset):
+                self._gathered_file_bytes -= file.size
+                self._values.discard(job, file)
 
     def add_unfinished(self, job: int, chunk: int, attempt: Result) -> None:
         """Have an attempt's output recorded, while its task stays in the run queue."""
-        self._record(job, chunk).unfinished.append(attempt)
-        self._bytes += _size(attempt)
+        self._batch((job, chunk)).record.unfinished.append(attempt)
+        self._bytes += size_of(attempt)
 
     def add_without_result(self, job: int, ranges: Iterable[TaskRange], code: int) -> None:
         """End tasks that have no Result, as they were not running."""
         for tasks in ranges:
-            self._record(job, tasks.chunk).closed.append((tasks, code))
+            self._batch((job, tasks.chunk)).record.closed.append((tasks, code))
 
     def when_recorded(self, job: int, chunk: int, then: Callable[[], object]) -> None:
         """Call `then` once what has just been added for this chunk is recorded."""
         self._awaited[job, chunk] = then
+        self._unhurried.pop((job, chunk), None)
         self.hurry()
 
     def hurry(self) -> None:
         """Record at once: somebody is waiting, or no more results are coming to share the batch."""
-        self._is_urgent = bool(self._gathering)
+        self._is_urgent = len(self._gathering) > len(self._unhurried)
+
+    def hurry_all(self) -> None:
+        """Also the dropped calls."""
+        self._unhurried.clear()
+        self.hurry()
+
+    def hurry_parents(self, job: int, chunk: int, offsets: Container[int]) -> None:
+        """A dependant on another node needs these results, dropped or not."""
+        batch = self._gathering.get((job, chunk))
+        if batch and any(result.offset in offsets for result in batch.record.results):
+            self._unhurried.pop((job, chunk), None)
+            self.hurry()
 
     def held(self) -> Iterator[tuple[int, TaskRange]]:
-        for record in (*self._gathering.values(), *self._in_flight.values()):
-            for result in record.results:
-                yield (
-                    record.job,
-                    TaskRange(record.chunk, result.offset, result.offset + 1, result.generation),
-                )
-            for tasks, _ in record.closed:
-                yield record.job, tasks
+        for batch in (*self._gathering.values(), *self._in_flight.values()):
+            yield from ((batch.record.job, tasks) for tasks in batch.held())
 
     def flush(self) -> None:
-        if not self._gathering:
+        self.parents.announce()
+        if self._unhurried:
+            self._hurry_overdue()
+        if len(self._gathering) == len(self._unhurried):
             return
         strain = max(1, len(self._peers.capacities) / PACED_NODES, self._gathered / PACED_RESULTS)
         pace_s = min(PACE_S * strain, SLOWEST_PACE_S)
@@ -89,41 +125,55 @@ class CompleteQueue:
         for key in list(self._gathering):
             if len(self._in_flight) >= MAX_IN_FLIGHT:
                 break
-            if key not in self._in_flight:
+            if key not in self._in_flight and key not in self._unhurried:
                 self._send(key)
-        self._is_urgent = bool(self._gathering)
+        self.hurry()
 
-    def _send(self, key: tuple[int, int]) -> None:
-        record = self._gathering.pop(key)
-        size = 0
-        unfinished, results = record.unfinished, record.results
-        # In this order, so that no task's result is recorded before its earlier attempts.
-        for count, result in enumerate(unfinished + results):
-            if size >= BATCH_BYTES:
-                cut = max(0, count - len(unfinished))
-                self._gathering[key] = RecordResults(*key, results[cut:], [], unfinished[count:])
-                record = replace(record, results=results[:cut], unfinished=unfinished[:count])
-                break
-            size += _size(result)
-        self._in_flight[key], self._sent_at = record, self._peers.clock.now
-        then = None if key in self._gathering else self._awaited.pop(key, None)
+    def _hurry_overdue(self) -> None:
+        if self._bytes >= BATCH_BYTES:
+            self.hurry_all()
+        while self._unhurried:
+            key, due = next(iter(self._unhurried.items()))
+            if (wait_s := due - self._peers.clock.now) > 0:
+                self._pacer.set_within(wait_s + 0.001)
+                return
+            del self._unhurried[key]
+            self.hurry()
+
+    def _send(self, key: ChunkId) -> None:
+        batch, rest, size = self._gathering.pop(key).split()
+        if rest is not None:
+            self._gathering[key] = rest
+        self._in_flight[key], self._sent_at = batch, self._peers.clock.now
+        then = None if rest else self._awaited.pop(key, None)
+        file_bytes = sum(file.size for file in batch.files.values())
+        self._gathered_file_bytes -= file_bytes
+        self._persisting_bytes += file_bytes
+
+        def on_persisted(errors: Mapping[str, str]) -> None:
+            self._persisting_bytes -= file_bytes
+            for file in batch.files.values():
+                if file.name in errors:
+                    self._values.discard(key[0], file)
+            self._peers.call(self._peers.home_of(*key), batch.request(errors), on_recorded)
 
         def on_recorded(_: None) -> None:
             del self._in_flight[key]
             self._bytes -= size
+            self.parents.on_recorded(key, batch.record.results)
             if then is not None:
                 then()
 
-        self._peers.call(self._peers.home_of(*key), record, on_recorded)
+        if batch.files:
+            self._values.persist(key[0], list(batch.files.values()), on_persisted)
+        else:
+            on_persisted({})
 
-    def _record(self, job: int, chunk: int) -> RecordResults:
-        if (record := self._gathering.get((job, chunk))) is None:
-            record = self._gathering[job, chunk] = RecordResults(job, chunk, [])
-        return record
-
-
-def _size(result: Result) -> int:
-    size = _RESULT_BYTES + len(result.outcome.value or b"")
-    for streams in ((result.outcome.stdout, result.outcome.stderr), *result.more_output):
-        size += sum(len(output) for output in streams if isinstance(output, bytes))
-    return size
+    def _batch(self, key: ChunkId, *, is_awaited: bool = True) -> ResultBatch:
+        if (batch := self._gathering.get(key)) is None:
+            batch = self._gathering[key] = ResultBatch(RecordResults(*key, []))
+            if not is_awaited:
+                self._unhurried[key] = self._peers.clock.now + SLOWEST_PACE_S
+        elif is_awaited and self._unhurried:
+            self._unhurried.pop(key, None)
+        return batch

@@ -1,6 +1,7 @@
 """The inputs of the chunks from which a run queue is about to start tasks."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ CHUNKS_KEPT_IN_ORDER = 128
 class Inputs(NamedTuple):
     chunk: Chunk
     indexes: list[int]
+    dependants: dict[int, int]
+    """By offset: how many pipelined dependants a call has, if it has any."""
 
 
 class InputCache:
@@ -41,4 +44,5 @@ class InputCache:
             soon = {tasks.chunk: tasks.start_order for tasks in itertools.islice(upcoming, 2)}
             if len(self._inputs) >= CHUNKS_KEPT_IN_ORDER or not any(soon.values()):
                 del self._inputs[next(kept for kept in self._inputs if kept not in soon)]
-        self._inputs[number] = Inputs(chunk, chunk.all_indexes())
+        dependants = Counter(itertools.chain.from_iterable(chunk.pipelined.values()))
+        self._inputs[number] = Inputs(chunk, chunk.all_indexes(), dependants)

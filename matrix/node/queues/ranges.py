@@ -22,14 +22,16 @@ BAND_WIDTH = 4096
 _Band = tuple[int, int]
 """A lane, and a start order divided by BAND_WIDTH. No range has tasks in two bands.
 
-Bands sort by lane: the deferred tasks, the samples, those for any slot, and then lane 0, 1, ...
+Bands sort by lane: the deferred tasks, the samples, those near their inputs, those for any slot,
+and then lane 0, 1, ...
 """
 _DEFERRED, _SAMPLE, _ANY_SLOT, _FIRST_LANE = NoLane.DEFERRED, NoLane.SAMPLE, NoLane.ANY_SLOT, 0
+_NEAR = NoLane.NEAR
 _sort_key = attrgetter("start_order", "chunk", "start")
 
 
 class RangeQueue:
-    """Thieves take only from the tasks for any slot, and from the deferred ones."""
+    """Thieves take only from the tasks that are in no lane."""
 
     def __init__(self) -> None:
         self._ranges: dict[_Band, list[TaskRange]] = {}
@@ -52,7 +54,7 @@ class RangeQueue:
 
     def startable(self, busy_lanes: Container[int]) -> int:
         idle = sum(lane not in busy_lanes for lane in self._lanes) if self._lanes else 0
-        return self._counts[_SAMPLE] + self._counts[_ANY_SLOT] + idle
+        return self._counts[_SAMPLE] + self._counts[_NEAR] + self._counts[_ANY_SLOT] + idle
 
     def upcoming(self, busy_lanes: Container[int] = ()) -> Iterator[TaskRange]:
         """The ranges that could start, in order: none that is deferred, or in a busy lane."""
@@ -64,6 +66,10 @@ class RangeQueue:
             else:
                 yield from self._sorted(band)
                 at += 1
+
+    def near(self) -> list[TaskRange]:
+        """The tasks that are near their inputs, in order. Only an open job has any: one band."""
+        return self._sorted((_NEAR, 0)) if self._counts[_NEAR] else []
 
     def add(self, ranges: Iterable[TaskRange]) -> None:
         for tasks in ranges:
@@ -167,12 +173,12 @@ class RangeQueue:
         return self.take_where(lambda _: True)
 
     def release_lanes(self) -> None:
-        """Let any slot run the tasks that are in lanes."""
-        self._release(self._bands[self._first_band(_FIRST_LANE) :])
+        """Let any slot run the tasks that are in lanes, or near their inputs."""
+        self._release([band for band in self._bands if is_placed(band[0])])
 
     def release_samples(self) -> None:
         """Make the samples ordinary tasks."""
-        self._release(self._bands[self._first_band(_SAMPLE) : self._first_band(_ANY_SLOT)])
+        self._release(self._bands[self._first_band(_SAMPLE) : self._first_band(_NEAR)])
 
     def _release(self, bands: list[_Band]) -> None:
         for band in bands:
@@ -210,6 +216,11 @@ class RangeQueue:
                 del self._lanes[lane]
 
 
+def is_placed(lane: int) -> bool:
+    """Whether tasks of this lane were meant for the very node that holds them."""
+    return lane >= _FIRST_LANE or lane == _NEAR
+
+
 def position(tasks: TaskRange) -> int:
     """The position in its job of the range's first task."""
     return tasks.chunk * CHUNK_TASKS + tasks.start
@@ -219,7 +230,8 @@ def _insert(ranges: list[TaskRange], tasks: TaskRange) -> None:
     """In order, and joined to the range before it if it continues that one."""
     at = bisect.bisect(ranges, _sort_key(tasks), key=_sort_key)
     before = ranges[at - 1] if at else None
-    if before and before.stop == tasks.start and before.part(tasks.start, tasks.stop) == tasks:
+    is_next = before is not None and before.stop == tasks.start and not tasks.input_bytes
+    if before and is_next and before.part(tasks.start, tasks.stop) == tasks:
         ranges[at - 1] = before.part(before.start, tasks.stop)
     else:
         ranges.insert(at, tasks)

@@ -18,7 +18,9 @@ from matrix.node.queues.inputs import InputCache
 from matrix.node.queues.placement import Placement
 from matrix.node.queues.ranges import RangeQueue
 
-_SAMPLE, _ANY_SLOT = NoLane.SAMPLE, NoLane.ANY_SLOT
+SMALL_STREAK = 64
+"""After this many results with no value file, a queue's values count as small again."""
+_SAMPLE, _NEAR, _ANY_SLOT = NoLane.SAMPLE, NoLane.NEAR, NoLane.ANY_SLOT
 
 
 class QueueState(Enum):
@@ -81,6 +83,8 @@ class RunQueue:
         """This node's pilot can run a task, but no single node of it can."""
         self.arrived_at = 0.0
         """When tasks last came."""
+        self.advanced_at = 0.0
+        """Since when its first task has been waiting."""
         self.deferred_s = math.inf
         """The time that the shortest of its deferred tasks needs."""
         self.unplaceable_since: float | None = None
@@ -91,6 +95,7 @@ class RunQueue:
         """How many of those may be running at once: slots on this node, or gangs."""
         self.mean_s: float | None = None
         """The recent run time of its tasks, if that is known."""
+        self._small_streak = SMALL_STREAK
         self._standings = standings
         self._busy_lanes: set[int] = set()
         self._effort = NO_EFFORT
@@ -111,7 +116,11 @@ class RunQueue:
         """A sample that a peer gave us may be stolen, so that it need not wait for a busy node."""
         samples = self.tasks.count(_SAMPLE)
         are_ours = samples and self.standing is Standing.CHECKING
-        return self.tasks.count(_ANY_SLOT) + (0 if are_ours else samples)
+        return self.tasks.count(_NEAR) + self.tasks.count(_ANY_SLOT) + (0 if are_ours else samples)
+
+    @property
+    def has_large_values(self) -> bool:
+        return self._small_streak < SMALL_STREAK
 
     @property
     def is_deferred(self) -> bool:
@@ -161,6 +170,8 @@ class RunQueue:
 
     def on_arrival(self, now: float) -> None:
         self.arrived_at = now
+        if not self.tasks:
+            self.advanced_at = now
 
     def add_cancels(self, cancels: Cancels) -> None:
         self.cancels |= cancels
@@ -176,8 +187,9 @@ class RunQueue:
         self.deferred_s = shortest_s
         self.tasks.add(replace(tasks, lane=NoLane.DEFERRED) for tasks in ranges)
 
-    def begin(self, tasks: TaskRange, count: int) -> TaskRange:
+    def begin(self, tasks: TaskRange, count: int, now: float) -> TaskRange:
         """Take the first `count` tasks of an upcoming range. Each comes back through `end`."""
+        self.advanced_at = now
         tasks = self.tasks.take_from(tasks, count)
         if tasks.has_lane:
             self._busy_lanes.add(tasks.lane)
@@ -189,7 +201,8 @@ class RunQueue:
         if self._busy_lanes:
             self._busy_lanes.discard(task.lane)
 
-    def add_run_time(self, seconds: float) -> None:
+    def add_run(self, seconds: float, *, has_file: bool) -> None:
+        self._small_streak = 0 if has_file else self._small_streak + 1
         self.mean_s = seconds if self.mean_s is None else 0.9 * self.mean_s + 0.1 * seconds
 
     def forget_run_time(self) -> None:

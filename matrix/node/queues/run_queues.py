@@ -27,7 +27,7 @@ from matrix.node.events import EventLog
 from matrix.node.queues.complete import CompleteQueue
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.placement import place
-from matrix.node.queues.ranges import RangeQueue, position
+from matrix.node.queues.ranges import RangeQueue, is_placed, position
 from matrix.node.queues.run_queue import QueueState, RunQueue, Standing
 from matrix.peers import Peers
 
@@ -111,7 +111,7 @@ class RunQueues:
 
     def requeue(self, queue: RunQueue, ranges: list[TaskRange]) -> None:
         if queue.state is not QueueState.FETCHING and _cannot_run(queue):
-            ranges = [replace(r, lane=NoLane.ANY_SLOT) if r.has_lane else r for r in ranges]
+            ranges = [replace(r, lane=NoLane.ANY_SLOT) if is_placed(r.lane) else r for r in ranges]
         cancelled = []
         if queue.cancels != Cancels():
             arrivals = RangeQueue()

@@ -1,5 +1,8 @@
 """The victim's side of work stealing: what a thief may take, and who is woken for new work."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from matrix.model.peer_messages import LAST_PRECEDENCE, Grant, Load, Probe, Steal, StealRequest
@@ -8,11 +11,13 @@ from matrix.model.resources import CORES, Amount
 from matrix.model.states import NoLane
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.schedule import FreeResources
+from matrix.node.queues.handover import Handovers
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.ranges import position
 from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.stealing.idle_registry import Advertiser
+from matrix.node.stealing.locality import movable
 from matrix.node.stealing.thief import fanout
 from matrix.peers import Peers
 
@@ -23,12 +28,24 @@ STAY_S = 2.0
 """A pilot has this long to start its last multi-node task, before it gives that to an idle one."""
 
 
+class _Surplus(NamedTuple):
+    tasks: int
+    near: Sequence[TaskRange] = ()
+    """Which they are, if they are near their inputs. Thieves get any others first."""
+
+
 class Victim:
     def __init__(
-        self, peers: Peers, queues: RunQueues, permits: Permits, dispatcher: Dispatcher
+        self,
+        peers: Peers,
+        queues: RunQueues,
+        handovers: Handovers,
+        permits: Permits,
+        dispatcher: Dispatcher,
     ) -> None:
         self._peers = peers
         self._queues = queues
+        self._handovers = handovers
         self._permits = permits
         self._dispatcher = dispatcher
         self._free = FreeResources()
@@ -49,13 +66,14 @@ class Victim:
 
     def on_steal(self, thief: str, steal: Steal) -> None:
         ranges: dict[int, list[TaskRange]] = {}
-        for queue, count in self._surplus_for(thief, steal.request).items():
-            taken = queue.tasks.take_deferred(min(count, self._deferred_for(thief, queue)))
+        for queue, (count, near) in self._surplus_for(thief, steal.request).items():
+            taken = [queue.tasks.take_from(task, 1) for task in near]
+            taken += queue.tasks.take_deferred(min(count, self._deferred_for(thief, queue)))
             if rest := count - sum(map(len, taken)):
                 taken += _take(queue, rest)
             ranges.setdefault(queue.job, []).extend(taken)
             self._queues.retire_if_empty(queue)
-        self._peers.send(thief, Grant(ranges, is_stolen=True))
+        self._handovers.send(thief, Grant(ranges, is_stolen=True))
 
     def act(self, free: FreeResources) -> None:
         """New work wakes our sleepers, and what those steal wakes theirs."""
@@ -87,13 +105,13 @@ class Victim:
     def _load(self, thief: str, request: StealRequest) -> Load:
         surplus = self._surplus_for(thief, request)
         priority = next(iter(surplus)).spec.priority if surplus else 0
-        return Load(priority, sum(surplus.values()), self._free.spare[CORES])
+        return Load(priority, sum(one.tasks for one in surplus.values()), self._free.spare[CORES])
 
-    def _surplus_for(self, thief: str, request: StealRequest) -> dict[RunQueue, int]:
+    def _surplus_for(self, thief: str, request: StealRequest) -> dict[RunQueue, _Surplus]:
         """Half of the tasks that the thief can run and wants, of the highest priority with any."""
         capacity = self._peers.capacities.get(thief, Amount())
         pilot = self._peers.pilot_of(thief).name
-        counts: dict[RunQueue, int] = {}
+        counts: dict[RunQueue, _Surplus] = {}
         odd_one = 1
         room = self._free.unclaimed
         for queue in self._queues.with_tasks():
@@ -104,7 +122,7 @@ class Victim:
                 continue
             if (need := queue.spec.demand.need_alone(capacity)) is None:
                 if count := self._multi_node_for(thief, request, queue):
-                    counts[queue] = count
+                    counts[queue] = _Surplus(count)
                 continue
             deferred = self._deferred_for(thief, queue)
             if not deferred and self._can_reach_limit(queue, room):
@@ -118,7 +136,7 @@ class Victim:
             surplus = queue.stealable + deferred - about_to_start
             if queue.spec.distribution == "self":
                 if (count := min(surplus, request.spare // need * queue.spec.batch)) > 0:
-                    counts[queue] = count
+                    counts[queue] = _Surplus(count)
                 continue
             surplus -= request.queued.get(queue.group, 0)
             # Rounded up if the thief could start it: a lone task must not wait while a node idles.
@@ -126,9 +144,22 @@ class Victim:
             can_start = request.spare // (awaited or need) and (startable > 0 or deferred)
             if surplus > 0 and surplus % 2 and (can_start or not _runs_here(queue)):
                 surplus, odd_one = surplus + odd_one, 1 - odd_one
-            if surplus >= 2:
-                counts[queue] = surplus // 2
+            if surplus < 2:
+                continue
+            if free := queue.stealable + deferred - queue.tasks.count(NoLane.NEAR):
+                counts[queue] = _Surplus(min(surplus // 2, free))
+            elif can_start and (
+                near := self._movable(thief, queue, about_to_start)[: surplus // 2]
+            ):
+                counts[queue] = _Surplus(len(near), near)
         return counts
+
+    def _movable(self, thief: str, queue: RunQueue, starting: int) -> list[TaskRange]:
+        """A task that is not worth moving now will be, if it is still waiting later."""
+        tasks, refused_s = movable(queue, starting, self._peers.me, thief, self._peers.clock.now)
+        if refused_s is not None:
+            self._waker.set_within(max(WAKE_S, refused_s / 4))
+        return tasks
 
     def _deferred_for(self, thief: str, queue: RunQueue) -> int:
         """Deferred tasks move only to a later end, so they cannot go back and forth."""

@@ -1,0 +1,92 @@
+"""The results that a node has gathered for one chunk, and that one request will record."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from matrix.model.records import Result, TaskRange
+from matrix.model.requests import RecordResults
+from matrix.model.states import StateCode
+from matrix.model.values import ValueFile
+
+BATCH_BYTES = 2 << 20
+_RESULT_BYTES = 256
+
+
+class ResultBatch:
+    def __init__(self, record: RecordResults) -> None:
+        self.record = record
+        self.files: dict[int, ValueFile] = {
+            result.offset: file for result in record.results if (file := result.outcome.value_file)
+        }
+        """By offset: the files that must be persisted before the request is sent."""
+        self._has_deleted = False
+
+    def held(self) -> Iterator[TaskRange]:
+        for result in self.record.results:
+            yield TaskRange(self.record.chunk, result.offset, result.offset + 1, result.generation)
+        for tasks, _ in self.record.closed:
+            yield tasks
+
+    def add(self, result: Result) -> None:
+        self.record.results.append(result)
+        if result.outcome.value_file:
+            self.files[result.offset] = result.outcome.value_file
+
+    def take_file(self, offset: int) -> ValueFile | None:
+        """Give up a value that only later results of this batch needed."""
+        file = self.files.pop(offset, None)
+        self._has_deleted |= file is not None
+        return file
+
+    def split(self) -> tuple["ResultBatch", "ResultBatch | None", int]:
+        """What to send now, what is left, and the size of the former.
+
+        A batch with a deleted value stays whole: if that result were recorded without its
+        dependants', they could never run again.
+        """
+        record, size = self.record, 0
+        unfinished, results = record.unfinished, record.results
+        # In this order, so that no task's result is recorded before its earlier attempts.
+        for count, result in enumerate(unfinished + results):
+            if size >= BATCH_BYTES and not self._has_deleted:
+                cut = max(0, count - len(unfinished))
+                now = replace(record, results=results[:cut], unfinished=unfinished[:count])
+                rest = replace(
+                    record, results=results[cut:], closed=[], unfinished=unfinished[count:]
+                )
+                return ResultBatch(now), ResultBatch(rest), size
+            size += size_of(result)
+        return self, None, size
+
+    def request(self, errors: Mapping[str, str]) -> RecordResults:
+        """`errors` are those of persisting its files."""
+        if not (errors or self._has_deleted):
+            return self.record
+        return replace(
+            self.record, results=[self._kept(one, errors) for one in self.record.results]
+        )
+
+    def _kept(self, result: Result, errors: Mapping[str, str]) -> Result:
+        file = result.outcome.value_file
+        if file is None or (result.offset in self.files and file.name not in errors):
+            return result
+        outcome = replace(result.outcome, value=None, value_file=None)
+        if result.offset not in self.files:
+            return replace(result, outcome=outcome)
+        line = f"matrix: the result could not be kept: {errors[file.name]}\n".encode(
+            errors="replace"
+        )
+        return replace(
+            result,
+            code=StateCode.FAILED,
+            outcome=replace(outcome, reason="output"),
+            more_output=((b"", line),),
+        )
+
+
+def size_of(result: Result) -> int:
+    size = _RESULT_BYTES + len(result.outcome.value or b"")
+    for streams in ((result.outcome.stdout, result.outcome.stderr), *result.more_output):
+        size += sum(len(output) for output in streams if isinstance(output, bytes))
+    return size

@@ -1,0 +1,61 @@
+"""The node's side of its value files: gathers orders for the shell, and counts bytes moved."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+
+from matrix.model.values import Discard, Persist, Repair, ValueFile, ValueOrder
+from matrix.peers import Peers
+
+FILES_REMEMBERED = 1 << 16
+"""A file that was last read before so many others counts as moved again."""
+
+OnPersisted = Callable[[Mapping[str, str]], None]
+
+
+class NodeValues:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._orders: list[ValueOrder] = []
+        self._ids = itertools.count()
+        self._persisting: dict[int, OnPersisted] = {}
+        self._read: dict[str, None] = {}
+        """The names of other nodes' files, from the one that was read longest ago."""
+        self.is_repairing = False
+        """Some file may still lack a copy that this view wants, and only this node can give."""
+        self.moved_bytes = 0
+
+    def take_orders(self) -> tuple[ValueOrder, ...]:
+        orders = tuple(self._orders)
+        self._orders.clear()
+        return orders
+
+    def persist(self, job: int, files: list[ValueFile], then: OnPersisted) -> None:
+        self._persisting[order := next(self._ids)] = then
+        self._orders.append(Persist(order, job, files))
+
+    def on_persisted(self, order: int, errors: Mapping[str, str]) -> None:
+        self._persisting.pop(order)(errors)
+
+    def discard(self, job: int, file: ValueFile) -> None:
+        self._orders.append(Discard(job, [file]))
+
+    def on_view(self) -> None:
+        if not self._peers.cluster.is_shared:
+            self.is_repairing = True
+            self._orders.append(Repair(self._peers.view.number))
+
+    def on_repaired(self, view: int) -> None:
+        self.is_repairing &= view != self._peers.view.number
+
+    def count_moved(self, read: Iterable[ValueFile]) -> int:
+        """The bytes of those files that this node has neither written nor read before."""
+        moved = 0
+        for file in read:
+            if file.writer != self._peers.me:
+                moved += 0 if file.name in self._read else file.size
+                self._read.pop(file.name, None)
+                self._read[file.name] = None
+                if len(self._read) > FILES_REMEMBERED:
+                    del self._read[next(iter(self._read))]
+        self.moved_bytes += moved
+        return moved

@@ -1,8 +1,6 @@
 """Values too large to travel with a task, kept in the table in buffers."""
 
 import hashlib
-import itertools
-import pickle
 import secrets
 import threading
 import weakref
@@ -10,9 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from msgspec import msgpack
-
-from matrix.futures.wire import BlobRef, Joined, reference_in
+from matrix.futures.pickles import Pickled, join
+from matrix.futures.wire import BlobRef
 from matrix.home import keys
 from matrix.model.requests import Erase, Get, PutBlob, Request
 
@@ -21,55 +18,12 @@ if TYPE_CHECKING:
 
 A = TypeVar("A")
 
-MAX_VALUE_BYTES = 2 << 30
 SEGMENT_BYTES = 256 * 1024
 """LevelDB reads a segment whole to find a small record that is stored beside it."""
 WINDOW = 16
 """Segments in flight. A daemon handles at most this many between two of its heartbeats."""
 ERASE_WINDOW = 2
 """Erases in flight. Each scans a partition, and all at once over blobs would outlast a lease."""
-_OWN_PART_BYTES = 256 * 1024
-_INLINE_PART_BYTES = 1024
-
-
-class PickleBuffers(list[memoryview]):
-    """A file for a pickler, which writes each large buffer by itself and without copying it."""
-
-    size = 0
-
-    def write(self, data: bytes) -> None:
-        self.append(pickle.PickleBuffer(data).raw())
-        self.size += len(self[-1])
-        if self.size > MAX_VALUE_BYTES:
-            raise ValueError(
-                f"a function, its arguments and its result may each pickle to at most "
-                f"{MAX_VALUE_BYTES / 2**30:g} GiB. Write the data to a file, and pass its path."
-            )
-
-    def parts(self) -> Iterator[bytes | memoryview]:
-        """Cut the pickle so that data which many pickles share is likely to be the same part."""
-        yield self[0]
-        for is_large, run in itertools.groupby(self[1:-1], lambda s: len(s) >= _OWN_PART_BYTES):
-            buffers = list(run)
-            yield from buffers if is_large else [b"".join(buffers)]
-        yield from self[1:][-1:]
-
-
-def to_value(
-    buffers: PickleBuffers, inline_bytes: int, store: Callable[[bytes | memoryview], BlobRef]
-) -> bytes:
-    if buffers.size <= inline_bytes:
-        return b"".join(buffers)
-    small = min(inline_bytes, _INLINE_PART_BYTES)
-    parts = [bytes(part) if len(part) <= small else store(part) for part in buffers.parts()]
-    value = msgpack.encode(Joined(parts))
-    return value if len(value) <= inline_bytes else msgpack.encode(Joined([store(value)]))
-
-
-def to_pickle(value: bytes, read: Callable[[BlobRef], bytes]) -> bytes:
-    while isinstance(joined := reference_in(value), Joined):
-        value = b"".join(part if isinstance(part, bytes) else read(part) for part in joined.parts)
-    return value
 
 
 class Blobs:
@@ -147,9 +101,7 @@ class BlobUploads:
         self._handles = weakref.WeakValueDictionary[bytes, BlobHandle]()
         self._uploading = threading.Lock()
 
-    def to_value(
-        self, buffers: PickleBuffers, inline_bytes: int, handles: list[BlobHandle]
-    ) -> bytes:
+    def to_value(self, pickled: Pickled, inline_bytes: int, handles: list[BlobHandle]) -> bytes:
         """Returns the value, and adds to `handles` a handle of each blob that it refers to."""
 
         def store(data: bytes | memoryview) -> BlobRef:
@@ -161,13 +113,11 @@ class BlobUploads:
             handles.append(handle)
             return handle.stored
 
-        return to_value(buffers, inline_bytes, store)
+        if pickled.size <= inline_bytes:
+            return b"".join(pickled.stream)
+        return join(pickled.runs(), [], inline_bytes, store)
 
-    def download(self, value: bytes, handles: list[BlobHandle]) -> bytes:
-        """Returns a result's pickle. Its blobs are removed when the new `handles` are dropped."""
-
-        def read(stored: BlobRef) -> bytes:
-            handles.append(BlobHandle(stored, self._on_gone))
-            return self._blobs.read(stored)
-
-        return to_pickle(value, read)
+    def download(self, stored: BlobRef, handles: list[BlobHandle]) -> bytes:
+        """A result's blob is removed when the new handle is dropped."""
+        handles.append(BlobHandle(stored, self._on_gone))
+        return self._blobs.read(stored)

@@ -13,6 +13,7 @@ from typing import Any
 
 from matrix.client import access
 from matrix.client.query.output import JobOutput
+from matrix.client.value_files import JobFiles
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import BlobHandle, Blobs, BlobUploads
 from matrix.futures.control import TaskControl
@@ -67,7 +68,10 @@ class OpenJob:
             self.packer = Packer(uploads)
             self._handles: list[BlobHandle] = []
             value = initializer and self.packer.value(initializer, self._handles)
-            self.specs = Specs(session, self.id, function_spec(max_workers, value, process))
+            self._files = JobFiles(session, self.id)
+            within = str(directory.values(self.id).relative_to(directory.path))
+            folder = within if session.has_our_format else None
+            self.specs = Specs(session, self.id, function_spec(max_workers, value, folder, process))
             self._is_finished = False
             watchdog = Watchdog(directory, self.id)
             stack.callback(lambda: watchdog.release(is_job_finished=self._is_finished))
@@ -75,7 +79,7 @@ class OpenJob:
             self._resources = stack.pop_all()
         self._control = TaskControl(session, self.id)
         output = self._resources.enter_context(JobOutput(directory.output(self.id)))
-        delivery = Delivery(self.callbacks, uploads, output)
+        delivery = Delivery(self.callbacks, uploads, self._files, output)
         link = SessionLink(session, self.id, self._on_broken, on_tick=lambda: collector.follow())
         collector: Collector[Futures] = Collector(
             link, delivery.on_results, delivery.on_peek, MAX_LONG_POLLS
@@ -200,4 +204,5 @@ class OpenJob:
         summary = self._session.call(self._home, r.PollSummary(self.id))
         while summary and not summary.is_finished and self.callbacks.broken_reason is None:
             summary = self._session.call(self._home, r.PollSummary(self.id, summary.version))
+        self._files.remove_all()
         self._is_finished = self.callbacks.broken_reason is None

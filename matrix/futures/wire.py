@@ -13,6 +13,7 @@ import cloudpickle
 from msgspec import Struct, msgpack
 
 from matrix.futures.errors import RemoteTraceback
+from matrix.model.values import ValueFile
 
 PROTOCOL = 5
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
@@ -24,17 +25,35 @@ SLICE = b"g"
 """Flag: the arguments are a slice of a `map`'s items, and the answer is a `SliceResult`."""
 
 
-class BlobRef(Struct, frozen=True, array_like=True):
+class BlobRef(Struct, frozen=True, array_like=True, tag=2):
     """A blob in the table. Its name is never reused, so a cached copy is never stale."""
 
     name: bytes
     size: int
 
 
-class Joined(Struct, frozen=True, array_like=True, tag=0):
-    """The value that these parts make together."""
+class SegmentRef(Struct, frozen=True, array_like=True, tag=3):
+    """One segment of a value file."""
 
-    parts: list[bytes | BlobRef]
+    file: ValueFile
+    number: int
+
+
+Part = bytes | BlobRef | SegmentRef
+
+
+class Joined(Struct, frozen=True, array_like=True, tag=0):
+    """The value that these parts make together. Other values may have some of the same parts."""
+
+    parts: list[Part]
+    buffers: list[SegmentRef] = []
+    """The pickle's out-of-band buffers."""
+
+
+class InFile(Struct, frozen=True, array_like=True, tag=4):
+    """A result in a file of its own, whose segments are the pickle and its out-of-band buffers."""
+
+    file: ValueFile
 
 
 class ShellCall(Struct, frozen=True, array_like=True):
@@ -57,12 +76,15 @@ class WorkerSetup(Struct, frozen=True, array_like=True):
     path: list[bytes]
     initializer: bytes | None
     """The value of the initializer and its arguments."""
+    folder: str | None = None
+    """Of the job's value files, within the cluster directory. None if the daemons know none."""
 
 
-_decode = msgpack.Decoder(Joined | ResultRef).decode
+Reference = Joined | InFile | ResultRef
+_decode = msgpack.Decoder(Reference).decode
 
 
-def reference_in(value: bytes) -> Joined | ResultRef | None:
+def reference_in(value: bytes) -> Reference | None:
     return None if value[0] == pickle.PROTO[0] else _decode(value)
 
 

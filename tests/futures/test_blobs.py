@@ -53,10 +53,10 @@ def test_blobs_go_with_their_futures_and_all_at_shutdown(local, stored_bytes):
         del child
         gc.collect()
         until(lambda: stored_bytes(pool.job) == 0)
-        kept = pool.submit(bytes, 1_000_000)
+        kept = pool.submit(bytes, 100_000)
         kept.result()
-        assert stored_bytes(pool.job) >= 1_000_000
-        assert pool.submit(len, kept).result() == 1_000_000
+        assert stored_bytes(pool.job) >= 100_000
+        assert pool.submit(len, kept).result() == 100_000
     assert stored_bytes(pool.job) == 0
 
 

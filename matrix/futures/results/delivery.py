@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import pickle
 import re
 import signal
 import sys
@@ -14,18 +13,22 @@ from msgspec import msgpack
 
 from matrix.client.notices import log
 from matrix.client.query.output import JobOutput, OutputLost, Stream, unwritten_output
+from matrix.client.value_files import JobFiles
 from matrix.formats.caveats import HOW_TO_WAIT, killed_in_words, unmet_in_words
 from matrix.formats.places import places_of, spelled
+from matrix.futures import segments
 from matrix.futures.blobs import BlobUploads
 from matrix.futures.errors import DependencyError, TaskError
 from matrix.futures.future import TaskFuture
+from matrix.futures.pickles import load
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.commands import completed
-from matrix.futures.wire import PickledError, reference_in
+from matrix.futures.wire import BlobRef, PickledError, reference_in
 from matrix.model.outcome import Caveats
 from matrix.model.records import Result
 from matrix.model.requests import NewResults
 from matrix.model.states import StateCode
+from matrix.model.values import ValueFile
 
 Futures = list[TaskFuture[Any] | None]
 """A chunk's futures, by offset. Each is replaced by None when its result is delivered."""
@@ -64,10 +67,25 @@ def dependency_error(future: TaskFuture[Any], parent: Future[Any]) -> Dependency
     return error
 
 
+class _Download:
+    def __init__(self, uploads: BlobUploads, files: JobFiles, future: TaskFuture[Any]) -> None:
+        self._uploads, self._files, self._future = uploads, files, future
+
+    def blob(self, stored: BlobRef) -> bytes:
+        return self._uploads.download(stored, self._future.handles)
+
+    def segments(self, file: ValueFile) -> list[memoryview]:
+        with segments.open_whole(str(self._files.fetch(file)), file.size) as stream:
+            return segments.read(stream)
+
+
 class Delivery:
-    def __init__(self, callbacks: CallbackThread, uploads: BlobUploads, output: JobOutput) -> None:
+    def __init__(
+        self, callbacks: CallbackThread, uploads: BlobUploads, files: JobFiles, output: JobOutput
+    ) -> None:
         self._callbacks = callbacks
         self._uploads = uploads
+        self._files = files
         self._output = output
         self._has_said_unmet = False
 
@@ -137,12 +155,15 @@ class Delivery:
     def _answer(self, future: TaskFuture[Any], result: Result) -> object:
         reason, value = result.outcome.reason, result.outcome.value
         if reason in (None, "exit"):
+            future.has_file = result.outcome.value_file is not None
             if value is not None:
                 if len(value) <= REPEATED_BYTES:
                     future.value = value
-                if reference_in(value) is not None:
-                    value = self._uploads.download(value, future.handles)
-                return pickle.loads(value)
+                if future.is_intermediate and reason is None:
+                    return None
+                return load(value, _Download(self._uploads, self._files, future))
+            if future.shell is None and reason is None:
+                return None
             if future.shell is not None:
                 process = completed(future.shell, result, self._output)
                 if future.shell.check:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from matrix.futures.blobs import BlobHandle, BlobUploads, PickleBuffers
+from matrix.futures.blobs import BlobHandle, BlobUploads
+from matrix.futures.pickles import Pickled
 from matrix.futures.wire import ATOMS, FROZEN, PROTOCOL, input_at
 
 FUNCTION_BYTES = 4 * 1024
@@ -42,8 +43,8 @@ class _CachedFunction:
 
 
 class _ArgumentPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: PickleBuffers, futures: dict[Future[Any], int]) -> None:
-        super().__init__(file, PROTOCOL)
+    def __init__(self, file: Pickled, futures: dict[Future[Any], int]) -> None:
+        super().__init__(file, PROTOCOL, file.is_in_band)
         self._futures = futures
 
     def reducer_override(self, obj: object) -> object:
@@ -93,14 +94,13 @@ class Packer:
             value = pickle.dumps((args, kwargs), PROTOCOL)
             if len(value) <= ARGUMENT_BYTES:
                 return value
-        _ArgumentPickler(buffers := PickleBuffers(), futures).dump((args, kwargs))
-        return self._uploads.to_value(buffers, ARGUMENT_BYTES, handles)
+        _ArgumentPickler(pickled := Pickled(False), futures).dump((args, kwargs))
+        return self._uploads.to_value(pickled, ARGUMENT_BYTES, handles)
 
     def value(
         self, thing: object, handles: list[BlobHandle], inline_bytes: int = ARGUMENT_BYTES
     ) -> bytes:
-        cloudpickle.dump(thing, buffers := PickleBuffers(), PROTOCOL)
-        return self._uploads.to_value(buffers, inline_bytes, handles)
+        return self._uploads.to_value(Pickled.of(thing, False), inline_bytes, handles)
 
 
 _NUMBERS = ATOMS - {str, bytes}

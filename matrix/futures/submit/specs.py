@@ -26,10 +26,11 @@ _FIRST_VALUE = Pattern((Placeholder(1),))
 
 
 def function_spec(
-    max_workers: int | None, initializer: bytes | None, process: ProcessState
+    max_workers: int | None, initializer: bytes | None, folder: str | None, process: ProcessState
 ) -> JobSpec:
     """Functions get this process's present directory, environment and import path."""
-    setup = WorkerSetup([os.fsencode(os.path.abspath(entry)) for entry in sys.path], initializer)
+    path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
+    setup = WorkerSetup(path, initializer, folder)
     return JobSpec(
         command=Command((_FIRST_VALUE,)),
         directory=os.getcwdb(),

@@ -2,28 +2,24 @@
 
 import contextlib
 import os
-import pickle
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 from msgspec import msgpack
 
 from matrix.futures import wire
-from matrix.futures.blobs import PickleBuffers, to_pickle, to_value
-from matrix.futures.wire import ATOMS, PROTOCOL, PickledError, ResultRef, SliceResult, reference_in
-from matrix.launcher.workers.worker_main import serve
-from matrix.model.outcome import INLINE_BYTES
+from matrix.futures.pickles import load
+from matrix.futures.wire import PROTOCOL, PickledError, SliceResult
+from matrix.futures.worker.values import WorkerValues
+from matrix.launcher.workers.worker_main import Answer, serve
+from matrix.model.launcher_messages import Attempt
 
-if TYPE_CHECKING:
-    from matrix.futures.worker.fetcher import Fetcher
-
-_ALWAYS_SMALL = ATOMS - {str, bytes, int}
 _INPUTS = 4
 """Where a row has its futures' values, if it has any."""
 
@@ -31,8 +27,7 @@ _INPUTS = 4
 class CallHandler:
     def __init__(self, setup: bytes) -> None:
         self._setup = msgpack.decode(setup, type=wire.WorkerSetup)
-        # Read now, as a function may change the environment.
-        self._dir, self._job = os.environ["MATRIX_DIR"], int(os.environ["MATRIX_JOB"])
+        self._values = WorkerValues(self._setup.folder)
         path = list(map(os.fsdecode, self._setup.path))
         sys.path[:] = path + [entry for entry in sys.path if entry not in path]
         self._frozen = lru_cache(maxsize=256)(self._function)
@@ -40,36 +35,47 @@ class CallHandler:
         self._initialized: dict[str, dict[str, object]] = {}
         """By module: the globals that the initializer has set."""
 
-    @cached_property
-    def _fetcher(self) -> "Fetcher":
-        """Made on demand: few workers need one, and it doubles their size and time to start."""
-        from matrix.cluster.directory import Directory
-        from matrix.futures.worker.fetcher import Fetcher
-
-        return Fetcher(Directory.find(self._dir), self._job)
-
-    def prepare(self, batch: list[list[bytes]]) -> None:
+    def prepare(self, batch: list[Attempt]) -> None:
         # Whatever goes wrong here does so again in the call that it belongs to.
         with contextlib.suppress(Exception):
-            self._gather([v for row in batch if row[_INPUTS:] for v in self._load(row[_INPUTS])])
+            self._values.gather(
+                (load(attempt.values[_INPUTS], self._values), attempt.parent_values)
+                for attempt in batch
+                if len(attempt.values) > _INPUTS
+            )
+        self._values.read.clear()
 
-    def call(self, values: list[bytes]) -> tuple[bool, bytes]:
+    def call(self, attempt: Attempt) -> Answer:
+        values, row = self._values, attempt.values
         try:
             if self._initializer is not None:
                 self._initialize(self._initializer)
-            flags = values[1]
-            function = (self._frozen if wire.FROZEN in flags else self._function)(values[2])
-            args, kwargs = self._arguments(values)
+            flags = row[1]
+            function = (self._frozen if wire.FROZEN in flags else self._function)(row[2])
+            args, kwargs = self._arguments(attempt) if row[_INPUTS:] else load(row[3], values)
             if wire.SLICE in flags:
                 answer = _run_slice(function, *args)
-                return not answer.failures, self._dump(answer)
-            return True, self._dump(function(*args, **kwargs))
+                succeeded, value = not answer.failures, values.dump(answer)
+            else:
+                succeeded, value = True, values.dump(function(*args, **kwargs))
         except BaseException as error:
-            return False, self._dump(PickledError.of(error))
+            succeeded, value = False, self._dump_error(error)
+        if values.written is None and not values.read:
+            return succeeded, value, None, ()
+        written, read = values.written, tuple(values.read)
+        values.written, values.read = None, {}
+        return succeeded, value, written, read
+
+    def _dump_error(self, error: BaseException) -> bytes:
+        try:
+            return self._values.dump(PickledError.of(error))
+        except (OSError, ValueError) as refusal:  # It is too large for the disk, or for us.
+            summary = f"the task raised a {type(error).__name__} that cannot be stored: {refusal}"
+            return self._values.dump(PickledError.of(RuntimeError(summary)))
 
     def _initialize(self, value: bytes) -> None:
         """If the initializer fails, so does the call, and the next call tries again."""
-        initializer, args = self._load(value)
+        initializer, args = load(value, self._values)
         scope = _scope_of(initializer)
         before = dict(scope)
         try:
@@ -84,42 +90,22 @@ class CallHandler:
         self._initializer = None
 
     def _function(self, value: bytes) -> Callable[..., object]:
-        function: Callable[..., object] = self._load(value)
+        function: Callable[..., object] = load(value, self._values)
         # Each function of `__main__` arrives with globals of its own, copied from the client.
         if self._initialized and (scope := _scope_of(function)):
             scope.update(self._initialized.get(scope.get("__name__", ""), {}))
         return function
 
-    def _arguments(self, values: list[bytes]) -> Any:
-        if len(values) <= _INPUTS:
-            return self._load(values[3])
-        self._gather(inputs := self._load(values[_INPUTS]))
+    def _arguments(self, attempt: Attempt) -> Any:
+        """Those of a call that has futures among them."""
+        values, given = self._values, attempt.parent_values
+        inputs = load(attempt.values[_INPUTS], values)
+        values.gather([(inputs, given)])
         try:
-            wire.inputs[:] = map(self._input, inputs)
-            return self._load(values[3])
+            wire.inputs[:] = [values.input(value, given) for value in inputs]
+            return load(attempt.values[3], values)
         finally:
             wire.inputs.clear()
-
-    def _gather(self, inputs: list[bytes]) -> None:
-        if refs := [ref for ref in map(reference_in, inputs) if isinstance(ref, ResultRef)]:
-            self._fetcher.gather(refs)
-
-    def _input(self, value: bytes) -> object:
-        ref = reference_in(value)
-        return self._fetcher.result_at(ref) if isinstance(ref, ResultRef) else self._load(value)
-
-    def _load(self, value: bytes) -> Any:
-        if reference_in(value) is not None:
-            value = to_pickle(value, self._fetcher.read)
-        return pickle.loads(value)
-
-    def _dump(self, thing: object) -> bytes:
-        if type(thing) in _ALWAYS_SMALL or (
-            type(thing) is int and thing.bit_length() < INLINE_BYTES
-        ):
-            return pickle.dumps(thing, PROTOCOL)
-        cloudpickle.dump(thing, buffers := PickleBuffers(), PROTOCOL)
-        return to_value(buffers, INLINE_BYTES, lambda data: self._fetcher.blobs.write(data))
 
 
 def _scope_of(function: object) -> dict[str, Any]:

@@ -1,16 +1,18 @@
-"""A worker as a client of its cluster: reads blobs and other tasks' results, and writes blobs."""
+"""A worker as a client of its cluster: for blobs, others' results, and other hosts' files."""
 
-import pickle
 from collections import OrderedDict
 from collections.abc import Iterable
+from subprocess import CompletedProcess
+from typing import Any
 
 from matrix.client.access import connect
 from matrix.client.query.output import JobOutput
+from matrix.client.value_files import JobFiles
 from matrix.cluster.directory import Directory
-from matrix.futures.blobs import Blobs, to_pickle
+from matrix.futures.blobs import Blobs
 from matrix.futures.errors import DependencyError
 from matrix.futures.results.commands import completed
-from matrix.futures.wire import BlobRef, ResultRef
+from matrix.futures.wire import BlobRef, ResultRef, ShellCall
 from matrix.model.errors import ClusterError
 from matrix.model.records import Result
 from matrix.model.requests import GetResults
@@ -30,6 +32,7 @@ class Fetcher:
         self._job = job
         self._output = JobOutput(directory.output(job))
         self.blobs = Blobs(session, job)
+        self.files = JobFiles(session, job)
         self._cache: OrderedDict[BlobRef, bytes] = OrderedDict()
         self._cached_bytes = 0
         self._results: dict[tuple[int, int], Result | None] = {}
@@ -63,13 +66,18 @@ class Fetcher:
             for offset, result in zip(fetch.offsets, pending.result(), strict=True):
                 self._results[fetch.chunk, offset] = result
 
-    def result_at(self, ref: ResultRef) -> object:
+    def value_at(self, ref: ResultRef) -> bytes:
+        if (value := self._result_at(ref).outcome.value) is None:
+            raise DependencyError("the result of a task that this one depends on was not kept")
+        return value
+
+    def process_at(self, ref: ResultRef, shell: ShellCall) -> CompletedProcess[Any]:
+        return completed(shell, self._result_at(ref), self._output)
+
+    def _result_at(self, ref: ResultRef) -> Result:
         """The result must have been fetched by the last `gather`."""
         result = self._results[ref.chunk, ref.offset]
         # A command that may fail frees its dependants even if it timed out or crashed.
         if result is None or result.outcome.reason not in (None, "exit"):
             raise DependencyError("a task that this one depends on did not run to its end")
-        if ref.shell is not None:
-            return completed(ref.shell, result, self._output)
-        assert result.outcome.value is not None
-        return pickle.loads(to_pickle(result.outcome.value, self.read))
+        return result

@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from matrix.model.values import ValueFile
+
 READY, DRAIN, DRAINED = b"r", b"d", b"D"
 
 
@@ -29,6 +31,9 @@ class CallResult(Struct, array_like=True, gc=False):
     """
     ended: float
     value: bytes
+    value_file: ValueFile | None = None
+    """The file that the call has written for `value`, and has not synced."""
+    read: tuple[ValueFile, ...] = ()
 
 
 class WorkerDescriptors(NamedTuple):

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
+from msgspec.structs import replace
+
 from matrix.launcher.errors import start_error, stderr_line
 from matrix.launcher.framing import frame
 from matrix.launcher.loop import NEVER, clock
@@ -121,12 +123,15 @@ class WorkerHandle:
             reason: Reason | None = None if result.succeeded else "exit"
             started, ended = result.started + shift_s, result.ended + shift_s
             code, value = 1 if reason else 0, result.value
-            outcome = Outcome(reason, code, started, ended, None, b"", b"", value, None, caveats)
+            file, read = result.value_file, result.read
+            outcome = Outcome(
+                reason, code, started, ended, None, b"", b"", value, None, caveats, file
+            )
             if stdout or stderr:
-                self._report(calls.popleft(), outcome, stdout, stderr, interrupted=False)
+                self._report(Ended(calls.popleft().id, outcome, False, read), stdout, stderr)
                 stdout = stderr = b""
             else:
-                report(Ended(calls.popleft().id, outcome))
+                report(Ended(calls.popleft().id, outcome, False, read))
         self._call_started = ended
 
     def take_back(self) -> None:
@@ -173,7 +178,7 @@ class WorkerHandle:
         if self.calls and self._death_fails_call():
             outcome, stdout, stderr = self._last_outcome()
             interrupted = self.execution.interrupted
-            self._report(self.calls.pop(), outcome, stdout, stderr, interrupted=interrupted)
+            self._report(Ended(self.calls.pop().id, outcome, interrupted), stdout, stderr)
             if outcome.reason == "launch" and self.execution.has_started:
                 complaint = stderr if isinstance(stderr, bytes) else None
         self._reporter.returned(call.id for call in self.calls)
@@ -193,16 +198,14 @@ class WorkerHandle:
                 result.ended = latest
             earliest = result.ended
 
-    def _report(
-        self, call: Attempt, outcome: Outcome, out: Printed, err: Printed, *, interrupted: bool
-    ) -> None:
+    def _report(self, ended: Ended, out: Printed, err: Printed) -> None:
         def report(whole: Outcome) -> None:
-            self._reporter.ended(Ended(call.id, whole, interrupted))
+            self._reporter.ended(replace(ended, outcome=whole))
             if self.execution.idle:
                 # The node is waiting for this, as it would for the slot.
                 self._reporter.mark_urgent()
 
-        self._writer.finish(outcome, out, err, report)
+        self._writer.finish(ended.outcome, out, err, report)
 
     def _send(self) -> None:
         self.since = clock()

@@ -15,18 +15,22 @@ from matrix.launcher.framing import Frames, Message, frame
 from matrix.launcher.workers.protocol import DRAIN, READY, WorkerDescriptors
 from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import INLINE_BYTES
+from matrix.model.values import ValueFile
 
 _READ_BYTES = 64 * 1024
 _libc = ctypes.CDLL(None)
 _c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
 
+Answer = tuple[bool, bytes, ValueFile | None, tuple[ValueFile, ...]]
+"""A `CallResult` without its times."""
+
 
 class CallHandler(Protocol):
-    def prepare(self, batch: list[list[bytes]]) -> None:
+    def prepare(self, batch: list[Attempt]) -> None:
         """Prepare for calls that are about to be made. The launcher may yet take any back."""
 
-    def call(self, values: list[bytes]) -> tuple[bool, bytes]:
-        """Make a call. Returns whether it succeeded, and a value of at most INLINE_BYTES."""
+    def call(self, attempt: Attempt) -> Answer:
+        """Make a call. Its value has at most INLINE_BYTES."""
 
 
 def serve(fd: int, make_handler: Callable[[bytes], CallHandler]) -> None:
@@ -129,7 +133,7 @@ class _Caller:
         tickets = self._launcher.pipes.tickets
         started = time.time()
         boot_time = started - time.clock_gettime(time.CLOCK_BOOTTIME)
-        handler.prepare([attempt.values for attempt in batch])
+        handler.prepare(batch)
         for attempt in batch:
             try:
                 if not os.read(tickets, 1):
@@ -138,7 +142,7 @@ class _Caller:
                 return
             self._task.set(attempt.index)
             self._attempt.set(attempt.number)
-            succeeded, value = handler.call(attempt.values)
+            succeeded, value, written, read = handler.call(attempt)
             self._flush()
             if os.getpid() != self._pid:
                 # The function forked, and its child has returned too.
@@ -148,7 +152,7 @@ class _Caller:
             if self._output.poll(0):
                 self._launcher.drain()
             # The bytes of a CallResult, without the cost of making one.
-            self._write(frame((succeeded, started, ended, value)))
+            self._write(frame((succeeded, started, ended, value, written, read)))
             started = ended
 
     def _flush(self) -> None:

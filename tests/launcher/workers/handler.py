@@ -27,7 +27,10 @@ class Handler:
         if "prepare" in self.names:
             self.names["prepare"]()
 
-    def call(self, values):
+    def call(self, attempt):
+        return *self._run(attempt.values), None, ()
+
+    def _run(self, values):
         if not values[0]:
             return True, b""
         try:

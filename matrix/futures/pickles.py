@@ -1,0 +1,146 @@
+"""From an object to a value and back, with no copy of its large buffers on the way."""
+
+import io
+import itertools
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, Self
+
+import cloudpickle
+from msgspec import msgpack
+
+from matrix.futures.wire import PROTOCOL, BlobRef, InFile, Joined, Part, SegmentRef, reference_in
+from matrix.model.values import FILE_BYTES, ValueFile
+
+MAX_VALUE_BYTES = 128 << 30
+MAX_BLOB_VALUE_BYTES = 2 << 30
+"""The limit with daemons of format 1, which know no value files."""
+_INLINE_PART_BYTES = 1024
+
+
+class Pickled:
+    """A file for a pickler, which writes each large buffer by itself and without copying it."""
+
+    def __init__(self, has_files: bool) -> None:
+        self._has_files = has_files
+        self.stream: list[memoryview] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        """Those that are out of band."""
+        self.size = 0
+
+    @classmethod
+    def of(cls, thing: object, has_files: bool) -> Self:
+        pickled = cls(has_files)
+        cloudpickle.Pickler(pickled, PROTOCOL, pickled.is_in_band).dump(thing)
+        return pickled
+
+    @property
+    def needs_file(self) -> bool:
+        return self._has_files and self.size >= FILE_BYTES
+
+    def write(self, data: bytes) -> None:
+        self.stream.append(piece := pickle.PickleBuffer(data).raw())
+        self._count(len(piece))
+
+    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if not self._has_files or (size := len(buffer.raw())) < FILE_BYTES:
+            return True
+        self.buffers.append(buffer)
+        self._count(size)
+        return False
+
+    def runs(self) -> Iterator[list[memoryview]]:
+        """Cut the stream so that data which many pickles share is likely to be the same run."""
+        first, *rest = self.stream
+        yield [first]
+        for is_large, run in itertools.groupby(rest[:-1], lambda piece: len(piece) >= FILE_BYTES):
+            pieces = list(run)
+            yield from ([piece] for piece in pieces) if is_large else [pieces]
+        if rest:
+            yield rest[-1:]
+
+    def _count(self, size: int) -> None:
+        self.size += size
+        if self.size > (limit := MAX_VALUE_BYTES if self._has_files else MAX_BLOB_VALUE_BYTES):
+            raise ValueError(
+                f"a function, its arguments and its result may each pickle to at most "
+                f"{limit / 2**30:g} GiB. Write the data to a file, and pass its path."
+            )
+
+
+def join(
+    runs: Iterable[list[memoryview] | SegmentRef],
+    buffers: list[SegmentRef],
+    inline_bytes: int,
+    store: Callable[[bytes | memoryview], BlobRef],
+) -> bytes:
+    """A value of at most `inline_bytes`. Runs that are in no file, and do not fit, become blobs."""
+    found = [_whole(run) if isinstance(run, list) else run for run in runs]
+    fits = sum(len(one) for one in found if isinstance(one, memoryview)) <= inline_bytes // 2
+    small = inline_bytes if fits else min(inline_bytes, _INLINE_PART_BYTES)
+    parts: list[Part] = [
+        one if isinstance(one, SegmentRef) else bytes(one) if len(one) <= small else store(one)
+        for one in found
+    ]
+    value = msgpack.encode(Joined(parts, buffers))
+    return value if len(value) <= inline_bytes else msgpack.encode(Joined([store(value)]))
+
+
+def _whole(run: list[memoryview]) -> memoryview:
+    return run[0] if len(run) == 1 else memoryview(b"".join(run))
+
+
+class Source(Protocol):
+    def blob(self, stored: BlobRef, /) -> bytes | memoryview: ...
+
+    def segments(self, file: ValueFile, /) -> list[memoryview]:
+        """Writable, and shared with no other caller."""
+
+
+def load(value: bytes, source: Source) -> Any:
+    if (reference := reference_in(value)) is None:
+        return pickle.loads(value)
+    if isinstance(reference, InFile):
+        stream, *buffers = source.segments(reference.file)
+        return pickle.loads(stream, buffers=buffers)
+    assert isinstance(reference, Joined)
+    unused: dict[ValueFile, dict[int, memoryview]] = {}
+
+    def data_of(part: Part) -> bytes | memoryview:
+        if not isinstance(part, SegmentRef):
+            return part if isinstance(part, bytes) else source.blob(part)
+        # Two arrays that are equal have one segment, and must not come to share their memory.
+        if part.number not in unused.get(part.file, ()):
+            unused[part.file] = dict(enumerate(source.segments(part.file)))
+        return unused[part.file].pop(part.number)
+
+    parts = list(map(data_of, reference.parts))
+    if parts[0][0] != pickle.PROTO[0]:
+        return load(b"".join(parts), source)
+    if len(parts) == 1:
+        return pickle.loads(parts[0], buffers=map(data_of, reference.buffers))
+    return pickle.load(reader_of(parts), buffers=map(data_of, reference.buffers))
+
+
+def reader_of(parts: Iterable[bytes | memoryview]) -> io.BufferedReader:
+    """Reads the parts one after another, without first joining them."""
+    return io.BufferedReader(_Concatenation(parts))
+
+
+class _Concatenation(io.RawIOBase):
+    def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
+        self._parts = deque(memoryview(part) for part in parts if part)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._parts:
+            return 0
+        part = self._parts.popleft()
+        count = min(len(part), len(buffer))
+        buffer[:count] = part[:count]
+        if count < len(part):
+            self._parts.appendleft(part[count:])
+        return count

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from matrix.home import keys, transitions
 from matrix.home.adoption import Successes, adopted_in, fetch_successes
-from matrix.home.assignment import assign, near_inputs, with_input_bytes, with_start_orders
+from matrix.home.assignment import with_start_orders
 from matrix.home.counts import CountSender
 from matrix.home.dependencies import DependencyTracker, Resolved, WaitingTasks
+from matrix.home.grants import Granter
 from matrix.home.pipelining import PipelinedTasks
 from matrix.model.compression import deflated
 from matrix.model.job import CHUNK_TASKS, Adopted, Chunk, Parent
-from matrix.model.peer_messages import ChunkCodes, Grant, ParentsFinished, RecordParents
+from matrix.model.peer_messages import ChunkCodes, ParentsFinished
 from matrix.model.records import NO_RESULT, ChunkCounts, ChunkId, ChunkState, TaskRange
 from matrix.model.requests import (
     Append,
@@ -41,11 +42,10 @@ class ChunkHome:
         self._dependencies = dependencies
         self._waiting: dict[ChunkId, WaitingTasks] = {}
         self._pipelines: dict[ChunkId, PipelinedTasks] = {}
-        """For those of `_waiting` that have pipelined tasks, as of the last `recover`."""
-        self._recovered_in = 0
-        """The number of the last view in which `recover` has run."""
+        """For those of `_waiting` that have any."""
+        self._granter = Granter(partition, peers)
         self._held: Held = {}
-        """The tasks that members reported on entering that view."""
+        """The tasks that members reported on entering the last view in which `recover` has run."""
         self._count_sender = CountSender(peers, self._on_counts_delivered)
         self._is_lost = False
 
@@ -87,7 +87,9 @@ class ChunkHome:
             self._partition.remove(keys.early_result(job, number))
             self.record_results(early)
         elif (job, number) not in self._held:
-            self._grant(release, ranges, inputs=inputs, is_speculative=len(state.codes) == 1)
+            self._granter.grant(
+                release, ranges, inputs=inputs, is_speculative=len(state.codes) == 1
+            )
 
     def release(self, release: Release) -> None:
         stored = keys.load(self._partition, keys.release(release.job), Release)
@@ -98,7 +100,7 @@ class ChunkHome:
         for key, value in list(self._partition.scan(keys.state(release.job))):
             state = msgpack.decode(value, type=ChunkState)
             ranges += self._apply_release(release, keys.chunk_in(key), state)
-        self._grant(release, ranges, release.entry)
+        self._granter.grant(release, ranges, release.entry)
 
     def cancel_waiting(self, request: CancelWaiting) -> int | None:
         state = self._load(request.job, request.chunk)
@@ -112,35 +114,13 @@ class ChunkHome:
         return state.codes[request.offset]
 
     def on_parents_finished(self, node: str, finished: ParentsFinished) -> None:
-        """Before `recover` this is dropped, and the dependants wait for the records."""
-        job, chunk = finished.job, finished.chunk
-        if self._has_recovered and (pipeline := self._pipelines.get((job, chunk))):
-            self._grant_ahead(job, chunk, pipeline.on_finished(node, finished.sizes))
-
-    def _grant_ahead(self, job: int, chunk: int, offsets: list[int]) -> None:
-        pipeline = self._pipelines.get((job, chunk)) if offsets and self._has_recovered else None
-        if pipeline is None or (state := self._load(job, chunk)) is None:
-            return
-        step = pipeline.step(at for at in offsets if state.codes[at] == StateCode.WAITING)
-        for node, tasks in step.grants.items():
-            ranges = [
-                with_input_bytes(TaskRange(chunk, at, at + 1, spec_id=state.spec_id_at(at)), sizes)
-                for at, sizes in tasks.items()
-            ]
-            self._peers.send(node, Grant({job: ranges}))
-        for node, parents in step.hurry.items():
-            self._peers.send(node, RecordParents(job, chunk, parents))
+        key = finished.job, finished.chunk
+        if (pipeline := self._pipelines.get(key)) and (state := self._load(*key)):
+            pipeline.on_finished(node, finished.sizes, state)
 
     def _held_ahead(self, job: int, chunk: int) -> Container[int]:
-        """The offsets of the waiting tasks that may have a holder."""
-        if (pipeline := self._pipelines.get((job, chunk))) and self._has_recovered:
-            return pipeline.granted
-        waiting = self._waiting.get((job, chunk))
-        return waiting.pipelined if waiting else ()
-
-    @property
-    def _has_recovered(self) -> bool:
-        return self._recovered_in == self._peers.view.number
+        pipeline = self._pipelines.get((job, chunk))
+        return pipeline.held if pipeline else ()
 
     def _apply_release(self, release: Release, chunk: int, state: ChunkState) -> list[TaskRange]:
         """Bring one chunk up to date with a Release. Returns the tasks that now need a holder."""
@@ -192,7 +172,9 @@ class ChunkHome:
             children = WaitingTasks((job, chunk), state.generation, parents, pipelined, on_resolved)
             self._waiting[job, chunk] = children
             if children.pipelined:
-                self._pipelines[job, chunk] = PipelinedTasks(children, ())
+                pipeline = self._pipelines[job, chunk] = PipelinedTasks(self._peers, children)
+                if self._granter.is_open:
+                    pipeline.on_reconciled(())
             self._dependencies.add(children, parents)
         return [offset for offset in offsets if offset not in parents]
 
@@ -229,12 +211,12 @@ class ChunkHome:
         if state is not None and any(state.codes[at] == StateCode.WAITING for at in ended):
             transitions.skip(state, resolved.skipped)
             self._make_ready(job, chunk, state, resolved.ready)
-        self._grant_ahead(job, chunk, resolved.closer)
+        if state is not None and (pipeline := self._pipelines.get((job, chunk))):
+            pipeline.advance(resolved.closer, state)
         if state is None or StateCode.WAITING not in state.codes:
             self._stop_waiting(job, chunk)
 
     def _make_ready(self, job: int, chunk: int, state: ChunkState, offsets: list[int]) -> None:
-        """Those with large inputs are granted to the nodes that have most of those."""
         waiting, held = self._waiting.get((job, chunk)), self._held_ahead(job, chunk)
         input_bytes = waiting.input_bytes if waiting else {}
         transitions.make_ready(state, chunk, [at for at in offsets if at in held])
@@ -242,10 +224,8 @@ class ChunkHome:
         others = transitions.make_ready(state, chunk, offsets)
         self._save(job, chunk, state)
         release = self._latest_release(job)
-        self._grant(release, self._with_start_orders(job, chunk, state, others))
-        singles = (task for tasks in near for task in tasks.tasks())
-        for node, ranges in near_inputs(self._peers, singles, input_bytes).items():
-            self._grant(release, ranges, node)
+        self._granter.grant(release, self._with_start_orders(job, chunk, state, others))
+        self._granter.grant_near(release, near, input_bytes)
 
     def _stop_waiting(self, job: int, chunk: int) -> None:
         self._pipelines.pop((job, chunk), None)
@@ -265,36 +245,12 @@ class ChunkHome:
         self._partition.put(keys.inputs(job, number), stored)
         return chunk
 
-    def _grant(
-        self,
-        release: Release,
-        ranges: list[TaskRange],
-        entry: str | None = None,
-        inputs: Chunk | None = None,
-        *,
-        is_speculative: bool = False,
-    ) -> None:
-        # If this view's `recover` is still to come, it will find these without a holder.
-        if not ranges or not self._has_recovered:
-            return
-        if release.assignment is not None:
-            by_node = assign(self._peers, release.job, ranges, release.assignment)
-            for node, assigned in by_node.items():
-                self._send_grant(Grant({release.job: assigned}), node)
-        elif is_speculative:
-            self._peers.send(self._peers.me, Grant({release.job: ranges}, inputs=inputs))
-        else:
-            self._send_grant(Grant({release.job: ranges}, inputs=inputs), entry)
-
     def recover(self, held: Held) -> None:
         """Given what every member held on entering this view, grant the tasks that none held."""
-        view = self._peers.view
-        if self._has_recovered:
+        if self._granter.is_open:
             return
-        self._recovered_in, self._held = view.number, held
-        self._pipelines = {
-            key: PipelinedTasks(self._waiting[key], held.get(key, ())) for key in self._pipelines
-        }
+        self._granter.open()
+        view, self._held = self._peers.view, held
         epoch = self._peers.cluster.epoch
         lost = {(epoch, d.member.name, d.member.incarnation) for d in view.departed if d.lost}
         crashes = Crashes.RECOVERED if lost else Crashes.NONE
@@ -302,8 +258,9 @@ class ChunkHome:
         for job, chunk, state in self._active_chunks():
             before = dict(state.started_on), bytes(state.codes)
             if pipeline := self._pipelines.get((job, chunk)):
+                pipeline.on_reconciled(held.get((job, chunk), ()))
                 cancels = self._latest_release(job).cancels
-                transitions.cancel_waiting(state, chunk, cancels, pipeline.granted)
+                transitions.cancel_waiting(state, chunk, cancels, pipeline.held)
             found = transitions.recover(
                 state, chunk, held.get((job, chunk), ()), lost.__contains__, crashes
             )
@@ -312,7 +269,7 @@ class ChunkHome:
             if found:
                 ranges.setdefault(job, []).extend(self._with_start_orders(job, chunk, state, found))
         for job, found in ranges.items():
-            self._grant(self._latest_release(job), found)
+            self._granter.grant(self._latest_release(job), found)
 
     def record_start(self, request: RecordStart) -> None:
         tasks = request.task_range
@@ -334,8 +291,8 @@ class ChunkHome:
             name = msgpack.encode((attempts[0].offset, attempts[0].outcome.started))
             key = keys.unfinished_attempts(request.job, request.chunk, name)
             self._partition.put(key, deflated(msgpack.encode(attempts), len(attempts)))
-        before, waiting = bytes(state.codes), self._waiting.get((request.job, request.chunk))
-        pipelined = waiting.pipelined if waiting else {}
+        before, pipeline = bytes(state.codes), self._pipelines.get((request.job, request.chunk))
+        pipelined = pipeline.parents if pipeline else {}
         kept = []
         for result in request.results:
             if (offset := result.offset) in pipelined:
@@ -361,18 +318,6 @@ class ChunkHome:
                 state.with_unmet += bool(caveats.unmet)
         if state.codes != before:
             self._save(request.job, request.chunk, state)
-
-    def _send_grant(self, grant: Grant, node: str | None) -> None:
-        """Once our writes are replicated, send it to `node` if that takes work, or else here."""
-        peers = self._peers
-        view = peers.view
-
-        def send() -> None:
-            # In a later view, `recover` finds that no node holds these tasks.
-            if peers.view is view:
-                peers.send(node if node in peers.capacities else peers.me, grant)
-
-        self._partition.after_commit(send)
 
     def _save(self, job: int, chunk: int, state: ChunkState) -> None:
         """Store a new version, and notify long polls, watchers and the job's home."""

@@ -39,7 +39,7 @@ class WaitingTasks:
         pipelined: Mapping[int, list[int]],
         on_resolved: Callable[[Resolved], None],
     ) -> None:
-        self.job, self._chunk = chunk
+        self.chunk, self.job = chunk, chunk[0]
         self.generation = generation
         self.on_resolved = on_resolved
         self._parents_left = {offset: len(each) for offset, each in parents.items()}
@@ -61,7 +61,7 @@ class WaitingTasks:
         if file := parents.value_files.get(at):
             self.input_bytes.setdefault(offset, Counter())[file.writer] += file.size
         unrecorded = self.unrecorded.get(offset)
-        if unrecorded and (parents.job, parents.chunk) == (self.job, self._chunk):
+        if unrecorded and (parents.job, parents.chunk) == self.chunk:
             unrecorded.discard(at)
         self._parents_left[offset] -= 1
         if not self._parents_left[offset]:

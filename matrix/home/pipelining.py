@@ -6,65 +6,82 @@ reconciliation which waiting calls have holders, and until then must assume that
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Mapping
 
-from matrix.home.assignment import nearest
+from matrix.home.assignment import nearest, with_input_bytes
 from matrix.home.dependencies import WaitingTasks
-from matrix.model.records import TaskRange
-
-
-class PipelineStep(NamedTuple):
-    grants: dict[str, dict[int, Counter[str]]]
-    """By node and offset: the calls to grant, each with its input's bytes by node."""
-    hurry: dict[str, list[int]]
-    """By node: the parents that it should record now, as their dependants will run elsewhere."""
+from matrix.model.peer_messages import Grant, RecordParents
+from matrix.model.records import ChunkState, TaskRange
+from matrix.model.states import StateCode
+from matrix.peers import Peers
 
 
 class PipelinedTasks:
-    """Those of one chunk, as far as is known in one view."""
+    """Those of one chunk."""
 
-    def __init__(self, waiting: WaitingTasks, held: Iterable[TaskRange]) -> None:
+    def __init__(self, peers: Peers, waiting: WaitingTasks) -> None:
+        self._peers = peers
         self._waiting = waiting
+        self.parents = waiting.pipelined
         self._dependants: dict[int, list[int]] = {}
-        for offset, parents in waiting.unrecorded.items():
+        for offset, parents in self.parents.items():
             for parent in parents:
                 self._dependants.setdefault(parent, []).append(offset)
+        self._known_in = 0
+        """The number of the view of which the next three tell."""
+        self._granted: set[int] = set()
         self._finished: dict[int, tuple[str, int]] = {}
         """By offset: the node that holds a parent's result, and the size of its value file."""
         self._hurried: set[int] = set()
-        self.granted = {offset for tasks in held for offset in range(tasks.start, tasks.stop)}
-        """The offsets of tasks that have, or have had, a holder."""
 
-    def on_finished(self, node: str, sizes: Mapping[int, int]) -> list[int]:
-        """Returns the dependants, which `step` must look at."""
+    @property
+    def held(self) -> Container[int]:
+        """The offsets of the waiting tasks that may have a holder."""
+        return self._granted if self._is_reconciled else self.parents
+
+    @property
+    def _is_reconciled(self) -> bool:
+        return self._known_in == self._peers.view.number
+
+    def on_reconciled(self, held: Iterable[TaskRange]) -> None:
+        self._known_in, self._finished, self._hurried = self._peers.view.number, {}, set()
+        self._granted = {offset for tasks in held for offset in range(tasks.start, tasks.stop)}
+
+    def on_finished(self, node: str, sizes: Mapping[int, int], state: ChunkState) -> None:
         self._finished |= {offset: (node, size) for offset, size in sizes.items()}
-        return sorted({one for parent in sizes for one in self._dependants.get(parent, ())})
+        self.advance({one for parent in sizes for one in self._dependants.get(parent, ())}, state)
 
-    def step(self, offsets: Iterable[int]) -> PipelineStep:
-        """Decide on those of these waiting calls that lack only records of pipelined parents."""
-        step = PipelineStep({}, {})
-        for offset in offsets:
-            if offset not in self.granted and self._waiting.is_held_up_only_by(
-                offset, self._finished.keys()
-            ):
-                self._decide(offset, step)
-        return step
+    def advance(self, offsets: Iterable[int], state: ChunkState) -> None:
+        """Each of these calls whose parents have all finished belongs with most of its input.
 
-    def _decide(self, offset: int, step: PipelineStep) -> None:
-        parents = sorted(self._waiting.unrecorded[offset])
-        bytes_on = Counter(self._waiting.input_bytes.get(offset, ()))
-        for node, size in map(self._finished.__getitem__, parents):
-            bytes_on[node] += size
-        holders = [self._finished[parent][0] for parent in parents]
-        target = nearest(bytes_on, preferred=holders)
-        elsewhere = [
-            (at, node) for at, node in zip(parents, holders, strict=True) if node != target
-        ]
-        if not elsewhere:
-            self.granted.add(offset)
-            step.grants.setdefault(target, {})[offset] = bytes_on
-        for parent, node in elsewhere:
-            if parent not in self._hurried:
-                self._hurried.add(parent)
-                step.hurry.setdefault(node, []).append(parent)
+        It is granted if all its unrecorded parents are there. Otherwise the others are hurried.
+        """
+        job, chunk = self._waiting.chunk
+        grants: dict[str, list[TaskRange]] = {}
+        hurry: dict[str, list[int]] = {}
+        for offset in sorted(offsets) if self._is_reconciled else ():
+            is_free = offset not in self._granted and state.codes[offset] == StateCode.WAITING
+            if not (is_free and self._waiting.is_held_up_only_by(offset, self._finished.keys())):
+                continue
+            holders, bytes_on = self._inputs_of(offset)
+            target = nearest(bytes_on, preferred=list(holders.values()))
+            elsewhere = {parent for parent, node in holders.items() if node != target}
+            if not elsewhere:
+                self._granted.add(offset)
+                task = TaskRange(chunk, offset, offset + 1, spec_id=state.spec_id_at(offset))
+                grants.setdefault(target, []).append(with_input_bytes(task, bytes_on))
+            for parent in sorted(elsewhere - self._hurried):
+                hurry.setdefault(holders[parent], []).append(parent)
+            self._hurried |= elsewhere
+        for node, tasks in grants.items():
+            self._peers.send(node, Grant({job: tasks}))
+        for node, parents in hurry.items():
+            self._peers.send(node, RecordParents(job, chunk, parents))
+
+    def _inputs_of(self, offset: int) -> tuple[dict[int, str], Counter[str]]:
+        """The holder of each unrecorded parent, and the bytes of all its parents by node."""
+        holders, bytes_on = {}, Counter(self._waiting.input_bytes.get(offset, ()))
+        for parent in sorted(self._waiting.unrecorded[offset]):
+            holders[parent], size = self._finished[parent]
+            bytes_on[holders[parent]] += size
+        return holders, bytes_on

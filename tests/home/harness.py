@@ -191,6 +191,8 @@ class Home:
                 self._service.on_watch(sender, message)
             case p.ChunkCodes():
                 self._service.on_chunk_codes(message)
+            case p.ParentsFinished():
+                self._service.on_parents_finished(sender, message)
             case p.PermitRequest():
                 self._service.on_permit_request(sender, message)
             case p.OverridesSeen():

@@ -1,16 +1,21 @@
 """Gathers tasks into chunks, and appends those to the job."""
 
+import asyncio
+import contextlib
 import itertools
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from matrix.futures.future import TaskFuture
 from matrix.futures.link import SessionLink
 from matrix.futures.results.collector import Collector
 from matrix.futures.results.delivery import Futures
+from matrix.futures.submit.dropped import dropped_calls
 from matrix.futures.submit.estimates import Estimates
 from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Estimate, Limits, Parent
 from matrix.model.requests import Append
@@ -22,18 +27,44 @@ MAX_FULL = 16
 _UNKNOWN = Estimate(1)
 
 
+class _Linger(NamedTuple):
+    """A chunk waits for more tasks until none has come for `quiet_s`, or it is `most_s` old."""
+
+    quiet_s: float
+    most_s: float
+
+
+_FOR_GRAPH = _Linger(0.002, 0.1)
+"""Only an edge within a chunk is pipelined, and each of the others costs a commit."""
+_FOR_LOOP = _Linger(0.0002, 0.01)
+"""Independent calls, which may be a graph's leaves, wait only while their loop is running."""
+
+
 @dataclass(slots=True)
 class _UnsentChunk:
     number: int
+    is_first: bool
+    """The outbox was idle when it was opened, so its first task may be a lone one."""
+    opened_at: float
     spec_ids: list[int] = field(default_factory=list)
     limits: dict[int, Limits] = field(default_factory=dict)
-    futures: Futures = field(default_factory=list)
+    futures: list[TaskFuture[Any]] = field(default_factory=list)
     rows: list[list[bytes]] = field(default_factory=list)
     parents: dict[int, list[Parent]] = field(default_factory=dict)
     estimates: dict[int, Estimate] = field(default_factory=dict)
+    pipelined: dict[int, list[int]] = field(default_factory=dict)
     size: int = 0
+    is_graph: bool = False
+    """One of its tasks has an unfinished parent."""
 
-    def chunk(self, first: int) -> Chunk:
+    def pipeline(self, offset: int) -> None:
+        """Note which parents of this call are calls of this chunk, with its spec."""
+        ids = self.spec_ids
+        here = (parent.offset for parent in self.parents[offset] if parent.chunk == self.number)
+        if alike := [at for at in here if ids[at] == ids[offset]]:
+            self.pipelined[offset] = alike
+
+    def chunk(self, first: int, dropped: frozenset[int]) -> Chunk:
         count = len(self.rows)
         estimates = (
             [self.estimates.get(at, _UNKNOWN) for at in range(count)] if self.estimates else None
@@ -48,11 +79,16 @@ class _UnsentChunk:
             estimates=estimates,
             spec_ids=ids if ids.count(ids[0]) < count else None,
             limits=self.limits,
+            pipelined=self.pipelined,
+            dropped=dropped,
         )
 
 
 class Outbox:
-    """A chunk is sent when it is full, or when nothing is in flight, so it grows with load."""
+    """A chunk is sent when it is full, or when nothing is in flight, so it grows with load.
+
+    One that a loop is still adding to lingers a moment, so that a graph's edges stay within it.
+    """
 
     def __init__(
         self,
@@ -63,7 +99,7 @@ class Outbox:
         *,
         may_mix: bool,
     ) -> None:
-        """Unless it `may_mix` them, as format 1 may not, each spec has chunks of its own."""
+        """Format 1 may not mix: each spec has chunks of its own, and nothing is pipelined."""
         self._link = link
         self._may_mix = may_mix
         self._collector = collector
@@ -77,6 +113,10 @@ class Outbox:
         self._full: deque[_UnsentChunk] = deque()
         self._in_flight = 0
         self._is_woken = False
+        self._added_at = 0.0
+        self._holds = 0
+        self._is_lingering = False
+        """A timer will call `_send`."""
         self._is_abandoned = False
         self.total = 0
 
@@ -88,14 +128,23 @@ class Outbox:
         parents: list[Parent],
         limits: Limits | None = None,
     ) -> None:
-        estimate = self._estimates.of(spec_id, row)
+        """Each of `parents` is named once."""
+        if parents:
+            # A function's first call waits for its history, which must not cut a graph in two.
+            with self.held():
+                estimate = self._estimates.of(spec_id, row)
+                self._added_at = time.monotonic()
+        else:
+            estimate = self._estimates.of(spec_id, row)
         with self.lock:
             while len(self._full) >= MAX_FULL and not self._is_abandoned:
                 self._changed.wait()
             if self._is_abandoned or not self._is_wanted(future):
                 return
+            now = self._added_at = time.monotonic()
             if (unsent := self._open.get(key := 0 if self._may_mix else spec_id)) is None:
-                unsent = self._open[key] = _UnsentChunk(next(self._numbers))
+                is_first = not (self._in_flight or self._full)
+                unsent = self._open[key] = _UnsentChunk(next(self._numbers), is_first, now)
             offset = len(unsent.rows)
             future.location = unsent.number, offset
             unsent.futures.append(future)
@@ -109,12 +158,26 @@ class Outbox:
             if parents:
                 unsent.parents[offset] = parents
                 unsent.size += 8 * len(parents)
+                unsent.is_graph = unsent.is_graph or not all(map(Future.done, future.parents))
+                if self._may_mix and future.shell is None:
+                    unsent.pipeline(offset)
             if offset + 1 == CHUNK_TASKS or unsent.size >= CHUNK_BYTES:
                 self._full.append(self._open.pop(key))
-            if self._is_woken or (self._in_flight and not self._full):
+            if self._is_woken or ((self._in_flight or self._is_lingering) and not self._full):
                 return
             self._is_woken = True
         self._link.post(self._send)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """More of a graph is about to come, so a chunk that is not full waits, though not long."""
+        with self.lock:
+            self._holds += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._holds -= 1
 
     def drain(self) -> None:
         """Wait until every task that was added is in the table."""
@@ -132,18 +195,51 @@ class Outbox:
     def _send(self) -> None:
         with self.lock:
             self._is_woken = False
-            if not self._in_flight:
-                self._full.extend(self._open.values())
-                self._open.clear()
+            if self._open and not self._in_flight:
+                if not self._should_linger():
+                    self._full.extend(self._open.values())
+                    self._open.clear()
+                elif not self._is_lingering:
+                    self._is_lingering = True
+                    loop = asyncio.get_running_loop()
+                    loop.call_later(_FOR_LOOP.quiet_s, self._link.post, self._on_lingered)
             count = min(len(self._full), WINDOW - self._in_flight)
             ready = [self._full.popleft() for _ in range(count)]
             self._in_flight += count
             self._changed.notify_all()
         for unsent in ready:
             first, self.total = self.total + 1, self.total + len(unsent.rows)
-            append = Append(self._link.job, unsent.number, unsent.chunk(first))
+            append = Append(self._link.job, unsent.number, unsent.chunk(first, self._drop(unsent)))
             self._link.ask(unsent.number, append, self._on_appended)
-            self._collector.expect(unsent.number, unsent.futures)
+            self._collector.expect(unsent.number, cast(Futures, unsent.futures))
+
+    def _should_linger(self) -> bool:
+        if not self._may_mix:
+            return False
+        [unsent], now = self._open.values(), time.monotonic()
+        if self._holds:
+            return now - unsent.opened_at < _FOR_GRAPH.most_s
+        is_lone = len(unsent.rows) == 1
+        if unsent.is_graph and not (unsent.is_first and is_lone):
+            quiet_s, most_s = _FOR_GRAPH
+        elif not (unsent.is_first or is_lone):
+            quiet_s, most_s = _FOR_LOOP
+        else:
+            return False
+        return now - self._added_at < quiet_s and now - unsent.opened_at < most_s
+
+    def _on_lingered(self) -> None:
+        with self.lock:
+            self._is_lingering = False
+        self._send()
+
+    def _drop(self, unsent: _UnsentChunk) -> frozenset[int]:
+        if not unsent.pipelined:
+            return frozenset()
+        dropped = dropped_calls(unsent.futures, unsent.pipelined, self._is_wanted)
+        for offset in dropped:
+            unsent.futures[offset].is_intermediate = True
+        return dropped
 
     def _on_appended(self, _: None) -> None:
         with self.lock:

@@ -74,8 +74,8 @@ def submit(job: OpenJob, task: NewTask) -> None:
 def _add_to_outbox(job: OpenJob, task: NewTask) -> None:
     future = task.future
     edges = []
-    for parent in future.parents:
-        if not parent.done() or (isinstance(parent, TaskFuture) and parent.is_unrecorded):
+    for parent in dict.fromkeys(future.parents):
+        if _needs_edge(parent):
             if ref := _ref_in(job, parent):
                 may_fail = ref.shell is not None and not ref.shell.check
                 edges.append(Parent(ref.chunk, ref.offset, may_fail=may_fail))
@@ -87,6 +87,15 @@ def _add_to_outbox(job: OpenJob, task: NewTask) -> None:
         values = [_value_of(job, future, parent) for parent in task.inputs]
         task.row.append(job.packer.value(values, future.handles))
     job.outbox.add(future, task.spec_id, task.row, edges, task.limits)
+
+
+def _needs_edge(parent: Future[Any]) -> bool:
+    """Whether the cluster must know of it: to wait for its record, or to start near its file."""
+    if not parent.done():
+        return True
+    return isinstance(parent, TaskFuture) and (
+        parent.is_unrecorded or (parent.has_file and not has_failed(parent))
+    )
 
 
 def _ref_in(job: OpenJob, future: Future[Any]) -> ResultRef | None:

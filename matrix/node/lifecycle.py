@@ -232,7 +232,7 @@ class Lifecycle:
         elif self._state.phase is not Phase.UP:
             self._hand_over()
             is_busy = self._attempts or self._complete or self._reservations
-            if not (is_busy or self._values.is_repairing):
+            if not (is_busy or self._values.is_needed):
                 self._membership.set_stage("drained")
 
     def _note_idleness(self) -> None:

@@ -20,9 +20,15 @@ class NodeValues:
         self._persisting: dict[int, OnPersisted] = {}
         self._read: dict[str, None] = {}
         """The names of other nodes' files, from the one that was read longest ago."""
-        self.is_repairing = False
-        """Some file may still lack a copy that this view wants, and only this node can give."""
+        self._repaired_in = 0
         self.moved_bytes = 0
+
+    @property
+    def is_needed(self) -> bool:
+        """Some file may lack its two copies on other nodes, so this one must not leave yet."""
+        peers = self._peers
+        has_passed_on = peers.me not in peers.capacities and self._repaired_in == peers.view.number
+        return not (peers.cluster.is_shared or has_passed_on)
 
     def take_orders(self) -> tuple[ValueOrder, ...]:
         orders = tuple(self._orders)
@@ -41,11 +47,10 @@ class NodeValues:
 
     def on_view(self) -> None:
         if not self._peers.cluster.is_shared:
-            self.is_repairing = True
             self._orders.append(Repair(self._peers.view.number))
 
     def on_repaired(self, view: int) -> None:
-        self.is_repairing &= view != self._peers.view.number
+        self._repaired_in = view
 
     def count_moved(self, read: Iterable[ValueFile]) -> int:
         """The bytes of those files that this node has neither written nor read before."""

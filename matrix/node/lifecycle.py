@@ -18,7 +18,7 @@ from matrix.node.gangs.reservations import Reservations
 from matrix.node.local.launchers import Launchers
 from matrix.node.output import Exit, Rejoin
 from matrix.node.queues.complete import CompleteQueue
-from matrix.node.queues.handover import Handovers
+from matrix.node.queues.outgoing import OutgoingGrants
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.state import NodeState, Phase
@@ -52,7 +52,7 @@ class Lifecycle:
         queues: RunQueues,
         attempts: Attempts,
         complete: CompleteQueue,
-        handovers: Handovers,
+        outgoing: OutgoingGrants,
         values: NodeValues,
         reservations: Reservations,
         launchers: Launchers,
@@ -65,7 +65,7 @@ class Lifecycle:
         self._queues = queues
         self._attempts = attempts
         self._complete = complete
-        self._handovers = handovers
+        self._outgoing = outgoing
         self._values = values
         self._reservations = reservations
         self._launchers = launchers
@@ -271,7 +271,7 @@ class Lifecycle:
         for queue in [queue for queue in self._queues if queue.tasks]:
             ranges = [replace(tasks, lane=NoLane.ANY_SLOT) for tasks in queue.tasks.take_all()]
             peer = self._peers.random.choice(self._heirs() or self._peers.others)
-            self._handovers.send(peer, Grant({queue.job: ranges}))
+            self._outgoing.send(peer, Grant({queue.job: ranges}))
             spans = e.spans_of(ranges)
             self._events.add(e.HandedOver(self._events.now, queue.job, spans, peer, "drain"))
             self._queues.retire_if_empty(queue)

@@ -34,7 +34,7 @@ from matrix.node.output import Output, Rejoin
 from matrix.node.pending_reasons import pending_reason
 from matrix.node.questions import Questions
 from matrix.node.queues.complete import CompleteQueue
-from matrix.node.queues.handover import Handovers
+from matrix.node.queues.outgoing import OutgoingGrants
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queue import Standing
 from matrix.node.queues.run_queues import RunQueues
@@ -100,9 +100,9 @@ class Node:
         values = self._values = NodeValues(peers)
         complete = self.complete = CompleteQueue(peers, values)
         queues = self.queues = RunQueues(peers, events, settings.capacity, complete, standings)
-        handovers = self._handovers = Handovers(peers, queues, complete)
+        outgoing = self._outgoing = OutgoingGrants(peers, queues, complete)
         permits = self._permits = Permits(peers, slots, queues)
-        health = self._health = HealthChecks(peers, events, queues, handovers, standings)
+        health = self._health = HealthChecks(peers, events, queues, outgoing, standings)
         walltime = self._walltime = WalltimeLimit(peers, events, queues)
         attempt_ids = itertools.count(1)
         attempts = self.attempts = Attempts(
@@ -113,7 +113,7 @@ class Node:
             peers, events, slots, launchers, queues, permits, attempts, health, free_port
         )
         self._thief = Thief(peers, state, slots, queues, permits, health)
-        self._victim = Victim(peers, queues, handovers, permits, self.dispatcher)
+        self._victim = Victim(peers, queues, outgoing, permits, self.dispatcher)
         self._idle_registry = IdleRegistry(peers)
         self._gangs = Gangs(peers, state, queues, permits, attempts)
         self.reservations = Reservations(
@@ -128,7 +128,7 @@ class Node:
             queues,
             attempts,
             complete,
-            handovers,
+            outgoing,
             values,
             self.reservations,
             launchers,
@@ -208,7 +208,7 @@ class Node:
 
     def held_tasks(self) -> Iterator[tuple[int, TaskRange]]:
         """With their jobs: those that are queued, running, or waiting to be recorded."""
-        parts = self.queues, self._handovers, self.attempts, self.complete
+        parts = self.queues, self._outgoing, self.attempts, self.complete
         return itertools.chain.from_iterable(part.held() for part in parts)
 
     # For the replica.
@@ -228,7 +228,7 @@ class Node:
         self._walltime.act(free.spare)
         self._thief.act(free.spare)
         self._victim.act(free)
-        self._handovers.act()
+        self._outgoing.act()
         self.lifecycle.after_scheduling()
         self.complete.flush()
 
@@ -238,7 +238,7 @@ class Node:
         self.lifecycle.on_view()
         self._homes.on_view()
         self._values.on_view()
-        self._handovers.on_view()
+        self._outgoing.on_view()
         self.complete.hurry_all()  # The homes have forgotten which parents have finished here.
         self._health.on_view()
         self.queues.place_all()

@@ -9,8 +9,8 @@ from matrix.model.settings import ClusterSettings
 from matrix.model.states import StateCode
 from matrix.model.values import Discard, Persist, Repair, ValueFile
 from matrix.node.queues.complete import MAX_FILE_BYTES, SLOWEST_PACE_S, CompleteQueue
-from matrix.node.queues.handover import Handovers
 from matrix.node.queues.inputs import InputCache
+from matrix.node.queues.outgoing import OutgoingGrants
 from matrix.node.queues.result_batch import BATCH_BYTES
 from matrix.node.values import NodeValues
 from tests.home.harness import NODES, Ask, RecordingPeers, To, chunk, member, record, result, task
@@ -25,7 +25,7 @@ class Holder:
         self.complete = CompleteQueue(self.peers, self.values)
         self.requeued = []
         queues = SimpleNamespace(add=lambda job, ranges: self.requeued.extend(ranges))
-        self.handovers = Handovers(self.peers, queues, self.complete)
+        self.outgoing = OutgoingGrants(self.peers, queues, self.complete)
         (cache := InputCache()).put(
             0, chunk(4, pipelined=pipelined, dropped=frozenset(dropped)), ()
         )
@@ -33,7 +33,7 @@ class Holder:
 
     def turn(self):
         """All that leaves the node, but for announcements."""
-        self.handovers.act()
+        self.outgoing.act()
         self.complete.flush()
         sent, self.peers.output = self.peers.output, []
         self.announced = [one.message for one in sent if _is_announcement(one)]
@@ -150,18 +150,18 @@ def test_the_node_starts_nothing_while_files_pile_up_behind_a_slow_disk():
 def test_a_pipelined_task_leaves_only_once_its_parent_is_recorded():
     node, grant = Holder(dropped=(0,)), Grant({1: [task(1)]})
     node.finish(large(0))
-    node.handovers.send("b", grant)
+    node.outgoing.send("b", grant)
     assert node.turn() == [Persist(0, 1, [file(0)])]
     assert node.persisted(0) == [recording(large(0))]
-    assert list(node.handovers.held()) == [(1, task(1))]
+    assert list(node.outgoing.held()) == [(1, task(1))]
     assert node.recorded() == [To("b", grant)]
 
 
 def test_a_task_that_was_waiting_to_leave_stays_in_a_new_view():
     node = Holder()
     node.finish(result(0))
-    node.handovers.send("b", Grant({1: [task(1)]}))
-    node.handovers.on_view()
+    node.outgoing.send("b", Grant({1: [task(1)]}))
+    node.outgoing.on_view()
     assert node.requeued == [task(1)]
     assert node.recorded() == []
 

@@ -21,7 +21,7 @@ from matrix.model.records import ChunkState, TaskRange
 from matrix.model.requests import ExcludeNode, Get
 from matrix.model.states import UNFINISHED, NoLane, StateCode
 from matrix.node.events import EventLog
-from matrix.node.queues.handover import Handovers
+from matrix.node.queues.outgoing import OutgoingGrants
 from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
@@ -69,13 +69,13 @@ class HealthChecks:
         peers: Peers,
         events: EventLog,
         queues: RunQueues,
-        handovers: Handovers,
+        outgoing: OutgoingGrants,
         standings: dict[int, Standing],
     ) -> None:
         self._peers = peers
         self._events = events
         self._queues = queues
-        self._handovers = handovers
+        self._outgoing = outgoing
         self._standings = standings
         self._failures: WeakKeyDictionary[RunQueue, _Failures] = WeakKeyDictionary()
         self._checks: dict[RunQueue, _Check] = {}
@@ -136,7 +136,7 @@ class HealthChecks:
         samples = [replace(task, lane=NoLane.SAMPLE) for task in drawn]
         ours, theirs = samples[:SAMPLE_TASKS], samples[SAMPLE_TASKS:]
         queue.tasks.add(ours)
-        self._handovers.send(peer, Grant({queue.job: theirs}))
+        self._outgoing.send(peer, Grant({queue.job: theirs}))
         spans = spans_of(theirs)
         self._events.add(HandedOver(self._events.now, queue.job, spans, peer, "health-check"))
         self._checks[queue] = _Check(peer, theirs, peers.clock.now + QUICK_S)

@@ -11,7 +11,7 @@ from matrix.model.resources import CORES, Amount
 from matrix.model.states import NoLane
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.schedule import FreeResources
-from matrix.node.queues.handover import Handovers
+from matrix.node.queues.outgoing import OutgoingGrants
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.ranges import position
 from matrix.node.queues.run_queue import RunQueue, Standing
@@ -39,13 +39,13 @@ class Victim:
         self,
         peers: Peers,
         queues: RunQueues,
-        handovers: Handovers,
+        outgoing: OutgoingGrants,
         permits: Permits,
         dispatcher: Dispatcher,
     ) -> None:
         self._peers = peers
         self._queues = queues
-        self._handovers = handovers
+        self._outgoing = outgoing
         self._permits = permits
         self._dispatcher = dispatcher
         self._free = FreeResources()
@@ -73,7 +73,7 @@ class Victim:
                 taken += _take(queue, rest)
             ranges.setdefault(queue.job, []).extend(taken)
             self._queues.retire_if_empty(queue)
-        self._handovers.send(thief, Grant(ranges, is_stolen=True))
+        self._outgoing.send(thief, Grant(ranges, is_stolen=True))
 
     def act(self, free: FreeResources) -> None:
         """New work wakes our sleepers, and what those steal wakes theirs."""

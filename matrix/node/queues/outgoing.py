@@ -13,7 +13,7 @@ from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
 
 
-class Handovers:
+class OutgoingGrants:
     def __init__(self, peers: Peers, queues: RunQueues, complete: CompleteQueue) -> None:
         self._peers = peers
         self._queues = queues

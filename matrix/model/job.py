@@ -174,6 +174,11 @@ class Chunk(Struct, frozen=True, array_like=True):
     """
     dropped: frozenset[int] = frozenset()
     """The calls whose futures are gone, and whose only dependants are those in `pipelined`."""
+    fused: dict[int, int] = {}
+    """From a dropped call to its one dependant, which may take its value in the worker's memory.
+
+    That is dropped too, calls the same function, and has no other parent.
+    """
 
     def __len__(self) -> int:
         return sum(len(range(*span)) for span in self.indexes)

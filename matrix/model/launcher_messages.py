@@ -21,6 +21,8 @@ BACKLOG_S = 0.4
 """An attempt that has waited this long for a slot is returned, so that it can be stolen."""
 REPORT_S = 0.1
 """The longest that a launcher delays reporting a start or an end."""
+IN_MEMORY = b"\0"
+"""See `Attempt.fused`."""
 
 
 class Slot(Struct, frozen=True, array_like=True, gc=False):
@@ -65,6 +67,12 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     limits: Limits | None = None
     parent_values: dict[int, bytes] | None = None
     """By position: the values of a call's parents that the table may not have yet."""
+    fused: tuple["Attempt", ...] = ()
+    """The calls that follow this one in a chain. They have its id, and end with it.
+
+    While the values are large and the calls quick, a worker makes one after another, and stores
+    only the last value. Each has IN_MEMORY as its parent's value.
+    """
 
 
 class Define(Struct, frozen=True, array_like=True, tag="define"):
@@ -153,6 +161,8 @@ class Ended(Struct, frozen=True, array_like=True, gc=False):
     """A Kill or the lease ended it, so its exit status says nothing about the task."""
     read: tuple[ValueFile, ...] = ()
     """The files of a call's function and arguments."""
+    fused_s: tuple[float, ...] = ()
+    """How long each call took whose value went on in memory. `outcome` is then that of the next."""
 
 
 class FileWait(Struct, frozen=True, array_like=True):

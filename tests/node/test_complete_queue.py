@@ -192,3 +192,11 @@ def test_with_a_shared_directory_no_node_is_needed_for_its_files():
     node = Holder()
     node.values.on_view()
     assert (node.turn(), node.values.is_needed) == ([], False)
+
+
+def test_a_value_that_went_on_in_memory_frees_its_parent_and_is_never_announced():
+    node = Holder(dropped=(0, 1, 2))
+    node.finish(large(0))
+    node.complete.add(1, 0, result(1), node.inputs, is_passed_on=True)
+    assert node.turn() == [Discard(1, [file(0)])]
+    assert node.announced == []

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from matrix.model.events import Lost, Retrying, Started
+from matrix.model.launcher_messages import Ended
 from matrix.model.node_requests import Running
 from matrix.model.outcome import Outcome, Stamps, TaskOutput
 from matrix.model.records import Cancels, Result, TaskRange
@@ -123,6 +124,8 @@ class Attempts:
         for task in queue.begin(tasks, count, self._peers.clock.now).tasks():
             values = parents.values_for(queue.job, task) if inputs.dependants else None
             attempt = LiveAttempt(next(self._ids), queue, task, inputs, runner, values)
+            if inputs.chunk.fused and _may_fuse(queue, task):
+                attempt.fuse()
             begun.append(attempt)
             self._live[attempt.id] = attempt
         if is_poison:
@@ -187,6 +190,18 @@ class Attempts:
             self._retry(attempt, outcome)
         else:
             self._add_result(attempt, StateCode.FAILED, outcome, more_output, moved_bytes)
+
+    def finish_fused(self, attempt: LiveAttempt, ended: Ended) -> None:
+        """The worker has gone on to some of the attempt's fused calls."""
+        outcome, job = ended.outcome, attempt.queue.job
+        for seconds in () if self._state.is_stopping else ended.fused_s:
+            end = min(outcome.started + seconds, outcome.ended)
+            result = self._result(attempt, _SUCCEEDED, Outcome(None, 0, outcome.started, end), ())
+            self._complete.add(job, attempt.task.chunk, result, attempt.chunk, is_passed_on=True)
+            self.finished += 1
+            attempt.advance()
+            outcome = replace(outcome, started=end)
+        self.finish(attempt, outcome, read=ended.read)
 
     def interrupt(
         self, attempt: LiveAttempt, outcome: Outcome, more_output: MoreOutput = ()
@@ -347,3 +362,10 @@ class Attempts:
         del self._live[attempt.id]
         attempt.queue.end(attempt.task)
         self._queues.retire_if_empty(attempt.queue)
+
+
+def _may_fuse(queue: RunQueue, task: TaskRange) -> bool:
+    """Fused calls have one fate, so none may have a timeout, a retry or a cancel of its own."""
+    spec, is_first = queue.spec, not task.attempts and task.crashes is Crashes.NONE
+    is_plain = spec.timeout_s is None and not spec.retries and queue.cancels == Cancels()
+    return queue.has_large_values and is_first and is_plain

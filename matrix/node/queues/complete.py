@@ -60,15 +60,22 @@ class CompleteQueue:
             and 0 < self._persisting_bytes < self._gathered_file_bytes
         )
 
-    def add(self, job: int, chunk: int, result: Result, inputs: Inputs) -> None:
+    def add(
+        self, job: int, chunk: int, result: Result, inputs: Inputs, *, is_passed_on: bool = False
+    ) -> None:
+        """A value that `is_passed_on` went to a fused call, whose result is added next."""
         is_dropped = result.offset in inputs.chunk.dropped and result.code == StateCode.SUCCEEDED
         batch = self._batch(key := (job, chunk), is_awaited=not is_dropped)
-        batch.add(result)
+        batch.add(result, is_passed_on=is_passed_on)
         self._bytes += size_of(result)
         self._gathered += 1
         if result.outcome.value_file:
             self._gathered_file_bytes += result.outcome.value_file.size
-        for offset in self.parents.on_result(key, inputs, result) if inputs.dependants else ():
+        if not inputs.dependants:
+            return
+        if not is_passed_on:
+            self.parents.add(key, inputs, result)
+        for offset in self.parents.on_dependant_finished(key, result.offset):
             if file := batch.take_file(offset):
                 self._gathered_file_bytes -= file.size
                 self._values.discard(job, file)

@@ -29,8 +29,8 @@ class UnrecordedParents:
         self._chunks: dict[ChunkId, _ChunkParents] = {}
         self._unannounced: dict[ChunkId, dict[int, int]] = {}
 
-    def on_result(self, key: ChunkId, inputs: Inputs, result: Result) -> list[int]:
-        """Returns the offsets of the task's parents whose values nobody needs any more."""
+    def add(self, key: ChunkId, inputs: Inputs, result: Result) -> None:
+        """Any other result than a success with pipelined dependants is ignored."""
         offset, outcome = result.offset, result.outcome
         if result.code == StateCode.SUCCEEDED and offset in inputs.dependants:
             if (parents := self._chunks.get(key)) is None:
@@ -40,6 +40,9 @@ class UnrecordedParents:
                 parents.readers[offset] = inputs.dependants[offset]
             size = outcome.value_file.size if outcome.value_file else 0
             self._unannounced.setdefault(key, {})[offset] = size
+
+    def on_dependant_finished(self, key: ChunkId, offset: int) -> list[int]:
+        """Returns the offsets of its parents whose values nobody needs any more."""
         if (parents := self._chunks.get(key)) is None:
             return []
         read = [at for at in parents.pipelined.get(offset, ()) if at in parents.readers]

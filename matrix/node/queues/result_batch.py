@@ -28,8 +28,9 @@ class ResultBatch:
         for tasks, _ in self.record.closed:
             yield tasks
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, *, is_passed_on: bool) -> None:
         self.record.results.append(result)
+        self._has_deleted |= is_passed_on
         if result.outcome.value_file:
             self.files[result.offset] = result.outcome.value_file
 

@@ -4,19 +4,17 @@ import asyncio
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import zmq
-from zmq.utils import z85
 
 from zht.keys import Key
+from zht.net.curve import CurveSockets, Socket, bind
 from zht.net.wire import MAX_FRAME_BYTES
-
-_Socket = zmq.Socket[bytes]
 
 _match_address = re.compile(r"tcp://[\w.-]{1,253}:(\d{1,5})", re.ASCII).fullmatch
 _ROUTE = "route:"
 _match_route = re.compile(_ROUTE + "((?:[0-9a-f]{2}){1,255})").fullmatch
-_ZAP = "inproc://zeromq.zap.01"
 _QUEUED_FRAMES = 1000
 _FRAMES_PER_TURN = 256
 _FLUSH_MS = 100
@@ -37,38 +35,24 @@ class Transport:
 
     def __init__(self, key: Key, on_frame: Callable[[bytes, str], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._secret, self._public = key.secret, key.public
         self._on_frame = on_frame
         self._call_soon: Callable[..., object] = self._loop.call_soon
         self._must_catch_up = False
-        self._context: zmq.Context[_Socket] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, 16384)
-        self._router: _Socket | None = None
-        self._dealers: dict[str, _Socket] = {}
+        self._sockets = CurveSockets(key, MAX_FRAME_BYTES, _QUEUED_FRAMES)
+        self._router: Socket | None = None
+        self._dealers: dict[str, Socket] = {}
         self._used: set[str] = set()
-        self._handlers: dict[_Socket, Callable[[list[bytes]], None]] = {}
+        self._handlers: dict[Socket, Callable[[list[bytes]], None]] = {}
 
     def listen(self, host: str, port: int) -> str:
         """Accept peers that have the key, and return the address. Port 0 picks a free one."""
         if not 0 <= port <= _MAX_PORT:
             raise ValueError(f"a port is at most {_MAX_PORT}, and not negative: {port}")
-        # With no authenticator, CURVE would encrypt but admit anyone.
-        authenticator = self._context.socket(zmq.REP)
-        authenticator.bind(_ZAP)
-        self._watch(authenticator, lambda request: self._authenticate(authenticator, request))
-        router = self._router = self._socket(zmq.ROUTER)
-        router.curve_server = True
-        router.zap_domain = b"zht"
-        router.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
-        router.backlog = 4096
+        router, authenticator = self._sockets.server()
+        self._router = router
+        self._watch(authenticator, partial(self._sockets.authenticate, authenticator))
         self._watch(router, lambda parts: self._on_frame(parts[-1], _ROUTE + parts[0].hex()))
-        try:
-            router.bind(f"tcp://{host}:{port}")
-        except zmq.ZMQError as error:
-            raise OSError(
-                error.errno, f"cannot listen on {host}:{port}: {error.strerror}"
-            ) from error
-        return router.get_string(zmq.LAST_ENDPOINT)
+        return bind(router, host, port)
 
     @property
     def connections(self) -> int:
@@ -135,28 +119,15 @@ class Transport:
             self._close(socket, linger_ms)
         self._dealers.clear()
         self._router = None
-        self._context.term()
+        self._sockets.context.term()
 
-    def _socket(self, socket_type: int) -> _Socket:
-        socket = self._context.socket(socket_type)
-        socket.curve_secretkey, socket.curve_publickey = self._secret, self._public
-        socket.maxmsgsize = MAX_FRAME_BYTES
-        socket.sndhwm = socket.rcvhwm = _QUEUED_FRAMES
-        socket.linger = 0
-        return socket
-
-    def _connect(self, address: str) -> _Socket | None:
+    def _connect(self, address: str) -> Socket | None:
         if not is_address(address):
             return None
         try:
-            dealer = self._socket(zmq.DEALER)
+            dealer = self._sockets.dealer()
         except zmq.ZMQError:  # Out of descriptors: the frame is lost, and a later one tries again.
             return None
-        dealer.curve_serverkey = self._public
-        dealer.reconnect_ivl_max = 1000
-        # After a long partition TCP would retransmit only minutes later; reconnect instead.
-        dealer.set(zmq.TCP_MAXRT, 10_000)
-        dealer.connect_timeout = 3000
         try:
             dealer.connect(address)
         except zmq.ZMQError:
@@ -167,25 +138,19 @@ class Transport:
             self._watch(dealer, lambda parts: self._on_frame(parts[-1], address))
         return dealer
 
-    def _authenticate(self, authenticator: _Socket, request: list[bytes]) -> None:
-        version, request_id, _, _, _, mechanism, *credentials = request
-        allowed = mechanism == b"CURVE" and credentials == [z85.decode(self._public)]
-        status = b"200" if allowed else b"400"
-        authenticator.send_multipart([version, request_id, status, b"", b"", b""])
-
-    def _watch(self, socket: _Socket, handler: Callable[[list[bytes]], None]) -> None:
+    def _watch(self, socket: Socket, handler: Callable[[list[bytes]], None]) -> None:
         self._handlers[socket] = handler
         self._loop.add_reader(socket.fileno(), self._drain, socket)
         self._loop.call_soon(self._drain, socket)
 
-    def _drain(self, socket: _Socket) -> None:
+    def _drain(self, socket: Socket) -> None:
         for _ in range(_FRAMES_PER_TURN):
             if socket not in self._handlers or not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
                 return
             self._handlers[socket](socket.recv_multipart(_NOBLOCK))
         self._call_soon(self._drain, socket)
 
-    def _close(self, socket: _Socket, linger_ms: int) -> None:
+    def _close(self, socket: Socket, linger_ms: int) -> None:
         if self._handlers.pop(socket, None) is not None:
             self._loop.remove_reader(socket.fileno())
         socket.close(linger_ms)

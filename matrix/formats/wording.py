@@ -45,6 +45,11 @@ def size(count: float) -> str:
     return f"{count / 2**30:.1f}G" if count >= 2**30 else f"{count / 2**20:.0f}M"
 
 
+def data_size(count: float) -> str:
+    """As `size`, for amounts that may be well under a megabyte."""
+    return size(count) if count >= 2**20 else f"{count / 2**10:.0f}K"
+
+
 def offset(seconds: float) -> str:
     """Says how one clock stands to another."""
     return f"{duration(abs(seconds))} {'ahead' if seconds > 0 else 'behind'}"

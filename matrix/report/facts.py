@@ -49,6 +49,7 @@ class Facts:
     """The job is finished, ran in one go, and had every task ready from the start."""
     steals: int | None = None
     backoffs: int | None = None
+    moved_bytes: int = 0
     failures: Sequence[FailureGroup] = ()
     core_hours: CoreHours | None = None
     memory: MemoryUse = field(default_factory=MemoryUse)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matrix.formats.places import first_of, places_of
 from matrix.formats.tables import aligned
-from matrix.formats.wording import measured, plural, shortened, size
+from matrix.formats.wording import data_size, measured, plural, shortened, size
 from matrix.report import charts, page
 from matrix.report.advice import advise
 from matrix.report.axes import Axis
@@ -48,6 +48,7 @@ class JobReport:
             "task_seconds": balance.task_time and balance.task_time._asdict(),
             "steals": facts.steals,
             "backoffs": facts.backoffs,
+            "moved_bytes": facts.moved_bytes,
             "slowest": [
                 {
                     "index": index,
@@ -143,6 +144,7 @@ class JobReport:
             ("Workers", f"{lanes} on {plural(balance.nodes, 'node')}"),
             *self._core_hours(),
             *((label, f"{count:,}") for label, count in counts.items() if count is not None),
+            *[("Data moved", data_size(facts.moved_bytes))] * bool(facts.moved_bytes),
         ]
 
     def _core_hours(self) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from matrix.formats.places import Place, short_host
 from matrix.formats.tables import aligned
-from matrix.formats.wording import abridged
+from matrix.formats.wording import abridged, data_size
 
 JOBS_SHOWN = FAILURES_SHOWN = 5
 _BAR = 10
@@ -36,6 +36,9 @@ class NodeLoad(Struct, frozen=True):
     backoffs_per_second: float | None = None
     host: str = ""
     allocation: str | None = None
+    moved_bytes: int | None = None
+    """Since the node joined."""
+    moved_bytes_per_second: float | None = None
 
 
 class JobLoad(NamedTuple):
@@ -97,6 +100,8 @@ def _totals(nodes: Sequence[NodeLoad]) -> list[ScreenLine]:
     states = [node.state for node in nodes]
     counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states))[::-1])
     cores = sum(node.cores for node in nodes if node.state in _ANSWERING)
+    moved = sum(node.moved_bytes or 0 for node in nodes)
+    rate = sum(node.moved_bytes_per_second or 0 for node in nodes)
     return [
         ScreenLine(
             f"Nodes: {counts}   Cores: {sum(node.busy_cores or 0 for node in nodes)}/{cores} busy"
@@ -107,6 +112,8 @@ def _totals(nodes: Sequence[NodeLoad]) -> list[ScreenLine]:
             f"stolen in {total('steals_per_second')} steals, "
             f"{total('backoffs_per_second')} backoffs"
         ),
+        *[ScreenLine(f"Data moved: {data_size(rate)} per second, {data_size(moved)} in all")]
+        * bool(moved),
     ]
 
 
@@ -136,6 +143,8 @@ def _node_lines(nodes: Sequence[NodeLoad], hosts: Sequence[str], *, has_bars: bo
         "STEALS/S",
         "STOLEN/S",
     ]
+    has_moved = any(node.moved_bytes for node in nodes)
+    headings += ["MOVED/S"] * has_moved
     rows = [
         (
             node.name,
@@ -147,10 +156,11 @@ def _node_lines(nodes: Sequence[NodeLoad], hosts: Sequence[str], *, has_bars: bo
             else "",
             *map(_brief, (node.waiting, node.ready, node.complete, node.tasks_per_second)),
             *map(_brief, (node.steals_per_second, node.stolen_per_second)),
+            *[_bytes(node.moved_bytes_per_second)] * has_moved,
         )
         for node, host in zip(nodes, hosts, strict=True)
     ]
-    return aligned([headings, *rows], right=(3, *range(5, 11)), gap=1)
+    return aligned([headings, *rows], right=(3, *range(5, len(headings))), gap=1)
 
 
 def _node_grid(
@@ -208,6 +218,10 @@ def _cores(node: NodeLoad) -> str:
 
 def _bar(share: float) -> str:
     return f"[{'#' * round(_BAR * share):.<{_BAR}}]"
+
+
+def _bytes(value: float | None) -> str:
+    return data_size(value) if value else _brief(value)
 
 
 def _brief(value: float | None) -> str:

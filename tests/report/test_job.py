@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -79,3 +80,12 @@ def test_times_are_spelled_to_three_figures_or_so():
 def test_a_time_axis_has_a_few_distinct_ticks(end):
     labels = [label for _, label in time_axis(0, end).ticks]
     assert 3 <= len(set(labels)) == len(labels) <= 11
+
+
+@pytest.mark.parametrize(("count", "shown"), [(0, []), (300 << 10, ["300K"]), (5 << 30, ["5.0G"])])
+def test_data_moved_is_a_figure_only_if_there_is_some(count, shown):
+    balance = Balance([TimedAttempt(1, ("n0",), (1,), 0, 1)], {})
+    report = JobReport(Facts(title="", moved_bytes=count), balance)
+    assert report.json()["moved_bytes"] == count
+    for text in "\n".join(report.lines()), Parsed(report.page()).text:
+        assert re.findall(r"Data moved *([\d.]+[KMG])", text) == shown

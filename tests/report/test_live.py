@@ -64,3 +64,13 @@ def test_when_nodes_do_not_fit_those_in_trouble_come_first_and_the_rest_are_coun
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (5, 40), (200, 3), (30, 10)])
 def test_no_screen_is_too_small(width, height):
     assert 1 <= len(screen(sample(64), width, height)) <= height
+
+
+def test_data_moved_is_shown_only_once_there_is_some():
+    still = sample(2)
+    assert "moved" not in text(still, 80, 24).lower()
+    busy = replace(still.nodes[1], moved_bytes=3 << 30, moved_bytes_per_second=25.0 * 2**20)
+    shown = text(still._replace(nodes=[still.nodes[0], busy]), 80, 24)
+    assert "Data moved: 25M per second, 3.0G in all" in shown
+    assert re.search(r"MOVED/S\nn0 .* -\nn1 .* 25M\n", shown)
+    assert max(map(len, shown.splitlines())) <= 80

@@ -100,7 +100,7 @@ class _ReportBuilder:
         self._output_dir = output_dir
         self._state = lru_cache(maxsize=1)(reader.state)
         self._steals = self._backoffs = self._inherited = self._repeated = 0
-        self._untimed = self._moved = 0
+        self._untimed = self._moved = self._moved_bytes = 0
         self._campaign = Campaign(reader)
         self._core_s = 0.0
         self._memory = MemoryUse()
@@ -144,6 +144,7 @@ class _ReportBuilder:
             is_reorderable=not (is_stepwise or unfinished or states["cancelled"] or self._untimed),
             steals=self._steals,
             backoffs=self._backoffs,
+            moved_bytes=self._moved_bytes,
             failures=[self._failure(why, count) for why, count in self._causes.most_common()],
             core_hours=self._core_hours(holdings, is_finished=not unfinished),
             memory=self._memory,
@@ -166,6 +167,7 @@ class _ReportBuilder:
             covered = list(filter(self._campaign.covers, results))
             self._steals += sum(result.steals for result in covered)
             self._backoffs += sum(result.backoffs for result in covered)
+            self._moved_bytes += sum(result.moved_bytes for result in covered)
             last = {result.offset: result for result in results}
             for offset, code in enumerate(state.codes):
                 result = last.get(offset)

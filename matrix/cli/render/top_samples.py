@@ -37,6 +37,14 @@ from matrix.report.live import (
 from zht.view import Member
 
 TIMEOUT_S = 1.0
+_RATES = {
+    "tasks_per_second": "finished",
+    "steals_per_second": "steals",
+    "stolen_per_second": "stolen",
+    "backoffs_per_second": "backoffs",
+    "moved_bytes_per_second": "moved_bytes",
+}
+"""Each with the counter that it comes from."""
 
 
 class Sampler:
@@ -87,13 +95,13 @@ class Sampler:
         if status is None:
             return _without_figures(member, "silent")
         key = member.name, member.incarnation
-        rates = []
+        rates = {}
         if key in self._counters:
             then, before = self._counters[key]
-            rates = [
-                (getattr(status.counters, field) - getattr(before, field)) / (now - then)
-                for field in ("finished", "steals", "stolen", "backoffs")
-            ]
+            rates = {
+                rate: (getattr(status.counters, field) - getattr(before, field)) / (now - then)
+                for rate, field in _RATES.items()
+            }
         self._counters[key] = now, status.counters
         load = NodeLoad(
             member.name,
@@ -104,9 +112,10 @@ class Sampler:
             status.waiting,
             status.ready,
             status.complete,
-            *rates,
+            host=host_name(member),
+            moved_bytes=status.counters.moved_bytes,
         )
-        return replace(load, host=host_name(member))
+        return replace(load, **rates)
 
     def _sample_jobs(self, running: Mapping[int, int]) -> None:
         """Samples the jobs to show: running ones first, and then the newest."""

@@ -10,7 +10,7 @@ from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.client.submit.after import dependants
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.private_parts import discard_output
+from matrix.cluster.recovery.private_parts import discard_files
 from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS, Adopted
@@ -106,12 +106,12 @@ def release_output(table: Table, directory: Directory, job: int) -> None:
                 if result and result.origin and result.origin[0] == job and output.is_whole(result):
                     for file in files_of(result):
                         link_output(directory, later.id, later.id, job, file.name)
-    discard_output(directory, job)
+    discard_files(directory, job)
 
 
 def erase(session: Session, job: int) -> None:
     """Remove what is left of a job that has no record."""
-    discard_output(session.directory, job)
+    discard_files(session.directory, job)
     _erase_records(session, job)
 
 

@@ -167,6 +167,13 @@ class Directory:
             if (is_earlier and Epoch(path) != keep) or path.name.startswith((_DRAFT, _DISCARDED)):
                 _discard(path)
 
+    def sweep_values(self, ours: Epoch) -> None:
+        """Delete the value files of earlier epochs, whose executors ended with their clusters."""
+        jobs = names_in(self.path / "values")
+        if jobs and not ours.is_superseded():  # Otherwise some may be a later epoch's.
+            for job in jobs:
+                shutil.rmtree(self.path / "values" / job, ignore_errors=True)
+
     def sweep_events(self, ours: Epoch) -> None:
         if ours.number <= EVENT_EPOCHS:
             return

@@ -20,13 +20,12 @@ from matrix.daemon.event_files import EventWriter
 from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
 from matrix.daemon.shared import SharedEpoch
-from matrix.daemon.values.disk import ValueDisk
+from matrix.daemon.values.orders import ValueOrders
 from matrix.launcher.process import tree
 from matrix.model.errors import ClusterError
 from matrix.model.events import StopReason
 from matrix.model.launcher_messages import Report
 from matrix.model.settings import NodeSettings
-from matrix.model.values import Discard, Persist, Repair, ValueOrder
 from matrix.node.node import Node
 from matrix.node.output import Exit, Output, Rejoin
 from matrix.peers import host_name
@@ -79,27 +78,35 @@ class Daemon:
         if self._cluster.stores:
             known_as = settings.reached_as or settings.slurm_node
             stores.take_out(epoch, name, Path(self._cluster.stores), known_as)
-        self.engine = Engine(
-            epoch.store(name),
-            Key.load(epoch.cluster_dir / "key"),
-            host=settings.listen,
-            name=name,
-            cluster=epoch.number,
-            info=msgpack.encode(replace(self._settings, numa_nodes=(), reached_as=None)),
-            zone=settings.pilot.name if settings.pilot else "",
-            timing=self._timing,
-            publish=epoch.publish,
-            before_event=self._before_event,
-            # If a node's own disk is full, the cluster does better with the other copies.
-            waits_for_space=not (self._cluster.stores or epoch.is_part),
-            directory=SharedEpoch(epoch) if self._cluster.is_shared else None,
+        key = Key.load(epoch.cluster_dir / "key")
+        self._values = ValueOrders(epoch, self._cluster, name, key, settings.listen)
+        self._settings = replace(
+            self._settings, values_address=self._values.address, has_private_part=epoch.is_part
         )
+        try:
+            self.engine = Engine(
+                epoch.store(name),
+                key,
+                host=settings.listen,
+                name=name,
+                cluster=epoch.number,
+                info=msgpack.encode(replace(self._settings, numa_nodes=(), reached_as=None)),
+                zone=settings.pilot.name if settings.pilot else "",
+                timing=self._timing,
+                publish=epoch.publish,
+                before_event=self._before_event,
+                # If a node's own disk is full, the cluster does better with the other copies.
+                waits_for_space=not (self._cluster.stores or epoch.is_part),
+                directory=SharedEpoch(epoch) if self._cluster.is_shared else None,
+            )
+        except BaseException:
+            self._values.close()
+            raise
         host = host_name(self.engine.member)
         self._events = EventWriter(epoch.cluster_dir, epoch.number, name, host)
         self._heartbeats = HeartbeatWriter(
             epoch, name, self._timing.ping_s, self._clock, owns_process=owns_process
         )
-        self._value_disk = ValueDisk(epoch.cluster_dir, self.engine.shell.fail)
         self.node: Node | None = None
         self._end: Exit | Rejoin = Exit()
         """How the last incarnation ended."""
@@ -154,7 +161,7 @@ class Daemon:
 
     def close(self) -> None:
         self.engine.close(linger_ms=100)
-        self._value_disk.close()
+        self._values.close()
         self._events.close()
         if self._cluster.stores:
             # With no heartbeats meanwhile, `matrix down` would return and the allocation end.
@@ -167,6 +174,7 @@ class Daemon:
         unix_time = self._clock.boot_time + replica.effects.clock.now
         node = Node(replica, self._cluster, self._settings, unix_time, self._free_port)
         self.node, self._end = node, Exit()
+        self._values.serve(node, shell)
         pool = LauncherPool(
             node.launchers.count,
             self._name,
@@ -178,18 +186,16 @@ class Daemon:
             on_failure=shell.fail,
         )
         try:
-            perform = partial(self._perform, node, pool)
-            await self.engine.run(node, partial(node.start, rejoin), perform)
+            await self.engine.run(node, partial(node.start, rejoin), partial(self._perform, pool))
         finally:
             await pool.close()
 
-    def _perform(self, node: Node, pool: LauncherPool, output: Output) -> None:
+    def _perform(self, pool: LauncherPool, output: Output) -> None:
         # Orders go first, before the messages and writes wake other threads.
         for launcher, orders in output.orders.items():
             pool.send(launcher, orders)
         self.engine.perform(output.table)
-        for order in output.value_orders:
-            self._perform_value_order(node, order)
+        self._values.perform(output.table.view, output.value_orders)
         for launcher in output.silent_launchers:
             pool.kill(launcher)
         if output.is_blocked:
@@ -203,19 +209,6 @@ class Daemon:
             self.engine.halt()
             if isinstance(output.end, Exit):
                 self._exit_in(EXIT_S)
-
-    def _perform_value_order(self, node: Node, order: ValueOrder) -> None:
-        match order:
-            case Persist():
-                self._value_disk.sync(order, partial(self._tell, node, node.on_persisted, order.id))
-            case Discard():
-                self._value_disk.discard(order)
-            case Repair(view):
-                self._loop.call_soon(self._tell, node, node.on_repaired, view)
-
-    def _tell(self, node: Node, answer: Callable[..., None], *arguments: object) -> None:
-        if node is self.node:  # Otherwise an earlier incarnation has asked.
-            self.engine.shell.event(partial(answer, *arguments))
 
     def _stop_while_blocked(self, output: Output) -> None:
         """On the standby's thread. The loop stops the node in good order, if it is free in time."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from matrix.daemon.epoch import Epoch, events_of
+from matrix.daemon.epoch import Epoch, events_of, values_of
 from matrix.daemon.files import names_in
 from matrix.daemon.handshake import Channel, ChannelClosed
 from zht.effects import Timing
@@ -23,7 +23,10 @@ _BLOCK_BYTES = 1 << 20
 
 
 class FetchAll(Struct, frozen=True, tag="Collect"):
-    """The answer is whether the daemon is alive. If it is not, all of its files follow."""
+    """The answer is whether the daemon is alive. If it is not, its files follow.
+
+    Value files do not: they served futures, which end with their cluster.
+    """
 
     stop: bool
 
@@ -44,7 +47,7 @@ class OutputBlock(Struct, frozen=True):
 
 class RemoveFiles(Struct, frozen=True, tag="Remove"):
     job: int | None
-    """The job whose output to remove. None removes the whole part."""
+    """The job whose output and values to remove. None removes the whole part."""
 
 
 def _is_alive(epoch: Epoch, name: str) -> bool:
@@ -101,8 +104,9 @@ def main(path: str, name: str) -> None:
                 shutil.rmtree(os.path.realpath(epoch.store(name)), ignore_errors=True)
                 shutil.rmtree(part, ignore_errors=True)
                 channel.send(None)
-            case RemoveFiles(job):
-                shutil.rmtree(part / "output" / str(job), ignore_errors=True)
+            case RemoveFiles(int(job)):
+                for folder in part / "output" / str(job), values_of(part, job):
+                    shutil.rmtree(folder, ignore_errors=True)
                 channel.send(None)
 
 

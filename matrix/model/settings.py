@@ -149,3 +149,6 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     """The name by which the starter's ssh, srun or pbsdsh reached the host."""
     pilot: Pilot | None = None
     """None for the epoch's first pilot, which the cluster's settings describe."""
+    values_address: str = ""
+    """Where it serves its value files, if the cluster directory is not shared."""
+    has_private_part: bool = False

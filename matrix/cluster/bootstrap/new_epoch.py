@@ -57,12 +57,13 @@ class NewEpoch:
         self._may_be_published = False
 
     def prepare(self) -> None:
-        """Find the table, delete what failed starts have left, and reserve the nodes' names."""
+        """Find the table, delete what failed starts and executors have left, and reserve names."""
         epochs = self._directory.epochs()
         self._last = next(
             ((one, view) for one in epochs if one != self.epoch and (view := one.view())), None
         )
         self._directory.sweep(self.epoch, keep=self._last[0] if self._last else None)
+        self._directory.sweep_values(self.epoch)
         if self._settings.allocation:  # Another allocation must not stop this start.
             self.epoch.save_settings(self._settings)
         for name in self.names:

@@ -62,9 +62,11 @@ def _size(file: Path) -> int:
         return 0
 
 
-def discard_output(directory: Directory, job: int) -> None:
-    shutil.rmtree(directory.output(job), ignore_errors=True)
+def discard_files(directory: Directory, job: int) -> None:
+    """Its output and its values."""
+    for folder in directory.output(job), directory.values(job):
+        shutil.rmtree(folder, ignore_errors=True)
     if (epoch := directory.newest()) and epoch.private_parts():
         from matrix.cluster.recovery import ssh_fetch
 
-        ssh_fetch.remove_output(epoch, job)
+        ssh_fetch.remove_files(epoch, job)

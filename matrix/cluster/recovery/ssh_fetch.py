@@ -168,5 +168,5 @@ def fetch_output(epoch: Epoch, name: str, part: PrivatePart, output: Path, start
         return part in _sessions
 
 
-def remove_output(epoch: Epoch, job: int) -> None:
+def remove_files(epoch: Epoch, job: int) -> None:
     _with_each(epoch, lambda _, session: session.remove(job))

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from matrix.daemon.epoch import values_of
 from matrix.daemon.files import sync
-from matrix.daemon.values.threads import DaemonThreads
-from matrix.model.values import Discard, Persist
+from matrix.daemon.values.folder import delete_values
+from matrix.daemon.values.threads import DaemonThreads, post
+from matrix.model.values import Persist, ValueFile
 
 SYNCS_AT_ONCE = 16
 """On a network file system, a sync is mostly a wait for the server."""
@@ -19,20 +19,16 @@ OnPersisted = Callable[[dict[str, str]], None]
 
 
 class ValueDisk:
-    """Call it on the loop's thread, where it also answers."""
-
     def __init__(self, cluster_dir: Path, on_bug: Callable[[Exception], None]) -> None:
         self._cluster_dir = cluster_dir
-        self._loop = asyncio.get_running_loop()
-        self._syncs = DaemonThreads(SYNCS_AT_ONCE, "matrix-sync", partial(self._post, on_bug))
-        self._deletions = DaemonThreads(
-            DELETIONS_AT_ONCE, "matrix-discard", partial(self._post, on_bug)
-        )
+        self._syncs = DaemonThreads(SYNCS_AT_ONCE, "matrix-sync", on_bug)
+        self._deletions = DaemonThreads(DELETIONS_AT_ONCE, "matrix-delete", on_bug)
         self._durable_folder: Path | None = None
         """The latest whose own name is known to be on the disk."""
 
     def sync(self, order: Persist, then: OnPersisted) -> None:
-        folder = values_of(self._cluster_dir, order.job)
+        """Call it on the loop's thread, where it also answers."""
+        loop, folder = asyncio.get_running_loop(), values_of(self._cluster_dir, order.job)
         folders = [folder]
         if folder != self._durable_folder:
             folders += folder.parent, self._cluster_dir
@@ -52,26 +48,17 @@ class ValueDisk:
             try:
                 sync(path)
             except OSError as error:
-                self._post(on_synced, path, error)
+                post(loop, on_synced, path, error)
             else:
-                self._post(on_synced, path, None)
+                post(loop, on_synced, path, None)
 
         for path in list(left):
             self._syncs.submit(partial(sync_one, path))
 
-    def discard(self, order: Discard) -> None:
-        self._deletions.submit(partial(self._delete, order))
+    def delete(self, job: int, files: list[ValueFile] | None) -> None:
+        """Any thread may call this. None is all of the job's."""
+        self._deletions.submit(partial(delete_values, values_of(self._cluster_dir, job), files))
 
     def close(self) -> None:
         self._syncs.close()
         self._deletions.close()
-
-    def _delete(self, order: Discard) -> None:
-        folder = values_of(self._cluster_dir, order.job)
-        for file in order.files:
-            with suppress(OSError):  # It goes with its folder, when the executor closes.
-                (folder / file.name).unlink()
-
-    def _post(self, action: Callable[..., None], *arguments: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed, and nobody waits for the answer.
-            self._loop.call_soon_threadsafe(action, *arguments)

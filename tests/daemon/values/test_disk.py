@@ -1,11 +1,13 @@
 import asyncio
+import os
 import threading
 
 import pytest
 
 from matrix.daemon.epoch import values_of
 from matrix.daemon.values import disk
-from matrix.model.values import Discard, Persist, ValueFile
+from matrix.model.values import Persist, ValueFile
+from matrix.testing import Cluster
 from tests.conftest import until
 
 A, B = ValueFile("n0-a", 1), ValueFile("n0-b", 1)
@@ -52,7 +54,20 @@ async def test_a_discard_does_not_wait_for_stalled_syncs(values, folder, monkeyp
     stall = threading.Event()
     monkeypatch.setattr(disk, "sync", lambda path: stall.wait())
     answers = [persist(values, A) for _ in range(disk.SYNCS_AT_ONCE)]
-    values.discard(Discard(7, [B]))
+    values.delete(7, [B])
     until(lambda: not (folder / B.name).exists())
     stall.set()
     assert await asyncio.gather(*answers) == [{}] * len(answers)
+
+
+@pytest.mark.slow
+async def test_forget_deletes_a_jobs_values_and_the_next_cluster_all_others(matrix):
+    async with Cluster.start(matrix.dir, nodes=1) as cluster:
+        await cluster.results(job := await cluster.submit(["true"]))
+        for folder in (values_of(matrix.dir, number) for number in (job, 99)):
+            folder.mkdir(parents=True)
+            (folder / A.name).touch()
+        await asyncio.to_thread(matrix, "forget", job)
+    assert os.listdir(matrix.dir / "values") == ["99"]
+    async with Cluster.start(matrix.dir, nodes=1):
+        assert os.listdir(matrix.dir / "values") == []

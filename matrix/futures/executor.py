@@ -165,6 +165,17 @@ class Executor(concurrent.futures.Executor):
         plan = MapPlan(spec_id, function, columns, self._after, self._max_workers, chunksize)
         return MapCall(self._job, plan).results(deadline)
 
+    def get(self, graph: Any, keys: Any, **kwargs: Any) -> Any:
+        """A scheduler for Dask, as in `dask.compute(x, scheduler=pool.get)`.
+
+        The whole graph goes to the cluster at once. `kwargs` are for other schedulers.
+        """
+        from matrix.futures.graphs.scheduler import get
+
+        self._job.callbacks.refuse_if_ended()
+        spec_id = self._with_one_hash_seed()._function_spec_id()
+        return get(self._job, spec_id, self._after, graph, keys)
+
     def joblib_backend(self) -> Any:
         """For `joblib.parallel_config(backend=...)` and `joblib.Parallel(backend=...)`."""
         from matrix.futures.joblib_backend import Backend
@@ -178,6 +189,14 @@ class Executor(concurrent.futures.Executor):
         if isinstance(error, KeyboardInterrupt):
             self._job.interrupt()
         self.shutdown()
+
+    def _with_one_hash_seed(self) -> Self:
+        """Dask's bags group by `hash`, which must therefore be the same in every worker."""
+        env = dict(self._options.get("env") or {})
+        inherited = os.fsdecode(self._spec.environment.get(b"PYTHONHASHSEED", b""))
+        if str(env.get("PYTHONHASHSEED", inherited)).isdigit():
+            return self
+        return self.options(env=env | {"PYTHONHASHSEED": "1"})
 
     def _function_spec_id(self) -> int:
         if self._spec_id is None:

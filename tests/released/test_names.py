@@ -10,6 +10,7 @@ import pytest
 PACKAGES = ("matrix", "matrix.testing", "zht", "novht")
 RELEASED = set(Path(__file__).with_name("names-1.txt").read_text().splitlines())
 ADDED = {
+    "matrix.Executor.get(self, graph, keys, **kwargs)",
     "novht.Store.clone(source, path)",
     "novht.Store.live_snapshot(path)",
     "novht.StoreFull",

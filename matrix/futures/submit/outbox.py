@@ -9,21 +9,23 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, cast
 
-from matrix.futures.future import TaskFuture
+from matrix.futures.future import Location, TaskFuture
 from matrix.futures.link import SessionLink
 from matrix.futures.results.collector import Collector
 from matrix.futures.results.delivery import Futures
 from matrix.futures.submit.dropped import dropped_calls
 from matrix.futures.submit.estimates import Estimates
 from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Estimate, Limits, Parent
-from matrix.model.requests import Append
+from matrix.model.requests import Append, Cancel
 
 WINDOW = 8
 """Appends in flight."""
 MAX_FULL = 16
 """With this many full chunks unsent, `submit` blocks."""
+_PER_CANCEL = 100_000
 _UNKNOWN = Estimate(1)
 
 
@@ -178,6 +180,15 @@ class Outbox:
         finally:
             with self.lock:
                 self._holds -= 1
+
+    def cancel(self, locations: list[Location]) -> None:
+        """Have the job cancel these tasks, whether they are unsent, waiting or running."""
+        positions = sorted(chunk * CHUNK_TASKS + offset for chunk, offset in locations)
+        size = _PER_CANCEL if self._may_mix else 1
+        for start in range(0, len(positions), size):
+            first, *more = positions[start : start + size]
+            request = Cancel(self._link.job, first, more=more)
+            self._link.post(partial(self._link.ask, 0, request, lambda _: None))
 
     def drain(self) -> None:
         """Wait until every task that was added is in the table."""

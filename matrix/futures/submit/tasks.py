@@ -10,7 +10,7 @@ from msgspec import msgpack
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.futures.results.delivery import dependency_error, has_failed
-from matrix.futures.submit.serialize import PackedFunction
+from matrix.futures.submit.serialize import FUNCTION_BYTES, PackedFunction, Packer
 from matrix.futures.wire import ResultRef
 from matrix.model.job import Limits, Parent
 
@@ -25,6 +25,16 @@ class NewTask(NamedTuple):
     """The futures whose results go to the function, unlike those of `after`."""
     after: Sequence[Future[Any]] = ()
     limits: Limits | None = None
+
+
+class SharedValue(Future[None]):
+    """Stands for an object among the arguments of many calls, so that it is pickled once."""
+
+    def __init__(self, packer: Packer, thing: object) -> None:
+        super().__init__()
+        self.handles: list[Any] = []
+        self.value = packer.value(thing, self.handles, FUNCTION_BYTES)
+        self.set_result(None)
 
 
 def submit_call(
@@ -108,4 +118,7 @@ def _ref_in(job: OpenJob, future: Future[Any]) -> ResultRef | None:
 def _value_of(job: OpenJob, future: TaskFuture[Any], parent: Future[Any]) -> bytes:
     if isinstance(parent, TaskFuture) and (ref := _ref_in(job, parent)):
         return parent.value or msgpack.encode(ref)
+    if isinstance(parent, SharedValue):
+        future.handles += parent.handles
+        return parent.value
     return job.packer.value(parent.result(), future.handles)

@@ -1,0 +1,1 @@
+"""`Executor.get`, which runs Dask's graphs. Only this package imports Dask."""

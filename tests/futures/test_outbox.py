@@ -42,9 +42,9 @@ class Job:
     def call_later(self, seconds, action, *args):
         self.timers.append(lambda: action(*args))
 
-    def call(self, *args, spec=0, after=()):
+    def call(self, *args, spec=0, after=(), function=abs):
         self.callbacks.admit(future := TaskFuture(self, b"abs"))
-        tasks.submit_call(self, future, spec, self.packer.function(abs), args, {}, after)
+        tasks.submit_call(self, future, spec, self.packer.function(function), args, {}, after)
         return future
 
     def shell(self, *after):
@@ -84,6 +84,15 @@ def test_a_chain_is_pipelined_and_all_but_its_end_dropped(job):
     chunk = job.sent()
     assert (chunk.pipelined, chunk.dropped) == ({1: [0], 2: [1], 3: [2]}, {0, 1, 2})
     assert [future.is_intermediate for future in job.futures[0]] == [True, True, True, False]
+
+
+def test_only_a_plain_link_between_dropped_calls_of_one_function_is_fused(job):
+    fork = job.call(job.call(job.call()))
+    join = job.call(job.call(fork), job.call(fork))
+    other = job.call(job.call(job.call(join), function=max), function=max)
+    job.call(job.call(other, after=[job.shell()], function=max), function=max)
+    del fork, join, other
+    assert job.sent().fused == {0: 1, 1: 2, 5: 6, 7: 8}
 
 
 def test_a_parent_is_named_once_however_often_it_is_mentioned(job):

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -83,7 +83,20 @@ class _UnsentChunk:
             limits=self.limits,
             pipelined=self.pipelined,
             dropped=dropped,
+            fused=self._fused(dropped) if dropped else {},
         )
+
+    def _fused(self, dropped: frozenset[int]) -> dict[int, int]:
+        """Both calls have one name, as a worker's crash is blamed on the first."""
+        dependants = Counter(itertools.chain.from_iterable(self.pipelined.values()))
+        return {
+            parent: child
+            for child, (parent, *_) in self.pipelined.items()
+            if child in dropped
+            and parent in dropped
+            and dependants[parent] == len(self.parents[child]) == 1
+            and self.rows[parent][0] == self.rows[child][0]
+        }
 
 
 class Outbox:

@@ -15,7 +15,7 @@ import dask.array as da
 import dask.bag
 import numpy as np
 import pytest
-from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+from dask._task_spec import Alias, DataNode, List, Task, TaskRef
 
 import matrix
 from matrix.futures.submit.outbox import Outbox

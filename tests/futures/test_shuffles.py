@@ -58,7 +58,7 @@ def test_a_merge_has_two_shuffles(twice_and_apart):
     assert sorted(merged.compute().value) == list(range(1, 300))
 
 
-@pytest.mark.parametrize(("before", "after"), [(5, 5), (1, 1), (4, 1)])
+@pytest.mark.parametrize(("before", "after"), [(5, 5), (1, 1), (3, 1)])
 def test_a_bag_keeps_each_item_once(twice_and_apart, before, after):
     bag = dask.bag.from_sequence(range(50), npartitions=before).map(abs)
     groups = bag.groupby(lambda number: number % 7, npartitions=after).map(list)

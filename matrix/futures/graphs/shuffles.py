@@ -157,6 +157,8 @@ def _position(key: Hashable) -> int:
 
 
 def _name_of(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
     return f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"
 
 

@@ -24,6 +24,7 @@ FAILOVER_S = 20.0
 BREAK_S = 25.0
 _SIZES = (2, 3, 3, 3, 4, 5)
 _CACHES_S = (0.0, 0.0, 3.0, 60.0)
+_FILE_SYNCS_S = (0.01, 0.01, 0.3, 2.0)
 _HANGS: tuple[DiskFault, ...] = ("writes hang", "reads and writes hang")
 
 
@@ -35,11 +36,11 @@ def run_seed(seed: int, trace: Callable[[str], None] = lambda line: None) -> Non
     """Raises Violation if a promise is broken. One seed in ten has no faults.
 
     Another has only a stall of the file system, which must cost no more than time. In one seed
-    of four, users also hold and update their jobs.
+    of four, users also hold and update their jobs. In one of three, executors pass large values.
     """
     world = World(seed, Costs())
     world.trace = trace
-    chaos = Chaos(world, steers=seed % 4 == 3)
+    chaos = Chaos(world, steers=seed % 4 == 3, has_graphs=seed % 3 == 0)
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
     if seed % 10 == 0:
@@ -55,11 +56,12 @@ def run_seed(seed: int, trace: Callable[[str], None] = lambda line: None) -> Non
 
 
 class Chaos:
-    def __init__(self, world: World, *, steers: bool) -> None:
+    def __init__(self, world: World, *, steers: bool, has_graphs: bool) -> None:
+        self._has_graphs = has_graphs
         self._world = world
         random = self._random = world.random
         self._cores = random.randint(1, 3)
-        self.workload = Workload(world, steers=steers)
+        self.workload = Workload(world, steers=steers, has_graphs=has_graphs)
         self._cluster = SimulatedCluster(
             world,
             self.workload.checker,
@@ -67,7 +69,7 @@ class Chaos:
             ClusterSettings(
                 neighbours=random.choice(("free", "random")),
                 allocation=random.choice((None, "a simulated allocation")),
-                is_shared=random.random() < 0.85,
+                is_shared=random.random() < (0.6 if has_graphs else 0.85),
             ),
             partitions=random.choice((2, 5)),
             copies=random.choice((2, 2, 3)),
@@ -97,6 +99,9 @@ class Chaos:
         episodes += [self._hang_one_disk, self._break_for_good]
         if self._cluster.settings.is_shared:
             episodes += [self._kill_at_once, self._part_for_good, self._contend, self._contend]
+        if self._has_graphs:
+            self._cluster.values.sync_s = random.choice(_FILE_SYNCS_S)
+            episodes += [self._strike_mid_pipeline] * 10 + [self._lose_a_disk] * 2
         random.choice(episodes)()
         if random.random() < 0.2:
             random.choice((self._end_walltime, self._signal_all, lambda: None))()
@@ -154,11 +159,14 @@ class Chaos:
         self._world.run(self._random.uniform(1, 3))
 
     def _lose_a_disk(self) -> None:
-        """Promise 1: once every partition has its copies, any node may die with its disk."""
+        """Promise 1: once all records and values have their copies, any node may lose its disk."""
         cluster, faults = self._cluster, self._network.faults
         self._await_calm()
         if len(cluster.up) < 3:
             return
+        self._world.run_until(
+            "every value has its copies", lambda: cluster.values.disks.are_safe, RECOVERY_S
+        )
         # Long delays could evict a second node, which is more than the promise covers.
         self._network.faults = NetworkFaults(faults.loss / 2, faults.duplication, faults.delay, 0.5)
         self._world.run(self._random.uniform(1, 3))
@@ -191,6 +199,11 @@ class Chaos:
             self._world.run(
                 self._random.choice((0.002, 0.3, 2.0, 6.5)) * self._random.uniform(0.5, 1.5)
             )
+
+    def _strike_mid_pipeline(self) -> None:
+        for _ in range(self._random.randint(1, 3)):
+            self._faults.strike_mid_pipeline()
+            self._world.run(self._random.uniform(1, 7))
 
     def _kill_at_once(self) -> None:
         """Promise 1: the survivors keep their leases, and so their tasks."""

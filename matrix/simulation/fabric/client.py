@@ -15,7 +15,7 @@ from matrix.peers import decode_answer
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.shell import HostClock, SimulatedShell
 from zht.client.machine import ClientMachine
-from zht.errors import Unreachable
+from zht.errors import Refused, Unreachable
 from zht.messages import Message
 from zht.net.calls import Answer
 
@@ -23,7 +23,8 @@ A = TypeVar("A")
 
 
 class Call(NamedTuple):
-    partition: int
+    partition: int | str
+    """Or the name of a node."""
     service: int
     body: bytes
     once: bool = False
@@ -60,6 +61,14 @@ class SimulatedClient:
 
     def ask(self, partition: int, request: r.Request[A]) -> Script[A]:
         body = yield Call(partition, r.SERVICE, msgpack.encode(request), request.once)
+        return decode_answer(request, body)
+
+    def ask_node(self, node: str, request: r.Request[A], timeout_s: float) -> Script[A | None]:
+        """None if it gives no answer in time."""
+        try:
+            body = yield Call(node, r.SERVICE, msgpack.encode(request), timeout_s=timeout_s)
+        except (Unreachable, Refused):
+            return None
         return decode_answer(request, body)
 
     def insist(self, partition: int, request: r.Request[A]) -> Script[A]:

@@ -14,6 +14,7 @@ from matrix.simulation.fabric.host import EpochSetup, SimulatedHost
 from matrix.simulation.fabric.invariants import Invariants
 from matrix.simulation.fabric.launcher import Observer
 from matrix.simulation.fabric.network import Network
+from matrix.simulation.fabric.values.service import ValueServices
 from matrix.simulation.fabric.views import ViewChecker
 from matrix.simulation.fabric.world import Violation, World
 from zht.disk import service_prefix
@@ -50,6 +51,7 @@ class SimulatedCluster:
             drift,
             itertools.count(1),
             SimulatedDirectory(world, self._on_published),
+            ValueServices(world, self.network),
             self._on_installed,
             self._check if check_invariants else lambda host: None,
         )
@@ -71,6 +73,10 @@ class SimulatedCluster:
     @property
     def directory(self) -> SimulatedDirectory:
         return self._setup.directory
+
+    @property
+    def values(self) -> ValueServices:
+        return self._setup.values
 
     @property
     def up(self) -> list[SimulatedHost]:
@@ -100,6 +106,7 @@ class SimulatedCluster:
         del self.hosts[host.name]
         if loses_disk:
             del self.directory.stores[host.name]
+            self.values.disks.on_disk_gone(host.name)
 
     def restart(
         self, nodes: Sequence[NodeSettings], settings: ClusterSettings | None = None
@@ -113,6 +120,7 @@ class SimulatedCluster:
             self._setup,
             cluster=replace(settings or self.settings, epoch=self.epoch + 1),
             directory=SimulatedDirectory(self.world, self._on_published),
+            values=ValueServices(self.world, self.network),
         )
         self._bootstrap(nodes)
         for partition, service in itertools.product(range(last.partitions), (TABLE, SERVICE)):

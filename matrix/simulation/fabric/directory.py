@@ -83,13 +83,16 @@ class Mount:
 
     def _snapshot(self, name: str) -> Disk | Unreadable:
         store = self._directory.stores.get(name)
-        if store is None or self._world.random.random() < self._directory.failure_rate:
+        if store is None or self.happens_to_fail():
             return Unreadable(f"the store of {name} cannot be read")
         self._pull_trigger("open_stores")
         return store.snapshot()
 
+    def happens_to_fail(self) -> bool:
+        return self._world.random.random() < self._directory.failure_rate
+
     def _perhaps_fail(self) -> None:
-        if self._world.random.random() < self._directory.failure_rate:
+        if self.happens_to_fail():
             raise OSError(errno.ESTALE, "stale file handle")
 
     def _pull_trigger(self, call: str) -> None:

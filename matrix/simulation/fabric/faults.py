@@ -55,7 +55,7 @@ class Faults:
         self._network.faults = NetworkFaults()
         self._network.blocked.clear()
         directory = self._cluster.directory
-        self._network.trigger = directory.trigger = None
+        self._network.trigger = directory.trigger = self._cluster.values.trigger = None
         directory.cache_s = directory.failure_rate = 0.0
         for host in self._cluster.hosts.values():
             host.sync_s = self._world.costs.sync_s
@@ -161,6 +161,25 @@ class Faults:
         if message_type not in (Replicate, Replicated):
             self.join(_)
             self._world.run(random.uniform(1, 8))
+
+    def strike_mid_pipeline(self) -> None:
+        """Something happens to the next node that starts a call whose parent is not recorded."""
+        random, heals = self._random, self._heals
+        faults = [
+            self._crash, self._crash, self.partition, self._pause, self._kill_launcher, self.join,
+            self._drain, self._drain, self._break_disk,
+        ]  # fmt: skip
+        fault = random.choice(faults)
+
+        def strike(name: str) -> None:
+            if (host := self._cluster.hosts.get(name)) and host.is_up and heals == self._heals:
+                self._world.note(f"{name} has started a call before its parent is recorded")
+                fault(host)
+
+        def soon(name: str) -> None:
+            self._world.after(random.choice((0.0, 0.002, 0.03, 0.5)), partial(strike, name))
+
+        self._cluster.values.trigger = soon
 
     def strike_mid_recovery(self, spared: SimulatedHost) -> None:
         """Some die, and then something happens to the node that fails over, or that rescues."""

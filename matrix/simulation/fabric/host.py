@@ -12,7 +12,6 @@ from msgspec import msgpack
 
 from matrix.model.launcher_messages import Report
 from matrix.model.settings import ClusterSettings, NodeSettings
-from matrix.model.values import Persist, Repair, ValueOrder
 from matrix.node.local.exits import FRACTION, LONGEST_S
 from matrix.node.node import Node
 from matrix.node.output import Output, Rejoin
@@ -21,6 +20,7 @@ from matrix.simulation.fabric.disk import Disk
 from matrix.simulation.fabric.launcher import Observer, SimulatedLauncher
 from matrix.simulation.fabric.network import Network
 from matrix.simulation.fabric.shell import HostClock, SimulatedShell
+from matrix.simulation.fabric.values.service import SimulatedValueService, ValueServices
 from matrix.simulation.fabric.world import World
 from zht.directory import Errand, Overruled
 from zht.disk import VIEW, Write
@@ -43,6 +43,7 @@ class EpochSetup:
     drift: float
     ports: Iterator[int]
     directory: SimulatedDirectory
+    values: ValueServices
     on_installed: Callable[[bytes], View]
     after_turn: Callable[["SimulatedHost"], None]
 
@@ -84,6 +85,9 @@ class SimulatedHost:
     def has_lease(self) -> bool:
         return self.is_up and self.lease_until > self._world.now
 
+    def refuses_file(self) -> bool:
+        return self._disk_fault == "it is full" or self._mount.happens_to_fail()
+
     def start(self, view: View, rejoin: Rejoin | None = None) -> None:
         setup, member = self._setup, self.next_member()
         self._incarnation += 1
@@ -99,6 +103,7 @@ class SimulatedHost:
         self.shell = SimulatedShell(
             self._world, setup.network, self._clock, self.node, self._perform
         )
+        self._values = SimulatedValueService(setup.values, self)
         self._launchers = [self._new_launcher(n) for n in range(self.node.launchers.count)]
         self.shell.event(partial(self.node.start, rejoin))
 
@@ -108,6 +113,7 @@ class SimulatedHost:
             self.is_up = self.shell.is_alive = False
             for launcher in self._launchers:
                 launcher.die()
+            self._setup.values.disks.on_crash(self.name)
             if self._world.random.random() < 0.5:
                 with suppress(Overruled):
                     self._store()
@@ -174,16 +180,18 @@ class SimulatedHost:
             self.crash()
             if isinstance(output.end, Rejoin):
                 self.start(output.end.view, output.end)
+            elif not self.node.state.is_stopping:
+                self._setup.values.disks.on_disk_gone(self.name)
             return
         if not self.shell.is_blocked:  # Otherwise it may be in the middle of a turn.
             self._setup.after_turn(self)
         self._beat()
         for errand in output.table.errands:
-            self._after_a_call(partial(self._run_errand, self.shell, errand))
+            self.after_a_call(partial(self._run_errand, self.shell, errand))
         for number, orders in output.orders.items():
             self._launchers[number].obey(orders)
         for order in output.value_orders:
-            self._obey(order)
+            self._values.obey(order)
         for number in output.silent_launchers:
             self._world.note(f"{self.name} kills its silent launcher")
             self.kill_launcher(number)
@@ -193,13 +201,6 @@ class SimulatedHost:
             self._unpublished = list(map(self._setup.on_installed, stored))
             delay_s = self._world.about(self.sync_s) if writes else 0.0
             self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
-
-    def _obey(self, order: ValueOrder) -> None:
-        match order:
-            case Persist():
-                self.shell.event(partial(self.node.on_persisted, order.id, {}))
-            case Repair():
-                self.shell.event(partial(self.node.on_repaired, order.view))
 
     def _on_synced(self, shell: SimulatedShell[Output], writes: list[Write]) -> None:
         if not shell.is_alive:
@@ -231,7 +232,7 @@ class SimulatedHost:
             self._beat_at = now
             self._setup.directory.beats[self.name] += 1
 
-    def _after_a_call(self, then: Callable[[], None]) -> None:
+    def after_a_call(self, then: Callable[[], None]) -> None:
         """The way to the file server, or back."""
 
         def arrive() -> None:
@@ -248,4 +249,4 @@ class SimulatedHost:
             answer = partial(errand.then, errand.call(self._mount))
         except OSError as error:
             answer = partial(errand.on_error, error)
-        self._after_a_call(partial(shell.event, answer))
+        self.after_a_call(partial(shell.event, answer))

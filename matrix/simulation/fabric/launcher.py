@@ -7,11 +7,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from matrix.model import launcher_messages as contract
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Ended, Report, Slot
 from matrix.model.outcome import Outcome, Reason
+from matrix.model.values import ValueFile
 from matrix.simulation.fabric.world import World
+
+
+class Returned(NamedTuple):
+    """What a worker tells its launcher of a call."""
+
+    exit_code: int
+    value: bytes | None = None
+    value_file: ValueFile | None = None
+    read: tuple[ValueFile, ...] = ()
 
 
 class Behaviour(NamedTuple):
@@ -21,6 +33,8 @@ class Behaviour(NamedTuple):
     """How long it takes to die of SIGTERM, if the grace allows."""
     reason: Reason = "exit"
     """If it fails."""
+    call: Callable[[Callable[[Returned], None]], None] | None = None
+    """Takes the place of `seconds` and `exit_code`: it is begun, and calls back when it is over."""
 
 
 @dataclass(eq=False)
@@ -34,6 +48,7 @@ class Process:
     is_interrupted: bool = False
     is_signalled: bool = False
     """By somebody other than its launcher."""
+    has_ended: bool = False
 
 
 class Observer(Protocol):
@@ -84,6 +99,7 @@ class SimulatedLauncher:
     def die(self) -> None:
         self._is_dead = True
         for process, _ in self._running.values():
+            process.has_ended = True
             self._observer.on_end(process, succeeded=False)
         self._running.clear()
 
@@ -155,6 +171,10 @@ class SimulatedLauncher:
         self._group_of_slot[slot.id] = group
         behaviour = self._observer.on_start(process)
         self._running[process.attempt.id] = (process, behaviour)
+        if behaviour.call:
+            begin = partial(behaviour.call, partial(self._on_returned, process))
+            world.after(world.about(world.costs.call_s), begin)
+            return
         seconds = behaviour.seconds + world.about(world.costs.spawn_s)
         timeout_s = group.spec.timeout_s or math.inf
         if seconds > timeout_s:
@@ -162,6 +182,9 @@ class SimulatedLauncher:
         else:
             reason = behaviour.reason if behaviour.exit_code else None
             world.after(seconds, partial(self._end, process, reason, behaviour.exit_code))
+
+    def _on_returned(self, process: Process, returned: Returned) -> None:
+        self._end(process, "exit" if returned.exit_code else None, returned.exit_code, returned)
 
     def _kill(self, attempt: int, *, at_once: bool) -> None:
         for group in self._groups.values():
@@ -182,13 +205,20 @@ class SimulatedLauncher:
             for attempt in list(self._running):
                 self._kill(attempt, at_once=True)
 
-    def _end(self, process: Process, reason: Reason | None, exit_code: int) -> None:
+    def _end(
+        self, process: Process, reason: Reason | None, exit_code: int, call: Returned | None = None
+    ) -> None:
         if self._running.pop(process.attempt.id, None) is None:
             return
+        process.has_ended = True
         is_cut_short = process.is_interrupted or process.is_signalled
         self._observer.on_end(process, succeeded=reason is None and not is_cut_short)
         outcome = Outcome(reason, exit_code, process.started, self._world.now)
-        ended = Ended(process.attempt.id, outcome, process.is_interrupted)
+        if call:
+            outcome = replace(outcome, value=call.value, value_file=call.value_file)
+        ended = Ended(
+            process.attempt.id, outcome, process.is_interrupted, call.read if call else ()
+        )
         # Only a success without ranks gives up its slot before it is reported.
         if (close_s := self._close_s()) and not (
             reason or is_cut_short or process.attempt.rank_map

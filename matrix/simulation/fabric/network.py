@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from matrix.simulation.fabric.links import NodeLinks
 from matrix.simulation.fabric.world import World
 from zht.messages import Message, Origin
 
@@ -24,6 +25,7 @@ class Network:
     def __init__(self, world: World) -> None:
         self._world = world
         self.receivers: dict[str, Receiver] = {}
+        self.links = NodeLinks(world)
         self.faults = NetworkFaults()
         self.blocked: set[tuple[str, str]] = set()
         """From one address to another."""

@@ -13,19 +13,21 @@ from matrix.model.states import UNFINISHED, StateCode
 from matrix.simulation.fabric.checker import ProcessChecker
 from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
-from matrix.simulation.fabric.executor import SimulatedExecutor
+from matrix.simulation.fabric.executor import SimulatedExecutor, draw_long_polls
 from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
 from matrix.simulation.fabric.steering import Steering
 from matrix.simulation.fabric.table_user import TableUser
+from matrix.simulation.fabric.values.users import GraphUser
 from matrix.simulation.fabric.world import Violation, World
 from zht.errors import Refused
 
 
 class Workload:
-    def __init__(self, world: World, *, steers: bool) -> None:
+    def __init__(self, world: World, *, steers: bool, has_graphs: bool) -> None:
         self._world = world
         self._steers = steers
+        self._has_graphs = has_graphs
         self._random = world.random
         self.checker = ProcessChecker(world, self._behave)
         self._jobs: dict[int, RandomJob] = {}
@@ -39,14 +41,19 @@ class Workload:
         self._client = SimulatedClient(cluster, "user")
         self._steering = Steering(self._world, self._client, self.checker)
         self._table_user = TableUser(cluster)
-        for _ in range(2):
+        self._graph_user = GraphUser(cluster, self._client, self.checker)
+        for _ in range(1 if self._has_graphs else 2):
             self._client.run(self._submit_jobs())
             self._client.run(self._table_user.use(lambda: self._is_winding_down))
+        for _ in range(2 if self._has_graphs else 0):
+            self._client.run(self._graph_user.use(lambda: self._is_winding_down))
 
     def finish(self, within_s: float, *, was_faultless: bool) -> None:
         self._is_winding_down = True
         world, client = self._world, self._client
         world.run_until("the work finishes", lambda: not client.scripts, within_s)
+        if was_faultless:
+            self._graph_user.check_nothing_ran_twice()
         for job in self._jobs.values():
             client.run(self._audit(job, was_faultless=was_faultless))
         client.run(self._table_user.audit())
@@ -57,6 +64,8 @@ class Workload:
 
     def _behave(self, process: Process) -> Behaviour:
         """Every seventh task always fails, and every fifth does so the first time."""
+        if process.spec.python:
+            return self._graph_user.workers.behave(process)
         index, random = process.attempt.index, self._random
         self._steering.check_start(process)
         for parent in self._jobs[process.job].parents.get(index, ()):
@@ -79,8 +88,9 @@ class Workload:
             self._world.note(f"job {number}: {job}")
             is_open = job.record.open_in_epoch is not None
             if is_open:
-                executor = SimulatedExecutor(self._cluster, client, self.checker, number)
-                self._executors[number] = executor
+                self._executors[number] = SimulatedExecutor(
+                    self._cluster, client, self.checker, number, draw_long_polls(self._random)
+                )
             job.is_acknowledged = yield from client.submit(
                 job.record, [] if is_open else job.chunks, job.specs
             )

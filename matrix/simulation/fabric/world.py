@@ -21,9 +21,15 @@ class Costs:
     turn_s: float = 0.0001
     """What a daemon gathers before it acts."""
     spawn_s: float = 0.0005
+    call_s: float = 0.0002
+    """To hand a call to a worker."""
     frame_cpu_s: float = 0.0
     """A daemon does one thing at a time, and each frame in or out keeps it this long."""
     task_cpu_s: float = 0.0
+    file_sync_s: float = 0.01
+    """To sync a value file."""
+    link_bytes_s: float = 1e9
+    """This one is a rate, and is not drawn."""
 
 
 class World:

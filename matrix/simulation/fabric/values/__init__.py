@@ -1,0 +1,1 @@
+"""Executors' graphs of calls, and the files that hold their large values."""

@@ -1,0 +1,70 @@
+"""Where the copies of one epoch's value files are."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from matrix.model.values import ValueFile
+from matrix.simulation.fabric.world import Violation
+
+DIRECTORY = "the directory"
+"""In place of a node's name: a synced file in a shared directory outlives every node."""
+
+
+@dataclass(eq=False)
+class StoredFile:
+    job: int
+    name: str
+    size: int
+    cached: list[str]
+    """The nodes that can read it until they crash."""
+    synced: list[str] = field(default_factory=list)
+    is_to_persist: bool = False
+    is_persisted: bool = False
+    has_failed_to_persist: bool = False
+    is_needed: bool = False
+    """It is recorded, and its executor has not deleted it."""
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.cached or self.synced)
+
+    def is_on(self, node: str) -> bool:
+        return node in self.cached or node in self.synced
+
+
+class ValueDisks:
+    def __init__(self) -> None:
+        self._files: dict[str, StoredFile] = {}
+        self._numbers = itertools.count(1)
+
+    def __getitem__(self, file: ValueFile) -> StoredFile:
+        return self._files[file.name]
+
+    @property
+    def are_safe(self) -> bool:
+        """No persisted file would be lost with one node's disk."""
+        persisted = (file.synced for file in self.existing() if file.is_persisted)
+        return all(DIRECTORY in places or len(places) > 1 for places in persisted)
+
+    def write(self, node: str, job: int, size: int) -> StoredFile:
+        name = f"{node}-{next(self._numbers):x}"
+        file = self._files[name] = StoredFile(job, name, size, cached=[node])
+        return file
+
+    def existing(self) -> list[StoredFile]:
+        return [file for file in self._files.values() if file.exists]
+
+    def delete(self, file: StoredFile) -> None:
+        file.cached, file.synced, file.is_needed = [], [], False
+
+    def on_crash(self, node: str) -> None:
+        for file in self._files.values():
+            if node in file.cached:
+                file.cached.remove(node)
+
+    def on_disk_gone(self, node: str) -> None:
+        for file in self._files.values():
+            if node in file.synced:
+                file.synced.remove(node)
+                if file.is_needed and not file.synced:
+                    raise Violation(f"{node} took the last copy of a value of job {file.job} away")

@@ -41,20 +41,20 @@ class RemoteValues:
         """The nodes that did not answer the last read. They are asked last."""
 
     def push(self, file: ValueFile, path: Path) -> None:
-        """Returns when all its keepers in one view have it. They answer for it in later views."""
+        """Returns when all its custodians in one view have it. They answer for it in later views."""
         holders: set[str] = set()
         refusals: dict[str, str] = {}
         while True:
             view, placement = self._placement()
-            keepers = placement.keepers(file, without=refusals)
-            lacking = [node for node in keepers if node.name not in holders]
-            wanted = min(COPIES, len(placement.keepers(file)))
-            if len(keepers) < wanted or (lacking and len(refusals) >= MAX_REFUSALS):
+            custodians = placement.custodians(file, without=refusals)
+            lacking = [node for node in custodians if node.name not in holders]
+            wanted = min(COPIES, len(placement.custodians(file)))
+            if len(custodians) < wanted or (lacking and len(refusals) >= MAX_REFUSALS):
                 raise OSError(f"a large argument could not be kept: {'; '.join(refusals.values())}")
             if not lacking:
                 return
             node, offer = lacking[0], m.WriteBlock(self._job, file, 0, CLIENT, view)
-            watch = partial(self._watch_keeper, node, Deadline(self._session))
+            watch = partial(self._watch_custodian, node, Deadline(self._session))
             with suppress(GivenUp):
                 match self._transfers.send(node.address, offer, path, watch):
                     case m.DiskFailed(reason):
@@ -134,10 +134,10 @@ class RemoteValues:
                 raise ClusterError(f"a large value is out of reach on {first_few(silent)}")
 
     def _sources(self, placement: Placement, file: ValueFile) -> list[ValueNode]:
-        """The keepers come first, in any order, so that they share the readers."""
-        keepers = placement.keepers(file)
-        random.SystemRandom().shuffle(keepers)  # The user's own generator may be seeded.
-        nodes = dict.fromkeys([*keepers, *placement.ranking(file)])
+        """The custodians come first, in any order, so that they share the readers."""
+        custodians = placement.custodians(file)
+        random.SystemRandom().shuffle(custodians)  # The user's own generator may be seeded.
+        nodes = dict.fromkeys([*custodians, *placement.ranking(file)])
         return sorted(nodes, key=lambda node: node.name in self._silent)
 
     def _placement(self) -> tuple[int, Placement]:
@@ -157,7 +157,7 @@ class RemoteValues:
         if silent_s > limit_s or node.name not in self._session.view.by_name:
             raise GivenUp
 
-    def _watch_keeper(self, node: ValueNode, deadline: Deadline, silent_s: float) -> None:
+    def _watch_custodian(self, node: ValueNode, deadline: Deadline, silent_s: float) -> None:
         self._watch(node, silent_s)
         if self._placement()[1].nodes.get(node.name) != node:  # It has begun to drain.
             raise GivenUp

@@ -1,7 +1,7 @@
 """Decides which of a node's value files must be copied where. It does no I/O.
 
 A node *keeps* the files that it was asked to persist, and those of which it has accepted a copy.
-It answers for each being on its keepers, in every view. Other files in its folders are not its
+It answers for each being on its custodians, in every view. Other files in its folders are not its
 concern: they may be half written, or be copies that a worker has fetched to read.
 
 - The sender of a copy answers for the file in the sender's view. So the receiver looks at once
@@ -203,16 +203,18 @@ class Copies:
         if self._placement is None:
             kept.sending = frozenset()
             return
-        keepers = self._placement.keepers(kept.file, without=kept.refusals)
+        custodians = self._placement.custodians(kept.file, without=kept.refusals)
         if len(kept.refusals) >= MAX_REFUSALS:
-            keepers = [node for node in keepers if node.name in {*kept.holders, *kept.sending}]
-        lacking = [node for node in keepers if node.name not in kept.holders]
+            custodians = [
+                node for node in custodians if node.name in {*kept.holders, *kept.sending}
+            ]
+        lacking = [node for node in custodians if node.name not in kept.holders]
         for node in lacking:
             if node.name not in kept.sending:
                 self._actions.append(Copy(kept.job, kept.file, node, kept.order is not None))
         kept.sending = frozenset(node.name for node in lacking)
         if not lacking:
-            is_alone = all(node.name == self._me for node in keepers)
+            is_alone = all(node.name == self._me for node in custodians)
             error = "; ".join(kept.refusals.values()) if is_alone else None
             if error and kept.order is None:
                 self._repair_errors.append(error)

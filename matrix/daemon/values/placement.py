@@ -61,7 +61,7 @@ class Placement:
         writer = self.nodes.get(file.writer)
         return [writer, *(node for node in ranked if node is not writer)] if writer else ranked
 
-    def keepers(self, file: ValueFile, without: Container[str] = ()) -> list[ValueNode]:
+    def custodians(self, file: ValueFile, without: Container[str] = ()) -> list[ValueNode]:
         """The first nodes of its ranking that stay, on different disks and hosts if possible."""
         able = [n for n in self.ranking(file) if not (n.is_draining or n.name in without)]
         if len(able) <= COPIES:

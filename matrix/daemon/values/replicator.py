@@ -50,7 +50,7 @@ class Replicator:
         self._disk = disk
         self._lock = threading.Lock()
         self._copies = Copies(node)
-        self._asker: Incarnation | None = None
+        self._incarnation: Incarnation | None = None
         self._view: View | None = None
         self._is_closed = False
         self._events = DaemonThreads(1, "matrix-copies", on_bug)
@@ -60,12 +60,12 @@ class Replicator:
         self._transfers = Transfers(key)
         self.address = self._server.address
 
-    def serve(self, asker: Incarnation) -> None:
+    def serve(self, incarnation: Incarnation) -> None:
         """The orders from now on are this incarnation's."""
 
         def change(copies: Copies) -> None:
             copies.forget_orders()
-            self._asker = asker
+            self._incarnation = incarnation
 
         self._post(change)
 
@@ -109,12 +109,12 @@ class Replicator:
                 threads.submit(partial(self._copy, action))
             case Delete(job, files):
                 self._disk.delete(job, files)
-            case Persisted(order, errors) if self._asker:
-                self._asker.on_persisted(order, errors)
-            case Repaired(view, errors) if self._asker:
+            case Persisted(order, errors) if self._incarnation:
+                self._incarnation.on_persisted(order, errors)
+            case Repaired(view, errors) if self._incarnation:
                 if errors:
                     self._repairers.submit(partial(self._warn, errors))
-                self._asker.on_repaired(view)
+                self._incarnation.on_repaired(view)
 
     def _warn(self, errors: list[str]) -> None:
         some = plural(len(errors), "large value")
@@ -158,7 +158,7 @@ class Replicator:
                 if self._is_closed or not copies.is_wanted(copy):
                     raise GivenUp
             # Without a lease this node may be the one that is cut off, and nobody can be evicted.
-            if not (self._asker and self._asker.has_lease):
+            if not (self._incarnation and self._incarnation.has_lease):
                 leased_since = time.monotonic()
             elif min(silent_s, time.monotonic() - leased_since) > self._patience_s:
                 address = copy.to.address

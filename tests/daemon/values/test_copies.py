@@ -161,4 +161,4 @@ def test_files_survive_losses_one_at_a_time_in_any_order_of_events(seed):
         assert persisted >= {file for file in files if file.writer in nodes}
         placement = Placement(views[-1])
         for file in persisted:
-            assert [file in disks[one.name] for one in placement.keepers(file)] == [True, True]
+            assert [file in disks[one.name] for one in placement.custodians(file)] == [True, True]

@@ -1,5 +1,7 @@
 import asyncio
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -8,7 +10,7 @@ from matrix.daemon.epoch import values_of
 from matrix.daemon.values import disk
 from matrix.model.values import Persist, ValueFile
 from matrix.testing import Cluster
-from tests.conftest import until
+from tests.conftest import PATIENCE_S, until
 
 A, B = ValueFile("n0-a", 1), ValueFile("n0-b", 1)
 
@@ -71,3 +73,47 @@ async def test_forget_deletes_a_jobs_values_and_the_next_cluster_all_others(matr
     assert os.listdir(matrix.dir / "values") == ["99"]
     async with Cluster.start(matrix.dir, nodes=1):
         assert os.listdir(matrix.dir / "values") == []
+
+
+@pytest.mark.slow
+def test_a_shared_cluster_loads_nothing_for_transfers(matrix):
+    program = """
+import asyncio, sys
+from matrix.client.value_files import JobFiles
+from matrix.client import access
+from matrix.cluster.directory import Directory
+from matrix.testing import Cluster
+
+def use():
+    with access.require(Directory.find()) as session:
+        JobFiles(session, 1).remove_all()
+
+async def main():
+    async with Cluster.start(".matrix", nodes=1):
+        await asyncio.to_thread(use)
+
+asyncio.run(main())
+print(*sys.modules)
+"""
+    ran = subprocess.check_output([sys.executable, "-c", program], cwd=matrix.cwd, env=matrix.env)
+    loaded = {name.removeprefix("matrix.daemon.values.") for name in ran.decode().split()}
+    assert "disk" in loaded
+    assert not loaded & {"server", "transfers", "copies"}
+
+
+@pytest.mark.slow
+def test_a_sync_that_never_returns_does_not_keep_the_process(tmp_path):
+    program = """
+import asyncio, pathlib, threading
+from matrix.daemon.values import disk
+from matrix.model.values import Persist, ValueFile
+
+async def main():
+    disk.sync = lambda path: threading.Event().wait()
+    values = disk.ValueDisk(pathlib.Path(), print)
+    values.sync(Persist(1, 1, [ValueFile("n0-1", 1)]), print)
+    values.close()
+
+asyncio.run(main())
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=PATIENCE_S)

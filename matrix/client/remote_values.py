@@ -41,7 +41,7 @@ class RemoteValues:
         """The nodes that did not answer the last read. They are asked last."""
 
     def push(self, file: ValueFile, path: Path) -> None:
-        """Returns when all its custodians in one view have it. They answer for it in later views."""
+        """Returns when its custodians in one view have it. They answer for it in later views."""
         holders: set[str] = set()
         refusals: dict[str, str] = {}
         while True:

@@ -1,19 +1,16 @@
-"""Values too large to travel with a task, kept in the table in buffers."""
+"""Values too large to travel with a task and too small for a file, kept in the table."""
 
-import hashlib
 import secrets
-import threading
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from matrix.futures.pickles import Pickled, join
 from matrix.futures.wire import BlobRef
 from matrix.home import keys
 from matrix.model.requests import Erase, Get, PutBlob, Request
 
 if TYPE_CHECKING:
+    from matrix.client.query.jobs import Table
     from matrix.client.session import PendingAnswer, Session
 
 A = TypeVar("A")
@@ -37,34 +34,25 @@ class Blobs:
         stored = BlobRef(secrets.token_bytes(12), len(data))
         self._finish(
             (partition, PutBlob(self._job, name, bytes(data[start : start + SEGMENT_BYTES])))
-            for partition, name, start in self._segments(stored)
+            for partition, name, start in _segments(stored, self._session.partitions)
         )
         return stored
 
     def read(self, stored: BlobRef) -> bytes:
-        asked = (
-            (home, Get(keys.blob(self._job, name))) for home, name, _ in self._segments(stored)
-        )
-        data = b"".join(filter(None, self._answers(asked)))
-        if len(data) != stored.size:
-            raise LookupError(f"a large value of job {self._job} is no longer stored")
-        return data
+        places = _segments(stored, self._session.partitions)
+        asked = ((home, Get(keys.blob(self._job, name))) for home, name, _ in places)
+        return _joined(self._answers(asked), self._job, stored)
 
-    def remove(self, stored: BlobRef) -> None:
+    def remove(self, blobs: Iterable[BlobRef]) -> None:
         self._finish(
-            (home, PutBlob(self._job, name, None)) for home, name, _ in self._segments(stored)
+            (home, PutBlob(self._job, name, None))
+            for stored in blobs
+            for home, name, _ in _segments(stored, self._session.partitions)
         )
 
     def remove_all(self) -> None:
         erase = Erase(self._job, only_blobs=True)
         self._finish(((home, erase) for home in range(self._session.partitions)), ERASE_WINDOW)
-
-    def _segments(self, stored: BlobRef) -> Iterator[tuple[int, bytes, int]]:
-        """Yields each segment's partition, its name, and where it starts in the blob."""
-        first = int.from_bytes(stored.name)
-        for number, start in enumerate(range(0, stored.size, SEGMENT_BYTES)):
-            partition = (first + number) % self._session.partitions
-            yield partition, stored.name + number.to_bytes(4), start
 
     def _finish(self, requests: Iterable[tuple[int, Request[None]]], most: int = WINDOW) -> None:
         deque(self._answers(requests, most), maxlen=0)
@@ -81,43 +69,20 @@ class Blobs:
             yield window.popleft().result()
 
 
-class BlobHandle:
-    """A blob is kept for as long as its handle exists."""
-
-    def __init__(self, stored: BlobRef, on_gone: Callable[[BlobRef], None]) -> None:
-        self.stored = stored
-        weakref.finalize(self, on_gone, stored).atexit = False
+def read_blob(table: "Table", job: int, stored: BlobRef) -> bytes:
+    """Slower than `Blobs.read`, but the table may be that of a cluster which has stopped."""
+    places = _segments(stored, table.partitions)
+    return _joined((table.get(home, keys.blob(job, name)) for home, name, _ in places), job, stored)
 
 
-class BlobUploads:
-    """Stores each content once, for as long as a handle of it exists.
+def _segments(stored: BlobRef, partitions: int) -> Iterator[tuple[int, bytes, int]]:
+    """Yields each segment's partition, its name, and where it starts in the blob."""
+    first = int.from_bytes(stored.name)
+    for number, start in enumerate(range(0, stored.size, SEGMENT_BYTES)):
+        yield (first + number) % partitions, stored.name + number.to_bytes(4), start
 
-    Content that comes back later gets a new name, so an upload never races with a removal.
-    """
 
-    def __init__(self, blobs: Blobs, on_gone: Callable[[BlobRef], None]) -> None:
-        self._blobs = blobs
-        self._on_gone = on_gone
-        self._handles = weakref.WeakValueDictionary[bytes, BlobHandle]()
-        self._uploading = threading.Lock()
-
-    def to_value(self, pickled: Pickled, inline_bytes: int, handles: list[BlobHandle]) -> bytes:
-        """Returns the value, and adds to `handles` a handle of each blob that it refers to."""
-
-        def store(data: bytes | memoryview) -> BlobRef:
-            digest = hashlib.sha256(data).digest()
-            with self._uploading:
-                if (handle := self._handles.get(digest)) is None:
-                    handle = BlobHandle(self._blobs.write(data), self._on_gone)
-                    self._handles[digest] = handle
-            handles.append(handle)
-            return handle.stored
-
-        if pickled.size <= inline_bytes:
-            return b"".join(pickled.stream)
-        return join(pickled.runs(), [], inline_bytes, store)
-
-    def download(self, stored: BlobRef, handles: list[BlobHandle]) -> bytes:
-        """A result's blob is removed when the new handle is dropped."""
-        handles.append(BlobHandle(stored, self._on_gone))
-        return self._blobs.read(stored)
+def _joined(segments: Iterable[bytes | None], job: int, stored: BlobRef) -> bytes:
+    if len(data := b"".join(filter(None, segments))) != stored.size:
+        raise LookupError(f"a large value of job {job} is no longer stored")
+    return data

@@ -1,10 +1,13 @@
 """The future of one task."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from concurrent.futures._base import FINISHED
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from matrix.futures.blobs import BlobHandle
+from matrix.futures.results.downloads import LazyResult
+from matrix.futures.sweeper import Handle
 from matrix.futures.wire import ShellCall
 from zht.client.futures import LazyFuture
 
@@ -28,13 +31,13 @@ class TaskFuture(LazyFuture[T]):
         super().__init__()
         self.owner = owner
         self.name = name
-        self.handles: list[BlobHandle] = []
-        """They keep the blobs of its function, its arguments and its result."""
+        self.handles: list[Handle] = []
+        """They keep its function and arguments stored until it is recorded, and then its result."""
         self.location: Location | None = None
         """None until the task is in a chunk, as while it waits for another executor's future."""
         self.shell = shell
         self.parents: Sequence[Future[Any]] = ()
-        """Kept until this future is done, so that the parents' large results stay stored."""
+        """Kept until this call is recorded, so that the parents' large results stay stored."""
         self.value: bytes | None = None
         """Its result as it came, if that is small enough to be repeated in its dependants."""
         self.is_unrecorded = False
@@ -43,6 +46,57 @@ class TaskFuture(LazyFuture[T]):
         """Only its dependants want its value, so the client never unpickles that."""
         self.has_file = False
         """Its result is in a value file, so its dependants should start near that."""
+
+    def result(self, timeout: float | None = None) -> T:
+        """Downloads a large result, which `timeout` does not limit."""
+        if self._state == FINISHED:
+            result = self._result
+            if self._exception is None and type(result) is not LazyResult:
+                return result  # type: ignore[return-value]
+        try:
+            if type(result := super().result(timeout)) is not LazyResult:
+                return result
+            self._download()
+            return super().result()
+        finally:
+            del self  # Or the future, its exception and this frame would be a reference cycle.
+
+    def _download(self) -> None:
+        lazy: object = self._result
+        if isinstance(lazy, LazyResult):
+            result, self._exception = lazy.outcome()
+            # One that has failed stays lazy, so that no thread can take None for the result.
+            if self._exception is None:
+                self._result = result
+
+    @property
+    def is_downloaded(self) -> bool:
+        return type(self._result) is not LazyResult
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        # asyncio would download on its event loop, and wait for ever if `result` then raised.
+        if getattr(fn, "__module__", None) == "asyncio.futures":
+            super().add_done_callback(TaskFuture._download)  # type: ignore[arg-type]
+        super().add_done_callback(fn)
+
+    def _invoke_callbacks(self) -> None:
+        """They are forgotten, as one that refers to a future would keep its value stored."""
+        super()._invoke_callbacks()  # type: ignore[misc]
+        self._done_callbacks.clear()
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        if self.location is None:
+            self.release_inputs()
+            if exception is not None and exception.__traceback__:
+                # Its frames have the arguments, and this future. The text keeps neither alive.
+                frames = "".join(traceback.format_tb(exception.__traceback__))
+                exception.with_traceback(None).add_note(f"As it was submitted:\n{frames}".rstrip())
+        super().set_exception(exception)
+
+    def release_inputs(self) -> None:
+        """Its task will not run again."""
+        self.parents = ()
+        self.handles.clear()
 
     def cancel(self) -> bool:
         return self.cancelled() if self.done() else self.owner.cancel(self)

@@ -8,26 +8,26 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 from matrix.client import access
 from matrix.client.query.output import JobOutput
-from matrix.client.value_files import JobFiles
 from matrix.cluster.directory import Directory
-from matrix.futures.blobs import BlobHandle, Blobs, BlobUploads
 from matrix.futures.control import TaskControl
 from matrix.futures.future import TaskFuture
 from matrix.futures.link import SessionLink
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.collector import Collector
 from matrix.futures.results.delivery import Delivery, Futures
+from matrix.futures.results.downloads import Downloads
+from matrix.futures.storage import Storage
 from matrix.futures.submit.estimates import Estimates
 from matrix.futures.submit.outbox import Outbox
 from matrix.futures.submit.serialize import Packer
 from matrix.futures.submit.specs import Specs, function_spec
+from matrix.futures.submit.uploads import Uploads
+from matrix.futures.sweeper import Handle
 from matrix.futures.watchdog import Watchdog
-from matrix.futures.wire import BlobRef
 from matrix.launcher.process.state import own_state
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
@@ -63,23 +63,22 @@ class OpenJob:
             self._session = session
             self.id = session.call(r.CATALOGUE, r.NewJob(None, is_open=True))
             self._home = session.home_of(self.id)
-            self._blobs = Blobs(session, self.id)
-            uploads = BlobUploads(self._blobs, self._on_blob_unused)
-            self.packer = Packer(uploads)
-            self._handles: list[BlobHandle] = []
-            value = initializer and self.packer.value(initializer, self._handles)
-            self._files = JobFiles(session, self.id)
-            within = str(directory.values(self.id).relative_to(directory.path))
-            folder = within if session.has_our_format else None
-            self.specs = Specs(session, self.id, function_spec(max_workers, value, folder, process))
             self._is_finished = False
             watchdog = Watchdog(directory, self.id)
             stack.callback(lambda: watchdog.release(is_job_finished=self._is_finished))
+            storage = self._storage = Storage(session, self.id)
+            stack.callback(storage.sweeper.stop)
+            self.packer = Packer(Uploads(storage), has_files=storage.has_files)
+            self._handles: list[Handle] = []
+            value = initializer and self.packer.value(initializer, self._handles)
+            base = function_spec(max_workers, value, storage.folder_for_workers, process)
+            self.specs = Specs(session, self.id, base)
             self._commit()
             self._resources = stack.pop_all()
         self._control = TaskControl(session, self.id)
         output = self._resources.enter_context(JobOutput(directory.output(self.id)))
-        delivery = Delivery(self.callbacks, uploads, self._files, output)
+        self._downloads = Downloads(storage)
+        delivery = Delivery(self.callbacks, self._downloads, output)
         link = SessionLink(session, self.id, self._on_broken, on_tick=lambda: collector.follow())
         collector: Collector[Futures] = Collector(
             link, delivery.on_results, delivery.on_peek, MAX_LONG_POLLS
@@ -148,6 +147,8 @@ class OpenJob:
             is_in_chunk = isinstance(future, TaskFuture) and future.location is not None
             is_ours = not is_in_chunk and self.callbacks.take(future)
         if is_ours:
+            if isinstance(future, TaskFuture):
+                future.release_inputs()
             self.callbacks.announce_cancelled(future)
         return is_ours
 
@@ -176,33 +177,32 @@ class OpenJob:
         self.shutdown(wait=True)
 
     def _on_broken(self, reason: str) -> None:
+        was_reachable, self._storage.is_reachable = self._storage.is_reachable, False
         self.callbacks.break_down(reason)
         self.outbox.abandon()
-
-    def _on_blob_unused(self, stored: BlobRef) -> None:
-        self.callbacks.post(partial(self._remove, stored))
-
-    def _remove(self, stored: BlobRef) -> None:
-        if self.callbacks.broken_reason is None:
-            with contextlib.suppress(ClusterError):  # The link finds and reports a lost cluster.
-                self._blobs.remove(stored)
+        if was_reachable:  # The next cluster in this directory deletes our values.
+            self.callbacks.post(self._downloads.keep)
 
     def _end(self) -> None:
         """Every future has its result, so a cluster that is lost now costs the user nothing."""
         try:
             with self._resources, contextlib.suppress(ClusterError, InputError):
-                if self.callbacks.broken_reason is None:
-                    self._close()
+                self._downloads.keep()
+                self._storage.sweeper.stop()
+                try:
+                    if self.callbacks.broken_reason is None:
+                        self._close()
+                finally:
+                    self._storage.remove_files()
         finally:
             atexit.unregister(self._at_exit)
 
     def _close(self) -> None:
         self.outbox.drain()
         self._session.call(self._home, r.Close(self.id, self.outbox.total))
-        self._blobs.remove_all()
+        self._storage.remove_blobs()
         # A temporary cluster stops when we leave only if it knows that the job has ended.
         summary = self._session.call(self._home, r.PollSummary(self.id))
         while summary and not summary.is_finished and self.callbacks.broken_reason is None:
             summary = self._session.call(self._home, r.PollSummary(self.id, summary.version))
-        self._files.remove_all()
         self._is_finished = self.callbacks.broken_reason is None

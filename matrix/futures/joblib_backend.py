@@ -1,10 +1,38 @@
 """A joblib backend on an executor."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
 from typing import Any
 
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
+
+from matrix.futures.submit import uploads
+from matrix.futures.sweeper import Handle
+
+
+class _Arrays:
+    """The arrays of one `Parallel` call, which are taken not to change during it, as loky does.
+
+    Comparing each with its file for every batch may take longer than the batch.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Handle, object]] = {}
+
+    def handle_of(self, owner: Any, fingerprint: Hashable, store: Callable[[], Handle]) -> Handle:
+        if not hasattr(owner, "__array_interface__"):
+            return store()
+        # An array may be pickled by way of a new view each time, so its memory identifies it.
+        key = owner.__array_interface__["data"][0], fingerprint
+        if (known := self._known.get(key)) is None:
+            base = owner.base if hasattr(owner.base, "__array_interface__") else owner
+            known = store(), weakref.ref(base, lambda _: self._known.pop(key, None))
+            self._known[key] = known
+        return known[0]
+
+    def clear(self) -> None:
+        self._known.clear()
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -16,6 +44,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._executor = executor
         self._slots = slots
         self._unfinished: set[Future[Any]] = set()
+        self._arrays = _Arrays()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -28,7 +57,11 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def submit(
         self, func: Callable[[], object], callback: Callable[[Future[Any]], object] | None = None
     ) -> Future[Any]:
-        future = self._executor.submit(func)
+        before = uploads.memo.set(self._arrays)
+        try:
+            future = self._executor.submit(func)
+        finally:
+            uploads.memo.reset(before)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         if callback is not None:
@@ -41,6 +74,12 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def abort_everything(self, ensure_ready: bool = True) -> None:
         for future in list(self._unfinished):
             future.cancel()
+
+    def start_call(self) -> None:
+        self._arrays.clear()
+
+    def stop_call(self) -> None:
+        self._arrays.clear()
 
     def terminate(self) -> None:
         self.reset_batch_stats()

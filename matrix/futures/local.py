@@ -12,6 +12,7 @@ from matrix.client import access
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.futures.options import whole
+from matrix.futures.results.downloads import keep_results_of
 from matrix.launcher.process import tree
 from matrix.model.errors import InputError
 from matrix.model.settings import ClusterSettings
@@ -53,6 +54,7 @@ class LocalCluster:
         """Stop the daemons, and whatever they are running."""
         atexit.unregister(self.close)
         if os.getpid() == self._pid:
+            keep_results_of(self.dir)
             self._resources.close()
 
     def __enter__(self) -> Self:

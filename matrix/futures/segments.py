@@ -14,6 +14,7 @@ import os
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from matrix.launcher.output.space import check_headroom
 from matrix.model.values import ValueFile
@@ -36,7 +37,6 @@ _mappings = weakref.WeakSet[mmap.mmap]()
 
 Segment = Sequence[memoryview]
 """To be written: the pieces that make it."""
-Stream = io.BufferedIOBase
 
 
 def write(folder: str, writer: str, segments: Sequence[Segment]) -> ValueFile:
@@ -81,7 +81,7 @@ def mapped(path: str, size: int) -> list[memoryview]:
     return [whole[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=True)]
 
 
-def read(stream: Stream) -> list[memoryview]:
+def read(stream: io.BufferedReader) -> list[memoryview]:
     """A file's segments, each in memory of its own."""
     [count] = struct.unpack("<Q", stream.read(8))
     sizes = struct.unpack(f"<{count}Q", stream.read(8 * count))
@@ -145,15 +145,16 @@ def _cut(pieces: list[memoryview], most: int) -> Iterator[memoryview]:
 
 
 def _create(path: str) -> io.BufferedWriter:
+    private = partial(os.open, mode=0o600)
     try:
-        return open(path, "xb")
+        return open(path, "xb", opener=private)
     except FileNotFoundError:
         folder = os.path.dirname(path)
         # Not `makedirs`, which would bring back a cluster directory that was deleted.
         for each in (os.path.dirname(folder), folder):
             with contextlib.suppress(FileExistsError):
-                os.mkdir(each)
-        return open(path, "xb")
+                os.mkdir(each, 0o700)
+        return open(path, "xb", opener=private)
 
 
 def _fill(stream: io.BufferedWriter, pieces: list[memoryview], size: int) -> None:

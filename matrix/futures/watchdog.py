@@ -14,7 +14,7 @@ from matrix.client.control import cancel
 from matrix.client.query.jobs import read_job
 from matrix.cluster.diagnosis import RecordsLost
 from matrix.cluster.directory import Directory
-from matrix.futures.blobs import Blobs
+from matrix.futures.storage import Storage
 
 _pipes: set[int] = set()
 
@@ -60,9 +60,12 @@ def _cancel(directory: Directory, job: int) -> None:
     """
     while True:
         with contextlib.suppress(RecordsLost), access.open_session(directory) as session:
-            if session is not None and (reader := read_job(session, job)):
-                cancel(session, reader)
-                Blobs(session, job).remove_all()
+            if session is not None:
+                if reader := read_job(session, job):
+                    cancel(session, reader)
+                storage = Storage(session, job)
+                storage.remove_files()
+                storage.remove_blobs(always_compact=True)
             return
 
 

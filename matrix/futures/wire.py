@@ -39,6 +39,7 @@ class SegmentRef(Struct, frozen=True, array_like=True, tag=3):
     number: int
 
 
+Stored = BlobRef | ValueFile
 Part = bytes | BlobRef | SegmentRef
 
 
@@ -72,6 +73,16 @@ class ResultRef(Struct, frozen=True, array_like=True, tag=1):
     shell: ShellCall | None = None
 
 
+class SliceResult(Struct, frozen=True, array_like=True, tag=5):
+    """The answer for the first `done` items of a slice. It says this much with no download."""
+
+    done: int
+    seconds: float
+    size: int
+    value: bytes
+    """Of a pair: the results up to the first failure, and its `PickledError` or None."""
+
+
 class WorkerSetup(Struct, frozen=True, array_like=True):
     path: list[bytes]
     initializer: bytes | None
@@ -80,12 +91,22 @@ class WorkerSetup(Struct, frozen=True, array_like=True):
     """Of the job's value files, within the cluster directory. None if the daemons know none."""
 
 
-Reference = Joined | InFile | ResultRef
+Reference = Joined | InFile | ResultRef | SliceResult
 _decode = msgpack.Decoder(Reference).decode
 
 
 def reference_in(value: bytes) -> Reference | None:
     return None if value[0] == pickle.PROTO[0] else _decode(value)
+
+
+def blobs_in(result: bytes) -> list[BlobRef]:
+    """Those that a result's value names itself."""
+    if (reference := reference_in(result)) is None:
+        return []
+    if isinstance(reference, SliceResult):
+        return blobs_in(reference.value)
+    parts = reference.parts if isinstance(reference, Joined) else ()
+    return [part for part in parts if isinstance(part, BlobRef)]
 
 
 inputs: list[object] = []
@@ -121,13 +142,3 @@ class PickledError(NamedTuple):
             error = RuntimeError(f"the task raised what cannot be pickled: {self.summary}")
         error.__cause__ = RemoteTraceback(f'\n"""\n{self.traceback}"""')
         return error
-
-
-class SliceResult(NamedTuple):
-    """The answer for the first `done` items of a slice."""
-
-    done: int
-    seconds: float
-    results: bytes
-    """A pickled list, with None for each failure."""
-    failures: dict[int, PickledError]

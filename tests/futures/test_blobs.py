@@ -1,13 +1,17 @@
-import gc
+"""Values that are too large for a task's record, and too small for a file."""
+
+import os
 
 import numpy as np
 import pytest
 
 import matrix
 from matrix.client import access
+from matrix.client.session import Session
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs
 from matrix.home import keys
+from novht.files import DATABASE
 from tests.conftest import until
 
 
@@ -29,7 +33,7 @@ def test_what_tasks_share_is_sent_once_and_each_gets_its_own_copy(pool, monkeypa
         nested["array"] += number
         return int(nested["array"][0])
 
-    array = np.zeros(400_000)
+    array = np.zeros(20_000)
     futures = [pool.submit(spoil, 10**power, {"array": array}) for power in range(12)]
     assert [future.result() for future in futures] == [10**power for power in range(12)]
     assert sizes == [array.nbytes]
@@ -48,10 +52,8 @@ def test_large_functions_and_values_of_many_parts_travel(pool):
 @pytest.mark.slow
 def test_blobs_go_with_their_futures_and_all_at_shutdown(local, stored_bytes):
     with matrix.Executor(local.dir) as pool:
-        child = pool.submit(len, pool.submit(bytes.upper, b"x" * 2_000_000))
-        assert child.result() == 2_000_000
-        del child
-        gc.collect()
+        child = pool.submit(len, pool.submit(bytes.upper, b"x" * 200_000))
+        assert child.result() == 200_000
         until(lambda: stored_bytes(pool.job) == 0)
         kept = pool.submit(bytes, 100_000)
         kept.result()
@@ -60,10 +62,33 @@ def test_blobs_go_with_their_futures_and_all_at_shutdown(local, stored_bytes):
     assert stored_bytes(pool.job) == 0
 
 
-def test_a_value_beyond_the_limit_is_refused(pool):
-    untouched = np.zeros(2**31 + 1, dtype=np.uint8)
-    with pytest.raises(ValueError, match="at most 2 GiB"):
-        pool.submit(len, untouched).result()
+@pytest.mark.slow
+def test_the_stores_shrink_when_an_executor_with_many_blobs_closes():
+    def size():
+        return (Directory(cluster.dir).newest().store("n0") / DATABASE).stat().st_size
+
+    with matrix.LocalCluster(cores=1) as cluster:
+        with matrix.Executor(cluster.dir) as pool:
+            futures = [pool.submit(os.urandom, 200_000) for _ in range(100)]
+            assert not any(future.exception() for future in futures)
+            assert size() > 10_000_000
+        until(lambda: size() < 2_000_000)
+    assert len({future.result() for future in futures}) == 100
+
+
+@pytest.mark.slow
+def test_with_daemons_of_format_1_every_value_is_a_blob(local, stored_bytes, monkeypatch):
+    monkeypatch.setattr(Session, "has_our_format", False)
+    array = np.arange(200_000)
+    with matrix.Executor(local.dir) as pool:
+        negated = pool.submit(np.negative, array)
+        assert np.array_equal(pool.submit(np.negative, negated).result(), array)
+        assert stored_bytes(pool.job) >= array.nbytes
+        assert [len(one) for one in pool.map(bytes, [400_000] * 3, chunksize=2)] == [400_000] * 3
+        assert not Directory(local.dir).values(pool.job).exists()
+        with pytest.raises(ValueError, match="at most 2 GiB"):
+            pool.submit(len, np.zeros(2**31 + 1, dtype=np.uint8)).result()
+    assert np.array_equal(negated.result(), -array)
 
 
 @pytest.mark.slow

@@ -2,33 +2,31 @@
 
 import codecs
 import contextlib
+import pickle
 import re
 import signal
 import sys
+from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
 from matrix.client.notices import log
 from matrix.client.query.output import JobOutput, OutputLost, Stream, unwritten_output
-from matrix.client.value_files import JobFiles
 from matrix.formats.caveats import HOW_TO_WAIT, killed_in_words, unmet_in_words
 from matrix.formats.places import places_of, spelled
-from matrix.futures import segments
-from matrix.futures.blobs import BlobUploads
 from matrix.futures.errors import DependencyError, TaskError
 from matrix.futures.future import TaskFuture
-from matrix.futures.pickles import load
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.commands import completed
-from matrix.futures.wire import BlobRef, PickledError, reference_in
-from matrix.model.outcome import Caveats
+from matrix.futures.results.downloads import Downloads, LazyResult
+from matrix.futures.wire import PickledError, SliceResult, Stored, blobs_in, reference_in
+from matrix.model.outcome import Caveats, Outcome
 from matrix.model.records import Result
 from matrix.model.requests import NewResults
 from matrix.model.states import StateCode
-from matrix.model.values import ValueFile
 
 Futures = list[TaskFuture[Any] | None]
 """A chunk's futures, by offset. Each is replaced by None when its result is delivered."""
@@ -67,25 +65,23 @@ def dependency_error(future: TaskFuture[Any], parent: Future[Any]) -> Dependency
     return error
 
 
-class _Download:
-    def __init__(self, uploads: BlobUploads, files: JobFiles, future: TaskFuture[Any]) -> None:
-        self._uploads, self._files, self._future = uploads, files, future
+def _stored_by(outcome: Outcome) -> Sequence[Stored]:
+    if outcome.value_file is not None:
+        return [outcome.value_file]
+    return blobs_in(outcome.value) if outcome.value else ()
 
-    def blob(self, stored: BlobRef) -> bytes:
-        return self._uploads.download(stored, self._future.handles)
 
-    def segments(self, file: ValueFile) -> list[memoryview]:
-        with segments.open_whole(str(self._files.fetch(file)), file.size) as stream:
-            return segments.read(stream)
+class DoneSlice(NamedTuple):
+    """The result of the future of a `map`'s slice."""
+
+    answer: SliceResult
+    results: LazyResult
 
 
 class Delivery:
-    def __init__(
-        self, callbacks: CallbackThread, uploads: BlobUploads, files: JobFiles, output: JobOutput
-    ) -> None:
+    def __init__(self, callbacks: CallbackThread, downloads: Downloads, output: JobOutput) -> None:
         self._callbacks = callbacks
-        self._uploads = uploads
-        self._files = files
+        self._downloads = downloads
         self._output = output
         self._has_said_unmet = False
 
@@ -102,6 +98,9 @@ class Delivery:
                 if (future := futures[result.offset]) is None:
                     continue
                 futures[result.offset] = None
+                future.release_inputs()
+                if stored := _stored_by(result.outcome):
+                    future.handles += map(self._downloads.storage.hold, stored)
                 if future.is_unrecorded:
                     future.is_unrecorded = result.code != StateCode.SUCCEEDED
                 else:
@@ -112,20 +111,14 @@ class Delivery:
                 self._on_code(future, match[0][0])
 
     def _deliver_peek(self, futures: Futures, batch: bytes) -> None:
-        """A lone task's result, perhaps unrecorded. Only a success without blobs is delivered."""
+        """A lone task's result, perhaps unrecorded. Only a small success is delivered."""
         [future], [result] = futures, _decode_results(batch)
-        value = result.outcome.value
-        if (
-            future
-            and result.code == StateCode.SUCCEEDED
-            and (value is None or reference_in(value) is None)
-        ):
+        if future and result.code == StateCode.SUCCEEDED and not _stored_by(result.outcome):
             future.is_unrecorded = True
             self._on_result(future, result)
 
     def _on_result(self, future: TaskFuture[Any], result: Result) -> None:
         outcome = result.outcome
-        future.parents = ()
         if future.shell is None and (outcome.stdout or outcome.stderr):
             self._echo(result, "stdout")
             self._echo(result, "stderr")
@@ -140,6 +133,7 @@ class Delivery:
             self._callbacks.fail(future, error.with_traceback(None))
             return
         if outcome.reason is not None and isinstance(answer, PickledError):
+            future.handles.clear()
             self._callbacks.fail(future, answer.exception())
         else:
             self._callbacks.succeed(future, answer)
@@ -155,30 +149,46 @@ class Delivery:
     def _answer(self, future: TaskFuture[Any], result: Result) -> object:
         reason, value = result.outcome.reason, result.outcome.value
         if reason in (None, "exit"):
-            future.has_file = result.outcome.value_file is not None
             if value is not None:
-                if len(value) <= REPEATED_BYTES:
-                    future.value = value
-                if future.is_intermediate and reason is None:
-                    return None
-                return load(value, _Download(self._uploads, self._files, future))
+                return self._returned(future, result.outcome, value)
             if future.shell is None and reason is None:
-                return None
+                return None  # Its future was gone, so its value was never recorded.
             if future.shell is not None:
                 process = completed(future.shell, result, self._output)
                 if future.shell.check:
                     process.check_returncode()
                 return process
         code = result.outcome.exit_code or 0
+        said = self._output.tail(result, "stderr", _TAIL_BYTES).decode(errors="replace")
         if reason == "signal":
             ending = f"was killed by signal {code - 128} ({signal.strsignal(code - 128)})"
         elif fault := unwritten_output(result.outcome):
             ending = f"exited with 0, but {fault}"
+        elif reason == "output" and "the result could not be kept" in said:
+            ending = "ran, but what it returned could not be kept"
         else:
             ending = _ENDINGS[reason or "exit"]
-        said = self._output.tail(result, "stderr", _TAIL_BYTES).decode(errors="replace")
         where = f"on {spelled(places_of(result.nodes, result.hosts))}, in attempt {result.attempts}"
         raise TaskError(f"{future.title} {ending} ({where})\n{said}".strip(), reason or "exit")
+
+    def _returned(self, future: TaskFuture[Any], outcome: Outcome, value: bytes) -> object:
+        """What the future is to hold, or its `PickledError`."""
+        if len(value) <= REPEATED_BYTES:
+            future.value = value
+        future.has_file = outcome.value_file is not None
+        if future.is_intermediate and outcome.reason is None:
+            return None
+        if (reference := reference_in(value)) is None:
+            return pickle.loads(value)
+        handles = [] if future.is_unrecorded else list(future.handles)
+        if isinstance(reference, SliceResult):
+            return DoneSlice(reference, self._downloads.result(reference.value, handles))
+        if outcome.reason is None and self._downloads.storage.has_files:
+            return self._downloads.result(value, handles)
+        answer, error = LazyResult(self._downloads, value, handles).outcome()
+        if error is not None:
+            raise error
+        return answer
 
     def _echo(self, result: Result, stream: Stream) -> None:
         # A stream that is closed or broken must not cost the task its result.
@@ -190,7 +200,8 @@ class Delivery:
                 file.flush()
 
     def _on_code(self, future: TaskFuture[Any], code: int) -> None:
-        parents, future.parents = future.parents, ()
+        parents = future.parents
+        future.release_inputs()
         if code == StateCode.CANCELLED:
             self._callbacks.cancel(future)
         elif code == StateCode.SKIPPED:

@@ -2,18 +2,19 @@
 
 import heapq
 import math
-import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from matrix.futures.errors import TaskError
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
+from matrix.futures.results.downloads import LazyResult
 from matrix.futures.submit.serialize import PackedFunction
 from matrix.futures.submit.tasks import submit_call
 from matrix.futures.wire import SLICE, SliceResult
@@ -83,13 +84,15 @@ class MapCall:
         self._size, self._least = plan.chunksize or 1, 1
         self._in_flight: dict[Future[Any], _SentSlice] = {}
         self._ended: deque[Future[Any]] = deque()
-        self._done: dict[int, _SliceOutcome] = {}
+        self._done: dict[int, _SliceOutcome | Callable[[], _SliceOutcome]] = {}
+        """By first item. What is large is downloaded only when the reader comes to it."""
         self._changed = threading.Condition()
         self._whole: Future[None] = Future()
         """Keeps the executor open between slices. A cancel or a lost cluster ends it early."""
         self._is_abandoned = False
         job.admit(self._whole)
-        self._whole.add_done_callback(self._notify)
+        # Not a method: that cycle would keep unread results stored until a garbage collection.
+        self._whole.add_done_callback(partial(_notify, self._changed))
         job.callbacks.post(self._send)
 
     def results(self, deadline: float | None) -> Iterator[Any]:
@@ -107,6 +110,7 @@ class MapCall:
     def _abandon(self) -> None:
         """As with the standard pools, a reader that gives up cancels what has not started."""
         self._is_abandoned = True
+        self._done.clear()
         for future in list(self._in_flight):
             future.cancel()
 
@@ -121,11 +125,8 @@ class MapCall:
             if position not in self._done:
                 self._whole.result()
                 raise CancelledError
-            return self._done.pop(position)
-
-    def _notify(self, _: object = None) -> None:
-        with self._changed:
-            self._changed.notify_all()
+            outcome = self._done.pop(position)
+        return outcome if isinstance(outcome, _SliceOutcome) else outcome()
 
     def _send(self) -> None:
         if self._is_abandoned or self._whole.done():
@@ -139,7 +140,7 @@ class MapCall:
             self._submit(start, end)
         if not self._in_flight:
             self._job.callbacks.succeed(self._whole, None)
-        self._notify()
+        _notify(self._changed)
 
     def _submit(self, start: int, stop: int) -> None:
         job, plan = self._job, self._plan
@@ -185,10 +186,12 @@ class MapCall:
             self._window = max(usual, min(self._window + step, MAX_WINDOW))
         error = CancelledError() if future.cancelled() else future.exception()
         if error is None and self._are_calls:
-            self._done[start] = _SliceOutcome([future.result()], None)
+            assert isinstance(future, TaskFuture)
+            read = partial(_read_call, future)
+            self._done[start] = read() if future.is_downloaded else read
         elif error is None:
-            answer = future.result()
-            self._done[start] = _unpack(answer)
+            answer, results = future.result()
+            self._done[start] = partial(_read_slice, results)
             self._resize(answer, sent_bytes / (stop - start))
             self._split(start + answer.done, stop)
         elif stop - start > 1 and not isinstance(
@@ -201,7 +204,7 @@ class MapCall:
 
     def _resize(self, answer: SliceResult, sent_each: float) -> None:
         each_s = max(answer.seconds / answer.done, 1e-8)
-        each_bytes = sent_each + len(answer.results) / answer.done
+        each_bytes = sent_each + answer.size / answer.done
         most = min(SLICE_S / each_s, SLICE_BYTES / each_bytes, MAX_ITEMS)
         self._size = max(1, int(min(most, max(self._size, GROWTH * answer.done))))
         self._least = max(1, int(LEAST_S / each_s))
@@ -215,12 +218,18 @@ class MapCall:
             first = end
 
 
-def _unpack(answer: SliceResult) -> _SliceOutcome:
-    try:
-        results = pickle.loads(answer.results)
-    except Exception as error:
+def _notify(changed: threading.Condition, _: object = None) -> None:
+    with changed:
+        changed.notify_all()
+
+
+def _read_call(future: Future[Any]) -> _SliceOutcome:
+    return _SliceOutcome([future.result()], None)
+
+
+def _read_slice(stored: LazyResult) -> _SliceOutcome:
+    pair, error = stored.outcome()
+    if error is not None:
         return _SliceOutcome([], error)
-    if not answer.failures:
-        return _SliceOutcome(results, None)
-    first = min(answer.failures)
-    return _SliceOutcome(results[:first], answer.failures[first].exception())
+    results, failure = pair
+    return _SliceOutcome(results, failure and failure.exception())

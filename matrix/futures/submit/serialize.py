@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from matrix.futures.blobs import BlobHandle, BlobUploads
 from matrix.futures.pickles import Pickled
+from matrix.futures.submit.uploads import Uploads
+from matrix.futures.sweeper import Handle
 from matrix.futures.wire import ATOMS, FROZEN, PROTOCOL, input_at
 
 FUNCTION_BYTES = 4 * 1024
@@ -28,7 +29,7 @@ class PackedFunction(NamedTuple):
     name: bytes
     flags: bytes
     value: bytes
-    handles: list[BlobHandle]
+    handles: list[Handle]
 
 
 @dataclass(slots=True)
@@ -54,7 +55,8 @@ class _ArgumentPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Packer:
-    def __init__(self, uploads: BlobUploads) -> None:
+    def __init__(self, uploads: Uploads, *, has_files: bool = False) -> None:
+        self._has_files = has_files
         self._uploads = uploads
         self._cache: dict[int, _CachedFunction] = {}
         """By the identity of a function, which is among its own ingredients and so kept alive."""
@@ -78,7 +80,7 @@ class Packer:
         return known.packed
 
     def _pack(self, function: object, flags: bytes, inline_bytes: int) -> PackedFunction:
-        handles: list[BlobHandle] = []
+        handles: list[Handle] = []
         value = self.value(function, handles, inline_bytes)
         return PackedFunction(name_of(function), flags, value, handles)
 
@@ -87,20 +89,22 @@ class Packer:
         args: tuple[object, ...],
         kwargs: dict[str, object],
         futures: dict[Future[Any], int],
-        handles: list[BlobHandle],
+        handles: list[Handle],
     ) -> bytes:
         """Returns their value. Adds each future among them to `futures`, with its position."""
         if not kwargs and _NUMBERS.issuperset(map(type, args)):
             value = pickle.dumps((args, kwargs), PROTOCOL)
             if len(value) <= ARGUMENT_BYTES:
                 return value
-        _ArgumentPickler(pickled := Pickled(False), futures).dump((args, kwargs))
+        pickled = Pickled(self._has_files)
+        _ArgumentPickler(pickled, futures).dump((args, kwargs))
         return self._uploads.to_value(pickled, ARGUMENT_BYTES, handles)
 
     def value(
-        self, thing: object, handles: list[BlobHandle], inline_bytes: int = ARGUMENT_BYTES
+        self, thing: object, handles: list[Handle], inline_bytes: int = ARGUMENT_BYTES
     ) -> bytes:
-        return self._uploads.to_value(Pickled.of(thing, False), inline_bytes, handles)
+        pickled = Pickled.of(thing, self._has_files)
+        return self._uploads.to_value(pickled, inline_bytes, handles)
 
 
 _NUMBERS = ATOMS - {str, bytes}

@@ -3,19 +3,18 @@
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from functools import lru_cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
-import cloudpickle
 from msgspec import msgpack
 
 from matrix.futures import wire
 from matrix.futures.pickles import load
-from matrix.futures.wire import PROTOCOL, PickledError, SliceResult
+from matrix.futures.wire import PickledError
+from matrix.futures.worker.slices import run_slice
 from matrix.futures.worker.values import WorkerValues
 from matrix.launcher.workers.worker_main import Answer, serve
 from matrix.model.launcher_messages import Attempt
@@ -54,8 +53,7 @@ class CallHandler:
             function = (self._frozen if wire.FROZEN in flags else self._function)(row[2])
             args, kwargs = self._arguments(attempt) if row[_INPUTS:] else load(row[3], values)
             if wire.SLICE in flags:
-                answer = _run_slice(function, *args)
-                succeeded, value = not answer.failures, values.dump(answer)
+                succeeded, value = run_slice(values, function, *args)
             else:
                 succeeded, value = True, values.dump(function(*args, **kwargs))
         except BaseException as error:
@@ -116,34 +114,6 @@ def _scope_of(function: object) -> dict[str, Any]:
         return {}
     module = sys.modules.get(function.__module__)
     return {} if module and vars(module) is function.__globals__ else function.__globals__
-
-
-def _run_slice(
-    function: Callable[..., object], columns: list[list[object]], limit_s: float
-) -> SliceResult:
-    """Stops after `limit_s`, so that items which turn out slow can be spread."""
-    results: list[object] = []
-    failures: dict[int, PickledError] = {}
-    clock = time.perf_counter
-    began = clock()
-    for args in zip(*columns, strict=True):
-        try:
-            results.append(function(*args))
-        except BaseException as error:
-            failures[len(results)] = PickledError.of(error)
-            results.append(None)
-        if clock() - began > limit_s:
-            break
-    seconds = clock() - began
-    try:
-        return SliceResult(len(results), seconds, cloudpickle.dumps(results, PROTOCOL), failures)
-    except Exception:
-        for position, result in enumerate(results):
-            try:
-                cloudpickle.dumps(result, PROTOCOL)
-            except Exception as error:
-                results[position], failures[position] = None, PickledError.of(error)
-    return SliceResult(len(results), seconds, cloudpickle.dumps(results, PROTOCOL), failures)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,56 @@
+"""Where one executor's large values are: its blobs in the table, and its files."""
+
+import contextlib
+
+from matrix.client.session import Session
+from matrix.client.value_files import JobFiles
+from matrix.futures.blobs import Blobs
+from matrix.futures.sweeper import Handle, Sweeper
+from matrix.futures.wire import BlobRef, Stored
+from matrix.model.errors import ClusterError
+from matrix.model.node_requests import Compact
+from matrix.model.values import ValueFile
+
+COMPACT_BYTES = 4 << 20
+"""A store keeps its size when blobs are deleted. After this many bytes it is asked to shrink."""
+
+
+class Storage:
+    def __init__(self, session: Session, job: int) -> None:
+        self._session = session
+        self.directory = session.directory
+        self.job = job
+        self.has_files = session.has_our_format
+        self.blobs, self.files = Blobs(session, job), JobFiles(session, job)
+        self.sweeper = Sweeper(self._remove)
+        self.is_reachable = True
+        self._blob_bytes = 0
+
+    @property
+    def folder_for_workers(self) -> str | None:
+        """As `WorkerSetup` has it."""
+        within = self.directory.values(self.job).relative_to(self.directory.path)
+        return str(within) if self.has_files else None
+
+    def hold(self, stored: Stored, key: object = None) -> Handle:
+        """Take charge of something new. The key is as for `Sweeper.hold`."""
+        if isinstance(stored, BlobRef):
+            self._blob_bytes += stored.size
+        return self.sweeper.hold(stored, key)
+
+    def remove_files(self) -> None:
+        if self.has_files:
+            self.files.remove_all()
+
+    def remove_blobs(self, *, always_compact: bool = False) -> None:
+        self.blobs.remove_all()
+        if self.has_files and (always_compact or self._blob_bytes >= COMPACT_BYTES):
+            self._session.ask_nodes(Compact())
+
+    def _remove(self, unused: list[Stored]) -> None:
+        # The link finds and reports a lost cluster, and the close deletes whatever is left.
+        with contextlib.suppress(ClusterError, OSError):
+            if self.is_reachable:
+                if files := [one for one in unused if isinstance(one, ValueFile)]:
+                    self.files.remove(files)
+                self.blobs.remove(one for one in unused if isinstance(one, BlobRef))

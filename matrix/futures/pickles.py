@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 import cloudpickle
 from msgspec import msgpack
 
-from matrix.futures.wire import PROTOCOL, BlobRef, InFile, Joined, Part, SegmentRef, reference_in
+from matrix.futures.wire import PROTOCOL, BlobRef, InFile, Joined, SegmentRef, reference_in
 from matrix.model.values import FILE_BYTES, ValueFile
 
 MAX_VALUE_BYTES = 128 << 30
@@ -79,11 +79,12 @@ def join(
     found = [_whole(run) if isinstance(run, list) else run for run in runs]
     fits = sum(len(one) for one in found if isinstance(one, memoryview)) <= inline_bytes // 2
     small = inline_bytes if fits else min(inline_bytes, _INLINE_PART_BYTES)
-    parts: list[Part] = [
-        one if isinstance(one, SegmentRef) else bytes(one) if len(one) <= small else store(one)
+    parts = [
+        None if isinstance(one, SegmentRef) else bytes(one) if len(one) <= small else store(one)
         for one in found
     ]
-    value = msgpack.encode(Joined(parts, buffers))
+    filed = [one for one in found if isinstance(one, SegmentRef)]
+    value = msgpack.encode(Joined(parts, [*filed, *buffers]))
     return value if len(value) <= inline_bytes else msgpack.encode(Joined([store(value)]))
 
 
@@ -105,22 +106,25 @@ def load(value: bytes, source: Source) -> Any:
         stream, *buffers = source.segments(reference.file)
         return pickle.loads(stream, buffers=buffers)
     assert isinstance(reference, Joined)
-    unused: dict[ValueFile, dict[int, memoryview]] = {}
-
-    def data_of(part: Part) -> bytes | memoryview:
-        if not isinstance(part, SegmentRef):
-            return part if isinstance(part, bytes) else source.blob(part)
-        # Two arrays that are equal have one segment, and must not come to share their memory.
-        if part.number not in unused.get(part.file, ()):
-            unused[part.file] = dict(enumerate(source.segments(part.file)))
-        return unused[part.file].pop(part.number)
-
-    parts = list(map(data_of, reference.parts))
+    views = _views(reference.segments, source)
+    parts = [
+        next(views) if part is None else part if isinstance(part, bytes) else source.blob(part)
+        for part in reference.parts
+    ]
     if parts[0][0] != pickle.PROTO[0]:
         return load(b"".join(parts), source)
     if len(parts) == 1:
-        return pickle.loads(parts[0], buffers=map(data_of, reference.buffers))
-    return pickle.load(reader_of(parts), buffers=map(data_of, reference.buffers))
+        return pickle.loads(parts[0], buffers=views)
+    return pickle.load(reader_of(parts), buffers=views)
+
+
+def _views(segments: list[SegmentRef], source: Source) -> Iterator[memoryview]:
+    """Two arrays that are equal have one segment, and must not come to share their memory."""
+    unused: dict[ValueFile, dict[int, memoryview]] = {}
+    for segment in segments:
+        if segment.number not in unused.get(segment.file, ()):
+            unused[segment.file] = dict(enumerate(source.segments(segment.file)))
+        yield unused[segment.file].pop(segment.number)
 
 
 def reader_of(parts: Iterable[bytes | memoryview]) -> io.BufferedReader:

@@ -25,14 +25,14 @@ SLICE = b"g"
 """Flag: the arguments are a slice of a `map`'s items, and the answer is a `SliceResult`."""
 
 
-class BlobRef(Struct, frozen=True, array_like=True, tag=2):
+class BlobRef(Struct, frozen=True, array_like=True):
     """A blob in the table. Its name is never reused, so a cached copy is never stale."""
 
     name: bytes
     size: int
 
 
-class SegmentRef(Struct, frozen=True, array_like=True, tag=3):
+class SegmentRef(Struct, frozen=True, array_like=True):
     """One segment of a value file."""
 
     file: ValueFile
@@ -40,18 +40,18 @@ class SegmentRef(Struct, frozen=True, array_like=True, tag=3):
 
 
 Stored = BlobRef | ValueFile
-Part = bytes | BlobRef | SegmentRef
 
 
 class Joined(Struct, frozen=True, array_like=True, tag=0):
     """The value that these parts make together. Other values may have some of the same parts."""
 
-    parts: list[Part]
-    buffers: list[SegmentRef] = []
-    """The pickle's out-of-band buffers."""
+    parts: list[bytes | BlobRef | None]
+    """None stands for the next of `segments`."""
+    segments: list[SegmentRef] = []
+    """Those that are no parts are the pickle's out-of-band buffers."""
 
 
-class InFile(Struct, frozen=True, array_like=True, tag=4):
+class InFile(Struct, frozen=True, array_like=True, tag=2):
     """A result in a file of its own, whose segments are the pickle and its out-of-band buffers."""
 
     file: ValueFile
@@ -73,7 +73,7 @@ class ResultRef(Struct, frozen=True, array_like=True, tag=1):
     shell: ShellCall | None = None
 
 
-class SliceResult(Struct, frozen=True, array_like=True, tag=5):
+class SliceResult(Struct, frozen=True, array_like=True, tag=3):
     """The answer for the first `done` items of a slice. It says this much with no download."""
 
     done: int

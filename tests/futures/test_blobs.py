@@ -1,6 +1,7 @@
 """Values that are too large for a task's record, and too small for a file."""
 
 import os
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from matrix.client.session import Session
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs
 from matrix.home import keys
-from novht.files import DATABASE
 from tests.conftest import until
 
 
@@ -65,7 +65,11 @@ def test_blobs_go_with_their_futures_and_all_at_shutdown(local, stored_bytes):
 @pytest.mark.slow
 def test_the_stores_shrink_when_an_executor_with_many_blobs_closes():
     def size():
-        return (Directory(cluster.dir).newest().store("n0") / DATABASE).stat().st_size
+        total = 0
+        for path in Directory(cluster.dir).newest().store("n0").iterdir():
+            with suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
 
     with matrix.LocalCluster(cores=1) as cluster:
         with matrix.Executor(cluster.dir) as pool:

@@ -25,6 +25,8 @@ MAX_MAPPINGS = 16_384
 _WRITE_BYTES = 16 << 20
 """Where space cannot be allocated ahead, this much is written between two looks at the disk."""
 _COMPARE_BYTES = 256 * 1024
+_HEAP_BYTES = 32 << 20
+"""Below this, glibc's `malloc` reuses memory, which is quicker than any that is fresh."""
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x40 if os.uname().machine.startswith("ppc") else 0x4000
 _COPY_ON_WRITE = mmap.MAP_PRIVATE | _MAP_NORESERVE
@@ -88,15 +90,20 @@ def read(stream: io.BufferedReader) -> list[memoryview]:
     position, segments = 8 + 8 * count, []
     for start, size in zip(_starts(sizes), sizes, strict=True):
         stream.read(start - position)
-        # A bytearray would first be filled with zeros, and under the GIL.
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # The kernel may have no huge pages.
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory = _fresh_memory(size)
         if stream.readinto(memory) != size:
             raise OSError("the file of a large value ends early")
         segments.append(memoryview(memory))
         position = start + size
     return segments
+
+
+def copy_of(data: memoryview) -> memoryview:
+    if len(data) < _HEAP_BYTES:
+        return memoryview(bytearray(data))
+    memory = memoryview(_fresh_memory(len(data)))
+    memory[:] = data
+    return memory
 
 
 def open_whole(path: str, size: int) -> io.BufferedReader:
@@ -122,6 +129,14 @@ def map_file(fd: int, size: int) -> memoryview:
         raise OSError(code, f"cannot map a large value: {os.strerror(code)}")
     _mappings.add(memory)
     return memoryview(memory)
+
+
+def _fresh_memory(size: int) -> mmap.mmap:
+    """Unlike a bytearray, it has huge pages, and is not first filled with zeros under the GIL."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def _starts(sizes: Sequence[int]) -> Iterator[int]:

@@ -12,12 +12,13 @@ from typing import Any
 from msgspec import msgpack
 
 from matrix.futures import wire
-from matrix.futures.pickles import load
+from matrix.futures.pickles import Pickled, load
 from matrix.futures.wire import PickledError
 from matrix.futures.worker.slices import run_slice
 from matrix.futures.worker.values import WorkerValues
-from matrix.launcher.workers.worker_main import Answer, serve
+from matrix.launcher.workers.worker_main import Answer, GoOn, serve
 from matrix.model.launcher_messages import Attempt
+from matrix.model.outcome import INLINE_BYTES
 
 _INPUTS = 4
 """Where a row has its futures' values, if it has any."""
@@ -44,25 +45,47 @@ class CallHandler:
             )
         self._values.read.clear()
 
-    def call(self, attempt: Attempt) -> Answer:
-        values, row = self._values, attempt.values
+    def call(self, attempt: Attempt, go_on: GoOn | None) -> Answer:
+        values = self._values
         try:
             if self._initializer is not None:
                 self._initialize(self._initializer)
-            flags = row[1]
-            function = (self._frozen if wire.FROZEN in flags else self._function)(row[2])
-            args, kwargs = self._arguments(attempt) if row[_INPUTS:] else load(row[3], values)
-            if wire.SLICE in flags:
+            if wire.SLICE in attempt.values[1]:
+                function, args, _ = self._load(attempt)
                 succeeded, value = run_slice(values, function, *args)
-            else:
+            elif go_on is None:
+                function, args, kwargs = self._load(attempt)
                 succeeded, value = True, values.dump(function(*args, **kwargs))
+            else:
+                while isinstance(step := self._call_fused(attempt, go_on), Attempt):
+                    attempt = step
+                succeeded, value = True, step
         except BaseException as error:
+            values.in_memory = None
             succeeded, value = False, self._dump_error(error)
         if values.written is None and not values.read:
             return succeeded, value, None, ()
         written, read = values.written, tuple(values.read)
         values.written, values.read = None, {}
         return succeeded, value, written, read
+
+    def _call_fused(self, attempt: Attempt, go_on: GoOn) -> Attempt | bytes:
+        """Returns the call that is to take the result in memory, or else the result's value."""
+        values = self._values
+        function, args, kwargs = self._load(attempt)
+        values.in_memory = None  # It may only have waited for its parent.
+        pickled = Pickled.of(function(*args, **kwargs), values.has_files)
+        if pickled.needs_file and (following := go_on()):
+            values.in_memory = pickled
+            return following
+        return values.store(pickled, INLINE_BYTES)
+
+    def _load(self, attempt: Attempt) -> tuple[Callable[..., object], Any, Any]:
+        """The function, and its positional and keyword arguments."""
+        row = attempt.values
+        function = (self._frozen if wire.FROZEN in row[1] else self._function)(row[2])
+        args, kwargs = self._arguments(attempt) if row[_INPUTS:] else load(row[3], self._values)
+        return function, args, kwargs
 
     def _dump_error(self, error: BaseException) -> bytes:
         try:

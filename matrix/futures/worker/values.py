@@ -12,6 +12,7 @@ from matrix.futures import segments
 from matrix.futures.pickles import Pickled, join, load
 from matrix.futures.wire import ATOMS, PROTOCOL, BlobRef, InFile, ResultRef, reference_in
 from matrix.model.job import CHUNK_TASKS
+from matrix.model.launcher_messages import IN_MEMORY
 from matrix.model.outcome import INLINE_BYTES
 from matrix.model.values import ValueFile
 
@@ -34,6 +35,8 @@ class WorkerValues:
         self.written: ValueFile | None = None
         self.read: dict[ValueFile, None] = {}
         """This and `written` are the files of the call in progress."""
+        self.in_memory: Pickled | None = None
+        """The result that a fused call is about to take."""
 
     @cached_property
     def _fetcher(self) -> "Fetcher":
@@ -70,6 +73,10 @@ class WorkerValues:
             if ref.shell is not None:
                 return self._fetcher.process_at(ref, ref.shell)
             value = _given(ref, given) or self._fetcher.value_at(ref)
+        if value == IN_MEMORY:
+            pickled, self.in_memory = self.in_memory, None
+            assert pickled is not None
+            return pickled.copy()  # The function may have returned a global.
         return load(value, self)
 
     def dump(self, thing: object) -> bytes:

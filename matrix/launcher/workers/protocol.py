@@ -34,6 +34,8 @@ class CallResult(Struct, array_like=True, gc=False):
     value_file: ValueFile | None = None
     """The file that the call has written for `value`, and has not synced."""
     read: tuple[ValueFile, ...] = ()
+    fused_s: tuple[float, ...] = ()
+    """This and `read` are as in `Ended`."""
 
 
 class WorkerDescriptors(NamedTuple):

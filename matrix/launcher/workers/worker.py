@@ -122,16 +122,16 @@ class WorkerHandle:
         for result in results:
             reason: Reason | None = None if result.succeeded else "exit"
             started, ended = result.started + shift_s, result.ended + shift_s
-            code, value = 1 if reason else 0, result.value
-            file, read = result.value_file, result.read
+            code, value, file = 1 if reason else 0, result.value, result.value_file
             outcome = Outcome(
                 reason, code, started, ended, None, b"", b"", value, None, caveats, file
             )
+            end = Ended(calls.popleft().id, outcome, False, result.read, result.fused_s)
             if stdout or stderr:
-                self._report(Ended(calls.popleft().id, outcome, False, read), stdout, stderr)
+                self._report(end, stdout, stderr)
                 stdout = stderr = b""
             else:
-                report(Ended(calls.popleft().id, outcome, False, read))
+                report(end)
         self._call_started = ended
 
     def take_back(self) -> None:

@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from matrix.launcher.framing import Frames, Message, frame
@@ -17,19 +18,23 @@ from matrix.model.launcher_messages import Attempt
 from matrix.model.outcome import INLINE_BYTES
 from matrix.model.values import ValueFile
 
+FUSE_S = 0.1
+"""No fused call begins later than this after its attempt, so that progress is soon reported."""
 _READ_BYTES = 64 * 1024
 _libc = ctypes.CDLL(None)
 _c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
 
 Answer = tuple[bool, bytes, ValueFile | None, tuple[ValueFile, ...]]
 """A `CallResult` without its times."""
+GoOn = Callable[[], Attempt | None]
+"""Ends a call whose value need not be stored, if it returns the fused call to make next."""
 
 
 class CallHandler(Protocol):
     def prepare(self, batch: list[Attempt]) -> None:
         """Prepare for calls that are about to be made. The launcher may yet take any back."""
 
-    def call(self, attempt: Attempt) -> Answer:
+    def call(self, attempt: Attempt, go_on: GoOn | None) -> Answer:
         """Make a call. Its value has at most INLINE_BYTES."""
 
 
@@ -142,7 +147,11 @@ class _Caller:
                 return
             self._task.set(attempt.index)
             self._attempt.set(attempt.number)
-            succeeded, value, written, read = handler.call(attempt)
+            fused_s: list[float] = []
+            go_on = (
+                partial(self._go_on, attempt, time.monotonic(), fused_s) if attempt.fused else None
+            )
+            succeeded, value, written, read = handler.call(attempt, go_on)
             self._flush()
             if os.getpid() != self._pid:
                 # The function forked, and its child has returned too.
@@ -152,8 +161,18 @@ class _Caller:
             if self._output.poll(0):
                 self._launcher.drain()
             # The bytes of a CallResult, without the cost of making one.
-            self._write(frame((succeeded, started, ended, value, written, read)))
+            self._write(frame((succeeded, started, ended, value, written, read, fused_s)))
             started = ended
+
+    def _go_on(self, attempt: Attempt, began: float, fused_s: list[float]) -> Attempt | None:
+        spent_s = time.monotonic() - began
+        if len(fused_s) == len(attempt.fused) or spent_s >= FUSE_S or os.getpid() != self._pid:
+            return None
+        following = attempt.fused[len(fused_s)]
+        fused_s.append(spent_s - sum(fused_s))
+        self._task.set(following.index)
+        self._attempt.set(following.number)
+        return following
 
     def _flush(self) -> None:
         for stream in self._streams:

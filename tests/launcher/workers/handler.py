@@ -27,8 +27,11 @@ class Handler:
         if "prepare" in self.names:
             self.names["prepare"]()
 
-    def call(self, attempt):
-        return *self._run(attempt.values), None, ()
+    def call(self, attempt, go_on):
+        answer = self._run(attempt.values)
+        while go_on and (attempt := go_on()):
+            answer = self._run(attempt.values)
+        return *answer, None, ()
 
     def _run(self, values):
         if not values[0]:

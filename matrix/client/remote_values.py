@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from matrix.client.notices import log
 from matrix.client.session import Deadline, Session
+from matrix.cluster.diagnosis import Stopped
 from matrix.daemon.values import messages as m
 from matrix.daemon.values.arrivals import open_to_extend, require_room
 from matrix.daemon.values.copies import MAX_REFUSALS
@@ -66,21 +67,14 @@ class RemoteValues:
 
     def fetch(self, file: ValueFile, path: Path) -> bool:
         """Copy it to `path`, unless another process here does. False if no node has it."""
-        self._check()
-        scratch = partial_copy(path)
-        with _sole_writer(scratch) as target:
-            try:
-                if not path.exists():
-                    require_room(path, file.size - target.tell())
-                    if not self._read(file, target):
-                        return False
-                    target.flush()
-                    with suppress(FileNotFoundError):  # It has been removed meanwhile.
-                        scratch.replace(path)
-            finally:
-                if _is_at(target, scratch):
-                    scratch.unlink(missing_ok=True)
-        return path.exists()
+        try:
+            self._check()
+            return self._fetch(file, path)
+        except Stopped as error:
+            raise LookupError(
+                f"the large value {file.name} was on the nodes' own disks, and went when their "
+                "cluster stopped. Ask for results before `matrix down`."
+            ) from error
 
     def remove(self, files: list[ValueFile] | None) -> None:
         """All nodes are told, as any may have fetched a copy."""
@@ -104,6 +98,22 @@ class RemoteValues:
                     "%d: %s. `matrix forget %d` deletes them.",
                     *(self._job, first_few(silent), self._job),
                 )
+
+    def _fetch(self, file: ValueFile, path: Path) -> bool:
+        scratch = partial_copy(path)
+        with _sole_writer(scratch) as target:
+            try:
+                if not path.exists():
+                    require_room(path, file.size - target.tell())
+                    if not self._read(file, target):
+                        return False
+                    target.flush()
+                    with suppress(FileNotFoundError):  # It has been removed meanwhile.
+                        scratch.replace(path)
+            finally:
+                if _is_at(target, scratch):
+                    scratch.unlink(missing_ok=True)
+        return path.exists()
 
     def _read(self, file: ValueFile, target: BinaryIO) -> bool:
         """A node never gives up a copy, so the file is gone if no member of a view has it."""

@@ -222,10 +222,10 @@ class Hosts:
                 f"$(command -v sshd) -f {root}/sshd_config -E {root}/sshd.log"
             )
 
-    def make_private(self):
-        """Each host gets a cluster directory of its own."""
+    def make_private(self, hosts=None):
+        """Each host, or each of these, gets a cluster directory of its own."""
         self._matrix.dir.mkdir(mode=0o700)
-        for host in self.hosts:
+        for host in hosts or self.hosts:
             host.run("mount -t tmpfs -o mode=700 none .matrix")
 
     def __call__(self, *arguments, **options):

@@ -9,6 +9,7 @@ from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from matrix.futures.submit import uploads
 from matrix.futures.sweeper import Handle
+from matrix.futures.wire import joblib_batch
 
 
 class _Arrays:
@@ -59,7 +60,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     ) -> Future[Any]:
         before = uploads.memo.set(self._arrays)
         try:
-            future = self._executor.submit(func)
+            future = self._executor.submit(joblib_batch, func)
         finally:
             uploads.memo.reset(before)
         self._unfinished.add(future)

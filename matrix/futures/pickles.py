@@ -1,5 +1,6 @@
 """From an object to a value and back, with no copy of its large buffers on the way."""
 
+import bisect
 import io
 import itertools
 import pickle
@@ -81,10 +82,11 @@ def join(
     inline_bytes: int,
     store: Callable[[bytes | memoryview], BlobRef],
 ) -> bytes:
-    """A value of at most `inline_bytes`. Runs that are in no file, and do not fit, become blobs."""
+    """A value of at most `inline_bytes`. The longer runs that are in no file become blobs."""
     found = [_whole(run) if isinstance(run, list) else run for run in runs]
-    fits = sum(len(one) for one in found if isinstance(one, memoryview)) <= inline_bytes // 2
-    small = inline_bytes if fits else min(inline_bytes, _INLINE_PART_BYTES)
+    sizes = sorted(len(one) for one in found if isinstance(one, memoryview))
+    fitting = sizes[: bisect.bisect(list(itertools.accumulate(sizes)), inline_bytes // 2)]
+    small = max([min(inline_bytes, _INLINE_PART_BYTES), *fitting])
     parts = [
         None if isinstance(one, SegmentRef) else bytes(one) if len(one) <= small else store(one)
         for one in found

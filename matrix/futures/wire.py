@@ -7,6 +7,7 @@ of those futures' values.
 
 import pickle
 import traceback
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cloudpickle
@@ -116,6 +117,11 @@ inputs: list[object] = []
 def input_at(position: int) -> object:
     """A future is pickled as a call of this."""
     return inputs[position]
+
+
+def joblib_batch(batch: Callable[[], object]) -> object:
+    """As an argument, more of a batch travels with its task than it would as a function."""
+    return batch()
 
 
 class PickledError(NamedTuple):

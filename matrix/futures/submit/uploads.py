@@ -17,9 +17,9 @@ from matrix.futures.wire import BlobRef, SegmentRef
 from matrix.model.values import CLIENT, FILE_BYTES, ValueFile
 
 MOST_FILES = 32
-"""A segment has a file to itself if it is at least one part in this many of its value.
+"""Each large part of a value has a file to itself, so that other values can share it.
 
-So other values can share it. The lesser ones are written together, as each file costs a sync.
+But each file costs a sync. Of more parts than this, those under that fraction share one file.
 """
 _SAMPLED_PIECES, _SAMPLED_BYTES = 16, 1024
 
@@ -44,7 +44,7 @@ class Uploads:
         """Returns the value, and adds to `handles` a handle of all that it refers to."""
         if pickled.size <= inline_bytes:
             return b"".join(pickled.stream)
-        # A loop may take turns with two values. The third is for what storing adds to them.
+        # A loop may take turns with two values, whose files are a little larger than they are.
         self._storage.sweeper.let_linger(2 * pickled.size + FILE_BYTES)
         runs = list(pickled.runs())
         contents = [*runs, *([buffer.raw()] for buffer in pickled.buffers)]
@@ -109,8 +109,9 @@ def _groups(contents: list[list[memoryview]], total: int) -> list[list[int]]:
     """The positions of the contents that go to files, file by file."""
     sizes = (sum(map(len, content)) for content in contents)
     large = {at: size for at, size in enumerate(sizes) if size >= FILE_BYTES}
-    groups = [[at] for at, size in large.items() if size * MOST_FILES >= total]
-    lesser = [at for at, size in large.items() if size * MOST_FILES < total]
+    least = total / MOST_FILES if len(large) > MOST_FILES else 0
+    groups = [[at] for at, size in large.items() if size >= least]
+    lesser = [at for at, size in large.items() if size < least]
     return [*groups, lesser] if lesser else groups
 
 

@@ -36,6 +36,16 @@ def test_slow_calls_travel_alone(calls, daemon):
     assert daemon.end(first).outcome.value == b"1"
 
 
+@pytest.mark.parametrize(("lasts_s", "last_index"), [(0, 3), (1, 1)])
+def test_fused_calls_end_with_their_attempt_if_they_are_quick(calls, daemon, lasts_s, last_index):
+    group = calls.define("time.monotonic = lambda: 0.0")
+    source = f"result = os.environ['MATRIX_TASK']; time.monotonic = lambda: {lasts_s}".encode()
+    fused = tuple(Attempt(9, index, 1, [source]) for index in (2, 3))
+    daemon.send(Feed(group, [Slot(9, 1)], [Attempt(9, 1, 1, [source], fused=fused)]))
+    ended = daemon.end(9)
+    assert (int(ended.outcome.value), len(ended.fused_s)) == (last_index, last_index - 1)
+
+
 HOLD_THE_GIL = "import ctypes; ctypes.PyDLL(None).system(b'until [ -e go ]; do sleep 0.01; done')"
 
 

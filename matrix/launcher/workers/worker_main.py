@@ -161,7 +161,10 @@ class _Caller:
             if self._output.poll(0):
                 self._launcher.drain()
             # The bytes of a CallResult, without the cost of making one.
-            self._write(frame((succeeded, started, ended, value, written, read, fused_s)))
+            if written or read or fused_s:
+                self._write(frame((succeeded, started, ended, value, written, read, fused_s)))
+            else:  # A launcher of the first release takes no further fields.
+                self._write(frame((succeeded, started, ended, value)))
             started = ended
 
     def _go_on(self, attempt: Attempt, began: float, fused_s: list[float]) -> Attempt | None:

@@ -46,6 +46,16 @@ def test_fused_calls_end_with_their_attempt_if_they_are_quick(calls, daemon, las
     assert (int(ended.outcome.value), len(ended.fused_s)) == (last_index, last_index - 1)
 
 
+def test_a_plain_result_has_only_the_fields_that_the_first_release_reads(calls):
+    setup = """
+from matrix.launcher.workers import worker_main
+frame = worker_main.frame
+worker_main.frame = lambda fields: note("lengths", len(fields)) or frame(fields)
+"""
+    calls.call(calls.define(setup), "result = 1")
+    assert calls.notes("lengths") == ["4"]
+
+
 HOLD_THE_GIL = "import ctypes; ctypes.PyDLL(None).system(b'until [ -e go ]; do sleep 0.01; done')"
 
 

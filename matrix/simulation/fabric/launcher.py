@@ -1,5 +1,6 @@
 """A launcher that keeps the contract of matrix.model.launcher_messages with simulated processes."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable
@@ -24,6 +25,8 @@ class Returned(NamedTuple):
     value: bytes | None = None
     value_file: ValueFile | None = None
     read: tuple[ValueFile, ...] = ()
+    is_passed_on: bool = False
+    """The worker keeps the value in memory, and goes on to the attempt's next fused call."""
 
 
 class Behaviour(NamedTuple):
@@ -49,6 +52,8 @@ class Process:
     is_signalled: bool = False
     """By somebody other than its launcher."""
     has_ended: bool = False
+    earlier: list[tuple["Process", Returned]] = field(default_factory=list, repr=False)
+    """The calls that its attempt has made before this fused one."""
 
 
 class Observer(Protocol):
@@ -169,6 +174,10 @@ class SimulatedLauncher:
             group.low = -1
         self._next_report(is_urgent=is_low).started.append((process.attempt.id, world.now))
         self._group_of_slot[slot.id] = group
+        self._run(process)
+
+    def _run(self, process: Process) -> None:
+        world = self._world
         behaviour = self._observer.on_start(process)
         self._running[process.attempt.id] = (process, behaviour)
         if behaviour.call:
@@ -176,7 +185,7 @@ class SimulatedLauncher:
             world.after(world.about(world.costs.call_s), begin)
             return
         seconds = behaviour.seconds + world.about(world.costs.spawn_s)
-        timeout_s = group.spec.timeout_s or math.inf
+        timeout_s = process.spec.timeout_s or math.inf
         if seconds > timeout_s:
             world.after(timeout_s, partial(self._end, process, "timeout", 143))
         else:
@@ -184,7 +193,21 @@ class SimulatedLauncher:
             world.after(seconds, partial(self._end, process, reason, behaviour.exit_code))
 
     def _on_returned(self, process: Process, returned: Returned) -> None:
-        self._end(process, "exit" if returned.exit_code else None, returned.exit_code, returned)
+        if not returned.is_passed_on:
+            self._end(process, "exit" if returned.exit_code else None, returned.exit_code, returned)
+        elif not process.is_interrupted:
+            process.has_ended = True
+            self._observer.on_end(process, succeeded=True)
+            first, *rest = process.attempt.fused
+            given = dict.fromkeys(first.parent_values or (), returned.value or b"")
+            attempt = replace(first, parent_values=given, fused=tuple(rest))
+            # As the node works it out, to the last bit.
+            started = process.started + (self._world.now - process.started)
+            following = Process(
+                self._node, process.job, process.spec, attempt, process.slot, started
+            )
+            following.earlier = [*process.earlier, (process, returned)]
+            self._run(following)
 
     def _kill(self, attempt: int, *, at_once: bool) -> None:
         for group in self._groups.values():
@@ -213,12 +236,7 @@ class SimulatedLauncher:
         process.has_ended = True
         is_cut_short = process.is_interrupted or process.is_signalled
         self._observer.on_end(process, succeeded=reason is None and not is_cut_short)
-        outcome = Outcome(reason, exit_code, process.started, self._world.now)
-        if call:
-            outcome = replace(outcome, value=call.value, value_file=call.value_file)
-        ended = Ended(
-            process.attempt.id, outcome, process.is_interrupted, call.read if call else ()
-        )
+        ended = self._ended(process, reason, call or Returned(exit_code))
         # Only a success without ranks gives up its slot before it is reported.
         if (close_s := self._close_s()) and not (
             reason or is_cut_short or process.attempt.rank_map
@@ -227,6 +245,20 @@ class SimulatedLauncher:
         else:
             self._next_report(is_urgent=False).ended.append(ended)
         self._fill(self._group_of_slot.pop(process.slot.id), process.slot)
+
+    def _ended(self, process: Process, reason: Reason | None, last: Returned) -> Ended:
+        """A worker that dies has told nothing of its fused calls."""
+        starts = [*(one.started for one, _ in process.earlier), process.started]
+        outcome = Outcome(reason, last.exit_code, starts[0], self._world.now)
+        if last.value is None:
+            return Ended(process.attempt.id, outcome, process.is_interrupted)
+        return Ended(
+            process.attempt.id,
+            replace(outcome, value=last.value, value_file=last.value_file),
+            process.is_interrupted,
+            read=process.earlier[0][1].read if process.earlier else last.read,
+            fused_s=tuple(after - before for before, after in itertools.pairwise(starts)),
+        )
 
     def _next_report(self, *, is_urgent: bool = True) -> Report:
         delay_s = self._world.costs.turn_s if is_urgent else contract.REPORT_S

@@ -29,7 +29,8 @@ class Costs:
     file_sync_s: float = 0.01
     """To sync a value file."""
     link_bytes_s: float = 1e9
-    """This one is a rate, and is not drawn."""
+    write_bytes_s: float = 4.7e9
+    """These two are rates, and are not drawn."""
 
 
 class World:

@@ -22,6 +22,7 @@ class PlannedCall:
     spec_id: int = 0
     failures: int = 0
     """How many of its attempts raise."""
+    function: str = ""
 
 
 class CallGraph:
@@ -57,6 +58,14 @@ class CallGraph:
         is_gone = bool(dependants) and not self.calls[number].is_kept
         return is_gone and all(self.is_pipelined(number, one) for one in dependants)
 
+    def _is_fused(self, number: int) -> bool:
+        """Whether it may take its parent's value in memory."""
+        call = self.calls[number]
+        if len(call.parents) != 1 or len(self.dependants[parent := call.parents[0]]) != 1:
+            return False
+        is_alike = self.calls[parent].function == call.function
+        return is_alike and self.is_dropped(parent) and self.is_dropped(number)
+
     def _chunk(self, numbers: range) -> Chunk:
         first, calls = numbers.start, self.calls[numbers.start : numbers.stop]
         spec_ids = [call.spec_id for call in calls]
@@ -75,6 +84,9 @@ class CallGraph:
             spec_ids=spec_ids if len(set(spec_ids)) > 1 else None,
             pipelined={offset: parents for offset, parents in pipelined.items() if parents},
             dropped=frozenset(n - first for n in numbers if self.is_dropped(n)),
+            fused={
+                self.calls[n].parents[0] - first: n - first for n in numbers if self._is_fused(n)
+            },
         )
 
 
@@ -100,16 +112,28 @@ def diamond(width: int) -> Edges:
 
 
 def draw_graph(random: Random) -> CallGraph:
+    def long_chain(calls: int) -> Edges:
+        return chain(2 * calls)
+
     def tangle(calls: int) -> Edges:
         return [tuple(random.sample(range(n), min(n, random.randint(0, 3)))) for n in range(calls)]
 
-    shapes: list[Callable[[int], Edges]] = [chain, chain, tree, fan_out, diamond, tangle, tangle]
+    shapes: list[Callable[[int], Edges]] = [
+        chain,
+        long_chain,
+        long_chain,
+        tree,
+        fan_out,
+        diamond,
+        tangle,
+        tangle,
+    ]
     edges: Edges = []
     for shape in random.choices(shapes, k=random.randint(1, 2)):
         first = len(edges)
         edges += (tuple(first + p for p in parents) for parents in shape(random.randint(2, 7)))
     has_dependants = set(itertools.chain.from_iterable(edges))
-    seconds = random.choices((0.001, 0.001, 0.02, 0.3, 1.2), k=2)
+    seconds = random.choices((0.001, 0.001, 0.02, 0.02, 0.3, 1.2), k=2)
     sizes = random.choices((0, FILE_BYTES, 25_000_000, 25_000_000), k=2)
     kept, other_spec, failing = (random.choice((0.0, 0.0, 0.15)) for _ in range(3))
     calls = [

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from matrix.model.job import CHUNK_TASKS
 from matrix.model.requests import Cancel
 from matrix.model.states import StateCode
 from matrix.simulation.fabric.checker import ProcessChecker
@@ -43,7 +44,7 @@ class GraphUser:
         random, graph = self._random, ledger.graph
         spec = replace(
             FUNCTION,
-            retries=random.choice((0, 1)),
+            retries=random.choice((0, 0, 1)),
             priority=random.choice((0, 1, 2, 2)),
             max_running=random.choice((None, None, None, 2)),
         )
@@ -68,16 +69,21 @@ class GraphUser:
         yield from executor.close()
 
     def _cancel_some(self, executor: GraphExecutor) -> Script[bool]:
-        random, client, calls = self._random, self._client, executor.ledger.graph.calls
+        random, client, graph = self._random, self._client, executor.ledger.graph
+        calls, numbers = graph.calls, range(len(graph.calls))
         cancels = random.choice((0, 0, 0, 1, 3))
         for _ in range(cancels):
             yield random.uniform(0, 2) * random.choice(calls).seconds
-            if random.random() < 0.7:
-                number = random.randrange(len(calls))
+            if random.random() < 0.6:
+                number = random.choice([n for n in numbers if not graph.is_dropped(n)])
                 self._world.note(f"the future of call {executor.job, number + 1} is cancelled")
                 yield from executor.withdraw(number)
             else:
-                request = Cancel(executor.job, only_queued=random.random() < 0.6)
+                places = random.sample(graph.places, 2)
+                first, other = (chunk * CHUNK_TASKS + offset for chunk, offset in places)
+                some = Cancel(executor.job, first, more=[other])
+                queued = Cancel(executor.job, only_queued=True)
+                request = random.choice((Cancel(executor.job), queued, queued, some))
                 self._world.note(repr(request))
                 yield from client.insist(client.home_of(executor.job), request)
                 break

@@ -13,6 +13,9 @@ from matrix.simulation.fabric.values.files import StoredFile
 from matrix.simulation.fabric.values.ledger import Product, ValueLedger
 from matrix.simulation.fabric.values.service import Then, for_all
 
+FUSED_S = 0.1
+"""A worker goes on to a fused call for so long."""
+
 
 class SimulatedWorkers:
     """Those of every node. If it `hides_sizes`, the nodes are told that each file is empty."""
@@ -107,27 +110,23 @@ class SimulatedWorkers:
             again = partial(self._read, process, ledger, inputs, finish, at)
             self._cluster.values.by_node[process.node].fetch(file, again)
             return
-        seconds = ledger.graph.calls[number].seconds
-        self._cluster.world.after(seconds, partial(self._write, process, ledger, inputs, finish))
+        world, call = self._cluster.world, ledger.graph.calls[number]
+        is_large, is_success = call.size >= FILE_BYTES, process.attempt.number > call.failures
+        began = process.earlier[0][0].started if process.earlier else process.started
+        is_quick = world.now + call.seconds - began < FUSED_S
+        goes_on = is_large and is_success and is_quick and bool(process.attempt.fused)
+        is_written = is_large and not goes_on
 
-    def _write(
-        self,
-        process: Process,
-        ledger: ValueLedger,
-        inputs: list[Product],
-        finish: Callable[[Returned], None],
-    ) -> None:
-        if process.has_ended:
-            return
-        call = ledger.graph.calls[process.attempt.index - 1]
-        file = None
-        if call.size >= FILE_BYTES:
-            file = self._cluster.values.disks.write(process.node, process.job, call.size)
-        is_success = process.attempt.number > call.failures
-        product = ledger.add(process, inputs, file, is_success=is_success)
-        read = tuple(self._named(one.file) for one in inputs if one.file)
-        written = self._named(file) if file else None
-        finish(Returned(int(not is_success), product.value, written, read))
+        def end() -> None:
+            if not process.has_ended:
+                disks = self._cluster.values.disks
+                file = disks.write(process.node, process.job, call.size) if is_written else None
+                value = ledger.add(process, inputs, file, is_success=is_success).value
+                read = tuple(self._named(one.file) for one in inputs if one.file)
+                written = self._named(file) if file else None
+                finish(Returned(int(not is_success), value, written, read, goes_on))
+
+        world.after(call.seconds + is_written * call.size / world.costs.write_bytes_s, end)
 
     def _named(self, file: StoredFile) -> ValueFile:
         return ValueFile(file.name, 0 if self._hides_sizes else file.size)

@@ -190,8 +190,7 @@ class SimulatedHost:
             self.after_a_call(partial(self._run_errand, self.shell, errand))
         for number, orders in output.orders.items():
             self._launchers[number].obey(orders)
-        for order in output.value_orders:
-            self._values.obey(order)
+        self._values.obey(output.table.view, output.value_orders)
         for number in output.silent_launchers:
             self._world.note(f"{self.name} kills its silent launcher")
             self.kill_launcher(number)

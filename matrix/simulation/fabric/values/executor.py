@@ -28,7 +28,7 @@ class GraphExecutor(SimulatedExecutor):
         super().__init__(cluster, client, checker, ledger.job, long_polls)
         self.ledger = ledger
         self._graph = ledger.graph
-        self._disks = cluster.values.disks
+        self._values = cluster.values
         self._appends = 0
         """Those in flight."""
         self.ended_at = 0.0
@@ -83,9 +83,9 @@ class GraphExecutor(SimulatedExecutor):
         # A simulated client may have resent its Commit to the next epoch, which left the job open.
         end = r.Close(self.job, len(self._graph.calls)) if self.is_connected else r.Cancel(self.job)
         yield from client.insist(client.home_of(self.job), end)
-        for file in self._disks.existing():
+        for file in self._values.disks.existing():
             if file.job == self.job:
-                self._disks.delete(file)
+                self._values.remove(file)
         yield from client.await_end(self.job)
 
     def on_peek(self, chunk: int, result: Result) -> None:
@@ -108,4 +108,4 @@ class GraphExecutor(SimulatedExecutor):
         if product and product.file and product.file.is_needed:
             is_awaited = any(one not in self.ledger.codes for one in self._graph.dependants[number])
             if not (is_awaited or self._graph.calls[number].is_kept):
-                self._disks.delete(product.file)
+                self._values.remove(product.file)

@@ -25,6 +25,15 @@ class StoredFile:
     """It is recorded, and its executor has not deleted it."""
 
     @property
+    def reference(self) -> ValueFile:
+        return ValueFile(self.name, self.size)
+
+    @property
+    def hidden(self) -> ValueFile:
+        """It tells neither the writer nor the size."""
+        return ValueFile(f"hidden-{self.name.rpartition('-')[2]}", 0)
+
+    @property
     def exists(self) -> bool:
         return bool(self.cached or self.synced)
 
@@ -35,10 +44,11 @@ class StoredFile:
 class ValueDisks:
     def __init__(self) -> None:
         self._files: dict[str, StoredFile] = {}
+        """By the number in their names."""
         self._numbers = itertools.count(1)
 
     def __getitem__(self, file: ValueFile) -> StoredFile:
-        return self._files[file.name]
+        return self._files[file.name.rpartition("-")[2]]
 
     @property
     def are_safe(self) -> bool:
@@ -47,8 +57,8 @@ class ValueDisks:
         return all(DIRECTORY in places or len(places) > 1 for places in persisted)
 
     def write(self, node: str, job: int, size: int) -> StoredFile:
-        name = f"{node}-{next(self._numbers):x}"
-        file = self._files[name] = StoredFile(job, name, size, cached=[node])
+        number = f"{next(self._numbers):x}"
+        file = self._files[number] = StoredFile(job, f"{node}-{number}", size, cached=[node])
         return file
 
     def existing(self) -> list[StoredFile]:

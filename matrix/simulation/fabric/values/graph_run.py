@@ -26,14 +26,14 @@ class GraphRun:
         *,
         seed: int = 0,
         is_shared: bool = True,
-        hides_sizes: bool = False,
+        hides_files: bool = False,
         partitions: int = PARTITIONS,
     ) -> None:
         world = self.world = World(seed, MEASURED)
         self.checker = ProcessChecker(world, lambda process: workers.behave(process))
         settings = ClusterSettings(is_shared=is_shared)
         self.fabric = SimulatedCluster(world, self.checker, nodes, settings, partitions=partitions)
-        workers = SimulatedWorkers(self.fabric, hides_sizes=hides_sizes)
+        workers = SimulatedWorkers(self.fabric, hides_files=hides_files)
         self.ledger = workers.ledgers[seed + 1] = ValueLedger(seed + 1, graph)
         self.client = SimulatedClient(self.fabric, "user")
         self.executor = GraphExecutor(self.fabric, self.client, self.checker, self.ledger, 64)

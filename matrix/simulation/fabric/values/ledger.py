@@ -137,7 +137,8 @@ class ValueLedger:
 
     def _check_kept(self, product: Product, result: Result) -> None:
         file, named = product.file, result.outcome.value_file
-        if (result.outcome.value, named and named.name) != (product.value, file and file.name):
+        names = (file.reference, file.hidden) if file else (None,)
+        if result.outcome.value != product.value or named not in names:
             raise self.flaw(product.number, "is recorded without the value that it made")
         if file is not None:
             if not (file.is_persisted and file.synced):

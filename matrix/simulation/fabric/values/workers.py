@@ -18,11 +18,11 @@ FUSED_S = 0.1
 
 
 class SimulatedWorkers:
-    """Those of every node. If it `hides_sizes`, the nodes are told that each file is empty."""
+    """Those of every node. If it `hides_files`, no node learns where a file is, or how large."""
 
-    def __init__(self, cluster: SimulatedCluster, *, hides_sizes: bool = False) -> None:
+    def __init__(self, cluster: SimulatedCluster, *, hides_files: bool = False) -> None:
         self._cluster = cluster
-        self._hides_sizes = hides_sizes
+        self._hides_files = hides_files
         self._clients: dict[str, SimulatedClient] = {}
         """By node."""
         self.ledgers: dict[int, ValueLedger] = {}
@@ -129,4 +129,4 @@ class SimulatedWorkers:
         world.after(call.seconds + is_written * call.size / world.costs.write_bytes_s, end)
 
     def _named(self, file: StoredFile) -> ValueFile:
-        return ValueFile(file.name, 0 if self._hides_sizes else file.size)
+        return file.hidden if self._hides_files else file.reference

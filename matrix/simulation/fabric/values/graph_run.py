@@ -42,6 +42,11 @@ class GraphRun:
         self._began = world.now
         self.client.run(self._submit(graph))
 
+    @property
+    def is_whole(self) -> bool:
+        """Any one node may now die with its disk."""
+        return self.fabric.is_calm and self.fabric.values.disks.are_safe
+
     def _submit(self, graph: CallGraph) -> Script[None]:
         for number, chunk in enumerate(graph.chunks):
             yield SUBMIT_S * len(chunk)

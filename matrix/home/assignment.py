@@ -3,7 +3,8 @@
 An order or a distribution is only data on the task ranges.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Container, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -40,9 +41,16 @@ def with_start_orders(ranges: Iterable[TaskRange], start_orders: list[int]) -> l
     ]
 
 
-def nearest(bytes_on: Mapping[str, int], preferred: Sequence[str]) -> str:
-    """The node with most of a task's input. Among equals, the first that is `preferred`."""
-    return max((*preferred, *bytes_on), key=bytes_on.__getitem__)
+def nearest(bytes_on: Mapping[str, int], offset: int, preferred: Container[str] = ()) -> str:
+    """The node with most of a task's input. Among equals, one that is `preferred`.
+
+    Tasks that read from the same two nodes go to the same one, as they may read the same files.
+    Those that read from more alike, as in a shuffle, go to each in rotation.
+    """
+    best = max((size, node in preferred) for node, size in bytes_on.items())
+    equals = sorted(node for node, size in bytes_on.items() if (size, node in preferred) == best)
+    turn = zlib.crc32(" ".join(equals).encode()) if len(equals) == 2 else offset
+    return equals[turn % len(equals)]
 
 
 def with_input_bytes(task: TaskRange, bytes_on: Mapping[str, int]) -> TaskRange:
@@ -58,9 +66,7 @@ def near_inputs(
     for task in tasks:
         given = input_bytes[task.start].items()
         bytes_on = {node: size for node, size in given if node in peers.capacities}
-        nodes = list(bytes_on)
-        # In rotation, or the tasks of a shuffle, which read from all alike, would go to one node.
-        node = nearest(bytes_on, [nodes[task.start % len(nodes)]]) if nodes else peers.me
+        node = nearest(bytes_on, task.start) if bytes_on else peers.me
         by_node.setdefault(node, []).append(with_input_bytes(task, bytes_on))
     return by_node
 

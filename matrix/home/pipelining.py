@@ -64,7 +64,7 @@ class PipelinedTasks:
             if not (is_free and self._waiting.is_held_up_only_by(offset, self._finished.keys())):
                 continue
             holders, bytes_on = self._inputs_of(offset)
-            target = nearest(bytes_on, preferred=list(holders.values()))
+            target = nearest(bytes_on, offset, preferred=set(holders.values()))
             elsewhere = {parent for parent, node in holders.items() if node != target}
             if not elsewhere:
                 self._granted.add(offset)

@@ -172,8 +172,8 @@ class Attempts:
     ) -> None:
         queue, task = attempt.queue, attempt.task
         seconds = outcome.ended - outcome.started
-        queue.add_run(seconds, has_file=outcome.value_file is not None)
         moved_bytes = self._values.count_moved(read) if read else 0
+        queue.add_run(seconds, outcome.value_file, moved_bytes)
         if self._state.is_stopping:
             self.interrupt(attempt, outcome, more_output)
             return

@@ -18,6 +18,11 @@ class Inputs(NamedTuple):
     indexes: list[int]
     dependants: dict[int, int]
     """By offset: how many pipelined dependants a call has, if it has any."""
+    live_values: list[int]
+    """By offset: how many earlier calls have a pipelined dependant here or later.
+
+    So many values must move if a thief takes the chunk from here on. Empty if nothing is pipelined.
+    """
 
 
 class InputCache:
@@ -25,6 +30,8 @@ class InputCache:
         self._inputs: dict[int, Inputs] = {}
         self._requested: set[int] = set()
         self.get = self._inputs.get
+        self.has_graph = False
+        """Some chunk has had pipelined calls."""
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -44,5 +51,15 @@ class InputCache:
             soon = {tasks.chunk: tasks.start_order for tasks in itertools.islice(upcoming, 2)}
             if len(self._inputs) >= CHUNKS_KEPT_IN_ORDER or not any(soon.values()):
                 del self._inputs[next(kept for kept in self._inputs if kept not in soon)]
+        self.has_graph |= bool(chunk.pipelined)
         dependants = Counter(itertools.chain.from_iterable(chunk.pipelined.values()))
-        self._inputs[number] = Inputs(chunk, chunk.all_indexes(), dependants)
+        self._inputs[number] = Inputs(chunk, chunk.all_indexes(), dependants, _live_values(chunk))
+
+
+def _live_values(chunk: Chunk) -> list[int]:
+    last_uses = {at: child for child in sorted(chunk.pipelined) for at in chunk.pipelined[child]}
+    changes = [0] * (len(chunk) + 1 if last_uses else 0)
+    for parent, child in last_uses.items():
+        changes[parent + 1] += 1
+        changes[child + 1] -= 1
+    return list(itertools.accumulate(changes))

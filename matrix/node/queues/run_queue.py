@@ -14,6 +14,7 @@ from matrix.model.peer_messages import JobPrecedence
 from matrix.model.records import Cancels, Eligibility, TaskRange
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane
+from matrix.model.values import ValueFile
 from matrix.node.queues.inputs import InputCache
 from matrix.node.queues.placement import Placement
 from matrix.node.queues.ranges import RangeQueue
@@ -85,6 +86,8 @@ class RunQueue:
         """When tasks last came."""
         self.advanced_at = 0.0
         """Since when its first task has been waiting."""
+        self.near_since = 0.0
+        """Since when it has had tasks near their inputs, plus what moving some of those took."""
         self.deferred_s = math.inf
         """The time that the shortest of its deferred tasks needs."""
         self.unplaceable_since: float | None = None
@@ -95,7 +98,11 @@ class RunQueue:
         """How many of those may be running at once: slots on this node, or gangs."""
         self.mean_s: float | None = None
         """The recent run time of its tasks, if that is known."""
-        self._small_streak = SMALL_STREAK
+        self.near_s: float | None = None
+        """The same, of the tasks that had all their inputs on this node."""
+        self.value_bytes: int | None = None
+        """The size of its latest value file, or 0 if its values are small. None until a result."""
+        self._small_streak = 0
         self._standings = standings
         self._busy_lanes: set[int] = set()
         self._effort = NO_EFFORT
@@ -120,7 +127,7 @@ class RunQueue:
 
     @property
     def has_large_values(self) -> bool:
-        return self._small_streak < SMALL_STREAK
+        return bool(self.value_bytes)
 
     @property
     def is_deferred(self) -> bool:
@@ -172,6 +179,11 @@ class RunQueue:
         self.arrived_at = now
         if not self.tasks:
             self.advanced_at = now
+        if not self.tasks.count(_NEAR):
+            self.near_since = now
+
+    def charge_move(self, seconds: float) -> None:
+        self.near_since += seconds
 
     def add_cancels(self, cancels: Cancels) -> None:
         self.cancels |= cancels
@@ -201,9 +213,13 @@ class RunQueue:
         if self._busy_lanes:
             self._busy_lanes.discard(task.lane)
 
-    def add_run(self, seconds: float, *, has_file: bool) -> None:
-        self._small_streak = 0 if has_file else self._small_streak + 1
-        self.mean_s = seconds if self.mean_s is None else 0.9 * self.mean_s + 0.1 * seconds
+    def add_run(self, seconds: float, file: ValueFile | None, moved_bytes: int) -> None:
+        self._small_streak = 0 if file else self._small_streak + 1
+        if file or self._small_streak >= SMALL_STREAK or self.value_bytes is None:
+            self.value_bytes = file.size if file else 0
+        self.mean_s = _averaged(self.mean_s, seconds)
+        if not moved_bytes:
+            self.near_s = _averaged(self.near_s, seconds)
 
     def forget_run_time(self) -> None:
         self.mean_s = None
@@ -214,3 +230,7 @@ class RunQueue:
     def take_effort(self) -> Effort:
         effort, self._effort = self._effort, NO_EFFORT
         return effort
+
+
+def _averaged(mean_s: float | None, seconds: float) -> float:
+    return seconds if mean_s is None else 0.9 * mean_s + 0.1 * seconds

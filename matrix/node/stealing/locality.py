@@ -1,14 +1,24 @@
-"""Which tasks a thief may take from their large inputs: those that would wait for longer here."""
+"""Which tasks a thief may take although large values must then move: those that would wait longer.
 
+A task that is near its inputs takes those along. A graph's first tasks have no inputs, but their
+results must meet those of the tasks that stay.
+"""
+
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import TaskRange
+from matrix.model.states import NoLane
 from matrix.node.queues.run_queue import RunQueue
 
-BYTES_PER_S = 1e9
-"""What a node is taken to read from another."""
+BYTES_PER_S = 0.5e9
+"""Links are taken to carry twice this. A value crosses one to be persisted, and one to be read."""
 TASKS_WEIGHED = 256
 """Only the last so many of a queue's tasks, so that a probe has a bounded cost."""
+GUESSED_BYTES, GUESSED_S = 16_000_000, 0.004
+"""What a graph's call is taken to return, and to take, until one has ended."""
 
 
 class Movable(NamedTuple):
@@ -18,21 +28,65 @@ class Movable(NamedTuple):
     """How long it would take to move the next one, if there is one."""
 
 
-def movable(queue: RunQueue, starting: int, victim: str, thief: str, now: float) -> Movable:
-    """Of the queue's tasks that are near their inputs. The first `starting` need not wait."""
+class GraphCut(NamedTuple):
+    tasks: int
+    """How many the thief may take from the end of the queue."""
+    refused_s: float | None = None
+    """If none: how long it would take to move one value."""
+
+
+def movable(queue: RunQueue, starting: int, thief: str, now: float) -> Movable:
+    """Of the queue's tasks that are near their inputs. The first `starting` need not wait.
+
+    One mean serves all of a graph's functions, so it may promise too long a wait. Hence the moves
+    must also fit in the time for which such tasks have really been waiting.
+    """
     near = queue.tasks.near()
     waiting = len(near) - starting
-    # The mean knows nothing of tasks that are running for longer than any before.
-    each_s = max(queue.mean_s or 0.0, now - queue.advanced_at) / max(1, queue.slots)
     weighed = reversed(near[max(starting, len(near) - TASKS_WEIGHED) :])
-    by_cost = sorted(((_move_s(one, victim, thief), one) for one in weighed), key=lambda x: x[0])
-    for taken, (move_s, _) in enumerate(by_cost):
-        if move_s > (waiting - taken) * each_s:
-            return Movable([task for _, task in by_cost[:taken]], move_s)
-    return Movable([task for _, task in by_cost], None)
+    by_cost = sorted(weighed, key=lambda task: move_s([task], thief))
+    moves, total_s = set(), 0.0
+    for taken, task in enumerate(by_cost):
+        total_s += 0.0 if task.input_bytes in moves else move_s([task], thief)
+        moves.add(task.input_bytes)
+        if total_s > min(_wait_s(queue, waiting - taken, now), now - queue.near_since):
+            return Movable(by_cost[:taken], total_s)
+    return Movable(by_cost, None)
 
 
-def _move_s(task: TaskRange, victim: str, thief: str) -> float:
-    """How much longer it would take the thief to read the task's inputs."""
-    bytes_on = dict(task.input_bytes)
-    return (bytes_on.get(victim, 0) - bytes_on.get(thief, 0)) / BYTES_PER_S
+def cut_graph(queue: RunQueue, wanted: int, now: float) -> GraphCut:
+    """About `wanted` of the tasks for any slot, divided where the fewest values cross."""
+    if queue.value_bytes == 0 or not queue.inputs.has_graph or wanted > CHUNK_TASKS:
+        return GraphCut(wanted)
+    last = list(itertools.islice(queue.tasks.from_last(), wanted + (wanted + 1) // 2))
+    inputs = queue.inputs.get(last[-1].chunk) if last else None
+    if inputs is None or not inputs.live_values:
+        return GraphCut(wanted)
+    crossing, _, count = min(
+        (inputs.live_values[task.start], abs(count - wanted), count)
+        for count, task in enumerate(last, 1)
+        if task.chunk == last[-1].chunk and count >= min(len(last), wanted - wanted // 3)
+    )
+    value_s = (queue.value_bytes or GUESSED_BYTES) / BYTES_PER_S
+    # Each of these tasks stands for its share of the calls that wait for them.
+    calls_each = len(inputs.indexes) / (len(inputs.indexes) - len(inputs.chunk.pipelined))
+    wait_s = _wait_s(queue, queue.tasks.count(NoLane.ANY_SLOT) * calls_each, now)
+    # The thief's slots read at once, over one link. Further values move while they compute.
+    cost_s = min(crossing, max(1, queue.slots)) * value_s
+    is_worth_it = wait_s >= cost_s or now - queue.advanced_at >= value_s
+    return GraphCut(count) if is_worth_it else GraphCut(0, value_s)
+
+
+def _wait_s(queue: RunQueue, calls: float, now: float) -> float:
+    """For so many calls to start, but for reads, which no thief would be spared.
+
+    The mean knows nothing of tasks that are running for longer than any before.
+    """
+    each_s = queue.near_s or queue.mean_s or GUESSED_S
+    return max(calls * each_s / max(1, queue.slots), now - queue.advanced_at)
+
+
+def move_s(tasks: Iterable[TaskRange], thief: str) -> float:
+    """To read their inputs. Tasks with equal `input_bytes` may well read the same files."""
+    inputs = {task.input_bytes for task in tasks}
+    return sum(size for each in inputs for node, size in each if node != thief) / BYTES_PER_S

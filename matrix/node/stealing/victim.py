@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from matrix.model.job import Chunk
 from matrix.model.peer_messages import LAST_PRECEDENCE, Grant, Load, Probe, Steal, StealRequest
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
@@ -17,7 +18,7 @@ from matrix.node.queues.ranges import position
 from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.stealing.idle_registry import Advertiser
-from matrix.node.stealing.locality import movable
+from matrix.node.stealing.locality import cut_graph, movable, move_s
 from matrix.node.stealing.thief import fanout
 from matrix.peers import Peers
 
@@ -66,14 +67,17 @@ class Victim:
 
     def on_steal(self, thief: str, steal: Steal) -> None:
         ranges: dict[int, list[TaskRange]] = {}
-        for queue, (count, near) in self._surplus_for(thief, steal.request).items():
+        surplus, graph = self._surplus_for(thief, steal.request), None
+        for queue, (count, near) in surplus.items():
             taken = [queue.tasks.take_from(task, 1) for task in near]
+            queue.charge_move(move_s(near, thief))
             taken += queue.tasks.take_deferred(min(count, self._deferred_for(thief, queue)))
             if rest := count - sum(map(len, taken)):
                 taken += _take(queue, rest)
             ranges.setdefault(queue.job, []).extend(taken)
+            graph = _graph_of(queue, taken) if len(surplus) == 1 else None
             self._queues.retire_if_empty(queue)
-        self._outgoing.send(thief, Grant(ranges, is_stolen=True))
+        self._outgoing.send(thief, Grant(ranges, is_stolen=True, inputs=graph))
 
     def act(self, free: FreeResources) -> None:
         """New work wakes our sleepers, and what those steal wakes theirs."""
@@ -147,19 +151,31 @@ class Victim:
             if surplus < 2:
                 continue
             if free := queue.stealable + deferred - queue.tasks.count(NoLane.NEAR):
-                counts[queue] = _Surplus(min(surplus // 2, free))
+                count = min(surplus // 2, free)
+                if count := count if deferred else self._cut(queue, count):
+                    counts[queue] = _Surplus(count)
             elif can_start and (
                 near := self._movable(thief, queue, about_to_start)[: surplus // 2]
             ):
                 counts[queue] = _Surplus(len(near), near)
         return counts
 
+    def _cut(self, queue: RunQueue, wanted: int) -> int:
+        if not _runs_here(queue):
+            return wanted
+        count, refused_s = cut_graph(queue, wanted, self._peers.clock.now)
+        self._reconsider(refused_s)
+        return count
+
     def _movable(self, thief: str, queue: RunQueue, starting: int) -> list[TaskRange]:
+        tasks, refused_s = movable(queue, starting, thief, self._peers.clock.now)
+        self._reconsider(refused_s)
+        return tasks
+
+    def _reconsider(self, refused_s: float | None) -> None:
         """A task that is not worth moving now will be, if it is still waiting later."""
-        tasks, refused_s = movable(queue, starting, self._peers.me, thief, self._peers.clock.now)
         if refused_s is not None:
             self._waker.set_within(max(WAKE_S, refused_s / 4))
-        return tasks
 
     def _deferred_for(self, thief: str, queue: RunQueue) -> int:
         """Deferred tasks move only to a later end, so they cannot go back and forth."""
@@ -193,6 +209,13 @@ class Victim:
 
 def _runs_here(queue: RunQueue) -> bool:
     return queue.need is not None and queue.standing is Standing.HEALTHY
+
+
+def _graph_of(queue: RunQueue, taken: list[TaskRange]) -> Chunk | None:
+    """Their one chunk, if it has edges. The thief must know those before it is robbed in turn."""
+    chunk, *others = {tasks.chunk for tasks in taken}
+    inputs = None if others else queue.inputs.get(chunk)
+    return inputs.chunk if inputs and inputs.live_values else None
 
 
 def _take(queue: RunQueue, count: int) -> list[TaskRange]:

@@ -54,6 +54,8 @@ class SimulatedWorkers:
         self, process: Process, ledger: ValueLedger, finish: Callable[[Returned], None]
     ) -> None:
         """The values that the node has not given come from the table, in one round trip."""
+        if process.has_ended:
+            return
         graph, number = ledger.graph, process.attempt.index - 1
         given, parents = process.attempt.parent_values or {}, graph.calls[number].parents
         values: dict[int, bytes | None] = {}

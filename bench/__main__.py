@@ -4,6 +4,15 @@ import sys
 
 from bench.allocations import queue
 from bench.allocations_simulated import held
+from bench.arrays import (
+    array_chain,
+    array_tree,
+    dask_array,
+    dask_shuffle,
+    dask_tiny,
+    grid_search,
+    unasked,
+)
 from bench.campaigns import differing, stale
 from bench.comparisons import balance, one, spawn, wide
 from bench.costs import costs, predicted
@@ -11,6 +20,7 @@ from bench.engines import engines
 from bench.fabric import memory, start, submit
 from bench.faults import eviction, patience
 from bench.filesystem import chatter, efficiency, files, hung, outlive, slow
+from bench.footprint import disk, disk_tenfold
 from bench.functions import functions, spread
 from bench.graphs import chain, fan_in, layered
 from bench.growth import cores, items, lines, nodes, tasks
@@ -29,6 +39,8 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(spawn, functions, one, balance, wide, table, engines, release),
+        *(array_chain, array_tree, dask_array, dask_shuffle, dask_tiny, grid_search),
+        *(unasked, disk, disk_tenfold),
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),
         *(layered, chain, fan_in, eviction, losses, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),

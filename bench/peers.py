@@ -20,14 +20,23 @@ TRIPS, IDLE_S = 30, 0.1
 """HyperQueue schedules at most every 20 ms, so a shorter rest would count against it."""
 
 
+def _on_loopback(module: str, *arguments: object) -> list[str]:
+    """The shell stays, as the first process, to collect daemons that have ended."""
+    isolated = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--fork", "--mount-proc"]
+    script = 'ip link set lo up && hostname localhost && "$@"; exit'
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return [*isolated, "sh", "-c", script, "sh", *command]
+
+
+def run_isolated(module: str, *arguments: object) -> None:
+    subprocess.run(_on_loopback(module, *arguments), check=True, timeout=600)
+
+
 def measure(peer: str, work: str, nodes: int, cores: int, tasks: int) -> float:
     """Seconds from the submission to the last task's end; for `one`, the median of them."""
-    isolated = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--fork", "--mount-proc"]
-    script = 'ip link set lo up && hostname localhost && exec "$@"'
-    command = [sys.executable, "-m", __name__, peer, work, *map(str, (nodes, cores, tasks))]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     done = subprocess.run(
-        [*isolated, "sh", "-c", script, "sh", *command],
+        _on_loopback(__name__, peer, work, nodes, cores, tasks),
         env=os.environ | {"PATH": path},
         capture_output=True,
         text=True,

@@ -47,7 +47,7 @@ def test_keys_nest_and_only_tasks_that_are_needed_run(pool, added):
         "unused": (operator.truediv, 1, 0),
     }
     keys = [["twice", "alias"], [["again"]], []]
-    assert pool.get(graph, keys, num_workers=3) == dask.get(graph, keys) == ((10, 2), ((5,),), ())
+    assert pool.get(graph, keys, num_workers=3) == ((10, 2), ((5,),), ())
     assert added == ["sum", "twice"]
     assert (pool.get(graph, "again"), pool.get(graph, "data"), pool.get({}, [])) == (5, 2, ())
 

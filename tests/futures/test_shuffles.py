@@ -1,6 +1,7 @@
 """Dask's disk shuffles, with each task run twice, and sharing nothing with the others."""
 
 import pickle
+from collections.abc import Mapping
 
 import cloudpickle
 import dask
@@ -28,7 +29,7 @@ def twice_and_apart(request, monkeypatch, tmp_path):
     seen = []
 
     def get(graph, keys, **_):
-        graph = graph if isinstance(graph, dict) else graph.__dask_graph__()
+        graph = graph if isinstance(graph, Mapping) else graph.__dask_graph__()
         nodes, values = shuffles.without_partd(convert_legacy_graph(graph)), {}
         for key in sorted(nodes, key=order(nodes).get):
             for _ in range(2):

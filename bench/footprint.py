@@ -60,9 +60,11 @@ class Trace:
     def get(self, graph: Any, keys: Any, **_: object) -> Any:
         from dask._task_spec import Alias, Task, TaskRef, convert_legacy_graph
 
+        from matrix.futures.graphs.chains import fuse_chains
         from matrix.futures.graphs.shuffles import without_partd
 
         nodes = without_partd(convert_legacy_graph(graph.__dask_graph__()))
+        fuse_chains(nodes, keys)  # Or values that never leave a worker would count as alive.
         tasks = [key for key, node in nodes.items() if isinstance(node, Task)]
         numbers = {key: number for number, key in enumerate(tasks)}
 

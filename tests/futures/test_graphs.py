@@ -1,5 +1,6 @@
 """`Executor.get`, on a cluster."""
 
+import itertools
 import operator
 import os
 import random
@@ -68,6 +69,15 @@ def test_a_random_graph_gives_what_dask_gives(pool):
         )
     keys = rng.sample(list(graph), 60)
     assert pool.get(graph, keys) == dask.get(graph, keys)
+
+
+def test_chains_of_partitions_are_fused_and_chains_of_calls_are_not(pool, added):
+    steps = [("a", 0), ("b", 0), ("c", 0), ("wanted", 0), ("d", 0), ("fork", 0)]
+    graph = {key: (operator.add, parent, parent) for parent, key in itertools.pairwise(steps)}
+    graph |= {("a", 0): (abs, -1), ("left", 0): (abs, steps[-1]), "one": (str, steps[-1])}
+    graph |= {"two": (len, "one")}
+    assert pool.get(graph, [("wanted", 0), ("left", 0), "two"]) == (8, 32, 2)
+    assert sorted(added) == ["fork", "left", "one", "two", "wanted"]
 
 
 def test_a_tree_goes_depth_first(pool, added):
@@ -172,7 +182,7 @@ def test_every_worker_hashes_alike(pool):
 
 
 @pytest.mark.slow
-def test_arrays_compute_and_persist(pool):
+def test_arrays_persist_and_give_their_space_back(pool, local):
     values = np.arange(1_000_000.0).reshape(1000, 1000)
     x = da.from_array(values, chunks=250)
     with dask.config.set(scheduler=pool.get):
@@ -180,6 +190,7 @@ def test_arrays_compute_and_persist(pool):
         np.testing.assert_array_equal(kept.compute(), values + values.T)
         spread = (kept - x.mean(axis=0)).std().compute()
     assert spread == pytest.approx((values + values.T - values.mean(axis=0)).std())
+    until(lambda: not list(local.dir.glob(f"values/{pool.job}/*")))
 
 
 @pytest.mark.slow

@@ -1,8 +1,4 @@
-"""Gives a whole graph to the cluster, and waits for the results that were asked for.
-
-Each of the graph's tasks is one of the job's, so `timeout` and `retries` apply to it. Chains are
-not fused: Dask's collections fuse what is cheap, and a pipelined link waits for no commit.
-"""
+"""Gives a whole graph to the cluster, and waits for the results that were asked for."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -19,6 +15,7 @@ from dask.utils import key_split
 from matrix.futures.errors import DependencyError
 from matrix.futures.future import Location, TaskFuture
 from matrix.futures.graphs.calls import Calls, Graph
+from matrix.futures.graphs.chains import fuse_chains
 from matrix.futures.graphs.shuffles import without_partd
 from matrix.futures.job import OpenJob
 from matrix.futures.results.delivery import has_failed
@@ -29,6 +26,7 @@ def get(job: OpenJob, spec_id: int, after: Sequence[Future[Any]], graph: Any, ke
     wanted = list(flatten([keys]))
     nodes = convert_legacy_graph(graph if isinstance(graph, Mapping) else graph.__dask_graph__())
     nodes = without_partd(_culled(nodes, wanted))
+    fuse_chains(nodes, wanted)
     # Otherwise a parent in another executor would keep every task waiting in the client.
     wait(after)
     run = _Run(job, spec_id, after)

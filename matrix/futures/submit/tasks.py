@@ -11,6 +11,7 @@ from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.futures.results.delivery import dependency_error, has_failed
 from matrix.futures.submit.serialize import FUNCTION_BYTES, PackedFunction, Packer
+from matrix.futures.sweeper import Handle
 from matrix.futures.wire import ResultRef
 from matrix.model.job import Limits, Parent
 
@@ -32,7 +33,7 @@ class SharedValue(Future[None]):
 
     def __init__(self, packer: Packer, thing: object) -> None:
         super().__init__()
-        self.handles: list[Any] = []
+        self.handles: list[Handle] = []
         self.value = packer.value(thing, self.handles, FUNCTION_BYTES)
         self.set_result(None)
 

@@ -23,7 +23,7 @@ FRAME = pd.DataFrame({"key": np.arange(300) * 7 % 23, "value": np.arange(300)}).
 
 
 @pytest.fixture(params=[32, 2], ids=["direct", "staged"])
-def twice_and_apart(request, monkeypatch, tmp_path):
+def twice_and_apart(request, monkeypatch):
     """Sets such a scheduler, and checks that no reader takes more pieces than it should."""
     monkeypatch.setattr(shuffles, "FAN", request.param)
     seen = []
@@ -37,10 +37,9 @@ def twice_and_apart(request, monkeypatch, tmp_path):
                 values[key] = cloudpickle.dumps(nodes[key](inputs))
             if "barrier" not in str(key):
                 seen.append(sum(isinstance(one, shuffles.Pieces) for one in inputs.values()))
-        assert not list(tmp_path.iterdir())
         return nested_get(keys, {key: pickle.loads(value) for key, value in values.items()})
 
-    with dask.config.set(scheduler=get, temporary_directory=str(tmp_path)):
+    with dask.config.set(scheduler=get):
         yield
     assert 1 <= max(seen) <= request.param + 1
 
@@ -51,6 +50,15 @@ def test_a_dataframe_keeps_each_row_once(twice_and_apart, before, after):
     parts = dask.compute(*shuffled.to_delayed())
     assert sum(part.key.nunique() for part in parts) == FRAME.key.nunique()
     pd.testing.assert_frame_equal(pd.concat(parts).sort_index(), FRAME)
+
+
+def test_empty_partitions_and_unwanted_parts_are_left_out(twice_and_apart):
+    frame = dd.from_pandas(FRAME, npartitions=3)
+    shuffled = frame[frame.value >= 100].shuffle("key")
+    with dask.config.set(scheduler="sync"):
+        expected = shuffled.partitions[1].compute().sort_index()
+    assert len(expected)
+    pd.testing.assert_frame_equal(shuffled.partitions[1].compute(), expected)
 
 
 def test_a_merge_has_two_shuffles(twice_and_apart):

@@ -9,7 +9,7 @@ get a store in memory. A writer returns what it appended, and the readers depend
 import io
 import itertools
 import pickle
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,8 @@ from matrix.futures.wire import PROTOCOL
 FAN = 32
 """With more writers and more readers than this, pieces are regrouped in stages."""
 _FRAME_STORE = "maybe_buffered_partd"
-_WRITERS = {"dask.bag.core.partition", "dask.dataframe.dask_expr._shuffle._shuffle_group"}
+_FRAME_WRITER = "dask.dataframe.dask_expr._shuffle._shuffle_group"
+_WRITERS = {"dask.bag.core.partition", _FRAME_WRITER}
 _READERS = {"dask.bag.core.collect", "dask.dataframe.shuffle.collect"}
 
 
@@ -77,6 +78,15 @@ def _write(task: Any, store: Hashable, keys: list[Hashable], *values: object) ->
     return appended.pieces()
 
 
+def _split(frame: Any, column: str, parts: Container[int], store: _Appended) -> None:
+    """In place of a dataframe's writer, whose `groupby` takes three times as long."""
+    from dask.dataframe.dispatch import group_split_dispatch
+
+    if len(frame):
+        pieces = group_split_dispatch(frame, frame[column], int(frame[column].max()) + 1)
+        store.append({part: one for part, one in pieces.items() if len(one) and part in parts})
+
+
 def _read(task: Any, store: Hashable, keys: list[Hashable], *values: Any) -> object:
     """The values of `keys` come first, and then the pieces."""
     return task({store: _Collected(values[len(keys) :]), **dict(zip(keys, values, strict=False))})
@@ -123,6 +133,8 @@ def _replace(nodes: Graph, store: Hashable, users: list[Hashable]) -> None:
             readers[key] = parts
         else:
             writers.append(key)
+            if _name_of(nodes[key].func) == _FRAME_WRITER and isinstance(nodes[key].args[1], str):
+                nodes[key] = Task(key, _split, *nodes[key].args)
     parts = sorted({part for some in readers.values() for part in some})
     sources = _route(nodes, ("regroup", store), writers, parts)
     for key in users:

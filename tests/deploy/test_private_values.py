@@ -245,6 +245,14 @@ def test_after_down_a_value_that_was_never_fetched_is_an_error(hosts, start):
     assert run("only_value(read.result())") == 1
 
 
+def test_a_killed_clients_values_are_deleted(hosts, start):
+    run = start()
+    run("made = on_every_host(range(6))", "0")
+    assert copies(hosts.hosts)
+    hosts.head.run(f"kill -KILL {run('import os', 'os.getpid()')}")
+    until(lambda: not copies(hosts.hosts))
+
+
 def test_values_that_were_left_go_with_forget_or_with_their_part(matrix, hosts):
     hosts.make_private()
     hosts("up", "--hosts", "host[1-3]")

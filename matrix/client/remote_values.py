@@ -20,7 +20,7 @@ from matrix.daemon.values.arrivals import open_to_extend, require_room
 from matrix.daemon.values.copies import MAX_REFUSALS
 from matrix.daemon.values.folder import partial_copy
 from matrix.daemon.values.placement import COPIES, Placement, ValueNode
-from matrix.daemon.values.transfers import RECONNECT_S, GivenUp, Transfers
+from matrix.daemon.values.transfers import GivenUp, Transfers
 from matrix.formats.wording import first_few
 from matrix.model.errors import ClusterError
 from matrix.model.requests import CATALOGUE
@@ -83,9 +83,7 @@ class RemoteValues:
             [None] if files is None else [files[n : n + step] for n in range(0, len(files), step)]
         )
         nodes = {node.address: node for node in self._placement()[1].nodes.values()}
-        watches = {
-            at: partial(self._watch, node, limit_s=RECONNECT_S) for at, node in nodes.items()
-        }
+        watches = {address: partial(self._watch, node) for address, node in nodes.items()}
         with suppress(ClusterError):  # The nodes' files go with their parts.
             for batch in batches:
                 for address in self._transfers.remove(m.RemoveValues(self._job, batch), watches):

@@ -31,7 +31,7 @@ _SERVERS_AT_ONCE = 64
 _TICK_S = 0.1
 
 Watch = Callable[[float], None]
-"""Is called often, with the seconds for which the server has not answered."""
+"""Is called often, with the seconds for which the server has been seen not to answer."""
 Ending = m.NotHere | m.Removed | m.DiskFailed
 """Why a server will not go on."""
 
@@ -59,7 +59,9 @@ class _Silence:
             self.check()
 
     def check(self) -> None:
-        self._watched_at = time.monotonic()
+        before, self._watched_at = self._watched_at, time.monotonic()
+        if self._watched_at - before > RECONNECT_S:  # This process was suspended, not the server.
+            self._since = self._watched_at
         self._watch(self._watched_at - self._since)
 
 
@@ -69,21 +71,23 @@ class _Exchange:
     def __init__(self, socket: Socket, silence: _Silence) -> None:
         self._socket = socket
         self._silence = silence
+        self._active_at = time.monotonic()
         self.unanswered = 0
 
     def send(self, request: m.ValueRequest, data: bytes = b"") -> None:
         self.unanswered += 1
+        self._active_at = time.monotonic()
         with suppress(zmq.Again):  # Something else has answered at that address. So it is silent.
             self._socket.send_multipart([msgpack.encode(request), data], zmq.NOBLOCK)
 
     def receive(self) -> tuple[m.Reached | Ending, bytes]:
-        began = time.monotonic()
         while not self._socket.poll(int(_TICK_S * 1000)):
             self._silence.check()
-            if time.monotonic() - began > RECONNECT_S:
+            if time.monotonic() - self._active_at > RECONNECT_S:
                 raise _Resume
         header, data = self._socket.recv_multipart()
         self.unanswered -= 1
+        self._active_at = time.monotonic()
         self._silence.on_answer()
         if isinstance(answer := _decode(header), m.NotNow):
             time.sleep(_TICK_S)

@@ -326,3 +326,12 @@ def test_malformed_requests_and_names_outside_the_folder_are_ignored(bed):
         assert caller.recv_multipart() == [msgpack.encode(m.Reached(1)), b"x"]
     finally:
         sockets.context.destroy(linger=0)
+
+
+def test_time_for_which_the_caller_was_suspended_is_not_the_servers_silence(monkeypatch):
+    times, seen = iter([0, 1, 2, 600, 601]), []
+    monkeypatch.setattr(transfers, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    silence = transfers._Silence(seen.append)
+    for _ in range(4):
+        silence.check()
+    assert seen == [1, 2, 0, 1]

@@ -15,6 +15,7 @@ from typing import BinaryIO
 from matrix.client.notices import log
 from matrix.client.session import Deadline, Session
 from matrix.cluster.diagnosis import Stopped
+from matrix.cluster.recovery.private_parts import fetch_private_parts
 from matrix.daemon.values import messages as m
 from matrix.daemon.values.arrivals import open_to_extend, require_room
 from matrix.daemon.values.copies import MAX_REFUSALS
@@ -70,11 +71,9 @@ class RemoteValues:
         try:
             self._check()
             return self._fetch(file, path)
-        except Stopped as error:
-            raise LookupError(
-                f"the large value {file.name} was on the nodes' own disks, and went when their "
-                "cluster stopped. Ask for results before `matrix down`."
-            ) from error
+        except Stopped:
+            fetch_private_parts(self._session.epoch)  # The nodes' files come home with their parts.
+            return path.exists()
 
     def remove(self, files: list[ValueFile] | None) -> None:
         """All nodes are told, as any may have fetched a copy."""

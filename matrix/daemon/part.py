@@ -23,10 +23,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 class FetchAll(Struct, frozen=True, tag="Collect"):
-    """The answer is whether the daemon is alive. If it is not, its files follow.
-
-    Value files do not: they served futures, which end with their cluster.
-    """
+    """The answer is whether the daemon is alive. If it is not, all of its files follow."""
 
     stop: bool
 
@@ -73,6 +70,7 @@ def _send_all(channel: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
             *epoch.path.glob(f"{name}.*"),
             *(store / file for file in names_in(store)),
             *epoch.cluster_dir.glob("output/*/*"),
+            *epoch.cluster_dir.glob("values/*/[!.]*"),
             *events_of(epoch.cluster_dir, epoch.number).glob("*"),
         ]
         channel.send_files(epoch.cluster_dir, filter(Path.is_file, files))

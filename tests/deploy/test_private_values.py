@@ -235,13 +235,12 @@ def test_a_result_is_recorded_though_the_node_that_was_taking_its_copy_is_lost(h
     assert run("only_value(big.result())") == 5
 
 
-def test_after_down_a_value_that_was_never_fetched_is_an_error(hosts, start):
+def test_after_down_a_value_that_was_never_fetched_can_still_be_read(hosts, start):
     run = start()
     run("read, unread = pool.submit(make, 1), pool.submit(make, 2)", "unread.exception()")
     assert run("only_value(read.result())") == 1
     hosts("down")
-    run("import pytest", "with pytest.raises(Exception) as raised: unread.result()", "0")
-    assert "went when their cluster stopped" in run("str(raised.value)")
+    assert run("only_value(unread.result())") == 2
     assert run("only_value(read.result())") == 1
 
 

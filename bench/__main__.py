@@ -33,6 +33,7 @@ from bench.release import release
 from bench.reports import million
 from bench.starts import ready
 from bench.table import table
+from bench.values_simulated import moved, survived
 from bench.watching import tail
 
 BENCHMARKS = {
@@ -46,6 +47,7 @@ BENCHMARKS = {
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
         *(queue, held, stale, differing, tail),
+        *(moved, survived),
     )
 }
 

@@ -5,11 +5,15 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
+from matrix.daemon.values.copies import Copies
+from matrix.daemon.values.placement import Placement
 from matrix.futures.results.collector import Collector
+from matrix.home import transitions
 from matrix.home.allocations import batch_jobs, chains, policies
 from matrix.home.allocations.policies import PolicyHome
 from matrix.home.chunks import ChunkHome
 from matrix.home.permits import PermitServer
+from matrix.home.pipelining import PipelinedTasks
 from matrix.home.service import HomeService
 from matrix.model.policies import Prospect, SubmitJob
 from matrix.model.records import Eligibility
@@ -20,10 +24,14 @@ from matrix.node.local.exits import DelayedReports
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.node import Node
 from matrix.node.output import Exit
+from matrix.node.queues.outgoing import OutgoingGrants
+from matrix.node.queues.parents import UnrecordedParents
 from matrix.node.queues.permits import Permits
+from matrix.node.queues.result_batch import ResultBatch
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.stealing import victim
+from matrix.node.values import NodeValues
 from matrix.peers import Peers
 from matrix.simulation.fabric.allocations import campaign
 from matrix.simulation.fabric.chaos import run_seed
@@ -262,6 +270,84 @@ def test_a_seed_fails_with_the_bug_and_passes_without(plant):
     run_seed(seed)
 
 
+def a_result_is_recorded_before_its_file_is_persisted(patch):
+    def persist(original, self, job, files, then):
+        original(self, job, files, lambda errors: None)
+        then({})
+
+    wrap(patch, NodeValues, "persist", persist)
+
+
+def a_thief_gets_a_call_before_its_parent_is_recorded(patch):
+    patch.setattr(OutgoingGrants, "send", lambda self, peer, grant: self._peers.send(peer, grant))
+
+
+def a_dropped_call_is_recorded_apart_from_its_dependants(patch):
+    def split(original, self):
+        self._has_deleted, record = False, self.record
+        if len(record.results) < 2:
+            return original(self)
+        kept = self.request({"": ""}).results
+        first = ResultBatch(replace(record, results=kept[:1]))
+        return first, ResultBatch(replace(record, results=kept[1:], closed=[], unfinished=[])), 0
+
+    wrap(patch, ResultBatch, "split", split)
+
+
+def a_value_is_dropped_after_its_first_reader(patch):
+    def add(original, self, key, inputs, result):
+        original(self, key, inputs._replace(dependants=dict.fromkeys(inputs.dependants, 1)), result)
+
+    wrap(patch, UnrecordedParents, "add", add)
+
+
+def a_call_is_recorded_although_its_parent_was_not_kept(patch):
+    wrap(patch, transitions, "admit_pipelined", lambda admit, state, at, _: admit(state, at, ()))
+
+
+def a_home_cancels_a_call_that_it_has_granted_ahead(patch):
+    def cancel_waiting(original, self, request):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(ChunkHome, "_held_ahead", lambda self, job, chunk: ())
+            return original(self, request)
+
+    wrap(patch, ChunkHome, "cancel_waiting", cancel_waiting)
+
+
+def a_new_view_forgets_the_calls_that_were_granted_ahead(patch):
+    wrap(patch, PipelinedTasks, "on_reconciled", lambda original, self, held: original(self, ()))
+
+
+def values_get_no_new_copies_in_a_new_view(patch):
+    patch.setattr(Copies, "_all_kept", lambda self: ())
+
+
+def a_value_is_persisted_on_its_own_node_alone(patch):
+    patch.setattr(Placement, "custodians", lambda self, file, without: self.ranking(file)[:1])
+
+
+# With each bug, a seed whose executors catch it, and what its check then says.
+VALUE_BUGS = {
+    a_result_is_recorded_before_its_file_is_persisted: (0, "its file is not persisted"),
+    a_thief_gets_a_call_before_its_parent_is_recorded: (0, "misses the value"),
+    a_dropped_call_is_recorded_apart_from_its_dependants: (0, "recorded apart"),
+    a_value_is_dropped_after_its_first_reader: (9, "misses the file"),
+    a_call_is_recorded_although_its_parent_was_not_kept: (60, "recorded before its parent"),
+    a_home_cancels_a_call_that_it_has_granted_ahead: (42, "says that it is cancelled"),
+    a_new_view_forgets_the_calls_that_were_granted_ahead: (69, "hold"),
+    values_get_no_new_copies_in_a_new_view: (147, "two copies"),
+    a_value_is_persisted_on_its_own_node_alone: (3, "two copies"),
+}
+
+
+@pytest.mark.parametrize("plant", VALUE_BUGS, ids=lambda plant: plant.__name__)
+def test_a_seed_with_graphs_fails_with_the_bug_and_passes_without(plant):
+    start, words = VALUE_BUGS[plant]
+    seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, 3))
+    assert seed is not None
+    run_seed(seed)
+
+
 def a_job_is_submitted_before_it_is_recorded(patch):
     def next_action(original, self, entry, request):
         with pytest.MonkeyPatch.context() as inner:
@@ -370,12 +456,12 @@ CAMPAIGN_BUGS = {
 }
 
 
-def first_campaign_that_catches(plant, start, words, seeds=300):
+def first_that_says(words, plant, run, seeds):
     with pytest.MonkeyPatch.context() as patch:
         plant(patch)
-        for seed in range(start, start + seeds):
+        for seed in seeds:
             try:
-                campaign.run_seed(seed)
+                run(seed)
             except Violation as violation:
                 if words in str(violation):
                     return seed
@@ -384,6 +470,7 @@ def first_campaign_that_catches(plant, start, words, seeds=300):
 
 @pytest.mark.parametrize("plant", CAMPAIGN_BUGS, ids=lambda plant: plant.__name__)
 def test_a_campaign_fails_with_the_bug_and_passes_without(plant):
-    seed = first_campaign_that_catches(plant, *CAMPAIGN_BUGS[plant])
+    start, words = CAMPAIGN_BUGS[plant]
+    seed = first_that_says(words, plant, campaign.run_seed, range(start, start + 300))
     assert seed is not None
     campaign.run_seed(seed)

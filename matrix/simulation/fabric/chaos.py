@@ -22,6 +22,7 @@ HUNG_S = 30.0
 FAILOVER_S = 20.0
 """The survivors of any deaths have the whole table within this."""
 BREAK_S = 25.0
+REPAIR_S = 10.0
 _SIZES = (2, 3, 3, 3, 4, 5)
 _CACHES_S = (0.0, 0.0, 3.0, 60.0)
 _FILE_SYNCS_S = (0.01, 0.01, 0.3, 2.0)
@@ -101,7 +102,7 @@ class Chaos:
             episodes += [self._kill_at_once, self._part_for_good, self._contend, self._contend]
         if self._has_graphs:
             self._cluster.values.sync_s = random.choice(_FILE_SYNCS_S)
-            episodes += [self._strike_mid_pipeline] * 10 + [self._lose_a_disk] * 2
+            episodes += [self._strike_mid_pipeline] * 10 + [self._lose_two_disks] * 4
         random.choice(episodes)()
         if random.random() < 0.2:
             random.choice((self._end_walltime, self._signal_all, lambda: None))()
@@ -164,9 +165,7 @@ class Chaos:
         self._await_calm()
         if len(cluster.up) < 3:
             return
-        self._world.run_until(
-            "every value has its copies", lambda: cluster.values.disks.are_safe, RECOVERY_S
-        )
+        self._await_copies()
         # Long delays could evict a second node, which is more than the promise covers.
         self._network.faults = NetworkFaults(faults.loss / 2, faults.duplication, faults.delay, 0.5)
         self._world.run(self._random.uniform(1, 3))
@@ -174,6 +173,10 @@ class Chaos:
         self._world.note(f"{host.name} dies with its disk")
         cluster.kill(host, loses_disk=True)
         self._world.run_until("the death is absorbed", lambda: cluster.is_calm, RECOVERY_S)
+
+    def _lose_two_disks(self) -> None:
+        self._lose_a_disk()
+        self._lose_a_disk()
 
     def _hang_one_disk(self) -> None:
         cluster = self._cluster
@@ -270,6 +273,14 @@ class Chaos:
         world.run(3)
         if are_both_members():
             raise Violation(f"{ends} are both members again, and cannot reach each other")
+
+    def _await_copies(self) -> None:
+        """A value whose copy was refused stays at risk, until its executor deletes it."""
+        world, at_risk = self._world, self._cluster.values.disks.at_risk
+        world.run_until(
+            "every value has two copies", lambda: all(f.was_refused for f in at_risk()), REPAIR_S
+        )
+        world.run_until("no value is at risk", lambda: not at_risk(), RECOVERY_S)
 
     def _await_calm(self) -> None:
         self.heal()

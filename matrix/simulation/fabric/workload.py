@@ -41,12 +41,14 @@ class Workload:
         self._client = SimulatedClient(cluster, "user")
         self._steering = Steering(self._world, self._client, self.checker)
         self._table_user = TableUser(cluster)
-        self._graph_user = GraphUser(cluster, self._client, self.checker)
+        self._graph_user = GraphUser(
+            cluster, self._client, self.checker, lambda: self._is_winding_down
+        )
         for _ in range(1 if self._has_graphs else 2):
             self._client.run(self._submit_jobs())
             self._client.run(self._table_user.use(lambda: self._is_winding_down))
         for _ in range(2 if self._has_graphs else 0):
-            self._client.run(self._graph_user.use(lambda: self._is_winding_down))
+            self._client.run(self._graph_user.use())
 
     def finish(self, within_s: float, *, was_faultless: bool) -> None:
         self._is_winding_down = True

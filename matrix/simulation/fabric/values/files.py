@@ -21,6 +21,8 @@ class StoredFile:
     is_to_persist: bool = False
     is_persisted: bool = False
     has_failed_to_persist: bool = False
+    was_refused: bool = False
+    """By a node that was to keep a copy, and is not asked again until the members change."""
     is_needed: bool = False
     """It is recorded, and its executor has not deleted it."""
 
@@ -50,11 +52,10 @@ class ValueDisks:
     def __getitem__(self, file: ValueFile) -> StoredFile:
         return self._files[file.name.rpartition("-")[2]]
 
-    @property
-    def are_safe(self) -> bool:
-        """No persisted file would be lost with one node's disk."""
-        persisted = (file.synced for file in self.existing() if file.is_persisted)
-        return all(DIRECTORY in places or len(places) > 1 for places in persisted)
+    def at_risk(self) -> list[StoredFile]:
+        """The persisted files that would be lost with one node's disk."""
+        single = (file for file in self.existing() if file.is_persisted and len(file.synced) < 2)
+        return [file for file in single if DIRECTORY not in file.synced]
 
     def write(self, node: str, job: int, size: int) -> StoredFile:
         number = f"{next(self._numbers):x}"

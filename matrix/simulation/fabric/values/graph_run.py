@@ -45,7 +45,7 @@ class GraphRun:
     @property
     def is_whole(self) -> bool:
         """Any one node may now die with its disk."""
-        return self.fabric.is_calm and self.fabric.values.disks.are_safe
+        return self.fabric.is_calm and not self.fabric.values.disks.at_risk()
 
     def _submit(self, graph: CallGraph) -> Script[None]:
         for number, chunk in enumerate(graph.chunks):

@@ -204,6 +204,7 @@ class SimulatedValueService:
             self._world.after(RETRY_S, partial(self._send, copy))
             return
         if other._me not in file.synced and other._host.refuses_file():
+            file.was_refused = True
             self._copies.on_refused(copy, "no space")
         else:
             file.synced += [other._me] * (other._me not in file.synced)

@@ -20,18 +20,23 @@ from matrix.simulation.fabric.world import Violation
 
 class GraphUser:
     def __init__(
-        self, cluster: SimulatedCluster, client: SimulatedClient, checker: ProcessChecker
+        self,
+        cluster: SimulatedCluster,
+        client: SimulatedClient,
+        checker: ProcessChecker,
+        is_done: Callable[[], bool],
     ) -> None:
         self._cluster = cluster
         self._world, self._random = cluster.world, cluster.world.random
         self._client = client
         self._checker = checker
+        self._is_done = is_done
         self.workers = SimulatedWorkers(cluster)
         self._finished: list[tuple[ValueLedger, int]] = []
         """Each with its `retries`."""
 
-    def use(self, is_done: Callable[[], bool]) -> Script[None]:
-        while not is_done():
+    def use(self) -> Script[None]:
+        while not self._is_done():
             job = yield from self._client.new_job()
             yield from self._run(ValueLedger(job, draw_graph(self._random)))
             yield self._random.uniform(0, 1)
@@ -65,7 +70,13 @@ class GraphUser:
             self._finished.append((ledger, spec.retries))
             if StateCode.CANCELLED in ledger.codes.values() and not is_controlled:
                 raise Violation(f"a call of job {ledger.job} is cancelled, and nobody cancelled it")
-            yield random.choice((0.0, 0.0, 4.0))  # The kept values must outlast any fault.
+        self._client.run(self._close_later(executor))
+
+    def _close_later(self, executor: GraphExecutor) -> Script[None]:
+        """The kept values must outlast any fault."""
+        until = self._world.now + self._random.choice((0.0, 4.0, 40.0))
+        while self._world.now < until and not self._is_done():
+            yield 1.0
         yield from executor.close()
 
     def _cancel_some(self, executor: GraphExecutor) -> Script[bool]:

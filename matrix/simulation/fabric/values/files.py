@@ -23,6 +23,8 @@ class StoredFile:
     has_failed_to_persist: bool = False
     was_refused: bool = False
     """By a node that was to keep a copy, and is not asked again until the members change."""
+    is_removed: bool = False
+    """By its executor."""
     is_needed: bool = False
     """It is recorded, and its executor has not deleted it."""
 

@@ -8,6 +8,7 @@ from matrix.daemon.values.copies import Copies, Copy, Persisted, Repaired
 from matrix.model.values import Discard, Persist, Repair, ValueOrder
 from matrix.node.node import Node
 from matrix.node.output import Output
+from matrix.node.state import Phase
 from matrix.simulation.fabric.links import Purpose
 from matrix.simulation.fabric.network import Network
 from matrix.simulation.fabric.shell import SimulatedShell
@@ -61,7 +62,8 @@ class ValueServices:
 
     def remove(self, file: StoredFile) -> None:
         """As its executor does, but at once and everywhere."""
-        for node in file.synced:
+        file.is_removed = True
+        for node in dict.fromkeys((file.reference.writer, *file.synced)):
             if node != DIRECTORY:
                 self.by_node[node].forget(file)
         self.disks.delete(file)
@@ -136,7 +138,7 @@ class SimulatedValueService:
     def _persist(self, order: Persist) -> None:
         files = self._persisting[order.id] = [self._disks[file] for file in order.files]
         for file in files:
-            if self._me not in file.cached:
+            if self._me not in file.cached and not file.is_removed:
                 raise Violation(f"{self._me} is to persist a file that it does not have")
             file.is_to_persist = True
         if self._is_shared:
@@ -146,7 +148,7 @@ class SimulatedValueService:
             )
         else:
             for file in files:
-                file.synced.append(self._me)
+                file.synced += [self._me] * file.exists
             self._copies.persist(Persist(order.id, order.job, [file.reference for file in files]))
 
     def _write_back(self, errors: dict[str, str], file: StoredFile, then: Then) -> None:
@@ -173,12 +175,14 @@ class SimulatedValueService:
     # Without a shared directory.
 
     def _act(self) -> None:
-        for action in self._copies.take_actions() if self._shell.is_alive else ():
+        for action in self._copies.take_actions():
             match action:
                 case Copy():
                     self._send(action)
                 case Persisted(order, errors):
                     self._answer(order, errors)
+                case Repaired(view) if self._node.state.phase is Phase.UP:
+                    self._node.on_repaired(view)  # Nothing waits for it, so it needs no turn.
                 case Repaired(view):
                     self._shell.event(partial(self._node.on_repaired, view))
 

@@ -130,7 +130,9 @@ class ChunkHome:
             self._partition.put(keys.active_chunk(job, chunk), b"")
         elif StateCode.WAITING not in state.codes:
             return []
-        transitions.cancel_waiting(state, chunk, release.cancels, self._held_ahead(job, chunk))
+        pipeline = self._pipelines.get((job, chunk))
+        under_way = pipeline.under_way(state) if pipeline else ()
+        transitions.cancel_waiting(state, chunk, release.cancels, under_way)
         ranges = []
         if release.after_state == "failed":
             transitions.skip_all(state)
@@ -167,20 +169,22 @@ class ChunkHome:
         offsets = transitions.waiting(state)
         if parents := {offset: edges[offset] for offset in offsets if edges.get(offset)}:
             on_resolved = partial(self._on_parents_ended, job, chunk, adopted)
-            pipelined = self._pipelined(job, chunk) if state.is_appended else {}
+            pipelined, fused = self._pipelined(job, chunk) if state.is_appended else ({}, {})
             parents |= {at: list(dict.fromkeys(parents[at])) for at in pipelined if at in parents}
             children = WaitingTasks((job, chunk), state.generation, parents, pipelined, on_resolved)
             self._waiting[job, chunk] = children
             if children.pipelined:
-                pipeline = self._pipelines[job, chunk] = PipelinedTasks(self._peers, children)
+                pipeline = PipelinedTasks(self._peers, children, fused)
+                self._pipelines[job, chunk] = pipeline
                 if self._granter.is_open:
                     pipeline.on_reconciled(())
             self._dependencies.add(children, parents)
         return [offset for offset in offsets if offset not in parents]
 
-    def _pipelined(self, job: int, chunk: int) -> dict[int, list[int]]:
+    def _pipelined(self, job: int, chunk: int) -> tuple[dict[int, list[int]], dict[int, int]]:
+        """The chunk's `pipelined` and `fused`."""
         inputs = keys.load(self._partition, keys.inputs(job, chunk), Chunk)
-        return inputs.pipelined if inputs else {}
+        return (inputs.pipelined, inputs.fused) if inputs else ({}, {})
 
     def _on_parents_ended(
         self, job: int, chunk: int, adopted: dict[int, Adopted], resolved: Resolved
@@ -260,7 +264,7 @@ class ChunkHome:
             if pipeline := self._pipelines.get((job, chunk)):
                 pipeline.on_reconciled(held.get((job, chunk), ()))
                 cancels = self._latest_release(job).cancels
-                transitions.cancel_waiting(state, chunk, cancels, pipeline.held)
+                transitions.cancel_waiting(state, chunk, cancels, pipeline.under_way(state))
             found = transitions.recover(
                 state, chunk, held.get((job, chunk), ()), lost.__contains__, crashes
             )

@@ -19,9 +19,10 @@ from matrix.peers import Peers
 class PipelinedTasks:
     """Those of one chunk."""
 
-    def __init__(self, peers: Peers, waiting: WaitingTasks) -> None:
+    def __init__(self, peers: Peers, waiting: WaitingTasks, fused: Mapping[int, int]) -> None:
         self._peers = peers
         self._waiting = waiting
+        self._fused = fused
         self.parents = waiting.pipelined
         self._dependants: dict[int, list[int]] = {}
         for offset, parents in self.parents.items():
@@ -38,6 +39,18 @@ class PipelinedTasks:
     def held(self) -> Container[int]:
         """The offsets of the waiting tasks that may have a holder."""
         return self._granted if self._is_reconciled else self.parents
+
+    def under_way(self, state: ChunkState) -> set[int]:
+        """Those that are `held`, and the fused calls to which a worker may have gone on.
+
+        To cancel one of the latter would skip its dependants, which may be running already.
+        """
+        offsets = {at for at in self.parents if at in self.held}
+        for parent, call in sorted(self._fused.items()):
+            code = state.codes[parent]
+            if code == StateCode.PROCESSING or (code == StateCode.WAITING and parent in offsets):
+                offsets.add(call)
+        return offsets
 
     @property
     def _is_reconciled(self) -> bool:

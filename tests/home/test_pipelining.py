@@ -142,6 +142,16 @@ def test_only_its_holder_cancels_a_call_that_was_granted_ahead(home):
     assert home.codes() == [PROCESSING, CANCELLED, CANCELLED]
 
 
+def test_a_cancel_spares_a_fused_call_whose_dependant_may_be_running(home):
+    parents = {at: [Parent(0, at - 1)] for at in CHAIN}
+    graph = chunk(3, parents=parents, pipelined=CHAIN, fused={0: 1})
+    settle(home, home.request(Append(1, 0, graph)))
+    assert finished(home, "b", {1: 0}) == [grant(task(2), to="b")]
+    settle(home, home.request(Release(1, revision=1, cancels=Cancels(queued=0))))
+    recorded(home, result(0), result(1), result(2))
+    assert home.codes() == [SUCCEEDED] * 3
+
+
 def test_a_cancel_reaches_a_call_whose_holder_has_died(home):
     append(home, CHAIN)
     finished(home, "b", {0: 0})

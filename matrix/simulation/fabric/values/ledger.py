@@ -62,9 +62,7 @@ class ValueLedger:
     def on_start(self, process: Process) -> None:
         number = process.attempt.index - 1
         code = StateCode.CANCELLED if number in self.withdrawn else self.codes.get(number)
-        # A fused call has no holder that a cancel could ask, and no future.
-        may_be_late = process.earlier or (code == StateCode.SKIPPED and self.is_doomed(number))
-        if code is not None and not may_be_late:
+        if code is not None and not (code == StateCode.SKIPPED and self.is_doomed(number)):
             raise self.flaw(number, "starts, and its future has ended or been cancelled")
         self.starts[number] += 1
         self._latest[number] = process

@@ -79,7 +79,7 @@ def _write(task: Any, store: Hashable, keys: list[Hashable], *values: object) ->
 
 
 def _split(frame: Any, column: str, parts: Container[int], store: _Appended) -> None:
-    """In place of a dataframe's writer, whose `groupby` takes three times as long."""
+    """In place of a dataframe's writer, whose `groupby` takes twice as long."""
     from dask.dataframe.dispatch import group_split_dispatch
 
     if len(frame):

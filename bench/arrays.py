@@ -6,6 +6,7 @@ A comparison with `distributed` runs in a process that has only loopback: see `b
 import functools
 import gc
 import logging
+import math
 import statistics
 import sys
 import tempfile
@@ -34,6 +35,8 @@ DISTRIBUTED = {
     # By default its workers give freed memory back at once, and pay for it in page faults.
     "distributed.nanny.pre-spawn-environ": _KEEP_FREED_MEMORY
     | {"OMP_NUM_THREADS": 1, "MKL_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1},
+    # And it holds back a graph's first tasks, to save memory.
+    "distributed.scheduler.worker-saturation": math.inf,
     "distributed.worker.profile.enabled": False,
 }
 

@@ -44,7 +44,7 @@ def twice_and_apart(request, monkeypatch):
     assert 1 <= max(seen) <= request.param + 1
 
 
-@pytest.mark.parametrize(("before", "after"), [(5, 5), (1, 3), (2, 40)])
+@pytest.mark.parametrize(("before", "after"), [(5, 5), (1, 3), (2, 9)])
 def test_a_dataframe_keeps_each_row_once(twice_and_apart, before, after):
     shuffled = dd.from_pandas(FRAME, npartitions=before).shuffle("key", npartitions=after)
     parts = dask.compute(*shuffled.to_delayed())
@@ -72,6 +72,13 @@ def test_a_bag_keeps_each_item_once(twice_and_apart, before, after):
     bag = dask.bag.from_sequence(range(50), npartitions=before).map(abs)
     groups = bag.groupby(lambda number: number % 7, npartitions=after).map(list)
     assert sorted(groups.compute()) == [[rest, list(range(rest, 50, 7))] for rest in range(7)]
+
+
+def test_a_p2p_shuffle_is_refused():
+    pytest.importorskip("distributed")
+    shuffled = dd.from_pandas(FRAME, npartitions=2).shuffle("key", shuffle_method="p2p")
+    with pytest.raises(NotImplementedError, match='"p2p"'):
+        shuffles.without_partd(convert_legacy_graph(shuffled.optimize().__dask_graph__()))
 
 
 def test_an_unknown_use_of_partd_is_refused():

@@ -102,6 +102,11 @@ def _regroup(parts: list[int], *sources: Pieces) -> Pieces:
 
 def without_partd(nodes: Graph) -> Graph:
     """`nodes` are culled, and are changed in place."""
+    if any(type(node).__name__ == "P2PBarrierTask" for node in nodes.values()):
+        raise NotImplementedError(
+            'the method "p2p", which Dask picks while a distributed.Client exists, needs the '
+            'workers of that client. Close it, or shuffle and rechunk with the method "tasks".'
+        )
     users: dict[Hashable, list[Hashable]] = {key: [] for key in nodes if _is_store(nodes[key])}
     for key, node in nodes.items() if users else ():
         for store in node.dependencies & users.keys():

@@ -26,7 +26,9 @@ NODES, CORES = 64, 4
 MB = 1_000_000
 SPEED_SIGMA = 0.15
 SMALL = 1000
-SEEDS, KILLS = 3, 3
+SEEDS = 3
+KILLS = 2
+"""A task fails for good if its node dies a third time."""
 
 
 class GraphBuilder:
@@ -146,7 +148,7 @@ def _measure(name: str, scheduler: Scheduler, is_shared: bool, seed: int) -> Fig
 
 
 def moved() -> None:
-    """Bytes moved by blind and by data-aware stealing, in virtual time. 15 CPU minutes."""
+    """Bytes moved by blind and by data-aware stealing, in virtual time. 40 CPU minutes."""
     seeds = range(SEEDS)
     for is_shared in (False, True):
         print(f"\n  {'A shared directory' if is_shared else 'Two copies, on the nodes'}")

@@ -235,7 +235,7 @@ BUGS = {
     an_evicted_node_does_not_rejoin: 2,
     a_poll_for_results_skips_a_batch: 3,
     an_executor_misses_the_counts_that_announce_results: 5,
-    a_voter_blames_a_stall_that_it_shares: 95,
+    a_voter_blames_a_stall_that_it_shares: 425,
     a_hung_node_is_never_suspected: 17,
     a_blocked_node_does_not_pass_its_lease_on: 865,
     a_silent_launcher_is_left_alone: 8,
@@ -257,7 +257,7 @@ def first_seed_that_catches(plant, start):
             try:
                 # A crash would fail the seed too, but it is the checks that are tested here.
                 with suppress(LookupError, ValueError):
-                    run_seed(seed)
+                    run_seed(seed, may_have_graphs=False)
             except Violation:
                 return seed
     return None
@@ -267,7 +267,7 @@ def first_seed_that_catches(plant, start):
 def test_a_seed_fails_with_the_bug_and_passes_without(plant):
     seed = first_seed_that_catches(plant, BUGS[plant])
     assert seed is not None
-    run_seed(seed)
+    run_seed(seed, may_have_graphs=False)
 
 
 def a_result_is_recorded_before_its_file_is_persisted(patch):

@@ -33,7 +33,9 @@ def node_of(cores: int) -> NodeSettings:
     return NodeSettings(capacity=Amount({CORES: cores}), cpu_ids=tuple(range(cores)))
 
 
-def run_seed(seed: int, trace: Callable[[str], None] = lambda line: None) -> None:
+def run_seed(
+    seed: int, trace: Callable[[str], None] = lambda line: None, *, may_have_graphs: bool = True
+) -> None:
     """Raises Violation if a promise is broken. One seed in ten has no faults.
 
     Another has only a stall of the file system, which must cost no more than time. In one seed
@@ -41,7 +43,7 @@ def run_seed(seed: int, trace: Callable[[str], None] = lambda line: None) -> Non
     """
     world = World(seed, Costs())
     world.trace = trace
-    chaos = Chaos(world, steers=seed % 4 == 3, has_graphs=seed % 3 == 0)
+    chaos = Chaos(world, steers=seed % 4 == 3, has_graphs=may_have_graphs and seed % 3 == 0)
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
     if seed % 10 == 0:

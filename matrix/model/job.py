@@ -177,7 +177,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     fused: dict[int, int] = {}
     """From a dropped call to its one dependant, which may take its value in the worker's memory.
 
-    That is dropped too, calls the same function, and has no other parent.
+    That is dropped too, and all its parents are pipelined.
     """
 
     def __len__(self) -> int:

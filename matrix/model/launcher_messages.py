@@ -21,8 +21,13 @@ BACKLOG_S = 0.4
 """An attempt that has waited this long for a slot is returned, so that it can be stolen."""
 REPORT_S = 0.1
 """The longest that a launcher delays reporting a start or an end."""
-IN_MEMORY = b"\0"
-"""See `Attempt.fused`."""
+FUSE_S = 0.25
+"""No fused call begins later than this after its attempt, so that progress is soon recorded."""
+
+
+def in_memory(index: int) -> bytes:
+    """In place of the value of an earlier call of the same attempt."""
+    return b"\0%d" % index
 
 
 class Slot(Struct, frozen=True, array_like=True, gc=False):
@@ -68,10 +73,9 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     parent_values: dict[int, bytes] | None = None
     """By position: the values of a call's parents that the table may not have yet."""
     fused: tuple["Attempt", ...] = ()
-    """The calls that follow this one in a chain. They have its id, and end with it.
+    """Calls to make after this one, until one fails or FUSE_S is over. They have its id.
 
-    While the values are large and the calls quick, a worker makes one after another, and stores
-    only the last value. Each has IN_MEMORY as its parent's value.
+    A value that a later one takes stays in the worker's memory, and is never stored.
     """
 
 
@@ -161,8 +165,8 @@ class Ended(Struct, frozen=True, array_like=True, gc=False):
     """A Kill or the lease ended it, so its exit status says nothing about the task."""
     read: tuple[ValueFile, ...] = ()
     """The files of a call's function and arguments."""
-    fused_s: tuple[float, ...] = ()
-    """How long each call took whose value went on in memory. `outcome` is then that of the next."""
+    fused: tuple[Outcome, ...] = ()
+    """Of the fused calls that were made. A success whose value a later one took has no value."""
 
 
 class FileWait(Struct, frozen=True, array_like=True):

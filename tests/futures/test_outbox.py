@@ -86,13 +86,12 @@ def test_a_chain_is_pipelined_and_all_but_its_end_dropped(job):
     assert [future.is_intermediate for future in job.futures[0]] == [True, True, True, False]
 
 
-def test_only_a_plain_link_between_dropped_calls_of_one_function_is_fused(job):
+def test_a_dropped_call_is_fused_to_its_sole_dependant_if_that_has_only_pipelined_parents(job):
     fork = job.call(job.call(job.call()))
-    join = job.call(job.call(fork), job.call(fork))
-    other = job.call(job.call(job.call(join), function=max), function=max)
-    job.call(job.call(other, after=[job.shell()], function=max), function=max)
-    del fork, join, other
-    assert job.sent().fused == {0: 1, 1: 2, 5: 6, 7: 8}
+    join = job.call(job.call(fork), job.call(fork), function=max)
+    job.call(job.call(job.call(join), after=[job.shell()]))
+    del fork, join
+    assert job.sent().fused == {0: 1, 1: 2, 3: 5, 4: 5, 5: 6}
 
 
 def test_a_parent_is_named_once_however_often_it_is_mentioned(job):

@@ -102,3 +102,31 @@ def test_every_value_is_right_although_a_busy_node_dies_with_its_disk(is_shared,
     run.finish()
     assert set(run.ledger.codes.values()) == {StateCode.SUCCEEDED}
     assert run.ledger.starts.total() > 31
+
+
+def written(run):
+    return sum(product.file is not None for product in run.ledger.recorded.values())
+
+
+@pytest.mark.parametrize("edges", [tree(64), depth_first_tree(64)], ids=["by level", "depth first"])
+def test_a_quick_tree_writes_few_of_its_values_and_still_uses_both_cores(edges):
+    run = run_of(edges, seconds=0.004, nodes=1)
+    run.finish()
+    assert written(run) < len(edges) / 5
+    assert len({process.slot.cpu_ids for process, _ in run.checker.history[run.ledger.job]}) == 2
+
+
+def test_slow_calls_are_not_fused():
+    run = run_of(edges := tree(8), seconds=0.3, nodes=1)
+    run.finish()
+    assert written(run) == len(edges)
+
+
+def test_a_worker_gives_back_the_leaves_that_it_has_no_time_for():
+    calls = [
+        PlannedCall(parents, 0.001 if n < 6 else 0.2, LARGE, is_kept=n == 62)
+        for n, parents in enumerate(tree(32))
+    ]
+    run = GraphRun(CallGraph(calls, [1024]), [node_of(2)], partitions=8)
+    assert run.finish() < 0.7 * sum(call.seconds for call in calls)
+    assert set(run.ledger.starts.values()) == {1}

@@ -17,6 +17,7 @@ from matrix.home.pipelining import PipelinedTasks
 from matrix.home.service import HomeService
 from matrix.model.policies import Prospect, SubmitJob
 from matrix.model.records import Eligibility
+from matrix.node.attempts.attempts import Attempts
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
@@ -318,6 +319,10 @@ def a_new_view_forgets_the_calls_that_were_granted_ahead(patch):
     wrap(patch, PipelinedTasks, "on_reconciled", lambda original, self, held: original(self, ()))
 
 
+def a_new_view_forgets_the_leaves_of_fused_calls(patch):
+    patch.setattr(Attempts, "held", lambda self: ((one.queue.job, one.task) for one in self))
+
+
 def values_get_no_new_copies_in_a_new_view(patch):
     patch.setattr(Copies, "_all_kept", lambda self: ())
 
@@ -335,6 +340,7 @@ VALUE_BUGS = {
     a_call_is_recorded_although_its_parent_was_not_kept: (243, "recorded before its parent"),
     a_home_cancels_a_call_that_it_has_granted_ahead: (42, "says that it is cancelled"),
     a_new_view_forgets_the_calls_that_were_granted_ahead: (69, "hold"),
+    a_new_view_forgets_the_leaves_of_fused_calls: (0, "hold"),
     values_get_no_new_copies_in_a_new_view: (147, "two copies"),
     a_value_is_persisted_on_its_own_node_alone: (3, "two copies"),
 }

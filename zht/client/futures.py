@@ -56,6 +56,13 @@ class LazyFuture(Future[T]):
                 self._waiter_list, self._callback_list, self._lock = parts
         return self
 
+    def done(self) -> bool:
+        return self._state != PENDING and self._state != RUNNING
+
+    @property
+    def has_callbacks(self) -> bool:
+        return self._lock is not None and bool(self._callback_list)
+
     def set_result(self, result: T) -> None:
         if self._lock is None:
             with _watching:

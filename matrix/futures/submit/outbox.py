@@ -7,7 +7,6 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -87,15 +86,13 @@ class _UnsentChunk:
         )
 
     def _fused(self, dropped: frozenset[int]) -> dict[int, int]:
-        """Both calls have one name, as a worker's crash is blamed on the first."""
         dependants = Counter(itertools.chain.from_iterable(self.pipelined.values()))
         return {
             parent: child
-            for child, (parent, *_) in self.pipelined.items()
-            if child in dropped
-            and parent in dropped
-            and dependants[parent] == len(self.parents[child]) == 1
-            and self.rows[parent][0] == self.rows[child][0]
+            for child, parents in self.pipelined.items()
+            if child in dropped and len(parents) == len(self.parents[child])
+            for parent in parents
+            if parent in dropped and dependants[parent] == 1
         }
 
 
@@ -173,7 +170,7 @@ class Outbox:
             if parents:
                 unsent.parents[offset] = parents
                 unsent.size += 8 * len(parents)
-                unsent.is_graph = unsent.is_graph or not all(map(Future.done, future.parents))
+                unsent.is_graph = unsent.is_graph or not all(one.done() for one in future.parents)
                 if self._may_mix and future.shell is None:
                     unsent.pipeline(offset)
             if offset + 1 == CHUNK_TASKS or unsent.size >= CHUNK_BYTES:

@@ -16,9 +16,8 @@ from matrix.futures.pickles import Pickled, load
 from matrix.futures.wire import PickledError
 from matrix.futures.worker.slices import run_slice
 from matrix.futures.worker.values import WorkerValues
-from matrix.launcher.workers.worker_main import Answer, GoOn, serve
+from matrix.launcher.workers.worker_main import Answer, serve
 from matrix.model.launcher_messages import Attempt
-from matrix.model.outcome import INLINE_BYTES
 
 _INPUTS = 4
 """Where a row has its futures' values, if it has any."""
@@ -45,23 +44,22 @@ class CallHandler:
             )
         self._values.read.clear()
 
-    def call(self, attempt: Attempt, go_on: GoOn | None) -> Answer:
+    def call(self, attempt: Attempt) -> Answer:
+        return self._answer(self._call, attempt)
+
+    def call_and_keep(self, attempt: Attempt) -> Answer:
+        return self._answer(self._call_and_keep, attempt)
+
+    def store(self, attempt: Attempt) -> Answer | None:
+        return self._answer(self._store, attempt) if self._values.is_kept(attempt.index) else None
+
+    def _answer(self, step: Callable[[Attempt], tuple[bool, bytes]], attempt: Attempt) -> Answer:
         values = self._values
         try:
             if self._initializer is not None:
                 self._initialize(self._initializer)
-            if wire.SLICE in attempt.values[1]:
-                function, args, _ = self._load(attempt)
-                succeeded, value = run_slice(values, function, *args)
-            elif go_on is None:
-                function, args, kwargs = self._load(attempt)
-                succeeded, value = True, values.dump(function(*args, **kwargs))
-            else:
-                while isinstance(step := self._call_fused(attempt, go_on), Attempt):
-                    attempt = step
-                succeeded, value = True, step
+            succeeded, value = step(attempt)
         except BaseException as error:
-            values.in_memory = None
             succeeded, value = False, self._dump_error(error)
         if values.written is None and not values.read:
             return succeeded, value, None, ()
@@ -69,16 +67,24 @@ class CallHandler:
         values.written, values.read = None, {}
         return succeeded, value, written, read
 
-    def _call_fused(self, attempt: Attempt, go_on: GoOn) -> Attempt | bytes:
-        """Returns the call that is to take the result in memory, or else the result's value."""
-        values = self._values
+    def _call(self, attempt: Attempt) -> tuple[bool, bytes]:
         function, args, kwargs = self._load(attempt)
-        values.in_memory = None  # It may only have waited for its parent.
-        pickled = Pickled.of(function(*args, **kwargs), values.has_files)
-        if pickled.needs_file and (following := go_on()):
-            values.in_memory = pickled
-            return following
-        return values.store(pickled, INLINE_BYTES)
+        if wire.SLICE in attempt.values[1]:
+            return run_slice(self._values, function, *args)
+        return True, self._values.dump(function(*args, **kwargs))
+
+    def _call_and_keep(self, attempt: Attempt) -> tuple[bool, bytes]:
+        try:
+            function, args, kwargs = self._load(attempt)
+        finally:
+            self._values.forget(attempt.parent_values)  # It may only have waited for some.
+        pickled = Pickled.of(function(*args, **kwargs), self._values.has_files)
+        del args, kwargs
+        self._values.keep(attempt.index, pickled)
+        return True, b""
+
+    def _store(self, attempt: Attempt) -> tuple[bool, bytes]:
+        return True, self._values.store_kept(attempt.index)
 
     def _load(self, attempt: Attempt) -> tuple[Callable[..., object], Any, Any]:
         """The function, and its positional and keyword arguments."""

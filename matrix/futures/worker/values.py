@@ -11,8 +11,9 @@ from msgspec import msgpack
 from matrix.futures import segments
 from matrix.futures.pickles import Pickled, join, load
 from matrix.futures.wire import ATOMS, PROTOCOL, BlobRef, InFile, ResultRef, reference_in
+from matrix.futures.worker.in_memory import detach, unpickle
 from matrix.model.job import CHUNK_TASKS
-from matrix.model.launcher_messages import IN_MEMORY
+from matrix.model.launcher_messages import in_memory
 from matrix.model.outcome import INLINE_BYTES
 from matrix.model.values import ValueFile
 
@@ -35,8 +36,8 @@ class WorkerValues:
         self.written: ValueFile | None = None
         self.read: dict[ValueFile, None] = {}
         """This and `written` are the files of the call in progress."""
-        self.in_memory: Pickled | None = None
-        """The result that a fused call is about to take."""
+        self._kept: dict[bytes, Pickled] = {}
+        """The results that fused calls are to take, by what stands for each."""
 
     @cached_property
     def _fetcher(self) -> "Fetcher":
@@ -73,11 +74,21 @@ class WorkerValues:
             if ref.shell is not None:
                 return self._fetcher.process_at(ref, ref.shell)
             value = _given(ref, given) or self._fetcher.value_at(ref)
-        if value == IN_MEMORY:
-            pickled, self.in_memory = self.in_memory, None
-            assert pickled is not None
-            return pickled.copy()  # The function may have returned a global.
-        return load(value, self)
+        return unpickle(self._kept.pop(value)) if value in self._kept else load(value, self)
+
+    def keep(self, index: int, result: Pickled) -> None:
+        detach(result)
+        self._kept[in_memory(index)] = result
+
+    def is_kept(self, index: int) -> bool:
+        return in_memory(index) in self._kept
+
+    def forget(self, given: ParentValues) -> None:
+        for value in given.values() if given else ():
+            self._kept.pop(value, None)
+
+    def store_kept(self, index: int) -> bytes:
+        return self.store(self._kept.pop(in_memory(index)), INLINE_BYTES)
 
     def dump(self, thing: object) -> bytes:
         if type(thing) in _ALWAYS_SMALL or (

@@ -30,11 +30,11 @@ class CallResult(Struct, array_like=True, gc=False):
     A worker of the first release reads the wall clock each time, so its times may step.
     """
     ended: float
-    value: bytes
+    value: bytes | None
     value_file: ValueFile | None = None
     """The file that the call has written for `value`, and has not synced."""
     read: tuple[ValueFile, ...] = ()
-    fused_s: tuple[float, ...] = ()
+    fused: tuple["CallResult", ...] = ()
     """This and `read` are as in `Ended`."""
 
 

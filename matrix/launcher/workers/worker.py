@@ -114,25 +114,19 @@ class WorkerHandle:
         if self._told_to_exit or not (results := self._results.read()):
             return
         self.call_s = (results[-1].ended - results[0].started) / len(results)
-        calls, report, shift_s = self.calls, self._reporter.ended, self._shift_s
-        caveats = self._caveats
+        calls, report = self.calls, self._reporter.ended
         self._check_times(results)
         # Output is read only after collecting, so all that was kept is the first one's.
         stdout, stderr = self._stdout.spool.cut(), self._stderr.spool.cut()
         for result in results:
-            reason: Reason | None = None if result.succeeded else "exit"
-            started, ended = result.started + shift_s, result.ended + shift_s
-            code, value, file = 1 if reason else 0, result.value, result.value_file
-            outcome = Outcome(
-                reason, code, started, ended, None, b"", b"", value, None, caveats, file
-            )
-            end = Ended(calls.popleft().id, outcome, False, result.read, result.fused_s)
+            fused = tuple(map(self._outcome, result.fused)) if result.fused else ()
+            end = Ended(calls.popleft().id, self._outcome(result), False, result.read, fused)
             if stdout or stderr:
                 self._report(end, stdout, stderr)
                 stdout = stderr = b""
             else:
                 report(end)
-        self._call_started = ended
+        self._call_started = (fused[-1] if fused else end.outcome).ended
 
     def take_back(self) -> None:
         """Return to the daemon the calls that the worker has not begun. At most one call is left.
@@ -184,6 +178,13 @@ class WorkerHandle:
         self._reporter.returned(call.id for call in self.calls)
         self._close()
         return complaint
+
+    def _outcome(self, result: CallResult) -> Outcome:
+        reason: Reason | None = None if result.succeeded else "exit"
+        code, value, file = 1 if reason else 0, result.value, result.value_file
+        started, ended = result.started + self._shift_s, result.ended + self._shift_s
+        caveats = self._caveats
+        return Outcome(reason, code, started, ended, None, b"", b"", value, None, caveats, file)
 
     def _check_times(self, results: list[CallResult]) -> None:
         """If the wall clock has stepped under the worker, put what we saw in place of its times."""

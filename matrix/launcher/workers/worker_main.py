@@ -9,33 +9,36 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from matrix.launcher.framing import Frames, Message, frame
-from matrix.launcher.workers.protocol import DRAIN, READY, WorkerDescriptors
-from matrix.model.launcher_messages import Attempt
+from matrix.launcher.workers.protocol import DRAIN, READY, CallResult, WorkerDescriptors
+from matrix.model.launcher_messages import FUSE_S, Attempt
 from matrix.model.outcome import INLINE_BYTES
 from matrix.model.values import ValueFile
 
-FUSE_S = 0.1
-"""No fused call begins later than this after its attempt, so that progress is soon reported."""
 _READ_BYTES = 64 * 1024
 _libc = ctypes.CDLL(None)
 _c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
 
 Answer = tuple[bool, bytes, ValueFile | None, tuple[ValueFile, ...]]
 """A `CallResult` without its times."""
-GoOn = Callable[[], Attempt | None]
-"""Ends a call whose value need not be stored, if it returns the fused call to make next."""
 
 
 class CallHandler(Protocol):
     def prepare(self, batch: list[Attempt]) -> None:
         """Prepare for calls that are about to be made. The launcher may yet take any back."""
 
-    def call(self, attempt: Attempt, go_on: GoOn | None) -> Answer:
+    def call(self, attempt: Attempt) -> Answer:
         """Make a call. Its value has at most INLINE_BYTES."""
+
+    def call_and_keep(self, attempt: Attempt) -> Answer:
+        """The value of a success stays in memory, for a later call or for `store`."""
+
+    def store(self, attempt: Attempt) -> Answer | None:
+        """The answer of a call whose value was kept, or None if a later call has taken that."""
 
 
 def serve(fd: int, make_handler: Callable[[bytes], CallHandler]) -> None:
@@ -145,37 +148,60 @@ class _Caller:
                     raise _LauncherHungUp
             except BlockingIOError:
                 return
-            self._task.set(attempt.index)
-            self._attempt.set(attempt.number)
-            fused_s: list[float] = []
-            go_on = (
-                partial(self._go_on, attempt, time.monotonic(), fused_s) if attempt.fused else None
-            )
-            succeeded, value, written, read = handler.call(attempt, go_on)
-            self._flush()
-            if os.getpid() != self._pid:
-                # The function forked, and its child has returned too.
-                os._exit(0 if succeeded else 1)
+            if attempt.fused:
+                result = self._call_fused(handler, attempt, started, boot_time)
+                self._end_call(succeeded=True)
+                self._write(frame(result))
+                started = (result.fused[-1] if result.fused else result).ended
+                continue
+            self._begin_call(attempt)
+            succeeded, value, written, read = handler.call(attempt)
+            self._end_call(succeeded=succeeded)
             assert len(value) <= INLINE_BYTES
             ended = boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)
-            if self._output.poll(0):
-                self._launcher.drain()
             # The bytes of a CallResult, without the cost of making one.
-            if written or read or fused_s:
-                self._write(frame((succeeded, started, ended, value, written, read, fused_s)))
+            if written or read:
+                self._write(frame((succeeded, started, ended, value, written, read)))
             else:  # A launcher of the first release takes no further fields.
                 self._write(frame((succeeded, started, ended, value)))
             started = ended
 
-    def _go_on(self, attempt: Attempt, began: float, fused_s: list[float]) -> Attempt | None:
-        spent_s = time.monotonic() - began
-        if len(fused_s) == len(attempt.fused) or spent_s >= FUSE_S or os.getpid() != self._pid:
-            return None
-        following = attempt.fused[len(fused_s)]
-        fused_s.append(spent_s - sum(fused_s))
-        self._task.set(following.index)
-        self._attempt.set(following.number)
-        return following
+    def _call_fused(
+        self, handler: CallHandler, attempt: Attempt, started: float, boot_time: float
+    ) -> CallResult:
+        calls, deadline = (attempt, *attempt.fused), time.monotonic() + FUSE_S
+        results: list[CallResult] = []
+        for call in calls:
+            self._begin_call(call)
+            succeeded, value, written, read = handler.call_and_keep(call)
+            self._exit_if_forked(succeeded=succeeded)
+            ended = boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)
+            results.append(CallResult(succeeded, started, ended, value, written, read))
+            started = ended
+            if not succeeded or time.monotonic() > deadline:
+                break
+        for call, result in zip(calls, results, strict=False):
+            if result.succeeded:
+                stored = handler.store(call) or (True, None, None, ())
+                result.succeeded, result.value, result.value_file, _ = stored
+        read = tuple(dict.fromkeys(file for result in results for file in result.read))
+        return replace(results[0], read=read, fused=tuple(results[1:]))
+
+    def _begin_call(self, attempt: Attempt) -> None:
+        self._task.set(attempt.index)
+        self._attempt.set(attempt.number)
+
+    def _end_call(self, *, succeeded: bool) -> None:
+        self._flush()
+        self._exit_if_forked(succeeded=succeeded)
+        if self._output.poll(0):
+            self._launcher.drain()
+
+    def _exit_if_forked(self, *, succeeded: bool) -> None:
+        """The function may have forked, and its child have returned too."""
+        if os.getpid() != self._pid:
+            self._flush()
+            os._exit(0 if succeeded else 1)
 
     def _flush(self) -> None:
         for stream in self._streams:

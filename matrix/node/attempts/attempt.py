@@ -1,19 +1,16 @@
 """One attempt at one task, from when the task leaves its run queue."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Protocol
 
 from matrix.model.events import KillReason
-from matrix.model.job import CHUNK_TASKS, Estimate, Limits
-from matrix.model.launcher_messages import IN_MEMORY, Attempt, RankMap
+from matrix.model.job import Estimate, Limits
+from matrix.model.launcher_messages import Attempt, RankMap
 from matrix.model.outcome import Stamps
 from matrix.model.overrides import over
 from matrix.model.records import TaskRange
+from matrix.node.attempts.fusion import FusedCall
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.run_queue import RunQueue
-
-MAX_FUSED = 32
 
 
 class Runner(Protocol):
@@ -69,8 +66,8 @@ class LiveAttempt:
         if queue.definition != queue.group:
             self.overridden = queue.limits
             self.limits = self.limits and over(queue.limits, self.limits)
-        self.fused: list[int] = []
-        """The offsets of the calls that the worker may go on to."""
+        self.fused: list[FusedCall] = []
+        """The calls that the worker may go on to."""
         self.runner = runner
         self.started: float | None = None
         """The Unix time, once a launcher has reported it."""
@@ -84,26 +81,26 @@ class LiveAttempt:
 
     def for_launcher(self, rank_map: RankMap | None) -> Attempt:
         own = self.id, self.index, self.number, self.values, rank_map, self.limits
-        return Attempt(*own, self.parent_values, tuple(self._fused_calls()) if self.fused else ())
+        fused = tuple(map(self._fused_attempt, self.fused)) if self.fused else ()
+        return Attempt(*own, self.parent_values, fused)
 
-    def fuse(self) -> None:
-        """Only this node can make the next calls ready, so it may run them with no grant."""
-        offset, following = self.task.start, self.chunk.chunk.fused
-        while len(self.fused) < MAX_FUSED and offset in following:
-            self.fused.append(offset := following[offset])
+    def fuse(self, calls: list[FusedCall]) -> None:
+        self.fused = calls
 
     def advance(self) -> None:
         """It has gone on to the first of its fused calls."""
-        offset = self.fused.pop(0)
-        self.task = TaskRange(self.task.chunk, offset, offset + 1, spec_id=self.task.spec_id)
-        self.index = self.chunk.indexes[offset]
+        self.task = self.fused.pop(0).task
+        self.index = self.chunk.indexes[self.task.start]
+        self.values = self.chunk.chunk.values(self.task.start, self.index)
 
-    def _fused_calls(self) -> Iterator[Attempt]:
-        chunk, indexes = self.chunk.chunk, self.chunk.indexes
-        for parent, offset in itertools.pairwise([self.task.start, *self.fused]):
-            given = {self.task.chunk * CHUNK_TASKS + parent: IN_MEMORY}
-            values = chunk.values(offset, indexes[offset])
-            yield Attempt(self.id, indexes[offset], 1, values, parent_values=given)
+    def borrowed(self) -> list[TaskRange]:
+        """The tasks that it has taken from the run queue, and has yet to go on to."""
+        return [call.task for call in self.fused if call.is_borrowed]
+
+    def _fused_attempt(self, call: FusedCall) -> Attempt:
+        index = self.chunk.indexes[call.task.start]
+        values = self.chunk.chunk.values(call.task.start, index)
+        return Attempt(self.id, index, 1, values, parent_values=call.parent_values)
 
     def on_started(self, started: float, inputs: Stamps | None) -> None:
         self.started, self.inputs = started, inputs

@@ -24,6 +24,7 @@ from matrix.model.requests import RecordStart
 from matrix.model.states import Crashes, NoLane, StateCode
 from matrix.model.values import ValueFile
 from matrix.node.attempts.attempt import LiveAttempt, Runner
+from matrix.node.attempts.fusion import Fusion
 from matrix.node.events import EventLog
 from matrix.node.health.checks import QUICK_S, HealthChecks
 from matrix.node.health.poison import PoisonTasks
@@ -70,6 +71,7 @@ class Attempts:
         self._walltime = walltime
         self._values = values
         self._poison = PoisonTasks(peers)
+        self._fusion = Fusion(complete.parents)
         self._live: dict[int, LiveAttempt] = {}
         self._failed: WeakKeyDictionary[RunQueue, int] = WeakKeyDictionary()
         """The failures on this node that count against --max-fails."""
@@ -83,7 +85,7 @@ class Attempts:
         return iter(self._live.values())
 
     def held(self) -> Iterator[tuple[int, TaskRange]]:
-        return ((attempt.queue.job, attempt.task) for attempt in self)
+        return ((one.queue.job, task) for one in self for task in (one.task, *one.borrowed()))
 
     def running(self) -> list[Running]:
         return [
@@ -114,7 +116,8 @@ class Attempts:
         tasks = self.next_range(queue)
         if tasks is None or (inputs := self._queues.inputs(queue, tasks.chunk)) is None:
             return []
-        if (is_poison := tasks.crashes is Crashes.POISON) or tasks.has_lane:
+        may_fuse = tasks.start in inputs.chunk.fused and self._fusion.is_possible(queue)
+        if (is_poison := tasks.crashes is Crashes.POISON) or tasks.has_lane or may_fuse:
             count = 1
         if self._walltime.is_set:
             count = self._walltime.count_in_time(queue, tasks, inputs, count)
@@ -124,8 +127,8 @@ class Attempts:
         for task in queue.begin(tasks, count, self._peers.clock.now).tasks():
             values = parents.values_for(queue.job, task) if inputs.dependants else None
             attempt = LiveAttempt(next(self._ids), queue, task, inputs, runner, values)
-            if inputs.chunk.fused and _may_fuse(queue, task):
-                attempt.fuse()
+            if may_fuse:
+                attempt.fuse(self._fusion.take(queue, task, inputs))
             begun.append(attempt)
             self._live[attempt.id] = attempt
         if is_poison:
@@ -174,6 +177,8 @@ class Attempts:
         seconds = outcome.ended - outcome.started
         moved_bytes = self._values.count_moved(read) if read else 0
         queue.add_run(seconds, outcome.value_file, moved_bytes)
+        if attempt.chunk.chunk.fused:
+            self._fusion.on_run(queue, attempt.values[0], seconds)
         if self._state.is_stopping:
             self.interrupt(attempt, outcome, more_output)
             return
@@ -192,16 +197,25 @@ class Attempts:
             self._add_result(attempt, StateCode.FAILED, outcome, more_output, moved_bytes)
 
     def finish_fused(self, attempt: LiveAttempt, ended: Ended) -> None:
-        """The worker has gone on to some of the attempt's fused calls."""
-        outcome, job = ended.outcome, attempt.queue.job
-        for seconds in () if self._state.is_stopping else ended.fused_s:
-            end = min(outcome.started + seconds, outcome.ended)
-            result = self._result(attempt, _SUCCEEDED, Outcome(None, 0, outcome.started, end), ())
-            self._complete.add(job, attempt.task.chunk, result, attempt.chunk, is_passed_on=True)
+        """An attempt that had fused calls, whether or not the worker has gone on to any."""
+        queue, (*earlier, last) = attempt.queue, (ended.outcome, *ended.fused)
+        if last.value is None or self._state.is_stopping:
+            # If the worker has crashed, nothing tells in which call.
+            self._fusion.on_crash(queue)
+            for file in filter(None, (outcome.value_file for outcome in ended.fused)):
+                self._values.discard(queue.job, file)
+            self.interrupt(attempt, ended.outcome)
+            return
+        for outcome in earlier:
+            self._fusion.on_run(queue, attempt.values[0], outcome.ended - outcome.started)
+            code = StateCode.FAILED if outcome.reason else _SUCCEEDED
+            result = self._result(attempt, code, outcome, ())
+            self._complete.add(
+                queue.job, attempt.task.chunk, result, attempt.chunk, is_passed_on=not outcome.value
+            )
             self.finished += 1
             attempt.advance()
-            outcome = replace(outcome, started=end)
-        self.finish(attempt, outcome, read=ended.read)
+        self.finish(attempt, last, read=ended.read)
 
     def interrupt(
         self, attempt: LiveAttempt, outcome: Outcome, more_output: MoreOutput = ()
@@ -360,12 +374,7 @@ class Attempts:
 
     def _end(self, attempt: LiveAttempt) -> None:
         del self._live[attempt.id]
+        if attempt.fused and (borrowed := attempt.borrowed()):
+            self._queues.requeue(attempt.queue, borrowed)
         attempt.queue.end(attempt.task)
         self._queues.retire_if_empty(attempt.queue)
-
-
-def _may_fuse(queue: RunQueue, task: TaskRange) -> bool:
-    """Fused calls have one fate, so none may have a timeout, a retry or a cancel of its own."""
-    spec, is_first = queue.spec, not task.attempts and task.crashes is Crashes.NONE
-    is_plain = spec.timeout_s is None and not spec.retries and queue.cancels == Cancels()
-    return queue.has_large_values and is_first and is_plain

@@ -135,7 +135,7 @@ class SlotGroup:
             )
         if ended.interrupted:
             self._attempts.interrupt(attempt, ended.outcome)
-        elif ended.fused_s:
+        elif attempt.fused:
             self._attempts.finish_fused(attempt, ended)
         else:
             self._attempts.finish(attempt, ended.outcome, read=ended.read)

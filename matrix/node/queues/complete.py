@@ -63,7 +63,7 @@ class CompleteQueue:
     def add(
         self, job: int, chunk: int, result: Result, inputs: Inputs, *, is_passed_on: bool = False
     ) -> None:
-        """A value that `is_passed_on` went to a fused call, whose result is added next."""
+        """A value that `is_passed_on` went to a fused call, whose result is added in this turn."""
         is_dropped = result.offset in inputs.chunk.dropped and result.code == StateCode.SUCCEEDED
         batch = self._batch(key := (job, chunk), is_awaited=not is_dropped)
         batch.add(result, is_passed_on=is_passed_on)

@@ -1,6 +1,5 @@
 """A launcher that keeps the contract of matrix.model.launcher_messages with simulated processes."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Callable
@@ -25,8 +24,8 @@ class Returned(NamedTuple):
     value: bytes | None = None
     value_file: ValueFile | None = None
     read: tuple[ValueFile, ...] = ()
-    is_passed_on: bool = False
-    """The worker keeps the value in memory, and goes on to the attempt's next fused call."""
+    store: "Callable[[], tuple[ValueFile | None, float]] | None" = None
+    """Set if the value is kept in memory. It writes that, and tells the seconds that it takes."""
 
 
 class Behaviour(NamedTuple):
@@ -52,8 +51,19 @@ class Process:
     is_signalled: bool = False
     """By somebody other than its launcher."""
     has_ended: bool = False
-    earlier: list[tuple["Process", Returned]] = field(default_factory=list, repr=False)
+    earlier: list["_Made"] = field(default_factory=list, repr=False)
     """The calls that its attempt has made before this fused one."""
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.earlier or self.attempt.fused)
+
+
+class _Made(NamedTuple):
+    attempt: Attempt
+    outcome: Outcome
+    returned: Returned
+    """With no `store` once a later call has taken the value."""
 
 
 class Observer(Protocol):
@@ -193,21 +203,55 @@ class SimulatedLauncher:
             world.after(seconds, partial(self._end, process, reason, behaviour.exit_code))
 
     def _on_returned(self, process: Process, returned: Returned) -> None:
-        if not returned.is_passed_on:
+        if not process.is_fused:
             self._end(process, "exit" if returned.exit_code else None, returned.exit_code, returned)
+            return
+        now, code = self._world.now, returned.exit_code
+        outcome = Outcome("exit" if code else None, code, process.started, now)
+        given = set((process.attempt.parent_values or {}).values())
+        made = [
+            one._replace(returned=Returned(0, read=one.returned.read))
+            if one.returned.store and one.returned.value in given
+            else one
+            for one in process.earlier
+        ]
+        made.append(_Made(process.attempt, outcome, returned))
+        is_quick = now - made[0].outcome.started <= contract.FUSE_S
+        if not (process.attempt.fused and is_quick and not code):
+            self._store(process, made)
         elif not process.is_interrupted:
-            process.has_ended = True
-            self._observer.on_end(process, succeeded=True)
-            first, *rest = process.attempt.fused
-            given = dict.fromkeys(first.parent_values or (), returned.value or b"")
-            attempt = replace(first, parent_values=given, fused=tuple(rest))
-            # As the node works it out, to the last bit.
-            started = process.started + (self._world.now - process.started)
-            following = Process(
-                self._node, process.job, process.spec, attempt, process.slot, started
+            self._go_on(process, made)
+
+    def _go_on(self, process: Process, made: list[_Made]) -> None:
+        process.has_ended = True
+        self._observer.on_end(process, succeeded=True)
+        first, *rest = process.attempt.fused
+        kept = {contract.in_memory(one.attempt.index): one.returned.value or b"" for one in made}
+        given = {at: kept.get(value, value) for at, value in (first.parent_values or {}).items()}
+        attempt = replace(first, parent_values=given, fused=tuple(rest))
+        self._run(
+            Process(
+                self._node,
+                process.job,
+                process.spec,
+                attempt,
+                process.slot,
+                self._world.now,
+                earlier=made,
             )
-            following.earlier = [*process.earlier, (process, returned)]
-            self._run(following)
+        )
+
+    def _store(self, process: Process, made: list[_Made]) -> None:
+        """Write the values that no fused call has taken, and end the attempt."""
+        outcomes, writing_s = [], 0.0
+        for _, outcome, returned in made:
+            file, seconds = returned.store() if returned.store else (returned.value_file, 0.0)
+            outcomes.append(replace(outcome, value=returned.value, value_file=file))
+            writing_s += seconds
+        read = tuple(file for one in made for file in one.returned.read)
+        ended = Ended(process.attempt.id, outcomes[0], False, read, tuple(outcomes[1:]))
+        last = outcomes[-1]
+        self._world.after(writing_s, partial(self._end, process, last.reason, 0, fused=ended))
 
     def _kill(self, attempt: int, *, at_once: bool) -> None:
         for group in self._groups.values():
@@ -229,14 +273,25 @@ class SimulatedLauncher:
                 self._kill(attempt, at_once=True)
 
     def _end(
-        self, process: Process, reason: Reason | None, exit_code: int, call: Returned | None = None
+        self,
+        process: Process,
+        reason: Reason | None,
+        exit_code: int,
+        call: Returned | None = None,
+        fused: Ended | None = None,
     ) -> None:
         if self._running.pop(process.attempt.id, None) is None:
             return
         process.has_ended = True
         is_cut_short = process.is_interrupted or process.is_signalled
         self._observer.on_end(process, succeeded=reason is None and not is_cut_short)
-        ended = self._ended(process, reason, call or Returned(exit_code))
+        _, value, file, read, _ = call or Returned(exit_code)
+        # A worker that dies has told nothing of its fused calls.
+        started = process.earlier[0].outcome.started if process.earlier else process.started
+        outcome = Outcome(reason, exit_code, started, self._world.now, value=value, value_file=file)
+        ended = Ended(process.attempt.id, outcome, process.is_interrupted, read)
+        if fused and not process.is_interrupted:
+            ended = fused
         # Only a success without ranks gives up its slot before it is reported.
         if (close_s := self._close_s()) and not (
             reason or is_cut_short or process.attempt.rank_map
@@ -245,20 +300,6 @@ class SimulatedLauncher:
         else:
             self._next_report(is_urgent=False).ended.append(ended)
         self._fill(self._group_of_slot.pop(process.slot.id), process.slot)
-
-    def _ended(self, process: Process, reason: Reason | None, last: Returned) -> Ended:
-        """A worker that dies has told nothing of its fused calls."""
-        starts = [*(one.started for one, _ in process.earlier), process.started]
-        outcome = Outcome(reason, last.exit_code, starts[0], self._world.now)
-        if last.value is None:
-            return Ended(process.attempt.id, outcome, process.is_interrupted)
-        return Ended(
-            process.attempt.id,
-            replace(outcome, value=last.value, value_file=last.value_file),
-            process.is_interrupted,
-            read=process.earlier[0][1].read if process.earlier else last.read,
-            fused_s=tuple(after - before for before, after in itertools.pairwise(starts)),
-        )
 
     def _next_report(self, *, is_urgent: bool = True) -> Report:
         delay_s = self._world.costs.turn_s if is_urgent else contract.REPORT_S

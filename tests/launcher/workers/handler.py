@@ -27,11 +27,16 @@ class Handler:
         if "prepare" in self.names:
             self.names["prepare"]()
 
-    def call(self, attempt, go_on):
-        answer = self._run(attempt.values)
-        while go_on and (attempt := go_on()):
-            answer = self._run(attempt.values)
-        return *answer, None, ()
+    def call(self, attempt):
+        return *self._run(attempt.values), None, ()
+
+    def call_and_keep(self, attempt):
+        """Each call takes the value of the one before."""
+        self.kept = attempt.index, self.call(attempt)
+        return self.kept[1]
+
+    def store(self, attempt):
+        return self.kept[1] if self.kept[0] == attempt.index else None
 
     def _run(self, values):
         if not values[0]:

@@ -43,7 +43,17 @@ def test_fused_calls_end_with_their_attempt_if_they_are_quick(calls, daemon, las
     fused = tuple(Attempt(9, index, 1, [source]) for index in (2, 3))
     daemon.send(Feed(group, [Slot(9, 1)], [Attempt(9, 1, 1, [source], fused=fused)]))
     ended = daemon.end(9)
-    assert (int(ended.outcome.value), len(ended.fused_s)) == (last_index, last_index - 1)
+    values = [outcome.value for outcome in (ended.outcome, *ended.fused)]
+    assert values == [*[None] * (last_index - 1), b"%d" % last_index]
+
+
+def test_a_failure_ends_the_fused_calls(calls, daemon):
+    group = calls.define("time.monotonic = lambda: 0.0")
+    fused = Attempt(9, 2, 1, [b"raise KeyError(7)"]), Attempt(9, 3, 1, [b""])
+    daemon.send(Feed(group, [Slot(9, 1)], [Attempt(9, 1, 1, [b""], fused=fused)]))
+    ended = daemon.end(9)
+    assert ended.outcome.reason is None
+    assert [(one.reason, one.value) for one in ended.fused] == [("exit", b"KeyError(7)")]
 
 
 def test_a_plain_result_has_only_the_fields_that_the_first_release_reads(calls):

@@ -58,13 +58,13 @@ class CallGraph:
         is_gone = bool(dependants) and not self.calls[number].is_kept
         return is_gone and all(self.is_pipelined(number, one) for one in dependants)
 
-    def _is_fused(self, number: int) -> bool:
-        """Whether it may take its parent's value in memory."""
-        call = self.calls[number]
-        if len(call.parents) != 1 or len(self.dependants[parent := call.parents[0]]) != 1:
+    def _is_fused(self, parent: int) -> bool:
+        """Whether its dependant may take its value in memory."""
+        if len(self.dependants[parent]) != 1 or not self.is_dropped(parent):
             return False
-        is_alike = self.calls[parent].function == call.function
-        return is_alike and self.is_dropped(parent) and self.is_dropped(number)
+        [number] = self.dependants[parent]
+        parents = self.calls[number].parents
+        return self.is_dropped(number) and all(self.is_pipelined(p, number) for p in parents)
 
     def _chunk(self, numbers: range) -> Chunk:
         first, calls = numbers.start, self.calls[numbers.start : numbers.stop]
@@ -75,6 +75,7 @@ class CallGraph:
         }
         return Chunk(
             [(first + 1, numbers.stop + 1, 1)],
+            rows=[[call.function.encode()] for call in calls],
             spec_id=spec_ids[0],
             parents={
                 offset: [Parent(*self.places[parent]) for parent in call.parents]
@@ -84,9 +85,7 @@ class CallGraph:
             spec_ids=spec_ids if len(set(spec_ids)) > 1 else None,
             pipelined={offset: parents for offset, parents in pipelined.items() if parents},
             dropped=frozenset(n - first for n in numbers if self.is_dropped(n)),
-            fused={
-                self.calls[n].parents[0] - first: n - first for n in numbers if self._is_fused(n)
-            },
+            fused={n - first: self.dependants[n][0] - first for n in numbers if self._is_fused(n)},
         )
 
 
@@ -115,6 +114,9 @@ def draw_graph(random: Random) -> CallGraph:
     def long_chain(calls: int) -> Edges:
         return chain(2 * calls)
 
+    def large_tree(calls: int) -> Edges:
+        return tree(3 * calls)
+
     def tangle(calls: int) -> Edges:
         return [tuple(random.sample(range(n), min(n, random.randint(0, 3)))) for n in range(calls)]
 
@@ -123,6 +125,7 @@ def draw_graph(random: Random) -> CallGraph:
         long_chain,
         long_chain,
         tree,
+        large_tree,
         fan_out,
         diamond,
         tangle,

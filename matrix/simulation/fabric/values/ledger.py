@@ -11,15 +11,15 @@ from matrix.simulation.fabric.values.graphs import CallGraph
 from matrix.simulation.fabric.world import Violation
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Product:
     """What one attempt returned or raised. No other attempt has the same value."""
 
     number: int
     value: bytes
     inputs: list["Product"]
-    file: StoredFile | None
     is_success: bool
+    file: StoredFile | None = None
 
     @property
     def has_failed_to_persist(self) -> bool:
@@ -79,11 +79,9 @@ class ValueLedger:
         if not self.is_doomed(reader):
             raise self.flaw(reader, f"misses {what}")
 
-    def add(
-        self, process: Process, inputs: list[Product], file: StoredFile | None, *, is_success: bool
-    ) -> Product:
+    def add(self, process: Process, inputs: list[Product], *, is_success: bool) -> Product:
         number, value = process.attempt.index - 1, b"%d" % len(self._by_value)
-        product = Product(number, value, inputs, file, is_success)
+        product = Product(number, value, inputs, is_success)
         self._by_value[value] = self._by_start[number, process.started] = product
         return product
 

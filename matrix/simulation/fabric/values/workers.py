@@ -13,8 +13,7 @@ from matrix.simulation.fabric.values.files import StoredFile
 from matrix.simulation.fabric.values.ledger import Product, ValueLedger
 from matrix.simulation.fabric.values.service import Then, for_all
 
-FUSED_S = 0.1
-"""A worker goes on to a fused call for so long."""
+_MISSES_INPUT = Returned(exit_code=1, value=b"a LookupError")
 
 
 class SimulatedWorkers:
@@ -82,7 +81,7 @@ class SimulatedWorkers:
             if len(inputs := list(filter(None, found))) == len(parents):
                 self._read(process, ledger, inputs, finish, 0)
             else:
-                finish(Returned(exit_code=1))
+                finish(_MISSES_INPUT)
 
         for_all(
             (GetResults(process.job, chunk, offsets) for (chunk, _), offsets in missing.items()),
@@ -107,28 +106,33 @@ class SimulatedWorkers:
                 continue
             if not (file.is_persisted and file.synced):
                 ledger.on_missing(number, f"the file of call {inputs[at].number + 1}")
-                finish(Returned(exit_code=1))
+                finish(_MISSES_INPUT)
                 return
             again = partial(self._read, process, ledger, inputs, finish, at)
             self._cluster.values.by_node[process.node].fetch(file, again)
             return
         world, call = self._cluster.world, ledger.graph.calls[number]
         is_large, is_success = call.size >= FILE_BYTES, process.attempt.number > call.failures
-        began = process.earlier[0][0].started if process.earlier else process.started
-        is_quick = world.now + call.seconds - began < FUSED_S
-        goes_on = is_large and is_success and is_quick and bool(process.attempt.fused)
-        is_written = is_large and not goes_on
+        is_kept = process.is_fused and is_success
+        writing_s = is_large * call.size / world.costs.write_bytes_s
+
+        def store(product: Product) -> tuple[ValueFile | None, float]:
+            if is_large:
+                product.file = self._cluster.values.disks.write(
+                    process.node, process.job, call.size
+                )
+            return self._named(product.file) if product.file else None, writing_s
 
         def end() -> None:
             if not process.has_ended:
-                disks = self._cluster.values.disks
-                file = disks.write(process.node, process.job, call.size) if is_written else None
-                value = ledger.add(process, inputs, file, is_success=is_success).value
+                product = ledger.add(process, inputs, is_success=is_success)
                 read = tuple(self._named(one.file) for one in inputs if one.file)
-                written = self._named(file) if file else None
-                finish(Returned(int(not is_success), value, written, read, goes_on))
+                if is_kept:
+                    finish(Returned(0, product.value, None, read, partial(store, product)))
+                else:
+                    finish(Returned(int(not is_success), product.value, store(product)[0], read))
 
-        world.after(call.seconds + is_written * call.size / world.costs.write_bytes_s, end)
+        world.after(call.seconds + (0 if is_kept else writing_s), end)
 
     def _named(self, file: StoredFile) -> ValueFile:
         return file.hidden if self._hides_files else file.reference

@@ -1,9 +1,11 @@
 """Where one executor's large values are: its blobs in the table, and its files."""
 
 import contextlib
+import hashlib
 
 from matrix.client.session import Session
 from matrix.client.value_files import JobFiles
+from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs
 from matrix.futures.sweeper import Handle, Sweeper
 from matrix.futures.wire import BlobRef, Stored
@@ -15,10 +17,19 @@ COMPACT_BYTES = 4 << 20
 """A store keeps its size when blobs are deleted. After this many bytes it is asked to shrink."""
 
 
+def identity_of(directory: Directory) -> str | None:
+    """Differs once the directory is deleted and made again, when its jobs count from 1 anew."""
+    try:
+        return hashlib.sha256(directory.key().public).hexdigest()[:16]
+    except (ClusterError, OSError):
+        return None
+
+
 class Storage:
     def __init__(self, session: Session, job: int) -> None:
         self._session = session
         self.directory = session.directory
+        self._identity = identity_of(self.directory)
         self.job = job
         self.has_files = session.has_our_format
         self.blobs, self.files = Blobs(session, job), JobFiles(session, job)
@@ -39,7 +50,7 @@ class Storage:
         return self.sweeper.hold(stored, key)
 
     def remove_files(self) -> None:
-        if self.has_files:
+        if self.has_files and identity_of(self.directory) == self._identity:
             self.files.remove_all()
 
     def remove_blobs(self, *, always_compact: bool = False) -> None:

@@ -14,7 +14,7 @@ from matrix.client.control import cancel
 from matrix.client.query.jobs import read_job
 from matrix.cluster.diagnosis import RecordsLost
 from matrix.cluster.directory import Directory
-from matrix.futures.storage import Storage
+from matrix.futures.storage import Storage, identity_of
 
 _pipes: set[int] = set()
 
@@ -32,7 +32,8 @@ class Watchdog:
     def __init__(self, directory: Directory, job: int) -> None:
         theirs, self._pipe = os.pipe()
         _pipes.add(self._pipe)
-        canceller = [sys.executable, "-P", "-m", __name__, str(directory.path), str(job)]
+        arguments = directory.path, identity_of(directory), job
+        canceller = [sys.executable, "-P", "-m", __name__, *map(str, arguments)]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r word || exec "$@"', "matrix-watcher", *canceller],
             stdin=theirs,
@@ -53,12 +54,12 @@ class Watchdog:
             self._process.wait()
 
 
-def _cancel(directory: Directory, job: int) -> None:
+def _cancel(directory: Directory, identity: str, job: int) -> None:
     """With no cluster up there is nothing to do: the next start cancels the job.
 
     A cluster that cannot read some records may yet go on, so this tries for as long as that is up.
     """
-    while True:
+    while identity_of(directory) == identity:
         with contextlib.suppress(RecordsLost), access.open_session(directory) as session:
             if session is not None:
                 if reader := read_job(session, job):
@@ -70,4 +71,4 @@ def _cancel(directory: Directory, job: int) -> None:
 
 
 if __name__ == "__main__":
-    _cancel(Directory.find(sys.argv[1]), int(sys.argv[2]))
+    _cancel(Directory.find(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

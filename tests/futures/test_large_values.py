@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -15,6 +16,7 @@ from matrix.client.value_files import JobFiles
 from matrix.cluster.directory import Directory
 from matrix.futures import segments, sweeper
 from matrix.futures.blobs import Blobs
+from matrix.futures.watchdog import Watchdog
 from tests.conftest import PATIENCE_S, until
 from tests.futures.gates import block
 from tests.futures.test_job import start
@@ -228,3 +230,23 @@ def test_the_files_of_a_client_that_is_killed_are_deleted(matrix, local):
         assert len(os.listdir(folder)) == 2
         client.kill()
         until(lambda: not folder.exists())
+
+
+@pytest.mark.slow
+def test_an_executor_of_a_deleted_directory_spares_the_job_that_now_has_its_id(matrix, monkeypatch):
+    watchdogs, release = [], Watchdog.release
+    monkeypatch.setattr(
+        Watchdog, "release", lambda self, **how: watchdogs.append(self) or release(self, **how)
+    )
+    matrix("up", "--cores", 1)
+    old = Executor(matrix.dir)
+    matrix("down")
+    until(lambda: old._job.callbacks.broken_reason)
+    shutil.rmtree(matrix.dir)
+    matrix("up", "--cores", 1)
+    with Executor(matrix.dir) as new:
+        assert new.job == old.job
+        wait([future := new.submit(np.ones, FILE)])
+        old.shutdown()
+        watchdogs[0]._process.wait(PATIENCE_S)
+        assert future.result().sum() == new.submit(np.sum, future).result() == FILE

@@ -69,6 +69,12 @@ class TaskFuture(LazyFuture[T]):
             if self._exception is None:
                 self._result = result
 
+    def _download_for_good(self) -> None:
+        try:
+            self._download()
+        except (MemoryError, OSError) as error:
+            self._exception = error.with_traceback(None)
+
     @property
     def is_downloaded(self) -> bool:
         return type(self._result) is not LazyResult
@@ -76,7 +82,7 @@ class TaskFuture(LazyFuture[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         # asyncio would download on its event loop, and wait for ever if `result` then raised.
         if getattr(fn, "__module__", None) == "asyncio.futures":
-            super().add_done_callback(TaskFuture._download)  # type: ignore[arg-type]
+            super().add_done_callback(TaskFuture._download_for_good)  # type: ignore[arg-type]
         super().add_done_callback(fn)
 
     def _invoke_callbacks(self) -> None:

@@ -16,6 +16,7 @@ from matrix.client.value_files import JobFiles
 from matrix.cluster.directory import Directory
 from matrix.futures import segments, sweeper
 from matrix.futures.blobs import Blobs
+from matrix.futures.results.downloads import _before_fork
 from matrix.futures.watchdog import Watchdog
 from tests.conftest import PATIENCE_S, until
 from tests.futures.gates import block
@@ -159,6 +160,40 @@ def test_a_large_result_that_cannot_be_unpickled_raises_also_through_asyncio(poo
     assert isinstance(future.exception(), ValueError)
     del future
     gc.collect()  # The tracebacks that pytest keeps.
+
+
+def refusing(error, message):
+    def refuse(*_):
+        raise error(message)
+
+    return refuse
+
+
+@pytest.mark.parametrize("error", [MemoryError, OSError])
+def test_a_download_that_lacked_memory_or_files_can_be_repeated(pool, files, monkeypatch, error):
+    async def awaited():
+        await asyncio.wait_for(asyncio.wrap_future(pool.submit(np.ones, FILE)), PATIENCE_S)
+
+    future = pool.submit(np.ones, FILE)
+    with monkeypatch.context() as patch:
+        patch.setattr(segments, "read", refusing(error, "none left"))
+        with pytest.raises(error, match="none left"):
+            future.result()
+        with pytest.raises(error, match="none left"):
+            asyncio.run(awaited())
+    assert pool.submit(np.sum, future).result() == future.result().sum() == FILE
+    gc.collect()  # The tracebacks that pytest keeps.
+
+
+@pytest.mark.slow
+def test_a_result_that_could_not_be_kept_for_a_fork_is_not_lost(local, monkeypatch):
+    with Executor(local.dir) as pool:
+        wait([early := pool.submit(np.ones, FILE), late := pool.submit(np.ones, FILE)])
+        with monkeypatch.context() as patch:
+            patch.setattr(JobFiles, "fetch", refusing(OSError, "the disk is full"))
+            _before_fork()
+        assert early.result().sum() == FILE
+    assert late.result().sum() == FILE
 
 
 @pytest.mark.slow

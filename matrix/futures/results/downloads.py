@@ -32,14 +32,24 @@ _UNREACHABLE = ClusterError, ConnectionClosed
 class LazyResult:
     """A value that is downloaded and unpickled once, by the first thread that wants it."""
 
-    __slots__ = ("__weakref__", "_downloads", "_outcome", "_value", "handles", "kept", "lock")
+    __slots__ = (
+        "__weakref__",
+        "_downloads",
+        "_outcome",
+        "_value",
+        "handles",
+        "kept",
+        "lock",
+        "why_not_kept",
+    )
 
     def __init__(self, downloads: "Downloads", value: bytes, handles: list[Handle]) -> None:
         self._downloads = downloads
         self._value = value
         self.handles = handles
-        self.kept: bytes | memoryview | Exception | None = None
-        """The contents of its one file or blob, or why they could not be kept."""
+        self.kept: bytes | memoryview | None = None
+        """The contents of its one file or blob."""
+        self.why_not_kept: Exception | None = None
         self.lock = threading.Lock()
         self._outcome: tuple[Any, Exception | None] | None = None
 
@@ -48,13 +58,18 @@ class LazyResult:
         return self.handles[0].stored
 
     def outcome(self) -> tuple[Any, Exception | None]:
-        """The object, or the reason why it cannot be had."""
+        """The object, or the reason why it can never be had.
+
+        Raises MemoryError and OSError, as the caller may free memory, files or disk and try again.
+        """
         with self.lock:
             if self._outcome is None:
                 try:
                     self._outcome = load(self._value, self), None
                 except _UNREACHABLE as error:
                     self._outcome = None, BrokenExecutor(str(error))
+                except (MemoryError, OSError):
+                    raise
                 except Exception as error:
                     self._outcome = None, error.with_traceback(None)
             return self._outcome
@@ -68,6 +83,8 @@ class LazyResult:
 
     def _download(self, download: Callable[[], Any]) -> Any:
         """None if it is kept, as it may come to be meanwhile."""
+        if self.kept is None and self.why_not_kept and self._downloads.is_cut_off:
+            raise self.why_not_kept
         try:
             return download() if self.kept is None else None
         except (*_UNREACHABLE, LookupError, OSError):
@@ -76,8 +93,6 @@ class LazyResult:
             return None
 
     def _kept(self) -> bytes | memoryview:
-        if isinstance(self.kept, Exception):
-            raise self.kept
         assert self.kept is not None
         return self.kept
 
@@ -90,12 +105,18 @@ class Downloads:
         self._keeps_new = False
         _all[id(self)] = self
 
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether this process can count only on what is kept."""
+        return self._keeps_new or os.getpid() != self._pid
+
     def result(self, value: bytes, handles: list[Handle]) -> LazyResult:
         """`handles` are of what the value refers to."""
         result = LazyResult(self, value, handles)
         # Without files a value may be any number of blobs, and these of any size.
         if not self.storage.has_files:
-            result.outcome()
+            with contextlib.suppress(MemoryError, OSError):
+                result.outcome()
         elif handles:
             self._lazy[id(result)] = result
             if self._keeps_new:
@@ -116,8 +137,10 @@ class Downloads:
     def keep(self, *, from_now_on: bool = True) -> None:
         """Make the results that nobody has asked for yet independent of the cluster."""
         if os.getpid() == self._pid:
+            was_cut_off = self._keeps_new
             self._keeps_new |= from_now_on
-            if results := [one for one in _alive(self._lazy) if one.kept is None]:
+            unkept = (one for one in _alive(self._lazy) if one.kept is None)
+            if results := [one for one in unkept if not (was_cut_off and one.why_not_kept)]:
                 self._keep(results)
 
     def forget_locks(self) -> None:
@@ -142,7 +165,7 @@ class Downloads:
                 self._keep_blobs(blobs, spill)
             except (*_UNREACHABLE, OSError) as error:
                 for result, _ in blobs:
-                    result.kept = error.with_traceback(None)
+                    result.why_not_kept = error.with_traceback(None)
 
     def _keep_file(self, result: LazyResult, file: ValueFile, spill: "_Spill") -> None:
         try:
@@ -152,7 +175,7 @@ class Downloads:
                 else:
                     spill.add(result, stream.read())
         except (*_UNREACHABLE, LookupError, OSError) as error:
-            result.kept = error.with_traceback(None)
+            result.why_not_kept = error.with_traceback(None)
 
     def _keep_blobs(self, left: list[tuple[LazyResult, BlobRef]], spill: "_Spill") -> None:
         """Takes each out of `left` once it is dealt with."""
@@ -164,7 +187,7 @@ class Downloads:
                 try:
                     spill.add(result, read(stored))
                 except LookupError as error:
-                    result.kept = error.with_traceback(None)
+                    result.why_not_kept = error.with_traceback(None)
                 left.pop()
 
         with contextlib.suppress(*_UNREACHABLE):

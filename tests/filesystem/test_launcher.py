@@ -471,5 +471,5 @@ def test_a_call_whose_output_is_lost_raises(matrix):
     program = "import matrix\nwith matrix.Executor() as e: e.submit(print, 'x' * 99999).result()"
     words = [sys.executable, "-c", program]
     done = subprocess.run(words, cwd=matrix.cwd, env=matrix.env, capture_output=True, text=True)
-    assert "ran, but what it printed could not be kept" in done.stderr
+    assert "ran, but its output could not be kept" in done.stderr
     assert "Not a directory" in done.stderr

@@ -44,7 +44,7 @@ _ENDINGS = {
     "timeout": "ran past its timeout",
     "memory": "used more memory than it asked for",
     "launch": "could not be started",
-    "output": "ran, but what it printed could not be kept",
+    "output": "ran, but its output could not be kept",
     "node-lost": "was lost with each node that ran it",
     "unplaceable": "fits on none of the nodes that are left",
 }
@@ -125,11 +125,13 @@ class Delivery:
         if outcome.caveats:
             self._warn(future, outcome.caveats)
         if result.code == StateCode.CANCELLED:
+            future.handles.clear()
             self._callbacks.cancel(future)
             return
         try:
             answer = self._answer(future, result)
         except Exception as error:
+            future.handles.clear()
             self._callbacks.fail(future, error.with_traceback(None))
             return
         if outcome.reason is not None and isinstance(answer, PickledError):
@@ -164,8 +166,6 @@ class Delivery:
             ending = f"was killed by signal {code - 128} ({signal.strsignal(code - 128)})"
         elif fault := unwritten_output(result.outcome):
             ending = f"exited with 0, but {fault}"
-        elif reason == "output" and "the result could not be kept" in said:
-            ending = "ran, but what it returned could not be kept"
         else:
             ending = _ENDINGS[reason or "exit"]
         where = f"on {spelled(places_of(result.nodes, result.hosts))}, in attempt {result.attempts}"

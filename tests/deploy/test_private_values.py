@@ -252,7 +252,7 @@ def test_a_killed_clients_values_are_deleted(hosts, start):
     until(lambda: not copies(hosts.hosts))
 
 
-def test_values_that_were_left_go_with_forget_or_with_their_part(matrix, hosts):
+def test_values_that_were_left_go_with_forget_or_at_the_next_start(matrix, hosts):
     hosts.make_private()
     hosts("up", "--hosts", "host[1-3]")
     hosts("run", "true")
@@ -263,4 +263,6 @@ def test_values_that_were_left_go_with_forget_or_with_their_part(matrix, hosts):
     assert copies(hosts.hosts) == {"n0-2": 3}
     hosts("down")
     assert not copies(hosts.hosts)
+    assert [path.name for path in matrix.dir.glob("values/*/*")] == ["n0-2"]
+    hosts("up", "--hosts", "host[1-3]")
     assert not list(matrix.dir.glob("values/*"))

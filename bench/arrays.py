@@ -7,6 +7,7 @@ import functools
 import gc
 import logging
 import math
+import os
 import statistics
 import sys
 import tempfile
@@ -31,11 +32,11 @@ SHAPES = {"1 node": (1, 2), "2 nodes": (2, 1)}
 """Nodes, and the cores of each."""
 SHUFFLES = ("tasks", "p2p", "disk")
 _KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": 4 << 30, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
+"""For the workers of both sides. Otherwise they give freed memory back, and pay in page faults."""
 DISTRIBUTED = {
-    # By default its workers give freed memory back at once, and pay for it in page faults.
     "distributed.nanny.pre-spawn-environ": _KEEP_FREED_MEMORY
     | {"OMP_NUM_THREADS": 1, "MKL_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1},
-    # And it holds back a graph's first tasks, to save memory.
+    # By default it holds back a graph's first tasks, to save memory.
     "distributed.scheduler.worker-saturation": math.inf,
     "distributed.worker.profile.enabled": False,
 }
@@ -94,8 +95,9 @@ def _sides() -> Iterator[Sides]:
     from distributed import Client
 
     with ExitStack() as stack:
-        # Ours first: `distributed` puts its workers' variables in this process's environment.
+        # Ours first: `distributed` puts its other variables in this process's environment.
         dirs = [stack.enter_context(up(*shape)).cwd / ".matrix" for shape in SHAPES.values()]
+        os.environ.update({name: str(size) for name, size in _KEEP_FREED_MEMORY.items()})
         pools = [stack.enter_context(matrix.Executor(one)) for one in dirs]
         stack.enter_context(dask.config.set(DISTRIBUTED))
         client = Client(

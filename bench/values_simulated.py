@@ -27,6 +27,7 @@ MB = 1_000_000
 SPEED_SIGMA = 0.15
 SMALL = 1000
 SEEDS = 3
+"""For the four small graphs. Each of the large ones takes minutes, and gets one."""
 KILLS = 2
 """A task fails for good if its node dies a third time."""
 
@@ -148,8 +149,7 @@ def _measure(name: str, scheduler: Scheduler, is_shared: bool, seed: int) -> Fig
 
 
 def moved() -> None:
-    """Bytes moved by blind and by data-aware stealing, in virtual time. 40 CPU minutes."""
-    seeds = range(SEEDS)
+    """Bytes moved by blind and by data-aware stealing, in virtual time."""
     for is_shared in (False, True):
         print(f"\n  {'A shared directory' if is_shared else 'Two copies, on the nodes'}")
         columns = "graph", "scheduler", "seconds", "MB read", "MB persisted", "time, bytes of ours"
@@ -157,12 +157,16 @@ def moved() -> None:
         with ProcessPoolExecutor(real_cores()) as pool:
             for name in GRAPHS:
                 runs = {
-                    label: pool.map(partial(_measure, name, scheduler, is_shared), seeds)
+                    label: pool.map(partial(_measure, name, scheduler, is_shared), _seeds(name))
                     for label, scheduler in SCHEDULERS.items()
                 }
                 medians = {label: _median(each) for label, each in runs.items()}
                 for label, one in medians.items():
                     print(f"| {name} | {label} | {_row(one, medians['data-aware'])} |", flush=True)
+
+
+def _seeds(name: str) -> range:
+    return range(SEEDS if name in list(GRAPHS)[:4] else 1)
 
 
 def _median(runs: Iterable[Figures]) -> Figures:
@@ -197,6 +201,7 @@ def survived() -> None:
     """The same graphs, while busy nodes die with their disks. Every value is checked."""
     with ProcessPoolExecutor(real_cores()) as pool:
         for name in GRAPHS:
-            runs = list(pool.map(partial(_survive, name), (False, True) * SEEDS, range(2 * SEEDS)))
+            seeds = range(2 * len(_seeds(name)))
+            runs = list(pool.map(partial(_survive, name), itertools.cycle((False, True)), seeds))
             killed, repeated = map(sum, zip(*runs, strict=True))
             print(f"  {name}: all right in {len(runs)} runs; {killed} deaths, {repeated} reruns")

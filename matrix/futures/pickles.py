@@ -11,7 +11,6 @@ from typing import Any, Protocol, Self
 import cloudpickle
 from msgspec import msgpack
 
-from matrix.futures.segments import copy_of
 from matrix.futures.wire import PROTOCOL, BlobRef, InFile, Joined, SegmentRef, reference_in
 from matrix.model.values import FILE_BYTES, ValueFile
 
@@ -51,11 +50,6 @@ class Pickled:
         self.buffers.append(buffer)
         self._count(size)
         return False
-
-    def copy(self) -> Any:
-        """The object again, sharing no memory with the original."""
-        buffers = (copy_of(buffer.raw()) for buffer in self.buffers)
-        return pickle.load(reader_of(self.stream), buffers=buffers)
 
     def runs(self) -> Iterator[list[memoryview]]:
         """Cut the stream so that data which many pickles share is likely to be the same run."""

@@ -244,7 +244,7 @@ def grid_search() -> None:
             cluster = stack.enter_context(up(*shape))
             pool = stack.enter_context(matrix.Executor(cluster.cwd / ".matrix"))
             ours[f"MATRIX, {name}"] = timed(pool.joblib_backend())
-        compare({"loky": timed("loky")}, ours, 3, gc.collect)
+        compare({"loky": timed("loky")}, ours, RUNS, gc.collect)
 
 
 if __name__ == "__main__":

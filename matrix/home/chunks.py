@@ -380,8 +380,11 @@ def _new_state(chunk: Chunk) -> ChunkState:
     if chunk.estimates and len(chunk.estimates) > 1:
         lengths.add(len(chunk.estimates))
     edges = ((parent, at) for at, parents in chunk.pipelined.items() for parent in parents)
-    is_ordered = all(0 <= parent < at < size for parent, at in (*edges, *chunk.fused.items()))
-    if not (0 < size <= CHUNK_TASKS and is_ordered) or lengths - {size}:
+    is_ordered = all(0 <= parent < at < size for parent, at in edges)
+    is_ordered &= all(parent in chunk.pipelined.get(at, ()) for parent, at in chunk.fused.items())
+    if not (0 < size <= CHUNK_TASKS and is_ordered and all(chunk.pipelined.values())) or lengths - {
+        size
+    }:
         raise Refused("malformed chunk")
     return ChunkState(
         bytearray(size),

@@ -160,7 +160,7 @@ def test_a_cancel_reaches_a_call_whose_holder_has_died(home):
     assert home.codes() == [PROCESSING, CANCELLED, CANCELLED]
 
 
-@pytest.mark.parametrize("pipelined", [{0: [1]}, {1: [1]}, {3: [0]}, {1: [-1]}])
+@pytest.mark.parametrize("pipelined", [{0: [1]}, {1: [1]}, {3: [0]}, {1: [-1]}, {1: []}])
 def test_a_pipelined_parent_must_be_earlier_in_the_chunk(home, pipelined):
     malformed = Append(1, 0, chunk(3, pipelined=pipelined))
     assert home.committed(malformed) == [Refusal("malformed chunk")]

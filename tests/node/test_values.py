@@ -57,8 +57,9 @@ def test_the_nodes_count_the_bytes_that_they_read_from_the_directory():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_thieves_take_whole_subtrees(seed):
-    run = run_of(depth_first_tree(32), seed=seed)
+@pytest.mark.parametrize("shape", [tree, depth_first_tree])
+def test_thieves_take_whole_subtrees(shape, seed):
+    run = run_of(shape(32), seed=seed)
     run.finish()
     assert moved(run)["read"] == LARGE * (len(nodes_used(run)) - 1) > 0
 

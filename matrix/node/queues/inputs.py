@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from matrix.model.job import Chunk
@@ -18,10 +18,10 @@ class Inputs(NamedTuple):
     indexes: list[int]
     dependants: dict[int, int]
     """By offset: how many pipelined dependants a call has, if it has any."""
-    live_values: list[int]
-    """By offset: how many earlier calls have a pipelined dependant here or later.
+    crossings: list[int]
+    """By offset: about how many values must move if a thief takes the chunk from here on.
 
-    So many values must move if a thief takes the chunk from here on. Empty if nothing is pipelined.
+    It is empty if nothing is pipelined.
     """
 
 
@@ -53,13 +53,31 @@ class InputCache:
                 del self._inputs[next(kept for kept in self._inputs if kept not in soon)]
         self.has_graph |= bool(chunk.pipelined)
         dependants = Counter(itertools.chain.from_iterable(chunk.pipelined.values()))
-        self._inputs[number] = Inputs(chunk, chunk.all_indexes(), dependants, _live_values(chunk))
+        self._inputs[number] = Inputs(
+            chunk, chunk.all_indexes(), dependants, _crossings(chunk) if chunk.pipelined else []
+        )
 
 
-def _live_values(chunk: Chunk) -> list[int]:
-    last_uses = {at: child for child in sorted(chunk.pipelined) for at in chunk.pipelined[child]}
-    changes = [0] * (len(chunk) + 1 if last_uses else 0)
-    for parent, child in last_uses.items():
-        changes[parent + 1] += 1
-        changes[child + 1] -= 1
-    return list(itertools.accumulate(changes))
+def _crossings(chunk: Chunk) -> list[int]:
+    """The lesser of two counts, each of which is too high for some order of the calls.
+
+    One is of the earlier values that are used later. The other is of the calls that descend from
+    first tasks on both sides, as a dependant runs where its inputs are, wherever its offset is.
+    """
+    last_uses: dict[int, int] = {}
+    firsts: dict[int, tuple[int, int]] = {}
+    for child, parents in sorted(chunk.pipelined.items()):
+        last_uses |= dict.fromkeys(parents, child)
+        spans = [firsts.get(parent, (parent, parent)) for parent in parents]
+        firsts[child] = min(low for low, _ in spans), max(high for _, high in spans)
+    size = len(chunk)
+    return list(map(min, _overlaps(last_uses.items(), size), _overlaps(firsts.values(), size)))
+
+
+def _overlaps(spans: Iterable[tuple[int, int]], size: int) -> Iterator[int]:
+    """For each offset, how many spans begin before it and reach it."""
+    changes = [0] * (size + 1)
+    for low, high in spans:
+        changes[low + 1] += 1
+        changes[high + 1] -= 1
+    return itertools.accumulate(changes)

@@ -60,10 +60,10 @@ def cut_graph(queue: RunQueue, wanted: int, now: float) -> GraphCut:
         return GraphCut(wanted)
     last = list(itertools.islice(queue.tasks.from_last(), wanted + (wanted + 1) // 2))
     inputs = queue.inputs.get(last[-1].chunk) if last else None
-    if inputs is None or not inputs.live_values:
+    if inputs is None or not inputs.crossings:
         return GraphCut(wanted)
     crossing, _, count = min(
-        (inputs.live_values[task.start], abs(count - wanted), count)
+        (inputs.crossings[task.start], abs(count - wanted), count)
         for count, task in enumerate(last, 1)
         if task.chunk == last[-1].chunk and count >= min(len(last), wanted - wanted // 3)
     )

@@ -215,7 +215,7 @@ def _graph_of(queue: RunQueue, taken: list[TaskRange]) -> Chunk | None:
     """Their one chunk, if it has edges. The thief must know those before it is robbed in turn."""
     chunk, *others = {tasks.chunk for tasks in taken}
     inputs = None if others else queue.inputs.get(chunk)
-    return inputs.chunk if inputs and inputs.live_values else None
+    return inputs.chunk if inputs and inputs.crossings else None
 
 
 def _take(queue: RunQueue, count: int) -> list[TaskRange]:

@@ -3,15 +3,22 @@
 An order or a distribution is only data on the task ranges.
 """
 
+import heapq
 import zlib
-from collections.abc import Container, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from matrix.model.records import Assignment, Job, TaskRange
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane
+from matrix.model.values import ValueFile
 from matrix.peers import Peers
+
+FILES_NAMED = 32
+"""A task's range names so many of its inputs, for thieves to weigh."""
 
 
 def plan_assignment(job: Job, tasks: int, capacities: Mapping[str, Amount]) -> Assignment | None:
@@ -41,33 +48,35 @@ def with_start_orders(ranges: Iterable[TaskRange], start_orders: list[int]) -> l
     ]
 
 
-def nearest(bytes_on: Mapping[str, int], offset: int, preferred: Container[str] = ()) -> str:
-    """The node with most of a task's input. Among equals, one that is `preferred`.
+def nearest(files: Iterable[ValueFile], offset: int, preferred: Collection[str] = ()) -> str:
+    """The node that wrote most of a task's input. Among equals, one that is `preferred`.
 
     Tasks that read from the same two nodes go to the same one, as they may read the same files.
     Those that read from more alike, as in a shuffle, go to each in rotation.
     """
+    bytes_on = Counter(dict.fromkeys(preferred, 0))
+    for file in files:
+        bytes_on[file.writer] += file.size
     best = max((size, node in preferred) for node, size in bytes_on.items())
     equals = sorted(node for node, size in bytes_on.items() if (size, node in preferred) == best)
     turn = zlib.crc32(" ".join(equals).encode()) if len(equals) == 2 else offset
     return equals[turn % len(equals)]
 
 
-def with_input_bytes(task: TaskRange, bytes_on: Mapping[str, int]) -> TaskRange:
-    input_bytes = tuple((node, size) for node, size in bytes_on.items() if size)
-    return replace(task, lane=NoLane.NEAR, input_bytes=input_bytes) if input_bytes else task
+def with_input_files(task: TaskRange, files: Iterable[ValueFile]) -> TaskRange:
+    largest = heapq.nlargest(FILES_NAMED, (file for file in files if file.size), attrgetter("size"))
+    return replace(task, lane=NoLane.NEAR, input_files=tuple(largest)) if largest else task
 
 
 def near_inputs(
-    peers: Peers, tasks: Iterable[TaskRange], input_bytes: Mapping[int, Mapping[str, int]]
+    peers: Peers, tasks: Iterable[TaskRange], input_files: Mapping[int, list[ValueFile]]
 ) -> dict[str, list[TaskRange]]:
     """Divide single tasks by the node that has most of each one's input, or else this one."""
     by_node: dict[str, list[TaskRange]] = {}
     for task in tasks:
-        given = input_bytes[task.start].items()
-        bytes_on = {node: size for node, size in given if node in peers.capacities}
-        node = nearest(bytes_on, task.start) if bytes_on else peers.me
-        by_node.setdefault(node, []).append(with_input_bytes(task, bytes_on))
+        files = [file for file in input_files[task.start] if file.writer in peers.capacities]
+        node = nearest(files, task.start) if files else peers.me
+        by_node.setdefault(node, []).append(with_input_files(task, files))
     return by_node
 
 

@@ -1,7 +1,7 @@
 """The home of chunks: grants their tasks, records results, and sends counts to the job's home."""
 
 from collections.abc import Container, Mapping
-from functools import partial
+from functools import lru_cache, partial
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -31,6 +31,8 @@ from zht.errors import Refused
 from zht.service import Partition
 
 Held = Mapping[ChunkId, list[TaskRange]]
+_decode_release = lru_cache(maxsize=4)(msgpack.Decoder(Release).decode)
+"""A Release names every task that was ever cancelled by itself, and is needed for each grant."""
 
 
 class ChunkHome:
@@ -116,7 +118,7 @@ class ChunkHome:
     def on_parents_finished(self, node: str, finished: ParentsFinished) -> None:
         key = finished.job, finished.chunk
         if (pipeline := self._pipelines.get(key)) and (state := self._load(*key)):
-            pipeline.on_finished(node, finished.sizes, state)
+            pipeline.on_finished(node, finished.files, state)
 
     def _held_ahead(self, job: int, chunk: int) -> Container[int]:
         pipeline = self._pipelines.get((job, chunk))
@@ -222,14 +224,16 @@ class ChunkHome:
 
     def _make_ready(self, job: int, chunk: int, state: ChunkState, offsets: list[int]) -> None:
         waiting, held = self._waiting.get((job, chunk)), self._held_ahead(job, chunk)
-        input_bytes = waiting.input_bytes if waiting else {}
+        input_files = waiting.input_files if waiting else {}
         transitions.make_ready(state, chunk, [at for at in offsets if at in held])
-        near = transitions.make_ready(state, chunk, [at for at in offsets if at in input_bytes])
+        near = transitions.make_ready(state, chunk, [at for at in offsets if at in input_files])
         others = transitions.make_ready(state, chunk, offsets)
         self._save(job, chunk, state)
+        if pipeline := self._pipelines.get((job, chunk)):
+            near, others = pipeline.with_crashes(near), pipeline.with_crashes(others)
         release = self._latest_release(job)
         self._granter.grant(release, self._with_start_orders(job, chunk, state, others))
-        self._granter.grant_near(release, near, input_bytes)
+        self._granter.grant_near(release, near, input_files)
 
     def _stop_waiting(self, job: int, chunk: int) -> None:
         self._pipelines.pop((job, chunk), None)
@@ -237,7 +241,8 @@ class ChunkHome:
             children.abandon()
 
     def _latest_release(self, job: int) -> Release:
-        return keys.load(self._partition, keys.release(job), Release) or Release(job)
+        stored = self._partition.get(keys.release(job))
+        return _decode_release(stored) if stored else Release(job)
 
     def _store_inputs(self, job: int, number: int, chunk: Chunk) -> Chunk:
         if chunk.parents:
@@ -268,6 +273,8 @@ class ChunkHome:
             found = transitions.recover(
                 state, chunk, held.get((job, chunk), ()), lost.__contains__, crashes
             )
+            if pipeline:
+                pipeline.on_recovered([*found, *held.get((job, chunk), ())])
             if (state.started_on, bytes(state.codes)) != before:
                 self._save(job, chunk, state)
             if found:

@@ -6,7 +6,6 @@ in each view. Codes are state, not events, so a repeat is harmless, and an edge 
 after its parent has ended.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from matrix.model.job import Parent
 from matrix.model.peer_messages import ChunkCodes, WatchChunk
 from matrix.model.records import ChunkId
 from matrix.model.states import UNFINISHED, StateCode
+from matrix.model.values import ValueFile
 from matrix.peers import Peers
 
 
@@ -46,8 +46,8 @@ class WaitingTasks:
         self.pipelined = {offset: each for offset, each in pipelined.items() if offset in parents}
         self.unrecorded = {offset: set(each) for offset, each in self.pipelined.items()}
         """By offset: the pipelined parents that have yet to be recorded."""
-        self.input_bytes: dict[int, Counter[str]] = {}
-        """By offset and node: the sizes of the recorded parents' value files."""
+        self.input_files: dict[int, list[ValueFile]] = {}
+        """By offset: those of the recorded parents."""
 
     def __contains__(self, offset: int) -> bool:
         return offset in self._parents_left
@@ -59,7 +59,7 @@ class WaitingTasks:
 
     def on_parent_met(self, offset: int, parents: ChunkCodes, at: int, resolved: Resolved) -> None:
         if file := parents.value_files.get(at):
-            self.input_bytes.setdefault(offset, Counter())[file.writer] += file.size
+            self.input_files.setdefault(offset, []).append(file)
         unrecorded = self.unrecorded.get(offset)
         if unrecorded and (parents.job, parents.chunk) == self.chunk:
             unrecorded.discard(at)

@@ -7,6 +7,7 @@ from matrix.model.job import Chunk
 from matrix.model.peer_messages import Grant
 from matrix.model.records import TaskRange
 from matrix.model.requests import Release
+from matrix.model.values import ValueFile
 from matrix.peers import Peers
 from zht.service import Partition
 
@@ -50,11 +51,11 @@ class Granter:
         self,
         release: Release,
         ranges: list[TaskRange],
-        input_bytes: Mapping[int, Mapping[str, int]],
+        input_files: Mapping[int, list[ValueFile]],
     ) -> None:
         """Each task goes to the node that has most of its input."""
         singles = (task for tasks in ranges for task in tasks.tasks())
-        for node, tasks in near_inputs(self._peers, singles, input_bytes).items():
+        for node, tasks in near_inputs(self._peers, singles, input_files).items():
             self.grant(release, tasks, node)
 
     def _send(self, grant: Grant, node: str | None) -> None:

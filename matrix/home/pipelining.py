@@ -5,14 +5,16 @@ node dies with the parents' results, the call is simply waiting for them again. 
 reconciliation which waiting calls have holders, and until then must assume that any may.
 """
 
-from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 
-from matrix.home.assignment import nearest, with_input_bytes
+from msgspec.structs import replace
+
+from matrix.home.assignment import nearest, with_input_files
 from matrix.home.dependencies import WaitingTasks
 from matrix.model.peer_messages import Grant, RecordParents
 from matrix.model.records import ChunkState, TaskRange
-from matrix.model.states import StateCode
+from matrix.model.states import Crashes, StateCode
+from matrix.model.values import ValueFile
 from matrix.peers import Peers
 
 
@@ -31,9 +33,11 @@ class PipelinedTasks:
         self._known_in = 0
         """The number of the view of which the next three tell."""
         self._granted: set[int] = set()
-        self._finished: dict[int, tuple[str, int]] = {}
-        """By offset: the node that holds a parent's result, and the size of its value file."""
+        self._finished: dict[int, tuple[str, ValueFile | None]] = {}
+        """By offset: the node that holds a parent's result, and its value file."""
         self._hurried: set[int] = set()
+        self._suspects: set[int] = set()
+        """See `on_recovered`."""
 
     @property
     def held(self) -> Container[int]:
@@ -60,9 +64,32 @@ class PipelinedTasks:
         self._known_in, self._finished, self._hurried = self._peers.view.number, {}, set()
         self._granted = {offset for tasks in held for offset in range(tasks.start, tasks.stop)}
 
-    def on_finished(self, node: str, sizes: Mapping[int, int], state: ChunkState) -> None:
-        self._finished |= {offset: (node, size) for offset, size in sizes.items()}
-        self.advance({one for parent in sizes for one in self._dependants.get(parent, ())}, state)
+    def on_recovered(self, ranges: Iterable[TaskRange]) -> None:
+        """These may have been on a lost node, and so may their dependants, unknown to the table.
+
+        One of those may have killed it. So they wait for records, and their starts are recorded.
+        """
+        crashed = (tasks for tasks in ranges if tasks.crashes is not Crashes.NONE)
+        lost = {offset for tasks in crashed for offset in range(tasks.start, tasks.stop)}
+        for offset, parents in sorted(self.parents.items()) if lost else ():
+            if offset not in self._granted and not lost.isdisjoint(parents):
+                lost.add(offset)
+                self._suspects.add(offset)
+
+    def with_crashes(self, ranges: list[TaskRange]) -> list[TaskRange]:
+        if not self._suspects:
+            return ranges
+        return [
+            replace(task, crashes=Crashes.RECOVERED) if task.start in self._suspects else task
+            for tasks in ranges
+            for task in tasks.tasks()
+        ]
+
+    def on_finished(
+        self, node: str, files: Mapping[int, ValueFile | None], state: ChunkState
+    ) -> None:
+        self._finished |= {offset: (node, file) for offset, file in files.items()}
+        self.advance({one for parent in files for one in self._dependants.get(parent, ())}, state)
 
     def advance(self, offsets: Iterable[int], state: ChunkState) -> None:
         """Each of these calls whose parents have all finished belongs with most of its input.
@@ -76,13 +103,14 @@ class PipelinedTasks:
             is_free = offset not in self._granted and state.codes[offset] == StateCode.WAITING
             if not (is_free and self._waiting.is_held_up_only_by(offset, self._finished.keys())):
                 continue
-            holders, bytes_on = self._inputs_of(offset)
-            target = nearest(bytes_on, offset, preferred=set(holders.values()))
-            elsewhere = {parent for parent, node in holders.items() if node != target}
+            holders, files = self._inputs_of(offset)
+            target = nearest(files, offset, preferred=set(holders.values()))
+            is_suspect = offset in self._suspects
+            elsewhere = {at for at, node in holders.items() if is_suspect or node != target}
             if not elsewhere:
                 self._granted.add(offset)
                 task = TaskRange(chunk, offset, offset + 1, spec_id=state.spec_id_at(offset))
-                grants.setdefault(target, []).append(with_input_bytes(task, bytes_on))
+                grants.setdefault(target, []).append(with_input_files(task, files))
             for parent in sorted(elsewhere - self._hurried):
                 hurry.setdefault(holders[parent], []).append(parent)
             self._hurried |= elsewhere
@@ -91,10 +119,10 @@ class PipelinedTasks:
         for node, parents in hurry.items():
             self._peers.send(node, RecordParents(job, chunk, parents))
 
-    def _inputs_of(self, offset: int) -> tuple[dict[int, str], Counter[str]]:
-        """The holder of each unrecorded parent, and the bytes of all its parents by node."""
-        holders, bytes_on = {}, Counter(self._waiting.input_bytes.get(offset, ()))
+    def _inputs_of(self, offset: int) -> tuple[dict[int, str], list[ValueFile]]:
+        """The holder of each unrecorded parent, and the files of all its parents."""
+        holders, files = {}, list(self._waiting.input_files.get(offset, ()))
         for parent in sorted(self._waiting.unrecorded[offset]):
-            holders[parent], size = self._finished[parent]
-            bytes_on[holders[parent]] += size
-        return holders, bytes_on
+            holders[parent], file = self._finished[parent]
+            files += [file] if file and file.size else []
+        return holders, files

@@ -194,8 +194,8 @@ class ParentsFinished(PeerMessage, frozen=True, tag="ParentsFinished"):
 
     job: Id
     chunk: Id
-    sizes: dict[int, Count]
-    """By offset: the size of the value file, or 0."""
+    files: dict[int, ValueFile | None]
+    """By offset."""
 
 
 class RecordParents(PeerMessage, frozen=True, tag="RecordParents"):

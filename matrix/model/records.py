@@ -11,7 +11,7 @@ from matrix.model.overrides import Overrides, RetryScope
 from matrix.model.resources import Positive
 from matrix.model.settings import Pilot
 from matrix.model.states import AfterState, Crashes, FinalCode, NoLane, StateCode
-from matrix.model.values import BytesByNode, ValueFile
+from matrix.model.values import ValueFile
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
@@ -267,8 +267,8 @@ class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     """The tasks of one lane run one at a time, and are not stolen."""
     overflows: int = 0
     """Attempts that ran out of memory."""
-    input_bytes: BytesByNode = ()
-    """Only of a single task whose parents have value files."""
+    input_files: tuple[ValueFile, ...] = ()
+    """Only of a single task: the largest of its parents' value files."""
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -280,7 +280,7 @@ class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     def part(self, start: int, stop: int) -> "TaskRange":
         history = self.generation, self.attempts, self.failures, self.crashes
         start_order = self.start_order and self.start_order + start - self.start
-        placement = self.lane, self.overflows, self.input_bytes
+        placement = self.lane, self.overflows, self.input_files
         return TaskRange(self.chunk, start, stop, *history, self.spec_id, start_order, *placement)
 
     def tasks(self) -> Iterator["TaskRange"]:

@@ -24,10 +24,6 @@ class ValueFile(Struct, frozen=True, array_like=True, gc=False):
         return self.name.rpartition("-")[0]
 
 
-BytesByNode = tuple[tuple[str, int], ...]
-"""How much of a task's input each of some nodes has written."""
-
-
 # What a node asks its shell to do with files. None of it may hold up a turn.
 
 

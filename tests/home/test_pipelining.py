@@ -7,7 +7,7 @@ from matrix.model.job import Parent
 from matrix.model.peer_messages import Grant, ParentsFinished, RecordParents
 from matrix.model.records import Cancels, TaskRange
 from matrix.model.requests import Append, CancelWaiting, RecordResults, Release
-from matrix.model.states import NoLane, StateCode
+from matrix.model.states import Crashes, NoLane, StateCode
 from matrix.model.values import ValueFile
 from tests.home.harness import Refusal, To, chunk, grant, record, result, task
 
@@ -37,7 +37,8 @@ def append(home, edges, *, is_pipelined=True):
 
 
 def finished(home, node, sizes):
-    return home.message(node, ParentsFinished(1, 0, sizes))
+    files = {at: ValueFile(f"{node}-0", size) if size else None for at, size in sizes.items()}
+    return home.message(node, ParentsFinished(1, 0, files))
 
 
 def recorded(home, *results):
@@ -50,7 +51,8 @@ def with_file(offset, node, size):
 
 
 def near(offset, **sizes):
-    return task(offset, lane=NoLane.NEAR, input_bytes=tuple(sizes.items()))
+    files = tuple(ValueFile(f"{node}-0", size) for node, size in sizes.items())
+    return task(offset, lane=NoLane.NEAR, input_files=files)
 
 
 def test_a_chain_advances_on_its_node_with_no_commit_and_is_recorded_at_once(home):
@@ -73,7 +75,7 @@ def test_parents_on_two_nodes_are_joined_where_most_bytes_are(home):
     append(home, PAIR)
     assert finished(home, "b", {0: 5}) == []
     assert finished(home, "c", {1: 9}) == [To("b", RecordParents(1, 0, [0]))]
-    assert recorded(home, with_file(0, "b", 5)) == [grant(near(2, b=5, c=9), to="c")]
+    assert recorded(home, with_file(0, "b", 5)) == [grant(near(2, c=9, b=5), to="c")]
 
 
 def test_a_small_unrecorded_parent_does_not_draw_a_call_from_its_large_input(home):
@@ -111,12 +113,14 @@ def test_results_that_rest_on_a_value_that_could_not_be_persisted_are_not_kept(h
     assert home.codes() == [FAILED, SKIPPED, SKIPPED]
 
 
-def test_a_call_waits_again_if_its_node_dies_with_the_parent(home):
+def test_a_call_that_may_have_killed_its_node_waits_for_its_parents_record(home):
     append(home, CHAIN)
     finished(home, "b", {0: 0})
     [again] = settle(home, home.new_view(lost="b") + home.reconcile())
     assert [(one.start, one.stop) for one in again.message.ranges[1]] == [(0, 1)]
-    assert finished(home, "c", {0: 0}) == [grant(task(1), to="c")]
+    settle(home, home.new_view() + home.reconcile(c=again.message.ranges[1]))
+    assert finished(home, "c", {0: 0}) == [To("c", RecordParents(1, 0, [0]))]
+    assert recorded(home, result(0)) == [grant(task(1, crashes=Crashes.RECOVERED))]
 
 
 def test_a_new_home_learns_which_waiting_calls_have_holders(home):

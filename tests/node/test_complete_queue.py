@@ -8,7 +8,12 @@ from matrix.model.peer_messages import Grant, ParentsFinished
 from matrix.model.settings import ClusterSettings
 from matrix.model.states import StateCode
 from matrix.model.values import Discard, Persist, Repair, ValueFile
-from matrix.node.queues.complete import MAX_FILE_BYTES, SLOWEST_PACE_S, CompleteQueue
+from matrix.node.queues.complete import (
+    MAX_FILE_BYTES,
+    REPEATED_BYTES,
+    SLOWEST_PACE_S,
+    CompleteQueue,
+)
 from matrix.node.queues.inputs import InputCache
 from matrix.node.queues.outgoing import OutgoingGrants
 from matrix.node.queues.result_batch import BATCH_BYTES
@@ -78,7 +83,7 @@ def recording(*results):
 def test_a_result_is_recorded_only_after_its_file_is_persisted_and_in_order():
     node = Holder()
     assert node.finish(large(0)) == [Persist(0, 1, [file(0)])]
-    assert node.announced == [ParentsFinished(1, 0, {0: 9})]
+    assert node.announced == [ParentsFinished(1, 0, {0: file(0)})]
     assert node.finish(result(1)) == []
     assert node.persisted(0) == [recording(large(0))]
     assert node.recorded() == [recording(result(1))]
@@ -199,4 +204,12 @@ def test_a_value_that_went_on_in_memory_frees_its_parent_and_is_never_announced(
     node.finish(large(0))
     node.complete.add(1, 0, result(1), node.inputs, is_passed_on=True)
     assert node.turn() == [Discard(1, [file(0)])]
+    assert node.announced == []
+
+
+def test_a_value_that_many_dependants_would_each_be_sent_is_recorded_instead():
+    node, plain = Holder({1: [0], 2: [0], 3: [0]}, dropped=(0,)), result(0)
+    bulky = replace(plain, outcome=replace(plain.outcome, value=bytes(REPEATED_BYTES // 2)))
+    node.complete.add(1, 0, bulky, node.inputs)
+    assert node.turn() == [recording(bulky)]
     assert node.announced == []

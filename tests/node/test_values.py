@@ -131,3 +131,12 @@ def test_a_worker_gives_back_the_leaves_that_it_has_no_time_for():
     run = GraphRun(CallGraph(calls, [1024]), [node_of(2)], partitions=8)
     assert run.finish() < 0.7 * sum(call.seconds for call in calls)
     assert set(run.ledger.starts.values()) == {1}
+
+
+@pytest.mark.slow
+def test_a_thief_pays_once_for_a_value_that_many_tasks_share():
+    model = PlannedCall((), 0.01, 500_000_000)
+    uses = [PlannedCall((0,), 0.02, 0, is_kept=True)] * 3000
+    run = GraphRun(CallGraph([model, *uses], [1024]), [node_of(2)] * 4, partitions=8)
+    assert run.finish() < 0.4 * 3000 * 0.02 / 2
+    assert moved(run)["read"] == 3 * model.size

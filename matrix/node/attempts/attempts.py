@@ -258,9 +258,9 @@ class Attempts:
         for queue in self._queues.of_job(job):
             self._queues.cancel(queue, cancels)
             for attempt in list(self):
-                task = attempt.task
-                if attempt.queue is queue and cancels.stops(
-                    task.chunk, task.start, task.generation
+                tasks = attempt.task, *(call.task for call in attempt.fused)
+                if attempt.queue is queue and any(
+                    cancels.stops(task.chunk, task.start, task.generation) for task in tasks
                 ):
                     attempt.kill("cancel")
 

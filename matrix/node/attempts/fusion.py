@@ -6,12 +6,13 @@ Its other calls need no grant, as nobody but the holder of their parents could m
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.launcher_messages import FUSE_S, in_memory
-from matrix.model.records import Cancels, TaskRange
+from matrix.model.records import TaskRange
 from matrix.model.states import Crashes
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.parents import UnrecordedParents
@@ -49,7 +50,7 @@ class Fusion:
         """Fused calls have one fate, so none may have a limit, a retry or a cancel of its own."""
         spec = queue.spec
         has_limits = spec.timeout_s is not None or spec.retries or spec.demand.memory_bytes
-        is_plain = not has_limits and queue.cancels == Cancels()
+        is_plain = not has_limits and max(queue.cancels.job, queue.cancels.queued) < 0
         return queue.has_large_values and is_plain and bool(self._seconds.get(queue))
 
     def take(self, queue: RunQueue, first: TaskRange, inputs: Inputs) -> list[FusedCall]:
@@ -73,28 +74,37 @@ class Fusion:
         chunk, seconds = inputs.chunk, self._seconds[queue] or {}
         # Other slots and thieves must find their share, unless that is not worth moving a value.
         share = queue.startable // max(2, queue.slots + 1)
-        least_s = 2 * (queue.value_bytes or 0) / BYTES_PER_S
-        queued = (task for tasks in queue.upcoming() for task in tasks.tasks())
+        least_s = min(FUSE_S, 2 * (queue.value_bytes or 0) / BYTES_PER_S)
         plan: dict[int, bool] = {}
-        roots, whole, spent_s = set[int](), 0, 0.0
-        for count, leaf in enumerate(itertools.chain([first], queued)):
-            if leaf.chunk != first.chunk or leaf.attempts or leaf.crashes is not Crashes.NONE:
+        whole, leaves, spent_s = 0, -1, 0.0
+        for call, is_ready, is_whole in itertools.islice(
+            self._walk(queue, first, inputs), MAX_CALLS
+        ):
+            leaves += is_ready
+            spent_s += seconds.get(chunk.values(call, inputs.indexes[call])[0], math.inf)
+            is_too_long = spent_s > (FUSE_S if leaves <= share else least_s)
+            if is_too_long or queue.cancels.stops(first.chunk, call, first.generation):
                 break
+            plan[call] = is_ready
+            whole = len(plan) if is_whole else whole
+        return list(plan.items())[:whole]
+
+    def _walk(
+        self, queue: RunQueue, first: TaskRange, inputs: Inputs
+    ) -> Iterator[tuple[int, bool, bool]]:
+        """Calls, depth first: each one's offset, whether it is ready, and if they form one tree."""
+        queued = (task for tasks in queue.upcoming() for task in tasks.tasks())
+        roots: set[int] = set()
+        for leaf in itertools.chain([first], queued):
+            if leaf.chunk != first.chunk or leaf.attempts or leaf.crashes is not Crashes.NONE:
+                return
             call: int | None = leaf.start
             while call is not None:
-                spent_s += seconds.get(chunk.values(call, inputs.indexes[call])[0], math.inf)
-                if (
-                    spent_s > (FUSE_S if count <= share else min(least_s, FUSE_S))
-                    or len(plan) == MAX_CALLS
-                ):
-                    return list(plan.items())[:whole]
-                plan[call] = call == leaf.start
-                roots = roots.difference(chunk.pipelined.get(call, ())) | {call}
-                whole = len(plan) if len(roots) == 1 else whole
-                if call not in chunk.fused:
-                    return list(plan.items())[:whole]
-                call = self._next(queue.job, first.chunk, chunk.fused[call], inputs, roots)
-        return list(plan.items())[:whole]
+                roots = roots.difference(inputs.chunk.pipelined.get(call, ())) | {call}
+                yield call, call == leaf.start, len(roots) == 1
+                if call not in inputs.chunk.fused:
+                    return
+                call = self._next(queue.job, first.chunk, inputs.chunk.fused[call], inputs, roots)
 
     def _next(self, job: int, chunk: int, call: int, inputs: Inputs, roots: set[int]) -> int | None:
         """The call, if each of its parents is a root that it alone reads, or has finished here."""

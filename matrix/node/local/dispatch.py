@@ -146,5 +146,6 @@ class Dispatcher:
         spec = queue.spec
         may_differ = spec.demand.max_cpus or (spec.demand.memory_bytes and spec.retries)
         is_in_doubt = queue.standing is not Standing.HEALTHY or self._health.is_doubted(queue)
-        may_reorder = spec.max_fails or is_in_doubt or queue.has_large_values
+        may_pile_up = queue.has_large_values and queue.inputs.has_graph
+        may_reorder = spec.max_fails or is_in_doubt or may_pile_up
         return not (may_differ or may_reorder or spec.distribution != "steal")

@@ -26,6 +26,7 @@ MAX_BYTES = 32 << 20
 MAX_FILE_BYTES = 1 << 30
 """Nor does it while more than this waits to be persisted, behind less."""
 MAX_IN_FLIGHT = 256
+REPEATED_BYTES = 64 << 10
 
 
 class CompleteQueue:
@@ -65,7 +66,8 @@ class CompleteQueue:
     ) -> None:
         """A value that `is_passed_on` went to a fused call, whose result is added in this turn."""
         is_dropped = result.offset in inputs.chunk.dropped and result.code == StateCode.SUCCEEDED
-        batch = self._batch(key := (job, chunk), is_awaited=not is_dropped)
+        is_costly = result.offset in inputs.dependants and _is_costly_to_repeat(result, inputs)
+        batch = self._batch(key := (job, chunk), is_awaited=is_costly or not is_dropped)
         batch.add(result, is_passed_on=is_passed_on)
         self._bytes += size_of(result)
         self._gathered += 1
@@ -73,7 +75,9 @@ class CompleteQueue:
             self._gathered_file_bytes += result.outcome.value_file.size
         if not inputs.dependants:
             return
-        if not is_passed_on:
+        if is_costly:
+            self.hurry()
+        elif not is_passed_on:
             self.parents.add(key, inputs, result)
         for offset in self.parents.on_dependant_finished(key, result.offset):
             if file := batch.take_file(offset):
@@ -184,3 +188,9 @@ class CompleteQueue:
         elif is_awaited and self._unhurried:
             self._unhurried.pop(key, None)
         return batch
+
+
+def _is_costly_to_repeat(result: Result, inputs: Inputs) -> bool:
+    """Each pipelined dependant is sent its own copy. From the table, a batch of them shares one."""
+    size = 0 if result.outcome.value_file else len(result.outcome.value or b"")
+    return size * inputs.dependants[result.offset] > REPEATED_BYTES

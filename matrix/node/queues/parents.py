@@ -11,6 +11,7 @@ from matrix.model.job import CHUNK_TASKS
 from matrix.model.peer_messages import ParentsFinished
 from matrix.model.records import ChunkId, Result, TaskRange
 from matrix.model.states import StateCode
+from matrix.model.values import ValueFile
 from matrix.node.queues.inputs import Inputs
 from matrix.peers import Peers
 
@@ -27,7 +28,7 @@ class UnrecordedParents:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._chunks: dict[ChunkId, _ChunkParents] = {}
-        self._unannounced: dict[ChunkId, dict[int, int]] = {}
+        self._unannounced: dict[ChunkId, dict[int, ValueFile | None]] = {}
 
     def add(self, key: ChunkId, inputs: Inputs, result: Result) -> None:
         """Any other result than a success with pipelined dependants is ignored."""
@@ -38,8 +39,7 @@ class UnrecordedParents:
             parents.values[offset] = outcome.value or b""
             if offset in inputs.chunk.dropped:
                 parents.readers[offset] = inputs.dependants[offset]
-            size = outcome.value_file.size if outcome.value_file else 0
-            self._unannounced.setdefault(key, {})[offset] = size
+            self._unannounced.setdefault(key, {})[offset] = outcome.value_file
 
     def on_dependant_finished(self, key: ChunkId, offset: int) -> list[int]:
         """Returns the offsets of its parents whose values nobody needs any more."""
@@ -54,9 +54,9 @@ class UnrecordedParents:
         """Tell the chunks' homes, which may then grant the dependants."""
         peers = self._peers
         while self._unannounced:
-            key, sizes = self._unannounced.popitem()
+            key, files = self._unannounced.popitem()
             if home := peers.view.primary(peers.home_of(*key)):
-                peers.send(home.name, ParentsFinished(*key, sizes))
+                peers.send(home.name, ParentsFinished(*key, files))
 
     def on_recorded(self, key: ChunkId, results: Iterable[Result]) -> None:
         if parents := self._chunks.get(key):

@@ -236,7 +236,7 @@ def _insert(ranges: list[TaskRange], tasks: TaskRange) -> None:
     """In order, and joined to the range before it if it continues that one."""
     at = bisect.bisect(ranges, _sort_key(tasks), key=_sort_key)
     before = ranges[at - 1] if at else None
-    is_next = before is not None and before.stop == tasks.start and not tasks.input_bytes
+    is_next = before is not None and before.stop == tasks.start and not tasks.input_files
     if before and is_next and before.part(tasks.start, tasks.stop) == tasks:
         ranges[at - 1] = before.part(before.start, tasks.stop)
     else:

@@ -116,7 +116,8 @@ class RunQueues:
         if queue.cancels != Cancels():
             arrivals = RangeQueue()
             arrivals.add(ranges)
-            cancelled, ranges = _take_cancelled(arrivals, queue.cancels), list(arrivals)
+            cancelled = _take_cancelled(arrivals, _concerning(arrivals, queue.cancels))
+            ranges = list(arrivals)
         queue.tasks.add(ranges)
         self.arrivals += 1
         self._close(queue, cancelled, StateCode.CANCELLED)
@@ -279,6 +280,14 @@ class RunQueues:
 
 def _cannot_run(queue: RunQueue) -> bool:
     return queue.need is None or queue.standing is Standing.EXCLUDED
+
+
+def _concerning(queue: RangeQueue, cancels: Cancels) -> Cancels:
+    """As a few tasks arrive, they must not pay for all that were ever cancelled."""
+    if len(cancels.tasks) <= len(queue):
+        return cancels
+    places = (at for tasks in queue for at in range(position(tasks), position(tasks) + len(tasks)))
+    return replace(cancels, tasks={at: cancels.tasks[at] for at in places if at in cancels.tasks})
 
 
 def _take_cancelled(queue: RangeQueue, cancels: Cancels) -> list[TaskRange]:

@@ -6,17 +6,20 @@ results must meet those of the tasks that stay.
 
 import itertools
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import TaskRange
 from matrix.model.states import NoLane
+from matrix.model.values import ValueFile
 from matrix.node.queues.run_queue import RunQueue
 
 BYTES_PER_S = 0.5e9
 """Links are taken to carry twice this. A value crosses one to be persisted, and one to be read."""
 TASKS_WEIGHED = 256
 """Only the last so many of a queue's tasks, so that a probe has a bounded cost."""
+FILES_REMEMBERED = 4096
 GUESSED_BYTES, GUESSED_S = 16_000_000, 0.004
 """What a graph's call is taken to return, and to take, until one has ended."""
 
@@ -35,7 +38,26 @@ class GraphCut(NamedTuple):
     """If none: how long it would take to move one value."""
 
 
-def movable(queue: RunQueue, starting: int, thief: str, now: float) -> Movable:
+class SentFiles:
+    """The latest inputs that thieves have been given tasks for, and so need not read again."""
+
+    def __init__(self) -> None:
+        self._sent: dict[tuple[str, ValueFile], None] = {}
+
+    def unsent(self, task: TaskRange, thief: str) -> set[ValueFile]:
+        others = (file for file in task.input_files if file.writer != thief)
+        return {file for file in others if (thief, file) not in self._sent}
+
+    def add(self, tasks: Iterable[TaskRange], thief: str) -> float:
+        """Returns how long it takes to read those that are new."""
+        files = set().union(*(self.unsent(task, thief) for task in tasks))
+        self._sent |= {(thief, file): None for file in sorted(files, key=attrgetter("name"))}
+        while len(self._sent) > FILES_REMEMBERED:
+            del self._sent[next(iter(self._sent))]
+        return _move_s(files)
+
+
+def movable(queue: RunQueue, starting: int, thief: str, sent: SentFiles, now: float) -> Movable:
     """Of the queue's tasks that are near their inputs. The first `starting` need not wait.
 
     One mean serves all of a graph's functions, so it may promise too long a wait. Hence the moves
@@ -44,14 +66,17 @@ def movable(queue: RunQueue, starting: int, thief: str, now: float) -> Movable:
     near = queue.tasks.near()
     waiting = len(near) - starting
     weighed = reversed(near[max(starting, len(near) - TASKS_WEIGHED) :])
-    by_cost = sorted(weighed, key=lambda task: move_s([task], thief))
-    moves, total_s = set(), 0.0
-    for taken, task in enumerate(by_cost):
-        total_s += 0.0 if task.input_bytes in moves else move_s([task], thief)
-        moves.add(task.input_bytes)
-        if total_s > min(_wait_s(queue, waiting - taken, now), now - queue.near_since):
-            return Movable(by_cost[:taken], total_s)
-    return Movable(by_cost, None)
+    unsent = ((task, sent.unsent(task, thief)) for task in weighed)
+    tasks: list[TaskRange] = []
+    moves, total_s = set[ValueFile](), 0.0
+    for task, files in sorted(unsent, key=lambda pair: _move_s(pair[1])):
+        if new := files - moves:
+            total_s += _move_s(new)
+            moves |= new
+            if total_s > min(_wait_s(queue, waiting - len(tasks), now), now - queue.near_since):
+                return Movable(tasks, total_s)
+        tasks.append(task)
+    return Movable(tasks, None)
 
 
 def cut_graph(queue: RunQueue, wanted: int, now: float) -> GraphCut:
@@ -86,7 +111,5 @@ def _wait_s(queue: RunQueue, calls: float, now: float) -> float:
     return max(calls * each_s / max(1, queue.slots), now - queue.advanced_at)
 
 
-def move_s(tasks: Iterable[TaskRange], thief: str) -> float:
-    """To read their inputs. Tasks with equal `input_bytes` may well read the same files."""
-    inputs = {task.input_bytes for task in tasks}
-    return sum(size for each in inputs for node, size in each if node != thief) / BYTES_PER_S
+def _move_s(files: Iterable[ValueFile]) -> float:
+    return sum(file.size for file in files) / BYTES_PER_S

@@ -18,7 +18,7 @@ from matrix.node.queues.ranges import position
 from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.stealing.idle_registry import Advertiser
-from matrix.node.stealing.locality import cut_graph, movable, move_s
+from matrix.node.stealing.locality import SentFiles, cut_graph, movable
 from matrix.node.stealing.thief import fanout
 from matrix.peers import Peers
 
@@ -53,6 +53,7 @@ class Victim:
         self._arrivals = queues.arrivals
         self._sleepers: dict[str, StealRequest] = {}
         """The thieves for which we had nothing, with what they wanted."""
+        self._sent = SentFiles()
         self._waker = peers.clock.timer(self._wake)
         self._advertiser = Advertiser(peers, queues)
 
@@ -70,7 +71,7 @@ class Victim:
         surplus, graph = self._surplus_for(thief, steal.request), None
         for queue, (count, near) in surplus.items():
             taken = [queue.tasks.take_from(task, 1) for task in near]
-            queue.charge_move(move_s(near, thief))
+            queue.charge_move(self._sent.add(near, thief))
             taken += queue.tasks.take_deferred(min(count, self._deferred_for(thief, queue)))
             if rest := count - sum(map(len, taken)):
                 taken += _take(queue, rest)
@@ -168,7 +169,7 @@ class Victim:
         return count
 
     def _movable(self, thief: str, queue: RunQueue, starting: int) -> list[TaskRange]:
-        tasks, refused_s = movable(queue, starting, thief, self._peers.clock.now)
+        tasks, refused_s = movable(queue, starting, thief, self._sent, self._peers.clock.now)
         self._reconsider(refused_s)
         return tasks
 

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from matrix.model.job import CHUNK_TASKS, Adopted, Distribution, JobSpec, Limits
 from matrix.model.outcome import Outcome, TaskOutput
@@ -278,10 +279,8 @@ class TaskRange(Struct, frozen=True, array_like=True, gc=False):
         return self.lane >= 0
 
     def part(self, start: int, stop: int) -> "TaskRange":
-        history = self.generation, self.attempts, self.failures, self.crashes
         start_order = self.start_order and self.start_order + start - self.start
-        placement = self.lane, self.overflows, self.input_files
-        return TaskRange(self.chunk, start, stop, *history, self.spec_id, start_order, *placement)
+        return replace(self, start=start, stop=stop, start_order=start_order)
 
     def tasks(self) -> Iterator["TaskRange"]:
         return (self.part(offset, offset + 1) for offset in range(self.start, self.stop))

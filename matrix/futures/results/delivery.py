@@ -34,6 +34,7 @@ Futures = list[TaskFuture[Any] | None]
 REPEATED_BYTES = 512
 """A result up to this size is copied into dependants that are submitted after it is known."""
 _TAIL_BYTES = 2000
+_PICKLE = pickle.PROTO[0]
 _decode_results = msgpack.Decoder(list[Result]).decode
 _WITHOUT_RESULT = re.compile(
     b"[%b]"
@@ -68,7 +69,7 @@ def dependency_error(future: TaskFuture[Any], parent: Future[Any]) -> Dependency
 def _stored_by(outcome: Outcome) -> Sequence[Stored]:
     if outcome.value_file is not None:
         return [outcome.value_file]
-    return blobs_in(outcome.value) if outcome.value else ()
+    return blobs_in(value) if (value := outcome.value) and value[0] != _PICKLE else ()
 
 
 class DoneSlice(NamedTuple):
@@ -178,8 +179,9 @@ class Delivery:
         future.has_file = outcome.value_file is not None
         if future.is_intermediate and outcome.reason is None:
             return None
-        if (reference := reference_in(value)) is None:
+        if value[0] == _PICKLE:
             return pickle.loads(value)
+        reference = reference_in(value)
         handles = [] if future.is_unrecorded else list(future.handles)
         if isinstance(reference, SliceResult):
             return DoneSlice(reference, self._downloads.result(reference.value, handles))

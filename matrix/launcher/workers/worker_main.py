@@ -154,7 +154,8 @@ class _Caller:
                 self._write(frame(result))
                 started = (result.fused[-1] if result.fused else result).ended
                 continue
-            self._begin_call(attempt)
+            self._task.set(attempt.index)
+            self._attempt.set(attempt.number)
             succeeded, value, written, read = handler.call(attempt)
             self._end_call(succeeded=succeeded)
             assert len(value) <= INLINE_BYTES
@@ -172,7 +173,8 @@ class _Caller:
         calls, deadline = (attempt, *attempt.fused), time.monotonic() + FUSE_S
         results: list[CallResult] = []
         for call in calls:
-            self._begin_call(call)
+            self._task.set(call.index)
+            self._attempt.set(call.number)
             succeeded, value, written, read = handler.call_and_keep(call)
             self._exit_if_forked(succeeded=succeeded)
             ended = boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -186,10 +188,6 @@ class _Caller:
                 result.succeeded, result.value, result.value_file, _ = stored
         read = tuple(dict.fromkeys(file for result in results for file in result.read))
         return replace(results[0], read=read, fused=tuple(results[1:]))
-
-    def _begin_call(self, attempt: Attempt) -> None:
-        self._task.set(attempt.index)
-        self._attempt.set(attempt.number)
 
     def _end_call(self, *, succeeded: bool) -> None:
         self._flush()

@@ -1,5 +1,6 @@
 """One attempt at one task, from when the task leaves its run queue."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from matrix.model.events import KillReason
@@ -66,7 +67,7 @@ class LiveAttempt:
         if queue.definition != queue.group:
             self.overridden = queue.limits
             self.limits = self.limits and over(queue.limits, self.limits)
-        self.fused: list[FusedCall] = []
+        self.fused: Sequence[FusedCall] = ()
         """The calls that the worker may go on to."""
         self.runner = runner
         self.started: float | None = None
@@ -80,16 +81,24 @@ class LiveAttempt:
         return self.task.attempts + 1
 
     def for_launcher(self, rank_map: RankMap | None) -> Attempt:
-        own = self.id, self.index, self.number, self.values, rank_map, self.limits
         fused = tuple(map(self._fused_attempt, self.fused)) if self.fused else ()
-        return Attempt(*own, self.parent_values, fused)
+        return Attempt(
+            self.id,
+            self.index,
+            self.number,
+            self.values,
+            rank_map,
+            self.limits,
+            self.parent_values,
+            fused,
+        )
 
     def fuse(self, calls: list[FusedCall]) -> None:
         self.fused = calls
 
     def advance(self) -> None:
         """It has gone on to the first of its fused calls."""
-        self.task = self.fused.pop(0).task
+        self.task, self.fused = self.fused[0].task, self.fused[1:]
         self.index = self.chunk.indexes[self.task.start]
         self.values = self.chunk.chunk.values(self.task.start, self.index)
 

@@ -65,24 +65,32 @@ class CompleteQueue:
         self, job: int, chunk: int, result: Result, inputs: Inputs, *, is_passed_on: bool = False
     ) -> None:
         """A value that `is_passed_on` went to a fused call, whose result is added in this turn."""
-        is_dropped = result.offset in inputs.chunk.dropped and result.code == StateCode.SUCCEEDED
-        is_costly = result.offset in inputs.dependants and _is_costly_to_repeat(result, inputs)
-        batch = self._batch(key := (job, chunk), is_awaited=is_costly or not is_dropped)
-        batch.add(result, is_passed_on=is_passed_on)
         self._bytes += size_of(result)
         self._gathered += 1
         if result.outcome.value_file:
             self._gathered_file_bytes += result.outcome.value_file.size
-        if not inputs.dependants:
-            return
-        if is_costly:
+        if inputs.dependants:
+            self._add_to_graph((job, chunk), result, inputs, is_passed_on=is_passed_on)
+        else:
+            self._batch((job, chunk)).add(result)
+
+    def _add_to_graph(
+        self, key: ChunkId, result: Result, inputs: Inputs, *, is_passed_on: bool
+    ) -> None:
+        is_dropped = result.offset in inputs.chunk.dropped and result.code == StateCode.SUCCEEDED
+        is_costly = result.offset in inputs.dependants and _is_costly_to_repeat(result, inputs)
+        batch = self._batch(key, is_awaited=is_costly or not is_dropped)
+        batch.add(result)
+        if is_passed_on:
+            batch.keep_whole()
+        elif is_costly:
             self.hurry()
-        elif not is_passed_on:
+        else:
             self.parents.add(key, inputs, result)
         for offset in self.parents.on_dependant_finished(key, result.offset):
             if file := batch.take_file(offset):
                 self._gathered_file_bytes -= file.size
-                self._values.discard(job, file)
+                self._values.discard(key[0], file)
 
     def add_unfinished(self, job: int, chunk: int, attempt: Result) -> None:
         """Have an attempt's output recorded, while its task stays in the run queue."""

@@ -28,11 +28,14 @@ class ResultBatch:
         for tasks, _ in self.record.closed:
             yield tasks
 
-    def add(self, result: Result, *, is_passed_on: bool) -> None:
+    def add(self, result: Result) -> None:
         self.record.results.append(result)
-        self._has_deleted |= is_passed_on
         if result.outcome.value_file:
             self.files[result.offset] = result.outcome.value_file
+
+    def keep_whole(self) -> None:
+        """One of its values was never stored."""
+        self._has_deleted = True
 
     def take_file(self, offset: int) -> ValueFile | None:
         """Give up a value that only later results of this batch needed."""

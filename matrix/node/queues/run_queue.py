@@ -99,7 +99,7 @@ class RunQueue:
         self.mean_s: float | None = None
         """The recent run time of its tasks, if that is known."""
         self.near_s: float | None = None
-        """The same, of the tasks that had all their inputs on this node."""
+        """The same, while its values are large, of the tasks that had all their inputs here."""
         self.value_bytes: int | None = None
         """The size of its latest value file, or 0 if its values are small. None until a result."""
         self._small_streak = 0
@@ -214,11 +214,14 @@ class RunQueue:
             self._busy_lanes.discard(task.lane)
 
     def add_run(self, seconds: float, file: ValueFile | None, moved_bytes: int) -> None:
-        self._small_streak = 0 if file else self._small_streak + 1
-        if file or self._small_streak >= SMALL_STREAK or self.value_bytes is None:
-            self.value_bytes = file.size if file else 0
+        if file is not None:
+            self.value_bytes, self._small_streak = file.size, 0
+        elif self.value_bytes != 0:
+            self._small_streak += 1
+            if self._small_streak >= SMALL_STREAK or self.value_bytes is None:
+                self.value_bytes = 0
         self.mean_s = _averaged(self.mean_s, seconds)
-        if not moved_bytes:
+        if self.value_bytes and not moved_bytes:
             self.near_s = _averaged(self.near_s, seconds)
 
     def forget_run_time(self) -> None:

@@ -33,7 +33,7 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     needed = {distributions[name][0] for name in imported - {*PACKAGES, *sys.stdlib_module_names}}
     project = PYPROJECT["project"]
     extras = project["optional-dependencies"]
-    declared = [*project["dependencies"], *extras["joblib"], *extras["plan"]]
+    declared = [*project["dependencies"], *extras["dask"], *extras["joblib"], *extras["plan"]]
     assert needed == {line.partition(">=")[0] for line in declared}
 
 

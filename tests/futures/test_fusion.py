@@ -12,6 +12,8 @@ import pytest
 import matrix
 from tests.conftest import until
 
+pytestmark = pytest.mark.slow
+
 ITEMS = 50_000
 
 

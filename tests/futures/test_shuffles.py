@@ -17,6 +17,8 @@ from dask.order import order
 
 from matrix.futures.graphs import shuffles
 
+pytestmark = pytest.mark.slow
+
 FRAME = pd.DataFrame({"key": np.arange(300) * 7 % 23, "value": np.arange(300)}).assign(
     label=lambda frame: pd.Categorical(frame.key.astype(str))
 )

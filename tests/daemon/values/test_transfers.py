@@ -29,6 +29,8 @@ from tests.daemon.values.support import member, view
 from zht.keys import Key
 from zht.net.curve import CurveSockets
 
+pytestmark = pytest.mark.slow
+
 KEY = Key.generate()
 JOB = 7
 DATA = os.urandom((m.WINDOW + 2) * m.BLOCK_BYTES + 5)

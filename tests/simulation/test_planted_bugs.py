@@ -337,12 +337,12 @@ VALUE_BUGS = {
     a_thief_gets_a_call_before_its_parent_is_recorded: (0, "misses the value"),
     a_dropped_call_is_recorded_apart_from_its_dependants: (0, "recorded apart"),
     a_value_is_dropped_after_its_first_reader: (0, "misses the file"),
-    a_call_is_recorded_although_its_parent_was_not_kept: (498, "recorded before its parent"),
+    a_call_is_recorded_although_its_parent_was_not_kept: (468, "recorded before its parent"),
     a_home_cancels_a_call_that_it_has_granted_ahead: (42, "says that it is cancelled"),
     a_new_view_forgets_the_calls_that_were_granted_ahead: (3, "hold"),
     a_new_view_forgets_the_leaves_of_fused_calls: (276, "hold"),
-    values_get_no_new_copies_in_a_new_view: (438, "two copies"),
-    a_value_is_persisted_on_its_own_node_alone: (39, "two copies"),
+    values_get_no_new_copies_in_a_new_view: (576, "two copies"),
+    a_value_is_persisted_on_its_own_node_alone: (66, "two copies"),
 }
 
 

@@ -1,5 +1,7 @@
 """What a future raises when the fault is not its function's."""
 
+from concurrent.futures import BrokenExecutor
+
 from matrix.model.outcome import Reason
 
 
@@ -20,3 +22,7 @@ class DependencyError(Exception):
 
 class RemoteTraceback(Exception):
     """The `__cause__` of an exception that was raised in a worker."""
+
+
+class InitializerFailed(BrokenExecutor):
+    """A worker raises it in place of making a call."""

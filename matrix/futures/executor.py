@@ -5,6 +5,7 @@ import contextlib
 import copy
 import os
 import shlex
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +17,14 @@ from matrix.cluster.directory import Directory
 from matrix.formats.words import starts_mpi
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
-from matrix.futures.options import Options, Paths, refuse_unknown, specify, whole
+from matrix.futures.options import (
+    Options,
+    Paths,
+    refuse_for_function,
+    refuse_unknown,
+    specify,
+    whole,
+)
 from matrix.futures.submit import tasks
 from matrix.futures.submit.mapping import MapCall, MapPlan, columns_of
 from matrix.futures.submit.specs import shell_spec
@@ -27,7 +35,6 @@ from matrix.model.job import CHUNK_BYTES, Limits
 T = TypeVar("T")
 _ShellSpec = tuple[int, list[bytes], Limits | None]
 """A command's spec id, its values after its script, and its own limits."""
-_ONLY_FOR_SHELL = {"stdout", "stderr", "inputs", "outputs"}
 
 
 class Executor(concurrent.futures.Executor):
@@ -44,6 +51,7 @@ class Executor(concurrent.futures.Executor):
         max_workers: int | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[object] = (),
+        max_tasks_per_child: int | None = None,
     ) -> None:
         if isinstance(dir, int):
             raise TypeError(f"the first argument is a directory. Did you mean max_workers={dir}?")
@@ -52,9 +60,13 @@ class Executor(concurrent.futures.Executor):
         with _as_standard_errors():
             limit = None if max_workers is None else whole("max_workers", max_workers)
             start = None if initializer is None else (initializer, tuple(initargs))
-            job = self._job = OpenJob(Directory.find(dir), limit, start)
+            most = max_tasks_per_child
+            calls = None if most is None else whole("max_tasks_per_child", most)
+            job = self._job = OpenJob(Directory.find(dir), limit, start, calls)
         self._options: Options = {}
         self._after: Sequence[Future[Any]] = ()
+        self._base = job.script.spec()
+        """The script's spec when `_spec` was made from it."""
         self._spec = job.specs.base
         self._spec_id: int | None = 0
         """The id of `_spec`, once a function has been submitted with it."""
@@ -91,14 +103,14 @@ class Executor(concurrent.futures.Executor):
             other._options = self._options | options
             other._spec_id, other._shell_specs = None, {}
             with _as_standard_errors():
-                other._spec = specify(self._job.specs.base, other._options)
+                other._spec = specify(other._base, other._options)
                 self._job.specs.refuse_misfit(other._spec.demand)
         return other
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """A future among the arguments is waited for, and replaced by its result."""
         job, spec_id = self._job, self._spec_id
-        if spec_id is None:
+        if spec_id is None or job.script.spec() is not self._base:
             spec_id = self._function_spec_id()
         future: TaskFuture[T] = TaskFuture(job, b"")
         job.admit(future)
@@ -139,6 +151,8 @@ class Executor(concurrent.futures.Executor):
         future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script, shell)
         self._job.admit(future)
         try:
+            if self._spec.is_streamed:
+                self._job.printer.stream(future)
             task = tasks.NewTask(future, spec_id, [script, *values], (), self._after, limits)
             tasks.submit(self._job, task)
         except BaseException as error:
@@ -180,7 +194,19 @@ class Executor(concurrent.futures.Executor):
         """For `joblib.parallel_config(backend=...)` and `joblib.Parallel(backend=...)`."""
         from matrix.futures.joblib_backend import Backend
 
-        return Backend(self, self._max_workers)
+        return Backend(self, self._max_workers, self._job.kill)
+
+    def kill(self, *futures: Future[Any]) -> None:
+        """Cancel these tasks, even if they are running. Returns when their processes are dead."""
+        if not all(isinstance(one, TaskFuture) and one.owner is self._job for one in futures):
+            raise ValueError("kill takes futures of this executor")
+        self._job.kill(futures)
+        if threading.current_thread() is not self._job.callbacks.thread:
+            concurrent.futures.wait(futures)
+
+    def restart_workers(self) -> None:
+        """What is submitted from now on runs in new workers, which import their modules afresh."""
+        self._job.script.restart()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._job.shutdown(wait=wait, cancel_futures=cancel_futures)
@@ -198,18 +224,15 @@ class Executor(concurrent.futures.Executor):
             return self
         return self.options(env=env | {"PYTHONHASHSEED": "1"})
 
+    def _follow_script(self) -> None:
+        if (base := self._job.script.spec()) is not self._base:
+            self._spec, self._spec_id, self._shell_specs = specify(base, self._options), None, {}
+            self._base = base
+
     def _function_spec_id(self) -> int:
+        self._follow_script()
         if self._spec_id is None:
-            if self._spec.demand.ranks or _ONLY_FOR_SHELL & self._options.keys():
-                raise ValueError(
-                    "ranks, nodes, stdout, stderr, inputs and outputs are options for shell(). A "
-                    "function is one process: give it more cores with cpus."
-                )
-            if self._spec.demand.max_cpus:
-                raise ValueError(
-                    "a range of cpus is an option for shell(). A function's worker lives on, and "
-                    "keeps its number of threads."
-                )
+            refuse_for_function(self._spec, self._options)
             self._job.callbacks.refuse_if_ended()
             with _as_standard_errors():
                 spec_id = self._job.specs.id_of(self._spec)
@@ -218,9 +241,10 @@ class Executor(concurrent.futures.Executor):
         return self._spec_id
 
     def _shell_spec(self, *, starts_mpi: bool) -> _ShellSpec:
+        self._follow_script()
         if starts_mpi not in self._shell_specs:
             self._job.callbacks.refuse_if_ended()
-            base = self._job.specs.base
+            base = self._base
             own = specify(base, self._options, starts_mpi=True) if starts_mpi else self._spec
             shared, values = shell_spec(own, base)
             with _as_standard_errors():

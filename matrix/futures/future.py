@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from matrix.futures.results.downloads import LazyResult
 from matrix.futures.sweeper import Handle
+from matrix.futures.waiting import waiting
 from matrix.futures.wire import ShellCall
 from zht.client.futures import LazyFuture
 
@@ -46,6 +47,7 @@ class TaskFuture(LazyFuture[T]):
         """Only its dependants want its value, so the client never unpickles that."""
         self.has_file = False
         """Its result is in a value file, so its dependants should start near that."""
+        self.is_streamed = False
 
     def result(self, timeout: float | None = None) -> T:
         """Downloads a large result, which `timeout` does not limit."""
@@ -54,7 +56,9 @@ class TaskFuture(LazyFuture[T]):
             if self._exception is None and type(result) is not LazyResult:
                 return result  # type: ignore[return-value]
         try:
-            if type(result := super().result(timeout)) is not LazyResult:
+            with waiting():
+                result = super().result(timeout)
+            if type(result) is not LazyResult:
                 return result
             self._download()
             return super().result()

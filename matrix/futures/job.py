@@ -6,13 +6,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
 from matrix.client import access
 from matrix.client.query.output import JobOutput
 from matrix.cluster.directory import Directory
+from matrix.futures import current, waiting
 from matrix.futures.control import TaskControl
 from matrix.futures.future import TaskFuture
 from matrix.futures.link import SessionLink
@@ -20,23 +21,24 @@ from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.collector import Collector
 from matrix.futures.results.delivery import Delivery, Futures
 from matrix.futures.results.downloads import Downloads
+from matrix.futures.results.printing import Printer
 from matrix.futures.storage import Storage
 from matrix.futures.submit.estimates import Estimates
 from matrix.futures.submit.outbox import Outbox
+from matrix.futures.submit.script import Initializer, Script
 from matrix.futures.submit.serialize import Packer
-from matrix.futures.submit.specs import Specs, function_spec
+from matrix.futures.submit.specs import FIRST_VALUE, Specs
 from matrix.futures.submit.uploads import Uploads
-from matrix.futures.sweeper import Handle
 from matrix.futures.watchdog import Watchdog
 from matrix.launcher.process.state import own_state
 from matrix.model import requests as r
+from matrix.model.command import Command
 from matrix.model.errors import ClusterError, InputError
+from matrix.model.job import JobSpec, Python
 from matrix.model.records import Job, Layout
 from zht.client.connection import ConnectionClosed
 
 MAX_LONG_POLLS = 64
-
-Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class OpenJob:
@@ -47,7 +49,11 @@ class OpenJob:
     """
 
     def __init__(
-        self, directory: Directory, max_workers: int | None, initializer: Initializer | None
+        self,
+        directory: Directory,
+        max_workers: int | None,
+        initializer: Initializer | None,
+        max_calls: int | None,
     ) -> None:
         self._pid = os.getpid()
         self.callbacks = CallbackThread(self._end)
@@ -69,16 +75,25 @@ class OpenJob:
             storage = self._storage = Storage(session, self.id)
             stack.callback(storage.sweeper.stop)
             self.packer = Packer(Uploads(storage), has_files=storage.has_files)
-            self._handles: list[Handle] = []
-            value = initializer and self.packer.value(initializer, self._handles)
-            base = function_spec(max_workers, value, storage.folder_for_workers, process)
-            self.specs = Specs(session, self.id, base)
+            blank = JobSpec(
+                command=Command((FIRST_VALUE,)),
+                directory=b"",
+                process=process,
+                max_running=max_workers,
+                python=Python(os.fsencode(sys.executable), b"", session.has_our_format, max_calls),
+                depth=current.spec.depth + 1 if current.spec else 0,
+            )
+            self.script = Script(self.packer, blank, initializer, storage.folder_for_workers)
+            self.specs = Specs(session, self.id, self.script.spec())
             self._commit()
             self._resources = stack.pop_all()
         self._control = TaskControl(session, self.id)
         output = self._resources.enter_context(JobOutput(directory.output(self.id)))
         self._downloads = Downloads(storage)
-        delivery = Delivery(self.callbacks, self._downloads, output)
+        self.printer = Printer(session, self.id, output, self.callbacks)
+        self._resources.callback(self.printer.close)
+        self._resources.callback(waiting.watch(self.callbacks.unfinished.__len__))
+        delivery = Delivery(self.callbacks, self._downloads, output, self.printer)
         link = SessionLink(session, self.id, self._on_broken, on_tick=lambda: collector.follow())
         collector: Collector[Futures] = Collector(
             link, delivery.on_results, delivery.on_peek, MAX_LONG_POLLS
@@ -131,6 +146,13 @@ class OpenJob:
             return future.location is not None and self._control.is_running(future.location)
         return False
 
+    def kill(self, futures: Iterable[Future[Any]]) -> None:
+        """Have these tasks cancelled, whether or not they are running. It does not wait."""
+        unfinished = [one for one in futures if not (one.done() or self._cancel_if_in_client(one))]
+        self.outbox.cancel(
+            [one.location for one in unfinished if isinstance(one, TaskFuture) and one.location]
+        )
+
     def cancel_all(self, *, only_queued: bool) -> None:
         def cancel_those_in_client() -> None:
             for future in list(self.callbacks.unfinished):
@@ -160,7 +182,8 @@ class OpenJob:
             self.cancel_all(only_queued=True)
         if wait and threading.current_thread() is not self.callbacks.thread:
             try:
-                self.callbacks.thread.join()
+                with waiting.waiting():
+                    self.callbacks.thread.join()
             except KeyboardInterrupt:
                 self.cancel_all(only_queued=False)
                 raise

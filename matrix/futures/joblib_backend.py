@@ -40,8 +40,11 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     default_n_jobs = -1
     supports_retrieve_callback = True
 
-    def __init__(self, executor: Executor, slots: int) -> None:
+    def __init__(
+        self, executor: Executor, slots: int, kill: Callable[[list[Future[Any]]], None]
+    ) -> None:
         super().__init__(nesting_level=0)
+        self._kill = kill
         self._executor = executor
         self._slots = slots
         self._unfinished: set[Future[Any]] = set()

@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str]
     stdout: str | os.PathLike[str]
     stderr: str | os.PathLike[str]
+    stream: bool
     inputs: Paths
     outputs: Paths
     after: Iterable[Future[Any]]
@@ -72,6 +73,7 @@ def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> Job
         env=dict(_variable(*setting) for setting in options.get("env", {}).items()),
         stdout=_destination(options.get("stdout")),
         stderr=_destination(options.get("stderr")),
+        is_streamed=bool(options.get("stream")),
         inputs=_globs("inputs", options.get("inputs", ())),
         outputs=_globs("outputs", options.get("outputs", ())),
     )
@@ -156,3 +158,16 @@ def _destination(path: str | os.PathLike[str] | None) -> Destination:
     for text in others:
         fragments += Placeholder(INDEX), text
     return Pattern(tuple(fragments))
+
+
+def refuse_for_function(spec: JobSpec, options: Options) -> None:
+    if spec.demand.ranks or {"stdout", "stderr", "inputs", "outputs"} & options.keys():
+        raise ValueError(
+            "ranks, nodes, stdout, stderr, inputs and outputs are options for shell(). A "
+            "function is one process: give it more cores with cpus."
+        )
+    if spec.demand.max_cpus:
+        raise ValueError(
+            "a range of cpus is an option for shell(). A function's worker lives on, and "
+            "keeps its number of threads."
+        )

@@ -6,14 +6,10 @@ of those futures' values.
 """
 
 import pickle
-import traceback
 from collections.abc import Callable
-from typing import NamedTuple
 
-import cloudpickle
 from msgspec import Struct, msgpack
 
-from matrix.futures.errors import RemoteTraceback
 from matrix.model.values import ValueFile
 
 PROTOCOL = 5
@@ -90,6 +86,8 @@ class WorkerSetup(Struct, frozen=True, array_like=True):
     """The value of the initializer and its arguments."""
     folder: str | None = None
     """Of the job's value files, within the cluster directory. None if the daemons know none."""
+    logging: bytes | None = None
+    """What the client's logging and warnings would let through."""
 
 
 Reference = Joined | InFile | ResultRef | SliceResult
@@ -122,29 +120,3 @@ def input_at(position: int) -> object:
 def joblib_batch(batch: Callable[[], object]) -> object:
     """As an argument, more of a batch travels with its task than it would as a function."""
     return batch()
-
-
-class PickledError(NamedTuple):
-    """A function's exception, also as text in case it cannot be pickled or unpickled."""
-
-    pickled: bytes | None
-    summary: str
-    traceback: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "PickledError":
-        try:
-            pickled = cloudpickle.dumps(error, PROTOCOL)
-        except Exception:
-            pickled = None
-        below_ours = error.__traceback__ and error.__traceback__.tb_next
-        lines = traceback.format_exception(type(error), error, below_ours)
-        return cls(pickled, "".join(traceback.format_exception_only(error)).strip(), "".join(lines))
-
-    def exception(self) -> BaseException:
-        try:
-            error: BaseException = pickle.loads(self.pickled or b"")
-        except Exception:
-            error = RuntimeError(f"the task raised what cannot be pickled: {self.summary}")
-        error.__cause__ = RemoteTraceback(f'\n"""\n{self.traceback}"""')
-        return error

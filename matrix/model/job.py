@@ -21,12 +21,16 @@ Destination = Pattern | Literal["keep", "none"]
 """Where an output stream goes: a file per task, the store, or nowhere."""
 
 
-class Python(Struct, frozen=True):
+class Python(Struct, frozen=True, omit_defaults=True):
     """The long-lived workers that run a job's function calls. The daemon never looks inside."""
 
     executable: bytes
     setup: bytes
     """Given to each worker before its first call."""
+    takes_spec: bool = False
+    """The worker is given the whole spec instead. One of the first release could not read that."""
+    max_calls: Positive | None = None
+    """A worker is replaced after so many."""
 
 
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -82,6 +86,10 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The submitter's, which its tasks inherit. The first release does not record it."""
     script: BatchScript | None = None
     """If set, `command` runs it, and `demand` has ranks and launches once."""
+    depth: int = 0
+    """How many tasks are above these, each of which has submitted the next."""
+    is_streamed: bool = False
+    """An executor prints their output while they run. Only clients read it."""
 
     @property
     def needed_s(self) -> float | None:
@@ -205,5 +213,6 @@ CHUNK_TASKS = 1024
 CHUNK_BYTES = 256 * 1024
 """A chunk closes once its values reach this size."""
 MAX_TASKS = 100_000_000
+MAX_DEPTH = 32
 MAX_ORDERED_TASKS = 1_000_000
 """Tasks that have a start order, or resources of their own, are queued one by one."""

@@ -98,6 +98,8 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
 
     A success has neither if its value was deleted before it was recorded, as nobody needed it.
     """
+    log: bytes | None = None
+    """What a function logged and warned, for its client; at most INLINE_BYTES."""
 
     @property
     def seconds(self) -> float | None:

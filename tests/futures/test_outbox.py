@@ -22,6 +22,7 @@ class Job:
         self.now, self.job, self.chunks, self.futures = 0.0, 1, [], []
         self.posted, self.timers, self.answers = [], [], []
         self.post = self.posted.append
+        self.specs = SimpleNamespace(streamed=())
         self.callbacks = CallbackThread(lambda: None)
         self.packer = Packer(SimpleNamespace(to_value=lambda *_, **__: b"value"))
         self.packer.value = lambda *_: b"value"

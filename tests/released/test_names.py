@@ -11,6 +11,8 @@ PACKAGES = ("matrix", "matrix.testing", "zht", "novht")
 RELEASED = set(Path(__file__).with_name("names-1.txt").read_text().splitlines())
 ADDED = {
     "matrix.Executor.get(self, graph, keys, **kwargs)",
+    "matrix.Executor.kill(self, *futures)",
+    "matrix.Executor.restart_workers(self)",
     "novht.Store.clone(source, path)",
     "novht.Store.live_snapshot(path)",
     "novht.StoreFull",
@@ -23,6 +25,7 @@ ADDED = {
 ADDED_ARGUMENTS = {
     "zht.View": "failovers=()",
     "zht.Member": "zone=''",
+    "matrix.Executor": "max_tasks_per_child=None",
     "matrix.Executor.shell": "inputs=None, outputs=None",
 }
 """Likewise. Each has a default, and follows the released arguments."""

@@ -1,11 +1,8 @@
 """Turns what the table says about tasks into their futures' results, on the callback thread."""
 
-import codecs
-import contextlib
 import pickle
 import re
 import signal
-import sys
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
@@ -14,15 +11,17 @@ from typing import Any, NamedTuple
 from msgspec import msgpack
 
 from matrix.client.notices import log
-from matrix.client.query.output import JobOutput, OutputLost, Stream, unwritten_output
+from matrix.client.query.output import JobOutput, unwritten_output
 from matrix.formats.caveats import HOW_TO_WAIT, killed_in_words, unmet_in_words
 from matrix.formats.places import places_of, spelled
 from matrix.futures.errors import DependencyError, TaskError
+from matrix.futures.exceptions import PickledError
 from matrix.futures.future import TaskFuture
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.commands import completed
 from matrix.futures.results.downloads import Downloads, LazyResult
-from matrix.futures.wire import PickledError, SliceResult, Stored, blobs_in, reference_in
+from matrix.futures.results.printing import Printer
+from matrix.futures.wire import SliceResult, Stored, blobs_in, reference_in
 from matrix.model.outcome import Caveats, Outcome
 from matrix.model.records import Result
 from matrix.model.requests import NewResults
@@ -80,7 +79,10 @@ class DoneSlice(NamedTuple):
 
 
 class Delivery:
-    def __init__(self, callbacks: CallbackThread, downloads: Downloads, output: JobOutput) -> None:
+    def __init__(
+        self, callbacks: CallbackThread, downloads: Downloads, output: JobOutput, printer: Printer
+    ) -> None:
+        self._printer = printer
         self._callbacks = callbacks
         self._downloads = downloads
         self._output = output
@@ -96,20 +98,37 @@ class Delivery:
     def _deliver(self, futures: Futures, new: NewResults) -> None:
         for batch in new.batches:
             for result in _decode_results(batch):
-                if (future := futures[result.offset]) is None:
-                    continue
-                futures[result.offset] = None
-                future.release_inputs()
-                if stored := _stored_by(result.outcome):
-                    future.handles += map(self._downloads.storage.hold, stored)
-                if future.is_unrecorded:
-                    future.is_unrecorded = result.code != StateCode.SUCCEEDED
-                else:
-                    self._on_result(future, result)
+                if (future := futures[result.offset]) is not None:
+                    futures[result.offset] = None
+                    self.on_recorded(future, result)
         for match in _WITHOUT_RESULT.finditer(new.codes or b""):
             if (future := futures[match.start()]) is not None:
                 futures[match.start()] = None
-                self._on_code(future, match[0][0])
+                self.on_code(future, match[0][0])
+
+    def on_recorded(self, future: TaskFuture[Any], result: Result) -> None:
+        future.release_inputs()
+        if stored := _stored_by(result.outcome):
+            future.handles += map(self._downloads.storage.hold, stored)
+        if future.is_unrecorded:
+            future.is_unrecorded = result.code != StateCode.SUCCEEDED
+        else:
+            self._on_result(future, result)
+
+    def on_found(self, future: TaskFuture[Any], result: Result) -> bool:
+        """Give a future the result of an earlier run, on any thread. False if that is unusable."""
+        future.handles += map(self._downloads.storage.hold, _stored_by(result.outcome))
+        try:
+            answer = self._answer(future, result)
+            if isinstance(answer, LazyResult):
+                answer.check()
+        except Exception:
+            future.handles.clear()
+            future.value, future.has_file = None, False
+            return False
+        future.parents = ()
+        self._callbacks.succeed(future, answer)
+        return True
 
     def _deliver_peek(self, futures: Futures, batch: bytes) -> None:
         """A lone task's result, perhaps unrecorded. Only a small success is delivered."""
@@ -120,9 +139,8 @@ class Delivery:
 
     def _on_result(self, future: TaskFuture[Any], result: Result) -> None:
         outcome = result.outcome
-        if future.shell is None and (outcome.stdout or outcome.stderr):
-            self._echo(result, "stdout")
-            self._echo(result, "stderr")
+        if outcome.stdout or outcome.stderr or result.more_output or future.is_streamed:
+            self._printer.on_result(future, result)
         if outcome.caveats:
             self._warn(future, outcome.caveats)
         if result.code == StateCode.CANCELLED:
@@ -192,16 +210,7 @@ class Delivery:
             raise error
         return answer
 
-    def _echo(self, result: Result, stream: Stream) -> None:
-        # A stream that is closed or broken must not cost the task its result.
-        with contextlib.suppress(OutputLost, OSError, ValueError):
-            if (file := getattr(sys, stream)) is not None:
-                blocks = self._output.read(result, stream)
-                for text in codecs.iterdecode(blocks, "utf-8", "replace"):
-                    file.write(text)
-                file.flush()
-
-    def _on_code(self, future: TaskFuture[Any], code: int) -> None:
+    def on_code(self, future: TaskFuture[Any], code: int) -> None:
         parents = future.parents
         future.release_inputs()
         if code == StateCode.CANCELLED:

@@ -74,6 +74,10 @@ class LazyResult:
                     self._outcome = None, error.with_traceback(None)
             return self._outcome
 
+    def check(self) -> None:
+        """Raises what `outcome` would give. It maps a file, and so does not read its arrays."""
+        load(self._value, _Mapped(self._downloads))
+
     def blob(self, stored: BlobRef) -> bytes | memoryview:
         return self._download(lambda: self._downloads.blob(stored)) or self._kept()
 
@@ -95,6 +99,15 @@ class LazyResult:
     def _kept(self) -> bytes | memoryview:
         assert self.kept is not None
         return self.kept
+
+
+class _Mapped:
+    def __init__(self, downloads: "Downloads") -> None:
+        self.blob = downloads.blob
+        self._files = downloads.storage.files
+
+    def segments(self, file: ValueFile) -> list[memoryview]:
+        return segments.mapped(str(self._files.fetch(file)), file.size)
 
 
 class Downloads:

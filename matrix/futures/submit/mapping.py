@@ -17,6 +17,7 @@ from matrix.futures.job import OpenJob
 from matrix.futures.results.downloads import LazyResult
 from matrix.futures.submit.serialize import PackedFunction
 from matrix.futures.submit.tasks import submit_call
+from matrix.futures.waiting import waiting
 from matrix.futures.wire import SLICE, SliceResult
 
 SLICE_S = 0.05
@@ -118,10 +119,12 @@ class MapCall:
         def is_decided() -> bool:
             return position in self._done or (self._whole.done() and not self._in_flight)
 
+        timeout = None if deadline is None else deadline - time.monotonic()
+        if not is_decided():
+            with waiting(), self._changed:
+                if not self._changed.wait_for(is_decided, timeout):
+                    raise TimeoutError
         with self._changed:
-            timeout = None if deadline is None else deadline - time.monotonic()
-            if not self._changed.wait_for(is_decided, timeout):
-                raise TimeoutError
             if position not in self._done:
                 self._whole.result()
                 raise CancelledError

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import sys
 import threading
 from contextlib import suppress
 
@@ -13,32 +12,14 @@ from matrix.client.access import refuse_other_release
 from matrix.client.session import Session
 from matrix.client.submit.fit import Supply
 from matrix.client.submit.size_classes import SizeClasses
-from matrix.futures.wire import WorkerSetup
 from matrix.model.command import Command
 from matrix.model.errors import InputError
-from matrix.model.job import JobSpec, Limits, Python
+from matrix.model.job import JobSpec, Limits
 from matrix.model.pattern import Pattern, Placeholder
-from matrix.model.process import ProcessState
 from matrix.model.requests import PutSpecs
 from matrix.model.resources import Demand
 
-_FIRST_VALUE = Pattern((Placeholder(1),))
-
-
-def function_spec(
-    max_workers: int | None, initializer: bytes | None, folder: str | None, process: ProcessState
-) -> JobSpec:
-    """Functions get this process's present directory, environment and import path."""
-    path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
-    setup = WorkerSetup(path, initializer, folder)
-    return JobSpec(
-        command=Command((_FIRST_VALUE,)),
-        directory=os.getcwdb(),
-        environment=dict(os.environb),
-        process=process,
-        max_running=max_workers,
-        python=Python(os.fsencode(sys.executable), msgpack.encode(setup)),
-    )
+FIRST_VALUE = Pattern((Placeholder(1),))
 
 
 def shell_spec(spec: JobSpec, base: JobSpec) -> tuple[JobSpec, list[bytes]]:
@@ -60,7 +41,7 @@ def shell_spec(spec: JobSpec, base: JobSpec) -> tuple[JobSpec, list[bytes]]:
 
     shared = replace(
         spec,
-        command=Command(script=_FIRST_VALUE),
+        command=Command(script=FIRST_VALUE),
         python=None,
         directory=base.directory if may_move else spec.directory,
         cwd=column(Pattern((folder,))) if may_move else None,
@@ -80,6 +61,8 @@ class Specs:
         self._supply = Supply(session)
         self.base = replace(base, demand=session.settings.for_process(base.demand))
         self._ids = {msgpack.encode(self.base): 0}
+        self.streamed: set[int] = set()
+        """The ids of the specs whose tasks' output is printed while they run."""
         self._classes = SizeClasses()
         self._adding = threading.Lock()
 
@@ -97,6 +80,8 @@ class Specs:
         """Returns once the cluster has the spec, as it must before a chunk names its id."""
         spec = replace(spec, demand=self._session.settings.for_process(spec.demand))
         key = msgpack.encode(spec)
+        if spec.python and (spec.demand.ranks or spec.emptied != ("keep", "keep")):
+            refuse_other_release(self._session, "a function can have neither ranks nor files")
         with self._adding:
             if key not in self._ids:
                 self._supply.refuse_misfit(spec)
@@ -106,6 +91,8 @@ class Specs:
                 home = self._session.home_of(self._job)
                 self._session.call(home, PutSpecs(self._job, {spec_id: spec}))
                 self._ids[key] = self._ids.pop(b"%d" % spec_id)
+                if spec.is_streamed:
+                    self.streamed.add(spec_id)
             return self._ids[key]
 
     def refuse_misfit(self, demand: Demand) -> None:

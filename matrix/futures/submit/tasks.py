@@ -49,6 +49,8 @@ def submit_call(
 ) -> int:
     """Returns the size of the pickled arguments, and raises whatever pickling them raises."""
     inputs: dict[Future[Any], int] = {}
+    if spec_id in job.specs.streamed:
+        job.printer.stream(future)
     future.handles += function.handles
     arguments = job.packer.arguments(args, kwargs, inputs, future.handles)
     row = [function.name, function.flags, function.value, arguments]

@@ -4,19 +4,22 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor
 from functools import lru_cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
 from msgspec import msgpack
 
-from matrix.futures import wire
+from matrix.futures import current, wire
+from matrix.futures.errors import InitializerFailed
+from matrix.futures.exceptions import PickledError
+from matrix.futures.logs import LogCapture
 from matrix.futures.pickles import Pickled, load
-from matrix.futures.wire import PickledError
+from matrix.futures.worker.redirects import CallFiles
 from matrix.futures.worker.slices import run_slice
 from matrix.futures.worker.values import WorkerValues
 from matrix.launcher.workers.worker_main import Answer, serve
+from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt
 
 _INPUTS = 4
@@ -24,9 +27,15 @@ _INPUTS = 4
 
 
 class CallHandler:
-    def __init__(self, setup: bytes) -> None:
+    def __init__(self, setup: JobSpec | bytes) -> None:
+        if isinstance(setup, JobSpec):
+            assert setup.python is not None
+            current.spec, setup = setup, setup.python.setup
         self._setup = msgpack.decode(setup, type=wire.WorkerSetup)
         self._values = WorkerValues(self._setup.folder)
+        self._logs = LogCapture(self._setup.logging, self._values)
+        self._files = CallFiles.of(current.spec)
+        self.log: bytes | None = None
         path = list(map(os.fsdecode, self._setup.path))
         sys.path[:] = path + [entry for entry in sys.path if entry not in path]
         self._frozen = lru_cache(maxsize=256)(self._function)
@@ -56,16 +65,34 @@ class CallHandler:
     def _answer(self, step: Callable[[Attempt], tuple[bool, bytes]], attempt: Attempt) -> Answer:
         values = self._values
         try:
-            if self._initializer is not None:
-                self._initialize(self._initializer)
-            succeeded, value = step(attempt)
+            succeeded, value = self._within_task(step, attempt)
         except BaseException as error:
             succeeded, value = False, self._dump_error(error)
+        self.log = self._logs.take()
         if values.written is None and not values.read:
             return succeeded, value, None, ()
         written, read = values.written, tuple(values.read)
         values.written, values.read = None, {}
         return succeeded, value, written, read
+
+    def _within_task(
+        self, step: Callable[[Attempt], tuple[bool, bytes]], attempt: Attempt
+    ) -> tuple[bool, bytes]:
+        answer = False, b""
+        try:
+            if self._files:
+                self._files.begin(attempt)
+            if self._initializer is not None:
+                self._initialize(self._initializer)
+            current.attempt = attempt
+            answer = step(attempt)
+        finally:
+            current.attempt = None
+            if current.children:
+                current.children.end(has_failed=not answer[0])
+            if self._files:
+                self._files.end()
+        return answer
 
     def _call(self, attempt: Attempt) -> tuple[bool, bytes]:
         function, args, kwargs = self._load(attempt)
@@ -108,7 +135,7 @@ class CallHandler:
         try:
             initializer(*args)
         except Exception as error:
-            raise BrokenExecutor(f"the executor's initializer failed: {error!r}") from error
+            raise InitializerFailed(f"the executor's initializer failed: {error!r}") from error
         self._initialized[scope.get("__name__", "")] = {
             name: thing
             for name, thing in scope.items()

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
+from matrix.futures.exceptions import PickledError
 from matrix.futures.pickles import Pickled
-from matrix.futures.wire import PickledError, SliceResult
+from matrix.futures.wire import SliceResult
 from matrix.futures.worker.values import WorkerValues
 from matrix.model.outcome import INLINE_BYTES
 

@@ -71,14 +71,14 @@ class WorkerPool:
     ) -> WorkerHandle:
         """Begin to start a worker in the slot, for `first`. Raises LaunchError or Starved."""
         self.free_gpus(slot)
-        definition = replace(definition, spec=_as_command(definition.spec))
-        starter = ProcessStarter(self._services.node, definition)
+        as_command = replace(definition, spec=_as_command(definition.spec))
+        starter = ProcessStarter(self._services.node, as_command)
         execution = starter.new_execution(slot, replace(first, id=next(self._ids)))
         if not self._budget.reserve(execution.attempt.id, EXTRA_DESCRIPTORS):
             self.shrink()
             raise Starved
         try:
-            worker = WorkerHandle(self._services, execution, definition.job, on_ready)
+            worker = WorkerHandle(self._services, execution, definition, on_ready)
         except StartFailure:
             self._budget.release(execution.attempt.id)
             raise
@@ -156,9 +156,9 @@ class WorkerPool:
 def _as_command(spec: JobSpec) -> JobSpec:
     """The spec of the worker process itself. The timeout is for each call, not for its life."""
     assert spec.python is not None
-    if isinstance(spec.stdout, Pattern) or isinstance(spec.stderr, Pattern):
-        raise LaunchError("a function's output can be kept or dropped, but not sent to a file")
+    # A worker opens the files of each call itself.
+    out, err = ("keep" if isinstance(to, Pattern) else to for to in (spec.stdout, spec.stderr))
     if spec.demand.ranks:
         raise LaunchError("a function cannot have ranks; only a command can")
     command = Command((spec.python.executable, *_ARGUMENTS))
-    return replace(spec, command=command, timeout_s=None)
+    return replace(spec, command=command, timeout_s=None, stdout=out, stderr=err)

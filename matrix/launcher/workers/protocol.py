@@ -36,6 +36,7 @@ class CallResult(Struct, array_like=True, gc=False):
     read: tuple[ValueFile, ...] = ()
     fused: tuple["CallResult", ...] = ()
     """This and `read` are as in `Ended`."""
+    log: bytes | None = None
 
 
 class WorkerDescriptors(NamedTuple):

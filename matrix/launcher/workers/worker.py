@@ -20,7 +20,7 @@ from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.services import Services
 from matrix.launcher.workers.pipes import OutputPipe, ResultPipe, WorkerPipe, WorkerSocket
 from matrix.launcher.workers.protocol import DRAINED, READY, CallResult, WorkerDescriptors
-from matrix.model.launcher_messages import Attempt, Ended, Slot
+from matrix.model.launcher_messages import Attempt, Define, Ended, Slot
 from matrix.model.live_output import DESCRIPTORS
 from matrix.model.outcome import INLINE_BYTES, Caveats, Outcome, Reason
 
@@ -32,7 +32,7 @@ class WorkerHandle:
         self,
         services: Services,
         execution: Execution,
-        job: int,
+        definition: Define,
         on_ready: Callable[["WorkerHandle"], None],
     ) -> None:
         """Opens what the process will be started with. Raises LaunchError or Starved."""
@@ -49,7 +49,8 @@ class WorkerHandle:
         """The mean time of the calls that ended last, if any has."""
         self._reporter, self._writer = services.reporter, services.writer
         self._on_ready = on_ready
-        self._job = job
+        self._job = job = definition.job
+        self._spec = definition.spec
         self._caveats = Caveats(unmet=execution.unmet) if execution.unmet else None
         self._spare_tickets = 0
         self._call_started = self._reporter.now()
@@ -83,7 +84,8 @@ class WorkerHandle:
         """Only now is it sent its setup, so that it cannot be ready before it is supervised."""
         assert self.execution.spec.python is not None
         self.since, self._call_started = clock(), self._reporter.now()
-        self._socket.send(frame(self.execution.spec.python.setup))
+        python = self.execution.spec.python
+        self._socket.send(frame(self._spec if python.takes_spec else python.setup))
         if self.calls:
             self._on_ready(self)
 
@@ -183,8 +185,8 @@ class WorkerHandle:
         reason: Reason | None = None if result.succeeded else "exit"
         code, value, file = 1 if reason else 0, result.value, result.value_file
         started, ended = result.started + self._shift_s, result.ended + self._shift_s
-        caveats = self._caveats
-        return Outcome(reason, code, started, ended, None, b"", b"", value, None, caveats, file)
+        rest = value, None, self._caveats, file, result.log
+        return Outcome(reason, code, started, ended, None, b"", b"", *rest)
 
     def _check_times(self, results: list[CallResult]) -> None:
         """If the wall clock has stepped under the worker, put what we saw in place of its times."""

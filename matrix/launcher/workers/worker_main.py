@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from matrix.launcher.framing import Frames, Message, frame
 from matrix.launcher.workers.protocol import DRAIN, READY, CallResult, WorkerDescriptors
+from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import FUSE_S, Attempt
 from matrix.model.outcome import INLINE_BYTES
 from matrix.model.values import ValueFile
@@ -28,6 +29,9 @@ Answer = tuple[bool, bytes, ValueFile | None, tuple[ValueFile, ...]]
 
 
 class CallHandler(Protocol):
+    log: bytes | None
+    """That of the latest call, as in `Outcome`."""
+
     def prepare(self, batch: list[Attempt]) -> None:
         """Prepare for calls that are about to be made. The launcher may yet take any back."""
 
@@ -41,12 +45,12 @@ class CallHandler(Protocol):
         """The answer of a call whose value was kept, or None if a later call has taken that."""
 
 
-def serve(fd: int, make_handler: Callable[[bytes], CallHandler]) -> None:
+def serve(fd: int, make_handler: Callable[[JobSpec | bytes], CallHandler]) -> None:
     """Make calls until the launcher has no more. An exception ends the process."""
     try:
         launcher = _LauncherSocket(fd)
         caller = _Caller(launcher)
-        handler = make_handler(launcher.receive(Frames(bytes)))
+        handler = make_handler(launcher.receive(Frames(JobSpec | bytes)))
         batches = Frames(list[Attempt])
         while True:
             launcher.send(READY)
@@ -161,8 +165,9 @@ class _Caller:
             assert len(value) <= INLINE_BYTES
             ended = boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)
             # The bytes of a CallResult, without the cost of making one.
-            if written or read:
-                self._write(frame((succeeded, started, ended, value, written, read)))
+            if written or read or handler.log:
+                rest = written, read, (), handler.log
+                self._write(frame((succeeded, started, ended, value, *rest)))
             else:  # A launcher of the first release takes no further fields.
                 self._write(frame((succeeded, started, ended, value)))
             started = ended
@@ -178,7 +183,9 @@ class _Caller:
             succeeded, value, written, read = handler.call_and_keep(call)
             self._exit_if_forked(succeeded=succeeded)
             ended = boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)
-            results.append(CallResult(succeeded, started, ended, value, written, read))
+            results.append(
+                CallResult(succeeded, started, ended, value, written, read, (), handler.log)
+            )
             started = ended
             if not succeeded or time.monotonic() > deadline:
                 break

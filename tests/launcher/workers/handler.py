@@ -18,6 +18,8 @@ def note(name, text=None):
 
 
 class Handler:
+    log = None
+
     def __init__(self, setup):
         self.names = {"os": os, "sys": sys, "time": time, "wait_for": wait_for, "note": note}
         exec(setup, self.names)

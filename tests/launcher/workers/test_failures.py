@@ -4,7 +4,7 @@ import pytest
 
 from matrix.model.launcher_messages import Kill
 from matrix.model.resources import Demand
-from tests.launcher.harness import eventually, exists, pattern
+from tests.launcher.harness import eventually, exists
 
 HANG = "os.system('setsid sleep 600 & echo $! >child'); print('hung'); wait_for('never')"
 
@@ -130,7 +130,6 @@ def test_a_setup_that_raises_fails_calls_without_a_worker_for_each(calls):
         ({"executable": "/bin/true"}, b"exited with code 0 as it started"),
         ({"executable": "/bin/false", "stderr": "none"}, b"exited with code 1 as it started"),
         ({"directory": b"/absent"}, b"cannot enter the directory"),
-        ({"stdout": pattern("out")}, b"not sent to a file"),
         ({"demand": Demand(ranks=2)}, b"cannot have ranks"),
     ],
 )

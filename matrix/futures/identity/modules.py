@@ -1,0 +1,125 @@
+"""Where a module is, whether it is a library or the user's own, and whether workers import it."""
+
+import os
+import sys
+import sysconfig
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from matrix.futures.identity.bytecode import hashed
+
+MAIN = "__main__"
+_OURS = {"matrix", "novht", "zht"}
+_PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
+_SITES = {"site-packages", "dist-packages"}
+
+
+def module_name(name: object) -> str:
+    """The script has one name, also in a child of multiprocessing."""
+    return MAIN if name == "__mp_main__" else str(name)
+
+
+def locate(name: str) -> ModuleSpec | None:
+    """Finds a module without running it or its packages."""
+    package, _, last = name.rpartition(".")
+    if not package:
+        with suppress(ImportError, ValueError):
+            return find_spec(name)
+        return None
+    parent = locate(package)
+    if parent is None or not parent.submodule_search_locations:
+        return None
+    return PathFinder.find_spec(last, list(parent.submodule_search_locations))
+
+
+def library_version(name: str) -> str | None:
+    """None if the module is the user's own. Importing a module does not change the answer."""
+    if name == MAIN:
+        return None
+    if name in sys.builtin_module_names:
+        return _PYTHON
+    if name.partition(".")[0] in _OURS:
+        return "matrix"
+    if path := _path_of(name):
+        return _version_at(path)
+    if package := name.rpartition(".")[0]:
+        return library_version(package)
+    return _PYTHON if name in sys.stdlib_module_names else None
+
+
+def _path_of(name: str) -> str | None:
+    if isinstance(path := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
+        return path
+    if (spec := locate(name)) is None:
+        return None
+    return (
+        spec.origin
+        if spec.has_location
+        else next(iter(spec.submodule_search_locations or ()), None)
+    )
+
+
+@cache
+def _version_at(location: str) -> str | None:
+    path = Path(location)
+    for child in (path, *path.parents):
+        if child.parent.name in _SITES:
+            return _installed_version(child)
+    standard = (os.path.realpath(sysconfig.get_path("stdlib")), os.path.dirname(os.__file__))
+    return (
+        _PYTHON
+        if any(map(path.is_relative_to, standard)) or path.resolve().is_relative_to(standard[0])
+        else None
+    )
+
+
+@cache
+def _installed_version(package: Path) -> str:
+    """Of a folder or file directly in site-packages. importlib.metadata takes a second for this."""
+    name = package.name.partition(".")[0].lower()
+    known = sorted(package.parent.glob("*.*-info"))
+    owners = [info for info in known if info.name.lower().startswith(f"{name}-")]
+    entries = f"\n{package.name}/".encode(), f"\n{package.name},".encode()
+    owners = owners or [info for info in known if any(map(_record(info).__contains__, entries))]
+    if not owners:
+        return hashed(_read(package) or _read(package / "__init__.py")).hex()
+    return " ".join(map(_release, owners))
+
+
+def _release(info: Path) -> str:
+    """What was installed from a folder or a repository changes without a new version number."""
+    is_direct = (info / "direct_url.json").exists()
+    return info.stem + (hashed(_record(info)).hex() if is_direct else "")
+
+
+def _record(info: Path) -> bytes:
+    return b"\n" + _read(info / "RECORD")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def is_imported_by_workers(name: str) -> bool:
+    """If not, what a function uses of the module is shipped with the function."""
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    if module_name(name) == MAIN or any(f"{name}.".startswith(f"{each}.") for each in by_value):
+        return False
+    return name in sys.modules
+
+
+def is_found_by_name(thing: Any) -> bool:
+    """Whether a function or class is what its module has under its qualified name."""
+    found: object = sys.modules.get(thing.__module__)
+    for name in thing.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is thing

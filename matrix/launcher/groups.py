@@ -84,6 +84,9 @@ class Group:
         self.definition = definition
         self.backlog = Backlog()
         self.slots = 0
+        """Without those that are lent."""
+        self._lent: dict[int, Callable[[Slot], None]] = {}
+        """By slot: what to call when it is resumed."""
         self._start = start
         self._reporter = reporter
         self._timer = timer
@@ -92,6 +95,10 @@ class Group:
     def feed(self, feed: Feed) -> None:
         self.backlog.extend(feed.attempts, clock())
         self.slots += len(feed.slots)
+        for slot in feed.resumed:
+            if on_resumed := self._lent.pop(slot.id, None):
+                self.slots += 1
+                on_resumed(slot)
         for slot in feed.slots:
             self.fill(slot)
         if not self.slots or not self._has_lease():
@@ -101,7 +108,7 @@ class Group:
 
     def fill(self, slot: Slot) -> None:
         """Start the next attempt in an empty slot, or else free the slot."""
-        while self._has_lease() and (attempt := self.backlog.take()):
+        while attempt := self.next_for(slot):
             try:
                 self._start(self, slot, attempt)
                 return
@@ -118,6 +125,14 @@ class Group:
                     self._reporter.mark_urgent()
         self.free(slot)
 
+    def next_for(self, slot: Slot) -> Attempt | None:
+        return self.backlog.take() if self._has_lease() and slot.id not in self._lent else None
+
+    def lend(self, slot: Slot, attempt: int, on_resumed: Callable[[Slot], None]) -> None:
+        self._reporter.lent(slot.id, attempt)
+        self._lent[slot.id] = on_resumed
+        self._count_down()
+
     def pass_on(self, slot: Slot, *, is_starved: bool) -> None:
         """Refill a slot, unless the node was short of what its last attempt needed to start."""
         if is_starved:
@@ -128,6 +143,10 @@ class Group:
 
     def free(self, slot: Slot) -> None:
         self._reporter.freed(slot.id)
+        if self._lent.pop(slot.id, None) is None:
+            self._count_down()
+
+    def _count_down(self) -> None:
         self.slots -= 1
         if not self.slots:
             self.return_all()

@@ -51,6 +51,14 @@ class Reporter:
         self._report.freed.append(slot)
         self._urgent = True
 
+    def lent(self, slot: int, attempt: int) -> None:
+        self._report.lent.append((slot, attempt))
+        self._urgent = True
+
+    def reclaimed(self, slot: int) -> None:
+        self._report.reclaimed.append(slot)
+        self._urgent = True
+
     def relay(self, attempt: int, piece: int, data: bytes) -> None:
         self._report.relays.append((attempt, piece, data))
         self._urgent = True

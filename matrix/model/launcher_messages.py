@@ -1,11 +1,15 @@
 """What a node and its launchers say to each other.
 
-A node lends a launcher *slots*: each is the resources for one task of a *group*, the tasks of one
+A node gives a launcher *slots*: each is the resources for one task of a *group*, the tasks of one
 job and spec. The node also hands over attempts, possibly more than there are slots. The surplus is
 the group's *backlog*, which lets a slot pass from one short task to the next with no round trip.
 
 Every attempt comes back exactly once, as ended or returned, and every slot as freed. A slot may be
 freed before its last attempt is reported, if that has no ranks and only waits for its output.
+
+A call that waits for other tasks *lends* its slot's cores to the node, and later *reclaims* them.
+The node then *resumes* the slot, perhaps on other CPUs. A slot that is lent takes no further
+attempt, and may be freed at any of those steps.
 """
 
 from msgspec import Struct
@@ -102,6 +106,8 @@ class Feed(Struct, frozen=True, array_like=True, tag="feed"):
     group: int
     slots: list[Slot]
     attempts: list[Attempt]
+    resumed: tuple[Slot, ...] = ()
+    """Slots that were reclaimed. The launcher ignores one that it has freed meanwhile."""
 
 
 class Kill(Struct, frozen=True, array_like=True, tag="kill"):
@@ -198,3 +204,6 @@ class Report(Struct, array_like=True):
     """Each is a Stamp's check and batch, and a stamp for each of its queries."""
     quoted: list[tuple[int, int, list[Excerpt]]] = []
     """Each is a Quote's client and number, and an excerpt of each stream that it covers."""
+    lent: list[tuple[int, int]] = []
+    """Each is a slot and its attempt. Read before `reclaimed`, `ended` and `freed`."""
+    reclaimed: list[int] = []

@@ -30,6 +30,7 @@ from matrix.node.local.exits import DelayedReports
 from matrix.node.local.launchers import Launchers
 from matrix.node.local.schedule import schedule_pass
 from matrix.node.local.slots import SlotAllocator
+from matrix.node.local.waiting import WaitingTasks
 from matrix.node.output import Output, Rejoin
 from matrix.node.pending_reasons import pending_reason
 from matrix.node.questions import Questions
@@ -89,19 +90,22 @@ class Node:
         self._must_compact = False
 
         slots = self.slots = SlotAllocator(settings)
+        waiting = self.waiting = WaitingTasks(peers.clock, slots)
         launchers = self.launchers = Launchers(peers.clock, settings.capacity[CORES])
         self._reports = DelayedReports(
             peers.clock, launchers.on_report, in_allocation=pilot.allocation is not None
         )
-        self._stalls = StallWatch(replica.effects, replica.membership.stalls, events, launchers)
         self._questions = Questions(launchers)
 
         standings: dict[int, Standing] = {}
         values = self._values = NodeValues(peers)
         complete = self.complete = CompleteQueue(peers, values)
         queues = self.queues = RunQueues(peers, events, settings.capacity, complete, standings)
+        self._stalls = StallWatch(
+            replica.effects, replica.membership.stalls, events, launchers, queues, waiting
+        )
         outgoing = self._outgoing = OutgoingGrants(peers, queues, complete)
-        permits = self._permits = Permits(peers, slots, queues)
+        permits = self._permits = Permits(peers, slots, queues, waiting)
         health = self._health = HealthChecks(peers, events, queues, outgoing, standings)
         walltime = self._walltime = WalltimeLimit(peers, events, queues)
         attempt_ids = itertools.count(1)
@@ -110,9 +114,9 @@ class Node:
         )
 
         self.dispatcher = Dispatcher(
-            peers, events, slots, launchers, queues, permits, attempts, health, free_port
+            peers, events, slots, launchers, queues, permits, attempts, health, waiting, free_port
         )
-        self._thief = Thief(peers, state, slots, queues, permits, health)
+        self._thief = Thief(peers, state, slots, queues, permits, health, waiting)
         self._victim = Victim(peers, queues, outgoing, permits, self.dispatcher)
         self._idle_registry = IdleRegistry(peers)
         self._gangs = Gangs(peers, state, queues, permits, attempts)
@@ -385,7 +389,7 @@ class Node:
 
     def _status(self, job: int | None) -> n.NodeStatus:
         now = self.peers.unix_time
-        parts = self.state, self.slots, self._permits, self.attempts, self._gangs, now
+        parts = self.state, self.slots, self._permits, self.attempts, self._gangs, self.waiting, now
         queued = [
             n.Queued(
                 queue.job,

@@ -5,6 +5,7 @@ from matrix.model.resources import CORES, GPUS, MEMORY
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.gangs.gangs import Gangs
 from matrix.node.local.slots import SlotAllocator
+from matrix.node.local.waiting import WaitingTasks
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queue import QueueState, RunQueue, Standing
 from matrix.node.state import NodeState
@@ -19,6 +20,7 @@ def pending_reason(
     permits: Permits,
     attempts: Attempts,
     gangs: Gangs,
+    waiting: WaitingTasks,
     now: float,
 ) -> str:
     if queue.state is QueueState.FETCHING:
@@ -61,6 +63,14 @@ def pending_reason(
     if queue.need is None:
         is_fit = queue.spec.demand.need_alone(slots.capacity) is not None
         return f"{'a node of another allocation' if is_fit else 'a larger node'} to have room"
+    if kept := waiting.shut_out(queue):
+        return f"{resources_in_words(kept)}, which the tasks that wait for them keep"
     if short := slots.free.short_of(queue.need):
-        return "free " + " and ".join(_NAMES.get(name, name) for name in short)
+        return f"free {resources_in_words(short)}"
+    if not waiting.room_for(queue):
+        return f"some of the {len(waiting)} tasks here that wait for other tasks to end"
     return "tasks that are ahead of it"
+
+
+def resources_in_words(names: list[str]) -> str:
+    return " and ".join(_NAMES.get(name, name) for name in names)

@@ -9,6 +9,7 @@ from matrix.launcher.loop import NEVER, Timer, clock
 from matrix.launcher.output.excerpts import LiveStream
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.services import Services
+from matrix.launcher.workers.lending import Loans
 from matrix.launcher.workers.pool import WorkerPool
 from matrix.launcher.workers.worker import WorkerHandle
 from matrix.model.launcher_messages import REPORT_S, Attempt, Slot
@@ -36,6 +37,7 @@ class FunctionRunner:
     def __init__(self, services: Services, has_lease: Callable[[], bool]) -> None:
         self._reporter = services.reporter
         self._pool = WorkerPool(services)
+        self._loans = Loans(services)
         self._has_lease = has_lease
         self._timer = Timer(services.loop, self._on_timer)
         self._busy: dict[WorkerHandle, Group] = {}
@@ -49,7 +51,9 @@ class FunctionRunner:
         if worker is None:
             if (failure := self._failures.get(number)) and clock() < failure.retry_at:
                 raise _FailedBefore(failure)
-            worker = self._pool.start(group.definition, slot, attempt, self._on_ready)
+            worker = self._pool.start(
+                group.definition, slot, attempt, self._on_ready, self._on_loan
+            )
         self._busy[worker] = group
         self._give(group, worker, attempt)
 
@@ -73,6 +77,7 @@ class FunctionRunner:
     def on_finished(self, execution: Execution) -> None:
         """Report the calls of a worker whose last process is dead, and refill its slot."""
         worker = self._pool.remove(execution.attempt.id)
+        self._loans.forget(worker)
         if (complaint := worker.finish()) is not None:
             now = clock()
             self._failures = {g: each for g, each in self._failures.items() if now < each.retry_at}
@@ -88,7 +93,7 @@ class FunctionRunner:
             self._watch(worker)
         elif self._has_lease() and worker.is_usable():
             group = self._busy[worker]
-            if first := group.backlog.take():
+            if first := group.next_for(worker.execution.slot):
                 self._give(group, worker, first)
                 if group.backlog.ran_low():
                     self._reporter.mark_urgent()
@@ -96,6 +101,9 @@ class FunctionRunner:
                 del self._busy[worker]
                 self._pool.add_idle(worker)
                 group.free(worker.execution.slot)
+
+    def _on_loan(self, worker: WorkerHandle, byte: bytes) -> None:
+        self._loans.on_byte(self._busy[worker], worker, byte)
 
     def _give(self, group: Group, worker: WorkerHandle, first: Attempt) -> None:
         backlog, more = group.backlog, 0

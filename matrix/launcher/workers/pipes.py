@@ -69,11 +69,10 @@ class WorkerSocket:
         self._buffered.stop()
         self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _on_data(self, byte: bytes) -> None:
-        # The launcher and the worker alternate, so there is never a second byte.
-        if byte:
-            self._on_byte(byte)
-        else:
+    def _on_data(self, data: bytes) -> None:
+        for at in range(len(data)):
+            self._on_byte(data[at : at + 1])
+        if not data:
             self.hang_up()
 
 

@@ -1,7 +1,6 @@
-"""A launcher's workers: started, lent to slots, kept while idle, and ended."""
+"""A launcher's workers: started, put in slots, kept while idle, and ended."""
 
 import itertools
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +8,6 @@ from msgspec.structs import replace
 
 from matrix.launcher.errors import LaunchError, StartFailure, Starved
 from matrix.launcher.loop import Timer, clock
-from matrix.launcher.process import tree
 from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.services import Services
 from matrix.launcher.workers.pipes import EXTRA_DESCRIPTORS
@@ -52,14 +50,11 @@ class WorkerPool:
                 found = found or worker
         if found is None:
             return None
-        if found.execution.slot.cpu_ids != slot.cpu_ids:
-            cpus = slot.cpu_ids or os.sched_getaffinity(0)
-            try:
-                tree.pin(tree.trees(found.execution.leaders), cpus)
-            except OSError:
-                return None  # Starting a new one on those CPUs will say what is wrong with them.
+        try:
+            found.take_slot(slot)
+        except OSError:
+            return None  # Starting a new one on those CPUs will say what is wrong with them.
         del self._idle[found]
-        found.take_slot(slot)
         return found
 
     def start(
@@ -68,6 +63,7 @@ class WorkerPool:
         slot: Slot,
         first: Attempt,
         on_ready: Callable[[WorkerHandle], None],
+        on_loan: Callable[[WorkerHandle, bytes], None],
     ) -> WorkerHandle:
         """Begin to start a worker in the slot, for `first`. Raises LaunchError or Starved."""
         self.free_gpus(slot)
@@ -78,7 +74,7 @@ class WorkerPool:
             self.shrink()
             raise Starved
         try:
-            worker = WorkerHandle(self._services, execution, definition, on_ready)
+            worker = WorkerHandle(self._services, execution, definition, on_ready, on_loan)
         except StartFailure:
             self._budget.release(execution.attempt.id)
             raise

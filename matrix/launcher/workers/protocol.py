@@ -3,6 +3,9 @@
 On a socket they alternate. The launcher sends one byte that carries the worker's Pipes, and then
 its setup. From there on, the worker sends READY and gets a batch, or sends DRAIN and gets DRAINED.
 
+During a call, a worker that was set up with a spec may send LEND, and then RECLAIM, or FORGO if the
+call ends first, or both. Each LEND gets one ANSWER: when the cores are back, or else upon FORGO.
+
 The rest goes through pipes, and wakes nobody:
 
 - A batch comes with one *ticket*, a byte, for each call, and a call begins by reading one. The
@@ -20,6 +23,7 @@ from msgspec import Struct
 from matrix.model.values import ValueFile
 
 READY, DRAIN, DRAINED = b"r", b"d", b"D"
+LEND, RECLAIM, FORGO, ANSWER = b"l", b"c", b"f", b"A"
 
 
 class CallResult(Struct, array_like=True, gc=False):

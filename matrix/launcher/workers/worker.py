@@ -16,10 +16,18 @@ from matrix.launcher.output.capture import read_pipe
 from matrix.launcher.output.excerpts import LiveStream
 from matrix.launcher.output.spool import PipeWatch, Spool
 from matrix.launcher.output.writer import Printed
+from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.services import Services
 from matrix.launcher.workers.pipes import OutputPipe, ResultPipe, WorkerPipe, WorkerSocket
-from matrix.launcher.workers.protocol import DRAINED, READY, CallResult, WorkerDescriptors
+from matrix.launcher.workers.protocol import (
+    ANSWER,
+    DRAIN,
+    DRAINED,
+    READY,
+    CallResult,
+    WorkerDescriptors,
+)
 from matrix.model.launcher_messages import Attempt, Define, Ended, Slot
 from matrix.model.live_output import DESCRIPTORS
 from matrix.model.outcome import INLINE_BYTES, Caveats, Outcome, Reason
@@ -34,6 +42,7 @@ class WorkerHandle:
         execution: Execution,
         definition: Define,
         on_ready: Callable[["WorkerHandle"], None],
+        on_loan: Callable[["WorkerHandle", bytes], None],
     ) -> None:
         """Opens what the process will be started with. Raises LaunchError or Starved."""
         assert execution.spec.python is not None
@@ -48,7 +57,7 @@ class WorkerHandle:
         self.call_s: float | None = None
         """The mean time of the calls that ended last, if any has."""
         self._reporter, self._writer = services.reporter, services.writer
-        self._on_ready = on_ready
+        self._on_ready, self._on_loan = on_ready, on_loan
         self._job = job = definition.job
         self._spec = definition.spec
         self._caveats = Caveats(unmet=execution.unmet) if execution.unmet else None
@@ -97,10 +106,16 @@ class WorkerHandle:
         )
 
     def take_slot(self, slot: Slot) -> None:
+        """Raises OSError if it cannot be moved to the slot's CPUs."""
+        if self.execution.slot.cpu_ids != slot.cpu_ids:
+            tree.pin(tree.trees(self.execution.leaders), slot.cpu_ids or os.sched_getaffinity(0))
         self.execution.slot, self.execution.idle = slot, False
 
     def leave_slot(self) -> None:
         self.execution.idle, self.since = True, clock()
+
+    def answer_loan(self) -> None:
+        self._socket.send(ANSWER)
 
     def give(self, batch: list[Attempt], return_by: float) -> None:
         """Give a batch to a worker that has no calls. One that is starting gets it once ready."""
@@ -129,6 +144,8 @@ class WorkerHandle:
             else:
                 report(end)
         self._call_started = (fused[-1] if fused else end.outcome).ended
+        if self._spec.depth:
+            self._reporter.mark_urgent()  # A task is waiting for these.
 
     def take_back(self) -> None:
         """Return to the daemon the calls that the worker has not begun. At most one call is left.
@@ -217,8 +234,10 @@ class WorkerHandle:
         self._socket.send(frame(list(self.calls)))
 
     def _on_byte(self, byte: bytes) -> None:
-        if byte != READY:
+        if byte == DRAIN:
             self._answer_drain()
+        elif byte != READY:
+            self._on_loan(self, byte)
         elif self.has_started:
             self.collect()
             self._go_on()

@@ -14,6 +14,8 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from matrix.launcher.framing import Frames, Message, frame
+from matrix.launcher.workers import loan
+from matrix.launcher.workers.loan import CoreLoan, LoanState
 from matrix.launcher.workers.protocol import DRAIN, READY, CallResult, WorkerDescriptors
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import FUSE_S, Attempt
@@ -50,7 +52,10 @@ def serve(fd: int, make_handler: Callable[[JobSpec | bytes], CallHandler]) -> No
     try:
         launcher = _LauncherSocket(fd)
         caller = _Caller(launcher)
-        handler = make_handler(launcher.receive(Frames(JobSpec | bytes)))
+        setup = launcher.receive(Frames(JobSpec | bytes))
+        if isinstance(setup, JobSpec):
+            loan.current = launcher.loan
+        handler = make_handler(setup)
         batches = Frames(list[Attempt])
         while True:
             launcher.send(READY)
@@ -78,6 +83,7 @@ class _LauncherSocket:
         for pipe in fds:
             os.set_inheritable(pipe, False)
         self.pipes = WorkerDescriptors(*fds)
+        self.loan = CoreLoan(self._socket)
 
     def send(self, byte: bytes) -> None:
         try:
@@ -131,6 +137,7 @@ class _Variable:
 class _Caller:
     def __init__(self, launcher: _LauncherSocket) -> None:
         self._launcher = launcher
+        self._loan = launcher.loan
         self._pid = os.getpid()
         self._task, self._attempt = _Variable(b"MATRIX_TASK"), _Variable(b"MATRIX_ATTEMPT")
         self._output = select.poll()
@@ -152,6 +159,7 @@ class _Caller:
                     raise _LauncherHungUp
             except BlockingIOError:
                 return
+            self._loan.is_in_call = True
             if attempt.fused:
                 result = self._call_fused(handler, attempt, started, boot_time)
                 self._end_call(succeeded=True)
@@ -189,6 +197,8 @@ class _Caller:
             started = ended
             if not succeeded or time.monotonic() > deadline:
                 break
+            if self._loan.state is not LoanState.HELD:
+                break
         for call, result in zip(calls, results, strict=False):
             if result.succeeded:
                 stored = handler.store(call) or (True, None, None, ())
@@ -199,6 +209,9 @@ class _Caller:
     def _end_call(self, *, succeeded: bool) -> None:
         self._flush()
         self._exit_if_forked(succeeded=succeeded)
+        self._loan.is_in_call = False
+        if self._loan.was_used:
+            self._loan.end_call()
         if self._output.poll(0):
             self._launcher.drain()
 

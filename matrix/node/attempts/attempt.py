@@ -33,6 +33,7 @@ class LiveAttempt:
         "id",
         "index",
         "inputs",
+        "is_waiting",
         "kill_reason",
         "limits",
         "overridden",
@@ -74,6 +75,8 @@ class LiveAttempt:
         """The Unix time, once a launcher has reported it."""
         self.inputs: Stamps | None = None
         self.kill_reason: KillReason | None = None
+        self.is_waiting = False
+        """It has lent its cores."""
 
     @property
     def number(self) -> int:
@@ -113,6 +116,9 @@ class LiveAttempt:
 
     def on_started(self, started: float, inputs: Stamps | None) -> None:
         self.started, self.inputs = started, inputs
+
+    def set_waiting(self, is_waiting: bool) -> None:
+        self.is_waiting = is_waiting
 
     def kill(self, reason: KillReason) -> None:
         if self.kill_reason is None:

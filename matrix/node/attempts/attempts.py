@@ -96,7 +96,7 @@ class Attempts:
                 attempt.number,
                 attempt.started,
                 attempt.runner.nodes,
-                attempt.runner.cpus,
+                0 if attempt.is_waiting else attempt.runner.cpus,
                 self._peers.host_names(attempt.runner.nodes),
                 attempt.inputs,
             )
@@ -343,9 +343,11 @@ class Attempts:
         result = self._result(attempt, code, outcome, more_output, queue.take_effort(), moved_bytes)
         self.finished += 1
         self._complete.add(queue.job, task.chunk, result, attempt.chunk)
-        # A core may be idle until this frees a dependant, or the longest path may be waiting.
-        if not queue.tasks or (
-            task.start_order and outcome.ended - outcome.started > WORTH_A_COMMIT_S
+        # A core may be idle until this frees a dependant, or a task or the longest path may wait.
+        if (
+            not queue.tasks
+            or queue.spec.depth
+            or (task.start_order and outcome.ended - outcome.started > WORTH_A_COMMIT_S)
         ):
             self._complete.hurry()
         if queue.spec.max_fails is not None and code == StateCode.FAILED:

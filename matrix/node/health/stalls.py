@@ -1,4 +1,4 @@
-"""Looks once a ping at what this node is waiting for: its store, and its launchers."""
+"""Looks once a ping at what this node is waiting for: its store, launchers and tasks."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,9 @@ from matrix.model import events as e
 from matrix.model.launcher_messages import FileWait, Report
 from matrix.node.events import EventLog
 from matrix.node.local.launchers import Launchers
+from matrix.node.local.waiting import WaitingTasks
+from matrix.node.pending_reasons import resources_in_words
+from matrix.node.queues.run_queues import RunQueues
 from zht.effects import Effects
 from zht.membership.stalls import Stalls
 from zht.messages import Stall
@@ -26,8 +29,17 @@ class _Launcher:
 
 class StallWatch:
     def __init__(
-        self, effects: Effects, stalls: Stalls, events: EventLog, launchers: Launchers
+        self,
+        effects: Effects,
+        stalls: Stalls,
+        events: EventLog,
+        launchers: Launchers,
+        queues: RunQueues,
+        waiting: WaitingTasks,
     ) -> None:
+        self._clock = effects.clock
+        self._queues = queues
+        self._waiting = waiting
         self._timing = effects.timing
         self._stalls = stalls
         self._events = events
@@ -62,7 +74,7 @@ class StallWatch:
             is_excused = stall is not None and stall.cause == "store"
             watched.silent_s = 0.0 if is_excused else watched.silent_s + self._timing.ping_s
             self._check(number, watched)
-        waits = filter(None, map(self._wait_of, self._watched))
+        waits = filter(None, [*map(self._wait_of, self._watched), self._shut_out()])
         self._stalls.set_application(max(waits, key=lambda wait: wait.seconds, default=None))
 
     def _check(self, number: int, watched: _Launcher) -> None:
@@ -82,6 +94,18 @@ class StallWatch:
             return Stall(
                 "application", wait.seconds, wait.what + ": the disk is full" * wait.is_full
             )
+        return None
+
+    def _shut_out(self) -> Stall | None:
+        """Only another node can run such a task, and none may ever have room either."""
+        for queue in self._queues.with_tasks() if self._waiting else ():
+            if kept := self._waiting.shut_out(queue):
+                what = (
+                    f"start a task of job {queue.job}. Tasks that wait for other tasks keep their "
+                    f"{resources_in_words(kept)}, and have left it too little. Ask for less in "
+                    "those, or add a node."
+                )
+                return Stall("application", self._clock.now - queue.advanced_at, what)
         return None
 
     def _log(self, stall: Stall | None) -> None:

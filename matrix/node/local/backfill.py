@@ -36,11 +36,18 @@ class BackfillWindow:
         return free
 
     def take(self, need: Amount, longest_s: float = math.inf) -> Slot:
+        self._charge(need, longest_s)
+        return self._slots.take(need)
+
+    def resume(self, slot: int, cores: Amount) -> Slot:
+        self._charge(cores, math.inf)
+        return self._slots.resume(slot)
+
+    def _charge(self, need: Amount, longest_s: float) -> None:
         self._shadows = [
             Shadow(at, extra - need if self._now + longest_s > at else extra)
             for at, extra in self._shadows
         ]
-        return self._slots.take(need)
 
     def protect(self, need: Amount, not_before: float = 0.0) -> None:
         """A task has to wait for `need`, and nothing that is served after it may delay it."""

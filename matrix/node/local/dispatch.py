@@ -17,6 +17,7 @@ from matrix.node.local.launchers import Launchers
 from matrix.node.local.sizing import moulded, with_more_memory
 from matrix.node.local.slot_group import SlotGroup
 from matrix.node.local.slots import SlotAllocator
+from matrix.node.local.waiting import WaitingTasks
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queue import RunQueue, Standing
 from matrix.node.queues.run_queues import RunQueues
@@ -44,6 +45,7 @@ class Dispatcher:
         permits: Permits,
         attempts: Attempts,
         health: HealthChecks,
+        waiting: WaitingTasks,
         free_port: Callable[[], int],
     ) -> None:
         self._slots = slots
@@ -52,8 +54,9 @@ class Dispatcher:
         self._permits = permits
         self._attempts = attempts
         self._health = health
+        self._waiting = waiting
         self._new_slot_group = partial(
-            SlotGroup, peers, events, slots, launchers, queues, attempts, free_port
+            SlotGroup, peers, events, slots, launchers, queues, attempts, waiting, free_port
         )
         self._slot_groups: dict[_GroupKey, SlotGroup] = {}
         self._awaited: WeakKeyDictionary[RunQueue, Amount] = WeakKeyDictionary()
@@ -64,6 +67,19 @@ class Dispatcher:
     def awaited_by(self, queue: RunQueue) -> Amount | None:
         """What the queue's next task could not get, if anything. It may exceed `queue.need`."""
         return self._awaited.get(queue)
+
+    def resume(self, window: BackfillWindow) -> None:
+        """Give cores to the tasks that have reclaimed them, even on a node that is draining."""
+        for waiter in list(self._waiting.reclaiming.values()):
+            if not self._permits.may_resume(waiter.queue):
+                continue
+            if window.available() // waiter.cores:
+                waiter.resume(window.resume(waiter.slot, waiter.cores))
+            else:
+                window.protect(waiter.cores)
+
+    def has_room_for(self, queue: RunQueue) -> bool:
+        return self._waiting.room_for(queue) > 0
 
     def serve(self, queue: RunQueue, need: Amount, window: BackfillWindow) -> None:
         is_first = not window.is_contested
@@ -78,7 +94,7 @@ class Dispatcher:
         if self._awaited:
             self._awaited.pop(queue, None)
         while (tasks := self._attempts.next_range(queue)) and (
-            permitted := self._permits.startable(queue)
+            permitted := min(self._permits.startable(queue), self._waiting.room_for(queue))
         ) > 0:
             if (inputs := self._queues.inputs(queue, tasks.chunk)) is None:
                 return need * max(1, min(permitted, window.available() // need))

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Container
-from typing import Protocol
+from typing import Protocol, cast
 
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import (
@@ -54,6 +54,14 @@ class SlotOwner(Protocol):
         """The node was evicted, so the launcher is about to be ended, and will report no more."""
 
 
+class CallOwner(Protocol):
+    """A `SlotOwner` whose attempts may be function calls."""
+
+    def on_lent(self, slot: int, attempt: int) -> None: ...
+
+    def on_reclaimed(self, slot: int) -> None: ...
+
+
 class Launchers:
     def __init__(self, clock: Clock, cores: int) -> None:
         self.count = math.ceil(cores / SLOTS_PER_LAUNCHER)
@@ -95,6 +103,9 @@ class Launchers:
         for attempt in attempts:
             self._attempts[attempt.id] = owner
 
+    def resume(self, owner: SlotOwner, slot: Slot) -> None:
+        self._order(owner.launcher, Feed(owner.group, [], [], (slot,)))
+
     def kill(self, attempt: int, *, at_once: bool = False) -> None:
         self._order(self._attempts[attempt].launcher, Kill([attempt], at_once))
 
@@ -133,6 +144,10 @@ class Launchers:
             self._attempts[attempt].on_started(attempt, started, report.inputs.get(attempt))
         for attempt, piece, data in report.relays:
             self._attempts[attempt].on_relay(attempt, piece, data)
+        for slot, attempt in report.lent:
+            self._call_owner(slot).on_lent(slot, attempt)
+        for slot in report.reclaimed:
+            self._call_owner(slot).on_reclaimed(slot)
         for ended in report.ended:
             self._take_attempt(ended.attempt).on_ended(ended)
         for attempt in report.returned:
@@ -157,6 +172,10 @@ class Launchers:
 
     def _order(self, launcher: int, order: LauncherOrder) -> None:
         self._orders.setdefault(launcher, []).append(order)
+
+    def _call_owner(self, slot: int) -> CallOwner:
+        owner, _ = self._slots[slot]
+        return cast(CallOwner, owner)  # Only calls lend, and a gang runs none.
 
     def _take_attempt(self, attempt: int) -> SlotOwner:
         owner = self._attempts.pop(attempt)

@@ -55,11 +55,14 @@ class Pinning:
     def take(self, cpus: int, gpus: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
         """Returns CPU ids (none if tasks are not pinned) and GPU ids. Enough must be free."""
         gpu_ids = self._take_gpus(gpus, cpus) if gpus else ()
+        return self.take_cpus(cpus, gpu_ids), gpu_ids
+
+    def take_cpus(self, cpus: int, gpu_ids: tuple[str, ...]) -> tuple[int, ...]:
         cpu_ids: list[int] = []
         while self._core_of and (wanted := cpus - len(cpu_ids)):
             domain = self._choose(wanted, gpu_ids)
             cpu_ids += domain.take(min(wanted, domain.free))
-        return tuple(cpu_ids), gpu_ids
+        return tuple(cpu_ids)
 
     def release(self, cpu_ids: tuple[int, ...], gpu_ids: tuple[str, ...]) -> None:
         for cpu in cpu_ids:

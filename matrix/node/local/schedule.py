@@ -32,6 +32,7 @@ class _Place(NamedTuple):
 
     negated_priority: int
     has_no_claim: bool
+    negated_depth: int
     job: int
     order: int
 
@@ -48,8 +49,14 @@ def schedule_pass(
         return itertools.chain(dispatcher.usage(), reservations.usage())
 
     window = BackfillWindow(slots, now, usage)
+    if queues.reclaims:
+        dispatcher.resume(window)
     remote = reservations.waiting()
-    local = (queue for queue in queues.ready if queue.need and queue.startable)
+    local = (
+        queue
+        for queue in queues.ready
+        if queue.need and queue.startable and dispatcher.has_room_for(queue)
+    )
     waiting: list[RemoteReservation | RunQueue] = [*remote]
     waiting += itertools.islice(local, QUEUES_CONSIDERED if state.is_accepting else 0)
     if len(waiting) > 1:
@@ -68,5 +75,7 @@ def schedule_pass(
 def _place(one: RemoteReservation | RunQueue) -> _Place:
     if isinstance(one, RemoteReservation):
         negated_priority, job, position = one.precedence
-        return _Place(negated_priority, not one.has_claim, job, position)
-    return _Place(-one.spec.priority, True, one.job, next(one.upcoming()).start_order)
+        return _Place(negated_priority, not one.has_claim, 0, job, position)
+    return _Place(
+        -one.spec.priority, True, -one.spec.depth, one.job, next(one.upcoming()).start_order
+    )

@@ -15,6 +15,7 @@ from matrix.node.events import EventLog
 from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.launchers import Launchers
 from matrix.node.local.slots import SlotAllocator
+from matrix.node.local.waiting import Waiter, WaitingTasks
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import longest_s
@@ -37,6 +38,7 @@ class SlotGroup:
         launchers: Launchers,
         queues: RunQueues,
         attempts: Attempts,
+        waiting: WaitingTasks,
         free_port: Callable[[], int],
         queue: RunQueue,
         need: Amount,
@@ -48,6 +50,7 @@ class SlotGroup:
         self._launchers = launchers
         self._queues = queues
         self._attempts = attempts
+        self._waiting = waiting
         self._free_port = free_port
         self._queue = queue
         self._spec = queue.spec
@@ -58,25 +61,33 @@ class SlotGroup:
         self.cpus = need[CORES]
         self.widths: tuple[int, ...] = ()
         self._slots = 0
+        """Without those that are lent."""
+        self._lent: dict[int, tuple[LiveAttempt, float]] = {}
+        """By slot: its attempt, as in `_fed`."""
+        self._cores = Amount({CORES: need[CORES]})
         self._unfed = 0
         """Attempts that wait for their home to record their start."""
         self._fed: dict[int, tuple[LiveAttempt, float]] = {}
         """By id: the attempts that are at the launcher, each with the latest time of its end."""
 
     def __bool__(self) -> bool:
-        return bool(self._slots or self._fed or self._unfed)
+        return bool(self._slots or self._lent or self._fed or self._unfed)
 
     def usage(self) -> Iterator[Usage]:
-        ends = itertools.chain((end for _, end in self._fed.values()), itertools.repeat(math.inf))
-        return (Usage(end, self._need) for end in itertools.islice(ends, self._slots))
+        known = (end for attempt, end in self._fed.values() if not attempt.is_waiting)
+        for end in itertools.islice(
+            itertools.chain(known, itertools.repeat(math.inf)), self._slots
+        ):
+            yield Usage(end, self._need)
+        for _, end in self._lent.values():
+            yield Usage(end, self._need - self._cores)
 
     def start_on_new_slots(self, count: int, window: BackfillWindow) -> int:
         """Returns how many tasks it started, which may be fewer than `count`."""
         if attempts := self._attempts.begin(self._queue, count, self):
             spec = self._spec
             slots = [window.take(self._need, longest_s(spec, one.estimate)) for one in attempts]
-            self._slots += len(slots)
-            self._queues.add_slots(self._queue, len(slots))
+            self._add_slots(len(slots))
             self._launch(slots, attempts)
         return len(attempts)
 
@@ -90,12 +101,13 @@ class SlotGroup:
     def _backlog_wanted(self) -> int:
         """Enough to keep the slots busy for a part of the time that a backlog may wait."""
         mean_s, horizon_s = self._queue.mean_s, 0.4 * BACKLOG_S
-        if mean_s is None or mean_s > horizon_s:
+        if mean_s is None or mean_s > horizon_s or not self._slots:
             return 0
         per_second = self._slots / max(mean_s, 1e-6)
         # A backlog cannot be stolen, so it shrinks with the queue towards the end of a job.
         backlog = min(per_second * horizon_s, len(self._queue.tasks) + per_second * STEAL_S)
-        return self._slots + min(int(backlog), MAX_BACKLOG) - len(self._fed) - self._unfed
+        slots = self._slots + len(self._lent)
+        return slots + min(int(backlog), MAX_BACKLOG) - len(self._fed) - self._unfed
 
     def _launch(self, slots: list[Slot], attempts: list[LiveAttempt]) -> None:
         self._unfed += len(attempts)
@@ -149,8 +161,40 @@ class SlotGroup:
 
     def on_freed(self, slot: Slot) -> None:
         self._allocator.release(slot)
-        self._slots -= 1
-        self._queues.add_slots(self._queue, -1)
+        if slot.id in self._lent:
+            self._end_wait(slot.id)
+        else:
+            self._add_slots(-1)
+        if self._spec.depth:
+            self._waiting.expect_more()
+
+    def on_lent(self, slot: int, attempt: int) -> None:
+        live, _ = self._lent[slot] = self._fed[attempt]
+        live.set_waiting(True)
+        self._queues.add_lent(self._queue, 1)
+        self._allocator.lend(slot)
+        kept = self._need - self._cores
+        self._waiting.add(Waiter(self._queue, slot, self._cores, kept, self._resume))
+        self._add_slots(-1)
+
+    def on_reclaimed(self, slot: int) -> None:
+        self._waiting.on_reclaim(slot)
+        self._queues.add_reclaims(self.job, 1)
+
+    def _resume(self, slot: Slot) -> None:
+        self._add_slots(1)
+        self._end_wait(slot.id)
+        self._launchers.resume(self, slot)
+
+    def _end_wait(self, slot: int) -> None:
+        self._lent.pop(slot)[0].set_waiting(False)
+        if self._waiting.remove(slot):
+            self._queues.add_reclaims(self.job, -1)
+        self._queues.add_lent(self._queue, -1)
+
+    def _add_slots(self, count: int) -> None:
+        self._slots += count
+        self._queues.add_slots(self._queue, count)
 
     def on_eviction(self, attempt: int) -> None:
         live, _ = self._fed[attempt]

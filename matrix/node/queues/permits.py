@@ -8,7 +8,9 @@ import itertools
 from dataclasses import dataclass
 
 from matrix.model.peer_messages import PermitGrant, PermitRecall, PermitRequest
+from matrix.model.resources import CORES
 from matrix.node.local.slots import SlotAllocator
+from matrix.node.local.waiting import WaitingTasks
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import QUEUES_CONSIDERED, RunQueues
 from matrix.peers import Peers
@@ -28,7 +30,10 @@ class _JobPermits:
 
 
 class Permits:
-    def __init__(self, peers: Peers, slots: SlotAllocator, queues: RunQueues) -> None:
+    def __init__(
+        self, peers: Peers, slots: SlotAllocator, queues: RunQueues, waiting: WaitingTasks
+    ) -> None:
+        self._waiting = waiting
         self._peers = peers
         self._slots = slots
         self._queues = queues
@@ -38,14 +43,23 @@ class Permits:
         """How many of the queue's tasks may get a slot now."""
         if (limit := queue.spec.max_running) is None:
             return queue.startable
-        permits = self._jobs.setdefault(queue.job, _JobPermits(limit))
+        return min(
+            queue.startable, self._unused(queue.job, limit) - self._queues.reclaims[queue.job]
+        )
+
+    def may_resume(self, queue: RunQueue) -> bool:
+        """A task gives up its permit with its cores."""
+        return (limit := queue.spec.max_running) is None or self._unused(queue.job, limit) > 0
+
+    def _unused(self, job: int, limit: int) -> int:
+        permits = self._jobs.setdefault(job, _JobPermits(limit))
         permits.limit = limit
-        unused = permits.granted - self._queues.slots_of(queue.job)
-        return 0 if permits.is_declared_anew else min(queue.startable, unused)
+        return 0 if permits.is_declared_anew else permits.granted - self._queues.slots_of(job)
 
     def may_pass_on(self, job: int) -> bool:
         """Whether a slot of the job may go straight to its next task."""
-        return job not in self._jobs or not self._jobs[job].is_declared_anew
+        permits = self._jobs.get(job)
+        return permits is None or not (permits.is_declared_anew or job in self._queues.reclaims)
 
     def on_grant(self, grant: PermitGrant) -> None:
         permits = self._jobs.setdefault(grant.job, _JobPermits(grant.limit))
@@ -88,12 +102,14 @@ class Permits:
 
     def _wanted_and_usable(self, job: int, limit: int, *, is_accepting: bool) -> tuple[int, int]:
         wanted = usable = in_use = self._queues.slots_of(job)
+        wanted += self._queues.reclaims[job]
+        usable += min(self._queues.reclaims[job], self._slots.free[CORES])
         queues = (queue for queue in self._queues.ready if queue.job == job and queue.tasks)
         for queue in itertools.islice(queues, QUEUES_CONSIDERED if is_accepting else 0):
             if queue.need is None:
                 wanted += queue.is_multi_node and queue.startable > 0
                 usable += queue.is_multi_node and queue.startable > 0
-            else:
+            elif self._waiting.room_for(queue):
                 wanted += min(queue.startable, self._slots.capacity // queue.need - queue.slots)
                 usable += min(queue.startable, self._slots.free // queue.need)
         return max(in_use, min(wanted, limit)), max(in_use, min(usable, limit))

@@ -96,6 +96,8 @@ class RunQueue:
         """How many tasks have left the queue to run."""
         self.slots = 0
         """How many of those may be running at once: slots on this node, or gangs."""
+        self.lent = 0
+        """Its further slots, whose tasks wait for other tasks."""
         self.mean_s: float | None = None
         """The recent run time of its tasks, if that is known."""
         self.near_s: float | None = None
@@ -190,6 +192,9 @@ class RunQueue:
 
     def add_slots(self, count: int) -> None:
         self.slots += count
+
+    def add_lent(self, count: int) -> None:
+        self.lent += count
 
     # Changes as its tasks run.
 

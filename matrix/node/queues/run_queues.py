@@ -58,6 +58,8 @@ class RunQueues:
         self._jobs: dict[int, dict[int, RunQueue]] = {}
         """By job and spec id."""
         self._slots: Counter[int] = Counter()
+        self.reclaims: Counter[int] = Counter()
+        """By job, with no zeros: the tasks that have lent their cores, and want them back."""
         self._empty_since: dict[RunQueue, float] = {}
         self.ready: list[RunQueue] = []
         """The queues that are READY, by precedence."""
@@ -92,6 +94,15 @@ class RunQueues:
         if not self._slots[queue.job]:
             del self._slots[queue.job]
         self.retire_if_empty(queue)
+
+    def add_lent(self, queue: RunQueue, count: int) -> None:
+        queue.add_lent(count)
+        self.retire_if_empty(queue)
+
+    def add_reclaims(self, job: int, count: int) -> None:
+        self.reclaims[job] += count
+        if not self.reclaims[job]:
+            del self.reclaims[job]
 
     def add(self, job: int, ranges: list[TaskRange], inputs: Chunk | None = None) -> None:
         """Queue tasks that were granted to this node, or that it stole."""
@@ -172,7 +183,7 @@ class RunQueues:
             self.arrivals += 1
 
     def retire_if_empty(self, queue: RunQueue) -> None:
-        if queue.tasks or queue.attempts or queue.slots:
+        if queue.tasks or queue.attempts or queue.slots or queue.lent:
             return
         if queue.state is QueueState.READY:
             self.ready.remove(queue)

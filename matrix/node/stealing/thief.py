@@ -20,7 +20,9 @@ from matrix.model.peer_messages import (
 from matrix.model.resources import CORES, Amount
 from matrix.node.health.checks import HealthChecks
 from matrix.node.local.slots import SlotAllocator
+from matrix.node.local.waiting import WaitingTasks
 from matrix.node.queues.permits import Permits
+from matrix.node.queues.run_queue import QueueState
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.state import NodeState
 from matrix.peers import SMALL, Peers
@@ -37,6 +39,8 @@ class _Want(NamedTuple):
 
     only_before: JobPrecedence
     has_spare_core: bool
+    refused: frozenset[int] = frozenset()
+    """The groups that may not start here, because of the tasks that wait."""
 
 
 def fanout(nodes: int) -> int:
@@ -55,6 +59,7 @@ class Thief:
         queues: RunQueues,
         permits: Permits,
         health: HealthChecks,
+        waiting: WaitingTasks,
     ) -> None:
         self._peers = peers
         self._state = state
@@ -62,6 +67,7 @@ class Thief:
         self._queues = queues
         self._permits = permits
         self._health = health
+        self._waiting = waiting
         self._timer = peers.clock.timer(self._on_timer)
         self._max_delay_s = Timing(peers.cluster.lease_s).ping_s
         self._spare = Amount()
@@ -95,7 +101,11 @@ class Thief:
             if has_spare_core:
                 self._steal_from(self._manager)
         # Peers wake us only for what we wanted when we last asked, so ask again if we want more.
-        elif has_spare_core > last.has_spare_core or self._only_before() > last.only_before:
+        elif (
+            has_spare_core > last.has_spare_core
+            or self._only_before() > last.only_before
+            or (last.refused and has_spare_core and last.refused - self._refused())
+        ):
             self._retry_soon()
 
     def on_load(self, peer: str, load: Load) -> None:
@@ -199,7 +209,7 @@ class Thief:
         """The precedence down to which our queues have a task for every core, or else the last."""
         cores = 0
         for queue in self._queues.with_tasks():
-            if queue.need is not None:
+            if queue.need is not None and self._waiting.room_for(queue):
                 next_up = min(self._permits.startable(queue), self._capacity // queue.need)
                 cores += next_up * queue.need[CORES]
                 if cores >= self._capacity[CORES]:
@@ -207,7 +217,14 @@ class Thief:
         return LAST_PRECEDENCE
 
     def _want(self) -> _Want:
-        return _Want(self._only_before(), self._spare[CORES] > 0)
+        return _Want(self._only_before(), self._spare[CORES] > 0, self._refused())
+
+    def _refused(self) -> frozenset[int]:
+        """Empty queues count too, or two nodes would pass a task that neither may start."""
+        if not self._waiting:
+            return frozenset()
+        known = (queue for queue in self._queues if queue.state is not QueueState.FETCHING)
+        return self._waiting.refused(known)
 
     def _request(self) -> StealRequest:
         queues = self._queues.with_tasks()
@@ -226,5 +243,5 @@ class Thief:
             only_before=None if want.only_before == LAST_PRECEDENCE else want.only_before,
             spare=self._spare,
             queued={queue.group: queue.stealable for queue in queues},
-            unwanted=(*enough, *self._health.avoided_groups),
+            unwanted=(*enough, *self._health.avoided_groups, *sorted(want.refused)),
         )

@@ -136,7 +136,8 @@ class Victim:
             startable = about_to_start = 0
             if own_need := awaited or queue.need:
                 startable = self._permits.startable(queue)
-                about_to_start = min(startable, room // own_need)
+                if self._dispatcher.has_room_for(queue):
+                    about_to_start = min(startable, room // own_need)
                 room -= own_need * about_to_start
             surplus = queue.stealable + deferred - about_to_start
             if queue.spec.distribution == "self":

@@ -60,7 +60,7 @@ def _in_queues(node: Node) -> str | None:
             return f"has miscounted the attempts or slots of job {queue.job}"
         if ready.count(queue) != (state is QueueState.READY):
             return f"has a queue of job {queue.job} in {state} listed as ready, or not"
-        is_in_use = bool(queue.tasks or queue.attempts or queue.slots)
+        is_in_use = bool(queue.tasks or queue.attempts or queue.slots or queue.lent)
         if state is not QueueState.FETCHING and is_in_use == (state is QueueState.EMPTY):
             return f"has a queue of job {queue.job} that should not be in {state}"
     if any(one.precedence > later.precedence for one, later in itertools.pairwise(ready)):

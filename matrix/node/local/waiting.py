@@ -1,0 +1,94 @@
+"""The function tasks that wait for other tasks, and have lent this node their cores meanwhile.
+
+Each is a process, so their number must be bounded. But a task that is deeper than all of them may
+always start. The deepest task that waits anywhere can therefore have its children run on any node.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from matrix.model.launcher_messages import Slot
+from matrix.model.resources import CORES, MEMORY, Amount
+from matrix.node.local.slots import SlotAllocator
+from matrix.node.queues.run_queue import RunQueue
+from zht.clock import Clock
+
+PER_CORE, AT_LEAST, BYTES_EACH = 8, 32, 128 << 20
+"""So many may wait, if the node has this much memory for each, before only deeper ones start."""
+SETTLE_S = 0.25
+"""For this long after a task has begun to wait, or a child has ended, deeper tasks or a reclaim
+are probably on their way. Cores are left idle for them, rather than widen the tree."""
+_UNLIMITED = sys.maxsize
+
+
+class Waiter(NamedTuple):
+    queue: RunQueue
+    slot: int
+    cores: Amount
+    kept: Amount
+    """The rest of its slot."""
+    resume: Callable[[Slot], None]
+
+
+class WaitingTasks:
+    def __init__(self, clock: Clock, slots: SlotAllocator) -> None:
+        self._slots = slots
+        self._most = max(AT_LEAST, PER_CORE * slots.capacity[CORES])
+        if memory_bytes := slots.capacity[MEMORY]:
+            self._most = min(self._most, memory_bytes // BYTES_EACH)
+        self._all: dict[int, Waiter] = {}
+        """By slot, as is `reclaiming`."""
+        self.reclaiming: dict[int, Waiter] = {}
+        """Those that want their cores back, in the order in which they asked."""
+        self._cores: Counter[int] = Counter()
+        """By depth. It has no zeros."""
+        self._kept = Amount()
+        self._settling = clock.timer(lambda: None)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def add(self, waiter: Waiter) -> None:
+        self._all[waiter.slot] = waiter
+        self._cores[waiter.queue.spec.depth] += waiter.cores[CORES]
+        self._kept += waiter.kept
+        self.expect_more()
+
+    def on_reclaim(self, slot: int) -> None:
+        self.reclaiming[slot] = self._all[slot]
+
+    def remove(self, slot: int) -> bool:
+        """Returns whether it was reclaiming."""
+        waiter = self._all.pop(slot)
+        self._cores -= Counter({waiter.queue.spec.depth: waiter.cores[CORES]})
+        self._kept -= waiter.kept
+        return self.reclaiming.pop(slot, None) is not None
+
+    def expect_more(self) -> None:
+        if self._all:
+            self._settling.set(SETTLE_S)
+
+    def room_for(self, queue: RunQueue) -> int:
+        """How many of the queue's tasks may start, given that they too may come to wait."""
+        if not self._all or queue.spec.python is None or queue.spec.depth > max(self._cores):
+            return _UNLIMITED
+        is_level_full = self._cores[queue.spec.depth] >= self._slots.capacity[CORES]
+        if len(self._all) >= self._most or (is_level_full and self._settling.is_set):
+            return 0
+        # The last of what waiting tasks keep is left for their children.
+        need = queue.need or Amount()
+        scarce = {name: n for name, n in need.counts.items() if n and self._kept[name]}
+        return max(0, self._slots.free // Amount(scarce) - 1) if scarce else _UNLIMITED
+
+    def shut_out(self, queue: RunQueue) -> list[str]:
+        """The resources that its tasks cannot get here before some task above them has ended."""
+        if not (self._all and queue.spec.depth and queue.need):
+            return []
+        above = (one.kept for one in self._all.values() if one.queue.spec.depth < queue.spec.depth)
+        return (self._slots.capacity - sum(above, Amount())).short_of(queue.need)
+
+    def refused(self, queues: Iterable[RunQueue]) -> frozenset[int]:
+        """The groups of these queues for whose tasks there is no room."""
+        return frozenset(queue.group for queue in queues if not self.room_for(queue))

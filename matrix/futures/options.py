@@ -71,9 +71,9 @@ def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> Job
         if "cwd" in options
         else base.directory,
         env=dict(_variable(*setting) for setting in options.get("env", {}).items()),
-        stdout=_destination(options.get("stdout")),
-        stderr=_destination(options.get("stderr")),
-        is_streamed=bool(options.get("stream")),
+        stdout=_destination("stdout", options.get("stdout")),
+        stderr=_destination("stderr", options.get("stderr")),
+        is_streamed=_flag("stream", options.get("stream", False)),
         inputs=_globs("inputs", options.get("inputs", ())),
         outputs=_globs("outputs", options.get("outputs", ())),
     )
@@ -87,6 +87,12 @@ def whole(name: str, given: object, least: int = 1, most: int = _MOST) -> int:
     ):
         raise InputError(f"{name} must be a whole number from {least} to {most}, not {given!r}")
     return int(given)
+
+
+def _flag(name: str, given: object) -> bool:
+    if not isinstance(given, bool):
+        raise InputError(f"{name} must be True or False, not {given!r}")
+    return given
 
 
 def _seconds(name: str, given: object) -> float:
@@ -150,9 +156,11 @@ def _globs(name: str, given: Paths) -> tuple[Pattern, ...]:
     return tuple(Pattern((os.fsencode(os.path.expanduser(one)),)) for one in globs)
 
 
-def _destination(path: str | os.PathLike[str] | None) -> Destination:
+def _destination(name: str, path: object) -> Destination:
     if path is None or path == "none":
         return "keep" if path is None else "none"
+    if not isinstance(path, str | bytes | os.PathLike) or not path or b"\0" in os.fsencode(path):
+        raise InputError(f"{name} takes a path or 'none', not {path!r}")
     first, *others = os.fsencode(path).split(b"{#}")
     fragments: list[bytes | Placeholder] = [first]
     for text in others:
@@ -161,13 +169,37 @@ def _destination(path: str | os.PathLike[str] | None) -> Destination:
 
 
 def refuse_for_function(spec: JobSpec, options: Options) -> None:
-    if spec.demand.ranks or {"stdout", "stderr", "inputs", "outputs"} & options.keys():
-        raise ValueError(
-            "ranks, nodes, stdout, stderr, inputs and outputs are options for shell(). A "
-            "function is one process: give it more cores with cpus."
-        )
+    if {"inputs", "outputs"} & options.keys():
+        raise ValueError("inputs and outputs are options for shell(), not for a function")
     if spec.demand.max_cpus:
         raise ValueError(
             "a range of cpus is an option for shell(). A function's worker lives on, and "
             "keeps its number of threads."
         )
+
+
+def function_spec(spec: JobSpec, options: Options) -> JobSpec:
+    """What `specify` has returned, for a function. Raises ValueError."""
+    refuse_for_function(spec, options)
+    if not spec.demand.ranks:
+        return spec
+    from matrix.futures.ranks.launch import with_launch
+
+    return with_launch(spec, is_chosen="launch" in options)
+
+
+def map_chunksize(spec: JobSpec, chunksize: int | None, items: int) -> int | None:
+    """How many items of a `map` make a task. None: as many as are quick. Raises InputError."""
+    files = [to for to in spec.emptied if isinstance(to, Pattern)]
+    if chunksize is not None:
+        chunksize = whole("chunksize", chunksize)
+    elif spec.timeout_s is not None or spec.retries or files:
+        chunksize = 1  # These apply to a task, and are meant for an item.
+    if spec.demand.ranks:
+        chunksize = 1  # A slice would give a list by rank of slices.
+    for path in (file.fill(0, ()) for file in files if not file.placeholders()):
+        path = os.path.join(spec.directory, path)
+        if items > (chunksize or 1) and (os.path.isfile(path) or not os.path.exists(path)):
+            name = os.fsdecode(path)
+            raise InputError(f"each task of this map would empty {name!r}. Put {{#}} in the name.")
+    return chunksize

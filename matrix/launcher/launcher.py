@@ -23,6 +23,7 @@ from matrix.launcher.services import Services
 from matrix.launcher.slurm.server import StepServer
 from matrix.launcher.threads import Threads
 from matrix.launcher.workers.functions import FunctionRunner
+from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import (
     SLOTS_PER_LAUNCHER,
     Define,
@@ -154,7 +155,7 @@ class Launcher:
             case Undefine(number):
                 group = self._groups.pop(number)
                 assert not group.slots
-                if group.definition.spec.python is None:
+                if not _has_workers(group.definition.spec):
                     self._commands.undefine(number)
             case _:
                 assert_never(order)
@@ -179,7 +180,7 @@ class Launcher:
             group.return_overdue()
 
     def _define(self, definition: Define) -> None:
-        if definition.spec.python is None:
+        if not _has_workers(definition.spec):
             self._commands.define(definition)
             start = self._commands.start
         else:
@@ -189,7 +190,7 @@ class Launcher:
 
     def _feed(self, feed: Feed) -> None:
         group = self._groups[feed.group]
-        if group.definition.spec.python is None:
+        if not _has_workers(group.definition.spec):
             self._functions.free_gpus(feed.slots)
         group.feed(feed)
 
@@ -213,3 +214,8 @@ class Launcher:
         self._supervisor.abandon_all()
         for group in self._groups.values():
             group.return_all()
+
+
+def _has_workers(spec: JobSpec) -> bool:
+    """A function with ranks gets fresh processes for each call, as a command does."""
+    return spec.python is not None and not spec.demand.ranks

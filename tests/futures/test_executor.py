@@ -229,7 +229,10 @@ def test_results_of_more_chunks_than_have_long_polls_are_found_by_their_counts(l
         ({"launch": "once"}, ValueError, "needs ranks"),
         ({"env": {"A": 1}}, ValueError, "names to strings"),
         ({"after": [1]}, TypeError, "list of futures"),
-        ({"ranks": 2}, ValueError, "options for shell"),
+        ({"inputs": "a"}, ValueError, "options for shell"),
+        ({"stream": "no"}, ValueError, "True or False"),
+        ({"stdout": 1}, ValueError, "takes a path"),
+        ({"stderr": ""}, ValueError, "takes a path"),
     ],
 )
 def test_bad_options_are_refused_at_once(pool, options, error, words):

@@ -18,6 +18,7 @@ from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.process.supervisor import Supervisor
 from matrix.launcher.reports import Reporter
 from matrix.model.launcher_messages import RankMap
+from matrix.model.outcome import Outcome
 
 
 class MpiServices(NamedTuple):
@@ -88,6 +89,9 @@ class BaseLaunchMode(ABC):
 
     def remove_files(self) -> None:  # noqa: B027 - most modes have none.
         """Called on a thread, after `close`."""
+
+    def complete(self, outcome: Outcome) -> Outcome:
+        return outcome
 
     @abstractmethod
     def on_exit(self, leader: int, code: int) -> None: ...

@@ -86,6 +86,13 @@ def flavour_of_mpirun(path: bytes) -> Mpirun | None:
     return "Hydra" if os.path.exists(hydra) else None
 
 
+def loaded_library(pid: int) -> tuple[Mpi, bytes] | None:
+    """The MPI that a process has loaded, and the path of its library."""
+    paths = {os.path.basename(path): path for path in tree.mapped_files(pid)}
+    mpi = _mpi_among(paths)
+    return mpi and (mpi, paths[min(filter(_LIBRARIES[mpi].match, paths))])
+
+
 def _mpi_among(libraries: Iterable[bytes]) -> Mpi | None:
     names = set(libraries)
     return next((mpi for mpi, known in _LIBRARIES.items() if any(map(known.match, names))), None)

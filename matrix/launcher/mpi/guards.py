@@ -46,6 +46,12 @@ def for_rank(rank: int, size: int) -> Guards:
     return guards
 
 
+def for_function() -> Guards:
+    """In place of those of `for_rank`, whose advice is for a command."""
+    advice = "this MPI needs its mpirun or srun: put that on the PATH and give no option launch"
+    return _against_open_mpi(advice) | _against_pmix(advice)
+
+
 def lifted() -> dict[bytes, None]:
     """Unsets the guards for a Slurm step that a rank starts: its ranks are srun's, not ours."""
     return dict.fromkeys([*for_rank(1, 2), b"PMI_FD", b"PMI_RANK", b"PMI_SIZE"])

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, msgpack
 
+from matrix.launcher.mpi.call_protocol import RankAnswer
 from matrix.launcher.slurm.placement import StepPiece
 
 
@@ -50,7 +51,18 @@ class HasSlot(Struct, frozen=True, array_like=True, tag="seated"):
     piece: StepPiece
 
 
-Relay = HasSlot | Opened | Puts | Barrier | Gone | Execute | Executed | Succeeded
+class Vanished(Struct, frozen=True, array_like=True, tag="vanished"):
+    """To piece 0: a rank of a function has ended without an answer."""
+
+    rank: int
+
+
+class Gathered(Struct, frozen=True, array_like=True, tag="gathered"):
+    """Rank 0 of a function has read the other ranks' results, so their files may go."""
+
+
+OfCall = RankAnswer | Vanished | Gathered
+Relay = HasSlot | Opened | Puts | Barrier | Gone | Execute | Executed | Succeeded | OfCall
 
 encode = msgpack.Encoder().encode
 decode = msgpack.Decoder(Relay).decode

@@ -1,4 +1,4 @@
-"""Running the attempts that are commands. Each has an Execution of its own."""
+"""Running the attempts that are commands, or have ranks. Each has an Execution of its own."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from matrix.launcher.errors import StartFailure, Starved, start_error
 from matrix.launcher.groups import Group
+from matrix.launcher.mpi.calls import command_of_ranks
 from matrix.launcher.mpi.launch_modes import LaunchModes
 from matrix.launcher.output.capture import Capture
 from matrix.launcher.output.excerpts import LiveStream
@@ -35,6 +36,8 @@ class CommandRunner:
         """How many executions have given up their slots and still have files open."""
 
     def define(self, definition: Define) -> None:
+        if definition.spec.python:
+            definition = replace(definition, spec=command_of_ranks(definition.spec))
         self._starters[definition.group] = ProcessStarter(self._services.node, definition)
         self._jobs[definition.group] = definition.job
 
@@ -49,7 +52,7 @@ class CommandRunner:
         execution = starter.new_execution(slot, attempt)
         extra = 0
         if rank_map:
-            extra = self.launch_modes.descriptors(execution.spec.demand.launch, rank_map)
+            extra = self.launch_modes.descriptors(group.definition.spec, rank_map)
         if not self._budget.reserve(attempt.id, extra):
             raise Starved
         try:
@@ -60,7 +63,7 @@ class CommandRunner:
             raise start_error(error, "open a pipe for", b"output") from error
         self._supervisor.add(execution)
         if rank_map:
-            self.launch_modes.begin(starter, execution, rank_map)
+            self.launch_modes.begin(starter, execution, rank_map, group.definition.spec)
         else:
             then = partial(self._on_start, execution)
             self._supervisor.start(execution, partial(starter.run, execution), then, quiet=True)

@@ -46,6 +46,9 @@ class LaunchMode(Protocol):
 
     def close(self) -> None: ...
 
+    def complete(self, outcome: Outcome) -> Outcome:
+        """Add what only the mode knows, after `close`."""
+
     def has_files(self) -> bool: ...
 
     def remove_files(self) -> None:
@@ -191,8 +194,12 @@ class Execution:
     def finish(self, boot_time: float) -> Outcome:
         """Its outcome, without the output. Every process must be dead."""
         assert not self.active()
-        if self.mode is not None:
-            self.mode.close()
+        if self.mode is None:
+            return self._outcome(boot_time)
+        self.mode.close()
+        return self.mode.complete(self._outcome(boot_time))
+
+    def _outcome(self, boot_time: float) -> Outcome:
         started, ended = boot_time + self.started, boot_time + clock()
         if not (self.sampled_bytes or self.largest_bytes or self.killed or self.unmet):
             return Outcome(self.reason, self.exit_code, started, ended)

@@ -146,7 +146,7 @@ class Gang:
         elif not outcomes:
             self._attempts.give_back(attempt)
         else:
-            merged = _merge(cause.outcome or outcomes[0], outcomes)
+            merged = _merge(_blamed(cause.outcome or outcomes[0], outcomes[0]), outcomes)
             more_output = tuple((outcome.stdout, outcome.stderr) for outcome in outcomes[1:])
             end = self._attempts.finish if cause.ending == "finished" else self._attempts.interrupt
             end(attempt, merged, more_output)
@@ -154,6 +154,12 @@ class Gang:
 
 def _succeeded(ended: PieceEnded) -> bool:
     return ended.ending == "finished" and ended.outcome is not None and not ended.outcome.reason
+
+
+def _blamed(earliest: Outcome, first_piece: Outcome) -> Outcome:
+    """Any rank's exception ends the first piece, and other ranks may crash of that sooner."""
+    has_exception = first_piece.reason and first_piece.value
+    return first_piece if has_exception and earliest.reason in ("exit", "signal") else earliest
 
 
 def _merge(cause: Outcome, outcomes: list[Outcome]) -> Outcome:
@@ -165,8 +171,11 @@ def _merge(cause: Outcome, outcomes: list[Outcome]) -> Outcome:
         max(outcome.max_rss_bytes or 0 for outcome in outcomes) or None,
         outcomes[0].stdout,
         outcomes[0].stderr,
+        (cause if cause.reason else outcomes[0]).value,
         files=_merge_files(outcomes),
         caveats=merged_caveats([outcome.caveats for outcome in outcomes if outcome.caveats]),
+        value_file=outcomes[0].value_file,
+        log=outcomes[0].log,
     )
 
 

@@ -130,7 +130,6 @@ def test_a_setup_that_raises_fails_calls_without_a_worker_for_each(calls):
         ({"executable": "/bin/true"}, b"exited with code 0 as it started"),
         ({"executable": "/bin/false", "stderr": "none"}, b"exited with code 1 as it started"),
         ({"directory": b"/absent"}, b"cannot enter the directory"),
-        ({"demand": Demand(ranks=2)}, b"cannot have ranks"),
     ],
 )
 def test_a_worker_that_cannot_start_says_why(calls, daemon, options, message):

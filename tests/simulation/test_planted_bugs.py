@@ -30,6 +30,7 @@ from matrix.node.queues.parents import UnrecordedParents
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.result_batch import ResultBatch
 from matrix.node.queues.run_queue import RunQueue
+from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.stealing import victim
 from matrix.node.values import NodeValues
@@ -258,7 +259,7 @@ def first_seed_that_catches(plant, start):
             try:
                 # A crash would fail the seed too, but it is the checks that are tested here.
                 with suppress(LookupError, ValueError):
-                    run_seed(seed, may_have_graphs=False)
+                    run_seed(seed, may_have_calls=False)
             except Violation:
                 return seed
     return None
@@ -268,7 +269,7 @@ def first_seed_that_catches(plant, start):
 def test_a_seed_fails_with_the_bug_and_passes_without(plant):
     seed = first_seed_that_catches(plant, BUGS[plant])
     assert seed is not None
-    run_seed(seed, may_have_graphs=False)
+    run_seed(seed, may_have_calls=False)
 
 
 def a_result_is_recorded_before_its_file_is_persisted(patch):
@@ -350,6 +351,36 @@ VALUE_BUGS = {
 def test_a_seed_with_graphs_fails_with_the_bug_and_passes_without(plant):
     start, words = VALUE_BUGS[plant]
     seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, 3))
+    assert seed is not None
+    run_seed(seed)
+
+
+def a_task_that_waits_keeps_its_permit(patch):
+    def slots_of(original, self, job):
+        return original(self, job) + sum(queue.lent for queue in self.of_job(job))
+
+    wrap(patch, RunQueues, "slots_of", slots_of)
+
+
+def a_task_goes_on_without_a_permit(patch):
+    patch.setattr(Permits, "may_resume", lambda self, queue: True)
+
+
+def a_task_goes_on_with_cpus_that_are_not_free(patch):
+    wrap(patch, SlotAllocator, "resume", lambda f, self, slot: replace(f(self, slot), cpu_ids=(0,)))
+
+
+LENDING_BUGS = {
+    a_task_that_waits_keeps_its_permit: (16, "in vain"),
+    a_task_goes_on_without_a_permit: (16, "tasks at once"),
+    a_task_goes_on_with_cpus_that_are_not_free: (4, "promised a core"),
+}
+
+
+@pytest.mark.parametrize("plant", LENDING_BUGS, ids=lambda plant: plant.__name__)
+def test_a_seed_with_nested_tasks_fails_with_the_bug_and_passes_without(plant):
+    start, words = LENDING_BUGS[plant]
+    seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, 6))
     assert seed is not None
     run_seed(seed)
 

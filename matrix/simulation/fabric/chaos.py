@@ -34,16 +34,18 @@ def node_of(cores: int) -> NodeSettings:
 
 
 def run_seed(
-    seed: int, trace: Callable[[str], None] = lambda line: None, *, may_have_graphs: bool = True
+    seed: int, trace: Callable[[str], None] = lambda line: None, *, may_have_calls: bool = True
 ) -> None:
     """Raises Violation if a promise is broken. One seed in ten has no faults.
 
     Another has only a stall of the file system, which must cost no more than time. In one seed
     of four, users also hold and update their jobs. In one of three, executors pass large values.
+    In one of six, tasks submit tasks and wait for them.
     """
     world = World(seed, Costs())
     world.trace = trace
-    chaos = Chaos(world, steers=seed % 4 == 3, has_graphs=may_have_graphs and seed % 3 == 0)
+    has_graphs, nests = may_have_calls and seed % 3 == 0, may_have_calls and seed % 6 == 4
+    chaos = Chaos(world, steers=seed % 4 == 3, has_graphs=has_graphs, nests=nests)
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
     if seed % 10 == 0:
@@ -59,12 +61,12 @@ def run_seed(
 
 
 class Chaos:
-    def __init__(self, world: World, *, steers: bool, has_graphs: bool) -> None:
+    def __init__(self, world: World, *, steers: bool, has_graphs: bool, nests: bool) -> None:
         self._has_graphs = has_graphs
         self._world = world
         random = self._random = world.random
         self._cores = random.randint(1, 3)
-        self.workload = Workload(world, steers=steers, has_graphs=has_graphs)
+        self.workload = Workload(world, steers=steers, has_graphs=has_graphs, nests=nests)
         self._cluster = SimulatedCluster(
             world,
             self.workload.checker,

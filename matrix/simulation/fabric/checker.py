@@ -33,14 +33,17 @@ class ProcessChecker:
         for other in siblings:
             if other.attempt.index == task[1] and _attempt(other) != _attempt(process):
                 raise Violation(f"task {task} runs on {other.node} and again on {process.node}")
-        limit = None if process.job in self.changed_limits else process.spec.max_running
-        if limit and len({other.attempt.index for other in (*siblings, process)}) > limit:
-            raise Violation(f"job {process.job} runs more than {limit} tasks at once")
+        self._check_limit(process)
         self._check_slot(process)
         self.running.append(process)
         if process.attempt.rank_map is None or process.attempt.rank_map.here == 0:
             self.starts[task] += 1
         return self._behave(process)
+
+    def on_resume(self, process: Process) -> None:
+        self._world.note(f"task {process.job, process.attempt.index} goes on after waiting")
+        self._check_limit(process)
+        self._check_slot(process)
 
     def on_end(self, process: Process, *, succeeded: bool) -> None:
         self.running.remove(process)
@@ -51,6 +54,12 @@ class ProcessChecker:
     def on_recorded(self, task: TaskId) -> None:
         self.recorded.add(task)
 
+    def _check_limit(self, process: Process) -> None:
+        limit = None if process.job in self.changed_limits else process.spec.max_running
+        active = (one for one in self.running if one.job == process.job and not one.is_lent)
+        if limit and len({one.attempt.index for one in (*active, process)}) > limit:
+            raise Violation(f"job {process.job} runs more than {limit} tasks at once")
+
     def _check_slot(self, process: Process) -> None:
         """Simulated nodes always pin, so that each core has an identity to be checked."""
         slot, rank_map = process.slot, process.attempt.rank_map
@@ -58,9 +67,13 @@ class ProcessChecker:
         if len(slot.cpu_ids) < ranks * process.spec.demand.cpus:
             raise Violation(f"a task of job {process.job} has too few cores on {process.node}")
         for other in self.running:
-            if other.node == process.node and (
-                set(other.slot.cpu_ids) & set(slot.cpu_ids)
-                or set(other.slot.gpu_ids) & set(slot.gpu_ids)
+            if (
+                other is not process
+                and other.node == process.node
+                and (
+                    set(other.slot.cpu_ids) & set(slot.cpu_ids)
+                    or set(other.slot.gpu_ids) & set(slot.gpu_ids)
+                )
             ):
                 raise Violation(f"{process.node} promised a core or a GPU twice")
 

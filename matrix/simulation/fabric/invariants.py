@@ -4,6 +4,7 @@ Each check returns the flaw that it finds, in words.
 """
 
 import itertools
+from collections import Counter
 
 from matrix.node.node import Node
 from matrix.node.queues.run_queue import QueueState
@@ -63,6 +64,10 @@ def _in_queues(node: Node) -> str | None:
         is_in_use = bool(queue.tasks or queue.attempts or queue.slots or queue.lent)
         if state is not QueueState.FETCHING and is_in_use == (state is QueueState.EMPTY):
             return f"has a queue of job {queue.job} that should not be in {state}"
+    reclaims = Counter(waiter.queue.job for waiter in node.waiting.reclaiming.values())
+    lent = sum(queue.lent for queue in node.queues)
+    if lent != len(node.waiting) or reclaims != node.queues.reclaims:
+        return "has miscounted the tasks that wait"
     if any(one.precedence > later.precedence for one, later in itertools.pairwise(ready)):
         return "has its ready queues out of order"
     if node.state.is_stopping and not all(attempt.kill_reason for attempt in node.attempts):

@@ -14,7 +14,7 @@ from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Ended, Report, Slot
 from matrix.model.outcome import Outcome, Reason
 from matrix.model.values import ValueFile
-from matrix.simulation.fabric.world import World
+from matrix.simulation.fabric.world import Violation, World
 
 
 class Returned(NamedTuple):
@@ -47,6 +47,9 @@ class Process:
     attempt: Attempt
     slot: Slot
     started: float
+    loans: "Loans" = field(repr=False)
+    is_lent: bool = False
+    """Its slot then has no CPUs."""
     is_interrupted: bool = False
     is_signalled: bool = False
     """By somebody other than its launcher."""
@@ -64,6 +67,12 @@ class _Made(NamedTuple):
     outcome: Outcome
     returned: Returned
     """With no `store` once a later call has taken the value."""
+
+
+class Loans(Protocol):
+    def lend(self, process: Process) -> None: ...
+
+    def reclaim(self, process: Process, on_resumed: Callable[[Process], None]) -> None: ...
 
 
 class Observer(Protocol):
@@ -106,6 +115,8 @@ class SimulatedLauncher:
         self._groups: dict[int, _Group] = {}
         self._running: dict[int, tuple[Process, Behaviour]] = {}
         self._group_of_slot: dict[int, _Group] = {}
+        self._lent: dict[int, tuple[Process, Callable[[Process], None]]] = {}
+        """By slot, with what to call when it is resumed."""
         self._lease_until = -math.inf
         self._report: Report | None = None
         self._report_due = math.inf
@@ -130,6 +141,18 @@ class SimulatedLauncher:
                 self._end(process, None, 0)
             else:
                 self._end(process, "signal", 143)
+
+    def lend(self, process: Process) -> None:
+        if not (process.has_ended or process.is_interrupted or process.is_lent):
+            process.is_lent, process.slot = True, replace(process.slot, cpu_ids=())
+            self._lent[process.slot.id] = process, _refuse_resumption
+            self._next_report().lent.append((process.slot.id, process.attempt.id))
+            self._count_down(self._group_of_slot[process.slot.id])
+
+    def reclaim(self, process: Process, on_resumed: Callable[[Process], None]) -> None:
+        if process.is_lent and not process.has_ended:
+            self._lent[process.slot.id] = process, on_resumed
+            self._next_report().reclaimed.append(process.slot.id)
 
     def obey(self, orders: list[contract.LauncherOrder]) -> None:
         for order in () if self._is_dead else orders:
@@ -157,6 +180,12 @@ class SimulatedLauncher:
         group = self._groups[feed.group]
         group.backlog += ((attempt, self._world.now) for attempt in feed.attempts)
         group.slots += len(feed.slots)
+        for slot in feed.resumed:
+            if slot.id in self._lent:
+                process, on_resumed = self._lent.pop(slot.id)
+                group.slots += 1
+                process.is_lent, process.slot = False, slot
+                on_resumed(process)
         for slot in feed.slots:
             self._fill(group, slot)
         if group.backlog:
@@ -169,16 +198,22 @@ class SimulatedLauncher:
         while group.backlog and group.backlog[0][1] <= fed_by:
             self._next_report().returned.append(group.backlog.popleft()[0].id)
 
+    def _count_down(self, group: _Group) -> None:
+        group.slots -= 1
+        if not group.slots:
+            self._age(group, math.inf)
+
     def _fill(self, group: _Group, slot: Slot) -> None:
         world = self._world
+        if self._lent.pop(slot.id, None):
+            self._next_report().freed.append(slot.id)
+            return
         if not (group.backlog and self._has_lease):
             self._next_report().freed.append(slot.id)
-            group.slots -= 1
-            if not group.slots:
-                self._age(group, math.inf)
+            self._count_down(group)
             return
         process = Process(
-            self._node, group.job, group.spec, group.backlog.popleft()[0], slot, world.now
+            self._node, group.job, group.spec, group.backlog.popleft()[0], slot, world.now, self
         )
         if is_low := len(group.backlog) <= group.low:
             group.low = -1
@@ -237,6 +272,7 @@ class SimulatedLauncher:
                 attempt,
                 process.slot,
                 self._world.now,
+                self,
                 earlier=made,
             )
         )
@@ -314,3 +350,7 @@ class SimulatedLauncher:
             self._report, self._report_due = None, math.inf
             report.started = [start for start in report.started if start[0] in self._running]
             self._on_report(report)
+
+
+def _refuse_resumption(process: Process) -> None:
+    raise Violation(f"{process.node} gives cores to a task that has not reclaimed them")

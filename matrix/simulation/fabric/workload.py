@@ -16,6 +16,7 @@ from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.executor import SimulatedExecutor, draw_long_polls
 from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
+from matrix.simulation.fabric.nested import NestedUser
 from matrix.simulation.fabric.steering import Steering
 from matrix.simulation.fabric.table_user import TableUser
 from matrix.simulation.fabric.values.users import GraphUser
@@ -24,7 +25,8 @@ from zht.errors import Refused
 
 
 class Workload:
-    def __init__(self, world: World, *, steers: bool, has_graphs: bool) -> None:
+    def __init__(self, world: World, *, steers: bool, has_graphs: bool, nests: bool) -> None:
+        self._nests = nests
         self._world = world
         self._steers = steers
         self._has_graphs = has_graphs
@@ -49,6 +51,9 @@ class Workload:
             self._client.run(self._table_user.use(lambda: self._is_winding_down))
         for _ in range(2 if self._has_graphs else 0):
             self._client.run(self._graph_user.use())
+        self._nested_user = NestedUser(cluster, self._client, self.checker)
+        if self._nests:
+            self._client.run(self._nested_user.use(cores, lambda: self._is_winding_down))
 
     def finish(self, within_s: float, *, was_faultless: bool) -> None:
         self._is_winding_down = True
@@ -66,6 +71,8 @@ class Workload:
 
     def _behave(self, process: Process) -> Behaviour:
         """Every seventh task always fails, and every fifth does so the first time."""
+        if process.job in self._nested_user.trees:
+            return self._nested_user.behave(process)
         if process.spec.python:
             return self._graph_user.workers.behave(process)
         index, random = process.attempt.index, self._random

@@ -6,18 +6,21 @@ import itertools
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Protocol, Self
 
-import cloudpickle
 from msgspec import msgpack
 
-from matrix.futures.wire import PROTOCOL, BlobRef, InFile, Joined, SegmentRef, reference_in
+from matrix.futures import namespace
+from matrix.futures.picklers import ResultPickler
+from matrix.futures.wire import BlobRef, Globals, InFile, Joined, Scoped, SegmentRef, reference_in
 from matrix.model.values import FILE_BYTES, ValueFile
 
 MAX_VALUE_BYTES = 128 << 30
 MAX_BLOB_VALUE_BYTES = 2 << 30
 """The limit with daemons of format 1, which know no value files."""
 _INLINE_PART_BYTES = 1024
+_PICKLE = pickle.PROTO[0]
 
 
 class Pickled:
@@ -33,7 +36,7 @@ class Pickled:
     @classmethod
     def of(cls, thing: object, has_files: bool) -> Self:
         pickled = cls(has_files)
-        cloudpickle.Pickler(pickled, PROTOCOL, pickled.is_in_band).dump(thing)
+        ResultPickler(pickled, buffer_callback=pickled.is_in_band).dump(thing)
         return pickled
 
     @property
@@ -102,22 +105,45 @@ class Source(Protocol):
 
 
 def load(value: bytes, source: Source) -> Any:
+    if value[0] == _PICKLE:
+        return pickle.loads(value)
+    if isinstance(opened := load_or_scope(value, source), Scoped):
+        return namespace.load_scoped(opened, partial(load, source=source))
+    return opened
+
+
+def load_or_scope(value: bytes, source: Source) -> Any:
+    """As `load`, but a `Scoped` value is returned as it is."""
     if (reference := reference_in(value)) is None:
         return pickle.loads(value)
+    if isinstance(reference, Scoped):
+        return reference
     if isinstance(reference, InFile):
         stream, *buffers = source.segments(reference.file)
         return pickle.loads(stream, buffers=buffers)
     assert isinstance(reference, Joined)
     views = _views(reference.segments, source)
-    parts = [
-        next(views) if part is None else part if isinstance(part, bytes) else source.blob(part)
-        for part in reference.parts
-    ]
-    if parts[0][0] != pickle.PROTO[0]:
-        return load(b"".join(parts), source)
+    parts = [_read(part, views, source) for part in reference.parts]
+    if parts[0][0] != _PICKLE:
+        return load_or_scope(b"".join(parts), source)
     if len(parts) == 1:
         return pickle.loads(parts[0], buffers=views)
     return pickle.load(reader_of(parts), buffers=views)
+
+
+def scope_of(value: bytes, source: Source) -> tuple[Globals, ...]:
+    """The globals that come with a value. Nothing is unpickled."""
+    reference = reference_in(value)
+    if isinstance(reference, Joined) and len(reference.parts) == 1:
+        whole = _read(reference.parts[0], _views(reference.segments, source), source)
+        return () if whole[0] == _PICKLE else scope_of(bytes(whole), source)
+    return reference.groups if isinstance(reference, Scoped) else ()
+
+
+def _read(
+    part: bytes | BlobRef | None, views: Iterator[memoryview], source: Source
+) -> bytes | memoryview:
+    return next(views) if part is None else part if isinstance(part, bytes) else source.blob(part)
 
 
 def _views(segments: list[SegmentRef], source: Source) -> Iterator[memoryview]:

@@ -7,6 +7,7 @@ of those futures' values.
 
 import pickle
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
@@ -80,6 +81,58 @@ class SliceResult(Struct, frozen=True, array_like=True, tag=3):
     """Of a pair: the results up to the first failure, and its `PickledError` or None."""
 
 
+class Globals(Struct, frozen=True, array_like=True):
+    """Globals of the script that are pickled together, as they share objects or form a cycle."""
+
+    names: tuple[str, ...]
+    versions: tuple[bytes, ...]
+    """One for each name. It changes when the submitter's object does, or one that it is made of."""
+    value: bytes
+    """Of a tuple of their objects."""
+    uses: tuple[str, ...]
+    """The other globals that they mention."""
+
+
+class Scoped(Struct, frozen=True, array_like=True, tag=4):
+    """A value, and what the worker must have before it is loaded."""
+
+    value: bytes
+    groups: tuple[Globals, ...]
+    """Each comes after those that it uses."""
+    overlay: tuple[str, ...] = ()
+    """Globals that share objects with the value, and so are replaced for this call alone. If there
+    are any, the value is of a tuple: their objects, and then the thing itself."""
+    imports: bytes | None = None
+    """The value of the `Imports` that the script has gained since its `WorkerSetup` was made."""
+
+
+class ModuleSource(NamedTuple):
+    file: str
+    search_path: list[str] | None
+    """A package's `__path__`."""
+    source: bytes
+    """Compressed."""
+    code: bytes | None = None
+    """Marshalled. It is there if the file had been edited since the module was loaded."""
+
+
+class Imports(NamedTuple):
+    path: list[str]
+    modules: dict[str, ModuleSource]
+
+
+class ScriptSetup(Struct, frozen=True, array_like=True):
+    token: bytes
+    """Random, so that no worker serves two runs of a script, or outlasts `restart_workers`."""
+    argv: list[bytes]
+    package: str | None
+    module_names: list[str]
+    modules: bytes | None
+    """The value of the user's modules: a `ModuleSource` by name."""
+    definitions: bytes | None
+    """A `Scoped` value, for the names that a task looks up in `__main__` and does not mention."""
+
+
 class WorkerSetup(Struct, frozen=True, array_like=True):
     path: list[bytes]
     initializer: bytes | None
@@ -88,9 +141,10 @@ class WorkerSetup(Struct, frozen=True, array_like=True):
     """Of the job's value files, within the cluster directory. None if the daemons know none."""
     logging: bytes | None = None
     """What the client's logging and warnings would let through."""
+    script: ScriptSetup | None = None
 
 
-Reference = Joined | InFile | ResultRef | SliceResult
+Reference = Joined | InFile | ResultRef | SliceResult | Scoped
 _decode = msgpack.Decoder(Reference).decode
 
 

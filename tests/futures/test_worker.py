@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from msgspec import msgpack
 
+from matrix.futures import namespace
 from matrix.futures.pickles import load
 from matrix.futures.wire import ResultRef, WorkerSetup, input_at
 from matrix.futures.worker.__main__ import CallHandler
@@ -44,6 +45,8 @@ def handler(tmp_path, monkeypatch):
     for name, value in {"DIR": tmp_path, "JOB": 1, "NODE": "n7"}.items():
         monkeypatch.setenv(f"MATRIX_{name}", str(value))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(namespace, "of_worker", None)
     return CallHandler(msgpack.encode(WorkerSetup([], None, "values/1")))
 
 

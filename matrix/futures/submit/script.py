@@ -2,40 +2,130 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.futures.logs import client_settings
+from matrix.futures.namespace import script_globals
+from matrix.futures.submit.modules import UserModules, imports
 from matrix.futures.submit.serialize import Packer
+from matrix.futures.submit.surroundings import DriftWarnings, Surroundings, directory_now, variables
 from matrix.futures.sweeper import Handle
-from matrix.futures.wire import WorkerSetup
+from matrix.futures.wire import Imports, ScriptSetup, WorkerSetup
 from matrix.model.job import JobSpec
 
 Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
+MAX_FOLLOWED = 64
+"""How many changes of directory or environment commands follow, as each takes a new spec."""
+
 
 class Script:
+    """A new spec means new workers. So once there are workers, few changes make one.
+
+    Until the first function is submitted, tasks follow the script. From then on, as in a pool that
+    has forked, they keep its directory and environment. New modules travel with the calls.
+    """
+
     def __init__(
         self, packer: Packer, blank: JobSpec, initializer: Initializer | None, folder: str | None
     ) -> None:
         """`blank` has what the executor's arguments say. `folder` is as in `WorkerSetup`."""
-        assert blank.python is not None
+        self._packer, self._blank, self._folder = packer, blank, folder
+        packer.globals.shares_initializer = False
+        self._lock = threading.RLock()
         self._handles: list[Handle] = []
-        value = initializer and packer.value(initializer, self._handles)
-        path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
-        setup = WorkerSetup(path, value, folder, client_settings() if folder else None)
-        self._spec = replace(
-            blank,
-            directory=os.getcwdb(),
-            environment=dict(os.environb),
-            python=replace(blank.python, setup=msgpack.encode(setup)),
-        )
+        """Of all specs, as a worker may yet start with any."""
+        self._initializer = initializer and packer.value(initializer, self._handles)
+        self._modules = UserModules()
+        self._followed = 0
+        self._seen = self._look()
+        self._modules.update()
+        self._begin(Surroundings(os.getcwdb(), {**variables}))
 
     def spec(self) -> JobSpec:
         """The same object, until tasks must have other workers. It is called for every task."""
+        logging = self._folder and client_settings()
+        now = imports.count, len(sys.modules), logging, directory_now(), sys.path, variables
+        if now != self._seen:
+            with self._lock:
+                self._catch_up()
         return self._spec
 
     def restart(self) -> None:
         """Later tasks get new workers, which import afresh."""
+        with self._lock:
+            self._seen = self._look()
+            self._modules.update(from_disk=True)
+            self._begin(self._surroundings.now())
+
+    def _look(self) -> tuple[object, ...]:
+        logging = self._folder and client_settings()
+        return imports.count, len(sys.modules), logging, directory_now(), [*sys.path], {**variables}
+
+    def _catch_up(self) -> None:
+        seen = self._look()
+        is_reloaded = seen[:2] != self._seen[:2] and self._modules.update()
+        kept, now = self._surroundings, self._surroundings.now()
+        has_moved = now.directory != kept.directory or bool(kept.changed_variables(now))
+        has_workers = self._packer.has_packed_function
+        if has_moved and not has_workers and self._followed < MAX_FOLLOWED:
+            self._followed += 1
+            self._begin(now)
+        else:
+            self._warnings.compare(kept, now)
+            if is_reloaded:
+                self._begin(kept)
+            else:
+                self._send_new_imports()
+                self._choose_spec()
+        self._seen = seen  # Last, or another thread would take the old spec for the new state.
+
+    def _begin(self, surroundings: Surroundings) -> None:
+        """Describe the script as it is now, for workers of its own."""
+        packer, sources = self._packer, self._modules.sources
+        self._script = ScriptSetup(
+            os.urandom(8),
+            [os.fsencode(str(word)) for word in sys.argv],
+            script_globals().get("__package__"),
+            list(sources),
+            packer.value(sources, self._handles) if sources else None,
+            packer.definitions(self._handles),
+        )
+        self._surroundings, self._warnings = surroundings, DriftWarnings()
+        self._path = _absolute_path(surroundings.directory)
+        self._sent = Imports(self._path, {})
+        packer.set_imports(None)
+        self._specs: dict[bytes | None, JobSpec] = {}
+        """By the settings of logging, which a loop may switch to and fro."""
+        self._choose_spec()
+
+    def _send_new_imports(self) -> None:
+        first, sources = set(self._script.module_names), self._modules.sources
+        later = {name: source for name, source in sources.items() if name not in first}
+        path = _absolute_path(directory_now() or self._surroundings.directory)
+        if later.keys() != self._sent.modules.keys() or not set(path) <= set(self._sent.path):
+            self._sent = Imports(path, later)
+            self._packer.set_imports(self._sent)
+
+    def _choose_spec(self) -> None:
+        logging = client_settings() if self._folder else None
+        if logging not in self._specs:
+            path = list(map(os.fsencode, self._path))
+            setup = WorkerSetup(path, self._initializer, self._folder, logging, self._script)
+            assert self._blank.python is not None
+            self._specs[logging] = replace(
+                self._blank,
+                directory=self._surroundings.directory,
+                environment=self._surroundings.environment,
+                python=replace(self._blank.python, setup=msgpack.encode(setup)),
+            )
+        self._spec = self._specs[logging]
+
+
+def _absolute_path(directory: bytes) -> list[str]:
+    entries = (os.path.join(os.fsdecode(directory), os.fsdecode(entry)) for entry in sys.path)
+    return list(dict.fromkeys(map(os.path.normpath, entries)))

@@ -3,24 +3,30 @@
 import operator
 import pickle
 import sys
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
+from msgspec import msgpack
 
+from matrix.futures.namespace import script_globals
 from matrix.futures.pickles import Pickled
+from matrix.futures.reducers import is_hidden_generator
+from matrix.futures.submit.call_pickler import Futures, looks_up_names
+from matrix.futures.submit.globals import GlobalsPacker
 from matrix.futures.submit.uploads import Uploads
 from matrix.futures.sweeper import Handle
-from matrix.futures.wire import ATOMS, FROZEN, PROTOCOL, input_at
+from matrix.futures.wire import ATOMS, FROZEN, PROTOCOL, Imports, Scoped
+from matrix.futures.worker.importer import finder
 
 FUNCTION_BYTES = 4 * 1024
 ARGUMENT_BYTES = 64 * 1024
 """Up to these sizes, a function and its arguments are repeated in each task that has them."""
 _POPULAR_USES, _POPULAR_BYTES = 1000, 128
 """A function that is used this often is stored as a blob if it is larger than this."""
+_IMPORTS_BYTES = 2048
 _MAX_CACHED = 256
 _MAX_CACHED_BYTES = 256 * 1024
 
@@ -43,23 +49,27 @@ class _CachedFunction:
         return len(now) == len(self.ingredients) and all(map(operator.is_, now, self.ingredients))
 
 
-class _ArgumentPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Pickled, futures: dict[Future[Any], int]) -> None:
-        super().__init__(file, PROTOCOL, file.is_in_band)
-        self._futures = futures
-
-    def reducer_override(self, obj: object) -> object:
-        if isinstance(obj, Future):
-            return input_at, (self._futures.setdefault(obj, len(self._futures)),)
-        return super().reducer_override(obj)
-
-
 class Packer:
     def __init__(self, uploads: Uploads, *, has_files: bool = False) -> None:
         self._has_files = has_files
         self._uploads = uploads
         self._cache: dict[int, _CachedFunction] = {}
         """By the identity of a function, which is among its own ingredients and so kept alive."""
+        self.globals = GlobalsPacker(uploads, has_files)
+        self.has_packed_function = False
+        self._imports: tuple[bytes, list[Handle]] | None = None
+        self._forwarded: Imports | None = None
+
+    def set_imports(self, imports: Imports | None) -> None:
+        """From now on these travel with each function."""
+        handles: list[Handle] = []
+        self._imports = imports and (self.value(imports, handles, _IMPORTS_BYTES), handles)
+        self._cache.clear()
+
+    def definitions(self, handles: list[Handle]) -> bytes | None:
+        """As `ScriptSetup` has them."""
+        groups = self.globals.plain(handles)
+        return self._wrap(Scoped(b"", groups), handles, FUNCTION_BYTES) if groups else None
 
     def function(self, function: object, uses: int = 1) -> PackedFunction:
         """Pickles the function anew, unless it has the same immutable ingredients as last time."""
@@ -80,15 +90,20 @@ class Packer:
         return known.packed
 
     def _pack(self, function: object, flags: bytes, inline_bytes: int) -> PackedFunction:
-        handles: list[Handle] = []
-        value = self.value(function, handles, inline_bytes)
+        self.has_packed_function = True
+        if finder.later is not self._forwarded and self.globals.shares_initializer:
+            self.set_imports(finder.later)
+            self._forwarded = finder.later
+        imports, held = self._imports or (None, [])
+        handles = list(held)
+        value = self._value(function, handles, inline_bytes, None, imports)
         return PackedFunction(name_of(function), flags, value, handles)
 
     def arguments(
         self,
         args: tuple[object, ...],
         kwargs: dict[str, object],
-        futures: dict[Future[Any], int],
+        futures: Futures,
         handles: list[Handle],
     ) -> bytes:
         """Returns their value. Adds each future among them to `futures`, with its position."""
@@ -96,15 +111,34 @@ class Packer:
             value = pickle.dumps((args, kwargs), PROTOCOL)
             if len(value) <= ARGUMENT_BYTES:
                 return value
-        pickled = Pickled(self._has_files)
-        _ArgumentPickler(pickled, futures).dump((args, kwargs))
-        return self._uploads.to_value(pickled, ARGUMENT_BYTES, handles)
+        return self._value((args, kwargs), handles, ARGUMENT_BYTES, futures)
 
     def value(
         self, thing: object, handles: list[Handle], inline_bytes: int = ARGUMENT_BYTES
     ) -> bytes:
-        pickled = Pickled.of(thing, self._has_files)
-        return self._uploads.to_value(pickled, inline_bytes, handles)
+        return self._value(thing, handles, inline_bytes)
+
+    def _value(
+        self,
+        thing: object,
+        handles: list[Handle],
+        inline_bytes: int,
+        futures: Futures | None = None,
+        imports: bytes | None = None,
+    ) -> bytes:
+        root = self.globals.dump(thing, (), futures)
+        if not (root.needs or root.has_script_function or imports):
+            return self._uploads.to_value(root.pickled, inline_bytes, handles)
+        groups, overlay = self.globals.used_by(root, handles)
+        if overlay:
+            scope = script_globals()
+            root = self.globals.dump((*(scope[name] for name in overlay), thing), overlay, futures)
+        value = self._uploads.to_value(root.pickled, inline_bytes, handles)
+        return self._wrap(Scoped(value, groups, overlay, imports), handles, inline_bytes)
+
+    def _wrap(self, scoped: Scoped, handles: list[Handle], inline_bytes: int) -> bytes:
+        (whole := Pickled(self._has_files)).write(msgpack.encode(scoped))
+        return self._uploads.to_value(whole, inline_bytes, handles)
 
 
 _NUMBERS = ATOMS - {str, bytes}
@@ -129,8 +163,9 @@ def _gather(thing: object, found: list[object]) -> bool:
     if type_ is tuple:
         assert isinstance(thing, tuple)
         return all(_gather(item, found) for item in thing)
-    if isinstance(thing, BuiltinFunctionType):
-        return isinstance(thing.__self__, ModuleType)
+    if isinstance(thing, BuiltinFunctionType | MethodType):
+        is_function = type_ is not MethodType and isinstance(thing.__self__, ModuleType)
+        return is_function or is_hidden_generator(thing.__self__)
     return (type_ is type or type_ is ModuleType) and _goes_by_name(thing)
 
 
@@ -139,6 +174,8 @@ def _gather_function(function: FunctionType, found: list[object]) -> bool:
         return False
     found.append(function.__code__)
     scope = function.__globals__
+    if looks_up_names(function.__code__):
+        return False
     used = [scope.get(name, _ABSENT) for name in _names_in(function.__code__)]
     if function.__defaults__ or function.__kwdefaults__:
         used += function.__defaults__, *(function.__kwdefaults__ or {}).values()

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
-from types import FunctionType, MethodType
 from typing import Any
 
 from msgspec import msgpack
@@ -14,7 +13,10 @@ from matrix.futures import current, wire
 from matrix.futures.errors import InitializerFailed
 from matrix.futures.exceptions import PickledError
 from matrix.futures.logs import LogCapture
-from matrix.futures.pickles import Pickled, load
+from matrix.futures.pickles import Pickled, load, load_or_scope, scope_of
+from matrix.futures.wire import Globals, Scoped
+from matrix.futures.worker.importer import finder
+from matrix.futures.worker.main_module import InitializerEffects, become_script
 from matrix.futures.worker.redirects import CallFiles
 from matrix.futures.worker.slices import run_slice
 from matrix.futures.worker.values import WorkerValues
@@ -36,12 +38,14 @@ class CallHandler:
         self._logs = LogCapture(self._setup.logging, self._values)
         self._files = CallFiles.of(current.spec)
         self.log: bytes | None = None
-        path = list(map(os.fsdecode, self._setup.path))
-        sys.path[:] = path + [entry for entry in sys.path if entry not in path]
+        self._main = become_script(self._setup, self._values)
         self._frozen = lru_cache(maxsize=256)(self._function)
+        self._imports: bytes | None = None
+        """Those of the latest function that had any."""
         self._initializer = self._setup.initializer
-        self._initialized: dict[str, dict[str, object]] = {}
-        """By module: the globals that the initializer has set."""
+        self._effects: InitializerEffects | None = None
+        self._directory = os.open(".", os.O_PATH)
+        """Where each call starts."""
 
     def prepare(self, batch: list[Attempt]) -> None:
         # Whatever goes wrong here does so again in the call that it belongs to.
@@ -80,6 +84,7 @@ class CallHandler:
     ) -> tuple[bool, bytes]:
         answer = False, b""
         try:
+            os.fchdir(self._directory)
             if self._files:
                 self._files.begin(attempt)
             if self._initializer is not None:
@@ -88,6 +93,8 @@ class CallHandler:
             answer = step(attempt)
         finally:
             current.attempt = None
+            if self._main.covered:
+                self._main.uncover()
             if current.children:
                 current.children.end(has_failed=not answer[0])
             if self._files:
@@ -97,7 +104,7 @@ class CallHandler:
     def _call(self, attempt: Attempt) -> tuple[bool, bytes]:
         function, args, kwargs = self._load(attempt)
         if wire.SLICE in attempt.values[1]:
-            return run_slice(self._values, function, *args)
+            return run_slice(self._values, partial(_call_in, self._directory, function), *args)
         return True, self._values.dump(function(*args, **kwargs))
 
     def _call_and_keep(self, attempt: Attempt) -> tuple[bool, bytes]:
@@ -116,8 +123,13 @@ class CallHandler:
     def _load(self, attempt: Attempt) -> tuple[Callable[..., object], Any, Any]:
         """The function, and its positional and keyword arguments."""
         row = attempt.values
-        function = (self._frozen if wire.FROZEN in row[1] else self._function)(row[2])
-        args, kwargs = self._arguments(attempt) if row[_INPUTS:] else load(row[3], self._values)
+        groups, function = (self._frozen if wire.FROZEN in row[1] else self._function)(row[2])
+        if row[_INPUTS:]:
+            args, kwargs = self._arguments(attempt, groups)
+        else:
+            args, kwargs = load(row[3], self._values)
+        if groups:  # Last, as a map's items are pickled later than its function.
+            self._main.bind(groups)
         return function, args, kwargs
 
     def _dump_error(self, error: BaseException) -> bytes:
@@ -129,47 +141,52 @@ class CallHandler:
 
     def _initialize(self, value: bytes) -> None:
         """If the initializer fails, so does the call, and the next call tries again."""
-        initializer, args = load(value, self._values)
-        scope = _scope_of(initializer)
-        before = dict(scope)
         try:
+            initializer, args = load(value, self._values)
+            effects = InitializerEffects(self._main, initializer)
             initializer(*args)
-        except Exception as error:
+        except BaseException as error:
             raise InitializerFailed(f"the executor's initializer failed: {error!r}") from error
-        self._initialized[scope.get("__name__", "")] = {
-            name: thing
-            for name, thing in scope.items()
-            if name not in before or before[name] is not thing or type(thing) in (dict, list, set)
-        }
-        self._initializer = None
+        effects.pin()
+        self._main.uncover()
+        self._effects, self._initializer = effects, None
+        before, self._directory = self._directory, os.open(".", os.O_PATH)
+        os.close(before)
 
-    def _function(self, value: bytes) -> Callable[..., object]:
-        function: Callable[..., object] = load(value, self._values)
-        # Each function of `__main__` arrives with globals of its own, copied from the client.
-        if self._initialized and (scope := _scope_of(function)):
-            scope.update(self._initialized.get(scope.get("__name__", ""), {}))
-        return function
+    def _function(self, value: bytes) -> tuple[tuple[Globals, ...], Callable[..., object]]:
+        """The globals that it needs, and the function."""
+        groups: tuple[Globals, ...] = ()
+        function = load_or_scope(value, self._values)
+        if isinstance(scoped := function, Scoped):
+            if scoped.imports and scoped.imports != self._imports:
+                finder.add(load(scoped.imports, self._values))
+                self._imports = scoped.imports
+            groups, function = scoped.groups, self._main.load(scoped)
+        if self._effects:
+            self._effects.apply_to(function)
+        return groups, function
 
-    def _arguments(self, attempt: Attempt) -> Any:
-        """Those of a call that has futures among them."""
-        values, given = self._values, attempt.parent_values
+    def _arguments(self, attempt: Attempt, groups: tuple[Globals, ...]) -> Any:
+        """Those of a call that has futures among them. `groups` are its function's."""
+        values, given, main = self._values, attempt.parent_values, self._main
         inputs = load(attempt.values[_INPUTS], values)
         values.gather([(inputs, given)])
+        # An input's classes are to be those of the call, so these are defined first.
+        claims = [scope_of(attempt.values[3], values), groups]
+        for each in claims:
+            main.bind(each)
         try:
+            main.claims = list(claims)
             wire.inputs[:] = [values.input(value, given) for value in inputs]
             return load(attempt.values[3], values)
         finally:
+            main.claims = None
             wire.inputs.clear()
 
 
-def _scope_of(function: object) -> dict[str, Any]:
-    """The function's globals, if it was pickled with them. Otherwise an empty dictionary."""
-    while isinstance(function, partial | MethodType):
-        function = function.func if isinstance(function, partial) else function.__func__
-    if not isinstance(function, FunctionType):
-        return {}
-    module = sys.modules.get(function.__module__)
-    return {} if module and vars(module) is function.__globals__ else function.__globals__
+def _call_in(directory: int, function: Callable[..., object], *args: object) -> object:
+    os.fchdir(directory)
+    return function(*args)
 
 
 if __name__ == "__main__":

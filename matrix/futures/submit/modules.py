@@ -1,0 +1,223 @@
+"""The sources of the user's own modules, as this process has loaded them."""
+
+import ast
+import contextlib
+import marshal
+import os
+import site
+import sys
+import sysconfig
+import time
+import zlib
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import MAGIC_NUMBER, cache_from_source
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from matrix.client.notices import log
+from matrix.futures.wire import ModuleSource
+from matrix.futures.worker.importer import SentLoader
+
+MAX_SOURCE_BYTES = 16 << 20
+"""Of all the sources together, compressed."""
+_OURS = {"matrix", "zht", "novht", "__main__", "__mp_main__"}
+_PYC_HEADER_BYTES = 16
+
+
+class _ImportCounter:
+    """A finder that finds nothing. Every import and reload asks it first."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._shell: object = None
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        self.count += 1
+
+    def install(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        # IPython's autoreload may patch a module's functions before a cell, and import nothing.
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        if shell is not None and shell is not self._shell:
+            self._shell = shell
+            shell.events.register("pre_run_cell", self.find_spec)
+
+
+imports = _ImportCounter()
+
+
+class _Loaded(NamedTuple):
+    spec: ModuleSpec
+    """A reload gives the module another."""
+    codes: list[tuple[FunctionType, CodeType]]
+    """Its functions, and the code that each had."""
+    source: ModuleSource | None
+
+
+class UserModules:
+    def __init__(self) -> None:
+        imports.install()
+        self._loaded: dict[str, _Loaded] = {}
+        self._others: set[str] = set()
+        self._bytes = 0
+
+    @property
+    def sources(self) -> dict[str, ModuleSource]:
+        return {name: one.source for name, one in self._loaded.items() if one.source}
+
+    def update(self, *, from_disk: bool = False) -> bool:
+        """Take in the modules that are new. Returns whether a known one has been reloaded."""
+        is_reloaded = False
+        for name in sorted(sys.modules.keys() - self._others):
+            scope = _scope_of(sys.modules.get(name))
+            if not isinstance(spec := scope.get("__spec__"), ModuleSpec) or not _is_users(
+                name, spec
+            ):
+                self._others.add(name)
+                continue
+            if (
+                (known := self._loaded.get(name))
+                and not from_disk
+                and not _has_changed(known, spec)
+            ):
+                continue
+            is_reloaded |= known is not None
+            self._bytes -= len(known.source.source) if known and known.source else 0
+            # A module that was patched in place has the code of the file, at other lines.
+            is_patched = known is not None and known.spec is spec
+            source = self._read(spec, scope, verify=not (from_disk or is_patched))
+            codes = [(one, one.__code__) for one in _functions_in(scope, spec.origin)]
+            self._loaded[name] = _Loaded(spec, codes, source)
+        return is_reloaded
+
+    def _read(
+        self, spec: ModuleSpec, scope: dict[str, Any], *, verify: bool
+    ) -> ModuleSource | None:
+        if isinstance(spec.loader, SentLoader):
+            return spec.loader.sent
+        assert spec.origin is not None
+        try:
+            with open(spec.origin, "rb") as file:
+                text, changed = file.read(), os.fstat(file.fileno()).st_ctime
+        except OSError as error:
+            return _leave_out(spec, f"cannot be read ({error.strerror})")
+        if self._bytes + len(source := zlib.compress(text, 1)) > MAX_SOURCE_BYTES:
+            return _leave_out(spec, f"does not fit in the {MAX_SOURCE_BYTES >> 20} MiB of sources")
+        self._bytes += len(source)
+        is_in_doubt = verify and changed >= _started() and type(spec.loader) is SourceFileLoader
+        code = _code_if_edited(spec, scope, text) if is_in_doubt else None
+        path = [os.path.abspath(one) for one in scope["__path__"]] if "__path__" in scope else None
+        return ModuleSource(os.path.abspath(spec.origin), path, source, code)
+
+
+def _scope_of(module: object) -> dict[str, Any]:
+    """A lazy module would be loaded by any ordinary look at it."""
+    is_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+def _is_users(name: str, spec: ModuleSpec) -> bool:
+    file = spec.origin or ""
+    return (
+        spec.name == name
+        and name.partition(".")[0] not in _OURS
+        and file.endswith(".py")
+        and not file.startswith(_library_folders())
+        and "/site-packages/" not in file
+        and "/dist-packages/" not in file
+        and not hasattr(spec.loader, "archive")
+    )
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__), *site.getsitepackages()]
+    return tuple(os.path.join(one, "") for one in folders)
+
+
+@cache
+def _started() -> float:
+    """When this process began, less a margin for the clock of a file server."""
+    with open("/proc/self/stat", "rb") as file:
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - age - 60
+
+
+def _has_changed(known: _Loaded, spec: ModuleSpec) -> bool:
+    return known.spec is not spec or any(one.__code__ is not code for one, code in known.codes)
+
+
+def _leave_out(spec: ModuleSpec, why: str) -> ModuleSource | None:
+    log.warning("matrix: %s %s, so each worker imports whatever it finds there.", spec.origin, why)
+    return None
+
+
+def _code_if_edited(spec: ModuleSpec, scope: dict[str, Any], text: bytes) -> bytes | None:
+    """The module's code from Python's cache, if that is what was loaded and the file is not."""
+    assert spec.origin is not None
+    live = {one.__code__ for one in _functions_in(scope, spec.origin)}
+    current = None
+    with contextlib.suppress(SyntaxError, ValueError):
+        current = compile(text, spec.origin, "exec", dont_inherit=True)
+    cached = _cached_code(spec.origin)
+    if cached is not None and cached != current and live <= set(_codes_in(cached)):
+        return marshal.dumps(cached)
+    if current is None or not live <= set(_codes_in(current)) or _constants_differ(text, scope):
+        log.warning(
+            "matrix: %s has changed since it was imported, or its globals have. Tasks run the "
+            "file as it is now. To do the same here, call importlib.reload(%s).",
+            spec.origin,
+            spec.name,
+        )
+    return None
+
+
+def _cached_code(file: str) -> CodeType | None:
+    """None unless an import would have brought the cache up to date."""
+    with contextlib.suppress(OSError, ValueError, EOFError, NotImplementedError):
+        path = cache_from_source(file)
+        if not sys.dont_write_bytecode and os.access(os.path.dirname(path), os.W_OK):
+            with open(path, "rb") as cached:
+                if cached.read(_PYC_HEADER_BYTES).startswith(MAGIC_NUMBER):
+                    code: CodeType = marshal.load(cached)
+                    return code
+    return None
+
+
+def _constants_differ(text: bytes, scope: dict[str, Any]) -> bool:
+    """Whether a name that the file sets only once, and to a literal, has another value."""
+    tree = ast.parse(text)
+    nodes = list(ast.walk(tree))
+    stored = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    for line in tree.body:
+        match line:
+            case ast.Assign([ast.Name(name)], ast.Constant(value)) | ast.AnnAssign(
+                ast.Name(name), _, ast.Constant(value)
+            ):
+                now = scope.get(name, value)
+                if stored.count(name) == 1 and type(now) is type(value) and now != value:
+                    return True
+    return False
+
+
+def _functions_in(scope: dict[str, Any], file: str | None) -> Iterator[FunctionType]:
+    things = list(scope.values())
+    members = [one for cls in things if issubclass(type(cls), type) for one in vars(cls).values()]
+    for thing in (*things, *members):
+        if type(thing) in (staticmethod, classmethod, property):
+            thing = thing.fget if type(thing) is property else thing.__func__
+        if type(thing) is FunctionType and type(vars(thing).get("__wrapped__")) is FunctionType:
+            thing = vars(thing)["__wrapped__"]
+        if type(thing) is FunctionType and thing.__code__.co_filename == file:
+            yield thing
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)

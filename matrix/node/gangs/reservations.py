@@ -118,6 +118,7 @@ class Reservations:
         if (
             any(one.has_claim and one.precedence.of_job < ours for one in self._all.values())
             or self._has_local_work_of_higher_priority(reservation)
+            or self._queues.reclaims
             or not self._state.is_accepting
         ):
             return "outranked"

@@ -21,8 +21,22 @@ class DependencyError(Exception):
 
 
 class RemoteTraceback(Exception):
-    """The `__cause__` of an exception that was raised in a worker."""
+    """The `__cause__` of an exception that was raised in a worker. Its own is the original one."""
+
+    @property
+    def tb(self) -> str:
+        """The text, by the name that the standard pool gives it."""
+        return str(self)
 
 
 class InitializerFailed(BrokenExecutor):
-    """A worker raises it in place of making a call."""
+    """A worker raises it in place of making a call. It breaks the executor."""
+
+
+def broken_pool(reason: str, cause: BaseException | None = None) -> BrokenExecutor:
+    """What a broken executor raises: the standard pool's error, which scripts catch by name."""
+    from concurrent.futures.process import BrokenProcessPool  # It imports multiprocessing.
+
+    error = BrokenProcessPool(reason)
+    error.__cause__ = cause
+    return error

@@ -23,6 +23,8 @@ class Owner(Protocol):
 
     def is_running(self, future: "TaskFuture[Any]") -> bool: ...
 
+    def cancel_all(self, *, only_queued: bool) -> None: ...
+
 
 class TaskFuture(LazyFuture[T]):
     """Its own state goes from pending straight to done, so `running` has to ask the nodes."""
@@ -56,14 +58,22 @@ class TaskFuture(LazyFuture[T]):
             if self._exception is None and type(result) is not LazyResult:
                 return result  # type: ignore[return-value]
         try:
-            with waiting():
+            with waiting(0 if self.done() else timeout):
                 result = super().result(timeout)
-            if type(result) is not LazyResult:
-                return result
-            self._download()
-            return super().result()
+            if type(result) is LazyResult:
+                self._download()
+                result = super().result()
+            if self._exception is not None:  # `Future` overlooks one whose truth value is false.
+                raise self._exception
+            return result
         finally:
             del self  # Or the future, its exception and this frame would be a reference cycle.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self.done():
+            return super().exception()
+        with waiting(timeout):
+            return super().exception(timeout)
 
     def _download(self) -> None:
         lazy: object = self._result

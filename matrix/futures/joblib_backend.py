@@ -8,6 +8,7 @@ from typing import Any
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from matrix.futures.submit import uploads
+from matrix.futures.submit.abandoned import stop_now
 from matrix.futures.sweeper import Handle
 from matrix.futures.wire import joblib_batch
 
@@ -76,8 +77,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return out.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        for future in list(self._unfinished):
-            future.cancel()
+        """Running batches are killed, as joblib's own backend kills its workers."""
+        stop_now(self._kill, self._unfinished, "a joblib call that has ended early")
 
     def start_call(self) -> None:
         self._arrays.clear()

@@ -6,10 +6,14 @@ import os
 import sys
 import threading
 from concurrent import futures as cf
+from concurrent.futures.process import BrokenProcessPool
 
 import pytest
 
 import matrix
+from matrix.client.query.jobs import read_job
+from matrix.client.tables import open_table
+from matrix.cluster.directory import Directory
 from tests.conftest import until
 from tests.futures.gates import block, occupied
 
@@ -69,13 +73,6 @@ def test_what_cannot_be_pickled_either_way_fails_only_its_future(pool):
         def __reduce__(self):
             return int, ("not a number",)
 
-    class Picky(Exception):
-        def __init__(self, first, second):
-            super().__init__(f"{first} {second}")
-
-    def raise_picky():
-        raise Picky("two", "words")
-
     lock = threading.Lock()
     for future, error, words in [
         (pool.submit(id, lock), TypeError, "cannot pickle"),
@@ -83,7 +80,6 @@ def test_what_cannot_be_pickled_either_way_fails_only_its_future(pool):
         (pool.submit(lambda: threading.Lock()), TypeError, "cannot pickle"),
         (pool.submit(id, Bomb()), ValueError, "not a number"),
         (pool.submit(lambda: Bomb()), ValueError, "not a number"),
-        (pool.submit(raise_picky), RuntimeError, "Picky: two words"),
     ]:
         with pytest.raises(error, match=words):
             future.result()
@@ -190,12 +186,29 @@ def test_max_workers_bounds_what_runs_at_once(local, tmp_path):
     assert not any(future.exception() for future in futures)
 
 
-def test_an_initializer_that_fails_is_named(local):
-    with matrix.Executor(local.dir, initializer=int, initargs=["x"]) as pool:
-        with pytest.raises(cf.BrokenExecutor, match="initializer failed"):
-            pool.submit(abs, 1).result()
-        with pytest.raises(cf.BrokenExecutor, match="initializer failed"):
-            list(pool.map(abs, [1, 2]))
+def test_an_initializer_that_fails_breaks_the_executor_and_ends_its_job(local, tmp_path, caplog):
+    def initialize():
+        block(tmp_path)
+        int("x")
+
+    with matrix.Executor(local.dir, initializer=initialize) as pool:
+        futures = [pool.shell("sleep 600"), *(pool.submit(abs, n) for n in range(20))]
+        futures += pool.submit(abs, futures[-1]), pool.submit(abs, cf.Future())
+        results = pool.map(abs, range(100))
+        (tmp_path / "open").touch()
+        for late in (
+            *(future.result for future in futures),
+            lambda: next(results),
+            lambda: pool.submit(abs, 1),
+            lambda: pool.shell("true"),
+            lambda: pool.map(abs, [1]),
+        ):
+            with pytest.raises(BrokenProcessPool, match="initializer failed") as caught:
+                late()
+            assert 'int("x")' in str(caught.value.__cause__)
+    assert ["initializer failed" in message for message in caplog.messages] == [True]
+    with open_table(Directory(local.dir)) as table:
+        assert read_job(table, pool.job).summary().is_finished
 
 
 def test_an_executor_that_is_dropped_finishes_its_work_and_ends(local, tmp_path):

@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
+
+from matrix.futures.errors import broken_pool
 
 
 class CallbackThread:
@@ -24,7 +26,9 @@ class CallbackThread:
         """Orders each admission with closing and breaking: what is admitted is settled."""
         self._is_closing = False
         self.broken_reason: str | None = None
-        """Why the executor is broken, if it is."""
+        """Why the executor has lost its cluster, if it has."""
+        self._refusal: tuple[str, BaseException | None] | None = None
+        """Why it is broken, for that reason or another, and the cause."""
         self.thread = threading.Thread(target=self._run, name="matrix-futures", daemon=True)
 
     def admit(self, future: Future[Any], *, is_follow_up: bool = False) -> None:
@@ -36,8 +40,8 @@ class CallbackThread:
     def refuse_if_ended(self, *, is_follow_up: bool = False) -> None:
         if self._is_closing and not is_follow_up:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        if self.broken_reason is not None:
-            raise BrokenExecutor(self.broken_reason)
+        if self._refusal is not None:
+            raise broken_pool(*self._refusal)
 
     def close(self) -> None:
         with self._admitting:
@@ -69,11 +73,20 @@ class CallbackThread:
     def break_down(self, reason: str) -> None:
         with self._admitting:
             self.broken_reason = self.broken_reason or reason
+        self.refuse(reason)
+
+    def refuse(self, reason: str, cause: BaseException | None = None) -> bool:
+        """Fail every future, and admit no more. Returns whether this is the first reason."""
+        with self._admitting:
+            is_first = self._refusal is None
+            self._refusal = self._refusal or (reason, cause)
         self.post(self._fail_all)
+        return is_first
 
     def _fail_all(self) -> None:
+        assert self._refusal is not None
         for future in list(self.unfinished):
-            self.fail(future, BrokenExecutor(self.broken_reason))
+            self.fail(future, broken_pool(*self._refusal))
 
     def _wake(self) -> None:
         self.post(lambda: None)

@@ -1,5 +1,6 @@
 """Turns what the table says about tasks into their futures' results, on the callback thread."""
 
+import logging
 import pickle
 import re
 import signal
@@ -14,12 +15,13 @@ from matrix.client.notices import log
 from matrix.client.query.output import JobOutput, unwritten_output
 from matrix.formats.caveats import HOW_TO_WAIT, killed_in_words, unmet_in_words
 from matrix.formats.places import places_of, spelled
-from matrix.futures.errors import DependencyError, TaskError
+from matrix.futures.errors import DependencyError, InitializerFailed, TaskError
 from matrix.futures.exceptions import PickledError
 from matrix.futures.future import TaskFuture
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.results.commands import completed
 from matrix.futures.results.downloads import Downloads, LazyResult
+from matrix.futures.results.log_replay import replay
 from matrix.futures.results.printing import Printer
 from matrix.futures.wire import SliceResult, Stored, blobs_in, reference_in
 from matrix.model.outcome import Caveats, Outcome
@@ -33,6 +35,8 @@ Futures = list[TaskFuture[Any] | None]
 REPEATED_BYTES = 512
 """A result up to this size is copied into dependants that are submitted after it is known."""
 _TAIL_BYTES = 2000
+_standard_log = logging.getLogger("concurrent.futures")
+"""Where the standard pools report an initializer's failure."""
 _PICKLE = pickle.PROTO[0]
 _decode_results = msgpack.Decoder(list[Result]).decode
 _WITHOUT_RESULT = re.compile(
@@ -141,6 +145,8 @@ class Delivery:
         outcome = result.outcome
         if outcome.stdout or outcome.stderr or result.more_output or future.is_streamed:
             self._printer.on_result(future, result)
+        if outcome.log:
+            replay(outcome.log, future.title, self._downloads)
         if outcome.caveats:
             self._warn(future, outcome.caveats)
         if result.code == StateCode.CANCELLED:
@@ -149,15 +155,23 @@ class Delivery:
             return
         try:
             answer = self._answer(future, result)
-        except Exception as error:
+        except BaseException as error:  # Unpickling may even raise SystemExit.
             future.handles.clear()
             self._callbacks.fail(future, error.with_traceback(None))
             return
         if outcome.reason is not None and isinstance(answer, PickledError):
             future.handles.clear()
-            self._callbacks.fail(future, answer.exception())
+            self._on_raised(future, answer.exception())
         else:
             self._callbacks.succeed(future, answer)
+
+    def _on_raised(self, future: TaskFuture[Any], error: BaseException) -> None:
+        if not isinstance(error, InitializerFailed):
+            self._callbacks.fail(future, error)
+        elif self._callbacks.refuse(str(error), error.__cause__):
+            # The futures fail before this thread hears of any task that is cancelled here.
+            _standard_log.critical("matrix: %s. Its tasks are cancelled.", error, exc_info=error)
+            future.owner.cancel_all(only_queued=False)
 
     def _warn(self, future: TaskFuture[Any], caveats: Caveats) -> None:
         if caveats.killed:

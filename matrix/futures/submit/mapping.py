@@ -15,6 +15,7 @@ from matrix.futures.errors import TaskError
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.futures.results.downloads import LazyResult
+from matrix.futures.submit.abandoned import stop_now, stop_when_in_the_way
 from matrix.futures.submit.serialize import PackedFunction
 from matrix.futures.submit.tasks import submit_call
 from matrix.futures.waiting import waiting
@@ -97,23 +98,31 @@ class MapCall:
         job.callbacks.post(self._send)
 
     def results(self, deadline: float | None) -> Iterator[Any]:
+        is_interrupted = False
         try:
             position = 0
             while position < self._total:
                 results, error = self._take(position, deadline)
                 position += len(results)
-                yield from results
+                results.reverse()
+                while results:  # A result is freed as soon as the reader lets go of it.
+                    yield results.pop()
                 if error is not None:
                     raise error
+        except KeyboardInterrupt:
+            is_interrupted = True
+            raise
         finally:
-            self._job.callbacks.post(self._abandon)
+            self._job.callbacks.post(partial(self._abandon, is_interrupted=is_interrupted))
 
-    def _abandon(self) -> None:
-        """As with the standard pools, a reader that gives up cancels what has not started."""
+    def _abandon(self, *, is_interrupted: bool) -> None:
+        """As with the standard pool, Ctrl-C ends running calls, and nothing else does at once."""
         self._is_abandoned = True
         self._done.clear()
-        for future in list(self._in_flight):
-            future.cancel()
+        if is_interrupted:
+            stop_now(self._job.kill, self._in_flight, "an interrupted map")
+        elif running := [one for one in self._in_flight if not (one.cancel() or one.done())]:
+            stop_when_in_the_way(self._job, running, self._plan.slots)
 
     def _take(self, position: int, deadline: float | None) -> _SliceOutcome:
         def is_decided() -> bool:
@@ -121,7 +130,7 @@ class MapCall:
 
         timeout = None if deadline is None else deadline - time.monotonic()
         if not is_decided():
-            with waiting(), self._changed:
+            with waiting(timeout), self._changed:
                 if not self._changed.wait_for(is_decided, timeout):
                     raise TimeoutError
         with self._changed:

@@ -5,26 +5,22 @@ None of these libraries is imported unless one of its objects is at hand.
 
 import hashlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from matrix.futures.identity.bytecode import plain
-from matrix.futures.identity.encoder import Encode, Encoder
+from matrix.futures.identity.encoder import Encoder, Rule
 
 _CHUNK_BYTES = 1 << 20
 _X87_BYTES, _X87_MANTISSA_BITS = 10, 63
 _SPARSE_CACHES = {"_has_canonical_format", "_has_sorted_indices", "has_canonical_format"}
 
 
-def _is_a(kind: type, module: str, name: str) -> bool:
-    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
-
-
-def encoding_of(kind: type) -> Encode | None:
-    return next((encode for module, name, encode in _ENCODINGS if _is_a(kind, module, name)), None)
-
-
-def is_immutable(kind: type) -> bool:
-    return _is_a(kind, "pandas", "Index")
+def rule_for(kind: type) -> Rule | None:
+    for module, name, rule in _RULES:
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return rule
+    return None
 
 
 def _values(encoder: Encoder, array: Any) -> bytes:
@@ -126,14 +122,27 @@ def _sparse(encoder: Encoder, matrix: Any) -> bytes:
     return encoder.sequence(b"sparse", [type(matrix), *state])
 
 
-_ENCODINGS: list[tuple[str, str, Encode]] = [
-    ("numpy.ma", "MaskedArray", _masked),
-    ("numpy", "ndarray", _array),
-    ("numpy", "generic", _array),
-    ("pandas", "DataFrame", _table),
-    ("pandas", "Series", _table),
-    ("pandas", "Index", _index),
-    ("pandas.api.extensions", "ExtensionArray", _extension_array),
-    ("scipy.sparse", "sparray", _sparse),
-    ("scipy.sparse", "spmatrix", _sparse),
+def _scalar(encoder: Encoder, number: Any) -> bytes:
+    return encoder.tagged(b"scalar", _values(encoder, sys.modules["numpy"].asarray(number)))
+
+
+def _unguarded(encode: Callable[[Encoder, Any], bytes], *, is_mutable: bool = True) -> Rule:
+    def unguarded(encoder: Encoder, thing: object) -> bytes:
+        encoder.guards.are_complete = False
+        return encode(encoder, thing)
+
+    return Rule(unguarded, is_mutable)
+
+
+_RULES = [
+    ("numpy.ma", "MaskedArray", _unguarded(_masked)),
+    ("numpy", "ndarray", _unguarded(_array)),
+    ("numpy", "void", _unguarded(_array)),
+    ("numpy", "generic", Rule(_scalar)),
+    ("pandas", "DataFrame", _unguarded(_table)),
+    ("pandas", "Series", _unguarded(_table)),
+    ("pandas", "Index", _unguarded(_index, is_mutable=False)),  # Only its names can change.
+    ("pandas.api.extensions", "ExtensionArray", _unguarded(_extension_array)),
+    ("scipy.sparse", "sparray", _unguarded(_sparse)),
+    ("scipy.sparse", "spmatrix", _unguarded(_sparse)),
 ]

@@ -3,7 +3,7 @@
 import dis
 import hashlib
 import marshal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType
@@ -12,6 +12,7 @@ from typing import NamedTuple
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _IMPORTERS = {"import_module", "__import__"}
+_ENVIRONMENT = {"environ", "getenv"}
 _UNSHARED = 2
 """The last version of marshal whose output does not depend on interning or reference counts."""
 
@@ -31,6 +32,9 @@ class CodeSummary(NamedTuple):
     imports: tuple[Import, ...]
     computes_imports: bool
     """Whether it imports a module whose name is known only when it runs."""
+    reads_environment: bool
+    words: frozenset[str]
+    """The string constants that could name a variable."""
 
 
 def hashed(data: bytes | bytearray | memoryview) -> bytes:
@@ -53,7 +57,17 @@ def summarize(code: CodeType) -> CodeSummary:
         tuple(dict.fromkeys(loads)),
         tuple(dict.fromkeys(filter(None, imports))),
         None in imports or any(each.computes_imports for each in inner),
+        not _ENVIRONMENT.isdisjoint(code.co_names) or any(each.reads_environment for each in inner),
+        frozenset(_words(code.co_consts)).union(*(each.words for each in inner)),
     )
+
+
+def _words(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str) and constant.isidentifier():
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _words(constant)
 
 
 def _digest(code: CodeType, steps: list[dis.Instruction]) -> bytes:
@@ -102,6 +116,13 @@ def _imports(steps: list[dis.Instruction]) -> Iterator[Import | None]:
             yield Import("." * level + step.argval, names or ())
         elif step.opname in _GLOBAL_LOADS | _ATTRIBUTE_LOADS and step.argval in _IMPORTERS:
             yield _literal_import(steps[at + 1 : at + 4])
+        elif [each.argval for each in steps[at : at + 2]] == ["sys", "modules"]:
+            yield from (Import(name) for name in _subscript(steps[at + 2 : at + 4]))
+
+
+def _subscript(steps: list[dis.Instruction]) -> Iterator[str]:
+    if [step.opname for step in steps] == ["LOAD_CONST", "BINARY_SUBSCR"]:
+        yield str(steps[0].argval)
 
 
 def _literal_import(steps: list[dis.Instruction]) -> Import | None:

@@ -13,6 +13,7 @@ from matrix.futures.identity.modules import (
     is_found_by_name,
     is_imported_by_workers,
     library_version,
+    look_up,
     module_name,
 )
 from matrix.futures.identity.unstable import Unstable
@@ -20,6 +21,7 @@ from matrix.futures.identity.unstable import Unstable
 _WRITTEN_IN_C = 1 << 8
 """Py_TPFLAGS_IMMUTABLETYPE, which no class statement sets."""
 _HIDDEN_GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
+_COPIED = {*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "cache_parameters"}
 _DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
 
 
@@ -60,12 +62,18 @@ def is_library_code(fn: FunctionType) -> bool:
     return library_version(module_name(fn.__globals__.get("__name__"))) is not None
 
 
+def library_code(encoder: Encoder, fn: FunctionType) -> bytes:
+    """The digest counts because a library may have compiled it from the user's text."""
+    name = named(encoder, fn.__globals__["__name__"], fn.__code__.co_qualname)
+    return name + summarize(fn.__code__).digest
+
+
 def definition(encoder: Encoder, fn: FunctionType) -> bytes:
     """All of a function but its closure."""
     read = encoder.guards.attribute
     code = read(fn, "__code__")
     if is_library_code(fn):
-        body = named(encoder, fn.__globals__["__name__"], code.co_qualname)
+        body = library_code(encoder, fn)
     else:
         body = encoder.link(BodyLink(code, fn.__globals__, encoder.home), summarize(code).digest)
     labels = plain((module_name(fn.__module__), fn.__name__, str(fn.__doc__)))
@@ -105,30 +113,31 @@ def partial(encoder: Encoder, fn: functools.partial[object]) -> bytes:
 
 def cached(encoder: Encoder, fn: Any) -> bytes:
     """A function under functools.cache, without what is in the cache."""
+    attributes = [item for item in encoder.guards.copy(vars(fn)).items() if item[0] not in _COPIED]
     outside = encoder.home
     if hasattr(fn, "__qualname__"):
         encoder.home = home_of(encoder, fn)
-    encoded = encoder.sequence(b"cached", [fn.__wrapped__])
+    encoded = encoder.sequence(b"cached", [fn.__wrapped__, *attributes])
     encoder.home = outside
     return encoded
 
 
 def method(encoder: Encoder, fn: MethodType) -> bytes:
-    if module := _module_that_hides(fn.__self__):
+    if module := module_that_hides(fn.__self__):
         return named(encoder, module, fn.__name__)
     return encoder.sequence(b"method", [fn.__func__, fn.__self__])
 
 
 def builtin(encoder: Encoder, fn: Any) -> bytes:
     owner = fn.__self__
-    if module := _module_that_hides(owner):
+    if module := module_that_hides(owner):
         return named(encoder, module, fn.__name__)
     if owner is None or isinstance(owner, ModuleType) or fn.__module__:
         return named(encoder, fn.__module__ or "builtins", fn.__qualname__)
     return encoder.sequence(b"method", [fn.__name__, owner])
 
 
-def _module_that_hides(generator: object) -> str | None:
+def module_that_hides(generator: object) -> str | None:
     """`random.gauss` is a method of a generator that each process seeds for itself."""
     for module, name in _HIDDEN_GENERATORS.items():
         if generator is not None and generator is getattr(sys.modules.get(module), name, None):
@@ -157,12 +166,16 @@ def home_in(encoder: Encoder, module: ModuleType) -> str | None:
 
 def singleton(encoder: Encoder, thing: Any, name: str) -> bytes:
     """An object that pickle would send as its name alone, such as a ufunc."""
-    module = module_name(pickle.whichmodule(thing, name))  # type: ignore[attr-defined]
     if thing is Ellipsis or thing is NotImplemented:
-        module = "builtins"
-    if library_version(module):
+        return named(encoder, "builtins", name)
+    module = module_name(pickle.whichmodule(thing, name))  # type: ignore[attr-defined]
+    is_found = look_up(module, name) is thing
+    if is_found and library_version(module):
         return named(encoder, module, name)
-    attributes = getattr(thing, "__dict__", {})
-    compiled = named(encoder, module, name) if callable(thing) and not attributes else b""
+    attributes = encoder.guards.copy(getattr(thing, "__dict__", {}))
+    is_opaque = callable(thing) and "__wrapped__" not in attributes
+    if is_opaque and not is_found:
+        return encoder.unstable(thing)
+    source = named(encoder, module, name) if is_opaque else b""
     state = encoder.sequence(b"", [module, name, type(thing), *attributes.items()])
-    return encoder.tagged(b"singleton", state, compiled)
+    return encoder.tagged(b"singleton", state, source)

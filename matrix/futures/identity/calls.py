@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from matrix.futures.identity.bytecode import hashed, plain
 from matrix.futures.identity.encoder import PLAIN, Encoder
-from matrix.futures.identity.graph import LARGE_BYTES, DefinitionGraph, Piece, combine
+from matrix.futures.identity.environment import is_lasting_variable
+from matrix.futures.identity.graph import LARGE_BYTES, DefinitionGraph, Piece, remember
 from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.rules import rule_for
 from matrix.futures.identity.unstable import Unstable
 from matrix.futures.identity.wrappers import code_of, qualified_name
 
-__all__ = ["FunctionIdentity", "Identities", "Unstable"]
+__all__ = ["FunctionIdentity", "Identities", "Unstable", "is_lasting_variable"]
 
 _MAX_FUNCTIONS = 256
 _TOO_DEEP = "a value that is nested too deeply"
@@ -24,7 +25,7 @@ class FunctionIdentity(NamedTuple):
     version: bytes
     """Of its code and defaults, and all that it uses from the user's modules and globals."""
     digest: bytes
-    """Of those, and the data in its closure, a partial's arguments and a method's object."""
+    """Of those, its closure, a partial's arguments, a method's object and environment variables."""
 
 
 @dataclass(slots=True)
@@ -33,6 +34,11 @@ class _KnownFunction:
     identity: FunctionIdentity
     guards: Guards
     unguarded: list[Piece]
+
+    def is_current(self) -> bool:
+        return self.guards.hold() and (
+            not self.unguarded or all(map(Piece.is_same_again, self.unguarded))
+        )
 
 
 class Identities:
@@ -45,31 +51,24 @@ class Identities:
     def function(self, fn: object) -> FunctionIdentity:
         known = self._functions.get(id(fn))
         try:
-            if known and known.guards.hold() and all(map(Piece.is_same_again, known.unguarded)):
+            if known is not None and known.is_current():
                 return known.identity
             return self._identify(fn)
         except RecursionError:
             raise Unstable(_TOO_DEEP) from None
 
     def _identify(self, fn: object) -> FunctionIdentity:
-        encoder = Encoder(rule_for)
-        encoded = encoder.encode(fn)
-        program = self._graph.program(encoder)
-        identity = FunctionIdentity(
-            qualified_name(fn), self._version(fn), combine(encoded, encoder, program)
-        )
-        if encoder.guards.are_complete and encoder.size <= LARGE_BYTES:
-            encoder.guards.extend(program.guards)
-            if len(self._functions) >= _MAX_FUNCTIONS:
-                self._functions.clear()
-            known = _KnownFunction(fn, identity, encoder.guards, program.unguarded)
-            self._functions[id(fn)] = known
+        whole, code = Encoder(rule_for), Encoder(rule_for)
+        encoded, layers = whole.encode(fn), b"".join(code_of(code, fn))
+        program = self._graph.program(whole)
+        used = program if list(code.links) == list(whole.links) else self._graph.program(code)
+        version, digest = hashed(layers + used.digest), program.identity(encoded, whole)
+        identity = FunctionIdentity(qualified_name(fn), version, digest)
+        if whole.guards.are_complete and whole.size <= LARGE_BYTES and not program.is_large:
+            whole.guards.extend(program.guards)
+            known = _KnownFunction(fn, identity, whole.guards, program.unguarded)
+            remember(self._functions, id(fn), known, _MAX_FUNCTIONS)
         return identity
-
-    def _version(self, fn: object) -> bytes:
-        encoder = Encoder(rule_for)
-        encoded = b"".join(code_of(encoder, fn))
-        return hashed(encoded + self._graph.program(encoder).digest)
 
     def arguments(
         self, args: tuple[object, ...], kwargs: dict[str, object], futures: dict[Future[Any], int]
@@ -102,6 +101,6 @@ class Identities:
             encoded = encoder.sequence(b"", things)
             if not encoder.links:
                 return hashed(encoded)
-            return combine(encoded, encoder, self._graph.program(encoder))
+            return self._graph.program(encoder).identity(encoded, encoder)
         except RecursionError:
             raise Unstable(_TOO_DEEP) from None

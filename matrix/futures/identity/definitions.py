@@ -1,6 +1,8 @@
 """Encodes what a link stands for: a function's body, a global, a class, a module or its source."""
 
 import enum
+import os
+import sys
 from collections.abc import Iterator
 from importlib.util import resolve_name
 from pathlib import Path
@@ -25,7 +27,7 @@ _SEE_ALL_GLOBALS = {"globals", "eval", "exec"}
 _DERIVED = {
     *("__dict__", "__weakref__", "__module__", "__firstlineno__", "__static_attributes__"),
     *("__slotnames__", "__abstractmethods__", "_abc_impl"),
-    *("_member_map_", "_member_names_", "_value2member_map_"),
+    *("_member_map_", "_member_names_", "_value2member_map_", "_inverted_", "_sort_order_"),
     *("_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"),
     *("__pydantic_core_schema__", "__pydantic_serializer__", "__pydantic_validator__"),
     *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"),
@@ -49,33 +51,62 @@ def encode_link(encoder: Encoder, link: AnyLink) -> bytes:
 
 def _body(encoder: Encoder, body: BodyLink) -> bytes:
     summary = summarize(body.code)
-    if summary.computes_imports:
-        raise Unstable(f"the module that {body.code.co_qualname} imports by a computed name")
     loads = [_load(encoder, body, *load) for load in summary.loads]
-    imports = _imports(encoder, summary, body.scope.get("__package__"))
-    return encoder.tagged(b"body", summary.digest, *loads, *imports)
+    if _sees_all_globals(summary, body):
+        loads.append(encoder.link(ScopeLink(body.scope, body.home)))
+    code = _code(encoder, summary, body.code.co_qualname, body.scope.get("__package__"))
+    return encoder.tagged(b"body", code, *loads)
+
+
+def _sees_all_globals(summary: CodeSummary, body: BodyLink) -> bool:
+    loads = set(summary.loads)
+    if ("__name__",) in loads and any(load[:2] == ("sys", "modules") for load in loads):
+        return True
+    return any((name,) in loads and name not in body.scope for name in _SEE_ALL_GLOBALS)
+
+
+def _code(encoder: Encoder, summary: CodeSummary, name: str, package: str | None) -> bytes:
+    """The code itself, and what it imports."""
+    if summary.computes_imports:
+        raise Unstable(f"the module that {name} imports by a computed name")
+    encoder.reads_environment |= summary.reads_environment
+    encoder.variables.update(
+        word for word in summary.words if summary.reads_environment or word.isupper()
+    )
+    imports = [_import(encoder, module) for module in _imported_modules(summary, package)]
+    return encoder.tagged(b"code", summary.digest, *imports)
+
+
+def _import(encoder: Encoder, module: str) -> bytes:
+    """The script has no file to go by. Any other module may not have been imported yet."""
+    return encoder.encode(sys.modules[MAIN]) if module == MAIN else named(encoder, module, "")
 
 
 def _load(encoder: Encoder, body: BodyLink, name: str, *attributes: str) -> bytes:
     """Follows `package.module.f` as far as it leads through the user's modules."""
     scope, home = body.scope, body.home
-    value = encoder.guards.entry(scope, name)
-    if value is ABSENT and name not in _SEE_ALL_GLOBALS:
-        return encoder.tagged(b"builtin")
-    if value is ABSENT or (name, *attributes) == ("sys", "modules"):
-        return encoder.link(ScopeLink(scope, home))
     for attribute in attributes:
-        if not isinstance(value, ModuleType) or library_version(module_name(value.__name__)):
+        if not _is_users_module(scope.get(name)):
             break
-        inner = encoder.guards.entry(vars(value), attribute)
-        if inner is ABSENT:
+        module = encoder.guards.entry(scope, name)
+        if attribute not in vars(module):
+            encoder.guards.entry(vars(module), attribute)
             break
-        scope, home, name, value = vars(value), home_in(encoder, value), attribute, inner
+        scope, home, name = vars(module), home_in(encoder, module), attribute
     return encoder.link(GlobalLink(name, scope, home, body.code.co_qualname))
+
+
+def _is_users_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and not library_version(module_name(value.__name__))
 
 
 def _global(encoder: Encoder, link: GlobalLink) -> bytes:
     value = encoder.guards.entry(link.scope, link.name)
+    if value is ABSENT:
+        return encoder.tagged(b"builtin or undefined")
+    if type(value) is str and value.isidentifier():
+        encoder.variables.add(value)
+    encoder.reads_environment |= value is os.getenv
     try:
         return encoder.encode(module_name(value) if link.name == "__name__" else value)
     except Unstable as error:
@@ -99,11 +130,10 @@ def _is_defined(name: str) -> bool:
 def _class(encoder: Encoder, kind: type) -> bytes:
     bases = encoder.guards.attribute(kind, "__bases__")
     parts = [encoder.encode((module_name(kind.__module__), kind.__name__, type(kind), bases))]
-    attributes = encoder.guards.copy(vars(kind))
+    attributes = _written_attributes(encoder.guards.copy(vars(kind)))
     if issubclass(kind, enum.Enum):
-        members = kind.__members__
-        parts.append(encoder.mapping(b"", {name: each._value_ for name, each in members.items()}))
-        attributes = {name: each for name, each in attributes.items() if name not in members}
+        parts += [_member(encoder, *entry) for entry in kind.__members__.items()]
+        attributes = {name: attributes[name] for name in attributes.keys() - kind.__members__}
     for name, value in sorted(attributes.items()):
         try:
             parts.append(_class_attribute(encoder, name, value))
@@ -112,11 +142,29 @@ def _class(encoder: Encoder, kind: type) -> bytes:
     return encoder.tagged(b"class", *parts)
 
 
+def _written_attributes(attributes: dict[str, object]) -> dict[str, object]:
+    """Without those that Python or a library derives, and that may differ from run to run."""
+    derived = set(_DERIVED)
+    if not attributes.get("__annotations__"):  # Reading a class's annotations creates them.
+        derived.add("__annotations__")
+    if "__dataclass_fields__" in attributes:  # It shows the defaults, with their addresses.
+        derived.add("__doc__")
+    if "generated by attrs" in str(attributes.get("__hash__").__doc__):  # It has a string's hash.
+        derived.add("__hash__")
+    return {
+        name: value
+        for name, value in attributes.items()
+        if name not in derived
+        and not isinstance(value, GetSetDescriptorType | MemberDescriptorType)
+    }
+
+
+def _member(encoder: Encoder, name: str, member: enum.Enum) -> bytes:
+    state = [item for item in encoder.guards.copy(vars(member)).items() if item[0] not in _DERIVED]
+    return encoder.sequence(b"member", [name, *sorted(state)])
+
+
 def _class_attribute(encoder: Encoder, name: str, value: object) -> bytes:
-    if name in _DERIVED or isinstance(value, GetSetDescriptorType | MemberDescriptorType):
-        return b""
-    if name == "__annotations__" and not value:  # Reading a class's annotations creates them.
-        return b""
     is_metadata = name.startswith("_") and name.endswith("_") and not callable(value)
     return plain(name) + (encoder.settled([value]) if is_metadata else encoder.encode(value))
 
@@ -134,18 +182,12 @@ def _source(encoder: Encoder, module: str) -> bytes:
         summary = summarize(compile(content, module, "exec", dont_inherit=True))
     except (SyntaxError, ValueError):  # Such as an extension module.
         return encoder.tagged(b"file", hashed(content))
-    if summary.computes_imports:
-        raise Unstable(f"the module that {module} imports by a computed name")
     package = module if spec.submodule_search_locations else module.rpartition(".")[0]
-    return encoder.tagged(b"source", summary.digest, *_imports(encoder, summary, package))
+    return _code(encoder, summary, module, package)
 
 
 def _read(path: str) -> bytes:
     return Path(path).read_bytes()
-
-
-def _imports(encoder: Encoder, summary: CodeSummary, package: str | None) -> list[bytes]:
-    return [named(encoder, module, "") for module in _imported_modules(summary, package)]
 
 
 def _imported_modules(summary: CodeSummary, package: str | None) -> Iterator[str]:

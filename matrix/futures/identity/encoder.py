@@ -7,19 +7,22 @@ numbered when first met and is its number from then on, which covers aliasing an
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from matrix.futures.identity.bytecode import hashed, plain
 from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.links import AnyLink, SourceLink
-from matrix.futures.identity.unstable import STATELESS, Unstable
+from matrix.futures.identity.unstable import Unstable, is_stateless
 
 PLAIN = frozenset({int, float, complex, bool, str, type(None)})
 _SHORT = 64
 
-Encode = Callable[["Encoder", Any], bytes]
-Rule = tuple[Encode, bool]
-"""How to encode the instances of a class, and whether they are mutable."""
+
+class Rule(NamedTuple):
+    """How to encode the instances of a class."""
+
+    encode: Callable[["Encoder", Any], bytes]
+    is_mutable: bool = False
 
 
 class Encoder:
@@ -44,6 +47,9 @@ class Encoder:
         """The immutable objects that are being encoded, each with its depth."""
         self.size = 0
         """About how many bytes were hashed."""
+        self.reads_environment = False
+        self.variables: set[str] = set()
+        """The strings met that may be names of environment variables."""
 
     def encode(self, thing: object) -> bytes:
         if type(thing) in PLAIN:
@@ -97,9 +103,10 @@ class Encoder:
         tables: list[dict[Any, Any]] = [futures, self.links, self.mutables, self._immutables]
         lengths = list(map(len, tables))
         trial = self.encode(item), len(futures) > lengths[0]
-        for table, length in zip(tables, lengths, strict=True):
-            while len(table) > length:
-                table.popitem()
+        if list(map(len, tables[:-1])) != lengths[:-1]:
+            for table, length in zip(tables, lengths, strict=True):
+                while len(table) > length:
+                    table.popitem()
         return trial
 
     def buffer(self, tag: bytes, data: bytes | bytearray | memoryview) -> bytes:
@@ -126,5 +133,5 @@ class Encoder:
         """Raises, unless a worker makes its own by running a module, whose source then counts."""
         if self.home is None:
             raise Unstable.of(thing)
-        source = b"" if type(thing) in STATELESS else self.link(SourceLink(self.home))
+        source = b"" if is_stateless(type(thing)) else self.link(SourceLink(self.home))
         return self.tagged(b"unshipped", plain(type(thing).__qualname__), source)

@@ -1,16 +1,21 @@
 """Follows links to all of the user's program that a value uses, and remembers what it found."""
 
-from dataclasses import dataclass
+from typing import TypeVar
 
 from matrix.futures.identity.bytecode import hashed, plain
 from matrix.futures.identity.definitions import encode_link
 from matrix.futures.identity.encoder import Encoder
+from matrix.futures.identity.environment import encode_variables
 from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.links import AnyLink, GlobalLink
 from matrix.futures.identity.rules import rule_for
 
-LARGE_BYTES = 64 * 1024
+LARGE_BYTES = 256 * 1024
+"""Remembering a value keeps it alive, so a larger one is remembered only if a module holds it."""
 _MAX_PIECES, _MAX_PROGRAMS = 16384, 256
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class Piece:
@@ -23,8 +28,12 @@ class Piece:
         self.links = {key: target for key, (_, target) in encoder.links.items()}
         self.mutables = encoder.mutables
         self.guards = encoder.guards
-        if link.home and isinstance(link, GlobalLink) and encoder.size > LARGE_BYTES:
+        self.variables = encoder.variables
+        self.reads_environment = encoder.reads_environment
+        self.is_large = encoder.size > LARGE_BYTES
+        if self.is_large and link.home and isinstance(link, GlobalLink):
             # A worker has its own copy, so a change inside ours is not worth looking for.
+            self.is_large = False
             self.guards = Guards()
             self.guards.entry(link.scope, link.name)
 
@@ -33,19 +42,43 @@ class Piece:
         return again.encoded == self.encoded and list(again.links) == list(self.links)
 
 
-@dataclass(slots=True)
 class Program:
-    """All the pieces that some links lead to."""
+    """All the pieces that some links lead to, in the order in which they were reached."""
 
-    digest: bytes
-    pieces: list[Piece]
-    mutables: dict[int, int]
-    """The number of each mutable object in them, by its address."""
-    guards: Guards
-    unguarded: list[Piece]
+    def __init__(self, pieces: list[Piece]) -> None:
+        self._pieces = pieces
+        """They keep alive the objects whose addresses are in keys."""
+        self.is_large = any(piece.is_large for piece in pieces)
+        self.unguarded = [piece for piece in pieces if not piece.guards.are_complete]
+        self.guards = Guards()
+        for piece in pieces:
+            if piece.guards.are_complete:
+                self.guards.extend(piece.guards)
+        addresses = dict.fromkeys(address for piece in pieces for address in piece.mutables)
+        self._numbers = {address: number for number, address in enumerate(addresses)}
+        self.digest = self._digest()
+        self._environment = encode_variables(self._variables(), self.guards)
+
+    def _digest(self) -> bytes:
+        positions = {piece.link.key(): at for at, piece in enumerate(self._pieces)}
+        targets = [[positions[key] for key in piece.links] for piece in self._pieces]
+        aliases = [[self._numbers[address] for address in piece.mutables] for piece in self._pieces]
+        return hashed(plain([[piece.encoded for piece in self._pieces], targets, aliases]))
+
+    def _variables(self) -> set[str]:
+        """One function may name the variable that another reads."""
+        if not any(piece.reads_environment for piece in self._pieces):
+            return set()
+        return {name for piece in self._pieces for name in piece.variables}
 
     def is_current(self) -> bool:
         return self.guards.hold() and all(map(Piece.is_same_again, self.unguarded))
+
+    def identity(self, encoded: bytes, encoder: Encoder) -> bytes:
+        """Of the value that links to this program, which may share mutable objects with it."""
+        shared = encoder.mutables.keys() & self._numbers.keys()
+        aliases = sorted([(encoder.mutables[at][0], self._numbers[at]) for at in shared])
+        return hashed(encoded + self.digest + self._environment + plain(aliases))
 
 
 class DefinitionGraph:
@@ -60,45 +93,31 @@ class DefinitionGraph:
         key = tuple(encoder.links)
         program = self._programs.get(key)
         if program is None or not program.is_current():
-            program = self._follow([link for _, link in encoder.links.values()])
-            if len(self._programs) >= _MAX_PROGRAMS:
-                self._programs.clear()
-            self._programs[key] = program
+            self._programs.pop(key, None)
+            program = Program(self._follow([link for _, link in encoder.links.values()]))
+            if not program.is_large:
+                remember(self._programs, key, program, _MAX_PROGRAMS)
         return program
 
-    def _follow(self, queue: list[AnyLink]) -> Program:
-        program = Program(b"", [], {}, Guards(), [])
-        positions = {link.key(): position for position, link in enumerate(queue)}
-        rows = []
+    def _follow(self, queue: list[AnyLink]) -> list[Piece]:
+        pieces = []
+        reached = {link.key() for link in queue}
         for link in queue:
-            piece = self._piece(link)
-            for key, target in piece.links.items():
-                if key not in positions:
-                    positions[key] = len(queue)
-                    queue.append(target)
-            numbers = [
-                program.mutables.setdefault(at, len(program.mutables)) for at in piece.mutables
-            ]
-            rows.append((piece.encoded, [positions[key] for key in piece.links], numbers))
-            program.pieces.append(piece)
-            if piece.guards.are_complete:
-                program.guards.extend(piece.guards)
-            else:
-                program.unguarded.append(piece)
-        program.digest = hashed(plain(rows))
-        return program
+            pieces.append(piece := self._piece(link))
+            queue += [target for key, target in piece.links.items() if key not in reached]
+            reached.update(piece.links)
+        return pieces
 
     def _piece(self, link: AnyLink) -> Piece:
         piece = self._pieces.get(link.key())
-        if piece is None or not (piece.guards.are_complete and piece.guards.hold()):
-            if len(self._pieces) >= _MAX_PIECES:
-                self._pieces.clear()
-            piece = self._pieces[link.key()] = Piece(link)
+        if piece is None or not piece.guards.hold():
+            piece = Piece(link)
+            if piece.guards.are_complete and not piece.is_large:
+                remember(self._pieces, link.key(), piece, _MAX_PIECES)
         return piece
 
 
-def combine(encoded: bytes, encoder: Encoder, program: Program) -> bytes:
-    """The identity of a value, given its encoding and the program that it links to."""
-    common = encoder.mutables.keys() & program.mutables.keys()
-    aliases = sorted((encoder.mutables[at][0], program.mutables[at]) for at in common)
-    return hashed(encoded + program.digest + plain(aliases))
+def remember(cache: dict[K, V], key: K, value: V, limit: int) -> None:
+    if len(cache) >= limit:
+        cache.clear()
+    cache[key] = value

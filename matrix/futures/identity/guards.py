@@ -24,7 +24,7 @@ class Guards:
     def attribute(self, thing: object, name: str) -> Any:
         return self._read(partial(getattr, thing, name))
 
-    def entry(self, scope: Mapping[str, object], name: str) -> Any:
+    def entry(self, scope: Mapping[Any, object], name: str | bytes) -> Any:
         return self._read(partial(scope.get, name, ABSENT))
 
     def _read(self, reader: Callable[[], object]) -> object:
@@ -34,6 +34,8 @@ class Guards:
         return value
 
     def items(self, collection: Collection[Any]) -> list[Any]:
+        if not self._read(partial(bool, collection)):  # The common case, and quicker to check.
+            return []
         items = list(collection)
         self._collections.append(collection)
         self._lengths.append(len(items))
@@ -53,10 +55,11 @@ class Guards:
 
     def hold(self) -> bool:
         try:
-            return (
-                all(map(is_, map(call, self._readers), self._values))
-                and list(map(len, self._collections)) == self._lengths
-                and all(map(is_, chain.from_iterable(self._collections), self._items))
-            )
-        except ValueError:  # A closure's variable was deleted.
+            if not all(map(is_, map(call, self._readers), self._values)):
+                return False
+        except (AttributeError, ValueError):  # An attribute, or a closure's variable, was deleted.
             return False
+        return not self._collections or (
+            list(map(len, self._collections)) == self._lengths
+            and all(map(is_, chain.from_iterable(self._collections), self._items))
+        )

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from contextlib import suppress
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
@@ -16,7 +15,7 @@ from matrix.futures.identity.bytecode import hashed
 
 MAIN = "__main__"
 _OURS = {"matrix", "novht", "zht"}
-_PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
+PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
 _SITES = {"site-packages", "dist-packages"}
 
 
@@ -43,14 +42,14 @@ def library_version(name: str) -> str | None:
     if name == MAIN:
         return None
     if name in sys.builtin_module_names:
-        return _PYTHON
+        return PYTHON
     if name.partition(".")[0] in _OURS:
         return "matrix"
     if path := _path_of(name):
         return _version_at(path)
     if package := name.rpartition(".")[0]:
         return library_version(package)
-    return _PYTHON if name in sys.stdlib_module_names else None
+    return PYTHON if name in sys.stdlib_module_names else None
 
 
 def _path_of(name: str) -> str | None:
@@ -70,13 +69,11 @@ def _version_at(location: str) -> str | None:
     path = Path(location)
     for child in (path, *path.parents):
         if child.parent.name in _SITES:
+            if child.is_symlink():  # One way to make an editable install.
+                return _version_at(str(child.resolve()))
             return _installed_version(child)
-    standard = (os.path.realpath(sysconfig.get_path("stdlib")), os.path.dirname(os.__file__))
-    return (
-        _PYTHON
-        if any(map(path.is_relative_to, standard)) or path.resolve().is_relative_to(standard[0])
-        else None
-    )
+    is_standard = path.resolve().is_relative_to(Path(os.__file__).resolve().parent)
+    return PYTHON if is_standard or path.parent.name == "lib-dynload" else None
 
 
 @cache
@@ -119,7 +116,11 @@ def is_imported_by_workers(name: str) -> bool:
 
 def is_found_by_name(thing: Any) -> bool:
     """Whether a function or class is what its module has under its qualified name."""
-    found: object = sys.modules.get(thing.__module__)
-    for name in thing.__qualname__.split("."):
+    return look_up(thing.__module__, thing.__qualname__) is thing
+
+
+def look_up(module: str, qualified_name: str) -> object:
+    found: object = sys.modules.get(module)
+    for name in qualified_name.split("."):
         found = getattr(found, name, None)
-    return found is thing
+    return found

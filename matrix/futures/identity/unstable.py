@@ -1,19 +1,15 @@
 """What has no value that outlasts its process."""
 
-import io
-import threading
-
-_OF_THIS_PROCESS = {
-    "multiprocessing.connection._ConnectionBase",
-    "multiprocessing.managers.BaseProxy",
-    "multiprocessing.shared_memory.ShareableList",
-    "multiprocessing.shared_memory.SharedMemory",
-    "multiprocessing.synchronize.SemLock",
+_STATELESS = {
+    *("_thread.lock", "_thread.RLock", "_thread._local", "multiprocessing.synchronize.SemLock"),
+    *("threading.Barrier", "threading.Condition", "threading.Event", "threading.Semaphore"),
+    *("concurrent.futures._base.Executor", "multiprocessing.pool.Pool", "logging.Handler"),
 }
-"""These can be pickled, but as the address of something that changes."""
-
-STATELESS = {object, type(threading.Lock()), type(threading.RLock()), threading.local}
-"""No result depends on how a module made one of these."""
+_HANDLES = _STATELESS | {
+    *("_io.TextIOWrapper", "threading.Thread", "multiprocessing.connection._ConnectionBase"),
+    *("multiprocessing.managers.BaseProxy", "multiprocessing.shared_memory.ShareableList"),
+    "multiprocessing.shared_memory.SharedMemory",
+}
 
 
 class Unstable(Exception):
@@ -40,7 +36,16 @@ class Unstable(Exception):
         return Unstable(f"{place} ({self})", self.cause)
 
 
+def base_names(kind: type) -> list[str]:
+    """Lets a table name classes without importing their modules."""
+    return [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
+
+
 def is_handle(kind: type) -> bool:
     """Whether its instances stand for something outside them, even if they can be pickled."""
-    names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
-    return kind in (object, io.TextIOWrapper) or not _OF_THIS_PROCESS.isdisjoint(names)
+    return kind is object or not _HANDLES.isdisjoint(base_names(kind))
+
+
+def is_stateless(kind: type) -> bool:
+    """Whether it is a handle on which no result depends, however it was made."""
+    return kind is object or not _STATELESS.isdisjoint(base_names(kind))

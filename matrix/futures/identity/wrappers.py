@@ -7,7 +7,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from matrix.futures.identity.bytecode import plain
-from matrix.futures.identity.callables import definition, home_of, is_library_code, named
+from matrix.futures.identity.callables import definition, home_of, is_library_code, library_code
 from matrix.futures.identity.encoder import Encoder
 from matrix.futures.identity.modules import module_name
 
@@ -52,9 +52,7 @@ def _layer(encoder: Encoder, layer: object) -> bytes:
     if isinstance(layer, partial | MethodType):
         return b""
     if isinstance(layer, FunctionType):
-        if is_library_code(layer):
-            return named(encoder, layer.__globals__["__name__"], layer.__code__.co_qualname)
-        return definition(encoder, layer)
+        return (library_code if is_library_code(layer) else definition)(encoder, layer)
     if isinstance(layer, type):
         return encoder.encode(layer)
     return encoder.encode(type(layer)) + plain(_name(layer))

@@ -3,9 +3,10 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from matrix.futures.logs import client_settings
@@ -21,6 +22,18 @@ Initializer = tuple[Callable[..., object], tuple[object, ...]]
 
 MAX_FOLLOWED = 64
 """How many changes of directory or environment commands follow, as each takes a new spec."""
+_BURST_S, _BURST_CHECKS = 0.05, 64
+
+
+class _State(Struct, frozen=True):
+    """All of the script that is quick to look at."""
+
+    imports: int
+    modules: int
+    path: list[str]
+    logging: object
+    variables: dict[bytes, bytes]
+    directory: bytes | None
 
 
 class Script:
@@ -42,15 +55,24 @@ class Script:
         self._initializer = initializer and packer.value(initializer, self._handles)
         self._modules = UserModules()
         self._followed = 0
+        self._burst, self._burst_ends = 0, 0.0
         self._seen = self._look()
         self._modules.update()
         self._begin(Surroundings(os.getcwdb(), {**variables}))
 
     def spec(self) -> JobSpec:
         """The same object, until tasks must have other workers. It is called for every task."""
-        logging = self._folder and client_settings()
-        now = imports.count, len(sys.modules), logging, directory_now(), sys.path, variables
-        if now != self._seen:
+        seen = self._seen
+        if (
+            imports.count != seen.imports
+            or len(sys.modules) != seen.modules
+            or sys.path != seen.path
+            or (self._folder and client_settings()) is not seen.logging
+            or (
+                self._is_due()
+                and (variables != seen.variables or directory_now() != seen.directory)
+            )
+        ):
             with self._lock:
                 self._catch_up()
         return self._spec
@@ -62,13 +84,24 @@ class Script:
             self._modules.update(from_disk=True)
             self._begin(self._surroundings.now())
 
-    def _look(self) -> tuple[object, ...]:
+    def _is_due(self) -> bool:
+        """Once only a warning is at stake, a burst of submits is spared most system calls."""
+        self._burst = burst = self._burst + 1
+        if (now := time.monotonic()) > self._burst_ends:
+            self._burst, self._burst_ends = 0, now + _BURST_S
+            return True
+        return burst < _BURST_CHECKS or not (burst % 16 and self._packer.has_packed_function)
+
+    def _look(self) -> _State:
         logging = self._folder and client_settings()
-        return imports.count, len(sys.modules), logging, directory_now(), [*sys.path], {**variables}
+        return _State(
+            imports.count, len(sys.modules), [*sys.path], logging, {**variables}, directory_now()
+        )
 
     def _catch_up(self) -> None:
         seen = self._look()
-        is_reloaded = seen[:2] != self._seen[:2] and self._modules.update()
+        has_imported = (seen.imports, seen.modules) != (self._seen.imports, self._seen.modules)
+        is_reloaded = has_imported and self._modules.update()
         kept, now = self._surroundings, self._surroundings.now()
         has_moved = now.directory != kept.directory or bool(kept.changed_variables(now))
         has_workers = self._packer.has_packed_function

@@ -174,9 +174,9 @@ def _gather_function(function: FunctionType, found: list[object]) -> bool:
         return False
     found.append(function.__code__)
     scope = function.__globals__
-    if looks_up_names(function.__code__):
+    if (names := _globals_of(function.__code__)) is None:
         return False
-    used = [scope.get(name, _ABSENT) for name in _names_in(function.__code__)]
+    used = [scope.get(name, _ABSENT) for name in names]
     if function.__defaults__ or function.__kwdefaults__:
         used += function.__defaults__, *(function.__kwdefaults__ or {}).values()
     try:
@@ -190,6 +190,11 @@ _ABSENT = "no such global"
 
 
 @lru_cache(maxsize=1024)
+def _globals_of(code: CodeType) -> tuple[str, ...] | None:
+    """None if it may use any."""
+    return None if looks_up_names(code) else _names_in(code)
+
+
 def _names_in(code: CodeType) -> tuple[str, ...]:
     inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return tuple(set(code.co_names).union(*inner))

@@ -35,6 +35,7 @@ class RankHandler(CallHandler):
         """Large arrays are mapped and written again, so none needs memory of its own here."""
         values = self._values
         try:
+            self.log = self._joined([answer.log for answer in answers if answer.log])
             value = values.dump([load(answer.value, values) for answer in answers])
         except Exception as error:
             return self._failure(error)
@@ -59,11 +60,17 @@ class RankHandler(CallHandler):
             self._delete(file)
         return value
 
+    def _joined(self, logs: list[bytes]) -> bytes | None:
+        """Each is the value of a list of entries, and has no file."""
+        entries = [entry for log in logs for entry in load(log, self._values)]
+        return WorkerValues(None).dump(entries) if entries else None
+
     def _remove_parts(self, answers: list[RankAnswer]) -> None:
         """With this host's copies of other hosts' files."""
         for answer in answers:
             self._delete(answer.value_file)
-        if blobs := [blob for answer in answers for blob in wire.blobs_in(answer.value)]:
+        parts = (part for answer in answers for part in (answer.value, answer.log) if part)
+        if blobs := [blob for part in parts for blob in wire.blobs_in(part)]:
             self._values._fetcher.blobs.remove(blobs)
 
     def _path_of(self, file: ValueFile | None) -> bytes | None:

@@ -36,8 +36,12 @@ class NodeValues:
         return orders
 
     def persist(self, job: int, files: list[ValueFile], then: OnPersisted) -> None:
-        self._persisting[order := next(self._ids)] = then
-        self._orders.append(Persist(order, job, files))
+        """Another node's file is that of a gang's first piece, whose node has persisted it."""
+        if own := [file for file in files if file.writer == self._peers.me]:
+            self._persisting[order := next(self._ids)] = then
+            self._orders.append(Persist(order, job, own))
+        else:
+            then({})
 
     def on_persisted(self, order: int, errors: Mapping[str, str]) -> None:
         self._persisting.pop(order)(errors)

@@ -266,3 +266,14 @@ def test_values_that_were_left_go_with_forget_or_at_the_next_start(matrix, hosts
     assert [path.name for path in matrix.dir.glob("values/*/*")] == ["n0-2"]
     hosts("up", "--hosts", "host[1-3]")
     assert not list(matrix.dir.glob("values/*"))
+
+
+def test_the_large_result_of_ranks_has_two_copies_and_its_parts_have_none(hosts, start):
+    run = start()
+    run("ranks = pool.options(ranks=2, launch='rank')", "0")
+    run("made = [ranks.submit(make, seed) for seed in range(6)]", "0")
+    assert run("[repr(one.exception()) for one in made]") == ["None"] * 6
+    until(lambda: list(copies(hosts.hosts).values()) == [2] * 6)
+    lose(hosts.hosts[2])
+    values = run("[list(map(only_value, one.result())) for one in made]")
+    assert values == [[seed, seed] for seed in range(6)]

@@ -213,3 +213,9 @@ def test_a_value_that_many_dependants_would_each_be_sent_is_recorded_instead():
     node.complete.add(1, 0, bulky, node.inputs)
     assert node.turn() == [recording(bulky)]
     assert node.announced == []
+
+
+def test_the_file_of_another_nodes_piece_is_not_persisted_again():
+    done = large(0)
+    done = replace(done, outcome=replace(done.outcome, value_file=ValueFile("b-0", 9)))
+    assert Holder().finish(done) == [recording(done)]

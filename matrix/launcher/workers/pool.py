@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from matrix.launcher.errors import LaunchError, StartFailure, Starved
+from matrix.launcher.errors import StartFailure, Starved
 from matrix.launcher.loop import Timer, clock
 from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.services import Services
@@ -154,7 +154,5 @@ def _as_command(spec: JobSpec) -> JobSpec:
     assert spec.python is not None
     # A worker opens the files of each call itself.
     out, err = ("keep" if isinstance(to, Pattern) else to for to in (spec.stdout, spec.stderr))
-    if spec.demand.ranks:
-        raise LaunchError("a function cannot have ranks; only a command can")
     command = Command((spec.python.executable, *_ARGUMENTS))
     return replace(spec, command=command, timeout_s=None, stdout=out, stderr=err)

@@ -12,7 +12,7 @@ why claims cannot deadlock.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -40,6 +40,7 @@ from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.launchers import Launchers
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.state import NodeState
+from matrix.node.values import NodeValues
 from matrix.peers import Peers
 from matrix.planning.backfill import Usage
 
@@ -63,6 +64,7 @@ class RemoteReservation:
         attempt_ids: Iterator[int],
         slots: SlotAllocator,
         launchers: Launchers,
+        values: NodeValues,
         free_port: Callable[[], int],
         competition: Competition,
         holder: str,
@@ -74,6 +76,7 @@ class RemoteReservation:
         self._attempt_ids = attempt_ids
         self._slots = slots
         self._launchers = launchers
+        self._values = values
         self._free_port = free_port
         self._competition = competition
         self.holder = holder
@@ -233,6 +236,9 @@ class RemoteReservation:
         if self.is_orphan:
             self._release()
             self._competition.remove(self)
+        elif self._outcome and self._outcome.value_file:
+            # Only this node has the file, and the holder may be another.
+            self._values.persist(self.job, [self._outcome.value_file], self._on_persisted)
         else:
             self._report_end()
 
@@ -240,6 +246,19 @@ class RemoteReservation:
         assert self._attempt is not None
         index, number = self._attempt.index, self._attempt.number
         self._events.add(Killed(self._events.now, self.job, index, number, "eviction"))
+
+    def _on_persisted(self, errors: Mapping[str, str]) -> None:
+        outcome = self._outcome
+        assert outcome is not None and outcome.value_file is not None
+        if error := errors.get(outcome.value_file.name):
+            self._values.discard(self.job, outcome.value_file)
+            line = f"matrix: the result could not be kept: {error}\n".encode(errors="replace")
+            said = outcome.stderr if isinstance(outcome.stderr, bytes) else b""
+            self._outcome = replace(
+                outcome, reason="output", stderr=said + line, value=None, value_file=None
+            )
+        if not self.is_orphan:
+            self._report_end()
 
     def _need(self, ranks: int) -> Amount:
         return self._request.demand.need(ranks, self._slots.capacity)

@@ -24,6 +24,7 @@ from matrix.node.local.slots import SlotAllocator
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.state import NodeState
+from matrix.node.values import NodeValues
 from matrix.peers import Peers
 from matrix.planning.backfill import Usage
 
@@ -39,6 +40,7 @@ class Reservations:
         launchers: Launchers,
         queues: RunQueues,
         permits: Permits,
+        values: NodeValues,
         free_port: Callable[[], int],
     ) -> None:
         self._peers = peers
@@ -47,7 +49,16 @@ class Reservations:
         self._queues = queues
         self._permits = permits
         self._new = partial(
-            RemoteReservation, peers, state, events, attempt_ids, slots, launchers, free_port, self
+            RemoteReservation,
+            peers,
+            state,
+            events,
+            attempt_ids,
+            slots,
+            launchers,
+            values,
+            free_port,
+            self,
         )
         self._all: dict[tuple[str, int, int], RemoteReservation] = {}
         """By holder, the holder's incarnation, and gang."""

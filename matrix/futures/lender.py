@@ -69,7 +69,8 @@ class Lender:
                     self._waiting.add(thread)
                     if thread == self._main:
                         loan.lend()
-                    loan.changed.notify_all()
+                    if len(self._waiting) == 1 and not self._watched:
+                        loan.changed.notify_all()
                 yield
             except (TimeoutError, KeyboardInterrupt, SystemExit):
                 # It may only wait again, or kill the very task that has its cores.
@@ -101,21 +102,30 @@ class Lender:
         return bool(self._waiting) or any(each() for each in list(self._watched.values()))
 
     def _run(self) -> None:
-        loan, rest_s = self._loan, FIRST_LOOK_S
+        loan = self._loan
         while True:
-            state, meter = loan.state, _CpuMeter()
-            if loan.is_unanswered:
-                loan.receive(UNPAUSED_S)
-                if loan.is_unanswered and self._may_pause and meter.is_computing():
-                    _thread.interrupt_main(_PAUSE)  # type: ignore[arg-type]
-            elif not self._rest(state, rest_s):
-                self._look(state, meter)
-                slowest_s = SLOWEST_HELD_S if state is LoanState.HELD else SLOWEST_LENT_S
-                rest_s = min(2 * rest_s, slowest_s)
-            else:
-                rest_s = FIRST_LOOK_S
-            if loan.state is not state:
-                rest_s = FIRST_LOOK_S
+            state = loan.state
+            if state in (LoanState.RECLAIMING, LoanState.FORGONE):
+                self._receive()
+            elif not self._rest(state, FIRST_LOOK_S):
+                self._look_while(state)
+
+    def _receive(self) -> None:
+        loan = self._loan
+        loan.receive(FIRST_LOOK_S)
+        while loan.is_unanswered:
+            meter = _CpuMeter()
+            loan.receive(UNPAUSED_S)
+            if loan.is_unanswered and self._may_pause and meter.is_computing():
+                _thread.interrupt_main(_PAUSE)  # type: ignore[arg-type]
+
+    def _look_while(self, state: LoanState) -> None:
+        """Until anything happens."""
+        rest_s, meter = FIRST_LOOK_S, _CpuMeter()
+        slowest_s = SLOWEST_HELD_S if state is LoanState.HELD else SLOWEST_LENT_S
+        while not self._rest(state, rest_s):
+            self._look(state, meter)
+            rest_s, meter = min(2 * rest_s, slowest_s), _CpuMeter()
 
     def _rest(self, state: LoanState, seconds: float) -> bool:
         """Returns whether anything has happened meanwhile."""

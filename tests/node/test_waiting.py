@@ -48,7 +48,7 @@ class Nested:
 def test_the_tasks_that_wait_are_bounded_by_depth_and_not_by_width(simulated, nodes):
     nested = Nested(simulated(*nodes), [2] * 6)
     nested.finish()
-    assert 5 <= nested.most_waiting <= 5 * (2 * nodes[0] - 1)
+    assert 5 <= nested.most_waiting <= 5 * nodes[0]
 
 
 def test_a_task_that_waits_gives_up_its_permit(simulated):
@@ -120,3 +120,11 @@ def test_a_node_says_so_if_waiting_tasks_keep_what_their_children_need(simulated
     assert "keep their GPUs" in stalls.own().detail
     [queued] = cluster.queued(nested.tree.job)
     assert queued.reason == "GPUs, which the tasks that wait for them keep"
+
+
+def test_functions_of_a_higher_priority_are_not_held_back_for_a_tree(simulated):
+    cluster = simulated(1)
+    nested = Nested(cluster, [1, 20], 0.05)
+    nested.until(nested.waiting)
+    cluster.finish(cluster.submit(1, 0.01, priority=1, python=FUNCTION.python))
+    assert len(cluster.processes(nested.tree.job)) < 10

@@ -174,7 +174,8 @@ class SlotGroup:
         self._queues.add_lent(self._queue, 1)
         self._allocator.lend(slot)
         kept = self._need - self._cores
-        self._waiting.add(Waiter(self._queue, slot, self._cores, kept, self._resume))
+        queue = self._queue
+        self._waiting.add(Waiter(queue, queue.spec.priority, slot, self._cores, kept, self._resume))
         self._add_slots(-1)
 
     def on_reclaimed(self, slot: int) -> None:

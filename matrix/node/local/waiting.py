@@ -19,12 +19,14 @@ PER_CORE, AT_LEAST, BYTES_EACH = 8, 32, 128 << 20
 """So many may wait, if the node has this much memory for each, before only deeper ones start."""
 SETTLE_S = 0.25
 """For this long after a task has begun to wait, or a child has ended, deeper tasks or a reclaim
-are probably on their way. Cores are left idle for them, rather than widen the tree."""
+are probably on their way. Meanwhile a depth has at most one task for each core."""
 _UNLIMITED = sys.maxsize
 
 
 class Waiter(NamedTuple):
     queue: RunQueue
+    priority: int
+    """When it began to wait."""
     slot: int
     cores: Amount
     kept: Amount
@@ -44,6 +46,8 @@ class WaitingTasks:
         """Those that want their cores back, in the order in which they asked."""
         self._cores: Counter[int] = Counter()
         """By depth. It has no zeros."""
+        self._priorities: Counter[int] = Counter()
+        self._deepest = self._top_priority = 0
         self._kept = Amount()
         self._settling = clock.timer(lambda: None)
 
@@ -52,8 +56,7 @@ class WaitingTasks:
 
     def add(self, waiter: Waiter) -> None:
         self._all[waiter.slot] = waiter
-        self._cores[waiter.queue.spec.depth] += waiter.cores[CORES]
-        self._kept += waiter.kept
+        self._count(waiter, 1)
         self.expect_more()
 
     def on_reclaim(self, slot: int) -> None:
@@ -61,10 +64,16 @@ class WaitingTasks:
 
     def remove(self, slot: int) -> bool:
         """Returns whether it was reclaiming."""
-        waiter = self._all.pop(slot)
-        self._cores -= Counter({waiter.queue.spec.depth: waiter.cores[CORES]})
-        self._kept -= waiter.kept
+        self._count(self._all.pop(slot), -1)
         return self.reclaiming.pop(slot, None) is not None
+
+    def _count(self, waiter: Waiter, sign: int) -> None:
+        self._cores += Counter({waiter.queue.spec.depth: sign * waiter.cores[CORES]})
+        self._priorities += Counter({waiter.priority: sign})
+        self._deepest = max(self._cores, default=0)
+        self._top_priority = max(self._priorities, default=0)
+        kept = self._kept + waiter.kept * sign
+        self._kept = Amount({name: n for name, n in kept.counts.items() if n})
 
     def expect_more(self) -> None:
         if self._all:
@@ -72,15 +81,17 @@ class WaitingTasks:
 
     def room_for(self, queue: RunQueue) -> int:
         """How many of the queue's tasks may start, given that they too may come to wait."""
-        if not self._all or queue.spec.python is None or queue.spec.depth > max(self._cores):
+        spec, need = queue.spec, queue.need
+        if not self._all or spec.python is None or spec.depth > self._deepest or need is None:
             return _UNLIMITED
-        is_level_full = self._cores[queue.spec.depth] >= self._slots.capacity[CORES]
-        if len(self._all) >= self._most or (is_level_full and self._settling.is_set):
-            return 0
+        room = self._most - len(self._all)
+        if self._settling.is_set and spec.priority <= self._top_priority:
+            cores = self._slots.capacity[CORES] - self._cores.get(spec.depth, 0)
+            room = min(room, cores // need[CORES] - queue.slots)
         # The last of what waiting tasks keep is left for their children.
-        need = queue.need or Amount()
-        scarce = {name: n for name, n in need.counts.items() if n and self._kept[name]}
-        return max(0, self._slots.free // Amount(scarce) - 1) if scarce else _UNLIMITED
+        if room > 0 and (scarce := {name: need[name] for name in self._kept.counts if need[name]}):
+            room = min(room, self._slots.free // Amount(scarce) - 1)
+        return max(0, room)
 
     def shut_out(self, queue: RunQueue) -> list[str]:
         """The resources that its tasks cannot get here before some task above them has ended."""

@@ -1,19 +1,25 @@
 """`running` and `cancel` for single tasks. Both block until the nodes have answered."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
 
 from matrix.client.session import Deadline, Session
-from matrix.futures.future import Location
+from matrix.futures.future import Location, TaskFuture
+from matrix.model.errors import ClusterError
 from matrix.model.node_requests import CancelQueued, GetStatus
 from matrix.model.requests import CancelWaiting
 from matrix.model.states import StateCode
+from zht.client.connection import ConnectionClosed
 
 FRESH_S = 0.02
 """For this long, the nodes' last answer serves every future. Launchers report no more often."""
 _POLL_S = 0.002
 _SEARCH_S = 2.0
+_START_S = 2.0
 
 
 class TaskControl:
@@ -56,3 +62,21 @@ class TaskControl:
                 return False
             time.sleep(_POLL_S)
         return code == StateCode.CANCELLED
+
+    def wait_for_start(self, futures: Iterable[Future[Any]]) -> None:
+        """Before queued tasks are cancelled: let the oldest start, if it has a free core.
+
+        The standard pool would have started it, whereas ours may still be on its way.
+        """
+        oldest, deadline = next(iter(list(futures)), None), time.monotonic() + _START_S
+        if not isinstance(oldest, TaskFuture) or oldest.location is None:
+            return
+        if not all(parent.done() for parent in oldest.parents):
+            return
+        with contextlib.suppress(ClusterError, ConnectionClosed):
+            while not oldest.done() and time.monotonic() < deadline:
+                nodes = self._session.ask_nodes(GetStatus()).values()
+                has_begun = any(run.job == self._job for node in nodes for run in node.running)
+                if has_begun or not any(node.free_cores for node in nodes):
+                    return
+                time.sleep(FRESH_S)

@@ -19,6 +19,8 @@ from matrix.futures.wire import PROTOCOL
 
 _LINKS = "__cause__", "__context__", "__suppress_context__"
 """In this order, as setting the first also sets the last."""
+_SHOWN_BYTES = 64 * 1024
+"""The `repr` of something larger may take long, and is rarely needed."""
 _MEMBERS = {"message", "exceptions"}
 """Of a group, which gets them when it is made."""
 
@@ -61,7 +63,12 @@ def put_together(parts: list[ExceptionParts]) -> tuple[BaseException, list[str]]
 
 def part_of(thing: object) -> PickledPart:
     """For something that belongs to no exception."""
-    return PickledPart(_dump(thing, lambda _: None), _text(_SHORT.repr, thing))
+    return _part(thing, _dump(thing, lambda _: None))
+
+
+def _part(thing: object, pickled: bytes | None) -> PickledPart:
+    is_large = pickled is not None and len(pickled) > _SHOWN_BYTES
+    return PickledPart(pickled, _text(object.__repr__ if is_large else _SHORT.repr, thing))
 
 
 def value_of(part: PickledPart) -> object:
@@ -100,7 +107,7 @@ class _Found:
         return ExceptionParts(named, _text(str, error), whole or None, group, args, fields, own)
 
     def _part(self, thing: object) -> PickledPart:
-        return PickledPart(self._dump(thing), _text(_SHORT.repr, thing))
+        return _part(thing, self._dump(thing))
 
     def _dump(self, thing: object, *, is_whole: bool = False) -> bytes | None:
         def position_of(one: object) -> int | None:
@@ -155,7 +162,7 @@ class _Assembly:
             with contextlib.suppress(AttributeError):
                 BaseException.__setattr__(error, "args", args)
         for name, part in parts.fields.items():
-            with contextlib.suppress(AttributeError, TypeError):  # It is read-only.
+            with contextlib.suppress(Exception):  # Its class may have made it read-only.
                 BaseException.__setattr__(error, name, self._value(error, name, part))
         for name, part in parts.attributes.items():
             vars(error)[name] = self._value(error, name, part)
@@ -221,8 +228,8 @@ def _pickles_itself(error: BaseException) -> bool:
 
 
 def _fields_of(error: BaseException) -> Iterator[tuple[str, object]]:
-    if hasattr(error, "characters_written") and isinstance(error, OSError):
-        yield "characters_written", error.characters_written  # type: ignore[attr-defined]
+    if isinstance(error, OSError) and hasattr(error, "characters_written"):
+        yield "characters_written", error.characters_written
     for cls in type(error).__mro__:
         for name, field in vars(cls).items():
             if type(field) is not MemberDescriptorType or not hasattr(error, name):

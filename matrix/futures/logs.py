@@ -183,4 +183,5 @@ def _apply(settings: LogSettings) -> None:
     for action, message, (home, name), module, line in reversed(settings.filters):
         built_in = home == "builtins" and getattr(sys.modules[home], name, None)
         category = built_in or _CategoryByName(name, (Warning,), {"__module__": home})
-        filters.insert(0, (action, message, category, module, line))
+        own = action, message, category, module, line
+        filters[:] = own, *(other for other in filters if other != own)

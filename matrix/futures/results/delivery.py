@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from msgspec import msgpack
 
@@ -155,13 +155,15 @@ class Delivery:
             return
         try:
             answer = self._answer(future, result)
+            is_raised = outcome.reason is not None and isinstance(answer, PickledError)
+            raised = cast(PickledError, answer).exception() if is_raised else None
         except BaseException as error:  # Unpickling may even raise SystemExit.
             future.handles.clear()
             self._callbacks.fail(future, error.with_traceback(None))
             return
-        if outcome.reason is not None and isinstance(answer, PickledError):
+        if raised is not None:
             future.handles.clear()
-            self._on_raised(future, answer.exception())
+            self._on_raised(future, raised)
         else:
             self._callbacks.succeed(future, answer)
 

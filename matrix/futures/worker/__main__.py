@@ -1,10 +1,9 @@
 """`python -m matrix.futures.worker FD`: makes an executor's calls, one after another."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from msgspec import msgpack
@@ -19,6 +18,7 @@ from matrix.futures.worker.importer import finder
 from matrix.futures.worker.main_module import InitializerEffects, become_script
 from matrix.futures.worker.redirects import CallFiles
 from matrix.futures.worker.slices import run_slice
+from matrix.futures.worker.start_directory import StartDirectory
 from matrix.futures.worker.values import WorkerValues
 from matrix.launcher.workers.worker_main import Answer, serve
 from matrix.model.job import JobSpec
@@ -44,8 +44,7 @@ class CallHandler:
         """Those of the latest function that had any."""
         self._initializer = self._setup.initializer
         self._effects: InitializerEffects | None = None
-        self._directory = os.open(".", os.O_PATH)
-        """Where each call starts."""
+        self._directory = StartDirectory()
 
     def prepare(self, batch: list[Attempt]) -> None:
         # Whatever goes wrong here does so again in the call that it belongs to.
@@ -84,7 +83,7 @@ class CallHandler:
     ) -> tuple[bool, bytes]:
         answer = False, b""
         try:
-            os.fchdir(self._directory)
+            self._directory.enter()
             if self._files:
                 self._files.begin(attempt)
             if self._initializer is not None:
@@ -104,7 +103,7 @@ class CallHandler:
     def _call(self, attempt: Attempt) -> tuple[bool, bytes]:
         function, args, kwargs = self._load(attempt)
         if wire.SLICE in attempt.values[1]:
-            return run_slice(self._values, partial(_call_in, self._directory, function), *args)
+            return run_slice(self._values, self._directory, function, *args)
         return True, self._values.dump(function(*args, **kwargs))
 
     def _call_and_keep(self, attempt: Attempt) -> tuple[bool, bytes]:
@@ -150,8 +149,7 @@ class CallHandler:
         effects.pin()
         self._main.uncover()
         self._effects, self._initializer = effects, None
-        before, self._directory = self._directory, os.open(".", os.O_PATH)
-        os.close(before)
+        self._directory.move_here()
 
     def _function(self, value: bytes) -> tuple[tuple[Globals, ...], Callable[..., object]]:
         """The globals that it needs, and the function."""
@@ -182,11 +180,6 @@ class CallHandler:
         finally:
             main.claims = None
             wire.inputs.clear()
-
-
-def _call_in(directory: int, function: Callable[..., object], *args: object) -> object:
-    os.fchdir(directory)
-    return function(*args)
 
 
 if __name__ == "__main__":

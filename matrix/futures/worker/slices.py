@@ -8,6 +8,7 @@ from msgspec import msgpack
 from matrix.futures.exceptions import PickledError
 from matrix.futures.pickles import Pickled
 from matrix.futures.wire import SliceResult
+from matrix.futures.worker.start_directory import StartDirectory
 from matrix.futures.worker.values import WorkerValues
 from matrix.model.outcome import INLINE_BYTES
 
@@ -17,6 +18,7 @@ _INLINE_BYTES = INLINE_BYTES - 64
 
 def run_slice(
     values: WorkerValues,
+    directory: StartDirectory,
     function: Callable[..., object],
     columns: list[list[object]],
     limit_s: float,
@@ -28,7 +30,8 @@ def run_slice(
     results: list[object] = []
     failure: PickledError | None = None
     done, clock = 0, time.perf_counter
-    began = clock()
+    began = last = clock()
+    least_s = directory.least_s
     for args in zip(*columns, strict=True):
         done += 1
         try:
@@ -37,7 +40,10 @@ def run_slice(
                 results.append(result)
         except BaseException as error:
             failure = failure or PickledError.of(error)
-        if clock() - began > limit_s:
+        if (now := clock()) - last > least_s:
+            directory.enter()
+            now = clock()
+        if (last := now) - began > limit_s:
             break
     seconds = clock() - began
     try:

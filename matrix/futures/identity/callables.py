@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import sys
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
@@ -20,7 +19,6 @@ from matrix.futures.identity.unstable import Unstable
 
 _WRITTEN_IN_C = 1 << 8
 """Py_TPFLAGS_IMMUTABLETYPE, which no class statement sets."""
-_HIDDEN_GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
 _COPIED = {*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "cache_parameters"}
 _DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
 
@@ -123,26 +121,14 @@ def cached(encoder: Encoder, fn: Any) -> bytes:
 
 
 def method(encoder: Encoder, fn: MethodType) -> bytes:
-    if module := module_that_hides(fn.__self__):
-        return named(encoder, module, fn.__name__)
     return encoder.sequence(b"method", [fn.__func__, fn.__self__])
 
 
 def builtin(encoder: Encoder, fn: Any) -> bytes:
     owner = fn.__self__
-    if module := module_that_hides(owner):
-        return named(encoder, module, fn.__name__)
     if owner is None or isinstance(owner, ModuleType) or fn.__module__:
         return named(encoder, fn.__module__ or "builtins", fn.__qualname__)
     return encoder.sequence(b"method", [fn.__name__, owner])
-
-
-def module_that_hides(generator: object) -> str | None:
-    """`random.gauss` is a method of a generator that each process seeds for itself."""
-    for module, name in _HIDDEN_GENERATORS.items():
-        if generator is not None and generator is getattr(sys.modules.get(module), name, None):
-            return module
-    return None
 
 
 def class_(encoder: Encoder, kind: type) -> bytes:

@@ -2,16 +2,14 @@
 
 import enum
 import os
-import sys
-from collections.abc import Iterator
-from importlib.util import resolve_name
-from pathlib import Path
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 
-from matrix.futures.identity.bytecode import CodeSummary, hashed, plain, summarize
-from matrix.futures.identity.callables import home_in, named
+from matrix.futures import namespace
+from matrix.futures.identity.bytecode import CodeSummary, plain, summarize
+from matrix.futures.identity.callables import home_in
 from matrix.futures.identity.encoder import Encoder
 from matrix.futures.identity.guards import ABSENT
+from matrix.futures.identity.imports import code_and_imports, source
 from matrix.futures.identity.links import (
     AnyLink,
     BodyLink,
@@ -20,7 +18,7 @@ from matrix.futures.identity.links import (
     ScopeLink,
     SourceLink,
 )
-from matrix.futures.identity.modules import MAIN, library_version, locate, module_name
+from matrix.futures.identity.modules import MAIN, library_version, module_name
 from matrix.futures.identity.unstable import Unstable
 
 _SEE_ALL_GLOBALS = {"globals", "eval", "exec"}
@@ -46,7 +44,7 @@ def encode_link(encoder: Encoder, link: AnyLink) -> bytes:
         case ScopeLink():
             return _scope(encoder, link)
         case SourceLink():
-            return _source(encoder, link.module)
+            return source(encoder, link.module)
 
 
 def _body(encoder: Encoder, body: BodyLink) -> bytes:
@@ -54,7 +52,7 @@ def _body(encoder: Encoder, body: BodyLink) -> bytes:
     loads = [_load(encoder, body, *load) for load in summary.loads]
     if _sees_all_globals(summary, body):
         loads.append(encoder.link(ScopeLink(body.scope, body.home)))
-    code = _code(encoder, summary, body.code.co_qualname, body.scope.get("__package__"))
+    code = code_and_imports(encoder, summary, body.code.co_qualname, body.scope.get("__package__"))
     return encoder.tagged(b"body", code, *loads)
 
 
@@ -63,23 +61,6 @@ def _sees_all_globals(summary: CodeSummary, body: BodyLink) -> bool:
     if ("__name__",) in loads and any(load[:2] == ("sys", "modules") for load in loads):
         return True
     return any((name,) in loads and name not in body.scope for name in _SEE_ALL_GLOBALS)
-
-
-def _code(encoder: Encoder, summary: CodeSummary, name: str, package: str | None) -> bytes:
-    """The code itself, and what it imports."""
-    if summary.computes_imports:
-        raise Unstable(f"the module that {name} imports by a computed name")
-    encoder.reads_environment |= summary.reads_environment
-    encoder.variables.update(
-        word for word in summary.words if summary.reads_environment or word.isupper()
-    )
-    imports = [_import(encoder, module) for module in _imported_modules(summary, package)]
-    return encoder.tagged(b"code", summary.digest, *imports)
-
-
-def _import(encoder: Encoder, module: str) -> bytes:
-    """The script has no file to go by. Any other module may not have been imported yet."""
-    return encoder.encode(sys.modules[MAIN]) if module == MAIN else named(encoder, module, "")
 
 
 def _load(encoder: Encoder, body: BodyLink, name: str, *attributes: str) -> bytes:
@@ -101,6 +82,9 @@ def _is_users_module(value: object) -> bool:
 
 
 def _global(encoder: Encoder, link: GlobalLink) -> bytes:
+    worker = namespace.of_worker
+    if worker and link.scope is worker.names and link.name in worker.pinned:
+        return encoder.tagged(b"set by the initializer")  # As it will be in any other worker.
     value = encoder.guards.entry(link.scope, link.name)
     if value is ABSENT:
         return encoder.tagged(b"builtin or undefined")
@@ -167,36 +151,3 @@ def _member(encoder: Encoder, name: str, member: enum.Enum) -> bytes:
 def _class_attribute(encoder: Encoder, name: str, value: object) -> bytes:
     is_metadata = name.startswith("_") and name.endswith("_") and not callable(value)
     return plain(name) + (encoder.settled([value]) if is_metadata else encoder.encode(value))
-
-
-def _source(encoder: Encoder, module: str) -> bytes:
-    """Not guarded: once a worker has imported the file, a change to it has no effect there."""
-    spec = None if module == MAIN else locate(module)
-    if spec is None or not spec.has_location or spec.origin is None:
-        return encoder.tagged(b"no source")
-    try:
-        content = getattr(spec.loader, "get_data", _read)(spec.origin)
-    except OSError as error:
-        raise Unstable(f"the module {module}, which cannot be read: {error}") from None
-    try:
-        summary = summarize(compile(content, module, "exec", dont_inherit=True))
-    except (SyntaxError, ValueError):  # Such as an extension module.
-        return encoder.tagged(b"file", hashed(content))
-    package = module if spec.submodule_search_locations else module.rpartition(".")[0]
-    return _code(encoder, summary, module, package)
-
-
-def _read(path: str) -> bytes:
-    return Path(path).read_bytes()
-
-
-def _imported_modules(summary: CodeSummary, package: str | None) -> Iterator[str]:
-    for relative, names in summary.imports:
-        try:
-            module = resolve_name(relative, package)
-        except ImportError:
-            continue
-        parts = module.split(".")
-        yield from (".".join(parts[: length + 1]) for length in range(len(parts)))
-        if not library_version(module):
-            yield from (f"{module}.{name}" for name in names if locate(f"{module}.{name}"))

@@ -27,7 +27,7 @@ def module_name(name: object) -> str:
 def locate(name: str) -> ModuleSpec | None:
     """Finds a module without running it or its packages."""
     package, _, last = name.rpartition(".")
-    if not package:
+    if not package or name in sys.modules:
         with suppress(ImportError, ValueError):
             return find_spec(name)
         return None

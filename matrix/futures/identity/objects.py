@@ -12,6 +12,7 @@ from matrix.futures.identity import callables
 from matrix.futures.identity.encoder import Encoder, Rule
 from matrix.futures.identity.modules import PYTHON, library_version, module_name
 from matrix.futures.identity.unstable import Unstable
+from matrix.futures.reducers import is_hidden_generator
 
 _PROTOCOL = 5
 """The first in which an object can hand over its buffers without copying them."""
@@ -34,8 +35,8 @@ def is_immutable(kind: Any) -> bool:
 
 
 def reduced(encoder: Encoder, thing: Any) -> bytes:
-    if module := callables.module_that_hides(thing):
-        return callables.named(encoder, module, "its generator")
+    if is_hidden_generator(thing):  # As of `random.gauss`. Each worker has its own.
+        return encoder.sequence(b"hidden generator", [type(thing)])
     reduce = cloudpickle.Pickler.dispatch_table.get(type(thing))
     try:
         recipe = reduce(thing) if reduce else thing.__reduce_ex__(_PROTOCOL)

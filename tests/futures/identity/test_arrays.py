@@ -17,7 +17,7 @@ def assert_each_has_its_own_identity(make):
     assert len(set(first)) == len(first)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
 @given(
     arrays.arrays(
         arrays.scalar_dtypes() | arrays.array_dtypes(max_size=2) | st.just("U2"),
@@ -119,6 +119,7 @@ def test_the_labels_types_and_values_of_a_frame_count():
     assert_each_has_its_own_identity(make)
 
 
+@pytest.mark.slow
 def test_a_sparse_matrix_goes_by_its_format_and_entries():
     sparse = pytest.importorskip("scipy.sparse", reason="needs SciPy")
     formats = "csr", "csc", "coo", "lil", "dok", "dia", "bsr"

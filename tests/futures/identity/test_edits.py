@@ -86,7 +86,7 @@ def f(): return E.A.mass""",
     "import_module": "import importlib\nf = lambda: importlib.import_module('lib')\n"
     "# lib.py\nK = <1|2>",
     "what made a connection": "from lib import f\n# lib.py\nimport sqlite3\n"
-    "DB = sqlite3.connect(':memory:', <1|2>)\nDB.close()\ndef f(): return DB",
+    "DB = sqlite3.connect(':memory:', timeout=<1|2>)\nDB.close()\ndef f(): return DB",
     "annotation": "class C: k = <1|2>\ndef f(x: C): pass",
 }
 

@@ -65,7 +65,8 @@ def test_the_seed_file_name_and_way_of_running_do_not_count(project):
     assert project.python("-m", "other", seed=2) == first
 
 
-def test_workers_agree_on_what_they_are_sent(project):
+@pytest.mark.slow
+def test_processes_agree_on_what_cloudpickle_sends(project):
     send = "import cloudpickle, sys\nopen(sys.argv[1], 'wb').write(cloudpickle.dumps(things))"
     receive = """
         import pickle, sys
@@ -78,6 +79,30 @@ def test_workers_agree_on_what_they_are_sent(project):
     fresh = project.python("worker.py", "first", seed=3)
     assert len(set(fresh)) == 7
     assert project.python("worker.py", "second", "second", seed=4) == fresh
+
+
+IN_WORKERS = """
+import os, sys
+from matrix import Executor
+from matrix.futures.identity.calls import Identities
+def start():
+    global CONNECTION
+    CONNECTION = open(os.devnull), os.getpid()
+def child(): return CONNECTION, f
+def parent(things):
+    return os.getpid(), [Identities().function(child), *map(Identities().value, things)]
+with Executor(sys.argv[1], initializer=start) as pool:
+    pid, identities = pool.submit(parent, things).result()
+print(pid, identities, sep="\\n")
+"""
+
+
+@pytest.mark.slow
+def test_the_workers_of_two_runs_agree(project, local):
+    project.write(script=DEFINITIONS + IN_WORKERS)
+    first, second = (project.python("script.py", local.dir, seed=seed) for seed in (1, 2))
+    assert first[0] != second[0]
+    assert first[1] == second[1]
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """What an executor remembers between one call and the next."""
 
 import gc
+import importlib
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,6 +117,19 @@ def test_a_large_global_is_not_kept_alive(project):
     assert data() is None
 
 
+def test_a_module_that_is_edited_and_then_reloaded_has_three_identities(project, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    scope, identities = project.load("import lib\ndef f(): import lib", lib="K = 1"), Identities()
+    imported = identities.function(scope["f"])
+    project.write(lib="K = 22")
+    edited = Identities().function(scope["f"])
+    importlib.reload(scope["lib"])
+    reloaded = identities.function(scope["f"])
+    assert len({imported, edited, reloaded}) == 3
+    assert reloaded == Identities().function(project.load("def f(): import lib")["f"])
+
+
+@pytest.mark.slow
 def test_a_long_chain_of_helpers_is_followed(project):
     def identity(constant):
         helpers = "".join(f"def f{n}(): return f{n + 1}()\n" for n in range(1200))

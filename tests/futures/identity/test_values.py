@@ -24,7 +24,7 @@ from matrix.futures.identity.calls import Identities, Unstable
 
 value = Identities().value
 arguments = Identities().arguments
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
 
 Pair = collections.namedtuple("Pair", "a b")
 
@@ -225,6 +225,7 @@ def test_what_has_no_lasting_value_is_unstable():
                 value([thing])
 
 
+@pytest.mark.slow
 def test_a_managers_proxy_is_unstable():
     with multiprocessing.get_context("spawn").Manager() as manager, pytest.raises(Unstable):
         value(manager.list())

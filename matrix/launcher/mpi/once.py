@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from matrix.launcher.errors import LaunchError, StartFailure, as_launch_error, printable
-from matrix.launcher.mpi import detection, guards, layout, mpirun, remote_shell_server
+from matrix.launcher.mpi import detection, guards, layout, mpirun, relays, remote_shell_server
 from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
 from matrix.launcher.mpi.detection import MpiProcess
 from matrix.launcher.mpi.relays import Execute, Executed, HasSlot, Relay, Succeeded
@@ -56,6 +56,13 @@ class Once(BaseLaunchMode):
     def on_exit(self, leader: int, code: int) -> None:
         if not code and self._execution.state is ExecutionState.RUNNING:
             self._broadcast(Succeeded())
+
+    def on_relay(self, piece: int, data: bytes) -> None:
+        # mpirun may exit just before its daemons do, and their callers are then no leftovers.
+        if self._execution.state is not ExecutionState.LINGERING:
+            super().on_relay(piece, data)
+        elif isinstance(message := relays.decode(data), Executed):
+            self._answer(message)
 
     def close(self) -> None:
         if self._shell_server is not None:
@@ -223,7 +230,7 @@ class Once(BaseLaunchMode):
             self._answer(Executed(call, error.exit_code, error.stderr_line))
 
     def _on_helper_exit(self, call: int, code: int) -> None:
-        if self._execution.state is ExecutionState.RUNNING:
+        if self._execution.state in (ExecutionState.RUNNING, ExecutionState.LINGERING):
             self._answer(Executed(call, code if code >= 0 else 128 - code))
 
     def _answer(self, result: Executed) -> None:

@@ -43,6 +43,14 @@ def test_what_still_runs_on_other_pieces_ends_with_the_command(cluster):
     assert not any(daemon.launcher.children() for daemon in cluster.daemons)
 
 
+@pytest.mark.slow
+def test_a_remote_command_that_ends_just_after_the_command_leaves_nothing_to_kill(cluster):
+    remote = '"touch ready; while [ -e /proc/$$ ]; do sleep .01; done"'
+    script = f"{THERE} {remote} & until [ -e ready ]; do sleep .01; done"
+    outcomes = cluster.start([1, 1], script, launch="once").finish()
+    assert [(outcome.reason, outcome.caveats) for outcome in outcomes] == [(None, None)] * 2
+
+
 def test_a_failed_command_leaves_the_other_pieces_to_be_aborted(cluster):
     task = cluster.start([1, 1], "exit 4", launch="once")
     assert task.failure().exit_code == 4

@@ -11,6 +11,7 @@ from importlib import import_module
 
 from matrix.launcher.mpi import detection
 from matrix.launcher.mpi.detection import Mpi
+from matrix.launcher.mpi.guards import Mpirun
 
 _DEBIANS_SUFFIX = {"Open MPI": b".openmpi", "MPICH or a relative": b".mpich"}
 
@@ -24,6 +25,13 @@ def _library() -> tuple[Mpi, bytes] | None:
     return detection.loaded_library(os.getpid())
 
 
+def _flavour(mpi: Mpi) -> Mpirun:
+    """Open MPI 5 hangs under the mpirun of version 4."""
+    if mpi != "Open MPI":
+        return "Hydra"
+    return "Open MPI 4" if import_module("mpi4py.MPI").get_vendor()[1] < (5,) else "Open MPI 5"
+
+
 def _mpirun(mpi: Mpi, library: bytes) -> bytes | None:
     """One that is known to be of this MPI, or else a site's own script."""
     if mpi == "Cray MPICH":
@@ -33,8 +41,9 @@ def _mpirun(mpi: Mpi, library: bytes) -> bytes | None:
     names = (b"mpirun", b"mpiexec", b"mpirun" + _DEBIANS_SUFFIX[mpi])
     found = filter(None, (shutil.which(name, path=folders) for name in names))
     flavours = {os.path.abspath(path): detection.flavour_of_mpirun(path) for path in found}
-    own = ("Open MPI 4", "Open MPI 5") if mpi == "Open MPI" else ("Hydra",)
-    paths = (path for wanted in (*own, None) for path in flavours if flavours[path] == wanted)
+    paths = (
+        path for wanted in (_flavour(mpi), None) for path in flavours if flavours[path] == wanted
+    )
     return next(paths, None)
 
 

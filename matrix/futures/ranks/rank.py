@@ -48,8 +48,10 @@ def _connect() -> socket.socket:
     for stream, fd in enumerate((stdout, stderr), 1):
         os.dup2(fd, stream)
         os.close(fd)
-    assert isinstance(sys.stdout, io.TextIOWrapper)
-    sys.stdout.reconfigure(line_buffering=True)
+    for text in (sys.stdout, sys.stderr):
+        assert isinstance(text, io.TextIOWrapper)
+        # The ranks of a node share a pipe, so a line is one write, even with PYTHONUNBUFFERED.
+        text.reconfigure(line_buffering=True, write_through=False)
     # A child's copy would hide this rank's death from the launcher.
     os.register_at_fork(after_in_child=launcher.close)
     return launcher

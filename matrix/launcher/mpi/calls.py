@@ -23,7 +23,7 @@ from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import RankMap
 from matrix.model.outcome import Outcome
 
-EXPLANATION_S = 3.0
+EXPLANATION_S = 5.0
 """How long mpirun has to say why a rank has vanished."""
 _ARGUMENTS = (b"-P", b"-m", b"matrix.futures.ranks")
 

@@ -278,6 +278,36 @@ with Pool(max_workers=1) as pool:
 
 
 @slow
+def test_what_an_initializer_has_changed_stays_and_what_it_has_read_follows(single, tmp_path):
+    source = """
+import types
+
+state, read = types.SimpleNamespace(ready=False), {"level": 0}
+
+class Holder:
+    model, other = None, 0
+
+def prepare():
+    state.ready = Holder.model = read["level"] == 0
+
+def look():
+    return state.ready, Holder.model, read["level"]
+
+with Pool(initializer=prepare) as pool:
+    print(call(look))
+    state.other = Holder.other = read["level"] = 1
+    print(call(look))
+
+    class Holder:
+        model = "redefined"
+
+    print(call(look))
+"""
+    expected = ["(True, True, 0)", "(True, True, 1)", "(True, 'redefined', 1)"]
+    assert run(single, tmp_path, CALL + source) == (expected, "")
+
+
+@slow
 def test_joblib_and_dask_see_what_the_initializer_has_set(local, tmp_path):
     pytest.importorskip("joblib"), pytest.importorskip("dask")
     source = """
@@ -390,7 +420,7 @@ def test_a_notebook_may_redefine_its_cells_and_autoreload_its_modules(local, tmp
     pytest.importorskip("ipykernel")
     manager = pytest.importorskip("jupyter_client.manager")
     module = tmp_path / "mine.py"
-    module.write_text("def version():\n    return 1\n")
+    module.write_text("X = 0\n\n\ndef version():\n    return 1\n")
     kernel, client = manager.start_new_kernel(cwd=str(tmp_path), env=environment(local))
 
     def cell(code):
@@ -410,11 +440,14 @@ def test_a_notebook_may_redefine_its_cells_and_autoreload_its_modules(local, tmp
             assert shown == f"True {number}"
         for number in (1, 22, 333):
             if number > 1:
-                module.write_text(f"def version():\n    return {number}\n")
+                module.write_text(f"X = 0\n\n\ndef version():\n    return {number}\n")
                 os.utime(module, (module.stat().st_mtime + number,) * 2)
             shown = cell("print(mine.version(), pool.submit(mine.version).result())")
             assert shown == f"{number} {number}"
         cell("pool.shutdown()")
+        assert (
+            cell("with matrix.Executor() as new: print(new.submit(mine.version).result())") == "333"
+        )
     finally:
         client.stop_channels()
         kernel.shutdown_kernel()

@@ -28,6 +28,7 @@ def versions(pool, module):
 def test_workers_run_a_module_as_it_was_loaded_until_it_is_reloaded(local, tmp_path):
     source = """
 write("mine", 1)
+open("mine.py", "a").write("def dropped_by_the_reload(): pass")
 import mine
 write("mine", 22)
 with Pool() as pool:
@@ -114,6 +115,7 @@ def test_an_initializers_directory_holds_for_all_calls(local, tmp_path):
         assert {pool.submit(wander).result() for _ in range(5)} == {str(tmp_path.resolve())}
 
 
+@pytest.mark.slow
 def test_tasks_follow_the_program_until_it_has_workers_and_then_it_is_warned(
     local, tmp_path, monkeypatch, caplog
 ):

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from enum import Enum
 from functools import lru_cache
-from types import FunctionType, MappingProxyType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, cast
 
 from matrix.futures import namespace
@@ -25,6 +25,7 @@ Futures = dict[Future[Any], int]
 """The futures among a call's arguments, each with its position."""
 
 _BY_NAME = (*DEFINITIONS, ModuleType, Enum, logging.Logger, MappingProxyType)
+_BY_STRINGS = {"globals", "eval", "exec"}
 _MODULES_OF_CONSTANTS = {"dataclasses", "typing", "abc"}
 
 
@@ -106,12 +107,18 @@ class CallPickler(ValuePickler):
 
 
 @lru_cache(maxsize=1024)
-def looks_up_names(code: Any) -> bool:
+def names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return tuple(set(code.co_names).union(*inner))
+
+
+@lru_cache(maxsize=1024)
+def looks_up_names(code: CodeType) -> bool:
     """Whether it may find globals by strings."""
-    if any(looks_up_names(inner) for inner in code.co_consts if isinstance(inner, type(code))):
+    if any(looks_up_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
         return True
-    return not {"globals", "eval"}.isdisjoint(code.co_names) and any(
-        one.opname == "LOAD_GLOBAL" and one.argval in ("globals", "eval")
+    return not _BY_STRINGS.isdisjoint(code.co_names) and any(
+        one.opname == "LOAD_GLOBAL" and one.argval in _BY_STRINGS
         for one in dis.get_instructions(code)
     )
 

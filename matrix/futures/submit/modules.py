@@ -24,6 +24,8 @@ MAX_SOURCE_BYTES = 16 << 20
 """Of all the sources together, compressed."""
 _OURS = {"matrix", "zht", "novht", "__main__", "__mp_main__"}
 _PYC_HEADER_BYTES = 16
+_CLOCK_SKEW_S = 60
+"""How far a file server's clock may be behind ours."""
 
 
 class _ImportCounter:
@@ -107,8 +109,9 @@ class UserModules:
         if self._bytes + len(source := zlib.compress(text, 1)) > MAX_SOURCE_BYTES:
             return _leave_out(spec, f"does not fit in the {MAX_SOURCE_BYTES >> 20} MiB of sources")
         self._bytes += len(source)
-        is_in_doubt = verify and changed >= _started() and type(spec.loader) is SourceFileLoader
-        code = _code_if_edited(spec, scope, text) if is_in_doubt else None
+        code, age = None, _started() - changed
+        if verify and age < _CLOCK_SKEW_S and type(spec.loader) is SourceFileLoader:
+            code = _code_if_edited(spec, scope, text, is_recent=age <= 0)
         path = [os.path.abspath(one) for one in scope["__path__"]] if "__path__" in scope else None
         return ModuleSource(os.path.abspath(spec.origin), path, source, code)
 
@@ -140,11 +143,11 @@ def _library_folders() -> tuple[str, ...]:
 
 @cache
 def _started() -> float:
-    """When this process began, less a margin for the clock of a file server."""
+    """When this process began."""
     with open("/proc/self/stat", "rb") as file:
         ticks = int(file.read().rpartition(b")")[2].split()[19])
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    return time.time() - age - 60
+    return time.time() - age
 
 
 def _has_changed(known: _Loaded, spec: ModuleSpec) -> bool:
@@ -156,17 +159,20 @@ def _leave_out(spec: ModuleSpec, why: str) -> ModuleSource | None:
     return None
 
 
-def _code_if_edited(spec: ModuleSpec, scope: dict[str, Any], text: bytes) -> bytes | None:
+def _code_if_edited(
+    spec: ModuleSpec, scope: dict[str, Any], text: bytes, *, is_recent: bool
+) -> bytes | None:
     """The module's code from Python's cache, if that is what was loaded and the file is not."""
     assert spec.origin is not None
     live = {one.__code__ for one in _functions_in(scope, spec.origin)}
     current = None
     with contextlib.suppress(SyntaxError, ValueError):
         current = compile(text, spec.origin, "exec", dont_inherit=True)
-    cached = _cached_code(spec.origin)
-    if cached is not None and cached != current and live <= set(_codes_in(cached)):
+    is_current = _agrees(live, current) and not _constants_differ(text, scope)
+    cached = _cached_code(spec.origin) if is_recent or not is_current else None
+    if cached is not None and cached != current and _agrees(live, cached):
         return marshal.dumps(cached)
-    if current is None or not live <= set(_codes_in(current)) or _constants_differ(text, scope):
+    if not is_current:
         log.warning(
             "matrix: %s has changed since it was imported, or its globals have. Tasks run the "
             "file as it is now. To do the same here, call importlib.reload(%s).",
@@ -174,6 +180,21 @@ def _code_if_edited(spec: ModuleSpec, scope: dict[str, Any], text: bytes) -> byt
             spec.name,
         )
     return None
+
+
+def _agrees(live: set[CodeType], module: CodeType | None) -> bool:
+    """A function that the module does not define at all may be left over from before a reload."""
+    if module is None:
+        return False
+    codes = list(_codes_in(module))
+    names, meanings = {one.co_qualname for one in codes}, set(map(_meaning, codes))
+    return all(one.co_qualname not in names or _meaning(one) in meanings for one in live)
+
+
+def _meaning(code: CodeType) -> object:
+    """Without its lines, which differ in a function that IPython has patched."""
+    constants = (_meaning(one) if isinstance(one, CodeType) else one for one in code.co_consts)
+    return code.co_name, code.co_code, code.co_names, tuple(constants)
 
 
 def _cached_code(file: str) -> CodeType | None:

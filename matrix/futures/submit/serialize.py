@@ -14,7 +14,7 @@ from msgspec import msgpack
 from matrix.futures.namespace import script_globals
 from matrix.futures.pickles import Pickled
 from matrix.futures.reducers import is_hidden_generator
-from matrix.futures.submit.call_pickler import Futures, looks_up_names
+from matrix.futures.submit.call_pickler import Futures, looks_up_names, names_in
 from matrix.futures.submit.globals import GlobalsPacker
 from matrix.futures.submit.uploads import Uploads
 from matrix.futures.sweeper import Handle
@@ -26,7 +26,7 @@ ARGUMENT_BYTES = 64 * 1024
 """Up to these sizes, a function and its arguments are repeated in each task that has them."""
 _POPULAR_USES, _POPULAR_BYTES = 1000, 128
 """A function that is used this often is stored as a blob if it is larger than this."""
-_IMPORTS_BYTES = 2048
+_IMPORTS_BYTES, _DEFINITIONS_BYTES = 2 * 1024, 16 * 1024
 _MAX_CACHED = 256
 _MAX_CACHED_BYTES = 256 * 1024
 
@@ -69,7 +69,7 @@ class Packer:
     def definitions(self, handles: list[Handle]) -> bytes | None:
         """As `ScriptSetup` has them."""
         groups = self.globals.plain(handles)
-        return self._wrap(Scoped(b"", groups), handles, FUNCTION_BYTES) if groups else None
+        return self._wrap(Scoped(b"", groups), handles, _DEFINITIONS_BYTES) if groups else None
 
     def function(self, function: object, uses: int = 1) -> PackedFunction:
         """Pickles the function anew, unless it has the same immutable ingredients as last time."""
@@ -192,12 +192,7 @@ _ABSENT = "no such global"
 @lru_cache(maxsize=1024)
 def _globals_of(code: CodeType) -> tuple[str, ...] | None:
     """None if it may use any."""
-    return None if looks_up_names(code) else _names_in(code)
-
-
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return tuple(set(code.co_names).union(*inner))
+    return None if looks_up_names(code) else names_in(code)
 
 
 def _goes_by_name(thing: Any) -> bool:

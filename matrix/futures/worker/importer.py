@@ -2,7 +2,9 @@
 
 import linecache
 import marshal
+import os
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -37,6 +39,7 @@ class SentFinder:
         """What has come with calls. It goes on to the calls that this worker submits."""
         self._names: set[str] = set()
         self._read: Callable[[], dict[str, ModuleSource]] | None = None
+        self._reading = threading.RLock()
         self._sources: dict[str, ModuleSource] = {}
 
     def install(self, names: Iterable[str], read: Callable[[], dict[str, ModuleSource]]) -> None:
@@ -44,6 +47,7 @@ class SentFinder:
         self._names, self._read = set(names), read
         if self not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+            os.register_at_fork(before=self._read_once)  # A child cannot use our connection.
 
     def add(self, later: Imports) -> None:
         self._sources |= later.modules
@@ -54,13 +58,8 @@ class SentFinder:
         self.later = Imports(later.path, known | later.modules)
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
-        if name in self._names and (read := self._read):
-            self._read = None  # Reading may itself import.
-            try:
-                self._sources |= read()
-            except BaseException:
-                self._read = read
-                raise
+        if name in self._names:
+            self._read_once()
         if (sent := self._sources.get(name)) is None:
             return None
         path = sent.search_path and list(sent.search_path)
@@ -68,6 +67,16 @@ class SentFinder:
         return spec_from_file_location(
             name, sent.file, loader=loader, submodule_search_locations=path
         )
+
+    def _read_once(self) -> None:
+        with self._reading:
+            if self._names and (read := self._read):
+                self._read = None  # Reading may itself import.
+                try:
+                    self._sources |= read()
+                except BaseException:
+                    self._read = read
+                    raise
 
 
 finder = SentFinder()

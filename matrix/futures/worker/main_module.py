@@ -1,8 +1,8 @@
 """Gives a worker the script's `__main__`, modules and arguments. The script itself never runs."""
 
-import hashlib
 import os
 import sys
+import zlib
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.machinery import ModuleSpec
@@ -20,6 +20,7 @@ from matrix.futures.wire import Globals, WorkerSetup
 from matrix.futures.worker.importer import finder
 
 _MOST_COMPARED_BYTES = 1 << 20
+_ABSENT = object()
 
 
 def become_script(setup: WorkerSetup, source: Source) -> Namespace:
@@ -47,6 +48,8 @@ def _look_up_in(main: Namespace, definitions: bytes, source: Source) -> Callable
         found = load_or_scope(definitions, source).groups
         return {name: group for group in found for name in group.names}
 
+    os.register_at_fork(before=groups)  # A child cannot use this worker's connection.
+
     def look_up(name: str) -> object:
         if not name.startswith("__"):
             main.offer(needed_for(name, groups()))
@@ -70,13 +73,18 @@ class InitializerEffects:
     def pin(self) -> None:
         main = self._main
         for name, thing in _users(main.names).items():
-            was, state = self._before.get(name, (self, None))
+            was, state = self._before.get(name, (_ABSENT, None))
+            if was is _ABSENT and main.received(name):
+                continue  # It has only been looked up.
+            if was is thing and isinstance(thing, namespace.DEFINITIONS):
+                # A new definition must still reach the worker, so these are never pinned.
+                if isinstance(thing, type) and state != _state_of(thing):
+                    keep_class(thing)
+                continue
             is_unknown = state is None and type(thing) in (dict, list, set)
             if was is not thing or is_unknown or state != _state_of(thing):
                 main.pinned.add(name)
                 main.covered.pop(name, None)
-                if isinstance(thing, type):
-                    keep_class(thing)
         before, self._before = self._own_before, {}
         self._own = {
             name: thing
@@ -123,20 +131,20 @@ class _StatePickler(ValuePickler):
 
 class _Digest:
     def __init__(self) -> None:
-        self.hash, self._size = hashlib.blake2b(), 0
+        self.checksum = self.size = 0
 
     def write(self, data: bytes) -> None:
-        self._size += memoryview(data).nbytes
-        if self._size > _MOST_COMPARED_BYTES:
+        self.size += memoryview(data).nbytes
+        if self.size > _MOST_COMPARED_BYTES:
             raise ValueError("too large to compare")
-        self.hash.update(data)
+        self.checksum = zlib.crc32(data, self.checksum)
 
 
-def _state_of(thing: object) -> bytes | None:
+def _state_of(thing: object) -> tuple[int, int] | None:
     """None if it is large, or cannot be pickled."""
     digest = _Digest()
     try:
         _StatePickler(digest, thing).dump(thing)
     except Exception:
         return None
-    return digest.hash.digest()
+    return digest.size, digest.checksum

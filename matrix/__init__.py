@@ -3,11 +3,19 @@
 # Every launcher and worker imports this package, so it imports nothing until it is asked.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from matrix.futures.durable.load import load
     from matrix.futures.errors import DependencyError, TaskError
-    from matrix.futures.executor import Executor
+    from matrix.futures.executor import Executor, current_executor
     from matrix.futures.local import LocalCluster
 
-__all__ = ["DependencyError", "Executor", "LocalCluster", "TaskError"]
+__all__ = ["DependencyError", "Executor", "LocalCluster", "TaskError", "current_executor", "load"]
+
+_MODULES = {
+    "Executor": "executor",
+    "LocalCluster": "local",
+    "current_executor": "executor",
+    "load": "durable.load",
+}
 
 if not TYPE_CHECKING:
 
@@ -16,7 +24,7 @@ if not TYPE_CHECKING:
 
         if name not in __all__:
             raise AttributeError(f"module 'matrix' has no attribute {name!r}")
-        module = {"Executor": "executor", "LocalCluster": "local"}.get(name, "errors")
+        module = _MODULES.get(name, "errors")
         return getattr(import_module(f"matrix.futures.{module}"), name)
 
     def __dir__() -> list[str]:

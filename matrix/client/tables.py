@@ -52,13 +52,17 @@ def current_summary(table: Table, reader: JobReader) -> Summary:
 
 
 @contextmanager
-def reopening_reader(session: Session, reader: JobReader) -> Iterator[JobReader]:
-    """A reader that reopens the table, from the stores if need be, when the cluster stops.
-
-    A temporary cluster does not wait for a suspended client, which still has output to print.
-    """
+def reopening_table(table: Table) -> Iterator[Table]:
+    """One that is opened again, from the stores if need be, when the cluster stops."""
     with ExitStack() as opened:
-        yield JobReader(_ReopeningTable(session, opened), reader.job)
+        yield _ReopeningTable(table, opened) if isinstance(table, Session) else table
+
+
+@contextmanager
+def reopening_reader(session: Session, reader: JobReader) -> Iterator[JobReader]:
+    """A temporary cluster does not wait for a suspended client, which has output to print."""
+    with reopening_table(session) as table:
+        yield JobReader(table, reader.job)
 
 
 def open_job(table: Table, job: str) -> AbstractContextManager[JobReader]:

@@ -10,7 +10,7 @@ from typing import Any
 from matrix.client.session import Deadline, Session
 from matrix.futures.future import Location, TaskFuture
 from matrix.model.errors import ClusterError
-from matrix.model.node_requests import CancelQueued, GetStatus
+from matrix.model.node_requests import CancelQueued, GetStatus, Running
 from matrix.model.requests import CancelWaiting
 from matrix.model.states import StateCode
 from zht.client.connection import ConnectionClosed
@@ -26,16 +26,19 @@ class TaskControl:
     def __init__(self, session: Session, job: int) -> None:
         self._session = session
         self._job = job
-        self._running: set[Location] = set()
+        self._running: dict[Location, Running] = {}
         self._asked_at = -math.inf
 
     def is_running(self, location: Location) -> bool:
+        return location in self.running()
+
+    def running(self) -> dict[Location, Running]:
         if time.monotonic() - self._asked_at > FRESH_S:
             statuses = self._session.ask_nodes(GetStatus()).values()
             runs = (run for status in statuses for run in status.running)
-            self._running = {(run.chunk, run.offset) for run in runs if run.job == self._job}
+            self._running = {(run.chunk, run.offset): run for run in runs if run.job == self._job}
             self._asked_at = time.monotonic()
-        return location in self._running
+        return self._running
 
     def withdraw(self, location: Location, is_done: Callable[[], bool]) -> bool:
         """Cancel a task that has not started. Returns whether its home has it as cancelled.

@@ -8,13 +8,18 @@ import shlex
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from subprocess import CompletedProcess
 from typing import Any, Self, TypeVar, Unpack
 
+from matrix.client.notices import log
 from matrix.cluster.directory import Directory
 from matrix.formats.words import starts_mpi
+from matrix.futures import current
+from matrix.futures.durable.future import CallFuture
+from matrix.futures.durable.mapping import read_in_order
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.futures.options import (
@@ -25,12 +30,13 @@ from matrix.futures.options import (
     specify,
     whole,
 )
+from matrix.futures.own_job import ExecutorArguments, OwnJob
 from matrix.futures.submit import tasks
 from matrix.futures.submit.mapping import MapCall, MapPlan, columns_of
 from matrix.futures.submit.specs import shell_spec
 from matrix.futures.wire import ShellCall
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.job import CHUNK_BYTES, Limits
+from matrix.model.job import CHUNK_BYTES, JobSpec, Limits, unfit_as_name
 
 T = TypeVar("T")
 _ShellSpec = tuple[int, list[bytes], Limits | None]
@@ -42,6 +48,9 @@ class Executor(concurrent.futures.Executor):
 
     It joins the cluster in `dir`, by default `$MATRIX_DIR` or `./.matrix`, or starts one on this
     machine. At most `max_workers` of its tasks run at once.
+
+    With `resume`, the job goes on without this program, and keeps its results under `name`. When
+    the program runs again, the calls that have finished return at once.
     """
 
     def __init__(
@@ -51,30 +60,42 @@ class Executor(concurrent.futures.Executor):
         max_workers: int | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[object] = (),
+        name: str | None = None,
+        resume: bool = False,
         max_tasks_per_child: int | None = None,
     ) -> None:
         if isinstance(dir, int):
             raise TypeError(f"the first argument is a directory. Did you mean max_workers={dir}?")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
+        if isinstance(max_workers, int) and max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")
+        _refuse_unfit(name, resume)
         with _as_standard_errors():
             limit = None if max_workers is None else whole("max_workers", max_workers)
             start = None if initializer is None else (initializer, tuple(initargs))
             most = max_tasks_per_child
             calls = None if most is None else whole("max_tasks_per_child", most)
-            job = self._job = OpenJob(Directory.find(dir), limit, start, calls)
+            arguments = ExecutorArguments(name, limit, start, calls)
+            job = (_durable_job() if resume else OwnJob)(Directory.find(dir), arguments)
+        self._use(job)
+        weakref.finalize(self, job.callbacks.post, job.callbacks.close).atexit = False
+        if limit and not (current.attempt or job.session.eligibility.is_queued):
+            _mention_if_fewer(self._max_workers, limit)
+
+    def _use(self, job: OpenJob) -> None:
+        self._job = job
         self._options: Options = {}
         self._after: Sequence[Future[Any]] = ()
         self._base = job.script.spec()
         """The script's spec when `_spec` was made from it."""
-        self._spec = job.specs.base
-        self._spec_id: int | None = 0
+        self._spec = self._base
+        self._spec_id: int | None = None
         """The id of `_spec`, once a function has been submitted with it."""
         self._shell_specs: dict[bool, _ShellSpec] = {}
         """By whether the command starts MPI itself."""
         self._origin: Executor | None = None
         """The executor that `options` made this one from, which must live as long as this one."""
-        weakref.finalize(self, job.callbacks.post, job.callbacks.close).atexit = False
 
     @property
     def job(self) -> int:
@@ -112,12 +133,27 @@ class Executor(concurrent.futures.Executor):
         job, spec_id = self._job, self._spec_id
         if spec_id is None or job.script.spec() is not self._base:
             spec_id = self._function_spec_id()
+        if job.calls is not None:
+            return self._submit_identified(spec_id, fn, args, kwargs)
         future: TaskFuture[T] = TaskFuture(job, b"")
         job.admit(future)
         try:
             function = job.packer.function(fn)
             future.name = function.name
             tasks.submit_call(job, future, spec_id, function, args, kwargs, self._after)
+        except BaseException as error:
+            self._fail(future, error)
+        return future
+
+    def _submit_identified(
+        self, spec_id: int, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Future[T]:
+        job = self._job
+        future: CallFuture[T] = CallFuture(job, job.callbacks, b"")
+        job.admit(future)
+        assert job.calls is not None
+        try:
+            job.calls.submit_call(future, spec_id, fn, args, kwargs, self._after)
         except BaseException as error:
             self._fail(future, error)
         return future
@@ -148,13 +184,21 @@ class Executor(concurrent.futures.Executor):
             raise ValueError(f"a command is 1 to {CHUNK_BYTES} bytes, none of them null")
         spec_id, values, limits = self._shell_spec(starts_mpi=starts_mpi(script))
         shell = ShellCall(args, check, text)
-        future: TaskFuture[CompletedProcess[Any]] = TaskFuture(self._job, script, shell)
-        self._job.admit(future)
+        job = self._job
+        future: TaskFuture[CompletedProcess[Any]] = (
+            CallFuture(job, job.callbacks, script, shell)
+            if job.calls
+            else TaskFuture(job, script, shell)
+        )
+        job.admit(future)
         try:
             if self._spec.is_streamed:
                 self._job.printer.stream(future)
             task = tasks.NewTask(future, spec_id, [script, *values], (), self._after, limits)
-            tasks.submit(self._job, task)
+            if job.calls:
+                job.calls.submit_command(task, self._spec, line)
+            else:
+                tasks.submit(job, task)
         except BaseException as error:
             self._fail(future, error)
         return future
@@ -171,8 +215,12 @@ class Executor(concurrent.futures.Executor):
         if chunksize is not None:
             with _as_standard_errors():
                 chunksize = whole("chunksize", chunksize)
-        elif self._spec.timeout_s is not None or self._spec.retries:
-            chunksize = 1  # These apply to a task, and are meant for an item.
+        elif _is_for_each_item(self._spec):
+            chunksize = 1
+        if self._job.calls is not None:
+            self._job.callbacks.refuse_if_ended()
+            futures = [self.submit(fn, *items) for items in zip(*iterables, strict=False)]
+            return read_in_order(self._job, deque(futures), deadline)
         columns = columns_of(iterables)
         tasks = len(columns[0]) // chunksize if chunksize else 1
         spec_id, function = self._function_spec_id(), self._job.packer.function(fn, tasks)
@@ -187,13 +235,19 @@ class Executor(concurrent.futures.Executor):
         from matrix.futures.graphs.scheduler import get
 
         self._job.callbacks.refuse_if_ended()
+        if self._job.calls is not None:
+            with self._ordinary() as ordinary:
+                return ordinary.options(after=self._after, **self._options).get(graph, keys)  # type: ignore[misc]
         spec_id = self._with_one_hash_seed()._function_spec_id()
         return get(self._job, spec_id, self._after, graph, keys)
 
     def joblib_backend(self) -> Any:
         """For `joblib.parallel_config(backend=...)` and `joblib.Parallel(backend=...)`."""
+        from matrix.futures.durable.joblib_backend import ItemBackend
         from matrix.futures.joblib_backend import Backend
 
+        if self._job.calls is not None:
+            return ItemBackend(self, self._max_workers, self._job)
         return Backend(self, self._max_workers, self._job.kill)
 
     def kill(self, *futures: Future[Any]) -> None:
@@ -212,9 +266,22 @@ class Executor(concurrent.futures.Executor):
         self._job.shutdown(wait=wait, cancel_futures=cancel_futures)
 
     def __exit__(self, type_: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self._job.interrupt()
+        if error is not None:
+            self._job.on_error(error)
         self.shutdown()
+
+    def _ordinary(self) -> "Executor":
+        """Another executor like this one, which keeps no value longer than it is needed."""
+        job = self._job
+        own = job.arguments if isinstance(job, OwnJob) else ExecutorArguments()
+        initializer, initargs = own.initializer or (None, ())
+        return Executor(
+            job.session.directory.path,
+            max_workers=own.max_workers,
+            initializer=initializer,
+            initargs=initargs,
+            max_tasks_per_child=own.max_calls,
+        )
 
     def _with_one_hash_seed(self) -> Self:
         """Dask's bags group by `hash`, which must therefore be the same in every worker."""
@@ -262,6 +329,49 @@ class Executor(concurrent.futures.Executor):
         if isinstance(error, ClusterError):
             error = BrokenExecutor(str(error))
         self._job.callbacks.fail(future, error)
+
+
+def current_executor() -> Executor:
+    """In a task: an executor that submits to the task's own job. Waiting frees the task's cores."""
+    from matrix.futures.nested import job_of_current_call
+
+    executor = Executor.__new__(Executor)
+    with _as_standard_errors():
+        executor._use(job := job_of_current_call())
+    return (
+        executor.options(priority=priority) if (priority := job.specs.base.priority) else executor
+    )
+
+
+def _is_for_each_item(spec: JobSpec) -> bool:
+    """Whether it has options that apply to a task, and that `map` must apply to an item."""
+    has_limit = spec.python is not None and spec.python.max_calls is not None
+    return spec.timeout_s is not None or spec.retries > 0 or has_limit
+
+
+def _mention_if_fewer(slots: int, wanted: int) -> None:
+    if slots < wanted:
+        log.warning(
+            f"matrix: max_workers is {wanted}, but the cluster has cores for {slots} at once. For "
+            f"more, add nodes, or overcommit this machine: `matrix up --cores {wanted}`, or "
+            f"Executor(LocalCluster(cores={wanted}).dir)."
+        )
+
+
+def _durable_job() -> type[OwnJob]:
+    from matrix.futures.durable.job import DurableJob
+
+    return DurableJob
+
+
+def _refuse_unfit(name: object, resume: bool) -> None:
+    if name is None:
+        if resume:
+            raise ValueError('resume=True needs a name for the job, as in name="sweep"')
+    elif not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    elif problem := unfit_as_name(name):
+        raise ValueError(problem)
 
 
 @contextlib.contextmanager

@@ -29,7 +29,11 @@ class SessionLink:
         job: int,
         on_broken: Callable[[str], None],
         on_tick: Callable[[], None],
+        *,
+        may_idle: bool = False,
     ) -> None:
+        """With `may_idle`, it checks the cluster only while a request is unanswered."""
+        self._may_idle = may_idle
         self._session = session
         self.job = job
         self.on_broken = on_broken
@@ -80,8 +84,9 @@ class SessionLink:
         try:
             while not self._is_overdue:
                 time.sleep(TICK_S)
-                session.check()
-                pilot.check()
+                if self._asked_at or not self._may_idle:
+                    session.check()
+                    pilot.check()
                 self._checks += 1
             session.give_up()
         except ConnectionClosed:

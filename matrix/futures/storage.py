@@ -26,7 +26,8 @@ def identity_of(directory: Directory) -> str | None:
 
 
 class Storage:
-    def __init__(self, session: Session, job: int) -> None:
+    def __init__(self, session: Session, job: int, *, keeps_values: bool = False) -> None:
+        self._kept: list[Handle] | None = [] if keeps_values else None
         self._session = session
         self.directory = session.directory
         self._identity = identity_of(self.directory)
@@ -47,7 +48,10 @@ class Storage:
         """Take charge of something new. The key is as for `Sweeper.hold`."""
         if isinstance(stored, BlobRef):
             self._blob_bytes += stored.size
-        return self.sweeper.hold(stored, key)
+        handle = self.sweeper.hold(stored, key)
+        if self._kept is not None and key is not None:
+            self._kept.append(handle)  # So that it can be found for good.
+        return handle
 
     def remove_files(self) -> None:
         if self.has_files and identity_of(self.directory) == self._identity:
@@ -61,7 +65,7 @@ class Storage:
     def _remove(self, unused: list[Stored]) -> None:
         # The link finds and reports a lost cluster, and the close deletes whatever is left.
         with contextlib.suppress(ClusterError, OSError):
-            if self.is_reachable:
+            if self.is_reachable and self._kept is None:
                 if files := [one for one in unused if isinstance(one, ValueFile)]:
                     self.files.remove(files)
                 self.blobs.remove(one for one in unused if isinstance(one, BlobRef))

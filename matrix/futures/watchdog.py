@@ -1,4 +1,4 @@
-"""Cancels an executor's job if its process dies, however it does.
+"""Cancels an executor's job, or closes a durable one, if its process dies, however it does.
 
 A shell waits on a pipe that only the client has open. The kernel closes it, so a client that is
 merely paused, or keeps the GIL, is never taken for dead.
@@ -14,7 +14,9 @@ from matrix.client.control import cancel
 from matrix.client.query.jobs import read_job
 from matrix.cluster.diagnosis import RecordsLost
 from matrix.cluster.directory import Directory
+from matrix.futures.durable.stored import count_calls, script_identities
 from matrix.futures.storage import Storage, identity_of
+from matrix.model.requests import Close
 
 _pipes: set[int] = set()
 
@@ -29,10 +31,11 @@ os.register_at_fork(after_in_child=_close_pipes)
 
 
 class Watchdog:
-    def __init__(self, directory: Directory, job: int) -> None:
+    def __init__(self, directory: Directory, job: int, run: int) -> None:
+        """`run` is 0 unless the job is durable."""
         theirs, self._pipe = os.pipe()
         _pipes.add(self._pipe)
-        arguments = directory.path, identity_of(directory), job
+        arguments = directory.path, identity_of(directory), job, run
         canceller = [sys.executable, "-P", "-m", __name__, *map(str, arguments)]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r word || exec "$@"', "matrix-watcher", *canceller],
@@ -43,25 +46,28 @@ class Watchdog:
         )
         os.close(theirs)
 
-    def release(self, *, is_job_finished: bool) -> None:
-        """Let the watchdog go. It cancels the job first, unless the job is finished."""
-        if is_job_finished:
+    def release(self, *, is_job_closed: bool) -> None:
+        """Let the watchdog go. It ends the job first, unless that has been done."""
+        if is_job_closed:
             with contextlib.suppress(BrokenPipeError):
                 os.write(self._pipe, b"\n")
         _pipes.remove(self._pipe)
         os.close(self._pipe)
-        if is_job_finished:
+        if is_job_closed:
             self._process.wait()
 
 
-def _cancel(directory: Directory, identity: str, job: int) -> None:
-    """With no cluster up there is nothing to do: the next start cancels the job.
+def _end(directory: Directory, identity: str, job: int, run: int) -> None:
+    """With no cluster up there is nothing to do: the next start does the same.
 
     A cluster that cannot read some records may yet go on, so this tries for as long as that is up.
     """
     while identity_of(directory) == identity:
         with contextlib.suppress(RecordsLost), access.open_session(directory) as session:
-            if session is not None:
+            if session is not None and run:
+                total = count_calls(script_identities(session, job))
+                session.call(session.home_of(job), Close(job, total, run))
+            elif session is not None:
                 if reader := read_job(session, job):
                     cancel(session, reader)
                 storage = Storage(session, job)
@@ -71,4 +77,4 @@ def _cancel(directory: Directory, identity: str, job: int) -> None:
 
 
 if __name__ == "__main__":
-    _cancel(Directory.find(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    _end(Directory.find(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))

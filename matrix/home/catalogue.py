@@ -28,9 +28,15 @@ class Catalogue:
         self.pilots.on_view()
 
     def new_job(self, request: NewJob) -> int:
+        name = msgpack.encode(request.name)
+        for key, stored in self._partition.scan(keys.DURABLE) if request.is_durable else ():
+            if stored == name:
+                return keys.job_in(key) or 0
         job = (keys.load(self._partition, keys.LAST_ID, int) or 0) + 1
         self._partition.put(keys.LAST_ID, msgpack.encode(job))
-        self._partition.put(keys.name(job), msgpack.encode(request.name))
+        self._partition.put(keys.name(job), name)
+        if request.is_durable:
+            self._partition.put(keys.durable(job), name)
         if request.is_open:
             self._partition.put(keys.outline(job), msgpack.encode(Outline()))
         return job

@@ -20,6 +20,7 @@ from matrix.model.records import NO_RESULT, ChunkCounts, ChunkId, ChunkState, Ta
 from matrix.model.requests import (
     Append,
     CancelWaiting,
+    MarkOutdated,
     PutChunks,
     RecordResults,
     RecordStart,
@@ -79,11 +80,16 @@ class ChunkHome:
         then the task either has a holder, which has reported it, or has left an early result.
         """
         job, number, state = request.job, request.number, _new_state(request.chunk)
+        release = self._latest_release(job)
+        if request.run is not None and request.run < release.run:
+            raise Refused(f"a later run of the script has taken over job {job}")
         if self._load(job, number) is not None:
             return
         state.result_positions = [NO_RESULT] * len(state.codes)
+        if 0 <= max(release.cancels.job, release.cancels.queued) < release.generation:
+            # The job has been cancelled, and has gone on since.
+            state.generations = dict.fromkeys(range(len(state.codes)), release.generation)
         inputs = self._store_inputs(job, number, request.chunk)
-        release = self._latest_release(job)
         ranges = self._apply_release(release, number, state)
         if early := keys.load(self._partition, keys.early_result(job, number), RecordResults):
             self._partition.remove(keys.early_result(job, number))
@@ -114,6 +120,13 @@ class ChunkHome:
         if transitions.cancel_one(state, request.offset):
             self._save(request.job, request.chunk, state)
         return state.codes[request.offset]
+
+    def mark_outdated(self, request: MarkOutdated) -> None:
+        if state := self._load(request.job, request.chunk):
+            added = (offset for offset in request.add if offset < len(state.codes))
+            state.outdated = state.outdated.union(added).difference(request.remove)
+            self._partition.put(keys.active_chunk(request.job, request.chunk), b"")
+            self._save(request.job, request.chunk, state)
 
     def on_parents_finished(self, node: str, finished: ParentsFinished) -> None:
         key = finished.job, finished.chunk
@@ -249,7 +262,9 @@ class ChunkHome:
             self._partition.put(keys.parents(job, number), msgpack.encode(chunk.parents))
         if chunk.start_orders:
             self._partition.put(keys.start_orders(job, number), msgpack.encode(chunk.start_orders))
-        chunk = replace(chunk, parents={}, start_orders=None)
+        if chunk.identities:
+            self._partition.put(keys.identities(job, number), chunk.identities)
+        chunk = replace(chunk, parents={}, start_orders=None, identities=None)
         stored = deflated(msgpack.encode(chunk), len(chunk.rows or ()))
         self._partition.put(keys.inputs(job, number), stored)
         return chunk

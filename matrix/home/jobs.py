@@ -1,8 +1,8 @@
 """The home of jobs' records: releases their chunks, sums their counts, and broadcasts cancels."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from hashlib import blake2b
 from itertools import zip_longest
 
 from msgspec import msgpack
@@ -12,13 +12,20 @@ from matrix.home import keys
 from matrix.home.adoption import AdoptedCounts
 from matrix.home.announcements import Announcements
 from matrix.home.assignment import plan_assignment
-from matrix.model.job import CHUNK_TASKS, JobSpec
+from matrix.home.durable import reopened
+from matrix.home.families import Families
+from matrix.home.releases import releases_of
+from matrix.home.summaries import with_counts
+from matrix.model.job import MAX_SPECS, JobSpec
 from matrix.model.overrides import MAX_VARIANTS, RetryScope
 from matrix.model.peer_messages import ActiveJob, Cancelled, Retried, Widened
-from matrix.model.records import Cancels, ChunkCounts, Job, Summary
+from matrix.model.records import Cancels, ChunkCounts, Job, Layout, Summary
 from matrix.model.requests import (
     CATALOGUE,
+    AddSpec,
+    Attach,
     Cancel,
+    CancelIfOpen,
     Close,
     Commit,
     ExcludeNode,
@@ -29,7 +36,6 @@ from matrix.model.requests import (
     PollSummary,
     PutCounts,
     PutSpecs,
-    Release,
     Retry,
     SetSettled,
     SpecAndCancels,
@@ -51,12 +57,16 @@ class JobHome:
         """Jobs whose --after or --after-any this home is polling for."""
         self._is_lost = False
         self.announcements = Announcements(partition, peers)
+        self.families = Families(partition, peers, self._cancel_orphans)
 
     def on_gain(self) -> None:
         """Release again: the last primary may have died before its Releases were answered."""
         for job, _ in self._active():
             if job.open_in_epoch in (None, self._peers.cluster.epoch):
                 self._release(job)
+            elif job.run is not None:
+                self.close(Close(job.id, 0, job.run.number))
+                self._revise(replace(job, open_in_epoch=self._peers.cluster.epoch))
             else:
                 self.cancel(Cancel(job.id))  # Its futures ended with their cluster.
         self.on_view()
@@ -64,6 +74,7 @@ class JobHome:
     def on_loss(self) -> None:
         self._is_lost = True
         self.adopted.close()
+        self.families.close()
 
     def on_view(self) -> None:
         self.announcements = Announcements(self._partition, self._peers)
@@ -105,6 +116,38 @@ class JobHome:
         self._save_summary(job.id, Summary(tasks, is_open=job.open_in_epoch is not None))
         self._release(job)
 
+    def attach(self, request: Attach) -> Job:
+        wanted = request.job
+        job = keys.load(self._partition, keys.record(wanted.id), Job)
+        if job is None and self._partition.get(keys.layout(wanted.id)) is not None:
+            raise Refused(f"job {wanted.id} is half forgotten: run `matrix forget {wanted.id}`")
+        last = job.run.number if job and job.run else 0
+        if wanted.run is None or wanted.run.number != last + 1 or (job and not last):
+            raise Refused(f"another program has just opened job {wanted.id}")
+        if job is None:
+            self.commit(Commit(wanted, Layout([], [])))
+        else:
+            summary, again = self._load(job.id)[1], reopened(job, wanted)
+            if again.generation > job.generation:
+                summary = replace(summary, behind=self._count_chunks(job))
+            self._save_summary(job.id, replace(summary, version=summary.version + 1, is_open=True))
+            self._revise(again)
+            self.announcements.announce(again)
+            self._broadcast_eligibility(again)
+        return self._load(wanted.id)[0]
+
+    def add_spec(self, request: AddSpec) -> int:
+        job, digest = request.job, blake2b(msgpack.encode(request.spec), digest_size=16).digest()
+        if known := keys.load(self._partition, keys.spec_by_digest(job, digest), int):
+            return known
+        spec_id = (keys.load(self._partition, keys.last_spec(job), int) or 0) + 1
+        if spec_id >= MAX_SPECS - MAX_VARIANTS:
+            raise Refused(f"job {job} has had too many different options")
+        self._put(keys.last_spec(job), spec_id)
+        self._put(keys.spec_by_digest(job, digest), spec_id)
+        self._put(keys.spec(job, spec_id), request.spec)
+        return spec_id
+
     def put_specs(self, request: PutSpecs) -> None:
         for spec_id, spec in request.specs.items():
             self._put(keys.spec(request.job, spec_id), spec)
@@ -119,11 +162,10 @@ class JobHome:
         return SpecAndCancels(spec, job.cancels, job.eligibility, job.overrides)
 
     def close(self, request: Close) -> None:
-        _, summary = self._load(request.job)
-        if summary.is_open:
-            total = max(summary.total, request.total)
-            closed = replace(summary, version=summary.version + 1, total=total, is_open=False)
-            self._save_summary(request.job, closed)
+        job, summary = self._load(request.job)
+        if summary.is_open and request.run == (job.run.number if job.run else 0):
+            closed = replace(summary, version=summary.version + 1, is_open=False)
+            self._save_summary(job.id, closed.expecting(request.total))
 
     def poll_summary(self, request: PollSummary, *, resent: bool) -> Summary | Wait | None:
         summary = keys.load(self._partition, keys.summary(request.job), Summary)
@@ -137,7 +179,7 @@ class JobHome:
             cancels = Cancels(queued=job.generation)
         elif request.position is None:
             cancels = Cancels(job=job.generation, spared=request.spared)
-            self.close(Close(job.id, 0))
+            self.close(Close(job.id, 0, job.run.number if job.run else 0))
             if job.cancels.job < job.generation:
                 is_whole = job.epoch == self._peers.cluster.epoch and not self._peers.view.departed
                 job = replace(job, has_every_attempt=is_whole)
@@ -147,12 +189,26 @@ class JobHome:
             )
         self._add_cancels(replace(job, superseded=job.superseded or request.supersede), cancels)
 
+    def cancel_if_open(self, request: CancelIfOpen) -> None:
+        summary = keys.load(self._partition, keys.summary(request.job), Summary)
+        if summary is not None and summary.is_open:
+            self.cancel(Cancel(request.job))
+
+    def _cancel_orphans(self, job: int, tasks: dict[int, int]) -> None:
+        if record := keys.load(self._partition, keys.record(job), Job):
+            self._add_cancels(record, Cancels(tasks=tasks))
+
     def retry(self, request: Retry) -> None:
         job, summary = self._load(request.job)
         if job.superseded:
             raise Refused(f"a resumed job has taken over the tasks of job {job.id}: retry that one")
-        if job.open_in_epoch is not None:
+        if job.open_in_epoch is not None and job.run is None:
             raise Refused(f"job {job.id} belongs to a Python program, which alone can repeat it")
+        if summary.is_open and job.run is not None:
+            raise Refused(
+                f"{job.run.program} on {job.run.host} still has job {job.id} open. "
+                "Retry it when that has ended."
+            )
         overrides, scope = job.overrides, RetryScope(request.only, {}, request.failures_left)
         if request.spec_ids:
             overrides, spec_ids = overrides.with_variants(request.spec_ids, request.limits)
@@ -164,7 +220,8 @@ class JobHome:
             raise Refused(f"another retry of job {job.id} is under way: repeat the command")
         job = replace(job, overrides=overrides, retry_scope=scope)
         self.announcements.announce(job)
-        self._save_summary(job.id, replace(summary, version=summary.version + 1, behind=job.chunks))
+        behind = self._count_chunks(job)
+        self._save_summary(job.id, replace(summary, version=summary.version + 1, behind=behind))
         if job.spec.max_fails is not None:
             self._partition.after_commit(partial(self._peers.broadcast, Retried(job.id)))
         # An --after that has failed is looked at again: the earlier job may have been retried.
@@ -241,19 +298,15 @@ class JobHome:
         self._partition.remove(keys.counts_by_stamp(job.id, old.stamp))
         self._put(keys.counts_by_stamp(job.id, new.stamp), new)
         self._put(key, new)
-        counted = summary.counted + new.size - old.size
-        return Summary(
-            max(summary.total, counted),
-            new.stamp,
-            summary.succeeded + new.succeeded - old.succeeded,
-            summary.failed + new.failed - old.failed,
-            summary.cancelled + new.cancelled - old.cancelled,
-            summary.behind - (old.generation < job.generation == new.generation),
-            summary.skipped + new.skipped - old.skipped,
-            summary.waiting + new.waiting - old.waiting,
-            summary.is_open,
-            counted,
-        )
+        if new.failed + new.cancelled + new.withdrawn > old.failed + old.cancelled + old.withdrawn:
+            self.families.on_unsuccessful(job.id, new.chunk)
+        return with_counts(job, summary, old, new)
+
+    def _count_chunks(self, job: Job) -> int:
+        """Of an open job, those that have sent counts."""
+        if job.open_in_epoch is None:
+            return job.chunks
+        return sum(1 for _ in self._partition.scan(keys.counts_by_stamp(job.id)))
 
     def _add_cancels(self, job: Job, cancels: Cancels) -> None:
         job = replace(job, cancels=job.cancels | cancels)
@@ -286,27 +339,8 @@ class JobHome:
             homes = partitions if job.revision else 0
 
         def send() -> None:
-            release = Release(
-                job.id,
-                job.revision,
-                job.generation,
-                job.spec.entry,
-                job.after_state,
-                job.cancels,
-                job.assignment,
-            )
-            scope, only = job.retry_scope, job.retry_scope.only
-            adopted = _by_home(job.adopted, partitions)
-            for chunk in range(homes):
-                its_chunks = range(chunk, job.chunks, partitions)
-                its_own = replace(
-                    release,
-                    adopted={position: job.adopted[position] for position in adopted[chunk]},
-                    retry_scope=replace(
-                        scope, only=only and {one: only[one] for one in its_chunks if one in only}
-                    ),
-                )
-                self._peers.call(self._peers.home_of(job.id, chunk), its_own, lambda _: None)
+            for chunk, release in enumerate(releases_of(job, homes, partitions)):
+                self._peers.call(self._peers.home_of(job.id, chunk), release, lambda _: None)
 
         self._partition.after_commit(send)
         self.adopted.watch(job)
@@ -341,6 +375,7 @@ class JobHome:
         self._put(keys.summary(job), summary)
         if summary.is_finished:
             self._partition.remove(keys.active_job(job))
+            self.families.on_finished(job)
         else:
             self._partition.put(keys.active_job(job), b"")
         self._partition.wake(keys.summary(job))
@@ -358,11 +393,3 @@ class JobHome:
 
     def _put(self, key: bytes, record: object) -> None:
         self._partition.put(key, msgpack.encode(record))
-
-
-def _by_home(positions: Iterable[int], partitions: int) -> defaultdict[int, list[int]]:
-    """By the first chunk that has the same home."""
-    found = defaultdict(list)
-    for position in positions:
-        found[position // CHUNK_TASKS % partitions].append(position)
-    return found

@@ -14,6 +14,8 @@ T = TypeVar("T")
 LAST_ID = b"last"
 NAMES = b"n"
 """In the catalogue: each job's name."""
+DURABLE = b"d"
+"""In the catalogue: the name of each durable job, again."""
 OUTLINES = b"f"
 """In the catalogue: the outline of each job that has one."""
 ACTIVE_JOBS = b"a"
@@ -30,6 +32,10 @@ _OF_NO_JOB = (LAST_ID, HISTORY, POLICIES, POLICY_STATES, HOLDINGS)
 
 def name(job: int) -> bytes:
     return NAMES + job.to_bytes(4)
+
+
+def durable(job: int) -> bytes:
+    return DURABLE + job.to_bytes(4)
 
 
 def outline(job: int) -> bytes:
@@ -81,6 +87,38 @@ def spec(job: int, spec_id: int) -> bytes:
     return job_prefix(job) + b"k" + spec_id.to_bytes(4)
 
 
+def spec_by_digest(job: int, digest: bytes) -> bytes:
+    """The id of a spec that AddSpec has stored."""
+    return job_prefix(job) + b"h" + digest
+
+
+def last_spec(job: int) -> bytes:
+    return job_prefix(job) + b"m"
+
+
+def next_child_chunk(job: int) -> bytes:
+    return job_prefix(job) + b"n"
+
+
+def family_block(job: int, family: bytes, first: int | None = None) -> bytes:
+    """The position of the task that has a block of chunk numbers, by that task's family."""
+    prefix = job_prefix(job) + b"e" + len(family).to_bytes(1) + family
+    return prefix if first is None else prefix + first.to_bytes(4)
+
+
+def offspring(job: int, chunk: int) -> bytes:
+    """What the tasks of this chunk have started: blocks of chunk numbers, and inner jobs."""
+    return job_prefix(job) + b"f" + chunk.to_bytes(4)
+
+
+def inner_job(job: int, inner: int | None = None) -> bytes:
+    return job_prefix(job) + b"j" + (b"" if inner is None else inner.to_bytes(4))
+
+
+def identities(job: int, chunk: int | None = None) -> bytes:
+    return job_prefix(job) + b"d" + (b"" if chunk is None else chunk.to_bytes(4))
+
+
 def release(job: int) -> bytes:
     """The job's latest Release that has reached this partition."""
     return job_prefix(job) + b"g"
@@ -127,7 +165,7 @@ def job_in(key: bytes) -> int | None:
 
 
 def chunk_in(key: bytes) -> int:
-    """The chunk of a `state` or `active_chunk` key."""
+    """The chunk of a `state`, `identities` or `active_chunk` key."""
     return int.from_bytes(key[-4:])
 
 

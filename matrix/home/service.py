@@ -173,6 +173,18 @@ class HomeService:
                 return chunks.cancel_waiting(request)
             case r.PutSpecs():
                 jobs.put_specs(request)
+            case r.AddSpec():
+                return jobs.add_spec(request)
+            case r.ReserveChunks():
+                return jobs.families.reserve(request)
+            case r.AddInnerJob():
+                jobs.families.add_inner(request)
+            case r.CancelIfOpen():
+                jobs.cancel_if_open(request)
+            case r.Attach():
+                return jobs.attach(request)
+            case r.MarkOutdated():
+                chunks.mark_outdated(request)
             case r.Close():
                 jobs.close(request)
             case r.PutBlob(data=bytes(data)):
@@ -236,6 +248,7 @@ def _erase(partition: Partition, request: r.Erase) -> None:
         prefixes = [keys.blob(job)]
     elif partition.get(keys.record(job)) is None:
         prefixes = [keys.job_prefix(job), keys.active_chunk(job), keys.name(job), keys.outline(job)]
+        prefixes.append(keys.durable(job))
     else:
         raise Refused(f"job {job} has not been forgotten")
     for prefix in prefixes:

@@ -53,7 +53,8 @@ def begin_generation(state: ChunkState, chunk: int, generation: int, scope: Retr
         state.codes = _replaced(state.codes, StateCode.PROCESSING, StateCode.WAITING)
     state.generation = generation
     for offset, code in enumerate(state.codes) if generation > 0 and not state.is_lost else ():
-        if code not in (StateCode.SUCCEEDED, *UNFINISHED) and scope.includes(chunk, offset):
+        is_unsuccessful = code not in (StateCode.SUCCEEDED, *UNFINISHED)
+        if is_unsuccessful and scope.includes(chunk, offset) and offset not in state.outdated:
             state.codes[offset] = StateCode.WAITING
             state.generations[offset] = generation
             if code != StateCode.SKIPPED and state.spec_id_at(offset) in scope.spec_ids:

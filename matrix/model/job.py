@@ -31,6 +31,8 @@ class Python(Struct, frozen=True, omit_defaults=True):
     """The worker is given the whole spec instead. One of the first release could not read that."""
     max_calls: Positive | None = None
     """A worker is replaced after so many."""
+    run: int = 0
+    """Of a durable job. It keeps each run of the script from the workers of the last."""
 
 
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -105,6 +107,15 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def earlier_jobs(self) -> set[int]:
         """The jobs that this one comes after, in any way."""
         return {*self.after, *self.after_any, *self.after_each}
+
+
+def unfit_as_name(name: str) -> str | None:
+    """Says why a job cannot have this name, if it cannot."""
+    if name in ("", "last") or name.isdecimal():
+        return f"{name!r} cannot name a job: it would be taken for another's id."
+    if not (name.isprintable() and len(name) <= 200):
+        return "a job's name is at most 200 printable characters."
+    return None
 
 
 class Parent(Struct, frozen=True, array_like=True, gc=False):
@@ -187,6 +198,8 @@ class Chunk(Struct, frozen=True, array_like=True):
 
     That is dropped too, and all its parents are pipelined.
     """
+    identities: bytes | None = None
+    """By which a rerun finds these calls. The home stores them apart, for clients."""
 
     def __len__(self) -> int:
         return sum(len(range(*span)) for span in self.indexes)
@@ -214,5 +227,11 @@ CHUNK_BYTES = 256 * 1024
 """A chunk closes once its values reach this size."""
 MAX_TASKS = 100_000_000
 MAX_DEPTH = 32
+MAX_CHILDREN = 10_000_000
+"""The tasks that a job's own tasks may submit to it, in all."""
+FIRST_CHILD_CHUNK, FIRST_CHILD_INDEX = 1 << 30, 1_000_000_001
+"""Those have chunks and indexes of their own, so that a job's client need not ask for its."""
+CHILD_CHUNKS = 4
+"""A task reserves so many chunk numbers at a time."""
 MAX_ORDERED_TASKS = 1_000_000
 """Tasks that have a start order, or resources of their own, are queued one by one."""

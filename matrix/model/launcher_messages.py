@@ -81,6 +81,8 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
 
     A value that a later one takes stays in the worker's memory, and is never stored.
     """
+    position: int = 0
+    """The task's, as chunk * CHUNK_TASKS + offset."""
 
 
 class Define(Struct, frozen=True, array_like=True, tag="define"):

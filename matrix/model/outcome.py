@@ -62,6 +62,8 @@ class Caveats(Struct, frozen=True, array_like=True, gc=False):
     killed: KilledProcesses | None = None
     unmet: tuple[str, ...] = ()
     """In words, the submitter's limits and other settings that the node could not give."""
+    worker: str | None = None
+    """In words, why a call had a new worker: the last one kept too much memory."""
 
 
 def merged_caveats(pieces: list[Caveats]) -> Caveats | None:

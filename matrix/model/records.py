@@ -11,7 +11,7 @@ from matrix.model.outcome import Outcome, TaskOutput
 from matrix.model.overrides import Overrides, RetryScope
 from matrix.model.resources import Positive
 from matrix.model.settings import Pilot
-from matrix.model.states import AfterState, Crashes, FinalCode, NoLane, StateCode
+from matrix.model.states import UNFINISHED, AfterState, Crashes, FinalCode, NoLane, StateCode
 from matrix.model.values import ValueFile
 
 Id = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -19,6 +19,7 @@ Offset = Annotated[int, Meta(ge=0, le=CHUNK_TASKS)]
 ChunkId = tuple[int, int]
 """Job and chunk."""
 NO_RESULT = -1
+_NOT_WITHDRAWN = (StateCode.SUCCEEDED, *UNFINISHED)
 
 
 class Cancels(Struct, frozen=True, array_like=True):
@@ -97,6 +98,17 @@ class Lineage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Outputs of tasks that have left the workflow, which its inputs still take in."""
 
 
+class ScriptRun(Struct, frozen=True, array_like=True):
+    """One run of the script of a durable job."""
+
+    number: Positive
+    program: str
+    host: str
+    process: tuple[int, int]
+    """Its id, and the clock tick at which it started."""
+    max_running: Positive | None = None
+
+
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: Id
     spec: JobSpec
@@ -137,6 +149,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     overrides: Overrides = Overrides()
     retry_scope: RetryScope = RetryScope()
     """Of the retry that began the present generation."""
+    run: ScriptRun | None = None
+    """The latest, of a durable job: an open one that outlives its client and its epoch."""
 
     @property
     def max_running(self) -> int | None:
@@ -218,6 +232,12 @@ class ChunkCounts(Struct, frozen=True, array_like=True):
     with_killed: int = 0
     with_unmet: int = 0
     """How many of its results, of any generation, have each of the two `Caveats`."""
+    withdrawn: int = 0
+    """Its tasks that are outdated, and have ended without success. They are in no other count."""
+
+    @property
+    def done(self) -> int:
+        return self.succeeded + self.failed + self.cancelled + self.skipped + self.withdrawn
 
 
 class Summary(Struct, frozen=True, array_like=True):
@@ -236,6 +256,14 @@ class Summary(Struct, frozen=True, array_like=True):
     """More chunks may be appended."""
     counted: int = 0
     """The tasks of the chunks that have sent counts. In an open job, `total` rises with this."""
+    children: int = 0
+    """The tasks that tasks have submitted. They are in `total`, and not in `counted`."""
+    withdrawn: int = 0
+    """As in `ChunkCounts`. They are not in `total`."""
+
+    def expecting(self, tasks: int) -> "Summary":
+        """With a total that has room for so many tasks of the job's clients."""
+        return replace(self, total=max(self.total, tasks + self.children - self.withdrawn))
 
     @property
     def done(self) -> int:
@@ -363,6 +391,8 @@ class ChunkState(Struct, array_like=True):
     """As in `ChunkCounts`."""
     value_files: dict[int, ValueFile] = {}
     """By offset, for the results that have one."""
+    outdated: set[int] = set()
+    """The offsets of calls that a rerun has replaced, or no longer makes. No retry revives them."""
 
     @property
     def is_inert(self) -> bool:
@@ -381,8 +411,15 @@ class ChunkState(Struct, array_like=True):
     def spec_id_at(self, offset: int) -> int:
         return self.spec_ids[offset] if self.spec_ids else self.spec_id
 
+    def is_withdrawn(self, offset: int) -> bool:
+        """Such a task is no longer one of its job's, for users."""
+        return offset in self.outdated and self.codes[offset] not in _NOT_WITHDRAWN
+
     def chunk_counts(self, chunk: int) -> ChunkCounts:
-        count = self.codes.count
+        codes = self.codes
+        if self.outdated:
+            codes = bytearray(code for at, code in enumerate(codes) if not self.is_withdrawn(at))
+        count = codes.count
         return ChunkCounts(
             chunk,
             self.version,
@@ -397,4 +434,5 @@ class ChunkState(Struct, array_like=True):
             size=len(self.codes),
             with_killed=self.with_killed,
             with_unmet=self.with_unmet,
+            withdrawn=len(self.codes) - len(codes),
         )

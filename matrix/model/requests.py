@@ -85,6 +85,8 @@ class NewJob(Request[int], frozen=True, tag="NewJob"):
     once = True
     name: str | None
     is_open: bool = False
+    is_durable: bool = False
+    """A name has one such job, so the answer may be an id that was given out before."""
 
 
 class PutOutlines(Request[None], frozen=True, tag="PutOutlines"):
@@ -185,6 +187,54 @@ class Commit(Request[None], frozen=True, tag="Commit"):
     layout: Layout
 
 
+class Attach(Request[Job], frozen=True, tag="Attach"):
+    """Commit a durable job, or open it again. Refused unless its run follows the latest."""
+
+    answer = Job
+    once = True
+    job: Job
+
+
+class AddSpec(Request[int], frozen=True, tag="AddSpec"):
+    """The id of an open job's spec, which is stored if it is new. Not in format 1."""
+
+    answer = int
+    job: Id
+    spec: JobSpec
+
+
+class Reserved(Struct, frozen=True, array_like=True):
+    first: int
+    earlier: list[int]
+
+
+class ReserveChunks(Request[Reserved], frozen=True, tag="ReserveChunks"):
+    """From a task: the first of CHILD_CHUNKS numbers, for the chunks of its children."""
+
+    answer = Reserved
+    once = True
+    job: Id
+    parent: int
+    """The task's position."""
+    family: bytes
+    """Equal for the tasks that repeat one call."""
+    adopts: bool
+    """The task takes over its family's earlier blocks of numbers, and is told the first of each."""
+
+
+class AddInnerJob(Request[None], frozen=True, tag="AddInnerJob"):
+    """A task has opened an executor, whose job is to be cancelled if the task cannot close it."""
+
+    job: Id
+    parent: int | None
+    """The task's position, if it is a call."""
+    inner: Id
+
+
+class CancelIfOpen(Request[None], frozen=True, tag="CancelIfOpen"):
+    job: Id
+
+
 class PutSpecs(Request[None], frozen=True, tag="PutKinds"):
     """Store specs by id. This must be answered before any chunk that uses them is released."""
 
@@ -210,6 +260,8 @@ class Close(Request[None], frozen=True, tag="Close"):
 
     job: Id
     total: int
+    run: int = 0
+    """Of a durable job. An earlier run cannot close it."""
 
 
 class PollSummary(Request[Summary | None], frozen=True, tag="Await"):
@@ -308,6 +360,8 @@ class Release(Request[None], frozen=True, tag="Release"):
     adopted: dict[int, Adopted] = {}
     retry_scope: RetryScope = RetryScope()
     """These two are as in `Job`, for the chunks in this partition."""
+    run: int = 0
+    """The latest of a durable job."""
 
 
 class Append(Request[None], frozen=True, tag="Append"):
@@ -316,6 +370,18 @@ class Append(Request[None], frozen=True, tag="Append"):
     job: Id
     number: Id
     chunk: Chunk
+    run: int | None = None
+    """From the script of a durable job. It is refused once a later run's Release has come."""
+
+
+class MarkOutdated(Request[None], frozen=True, tag="MarkOutdated"):
+    """Change `ChunkState.outdated`."""
+
+    once = True
+    job: Id
+    chunk: Id
+    add: list[Offset]
+    remove: list[Offset]
 
 
 class NewResults(Struct, frozen=True, array_like=True):
@@ -407,6 +473,11 @@ CatalogueRequest = (
 )
 JobRequest = (
     Commit
+    | Attach
+    | AddSpec
+    | ReserveChunks
+    | AddInnerJob
+    | CancelIfOpen
     | PutSpecs
     | GetSpec
     | Close
@@ -424,6 +495,7 @@ ChunkRequest = (
     PutChunks
     | Release
     | Append
+    | MarkOutdated
     | PollResults
     | PeekResult
     | GetResults

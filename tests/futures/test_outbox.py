@@ -10,6 +10,7 @@ import pytest
 from matrix.futures.future import TaskFuture
 from matrix.futures.results.callback_thread import CallbackThread
 from matrix.futures.submit import outbox, tasks
+from matrix.futures.submit.numbering import Numbering
 from matrix.futures.submit.serialize import Packer
 from matrix.futures.wire import ShellCall
 from matrix.model.job import CHUNK_TASKS, Parent
@@ -27,7 +28,13 @@ class Job:
         self.packer = Packer(SimpleNamespace(to_value=lambda *_, **__: b"value"))
         self.packer.value = lambda *_: b"value"
         self.outbox = outbox.Outbox(
-            self, self, self.callbacks.unfinished.__contains__, self, may_mix=may_mix
+            self,
+            self,
+            self.callbacks.unfinished.__contains__,
+            self,
+            Numbering(),
+            None,
+            may_mix=may_mix,
         )
 
     def of(self, spec_id, row):

@@ -13,6 +13,8 @@ ADDED = {
     "matrix.Executor.get(self, graph, keys, **kwargs)",
     "matrix.Executor.kill(self, *futures)",
     "matrix.Executor.restart_workers(self)",
+    "matrix.current_executor()",
+    "matrix.load(job, dir=None)",
     "novht.Store.clone(source, path)",
     "novht.Store.live_snapshot(path)",
     "novht.StoreFull",
@@ -25,7 +27,7 @@ ADDED = {
 ADDED_ARGUMENTS = {
     "zht.View": "failovers=()",
     "zht.Member": "zone=''",
-    "matrix.Executor": "max_tasks_per_child=None",
+    "matrix.Executor": "name=None, resume=False, max_tasks_per_child=None",
     "matrix.Executor.shell": "inputs=None, outputs=None",
 }
 """Likewise. Each has a default, and follows the released arguments."""

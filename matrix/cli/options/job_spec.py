@@ -28,7 +28,7 @@ from matrix.formats.units import ranks_on
 from matrix.formats.words import starts_mpi
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order
+from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order, unfit_as_name
 from matrix.model.paths import MAX_PATHS
 from matrix.model.resources import GPUS, Amount, Demand, Launch
 
@@ -270,15 +270,6 @@ class JobOptions(Struct, frozen=True):
             whole_nodes=nodes,
             launch=self.launch or ("once" if ranks and is_mpi else "rank"),
         )
-
-
-def unfit_as_name(name: str) -> str | None:
-    """Says why a job cannot have this name, if it cannot."""
-    if name in ("", "last") or name.isdecimal():
-        return f"{name!r} cannot name a job: it would be taken for another's id."
-    if not (name.isprintable() and len(name) <= 200):
-        return "a job's name is at most 200 printable characters."
-    return None
 
 
 def _as_line(words: Sequence[str]) -> str:

@@ -13,7 +13,7 @@ import click
 from msgspec.structs import replace
 
 from matrix.cli.options import common as o
-from matrix.cli.options.job_spec import JobDescription, JobOptions, unfit_as_name, variable
+from matrix.cli.options.job_spec import JobDescription, JobOptions, variable
 from matrix.cli.options.script_resources import read_request
 from matrix.cli.render.terminal import printable, say, standard_input
 from matrix.client.submit.start_order import OrderingOptions
@@ -28,7 +28,7 @@ from matrix.formats.slurm_values import file_pattern, job_fields, parse_time
 from matrix.formats.sources import Sources
 from matrix.model.command import Command
 from matrix.model.errors import InputError
-from matrix.model.job import MAX_TASKS, Chunk, Destination, JobSpec
+from matrix.model.job import MAX_TASKS, Chunk, Destination, JobSpec, unfit_as_name
 from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.model.quoting import quote, quote_always
 from matrix.model.script import COPY, HOST, MADE_UP_IDS, BatchScript

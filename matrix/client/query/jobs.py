@@ -242,8 +242,7 @@ class JobReader:
         final = {
             counts.chunk: counts
             for counts in self.changed_counts()
-            if counts.generation == self.job.generation
-            and counts.succeeded + counts.failed + counts.cancelled + counts.skipped == counts.size
+            if counts.generation == self.job.generation and counts.done == counts.size
         }
         return [final.get(one) or self.state(one).chunk_counts(one) for one in self.chunks()]
 
@@ -254,7 +253,7 @@ class JobReader:
             return summary
         all_counts = self._recounted()
         return Summary(
-            summary.total,
+            summary.total + summary.withdrawn - sum(counts.withdrawn for counts in all_counts),
             summary.version,
             sum(counts.succeeded for counts in all_counts),
             sum(counts.failed for counts in all_counts),
@@ -309,7 +308,8 @@ class JobReader:
             state = self.state(chunk)
             last = {result.offset: result for batch in self.batches(chunk) for result in batch}
             for offset in range(len(state.codes)):
-                yield self.task(chunk, offset, state, last.get(offset))
+                if not state.is_withdrawn(offset):
+                    yield self.task(chunk, offset, state, last.get(offset))
 
     def all_inputs(self) -> Iterator[tuple[int, Chunk]]:
         """The chunks with their numbers, but for those whose values are lost."""

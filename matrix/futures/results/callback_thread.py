@@ -43,6 +43,10 @@ class CallbackThread:
         if self._refusal is not None:
             raise broken_pool(*self._refusal)
 
+    @property
+    def is_closing(self) -> bool:
+        return self._is_closing
+
     def close(self) -> None:
         with self._admitting:
             self._is_closing = True

@@ -44,9 +44,9 @@ class JobLink(Protocol):
 
 
 @dataclass(slots=True)
-class _Chunk(Generic[Futures]):
+class _Chunk:
     number: int
-    futures: Futures
+    on_results: Callable[[NewResults], None]
     has_long_poll: bool
     is_due: bool = False
     version: int = 0
@@ -76,15 +76,16 @@ class Collector(Generic[Futures]):
         self._on_results = on_results
         self._on_peek = on_peek
         self._long_polls = 0
-        self._others: dict[int, _Chunk[Futures]] = {}
-        self._due: deque[_Chunk[Futures]] = deque()
+        self._others: dict[int, _Chunk] = {}
+        self._due: deque[_Chunk] = deque()
         self._asking = 0
         self._stamp = 0
         """The counts up to this version of the summary are read, or were of none of `_others`."""
         self._is_following = False
 
     def expect(self, number: int, futures: Futures) -> None:
-        chunk = _Chunk(number, futures, has_long_poll=self._long_polls < self._max_long_polls)
+        has_long_poll = self._long_polls < self._max_long_polls
+        chunk = _Chunk(number, partial(self._on_results, futures), has_long_poll)
         if chunk.has_long_poll:
             self._long_polls += 1
             self._poll(chunk, _APPENDED)
@@ -95,13 +96,30 @@ class Collector(Generic[Futures]):
             self._others[number] = chunk
             self.follow()
 
+    def adopt(
+        self, number: int, version: int, batches: int, on_results: Callable[[NewResults], None]
+    ) -> None:
+        """Follow a chunk that another client has appended, from this version on."""
+        has_long_poll = self._long_polls < self._max_long_polls
+        chunk = _Chunk(number, on_results, has_long_poll, version=version, batches=batches)
+        if has_long_poll:
+            self._long_polls += 1
+            self._poll(chunk, version)
+        else:
+            # Its newer counts may have gone by, so it is asked once, and answers at once.
+            self._others[number] = chunk
+            chunk.version, chunk.announced = version - 1, version
+            self._consider(chunk)
+            self._ask_due()
+            self.follow()
+
     def follow(self) -> None:
         """Also called now and then, to notice a job that was forgotten."""
         if not self._is_following and (self._long_polls or self._others):
             self._is_following = True
             self._link.ask(0, PollSummary(self._link.job, self._stamp), self._on_summary)
 
-    def _poll(self, chunk: _Chunk[Futures], newer_than: int) -> None:
+    def _poll(self, chunk: _Chunk, newer_than: int) -> None:
         request = PollResults(self._link.job, chunk.number, newer_than, chunk.batches)
         self._link.ask(chunk.number, request, partial(self._on_polled, chunk))
 
@@ -109,13 +127,13 @@ class Collector(Generic[Futures]):
         if batch is not None:
             self._on_peek(futures, batch)
 
-    def _on_polled(self, chunk: _Chunk[Futures], new: NewResults) -> None:
+    def _on_polled(self, chunk: _Chunk, new: NewResults) -> None:
         codes = new.codes
         chunk.batches += len(new.batches)
         if codes is not None:
             chunk.version = new.version
         if codes is not None or new.batches:
-            self._on_results(chunk.futures, new)
+            chunk.on_results(new)
         is_finished = codes is not None and not any(code in codes for code in UNFINISHED)
         if not chunk.has_long_poll:
             self._asking -= 1
@@ -154,7 +172,7 @@ class Collector(Generic[Futures]):
 
         self._link.ask(0, Scan(keys.counts_by_stamp(self._link.job), start), on_page)
 
-    def _consider(self, chunk: _Chunk[Futures]) -> None:
+    def _consider(self, chunk: _Chunk) -> None:
         if chunk.announced > chunk.version and not chunk.is_due:
             chunk.is_due = True
             self._due.append(chunk)

@@ -14,14 +14,13 @@ from matrix.planning.prediction import Predictor
 
 
 class Estimates:
-    def __init__(self, session: Session, job: int, base: JobSpec) -> None:
+    def __init__(self, session: Session, job: int) -> None:
         self._session = session
         self._history = History(session)
         self._job = job
         self._namers: dict[int, KindNamer] = {}
         self._predictors: dict[bytes, Predictor | None] = {}
         self._recalling = threading.Lock()
-        self.add_spec(0, base)
 
     def add_spec(self, spec_id: int, spec: JobSpec) -> None:
         if spec_id not in self._namers:

@@ -17,6 +17,7 @@ from matrix.futures.results.collector import Collector
 from matrix.futures.results.delivery import Futures
 from matrix.futures.submit.dropped import dropped_calls
 from matrix.futures.submit.estimates import Estimates
+from matrix.futures.submit.numbering import Numbering
 from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Estimate, Limits, Parent
 from matrix.model.requests import Append, Cancel
 
@@ -57,6 +58,13 @@ class _UnsentChunk:
     size: int = 0
     is_graph: bool = False
     """One of its tasks has an unfinished parent."""
+    identities: list[bytes] = field(default_factory=list)
+    """Of all its tasks, or of none."""
+
+    def must_follow(self, chunks: set[int]) -> bool:
+        """If its client died, a task would wait for ever for a parent that was never stored."""
+        parents = itertools.chain.from_iterable(self.parents.values()) if self.identities else ()
+        return any(parent.chunk in chunks for parent in parents)
 
     def pipeline(self, offset: int) -> None:
         """Note which parents of this call are calls of this chunk, with its spec."""
@@ -83,6 +91,7 @@ class _UnsentChunk:
             pipelined=self.pipelined,
             dropped=dropped,
             fused=self._fused(dropped) if dropped else {},
+            identities=b"".join(self.identities) or None,
         )
 
     def _fused(self, dropped: frozenset[int]) -> dict[int, int]:
@@ -108,6 +117,8 @@ class Outbox:
         collector: Collector[Futures],
         is_wanted: Callable[[Any], bool],
         estimates: Estimates,
+        numbering: Numbering,
+        run: int | None,
         *,
         may_mix: bool,
     ) -> None:
@@ -120,17 +131,17 @@ class Outbox:
         self.lock = threading.Lock()
         """A future gets its location under this lock, and only if it is still wanted."""
         self._changed = threading.Condition(self.lock)
-        self._numbers = itertools.count()
+        self._numbering = numbering
+        self._run = run
         self._open: dict[int, _UnsentChunk] = {}
         self._full: deque[_UnsentChunk] = deque()
-        self._in_flight = 0
+        self._in_flight: set[int] = set()
         self._is_woken = False
         self._added_at = 0.0
         self._holds = 0
         self._is_lingering = False
         """A timer will call `_send`."""
         self._is_abandoned = False
-        self.total = 0
 
     def add(
         self,
@@ -139,6 +150,7 @@ class Outbox:
         row: list[bytes],
         parents: list[Parent],
         limits: Limits | None = None,
+        identity: bytes = b"",
     ) -> None:
         """Each of `parents` is named once."""
         if parents:
@@ -151,18 +163,19 @@ class Outbox:
         with self.lock:
             while len(self._full) >= MAX_FULL and not self._is_abandoned:
                 self._changed.wait()
+            unsent = self._open.get(key := 0 if self._may_mix else spec_id) or self._number(key)
             if self._is_abandoned or not self._is_wanted(future):
                 return
-            now = self._added_at = time.monotonic()
-            if (unsent := self._open.get(key := 0 if self._may_mix else spec_id)) is None:
-                is_first = not (self._in_flight or self._full)
-                unsent = self._open[key] = _UnsentChunk(next(self._numbers), is_first, now)
+            self._added_at = time.monotonic()
+            self._open[key] = unsent
             offset = len(unsent.rows)
             future.location = unsent.number, offset
             unsent.futures.append(future)
             unsent.rows.append(row)
             unsent.size += sum(map(len, row))
             unsent.spec_ids.append(spec_id)
+            if identity:
+                unsent.identities.append(identity)
             if limits:
                 unsent.limits[offset] = limits
             if estimate:
@@ -179,6 +192,18 @@ class Outbox:
                 return
             self._is_woken = True
         self._link.post(self._send)
+
+    def _number(self, key: int) -> _UnsentChunk:
+        """A new chunk, unless another thread opens one while this waits for a number."""
+        while (number := self._numbering.take()) is None:
+            self.lock.release()  # The answer comes on the connection's thread, which takes it.
+            try:
+                self._numbering.refill()
+            finally:
+                self.lock.acquire()
+            if key in self._open:
+                return self._open[key]
+        return _UnsentChunk(number, not (self._in_flight or self._full), time.monotonic())
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -224,15 +249,19 @@ class Outbox:
                     self._is_lingering = True
                     loop = asyncio.get_running_loop()
                     loop.call_later(_FOR_LOOP.quiet_s, self._link.post, self._on_lingered)
-            count = min(len(self._full), WINDOW - self._in_flight)
-            ready = [self._full.popleft() for _ in range(count)]
-            self._in_flight += count
+            ready, full, in_flight = [], self._full, self._in_flight
+            while full and len(in_flight) < WINDOW and not full[0].must_follow(in_flight):
+                ready.append(full.popleft())
+                in_flight.add(ready[-1].number)
             self._changed.notify_all()
         for unsent in ready:
-            first, self.total = self.total + 1, self.total + len(unsent.rows)
-            append = Append(self._link.job, unsent.number, unsent.chunk(first, self._drop(unsent)))
-            self._link.ask(unsent.number, append, self._on_appended)
-            self._collector.expect(unsent.number, cast(Futures, unsent.futures))
+            number = unsent.number
+            first = self._numbering.first_index(number, len(unsent.rows))
+            append = Append(
+                self._link.job, number, unsent.chunk(first, self._drop(unsent)), self._run
+            )
+            self._link.ask(number, append, partial(self._on_appended, number))
+            self._collector.expect(number, cast(Futures, unsent.futures))
 
     def _should_linger(self) -> bool:
         if not self._may_mix:
@@ -255,14 +284,14 @@ class Outbox:
         self._send()
 
     def _drop(self, unsent: _UnsentChunk) -> frozenset[int]:
-        if not unsent.pipelined:
+        if not unsent.pipelined or unsent.identities:
             return frozenset()
         dropped = dropped_calls(unsent.futures, unsent.pipelined, self._is_wanted)
         for offset in dropped:
             unsent.futures[offset].is_intermediate = True
         return dropped
 
-    def _on_appended(self, _: None) -> None:
+    def _on_appended(self, number: int, _: None) -> None:
         with self.lock:
-            self._in_flight -= 1
+            self._in_flight.remove(number)
         self._send()

@@ -1,6 +1,7 @@
 """The specs of an executor's job: one for each way in which its tasks are run."""
 
 import glob
+import itertools
 import os
 import threading
 from contextlib import suppress
@@ -16,7 +17,7 @@ from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec, Limits
 from matrix.model.pattern import Pattern, Placeholder
-from matrix.model.requests import PutSpecs
+from matrix.model.requests import AddSpec, PutSpecs
 from matrix.model.resources import Demand
 
 FIRST_VALUE = Pattern((Placeholder(1),))
@@ -55,14 +56,18 @@ def shell_spec(spec: JobSpec, base: JobSpec) -> tuple[JobSpec, list[bytes]]:
 
 
 class Specs:
-    def __init__(self, session: Session, job: int, base: JobSpec) -> None:
+    def __init__(self, session: Session, job: int, base: JobSpec, *, is_first: bool) -> None:
+        """`is_first`: the job is committed with `base`, whose id is then 0."""
         self._session = session
         self._job = job
         self._supply = Supply(session)
         self.base = replace(base, demand=session.settings.for_process(base.demand))
-        self._ids = {msgpack.encode(self.base): 0}
+        self._ids = {msgpack.encode(self.base): 0} if is_first else {}
+        self.stored = {0: self.base} if is_first else {}
+        """By id."""
         self.streamed: set[int] = set()
         """The ids of the specs whose tasks' output is printed while they run."""
+        self._own_ids = itertools.count(1)
         self._classes = SizeClasses()
         self._adding = threading.Lock()
 
@@ -85,15 +90,20 @@ class Specs:
         with self._adding:
             if key not in self._ids:
                 self._supply.refuse_misfit(spec)
-                spec_id = len(self._ids)
-                # The id is taken first: a request that is interrupted may still be stored.
-                self._ids[b"%d" % spec_id] = spec_id
-                home = self._session.home_of(self._job)
-                self._session.call(home, PutSpecs(self._job, {spec_id: spec}))
-                self._ids[key] = self._ids.pop(b"%d" % spec_id)
+                spec_id = self._ids[key] = self._add(spec)
+                self.stored[spec_id] = spec
                 if spec.is_streamed:
                     self.streamed.add(spec_id)
             return self._ids[key]
+
+    def _add(self, spec: JobSpec) -> int:
+        """The job's home gives out ids, as tasks add specs too. One of format 1 does not."""
+        home = self._session.home_of(self._job)
+        if self._session.has_our_format:
+            return self._session.call(home, AddSpec(self._job, spec))
+        spec_id = next(self._own_ids)
+        self._session.call(home, PutSpecs(self._job, {spec_id: spec}))
+        return spec_id
 
     def refuse_misfit(self, demand: Demand) -> None:
         demand = self._session.settings.for_process(demand)

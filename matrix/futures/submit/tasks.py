@@ -1,6 +1,6 @@
 """Makes a task of a call or a command, with the futures that it mentions as its parents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,9 @@ from matrix.model.job import Limits, Parent
 
 MAX_PARENTS = 1_000_000
 
+Identify = Callable[[], bytes | None]
+"""Gives a task's identity once its parents are known. None: an earlier run has submitted it."""
+
 
 class NewTask(NamedTuple):
     future: TaskFuture[Any]
@@ -26,6 +29,7 @@ class NewTask(NamedTuple):
     """The futures whose results go to the function, unlike those of `after`."""
     after: Sequence[Future[Any]] = ()
     limits: Limits | None = None
+    identify: Identify | None = None
 
 
 class SharedValue(Future[None]):
@@ -46,6 +50,7 @@ def submit_call(
     args: tuple[object, ...],
     kwargs: dict[str, object],
     after: Sequence[Future[Any]],
+    identify: Identify | None = None,
 ) -> int:
     """Returns the size of the pickled arguments, and raises whatever pickling them raises."""
     inputs: dict[Future[Any], int] = {}
@@ -54,8 +59,8 @@ def submit_call(
     future.handles += function.handles
     arguments = job.packer.arguments(args, kwargs, inputs, future.handles)
     row = [function.name, function.flags, function.value, arguments]
-    if inputs or after:
-        submit(job, NewTask(future, spec_id, row, list(inputs), after))
+    if inputs or after or identify:
+        submit(job, NewTask(future, spec_id, row, list(inputs), after, None, identify))
     else:
         job.outbox.add(future, spec_id, row, [])
     return len(arguments)
@@ -96,10 +101,12 @@ def _add_to_outbox(job: OpenJob, task: NewTask) -> None:
             future.parents = ()
             job.callbacks.fail(future, dependency_error(future, parent))
             return
+    if (identity := task.identify() if task.identify else b"") is None:
+        return
     if task.inputs:
         values = [_value_of(job, future, parent) for parent in task.inputs]
         task.row.append(job.packer.value(values, future.handles))
-    job.outbox.add(future, task.spec_id, task.row, edges, task.limits)
+    job.outbox.add(future, task.spec_id, task.row, edges, task.limits, identity)
 
 
 def _needs_edge(parent: Future[Any]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from matrix.model.events import KillReason
-from matrix.model.job import Estimate, Limits
+from matrix.model.job import CHUNK_TASKS, Estimate, Limits
 from matrix.model.launcher_messages import Attempt, RankMap
 from matrix.model.outcome import Stamps
 from matrix.model.overrides import over
@@ -94,6 +94,7 @@ class LiveAttempt:
             self.limits,
             self.parent_values,
             fused,
+            self.task.chunk * CHUNK_TASKS + self.task.start,
         )
 
     def fuse(self, calls: list[FusedCall]) -> None:

@@ -1,0 +1,77 @@
+"""The calls that earlier runs have left in the table."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, count
+from typing import Any
+
+from msgspec import msgpack
+
+from matrix.client.query.jobs import JobReader
+from matrix.futures.durable.stored import RECORD_BYTES, keys_in
+from matrix.futures.future import TaskFuture
+from matrix.model.job import CHUNK_TASKS
+from matrix.model.records import ChunkState, Result
+from matrix.model.requests import NewResults
+
+_decode_results = msgpack.Decoder(list[Result]).decode
+
+
+@dataclass(slots=True)
+class EarlierChunk:
+    number: int
+    identities: bytes
+    unclaimed: set[int]
+    """The offsets of the calls that this run has not made."""
+    state: ChunkState | None = None
+    """None until it is first needed."""
+    results: dict[int, Result] = field(default_factory=dict)
+    """The latest of each unclaimed or adopted call."""
+    adopted: dict[int, TaskFuture[Any]] = field(default_factory=dict)
+    """The futures that wait for its unfinished calls."""
+    is_followed: bool = False
+
+    def read(self, reader: JobReader) -> ChunkState:
+        """Bring it up to date."""
+        known, state = self.state.batches if self.state else 0, reader.state(self.number)
+        if state.batches > known:
+            self._add(chain.from_iterable(reader.batches(self.number, known)))
+        self.state = state
+        return state
+
+    def on_results(self, new: NewResults) -> None:
+        assert self.state is not None
+        self._add(chain.from_iterable(map(_decode_results, new.batches)))
+        if new.codes is not None and new.version > self.state.version:
+            self.state.codes, self.state.version = bytearray(new.codes), new.version
+
+    def take_result(self, offset: int) -> Result | None:
+        """Of the attempt that gave the call its present state, and not of one before a retry."""
+        assert self.state is not None
+        result = self.results.pop(offset, None)
+        if result and result.code == self.state.codes[offset]:
+            return result if result.generation == self.state.generations.get(offset, 0) else None
+        return None
+
+    def _add(self, results: Iterable[Result]) -> None:
+        for result in results:
+            if result.offset in self.unclaimed or result.offset in self.adopted:
+                self.results[result.offset] = result
+
+
+class EarlierCalls:
+    def __init__(self, identities: Mapping[int, bytes]) -> None:
+        self.chunks: dict[int, EarlierChunk] = {}
+        self._positions: dict[bytes, int] = {}
+        """By key. A call that has run again is known by its latest task."""
+        for number, stored in sorted(identities.items()):
+            offsets = set(range(len(stored) // RECORD_BYTES))
+            self.chunks[number] = EarlierChunk(number, stored, offsets)
+            self._positions.update(zip(keys_in(stored), count(number * CHUNK_TASKS)))
+
+    def find(self, key: bytes) -> tuple[EarlierChunk, int] | None:
+        """A call can be found once."""
+        if (position := self._positions.pop(key, None)) is None:
+            return None
+        number, offset = divmod(position, CHUNK_TASKS)
+        return self.chunks[number], offset

@@ -1,0 +1,235 @@
+"""The job of `Executor(resume=True)`, which a script opens anew each time that it runs."""
+
+import contextlib
+import os
+import sys
+import weakref
+from concurrent.futures import BrokenExecutor
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from matrix.client.access import refuse_other_release
+from matrix.client.notices import log
+from matrix.client.query.jobs import JobReader, read_job
+from matrix.client.session import Deadline, Session
+from matrix.cluster.directory import Directory
+from matrix.formats.wording import plural
+from matrix.futures.durable.calls import IdentifiedCalls
+from matrix.futures.durable.descriptions import Describer
+from matrix.futures.durable.earlier import EarlierCalls
+from matrix.futures.durable.rerun import Rerun
+from matrix.futures.durable.stored import count_calls, script_identities
+from matrix.futures.own_job import ExecutorArguments, OwnJob
+from matrix.futures.submit.numbering import Numbering
+from matrix.home import keys
+from matrix.home.clients import ABSENT_S, PRESENCE_S
+from matrix.launcher.process import tree
+from matrix.model import requests as r
+from matrix.model.errors import ClusterError, InputError
+from matrix.model.job import FIRST_CHILD_CHUNK
+from matrix.model.records import ScriptRun
+from matrix.model.states import UNFINISHED, StateCode
+from zht.client.connection import ConnectionClosed
+
+QUIET_TICKS = 4
+"""A script that has made no call for so many of the link's ticks is taken to be waiting."""
+_POLL_S = 0.01
+
+_open = weakref.WeakSet["DurableJob"]()
+
+
+class DurableJob(OwnJob):
+    is_durable = True
+
+    def __init__(self, directory: Directory, arguments: ExecutorArguments) -> None:
+        self._rerun: Rerun | None = None
+        self._failed_children: list[int] = []
+        """The chunks in which tasks of earlier runs have submitted some that did not succeed."""
+        self._is_whole = True
+        """The script has not been cut short."""
+        self._is_awaited = True
+        self._made = self._quiet_ticks = self._told_of = 0
+        super().__init__(directory, arguments)
+        _open.add(self)
+
+    # Opening.
+
+    def _take_id(self, session: Session) -> int:
+        refuse_other_release(session, "a job cannot outlive its executor there")
+        job = session.call(r.CATALOGUE, r.NewJob(self.arguments.name, True, is_durable=True))
+        for other in list(_open):
+            if other.id == job and other.session.directory == session.directory:
+                other._give_way()
+        reader = read_job(session, job)
+        last = reader.job.run if reader else None
+        if reader and last:
+            _refuse_if_running(session, reader, last)
+        self._run = last.number + 1 if last else 1
+        return job
+
+    def _commit(self) -> Numbering:
+        session, process = self.session, tree.identity(os.getpid())
+        assert process is not None
+        program = os.path.basename(sys.argv[0]) if sys.argv[0] not in ("", "-", "-c") else "Python"
+        printable = os.fsencode(program).decode(errors="replace")
+        host, limit = os.uname().nodename, self.arguments.max_workers
+        run = ScriptRun(self._run, printable, host, process, limit)
+        reader = JobReader(
+            session, session.call(self._home, r.Attach(replace(self._record(), run=run)))
+        )
+        identities = {}
+        if self._run > 1:
+            _await_fence(session, self.id, self._run)
+            identities = script_identities(session, self.id)
+        if identities:
+            self._rerun = Rerun(self, reader, EarlierCalls(identities))
+            self._failed_children = _failed_children(reader)
+        describer = Describer(os.fsencode(session.directory.path), self.arguments.initializer)
+        self.calls = IdentifiedCalls(self, describer, self._rerun)
+        if not identities:
+            return Numbering()
+        state = reader.state(last := max(identities))
+        return Numbering(last + 1, state.first + len(state.codes), count_calls(identities))
+
+    # While it is open.
+
+    def _on_tick(self) -> None:
+        super()._on_tick()
+        if self._rerun is not None:
+            made = sum(list(self._rerun.fates.values()))
+            self._quiet_ticks = self._quiet_ticks + 1 if made == self._made else 0
+            self._made = made
+            if self._quiet_ticks == QUIET_TICKS:
+                self.callbacks.post(self._on_quiet)
+
+    def _on_quiet(self) -> None:
+        """The link finds and reports a lost cluster."""
+        with contextlib.suppress(ClusterError, InputError, ConnectionClosed):
+            self._settle(is_waiting=bool(self.callbacks.unfinished), is_final=False)
+            if not self._told_of:
+                self._tell_of_found()
+
+    def _settle(self, *, is_waiting: bool, is_final: bool) -> None:
+        if self._rerun and (count := self._rerun.settle(is_waiting=is_waiting, is_final=is_final)):
+            message = "matrix: %s: cancelled %s of an earlier run, which this run has not made."
+            log.warning(message, self.arguments.name, plural(count, "unfinished call"))
+
+    def _tell_of_found(self) -> None:
+        if self._rerun and (made := (fates := self._rerun.fates.copy()).total()) > self._told_of:
+            self._told_of = made
+            found = f"found {fates['found']:,} of {plural(made, 'call')} done"
+            adopted = f", and {fates['adopted']:,} under way" if fates["adopted"] else ""
+            log.warning("matrix: %s: %s%s.", self.arguments.name, found, adopted)
+
+    # Leaving.
+
+    def shutdown(self, *, wait: bool, cancel_futures: bool = False) -> None:
+        self._is_awaited = wait
+        super().shutdown(wait=wait, cancel_futures=cancel_futures)
+
+    def on_error(self, error: BaseException) -> None:
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        self._is_whole = False
+        self._leave()
+
+    def _at_exit(self) -> None:
+        if not self._is_awaited:
+            self._leave()
+        super()._at_exit()
+
+    def _give_way(self) -> None:
+        """This program has shut the executor down without waiting, and now opens the job again."""
+        if not self._is_awaited or self.callbacks.broken_reason:
+            self._leave()
+            self.callbacks.thread.join()
+
+    def _leave(self) -> None:
+        """The tasks go on, and their futures fail."""
+
+        def let_go() -> None:
+            if futures := list(self.callbacks.unfinished):
+                self._has_left = True
+                message = (
+                    f"job {self.id} goes on without this program. Run that again for the results, "
+                    f"or stop the job with `matrix cancel {self.id}`."
+                )
+                log.warning("matrix: %s", message)
+                for future in futures:
+                    self.callbacks.fail(future, BrokenExecutor(message))
+
+        if os.getpid() == self._pid:
+            self.callbacks.close()
+            self.callbacks.post(let_go)
+
+    def _on_broken(self, reason: str) -> None:
+        again = f"What job {self.id} has finished is kept: run this program again to go on."
+        super()._on_broken(f"{reason}\n{again}")
+
+    def _close(self) -> None:
+        self.outbox.drain()
+        self._settle(is_waiting=False, is_final=self._is_whole)
+        self._tell_of_found()
+        if self._is_whole and self._rerun and self._rerun.fates:
+            self._forget_failed_children()
+        self.session.call(self._home, r.Close(self.id, self._numbering.total, self._run))
+        self._is_closed = True
+        if self._is_whole and not self._has_left and (self._run == 1 or self._told_of):
+            self._await_end()
+
+    def _forget_failed_children(self) -> None:
+        """Their parents have since succeeded, or have been replaced."""
+        session = self.session
+        reader = read_job(session, self.id)
+        for chunk in self._failed_children if reader else ():
+            codes = enumerate(reader.state(chunk).codes) if reader else ()
+            offsets = [at for at, code in codes if code not in (StateCode.SUCCEEDED, *UNFINISHED)]
+            session.call(
+                session.home_of(self.id, chunk), r.MarkOutdated(self.id, chunk, offsets, [])
+            )
+
+
+def _failed_children(reader: JobReader) -> list[int]:
+    counts = reader.changed_counts() if reader.summary().children else ()
+    unsuccessful = (one for one in counts if one.failed or one.cancelled or one.skipped)
+    return [one.chunk for one in unsuccessful if one.chunk >= FIRST_CHILD_CHUNK]
+
+
+def _refuse_if_running(session: Session, reader: JobReader, run: ScriptRun) -> None:
+    """A program on another host counts as gone once it has been silent for a few seconds."""
+    is_here = run.host == os.uname().nodename
+    deadline = Deadline(session, 0 if is_here else ABSENT_S + PRESENCE_S)
+    while reader.summary().is_open:
+        if is_here and not tree.is_alive(tree.ProcessIdentity(*run.process)):
+            return
+        if not is_here and reader.id not in session.call(r.CATALOGUE, r.GetFollowedJobs()):
+            return
+        if is_here or deadline.has_passed():
+            pid, _ = run.process
+            if is_here and pid == os.getpid():
+                user, advice = "another executor of this program", "Call its shutdown(wait=False)"
+            else:
+                user, advice = f"{run.program} (process {pid} on {run.host})", "End that first"
+            raise RuntimeError(
+                f"{reader.job.spec.name!r} is job {reader.id}, which {user} has open. "
+                f"{advice}, or use another name."
+            )
+        session.pause(PRESENCE_S / 4)
+
+
+def _await_fence(session: Session, job: int, run: int) -> None:
+    """From then on no partition takes a chunk of an earlier run, whose last may be on its way."""
+    deadline, behind = Deadline(session), list(range(session.partitions))
+    while True:
+        asked = [(one, session.send(one, r.Get(keys.release(job)))) for one in behind]
+        behind = [one for one, pending in asked if _run_of(pending.result()) < run]
+        if not behind:
+            return
+        deadline.check()
+        session.pause(_POLL_S)
+
+
+def _run_of(release: bytes | None) -> int:
+    return msgpack.decode(release, type=r.Release).run if release else 0

@@ -1,0 +1,22 @@
+"""`map` with a call for each item, so that a rerun finds the items however they are grouped."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from matrix.futures.job import OpenJob
+
+
+def read_in_order(
+    job: OpenJob, unread: deque[Future[Any]], deadline: float | None
+) -> Iterator[Any]:
+    """A durable job's calls go on if the reader gives up."""
+    try:
+        while unread:
+            yield unread[0].result(None if deadline is None else deadline - time.monotonic())
+            unread.popleft()
+    finally:
+        if not job.is_durable:
+            job.kill(unread)

@@ -25,7 +25,8 @@ from matrix.futures.job import OpenJob
 from matrix.futures.options import (
     Options,
     Paths,
-    refuse_for_function,
+    function_spec,
+    map_chunksize,
     refuse_unknown,
     specify,
     whole,
@@ -36,7 +37,7 @@ from matrix.futures.submit.mapping import MapCall, MapPlan, columns_of
 from matrix.futures.submit.specs import shell_spec
 from matrix.futures.wire import ShellCall
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.job import CHUNK_BYTES, JobSpec, Limits, unfit_as_name
+from matrix.model.job import CHUNK_BYTES, Limits, unfit_as_name
 
 T = TypeVar("T")
 _ShellSpec = tuple[int, list[bytes], Limits | None]
@@ -212,16 +213,13 @@ class Executor(concurrent.futures.Executor):
     ) -> Iterator[T]:
         """With no `chunksize`, items are sent in slices, sized by how long they take."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        if chunksize is not None:
-            with _as_standard_errors():
-                chunksize = whole("chunksize", chunksize)
-        elif _is_for_each_item(self._spec):
-            chunksize = 1
+        columns = columns_of(iterables)
+        with _as_standard_errors():
+            chunksize = map_chunksize(self._spec, chunksize, len(columns[0]))
         if self._job.calls is not None:
             self._job.callbacks.refuse_if_ended()
-            futures = [self.submit(fn, *items) for items in zip(*iterables, strict=False)]
-            return read_in_order(self._job, deque(futures), deadline)
-        columns = columns_of(iterables)
+            futures = deque(self.submit(fn, *items) for items in zip(*columns, strict=True))
+            return read_in_order(self._job, futures, deadline)
         tasks = len(columns[0]) // chunksize if chunksize else 1
         spec_id, function = self._function_spec_id(), self._job.packer.function(fn, tasks)
         plan = MapPlan(spec_id, function, columns, self._after, self._max_workers, chunksize)
@@ -234,6 +232,7 @@ class Executor(concurrent.futures.Executor):
         """
         from matrix.futures.graphs.scheduler import get
 
+        self._refuse_ranks("Dask")
         self._job.callbacks.refuse_if_ended()
         if self._job.calls is not None:
             with self._ordinary() as ordinary:
@@ -246,6 +245,7 @@ class Executor(concurrent.futures.Executor):
         from matrix.futures.durable.joblib_backend import ItemBackend
         from matrix.futures.joblib_backend import Backend
 
+        self._refuse_ranks("joblib")
         if self._job.calls is not None:
             return ItemBackend(self, self._max_workers, self._job)
         return Backend(self, self._max_workers, self._job.kill)
@@ -283,6 +283,10 @@ class Executor(concurrent.futures.Executor):
             max_tasks_per_child=own.max_calls,
         )
 
+    def _refuse_ranks(self, library: str) -> None:
+        if self._spec.demand.ranks:
+            raise ValueError(f"{library} expects one result of each call, and ranks give a list")
+
     def _with_one_hash_seed(self) -> Self:
         """Dask's bags group by `hash`, which must therefore be the same in every worker."""
         env = dict(self._options.get("env") or {})
@@ -299,11 +303,11 @@ class Executor(concurrent.futures.Executor):
     def _function_spec_id(self) -> int:
         self._follow_script()
         if self._spec_id is None:
-            refuse_for_function(self._spec, self._options)
+            spec = function_spec(self._spec, self._options)
             self._job.callbacks.refuse_if_ended()
             with _as_standard_errors():
-                spec_id = self._job.specs.id_of(self._spec)
-            self._job.estimates.add_spec(spec_id, self._spec)
+                spec_id = self._job.specs.id_of(spec)
+            self._job.estimates.add_spec(spec_id, spec)
             self._spec_id = spec_id
         return self._spec_id
 
@@ -341,12 +345,6 @@ def current_executor() -> Executor:
     return (
         executor.options(priority=priority) if (priority := job.specs.base.priority) else executor
     )
-
-
-def _is_for_each_item(spec: JobSpec) -> bool:
-    """Whether it has options that apply to a task, and that `map` must apply to an item."""
-    has_limit = spec.python is not None and spec.python.max_calls is not None
-    return spec.timeout_s is not None or spec.retries > 0 or has_limit
 
 
 def _mention_if_fewer(slots: int, wanted: int) -> None:

@@ -79,7 +79,7 @@ class OpenJob(ABC):
         folder = session.directory.output(self.id)
         output, found_output = (stack.enter_context(JobOutput(folder)) for _ in range(2))
         self._downloads = Downloads(self._storage)
-        self.printer = Printer(session, self.id, output, callbacks)
+        self.printer = Printer(session, self.id, output)
         stack.callback(self.printer.close)
         stack.callback(waiting.watch(callbacks.unfinished.__len__))
         self.delivery = Delivery(callbacks, self._downloads, output, self.printer)

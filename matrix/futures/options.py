@@ -191,9 +191,10 @@ def function_spec(spec: JobSpec, options: Options) -> JobSpec:
 def map_chunksize(spec: JobSpec, chunksize: int | None, items: int) -> int | None:
     """How many items of a `map` make a task. None: as many as are quick. Raises InputError."""
     files = [to for to in spec.emptied if isinstance(to, Pattern)]
+    max_calls = spec.python and spec.python.max_calls
     if chunksize is not None:
         chunksize = whole("chunksize", chunksize)
-    elif spec.timeout_s is not None or spec.retries or files:
+    elif spec.timeout_s is not None or spec.retries or files or max_calls:
         chunksize = 1  # These apply to a task, and are meant for an item.
     if spec.demand.ranks:
         chunksize = 1  # A slice would give a list by rank of slices.

@@ -103,6 +103,7 @@ class OwnJob(OpenJob):
             return
         self.callbacks.close()
         if cancel_futures:
+            self._control.wait_for_start(self.callbacks.unfinished)
             self.cancel_all(only_queued=True)
         if wait and threading.current_thread() is not self.callbacks.thread:
             try:

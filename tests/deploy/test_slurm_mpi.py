@@ -68,3 +68,28 @@ def test_an_abort_through_slurms_pmi_library_ends_only_its_task(matrix, slurm):
     assert "rank 2 called MPI_Abort" in results[0][1]
     assert "job 2: 1 failed" in results[1][1]
     assert "size=3 sum=6" in results[2][1]
+
+
+FUNCTION = """
+import os, shutil, matrix
+from matrix.futures.ranks import launch
+
+def allreduce():
+    from mpi4py import MPI
+    return MPI.COMM_WORLD.allreduce(1), os.environ["MATRIX_NODE"]
+
+with matrix.Executor() as pool:
+    for _ in ("mpirun", "srun"):
+        sums, nodes = zip(*pool.options(ranks=3, timeout=60).submit(allreduce).result())
+        print("sums", sums, "nodes", len(set(nodes)))
+        launch._probe = lambda *_: (b"Cray MPICH", shutil.which(b"srun"))
+"""
+
+
+def test_the_ranks_of_a_function_span_nodes_by_mpirun_and_by_srun(matrix, slurm):
+    pytest.importorskip("mpi4py")
+    mpis.mpiexec("openmpi4")
+    matrix.env |= mpis.SETTINGS | {"MPI4PY_LIBMPI": "libmpi.so.40", "SLURM_MPI_TYPE": "pmix"}
+    (matrix.cwd / "ranks.py").write_text(FUNCTION)
+    said = slurm.output(f"matrix up\n{sys.executable} ranks.py\nmatrix down", *WHOLE)
+    assert said.count("sums (3, 3, 3) nodes 2") == 2, said

@@ -111,7 +111,7 @@ def test_much_output_of_many_tasks_comes_once_each(local, shown, monkeypatch, mo
 
 def test_daemons_of_the_first_release_give_output_at_the_end_with_one_warning(shown, caplog):
     output = SimpleNamespace(read=lambda result, stream: [getattr(result.outcome, stream)])
-    printer = Printer(SimpleNamespace(has_our_format=False), 1, output, None)
+    printer = Printer(SimpleNamespace(has_our_format=False), 1, output)
     result = Result(0, 0, StateCode.SUCCEEDED, 1, (), 1, Outcome(None, 0, 0, 0, stdout=b"x\n"))
     writes = shown()
     for _ in range(2):

@@ -7,13 +7,14 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.queueing import mention_held
-from matrix.cli.render.live_output import EVERY_S, LivePrinter
+from matrix.cli.render.live_output import LivePrinter
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say, show, write
 from matrix.cli.waiting import open_to_wait, session_of, source_to_wait_in
 from matrix.client.query.clock import read_clock
 from matrix.client.query.follow import AsTheyEnd, follow
 from matrix.client.query.jobs import JobReader, Table, TaskRecord
+from matrix.client.query.live_lines import EVERY_S
 from matrix.client.query.live_output import OutputWatch
 from matrix.client.query.output import STREAMS
 from matrix.client.query.selection import Selection, select_in, selected

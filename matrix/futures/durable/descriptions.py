@@ -62,8 +62,7 @@ class Describer:
         """The options that may change a result. A project may move, with its cluster directory."""
         demand, files = spec.demand, (spec.stdout, spec.stderr, spec.inputs, spec.outputs)
         directory = os.path.relpath(spec.directory, self._cluster_dir)
-        ranks = demand.ranks, demand.launch if demand.ranks else None
-        return digest(msgpack.encode((directory, sorted(spec.env.items()), ranks, files)))
+        return digest(msgpack.encode((directory, sorted(spec.env.items()), demand.ranks, files)))
 
     def call(
         self, setting: bytes, function: object, args: tuple[object, ...], kwargs: dict[str, object]

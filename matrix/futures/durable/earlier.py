@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import msgpack
 
 from matrix.client.query.jobs import JobReader
-from matrix.futures.durable.stored import RECORD_BYTES, keys_in
+from matrix.futures.durable.stored import RECORD_BYTES, keys_in, versions_in
 from matrix.futures.future import TaskFuture
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import ChunkState, Result
@@ -64,6 +64,7 @@ class EarlierCalls:
         self.chunks: dict[int, EarlierChunk] = {}
         self._positions: dict[bytes, int] = {}
         """By key. A call that has run again is known by its latest task."""
+        self.versions = set[tuple[int, int]]().union(*map(versions_in, identities.values()))
         for number, stored in sorted(identities.items()):
             offsets = set(range(len(stored) // RECORD_BYTES))
             self.chunks[number] = EarlierChunk(number, stored, offsets)

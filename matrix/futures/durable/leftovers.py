@@ -26,6 +26,8 @@ class Leftovers:
         self._versions = defaultdict[int, set[int]](set)
         self._lineages = defaultdict[int, set[int]](set)
         """These two are by name, for the calls that this run has made."""
+        self._edited: set[int] = set()
+        """The names of which this run has made a version that no earlier run did."""
         self._replaced: set[Location] = set()
         """This run has made these again, as new tasks."""
         self._revived = defaultdict[int, list[int]](list)
@@ -35,6 +37,8 @@ class Leftovers:
 
     def on_made(self, call: CallRecord) -> None:
         self._versions[call.name].add(call.version)
+        if (call.name, call.version) not in self._earlier.versions:
+            self._edited.add(call.name)
         self._lineages[call.name].add(call.lineage)
 
     def on_found(self, chunk: EarlierChunk, offset: int, *, is_claimed: bool) -> None:
@@ -51,7 +55,7 @@ class Leftovers:
 
         `is_final`: the run has made all its calls. One that has made none changes nothing.
         """
-        known = len(self._versions), len(self._replaced), is_waiting
+        known = len(self._edited), len(self._replaced), is_waiting
         if not self._versions or (known == self._decided_on and not (is_final or self._revived)):
             return 0
         self._decided_on = known
@@ -83,15 +87,12 @@ class Leftovers:
     ) -> bool:
         """`running` is None unless the run is waiting."""
         call, location = record_at(chunk.identities, offset), (chunk.number, offset)
-        if location in self._replaced or call.version not in self._of(self._versions, call):
+        is_edited = call.name in self._edited and call.version not in self._versions[call.name]
+        if is_edited or location in self._replaced:
             return True
         if code == StateCode.SUCCEEDED:
-            return is_final and call.lineage not in self._of(self._lineages, call)
+            return is_final and call.lineage not in self._lineages.get(call.name, [call.lineage])
         return is_final or (code in UNFINISHED and running is not None and location not in running)
-
-    def _of(self, made: dict[int, set[int]], call: CallRecord) -> Container[int]:
-        """If this run has made no call of that name, nothing has changed."""
-        return made.get(call.name) or (call.version, call.lineage)
 
     def _stop(self, locations: list[Location]) -> None:
         if locations:

@@ -11,7 +11,7 @@ from matrix.client.query.jobs import JobReader
 from matrix.futures.durable.earlier import EarlierCalls, EarlierChunk
 from matrix.futures.durable.files import stamps_now
 from matrix.futures.durable.leftovers import Leftovers
-from matrix.futures.durable.stored import CallRecord
+from matrix.futures.durable.stored import CallRecord, record_at
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.model.job import JobSpec
@@ -50,6 +50,8 @@ class Rerun:
                 elif self._may_adopt(chunk, state, offset, spec, files):
                     fate = self._adopt(future, chunk, state, offset)
                 self._leftovers.on_found(chunk, offset, is_claimed=fate != "new")
+            if fate == "new" and spec.outputs:
+                self._kill_writers(call)
             self.fates[fate] += 1
             return fate != "new"
 
@@ -91,11 +93,15 @@ class Rerun:
             return True
         if (running := self._job.running().get((chunk.number, offset))) is None:
             return _options_of(before) == _options_of(spec)
-        if files and (running.inputs or {}) != files.inputs:
-            # It must be dead before its successor writes the same files.
-            cancel_tasks(self._job.session, self._reader, {chunk.number: [offset]})
-            return False
-        return True
+        return not files or (running.inputs or {}) == files.inputs
+
+    def _kill_writers(self, call: CallRecord) -> None:
+        """Earlier commands with the same outputs must be dead before this one starts."""
+        for number, offset in self._job.running():
+            chunk = self._earlier.chunks.get(number)
+            is_unclaimed = chunk is not None and offset in chunk.unclaimed
+            if chunk and is_unclaimed and record_at(chunk.identities, offset).name == call.name:
+                cancel_tasks(self._job.session, self._reader, {number: [offset]})
 
     def _adopt(
         self, future: TaskFuture[Any], chunk: EarlierChunk, state: ChunkState, offset: int

@@ -32,6 +32,11 @@ def record_at(identities: bytes, offset: int) -> CallRecord:
     return CallRecord(*_RECORD.unpack_from(identities, offset * RECORD_BYTES))
 
 
+def versions_in(identities: bytes) -> set[tuple[int, int]]:
+    """Each is a name and a version."""
+    return {record[1:3] for record in _RECORD.iter_unpack(identities)}
+
+
 def keys_in(identities: bytes) -> Iterator[bytes]:
     return (record[0] for record in _RECORD.iter_unpack(identities))
 

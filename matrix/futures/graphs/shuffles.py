@@ -13,11 +13,10 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Se
 from functools import partial
 from typing import Any, NamedTuple
 
-import cloudpickle
 from dask._task_spec import GraphNode, Task, TaskRef
 
 from matrix.futures.graphs.calls import Graph
-from matrix.futures.wire import PROTOCOL
+from matrix.futures.picklers import ResultPickler
 
 FAN = 32
 """With more writers and more readers than this, pieces are regrouped in stages."""
@@ -48,7 +47,7 @@ class _Appended:
     def append(self, pieces: Mapping[int, object], **_: object) -> None:
         for part, piece in pieces.items():
             start = self._file.tell()
-            cloudpickle.dump(piece, self._file, PROTOCOL)
+            ResultPickler(self._file).dump(piece)
             self._spans.setdefault(int(part), []).append((start, self._file.tell()))
 
     def copy(self, part: int, pickled: memoryview) -> None:

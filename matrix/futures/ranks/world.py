@@ -6,7 +6,7 @@ from typing import Any
 
 from matrix.launcher.mpi import guards, layout
 from matrix.launcher.mpi.call_protocol import RankCall
-from matrix.launcher.slurm.client import _route_of_rank
+from matrix.launcher.slurm.client import route_of_rank
 from matrix.model.launcher_messages import RankMap
 
 _RANK_UNDER_MPIRUN = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -15,7 +15,7 @@ _RANK_UNDER_MPIRUN = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 def mark() -> bytes:
     """That of this rank's piece. srun gives every rank the variables of the first."""
     is_of_step = {"SLURM_MATRIX_PIECES", "SLURM_STEP_ID"} <= os.environ.keys()
-    route = _route_of_rank() if is_of_step else None
+    route = route_of_rank() if is_of_step else None
     return route[1] if route else os.environb[b"MATRIX_MARK"]
 
 

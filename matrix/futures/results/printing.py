@@ -11,7 +11,6 @@ from matrix.client.notices import log
 from matrix.client.query.output import JobOutput, OutputLost, Stream
 from matrix.client.session import Session
 from matrix.futures.future import TaskFuture
-from matrix.futures.results.callback_thread import CallbackThread
 from matrix.model.records import Result
 
 if TYPE_CHECKING:
@@ -28,9 +27,7 @@ def echo(stream: Stream, blocks: Iterable[bytes]) -> None:
 
 
 class Printer:
-    def __init__(
-        self, session: Session, job: int, output: JobOutput, callbacks: CallbackThread
-    ) -> None:
+    def __init__(self, session: Session, job: int, output: JobOutput) -> None:
         self._session = session
         self._job = job
         self._output = output

@@ -45,7 +45,7 @@ def receive(endpoint: socket.socket) -> tuple[bytes, int, bytes] | None:
 
 def main() -> int:
     role, *arguments = map(os.fsencode, sys.argv[1:])
-    route = _route_of_rank() if role == b"rank" else _route_of_task()
+    route = route_of_rank() if role == b"rank" else _route_of_task()
     if route is None:
         return 0
     address, *fields = route
@@ -71,7 +71,7 @@ def _route_of_task() -> list[bytes]:
     return [os.environb[b"SLURM_MATRIX_LAUNCHER"], os.environb.get(b"MATRIX_MARK", b""), b"0", b"1"]
 
 
-def _route_of_rank() -> list[bytes] | None:
+def route_of_rank() -> list[bytes] | None:
     """The address, mark, place and count for this rank's request.
 
     None if the rank is not on the task's nodes, or is of another job.

@@ -33,13 +33,14 @@ class Sweep:
     def counts(self):
         [row] = self.matrix.json("status", self.name)
         states = "waiting", "ready", "running", "succeeded", "failed", "cancelled", "skipped"
-        assert row["tasks"] == sum(row[state] for state in states)
+        assert row["total"] == sum(row[state] for state in states)
         return {state: row[state] for state in states if row[state]}
 
 
 @pytest.fixture
 def sweep(local, tmp_path):
-    return Sweep(local, tmp_path)
+    yield Sweep(local, tmp_path)
+    (tmp_path / "open").touch()
 
 
 class Script:

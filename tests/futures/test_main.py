@@ -388,6 +388,14 @@ def test_a_stored_result_has_the_readers_class_or_else_a_copy_of_the_writers(loc
     read = "points = pickle.load(open('result', 'rb')); print(points, points[0].scaled())\n"
     later = STORING.replace("* SCALE", "* 100") + read + "print(points[0] == Point(2))"
     assert run(local, tmp_path, later)[0] == ["[Point(x=2), Point(x=3)] 200", "True"]
+    in_worker = """
+def check():
+    return pickle.load(open("result", "rb"))[0] == Point(2)
+
+with Pool() as pool:
+    print(pool.submit(check).result())
+"""
+    assert run(local, tmp_path, STORING + in_worker)[0] == ["True"]
     other = "import pickle\n" + read + "print('Point' in globals())"
     assert run(local, tmp_path, other)[0] == ["[Point(x=2), Point(x=3)] 6", "False"]
 
@@ -413,6 +421,34 @@ def test_a_function_travels_on_from_a_worker(local, tmp_path):
             print(eight, type(eight) is cls is Wrapped)
     """
     assert run(local, tmp_path, source) == (["8 True"], "")
+
+
+@slow
+def test_a_worker_sends_on_neither_its_initializers_globals_nor_its_connections(single, tmp_path):
+    source = """
+from matrix.futures.pickles import load, scope_of
+from matrix.futures.submit.serialize import Packer
+from matrix.futures.submit.uploads import Uploads
+
+model = connection = None
+
+def prepare():
+    global model
+    model = "large"
+
+def child():
+    return model, connection
+
+def parent():
+    global connection
+    connection = (x for x in "cannot be pickled")
+    value = Packer(Uploads(None)).function(child).value
+    return {group.names: load(group.value, None) for group in scope_of(value, None)[:-1]}
+
+with Pool(initializer=prepare) as pool:
+    print(call(parent))
+"""
+    assert run(single, tmp_path, CALL + source) == (["{('connection',): (None,)}"], "")
 
 
 @slow

@@ -31,6 +31,9 @@ class Backlog:
         deadline = now + BACKLOG_S
         self._waiting += [(deadline, attempt) for attempt in attempts]
 
+    def put_first(self, attempt: Attempt) -> None:
+        self._waiting.appendleft((min(self.deadline(), clock() + BACKLOG_S), attempt))
+
     def take(self) -> Attempt | None:
         return self._waiting.popleft()[1] if self._waiting else None
 
@@ -127,6 +130,9 @@ class Group:
 
     def next_for(self, slot: Slot) -> Attempt | None:
         return self.backlog.take() if self._has_lease() and slot.id not in self._lent else None
+
+    def is_lent(self, slot: Slot) -> bool:
+        return slot.id in self._lent
 
     def lend(self, slot: Slot, attempt: int, on_resumed: Callable[[Slot], None]) -> None:
         self._reporter.lent(slot.id, attempt)

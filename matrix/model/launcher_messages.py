@@ -91,6 +91,8 @@ class Define(Struct, frozen=True, array_like=True, tag="define"):
     group: int
     job: int
     spec: JobSpec
+    memory_bytes: int = 0
+    """The launcher's part of the node's memory, or 0 if that is unknown."""
 
 
 class Undefine(Struct, frozen=True, array_like=True, tag="undefine"):

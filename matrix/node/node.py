@@ -14,7 +14,7 @@ from matrix.model import peer_messages as p
 from matrix.model import requests as r
 from matrix.model.launcher_messages import Report
 from matrix.model.records import TaskRange
-from matrix.model.resources import CORES
+from matrix.model.resources import CORES, MEMORY
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.model.states import Crashes
 from matrix.node.attempts.attempts import Attempts
@@ -91,7 +91,9 @@ class Node:
 
         slots = self.slots = SlotAllocator(settings)
         waiting = self.waiting = WaitingTasks(peers.clock, slots)
-        launchers = self.launchers = Launchers(peers.clock, settings.capacity[CORES])
+        launchers = self.launchers = Launchers(
+            peers.clock, settings.capacity[CORES], settings.capacity[MEMORY]
+        )
         self._reports = DelayedReports(
             peers.clock, launchers.on_report, in_allocation=pilot.allocation is not None
         )

@@ -122,6 +122,8 @@ class Daemon:
         self.ended: dict[int, Ended] = {}
         self.returned: list[int] = []
         self.freed: list[int] = []
+        self.lent: list[tuple[int, int]] = []
+        self.reclaimed: list[int] = []
         self._frames = Frames(Report)
         self._specs: dict[int, JobSpec] = {}
         self._jobs = itertools.count(1)
@@ -136,11 +138,11 @@ class Daemon:
     def lease(self, seconds: float) -> None:
         self.send(Lease(clock() + seconds))
 
-    def define(self, *words: str, **options) -> int:
+    def define(self, *words: str, node_bytes: int = 0, **options) -> int:
         job = next(self._jobs)
         options = {"directory": bytes(self.work), "environment": ENVIRONMENT} | options
         self._specs[job] = JobSpec(command=command(*words), **options)
-        self.send(Define(job, job, self._specs[job]))
+        self.send(Define(job, job, self._specs[job], node_bytes))
         return job
 
     def prepare(self, job: int, values: Sequence[str], slots: int) -> Feed:
@@ -221,3 +223,5 @@ class Daemon:
         self.ended.update((ended.attempt, ended) for ended in report.ended)
         self.returned += report.returned
         self.freed += report.freed
+        self.lent += report.lent
+        self.reclaimed += report.reclaimed

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matrix.launcher.errors import LaunchError
+from matrix.launcher.errors import LaunchError, stderr_line
 from matrix.launcher.groups import Group
 from matrix.launcher.loop import NEVER, Timer, clock
 from matrix.launcher.output.excerpts import LiveStream
@@ -12,7 +12,8 @@ from matrix.launcher.services import Services
 from matrix.launcher.workers.lending import Loans
 from matrix.launcher.workers.pool import WorkerPool
 from matrix.launcher.workers.worker import WorkerHandle
-from matrix.model.launcher_messages import REPORT_S, Attempt, Slot
+from matrix.model.launcher_messages import REPORT_S, Attempt, Ended, Slot
+from matrix.model.outcome import Outcome
 
 BATCH_S = 0.005
 BATCH_CALLS = 128
@@ -20,6 +21,11 @@ START_S = 300.0
 """How long a worker may take to start, on top of its first call's timeout."""
 RESTART_S = 1.0
 """For this long after a worker failed to start, calls that need a new one fail as it did."""
+_REMARKS_KEPT = 256
+_RAN_AGAIN = (
+    "ran again in a new worker: it was killed for memory in one that had made earlier calls, "
+    "which may have left some"
+)
 
 
 class _StartFailure(NamedTuple):
@@ -43,17 +49,23 @@ class FunctionRunner:
         self._busy: dict[WorkerHandle, Group] = {}
         self._failures: dict[int, _StartFailure] = {}
         """By group, the last worker that failed to start."""
+        self._remarks: dict[int, str] = {}
+        """By group, what to say with its next call of a worker that was replaced."""
+        self._rerun: Attempt | None = None
+        """The call that is being given a new worker."""
 
     def start(self, group: Group, slot: Slot, attempt: Attempt) -> None:
         """Put a worker in the slot, with this call and perhaps more from the backlog."""
         number = group.definition.group
-        worker = self._pool.reuse(number, slot)
+        worker = None if attempt is self._rerun else self._pool.reuse(number, slot)
         if worker is None:
             if (failure := self._failures.get(number)) and clock() < failure.retry_at:
                 raise _FailedBefore(failure)
             worker = self._pool.start(
                 group.definition, slot, attempt, self._on_ready, self._on_loan
             )
+        if remark := _RAN_AGAIN if attempt is self._rerun else self._remarks.pop(number, None):
+            worker.remark_on_next_call(remark)
         self._busy[worker] = group
         self._give(group, worker, attempt)
 
@@ -78,6 +90,7 @@ class FunctionRunner:
         """Report the calls of a worker whose last process is dead, and refill its slot."""
         worker = self._pool.remove(execution.attempt.id)
         self._loans.forget(worker)
+        innocent = worker.take_innocent()
         if (complaint := worker.finish()) is not None:
             now = clock()
             self._failures = {g: each for g, each in self._failures.items() if now < each.retry_at}
@@ -85,7 +98,22 @@ class FunctionRunner:
                 now + RESTART_S, execution.exit_code, complaint
             )
         if group := self._busy.pop(worker, None):
-            group.pass_on(execution.slot, is_starved=execution.is_starved)
+            if innocent:
+                self._run_again(group, execution.slot, innocent)
+            else:
+                group.pass_on(execution.slot, is_starved=execution.is_starved)
+
+    def _run_again(self, group: Group, slot: Slot, call: Attempt) -> None:
+        if group.is_lent(slot) or not self._has_lease():
+            # There are no cores to run it on, so the node queues it, and counts no failure.
+            now, remark = self._reporter.now(), stderr_line(f"this call {_RAN_AGAIN}")
+            outcome = Outcome("memory", None, now, now, stderr=remark)
+            self._reporter.ended(Ended(call.id, outcome, interrupted=True))
+        else:
+            self._rerun = call
+            group.backlog.put_first(call)
+        group.fill(slot)
+        self._rerun = None
 
     def _on_ready(self, worker: WorkerHandle) -> None:
         if worker.calls:
@@ -93,7 +121,11 @@ class FunctionRunner:
             self._watch(worker)
         elif self._has_lease() and worker.is_usable():
             group = self._busy[worker]
-            if first := group.next_for(worker.execution.slot):
+            if self._is_spent(group, worker):
+                # It keeps its slot until it is dead, as its memory and GPUs are the slot's.
+                self._pool.retire(worker)
+                self._reporter.mark_urgent()
+            elif first := group.next_for(worker.execution.slot):
                 self._give(group, worker, first)
                 if group.backlog.ran_low():
                     self._reporter.mark_urgent()
@@ -102,13 +134,26 @@ class FunctionRunner:
                 self._pool.add_idle(worker)
                 group.free(worker.execution.slot)
 
+    def _is_spent(self, group: Group, worker: WorkerHandle) -> bool:
+        if not worker.calls_left:
+            return True
+        if not self._pool.must_replace(worker, group.definition.memory_bytes):
+            return False
+        if len(self._remarks) >= _REMARKS_KEPT:
+            del self._remarks[next(iter(self._remarks))]
+        self._remarks[group.definition.group] = (
+            f"ran in another worker, as earlier calls had left {worker.memory.used_bytes >> 20} "
+            "MiB in the last one. They may be leaking memory."
+        )
+        return True
+
     def _on_loan(self, worker: WorkerHandle, byte: bytes) -> None:
         self._loans.on_byte(self._busy[worker], worker, byte)
 
     def _give(self, group: Group, worker: WorkerHandle, first: Attempt) -> None:
         backlog, more = group.backlog, 0
         if worker.call_s is not None and group.definition.spec.timeout_s is None:
-            size = min(BATCH_CALLS, int(BATCH_S / max(worker.call_s, 1e-9)))
+            size = min(BATCH_CALLS, worker.calls_left, int(BATCH_S / max(worker.call_s, 1e-9)))
             # No more than this slot's part of the backlog, so that every slot that was just fed
             # finds a call.
             more = max(0, min(size, (len(backlog) + 1) // group.slots) - 1)

@@ -11,8 +11,9 @@ from matrix.launcher.loop import BufferedSocket, Loop
 from matrix.launcher.output.spool import Spool
 from matrix.launcher.process import linux
 from matrix.launcher.workers.protocol import CallResult, WorkerDescriptors
+from matrix.model.outcome import INLINE_BYTES
 
-EXTRA_DESCRIPTORS = 7
+EXTRA_DESCRIPTORS = 8
 """How many descriptors a worker needs beyond a command. Two are an ended call's output files."""
 
 
@@ -60,7 +61,7 @@ class WorkerSocket:
         closing.callback(self.hang_up)
 
     def send_pipes(self, pipes: WorkerDescriptors) -> None:
-        socket.send_fds(self._socket, [b"\0"], pipes)
+        socket.send_fds(self._socket, [b"\0"], [fd for fd in pipes if fd >= 0])
 
     def send(self, data: bytes) -> None:
         self._buffered.send(data)
@@ -74,6 +75,19 @@ class WorkerSocket:
             self._on_byte(data[at : at + 1])
         if not data:
             self.hang_up()
+
+
+class LastLog:
+    """A Python that was built for an old C library cannot make the file, and does without."""
+
+    def __init__(self, closing: ExitStack) -> None:
+        self.fd = -1
+        if hasattr(os, "memfd_create"):
+            self.fd = os.memfd_create("matrix-log")
+            closing.callback(os.close, self.fd)
+
+    def read(self) -> bytes | None:
+        return (self.fd >= 0 and os.pread(self.fd, INLINE_BYTES, 0)) or None
 
 
 class ResultPipe:

@@ -10,6 +10,7 @@ from matrix.launcher.errors import StartFailure, Starved
 from matrix.launcher.loop import Timer, clock
 from matrix.launcher.process.start import ProcessStarter
 from matrix.launcher.services import Services
+from matrix.launcher.workers.leaks import is_node_full
 from matrix.launcher.workers.pipes import EXTRA_DESCRIPTORS
 from matrix.launcher.workers.worker import WorkerHandle
 from matrix.model.command import Command, Pattern
@@ -97,7 +98,28 @@ class WorkerPool:
     def shrink(self) -> None:
         """Retire the worker that has been idle longest, if there is one."""
         if self._idle:
-            self._retire(next(iter(self._idle)))
+            self.retire(next(iter(self._idle)))
+
+    def retire(self, worker: WorkerHandle) -> None:
+        """Have a worker that has no calls exit in order."""
+        self._idle.pop(worker, None)
+        worker.tell_to_exit()
+        self._exiting[worker] = deadline = clock() + EXIT_S
+        self._timer.fire_by(deadline)
+
+    def must_replace(self, worker: WorkerHandle, node_bytes: int) -> bool:
+        """Whether a worker that is between batches keeps too much memory."""
+        memory = worker.memory
+        if not memory.sample():
+            return False
+        if memory.limit_bytes:
+            return memory.nears_limit()
+        staying = [each.memory for each in self._workers.values() if each not in self._exiting]
+        if not is_node_full(staying, node_bytes):
+            return False
+        for idle in [each for each in self._idle if each.memory.is_leaking(staying, node_bytes)]:
+            self.retire(idle)
+        return memory.is_leaking(staying, node_bytes)
 
     def free_gpus(self, slot: Slot) -> None:
         """Kill the idle workers that may have memory on the GPUs of a slot that is not theirs."""
@@ -129,19 +151,13 @@ class WorkerPool:
         else:
             self._supervisor.fail_to_start(worker.execution, failure)
 
-    def _retire(self, worker: WorkerHandle) -> None:
-        del self._idle[worker]
-        worker.tell_to_exit()
-        self._exiting[worker] = deadline = clock() + EXIT_S
-        self._timer.fire_by(deadline)
-
     def _on_timer(self) -> None:
         now = clock()
         for worker in list(self._idle):
             if now < worker.since + IDLE_S:
                 self._timer.fire_by(worker.since + IDLE_S)
             else:
-                self._retire(worker)
+                self.retire(worker)
         for worker, deadline in self._exiting.items():
             if now < deadline:
                 self._timer.fire_by(deadline)

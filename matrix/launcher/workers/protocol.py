@@ -51,3 +51,5 @@ class WorkerDescriptors(NamedTuple):
     stdout: int
     """This and `stderr` are the reading ends, only for seeing whether the pipes are empty."""
     stderr: int
+    last_log: int = -1
+    """A file in memory with the `Outcome.log` of the call in progress, in case the worker dies."""

@@ -1,6 +1,7 @@
 """The launcher's handle on one worker process, and the calls that it has been given."""
 
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +20,8 @@ from matrix.launcher.output.writer import Printed
 from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.services import Services
-from matrix.launcher.workers.pipes import OutputPipe, ResultPipe, WorkerPipe, WorkerSocket
+from matrix.launcher.workers.leaks import MemoryTrend
+from matrix.launcher.workers.pipes import LastLog, OutputPipe, ResultPipe, WorkerPipe, WorkerSocket
 from matrix.launcher.workers.protocol import (
     ANSWER,
     DRAIN,
@@ -56,11 +58,14 @@ class WorkerHandle:
         self.has_started = False
         self.call_s: float | None = None
         """The mean time of the calls that ended last, if any has."""
+        self.calls_left = execution.spec.python.max_calls or sys.maxsize
+        self.memory = MemoryTrend(execution)
         self._reporter, self._writer = services.reporter, services.writer
         self._on_ready, self._on_loan = on_ready, on_loan
         self._job = job = definition.job
         self._spec = definition.spec
         self._caveats = Caveats(unmet=execution.unmet) if execution.unmet else None
+        self._next_caveats = self._caveats
         self._spare_tickets = 0
         self._call_started = self._reporter.now()
         self._shift_s = 0.0
@@ -76,7 +81,10 @@ class WorkerHandle:
                 ]
                 self._socket = WorkerSocket(closing, services.loop, self._on_byte)
                 ends = (self._tickets.reader, self._results.pipe.writer)
-                pipes = WorkerDescriptors(*ends, out.pipe.reader, err.pipe.reader)
+                self._last_log = LastLog(closing)
+                pipes = WorkerDescriptors(
+                    *ends, out.pipe.reader, err.pipe.reader, self._last_log.fd
+                )
                 self._socket.send_pipes(pipes)
             except OSError as error:
                 raise start_error(error, "connect to", execution.spec.python.executable) from error
@@ -114,6 +122,9 @@ class WorkerHandle:
     def leave_slot(self) -> None:
         self.execution.idle, self.since = True, clock()
 
+    def remark_on_next_call(self, words: str) -> None:
+        self._next_caveats = replace(self._caveats or Caveats(), worker=words)
+
     def answer_loan(self) -> None:
         self._socket.send(ANSWER)
 
@@ -131,6 +142,7 @@ class WorkerHandle:
         if self._told_to_exit or not (results := self._results.read()):
             return
         self.call_s = (results[-1].ended - results[0].started) / len(results)
+        self.calls_left -= len(results)
         calls, report = self.calls, self._reporter.ended
         self._check_times(results)
         # Output is read only after collecting, so all that was kept is the first one's.
@@ -180,6 +192,16 @@ class WorkerHandle:
         self._told_to_exit = True
         self._socket.hang_up()
 
+    def take_innocent(self) -> Attempt | None:
+        """Of a dead worker: the call that may have been killed for what earlier calls had left."""
+        execution = self.execution
+        if execution.reason != "memory" or execution.interrupted:
+            return None
+        self._drain()
+        self.take_back()
+        has_made_calls = self.call_s is not None
+        return self.calls.pop() if has_made_calls and self.calls and self._has_begun() else None
+
     def finish(self) -> bytes | None:
         """Report or return the calls of a worker whose processes are all dead.
 
@@ -202,7 +224,8 @@ class WorkerHandle:
         reason: Reason | None = None if result.succeeded else "exit"
         code, value, file = 1 if reason else 0, result.value, result.value_file
         started, ended = result.started + self._shift_s, result.ended + self._shift_s
-        rest = value, None, self._caveats, file, result.log
+        rest = value, None, self._next_caveats, file, result.log
+        self._next_caveats = self._caveats
         return Outcome(reason, code, started, ended, None, b"", b"", *rest)
 
     def _check_times(self, results: list[CallResult]) -> None:
@@ -302,6 +325,11 @@ class WorkerHandle:
             self._stderr.spool.discard()
         times = self._call_started, self._reporter.now()
         outcome = Outcome(
-            reason, execution.exit_code, *times, execution.peak_bytes(), caveats=self._caveats
+            reason,
+            execution.exit_code,
+            *times,
+            execution.peak_bytes(),
+            caveats=self._next_caveats,
+            log=self._last_log.read(),
         )
         return outcome, self._stdout.spool.cut(), self._stderr.spool.cut() or remark

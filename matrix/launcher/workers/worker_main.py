@@ -26,6 +26,9 @@ _READ_BYTES = 64 * 1024
 _libc = ctypes.CDLL(None)
 _c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
 
+last_log = -1
+"""As in `WorkerDescriptors`. A launcher of the first release gives none."""
+
 Answer = tuple[bool, bytes, ValueFile | None, tuple[ValueFile, ...]]
 """A `CallResult` without its times."""
 
@@ -49,8 +52,10 @@ class CallHandler(Protocol):
 
 def serve(fd: int, make_handler: Callable[[JobSpec | bytes], CallHandler]) -> None:
     """Make calls until the launcher has no more. An exception ends the process."""
+    global last_log
     try:
         launcher = _LauncherSocket(fd)
+        last_log = launcher.pipes.last_log
         caller = _Caller(launcher)
         setup = launcher.receive(Frames(JobSpec | bytes))
         if isinstance(setup, JobSpec):

@@ -50,6 +50,8 @@ class Fusion:
         """Fused calls have one fate, so none may have a limit, a retry or a cancel of its own."""
         spec = queue.spec
         has_limits = spec.timeout_s is not None or spec.retries or spec.demand.memory_bytes
+        if spec.python and spec.python.max_calls:
+            return False  # Launchers count attempts.
         is_cancelled = max(queue.cancels.job, queue.cancels.queued) >= 0
         is_plain = not (has_limits or is_cancelled or spec.demand.ranks)
         return queue.has_large_values and is_plain and bool(self._seconds.get(queue))

@@ -63,8 +63,9 @@ class CallOwner(Protocol):
 
 
 class Launchers:
-    def __init__(self, clock: Clock, cores: int) -> None:
+    def __init__(self, clock: Clock, cores: int, memory_bytes: int = 0) -> None:
         self.count = math.ceil(cores / SLOTS_PER_LAUNCHER)
+        self._bytes_each = memory_bytes // max(self.count, 1)
         self._slot_counts = [0] * self.count
         self._orders: dict[int, list[LauncherOrder]] = {}
         self._attempts: dict[int, SlotOwner] = {}
@@ -94,7 +95,7 @@ class Launchers:
         if not (slots or attempts):
             return
         if (key := (owner.launcher, owner.group)) not in self._defined:
-            self._order(owner.launcher, Define(owner.group, owner.job, spec))
+            self._order(owner.launcher, Define(owner.group, owner.job, spec, self._bytes_each))
         self._order(owner.launcher, Feed(owner.group, slots, attempts))
         self._defined[key] += len(slots) + len(attempts)
         self._slot_counts[owner.launcher] += len(slots)

@@ -90,7 +90,7 @@ class ResultBatch:
 
 
 def size_of(result: Result) -> int:
-    size = _RESULT_BYTES + len(result.outcome.value or b"")
+    size = _RESULT_BYTES + len(result.outcome.value or b"") + len(result.outcome.log or b"")
     for streams in ((result.outcome.stdout, result.outcome.stderr), *result.more_output):
         size += sum(len(output) for output in streams if isinstance(output, bytes))
     return size

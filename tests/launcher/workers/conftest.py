@@ -22,8 +22,10 @@ class Calls:
         self.executable.write_text(f'#!/bin/sh\nPYTHONPATH={root} exec {words} "$@"\n')
         self.executable.chmod(0o755)
 
-    def define(self, setup="", executable=None, **options):
-        python = Python(os.fsencode(executable or self.executable), setup.encode())
+    def define(self, setup="", executable=None, takes_spec=False, max_calls=None, **options):
+        python = Python(
+            os.fsencode(executable or self.executable), setup.encode(), takes_spec, max_calls
+        )
         return self.daemon.define("{}", python=python, **options)
 
     def redefine(self, group):

@@ -22,7 +22,7 @@ class Handler:
 
     def __init__(self, setup):
         self.names = {"os": os, "sys": sys, "time": time, "wait_for": wait_for, "note": note}
-        exec(setup, self.names)
+        exec(setup if isinstance(setup, bytes) else setup.python.setup, self.names)
 
     def prepare(self, batch):
         self.names["batch"] = len(batch)

@@ -67,11 +67,13 @@ def test_a_call_is_killed_while_it_waits(calls, daemon, group):
     daemon.until(lambda: slot in daemon.freed)
 
 
+@pytest.mark.slow
 def test_the_timeout_of_a_call_runs_on_while_it_waits(calls, daemon):
     outcome = calls.call(calls.define(SETUP, takes_spec=True, timeout_s=0.1), WAITS)
     assert outcome.reason == "timeout"
 
 
+@pytest.mark.slow
 def test_a_call_that_polls_lends_and_is_paused_once_it_computes(calls, daemon, group):
     source = """
 import threading
@@ -96,6 +98,7 @@ end()
     assert daemon.end(poller).outcome.reason is None
 
 
+@pytest.mark.slow
 def test_a_thread_that_waits_lends_only_when_the_others_rest(calls, daemon, group):
     source = """
 import threading

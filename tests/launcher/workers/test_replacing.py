@@ -40,6 +40,7 @@ def test_a_worker_makes_exactly_max_calls_and_exits_in_order(calls):
     assert {pid.encode() for pid in calls.notes("exits")} >= set(list(made)[:2])
 
 
+@pytest.mark.slow
 def test_a_leaking_worker_is_replaced_before_it_reaches_its_limit(calls, leak):
     outcomes = leak(calls.define(SETUP, demand=LIMITED), [15] * 8)
     assert len(workers(outcomes)) == len(remarks(outcomes)) + 1 > 1
@@ -61,10 +62,12 @@ def test_a_call_that_exceeds_the_limit_by_itself_fails_in_a_new_worker(calls, le
     assert (guilty.reason, len(set(calls.notes("runs")))) == ("memory", 2)
 
 
+@pytest.mark.slow
 def test_a_worker_with_a_cache_near_its_limit_stays(calls, leak):
     assert len(workers(leak(calls.define(SETUP, demand=LIMITED), [0, 60, 0, 2, 2, 0]))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "is_replaced"),
     [([20] * 8, True), ([100, 2, 2, 2], False), ([0, 100, 2, 2, 2], False)],

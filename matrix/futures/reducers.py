@@ -4,7 +4,6 @@ import marshal
 import os
 import sys
 import threading
-import typing
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
@@ -27,6 +26,15 @@ _INHERITED = {
     "multiprocessing.synchronize",
 }
 """The modules whose objects reach another process only if that is a child of their maker."""
+_TYPING_FIELDS = {
+    "NewType": ("__name__", "__supertype__"),
+    "ParamSpec": ("__name__",),
+    "ParamSpecArgs": ("__origin__",),
+    "ParamSpecKwargs": ("__origin__",),
+    "TypeAliasType": ("__name__", "__value__"),
+    "TypeVarTuple": ("__name__",),
+}
+"""By class: what makes such an object anew. It would be pickled by a name that workers lack."""
 FRESH_IN_A_WORKER: dict[type, Callable[[], object]] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
@@ -42,8 +50,8 @@ def reducer_for(type_: type) -> Reducer | None:
         return _reduce_code
     if type_ is CachedFunction:
         return _reduce_cached
-    if type_ is typing.NewType:
-        return _reduce_new_type
+    if type_.__module__ == "typing" and type_.__name__ in _TYPING_FIELDS:
+        return _reduce_typing
     if type_ in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
         return lambda weak: (type_, (dict(weak),))
     if type_.__module__ in _HIDDEN_GENERATORS:
@@ -85,23 +93,26 @@ def _reduce_code(code: CodeType) -> Any:
         return NotImplemented
 
 
-def _is_importable(thing: Any) -> bool:
+def _is_importable(thing: Any, qualname: str) -> bool:
     module = sys.modules.get(thing.__module__) if thing.__module__ != "__main__" else None
     found: object = module
-    for name in getattr(thing, "__qualname__", "").split("."):
+    for name in qualname.split("."):
         found = getattr(found, name, None)
     return found is thing
 
 
 def _reduce_cached(cached: Any) -> Any:
-    if _is_importable(cached):
+    if _is_importable(cached, getattr(cached, "__qualname__", "")):
         return NotImplemented
     state = {key: one for key, one in vars(cached).items() if key != "cache_parameters"}
     return with_cache, (cached.__wrapped__, cached.cache_parameters()), state
 
 
-def _reduce_new_type(new: Any) -> Any:
-    return NotImplemented if _is_importable(new) else (type(new), (new.__name__, new.__supertype__))
+def _reduce_typing(thing: Any) -> Any:
+    fields = _TYPING_FIELDS[type(thing).__name__]
+    if "__name__" in fields and _is_importable(thing, thing.__name__):
+        return NotImplemented
+    return typing_object, (type(thing), *(getattr(thing, field) for field in fields))
 
 
 def _refuse_inherited(thing: object) -> Any:
@@ -152,6 +163,11 @@ def fill_class(cls: type, how: tuple[Callable[[type, object], object], object, b
 
 def hidden_generator(module: str) -> object:
     return getattr(import_module(module), _HIDDEN_GENERATORS[module])
+
+
+def typing_object(type_: type, *fields: object) -> object:
+    """Made in a frame of `__main__`, from which it takes its `__module__`."""
+    return eval("make(*fields)", {"__name__": "__main__", "make": type_, "fields": fields})
 
 
 def with_cache(function: Callable[..., object], parameters: dict[str, Any]) -> object:

@@ -35,6 +35,16 @@ FORK = multiprocessing.get_context("fork")
 setting, model, loads, seen, LOCK = None, None, 0, [], threading.Lock()
 MISSING = object()
 Name = typing.NewType("Name", str)
+P, Ts = typing.ParamSpec("P"), typing.TypeVarTuple("Ts")
+
+class Unset:
+    def __reduce__(self):
+        return "UNSET"
+
+UNSET = Unset()
+
+def is_unset(thing: typing.Callable[P, tuple[*Ts]], *_: P.args):
+    return thing is UNSET and thing
 
 class Color(enum.Enum):
     RED = 1
@@ -153,6 +163,7 @@ with Pool(max_workers=1, initializer=prepare, initargs=[7]) as pool:
     print(call(from_file), call(by_string, "times"), call(is_missing), call(is_missing))
     print(call(count), call(positions), call(count), call(plugins))
     print(type(pool.submit(fail).exception()) is Point.Error)
+    print(call(is_unset, UNSET) is UNSET)
     drawn = {x for _ in range(50) for x in call(draw)}
     print(len(drawn), call(seeded) == random.Random(1).random())
 """
@@ -165,6 +176,7 @@ EXPECTED = [
     "([7, 14], Point(x=3, color=<Color.RED: 1>)) True True",
     "42 28 True True",
     "2 [0, 1] 2 (['First'], True)",
+    "True",
     "True",
     "100 True",
 ]
@@ -245,6 +257,7 @@ with Pool(max_workers=1, initializer=prepare) as pool:
 """
 
 
+@slow
 def test_each_call_sees_the_globals_of_its_submit_and_the_worker_keeps_the_others(single, tmp_path):
     assert run(single, tmp_path, CALL + CHANGING)[0] == [
         "(1, 1, 'set', 'new', 1) [0, 1]",

@@ -19,7 +19,7 @@ from matrix.futures.reducers import (
     reduce_proxy,
     reducer_for,
 )
-from matrix.futures.wire import input_at
+from matrix.futures.wire import PROTOCOL, input_at
 
 Futures = dict[Future[Any], int]
 """The futures among a call's arguments, each with its position."""
@@ -74,7 +74,17 @@ class CallPickler(ValuePickler):
             return super().reducer_override(obj)
         if (reducer := reducer_for(type_)) is reduce_proxy:
             self.proxies.append(obj)
-        return NotImplemented if reducer is None else reducer(obj)
+        if reducer is not None:
+            return reducer(obj)
+        if type_.__module__ == "__main__" and type(type_.__reduce__) is FunctionType:
+            return NotImplemented if type_ in self.dispatch_table else self._reduce_singleton(obj)
+        return NotImplemented
+
+    def _reduce_singleton(self, obj: Any) -> Any:
+        """An object's `__reduce__` may give the name of the global that it is."""
+        if not isinstance(reduced := obj.__reduce_ex__(PROTOCOL), str):
+            return reduced
+        return self.by_name(reduced) or (object.__new__, (type(obj),), obj.__getstate__())
 
     def by_name(self, qualname: str) -> Any:
         if (name := qualname.partition(".")[0]) in self._own:

@@ -5,7 +5,7 @@ key               admits nodes and clients
 epochs/N/         one life of the cluster: settings, views, and each node's store, log and heartbeat
 events/N/         each node's event log in the latest epochs, for `matrix story`
 output/JOB/       task output too large to travel with its result
-values/JOB/       the large arguments and results of an executor, while its futures need them
+values/JOB/       the large arguments and results of an executor, or of a durable job
 policies/NAME     an empty file for each policy, so that commands know of it with no table
 allocations/      the output of each batch job that a policy has submitted
 reserve           empty space, which `matrix forget` and `matrix cancel` use on a full disk
@@ -167,12 +167,14 @@ class Directory:
             if (is_earlier and Epoch(path) != keep) or path.name.startswith((_DRAFT, _DISCARDED)):
                 _discard(path)
 
-    def sweep_values(self, ours: Epoch) -> None:
-        """Delete the value files of earlier epochs, whose executors ended with their clusters."""
-        jobs = names_in(self.path / "values")
+    def jobs_with_values(self) -> set[int]:
+        return {int(name) for name in names_in(self.path / "values") if name.isdecimal()}
+
+    def sweep_values(self, ours: Epoch, jobs: set[int]) -> None:
+        """Delete the value files of jobs whose executors ended with their clusters."""
         if jobs and not ours.is_superseded():  # Otherwise some may be a later epoch's.
             for job in jobs:
-                shutil.rmtree(self.path / "values" / job, ignore_errors=True)
+                shutil.rmtree(self.values(job), ignore_errors=True)
 
     def sweep_events(self, ours: Epoch) -> None:
         if ours.number <= EVENT_EPOCHS:

@@ -12,7 +12,7 @@ from matrix.cluster import space
 from matrix.cluster.bootstrap.daemons import DidNotStart
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import Heartbeats, living
-from matrix.cluster.recovery.carryover import Carryover, Inheritance
+from matrix.cluster.recovery.carryover import Carryover, Inheritance, durable_among
 from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.cluster.recovery.takeover import take_over
 from matrix.daemon.epoch import FORMAT, STARTER, Epoch
@@ -63,7 +63,9 @@ class NewEpoch:
             ((one, view) for one in epochs if one != self.epoch and (view := one.view())), None
         )
         self._directory.sweep(self.epoch, keep=self._last[0] if self._last else None)
-        self._directory.sweep_values(self.epoch)
+        if (unused := self._directory.jobs_with_values()) and self._last:
+            unused -= durable_among(self._last[0], unused)
+        self._directory.sweep_values(self.epoch, unused)
         if self._settings.allocation:  # Another allocation must not stop this start.
             self.epoch.save_settings(self._settings)
         for name in self.names:

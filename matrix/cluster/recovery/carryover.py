@@ -1,6 +1,7 @@
 """Decides what a new epoch takes over from the last, also when partitions are missing."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import starmap
 from typing import NamedTuple
 
@@ -8,12 +9,14 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
+from matrix.daemon.epoch import Epoch
 from matrix.home import keys
 from matrix.model.errors import ClusterError
 from matrix.model.job import Chunk
 from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Summary
 from matrix.model.requests import CATALOGUE, home_of
 from matrix.model.states import StateCode
+from novht import StoreError
 
 Items = dict[bytes, bytes]
 
@@ -25,14 +28,28 @@ class Inheritance(NamedTuple):
     unfinished: list[int]
 
 
-def is_carried(key: bytes, has_record: Callable[[int], bool]) -> bool:
+def is_carried(key: bytes, record_of: Callable[[int], Job | None]) -> bool:
     """Whether a new epoch has any use for a key.
 
     It has none for a job with no record, which was never committed or has been forgotten. Nor has
-    it for blobs: they served futures, which ended with their cluster.
+    it for blobs, unless their job is durable: they served futures, which ended with their cluster.
     """
-    job = keys.job_in(key)
-    return job is None or (has_record(job) and not key.startswith(keys.blob(job)))
+    if (job := keys.job_in(key)) is None:
+        return True
+    record = record_of(job)
+    return record is not None and (record.run is not None or not key.startswith(keys.blob(job)))
+
+
+def durable_among(last: Epoch, jobs: set[int]) -> set[int]:
+    """A job whose record cannot be read counts as durable, since its store may yet be put back."""
+    durable = set(jobs)
+    with suppress(ClusterError, StoreError, OSError), Snapshot(last) as snapshot:
+        for job in jobs:
+            with suppress(MissingPartition):
+                stored = snapshot.get(home_of(job, 0, snapshot.partitions), keys.record(job))
+                if stored is None or msgpack.decode(stored, type=Job).run is None:
+                    durable.remove(job)
+    return durable
 
 
 class _Span(NamedTuple):
@@ -118,13 +135,16 @@ class Carryover:
             items = {
                 key: value
                 for key, value in self._snapshot.scan(partition, b"")
-                if is_carried(key, self._jobs.__contains__)
+                if is_carried(key, self._jobs.get)
             }
             if self._missing:
                 self._stop_expecting(items)
         if partition == CATALOGUE:
             items[keys.LAST_ID] = msgpack.encode(self.last_job)
-            items |= {keys.name(j.id): msgpack.encode(j.spec.name) for j in self._jobs.values()}
+            for job in self._jobs.values():
+                items[keys.name(job.id)] = name = msgpack.encode(job.spec.name)
+                if job.run is not None:
+                    items[keys.durable(job.id)] = name
         return items
 
     def _stop_expecting(self, items: Items) -> None:
@@ -132,8 +152,8 @@ class Carryover:
         for job in self._jobs.values():
             if job.open_in_epoch is not None and keys.active_job(job.id) in items:
                 summary = msgpack.decode(items[keys.summary(job.id)], type=Summary)
-                # The next epoch cancels the job, and that closes it again only if it is open.
-                summary = replace(summary, total=summary.counted, is_open=True)
+                # The next epoch closes the job, and sees if it has finished, only if it is open.
+                summary = replace(summary, total=0, is_open=True).expecting(summary.counted)
                 items[keys.summary(job.id)] = msgpack.encode(summary)
 
     def _placeholders(self, partition: int) -> Items:

@@ -85,7 +85,7 @@ class _ClonedTable:
         self._copies = [best_copies(view, one, stores) for one in self._partitions]
         self._changes: dict[str, dict[bytes, bytes | None]] = {name: {} for name in stores}
         self._garbage_bytes = dict.fromkeys(stores, 0)
-        self._has_record = cache(lambda job: self._record(job) is not None)
+        self._record = cache(self._read_record)
 
     def inheritance(self) -> Inheritance:
         last_job = self._get(CATALOGUE, keys.LAST_ID)
@@ -95,8 +95,9 @@ class _ClonedTable:
 
     def scrub(self, first: int, unfinished: list[int]) -> None:
         """Read some partitions whole: those that need it, and others in turn from `first` on."""
-        records = (msgpack.decode(one, type=Job) for one in map(self._record, unfinished) if one)
-        blobs = [keys.blob(job.id) for job in records if job.open_in_epoch is not None]
+        records = filter(None, map(self._record, unfinished))
+        cut_short = (job for job in records if job.open_in_epoch is not None and job.run is None)
+        blobs = [keys.blob(job.id) for job in cut_short]
         left = SCRUB_BYTES
         for step in self._partitions:
             partition = (first + step) % len(self._partitions)
@@ -111,7 +112,7 @@ class _ClonedTable:
         """Make every copy equal to the best, less its garbage. Returns what that had to read."""
         copies = {name: dict(self._scan(partition, b"", name)) for name in self._copies[partition]}
         best = copies[self._copies[partition][0]]
-        wanted: Items = {key: best[key] for key in best if is_carried(key, self._has_record)}
+        wanted: Items = {key: best[key] for key in best if is_carried(key, self._record)}
         prefix = service_prefix(partition, SERVICE)
         for name, items in copies.items():
             for key in items.keys() - wanted.keys():
@@ -135,8 +136,9 @@ class _ClonedTable:
             with suppress(StoreFull):  # The store is complete, and `forget` may be waiting for it.
                 store.compact()
 
-    def _record(self, job: int) -> bytes | None:
-        return self._get(home_of(job, 0, len(self._partitions)), keys.record(job))
+    def _read_record(self, job: int) -> Job | None:
+        stored = self._get(home_of(job, 0, len(self._partitions)), keys.record(job))
+        return None if stored is None else msgpack.decode(stored, type=Job)
 
     def _get(self, partition: int, key: bytes) -> bytes | None:
         best = self._stores[self._copies[partition][0]]

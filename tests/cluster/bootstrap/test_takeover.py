@@ -15,7 +15,7 @@ from matrix.home import keys
 from matrix.model.command import Command
 from matrix.model.errors import ClusterError
 from matrix.model.job import JobSpec
-from matrix.model.records import Job, Layout
+from matrix.model.records import Job, Layout, ScriptRun
 from matrix.model.requests import CATALOGUE, SERVICE, home_of
 from matrix.model.settings import ClusterSettings
 from novht import Store, StoreError
@@ -124,6 +124,28 @@ def test_the_blobs_of_a_job_that_was_cut_short_go_at_once(table, no_seeding):
     table.start()
     assert table.copies(FAR, keys.blob(2, b"segment")) == [None, None]
     assert sum(file.stat().st_size for file in table.store("n0").iterdir()) < 1 << 20
+
+
+@pytest.mark.parametrize("nodes", [2, 3], ids=["cloned", "seeded"])
+def test_only_a_durable_job_keeps_its_blobs_and_value_files(table, nodes, monkeypatch):
+    monkeypatch.setattr(takeover, "SCRUB_BYTES", 1 << 30)
+    for job, run in (2, None), (3, ScriptRun(1, "sweep.py", "host", (1, 1))):
+        table.add_job(job, chunks=0, submitted=0, open_in_epoch=1, run=run)
+    for job in 2, 3, 4:
+        table.put(FAR, {keys.blob(job, b"segment"): b"kept"})
+        table.directory.values(job).mkdir(parents=True)
+    with Snapshot(table.start(nodes).epoch) as snapshot:
+        blobs = [snapshot.get(FAR, keys.blob(job, b"segment")) for job in (2, 3, 4)]
+    assert (blobs, table.directory.jobs_with_values()) == ([None, b"kept", None], {3})
+
+
+def test_value_files_stay_while_their_jobs_record_cannot_be_read(table):
+    table.directory.values(1).mkdir(parents=True)
+    for name in "n0", "n1":
+        shutil.rmtree(table.store(name))
+    with pytest.raises(ClusterError, match="every copy"):
+        table.start()
+    assert table.directory.jobs_with_values() == {1}
 
 
 def test_other_garbage_goes_when_its_partitions_turn_comes(table, no_seeding):

@@ -186,6 +186,25 @@ def test_max_workers_bounds_what_runs_at_once(local, tmp_path):
     assert not any(future.exception() for future in futures)
 
 
+def test_a_max_workers_beyond_the_cores_is_explained_once(local, caplog):
+    with matrix.Executor(local.dir, max_workers=2):
+        assert not caplog.records
+    with matrix.Executor(local.dir, max_workers=8) as pool:
+        pool.options(priority=1)
+    [message] = caplog.messages
+    assert "max_workers is 8" in message and "LocalCluster(cores=8)" in message
+
+
+@pytest.mark.slow
+def test_a_cluster_that_claims_eight_cores_runs_eight_at_once(tmp_path):
+    with (
+        matrix.LocalCluster(cores=8) as cluster,
+        matrix.Executor(cluster.dir, max_workers=8) as pool,
+        occupied(pool, tmp_path, 8) as busy,
+    ):
+        assert not any(future.done() for future in busy)
+
+
 def test_an_initializer_that_fails_breaks_the_executor_and_ends_its_job(local, tmp_path, caplog):
     def initialize():
         block(tmp_path)

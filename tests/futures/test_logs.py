@@ -75,6 +75,7 @@ def test_a_filter_that_raises_does_not_break_the_executor(pool, capsys, monkeypa
     assert "ZeroDivisionError" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_long_log_arrives_whole_beside_a_large_result(pool, caplog):
     def work():
         for number in range(1500):
@@ -94,6 +95,7 @@ def test_an_endless_log_loses_its_middle_and_says_how_much(pool, caplog):
     assert f"so {200 - len(numbers)} records or warnings are dropped" in gap.getMessage()
 
 
+@pytest.mark.slow
 def test_fused_calls_keep_their_records(pool, caplog):
     def step(number):
         log.error("%d", number)
@@ -195,6 +197,29 @@ def test_a_call_that_dies_keeps_its_last_warnings(fresh, caplog, tmp_path, endin
     until(future.done)
     earlier, notice, *last = caplog.messages
     assert (earlier, last[-2:]) == ("earlier", ["498", "499"]) and "did not end" in notice
+
+
+@pytest.mark.slow
+def test_a_file_for_standard_error_gets_warnings_as_it_would_at_home(pool, tmp_path, caplog):
+    def work():
+        log.error("trouble")
+        warnings.warn("careful", stacklevel=1)
+
+    pool.options(stderr=tmp_path / "err").submit(work).result()
+    first, second, _ = (tmp_path / "err").read_text().splitlines()
+    assert first == "trouble" and second.endswith("UserWarning: careful")
+    assert caplog.messages == ["trouble"]
+
+
+@pytest.mark.slow
+def test_what_a_tasks_own_tasks_log_and_warn_goes_on_up(pool, caplog):
+    def child():
+        log.error("deep")
+        warnings.warn(Drift(by=2), stacklevel=1)
+
+    with pytest.warns(Drift) as seen:
+        pool.submit(lambda: matrix.current_executor().submit(child).result()).result()
+    assert (caplog.messages, len(seen)) == (["deep"], 1)
 
 
 SCRIPT = """

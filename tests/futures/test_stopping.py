@@ -55,6 +55,7 @@ def test_kill_refuses_futures_that_are_not_its_own_and_kills_none(local, pool, g
     assert own.result() == 0
 
 
+@pytest.mark.slow
 def test_a_task_may_be_killed_as_soon_as_it_is_submitted(pool, gate):
     for number in range(5):
         pool.kill(future := pool.submit(block, gate, number))
@@ -136,6 +137,7 @@ def fail_beside_another(gate, number):
     raise KeyError(number)
 
 
+@pytest.mark.slow
 def test_a_failure_in_joblib_stops_the_other_batches(pool, gate):
     with pytest.raises(KeyError):
         calls = (joblib.delayed(fail_beside_another)(gate, number) for number in range(2))
@@ -168,13 +170,23 @@ def test_an_abandoned_map_gives_way_to_later_tasks(pool, gate, caplog, how):
 
 
 @pytest.mark.slow
+def test_an_abandoned_call_gives_up_its_place_under_max_workers(local, gate):
+    with matrix.Executor(local.dir, max_workers=1) as pool:
+        results = pool.map(block, [gate], timeout=0)
+        until(lambda: started(gate))
+        with pytest.raises(TimeoutError):
+            next(results)
+        assert pool.submit(abs, -1).result(PATIENCE_S) == 1
+
+
+@pytest.mark.slow
 def test_an_abandoned_call_that_is_in_nobodys_way_finishes(local, gate, caplog, monkeypatch):
     def work(number):
         fail_beside_another(gate, number)
         (gate / "finished").touch()
 
-    looks, queued = [], abandoned._queued
-    monkeypatch.setattr(abandoned, "_queued", lambda *args: looks.append(1) or queued(*args))
+    looks, queued = [], abandoned._has_queued
+    monkeypatch.setattr(abandoned, "_has_queued", lambda *args: looks.append(1) or queued(*args))
     with matrix.Executor(local.dir) as pool:
         with pytest.raises(KeyError):
             next(pool.map(work, range(2)))

@@ -1,19 +1,19 @@
 """Stops the tasks whose results nobody is going to read, and says so."""
 
-import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
 from matrix.client.notices import log
-from matrix.futures.future import Location, TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.model.errors import ClusterError
+from matrix.model.node_requests import GetStatus
+from zht.client.connection import ConnectionClosed
 
 LOOK_S = 0.5
-"""A task that is found queued twice, this far apart, is taken to wait for the abandoned ones."""
+"""Tasks that are found queued twice, this far apart, are taken to wait for the abandoned ones."""
 
 
 def stop_now(
@@ -25,33 +25,24 @@ def stop_now(
         kill(unfinished)
 
 
-def stop_when_in_the_way(job: OpenJob, running: list[Future[Any]], slots: int) -> None:
+def stop_when_in_the_way(job: OpenJob, running: list[Future[Any]]) -> None:
     """Let them finish, as the standard pool does, unless another task has to wait meanwhile."""
 
     def watch() -> None:
-        queued: set[Location | None] = set()
+        looks = 0
         while not all(future.done() for future in running):
             time.sleep(LOOK_S)
-            before, queued = queued, _queued(job, running, slots)
-            if before & queued:
+            looks = looks + 1 if _has_queued(job) else 0
+            if looks == 2:
                 stop_now(job.kill, running, "an abandoned map, as other tasks are waiting")
                 return
 
     threading.Thread(target=watch, name="matrix-abandoned", daemon=True).start()
 
 
-def _queued(job: OpenJob, abandoned: list[Future[Any]], slots: int) -> set[Location | None]:
-    """The locations of those among the oldest ready tasks that are not running."""
+def _has_queued(job: OpenJob) -> bool:
     try:
-        oldest = itertools.islice(_ready(job, set(abandoned)), slots + 1)
-        return {future.location for future in oldest if not future.running() and not future.done()}
-    except ClusterError:
-        return set()  # The link finds and reports a lost cluster.
-
-
-def _ready(job: OpenJob, abandoned: set[Future[Any]]) -> Iterator[TaskFuture[Any]]:
-    for future in list(job.callbacks.unfinished):
-        if not isinstance(future, TaskFuture) or future.location is None or future in abandoned:
-            continue
-        if all(parent.done() for parent in future.parents):
-            yield future
+        statuses = job.session.ask_nodes(GetStatus(queue_of=job.id))
+    except (ClusterError, ConnectionClosed):
+        return False  # The link finds and reports a lost cluster.
+    return any(status.queued for status in statuses.values())

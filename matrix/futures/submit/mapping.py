@@ -122,7 +122,7 @@ class MapCall:
         if is_interrupted:
             stop_now(self._job.kill, self._in_flight, "an interrupted map")
         elif running := [one for one in self._in_flight if not (one.cancel() or one.done())]:
-            stop_when_in_the_way(self._job, running, self._plan.slots)
+            stop_when_in_the_way(self._job, running)
 
     def _take(self, position: int, deadline: float | None) -> _SliceOutcome:
         def is_decided() -> bool:

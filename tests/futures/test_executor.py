@@ -205,6 +205,23 @@ def test_a_cluster_that_claims_eight_cores_runs_eight_at_once(tmp_path):
         assert not any(future.done() for future in busy)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("through", ["submit", "map"])
+def test_the_replacement_of_leaking_workers_is_told_once(local, caplog, through):
+    def leak(_):
+        vars(sys).setdefault("leaked", []).append(b"x" * (20 << 20))
+        threading.Event().wait(0.06)
+
+    with matrix.Executor(local.dir, max_workers=1) as pool:
+        limited = pool.options(mem="200M")
+        if through == "map":
+            results = list(limited.map(leak, range(30)))
+        else:
+            results = [limited.submit(leak, number).result() for number in range(30)]
+    assert results == [None] * 30
+    assert caplog.text.count("'leak' ran in another worker") == 1
+
+
 def test_an_initializer_that_fails_breaks_the_executor_and_ends_its_job(local, tmp_path, caplog):
     def initialize():
         block(tmp_path)

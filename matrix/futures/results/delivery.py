@@ -90,7 +90,7 @@ class Delivery:
         self._callbacks = callbacks
         self._downloads = downloads
         self._output = output
-        self._has_said_unmet = False
+        self._has_said_unmet = self._has_said_leak = False
 
     def on_results(self, futures: Futures, new: NewResults) -> None:
         """This and `on_peek` are called on the connection's thread."""
@@ -179,6 +179,11 @@ class Delivery:
         if caveats.killed:
             message = "killed the processes that %s left running: %s. %s"
             log.warning(message, future.title, killed_in_words(caveats.killed), HOW_TO_WAIT)
+        if words := caveats.worker:
+            is_rerun = words.startswith("ran again")
+            if is_rerun or not self._has_said_leak:
+                self._has_said_leak |= not is_rerun
+                log.warning("matrix: %s %s", future.title, words)
         if caveats.unmet and not self._has_said_unmet:
             self._has_said_unmet = True
             log.warning("some tasks, such as %s, %s", future.title, unmet_in_words(caveats.unmet))

@@ -80,7 +80,7 @@ class LogSender:
         self._log: _CallLog | None = None
         self._lock = threading.RLock()
         """A signal handler may log."""
-        self._last_log: int = getattr(worker_main, "last_log", -1)
+        self._last_log = worker_main.last_log
 
     def take(self) -> bytes | None:
         if self._log is None:

@@ -33,6 +33,7 @@ from matrix.model.launcher_messages import (
     Lease,
     Quote,
     Relayed,
+    Retire,
     Stamp,
     Undefine,
 )
@@ -150,6 +151,8 @@ class Launcher:
                 streams = [*self._commands.live_streams(), *self._functions.live_streams()]
                 read = excerpts_for(order, streams, self._output_directory, self._reporter.now())
                 self._checking.run(read, partial(self._reporter.quoted, order))
+            case Retire(job):
+                self._functions.retire(job)
             case Define():
                 self._define(order)
             case Undefine(number):

@@ -59,6 +59,10 @@ class Reporter:
         self._report.reclaimed.append(slot)
         self._urgent = True
 
+    def retired(self, job: int) -> None:
+        self._report.retired.append(job)
+        self._urgent = True
+
     def relay(self, attempt: int, piece: int, data: bytes) -> None:
         self._report.relays.append((attempt, piece, data))
         self._urgent = True

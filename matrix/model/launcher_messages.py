@@ -160,7 +160,13 @@ class Quote(Struct, frozen=True, array_like=True, tag="quote"):
     most_bytes: int
 
 
-LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease | Stamp | Quote
+class Retire(Struct, frozen=True, array_like=True, tag="retire"):
+    """Have the job's workers exit once they are idle, and report when none is left."""
+
+    job: int
+
+
+LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease | Stamp | Quote | Retire
 
 
 class Ended(Struct, frozen=True, array_like=True, gc=False):
@@ -211,3 +217,5 @@ class Report(Struct, array_like=True):
     lent: list[tuple[int, int]] = []
     """Each is a slot and its attempt. Read before `reclaimed`, `ended` and `freed`."""
     reclaimed: list[int] = []
+    retired: list[int] = []
+    """The job of each Retire that is done."""

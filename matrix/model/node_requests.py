@@ -101,6 +101,13 @@ class ReadOutput(Request[Quoted], frozen=True, tag="ReadOutput"):
     query: OutputQuery | None = None
 
 
+class EndWorkers(Request[list[None] | Unanswered], frozen=True, tag="EndWorkers"):
+    """Have a finished job's workers exit in order. Ask until the answer is an empty list."""
+
+    answer = list[None] | Unanswered
+    job: Id
+
+
 class Stop(Request[None], frozen=True, tag="Stop"):
     pass
 
@@ -117,4 +124,6 @@ class Compact(Request[None], frozen=True, tag="Compact"):
     pass
 
 
-NodeRequest = GetStatus | CancelQueued | StampFiles | ReadOutput | Stop | Drain | Leave | Compact
+NodeRequest = (
+    GetStatus | CancelQueued | StampFiles | ReadOutput | Stop | Drain | Leave | Compact | EndWorkers
+)

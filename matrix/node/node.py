@@ -341,6 +341,8 @@ class Node:
                 return msgpack.encode(self._questions.stamp_files(request))
             case n.ReadOutput():
                 return msgpack.encode(self._questions.read_output(request))
+            case n.EndWorkers():
+                return msgpack.encode(self._questions.end_workers(request))
             case n.Stop():
                 self.lifecycle.stop("request")
             case n.Drain():

@@ -1,4 +1,4 @@
-"""Passes clients' questions about files and output to the launchers, and keeps the answers.
+"""Passes clients' questions to the launchers, and keeps the answers.
 
 A node answers a request at once, so the client asks again until the launchers have answered.
 """
@@ -6,15 +6,22 @@ A node answers a request at once, so the client asks again until the launchers h
 from collections.abc import Mapping
 from typing import Generic, TypeVar
 
-from matrix.model.launcher_messages import Quote, Report, Stamp
+from matrix.model.launcher_messages import Quote, Report, Retire, Stamp
 from matrix.model.live_output import ANSWER_BYTES, Excerpt
-from matrix.model.node_requests import Quoted, ReadOutput, Stamped, StampFiles, Unanswered
+from matrix.model.node_requests import (
+    EndWorkers,
+    Quoted,
+    ReadOutput,
+    Stamped,
+    StampFiles,
+    Unanswered,
+)
 from matrix.node.local.launchers import Launchers
 
 T = TypeVar("T")
 _Key = tuple[int, int]
 
-MOST_STAMP_BATCHES, MOST_QUOTES = 64, 16
+MOST_STAMP_BATCHES, MOST_QUOTES, MOST_RETIREMENTS = 64, 16, 256
 
 
 class Questions:
@@ -22,6 +29,7 @@ class Questions:
         self._launchers = launchers
         self._stamps = _Answers[int](launchers, MOST_STAMP_BATCHES)
         self._quotes = _Answers[Excerpt](launchers, MOST_QUOTES)
+        self._retirements = _Answers[None](launchers, MOST_RETIREMENTS)
 
     def stamp_files(self, request: StampFiles) -> Stamped:
         key = request.check, request.batch
@@ -38,7 +46,16 @@ class Questions:
             self._quotes.ask(key, dict.fromkeys(launchers, order))
         return self._quotes.take(key)
 
+    def end_workers(self, request: EndWorkers) -> list[None] | Unanswered:
+        if not (count := self._launchers.count):
+            return []
+        key = request.job, 0
+        self._retirements.ask(key, dict.fromkeys(range(count), Retire(request.job)))
+        return self._retirements.take(key)
+
     def on_report(self, report: Report) -> None:
+        for job in report.retired:
+            self._retirements.add((job, 0), [])
         for check, batch, stamps in report.stamped:
             self._stamps.add((check, batch), stamps)
         for client, number, excerpts in report.quoted:
@@ -48,6 +65,7 @@ class Questions:
         """A launcher has died, perhaps with some of the questions."""
         self._stamps.forget_pending()
         self._quotes.forget_pending()
+        self._retirements.forget_pending()
 
 
 class _Answers(Generic[T]):
@@ -61,7 +79,7 @@ class _Answers(Generic[T]):
         self._whole: dict[_Key, list[T]] = {}
         """Oldest first."""
 
-    def ask(self, key: _Key, orders: Mapping[int, Stamp | Quote]) -> None:
+    def ask(self, key: _Key, orders: Mapping[int, Stamp | Quote | Retire]) -> None:
         if not (key in self._pending or key in self._whole or len(self._pending) >= self._most):
             self._pending[key] = len(orders), []
             for launcher, order in orders.items():

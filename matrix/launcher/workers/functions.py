@@ -78,6 +78,9 @@ class FunctionRunner:
             if slot.gpu_ids:
                 self._pool.free_gpus(slot)
 
+    def retire(self, job: int) -> None:
+        self._pool.retire_job(job)
+
     def kill(self, attempts: set[int], at_once: bool) -> None:
         for worker in self._busy:
             if any(call.id in attempts for call in worker.calls):

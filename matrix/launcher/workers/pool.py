@@ -37,6 +37,8 @@ class WorkerPool:
         """The workers that have been idle longest come first."""
         self._exiting: dict[WorkerHandle, float] = {}
         self._max_idle = _MIN_IDLE
+        self._retiring: set[int] = set()
+        """The jobs that have workers, and are to have none."""
 
     def reuse(self, group: int, slot: Slot) -> WorkerHandle | None:
         """An idle worker for this slot, by preference one that is on its CPUs already."""
@@ -92,7 +94,9 @@ class WorkerPool:
         worker.leave_slot()
         self._idle[worker] = None
         self._timer.fire_by(worker.since + IDLE_S)
-        if len(self._idle) > self._max_idle:
+        if worker.job in self._retiring:
+            self.retire(worker)
+        elif len(self._idle) > self._max_idle:
             self.shrink()
 
     def shrink(self) -> None:
@@ -106,6 +110,17 @@ class WorkerPool:
         worker.tell_to_exit()
         self._exiting[worker] = deadline = clock() + EXIT_S
         self._timer.fire_by(deadline)
+
+    def retire_job(self, job: int) -> None:
+        self._retiring.add(job)
+        for worker in [each for each in self._idle if each.job == job]:
+            self.retire(worker)
+        self._report_if_retired(job)
+
+    def _report_if_retired(self, job: int) -> None:
+        if job in self._retiring and all(each.job != job for each in self._workers.values()):
+            self._retiring.remove(job)
+            self._services.reporter.retired(job)
 
     def must_replace(self, worker: WorkerHandle, node_bytes: int) -> bool:
         """Whether a worker that is between batches keeps too much memory."""
@@ -143,6 +158,7 @@ class WorkerPool:
         self._idle.pop(worker, None)
         self._exiting.pop(worker, None)
         self._budget.release(execution_id)
+        self._report_if_retired(worker.job)
         return worker
 
     def _on_start(self, worker: WorkerHandle, pid: int, failure: StartFailure | None) -> None:

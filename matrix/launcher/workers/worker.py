@@ -62,7 +62,7 @@ class WorkerHandle:
         self.memory = MemoryTrend(execution)
         self._reporter, self._writer = services.reporter, services.writer
         self._on_ready, self._on_loan = on_ready, on_loan
-        self._job = job = definition.job
+        self.job = job = definition.job
         self._spec = definition.spec
         self._caveats = Caveats(unmet=execution.unmet) if execution.unmet else None
         self._next_caveats = self._caveats
@@ -185,7 +185,7 @@ class WorkerHandle:
         if not (self.calls and self.has_started and self._has_begun()):
             return []
         spools = zip(DESCRIPTORS, (self._stdout.spool, self._stderr.spool), strict=True)
-        return [LiveStream(self._job, self.calls[0], stream, spool) for stream, spool in spools]
+        return [LiveStream(self.job, self.calls[0], stream, spool) for stream, spool in spools]
 
     def tell_to_exit(self) -> None:
         """Hang up, so that the worker exits. A call in progress gets the outcome of the process."""
@@ -271,7 +271,7 @@ class WorkerHandle:
 
     def _go_on(self) -> None:
         """Calls whose output fits in the pipe never wait for us, so their worker waits here."""
-        if self._writer.is_congested(self._job):
+        if self._writer.is_congested(self.job):
             self._writer.after_next_write(self._go_on)
         else:
             self._on_ready(self)

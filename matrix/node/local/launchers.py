@@ -18,6 +18,7 @@ from matrix.model.launcher_messages import (
     Quote,
     Relayed,
     Report,
+    Retire,
     Slot,
     Stamp,
     Undefine,
@@ -117,7 +118,7 @@ class Launchers:
         """The launchers that have attempts of these jobs."""
         return {owner.launcher for owner in self._attempts.values() if owner.job in jobs}
 
-    def ask(self, launcher: int, order: Stamp | Quote) -> None:
+    def ask(self, launcher: int, order: Stamp | Quote | Retire) -> None:
         self._order(launcher, order)
 
     def extend_lease(self, until: float) -> None:

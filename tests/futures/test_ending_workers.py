@@ -1,0 +1,27 @@
+"""The workers of a job that has finished."""
+
+import os
+
+import psutil
+
+from matrix import Executor
+from matrix.client import access
+from matrix.client.workers import end_workers
+from matrix.cluster.directory import Directory
+
+_files = []
+
+
+def write_unflushed(path):
+    _files.append(path.open("w"))
+    _files[0].write("said")
+    return os.getpid()
+
+
+def test_workers_are_dead_and_their_files_flushed_once_they_are_ended(local, tmp_path):
+    with Executor(local.dir) as pool:
+        pid = pool.submit(write_unflushed, tmp_path / "file").result()
+    with access.open_session(Directory(local.dir)) as session:
+        end_workers(session, pool.job)
+    assert not psutil.pid_exists(pid)
+    assert (tmp_path / "file").read_text() == "said"

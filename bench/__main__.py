@@ -16,6 +16,7 @@ from bench.arrays import (
 from bench.campaigns import differing, stale
 from bench.comparisons import balance, one, spawn, wide
 from bench.costs import costs, predicted
+from bench.durable import durable, nested
 from bench.engines import engines
 from bench.fabric import memory, start, submit
 from bench.faults import eviction, patience
@@ -47,7 +48,7 @@ BENCHMARKS = {
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
         *(queue, held, stale, differing, tail),
-        *(moved, survived),
+        *(moved, survived, durable, nested),
     )
 }
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from matrix.client import access
 from matrix.client.session import Session
+from matrix.client.workers import end_workers
 from matrix.cluster.directory import Directory
 from matrix.futures import current, waiting
 from matrix.futures.job import OpenJob
@@ -155,3 +156,4 @@ class OwnJob(OpenJob):
         summary = self.session.call(self._home, r.PollSummary(self.id))
         while summary and not summary.is_finished and self.callbacks.broken_reason is None:
             summary = self.session.call(self._home, r.PollSummary(self.id, summary.version))
+        end_workers(self.session, self.id)

@@ -5,9 +5,6 @@ import os
 import psutil
 
 from matrix import Executor
-from matrix.client import access
-from matrix.client.workers import end_workers
-from matrix.cluster.directory import Directory
 
 _files = []
 
@@ -18,10 +15,8 @@ def write_unflushed(path):
     return os.getpid()
 
 
-def test_workers_are_dead_and_their_files_flushed_once_they_are_ended(local, tmp_path):
+def test_workers_are_dead_and_their_files_flushed_after_shutdown(local, tmp_path):
     with Executor(local.dir) as pool:
         pid = pool.submit(write_unflushed, tmp_path / "file").result()
-    with access.open_session(Directory(local.dir)) as session:
-        end_workers(session, pool.job)
     assert not psutil.pid_exists(pid)
     assert (tmp_path / "file").read_text() == "said"

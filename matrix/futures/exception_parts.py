@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+from matrix.futures.errors import RemoteTraceback
 from matrix.futures.picklers import ResultPickler
 from matrix.futures.wire import PROTOCOL
 
@@ -94,7 +95,11 @@ class _Found:
         named = [
             PickledPart(self._dump(one), f"{one.__module__}:{one.__qualname__}") for one in classes
         ]
-        fields = {name: self._part(getattr(error, name)) for name in _LINKS}
+        links = {name: getattr(error, name) for name in _LINKS}
+        if isinstance(error.__cause__, RemoteTraceback):
+            # The new traceback has its text. To keep both would double that at each nested task.
+            links["__cause__"] = error.__cause__.__cause__
+        fields = {name: self._part(link) for name, link in links.items()}
         group = None
         if isinstance(error, BaseExceptionGroup):
             group = error.message, list(map(self.position_of, error.exceptions))

@@ -131,6 +131,20 @@ def test_a_chain_may_be_deeper_than_the_stack():
     assert back.args == (0,)
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_it_stays_small_on_its_way_up_through_nested_tasks(is_wrapped):
+    error = KeyError("deep")
+    error.__cause__ = ValueError("root")
+    for level in range(16):
+        if is_wrapped:
+            error, error.__cause__ = KeyError(level), error
+        error = sent(error)
+    assert len(pickle.dumps(PickledError.of(error))) < 50_000
+    while error.__cause__:
+        error = error.__cause__
+    assert error.args == ("root",)
+
+
 def test_a_class_that_says_how_it_is_pickled_is_obeyed():
     error = Slim("fat")
     error.add_note("noted")

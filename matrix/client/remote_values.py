@@ -17,9 +17,9 @@ from matrix.client.session import Deadline, Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.recovery.private_parts import fetch_private_parts
 from matrix.daemon.values import messages as m
-from matrix.daemon.values.arrivals import open_to_extend, require_room
+from matrix.daemon.values.arrivals import open_to_extend, require_room, sync_open
 from matrix.daemon.values.copies import MAX_REFUSALS
-from matrix.daemon.values.folder import partial_copy
+from matrix.daemon.values.folder import partial_copy, sync_value
 from matrix.daemon.values.placement import COPIES, Placement, ValueNode
 from matrix.daemon.values.transfers import GivenUp, Transfers
 from matrix.formats.wording import first_few
@@ -105,8 +105,12 @@ class RemoteValues:
                     if not self._read(file, target):
                         return False
                     target.flush()
+                    if file.is_durable:  # This host's node may later take it for a copy to keep.
+                        sync_open(target)
                     with suppress(FileNotFoundError):  # It has been removed meanwhile.
                         scratch.replace(path)
+                        if file.is_durable:
+                            sync_value(path)
             finally:
                 if _is_at(target, scratch):
                     scratch.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from matrix.client.query.jobs import STATES, JobReader
 from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.client.submit.after import later_jobs
+from matrix.client.value_files import JobFiles
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS, Limits
 from matrix.model.overrides import NO_LIMITS, bitmaps_of
@@ -93,6 +94,8 @@ def retry(session: Session, reader: JobReader, request: Retry) -> None:
         )
     if session.eligibility.is_queued and not reader.job.eligibility.is_queued:
         session.call(session.home_of(reader.id), Widen(reader.id, Eligibility(is_queued=True)))
+    if reader.job.run is not None:
+        JobFiles(session, reader.id).hand_out()
     _await_retries(session, reader)
     session.call(session.home_of(reader.id), request)
     _await_retries(session, reader)

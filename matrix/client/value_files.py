@@ -1,13 +1,15 @@
 """One job's value files, as its executor and its workers reach them. Every method blocks."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from matrix.client.session import Session
-from matrix.daemon.files import sync
-from matrix.daemon.values.folder import delete_values
+from matrix.daemon.values.folder import delete_values, durable_files_in, sync_value
+from matrix.home import keys
+from matrix.model.requests import CATALOGUE
 from matrix.model.values import ValueFile
 
 if TYPE_CHECKING:
@@ -31,16 +33,32 @@ class JobFiles:
 
         return RemoteValues(self._session, self._job)
 
+    @cached_property
+    def is_durable(self) -> bool:
+        return self._session.get(CATALOGUE, keys.durable(self._job)) is not None
+
+    def hand_out(self) -> None:
+        """Before tasks join a durable job: give the nodes the files that earlier epochs have left.
+
+        A start does that only for unfinished jobs. It fails as `persist` does.
+        """
+        if self._remote:
+            began = self._session.epoch.settings_file.stat().st_mtime_ns
+            for file in durable_files_in(self.folder):
+                # A later one may be half written, and whoever writes it sees to its copies.
+                with suppress(FileNotFoundError):
+                    if (path := self.folder / file.name).stat().st_mtime_ns <= began:
+                        self._remote.push(file, path)
+
     def persist(self, file: ValueFile) -> None:
         """Make a file that this client has written readable on every node, whichever die.
 
         Raises OSError if a disk fails, and ClusterError if the nodes do not answer.
         """
+        if file.is_durable or not self._remote:
+            sync_value(self.folder / file.name)
         if self._remote:
             self._remote.push(file, self.folder / file.name)
-        else:
-            for path in (self.folder / file.name, self.folder, self.folder.parent):
-                sync(path)
 
     def fetch(self, file: ValueFile) -> Path:
         """Its path, once this host has it. Raises LookupError if it is no longer stored.

@@ -28,6 +28,7 @@ from matrix.daemon.epoch import (
     Epoch,
     epochs_with_events,
     events_of,
+    jobs_with_values,
     values_of,
 )
 from matrix.daemon.files import names_in, save, scratch_for, sync
@@ -168,7 +169,7 @@ class Directory:
                 _discard(path)
 
     def jobs_with_values(self) -> set[int]:
-        return {int(name) for name in names_in(self.path / "values") if name.isdecimal()}
+        return jobs_with_values(self.path)
 
     def sweep_values(self, ours: Epoch, jobs: set[int]) -> None:
         """Delete the value files of jobs whose executors ended with their clusters."""

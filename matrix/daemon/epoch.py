@@ -209,6 +209,10 @@ class Epoch:
             raise
 
 
+def jobs_with_values(cluster_dir: Path) -> set[int]:
+    return {int(name) for name in names_in(cluster_dir / "values") if name.isdecimal()}
+
+
 def values_of(cluster_dir: Path, job: int) -> Path:
     """The folder of a job's value files."""
     return cluster_dir / "values" / str(job)

@@ -26,6 +26,8 @@ class FetchAll(Struct, frozen=True, tag="Collect"):
     """The answer is whether the daemon is alive. If it is not, all of its files follow."""
 
     stop: bool
+    known_values: frozenset[str] = frozenset()
+    """The names of value files that need not be sent."""
 
 
 class FetchOutput(Struct, frozen=True, tag="Read"):
@@ -55,22 +57,22 @@ def _is_alive(epoch: Epoch, name: str) -> bool:
     return heartbeat.is_local or epoch.heartbeat(name) != heartbeat
 
 
-def _send_all(channel: Channel, epoch: Epoch, name: str, *, stop: bool) -> None:
-    if stop:
+def _send_all(channel: Channel, epoch: Epoch, name: str, request: FetchAll) -> None:
+    if request.stop:
         epoch.order_stop()
         deadline = time.monotonic() + STOP_S
         while _is_alive(epoch, name) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
     channel.send(is_alive := _is_alive(epoch, name))
     if not is_alive:
-        store = epoch.store(name)
+        store, values = epoch.store(name), epoch.cluster_dir.glob("values/*/[!.]*")
         files = [
             *epoch.path.glob("views/*.json"),
             *epoch.path.glob("view-*.json"),
             *epoch.path.glob(f"{name}.*"),
             *(store / file for file in names_in(store)),
             *epoch.cluster_dir.glob("output/*/*"),
-            *epoch.cluster_dir.glob("values/*/[!.]*"),
+            *(file for file in values if file.name not in request.known_values),
             *events_of(epoch.cluster_dir, epoch.number).glob("*"),
         ]
         channel.send_files(epoch.cluster_dir, filter(Path.is_file, files))
@@ -94,8 +96,8 @@ def main(path: str, name: str) -> None:
         sys.exit(f"{part} is gone")
     while True:
         match channel.receive(FetchAll | FetchOutput | RemoveFiles):  # type: ignore[arg-type]
-            case FetchAll(stop):
-                _send_all(channel, epoch, name, stop=stop)
+            case FetchAll() as request:
+                _send_all(channel, epoch, name, request)
             case FetchOutput(job, file, start):
                 _send_output(channel, part / "output" / str(job) / file, start)
             case RemoveFiles(None):

@@ -156,6 +156,9 @@ class OpenJob(ABC):
     def running(self) -> dict[Location, Running]:
         return self._control.running()
 
+    def before_new_calls(self) -> None:  # noqa: B027 - only a durable job has anything to do
+        """A rerun is about to submit its first call that is not an earlier run's."""
+
     def give_found(self, future: TaskFuture[Any], result: Result) -> bool:
         """As `Delivery.on_found`."""
         is_usable = self._found.on_found(future, result)

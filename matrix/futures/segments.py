@@ -41,10 +41,12 @@ Segment = Sequence[memoryview]
 """To be written: the pieces that make it."""
 
 
-def write(folder: str, writer: str, segments: Sequence[Segment]) -> ValueFile:
+def write(
+    folder: str, writer: str, segments: Sequence[Segment], *, is_durable: bool = False
+) -> ValueFile:
     """Write a new file, without syncing it. If that fails, nothing is left of it."""
     pieces = list(_laid_out(segments))
-    file = ValueFile(f"{writer}-{os.urandom(12).hex()}", sum(map(len, pieces)))
+    file = ValueFile(f"{writer}-{os.urandom(12).hex()}", sum(map(len, pieces)), is_durable)
     path = f"{folder}/{file.name}"
     try:
         with _create(path) as stream:

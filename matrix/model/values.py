@@ -13,11 +13,13 @@ FileName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][\w.-]{0,200}-[0-9a-f]{1,32
 """The node that wrote the file, a hyphen, and a random number. No name is used twice."""
 
 
-class ValueFile(Struct, frozen=True, array_like=True, gc=False):
+class ValueFile(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """A file in its job's folder of values. It never changes once anybody knows its name."""
 
     name: FileName
     size: Annotated[int, Meta(ge=0)]
+    is_durable: bool = False
+    """Its job is, so every copy is synced."""
 
     @property
     def writer(self) -> str:

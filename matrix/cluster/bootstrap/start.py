@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
@@ -187,19 +188,26 @@ def _bootstrap(new_epoch: NewEpoch, shape: Shape, daemons: StartingDaemons, plan
     setups, hellos = plan
     nodes = [each.settings for each in setups.values()]
     process = shape.triples.process(nodes) if shape.triples else Demand()
+    private = [name for name, setup in setups.items() if setup.part is not None]
     hosts = {name: hello.machine.host for name, hello in hellos.items()}
-    new_epoch.inherit(hosts, process, is_shared=all(one.part is None for one in setups.values()))
+    new_epoch.inherit(hosts, process, is_shared=not private)
+    values = private_parts.deal_values(new_epoch.epoch, new_epoch.unfinished, private)
     # Copying a store takes as long as it takes, and ssh notices a host that has died.
-    daemons.ask(lambda one: _send_setup(new_epoch.epoch, one, setups[one.name]), within_s=None)
+    daemons.ask(partial(_send_setup, new_epoch.epoch, setups, values), within_s=None)
     members = daemons.ask(lambda one: one.channel.receive(Member))
     daemons.ask(partial(send_view, new_epoch.complete(list(members.values()))))
 
 
-def _send_setup(epoch: Epoch, daemon: StartingDaemon, setup: NodeSetup) -> None:
-    daemon.channel.send(setup)
+def _send_setup(
+    epoch: Epoch,
+    setups: Mapping[str, NodeSetup],
+    values: Mapping[str, list[Path]],
+    daemon: StartingDaemon,
+) -> None:
+    daemon.channel.send(setup := setups[daemon.name])
     if setup.part is not None:
         part = PrivatePart(daemon.host.name, setup.part)
-        private_parts.send(epoch, daemon.name, part, daemon.channel)
+        private_parts.send(epoch, daemon.name, part, daemon.channel, values[daemon.name])
 
 
 def send_view(view: View, daemon: StartingDaemon) -> None:

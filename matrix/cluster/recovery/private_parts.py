@@ -10,8 +10,9 @@ import shutil
 from pathlib import Path
 
 from matrix.cluster.directory import Directory
-from matrix.daemon.epoch import Epoch, PrivatePart
+from matrix.daemon.epoch import Epoch, PrivatePart, values_of
 from matrix.daemon.handshake import Channel
+from matrix.daemon.values.folder import durable_files_in
 from matrix.model.errors import ClusterError
 
 
@@ -19,10 +20,18 @@ class HostUnreachable(ClusterError):
     """The host of a private part does not answer ssh."""
 
 
-def send(epoch: Epoch, name: str, part: PrivatePart, channel: Channel) -> None:
+def deal_values(epoch: Epoch, jobs: list[int], nodes: list[str]) -> dict[str, list[Path]]:
+    """By node: each value file of these jobs, once. The node sees to its other copies."""
+    folders = (values_of(epoch.cluster_dir, job) for job in jobs if nodes)
+    paths = [folder / file.name for folder in folders for file in durable_files_in(folder)]
+    return {name: paths[at :: len(nodes)] for at, name in enumerate(nodes)}
+
+
+def send(epoch: Epoch, name: str, part: PrivatePart, channel: Channel, values: list[Path]) -> None:
     root, store = epoch.cluster_dir, epoch.store(name)
     epoch.save_private_part(name, part)
-    channel.send_files(root, [root / "format", root / "key", epoch.settings_file, *store.glob("*")])
+    files = [root / "format", root / "key", epoch.settings_file, *store.glob("*"), *values]
+    channel.send_files(root, files)
     # No stale copy stays behind: if the part is lost, that must show.
     shutil.rmtree(store, ignore_errors=True)
 

@@ -98,7 +98,8 @@ def _with_each(epoch: Epoch, act: Callable[[str, _SshSession], None]) -> dict[st
 
 
 def _fetch_part(epoch: Epoch, name: str, session: _SshSession) -> None:
-    session.channel.send(FetchAll(stop=epoch.is_ordered_to_stop()))
+    known = frozenset(file.name for file in epoch.cluster_dir.glob("values/*/[!.]*"))
+    session.channel.send(FetchAll(epoch.is_ordered_to_stop(), known))
     if session.channel.receive(bool):
         return
     try:

@@ -7,8 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from matrix.daemon.values.folder import sync_value
+from matrix.model.values import ValueFile
+
 HEADROOM_BYTES = 16 << 20
 """A copy leaves this much of the disk free: a node whose store finds none stops."""
+UNSYNCED_BYTES = 32 << 20
+"""A durable copy is synced in steps, as its server answers nobody meanwhile."""
 
 
 def open_to_extend(partial: Path) -> BinaryIO:
@@ -21,6 +26,12 @@ def open_to_extend(partial: Path) -> BinaryIO:
     return file
 
 
+def sync_open(file: BinaryIO) -> None:
+    """Before it gets its name: after a power cut, any copy that has one may be the one kept."""
+    file.flush()
+    os.fsync(file.fileno())
+
+
 def require_room(path: Path, size: int) -> None:
     if shutil.disk_usage(path.parent).free < size + HEADROOM_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
@@ -29,9 +40,10 @@ def require_room(path: Path, size: int) -> None:
 class Arrival:
     """A copy that a server is given block by block, by any number of senders."""
 
-    def __init__(self, path: Path, size: int, node: str) -> None:
+    def __init__(self, path: Path, file: ValueFile, node: str) -> None:
         self._path = path
-        self._size = size
+        self._size, self._is_durable = file.size, file.is_durable
+        self._synced = 0
         self._partial = path.with_name(f".{path.name}.{node}")
         self._file = open_to_extend(self._partial)
         self.heard_at = 0.0
@@ -44,10 +56,17 @@ class Arrival:
         """Any block but the next is ignored."""
         if offset == self._file.tell() and len(data) <= self.left:
             self._file.write(data)
+            if self._is_durable and offset - self._synced >= UNSYNCED_BYTES:
+                sync_open(self._file)
+                self._synced = offset
 
     def finish(self) -> None:
+        if self._is_durable:
+            sync_open(self._file)
         self._file.close()
         self._partial.replace(self._path)
+        if self._is_durable:
+            sync_value(self._path)
 
     def abandon(self) -> None:
         with suppress(OSError):

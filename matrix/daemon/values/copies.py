@@ -1,8 +1,8 @@
 """Decides which of a node's value files must be copied where. It does no I/O.
 
-A node *keeps* the files that it was asked to persist, and those of which it has accepted a copy.
-It answers for each being on its custodians, in every view. Other files in its folders are not its
-concern: they may be half written, or be copies that a worker has fetched to read.
+A node *keeps* the files that it was started with or asked to persist, and those of which it has
+accepted a copy. It answers for each being on its custodians, in every view. Other files in its
+folders are not its concern: they may be half written, or be copies that a worker has fetched.
 
 - The sender of a copy answers for the file in the sender's view. So the receiver looks at once
   only if its own view is later.
@@ -127,6 +127,11 @@ class Copies:
                 kept = self._keep(order.job, file)
                 kept.order = waiting
                 self._review(kept)
+
+    def inherit(self, job: int, files: list[ValueFile]) -> None:
+        """The node has been started with these files of an earlier epoch."""
+        for file in files:
+            self._review(self._keep(job, file))
 
     def repair(self, view: int) -> None:
         """`on_view` has begun the work. Only the latest view gets an answer."""

@@ -52,12 +52,21 @@ class ValueOrders:
             match order:
                 case Discard(job, files):
                     self._disk.delete(job, files)
+                case Persist() if self._replicator and any(f.is_durable for f in order.files):
+                    self._disk.sync(order, partial(self._on_synced, self._incarnation, order))
                 case Persist() if self._replicator:
                     self._replicator.persist(order)
                 case Persist() if self._incarnation:
                     self._disk.sync(order, partial(self._incarnation.on_persisted, order.id))
                 case Repair() if self._replicator:
                     self._replicator.repair(order)
+
+    def _on_synced(self, asker: Incarnation | None, order: Persist, errors: dict[str, str]) -> None:
+        if asker is not None and asker is self._incarnation and self._replicator:
+            if error := next(iter(errors.values()), None):
+                asker.on_persisted(order.id, {file.name: error for file in order.files})
+            else:
+                self._replicator.persist(order)
 
     def close(self) -> None:
         if self._replicator:

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from matrix.daemon.epoch import Epoch, values_of
+from matrix.daemon.epoch import Epoch, jobs_with_values, values_of
 from matrix.daemon.files import sync
 from matrix.daemon.values import messages as m
 from matrix.daemon.values.copies import Action, Copies, Copy, Delete, Persisted, Repaired
 from matrix.daemon.values.disk import ValueDisk
+from matrix.daemon.values.folder import durable_files_in
 from matrix.daemon.values.incarnation import Incarnation
 from matrix.daemon.values.server import ValueServer
 from matrix.daemon.values.threads import DaemonThreads
@@ -50,6 +51,8 @@ class Replicator:
         self._disk = disk
         self._lock = threading.Lock()
         self._copies = Copies(node)
+        for job in jobs_with_values(self._cluster_dir) if self._is_part else ():
+            self._copies.inherit(job, durable_files_in(values_of(self._cluster_dir, job)))
         self._incarnation: Incarnation | None = None
         self._view: View | None = None
         self._is_closed = False

@@ -150,7 +150,7 @@ class ValueServer:
         """Returns how many bytes the copy still lacks."""
         key = request.job, request.file
         known = self._arrivals.pop(key, None)
-        arrival = known or Arrival(path, request.file.size, self._node)
+        arrival = known or Arrival(path, request.file, self._node)
         try:
             if not known:
                 require_room(path, sum(one.left for one in (arrival, *self._arrivals.values())))

@@ -94,6 +94,9 @@ class DurableJob(OwnJob):
 
     # While it is open.
 
+    def before_new_calls(self) -> None:
+        self._storage.files.hand_out()
+
     def _on_tick(self) -> None:
         super()._on_tick()
         if self._rerun is not None:

@@ -50,6 +50,8 @@ class Rerun:
                 elif self._may_adopt(chunk, state, offset, spec, files):
                     fate = self._adopt(future, chunk, state, offset)
                 self._leftovers.on_found(chunk, offset, is_claimed=fate != "new")
+            if fate == "new" and not self.fates["new"]:
+                self._job.before_new_calls()
             if fate == "new" and spec.outputs:
                 self._kill_writers(call)
             self.fates[fate] += 1

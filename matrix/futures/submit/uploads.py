@@ -95,14 +95,15 @@ class Uploads:
         return None
 
     def _write(self, content: list[Segment]) -> ValueFile:
-        folder = str(self._storage.files.folder)
+        files = self._storage.files
+        write = partial(segments.write, str(files.folder), CLIENT, is_durable=files.is_durable)
         try:
-            return segments.write(folder, CLIENT, content)
+            return write(content)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
         self._storage.sweeper.sweep()
-        return segments.write(folder, CLIENT, content)
+        return write(content)
 
 
 def _groups(contents: list[list[memoryview]], total: int) -> list[list[int]]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 
-from matrix.futures import segments
+from matrix.futures import current, segments
 from matrix.futures.pickles import Pickled, join, load
 from matrix.futures.wire import ATOMS, PROTOCOL, BlobRef, InFile, ResultRef, reference_in
 from matrix.futures.worker.in_memory import detach, unpickle
@@ -102,7 +102,8 @@ class WorkerValues:
             return b"".join(pickled.stream)
         if pickled.needs_file:
             content = [pickled.stream, *([buffer.raw()] for buffer in pickled.buffers)]
-            self.written = segments.write(self._folder, self._node, content)
+            is_durable = bool((spec := current.spec) and spec.python and spec.python.run)
+            self.written = segments.write(self._folder, self._node, content, is_durable=is_durable)
             return msgpack.encode(InFile(self.written))
         # Without files a result may be huge, and is then not to be copied into one piece.
         runs = [pickled.stream] if self.has_files else pickled.runs()

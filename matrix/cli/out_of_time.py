@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from matrix.client import access
-from matrix.client.query.walltime import ALLOCATION_ENDING, HOW_TO_CONTINUE
+from matrix.client.query.walltime import ALLOCATION_ENDING, HOW_TO_CONTINUE, advised
 from matrix.client.session import Session
 from matrix.client.stopping import nodes_of, retire
 from matrix.cluster.batch.detect import allocation_name
@@ -18,7 +18,7 @@ class _Terminated(BaseException):
 
 
 @contextmanager
-def out_of_time_on_sigterm() -> Iterator[None]:
+def out_of_time_on_sigterm(advice: str = HOW_TO_CONTINUE) -> Iterator[None]:
     """In an allocation, turns SIGTERM into OutOfTime, which leaves the job uncancelled.
 
     SIGTERM is how a batch system announces that the allocation is ending.
@@ -34,14 +34,14 @@ def out_of_time_on_sigterm() -> Iterator[None]:
     try:
         yield
     except _Terminated:
-        raise OutOfTime(ALLOCATION_ENDING) from None
+        raise OutOfTime(advised(ALLOCATION_ENDING, advice)) from None
     finally:
         if signal.getsignal(signal.SIGTERM) is on_signal:
             signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager
-def out_of_time_on_stop(session: Session) -> Iterator[None]:
+def out_of_time_on_stop(session: Session, advice: str = HOW_TO_CONTINUE) -> Iterator[None]:
     """Raises OutOfTime in place of ClusterError if a signal or the walltime stopped the cluster.
 
     A cluster that failed, or was stopped with `matrix down`, still gives ClusterError.
@@ -56,7 +56,7 @@ def out_of_time_on_stop(session: Session) -> Iterator[None]:
             is_batch = any(one.pilot.allocation for one in session.pilots.values())
             why = "the allocation is ending" if is_batch else "it got SIGTERM"
             raise OutOfTime(
-                f"the cluster has stopped, as {why}, and tasks remain.\n{HOW_TO_CONTINUE}"
+                advised(f"the cluster has stopped, as {why}, and tasks remain.", advice)
             ) from error
         raise
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 from matrix.client.query.follow import refuse_paused
 from matrix.client.query.jobs import JobReader, Table
+from matrix.client.query.walltime import script_of
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
@@ -27,8 +28,9 @@ def source_to_wait_in(table: Table, unfinished: JobReader) -> "Session | QueueWa
     """`table` is from `open_to_wait`. Raises if nothing would ever finish the job."""
     if isinstance(table, Snapshot):
         how = "`matrix work` or a policy" if unfinished.job.eligibility.is_queued else "`matrix up`"
+        also = f", as does another run of {script_of(run)}" if (run := unfinished.job.run) else ""
         raise ClusterError(
-            f"job {unfinished.id} is unfinished, and no cluster is up. {how} continues it."
+            f"job {unfinished.id} is unfinished, and no cluster is up. {how} continues it{also}."
         )
     if isinstance(table, Session):
         refuse_paused(table, unfinished)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from matrix.client.access import refuse_other_release
 from matrix.client.overrides import refuse_misfit
 from matrix.client.query.follow import await_end, follow
-from matrix.client.query.jobs import STATES, JobReader
+from matrix.client.query.jobs import STATES, JobReader, current_offsets
 from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.client.submit.after import later_jobs
@@ -48,7 +48,7 @@ def plan_retry(
     chosen, spec_ids, positions = Counter[State](), set[int](), set[int]()
     for chunk in selection or _with_unsuccessful(reader):
         state = reader.state(chunk)
-        for offset in selection[chunk] if selection else range(len(state.codes)):
+        for offset in selection[chunk] if selection else current_offsets(state):
             chosen[name := STATES[state.codes[offset]]] += 1
             if name in ("failed", "cancelled") and limits != NO_LIMITS:
                 spec_ids.add(state.spec_id_at(offset))
@@ -72,9 +72,10 @@ def _with_unsuccessful(reader: JobReader) -> list[int]:
 def _skipped_descendants(reader: JobReader, positions: set[int]) -> set[int]:
     children = defaultdict(list)
     for chunk in _with_unsuccessful(reader) if reader.job.has_parents else ():
-        codes = reader.state(chunk).codes
+        state = reader.state(chunk)
         for offset, parents in reader.parents(chunk).items():
-            for parent in parents if codes[offset] == StateCode.SKIPPED else ():
+            is_skipped = state.codes[offset] == StateCode.SKIPPED and offset not in state.outdated
+            for parent in parents if is_skipped else ():
                 if parent.job is None:
                     position = parent.chunk * CHUNK_TASKS + parent.offset
                     children[position].append(chunk * CHUNK_TASKS + offset)

@@ -214,7 +214,8 @@ class JobHome:
             overrides, spec_ids = overrides.with_variants(request.spec_ids, request.limits)
             scope = replace(scope, spec_ids=spec_ids)
         if len(overrides.variants) > MAX_VARIANTS:
-            raise Refused(f"job {job.id} has had too many different limits: use --resume")
+            advice = "give them in its script" if job.run else "use --resume"
+            raise Refused(f"job {job.id} has had too many different limits: {advice}")
         # A chunk's home may see only the later of two Releases.
         if summary.behind and not scope == job.retry_scope == RetryScope():
             raise Refused(f"another retry of job {job.id} is under way: repeat the command")

@@ -97,16 +97,11 @@ def _explain(
 
 def _next_task(reader: JobReader) -> TaskRecord | None:
     """Returns the job's first unfinished task, or its first task if all have ended."""
-    ended = {
-        c.chunk
-        for c in reader.changed_counts()
-        if c.succeeded + c.failed + c.cancelled + c.skipped == c.size
-    }
+    ended = {counts.chunk for counts in reader.changed_counts() if counts.done == counts.size}
     chunks = reader.chunks()
-    chunk = next((one for one in chunks if one not in ended), chunks[0] if chunks else None)
-    if chunk is None:
-        return None
-    return min(reader.tasks([chunk]), key=lambda task: task.code not in UNFINISHED)
+    if (chunk := next((one for one in chunks if one not in ended), None)) is None:
+        return next(reader.tasks(chunks), None)
+    return min(reader.tasks([chunk]), key=lambda task: task.code not in UNFINISHED, default=None)
 
 
 def _attempt(state: str, before: str, places: Sequence[Place], after: str = "") -> _Finding:

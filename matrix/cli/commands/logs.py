@@ -17,8 +17,8 @@ from matrix.client.query.attempts import AttemptFinder
 from matrix.client.query.follow import await_tasks, follow
 from matrix.client.query.jobs import JobReader, Table, TaskRecord
 from matrix.client.query.output import Stream
-from matrix.client.query.selection import select_in
-from matrix.client.query.walltime import PilotCheck
+from matrix.client.query.selection import select_in, selected
+from matrix.client.query.walltime import PilotCheck, how_to_continue
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table
 from matrix.cluster.directory import Directory
@@ -114,7 +114,8 @@ def _logged(
     if tasks is None:
         if follows and not current_summary(table, reader).is_finished:
             source = source_to_wait_in(table, reader)
-            pilot = PilotCheck(source, reader.id) if isinstance(source, Session) else None
+            advice = how_to_continue(reader.job)
+            pilot = PilotCheck(source, reader.id, advice) if isinstance(source, Session) else None
             for progress in follow(source, reader, "in-order"):
                 yield from progress.tasks
                 if pilot and not progress.summary.is_finished:
@@ -124,14 +125,14 @@ def _logged(
         return
     unfinished = []
     for chunk, offsets in select_in(reader, tasks).items():
-        records = list(reader.tasks([chunk]))
-        for offset in offsets:
-            if records[offset].code in UNFINISHED and follows:
+        records = list(selected(reader, {chunk: offsets}))
+        for at, offset in enumerate(offsets):
+            if records[at].code in UNFINISHED and follows:
                 await_tasks(source_to_wait_in(table, reader), reader, {chunk: [offset]})
-                records = list(reader.tasks([chunk]))
-            elif records[offset].code in UNFINISHED:
-                unfinished.append(records[offset].index)
-            yield records[offset]
+                records = list(selected(reader, {chunk: offsets}))
+            elif records[at].code in UNFINISHED:
+                unfinished.append(records[at].index)
+            yield records[at]
     if unfinished[1:]:
         say(f"{len(unfinished):,} of these tasks have not ended; --follow waits for them{_TAIL}")
     elif unfinished:

@@ -19,8 +19,9 @@ from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import Row, line, listed, printable, show
 from matrix.client.query.allocations import read_holdings
 from matrix.client.query.campaign import Campaign
-from matrix.client.query.jobs import STATES, JobReader, TaskRecord
+from matrix.client.query.jobs import STATES, JobReader, TaskRecord, current_offsets
 from matrix.client.query.running import read_activity
+from matrix.client.query.walltime import script_of
 from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
@@ -127,6 +128,11 @@ class _ReportBuilder:
                 f"{listed(earlier)}. The job time leaves out the "
                 f"{duration(self._campaign.gaps_s)} between them."
             )
+        if job.run and job.run.number > 1:
+            remarks.append(
+                f"This covers {job.run.number} runs of {script_of(job.run)}, and the job time "
+                "includes the time between them."
+            )
         if self._moved:
             remarks.append(
                 f"The job time is a guess: {plural(self._moved, 'task')} seemed to precede the "
@@ -169,8 +175,8 @@ class _ReportBuilder:
             self._backoffs += sum(result.backoffs for result in covered)
             self._moved_bytes += sum(result.moved_bytes for result in covered)
             last = {result.offset: result for result in results}
-            for offset, code in enumerate(state.codes):
-                result = last.get(offset)
+            for offset in current_offsets(state):
+                code, result = state.codes[offset], last.get(offset)
                 if STATES[code] == "failed":
                     task = reader.task(chunk, offset, state, result)
                     self._causes[why := cause(task)] += 1

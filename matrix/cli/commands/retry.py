@@ -59,7 +59,7 @@ def retry_command(
         retry(session, reader, plan.request)
         also = f", and {plan.descendants:,} skipped for them" if plan.descendants else ""
         _say_retried(reader, plan.tasks, also)
-        _say_left_alone(plan, is_selected=not is_whole)
+        _say_left_alone(reader, plan, is_selected=not is_whole)
         if not changes_nothing:
             for later, count in retry_skipped(session, reader.id, whole=is_whole):
                 _say_retried(later, count, f", as it had tasks skipped for job {reader.id}")
@@ -75,12 +75,13 @@ def _say_retried(reader: JobReader, tasks: int, why: str) -> None:
         say(f"job {reader.id} is skipped again, because {reason}. Retry that job instead.")
 
 
-def _say_left_alone(plan: RetryPlan, *, is_selected: bool) -> None:
+def _say_left_alone(reader: JobReader, plan: RetryPlan, *, is_selected: bool) -> None:
     job, chosen = plan.request.job, plan.chosen
     if is_selected and chosen["succeeded"]:
+        how = "change its call in the script" if reader.job.run else "use --resume --redo"
         say(
             f"left alone: {plural(chosen['succeeded'], 'task')} that succeeded. "
-            "To run such a task again, use --resume --redo."
+            f"To run such a task again, {how}."
         )
     if is_selected and (unfinished := chosen["ready"] + chosen["waiting"]):
         say(f"left alone: {plural(unfinished, 'task')} that had not ended")

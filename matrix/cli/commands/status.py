@@ -21,7 +21,7 @@ from matrix.cli.waiting import open_to_wait, source_to_wait_in
 from matrix.client.query.job_lists import find_jobs
 from matrix.client.query.jobs import JobReader, Table, all_jobs, unfinished_jobs
 from matrix.client.query.running import read_activity
-from matrix.client.query.walltime import ALLOCATION_ENDING
+from matrix.client.query.walltime import ALLOCATION_ENDING, advised, how_to_continue
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table, read_table
 from matrix.cluster.batch.detect import allocation_name
@@ -45,7 +45,8 @@ def wait_command(directory: Directory, as_json: bool, quiet: bool, jobs: str) ->
 
     JOBS is one job, or several as in 1,2,7. The exit status is the highest of theirs.
     """
-    with out_of_time_on_sigterm(), open_to_wait(directory) as table:
+    advice = "Finished work is kept: `matrix up` continues the rest."  # Of any kind of job.
+    with out_of_time_on_sigterm(advice), open_to_wait(directory) as table:
         ids = [reader.id for reader in find_jobs(table, jobs)]
         statuses, troubles = [], set()
         with open_job(table, str(ids[0])) as first:
@@ -68,10 +69,11 @@ def _wait(
 ) -> int:
     summary = current_summary(table, reader)
     if not summary.is_finished:
+        advice = how_to_continue(reader.job)
         if isinstance(table, Snapshot) and _allocation_has_run_out(directory):
-            raise OutOfTime(ALLOCATION_ENDING)
+            raise OutOfTime(advised(ALLOCATION_ENDING, advice))
         source = source_to_wait_in(table, reader)
-        with out_of_time_on_stop(source) if isinstance(source, Session) else nullcontext():
+        with out_of_time_on_stop(source, advice) if isinstance(source, Session) else nullcontext():
             summary = JobMonitor(source, reader, quiet=quiet).watch("nothing", summary.done)
     if as_json:
         show([rows.job_row(reader, summary, running=0)], (), as_json=True)

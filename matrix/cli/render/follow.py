@@ -18,7 +18,7 @@ from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.time_left import TimeLeft
-from matrix.client.query.walltime import HOW_TO_CONTINUE, PilotCheck, is_out_of_time
+from matrix.client.query.walltime import PilotCheck, how_to_continue, is_out_of_time
 from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
 from matrix.cluster.diagnosis import Stopped
@@ -75,7 +75,7 @@ class JobMonitor:
         # Under a policy, the nodes to come are unknown, and no allocation's end is the job's.
         session = self._session if isinstance(self._session, Session) else None
         forecast = TimeLeft(session, self._reader).left_s if session else lambda _: None
-        pilot = session and PilotCheck(session, self._reader.id)
+        pilot = session and PilotCheck(session, self._reader.id, how_to_continue(self._reader.job))
         progress = display(self._reader.id, done_before, quiet=self._quiet, forecast=forecast)
         live = self._live
         if live and interest == "in-order":
@@ -126,7 +126,7 @@ class JobMonitor:
                 raise OutOfTime(
                     f"job {self._reader.id} has {plural(summary.total - summary.done, 'task')} "
                     "left, and none would finish before the allocation ends, by its --timeout."
-                    f"\n{HOW_TO_CONTINUE}"
+                    f"\n{how_to_continue(self._reader.job)}".rstrip()
                 )
 
     def _is_shown(self, task: TaskRecord) -> bool:

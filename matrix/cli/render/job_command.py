@@ -14,6 +14,8 @@ from matrix.model.quoting import quote
 def job_command(reader: JobReader) -> str | None:
     """The command with its placeholders. Where tasks share none, it is the first task's."""
     job = reader.job
+    if job.run is not None:  # Its first task may be of a version of the script that is long gone.
+        return job.run.program
     if job.lineage.workflow is None and (shared := template(job.spec)):
         return shared
     with suppress(InputError):  # It has no task yet, or is being forgotten.

@@ -2,6 +2,7 @@
 
 import signal
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -13,11 +14,12 @@ from matrix.cli.render.rows import command_of
 from matrix.cli.render.terminal import printable, say
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.output import unwritten_output
+from matrix.client.query.walltime import script_of
 from matrix.formats.invisible import hint_for
 from matrix.formats.places import Place, by_number, places_of, spelled
 from matrix.formats.wording import duration, plural
 from matrix.model.outcome import Reason
-from matrix.model.records import Summary
+from matrix.model.records import Job, Summary
 from matrix.model.states import StateCode
 
 FAILURES_SHOWN = 10
@@ -95,17 +97,27 @@ def print_summary(
         lines.append(f"`matrix explain {reader.id}` says what tasks were skipped for.")
     if summary.failed and spec.stderr == "keep":
         lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
-    if summary.failed and reader.job.open_in_epoch is None and can_resume():
-        retry = f"`matrix retry {reader.id}` on a running cluster"
-        if reader.job.eligibility.is_queued:
-            retry = f"`matrix retry --queue {reader.id}`"
-        lines.append(f"To run them again, use --resume, or {retry}.")
-        if limits := [option for reason, option in _LIMITS.items() if reason in reasons]:
-            lines.append(f"Both take a larger {' and '.join(limits)}.")
+    if summary.failed and can_resume():
+        lines += _how_to_repeat(reader.job, reasons)
     say("\n".join(lines))
     mention_caveats(reader)
     _mention_excluded(reader, " Run those tasks again.")
     return 1
+
+
+def _how_to_repeat(job: Job, reasons: set[Reason | None]) -> Iterator[str]:
+    retry = f"`matrix retry {job.id}` on a running cluster"
+    if job.eligibility.is_queued:
+        retry = f"`matrix retry --queue {job.id}`"
+    limits = " and ".join(option for reason, option in _LIMITS.items() if reason in reasons)
+    if job.run is not None:
+        yield f"To repeat them, run {printable(script_of(job.run))} again, or use {retry}."
+        if limits:
+            yield f"`matrix retry` takes a larger {limits}."
+    elif job.open_in_epoch is None:
+        yield f"To run them again, use --resume, or {retry}."
+        if limits:
+            yield f"Both take a larger {limits}."
 
 
 def _mention_excluded(reader: JobReader, advice: str = "") -> None:

@@ -159,7 +159,8 @@ class _InOrder:
                 if state.codes[offset] in UNFINISHED:
                     return
                 self._offset = offset + 1
-                yield self._reader.task(chunk, offset, state, self._last.pop(offset, None))
+                if not state.is_withdrawn(offset):
+                    yield self._reader.task(chunk, offset, state, self._last.pop(offset, None))
             self._chunks_done += 1
             self._offset = self._batches_read = 0
             self._last.clear()

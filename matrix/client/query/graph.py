@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.jobs import JobReader, TaskRecord, current_offsets
 from matrix.formats.graphs import MAX_GRAPH_TASKS
 from matrix.formats.wording import shortened
 from matrix.model.errors import InputError
@@ -20,13 +20,13 @@ def as_timed_job(reader: JobReader) -> TimedJob:
         raise InputError(f"job {reader.id} is not finished, so its run times are not known.")
     if not 0 < summary.total <= MAX_GRAPH_TASKS:
         raise InputError(f"only a job of 1 to {MAX_GRAPH_TASKS:,} tasks can be simulated.")
-    firsts, count = {}, 0
-    for chunk in reader.chunks():
-        firsts[chunk], count = count, count + len(reader.state(chunk).codes)
+    chunks = reader.chunks()
+    places = ((chunk, at) for chunk in chunks for at in current_offsets(reader.state(chunk)))
+    numbers = {place: number for number, place in enumerate(places)}
     specs: list[JobSpec] = []
     spec_ids: dict[tuple[int, int], int] = {}  # The new ids, by the job's spec id and the cores.
     tasks = []
-    for chunk in firsts:
+    for chunk in chunks:
         edges = reader.parents(chunk)
         start_orders = reader.start_orders(chunk)
         for task in reader.tasks([chunk]):
@@ -36,11 +36,12 @@ def as_timed_job(reader: JobReader) -> TimedJob:
                 spec_ids[key] = len(specs)
                 specs.append(_as_sleep(task, reader.job.spec, cpus))
             outcome = task.last and task.last.outcome
+            parents = ((p.chunk, p.offset) for p in edges.get(task.offset, ()) if not p.job)
             tasks.append(
                 TimedTask(
                     task.index,
                     task.name or _command(task),
-                    [firsts[p.chunk] + p.offset for p in edges.get(task.offset, ()) if not p.job],
+                    [numbers[parent] for parent in parents if parent in numbers],
                     (outcome and outcome.seconds) or 0.0,
                     spec_ids[key],
                     start_orders[task.offset] if start_orders else None,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
@@ -9,10 +10,11 @@ from typing import NamedTuple, Protocol, TypeVar
 from msgspec import Struct, msgpack
 
 from matrix.client.notices import log
+from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
 from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk, JobSpec, Limits, Parent
+from matrix.model.job import FIRST_CHILD_CHUNK, Chunk, JobSpec, Limits, Parent
 from matrix.model.outcome import Reason
 from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Outline, Result, Summary
 from matrix.model.requests import CATALOGUE, home_of
@@ -93,6 +95,12 @@ class ChunkInputs(NamedTuple):
     chunk: Chunk
     indexes: list[int]
     """Its tasks' indexes, by offset."""
+
+
+def current_offsets(state: ChunkState) -> Sequence[int]:
+    """Those of the tasks that are not withdrawn."""
+    offsets = range(len(state.codes))
+    return [at for at in offsets if not state.is_withdrawn(at)] if state.outdated else offsets
 
 
 def job_names(table: Table) -> dict[int, str | None]:
@@ -205,9 +213,10 @@ class JobReader:
         self.inputs = lru_cache(maxsize=32)(self._inputs)
         self.spec = cache(self._spec)
         self.layout = cache(self._layout)
-        self._appended: set[int] = set()
-        """In an open job: its chunks, as of the summary's version `_stamp`."""
+        self._appended: dict[int, int] = {}
+        """In an open job: each chunk's first index, as of the summary's version `_stamp`."""
         self._stamp = 0
+        self._has_sought_uncounted = False
 
     def related(self, job: int) -> "JobReader | None":
         """Any job of the same table, as it is now."""
@@ -219,8 +228,26 @@ class JobReader:
             return range(self.job.chunks)
         for counts in self.changed_counts(self._stamp):
             self._stamp = counts.stamp
-            self._appended.add(counts.chunk)
+            self._appended[counts.chunk] = counts.first
+        if isinstance(self._table, Snapshot) and not self._has_sought_uncounted:
+            self._has_sought_uncounted = True
+            self._appended |= {chunk: self.state(chunk).first for chunk in self._uncounted()}
         return sorted(self._appended)
+
+    def _uncounted(self) -> set[int]:
+        """The chunks of a durable job whose first counts had not reached its home at the stop."""
+        table, active = self._table, set[int]()
+        for partition in range(table.partitions) if self.job.run else ():
+            with suppress(MissingPartition):
+                found = table.scan(partition, keys.active_chunk(self.id))
+                active.update(keys.chunk_in(key) for key, _ in found)
+        return active - self._appended.keys()
+
+    def starts(self, chunks: Sequence[int]) -> Sequence[int]:
+        """Their first indexes. `chunks` is an answer of `chunks`."""
+        if self.job.open_in_epoch is None:
+            return self.layout().starts
+        return [self._appended[chunk] for chunk in chunks]
 
     def specs(self) -> list[JobSpec]:
         """All the job's specs, starting with its own."""
@@ -252,8 +279,11 @@ class JobReader:
         if summary.is_finished:
             return summary
         all_counts = self._recounted()
+        children = sum(counts.size for counts in all_counts if counts.chunk >= FIRST_CHILD_CHUNK)
+        counted = sum(counts.size for counts in all_counts) - children
+        expected = max(counted, summary.total - summary.children + summary.withdrawn)
         return Summary(
-            summary.total + summary.withdrawn - sum(counts.withdrawn for counts in all_counts),
+            expected + children - sum(counts.withdrawn for counts in all_counts),
             summary.version,
             sum(counts.succeeded for counts in all_counts),
             sum(counts.failed for counts in all_counts),
@@ -306,10 +336,14 @@ class JobReader:
         """In index order."""
         for chunk in self.chunks() if chunks is None else chunks:
             state = self.state(chunk)
-            last = {result.offset: result for batch in self.batches(chunk) for result in batch}
-            for offset in range(len(state.codes)):
-                if not state.is_withdrawn(offset):
-                    yield self.task(chunk, offset, state, last.get(offset))
+            yield from self.tasks_at(chunk, state, current_offsets(state))
+
+    def tasks_at(
+        self, chunk: int, state: ChunkState, offsets: Iterable[int]
+    ) -> Iterator[TaskRecord]:
+        """The state is read first, so that the batches include every result that it counts."""
+        last = {result.offset: result for batch in self.batches(chunk) for result in batch}
+        return (self.task(chunk, offset, state, last.get(offset)) for offset in offsets)
 
     def all_inputs(self) -> Iterator[tuple[int, Chunk]]:
         """The chunks with their numbers, but for those whose values are lost."""

@@ -25,7 +25,8 @@ def select(
     An index wins over a name that is a number, and a name over those that it matches as a glob.
     """
     spans = _spans(typed)
-    by_index = spans and _by_index(spans, _holding(spans, starts) if starts else chunks, inputs)
+    holding = [chunks[at] for at in _holding(spans, starts)] if starts else chunks
+    by_index = spans and _by_index(spans, holding, inputs)
     found = by_index or _by_name(typed, chunks, inputs)
     if not (found or spans) and _INDEXES.fullmatch(typed):
         raise InputError(f"{typed} is not a list of indexes, such as 1,5-9.")
@@ -37,12 +38,13 @@ def select_in(reader: JobReader, typed: str, most: int | None = None) -> Selecti
     too_many = InputError(f"{typed!r} is more than {most or 0:,} tasks. Give fewer at a time.")
     if most is not None and sum(map(len, _spans(typed))) > most:
         raise too_many
-    starts = reader.layout().starts
-    found = select(typed, reader.chunks(), lambda chunk: reader.inputs(chunk).chunk, starts)
-    if not found:
+    chunks = reader.chunks()
+    named = select(typed, chunks, lambda chunk: reader.inputs(chunk).chunk, reader.starts(chunks))
+    if not (found := _current(reader, named)):
         shown = typed if typed.isdecimal() else repr(typed)
+        why = " any more: a later run has replaced that call, or has not made it" if named else ""
         raise InputError(
-            f"job {reader.id} has no task {shown}. `matrix tasks {reader.id}` lists them."
+            f"job {reader.id} has no task {shown}{why}. `matrix tasks {reader.id}` lists them."
         )
     if most is not None and sum(map(len, found.values())) > most:
         raise too_many
@@ -52,8 +54,19 @@ def select_in(reader: JobReader, typed: str, most: int | None = None) -> Selecti
 def selected(reader: JobReader, selection: Selection) -> Iterator[TaskRecord]:
     """In index order, as they are now."""
     for chunk, offsets in selection.items():
-        tasks = list(reader.tasks([chunk]))
-        yield from (tasks[offset] for offset in offsets)
+        yield from reader.tasks_at(chunk, reader.state(chunk), offsets)
+
+
+def _current(reader: JobReader, selection: Selection) -> Selection:
+    """Less the withdrawn tasks, which only an open job has."""
+    if reader.job.open_in_epoch is None:
+        return selection
+    found = {}
+    for chunk, offsets in selection.items():
+        state = reader.state(chunk)
+        if current := [offset for offset in offsets if not state.is_withdrawn(offset)]:
+            found[chunk] = current
+    return found
 
 
 def _spans(typed: str) -> list[range]:

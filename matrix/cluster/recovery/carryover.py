@@ -123,7 +123,8 @@ class Carryover:
             lines.append(f"Jobs that have lost some of their tasks: {_listed(damaged)}.")
         lines.append(
             "Put those stores back, or go on with what is left: `matrix up --accept-loss`. Lost "
-            "tasks then count as failed, and `matrix run --resume` runs them again."
+            "tasks then count as failed, and `matrix run --resume`, or a durable job's script, "
+            "runs them again."
         )
         raise ClusterError("\n".join(lines))
 

@@ -127,7 +127,7 @@ class JobHome:
         if job is None:
             self.commit(Commit(wanted, Layout([], [])))
         else:
-            summary, again = self._load(job.id)[1], reopened(job, wanted)
+            summary, again = self._load(job.id)[1], reopened(job, wanted, self._peers.pilots)
             if again.generation > job.generation:
                 summary = replace(summary, behind=self._count_chunks(job))
             self._save_summary(job.id, replace(summary, version=summary.version + 1, is_open=True))

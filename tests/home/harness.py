@@ -341,7 +341,7 @@ def member(name, pilot=None, *, cores=2, gpus=0):
 
 def _partition_of(request):
     match request:
-        case r.Commit(job=job):
+        case r.Commit(job=job) | r.Attach(job=job):
             return r.home_of(job.id, 0, PARTITIONS)
         case r.PutChunks():
             number = next(iter(request.chunks))

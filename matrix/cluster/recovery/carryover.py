@@ -19,6 +19,8 @@ from matrix.model.states import StateCode
 from novht import StoreError
 
 Items = dict[bytes, bytes]
+IDENTITY_BYTES = 28
+"""What `Chunk.identities` has for each call."""
 
 
 class Inheritance(NamedTuple):
@@ -174,6 +176,9 @@ class Carryover:
                     Chunk([(start, start + size, 1)])
                 )
                 items[keys.active_chunk(job.id, chunk)] = b""
+                if job.run is not None:
+                    # They match no call. So a rerun withdraws the tasks, and leaves their numbers.
+                    items[keys.identities(job.id, chunk)] = bytes(size * IDENTITY_BYTES)
         return items
 
     def _lost_chunks(self, job: Job) -> list[int]:

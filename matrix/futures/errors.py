@@ -1,7 +1,10 @@
 """What a future raises when the fault is not its function's."""
 
+import contextlib
+from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
 
+from matrix.model.errors import ClusterError, InputError
 from matrix.model.outcome import Reason
 
 
@@ -40,3 +43,13 @@ def broken_pool(reason: str, cause: BaseException | None = None) -> BrokenExecut
     error = BrokenProcessPool(reason)
     error.__cause__ = cause
     return error
+
+
+@contextlib.contextmanager
+def as_standard_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    except ClusterError as error:
+        raise BrokenExecutor(str(error)) from None

@@ -1,7 +1,6 @@
 """`matrix.Executor`."""
 
 import concurrent.futures
-import contextlib
 import copy
 import os
 import shlex
@@ -18,30 +17,26 @@ from matrix.client.notices import log
 from matrix.cluster.directory import Directory
 from matrix.formats.words import starts_mpi
 from matrix.futures import current
-from matrix.futures.durable.future import CallFuture
+from matrix.futures.arguments import ExecutorArguments
 from matrix.futures.durable.mapping import read_in_order
+from matrix.futures.errors import as_standard_errors
 from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.futures.options import (
     Options,
     Paths,
-    function_spec,
     map_chunksize,
     refuse_unknown,
-    specify,
-    whole,
 )
-from matrix.futures.own_job import ExecutorArguments, OwnJob
+from matrix.futures.own_job import OwnJob
 from matrix.futures.submit import tasks
 from matrix.futures.submit.mapping import MapCall, MapPlan, columns_of
-from matrix.futures.submit.specs import shell_spec
+from matrix.futures.submit.task_options import TaskOptions
 from matrix.futures.wire import ShellCall
-from matrix.model.errors import ClusterError, InputError
-from matrix.model.job import CHUNK_BYTES, Limits, unfit_as_name
+from matrix.model.errors import ClusterError
+from matrix.model.job import CHUNK_BYTES
 
 T = TypeVar("T")
-_ShellSpec = tuple[int, list[bytes], Limits | None]
-"""A command's spec id, its values after its script, and its own limits."""
 
 
 class Executor(concurrent.futures.Executor):
@@ -67,34 +62,20 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         if isinstance(dir, int):
             raise TypeError(f"the first argument is a directory. Did you mean max_workers={dir}?")
-        if initializer is not None and not callable(initializer):
-            raise TypeError("initializer must be a callable")
-        if isinstance(max_workers, int) and max_workers <= 0:
-            raise ValueError("max_workers must be greater than 0")
-        _refuse_unfit(name, resume)
-        with _as_standard_errors():
-            limit = None if max_workers is None else whole("max_workers", max_workers)
-            start = None if initializer is None else (initializer, tuple(initargs))
-            most = max_tasks_per_child
-            calls = None if most is None else whole("max_tasks_per_child", most)
-            arguments = ExecutorArguments(name, limit, start, calls)
-            job = (_durable_job() if resume else OwnJob)(Directory.find(dir), arguments)
-        self._use(job)
+        if resume and name is None:
+            raise ValueError('resume=True needs a name for the job, as in name="sweep"')
+        with as_standard_errors():
+            given = name, max_workers, initializer, initargs, max_tasks_per_child
+            job = _open_job(Directory.find(dir), ExecutorArguments.checked(*given), resume=resume)
+        self._use(job, {})
         weakref.finalize(self, job.callbacks.post, job.callbacks.close).atexit = False
-        if limit and not (current.attempt or job.session.eligibility.is_queued):
-            _mention_if_fewer(self._max_workers, limit)
+        if max_workers and not (current.attempt or job.session.eligibility.is_queued):
+            _mention_if_fewer(self._max_workers, max_workers)
 
-    def _use(self, job: OpenJob) -> None:
+    def _use(self, job: OpenJob, options: Options) -> None:
         self._job = job
-        self._options: Options = {}
+        self._options = TaskOptions(job, options)
         self._after: Sequence[Future[Any]] = ()
-        self._base = job.script.spec()
-        """The script's spec when `_spec` was made from it."""
-        self._spec = self._base
-        self._spec_id: int | None = None
-        """The id of `_spec`, once a function has been submitted with it."""
-        self._shell_specs: dict[bool, _ShellSpec] = {}
-        """By whether the command starts MPI itself."""
         self._origin: Executor | None = None
         """The executor that `options` made this one from, which must live as long as this one."""
 
@@ -106,7 +87,7 @@ class Executor(concurrent.futures.Executor):
     @property
     def _max_workers(self) -> int:
         """Dask reads this to decide how many tasks to have in flight."""
-        return self._job.specs.slots(self._spec.demand)
+        return self._job.specs.slots(self._options.spec.demand)
 
     def options(self, **options: Unpack[Options]) -> Self:
         """The same executor and job, with these options added for what is submitted through it."""
@@ -122,39 +103,21 @@ class Executor(concurrent.futures.Executor):
         other._origin = self._origin or self
         other._after = [*self._after, *after]
         if options:
-            other._options = self._options | options
-            other._spec_id, other._shell_specs = None, {}
-            with _as_standard_errors():
-                other._spec = specify(other._base, other._options)
-                self._job.specs.refuse_misfit(other._spec.demand)
+            other._options = self._options.adding(options)
         return other
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """A future among the arguments is waited for, and replaced by its result."""
-        job, spec_id = self._job, self._spec_id
-        if spec_id is None or job.script.spec() is not self._base:
-            spec_id = self._function_spec_id()
-        if job.calls is not None:
-            return self._submit_identified(spec_id, fn, args, kwargs)
-        future: TaskFuture[T] = TaskFuture(job, b"")
+        job, spec_id = self._job, self._options.for_function()
+        future: TaskFuture[T] = job.future_type(job, b"")
         job.admit(future)
         try:
-            function = job.packer.function(fn)
-            future.name = function.name
-            tasks.submit_call(job, future, spec_id, function, args, kwargs, self._after)
-        except BaseException as error:
-            self._fail(future, error)
-        return future
-
-    def _submit_identified(
-        self, spec_id: int, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Future[T]:
-        job = self._job
-        future: CallFuture[T] = CallFuture(job, job.callbacks, b"")
-        job.admit(future)
-        assert job.calls is not None
-        try:
-            job.calls.submit_call(future, spec_id, fn, args, kwargs, self._after)
+            if job.calls is None:
+                function = job.packer.function(fn)
+                future.name = function.name
+                tasks.submit_call(job, future, spec_id, function, args, kwargs, self._after)
+            else:
+                job.calls.submit_call(future, spec_id, fn, args, kwargs, self._after)
         except BaseException as error:
             self._fail(future, error)
         return future
@@ -183,21 +146,17 @@ class Executor(concurrent.futures.Executor):
         script = os.fsencode(line)
         if not line.strip() or "\0" in line or len(script) > CHUNK_BYTES:
             raise ValueError(f"a command is 1 to {CHUNK_BYTES} bytes, none of them null")
-        spec_id, values, limits = self._shell_spec(starts_mpi=starts_mpi(script))
+        job, options = self._job, self._options
+        spec_id, values, limits = options.for_command(starts_mpi=starts_mpi(script))
         shell = ShellCall(args, check, text)
-        job = self._job
-        future: TaskFuture[CompletedProcess[Any]] = (
-            CallFuture(job, job.callbacks, script, shell)
-            if job.calls
-            else TaskFuture(job, script, shell)
-        )
+        future: TaskFuture[CompletedProcess[Any]] = job.future_type(job, script, shell)
         job.admit(future)
         try:
-            if self._spec.is_streamed:
-                self._job.printer.stream(future)
+            if options.spec.is_streamed:
+                job.printer.stream(future)
             task = tasks.NewTask(future, spec_id, [script, *values], (), self._after, limits)
             if job.calls:
-                job.calls.submit_command(task, self._spec, line)
+                job.calls.submit_command(task, options.spec, line)
             else:
                 tasks.submit(job, task)
         except BaseException as error:
@@ -214,14 +173,14 @@ class Executor(concurrent.futures.Executor):
         """With no `chunksize`, items are sent in slices, sized by how long they take."""
         deadline = None if timeout is None else time.monotonic() + timeout
         columns = columns_of(iterables)
-        with _as_standard_errors():
-            chunksize = map_chunksize(self._spec, chunksize, len(columns[0]))
+        with as_standard_errors():
+            chunksize = map_chunksize(self._options.spec, chunksize, len(columns[0]))
         if self._job.calls is not None:
             self._job.callbacks.refuse_if_ended()
             futures = deque(self.submit(fn, *items) for items in zip(*columns, strict=True))
             return read_in_order(self._job, futures, deadline)
         tasks = len(columns[0]) // chunksize if chunksize else 1
-        spec_id, function = self._function_spec_id(), self._job.packer.function(fn, tasks)
+        spec_id, function = self._options.for_function(), self._job.packer.function(fn, tasks)
         plan = MapPlan(spec_id, function, columns, self._after, self._max_workers, chunksize)
         return MapCall(self._job, plan).results(deadline)
 
@@ -236,8 +195,9 @@ class Executor(concurrent.futures.Executor):
         self._job.callbacks.refuse_if_ended()
         if self._job.calls is not None:
             with self._ordinary() as ordinary:
-                return ordinary.options(after=self._after, **self._options).get(graph, keys)  # type: ignore[misc]
-        spec_id = self._with_one_hash_seed()._function_spec_id()
+                options = self._options.given | {"after": self._after}
+                return ordinary.options(**options).get(graph, keys)
+        spec_id = self._options.with_one_hash_seed().for_function()
         return get(self._job, spec_id, self._after, graph, keys)
 
     def joblib_backend(self) -> Any:
@@ -284,45 +244,8 @@ class Executor(concurrent.futures.Executor):
         )
 
     def _refuse_ranks(self, library: str) -> None:
-        if self._spec.demand.ranks:
+        if self._options.spec.demand.ranks:
             raise ValueError(f"{library} expects one result of each call, and ranks give a list")
-
-    def _with_one_hash_seed(self) -> Self:
-        """Dask's bags group by `hash`, which must therefore be the same in every worker."""
-        env = dict(self._options.get("env") or {})
-        inherited = os.fsdecode(self._spec.environment.get(b"PYTHONHASHSEED", b""))
-        if str(env.get("PYTHONHASHSEED", inherited)).isdigit():
-            return self
-        return self.options(env=env | {"PYTHONHASHSEED": "1"})
-
-    def _follow_script(self) -> None:
-        if (base := self._job.script.spec()) is not self._base:
-            self._spec, self._spec_id, self._shell_specs = specify(base, self._options), None, {}
-            self._base = base
-
-    def _function_spec_id(self) -> int:
-        self._follow_script()
-        if self._spec_id is None:
-            spec = function_spec(self._spec, self._options)
-            self._job.callbacks.refuse_if_ended()
-            with _as_standard_errors():
-                spec_id = self._job.specs.id_of(spec)
-            self._job.estimates.add_spec(spec_id, spec)
-            self._spec_id = spec_id
-        return self._spec_id
-
-    def _shell_spec(self, *, starts_mpi: bool) -> _ShellSpec:
-        self._follow_script()
-        if starts_mpi not in self._shell_specs:
-            self._job.callbacks.refuse_if_ended()
-            base = self._base
-            own = specify(base, self._options, starts_mpi=True) if starts_mpi else self._spec
-            shared, values = shell_spec(own, base)
-            with _as_standard_errors():
-                spec_id, spec, limits = self._job.specs.for_command(shared)
-            self._job.estimates.add_spec(spec_id, spec)
-            self._shell_specs[starts_mpi] = spec_id, values, limits
-        return self._shell_specs[starts_mpi]
 
     def _fail(self, future: TaskFuture[Any], error: BaseException) -> None:
         """An error, as of pickling, fails the future. An interruption is raised to the caller."""
@@ -340,11 +263,10 @@ def current_executor() -> Executor:
     from matrix.futures.nested import job_of_current_call
 
     executor = Executor.__new__(Executor)
-    with _as_standard_errors():
-        executor._use(job := job_of_current_call())
-    return (
-        executor.options(priority=priority) if (priority := job.specs.base.priority) else executor
-    )
+    with as_standard_errors():
+        job = job_of_current_call()
+    executor._use(job, {"priority": priority} if (priority := job.specs.base.priority) else {})
+    return executor
 
 
 def _mention_if_fewer(slots: int, wanted: int) -> None:
@@ -356,27 +278,9 @@ def _mention_if_fewer(slots: int, wanted: int) -> None:
         )
 
 
-def _durable_job() -> type[OwnJob]:
+def _open_job(directory: Directory, arguments: ExecutorArguments, *, resume: bool) -> OwnJob:
+    if not resume:
+        return OwnJob(directory, arguments)
     from matrix.futures.durable.job import DurableJob
 
-    return DurableJob
-
-
-def _refuse_unfit(name: object, resume: bool) -> None:
-    if name is None:
-        if resume:
-            raise ValueError('resume=True needs a name for the job, as in name="sweep"')
-    elif not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {name!r}")
-    elif problem := unfit_as_name(name):
-        raise ValueError(problem)
-
-
-@contextlib.contextmanager
-def _as_standard_errors() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise ValueError(str(error)) from None
-    except ClusterError as error:
-        raise BrokenExecutor(str(error)) from None
+    return DurableJob(directory, arguments)

@@ -56,6 +56,7 @@ class OpenJob(ABC):
 
     script: SpecSource
     specs: Specs
+    future_type: type[TaskFuture[Any]] = TaskFuture
     is_durable = False
     may_idle = False
     """Its cluster need not be watched while it waits for no answer."""

@@ -16,6 +16,7 @@ from matrix.futures import current, waiting
 from matrix.futures.durable.calls import IdentifiedCalls
 from matrix.futures.durable.descriptions import Describer
 from matrix.futures.durable.earlier import EarlierCalls
+from matrix.futures.durable.future import CallFuture
 from matrix.futures.durable.rerun import Rerun
 from matrix.futures.durable.stored import identities_of, record_at
 from matrix.futures.job import OpenJob
@@ -123,6 +124,7 @@ class NestedJob(OpenJob):
     """It deletes no values, as a call that runs again needs those of its children."""
 
     may_idle = True
+    future_type = CallFuture
 
     def __init__(self, parent: JobSpec) -> None:
         self.script = _ParentSpec(parent)

@@ -6,16 +6,16 @@ import os
 import sys
 import threading
 import time
-from typing import NamedTuple
 
 from matrix.client import access
 from matrix.client.session import Session
 from matrix.client.workers import end_workers
 from matrix.cluster.directory import Directory
 from matrix.futures import current, waiting
+from matrix.futures.arguments import ExecutorArguments
 from matrix.futures.job import OpenJob
 from matrix.futures.submit.numbering import Numbering
-from matrix.futures.submit.script import Initializer, Script
+from matrix.futures.submit.script import Script
 from matrix.futures.submit.specs import FIRST_VALUE, Specs
 from matrix.futures.watchdog import Watchdog
 from matrix.launcher.process.state import own_state
@@ -25,13 +25,6 @@ from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import JobSpec, Python
 from matrix.model.process import ProcessState
 from matrix.model.records import Job, Layout
-
-
-class ExecutorArguments(NamedTuple):
-    name: str | None = None
-    max_workers: int | None = None
-    initializer: Initializer | None = None
-    max_calls: int | None = None
 
 
 class OwnJob(OpenJob):

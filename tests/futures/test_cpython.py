@@ -1,6 +1,6 @@
 """CPython's own tests of the process pool, run from the installed Python against our executor."""
 
-import importlib
+import importlib.util
 import pickle
 import sys
 import unittest
@@ -16,6 +16,9 @@ from matrix.futures.errors import RemoteTraceback
 from tests.futures.standard_pool import AdaptedPool
 
 pytestmark = pytest.mark.slow
+# Some builds of Python 3.11 leave this suite out of their tests. Debian's package has it.
+if not importlib.util.find_spec(f"{pytest.importorskip('test').__name__}.test_concurrent_futures"):
+    sys.modules["test"].__path__.insert(0, f"/usr/lib/python3.{sys.version_info.minor}/test")
 suite = pytest.importorskip(
     "test.test_concurrent_futures",
     reason="this Python was installed without that part of its tests",
@@ -90,6 +93,8 @@ def test_it_does_what_cpython_expects(module, cls, name, cluster, monkeypatch):
     # Not the class itself: a test that hangs with the standard pool skips itself for that.
     monkeypatch.setattr(futures, "ProcessPoolExecutor", partial(AdaptedPool))
     monkeypatch.setattr(process, "_RemoteTraceback", RemoteTraceback)
+    # It asserts nothing, and collects garbage 300 times if an earlier test's thread has gone.
+    monkeypatch.setattr("test.support.threading_helper.threading_cleanup", lambda *_: None)
     if name in FAILS_ONE_TASK:
         monkeypatch.setattr(module, "BrokenProcessPool", FAILS_ONE_TASK[name])
     if run := getattr(module, "assert_python_ok", None):

@@ -11,6 +11,7 @@ from matrix.futures.durable.descriptions import Describer, Description, digest, 
 from matrix.futures.durable.future import CallFuture
 from matrix.futures.durable.rerun import Rerun
 from matrix.futures.durable.stored import CallRecord
+from matrix.futures.future import TaskFuture
 from matrix.futures.job import OpenJob
 from matrix.futures.results.delivery import has_failed
 from matrix.futures.submit import tasks
@@ -35,7 +36,7 @@ class IdentifiedCalls:
 
     def submit_call(
         self,
-        future: CallFuture[Any],
+        future: TaskFuture[Any],
         spec_id: int,
         function: Callable[..., object],
         args: tuple[object, ...],
@@ -43,7 +44,9 @@ class IdentifiedCalls:
         after: Sequence[Future[Any]],
     ) -> None:
         """A call that is found is never pickled, so its large arguments are not stored again."""
+        assert isinstance(future, CallFuture)
         job, future.name = self._job, name_of(function)
+        job.packer.has_packed_function = True  # So the script is followed as in its first run.
         if (setting := self._settings.get(spec_id)) is None:
             setting = self._settings[spec_id] = self._describer.setting(job.specs.stored[spec_id])
         call = self._describer.call(setting, function, args, kwargs)

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
-from matrix.futures.future import Owner, TaskFuture
-from matrix.futures.results.callback_thread import CallbackThread
+from matrix.futures.future import TaskFuture
+from matrix.futures.job import OpenJob
 from matrix.futures.wire import ShellCall
 
 T = TypeVar("T")
@@ -21,11 +21,9 @@ _thread = _Thread()
 
 
 class CallFuture(TaskFuture[T]):
-    def __init__(
-        self, owner: Owner, callbacks: CallbackThread, name: bytes, shell: ShellCall | None = None
-    ) -> None:
+    def __init__(self, owner: OpenJob, name: bytes, shell: ShellCall | None = None) -> None:
         super().__init__(owner, name, shell)
-        self._callback_thread = callbacks
+        self._callback_thread = owner.callbacks
         self.lineage: frozenset[int] = frozenset()
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:

@@ -15,12 +15,14 @@ from matrix.client.query.jobs import JobReader, read_job
 from matrix.client.session import Deadline, Session
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
+from matrix.futures.arguments import ExecutorArguments
 from matrix.futures.durable.calls import IdentifiedCalls
 from matrix.futures.durable.descriptions import Describer
 from matrix.futures.durable.earlier import EarlierCalls
+from matrix.futures.durable.future import CallFuture
 from matrix.futures.durable.rerun import Rerun
 from matrix.futures.durable.stored import count_calls, script_identities
-from matrix.futures.own_job import ExecutorArguments, OwnJob
+from matrix.futures.own_job import OwnJob
 from matrix.futures.submit.numbering import Numbering
 from matrix.home import keys
 from matrix.home.clients import ABSENT_S, PRESENCE_S
@@ -41,6 +43,7 @@ _open = weakref.WeakSet["DurableJob"]()
 
 class DurableJob(OwnJob):
     is_durable = True
+    future_type = CallFuture
 
     def __init__(self, directory: Directory, arguments: ExecutorArguments) -> None:
         self._rerun: Rerun | None = None

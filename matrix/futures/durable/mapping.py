@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from matrix.futures.job import OpenJob
+from matrix.futures.submit.abandoned import stop_now
 
 
 def read_in_order(
@@ -19,4 +20,4 @@ def read_in_order(
             unread.popleft()
     finally:
         if not job.is_durable:
-            job.kill(unread)
+            stop_now(job.kill, unread, "an abandoned map")

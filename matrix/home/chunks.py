@@ -175,6 +175,7 @@ class ChunkHome:
         An adopted task's own parents have succeeded, so it waits only for the task that it adopted.
         """
         job, adopted = release.job, adopted_in(release, chunk)
+        earlier_pipeline = self._pipelines.get((job, chunk))
         if earlier := self._waiting.get((job, chunk)):
             if earlier.generation == state.generation:
                 return []
@@ -191,7 +192,9 @@ class ChunkHome:
             if children.pipelined:
                 pipeline = PipelinedTasks(self._peers, children, fused)
                 self._pipelines[job, chunk] = pipeline
-                if self._granter.is_open:
+                if earlier_pipeline:
+                    pipeline.follow(earlier_pipeline, state)
+                elif self._granter.is_open:
                     pipeline.on_reconciled(())
             self._dependencies.add(children, parents)
         return [offset for offset in offsets if offset not in parents]
@@ -321,7 +324,8 @@ class ChunkHome:
         pipelined = pipeline.parents if pipeline else {}
         kept = []
         for result in request.results:
-            if (offset := result.offset) in pipelined:
+            offset = result.offset
+            if offset in pipelined and result.generation == state.generations.get(offset, 0):
                 transitions.admit_pipelined(state, offset, pipelined[offset])
             if transitions.finish(state, offset, result.generation, result.code, result.attempts):
                 kept.append(result)
@@ -329,7 +333,7 @@ class ChunkHome:
                     state.value_files[offset] = result.outcome.value_file
         for tasks, code in request.closed:
             for offset in range(tasks.start, tasks.stop):
-                if offset in pipelined:
+                if offset in pipelined and tasks.generation == state.generations.get(offset, 0):
                     transitions.admit_pipelined(state, offset, ())
                 transitions.finish(state, offset, tasks.generation, code, tasks.attempts)
         if state.result_positions is not None:

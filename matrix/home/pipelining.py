@@ -64,6 +64,12 @@ class PipelinedTasks:
         self._known_in, self._finished, self._hurried = self._peers.view.number, {}, set()
         self._granted = {offset for tasks in held for offset in range(tasks.start, tasks.stop)}
 
+    def follow(self, earlier: "PipelinedTasks", state: ChunkState) -> None:
+        """A retry has begun. The calls that it has not revived may still have their holders."""
+        self._known_in, self._suspects = earlier._known_in, earlier._suspects
+        generations = state.generations
+        self._granted = {at for at in earlier._granted if generations.get(at) != state.generation}
+
     def on_recovered(self, ranges: Iterable[TaskRange]) -> None:
         """These may have been on a lost node, and so may their dependants, unknown to the table.
 
@@ -109,7 +115,9 @@ class PipelinedTasks:
             elsewhere = {at for at, node in holders.items() if is_suspect or node != target}
             if not elsewhere:
                 self._granted.add(offset)
-                task = TaskRange(chunk, offset, offset + 1, spec_id=state.spec_id_at(offset))
+                history = state.generations.get(offset, 0), state.attempts.get(offset, 0)
+                spec_id = state.spec_id_at(offset)
+                task = TaskRange(chunk, offset, offset + 1, *history, spec_id=spec_id)
                 grants.setdefault(target, []).append(with_input_files(task, files))
             for parent in sorted(elsewhere - self._hurried):
                 hurry.setdefault(holders[parent], []).append(parent)

@@ -81,6 +81,7 @@ def run_script(run, cluster_dir, option, script):
     root = str(Path(__file__).parents[2])
     prelude = (
         f"import multiprocessing, sys; sys.path[:0] = {[root, *sys.path]!r}\n"
+        f"import test; test.__path__[:] = {sys.modules['test'].__path__!r}\n"
         f"from tests.futures.standard_pool import install; install({str(cluster_dir)!r})\n"
     )
     return run(option, prelude + script)

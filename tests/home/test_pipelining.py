@@ -168,3 +168,19 @@ def test_a_cancel_reaches_a_call_whose_holder_has_died(home):
 def test_a_pipelined_parent_must_be_earlier_in_the_chunk(home, pipelined):
     malformed = Append(1, 0, chunk(3, pipelined=pipelined))
     assert home.committed(malformed) == [Refusal("malformed chunk")]
+
+
+def test_a_retried_call_is_granted_ahead_in_its_new_generation(home):
+    append(home, CHAIN)
+    recorded(home, replace(result(0), code=FAILED))
+    assert home.codes() == [FAILED, SKIPPED, SKIPPED]
+    settle(home, home.request(Release(1, revision=1, generation=1)))
+    assert finished(home, "b", {0: 0}) == [grant(task(1, generation=1), to="b")]
+
+
+def test_a_call_that_was_granted_ahead_is_not_granted_again_after_a_retry(home):
+    append(home, CHAIN)
+    finished(home, "b", {0: 0})
+    settle(home, home.request(Release(1, revision=1, generation=1)))
+    assert recorded(home, result(0)) == []
+    assert home.codes() == [SUCCEEDED, PROCESSING, WAITING]

@@ -103,7 +103,8 @@ def test_retry_finishes_a_job_without_its_script(sweep):
     path = sweep.folder / "input"
 
     def submit(pool):
-        return pool.submit(noted, sweep.log, "child", pool.submit(needs, sweep.log, path))
+        with pool._job.outbox.held():  # In one chunk, so that the child is pipelined.
+            return pool.submit(noted, sweep.log, "child", pool.submit(needs, sweep.log, path))
 
     with sweep() as pool:
         submit(pool).exception()

@@ -78,7 +78,7 @@ def cancel_waiting(state: ChunkState, chunk: int, cancels: Cancels, held: Contai
     """Tasks that may be `held` are left to their holders."""
     for offset in waiting(state) if cancels != Cancels() else ():
         generation = state.generations.get(offset, 0)
-        is_covered = generation <= cancels.queued or cancels.stops(chunk, offset, generation)
+        is_covered = cancels.stops_unstarted(chunk, offset, generation)
         if is_covered and offset not in held:
             state.codes[offset] = StateCode.CANCELLED
 

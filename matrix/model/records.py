@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from matrix.model.job import CHUNK_TASKS, Adopted, Distribution, JobSpec, Limits
+from matrix.model.job import CHUNK_TASKS, FIRST_CHILD_CHUNK, Adopted, Distribution, JobSpec, Limits
 from matrix.model.outcome import Outcome, TaskOutput
 from matrix.model.overrides import Overrides, RetryScope
 from matrix.model.resources import Positive
@@ -38,6 +38,13 @@ class Cancels(Struct, frozen=True, array_like=True):
         job = max(self.job, other.job)
         spared = frozenset.intersection(*(one.spared for one in (self, other) if one.job == job))
         return Cancels(job, max(self.queued, other.queued), self.tasks | tasks, spared)
+
+    def queued_in(self, chunk: int) -> int:
+        """`queued` spares children, without which their running parents could not finish."""
+        return self.queued if chunk < FIRST_CHILD_CHUNK else -1
+
+    def stops_unstarted(self, chunk: int, offset: int, generation: int) -> bool:
+        return generation <= self.queued_in(chunk) or self.stops(chunk, offset, generation)
 
     def stops(self, chunk: int, offset: int, generation: int) -> bool:
         """Whether the task must end even if it is running."""

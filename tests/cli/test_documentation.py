@@ -13,6 +13,7 @@ import pytest
 from matrix.cli import group
 from tests.deploy.beds import install_matrix, write_program
 from tests.faults.support import kill_everything
+from tests.mpis import installed
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -74,3 +75,21 @@ def test_every_option_is_documented():
     commands += [sub for each in commands for sub in getattr(each, "commands", {}).values()]
     options = [one for each in commands for one in each.params if isinstance(one, click.Option)]
     assert [one.opts for one in options if manual.isdisjoint(one.opts) and not one.hidden] == []
+
+
+@pytest.mark.parametrize("name", ["python.md", "durable.md", "functions.md"])
+@pytest.mark.slow
+def test_each_python_example_prints_what_its_comments_show(matrix, name):
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL)
+    assert examples
+    for source in examples:
+        for library in {"dask", "joblib", "numpy", "mpi4py"}.intersection(
+            re.findall(r"\w+", source)
+        ):
+            pytest.importorskip(library)
+        if "mpi4py" in source:
+            installed("mpirun.openmpi")
+        said = subprocess.check_output(
+            [sys.executable, "-c", source], cwd=matrix.cwd, env=matrix.env, text=True
+        )
+        assert set(re.findall(r"print\(.*\)  # (.*)", source)) <= set(said.splitlines())

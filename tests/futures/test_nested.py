@@ -8,6 +8,7 @@ import pytest
 
 import matrix
 from matrix.model.job import CHILD_CHUNKS, MAX_DEPTH
+from matrix.model.node_requests import GetStatus
 from tests.conftest import until
 from tests.futures.durable.calls import fibonacci, gated, noted
 from tests.futures.gates import started
@@ -98,8 +99,6 @@ def test_killing_a_task_cancels_all_that_is_below_it(local, tmp_path, make_pool)
 
 
 def statuses(pool):
-    from matrix.model.node_requests import GetStatus
-
     return pool._job.session.ask_nodes(GetStatus()).values()
 
 
@@ -112,3 +111,21 @@ def fail_and_leave(log):
 def test_the_children_of_a_call_that_raises_are_cancelled_so_that_the_job_can_end(local, tmp_path):
     with matrix.Executor(local.dir) as pool, pytest.raises(ValueError, match="the parent"):
         pool.submit(fail_and_leave, tmp_path / "log").result()
+
+
+def submit_after_the_gate(log):
+    gated(log, "parent")
+    pool = matrix.current_executor()
+    return pool.submit(abs, pool.submit(int, "-1")).result()
+
+
+@pytest.mark.slow
+def test_a_running_call_still_finishes_when_queued_ones_are_cancelled(local, tmp_path):
+    with matrix.Executor(local.dir, max_workers=1) as pool:
+        running = pool.submit(submit_after_the_gate, tmp_path / "log")
+        until(lambda: started(tmp_path))
+        queued = pool.submit(abs, 0)
+        pool.shutdown(wait=False, cancel_futures=True)
+        until(queued.cancelled)
+        (tmp_path / "open").touch()
+    assert running.result() == 1

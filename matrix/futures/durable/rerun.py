@@ -87,8 +87,10 @@ class Rerun:
         files: FileStamps | None,
     ) -> bool:
         job, generation = self._reader.job, state.generations.get(offset, 0)
-        is_cancelled = job.cancels.stops(chunk.number, offset, generation)
-        if is_cancelled or generation <= job.cancels.queued or offset in state.outdated:
+        if (
+            job.cancels.stops_unstarted(chunk.number, offset, generation)
+            or offset in state.outdated
+        ):
             return False
         before = self._reader.spec(job.overrides.variant(state.spec_id_at(offset)).base)
         if not files and _options_of(before) == _options_of(spec):

@@ -302,10 +302,10 @@ def _concerning(queue: RangeQueue, cancels: Cancels) -> Cancels:
 
 
 def _take_cancelled(queue: RangeQueue, cancels: Cancels) -> list[TaskRange]:
-    unstarted = max(cancels.job, cancels.queued)
     chunks = {at // CHUNK_TASKS for at in cancels.tasks}
 
     def is_cancelled(tasks: TaskRange) -> bool:
+        unstarted = max(cancels.job, cancels.queued_in(tasks.chunk))
         if tasks.generation <= (cancels.job if tasks.failures else unstarted):
             return True
         return tasks.chunk in chunks and cancels.stops(tasks.chunk, tasks.start, tasks.generation)

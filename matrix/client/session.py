@@ -3,9 +3,10 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
 from functools import partial
+from itertools import starmap
 from typing import Generic, Literal, NoReturn, Self, TypeVar
 
 from msgspec import msgpack
@@ -159,6 +160,9 @@ class Session:
 
     def call(self, partition: int, request: r.Request[A]) -> A:
         return self.send(partition, request).result()
+
+    def call_all(self, requests: Sequence[tuple[int, r.Request[A]]]) -> list[A]:
+        return [pending.result() for pending in list(starmap(self.send, requests))]
 
     def post(self, action: Callable[[], object]) -> None:
         """Run `action` on the connection's thread, where it must not block."""

@@ -1,6 +1,6 @@
 """Opens a directory's table, whether or not its cluster is up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.model.errors import ClusterError
 from matrix.model.records import Summary
+from matrix.model.requests import Request
 
 T = TypeVar("T")
 
@@ -96,6 +97,11 @@ class _ReopeningTable:
                 return
             except Stopped:
                 self._reopen()
+
+    def call_all(self, requests: Sequence[tuple[int, Request[T]]]) -> list[T] | None:
+        with suppress(Stopped):
+            return self._table.call_all(requests) if isinstance(self._table, Session) else None
+        return None
 
     def _reopen(self) -> None:
         self._table = self._opened.enter_context(open_table(self._directory))

@@ -12,7 +12,7 @@ from matrix.cli.options import common as o
 from matrix.cli.render import rows
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.estimates import estimate_task
-from matrix.cli.render.failure_lines import telling_lines
+from matrix.cli.render.failure_lines import raised_by, telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import Row, line, printable, show
@@ -29,6 +29,7 @@ from matrix.model.states import UNFINISHED, StateCode
 from matrix.peers import places_in
 
 TASKS_SHOWN = 10
+TRACEBACK_LINES = 40
 MAX_TASKS = 1000
 NOTABLE_S = 0.1
 _WORD = re.compile(r"[^\s,]+")
@@ -176,7 +177,10 @@ def _explain_blocked(reader: JobReader, code: int, count: object) -> list[_Findi
     reasons, state = PendingReasons(reader), STATES[code]
     if reason := reasons.of_every_task(code):
         return [_Finding(count, state, reason)]
-    chunks = (chunk for chunk in reader.chunks() if code in reader.state(chunk).codes)
+    clear = {one.chunk for one in reader.changed_counts() if one.succeeded == one.size}
+    chunks = (
+        one for one in reader.chunks() if one not in clear and code in reader.state(one).codes
+    )
     tasks = islice((task for task in reader.tasks(chunks) if task.code == code), TASKS_SHOWN)
     found = [_Finding(1, state, _sentence(task, reasons.of(task))) for task in tasks]
     if (rest := count - len(found)) > 0:
@@ -205,6 +209,8 @@ def _explain_task(
     if state != "failed":
         return _attempt(state, attempt, ran_on(task)) if task.result else _Finding(1, state)
     said = telling_lines(directory.output(reader.id), task, 10)
+    if error := raised_by(task):
+        said[-1:] = map(printable, error.traceback.splitlines()[-TRACEBACK_LINES:])
     details = "\n  | ".join([f"\n  {printable(rows.command_of(task) or b'?')}", *said])
     if task.result is None:
         return _Finding(1, state, cause(task) + details)

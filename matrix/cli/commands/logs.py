@@ -124,15 +124,16 @@ def _logged(
             yield from reader.tasks()
         return
     unfinished = []
-    for chunk, offsets in select_in(reader, tasks).items():
-        records = list(selected(reader, {chunk: offsets}))
-        for at, offset in enumerate(offsets):
-            if records[at].code in UNFINISHED and follows:
-                await_tasks(source_to_wait_in(table, reader), reader, {chunk: [offset]})
-                records = list(selected(reader, {chunk: offsets}))
-            elif records[at].code in UNFINISHED:
-                unfinished.append(records[at].index)
-            yield records[at]
+    selection, later = select_in(reader, tasks), dict[int, TaskRecord]()
+    for first_read in selected(reader, selection):
+        task = later.get(first_read.index, first_read)
+        if task.code in UNFINISHED and follows:
+            await_tasks(source_to_wait_in(table, reader), reader, {task.chunk: [task.offset]})
+            again = selected(reader, {task.chunk: selection[task.chunk]})
+            later = {one.index: one for one in again}
+        elif task.code in UNFINISHED:
+            unfinished.append(task.index)
+        yield later.get(task.index, task)
     if unfinished[1:]:
         say(f"{len(unfinished):,} of these tasks have not ended; --follow waits for them{_TAIL}")
     elif unfinished:

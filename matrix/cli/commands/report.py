@@ -166,10 +166,7 @@ class _ReportBuilder:
 
     def _attempts(self) -> Iterator[TimedAttempt]:
         reader = self._reader
-        for chunk in reader.chunks():
-            # Read the state first, so that the batches include every result that it counts.
-            state = reader.state(chunk)
-            results = [result for batch in reader.batches(chunk) for result in batch]
+        for chunk, state, results in reader.read_chunks():
             covered = list(filter(self._campaign.covers, results))
             self._steals += sum(result.steals for result in covered)
             self._backoffs += sum(result.backoffs for result in covered)

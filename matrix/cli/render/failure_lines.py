@@ -1,14 +1,20 @@
 """The end of what a task printed, whether MATRIX kept it or the task had a file for it."""
 
+import io
 import os
+import pickle
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from matrix.cli.render.terminal import printable
 from matrix.client.query.jobs import TaskRecord
 from matrix.client.query.output import JobOutput, Stream, unwritten_output
 from matrix.model.pattern import Pattern
 from matrix.model.script import HOST
+
+if TYPE_CHECKING:
+    from matrix.futures.exceptions import PickledError
 
 SEARCHED_BYTES = 64 << 10
 """Of each stream's end. Java prints up to 1,024 frames below its error."""
@@ -40,6 +46,25 @@ def end_of(output: JobOutput, task: TaskRecord, stream: Stream, size: int) -> by
     return None
 
 
+def raised_by(task: TaskRecord) -> "PickledError | None":
+    """A function's exception, unless it is too large to be in its result. No user's code runs."""
+    outcome = task.result.outcome if task.result and task.spec.python else None
+    if not (outcome and outcome.reason == "exit" and outcome.value):
+        return None
+    from matrix.futures.exceptions import PickledError
+
+    class OnlyErrors(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> type:
+            if (module, name) != (PickledError.__module__, PickledError.__name__):
+                raise pickle.UnpicklingError
+            return PickledError
+
+    with suppress(Exception):  # It may be a reference, or of another release.
+        if isinstance(error := OnlyErrors(io.BytesIO(outcome.value)).load(), PickledError):
+            return error
+    return None
+
+
 def telling_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
     """Up to `count` printable lines that say why a task failed."""
     from matrix.formats.error_lines import Weight, find_telling
@@ -57,6 +82,8 @@ def telling_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
                     f"(stdout) {printed.lines[0]}",
                 ]
     lines = [printable(line, LINE_LETTERS) for line in lines]
+    if error := raised_by(task):
+        lines.append(printable(error.summary, LINE_LETTERS))
     if fault := unwritten_output(task.result.outcome):
         lines.append(printable(f"matrix: {fault}"))
     return lines[-count:]

@@ -95,6 +95,8 @@ def print_summary(
         lines.append(f"It was skipped because {reason}.")
     elif summary.skipped:
         lines.append(f"`matrix explain {reader.id}` says what tasks were skipped for.")
+    if summary.failed and reader.job.run is not None:
+        lines.append(f"`matrix explain {reader.id} INDEX` has a function's traceback.")
     if summary.failed and spec.stderr == "keep":
         lines.append(f"`matrix logs {reader.id} INDEX --stderr` has the rest.")
     if summary.failed and can_resume():

@@ -10,11 +10,12 @@ from typing import NamedTuple, Protocol, TypeVar
 from msgspec import Struct, msgpack
 
 from matrix.client.notices import log
+from matrix.client.query.read_ahead import RemoteTable, StoredChunk, read_window, windows
 from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
 from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.errors import InputError
-from matrix.model.job import FIRST_CHILD_CHUNK, Chunk, JobSpec, Limits, Parent
+from matrix.model.job import CHUNK_TASKS, FIRST_CHILD_CHUNK, Chunk, JobSpec, Limits, Parent
 from matrix.model.outcome import Reason
 from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Outline, Result, Summary
 from matrix.model.requests import CATALOGUE, home_of
@@ -213,10 +214,11 @@ class JobReader:
         self.inputs = lru_cache(maxsize=32)(self._inputs)
         self.spec = cache(self._spec)
         self.layout = cache(self._layout)
-        self._appended: dict[int, int] = {}
-        """In an open job: each chunk's first index, as of the summary's version `_stamp`."""
+        self._appended: dict[int, ChunkCounts] = {}
+        """In an open job: each chunk's counts, as of the summary's version `_stamp`."""
         self._stamp = 0
         self._has_sought_uncounted = False
+        self._inputs_ahead: dict[int, bytes] = {}
 
     def related(self, job: int) -> "JobReader | None":
         """Any job of the same table, as it is now."""
@@ -228,10 +230,10 @@ class JobReader:
             return range(self.job.chunks)
         for counts in self.changed_counts(self._stamp):
             self._stamp = counts.stamp
-            self._appended[counts.chunk] = counts.first
+            self._appended[counts.chunk] = counts
         if isinstance(self._table, Snapshot) and not self._has_sought_uncounted:
             self._has_sought_uncounted = True
-            self._appended |= {chunk: self.state(chunk).first for chunk in self._uncounted()}
+            self._appended |= {one: self.state(one).chunk_counts(one) for one in self._uncounted()}
         return sorted(self._appended)
 
     def _uncounted(self) -> set[int]:
@@ -243,11 +245,10 @@ class JobReader:
                 active.update(keys.chunk_in(key) for key, _ in found)
         return active - self._appended.keys()
 
-    def starts(self, chunks: Sequence[int]) -> Sequence[int]:
-        """Their first indexes. `chunks` is an answer of `chunks`."""
-        if self.job.open_in_epoch is None:
-            return self.layout().starts
-        return [self._appended[chunk] for chunk in chunks]
+    def appended_indexes(self, chunk: int) -> Chunk:
+        """Of one of an open job's `chunks`, with no read. It has nothing but the indexes."""
+        counts = self._appended[chunk]
+        return Chunk([(counts.first, counts.first + counts.size, 1)])
 
     def specs(self) -> list[JobSpec]:
         """All the job's specs, starting with its own."""
@@ -333,17 +334,38 @@ class JobReader:
         return attempts
 
     def tasks(self, chunks: Iterable[int] | None = None) -> Iterator[TaskRecord]:
-        """In index order."""
-        for chunk in self.chunks() if chunks is None else chunks:
-            state = self.state(chunk)
-            yield from self.tasks_at(chunk, state, current_offsets(state))
+        """In index order, but for the withdrawn ones."""
+        for chunk, state, results in self.read_chunks(chunks):
+            yield from self.tasks_at(chunk, state, results, current_offsets(state))
 
     def tasks_at(
-        self, chunk: int, state: ChunkState, offsets: Iterable[int]
+        self, chunk: int, state: ChunkState, results: list[Result], offsets: Iterable[int]
     ) -> Iterator[TaskRecord]:
-        """The state is read first, so that the batches include every result that it counts."""
-        last = {result.offset: result for batch in self.batches(chunk) for result in batch}
+        last = {result.offset: result for result in results}
         return (self.task(chunk, offset, state, last.get(offset)) for offset in offsets)
+
+    def read_chunks(
+        self, chunks: Iterable[int] | None = None
+    ) -> Iterator[tuple[int, ChunkState, list[Result]]]:
+        """Each with its state, and with at least the results that this counts."""
+        for chunk, stored in self._read_ahead(self.chunks() if chunks is None else chunks):
+            if stored is None:
+                state, batches = self.state(chunk), self.batches(chunk)
+            else:
+                self._inputs_ahead = {chunk: stored.inputs}
+                state = _decoded(stored.state, ChunkState)
+                batches = (_decoded(batch, list[Result]) for batch in stored.batches)
+            yield chunk, state, list(chain.from_iterable(batches))
+
+    def _read_ahead(self, chunks: Iterable[int]) -> Iterator[tuple[int, StoredChunk | None]]:
+        table, known = self._table, self._appended
+        if not (known and isinstance(chunks, Sequence) and isinstance(table, RemoteTable)):
+            yield from ((chunk, None) for chunk in chunks)
+            return
+        sizes = [known[chunk].size if chunk in known else CHUNK_TASKS for chunk in chunks]
+        for window in windows(chunks, sizes):
+            found = read_window(table, self.id, window) if window[1:] else {}
+            yield from ((chunk, found.get(chunk)) for chunk in window)
 
     def all_inputs(self) -> Iterator[tuple[int, Chunk]]:
         """The chunks with their numbers, but for those whose values are lost."""
@@ -395,7 +417,10 @@ class JobReader:
         return TaskRecord(chunk, offset, index, values, code, attempts, last, spec, name, spec_id)
 
     def _inputs(self, chunk: int) -> ChunkInputs:
-        inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
+        if stored := self._inputs_ahead.get(chunk):
+            inputs = _decoded(stored, Chunk)
+        else:
+            inputs = self._load(chunk, keys.inputs(self.id, chunk), Chunk)
         return ChunkInputs(inputs, inputs.all_indexes())
 
     def _spec(self, spec_id: int) -> JobSpec:
@@ -408,7 +433,11 @@ class JobReader:
 
     def _find(self, chunk: int, key: bytes, type_: type[T]) -> T | None:
         stored = self._table.get(home_of(self.id, chunk, self._table.partitions), key)
-        return None if stored is None else msgpack.decode(inflated(stored), type=type_)
+        return None if stored is None else _decoded(stored, type_)
 
     def _scan(self, chunk: int, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         return self._table.scan(home_of(self.id, chunk, self._table.partitions), prefix, start)
+
+
+def _decoded(stored: bytes, type_: type[T]) -> T:
+    return msgpack.decode(inflated(stored), type=type_)

@@ -25,8 +25,7 @@ def select(
     An index wins over a name that is a number, and a name over those that it matches as a glob.
     """
     spans = _spans(typed)
-    holding = [chunks[at] for at in _holding(spans, starts)] if starts else chunks
-    by_index = spans and _by_index(spans, holding, inputs)
+    by_index = spans and _by_index(spans, _holding(spans, starts) if starts else chunks, inputs)
     found = by_index or _by_name(typed, chunks, inputs)
     if not (found or spans) and _INDEXES.fullmatch(typed):
         raise InputError(f"{typed} is not a list of indexes, such as 1,5-9.")
@@ -39,8 +38,13 @@ def select_in(reader: JobReader, typed: str, most: int | None = None) -> Selecti
     if most is not None and sum(map(len, _spans(typed))) > most:
         raise too_many
     chunks = reader.chunks()
-    named = select(typed, chunks, lambda chunk: reader.inputs(chunk).chunk, reader.starts(chunks))
-    if not (found := _current(reader, named)):
+    if reader.job.open_in_epoch is None:
+        starts = reader.layout().starts
+        found = named = select(typed, chunks, lambda chunk: reader.inputs(chunk).chunk, starts)
+    else:  # Its tasks are known by their indexes alone.
+        named = select(typed, chunks, reader.appended_indexes)
+        found = _not_withdrawn(reader, named)
+    if not found:
         shown = typed if typed.isdecimal() else repr(typed)
         why = " any more: a later run has replaced that call, or has not made it" if named else ""
         raise InputError(
@@ -53,20 +57,15 @@ def select_in(reader: JobReader, typed: str, most: int | None = None) -> Selecti
 
 def selected(reader: JobReader, selection: Selection) -> Iterator[TaskRecord]:
     """In index order, as they are now."""
-    for chunk, offsets in selection.items():
-        yield from reader.tasks_at(chunk, reader.state(chunk), offsets)
+    for chunk, state, results in reader.read_chunks(list(selection)):
+        yield from reader.tasks_at(chunk, state, results, selection[chunk])
 
 
-def _current(reader: JobReader, selection: Selection) -> Selection:
-    """Less the withdrawn tasks, which only an open job has."""
-    if reader.job.open_in_epoch is None:
-        return selection
+def _not_withdrawn(reader: JobReader, selection: Selection) -> Selection:
     found = {}
-    for chunk, offsets in selection.items():
-        state = reader.state(chunk)
-        if current := [offset for offset in offsets if not state.is_withdrawn(offset)]:
-            found[chunk] = current
-    return found
+    for chunk, state, _ in reader.read_chunks(list(selection)):
+        found[chunk] = [offset for offset in selection[chunk] if not state.is_withdrawn(offset)]
+    return {chunk: offsets for chunk, offsets in found.items() if offsets}
 
 
 def _spans(typed: str) -> list[range]:

@@ -337,3 +337,21 @@ def test_time_for_which_the_caller_was_suspended_is_not_the_servers_silence(monk
     for _ in range(4):
         silence.check()
     assert seen == [1, 2, 0, 1]
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+def test_every_copy_of_a_durable_file_is_synced_with_its_name(bed, monkeypatch, is_durable):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    hosts = [bed.client, *bed.start(["n0", "n1"])]
+    pushed, fetched = (
+        ValueFile(bed.client.write(f"client-{n}").name, len(DATA), is_durable) for n in (1, 2)
+    )
+    bed.files.persist(pushed)
+    paths = [path for host in hosts for path in (host.folder / pushed.name, host.folder)]
+    assert {path.stat().st_ino in synced for path in paths} == {is_durable}
+
+    bed.files.persist(fetched)
+    (bed.client.folder / fetched.name).unlink()
+    synced.clear()
+    assert (bed.files.fetch(fetched).stat().st_ino in synced) == is_durable

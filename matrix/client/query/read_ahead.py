@@ -1,0 +1,51 @@
+"""Reads many small chunks at once. Tasks that submit tasks make a chunk for every one or two."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from matrix.home import keys
+from matrix.model.requests import Get, Request, Scan, home_of
+
+WINDOW_TASKS = 256
+"""The chunks that are read together have at most so many tasks."""
+
+
+@runtime_checkable
+class RemoteTable(Protocol):
+    partitions: int
+
+    def call_all(self, requests: Sequence[tuple[int, Request[Any]]]) -> list[Any] | None:
+        """Each has its partition. None if the table is no longer that of a running cluster."""
+
+
+class StoredChunk(NamedTuple):
+    state: bytes
+    inputs: bytes
+    batches: list[bytes]
+
+
+def windows(chunks: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
+    found, room = list[list[int]](), 0
+    for chunk, size in zip(chunks, sizes, strict=True):
+        if size > room:
+            found.append([])
+            room = WINDOW_TASKS
+        found[-1].append(chunk)
+        room -= size
+    return found
+
+
+def read_window(table: RemoteTable, job: int, chunks: list[int]) -> dict[int, StoredChunk]:
+    """It leaves out those that one answer does not hold, or that have gone."""
+    homes = [(home_of(job, chunk, table.partitions), chunk) for chunk in chunks]
+    states = table.call_all([(home, Get(keys.state(job, chunk))) for home, chunk in homes])
+    # Only now, so that the batches include every result that the states count.
+    pages = table.call_all([(home, Scan(keys.results(job, chunk))) for home, chunk in homes])
+    inputs = table.call_all([(home, Get(keys.inputs(job, chunk))) for home, chunk in homes])
+    if not (states and pages and inputs):
+        return {}
+    return {
+        chunk: StoredChunk(state, its_inputs, [batch for _, batch in page.items])
+        for chunk, state, its_inputs, page in zip(chunks, states, inputs, pages, strict=True)
+        if state and its_inputs and page.next is None
+    }

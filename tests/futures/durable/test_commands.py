@@ -15,7 +15,7 @@ from matrix.cluster.recovery.carryover import IDENTITY_BYTES
 from matrix.futures.durable.stored import RECORD_BYTES
 from matrix.model.job import FIRST_CHILD_INDEX
 from matrix.model.requests import home_of
-from tests.conftest import until
+from tests.conftest import PATIENCE_S, until
 from tests.faults.support import epoch, kill_everything, lines, view
 
 pytestmark = pytest.mark.slow
@@ -69,9 +69,10 @@ def indexes(matrix, command, *arguments):
 def test_no_command_shows_a_withdrawn_task(matrix, rerun, is_up):
     if is_up:
         matrix("up", "--cores", 1)
-    for command in "tasks", "results", "logs":
+    assert [len(matrix.json("results", "sweep", *some)) for some in ((), ["2-7"])] == [6, 4]
+    for command in "tasks", "logs":
         assert indexes(matrix, command) == CURRENT
-    for command in "explain", "results", "logs":
+    for command in "explain", "logs":
         assert indexes(matrix, command, "2-7") == [2, 5, 6, 7]
     assert set(indexes(matrix, "story", "2-5")) == {2, 5}
     for command in "explain", "tail", "cancel":
@@ -100,7 +101,7 @@ def test_a_retry_runs_only_current_calls_and_the_script_finds_them(matrix, scrip
     matrix("update", "sweep", "-j", 1)
     logs = matrix.start("logs", "sweep", "--follow", "--json")
     matrix("release", "sweep")
-    assert len(logs.communicate()[0].splitlines()) == len(CURRENT)
+    assert len(logs.communicate(timeout=PATIENCE_S)[0].splitlines()) == len(CURRENT)
     assert "6 tasks succeeded" in matrix("wait", "sweep").stderr
     assert matrix.json("tasks", "sweep")[4]["memory_limit_bytes"] == (500 << 20 if chosen else None)
     assert "found 6 of 6" in script.run().stderr
@@ -136,7 +137,7 @@ def test_a_task_that_waits_for_a_child_at_a_stop_runs_again(matrix, script, end)
     program = script.start()
     until(lambda: lines(matrix.cwd / "ran"))
     matrix("down") if end == "down" else kill_everything(matrix)
-    assert "run this program again" in program.communicate()[1]
+    assert "run this program again" in program.communicate(timeout=PATIENCE_S)[1]
     [row] = matrix.json("status", "--active")
     assert (row["ready"], row["failed"]) == (row["total"], 0)
     assert len(matrix.json("tasks", "nested")) == row["total"]

@@ -78,6 +78,9 @@ class ChunkHome:
 
         If the partition moves just then, the Append is resent to a home that has never seen it. By
         then the task either has a holder, which has reported it, or has left an early result.
+
+        Not so in a durable job. If its script died too, the next run would give the chunk's number
+        to another call, and that would get this one's result.
         """
         job, number, state = request.job, request.number, _new_state(request.chunk)
         release = self._latest_release(job)
@@ -95,9 +98,8 @@ class ChunkHome:
             self._partition.remove(keys.early_result(job, number))
             self.record_results(early)
         elif (job, number) not in self._held:
-            self._granter.grant(
-                release, ranges, inputs=inputs, is_speculative=len(state.codes) == 1
-            )
+            is_speculative = len(state.codes) == 1 and request.run is None
+            self._granter.grant(release, ranges, inputs=inputs, is_speculative=is_speculative)
 
     def release(self, release: Release) -> None:
         stored = keys.load(self._partition, keys.release(release.job), Release)

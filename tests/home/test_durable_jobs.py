@@ -82,6 +82,12 @@ def test_behind_the_fence_only_the_latest_run_and_tasks_append(home):
     home.advance(PACE)
 
 
+def test_a_lone_call_starts_only_once_no_later_run_can_take_its_number(home):
+    assert home.request(r.Append(1, 0, chunk(1), run=1)) == []
+    assert home.commit() == [grant(task(0), inputs=chunk(1)), DONE]
+    home.advance(PACE)
+
+
 def test_an_earlier_runs_watchdog_cannot_close_the_job(home):
     home.given(attach(1), attach(2), Close(1, 0, run=1))
     assert summary(home).is_open

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from matrix.daemon.values.copies import Copies
 from matrix.daemon.values.placement import Placement
 from matrix.futures.results.collector import Collector
-from matrix.home import transitions
+from matrix.home import jobs, transitions
 from matrix.home.allocations import batch_jobs, chains, policies
 from matrix.home.allocations.policies import PolicyHome
 from matrix.home.chunks import ChunkHome
@@ -381,6 +381,34 @@ LENDING_BUGS = {
 def test_a_seed_with_nested_tasks_fails_with_the_bug_and_passes_without(plant):
     start, words = LENDING_BUGS[plant]
     seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, 6))
+    assert seed is not None
+    run_seed(seed)
+
+
+def an_earlier_run_appends_behind_the_fence(patch):
+    def append(original, self, request):
+        original(self, replace(request, run=request.run and 1 << 30))
+
+    wrap(patch, ChunkHome, "append", append)
+
+
+def a_withdrawn_task_is_subtracted_again_and_again(patch):
+    def with_counts(original, job, summary, old, new):
+        return original(job, summary, replace(old, withdrawn=0), new)
+
+    wrap(patch, jobs, "with_counts", with_counts)
+
+
+DURABLE_BUGS = {
+    an_earlier_run_appends_behind_the_fence: (134, "behind the fence"),
+    a_withdrawn_task_is_subtracted_again_and_again: (14, "in vain"),
+}
+
+
+@pytest.mark.parametrize("plant", DURABLE_BUGS, ids=lambda plant: plant.__name__)
+def test_a_seed_with_a_durable_job_fails_with_the_bug_and_passes_without(plant):
+    start, words = DURABLE_BUGS[plant]
+    seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, 12))
     assert seed is not None
     run_seed(seed)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from random import Random
 
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
@@ -40,12 +41,14 @@ def run_seed(
 
     Another has only a stall of the file system, which must cost no more than time. In one seed
     of four, users also hold and update their jobs. In one of three, executors pass large values.
-    In one of six, tasks submit tasks and wait for them.
+    In one of six, tasks submit tasks and wait for them. In one of twelve, a script is run again and
+    again on a durable job.
     """
     world = World(seed, Costs())
     world.trace = trace
     has_graphs, nests = may_have_calls and seed % 3 == 0, may_have_calls and seed % 6 == 4
-    chaos = Chaos(world, steers=seed % 4 == 3, has_graphs=has_graphs, nests=nests)
+    reruns = Random(f"reruns {seed}") if may_have_calls and seed % 12 == 2 else None
+    chaos = Chaos(world, steers=seed % 4 == 3, has_graphs=has_graphs, nests=nests, reruns=reruns)
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
     if seed % 10 == 0:
@@ -61,12 +64,16 @@ def run_seed(
 
 
 class Chaos:
-    def __init__(self, world: World, *, steers: bool, has_graphs: bool, nests: bool) -> None:
+    def __init__(
+        self, world: World, *, steers: bool, has_graphs: bool, nests: bool, reruns: Random | None
+    ) -> None:
         self._has_graphs = has_graphs
         self._world = world
         random = self._random = world.random
         self._cores = random.randint(1, 3)
-        self.workload = Workload(world, steers=steers, has_graphs=has_graphs, nests=nests)
+        self.workload = Workload(
+            world, steers=steers, has_graphs=has_graphs, nests=nests, reruns=reruns
+        )
         self._cluster = SimulatedCluster(
             world,
             self.workload.checker,

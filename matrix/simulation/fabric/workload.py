@@ -1,6 +1,7 @@
 """Random users: they submit, cancel and retry jobs, and check what they are told."""
 
 from collections import Counter
+from random import Random
 
 from msgspec import msgpack
 
@@ -13,6 +14,7 @@ from matrix.model.states import UNFINISHED, StateCode
 from matrix.simulation.fabric.checker import ProcessChecker
 from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
+from matrix.simulation.fabric.durable import DurableUser
 from matrix.simulation.fabric.executor import SimulatedExecutor, draw_long_polls
 from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
@@ -25,7 +27,12 @@ from zht.errors import Refused
 
 
 class Workload:
-    def __init__(self, world: World, *, steers: bool, has_graphs: bool, nests: bool) -> None:
+    def __init__(
+        self, world: World, *, steers: bool, has_graphs: bool, nests: bool, reruns: Random | None
+    ) -> None:
+        """`reruns` is for the user of a durable job, if there is to be one."""
+        self._reruns = reruns
+        self._durable_user: DurableUser | None = None
         self._nests = nests
         self._world = world
         self._steers = steers
@@ -54,6 +61,9 @@ class Workload:
         self._nested_user = NestedUser(cluster, self._client, self.checker)
         if self._nests:
             self._client.run(self._nested_user.use(cores, lambda: self._is_winding_down))
+        if self._reruns:
+            self._durable_user = DurableUser(cluster, self._client, self.checker, self._reruns)
+            self._client.run(self._durable_user.use(lambda: self._is_winding_down))
 
     def finish(self, within_s: float, *, was_faultless: bool) -> None:
         self._is_winding_down = True
@@ -73,6 +83,8 @@ class Workload:
         """Every seventh task always fails, and every fifth does so the first time."""
         if process.job in self._nested_user.trees:
             return self._nested_user.behave(process)
+        if self._durable_user and process.job == self._durable_user.job:
+            return self._durable_user.behave(process)
         if process.spec.python:
             return self._graph_user.workers.behave(process)
         index, random = process.attempt.index, self._random

@@ -81,7 +81,7 @@ def test_no_command_shows_a_withdrawn_task(matrix, rerun, is_up):
     assert (row["total"], row["failed"], row["skipped"], row["command"]) == (6, 1, 1, "sweep.py")
     report = matrix("report", "sweep").stdout
     assert ("task 3" in report, "task 7" in report, "2 runs" in report) == (False, True, True)
-    assert "6 tasks" in matrix("simulate", "--job", "sweep", "--cores", 2).stdout
+    assert matrix.json("simulate", "--job", "sweep", "--cores", 2)[0]["tasks"] == 6
 
     said = matrix("wait", "sweep", status=1).stderr
     assert "| ValueError: bad input" in said

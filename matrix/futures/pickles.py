@@ -26,8 +26,8 @@ _PICKLE = pickle.PROTO[0]
 class Pickled:
     """A file for a pickler, which writes each large buffer by itself and without copying it."""
 
-    def __init__(self, has_files: bool) -> None:
-        self._has_files = has_files
+    def __init__(self, has_files: bool, limit: int | None = None) -> None:
+        self._has_files, self._limit = has_files, limit
         self.stream: list[memoryview] = []
         self.buffers: list[pickle.PickleBuffer] = []
         """Those that are out of band."""
@@ -66,6 +66,8 @@ class Pickled:
 
     def _count(self, size: int) -> None:
         self.size += size
+        if self._limit and self.size > self._limit:
+            raise ValueError(f"it is larger than {self._limit / 2**20:g} MiB")
         if self.size > (limit := MAX_VALUE_BYTES if self._has_files else MAX_BLOB_VALUE_BYTES):
             raise ValueError(
                 f"a function, its arguments and its result may each pickle to at most "

@@ -136,6 +136,7 @@ def reduce_proxy(proxy: Any) -> Any:
 _own_classes = weakref.WeakSet[type]()
 """Those that this process has defined and sent, or that its initializer has changed."""
 _copied_classes = weakref.WeakSet[type]()
+_classes_by_id = weakref.WeakValueDictionary[str, type]()
 
 
 def keep_class(cls: type) -> None:
@@ -148,10 +149,25 @@ def guard_class(cls: type, reduced: Any, *, may_update: bool) -> Any:
         _own_classes.add(cls)
     make, arguments, state, _, _, set_state = reduced
     state[0].pop("__slotnames__", None)  # Pickling an instance adds it, and changes nothing.
-    return make, arguments, (set_state, state, may_update), None, None, fill_class
+    _classes_by_id[class_id := arguments[-2]] = cls
+    return (
+        empty_class,
+        (class_id, make, arguments),
+        (set_state, state, may_update),
+        None,
+        None,
+        fill_class,
+    )
 
 
 # Stored pickles name the functions below.
+
+
+def empty_class(class_id: str, make: Callable[..., type], arguments: tuple[object, ...]) -> type:
+    """cloudpickle makes another to throw away, which `__init_subclass__` would register."""
+    if (cls := _classes_by_id.get(class_id)) is None:
+        cls = _classes_by_id[class_id] = make(*arguments)
+    return cls
 
 
 def fill_class(cls: type, how: tuple[Callable[[type, object], object], object, bool]) -> None:
@@ -159,6 +175,10 @@ def fill_class(cls: type, how: tuple[Callable[[type, object], object], object, b
     if cls not in _own_classes and (may_update or cls not in _copied_classes):
         set_state(cls, state)
         _copied_classes.add(cls)
+
+
+def module_global(module: str, name: str) -> object:
+    return getattr(import_module(module), name)
 
 
 def hidden_generator(module: str) -> object:

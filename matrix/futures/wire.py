@@ -6,7 +6,7 @@ of those futures' values.
 """
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct, msgpack
@@ -106,6 +106,16 @@ class Scoped(Struct, frozen=True, array_like=True, tag=4):
     """The value of the `Imports` that the script has gained since its `WorkerSetup` was made."""
 
 
+class Assignment(NamedTuple):
+    """Of a module's global, or of an attribute of one of its classes or functions."""
+
+    module: str
+    path: tuple[str, ...]
+    is_in_place: bool
+    """Whether the object that the module has made is to take on the value's contents."""
+    value: bytes
+
+
 class ModuleSource(NamedTuple):
     file: str
     search_path: list[str] | None
@@ -114,6 +124,8 @@ class ModuleSource(NamedTuple):
     """Compressed."""
     code: bytes | None = None
     """Marshalled. It is there if the file had been edited since the module was loaded."""
+    assignments: Sequence[Assignment] = ()
+    """What the program has changed since it imported the module."""
 
 
 class Imports(NamedTuple):

@@ -500,3 +500,37 @@ def test_a_notebook_may_redefine_its_cells_and_autoreload_its_modules(local, tmp
     finally:
         client.stop_channels()
         kernel.shutdown_kernel()
+
+
+FOUND_CLASSES = """
+import dataclasses, typing
+
+class Base:
+    known = {}
+
+    def __init_subclass__(cls):
+        Base.known[cls.__name__] = cls
+
+class Added(Base):
+    size = 2
+
+class Model: pass
+class Unnamed(Model): pass
+
+@dataclasses.dataclass
+class Outer:
+    inner: "Unnamed"
+
+def sizes(): return [cls.size for cls in Base.known.values()], len(Base.__subclasses__())
+def models(): return [cls.__name__ for cls in Model.__subclasses__()]
+def hints(): return typing.get_type_hints(Outer)["inner"].__name__
+
+for function in sizes, models, hints:
+    with Pool() as pool:
+        print(pool.submit(function).result())
+"""
+
+
+@pytest.mark.slow
+def test_classes_are_found_through_their_bases_and_annotations(local, tmp_path):
+    assert run(local, tmp_path, FOUND_CLASSES) == (["([2], 1)", "['Unnamed']", "Unnamed"], "")

@@ -63,15 +63,11 @@ with Pool() as pool:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "edit", ["write('mine', 22)", "open('mine.py', 'w').write(text.replace('= 1', '= 2'))"]
-)
-def test_an_edit_that_cannot_be_undone_is_told(local, tmp_path, edit):
-    source = f"""
+def test_an_edit_that_cannot_be_undone_is_told(local, tmp_path):
+    source = """
 write("mine", 1)
 import mine
-text = open("mine.py").read()
-{edit}
+write("mine", 22)
 with Pool() as pool:
     print(len(versions(pool, mine)))
 """

@@ -9,6 +9,8 @@ from itertools import takewhile
 from types import CodeType
 from typing import NamedTuple
 
+from matrix.futures.namespace import FIND_CLASSES
+
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _IMPORTERS = {"import_module", "__import__"}
@@ -33,6 +35,7 @@ class CodeSummary(NamedTuple):
     computes_imports: bool
     """Whether it imports a module whose name is known only when it runs."""
     reads_environment: bool
+    finds_classes: bool
     words: frozenset[str]
     """The string constants that could name a variable."""
 
@@ -58,6 +61,7 @@ def summarize(code: CodeType) -> CodeSummary:
         tuple(dict.fromkeys(filter(None, imports))),
         None in imports or any(each.computes_imports for each in inner),
         not _ENVIRONMENT.isdisjoint(code.co_names) or any(each.reads_environment for each in inner),
+        not FIND_CLASSES.isdisjoint(code.co_names) or any(each.finds_classes for each in inner),
         frozenset(_words(code.co_consts)).union(*(each.words for each in inner)),
     )
 

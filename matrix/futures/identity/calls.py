@@ -12,6 +12,7 @@ from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.rules import rule_for
 from matrix.futures.identity.unstable import Unstable
 from matrix.futures.identity.wrappers import code_of, qualified_name
+from matrix.futures.inherited import Inherited
 
 __all__ = ["FunctionIdentity", "Identities", "Unstable", "is_lasting_variable"]
 
@@ -44,8 +45,8 @@ class _KnownFunction:
 class Identities:
     """One for each executor. Any thread may use it, and every method may raise Unstable."""
 
-    def __init__(self) -> None:
-        self._graph = DefinitionGraph()
+    def __init__(self, inherited: Inherited | None = None) -> None:
+        self._graph = DefinitionGraph(inherited or Inherited())
         self._functions: dict[int, _KnownFunction] = {}
 
     def function(self, fn: object) -> FunctionIdentity:

@@ -15,11 +15,13 @@ from matrix.futures.identity.links import (
     BodyLink,
     ClassLink,
     GlobalLink,
+    Scope,
     ScopeLink,
     SourceLink,
 )
 from matrix.futures.identity.modules import MAIN, library_version, module_name
 from matrix.futures.identity.unstable import Unstable
+from matrix.futures.inherited import NOT_SENT
 
 _SEE_ALL_GLOBALS = {"globals", "eval", "exec"}
 _DERIVED = {
@@ -44,7 +46,14 @@ def encode_link(encoder: Encoder, link: AnyLink) -> bytes:
         case ScopeLink():
             return _scope(encoder, link)
         case SourceLink():
-            return source(encoder, link.module)
+            return source(encoder, link.module) + _assigned(encoder, link.module)
+
+
+def _assigned(encoder: Encoder, module: str) -> bytes:
+    """What workers are given on top of the module's source."""
+    assigned = encoder.inherited.assigned.get(module, {}) if encoder.inherited else {}
+    encoder.home = module
+    return encoder.mapping(b"assigned", dict(sorted(assigned.items()))) if assigned else b""
 
 
 def _body(encoder: Encoder, body: BodyLink) -> bytes:
@@ -52,8 +61,17 @@ def _body(encoder: Encoder, body: BodyLink) -> bytes:
     loads = [_load(encoder, body, *load) for load in summary.loads]
     if _sees_all_globals(summary, body):
         loads.append(encoder.link(ScopeLink(body.scope, body.home)))
+    if summary.finds_classes:
+        loads += _classes_in(encoder, body.scope, body.home)
+        loads += _classes_in(encoder, namespace.script_globals(), None)
     code = code_and_imports(encoder, summary, body.code.co_qualname, body.scope.get("__package__"))
     return encoder.tagged(b"body", code, *loads)
+
+
+def _classes_in(encoder: Encoder, scope: Scope, home: str | None) -> list[bytes]:
+    entries = encoder.guards.copy(scope).items()
+    names = sorted(name for name, value in entries if issubclass(type(value), type))
+    return [encoder.link(GlobalLink(name, scope, home, "its module")) for name in names]
 
 
 def _sees_all_globals(summary: CodeSummary, body: BodyLink) -> bool:
@@ -85,7 +103,11 @@ def _global(encoder: Encoder, link: GlobalLink) -> bytes:
     worker = namespace.of_worker
     if worker and link.scope is worker.names and link.name in worker.pinned:
         return encoder.tagged(b"set by the initializer")  # As it will be in any other worker.
-    value = encoder.guards.entry(link.scope, link.name)
+    value = encoder.guards.entry(encoder.in_workers(link.scope) or link.scope, link.name)
+    if value is ABSENT and isinstance(link.scope.get(link.name), ModuleType):
+        value = encoder.guards.entry(link.scope, link.name)  # A submodule, imported since.
+    if value is NOT_SENT:
+        return encoder.link(SourceLink(module_name(link.scope["__name__"])))
     if value is ABSENT:
         return encoder.tagged(b"builtin or undefined")
     if type(value) is str and value.isidentifier():
@@ -99,7 +121,8 @@ def _global(encoder: Encoder, link: GlobalLink) -> bytes:
 
 def _scope(encoder: Encoder, link: ScopeLink) -> bytes:
     module = module_name(link.scope.get("__name__"))
-    names = sorted(name for name in encoder.guards.items(link.scope) if _is_defined(name))
+    scope = encoder.in_workers(link.scope) or link.scope
+    names = sorted(name for name in encoder.guards.items(scope) if _is_defined(name))
     values = [encoder.link(GlobalLink(name, link.scope, link.home, module)) for name in names]
     # What is not loaded yet, or is compiled, is not among the globals.
     source = b"" if module == MAIN else encoder.link(SourceLink(module))
@@ -114,7 +137,9 @@ def _is_defined(name: str) -> bool:
 def _class(encoder: Encoder, kind: type) -> bytes:
     bases = encoder.guards.attribute(kind, "__bases__")
     parts = [encoder.encode((module_name(kind.__module__), kind.__name__, type(kind), bases))]
-    attributes = _written_attributes(encoder.guards.copy(vars(kind)))
+    attributes = _written_attributes(
+        encoder.guards.copy(vars(kind)) | (encoder.in_workers(kind) or {})
+    )
     if issubclass(kind, enum.Enum):
         parts += [_member(encoder, *entry) for entry in kind.__members__.items()]
         attributes = {name: attributes[name] for name in attributes.keys() - kind.__members__}

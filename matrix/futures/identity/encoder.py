@@ -13,6 +13,7 @@ from matrix.futures.identity.bytecode import hashed, plain
 from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.links import AnyLink, SourceLink
 from matrix.futures.identity.unstable import Unstable, is_stateless
+from matrix.futures.inherited import Inherited
 
 PLAIN = frozenset({int, float, complex, bool, str, type(None)})
 _SHORT = 64
@@ -33,7 +34,9 @@ class Encoder:
         rule_for: Callable[[Any], Rule],
         home: str | None = None,
         futures: dict[Future[Any], int] | None = None,
+        inherited: Inherited | None = None,
     ) -> None:
+        self.inherited = inherited
         self._rule_for = rule_for
         self.home = home
         """The module that workers import the present value from. None if it is shipped."""
@@ -73,6 +76,10 @@ class Encoder:
         if len(self.mutables) == numbered:  # So encoding it again would give the same bytes.
             self._immutables[address] = encoded, thing
         return encoded
+
+    def in_workers(self, owner: object) -> dict[str, Any] | None:
+        """What workers have in a module's dictionary or in a class, if it may not be what we do."""
+        return self.inherited.attributes_of(owner) if self.inherited else None
 
     def tagged(self, tag: bytes, *encodings: bytes) -> bytes:
         joined = plain(tag) + b"".join(encodings)

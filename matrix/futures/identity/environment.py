@@ -4,6 +4,7 @@ import os
 
 from matrix.futures.identity.bytecode import plain
 from matrix.futures.identity.guards import Guards
+from matrix.futures.inherited import Inherited
 
 _PASSING_PREFIXES = (
     *("MATRIX_", "SLURM_", "SLURMD_", "PBS_", "LSB_", "LSF_", "SGE_", "FLUX_", "COBALT_"),
@@ -23,8 +24,9 @@ def is_lasting_variable(name: str) -> bool:
     )
 
 
-def encode_variables(names: set[str], guards: Guards) -> bytes:
+def encode_variables(names: set[str], guards: Guards, inherited: Inherited) -> bytes:
     """Reads `environb`, which unlike `environ` returns the same object until a value changes."""
     lasting = sorted(map(os.fsencode, filter(is_lasting_variable, names)))
-    values = {name: guards.entry(os.environb, name) for name in lasting}
+    environment = os.environb if inherited.environment is None else inherited.environment
+    values = {name: guards.entry(environment, name) for name in lasting}
     return plain([(name, value) for name, value in values.items() if isinstance(value, bytes)])

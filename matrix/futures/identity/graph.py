@@ -9,6 +9,7 @@ from matrix.futures.identity.environment import encode_variables
 from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.links import AnyLink, GlobalLink
 from matrix.futures.identity.rules import rule_for
+from matrix.futures.inherited import Inherited
 
 LARGE_BYTES = 256 * 1024
 """Remembering a value keeps it alive, so a larger one is remembered only if a module holds it."""
@@ -21,10 +22,13 @@ V = TypeVar("V")
 class Piece:
     """What one link stands for."""
 
-    def __init__(self, link: AnyLink) -> None:
-        encoder = Encoder(rule_for, link.home)
-        self.link = link
+    def __init__(self, link: AnyLink, inherited: Inherited) -> None:
+        encoder = Encoder(rule_for, link.home, inherited=inherited)
+        self.link, self._inherited = link, inherited
+        encoder.guards.attribute(inherited, "version")
         self.encoded = encode_link(encoder, link)
+        if source := inherited.edited.get(link.home or ""):
+            self.encoded += hashed(source)
         self.links = {key: target for key, (_, target) in encoder.links.items()}
         self.mutables = encoder.mutables
         self.guards = encoder.guards
@@ -36,16 +40,17 @@ class Piece:
             self.is_large = False
             self.guards = Guards()
             self.guards.entry(link.scope, link.name)
+            self.guards.attribute(inherited, "version")
 
     def is_same_again(self) -> bool:
-        again = Piece(self.link)
+        again = Piece(self.link, self._inherited)
         return again.encoded == self.encoded and list(again.links) == list(self.links)
 
 
 class Program:
     """All the pieces that some links lead to, in the order in which they were reached."""
 
-    def __init__(self, pieces: list[Piece]) -> None:
+    def __init__(self, pieces: list[Piece], inherited: Inherited) -> None:
         self._pieces = pieces
         """They keep alive the objects whose addresses are in keys."""
         self.is_large = any(piece.is_large for piece in pieces)
@@ -57,7 +62,7 @@ class Program:
         addresses = dict.fromkeys(address for piece in pieces for address in piece.mutables)
         self._numbers = {address: number for number, address in enumerate(addresses)}
         self.digest = self._digest()
-        self._environment = encode_variables(self._variables(), self.guards)
+        self._environment = encode_variables(self._variables(), self.guards, inherited)
 
     def _digest(self) -> bytes:
         positions = {piece.link.key(): at for at, piece in enumerate(self._pieces)}
@@ -84,7 +89,8 @@ class Program:
 class DefinitionGraph:
     """Needs no lock: an entry is complete when it is stored, and is checked at every use."""
 
-    def __init__(self) -> None:
+    def __init__(self, inherited: Inherited) -> None:
+        self._inherited = inherited
         self._pieces: dict[object, Piece] = {}
         self._programs: dict[object, Program] = {}
 
@@ -94,7 +100,9 @@ class DefinitionGraph:
         program = self._programs.get(key)
         if program is None or not program.is_current():
             self._programs.pop(key, None)
-            program = Program(self._follow([link for _, link in encoder.links.values()]))
+            program = Program(
+                self._follow([link for _, link in encoder.links.values()]), self._inherited
+            )
             if not program.is_large:
                 remember(self._programs, key, program, _MAX_PROGRAMS)
         return program
@@ -111,7 +119,7 @@ class DefinitionGraph:
     def _piece(self, link: AnyLink) -> Piece:
         piece = self._pieces.get(link.key())
         if piece is None or not piece.guards.hold():
-            piece = Piece(link)
+            piece = Piece(link, self._inherited)
             if piece.guards.are_complete and not piece.is_large:
                 remember(self._pieces, link.key(), piece, _MAX_PIECES)
         return piece

@@ -1,21 +1,24 @@
 """Pickles a part of a call, and notes which of the script's globals it needs."""
 
+import contextlib
 import dis
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
+from contextvars import ContextVar
 from enum import Enum
 from functools import lru_cache
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, cast
 
 from matrix.futures import namespace
-from matrix.futures.namespace import DEFINITIONS, CachedFunction, script_globals
+from matrix.futures.namespace import DEFINITIONS, FIND_CLASSES, CachedFunction, script_globals
 from matrix.futures.picklers import ValuePickler
 from matrix.futures.pickles import Pickled
 from matrix.futures.reducers import (
     FRESH_IN_A_WORKER,
     is_hidden_generator,
+    module_global,
     reduce_proxy,
     reducer_for,
 )
@@ -35,6 +38,19 @@ class _SharedGlobals:
 
 
 _SHARED_GLOBALS = _SharedGlobals()
+
+
+_held = ContextVar[dict[int, tuple[str, str]]]("held")
+
+
+@contextlib.contextmanager
+def referring_to(held: dict[int, tuple[str, str]]) -> Iterator[None]:
+    """A sentinel at one of these addresses is pickled as the name of its module's global."""
+    token = _held.set(held)
+    try:
+        yield
+    finally:
+        _held.reset(token)
 
 
 class CallPickler(ValuePickler):
@@ -76,6 +92,8 @@ class CallPickler(ValuePickler):
             self.proxies.append(obj)
         if reducer is not None:
             return reducer(obj)
+        if type_.__eq__ is object.__eq__ and (held := _held.get(None)) and id(obj) in held:
+            return module_global, held[id(obj)]
         if type_.__module__ == "__main__" and type(type_.__reduce__) is FunctionType:
             return NotImplemented if type_ in self.dispatch_table else self._reduce_singleton(obj)
         return NotImplemented
@@ -124,7 +142,9 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1024)
 def looks_up_names(code: CodeType) -> bool:
-    """Whether it may find globals by strings."""
+    """Whether it may find globals that it does not mention."""
+    if not FIND_CLASSES.isdisjoint(code.co_names):
+        return True
     if any(looks_up_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
         return True
     return not _BY_STRINGS.isdisjoint(code.co_names) and any(

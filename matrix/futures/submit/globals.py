@@ -31,13 +31,6 @@ _PLAIN: tuple[Any, ...] = (*DEFINITIONS, ModuleType, *ATOMS, tuple, list, dict, 
 _MAX_GROUPINGS = 256
 
 
-class _Small(Pickled):
-    def _count(self, size: int) -> None:
-        super()._count(size)
-        if self.size > GLOBAL_BYTES:
-            raise ValueError("too large to be sent unasked")
-
-
 class GlobalsPacker:
     def __init__(self, uploads: Uploads, has_files: bool) -> None:
         self._uploads = uploads
@@ -128,7 +121,7 @@ class GlobalsPacker:
             thing = scope.get(name)
             if name in scope and name not in found and name not in added:
                 if isinstance(thing, _PLAIN):
-                    pickler = CallPickler(_Small(has_files=False), (name,))
+                    pickler = CallPickler(Pickled(has_files=False, limit=GLOBAL_BYTES), (name,))
                     with contextlib.suppress(Exception):
                         pickler.dump((thing,))
                         value, uses = b"".join(pickler.pickled.stream), pickler.needs + pickler.uses

@@ -1,6 +1,5 @@
 """The sources of the user's own modules, as this process has loaded them."""
 
-import ast
 import contextlib
 import marshal
 import os
@@ -17,6 +16,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from matrix.client.notices import log
+from matrix.futures.submit.outline import outline_of
+from matrix.futures.submit.writes import Text
 from matrix.futures.wire import ModuleSource
 from matrix.futures.worker.importer import SentLoader
 
@@ -57,6 +58,8 @@ class _Loaded(NamedTuple):
     codes: list[tuple[FunctionType, CodeType]]
     """Its functions, and the code that each had."""
     source: ModuleSource | None
+    imported: bytes | None
+    """The compressed source that it was loaded from. None if that has been lost to an edit."""
 
 
 class UserModules:
@@ -69,6 +72,24 @@ class UserModules:
     @property
     def sources(self) -> dict[str, ModuleSource]:
         return {name: one.source for name, one in self._loaded.items() if one.source}
+
+    @property
+    def texts(self) -> dict[str, Text]:
+        return {
+            name: Text(
+                outline_of(zlib.decompress(one.imported or one.source.source)),
+                scope,
+                is_edited=not one.imported or one.source.code is not None,
+            )
+            for name, one in self._loaded.items()
+            if one.source and (scope := _scope_of(sys.modules.get(name)))
+        }
+
+    @property
+    def edited(self) -> dict[str, bytes]:
+        """The sources that are not what this process has loaded."""
+        sent = self.sources.items()
+        return {name: one.source for name, one in sent if one.source != self._loaded[name].imported}
 
     def update(self, *, from_disk: bool = False) -> bool:
         """Take in the modules that are new. Returns whether a known one has been reloaded."""
@@ -90,16 +111,20 @@ class UserModules:
             self._bytes -= len(known.source.source) if known and known.source else 0
             # A module that was patched in place has the code of the file, at other lines.
             is_patched = known is not None and known.spec is spec
-            source = self._read(spec, scope, verify=not (from_disk or is_patched))
+            source, is_loaded = self._read(spec, scope, verify=not (from_disk or is_patched))
+            imported = source.source if source and is_loaded else None
+            if from_disk and known and not _has_changed(known, spec):
+                imported = None if known.source and known.source.code else known.imported
             codes = [(one, one.__code__) for one in _functions_in(scope, spec.origin)]
-            self._loaded[name] = _Loaded(spec, codes, source)
+            self._loaded[name] = _Loaded(spec, codes, source, imported)
         return is_reloaded
 
     def _read(
         self, spec: ModuleSpec, scope: dict[str, Any], *, verify: bool
-    ) -> ModuleSource | None:
+    ) -> tuple[ModuleSource | None, bool]:
+        """And whether workers will run the code that this process has."""
         if isinstance(spec.loader, SentLoader):
-            return spec.loader.sent
+            return spec.loader.sent._replace(assignments=()), True
         assert spec.origin is not None
         try:
             with open(spec.origin, "rb") as file:
@@ -109,11 +134,11 @@ class UserModules:
         if self._bytes + len(source := zlib.compress(text, 1)) > MAX_SOURCE_BYTES:
             return _leave_out(spec, f"does not fit in the {MAX_SOURCE_BYTES >> 20} MiB of sources")
         self._bytes += len(source)
-        code, age = None, _started() - changed
+        code, is_loaded, age = None, True, _started() - changed
         if verify and age < _CLOCK_SKEW_S and type(spec.loader) is SourceFileLoader:
-            code = _code_if_edited(spec, scope, text, is_recent=age <= 0)
+            code, is_loaded = _code_if_edited(spec, scope, text, is_recent=age <= 0)
         path = [os.path.abspath(one) for one in scope["__path__"]] if "__path__" in scope else None
-        return ModuleSource(os.path.abspath(spec.origin), path, source, code)
+        return ModuleSource(os.path.abspath(spec.origin), path, source, code), is_loaded
 
 
 def _scope_of(module: object) -> dict[str, Any]:
@@ -154,32 +179,35 @@ def _has_changed(known: _Loaded, spec: ModuleSpec) -> bool:
     return known.spec is not spec or any(one.__code__ is not code for one, code in known.codes)
 
 
-def _leave_out(spec: ModuleSpec, why: str) -> ModuleSource | None:
+def _leave_out(spec: ModuleSpec, why: str) -> tuple[None, bool]:
     log.warning("matrix: %s %s, so each worker imports whatever it finds there.", spec.origin, why)
-    return None
+    return None, False
 
 
 def _code_if_edited(
     spec: ModuleSpec, scope: dict[str, Any], text: bytes, *, is_recent: bool
-) -> bytes | None:
-    """The module's code from Python's cache, if that is what was loaded and the file is not."""
+) -> tuple[bytes | None, bool]:
+    """The module's code from Python's cache, if that is what was loaded and the file is not.
+
+    And whether either is.
+    """
     assert spec.origin is not None
     live = {one.__code__ for one in _functions_in(scope, spec.origin)}
     current = None
     with contextlib.suppress(SyntaxError, ValueError):
         current = compile(text, spec.origin, "exec", dont_inherit=True)
-    is_current = _agrees(live, current) and not _constants_differ(text, scope)
+    is_current = _agrees(live, current)
     cached = _cached_code(spec.origin) if is_recent or not is_current else None
     if cached is not None and cached != current and _agrees(live, cached):
-        return marshal.dumps(cached)
+        return marshal.dumps(cached), True
     if not is_current:
         log.warning(
-            "matrix: %s has changed since it was imported, or its globals have. Tasks run the "
+            "matrix: %s has changed since it was imported. Tasks run the "
             "file as it is now. To do the same here, call importlib.reload(%s).",
             spec.origin,
             spec.name,
         )
-    return None
+    return None, is_current
 
 
 def _agrees(live: set[CodeType], module: CodeType | None) -> bool:
@@ -207,22 +235,6 @@ def _cached_code(file: str) -> CodeType | None:
                     code: CodeType = marshal.load(cached)
                     return code
     return None
-
-
-def _constants_differ(text: bytes, scope: dict[str, Any]) -> bool:
-    """Whether a name that the file sets only once, and to a literal, has another value."""
-    tree = ast.parse(text)
-    nodes = list(ast.walk(tree))
-    stored = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-    for line in tree.body:
-        match line:
-            case ast.Assign([ast.Name(name)], ast.Constant(value)) | ast.AnnAssign(
-                ast.Name(name), _, ast.Constant(value)
-            ):
-                now = scope.get(name, value)
-                if stored.count(name) == 1 and type(now) is type(value) and now != value:
-                    return True
-    return False
 
 
 def _functions_in(scope: dict[str, Any], file: str | None) -> Iterator[FunctionType]:

@@ -9,13 +9,16 @@ from collections.abc import Callable
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from matrix.futures.inherited import Inherited
 from matrix.futures.logs import client_settings
 from matrix.futures.namespace import script_globals
+from matrix.futures.submit.module_globals import ModuleGlobals
 from matrix.futures.submit.modules import UserModules, imports
 from matrix.futures.submit.serialize import Packer
 from matrix.futures.submit.surroundings import DriftWarnings, Surroundings, directory_now, variables
+from matrix.futures.submit.writes import Place
 from matrix.futures.sweeper import Handle
-from matrix.futures.wire import Imports, ScriptSetup, WorkerSetup
+from matrix.futures.wire import Imports, ModuleSource, ScriptSetup, WorkerSetup
 from matrix.model.job import JobSpec
 
 Initializer = tuple[Callable[..., object], tuple[object, ...]]
@@ -40,7 +43,8 @@ class Script:
     """A new spec means new workers. So once there are workers, few changes make one.
 
     Until the first function is submitted, tasks follow the script. From then on, as in a pool that
-    has forked, they keep its directory and environment. New modules travel with the calls.
+    has forked, they keep its directory, its environment and the globals of its modules. New modules
+    travel with the calls.
     """
 
     def __init__(
@@ -55,6 +59,9 @@ class Script:
         self._initializer = initializer and packer.value(initializer, self._handles)
         self._modules = UserModules()
         self._followed = 0
+        self._has_workers = False
+        self.inherited = Inherited()
+        self._warned: set[Place] = set()
         self._burst, self._burst_ends = 0, 0.0
         self._seen = self._look()
         self._modules.update()
@@ -68,14 +75,21 @@ class Script:
             or len(sys.modules) != seen.modules
             or sys.path != seen.path
             or (self._folder and client_settings()) is not seen.logging
-            or (
-                self._is_due()
-                and (variables != seen.variables or directory_now() != seen.directory)
-            )
+            or (self._is_due() and self._has_moved())
         ):
             with self._lock:
                 self._catch_up()
         return self._spec
+
+    def freeze(self) -> None:
+        """The first function is about to be submitted."""
+        with self._lock:
+            if not self._has_workers:
+                self._catch_up()
+                self._has_workers = True
+                self._take_globals(self._surroundings)
+                if self._globals.assignments:
+                    self._describe(self._surroundings)
 
     def restart(self) -> None:
         """Later tasks get new workers, which import afresh."""
@@ -83,6 +97,10 @@ class Script:
             self._seen = self._look()
             self._modules.update(from_disk=True)
             self._begin(self._surroundings.now())
+
+    def _has_moved(self) -> bool:
+        self._globals.warn_of_changes()
+        return variables != self._seen.variables or directory_now() != self._seen.directory
 
     def _is_due(self) -> bool:
         """Once only a warning is at stake, a burst of submits is spared most system calls."""
@@ -104,8 +122,7 @@ class Script:
         is_reloaded = has_imported and self._modules.update()
         kept, now = self._surroundings, self._surroundings.now()
         has_moved = now.directory != kept.directory or bool(kept.changed_variables(now))
-        has_workers = self._packer.has_packed_function
-        if has_moved and not has_workers and self._followed < MAX_FOLLOWED:
+        if has_moved and not self._packer.has_packed_function and self._followed < MAX_FOLLOWED:
             self._followed += 1
             self._begin(now)
         else:
@@ -113,13 +130,37 @@ class Script:
             if is_reloaded:
                 self._begin(kept)
             else:
+                if has_imported and self._has_workers:
+                    self._take_new_globals()
                 self._send_new_imports()
                 self._choose_spec()
         self._seen = seen  # Last, or another thread would take the old spec for the new state.
 
     def _begin(self, surroundings: Surroundings) -> None:
         """Describe the script as it is now, for workers of its own."""
-        packer, sources = self._packer, self._modules.sources
+        self._take_globals(surroundings)
+        self._describe(surroundings)
+
+    def _take_globals(self, surroundings: Surroundings) -> None:
+        self._globals = ModuleGlobals(self._packer, self._handles, self._warned)
+        if self._has_workers:
+            self.inherited.begin(surroundings.environment)
+            self._take_new_globals()
+
+    def _take_new_globals(self) -> None:
+        assert self._blank.python is not None
+        self.inherited.edited = self._modules.edited
+        self._globals.take(self._modules.texts, self.inherited if self._blank.python.run else None)
+
+    def _sources(self) -> dict[str, ModuleSource]:
+        assignments = self._globals.assignments
+        return {
+            name: source._replace(assignments=assignments.get(name, ()))
+            for name, source in self._modules.sources.items()
+        }
+
+    def _describe(self, surroundings: Surroundings) -> None:
+        packer, sources = self._packer, self._sources()
         self._script = ScriptSetup(
             os.urandom(8),
             [os.fsencode(str(word)) for word in sys.argv],
@@ -137,7 +178,7 @@ class Script:
         self._choose_spec()
 
     def _send_new_imports(self) -> None:
-        first, sources = set(self._script.module_names), self._modules.sources
+        first, sources = set(self._script.module_names), self._sources()
         later = {name: source for name, source in sources.items() if name not in first}
         path = _absolute_path(directory_now() or self._surroundings.directory)
         if later.keys() != self._sent.modules.keys() or not set(path) <= set(self._sent.path):

@@ -9,15 +9,20 @@ import zlib
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
-from types import CodeType
+from types import CodeType, ModuleType
 
 from matrix.futures.wire import Imports, ModuleSource
+from matrix.futures.worker.assignments import Assignments
 
 
 class SentLoader(SourceFileLoader):
     def __init__(self, name: str, sent: ModuleSource) -> None:
         super().__init__(name, sent.file)
         self.sent = sent
+
+    def exec_module(self, module: ModuleType) -> None:
+        with finder.assignments.after_import(self.sent.assignments):
+            super().exec_module(module)
 
     def get_source(self, fullname: str) -> str:
         return decode_source(zlib.decompress(self.sent.source))
@@ -37,6 +42,7 @@ class SentFinder:
     def __init__(self) -> None:
         self.later: Imports | None = None
         """What has come with calls. It goes on to the calls that this worker submits."""
+        self.assignments = Assignments()
         self._names: set[str] = set()
         self._read: Callable[[], dict[str, ModuleSource]] | None = None
         self._reading = threading.RLock()

@@ -31,6 +31,7 @@ def become_script(setup: WorkerSetup, source: Source) -> Namespace:
     if (script := setup.script) is not None:
         sys.argv[:] = map(os.fsdecode, script.argv)
         module.__package__ = script.package
+        finder.assignments.load = partial(load, source=source)
         finder.install(script.module_names, lambda: load(script.modules or b"", source))
         if script.definitions:
             main.names["__getattr__"] = _look_up_in(main, script.definitions, source)

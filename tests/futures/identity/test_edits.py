@@ -112,8 +112,12 @@ NO_CHANGES = {
     "importing it first": "<|import lib>\ndef f(): import lib\n# lib.py\nK = 1",
     "filling a cache": "import functools\ng = functools.cache(lambda x: x)\n<|g(1)>\nf = lambda: g",
     "dispatching": "import functools\nf = functools.singledispatch(lambda x: x)\n<|f(1)>",
-    "drawing a number": "from random import gauss, random\n<|random()>\nf = lambda: (gauss, random)",
-    "pickling an instance": "import copy\nclass C: pass\n<|copy.copy(C()), C.__annotations__>\nf = C",
+    "drawing a number": (
+        "from random import gauss, random\n<|random()>\nf = lambda: (gauss, random)"
+    ),
+    "pickling an instance": (
+        "import copy\nclass C: pass\n<|copy.copy(C()), C.__annotations__>\nf = C"
+    ),
     "combining flags": "import enum\nE = enum.Flag('E', 'A B')\n<|~E.A ^ E.A>\nf = lambda: E",
     "a module's handles": """
 from lib import f

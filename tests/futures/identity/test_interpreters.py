@@ -156,7 +156,8 @@ LIBRARIES = {
     "scipy": """
         import numpy, scipy.special, scipy.stats
         from scipy.stats import norm
-        things = [[norm(0, K)], lambda: norm.cdf(K), [scipy.special.erf, K], numpy.vectorize(lambda: K)]
+        things = [[norm(0, K)], lambda: norm.cdf(K), [scipy.special.erf, K]]
+        things.append(numpy.vectorize(lambda: K))
     """,
     "sklearn": """
         import joblib, numpy, warnings

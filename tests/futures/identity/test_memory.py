@@ -16,7 +16,8 @@ import collections, dataclasses, decimal, enum, functools, logging, pathlib, ran
 import numpy as np
 import lib
 K, ITEMS, TABLE, TAGS, EMPTY = 1, [1, [2]], {"a": 1, "b": 2}, {1}, []
-FIXED = re.compile("a"), pathlib.Path("a"), decimal.Decimal(1), logging.getLogger("a"), np.float64(1)
+FIXED = re.compile("a"), pathlib.Path("a"), decimal.Decimal(1), logging.getLogger("a")
+FIXED += (np.float64(1),)
 class Base: pass
 class Other: pass
 @dataclasses.dataclass

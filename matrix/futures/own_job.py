@@ -31,7 +31,8 @@ class OwnJob(OpenJob):
     def __init__(self, directory: Directory, arguments: ExecutorArguments) -> None:
         self.arguments = arguments
         self._run = 0
-        self._is_closed = self._has_left = False
+        self._is_closed = False
+        """There is nothing left for the watchdog to do."""
         # First, as connecting to a large cluster raises the limit on open files.
         process = own_state()
         with contextlib.ExitStack() as stack:
@@ -43,13 +44,11 @@ class OwnJob(OpenJob):
                 session = stack.enter_context(access.require(directory, access.Startup()))
             super().__init__(session, self._take_id(session), stack, keeps_values=self.is_durable)
             watchdog = Watchdog(directory, self.id, self._run)
-            # If a durable job is refused, it is another program's.
-            self._is_closed = self.is_durable
             stack.callback(lambda: watchdog.release(is_job_closed=self._is_closed))
             folder = self._storage.folder_for_workers
             self.script = Script(self.packer, self._blank(process), arguments.initializer, folder)
             self.specs = Specs(session, self.id, self.script.spec(), is_first=self._run <= 1)
-            self._numbering, self._is_closed = self._commit(), False
+            self._numbering = self._commit()
             session.announce_presence(owns=self.id)
             self._start(stack, self._numbering, self._run or None)
             self._resources = stack.pop_all()

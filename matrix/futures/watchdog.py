@@ -64,10 +64,10 @@ def _end(directory: Directory, identity: str, job: int, run: int) -> None:
     """
     while identity_of(directory) == identity:
         with contextlib.suppress(RecordsLost), access.open_session(directory) as session:
-            if session is not None and run:
+            if session is not None and run and read_job(session, job):
                 total = count_calls(script_identities(session, job))
                 session.call(session.home_of(job), Close(job, total, run))
-            elif session is not None:
+            elif session is not None and not run:
                 if reader := read_job(session, job):
                     cancel(session, reader)
                 storage = Storage(session, job)

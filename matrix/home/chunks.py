@@ -89,9 +89,8 @@ class ChunkHome:
         if self._load(job, number) is not None:
             return
         state.result_positions = [NO_RESULT] * len(state.codes)
-        if 0 <= max(release.cancels.job, release.cancels.queued) < release.generation:
-            # The job has been cancelled, and has gone on since.
-            state.generations = dict.fromkeys(range(len(state.codes)), release.generation)
+        if generation := release.cancels.first_generation(release.generation):
+            state.generations = dict.fromkeys(range(len(state.codes)), generation)
         inputs = self._store_inputs(job, number, request.chunk)
         ranges = self._apply_release(release, number, state)
         if early := keys.load(self._partition, keys.early_result(job, number), RecordResults):

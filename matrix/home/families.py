@@ -84,7 +84,8 @@ class Families:
         orphans: list[int] = []
         for key, stored in list(self._partition.scan(keys.offspring(job, chunk))):
             one = msgpack.decode(stored, type=_Offspring)
-            if states[chunk].codes[one.offset] not in (StateCode.SUCCEEDED, *UNFINISHED):
+            codes = states[chunk].codes[one.offset : one.offset + 1]
+            if any(code not in (StateCode.SUCCEEDED, *UNFINISHED) for code in codes):
                 self._partition.remove(key)
                 if one.is_job:
                     self._cancel_inner(one.number)

@@ -128,6 +128,8 @@ class JobHome:
             self.commit(Commit(wanted, Layout([], [])))
         else:
             summary, again = self._load(job.id)[1], reopened(job, wanted, self._peers.pilots)
+            if summary.is_finished:  # So that they do not pile up from run to run.
+                again = replace(again, cancels=replace(again.cancels, tasks={}))
             if again.generation > job.generation:
                 summary = replace(summary, behind=self._count_chunks(job))
             self._save_summary(job.id, replace(summary, version=summary.version + 1, is_open=True))

@@ -39,6 +39,10 @@ class Cancels(Struct, frozen=True, array_like=True):
         spared = frozenset.intersection(*(one.spared for one in (self, other) if one.job == job))
         return Cancels(job, max(self.queued, other.queued), self.tasks | tasks, spared)
 
+    def first_generation(self, present: int) -> int:
+        """That of the tasks that are appended now, which the cancels of earlier ones must spare."""
+        return present if 0 <= max(self.job, self.queued) < present else 0
+
     def queued_in(self, chunk: int) -> int:
         """`queued` spares children, without which their running parents could not finish."""
         return self.queued if chunk < FIRST_CHILD_CHUNK else -1

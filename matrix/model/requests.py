@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from matrix.model.job import Adopted, Chunk, JobSpec, Limits, SpecId
+from matrix.model.job import CHUNK_TASKS, Adopted, Chunk, JobSpec, Limits, SpecId
 from matrix.model.overrides import Bitmaps, Change, Overrides, RetryScope
 from matrix.model.policies import BatchAnswer, BatchCall, Policy
 from matrix.model.records import (
@@ -31,6 +31,7 @@ CATALOGUE = 0
 RESULTS_PER_REQUEST = 256
 
 A = TypeVar("A")
+Position = Annotated[int, Meta(ge=0, lt=CHUNK_TASKS << 31)]
 
 
 def home_of(job: int, chunk: int, partitions: int) -> int:
@@ -214,9 +215,8 @@ class ReserveChunks(Request[Reserved], frozen=True, tag="ReserveChunks"):
     answer = Reserved
     once = True
     job: Id
-    parent: int
-    """The task's position."""
-    family: bytes
+    parent: Position
+    family: Annotated[bytes, Meta(max_length=64)]
     """Equal for the tasks that repeat one call."""
     adopts: bool
     """The task takes over its family's earlier blocks of numbers, and is told the first of each."""
@@ -226,8 +226,8 @@ class AddInnerJob(Request[None], frozen=True, tag="AddInnerJob"):
     """A task has opened an executor, whose job is to be cancelled if the task cannot close it."""
 
     job: Id
-    parent: int | None
-    """The task's position, if it is a call."""
+    parent: Position | None
+    """None unless the task is a call."""
     inner: Id
 
 

@@ -103,9 +103,14 @@ class IdentifiedCalls:
 
     def _place(self, parent: Future[Any]) -> bytes:
         """Empty for another executor's future."""
-        if isinstance(parent, CallFuture) and parent.location and self._is_ours(parent):
-            return b"%d.%d" % parent.location
-        return b""
+        if not (isinstance(parent, CallFuture) and parent.location and self._is_ours(parent)):
+            return b""
+        # A command that may fail has dependants even then, and a retry gives it another result.
+        may_change = parent.shell is not None and not parent.shell.check
+        return b"%d.%d.%d" % (*parent.location, parent.generation if may_change else 0)
 
     def _input(self, parent: Future[Any]) -> bytes:
-        return self._place(parent) or self._describer.value(parent.result(), b"another executor")
+        if not (place := self._place(parent)):
+            return self._describer.value(parent.result(), b"another executor")
+        assert isinstance(parent, CallFuture)
+        return place + ascii(parent.shell).encode() if parent.shell else place

@@ -71,7 +71,9 @@ class Describer:
         name, version = 0, 0
         try:
             identity = self._identities.function(function)
-            name, version = crc32(identity.name), crc32(identity.version + self._initializer)
+            name = crc32(identity.name)
+            if not identity.name.endswith(b"<lambda>"):  # Another lambda is no edit of this one.
+                version = crc32(identity.version + self._initializer)
             head = identity.digest + self._initializer + setting
             text = head + self._identities.arguments(args, kwargs, inputs)
         except Unstable as error:

@@ -24,6 +24,7 @@ class CallFuture(TaskFuture[T]):
     def __init__(self, owner: OpenJob, name: bytes, shell: ShellCall | None = None) -> None:
         super().__init__(owner, name, shell)
         self._callback_thread = owner.callbacks
+        self.generation = 0
         self.lineage: frozenset[int] = frozenset()
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:

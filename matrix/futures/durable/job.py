@@ -52,7 +52,8 @@ class DurableJob(OwnJob):
         self._is_whole = True
         """The script has not been cut short."""
         self._is_awaited = True
-        self._made = self._quiet_ticks = self._told_of = 0
+        self._has_left = False
+        self._made = self._quiet_ticks = self._told_of = self._told_of_unwanted = 0
         super().__init__(directory, arguments)
         _open.add(self)
 
@@ -61,9 +62,12 @@ class DurableJob(OwnJob):
     def _take_id(self, session: Session) -> int:
         refuse_other_release(session, "a job cannot outlive its executor there")
         job = session.call(r.CATALOGUE, r.NewJob(self.arguments.name, True, is_durable=True))
-        for other in list(_open):
-            if other.id == job and other.session.directory == session.directory:
-                other._give_way()
+        ours = (one for one in list(_open) if one.session.directory == session.directory)
+        if not all(one._give_way() for one in ours if one.id == job):
+            raise RuntimeError(
+                f"{self.arguments.name!r} is job {job}, which another executor of this program has "
+                "open. Call its shutdown(wait=False) first, or use another name."
+            )
         reader = read_job(session, job)
         last = reader.job.run if reader else None
         if reader and last:
@@ -78,9 +82,12 @@ class DurableJob(OwnJob):
         printable = os.fsencode(program).decode(errors="replace")
         host, limit = os.uname().nodename, self.arguments.max_workers
         run = ScriptRun(self._run, printable, host, process, limit)
-        reader = JobReader(
-            session, session.call(self._home, r.Attach(replace(self._record(), run=run)))
-        )
+        try:
+            record = session.call(self._home, r.Attach(replace(self._record(), run=run)))
+        except InputError:
+            self._is_closed = True  # It is another program's to close.
+            raise
+        reader = JobReader(session, record)
         identities = {}
         if self._run > 1:
             _await_fence(session, self.id, self._run)
@@ -117,7 +124,11 @@ class DurableJob(OwnJob):
                 self._tell_of_found()
 
     def _settle(self, *, is_waiting: bool, is_final: bool) -> None:
-        if self._rerun and (count := self._rerun.settle(is_waiting=is_waiting, is_final=is_final)):
+        unwanted = (
+            self._rerun.settle(is_waiting=is_waiting, is_final=is_final) if self._rerun else 0
+        )
+        count, self._told_of_unwanted = unwanted - self._told_of_unwanted, unwanted
+        if count > 0:
             message = "matrix: %s: cancelled %s of an earlier run, which this run has not made."
             log.warning(message, self.arguments.name, plural(count, "unfinished call"))
 
@@ -146,11 +157,14 @@ class DurableJob(OwnJob):
             self._leave()
         super()._at_exit()
 
-    def _give_way(self) -> None:
-        """This program has shut the executor down without waiting, and now opens the job again."""
+    def _give_way(self) -> bool:
+        """This program opens the job again. Returns False if it still has a use for this run."""
         if not self._is_awaited or self.callbacks.broken_reason:
             self._leave()
-            self.callbacks.thread.join()
+        elif self.callbacks.unfinished or not self.callbacks.is_closing:
+            return False
+        self.callbacks.thread.join()
+        return True
 
     def _leave(self) -> None:
         """The tasks go on, and their futures fail."""
@@ -205,22 +219,17 @@ def _failed_children(reader: JobReader) -> list[int]:
 
 def _refuse_if_running(session: Session, reader: JobReader, run: ScriptRun) -> None:
     """A program on another host counts as gone once it has been silent for a few seconds."""
-    is_here = run.host == os.uname().nodename
+    is_here, process = run.host == os.uname().nodename, tree.ProcessIdentity(*run.process)
     deadline = Deadline(session, 0 if is_here else ABSENT_S + PRESENCE_S)
     while reader.summary().is_open:
-        if is_here and not tree.is_alive(tree.ProcessIdentity(*run.process)):
+        if is_here and (process.pid == os.getpid() or not tree.is_alive(process)):
             return
         if not is_here and reader.id not in session.call(r.CATALOGUE, r.GetFollowedJobs()):
             return
         if is_here or deadline.has_passed():
-            pid, _ = run.process
-            if is_here and pid == os.getpid():
-                user, advice = "another executor of this program", "Call its shutdown(wait=False)"
-            else:
-                user, advice = f"{run.program} (process {pid} on {run.host})", "End that first"
             raise RuntimeError(
-                f"{reader.job.spec.name!r} is job {reader.id}, which {user} has open. "
-                f"{advice}, or use another name."
+                f"{reader.job.spec.name!r} is job {reader.id}, which {run.program} (process "
+                f"{process.pid} on {run.host}) has open. End that first, or use another name."
             )
         session.pause(PRESENCE_S / 4)
 

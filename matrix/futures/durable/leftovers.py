@@ -50,14 +50,24 @@ class Leftovers:
         if offset in chunk.state.outdated:
             self._revived[chunk.number].append(offset)
 
-    def settle(self, *, is_waiting: bool, is_final: bool) -> int:
-        """Mark what is outdated, and cancel that. Returns how many unwanted calls it cancelled.
+    @property
+    def unwanted(self) -> int:
+        return len(self._stopped - self._replaced)
+
+    def replace_now(self, locations: list[Location]) -> None:
+        """All queued leftovers go with them, as a cancel for each would be slow."""
+        self._replaced.update(locations)
+        if not self._stopped.issuperset(locations):
+            self.settle(is_waiting=True, is_final=False)
+
+    def settle(self, *, is_waiting: bool, is_final: bool) -> None:
+        """Mark what is outdated, and cancel that.
 
         `is_final`: the run has made all its calls. One that has made none changes nothing.
         """
         known = len(self._edited), len(self._replaced), is_waiting
         if not self._versions or (known == self._decided_on and not (is_final or self._revived)):
-            return 0
+            return
         self._decided_on = known
         chunks = [chunk for chunk in self._earlier.chunks.values() if chunk.unclaimed]
         added = defaultdict[int, list[int]](list)
@@ -75,7 +85,6 @@ class Leftovers:
             state.outdated.update(added.get(chunk.number, ()))
         self._stop(stopped)
         self._mark(added)
-        return sum(location not in self._replaced for location in stopped)
 
     def _is_outdated(
         self,

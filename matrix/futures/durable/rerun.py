@@ -6,13 +6,13 @@ from collections import Counter
 from functools import partial
 from typing import Any, Literal
 
-from matrix.client.control import cancel_tasks
+from matrix.client.query.follow import await_tasks
 from matrix.client.query.jobs import JobReader
 from matrix.futures.durable.earlier import EarlierCalls, EarlierChunk
 from matrix.futures.durable.files import stamps_now
+from matrix.futures.durable.future import CallFuture
 from matrix.futures.durable.leftovers import Leftovers
-from matrix.futures.durable.stored import CallRecord, record_at
-from matrix.futures.future import TaskFuture
+from matrix.futures.durable.stored import CallRecord
 from matrix.futures.job import OpenJob
 from matrix.model.job import JobSpec
 from matrix.model.outcome import FileStamps
@@ -20,6 +20,7 @@ from matrix.model.records import ChunkState, Result
 from matrix.model.requests import NewResults
 from matrix.model.states import UNFINISHED, StateCode
 
+FRESH_S = 0.1
 Fate = Literal["found", "adopted", "new"]
 
 
@@ -35,7 +36,7 @@ class Rerun:
         self.fates = Counter[Fate]()
 
     def claim(
-        self, future: TaskFuture[Any], call: CallRecord, spec: JobSpec, row: list[bytes]
+        self, future: CallFuture[Any], call: CallRecord, spec: JobSpec, row: list[bytes]
     ) -> bool:
         """Returns False if the call must be submitted. `row` is a command's."""
         with self._lock:
@@ -44,23 +45,23 @@ class Rerun:
             if found := self._earlier.find(call.key):
                 chunk, offset = found
                 files = self._files_now(spec, row)
-                state = chunk.state if chunk.state and not files else chunk.read(self._reader)
+                state = chunk.state_for(self._reader, offset, 0 if files else FRESH_S)
+                future.generation = state.generations.get(offset, 0)
                 if state.codes[offset] not in UNFINISHED:
                     fate = self._take_result(future, chunk, offset, files)
                 elif self._may_adopt(chunk, state, offset, spec, files):
                     fate = self._adopt(future, chunk, state, offset)
                 self._leftovers.on_found(chunk, offset, is_claimed=fate != "new")
-            if fate == "new" and not self.fates["new"]:
-                self._job.before_new_calls()
-            if fate == "new" and spec.outputs:
-                self._kill_writers(call)
+            if fate == "new":
+                self._make_way(future, call, spec)
             self.fates[fate] += 1
             return fate != "new"
 
     def settle(self, *, is_waiting: bool, is_final: bool) -> int:
-        """As `Leftovers.settle`."""
+        """As `Leftovers.settle`. Returns how many calls are cancelled, and were not made anew."""
         with self._lock:
-            return self._leftovers.settle(is_waiting=is_waiting, is_final=is_final)
+            self._leftovers.settle(is_waiting=is_waiting, is_final=is_final)
+            return self._leftovers.unwanted
 
     def _files_now(self, spec: JobSpec, row: list[bytes]) -> FileStamps | None:
         if not (spec.inputs or spec.outputs):
@@ -68,14 +69,16 @@ class Rerun:
         return stamps_now(os.fsencode(self._job.session.directory.path), spec, row)
 
     def _take_result(
-        self, future: TaskFuture[Any], chunk: EarlierChunk, offset: int, files: FileStamps | None
+        self, future: CallFuture[Any], chunk: EarlierChunk, offset: int, files: FileStamps | None
     ) -> Fate:
         result = chunk.take_result(offset)
         if result and _is_finished_work(future, result) and result.outcome.files == files:
             future.location = chunk.number, offset
-            if self._job.give_found(future, result):
-                return "found"
-            future.location = None
+            try:
+                if self._job.give_found(future, result):
+                    return "found"
+            finally:
+                future.location = future.location if future.done() else None
         return "new"
 
     def _may_adopt(
@@ -93,22 +96,34 @@ class Rerun:
         ):
             return False
         before = self._reader.spec(job.overrides.variant(state.spec_id_at(offset)).base)
-        if not files and _options_of(before) == _options_of(spec):
+        inputs = files.inputs if files else {}
+        # One that no node reports may have ended just now, with other inputs.
+        may_have_read = inputs and state.codes[offset] == StateCode.PROCESSING
+        if not may_have_read and _options_of(before) == _options_of(spec):
             return True
-        if (running := self._job.running().get((chunk.number, offset))) is None:
-            return _options_of(before) == _options_of(spec)
-        return not files or (running.inputs or {}) == files.inputs
+        running = self._job.running().get((chunk.number, offset))
+        return running is not None and (running.inputs or {}) == inputs
 
-    def _kill_writers(self, call: CallRecord) -> None:
-        """Earlier commands with the same outputs must be dead before this one starts."""
-        for number, offset in self._job.running():
-            chunk = self._earlier.chunks.get(number)
-            is_unclaimed = chunk is not None and offset in chunk.unclaimed
-            if chunk and is_unclaimed and record_at(chunk.identities, offset).name == call.name:
-                cancel_tasks(self._job.session, self._reader, {number: [offset]})
+    def _make_way(self, future: CallFuture[Any], call: CallRecord, spec: JobSpec) -> None:
+        future.generation = self._reader.job.cancels.first_generation(self._reader.job.generation)
+        if not self.fates["new"]:
+            self._job.before_new_calls()
+        if spec.outputs:
+            self._end_writers(call)
+
+    def _end_writers(self, call: CallRecord) -> None:
+        """Earlier commands with the same outputs must have ended before this one starts."""
+        writers = [
+            (chunk.number, offset)
+            for chunk, offset in self._earlier.named(call.name)
+            if chunk.state_for(self._reader, offset, 0).codes[offset] in UNFINISHED
+        ]
+        self._leftovers.replace_now(writers)
+        for number, offset in writers:
+            await_tasks(self._job.session, self._reader, {number: [offset]})
 
     def _adopt(
-        self, future: TaskFuture[Any], chunk: EarlierChunk, state: ChunkState, offset: int
+        self, future: CallFuture[Any], chunk: EarlierChunk, state: ChunkState, offset: int
     ) -> Fate:
         future.location = chunk.number, offset
         chunk.adopted[offset] = future
@@ -132,7 +147,7 @@ class Rerun:
                 self._job.delivery.on_recorded(future, result)
 
 
-def _is_finished_work(future: TaskFuture[Any], result: Result) -> bool:
+def _is_finished_work(future: CallFuture[Any], result: Result) -> bool:
     if future.shell is not None and not future.shell.check:
         return result.code != StateCode.CANCELLED and result.outcome.reason in (None, "exit")
     return result.code == StateCode.SUCCEEDED

@@ -1,6 +1,7 @@
 """A second executor with the same name finds what the first one submitted."""
 
 import functools
+import operator
 import subprocess
 import threading
 from concurrent.futures import BrokenExecutor, Future
@@ -336,3 +337,69 @@ def test_a_dask_graph_is_computed_and_not_kept(sweep):
     with sweep() as pool:
         assert pool.options(retries=1).get({"x": -1, "y": (abs, "x")}, "y") == 1
     assert list(matrix.load(sweep.name, sweep.dir)) == []
+
+
+@pytest.mark.slow
+def test_what_takes_a_commands_result_runs_again_if_that_is_another(sweep):
+    def run(**options):
+        with sweep() as pool:
+            test = pool.options(cwd=sweep.folder).shell("echo; test -e ok", check=False, **options)
+            return pool.submit(operator.attrgetter("returncode", "stdout"), test).result()
+
+    assert [run(), run(text=True)] == [(1, b"\n"), (1, "\n")]
+    (sweep.folder / "ok").touch()
+    sweep.matrix("retry", sweep.name)
+    sweep.matrix("wait", sweep.name)
+    assert run() == (0, b"\n")
+
+
+@pytest.mark.slow
+def test_an_edited_commands_earlier_self_never_writes_its_output(sweep):
+    def submit(pool, word):
+        gates = [pool.submit(gated, sweep.log, name) for name in "ab"]
+        here = pool.options(cwd=sweep.folder, after=gates)
+        return [*gates, here.shell(f"echo {word} >> out", outputs="out")]
+
+    leave(sweep, lambda pool: submit(pool, "old"))
+    with sweep() as pool:
+        submit(pool, "new")
+        (sweep.folder / "open").touch()
+    assert (sweep.folder / "out").read_text() == "new\n"
+
+
+@pytest.mark.slow
+def test_a_new_lambda_is_no_edit_of_another_that_is_running(sweep, caplog):
+    log = sweep.log
+
+    def submit(pool, *, is_edited):
+        pool.submit((lambda: 2) if is_edited else (lambda: 1))
+        if is_edited:
+            until(lambda: "found 0 of 1 call done" in caplog.text)
+        return [pool.submit(lambda word: gated(log, word), word) for word in "ab"]
+
+    leave(sweep, lambda pool: submit(pool, is_edited=False))
+    with sweep() as pool:
+        submit(pool, is_edited=True)
+        (sweep.folder / "open").touch()
+    assert sweep.ran() == ["a", "b"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["durable.job.script_identities", "job.OpenJob.give_found"])
+def test_ctrl_c_within_the_executor_leaves_the_job_to_the_next_run(sweep, monkeypatch, where):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def run():
+        pool = sweep()
+        try:
+            return pool.submit(noted, sweep.log, "a").result()
+        finally:
+            pool.shutdown()
+
+    run()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"matrix.futures.{where}", interrupt)
+        run()
+    sweep.matrix("wait", sweep.name)
+    assert (run(), sweep.ran()) == ("a", ["a"])

@@ -82,6 +82,9 @@ class _ParentSpec:
             self._spec = replace(self._spec, directory=directory)
         return self._spec
 
+    def freeze(self) -> None:
+        """Children have the globals that their parent's worker was given."""
+
     def restart(self) -> None:
         raise RuntimeError("only the program that made the executor can restart its workers")
 

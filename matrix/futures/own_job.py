@@ -28,6 +28,8 @@ from matrix.model.records import Job, Layout
 
 
 class OwnJob(OpenJob):
+    script: Script
+
     def __init__(self, directory: Directory, arguments: ExecutorArguments) -> None:
         self.arguments = arguments
         self._run = 0

@@ -63,6 +63,19 @@ with Pool() as pool:
 
 
 @pytest.mark.slow
+def test_an_edited_constant_reaches_workers_as_it_was_loaded(local, tmp_path):
+    source = """
+write("mine", 1)
+import mine
+text = open("mine.py").read()
+open("mine.py", "w").write(text.replace("= 1", "= 2"))
+with Pool() as pool:
+    print(versions(pool, mine))
+"""
+    assert run(local, tmp_path, EDITING + source, flags=["-B"]) == (["{(1, 1)}"], "")
+
+
+@pytest.mark.slow
 def test_an_edit_that_cannot_be_undone_is_told(local, tmp_path):
     source = """
 write("mine", 1)

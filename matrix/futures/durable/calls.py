@@ -46,7 +46,6 @@ class IdentifiedCalls:
         """A call that is found is never pickled, so its large arguments are not stored again."""
         assert isinstance(future, CallFuture)
         job, future.name = self._job, name_of(function)
-        job.packer.has_packed_function = True  # So the script is followed as in its first run.
         if (setting := self._settings.get(spec_id)) is None:
             setting = self._settings[spec_id] = self._describer.setting(job.specs.stored[spec_id])
         call = self._describer.call(setting, function, args, kwargs)

@@ -15,6 +15,7 @@ from msgspec import msgpack
 
 from matrix.client.notices import log
 from matrix.futures.identity.calls import Identities, Unstable, is_lasting_variable
+from matrix.futures.inherited import Inherited
 from matrix.futures.submit.serialize import name_of
 from matrix.model.job import JobSpec
 
@@ -52,11 +53,19 @@ class Description(NamedTuple):
 class Describer:
     """Whatever has no stable identity gets a random one, and a warning."""
 
-    def __init__(self, cluster_dir: bytes, initializer: tuple[object, object] | None) -> None:
-        self._identities = Identities()
+    def __init__(
+        self,
+        cluster_dir: bytes,
+        initializer: tuple[object, object] | None,
+        inherited: Inherited | None = None,
+    ) -> None:
+        self._inherited = inherited = inherited or Inherited()
+        self._identities = Identities(inherited)
         self._cluster_dir = cluster_dir
         self._warned: set[bytes] = set()
-        self._initializer = self.value(initializer, b"the initializer") if initializer else b""
+        self._own = self.value(initializer, b"the initializer") if initializer else b""
+        self._function = initializer and initializer[0]
+        self._initializer, self._version = b"", object()
 
     def setting(self, spec: JobSpec) -> bytes:
         """The options that may change a result. A project may move, with its cluster directory."""
@@ -69,6 +78,10 @@ class Describer:
     ) -> Description:
         inputs: dict[Future[Any], int] = {}
         name, version = 0, 0
+        if self._function and self._version is not self._inherited.version:
+            # Its arguments were pickled at the start, but its modules' globals only since.
+            self._version = self._inherited.version
+            self._initializer = self._own + self.value(self._function, b"the initializer")
         try:
             identity = self._identities.function(function)
             name = crc32(identity.name)

@@ -95,7 +95,8 @@ class DurableJob(OwnJob):
         if identities:
             self._rerun = Rerun(self, reader, EarlierCalls(identities))
             self._failed_children = _failed_children(reader)
-        describer = Describer(os.fsencode(session.directory.path), self.arguments.initializer)
+        directory, inherited = os.fsencode(session.directory.path), self.script.inherited
+        describer = Describer(directory, self.arguments.initializer, inherited)
         self.calls = IdentifiedCalls(self, describer, self._rerun)
         if not identities:
             return Numbering()

@@ -108,7 +108,7 @@ class Script:
         if (now := time.monotonic()) > self._burst_ends:
             self._burst, self._burst_ends = 0, now + _BURST_S
             return True
-        return burst < _BURST_CHECKS or not (burst % 16 and self._packer.has_packed_function)
+        return burst < _BURST_CHECKS or not (burst % 16 and self._has_workers)
 
     def _look(self) -> _State:
         logging = self._folder and client_settings()
@@ -122,7 +122,7 @@ class Script:
         is_reloaded = has_imported and self._modules.update()
         kept, now = self._surroundings, self._surroundings.now()
         has_moved = now.directory != kept.directory or bool(kept.changed_variables(now))
-        if has_moved and not self._packer.has_packed_function and self._followed < MAX_FOLLOWED:
+        if has_moved and not self._has_workers and self._followed < MAX_FOLLOWED:
             self._followed += 1
             self._begin(now)
         else:

@@ -56,7 +56,6 @@ class Packer:
         self._cache: dict[int, _CachedFunction] = {}
         """By the identity of a function, which is among its own ingredients and so kept alive."""
         self.globals = GlobalsPacker(uploads, has_files)
-        self.has_packed_function = False
         self._imports: tuple[bytes, list[Handle]] | None = None
         self._forwarded: Imports | None = None
 
@@ -90,7 +89,6 @@ class Packer:
         return known.packed
 
     def _pack(self, function: object, flags: bytes, inline_bytes: int) -> PackedFunction:
-        self.has_packed_function = True
         if finder.later is not self._forwarded and self.globals.shares_initializer:
             self.set_imports(finder.later)
             self._forwarded = finder.later

@@ -17,10 +17,12 @@ class Inherited:
         """The sources that workers run, of the modules that the program has in another version."""
         self.assigned: dict[str, dict[tuple[str, ...], object]] = {}
         """By module and path: copies of the values that travel with the sources."""
+        self.script: dict[str, object] = {}
+        """Copies of the script's globals that those use. A call may bring newer ones."""
         self._attributes: dict[int, tuple[object, dict[str, Any]]] = {}
 
     def begin(self, environment: dict[bytes, bytes]) -> None:
-        self.environment, self.assigned, self._attributes = environment, {}, {}
+        self.environment, self.assigned, self.script, self._attributes = environment, {}, {}, {}
         self.version = object()
 
     def keep(self, owner: object, attributes: dict[str, Any]) -> None:

@@ -165,6 +165,7 @@ config.MODE = (x for x in ())
 def seen(): return config.MODE, config.EPOCHS
 with Pool() as pool:
     for config.EPOCHS in (1, 2, 3):
+        __import__(["early", "late", "colorsys"][config.EPOCHS - 1])
         print(pool.submit(seen).result())
     pool.restart_workers()
     print(pool.submit(seen).result())
@@ -265,3 +266,23 @@ with Pool() as pool:
     print(pool.submit(seen).result())
 """
     assert run(local, tmp_path, source) == (["(True, 1)"], "")
+
+
+@pytest.mark.slow
+def test_a_function_of_the_script_in_a_module_gives_no_stale_result(local, folder):
+    source = """
+import config
+def mine(): return K
+def through_module(_): return config.MODE()
+def with_import():
+    import config
+    return K
+config.MODE = mine
+with Pool() as pool:
+    for K in STEPS:
+        first = pool.options(env={"NEW": str(K)}).submit(with_import).result()
+        print(first, pool.submit(through_module, K).result())
+"""
+    for steps, expected in (("(1, 2)", ["1 1", "2 1"]), ("(2,)", ["2 2"])):
+        lines, _ = run(local, folder, source.replace("STEPS", steps), pool=durable(folder))
+        assert lines == expected

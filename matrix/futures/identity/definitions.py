@@ -113,8 +113,12 @@ def _global(encoder: Encoder, link: GlobalLink) -> bytes:
     if type(value) is str and value.isidentifier():
         encoder.variables.add(value)
     encoder.reads_environment |= value is os.getenv
+    if link.name == "__name__":
+        value = module_name(value)
+    if link.home and encoder.inherited and link.scope is namespace.script_globals():
+        value = value, encoder.inherited.script.get(link.name)  # A worker may have either.
     try:
-        return encoder.encode(module_name(value) if link.name == "__name__" else value)
+        return encoder.encode(value)
     except Unstable as error:
         raise error.at(f"the global {link.name!r} of {link.user}") from None
 

@@ -66,6 +66,10 @@ class GlobalsPacker:
         grouping = self._grouping(found)
         return self._groups(grouping, found, handles), overlay_of(root, grouping, found)
 
+    def names_used_by(self, thing: object) -> list[str]:
+        root = self.dump(thing)
+        return list(self._gather([*root.needs, *root.uses], []))
+
     def plain(self, handles: list[Handle]) -> tuple[Globals, ...]:
         """All the script's definitions and small constants, as far as they can be pickled."""
         found: dict[str, PackedGlobal] = {}

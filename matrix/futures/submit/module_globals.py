@@ -9,6 +9,7 @@ from typing import Any
 
 from matrix.client.notices import log
 from matrix.futures.inherited import NOT_SENT, Inherited
+from matrix.futures.namespace import script_globals
 from matrix.futures.pickles import Pickled
 from matrix.futures.submit.call_pickler import CallPickler, referring_to
 from matrix.futures.submit.changes import ABSENT, Changes, is_watched, value_at
@@ -95,6 +96,9 @@ class ModuleGlobals:
             copies.get(Place(module, path[:-1]), {})[path[-1]] = value
             if (module, path) in self._sent:
                 inherited.assigned.setdefault(module, {})[path] = value
+                for name in self._packer.globals.names_used_by(self._sent[Place(module, path)]):
+                    with contextlib.suppress(Exception):
+                        inherited.script[name] = copy.deepcopy(script_globals()[name], memo)
         for place, attributes in copies.items():
             inherited.keep(self._value(place) if place.path else owners[place], attributes)
 

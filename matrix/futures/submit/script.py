@@ -130,6 +130,7 @@ class Script:
             if is_reloaded:
                 self._begin(kept)
             else:
+                self._globals.warn_of_changes()
                 if has_imported and self._has_workers:
                     self._take_new_globals()
                 self._send_new_imports()

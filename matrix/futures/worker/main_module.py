@@ -10,13 +10,14 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
+from msgspec.structs import replace
 
 from matrix.futures import namespace
 from matrix.futures.namespace import Namespace, needed_for
 from matrix.futures.picklers import ValuePickler
 from matrix.futures.pickles import Source, load, load_or_scope
 from matrix.futures.reducers import keep_class
-from matrix.futures.wire import Globals, WorkerSetup
+from matrix.futures.wire import Globals, Scoped, WorkerSetup
 from matrix.futures.worker.importer import finder
 
 _MOST_COMPARED_BYTES = 1 << 20
@@ -31,7 +32,7 @@ def become_script(setup: WorkerSetup, source: Source) -> Namespace:
     if (script := setup.script) is not None:
         sys.argv[:] = map(os.fsdecode, script.argv)
         module.__package__ = script.package
-        finder.assignments.load = partial(load, source=source)
+        finder.assignments.load = partial(_load_beside_call, main, source)
         finder.install(script.module_names, lambda: load(script.modules or b"", source))
         if script.definitions:
             main.names["__getattr__"] = _look_up_in(main, script.definitions, source)
@@ -39,6 +40,14 @@ def become_script(setup: WorkerSetup, source: Source) -> Namespace:
     module.__spec__ = ModuleSpec(f"{module.__package__ or ''}.__main__".lstrip("."), None)
     sys.modules["__main__"], namespace.of_worker = module, main
     return main
+
+
+def _load_beside_call(main: Namespace, source: Source, value: bytes) -> object:
+    """A call may be importing the module, and have newer globals than the value brings."""
+    if not isinstance(scoped := load_or_scope(value, source), Scoped):
+        return scoped
+    main.offer(scoped.groups)
+    return main.load(replace(scoped, groups=()))
 
 
 def _look_up_in(main: Namespace, definitions: bytes, source: Source) -> Callable[[str], object]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from matrix.client import access
+from matrix.client.notices import log
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.futures.options import whole
@@ -16,6 +17,9 @@ from matrix.futures.results.downloads import keep_results_of
 from matrix.launcher.process import tree
 from matrix.model.errors import InputError
 from matrix.model.settings import ClusterSettings
+
+temporary_directories: set[Path] = set()
+"""Those of this program's open clusters that are deleted with them."""
 
 
 class LocalCluster:
@@ -40,12 +44,21 @@ class LocalCluster:
         with contextlib.ExitStack() as stack:
             if dir is None:
                 stack.callback(shutil.rmtree, self.dir, ignore_errors=True)
+                temporary_directories.add(self.dir)
+                stack.callback(temporary_directories.discard, self.dir)
             startup = access.Startup(shape, settings, on_started=started.append)
-            with access.require(directory, startup):
-                if started:
-                    stack.callback(access.stop, directory)
-            if not started:
-                raise ValueError(f"a cluster is already up in {self.dir}. Join it with Executor.")
+            with contextlib.ExitStack() as present:
+                session = present.enter_context(access.require(directory, startup))
+                if not (started or _is_left_over(session.settings)):
+                    raise ValueError(
+                        f"a cluster is already up in {self.dir}. Join it with Executor."
+                    )
+                stack.callback(access.stop, directory)
+                if not started:
+                    log.warning(
+                        "matrix: took over the cluster that a program left in %s.", self.dir
+                    )
+                    stack.push(present.pop_all())  # Its daemons watch for that program, not for us.
             self._resources = stack.pop_all()
         self._pid = os.getpid()
         atexit.register(self.close)
@@ -62,3 +75,8 @@ class LocalCluster:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _is_left_over(settings: ClusterSettings) -> bool:
+    """The program that made it has died, and its jobs have kept it up."""
+    return settings.keeper is not None and not tree.is_alive(tree.ProcessIdentity(*settings.keeper))

@@ -164,7 +164,7 @@ class NestedJob(OpenJob):
         chunk, offset = divmod(position, CHUNK_TASKS)
         if not (self.is_durable or chunk >= FIRST_CHILD_CHUNK):
             return position.to_bytes(8)
-        return record_at(identities_of(self.session, self.id, [chunk])[chunk], offset).key
+        return record_at(identities_of(self.session, self.id, [chunk])[chunk], offset).family
 
     def admit(
         self, future: concurrent.futures.Future[object], *, is_follow_up: bool = False

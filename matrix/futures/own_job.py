@@ -58,6 +58,8 @@ class OwnJob(OpenJob):
 
     def _blank(self, process: ProcessState) -> JobSpec:
         arguments, takes_spec = self.arguments, self.session.has_our_format
+        if arguments.max_calls:
+            access.refuse_other_release(self.session, "it knows no max_tasks_per_child")
         executable = os.fsencode(sys.executable)
         return JobSpec(
             command=Command((FIRST_VALUE,)),

@@ -1,7 +1,8 @@
 """At a job's home: what its tasks have submitted, as children or in inner jobs of their own.
 
 When a task fails or is cancelled, so is what it has left unfinished. If the home moves just then,
-the children run to their ends, and an inner job is cancelled when this one has finished.
+the children run to their ends, and an inner job is cancelled when this one has finished. When a
+task is withdrawn, so are its children that have not succeeded.
 """
 
 from collections.abc import Callable
@@ -13,13 +14,21 @@ from msgspec import msgpack
 from matrix.home import keys
 from matrix.model.job import CHILD_CHUNKS, CHUNK_TASKS, FIRST_CHILD_CHUNK, MAX_CHILDREN
 from matrix.model.records import ChunkState, Summary
-from matrix.model.requests import AddInnerJob, CancelIfOpen, Get, ReserveChunks, Reserved
+from matrix.model.requests import (
+    AddInnerJob,
+    CancelIfOpen,
+    Get,
+    MarkOutdated,
+    ReserveChunks,
+    Reserved,
+)
 from matrix.model.states import UNFINISHED, StateCode
 from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition
 
 _LAST_CHUNK = (1 << 31) - 1
+_NOT_FAILED = (StateCode.SUCCEEDED, *UNFINISHED)
 
 
 class _Offspring(NamedTuple):
@@ -28,6 +37,11 @@ class _Offspring(NamedTuple):
     number: int
     is_job: bool
     """`number` is the id of an inner job, and not the first of a block of chunks."""
+    is_cancelled: bool = False
+
+    @property
+    def chunks(self) -> range:
+        return range(self.number, self.number + CHILD_CHUNKS)
 
 
 class Families:
@@ -74,34 +88,51 @@ class Families:
             self._cancel_inner(keys.chunk_in(key))
 
     def on_unsuccessful(self, job: int, chunk: int) -> None:
-        """More of this chunk's tasks have failed or been cancelled."""
+        """More of this chunk's tasks have failed, or been cancelled or withdrawn."""
         if next(iter(self._partition.scan(keys.offspring(job, chunk))), None):
             self._read_states(job, [chunk], partial(self._on_parents, job, chunk))
 
     def _on_parents(self, job: int, chunk: int, states: dict[int, ChunkState]) -> None:
-        if chunk not in states:
+        if (state := states.get(chunk)) is None:
             return
-        orphans: list[int] = []
+        blocks: dict[bytes, _Offspring] = {}
         for key, stored in list(self._partition.scan(keys.offspring(job, chunk))):
             one = msgpack.decode(stored, type=_Offspring)
-            codes = states[chunk].codes[one.offset : one.offset + 1]
-            if any(code not in (StateCode.SUCCEEDED, *UNFINISHED) for code in codes):
+            if one.offset >= len(state.codes) or state.codes[one.offset] in _NOT_FAILED:
+                continue
+            if one.is_job:
                 self._partition.remove(key)
-                if one.is_job:
-                    self._cancel_inner(one.number)
-                else:
-                    orphans += range(one.number, one.number + CHILD_CHUNKS)
-        self._read_states(job, orphans, partial(self._on_orphans, job))
+                self._cancel_inner(one.number)
+            elif state.is_withdrawn(one.offset) or not one.is_cancelled:
+                blocks[key] = one
+        chunks = [chunk for one in blocks.values() for chunk in one.chunks]
+        self._read_states(job, chunks, partial(self._on_orphans, job, state, blocks))
 
-    def _on_orphans(self, job: int, states: dict[int, ChunkState]) -> None:
-        unfinished = {
-            chunk * CHUNK_TASKS + offset: state.generations.get(offset, 0)
-            for chunk, state in states.items()
-            for offset, code in enumerate(state.codes)
-            if code in UNFINISHED
-        }
+    def _on_orphans(
+        self,
+        job: int,
+        parents: ChunkState,
+        blocks: dict[bytes, _Offspring],
+        states: dict[int, ChunkState],
+    ) -> None:
+        unfinished: dict[int, int] = {}
+        for key, block in blocks.items():
+            if self._partition.get(key) is None:
+                continue  # Another task has just adopted them.
+            self._partition.put(key, msgpack.encode(block._replace(is_cancelled=True)))
+            for chunk in filter(states.__contains__, block.chunks):
+                unfinished |= _unfinished(chunk, states[chunk])
+                if parents.is_withdrawn(block.offset):
+                    self._withdraw(job, chunk, states[chunk])
+            if parents.is_withdrawn(block.offset):
+                self._partition.remove(key)
         if unfinished:
             self._cancel(job, unfinished)
+
+    def _withdraw(self, job: int, chunk: int, state: ChunkState) -> None:
+        if offsets := [at for at, code in enumerate(state.codes) if code != StateCode.SUCCEEDED]:
+            request = MarkOutdated(job, chunk, offsets, [])
+            self._peers.call(self._peers.home_of(job, chunk), request, lambda _: None)
 
     def _read_states(
         self, job: int, chunks: list[int], then: Callable[[dict[int, ChunkState]], None]
@@ -132,3 +163,9 @@ class Families:
 
 def _key(job: int, parent: int, number: int, *, is_job: bool) -> bytes:
     return keys.offspring(job, parent // CHUNK_TASKS) + bytes([is_job]) + number.to_bytes(4)
+
+
+def _unfinished(chunk: int, state: ChunkState) -> dict[int, int]:
+    """Generations by position."""
+    offsets = (at for at, code in enumerate(state.codes) if code in UNFINISHED)
+    return {chunk * CHUNK_TASKS + at: state.generations.get(at, 0) for at in offsets}

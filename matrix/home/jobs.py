@@ -301,7 +301,7 @@ class JobHome:
         self._partition.remove(keys.counts_by_stamp(job.id, old.stamp))
         self._put(keys.counts_by_stamp(job.id, new.stamp), new)
         self._put(key, new)
-        if new.failed + new.cancelled + new.withdrawn > old.failed + old.cancelled + old.withdrawn:
+        if new.failed + new.cancelled > old.failed + old.cancelled or new.withdrawn > old.withdrawn:
             self.families.on_unsuccessful(job.id, new.chunk)
         return with_counts(job, summary, old, new)
 

@@ -107,7 +107,7 @@ def test_the_loops_thread_calls_no_file_system_but_proc(start_daemon, bed, tmp_p
             strace.terminate()
     paths = re.findall(r'["<](/[^">]*)', log.read_text().replace("AT_FDCWD</>", ""))
     assert paths
-    assert [path for path in paths if not path.startswith("/proc/")] == []
+    assert [path for path in paths if not path.startswith(("/proc/", "/memfd:"))] == []
 
 
 @pytest.mark.parametrize("kind", ["program", "path", "file", "function", "rank", "node", "once"])

@@ -23,6 +23,7 @@ from matrix.futures.submit.outbox import Outbox
 from matrix.futures.submit.serialize import Packer
 from tests.conftest import until
 from tests.futures.gates import block, started
+from tests.futures.stored import files_of_calls
 
 
 @pytest.fixture
@@ -190,7 +191,7 @@ def test_arrays_persist_and_give_their_space_back(pool, local):
         np.testing.assert_array_equal(kept.compute(), values + values.T)
         spread = (kept - x.mean(axis=0)).std().compute()
     assert spread == pytest.approx((values + values.T - values.mean(axis=0)).std())
-    until(lambda: not list(local.dir.glob(f"values/{pool.job}/*")))
+    until(lambda: not files_of_calls(local, pool))
 
 
 @pytest.mark.slow

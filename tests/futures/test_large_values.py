@@ -20,6 +20,7 @@ from matrix.futures.results.downloads import _before_fork
 from matrix.futures.watchdog import Watchdog
 from tests.conftest import PATIENCE_S, until
 from tests.futures.gates import block
+from tests.futures.stored import files_of_calls
 from tests.futures.test_job import start
 
 FILE, BLOB = 100_000, 10_000
@@ -31,8 +32,9 @@ def files(local, pool, monkeypatch):
     """Lists the job's files. All must go when the test ends, with no garbage collection."""
 
     def names():
-        return sorted(path.name for path in Directory(local.dir).values(pool.job).glob("*"))
+        return files_of_calls(local, pool)
 
+    pool.submit(int).result()
     monkeypatch.setattr(sweeper, "LINGER_S", 0.0)
     until(lambda: not names())
     gc.disable()
@@ -45,7 +47,7 @@ def files(local, pool, monkeypatch):
 
 def spy(monkeypatch, owner, name):
     calls, real = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or real(*args))
+    monkeypatch.setattr(owner, name, lambda *args, **kw: calls.append(name) or real(*args, **kw))
     return calls
 
 

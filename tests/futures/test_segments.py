@@ -97,7 +97,10 @@ class Shelf:
         self.sweeper = Sweeper(lambda unused: None)
         self.blobs = SimpleNamespace(write=self._write_blob)
         self.files = SimpleNamespace(
-            folder=folder, persist=lambda file: None, fetch=lambda file: folder / file.name
+            folder=folder,
+            is_durable=False,
+            persist=lambda file: None,
+            fetch=lambda file: folder / file.name,
         )
 
     def _write_blob(self, data):

@@ -83,7 +83,7 @@ def telling_lines(output_dir: Path, task: TaskRecord, count: int) -> list[str]:
                 ]
     lines = [printable(line, LINE_LETTERS) for line in lines]
     if error := raised_by(task):
-        lines.append(printable(error.summary, LINE_LETTERS))
+        lines += (printable(line, LINE_LETTERS) for line in error.summary.splitlines()[:count])
     if fault := unwritten_output(task.result.outcome):
         lines.append(printable(f"matrix: {fault}"))
     return lines[-count:]

@@ -1,7 +1,6 @@
 """Submits calls with their identities, unless an earlier run has submitted them."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -31,7 +30,7 @@ class IdentifiedCalls:
         self._describer = describer
         self.rerun = rerun
         self._counting = threading.Lock()
-        self._counts = Counter[bytes]()
+        self._counts = dict[bytes, int]()
         self._settings: dict[int, bytes] = {}
 
     def submit_call(
@@ -83,22 +82,28 @@ class IdentifiedCalls:
         row: list[bytes],
     ) -> bytes | None:
         """A parent stands for its task. So whenever one runs again, its descendants do."""
-        text, future.lineage = call.text, frozenset([call.source])
+        ancestry, future.lineage = self._family, frozenset([call.source])
         if parents := [*call.inputs, *after]:
             future.parents = parents
             awaited = sorted({self._place(parent) for parent in after})
-            text += digest(b",".join([*map(self._input, call.inputs), b"after", *awaited]))
+            ancestry = digest(b",".join([ancestry, *map(self._input, call.inputs), b"", *awaited]))
             ours = (one.lineage for one in parents if isinstance(one, CallFuture))
             future.lineage = joined([future.lineage, *ours])
-        key = digest(self._family + text)
-        with self._counting:
-            self._counts[key] = count = self._counts.get(key, 0) + 1
-        if count > 1:
-            key = digest(b"%b%d" % (key, count))
-        record = CallRecord(key, call.name, call.version, hash_of(future.lineage))
+        key = self._counted(ancestry + call.text)
+        family = self._counted(ancestry + call.role) if call.role else key
+        shell, lineage = future.shell, hash_of(future.lineage)
+        options = (not shell.check, shell.text) if shell else (False, False)
+        record = CallRecord(key, call.name, call.version, lineage, family, *options)
         if self.rerun and self.rerun.claim(future, record, self._job.specs.stored[spec_id], row):
             return None
         return bytes(record)
+
+    def _counted(self, text: bytes) -> bytes:
+        """A hash that tells equal texts apart by their order."""
+        key = digest(text)
+        with self._counting:
+            self._counts[key] = count = self._counts.get(key, 0) + 1
+        return key if count == 1 else digest(b"%b%d" % (key, count))
 
     def _place(self, parent: Future[Any]) -> bytes:
         """Empty for another executor's future."""

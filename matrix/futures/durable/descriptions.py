@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from functools import reduce
 from hashlib import blake2b
 from operator import xor
+from types import FunctionType
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -48,6 +49,8 @@ class Description(NamedTuple):
     source: int
     """Its own part of a lineage."""
     inputs: Sequence[Future[Any]] = ()
+    role: bytes | None = None
+    """`text` with its function's name in place of the code, if that says which function it is."""
 
 
 class Describer:
@@ -77,7 +80,7 @@ class Describer:
         self, setting: bytes, function: object, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Description:
         inputs: dict[Future[Any], int] = {}
-        name, version = 0, 0
+        name, version, role = 0, 0, None
         if self._function and self._version is not self._inherited.version:
             # Its arguments were pickled at the start, but its modules' globals only since.
             self._version = self._inherited.version
@@ -88,10 +91,13 @@ class Describer:
             if not identity.name.endswith(b"<lambda>"):  # Another lambda is no edit of this one.
                 version = crc32(identity.version + self._initializer)
             head = identity.digest + self._initializer + setting
-            text = head + self._identities.arguments(args, kwargs, inputs)
+            arguments = self._identities.arguments(args, kwargs, inputs)
+            text = head + arguments
+            if version and type(function) is FunctionType and not function.__closure__:
+                role = b"%b\0%b" % (identity.name, self._initializer + setting + arguments)
         except Unstable as error:
             head = text = self._random(b"calls of " + name_of(function), error)
-        return Description(text, name, version, crc32(head), list(inputs))
+        return Description(text, name, version, crc32(head), list(inputs), role)
 
     def command(self, spec: JobSpec, line: str) -> Description:
         """The variables that it names count, as the shell reads them."""

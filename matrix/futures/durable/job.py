@@ -22,6 +22,7 @@ from matrix.futures.durable.earlier import EarlierCalls
 from matrix.futures.durable.future import CallFuture
 from matrix.futures.durable.rerun import Rerun
 from matrix.futures.durable.stored import count_calls, script_identities
+from matrix.futures.local import temporary_directories
 from matrix.futures.own_job import OwnJob
 from matrix.futures.submit.numbering import Numbering
 from matrix.home import keys
@@ -29,9 +30,7 @@ from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.launcher.process import tree
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.job import FIRST_CHILD_CHUNK
 from matrix.model.records import ScriptRun
-from matrix.model.states import UNFINISHED, StateCode
 from zht.client.connection import ConnectionClosed
 
 QUIET_TICKS = 4
@@ -47,8 +46,6 @@ class DurableJob(OwnJob):
 
     def __init__(self, directory: Directory, arguments: ExecutorArguments) -> None:
         self._rerun: Rerun | None = None
-        self._failed_children: list[int] = []
-        """The chunks in which tasks of earlier runs have submitted some that did not succeed."""
         self._is_whole = True
         """The script has not been cut short."""
         self._is_awaited = True
@@ -61,6 +58,8 @@ class DurableJob(OwnJob):
 
     def _take_id(self, session: Session) -> int:
         refuse_other_release(session, "a job cannot outlive its executor there")
+        if session.directory.path in temporary_directories:
+            log.warning("matrix: nothing can be resumed on a LocalCluster that has no dir=.")
         job = session.call(r.CATALOGUE, r.NewJob(self.arguments.name, True, is_durable=True))
         ours = (one for one in list(_open) if one.session.directory == session.directory)
         if not all(one._give_way() for one in ours if one.id == job):
@@ -94,7 +93,6 @@ class DurableJob(OwnJob):
             identities = script_identities(session, self.id)
         if identities:
             self._rerun = Rerun(self, reader, EarlierCalls(identities))
-            self._failed_children = _failed_children(reader)
         directory, inherited = os.fsencode(session.directory.path), self.script.inherited
         describer = Describer(directory, self.arguments.initializer, inherited)
         self.calls = IdentifiedCalls(self, describer, self._rerun)
@@ -193,29 +191,10 @@ class DurableJob(OwnJob):
         self.outbox.drain()
         self._settle(is_waiting=False, is_final=self._is_whole)
         self._tell_of_found()
-        if self._is_whole and self._rerun and self._rerun.fates:
-            self._forget_failed_children()
         self.session.call(self._home, r.Close(self.id, self._numbering.total, self._run))
         self._is_closed = True
         if self._is_whole and not self._has_left and (self._run == 1 or self._told_of):
             self._await_end()
-
-    def _forget_failed_children(self) -> None:
-        """Their parents have since succeeded, or have been replaced."""
-        session = self.session
-        reader = read_job(session, self.id)
-        for chunk in self._failed_children if reader else ():
-            codes = enumerate(reader.state(chunk).codes) if reader else ()
-            offsets = [at for at, code in codes if code not in (StateCode.SUCCEEDED, *UNFINISHED)]
-            session.call(
-                session.home_of(self.id, chunk), r.MarkOutdated(self.id, chunk, offsets, [])
-            )
-
-
-def _failed_children(reader: JobReader) -> list[int]:
-    counts = reader.changed_counts() if reader.summary().children else ()
-    unsuccessful = (one for one in counts if one.failed or one.cancelled or one.skipped)
-    return [one.chunk for one in unsuccessful if one.chunk >= FIRST_CHILD_CHUNK]
 
 
 def _refuse_if_running(session: Session, reader: JobReader, run: ScriptRun) -> None:

@@ -17,13 +17,18 @@ from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural
 from matrix.futures import pickles, segments, wire
 from matrix.futures.blobs import read_blob
-from matrix.futures.durable.stored import keys_in, of_script
+from matrix.futures.durable.stored import (
+    CallRecord,
+    is_finished_work,
+    keys_in,
+    of_script,
+    record_at,
+)
 from matrix.futures.results.commands import completed
 from matrix.futures.wire import BlobRef, ResultRef, ShellCall
 from matrix.home import keys
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Result
-from matrix.model.states import StateCode
 from matrix.model.values import ValueFile
 
 FinishedCall = tuple[tuple[Any, ...], dict[str, Any], Any]
@@ -57,9 +62,9 @@ def _calls(directory: Directory, job: int) -> Iterator[FinishedCall]:
     unreadable, why = 0, ""
     with ExitStack() as stack:
         stored = _StoredCalls(directory, job, stack)
-        for chunk, offset in stored.finished():
+        for chunk, offset, record in stored.finished():
             try:
-                call = stored.call(chunk, offset)
+                call = stored.call(chunk, offset, record)
             except (ClusterError, InputError, MemoryError):
                 raise
             except Exception as error:
@@ -83,7 +88,7 @@ class _StoredCalls:
         self._output = stack.enter_context(JobOutput(directory.output(job)))
         self._results = lru_cache(maxsize=32)(self._read_results)
 
-    def finished(self) -> Iterator[tuple[int, int]]:
+    def finished(self) -> Iterator[tuple[int, int, CallRecord]]:
         """In the order of submission. Of a call that has run again, only the latest task counts."""
         table, prefix = self._table, keys.identities(self._reader.id)
         scans = (table.scan(partition, prefix) for partition in range(table.partitions))
@@ -92,21 +97,19 @@ class _StoredCalls:
         for chunk, identities in chunks:
             state = self._reader.state(chunk)
             self._results.cache_clear()  # The job may be running.
-            for offset, key in enumerate(keys_in(identities)):
-                is_current = latest[key] == chunk and offset not in state.outdated
-                if is_current and state.codes[offset] == StateCode.SUCCEEDED:
-                    yield chunk, offset
+            for offset, result in sorted(self._results(chunk).items()):
+                record = record_at(identities, offset)
+                is_current = latest[record.key] == chunk and offset not in state.outdated
+                is_finished = is_finished_work(result, may_fail=record.may_fail)
+                if is_current and is_finished and state.codes[offset] == result.code:
+                    yield chunk, offset, record
 
-    def call(self, chunk: int, offset: int) -> FinishedCall:
+    def call(self, chunk: int, offset: int, record: CallRecord) -> FinishedCall:
         inputs = self._reader.inputs(chunk).chunk
         row = inputs.values(offset, 0)
         if self._reader.spec(inputs.spec_id_at(offset)).python is None:
-            line = os.fsdecode(row[0])
-            return (
-                (line,),
-                {},
-                self._process(ResultRef(chunk, offset), ShellCall(line, True, False)),
-            )
+            shell = ShellCall(os.fsdecode(row[0]), not record.may_fail, record.is_text)
+            return (shell.args,), {}, self._process(ResultRef(chunk, offset), shell)
         parents = pickles.load(row[4], self) if row[4:] else ()
         try:
             wire.inputs[:] = map(self._value, parents)

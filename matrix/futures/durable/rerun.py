@@ -12,11 +12,11 @@ from matrix.futures.durable.earlier import EarlierCalls, EarlierChunk
 from matrix.futures.durable.files import stamps_now
 from matrix.futures.durable.future import CallFuture
 from matrix.futures.durable.leftovers import Leftovers
-from matrix.futures.durable.stored import CallRecord
+from matrix.futures.durable.stored import CallRecord, is_finished_work
 from matrix.futures.job import OpenJob
 from matrix.model.job import JobSpec
 from matrix.model.outcome import FileStamps
-from matrix.model.records import ChunkState, Result
+from matrix.model.records import ChunkState
 from matrix.model.requests import NewResults
 from matrix.model.states import UNFINISHED, StateCode
 
@@ -71,8 +71,8 @@ class Rerun:
     def _take_result(
         self, future: CallFuture[Any], chunk: EarlierChunk, offset: int, files: FileStamps | None
     ) -> Fate:
-        result = chunk.take_result(offset)
-        if result and _is_finished_work(future, result) and result.outcome.files == files:
+        result, may_fail = chunk.take_result(offset), bool(future.shell and not future.shell.check)
+        if result and is_finished_work(result, may_fail=may_fail) and result.outcome.files == files:
             future.location = chunk.number, offset
             try:
                 if self._job.give_found(future, result):
@@ -96,6 +96,8 @@ class Rerun:
         ):
             return False
         before = self._reader.spec(job.overrides.variant(state.spec_id_at(offset)).base)
+        if before.directory != spec.directory:  # The project has been moved or copied.
+            return False
         inputs = files.inputs if files else {}
         # One that no node reports may have ended just now, with other inputs.
         may_have_read = inputs and state.codes[offset] == StateCode.PROCESSING
@@ -145,12 +147,6 @@ class Rerun:
                 self._job.delivery.on_code(future, code)
             else:
                 self._job.delivery.on_recorded(future, result)
-
-
-def _is_finished_work(future: CallFuture[Any], result: Result) -> bool:
-    if future.shell is not None and not future.shell.check:
-        return result.code != StateCode.CANCELLED and result.outcome.reason in (None, "exit")
-    return result.code == StateCode.SUCCEEDED
 
 
 def _options_of(spec: JobSpec) -> object:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from matrix.client.session import Session
 from matrix.home import keys
 from matrix.model.job import FIRST_CHILD_CHUNK
+from matrix.model.records import Result
 from matrix.model.requests import Get, Scan
+from matrix.model.states import StateCode
 
-_RECORD = struct.Struct("<16sIII")
+_RECORD = struct.Struct("<16sIII8s??")
 RECORD_BYTES = _RECORD.size
 
 
@@ -23,9 +25,19 @@ class CallRecord(NamedTuple):
     """A hash of its function's code, or of its command."""
     lineage: int
     """A hash of its function and its ancestors' functions, with all that they had captured."""
+    family: bytes
+    """Like `key`, but equal after an edit of its function. Its children are filed under this."""
+    may_fail: bool
+    is_text: bool
+    """These two are a command's `check=False` and `text`."""
 
     def __bytes__(self) -> bytes:
         return _RECORD.pack(*self)
+
+
+def is_finished_work(result: Result, *, may_fail: bool) -> bool:
+    has_exited = result.code == StateCode.FAILED and result.outcome.reason == "exit"
+    return result.code == StateCode.SUCCEEDED or (may_fail and has_exited)
 
 
 def record_at(identities: bytes, offset: int) -> CallRecord:

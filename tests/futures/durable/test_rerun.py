@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import subprocess
 import threading
 from concurrent.futures import BrokenExecutor, Future
 
@@ -24,7 +23,9 @@ def graph(pool, log, first="a"):
 def test_finished_calls_return_at_once_and_a_changed_one_runs_with_its_descendants(sweep, caplog):
     with sweep() as pool:
         graph(pool, sweep.log)
-    assert (sweep.ran(), caplog.text) == (list("abcd"), "")
+    assert sweep.ran() == list("abcd")
+    assert "found" not in caplog.text
+    assert "nothing can be resumed on a LocalCluster that has no dir=" in caplog.text
     with sweep() as again:
         futures = graph(again, sweep.log)
         assert [one.result(timeout=0) for one in futures] == ["a", "b", "c(a)", "d(b)"]
@@ -285,14 +286,10 @@ def test_load_yields_the_finished_calls_with_their_parents_results(sweep):
         parent = pool.submit(bytes, large)
         pool.submit(max, parent, key=abs)
         pool.submit(int, "fails")
-        pool.shell("echo one").result()
+        pool.shell("echo one; exit 3", check=False, text=True).result()
     *calls, (line, _, process) = matrix.load(sweep.name, sweep.dir)
     assert calls == [((large,), {}, large), ((large,), {"key": abs}, 255)]
-    assert (line, type(process), process.stdout) == (
-        ("echo one",),
-        subprocess.CompletedProcess,
-        b"one\n",
-    )
+    assert (line, process.returncode, process.stdout) == (("echo one; exit 3",), 3, "one\n")
 
 
 @pytest.mark.slow

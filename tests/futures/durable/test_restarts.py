@@ -1,6 +1,7 @@
 """Whole programs that are killed and run again, on clusters that are stopped and started."""
 
 import os
+import shutil
 import signal
 import sys
 import textwrap
@@ -293,3 +294,63 @@ def test_nothing_stays_of_tasks_own_executors_when_the_program_is_killed(matrix,
     until((matrix.cwd / "napping").exists)
     running.kill()
     await_stop(matrix)
+
+
+NESTED = """
+    import sys, matrix
+
+    def child(n):
+        with open("ran", "a") as file:
+            print(n, file=file)
+        return 1 / n
+
+    def parent(first):
+        return sum(matrix.current_executor().map(child, range(first, 3))) + 0
+
+    with matrix.Executor(name="nested", resume=True) as pool:
+        future = pool.submit(parent, int(sys.argv[1]))
+        print(future.exception() or future.result())
+"""
+
+
+def test_an_edited_parent_finds_its_children_and_a_withdrawn_one_takes_its_failures(matrix, script):
+    matrix("up", "--cores", 1)
+    script.write(NESTED)
+    assert script.run(0).stdout == "division by zero\n"
+    (matrix.cwd / "ran").unlink()
+    assert script.run(1).stdout == "1.5\n"
+    script.edit("+ 0", "+ 100")
+    assert script.run(1).stdout == "101.5\n"
+    assert sorted(lines(matrix.cwd / "ran")) == ["1", "2"]
+    until(lambda: all(job["succeeded"] == job["total"] for job in matrix.json("status")))
+
+
+def test_a_script_takes_over_the_local_cluster_of_its_killed_run(matrix, script):
+    script.write(
+        GATED.replace(
+            "with matrix.Executor(",
+            'cluster = matrix.LocalCluster(dir=".matrix")\n    with matrix.Executor(',
+        )
+    )
+    first = script.start()
+    until(lambda: lines(matrix.cwd / "ran"))
+    until(lambda: [job["total"] for job in matrix.json("status")] == [3])
+    first.kill()
+    second = script.start()
+    assert "took over the cluster" in second.stderr.readline()
+    (matrix.cwd / "open").touch()
+    assert second.communicate(timeout=PATIENCE_S)[0] == "900000\n"
+    assert sorted(lines(matrix.cwd / "ran")) == list("abc")
+    await_stop(matrix)
+
+
+def test_a_run_in_a_copied_project_adopts_no_call_of_the_original(matrix, script):
+    script.write(GATED.replace("with matrix.Ex", "os.chdir(sys.argv[1])\n    with matrix.Ex"))
+    (old := matrix.cwd / "old").mkdir()
+    first = script.start("old")
+    until(lambda: lines(old / "ran"))
+    first.kill()
+    matrix("down", "--dir", old / ".matrix")
+    shutil.copytree(old, matrix.cwd / "new")
+    (matrix.cwd / "new/open").touch()
+    assert script.run("new").stdout == "900000\n"

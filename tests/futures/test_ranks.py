@@ -15,6 +15,7 @@ import pytest
 from matrix import Executor, LocalCluster, TaskError
 from matrix.futures.ranks import world
 from tests.conftest import until
+from tests.futures.stored import files_of_calls
 from tests.mpis import installed, mpiexec
 
 
@@ -129,8 +130,7 @@ def test_large_values_pass_in_and_out_and_leave_one_file(local, size):
             lambda x: x * (1 + int(os.environ["MATRIX_RANK"])), pool.submit(np.ones, size)
         )
         assert pool.submit(np.sum, scaled).result() == 3 * size
-        folder = local.dir / "values" / str(pool.job)
-        until(lambda: len(list(folder.glob("*"))) == (size > 5000))
+        until(lambda: len(files_of_calls(local, pool)) == (size > 5000))
         assert [part.sum() for part in scaled.result()] == [size, 2 * size]
 
 

@@ -94,7 +94,7 @@ class Shelf:
 
     def __init__(self, folder):
         self.folder, self.table, self.handles = folder, [], []
-        self.sweeper = Sweeper(lambda unused: None)
+        self.sweeper, self._kept = Sweeper(lambda unused: None), None
         self.blobs = SimpleNamespace(write=self._write_blob)
         self.files = SimpleNamespace(
             folder=folder,

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from matrix.futures.durable.descriptions import Describer, Description, digest, hash_of, joined
@@ -48,22 +49,22 @@ class IdentifiedCalls:
         if (setting := self._settings.get(spec_id)) is None:
             setting = self._settings[spec_id] = self._describer.setting(job.specs.stored[spec_id])
         call = self._describer.call(setting, function, args, kwargs)
-        identify: tasks.Identify = partial(self._identify, future, call, after, spec_id, [])
         if spec_id in job.specs.streamed:
             job.printer.stream(future)
-        if all(map(self._is_known, call.inputs)) and all(map(self._is_known, after)):
-            if (identity := identify()) is None:
-                return
-            identify = partial(bytes, identity)
+        identity: bytes | tasks.Identify | None
+        if (call.inputs or after) and not all(map(self._is_known, chain(call.inputs, after))):
+            identity = partial(self._identify, future, call, after, spec_id, [])
+        elif (identity := self._identify(future, call, after, spec_id, [])) is None:
+            return
         packed = job.packer.function(function)
-        tasks.submit_call(job, future, spec_id, packed, args, kwargs, after, identify)
+        tasks.submit_call(job, future, spec_id, packed, args, kwargs, after, identity)
 
     def submit_command(self, task: tasks.NewTask, spec: JobSpec, line: str) -> None:
         """`spec` is its own, and not the one that it shares."""
         assert isinstance(task.future, CallFuture)
         call = self._describer.command(spec, line)
         identify = partial(self._identify, task.future, call, task.after, task.spec_id, task.row)
-        tasks.submit(self._job, task._replace(identify=identify))
+        tasks.submit(self._job, task._replace(identity=identify))
 
     def _is_known(self, parent: Future[Any]) -> bool:
         return self._is_ours(parent) or (parent.done() and not has_failed(parent))

@@ -29,7 +29,7 @@ class NewTask(NamedTuple):
     """The futures whose results go to the function, unlike those of `after`."""
     after: Sequence[Future[Any]] = ()
     limits: Limits | None = None
-    identify: Identify | None = None
+    identity: bytes | Identify = b""
 
 
 class SharedValue(Future[None]):
@@ -50,7 +50,7 @@ def submit_call(
     args: tuple[object, ...],
     kwargs: dict[str, object],
     after: Sequence[Future[Any]],
-    identify: Identify | None = None,
+    identity: bytes | Identify = b"",
 ) -> int:
     """Returns the size of the pickled arguments, and raises whatever pickling them raises."""
     inputs: dict[Future[Any], int] = {}
@@ -59,10 +59,10 @@ def submit_call(
     future.handles += function.handles
     arguments = job.packer.arguments(args, kwargs, inputs, future.handles)
     row = [function.name, function.flags, function.value, arguments]
-    if inputs or after or identify:
-        submit(job, NewTask(future, spec_id, row, list(inputs), after, None, identify))
+    if inputs or after or not isinstance(identity, bytes):
+        submit(job, NewTask(future, spec_id, row, list(inputs), after, None, identity))
     else:
-        job.outbox.add(future, spec_id, row, [])
+        job.outbox.add(future, spec_id, row, [], None, identity)
     return len(arguments)
 
 
@@ -101,7 +101,8 @@ def _add_to_outbox(job: OpenJob, task: NewTask) -> None:
             future.parents = ()
             job.callbacks.fail(future, dependency_error(future, parent))
             return
-    if (identity := task.identify() if task.identify else b"") is None:
+    identity = task.identity if isinstance(task.identity, bytes) else task.identity()
+    if identity is None:
         return
     if task.inputs:
         values = [_value_of(job, future, parent) for parent in task.inputs]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 from matrix.futures.options import whole
-from matrix.futures.submit.script import Initializer
+from matrix.futures.script.script import Initializer
 from matrix.model.errors import InputError
 from matrix.model.job import unfit_as_name
 

@@ -14,8 +14,8 @@ from matrix.cluster.directory import Directory
 from matrix.futures import current, waiting
 from matrix.futures.arguments import ExecutorArguments
 from matrix.futures.job import OpenJob
+from matrix.futures.script.script import Script
 from matrix.futures.submit.numbering import Numbering
-from matrix.futures.submit.script import Script
 from matrix.futures.submit.specs import FIRST_VALUE, Specs
 from matrix.futures.watchdog import Watchdog
 from matrix.launcher.process.state import own_state

@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 
 import matrix
-from matrix.futures.submit import modules
+from matrix.futures.script import modules
 from tests.futures.scripts import run
 
 EDITING = """

@@ -67,6 +67,11 @@ def test_the_public_names_and_their_arguments_are_the_released_ones():
         "matrix.replay.__main__",  # Stored jobs run it.
         "matrix.futures.worker",  # A launcher runs it with the Python of a client of any release.
         "matrix.futures.errors",  # Pickles of TaskError and DependencyError name it.
+        "matrix.futures.exception_parts",  # This and the next four are in durable jobs' pickles.
+        "matrix.futures.exceptions",
+        "matrix.futures.namespace",
+        "matrix.futures.reducers",
+        "matrix.futures.wire",
         "matrix.simulation.fabric.__main__",  # The manual runs it.
     ],
 )

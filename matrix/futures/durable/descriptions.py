@@ -16,7 +16,7 @@ from msgspec import msgpack
 
 from matrix.client.notices import log
 from matrix.futures.identity.calls import Identities, Unstable, is_lasting_variable
-from matrix.futures.inherited import Inherited
+from matrix.futures.script.inherited import Inherited
 from matrix.futures.submit.serialize import name_of
 from matrix.model.job import JobSpec
 

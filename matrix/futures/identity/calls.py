@@ -12,7 +12,7 @@ from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.rules import rule_for
 from matrix.futures.identity.unstable import Unstable
 from matrix.futures.identity.wrappers import code_of, qualified_name
-from matrix.futures.inherited import Inherited
+from matrix.futures.script.inherited import Inherited
 
 __all__ = ["FunctionIdentity", "Identities", "Unstable", "is_lasting_variable"]
 

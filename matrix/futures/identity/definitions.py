@@ -21,7 +21,7 @@ from matrix.futures.identity.links import (
 )
 from matrix.futures.identity.modules import MAIN, library_version, module_name
 from matrix.futures.identity.unstable import Unstable
-from matrix.futures.inherited import NOT_SENT
+from matrix.futures.script.inherited import NOT_SENT
 
 _SEE_ALL_GLOBALS = {"globals", "eval", "exec"}
 _DERIVED = {

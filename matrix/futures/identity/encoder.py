@@ -13,7 +13,7 @@ from matrix.futures.identity.bytecode import hashed, plain
 from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.links import AnyLink, SourceLink
 from matrix.futures.identity.unstable import Unstable, is_stateless
-from matrix.futures.inherited import Inherited
+from matrix.futures.script.inherited import Inherited
 
 PLAIN = frozenset({int, float, complex, bool, str, type(None)})
 _SHORT = 64

@@ -4,7 +4,7 @@ import os
 
 from matrix.futures.identity.bytecode import plain
 from matrix.futures.identity.guards import Guards
-from matrix.futures.inherited import Inherited
+from matrix.futures.script.inherited import Inherited
 
 _PASSING_PREFIXES = (
     *("MATRIX_", "SLURM_", "SLURMD_", "PBS_", "LSB_", "LSF_", "SGE_", "FLUX_", "COBALT_"),

@@ -9,7 +9,7 @@ from matrix.futures.identity.environment import encode_variables
 from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.links import AnyLink, GlobalLink
 from matrix.futures.identity.rules import rule_for
-from matrix.futures.inherited import Inherited
+from matrix.futures.script.inherited import Inherited
 
 LARGE_BYTES = 256 * 1024
 """Remembering a value keeps it alive, so a larger one is remembered only if a module holds it."""

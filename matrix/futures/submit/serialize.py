@@ -14,8 +14,8 @@ from msgspec import msgpack
 from matrix.futures.namespace import script_globals
 from matrix.futures.pickles import Pickled
 from matrix.futures.reducers import is_hidden_generator
-from matrix.futures.submit.call_pickler import Futures, looks_up_names, names_in
-from matrix.futures.submit.globals import GlobalsPacker
+from matrix.futures.script.call_pickler import Futures, looks_up_names, names_in
+from matrix.futures.script.globals import GlobalsPacker
 from matrix.futures.submit.uploads import Uploads
 from matrix.futures.sweeper import Handle
 from matrix.futures.wire import ATOMS, FROZEN, PROTOCOL, Imports, Scoped

@@ -11,9 +11,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from matrix.futures.namespace import DEFINITIONS
-from matrix.futures.submit.literals import is_same, literals_of
-from matrix.futures.submit.outline import ANY_GLOBAL, TOP_LEVEL, Chain, names_in
-from matrix.futures.submit.writes import Place, Text, Writes, package_of
+from matrix.futures.script.literals import is_same, literals_of
+from matrix.futures.script.outline import ANY_GLOBAL, TOP_LEVEL, Chain, names_in
+from matrix.futures.script.writes import Place, Text, Writes, package_of
 from matrix.futures.wire import ATOMS
 
 ABSENT = object()

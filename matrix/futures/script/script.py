@@ -9,14 +9,14 @@ from collections.abc import Callable
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from matrix.futures.inherited import Inherited
 from matrix.futures.logs import client_settings
 from matrix.futures.namespace import script_globals
-from matrix.futures.submit.module_globals import ModuleGlobals
-from matrix.futures.submit.modules import UserModules, imports
+from matrix.futures.script.inherited import Inherited
+from matrix.futures.script.module_globals import ModuleGlobals
+from matrix.futures.script.modules import UserModules, imports
+from matrix.futures.script.surroundings import DriftWarnings, Surroundings, directory_now, variables
+from matrix.futures.script.writes import Place
 from matrix.futures.submit.serialize import Packer
-from matrix.futures.submit.surroundings import DriftWarnings, Surroundings, directory_now, variables
-from matrix.futures.submit.writes import Place
 from matrix.futures.sweeper import Handle
 from matrix.futures.wire import Imports, ModuleSource, ScriptSetup, WorkerSetup
 from matrix.model.job import JobSpec

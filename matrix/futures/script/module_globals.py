@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from matrix.client.notices import log
-from matrix.futures.inherited import NOT_SENT, Inherited
 from matrix.futures.namespace import script_globals
 from matrix.futures.pickles import Pickled
-from matrix.futures.submit.call_pickler import CallPickler, referring_to
-from matrix.futures.submit.changes import ABSENT, Changes, is_watched, value_at
-from matrix.futures.submit.literals import is_same
+from matrix.futures.script.call_pickler import CallPickler, referring_to
+from matrix.futures.script.changes import ABSENT, Changes, is_watched, value_at
+from matrix.futures.script.inherited import NOT_SENT, Inherited
+from matrix.futures.script.literals import is_same
+from matrix.futures.script.writes import Place, Text
 from matrix.futures.submit.serialize import Packer
-from matrix.futures.submit.writes import Place, Text
 from matrix.futures.sweeper import Handle
 from matrix.futures.wire import ATOMS, Assignment
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from matrix.futures.namespace import DEFINITIONS, script_globals
-from matrix.futures.submit.outline import (
+from matrix.futures.script.outline import (
     ANY_GLOBAL,
     TOP_LEVEL,
     Body,

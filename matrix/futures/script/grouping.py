@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from matrix.futures.namespace import DEFINITIONS
-from matrix.futures.submit.call_pickler import CallPickler
+from matrix.futures.script.call_pickler import CallPickler
 
 
 @dataclass(slots=True)

@@ -12,8 +12,8 @@ from matrix.futures import namespace
 from matrix.futures.namespace import DEFINITIONS, script_globals
 from matrix.futures.pickles import Pickled
 from matrix.futures.reducers import is_generator
-from matrix.futures.submit.call_pickler import CallPickler, Futures, names_in
-from matrix.futures.submit.grouping import (
+from matrix.futures.script.call_pickler import CallPickler, Futures, names_in
+from matrix.futures.script.grouping import (
     Grouping,
     PackedGlobal,
     digest_of,

@@ -16,8 +16,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from matrix.client.notices import log
-from matrix.futures.submit.outline import outline_of
-from matrix.futures.submit.writes import Text
+from matrix.futures.script.outline import outline_of
+from matrix.futures.script.writes import Text
 from matrix.futures.wire import ModuleSource
 from matrix.futures.worker.importer import SentLoader
 

@@ -14,7 +14,7 @@ from collections.abc import Container
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from matrix.futures.submit.outline import Chain, Outline, names_in
+from matrix.futures.script.outline import Chain, Outline, names_in
 from matrix.futures.wire import ATOMS
 
 _CONTAINERS = dict, list, set, tuple, frozenset

@@ -183,7 +183,7 @@ class NestedJob(OpenJob):
                     concurrent.futures.wait(futures)
 
     def on_error(self, error: BaseException) -> None:
-        self.kill(list(self.callbacks.unfinished))
+        """As with the standard pool, the block still waits for its tasks."""
 
     def end(self, *, has_failed: bool) -> None:
         """A call that returns waits for its children. Its job cancels those of one that fails."""

@@ -226,6 +226,8 @@ CHUNK_TASKS = 1024
 CHUNK_BYTES = 256 * 1024
 """A chunk closes once its values reach this size."""
 MAX_TASKS = 100_000_000
+IDENTITY_BYTES = 38
+"""What `Chunk.identities` has for each call."""
 MAX_DEPTH = 32
 MAX_CHILDREN = 10_000_000
 """The tasks that a job's own tasks may submit to it, in all."""

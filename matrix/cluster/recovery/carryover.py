@@ -12,15 +12,13 @@ from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
 from matrix.daemon.epoch import Epoch
 from matrix.home import keys
 from matrix.model.errors import ClusterError
-from matrix.model.job import Chunk
+from matrix.model.job import IDENTITY_BYTES, Chunk
 from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Summary
 from matrix.model.requests import CATALOGUE, home_of
 from matrix.model.states import StateCode
 from novht import StoreError
 
 Items = dict[bytes, bytes]
-IDENTITY_BYTES = 28
-"""What `Chunk.identities` has for each call."""
 
 
 class Inheritance(NamedTuple):

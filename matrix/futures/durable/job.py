@@ -218,8 +218,8 @@ def _await_fence(session: Session, job: int, run: int) -> None:
     """From then on no partition takes a chunk of an earlier run, whose last may be on its way."""
     deadline, behind = Deadline(session), list(range(session.partitions))
     while True:
-        asked = [(one, session.send(one, r.Get(keys.release(job)))) for one in behind]
-        behind = [one for one, pending in asked if _run_of(pending.result()) < run]
+        releases = session.call_all([(one, r.Get(keys.release(job))) for one in behind])
+        behind = [one for one, last in zip(behind, releases, strict=True) if _run_of(last) < run]
         if not behind:
             return
         deadline.check()

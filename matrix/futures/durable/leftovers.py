@@ -113,11 +113,5 @@ class Leftovers:
     def _mark(self, added: dict[int, list[int]]) -> None:
         session, job = self._job.session, self._job.id
         revived, self._revived = self._revived, defaultdict(list)
-        asked = [
-            session.send(
-                session.home_of(job, one), MarkOutdated(job, one, added[one], revived[one])
-            )
-            for one in added.keys() | revived.keys()
-        ]
-        for pending in asked:
-            pending.result()
+        marks = (MarkOutdated(job, one, added[one], revived[one]) for one in {*added, *revived})
+        session.call_all([(session.home_of(job, mark.chunk), mark) for mark in marks])

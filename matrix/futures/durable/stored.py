@@ -56,9 +56,8 @@ def keys_in(identities: bytes) -> Iterator[bytes]:
 def script_identities(session: Session, job: int) -> dict[int, bytes]:
     """By chunk, for the calls of the job's script. The job's home may not know of them all yet."""
     prefix, found = keys.identities(job), dict[int, bytes]()
-    asked = [session.send(partition, Scan(prefix)) for partition in range(session.partitions)]
-    for partition, pending in enumerate(asked):
-        page = pending.result()
+    pages = session.call_all([(partition, Scan(prefix)) for partition in range(session.partitions)])
+    for partition, page in enumerate(pages):
         rest = session.scan(partition, prefix, page.next) if page.next else ()
         found |= dict(of_script(chain(page.items, rest)))
     return found
@@ -73,10 +72,8 @@ def of_script(items: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[int, bytes
 
 def identities_of(session: Session, job: int, chunks: list[int]) -> dict[int, bytes]:
     """Of those that exist."""
-    asked = [
-        session.send(session.home_of(job, one), Get(keys.identities(job, one))) for one in chunks
-    ]
-    answers = zip(chunks, (pending.result() for pending in asked), strict=True)
+    requests = [(session.home_of(job, one), Get(keys.identities(job, one))) for one in chunks]
+    answers = zip(chunks, session.call_all(requests), strict=True)
     return {chunk: identities for chunk, identities in answers if identities}
 
 

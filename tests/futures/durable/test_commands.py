@@ -11,9 +11,8 @@ from matrix.client.query.selection import select_in, selected
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.carryover import IDENTITY_BYTES
 from matrix.futures.durable.stored import RECORD_BYTES
-from matrix.model.job import FIRST_CHILD_INDEX
+from matrix.model.job import FIRST_CHILD_INDEX, IDENTITY_BYTES
 from matrix.model.requests import home_of
 from tests.conftest import PATIENCE_S, until
 from tests.faults.support import epoch, kill_everything, lines, view

@@ -354,3 +354,29 @@ def test_a_run_in_a_copied_project_adopts_no_call_of_the_original(matrix, script
     shutil.copytree(old, matrix.cwd / "new")
     (matrix.cwd / "new/open").touch()
     assert script.run("new").stdout == "900000\n"
+
+
+def test_a_script_on_another_host_is_refused_until_it_falls_silent_and_is_then_fenced(
+    matrix, script
+):
+    matrix("up", "--cores", 1)
+    script.write("""
+        import os, sys, time, matrix, matrix.futures.durable.job as durable
+
+        here = durable.ScriptRun
+        durable.ScriptRun = lambda number, program, _, *rest: here(number, program, "login2", *rest)
+        with matrix.Executor(name="far", resume=True) as pool:
+            print(pool.submit(abs, -1).result(), flush=True)
+            if sys.argv[1:]:
+                while not os.path.exists("go"):
+                    time.sleep(0.01)
+                print(pool.submit(abs, -2).exception())
+    """)
+    first = script.start("waits")
+    assert first.stdout.readline() == "1\n"
+    assert f"sweep.py (process {first.pid} on login2) has open" in script.run(status=1).stderr
+    first.send_signal(signal.SIGSTOP)
+    assert script.run().stdout == "1\n"
+    first.send_signal(signal.SIGCONT)
+    (matrix.cwd / "go").touch()
+    assert "a later run of the script has taken over job 1" in first.communicate()[0]

@@ -7,6 +7,7 @@ import pytest
 from matrix import Executor
 from matrix.cluster.directory import Directory
 from tests.conftest import until
+from tests.futures.stored import files_of_calls
 
 MIB = 1 << 20
 
@@ -29,14 +30,14 @@ def test_a_value_that_does_not_fit_fails_its_future_and_nothing_else(cramped):
             assert raised.value.errno == errno.ENOSPC
         with pytest.raises(RuntimeError, match=r"a KeyError that cannot be stored.*No space left"):
             pool.submit(throw, 60 * MIB).result()
-        assert not list(folder.iterdir())
+        assert not files_of_calls(cramped, pool)
 
         filling = [pool.submit(bytes, MIB) for _ in range(50)]
         assert {type(future.exception()) for future in filling} == {type(None), OSError}
         assert "kept for recording results" in str(filling[-1].exception())
         assert pool.submit(abs, -1).result() == 1
         del filling
-        until(lambda: not list(folder.iterdir()))
+        until(lambda: not files_of_calls(cramped, pool))
 
         # No two of these fit, so the argument that lingers must make room.
         for letter in (b"a", b"b", b"c"):

@@ -220,6 +220,7 @@ class Executor(concurrent.futures.Executor):
 
     def restart_workers(self) -> None:
         """What is submitted from now on runs in new workers, which import their modules afresh."""
+        self._job.callbacks.refuse_if_ended()
         self._job.script.restart()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

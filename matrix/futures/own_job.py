@@ -129,6 +129,7 @@ class OwnJob(OpenJob):
         """Every future has its result, so a cluster that is lost now costs the user nothing."""
         try:
             with self._resources, contextlib.suppress(ClusterError, InputError):
+                self.script.close()
                 self._downloads.keep()
                 self._storage.sweeper.stop()
                 try:

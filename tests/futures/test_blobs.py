@@ -11,6 +11,7 @@ from matrix.client import access
 from matrix.client.session import Session
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs
+from matrix.futures.wire import BlobRef
 from matrix.home import keys
 from tests.conftest import until
 
@@ -54,7 +55,8 @@ def test_blobs_go_with_their_futures_and_all_at_shutdown(local, stored_bytes):
     with matrix.Executor(local.dir) as pool:
         child = pool.submit(len, pool.submit(bytes.upper, b"x" * 200_000))
         assert child.result() == 200_000
-        until(lambda: stored_bytes(pool.job) == 0)
+        own = [one.stored for one in pool._job.script._handles if isinstance(one.stored, BlobRef)]
+        until(lambda: stored_bytes(pool.job) == sum(blob.size for blob in set(own)))
         kept = pool.submit(bytes, 100_000)
         kept.result()
         assert stored_bytes(pool.job) >= 100_000

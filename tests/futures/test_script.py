@@ -187,3 +187,19 @@ def test_what_only_a_child_can_inherit_is_refused_with_advice(pool, kind):
 def test_such_initargs_are_refused_at_once(local):
     with pytest.raises(RuntimeError, match=r"Lock can be shared only through inheritance"):
         matrix.Executor(local.dir, initializer=keep, initargs=[multiprocessing.Lock()])
+
+
+def test_an_executor_that_is_shut_down_stores_nothing_more_of_its_script(
+    local, tmp_path, monkeypatch
+):
+    (tmp_path / "late_and_large.py").write_text(f"TEXT = {os.urandom(50_000)!r}")
+    with matrix.Executor(local.dir) as pool:
+        pass
+    monkeypatch.syspath_prepend(tmp_path)
+    import_module("late_and_large")
+    try:
+        for use in (lambda: pool.options(retries=1).submit(abs, 1), pool.restart_workers):
+            with pytest.raises(RuntimeError, match="after shutdown"):
+                use()
+    finally:
+        del sys.modules["late_and_large"]

@@ -59,7 +59,7 @@ class Script:
         self._initializer = initializer and packer.value(initializer, self._handles)
         self._modules = UserModules()
         self._followed = 0
-        self._has_workers = False
+        self._has_workers = self._is_closed = False
         self.inherited = Inherited()
         self._warned: set[Place] = set()
         self._burst, self._burst_ends = 0, 0.0
@@ -78,8 +78,14 @@ class Script:
             or (self._is_due() and self._has_moved())
         ):
             with self._lock:
-                self._catch_up()
+                if not self._is_closed:
+                    self._catch_up()
         return self._spec
+
+    def close(self) -> None:
+        """Its job is closing, so nothing more may be stored."""
+        with self._lock:
+            self._is_closed = True
 
     def freeze(self) -> None:
         """The first function is about to be submitted."""

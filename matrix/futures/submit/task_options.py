@@ -49,11 +49,11 @@ class TaskOptions:
         if job.script.spec() is not self._base:
             self._follow_script()
         if self._function_id is None:
+            job.callbacks.refuse_if_ended()
             job.script.freeze()
             if job.script.spec() is not self._base:
                 self._follow_script()
             spec = function_spec(self.spec, self.given)
-            job.callbacks.refuse_if_ended()
             with as_standard_errors():
                 spec_id = job.specs.id_of(spec)
             job.estimates.add_spec(spec_id, spec)

@@ -3,8 +3,11 @@
 import os
 
 import psutil
+import pytest
 
 from matrix import Executor
+
+pytestmark = pytest.mark.slow
 
 _files = []
 

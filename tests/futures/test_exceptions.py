@@ -15,6 +15,8 @@ import pytest
 
 from matrix.futures.exceptions import PickledError
 
+pytestmark = pytest.mark.slow
+
 
 class Picky(Exception):
     def __init__(self, first, second, *, code):

@@ -17,6 +17,8 @@ from matrix.futures.logs import client_settings
 from tests.conftest import until
 from tests.futures.gates import block, started
 
+pytestmark = pytest.mark.slow
+
 log = logging.getLogger("sweep.step")
 
 
@@ -75,7 +77,6 @@ def test_a_filter_that_raises_does_not_break_the_executor(pool, capsys, monkeypa
     assert "ZeroDivisionError" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_long_log_arrives_whole_beside_a_large_result(pool, caplog):
     def work():
         for number in range(1500):
@@ -86,7 +87,6 @@ def test_a_long_log_arrives_whole_beside_a_large_result(pool, caplog):
     assert caplog.messages == list(map(str, range(1500)))
 
 
-@pytest.mark.slow
 def test_an_endless_log_loses_its_middle_and_says_how_much(pool, caplog):
     pool.submit(lambda: [log.error("%d %s", n, "x" * 100_000) for n in range(200)]).result()
     [gap] = [record for record in caplog.records if record.name == "matrix.client"]
@@ -95,7 +95,6 @@ def test_an_endless_log_loses_its_middle_and_says_how_much(pool, caplog):
     assert f"so {200 - len(numbers)} records or warnings are dropped" in gap.getMessage()
 
 
-@pytest.mark.slow
 def test_fused_calls_keep_their_records(pool, caplog):
     def step(number):
         log.error("%d", number)
@@ -125,7 +124,6 @@ def test_a_functions_own_handlers_work_and_no_file_gets_a_record_twice(fresh, tm
     assert caplog.messages == ["trouble"]
 
 
-@pytest.mark.slow
 def test_a_record_that_a_function_keeps_or_sends_itself_is_left_to_it(fresh, caplog):
     def work():
         logging.getLogger("kept").propagate = False
@@ -179,7 +177,6 @@ def test_what_libraries_do_as_they_are_imported_needs_no_new_workers():
         assert client_settings() != before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["crash", "kill"])
 def test_a_call_that_dies_keeps_its_last_warnings(fresh, caplog, tmp_path, ending):
     def work():
@@ -199,7 +196,6 @@ def test_a_call_that_dies_keeps_its_last_warnings(fresh, caplog, tmp_path, endin
     assert (earlier, last[-2:]) == ("earlier", ["498", "499"]) and "did not end" in notice
 
 
-@pytest.mark.slow
 def test_a_file_for_standard_error_gets_warnings_as_it_would_at_home(pool, tmp_path, caplog):
     def work():
         log.error("trouble")
@@ -211,7 +207,6 @@ def test_a_file_for_standard_error_gets_warnings_as_it_would_at_home(pool, tmp_p
     assert caplog.messages == ["trouble"]
 
 
-@pytest.mark.slow
 def test_what_a_tasks_own_tasks_log_and_warn_goes_on_up(pool, caplog):
     def child():
         log.error("deep")
@@ -253,7 +248,6 @@ with matrix.Executor(sys.argv[1], initializer=configure) as pool:
 """
 
 
-@pytest.mark.slow
 def test_a_scripts_terminal_shows_everything_once(local, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, script, local.dir], capture_output=True, text=True)

@@ -7,6 +7,8 @@ import pytest
 from matrix import LocalCluster
 from tests.futures.scripts import STANDARD, environment, run
 
+pytestmark = pytest.mark.slow
+
 CALL = """
 import itertools, operator, os
 
@@ -531,6 +533,5 @@ for function in sizes, models, hints:
 """
 
 
-@pytest.mark.slow
 def test_classes_are_found_through_their_bases_and_annotations(local, tmp_path):
     assert run(local, tmp_path, FOUND_CLASSES) == (["([2], 1)", "['Unnamed']", "Unnamed"], "")

@@ -4,6 +4,8 @@ import pytest
 
 from tests.futures.scripts import STANDARD, run
 
+pytestmark = pytest.mark.slow
+
 MODULES = {
     "config.py": """
 import dataclasses, os, pathlib
@@ -139,14 +141,13 @@ def durable(folder):
     return f"import matrix; Pool = lambda **k: matrix.Executor(name={name!r}, resume=True, **k)\n"
 
 
-@pytest.mark.parametrize("how", ["file", pytest.param("-c", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["file", "-c"])
 def test_workers_see_what_forked_ones_would(local, folder, how):
     expected = run(local, folder, CHANGES, pool=STANDARD)
     assert expected[0][2:] == ["(8, 9, 8, True)", "(3, 4, 3, True)", "6"]
     assert run(local, folder, CHANGES, how=how) == expected
 
 
-@pytest.mark.slow
 def test_what_a_module_computes_at_import_is_the_workers_own(local, folder):
     source = """
 import config
@@ -157,7 +158,6 @@ with Pool() as pool:
     assert run(local, folder, source) == (["True"], "")
 
 
-@pytest.mark.slow
 def test_a_change_that_cannot_travel_is_told_once(local, folder):
     source = """
 import config
@@ -188,7 +188,6 @@ with Pool() as pool:
 """
 
 
-@pytest.mark.slow
 def test_a_durable_call_is_stored_under_the_values_that_it_saw(local, folder):
     def sweep(*steps):
         return run(local, folder, SWEEP.replace("STEPS", repr(steps)), pool=durable(folder))[0]
@@ -197,7 +196,6 @@ def test_a_durable_call_is_stored_under_the_values_that_it_saw(local, folder):
     assert sweep(2) == ["2 2 2 2"]
 
 
-@pytest.mark.slow
 def test_a_durable_call_that_imports_a_module_depends_on_what_was_assigned_there(local, folder):
     source = """
 import config
@@ -213,7 +211,6 @@ with Pool() as pool:
         assert lines == [str(value + 1)]
 
 
-@pytest.mark.slow
 def test_a_durable_call_is_stored_under_the_code_that_it_ran(local, folder):
     (folder / "mine.py").write_text("def f(): return 1\n")
     source = """
@@ -230,7 +227,6 @@ open("mine.py", "w").write("def f(): return 1\\n")
         assert lines == [result]
 
 
-@pytest.mark.slow
 def test_a_value_that_workers_cannot_load_is_told_and_fails_a_durable_call(local, folder):
     source = """
 import config
@@ -246,7 +242,6 @@ with Pool() as pool:
     assert run(local, folder, source, pool=durable(folder))[0] == [str(["ValueError"] * 3)]
 
 
-@pytest.mark.slow
 def test_what_a_package_does_to_itself_at_import_is_not_sent(local, tmp_path):
     (package := tmp_path / "library").mkdir()
     (package / "__init__.py").write_text("from . import core, plugin")
@@ -268,7 +263,6 @@ with Pool() as pool:
     assert run(local, tmp_path, source) == (["(True, 1)"], "")
 
 
-@pytest.mark.slow
 def test_a_function_of_the_script_in_a_module_gives_no_stale_result(local, folder):
     source = """
 import config

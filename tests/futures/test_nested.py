@@ -13,6 +13,8 @@ from tests.conftest import until
 from tests.futures.durable.calls import fibonacci, gated, noted
 from tests.futures.gates import started
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_recursion_deeper_than_the_cores_finishes(pool):
     assert pool.submit(fibonacci, 4).result() == 3
@@ -35,7 +37,6 @@ def use_everything(folder):
     return pool.job, size.result(), said.result().stdout.split(), singly[-1], mapped, last.result()
 
 
-@pytest.mark.slow
 def test_children_are_tasks_of_the_job_in_their_parents_setting(pool, tmp_path, capsys):
     found = pool.options(env={"MODE": "fast"}).submit(use_everything, tmp_path).result()
     last = 3 * CHILD_CHUNKS - 1
@@ -56,7 +57,6 @@ def descend():
     return matrix.current_executor().submit(descend).result()
 
 
-@pytest.mark.slow
 def test_an_endless_recursion_stops_at_the_stated_depth(pool):
     with pytest.raises(RecursionError, match=f"depth of {MAX_DEPTH}"):
         pool.submit(descend).result()
@@ -74,7 +74,6 @@ def crash_once(log):
     return done.result(), running.result()
 
 
-@pytest.mark.slow
 def test_a_call_that_runs_again_adopts_its_children(tmp_path):
     with matrix.LocalCluster(cores=3) as cluster, matrix.Executor(cluster.dir) as pool:
         log = tmp_path / "log"
@@ -88,7 +87,6 @@ def wait_for_ever(log, depth, make_pool):
         return pool.submit(*below).result()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("make_pool", [matrix.current_executor, matrix.Executor])
 def test_killing_a_task_cancels_all_that_is_below_it(local, tmp_path, make_pool):
     with matrix.Executor(local.dir) as pool:
@@ -107,7 +105,6 @@ def fail_and_leave(log):
     raise ValueError("the parent")
 
 
-@pytest.mark.slow
 def test_the_children_of_a_call_that_raises_are_cancelled_so_that_the_job_can_end(local, tmp_path):
     with matrix.Executor(local.dir) as pool, pytest.raises(ValueError, match="the parent"):
         pool.submit(fail_and_leave, tmp_path / "log").result()
@@ -119,7 +116,6 @@ def submit_after_the_gate(log):
     return pool.submit(abs, pool.submit(int, "-1")).result()
 
 
-@pytest.mark.slow
 def test_a_running_call_still_finishes_when_queued_ones_are_cancelled(local, tmp_path):
     with matrix.Executor(local.dir, max_workers=1) as pool:
         running = pool.submit(submit_after_the_gate, tmp_path / "log")

@@ -18,6 +18,8 @@ from tests.conftest import until
 from tests.futures.stored import files_of_calls
 from tests.mpis import installed, mpiexec
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def two(pool):
@@ -25,9 +27,7 @@ def two(pool):
     return pool.options(ranks=2, launch="rank")
 
 
-@pytest.fixture(
-    params=["openmpi", *(pytest.param(n, marks=pytest.mark.slow) for n in ("mpich", "openmpi5"))]
-)
+@pytest.fixture(params=["openmpi", *(n for n in ("mpich", "openmpi5"))])
 def mpi(request, tmp_path):
     """The variables with which mpi4py loads this MPI."""
     pytest.importorskip("mpi4py")
@@ -64,7 +64,6 @@ def test_every_rank_is_in_one_world(pool, mpi, allreduce):
     assert future.result() == [(0, 0, 2, 6), (1, 1, 2, 6)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"ranks": 3}, {"ranks": 2}, {"nodes": 2, "launch": "once"}])
 def test_ranks_may_share_a_node_or_take_whole_ones(mpi, allreduce, options):
     with LocalCluster(nodes=2, cores=2) as cluster, Executor(cluster.dir) as pool:
@@ -73,7 +72,6 @@ def test_ranks_may_share_a_node_or_take_whole_ones(mpi, allreduce, options):
         assert results == [(rank, rank, size, size) for rank in range(size)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_an_exception_ends_the_ranks_that_wait_for_it(pool, mpi, culprit, tmp_path, capsys):
     def fail():
@@ -93,7 +91,6 @@ def test_an_exception_ends_the_ranks_that_wait_for_it(pool, mpi, culprit, tmp_pa
     assert sorted(capsys.readouterr().out.splitlines()) == ["rank 0", "rank 1"]
 
 
-@pytest.mark.slow
 def test_an_mpi_that_is_started_the_wrong_way_fails(pool, mpi, allreduce):
     error = pool.options(nodes=2, launch="node", env=mpi).submit(allreduce, 1).exception()
     assert "would be its only rank" in str(error) or "COMM_WORLD has size 1" in str(error)
@@ -112,7 +109,6 @@ def test_a_world_of_another_size_is_refused(monkeypatch):
         world.refuse_other_size(4)
 
 
-@pytest.mark.slow
 def test_without_mpi4py_only_a_function_that_imports_it_fails(pool, allreduce, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['mpi4py'] = None")
     lacking = pool.options(ranks=2, env={"PYTHONPATH": str(tmp_path)})
@@ -123,7 +119,7 @@ def test_without_mpi4py_only_a_function_that_imports_it_fails(pool, allreduce, t
         lacking.options(launch="once").submit(abs, 1)
 
 
-@pytest.mark.parametrize("size", [pytest.param(5000, marks=pytest.mark.slow), 100_000])
+@pytest.mark.parametrize("size", [5000, 100_000])
 def test_large_values_pass_in_and_out_and_leave_one_file(local, size):
     with Executor(local.dir) as pool:
         scaled = pool.options(ranks=2, launch="rank").submit(
@@ -145,7 +141,6 @@ def test_a_large_exception_of_another_node_is_raised_after_the_retries(two, caps
     assert capsys.readouterr().out == "attempt 2\n"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rank", ["0", "1"])
 @pytest.mark.parametrize(
     ("end", "reason", "words"),
@@ -161,7 +156,6 @@ def test_a_rank_that_does_not_return_fails_the_task(two, rank, end, reason, word
     assert words in str(error)
 
 
-@pytest.mark.slow
 def test_a_timeout_and_a_kill_end_every_rank(pool, tmp_path):
     def hang():
         (tmp_path / str(os.getpid())).touch()
@@ -175,7 +169,6 @@ def test_a_timeout_and_a_kill_end_every_rank(pool, tmp_path):
     assert pool.options(ranks=2, timeout=1).submit(hang).exception().reason == "timeout"
 
 
-@pytest.mark.slow
 def test_each_rank_is_initialized_and_each_item_of_a_map_is_a_call(local):
     with Executor(local.dir, initializer=os.chdir, initargs=["/usr"]) as pool:
         results = pool.options(ranks=2).map(
@@ -184,14 +177,12 @@ def test_each_rank_is_initialized_and_each_item_of_a_map_is_a_call(local):
         assert list(results) == [[(x, "/usr", "0"), (x, "/usr", "1")] for x in "ab"]
 
 
-@pytest.mark.slow
 def test_all_ranks_print_to_the_file(pool, tmp_path):
     (out := tmp_path / "out").write_text("old\n")
     pool.options(ranks=2, stdout=out).submit(lambda: print(os.environ["MATRIX_RANK"])).result()
     assert sorted(out.read_text().split()) == ["0", "1"]
 
 
-@pytest.mark.slow
 def test_a_chain_of_dropped_calls_has_every_link(two):
     def step(parts):
         return parts[0] + 1
@@ -207,7 +198,6 @@ def test_libraries_that_expect_one_result_refuse_ranks(two):
         two.get({"x": 1}, "x")
 
 
-@pytest.mark.slow
 def test_what_every_rank_logs_reaches_our_handlers(two, caplog):
     two.submit(lambda: logging.getLogger("app").warning(os.environ["MATRIX_RANK"])).result()
     assert [record.message for record in caplog.records if record.name == "app"] == ["0", "1"]

@@ -15,6 +15,8 @@ from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt
 from matrix.model.pattern import Pattern
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_item_has_a_file_with_what_python_and_c_and_children_print(pool, tmp_path, capsys):
     def talk(word):

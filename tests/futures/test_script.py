@@ -11,6 +11,8 @@ import matrix
 from matrix.futures.script import modules
 from tests.futures.scripts import run
 
+pytestmark = pytest.mark.slow
+
 EDITING = """
 import importlib, os, sys
 
@@ -42,7 +44,6 @@ with Pool() as pool:
     assert run(local, tmp_path, EDITING + source) == (["{(1, 1)}", "(22, 22)", "(333, 333)"], "")
 
 
-@pytest.mark.slow
 def test_a_module_imported_midway_has_one_version_and_restarts_no_worker(local, tmp_path):
     source = """
 with Pool() as pool:
@@ -62,7 +63,6 @@ with Pool() as pool:
     assert run(local, tmp_path, EDITING + source) == (["{(1, 1)} 5", "True", "{(22, 22)}"], "")
 
 
-@pytest.mark.slow
 def test_an_edited_constant_reaches_workers_as_it_was_loaded(local, tmp_path):
     source = """
 write("mine", 1)
@@ -75,7 +75,6 @@ with Pool() as pool:
     assert run(local, tmp_path, EDITING + source, flags=["-B"]) == (["{(1, 1)}"], "")
 
 
-@pytest.mark.slow
 def test_an_edit_that_cannot_be_undone_is_told(local, tmp_path):
     source = """
 write("mine", 1)
@@ -118,13 +117,11 @@ def test_each_call_and_each_item_starts_in_its_own_directory(pool):
     }
 
 
-@pytest.mark.slow
 def test_an_initializers_directory_holds_for_all_calls(local, tmp_path):
     with matrix.Executor(local.dir, initializer=os.chdir, initargs=[tmp_path]) as pool:
         assert {pool.submit(wander).result() for _ in range(5)} == {str(tmp_path.resolve())}
 
 
-@pytest.mark.slow
 def test_tasks_follow_the_program_until_it_has_workers_and_then_it_is_warned(
     local, tmp_path, monkeypatch, caplog
 ):
@@ -163,7 +160,6 @@ def report(queue, shared):
     return shared
 
 
-@pytest.mark.slow
 def test_a_managers_proxies_are_arguments_results_and_initargs(local):
     with multiprocessing.Manager() as manager:
         queue = manager.Queue()
@@ -183,7 +179,6 @@ def test_what_only_a_child_can_inherit_is_refused_with_advice(pool, kind):
         pool.submit(id, getattr(multiprocessing, kind)(*arguments)).result()
 
 
-@pytest.mark.slow
 def test_such_initargs_are_refused_at_once(local):
     with pytest.raises(RuntimeError, match=r"Lock can be shared only through inheritance"):
         matrix.Executor(local.dir, initializer=keep, initargs=[multiprocessing.Lock()])

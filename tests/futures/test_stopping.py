@@ -15,6 +15,8 @@ from matrix.futures.submit import abandoned
 from tests.conftest import PATIENCE_S, until
 from tests.futures.gates import block, occupied, started
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def gate(tmp_path):
@@ -55,7 +57,6 @@ def test_kill_refuses_futures_that_are_not_its_own_and_kills_none(local, pool, g
     assert own.result() == 0
 
 
-@pytest.mark.slow
 def test_a_task_may_be_killed_as_soon_as_it_is_submitted(pool, gate):
     for number in range(5):
         pool.kill(future := pool.submit(block, gate, number))
@@ -63,7 +64,6 @@ def test_a_task_may_be_killed_as_soon_as_it_is_submitted(pool, gate):
     assert both_cores_are_free(pool, gate)
 
 
-@pytest.mark.slow
 def test_kill_returns_once_a_call_that_ignores_sigterm_is_dead(pool, gate):
     def stubborn():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -76,7 +76,6 @@ def test_kill_returns_once_a_call_that_ignores_sigterm_is_dead(pool, gate):
     assert both_cores_are_free(pool, gate) and started(gate) == 1
 
 
-@pytest.mark.slow
 def test_the_calls_in_a_batch_with_a_killed_one_run_once(pool, gate):
     def work(number):
         return block(gate) if number == 1500 else (gate / str(number)).mkdir()
@@ -87,7 +86,6 @@ def test_the_calls_in_a_batch_with_a_killed_one_run_once(pool, gate):
     assert [future.result() for future in futures] == [None] * 1999
 
 
-@pytest.mark.slow
 def test_chains_beside_a_killed_one_get_their_values(pool, gate):
     def step(number, blocks=False):
         return block(gate) if blocks else number + 1
@@ -115,7 +113,6 @@ def interrupt_when(condition):
     threading.Thread(target=watch).start()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("through", ["map", "joblib"])
 def test_ctrl_c_stops_the_running_calls_and_says_so(pool, gate, caplog, through):
     with pytest.raises(KeyboardInterrupt):
@@ -137,7 +134,6 @@ def fail_beside_another(gate, number):
     raise KeyError(number)
 
 
-@pytest.mark.slow
 def test_a_failure_in_joblib_stops_the_other_batches(pool, gate):
     with pytest.raises(KeyError):
         calls = (joblib.delayed(fail_beside_another)(gate, number) for number in range(2))
@@ -161,7 +157,6 @@ def abandon(pool, gate, how):
         results.close()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["timeout", "failure", "closed"])
 def test_an_abandoned_map_gives_way_to_later_tasks(pool, gate, caplog, how):
     abandon(pool, gate, how)
@@ -169,7 +164,6 @@ def test_an_abandoned_map_gives_way_to_later_tasks(pool, gate, caplog, how):
     assert "of an abandoned map, as other tasks are waiting" in caplog.text
 
 
-@pytest.mark.slow
 def test_an_abandoned_call_gives_up_its_place_under_max_workers(local, gate):
     with matrix.Executor(local.dir, max_workers=1) as pool:
         results = pool.map(block, [gate], timeout=0)
@@ -179,7 +173,6 @@ def test_an_abandoned_call_gives_up_its_place_under_max_workers(local, gate):
         assert pool.submit(abs, -1).result(PATIENCE_S) == 1
 
 
-@pytest.mark.slow
 def test_an_abandoned_call_that_is_in_nobodys_way_finishes(local, gate, caplog, monkeypatch):
     def work(number):
         fail_beside_another(gate, number)

@@ -17,6 +17,8 @@ from matrix.model.states import StateCode
 from tests.conftest import until
 from tests.futures.gates import block
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def shown(monkeypatch):
@@ -65,7 +67,6 @@ def test_every_attempt_of_a_command_is_printed_and_its_result_has_the_last(pool,
     assert sorted(lines) == [f"{word} {n}" for word in ("begin", "end") for n in (1, 2, 3)]
 
 
-@pytest.mark.slow
 def test_every_rank_is_streamed(pool, shown, tmp_path):
     def talk():
         print("begin", rank := os.environ["MATRIX_RANK"])
@@ -82,7 +83,6 @@ def test_every_rank_is_streamed(pool, shown, tmp_path):
     assert sorted(writes.stdout[2:]) == ["end 0\n", "end 1\n"]
 
 
-@pytest.mark.slow
 def test_a_killed_task_shows_its_unfinished_line(pool, shown):
     writes = shown()
     future = pool.options(stream=True).shell("printf 'one\\ntwo'; sleep 600")
@@ -92,7 +92,6 @@ def test_a_killed_task_shows_its_unfinished_line(pool, shown):
     assert writes.stdout == ["one\n", "two"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("most_named", [0, streaming.MOST_NAMED])
 def test_much_output_of_many_tasks_comes_once_each(local, shown, monkeypatch, most_named):
     def talk(task):

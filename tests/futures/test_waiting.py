@@ -9,6 +9,8 @@ import pytest
 
 from matrix import Executor, LocalCluster
 
+pytestmark = pytest.mark.slow
+
 
 def by_result(pool):
     return pool.submit(abs, -7).result()
@@ -71,7 +73,6 @@ def test_tasks_that_fill_the_cluster_and_wait_for_more_finish(pool):
     assert list(pool.map(parent, [by_result, by_as_completed], chunksize=1)) == [7, 7]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "wait",
     [

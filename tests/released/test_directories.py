@@ -21,6 +21,7 @@ def format_of(matrix):
 
 
 @pytest.mark.parametrize("number", [pytest.param(1, marks=needs_plyvel), *range(2, FORMAT + 1)])
+@pytest.mark.slow
 def test_a_stored_directory_is_read_and_continued(matrix, number):
     unpack(matrix, number)
     counts = {job["name"]: (job["succeeded"], job["failed"]) for job in matrix.json("status")}

@@ -12,6 +12,8 @@ from tests.conftest import until
 from tests.futures.durable.calls import Fragile, draw, gated, needs, noted, upper
 from tests.futures.gates import started
 
+pytestmark = pytest.mark.slow
+
 
 def graph(pool, log, first="a"):
     a, b = pool.submit(noted, log, first), pool.submit(noted, log, "b")
@@ -44,7 +46,6 @@ def test_identical_calls_are_counted(sweep):
     assert (second[:3], len(set(second))) == (first, 5)
 
 
-@pytest.mark.slow
 def test_a_map_finds_its_items_however_they_are_grouped_or_were_submitted(sweep):
     call = functools.partial(noted, sweep.log)
     with sweep() as pool:
@@ -56,7 +57,6 @@ def test_a_map_finds_its_items_however_they_are_grouped_or_were_submitted(sweep)
     assert sweep.ran() == ["f"]
 
 
-@pytest.mark.slow
 def test_joblib_finds_its_items_in_other_batches(sweep):
     joblib = pytest.importorskip("joblib")
 
@@ -71,7 +71,6 @@ def test_joblib_finds_its_items_in_other_batches(sweep):
     assert run(words, batch_size=1) == words[:1]
 
 
-@pytest.mark.slow
 def test_the_options_that_change_a_result_count_and_the_others_do_not(sweep):
     def run(initargs=(1,), **options):
         with sweep(initializer=abs, initargs=initargs) as pool:
@@ -85,7 +84,6 @@ def test_the_options_that_change_a_result_count_and_the_others_do_not(sweep):
     assert run(initargs=(2,))
 
 
-@pytest.mark.slow
 def test_a_failed_call_runs_again_and_no_longer_counts(sweep):
     path = sweep.folder / "input"
 
@@ -100,7 +98,6 @@ def test_a_failed_call_runs_again_and_no_longer_counts(sweep):
     assert sweep.counts() == {"succeeded": 2}
 
 
-@pytest.mark.slow
 def test_retry_finishes_a_job_without_its_script(sweep):
     path = sweep.folder / "input"
 
@@ -118,7 +115,6 @@ def test_retry_finishes_a_job_without_its_script(sweep):
         assert submit(pool).result(timeout=0) == "child(text)"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 100_000, 1_000_000])
 def test_a_result_that_no_longer_unpickles_runs_again_with_its_descendants(sweep, size):
     def run(text):
@@ -144,7 +140,6 @@ def test_an_argument_with_no_identity_runs_every_time_with_one_warning(sweep, ca
         assert sweep.ran() == ["a", "b"]
 
 
-@pytest.mark.slow
 def test_another_executors_future_counts_by_its_result(sweep):
     def run(value):
         with sweep() as pool:
@@ -155,7 +150,6 @@ def test_another_executors_future_counts_by_its_result(sweep):
     assert [run(1), run(1), run(2)] == [("a(1)", ["a"]), ("a(1)", []), ("a(2)", ["a"])]
 
 
-@pytest.mark.slow
 def test_callbacks_that_each_submit_the_next_call_do_not_fill_the_stack_on_a_rerun(sweep):
     for _ in range(2):
         with sweep() as pool:
@@ -194,7 +188,6 @@ def test_unfinished_calls_go_on_and_are_adopted(sweep, caplog):
     assert "found 0 of 5 calls done, and 4 under way." in caplog.text
 
 
-@pytest.mark.slow
 def test_a_run_that_waits_cancels_the_queued_calls_that_it_has_not_made(sweep, caplog):
     leave(sweep, lambda pool: [pool.submit(gated, sweep.log, word) for word in "abcd"])
     running = sweep.ran()
@@ -207,7 +200,6 @@ def test_a_run_that_waits_cancels_the_queued_calls_that_it_has_not_made(sweep, c
     assert (sweep.ran(), sweep.counts()) == (["e"], {"succeeded": 3})
 
 
-@pytest.mark.slow
 def test_running_calls_that_a_whole_run_has_not_made_are_cancelled_at_its_end(sweep):
     with sweep() as pool:
         pool.submit(abs, 1)
@@ -220,7 +212,6 @@ def test_running_calls_that_a_whole_run_has_not_made_are_cancelled_at_its_end(sw
     assert sweep.counts() == {"succeeded": 1}
 
 
-@pytest.mark.slow
 def test_a_cancelled_job_goes_on_when_its_script_runs_again(sweep):
     def submit(pool):
         return [pool.submit(gated, sweep.log, word) for word in "abc"]
@@ -234,7 +225,6 @@ def test_a_cancelled_job_goes_on_when_its_script_runs_again(sweep):
     assert sweep.counts() == {"succeeded": 3}
 
 
-@pytest.mark.slow
 def test_a_command_runs_again_if_its_line_variables_or_files_have_changed(sweep, monkeypatch):
     source, target = sweep.folder / "in", sweep.folder / "out"
 
@@ -259,7 +249,6 @@ def test_a_command_runs_again_if_its_line_variables_or_files_have_changed(sweep,
     assert [run("cat")[1], target.read_text()] == [["ran"], "12"]
 
 
-@pytest.mark.slow
 def test_a_name_is_refused_while_another_executor_has_it(sweep):
     first = sweep()
     future = first.submit(gated, sweep.log, "a")
@@ -279,7 +268,6 @@ def test_a_durable_job_needs_a_name_that_can_be_typed(local, name):
         matrix.Executor(local.dir, name=name, resume=True)
 
 
-@pytest.mark.slow
 def test_load_yields_the_finished_calls_with_their_parents_results(sweep):
     large = bytes(range(256)) * 4000
     with sweep() as pool:
@@ -292,7 +280,6 @@ def test_load_yields_the_finished_calls_with_their_parents_results(sweep):
     assert (line, process.returncode, process.stdout) == (("echo one; exit 3",), 3, "one\n")
 
 
-@pytest.mark.slow
 def test_load_leaves_out_the_results_of_a_function_as_it_no_longer_is(sweep):
     def run(suffix):
         with sweep() as pool:
@@ -314,7 +301,6 @@ def test_load_refuses_a_job_that_keeps_no_calls(local, pool):
         matrix.load("nothing", local.dir)
 
 
-@pytest.mark.slow
 def test_forget_deletes_the_results_and_frees_the_name(sweep):
     def run():
         with sweep() as pool:
@@ -328,7 +314,6 @@ def test_forget_deletes_the_results_and_frees_the_name(sweep):
     assert run() == (job + 1, ["a"])
 
 
-@pytest.mark.slow
 def test_a_dask_graph_is_computed_and_not_kept(sweep):
     pytest.importorskip("dask")
     with sweep() as pool:
@@ -336,7 +321,6 @@ def test_a_dask_graph_is_computed_and_not_kept(sweep):
     assert list(matrix.load(sweep.name, sweep.dir)) == []
 
 
-@pytest.mark.slow
 def test_what_takes_a_commands_result_runs_again_if_that_is_another(sweep):
     def run(**options):
         with sweep() as pool:
@@ -350,7 +334,6 @@ def test_what_takes_a_commands_result_runs_again_if_that_is_another(sweep):
     assert run() == (0, b"\n")
 
 
-@pytest.mark.slow
 def test_an_edited_commands_earlier_self_never_writes_its_output(sweep):
     def submit(pool, word):
         gates = [pool.submit(gated, sweep.log, name) for name in "ab"]
@@ -364,7 +347,6 @@ def test_an_edited_commands_earlier_self_never_writes_its_output(sweep):
     assert (sweep.folder / "out").read_text() == "new\n"
 
 
-@pytest.mark.slow
 def test_a_new_lambda_is_no_edit_of_another_that_is_running(sweep, caplog):
     log = sweep.log
 
@@ -381,7 +363,6 @@ def test_a_new_lambda_is_no_edit_of_another_that_is_running(sweep, caplog):
     assert sweep.ran() == ["a", "b"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("where", ["durable.job.script_identities", "job.OpenJob.give_found"])
 def test_ctrl_c_within_the_executor_leaves_the_job_to_the_next_run(sweep, monkeypatch, where):
     def interrupt(*_):

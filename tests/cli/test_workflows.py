@@ -4,6 +4,8 @@ import pytest
 
 from tests.cli.support import HELD, counts, release, started, words
 
+pytestmark = pytest.mark.slow
+
 FLOW = ("--workflow", "flow.toml")
 
 
@@ -69,7 +71,6 @@ def test_tasks_may_append_to_one_file_unless_another_reads_it(here):
     assert "task 'b': it and task 'a' would both write" in said
 
 
-@pytest.mark.slow
 def test_a_failure_skips_only_its_descendants_and_retry_revives_them(here):
     save(here, c={"after": ["b", "free"]}, b={"after": "a", "cpus": 2}, a={}, free={})
     (here.cwd / "break.a").touch()
@@ -85,7 +86,6 @@ def test_a_failure_skips_only_its_descendants_and_retry_revives_them(here):
     assert take_ran(here) == ["a", "b", "c"]
 
 
-@pytest.mark.slow
 def test_a_waiting_task_is_explained_followed_and_cancelled(here):
     save(
         here,
@@ -104,7 +104,6 @@ def test_a_waiting_task_is_explained_followed_and_cancelled(here):
     assert follower.communicate()[0] == "d\n"
 
 
-@pytest.mark.slow
 def test_resume_reruns_what_did_not_succeed_and_the_descendants_of_what_is_rerun(here):
     tasks = {"c": {"after": "b"}, "b": {"after": "a"}, "a": {}, "free": {}}
     save(here, **tasks)
@@ -132,7 +131,6 @@ def test_resume_tells_identical_tasks_apart_by_name(here):
     assert take_ran(here) == ["1"]
 
 
-@pytest.mark.slow
 def test_a_workflow_and_a_job_after_it_continue_after_down_and_up(matrix):
     save(matrix, a={}, held={"command": HELD, "after": "a"}, b={"after": "held", "retries": 1})
     matrix("up")
@@ -153,7 +151,6 @@ def job(matrix, *arguments):
     return int(matrix("submit", *arguments).stdout)
 
 
-@pytest.mark.slow
 def test_jobs_after_a_failure_are_skipped_and_its_retry_revives_them_down_the_line(here):
     first = job(here, "--array", "1-3", f"{HELD}; test {{}} != 3 -o -e fixed")
     each = job(here, "--after-each", first, "--array", "2-3", "echo each{} >> ran")
@@ -176,7 +173,6 @@ def test_jobs_after_a_failure_are_skipped_and_its_retry_revives_them_down_the_li
     assert take_ran(here) == ["each3", "last"]
 
 
-@pytest.mark.slow
 def test_a_job_that_could_never_start_is_refused(here):
     first = job(here, "--array", "1-9:2", "false")
     assert "there is no job nope" in here("submit", "--after", "nope", "true", status=2).stderr
@@ -186,7 +182,6 @@ def test_a_job_that_could_never_start_is_refused(here):
     assert "would cancel" in here("submit", *again, status=2).stderr
 
 
-@pytest.mark.slow
 def test_resume_names_the_jobs_that_waited_for_the_one_it_supersedes(here):
     old = job(here, "-j", 1, "--array", "1-2", HELD)
     later = job(here, "--after", old, "true")
@@ -198,7 +193,6 @@ def test_resume_names_the_jobs_that_waited_for_the_one_it_supersedes(here):
     here("wait", "last")
 
 
-@pytest.mark.slow
 def test_a_job_whose_last_tasks_are_adopted_still_lets_later_jobs_run(here):
     old = job(here, HELD)
     later = job(here, "--after", old, "true")

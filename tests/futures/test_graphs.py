@@ -25,6 +25,8 @@ from tests.conftest import until
 from tests.futures.gates import block, started
 from tests.futures.stored import files_of_calls
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def added(monkeypatch):
@@ -182,7 +184,6 @@ def test_every_worker_hashes_alike(pool):
     assert int(subprocess.check_output(line, env=os.environ | {"PYTHONHASHSEED": seed})) == hashed
 
 
-@pytest.mark.slow
 def test_arrays_persist_and_give_their_space_back(pool, local):
     values = np.arange(1_000_000.0).reshape(1000, 1000)
     x = da.from_array(values, chunks=250)
@@ -194,7 +195,6 @@ def test_arrays_persist_and_give_their_space_back(pool, local):
     until(lambda: not files_of_calls(local, pool))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, "tasks"])
 def test_dataframes_and_bags_shuffle(pool, method):
     import dask.dataframe as dd

@@ -14,8 +14,9 @@ from matrix.futures.submit.mapping import SLICES_PER_SLOT
 from matrix.home import keys
 from tests.futures.gates import block, started
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_results_come_in_order_from_few_tasks(pool):
     def tagged(number):
         return number, os.environ["MATRIX_TASK"]

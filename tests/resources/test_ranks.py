@@ -5,6 +5,8 @@ import pytest
 
 from tests.mpis import build
 
+pytestmark = pytest.mark.slow
+
 AS_ROOT = ("--env", "OMPI_ALLOW_RUN_AS_ROOT=1", "--env", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1")
 
 
@@ -30,7 +32,6 @@ def test_each_rank_knows_its_place(cluster):
         (("--ranks", 2), 2, 1, 2),
     ],
 )
-@pytest.mark.slow
 def test_options_say_what_starts_where(cluster, options, processes, nodes, cpus):
     assert cluster("run", *options, "echo x").stdout == "x\n" * processes
     [task] = cluster.json("tasks", "last")
@@ -48,7 +49,6 @@ def test_a_timeout_ends_every_piece(cluster):
     assert cluster.json("tasks", "last")[0]["reason"] == "timeout"
 
 
-@pytest.mark.slow
 def test_explain_says_what_a_task_waits_for_and_cancel_ends_every_piece(cluster):
     pids = cluster.cwd / "pids"
     holder = cluster("submit", "--ranks", 7, "echo $$ >> pids; exec sleep 600").stdout.strip()
@@ -86,7 +86,6 @@ def test_mpich_needs_no_launcher(matrix):
     assert len(matrix.json("tasks", "last")[0]["nodes"]) == 3
 
 
-@pytest.mark.slow
 def test_open_mpi_runs_through_mpirun_and_is_refused_without_it(matrix):
     program = build("openmpi4", matrix.cwd)
     matrix("up", "--local-nodes", 3, "--cores", 4)

@@ -2,8 +2,10 @@ import pytest
 
 from matrix.simulation.fabric.chaos import run_seed
 
+SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 40))]
 
-@pytest.mark.parametrize("seed", range(40))
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold(seed):
     story = []
     run_seed(seed, story.append)

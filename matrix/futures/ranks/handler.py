@@ -70,11 +70,10 @@ class RankHandler(CallHandler):
         for answer in answers:
             self._delete(answer.value_file)
         parts = (part for answer in answers for part in (answer.value, answer.log) if part)
-        if blobs := [blob for part in parts for blob in wire.blobs_in(part)]:
-            self._values._fetcher.blobs.remove(blobs)
+        self._values.remove_blobs([blob for part in parts for blob in wire.blobs_in(part)])
 
     def _path_of(self, file: ValueFile | None) -> bytes | None:
-        return os.fsencode(f"{self._values._folder}/{file.name}") if file else None
+        return os.fsencode(self._values.path_of(file)) if file else None
 
     def _delete(self, file: ValueFile | None) -> None:
         if path := self._path_of(file):

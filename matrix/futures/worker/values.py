@@ -50,10 +50,17 @@ class WorkerValues:
     def blob(self, stored: BlobRef) -> bytes:
         return self._fetcher.read(stored)
 
+    def remove_blobs(self, blobs: list[BlobRef]) -> None:
+        if blobs:  # Otherwise there need be no connection.
+            self._fetcher.blobs.remove(blobs)
+
+    def path_of(self, file: ValueFile) -> str:
+        return f"{self._folder}/{file.name}"
+
     def segments(self, file: ValueFile) -> list[memoryview]:
         self.read[file] = None
         try:
-            return segments.mapped(f"{self._folder}/{file.name}", file.size)
+            return segments.mapped(self.path_of(file), file.size)
         except FileNotFoundError:
             return segments.mapped(str(self._fetcher.files.fetch(file)), file.size)
 

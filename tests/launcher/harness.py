@@ -190,6 +190,17 @@ class Daemon:
     def settle(self, attempts: Sequence[int]) -> None:
         self.until(lambda: set(attempts) <= {*self.ended, *self.returned})
 
+    def work_off(self, feed: Feed) -> list[int]:
+        """Send a feed, and wait for its attempts and its slots. Returns the attempts.
+
+        A call's end may be reported before its worker is idle. A feed at that moment would get a
+        second worker.
+        """
+        self.send(feed)
+        self.settle(attempts := [attempt.id for attempt in feed.attempts])
+        self.until(lambda: all(slot.id in self.freed for slot in feed.slots))
+        return attempts
+
     def process(self, pid_file: str) -> psutil.Process:
         """The process whose pid a task writes to this file."""
         path = self.work / pid_file

@@ -35,7 +35,8 @@ class Calls:
         return self.daemon.feed(group, sources, slots=1)
 
     def call(self, group, source):
-        return self.daemon.end(self.feed(group, source)[0]).outcome
+        [attempt] = self.daemon.work_off(self.daemon.prepare(group, [source], slots=1))
+        return self.daemon.ended[attempt].outcome
 
     def worker(self, group):
         return psutil.Process(int(self.call(group, "result = os.getpid()").value))
@@ -59,9 +60,8 @@ class Calls:
         """Every outcome, in order, feeding again whatever is returned."""
         outcomes = {}
         while left := [at for at in range(len(sources)) if at not in outcomes]:
-            attempts = self.daemon.feed(group, [sources[at] for at in left], slots)
-            self.daemon.settle(attempts)
-            for at, attempt in zip(left, attempts, strict=True):
+            feed = self.daemon.prepare(group, [sources[at] for at in left], slots)
+            for at, attempt in zip(left, self.daemon.work_off(feed), strict=True):
                 if attempt in self.daemon.ended:
                     outcomes[at] = self.daemon.ended[attempt].outcome
         return [outcomes[at] for at in range(len(sources))]

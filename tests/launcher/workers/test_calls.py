@@ -2,9 +2,14 @@ import pytest
 
 from matrix.model.launcher_messages import Attempt, Feed, Slot
 from matrix.model.outcome import INLINE_BYTES
+from tests.launcher.workers.conftest import Calls
 
 
-def test_a_call_gives_its_value_and_frees_its_slot_in_one_report(calls, daemon):
+def test_a_call_gives_its_value_and_frees_its_slot_in_one_report(start_daemon):
+    # Unless the timer finds the result before the worker has said that it is ready.
+    patch = "from matrix.launcher.workers import functions; functions.REPORT_S = 600"
+    daemon = start_daemon(patch=patch)
+    calls = Calls(daemon)
     outcome = calls.call(calls.define("base = 40"), "result = base + 2")
     assert (outcome.reason, outcome.exit_code, outcome.value) == (None, 0, b"42")
     assert daemon.reports[-1].ended
@@ -130,10 +135,10 @@ def test_a_call_and_its_children_see_its_task_and_attempt_though_the_last_call_r
     source = "result = os.environ['MATRIX_TASK']; os.system('echo $MATRIX_TASK $MATRIX_ATTEMPT')"
     source += "; saved = dict(os.environ); os.environ.clear(); os.environ.update(saved)"
     for index, number in [(123456, 10), (7, 2)]:
-        daemon.send(
+        daemon.work_off(
             Feed(group, [Slot(index, 1)], [Attempt(index, index, number, [source.encode()])])
         )
-        outcome = daemon.end(index).outcome
+        outcome = daemon.ended[index].outcome
         assert (outcome.value, outcome.stdout) == (b"%d" % index, b"%d %d\n" % (index, number))
 
 

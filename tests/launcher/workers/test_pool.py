@@ -9,8 +9,8 @@ from tests.launcher.workers.conftest import Calls
 
 
 def call_in(daemon, group, slot, source):
-    daemon.send(Feed(group, [slot], [Attempt(slot.id, 1, 1, [f"result = {source}".encode()])]))
-    return daemon.end(slot.id).outcome.value.decode().split()
+    daemon.work_off(Feed(group, [slot], [Attempt(slot.id, 1, 1, [f"result = {source}".encode()])]))
+    return daemon.ended[slot.id].outcome.value.decode().split()
 
 
 def test_a_worker_outlives_its_group_and_serves_no_other(calls):

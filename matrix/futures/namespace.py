@@ -22,6 +22,7 @@ from matrix.futures.wire import Globals, Scoped, reference_in
 Load = Callable[[bytes], Any]
 CachedFunction: Any = type(lru_cache(len))
 DEFINITIONS = (FunctionType, type, CachedFunction)
+OUR_PACKAGES = {"matrix", "novht", "zht"}
 FIND_CLASSES = {"__subclasses__", "get_type_hints"}
 """Code with one of these names may use classes that it does not mention."""
 _ABSENT = object()

@@ -347,14 +347,6 @@ VALUE_BUGS = {
 }
 
 
-@pytest.mark.parametrize("plant", VALUE_BUGS, ids=lambda plant: plant.__name__)
-def test_a_seed_with_graphs_fails_with_the_bug_and_passes_without(plant):
-    start, words = VALUE_BUGS[plant]
-    seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, 3))
-    assert seed is not None
-    run_seed(seed)
-
-
 def a_task_that_waits_keeps_its_permit(patch):
     def slots_of(original, self, job):
         return original(self, job) + sum(queue.lent for queue in self.of_job(job))
@@ -377,14 +369,6 @@ LENDING_BUGS = {
 }
 
 
-@pytest.mark.parametrize("plant", LENDING_BUGS, ids=lambda plant: plant.__name__)
-def test_a_seed_with_nested_tasks_fails_with_the_bug_and_passes_without(plant):
-    start, words = LENDING_BUGS[plant]
-    seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, 6))
-    assert seed is not None
-    run_seed(seed)
-
-
 def an_earlier_run_appends_behind_the_fence(patch):
     def append(original, self, request):
         original(self, replace(request, run=request.run and 1 << 30))
@@ -405,10 +389,17 @@ DURABLE_BUGS = {
 }
 
 
-@pytest.mark.parametrize("plant", DURABLE_BUGS, ids=lambda plant: plant.__name__)
-def test_a_seed_with_a_durable_job_fails_with_the_bug_and_passes_without(plant):
-    start, words = DURABLE_BUGS[plant]
-    seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, 12))
+@pytest.mark.parametrize(
+    ("plant", "start", "words", "step"),
+    [
+        pytest.param(plant, start, words, step, id=plant.__name__)
+        # One seed in `step` has the users that catch these bugs.
+        for bugs, step in [(VALUE_BUGS, 3), (LENDING_BUGS, 6), (DURABLE_BUGS, 12)]
+        for plant, (start, words) in bugs.items()
+    ],
+)
+def test_a_seed_with_calls_fails_with_the_bug_and_passes_without(plant, start, words, step):
+    seed = first_that_says(words, plant, run_seed, range(start, start + SEEDS, step))
     assert seed is not None
     run_seed(seed)
 

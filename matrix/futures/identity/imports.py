@@ -1,22 +1,18 @@
 """Encodes the modules that code imports when it runs, by their sources. None of them is run."""
 
-import marshal
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib.abc import InspectLoader
 from importlib.machinery import ModuleSpec
-from importlib.util import MAGIC_NUMBER, decode_source, resolve_name
+from importlib.util import decode_source, resolve_name
 from pathlib import Path
-from types import CodeType
 
 from matrix.futures.identity.bytecode import CodeSummary, hashed, summarize
 from matrix.futures.identity.callables import named
 from matrix.futures.identity.encoder import Encoder
 from matrix.futures.identity.modules import MAIN, library_version, locate
 from matrix.futures.identity.unstable import Unstable
-
-_PYC_HEADER_BYTES = 16
+from matrix.futures.script.pycache import cached_code
 
 
 def code_and_imports(
@@ -64,7 +60,9 @@ def source(encoder: Encoder, module: str) -> bytes:
     except (ImportError, OSError, SyntaxError, ValueError) as error:
         raise Unstable(f"the module {module}, which cannot be read: {error}") from None
     # If the file was edited after its import, tasks may run either version.
-    summaries = dict.fromkeys(map(summarize, [*codes, *(_cached_code(spec) if loaded else ())]))
+    if loaded and spec.cached and (cached := cached_code(spec.cached)):
+        codes.append(cached)
+    summaries = dict.fromkeys(map(summarize, codes))
     package = module if spec.submodule_search_locations else module.rpartition(".")[0]
     return b"".join([code_and_imports(encoder, each, module, package) for each in summaries])
 
@@ -75,11 +73,3 @@ def _text(spec: ModuleSpec) -> str | None:
         return spec.loader.get_source(spec.name)
     path = Path(str(spec.origin))
     return decode_source(path.read_bytes()) if path.suffix == ".py" else None
-
-
-def _cached_code(spec: ModuleSpec) -> Iterator[CodeType]:
-    """What the file was when it was last imported, if Python has kept that."""
-    with suppress(OSError, ValueError, EOFError):
-        cached = Path(spec.cached or "").read_bytes()
-        if cached.startswith(MAGIC_NUMBER) and not sys.dont_write_bytecode:
-            yield marshal.loads(cached[_PYC_HEADER_BYTES:])

@@ -12,9 +12,9 @@ from typing import Any
 import cloudpickle
 
 from matrix.futures.identity.bytecode import hashed
+from matrix.futures.namespace import OUR_PACKAGES
 
 MAIN = "__main__"
-_OURS = {"matrix", "novht", "zht"}
 PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
 _SITES = {"site-packages", "dist-packages"}
 
@@ -43,7 +43,7 @@ def library_version(name: str) -> str | None:
         return None
     if name in sys.builtin_module_names:
         return PYTHON
-    if name.partition(".")[0] in _OURS:
+    if name.partition(".")[0] in OUR_PACKAGES:
         return "matrix"
     if path := _path_of(name):
         return _version_at(path)

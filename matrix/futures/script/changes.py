@@ -12,7 +12,7 @@ from typing import Any
 
 from matrix.futures.namespace import DEFINITIONS
 from matrix.futures.script.literals import is_same, literals_of
-from matrix.futures.script.outline import ANY_GLOBAL, TOP_LEVEL, Chain, names_in
+from matrix.futures.script.parsing import ANY_GLOBAL, TOP_LEVEL, Chain, names_mentioned
 from matrix.futures.script.writes import Place, Text, Writes, package_of
 from matrix.futures.wire import ATOMS
 
@@ -60,13 +60,13 @@ class Changes:
         return {
             address: (place.module, place.path[0])
             for address, place in self._writes.holders.items()
-            if place not in self.found and place.path in self._texts[place.module].outline.bindings
+            if place not in self.found and place.path in self._texts[place.module].parsed.bindings
         }
 
     def _compare(self, module: str, computed: set[Chain]) -> None:
-        outline, scope, _ = self._texts[module]
+        parsed, scope, _ = self._texts[module]
         is_loose = Place(module, ANY_GLOBAL) in self._written
-        for path, literal in literals_of(outline, scope, computed, is_loose=is_loose).items():
+        for path, literal in literals_of(parsed, scope, computed, is_loose=is_loose).items():
             if (value := value_at(self._texts, place := Place(module, path))) is ABSENT:
                 continue
             if not is_same(literal, value):
@@ -76,11 +76,11 @@ class Changes:
             self.literals[place] = literal
 
     def _unbound(self, module: str, computed: set[Chain]) -> Iterator[Place]:
-        outline, scope, _ = self._texts[module]
-        called = {call.name for call in outline.bodies[TOP_LEVEL].calls}
-        if ANY_GLOBAL in computed or called & _BINDS_BY_STRINGS or "*" in outline.imports:
+        parsed, scope, _ = self._texts[module]
+        called = {call.name for call in parsed.bodies[TOP_LEVEL].calls}
+        if ANY_GLOBAL in computed or called & _BINDS_BY_STRINGS or "*" in parsed.imports:
             return
-        bound = outline.bindings.keys() | computed
+        bound = parsed.bindings.keys() | computed
         for name, value in list(scope.items()):
             if (name,) not in bound and is_watched(name, value):
                 # A reload leaves behind what the new source no longer defines.
@@ -111,10 +111,10 @@ class Changes:
         """By each name that is mentioned where they are bound."""
         users = defaultdict(list)
         for module in self._new:
-            outline, scope, _ = self._texts[module]
-            starred = list(scope) if "*" in outline.imports else []
+            parsed, scope, _ = self._texts[module]
+            starred = list(scope) if "*" in parsed.imports else []
             mentions: dict[Chain, set[str]] = {(name,): {name} for name in starred}
-            mentions |= {path: names_in(given) for path, given in outline.bindings.items()}
+            mentions |= {path: names_mentioned(given) for path, given in parsed.bindings.items()}
             for path, names in mentions.items():
                 for name in names:
                     users[name].append(Place(module, path))
@@ -169,6 +169,6 @@ def _may_import(text: Text, module: str) -> bool:
         module.rpartition(".")[2] in origin.split(".")
         or (origin.startswith(".") and module == text.scope.get("__package__"))
         or origin == package_of(module)
-        for origins in text.outline.imports.values()
+        for origins in text.parsed.imports.values()
         for origin in origins
     )

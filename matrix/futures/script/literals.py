@@ -14,7 +14,7 @@ from collections.abc import Container
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from matrix.futures.script.outline import Chain, Outline, names_in
+from matrix.futures.script.parsing import Chain, ParsedSource, names_mentioned
 from matrix.futures.wire import ATOMS
 
 _CONTAINERS = dict, list, set, tuple, frozenset
@@ -36,7 +36,7 @@ _REACHING_OUT = "LOAD_GLOBAL", "IMPORT_NAME", "CALL", "CALL_KW", "CALL_FUNCTION_
 
 
 def literals_of(
-    outline: Outline, scope: dict[str, Any], unknown: set[Chain], *, is_loose: bool
+    parsed: ParsedSource, scope: dict[str, Any], unknown: set[Chain], *, is_loose: bool
 ) -> dict[Chain, Any]:
     """Made anew. `unknown` are those that the module goes on to change while it is imported.
 
@@ -44,11 +44,13 @@ def literals_of(
     """
     found: dict[Chain, Any] = {}
     constants = {"__file__": scope.get("__file__")} if is_loose else {}
-    for path, (expression, *others) in outline.bindings.items():
+    for path, (expression, *others) in parsed.bindings.items():
         if expression and not others and path not in unknown:
             *outer, name = path
             # In a class, a name may be that of another attribute.
-            if outer and any((*outer, one) in outline.bindings for one in names_in([expression])):
+            if outer and any(
+                (*outer, one) in parsed.bindings for one in names_mentioned([expression])
+            ):
                 continue
             with contextlib.suppress(Exception):
                 if _is_plain(expression, constants, scope, is_loose):

@@ -11,20 +11,21 @@ import zlib
 from collections.abc import Iterator
 from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import MAGIC_NUMBER, cache_from_source
+from importlib.util import cache_from_source
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from matrix.client.notices import log
-from matrix.futures.script.outline import outline_of
+from matrix.futures.namespace import OUR_PACKAGES
+from matrix.futures.script.parsing import parse_source
+from matrix.futures.script.pycache import cached_code
 from matrix.futures.script.writes import Text
 from matrix.futures.wire import ModuleSource
 from matrix.futures.worker.importer import SentLoader
 
 MAX_SOURCE_BYTES = 16 << 20
 """Of all the sources together, compressed."""
-_OURS = {"matrix", "zht", "novht", "__main__", "__mp_main__"}
-_PYC_HEADER_BYTES = 16
+_OURS = {*OUR_PACKAGES, "__main__", "__mp_main__"}
 _CLOCK_SKEW_S = 60
 """How far a file server's clock may be behind ours."""
 
@@ -77,7 +78,7 @@ class UserModules:
     def texts(self) -> dict[str, Text]:
         return {
             name: Text(
-                outline_of(zlib.decompress(one.imported or one.source.source)),
+                parse_source(zlib.decompress(one.imported or one.source.source)),
                 scope,
                 is_edited=not one.imported or one.source.code is not None,
             )
@@ -197,7 +198,7 @@ def _code_if_edited(
     with contextlib.suppress(SyntaxError, ValueError):
         current = compile(text, spec.origin, "exec", dont_inherit=True)
     is_current = _agrees(live, current)
-    cached = _cached_code(spec.origin) if is_recent or not is_current else None
+    cached = _last_imported(spec.origin) if is_recent or not is_current else None
     if cached is not None and cached != current and _agrees(live, cached):
         return marshal.dumps(cached), True
     if not is_current:
@@ -225,15 +226,12 @@ def _meaning(code: CodeType) -> object:
     return code.co_name, code.co_code, code.co_names, tuple(constants)
 
 
-def _cached_code(file: str) -> CodeType | None:
+def _last_imported(file: str) -> CodeType | None:
     """None unless an import would have brought the cache up to date."""
-    with contextlib.suppress(OSError, ValueError, EOFError, NotImplementedError):
+    with contextlib.suppress(ValueError, NotImplementedError):
         path = cache_from_source(file)
-        if not sys.dont_write_bytecode and os.access(os.path.dirname(path), os.W_OK):
-            with open(path, "rb") as cached:
-                if cached.read(_PYC_HEADER_BYTES).startswith(MAGIC_NUMBER):
-                    code: CodeType = marshal.load(cached)
-                    return code
+        if os.access(os.path.dirname(path), os.W_OK):
+            return cached_code(path)
     return None
 
 

@@ -12,14 +12,14 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from matrix.futures.namespace import DEFINITIONS, script_globals
-from matrix.futures.script.outline import (
+from matrix.futures.script.parsing import (
     ANY_GLOBAL,
     TOP_LEVEL,
     Body,
     Call,
     Chain,
-    Outline,
-    outline_of,
+    ParsedSource,
+    parse_source,
 )
 from matrix.futures.wire import ATOMS
 
@@ -31,7 +31,7 @@ _CHANGE_ARGUMENTS = {"setattr", "delattr"}
 
 
 class Text(NamedTuple):
-    outline: Outline
+    parsed: ParsedSource
     scope: dict[str, Any]
     is_edited: bool = False
     """Whether the module was loaded from another text, whose literals are not known."""
@@ -56,7 +56,7 @@ def script_texts() -> list[Text]:
         sources = [word for flag, word in pairwise(sys.orig_argv) if flag == "-c"][:1]
     else:
         sources = ["".join(linecache.getlines(str(scope.get("__file__"))))]
-    return [Text(outline_of(source), scope) for source in sources]
+    return [Text(parse_source(source), scope) for source in sources]
 
 
 _Callees = Callable[[Text, Call], list[tuple[Text, Body]]]
@@ -69,9 +69,9 @@ class Writes:
         self._modules = modules
         self.holders: dict[int, Place] = {}
         """Where each object was made, by its address."""
-        for module, (outline, scope, _) in modules.items():
+        for module, (parsed, scope, _) in modules.items():
             for name, thing in list(scope.items()):
-                if type(thing) not in ATOMS and name not in outline.imports:
+                if type(thing) not in ATOMS and name not in parsed.imports:
                     self.holders.setdefault(id(thing), Place(module, (name,)))
 
     def by_script(self) -> dict[Place, bool]:
@@ -83,7 +83,7 @@ class Writes:
         """In other packages. In its own, only the assignments of constants at its top level."""
         text, package = self._modules[module], package_of(module)
         found = self._near([text], {TOP_LEVEL})
-        chains = text.outline.bodies[TOP_LEVEL].assigned
+        chains = text.parsed.bodies[TOP_LEVEL].assigned
         direct = {place for one in chains for place, _ in self._places(text, one, True)}
         return {
             place: how
@@ -111,7 +111,7 @@ class Writes:
         def callees(text: Text, call: Call) -> list[tuple[Text, Body]]:
             if text.scope is texts[0].scope:
                 return self._resolved(text, call) or bodies[call.name]
-            return [(text, body)] if (body := text.outline.bodies.get(call.name)) else []
+            return [(text, body)] if (body := text.parsed.bodies.get(call.name)) else []
 
         return self._follow([one for name in names for one in bodies[name]], callees)
 
@@ -124,7 +124,7 @@ class Writes:
                 is_definition = issubclass(type(one), DEFINITIONS)
                 home = self._modules.get(one.__module__) if is_definition else None
                 if home and (
-                    body := home.outline.bodies.get(
+                    body := home.parsed.bodies.get(
                         rest[-1] if rest else getattr(one, "__name__", "?")
                     )
                 ):
@@ -167,7 +167,7 @@ def package_of(module: str) -> str:
 def _by_name(texts: list[Text]) -> dict[str, list[tuple[Text, Body]]]:
     bodies = defaultdict(list)
     for text in texts:
-        for name, body in text.outline.bodies.items():
+        for name, body in text.parsed.bodies.items():
             bodies[name].append((text, body))
     return bodies
 
@@ -190,10 +190,10 @@ def _lookups(text: Text, chain: Chain) -> Iterator[tuple[dict[str, Any], str, li
 
 def _roots(text: Text, chain: Chain) -> Iterator[tuple[dict[str, Any], Chain]]:
     """A function may import the name for itself."""
-    if chain[0] in text.scope or chain[0] not in text.outline.imports:
+    if chain[0] in text.scope or chain[0] not in text.parsed.imports:
         yield text.scope, chain
         return
-    for origin in text.outline.imports[chain[0]]:
+    for origin in text.parsed.imports[chain[0]]:
         with suppress(ImportError):
             absolute = resolve_name(origin, text.scope.get("__package__"))
             yield sys.modules, (*absolute.split("."), *chain[1:])

@@ -64,7 +64,7 @@ class _Names:
             body.changes_arguments |= chain[0] != "self"
 
 
-class Outline:
+class ParsedSource:
     def __init__(self, text: bytes | str) -> None:
         self.bindings: dict[Chain, list[ast.expr | None]] = defaultdict(list)
         """What each global, class attribute and `__defaults__` is given. None is no expression."""
@@ -142,10 +142,10 @@ class Outline:
             self.imports[name].append(origin)
 
 
-outline_of = lru_cache(maxsize=4096)(Outline)
+parse_source = lru_cache(maxsize=4096)(ParsedSource)
 
 
-def names_in(expressions: list[ast.expr | None]) -> set[str]:
+def names_mentioned(expressions: list[ast.expr | None]) -> set[str]:
     nodes = [node for one in expressions if one for node in ast.walk(one)]
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     return names | {node.attr for node in nodes if isinstance(node, ast.Attribute)}

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from matrix.formats.units import parse_cpus, parse_duration, parse_size, ranks_on
 from matrix.model.errors import InputError
-from matrix.model.job import Destination, JobSpec
+from matrix.model.job import Destination, JobSpec, checked_kind
 from matrix.model.paths import MAX_PATHS
 from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand, Launch
@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     retries: int
     restartable: bool
     priority: int
+    kind: str
     cwd: str | os.PathLike[str]
     env: Mapping[str, str]
     stdout: str | os.PathLike[str]
@@ -67,6 +68,7 @@ def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> Job
         retries=whole("retries", options.get("retries", 0), 0),
         restartable=bool(options.get("restartable")),
         priority=whole("priority", options.get("priority", 0), -_MOST),
+        kind=checked_kind(options["kind"]) if "kind" in options else None,
         directory=os.path.join(base.directory, os.fsencode(options["cwd"]))
         if "cwd" in options
         else base.directory,

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from matrix.model.command import Command, Pattern
+from matrix.model.errors import InputError
 from matrix.model.process import ProcessState
 from matrix.model.resources import Demand, Positive
 from matrix.model.script import BatchScript
@@ -92,6 +93,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How many tasks are above these, each of which has submitted the next."""
     is_streamed: bool = False
     """An executor prints their output while they run. Only clients read it."""
+    kind: str | None = None
+    """The name under which history keeps these tasks, if one was given. Only clients read it."""
 
     @property
     def needed_s(self) -> float | None:
@@ -116,6 +119,12 @@ def unfit_as_name(name: str) -> str | None:
     if not (name.isprintable() and len(name) <= 200):
         return "a job's name is at most 200 printable characters."
     return None
+
+
+def checked_kind(kind: object) -> str:
+    if not (isinstance(kind, str) and kind.strip() and kind.isprintable() and len(kind) <= 200):
+        raise InputError(f"a kind is a name of 1 to 200 printable characters, not {kind!r:.220}.")
+    return kind
 
 
 class Parent(Struct, frozen=True, array_like=True, gc=False):

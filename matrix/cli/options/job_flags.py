@@ -9,7 +9,7 @@ from matrix.cli.options import common as o
 from matrix.cli.options.by_row import ByRow
 from matrix.formats.units import parse_cpus
 from matrix.model.errors import InputError
-from matrix.model.job import Distribution, Order
+from matrix.model.job import Distribution, Order, checked_kind
 
 
 def _only_one(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> str | None:
@@ -111,6 +111,11 @@ job_options = o.options(
     ),
     click.option(
         "--batch", type=o.POSITIVE, metavar="N", help="Tasks per message, for --distribution self."
+    ),
+    click.option(
+        "--kind",
+        type=o.Parsed("NAME", checked_kind),
+        help="The name under which history and `report` keep these tasks.",
     ),
     click.option(
         "--feature",

@@ -85,6 +85,7 @@ class JobOptions(Struct, frozen=True):
     order: Order | None
     distribution: Distribution
     batch: int | None
+    kind: str | None
     feature: tuple[str, ...]
     jobs: int | None
     priority: int
@@ -216,6 +217,7 @@ class JobOptions(Struct, frozen=True):
             order=self.order or "given",
             distribution=self.distribution,
             batch=self.batch or 1,
+            kind=self.kind,
             inputs=tuple(glob_pattern(text, pattern) for text in self.inputs),
             outputs=tuple(glob_pattern(text, pattern) for text in self.outputs),
         )

@@ -43,6 +43,7 @@ _SETTINGS = {
     **dict.fromkeys(("timeout", "grace"), _Setting(str, '"90s"')),
     "mem": _Setting(str, '"4G"'),
     "launch": _Setting(str, '"once"'),
+    "kind": _Setting(str, '"align"'),
     **dict.fromkeys(("no_pipefail", "restartable"), _Setting(bool)),
 }
 _PATHS = ("cwd", "stdout", "stderr")

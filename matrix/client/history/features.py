@@ -36,15 +36,16 @@ class KindNamer:
 
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec
-        self.template = template_of(spec)
-        """If there is a template, it is the kind of all these tasks."""
+        self.common = spec.kind.encode() if spec.kind else template_of(spec)
+        """The kind of all these tasks, if they have one: the given name, or else the template."""
 
     def of(self, index: int, values: list[bytes]) -> bytes:
         """The task's kind. Anything after a NUL in it is not meant to be shown."""
         if self.spec.python:
             # A call's flags tell a single call from a slice of a map's items.
-            return b"%b()\0%b" % (values[0], values[1])
-        return self.template or programs_of(self.spec.command.line(index, values))
+            name = self.spec.kind.encode() if self.spec.kind else values[0] + b"()"
+            return b"%b\0%b" % (name, values[1])
+        return self.common or programs_of(self.spec.command.line(index, values))
 
     def likeness(self, index: int, values: list[bytes], features: dict[str, float]) -> int:
         """A hash that is equal for tasks of a kind that have the same input and features."""

@@ -81,9 +81,9 @@ class HistoryLookup:
 
     def typical(self, chunk: Chunk) -> MeasuredTask:
         """What can be said of all the chunk's tasks without measuring any."""
-        templates = {self._namers[one].template for one in chunk.spec_ids or [chunk.spec_id]}
-        template = templates.pop() if len(templates) == 1 else None
-        return MeasuredTask(self._predictor(template) if template else None, {})
+        kinds = {self._namers[one].common for one in chunk.spec_ids or [chunk.spec_id]}
+        kind = kinds.pop() if len(kinds) == 1 else None
+        return MeasuredTask(self._predictor(kind) if kind else None, {})
 
     def _given(self, index: int, values: list[bytes]) -> dict[str, float]:
         features = {}

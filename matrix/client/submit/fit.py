@@ -57,6 +57,8 @@ class Supply:
         demand, needed_s = spec.demand, spec.needed_s or 0
         if spec.script:
             refuse_other_release(self._session, "it cannot run a --script")
+        if spec.kind:
+            refuse_other_release(self._session, "it would forget the kind of these tasks")
         if self._eligibility.is_queued and not self._policies:
             return
         present = [(list(one.capacities.values()), one.pilot.usable_s) for one in self.pilots]

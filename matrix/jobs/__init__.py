@@ -1,0 +1,1 @@
+"""`matrix.Client` and `Job`: jobs of commands, with lasting ids."""

@@ -1,0 +1,1 @@
+"""Snakemake finds the executor here."""

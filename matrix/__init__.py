@@ -7,14 +7,36 @@ if TYPE_CHECKING:
     from matrix.futures.errors import DependencyError, TaskError
     from matrix.futures.executor import Executor, current_executor
     from matrix.futures.local import LocalCluster
+    from matrix.jobs.client import Client
+    from matrix.jobs.job import Job
+    from matrix.jobs.records import JobStatus, TaskLogs, TaskStatus
 
-__all__ = ["DependencyError", "Executor", "LocalCluster", "TaskError", "current_executor", "load"]
+__all__ = [
+    "Client",
+    "DependencyError",
+    "Executor",
+    "Job",
+    "JobStatus",
+    "LocalCluster",
+    "TaskError",
+    "TaskLogs",
+    "TaskStatus",
+    "current_executor",
+    "load",
+]
 
 _MODULES = {
-    "Executor": "executor",
-    "LocalCluster": "local",
-    "current_executor": "executor",
-    "load": "durable.load",
+    "Client": "jobs.client",
+    "DependencyError": "futures.errors",
+    "Executor": "futures.executor",
+    "Job": "jobs.job",
+    "JobStatus": "jobs.records",
+    "LocalCluster": "futures.local",
+    "TaskError": "futures.errors",
+    "TaskLogs": "jobs.records",
+    "TaskStatus": "jobs.records",
+    "current_executor": "futures.executor",
+    "load": "futures.durable.load",
 }
 
 if not TYPE_CHECKING:
@@ -24,8 +46,7 @@ if not TYPE_CHECKING:
 
         if name not in __all__:
             raise AttributeError(f"module 'matrix' has no attribute {name!r}")
-        module = _MODULES.get(name, "errors")
-        return getattr(import_module(f"matrix.futures.{module}"), name)
+        return getattr(import_module(f"matrix.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*globals(), *__all__]

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from matrix.cli.out_of_time import out_of_time_on_sigterm, out_of_time_on_stop
-from matrix.cli.render.terminal import listed, say
+from matrix.cli.render.terminal import say
 from matrix.client import access
 from matrix.client.query.jobs import unfinished_jobs
 from matrix.client.session import Session
 from matrix.client.submit.fit import Supply
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
-from matrix.formats.wording import plural
+from matrix.formats.wording import listed, plural
 from matrix.model.errors import ClusterError
 from matrix.model.requests import CATALOGUE, GetFollowedJobs
 from matrix.model.resources import CORES, GPUS, Amount

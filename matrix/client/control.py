@@ -18,6 +18,9 @@ from matrix.model.node_requests import Compact
 from matrix.model.records import Summary
 from matrix.model.requests import CATALOGUE, Cancel, Erase, Forget, home_of
 
+MAX_CANCELLED = 100_000
+"""Tasks that are cancelled one by one are listed in their job's record."""
+
 
 def cancel(session: Session, reader: JobReader) -> Summary:
     """Returns when the job's processes are dead and every task has its result."""

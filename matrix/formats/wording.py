@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
+
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
@@ -62,3 +64,15 @@ def measured(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g}ms"
     return f"{seconds:.3g}s" if seconds < 59.95 else duration(seconds)
+
+
+def printable(text: str | bytes, width: int | None = None) -> str:
+    """Returns the text on one line, with the characters that a terminal would obey escaped."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="backslashreplace")
+    text = text.translate(_ESCAPES)
+    return text if width is None else shortened(text, width)
+
+
+def listed(jobs: Sequence[object]) -> str:
+    return "..., " * (len(jobs) > 10) + ", ".join(map(str, jobs[-10:]))

@@ -22,7 +22,9 @@ _MOST = (1 << 31) - 1
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-class Options(TypedDict, total=False):
+class CommandOptions(TypedDict, total=False):
+    """Those that `Client.submit` takes too."""
+
     cpus: int | str
     ranks: int
     ranks_per_node: int
@@ -41,20 +43,22 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str]
     stdout: str | os.PathLike[str]
     stderr: str | os.PathLike[str]
-    stream: bool
     inputs: Paths
     outputs: Paths
+
+
+class Options(CommandOptions, total=False):
+    stream: bool
     after: Iterable[Future[Any]]
 
 
-def refuse_unknown(options: Options) -> None:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(
-            f"there is no option {min(unknown)!r}. There are: {', '.join(Options.__annotations__)}"
-        )
+def refuse_unknown(options: CommandOptions, known: type = Options) -> None:
+    names = known.__annotations__
+    if unknown := options.keys() - names.keys():
+        raise TypeError(f"there is no option {min(unknown)!r}. There are: {', '.join(names)}")
 
 
-def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> JobSpec:
+def specify(base: JobSpec, options: CommandOptions, *, starts_mpi: bool = False) -> JobSpec:
     """Returns `base` with the options applied, or raises InputError."""
     timeout = options.get("timeout")
     timeout_s = None if timeout is None else _seconds("timeout", timeout)
@@ -75,7 +79,7 @@ def specify(base: JobSpec, options: Options, *, starts_mpi: bool = False) -> Job
         env=dict(_variable(*setting) for setting in options.get("env", {}).items()),
         stdout=_destination("stdout", options.get("stdout")),
         stderr=_destination("stderr", options.get("stderr")),
-        is_streamed=_flag("stream", options.get("stream", False)),
+        is_streamed=flag("stream", options.get("stream", False)),
         inputs=_globs("inputs", options.get("inputs", ())),
         outputs=_globs("outputs", options.get("outputs", ())),
     )
@@ -91,7 +95,7 @@ def whole(name: str, given: object, least: int = 1, most: int = _MOST) -> int:
     return int(given)
 
 
-def _flag(name: str, given: object) -> bool:
+def flag(name: str, given: object) -> bool:
     if not isinstance(given, bool):
         raise InputError(f"{name} must be True or False, not {given!r}")
     return given
@@ -105,7 +109,7 @@ def _seconds(name: str, given: object) -> float:
     return float(given)
 
 
-def _demand(options: Options, starts_mpi: bool) -> Demand:
+def _demand(options: CommandOptions, starts_mpi: bool) -> Demand:
     given: Mapping[str, object] = options
     ranks, each, nodes = (
         whole(name, given[name]) if name in given else None

@@ -6,8 +6,8 @@ from typing import get_args
 
 import pytest
 
-from matrix.cli.render.job_command import template
 from matrix.cli.render.job_table import job_lines
+from matrix.client.query.job_command import template
 from matrix.formats.commands import compile_command
 from matrix.formats.placeholders import Columns
 from matrix.model.job import JobSpec

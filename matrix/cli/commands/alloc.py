@@ -12,7 +12,7 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.render.allocations import show_policies
-from matrix.cli.render.terminal import line, listed, printable, say, write
+from matrix.cli.render.terminal import line, say, write
 from matrix.client import access
 from matrix.client.query.allocations import read_policies
 from matrix.client.query.jobs import unfinished_jobs
@@ -23,7 +23,7 @@ from matrix.client.submit.fit import Supply
 from matrix.client.tables import read_table
 from matrix.cluster.batch.submit import calls
 from matrix.cluster.directory import Directory
-from matrix.formats.wording import duration, plural
+from matrix.formats.wording import duration, listed, plural, printable
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.policies import BY_USER, MAX_ALLOCATIONS, Policy, PolicyState
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount

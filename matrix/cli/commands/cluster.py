@@ -18,7 +18,7 @@ from matrix.cli.options.nodes import (
 )
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.rows import node_columns, node_rows
-from matrix.cli.render.terminal import printable, say, show
+from matrix.cli.render.terminal import say, show
 from matrix.cli.temporary import size_of
 from matrix.client import access
 from matrix.client.drain import drain
@@ -38,7 +38,7 @@ from matrix.daemon.clock import ClusterClock
 from matrix.daemon.machine import survey
 from matrix.formats.host_files import read_hosts
 from matrix.formats.places import spelled
-from matrix.formats.wording import duration, plural
+from matrix.formats.wording import duration, plural, printable
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.settings import Pilot, pilot_name
 from matrix.peers import place_of, settings_of

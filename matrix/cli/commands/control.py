@@ -8,22 +8,19 @@ from contextlib import contextmanager
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.render.rows import job_rows
-from matrix.cli.render.terminal import listed, say, show
+from matrix.cli.render.terminal import say, show
 from matrix.client import control
 from matrix.client.query.job_lists import find_job_ids, find_jobs
 from matrix.client.query.jobs import STATES, JobReader, Table, find_job, read_job
+from matrix.client.query.rows import job_rows
 from matrix.client.query.selection import select_in, selected
 from matrix.client.queue.agent import writing
 from matrix.client.session import Session
 from matrix.client.tables import open_table
 from matrix.cluster import space
 from matrix.cluster.directory import Directory
-from matrix.formats.wording import plural
+from matrix.formats.wording import listed, plural
 from matrix.model.errors import ClusterError, InputError
-
-MAX_CANCELLED = 100_000
-"""Tasks that are cancelled one by one are listed in their job's record."""
 
 
 @contextmanager
@@ -83,7 +80,7 @@ def _cancel_jobs(session: Session, readers: list[JobReader]) -> None:
 
 
 def _cancel_tasks(session: Session, reader: JobReader, tasks: str) -> None:
-    selection = select_in(reader, tasks, MAX_CANCELLED)
+    selection = select_in(reader, tasks, control.MAX_CANCELLED)
     control.cancel_tasks(session, reader, selection)
     first, *others = selected(reader, selection)
     states = Counter(STATES[task.code] for task in (first, *others))

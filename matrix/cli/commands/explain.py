@@ -9,21 +9,21 @@ from typing import NamedTuple
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.render import rows
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.estimates import estimate_task
 from matrix.cli.render.failure_lines import raised_by, telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on
-from matrix.cli.render.terminal import Row, line, printable, show
+from matrix.cli.render.terminal import Row, line, show
 from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
+from matrix.client.query.rows import command_of, job_rows
 from matrix.client.query.running import attempt_of, running_tasks
 from matrix.client.query.selection import select_in, selected
 from matrix.client.session import Session
 from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place, places_of, spelled
-from matrix.formats.wording import plural
+from matrix.formats.wording import plural, printable
 from matrix.model.node_requests import GetStatus
 from matrix.model.states import UNFINISHED, StateCode
 from matrix.peers import places_in
@@ -150,7 +150,7 @@ def _unheld(table: Table, reader: JobReader) -> str:
 
 
 def _explain_job(table: Table, reader: JobReader) -> list[_Finding]:
-    [row] = rows.job_rows(table, [reader])
+    [row] = job_rows(table, [reader])
     ready = row["ready"]
     assert isinstance(ready, int)
     waits = _waits(table, reader)
@@ -211,7 +211,7 @@ def _explain_task(
     said = telling_lines(directory.output(reader.id), task, 10)
     if error := raised_by(task):
         said[-1:] = map(printable, error.traceback.splitlines()[-TRACEBACK_LINES:])
-    details = "\n  | ".join([f"\n  {printable(rows.command_of(task) or b'?')}", *said])
+    details = "\n  | ".join([f"\n  {printable(command_of(task) or b'?')}", *said])
     if task.result is None:
         return _Finding(1, state, cause(task) + details)
     return _attempt(state, f"{cause(task)} ({attempt}", ran_on(task), f"){details}")

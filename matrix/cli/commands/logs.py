@@ -12,7 +12,6 @@ from matrix.cli.render.pending_reasons import label
 from matrix.cli.render.summary import cause
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say, show
-from matrix.cli.waiting import open_to_wait, source_to_wait_in
 from matrix.client.query.attempts import AttemptFinder
 from matrix.client.query.follow import await_tasks, follow
 from matrix.client.query.jobs import JobReader, Table, TaskRecord
@@ -21,6 +20,7 @@ from matrix.client.query.selection import select_in, selected
 from matrix.client.query.walltime import PilotCheck, how_to_continue
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table
+from matrix.client.waiting import open_to_wait, source_to_wait_in
 from matrix.cluster.directory import Directory
 from matrix.model.records import Result
 from matrix.model.states import UNFINISHED, StateCode

@@ -12,20 +12,20 @@ from typing import get_args
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.render import rows
 from matrix.cli.render.failure_lines import telling_lines
 from matrix.cli.render.spreadsheet import write_csv
 from matrix.cli.render.summary import cause, ran_on
-from matrix.cli.render.terminal import Row, line, listed, printable, show
+from matrix.cli.render.terminal import Row, line, show
 from matrix.client.query.allocations import read_holdings
 from matrix.client.query.campaign import Campaign
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord, current_offsets
+from matrix.client.query.rows import command_of, job_rows, task_row
 from matrix.client.query.running import read_activity
 from matrix.client.query.walltime import script_of
 from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
-from matrix.formats.wording import duration, plural
+from matrix.formats.wording import duration, listed, plural, printable
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.policies import Holding
@@ -64,13 +64,13 @@ def report_command(
     with open_table(directory) as table, open_job(table, job) as reader:
         holdings = read_holdings(table)
         if html or not as_csv:
-            [status] = rows.job_rows(table, [reader])
+            [status] = job_rows(table, [reader])
             report = _report(reader, directory.output(reader.id), status, holdings)
             if html:
                 save(html, report.page())
         if as_csv:
             running, now = read_activity(table)
-            tasks = (rows.task_row(reader.job, task, running, now) for task in reader.tasks())
+            tasks = (task_row(reader.job, task, running, now) for task in reader.tasks())
             write_csv(itertools.chain([CSV_COLUMNS], map(itemgetter(*CSV_COLUMNS), tasks)))
         elif as_json:
             show([{**status, **report.json()}], (), as_json=True)
@@ -228,6 +228,6 @@ class _ReportBuilder:
 
 
 def _name(task: TaskRecord) -> TaskName:
-    command = os.fsdecode(rows.command_of(task) or b"?")
+    command = os.fsdecode(command_of(task) or b"?")
     is_named = task.name and task.name not in command
     return TaskName(task.index, f"{task.name}: {command}" if is_named else command)

@@ -15,17 +15,17 @@ from msgspec.structs import replace
 
 from matrix.cli.options import common as o
 from matrix.cli.render.failure_lines import end_of
-from matrix.cli.render.rows import task_row
 from matrix.cli.render.spreadsheet import write_csv
-from matrix.cli.render.terminal import Row, printable, say, show
+from matrix.cli.render.terminal import Row, say, show
 from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import JobOutput
+from matrix.client.query.rows import task_row
 from matrix.client.query.running import RunningTasks, running_tasks
 from matrix.client.query.selection import select_in, selected
 from matrix.client.tables import open_job, open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.scratch import scratch_database
-from matrix.formats.wording import first_few, plural, shortened
+from matrix.formats.wording import first_few, plural, printable, shortened
 from matrix.model.errors import InputError
 
 OUTPUT_BYTES = 16 << 10

@@ -4,13 +4,14 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.options.limits import limit_options
-from matrix.cli.queueing import mention_held, mention_queued, submitting
 from matrix.cli.render.pending_reasons import PendingReasons
-from matrix.cli.render.rows import job_rows
+from matrix.cli.render.summary import mention_held
 from matrix.cli.render.terminal import say, show
 from matrix.client.query.follow import refuse_paused
 from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.query.rows import job_rows
 from matrix.client.query.selection import select_in
+from matrix.client.queue.submitting import mention_queued, submitting
 from matrix.client.retry import RetryPlan, plan_retry, retry, retry_skipped
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
@@ -66,7 +67,7 @@ def retry_command(
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
         mention_held(reader.job)
-        mention_queued(session, reader, quiet=False)
+        mention_queued(session, reader.id, say, quiet=False)
 
 
 def _say_retried(reader: JobReader, tasks: int, why: str) -> None:

@@ -6,32 +6,24 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
-from msgspec.structs import replace
 
 from matrix.cli.options import common as o
 from matrix.cli.options.job_flags import job_options
-from matrix.cli.options.job_spec import JobDescription, JobOptions
-from matrix.cli.queueing import mention_queued, submitting
+from matrix.cli.options.job_spec import JobOptions
 from matrix.cli.render.dry_run import dry_run
 from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
-from matrix.cli.render.resumed import say_resumed
-from matrix.cli.render.rows import job_rows
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import line, say, show
 from matrix.cli.temporary import connect_or_start, mention_paused, mention_temporary
 from matrix.client import access
-from matrix.client.files import FileChecker
-from matrix.client.history.samples import History
 from matrix.client.query.follow import Interest
-from matrix.client.query.jobs import JobReader, find_job
-from matrix.client.resume.inherit import ResumeResult, SameWork, inherit, share
-from matrix.client.resume.new_tasks import new_tasks
+from matrix.client.query.jobs import JobReader
+from matrix.client.query.rows import job_rows
+from matrix.client.queue.submitting import mention_queued, submitting
+from matrix.client.resume.inherit import ResumeResult
+from matrix.client.resume.messages import say_resumed
 from matrix.client.session import Session
-from matrix.client.submit.after import after_each, find_earlier
-from matrix.client.submit.fit import Supply
-from matrix.client.submit.inputs import with_inputs_checked
-from matrix.client.submit.start_order import StartOrderPlanner
-from matrix.client.submit.submission import Upload, for_process, lineage_of, submit
+from matrix.client.submit.description import EarlierWork, JobDescription, submit_described
 from matrix.client.tables import reopening_reader
 from matrix.cluster.directory import Directory
 from matrix.model.errors import InputError
@@ -109,7 +101,7 @@ def run_command(
         with reopening_reader(session, submitted) as reader, ExitStack() as while_running:
             while_running.enter_context(cancel_on_interrupt(session, reader))
             if options.resume:
-                say_resumed(reader, resumed, quiet=quiet)
+                say_resumed(reader, resumed, say, quiet=quiet)
             mention_paused([job for job in paused if job not in resumed.superseded])
             if session.pilot is None:
                 mention_temporary(session, reader.id)
@@ -130,7 +122,7 @@ def _run_in_queue(
             submitted, resumed = _submit(session, options, description, owns=True)
             while_running.enter_context(cancel_on_interrupt(partial(writing, directory), submitted))
             if options.resume:
-                say_resumed(submitted, resumed, quiet=printing.quiet)
+                say_resumed(submitted, resumed, say, quiet=printing.quiet)
         with QueueWatch(directory, owns=submitted.id) as watch:
             reader = JobReader(watch, submitted.job)
             return _follow(watch, reader, resumed, printing, while_running, began)
@@ -182,13 +174,13 @@ def submit_command(
     with submitting(directory, queue) as session:
         reader, resumed = _submit(session, options, description, owns=False)
         if options.resume:
-            say_resumed(reader, resumed, quiet=quiet)
+            say_resumed(reader, resumed, say, quiet=quiet)
         if as_json:
             show(job_rows(session, [reader]), (), as_json=True)
         else:
             line(str(reader.id))
         mention_temporary(session, reader.id)
-        mention_queued(session, reader, quiet=quiet)
+        mention_queued(session, reader.id, say, quiet=quiet)
     return 0
 
 
@@ -203,44 +195,5 @@ def _describe(options: JobOptions) -> JobDescription:
 def _submit(
     session: Session, options: JobOptions, description: JobDescription, *, owns: bool
 ) -> tuple[JobReader, ResumeResult]:
-    """With `owns`, this process stays to watch the job, and `--resume` may not take it over."""
-    spec = replace(
-        description.spec,
-        after=find_earlier(session, options.after, must_succeed=True),
-        after_any=find_earlier(session, options.after_any, must_succeed=False),
-        after_each=find_earlier(session, options.after_each, must_succeed=True),
-    )
-    ordering = description.ordering._replace(
-        specs=[for_process(session, one) for one in description.ordering.specs]
-    )
-    planner = StartOrderPlanner(ordering, History(session), Supply(session).capacities(), say)
-    chunks, specs = planner.arrange(description.chunks), description.specs
-    spec = replace(spec, order=planner.order)
-    for job in spec.after_each:
-        chunks = after_each(chunks, find_job(session, str(job)))
-    all_specs = [spec, *description.ordering.specs[1:]]
-    files = FileChecker(session.directory, session)
-    chunks = with_inputs_checked(chunks, all_specs, description.requirements, files)
-    lineage = lineage_of(session.directory, spec, description.workflow)
-    generations = (find_job(session, str(job)).job.generation for job in spec.after_any)
-    lineage, resumed = replace(lineage, generations=tuple(generations)), ResumeResult(0, [], [])
-    if not options.resume:
-
-        def announce_presence(upload: Upload) -> None:
-            planner.register(upload.job)
-            session.announce_presence(upload.job if owns else None)
-
-        return submit(session, spec, chunks, announce_presence, specs, lineage), resumed
-    with new_tasks(all_specs, lineage, description.resource_columns) as new:
-
-        def before_commit(upload: Upload) -> None:
-            nonlocal resumed
-            resumed = inherit(session, new, upload, files, options.redo, may_share=owns)
-            planner.register(upload.job)
-
-        try:
-            reader = submit(session, spec, new.register(chunks), before_commit, specs, lineage)
-        except SameWork as same:
-            share(session, reader := same.reader)
-            resumed = ResumeResult(reader.summary().succeeded, [], [], is_shared=True)
-    return reader, resumed
+    earlier = EarlierWork(*(getattr(options, name) for name in EarlierWork._fields))
+    return submit_described(session, description, earlier, say, owns=owns)

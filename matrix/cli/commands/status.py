@@ -16,17 +16,19 @@ from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.follow import JobMonitor
 from matrix.cli.render.job_table import show_jobs
 from matrix.cli.render.summary import print_summary
-from matrix.cli.render.terminal import Row, listed, say, show
-from matrix.cli.waiting import open_to_wait, source_to_wait_in
+from matrix.cli.render.terminal import Row, say, show
 from matrix.client.query.job_lists import find_jobs
 from matrix.client.query.jobs import JobReader, Table, all_jobs, unfinished_jobs
+from matrix.client.query.rows import job_row, job_rows, task_row
 from matrix.client.query.running import read_activity
 from matrix.client.query.walltime import ALLOCATION_ENDING, advised, how_to_continue
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table, read_table
+from matrix.client.waiting import open_to_wait, source_to_wait_in
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.snapshot import Snapshot
+from matrix.formats.wording import listed
 from matrix.model.errors import ClusterError, InputError, OutOfTime
 from matrix.model.states import State
 
@@ -76,7 +78,7 @@ def _wait(
         with out_of_time_on_stop(source, advice) if isinstance(source, Session) else nullcontext():
             summary = JobMonitor(source, reader, quiet=quiet).watch("nothing", summary.done)
     if as_json:
-        show([rows.job_row(reader, summary, running=0)], (), as_json=True)
+        show([job_row(reader, summary, running=0)], (), as_json=True)
     return print_summary(reader, summary, directory.output(reader.id), None, quiet=quiet)
 
 
@@ -107,7 +109,7 @@ def status_command(directory: Directory, as_json: bool, jobs: str | None, active
         earlier = {earlier for one in readers for earlier in one.job.lineage.campaign}
         folded = {one.id for one in readers if one.id in earlier and not (as_json or jobs)}
         running, now = read_activity(table)
-        found = rows.job_rows(table, (one for one in readers if one.id not in folded), running)
+        found = job_rows(table, (one for one in readers if one.id not in folded), running)
         return list(found), folded, now, Allocations.read(table), isinstance(table, Session)
 
     found, folded, now, allocations, is_up = read_table(directory, read)
@@ -152,7 +154,7 @@ def tasks_command(
         chunks = None
         if states == ("running",) and not reader.job.adopted:
             chunks = sorted({chunk for job_id, chunk, _ in running if job_id == reader.id})
-        found = (rows.task_row(reader.job, task, running, now) for task in reader.tasks(chunks))
+        found = (task_row(reader.job, task, running, now) for task in reader.tasks(chunks))
         wanted: Iterable[Row] = (row for row in found if not states or row["state"] in states)
         if sort:
             wanted = _largest_first(wanted, _SORT_KEYS[sort])

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 import click
 
 from matrix.cli.options import common as o
-from matrix.cli.queueing import mention_held
 from matrix.cli.render.live_output import LivePrinter
+from matrix.cli.render.summary import mention_held
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say, show, write
-from matrix.cli.waiting import open_to_wait, session_of, source_to_wait_in
 from matrix.client.query.clock import read_clock
 from matrix.client.query.follow import AsTheyEnd, follow
 from matrix.client.query.jobs import JobReader, Table, TaskRecord
@@ -20,6 +19,7 @@ from matrix.client.query.output import STREAMS
 from matrix.client.query.selection import Selection, select_in, selected
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table
+from matrix.client.waiting import open_to_wait, session_of, source_to_wait_in
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import plural

@@ -15,7 +15,7 @@ from msgspec.structs import asdict, replace
 
 from matrix.cli.options import common as o
 from matrix.cli.render.allocations import Allocations
-from matrix.cli.render.terminal import STDOUT, line, printable, say, show
+from matrix.cli.render.terminal import STDOUT, line, say, show
 from matrix.cli.render.top_samples import Sampler
 from matrix.client import access
 from matrix.client.session import Session
@@ -23,6 +23,7 @@ from matrix.client.tables import read_table
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import Epoch
+from matrix.formats.wording import printable
 from matrix.model.errors import ClusterError
 from matrix.report.live import ClusterSample, ScreenLine, screen
 

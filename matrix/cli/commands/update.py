@@ -6,11 +6,11 @@ import click
 
 from matrix.cli.options import common as o
 from matrix.cli.options.limits import limit_options
-from matrix.cli.queueing import mention_held
-from matrix.cli.render.rows import job_rows
+from matrix.cli.render.summary import mention_held
 from matrix.cli.render.terminal import Row, say, show
 from matrix.client.overrides import override
 from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.query.rows import job_rows
 from matrix.client.queue.agent import writing
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory

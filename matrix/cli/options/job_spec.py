@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import click
 from msgspec import Struct
@@ -16,6 +16,7 @@ from matrix.cli.options import validation
 from matrix.cli.options.by_row import Settings, Unfilled, with_own_resources
 from matrix.cli.render.terminal import say, standard_input
 from matrix.client.submit import submitter
+from matrix.client.submit.description import JobDescription
 from matrix.client.submit.inputs import Requirements
 from matrix.client.submit.start_order import OrderingOptions
 from matrix.client.submit.submission import NamedSpec
@@ -35,20 +36,6 @@ from matrix.model.resources import GPUS, Amount, Demand, Launch
 MAX_FEATURES = 8
 _UNSET = {"cpus": (1, None), "gpus": 0}
 _FEATURE_NAME = re.compile(r"[\w.-]{1,40}")
-
-
-class JobDescription(NamedTuple):
-    spec: JobSpec
-    chunks: Iterator[Chunk]
-    ordering: OrderingOptions
-    """What decides the tasks' start order and widths."""
-    specs: Sequence[NamedSpec] = ()
-    """By spec id, if tasks have options of their own. Any other job has just `spec`."""
-    requirements: Requirements = Requirements()
-    workflow: bytes | None = None
-    """As in `Lineage`."""
-    resource_columns: frozenset[int] = frozenset()
-    """The values that only say how much a task needs, and so are no part of what it does."""
 
 
 class JobOptions(Struct, frozen=True):

@@ -13,9 +13,10 @@ import click
 from msgspec.structs import replace
 
 from matrix.cli.options import common as o
-from matrix.cli.options.job_spec import JobDescription, JobOptions, variable
+from matrix.cli.options.job_spec import JobOptions, variable
 from matrix.cli.options.script_resources import read_request
-from matrix.cli.render.terminal import printable, say, standard_input
+from matrix.cli.render.terminal import say, standard_input
+from matrix.client.submit.description import JobDescription
 from matrix.client.submit.start_order import OrderingOptions
 from matrix.formats.arrays import parse_array
 from matrix.formats.chunking import chunk_indexes, chunk_rows
@@ -26,6 +27,7 @@ from matrix.formats.lists import SEPARATORS
 from matrix.formats.placeholders import Columns, compile_pattern
 from matrix.formats.slurm_values import file_pattern, job_fields, parse_time
 from matrix.formats.sources import Sources
+from matrix.formats.wording import printable
 from matrix.model.command import Command
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_TASKS, Chunk, Destination, JobSpec, unfit_as_name

@@ -6,11 +6,12 @@ import shutil
 import stat
 from collections.abc import Collection, Sequence
 
-from matrix.cli.render.terminal import printable, say
+from matrix.cli.render.terminal import say
 from matrix.formats.commands import is_exported_function
 from matrix.formats.lists import SEPARATORS
 from matrix.formats.placeholders import Columns, UsedColumns, compile_pattern
 from matrix.formats.sources import Sources
+from matrix.formats.wording import printable
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from matrix.cli.options.by_row import Settings, add_task, converter
-from matrix.cli.options.job_spec import JobDescription, JobOptions, glob_pattern, variable
+from matrix.cli.options.job_spec import JobOptions, glob_pattern, variable
 from matrix.cli.options.validation import check_header
 from matrix.cli.options.workflow_files import WorkflowFiles
 from matrix.cli.render.terminal import say, standard_input
+from matrix.client.submit.description import JobDescription
 from matrix.client.submit.inputs import Requirements
 from matrix.client.submit.size_classes import SpecTable
 from matrix.client.submit.start_order import OrderingOptions

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from matrix.cli.render.terminal import Row, line, printable, say, show
+from matrix.cli.render.terminal import Row, line, say, show
 from matrix.client.query.jobs import Table
 from matrix.client.queue import policies
 from matrix.client.session import Session
-from matrix.formats.wording import duration, first_few
+from matrix.formats.wording import duration, first_few, printable
 from matrix.model.policies import BatchJob, Policy, PolicyState
 from matrix.model.resources import CORES
 from matrix.peers import PilotNodes

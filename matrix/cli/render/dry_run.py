@@ -10,25 +10,26 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from matrix.cli.options.job_spec import JobDescription, JobOptions
-from matrix.cli.render.resumed import mention_doubts
-from matrix.cli.render.terminal import printable, say, show, write
+from matrix.cli.options.job_spec import JobOptions
+from matrix.cli.render.terminal import say, show, write
 from matrix.client.files import FileChecker
 from matrix.client.history.samples import History
 from matrix.client.query.jobs import NoJobs, Table, find_job
 from matrix.client.query.running import running_tasks
 from matrix.client.resume.earlier import EarlierJobs
+from matrix.client.resume.messages import mention_doubts
 from matrix.client.resume.new_tasks import NewTasks, new_tasks
 from matrix.client.resume.plan import Plan, select_redo
 from matrix.client.session import Session
 from matrix.client.submit.after import after_each
+from matrix.client.submit.description import JobDescription
 from matrix.client.submit.inputs import with_inputs_checked
 from matrix.client.submit.start_order import StartOrderPlanner
 from matrix.client.submit.submission import lineage_of
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.graphs import graph_of
-from matrix.formats.wording import plural
+from matrix.formats.wording import plural, printable
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
 from matrix.planning.ordering import serial_order
@@ -92,7 +93,7 @@ def _summarise(plan: Plan, total: int) -> None:
     say(f"{plan.done} already done, {total - plan.done} to run")
     if plan.adopted:
         say(f"{plural(len(plan.adopted), 'running task')} would be adopted")
-    mention_doubts(plan.without_output, plan.notes.lines())
+    mention_doubts(plan.without_output, plan.notes.lines(), say)
 
 
 def _with_earlier_jobs(table: Table, options: JobOptions, spec: JobSpec) -> JobSpec:

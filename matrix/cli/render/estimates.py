@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from matrix.cli.render.terminal import Row, listed, printable
+from matrix.cli.render.terminal import Row
 from matrix.client.history.features import KindNamer, features_of
 from matrix.client.history.lookup import predictor_of
 from matrix.client.history.samples import History
 from matrix.client.query.jobs import JobReader, Table, TaskRecord
-from matrix.formats.wording import duration, plural, size
+from matrix.formats.wording import duration, listed, plural, printable, size
 from matrix.model.job import Estimate
 from matrix.model.states import StateCode
 from matrix.planning.prediction import Curve

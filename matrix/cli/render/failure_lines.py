@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from matrix.cli.render.terminal import printable
 from matrix.client.query.jobs import TaskRecord
 from matrix.client.query.output import JobOutput, Stream, unwritten_output
+from matrix.formats.wording import printable
 from matrix.model.pattern import Pattern
 from matrix.model.script import HOST
 

@@ -7,20 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from matrix.cli.queueing import mention_held
 from matrix.cli.render.progress import display
-from matrix.cli.render.rows import task_row
-from matrix.cli.render.summary import can_resume
+from matrix.cli.render.summary import can_resume, mention_held
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import OutputFailed, line, say
-from matrix.cli.waiting import session_of
 from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
 from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.rows import task_row
 from matrix.client.query.time_left import TimeLeft
 from matrix.client.query.walltime import PilotCheck, how_to_continue, is_out_of_time
 from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
+from matrix.client.waiting import session_of
 from matrix.cluster.diagnosis import Stopped
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError, OutOfTime

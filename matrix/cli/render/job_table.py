@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from matrix.cli.render.terminal import STDOUT, Row, line, printable
+from matrix.cli.render.terminal import STDOUT, Row, line
 from matrix.formats.tables import aligned
-from matrix.formats.wording import abridged, age, shortened
+from matrix.formats.wording import abridged, age, printable, shortened
 from matrix.model.states import State
 
 PIPED_LETTERS = 100

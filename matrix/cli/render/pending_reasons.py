@@ -1,8 +1,8 @@
 """Says in words what a task waits for, or why it was skipped."""
 
-from matrix.cli.render.terminal import printable
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.parents import Ancestry, BlockingParent
+from matrix.formats.wording import printable
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.states import StateCode
 

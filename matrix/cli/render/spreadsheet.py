@@ -7,7 +7,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from matrix.cli.render.terminal import printable, write
+from matrix.cli.render.terminal import write
+from matrix.formats.wording import printable
 
 _ROWS_PER_WRITE = 1024
 _FORMULA = tuple("=+-@")

@@ -10,14 +10,14 @@ import click
 from matrix.cli.render.caveats import mention_caveats
 from matrix.cli.render.failure_lines import file_of, telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
-from matrix.cli.render.rows import command_of
-from matrix.cli.render.terminal import printable, say
+from matrix.cli.render.terminal import say
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.output import unwritten_output
+from matrix.client.query.rows import command_of
 from matrix.client.query.walltime import script_of
 from matrix.formats.invisible import hint_for
 from matrix.formats.places import Place, by_number, places_of, spelled
-from matrix.formats.wording import duration, plural
+from matrix.formats.wording import duration, plural, printable
 from matrix.model.outcome import Reason
 from matrix.model.records import Job, Summary
 from matrix.model.states import StateCode
@@ -182,3 +182,8 @@ def _by_host(failures: Counter[str], places: set[Place]) -> str:
     if rest := len(failures) - len(counts):
         counts.append(f"others on {plural(rest, 'more host')}")
     return printable("; ".join(counts))
+
+
+def mention_held(job: Job) -> None:
+    if job.overrides.is_held:
+        say(f"job {job.id} is held: no task starts before `matrix release {job.id}`")

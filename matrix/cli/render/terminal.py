@@ -13,14 +13,12 @@ from typing import BinaryIO
 import click
 
 from matrix.formats.tables import ROWS_PER_BLOCK, aligned_blocks
-from matrix.formats.wording import shortened
+from matrix.formats.wording import printable
 
 Row = Mapping[str, object]
 
 STDOUT, STDERR = 1, 2
 ERASE = b"\r\x1b[K"
-
-_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 
 
 _unfinished: set[int] = set()
@@ -90,18 +88,6 @@ def say(message: str) -> None:
 
 def line(text: str) -> None:
     write(f"{text}\n".encode(errors="backslashreplace"))
-
-
-def printable(text: str | bytes, width: int | None = None) -> str:
-    """Returns the text on one line, with the characters that a terminal would obey escaped."""
-    if isinstance(text, bytes):
-        text = text.decode(errors="backslashreplace")
-    text = text.translate(_ESCAPES)
-    return text if width is None else shortened(text, width)
-
-
-def listed(jobs: Sequence[object]) -> str:
-    return "..., " * (len(jobs) > 10) + ", ".join(map(str, jobs[-10:]))
 
 
 def show(rows: Iterable[Row], columns: Sequence[str], *, as_json: bool) -> None:

@@ -11,14 +11,13 @@ from msgspec.structs import replace
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.failure_lines import telling_lines
 from matrix.cli.render.summary import cause, ran_on
-from matrix.cli.render.terminal import printable
 from matrix.client.query.allocations import read_policies
 from matrix.client.query.clock import time_of
 from matrix.client.query.jobs import STATES, JobReader, TaskRecord, job_names, read_job
 from matrix.client.session import Session
 from matrix.daemon.clock import ClusterClock
 from matrix.formats.places import by_number, first_of
-from matrix.formats.wording import duration
+from matrix.formats.wording import duration, printable
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.node_requests import Counters, GetStatus, NodeStatus
 from matrix.model.records import Summary

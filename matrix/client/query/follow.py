@@ -1,5 +1,6 @@
 """Follows a job until it is finished."""
 
+import math
 import time
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -14,6 +15,9 @@ from matrix.model.states import UNFINISHED, StateCode
 
 if TYPE_CHECKING:
     from matrix.client.queue.watch import QueueWatch
+
+_LONG_POLL_S, _SHORT_POLL_S = 1.5, 0.05
+"""A home may hold a poll for the first, so near a deadline we ask at the second."""
 
 Interest = Literal["nothing", "failures", "output", "as-they-end", "in-order"]
 """Which tasks to report. `output`: those that printed anything. The last two: every task."""
@@ -30,15 +34,18 @@ def follow(
     reader: JobReader,
     interest: Interest,
     every_s: float | None = None,
+    until: float = math.inf,
 ) -> Iterator[Progress]:
     """Yields at each change, and about once a second, while a cluster is up; or `every_s`.
 
-    All that it reports is recorded on every copy.
+    All that it reports is recorded on every copy. It ends early at the monotonic time `until`.
     """
     ordered, unordered = _InOrder(reader), AsTheyEnd(reader, interest)
     version = -1
     while True:
-        stop = None
+        stop, left_s = None, until - time.monotonic()
+        if left_s < _LONG_POLL_S:
+            every_s = every_s or _SHORT_POLL_S
         try:
             summary = _next_summary(session, reader, version if every_s is None else -1)
         except Stopped as error:
@@ -51,12 +58,12 @@ def follow(
             yield Progress(summary, ordered.advance(is_last=summary.is_finished))
         else:
             yield Progress(summary, unordered.advance(has_stopped=bool(stop)))
-        if summary.is_finished:
+        if summary.is_finished or left_s <= 0:
             return
         if stop:
             if isinstance(session, Session):
                 raise stop
-            session.await_cluster()
+            session.await_cluster(until)
         elif every_s is not None:
             time.sleep(every_s)
         version = -1 if stop else summary.version

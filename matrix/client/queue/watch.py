@@ -69,9 +69,12 @@ class QueueWatch:
                 self._open()
         raise Stopped(f"no cluster is up in {self.directory.path}")
 
-    def await_cluster(self) -> None:
-        """Return when the table may have changed. Raises ClusterError if it never will."""
-        while not isinstance(self.table, Session):
+    def await_cluster(self, until: float = math.inf) -> None:
+        """Return when the table may have changed, or at the monotonic time `until`.
+
+        Raises ClusterError if it never will change.
+        """
+        while not isinstance(self.table, Session) and time.monotonic() < until:
             if self.directory.newest() != self._epoch:
                 self._open()
                 return

@@ -1,30 +1,28 @@
-"""Connects `submit` and `retry` to the running cluster, or to the queue."""
+"""Connects whoever submits or retries a job to the running cluster, or to the queue."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from matrix.cli.render.terminal import say
 from matrix.client import access
 from matrix.client.query.allocations import read_policies
-from matrix.client.query.jobs import JobReader
 from matrix.client.session import Session
 from matrix.client.startup import BRIEF
 from matrix.client.submit.fit import Supply
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
+from matrix.formats.lines import Say
 from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError
-from matrix.model.records import Job
 
 
 @contextmanager
-def submitting(directory: Directory, queue: bool) -> Iterator[Session]:
+def submitting(directory: Directory, queue: bool, flag: str = "--queue") -> Iterator[Session]:
     """End the block with `mention_queued`, which has the policies ask for allocations."""
     if queue or directory.has_policy:
         with access.require(directory, BRIEF, queues=True) as session:
             yield session
         return
-    advice = "Start one with `matrix up`, or add --queue to leave the job for `matrix work`."
+    advice = f"Start one with `matrix up`, or add {flag} to leave the job for `matrix work`."
     with ExitStack() as opened:
         try:
             session = opened.enter_context(access.require(directory))
@@ -33,22 +31,17 @@ def submitting(directory: Directory, queue: bool) -> Iterator[Session]:
         yield session
 
 
-def mention_held(job: Job) -> None:
-    if job.overrides.is_held:
-        say(f"job {job.id} is held: no task starts before `matrix release {job.id}`")
-
-
-def mention_queued(session: Session, reader: JobReader, *, quiet: bool) -> None:
+def mention_queued(session: Session, job: int, say: Say, *, quiet: bool) -> None:
     if not session.eligibility.is_queued:
         return
     try:
-        _mention_queued(session, reader.id, quiet=quiet)
+        _mention_queued(session, job, say, quiet=quiet)
     except Stopped:  # The last allocation has ended, and the job is stored all the same.
         with access.require(session.directory, BRIEF, queues=True) as again:
-            _mention_queued(again, reader.id, quiet=quiet)
+            _mention_queued(again, job, say, quiet=quiet)
 
 
-def _mention_queued(session: Session, job: int, *, quiet: bool) -> None:
+def _mention_queued(session: Session, job: int, say: Say, *, quiet: bool) -> None:
     found = []
     if session.directory.has_policy:
         from matrix.client.queue.agent import Agent

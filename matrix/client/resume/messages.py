@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from matrix.cli.render.terminal import listed, printable, say
 from matrix.client.query.jobs import JobReader
 from matrix.client.resume.inherit import ResumeResult
-from matrix.formats.wording import plural
+from matrix.formats.lines import Say
+from matrix.formats.wording import listed, plural, printable
 
 
-def mention_doubts(without_output: int, notes: Iterable[str]) -> None:
+def mention_doubts(without_output: int, notes: Iterable[str], say: Say) -> None:
     if without_output:
         say(
             f"the output of {plural(without_output, 'task')} that had succeeded is lost, as its "
@@ -18,7 +18,7 @@ def mention_doubts(without_output: int, notes: Iterable[str]) -> None:
         say("note: " + "\n".join(map(printable, note.rsplit("\n", 1))))
 
 
-def say_resumed(reader: JobReader, resumed: ResumeResult, *, quiet: bool) -> None:
+def say_resumed(reader: JobReader, resumed: ResumeResult, say: Say, *, quiet: bool) -> None:
     if not quiet:
         say(f"{resumed.tasks} already done, {reader.summary().total - resumed.tasks} to run")
         if resumed.is_shared:
@@ -27,7 +27,7 @@ def say_resumed(reader: JobReader, resumed: ResumeResult, *, quiet: bool) -> Non
             say(f"job {reader.id} supersedes unfinished jobs: {listed(resumed.superseded)}")
         if adopted := len(reader.job.adopted) * (not resumed.is_shared):
             say(f"{plural(adopted, 'running task')} adopted, and not started again")
-    mention_doubts(resumed.without_output, resumed.notes)
+    mention_doubts(resumed.without_output, resumed.notes, say)
     for later, job in resumed.stranded:
         spec = later.job.spec
         head = f"job {later.id} comes after job {job}, which is superseded"

@@ -1,5 +1,6 @@
-"""Cores, ranks, durations and sizes. The last two need a unit, as other tools' defaults differ."""
+"""Cores, GPUs, ranks, durations and sizes. The last two need a unit: tools' defaults differ."""
 
+import math
 import re
 from fractions import Fraction
 
@@ -22,6 +23,10 @@ _AMOUNT = re.compile(rf"{_NUMBER} *([a-z]+) *")
 _CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])")
 _SIZE = re.compile(rf"{_NUMBER} *(?:b|([kmgtp])(?:i?b)?)")
 _CPUS = re.compile(r"\+?([0-9]{1,9})(?: *- *([0-9]{1,9}))?")
+_DECIMAL = r"(?:[0-9]{1,30}\.?|[0-9]{0,30}\.[0-9]{1,60})(?:e[-+]?[0-9]{1,3})?"
+_GPUS = re.compile(rf"\+?(?:{_DECIMAL}|[0-9]{{1,30}}/[1-9][0-9]{{0,30}})")
+_LEAST_SHARE = Fraction(1, 1000)
+_MOST_GPUS = 2**31 - 1
 
 
 def parse_cpus(text: str) -> tuple[int, int | None]:
@@ -34,6 +39,34 @@ def parse_cpus(text: str) -> tuple[int, int | None]:
     if most < least:
         raise InputError(f"a range starts with its least: write {max(most, 1)}-{least}.")
     return least, most if most > least else None
+
+
+def parse_gpu_amount(text: str) -> int | Fraction:
+    """Whole devices in "2" or "2.0", or a share of one in "0.25" or "1/3"."""
+    spelled = text.strip().lower()
+    if re.fullmatch(r"[0-9]+,[0-9]+", spelled):
+        raise InputError(
+            f"{text!r} has a comma. Write a share with a point, as in 0.25. "
+            "Tasks ask for a number of GPUs, not for their ids."
+        )
+    if not _GPUS.fullmatch(spelled):
+        raise InputError(
+            f"{text!r} is not a number of GPUs. Give 0 or more whole ones, as in 2, "
+            "or a share of one, as in 0.25."
+        )
+    typed = Fraction(spelled)
+    # This undoes a float's rounding: 0.30000000000000004 is 3/10, and 0.1666667 is 1/6.
+    gpus = typed.limit_denominator(10**6)
+    if typed and gpus < _LEAST_SHARE:
+        raise InputError(f"{text!r} is too small: a share of a GPU is at least 0.001. 0 is none.")
+    if gpus > _MOST_GPUS:
+        raise InputError(f"it is at most {_MOST_GPUS}.")
+    if gpus > 1 and gpus.denominator > 1:
+        raise InputError(
+            f"{text!r} is neither whole GPUs nor a share of one. Ask for {math.ceil(gpus)}, "
+            "or for less than 1."
+        )
+    return gpus if gpus.denominator > 1 else int(gpus)
 
 
 def ranks_on(nodes: int, ranks: int | None, each: int | None) -> int:

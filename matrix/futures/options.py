@@ -5,12 +5,13 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any, TypedDict, get_args
 
 from msgspec.structs import replace
 
-from matrix.formats.units import parse_cpus, parse_duration, parse_size, ranks_on
+from matrix.formats.units import parse_cpus, parse_duration, parse_gpu_amount, parse_size, ranks_on
 from matrix.model.errors import InputError
 from matrix.model.job import Destination, JobSpec, checked_kind
 from matrix.model.paths import MAX_PATHS
@@ -31,7 +32,7 @@ class CommandOptions(TypedDict, total=False):
     nodes: int
     launch: Launch
     mem: int | str
-    gpus: int
+    gpus: float | str
     resource: Mapping[str, int]
     timeout: float | str | None
     grace: float | str
@@ -109,6 +110,14 @@ def _seconds(name: str, given: object) -> float:
     return float(given)
 
 
+def _gpus(given: object) -> int | Fraction:
+    """Read as it is printed, so that True is refused, and NumPy's float32(0.1) is a tenth."""
+    try:
+        return parse_gpu_amount(str(given))
+    except InputError as error:
+        raise InputError(f"gpus: {error}") from None
+
+
 def _demand(options: CommandOptions, starts_mpi: bool) -> Demand:
     given: Mapping[str, object] = options
     ranks, each, nodes = (
@@ -126,7 +135,6 @@ def _demand(options: CommandOptions, starts_mpi: bool) -> Demand:
     counts = {str(name).lower(): n for name, n in options.get("resource", {}).items()}
     if reserved := counts.keys() & {CORES, MEMORY, GPUS}:
         raise InputError(f"{min(reserved)} has an option of its own: cpus, mem or gpus")
-    counts[GPUS] = options.get("gpus", 0)
     typed = options.get("cpus", 1)
     cpus, max_cpus = parse_cpus(typed) if isinstance(typed, str) else (whole("cpus", typed), None)
     if max_cpus and ranks:
@@ -137,7 +145,8 @@ def _demand(options: CommandOptions, starts_mpi: bool) -> Demand:
         memory_bytes=whole(
             "mem", parse_size(memory) if isinstance(memory, str) else memory, 0, 1 << 62
         ),
-        per_node=Amount({name: int(n) for name, n in counts.items() if whole(name, n, 0)}),
+        per_node=Amount({name: int(n) for name, n in counts.items() if whole(name, n, 0)})
+        + Amount.of_gpus(_gpus(options.get("gpus", 0))),
         ranks=ranks,
         ranks_per_node=each,
         whole_nodes=nodes,

@@ -193,9 +193,12 @@ class Launcher:
 
     def _feed(self, feed: Feed) -> None:
         group = self._groups[feed.group]
-        if not _has_workers(group.definition.spec):
+        if _has_workers(group.definition.spec):
+            group.feed(feed)  # First, as it takes the idle workers that it can use.
             self._functions.free_gpus(feed.slots)
-        group.feed(feed)
+        else:
+            self._functions.free_gpus(feed.slots)
+            group.feed(feed)
 
     def _kill(self, attempts: set[int], at_once: bool) -> None:
         for group in self._groups.values():

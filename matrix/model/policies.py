@@ -180,7 +180,7 @@ class Prospect(Struct, frozen=True, array_like=True):
         return (timeout_s or 0) <= self.longest_s and any(map(demand.fits, self.at_best()))
 
     def is_meant_for(self, demand: Demand) -> bool:
-        return self.has_gpus == bool(demand.per_node[GPUS])
+        return self.has_gpus == bool(demand.per_node.gpu_parts)
 
     def surely_fits(self, demand: Demand) -> bool:
         return any(demand.fits([Amount({CORES: 1} | s.counts)] * self.nodes) for s in self.sorts)

@@ -1,10 +1,14 @@
 """What nodes have and what tasks ask for."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+from matrix.model.gpu_shares import WHOLE, Gpus, GpuShare, GpuShares
 
 CORES, MEMORY, GPUS = "cores", "memory", "gpus"
 
@@ -13,33 +17,81 @@ Count = Annotated[int, Meta(ge=0)]
 Launch = Literal["rank", "node", "once"]
 
 
-class Amount(Struct, frozen=True, array_like=True):
+class Amount(Struct, frozen=True, array_like=True, omit_defaults=True):
     """A number of cores, bytes of memory, GPUs and units of named resources."""
 
     counts: dict[str, int] = {}
+    """Its GPUs are whole devices."""
+    gpu_shares: GpuShares = ()
+    """Parts of further devices: see `Gpus`."""
+
+    @classmethod
+    def of_gpus(cls, gpus: int | Fraction) -> "Amount":
+        """Whole devices, or a share of one."""
+        if 0 < gpus < 1:
+            return cls({}, (GpuShare(math.floor(gpus * WHOLE)),))
+        return cls({GPUS: int(gpus)} if gpus else {})
+
+    @property
+    def gpus(self) -> Gpus:
+        return Gpus(self[GPUS], self.gpu_shares)
+
+    @property
+    def gpu_parts(self) -> int:
+        """Of all its devices together."""
+        return self[GPUS] * WHOLE + sum(share.parts for share in self.gpu_shares)
+
+    def names(self) -> set[str]:
+        """The resources that it has some of."""
+        counted = {name for name, n in self.counts.items() if n}
+        return counted | {GPUS} if self.gpu_shares else counted
+
+    def with_count(self, name: str, count: int) -> "Amount":
+        return Amount(self.counts | {name: count}, self.gpu_shares)
+
+    def with_gpus(self, gpus: Gpus) -> "Amount":
+        is_counted = gpus.whole or GPUS in self.counts
+        return Amount(self.counts | {GPUS: gpus.whole} if is_counted else self.counts, gpus.shares)
 
     def __getitem__(self, name: str) -> int:
         return self.counts.get(name, 0)
 
     def __add__(self, other: "Amount") -> "Amount":
-        return Amount(self.counts | {name: self[name] + n for name, n in other.counts.items()})
+        total = Amount(self.counts | {name: self[name] + n for name, n in other.counts.items()})
+        if self.gpu_shares or other.gpu_shares:
+            return total.with_gpus(self.gpus.plus(other.gpus))
+        return total
 
     def __sub__(self, other: "Amount") -> "Amount":
-        return Amount(self.counts | {name: self[name] - n for name, n in other.counts.items()})
+        rest = Amount(self.counts | {name: self[name] - n for name, n in other.counts.items()})
+        if self.gpu_shares or other.gpu_shares:
+            return rest.with_gpus(self.gpus.minus(other.gpus))
+        return rest
 
     def __mul__(self, times: int) -> "Amount":
-        return Amount({name: n * times for name, n in self.counts.items()})
+        counts = {name: n * times for name, n in self.counts.items()}
+        return Amount(counts, self.gpu_shares and tuple(sorted(self.gpu_shares * times)))
 
     def __floordiv__(self, need: "Amount") -> int:
         """How many times `need` fits."""
         have = self.counts.get
-        return max(0, min([have(name, 0) // n for name, n in need.counts.items() if n > 0]))
+        times = [have(name, 0) // n for name, n in need.counts.items() if n > 0]
+        if need.gpu_shares:
+            return self.gpus.times(need.gpus, max(0, min(times, default=sys.maxsize)))
+        return max(0, min(times))
 
     def __and__(self, other: "Amount") -> "Amount":
-        return Amount({name: min(n, other[name]) for name, n in self.counts.items()})
+        """The part of this room that `other` has too."""
+        least = Amount({name: min(n, other[name]) for name, n in self.counts.items()})
+        if self.gpu_shares or other.gpu_shares:
+            return least.with_gpus(self.gpus.within(other.gpus))
+        return least
 
     def short_of(self, need: "Amount") -> list[str]:
-        return [name for name, n in need.counts.items() if n > 0 and self[name] < n]
+        short = [name for name, n in need.counts.items() if n > 0 and self[name] < n]
+        if need.gpu_shares and GPUS not in short and not self.gpus.times(need.gpus, 1):
+            short.append(GPUS)
+        return short
 
 
 class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -50,7 +102,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory_bytes: Count = 0
     """Per rank."""
     per_node: Amount = Amount()
-    """GPUs and named resources, on each node that the task uses."""
+    """GPUs or a share of one, and named resources, on each node that the task uses."""
     ranks: Positive | None = None
     """None for a plain task, which is one process and sees no rank variables."""
     ranks_per_node: Positive | None = None
@@ -66,7 +118,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
             counts[CORES] = max(counts[CORES], capacity[CORES])
         if self.memory_bytes:
             counts[MEMORY] = ranks * self.memory_bytes
-        return Amount(counts)
+        return Amount(counts, self.per_node.gpu_shares)
 
     def need_alone(self, capacity: Amount) -> Amount | None:
         """What the whole task takes of a node, if it can run there by itself."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from matrix.model.gpu_shares import Gpus, GpuShare
 from matrix.model.resources import CORES, Amount
 
 
@@ -30,10 +31,35 @@ def shadow(now: float, free: Amount, usages: Iterable[Usage], need: Amount) -> S
     If that depends on a usage of unknown length, it could be at any moment, so no task is short
     enough. Of such usages the small ones are assumed to end first, which leaves the least over.
     """
-    at = now
-    for usage in sorted(usages, key=lambda usage: (usage.until, usage.amount[CORES])):
+    at, certain = now, free
+    ordered = sorted(usages, key=lambda usage: (usage.until, usage.amount[CORES]))
+    for usage in ordered:
         if free // need:
             break
         free += usage.amount
-        at = now if usage.until == math.inf else max(now, usage.until)
-    return Shadow(at, free - need)
+        if usage.until == math.inf:
+            at = now
+        else:
+            at, certain = max(now, usage.until), free
+    extra = free - need
+    if certain is not free and need.gpu_parts and (need.gpu_shares or certain.gpu_shares):
+        extra = extra.with_gpus(_gpus_left_over(certain, ordered, need))
+    return Shadow(at, extra)
+
+
+def _gpus_left_over(certain: Amount, usages: list[Usage], need: Amount) -> Gpus:
+    """Whichever usages of unknown length end first. `certain` is free without any of them.
+
+    Any shared GPU may be the first to have room. So each has only as much to spare as `need` would
+    leave of it, if its smallest share were the one to end.
+    """
+    if (left := certain.gpus.minus(need.gpus)).whole >= 0:
+        return left
+    unknown = (s for usage in usages if usage.until == math.inf for s in usage.amount.gpu_shares)
+    smallest = {share.gpu: share.parts for share in sorted(unknown, reverse=True)}
+    wanted = need.gpu_parts
+    spare = (
+        GpuShare(max(0, room.parts + smallest.get(room.gpu, 0) - wanted), room.gpu)
+        for room in certain.gpu_shares
+    )
+    return Gpus(0, tuple(sorted(spare)))

@@ -14,7 +14,7 @@ from click.core import ParameterSource
 from matrix.client.query.jobs import job_names
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
-from matrix.formats.units import parse_duration, parse_size
+from matrix.formats.units import parse_duration, parse_gpu_amount, parse_size
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.resources import CORES, GPUS, MEMORY
 
@@ -82,6 +82,7 @@ POSITIVE, COUNT = whole(1), whole(0)
 DURATION = Parsed("duration", parse_duration)
 POSITIVE_DURATION = Parsed("duration", _positive(parse_duration, 1e9))
 SIZE = Parsed("size", _positive(parse_size, 2**60))
+GPU_AMOUNT = Parsed("N", parse_gpu_amount)
 RESOURCE = Parsed("NAME=N", _parse_resource)
 
 

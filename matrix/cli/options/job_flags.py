@@ -85,7 +85,13 @@ job_options = o.options(
     click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="With --ranks or --nodes."),
     click.option("--nodes", type=o.POSITIVE, metavar="N", help="Whole nodes."),
     click.option("--mem", type=ByRow(o.SIZE), help="Memory per rank, as in 4G; enforced."),
-    click.option("--gpus", type=ByRow(o.COUNT), default=0, metavar="N", help="GPUs per node."),
+    click.option(
+        "--gpus",
+        type=ByRow(o.GPU_AMOUNT),
+        default=0,
+        metavar="N",
+        help="GPUs per node, or a share of one, as in 0.25.",
+    ),
     click.option("--resource", type=o.RESOURCE, multiple=True, help="A named resource, per node."),
     click.option("--timeout", type=ByRow(o.POSITIVE_DURATION), help="Per attempt, as in 90s."),
     click.option(

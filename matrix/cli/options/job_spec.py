@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from itertools import takewhile
 from typing import Any, Self
 
@@ -31,7 +32,7 @@ from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order, unfit_as_name
 from matrix.model.paths import MAX_PATHS
-from matrix.model.resources import GPUS, Amount, Demand, Launch
+from matrix.model.resources import Amount, Demand, Launch
 
 MAX_FEATURES = 8
 _UNSET = {"cpus": (1, None), "gpus": 0}
@@ -63,7 +64,7 @@ class JobOptions(Struct, frozen=True):
     ranks_per_node: int | None
     nodes: int | None
     mem: int | None
-    gpus: int
+    gpus: int | Fraction
     resource: tuple[tuple[str, int], ...]
     timeout: float | None
     grace: float
@@ -253,7 +254,7 @@ class JobOptions(Struct, frozen=True):
             cpus=cpus,
             max_cpus=max_cpus,
             memory_bytes=self.mem or 0,
-            per_node=Amount(dict(self.resource) | ({GPUS: self.gpus} if self.gpus else {})),
+            per_node=Amount(dict(self.resource)) + Amount.of_gpus(self.gpus),
             ranks=ranks,
             ranks_per_node=each,
             whole_nodes=nodes,

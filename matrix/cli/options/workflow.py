@@ -39,7 +39,8 @@ class _Setting(NamedTuple):
 
 _SETTINGS = {
     "cpus": _Setting(int, '2 or cpus = "1-8"'),
-    **dict.fromkeys(("ranks", "ranks_per_node", "nodes", "gpus"), _Setting(int, "2")),
+    **dict.fromkeys(("ranks", "ranks_per_node", "nodes"), _Setting(int, "2")),
+    "gpus": _Setting(int, "2, or a share, as in gpus = 0.25"),
     **dict.fromkeys(("retries", "priority"), _Setting(int, "2")),
     **dict.fromkeys(("timeout", "grace"), _Setting(str, '"90s"')),
     "mem": _Setting(str, '"4G"'),
@@ -264,9 +265,10 @@ class _SpecBuilder:
             wanted, example = _SETTINGS[key]
             value = task.options[key]
             is_range = key == "cpus" and isinstance(value, str) and "-" in value
+            is_share = key == "gpus" and (type(value) is float or "/" in str(value))
             if task.row and isinstance(value, str) and "{" in value:
                 by_row[key] = value
-            elif type(value) is not wanted and not is_range:
+            elif type(value) is not wanted and not (is_range or is_share):
                 raise wrong_type(key, value, wanted, example)
             elif (setting := self._convert(key, value)) != getattr(self._defaults, key):
                 settings[key] = setting

@@ -8,6 +8,7 @@ from matrix.client.query.allocations import read_policies
 from matrix.client.session import Session
 from matrix.formats.wording import duration, plural
 from matrix.model.errors import ClusterError, InputError
+from matrix.model.gpu_shares import as_decimal
 from matrix.model.job import JobSpec
 from matrix.model.policies import Policy, Prospect
 from matrix.model.records import Eligibility
@@ -59,6 +60,8 @@ class Supply:
             refuse_other_release(self._session, "it cannot run a --script")
         if spec.kind:
             refuse_other_release(self._session, "it would forget the kind of these tasks")
+        if demand.per_node.gpu_shares:
+            refuse_other_release(self._session, "it can give a task only whole GPUs")
         if self._eligibility.is_queued and not self._policies:
             return
         present = [(list(one.capacities.values()), one.pilot.usable_s) for one in self.pilots]
@@ -124,9 +127,15 @@ def misfit(demand: Demand, capacities: Sequence[Amount]) -> tuple[str, str | Non
                 f"largest has {_amount(name, largest)}.",
                 _advice(name, needed, demand),
             )
+    shares = [f"{as_decimal(share.parts)} of a GPU" for share in least.gpu_shares]
+    if shares and not any(capacity[GPUS] for capacity in capacities):
+        return (
+            f"no node can run this task: it needs {shares[0]}, and no node has a GPU.",
+            "Leave out --gpus, or say what the nodes have with `matrix up --gpus`.",
+        )
     able = [capacity for capacity in capacities if capacity // least]
     if not able:
-        wanted = " and ".join(_amount(name, n) for name, n in least.counts.items())
+        wanted = " and ".join([*(_amount(name, n) for name, n in least.counts.items()), *shares])
         return f"no node can run this task: none has {wanted} together.", None
     if demand.whole_nodes or demand.ranks_per_node:
         nodes = demand.whole_nodes or -(-ranks // each)

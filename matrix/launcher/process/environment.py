@@ -12,6 +12,7 @@ from matrix.launcher.process.spawn import Strings, strings
 from matrix.launcher.slurm import variables as slurm
 from matrix.launcher.slurm.daemon_step import RANK_PREFIXES
 from matrix.model.command import Pattern
+from matrix.model.gpu_shares import WHOLE, as_decimal
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt
 
@@ -28,6 +29,8 @@ _THREADS = b"OMP_NUM_THREADS"
 _DEFAULT_THREADS = b"MATRIX_DEFAULT_THREADS"
 """Repeats an OMP_NUM_THREADS that we chose. A job submitted by a task inherits both, and must
 not mistake ours for the user's."""
+_GPU_SHARE = b"MATRIX_GPU_SHARE"
+"""How much a task has of each of its GPUs. A task without GPUs does not see it."""
 _RANK_VARIABLE_NAMES = b"MATRIX_TEAM_VARIABLES"
 """Lists a process's variables about ranks, which a job that it submits must not inherit."""
 
@@ -92,6 +95,8 @@ class Environment:
             b"MATRIX_NODE": node.name,
             b"MATRIX_JOB": b"%d" % job,
         }
+        if parts := spec.demand.per_node.gpu_parts:
+            self._ours[_GPU_SHARE] = as_decimal(min(parts, WHOLE)).encode()
         self._inherited = _inherited(spec.environment)
         if spec.cwd is not None and b"PWD" in self._inherited:
             self._inherited[b"OLDPWD"] = self._inherited[b"PWD"]  # As `cd` would.
@@ -173,6 +178,7 @@ def _inherited(submitted: Variables) -> dict[bytes, bytes]:
     stale = {
         _RANK_VARIABLE_NAMES,
         _DEFAULT_THREADS,
+        _GPU_SHARE,
         *submitted.get(_RANK_VARIABLE_NAMES, b"").split(),
     }
     # PBS exports both, as the cores of the job's first chunk.

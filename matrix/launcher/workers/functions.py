@@ -73,7 +73,7 @@ class FunctionRunner:
         return [stream for worker in self._busy for stream in worker.live_streams()]
 
     def free_gpus(self, slots: list[Slot]) -> None:
-        """Kill the idle workers that have the GPUs of these slots, where commands will run."""
+        """Kill the idle workers that are in the way on the GPUs of these new slots."""
         for slot in slots:
             if slot.gpu_ids:
                 self._pool.free_gpus(slot)

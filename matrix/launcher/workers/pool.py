@@ -69,7 +69,8 @@ class WorkerPool:
         on_loan: Callable[[WorkerHandle, bytes], None],
     ) -> WorkerHandle:
         """Begin to start a worker in the slot, for `first`. Raises LaunchError or Starved."""
-        self.free_gpus(slot)
+        if not slot.gpu_share:  # Room for a share is made once, when its slot arrives.
+            self.free_gpus(slot)
         as_command = replace(definition, spec=_as_command(definition.spec))
         starter = ProcessStarter(self._services.node, as_command)
         execution = starter.new_execution(slot, replace(first, id=next(self._ids)))
@@ -137,10 +138,18 @@ class WorkerPool:
         return memory.is_leaking(staying, node_bytes)
 
     def free_gpus(self, slot: Slot) -> None:
-        """Kill the idle workers that may have memory on the GPUs of a slot that is not theirs."""
-        gpus = set(slot.gpu_ids)
-        for worker in [*self._idle, *self._exiting]:
-            if not gpus.isdisjoint(worker.execution.slot.gpu_ids):
+        """Kill the idle workers that may have memory on the GPUs of a slot that is not theirs.
+
+        Those that were used last may stay, as long as their shares fit into what no slot has.
+        """
+        gpus, spare = set(slot.gpu_ids), slot.gpu_spare
+        for worker in [*reversed(self._idle), *self._exiting]:
+            last = worker.execution.slot
+            if gpus.isdisjoint(last.gpu_ids):
+                continue
+            if 0 < last.gpu_share <= spare:
+                spare -= last.gpu_share
+            else:
                 self._idle.pop(worker, None)
                 self.stop(worker, at_once=True)
 

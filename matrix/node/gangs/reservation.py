@@ -146,9 +146,8 @@ class RemoteReservation:
         self._piece = rank_map.here
         if start.spec is not None:  # The gang's first task: keep no more than the piece needs.
             self._spec, self.claim = start.spec, Amount()
-            self._release()
-            self.reserved = self._need(rank_map.pieces[rank_map.here].ranks)
-            self._slot = self._slots.take(self.reserved)
+            need = self._need(rank_map.pieces[rank_map.here].ranks)
+            self._hold(self._slots.shrink(self._slot, need))
         assert self._spec is not None
         self._ending, self._outcome, self._kill_reason = "interrupted", None, None
         # The other pieces are starting, so a draining node honours the reservation too.
@@ -157,7 +156,7 @@ class RemoteReservation:
             return
         self._attempt = replace(start.attempt, id=next(self._attempt_ids))
         self._latest_end = self._peers.clock.now + (self._spec.timeout_s or math.inf)
-        self.launcher = self._launchers.least_busy()
+        self.launcher = self._launchers.choose(self.reserved)
         self._launchers.feed(self, self._spec, [self._slot], [self._attempt])
 
     def on_relay_from_holder(self, relay: Relay) -> None:
@@ -199,8 +198,7 @@ class RemoteReservation:
             wait_s = window.wait_s(self._need(attainable)) if attainable > ranks else 0.0
         free_cores = window.available()[CORES] if self._state.is_accepting else 0
         if ranks:
-            self.reserved = self._need(ranks)
-            self._slot = window.take(self.reserved)
+            self._hold(window.take(self._need(ranks)))
         self._is_unanswered = False
         port = self._free_port() if ranks else 0
         offer = Offer(self.gang, self._request.round, ranks, attainable, wait_s, free_cores, port)
@@ -262,6 +260,9 @@ class RemoteReservation:
 
     def _need(self, ranks: int) -> Amount:
         return self._request.demand.need(ranks, self._slots.capacity)
+
+    def _hold(self, slot: Slot) -> None:
+        self._slot, self.reserved = slot, self._slots.amount_of(slot.id)
 
     def _release(self) -> None:
         if self._slot is not None:

@@ -36,8 +36,9 @@ class BackfillWindow:
         return free
 
     def take(self, need: Amount, longest_s: float = math.inf) -> Slot:
-        self._charge(need, longest_s)
-        return self._slots.take(need)
+        slot = self._slots.take(need, self.available(longest_s) if need.gpu_shares else None)
+        self._charge(self._slots.amount_of(slot.id), longest_s)
+        return slot
 
     def resume(self, slot: int, cores: Amount) -> Slot:
         self._charge(cores, math.inf)

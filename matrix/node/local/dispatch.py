@@ -103,7 +103,9 @@ class Dispatcher:
             estimate = inputs.chunk.estimate(tasks.start)
             size = self._size(queue, need, tasks, estimate, window)
             count = min(permitted, window.available(longest_s(queue.spec, estimate)) // size)
-            if queue.spec.demand.max_cpus or (estimate and window.is_contested):
+            if queue.spec.demand.max_cpus or (
+                window.is_contested and (estimate or size.gpu_shares)
+            ):
                 count = min(count, 1)
             if self._launchers.is_starved or not (
                 count and self._start(queue, size, count, window)
@@ -131,15 +133,15 @@ class Dispatcher:
         return moulded(need, demand, planned, capacity, window.available()[CORES], queue.startable)
 
     def _start(self, queue: RunQueue, size: Amount, count: int, window: BackfillWindow) -> int:
-        """Give the least busy launcher its part of `count` tasks. Returns how many started."""
-        launcher = self._launchers.least_busy()
+        """Give one launcher its part of `count` tasks. Returns how many started."""
+        launcher = self._launchers.choose(size)
         key = _GroupKey(queue, queue.definition, launcher, size[CORES], size[MEMORY])
         if not self._slot_groups.get(key):
             self._slot_groups = {
                 other: group for other, group in self._slot_groups.items() if group
             }
             self._slot_groups[key] = self._new_slot_group(queue, size, launcher)
-        part = math.ceil(count / self._launchers.count)
+        part = count if size.gpu_parts else math.ceil(count / self._launchers.count)
         return self._slot_groups[key].start_on_new_slots(part, window)
 
     def _fill_backlogs(self, queue: RunQueue, need: Amount) -> None:

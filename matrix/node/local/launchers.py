@@ -24,6 +24,7 @@ from matrix.model.launcher_messages import (
     Undefine,
 )
 from matrix.model.outcome import Stamps
+from matrix.model.resources import Amount
 from zht.clock import Clock
 
 UNUSED_S = 1.0
@@ -87,7 +88,10 @@ class Launchers:
         """The system has lately refused a launcher a process, a descriptor or memory."""
         return self._starvation.is_set
 
-    def least_busy(self) -> int:
+    def choose(self, need: Amount) -> int:
+        """The least busy. But one has all slots with GPUs, as it must end idle workers on them."""
+        if need.gpu_parts:
+            return self.count - 1
         return min(range(self.count), key=self._slot_counts.__getitem__)
 
     def feed(

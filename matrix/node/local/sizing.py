@@ -15,7 +15,7 @@ def with_more_memory(
         return need
     predicted = (estimate and estimate.upper_bytes) or 0
     memory = min(max(need[MEMORY] << task_range.overflows, predicted), capacity[MEMORY])
-    return Amount(need.counts | {MEMORY: memory})
+    return need.with_count(MEMORY, memory)
 
 
 def moulded(
@@ -30,4 +30,4 @@ def moulded(
     if free_cores < (planned := min(planned, widest)) <= 2 * free_cores:
         planned = free_cores
     width = max(demand.cpus, for_memory, planned, free_cores // queued)
-    return Amount(need.counts | {CORES: min(width, widest)})
+    return need.with_count(CORES, min(width, widest))

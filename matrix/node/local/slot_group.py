@@ -69,24 +69,38 @@ class SlotGroup:
         """Attempts that wait for their home to record their start."""
         self._fed: dict[int, tuple[LiveAttempt, float]] = {}
         """By id: the attempts that are at the launcher, each with the latest time of its end."""
+        self._sharing: dict[int, int] = {}
+        """By slot with a share of a GPU: the id of the attempt that it was made for."""
 
     def __bool__(self) -> bool:
         return bool(self._slots or self._lent or self._fed or self._unfed)
 
     def usage(self) -> Iterator[Usage]:
-        known = (end for attempt, end in self._fed.values() if not attempt.is_waiting)
-        for end in itertools.islice(
-            itertools.chain(known, itertools.repeat(math.inf)), self._slots
-        ):
-            yield Usage(end, self._need)
-        for _, end in self._lent.values():
-            yield Usage(end, self._need - self._cores)
+        if self._sharing:
+            yield from self._usage_of_shares()
+        else:
+            known = (end for attempt, end in self._fed.values() if not attempt.is_waiting)
+            for end in itertools.islice(
+                itertools.chain(known, itertools.repeat(math.inf)), self._slots
+            ):
+                yield Usage(end, self._need)
+        for slot, (_, end) in self._lent.items():
+            yield Usage(end, self._allocator.amount_of(slot))
+
+    def _usage_of_shares(self) -> Iterator[Usage]:
+        """Such slots differ in their GPU. Only the launcher knows where the backlog has gone."""
+        for slot, attempt in self._sharing.items():
+            if slot not in self._lent:
+                end = self._fed[attempt][1] if attempt in self._fed else math.inf
+                yield Usage(end, self._allocator.amount_of(slot))
 
     def start_on_new_slots(self, count: int, window: BackfillWindow) -> int:
         """Returns how many tasks it started, which may be fewer than `count`."""
         if attempts := self._attempts.begin(self._queue, count, self):
             spec = self._spec
             slots = [window.take(self._need, longest_s(spec, one.estimate)) for one in attempts]
+            if self._need.gpu_shares:
+                self._sharing |= {s.id: one.id for s, one in zip(slots, attempts, strict=True)}
             self._add_slots(len(slots))
             self._launch(slots, attempts)
         return len(attempts)
@@ -161,6 +175,7 @@ class SlotGroup:
 
     def on_freed(self, slot: Slot) -> None:
         self._allocator.release(slot)
+        self._sharing.pop(slot.id, None)
         if slot.id in self._lent:
             self._end_wait(slot.id)
         else:
@@ -173,7 +188,7 @@ class SlotGroup:
         live.set_waiting(True)
         self._queues.add_lent(self._queue, 1)
         self._allocator.lend(slot)
-        kept = self._need - self._cores
+        kept = self._allocator.amount_of(slot)
         queue = self._queue
         self._waiting.add(Waiter(queue, queue.spec.priority, slot, self._cores, kept, self._resume))
         self._add_slots(-1)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from matrix.model.launcher_messages import Slot
-from matrix.model.resources import CORES, MEMORY, Amount
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.queues.run_queue import RunQueue
 from zht.clock import Clock
@@ -48,7 +48,8 @@ class WaitingTasks:
         """By depth. It has no zeros."""
         self._priorities: Counter[int] = Counter()
         self._deepest = self._top_priority = 0
-        self._kept = Amount()
+        self._kept: Counter[str] = Counter()
+        """By resource: how many of them keep some. It has no zeros."""
         self._settling = clock.timer(lambda: None)
 
     def __len__(self) -> int:
@@ -72,8 +73,7 @@ class WaitingTasks:
         self._priorities += Counter({waiter.priority: sign})
         self._deepest = max(self._cores, default=0)
         self._top_priority = max(self._priorities, default=0)
-        kept = self._kept + waiter.kept * sign
-        self._kept = Amount({name: n for name, n in kept.counts.items() if n})
+        self._kept += Counter(dict.fromkeys(waiter.kept.names(), sign))
 
     def expect_more(self) -> None:
         if self._all:
@@ -89,8 +89,10 @@ class WaitingTasks:
             cores = self._slots.capacity[CORES] - self._cores.get(spec.depth, 0)
             room = min(room, cores // need[CORES] - queue.slots)
         # The last of what waiting tasks keep is left for their children.
-        if room > 0 and (scarce := {name: need[name] for name in self._kept.counts if need[name]}):
-            room = min(room, self._slots.free // Amount(scarce) - 1)
+        if room > 0 and (scarce := self._kept.keys() & need.names()):
+            shares = need.gpu_shares if GPUS in scarce else ()
+            wanted = Amount({name: need[name] for name in scarce}, shares)
+            room = min(room, self._slots.free // wanted - 1)
         return max(0, room)
 
     def shut_out(self, queue: RunQueue) -> list[str]:

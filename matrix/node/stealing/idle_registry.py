@@ -7,6 +7,7 @@ idle nodes that can run the tasks. An idle cluster sends it nothing. It starts e
 
 import itertools
 
+from matrix.model.gpu_shares import GpuShares
 from matrix.model.peer_messages import IdleNotice, StealHint, WorkNotice
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane
@@ -19,7 +20,7 @@ HINTS = 8
 """For one WorkNotice. Each thief takes half, and sends a notice of what it cannot start."""
 MISFIT_S = 0.1
 
-_Spare = frozenset[tuple[str, int]]
+_Spare = tuple[frozenset[tuple[str, int]], GpuShares]
 
 
 class IdleRegistry:
@@ -33,15 +34,15 @@ class IdleRegistry:
 
     def on_idle_notice(self, node: str, notice: IdleNotice) -> None:
         self._remove(node)
-        if spare := frozenset(notice.spare.counts.items()):
-            self._spare_of[node] = spare
+        if counts := frozenset(notice.spare.counts.items()):
+            spare = self._spare_of[node] = counts, notice.spare.gpu_shares
             self._nodes_with.setdefault(spare, {})[node] = None
 
     def on_work_notice(self, victim: str, notice: WorkNotice) -> None:
         fitting = (
             node
-            for spare, nodes in self._nodes_with.items()
-            if notice.demand.need_alone(Amount(dict(spare)))
+            for (counts, gpu_shares), nodes in self._nodes_with.items()
+            if notice.demand.need_alone(Amount(dict(counts), gpu_shares))
             for node in nodes
             if node != victim
         )

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from matrix.model.gpu_shares import WHOLE
 from matrix.simulation.fabric.launcher import Behaviour, Process
 from matrix.simulation.fabric.world import Violation, World
 
@@ -66,16 +67,15 @@ class ProcessChecker:
         ranks = rank_map.pieces[rank_map.here].ranks if rank_map else 1
         if len(slot.cpu_ids) < ranks * process.spec.demand.cpus:
             raise Violation(f"a task of job {process.job} has too few cores on {process.node}")
-        for other in self.running:
-            if (
-                other is not process
-                and other.node == process.node
-                and (
-                    set(other.slot.cpu_ids) & set(slot.cpu_ids)
-                    or set(other.slot.gpu_ids) & set(slot.gpu_ids)
-                )
-            ):
-                raise Violation(f"{process.node} promised a core or a GPU twice")
+        beside = [one for one in self.running if one is not process and one.node == process.node]
+        if any(set(other.slot.cpu_ids) & set(slot.cpu_ids) for other in beside):
+            raise Violation(f"{process.node} promised a core twice")
+        if len(set(slot.gpu_ids)) != -(-process.spec.demand.per_node.gpu_parts // WHOLE):
+            raise Violation(f"a task of job {process.job} has the wrong number of GPUs")
+        for gpu in slot.gpu_ids:
+            users = (one.spec.demand for one in (process, *beside) if gpu in one.slot.gpu_ids)
+            if sum(min(demand.per_node.gpu_parts, WHOLE) for demand in users) > WHOLE:
+                raise Violation(f"{process.node} runs tasks on more than the whole of GPU {gpu}")
 
 
 def _attempt(process: Process) -> object:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Generic, Literal, NoReturn, Self, TypeVar
 
 from msgspec import msgpack
@@ -120,6 +120,7 @@ class Session:
         self._presence = r.ClientPresent()
         self._presence_timer = self.timer(self._repeat_presence)
         self._is_present = False
+        self._announced_at = -math.inf
         self.pilot: Pilot | None = None
         """The one in this process's allocation, or the one that it has started."""
         self.eligibility = Eligibility()
@@ -201,6 +202,14 @@ class Session:
     def get(self, partition: int, key: bytes) -> bytes | None:
         return self.call(partition, r.Get(key))
 
+    def get_many(self, wanted: Iterable[tuple[int, bytes]]) -> dict[bytes, bytes | None]:
+        """By key, as many as one answer of each partition holds. Format 1 gives none."""
+        by_partition: dict[int, list[bytes]] = {}
+        for partition, key in wanted if self.has_our_format else ():
+            by_partition.setdefault(partition, []).append(key)
+        answers = self.call_all([(at, r.GetMany(keys)) for at, keys in by_partition.items()])
+        return dict(chain.from_iterable(map(zip, by_partition.values(), answers)))
+
     def poll_summary(self, job: int, version: int) -> Summary | None:
         return self.call(self.home_of(job), r.PollSummary(job, version))
 
@@ -216,14 +225,18 @@ class Session:
     def only_watch(self) -> None:
         """From now on, idle allocations need not stay for this client."""
         self._presence = replace(self._presence, only_watches=True)
+        self._announced_at = -math.inf
 
     def announce_presence(self, owns: int | None = None) -> None:
         """From now on keep a temporary pilot up, and stop `--resume` cancelling job `owns`."""
         pilot = self.pilot.name if self.pilot else None
-        self._presence = replace(self._presence, owns=owns, pilot=pilot)
+        before, self._presence = self._presence, replace(self._presence, owns=owns, pilot=pilot)
+        asked_at = time.monotonic()
+        if self._presence == before and asked_at - self._announced_at < PRESENCE_S:
+            return
         if not self.call(r.CATALOGUE, self._presence):
             raise Stopped(f"the cluster in {self.directory.path} is stopping")
-        self._is_present = True
+        self._is_present, self._announced_at = True, asked_at
         self._connection.post(partial(self._presence_timer.set, PRESENCE_S))
 
     def _repeat_presence(self) -> None:

@@ -9,7 +9,15 @@ from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import NO_RESULT, ChunkState, Result
-from matrix.model.requests import GetResults, NewResults, Page, PeekResult, PollResults, Scan
+from matrix.model.requests import (
+    GetMany,
+    GetResults,
+    NewResults,
+    Page,
+    PeekResult,
+    PollResults,
+    Scan,
+)
 from zht.service import Early, Partition, Wait
 
 PAGE_BYTES = 1 << 20
@@ -24,6 +32,17 @@ def scan(partition: Partition, request: Scan) -> Page:
         items.append((key, value))
         size += len(key) + len(value)
     return Page(items, None)
+
+
+def get_many(partition: Partition, request: GetMany) -> list[bytes | None]:
+    values: list[bytes | None] = []
+    size = 0
+    for key in request.keys:
+        if size >= PAGE_BYTES:
+            break
+        values.append(value := partition.get(key))
+        size += len(value or b"")
+    return values
 
 
 def poll_results(partition: Partition, request: PollResults, *, resent: bool) -> NewResults | Wait:

@@ -169,6 +169,8 @@ class HomeService:
                 return reads.get_results(partition, request)
             case r.GetSpec():
                 return jobs.get_spec(request)
+            case r.GetMany():
+                return reads.get_many(partition, request)
             case r.CancelWaiting():
                 return chunks.cancel_waiting(request)
             case r.PutSpecs():

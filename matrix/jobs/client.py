@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
-from matrix.client.query.jobs import Table, all_jobs, find_job
+from matrix.client.history.samples import History
+from matrix.client.query.jobs import Table, all_jobs, find_job, require_jobs
 from matrix.client.query.rows import job_rows
 from matrix.client.resume.messages import say_resumed
 from matrix.client.session import Session
 from matrix.client.submit.description import submit_described
 from matrix.cluster.directory import Directory
-from matrix.futures.options import flag, refuse_unknown
+from matrix.futures.options import flag, refuse_unknown, whole
 from matrix.jobs.commands import Commands, SubmitOptions, describe, earlier_work
 from matrix.jobs.connection import KeptTable, as_client_errors, say
 from matrix.jobs.job import Job, as_typed
@@ -45,8 +46,10 @@ class Client:
             queue = flag("queue", options.get("queue", self._queue))
             description, earlier = describe(commands, options), earlier_work(options)
 
-            def submit(session: Session) -> int:
-                reader, resumed = submit_described(session, description, earlier, say, owns=False)
+            def submit(session: Session, history: History) -> int:
+                reader, resumed = submit_described(
+                    session, description, earlier, say, owns=False, history=history
+                )
                 if earlier.resume:
                     say_resumed(reader, resumed, say, quiet=False)
                 return reader.id
@@ -61,13 +64,13 @@ class Client:
 
     def jobs(self, ids: Iterable[int] | None = None) -> list[JobStatus]:
         """The status of each of these jobs, in this order; or of all, oldest first."""
-        typed = None if ids is None else list(map(as_typed, ids))
 
         def read(table: Table) -> list[JobStatus]:
-            readers = all_jobs(table) if typed is None else (find_job(table, one) for one in typed)
+            readers = all_jobs(table) if wanted is None else require_jobs(table, wanted)
             return [JobStatus(**row) for row in job_rows(table, readers)]
 
         with as_client_errors():
+            wanted = None if ids is None else [whole("a job's id", job) for job in ids]
             return self._table.read(read)
 
     def close(self) -> None:

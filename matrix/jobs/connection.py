@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
+from matrix.client.history.samples import History
 from matrix.client.notices import log
 from matrix.client.query.jobs import Table
 from matrix.client.queue.submitting import mention_queued, submitting
@@ -57,6 +58,7 @@ class KeptTable:
         self._used_at = 0.0
         self._queues: bool | None = None
         """What `submit` has opened the session with. None: it is only for reading."""
+        self._history: History
         self._has_submitted = False
         self._unheard: int | None = None
         """The latest job, if the policies have yet to hear of it."""
@@ -71,7 +73,7 @@ class KeptTable:
                 assert self._table is not None
                 return read(self._table)
 
-    def submit(self, submit: Callable[[Session], int], *, queue: bool) -> int:
+    def submit(self, submit: Callable[[Session, History], int], *, queue: bool) -> int:
         """The policies hear at once of a session's first job, and of the others as it closes."""
         with self._turn():
             if self._queues is not queue:
@@ -79,9 +81,9 @@ class KeptTable:
                 opening = submitting(self.directory, queue, "queue=True")
                 session = self._opened.enter_context(opening)
                 self._keep(session, session.epoch)
-                self._queues = queue
+                self._queues, self._history = queue, History(session)
             assert isinstance(self._table, Session)
-            job = submit(self._table)
+            job = submit(self._table, self._history)
             if self._has_submitted:
                 self._unheard = job
             else:

@@ -53,6 +53,13 @@ class Get(Request[bytes | None], frozen=True, tag="Get"):
     key: bytes
 
 
+class GetMany(Request[list[bytes | None]], frozen=True, tag="GetMany"):
+    """The answer ends early if it would be larger than a page. Not in format 1."""
+
+    answer = list[bytes | None]
+    keys: list[bytes]
+
+
 class Page(Struct, frozen=True, array_like=True):
     items: list[tuple[bytes, bytes]]
     next: bytes | None
@@ -503,4 +510,4 @@ ChunkRequest = (
     | RecordStart
     | RecordResults
 )
-HomeRequest = Get | Scan | Erase | PutBlob | CatalogueRequest | JobRequest | ChunkRequest
+HomeRequest = Get | GetMany | Scan | Erase | PutBlob | CatalogueRequest | JobRequest | ChunkRequest

@@ -8,6 +8,7 @@ clients would store the same sample.
 
 import hashlib
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -57,16 +58,26 @@ class KindHistory(NamedTuple):
 
 
 class History:
-    """Reads and writes history. It writes only with `may_write`, and to a cluster that is up."""
+    """Reads and writes history. It writes only with `may_write`, and to a cluster that is up.
+
+    It reads each kind once, so that it can serve a burst of submissions.
+    """
 
     def __init__(self, table: Table, *, may_write: bool = True) -> None:
         self._table = table
         self._session = table if may_write and isinstance(table, Session) else None
         self._buckets: dict[bytes, dict[bytes, _Entries]] = {}
         self._read: dict[int, dict[bytes, list[Sample]]] = {}
+        self._recalled: dict[bytes, KindHistory] = {}
+        self._added = Counter[bytes]()
         self._writes: list[PendingAnswer[None]] = []
 
     def recall(self, kind: bytes) -> KindHistory:
+        if kind not in self._recalled:
+            self._recalled[kind] = self._recall(kind)
+        return self._recalled[kind]
+
+    def _recall(self, kind: bytes) -> KindHistory:
         entries = self._entries(_hash(kind))
         unsampled = [job for job in sorted(entries, reverse=True) if entries[job] == _UNSAMPLED]
         fresh: dict[int, list[Sample]] = {}
@@ -86,7 +97,9 @@ class History:
 
     def add_job(self, kinds: Iterable[bytes], job: int) -> None:
         for kind in kinds:
-            self._put(_hash(kind), job, _UNSAMPLED)
+            if self._added[kind] < UNSAMPLED_PER_KIND:  # Any more would only replace those.
+                self._added[kind] += 1
+                self._put(_hash(kind), job, _UNSAMPLED)
 
     def sample_job(self, reader: JobReader) -> dict[bytes, list[Sample]]:
         """A sample of the job's successes by kind, which is stored if the job has ended."""

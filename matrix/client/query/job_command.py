@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from matrix.client.query.jobs import JobReader
+from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec
 from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.model.quoting import quote
+from matrix.model.records import Job
 
 
 def job_command(reader: JobReader) -> str | None:
@@ -16,13 +18,22 @@ def job_command(reader: JobReader) -> str | None:
     job = reader.job
     if job.run is not None:  # Its first task may be of a version of the script that is long gone.
         return job.run.program
-    if job.lineage.workflow is None and (shared := template(job.spec)):
+    if shared := _shared(job):
         return shared
     with suppress(InputError):  # It has no task yet, or is being forgotten.
         first = reader.task(0, 0, reader.state(0), None)
         if first.values is not None:
             return os.fsdecode(first.spec.command.line(first.index, first.values))
     return None
+
+
+def keys_of_command(job: Job) -> list[bytes]:
+    """What `job_command` reads at the job's home."""
+    return [] if job.run or _shared(job) else [keys.state(job.id, 0), keys.inputs(job.id, 0)]
+
+
+def _shared(job: Job) -> str | None:
+    return template(job.spec) if job.lineage.workflow is None else None
 
 
 def template(spec: JobSpec) -> str | None:

@@ -5,12 +5,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, msgpack
 
 from matrix.client.notices import log
-from matrix.client.query.read_ahead import RemoteTable, StoredChunk, read_window, windows
+from matrix.client.query.read_ahead import (
+    ReadAhead,
+    RemoteTable,
+    StoredChunk,
+    in_batches,
+    read_window,
+    windows,
+)
+from matrix.client.query.read_ahead import Table as Table
 from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
 from matrix.home import keys
 from matrix.model.compression import inflated
@@ -40,16 +48,6 @@ _REASONS: dict[int, Reason] = {
     StateCode.UNPLACEABLE: "unplaceable",
     StateCode.NODE_LOST: "node-lost",
 }
-
-
-class Table(Protocol):
-    partitions: int
-
-    def get(self, partition: int, key: bytes) -> bytes | None: ...
-
-    def scan(
-        self, partition: int, prefix: bytes, start: bytes = b""
-    ) -> Iterator[tuple[bytes, bytes]]: ...
 
 
 class NoJobs:
@@ -123,13 +121,28 @@ def job_outlines(table: Table, after: int = 0) -> dict[int, Outline | None]:
 
 
 def all_jobs(table: Table) -> Iterator["JobReader"]:
-    return filter(None, (read_job(table, job) for job in job_names(table)))
+    return filter(None, read_jobs(table, job_names(table)))
 
 
 def unfinished_jobs(table: Table) -> Iterator["JobReader"]:
     found = (table.scan(partition, keys.ACTIVE_JOBS) for partition in range(table.partitions))
     jobs = sorted(keys.job_in(key) or 0 for items in found for key, _ in items)
-    return filter(None, (read_job(table, job) for job in jobs))
+    return filter(None, read_jobs(table, jobs))
+
+
+def read_jobs(table: Table, jobs: Iterable[int]) -> Iterator["JobReader | None"]:
+    for some in in_batches(jobs):
+        ahead = ReadAhead(table, [(job, keys.record(job)) for job in some])
+        for job in some:
+            stored = ahead.get(home_of(job, 0, table.partitions), keys.record(job))
+            yield None if stored is None else JobReader(table, msgpack.decode(stored, type=Job))
+
+
+def require_jobs(table: Table, jobs: Sequence[int]) -> Iterator["JobReader"]:
+    for job, reader in zip(jobs, read_jobs(table, jobs), strict=True):
+        if reader is None:
+            raise _no_job(str(job))
+        yield reader
 
 
 def read_job(table: Table, job: int) -> "JobReader | None":

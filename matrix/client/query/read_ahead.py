@@ -1,13 +1,50 @@
-"""Reads many small chunks at once. Tasks that submit tasks make a chunk for every one or two."""
+"""Reads many small records at once, where a request for each would cost more than they do.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+A program may submit thousands of jobs, and tasks that submit tasks make a chunk for every one or
+two.
+"""
 
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+
+from matrix.client.session import Session
 from matrix.home import keys
 from matrix.model.requests import Get, Request, Scan, home_of
 
+T = TypeVar("T")
+
+WINDOW_JOBS = 1024
 WINDOW_TASKS = 256
 """The chunks that are read together have at most so many tasks."""
+
+
+class Table(Protocol):
+    partitions: int
+
+    def get(self, partition: int, key: bytes) -> bytes | None: ...
+
+    def scan(
+        self, partition: int, prefix: bytes, start: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]: ...
+
+
+class ReadAhead:
+    """A table with some keys as they were when it was made."""
+
+    def __init__(self, table: Table, wanted: Sequence[tuple[int, bytes]]) -> None:
+        """Each key comes after the job at whose home it is."""
+        self.partitions, self.scan, self._table = table.partitions, table.scan, table
+        homes = ((home_of(job, 0, table.partitions), key) for job, key in wanted)
+        self._found = table.get_many(homes) if isinstance(table, Session) else {}
+
+    def get(self, partition: int, key: bytes) -> bytes | None:
+        return self._found[key] if key in self._found else self._table.get(partition, key)
+
+
+def in_batches(jobs: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(jobs)
+    return iter(lambda: list(islice(remaining, WINDOW_JOBS)), [])
 
 
 @runtime_checkable

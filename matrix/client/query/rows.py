@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from matrix.client.query.job_command import job_command
+from matrix.client.query.job_command import job_command, keys_of_command
 from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
+from matrix.client.query.read_ahead import ReadAhead, in_batches
 from matrix.client.query.running import RunningTasks, attempt_of, running_tasks
+from matrix.client.session import Session
 from matrix.client.tables import current_summary
+from matrix.home import keys
 from matrix.model.records import Job, Summary
 from matrix.model.states import UNFINISHED
 
@@ -18,9 +21,20 @@ def job_rows(
 ) -> Iterator[Mapping[str, Any]]:
     running = running_tasks(table) if running is None else running
     own = Counter(job for job, _, _ in running)
-    for reader in readers:
-        adopted = sum((t.job, t.chunk, t.offset) in running for t in reader.job.adopted.values())
-        yield job_row(reader, current_summary(table, reader), own[reader.id], adopted)
+    for some in in_batches(readers):
+        for reader in _read_ahead(table, some) if isinstance(table, Session) else some:
+            job = reader.job
+            adopted = sum((t.job, t.chunk, t.offset) in running for t in job.adopted.values())
+            yield job_row(reader, current_summary(table, reader), own[job.id], adopted)
+
+
+def _read_ahead(session: Session, readers: list[JobReader]) -> Iterator[JobReader]:
+    jobs = [reader.job for reader in readers]
+    wanted = [
+        (job.id, key) for job in jobs for key in (keys.summary(job.id), *keys_of_command(job))
+    ]
+    ahead = ReadAhead(session, wanted)
+    return (JobReader(ahead, job) for job in jobs)
 
 
 def job_row(

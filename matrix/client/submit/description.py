@@ -45,7 +45,13 @@ class EarlierWork(NamedTuple):
 
 
 def submit_described(
-    session: Session, description: JobDescription, earlier: EarlierWork, say: Say, *, owns: bool
+    session: Session,
+    description: JobDescription,
+    earlier: EarlierWork,
+    say: Say,
+    *,
+    owns: bool,
+    history: History | None = None,
 ) -> tuple[JobReader, ResumeResult]:
     """With `owns`, this process stays to watch the job, and `--resume` may not take it over."""
     spec = replace(
@@ -57,7 +63,9 @@ def submit_described(
     ordering = description.ordering._replace(
         specs=[for_process(session, one) for one in description.ordering.specs]
     )
-    planner = StartOrderPlanner(ordering, History(session), Supply(session).capacities(), say)
+    planner = StartOrderPlanner(
+        ordering, history or History(session), Supply(session).capacities(), say
+    )
     chunks, specs = planner.arrange(description.chunks), description.specs
     spec = replace(spec, order=planner.order)
     for job in spec.after_each:

@@ -15,3 +15,19 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         status = INTERRUPTED
     sys.exit(status)
+
+
+def cancel() -> NoReturn:
+    """`matrix-cancel 1 2` is `matrix cancel 1,2`, for tools that take a program and add ids."""
+    import subprocess
+
+    jobs = sys.argv[1:]
+    if not jobs or any(job.startswith("-") for job in jobs):
+        print("Usage: matrix-cancel JOB...  For more, see `matrix cancel --help`.", file=sys.stderr)
+        sys.exit(2)
+    try:
+        # In a child, which goes on when Snakemake loses patience after 2 s and kills this process.
+        status = subprocess.call([sys.executable, "-P", "-m", "matrix", "cancel", ",".join(jobs)])
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    sys.exit(status)

@@ -88,15 +88,28 @@ def _allocation_has_run_out(directory: Directory) -> bool:
     return bool(epoch and ours and epoch.settings().allocation == ours and epoch.was_cut_off())
 
 
+def _in_a_word(job: Row) -> str:
+    """The words that Snakemake wants of a status command."""
+    if job["waiting"] or job["ready"] or job["running"]:
+        return "running"
+    return "success" if job["succeeded"] == job["total"] else "failed"
+
+
 @click.command("status")
 @o.jobs_argument(required=False)
 @click.option("--active", is_flag=True, help="Only the unfinished jobs.")
+@click.option("--brief", is_flag=True, help="One word for each job: running, success or failed.")
 @o.common
-def status_command(directory: Directory, as_json: bool, jobs: str | None, active: bool) -> None:
+def status_command(
+    directory: Directory, as_json: bool, jobs: str | None, active: bool, brief: bool
+) -> None:
     """Count each job's tasks by state, and show its age and command. Allocations are listed too.
 
     JOBS is one job, or several as in 1,2,7. Without it, every job is shown.
     """
+
+    if brief and (as_json or active or jobs is None):
+        raise InputError("--brief takes JOBS and no other option, as in `matrix status --brief 7`.")
 
     def read(table: Table) -> tuple[list[Row], set[int], float, Allocations, bool]:
         if jobs is None:
@@ -113,6 +126,9 @@ def status_command(directory: Directory, as_json: bool, jobs: str | None, active
         return list(found), folded, now, Allocations.read(table), isinstance(table, Session)
 
     found, folded, now, allocations, is_up = read_table(directory, read)
+    if brief:
+        click.echo("\n".join(map(_in_a_word, found)))
+        return
     if as_json:
         show(found, (), as_json=True)
     else:

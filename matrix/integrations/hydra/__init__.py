@@ -1,0 +1,1 @@
+"""The launcher behind `hydra/launcher=matrix`. Only its options are public."""

@@ -57,7 +57,7 @@ class FunctionRunner:
     def start(self, group: Group, slot: Slot, attempt: Attempt) -> None:
         """Put a worker in the slot, with this call and perhaps more from the backlog."""
         number = group.definition.group
-        worker = None if attempt is self._rerun else self._pool.reuse(number, slot)
+        worker = None if attempt is self._rerun else self._pool.reuse(group.definition, slot)
         if worker is None:
             if (failure := self._failures.get(number)) and clock() < failure.retry_at:
                 raise _FailedBefore(failure)

@@ -40,13 +40,13 @@ class WorkerPool:
         self._retiring: set[int] = set()
         """The jobs that have workers, and are to have none."""
 
-    def reuse(self, group: int, slot: Slot) -> WorkerHandle | None:
+    def reuse(self, definition: Define, slot: Slot) -> WorkerHandle | None:
         """An idle worker for this slot, by preference one that is on its CPUs already."""
         found = None
         for worker in reversed(self._idle):
             last = worker.execution.slot
             fits = last.cores == slot.cores and last.gpu_ids == slot.gpu_ids
-            if fits and worker.execution.group == group and worker.is_usable():
+            if fits and worker.can_serve(definition) and worker.is_usable():
                 if last.cpu_ids == slot.cpu_ids:
                     found = worker
                     break

@@ -30,6 +30,7 @@ from matrix.launcher.workers.protocol import (
     CallResult,
     WorkerDescriptors,
 )
+from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Define, Ended, Slot
 from matrix.model.live_output import DESCRIPTORS
 from matrix.model.outcome import INLINE_BYTES, Caveats, Outcome, Reason
@@ -105,6 +106,14 @@ class WorkerHandle:
         self._socket.send(frame(self._spec if python.takes_spec else python.setup))
         if self.calls:
             self._on_ready(self)
+
+    def can_serve(self, definition: Define) -> bool:
+        """Whether the group's own worker would be a process just like this one."""
+        if definition.group == self.execution.group:
+            return True
+        return definition.job == self.job and _of_process(definition.spec) == _of_process(
+            self._spec
+        )
 
     def is_usable(self) -> bool:
         return (
@@ -333,3 +342,8 @@ class WorkerHandle:
             log=self._last_log.read(),
         )
         return outcome, self._stdout.spool.cut(), self._stderr.spool.cut() or remark
+
+
+def _of_process(spec: JobSpec) -> JobSpec:
+    """Without the options that a worker never reads. It does hand its priority to children."""
+    return replace(spec, kind=None, timeout_s=None, retries=0, restartable=False)

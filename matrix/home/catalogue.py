@@ -37,8 +37,8 @@ class Catalogue:
         self._partition.put(keys.name(job), name)
         if request.is_durable:
             self._partition.put(keys.durable(job), name)
-        if request.is_open:
-            self._partition.put(keys.outline(job), msgpack.encode(Outline()))
+        if request.is_open or request.outline:
+            self._partition.put(keys.outline(job), msgpack.encode(request.outline or Outline()))
         return job
 
     def put_outlines(self, request: PutOutlines) -> None:

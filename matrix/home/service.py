@@ -200,6 +200,8 @@ class HomeService:
             case r.RecordStart():
                 chunks.record_start(request)
             case r.Commit():
+                if request.only_chunk is not None:
+                    chunks.put(r.PutChunks(request.job.id, {0: request.only_chunk}))
                 jobs.commit(request)
             case r.Cancel():
                 jobs.cancel(request)

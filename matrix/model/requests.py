@@ -95,6 +95,8 @@ class NewJob(Request[int], frozen=True, tag="NewJob"):
     is_open: bool = False
     is_durable: bool = False
     """A name has one such job, so the answer may be an id that was given out before."""
+    outline: Outline | None = None
+    """In place of PutOutlines, if it is known by now. Not in format 1."""
 
 
 class PutOutlines(Request[None], frozen=True, tag="PutOutlines"):
@@ -193,6 +195,8 @@ class Commit(Request[None], frozen=True, tag="Commit"):
     once = True
     job: Job
     layout: Layout
+    only_chunk: Chunk | None = None
+    """It has the same home as the record, so it needs no PutChunks. Not in format 1."""
 
 
 class Attach(Request[Job], frozen=True, tag="Attach"):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from matrix.formats.places import Place
 from matrix.model.job import Distribution, Order
+from matrix.report.kinds import KindFigures
 from matrix.report.memory import MemoryUse
 
 
@@ -53,5 +54,6 @@ class Facts:
     failures: Sequence[FailureGroup] = ()
     core_hours: CoreHours | None = None
     memory: MemoryUse = field(default_factory=MemoryUse)
+    kinds: Sequence[KindFigures] = ()
     notes: Sequence[str] = ()
     """What the figures leave out."""

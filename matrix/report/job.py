@@ -15,7 +15,7 @@ from matrix.report.facts import Facts
 from matrix.report.memory import Range, TaskFigures
 from matrix.report.page import Markup
 
-CAUSES_SHOWN = 10
+CAUSES_SHOWN, KINDS_SHOWN = 10, 30
 _HINT_LETTERS, _COMMAND_LETTERS = 100, 500
 
 
@@ -70,6 +70,7 @@ class JobReport:
             "core_hours_used": hours and hours.used,
             "max_rss_bytes": _in_bytes(facts.memory.used),
             "memory_limit_bytes": _in_bytes(facts.memory.asked),
+            "kinds": [one._asdict() for one in facts.kinds],
         }
 
     def lines(self) -> Iterator[str]:
@@ -81,6 +82,7 @@ class JobReport:
             yield from aligned(self._figures())
         for headings, rows in (
             self._times(),
+            self._kinds(),
             self._memory(),
             self._slowest_tasks(),
             self._failures(),
@@ -117,6 +119,7 @@ class JobReport:
             ]
         tables = {
             "Failures": self._failures(),
+            "Kinds": self._kinds(),
             "Slowest tasks": self._slowest_tasks(),
             "Memory": self._memory(),
         }
@@ -157,6 +160,26 @@ class JobReport:
         spreads = {"Worker": self._balance.lane_time, "Task": self._balance.task_time}
         rows = [(label, *map(measured, one)) for label, one in spreads.items() if one]
         return _Listing(("Time of a", *Spread._fields), rows)
+
+    def _kinds(self) -> _Listing:
+        kinds = self._facts.kinds
+        core_s = sum(one.core_seconds for one in kinds) or 1
+        rows: list[tuple[str, ...]] = [
+            (
+                f"{one.tasks:,}",
+                f"{one.failed:,}",
+                *map(measured, (one.median_seconds, one.maximum_seconds)),
+                f"{one.core_seconds / core_s:.0%}",
+                size(one.max_rss_bytes) if one.max_rss_bytes else "-",
+                one.kind or "(none)",
+            )
+            for one in kinds[:KINDS_SHOWN]
+        ]
+        if rest := kinds[KINDS_SHOWN:]:
+            tasks = sum(one.tasks for one in rest)
+            rows.append((f"{tasks:,}", *[""] * 5, plural(len(rest), "other kind")))
+        headings = "Tasks", "Failed", "Median", "Maximum", "Core time", "Memory", "Kind"
+        return _Listing(headings, rows)
 
     def _memory(self) -> _Listing:
         memory, rows = self._facts.memory, list[tuple[str, ...]]()

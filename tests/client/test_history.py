@@ -117,6 +117,7 @@ def test_history_keeps_a_kinds_newest_jobs_and_a_buckets_newest_kinds(session, m
     assert stored(session) == 2
 
     for job in range(100, 120):
+        history = History(session)
         history.add_job([b"never run", b"%d" % job], job)
         history.flush()
     assert stored(session) == samples.UNSAMPLED_PER_KIND + samples.KINDS_PER_BUCKET - 1

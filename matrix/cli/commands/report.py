@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import itemgetter
 from pathlib import Path
 from typing import get_args
@@ -35,13 +35,14 @@ from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
 from matrix.report.facts import CoreHours, Facts, FailureGroup, TaskName
 from matrix.report.job import JobReport
+from matrix.report.kinds import ByKind
 from matrix.report.memory import MemoryUse
 from matrix.report.page import save
 
 CSV_COLUMNS = (
     *("index", "name", "command", "input", "state", "exit_code", "reason", "attempts"),
     *("nodes", "cpus", "started", "ended", "seconds", "max_rss_bytes", "hosts"),
-    *("running_seconds", "memory_limit_bytes"),
+    *("running_seconds", "memory_limit_bytes", "kind"),
 )
 _LINE_LETTERS = 200
 
@@ -54,7 +55,7 @@ _LINE_LETTERS = 200
 def report_command(
     directory: Directory, as_json: bool, job: str, as_csv: bool, html: Path | None
 ) -> None:
-    """Show a job's worker times, memory, slowest tasks and failures.
+    """Show a job's worker times, kinds, memory, slowest tasks and failures.
 
     It also advises on order, distribution and --mem, where the figures support that.
     """
@@ -105,6 +106,8 @@ class _ReportBuilder:
         self._campaign = Campaign(reader)
         self._core_s = 0.0
         self._memory = MemoryUse()
+        self._by_kind = ByKind()
+        self._kind_of = cache(self._given_kind)
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, TaskRecord] = {}
         self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
@@ -154,6 +157,7 @@ class _ReportBuilder:
             failures=[self._failure(why, count) for why, count in self._causes.most_common()],
             core_hours=self._core_hours(holdings, is_finished=not unfinished),
             memory=self._memory,
+            kinds=self._by_kind.figures(),
             notes=remarks,
         )
         return JobReport(facts, balance)
@@ -188,11 +192,15 @@ class _ReportBuilder:
                 self._add_memory(chunk, result)
                 if (times := self._times(result)) is None:
                     continue
-                self._core_s += result.cpus * (times[1] - times[0])
+                seconds, has_failed = times[1] - times[0], code == StateCode.FAILED
+                self._core_s += result.cpus * seconds
+                kind, rss = self._kind_of(state.spec_id_at(offset)), result.outcome.max_rss_bytes
+                self._by_kind.add(kind, seconds, result.cpus, rss or 0, has_failed=has_failed)
                 position, widths = chunk * CHUNK_TASKS + offset, result.widths or (result.cpus,)
-                yield TimedAttempt(
-                    position, result.nodes, widths, *times, code == StateCode.FAILED, result.hosts
-                )
+                yield TimedAttempt(position, result.nodes, widths, *times, has_failed, result.hosts)
+
+    def _given_kind(self, spec_id: int) -> str | None:
+        return self._reader.spec(self._reader.job.overrides.variant(spec_id).base).kind
 
     def _add_memory(self, chunk: int, result: Result) -> None:
         outcome = result.outcome

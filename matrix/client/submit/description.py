@@ -91,7 +91,9 @@ def submit_described(
             planner.register(upload.job)
 
         try:
-            reader = submit(session, spec, new.register(chunks), before_commit, specs, lineage)
+            reader = submit(
+                session, spec, new.register(chunks), before_commit, specs, lineage, inherits=True
+            )
         except SameWork as same:
             share(session, reader := same.reader)
             resumed = ResumeResult(reader.summary().succeeded, [], [], is_shared=True)

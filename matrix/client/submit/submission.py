@@ -5,6 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -131,33 +132,35 @@ def submit(
     before_commit: Callable[[Upload], None] = lambda upload: None,
     specs: Sequence[NamedSpec] = (),
     lineage: Lineage = Lineage(),  # noqa: B008 - it is immutable
+    *,
+    inherits: bool = False,
 ) -> JobReader:
     """Check the job, upload its specs and chunks, and commit its record.
 
     `specs` are by spec id, for a job that has several. `spec` is the job's own, and is stored in
-    place of the first of them.
+    place of the first of them. With `inherits`, `before_commit` records results in the chunks.
     """
     spec = for_process(session, spec)
     specs = [NamedSpec(for_process(session, named.spec), named.task) for named in specs]
-    supply = Supply(session)
-    for named in specs:
-        try:
-            supply.refuse_misfit(named.spec)
-        except InputError as error:
-            raise InputError(f"{named.task}: {error}") from None
-    supply.refuse_misfit(spec)
-    supply.refuse_distribution(spec)
+    _refuse_unfit(session, spec, specs)
     all_specs = [spec, *(named.spec for named in specs[1:])]
-    if any(one.inputs or one.outputs for one in all_specs):
-        refuse_other_release(session, "it knows no inputs and outputs")
-    if any(one.append for one in all_specs):
-        refuse_other_release(session, "it would empty the files that --append is to add to")
-    job_id = session.call(CATALOGUE, NewJob(spec.name))
-    upload = Upload(session, job_id, Outliner(all_specs, lineage), lineage)
+    outliner, outline, only_chunk = Outliner(all_specs, lineage), None, None
+    if session.has_our_format and not inherits:
+        only_chunk, chunks = _if_only_one(chunks)
+    if only_chunk:  # The job then takes two commits in place of four.
+        outliner.add(only_chunk)
+        outline = outliner.outline(spec.earlier_jobs)
+    job_id = session.call(CATALOGUE, NewJob(spec.name, outline=outline))
+    upload = Upload(session, job_id, outliner, lineage)
     try:
         upload.put_specs(specs)
-        layout = upload.put(chunks)
-        upload.put_outline(spec.earlier_jobs)
+        if only_chunk:
+            layout = Layout([only_chunk.indexes[0][0]], [len(only_chunk)])
+            upload.has_parents = bool(only_chunk.parents)
+        else:
+            layout = upload.put(chunks)
+            upload.put_outline(spec.earlier_jobs)
+        upload.finish()
         before_commit(upload)
     except ClusterError:
         raise  # No cluster is there to erase the job. The next start does not carry it over.
@@ -175,7 +178,7 @@ def submit(
         adopted=upload.adopted,
     )
     reader = JobReader(session, job)
-    committing = session.send(session.home_of(job.id), Commit(job, layout))
+    committing = session.send(session.home_of(job.id), Commit(job, layout, only_chunk))
     try:
         committing.result()
     except InputError:
@@ -187,3 +190,26 @@ def submit(
         order_cancel(session, reader)
         raise
     return reader
+
+
+def _refuse_unfit(session: Session, spec: JobSpec, specs: Sequence[NamedSpec]) -> None:
+    supply = Supply(session)
+    for named in specs:
+        try:
+            supply.refuse_misfit(named.spec)
+        except InputError as error:
+            raise InputError(f"{named.task}: {error}") from None
+    supply.refuse_misfit(spec)
+    supply.refuse_distribution(spec)
+    all_specs = [spec, *(named.spec for named in specs[1:])]
+    if any(one.inputs or one.outputs for one in all_specs):
+        refuse_other_release(session, "it knows no inputs and outputs")
+    if any(one.append for one in all_specs):
+        refuse_other_release(session, "it would empty the files that --append is to add to")
+
+
+def _if_only_one(chunks: Iterable[Chunk]) -> tuple[Chunk | None, Iterable[Chunk]]:
+    """The chunk, if there is just one; and all of them again."""
+    remaining = iter(chunks)
+    first = list(islice(remaining, 2))
+    return first[0] if len(first) == 1 else None, chain(first, remaining)

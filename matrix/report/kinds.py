@@ -17,7 +17,7 @@ class KindFigures(NamedTuple):
     max_rss_bytes: int | None
 
 
-class _Tally:
+class _KindTally:
     def __init__(self) -> None:
         self.seconds = array("d")
         self.core_s = 0.0
@@ -26,7 +26,7 @@ class _Tally:
 
 class ByKind:
     def __init__(self) -> None:
-        self._tallies = defaultdict[str | None, _Tally](_Tally)
+        self._tallies = defaultdict[str | None, _KindTally](_KindTally)
 
     def add(
         self, kind: str | None, seconds: float, cores: int, rss_bytes: int, *, has_failed: bool
@@ -45,6 +45,6 @@ class ByKind:
         return sorted(found, key=lambda one: -one.core_seconds)
 
 
-def _figures(kind: str | None, tally: _Tally) -> KindFigures:
+def _figures(kind: str | None, tally: _KindTally) -> KindFigures:
     times = statistics.median(tally.seconds), max(tally.seconds), tally.core_s
     return KindFigures(kind, len(tally.seconds), tally.failed, *times, tally.rss_bytes or None)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import shutil
 import stat
 from collections.abc import Collection, Sequence
@@ -58,7 +59,14 @@ def _are_siblings(one: str, other: str) -> bool:
 
 def _may_have_input(descriptor: int) -> bool:
     mode = os.fstat(descriptor).st_mode
-    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+    return stat.S_ISREG(mode) or (stat.S_ISFIFO(mode) and not _has_ended(descriptor))
+
+
+def _has_ended(pipe: int) -> bool:
+    """It is empty and has no writer, as is what `make -j` gives all its recipes but one."""
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    return poller.poll(0) == [(pipe, select.POLLHUP)]
 
 
 def check_header(columns: Columns, patterns: Sequence[str]) -> None:

@@ -123,7 +123,17 @@ class Node:
         self._idle_registry = IdleRegistry(peers)
         self._gangs = Gangs(peers, state, queues, permits, attempts)
         self.reservations = Reservations(
-            peers, state, events, attempt_ids, slots, launchers, queues, permits, values, free_port
+            peers,
+            state,
+            events,
+            attempt_ids,
+            slots,
+            launchers,
+            queues,
+            permits,
+            values,
+            waiting,
+            free_port,
         )
         self.lifecycle = Lifecycle(
             peers,

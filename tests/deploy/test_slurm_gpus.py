@@ -112,3 +112,19 @@ def test_a_job_may_have_nodes_with_gpus_and_nodes_without(matrix, start_slurm):
     gpus = 0 if "slurm-wlm 22." in slurm.run("srun --version") else 2
     assert [node["gpus"] for node in matrix.json("nodes")] == [0, gpus, 0]
     assert ("only some of the allocation's GPUs: 0 of 2 on b" in said) == (gpus == 0)
+
+
+def test_steps_and_scripts_have_their_tasks_share(matrix, slurm):
+    show = "sh -c 'echo $0 $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $MATRIX_GPU_SHARE >> seen'"
+    write_program(matrix.cwd / "job.sh", f"#SBATCH --gres=gpu:1\nsrun {show} script")
+    script = f"""set -e
+        matrix up --cores 3
+        matrix submit --ranks 2 --ranks-per-node 1 --gpus 0.75 'echo >> taken; sleep 600'
+        until (($(cat taken | wc -l) == 2)); do sleep 0.02; done
+        matrix run --ranks 2 --ranks-per-node 1 --gpus 0.25 srun {show} beside
+        matrix run --ranks 2 --ranks-per-node 1 --gpus 0.5 --script job.sh
+        matrix down"""
+    slurm.output(script, "-N2", "--nodelist=a,b", "--gres=gpu:2")
+    assert sorted(lines(matrix.cwd / "seen")) == [
+        *("beside a 1 0.25", "beside b 0 0.25", "script a 2 0.5", "script b 1 0.5")
+    ]

@@ -1,6 +1,8 @@
+from fractions import Fraction
+
 import pytest
 
-from matrix.formats.units import parse_cpus, parse_duration, parse_size
+from matrix.formats.units import parse_cpus, parse_duration, parse_gpu_amount, parse_size
 from matrix.model.errors import InputError
 
 
@@ -52,3 +54,32 @@ def test_cores_are_a_number_or_a_range(text, cpus):
 def test_other_cores_are_refused(text):
     with pytest.raises(InputError):
         parse_cpus(text)
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus"),
+    [
+        *((text, Fraction(1, 4)) for text in ("0.25", " .25 ", "1/4", "2.5E-1")),
+        *((1 / 3, Fraction(1, 3)), ("0.333", Fraction(333, 1000)), (0.1 + 0.2, Fraction(3, 10))),
+        *((0.001, Fraction(1, 1000)), (1.0, 1), (2.0, 2), (0.0, 0), ("+3", 3), ("4/2", 2)),
+    ],
+)
+def test_gpus_are_whole_or_an_exact_share(given, gpus):
+    parsed = parse_gpu_amount(str(given))
+    assert (parsed, type(parsed)) == (gpus, type(gpus))
+
+
+@pytest.mark.parametrize(
+    ("texts", "words"),
+    [
+        (("1.5", "3/2"), "neither whole GPUs nor a share of one. Ask for 2"),
+        (("nan", "inf", "-1", "-0.5", "True", "", ".", "1/0", "25%", "1e9999"), "not a number of"),
+        (("0.0009", "1e-300"), "at least 0.001"),
+        (("0,25", "0,1"), "with a point, as in 0.25"),
+        (("1e300",), "at most"),
+    ],
+)
+def test_other_amounts_of_gpus_are_refused(texts, words):
+    for text in texts:
+        with pytest.raises(InputError, match=words):
+            parse_gpu_amount(text)

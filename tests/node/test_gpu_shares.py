@@ -3,8 +3,14 @@
 from fractions import Fraction
 
 import pytest
+from msgspec.structs import replace
 
-from matrix.model.resources import Amount
+from matrix.model.job import Chunk
+from matrix.model.launcher_messages import SLOTS_PER_LAUNCHER
+from matrix.model.records import Job
+from matrix.model.requests import Append
+from matrix.model.resources import Amount, Demand
+from matrix.planning.timed import SLEEP
 from matrix.simulation.fabric.launcher import Behaviour
 
 
@@ -108,13 +114,36 @@ def test_a_share_keeps_off_the_fuller_device_if_that_is_being_drained(simulated)
     assert devices(cluster, start(cluster, 3, 100, "0.25")) == ["1", "1"]
 
 
+def test_backfilled_shares_leave_one_of_two_devices_that_will_be_free(simulated):
+    cluster = simulated({"cores": 16, "gpus": 2})
+    cluster.submit(2, 20, demand=gpus("0.6", cpus=4), timeout_s=21)
+    cluster.world.run(1)
+    cluster.submit(1, 1, demand=gpus(1, cpus=13))
+    assert len(devices(cluster, start(cluster, 2, 100, "0.4"))) == 1
+
+
+def test_a_gang_starts_on_the_device_that_it_reserved(simulated):
+    cluster = simulated({"cores": 8, "gpus": 2, "a": 9}, {"cores": 8, "gpus": 1})
+    for share, seconds in (("0.75", 20), ("0.5", 50), (1, 1)):
+        per_node = Amount({"a": 1}) + Amount.of_gpus(Fraction(share))
+        cluster.submit(1, seconds, demand={"per_node": per_node}, timeout_s=seconds + 1)
+        cluster.world.run(0.5)
+    gang = cluster.submit(1, 1, demand=gpus("0.25", ranks=2, ranks_per_node=1))
+    cluster.finish(gang, within_s=5)
+    assert {p.node: p.slot.gpu_ids for p in cluster.processes(gang)} == {"n0": ("1",), "n1": ("0",)}
+
+
 def test_a_thief_does_not_take_a_share_that_it_has_no_one_device_for(simulated):
     cluster = simulated({"cores": 4, "gpus": 1, "a": 9}, {"cores": 4, "gpus": 2, "b": 9})
     for tasks, seconds, node in ((1, 10, "a"), (2, 100, "b")):
         per_node = Amount({node: 1}) + Amount.of_gpus(Fraction("0.6"))
         cluster.submit(tasks, seconds, demand={"per_node": per_node})
     cluster.world.run(1)
-    large = start(cluster, 1, 1, "0.6")
+    thief = cluster.fabric.hosts["n1"].node
+    large = start(cluster, 1, 1, "0.6", entry="n0")
+    for _ in range(50):
+        cluster.world.run(0.1)
+        assert not thief.queues.of_job(large)
     assert cluster.finish(large, within_s=15).succeeded == 1
     assert [process.node for process in cluster.processes(large)] == ["n0"]
 
@@ -125,7 +154,7 @@ def test_a_thief_takes_a_share_that_fits_beside_its_own(simulated):
         per_node = Amount({node: 1}) + Amount.of_gpus(Fraction(share))
         cluster.submit(1, 100, demand={"per_node": per_node})
     cluster.world.run(1)
-    assert cluster.finish(start(cluster, 1, 1, "0.4"), within_s=5).succeeded == 1
+    assert cluster.finish(start(cluster, 1, 1, "0.4", entry="n0"), within_s=5).succeeded == 1
 
 
 def test_gangs_share_the_devices_of_their_nodes(simulated):
@@ -134,3 +163,27 @@ def test_gangs_share_the_devices_of_their_nodes(simulated):
     cluster.world.run(2)
     assert sorted(p.node for p in cluster.checker.running) == ["n0", "n0", "n1", "n1"]
     assert cluster.finish(job).succeeded == 3
+
+
+@pytest.mark.parametrize(("many", "one"), [("0.25", 1), ("0.25", "0.75"), (1, "0.25")])
+def test_a_stream_does_not_starve_a_task_of_its_own_job(simulated, many, one):
+    cluster = simulated({"cores": 8, "gpus": 1})
+    stream, lone = (replace(SLEEP, demand=Demand(**gpus(amount))) for amount in (many, one))
+    job = cluster.do(cluster.client.new_job())
+    cluster.behaviours[job] = staggered
+    record = Job(id=job, spec=stream, chunks=0, submitted=0, open_in_epoch=cluster.fabric.epoch)
+    assert cluster.do(cluster.client.submit(record, [], {1: lone}))
+    for number, chunk in enumerate([Chunk([(1, 500, 1)]), Chunk([(500, 501, 1)], spec_id=1)]):
+        cluster.do(
+            cluster.client.ask(cluster.client.home_of(job, number), Append(job, number, chunk))
+        )
+        cluster.world.run(3)
+    cluster.world.run_until("it has run", lambda: 500 in cluster.starts(job), 5)
+
+
+def test_one_launcher_has_every_slot_with_a_gpu(simulated):
+    cluster = simulated({"cores": 3 * SLOTS_PER_LAUNCHER, "gpus": 4})
+    start(cluster, 6, 100, "0.5")
+    start(cluster, 1, 100, 1)
+    assert len(cluster.checker.running) == 7
+    assert sorted(cluster.fabric.hosts["n0"].node.launchers._slot_counts) == [0, 0, 7]

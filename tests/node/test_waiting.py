@@ -1,5 +1,7 @@
 """Tasks that submit tasks, and lend their cores while they wait for them."""
 
+from fractions import Fraction
+
 import pytest
 from msgspec.structs import replace
 
@@ -120,6 +122,45 @@ def test_a_node_says_so_if_waiting_tasks_keep_what_their_children_need(simulated
     assert "keep their GPUs" in stalls.own().detail
     [queued] = cluster.queued(nested.tree.job)
     assert queued.reason == "GPUs, which the tasks that wait for them keep"
+
+
+QUARTER = Demand(per_node=Amount.of_gpus(Fraction(1, 4)))
+
+
+def test_a_task_that_waits_keeps_its_share_and_the_last_is_left_for_the_children(simulated):
+    cluster = simulated({CORES: 1, GPUS: 1}, {CORES: 1, "licence": 1})
+    nested = Nested(cluster, [5, 1], 5.0, [QUARTER, Demand(per_node=Amount({"licence": 1}))])
+    nested.until(lambda: nested.waiting() == 3)
+    cluster.world.run(3)
+    assert nested.waiting() == 3
+    nested.finish()
+
+
+def test_a_node_says_so_if_the_share_of_a_waiting_task_keeps_a_gpu_from_its_child(simulated):
+    cluster = simulated({CORES: 2, GPUS: 1})
+    nested = Nested(cluster, [1, 1], demands=[QUARTER, Demand(per_node=Amount({GPUS: 1}))])
+    stalls = cluster.fabric.hosts["n0"].replica.membership.stalls
+    nested.until(stalls.own)
+    assert "keep their GPUs" in stalls.own().detail
+
+
+@pytest.mark.parametrize(
+    ("kept", "urgent"),
+    [
+        (QUARTER, {"per_node": Amount({GPUS: 1})}),
+        (QUARTER, {"per_node": Amount({GPUS: 1}), "ranks": 2, "ranks_per_node": 1}),
+        (Demand(memory_bytes=1 << 30), {"memory_bytes": 4 << 30}),
+    ],
+    ids=["share", "gang", "memory"],
+)
+def test_a_task_that_needs_what_a_parent_keeps_does_not_hold_up_its_children(
+    simulated, kept, urgent
+):
+    cluster = simulated(*[{CORES: 2, MEMORY: 4 << 30, GPUS: 1}] * urgent.get("ranks", 1))
+    nested = Nested(cluster, [1, 20], 1.0, demand=kept)
+    nested.until(lambda: len(cluster.checker.running) > 1)
+    cluster.finish(cluster.submit(1, 1.0, demand=urgent, priority=1), within_s=60)
+    nested.finish()
 
 
 def test_functions_of_a_higher_priority_are_not_held_back_for_a_tree(simulated):

@@ -89,4 +89,5 @@ def test_a_node_refuses_to_join_a_cluster_of_the_first_release(matrix):
     assert "started by another release" in matrix("node", "--cores", 1, status=3).stderr
     (matrix.cwd / "job.sh").write_text("#!/bin/sh\n")
     assert "cannot run a --script" in matrix("submit", "--script", "job.sh", status=3).stderr
+    assert "only whole GPUs" in matrix("submit", "--gpus", 0.5, "true", status=3).stderr
     assert len(matrix.json("nodes")) == 1

@@ -15,12 +15,15 @@ from matrix.home.chunks import ChunkHome
 from matrix.home.permits import PermitServer
 from matrix.home.pipelining import PipelinedTasks
 from matrix.home.service import HomeService
+from matrix.model.gpu_shares import WHOLE, GpuShare
 from matrix.model.policies import Prospect, SubmitJob
 from matrix.model.records import Eligibility
+from matrix.model.resources import Amount
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
+from matrix.node.local import slots
 from matrix.node.local.exits import DelayedReports
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.node import Node
@@ -389,12 +392,34 @@ DURABLE_BUGS = {
 }
 
 
+def a_gpu_is_idle_once_any_of_its_shares_has_ended(patch):
+    def release(original, self, slot):
+        original(self, slot)
+        self._pinning.release((), slot.gpu_ids)
+
+    wrap(patch, SlotAllocator, "release", release)
+
+
+def a_share_goes_to_the_fullest_gpu_even_if_it_has_no_room(patch):
+    def take(original, self, need, room):
+        return original(self, need, Amount({}, [GpuShare(WHOLE, s.gpu) for s in room.gpu_shares]))
+
+    wrap(patch, SlotAllocator, "_take_with_share", take)
+    patch.setattr(slots, "best_fit", lambda parts, room: min(room, default=None))
+
+
+GPU_BUGS = {
+    a_gpu_is_idle_once_any_of_its_shares_has_ended: (1, "beyond its whole"),
+    a_share_goes_to_the_fullest_gpu_even_if_it_has_no_room: (1, "beyond its whole"),
+}
+
+
 @pytest.mark.parametrize(
     ("plant", "start", "words", "step"),
     [
         pytest.param(plant, start, words, step, id=plant.__name__)
         # One seed in `step` has the users that catch these bugs.
-        for bugs, step in [(VALUE_BUGS, 3), (LENDING_BUGS, 6), (DURABLE_BUGS, 12)]
+        for bugs, step in [(VALUE_BUGS, 3), (LENDING_BUGS, 6), (DURABLE_BUGS, 12), (GPU_BUGS, 6)]
         for plant, (start, words) in bugs.items()
     ],
 )

@@ -21,6 +21,7 @@ from matrix.node.events import EventLog
 from matrix.node.gangs.reservation import RemoteReservation
 from matrix.node.local.launchers import Launchers
 from matrix.node.local.slots import SlotAllocator
+from matrix.node.local.waiting import WaitingTasks
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.state import NodeState
@@ -41,11 +42,12 @@ class Reservations:
         queues: RunQueues,
         permits: Permits,
         values: NodeValues,
+        waiting: WaitingTasks,
         free_port: Callable[[], int],
     ) -> None:
         self._peers = peers
         self._state = state
-        self._capacity = slots.capacity
+        self._waiting = waiting
         self._queues = queues
         self._permits = permits
         self._new = partial(
@@ -113,10 +115,13 @@ class Reservations:
         del self._all[reservation.holder, reservation.incarnation, reservation.gang]
 
     def attainable_by(self, reservation: RemoteReservation) -> Amount:
-        """What a claim would get in the end: all that nothing before it has or claims."""
+        """What a claim would get in the end: all that nothing before it has or claims.
+
+        What a waiting task keeps may never come: the claims could hold up its children anywhere.
+        """
         if self._has_local_work_of_higher_priority(reservation):
             return Amount()
-        left, precedence = self._capacity, reservation.precedence
+        left, precedence = self._waiting.not_kept(), reservation.precedence
         for other in self._all.values():
             if other.is_in_gang and other.precedence.of_job <= precedence.of_job:
                 left -= other.reserved

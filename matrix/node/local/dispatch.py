@@ -1,18 +1,19 @@
 """Gives this node's free cores to the tasks of a run queue, if one node is enough for each."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from matrix.model.job import Estimate
 from matrix.model.records import TaskRange
-from matrix.model.resources import CORES, MEMORY, Amount
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
 from matrix.node.health.checks import HealthChecks
 from matrix.node.local.backfill import BackfillWindow
+from matrix.node.local.gpu_turns import GpuTurns
 from matrix.node.local.launchers import Launchers
 from matrix.node.local.sizing import moulded, with_more_memory
 from matrix.node.local.slot_group import SlotGroup
@@ -58,6 +59,7 @@ class Dispatcher:
         self._new_slot_group = partial(
             SlotGroup, peers, events, slots, launchers, queues, attempts, waiting, free_port
         )
+        self.turns = GpuTurns()
         self._slot_groups: dict[_GroupKey, SlotGroup] = {}
         self._awaited: WeakKeyDictionary[RunQueue, Amount] = WeakKeyDictionary()
 
@@ -81,11 +83,16 @@ class Dispatcher:
     def has_room_for(self, queue: RunQueue) -> bool:
         return self._waiting.room_for(queue) > 0
 
+    def is_kept_from(self, needs: Iterable[Amount | None]) -> bool:
+        return self._waiting.keep_from(needs)
+
     def serve(self, queue: RunQueue, need: Amount, window: BackfillWindow) -> None:
-        is_first = not window.is_contested
+        is_first, attempts = not window.is_contested, queue.attempts
         awaited = self._start_tasks(queue, need, window)
         if is_first:
             self._fill_backlogs(queue, need)
+        if queue.attempts > attempts and (need.gpu_shares or GPUS in need.counts):
+            self.turns.on_started(queue)
         if awaited and queue.startable:
             window.protect(awaited)
 

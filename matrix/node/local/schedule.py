@@ -1,12 +1,14 @@
 """One scheduling pass: serves, in order, this node's run queues and other nodes' gangs."""
 
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from matrix.model.resources import CORES, Amount
+from matrix.model.resources import CORES, GPUS, Amount
 from matrix.node.gangs.reservation import RemoteReservation
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.local.backfill import BackfillWindow
@@ -35,6 +37,7 @@ class _Place(NamedTuple):
     negated_depth: int
     job: int
     order: int
+    overdue_since: float = math.inf
 
 
 def schedule_pass(
@@ -60,7 +63,7 @@ def schedule_pass(
     waiting: list[RemoteReservation | RunQueue] = [*remote]
     waiting += itertools.islice(local, QUEUES_CONSIDERED if state.is_accepting else 0)
     if len(waiting) > 1:
-        waiting.sort(key=_place)
+        _sort(waiting, now, slots, dispatcher)
     for one in waiting:
         if isinstance(one, RemoteReservation):
             one.serve(window)
@@ -72,10 +75,24 @@ def schedule_pass(
     return FreeResources(window.available(), Amount() if is_claimed else slots.free)
 
 
-def _place(one: RemoteReservation | RunQueue) -> _Place:
+def _sort(
+    waiting: list[RemoteReservation | RunQueue],
+    now: float,
+    slots: SlotAllocator,
+    dispatcher: Dispatcher,
+) -> None:
+    overdue: Mapping[RunQueue, float] = {}
+    if slots.capacity[GPUS]:
+        overdue = dispatcher.turns.overdue([q for q in waiting if isinstance(q, RunQueue)], now)
+    waiting.sort(key=partial(_place, overdue))
+    if dispatcher.is_kept_from(q.need if isinstance(q, RunQueue) else q.claim for q in waiting):
+        # One of them waits for a parent to end. If it held up the children, none ever would.
+        waiting.sort(key=lambda one: -one.spec.depth if isinstance(one, RunQueue) else 0)
+
+
+def _place(overdue: Mapping[RunQueue, float], one: RemoteReservation | RunQueue) -> _Place:
     if isinstance(one, RemoteReservation):
         negated_priority, job, position = one.precedence
         return _Place(negated_priority, not one.has_claim, 0, job, position)
-    return _Place(
-        -one.spec.priority, True, -one.spec.depth, one.job, next(one.upcoming()).start_order
-    )
+    order, since = next(one.upcoming()).start_order, overdue.get(one, math.inf)
+    return _Place(-one.spec.priority, True, -one.spec.depth, one.job, order, since)

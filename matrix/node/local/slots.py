@@ -1,6 +1,7 @@
 """Allocates slots. It is the one place where a node's resources are promised."""
 
 import itertools
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -52,6 +53,9 @@ class SlotAllocator:
         had = self.amount_of(slot.id)
         self.release(slot)
         return self.take(need, had)
+
+    def taken(self) -> Iterator[Slot]:
+        return (slot for _, slot in self._taken.values())
 
     def amount_of(self, slot_id: int) -> Amount:
         """What the slot has now. A share names its GPU."""

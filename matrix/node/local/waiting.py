@@ -102,6 +102,17 @@ class WaitingTasks:
         above = (one.kept for one in self._all.values() if one.queue.spec.depth < queue.spec.depth)
         return (self._slots.capacity - sum(above, Amount())).short_of(queue.need)
 
+    def not_kept(self) -> Amount:
+        """What the node has, without what they keep."""
+        return self._slots.capacity - sum((one.kept for one in self._all.values()), Amount())
+
+    def keep_from(self, needs: Iterable[Amount | None]) -> bool:
+        """Whether any of these can be met only after some task that waits here has ended."""
+        if not self._kept:
+            return False
+        rest = self.not_kept()
+        return any(need and rest.short_of(need) for need in needs)
+
     def refused(self, queues: Iterable[RunQueue]) -> frozenset[int]:
         """The groups of these queues for whose tasks there is no room."""
         return frozenset(queue.group for queue in queues if not self.room_for(queue))

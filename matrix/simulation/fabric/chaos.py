@@ -9,6 +9,7 @@ from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.state import Phase
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.faults import Faults, between
+from matrix.simulation.fabric.gpus import RandomGpus
 from matrix.simulation.fabric.host import DiskFault, SimulatedHost
 from matrix.simulation.fabric.network import NetworkFaults
 from matrix.simulation.fabric.workload import Workload
@@ -42,13 +43,18 @@ def run_seed(
     Another has only a stall of the file system, which must cost no more than time. In one seed
     of four, users also hold and update their jobs. In one of three, executors pass large values.
     In one of six, tasks submit tasks and wait for them. In one of twelve, a script is run again and
-    again on a durable job.
+    again on a durable job. In one of four, nodes have GPUs, and tasks take them whole or in shares.
     """
     world = World(seed, Costs())
     world.trace = trace
     has_graphs, nests = may_have_calls and seed % 3 == 0, may_have_calls and seed % 6 == 4
     reruns = Random(f"reruns {seed}") if may_have_calls and seed % 12 == 2 else None
-    chaos = Chaos(world, steers=seed % 4 == 3, has_graphs=has_graphs, nests=nests, reruns=reruns)
+    gpus = RandomGpus(
+        Random(f"gpus {seed}") if may_have_calls and seed % 12 in (1, 7, 10) else None
+    )
+    chaos = Chaos(
+        world, gpus, steers=seed % 4 == 3, has_graphs=has_graphs, nests=nests, reruns=reruns
+    )
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
     if seed % 10 == 0:
@@ -65,14 +71,22 @@ def run_seed(
 
 class Chaos:
     def __init__(
-        self, world: World, *, steers: bool, has_graphs: bool, nests: bool, reruns: Random | None
+        self,
+        world: World,
+        gpus: RandomGpus,
+        *,
+        steers: bool,
+        has_graphs: bool,
+        nests: bool,
+        reruns: Random | None,
     ) -> None:
+        self._gpus = gpus
         self._has_graphs = has_graphs
         self._world = world
         random = self._random = world.random
         self._cores = random.randint(1, 3)
         self.workload = Workload(
-            world, steers=steers, has_graphs=has_graphs, nests=nests, reruns=reruns
+            world, gpus, steers=steers, has_graphs=has_graphs, nests=nests, reruns=reruns
         )
         self._cluster = SimulatedCluster(
             world,
@@ -94,7 +108,7 @@ class Chaos:
         self.workload.start(self._cluster, self._cores)
 
     def _random_node(self) -> NodeSettings:
-        return node_of(self._cores + (self._random.random() < 0.2))
+        return self._gpus.for_node(node_of(self._cores + (self._random.random() < 0.2)))
 
     def episode(self) -> None:
         random, directory = self._random, self._cluster.directory

@@ -6,6 +6,7 @@ Each check returns the flaw that it finds, in words.
 import itertools
 from collections import Counter
 
+from matrix.model.gpu_shares import WHOLE
 from matrix.node.node import Node
 from matrix.node.queues.run_queue import QueueState
 from matrix.simulation.fabric.world import Violation
@@ -22,7 +23,12 @@ class Invariants:
         """By node: its view, and what it held at the end of its latest turn."""
 
     def check(self, node: Node) -> None:
-        if flaw := _in_resources(node) or _in_queues(node) or self._in_holding(node):
+        if (
+            flaw := _in_gpus(node)
+            or _in_resources(node)
+            or _in_queues(node)
+            or self._in_holding(node)
+        ):
             raise Violation(f"{node.peers.me} {flaw}")
 
     def _in_holding(self, node: Node) -> str | None:
@@ -41,6 +47,17 @@ class Invariants:
                     if held[key] & theirs[key]:
                         return f"and {other} both hold a task of job {key[0]}"
         return None
+
+
+def _in_gpus(node: Node) -> str | None:
+    """Goes by the slots alone, and not by the arithmetic that has placed them."""
+    promised: dict[str, int] = {}
+    for slot in node.slots.taken():
+        for gpu in slot.gpu_ids:
+            promised[gpu] = promised.get(gpu, 0) + (slot.gpu_share or WHOLE)
+            if promised[gpu] > WHOLE:
+                return f"has promised GPU {gpu} beyond its whole"
+    return None
 
 
 def _in_resources(node: Node) -> str | None:

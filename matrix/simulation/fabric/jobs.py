@@ -12,6 +12,7 @@ from matrix.model.records import Job
 from matrix.model.resources import Demand
 from matrix.simulation.fabric.checker import TaskId
 from matrix.simulation.fabric.cluster import SimulatedCluster
+from matrix.simulation.fabric.gpus import RandomGpus
 
 
 @dataclass
@@ -50,7 +51,7 @@ class RandomJob:
 
 
 def draw_job(
-    cluster: SimulatedCluster, cores: int, job: int, earlier: list[RandomJob]
+    cluster: SimulatedCluster, cores: int, gpus: RandomGpus, job: int, earlier: list[RandomJob]
 ) -> RandomJob:
     """`cores` is what every node has at least."""
     random, nodes = cluster.world.random, len(cluster.view.members)
@@ -73,6 +74,7 @@ def draw_job(
     specs = (
         {1: replace(spec, demand=_demand(random, cores, nodes))} if random.random() < 0.2 else {}
     )
+    spec, specs = gpus.for_spec(spec), {key: gpus.for_spec(one) for key, one in specs.items()}
     seconds = random.choice((0.005, 0.005, 0.5, 0.5, 1.5, 1.5, 4.0, 9.0))
     most = 2 if spec.demand.ranks or specs or seconds > 2 else 8
     # A health check takes a streak of failures, and then two samples from one queue.

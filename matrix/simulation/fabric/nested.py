@@ -15,6 +15,7 @@ from matrix.model.states import UNFINISHED, StateCode
 from matrix.simulation.fabric.checker import ProcessChecker
 from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
+from matrix.simulation.fabric.gpus import RandomGpus
 from matrix.simulation.fabric.launcher import Behaviour, Process, Returned
 from matrix.simulation.fabric.values.executor import FUNCTION
 from matrix.simulation.fabric.world import Violation
@@ -63,11 +64,12 @@ class NestedUser:
         self._checker = checker
         self.trees: dict[int, Tree] = {}
 
-    def use(self, cores: int, is_done: Callable[[], bool]) -> Script[None]:
+    def use(self, cores: int, gpus: RandomGpus, is_done: Callable[[], bool]) -> Script[None]:
         """`cores` is what every node has at least."""
         random = self._random
         while not is_done():
             tree, epoch = self._draw(cores), self._cluster.epoch
+            tree.specs = gpus.for_tree(tree.specs)
             cancel_after_s = random.choice((None, None, None, random.uniform(0, 1)))
             codes = yield from self.run(tree, cancel_after_s)
             allowed = {StateCode.SUCCEEDED, StateCode.NODE_LOST}

@@ -16,6 +16,7 @@ from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.durable import DurableUser
 from matrix.simulation.fabric.executor import SimulatedExecutor, draw_long_polls
+from matrix.simulation.fabric.gpus import RandomGpus
 from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
 from matrix.simulation.fabric.nested import NestedUser
@@ -28,9 +29,17 @@ from zht.errors import Refused
 
 class Workload:
     def __init__(
-        self, world: World, *, steers: bool, has_graphs: bool, nests: bool, reruns: Random | None
+        self,
+        world: World,
+        gpus: RandomGpus,
+        *,
+        steers: bool,
+        has_graphs: bool,
+        nests: bool,
+        reruns: Random | None,
     ) -> None:
         """`reruns` is for the user of a durable job, if there is to be one."""
+        self._gpus = gpus
         self._reruns = reruns
         self._durable_user: DurableUser | None = None
         self._nests = nests
@@ -60,7 +69,9 @@ class Workload:
             self._client.run(self._graph_user.use())
         self._nested_user = NestedUser(cluster, self._client, self.checker)
         if self._nests:
-            self._client.run(self._nested_user.use(cores, lambda: self._is_winding_down))
+            self._client.run(
+                self._nested_user.use(cores, self._gpus, lambda: self._is_winding_down)
+            )
         if self._reruns:
             self._durable_user = DurableUser(cluster, self._client, self.checker, self._reruns)
             self._client.run(self._durable_user.use(lambda: self._is_winding_down))
@@ -105,7 +116,9 @@ class Workload:
             if number in self._jobs:
                 raise Violation(f"the job id {number} was given out twice")
             earlier = [job for job in self._jobs.values() if job.is_acknowledged]
-            job = self._jobs[number] = draw_job(self._cluster, self._cores, number, earlier[-2:])
+            job = self._jobs[number] = draw_job(
+                self._cluster, self._cores, self._gpus, number, earlier[-2:]
+            )
             self._world.note(f"job {number}: {job}")
             is_open = job.record.open_in_epoch is not None
             if is_open:

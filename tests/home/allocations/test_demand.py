@@ -1,5 +1,7 @@
 """How many allocations each policy asks for. Unless a test says, nodes have 4 cores for an hour."""
 
+from fractions import Fraction
+
 import pytest
 
 from matrix.model.records import Eligibility
@@ -8,6 +10,7 @@ from matrix.model.settings import Walltime
 from tests.home.allocations.centre import AMPLE, HOUR
 
 ONE_GPU = Demand(per_node=Amount({GPUS: 1}))
+QUARTER = Demand(per_node=Amount.of_gpus(Fraction(1, 4)))
 
 
 def asked(centre, *names):
@@ -93,7 +96,9 @@ def test_the_node_that_came_counts_for_more_than_the_one_that_was_declared(centr
 
 
 @pytest.mark.parametrize(
-    ("demand", "allocations"), [(Demand(), [2, 0]), (ONE_GPU, [0, 2])], ids=["cpu", "gpu"]
+    ("demand", "allocations"),
+    [(Demand(), [2, 0]), (ONE_GPU, [0, 2]), (QUARTER, [0, 2])],
+    ids=["cpu", "gpu", "share"],
 )
 @pytest.mark.parametrize("known", ["seen", "declared", "guessed from the arguments"])
 def test_a_cpu_and_a_gpu_policy_each_ask_only_for_their_own_sort_of_task(
@@ -116,6 +121,13 @@ def test_gpu_nodes_are_asked_for_by_their_gpus(centre):
     centre.add_proven("gpu", max_nodes=8, cores=32, gpus=2)
     centre.submit(6, demand=ONE_GPU)
     assert asked(centre) == 3
+
+
+@pytest.mark.parametrize(("share", "allocations"), [("0.25", 2), ("0.4", 4), ("0.6", 8)])
+def test_shares_ask_for_the_devices_that_they_pack_onto(centre, share, allocations):
+    centre.add_proven("gpu", max_nodes=16, cores=32, gpus=1)
+    centre.submit(8, demand=Demand(per_node=Amount.of_gpus(Fraction(share))))
+    assert asked(centre) == allocations
 
 
 def test_a_gpu_policy_takes_the_plain_tasks_that_no_other_could_run(centre):

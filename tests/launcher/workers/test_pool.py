@@ -1,8 +1,10 @@
+import itertools
 import os
 
 import psutil
 import pytest
 
+from matrix.model.gpu_shares import WHOLE
 from matrix.model.launcher_messages import Attempt, Feed, Slot
 from tests.launcher.harness import eventually, exists, pattern
 from tests.launcher.workers.conftest import Calls
@@ -58,6 +60,24 @@ def test_an_idle_worker_gives_up_its_gpu_to_a_command(calls, daemon):
     worker = psutil.Process(int(pid))
     daemon.end(daemon.slot(daemon.define("true"), 1, gpu_ids=("0",)))
     eventually(lambda: not exists(worker))
+
+
+def test_idle_workers_stay_on_a_shared_gpu_while_it_has_room_for_them(calls, daemon):
+    ids = itertools.count(100)
+
+    def worker(group, quarters):
+        share = quarters * WHOLE // 4
+        slot = Slot(next(ids), 1, gpu_ids=("0",), gpu_share=share, gpu_spare=WHOLE - share)
+        return psutil.Process(int(call_in(daemon, group, slot, "os.getpid()")[0]))
+
+    first, second, third = (calls.define() for _ in range(3))
+    recent, oldest = worker(first, 2), worker(second, 2)
+    assert worker(first, 2) == recent and exists(oldest)
+    small = worker(third, 1)
+    eventually(lambda: not exists(oldest))
+    assert worker(first, 2) == recent
+    daemon.end(daemon.slot(daemon.define("true"), 1, gpu_ids=("0",)))
+    eventually(lambda: not (exists(recent) or exists(small)))
 
 
 def test_the_longest_idle_of_too_many_workers_exits_in_good_order(calls):

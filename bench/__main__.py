@@ -14,6 +14,7 @@ from bench.arrays import (
     unasked,
 )
 from bench.campaigns import differing, stale
+from bench.client import client
 from bench.comparisons import balance, one, spawn, wide
 from bench.costs import costs, predicted
 from bench.durable import durable, nested
@@ -48,7 +49,7 @@ BENCHMARKS = {
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
         *(queue, held, stale, differing, tail),
-        *(moved, survived, durable, nested),
+        *(moved, survived, durable, nested, client),
     )
 }
 

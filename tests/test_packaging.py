@@ -6,9 +6,12 @@ import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from itertools import chain
 from pathlib import Path
 
 import pytest
+
+import matrix
 
 ROOT = Path(__file__).parent.parent
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -33,8 +36,39 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     needed = {distributions[name][0] for name in imported - {*PACKAGES, *sys.stdlib_module_names}}
     project = PYPROJECT["project"]
     extras = project["optional-dependencies"]
-    declared = [*project["dependencies"], *extras["dask"], *extras["joblib"], *extras["plan"]]
-    assert needed == {line.partition(">=")[0] for line in declared}
+    for_users = [extras[name] for name in extras.keys() - {"test", "lint", "bench"}]
+    declared = [line.partition(">=")[0] for line in chain(project["dependencies"], *for_users)]
+    assert {name.replace("_", "-") for name in needed} == set(declared)
+
+
+def test_the_integrations_import_only_public_names():
+    homes = "matrix/integrations", "hydra_plugins", "snakemake_executor_plugin_matrix"
+    files = [file for home in homes for file in (ROOT / home).rglob("*.py")]
+    used = {name for file in files for name in names_of_ours(ast.parse(file.read_text()))}
+    assert {"matrix.Client", "matrix.Executor"} <= used
+    public = {"matrix", *(f"matrix.{name}" for name in matrix.__all__)}
+    assert {name for name in used - public if not name.startswith("matrix.integrations")} == set()
+
+
+def names_of_ours(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=aliases):
+                found = [alias.name for alias in aliases]
+            case ast.ImportFrom(module=module, names=aliases):
+                found = [f"{module}.{alias.name}" for alias in aliases]
+            case ast.Attribute(value=ast.Name(id=module), attr=name):
+                found = [f"{module}.{name}"]
+            case _:
+                found = []
+        yield from (name for name in found if name.partition(".")[0] in ("matrix", "novht", "zht"))
+
+
+def test_the_public_names_import_no_host_tool():
+    script = "import sys, matrix.cli.commands.run; from matrix import *; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "matrix.jobs.client" in modules
+    assert [name for name in modules if re.search("hydra|parsl|snakemake|submitit", name)] == []
 
 
 @pytest.mark.parametrize("package", ["novht", "zht"])

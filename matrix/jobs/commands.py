@@ -44,9 +44,8 @@ def describe(commands: Commands, options: SubmitOptions) -> JobDescription:
         lines = list(lines)
         is_mpi = _all_start_mpi(lines)
     spec = _spec(options, is_mpi=is_mpi)
-    chunks = distinct_outputs(
-        chunk_rows([line] for line in lines), *spec.emptied, directory=spec.directory
-    )
+    rows = chunk_rows([line] for line in lines)
+    chunks = distinct_outputs(rows, *spec.emptied, *spec.outputs, directory=spec.directory)
     if (read := read_ahead(chunks)) is None:
         raise InputError("there are no commands to submit")
     return JobDescription(spec, read, OrderingOptions([spec], options.get("order"), {}))
@@ -85,6 +84,8 @@ def _all_start_mpi(lines: list[bytes]) -> bool:
 
 def _spec(options: SubmitOptions, *, is_mpi: bool) -> JobSpec:
     name, order = options.get("name"), options.get("order", "given")
+    if not isinstance(name, str | None):
+        raise InputError(f"a job's name is a string, not {name!r:.80}")
     if name is not None and (problem := unfit_as_name(name)):
         raise InputError(problem)
     if order not in get_args(Order):

@@ -77,7 +77,7 @@ def test_every_option_is_documented():
     assert [one.opts for one in options if manual.isdisjoint(one.opts) and not one.hidden] == []
 
 
-@pytest.mark.parametrize("name", ["python.md", "durable.md", "functions.md"])
+@pytest.mark.parametrize("name", ["python.md", "durable.md", "functions.md", "jobs.md"])
 @pytest.mark.slow
 def test_each_python_example_prints_what_its_comments_show(matrix, name):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL)

@@ -9,7 +9,30 @@ import pytest
 
 PACKAGES = ("matrix", "matrix.testing", "zht", "novht")
 RELEASED = set(Path(__file__).with_name("names-1.txt").read_text().splitlines())
+FIELDS = {
+    "JobStatus": "job name total waiting ready running succeeded failed cancelled skipped command "
+    "submitted held",
+    "TaskStatus": "index name command input state exit_code reason attempts nodes cpus started "
+    "ended seconds max_rss_bytes hosts running_seconds memory_limit_bytes kind",
+    "TaskLogs": "index stdout stderr",
+}
 ADDED = {
+    *(f"matrix.{name}(*, {', '.join(fields.split())})" for name, fields in FIELDS.items()),
+    *(f"matrix.{name}.{field}" for name, fields in FIELDS.items() for field in fields.split()),
+    "matrix.Client(dir=None, *, queue=False)",
+    "matrix.Client.close(self)",
+    "matrix.Client.dir",
+    "matrix.Client.job(self, id_or_name)",
+    "matrix.Client.jobs(self, ids=None)",
+    "matrix.Client.submit(self, commands, **options)",
+    "matrix.Job(table, id)",
+    "matrix.Job.cancel(self, *indexes)",
+    "matrix.Job.id",
+    "matrix.Job.logs(self, index)",
+    "matrix.Job.status(self)",
+    "matrix.Job.tasks(self)",
+    "matrix.Job.wait(self, timeout=None)",
+    "matrix.JobStatus.unfinished",
     "matrix.Executor.get(self, graph, keys, **kwargs)",
     "matrix.Executor.kill(self, *futures)",
     "matrix.Executor.restart_workers(self)",

@@ -38,7 +38,8 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     extras = project["optional-dependencies"]
     for_users = [extras[name] for name in extras.keys() - {"test", "lint", "bench"}]
     declared = [line.partition(">=")[0] for line in chain(project["dependencies"], *for_users)]
-    assert {name.replace("_", "-") for name in needed} == set(declared)
+    # Snakemake imports its plugins, which import only its interface packages.
+    assert {name.replace("_", "-") for name in needed} | {"snakemake"} == set(declared)
 
 
 def test_the_integrations_import_only_public_names():

@@ -54,7 +54,8 @@ class KeptTable:
         self._pid = os.getpid()
         self._opened = ExitStack()
         self._table: Table | None = None
-        self._epoch: Epoch | None = None
+        self._epoch: object = None
+        """The `_identity` of the epoch that the table is of."""
         self._used_at = 0.0
         self._queues: bool | None = None
         """What `submit` has opened the session with. None: it is only for reading."""
@@ -68,7 +69,9 @@ class KeptTable:
         while True:
             with suppress(Stopped), self._turn():
                 if self._table is None:
-                    epoch = self.directory.newest()  # First, so that no later one goes unnoticed.
+                    epoch = _identity(
+                        self.directory.newest()
+                    )  # First, so that no later one goes unnoticed.
                     self._keep(self._opened.enter_context(open_table(self.directory)), epoch)
                 assert self._table is not None
                 return read(self._table)
@@ -80,7 +83,7 @@ class KeptTable:
                 self.close()
                 opening = submitting(self.directory, queue, "queue=True")
                 session = self._opened.enter_context(opening)
-                self._keep(session, session.epoch)
+                self._keep(session, _identity(session.epoch))
                 self._queues, self._history = queue, History(session)
             assert isinstance(self._table, Session)
             job = submit(self._table, self._history)
@@ -124,9 +127,9 @@ class KeptTable:
         if table is None:
             return False
         is_stopping = isinstance(table, Session) and table.epoch.is_ordered_to_stop()
-        return is_stopping or self.directory.newest() != self._epoch
+        return is_stopping or _identity(self.directory.newest()) != self._epoch
 
-    def _keep(self, table: Table, epoch: Epoch | None) -> None:
+    def _keep(self, table: Table, epoch: object) -> None:
         self._table, self._epoch = table, epoch
         expire = partial(self._expire, table)
         timer = threading.Timer(SESSION_S if isinstance(table, Session) else SNAPSHOT_S, expire)
@@ -150,6 +153,13 @@ class KeptTable:
             _inherited.append(self._opened)
             self._pid, self._lock = os.getpid(), threading.RLock()
             self._reset()
+
+
+def _identity(epoch: Epoch | None) -> object:
+    """Its number is not enough, as a directory that is made afresh counts from 1 again."""
+    with suppress(FileNotFoundError):
+        return epoch and (epoch.number, epoch.settings_file.stat().st_mtime_ns)
+    return None
 
 
 _inherited: list[ExitStack] = []

@@ -1,7 +1,9 @@
 """A job's home releases its chunks, sums their counts, and handles cancel, retry and --after."""
 
 import pytest
+from msgspec.structs import replace
 
+from matrix.home import keys
 from matrix.model.peer_messages import Cancelled, Retried
 from matrix.model.records import Assignment, Cancels, Summary
 from matrix.model.requests import (
@@ -217,3 +219,13 @@ def test_a_job_is_forgotten_only_when_finished_and_erased_only_when_forgotten(ho
     assert home.committed(put_counts(3, size=3, succeeded=3)) == [DONE]  # A late one.
     [answer] = home.committed(Scan(b""), partition=1)
     assert answer.value.items == []
+
+
+def test_a_jobs_only_chunk_is_committed_with_it_or_not_at_all(home):
+    whole = replace(commit_job(3), only_chunk=chunk(3))
+    assert home.request(whole) == []
+    assert home.fail_over() == []
+    assert home.read(Scan(keys.job_prefix(1))).items == []
+    assert home.committed(whole) == [Ask(1, Release(1)), DONE]
+    stored = dict(home.read(Scan(keys.job_prefix(1))).items)
+    assert {keys.record(1), keys.inputs(1, 0), keys.state(1, 0)} <= stored.keys()

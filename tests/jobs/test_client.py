@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -187,6 +188,15 @@ def test_with_no_cluster_it_queues_only_if_asked_and_reads_across_restarts(matri
             matrix("up", "--cores", 1)
             assert client.submit("true").wait().succeeded == 1
             matrix("down")
+
+
+@pytest.mark.slow
+def test_a_directory_that_is_made_afresh_is_not_taken_for_the_old_one(matrix):
+    with Client(matrix.dir) as client:
+        for name in "old", "new":
+            shutil.rmtree(matrix.dir, ignore_errors=True)
+            matrix("run", "--name", name, "true")
+            assert [one.name for one in client.jobs()] == [name]
 
 
 @pytest.mark.slow

@@ -95,8 +95,13 @@ def test_the_public_names_and_their_arguments_are_the_released_ones():
         "matrix.futures.namespace",
         "matrix.futures.reducers",
         "matrix.futures.wire",
+        "matrix.integrations.submitit.attempt",  # Stored jobs run it.
+        "matrix.integrations.submitit.files",  # This and the next are in submitit's pickles.
+        "matrix.integrations.submitit.job",
         "matrix.simulation.fabric.__main__",  # The manual runs it.
     ],
 )
 def test_a_module_that_is_named_outside_the_source_is_still_there(module):
+    if "submitit" in module:
+        pytest.importorskip("submitit")
     assert find_spec(module) is not None

@@ -88,6 +88,8 @@ class Group:
         self.backlog = Backlog()
         self.slots = 0
         """Without those that are lent."""
+        self.gpu_slots: dict[int, Slot] = {}
+        """By id: those that have GPUs, lent or not."""
         self._lent: dict[int, Callable[[Slot], None]] = {}
         """By slot: what to call when it is resumed."""
         self._start = start
@@ -103,6 +105,8 @@ class Group:
                 self.slots += 1
                 on_resumed(slot)
         for slot in feed.slots:
+            if slot.gpu_ids:
+                self.gpu_slots[slot.id] = slot
             self.fill(slot)
         if not self.slots or not self._has_lease():
             self.return_all()
@@ -149,6 +153,7 @@ class Group:
 
     def free(self, slot: Slot) -> None:
         self._reporter.freed(slot.id)
+        self.gpu_slots.pop(slot.id, None)
         if self._lent.pop(slot.id, None) is None:
             self._count_down()
 

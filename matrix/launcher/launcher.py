@@ -192,13 +192,9 @@ class Launcher:
         self._groups[definition.group] = group
 
     def _feed(self, feed: Feed) -> None:
-        group = self._groups[feed.group]
-        if _has_workers(group.definition.spec):
-            group.feed(feed)  # First, as it takes the idle workers that it can use.
-            self._functions.free_gpus(feed.slots)
-        else:
-            self._functions.free_gpus(feed.slots)
-            group.feed(feed)
+        self._groups[feed.group].feed(feed)  # First, as it takes the idle workers that it can use.
+        if feed.slots and feed.slots[0].gpu_ids:
+            self._functions.free_gpus(self._groups.values())
 
     def _kill(self, attempts: set[int], at_once: bool) -> None:
         for group in self._groups.values():

@@ -44,8 +44,6 @@ class Slot(Struct, frozen=True, array_like=True, gc=False):
     """A raised memory limit, above what the job asks for, after an earlier attempt ran out."""
     gpu_share: int = 0
     """The parts that it has of its one GPU, or 0 if its GPUs are whole."""
-    gpu_spare: int = 0
-    """The parts of that GPU that no slot had, once this one was made."""
 
 
 class Piece(Struct, frozen=True, array_like=True):

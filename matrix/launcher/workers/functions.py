@@ -1,6 +1,6 @@
 """Attempts that are function calls: they go in batches to the worker that has their slot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from matrix.launcher.errors import LaunchError, stderr_line
@@ -72,11 +72,9 @@ class FunctionRunner:
     def live_streams(self) -> list[LiveStream]:
         return [stream for worker in self._busy for stream in worker.live_streams()]
 
-    def free_gpus(self, slots: list[Slot]) -> None:
-        """Kill the idle workers that are in the way on the GPUs of these new slots."""
-        for slot in slots:
-            if slot.gpu_ids:
-                self._pool.free_gpus(slot)
+    def free_gpus(self, groups: Iterable[Group]) -> None:
+        """Kill the idle workers that are in the way on the GPUs of these groups' slots."""
+        self._pool.free_gpus({slot.id: slot for one in groups for slot in one.gpu_slots.values()})
 
     def retire(self, job: int) -> None:
         self._pool.retire_job(job)

@@ -1,7 +1,8 @@
 """A launcher's workers: started, put in slots, kept while idle, and ended."""
 
 import itertools
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from matrix.launcher.workers.leaks import is_node_full
 from matrix.launcher.workers.pipes import EXTRA_DESCRIPTORS
 from matrix.launcher.workers.worker import WorkerHandle
 from matrix.model.command import Command, Pattern
+from matrix.model.gpu_shares import WHOLE
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Define, Slot
 
@@ -69,8 +71,6 @@ class WorkerPool:
         on_loan: Callable[[WorkerHandle, bytes], None],
     ) -> WorkerHandle:
         """Begin to start a worker in the slot, for `first`. Raises LaunchError or Starved."""
-        if not slot.gpu_share:  # Room for a share is made once, when its slot arrives.
-            self.free_gpus(slot)
         as_command = replace(definition, spec=_as_command(definition.spec))
         starter = ProcessStarter(self._services.node, as_command)
         execution = starter.new_execution(slot, replace(first, id=next(self._ids)))
@@ -137,18 +137,21 @@ class WorkerPool:
             self.retire(idle)
         return memory.is_leaking(staying, node_bytes)
 
-    def free_gpus(self, slot: Slot) -> None:
-        """Kill the idle workers that may have memory on the GPUs of a slot that is not theirs.
+    def free_gpus(self, in_use: Mapping[int, Slot]) -> None:
+        """Kill the idle workers that may have memory which these slots, by id, need on their GPUs.
 
-        Those that were used last may stay, as long as their shares fit into what no slot has.
+        Those that were used last stay, as long as their shares fit beside the slots'.
         """
-        gpus, spare = set(slot.gpu_ids), slot.gpu_spare
+        used: Counter[str] = Counter()
+        for slot in in_use.values():
+            used += _gpu_parts(slot)
         for worker in [*reversed(self._idle), *self._exiting]:
             last = worker.execution.slot
-            if gpus.isdisjoint(last.gpu_ids):
+            if not last.gpu_ids or last.id in in_use:
                 continue
-            if 0 < last.gpu_share <= spare:
-                spare -= last.gpu_share
+            with_it = used + _gpu_parts(last)
+            if all(with_it[gpu] <= WHOLE for gpu in last.gpu_ids):
+                used = with_it
             else:
                 self._idle.pop(worker, None)
                 self.stop(worker, at_once=True)
@@ -188,6 +191,10 @@ class WorkerPool:
                 self._timer.fire_by(deadline)
             else:
                 self.stop(worker, at_once=False)
+
+
+def _gpu_parts(slot: Slot) -> Counter[str]:
+    return Counter(dict.fromkeys(slot.gpu_ids, slot.gpu_share or WHOLE))
 
 
 def _as_command(spec: JobSpec) -> JobSpec:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from matrix.model.gpu_shares import WHOLE, GpuShare, best_fit
+from matrix.model.gpu_shares import GpuShare, best_fit
 from matrix.model.launcher_messages import Slot
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.model.settings import NodeSettings
@@ -37,14 +37,13 @@ class SlotAllocator:
         [share], cores = need.gpu_shares, need[CORES]
         allowed = {left.gpu for left in room.gpu_shares if left.parts >= share.parts}
         if left := best_fit(share.parts, (s for s in self.free.gpu_shares if s.gpu in allowed)):
-            cpu_ids = self._pinning.take_cpus(cores, (left.gpu,))
+            gpu_ids: tuple[str, ...] = (left.gpu,)
+            cpu_ids = self._pinning.take_cpus(cores, gpu_ids)
         else:
-            cpu_ids, [gpu] = self._pinning.take(cores, 1)
-            left = GpuShare(WHOLE, gpu)
-        placed = Amount(need.counts, (GpuShare(share.parts, left.gpu),))
+            cpu_ids, gpu_ids = self._pinning.take(cores, 1)
+        placed = Amount(need.counts, (GpuShare(share.parts, gpu_ids[0]),))
         self.free -= placed
-        spare = left.parts - share.parts
-        slot = Slot(next(self._ids), cores, cpu_ids, (left.gpu,), need[MEMORY], share.parts, spare)
+        slot = Slot(next(self._ids), cores, cpu_ids, gpu_ids, need[MEMORY], share.parts)
         self._taken[slot.id] = placed, slot
         return slot
 

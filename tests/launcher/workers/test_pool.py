@@ -67,7 +67,7 @@ def test_idle_workers_stay_on_a_shared_gpu_while_it_has_room_for_them(calls, dae
 
     def worker(group, quarters):
         share = quarters * WHOLE // 4
-        slot = Slot(next(ids), 1, gpu_ids=("0",), gpu_share=share, gpu_spare=WHOLE - share)
+        slot = Slot(next(ids), 1, gpu_ids=("0",), gpu_share=share)
         return psutil.Process(int(call_in(daemon, group, slot, "os.getpid()")[0]))
 
     first, second, third = (calls.define() for _ in range(3))

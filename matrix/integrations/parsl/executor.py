@@ -1,0 +1,184 @@
+"""`MatrixExecutor`."""
+
+import atexit
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from functools import lru_cache, partial
+from typing import Any
+
+from parsl.app.errors import AppException, AppTimeout
+from parsl.data_provider.staging import Staging
+from parsl.executors.base import ParslExecutor
+from parsl.executors.errors import ExecutorError, InvalidResourceSpecification
+from parsl.monitoring.radios.base import RadioConfig
+from parsl.monitoring.radios.filesystem import FilesystemRadio
+from parsl.utils import RepresentationMixin
+
+import matrix
+from matrix.integrations.parsl import apps, resources
+from matrix.integrations.parsl.mpi import MpiCall
+
+# Parsl's own logger is silent unless it is configured.
+_log = logging.getLogger("matrix.parsl")
+
+_MAX_VIEWS = 1024
+_NOT_FOR_APPS = {"after", "inputs", "outputs", "launch"}
+
+
+class MatrixExecutor(ParslExecutor, RepresentationMixin):
+    """Runs apps as the tasks of one job.
+
+    `dir` and `max_workers` are those of `matrix.Executor`. `options` are those of its method
+    `options`, for every app; a resource specification overrides them. `mpi_launcher` is the
+    command with which `$PARSL_MPI_PREFIX` begins. The rest are as for Parsl's own executors.
+    """
+
+    def __init__(
+        self,
+        label: str = "matrix",
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        max_workers: int | None = None,
+        options: Mapping[str, Any] | None = None,
+        mpi_launcher: str = "mpiexec",
+        storage_access: Sequence[Staging] | None = None,
+        working_dir: str | None = None,
+        remote_monitoring_radio: RadioConfig | None = None,
+    ) -> None:
+        super().__init__()
+        self.label = label
+        self.dir = dir
+        self.max_workers = max_workers
+        self.options = dict(options or {})
+        self.mpi_launcher = mpi_launcher
+        self.storage_access = storage_access
+        self.working_dir = working_dir
+        self.remote_monitoring_radio = remote_monitoring_radio or FilesystemRadio()
+        if refused := self.options.keys() & _NOT_FOR_APPS:
+            raise ValueError(f"the option {min(refused)!r} does not apply to apps. Leave it out.")
+        self._pool: matrix.Executor | None = None
+        self._submitting = threading.Lock()
+        """Orders each submission with the shutdown: what is submitted is killed."""
+        self._unfinished: set[Future[Any]] = set()
+        self._is_exiting = False
+        self._mentioned: set[str] = set()
+
+    def start(self) -> None:
+        pool = matrix.Executor(self.dir, max_workers=self.max_workers, name=self.label)
+        try:
+            self._view = lru_cache(_MAX_VIEWS)(pool.options(**self.options).options)
+        except BaseException:
+            pool.shutdown()
+            raise
+        self._pool, self._pid = pool, os.getpid()
+        # After the pool's own handler, so that it runs before that, which would wait for the apps.
+        atexit.register(self._at_exit)
+
+    def submit(  # type: ignore[override]
+        self,
+        func: Callable[..., Any],
+        resource_specification: dict[str, Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Future[Any]:
+        specification = resource_specification or {}
+        options = resources.options_for(specification) if specification else {}
+        if "kind" not in self.options:
+            options.setdefault("kind", apps.name_of(func))
+        app = apps.unwrapped(func)
+        if (walltime := kwargs.get("walltime")) is not None:
+            options["timeout"] = resources.timeout_for(walltime)
+            app, args = apps.call_with_walltime, (app, *args)
+        with self._submitting:
+            if self._pool is None:
+                raise ExecutorError(self, "it has not been started, or has been shut down")
+            if resources.has_ranks(options) or resources.has_ranks(self.options):
+                pool = self._pool_for(specification, options | {"launch": "once", "stream": True})
+                call = MpiCall(self.run_dir, app, args, kwargs)
+                extra = str(specification.get("launcher_options") or "")
+                task = call.submit(pool, self.mpi_launcher, extra)
+            else:
+                call, task = (
+                    None,
+                    self._pool_for(specification, options).submit(app, *args, **kwargs),
+                )
+            self._unfinished.add(task)
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        task.add_done_callback(partial(self._settle, future, call))
+        return future
+
+    def shutdown(self) -> None:
+        """Kills the apps that have not finished, as Parsl's high-throughput executor does."""
+        self._stop()
+        super().shutdown()
+
+    def _pool_for(
+        self, specification: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> matrix.Executor:
+        if specification.get("launcher_options") and "launch" not in options:
+            raise InvalidResourceSpecification(
+                {"launcher_options"}, "It needs num_nodes or num_ranks."
+            )
+        for key in specification:
+            if key in resources.IGNORED and key not in self._mentioned:
+                self._mentioned.add(key)
+                _log.warning("matrix: %r is ignored: %s.", key, resources.IGNORED[key])
+        try:
+            return self._view(**options)
+        except ValueError as error:
+            if not specification:
+                raise
+            raise InvalidResourceSpecification(set(specification), str(error)) from None
+
+    def _settle(self, future: Future[Any], call: MpiCall | None, task: Future[Any]) -> None:
+        self._unfinished.discard(task)
+        try:
+            outcome = partial(future.set_result, call.result(task) if call else task.result())
+        except BaseException as error:
+            outcome = partial(future.set_exception, _for_parsl(error))
+        if call:
+            call.remove()
+        # At exit Parsl can launch nothing, and would print a traceback for each retry or dependant.
+        if not self._is_exiting:
+            outcome()
+
+    def _stop(self) -> None:
+        with self._submitting:
+            pool, self._pool = self._pool, None
+        if pool is None:
+            return
+        with pool:
+            if unfinished := [task for task in self._unfinished.copy() if not task.done()]:
+                _log.warning(
+                    "matrix: cancelling %d unfinished apps of %r. To let them finish, first call "
+                    "parsl.wait_for_current_tasks().",
+                    len(unfinished),
+                    self.label,
+                )
+                pool.kill(*unfinished)
+        atexit.unregister(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self._is_exiting = True
+            self._stop()
+
+
+def _for_parsl(error: BaseException) -> BaseException:
+    """Parsl handles only an `Exception`: an app that raised another would never end."""
+    translated: Exception
+    if isinstance(error, CancelledError):
+        return CancelledError("the app's task was cancelled")
+    if isinstance(error, matrix.TaskError) and error.reason == "timeout":
+        translated = AppTimeout(str(error))
+    elif not isinstance(error, Exception):
+        translated = AppException(f"the app raised {error!r}")
+    else:
+        return error
+    translated.__cause__ = error
+    return translated

@@ -50,7 +50,10 @@ def _kernel(executor: Any) -> Iterator[Any]:
 def _on_matrix() -> Iterator[Any]:
     from matrix.integrations.parsl import MatrixExecutor
 
-    with up(1, real_cores()) as cluster, _kernel(MatrixExecutor(dir=cluster.cwd / ".matrix")) as app:
+    with (
+        up(1, real_cores()) as cluster,
+        _kernel(MatrixExecutor(dir=cluster.cwd / ".matrix")) as app,
+    ):
         yield app
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -32,14 +32,33 @@ def unwrapped(app: App) -> App:
     return app
 
 
-def call_with_walltime(app: App, /, *args: Any, **kwargs: Any) -> Any:
+def named(app: App, name: str, *, has_walltime: bool) -> App:
+    """A function's name is its kind. Unlike the option `kind`, it needs no spec of its own."""
+    is_plain = inspect.isfunction(app) and app.__name__ == name
+    return app if is_plain and not has_walltime else NamedApp(app, name, has_walltime)
+
+
+class NamedApp:
+    def __init__(self, app: App, name: str, has_walltime: bool) -> None:
+        self.__name__ = name
+        self._app = app
+        self._has_walltime = has_walltime
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with _killing_on_timeout() if self._has_walltime else contextlib.nullcontext():
+            return self._app(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _killing_on_timeout() -> Iterator[None]:
     """Parsl stops waiting for a bash app at its walltime, and would leave it on our cores."""
     worker = psutil.Process()
     earlier = set(worker.children(recursive=True))
     try:
-        return app(*args, **kwargs)
+        yield
     except AppTimeout:
-        for process in set(worker.children(recursive=True)) - earlier:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        for process in worker.children(recursive=True):
+            if process not in earlier:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
         raise

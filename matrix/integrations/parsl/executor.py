@@ -87,25 +87,21 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
     ) -> Future[Any]:
         specification = resource_specification or {}
         options = resources.options_for(specification) if specification else {}
-        if "kind" not in self.options:
-            options.setdefault("kind", apps.name_of(func))
-        app = apps.unwrapped(func)
         if (walltime := kwargs.get("walltime")) is not None:
             options["timeout"] = resources.timeout_for(walltime)
-            app, args = apps.call_with_walltime, (app, *args)
+        name = apps.name_of(func)
+        app = apps.named(apps.unwrapped(func), name, has_walltime=walltime is not None)
+        has_ranks = resources.has_ranks(options) or resources.has_ranks(self.options)
+        if has_ranks:
+            kind = self.options.get("kind", name)
+            options = {"kind": kind, "launch": "once", "stream": True} | options
         with self._submitting:
-            if self._pool is None:
-                raise ExecutorError(self, "it has not been started, or has been shut down")
-            if resources.has_ranks(options) or resources.has_ranks(self.options):
-                pool = self._pool_for(specification, options | {"launch": "once", "stream": True})
-                call = MpiCall(self.run_dir, app, args, kwargs)
+            pool = self._pool_for(specification, options)
+            if call := MpiCall(self.run_dir, app, args, kwargs) if has_ranks else None:
                 extra = str(specification.get("launcher_options") or "")
                 task = call.submit(pool, self.mpi_launcher, extra)
             else:
-                call, task = (
-                    None,
-                    self._pool_for(specification, options).submit(app, *args, **kwargs),
-                )
+                task = pool.submit(app, *args, **kwargs)
             self._unfinished.add(task)
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
@@ -120,6 +116,8 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
     def _pool_for(
         self, specification: Mapping[str, Any], options: Mapping[str, Any]
     ) -> matrix.Executor:
+        if self._pool is None:
+            raise ExecutorError(self, "it has not been started, or has been shut down")
         if specification.get("launcher_options") and "launch" not in options:
             raise InvalidResourceSpecification(
                 {"launcher_options"}, "It needs num_nodes or num_ranks."

@@ -1,5 +1,7 @@
 """`MatrixExecutor`."""
 
+from __future__ import annotations
+
 import atexit
 import logging
 import os
@@ -63,7 +65,9 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         self._submitting = threading.Lock()
         """Orders each submission with the shutdown: what is submitted is killed."""
         self._unfinished: set[Future[Any]] = set()
-        self._is_exiting = False
+        self._is_stopped = False
+        """No future is settled from now on. Parsl, which is about to stop launching, would print a
+        traceback for each retry or dependant."""
         self._mentioned: set[str] = set()
 
     def start(self) -> None:
@@ -73,7 +77,7 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         except BaseException:
             pool.shutdown()
             raise
-        self._pool, self._pid = pool, os.getpid()
+        self._pool, self._pid, self._is_stopped = pool, os.getpid(), False
         # After the pool's own handler, so that it runs before that, which would wait for the apps.
         atexit.register(self._at_exit)
 
@@ -95,7 +99,11 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         if has_ranks:
             kind = self.options.get("kind", name)
             options = {"kind": kind, "launch": "once", "stream": True} | options
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
         with self._submitting:
+            if self._is_stopped:
+                return future
             pool = self._pool_for(specification, options)
             if call := MpiCall(self.run_dir, app, args, kwargs) if has_ranks else None:
                 extra = str(specification.get("launcher_options") or "")
@@ -103,8 +111,6 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
             else:
                 task = pool.submit(app, *args, **kwargs)
             self._unfinished.add(task)
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
         task.add_done_callback(partial(self._settle, future, call))
         return future
 
@@ -117,7 +123,7 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         self, specification: Mapping[str, Any], options: Mapping[str, Any]
     ) -> matrix.Executor:
         if self._pool is None:
-            raise ExecutorError(self, "it has not been started, or has been shut down")
+            raise ExecutorError(self, "it has not been started")
         if specification.get("launcher_options") and "launch" not in options:
             raise InvalidResourceSpecification(
                 {"launcher_options"}, "It needs num_nodes or num_ranks."
@@ -141,29 +147,27 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
             outcome = partial(future.set_exception, _for_parsl(error))
         if call:
             call.remove()
-        # At exit Parsl can launch nothing, and would print a traceback for each retry or dependant.
-        if not self._is_exiting:
+        if not self._is_stopped:
             outcome()
 
     def _stop(self) -> None:
         with self._submitting:
-            pool, self._pool = self._pool, None
+            pool, self._pool, self._is_stopped = self._pool, None, True
         if pool is None:
             return
         with pool:
             if unfinished := [task for task in self._unfinished.copy() if not task.done()]:
                 _log.warning(
-                    "matrix: cancelling %d unfinished apps of %r. To let them finish, first call "
-                    "parsl.wait_for_current_tasks().",
-                    len(unfinished),
+                    "matrix: cancelling the unfinished apps of %r (%d). To let apps finish, first "
+                    "call parsl.wait_for_current_tasks().",
                     self.label,
+                    len(unfinished),
                 )
                 pool.kill(*unfinished)
         atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:
-            self._is_exiting = True
             self._stop()
 
 

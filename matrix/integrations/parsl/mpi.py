@@ -3,6 +3,8 @@
 A function with ranks would be called in every rank, so the app travels in a file to a command.
 """
 
+from __future__ import annotations
+
 import os
 import pickle
 import shutil
@@ -11,7 +13,7 @@ import tempfile
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from subprocess import CalledProcessError, CompletedProcess
+from subprocess import CompletedProcess
 from typing import Any
 
 import cloudpickle
@@ -26,7 +28,7 @@ _RUN = f"import sys, {__name__} as mpi; mpi.run(*sys.argv[1:])"
 class MpiCall:
     def __init__(self, run_dir: str, app: App, args: object, kwargs: object) -> None:
         # The app's pickle is inside the other, as it needs `sys.path` to be set first.
-        call = pickle.dumps((sys.path, cloudpickle.dumps((app, args, kwargs))))
+        call = pickle.dumps((sys.path, sys.argv, cloudpickle.dumps((app, args, kwargs))))
         self._folder = Path(tempfile.mkdtemp(prefix="matrix-mpi-", dir=os.path.abspath(run_dir)))
         (self._folder / "call").write_bytes(call)
 
@@ -34,22 +36,18 @@ class MpiCall:
         try:
             future = pool.shell(
                 [sys.executable, "-P", "-c", _RUN, self._folder, launcher, launcher_options],
-                text=True,
+                check=False,
             )
         except BaseException:
             self.remove()
             raise
         return future
 
-    def result(self, command: Future[CompletedProcess[str]]) -> Any:
+    def result(self, command: Future[CompletedProcess[bytes]]) -> Any:
         """The app's value, or its exception in Parsl's wrapper."""
-        try:
-            command.result()
-        except CalledProcessError as error:
-            if not (self._folder / "error").exists():
-                error.add_note(error.stderr)
-                raise
+        if (ended := command.result()).returncode and (self._folder / "error").exists():
             return self._load("error")
+        ended.check_returncode()
         return self._load("result")
 
     def remove(self) -> None:
@@ -63,7 +61,7 @@ def run(folder: str, launcher: str, launcher_options: str) -> None:
     """In the task, on its first node."""
     os.environ.update(_variables(launcher, launcher_options))
     Path(folder, "error").unlink(missing_ok=True)  # An earlier attempt's.
-    sys.path[:], call = pickle.loads(Path(folder, "call").read_bytes())
+    sys.path[:], sys.argv[:], call = pickle.loads(Path(folder, "call").read_bytes())
     try:
         app, args, kwargs = pickle.loads(call)
         if not isinstance(outcome := app(*args, **kwargs), RemoteExceptionWrapper):

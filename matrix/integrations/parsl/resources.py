@@ -16,19 +16,21 @@ IGNORED = {
 }
 
 
-def _number(given: object) -> float:
-    if isinstance(given, bool) or not isinstance(given, Real) or not math.isfinite(given):
+def _is_number(given: Any) -> bool:
+    return isinstance(given, Real) and not isinstance(given, bool) and math.isfinite(given)
+
+
+def _number(given: Any) -> float:
+    if not _is_number(given):
         raise ValueError("a number")
-    return int(float(given)) if given % 1 == 0 else float(given)
+    return int(given) if given % 1 == 0 else float(given)
 
 
-def _whole(given: object) -> int:
+def _whole(given: Any) -> int:
     """Parsl's MPI executor also takes digits."""
-    if isinstance(given, str) and given.isdecimal():
-        return int(given)
-    if not isinstance(number := _number(given), int):
+    if not (given.isdecimal() if isinstance(given, str) else _is_number(given) and given % 1 == 0):
         raise ValueError("a whole number")
-    return number
+    return int(given)
 
 
 def _bytes(megabytes: object) -> int:

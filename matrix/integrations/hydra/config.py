@@ -1,6 +1,6 @@
 """The options under `hydra.launcher`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 SWEEP_OPTIONS = ("dir", "name", "max_workers")
@@ -20,7 +20,7 @@ class LauncherConf:
     cpus: int = 1
     mem: Any = None
     gpus: Any = None
-    resource: dict[str, int] | None = None
+    resource: dict[str, int] = field(default_factory=dict)
     ranks: int | None = None
     ranks_per_node: int | None = None
     nodes: int | None = None

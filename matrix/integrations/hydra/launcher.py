@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 class SweepJob(NamedTuple):
     title: str
     config: DictConfig
-    options: dict[str, Any]
+    pool: "matrix.Executor"
+    """With this job's options."""
+    has_ranks: bool
 
 
 class SweepLauncher(Launcher):
@@ -56,18 +58,19 @@ class SweepLauncher(Launcher):
         for handler in logging.root.handlers:
             handler.addFilter(_is_of_this_process)
         Path(settings.sweep.dir).mkdir(parents=True, exist_ok=True)
-        jobs = [self._compose(*one) for one in enumerate(job_overrides, initial_job_idx)]
-        pool, app = self._pool, worker.App.of(self._function, self._context)
-        log.info(f"Launching {len(jobs)} jobs as tasks of MATRIX job {pool.job}")
+        # Every job's options are checked before the first job starts.
+        jobs = [self._prepare(*one) for one in enumerate(job_overrides, initial_job_idx)]
+        app = worker.App.of(self._function, self._context)
+        log.info(f"Launching {len(jobs)} jobs as tasks of MATRIX job {self._pool.job}")
         futures: dict[concurrent.futures.Future[Any], SweepJob] = {}
         try:
             for job in jobs:
                 log.info(f"\t{job.title}")
-                futures[_submit(pool, app, job)] = job
+                futures[job.pool.submit(worker.hydra_job, app, job.config, job.has_ranks)] = job
             ended = concurrent.futures.as_completed(futures)
             outcomes = {future: _outcome(futures[future], future) for future in ended}
         except BaseException:
-            pool.kill(*futures)
+            self._pool.kill(*futures)
             raise
         return [outcomes[future] for future in futures]
 
@@ -81,7 +84,7 @@ class SweepLauncher(Launcher):
         except (ValueError, concurrent.futures.BrokenExecutor) as error:
             raise CompactHydraException(f"matrix: {error}") from None
 
-    def _compose(self, number: int, overrides: Sequence[str]) -> SweepJob:
+    def _prepare(self, number: int, overrides: Sequence[str]) -> SweepJob:
         config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = number
@@ -93,7 +96,12 @@ class SweepLauncher(Launcher):
                     f"matrix: job {title} has its own hydra.launcher.{name}, but a sweep has only "
                     "one. Set it on the command line, or in the primary config."
                 )
-        return SweepJob(title, config, {"kind": self._kind(), **options})
+        options.setdefault("kind", self._kind())
+        try:
+            pool = self._pool.options(**options)
+        except (TypeError, ValueError) as error:
+            raise CompactHydraException(f"matrix: hydra.launcher of job {title}: {error}") from None
+        return SweepJob(title, config, pool, has_ranks="ranks" in options or "nodes" in options)
 
     def _kind(self) -> str:
         name: str = getattr(self._function, "__name__", type(self._function).__name__)
@@ -115,18 +123,6 @@ def _launcher_options(config: DictConfig) -> dict[str, Any]:
     finally:
         current.cfg = of_sweep
     return {name: one for name, one in options.items() if one is not None and name != "_target_"}
-
-
-def _submit(
-    pool: "matrix.Executor", app: worker.App, job: SweepJob
-) -> concurrent.futures.Future[Any]:
-    has_ranks = "ranks" in job.options or "nodes" in job.options
-    try:
-        return pool.options(**job.options).submit(
-            worker.hydra_job, app, job.config, has_ranks=has_ranks
-        )
-    except (TypeError, ValueError) as error:
-        raise CompactHydraException(f"matrix: hydra.launcher of job {job.title}: {error}") from None
 
 
 def _outcome(job: SweepJob, future: concurrent.futures.Future[Any]) -> JobReturn:

@@ -1,5 +1,6 @@
 """Runs one of Hydra's jobs in a worker, or in each rank."""
 
+import ast
 import contextlib
 import copy
 import functools
@@ -9,7 +10,8 @@ import io
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any, Self
+from importlib.util import resolve_name
+from typing import Any, Self, cast
 
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, configure_log, run_job, setup_globals
@@ -21,7 +23,9 @@ from omegaconf import DictConfig, flag_override
 class App:
     """What a job would find in the process that launches it."""
 
-    function: TaskFunction
+    decorated: Any
+    depth: int
+    """The task function is this many decorators below `decorated`."""
     context: HydraContext
     singletons: Any
     """With OmegaConf's resolvers, and the `ConfigStore`."""
@@ -29,7 +33,14 @@ class App:
 
     @classmethod
     def of(cls, function: TaskFunction, context: HydraContext) -> Self:
-        return cls(function, context, Singleton.get_state(), _imports_of_script())
+        return cls(*_as_named(function), context, Singleton.get_state(), _imports_of_script())
+
+    @property
+    def function(self) -> TaskFunction:
+        function = self.decorated
+        for _ in range(self.depth):
+            function = function.__wrapped__
+        return cast(TaskFunction, function)
 
     def restore(self) -> None:
         # Imports come first: a module fails to register a resolver that is there already.
@@ -39,7 +50,7 @@ class App:
         setup_globals()
 
 
-def hydra_job(app: App, config: DictConfig, *, has_ranks: bool) -> JobReturn | None:
+def hydra_job(app: App, config: DictConfig, has_ranks: bool) -> JobReturn | None:
     """Raises what the job raises, so that MATRIX retries it, and ends its other ranks."""
     app.restore()
     context = app.context
@@ -61,13 +72,38 @@ def hydra_job(app: App, config: DictConfig, *, has_ranks: bool) -> JobReturn | N
     return outcome if is_first else None
 
 
+def _as_named(function: TaskFunction) -> tuple[Any, int]:
+    """What its module has under its name, and how many decorators that adds.
+
+    `hydra.main` takes over the name. So the function itself would be pickled by value, and get
+    other globals than the rest of its module. The executor prevents that only for the script.
+    """
+    module = inspect.getmodule(function)
+    if module and module.__name__ != "__main__":
+        named = inner = getattr(module, getattr(function, "__name__", ""), None)
+        depth = 0
+        while inner is not function and inspect.isfunction(inner):
+            inner, depth = getattr(inner, "__wrapped__", None), depth + 1
+        if inner is function:
+            return named, depth
+    return function, 0
+
+
 def _imports_of_script() -> list[str]:
     """A worker imports only what its function uses, but a config may need the others' effects."""
-    named = vars(sys.modules["__main__"]).values()
-    kinds = inspect.ismodule, inspect.isclass, inspect.isfunction
-    modules = (inspect.getmodule(one) for one in named if any(is_(one) for is_ in kinds))
-    names = (one.__name__ for one in modules if one and getattr(one, "__spec__", None))
-    return [name for name in dict.fromkeys(names) if name != "__main__" and name in sys.modules]
+    script = sys.modules["__main__"]
+    try:
+        tree = ast.parse(inspect.getsource(script))
+    except (OSError, SyntaxError, TypeError):  # It has no file, or is being edited.
+        return []
+    names: list[str] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += (one.name for one in node.names)
+        elif isinstance(node, ast.ImportFrom) and (script.__package__ or not node.level):
+            base = resolve_name("." * node.level + (node.module or ""), script.__package__)
+            names += base, *(f"{base}.{one.name}" for one in node.names)
+    return [name for name in names if getattr(sys.modules.get(name), "__spec__", None)]
 
 
 def _catching_exit(function: TaskFunction) -> TaskFunction:

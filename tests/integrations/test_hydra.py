@@ -365,11 +365,12 @@ class Noting(Callback):
 
 
 @pytest.mark.slow
-def test_ctrl_c_leaves_no_process_and_starts_no_other_job(app):
+def test_ctrl_c_cancels_every_job_and_leaves_no_process(app):
     app.write(GATED)
     gate = Gate(app.cwd / "gate")
     sweep = app.start("+n=0,1,2,3", "hydra.launcher.max_workers=2")
     until(lambda: len(app.noted("started")) == 2, "two jobs")
+    until(lambda: app.matrix.json("status", "last")[0]["total"] == 4, "the other two to queue")
     workers = [psutil.Process(int(line.split()[1])) for line in app.noted("started")]
     os.killpg(sweep.pid, signal.SIGINT)
     sweep.communicate(timeout=PATIENCE_S)
@@ -377,7 +378,7 @@ def test_ctrl_c_leaves_no_process_and_starts_no_other_job(app):
     await_death(workers)
     gate.open()
     [job] = app.matrix.json("status", "last")
-    assert (job["cancelled"], len(app.noted("started"))) == (4, 2)
+    assert (job["cancelled"], app.noted("ended")) == (4, [])
 
 
 @pytest.mark.slow

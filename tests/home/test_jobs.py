@@ -222,10 +222,13 @@ def test_a_job_is_forgotten_only_when_finished_and_erased_only_when_forgotten(ho
 
 
 def test_a_jobs_only_chunk_is_committed_with_it_or_not_at_all(home):
+    def stored():
+        [answer] = home.committed(Scan(keys.job_prefix(1)), partition=1)
+        return {key for key, _ in answer.value.items}
+
     whole = replace(commit_job(3), only_chunk=chunk(3))
     assert home.request(whole) == []
     assert home.fail_over() == []
-    assert home.read(Scan(keys.job_prefix(1))).items == []
+    assert stored() == set()
     assert home.committed(whole) == [Ask(1, Release(1)), DONE]
-    stored = dict(home.read(Scan(keys.job_prefix(1))).items)
-    assert {keys.record(1), keys.inputs(1, 0), keys.state(1, 0)} <= stored.keys()
+    assert {keys.record(1), keys.inputs(1, 0), keys.state(1, 0)} <= stored()

@@ -26,8 +26,11 @@ from matrix.integrations.submitit.parameters import is_checkpointable
 SETTLE_S = 0.5
 """A batch system signals processes in no order. So a function may fail because its child has died,
 just before our own signal comes."""
+OTHERS_S = 5.0
+"""A rank's failure stops the others. They get this long to end with results of their own."""
 EARLY_S, EARLY = 5.0, 0.1
-"""The time limit counts as reached within both, as another node's clock may have started first."""
+"""A signal this close to the time limit, in seconds and as a part of it, is for the limit. Another
+node may have started the task a little sooner."""
 POLL_S = 0.1
 
 log = get_logger()
@@ -41,13 +44,13 @@ class SubmititAttempt:
         self._ranks = [JobPaths(folder, env.job_id, rank) for rank in range(env.num_tasks)]
         self._released = self._paths.folder / f"{env.job_id}_released"
         """Exists once rank 0 needs the other ranks no more."""
+        self._stamp = files.attempt_stamp()
         self._call: DelayedSubmission | None = None
         self._is_stopping = self._is_over = False
 
     def run(self) -> int:
         """Returns the exit status."""
-        files.refresh(self._paths.folder)
-        if final := files.final_outcome(self._ranks):
+        if final := self._final_outcome():
             log.info("Not running again, as there is a result: %s", self._paths.result_pickle)
             return int(final == "error")
         self._clear()
@@ -62,14 +65,11 @@ class SubmititAttempt:
 
     def _clear(self) -> None:
         """Removes what this rank has left in an earlier attempt, but for its checkpoint."""
-        written = [self._paths.result_pickle]
         self._paths.result_pickle.unlink(missing_ok=True)
+        files.remove_drafts(self._paths.result_pickle)
         if not self._env.global_rank:
-            written.append(self._paths.submitted_pickle)
             self._released.unlink(missing_ok=True)
-        if os.environ["MATRIX_ATTEMPT"] != "1":  # This lists the folder, which may be huge.
-            for path in written:
-                files.remove_partial(path)
+            files.remove_drafts(self._paths.submitted_pickle)
 
     def _run(self) -> int:
         self._call = DelayedSubmission.load(self._paths.submitted_pickle)
@@ -88,7 +88,14 @@ class SubmititAttempt:
         if self._is_stopping and not self._failure_of_another():
             return STOPPED
         self._save("error", trace)
+        until = time.monotonic() + OTHERS_S
+        while not (self._is_stopping or self._final_outcome() or time.monotonic() > until):
+            time.sleep(POLL_S)
         return 1
+
+    def _final_outcome(self) -> files.Outcome | None:
+        files.refresh(self._paths.folder)
+        return files.final_outcome(self._ranks)
 
     def _handle_signals(self) -> None:
         numbers = (signal.SIGTERM, self._env._usr_sig())
@@ -145,9 +152,11 @@ class SubmititAttempt:
         while not (self._released.exists() or files.outcome(self._ranks[0])):
             time.sleep(POLL_S)
             files.refresh(self._paths.folder)
-        if failure := self._failure_of_another():
-            self._save("error", f"Job not requeued because: {failure}")
-        os._exit(STOPPED)
+        try:
+            if failure := self._failure_of_another():
+                self._give_up(failure)
+        finally:
+            os._exit(STOPPED)
 
     def _failure_of_another(self) -> str | None:
         files.refresh(self._paths.folder)
@@ -164,7 +173,7 @@ class SubmititAttempt:
         raise SystemExit(STOPPED)
 
     def _save(self, outcome: files.Outcome, value: object) -> None:
-        files.replace_pickle(self._paths.result_pickle, (outcome, value))
+        files.replace_pickle(self._paths.result_pickle, (outcome, value), self._stamp)
 
 
 def _has_timed_out(call: DelayedSubmission) -> bool:

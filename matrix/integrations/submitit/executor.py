@@ -82,7 +82,7 @@ class MatrixExecutor(Executor):
         watcher_of(self._dir).add(array_id(ids[0]), job)
         if not parameters.detach:
             cancelling.on_interrupt(self._dir, array_id(ids[0]))
-        Receipt(self._dir, job, parameters.ranks).save(of_jobs)
+        Receipt(self._dir, job, len(ids), parameters.ranks).save(of_jobs)
         return [MatrixJob(self.folder, one) for one in ids]
 
     def _write(

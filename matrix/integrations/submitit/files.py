@@ -3,6 +3,7 @@
 import json
 import os
 import pickletools
+import shutil
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +13,10 @@ from typing import Literal, NamedTuple
 import cloudpickle
 from submitit.core.utils import JobPaths
 
+from matrix.integrations.submitit.environment import PORT
+
 Outcome = Literal["success", "error"]
+_STAMP_BYTES = 16
 
 
 class Receipt(NamedTuple):
@@ -20,6 +24,7 @@ class Receipt(NamedTuple):
 
     dir: str
     job: int
+    elements: int
     ranks: int
 
     def save(self, of_jobs: Iterable[JobPaths]) -> None:
@@ -28,14 +33,16 @@ class Receipt(NamedTuple):
 
     @classmethod
     def load(cls, paths: JobPaths) -> "Receipt":
-        try:
+        job_id = str(paths.job_id)
+        with suppress(FileNotFoundError):
             saved = json.loads(_receipt_path(paths).read_bytes())
-        except FileNotFoundError:
-            raise ValueError(
-                f"no job {paths.job_id} was submitted to MATRIX with the folder {paths.folder}. "
-                "Give the executor's folder, and the job's `job_id`."
-            ) from None
-        return cls(*(saved[name] for name in cls._fields))
+            receipt = cls(*(saved[name] for name in cls._fields))
+            if ("_" in job_id) == (receipt.elements > 1) and task_index(job_id) <= receipt.elements:
+                return receipt
+        raise ValueError(
+            f"no job {job_id} was submitted to MATRIX with the folder {paths.folder}. "
+            "Give the executor's folder, and the job's `job_id`."
+        )
 
 
 def _receipt_path(paths: JobPaths) -> Path:
@@ -63,44 +70,67 @@ def claim_ids(folder: Path, count: int) -> list[str]:
             return ids
 
 
-def replace_pickle(path: Path, value: object) -> None:
+def replace_pickle(path: Path, value: object, stamp: bytes = b"") -> None:
     """Whenever its writer or its host dies, the file is whole: the earlier one, or the new."""
+    _drafts(path).mkdir(exist_ok=True)
     # The attempt on a node that was given up for lost may still be writing its own.
-    partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
+    draft = _drafts(path) / os.urandom(8).hex()
     try:
-        with partial.open("wb") as file:
+        with draft.open("wb") as file:
             cloudpickle.dump(value, file)
+            file.write(stamp)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            _drafts(path).rmdir()
 
 
-def remove_partial(path: Path) -> None:
+def remove_drafts(path: Path) -> None:
     """What was left by writers of `replace_pickle` that were killed."""
-    for partial in path.parent.glob(f"{path.name}.*.partial"):
-        partial.unlink(missing_ok=True)
+    shutil.rmtree(_drafts(path), ignore_errors=True)
+
+
+def _drafts(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+def attempt_stamp() -> bytes:
+    """Follows the pickle in a result's file. All the ranks of one attempt have the same."""
+    # An attempt's number repeats after a restart, but each attempt with ranks gets a free port.
+    attempt, port = os.environ["MATRIX_ATTEMPT"], os.environ.get(PORT, "")
+    return f"{attempt}:{port}".encode().rjust(_STAMP_BYTES)
 
 
 def outcome(paths: JobPaths) -> Outcome | None:
-    """Reads only the start of a rank's result, which may be large."""
-    try:
-        with paths.result_pickle.open("rb") as file:
-            first = next(word for _, word, _ in pickletools.genops(file) if isinstance(word, str))
-    except FileNotFoundError:
-        return None
-    return "success" if first == "success" else "error"
+    found = _peek(paths)
+    return found and found[0]
 
 
 def final_outcome(ranks: Iterable[JobPaths]) -> Outcome | None:
-    """Results are final once every rank has one. Until then, another attempt may replace them."""
+    """Results are final once every rank has one from the same attempt."""
     found = set()
     for paths in ranks:
-        if (own := outcome(paths)) is None:
+        if (own := _peek(paths)) is None:
             return None
         found.add(own)
-    return "error" if "error" in found else "success"
+    outcomes, stamps = map(set, zip(*found, strict=True))
+    if len(stamps) > 1:
+        return None
+    return "error" if "error" in outcomes else "success"
+
+
+def _peek(paths: JobPaths) -> tuple[Outcome, bytes] | None:
+    """Reads only the two ends of a rank's result, which may be large."""
+    try:
+        with paths.result_pickle.open("rb") as file:
+            first = next(word for _, word, _ in pickletools.genops(file) if isinstance(word, str))
+            file.seek(-_STAMP_BYTES, os.SEEK_END)
+            return "success" if first == "success" else "error", file.read()
+    except FileNotFoundError:
+        return None
 
 
 def refresh(folder: Path) -> None:

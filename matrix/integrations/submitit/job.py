@@ -106,7 +106,7 @@ class MatrixJob(Job[R_co]):
     def __del__(self) -> None:
         # No client can run once Python is finalizing, so `_cancelled_at_exit` acts before that.
         if self._cancel_at_deletion and not sys.is_finalizing() and not self._final_state():
-            # The collector may have interrupted a call of the client, which cannot be entered twice.
+            # The collector may have interrupted a call of the client, which is not re-entrant.
             cancel = partial(cancelling.cancel, self._receipt.dir, self.job_id, check=False)
             threading.Thread(target=cancel, name="matrix-cancel", daemon=False).start()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from matrix.integrations.submitit.environment import (
     OWNER,
     OWNER_VARIABLES,
+    PORT,
     STARTED,
     MatrixJobEnvironment,
 )
@@ -23,6 +24,7 @@ def script_text(folder: Path, parameters: Parameters, python: str, *, is_array: 
         "SUBMITIT_EXECUTOR": MatrixJobEnvironment.name(),
         "SUBMITIT_FOLDER": shlex.quote(str(folder)),
         OWNER: '"' + " ".join(f"${name}" for name in OWNER_VARIABLES) + '"',
+        PORT: '"$MASTER_PORT"' if parameters.ranks > 1 else "",
         names["job_id"]: _TAGS["%A"],
         names["num_tasks"]: parameters.ranks,
         names["num_nodes"]: parameters.nodes,
@@ -36,8 +38,9 @@ def script_text(folder: Path, parameters: Parameters, python: str, *, is_array: 
     is_merged = parameters.stderr_to_stdout
     lines = [
         f"read -r {STARTED} _ < /proc/uptime; export {STARTED}",
-        f"unset {names['array_job_id']} {names['array_task_id']} {_TORCH_VARIABLES}",
+        f"unset {names['array_job_id']} {names['array_task_id']}",
         *(f"export {name}={value}" for name, value in exported.items()),
+        f"unset {_TORCH_VARIABLES}",
         f"echo submitit logs to {stdout if is_merged else stderr} >&2",
         f"exec >> {stdout} {'2>&1' if is_merged else f'2>> {stderr}'} || exit",
         *parameters.setup,

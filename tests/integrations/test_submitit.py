@@ -454,7 +454,6 @@ def test_a_job_of_a_deleted_directory_is_never_taken_for_the_new_one_with_its_id
     assert finished.result() == "old"
     unfinished = executor.submit(await_file, matrix.cwd / "never")
     matrix("down")
-    finished.watcher.client.close()
     shutil.rmtree(matrix.dir)
     matrix("up", "--cores", 2)
     new = [executor.submit(gated, matrix.cwd) for _ in range(2)]
@@ -517,7 +516,7 @@ def test_what_the_end_of_a_program_cancels(cluster, executor, tmp_path, ending, 
     _, said = program.communicate(timeout=PATIENCE_S)
     (tmp_path / "open").touch()
     assert program.returncode == status, said
-    assert ("Ctrl-C has cancelled" in said) == (status != 1)
+    assert ("Ctrl-C cancels" in said) == (status != 1)
     first = int(job.get_info()["MatrixJob"])
     ended = cluster.json("wait", ",".join(str(first + n) for n in range(4)), status=1)
     assert [one["cancelled"] for one in ended] == cancelled

@@ -6,13 +6,11 @@ from collections.abc import Iterable
 from functools import cache
 from types import TracebackType
 
-from submitit.core.logger import get_logger
-
 from matrix.integrations.submitit.files import task_index
-from matrix.integrations.submitit.watcher import watcher_of
+from matrix.integrations.submitit.watcher import say, watcher_of
 
-_submitted: dict[str, tuple[int, str]] = {}
-"""The submitter's pid and the cluster directory, by submitit's id of the array."""
+_submitted: dict[tuple[int, str], str] = {}
+"""The cluster directory, by the submitter's pid and submitit's id of the array."""
 
 
 def cancel(dir: str, job_id: str, *, check: bool) -> None:
@@ -20,34 +18,30 @@ def cancel(dir: str, job_id: str, *, check: bool) -> None:
     try:
         if job := watcher.unfinished_job(job_id):
             job.cancel(task_index(job_id))
-        watcher.get_state(job_id, "force")
+        watcher.expire()
     except ConnectionError as error:
         if check:
             raise
-        get_logger().warning("matrix: job %s is not cancelled: %s", job_id, error)
+        say(f"job {job_id} is not cancelled: {error}")
 
 
 def on_interrupt(dir: str, array: str) -> None:
     _hook_program_end()
-    _submitted[array] = (os.getpid(), dir)
+    _submitted[os.getpid(), array] = dir
 
 
 def interrupt(arrays: Iterable[str]) -> None:
-    cancelled = []
-    for array in arrays:
-        pid, dir = _submitted.get(array, (None, ""))
-        try:
-            if pid == os.getpid() and (job := watcher_of(dir).unfinished_job(array)):
-                job.cancel()
-                cancelled.append(str(job.id))
-                watcher_of(dir).expire()
-        except ConnectionError as error:
-            get_logger().warning("matrix: job %s is not cancelled: %s", array, error)
-    if cancelled:
-        get_logger().warning(
-            "matrix: Ctrl-C has cancelled job %s. With matrix_detach=True, jobs go on.",
-            ",".join(cancelled),
-        )
+    own = [(dir, one) for one in arrays if (dir := _submitted.get((os.getpid(), one)))]
+    try:
+        found = [(dir, job) for dir, array in own if (job := watcher_of(dir).unfinished_job(array))]
+        if found:
+            ids = ",".join(str(job.id) for _, job in found)
+            say(f"Ctrl-C cancels job {ids}. With matrix_detach=True, jobs go on.")
+        for dir, job in found:
+            job.cancel()
+            watcher_of(dir).expire()
+    except ConnectionError as error:
+        say(f"not every job is cancelled: {error}")
 
 
 @cache
@@ -60,6 +54,6 @@ def _hook_program_end() -> None:
         is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
         if isinstance(error, KeyboardInterrupt) and not is_interactive:
             # The latest first, or they would start on the cores that the others give up.
-            interrupt(list(reversed(_submitted)))
+            interrupt([array for _, array in reversed(_submitted)])
 
     sys.excepthook = hook

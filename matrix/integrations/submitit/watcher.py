@@ -1,12 +1,12 @@
 """The states of all the submitit jobs in one cluster directory, in Slurm's words."""
 
+import logging
 import os
 import threading
 import time
 from functools import cache
 
 from submitit.core.core import InfoWatcher
-from submitit.core.logger import get_logger
 
 import matrix
 from matrix.integrations.submitit.files import array_id, task_index
@@ -28,6 +28,11 @@ _STATES = {
 _FAILURES = {"timeout": "TIMEOUT", "memory": "OUT_OF_MEMORY", "node-lost": "NODE_FAIL"}
 
 
+def say(message: str) -> None:
+    """Not through submitit's logger, which also prints to the program's standard output."""
+    logging.getLogger("matrix.client").warning("matrix: %s", message)
+
+
 class MatrixInfoWatcher(InfoWatcher):
     def __init__(self, dir: str) -> None:
         super().__init__()
@@ -36,6 +41,7 @@ class MatrixInfoWatcher(InfoWatcher):
         self._jobs: dict[str, int] = {}
         """MATRIX's id, by submitit's id of the array."""
         self._unfinished: dict[str, matrix.JobStatus | None] = {}
+        """The arrays to ask about, each with the counts that its states were read for."""
         self._states: dict[str, dict[int, str]] = {}
         """By array, and then by task index."""
         self._due = 0.0
@@ -51,7 +57,8 @@ class MatrixInfoWatcher(InfoWatcher):
             self._unfinished, self._states = dict.fromkeys(self._jobs), {}
 
     def expire(self) -> None:
-        self._due = 0.0
+        with self._lock:
+            self._due = 0.0
 
     def get_state(self, job_id: str, mode: str = "standard") -> str:
         array = array_id(job_id)
@@ -84,7 +91,7 @@ class MatrixInfoWatcher(InfoWatcher):
     def warn(self, trouble: str) -> None:
         if trouble != self._trouble:
             self._trouble = trouble
-            get_logger().warning("matrix: %s", trouble)
+            say(trouble)
 
     def unfinished_job(self, job_id: str) -> "matrix.Job | None":
         """Asks anew: by now its id may be that of another job, in a directory made afresh."""

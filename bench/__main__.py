@@ -30,6 +30,7 @@ from bench.history import history
 from bench.losses import losses
 from bench.moldable import moldable
 from bench.ordering import by_size, paper
+from bench.parsl_apps import parsl_apps
 from bench.ranks import many, mixed
 from bench.release import release
 from bench.reports import million
@@ -49,7 +50,7 @@ BENCHMARKS = {
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
         *(queue, held, stale, differing, tail),
-        *(moved, survived, durable, nested, client),
+        *(moved, survived, durable, nested, client, parsl_apps),
     )
 }
 

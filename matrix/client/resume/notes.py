@@ -11,10 +11,10 @@ from matrix.client.resume.new_tasks import NewTasks
 from matrix.client.resume.runs import Run, streams_of
 from matrix.formats.makers import Makers
 from matrix.formats.wording import first_few, plural
+from matrix.model.gpu_shares import as_decimal
 from matrix.model.job import CHUNK_TASKS, JobSpec
 from matrix.model.outcome import MISSING
 from matrix.model.paths import FileQuery, absolute, paths_of, shown
-from matrix.model.resources import GPUS
 
 SPANS_SHOWN = 20
 LEFT_BEHIND_KEPT = 100
@@ -132,7 +132,7 @@ def _settings(spec: JobSpec) -> dict[str, object]:
         "--ranks-per-node": demand.ranks_per_node,
         "--nodes": demand.whole_nodes,
         "--launch": None if demand.launch == "rank" else demand.launch,
-        "--gpus": demand.per_node[GPUS] or None,
+        "--gpus": as_decimal(parts) if (parts := demand.per_node.gpu_parts) else None,
         "the batch array's element": element and os.fsdecode(element),
     }
 

@@ -1,4 +1,4 @@
-"""A job's figures for each kind that its tasks were given, as for each rule of a workflow."""
+"""A job's figures for each kind of its tasks, as for each function, or each rule of a workflow."""
 
 import statistics
 from array import array
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class KindFigures(NamedTuple):
     kind: str | None
-    """None for the tasks that were given none."""
+    """None for the commands that were given none."""
     tasks: int
     failed: int
     median_seconds: float
@@ -38,7 +38,7 @@ class ByKind:
         tally.rss_bytes = max(tally.rss_bytes, rss_bytes)
 
     def figures(self) -> list[KindFigures]:
-        """The costliest first. Empty if no task was given a kind."""
+        """The costliest first. Empty if no task has a kind."""
         if not any(self._tallies):
             return []
         found = (_figures(kind, tally) for kind, tally in self._tallies.items())

@@ -51,6 +51,8 @@ def test_functions_that_differ_in_kind_or_timeout_share_their_workers(matrix):
     assert len(set(alike)) == 1
     assert other not in alike
     assert [task["kind"] for task in matrix.json("tasks", pool.job)] == ["a", "b", None, None]
+    kinds = matrix.json("report", pool.job)[0]["kinds"]
+    assert {one["kind"]: one["tasks"] for one in kinds} == {"a": 1, "b": 1, "getpid()": 2}
 
 
 @pytest.mark.slow

@@ -27,9 +27,9 @@ from matrix.cluster.directory import Directory
 from matrix.formats.places import Place
 from matrix.formats.wording import duration, listed, plural, printable
 from matrix.model.errors import InputError
-from matrix.model.job import CHUNK_TASKS
+from matrix.model.job import CHUNK_TASKS, JobSpec
 from matrix.model.policies import Holding
-from matrix.model.records import Result
+from matrix.model.records import ChunkState, Result
 from matrix.model.states import State, StateCode
 from matrix.report.attempts import TimedAttempt
 from matrix.report.balance import Balance
@@ -91,8 +91,8 @@ def _report(reader: JobReader, output_dir: Path, status: Row, holdings: list[Hol
 class _ReportBuilder:
     """Builds a job's report in one pass over its results.
 
-    A task is identified by its position, so inputs are read only for the tasks that are shown, and
-    for those whose memory is of interest.
+    A task is identified by its position, so inputs are read only for the tasks that are shown, for
+    those whose memory is of interest, and for the names of functions.
     """
 
     def __init__(self, reader: JobReader, output_dir: Path, set_back_s: float = 0.0) -> None:
@@ -107,7 +107,7 @@ class _ReportBuilder:
         self._core_s = 0.0
         self._memory = MemoryUse()
         self._by_kind = ByKind()
-        self._kind_of = cache(self._given_kind)
+        self._stored_spec = cache(lambda one: reader.spec(reader.job.overrides.variant(one).base))
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, TaskRecord] = {}
         self._places: defaultdict[str, Counter[Place]] = defaultdict(Counter)
@@ -194,13 +194,17 @@ class _ReportBuilder:
                     continue
                 seconds, has_failed = times[1] - times[0], code == StateCode.FAILED
                 self._core_s += result.cpus * seconds
-                kind, rss = self._kind_of(state.spec_id_at(offset)), result.outcome.max_rss_bytes
+                kind, rss = self._kind(chunk, offset, state), result.outcome.max_rss_bytes
                 self._by_kind.add(kind, seconds, result.cpus, rss or 0, has_failed=has_failed)
                 position, widths = chunk * CHUNK_TASKS + offset, result.widths or (result.cpus,)
                 yield TimedAttempt(position, result.nodes, widths, *times, has_failed, result.hosts)
 
-    def _given_kind(self, spec_id: int) -> str | None:
-        return self._reader.spec(self._reader.job.overrides.variant(spec_id).base).kind
+    def _kind(self, chunk: int, offset: int, state: ChunkState) -> str | None:
+        """The given one, or else a function's name. Commands are not parsed for theirs."""
+        spec: JobSpec = self._stored_spec(state.spec_id_at(offset))
+        if spec.kind or not spec.python or state.is_lost:
+            return spec.kind
+        return os.fsdecode(self._reader.inputs(chunk).chunk.values(offset, 0)[0]) + "()"
 
     def _add_memory(self, chunk: int, result: Result) -> None:
         outcome = result.outcome

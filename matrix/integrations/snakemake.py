@@ -127,10 +127,10 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
 
     def get_job_exec_prefix(self, job: Any) -> str:
         prefix = f"cd {shlex.quote(self.workflow.workdir_init)}"
-        if paths := [os.path.abspath(p) for one in _members(job) for p in one.protected_output]:
-            # An attempt on a node that was then lost may have got as far as protecting them.
-            allow = shlex.join(["chmod", "-Rf", "u+w", *paths])
-            prefix += f' && {{ [ "$MATRIX_ATTEMPT" = 1 ] || {allow} || true; }}'
+        protected = (path for one in _members(job) for path in one.protected_output)
+        if new := [os.path.abspath(path) for path in protected if not os.path.lexists(path)]:
+            # If the task finds these, its own run on a lost node has made and protected them.
+            prefix += f" && ({shlex.join(['chmod', '-Rf', 'u+w', *new])} || true)"
         return prefix
 
     def get_job_args(self, job: Any) -> str:

@@ -184,6 +184,7 @@ def test_results_of_different_attempts_are_not_final(tmp_path):
         assert files.final_outcome(ranks) == expected
 
 
+@slow
 def test_the_example_of_the_manual_is_one_job_of_the_functions_kind(cluster):
     [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/submitit.md").read_text(), re.S)
     assert python(cluster, source) == source.rpartition("# ")[2]

@@ -20,8 +20,8 @@ from matrix.integrations.submitit.watcher import UNFINISHED, MatrixInfoWatcher, 
 R_co = TypeVar("R_co", covariant=True)
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.01, 0.25
-FIRST_CHECK_S, CHECK_S = 3.0, 60.0
-"""When a wait looks whether anything is going to run its job."""
+FIRST_CHECK_S, CHECK_S, LOOK_S = 3.0, 60.0, 1.0
+"""When a wait looks whether anything is going to run its job, and for how long."""
 _FILE_DELAY_S = {"COMPLETED": 15, "FAILED": 1}
 """How long a network file system may hide the result of a job that has ended so."""
 
@@ -75,7 +75,7 @@ class MatrixJob(Job[R_co]):
         pause_s, check_at = FIRST_PAUSE_S, time.monotonic() + FIRST_CHECK_S
         try:
             while not self.done():
-                if time.monotonic() >= check_at:
+                if time.monotonic() >= check_at and self.state != "RUNNING":
                     self._warn_if_stuck()
                     check_at = time.monotonic() + CHECK_S
                 time.sleep(pause_s)
@@ -89,7 +89,7 @@ class MatrixJob(Job[R_co]):
         try:
             with suppress(TimeoutError):
                 if job := self.watcher.unfinished_job(self.job_id):
-                    job.wait(timeout=0)
+                    job.wait(timeout=LOOK_S)
         except ConnectionError as error:
             self.watcher.warn(f"still waiting, although {error}")
 

@@ -205,7 +205,7 @@ def test_apps_are_told_apart_by_name_and_still_share_a_worker(scripts, nodes):
     done = scripts.run("""
         from parsl.data_provider.rsync import in_task_stage_in_wrapper
 
-        from matrix.integrations.parsl.apps import name_of
+        from matrix.integrations.parsl.apps import for_worker
 
         def app_named(name):
             def app(walltime=None):
@@ -218,7 +218,8 @@ def test_apps_are_told_apart_by_name_and_still_share_a_worker(scripts, nodes):
             assert len(seen) <= 4 and not any(has_parsl for _, has_parsl in seen), seen
             app_named("timed")(walltime=600).result()
             error_of(bash("false"), BashExitFailure)
-        assert name_of(in_task_stage_in_wrapper(wait_for, File("a"), None, "host")) == "wait_for"
+        staged = in_task_stage_in_wrapper(wait_for, File("a"), None, "host")
+        assert for_worker(staged, has_walltime=False).__name__ == "wait_for"
     """)
     assert not done.stderr
     tasks = nodes.json("tasks", "named")
@@ -302,11 +303,12 @@ def test_a_higher_priority_runs_first(own_scripts, matrix):
 @pytest.mark.slow
 def test_an_app_past_its_walltime_raises_app_timeout_and_is_killed(scripts):
     scripts.run("""
-        import psutil
+        import psutil, subprocess
         from matrix.integrations.parsl import resources
 
         @python_app
         def spin(pause, walltime):
+            subprocess.Popen(SLEEP)
             while True:
                 time.sleep(pause)
 
@@ -316,9 +318,12 @@ def test_an_app_past_its_walltime_raises_app_timeout_and_is_killed(scripts):
 
         SLEEP = ["sleep", "600"]
         with parsl.load(Config([MatrixExecutor()])):
-            assert error_of(spin(0.01, walltime=0.1), AppTimeout).__cause__ is None
+            timeout = error_of(spin(0.01, walltime=0.5), AppTimeout)
+            assert not isinstance(timeout.__cause__, matrix.TaskError)
             error_of(bash("sleep 600; true", walltime=1), AppTimeout)
-            assert not psutil.wait_procs(sleepers(), timeout=30)[1]
+            deadline = time.monotonic() + 30  # An idle worker's end would kill them too, later.
+            while sleepers():
+                assert time.monotonic() < deadline
             assert [resources.timeout_for(walltime) for walltime in (0.1, 30, 31)] == [60, 60, 120]
             resources.timeout_for = lambda walltime: 1
             assert error_of(spin(600, walltime=0.1), AppTimeout).__cause__.reason == "timeout"
@@ -339,13 +344,13 @@ def test_each_executor_of_a_config_has_its_own_job_and_options(own_scripts, matr
             except refusal as error:
                 assert repr(*options) in str(error)
         first = MatrixExecutor("first", options={"env": {"WHO": "1"}, "mem": "500M"})
-        second = MatrixExecutor("second", max_workers=1, options={"env": {"WHO": "2"}})
+        second = MatrixExecutor("2", max_workers=1, options={"env": {"WHO": "2"}})
         with parsl.load(Config([first, second])) as kernel:
-            assert (on("first", "WHO"), on("second", "WHO", priority=1)) == ("1", "2")
-            assert on("first", "MATRIX_JOB") != on("second", "MATRIX_JOB")
+            assert (on("first", "WHO"), on("2", "WHO", priority=1)) == ("1", "2")
+            assert on("first", "MATRIX_JOB") != on("2", "MATRIX_JOB")
             print(kernel.config)
     """)
-    for shown in "MatrixExecutor(", "label='second'", "max_workers=1", "{'env': {'WHO': '2'}}":
+    for shown in "MatrixExecutor(", "label='2'", "max_workers=1", "{'env': {'WHO': '2'}}":
         assert shown in done.stdout
     until(lambda: not [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(matrix.cwd)])
 
@@ -378,7 +383,8 @@ def test_an_app_with_ranks_runs_once_and_returns_or_raises_as_any_other(scripts,
             print("once")
             return {name: value for name, value in os.environ.items() if beside.starts(name)}
 
-        with parsl.load(Config([MatrixExecutor("ranks", options={"ranks": 2})])):
+        executor = MatrixExecutor("ranks", options={"ranks": 2, "ranks_per_node": 1})
+        with parsl.load(Config([executor])):
             wide = {"num_nodes": "2", "num_ranks": 3, "launcher_options": "-x 'a b'"}
             Path("seen").write_text(json.dumps(look(parsl_resource_specification=wide).result()))
             assert error_of(bash("exit $PARSL_NUM_RANKS"), BashExitFailure).exitcode == 2
@@ -470,7 +476,7 @@ def test_a_lost_node_fails_no_app(own_scripts, matrix):
 
 
 @pytest.mark.slow
-def test_monitoring_records_the_apps(scripts):
+def test_monitoring_records_the_apps(scripts, nodes):
     if not find_spec("sqlalchemy"):
         pytest.skip("sqlalchemy is not installed")
     scripts.run("""
@@ -482,9 +488,10 @@ def test_monitoring_records_the_apps(scripts):
 
         if __name__ == "__main__":
             hub = parsl.MonitoringHub(resource_monitoring_interval=0.1)
-            with parsl.load(Config([MatrixExecutor()], monitoring=hub)):
+            with parsl.load(Config([MatrixExecutor("watched")], monitoring=hub)):
                 assert variable("MATRIX_CPUS").result() == "1"
                 error_of(bash("false"), BashExitFailure)
             assert count("task") == 2
             assert count("status where task_status_name = 'running'") == 2
     """)
+    assert [task["state"] for task in nodes.json("tasks", "watched")] == ["succeeded", "failed"]

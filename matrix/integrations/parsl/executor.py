@@ -28,6 +28,8 @@ _log = logging.getLogger("matrix.parsl")
 
 _MAX_VIEWS = 1024
 _NOT_FOR_APPS = {"after", "inputs", "outputs", "launch"}
+_SHAPE = {"nodes", "ranks", "ranks_per_node"}
+"""An app that gives its own nodes or ranks takes none of these from its executor."""
 
 
 class MatrixExecutor(ParslExecutor, RepresentationMixin):
@@ -61,6 +63,7 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         self.remote_monitoring_radio = remote_monitoring_radio or FilesystemRadio()
         if refused := self.options.keys() & _NOT_FOR_APPS:
             raise ValueError(f"the option {min(refused)!r} does not apply to apps. Leave it out.")
+        self._shape = {name: one for name, one in self.options.items() if name in _SHAPE}
         self._pool: matrix.Executor | None = None
         self._submitting = threading.Lock()
         """Orders each submission with the shutdown: what is submitted is killed."""
@@ -71,9 +74,12 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         self._mentioned: set[str] = set()
 
     def start(self) -> None:
-        pool = matrix.Executor(self.dir, max_workers=self.max_workers, name=self.label)
+        name = f"parsl-{self.label}" if self.label.isdigit() else self.label  # Not like an id.
+        pool = matrix.Executor(self.dir, max_workers=self.max_workers, name=name)
         try:
-            self._view = lru_cache(_MAX_VIEWS)(pool.options(**self.options).options)
+            pool.options(**self.options)  # It refuses bad ones now, and not at each app.
+            shared = {name: one for name, one in self.options.items() if name not in _SHAPE}
+            self._view = lru_cache(_MAX_VIEWS)(pool.options(**shared).options)
         except BaseException:
             pool.shutdown()
             raise
@@ -89,23 +95,18 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         *args: Any,
         **kwargs: Any,
     ) -> Future[Any]:
-        specification = resource_specification or {}
-        options = resources.options_for(specification) if specification else {}
-        if (walltime := kwargs.get("walltime")) is not None:
-            options["timeout"] = resources.timeout_for(walltime)
-        name = apps.name_of(func)
-        app = apps.named(apps.unwrapped(func), name, has_walltime=walltime is not None)
-        has_ranks = resources.has_ranks(options) or resources.has_ranks(self.options)
-        if has_ranks:
-            kind = self.options.get("kind", name)
-            options = {"kind": kind, "launch": "once", "stream": True} | options
+        specification, walltime = resource_specification or {}, kwargs.get("walltime")
+        app = apps.for_worker(func, has_walltime=walltime is not None)
+        options = self._options_for(app.__name__, specification, walltime)
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         with self._submitting:
             if self._is_stopped:
                 return future
             pool = self._pool_for(specification, options)
-            if call := MpiCall(self.run_dir, app, args, kwargs) if has_ranks else None:
+            call = None
+            if resources.has_ranks(options):
+                call = MpiCall(self.run_dir, app, args, kwargs)
                 extra = str(specification.get("launcher_options") or "")
                 task = call.submit(pool, self.mpi_launcher, extra)
             else:
@@ -119,15 +120,28 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         self._stop()
         super().shutdown()
 
+    def _options_for(
+        self, name: str, specification: Mapping[str, Any], walltime: float | None
+    ) -> dict[str, Any]:
+        """Those beyond the ones that all apps share."""
+        options = resources.options_for(specification) if specification else {}
+        if walltime is not None:
+            options["timeout"] = resources.timeout_for(walltime)
+        if not resources.has_ranks(options):
+            options = self._shape | options
+        if resources.has_ranks(options):
+            kind = self.options.get("kind", name)
+            return {"kind": kind, "launch": "once", "stream": True} | options
+        if specification.get("launcher_options"):
+            message = "It needs num_nodes or num_ranks."
+            raise InvalidResourceSpecification({"launcher_options"}, message)
+        return options
+
     def _pool_for(
         self, specification: Mapping[str, Any], options: Mapping[str, Any]
     ) -> matrix.Executor:
         if self._pool is None:
             raise ExecutorError(self, "it has not been started")
-        if specification.get("launcher_options") and "launch" not in options:
-            raise InvalidResourceSpecification(
-                {"launcher_options"}, "It needs num_nodes or num_ranks."
-            )
         for key in specification:
             if key in resources.IGNORED and key not in self._mentioned:
                 self._mentioned.add(key)

@@ -64,13 +64,11 @@ def run(folder: str, launcher: str, launcher_options: str) -> None:
     sys.path[:], sys.argv[:], call = pickle.loads(Path(folder, "call").read_bytes())
     try:
         app, args, kwargs = pickle.loads(call)
-        if not isinstance(outcome := app(*args, **kwargs), RemoteExceptionWrapper):
-            Path(folder, "result").write_bytes(cloudpickle.dumps(outcome))
-            return
+        Path(folder, "result").write_bytes(cloudpickle.dumps(app(*args, **kwargs)))
     except Exception as error:
-        outcome = RemoteExceptionWrapper(type(error), error, error.__traceback__)
-    Path(folder, "error").write_bytes(cloudpickle.dumps(outcome))
-    sys.exit(1)
+        wrapper = RemoteExceptionWrapper(type(error), error, error.__traceback__)
+        Path(folder, "error").write_bytes(cloudpickle.dumps(wrapper))
+        sys.exit(1)
 
 
 def _variables(launcher: str, launcher_options: str) -> Mapping[str, str]:

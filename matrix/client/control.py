@@ -29,6 +29,12 @@ def cancel(session: Session, reader: JobReader) -> Summary:
     return await_end(session, reader)
 
 
+def order_cancels(session: Session, readers: Iterable[JobReader]) -> None:
+    """Newest first, or the end of one job would start, or skip, a job that comes after it."""
+    for reader in sorted(readers, key=lambda reader: -reader.id):
+        order_cancel(session, reader)
+
+
 def order_cancel(session: Session, reader: JobReader) -> None:
     """Returns when the order is recorded. The cluster then carries it out, with or without us."""
     session.call(session.home_of(reader.id), Cancel(reader.id))

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
+from matrix.client import control
 from matrix.client.history.samples import History
 from matrix.client.query.jobs import Table, all_jobs, find_job, require_jobs
 from matrix.client.query.rows import job_rows
+from matrix.client.queue.agent import writing
 from matrix.client.resume.messages import say_resumed
 from matrix.client.session import Session
 from matrix.client.submit.description import submit_described
@@ -72,6 +74,19 @@ class Client:
         with as_client_errors():
             wanted = None if ids is None else [whole("a job's id", job) for job in ids]
             return self._table.read(read)
+
+    def cancel(self, ids: Iterable[int]) -> list[JobStatus]:
+        """Cancel these jobs together. Returns when their processes are dead."""
+        if not (found := self.jobs(list(ids))):
+            return []
+        with as_client_errors():
+            self._table.close()
+            with writing(self._table.directory) as session:
+                readers = list(require_jobs(session, [status.job for status in found]))
+                control.order_cancels(session, readers)
+                for reader in readers:
+                    control.cancel(session, reader)
+                return [JobStatus(**row) for row in job_rows(session, readers)]
 
     def close(self) -> None:
         """Disconnect. Its jobs go on, and a later call connects again."""

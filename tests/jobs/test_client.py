@@ -94,6 +94,16 @@ def test_a_wait_that_times_out_leaves_the_job_and_cancel_kills_it(client, tmp_pa
     assert not psutil.pid_exists(pids[0])
 
 
+def test_jobs_that_are_cancelled_together_start_none_of_each_other(client):
+    first = client.submit("sleep 600")
+    second = client.submit("touch started", after_any=first)
+    with pytest.raises(ValueError, match="there is no job 9999"):
+        client.cancel([first.id, 9999])
+    assert first.status().unfinished == 1
+    assert [one.cancelled for one in client.cancel([first.id, second.id])] == [1, 1]
+    assert second.tasks()[0].attempts == 0
+
+
 def test_a_thread_that_waits_holds_up_no_other(client):
     job = client.submit("sleep 600")
     with ThreadPoolExecutor(4) as threads:

@@ -20,6 +20,7 @@ ADDED = {
     *(f"matrix.{name}(*, {', '.join(fields.split())})" for name, fields in FIELDS.items()),
     *(f"matrix.{name}.{field}" for name, fields in FIELDS.items() for field in fields.split()),
     "matrix.Client(dir=None, *, queue=False)",
+    "matrix.Client.cancel(self, ids)",
     "matrix.Client.close(self)",
     "matrix.Client.dir",
     "matrix.Client.job(self, id_or_name)",

@@ -71,9 +71,7 @@ def cancel_command(directory: Directory, as_json: bool, jobs: str, tasks: str | 
 
 def _cancel_jobs(session: Session, readers: list[JobReader]) -> None:
     before = [reader.summary().cancelled for reader in readers]
-    # Newest first, or the end of one job would start, or skip, a job that comes after it.
-    for reader in sorted(readers, key=lambda reader: -reader.id):
-        control.order_cancel(session, reader)
+    control.order_cancels(session, readers)
     for reader, earlier in zip(readers, before, strict=True):
         count = control.cancel(session, reader).cancelled - earlier
         say(f"job {reader.id}: {plural(count, 'task')} cancelled")

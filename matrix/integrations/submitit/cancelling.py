@@ -37,8 +37,8 @@ def interrupt(arrays: Iterable[str]) -> None:
         if found:
             ids = ",".join(str(job.id) for _, job in found)
             say(f"Ctrl-C cancels job {ids}. With matrix_detach=True, jobs go on.")
-        for dir, job in found:
-            job.cancel()
+        for dir in {dir for dir, _ in found}:
+            watcher_of(dir).client.cancel(job.id for its_dir, job in found if its_dir == dir)
             watcher_of(dir).expire()
     except ConnectionError as error:
         say(f"not every job is cancelled: {error}")
@@ -53,7 +53,6 @@ def _hook_program_end() -> None:
         earlier(kind, error, trace)
         is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
         if isinstance(error, KeyboardInterrupt) and not is_interactive:
-            # The latest first, or they would start on the cores that the others give up.
-            interrupt([array for _, array in reversed(_submitted)])
+            interrupt([array for _, array in _submitted])
 
     sys.excepthook = hook

@@ -1,6 +1,7 @@
 """Snakemake on a real Slurm. It needs root, and the test bed of tests/deploy."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from bench.harness import real_cores, report, wait_until
 from tests.conftest import Matrix
-from tests.deploy.beds import Slurm, install_matrix
+from tests.deploy.beds import Slurm, install_matrix, write_program
 from tests.deploy.campaign import Campaign
 from tests.deploy.snakefile import Workflow
 
@@ -43,7 +44,10 @@ def snakefile(jobs: int = JOBS) -> None:
     else:
         print("  snakemake-executor-plugin-slurm is not installed, and is left out")
     for name, options in peers.items():
-        with _bed(jobs) as (_, slurm, workflow):
+        with _bed(jobs) as (matrix, slurm, workflow):
+            # The Slurm plugin hides SLURM_CONF from srun, and the bed has no /etc/slurm.
+            conf, srun = matrix.env["SLURM_CONF"], shutil.which("srun")
+            write_program(matrix.cwd / "bin/srun", f'SLURM_CONF={conf} exec {srun} "$@"')
             slurm.run("scontrol update nodename=c state=drain reason=unused")
             began = _start(workflow, *options, *_EAGER, *_UNTHROTTLED)
             theirs = _finish(f"--executor {name}", workflow, began)

@@ -90,8 +90,9 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         resources = self._asked_for(job)
         for name in sorted(ignored(resources)):
             self._note(f"MATRIX ignores {name}: a job runs on any node that is large enough.")
-        kind, priority = job.name[:200], priority_for(job.priority)
-        pool = pool.options(kind=kind, priority=priority, env=self.envvars())
+        # Not `job.name`, which is new for each group that a pipe makes.
+        kind = "+".join(sorted({one.name for one in _members(job)}))[:200]
+        pool = pool.options(kind=kind, priority=priority_for(job.priority), env=self.envvars())
         try:
             return pool.options(**options_for(resources, job.threads, OVERHEAD_BYTES))
         except ValueError:

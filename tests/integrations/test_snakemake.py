@@ -122,6 +122,8 @@ def _check_resources(mixed):
 
 
 def _check_scheduling(mixed):
+    kinds = {one["kind"] for one in mixed.matrix.json("report", 1)[0]["kinds"]}
+    assert kinds == {"wide", "share", "first+second", "hog", "exits"}
     assert mixed.text("here") == "none\n"
     [pair] = mixed.tasks("pair_first_second")
     assert mixed.text("second").split() == [str(pair["index"])] * 2

@@ -45,6 +45,12 @@ _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\
 _RULE = re.compile(r"\s*([-=*%#_])\1{19,}")
 _WORD = re.compile(r"[^\W_]")
 _USAGE = re.compile(r"(?i)\s*usage ?(:|$)")
+_SNAKEMAKE = re.compile(
+    r"(RuleException|WorkflowError):$|CalledProcessError in file|At least one job did not"
+    r"|Building DAG|Using shell:|Select jobs to|Execute \d+ jobs|Shutting down, this"
+    r"|Exiting because a job|Storing output in|Elapsed time: "
+)
+"""What the Snakemake around a job prints, whatever has gone wrong."""
 _PATTERNS = {
     # The first that matches decides.
     r"^matrix: |^ +(what\(\)|Error|ERROR|FATAL):": Weight.ERROR,
@@ -55,7 +61,7 @@ _PATTERNS = {
     r"(?i)^(\S+ ){0,4}\W?warn(ing)?\b": Weight.PLAIN,
     # In "test error: 0.03" it is a figure.
     r"(?i:error|exception|fatal|panic)(\[\w+\])? ?[:\]](?! *[-+.\de]+($|[,%]))|^ ?Error\b"
-    r"|\b(ERROR|FATAL|CRITICAL)\b|\w(Error|Exception)$|\bpanicked at": Weight.ERROR,
+    r"|\b(ERROR|FATAL|CRITICAL)\b|\w(Error|Exception)($| in file)|\bpanicked at": Weight.ERROR,
     r"(?i)(?<!\bno )(?<!\b0 )\b(errors?\b(?! ?[:=]? *[-+.]?\d)|fail(ed|ure)\b|can(not|'t)\b|unable"
     r"|could(n't| not)|invalid|illegal|unknown|unrecogni[sz]ed|denied|missing|no (such|space)"
     r"|not (found|enough)|out of memory|segmentation fault)": Weight.COMPLAINT,
@@ -90,10 +96,10 @@ def _shown(output: str) -> list[str]:
 
 
 def _weighed(lines: list[str]) -> Iterator[_Line]:
-    """Leaves out the lines that have no letter or digit."""
+    """Leaves out the lines that have no letter or digit, and Snakemake's."""
     is_usage = is_traceback = False
     for text, is_advice in _unboxed(lines):
-        if not _WORD.search(text):
+        if not _WORD.search(text) or _SNAKEMAKE.match(text):
             continue
         weight = _weight(text)
         if is_traceback and not text[0].isspace():

@@ -10,6 +10,12 @@ from tests.mpis import SETTINGS, installed
 
 RULE = "-" * 74
 PYTHON = f"{shlex.quote(sys.executable)} -S"
+SNAKEMAKE = (
+    "Building DAG of jobs...\nUsing shell: /bin/bash\nExecute 1 jobs...\n{}RuleException:\n"
+    "CalledProcessError in file a, line 3:\n{}Command 'x' returned non-zero exit status 2.\n"
+    "Shutting down, this might take some time.\nElapsed time: 0:00:00.08\nWorkflowError:\n"
+    "At least one job did not complete successfully."
+)
 
 # In each, the telling line is marked with ">>".
 OUTPUTS = {
@@ -29,6 +35,8 @@ OUTPUTS = {
     "usage": ">>align: -k needs a number\nUsage: align [-k N]\n-k N  skip missing\nSee man",
     "only usage": ">>usage: align FILE\n  -k N  seeds\nTry 'align --help'.",
     "a survived error": "error: retrying\n" + "step\n" * RECENT_LINES + ">>sample 7 is empty",
+    "a rule of Snakemake": SNAKEMAKE.format(">>sample 7 is empty\n", ""),
+    "a silent rule": SNAKEMAKE.format("", ">>"),
     "MATRIX itself": "ValueError: x\n>>matrix: killed for using 9 MiB; ask for more with --mem",
 }
 

@@ -34,6 +34,7 @@ from bench.parsl_apps import parsl_apps
 from bench.ranks import many, mixed
 from bench.release import release
 from bench.reports import million
+from bench.snakefile import snakefile
 from bench.starts import ready
 from bench.table import table
 from bench.values_simulated import moved, survived
@@ -50,7 +51,7 @@ BENCHMARKS = {
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
         *(queue, held, stale, differing, tail),
-        *(moved, survived, durable, nested, client, parsl_apps),
+        *(moved, survived, durable, nested, client, parsl_apps, snakefile),
     )
 }
 

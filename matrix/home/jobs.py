@@ -90,7 +90,10 @@ class JobHome:
             has_ready = summary.total > summary.done + summary.waiting and job.after_state == "open"
             may_grow = summary.is_open or summary.waiting > 0 or job.after_state == "closed"
             may_run = not job.overrides.is_held
-            yield ActiveJob(job.id, job.eligibility, may_run and has_ready, may_run and may_grow)
+            is_executors = job.open_in_epoch is not None and job.run is None
+            has_agent = is_executors and job.eligibility.is_queued
+            state = may_run and has_ready, may_run and may_grow, has_agent
+            yield ActiveJob(job.id, job.eligibility, *state)
 
     def permit_limit(self, job: int, submitted: int) -> int:
         """How many permits may be out. Adopted attempts count against --jobs, and have none."""

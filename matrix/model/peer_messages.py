@@ -156,6 +156,8 @@ class ActiveJob(Struct, frozen=True, array_like=True):
     """Some of its tasks have a holder, or are on their way to one."""
     may_grow: bool
     """It is open, or has tasks that wait for others."""
+    has_agent: bool = False
+    """It ends with its executor, which until then makes the calls that the policies need."""
 
 
 class Surveyed(PeerMessage, frozen=True, tag="Surveyed"):

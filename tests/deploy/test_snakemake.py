@@ -12,7 +12,7 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("snakemake"), reason="Snakemake is not installed"),
 ]
 
-MAX_NODES, SUCCESSORS = 2, 3
+MAX_NODES = 2
 WORKFLOW_S = 1500
 
 
@@ -35,7 +35,7 @@ def test_a_workflow_takes_max_nodes_of_slurm_and_one_more_job_for_a_killed_node(
 
     allocations = MAX_NODES // nodes_each
     until(lambda: len(workflow.starts()) >= jobs // 3)
-    assert 1 <= len(workflow.ran()) <= allocations, workflow.said()
+    assert 1 <= len(workflow.submitted()) <= allocations, workflow.said()
     until(workflow.kill_node)
     assert workflow.process.poll() is None, "it ended before a node could be killed"
     until(lambda: False)
@@ -46,7 +46,4 @@ def test_a_workflow_takes_max_nodes_of_slurm_and_one_more_job_for_a_killed_node(
     campaign.until(lambda: not campaign.jobs(), WORKFLOW_S)
     assert set(workflow.starts()) <= set(workflow.ran()) <= set(workflow.submitted())
     assert campaign.most_nodes <= MAX_NODES
-    assert len(workflow.ran()) <= allocations + 1, campaign.logs()
-    # The others were successors, which never ran. To make way for an allocation that it needs,
-    # the policy may cancel them and submit them again.
-    assert len(workflow.submitted()) <= (allocations + 1) * (1 + SUCCESSORS)
+    assert len(workflow.submitted()) <= allocations + 1, campaign.logs()

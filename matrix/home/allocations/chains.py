@@ -4,6 +4,7 @@ A policy has as many *chains* as it may have allocations. Each job waits for all
 of its chain to end, so the batch system itself keeps to --max-nodes. While there is work, one job
 is a *successor*: it waits for the running ones, and so outlives a kill of them all. Any job may
 fail before it has asked for another, so there are always enough to fail until the policy pauses.
+Work that ends with its executor needs no successor, as that executor can ask for the next job.
 """
 
 from collections import Counter
@@ -26,6 +27,8 @@ class Target(NamedTuple):
     """The names of the jobs that run tasks."""
     is_shrinking: bool = False
     """For a while now, the policy has had a surplus."""
+    has_agent: bool = False
+    """No work would outlive its agent, which can replace any allocation."""
 
 
 class Position(NamedTuple):
@@ -85,6 +88,8 @@ def next_position(policy: Policy, state: PolicyState, target: Target) -> Positio
     is_shallow = untried < FAILURES - state.failures or not _blocked(live)
     if len(_open(live)) < target.allocations and free:
         chain, behind = free[0], []
+    elif target.has_agent:
+        return None
     elif behind and is_shallow:
         chain = max(behind, key=lambda job: job.started_at or 0).chain
     elif (

@@ -139,6 +139,7 @@ class PolicyHome:
             self._save(entry, batch_jobs.after_survey(entry.policy, entry.state, seen, now))
         found = needs(findings, [(one.policy, one.state) for one in entries], pilots, now)
         may_grow = any(job.may_grow for job in findings.jobs.values())
+        has_agent = all(job.has_agent for job in findings.jobs.values())
         for entry in entries:
             allocations = found[entry.policy.name].allocations
             if allocations:
@@ -148,7 +149,7 @@ class PolicyHome:
             calm_s = calm_s if may_grow else min(calm_s, CALM_S)
             has_waited = not findings.jobs or now - entry.queued_at >= calm_s
             is_calm = has_waited and findings.has_every_job and not allocations
-            target = chains.Target(allocations, is_calm, busy)
+            target = chains.Target(allocations, is_calm, busy, has_agent=has_agent)
             has_surplus = chains.surplus(entry.state, target)
             entry.surplus_since = min(entry.surplus_since, now) if has_surplus else math.inf
             entry.target = target._replace(is_shrinking=now - entry.surplus_since >= SURPLUS_S)

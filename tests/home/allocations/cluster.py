@@ -27,6 +27,7 @@ class Tasks:
     max_running: int | None = None
     eligibility: Eligibility = QUEUED
     may_grow: bool = False
+    has_agent: bool = False
     is_in_transit: bool = False
     """They are on their way from one node to another, so that neither tells of them."""
     running: dict[str, int] = field(default_factory=dict)
@@ -34,7 +35,7 @@ class Tasks:
 
     def active(self, job):
         has_ready = bool(self.queued or self.running)
-        return ActiveJob(job, self.eligibility, has_ready, self.may_grow)
+        return ActiveJob(job, self.eligibility, has_ready, self.may_grow, self.has_agent)
 
     def load(self, job, node):
         queued, running = self.queued * (node == "a"), self.running.get(node, 0)

@@ -79,6 +79,30 @@ def test_a_successor_outlives_a_kill_of_all_that_runs_and_takes_up_the_work(cent
     assert centre.ask().troubles == []
 
 
+def test_an_executors_work_has_no_successor_and_its_agent_replaces_what_is_lost(centre):
+    centre.add(max_nodes=2)
+    centre.submit(has_agent=True)
+    start_all(centre)
+    centre.run(120)
+    assert (centre.running(), list(centre.batch)) == ([1, 2], [1, 2])
+    centre.end(1, is_lost=True)
+    centre.run(60)
+    assert (centre.startable(), list(centre.batch)) == ([3], [1, 2, 3])
+    centre.start(3)
+    centre.finish_all()
+    centre.run(120, step=1)
+    assert list(centre.batch) == [1, 2, 3]
+
+
+def test_any_work_that_outlives_its_client_brings_the_successors_back(centre):
+    centre.add(max_nodes=2)
+    centre.submit(has_agent=True)
+    start_all(centre)
+    centre.submit()
+    centre.run(60)
+    assert len(centre.pending()) == 3
+
+
 def test_a_successor_that_fails_to_start_has_one_of_its_own(centre):
     centre.add_proven(max_nodes=2)
     centre.submit()

@@ -7,7 +7,7 @@ from typing import Self, Unpack
 
 from matrix.client import control
 from matrix.client.history.samples import History
-from matrix.client.query.jobs import Table, all_jobs, find_job, require_jobs
+from matrix.client.query.jobs import JobReader, Table, all_jobs, find_job, require_jobs
 from matrix.client.query.rows import job_rows
 from matrix.client.queue.agent import writing
 from matrix.client.resume.messages import say_resumed
@@ -48,13 +48,13 @@ class Client:
             queue = flag("queue", options.get("queue", self._queue))
             description, earlier = describe(commands, options), earlier_work(options)
 
-            def submit(session: Session, history: History) -> int:
+            def submit(session: Session, history: History) -> JobReader:
                 reader, resumed = submit_described(
                     session, description, earlier, say, owns=False, history=history
                 )
                 if earlier.resume:
                     say_resumed(reader, resumed, say, quiet=False)
-                return reader.id
+                return reader
 
             return Job(self._table, self._table.submit(submit, queue=queue))
 
@@ -64,7 +64,7 @@ class Client:
         with as_client_errors():
             return Job(self._table, self._table.read(lambda table: find_job(table, typed).id))
 
-    def jobs(self, ids: Iterable[int] | None = None) -> list[JobStatus]:
+    def jobs(self, ids: Iterable[Job | int] | None = None) -> list[JobStatus]:
         """The status of each of these jobs, in this order; or of all, oldest first."""
 
         def read(table: Table) -> list[JobStatus]:
@@ -72,14 +72,14 @@ class Client:
             return [JobStatus(**row) for row in job_rows(table, readers)]
 
         with as_client_errors():
-            wanted = None if ids is None else [whole("a job's id", job) for job in ids]
+            wanted = None if ids is None else _ids_of(ids)
             return self._table.read(read)
 
-    def cancel(self, ids: Iterable[int]) -> list[JobStatus]:
+    def cancel(self, ids: Iterable[Job | int]) -> list[JobStatus]:
         """Cancel these jobs together. Returns when their processes are dead."""
-        if not (found := self.jobs(list(ids))):
-            return []
         with as_client_errors():
+            if not (found := self.jobs(_ids_of(ids))):
+                return []
             self._table.close()
             with writing(self._table.directory) as session:
                 readers = list(require_jobs(session, [status.job for status in found]))
@@ -98,3 +98,9 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _ids_of(jobs: Iterable[Job | int]) -> list[int]:
+    if isinstance(jobs, str) or not isinstance(jobs, Iterable):
+        raise TypeError(f"this takes a list of jobs or ids, not {jobs!r:.80}. For one, use job().")
+    return [job.id if isinstance(job, Job) else whole("a job's id", job) for job in jobs]

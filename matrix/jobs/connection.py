@@ -8,13 +8,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
 from matrix.client.history.samples import History
 from matrix.client.notices import log
-from matrix.client.query.jobs import Table
+from matrix.client.query.jobs import JobReader, Table
 from matrix.client.queue.submitting import mention_queued, submitting
 from matrix.client.session import Session
 from matrix.client.tables import open_table
@@ -22,13 +22,17 @@ from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, InputError
+from matrix.model.resources import Demand
 
 T = TypeVar("T")
 
 SESSION_S, SNAPSHOT_S = 3.0, 60.0
 """How long a table is kept. A snapshot costs more to open, and is in nobody's way."""
 TRUSTED_S = 0.05
-"""Within this time of the last call, no other cluster can have started."""
+"""The directory is asked for a newer cluster at most this often. None starts as quickly."""
+
+_inherited: list[ExitStack] = []
+"""If these were collected, they would close what the parent process still uses."""
 
 
 def say(message: str) -> None:
@@ -45,92 +49,105 @@ def as_client_errors() -> Iterator[None]:
         raise ConnectionError(str(error)) from None
 
 
+class _Burst:
+    """The jobs that are submitted through one session."""
+
+    def __init__(self, session: Session, *, queue: bool) -> None:
+        self.queue = queue
+        self._session = session
+        self._history = History(session)
+        self._heard: list[tuple[Demand, float | None]] = []
+        self._unheard: int | None = None
+
+    def submit(self, submit: Callable[[Session, History], JobReader]) -> int:
+        """The policies hear at once of a job that may need another sort of allocation.
+
+        Those that they ask for would find the other jobs, even if this process were killed now.
+        """
+        job = submit(self._session, self._history).job
+        self._unheard = job.id
+        needs = job.spec.demand, job.spec.needed_s
+        if self._session.eligibility.is_queued and needs not in self._heard:
+            self.tell_policies()
+            self._heard += [] if job.spec.earlier_jobs else [needs]
+        return job.id
+
+    def tell_policies(self) -> None:
+        if self._unheard is not None:
+            mention_queued(self._session, self._unheard, say, quiet=True)
+            self._unheard = None
+
+
 class KeptTable:
     """Threads take turns at it."""
 
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
-        self._lock = threading.RLock()
-        self._pid = os.getpid()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._pid, self._lock, self._is_in_use = os.getpid(), threading.RLock(), False
         self._opened = ExitStack()
         self._table: Table | None = None
+        self._burst: _Burst | None = None
         self._epoch: object = None
         """The `_identity` of the epoch that the table is of."""
-        self._used_at = 0.0
-        self._queues: bool | None = None
-        """What `submit` has opened the session with. None: it is only for reading."""
-        self._history: History
-        self._has_submitted = False
-        self._unheard: int | None = None
-        """The latest job, if the policies have yet to hear of it."""
+        self._checked_at = 0.0
 
     def read(self, read: Callable[[Table], T]) -> T:
         """Reads again if the cluster stops meanwhile."""
         while True:
-            with suppress(Stopped), self._turn():
-                if self._table is None:
-                    epoch = _identity(
-                        self.directory.newest()
-                    )  # First, so that no later one goes unnoticed.
-                    self._keep(self._opened.enter_context(open_table(self.directory)), epoch)
-                assert self._table is not None
-                return read(self._table)
+            with suppress(Stopped), self._turn() as kept:
+                return read(kept._table or kept._open_to_read())
 
-    def submit(self, submit: Callable[[Session, History], int], *, queue: bool) -> int:
-        """The policies hear at once of a session's first job, and of the others as it closes."""
-        with self._turn():
-            if self._queues is not queue:
-                self.close()
-                opening = submitting(self.directory, queue, "queue=True")
-                session = self._opened.enter_context(opening)
-                self._keep(session, _identity(session.epoch))
-                self._queues, self._history = queue, History(session)
-            assert isinstance(self._table, Session)
-            job = submit(self._table, self._history)
-            if self._has_submitted:
-                self._unheard = job
-            else:
-                self._has_submitted = True
-                mention_queued(self._table, job, say, quiet=True)
-            return job
+    def submit(self, submit: Callable[[Session, History], JobReader], *, queue: bool) -> int:
+        with self._turn() as kept:
+            burst = kept._burst
+            if burst is None or burst.queue != queue:
+                burst = kept._open_to_submit(queue=queue)
+            return burst.submit(submit)
 
     def close(self) -> None:
         self._forget_if_forked()
         with self._lock:
-            table, unheard, opened = self._table, self._unheard, self._opened
-            self._reset()
-            with opened:
-                if isinstance(table, Session) and unheard is not None:
-                    mention_queued(table, unheard, say, quiet=True)
-
-    def _reset(self) -> None:
-        self._opened, self._table, self._queues = ExitStack(), None, None
-        self._has_submitted, self._unheard = False, None
+            if not self._is_in_use:
+                self._drop()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self) -> Iterator["KeptTable"]:
+        """A call from within a call, as from a signal handler, gets a table of its own."""
         self._forget_if_forked()
         with self._lock:
-            if time.monotonic() - self._used_at > TRUSTED_S and self._is_outdated():
-                self.close()
+            if self._is_in_use:
+                with closing(KeptTable(self.directory)) as other, other._turn():
+                    yield other
+                return
             try:
-                yield
+                self._is_in_use = True
+                if self._is_outdated():
+                    self._drop()
+                yield self
             except ClusterError:
-                self._unheard = None
-                self.close()
+                self._drop()
                 raise
             finally:
-                self._used_at = time.monotonic()
+                self._is_in_use = False
 
-    def _is_outdated(self) -> bool:
-        table = self._table
-        if table is None:
-            return False
-        is_stopping = isinstance(table, Session) and table.epoch.is_ordered_to_stop()
-        return is_stopping or _identity(self.directory.newest()) != self._epoch
+    def _open_to_read(self) -> Table:
+        epoch = _identity(self.directory.newest())  # First, so that no later one goes unnoticed.
+        self._keep(table := self._opened.enter_context(open_table(self.directory)), epoch)
+        return table
+
+    def _open_to_submit(self, *, queue: bool) -> _Burst:
+        self._drop()
+        session = self._opened.enter_context(submitting(self.directory, queue, "queue=True"))
+        self._keep(session, _identity(session.epoch))
+        self._burst = burst = _Burst(session, queue=queue)
+        self._opened.callback(burst.tell_policies)
+        return burst
 
     def _keep(self, table: Table, epoch: object) -> None:
-        self._table, self._epoch = table, epoch
+        self._table, self._epoch, self._checked_at = table, epoch, time.monotonic()
         expire = partial(self._expire, table)
         timer = threading.Timer(SESSION_S if isinstance(table, Session) else SNAPSHOT_S, expire)
         timer.name, timer.daemon = "matrix-client", True
@@ -138,21 +155,33 @@ class KeptTable:
         self._opened.callback(atexit.unregister, atexit.register(expire))
         timer.start()
 
+    def _drop(self) -> None:
+        self._table = self._burst = None
+        self._opened.close()
+
+    def _is_outdated(self) -> bool:
+        table = self._table
+        if table is None or time.monotonic() - self._checked_at < TRUSTED_S:
+            return False
+        is_stopping = isinstance(table, Session) and table.epoch.is_ordered_to_stop()
+        is_outdated = is_stopping or _identity(self.directory.newest()) != self._epoch
+        self._checked_at = time.monotonic()
+        return is_outdated
+
     def _expire(self, table: Table) -> None:
         self._forget_if_forked()
         with self._lock:
-            if self._table is table:
-                try:
+            try:
+                if self._table is table:
                     self.close()
-                except (ClusterError, OSError) as error:
-                    say(str(error))
+            except (ClusterError, OSError) as error:
+                say(str(error))
 
     def _forget_if_forked(self) -> None:
         """The session is the parent's to close, and its thread has not been copied."""
         if self._pid != os.getpid():
             _inherited.append(self._opened)
-            self._pid, self._lock = os.getpid(), threading.RLock()
-            self._reset()
+            self._start_afresh()
 
 
 def _identity(epoch: Epoch | None) -> object:
@@ -160,7 +189,3 @@ def _identity(epoch: Epoch | None) -> object:
     with suppress(FileNotFoundError):
         return epoch and (epoch.number, epoch.settings_file.stat().st_mtime_ns)
     return None
-
-
-_inherited: list[ExitStack] = []
-"""If these were collected, they would close what the parent process still uses."""

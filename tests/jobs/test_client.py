@@ -15,6 +15,7 @@ from matrix import Client, TaskLogs
 from matrix.client.session import Session
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import living
+from matrix.jobs import connection
 from tests.conftest import until
 
 
@@ -100,7 +101,7 @@ def test_jobs_that_are_cancelled_together_start_none_of_each_other(client):
     with pytest.raises(ValueError, match="there is no job 9999"):
         client.cancel([first.id, 9999])
     assert first.status().unfinished == 1
-    assert [one.cancelled for one in client.cancel([first.id, second.id])] == [1, 1]
+    assert [one.cancelled for one in client.cancel([first, second.id])] == [1, 1]
     assert second.tasks()[0].attempts == 0
 
 
@@ -166,6 +167,35 @@ def test_a_job_that_is_not_there_is_named(client):
     for ask in lambda: client.job(9999), lambda: client.jobs([9999]), lambda: client.job("9999"):
         with pytest.raises(ValueError, match="there is no job 9999"):
             ask()
+
+
+@pytest.mark.parametrize("not_a_list", [1, "sims", None])
+def test_cancel_takes_only_a_list(client, not_a_list):
+    with pytest.raises(TypeError, match="a list of jobs or ids"):
+        client.cancel(not_a_list)
+
+
+def test_a_call_from_within_a_call_leaves_the_outer_one_its_session(client):
+    def commands():
+        yield from ["true"] * 3000
+        inner = client.submit("sleep 600", queue=True)
+        assert inner.cancel().cancelled == 1
+        client.close()
+        yield "false"
+
+    job = client.submit(commands(), after=client.submit("false"))
+    assert job.wait().skipped == 3001
+
+
+@pytest.mark.slow
+def test_a_client_that_polls_without_a_pause_notices_the_next_cluster(matrix, monkeypatch):
+    monkeypatch.setattr(connection, "SNAPSHOT_S", 3600)
+    matrix("submit", "--queue", "true")
+    with Client(matrix.dir) as client:
+        job, work = client.job(1), matrix.start("work", "--idle", "0.1s")
+        while work.poll() is None:
+            job.status()
+        until(lambda: job.status().succeeded)
 
 
 def test_a_forked_child_connects_by_itself_and_leaves_the_parents_session(cluster):

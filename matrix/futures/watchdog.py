@@ -12,6 +12,7 @@ import sys
 from matrix.client import access
 from matrix.client.control import cancel
 from matrix.client.query.jobs import read_job
+from matrix.client.queue.agent import Agent
 from matrix.cluster.diagnosis import RecordsLost
 from matrix.cluster.directory import Directory
 from matrix.futures.durable.stored import count_calls, script_identities
@@ -73,6 +74,8 @@ def _end(directory: Directory, identity: str, job: int, run: int) -> None:
                 storage = Storage(session, job)
                 storage.remove_files()
                 storage.remove_blobs(always_compact=True)
+                if directory.has_policy and session.has_our_format:
+                    Agent(session).settle()  # The allocations that it has asked for may be pending.
             return
 
 

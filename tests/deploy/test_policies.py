@@ -10,6 +10,7 @@ from contextlib import closing
 
 import pytest
 
+from matrix import Client
 from tests.cli.support import interruptible, read_until
 from tests.conftest import PATIENCE_S, until
 from tests.deploy.beds import install_matrix, keep_to_loopback
@@ -166,6 +167,50 @@ def test_ctrl_c_cancels_a_queued_run_and_its_requests(matrix, pbs):
     run.communicate(timeout=PATIENCE_S)
     assert matrix.json("status", 1)[0]["cancelled"] == 1
     assert not pbs.in_state("HQ")
+
+
+@pytest.mark.slow
+def test_an_executor_says_what_it_waits_for_and_its_death_withdraws_the_request(matrix, pbs):
+    pbs.is_scheduling = False
+    matrix(*ADD, "--max-nodes", 1)
+    script = "import matrix; matrix.Executor().submit(abs, 1).result()"
+    options = {"cwd": matrix.cwd, "env": matrix.env, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **options) as program:
+        said = program.stderr.readline()
+        until(lambda: pbs.in_state("HQ"))
+        program.kill()
+    assert "waiting for an allocation: 1 requested" in said
+    await_empty(pbs)
+
+
+@pytest.mark.slow
+def test_a_client_that_dies_after_submitting_has_asked_each_policy_that_it_needs(matrix, pbs):
+    pbs.is_scheduling = False
+    matrix(*ADD, "--max-nodes", 1, "--name", "cpu", "--gpus", 0)
+    matrix(*ADD, "--max-nodes", 1, "--name", "gpu", "--gpus", 1)
+    script = (
+        "import os, matrix\n"
+        "client = matrix.Client()\n"
+        "client.submit('true'), client.submit('true', gpus=0.5)\n"
+        "os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=matrix.cwd, env=matrix.env, check=True)
+    assert {job.name.split("-")[1] for job in submitted(pbs)} == {"cpu", "gpu"}
+
+
+@pytest.mark.slow
+def test_a_client_waits_for_a_policys_allocation_and_times_out_before_it(matrix, pbs, monkeypatch):
+    pbs.is_scheduling = False
+    matrix(*ADD, "--max-nodes", 1)
+    monkeypatch.setenv("PATH", matrix.env["PATH"])
+    with Client(matrix.dir) as client:
+        jobs = [client.submit("echo $PBS_JOBID") for _ in range(3)]
+        with pytest.raises(TimeoutError):
+            jobs[0].wait(0.1)
+        pbs.is_scheduling = True
+        assert [job.wait().succeeded for job in jobs] == [1, 1, 1]
+        assert jobs[2].logs(1).stdout.strip() in pbs.jobs
+    await_empty(pbs)
 
 
 @pytest.mark.slow

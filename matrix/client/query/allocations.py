@@ -2,9 +2,10 @@
 
 from msgspec import msgpack
 
+from matrix.client.notices import log
 from matrix.client.query.jobs import Table
 from matrix.home import keys
-from matrix.model.policies import Holding, Policy, PolicyState
+from matrix.model.policies import BatchJob, Holding, Policy, PolicyState
 from matrix.model.requests import CATALOGUE
 
 
@@ -21,3 +22,13 @@ def read_holdings(table: Table) -> list[Holding]:
 
 def _state(stored: bytes | None) -> PolicyState:
     return PolicyState() if stored is None else msgpack.decode(stored, type=PolicyState)
+
+
+def coming_allocations(found: list[tuple[Policy, PolicyState]]) -> list[BatchJob]:
+    return [job for _, state in found for job in state.jobs if job.is_pending or job.is_running]
+
+
+def mention_waiting(jobs: list[BatchJob]) -> None:
+    why = next((job.why_pending for job in jobs if job.why_pending and not job.after), None)
+    reason = f" ({why})" if why else ""
+    log.warning("matrix: waiting for an allocation: %d requested%s", len(jobs), reason)

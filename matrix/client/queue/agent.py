@@ -8,8 +8,10 @@ from contextlib import contextmanager, suppress
 
 from matrix.client import access
 from matrix.client.notices import log
+from matrix.client.query.allocations import coming_allocations, mention_waiting, read_policies
 from matrix.client.session import Session
 from matrix.client.startup import BRIEF, Startup
+from matrix.client.submit.fit import Supply
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
@@ -87,9 +89,15 @@ def anchored(directory: Directory) -> Iterator[Session]:
         agent, is_over = Agent(session), threading.Event()
 
         def keep_serving() -> None:
+            has_told = False
             with suppress(ClusterError, ConnectionClosed):  # The session's user hears of those.
                 while not is_over.wait(agent.period_s):
                     agent.serve()
+                    has_cores = bool(Supply(session).pilots)
+                    coming = [] if has_cores else coming_allocations(read_policies(session))
+                    if coming and not has_told:
+                        mention_waiting(coming)
+                    has_told = bool(coming)
 
         thread = threading.Thread(target=keep_serving, name="matrix-agent", daemon=True)
         thread.start()

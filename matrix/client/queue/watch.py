@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from matrix.client import access
-from matrix.client.notices import log
+from matrix.client.query.allocations import coming_allocations, mention_waiting
 from matrix.client.query.jobs import Table
 from matrix.client.queue import policies
 from matrix.client.queue.agent import Agent
@@ -19,7 +19,7 @@ from matrix.cluster.directory import Directory
 from matrix.home.allocations.batch_jobs import can_afford_another
 from matrix.home.allocations.policies import LIST_S
 from matrix.model.errors import ClusterError
-from matrix.model.policies import BatchJob, Policy, PolicyState
+from matrix.model.policies import Policy, PolicyState
 from matrix.model.records import Summary
 
 LOOK_S = 0.5
@@ -98,17 +98,17 @@ class QueueWatch:
 
     def _check_policies(self) -> None:
         found = policies.current(self.table, self.directory)
-        if not _coming(found):
+        if not coming_allocations(found):
             with access.require(self.directory, BRIEF) as session:
                 Agent(session).settle()
                 found = policies.recorded(session)
             # Otherwise an allocation may have finished the job since we read the table.
             is_next = session.settings.is_brief and session.epoch.number == self._number + 1
-            if is_next and not _coming(found):
+            if is_next and not coming_allocations(found):
                 raise ClusterError(_why_nothing_comes(found))
-        if (coming := _coming(found)) and not self._has_told:
+        if (coming := coming_allocations(found)) and not self._has_told:
             self._has_told = True
-            log.warning("matrix: waiting for %s", _described(coming))
+            mention_waiting(coming)
 
     @property
     def _number(self) -> int:
@@ -119,15 +119,6 @@ class QueueWatch:
 
     def __exit__(self, *_: object) -> None:
         self._opened.close()
-
-
-def _coming(found: list[tuple[Policy, PolicyState]]) -> list[BatchJob]:
-    return [job for _, state in found for job in state.jobs if job.is_pending or job.is_running]
-
-
-def _described(jobs: list[BatchJob]) -> str:
-    why = next((job.why_pending for job in jobs if job.why_pending and not job.after), None)
-    return f"an allocation: {len(jobs)} requested" + (f" ({why})" if why else "")
 
 
 def _why_nothing_comes(found: list[tuple[Policy, PolicyState]]) -> str:

@@ -66,7 +66,9 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         try:
             future = self._sized(pool, job).shell(self._command(job))
         except ValueError as error:
-            self.report_job_error(SubmittedJobInfo(job), f"MATRIX refused this job: {error}")
+            self.report_job_error(
+                SubmittedJobInfo(job), f"MATRIX refused this job: {_cause(error)}"
+            )
             return
         except BrokenExecutor as error:
             raise WorkflowError(f"MATRIX: {error}") from None
@@ -198,6 +200,12 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
 
 def _members(job: Any) -> list[Any]:
     return list(job.jobs) if job.is_group() else [job]
+
+
+def _cause(refusal: ValueError) -> str:
+    """Its other lines name options of `matrix`, which a rule does not have."""
+    cause = str(refusal).partition("\n")[0]
+    return _indented([cause, "Change the rule, or give --max-threads or --set-resources."])
 
 
 def _why(error: BaseException) -> str:

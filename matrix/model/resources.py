@@ -17,7 +17,7 @@ Count = Annotated[int, Meta(ge=0)]
 Launch = Literal["rank", "node", "once"]
 
 
-class Amount(Struct, frozen=True, array_like=True, omit_defaults=True):
+class Amount(Struct, frozen=True, array_like=True):
     """A number of cores, bytes of memory, GPUs and units of named resources."""
 
     counts: dict[str, int] = {}

@@ -318,6 +318,7 @@ hydra: {launcher: {cpus: "${threads}"}}
     ("overrides", "message"),
     [
         (["hydra.launcher.cpus=${n}"], "hydra.launcher of job #1 : n=99: no node can run"),
+        (["hydra.launcher.mem=4"], "hydra.launcher of job #0 : n=1: mem=4 would be bytes"),
         (["+hydra.launcher.resource.seat=1"], "hydra.launcher of job #0 : n=1: no node can run"),
         (["hydra.launcher.max_workers=${n}"], "job #1 : n=99 has its own hydra.launcher.max_w"),
     ],

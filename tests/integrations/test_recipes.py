@@ -67,11 +67,13 @@ ignored:
 AWKWARD = r"""
 .ONESHELL:
 NAME := $(shell echo {})
-awkward:
+awkward: my\ true
 	@find Makefile -exec echo {} \; > $@
 	echo aa | grep -E 'a{2}' >> $@
 	echo '{{2}} {%} {#} $(NAME)' >> $@
 	yes | head -1 >> $@
+my\ true:
+	touch "$@"
 """
 
 
@@ -138,7 +140,7 @@ def test_the_longer_form_leaves_every_recipe_as_it_is(matrix):
     (matrix.cwd / "Makefile").write_text(AWKWARD)
     run(matrix, blocks("make", "sh")[1])
     assert lines(matrix.cwd / "awkward") == ["Makefile", "aa", "{{2}} {%} {#} {}", "y"]
-    assert [task["kind"] for task in matrix.json("tasks", "last")] == ["awkward"]
+    assert (matrix.cwd / "my true").exists()
 
 
 @needs_make

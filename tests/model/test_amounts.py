@@ -52,7 +52,7 @@ def test_a_share_is_printed_no_larger_than_it_is():
     assert printed == ["0.666666", "0.25", "0.001", "1", "10"]
 
 
-def test_whole_gpus_are_stored_as_the_first_release_stored_them():
+def test_whole_gpus_are_in_the_one_field_that_the_first_release_has():
     assert msgpack.decode(msgpack.encode(Amount.of_gpus(2)))[0] == {GPUS: 2}
     assert msgpack.decode(msgpack.encode([{GPUS: 2}]), type=Amount) == Amount.of_gpus(2)
 

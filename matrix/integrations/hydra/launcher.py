@@ -1,11 +1,12 @@
 """Makes each job of a sweep a task of one `Executor`."""
 
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,7 +67,9 @@ class SweepLauncher(Launcher):
         try:
             for job in jobs:
                 log.info(f"\t{job.title}")
-                futures[job.pool.submit(worker.hydra_job, app, job.config, job.has_ranks)] = job
+                with _refusing(job.title):
+                    future = job.pool.submit(worker.hydra_job, app, job.config, job.has_ranks)
+                futures[future] = job
             ended = concurrent.futures.as_completed(futures)
             outcomes = {future: _outcome(futures[future], future) for future in ended}
         except BaseException:
@@ -88,7 +91,7 @@ class SweepLauncher(Launcher):
         config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = number
-        title = f"#{number} : {' '.join(filter_overrides(overrides))}"
+        title = f"#{number} : {' '.join(filter_overrides(overrides))}".removesuffix(" : ")
         options = _launcher_options(config)
         for name, of_sweep in self._sweep_options.items():
             if options.pop(name, None) != of_sweep:
@@ -97,15 +100,23 @@ class SweepLauncher(Launcher):
                     "one. Set it on the command line, or in the primary config."
                 )
         options.setdefault("kind", self._kind())
-        try:
+        with _refusing(title):
+            if isinstance(mem := options.get("mem"), int) and 0 < mem < 2**20:
+                raise ValueError(f"mem={mem} would be bytes. Give a unit, as in mem={mem}G.")
             pool = self._pool.options(**options)
-        except (TypeError, ValueError) as error:
-            raise CompactHydraException(f"matrix: hydra.launcher of job {title}: {error}") from None
         return SweepJob(title, config, pool, has_ranks="ranks" in options or "nodes" in options)
 
     def _kind(self) -> str:
         name: str = getattr(self._function, "__name__", type(self._function).__name__)
         return f"{JobRuntime().get('name')}.main" if name == "main" else name
+
+
+@contextlib.contextmanager
+def _refusing(title: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise CompactHydraException(f"matrix: hydra.launcher of job {title}: {error}") from None
 
 
 def _is_of_this_process(record: logging.LogRecord) -> bool:

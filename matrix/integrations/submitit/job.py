@@ -1,6 +1,7 @@
 """A submitit job: one task of a MATRIX job. What submitit calls its tasks are that task's ranks."""
 
 import atexit
+import shlex
 import sys
 import threading
 import time
@@ -126,7 +127,7 @@ class MatrixJob(Job[R_co]):
         said = ""
         with suppress(ValueError, OSError):
             said = self.watcher.client.job(id).logs(index).stderr or ""
-        return f"{said}For more, type `matrix explain --dir {dir} {id} {index}`."
+        return f"{said}For more, type `matrix explain --dir {shlex.quote(dir)} {id} {index}`."
 
 
 @cache

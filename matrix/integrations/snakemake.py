@@ -138,6 +138,9 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
 
     def get_job_args(self, job: Any) -> str:
         args = str(super().get_job_args(job))
+        if not job.is_group():  # The scheduler of a group would spin while its members wait.
+            # The job's own Snakemake would otherwise wait out its rate limit, for 1 s, to exit.
+            args += " --max-jobs-per-timespan 100/0s"
         # "all" would be the node's cores if the task is not pinned, and a group would use them.
         return f"{args} --cores {max(job.threads, 1)}" if self.cores == "all" else args
 

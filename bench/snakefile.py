@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -38,13 +37,10 @@ def snakefile(jobs: int = JOBS) -> None:
     """200 short Snakemake jobs on Slurm: under a policy, and with one `sbatch` for each."""
     ours = _under_policy("--executor matrix", jobs, kills=False)
     _under_policy("--executor matrix, with a killed node", jobs, kills=True)
-    peers = {"cluster-generic": _GENERIC}
-    if find_spec("snakemake_executor_plugin_slurm"):
-        peers["slurm"] = _SLURM
-    else:
-        print("  snakemake-executor-plugin-slurm is not installed, and is left out")
-    for name, options in peers.items():
+    for name, options in ("cluster-generic", _GENERIC), ("slurm", _SLURM):
         with _bed(jobs) as (matrix, slurm, workflow):
+            if name == "slurm":
+                matrix.env["PYTHONPATH"] = _install_slurm_plugin(matrix.cwd / "plugin")
             # The Slurm plugin hides SLURM_CONF from srun, and the bed has no /etc/slurm.
             conf, srun = matrix.env["SLURM_CONF"], shutil.which("srun")
             write_program(matrix.cwd / "bin/srun", f'SLURM_CONF={conf} exec {srun} "$@"')
@@ -64,6 +60,14 @@ def _bed(jobs: int) -> Iterator[tuple[Matrix, Slurm, Workflow]]:
         with closing(matrix), closing(Slurm(matrix, Path(root), cpus=_CPUS)) as slurm:
             slurm.start()
             yield matrix, slurm, Workflow(matrix, slurm, jobs)
+
+
+def _install_slurm_plugin(folder: Path) -> str:
+    """For its own run only. Every Snakemake would import it, and pandas with it."""
+    plugins = "snakemake-executor-plugin-slurm", "snakemake-executor-plugin-slurm-jobstep"
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder
+    subprocess.run([*pip, *plugins], check=True, capture_output=True)
+    return str(folder)
 
 
 def _under_policy(title: str, jobs: int, *, kills: bool) -> float:

@@ -3,12 +3,14 @@
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from fractions import Fraction
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from matrix.model.gpu_shares import WHOLE, Gpus, GpuShare, GpuShares
+
+if TYPE_CHECKING:  # Every launcher and worker imports this module.
+    from fractions import Fraction
 
 CORES, MEMORY, GPUS = "cores", "memory", "gpus"
 
@@ -26,7 +28,7 @@ class Amount(Struct, frozen=True, array_like=True):
     """Parts of further devices: see `Gpus`."""
 
     @classmethod
-    def of_gpus(cls, gpus: int | Fraction) -> "Amount":
+    def of_gpus(cls, gpus: "int | Fraction") -> "Amount":
         """Whole devices, or a share of one."""
         if 0 < gpus < 1:
             return cls({}, (GpuShare(math.floor(gpus * WHOLE)),))

@@ -93,17 +93,19 @@ def _dask(shape: Shape) -> Iterator[Runner]:
 @contextmanager
 def _parsl(shape: Shape) -> Iterator[Runner]:
     import parsl
+    from parsl.logconfigs.noop import NoopLogging
     from parsl.providers import LocalProvider
 
     executor = parsl.HighThroughputExecutor(
         address="127.0.0.1",
         max_workers_per_node=shape.cores,
         cores_per_worker=0.01,
-        prefetch_capacity=shape.cores,
+        prefetch_capacity=32,
+        encrypted=False,
         provider=LocalProvider(init_blocks=shape.nodes, max_blocks=shape.nodes),
     )
     config = parsl.Config(
-        [executor], run_dir=shape.scratch, strategy="none", initialize_logging=False
+        [executor], run_dir=shape.scratch, strategy="none", initialize_logging=NoopLogging()
     )
     command, noop = parsl.bash_app(lambda line: line), parsl.python_app(lambda: None)
 

@@ -1,6 +1,6 @@
 """Cancels and forgets jobs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from matrix.client.history.samples import History
 from matrix.client.query.follow import await_end, await_tasks
@@ -25,14 +25,20 @@ MAX_CANCELLED = 100_000
 def cancel(session: Session, reader: JobReader) -> Summary:
     """Returns when the job's processes are dead and every task has its result."""
     order_cancel(session, reader)
+    return _await_cancelled(session, reader)
+
+
+def _await_cancelled(session: Session, reader: JobReader) -> Summary:
     _await_adopted(session, reader.job.adopted.values())
     return await_end(session, reader)
 
 
-def order_cancels(session: Session, readers: Iterable[JobReader]) -> None:
-    """Newest first, or the end of one job would start, or skip, a job that comes after it."""
+def cancel_all(session: Session, readers: Sequence[JobReader]) -> list[Summary]:
+    """As `cancel`, with every order given before the first wait."""
+    # Newest first, or the end of one job would start, or skip, a job that comes after it.
     for reader in sorted(readers, key=lambda reader: -reader.id):
         order_cancel(session, reader)
+    return [_await_cancelled(session, reader) for reader in readers]
 
 
 def order_cancel(session: Session, reader: JobReader) -> None:

@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
-from matrix.client import control
 from matrix.client.history.samples import History
 from matrix.client.query.jobs import JobReader, Table, all_jobs, find_job, require_jobs
 from matrix.client.query.rows import job_rows
-from matrix.client.queue.agent import writing
 from matrix.client.resume.messages import say_resumed
 from matrix.client.session import Session
 from matrix.client.submit.description import submit_described
@@ -17,7 +15,7 @@ from matrix.cluster.directory import Directory
 from matrix.futures.options import flag, refuse_unknown, whole
 from matrix.jobs.commands import Commands, SubmitOptions, describe, earlier_work
 from matrix.jobs.connection import KeptTable, as_client_errors, say
-from matrix.jobs.job import Job, as_typed
+from matrix.jobs.job import Job, as_typed, cancel_jobs
 from matrix.jobs.records import JobStatus
 
 
@@ -78,15 +76,11 @@ class Client:
     def cancel(self, ids: Iterable[Job | int]) -> list[JobStatus]:
         """Cancel these jobs together. Returns when their processes are dead."""
         with as_client_errors():
-            if not (found := self.jobs(_ids_of(ids))):
+            if not (wanted := _ids_of(ids)):
                 return []
-            self._table.close()
-            with writing(self._table.directory) as session:
-                readers = list(require_jobs(session, [status.job for status in found]))
-                control.order_cancels(session, readers)
-                for reader in readers:
-                    control.cancel(session, reader)
-                return [JobStatus(**row) for row in job_rows(session, readers)]
+            # First, as a wrong id should start no cluster.
+            self._table.read(lambda table: list(require_jobs(table, wanted)))
+            return cancel_jobs(self._table, wanted)
 
     def close(self) -> None:
         """Disconnect. Its jobs go on, and a later call connects again."""

@@ -8,13 +8,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
 from matrix.client.history.samples import History
 from matrix.client.notices import log
 from matrix.client.query.jobs import JobReader, Table
+from matrix.client.queue.agent import writing
 from matrix.client.queue.submitting import mention_queued, submitting
 from matrix.client.session import Session
 from matrix.client.tables import open_table
@@ -69,7 +70,8 @@ class _Burst:
         needs = job.spec.demand, job.spec.needed_s
         if self._session.eligibility.is_queued and needs not in self._heard:
             self.tell_policies()
-            self._heard += [] if job.spec.earlier_jobs else [needs]
+            if not job.spec.earlier_jobs:  # One that waits for another asks for nothing yet.
+                self._heard.append(needs)
         return job.id
 
     def tell_policies(self) -> None:
@@ -106,6 +108,11 @@ class KeptTable:
             if burst is None or burst.queue != queue:
                 burst = kept._open_to_submit(queue=queue)
             return burst.submit(submit)
+
+    def writing(self) -> AbstractContextManager[Session]:
+        """A session of the caller's own, for a change that may take long."""
+        self.close()
+        return writing(self.directory)
 
     def close(self) -> None:
         self._forget_if_forked()

@@ -9,13 +9,12 @@ from typing import TypeVar
 
 from matrix.client import control
 from matrix.client.query.follow import follow
-from matrix.client.query.jobs import JobReader, Table, find_job
+from matrix.client.query.jobs import JobReader, Table, find_job, require_jobs
 from matrix.client.query.output import JobOutput, OutputLost
 from matrix.client.query.rows import job_rows, task_row
 from matrix.client.query.running import read_activity
 from matrix.client.query.selection import Selection, select_in, selected
 from matrix.client.query.walltime import PilotCheck
-from matrix.client.queue.agent import writing
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job
 from matrix.client.waiting import open_to_wait, source_to_wait_in
@@ -86,15 +85,13 @@ class Job:
 
     def cancel(self, *indexes: int) -> JobStatus:
         """Cancel the job, or these of its tasks. Returns when their processes are dead."""
-        selection = self._read(lambda _, reader: _select(reader, *indexes)) if indexes else None
         with as_client_errors():
-            self._table.close()
-            with writing(self._table.directory) as session:
+            if not indexes:
+                return cancel_jobs(self._table, [self.id])[0]
+            selection = self._read(lambda _, reader: _select(reader, *indexes))
+            with self._table.writing() as session:
                 reader = find_job(session, str(self.id))
-                if selection is None:
-                    control.cancel(session, reader)
-                else:
-                    control.cancel_tasks(session, reader, selection)
+                control.cancel_tasks(session, reader, selection)
                 return JobStatus(**next(job_rows(session, [reader])))
 
     def _read(self, read: Callable[[Table, JobReader], T]) -> T:
@@ -114,6 +111,13 @@ class Job:
                 if pilot:
                     pilot.check()
         return False
+
+
+def cancel_jobs(table: KeptTable, ids: list[int]) -> list[JobStatus]:
+    with table.writing() as session:
+        readers = list(require_jobs(session, ids))
+        control.cancel_all(session, readers)
+        return [JobStatus(**row) for row in job_rows(session, readers)]
 
 
 def _select(reader: JobReader, *indexes: int) -> Selection:

@@ -71,9 +71,9 @@ def cancel_command(directory: Directory, as_json: bool, jobs: str, tasks: str | 
 
 def _cancel_jobs(session: Session, readers: list[JobReader]) -> None:
     before = [reader.summary().cancelled for reader in readers]
-    control.order_cancels(session, readers)
-    for reader, earlier in zip(readers, before, strict=True):
-        count = control.cancel(session, reader).cancelled - earlier
+    after = control.cancel_all(session, readers)
+    for reader, earlier, summary in zip(readers, before, after, strict=True):
+        count = summary.cancelled - earlier
         say(f"job {reader.id}: {plural(count, 'task')} cancelled")
 
 

@@ -106,7 +106,12 @@ def matrix(tmp_path):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Four nodes of two cores, shared by a module's tests, which must leave it idle."""
+    yield from shared_cluster(tmp_path_factory, "--local-nodes", 4, "--cores", 2)
+
+
+def shared_cluster(tmp_path_factory, *options):
+    """The body of a fixture that gives the command on a cluster with these options of `up`."""
     command = Matrix(tmp_path_factory.mktemp("cluster"))
-    command("up", "--local-nodes", 4, "--cores", 2)
+    command("up", *options)
     yield command
     command.close()

@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.conftest import PATIENCE_S, Matrix, until
+from tests.cli.support import interruptible
+from tests.conftest import PATIENCE_S, shared_cluster, until
 from tests.faults.support import Gate, await_death, daemons, kill_nodes, lines
 
 pytest.importorskip("hydra")
@@ -83,7 +84,7 @@ class App:
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=interruptible,
         )
 
     def sweep(self, *overrides, status=0, **options):
@@ -98,10 +99,7 @@ class App:
 
 @pytest.fixture(scope="module")
 def gpu_cluster(tmp_path_factory):
-    command = Matrix(tmp_path_factory.mktemp("cluster"))
-    command("up", "--local-nodes", 2, "--cores", 2, "--gpus", 1)
-    yield command
-    command.close()
+    yield from shared_cluster(tmp_path_factory, "--local-nodes", 2, "--cores", 2, "--gpus", 1)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from tests import mpis
+from tests.cli.support import interruptible
 from tests.conftest import PATIENCE_S, Matrix, until
 from tests.faults.support import await_death, kill_nodes
 
@@ -68,7 +69,7 @@ class Scripts:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=interruptible,
         )
         self._started.append(process)
         return process

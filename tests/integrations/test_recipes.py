@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.cli.support import interruptible
 from tests.conftest import PATIENCE_S, until
 from tests.deploy.beds import install_matrix, require_two_cores
 from tests.faults.support import await_death, lines
@@ -94,7 +95,7 @@ def start(matrix, script):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=interruptible,
     )
 
 

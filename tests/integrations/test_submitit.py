@@ -28,7 +28,7 @@ from submitit.helpers import CommandFunction, DelayedSubmission, as_completed
 
 from matrix.integrations.submitit import MatrixJob, files
 from matrix.integrations.submitit.parameters import Parameters
-from tests.conftest import PATIENCE_S, Matrix, until
+from tests.conftest import PATIENCE_S, shared_cluster, until
 from tests.deploy.beds import write_program
 from tests.faults.support import is_dead, kill_nodes, lines
 from tests.integrations.submitit_calls import (
@@ -46,10 +46,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    command = Matrix(tmp_path_factory.mktemp("cluster"))
-    command("up", "--local-nodes", 2, "--cores", 4, "--gpus", 2)
-    yield command
-    command.close()
+    yield from shared_cluster(tmp_path_factory, "--local-nodes", 2, "--cores", 4, "--gpus", 2)
 
 
 def executor_on(matrix, folder, max_num_timeout=3, **parameters):

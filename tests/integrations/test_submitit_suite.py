@@ -16,7 +16,7 @@ from submitit.core.plugins import get_job_environments
 from submitit.local import local
 
 from matrix.integrations.submitit import MatrixExecutor, MatrixJob
-from tests.conftest import Matrix
+from tests.conftest import shared_cluster
 
 pytestmark = pytest.mark.slow
 
@@ -55,10 +55,7 @@ INCLUDED = sorted(TESTS.keys() - EXCLUDED.keys())
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    command = Matrix(tmp_path_factory.mktemp("cluster"))
-    command("up", "--cores", 3)
-    yield command
-    command.close()
+    yield from shared_cluster(tmp_path_factory, "--cores", 3)
 
 
 def test_the_suite_is_found_and_every_exclusion_names_a_test():

@@ -62,7 +62,9 @@ def runs(tmp_path_factory):
         root = tmp_path_factory.mktemp("slurm")
         with closing(Slurm(matrix, root, cpus=(2, 2, 1), gpus=(2, 2, 0))) as slurm:
             slurm.start()
-            slurm.run(each_script("sbatch", "sbatch"))
+            # srun returns before the controller has heard that its step is over. A next step that
+            # may not overlap it would sometimes wait, and say so in the script's output.
+            slurm.run(each_script("sbatch", "SLURM_OVERLAP=1 sbatch"))
             until(lambda: not slurm.run("squeue -h"), "the end of the arrays")
             within = "set -e; trap 'matrix down' EXIT; matrix up {}\n{}".format
             slurm.submit(within("", each_script("allocation", "matrix run --script")), *PILOT)

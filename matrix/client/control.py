@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from matrix.client.history.samples import History
 from matrix.client.query.follow import await_end, await_tasks
-from matrix.client.query.jobs import JobReader, Table, read_job
 from matrix.client.query.output import JobOutput, files_of, link_output
+from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.client.submit.after import dependants

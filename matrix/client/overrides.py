@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from matrix.client.access import refuse_other_release
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.session import Deadline, Session
 from matrix.client.submit.fit import Supply
 from matrix.model.errors import ClusterError

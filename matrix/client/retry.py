@@ -7,7 +7,7 @@ from typing import NamedTuple
 from matrix.client.access import refuse_other_release
 from matrix.client.overrides import refuse_misfit
 from matrix.client.query.follow import await_end, follow
-from matrix.client.query.jobs import STATES, JobReader, current_offsets
+from matrix.client.query.reader import STATES, JobReader, current_offsets
 from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.client.submit.after import later_jobs

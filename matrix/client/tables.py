@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import TypeVar
 
 from matrix.client import access
-from matrix.client.query.jobs import JobReader, Table, find_job
+from matrix.client.query.jobs import find_job
+from matrix.client.query.reader import JobReader, Table
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory

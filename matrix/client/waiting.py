@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, cast
 
 from matrix.client.query.follow import refuse_paused
-from matrix.client.query.jobs import JobReader, Table
+from matrix.client.query.reader import JobReader, Table
 from matrix.client.query.walltime import script_of
 from matrix.client.session import Session
 from matrix.client.tables import open_table

@@ -10,7 +10,7 @@ from matrix.home import keys
 from matrix.model.requests import Erase, Get, PutBlob, Request
 
 if TYPE_CHECKING:
-    from matrix.client.query.jobs import Table
+    from matrix.client.query.reader import Table
     from matrix.client.session import PendingAnswer, Session
 
 A = TypeVar("A")

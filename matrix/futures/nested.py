@@ -9,7 +9,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from matrix.client.access import connect
-from matrix.client.query.jobs import read_job
+from matrix.client.query.reader import read_job
 from matrix.client.session import Session
 from matrix.cluster.directory import Directory
 from matrix.futures import current, waiting

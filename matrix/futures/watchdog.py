@@ -11,7 +11,7 @@ import sys
 
 from matrix.client import access
 from matrix.client.control import cancel
-from matrix.client.query.jobs import read_job
+from matrix.client.query.reader import read_job
 from matrix.client.queue.agent import Agent
 from matrix.cluster.diagnosis import RecordsLost
 from matrix.cluster.directory import Directory

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Self, Unpack
 
 from matrix.client.history.samples import History
-from matrix.client.query.jobs import JobReader, Table, all_jobs, find_job, require_jobs
+from matrix.client.query.jobs import all_jobs, find_job, require_jobs
+from matrix.client.query.reader import JobReader, Table
 from matrix.client.query.rows import job_rows
 from matrix.client.resume.messages import say_resumed
 from matrix.client.session import Session

@@ -9,8 +9,9 @@ from typing import TypeVar
 
 from matrix.client import control
 from matrix.client.query.follow import follow
-from matrix.client.query.jobs import JobReader, Table, find_job, require_jobs
+from matrix.client.query.jobs import find_job, require_jobs
 from matrix.client.query.output import JobOutput, OutputLost
+from matrix.client.query.reader import JobReader, Table
 from matrix.client.query.rows import job_rows, task_row
 from matrix.client.query.running import read_activity
 from matrix.client.query.selection import Selection, select_in, selected

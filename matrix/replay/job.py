@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec import json
 
-from matrix.client.query.jobs import JobReader
 from matrix.client.query.output import JobOutput, OutputLost
+from matrix.client.query.reader import JobReader
 from matrix.model.command import Command
 from matrix.model.errors import ClusterError
 from matrix.model.job import JobSpec

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from matrix.client import access
 from matrix.client.query.follow import await_end
-from matrix.client.query.jobs import STATES, TaskRecord, find_job
+from matrix.client.query.jobs import find_job
 from matrix.client.query.output import JobOutput, Stream
+from matrix.client.query.reader import STATES, TaskRecord
 from matrix.client.submit import submission
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_rows

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from matrix.cli.render.live_output import LivePrinter
 from matrix.cli.render.task_output import OutputPrinter
-from matrix.client.query.jobs import TaskRecord
+from matrix.client.query.reader import TaskRecord
 from matrix.model.command import Command
 from matrix.model.job import JobSpec
 from matrix.model.live_output import Excerpt, OutputQuery

@@ -7,7 +7,7 @@ import pytest
 
 from matrix.client import access
 from matrix.client.query.follow import follow
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.cluster.directory import Directory
 from matrix.cluster.recovery.carryover import Carryover
 from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot

@@ -11,7 +11,8 @@ from matrix.client import access
 from matrix.client.files import FileChecker
 from matrix.client.query import jobs
 from matrix.client.query.follow import await_end
-from matrix.client.query.jobs import find_job, job_outlines, read_job
+from matrix.client.query.jobs import find_job, job_outlines
+from matrix.client.query.reader import read_job
 from matrix.client.resume import new_tasks as new_tasks_module
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.inherit import inherit

@@ -1,6 +1,6 @@
 from msgspec import msgpack
 
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.home import keys
 from matrix.model.command import Command
 from matrix.model.job import JobSpec

@@ -15,7 +15,7 @@ from matrix.client.control import cancel
 from matrix.client.history import samples
 from matrix.client.history.samples import History
 from matrix.client.query.follow import await_end
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.query.time_left import TimeLeft
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from matrix.client import access
-from matrix.client.query.jobs import read_job
+from matrix.client.query.reader import read_job
 from matrix.cluster.directory import Directory
 from matrix.model.states import StateCode
 from matrix.peers import settings_of

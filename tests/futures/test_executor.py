@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 
 import matrix
-from matrix.client.query.jobs import read_job
+from matrix.client.query.reader import read_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from tests.conftest import until

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import matrix
-from matrix.client.query.jobs import read_job
+from matrix.client.query.reader import read_job
 from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.futures.submit.mapping import SLICES_PER_SLOT

@@ -11,7 +11,8 @@ from matrix.cli.options import common as o
 from matrix.cli.render.terminal import say, show
 from matrix.client import control
 from matrix.client.query.job_lists import find_job_ids, find_jobs
-from matrix.client.query.jobs import STATES, JobReader, Table, find_job, read_job
+from matrix.client.query.jobs import find_job
+from matrix.client.query.reader import STATES, JobReader, Table, read_job
 from matrix.client.query.rows import job_rows
 from matrix.client.query.selection import select_in, selected
 from matrix.client.queue.agent import writing

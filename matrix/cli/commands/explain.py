@@ -15,7 +15,7 @@ from matrix.cli.render.failure_lines import raised_by, telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import Row, line, show
-from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
+from matrix.client.query.reader import STATES, JobReader, Table, TaskRecord
 from matrix.client.query.rows import command_of, job_rows
 from matrix.client.query.running import attempt_of, running_tasks
 from matrix.client.query.selection import select_in, selected

@@ -14,8 +14,8 @@ from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say, show
 from matrix.client.query.attempts import AttemptFinder
 from matrix.client.query.follow import await_tasks, follow
-from matrix.client.query.jobs import JobReader, Table, TaskRecord
 from matrix.client.query.output import Stream
+from matrix.client.query.reader import JobReader, Table, TaskRecord
 from matrix.client.query.selection import select_in, selected
 from matrix.client.query.walltime import PilotCheck, how_to_continue
 from matrix.client.session import Session

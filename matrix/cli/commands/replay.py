@@ -16,7 +16,7 @@ from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import say, show
 from matrix.cli.temporary import connect_or_start, mention_paused
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.fit import Supply
 from matrix.client.submit.submission import NamedSpec, Upload, submit

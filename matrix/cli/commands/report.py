@@ -18,7 +18,7 @@ from matrix.cli.render.summary import cause, ran_on
 from matrix.cli.render.terminal import Row, line, show
 from matrix.client.query.allocations import read_holdings
 from matrix.client.query.campaign import Campaign
-from matrix.client.query.jobs import STATES, JobReader, TaskRecord, current_offsets
+from matrix.client.query.reader import STATES, JobReader, TaskRecord, current_offsets
 from matrix.client.query.rows import command_of, job_rows, task_row
 from matrix.client.query.running import read_activity
 from matrix.client.query.walltime import script_of

@@ -17,8 +17,8 @@ from matrix.cli.options import common as o
 from matrix.cli.render.failure_lines import end_of
 from matrix.cli.render.spreadsheet import write_csv
 from matrix.cli.render.terminal import Row, say, show
-from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import JobOutput
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.rows import task_row
 from matrix.client.query.running import RunningTasks, running_tasks
 from matrix.client.query.selection import select_in, selected

@@ -8,7 +8,8 @@ from matrix.cli.render.pending_reasons import PendingReasons
 from matrix.cli.render.summary import mention_held
 from matrix.cli.render.terminal import say, show
 from matrix.client.query.follow import refuse_paused
-from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.query.jobs import find_job
+from matrix.client.query.reader import JobReader
 from matrix.client.query.rows import job_rows
 from matrix.client.query.selection import select_in
 from matrix.client.queue.submitting import mention_queued, submitting

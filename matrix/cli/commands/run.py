@@ -17,7 +17,7 @@ from matrix.cli.render.terminal import line, say, show
 from matrix.cli.temporary import connect_or_start, mention_paused, mention_temporary
 from matrix.client import access
 from matrix.client.query.follow import Interest
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.query.rows import job_rows
 from matrix.client.queue.submitting import mention_queued, submitting
 from matrix.client.resume.inherit import ResumeResult

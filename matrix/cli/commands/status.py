@@ -18,7 +18,8 @@ from matrix.cli.render.job_table import show_jobs
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import Row, say, show
 from matrix.client.query.job_lists import find_jobs
-from matrix.client.query.jobs import JobReader, Table, all_jobs, unfinished_jobs
+from matrix.client.query.jobs import all_jobs, unfinished_jobs
+from matrix.client.query.reader import JobReader, Table
 from matrix.client.query.rows import job_row, job_rows, task_row
 from matrix.client.query.running import read_activity
 from matrix.client.query.walltime import ALLOCATION_ENDING, advised, how_to_continue

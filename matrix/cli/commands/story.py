@@ -8,7 +8,8 @@ import click
 from matrix.cli.options import common as o
 from matrix.cli.render.summary import cause
 from matrix.cli.render.terminal import say, show
-from matrix.client.query.jobs import STATES, JobReader, TaskRecord, find_job
+from matrix.client.query.jobs import find_job
+from matrix.client.query.reader import STATES, JobReader, TaskRecord
 from matrix.client.query.selection import select_in, selected
 from matrix.client.query.story import Entry, Stories
 from matrix.client.tables import open_table

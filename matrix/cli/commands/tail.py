@@ -12,10 +12,10 @@ from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say, show, write
 from matrix.client.query.clock import read_clock
 from matrix.client.query.follow import AsTheyEnd, follow
-from matrix.client.query.jobs import JobReader, Table, TaskRecord
 from matrix.client.query.live_lines import EVERY_S
 from matrix.client.query.live_output import OutputWatch
 from matrix.client.query.output import STREAMS
+from matrix.client.query.reader import JobReader, Table, TaskRecord
 from matrix.client.query.selection import Selection, select_in, selected
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job, open_table

@@ -9,7 +9,8 @@ from matrix.cli.options.limits import limit_options
 from matrix.cli.render.summary import mention_held
 from matrix.cli.render.terminal import Row, say, show
 from matrix.client.overrides import override
-from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.query.jobs import find_job
+from matrix.client.query.reader import JobReader
 from matrix.client.query.rows import job_rows
 from matrix.client.queue.agent import writing
 from matrix.client.tables import open_table

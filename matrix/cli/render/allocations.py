@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from matrix.cli.render.terminal import Row, line, say, show
-from matrix.client.query.jobs import Table
+from matrix.client.query.reader import Table
 from matrix.client.queue import policies
 from matrix.client.session import Session
 from matrix.formats.wording import duration, first_few, printable

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from matrix.cli.render.pending_reasons import label
 from matrix.cli.render.terminal import say
-from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.formats.caveats import HOW_TO_WAIT, killed_in_words, unmet_in_words
 from matrix.formats.wording import plural, printable
 from matrix.model.outcome import Caveats

@@ -14,7 +14,8 @@ from matrix.cli.options.job_spec import JobOptions
 from matrix.cli.render.terminal import say, show, write
 from matrix.client.files import FileChecker
 from matrix.client.history.samples import History
-from matrix.client.query.jobs import NoJobs, Table, find_job
+from matrix.client.query.jobs import NoJobs, find_job
+from matrix.client.query.reader import Table
 from matrix.client.query.running import running_tasks
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.messages import mention_doubts

@@ -7,7 +7,7 @@ from matrix.cli.render.terminal import Row
 from matrix.client.history.features import KindNamer, features_of
 from matrix.client.history.lookup import predictor_of
 from matrix.client.history.samples import History
-from matrix.client.query.jobs import JobReader, Table, TaskRecord
+from matrix.client.query.reader import JobReader, Table, TaskRecord
 from matrix.formats.wording import duration, listed, plural, printable, size
 from matrix.model.job import Estimate
 from matrix.model.states import StateCode

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from matrix.client.query.jobs import TaskRecord
 from matrix.client.query.output import JobOutput, Stream, unwritten_output
+from matrix.client.query.reader import TaskRecord
 from matrix.formats.wording import printable
 from matrix.model.pattern import Pattern
 from matrix.model.script import HOST

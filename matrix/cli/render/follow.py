@@ -13,7 +13,7 @@ from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import OutputFailed, line, say
 from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
-from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.rows import task_row
 from matrix.client.query.time_left import TimeLeft
 from matrix.client.query.walltime import PilotCheck, how_to_continue, is_out_of_time

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection
 from matrix.cli.render.live_output import LivePrinter
 from matrix.cli.render.task_output import OutputPrinter, tag_of, tagged
 from matrix.cli.render.terminal import STDERR, write
-from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.live_lines import EVERY_S
 from matrix.client.query.live_output import OutputWatch
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.session import Session
 from matrix.model.live_output import DESCRIPTORS, Descriptor
 

@@ -10,10 +10,10 @@ from matrix.cli.render.failure_lines import file_of
 from matrix.cli.render.pending_reasons import label
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import say
-from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.live_lines import Emit, FollowedStream, LiveLines
 from matrix.client.query.live_output import OutputWatch
 from matrix.client.query.output import BLOCK_BYTES, STREAMS, outputs_of, size_of
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.formats.wording import printable
 from matrix.model.live_output import Descriptor
 from matrix.model.records import Result

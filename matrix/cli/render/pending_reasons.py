@@ -1,7 +1,7 @@
 """Says in words what a task waits for, or why it was skipped."""
 
-from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.parents import Ancestry, BlockingParent
+from matrix.client.query.reader import STATES, JobReader, TaskRecord
 from matrix.formats.wording import printable
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.states import StateCode

@@ -11,8 +11,8 @@ from matrix.cli.render.caveats import mention_caveats
 from matrix.cli.render.failure_lines import file_of, telling_lines
 from matrix.cli.render.pending_reasons import PendingReasons, label
 from matrix.cli.render.terminal import say
-from matrix.client.query.jobs import STATES, JobReader, TaskRecord
 from matrix.client.query.output import unwritten_output
+from matrix.client.query.reader import STATES, JobReader, TaskRecord
 from matrix.client.query.rows import command_of
 from matrix.client.query.walltime import script_of
 from matrix.formats.invisible import hint_for

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from matrix.cli.render.terminal import STDOUT, OutputFailed, say, write
-from matrix.client.query.jobs import TaskRecord
 from matrix.client.query.output import JobOutput, OutputLost, Stream
+from matrix.client.query.reader import TaskRecord
 from matrix.daemon.files import allow_descriptors
 from matrix.formats.wording import plural
 from matrix.model.records import Result

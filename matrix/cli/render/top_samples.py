@@ -13,7 +13,8 @@ from matrix.cli.render.failure_lines import telling_lines
 from matrix.cli.render.summary import cause, ran_on
 from matrix.client.query.allocations import read_policies
 from matrix.client.query.clock import time_of
-from matrix.client.query.jobs import STATES, JobReader, TaskRecord, job_names, read_job
+from matrix.client.query.jobs import job_names
+from matrix.client.query.reader import STATES, JobReader, TaskRecord, read_job
 from matrix.client.session import Session
 from matrix.daemon.clock import ClusterClock
 from matrix.formats.places import by_number, first_of

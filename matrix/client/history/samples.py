@@ -17,7 +17,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from matrix.client.history.features import KindNamer, features_of
-from matrix.client.query.jobs import JobReader, Table, read_job
+from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.client.session import PendingAnswer, Session
 from matrix.home import keys
 from matrix.model.errors import InputError

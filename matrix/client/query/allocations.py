@@ -3,7 +3,7 @@
 from msgspec import msgpack
 
 from matrix.client.notices import log
-from matrix.client.query.jobs import Table
+from matrix.client.query.reader import Table
 from matrix.home import keys
 from matrix.model.policies import BatchJob, Holding, Policy, PolicyState
 from matrix.model.requests import CATALOGUE

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 
-from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.model.records import Result
 from matrix.model.states import StateCode
 

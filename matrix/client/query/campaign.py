@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.home.allocations.holdings import MOST_LAG_S
 from matrix.model.policies import Holding
 from matrix.model.records import Job, Result

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped

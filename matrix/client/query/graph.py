@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from matrix.client.query.jobs import JobReader, TaskRecord, current_offsets
+from matrix.client.query.reader import JobReader, TaskRecord, current_offsets
 from matrix.formats.graphs import MAX_GRAPH_TASKS
 from matrix.formats.wording import shortened
 from matrix.model.errors import InputError

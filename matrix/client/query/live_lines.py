@@ -12,8 +12,8 @@ from functools import lru_cache
 from operator import attrgetter
 
 from matrix.client.query.follow import follow
-from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.live_output import OutputWatch
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.session import Session
 from matrix.model.errors import InputError
 from matrix.model.live_output import ANSWER_BYTES, Descriptor, Excerpt, last_lines

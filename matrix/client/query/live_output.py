@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from matrix.client.access import refuse_other_release
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.session import NODE_S, PendingAnswer, Session
 from matrix.model.errors import ClusterError
 from matrix.model.job import CHUNK_TASKS

@@ -3,7 +3,7 @@
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.model.job import Parent
 from matrix.model.records import ChunkState, Summary
 from matrix.model.states import UNFINISHED, StateCode

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from matrix.client.query.job_command import job_command, keys_of_command
-from matrix.client.query.jobs import STATES, JobReader, Table, TaskRecord
 from matrix.client.query.read_ahead import ReadAhead, in_batches
+from matrix.client.query.reader import STATES, JobReader, Table, TaskRecord
 from matrix.client.query.running import RunningTasks, attempt_of, running_tasks
 from matrix.client.session import Session
 from matrix.client.tables import current_summary

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from matrix.client.query.clock import time_of
-from matrix.client.query.jobs import Table
+from matrix.client.query.reader import Table
 from matrix.client.session import Session
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.node_requests import GetStatus, Running

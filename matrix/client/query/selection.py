@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.formats.arrays import parse_array
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from matrix.client.query.jobs import JobReader, Table, TaskRecord
+from matrix.client.query.reader import JobReader, Table, TaskRecord
 from matrix.client.session import Session
 from matrix.cluster.directory import Directory
 from matrix.daemon.event_files import NodeLog, read_logs

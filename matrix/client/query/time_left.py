@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from matrix.client.query.clock import time_of
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.fit import Supply
 from matrix.client.submit.start_order import ESTIMATED_TASKS

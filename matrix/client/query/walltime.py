@@ -1,7 +1,7 @@
 """What the end of an allocation means for a job."""
 
 from matrix.client.query.follow import is_paused
-from matrix.client.query.jobs import read_job
+from matrix.client.query.reader import read_job
 from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
 from matrix.cluster.liveness import Patience

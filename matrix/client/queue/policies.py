@@ -4,7 +4,7 @@ import time
 from typing import Literal
 
 from matrix.client.query.allocations import read_policies
-from matrix.client.query.jobs import Table
+from matrix.client.query.reader import Table
 from matrix.client.queue.agent import Agent
 from matrix.client.session import Session
 from matrix.cluster.directory import Directory

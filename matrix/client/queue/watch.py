@@ -8,7 +8,7 @@ from typing import Self
 
 from matrix.client import access
 from matrix.client.query.allocations import coming_allocations, mention_waiting
-from matrix.client.query.jobs import Table
+from matrix.client.query.reader import Table
 from matrix.client.queue import policies
 from matrix.client.queue.agent import Agent
 from matrix.client.session import Session

@@ -11,7 +11,8 @@ from itertools import islice
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.client.query.jobs import JobReader, Table, job_outlines, read_job
+from matrix.client.query.jobs import job_outlines
+from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.client.resume.matching import Matcher
 from matrix.client.resume.new_tasks import NewTasks, outputs_in
 from matrix.client.session import Session

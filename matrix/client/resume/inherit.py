@@ -9,8 +9,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client.files import FileChecker
-from matrix.client.query.jobs import JobReader, is_uncommitted, read_job
+from matrix.client.query.jobs import is_uncommitted
 from matrix.client.query.output import FILES_REMEMBERED, files_of, link_output
+from matrix.client.query.reader import JobReader, read_job
 from matrix.client.query.selection import Selection
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.new_tasks import NewTasks

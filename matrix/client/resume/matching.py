@@ -15,8 +15,8 @@ from typing import NamedTuple
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from matrix.client.query.jobs import JobReader, TaskRecord
 from matrix.client.query.output import JobOutput
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.running import RunningTasks
 from matrix.client.resume.new_tasks import Files, NewTasks, Unmatched
 from matrix.client.resume.runs import Origin, Run, origin_of, origins_in, streams_of

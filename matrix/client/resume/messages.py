@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.resume.inherit import ResumeResult
 from matrix.formats.lines import Say
 from matrix.formats.wording import listed, plural, printable

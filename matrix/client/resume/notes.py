@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from matrix.client.files import FileChecker
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.resume.new_tasks import NewTasks
 from matrix.client.resume.runs import Run, streams_of
 from matrix.formats.makers import Makers

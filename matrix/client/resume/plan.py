@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from matrix.client.files import FileChecker
-from matrix.client.query.jobs import Table
+from matrix.client.query.reader import Table
 from matrix.client.query.running import RunningTasks
 from matrix.client.query.selection import Selection, select
 from matrix.client.resume.earlier import EarlierJobs

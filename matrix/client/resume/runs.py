@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from matrix.client.query.jobs import JobReader, TaskRecord
+from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.model.job import Adopted, Destination, JobSpec
 from matrix.model.outcome import FileStamps
 from matrix.model.pattern import Pattern

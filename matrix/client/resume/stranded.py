@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.resume.earlier import EarlierJobs
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection
 
 from matrix.client.query.follow import await_end, follow
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.query.running import RunningTasks, running_tasks
 from matrix.client.session import Session
 from matrix.model.job import CHUNK_TASKS

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
-from matrix.client.query.jobs import Table, read_job
+from matrix.client.query.reader import Table, read_job
 from matrix.client.resume.runs import Origin, Run, origins_in
 from matrix.model.errors import InputError
 from matrix.model.job import JobSpec, Parent

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from matrix.client.query.follow import is_paused
-from matrix.client.query.jobs import JobReader, Table, find_job, job_outlines, read_job
+from matrix.client.query.jobs import find_job, job_outlines
+from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.client.session import Session
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Parent

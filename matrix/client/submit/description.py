@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from matrix.client.files import FileChecker
 from matrix.client.history.samples import History
-from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.query.jobs import find_job
+from matrix.client.query.reader import JobReader
 from matrix.client.resume.inherit import ResumeResult, SameWork, inherit, share
 from matrix.client.resume.new_tasks import new_tasks
 from matrix.client.session import Session

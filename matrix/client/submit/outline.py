@@ -8,7 +8,7 @@ from itertools import chain, takewhile
 
 from msgspec import msgpack
 
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.submit.identity import Environment, Identifier
 from matrix.model.command import Command, Pattern
 from matrix.model.job import Chunk, JobSpec

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from matrix.client.access import refuse_other_release
 from matrix.client.control import erase, order_cancel
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.client.session import PendingAnswer, Session
 from matrix.client.submit.fit import Supply
 from matrix.client.submit.outline import Outliner

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.futures.durable.stored import RECORD_BYTES, keys_in, record_at, versions_in
 from matrix.futures.future import TaskFuture
 from matrix.model.job import CHUNK_TASKS

@@ -8,7 +8,7 @@ more later, so until it ends, a call that is running is stopped only if its code
 from collections import defaultdict
 from collections.abc import Container
 
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.futures.durable.earlier import EarlierCalls, EarlierChunk
 from matrix.futures.durable.stored import CallRecord, record_at
 from matrix.futures.future import Location

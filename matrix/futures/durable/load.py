@@ -8,8 +8,9 @@ from subprocess import CompletedProcess
 from typing import Any
 
 from matrix.client.notices import log
-from matrix.client.query.jobs import JobReader, Table, find_job, job_names, read_job
+from matrix.client.query.jobs import find_job, job_names
 from matrix.client.query.output import JobOutput
+from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.client.session import Session
 from matrix.client.tables import open_table, reopening_table
 from matrix.client.value_files import JobFiles

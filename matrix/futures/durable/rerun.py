@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from matrix.client.query.follow import await_tasks
-from matrix.client.query.jobs import JobReader
+from matrix.client.query.reader import JobReader
 from matrix.futures.durable.earlier import EarlierCalls, EarlierChunk
 from matrix.futures.durable.files import stamps_now
 from matrix.futures.durable.future import CallFuture

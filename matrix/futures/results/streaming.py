@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from matrix.client.notices import log
-from matrix.client.query.jobs import JobReader, TaskRecord, read_job
 from matrix.client.query.live_lines import EVERY_S, FollowedStream, LiveLines
 from matrix.client.query.live_output import OutputWatch
 from matrix.client.query.output import STREAMS, JobOutput, OutputLost
+from matrix.client.query.reader import JobReader, TaskRecord, read_job
 from matrix.client.session import Session
 from matrix.futures.future import Location, TaskFuture
 from matrix.futures.results.printing import echo

@@ -6,7 +6,8 @@ import pytest
 
 import matrix as package
 from matrix.client.query import read_ahead
-from matrix.client.query.jobs import JobReader, find_job
+from matrix.client.query.jobs import find_job
+from matrix.client.query.reader import JobReader
 from matrix.client.query.selection import select_in, selected
 from matrix.client.session import Session
 from matrix.client.tables import open_table

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
+from matrix.model.estimate import Estimate
 from matrix.model.process import ProcessState
 from matrix.model.resources import Demand, Positive
 from matrix.model.script import BatchScript
@@ -95,6 +96,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An executor prints their output while they run. Only clients read it."""
     kind: str | None = None
     """The name under which history keeps these tasks, if one was given. Only clients read it."""
+    fill_until: float | None = None
+    """For `--fill`: when its window closes, in the cluster's time. Infinity if it has no window."""
 
     @property
     def needed_s(self) -> float | None:
@@ -145,18 +148,6 @@ class Adopted(Struct, frozen=True, array_like=True, gc=False):
     chunk: int
     offset: int
     index: int
-
-
-class Estimate(Struct, frozen=True, array_like=True, gc=False):
-    """What history says of one task. It steers the schedule, and never ends an attempt."""
-
-    cpus: Positive
-    """The cores planned for the task. Only a moldable task's differ from its demand."""
-    seconds: float | None = None
-    """The predicted run time on that many cores."""
-    upper_s: float | None = None
-    upper_bytes: int | None = None
-    """An upper bound on the task's peak memory."""
 
 
 class Limits(Struct, frozen=True, array_like=True, gc=False):

@@ -112,6 +112,8 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     launch: Launch = "rank"
     max_cpus: Positive | None = None
     """Makes a plain task moldable: it gets from `cpus` to this many cores."""
+    is_memory_auto: bool = False
+    """For `--mem auto`: it reserves what history predicts, and has no limit of its own."""
 
     def need(self, ranks: int, capacity: Amount) -> Amount:
         """What this many of the task's ranks take of a node."""

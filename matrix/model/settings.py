@@ -152,3 +152,5 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     values_address: str = ""
     """Where it serves its value files, if the cluster directory is not shared."""
     has_private_part: bool = False
+    cpu_model: str = ""
+    """The name of the host's processor, if it is known."""

@@ -22,7 +22,8 @@ from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.home import keys
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
-from matrix.model.job import MAX_ORDERED_TASKS, Chunk, Estimate, JobSpec
+from matrix.model.estimate import Estimate
+from matrix.model.job import MAX_ORDERED_TASKS, Chunk, JobSpec
 from matrix.model.pattern import Placeholder
 from matrix.model.requests import CATALOGUE
 from matrix.model.resources import CORES, Amount, Demand

@@ -21,7 +21,8 @@ from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
-from matrix.model.job import Chunk, Estimate, JobSpec
+from matrix.model.estimate import Estimate
+from matrix.model.job import Chunk, JobSpec
 from matrix.model.node_requests import GetStatus
 from matrix.model.requests import CATALOGUE, PutHistory
 from matrix.planning.prediction import Sample

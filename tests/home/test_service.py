@@ -3,7 +3,8 @@
 import pytest
 from msgspec import msgpack
 
-from matrix.model.job import CHUNK_TASKS, Chunk, Estimate
+from matrix.model.estimate import Estimate
+from matrix.model.job import CHUNK_TASKS, Chunk
 from matrix.model.node_requests import Stop
 from matrix.model.requests import Append, Cancel, Close, NewJob, Page, PutChunks, Retry, Scan
 from tests.home.harness import Answer, Refusal, chunk

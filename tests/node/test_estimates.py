@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from matrix.model.job import Estimate
+from matrix.model.estimate import Estimate
 from matrix.model.states import StateCode
 from matrix.simulation.fabric.launcher import Behaviour
 

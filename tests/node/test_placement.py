@@ -2,7 +2,7 @@
 
 import pytest
 
-from matrix.model.job import Estimate
+from matrix.model.estimate import Estimate
 from matrix.model.records import Eligibility
 from matrix.model.requests import ClientPresent, Widen
 from matrix.model.settings import NO_EARLIER_JOB, ClusterSettings, Walltime

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options.fill import JobCommand
 from matrix.cli.options.job_flags import job_options
 from matrix.cli.options.job_spec import JobOptions
 from matrix.cli.render.dry_run import dry_run
@@ -23,15 +24,13 @@ from matrix.client.queue.submitting import mention_queued, submitting
 from matrix.client.resume.inherit import ResumeResult
 from matrix.client.resume.messages import say_resumed
 from matrix.client.session import Session
-from matrix.client.submit.description import EarlierWork, JobDescription, submit_described
+from matrix.client.submit.description import JobDescription, submit_described
 from matrix.client.tables import reopening_reader
 from matrix.cluster.directory import Directory
 from matrix.model.errors import InputError
 
 if TYPE_CHECKING:
     from matrix.client.queue.watch import QueueWatch
-
-_COMMAND_FOLLOWS = {"allow_interspersed_args": False}
 
 
 class _Printing(NamedTuple):
@@ -42,7 +41,7 @@ class _Printing(NamedTuple):
     line_buffer: bool
 
 
-@click.command("run", context_settings=_COMMAND_FOLLOWS)
+@click.command("run", cls=JobCommand)
 @job_options
 @click.option("-k", "--keep-order", is_flag=True, help="Print output in input order.")
 @click.option("--tag", is_flag=True, help="Start each line of output with the task's values.")
@@ -85,7 +84,7 @@ def run_command(
     if line_buffer and (quiet or as_json):
         raise InputError("--line-buffer prints output, which --quiet and --json leave out.")
     options = JobOptions.of(given)
-    description = _describe(options)
+    description = options.describe()
     if options.dry_run:
         dry_run(directory, options, description, as_json=as_json)
         return 0
@@ -96,7 +95,9 @@ def run_command(
         if line_buffer:
             access.refuse_other_release(session, "it has no --line-buffer")
         began = time.monotonic()
-        submitted, resumed = _submit(session, options, description, owns=True)
+        submitted, resumed = submit_described(
+            session, description, options.earlier_work, say, owns=True
+        )
         session.only_watch()
         with reopening_reader(session, submitted) as reader, ExitStack() as while_running:
             while_running.enter_context(cancel_on_interrupt(session, reader))
@@ -119,7 +120,9 @@ def _run_in_queue(
     with ExitStack() as while_running:
         with writing(directory, queues=True) as session:
             began = time.monotonic()
-            submitted, resumed = _submit(session, options, description, owns=True)
+            submitted, resumed = submit_described(
+                session, description, options.earlier_work, say, owns=True
+            )
             while_running.enter_context(cancel_on_interrupt(partial(writing, directory), submitted))
             if options.resume:
                 say_resumed(submitted, resumed, say, quiet=printing.quiet)
@@ -150,7 +153,7 @@ def _follow(
     return status or int(monitor.has_lost_output)
 
 
-@click.command("submit", context_settings=_COMMAND_FOLLOWS)
+@click.command("submit", cls=JobCommand)
 @job_options
 @o.queue_option
 @o.quiet_option
@@ -167,12 +170,14 @@ def submit_command(
       matrix wait last
     """
     options = JobOptions.of(given)
-    description = _describe(options)
+    description = options.describe()
     if options.dry_run:
         dry_run(directory, options, description, as_json=as_json)
         return 0
     with submitting(directory, queue) as session:
-        reader, resumed = _submit(session, options, description, owns=False)
+        reader, resumed = submit_described(
+            session, description, options.earlier_work, say, owns=False
+        )
         if options.resume:
             say_resumed(reader, resumed, say, quiet=quiet)
         if as_json:
@@ -182,18 +187,3 @@ def submit_command(
         mention_temporary(session, reader.id)
         mention_queued(session, reader.id, say, quiet=quiet)
     return 0
-
-
-def _describe(options: JobOptions) -> JobDescription:
-    if options.workflow is None:
-        return options.describe()
-    from matrix.cli.options.workflow import describe_workflow
-
-    return describe_workflow(options, options.workflow)
-
-
-def _submit(
-    session: Session, options: JobOptions, description: JobDescription, *, owns: bool
-) -> tuple[JobReader, ResumeResult]:
-    earlier = EarlierWork(*(getattr(options, name) for name in EarlierWork._fields))
-    return submit_described(session, description, earlier, say, owns=owns)

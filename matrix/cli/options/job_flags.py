@@ -7,6 +7,7 @@ from click.shell_completion import CompletionItem
 
 from matrix.cli.options import common as o
 from matrix.cli.options.by_row import ByRow
+from matrix.cli.options.fill import fill_option
 from matrix.formats.units import parse_cpus
 from matrix.model.errors import InputError
 from matrix.model.job import Distribution, Order, checked_kind
@@ -103,6 +104,7 @@ job_options = o.options(
     ),
     click.option("--retries", type=o.COUNT, default=0, metavar="N", help="Extra attempts."),
     click.option("--restartable", is_flag=True, help="Start however little time the node has."),
+    fill_option,
     click.option(
         "--order",
         type=click.Choice(get_args(Order)),

@@ -1,5 +1,6 @@
 """The job that the options of `run` and `submit` describe."""
 
+import math
 import os
 import re
 import shlex
@@ -17,7 +18,7 @@ from matrix.cli.options import validation
 from matrix.cli.options.by_row import Settings, Unfilled, with_own_resources
 from matrix.cli.render.terminal import say, standard_input
 from matrix.client.submit import submitter
-from matrix.client.submit.description import JobDescription
+from matrix.client.submit.description import EarlierWork, JobDescription
 from matrix.client.submit.inputs import Requirements
 from matrix.client.submit.start_order import OrderingOptions
 from matrix.client.submit.submission import NamedSpec
@@ -70,6 +71,7 @@ class JobOptions(Struct, frozen=True):
     grace: float
     retries: int
     restartable: bool
+    fill: float | None
     order: Order | None
     distribution: Distribution
     batch: int | None
@@ -104,6 +106,10 @@ class JobOptions(Struct, frozen=True):
             raise InputError("--redo goes with --resume. Without that, every task runs.")
         if options.why and not (options.dry_run and options.resume):
             raise InputError("--why goes with --dry-run --resume.")
+        if options.fill and (options.order or options.distribution != "steal"):
+            raise InputError(
+                "--fill chooses the order itself. Leave out --order and --distribution."
+            )
         if by_row and options.distribution != "steal":
             raise InputError(f"--distribution {options.distribution} is for tasks that are alike.")
         return options
@@ -112,10 +118,21 @@ class JobOptions(Struct, frozen=True):
     def has_earlier_jobs(self) -> bool:
         return bool(self.after or self.after_any or self.after_each)
 
+    @property
+    def earlier_work(self) -> EarlierWork:
+        return EarlierWork(*(getattr(self, name) for name in EarlierWork._fields))
+
     def sources(self) -> Sources:
         return Sources(**{name: getattr(self, name) for name in Sources.__struct_fields__})
 
     def describe(self) -> JobDescription:
+        return self._describe_tasks()._replace(window_s=self.fill or math.inf)
+
+    def _describe_tasks(self) -> JobDescription:
+        if self.workflow is not None:
+            from matrix.cli.options.workflow import describe_workflow
+
+            return describe_workflow(self, self.workflow)
         if self.script is not None:
             from matrix.cli.options.script import describe_script
 
@@ -202,6 +219,7 @@ class JobOptions(Struct, frozen=True):
             stderr=_destination(self.stderr, pattern),
             append=self.append,
             restartable=self.restartable,
+            fill_until=math.inf if self.fill else None,
             order=self.order or "given",
             distribution=self.distribution,
             batch=self.batch or 1,

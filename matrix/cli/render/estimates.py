@@ -9,7 +9,7 @@ from matrix.client.history.lookup import predictor_of
 from matrix.client.history.samples import History
 from matrix.client.query.reader import JobReader, Table, TaskRecord
 from matrix.formats.wording import duration, listed, plural, printable, size
-from matrix.model.job import Estimate
+from matrix.model.estimate import Estimate
 from matrix.model.states import StateCode
 from matrix.planning.prediction import Curve
 

@@ -10,7 +10,8 @@ from matrix.client.history.features import KindNamer
 from matrix.client.history.samples import KINDS_PER_JOB, History, KindHistory
 from matrix.formats.sizes import InputSizes
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk, Estimate, JobSpec
+from matrix.model.estimate import Estimate
+from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import Pattern
 from matrix.planning.prediction import SIZE, Predictor, Sample
 

@@ -1,5 +1,6 @@
 """A job of commands as its submitter describes it, and every step from there to the table."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ class JobDescription(NamedTuple):
     """As in `Lineage`."""
     resource_columns: frozenset[int] = frozenset()
     """The values that only say how much a task needs, and so are no part of what it does."""
+    window_s: float = math.inf
+    """Of `--fill`. It opens when the job is submitted."""
 
 
 class EarlierWork(NamedTuple):

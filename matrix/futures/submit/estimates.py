@@ -9,7 +9,8 @@ from matrix.client.history.samples import KINDS_PER_JOB, History
 from matrix.client.session import Session
 from matrix.client.submit.submission import for_process
 from matrix.model.errors import ClusterError
-from matrix.model.job import Estimate, JobSpec
+from matrix.model.estimate import Estimate
+from matrix.model.job import JobSpec
 from matrix.planning.prediction import Predictor
 
 

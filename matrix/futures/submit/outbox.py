@@ -18,7 +18,8 @@ from matrix.futures.results.delivery import Futures
 from matrix.futures.submit.dropped import dropped_calls
 from matrix.futures.submit.estimates import Estimates
 from matrix.futures.submit.numbering import Numbering
-from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Estimate, Limits, Parent
+from matrix.model.estimate import Estimate
+from matrix.model.job import CHUNK_BYTES, CHUNK_TASKS, Chunk, Limits, Parent
 from matrix.model.requests import Append, Cancel
 
 WINDOW = 8

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from matrix.model.estimate import Estimate
 from matrix.model.events import KillReason
-from matrix.model.job import CHUNK_TASKS, Estimate, Limits
+from matrix.model.job import CHUNK_TASKS, Limits
 from matrix.model.launcher_messages import Attempt, RankMap
 from matrix.model.outcome import Stamps
 from matrix.model.overrides import over

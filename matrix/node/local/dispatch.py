@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from matrix.model.job import Estimate
+from matrix.model.estimate import Estimate
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.node.attempts.attempts import Attempts
@@ -15,7 +15,8 @@ from matrix.node.health.checks import HealthChecks
 from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.gpu_turns import GpuTurns
 from matrix.node.local.launchers import Launchers
-from matrix.node.local.sizing import moulded, with_more_memory
+from matrix.node.local.memory import with_memory
+from matrix.node.local.sizing import moulded
 from matrix.node.local.slot_group import SlotGroup
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.local.waiting import WaitingTasks
@@ -110,8 +111,10 @@ class Dispatcher:
             estimate = inputs.chunk.estimate(tasks.start)
             size = self._size(queue, need, tasks, estimate, window)
             count = min(permitted, window.available(longest_s(queue.spec, estimate)) // size)
-            if queue.spec.demand.max_cpus or (
-                window.is_contested and (estimate or size.gpu_shares)
+            if (
+                queue.spec.demand.max_cpus
+                or queue.spec.demand.is_memory_auto
+                or (window.is_contested and (estimate or size.gpu_shares))
             ):
                 count = min(count, 1)
             if self._launchers.is_starved or not (
@@ -130,14 +133,18 @@ class Dispatcher:
         window: BackfillWindow,
     ) -> Amount:
         capacity, demand = self._slots.capacity, queue.spec.demand
-        need = with_more_memory(need, tasks, estimate, capacity)
         if demand.max_cpus is None:
-            return need
+            return with_memory(need, demand, tasks, estimate, capacity)
+
+        def at(cores: int) -> Amount:
+            there = estimate and estimate.on(cores, self._slots.cpu_model)
+            return with_memory(need.with_count(CORES, cores), demand, tasks, there, capacity)
+
         # Width costs efficiency, which is only worth paying while no other job waits.
         if any(other is not queue and other.startable for other in self._queues.ready):
-            return moulded(need, demand, demand.cpus, capacity, 0, 1)
-        planned = estimate.cpus if estimate else demand.cpus
-        return moulded(need, demand, planned, capacity, window.available()[CORES], queue.startable)
+            return at(moulded(at(demand.cpus), demand, demand.cpus, capacity, 0, 1)[CORES])
+        planned, free = estimate.cpus if estimate else demand.cpus, window.available()[CORES]
+        return at(moulded(at(demand.cpus), demand, planned, capacity, free, queue.startable)[CORES])
 
     def _start(self, queue: RunQueue, size: Amount, count: int, window: BackfillWindow) -> int:
         """Give one launcher its part of `count` tasks. Returns how many started."""
@@ -169,7 +176,10 @@ class Dispatcher:
         A large value does: its dependants go first, or such values would pile up.
         """
         spec = queue.spec
-        may_differ = spec.demand.max_cpus or (spec.demand.memory_bytes and spec.retries)
+        demand = spec.demand
+        may_differ = (
+            demand.max_cpus or demand.is_memory_auto or (demand.memory_bytes and spec.retries)
+        )
         is_in_doubt = queue.standing is not Standing.HEALTHY or self._health.is_doubted(queue)
         may_pile_up = queue.has_large_values and queue.inputs.has_graph
         may_reorder = spec.max_fails or is_in_doubt or may_pile_up

@@ -2,20 +2,7 @@
 
 import math
 
-from matrix.model.job import Estimate
-from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, MEMORY, Amount, Demand
-
-
-def with_more_memory(
-    need: Amount, task_range: TaskRange, estimate: Estimate | None, capacity: Amount
-) -> Amount:
-    """Doubles the memory for each attempt that ran out, or takes history's bound if larger."""
-    if not task_range.overflows:
-        return need
-    predicted = (estimate and estimate.upper_bytes) or 0
-    memory = min(max(need[MEMORY] << task_range.overflows, predicted), capacity[MEMORY])
-    return need.with_count(MEMORY, memory)
 
 
 def moulded(

@@ -15,6 +15,7 @@ from matrix.node.local.pinning import Pinning
 class SlotAllocator:
     def __init__(self, node: NodeSettings) -> None:
         self.capacity = node.capacity
+        self.cpu_model = node.cpu_model
         self.free = node.capacity
         self._pinning = Pinning(node)
         self._ids = itertools.count(1)

@@ -6,8 +6,9 @@ is deferred by a guess starts after all if it has no better prospect and cores w
 
 import math
 
+from matrix.model.estimate import Estimate
 from matrix.model.events import Deferred, spans_of
-from matrix.model.job import Estimate, JobSpec
+from matrix.model.job import JobSpec
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import FRESH

@@ -7,7 +7,8 @@ from typing import get_args
 from msgspec.structs import replace
 
 from matrix.model.command import Command
-from matrix.model.job import Chunk, Distribution, Estimate, JobSpec, Parent
+from matrix.model.estimate import Estimate
+from matrix.model.job import Chunk, Distribution, JobSpec, Parent
 from matrix.model.records import Job
 from matrix.model.resources import Demand
 from matrix.simulation.fabric.checker import TaskId

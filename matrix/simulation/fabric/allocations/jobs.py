@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
-from matrix.model.job import Chunk, Estimate, JobSpec
+from matrix.model.estimate import Estimate
+from matrix.model.job import Chunk, JobSpec
 from matrix.model.policies import Policy, Prospect, default_margin_s
 from matrix.model.records import Eligibility, Job
 from matrix.model.resources import CORES, GPUS, Amount, Demand

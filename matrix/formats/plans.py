@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -48,13 +48,21 @@ class PlanTask:
     serial_fraction: float
     widths: range
     """The numbers of cores on which the task fits the machine, the memory and the window."""
+    bound: tuple[float, float] | None = None
+    """It may take up to a + b / cores seconds, and must end in time even then."""
 
     def run_s(self, cores: int) -> float:
         return self.serial_s * (self.serial_fraction + (1 - self.serial_fraction) / cores)
 
+    def longest_s(self, cores: int) -> float:
+        return self.bound[0] + self.bound[1] / cores if self.bound else self.run_s(cores)
+
     def widths_within(self, seconds: float) -> range:
-        too_slow = bisect_left(self.widths, True, key=lambda n: self.run_s(n) <= seconds)
+        too_slow = bisect_left(self.widths, True, key=lambda n: self.longest_s(n) <= seconds)
         return self.widths[too_slow:]
+
+    def within(self, window_s: float) -> "PlanTask":
+        return replace(self, widths=self.widths_within(window_s * (1 + _ROUNDING)))
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,10 @@ class Problem:
     cores: int
     window_s: float
     tasks: list[PlanTask]
+    busy: tuple[tuple[float, int], ...] = ()
+    """Until when other tasks have some of the cores, and how many."""
+    opens_s: float = 0.0
+    """No task starts earlier."""
 
     @property
     def capacity(self) -> float:
@@ -141,9 +153,9 @@ def _task(entry: _Entry, machine: _Machine, where: str) -> PlanTask:
             f"and the machine has {machine.memory_mb / machine.cores:,.10g}."
         )
     task = PlanTask(entry.name, entry.serial_s, entry.serial_fraction, widths[too_narrow:])
-    if not (widths := task.widths_within(machine.window_s * (1 + _ROUNDING))):
+    if not (task := task.within(machine.window_s)).widths:
         raise InputError(
             f"{impossible} takes {task.run_s(widest):,.10g} s, "
             f"and the window is {machine.window_s:,.10g} s."
         )
-    return PlanTask(task.name, task.serial_s, task.serial_fraction, widths)
+    return task

@@ -15,10 +15,11 @@ class CoreRequest(NamedTuple):
     task: PlanTask
     cores: int
     run_s: float
+    longest_s: float
 
 
 def request(task: PlanTask, cores: int) -> CoreRequest:
-    return CoreRequest(task, cores, task.run_s(cores))
+    return CoreRequest(task, cores, task.run_s(cores), task.longest_s(cores))
 
 
 class PlacedTask(NamedTuple):
@@ -51,6 +52,14 @@ class Schedule(NamedTuple):
         return [placement.request for placement in self.placements[first:]] + self.unplaced
 
 
+def running_at(
+    now: float, problem: Problem, placements: Sequence[PlacedTask]
+) -> list[tuple[float, int]]:
+    """The end and the cores of all that has yet to end, in no order."""
+    running = [(one.end_s, one.cores) for one in placements if one.end_s > now]
+    return running + [one for one in problem.busy if one[0] > now]
+
+
 def lay_out(
     problem: Problem,
     requests: Iterable[CoreRequest],
@@ -67,26 +76,26 @@ def lay_out(
     it needs to end in time, and with `fill` those that no other task could use.
     """
     placements, waiting, unplaced = list(after), list(requests), []
-    now, latest_end_s = after[-1].start_s if after else 0.0, problem.latest_end_s
-    running = [(placement.end_s, placement.cores) for placement in after if placement.end_s > now]
+    now, latest_end_s = after[-1].start_s if after else problem.opens_s, problem.latest_end_s
+    running = running_at(now, problem, after)
     heapify(running)
     free = problem.cores - sum(cores for _, cores in running)
     while waiting:
         for place, wanted in enumerate(waiting[:reach] if free else ()):
             if wanted.cores > free:
                 continue
-            task, cores, run_s = wanted
-            if run_s > (left_s := latest_end_s - now):
-                if not widen or task.run_s(task.widths[-1]) > left_s:
+            task, cores, run_s, longest_s = wanted
+            if longest_s > (left_s := latest_end_s - now):
+                if not widen or task.longest_s(task.widths[-1]) > left_s:
                     unplaced.append(waiting.pop(place))
                     break
-                if task.run_s(min(free, task.widths[-1])) > left_s:
+                if task.longest_s(min(free, task.widths[-1])) > left_s:
                     continue
                 cores = task.widths_within(left_s)[0]
                 run_s = task.run_s(cores)
             del waiting[place]
             if fill and cores < free and all(one.cores > free - cores for one in waiting[:reach]):
-                _, cores, run_s = wanted = request(task, min(free, task.widths[-1]))
+                _, cores, run_s, _ = wanted = request(task, min(free, task.widths[-1]))
             placements.append(PlacedTask(wanted, cores, now, now + run_s))
             heappush(running, (now + run_s, cores))
             free -= cores

@@ -4,13 +4,21 @@ A search yields its best schedule after every step and never reads a clock. So a
 step, and the caller's time limit only decides how many are taken.
 """
 
+import math
 from collections import deque
 from collections.abc import Generator
 from itertools import cycle, islice
 from random import Random
 
 from matrix.formats.plans import Problem
-from matrix.planning.moldable.schedule import IN_ORDER, OVERTAKING, Schedule, lay_out, request
+from matrix.planning.moldable.schedule import (
+    IN_ORDER,
+    OVERTAKING,
+    Schedule,
+    lay_out,
+    request,
+    running_at,
+)
 
 Search = Generator[Schedule, None, Schedule]
 
@@ -73,7 +81,7 @@ def _cool(best: Schedule, heat: float, filling: float, random: Random) -> Search
         span = placed * min(1, _TAIL / placed) ** progress
         kept = placed - 1 - int(span * random.random())
         other = _neighbour(current, kept, random, fill=random.random() < filling)
-        other_energy = _energy(other)
+        other_energy = _energy(other) if other.placements else math.inf
         if other_energy - energy <= temperature * random.expovariate(1):
             current, energy = other, other_energy
         if other.loss < best.loss:
@@ -109,18 +117,12 @@ def _energy(schedule: Schedule) -> float:
     The loss alone moves by whole tasks, and so cannot tell a near miss from a hopeless one.
     """
     problem, now = schedule.problem, schedule.placements[-1].start_s
-    running = sorted(
-        [
-            (placement.end_s, placement.cores)
-            for placement in schedule.placements
-            if placement.end_s > now
-        ]
-    )
+    running = sorted(running_at(now, problem, schedule.placements))
     free, credit_s = problem.cores - sum([cores for _, cores in running]), 0.0
     for at, cores in [(now, 0), *running]:
         free += cores
-        for task, _, _ in schedule.unplaced[:3]:
+        for task, _, _, _ in schedule.unplaced[:3]:
             if free >= task.widths[0]:
-                share = (problem.window_s - at) / task.run_s(min(free, task.widths[-1]))
+                share = (problem.window_s - at) / task.longest_s(min(free, task.widths[-1]))
                 credit_s = max(credit_s, min(1, share) * task.serial_s)
     return schedule.loss - _CREDIT * credit_s / problem.capacity

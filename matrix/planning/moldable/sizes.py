@@ -1,0 +1,84 @@
+"""What a job's task would take of one node at each width, and how a plan sees that."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+
+from matrix.formats.plans import PlanTask
+from matrix.model.estimate import Estimate
+from matrix.model.resources import CORES, MEMORY, Amount, Demand
+
+
+class TaskSizes:
+    """For a task that the node can run alone. A plan counts only cores.
+
+    So a task that needs a share of the memory, the GPUs or a named resource counts as that share of
+    the cores. If it is moldable it gets those cores, and otherwise they idle in the plan.
+    """
+
+    def __init__(
+        self,
+        demand: Demand,
+        estimate: Estimate,
+        capacity: Amount,
+        cpu_model: str = "",
+        *,
+        least_cores: int = 1,
+        correct: Callable[[Estimate], Estimate] = lambda estimate: estimate,
+    ) -> None:
+        """`least_cores` is what every task counts as, so that no more run than `--jobs` allows."""
+        self._demand = demand
+        self._estimate = estimate
+        self._capacity = capacity
+        self._cpu_model = cpu_model
+        self._least_cores = least_cores
+        self._correct = correct
+        self._need = demand.need(demand.ranks or 1, capacity)
+        widths = range(demand.cpus, min(demand.max_cpus or demand.cpus, capacity[CORES]) + 1)
+        too_narrow = bisect_left(widths[:-1], True, key=lambda cpus: self._counts_as(cpus) <= cpus)
+        self.widths = widths[too_narrow:]
+        """The values that `MATRIX_CPUS` may have."""
+
+    def at(self, cpus: int) -> Estimate:
+        return self._correct(self._estimate.on(cpus, self._cpu_model))
+
+    def width_for(self, cores: int) -> int:
+        """The width of a task to which a plan has given so many cores."""
+        return max(self.widths[0], min(cores, self.widths[-1]))
+
+    def plan_task(self, name: str, window_s: float, *, is_bounded: bool = True) -> PlanTask:
+        """Needs a predicted run time. The result has no widths if the window is too short.
+
+        If it `is_bounded`, the task must end in time even by its upper bound.
+        """
+        least, most = self.widths[0], self.widths[-1]
+        narrow, wide = self.at(least), self.at(most)
+        assert narrow.seconds is not None and wide.seconds is not None
+        bounds = narrow.upper_s or narrow.seconds, wide.upper_s or wide.seconds
+        if least < most:
+            fixed_s, shared_s = _amdahl(least, most, narrow.seconds, wide.seconds)
+            widths, bound = self.widths, _amdahl(least, most, *bounds)
+        else:
+            # Its work is that of the cores that it really has.
+            cores, own = self._counts_as(most), max(most, self._need[CORES])
+            fixed_s, shared_s = _amdahl(1, cores, own * wide.seconds, wide.seconds)
+            widths, bound = range(cores, cores + 1), (bounds[1], 0.0)
+        serial_s = max(fixed_s + shared_s, 1e-6)
+        task = PlanTask(name, serial_s, fixed_s / serial_s, widths, bound if is_bounded else None)
+        return task.within(window_s)
+
+    def _counts_as(self, cpus: int) -> int:
+        need, capacity = self._need, self._capacity
+        if not need[MEMORY] and (predicted := self._estimate.on(cpus, self._cpu_model).upper_bytes):
+            need = need.with_count(MEMORY, predicted)
+        shares = [n / capacity[name] for name, n in need.counts.items() if capacity[name]]
+        if need.gpu_shares:
+            shares.append(need.gpu_parts / capacity.gpu_parts)
+        cores = math.ceil(max(shares) * capacity[CORES] - 1e-9)
+        return min(max(cpus, cores, self._least_cores), capacity[CORES])
+
+
+def _amdahl(least: int, most: int, narrow_s: float, wide_s: float) -> tuple[float, float]:
+    """Returns the a and b for which a + b / cores gives these times at these two widths."""
+    shared_s = (narrow_s - wide_s) / (1 / least - 1 / most) if least < most else 0.0
+    return wide_s - shared_s / most, shared_s

@@ -104,12 +104,14 @@ class Peers:
         self.messages_sent = 0
         self.has_keeper = cluster.keeper is not None
         self._host_names: dict[str, str] = {}
+        self._cpu_models: dict[str, str] = {}
         self.on_view()
 
     def on_view(self) -> None:
         self.view = self._replica.view
         # The names of departed members stay: a multi-node task may end after one of its nodes left.
         self._host_names.update((m.name, host_name(m)) for m in self.view.members)
+        self._cpu_models.update((m.name, settings_of(m).cpu_model) for m in self.view.members)
         self.capacities = {
             m.name: settings_of(m).capacity for m in self.view.members if not m.draining
         }
@@ -163,6 +165,11 @@ class Peers:
     def host_names(self, names: Iterable[str]) -> tuple[str, ...]:
         """The `host_name` of each of these present or former members."""
         return tuple([self._host_names[name] for name in names])
+
+    def cpu_model(self, names: Iterable[str]) -> str:
+        """The CPU model that these present or former members share. Empty if they differ."""
+        models = {self._cpu_models[name] for name in names}
+        return models.pop() if len(models) == 1 else ""
 
     def send(self, name: str, message: PeerMessage) -> None:
         self.messages_sent += 1

@@ -31,6 +31,7 @@ class Machine(Struct, frozen=True):
     numa_nodes: tuple[NumaNode, ...] = ()
     installed_cores: int | None = None
     """All of the machine's cores, including those that this process may not use."""
+    cpu_model: str = ""
 
 
 def survey() -> Machine:
@@ -49,6 +50,7 @@ def survey() -> Machine:
         os.environ.get("SLURMD_NODENAME"),
         numa_nodes,
         os.cpu_count(),
+        topology.cpu_model(),
     )
 
 

@@ -11,6 +11,9 @@ from matrix.formats.number_lists import expand_numbers
 from matrix.model.settings import NumaNode
 
 ROOT = Path("/")
+_CPUINFO_BYTES = 2048
+"""Enough for the first processor's name. The whole file takes long to make on a large machine."""
+_MODEL_CHARACTERS = 64
 
 
 class Device(NamedTuple):
@@ -19,6 +22,28 @@ class Device(NamedTuple):
     uuid: str
     numa_node: int
     """-1 if the kernel does not say."""
+
+
+def cpu_model() -> str:
+    """The name of the first processor. It is empty if the kernel does not say."""
+    try:
+        with (ROOT / "proc/cpuinfo").open("rb", buffering=0) as file:
+            text = file.read(_CPUINFO_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
+    fields = dict(reversed(re.findall(r"(?m)^(\w[\w ]*?)[ \t]*:[ \t]*(.*)\n", text)))
+    return " ".join(_model_name(fields).split())[:_MODEL_CHARACTERS]
+
+
+def _model_name(fields: Mapping[str, str]) -> str:
+    if "CPU part" in fields:  # ARM's "model name", if there is one, is only the instruction set.
+        return f"ARM {fields.get('CPU implementer', '')} part {fields['CPU part']}"
+    if name := fields.get("model name"):
+        # A hypervisor may give processors of many generations one name, such as "AMD EPYC".
+        is_vague = not re.search(r"\d\d\d", name) and "cpu family" in fields
+        return f"{name} {fields['cpu family']}/{fields.get('model', '')}" if is_vague else name
+    # POWER's is like "POWER9 (architected), altivec supported". RISC-V has "uarch".
+    return re.split(r"[,(]", fields.get("cpu", ""))[0] or fields.get("uarch", "")
 
 
 def gpu_devices() -> list[Device]:

@@ -161,3 +161,23 @@ def test_gpus_that_no_variable_names_are_taken_if_they_are_the_jobs(
     add_nvidia(tmp_path)
     [node] = Shape().divide(machine=allotment.limit(machine.survey()))
     assert sorted(node.gpu_ids) == list(gpus)
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "model"),
+    [
+        ("cpu family\t: 6\nmodel\t\t: 85\nmodel name\t: Xeon   Gold 6148", "Xeon Gold 6148"),
+        ("cpu family\t: 25\nmodel\t\t: 1\nmodel name\t: AMD EPYC", "AMD EPYC 25/1"),
+        ("CPU implementer\t: 0x41\nCPU part\t: 0xd4f\n\nCPU part\t: 0xd05", "ARM 0x41 part 0xd4f"),
+        ("cpu\t\t: POWER9 (architected), altivec supported\nmodel\t\t: 8335-GTH", "POWER9"),
+        ("isa\t\t: rv64imafdc\nuarch\t\t: sifive,u74-mc", "sifive,u74-mc"),
+        ("power management:", ""),
+        (None, ""),
+    ],
+)
+def test_a_node_knows_its_cpu_model(monkeypatch, tmp_path, cpuinfo, model):
+    monkeypatch.setattr(topology, "ROOT", tmp_path)
+    if cpuinfo:
+        write(tmp_path / "proc/cpuinfo", f"processor\t: 0\n{cpuinfo}")
+    [node] = Shape().divide()
+    assert node.cpu_model == model

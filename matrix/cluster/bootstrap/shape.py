@@ -110,6 +110,7 @@ class Shape:
                 listen=self.listen or "127.0.0.1",
                 slurm_node=machine.slurm_node,
                 numa_nodes=machine.numa_nodes,
+                cpu_model=machine.cpu_model,
             )
             for node in range(nodes)
         ]

@@ -11,6 +11,7 @@ from matrix.model.overrides import Overrides
 from matrix.model.policies import Prospect
 from matrix.model.records import Cancels, Eligibility, Id, TaskRange
 from matrix.model.resources import Amount, Count, Demand
+from matrix.model.task_classes import TaskClass
 from matrix.model.values import ValueFile
 
 
@@ -139,12 +140,15 @@ class GroupLoad(Struct, frozen=True, array_like=True):
     queued: int
     running: int
     seconds: float | None
-    """A task's expected run time."""
+    """The expected run time of a task that has no estimate."""
     upper_s: float | None
     """What history says that the next task takes at most."""
     timeout_s: float | None
     """None too if the tasks are restartable, and so start however little time is left."""
     max_running: int | None
+    queued_classes: list[TaskClass] = []
+    running_classes: list[TaskClass] = []
+    """Both leave out tasks that have no estimate."""
 
 
 class ActiveJob(Struct, frozen=True, array_like=True):

@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from matrix.home.allocations.survey import Findings, Group
+from matrix.home.allocations.work import GroupWork
 from matrix.model.peer_messages import GroupLoad
 from matrix.model.policies import Policy, PolicyState, Prospect
-from matrix.model.resources import CORES
+from matrix.model.resources import CORES, Amount, Demand
 from matrix.model.settings import FRESH, Pilot
 from matrix.peers import PilotNodes
 
@@ -63,21 +66,24 @@ def needs(
         load, job = group.load, findings.jobs.get(group.load.job)
         if job is None or not job.eligibility.admits(_ANY_WORKER, job.job, pilots):
             continue
-        queued = _startable(group)
+        queued, work = _startable(group), GroupWork(group, may_grow=job.may_grow)
         for pilot, capacities in others:
             has_time = pilot.stops_at - now >= (load.timeout_s or load.upper_s or 0)
-            slots = load.demand.at_once(list(capacities.values()))
-            if has_time and slots and job.eligibility.admits(pilot, job.job, pilots):
-                room = 1 - used[pilot.name]
+            nodes = list(capacities.values())
+            is_able = has_time and load.demand.fits(nodes)
+            if is_able and job.eligibility.admits(pilot, job.job, pilots):
+                filled = work.fills(nodes, queued, [pilot.name], WORTHWHILE_S)
                 running = group.running[pilot.name]
-                share, queued = _take(load, queued, running, slots, room, WORTHWHILE_S)
+                share, queued = _take(filled, 1 - used[pilot.name], queued, running)
                 used[pilot.name] += share
         for supplier in _suited(load, suppliers):
             need, prospect = found[supplier.policy.name], supplier.prospect
-            running = sum(group.running[name] for name in supplier.pilots)
             need.has_queued |= queued > 0
-            room, worth_s = supplier.policy.chains - need.share, prospect.usable_s
-            share, queued = _take(load, queued, running, _slots(load, prospect), room, worth_s)
+            worth_s = min(prospect.usable_s, WORTHWHILE_S)
+            sorts = _allocations(load.demand, prospect)
+            filled = min(work.fills(nodes, queued, supplier.pilots, worth_s) for nodes in sorts)
+            running = sum(group.running[name] for name in supplier.pilots)
+            share, queued = _take(filled, supplier.policy.chains - need.share, queued, running)
             need.share += share
     return found
 
@@ -110,19 +116,15 @@ def _suited(load: GroupLoad, suppliers: list[_Supplier]) -> list[_Supplier]:
     return [one for one in able if not one.is_paused]
 
 
-def _slots(load: GroupLoad, prospect: Prospect) -> int:
-    slots = max(map(load.demand.at_once, prospect.at_best()))
-    is_known = all(CORES in sort.counts for sort in prospect.sorts)
-    return slots if is_known else min(slots, LARGE_NODE * prospect.nodes)
+def _allocations(demand: Demand, prospect: Prospect) -> list[list[Amount]]:
+    """The nodes of each sort of allocation that could run such a task."""
+    large = max(LARGE_NODE, demand.cpus * (demand.ranks or 1))
+    sorts = tuple(Amount({CORES: large} | sort.counts) for sort in prospect.sorts)
+    return list(filter(demand.fits, replace(prospect, sorts=sorts).at_best()))
 
 
-def _take(
-    load: GroupLoad, queued: int, running: int, slots: int, room: float, usable_s: float
-) -> tuple[float, int]:
-    """Returns how much of `room` the tasks fill, in units of `slots`, and how many stay queued."""
-    at_once = tasks = queued + running
-    if load.seconds is not None and load.max_running is None:
-        at_once = min(tasks, math.ceil(tasks * load.seconds / min(usable_s, WORTHWHILE_S)))
-    if at_once <= room * slots:
-        return at_once / slots, 0
-    return room, min(queued, math.ceil(tasks * (1 - room * slots / at_once)))
+def _take(filled: float, room: float, queued: int, running: int) -> tuple[float, int]:
+    """Returns how much of `room` the tasks fill, and how many stay queued."""
+    if filled <= room:
+        return filled, 0
+    return room, min(queued, math.ceil((queued + running) * (1 - room / filled) - 1e-9))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from matrix.model.peer_messages import ActiveJob, GroupLoad, Survey, Surveyed
 from matrix.model.policies import Prospect
+from matrix.model.task_classes import TaskClass, merged
 from matrix.peers import Peers
 
 
@@ -17,10 +18,28 @@ class Group:
     """The tasks of one job and spec, on all nodes."""
 
     load: GroupLoad
-    """One node's. If any node knows how long the tasks take, it is that node's."""
+    """That of the node whose tasks seem to be the longest."""
     queued: int = 0
     running: Counter[str] = field(default_factory=Counter)
     """By pilot."""
+    queued_classes: list[TaskClass] = field(default_factory=list)
+    running_classes: dict[str, list[TaskClass]] = field(default_factory=dict)
+    """By pilot."""
+
+    def add(self, pilot: str, load: GroupLoad) -> None:
+        if _length(load) > _length(self.load):
+            self.load = load
+        self.queued += load.queued
+        self.running[pilot] += load.running
+        if load.queued_classes:
+            self.queued_classes = merged(self.queued_classes + load.queued_classes)
+        if load.running_classes:
+            earlier = self.running_classes.get(pilot, [])
+            self.running_classes[pilot] = merged(earlier + load.running_classes)
+
+
+def _length(load: GroupLoad) -> tuple[float, float]:
+    return load.upper_s or 0, load.seconds or 0
 
 
 @dataclass
@@ -52,11 +71,7 @@ class Findings:
         self.idle_s[pilot] = min(answer.idle_s, self.idle_s.get(pilot, answer.idle_s))
         self.finished[pilot] += answer.finished
         for load in answer.groups:
-            group = self.groups.setdefault((load.job, load.spec_id), Group(load))
-            if (load.seconds or 0) > (group.load.seconds or 0):
-                group.load = load
-            group.queued += load.queued
-            group.running[pilot] += load.running
+            self.groups.setdefault((load.job, load.spec_id), Group(load)).add(pilot, load)
 
 
 class Surveyor:

@@ -2,9 +2,10 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from matrix.model.estimate import Estimate
 from matrix.model.job import Chunk
 from matrix.model.records import TaskRange
 
@@ -29,6 +30,7 @@ class InputCache:
     def __init__(self) -> None:
         self._inputs: dict[int, Inputs] = {}
         self._requested: set[int] = set()
+        self._estimates: dict[int, Sequence[Estimate | None] | None] = {}
         self.get = self._inputs.get
         self.has_graph = False
         """Some chunk has had pipelined calls."""
@@ -51,11 +53,26 @@ class InputCache:
             soon = {tasks.chunk: tasks.start_order for tasks in itertools.islice(upcoming, 2)}
             if len(self._inputs) >= CHUNKS_KEPT_IN_ORDER or not any(soon.values()):
                 del self._inputs[next(kept for kept in self._inputs if kept not in soon)]
+        if number in self._estimates:
+            self._estimates[number] = chunk.estimates or [None]
         self.has_graph |= bool(chunk.pipelined)
         dependants = Counter(itertools.chain.from_iterable(chunk.pipelined.values()))
         self._inputs[number] = Inputs(
             chunk, chunk.all_indexes(), dependants, _crossings(chunk) if chunk.pipelined else []
         )
+
+    def keep_estimates(self, numbers: Iterable[int]) -> None:
+        """The estimates of these chunks, and no others, stay when the inputs are dropped."""
+        self._estimates = {number: self._estimates.get(number) for number in sorted(numbers)}
+        for number in self._estimates.keys() & self._inputs.keys():
+            self._estimates[number] = self._inputs[number].chunk.estimates or [None]
+
+    def missing_estimates(self) -> list[int]:
+        return [number for number, estimates in self._estimates.items() if estimates is None]
+
+    def estimates(self, number: int) -> Sequence[Estimate | None]:
+        """One for each task of a chunk whose estimates are kept, or one for all."""
+        return self._estimates[number] or [None]
 
 
 def _crossings(chunk: Chunk) -> list[int]:

@@ -29,7 +29,7 @@ def plan_page(schedule: Schedule, title: str, subtitle: str) -> Markup:
     if schedule.unplaced:
         rows = (
             (task.name, measured(task.serial_s), f"{task.widths[0]:,}", f"{task.widths[-1]:,}")
-            for task, _, _ in schedule.unplaced
+            for task, *_ in schedule.unplaced
         )
         headings = ("Task", "Time on one core", "Fewest cores", "Most cores")
         parts.append(section("Not placed", table(headings, rows)))

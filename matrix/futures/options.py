@@ -16,7 +16,7 @@ from matrix.model.errors import InputError
 from matrix.model.job import Destination, JobSpec, checked_kind
 from matrix.model.paths import MAX_PATHS
 from matrix.model.pattern import INDEX, Pattern, Placeholder
-from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand, Launch
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand, Launch, is_auto
 
 _MOST = (1 << 31) - 1
 
@@ -131,7 +131,8 @@ def _demand(options: CommandOptions, starts_mpi: bool) -> Demand:
     launch = options.get("launch", "once" if ranks and starts_mpi else "rank")
     if launch not in get_args(Launch):
         raise InputError(f"launch is one of {', '.join(get_args(Launch))}, not {launch!r}")
-    memory = options.get("mem", 0)
+    is_memory_auto = is_auto(options.get("mem"))
+    memory = 0 if is_memory_auto else options.get("mem", 0)
     counts = {str(name).lower(): n for name, n in options.get("resource", {}).items()}
     if reserved := counts.keys() & {CORES, MEMORY, GPUS}:
         raise InputError(f"{min(reserved)} has an option of its own: cpus, mem or gpus")
@@ -151,6 +152,7 @@ def _demand(options: CommandOptions, starts_mpi: bool) -> Demand:
         ranks_per_node=each,
         whole_nodes=nodes,
         launch=launch,
+        is_memory_auto=is_memory_auto,
     )
 
 
@@ -190,6 +192,11 @@ def refuse_for_function(spec: JobSpec, options: Options) -> None:
         raise ValueError(
             "a range of cpus is an option for shell(). A function's worker lives on, and "
             "keeps its number of threads."
+        )
+    if spec.demand.is_memory_auto:
+        raise ValueError(
+            "mem='auto' is an option for shell(). A function's worker lives on, so the memory of "
+            "one call is not measured. Give a size, as in mem='4G'."
         )
 
 

@@ -28,12 +28,14 @@ from matrix.model.launcher_messages import (
     SLOTS_PER_LAUNCHER,
     Define,
     Feed,
+    Gauge,
     Kill,
     LauncherOrder,
     Lease,
     Quote,
     Relayed,
     Retire,
+    Shed,
     Stamp,
     Undefine,
 )
@@ -63,7 +65,12 @@ class Launcher:
         self._checking = Threads(loop, file_checks.THREADS)
         self._file_checks = file_checks.FileChecker(self._checking, self._reporter, node)
         self._supervisor = Supervisor(
-            loop, self._timer, self._threads, self._on_child, lambda: self._lease or 0.0
+            loop,
+            self._timer,
+            self._threads,
+            self._on_child,
+            lambda: self._lease or 0.0,
+            self._reporter.gauged,
         )
         self._output_directory = OutputDirectory(node.output_dir, node.name)
         services = Services(
@@ -153,6 +160,10 @@ class Launcher:
                 self._checking.run(read, partial(self._reporter.quoted, order))
             case Retire(job):
                 self._functions.retire(job)
+            case Gauge(room_bytes):
+                self._supervisor.gauge.set_room(room_bytes)
+            case Shed(attempt):
+                self._supervisor.gauge.shed(attempt)
             case Define():
                 self._define(order)
             case Undefine(number):

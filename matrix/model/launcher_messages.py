@@ -10,6 +10,9 @@ freed before its last attempt is reported, if that has no ranks and only waits f
 A call that waits for other tasks *lends* its slot's cores to the node, and later *reclaims* them.
 The node then *resumes* the slot, perhaps on other CPUs. A slot that is lent takes no further
 attempt, and may be freed at any of those steps.
+
+While a node has tasks of `--mem auto`, it has all its launchers *gauge* their tasks' memory, and
+chooses from their readings which task to kill before the node runs out.
 """
 
 from msgspec import Struct
@@ -41,7 +44,7 @@ class Slot(Struct, frozen=True, array_like=True, gc=False):
     """One for each core, or none if tasks are not pinned."""
     gpu_ids: tuple[str, ...] = ()
     memory_bytes: int = 0
-    """A raised memory limit, above what the job asks for, after an earlier attempt ran out."""
+    """What is reserved. It is above what the job asks for after an earlier attempt ran out."""
     gpu_share: int = 0
     """The parts that it has of its one GPU, or 0 if its GPUs are whole."""
 
@@ -168,7 +171,54 @@ class Retire(Struct, frozen=True, array_like=True, tag="retire"):
     job: int
 
 
-LauncherOrder = Define | Undefine | Feed | Kill | Relayed | Lease | Stamp | Quote | Retire
+class Gauge(Struct, frozen=True, array_like=True, tag="gauge"):
+    """Report the memory of all tasks, the more often the nearer their sum is to `room_bytes`.
+
+    That is what the other launchers' tasks leave of the node. A launcher whose tasks pass it does
+    not wait for a Shed, as its daemon may be blocked. None ends the gauging.
+    """
+
+    room_bytes: int | None
+
+
+class Shed(Struct, frozen=True, array_like=True, tag="shed"):
+    """SIGKILL this attempt, if it still runs, and report it as ended for `memory`."""
+
+    attempt: int
+
+
+LauncherOrder = (
+    Define | Undefine | Feed | Kill | Relayed | Lease | Stamp | Quote | Retire | Gauge | Shed
+)
+
+
+class MemoryReading(Struct, frozen=True, array_like=True, gc=False):
+    """Of an attempt's processes, or a worker's."""
+
+    attempt: int
+    slot: int
+    used_bytes: int
+    reserved_bytes: int
+    is_auto: bool
+    """It is a task of `--mem auto`, and so may be shed."""
+    core_s: float = 0.0
+    """The work that its death would lose."""
+    rise_bytes: int = 0
+    """What it would add, at its present pace, before a later reading could stop it."""
+
+    @property
+    def excess_bytes(self) -> int:
+        return max(0, self.used_bytes - self.reserved_bytes)
+
+
+class Gauged(Struct, frozen=True, array_like=True):
+    """It replaces the launcher's earlier readings, and leaves out tasks that were killed before."""
+
+    readings: list[MemoryReading]
+    host_bytes: int | None = None
+    """What the whole machine had available, if that is known."""
+    shed: int | None = None
+    """An attempt among the readings that the launcher has shed for them, with no order."""
 
 
 class Ended(Struct, frozen=True, array_like=True, gc=False):
@@ -221,3 +271,5 @@ class Report(Struct, array_like=True):
     reclaimed: list[int] = []
     retired: list[int] = []
     """The job of each Retire that is done."""
+    gauged: Gauged | None = None
+    """Read before `ended`."""

@@ -245,6 +245,8 @@ class ChunkCounts(Struct, frozen=True, array_like=True):
     """How many of its results, of any generation, have each of the two `Caveats`."""
     withdrawn: int = 0
     """Its tasks that are outdated, and have ended without success. They are in no other count."""
+    with_shed: int = 0
+    """How many of its results, of any generation, have a `times_shed`."""
 
     @property
     def done(self) -> int:
@@ -289,6 +291,16 @@ class Summary(Struct, frozen=True, array_like=True):
         return self.done == self.total and not (self.behind or self.is_open)
 
 
+class Shortage(Struct, frozen=True, array_like=True, gc=False):
+    """What is known of a task of `--mem auto` that was shed: killed as its node would run out."""
+
+    times: int
+    least_bytes: int
+    """What its next attempt reserves at least, if the node has that much."""
+    most_cpus: Positive
+    """A moldable task gets no wider than this, as it might then need yet more."""
+
+
 class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     """Adjacent tasks of one chunk with the same history: the unit of queues, grants and steals."""
 
@@ -306,9 +318,10 @@ class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     lane: int = NoLane.ANY_SLOT
     """The tasks of one lane run one at a time, and are not stolen."""
     overflows: int = 0
-    """Attempts that ran out of memory."""
+    """Attempts that passed their memory limit."""
     input_files: tuple[ValueFile, ...] = ()
     """Only of a single task: the largest of its parents' value files."""
+    shortage: Shortage | None = None
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -354,6 +367,8 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     """Those that `update` or `retry` had put in place of the submitted ones."""
     moved_bytes: int = 0
     """The size of the value files that it read, and that its node had neither written nor read."""
+    times_shed: int = 0
+    """How many earlier attempts were killed under `--mem auto`, as their node would run out."""
 
     @property
     def has_output(self) -> bool:
@@ -404,6 +419,8 @@ class ChunkState(Struct, array_like=True):
     """By offset, for the results that have one."""
     outdated: set[int] = set()
     """The offsets of calls that a rerun has replaced, or no longer makes. No retry revives them."""
+    with_shed: int = 0
+    """As in `ChunkCounts`."""
 
     @property
     def is_inert(self) -> bool:
@@ -446,4 +463,5 @@ class ChunkState(Struct, array_like=True):
             with_killed=self.with_killed,
             with_unmet=self.with_unmet,
             withdrawn=len(self.codes) - len(codes),
+            with_shed=self.with_shed,
         )

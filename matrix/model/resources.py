@@ -17,6 +17,20 @@ CORES, MEMORY, GPUS = "cores", "memory", "gpus"
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 Launch = Literal["rank", "node", "once"]
+Memory = int | Literal["auto"]
+"""What a user gives as a task's memory: bytes for each rank, or `auto`."""
+
+
+def is_auto(typed: object) -> bool:
+    return isinstance(typed, str) and typed.strip().lower() == "auto"
+
+
+def memory_headroom(node_bytes: int) -> int:
+    """A node would run out once less than this is left.
+
+    It covers what a task can take between two readings, and the node's own processes.
+    """
+    return min(max(node_bytes // 32, 32 << 20), node_bytes // 8, 1 << 30)
 
 
 class Amount(Struct, frozen=True, array_like=True):
@@ -115,6 +129,11 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_memory_auto: bool = False
     """For `--mem auto`: it reserves what history predicts, and has no limit of its own."""
 
+    @property
+    def may_run_alone(self) -> bool:
+        """Whether one node would do, if it were large enough."""
+        return self._node_count() in (None, 1)
+
     def need(self, ranks: int, capacity: Amount) -> Amount:
         """What this many of the task's ranks take of a node."""
         counts = {CORES: ranks * self.cpus, **self.per_node.counts}
@@ -128,7 +147,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """What the whole task takes of a node, if it can run there by itself."""
         ranks = self.ranks or 1
         need = self.need(ranks, capacity)
-        return need if self._node_count() in (None, 1) and capacity // need else None
+        return need if self.may_run_alone and capacity // need else None
 
     def ranks_within(self, room: Amount, capacity: Amount) -> int:
         """How many of the task's ranks fit into `room`, on a node of this capacity."""

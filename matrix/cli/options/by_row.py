@@ -56,7 +56,9 @@ def add_task(
 ) -> tuple[int, Limits | None]:
     """As `SpecTable.add`, for tasks with equal keys whose specs differ only in these settings."""
     others = tuple(one for one in settings.items() if one[0] not in ("mem", "timeout"))
-    return table.add((key, others), Limits(settings.get("mem"), settings.get("timeout")), make)
+    is_auto = settings.get("mem") == "auto"
+    limits = Limits(None if is_auto else settings.get("mem"), settings.get("timeout"))
+    return table.add((key, others, is_auto), limits, make)
 
 
 def with_own_resources(

@@ -16,7 +16,7 @@ from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.units import parse_duration, parse_gpu_amount, parse_size
 from matrix.model.errors import ClusterError, InputError
-from matrix.model.resources import CORES, GPUS, MEMORY
+from matrix.model.resources import CORES, GPUS, MEMORY, Memory, is_auto
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -78,10 +78,28 @@ def _parse_resource(text: str) -> tuple[str, int]:
     return name, int(match[2])
 
 
+_parse_size = _positive(parse_size, 2**60)
+
+
+def _parse_task_memory(text: str) -> Memory:
+    return "auto" if is_auto(text) else int(_parse_size(text))
+
+
+def _parse_new_limit(text: str) -> float:
+    if is_auto(text):
+        raise InputError(
+            "a job gets `auto` only as it is submitted. Give a size, as in 8G, or submit the job "
+            "again with --resume --mem auto."
+        )
+    return _parse_size(text)
+
+
 POSITIVE, COUNT = whole(1), whole(0)
 DURATION = Parsed("duration", parse_duration)
 POSITIVE_DURATION = Parsed("duration", _positive(parse_duration, 1e9))
-SIZE = Parsed("size", _positive(parse_size, 2**60))
+SIZE = Parsed("size", _parse_size)
+TASK_MEMORY = Parsed("size", _parse_task_memory)
+NEW_LIMIT = Parsed("size", _parse_new_limit)
 GPU_AMOUNT = Parsed("N", parse_gpu_amount)
 RESOURCE = Parsed("NAME=N", _parse_resource)
 

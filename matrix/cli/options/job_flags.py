@@ -85,7 +85,11 @@ job_options = o.options(
     o.ranks_options(ByRow(o.POSITIVE)),
     click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="With --ranks or --nodes."),
     click.option("--nodes", type=o.POSITIVE, metavar="N", help="Whole nodes."),
-    click.option("--mem", type=ByRow(o.SIZE), help="Memory per rank, as in 4G; enforced."),
+    click.option(
+        "--mem",
+        type=ByRow(o.TASK_MEMORY),
+        help="Memory per rank, as in 4G; enforced. Or `auto`, to reserve what history predicts.",
+    ),
     click.option(
         "--gpus",
         type=ByRow(o.GPU_AMOUNT),

@@ -33,7 +33,7 @@ from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order, unfit_as_name
 from matrix.model.paths import MAX_PATHS
-from matrix.model.resources import Amount, Demand, Launch
+from matrix.model.resources import Amount, Demand, Launch, Memory
 
 MAX_FEATURES = 8
 _UNSET = {"cpus": (1, None), "gpus": 0}
@@ -64,7 +64,7 @@ class JobOptions(Struct, frozen=True):
     launch: Launch | None
     ranks_per_node: int | None
     nodes: int | None
-    mem: int | None
+    mem: Memory | None
     gpus: int | Fraction
     resource: tuple[tuple[str, int], ...]
     timeout: float | None
@@ -271,7 +271,8 @@ class JobOptions(Struct, frozen=True):
         return Demand(
             cpus=cpus,
             max_cpus=max_cpus,
-            memory_bytes=self.mem or 0,
+            memory_bytes=self.mem if isinstance(self.mem, int) else 0,
+            is_memory_auto=self.mem == "auto",
             per_node=Amount(dict(self.resource)) + Amount.of_gpus(self.gpus),
             ranks=ranks,
             ranks_per_node=each,

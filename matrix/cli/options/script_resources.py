@@ -16,6 +16,7 @@ from matrix.formats.slurm_values import (
     parse_nodes,
 )
 from matrix.model.errors import InputError
+from matrix.model.resources import Memory
 
 _MEGABYTE = 1 << 20
 
@@ -123,10 +124,14 @@ def _gpus(
 
 def _memory(
     directives: Directives, given: JobOptions, cpus: int, each: int, variables: dict[str, object]
-) -> int | None:
+) -> Memory | None:
     """Bytes for each rank, of which a node has at most `each`. Slurm's 0 is no limit."""
     per_node = directives.take("mem", parse_megabytes)
     per_cpu = directives.take("mem-per-cpu", parse_megabytes)
+    if given.mem == "auto":
+        # It has no limit to tell of, but may size its buffers by the figure that it has written.
+        variables |= {"MEM_PER_NODE": per_node or None, "MEM_PER_CPU": per_cpu or None}
+        return given.mem
     if given.mem:
         if per_cpu is None:
             variables["MEM_PER_NODE"] = -(-given.mem * each // _MEGABYTE)

@@ -43,7 +43,7 @@ _SETTINGS = {
     "gpus": _Setting(int, "2, or a share, as in gpus = 0.25"),
     **dict.fromkeys(("retries", "priority"), _Setting(int, "2")),
     **dict.fromkeys(("timeout", "grace"), _Setting(str, '"90s"')),
-    "mem": _Setting(str, '"4G"'),
+    "mem": _Setting(str, '"4G" or mem = "auto"'),
     "launch": _Setting(str, '"once"'),
     "kind": _Setting(str, '"align"'),
     **dict.fromkeys(("no_pipefail", "restartable"), _Setting(bool)),

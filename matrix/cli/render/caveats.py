@@ -17,8 +17,21 @@ def mention_caveats(reader: JobReader) -> None:
     counts = reader.all_counts()
     killed = _killed(reader, sorted(one.chunk for one in counts if one.with_killed))
     unmet = _unmet(reader, sorted(one.chunk for one in counts if one.with_unmet))
-    for message in filter(None, (killed, unmet)):
+    shed = _shed(reader, sorted(one.chunk for one in counts if one.with_shed))
+    for message in filter(None, (killed, unmet, shed)):
         say(message)
+
+
+def _shed(reader: JobReader, chunks: list[int]) -> str:
+    results = ((task.index, task.result) for task in reader.tasks(chunks))
+    indexes = [index for index, one in results if one and one.times_shed and not one.origin]
+    if not indexes:
+        return ""
+    which = ", ".join(map(str, indexes[:TASKS_SHOWN])) + ", ..." * (len(indexes) > TASKS_SHOWN)
+    return (
+        f"job {reader.id}: {plural(len(indexes), 'task')} ran again with more memory ({which}), as "
+        "a node was running out. That used no retry."
+    )
 
 
 def _killed(reader: JobReader, chunks: list[int]) -> str:

@@ -43,6 +43,8 @@ def cause(task: TaskRecord) -> str:
             return "outlasted a whole allocation: it needs a longer --time, or --restartable"
         case "timeout":
             return f"timed out after {duration(task.spec.timeout_s or 0)}"
+        case "memory" if task.spec.demand.is_memory_auto:
+            return "needs more memory than a whole node had for it"
         case "memory":
             return "used more memory than its --mem"
         case "launch":
@@ -157,7 +159,8 @@ def _failures(reader: JobReader, output_dir: Path) -> tuple[list[str], set[Reaso
             if task.values and (hint := hint_for(shell, task.values, task.spec.cwd)):
                 lines.append(f"    {hint}")
         causes[why] += 1
-        reasons.add(task.reason)
+        if not (task.reason == "memory" and task.spec.demand.is_memory_auto):
+            reasons.add(task.reason)  # No larger --mem would help that one.
         places.update(its_places := ran_on(task))
         hosts.update(dict.fromkeys((host for _, host in its_places if host), 1))
     if causes.total() > FAILURES_SHOWN:

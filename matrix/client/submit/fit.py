@@ -18,6 +18,10 @@ from matrix.peers import PilotNodes
 
 _CANNOT = "the cluster cannot run this task"
 _GROW = "Ask for fewer, or start a larger cluster. To try it on one machine, use --local-nodes N."
+_AUTO_ON_ONE_NODE = (
+    "--mem auto is for tasks on one node, and this one needs several. Give a size for each rank, "
+    "as in --mem 4G."
+)
 
 
 class Supply:
@@ -62,6 +66,10 @@ class Supply:
             refuse_other_release(self._session, "it would forget the kind of these tasks")
         if demand.per_node.gpu_shares:
             refuse_other_release(self._session, "it can give a task only whole GPUs")
+        if demand.is_memory_auto:
+            refuse_other_release(self._session, "it has no --mem auto")
+            if not demand.may_run_alone:
+                raise InputError(_AUTO_ON_ONE_NODE)
         if self._eligibility.is_queued and not self._policies:
             return
         present = [(list(one.capacities.values()), one.pilot.usable_s) for one in self.pilots]
@@ -84,6 +92,9 @@ class Supply:
             elif len(present) > 1 and demand.ranks:
                 advice = "A task stays within one allocation."
             raise InputError("\n".join(filter(None, (why, advice))))
+        sizes = (each for nodes, _ in offers for each in nodes)
+        if demand.is_memory_auto and not any(map(demand.need_alone, sizes)):
+            raise InputError(_AUTO_ON_ONE_NODE)
         if needed_s >= max(usable):
             shorten = "override the script's --time with" if spec.script else "shorten"
             raise InputError(

@@ -66,6 +66,13 @@ class MemoryLimits:
         self._timer.fire_by(now + max(rest, (now - began) * _REST_PER_WORK))
 
 
+def host_memory() -> tuple[int, int]:
+    """How much there is, and how much is available."""
+    with open("/proc/meminfo", "rb") as file:
+        kib = {row[0]: int(row[1]) for row in map(bytes.split, file)}
+    return kib[b"MemTotal:"] << 10, kib[b"MemAvailable:"] << 10
+
+
 def _limit(execution: Execution, ranks: int) -> int:
     """A slot has more than the spec asks for only after an earlier attempt ran out."""
     asked, own = execution.spec.demand.memory_bytes, execution.attempt.limits

@@ -106,11 +106,12 @@ def _sample(roots: list[int], known_bytes: int) -> _Sample:
     # This counts a shared page once for each process. Doing better takes a walk over the pages.
     used = sum(size.own for size in sizes)
     if used > known_bytes and max(size.own for size in sizes) < used * (1 - _NEGLIGIBLE):
-        used = _walk(pids, known_bytes) if used > known_bytes * (1 + _NEGLIGIBLE) else 0
+        used = walk(pids, known_bytes) if used > known_bytes * (1 + _NEGLIGIBLE) else 0
     return _Sample(used if used > known_bytes else 0, mapped, time.thread_time() - began)
 
 
-def _walk(pids: list[int], known_bytes: int) -> int:
+def walk(pids: list[int], known_bytes: int) -> int:
+    """Their memory, with shared pages counted once. A figure above `known_bytes` is confirmed."""
     used = sum(map(tree.proportional_bytes, pids))
     # A process that forks or exits during a walk has its shared pages counted twice.
     return min(used, sum(map(tree.proportional_bytes, pids))) if used > known_bytes else used

@@ -18,12 +18,14 @@ from matrix.launcher.errors import StartFailure, Starved, as_launch_error
 from matrix.launcher.loop import NEVER, Loop, Timer, clock
 from matrix.launcher.process import leftovers, linux, memory, tree
 from matrix.launcher.process.execution import Execution, ExecutionState
+from matrix.launcher.process.gauge import MemoryGauge
 from matrix.launcher.process.leftovers import LINGER_S, Leftovers
 from matrix.launcher.process.orphans import Orphans
 from matrix.launcher.process.peaks import PeakMemory
 from matrix.launcher.process.spawn import Start
 from matrix.launcher.slurm.daemon_step import was_job_terminated
 from matrix.launcher.threads import Threads
+from matrix.model.launcher_messages import Gauged
 from matrix.model.outcome import Reason
 
 _ADOPTED_POLL_S = 0.02
@@ -38,6 +40,7 @@ class Supervisor:
         threads: Threads,
         on_ending: Callable[[], None],
         lease_end: Callable[[], float],
+        on_gauged: Callable[[Gauged], None],
     ) -> None:
         """`on_ending` must call `reap`. So must the handler of `timer`, and `enforce_deadlines`."""
         self.executions: dict[int, Execution] = {}
@@ -55,6 +58,9 @@ class Supervisor:
         self._lease_end = lease_end
         self._peaks = PeakMemory(loop, threads, self.executions, self._roots_of_each)
         self._limits = memory.MemoryLimits(loop, self._members_of_each, self._on_excess)
+        self.gauge = MemoryGauge(
+            loop, threads, self.executions, self._roots_of_each, on_gauged, self._on_excess
+        )
         self._orphans = Orphans()
         self._timer = timer
         self._pid = os.getpid()
@@ -67,6 +73,8 @@ class Supervisor:
             self._peaks.start_polling()
         if execution.spec.demand.memory_bytes:
             self._limits.watch(execution)
+        if self.gauge.is_asleep:
+            self.gauge.wake()
 
     def start(
         self,

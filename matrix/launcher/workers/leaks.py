@@ -10,6 +10,7 @@ from collections.abc import Collection
 from matrix.launcher.loop import clock
 from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution
+from matrix.launcher.process.memory import host_memory
 
 SAMPLE_S = 0.05
 """A worker with no memory limit is measured between batches, but no more often than this."""
@@ -65,20 +66,13 @@ class MemoryTrend:
 
     def is_leaking(self, workers: Collection["MemoryTrend"], node_bytes: int) -> bool:
         """Whether it has leaked enough to be worth replacing, as one of these workers."""
-        return self.leaked_bytes > _WORTH * (node_bytes or _host_memory()[0]) / len(workers)
+        return self.leaked_bytes > _WORTH * (node_bytes or host_memory()[0]) / len(workers)
 
 
 def is_node_full(workers: Collection[MemoryTrend], node_bytes: int) -> bool:
     """Whether it soon will be. `node_bytes` is for all these workers, or 0 if that is unknown."""
     if not (steps := sum(one.step_bytes for one in workers)):
         return False
-    total, available = _host_memory()
+    total, available = host_memory()
     unused = FULL * (node_bytes or total) - sum(one.used_bytes for one in workers)
     return min(unused, available - (1 - FULL) * total) < _STEPS_AHEAD * steps
-
-
-def _host_memory() -> tuple[int, int]:
-    """How much there is, and how much is available."""
-    with open("/proc/meminfo", "rb") as file:
-        kib = {row[0]: int(row[1]) for row in map(bytes.split, file)}
-    return kib[b"MemTotal:"] << 10, kib[b"MemAvailable:"] << 10

@@ -12,6 +12,7 @@ from matrix.model.launcher_messages import (
     Define,
     Ended,
     Feed,
+    Gauge,
     Kill,
     LauncherOrder,
     Lease,
@@ -19,6 +20,7 @@ from matrix.model.launcher_messages import (
     Relayed,
     Report,
     Retire,
+    Shed,
     Slot,
     Stamp,
     Undefine,
@@ -122,7 +124,7 @@ class Launchers:
         """The launchers that have attempts of these jobs."""
         return {owner.launcher for owner in self._attempts.values() if owner.job in jobs}
 
-    def ask(self, launcher: int, order: Stamp | Quote | Retire) -> None:
+    def ask(self, launcher: int, order: Stamp | Quote | Retire | Gauge | Shed) -> None:
         self._order(launcher, order)
 
     def extend_lease(self, until: float) -> None:

@@ -1,8 +1,22 @@
 """How much of this node's memory an attempt reserves."""
 
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
 from matrix.model.estimate import Estimate
-from matrix.model.records import TaskRange
-from matrix.model.resources import MEMORY, Amount, Demand
+from matrix.model.records import Shortage, TaskRange
+from matrix.model.resources import CORES, MEMORY, Amount, Demand
+
+GROWTH = 1.5
+"""A task that was shed gets this many times what it had used or reserved."""
+UNMEASURED_BYTES = 16 << 20
+"""A task whose peak is unknown used no more than about this."""
+_PEAKS_KEPT, _ENOUGH_PEAKS = 32, 4
+_MARGIN, _DEVIATIONS = 1.1, 3
 
 
 def with_memory(
@@ -10,10 +24,77 @@ def with_memory(
 ) -> Amount:
     """`need` has the attempt's cores, and `estimate` is for so many cores of this node.
 
-    Doubles the memory for each attempt that ran out, or takes history's bound if larger.
+    Under `--mem auto` it is history's bound, or else the cores' share of the node. A limit is
+    doubled for each attempt that passed it, or raised to history's bound if that is larger.
     """
-    if not tasks.overflows:
+    if not (tasks.overflows or demand.is_memory_auto):
         return need
     predicted = (estimate and estimate.upper_bytes) or 0
-    memory = min(max(need[MEMORY] << tasks.overflows, predicted), capacity[MEMORY])
-    return need.with_count(MEMORY, memory)
+    if demand.is_memory_auto:
+        guess = predicted or _share(need[CORES], capacity)
+        memory = max(guess, tasks.shortage.least_bytes if tasks.shortage else 0)
+    else:
+        memory = max(need[MEMORY] << tasks.overflows, predicted)
+    return need.with_count(MEMORY, min(memory, capacity[MEMORY])) if capacity[MEMORY] else need
+
+
+def _share(cores: int, capacity: Amount) -> int:
+    return capacity[MEMORY] * cores // max(capacity[CORES], 1)
+
+
+def width_for_memory(
+    width: int, least: int, most_bytes: int, free_bytes: int, wanted_bytes: Callable[[int], int]
+) -> int:
+    """Narrows a moldable task of `--mem auto`, whose memory may grow with its width.
+
+    It must fit the node, and gives up half of its cores at most to start without waiting.
+    """
+    if wanted_bytes(least) < wanted_bytes(width):
+        fitting = (cores for cores in range(width, least, -1) if wanted_bytes(cores) <= most_bytes)
+        width = next(fitting, least)
+    narrower = range(width, max(least, math.ceil(width / 2)) - 1, -1)
+    return next((cores for cores in narrower if wanted_bytes(cores) <= free_bytes), width)
+
+
+def after_shedding(task: TaskRange, had_bytes: int, most_cpus: int) -> TaskRange:
+    """`had_bytes` is the more of what its attempt used and reserved."""
+    times = task.shortage.times if task.shortage else 0
+    shortage = Shortage(times + 1, math.ceil(GROWTH * had_bytes), most_cpus)
+    return replace(task, attempts=task.attempts + 1, shortage=shortage)
+
+
+class RecentPeaks:
+    """What a node learns from the latest attempts of one run queue of `--mem auto`."""
+
+    def __init__(self, capacity: Amount) -> None:
+        self._capacity = capacity
+        self._peaks: deque[int] = deque(maxlen=_PEAKS_KEPT)
+        self._ratios: deque[float] = deque(maxlen=_PEAKS_KEPT)
+        """Of a peak to its predicted bound."""
+        self._guess_bytes = 0
+        self._factor = 1.0
+
+    def add(self, peak_bytes: int, predicted_bytes: int | None, cores: int) -> None:
+        if predicted_bytes:
+            self._ratios.append(peak_bytes / predicted_bytes)
+            typical = statistics.median_low(self._ratios)
+            self._factor = _MARGIN * typical if typical > 1 else 1.0
+        else:
+            self._peaks.append(peak_bytes)
+            self._guess_bytes = self._guess(cores)
+
+    def _guess(self, cores: int) -> int:
+        """Enough that the tasks which fit together seldom pass the sum of their reservations."""
+        largest = _MARGIN * max(self._peaks)
+        if len(self._peaks) < _ENOUGH_PEAKS:
+            return int(max(largest, _share(cores, self._capacity)))
+        mean = statistics.fmean(self._peaks)
+        deviation = math.sqrt(statistics.fmean((peak - mean) ** 2 for peak in self._peaks))
+        together = max(1, min(self._capacity[MEMORY] / mean, self._capacity[CORES] / cores))
+        return int(min(largest, _MARGIN * mean + _DEVIATIONS * deviation / math.sqrt(together)))
+
+    def corrected(self, estimate: Estimate | None, cores: int) -> Estimate | None:
+        """With a guess if history has no bound, or raised if most tasks have passed theirs."""
+        if estimate and estimate.upper_bytes:
+            return replace(estimate, upper_bytes=int(self._factor * estimate.upper_bytes))
+        return Estimate(cores, upper_bytes=self._guess_bytes or None)

@@ -369,6 +369,8 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     """The size of the value files that it read, and that its node had neither written nor read."""
     times_shed: int = 0
     """How many earlier attempts were killed under `--mem auto`, as their node would run out."""
+    cpu_model: str = ""
+    """That of its nodes, if they share one. A very short attempt saves the bytes, and has none."""
 
     @property
     def has_output(self) -> bool:

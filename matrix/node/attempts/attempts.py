@@ -43,6 +43,7 @@ LAST_IN_ORDER = 1 << 31
 LOOK_AHEAD = 1024
 """The most ranges that are passed over in search of one to start."""
 
+_WORTH_A_CPU_MODEL_S = 0.1
 MoreOutput = tuple[tuple[TaskOutput, TaskOutput], ...]
 _SUCCEEDED = StateCode.SUCCEEDED.value
 """A plain int, which is quicker to look up and to encode."""
@@ -314,6 +315,7 @@ class Attempts:
         moved_bytes: int = 0,
     ) -> Result:
         task, runner = attempt.task, attempt.runner
+        is_short = outcome.ended - outcome.started < _WORTH_A_CPU_MODEL_S
         return Result(
             offset=task.start,
             generation=task.generation,
@@ -329,6 +331,7 @@ class Attempts:
             hosts=self._peers.host_names(runner.nodes),
             limits=attempt.overridden,
             moved_bytes=moved_bytes,
+            cpu_model="" if is_short else self._peers.cpu_model(runner.nodes),
         )
 
     def _add_result(

@@ -19,6 +19,7 @@ from matrix.daemon.epoch import Epoch
 from matrix.daemon.event_files import EventWriter
 from matrix.daemon.launchers import LauncherPool
 from matrix.daemon.requirements import check_host
+from matrix.daemon.searches import start_search
 from matrix.daemon.shared import SharedEpoch
 from matrix.daemon.values.orders import ValueOrders
 from matrix.launcher.process import tree
@@ -29,6 +30,7 @@ from matrix.model.settings import NodeSettings
 from matrix.node.node import Node
 from matrix.node.output import Exit, Output, Rejoin
 from matrix.peers import host_name
+from matrix.planning.moldable.replan import Plan
 from novht.errors import StoreFull
 from zht.effects import Timing
 from zht.engine import Engine
@@ -202,6 +204,8 @@ class Daemon:
             self._stop_while_blocked(output)
         if output.events:
             self._events.add(output.events)
+        if output.search and self.node is not None:
+            start_search(output.search, partial(self._on_planned, self.node, output.search.id))
         if output.compact:
             self._compact.set()
         if output.end is not None:
@@ -222,6 +226,10 @@ class Daemon:
     def _on_report(self, node: Node, launcher: int, report: Report) -> None:
         self.check_signals()  # A signal that we have yet to hear of may have ended these tasks.
         self.engine.shell.event(partial(node.on_report, launcher, report))
+
+    def _on_planned(self, node: Node, order: int, plan: Plan | None) -> None:
+        if node is self.node:
+            self.engine.shell.event(partial(node.on_planned, order, plan))
 
     def _before_event(self, slept_s: float) -> None:
         # This turn may release the end of a task that was signalled together with us.

@@ -17,7 +17,7 @@ from matrix.home.families import Families
 from matrix.home.releases import releases_of
 from matrix.home.summaries import with_counts
 from matrix.model.job import MAX_SPECS, JobSpec
-from matrix.model.overrides import MAX_VARIANTS, RetryScope
+from matrix.model.overrides import MAX_VARIANTS, Overrides, RetryScope
 from matrix.model.peer_messages import ActiveJob, Cancelled, Retried, Widened
 from matrix.model.records import Cancels, ChunkCounts, Job, Layout, Summary
 from matrix.model.requests import (
@@ -27,6 +27,7 @@ from matrix.model.requests import (
     Cancel,
     CancelIfOpen,
     Close,
+    CloseWindow,
     Commit,
     ExcludeNode,
     Forget,
@@ -224,6 +225,8 @@ class JobHome:
         # A chunk's home may see only the later of two Releases.
         if summary.behind and not scope == job.retry_scope == RetryScope():
             raise Refused(f"another retry of job {job.id} is under way: repeat the command")
+        if summary.is_finished and job.spec.has_window and not overrides.is_window_closed:
+            overrides = overrides.with_window_closed(holds=False)
         job = replace(job, overrides=overrides, retry_scope=scope)
         self.announcements.announce(job)
         behind = self._count_chunks(job)
@@ -240,7 +243,15 @@ class JobHome:
 
     def override(self, request: Override) -> None:
         job, _ = self._load(request.job)
-        job = replace(job, overrides=job.overrides.changed(request.change))
+        self._set_overrides(job, job.overrides.changed(request.change))
+
+    def close_window(self, request: CloseWindow) -> None:
+        job = keys.load(self._partition, keys.record(request.job), Job)
+        if job is not None and not job.overrides.is_window_closed:
+            self._set_overrides(job, job.overrides.with_window_closed(holds=True))
+
+    def _set_overrides(self, job: Job, overrides: Overrides) -> None:
+        job = replace(job, overrides=overrides)
         self._put(keys.record(job.id), job)
         self.adopted.watch(job)
         self.announcements.announce(job)

@@ -211,6 +211,8 @@ class HomeService:
                 jobs.override(request)
             case r.PollOverrides():
                 return jobs.poll_overrides(request, resent=call.resent)
+            case r.CloseWindow():
+                jobs.close_window(request)
             case r.Widen():
                 jobs.widen(request)
             case r.ExcludeNode():

@@ -15,7 +15,7 @@ from matrix.model.states import StateCode
 
 StopReason = Literal["signal", "walltime", "request", "cluster", "no-majority"]
 KillReason = Literal[
-    "cancel", "timeout", "memory", "stop", "lease", "eviction", "gang", "holder-lost"
+    "cancel", "timeout", "memory", "stop", "lease", "eviction", "gang", "holder-lost", "window"
 ]
 
 _STOP_REASONS: dict[StopReason, str] = {
@@ -34,6 +34,7 @@ KILL_REASONS: dict[KillReason, str] = {
     "eviction": "the node was evicted",
     "gang": "cancelled, or ended on another of the task's nodes",
     "holder-lost": "the node that held the task has left the cluster",
+    "window": "the window of --fill has ended",
 }
 
 
@@ -215,6 +216,11 @@ class Deferred(RangeEvent, frozen=True, tag="deferred"):
         return "deferred: it may not finish in this allocation"
 
 
+class LeftOut(RangeEvent, frozen=True, tag="left-out"):
+    def __str__(self) -> str:
+        return "left out by --fill, unless a later plan has room for it"
+
+
 class Dequeued(RangeEvent, frozen=True, tag="dequeued"):
     """The tasks ended without another attempt."""
 
@@ -288,6 +294,7 @@ Event = (
     | Received
     | HandedOver
     | Deferred
+    | LeftOut
     | Dequeued
     | Started
     | Killed

@@ -1,5 +1,6 @@
 """What a user submits."""
 
+import math
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -98,6 +99,10 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The name under which history keeps these tasks, if one was given. Only clients read it."""
     fill_until: float | None = None
     """For `--fill`: when its window closes, in the cluster's time. Infinity if it has no window."""
+
+    @property
+    def has_window(self) -> bool:
+        return self.fill_until not in (None, math.inf)
 
     @property
     def needed_s(self) -> float | None:

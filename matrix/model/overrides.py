@@ -47,6 +47,8 @@ class Overrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
     limits: Limits = NO_LIMITS
     variants: dict[SpecId, Variant] = {}
     """Their ids count down from the largest. Only task ranges and chunk states have such ids."""
+    is_window_closed: bool = False
+    """That of `--fill`. The job was held then, and if it is released, runs as any other."""
 
     def variant(self, spec_id: int) -> Variant:
         return self.variants.get(spec_id) or Variant(spec_id, self.limits)
@@ -61,10 +63,16 @@ class Overrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
             script=_told_of_memory(spec) if limits.memory_bytes else spec.script,
             max_running=self.max_running or stored.max_running,
             priority=stored.priority if self.priority is None else self.priority,
+            fill_until=None if self.is_window_closed else stored.fill_until,
         )
 
+    def with_window_closed(self, *, holds: bool) -> "Overrides":
+        is_held = self.is_held or holds
+        return replace(self, version=self.version + 1, is_held=is_held, is_window_closed=True)
+
     def changed(self, change: Change) -> "Overrides":
-        return Overrides(
+        return replace(
+            self,
             version=self.version + 1,
             is_held=self.is_held if change.is_held is None else change.is_held,
             max_running=change.max_running or self.max_running,

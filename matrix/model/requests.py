@@ -326,6 +326,12 @@ class PollOverrides(Request[bool], frozen=True, tag="PollOverrides"):
     job: Id
 
 
+class CloseWindow(Request[None], frozen=True, tag="CloseWindow"):
+    """Hold a `--fill` job whose window is over, unless that has been done."""
+
+    job: Id
+
+
 class Widen(Request[None], frozen=True, tag="Widen"):
     """Add this to the job's eligibility."""
 
@@ -497,6 +503,7 @@ JobRequest = (
     | Retry
     | Override
     | PollOverrides
+    | CloseWindow
     | Widen
     | Forget
     | ExcludeNode

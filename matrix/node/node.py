@@ -19,12 +19,13 @@ from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.model.states import Crashes
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
+from matrix.node.fill.planner import FillPlanner
 from matrix.node.gangs.gangs import Gangs
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.checks import HealthChecks
 from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
-from matrix.node.load import group_loads
+from matrix.node.load import LoadMeter
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.exits import DelayedReports
 from matrix.node.local.launchers import Launchers
@@ -47,6 +48,7 @@ from matrix.node.stealing.thief import Thief
 from matrix.node.stealing.victim import Victim
 from matrix.node.values import NodeValues
 from matrix.peers import Peers
+from matrix.planning.moldable.replan import Plan
 from zht.effects import Received
 from zht.errors import Refused
 from zht.messages import Request
@@ -64,9 +66,9 @@ class Node:
 
     Its shell calls `start`. Then, in each turn, it advances the clock and calls any of `receive`,
     `effects.on_synced`, `on_report`, `on_launcher_replaced`, `on_persisted`, `on_repaired`,
-    `on_keeper_exit` and `stop`, and performs what `settle` returns. While a turn waits for the file
-    system, it calls `settle_blocked`. The replica calls `on_view`, `on_message`, `on_node_request`
-    and `act`.
+    `on_planned`, `on_keeper_exit` and `stop`, and performs what `settle` returns. While a turn
+    waits for the file system, it calls `settle_blocked`. The replica calls `on_view`, `on_message`,
+    `on_node_request` and `act`.
 
     The parts are public so that the simulator can check them. Nothing outside changes them.
     """
@@ -102,7 +104,7 @@ class Node:
         standings: dict[int, Standing] = {}
         values = self._values = NodeValues(peers)
         complete = self.complete = CompleteQueue(peers, values)
-        queues = self.queues = RunQueues(peers, events, settings.capacity, complete, standings)
+        queues = self.queues = RunQueues(peers, events, settings, complete, standings)
         self._stalls = StallWatch(
             replica.effects, replica.membership.stalls, events, launchers, queues, waiting
         )
@@ -115,12 +117,14 @@ class Node:
             peers, state, events, attempt_ids, queues, complete, health, walltime, values
         )
 
+        self._fills = FillPlanner(peers, state, events, slots, queues, attempts, walltime)
         self.dispatcher = Dispatcher(
             peers, events, slots, launchers, queues, permits, attempts, health, waiting, free_port
         )
         self._thief = Thief(peers, state, slots, queues, permits, health, waiting)
         self._victim = Victim(peers, queues, outgoing, permits, self.dispatcher)
         self._idle_registry = IdleRegistry(peers)
+        self._load = LoadMeter(peers, queues, attempts)
         self._gangs = Gangs(peers, state, queues, permits, attempts)
         self.reservations = Reservations(
             peers,
@@ -179,6 +183,9 @@ class Node:
     def on_repaired(self, view: int) -> None:
         self._values.on_repaired(view)
 
+    def on_planned(self, order: int, plan: Plan | None) -> None:
+        self._fills.on_planned(order, plan)
+
     def on_keeper_exit(self) -> None:
         self.peers.on_keeper_exit()
 
@@ -194,7 +201,10 @@ class Node:
         compact, self._must_compact = self._must_compact, False
         orders, events = self.launchers.take_orders(), self._events.take_new()
         silent, value_orders = self._stalls.take_silent(), self._values.take_orders()
-        return Output(table, orders, events, compact, end, silent, value_orders=value_orders)
+        search = self._fills.take_order()
+        return Output(
+            table, orders, events, compact, end, silent, value_orders=value_orders, search=search
+        )
 
     def settle_blocked(self, blocked_s: float, received: Received) -> Output:
         table = self._replica.settle_blocked(blocked_s, received)
@@ -235,6 +245,7 @@ class Node:
         is_in_force = self._replica.membership.mandate.is_view_in_force
         if is_in_force and not self.reservations.has_dying_orphans:
             self._reconciliation.report()
+        self._fills.before_scheduling()
         now = self.peers.clock.now
         free = schedule_pass(
             now, self.state, self.slots, self.queues, self.dispatcher, self.reservations
@@ -242,6 +253,7 @@ class Node:
         self._gangs.act()
         self._permits.act(is_accepting=self.state.is_accepting)
         self._walltime.act(free.spare)
+        self._fills.after_scheduling(free.spare)
         self._thief.act(free.spare)
         self._victim.act(free)
         self._outgoing.act()
@@ -387,7 +399,7 @@ class Node:
             self.queues.place_all()
         if survey.gives_up:
             self.queues.fail_hopeless()
-        loads = group_loads(self.queues, is_stopping=self.state.is_stopping)
+        loads = self._load.groups(is_stopping=self.state.is_stopping)
         groups = list(loads) if survey.prospects else []
         jobs, idle_s = self._homes.active_jobs(), self.lifecycle.idle_s
         self.peers.send(

@@ -5,6 +5,7 @@ from msgspec import Struct
 from matrix.model.events import Event
 from matrix.model.launcher_messages import LauncherOrder
 from matrix.model.values import ValueOrder
+from matrix.planning.moldable.replan import PlanOrder
 from zht.replica import Ready
 from zht.view import View
 
@@ -41,3 +42,5 @@ class Output(Struct, frozen=True):
     has_missed_stop: bool = False
     """The blocked turn was asked to stop, which only a whole turn can do."""
     value_orders: tuple[ValueOrder, ...] = ()
+    search: PlanOrder | None = None
+    """To run off the loop. The shell answers with `on_planned`, also if the search fails."""

@@ -37,6 +37,12 @@ def pending_reason(
         return "the node, which is draining, stopping or without a lease"
     if queue.unplaceable_since is not None:
         return "more nodes: it no longer fits the cluster, and will fail as unplaceable"
+    if queue.fill and queue.fill.awaits_plan:
+        return "the plan of --fill"
+    if queue.fill and queue.is_deferred:
+        if queue.could_finish_deferred(now):
+            return "room in the plan of --fill, which has left it out"
+        return f"more time than --fill has left: it may take {duration(queue.deferred_s)}"
     if queue.is_deferred:
         if queue.placement.has_time_for(queue.deferred_s, now):
             return "a node with more time left than this one"

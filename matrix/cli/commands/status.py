@@ -19,6 +19,7 @@ from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import Row, say, show
 from matrix.client.query.job_lists import find_jobs
 from matrix.client.query.jobs import all_jobs, unfinished_jobs
+from matrix.client.query.out_of_time import unfilled
 from matrix.client.query.reader import JobReader, Table
 from matrix.client.query.rows import job_row, job_rows, task_row
 from matrix.client.query.running import read_activity
@@ -72,7 +73,9 @@ def _wait(
 ) -> int:
     summary = current_summary(table, reader)
     if not summary.is_finished:
-        advice = how_to_continue(reader.job)
+        advice, overrides = how_to_continue(reader.job), reader.job.overrides
+        if overrides.is_window_closed and overrides.is_held:
+            raise unfilled(reader.job, summary)
         if isinstance(table, Snapshot) and _allocation_has_run_out(directory):
             raise OutOfTime(advised(ALLOCATION_ENDING, advice))
         source = source_to_wait_in(table, reader)

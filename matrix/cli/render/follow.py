@@ -13,15 +13,14 @@ from matrix.cli.render.task_output import OutputPrinter
 from matrix.cli.render.terminal import OutputFailed, line, say
 from matrix.client import control
 from matrix.client.query.follow import Interest, await_end, follow
+from matrix.client.query.out_of_time import TimeCheck
 from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.rows import task_row
 from matrix.client.query.time_left import TimeLeft
-from matrix.client.query.walltime import PilotCheck, how_to_continue, is_out_of_time
 from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
 from matrix.client.waiting import session_of
 from matrix.cluster.diagnosis import Stopped
-from matrix.formats.wording import plural
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import Summary
@@ -31,7 +30,6 @@ from matrix.model.states import StateCode
 if TYPE_CHECKING:
     from matrix.client.queue.watch import QueueWatch
 
-WALLTIME_CHECK_S = 2.0
 FULL_DISK_S = 5.0
 """How long a `run` that cannot write its output waits for each answer of the cluster."""
 
@@ -52,9 +50,6 @@ class JobMonitor:
         self._printer = OutputPrinter(session.directory.output(reader.id), tag=tag)
         self._quiet = quiet
         self._as_json = as_json
-        self._checked_at = time.monotonic()
-        self._seemed_stuck = False
-        self._version = -1
         self._own_nodes: set[str] = set()
         self._live = None
         if line_buffer:
@@ -74,7 +69,7 @@ class JobMonitor:
         # Under a policy, the nodes to come are unknown, and no allocation's end is the job's.
         session = self._session if isinstance(self._session, Session) else None
         forecast = TimeLeft(session, self._reader).left_s if session else lambda _: None
-        pilot = session and PilotCheck(session, self._reader.id, how_to_continue(self._reader.job))
+        check = TimeCheck(session, self._reader).check if session else lambda _: None
         progress = display(self._reader.id, done_before, quiet=self._quiet, forecast=forecast)
         live = self._live
         if live and interest == "in-order":
@@ -82,7 +77,9 @@ class JobMonitor:
         mention_held(self._reader.job)
         try:
             every_s = live.every_s if live else None
-            for summary, tasks in follow(self._session, self._reader, interest, every_s):
+            for summary, tasks in follow(
+                self._session, self._reader, interest, every_s, check=check
+            ):
                 for task in tasks:
                     if self._is_shown(task):
                         progress.hide()
@@ -93,10 +90,7 @@ class JobMonitor:
                     nodes = [name for name in current.view.by_name if not self._ran_elsewhere(name)]
                     live.poll(current, nodes, progress.hide)
                 progress.update(summary)
-                if session and pilot and not summary.is_finished:
-                    pilot.check()
-                    self._check_walltime(session, summary)
-        except Stopped:
+        except (Stopped, OutOfTime):
             if live:
                 live.close()
             raise
@@ -108,25 +102,6 @@ class JobMonitor:
             for task in self._reader.without_results():
                 self._print(task)
         return summary
-
-    def _check_walltime(self, session: Session, summary: Summary) -> None:
-        """Raises OutOfTime if none of the remaining tasks fits in the nodes' walltime.
-
-        One check may miss a task in transit, so two must agree, with no result between them.
-        """
-        now = time.monotonic()
-        if summary.version != self._version:
-            self._version, self._checked_at, self._seemed_stuck = summary.version, now, False
-        elif now - self._checked_at >= WALLTIME_CHECK_S:
-            was_stuck, self._checked_at = self._seemed_stuck, now
-            has_end = any(one.pilot.walltime for one in session.pilots.values())
-            self._seemed_stuck = has_end and is_out_of_time(session, self._reader.job)
-            if was_stuck and self._seemed_stuck:
-                raise OutOfTime(
-                    f"job {self._reader.id} has {plural(summary.total - summary.done, 'task')} "
-                    "left, and none would finish before the allocation ends, by its --timeout."
-                    f"\n{how_to_continue(self._reader.job)}".rstrip()
-                )
 
     def _is_shown(self, task: TaskRecord) -> bool:
         if self._quiet and task.code == StateCode.SUCCEEDED:

@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
-from matrix.model.errors import ClusterError, InputError
+from matrix.model.errors import ClusterError, InputError, OutOfTime
 from matrix.model.records import Result, Summary
 from matrix.model.states import UNFINISHED, StateCode
 
@@ -35,27 +35,35 @@ def follow(
     interest: Interest,
     every_s: float | None = None,
     until: float = math.inf,
+    check: Callable[[Summary], None] = lambda summary: None,
 ) -> Iterator[Progress]:
     """Yields at each change, and about once a second, while a cluster is up; or `every_s`.
 
     All that it reports is recorded on every copy. It ends early at the monotonic time `until`.
+    While the job is unfinished, `check` may raise OutOfTime. All that has ended is yielded first.
     """
     ordered, unordered = _InOrder(reader), AsTheyEnd(reader, interest)
     version = -1
     while True:
-        stop, left_s = None, until - time.monotonic()
+        stop: ClusterError | None = None
+        left_s = until - time.monotonic()
         if left_s < _LONG_POLL_S:
             every_s = every_s or _SHORT_POLL_S
         try:
             summary = _next_summary(session, reader, version if every_s is None else -1)
-        except Stopped as error:
+            if not summary.is_finished:
+                check(summary)
+        except (Stopped, OutOfTime) as error:
             # `recount` raises too, unless the reader reopens its table. Recorded output must be
             # shown now, as a resumed job does not print it.
             summary, stop = reader.recount(), error
+        is_over = bool(stop) and isinstance(session, Session)
         if interest == "nothing" or (summary.version == version and not stop):
             yield Progress(summary, iter(()))
         elif interest == "in-order":
-            yield Progress(summary, ordered.advance(is_last=summary.is_finished))
+            yield Progress(
+                summary, ordered.advance(is_last=summary.is_finished or is_over, skips=is_over)
+            )
         else:
             yield Progress(summary, unordered.advance(has_stopped=bool(stop)))
         if summary.is_finished or left_s <= 0:
@@ -153,7 +161,8 @@ class _InOrder:
         self._chunks_done = self._offset = self._batches_read = 0
         self._last: dict[int, Result] = {}
 
-    def advance(self, *, is_last: bool) -> Iterator[TaskRecord]:
+    def advance(self, *, is_last: bool, skips: bool) -> Iterator[TaskRecord]:
+        """With `skips`, it passes over the unfinished tasks, and does not wait for them."""
         for chunk in self._reader.chunks()[self._chunks_done :]:
             if chunk != self._chunks_done and not is_last:
                 return  # A chunk before it may yet arrive.
@@ -164,6 +173,8 @@ class _InOrder:
                 self._last.update((result.offset, result) for result in batch)
             for offset in range(self._offset, len(state.codes)):
                 if state.codes[offset] in UNFINISHED:
+                    if skips:
+                        continue
                     return
                 self._offset = offset + 1
                 if not state.is_withdrawn(offset):

@@ -6,7 +6,6 @@ from matrix.client.session import Session
 from matrix.client.stopping import nodes_of
 from matrix.cluster.liveness import Patience
 from matrix.model.errors import ClusterError, OutOfTime
-from matrix.model.node_requests import GetStatus
 from matrix.model.records import Job, ScriptRun
 from matrix.model.settings import Pilot
 from zht.view import View
@@ -71,15 +70,3 @@ class PilotCheck:
         self._patience = self._patience or Patience(self._session.patience_s)
         if self._patience.has_run_out():  # Evicted nodes that are alive would have joined again.
             raise ClusterError(advised(f"the nodes of {pilot.allocation} are lost.", self._advice))
-
-
-def is_out_of_time(session: Session, job: Job) -> bool:
-    """Whether the job and those it waits for run nothing, and have no time to start anything."""
-    queued = []
-    for each in {job.id, *job.spec.earlier_jobs}:
-        statuses = session.ask_nodes(GetStatus(each))
-        is_running = any(run.job == each for one in statuses.values() for run in one.running)
-        if is_running or statuses.keys() != session.view.by_name.keys():
-            return False
-        queued += [queue for status in statuses.values() for queue in status.queued]
-    return bool(queued) and all(queue.is_out_of_time for queue in queued)

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from matrix.client.files import FileChecker
 from matrix.client.history.samples import History
+from matrix.client.query.clock import read_clock
 from matrix.client.query.jobs import find_job
 from matrix.client.query.reader import JobReader
 from matrix.client.resume.inherit import ResumeResult, SameWork, inherit, share
 from matrix.client.resume.new_tasks import new_tasks
 from matrix.client.session import Session
 from matrix.client.submit.after import after_each, find_earlier
+from matrix.client.submit.fill import refuse_unfillable
 from matrix.client.submit.fit import Supply
 from matrix.client.submit.inputs import Requirements, with_inputs_checked
 from matrix.client.submit.start_order import OrderingOptions, StartOrderPlanner
@@ -58,6 +60,8 @@ def submit_described(
     history: History | None = None,
 ) -> tuple[JobReader, ResumeResult]:
     """With `owns`, this process stays to watch the job, and `--resume` may not take it over."""
+    if description.spec.fill_until is not None:
+        refuse_unfillable(session, description.window_s)
     spec = replace(
         description.spec,
         after=find_earlier(session, earlier.after, must_succeed=True),
@@ -72,6 +76,10 @@ def submit_described(
     )
     chunks, specs = planner.arrange(description.chunks), description.specs
     spec = replace(spec, order=planner.order)
+    if description.window_s < math.inf:
+        until = read_clock(session).now + description.window_s
+        spec = replace(spec, fill_until=until)
+        specs = [NamedSpec(replace(one.spec, fill_until=until), one.task) for one in specs]
     for job in spec.after_each:
         chunks = after_each(chunks, find_job(session, str(job)))
     all_specs = [spec, *description.ordering.specs[1:]]

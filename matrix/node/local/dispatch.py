@@ -11,6 +11,7 @@ from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
+from matrix.node.fill.plans import overtakes, planned_width
 from matrix.node.health.checks import HealthChecks
 from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.gpu_turns import GpuTurns
@@ -61,6 +62,8 @@ class Dispatcher:
             SlotGroup, peers, events, slots, launchers, queues, attempts, waiting, free_port
         )
         self.turns = GpuTurns()
+        self._has_yielded = False
+        self._next_pass = peers.clock.timer(lambda: None)
         self._slot_groups: dict[_GroupKey, SlotGroup] = {}
         self._awaited: WeakKeyDictionary[RunQueue, Amount] = WeakKeyDictionary()
 
@@ -94,6 +97,9 @@ class Dispatcher:
             self._fill_backlogs(queue, need)
         if queue.attempts > attempts and (need.gpu_shares or GPUS in need.counts):
             self.turns.on_started(queue)
+        if queue.attempts > attempts and queue.fill and self._has_yielded:
+            self._has_yielded = False
+            self._next_pass.set_within(0)
         if awaited and queue.startable:
             window.protect(awaited)
 
@@ -108,12 +114,19 @@ class Dispatcher:
                 return need * max(1, min(permitted, window.available() // need))
             if not self._slots.free[CORES]:
                 return need
+            if queue.fill and queue.fill.awaits_plan:
+                return need * max(1, min(permitted, window.available() // need))
+            if queue.fill and not window.is_contested and self._is_anothers_turn(queue, tasks):
+                return None
             estimate = inputs.chunk.estimate(tasks.start)
             size = self._size(queue, need, tasks, estimate, window)
+            if estimate and queue.spec.demand.max_cpus:
+                estimate = estimate.on(size[CORES], self._slots.cpu_model)
             count = min(permitted, window.available(longest_s(queue.spec, estimate)) // size)
             if (
                 queue.spec.demand.max_cpus
                 or queue.spec.demand.is_memory_auto
+                or (queue.fill and queue.fill.planned)
                 or (window.is_contested and (estimate or size.gpu_shares))
             ):
                 count = min(count, 1)
@@ -141,10 +154,18 @@ class Dispatcher:
             return with_memory(need.with_count(CORES, cores), demand, tasks, there, capacity)
 
         # Width costs efficiency, which is only worth paying while no other job waits.
-        if any(other is not queue and other.startable for other in self._queues.ready):
-            return at(moulded(at(demand.cpus), demand, demand.cpus, capacity, 0, 1)[CORES])
-        planned, free = estimate.cpus if estimate else demand.cpus, window.available()[CORES]
-        return at(moulded(at(demand.cpus), demand, planned, capacity, free, queue.startable)[CORES])
+        is_alone = not any(other is not queue and other.startable for other in self._queues.ready)
+        free = window.available()[CORES] if is_alone else 0
+        if (cores := planned_width(queue, tasks, free)) is None:
+            usual = estimate.cpus if estimate and is_alone else demand.cpus
+            cores = moulded(at(demand.cpus), demand, usual, capacity, free, queue.startable)[CORES]
+        return at(queue.fill.width_in_time(queue.spec, estimate, cores) if queue.fill else cores)
+
+    def _is_anothers_turn(self, queue: RunQueue, tasks: TaskRange) -> bool:
+        """A plan orders the tasks of all its job's queues, and a pass serves each queue once."""
+        if is_overtaking := overtakes(queue, tasks, self._queues.of_job(queue.job)):
+            self._has_yielded = True
+        return is_overtaking
 
     def _start(self, queue: RunQueue, size: Amount, count: int, window: BackfillWindow) -> int:
         """Give one launcher its part of `count` tasks. Returns how many started."""

@@ -97,8 +97,7 @@ class SlotGroup:
     def start_on_new_slots(self, count: int, window: BackfillWindow) -> int:
         """Returns how many tasks it started, which may be fewer than `count`."""
         if attempts := self._attempts.begin(self._queue, count, self):
-            spec = self._spec
-            slots = [window.take(self._need, longest_s(spec, one.estimate)) for one in attempts]
+            slots = [window.take(self._need, self._longest_s(one)) for one in attempts]
             if self._need.gpu_shares:
                 self._sharing |= {s.id: one.id for s, one in zip(slots, attempts, strict=True)}
             self._add_slots(len(slots))
@@ -133,10 +132,16 @@ class SlotGroup:
         ranks, usual_end = spec.demand.ranks, now + longest_s(spec, None)
         fed = []
         for attempt in attempts:
-            end = now + longest_s(spec, attempt.estimate) if attempt.estimate else usual_end
+            end = now + self._longest_s(attempt) if attempt.estimate else usual_end
             self._fed[attempt.id] = (attempt, end)
             fed.append(attempt.for_launcher(self._rank_map(ranks) if ranks else None))
         self._launchers.feed(self, spec, slots, fed)
+
+    def _longest_s(self, attempt: LiveAttempt) -> float:
+        estimate = attempt.estimate
+        if estimate and self._spec.demand.max_cpus:
+            estimate = estimate.on(self.cpus, self._allocator.cpu_model)
+        return longest_s(self._spec, estimate)
 
     def _rank_map(self, ranks: int) -> RankMap:
         return RankMap([self._peers.piece_on(self._peers.me, ranks)], 0, self._free_port())
@@ -164,6 +169,9 @@ class SlotGroup:
         elif attempt.fused:
             self._attempts.finish_fused(attempt, ended)
         else:
+            if (fill := self._queue.fill) and (outcome := ended.outcome).reason is None:
+                seconds = outcome.ended - outcome.started
+                fill.on_success(self._spec, attempt.estimate, self.cpus, seconds)
             self._attempts.finish(attempt, ended.outcome, read=ended.read)
 
     def on_returned(self, attempt: int) -> None:

@@ -71,9 +71,9 @@ class RangeQueue:
         """The tasks that are near their inputs, in order. Only an open job has any: one band."""
         return self._sorted((_NEAR, 0)) if self._counts[_NEAR] else []
 
-    def from_last(self) -> Iterator[TaskRange]:
-        """The tasks for any slot, one by one, in the order in which `take_last` takes them."""
-        bands = self._bands[self._first_band(_ANY_SLOT) : self._first_band(_FIRST_LANE)]
+    def from_last(self, which: NoLane = _ANY_SLOT) -> Iterator[TaskRange]:
+        """These tasks one by one, in the order in which `take_last` takes those for any slot."""
+        bands = self._bands[self._first_band(which) : self._first_band(which + 1)]
         for tasks in (tasks for band in reversed(bands) for tasks in reversed(self._sorted(band))):
             yield from (tasks.part(at, at + 1) for at in reversed(range(tasks.start, tasks.stop)))
 

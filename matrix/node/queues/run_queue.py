@@ -15,6 +15,7 @@ from matrix.model.records import Cancels, Eligibility, TaskRange
 from matrix.model.resources import Amount
 from matrix.model.states import NoLane
 from matrix.model.values import ValueFile
+from matrix.node.fill.job import FilledJob
 from matrix.node.queues.inputs import InputCache
 from matrix.node.queues.placement import Placement
 from matrix.node.queues.ranges import RangeQueue
@@ -90,6 +91,8 @@ class RunQueue:
         """Since when it has had tasks near their inputs, plus what moving some of those took."""
         self.deferred_s = math.inf
         """The time that the shortest of its deferred tasks needs."""
+        self.fill: FilledJob | None = None
+        """Set if its job has `--fill`, until the window has closed."""
         self.unplaceable_since: float | None = None
         """When the whole cluster became too small for a task, if it is."""
         self.attempts = 0
@@ -136,6 +139,11 @@ class RunQueue:
         """All of its tasks wait for a node with more time."""
         return len(self.tasks) == self.tasks.count(NoLane.DEFERRED)
 
+    def could_finish_deferred(self, unix_time: float) -> bool:
+        """Whether some node has the time for the shortest of its deferred tasks."""
+        is_in_window = self.fill is None or unix_time + self.deferred_s <= self.fill.until
+        return is_in_window and self.placement.has_time_for(self.deferred_s, unix_time)
+
     def upcoming(self) -> Iterator[TaskRange]:
         """The ranges that could start now, in order."""
         ranges = self.tasks.upcoming(self._busy_lanes)
@@ -162,6 +170,9 @@ class RunQueue:
             if self.state is not QueueState.FETCHING:
                 self.set_spec(self._stored)
         return is_new
+
+    def set_fill(self, fill: FilledJob | None) -> None:
+        self.fill = fill
 
     def enter(self, state: QueueState) -> None:
         self.state = state

@@ -21,9 +21,10 @@ from matrix.model.job import CHUNK_TASKS, Chunk
 from matrix.model.overrides import Overrides
 from matrix.model.records import Cancels, Eligibility, Summary, TaskRange
 from matrix.model.requests import Get, GetSpec, PollSummary, SpecAndCancels
-from matrix.model.resources import Amount
+from matrix.model.settings import NodeSettings
 from matrix.model.states import NoLane, StateCode
 from matrix.node.events import EventLog
+from matrix.node.fill.job import FilledJob
 from matrix.node.queues.complete import CompleteQueue
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.placement import place
@@ -46,13 +47,13 @@ class RunQueues:
         self,
         peers: Peers,
         events: EventLog,
-        capacity: Amount,
+        settings: NodeSettings,
         complete: CompleteQueue,
         standings: Mapping[int, Standing],
     ) -> None:
         self._peers = peers
         self._events = events
-        self._capacity = capacity
+        self._capacity, self._cpu_model = settings.capacity, settings.cpu_model
         self._complete = complete
         self._standings = standings
         self._jobs: dict[int, dict[int, RunQueue]] = {}
@@ -63,6 +64,8 @@ class RunQueues:
         self._empty_since: dict[RunQueue, float] = {}
         self.ready: list[RunQueue] = []
         """The queues that are READY, by precedence."""
+        self.filled: dict[int, FilledJob] = {}
+        """By job: the `fill` of its queues."""
         self.fetching = 0
         """How many queues are FETCHING."""
         self.arrivals = 0
@@ -76,6 +79,9 @@ class RunQueues:
 
     def of_job(self, job: int) -> list[RunQueue]:
         return list(self._jobs.get(job, {}).values())
+
+    def is_fetching(self, job: int) -> bool:
+        return any(queue.state is QueueState.FETCHING for queue in self.of_job(job))
 
     def with_tasks(self) -> list[RunQueue]:
         """The first ready queues that have tasks."""
@@ -150,6 +156,10 @@ class RunQueues:
             if queue.override(overrides) and queue.state in (QueueState.READY, QueueState.PAUSED):
                 queue.tasks.add(queue.tasks.take_deferred(len(queue.tasks)))  # They may now fit.
                 self._admit(queue)
+        if overrides.is_window_closed and job in self.filled:
+            del self.filled[job]
+            for queue in self.of_job(job):
+                queue.set_fill(None)
         self.ready.sort(key=_PRECEDENCE)
 
     def defer(self, queue: RunQueue, ranges: list[TaskRange], shortest_s: float) -> None:
@@ -235,6 +245,7 @@ class RunQueues:
         del self._jobs[queue.job][queue.spec_id]
         if not self._jobs[queue.job]:
             del self._jobs[queue.job]
+            self.filled.pop(queue.job, None)
 
     def _sweep(self) -> None:
         for queue, since in list(self._empty_since.items()):
@@ -252,6 +263,9 @@ class RunQueues:
         queue.override(answer.overrides)
         queue.set_spec(answer.spec)
         queue.widen(answer.eligibility)
+        if (until := queue.spec.fill_until) is not None:
+            fill = FilledJob(self._peers, until, self._capacity, self._cpu_model)
+            queue.set_fill(self.filled.setdefault(queue.job, fill))
         self._admit(queue)
         self.cancel(queue, answer.cancels)
 

@@ -1,18 +1,20 @@
 """Keeps a node from starting tasks that the end of its allocation would cut off.
 
 A timeout is a fact, and history's estimate is a guess. A task is deferred by either, but one that
-is deferred by a guess starts after all if it has no better prospect and cores would idle.
+is deferred by a guess starts after all if it has no better prospect and cores would idle. With
+`--fill`, the user has asked to go by the guess, and its window may end the node's time sooner.
 """
 
 import math
 
 from matrix.model.estimate import Estimate
-from matrix.model.events import Deferred, spans_of
+from matrix.model.events import Deferred, LeftOut, spans_of
 from matrix.model.job import JobSpec
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import FRESH
 from matrix.node.events import EventLog
+from matrix.node.fill.job import MAX_PLANNED
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
@@ -39,7 +41,7 @@ class WalltimeLimit:
 
     @property
     def is_set(self) -> bool:
-        return self._end != math.inf
+        return self._end != math.inf or bool(self._queues.filled)
 
     @property
     def left_s(self) -> float:
@@ -57,8 +59,8 @@ class WalltimeLimit:
 
     def is_out_of_time(self, queue: RunQueue) -> bool:
         """Whether no node has time for the queue's tasks, as a fact."""
-        is_fact = queue.is_deferred and queue.spec.timeout_s is not None
-        return is_fact and not self._some_node_has_time(queue)
+        is_fact = queue.is_deferred and (queue.fill or queue.spec.timeout_s is not None)
+        return bool(is_fact) and not self._some_node_has_time(queue)
 
     def act(self, spare: Amount) -> None:
         """`spare` is what the scheduling pass has left idle."""
@@ -90,12 +92,14 @@ class WalltimeLimit:
         """
         peers = self._peers
         is_left_to_policies = peers.prospects and queue.eligibility.owner not in peers.pilots
-        if peers.pilot.batch_job or (is_left_to_policies and not queue.placement.is_hopeless):
+        if queue.fill or peers.pilot.batch_job:
+            return False
+        if is_left_to_policies and not queue.placement.is_hopeless:
             return False
         return queue.spec.timeout_s is None and not self._some_node_has_time(queue)
 
     def _some_node_has_time(self, queue: RunQueue) -> bool:
-        return queue.placement.has_time_for(queue.deferred_s, self._peers.unix_time)
+        return queue.could_finish_deferred(self._peers.unix_time)
 
     def _overrule(self) -> None:
         for queue in self._next_overruled:
@@ -111,12 +115,13 @@ class WalltimeLimit:
             inputs = self._queues.inputs(queue, tasks.chunk)
             if not (inputs and self._must_wait(queue, inputs.chunk.estimate(tasks.start))):
                 break
-            shortest_s = min(shortest_s, longest_s(queue.spec, inputs.chunk.estimate(tasks.start)))
+            shortest_s = min(shortest_s, _shortest_s(queue, inputs.chunk.estimate(tasks.start)))
             are_alike = len(inputs.chunk.estimates or ()) <= 1
             deferred.append(queue.tasks.take_from(tasks, len(tasks) if are_alike else 1))
         if deferred:
             self._queues.defer(queue, deferred, shortest_s)
-            self._events.add(Deferred(self._events.now, queue.job, spans_of(deferred)))
+            event = LeftOut if queue.fill else Deferred
+            self._events.add(event(self._events.now, queue.job, spans_of(deferred)))
 
     def count_in_time(self, queue: RunQueue, tasks: TaskRange, inputs: Inputs, count: int) -> int:
         """How many of a range's first `count` tasks come before any that would be cut off."""
@@ -125,16 +130,33 @@ class WalltimeLimit:
         return next(late, offsets.stop) - tasks.start
 
     def _must_wait(self, queue: RunQueue, estimate: Estimate | None) -> bool:
-        """Whether a task should be left for a node with more time.
+        """Whether a task should be left for a node with more time."""
+        spec = queue.spec
+        if fill := queue.fill:
+            may_widen = queue.startable <= MAX_PLANNED
+            cpus = fill.widest(spec) if may_widen or not estimate else estimate.cpus
+            is_late = fill.needed_s(spec, estimate, cpus) > fill.left_s
+        else:
+            is_late = self._clock.now + longest_s(spec, estimate) > self._end
+            is_late = is_late and not (spec.restartable or queue in self._overruled)
+        return is_late and not self.is_tried_anyway(queue, estimate)
 
-        A task that is predicted to outlast any allocation is tried anyway, as the prediction may be
-        wrong. One whose timeout is that long is not.
+    def is_tried_anyway(self, queue: RunQueue, estimate: Estimate | None) -> bool:
+        """So is a task that is predicted to outlast any allocation, as that may be wrong.
+
+        One whose timeout is that long is not. Nor is one of `--fill`, unless a policy would ask for
+        one allocation after another for it.
         """
-        spec, most_s = queue.spec, max(self._whole_s, queue.placement.elsewhere_s)
-        seconds = longest_s(spec, estimate)
-        is_tried_anyway = seconds >= FRESH * most_s and spec.timeout_s is None
-        is_exempt = spec.restartable or is_tried_anyway or queue in self._overruled
-        return self._clock.now + seconds > self._end and not is_exempt
+        if queue.fill and not (self._peers.pilot.batch_job and queue.fill.until == math.inf):
+            return False
+        most_s = max(self._whole_s, queue.placement.elsewhere_s)
+        return _shortest_s(queue, estimate) >= FRESH * most_s and queue.spec.timeout_s is None
+
+
+def _shortest_s(queue: RunQueue, estimate: Estimate | None) -> float:
+    """The time that a node must have left for a task."""
+    fill, spec = queue.fill, queue.spec
+    return fill.needed_s(spec, estimate, fill.widest(spec)) if fill else longest_s(spec, estimate)
 
 
 def longest_s(spec: JobSpec, estimate: Estimate | None) -> float:

@@ -236,7 +236,10 @@ class Thief:
             if queue.is_multi_node
             or (
                 queue.need
-                and (queue.startable >= self._capacity // queue.need or queue.is_deferred)
+                and (
+                    queue.startable >= self._capacity // queue.need
+                    or (queue.is_deferred and not queue.fill)
+                )
             )
         )
         return StealRequest(

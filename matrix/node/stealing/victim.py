@@ -10,6 +10,7 @@ from matrix.model.peer_messages import LAST_PRECEDENCE, Grant, Load, Probe, Stea
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
 from matrix.model.states import NoLane
+from matrix.node.fill import plans
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.schedule import FreeResources
 from matrix.node.queues.outgoing import OutgoingGrants
@@ -33,6 +34,8 @@ class _Surplus(NamedTuple):
     tasks: int
     near: Sequence[TaskRange] = ()
     """Which they are, if they are near their inputs. Thieves get any others first."""
+    chosen: Sequence[TaskRange] = ()
+    """Which they are, if a plan has considered them."""
 
 
 class Victim:
@@ -69,10 +72,13 @@ class Victim:
     def on_steal(self, thief: str, steal: Steal) -> None:
         ranges: dict[int, list[TaskRange]] = {}
         surplus, graph = self._surplus_for(thief, steal.request), None
-        for queue, (count, near) in surplus.items():
+        for queue, (count, near, chosen) in surplus.items():
             taken = [queue.tasks.take_from(task, 1) for task in near]
             queue.charge_move(self._sent.add(near, thief))
-            taken += queue.tasks.take_deferred(min(count, self._deferred_for(thief, queue)))
+            if chosen:
+                taken += plans.take(queue, chosen)
+            else:
+                taken += queue.tasks.take_deferred(min(count, self._deferred_for(thief, queue)))
             if rest := count - sum(map(len, taken)):
                 taken += _take(queue, rest)
             ranges.setdefault(queue.job, []).extend(taken)
@@ -129,6 +135,12 @@ class Victim:
                 if count := self._multi_node_for(thief, request, queue):
                     counts[queue] = _Surplus(count)
                 continue
+            if (fill := queue.fill) and fill.tasks and not queue.spec.max_running:
+                idle = request.spare[CORES] if request.spare // need else 0
+                left_s = fill.left_for(self._peers.pilot_of(thief))
+                if idle and (chosen := plans.for_thief(queue, fill, idle, left_s)):
+                    counts[queue] = _Surplus(len(chosen), chosen=chosen)
+                continue
             deferred = self._deferred_for(thief, queue)
             if not deferred and self._can_reach_limit(queue, room):
                 continue
@@ -184,6 +196,7 @@ class Victim:
         if not (deferred := queue.tasks.count(NoLane.DEFERRED)):
             return 0
         peers, end = self._peers, self._peers.pilot_of(thief).stops_at
+        end = min(end, queue.fill.until) if queue.fill else end
         has_time = end > peers.pilot.stops_at and end >= peers.unix_time + queue.deferred_s
         return deferred if has_time else 0
 

@@ -47,6 +47,9 @@ class Schedule(NamedTuple):
         )
         return max(0.0, 1 - busy / self.problem.capacity)
 
+    def plan(self) -> list[tuple[str, int]]:
+        return [(placement.request.task.name, placement.cores) for placement in self.placements]
+
     def requests(self, first: int = 0) -> list[CoreRequest]:
         """The placed tasks from the `first` on, and then the others."""
         return [placement.request for placement in self.placements[first:]] + self.unplaced

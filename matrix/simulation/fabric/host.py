@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from random import Random
 from typing import Literal
 
@@ -15,6 +16,7 @@ from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.local.exits import FRACTION, LONGEST_S
 from matrix.node.node import Node
 from matrix.node.output import Output, Rejoin
+from matrix.planning.moldable.replan import PlanOrder, replan
 from matrix.simulation.fabric.directory import Mount, SimulatedDirectory
 from matrix.simulation.fabric.disk import Disk
 from matrix.simulation.fabric.launcher import Observer, SimulatedLauncher
@@ -30,6 +32,7 @@ from zht.view import Member, View
 
 DiskFault = Literal["writes hang", "reads and writes hang", "it is full", "the directory hangs"]
 """The last is for a store on the node's own disk. With the others, it is in the directory."""
+SEARCH_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -191,6 +194,8 @@ class SimulatedHost:
         for number, orders in output.orders.items():
             self._launchers[number].obey(orders)
         self._values.obey(output.table.view, output.value_orders)
+        if output.search:
+            self._search(self.shell, self.node, output.search)
         for number in output.silent_launchers:
             self._world.note(f"{self.name} kills its silent launcher")
             self.kill_launcher(number)
@@ -200,6 +205,12 @@ class SimulatedHost:
             self._unpublished = list(map(self._setup.on_installed, stored))
             delay_s = self._world.about(self.sync_s) if writes else 0.0
             self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
+
+    def _search(self, shell: SimulatedShell[Output], node: Node, order: PlanOrder) -> None:
+        """It takes a fixed number of steps. With a faulty disk, Python cannot be loaded."""
+        *_, plan = islice(replan(order), SEARCH_STEPS)
+        answer = partial(node.on_planned, order.id, None if self._disk_fault else plan)
+        self._world.after(self._world.about(order.answer_s), partial(shell.event, answer))
 
     def _on_synced(self, shell: SimulatedShell[Output], writes: list[Write]) -> None:
         if not shell.is_alive:

@@ -1,22 +1,26 @@
 """What earlier runs of a kind of task say about the next: its run time, memory and speedup."""
 
-import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from statistics import StatisticsError, fmean, linear_regression, median
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import cache
+from statistics import median
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from matrix.model.estimate import Estimate, model_key
+from matrix.planning.memory import SMALL_BYTES, Footprint, MemoryModel
 from matrix.planning.regression import Features
+from matrix.planning.scaling import Curve, Observation, Speedup, fit_speedup
 from matrix.planning.series import Prediction, Series
+from matrix.planning.speeds import PlacedRun, fit_model_speeds, fit_speeds
+
+__all__ = ["SIZE", "Curve", "Predictor", "Processor", "Sample"]
 
 SIZE = "input size"
 """The feature that every task may have. No `--feature` can be called that."""
-RUNS_PER_HOST = 8
-"""With fewer runs, a host's speed cannot be told from chance."""
-_SERIAL_SHARES = (0, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1)
-_SIGMAS = 4
-_TINY_S = 1e-3
+_TELLING_S = 1.0
+"""A shorter run says less about the speedup, as more of it is the start of its processes."""
 
 
 class Sample(Struct, frozen=True, array_like=True, gc=False):
@@ -27,140 +31,233 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     task: int | None = None
     """The same for runs of the same command on the same input."""
     cpus: int = 1
+    """Of all its ranks together."""
     node: str = ""
     """A node's name means another machine in each epoch, so no prediction uses it."""
     memory_bytes: int | None = None
+    """For each rank."""
     host: str | None = None
     """None if the task ran on several hosts, or its host was not recorded."""
+    cpu_model: str = ""
+    ranks: int | None = None
+    """None if they were not recorded."""
+    weight: float = 1
+    """How many of its job's runs it stands for. Long runs are kept more often than others."""
 
 
-class Curve(NamedTuple):
-    """Amdahl's law: a share of the work gains nothing from more cores."""
+class Processor(NamedTuple):
+    """How a kind of task runs on one CPU model."""
 
-    serial: float = 0.1
-    is_measured: bool = False
-
-    def time(self, cpus: int) -> float:
-        """Returns the run time on `cpus` cores, as a fraction of the time on one."""
-        return self.serial + (1 - self.serial) / cpus
+    speedup: Speedup
+    speed: float
+    """On one core. The typical host's is 1."""
+    slowest: float
+    """The speed that bounds are for."""
 
 
 class Predictor:
     def __init__(
-        self, samples: Sequence[Sample], names: Sequence[str], hosts: Collection[str] = ()
+        self,
+        samples: Sequence[Sample],
+        names: Sequence[str],
+        hosts: Collection[str] = (),
+        cpu_models: Mapping[str, str] = {},
     ) -> None:
         """`samples` has at least one run, oldest first.
 
         `names` are the features that tasks will come with. `hosts` are where the tasks will run, if
-        that is known.
+        that is known, and `cpu_models` has their models.
         """
-        self.curve = _fit_curve(samples, names)
-        self._names = names
+        self._names, self._samples = names, list(samples)
+        self._typical = Processor(self._fit_speedup(samples), 1, 1)
+        self.curve = self._typical.speedup.curve
+        self.models: dict[str, Processor] = {}
+        """Each CPU model that has enough runs, if there are two such."""
+        self._fit_models()
         self.speeds = self.fit_speeds(samples, lambda sample: sample.host)
         """The speed of each host that has enough runs. The typical host's is 1."""
-        # A host that history does not know may be as slow as any that it does.
-        worst = min([1, *self.speeds.values()])
-        self._slowest = (
-            min([1, *(self.speeds.get(one, worst) for one in hosts)]) if hosts else worst
-        )
-        self._widths = {sample.cpus for sample in samples}
-        self._seconds, self._memory = Series(names), Series(names)
+        self._present = self._fit_slowest({host: cpu_models.get(host, "") for host in hosts})
+        self._seconds = Series(names)
         for sample in samples:
-            self.add(sample)
+            self._add_time(sample)
+        self._memories: dict[int, tuple[MemoryModel, float] | None] = {}
+        self._factors = cache(self._factors_on)
 
     def add(self, sample: Sample) -> None:
-        """Learns from one more run, but keeps the curve and the speeds."""
-        self._seconds.add(sample.features, self._work(sample), sample.task)
-        if sample.memory_bytes is not None:
-            self._memory.add(sample.features, sample.memory_bytes, sample.task)
+        """Learns from one more run, but keeps the curves and the speeds."""
+        self._samples.append(sample)
+        self._add_time(sample)
+        for ranks, known in list(self._memories.items()):
+            if known and sample.ranks in (None, ranks):
+                known[0].add(_memory_of(sample, ranks))
+            else:
+                del self._memories[ranks]
 
-    def seconds(self, features: Features, task: Hashable = None, cpus: int = 1) -> Prediction:
-        """The value is for the typical host, and the bound for the slowest that may run it."""
+    def seconds(
+        self, features: Features, task: Hashable = None, cpus: int = 1, cpu_model: str | None = None
+    ) -> Prediction:
+        """The run time on so many cores, of all ranks together.
+
+        With no model, the value is for the typical host, and the bound for the slowest that may run
+        the task.
+        """
+        return self._seconds.predict(features, task).times(*self._factors(cpus, cpu_model))
+
+    def memory(
+        self, features: Features, task: Hashable = None, cpus: int = 1, ranks: int = 1
+    ) -> Prediction | None:
+        """The peak of each rank that has so many cores."""
+        found = self.footprint(features, task, ranks)
+        return found and found.base._replace(value=found.value(cpus), upper=found.upper(cpus))
+
+    def footprint(self, features: Features, task: Hashable, ranks: int = 1) -> Footprint | None:
+        """None if no run had its memory recorded."""
+        if ranks not in self._memories:
+            self._memories[ranks] = self._fit_memory(ranks)
+        known = self._memories[ranks]
+        return known and known[0].predict(features, task, known[1])
+
+    def estimate(self, features: Features, task: Hashable, cpus: int, ranks: int = 1) -> Estimate:
+        """All that a node needs to know of a task with `cpus` cores for each rank."""
         work = self._seconds.predict(features, task)
-        share = worst = self.curve.time(cpus)
-        if not self.curve.is_measured:
-            # More cores may not help at all, and fewer may cost in full.
-            worst = max(self.curve.time(seen) * max(1, seen / cpus) for seen in self._widths)
-        return Prediction(work.value * share, work.upper * worst / self._slowest, work.method)
-
-    def memory(self, features: Features, task: Hashable = None) -> Prediction | None:
-        return self._memory.predict(features, task) if self._memory else None
-
-    def _work(self, sample: Sample) -> float:
-        """Returns the time that the run would have taken on one core of the typical host."""
-        speed = self.speeds.get(sample.host, 1) if sample.host else 1
-        return sample.seconds * speed / self.curve.time(sample.cpus)
+        timed = self._timed(work, cpus, ranks, None)
+        models = ("", *self.models) if self.models else ()
+        by_model = {model_key(one): self._timed(work, cpus, ranks, one) for one in models}
+        memory = self.footprint(features, task, ranks)
+        return replace(
+            timed,
+            upper_bytes=memory and memory.upper(cpus),
+            core_bytes=memory.upper_core_bytes if memory else 0,
+            narrowest=memory.narrowest if memory else 1,
+            mean_factor=work.mean / work.value if work.value else 1,
+            by_model=by_model or None,
+        )
 
     def fit_speeds(
         self, samples: Sequence[Sample], where: Callable[[Sample], str | None]
     ) -> dict[str, float]:
-        """Returns each host's or node's speed, from how much sooner than predicted runs ended."""
-        if len(set(map(where, samples)) - {None}) < 2:
-            return {}
-        series = Series(self._names)
-        ratios: dict[str, list[float]] = {}
-        for sample in samples:
-            work = max(sample.seconds / self.curve.time(sample.cpus), _TINY_S)
-            if series and (place := where(sample)) is not None:
-                ratio = max(series.predict(sample.features, sample.task).value, _TINY_S) / work
-                ratios.setdefault(place, []).append(ratio)
-            series.add(sample.features, work, sample.task)
-        speeds = {one: median(some) for one, some in ratios.items() if len(some) >= RUNS_PER_HOST}
-        if len(speeds) < 2:
-            return {}
-        typical = median(speeds.values())
-        return {place: speed / typical for place, speed in sorted(speeds.items())}
+        """Returns each host's or node's speed: its model's, times what sets it apart from that."""
+        runs = [
+            PlacedRun(self._work_s(one) * self._on(one).speed, one.features, one.task, where(one))
+            for one in samples
+        ]
+        latest = {where(sample): self._on(sample).speed for sample in samples}
+        return {one: speed * latest[one] for one, speed in fit_speeds(runs, self._names).items()}
+
+    def _timed(self, work: Prediction, cpus: int, ranks: int, model: str | None) -> Estimate:
+        processor = self.models.get(model or "", self._typical)
+        share, worst = (
+            self._factors(cpus * ranks, None)
+            if model is None
+            else _factors(processor, [processor], cpus * ranks)
+        )
+        curve, error, seen_cpus, _ = processor.speedup
+        return Estimate(
+            cpus,
+            work.value * share,
+            work.upper * worst,
+            serial=curve.serial,
+            is_measured=curve.is_measured,
+            seen_cpus=seen_cpus if seen_cpus != cpus and ranks == 1 else None,
+            serial_error=error if curve.is_measured else 0,
+        )
+
+    def _factors_on(self, cpus: int, model: str | None) -> tuple[float, float]:
+        if model is None or not self.models:
+            return _factors(self._typical, self._present, cpus)
+        if known := self.models.get(model):
+            return _factors(known, [known], cpus)
+        return _factors(self._typical, [self._typical, *self.models.values()], cpus)
+
+    def _on(self, sample: Sample) -> Processor:
+        return self.models.get(sample.cpu_model, self._typical)
+
+    def _work_s(self, sample: Sample) -> float:
+        """Returns the time that the run would have taken on one core of its host."""
+        return sample.seconds / self._on(sample).speedup.curve.time(sample.cpus)
+
+    def _add_time(self, sample: Sample) -> None:
+        speed = self.speeds.get(sample.host or "", self._on(sample).speed)
+        self._seconds.add(sample.features, self._work_s(sample) * speed, sample.task, sample.weight)
+
+    def _fit_speedup(self, samples: Sequence[Sample]) -> Speedup:
+        runs = [
+            Observation(
+                one.seconds,
+                one.cpus,
+                one.features,
+                one.task,
+                one.cpu_model,
+                min(1, one.seconds / _TELLING_S),
+            )
+            for one in samples
+        ]
+        return fit_speedup(runs, self._names)
+
+    def _fit_models(self) -> None:
+        """A model without a measured curve of its own takes the common one."""
+        samples = self._samples
+        if len(models := {sample.cpu_model for sample in samples} - {""}) < 2:
+            return
+        for model in models:
+            own = self._fit_speedup([one for one in samples if one.cpu_model == model])
+            is_better = own.curve.is_measured or not self.curve.is_measured
+            self.models[model] = Processor(own if is_better else self._typical.speedup, 1, 1)
+        runs = [
+            PlacedRun(self._work_s(one), one.features, one.task, one.cpu_model or None)
+            for one in samples
+        ]
+        speeds = fit_model_speeds(runs, self._names)
+        hosts = {(one.host, one.cpu_model) for one in samples if one.cpu_model in speeds}
+        typical = median([speeds[model] for _, model in hosts] or [1])
+        self.models = {
+            model: self.models[model]._replace(speed=speed / typical)
+            for model, speed in speeds.items()
+        }
+
+    def _fit_slowest(self, present: Mapping[str, str]) -> list[Processor]:
+        """Sets the speeds that bounds are for. Returns the processors that may run the tasks.
+
+        A host that history does not know may be as slow as any of its model, and one of an unknown
+        model as slow as any at all. `present` has each host's model.
+        """
+        seen = {(one.host, one.cpu_model) for one in self._samples if one.host in self.speeds}
+        worst = min([1, *self.speeds.values(), *(one.speed for one in self.models.values())])
+        for model, processor in self.models.items():
+            known = [self.speeds[host] for host, its in seen if host and its == model]
+            unknown = min([processor.speed, *known])
+            here = [self.speeds.get(host, unknown) for host, its in present.items() if its == model]
+            slowest = min(processor.speed, *here or [unknown])
+            self.models[model] = processor._replace(slowest=slowest)
+        self._typical = self._typical._replace(slowest=worst)
+        others = [host for host, model in present.items() if model not in self.models]
+        if not present or any(host not in self.speeds for host in others):
+            return [self._typical, *self.models.values()]
+        slowest = min([1, *(self.speeds[host] for host in others)])
+        return [
+            *(self.models[model] for model in self.models.keys() & present.values()),
+            *([self._typical._replace(slowest=slowest)] if others else []),
+        ]
+
+    def _fit_memory(self, ranks: int) -> tuple[MemoryModel, float] | None:
+        """The model for tasks with so many ranks, and a factor for its predictions.
+
+        More ranks than were seen may each need as much. Fewer may have to hold all that those did.
+        """
+        counts = {one.ranks or ranks for one in self._samples if one.memory_bytes is not None}
+        if not counts:
+            return None
+        nearest = max((count for count in counts if count <= ranks), default=min(counts))
+        runs = [_memory_of(one, ranks) for one in self._samples if (one.ranks or ranks) == nearest]
+        return MemoryModel(runs, self._names), max(1, nearest / ranks)
 
 
-def _fit_curve(samples: Sequence[Sample], names: Sequence[str]) -> Curve:
-    """The curve under which runs at different widths agree best about the time on one core.
-
-    The same task at two widths says most. Failing that, tasks are compared through a feature.
-    """
-    if len({sample.cpus for sample in samples}) < 2:
-        return Curve()
-    repeats: dict[Hashable, list[Sample]] = {}
-    for sample in samples:
-        if sample.task is not None:
-            repeats.setdefault(sample.task, []).append(sample)
-    groups = [some for some in repeats.values() if len({sample.cpus for sample in some}) > 1]
-    if groups:
-        spare = sum(len(some) - 1 for some in groups)
-        return _best_curve(lambda curve: sum(_scatter(some, curve) for some in groups), spare)
-    usable = [name for name in names if all(one.features.get(name, 0) > 0 for one in samples)]
-    return _best_curve(
-        lambda curve: min(_scatter(samples, curve, by) for by in (None, *usable)), len(samples) - 2
-    )
+def _factors(timed: Processor, bounding: Sequence[Processor], cpus: int) -> tuple[float, float]:
+    """What turns the time on one typical core into the time on `cpus`, and into its bound."""
+    worst = max(one.speedup.worst(cpus) / one.slowest for one in bounding)
+    return timed.speedup.curve.time(cpus) / timed.speed, worst
 
 
-def _best_curve(scatter: Callable[[Curve], float], spare: int) -> Curve:
-    """Returns the curve with the least scatter, or the default if its lead could be noise.
-
-    That happens when width follows size. `spare` counts the runs beyond those that the fit uses up.
-    """
-    best = min((Curve(serial, True) for serial in _SERIAL_SHARES), key=scatter)
-    noise = scatter(best) / max(1, spare - 1)
-    gain = max(scatter(Curve(0)), scatter(Curve(1))) - scatter(best)
-    return best if gain > _SIGMAS**2 * noise + _TINY_S else Curve()
-
-
-def _scatter(samples: Sequence[Sample], curve: Curve, by: str | None = None) -> float:
-    """Returns the scatter of the runs' log work, about its mean or a line in the feature `by`.
-
-    Long runs count for more.
-    """
-    works = _logs(sample.seconds / curve.time(sample.cpus) for sample in samples)
-    expected = [fmean(works)] * len(works)
-    if by is not None:
-        xs = _logs(sample.features[by] for sample in samples)
-        try:
-            slope, intercept = linear_regression(xs, works)
-        except StatisticsError:
-            return math.inf  # The feature never varies.
-        expected = [intercept + slope * x for x in xs]
-    weight = fmean(sample.seconds for sample in samples)
-    return weight * sum((one - other) ** 2 for one, other in zip(works, expected, strict=True))
-
-
-def _logs(numbers: Iterable[float]) -> list[float]:
-    return [math.log(max(number, _TINY_S)) for number in numbers]
+def _memory_of(sample: Sample, ranks: int) -> Observation:
+    cpus = max(1, sample.cpus // (sample.ranks or ranks))
+    return Observation(sample.memory_bytes or SMALL_BYTES, cpus, sample.features, sample.task)

@@ -1,7 +1,8 @@
-"""Least squares that learn one value at a time."""
+"""Least squares."""
 
 import math
 from collections.abc import Mapping, Sequence
+from operator import mul
 
 Features = Mapping[str, float]
 
@@ -10,6 +11,27 @@ STIFFNESS = 0.1
 _SWEEPS = 20
 _TINY = 1e-3
 _MAX_LOG = 50
+_ROUNDING, _UNDERFLOW = 1e-18, 1e-200
+
+
+def fitted(
+    columns: Sequence[Sequence[float]], values: Sequence[float], weights: Sequence[float]
+) -> list[float]:
+    """The values by the best linear fit to the columns. A column that adds nothing is left out."""
+    fit = [0.0] * len(values)
+    basis: list[tuple[Sequence[float], list[float]]] = []
+    for column in ([1.0] * len(values), *columns):
+        rest = column
+        for axis, dual in basis:
+            along = sum(map(mul, rest, dual))
+            rest = [x - along * y for x, y in zip(rest, axis, strict=True)]
+        weighted = list(map(mul, rest, weights))
+        norm = sum(map(mul, rest, weighted))
+        if norm > _ROUNDING * sum(map(mul, column, map(mul, column, weights))) + _UNDERFLOW:
+            basis.append((rest, dual := [one / norm for one in weighted]))
+            along = sum(map(mul, values, dual))
+            fit = [x + along * y for x, y in zip(fit, rest, strict=True)]
+    return fit
 
 
 class Linear:

@@ -28,6 +28,12 @@ class Prediction(NamedTuple):
     value: float
     upper: float
     method: str
+    mean: float
+    """Unlike `value`, it can be summed over tasks whose values are skewed."""
+
+    def times(self, factor: float, upper_factor: float) -> "Prediction":
+        value, upper, method, mean = self
+        return Prediction(value * factor, upper * upper_factor, method, mean * factor)
 
 
 class Series:
@@ -37,6 +43,7 @@ class Series:
         """`names` are the features to try. Any of them may be missing from a task."""
         self._values: list[float] = []
         self._sorted: list[float] = []
+        self._total = self._weight = 0.0
         self._axes = {name: _Axis() for name in names}
         self._fits = Linear(names), PowerLaw(names)
         self._methods: dict[str, Callable[[Features], float | None]] = {
@@ -64,21 +71,35 @@ class Series:
         """Needs one earlier value or more. Equal `task`s are one command on the same input."""
         if task in self._repeats and self._repeat_lead >= 0:
             value = median(self._repeats[task])
-            return Prediction(value, self._repeat_misses.upper(value), "this task's own runs")
+            return self._repeat_misses.around(value, "this task's own runs")
         value, method = next(
-            (found, name)
+            (guess, name)
             for name in self._best_first
-            if (found := self._ask(name, features)) is not None
+            if (guess := self._ask(name, features)) is not None
         )
-        upper = self._misses.upper(value)
-        if method != self._best_first[0]:
-            # The misses are mostly those of a better method.
-            upper = max(upper, MARGIN * _high(self._sorted))
-        return Prediction(value, upper, method)
+        found = self._misses.around(value, method)
+        if method == self._best_first[0]:
+            return found
+        # The misses are mostly those of a better method.
+        upper = max(found.upper, MARGIN * _high(self._sorted))
+        return Prediction(value, upper, method, self._total / self._weight)
 
-    def add(self, features: Features, value: float, task: Hashable = None) -> None:
+    def add(
+        self,
+        features: Features,
+        value: float,
+        task: Hashable = None,
+        weight: float = 1,
+        rest: float = 0,
+    ) -> None:
+        """`weight` is how many values this one stands for.
+
+        `rest` is a known part that was taken out of the value. A miss counts against the whole.
+        """
         if self._values:
-            self._score(features, value, task)
+            self._score(features, value, task, weight, rest)
+        self._total += weight * value
+        self._weight += weight
         self._values.append(value)
         insort(self._sorted, value)
         for name, axis in self._axes.items():
@@ -93,16 +114,18 @@ class Series:
         found = self._methods[method](features)
         return None if found is None else min(found, _HUGE)
 
-    def _score(self, features: Features, value: float, task: Hashable) -> None:
+    def _score(
+        self, features: Features, value: float, task: Hashable, weight: float, rest: float
+    ) -> None:
         guesses = {name: self._ask(name, features) for name in self._best_first}
         best = next(guess for guess in guesses.values() if guess is not None)
         for name, guess in guesses.items():
             error = abs((_middle(self._sorted) if guess is None else guess) - value)
             self._errors[name] = FADING * self._errors[name] + error
-        self._misses.add(best, value)
+        self._misses.add(best + rest, value + rest, weight)
         if task in self._repeats:
             own = median(self._repeats[task])
-            self._repeat_misses.add(own, value)
+            self._repeat_misses.add(own + rest, value + rest, weight)
             self._repeat_lead += abs(best - value) - abs(own - value)
         self._best_first = sorted(self._errors, key=self._errors.__getitem__)
 
@@ -112,15 +135,19 @@ class _Misses:
 
     def __init__(self) -> None:
         self._ratios: list[float] = []
+        self._predicted = self._actual = _TINY
 
-    def add(self, predicted: float, value: float) -> None:
+    def add(self, predicted: float, value: float, weight: float) -> None:
+        self._predicted += weight * predicted
+        self._actual += weight * value
         insort(self._ratios, max(value, _TINY) / max(predicted, _TINY))
 
-    def upper(self, predicted: float) -> float:
-        """Returns an upper bound. Its margin is wider while there are few ratios."""
+    def around(self, predicted: float, method: str) -> Prediction:
+        """The bound's margin is wider while there are few ratios."""
         ratio = max(1.0, _high(self._ratios)) if self._ratios else 1.0
         margin = max(MARGIN, 1 + 1 / (len(self._ratios) + 1))
-        return min(max(predicted, _TINY) * ratio * margin, _HUGE)
+        upper = min(max(predicted, _TINY) * ratio * margin, _HUGE)
+        return Prediction(predicted, upper, method, predicted * self._actual / self._predicted)
 
 
 class _Axis:

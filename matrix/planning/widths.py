@@ -5,14 +5,15 @@ fewest with which it meets a deadline, and the deadline is the earliest that lea
 """
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from matrix.formats.graphs import running_order
 from matrix.model.resources import CORES, MEMORY, Amount, Demand
 from matrix.planning.forecast import ForecastTask, ends_of
 from matrix.planning.ordering import Graph, largest_first
-from matrix.planning.prediction import Curve
+from matrix.planning.scaling import Curve
 
 PROBES, PROBE_FACTOR = 3, 4
 """With no measured curve, the last few tasks are made wider. That costs little, and measures it."""
@@ -43,16 +44,29 @@ class Moldable(NamedTuple):
 
 
 def width_range(
-    demand: Demand, predicted_bytes: int | None, capacities: Sequence[Amount]
+    demand: Demand, predicted_bytes: Callable[[int], int] | None, capacities: Sequence[Amount]
 ) -> tuple[int, int]:
-    """A task that takes a share of a node's memory may as well have that share of its cores."""
+    """A task that takes a share of a node's memory may as well have that share of its cores.
+
+    So it is at least as wide as makes its memory for each core fit the node's, and never so wide
+    that the whole does not. `predicted_bytes` gives its memory on so many cores.
+    """
     if not (demand.max_cpus and capacities):
         return demand.cpus, demand.cpus
     largest = max(capacities, key=lambda capacity: capacity[CORES])
-    most = max(demand.cpus, min(demand.max_cpus, largest[CORES]))
-    memory = demand.memory_bytes or predicted_bytes or 0
-    for_memory = math.ceil(memory * largest[CORES] / largest[MEMORY]) if largest[MEMORY] else 0
-    return min(max(demand.cpus, for_memory), most), most
+    cores, room = largest[CORES], largest[MEMORY]
+    widths = range(demand.cpus, max(demand.cpus, min(demand.max_cpus, cores)) + 1)
+    if not room:
+        return widths[0], widths[-1]
+
+    def memory(cpus: int) -> int:
+        return demand.memory_bytes or (predicted_bytes(cpus) if predicted_bytes else 0)
+
+    if memory(widths[0]) < memory(widths[-1]) > room:
+        widths = widths[: max(1, bisect_right(widths, room, key=memory))]
+    # If no width fits, the widest idles the fewest cores.
+    least = bisect_left(widths, True, key=lambda cpus: memory(cpus) * cores <= room * cpus)
+    return widths[min(least, len(widths) - 1)], widths[-1]
 
 
 def choose_widths(

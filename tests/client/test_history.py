@@ -1,5 +1,9 @@
 """History's bounds, and what a submission makes of it."""
 
+import math
+import random
+from types import SimpleNamespace
+
 import pytest
 from msgspec import msgpack
 
@@ -26,8 +30,8 @@ from matrix.model.estimate import Estimate
 from matrix.model.job import MAX_ORDERED_TASKS, Chunk, JobSpec
 from matrix.model.pattern import Placeholder
 from matrix.model.requests import CATALOGUE
-from matrix.model.resources import CORES, Amount, Demand
-from matrix.planning.prediction import Sample
+from matrix.model.resources import CORES, MEMORY, Amount, Demand
+from matrix.planning.prediction import Curve, Sample
 
 VALUE = Pattern((Placeholder(1),))
 
@@ -60,6 +64,51 @@ def test_a_moldable_job_with_history_starts_its_longest_first_and_wide():
     assert chunk.start_orders == [*range(2, 42), 1]
     assert [one.cpus for one in chunk.estimates] == [1] * 40 + [3]
     assert chunk.estimates[-1].seconds == pytest.approx(8)
+
+
+def test_a_moldable_task_is_as_narrow_as_its_memory_for_each_core_allows():
+    runs = [
+        Sample(9 * Curve().time(cpus), {"x": x}, None, cpus, "", x * 1000 + 400 * cpus)
+        for x in range(1, 9)
+        for cpus in (1, 2, 4)
+    ]
+    history = SimpleNamespace(recall=lambda kind: KindHistory(runs * 3, [1]))
+    spec = JobSpec(command=Command((b"p", VALUE)), directory=b"/none", demand=Demand(max_cpus=8))
+    options, node = OrderingOptions([spec], None, {"x": VALUE}), Amount({CORES: 8, MEMORY: 16_000})
+    rows = chunk_rows([[b"1"], [b"4"], [b"8"]] * 100)
+    [chunk] = StartOrderPlanner(options, history, [node], print).arrange(rows)
+    assert [one.cpus for one in chunk.estimates[:3]] == [1, 3, 6]
+
+
+SIZED = {"--fill": {"fill_until": math.inf}, "--mem auto": {"demand": Demand(is_memory_auto=True)}}
+
+
+@pytest.mark.parametrize("option", SIZED)
+def test_quick_tasks_have_estimates_of_their_own_if_an_option_needs_them(option, capsys):
+    rows = chunk_rows([[b"1"], [b"5"]])
+    planner, [chunk] = arrange(rows, FakeHistory(p=0.01), None, {"x": VALUE}, **SIZED[option])
+    assert [one.seconds for one in chunk.estimates] == pytest.approx([0.01, 0.05])
+    assert planner.order == ("longest" if option == "--fill" else "given")
+    assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("option", SIZED)
+def test_an_option_says_once_that_it_has_no_history(option, capsys):
+    _, chunks = arrange(chunk_indexes([range(3000)]), FakeHistory(), **SIZED[option])
+    assert len(list(chunks)) == 3
+    [said] = capsys.readouterr().out.splitlines()
+    assert said.startswith(f"{option}: these tasks have no history yet")
+    tasks = chunk_graph([GraphTask([], [b"new"]), GraphTask([], [b"known"])])
+    list(arrange(tasks, FakeHistory(known=1), command=Command(script=VALUE), **SIZED[option])[1])
+    assert capsys.readouterr().out.startswith(f"{option}: some of these tasks have no history")
+
+
+def test_a_jobs_sample_keeps_its_rare_widths_and_stands_for_all_its_runs():
+    runs = [Sample(1 + at % 100) for at in range(5000)] + [Sample(0.5, cpus=4)] * 3
+    kept = samples._thinned(runs, random.Random(1))
+    assert len(kept) == samples.SAMPLES_PER_JOB
+    assert sum(one.cpus == 4 for one in kept) == 3
+    assert sum(one.weight for one in kept) == pytest.approx(len(runs))
 
 
 def test_a_workflow_goes_by_the_longest_predicted_path():

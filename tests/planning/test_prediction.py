@@ -24,7 +24,7 @@ def test_the_curve_is_inferred_from_repeats_or_through_a_feature(serial, are_rep
         known = ({}, work) if are_repeats else ({"x": work}, run)
         samples.append(Sample(seconds, *known, cpus))
     predictor = Predictor(samples, [] if are_repeats else ["x"])
-    assert predictor.curve == Curve(serial, is_measured=True)
+    assert predictor.curve == (pytest.approx(serial, rel=0.06), True)
     guess = predictor.seconds({"x": 5}, 5 if are_repeats else None, 4)
     assert guess.value == pytest.approx(5 * Curve(serial).time(4), rel=0.05)
 

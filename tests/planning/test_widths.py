@@ -47,4 +47,5 @@ def test_a_bottleneck_of_a_graph_is_wide():
 )
 def test_a_share_of_memory_brings_that_share_of_cores(asked, predicted, expected):
     node = Amount({CORES: 8, MEMORY: 16})
-    assert width_range(Demand(max_cpus=64, memory_bytes=asked), predicted, [node]) == expected
+    demand = Demand(max_cpus=64, memory_bytes=asked)
+    assert width_range(demand, predicted and (lambda cpus: predicted), [node]) == expected

@@ -1,7 +1,7 @@
 """A task's run time and memory as history predicts them, for `matrix explain`."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from matrix.cli.render.terminal import Row
 from matrix.client.history.features import KindNamer, features_of
@@ -11,9 +11,16 @@ from matrix.client.query.reader import JobReader, Table, TaskRecord
 from matrix.formats.wording import duration, listed, plural, printable, size
 from matrix.model.estimate import Estimate
 from matrix.model.states import StateCode
-from matrix.planning.prediction import Curve
+from matrix.planning.memory import Footprint
+from matrix.planning.prediction import Curve, Processor
 
 _HOSTS_SHOWN = 3
+_WIDTHS_SHOWN = (1, 2, 4, 8, 16)
+
+
+class ModelRow(TypedDict):
+    speed: float
+    serial_share: float | None
 
 
 class TaskEstimate(NamedTuple):
@@ -32,13 +39,16 @@ class TaskEstimate(NamedTuple):
     node_speeds: dict[str, float]
     """By node name, whatever the host. They appear only in --json, and no prediction uses them."""
     host_speeds: dict[str, float]
+    cpu_models: dict[str, ModelRow]
+    core_memory_bytes: int | None
+    footprint: Footprint | None
     submitted: Estimate | None
     """The estimate that was made at submission, which is the one that the scheduler uses."""
 
     def row(self) -> Row:
         fields = self._asdict()
         fields["submitted_upper_seconds"] = self.submitted and self.submitted.upper_s
-        del fields["submitted"]
+        del fields["submitted"], fields["footprint"]
         return fields
 
     def lines(self) -> list[str]:
@@ -55,10 +65,16 @@ class TaskEstimate(NamedTuple):
         if self.memory_bytes and self.upper_memory_bytes:
             memory, upper = size(self.memory_bytes), size(self.upper_memory_bytes)
             lines.append(f"  memory: {memory}, at most {upper}")
+        if (footprint := self.footprint) and footprint.is_measured:
+            widths = [cpus for cpus in _WIDTHS_SHOWN if cpus >= footprint.narrowest]
+            sizes = (f"{size(round(footprint.value(n)))} on {n}" for n in widths or [self.cpus])
+            lines.append(f"  memory by width: {', '.join(sizes)} cores")
         if self.serial_share is not None:
-            curve = Curve(self.serial_share)
-            speedups = ", ".join(f"{1 / curve.time(cpus):.1f} on {cpus}" for cpus in (2, 4, 8, 16))
-            lines.append(f"  speedup: {speedups} cores ({self.serial_share:.0%} is serial)")
+            lines.append(f"  speedup: {_speedups(self.serial_share)}")
+        for name, model in sorted(self.cpu_models.items(), key=lambda pair: pair[1]["speed"]):
+            serial = model["serial_share"]
+            speedup = "" if serial is None else f", speedup {_speedups(serial)}"
+            lines.append(f"  on {printable(name)}: speed {model['speed']:.2f}{speedup}")
         if slowest := sorted(self.host_speeds.items(), key=lambda pair: pair[1])[:_HOSTS_SHOWN]:
             speeds = ", ".join(f"{printable(host)} {speed:.2f}" for host, speed in slowest)
             lines.append(f"  host speed, slowest first: {speeds}")
@@ -66,6 +82,16 @@ class TaskEstimate(NamedTuple):
             upper = duration(self.submitted.upper_s)
             lines.append(f"  scheduled as taking at most {upper}, as estimated at submission")
         return lines
+
+
+def _speedups(serial: float) -> str:
+    speedups = (f"{1 / Curve(serial).time(cpus):.1f} on {cpus}" for cpus in _WIDTHS_SHOWN[1:])
+    return f"{', '.join(speedups)} cores ({serial:.0%} is serial)"
+
+
+def _model_row(processor: Processor) -> ModelRow:
+    curve = processor.speedup.curve
+    return {"speed": processor.speed, "serial_share": curve.serial if curve.is_measured else None}
 
 
 def estimate_task(table: Table, reader: JobReader, task: TaskRecord) -> TaskEstimate | None:
@@ -88,7 +114,10 @@ def estimate_task(table: Table, reader: JobReader, task: TaskRecord) -> TaskEsti
     cpus = (submitted.cpus if submitted else demand.cpus) * (demand.ranks or 1)
     if task.result and demand.max_cpus:
         cpus = task.result.cpus
-    time, memory = predictor.seconds(features, likeness, cpus), predictor.memory(features, likeness)
+    ranks = demand.ranks or 1
+    time = predictor.seconds(features, likeness, cpus)
+    memory = predictor.memory(features, likeness, cpus // ranks, ranks)
+    footprint = predictor.footprint(features, likeness, ranks)
     return TaskEstimate(
         task.index,
         kind.partition(b"\0")[0].decode(errors="backslashreplace"),
@@ -104,5 +133,8 @@ def estimate_task(table: Table, reader: JobReader, task: TaskRecord) -> TaskEsti
         predictor.curve.serial if predictor.curve.is_measured else None,
         predictor.fit_speeds(samples, lambda sample: sample.node),
         predictor.speeds,
+        {name: _model_row(one) for name, one in predictor.models.items()},
+        math.ceil(footprint.core_bytes) if footprint and footprint.is_measured else None,
+        footprint,
         submitted,
     )

@@ -14,6 +14,12 @@ ChunkFeatures = dict[int, dict[str, float]]
 """The features of a chunk's tasks, by offset. A task with none, or not measured, is left out."""
 
 
+def is_sized_by_history(spec: JobSpec) -> bool:
+    """Whether an option needs the tasks' estimates, however quick the tasks are."""
+    demand = spec.demand
+    return bool(demand.max_cpus or demand.is_memory_auto or spec.fill_until is not None)
+
+
 def template_of(spec: JobSpec) -> bytes | None:
     """The command with its placeholders. None if it has no placeholder, or has nothing else."""
     command = spec.command

@@ -1,6 +1,5 @@
 """Measures the tasks of a new job, and finds what history says of each."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -13,6 +12,7 @@ from matrix.model.errors import InputError
 from matrix.model.estimate import Estimate
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import Pattern
+from matrix.planning.memory import Footprint
 from matrix.planning.prediction import SIZE, Predictor, Sample
 
 SLOW_S = 1.0
@@ -32,9 +32,14 @@ class MeasuredTask(NamedTuple):
     def estimate(self, cpus: int, ranks: int = 1) -> Estimate:
         if self.predictor is None:
             return Estimate(cpus)
-        time = self.predictor.seconds(self.features, self.likeness, cpus * ranks)
-        memory = self.predictor.memory(self.features, self.likeness)
-        return Estimate(cpus, time.value, time.upper, memory and math.ceil(memory.upper))
+        return self.predictor.estimate(self.features, self.likeness, cpus, ranks)
+
+    def work_s(self) -> float:
+        """Its run time on one core, or 0 if that is unknown."""
+        return self.predictor.seconds(self.features, self.likeness).value if self.predictor else 0
+
+    def footprint(self) -> Footprint | None:
+        return self.predictor.footprint(self.features, self.likeness) if self.predictor else None
 
 
 class HistoryLookup:
@@ -108,7 +113,8 @@ def is_slow(samples: Sequence[Sample]) -> bool:
 def predictor_of(earlier: KindHistory, names: Sequence[str]) -> Predictor:
     """A predictor that tries the size and the features in `names`, where the samples have them."""
     known = {name for sample in earlier.samples for name in sample.features}
-    return Predictor(earlier.samples, sorted(known & {SIZE, *names}), earlier.hosts)
+    usable = sorted(known & {SIZE, *names})
+    return Predictor(earlier.samples, usable, earlier.hosts, earlier.cpu_models)
 
 
 def _number(text: str, what: str) -> float:

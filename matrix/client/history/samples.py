@@ -9,21 +9,23 @@ clients would store the same sample.
 import hashlib
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
-from matrix.client.history.features import KindNamer, features_of
+from matrix.client.history.features import KindNamer, features_of, is_sized_by_history
 from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.client.session import PendingAnswer, Session
 from matrix.home import keys
 from matrix.model.errors import InputError
 from matrix.model.requests import CATALOGUE, PutHistory
 from matrix.model.states import StateCode
-from matrix.peers import host_name
+from matrix.peers import host_name, settings_of
 from matrix.planning.prediction import Sample
 
 KINDS_PER_BUCKET = 4
@@ -34,6 +36,8 @@ SAMPLES_PER_KIND = 512
 SAMPLES_PER_JOB = 256
 LONGEST_KEPT = 32
 """A job's sample always has its longest tasks. They are few, and decide when the job ends."""
+RARE_KEPT = 8
+"""It also has so many runs of each width and CPU model, if there is room."""
 UNSAMPLED_PER_KIND = 8
 JOBS_READ = 3
 """One `recall` takes samples from at most this many unsampled jobs."""
@@ -55,6 +59,10 @@ class KindHistory(NamedTuple):
     jobs: list[int]
     hosts: frozenset[str] = frozenset()
     """Where the kind's next tasks may run: the hosts that take work now, if a cluster is up."""
+    cpu_models: Mapping[str, str] = {}
+    """Of those hosts."""
+    counts: Sequence[int] = ()
+    """How many of `samples` each of `jobs` gave."""
 
 
 class History:
@@ -85,15 +93,15 @@ class History:
             if len(fresh) < JOBS_READ and (samples := self._learn(job, kind)):
                 fresh[job] = samples
         members = self._table.view.members if isinstance(self._table, Session) else ()
-        hosts = frozenset(host_name(one) for one in members if not one.draining)
-        known = KindHistory([], [], hosts)
+        hosts = {host_name(one): settings_of(one).cpu_model for one in members if not one.draining}
+        by_job: dict[int, list[Sample]] = {}
         for job in sorted(entries.keys() | fresh.keys()):
             stored = entries.get(job, _UNSAMPLED)
             if some := fresh.get(job) or msgpack.decode(stored, type=list[Sample] | None):
                 # The first release stored no time at all for a task whose clock was set back.
-                known.samples.extend(sample for sample in some if sample.seconds > 0)
-                known.jobs.append(job)
-        return known
+                by_job[job] = [sample for sample in some if sample.seconds > 0]
+        samples, counts = list(chain(*by_job.values())), list(map(len, by_job.values()))
+        return KindHistory(samples, list(by_job), frozenset(hosts), hosts, counts)
 
     def add_job(self, kinds: Iterable[bytes], job: int) -> None:
         for kind in kinds:
@@ -173,21 +181,45 @@ def _sample(reader: JobReader) -> dict[bytes, list[Sample]]:
         if kind in found or len(found) < KINDS_PER_JOB:
             found.setdefault(kind, []).append(sample)
     draw = random.Random(reader.id)
-    for samples in found.values():
-        samples.sort(key=lambda sample: sample.seconds, reverse=True)
-        rest = samples[LONGEST_KEPT:]
-        rest = [sample for sample in rest if sample.features] or rest
-        samples[LONGEST_KEPT:] = draw.sample(rest, min(len(rest), SAMPLES_PER_JOB - LONGEST_KEPT))
-        # A whole job is predicted at once, so a predictor must not learn from the tasks' order.
-        draw.shuffle(samples)
-    return found
+    return {kind: _thinned(_with_models(samples), draw) for kind, samples in found.items()}
+
+
+def _thinned(samples: list[Sample], draw: random.Random) -> list[Sample]:
+    samples = sorted(samples, key=lambda sample: sample.seconds, reverse=True)
+    kept, rest = samples[:LONGEST_KEPT], samples[LONGEST_KEPT:]
+    measured = [sample for sample in rest if sample.features] or rest
+    # Each width and model is drawn from by itself, or the few runs that show one would be lost.
+    strata: dict[tuple[int, str], list[Sample]] = {}
+    for sample in measured:
+        strata.setdefault((sample.cpus, sample.cpu_model), []).append(sample)
+    room, left = SAMPLES_PER_JOB - LONGEST_KEPT, len(measured)
+    for number, some in enumerate(sorted(strata.values(), key=len)):
+        fewest = min(RARE_KEPT, room // (len(strata) - number))
+        count = min(len(some), max(fewest, room * len(some) // left))
+        room, left = room - count, left - len(some)
+        weight = len(some) / max(1, count) * len(rest) / len(measured)
+        drawn = draw.sample(some, count)
+        kept += drawn if weight == 1 else (replace(one, weight=weight) for one in drawn)
+    # A whole job is predicted at once, so a predictor must not learn from the tasks' order.
+    draw.shuffle(kept)
+    return kept
+
+
+def _with_models(samples: list[Sample]) -> list[Sample]:
+    """The result of a very short run has no CPU model, but another of its host may."""
+    models = {one.host: one.cpu_model for one in samples if one.host and one.cpu_model}
+    return [
+        replace(one, cpu_model=models[one.host])
+        if one.host in models and not one.cpu_model
+        else one
+        for one in samples
+    ]
 
 
 def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
     """Each success among the job's first tasks, with its kind. Inherited ones ran in other jobs."""
     job = reader.job
-    is_planned = job.spec.order == "longest" or job.spec.demand.max_cpus
-    left = TASKS_READ_IF_PLANNED if is_planned else TASKS_READ
+    is_planned, read = job.spec.order == "longest", 0
     namers = cache(lambda spec_id: KindNamer(reader.spec(spec_id)))
     for number in range(CHUNKS_READ_IF_OPEN if job.open_in_epoch else min(job.chunks, CHUNKS_READ)):
         last = {result.offset: result for batch in reader.batches(number) for result in batch}
@@ -212,7 +244,12 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
                     result.nodes[0] if len(result.nodes) == 1 else "",
                     outcome.max_rss_bytes,
                     result.hosts[0] if len(set(result.hosts)) == 1 else None,
+                    "",
+                    spec.demand.ranks or 1,
                 )
                 yield namer.of(*task), sample
-        if (left := left - len(last)) <= 0:
+        # A workflow's tasks may be sized by history though the job's own spec is not.
+        specs = (namers(one).spec for one in set(chunk.spec_ids or [chunk.spec_id]))
+        is_planned = is_planned or any(map(is_sized_by_history, specs))
+        if (read := read + len(last)) >= (TASKS_READ_IF_PLANNED if is_planned else TASKS_READ):
             return

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from matrix.client.history.features import is_sized_by_history
 from matrix.client.history.lookup import SLOW_S, HistoryLookup, MeasuredTask
 from matrix.client.history.samples import History
 from matrix.formats.graphs import graph_of
@@ -27,6 +28,8 @@ SAMPLED_ENTRIES = 16_384
 """The most directory entries read for that: a value may be `/`, and nobody asked for its size."""
 ESTIMATED_TASKS = 16_384
 """Unless an option needs more, tasks beyond this many share one estimate and are not buffered."""
+_FILL_WITHOUT_HISTORY = "have no history yet, so it goes by the first that end"
+_AUTO_WITHOUT_HISTORY = "have no history yet, so it goes by the first that end"
 
 
 class OrderingOptions(NamedTuple):
@@ -44,9 +47,18 @@ class OrderingOptions(NamedTuple):
         return any(spec.demand.max_cpus for spec in self.specs)
 
     @property
+    def fills(self) -> bool:
+        return any(spec.fill_until is not None for spec in self.specs)
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether the tasks are planned together, if they are not too many."""
+        return self.is_moldable or self.fills
+
+    @property
     def may_go_by_history(self) -> bool:
         """Whether the order could be `longest`."""
-        return self.order == "longest" if self.order else self.is_moldable or self.has_parents
+        return self.order == "longest" if self.order else self.is_planned or self.has_parents
 
 
 class StartOrderPlanner:
@@ -62,14 +74,16 @@ class StartOrderPlanner:
         self._capacities = capacities
         self._say = say
         self._is_moldable = options.is_moldable
+        self._is_sized = any(map(is_sized_by_history, options.specs))
         self._needs_all = options.order in ("size", "longest")
         self._lookup = HistoryLookup(
             options.specs,
             options.features,
             history,
-            is_thorough=self._needs_all or self._is_moldable,
+            is_thorough=self._needs_all or self._is_sized,
             entries=math.inf if self._needs_all else SAMPLED_ENTRIES,
         )
+        self._said: set[str] = set()
         self.order = options.order or "given"
         """`arrange` may change it to `longest`."""
 
@@ -82,13 +96,13 @@ class StartOrderPlanner:
                     f"with --order, block or cyclic, a job holds at most {MAX_ORDERED_TASKS:,} "
                     "tasks.\nSplit it into several jobs, or sort the input yourself."
                 )
-        elif self._is_moldable or self._options.may_go_by_history:
+        elif self._options.is_planned or self._options.may_go_by_history:
             buffered, is_all = _buffer(chunks, ESTIMATED_TASKS)
             if not is_all:
                 return self._stream(chain(buffered, chunks))
         else:
             return self._stream(chunks)
-        if self._needs_all or self._is_moldable:
+        if self._needs_all or self._options.is_planned:
             return self._plan(buffered) if buffered else []
         estimated = list(self._stream(buffered))
         if self._options.may_go_by_history:
@@ -104,20 +118,22 @@ class StartOrderPlanner:
     def _stream(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Adds features and estimates. Tasks are many or rigid, so each gets its fewest cores."""
         lookup, seen = self._lookup, 0
+        sampled = ESTIMATED_TASKS if self._is_sized else SAMPLED_TASKS
         for chunk in chunks:
             size = len(chunk)
-            count = size if self._options.features else max(0, SAMPLED_TASKS - seen)
+            count = size if self._options.features else max(0, sampled - seen)
             measured = lookup.measure(chunk, count)
             if lookup.can_predict and seen < ESTIMATED_TASKS and len(measured) < size:
                 measured = lookup.measure(chunk, size)
             seen += size
             chunk = _with_features(chunk, measured)
+            self._say_if_unknown(chunk, measured)
             if len(measured) < size:
                 measured = [lookup.typical(chunk)]
             if any(task.predictor for task in measured) or self._is_moldable:
                 if chunk.spec_ids and len(measured) < size:
                     measured *= size  # Their widths may differ.
-                widths = (task.least for task in self._moldables(chunk, measured))
+                widths = (self._widths(*pair)[0] for pair in self._with_specs(chunk, measured))
                 chunk = self._with_estimates(chunk, measured, widths)
             yield chunk
 
@@ -126,12 +142,14 @@ class StartOrderPlanner:
         measured = [self._lookup.measure(chunk, len(chunk)) for chunk in chunks]
         pairs = list(zip(chunks, measured, strict=True))
         arranged = [_with_features(*pair) for pair in pairs]
+        for pair in pairs:
+            self._say_if_unknown(*pair)
         if self._options.order is None and self._lookup.can_predict:
             self.order = "longest"
         seconds: list[float] = []
         if self._lookup.can_predict or self._is_moldable:
             tasks = _guess_unknown(
-                [one for chunk, some in pairs for one in self._moldables(chunk, some)]
+                [self._moldable(*one) for pair in pairs for one in self._with_specs(*pair)]
             )
             seconds = [task.seconds(task.least) for task in tasks]
             cores = [capacity[CORES] for capacity in self._capacities]
@@ -183,17 +201,39 @@ class StartOrderPlanner:
             positions.sort(key=names.__getitem__ if names else None)
         return start_orders_of(positions)
 
-    def _moldables(self, chunk: Chunk, measured: list[MeasuredTask]) -> Iterator[Moldable]:
+    def _say_if_unknown(self, chunk: Chunk, measured: list[MeasuredTask]) -> None:
+        """Says once for each option that it has to do without history."""
+        if not self._is_sized:
+            return
+        which = "some of these tasks" if self._lookup.can_predict else "these tasks"
+        for spec, task in self._with_specs(chunk, measured):
+            if task.predictor is None:
+                if spec.fill_until is not None:
+                    self._say_once("--fill", f"{which} {_FILL_WITHOUT_HISTORY}")
+                if spec.demand.is_memory_auto:
+                    self._say_once("--mem auto", f"{which} {_AUTO_WITHOUT_HISTORY}")
+
+    def _say_once(self, option: str, text: str) -> None:
+        if option not in self._said:
+            self._said.add(option)
+            self._say(f"{option}: {text}")
+
+    def _with_specs(
+        self, chunk: Chunk, measured: list[MeasuredTask]
+    ) -> Iterator[tuple[JobSpec, MeasuredTask]]:
         specs = self._options.specs
-        return (self._moldable(specs[chunk.spec_id_at(at)], one) for at, one in enumerate(measured))
+        return ((specs[chunk.spec_id_at(at)], one) for at, one in enumerate(measured))
+
+    def _widths(self, spec: JobSpec, task: MeasuredTask) -> tuple[int, int]:
+        """The fewest cores and the most, of all its ranks. A rigid task has one possible width."""
+        demand, ranks = spec.demand, spec.demand.ranks or 1
+        memory = task.footprint() if demand.max_cpus else None
+        least, most = width_range(demand, memory.planned if memory else None, self._capacities)
+        return least * ranks, most * ranks
 
     def _moldable(self, spec: JobSpec, task: MeasuredTask) -> Moldable:
-        """A rigid task has one possible width. A task's work is 0 if it is unknown."""
-        ranks = spec.demand.ranks or 1
-        estimate = task.estimate(1)
-        least, most = width_range(spec.demand, estimate.upper_bytes, self._capacities)
         curve = task.predictor.curve if task.predictor else Curve()
-        return Moldable(estimate.seconds or 0, curve, least * ranks, most * ranks)
+        return Moldable(task.work_s(), curve, *self._widths(spec, task))
 
     def _with_estimates(
         self, chunk: Chunk, measured: list[MeasuredTask], widths: Iterable[int]

@@ -244,7 +244,7 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
                     result.nodes[0] if len(result.nodes) == 1 else "",
                     outcome.max_rss_bytes,
                     result.hosts[0] if len(set(result.hosts)) == 1 else None,
-                    "",
+                    result.cpu_model,
                     spec.demand.ranks or 1,
                 )
                 yield namer.of(*task), sample

@@ -87,7 +87,10 @@ class JobHome:
                 self._broadcast_eligibility(job)
 
     def active_jobs(self) -> Iterator[ActiveJob]:
+        """Without those that `--fill` has left over, for which no node need stay."""
         for job, summary in self._active():
+            if job.overrides.is_left_over:
+                continue
             has_ready = summary.total > summary.done + summary.waiting and job.after_state == "open"
             may_grow = summary.is_open or summary.waiting > 0 or job.after_state == "closed"
             may_run = not job.overrides.is_held

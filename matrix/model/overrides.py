@@ -50,6 +50,11 @@ class Overrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_window_closed: bool = False
     """That of `--fill`. The job was held then, and if it is released, runs as any other."""
 
+    @property
+    def is_left_over(self) -> bool:
+        """Whether the job is held beyond its window."""
+        return self.is_window_closed and self.is_held
+
     def variant(self, spec_id: int) -> Variant:
         return self.variants.get(spec_id) or Variant(spec_id, self.limits)
 

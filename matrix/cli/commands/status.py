@@ -73,8 +73,8 @@ def _wait(
 ) -> int:
     summary = current_summary(table, reader)
     if not summary.is_finished:
-        advice, overrides = how_to_continue(reader.job), reader.job.overrides
-        if overrides.is_window_closed and overrides.is_held:
+        advice = how_to_continue(reader.job)
+        if reader.job.overrides.is_left_over:
             raise unfilled(reader.job, summary)
         if isinstance(table, Snapshot) and _allocation_has_run_out(directory):
             raise OutOfTime(advised(ALLOCATION_ENDING, advice))

@@ -21,7 +21,8 @@ class TimeCheck:
         self._session = session
         self._job = job = reader.job
         self._pilot = PilotCheck(session, job.id, how_to_continue(job))
-        self._is_filled = job.spec.fill_until is not None and not is_released(job)
+        is_released = job.overrides.is_window_closed and not job.overrides.is_held
+        self._is_filled = job.spec.fill_until is not None and not is_released
         self._checked_at = time.monotonic()
         self._seemed_stuck = False
         self._version = -1
@@ -73,11 +74,6 @@ class TimeCheck:
         return unfilled(job, summary, cut_off)
 
 
-def is_released(job: Job) -> bool:
-    """Whether a `--fill` job has gone on beyond its window, and so is now like any other."""
-    return job.overrides.is_window_closed and not job.overrides.is_held
-
-
 def unfilled(job: Job, summary: Summary, cut_off: int = 0) -> OutOfTime:
     counts = {"succeeded": summary.succeeded, "failed": summary.failed}
     done = ", ".join(f"{n:,} {state}" for state, n in counts.items() if n or state == "succeeded")
@@ -89,8 +85,8 @@ def unfilled(job: Job, summary: Summary, cut_off: int = 0) -> OutOfTime:
         lines.append(f"`matrix explain {job.id}` says why tasks failed.")
     if job.spec.has_window:
         lines.append(
-            f"The job is held. `matrix run --resume` does the rest, or `matrix release {job.id}` "
-            "on a running cluster."
+            f"The job is held. `matrix run --resume` does the rest, as does `matrix release {job.id}` "
+            "with a cluster up."
         )
     else:
         lines.append(how_to_continue(job))

@@ -21,8 +21,11 @@ TASKS_PER_SURVEY = 1024
 """A queue of n times as many is read every n surveys, or once its length changes by a quarter."""
 PATIENCE = 16
 """A sample whose estimates have not come within so many surveys may be replaced."""
-_ANY_NODE = Amount({CORES: 1, MEMORY: 1 << 60})
-"""The node that will run a task is not known here. The catalogue cuts the task down to its size."""
+_ANY_NODE = Amount({CORES: 1 << 60, MEMORY: 1 << 60})
+"""The node that will run a task is not known here. The catalogue cuts the task down to its size.
+
+A core's share of this memory is next to nothing: a task that reserves that is limited by its cores.
+"""
 _CHUNK, _ORDER = attrgetter("chunk"), attrgetter("start_order", "chunk", "start")
 
 
@@ -32,7 +35,7 @@ def class_of(
     demand, ranks = spec.demand, spec.demand.ranks or 1
     cpus = estimate.cpus if estimate and demand.max_cpus else demand.cpus
     memory_bytes = demand.memory_bytes
-    if tasks.overflows or (demand.is_memory_auto and estimate and estimate.upper_bytes):
+    if tasks.overflows or demand.is_memory_auto:
         need = Amount({CORES: cpus * ranks, MEMORY: memory_bytes * ranks})
         memory_bytes = with_memory(need, demand, tasks, estimate, _ANY_NODE)[MEMORY] // ranks
     seconds = estimate.seconds if estimate else None

@@ -9,6 +9,7 @@ from matrix.model.peer_messages import ActiveJob, GroupLoad, Survey, Surveyed
 from matrix.model.records import Eligibility
 from matrix.model.resources import Demand
 from matrix.model.settings import Pilot
+from matrix.model.task_classes import TaskClass
 from tests.home.harness import QUEUED, Home, To, member
 
 FIRST = "1/n0"
@@ -32,6 +33,8 @@ class Tasks:
     """They are on their way from one node to another, so that neither tells of them."""
     running: dict[str, int] = field(default_factory=dict)
     """By node."""
+    classes: list[TaskClass] = field(default_factory=list)
+    """Of the queued tasks that have estimates."""
 
     def active(self, job):
         has_ready = bool(self.queued or self.running)
@@ -42,7 +45,8 @@ class Tasks:
         if self.is_in_transit or not (queued or running):
             return None
         times = self.seconds, self.upper_s, self.timeout_s
-        return GroupLoad(job, 0, self.demand, queued, running, *times, self.max_running)
+        classes = self.classes if queued else []
+        return GroupLoad(job, 0, self.demand, queued, running, *times, self.max_running, classes)
 
 
 class Cluster:

@@ -7,6 +7,7 @@ import pytest
 from matrix.model.records import Eligibility
 from matrix.model.resources import CORES, GPUS, Amount, Demand
 from matrix.model.settings import Walltime
+from matrix.model.task_classes import TaskClass
 from tests.home.allocations.centre import AMPLE, HOUR
 
 ONE_GPU = Demand(per_node=Amount({GPUS: 1}))
@@ -44,6 +45,50 @@ def test_a_policy_asks_for_what_the_queued_tasks_would_fill(centre, tasks, field
     centre.submit(tasks, **fields)
     assert asked(centre) == allocations
     assert bool(centre.pending()) == bool(allocations)
+
+
+def of(tasks, seconds, *, place=1.0, cpus=1):
+    return TaskClass(tasks, cpus, 0, seconds, seconds or 0, place)
+
+
+MOLDABLE = Demand(max_cpus=64)
+SHORT = of(480, 30)
+"""Ten minutes for each of six nodes."""
+
+
+@pytest.mark.parametrize(
+    ("classes", "fields", "allocations"),
+    [
+        pytest.param([of(1, 1, place=0), of(100, 120)], {}, 6, id="all the work counts"),
+        pytest.param([of(1, 3000, place=0), SHORT], {}, 2, id="the rest ends with the longest"),
+        pytest.param([SHORT, of(1, 3000)], {}, 7, id="unless that starts last"),
+        pytest.param([of(1, 3000, place=0), SHORT], {"may_grow": True}, 7, id="or others wait"),
+        pytest.param([of(20, 3000, place=0.04), SHORT], {}, 7, id="a core for each long one"),
+        pytest.param([of(5, 600, cpus=3)], {"demand": MOLDABLE}, 5, id="planned widths"),
+        pytest.param(
+            [of(5, 600, cpus=3), of(7, 600)], {"demand": MOLDABLE}, 6, id="narrow ones fill gaps"
+        ),
+        pytest.param([of(3, 600, cpus=64)], {"demand": MOLDABLE}, 3, id="planned for large nodes"),
+        pytest.param([of(5, None, cpus=2)], {"demand": MOLDABLE}, 3, id="widths with no history"),
+        pytest.param([of(3, 3000, place=0), SHORT], {"max_running": 6}, 2, id="--jobs"),
+    ],
+)
+def test_a_policy_goes_by_the_estimates_of_all_queued_tasks(centre, classes, fields, allocations):
+    centre.add_proven(max_nodes=8)
+    centre.submit(sum(one.tasks for one in classes), classes=classes, **fields)
+    assert asked(centre) == allocations
+
+
+def test_tasks_with_no_estimate_count_as_long_beside_those_that_have_one(centre):
+    centre.add_proven(max_nodes=8)
+    centre.submit(109, classes=[of(100, 1)])
+    assert asked(centre) == 3
+
+
+def test_wide_tasks_fill_a_node_that_has_not_been_seen_sooner_than_narrow_ones(centre):
+    centre.add(max_nodes=8)
+    centre.submit(4, demand=Demand(cpus=64))
+    assert asked(centre) == 2
 
 
 def test_small_jobs_share_allocations(centre):

@@ -1,7 +1,7 @@
 """Random policies, and random jobs for them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Literal
 
@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
 from matrix.model.estimate import Estimate
-from matrix.model.job import Chunk, JobSpec
+from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
 from matrix.model.policies import Policy, Prospect, default_margin_s
 from matrix.model.records import Eligibility, Job
 from matrix.model.resources import CORES, GPUS, Amount, Demand
 from matrix.model.settings import NodeSettings
+from matrix.planning.ordering import largest_first, start_orders_of
 from matrix.simulation.fabric.allocations.batch_system import Pool
 from matrix.simulation.fabric.allocations.site import Supplier
 from matrix.simulation.fabric.client import Script, SimulatedClient
@@ -32,12 +33,26 @@ class PlannedJob:
     id: int = 0
     is_early: bool = False
     """It came before any policy that can run it, and so may have been given up."""
+    estimates: Sequence[Estimate] = field(default=(), repr=False)
+    """One for each task, in place of `estimate`. A task then takes just as long as its own says."""
 
     @property
     def chunks(self) -> list[Chunk]:
-        estimates = [self.estimate] if self.estimate else None
         found = chunk_indexes([range(1, self.tasks + 1)])
-        return [replace(chunk, estimates=estimates) for chunk in found]
+        if not self.estimates:
+            estimates = [self.estimate] if self.estimate else None
+            return [replace(chunk, estimates=estimates) for chunk in found]
+        is_ordered = self.spec.order == "longest"
+        orders = start_orders_of(largest_first([one.seconds or 0 for one in self.estimates]))
+        parts = (slice(at, at + CHUNK_TASKS) for at in range(0, self.tasks, CHUNK_TASKS))
+        return [
+            replace(
+                chunk,
+                estimates=list(self.estimates[part]),
+                start_orders=orders[part] if is_ordered else None,
+            )
+            for chunk, part in zip(found, parts, strict=True)
+        ]
 
     def fits(self, supplier: Supplier) -> bool:
         policy = supplier.policy

@@ -5,19 +5,30 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import click
 
 from matrix.cli import INTERRUPTED
-from matrix.cli.options.common import COUNT, check_writable, html_option, in_seconds
+from matrix.cli.options.common import (
+    COUNT,
+    POSITIVE_DURATION,
+    check_writable,
+    deleted_directory,
+    html_option,
+    in_seconds,
+    whole,
+)
 from matrix.cli.render.progress import StatusLine
-from matrix.cli.render.terminal import line, say, show, standard_input
+from matrix.cli.render.terminal import Row, line, say, show, standard_input
+from matrix.cluster.directory import Directory
 from matrix.formats.lines import TextFile
 from matrix.formats.plans import read_problem
 from matrix.formats.wording import duration, plural
 from matrix.model.errors import InputError
+from matrix.planning.cluster_plan import ClusterPlan
 from matrix.planning.moldable.schedule import Schedule
 from matrix.planning.moldable.search import Search, anneal, climb, start
 
@@ -27,7 +38,17 @@ _Ending = Literal["finished", "interrupted", "out of time"]
 
 
 @click.command("plan")
-@click.argument("path", metavar="FILE", type=click.Path(allow_dash=True, readable=False))
+@click.argument(
+    "path", metavar="[FILE]", required=False, type=click.Path(allow_dash=True, readable=False)
+)
+@click.option("--job", metavar="JOB", help="Plan this job's unfinished tasks, from history.")
+@click.option("--window", type=POSITIVE_DURATION, metavar="T", help="The time that --job has.")
+@click.option(
+    "--cores",
+    type=whole(1, 65536),
+    metavar="C",
+    help="Plan --job for one node of C cores.  [default: the job's nodes]",
+)
 @click.option(
     "--method",
     type=click.Choice(["start", "climb", "anneal", "exact"], case_sensitive=False),
@@ -45,44 +66,101 @@ _Ending = Literal["finished", "interrupted", "out of time"]
 @click.option("--seed", type=COUNT, default=0, help="Of anneal and exact.  [default: 0]")
 @click.option("--json", "as_json", is_flag=True, help="Print the schedule as one JSON object.")
 @html_option("Also draw the schedule on a web page.")
-@click.option("--dir", hidden=True, expose_value=False)  # Scripts may give it to every command.
+@click.option(
+    "--dir",
+    "directory",
+    metavar="DIR",
+    help="The cluster directory of --job.  [default: $MATRIX_DIR, or ./.matrix]",
+)
 def plan_command(
-    path: str, method: str, seconds: float, seed: int, as_json: bool, html: Path | None
+    path: str | None,
+    job: str | None,
+    window: float | None,
+    cores: int | None,
+    method: str,
+    seconds: float,
+    seed: int,
+    as_json: bool,
+    html: Path | None,
+    directory: str | None,
 ) -> int:
     """Fit moldable tasks into a window of time.
 
     Chooses each task's cores and start, so that the most work gets done. It needs no cluster and
-    runs nothing. Ctrl-C gives the best schedule so far. FILE is JSON, or - for standard input:
+    runs nothing. Ctrl-C gives the best schedule so far.
+
+    The tasks are those of --job, or else of FILE, which is JSON, or - for standard input:
 
     \b
       {"cores": 64, "memory_mb": 131072, "window_s": 86400, "tasks": [
         {"name": "a", "serial_s": 17927, "serial_fraction": 0.02, "max_cores": 16,
          "memory_mb": 2231, "memory_per_core_mb": 900}]}
     """
-    file = TextFile(path, standard_input())
-    first = start(read_problem(file))
-    check_writable(html, Path(path))
-    best = first
-    ending: _Ending = "finished"
-    if method != "start":
-        search = {
-            "climb": climb(first),
-            "anneal": anneal(first, seed),
-            "exact": _exact(first, seed),
-        }
-        best, ending = _run_search(search[method], first, method, seconds)
-    outcome = "optimal" if best.is_optimal else f"{ending}, not proven optimal"
+    if path is not None:
+        if (job, window, cores) != (None, None, None):
+            raise InputError(
+                "FILE has its own tasks, window and cores: give it or --job, not both."
+            )
+        file = TextFile(path, standard_input())
+        plan, subject = ClusterPlan({"": start(read_problem(file))}), Path(file.name).name
+        check_writable(html, Path(path))
+    elif job is not None and window is not None:
+        from matrix.cli.render.job_plan import plan_job
+
+        check_writable(html)
+        plan, number = plan_job(_find_directory(directory), job, window, cores)
+        subject = f"job {number}"
+    else:
+        raise InputError("give a FILE, or a job and its time, as in --job last --window 2h.")
+    plan, ending = (
+        (plan, "finished") if method == "start" else _improve(plan, method, seconds, seed)
+    )
+    outcome = "optimal" if plan.is_optimal else f"{ending}, not proven optimal"
     try:
         if html is not None:
             from matrix.report.page import save
             from matrix.report.plans import plan_page
 
-            save(html, plan_page(best, f"Plan for {Path(file.name).name}", f"{method}: {outcome}"))
+            save(html, plan_page(plan, f"Plan for {subject}", f"{method}: {outcome}"))
     finally:
-        _print(best, as_json=as_json)
-        placed = f"{len(best.placements):,} of {plural(len(best.problem.tasks), 'task')}"
-        say(f"{method} placed {placed}: {_measures(best)} ({outcome})")
+        _print(plan, as_json=as_json)
+        placed = f"{plan.placed:,} of {plural(plan.tasks, 'task')}"
+        say(f"{method} placed {placed}: {_measures(plan)} ({outcome})")
     return INTERRUPTED if ending == "interrupted" else 0
+
+
+def _find_directory(given: str | None) -> Directory:
+    """Only for --job: scripts may give any --dir to every command."""
+    context = click.get_current_context()
+    try:
+        return Directory.find(given or context.find_root().params.get("directory"))
+    except FileNotFoundError:
+        raise deleted_directory() from None
+
+
+def _improve(
+    plan: ClusterPlan, method: str, seconds: float, seed: int
+) -> tuple[ClusterPlan, _Ending]:
+    """Searches on one node after another, each for its part of the time that is left."""
+    schedules, deadline = dict(plan.schedules), time.monotonic() + seconds
+    is_alone = len(schedules) == 1
+    nodes = [node for node, one in schedules.items() if is_alone or not one.is_optimal]
+    ending: _Ending = "finished"
+    for done, node in enumerate(nodes):
+        first, part_s = schedules[node], (deadline - time.monotonic()) / (len(nodes) - done)
+        if done and part_s <= 0:
+            return replace(plan, schedules=schedules), "out of time"
+        search = {
+            "climb": climb(first),
+            "anneal": anneal(first, seed),
+            "exact": _exact(first, seed),
+        }
+        label = method if is_alone else f"{method}, node {done + 1} of {len(nodes)}"
+        schedules[node], its_ending = _run_search(search[method], first, label, part_s)
+        ending = ending if its_ending == "finished" else its_ending
+        if ending == "interrupted":
+            break
+    return replace(plan, schedules=schedules), ending
 
 
 def _exact(first: Schedule, seed: int) -> Search:
@@ -107,7 +185,7 @@ def _exact(first: Schedule, seed: int) -> Search:
 
 
 def _run_search(
-    search: Search, first: Schedule, method: str, seconds: float
+    search: Search, first: Schedule, label: str, seconds: float
 ) -> tuple[Schedule, _Ending]:
     """Runs the search with a status line. Returns the best schedule, and why the search ended."""
     best = first
@@ -126,34 +204,35 @@ def _run_search(
                 if now - drawn >= _REDRAW_S:
                     drawn = now
                     left = duration(began + seconds - now)
-                    status.draw(f"{method}: {_measures(best)}, {left} left")
+                    status.draw(f"{label}: {_measures(best)}, {left} left")
     finally:
         status.hide()
         signal.signal(signal.SIGINT, handler)
     return best, ending
 
 
-def _measures(schedule: Schedule) -> str:
+def _measures(schedule: Schedule | ClusterPlan) -> str:
     return f"{schedule.idle:.2%} idle, {schedule.loss:.2%} loss"
 
 
-def _print(schedule: Schedule, *, as_json: bool) -> None:
-    placed = [
+def _print(plan: ClusterPlan, *, as_json: bool) -> None:
+    fields = ("name", "cores", "start_s", *["node"] * (len(plan.schedules) > 1))
+    rows: list[Row] = [
         {
             "name": placement.request.task.name,
-            "cores": placement.cores,
+            "cores": plan.cores_of(placement),
             "start_s": placement.start_s,
+            "end_s": placement.end_s,
+            "node": node,
         }
-        for placement in schedule.placements
+        for node, placement in plan.placements()
     ]
     if as_json:
-        idle, loss = round(schedule.idle, 9), round(schedule.loss, 9)
+        placed = [{field: row[field] for field in fields} for row in rows]
+        idle, loss = round(plan.idle, 9), round(plan.loss, 9)
         line(json.dumps({"placed": placed, "idle": idle, "loss": loss}))
         return
-    columns = ("name", "cores", "start_s", "end_s")
-    rows = [
-        {**row, "end_s": placement.end_s}
-        for row, placement in zip(placed, schedule.placements, strict=True)
-    ]
-    rows += [{**dict.fromkeys(columns), "name": left.task.name} for left in schedule.unplaced]
+    columns = (*fields[:3], "end_s", *fields[3:])
+    unplaced = [*(task.name for task in plan.unplaced()), *plan.left_out]
+    rows += [{**dict.fromkeys(columns), "name": name} for name in unplaced]
     show(rows, columns, as_json=False)

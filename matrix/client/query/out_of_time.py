@@ -85,8 +85,8 @@ def unfilled(job: Job, summary: Summary, cut_off: int = 0) -> OutOfTime:
         lines.append(f"`matrix explain {job.id}` says why tasks failed.")
     if job.spec.has_window:
         lines.append(
-            f"The job is held. `matrix run --resume` does the rest, as does `matrix release {job.id}` "
-            "with a cluster up."
+            "The job is held. `matrix run --resume` does the rest, and so does "
+            f"`matrix release {job.id}` with a cluster up."
         )
     else:
         lines.append(how_to_continue(job))

@@ -32,7 +32,7 @@ from zht.view import Member, View
 
 DiskFault = Literal["writes hang", "reads and writes hang", "it is full", "the directory hangs"]
 """The last is for a store on the node's own disk. With the others, it is in the directory."""
-SEARCH_STEPS = 100
+SEARCH_STEPS = 30
 
 
 @dataclass(frozen=True)

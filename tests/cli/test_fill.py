@@ -1,0 +1,76 @@
+"""`--fill` as users type it."""
+
+import pytest
+
+from matrix.cli.commands.run import run_command
+
+# The task of `wait` ends only when it is killed, unless there is a file `go`.
+TASK = 'echo {}; [ {} != wait ] || [ -e go ] || exec sleep 1000'
+
+
+@pytest.mark.parametrize(
+    ("typed", "window_s", "words"),
+    [
+        ("--fill 2m ./sim", 120, ["./sim"]),
+        ("--fill=90 ./sim", 90, ["./sim"]),
+        ("--fill 01:30:00 --cpus 2 ./sim", 5400, ["./sim"]),
+        ("--fill ./sim 2m", float("inf"), ["./sim", "2m"]),
+        ("--cpus 2 --fill sleep 2", float("inf"), ["sleep", "2"]),
+        ("--fill --file f", float("inf"), []),
+        ("--file f --fill", float("inf"), []),
+        ("--fill -- 7z a", float("inf"), ["7z", "a"]),
+        ("--name --fill ./sim", None, ["./sim"]),
+        ("./sim --fill red", None, ["./sim", "--fill", "red"]),
+    ],
+)
+def test_the_window_may_be_left_out_before_a_command(typed, window_s, words):
+    given = run_command.make_context("run", typed.split()).params
+    assert (given["fill"], list(given["words"])) == (window_s, words)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--fill", "2x"], "is not a duration"),
+        (["--fill", "0"], "is zero"),
+        (["--fill="], "is not a duration"),
+        (["--fill", "1m", "--order", "size"], "chooses the order itself"),
+        (["--fill"], "no time limit to fill"),
+        (["--queue", "--fill", "1m"], "Give --fill alone"),
+    ],
+)
+def test_what_cannot_be_filled_is_refused(cluster, options, message):
+    assert message in cluster("submit", *options, "true", status=2).stderr
+
+
+def test_a_job_that_fits_its_window_succeeds(cluster):
+    assert cluster("run", "--fill", "1h", "-k", "echo", ":::", 1, 2, 3).stdout == "1\n2\n3\n"
+
+
+@pytest.mark.slow
+def test_what_a_window_leaves_over_is_reported_and_resumed(matrix):
+    work = "--cores", 3, "-k", TASK, ":::", "a", "wait", "b"
+    ran = matrix("run", "--fill", "8s", *work, status=4)
+    assert ran.stdout == "a\nb\n"
+    assert "2 succeeded, and 1 task did not fit the window" in ran.stderr
+    assert "1 had started" in ran.stderr
+    assert "did not fit the window" in matrix("wait", 1, status=4).stderr
+    assert "the window of --fill has ended" in matrix("story", 1, 2).stdout
+    matrix.until(lambda: {node["state"] for node in matrix.json("nodes")} == {"left"})
+    (matrix.cwd / "go").touch()
+    assert matrix("run", "--resume", *work).stdout == "wait\n"
+
+
+@pytest.mark.slow
+def test_history_lets_a_daemon_leave_out_what_would_not_end_in_time(matrix):
+    (matrix.cwd / "old.csv").write_text("s\n" + "".join(f"{1 + n / 10}\n" for n in range(8)))
+    (matrix.cwd / "new.csv").write_text("s\n5000\n" + "1\n" * 100)
+    work = "--feature", "s={s}", "touch began.{#}; sleep {s}"
+    matrix("up", "--cores", 8)
+    matrix("run", "--csv", "old.csv", *work)
+    (matrix.cwd / "began.1").unlink()
+    ran = matrix("run", "--fill", "10s", "--csv", "new.csv", *work, status=4)
+    assert not (matrix.cwd / "began.1").exists(), ran.stderr
+    assert matrix.json("status", 2)[0]["held"]
+    assert "left out by --fill" in matrix("story", 2, 1).stdout
+    assert not any("without a plan" in log.read_text() for log in matrix.dir.glob("epochs/*/*.log"))

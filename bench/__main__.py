@@ -22,6 +22,7 @@ from bench.engines import engines
 from bench.fabric import memory, start, submit
 from bench.faults import eviction, patience
 from bench.filesystem import chatter, efficiency, files, hung, outlive, slow
+from bench.fill import fill, fill_alike
 from bench.footprint import disk, disk_tenfold
 from bench.functions import functions, spread
 from bench.graphs import chain, fan_in, layered
@@ -51,6 +52,7 @@ BENCHMARKS = {
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
         *(queue, held, stale, differing, tail),
+        *(fill, fill_alike),
         *(moved, survived, durable, nested, client, parsl_apps, snakefile),
     )
 }

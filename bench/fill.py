@@ -159,7 +159,7 @@ def _run(history: Path, tasks: Sequence[_Task], cpus: str) -> _Run:
         shutil.copytree(history, cluster.cwd / ".matrix")
         _write(cluster.cwd, tasks, "tasks.txt")
         cluster.run("up", "--local-nodes", 1, "--cores", CORES, "--mem", f"{MEMORY_MB}M")
-        options = "--cpus", cpus, "--mem", "auto", "--fill", WINDOW_S, "--file", "tasks.txt"
+        options = "--cpus", cpus, "--mem", "auto", "--fill", f"{WINDOW_S}s", "--file", "tasks.txt"
         ran = subprocess.run(command("run", *options), cwd=cluster.cwd, capture_output=True)
         if ran.returncode != 4:
             raise RuntimeError(f"run exited with {ran.returncode}: {ran.stderr.decode()}")

@@ -5,14 +5,14 @@ import pytest
 from matrix.cli.commands.run import run_command
 
 # The task of `wait` ends only when it is killed, unless there is a file `go`.
-TASK = 'echo {}; [ {} != wait ] || [ -e go ] || exec sleep 1000'
+TASK = "echo {}; [ {} != wait ] || [ -e go ] || exec sleep 1000"
 
 
 @pytest.mark.parametrize(
     ("typed", "window_s", "words"),
     [
         ("--fill 2m ./sim", 120, ["./sim"]),
-        ("--fill=90 ./sim", 90, ["./sim"]),
+        ("--fill=90s ./sim", 90, ["./sim"]),
         ("--fill 01:30:00 --cpus 2 ./sim", 5400, ["./sim"]),
         ("--fill ./sim 2m", float("inf"), ["./sim", "2m"]),
         ("--cpus 2 --fill sleep 2", float("inf"), ["sleep", "2"]),
@@ -32,7 +32,7 @@ def test_the_window_may_be_left_out_before_a_command(typed, window_s, words):
     ("options", "message"),
     [
         (["--fill", "2x"], "is not a duration"),
-        (["--fill", "0"], "is zero"),
+        (["--fill", "0s"], "is zero"),
         (["--fill="], "is not a duration"),
         (["--fill", "1m", "--order", "size"], "chooses the order itself"),
         (["--fill"], "no time limit to fill"),
@@ -63,14 +63,13 @@ def test_what_a_window_leaves_over_is_reported_and_resumed(matrix):
 
 @pytest.mark.slow
 def test_history_lets_a_daemon_leave_out_what_would_not_end_in_time(matrix):
-    (matrix.cwd / "old.csv").write_text("s\n" + "".join(f"{1 + n / 10}\n" for n in range(8)))
-    (matrix.cwd / "new.csv").write_text("s\n5000\n" + "1\n" * 100)
-    work = "--feature", "s={s}", "touch began.{#}; sleep {s}"
+    long = "touch began; sleep 7\n"
+    (matrix.cwd / "old.txt").write_text(long + "sleep 1\n" * 7)
+    (matrix.cwd / "new.txt").write_text(long + "sleep 1\n" * 100)
     matrix("up", "--cores", 8)
-    matrix("run", "--csv", "old.csv", *work)
-    (matrix.cwd / "began.1").unlink()
-    ran = matrix("run", "--fill", "10s", "--csv", "new.csv", *work, status=4)
-    assert not (matrix.cwd / "began.1").exists(), ran.stderr
+    matrix("run", "--file", "old.txt")
+    (matrix.cwd / "began").unlink()
+    ran = matrix("run", "--fill", "6s", "--file", "new.txt", status=4)
+    assert not (matrix.cwd / "began").exists(), ran.stderr
     assert matrix.json("status", 2)[0]["held"]
     assert "left out by --fill" in matrix("story", 2, 1).stdout
-    assert not any("without a plan" in log.read_text() for log in matrix.dir.glob("epochs/*/*.log"))

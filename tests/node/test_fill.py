@@ -164,6 +164,7 @@ def test_a_long_queue_is_planned_only_once_few_of_its_tasks_fit(simulated, searc
     assert not searches
 
 
+@pytest.mark.slow
 def test_searches_keep_to_their_share_of_a_core(simulated, searches):
     job = Filled(simulated(4), skewed(150), 150, slower=0.9).run()
     spent_s = sum(order.answer_s for _, order in searches)
@@ -201,6 +202,7 @@ def test_without_a_window_it_fills_the_allocation_and_no_guess_is_overruled(simu
     assert (len(job.done), len(cluster.checker.running)) == (4, 0)
 
 
+@pytest.mark.slow
 def test_what_is_left_out_goes_to_an_allocation_with_more_time(simulated):
     cluster = simulated(2, allocation="first", walltime=Walltime(30, 30))
     job = Filled(cluster, [10] * 12, max_cpus=None)

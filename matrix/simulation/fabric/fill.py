@@ -75,7 +75,10 @@ class FillUser:
     def _see_through(self, job: int) -> Script[None]:
         """The job must end or be held, and once it is released, all of it must be done."""
         client, home = self._client, self._client.home_of(job)
-        while not (summary := (yield from client.insist(home, r.PollSummary(job, -1)))) or not summary.is_finished:
+        while (
+            not (summary := (yield from client.insist(home, r.PollSummary(job, -1))))
+            or not summary.is_finished
+        ):
             stored = yield from client.insist(home, r.Get(keys.record(job)))
             if stored is None:
                 raise Violation(f"job {job} was acknowledged, and then lost")

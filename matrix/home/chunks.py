@@ -344,6 +344,7 @@ class ChunkHome:
             key = keys.results(request.job, request.chunk, state.batches)
             self._partition.put(key, deflated(msgpack.encode(kept), len(kept)))
             state.batches += 1
+            state.with_shed += sum(result.times_shed > 0 for result in kept)
             for caveats in filter(None, (result.outcome.caveats for result in kept)):
                 state.with_killed += bool(caveats.killed)
                 state.with_unmet += bool(caveats.unmet)

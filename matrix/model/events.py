@@ -15,7 +15,16 @@ from matrix.model.states import StateCode
 
 StopReason = Literal["signal", "walltime", "request", "cluster", "no-majority"]
 KillReason = Literal[
-    "cancel", "timeout", "memory", "stop", "lease", "eviction", "gang", "holder-lost", "window"
+    "cancel",
+    "timeout",
+    "memory",
+    "stop",
+    "lease",
+    "eviction",
+    "gang",
+    "holder-lost",
+    "window",
+    "node-memory",
 ]
 
 _STOP_REASONS: dict[StopReason, str] = {
@@ -24,6 +33,11 @@ _STOP_REASONS: dict[StopReason, str] = {
     "request": "it was asked to",
     "cluster": "its cluster has no work or client left",
     "no-majority": "its cluster has had no majority for too long",
+}
+_HANDOVER_REASONS = {
+    "drain": "this node is draining",
+    "health-check": "a sample for a health check",
+    "memory": "it needs more memory than this node has",
 }
 KILL_REASONS: dict[KillReason, str] = {
     "cancel": "cancelled",
@@ -35,6 +49,7 @@ KILL_REASONS: dict[KillReason, str] = {
     "gang": "cancelled, or ended on another of the task's nodes",
     "holder-lost": "the node that held the task has left the cluster",
     "window": "the window of --fill has ended",
+    "node-memory": "the node was running out of memory (--mem auto)",
 }
 
 
@@ -204,11 +219,10 @@ class Received(RangeEvent, frozen=True, tag="received"):
 
 class HandedOver(RangeEvent, frozen=True, tag="handed-over"):
     receiver: str
-    why: Literal["drain", "health-check"]
+    why: Literal["drain", "health-check", "memory"]
 
     def __str__(self) -> str:
-        why = "this node is draining" if self.why == "drain" else "a sample for a health check"
-        return f"handed to {self.receiver}: {why}"
+        return f"handed to {self.receiver}: {_HANDOVER_REASONS[self.why]}"
 
 
 class Deferred(RangeEvent, frozen=True, tag="deferred"):

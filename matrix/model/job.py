@@ -162,7 +162,10 @@ class Limits(Struct, frozen=True, array_like=True, gc=False):
     timeout_s: float | None = None
 
     def applied_to(self, spec: JobSpec) -> JobSpec:
-        demand = replace(spec.demand, memory_bytes=self.memory_bytes or spec.demand.memory_bytes)
+        """A size takes the place of `--mem auto`."""
+        demand = spec.demand
+        if self.memory_bytes:
+            demand = replace(demand, memory_bytes=self.memory_bytes, is_memory_auto=False)
         return replace(spec, demand=demand, timeout_s=self.timeout_s or spec.timeout_s)
 
 

@@ -47,13 +47,22 @@ class EventLog:
         )
 
     def add_if_killed(
-        self, job: int, index: int, attempt: int, ended: Ended, ordered: KillReason | None
+        self,
+        job: int,
+        index: int,
+        attempt: int,
+        ended: Ended,
+        ordered: KillReason | None,
+        *,
+        is_memory_auto: bool = False,
     ) -> None:
         """`ordered` is why this node told the launcher to kill the attempt, if it did."""
         reason: KillReason
         # Once a node is stopping, not even an attempt that ends by itself counts.
         if ended.interrupted or ordered == "stop":
             reason = ordered or "lease"
+        elif ended.outcome.reason == "memory" and is_memory_auto:
+            reason = "node-memory"
         elif ended.outcome.reason == "timeout" or ended.outcome.reason == "memory":
             reason = ended.outcome.reason
         else:

@@ -18,6 +18,7 @@ from matrix.model.resources import CORES, MEMORY
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.model.states import Crashes
 from matrix.node.attempts.attempts import Attempts
+from matrix.node.attempts.reruns import MemoryReruns
 from matrix.node.events import EventLog
 from matrix.node.fill.planner import FillPlanner
 from matrix.node.gangs.gangs import Gangs
@@ -29,6 +30,7 @@ from matrix.node.load import LoadMeter
 from matrix.node.local.dispatch import Dispatcher
 from matrix.node.local.exits import DelayedReports
 from matrix.node.local.launchers import Launchers
+from matrix.node.local.memory_guard import MemoryGuard
 from matrix.node.local.schedule import schedule_pass
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.local.waiting import WaitingTasks
@@ -100,6 +102,7 @@ class Node:
             peers.clock, launchers.on_report, in_allocation=pilot.allocation is not None
         )
         self._questions = Questions(launchers)
+        memory = self.memory = MemoryGuard(slots, launchers, waiting)
 
         standings: dict[int, Standing] = {}
         values = self._values = NodeValues(peers)
@@ -113,13 +116,24 @@ class Node:
         health = self._health = HealthChecks(peers, events, queues, outgoing, standings)
         walltime = self._walltime = WalltimeLimit(peers, events, queues)
         attempt_ids = itertools.count(1)
+        reruns = MemoryReruns(peers, events, memory, outgoing)
         attempts = self.attempts = Attempts(
-            peers, state, events, attempt_ids, queues, complete, health, walltime, values
+            peers, state, events, attempt_ids, queues, complete, health, walltime, values, reruns
         )
 
         self._fills = FillPlanner(peers, state, events, slots, queues, attempts, walltime)
         self.dispatcher = Dispatcher(
-            peers, events, slots, launchers, queues, permits, attempts, health, waiting, free_port
+            peers,
+            events,
+            slots,
+            launchers,
+            queues,
+            permits,
+            attempts,
+            health,
+            waiting,
+            memory,
+            free_port,
         )
         self._thief = Thief(peers, state, slots, queues, permits, health, waiting)
         self._victim = Victim(peers, queues, outgoing, permits, self.dispatcher)
@@ -167,6 +181,8 @@ class Node:
     def on_report(self, launcher: int, report: Report) -> None:
         self._stalls.on_report(launcher, report)
         self._questions.on_report(report)
+        if self.memory:
+            self.memory.on_report(launcher, report)
         self._reports.add(launcher, report)
 
     def on_launcher_replaced(self, launcher: int) -> None:
@@ -174,6 +190,7 @@ class Node:
         self._reports.release_all(launcher)
         self.launchers.on_replaced(launcher)
         self._stalls.on_replaced(launcher)
+        self.memory.on_replaced(launcher)
         self._questions.forget_all()
 
     def on_persisted(self, order: int, errors: Mapping[str, str]) -> None:
@@ -245,6 +262,8 @@ class Node:
         is_in_force = self._replica.membership.mandate.is_view_in_force
         if is_in_force and not self.reservations.has_dying_orphans:
             self._reconciliation.report()
+        if self.memory:
+            self.memory.act()
         self._fills.before_scheduling()
         now = self.peers.clock.now
         free = schedule_pass(
@@ -420,7 +439,7 @@ class Node:
             n.Queued(
                 queue.job,
                 list(queue.tasks),
-                pending_reason(queue, *parts),
+                pending_reason(queue, self.dispatcher.awaited_by(queue), *parts),
                 self._walltime.is_out_of_time(queue),
             )
             for queue in self.queues.of_job(job or 0)

@@ -1,7 +1,7 @@
 """Says in words what the tasks of one run queue are waiting for, for `matrix explain`."""
 
 from matrix.formats.wording import duration
-from matrix.model.resources import CORES, GPUS, MEMORY
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.gangs.gangs import Gangs
 from matrix.node.local.slots import SlotAllocator
@@ -15,6 +15,7 @@ _NAMES = {CORES: "cores", MEMORY: "memory", GPUS: "GPUs"}
 
 def pending_reason(
     queue: RunQueue,
+    awaited: Amount | None,
     state: NodeState,
     slots: SlotAllocator,
     permits: Permits,
@@ -23,6 +24,7 @@ def pending_reason(
     waiting: WaitingTasks,
     now: float,
 ) -> str:
+    """`awaited` is what its next task could not get, which may be more than its job asks for."""
     if queue.state is QueueState.FETCHING:
         return "the job's record, from its home"
     if queue.overrides.is_held:
@@ -71,7 +73,7 @@ def pending_reason(
         return f"{'a node of another allocation' if is_fit else 'a larger node'} to have room"
     if kept := waiting.shut_out(queue):
         return f"{resources_in_words(kept)}, which the tasks that wait for them keep"
-    if short := slots.free.short_of(queue.need):
+    if short := slots.free.short_of(awaited or queue.need):
         return f"free {resources_in_words(short)}"
     if not waiting.room_for(queue):
         return f"some of the {len(waiting)} tasks here that wait for other tasks to end"

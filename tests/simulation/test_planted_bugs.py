@@ -19,11 +19,12 @@ from matrix.model.gpu_shares import WHOLE, GpuShare
 from matrix.model.policies import Prospect, SubmitJob
 from matrix.model.records import Eligibility
 from matrix.model.resources import Amount
+from matrix.node.attempts import reruns
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
-from matrix.node.local import slots
+from matrix.node.local import memory_guard, slots
 from matrix.node.local.exits import DelayedReports
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.node import Node
@@ -414,12 +415,43 @@ GPU_BUGS = {
 }
 
 
+def tasks_with_no_reservation_are_left_out_of_a_nodes_memory(patch):
+    def victims(original, readings, *more):
+        return original([one for one in readings if one.reserved_bytes], *more)
+
+    wrap(patch, memory_guard, "victims", victims)
+
+
+def a_shed_task_runs_again_with_what_it_had(patch):
+    def after_shedding(original, task, had_bytes, most_cpus):
+        return original(task, 0, most_cpus)
+
+    wrap(patch, reruns, "after_shedding", after_shedding)
+
+
+def a_shed_task_has_failed(patch):
+    patch.setattr(reruns.MemoryReruns, "plan", lambda self, attempt, outcome: None)
+
+
+MEMORY_BUGS = {
+    tasks_with_no_reservation_are_left_out_of_a_nodes_memory: (5, "sheds no task"),
+    a_shed_task_runs_again_with_what_it_had: (5, "no more memory"),
+    a_shed_task_has_failed: (5, "blamed for a fault"),
+}
+
+
 @pytest.mark.parametrize(
     ("plant", "start", "words", "step"),
     [
         pytest.param(plant, start, words, step, id=plant.__name__)
         # One seed in `step` has the users that catch these bugs.
-        for bugs, step in [(VALUE_BUGS, 3), (LENDING_BUGS, 6), (DURABLE_BUGS, 12), (GPU_BUGS, 6)]
+        for bugs, step in [
+            (VALUE_BUGS, 3),
+            (LENDING_BUGS, 6),
+            (DURABLE_BUGS, 12),
+            (GPU_BUGS, 6),
+            (MEMORY_BUGS, 6),
+        ]
         for plant, (start, words) in bugs.items()
     ],
 )

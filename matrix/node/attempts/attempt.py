@@ -22,6 +22,8 @@ class Runner(Protocol):
     cpus: int
     widths: tuple[int, ...]
     """The cores on each of `nodes`, if there are several."""
+    auto_bytes: int
+    """What `--mem auto` has reserved for the attempt, or else 0."""
 
     def kill(self, attempt: int) -> None: ...
 

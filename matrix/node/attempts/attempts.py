@@ -2,7 +2,8 @@
 
 Every attempt that `begin` returns ends in exactly one of these:
 
-    finish      it ran to its own end        a result, or the run queue if it has retries left
+    finish      it ran to its own end        a result, or the run queue if it has retries left,
+                                             or was shed under `--mem auto`
     interrupt   a launcher killed it for us  the run queue, or a result if it was cancelled
     lose        a launcher or a node died    the run queue, or NODE_LOST if it is a poison task
     give_back   it never started             the run queue
@@ -25,6 +26,7 @@ from matrix.model.states import Crashes, NoLane, StateCode
 from matrix.model.values import ValueFile
 from matrix.node.attempts.attempt import LiveAttempt, Runner
 from matrix.node.attempts.fusion import Fusion
+from matrix.node.attempts.reruns import MemoryReruns
 from matrix.node.events import EventLog
 from matrix.node.health.checks import QUICK_S, HealthChecks
 from matrix.node.health.poison import PoisonTasks
@@ -61,6 +63,7 @@ class Attempts:
         health: HealthChecks,
         walltime: WalltimeLimit,
         values: NodeValues,
+        reruns: MemoryReruns,
     ) -> None:
         self._peers = peers
         self._state = state
@@ -71,6 +74,7 @@ class Attempts:
         self._health = health
         self._walltime = walltime
         self._values = values
+        self._reruns = reruns
         self._poison = PoisonTasks(peers)
         self._fusion = Fusion(complete.parents)
         self._live: dict[int, LiveAttempt] = {}
@@ -175,6 +179,11 @@ class Attempts:
         read: tuple[ValueFile, ...] = (),
     ) -> None:
         queue, task = attempt.queue, attempt.task
+        if attempt.runner.auto_bytes and not self._state.is_stopping:
+            self._reruns.learn(attempt, outcome)
+            if outcome.reason == "memory":
+                self._on_shed(attempt, outcome)
+                return
         seconds = outcome.ended - outcome.started
         moved_bytes = self._values.count_moved(read) if read else 0
         queue.add_run(seconds, outcome.value_file, moved_bytes)
@@ -273,6 +282,24 @@ class Attempts:
         for queue in self._queues.of_job(job):
             self._failed.pop(queue, None)
 
+    def _on_shed(self, attempt: LiveAttempt, outcome: Outcome) -> None:
+        """Neither a rerun nor the failure says anything of the node's health, or uses a retry."""
+        if attempt.kill_reason:
+            self.interrupt(attempt, outcome)
+            return
+        if (rerun := self._reruns.plan(attempt, outcome)) is None:
+            self._add_result(attempt, StateCode.FAILED, outcome, ())
+            return
+        if attempt.started is None:
+            self.on_started(attempt, outcome.started, None)
+        self._keep_output(attempt, StateCode.CANCELLED, replace(outcome, reason=None), ())
+        if rerun.elsewhere is None:
+            self._requeue(attempt, rerun.task)
+        else:
+            self._reruns.hand_over(attempt.queue.job, rerun.task, rerun.elsewhere)
+            self._poison.on_ended(attempt.id)
+            self._end(attempt)
+
     def _retry(self, attempt: LiveAttempt, outcome: Outcome) -> None:
         assert outcome.reason is not None
         queue, task = attempt.queue, attempt.task
@@ -332,6 +359,7 @@ class Attempts:
             limits=attempt.overridden,
             moved_bytes=moved_bytes,
             cpu_model="" if is_short else self._peers.cpu_model(runner.nodes),
+            times_shed=task.shortage.times if task.shortage else 0,
         )
 
     def _add_result(
@@ -379,6 +407,8 @@ class Attempts:
 
     def _end(self, attempt: LiveAttempt) -> None:
         del self._live[attempt.id]
+        if attempt.runner.auto_bytes:
+            self._reruns.forget(attempt)
         if attempt.fused and (borrowed := attempt.borrowed()):
             self._queues.requeue(attempt.queue, borrowed)
         attempt.queue.end(attempt.task)

@@ -58,6 +58,7 @@ class Gang:
         need = queue.spec.demand.need
         self.widths = tuple(need(p.ranks, peers.capacity_of(p.node))[CORES] for p in pieces)
         self.cpus = sum(self.widths)
+        self.auto_bytes = 0
         self._departed: set[str] = set()
         self._formed_at = peers.clock.now
         self._has_sent_spec = False

@@ -16,7 +16,7 @@ from matrix.node.health.checks import HealthChecks
 from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.gpu_turns import GpuTurns
 from matrix.node.local.launchers import Launchers
-from matrix.node.local.memory import with_memory
+from matrix.node.local.memory_guard import MemoryGuard
 from matrix.node.local.sizing import moulded
 from matrix.node.local.slot_group import SlotGroup
 from matrix.node.local.slots import SlotAllocator
@@ -49,6 +49,7 @@ class Dispatcher:
         attempts: Attempts,
         health: HealthChecks,
         waiting: WaitingTasks,
+        memory: MemoryGuard,
         free_port: Callable[[], int],
     ) -> None:
         self._slots = slots
@@ -58,6 +59,7 @@ class Dispatcher:
         self._attempts = attempts
         self._health = health
         self._waiting = waiting
+        self._memory = memory
         self._new_slot_group = partial(
             SlotGroup, peers, events, slots, launchers, queues, attempts, waiting, free_port
         )
@@ -68,7 +70,9 @@ class Dispatcher:
         self._awaited: WeakKeyDictionary[RunQueue, Amount] = WeakKeyDictionary()
 
     def usage(self) -> Iterator[Usage]:
-        return (usage for group in self._slot_groups.values() for usage in group.usage())
+        for group in self._slot_groups.values():
+            yield from group.usage()
+        yield from self._memory.usage()
 
     def awaited_by(self, queue: RunQueue) -> Amount | None:
         """What the queue's next task could not get, if anything. It may exceed `queue.need`."""
@@ -85,7 +89,12 @@ class Dispatcher:
                 window.protect(waiter.cores)
 
     def has_room_for(self, queue: RunQueue) -> bool:
-        return self._waiting.room_for(queue) > 0
+        return self._room_for(queue) > 0
+
+    def _room_for(self, queue: RunQueue) -> int:
+        if self._memory and self._memory.keeps_out(queue, self._attempts):
+            return 0
+        return self._waiting.room_for(queue)
 
     def is_kept_from(self, needs: Iterable[Amount | None]) -> bool:
         return self._waiting.keep_from(needs)
@@ -101,14 +110,14 @@ class Dispatcher:
             self._has_yielded = False
             self._next_pass.set_within(0)
         if awaited and queue.startable:
-            window.protect(awaited)
+            window.protect(self._memory.to_protect(awaited))
 
     def _start_tasks(self, queue: RunQueue, need: Amount, window: BackfillWindow) -> Amount | None:
         """Start the tasks that fit. Returns the resources to keep from later queues, if any."""
         if self._awaited:
             self._awaited.pop(queue, None)
         while (tasks := self._attempts.next_range(queue)) and (
-            permitted := min(self._permits.startable(queue), self._waiting.room_for(queue))
+            permitted := min(self._permits.startable(queue), self._room_for(queue))
         ) > 0:
             if (inputs := self._queues.inputs(queue, tasks.chunk)) is None:
                 return need * max(1, min(permitted, window.available() // need))
@@ -147,11 +156,11 @@ class Dispatcher:
     ) -> Amount:
         capacity, demand = self._slots.capacity, queue.spec.demand
         if demand.max_cpus is None:
-            return with_memory(need, demand, tasks, estimate, capacity)
+            return self._memory.sized(queue, need, tasks, estimate)
 
         def at(cores: int) -> Amount:
             there = estimate and estimate.on(cores, self._slots.cpu_model)
-            return with_memory(need.with_count(CORES, cores), demand, tasks, there, capacity)
+            return self._memory.sized(queue, need.with_count(CORES, cores), tasks, there)
 
         # Width costs efficiency, which is only worth paying while no other job waits.
         is_alone = not any(other is not queue and other.startable for other in self._queues.ready)
@@ -159,6 +168,7 @@ class Dispatcher:
         if (cores := planned_width(queue, tasks, free)) is None:
             usual = estimate.cpus if estimate and is_alone else demand.cpus
             cores = moulded(at(demand.cpus), demand, usual, capacity, free, queue.startable)[CORES]
+        cores = self._memory.width(queue, cores, tasks, estimate)
         return at(queue.fill.width_in_time(queue.spec, estimate, cores) if queue.fill else cores)
 
     def _is_anothers_turn(self, queue: RunQueue, tasks: TaskRange) -> bool:

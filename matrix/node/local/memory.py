@@ -29,13 +29,20 @@ def with_memory(
     """
     if not (tasks.overflows or demand.is_memory_auto):
         return need
-    predicted = (estimate and estimate.upper_bytes) or 0
+    predicted = predicted_bytes(estimate) * (demand.ranks or 1)
     if demand.is_memory_auto:
         guess = predicted or _share(need[CORES], capacity)
         memory = max(guess, tasks.shortage.least_bytes if tasks.shortage else 0)
     else:
         memory = max(need[MEMORY] << tasks.overflows, predicted)
     return need.with_count(MEMORY, min(memory, capacity[MEMORY])) if capacity[MEMORY] else need
+
+
+def predicted_bytes(estimate: Estimate | None) -> int:
+    """For each rank, or 0 with no history. Runs that were timed and not measured were small."""
+    if estimate is None:
+        return 0
+    return estimate.upper_bytes or (0 if estimate.seconds is None else UNMEASURED_BYTES)
 
 
 def _share(cores: int, capacity: Amount) -> int:
@@ -66,22 +73,24 @@ def after_shedding(task: TaskRange, had_bytes: int, most_cpus: int) -> TaskRange
 class RecentPeaks:
     """What a node learns from the latest attempts of one run queue of `--mem auto`."""
 
-    def __init__(self, capacity: Amount) -> None:
+    def __init__(self, capacity: Amount, ranks: int) -> None:
         self._capacity = capacity
+        self._ranks = ranks
         self._peaks: deque[int] = deque(maxlen=_PEAKS_KEPT)
         self._ratios: deque[float] = deque(maxlen=_PEAKS_KEPT)
         """Of a peak to its predicted bound."""
         self._guess_bytes = 0
         self._factor = 1.0
 
-    def add(self, peak_bytes: int, predicted_bytes: int | None, cores: int) -> None:
-        if predicted_bytes:
-            self._ratios.append(peak_bytes / predicted_bytes)
+    def add(self, peak_bytes: int, estimate: Estimate | None, cores: int) -> None:
+        """`peak_bytes` is for each rank, and `estimate` for so many cores."""
+        if predicted := predicted_bytes(estimate):
+            self._ratios.append(peak_bytes / predicted)
             typical = statistics.median_low(self._ratios)
             self._factor = _MARGIN * typical if typical > 1 else 1.0
         else:
-            self._peaks.append(peak_bytes)
-            self._guess_bytes = self._guess(cores)
+            self._peaks.append(peak_bytes * self._ranks)
+            self._guess_bytes = self._guess(cores) // self._ranks
 
     def _guess(self, cores: int) -> int:
         """Enough that the tasks which fit together seldom pass the sum of their reservations."""
@@ -93,8 +102,7 @@ class RecentPeaks:
         together = max(1, min(self._capacity[MEMORY] / mean, self._capacity[CORES] / cores))
         return int(min(largest, _MARGIN * mean + _DEVIATIONS * deviation / math.sqrt(together)))
 
-    def corrected(self, estimate: Estimate | None, cores: int) -> Estimate | None:
-        """With a guess if history has no bound, or raised if most tasks have passed theirs."""
-        if estimate and estimate.upper_bytes:
-            return replace(estimate, upper_bytes=int(self._factor * estimate.upper_bytes))
-        return Estimate(cores, upper_bytes=self._guess_bytes or None)
+    def corrected(self, estimate: Estimate | None, cores: int) -> Estimate:
+        """Only a bound on memory: a guess if history has none, and raised if most pass theirs."""
+        upper_bytes = int(self._factor * predicted_bytes(estimate)) or self._guess_bytes
+        return Estimate(cores, upper_bytes=upper_bytes or None)

@@ -8,7 +8,7 @@ from functools import partial
 from matrix.model.events import Killed
 from matrix.model.launcher_messages import BACKLOG_S, Ended, RankMap, Slot
 from matrix.model.outcome import Stamps
-from matrix.model.resources import CORES, Amount
+from matrix.model.resources import CORES, MEMORY, Amount
 from matrix.node.attempts.attempt import LiveAttempt
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
@@ -60,6 +60,7 @@ class SlotGroup:
         self.nodes: tuple[str, ...] = (peers.me,)
         self.cpus = need[CORES]
         self.widths: tuple[int, ...] = ()
+        self.auto_bytes = need[MEMORY] if queue.spec.demand.is_memory_auto else 0
         self._slots = 0
         """Without those that are lent."""
         self._lent: dict[int, tuple[LiveAttempt, float]] = {}
@@ -161,8 +162,9 @@ class SlotGroup:
     def on_ended(self, ended: Ended) -> None:
         attempt, _ = self._fed.pop(ended.attempt)
         if ended.interrupted or ended.outcome.reason or attempt.kill_reason:
+            which = self.job, attempt.index, attempt.number
             self._events.add_if_killed(
-                self.job, attempt.index, attempt.number, ended, attempt.kill_reason
+                *which, ended, attempt.kill_reason, is_memory_auto=self.auto_bytes > 0
             )
         if ended.interrupted:
             self._attempts.interrupt(attempt, ended.outcome)

@@ -55,6 +55,9 @@ class WaitingTasks:
     def __len__(self) -> int:
         return len(self._all)
 
+    def __contains__(self, slot: object) -> bool:
+        return slot in self._all
+
     def add(self, waiter: Waiter) -> None:
         self._all[waiter.slot] = waiter
         self._count(waiter, 1)

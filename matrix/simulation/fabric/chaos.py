@@ -11,6 +11,7 @@ from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.faults import Faults, between
 from matrix.simulation.fabric.gpus import RandomGpus
 from matrix.simulation.fabric.host import DiskFault, SimulatedHost
+from matrix.simulation.fabric.memory import RandomMemory
 from matrix.simulation.fabric.network import NetworkFaults
 from matrix.simulation.fabric.workload import Workload
 from matrix.simulation.fabric.world import Costs, Violation, World
@@ -44,6 +45,7 @@ def run_seed(
     of four, users also hold and update their jobs. In one of three, executors pass large values.
     In one of six, tasks submit tasks and wait for them. In one of twelve, a script is run again and
     again on a durable job. In one of four, nodes have GPUs, and tasks take them whole or in shares.
+    In one of six, nodes have memory, and some jobs `--mem auto`.
     """
     world = World(seed, Costs())
     world.trace = trace
@@ -52,8 +54,9 @@ def run_seed(
     gpus = RandomGpus(
         Random(f"gpus {seed}") if may_have_calls and seed % 12 in (1, 7, 10) else None
     )
+    memory = RandomMemory(Random(f"memory {seed}") if may_have_calls and seed % 6 == 5 else None)
     chaos = Chaos(
-        world, gpus, steers=seed % 4 == 3, has_graphs=has_graphs, nests=nests, reruns=reruns
+        world, gpus, memory, steers=seed % 4 == 3, has_graphs=has_graphs, nests=nests, reruns=reruns
     )
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
@@ -74,6 +77,7 @@ class Chaos:
         self,
         world: World,
         gpus: RandomGpus,
+        memory: RandomMemory,
         *,
         steers: bool,
         has_graphs: bool,
@@ -81,12 +85,13 @@ class Chaos:
         reruns: Random | None,
     ) -> None:
         self._gpus = gpus
+        self._memory = memory
         self._has_graphs = has_graphs
         self._world = world
         random = self._random = world.random
         self._cores = random.randint(1, 3)
         self.workload = Workload(
-            world, gpus, steers=steers, has_graphs=has_graphs, nests=nests, reruns=reruns
+            world, gpus, memory, steers=steers, has_graphs=has_graphs, nests=nests, reruns=reruns
         )
         self._cluster = SimulatedCluster(
             world,
@@ -108,7 +113,8 @@ class Chaos:
         self.workload.start(self._cluster, self._cores)
 
     def _random_node(self) -> NodeSettings:
-        return self._gpus.for_node(node_of(self._cores + (self._random.random() < 0.2)))
+        node = node_of(self._cores + (self._random.random() < 0.2))
+        return self._memory.for_node(self._gpus.for_node(node))
 
     def episode(self) -> None:
         random, directory = self._random, self._cluster.directory

@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 
 from matrix.model.gpu_shares import WHOLE
+from matrix.model.resources import MEMORY, memory_headroom
 from matrix.node.node import Node
 from matrix.node.queues.run_queue import QueueState
 from matrix.simulation.fabric.world import Violation
@@ -26,6 +27,7 @@ class Invariants:
         if (
             flaw := _in_gpus(node)
             or _in_resources(node)
+            or _in_memory(node)
             or _in_queues(node)
             or self._in_holding(node)
         ):
@@ -68,6 +70,15 @@ def _in_resources(node: Node) -> str | None:
     if unused != node.slots.free:
         return f"has {node.slots.free} free, and {unused} unused"
     return "has promised more than it has" if min(unused.counts.values()) < 0 else None
+
+
+def _in_memory(node: Node) -> str | None:
+    """As far as its launchers have told it, it is not about to run out, or can shed nothing."""
+    readings, node_bytes = node.memory.readings(), node.slots.capacity[MEMORY]
+    is_full = sum(one.used_bytes for one in readings) > node_bytes - memory_headroom(node_bytes)
+    if is_full and any(one.is_auto for one in readings):
+        return "is running out of memory, and sheds no task"
+    return None
 
 
 def _in_queues(node: Node) -> str | None:

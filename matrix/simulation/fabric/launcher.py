@@ -11,10 +11,12 @@ from msgspec.structs import replace
 
 from matrix.model import launcher_messages as contract
 from matrix.model.job import JobSpec
-from matrix.model.launcher_messages import Attempt, Ended, Report, Slot
+from matrix.model.launcher_messages import Attempt, Ended, Gauged, MemoryReading, Report, Slot
 from matrix.model.outcome import Outcome, Reason
 from matrix.model.values import ValueFile
 from matrix.simulation.fabric.world import Violation, World
+
+MEMORY_STEPS = 4
 
 
 class Returned(NamedTuple):
@@ -37,6 +39,8 @@ class Behaviour(NamedTuple):
     """If it fails."""
     call: Callable[[Callable[[Returned], None]], None] | None = None
     """Takes the place of `seconds` and `exit_code`: it is begun, and calls back when it is over."""
+    memory_bytes: int = 0
+    """Its peak, to which it rises in MEMORY_STEPS steps over the first half of its time."""
 
 
 @dataclass(eq=False)
@@ -54,6 +58,8 @@ class Process:
     is_signalled: bool = False
     """By somebody other than its launcher."""
     has_ended: bool = False
+    used_bytes: int = 0
+    is_shed: bool = False
     earlier: list["_Made"] = field(default_factory=list, repr=False)
     """The calls that its attempt has made before this fused one."""
 
@@ -118,6 +124,7 @@ class SimulatedLauncher:
         self._lent: dict[int, tuple[Process, Callable[[Process], None]]] = {}
         """By slot, with what to call when it is resumed."""
         self._lease_until = -math.inf
+        self._room_bytes: int | None = None
         self._report: Report | None = None
         self._report_due = math.inf
         self._is_dead = False
@@ -171,6 +178,12 @@ class SimulatedLauncher:
                 case contract.Kill():
                     for attempt in order.attempts:
                         self._kill(attempt, at_once=order.at_once)
+                case contract.Gauge():
+                    was_off, self._room_bytes = self._room_bytes is None, order.room_bytes
+                    if was_off:
+                        self._gauge()
+                case contract.Shed():
+                    self._shed(order.attempt)
 
     @property
     def _has_lease(self) -> bool:
@@ -230,12 +243,43 @@ class SimulatedLauncher:
             world.after(world.about(world.costs.call_s), begin)
             return
         seconds = behaviour.seconds + world.about(world.costs.spawn_s)
+        for step in range(1, MEMORY_STEPS + 1) if behaviour.memory_bytes else ():
+            grow = partial(self._grow, process, behaviour.memory_bytes * step // MEMORY_STEPS)
+            world.after(seconds / 2 * step / MEMORY_STEPS, grow)
         timeout_s = process.spec.timeout_s or math.inf
         if seconds > timeout_s:
             world.after(timeout_s, partial(self._end, process, "timeout", 143))
         else:
             reason = behaviour.reason if behaviour.exit_code else None
             world.after(seconds, partial(self._end, process, reason, behaviour.exit_code))
+
+    def _grow(self, process: Process, used_bytes: int) -> None:
+        if not process.has_ended:
+            process.used_bytes = used_bytes
+            self._gauge()
+
+    def _gauge(self) -> None:
+        """Only after a change, so that tasks which hold no memory cost no events."""
+        if self._room_bytes is None:
+            return
+        now = self._world.now
+        readings = [_reading(one, now) for one, _ in self._running.values() if one.used_bytes]
+        if not readings:
+            return
+        if self._report and self._report.gauged:
+            self._send_report(self._report)
+        victim, auto = None, [one for one in readings if one.is_auto]
+        if auto and sum(one.used_bytes for one in readings) > self._room_bytes:
+            victim = max(auto, key=lambda one: one.excess_bytes).attempt
+        self._next_report().gauged = Gauged(readings, shed=victim)
+        if victim is not None:
+            self._shed(victim)
+
+    def _shed(self, attempt: int) -> None:
+        if attempt in self._running:
+            process, _ = self._running[attempt]
+            process.is_shed = True
+            self._end(process, "memory", 137)
 
     def _on_returned(self, process: Process, returned: Returned) -> None:
         if not process.is_fused:
@@ -324,7 +368,8 @@ class SimulatedLauncher:
         _, value, file, read, _ = call or Returned(exit_code)
         # A worker that dies has told nothing of its fused calls.
         started = process.earlier[0].outcome.started if process.earlier else process.started
-        outcome = Outcome(reason, exit_code, started, self._world.now, value=value, value_file=file)
+        now, peak = self._world.now, process.used_bytes // (process.spec.demand.ranks or 1) or None
+        outcome = Outcome(reason, exit_code, started, now, peak, value=value, value_file=file)
         ended = Ended(process.attempt.id, outcome, process.is_interrupted, read)
         if fused and not process.is_interrupted:
             ended = fused
@@ -350,6 +395,15 @@ class SimulatedLauncher:
             self._report, self._report_due = None, math.inf
             report.started = [start for start in report.started if start[0] in self._running]
             self._on_report(report)
+
+
+def _reading(process: Process, now: float) -> MemoryReading:
+    slot = process.slot
+    is_auto = process.spec.demand.is_memory_auto and slot.memory_bytes > 0
+    core_s = slot.cores * (now - process.started)
+    return MemoryReading(
+        process.attempt.id, slot.id, process.used_bytes, slot.memory_bytes, is_auto, core_s
+    )
 
 
 def _refuse_resumption(process: Process) -> None:

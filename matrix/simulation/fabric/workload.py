@@ -19,6 +19,7 @@ from matrix.simulation.fabric.executor import SimulatedExecutor, draw_long_polls
 from matrix.simulation.fabric.gpus import RandomGpus
 from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
+from matrix.simulation.fabric.memory import RandomMemory, check_reruns
 from matrix.simulation.fabric.nested import NestedUser
 from matrix.simulation.fabric.steering import Steering
 from matrix.simulation.fabric.table_user import TableUser
@@ -32,6 +33,7 @@ class Workload:
         self,
         world: World,
         gpus: RandomGpus,
+        memory: RandomMemory,
         *,
         steers: bool,
         has_graphs: bool,
@@ -40,6 +42,7 @@ class Workload:
     ) -> None:
         """`reruns` is for the user of a durable job, if there is to be one."""
         self._gpus = gpus
+        self._memory = memory
         self._reruns = reruns
         self._durable_user: DurableUser | None = None
         self._nests = nests
@@ -107,7 +110,8 @@ class Workload:
             return Behaviour(0.001, 127)
         fails = index % 7 == 0 or (index % 5 == 0 and process.attempt.number == 1)
         seconds = self._jobs[process.job].seconds * random.uniform(0.2, 1.8)
-        return Behaviour(seconds, int(fails), lingers_s=random.choice((0.0, 0.0, 3.0)))
+        lingers_s, peak = random.choice((0.0, 0.0, 3.0)), self._memory.peak_of(process)
+        return Behaviour(seconds, int(fails), lingers_s, memory_bytes=peak)
 
     def _submit_jobs(self) -> Script[None]:
         client = self._client
@@ -119,6 +123,7 @@ class Workload:
             job = self._jobs[number] = draw_job(
                 self._cluster, self._cores, self._gpus, number, earlier[-2:]
             )
+            self._memory.add_to(job)
             self._world.note(f"job {number}: {job}")
             is_open = job.record.open_in_epoch is not None
             if is_open:
@@ -247,5 +252,11 @@ class Workload:
         if was_faultless and not is_stoppable:
             tries = 1 + job.spec.retries * (index % 7 == 0 or index % 5 == 0)
             expected = 0 if code == StateCode.SKIPPED else tries
-            if self.checker.starts[task] != expected:
-                raise Violation(f"task {task} ran {self.checker.starts[task]} times with no fault")
+            processes = [p for p, _ in self.checker.history[job.id] if p.attempt.index == index]
+            if index % 5 == 0 and index % 7 and processes and processes[0].is_shed:
+                expected = 1  # The attempt that would have failed was shed.
+            if (
+                starts := self.checker.starts[task] - sum(p.is_shed for p in processes)
+            ) != expected:
+                raise Violation(f"task {task} ran {starts} times with no fault")
+            check_reruns(processes)

@@ -117,3 +117,9 @@ def test_predicted_memory_counts_only_where_it_is_reserved(simulated, is_auto, r
     cluster.submit(9, 1, estimates=estimates, timeout_s=60, **WAITING | {"demand": demand})
     [only] = first_answer(surveyor(cluster)).queued_classes
     assert (only.tasks, only.cpus, only.memory_bytes, only.seconds) == (9, 6, reserved, 60)
+
+
+def test_work_is_a_sum_of_means_and_not_of_typical_times(simulated):
+    cluster = simulated(1)
+    cluster.submit(10, 1, estimates=[Estimate(2, 10, mean_factor=3)], **WAITING)
+    assert work_s(first_answer(surveyor(cluster)).queued_classes) == pytest.approx(300)

@@ -38,7 +38,7 @@ def class_of(
     if tasks.overflows or demand.is_memory_auto:
         need = Amount({CORES: cpus * ranks, MEMORY: memory_bytes * ranks})
         memory_bytes = with_memory(need, demand, tasks, estimate, _ANY_NODE)[MEMORY] // ranks
-    seconds = estimate.seconds if estimate else None
+    seconds = estimate.mean_s if estimate else None
     if seconds and spec.timeout_s:
         seconds = min(seconds, spec.timeout_s)
     return TaskClass(count, cpus, memory_bytes, seconds, seconds or 0.0, place)

@@ -30,6 +30,7 @@ _COMMANDS = {
     "report": ("report",),
     "top": ("top",),
     "bench": ("bench",),
+    "quote": ("quote",),
     "plan": ("plan",),
     "simulate": ("simulate",),
     "replay": ("replay",),

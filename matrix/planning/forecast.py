@@ -1,11 +1,16 @@
 """When a job's tasks would end, and from that, how long the job still needs."""
 
+import heapq
 from bisect import bisect
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
+
+from matrix.planning.ordering import Graph
 
 TRUST = 0.1
 """The forecast has the same weight as this fraction of the job, once that has been seen to run."""
+_ROUNDING = 1e-6
 
 
 class ForecastTask(NamedTuple):
@@ -46,3 +51,47 @@ def time_left(ends: Sequence[float], done: int, done_at: float, now: float) -> f
     reached, trust = ends[done - 1] if done else 0.0, TRUST * ends[-1]
     left = (ends[-1] - reached) * (done_at + trust) / (reached + trust) - (now - done_at)
     return left if left > 0 else None
+
+
+def pooled_makespan(seconds: Iterable[float], shares: Sequence[float], nodes: float) -> float:
+    """When the last task ends, if they start in order, each as soon as its share of a node is free.
+
+    The nodes count as one pool. That is quick enough to repeat for hundreds of draws.
+    """
+    if len(set(shares)) == 1:
+        free_at = [0.0] * max(1, int(min(len(shares), nodes / shares[0] + _ROUNDING)))
+        for each in seconds:
+            heapq.heapreplace(free_at, free_at[0] + each)
+        return max(free_at)
+    running: list[tuple[float, float]] = []
+    now, free = 0.0, nodes + _ROUNDING
+    for each, share in zip(seconds, shares, strict=True):
+        while free < share and running:
+            now, freed = heapq.heappop(running)
+            free += freed
+        free -= share
+        heapq.heappush(running, (now + each, share))
+    return max(running)[0]
+
+
+def pooled_graph_makespan(
+    seconds: Sequence[float], shares: Sequence[float], nodes: float, children: Graph
+) -> float:
+    """As `pooled_makespan`, for tasks that others wait for. The first that is ready starts."""
+    awaited = [0] * len(seconds)
+    for child in chain.from_iterable(children):
+        awaited[child] += 1
+    ready = [place for place, count in enumerate(awaited) if not count]
+    running: list[tuple[float, int]] = []
+    now, free = 0.0, nodes + _ROUNDING
+    while ready or running:
+        while ready and (shares[ready[0]] <= free or not running):
+            free -= shares[place := heapq.heappop(ready)]
+            heapq.heappush(running, (now + seconds[place], place))
+        now, place = heapq.heappop(running)
+        free += shares[place]
+        for child in children[place]:
+            awaited[child] -= 1
+            if not awaited[child]:
+                heapq.heappush(ready, child)
+    return now

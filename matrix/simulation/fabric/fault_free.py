@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job
-from matrix.model.resources import CORES, Amount
+from matrix.model.resources import CORES, GPUS, Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.simulation.fabric.client import SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
@@ -34,21 +34,24 @@ class FaultFreeRun:
     def __init__(
         self,
         nodes: int,
-        cores: int,
+        cores: int | Amount,
         seconds: Callable[[int], float],
         on_ended: Callable[[Process, float], None] = lambda process, ended: None,
         *,
         costs: Costs = MEASURED,
         lease_s: float = ClusterSettings().lease_s,
+        copies: int = 2,
     ) -> None:
+        """`cores` is each node's cores, or all that it has."""
         self._seconds = seconds
         self._on_ended = on_ended
         self.succeeded = self.total = 0
         self.world = World(0, costs)
-        node = NodeSettings(capacity=Amount({CORES: cores}))
+        capacity = Amount({CORES: cores}) if isinstance(cores, int) else cores
+        node = NodeSettings(capacity=capacity, gpu_ids=tuple(map(str, range(capacity[GPUS]))))
         settings = ClusterSettings(lease_s=lease_s)
         self.fabric = SimulatedCluster(
-            self.world, self, [node] * nodes, settings, partitions=PARTITIONS
+            self.world, self, [node] * nodes, settings, partitions=PARTITIONS, copies=copies
         )
         self._client = SimulatedClient(self.fabric, "user")
 

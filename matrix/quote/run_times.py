@@ -1,0 +1,207 @@
+"""What history says of the tasks to be quoted, and run times that they might have."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from random import Random
+from statistics import fmean, median_low, pvariance
+from typing import NamedTuple
+
+from matrix.client.history.features import KindNamer
+from matrix.client.history.lookup import HistoryLookup, MeasuredTask
+from matrix.client.history.samples import History, KindHistory
+from matrix.client.submit.start_order import SAMPLED_ENTRIES, OrderingOptions
+from matrix.formats.wording import first_few, printable
+from matrix.model.errors import InputError
+from matrix.planning.prediction import Curve, Predictor, Sample
+from matrix.quote.errors import DOUBT, ErrorDistribution, RunError
+from matrix.quote.tasks import ListedTasks
+
+CHANGE, CHANGE_SIGMAS = 1.2, 3
+"""An older job's runs are left out if they differ so much, and so surely, from the newest's."""
+GUESSED = 0.1
+SERIAL_DOUBT = 1.5
+"""The standard deviation of the log odds of a serial share that has not been measured."""
+_SERIAL = Curve().serial
+_TINY_S = 1e-3
+_ALIKE = (RunError(0.95, 1), RunError(1.0, 1), RunError(1.05, 1))
+"""How a task is taken to differ from its own last run, until history has tasks that ran twice."""
+
+
+class KnownTask(NamedTuple):
+    kind: bytes
+    measured: MeasuredTask
+
+
+def look_up(
+    ordering: OrderingOptions, tasks: ListedTasks, history: History | None
+) -> list[KnownTask]:
+    entries = math.inf if ordering.order in ("size", "longest") else SAMPLED_ENTRIES
+    lookup = HistoryLookup(
+        ordering.specs, ordering.features, history, is_thorough=True, entries=entries
+    )
+    namers = [KindNamer(spec) for spec in ordering.specs]
+    return [
+        KnownTask(namers[chunk.spec_id_at(at)].of(*task), measured)
+        for chunk in tasks.chunks
+        for at, (task, measured) in enumerate(
+            zip(chunk.tasks(), lookup.measure(chunk, len(chunk)), strict=True)
+        )
+    ]
+
+
+def refuse_to_guess(known: Sequence[KnownTask], tasks: ListedTasks, *, has_sample: bool) -> None:
+    """A workflow's last steps may be beyond any sample, so a few of those may be guessed."""
+    unknown = [place for place, task in enumerate(known) if task.measured.predictor is None]
+    are_last = len(unknown) <= GUESSED * len(known) and all(tasks.parents[one] for one in unknown)
+    if len(unknown) == len(known) or not (are_last or has_sample):
+        kinds = dict.fromkeys(f"`{printable(known[place].kind, 60)}`" for place in unknown)
+        count = min(len(known), max(3, min(100, len(known) // 10)))
+        advice = (
+            "Try a larger --sample" if has_sample else f"Add --sample {count} to run some first"
+        )
+        raise InputError(
+            f"history has no run of {first_few([*kinds])}, and a quote does not guess.\n{advice}. "
+            "If such tasks have run under another command or --dir, give their --kind or --dir."
+        )
+
+
+class KindBasis(NamedTuple):
+    """What a quote knows of one kind."""
+
+    kind: bytes
+    places: list[int]
+    """Its tasks."""
+    runs: list[Sample]
+    """Empty if it has no history."""
+    jobs: list[int]
+    method: str
+    """By which most of its tasks are predicted."""
+    curve: Curve
+    usual_cpus: int = 1
+    """The cores that most of its runs had."""
+
+    def time(self, cpus: int, serial: float) -> float:
+        """As `Curve.time`. `serial` stands in for a share that runs have not shown."""
+        if self.curve.is_measured:
+            return self.curve.time(cpus)
+        guess, usual = Curve(serial), self.usual_cpus
+        return self.curve.time(usual) * guess.time(cpus) / guess.time(usual)
+
+
+class Draw(NamedTuple):
+    """One way that the job could turn out."""
+
+    work: Sequence[float]
+    """Each task's run time on one core."""
+    serial: float
+    """For kinds whose speedup has not been measured."""
+
+
+class _Group(NamedTuple):
+    places: list[int]
+    errors: ErrorDistribution
+
+
+class RunTimes:
+    """Some task must have a predictor."""
+
+    def __init__(self, tasks: Sequence[KnownTask], history: History) -> None:
+        self.tasks = tasks
+        self.kinds: list[KindBasis] = []
+        self._predicted = [0.0] * len(tasks)
+        self._groups: list[_Group] = []
+        by_kind: dict[bytes, list[int]] = {}
+        for place, task in enumerate(tasks):
+            by_kind.setdefault(task.kind, []).append(place)
+        for kind, places in by_kind.items():
+            if predictor := tasks[places[0]].measured.predictor:
+                self._add(kind, places, predictor, history.recall(kind))
+            else:
+                self.kinds.append(KindBasis(kind, places, [], [], "", Curve()))
+        self._guess([place for one in self.kinds if not one.runs for place in one.places])
+
+    def draw(self, random: Random) -> Draw:
+        work = array("d", self._predicted)
+        for places, errors in self._groups:
+            for place, error in zip(places, errors.draw(len(places), random), strict=True):
+                work[place] *= error
+        odds = random.lognormvariate(math.log(_SERIAL / (1 - _SERIAL)), SERIAL_DOUBT)
+        return Draw(work, odds / (1 + odds))
+
+    def _add(self, kind: bytes, places: list[int], predictor: Predictor, past: KindHistory) -> None:
+        runs, jobs = _current(past, predictor)
+        have_run, methods = {run.task for run in runs} - {None}, Counter[str]()
+        repeated: list[int] = []
+        new: list[int] = []
+        for place in places:
+            task = self.tasks[place].measured
+            found = predictor.seconds(task.features)
+            own = (
+                predictor.seconds(task.features, task.likeness)
+                if task.likeness in have_run
+                else found
+            )
+            (new if own.method == found.method else repeated).append(place)
+            self._predicted[place] = max(own.value, _TINY_S)
+            methods[own.method] += 1
+        method, usual = methods.most_common(1)[0][0], median_low(run.cpus for run in runs)
+        self.kinds.append(KindBasis(kind, places, runs, jobs, method, predictor.curve, usual))
+        if repeated:
+            errors = list(_repeat_errors(runs, predictor.curve)) or _ALIKE
+            self._groups.append(_Group(repeated, ErrorDistribution(errors, DOUBT / len(runs))))
+        if new:
+            # A run whose own task is in the job cannot also stand for the job's other tasks.
+            own_runs = {self.tasks[place].measured.likeness for place in repeated}
+            overlap = min(0.99, sum(run.weight for run in runs) / len(places))
+            weights = (run.weight - overlap * (run.task in own_runs) for run in runs)
+            errors = [_error(*one, predictor) for one in zip(runs, weights, strict=True)]
+            self._groups.append(_Group(new, ErrorDistribution(errors)))
+
+    def _guess(self, places: list[int]) -> None:
+        """Tasks with no history are taken to be like the runs of the other kinds."""
+        if not places:
+            return
+        errors = [
+            RunError(run.seconds / kind.curve.time(run.cpus), run.weight)
+            for kind in self.kinds
+            for run in kind.runs
+        ]
+        self._groups.append(_Group(places, ErrorDistribution(errors, DOUBT)))
+        for place in places:
+            self._predicted[place] = 1.0
+
+
+def _error(run: Sample, weight: float, predictor: Predictor) -> RunError:
+    predicted = max(predictor.seconds(run.features, None, run.cpus).value, _TINY_S)
+    return RunError(run.seconds / predicted, weight * predicted)
+
+
+def _repeat_errors(runs: Sequence[Sample], curve: Curve) -> Iterator[RunError]:
+    last: dict[int | None, float] = {}
+    for run in runs:
+        work = run.seconds / curve.time(run.cpus)
+        if run.task is not None and run.task in last:
+            yield RunError(work / last[run.task], last[run.task])
+        last[run.task] = work
+
+
+def _current(past: KindHistory, predictor: Predictor) -> tuple[list[Sample], list[int]]:
+    """The runs since the program last changed its speed, and their jobs."""
+    logs = [math.log(_error(run, 1, predictor).ratio) for run in past.samples]
+    first, jobs = len(logs), 0
+    for start, stop in reversed(list(pairwise(accumulate(past.counts, initial=0)))):
+        if jobs and _differ(logs[start:stop], logs[stop:]):
+            break
+        first, jobs = start, jobs + 1
+    return past.samples[first:], past.jobs[-jobs:]
+
+
+def _differ(older: Sequence[float], newer: Sequence[float]) -> bool:
+    if not (older and newer):
+        return False
+    variance = max(pvariance(older), pvariance(newer))
+    noise = math.sqrt(variance * (1 / len(older) + 1 / len(newer)))
+    return abs(fmean(older) - fmean(newer)) > max(math.log(CHANGE), CHANGE_SIGMAS * noise)

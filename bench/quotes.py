@@ -21,7 +21,7 @@ SHAPES = ((1, 16), (4, 8), (8, 12))
 BUSY_S = 30.0
 """Lengths are scaled so that a workload would keep its cluster full for about so long."""
 LONGEST = 25
-"""No task is longer than so many times the mean, or the benchmark's own time would have no bound."""
+"""No task is longer than so many times the mean, which bounds the benchmark's own time."""
 LENGTHS: dict[str, Callable[[Random], float]] = {
     "lognormal": lambda random: random.lognormvariate(0, 0.9),
     "exponential": lambda random: random.expovariate(1),

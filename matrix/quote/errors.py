@@ -15,7 +15,7 @@ TAIL_SHAPES = (0.0, 0.4)
 """The range of the generalised Pareto shape. A few runs cannot tell it, so it is drawn."""
 DOUBT = 0.8
 """The standard deviation of the log of the mean that one run leaves. It falls with each run."""
-DRIFT = 0.03
+DRIFT = 0.05
 """The same, for what changes from one job to the next however many runs there are."""
 
 

@@ -22,6 +22,9 @@ from matrix.quote.tasks import ListedTasks
 CHANGE, CHANGE_SIGMAS = 1.2, 3
 """An older job's runs are left out if they differ so much, and so surely, from the newest's."""
 GUESSED = 0.1
+"""The share of a workflow's tasks that may have no history."""
+TILT = 0.2
+"""The standard deviation of the power by which the largest tasks outgrow their predictions."""
 SERIAL_DOUBT = 1.5
 """The standard deviation of the log odds of a serial share that has not been measured."""
 _SERIAL = Curve().serial
@@ -113,6 +116,8 @@ class RunTimes:
         self.kinds: list[KindBasis] = []
         self._predicted = [0.0] * len(tasks)
         self._groups: list[_Group] = []
+        self._large: list[tuple[int, float]] = []
+        """Places whose predictions are above most runs', and by what factor."""
         by_kind: dict[bytes, list[int]] = {}
         for place, task in enumerate(tasks):
             by_kind.setdefault(task.kind, []).append(place)
@@ -128,6 +133,9 @@ class RunTimes:
         for places, errors in self._groups:
             for place, error in zip(places, errors.draw(len(places), random), strict=True):
                 work[place] *= error
+        tilt = random.gauss(0, TILT)
+        for place, times in self._large:
+            work[place] *= math.pow(times, tilt)
         odds = random.lognormvariate(math.log(_SERIAL / (1 - _SERIAL)), SERIAL_DOUBT)
         return Draw(work, odds / (1 + odds))
 
@@ -159,6 +167,10 @@ class RunTimes:
             weights = (run.weight - overlap * (run.task in own_runs) for run in runs)
             errors = [_error(*one, predictor) for one in zip(runs, weights, strict=True)]
             self._groups.append(_Group(new, ErrorDistribution(errors)))
+            seen = sorted(predictor.seconds(run.features).value for run in runs)
+            usual = max(seen[len(seen) * 3 // 4], _TINY_S)
+            times = ((place, self._predicted[place] / usual) for place in new)
+            self._large += (one for one in times if one[1] > 1)
 
     def _guess(self, places: list[int]) -> None:
         """Tasks with no history are taken to be like the runs of the other kinds."""

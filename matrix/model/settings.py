@@ -111,11 +111,12 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
         """A task gets at least a process's cores, and its memory unless it asks for its own."""
         cpus = max(demand.cpus, self.process.cpus)
         processes = -(-cpus // self.process.cpus)
+        default_bytes = 0 if demand.is_memory_auto else processes * self.process.memory_bytes
         return replace(
             demand,
             cpus=cpus,
             max_cpus=demand.max_cpus and max(demand.max_cpus, cpus),
-            memory_bytes=demand.memory_bytes or processes * self.process.memory_bytes,
+            memory_bytes=demand.memory_bytes or default_bytes,
         )
 
 

@@ -35,13 +35,13 @@ class Footprint(NamedTuple):
 
 
 class MemoryModel:
-    def __init__(self, runs: Sequence[Observation], names: Sequence[str]) -> None:
-        """`runs` has at least one run, oldest first."""
+    def __init__(self, runs: Sequence[Observation], names: Sequence[str], bases: Series) -> None:
+        """`runs` has at least one run, oldest first. `bases` is empty."""
         self._narrowest = min(run.cpus for run in runs)
         found = fit_growth(runs, names)
         self._is_measured = found is not None
         self._likely, self._most = found or (Growth(), Growth(share=1 / self._narrowest))
-        self._bases = Series(names)
+        self._bases = bases
         for run in runs:
             self.add(run)
 
@@ -49,7 +49,7 @@ class MemoryModel:
         """Learns from one more run, but keeps the growth."""
         more_cores = max(0, run.cpus - self._narrowest)
         base, rest = self._likely.base(run.value, more_cores), self._likely.core_bytes * more_cores
-        self._bases.add(run.features, base, run.task, rest=rest)
+        self._bases.add(run.features, base, run.task, run.weight, rest)
 
     def predict(self, features: Features, task: Hashable = None, scale: float = 1) -> Footprint:
         base = self._bases.predict(features, task).times(scale, scale)

@@ -1,8 +1,9 @@
-"""Least squares."""
+"""Fits of a value to features. The classes learn one value at a time."""
 
 import math
-from collections.abc import Mapping, Sequence
-from operator import mul
+from bisect import insort
+from collections.abc import Iterable, Mapping, Sequence
+from operator import mul, sub
 
 Features = Mapping[str, float]
 
@@ -32,6 +33,26 @@ def fitted(
             along = sum(map(mul, values, dual))
             fit = [x + along * y for x, y in zip(fit, rest, strict=True)]
     return fit
+
+
+def middle(ascending: Sequence[float]) -> float:
+    return (ascending[len(ascending) // 2] + ascending[(len(ascending) - 1) // 2]) / 2
+
+
+class Proportion:
+    """The median cost of a unit of one feature."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._rates: list[float] = []
+
+    def add(self, features: Features, value: float) -> None:
+        if (x := features.get(self._name, 0)) > 0:
+            insort(self._rates, value / x)
+
+    def at(self, features: Features) -> float | None:
+        x = features.get(self._name, 0)
+        return x * middle(self._rates) if self._rates and x > 0 else None
 
 
 class Linear:
@@ -85,6 +106,7 @@ class _Plane:
         self._means = [0.0] * (dimensions + 1)
         self._moments = [[0.0] * (dimensions + 1) for _ in self._means]
         self._slopes = [0.0] * dimensions
+        self._inverses, self._unexplained = [0.0] * dimensions, 0.0
         for at, row in enumerate(self._moments[:-1]):
             row[at], row[-1] = stiffness, stiffness / dimensions
 
@@ -100,19 +122,22 @@ class _Plane:
             for at, row in enumerate(self._moments[:-1]):
                 if row[at]:
                     self._slopes[at] += (row[-1] - self._rise(row)) / row[at]
+        *rows, last = self._moments
+        self._inverses = [1 / row[at] if row[at] else 0 for at, row in enumerate(rows)]
+        self._unexplained = last[-1] - self._rise(last)
 
     def at(self, point: Sequence[float]) -> float:
-        return self._means[-1] + self._rise(self._offsets(point))
+        return self._means[-1] + self._rise(map(sub, point, self._means))
 
     def reaches(self, point: Sequence[float]) -> bool:
         """Whether the fit is more certain there than the values' whole spread."""
-        *rows, last = self._moments
+        last = self._moments[-1]
         offsets = self._offsets(point)
-        leverage = sum(offsets[at] ** 2 / row[at] for at, row in enumerate(rows) if row[at])
-        return self.count > len(last) and leverage * (last[-1] - self._rise(last)) <= last[-1]
+        leverage = sum(map(mul, offsets, map(mul, offsets, self._inverses)))
+        return self.count > len(last) and leverage * self._unexplained <= last[-1]
 
     def _offsets(self, point: Sequence[float]) -> list[float]:
-        return [x - mean for x, mean in zip(point, self._means, strict=False)]
+        return list(map(sub, point, self._means))
 
-    def _rise(self, offsets: Sequence[float]) -> float:
-        return sum(slope * offset for slope, offset in zip(self._slopes, offsets, strict=False))
+    def _rise(self, offsets: Iterable[float]) -> float:
+        return float(sum(map(mul, self._slopes, offsets)))

@@ -1,27 +1,38 @@
 """Predicts one quantity, such as the run time of a kind of task, from its earlier values.
 
-Several simple methods predict each value before they are told it. The one with the least error so
-far answers, so a feature that says nothing is never used, and nothing has to be tuned for a kind.
+Several simple methods predict each value before they are told it. Those with the least error so
+far answer, so a feature that says nothing is not used, and nothing has to be tuned for a kind.
 """
 
 import math
-from bisect import bisect_left, bisect_right, insort
+from bisect import insort
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from matrix.planning.regression import Features, Linear, PowerLaw
+from matrix.planning.misses import HUGE, TINY, Misses
+from matrix.planning.regression import Features, Linear, PowerLaw, Proportion, middle
 
 RECENT = 5
-NEIGHBOURS = 3
 REPEATS = 3
-FADING = 0.95
-"""What is left of a method's error after each further value."""
-CONFIDENCE = 0.95
-"""The share of values that should stay within their upper bound."""
-MARGIN = 1.1
-_TINY, _HUGE = 1e-3, 1e18
+_NEGLIGIBLE, _CLOSE = 0.01, 0.5
+"""Weights, beside the best method's 1."""
+_NO_ERROR = 1e-12
+_BEYOND_LARGEST = 2
+
+
+class Tuning(NamedTuple):
+    """`python -m bench.prediction` cross-validates the choice of these."""
+
+    fading: float = 0.95
+    """What is left of a method's error after each further value."""
+    sharpness: float = 16
+    """A method's weight is its error to the power of minus this."""
+    has_power: bool = True
+    has_alike: bool = True
+
+
+TUNING = Tuning()
 
 
 class Prediction(NamedTuple):
@@ -36,53 +47,69 @@ class Prediction(NamedTuple):
         return Prediction(value * factor, upper * upper_factor, method, mean * factor)
 
 
+class _Blend(NamedTuple):
+    value: float
+    method: str
+    """The one that counts most."""
+    highest: float
+    """Of the methods that count nearly as much."""
+
+
 class Series:
     """Adding a value and predicting one each take a few searches of sorted lists."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        """`names` are the features to try. Any of them may be missing from a task."""
+    def __init__(self, names: Sequence[str], recent: int = RECENT, tuning: Tuning = TUNING) -> None:
+        """`names` are the features to try. Any of them may be missing from a task.
+
+        The last `recent` values stand for the present. Errors fade more slowly if they are many.
+        """
+        self._names, self._recent, self._tuning = names, recent, tuning
+        self._fading = tuning.fading ** (RECENT / recent)
         self._values: list[float] = []
         self._sorted: list[float] = []
-        self._total = self._weight = 0.0
-        self._axes = {name: _Axis() for name in names}
-        self._fits = Linear(names), PowerLaw(names)
-        self._methods: dict[str, Callable[[Features], float | None]] = {
-            "the median": lambda _: _middle(self._sorted),
-            f"the median of the last {RECENT}": lambda _: median(self._values[-RECENT:]),
+        self._lately = 0.0
+        fits: dict[str, Proportion | Linear | PowerLaw] = {
+            f"proportion to {name}": Proportion(name) for name in names
         }
-        for name, axis in self._axes.items():
-            self._methods[f"proportion to {name}"] = partial(_along, name, axis.proportional)
-            self._methods[f"the runs nearest in {name}"] = partial(_along, name, axis.nearest)
         if names:
-            self._methods[f"a linear fit to {' and '.join(names)}"] = self._fits[0].at
-            self._methods[f"a power of {' and '.join(names)}"] = self._fits[1].at
-        self._errors = dict.fromkeys(self._methods, 0.0)
+            fits[f"a linear fit to {' and '.join(names)}"] = Linear(names)
+            if tuning.has_power:
+                fits[f"a power of {' and '.join(names)}"] = PowerLaw(names)
+        self._fits = list(fits.values())
+        self._medians: dict[str, Callable[[Features], float | None]] = {
+            "the median": lambda _: middle(self._sorted),
+            f"the median of the last {recent}": lambda _: self._lately,
+        }
+        self._methods = self._medians | {name: fit.at for name, fit in fits.items()}
+        self._errors = dict.fromkeys(self._methods, _NO_ERROR)
         self._best_first = list(self._methods)
-        self._misses = _Misses()
-        self._repeats: dict[Hashable, list[float]] = {}
-        self._repeat_misses = _Misses()
-        self._repeat_lead = 0.0
-        """How much less error a task's own earlier values have had than the best method."""
+        self._misses, self._blind_misses = Misses(), Misses()
+        """Those of the blend, and those of the median, which needs no feature."""
+        self._own = _Repeats("this task's own runs", 1, REPEATS)
+        self._alike = _Repeats("the runs with the same features", 2, recent)
 
     def __len__(self) -> int:
         return len(self._values)
 
     def predict(self, features: Features, task: Hashable = None) -> Prediction:
         """Needs one earlier value or more. Equal `task`s are one command on the same input."""
-        if task in self._repeats and self._repeat_lead >= 0:
-            value = median(self._repeats[task])
-            return self._repeat_misses.around(value, "this task's own runs")
-        value, method = next(
-            (guess, name)
-            for name in self._best_first
-            if (guess := self._ask(name, features)) is not None
-        )
-        found = self._misses.around(value, method)
-        if method == self._best_first[0]:
-            return found
-        # The misses are mostly those of a better method.
-        upper = max(found.upper, MARGIN * _high(self._sorted))
-        return Prediction(value, upper, method, self._total / self._weight)
+        if self._own.lead >= 0 and (value := self._own.at(task)) is not None:
+            return self._own.around(value, self._misses)
+        if self._alike.lead > 0 and (value := self._alike.at(self._key(features))) is not None:
+            return self._alike.around(value, self._misses)
+        value, method, highest = self._blend(lambda name: self._methods[name](features))
+        misses = self._misses
+        upper, mean = max(value * misses.high, highest) * misses.margin, value * misses.mean_factor
+        if method != self._best_first[0]:
+            # Those misses are mostly of a better method, which cannot answer for this task.
+            blind, usual = self._blind_misses, middle(self._sorted)
+            upper = max(upper, usual * blind.high * blind.margin)
+            if not any(name in features for name in self._names):
+                mean = usual * blind.mean_factor
+        if method in self._medians:
+            # The ratios of a few unlike values would put the bound far beyond them all.
+            upper = min(upper, _BEYOND_LARGEST * max(self._sorted[-1], highest))
+        return Prediction(value, max(value, _bounded(upper)), method, mean)
 
     def add(
         self,
@@ -96,102 +123,86 @@ class Series:
 
         `rest` is a known part that was taken out of the value. A miss counts against the whole.
         """
+        key = self._key(features)
         if self._values:
-            self._score(features, value, task, weight, rest)
-        self._total += weight * value
-        self._weight += weight
+            guess = self._score(features, value)
+            self._misses.add(guess + rest, value + rest, weight)
+            self._blind_misses.add(middle(self._sorted) + rest, value + rest, weight)
+            self._own.score(task, guess, value, weight, rest)
+            if (
+                self._own.at(task) is None
+            ):  # A repeat would show only that tasks are like themselves.
+                self._alike.score(key, guess, value, weight, rest)
+        self._own.add(task, value)
+        self._alike.add(key, value)
         self._values.append(value)
         insort(self._sorted, value)
-        for name, axis in self._axes.items():
-            if name in features:
-                axis.add(features[name], value)
+        self._lately = median(self._values[-self._recent :])
         for fit in self._fits:
             fit.add(features, value)
-        if task is not None:
-            self._repeats[task] = [*self._repeats.get(task, ()), value][-REPEATS:]
 
-    def _ask(self, method: str, features: Features) -> float | None:
-        found = self._methods[method](features)
-        return None if found is None else min(found, _HUGE)
+    def _key(self, features: Features) -> Hashable:
+        key = tuple(map(features.get, self._names))
+        return key if self._tuning.has_alike and key.count(None) < len(key) else None
 
-    def _score(
-        self, features: Features, value: float, task: Hashable, weight: float, rest: float
-    ) -> None:
-        guesses = {name: self._ask(name, features) for name in self._best_first}
-        best = next(guess for guess in guesses.values() if guess is not None)
+    def _blend(self, ask: Callable[[str], float | None]) -> _Blend:
+        """A weighted geometric mean. It does not leap when one method passes another by chance."""
+        methods = iter(self._best_first)
+        best, method = next((one, name) for name in methods if (one := ask(name)) is not None)
+        best = highest = _bounded(best)
+        logs, weights = 0.0, 1.0
+        for name in methods:
+            weight = (self._errors[method] / self._errors[name]) ** self._tuning.sharpness
+            if weight < _NEGLIGIBLE:
+                break
+            if (guess := ask(name)) is not None:
+                logs += weight * math.log(_bounded(guess) / best)
+                weights += weight
+                highest = max(highest, guess) if weight > _CLOSE else highest
+        return _Blend(best * math.exp(logs / weights), method, highest)
+
+    def _score(self, features: Features, value: float) -> float:
+        """Returns what was predicted. A method that cannot answer is charged the error of that."""
+        guesses = {name: method(features) for name, method in self._methods.items()}
+        blended = self._blend(guesses.get).value
         for name, guess in guesses.items():
-            error = abs((_middle(self._sorted) if guess is None else guess) - value)
-            self._errors[name] = FADING * self._errors[name] + error
-        self._misses.add(best + rest, value + rest, weight)
-        if task in self._repeats:
-            own = median(self._repeats[task])
-            self._repeat_misses.add(own + rest, value + rest, weight)
-            self._repeat_lead += abs(best - value) - abs(own - value)
+            error = abs(min(blended if guess is None else guess, HUGE) - value)
+            self._errors[name] = self._fading * self._errors[name] + error + _NO_ERROR
         self._best_first = sorted(self._errors, key=self._errors.__getitem__)
+        return blended
 
 
-class _Misses:
-    """The errors so far: each value as a multiple of what was predicted for it."""
+class _Repeats:
+    """The latest values of the tasks that share a key."""
 
-    def __init__(self) -> None:
-        self._ratios: list[float] = []
-        self._predicted = self._actual = _TINY
+    def __init__(self, method: str, fewest: int, most: int) -> None:
+        self._method, self._fewest, self._most = method, fewest, most
+        self._values: dict[Hashable, list[float]] = {}
+        self._medians: dict[Hashable, float] = {}
+        self.at = self._medians.get
+        self._misses = Misses()
+        self.lead = 0.0
+        """How much less error they have had than the blend."""
 
-    def add(self, predicted: float, value: float, weight: float) -> None:
-        self._predicted += weight * predicted
-        self._actual += weight * value
-        insort(self._ratios, max(value, _TINY) / max(predicted, _TINY))
+    def add(self, key: Hashable, value: float) -> None:
+        if key is not None:
+            values = self._values[key] = [*self._values.get(key, ()), value][-self._most :]
+            if len(values) >= self._fewest:
+                self._medians[key] = median(values)
 
-    def around(self, predicted: float, method: str) -> Prediction:
-        """The bound's margin is wider while there are few ratios."""
-        ratio = max(1.0, _high(self._ratios)) if self._ratios else 1.0
-        margin = max(MARGIN, 1 + 1 / (len(self._ratios) + 1))
-        upper = min(max(predicted, _TINY) * ratio * margin, _HUGE)
-        return Prediction(predicted, upper, method, predicted * self._actual / self._predicted)
+    def score(self, key: Hashable, blend: float, value: float, weight: float, rest: float) -> None:
+        if (guess := self.at(key)) is not None:
+            self._misses.add(guess + rest, value + rest, weight)
+            self.lead += abs(blend - value) - abs(guess - value)
 
-
-class _Axis:
-    """The values, sorted by one feature, x."""
-
-    def __init__(self) -> None:
-        self._xs: list[float] = []
-        self._values: list[float] = []
-        self._rates: list[float] = []
-
-    def add(self, x: float, value: float) -> None:
-        at = bisect_right(self._xs, x)
-        self._xs.insert(at, x)
-        self._values.insert(at, value)
-        if x > 0:
-            insort(self._rates, value / x)
-
-    def proportional(self, x: float) -> float | None:
-        return x * _middle(self._rates) if self._rates and x > 0 else None
-
-    def nearest(self, x: float) -> float | None:
-        """Returns the median of the values nearest to x. Of those at x itself, the latest count.
-
-        Beyond the largest x so far, the result grows in proportion.
-        """
-        xs = self._xs
-        if not xs:
-            return None
-        at = bisect_right(xs, x)
-        around = range(max(0, at - NEIGHBOURS), min(len(xs), at + NEIGHBOURS))
-        near = sorted(around, key=lambda one: abs(xs[one] - x))[:NEIGHBOURS]
-        if (first := bisect_left(xs, x)) < at:
-            near = [one for one in near if one >= first]
-        growth = x / xs[-1] if 0 < xs[-1] < x else 1.0
-        return growth * median(self._values[one] for one in near)
+    def around(self, value: float, others: Misses) -> Prediction:
+        """Few repeats need no wide margin if the blend has shown how little noise there is."""
+        own = self._misses
+        # The noise is in the earlier value as well as in the next.
+        shown = max(own.high, others.high ** math.sqrt(2)) * others.margin
+        upper = value * min(own.high * own.margin, shown)
+        return Prediction(value, _bounded(upper), self._method, value * own.mean_factor)
 
 
-def _along(name: str, method: Callable[[float], float | None], features: Features) -> float | None:
-    return method(features[name]) if name in features else None
-
-
-def _middle(ascending: Sequence[float]) -> float:
-    return (ascending[len(ascending) // 2] + ascending[(len(ascending) - 1) // 2]) / 2
-
-
-def _high(ascending: Sequence[float]) -> float:
-    return ascending[min(len(ascending), math.ceil(CONFIDENCE * (len(ascending) + 1))) - 1]
+def _bounded(value: float) -> float:
+    return min(max(value, TINY), HUGE)

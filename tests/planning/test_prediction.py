@@ -6,7 +6,7 @@ import pytest
 from msgspec import msgpack
 
 from bench import backfill
-from bench.prediction import score
+from bench.prediction import left_out, score
 from matrix.formats.wfformat import read_wfformat
 from matrix.planning.prediction import Curve, Predictor, Sample
 
@@ -78,6 +78,11 @@ def test_memory_is_predicted_only_where_it_was_recorded():
     samples = [Sample(1, {"x": x}, memory_bytes=1000 * x) for x in range(1, 9)]
     assert Predictor(samples, ["x"]).memory({"x": 20}).value == pytest.approx(20_000)
     assert Predictor([Sample(1)], []).memory({}) is None
+
+
+def test_a_workflow_that_is_left_out_has_no_say_in_the_choice():
+    suits_the_first, suits_the_rest = [0.1, 0.9, 0.9], [0.8, 0.7, 0.7]
+    assert left_out([suits_the_first, suits_the_rest]) == [0.8, 0.9, 0.9]
 
 
 @needs_data

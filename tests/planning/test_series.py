@@ -1,4 +1,6 @@
+import math
 import random
+from statistics import NormalDist
 
 import pytest
 
@@ -51,6 +53,51 @@ def test_the_bound_is_right_for_about_95_in_100():
         within += value <= series.predict({}).upper
         series.add({}, value)
     assert 940 <= within <= 990
+
+
+@pytest.mark.parametrize("law", [lambda x: 3 * x, lambda x: 20 + x, lambda x: x * x])
+def test_twenty_exact_runs_give_a_tight_bound(law):
+    assert law(60) < taught(law, count=20, noise=0).predict({"x": 60}).upper < 1.15 * law(60)
+
+
+def test_the_bound_holds_for_skewed_values_after_twenty_runs():
+    draw, within = random.Random(1), 0
+    for _ in range(300):
+        series = Series([], recent=20)
+        for _ in range(20):
+            series.add({}, draw.lognormvariate(0, 1))
+        within += NormalDist().cdf(math.log(series.predict({}).upper))
+    assert within / 300 >= 0.95
+
+
+def test_a_few_unlike_values_do_not_put_the_bound_far_beyond_them():
+    series = Series([])
+    for value in [107, 607, 607, 907]:
+        series.add({}, value)
+    assert 907 < series.predict({}).upper <= 2 * 907
+
+
+def test_values_count_for_the_runs_that_they_stand_for():
+    series = Series([], recent=100)
+    for at in range(100):
+        series.add({}, *((1, None, 100) if at % 10 != 9 else (901, None, 1)))
+    guess = series.predict({})
+    assert guess.upper < 1.1
+    assert guess.mean == pytest.approx(2, rel=0.1)
+
+
+def test_a_few_distinct_sizes_are_told_apart_whatever_their_law():
+    costs, series = {1: 5, 2: 90, 3: 20}, Series(["x"])
+    for x in [1, 2, 3] * 10:
+        series.add({"x": x}, costs[x])
+    assert {x: series.predict({"x": x}).value for x in costs} == costs
+
+
+def test_a_first_repeat_has_a_tight_bound_if_the_kind_has_no_noise():
+    series = Series(["x"])
+    for x in range(1, 41):
+        series.add({"x": x}, 3 * x, task=x)
+    assert 30 < series.predict({"x": 10}, 10).upper < 33
 
 
 def test_a_task_without_the_feature_gets_a_bound_for_any_task():

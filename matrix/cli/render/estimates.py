@@ -12,7 +12,8 @@ from matrix.formats.wording import duration, listed, plural, printable, size
 from matrix.model.estimate import Estimate
 from matrix.model.states import StateCode
 from matrix.planning.memory import Footprint
-from matrix.planning.prediction import Curve, Processor
+from matrix.planning.prediction import Curve
+from matrix.planning.processors import Processor
 
 _HOSTS_SHOWN = 3
 _WIDTHS_SHOWN = (1, 2, 4, 8, 16)
@@ -131,9 +132,9 @@ def estimate_task(table: Table, reader: JobReader, task: TaskRecord) -> TaskEsti
         len(samples),
         past.jobs,
         predictor.curve.serial if predictor.curve.is_measured else None,
-        predictor.fit_speeds(samples, lambda sample: sample.node),
+        predictor.processors.fit_speeds(samples, lambda sample: sample.node),
         predictor.speeds,
-        {name: _model_row(one) for name, one in predictor.models.items()},
+        {name: _model_row(one) for name, one in predictor.processors.models.items()},
         math.ceil(footprint.core_bytes) if footprint and footprint.is_measured else None,
         footprint,
         submitted,

@@ -114,7 +114,9 @@ def predictor_of(earlier: KindHistory, names: Sequence[str]) -> Predictor:
     """A predictor that tries the size and the features in `names`, where the samples have them."""
     known = {name for sample in earlier.samples for name in sample.features}
     usable = sorted(known & {SIZE, *names})
-    return Predictor(earlier.samples, usable, earlier.hosts, earlier.cpu_models)
+    # A job's samples are in no order, so no fewer than all of the last job's are recent.
+    recent = earlier.counts[-1] if earlier.counts else 0
+    return Predictor(earlier.samples, usable, earlier.hosts, earlier.cpu_models, recent)
 
 
 def _number(text: str, what: str) -> float:

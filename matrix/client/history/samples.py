@@ -221,7 +221,9 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
     job = reader.job
     is_planned, read = job.spec.order == "longest", 0
     namers = cache(lambda spec_id: KindNamer(reader.spec(spec_id)))
-    for number in range(CHUNKS_READ_IF_OPEN if job.open_in_epoch else min(job.chunks, CHUNKS_READ)):
+    for number in range(CHUNKS_READ if job.open_in_epoch else min(job.chunks, CHUNKS_READ)):
+        if job.open_in_epoch and number >= CHUNKS_READ_IF_OPEN and not is_planned:
+            return
         last = {result.offset: result for batch in reader.batches(number) for result in batch}
         if not last or reader.state(number).is_lost:
             continue

@@ -29,7 +29,10 @@ SAMPLED_ENTRIES = 16_384
 ESTIMATED_TASKS = 16_384
 """Unless an option needs more, tasks beyond this many share one estimate and are not buffered."""
 _FILL_WITHOUT_HISTORY = "have no history yet, so it goes by the first that end"
-_AUTO_WITHOUT_HISTORY = "have no history yet, so it goes by the first that end"
+_AUTO_WITHOUT_HISTORY = (
+    "have no history yet, so it guesses: "
+    "first their cores' share of a node, then by the tasks that have ended"
+)
 
 
 class OrderingOptions(NamedTuple):
@@ -72,6 +75,7 @@ class StartOrderPlanner:
         self._options = options
         self._history = history
         self._capacities = capacities
+        self._largest = sorted(capacities, key=lambda capacity: -capacity[CORES])[:1]
         self._say = say
         self._is_moldable = options.is_moldable
         self._is_sized = any(map(is_sized_by_history, options.specs))
@@ -228,7 +232,7 @@ class StartOrderPlanner:
         """The fewest cores and the most, of all its ranks. A rigid task has one possible width."""
         demand, ranks = spec.demand, spec.demand.ranks or 1
         memory = task.footprint() if demand.max_cpus else None
-        least, most = width_range(demand, memory.planned if memory else None, self._capacities)
+        least, most = width_range(demand, memory.planned if memory else None, self._largest)
         return least * ranks, most * ranks
 
     def _moldable(self, spec: JobSpec, task: MeasuredTask) -> Moldable:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from matrix.client.history.features import KindNamer, call_features
+from matrix.client.history.features import KindNamer, call_features, is_sized_by_history
 from matrix.client.history.lookup import MeasuredTask, is_slow, predictor_of
 from matrix.client.history.samples import KINDS_PER_JOB, History
 from matrix.client.session import Session
@@ -20,7 +20,8 @@ class Estimates:
         self._history = History(session)
         self._job = job
         self._namers: dict[int, KindNamer] = {}
-        self._predictors: dict[bytes, Predictor | None] = {}
+        self._predictors: dict[tuple[bytes, bool], Predictor | None] = {}
+        """By kind, and by whether an option needs estimates even of quick tasks."""
         self._recalling = threading.Lock()
 
     def add_spec(self, spec_id: int, spec: JobSpec) -> None:
@@ -31,21 +32,22 @@ class Estimates:
         """Blocks for the first task of each kind, to read that kind's history."""
         namer = self._namers[spec_id]
         kind = namer.of(0, row)
-        if kind not in self._predictors and len(self._predictors) < KINDS_PER_JOB:
-            self._recall(kind)
-        if (predictor := self._predictors.get(kind)) is None:
+        key = kind, is_sized_by_history(namer.spec)
+        if key not in self._predictors and len(self._predictors) < KINDS_PER_JOB:
+            self._recall(*key)
+        if (predictor := self._predictors.get(key)) is None:
             return None
         spec = namer.spec
         features = call_features(row) if spec.python else {}
         task = MeasuredTask(predictor, features, namer.likeness(0, row, features))
         return task.estimate(spec.demand.cpus, spec.demand.ranks or 1)
 
-    def _recall(self, kind: bytes) -> None:
+    def _recall(self, kind: bytes, is_needed: bool) -> None:
         # The link finds and reports a lost cluster.
         with self._recalling, contextlib.suppress(ClusterError):
-            self._predictors[kind] = None
+            self._predictors[kind, is_needed] = None
             earlier = self._history.recall(kind)
             self._history.add_job([kind], self._job)
             self._history.flush()
-            if is_slow(earlier.samples):
-                self._predictors[kind] = predictor_of(earlier, ())
+            if is_slow(earlier.samples) or (is_needed and earlier.samples):
+                self._predictors[kind, is_needed] = predictor_of(earlier, ())

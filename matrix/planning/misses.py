@@ -1,0 +1,74 @@
+"""How far predictions have fallen short, and so what bound the next one needs."""
+
+from bisect import bisect_left, insort
+from collections import deque
+from statistics import NormalDist
+
+CONFIDENCE = 0.95
+"""The share of values that should be within their bound, even without its margin."""
+MARGIN = 1.05
+TINY, HUGE = 1e-3, 1e18
+_WARM_UP = 0.25
+"""The first predictions were made from too little to say how good the next will be."""
+_MAX_STRETCH = 2.0
+_sigmas = NormalDist().inv_cdf
+
+
+class Misses:
+    """Each value as a multiple of what was predicted for it."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._kept: deque[tuple[float, float, float]] = deque()
+        self._ratios: list[tuple[float, float]] = []
+        """Ascending, with their weights."""
+        self._weight = self._predicted = self._actual = 0.0
+        self._high: float | None = 1.0
+
+    def add(self, predicted: float, value: float, weight: float) -> None:
+        predicted, value = max(predicted, TINY), max(value, TINY)
+        self._kept.append((predicted, value, weight))
+        insort(self._ratios, (value / predicted, weight))
+        self._sum(predicted, value, weight)
+        self._count += 1
+        if self._count - len(self._kept) + 1 <= _WARM_UP * self._count:
+            predicted, value, weight = self._kept.popleft()
+            del self._ratios[bisect_left(self._ratios, (value / predicted, weight))]
+            self._sum(predicted, value, -weight)
+        self._high = None
+
+    @property
+    def high(self) -> float:
+        """The ratio that the next value should not pass."""
+        if self._high is None:
+            self._high = self._quantile()
+        return self._high
+
+    @property
+    def margin(self) -> float:
+        """It is wider while there are few ratios."""
+        return max(MARGIN, 1 + 1 / (self._count + 1))
+
+    @property
+    def mean_factor(self) -> float:
+        return max(self._actual, TINY) / max(self._predicted, TINY)
+
+    def _sum(self, predicted: float, value: float, weight: float) -> None:
+        self._weight += weight
+        self._predicted += weight * predicted
+        self._actual += weight * value
+
+    def _quantile(self) -> float:
+        count = len(self._ratios)
+        # The next value counts as one more, which may be the highest.
+        above = ((1 - CONFIDENCE) * (count + 1) - 1) * self._weight / count
+        if above < 0:
+            # The highest of so few is a lower quantile. It is stretched as a log-normal's would be.
+            reached = max(_sigmas(count / (count + 1)), TINY)
+            return float(
+                max(1, self._ratios[-1][0]) ** min(_sigmas(CONFIDENCE) / reached, _MAX_STRETCH)
+            )
+        for ratio, weight in reversed(self._ratios):
+            if (above := above - weight) < 0:
+                return max(1, ratio)
+        raise AssertionError

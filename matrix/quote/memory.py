@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from matrix.model.resources import MEMORY, Amount
 from matrix.quote.planned import PlannedJob
 from matrix.quote.run_times import KnownTask
-from matrix.quote.schedule import Start
+from matrix.quote.forecast import Start
 
 SIGMAS = 3
 

@@ -1,5 +1,6 @@
 """The node that a quote is for: the cores that were given, and what else such a node has."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,8 @@ from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.model.errors import InputError
 from matrix.model.policies import Prospect
-from matrix.model.resources import CORES, GPUS, MEMORY, Amount
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
 from matrix.peers import settings_of
-from matrix.quote.schedule import fewest_nodes
 
 _PLENTY = 1 << 30
 _OPTIONS = {CORES: "--cores", MEMORY: "--node-mem", GPUS: "--node-gpus"}
@@ -39,6 +39,13 @@ def quoted_node(
     asked = {name for one in specs for name in one.spec.demand.per_node.counts}
     unlimited = sorted(asked - counts.keys())
     return QuotedNode(Amount(counts | dict.fromkeys(unlimited, _PLENTY)), sources, unlimited)
+
+
+def fewest_nodes(demand: Demand, node: Amount) -> int | None:
+    """None if no number of such nodes could run the task."""
+    if not (each := demand.ranks_within(node, node)):
+        return None
+    return demand.whole_nodes or math.ceil((demand.ranks or 1) / each)
 
 
 def refuse_too_small(node: Amount, nodes: int, specs: Sequence[NamedSpec]) -> None:

@@ -14,7 +14,9 @@ from matrix.model.resources import CORES, Amount
 from matrix.quote.memory import MemoryNeed, memory_need
 from matrix.quote.planned import PlannedJob
 from matrix.quote.run_times import Draw, KnownTask, RunTimes
-from matrix.quote.schedule import Forecast, Start, fewest_nodes, schedule_of
+from matrix.quote.schedule import schedule_of
+from matrix.quote.forecast import Forecast, Start
+from matrix.quote.nodes import fewest_nodes
 from matrix.quote.tasks import ListedTasks
 
 MAX_NODES = 4096
@@ -38,16 +40,16 @@ class Quote(NamedTuple):
     """As in `Schedule`."""
 
 
-def quoted_part(tasks: ListedTasks) -> ListedTasks:
-    """All the tasks, or of too many, some at random that stand for the rest."""
+def quoted_part(tasks: ListedTasks, left: Sequence[int]) -> ListedTasks:
+    """The tasks that are left, or of too many, some at random that stand for the rest."""
     if not any(tasks.parents):
-        return tasks.only(Random(0).sample(range(len(tasks)), min(len(tasks), ESTIMATED_TASKS)))
-    if len(tasks) > MAX_WORKFLOW_TASKS:
+        return tasks.only(Random(0).sample(left, min(len(left), ESTIMATED_TASKS)))
+    if len(left) > MAX_WORKFLOW_TASKS:
         raise InputError(
             f"with dependencies, a quote is for at most {MAX_WORKFLOW_TASKS:,} tasks. "
             "Quote the workflow for a part of its rows, and multiply its times."
         )
-    return tasks
+    return tasks.only(left)
 
 
 class Quoter:

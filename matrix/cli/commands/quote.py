@@ -109,7 +109,7 @@ def quote_command(
         places = _left(table, directory, options, description, tasks, has_sample=sample is not None)
     status = 0
     if sample and places:
-        quoted_part(tasks.only(places))  # It refuses too large a workflow, before any of it runs.
+        quoted_part(tasks, places)  # It refuses too large a workflow, before any of it runs.
         chosen = sample_of(description.ordering, tasks, places, sample)
         done, status = run_sample(directory, options, description, tasks, chosen)
         if status and not done.intersection(places):
@@ -120,7 +120,7 @@ def quote_command(
         say("no task is left to run.")
         render.show_quotes([Quote(cluster_nodes or 1, 0.0, 0.0, 0.0)], deadline, as_json=as_json)
         return status
-    quoter = _quoter(directory, description, tasks.only(places), node, has_sample=bool(sample))
+    quoter = _quoter(directory, description, tasks, places, node, has_sample=bool(sample))
     quotes, nearest = _quotes(quoter, cluster_nodes, deadline)
     render.mention_basis(quoter, node, quotes, len(places), len(tasks))
     render.show_quotes(quotes, deadline, as_json=as_json)
@@ -172,13 +172,14 @@ def _left(
 def _quoter(
     directory: Directory,
     description: JobDescription,
-    left: ListedTasks,
+    tasks: ListedTasks,
+    left: Sequence[int],
     node: QuotedNode,
     *,
     has_sample: bool,
 ) -> Quoter:
     """It has read all the history that it needs."""
-    part, ordering = quoted_part(left), description.ordering
+    part, ordering = quoted_part(tasks, left), description.ordering
     with _table_of(directory) as opened, reopening_table(opened) as table:
         history = History(table, may_write=False)
         known = look_up(ordering, part, history)

@@ -33,12 +33,11 @@ def _as_json(quote: Quote, deadline_s: float | None) -> dict[str, object]:
 
 
 def _as_text(quote: Quote, deadline_s: float | None) -> dict[str, object]:
-    hours = quote.core_hours
     row: dict[str, object] = {
         "nodes": quote.nodes,
         "time": duration(quote.makespan_s),
         "at_most": duration(quote.upper_makespan_s),
-        "core_hours": f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}",
+        "core_hours": _hours(quote.core_hours),
         "task_memory": quote.memory and size(quote.memory.task_bytes),
         "node_memory": quote.memory and size(quote.memory.node_bytes),
     }
@@ -47,13 +46,16 @@ def _as_text(quote: Quote, deadline_s: float | None) -> dict[str, object]:
     return row
 
 
+def _hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.001 else f"{hours:.4f}"
+
+
 def mention_deadline(quoter: Quoter, quote: Quote, deadline_s: float, *, is_given: bool) -> None:
     """`quote` is for the size given, or the fewest nodes that meet it, or the most that help."""
     nodes, deadline = plural(quote.nodes, "node"), duration(deadline_s)
     bound = f"at most {duration(quote.upper_makespan_s)}"
     if quote.upper_makespan_s <= deadline_s:
-        which = "is met" if is_given else "needs"
-        say(f"a deadline of {deadline} {which}{' by' * is_given} {nodes}: {bound}")
+        say(f"a deadline of {deadline} {'is met by' if is_given else 'needs'} {nodes}: {bound}")
     elif is_given:
         say(
             f"a deadline of {deadline} is missed by {nodes}: {bound}. "
@@ -92,8 +94,9 @@ def mention_basis(
             f"{part:,} tasks, taken at random, stand for all; a few huge ones may be missed"
         )
     if scaled := [one.nodes for one in quotes if not one.is_whole]:
-        lines.append(f"the scheduler ran a scale model of the job and of {listed(scaled)} nodes")
-    work = f"{quoter.work_s / 3600:,.{0 if quoter.work_s >= 360_000 else 2}f} core-hours"
+        nodes = f"{listed(scaled)} node{'s' * (scaled != [1])}"
+        lines.append(f"for {nodes}, the scheduler ran a scale model of the job and the cluster")
+    work = f"{_hours(quoter.work_s / 3600)} core-hours"
     say("\n  ".join([f"a quote for {tasks}, about {work} of work", *lines]))
     for warning in _warnings(quoter, node, quotes):
         say(f"note: {warning}")

@@ -8,14 +8,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from matrix.model.estimate import Estimate
-from matrix.model.job import JobSpec
-from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
+from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.planning.forecast import pooled_graph_makespan, pooled_makespan
-from matrix.planning.prediction import Curve
 from matrix.quote.planned import PlannedJob
 from matrix.quote.run_times import Draw, KindBasis
-from matrix.quote.sample import spread
-from matrix.quote.simulated import PlannedTask, SimulatedJob
+from matrix.quote.simulated import PlannedTask
 
 _BETWEEN_S = 0.002
 """From one task's end to the next one's start."""

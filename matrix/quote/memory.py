@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from matrix.model.resources import MEMORY, Amount
+from matrix.quote.forecast import Start
 from matrix.quote.planned import PlannedJob
 from matrix.quote.run_times import KnownTask
-from matrix.quote.forecast import Start
 
 SIGMAS = 3
 

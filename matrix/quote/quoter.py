@@ -11,12 +11,12 @@ from matrix.client.history.samples import History
 from matrix.client.submit.start_order import ESTIMATED_TASKS, OrderingOptions
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, Amount
+from matrix.quote.forecast import Forecast, Start
 from matrix.quote.memory import MemoryNeed, memory_need
+from matrix.quote.nodes import fewest_nodes
 from matrix.quote.planned import PlannedJob
 from matrix.quote.run_times import Draw, KnownTask, RunTimes
 from matrix.quote.schedule import schedule_of
-from matrix.quote.forecast import Forecast, Start
-from matrix.quote.nodes import fewest_nodes
 from matrix.quote.tasks import ListedTasks
 
 MAX_NODES = 4096

@@ -168,8 +168,8 @@ class RunTimes:
             errors = [_error(*one, predictor) for one in zip(runs, weights, strict=True)]
             self._groups.append(_Group(new, ErrorDistribution(errors)))
             seen = sorted(predictor.seconds(run.features).value for run in runs)
-            usual = max(seen[len(seen) * 3 // 4], _TINY_S)
-            times = ((place, self._predicted[place] / usual) for place in new)
+            high_s = max(seen[len(seen) * 3 // 4], _TINY_S)
+            times = ((place, self._predicted[place] / high_s) for place in new)
             self._large += (one for one in times if one[1] > 1)
 
     def _guess(self, places: list[int]) -> None:

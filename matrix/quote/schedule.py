@@ -7,15 +7,12 @@ forecasts are corrected by the factor by which the scheduler differed from its o
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from matrix.model.estimate import Estimate
 from matrix.model.job import JobSpec
-from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
-from matrix.planning.forecast import pooled_graph_makespan, pooled_makespan
+from matrix.model.resources import Amount
 from matrix.planning.prediction import Curve
 from matrix.quote.forecast import Forecast, Start
 from matrix.quote.nodes import fewest_nodes
@@ -99,5 +96,3 @@ def _all_starts(job: PlannedJob, modelled: Sequence[Start]) -> list[Start]:
         for place in range(len(job.tasks)):
             keys.append(turn := turns.get(place, turn))
     return [Start(one, job.widths[one]) for one in sorted(range(len(keys)), key=keys.__getitem__)]
-
-

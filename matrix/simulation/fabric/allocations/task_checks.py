@@ -110,7 +110,7 @@ class TaskChecks:
             raise Violation(f"job {job.id} has started before {job.spec.after} has succeeded")
         if job.estimates:
             estimate = job.estimates[process.attempt.index - 1]
-            return Behaviour(estimate.on(process.slot.cores).seconds or 0)
+            return Behaviour(estimate.on(process.slot.cores).mean_s or 0)
         random = self._world.random
         lingers_s = random.choice(self.lingers_s)
         return Behaviour(job.seconds * random.uniform(0.5, 1), lingers_s=lingers_s)

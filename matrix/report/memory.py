@@ -50,8 +50,20 @@ class MemoryUse:
     def __init__(self) -> None:
         self.used, self.asked, self.shares = TaskFigures(), TaskFigures(), TaskFigures()
         self._killed_at = TaskFigures()
+        self._has_auto = False
+        self._too_large = 0
 
-    def add(self, task: int, used: int | None, asked: int | None, *, was_killed: bool) -> None:
+    def add(
+        self,
+        task: int,
+        used: int | None,
+        asked: int | None,
+        *,
+        was_killed: bool,
+        is_auto: bool = False,
+    ) -> None:
+        self._has_auto |= is_auto
+        self._too_large += is_auto and was_killed
         if used:
             self.used.add(task, used)
         if asked:
@@ -66,6 +78,11 @@ class MemoryUse:
         used, asked, share = self.used, self.asked.range(), self.shares.maximum
         is_uniform = asked is None or asked.minimum == asked.maximum
         enough = f"try `--mem {_rounded_up(MARGIN * used.maximum)}`"
+        if self._too_large:
+            return (
+                f"{plural(self._too_large, 'task')} of `--mem auto` needed more memory than a "
+                "whole node had: try nodes with more."
+            )
         if killed := self._killed_at:
             twice = f"`--mem {_rounded_up(2 * killed.maximum)}`" if is_uniform else "twice as much"
             return (
@@ -77,7 +94,7 @@ class MemoryUse:
             return (
                 f"Task {index_of(self.shares.largest)} used {share:.0%} of its `--mem`: {remedy}."
             )
-        if asked is None and used.maximum >= WORTH_BYTES:
+        if asked is None and not self._has_auto and used.maximum >= WORTH_BYTES:
             return (
                 f"Tasks used up to {size(used.maximum)}, and nothing kept their nodes from running "
                 f"out of memory: {enough}."

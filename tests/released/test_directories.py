@@ -90,5 +90,6 @@ def test_a_node_refuses_to_join_a_cluster_of_the_first_release(matrix):
     (matrix.cwd / "job.sh").write_text("#!/bin/sh\n")
     assert "cannot run a --script" in matrix("submit", "--script", "job.sh", status=3).stderr
     assert "only whole GPUs" in matrix("submit", "--gpus", 0.5, "true", status=3).stderr
+    assert "no --mem auto" in matrix("submit", "--mem", "auto", "true", status=3).stderr
     assert "forget the kind" in matrix("submit", "--kind", "a", "true", status=3).stderr
     assert len(matrix.json("nodes")) == 1

@@ -69,3 +69,11 @@ def test_no_advice_is_given_without_grounds(tasks, more):
 def test_the_advised_size_is_accepted_and_leaves_a_margin(used):
     [given] = report((used, 1000 * G)).json()["advice"]
     assert 1.25 * used <= parse_size(re.search(r"--mem (\S+)`", given)[1]) < 2 * used
+
+
+def test_tasks_of_mem_auto_are_not_told_to_ask_for_a_size():
+    use = MemoryUse()
+    use.add(0, 8 << 30, 0, was_killed=False, is_auto=True)
+    assert use.advice(int, has_succeeded=True) is None
+    use.add(1, 31 << 30, 0, was_killed=True, is_auto=True)
+    assert "try nodes with more" in use.advice(int, has_succeeded=False)

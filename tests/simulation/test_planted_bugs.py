@@ -434,7 +434,7 @@ def a_shed_task_has_failed(patch):
 
 
 MEMORY_BUGS = {
-    tasks_with_no_reservation_are_left_out_of_a_nodes_memory: (5, "sheds no task"),
+    tasks_with_no_reservation_are_left_out_of_a_nodes_memory: (335, "sheds no task"),
     a_shed_task_runs_again_with_what_it_had: (5, "no more memory"),
     a_shed_task_has_failed: (5, "blamed for a fault"),
 }

@@ -21,6 +21,7 @@ from matrix.client.submit.start_order import (
 )
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
+from matrix.daemon import topology
 from matrix.formats.chunking import chunk_indexes, chunk_rows
 from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.home import keys
@@ -171,6 +172,24 @@ def test_history_keeps_a_kinds_newest_jobs_and_a_buckets_newest_kinds(session, m
         history.add_job([b"never run", b"%d" % job], job)
         history.flush()
     assert stored(session) == samples.UNSAMPLED_PER_KIND + samples.KINDS_PER_BUCKET - 1
+
+
+def test_runs_are_remembered_with_their_cpu_model_and_ranks(session):
+    spec = JobSpec(command=Command((b"sleep", VALUE)), directory=b"/")
+    reader = submit(session, spec, chunk_rows([[b"0"], [b"0.1"]]))
+    await_end(session, reader)
+    [runs] = History(session, may_write=False).sample_job(reader).values()
+    assert [(run.cpu_model, run.ranks) for run in runs] == [(topology.cpu_model(), 1)] * 2
+
+
+@pytest.mark.parametrize(("is_memory_auto", "read"), [(False, 1), (True, 2)])
+def test_more_results_are_read_if_an_option_needs_them(session, monkeypatch, is_memory_auto, read):
+    monkeypatch.setattr(samples, "TASKS_READ", 1)
+    demand = Demand(is_memory_auto=is_memory_auto)
+    spec = JobSpec(command=Command((b"true",)), directory=b"/", demand=demand)
+    reader = submit(session, spec, [Chunk([(1, 2, 1)]), Chunk([(2, 3, 1)])])
+    await_end(session, reader)
+    assert len(History(session, may_write=False).sample_job(reader)[b"true"]) == read
 
 
 def test_the_time_left_follows_the_estimates_of_what_is_unfinished(session):

@@ -1,5 +1,6 @@
 """Memory by width, speeds by CPU model, and the estimates that carry both to the nodes."""
 
+import math
 import random
 
 import pytest
@@ -132,3 +133,22 @@ def test_a_curve_from_a_few_noisy_runs_is_not_trusted_far_from_them():
         predictor = Predictor([Sample(seconds, cpus=n) for seconds, n in times], [])
         within += predictor.seconds({}, None, 64).upper > 9 * Curve(0.2).time(64)
     assert within == 20
+
+
+def test_extreme_runs_give_finite_estimates():
+    draw = random.Random(1)
+    for _ in range(15):
+        runs = [
+            Sample(
+                draw.choice([1e-6, 1, 1e6]),
+                {name: draw.choice([1e-300, 1, 2, 1e18]) for name in "xy"},
+                draw.choice([None, run]),
+                draw.choice([1, 2, 4096]),
+                memory_bytes=draw.choice([None, 1, 1 << 45]),
+                cpu_model=draw.choice("ab"),
+            )
+            for run in range(draw.choice([2, 5, 24]))
+        ]
+        stored = Predictor(runs, ["x", "y"]).estimate(runs[0].features, None, 2)
+        there = msgpack.decode(msgpack.encode(stored), type=Estimate).on(64, "a")
+        assert 0 <= there.seconds <= there.upper_s < math.inf

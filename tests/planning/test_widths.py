@@ -49,3 +49,11 @@ def test_a_share_of_memory_brings_that_share_of_cores(asked, predicted, expected
     node = Amount({CORES: 8, MEMORY: 16})
     demand = Demand(max_cpus=64, memory_bytes=asked)
     assert width_range(demand, predicted and (lambda cpus: predicted), [node]) == expected
+
+
+@pytest.mark.parametrize(
+    ("base", "each", "expected"), [(0, 1, (1, 8)), (4, 1, (4, 8)), (11, 1, (5, 5)), (0, 3, (5, 5))]
+)
+def test_memory_that_grows_with_width_bounds_it_from_both_sides(base, each, expected):
+    node = Amount({CORES: 8, MEMORY: 16})
+    assert width_range(Demand(max_cpus=64), lambda cpus: base + each * cpus, [node]) == expected

@@ -299,3 +299,15 @@ def test_work_that_is_cut_off_leaves_its_tasks_to_the_policy(matrix, pbs, gate):
     gate.open()
     await_empty(pbs)
     assert matrix.json("status", 1)[0]["succeeded"] == 1
+
+
+@pytest.mark.slow
+def test_a_queued_job_is_planned_for_the_nodes_that_its_policy_may_ask_for(matrix, pbs):
+    matrix("run", "true", "{}", ":::", 1)
+    matrix(*ADD, "--max-nodes", 3)
+    matrix("alloc", "pause", "pbs")
+    matrix("submit", "--mem", "1G", "true", "{}", ":::", 1, 2, 3)
+    done = matrix("plan", "--job", "last", "--window", "1h", "--json")
+    assert "on 3 nodes (1 core) that the policies may ask for" in done.stderr
+    nodes = sorted(task["node"] for task in json.loads(done.stdout)["placed"])
+    assert nodes == ["pbs-0", "pbs-1", "pbs-2"]

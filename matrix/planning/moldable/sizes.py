@@ -70,7 +70,7 @@ class TaskSizes:
     def _counts_as(self, cpus: int) -> int:
         need, capacity = self._need, self._capacity
         if not need[MEMORY] and (predicted := self._estimate.on(cpus, self._cpu_model).upper_bytes):
-            need = need.with_count(MEMORY, predicted)
+            need = need.with_count(MEMORY, predicted * (self._demand.ranks or 1))
         shares = [n / capacity[name] for name, n in need.counts.items() if capacity[name]]
         if need.gpu_shares:
             shares.append(need.gpu_parts / capacity.gpu_parts)

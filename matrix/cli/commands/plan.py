@@ -29,8 +29,8 @@ from matrix.formats.plans import read_problem
 from matrix.formats.wording import duration, plural
 from matrix.model.errors import InputError
 from matrix.planning.cluster_plan import ClusterPlan
-from matrix.planning.moldable.schedule import Schedule
-from matrix.planning.moldable.search import Search, anneal, climb, start
+from matrix.planning.moldable.schedule import Schedule, Search
+from matrix.planning.moldable.search import anneal, climb, start
 
 _POLL_S, _REDRAW_S = 0.02, 0.25
 

@@ -13,6 +13,8 @@ from matrix.planning.moldable.sizes import TaskSizes
 
 MAX_PLANNED = 1000
 """The most tasks in one plan. While more fit, none is worth widening or choosing among."""
+LEEWAY = 1.25
+"""A task that starts later than planned gets up to this many times its planned cores."""
 
 
 class FilledJob:
@@ -39,6 +41,9 @@ class FilledJob:
 
     def set_plan(self, tasks: dict[int, PlanTask], planned: dict[int, int]) -> None:
         self.tasks, self.planned, self.awaits_plan = tasks, planned, False
+
+    def add_to_plan(self, position: int) -> None:
+        self.planned[position] = int(self.cores_in_time(position, self.left_s))
 
     def await_plan(self) -> None:
         self.awaits_plan = True
@@ -80,6 +85,11 @@ class FilledJob:
     def widest(self, spec: JobSpec) -> int:
         demand = spec.demand
         return max(demand.cpus, min(demand.max_cpus or 0, self._capacity[CORES]))
+
+    def widest_now(self, spec: JobSpec, position: int) -> int:
+        """A task that is late for its plan must not keep ever more cores idle while it waits."""
+        planned = self.planned.get(position)
+        return min(math.ceil(LEEWAY * (planned or self.widest(spec))), self.widest(spec))
 
     def width_in_time(self, spec: JobSpec, estimate: Estimate | None, least: int) -> int:
         """The fewest cores, from `least` on, with which the task ends in time; or else all."""

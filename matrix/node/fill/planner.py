@@ -124,6 +124,7 @@ class FillPlanner:
             planning.topped_up_in = situation
             for queue in queues:
                 if fitting := plans.for_idle_cores(queue, fill, spare[CORES], fill.left_s):
+                    fill.add_to_plan(position(fitting[0]))
                     self._queues.requeue(queue, plans.take(queue, fitting[:1]))
                     self._wake.set_within(0)
                     break

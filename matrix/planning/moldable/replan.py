@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from matrix.formats.plans import Problem
 from matrix.planning.moldable.schedule import IN_ORDER, OVERTAKING, lay_out, request, running_at
-from matrix.planning.moldable.search import anneal, start, thrifty
+from matrix.planning.moldable.search import anneal, start
 
 Plan = list[tuple[str, int]]
 """The names and cores of the tasks that are to start, in that order."""
@@ -45,7 +45,7 @@ def replan(order: PlanOrder) -> Iterator[Plan]:
         del tasks[one.task.name]
     others = [request(task, task.widths[0]) for task in tasks.values()]
     continued = [lay_out(problem, planned + others, reach) for reach in (IN_ORDER, OVERTAKING)]
-    best = min(*continued, start(problem), thrifty(problem), key=lambda one: one.loss)
+    best = min(*continued, start(problem), key=lambda one: one.loss)
     yield (plan := head + best.plan())
     for found in anneal(best, order.id) if best.placements else ():
         if found is not best:

@@ -1,6 +1,6 @@
 """A schedule, its measures, and how a list of tasks becomes one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from math import fsum
 from typing import NamedTuple
@@ -53,6 +53,10 @@ class Schedule(NamedTuple):
     def requests(self, first: int = 0) -> list[CoreRequest]:
         """The placed tasks from the `first` on, and then the others."""
         return [placement.request for placement in self.placements[first:]] + self.unplaced
+
+
+Search = Generator[Schedule, None, Schedule]
+"""It yields its best schedule after every step."""
 
 
 def running_at(

@@ -6,21 +6,20 @@ step, and the caller's time limit only decides how many are taken.
 
 import math
 from collections import deque
-from collections.abc import Generator
 from itertools import cycle, islice
 from random import Random
 
 from matrix.formats.plans import Problem
+from matrix.planning.moldable.choice import choose
 from matrix.planning.moldable.schedule import (
     IN_ORDER,
     OVERTAKING,
     Schedule,
+    Search,
     lay_out,
     request,
     running_at,
 )
-
-Search = Generator[Schedule, None, Schedule]
 
 _ROUNDS = ((0.04, 0.0), (0.15, 0.0), (0.1, 0.5))
 """Rounds cycle through these pairs: the first temperature, and how often to fill idle cores.
@@ -43,27 +42,6 @@ def start(problem: Problem) -> Schedule:
     return lay_out(problem, requests, OVERTAKING, widen=False)
 
 
-def thrifty(problem: Problem) -> Schedule:
-    """Another first schedule, for more work than fits: the tasks that waste least of their cores.
-
-    Of those, the longest start first, which leaves short ones to fill the end.
-    """
-    requests = [request(task, task.widths[0]) for task in problem.tasks]
-    requests.sort(key=lambda one: (round(one.cores * one.run_s / one.task.serial_s, 6), -one.run_s))
-    left = problem.cores * (problem.window_s - problem.opens_s)
-    left -= sum(
-        cores * (min(end_s, problem.window_s) - problem.opens_s) for end_s, cores in problem.busy
-    )
-    chosen, others = [], []
-    for one in requests:
-        if one.cores * one.run_s <= left:
-            left -= one.cores * one.run_s
-            chosen.append(one)
-        else:
-            others.append(one)
-    return lay_out(problem, sorted(chosen, key=lambda one: -one.run_s) + others, OVERTAKING)
-
-
 def climb(best: Schedule) -> Search:
     """Gives one task after another one more core, for as long as that lowers the loss."""
     candidates = deque(reversed(best.requests()))
@@ -80,11 +58,11 @@ def climb(best: Schedule) -> Search:
 
 
 def anneal(best: Schedule, seed: int) -> Search:
-    """Climb, and then cool from the best schedule again and again."""
+    """Climb, choose among the large tasks, and then cool from the best schedule again and again."""
     best = yield from climb(best)
-    if (other := thrifty(best.problem)).loss < best.loss:
-        yield (best := other)
     random = Random(seed)
+    if not best.is_optimal and (chosen := (yield from choose(best, random))) is not best:
+        best = yield from climb(chosen)
     # Bounded, so that a handful of tasks need not use up the time.
     for heat, filling in islice(cycle(_ROUNDS), len(best.problem.tasks) ** 4 // 5):
         if best.is_optimal:

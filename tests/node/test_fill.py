@@ -126,6 +126,17 @@ def test_the_plan_takes_in_more_tasks_if_they_prove_quicker(simulated):
     assert (len(job.done), job.cut_off) == (20, 0)
 
 
+def test_bounds_tighten_once_the_jobs_own_runs_agree(simulated):
+    job = Filled(simulated(2), [4] * 30, 22, estimates=[Estimate(1, 4, 12)], max_cpus=None).run()
+    assert (len(job.done), job.cut_off) == (10, 0)
+
+
+def test_quick_tasks_do_not_vouch_for_others_of_a_skewed_lot(simulated):
+    works = [1, 2, 3, 4, *[12] * 20]
+    options = {"estimates": [Estimate(1, 5, 13)], "start_orders": range(1, 25), "max_cpus": None}
+    assert not Filled(simulated(8), works, 15.5, **options).run().cut_off
+
+
 def test_with_no_history_the_first_tasks_tell_how_long_the_others_take(simulated):
     job = Filled(simulated(2), [4] * 30, 19, estimates=(), max_cpus=None).run()
     assert (len(job.done), job.cut_off) == (8, 0)

@@ -547,7 +547,7 @@ def any_pilot_runs_any_job(patch):
 
 
 def a_task_starts_however_little_time_is_left(patch):
-    patch.setattr(WalltimeLimit, "_must_wait", lambda self, queue, estimate: False)
+    patch.setattr(WalltimeLimit, "_must_wait", lambda *_: False)
 
 
 # With each bug, a campaign's seed that catches it, and what its check then says.
@@ -562,7 +562,7 @@ CAMPAIGN_BUGS = {
     successors_stay_when_the_work_is_done: (0, "still has jobs"),
     every_poll_of_an_agent_brings_a_listing: (0, "listings within"),
     a_policy_asks_for_tasks_of_any_size: (12, "have no use"),
-    a_pilot_takes_the_whole_cluster_with_it: (1, "restarts"),
+    a_pilot_takes_the_whole_cluster_with_it: (13, "restarts"),
     a_gang_takes_cores_of_any_pilot: (16, "spans allocations"),
     any_pilot_runs_any_job: (4, "runs on"),
     a_task_starts_however_little_time_is_left: (12, "starts too late"),

@@ -55,7 +55,7 @@ class FilledJob:
         self, spec: JobSpec, estimate: Estimate | None, cores: int, seconds: float
     ) -> None:
         there = estimate and estimate.on(_width(spec, cores), self._cpu_model)
-        self.correction.add(there.seconds if there else None, seconds)
+        self.correction.add(there, seconds)
 
     def sizes(self, spec: JobSpec, estimate: Estimate, least_cores: int = 1) -> TaskSizes:
         return TaskSizes(

@@ -159,7 +159,7 @@ def test_nothing_is_searched_when_no_task_or_no_room_is_left(document):
 
 def test_the_seed_fixes_every_step_and_more_steps_are_never_worse():
     first = started(instance(0, spare=10)[0])
-    one, again, other = (list(islice(anneal(first, seed), 1000)) for seed in (1, 1, 2))
+    one, again, other = (list(islice(anneal(first, seed), 2000)) for seed in (1, 1, 2))
     assert (
         [x.placements for x in one]
         == [x.placements for x in again]

@@ -13,6 +13,8 @@ from bench.arrays import (
     grid_search,
     unasked,
 )
+from bench.auto_memory import auto_memory
+from bench.quotes import quotes
 from bench.campaigns import differing, stale
 from bench.client import client
 from bench.comparisons import balance, one, spawn, wide
@@ -52,7 +54,7 @@ BENCHMARKS = {
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
         *(queue, held, stale, differing, tail),
-        *(fill, fill_alike),
+        *(fill, fill_alike, auto_memory, quotes),
         *(moved, survived, durable, nested, client, parsl_apps, snakefile),
     )
 }

@@ -123,7 +123,7 @@ def test_the_plan_follows_tasks_that_prove_slower(simulated):
 
 def test_the_plan_takes_in_more_tasks_if_they_prove_quicker(simulated):
     job = Filled(simulated(2), [8] * 30, 45, slower=0.5, max_cpus=None).run()
-    assert (len(job.done), job.cut_off) == (20, 0)
+    assert (len(job.done), job.cut_off) == (22, 0)
 
 
 def test_bounds_tighten_once_the_jobs_own_runs_agree(simulated):

@@ -1,10 +1,11 @@
 """A running job's time left, by the estimates that were stored with its tasks."""
 
+import math
 import time
 from collections.abc import Iterator
 from functools import cached_property
 
-from matrix.client.query.clock import time_of
+from matrix.client.query.clock import read_clock, time_of
 from matrix.client.query.reader import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.fit import Supply
@@ -31,7 +32,21 @@ class TimeLeft:
         self._unfinished = -1
 
     def left_s(self, unfinished: int) -> float | None:
-        """None without estimates, or if they have proved too short."""
+        """None without estimates, or if they have proved too short. `--fill` runs for its time."""
+        left_s = self._forecast_s(unfinished)
+        if self._fill_ends_at < math.inf:
+            return min(left_s or math.inf, max(1.0, self._fill_ends_at - time.monotonic()))
+        return left_s
+
+    @cached_property
+    def _fill_ends_at(self) -> float:
+        job = self._reader.job
+        if job.spec.fill_until is None or job.overrides.is_window_closed:
+            return math.inf
+        last = max((one.pilot.stops_at for one in self._session.pilots.values()), default=math.inf)
+        return min(job.spec.fill_until, last) - read_clock(self._session).now + time.monotonic()
+
+    def _forecast_s(self, unfinished: int) -> float | None:
         ends, now = self._ends, time.monotonic()
         if self._unfinished < 0:
             self._began = now

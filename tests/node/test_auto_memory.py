@@ -39,15 +39,30 @@ def events(cluster, job, kind):
     return [str(event) for log in logs for event in log if isinstance(event, kind)]
 
 
-def test_each_task_reserves_its_own_bound_and_a_large_one_keeps_its_turn(simulated):
+def test_each_task_reserves_its_own_bound_in_the_order_that_its_job_has_chosen(simulated):
     cluster = simulated(node(8))
     sizes = [300, 300, 900, 100, 100]
-    job = cluster.submit(5, using(50), demand=AUTO, estimates=predicted(*sizes))
+    job = cluster.submit(
+        5, using(50), demand=AUTO, estimates=predicted(*sizes), start_orders=range(1, 6)
+    )
     cluster.world.run(1)
     assert [queued.reason for queued in cluster.queued(job)] == ["free memory"]
     assert cluster.finish(job).succeeded == 5
     assert reserved(cluster, job) == sizes
     assert 12 < cluster.makespan(job) < 13
+
+
+def test_only_a_few_smaller_tasks_pass_one_that_waits_for_memory_and_the_largest_first(simulated):
+    cluster = simulated(node(8))
+    sizes = [600, 900, 150, 350, *[300] * 20]
+    job = cluster.submit(
+        len(sizes),
+        lambda p: Behaviour(10 if p.attempt.index == 1 else 1),
+        demand=AUTO,
+        estimates=predicted(*sizes),
+    )
+    assert cluster.finish(job).succeeded == len(sizes)
+    assert reserved(cluster, job)[:6] == [600, 350, 300, 300, 300, 900]
 
 
 def test_a_bound_is_for_each_rank(simulated):

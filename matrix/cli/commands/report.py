@@ -209,11 +209,13 @@ class _ReportBuilder:
     def _add_memory(self, chunk: int, result: Result) -> None:
         outcome = result.outcome
         if outcome.max_rss_bytes or self._reader.job.spec.demand.memory_bytes:
+            demand = self._reader.task_of(chunk, result).spec.demand
             self._memory.add(
                 chunk * CHUNK_TASKS + result.offset,
                 outcome.max_rss_bytes,
-                self._reader.task_of(chunk, result).spec.demand.memory_bytes,
+                demand.memory_bytes,
                 was_killed=outcome.reason == "memory",
+                is_auto=demand.is_memory_auto,
             )
 
     def _times(self, result: Result) -> tuple[float, float] | None:

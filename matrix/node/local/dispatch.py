@@ -14,6 +14,7 @@ from matrix.node.events import EventLog
 from matrix.node.fill.plans import overtakes, planned_width
 from matrix.node.health.checks import HealthChecks
 from matrix.node.local.backfill import BackfillWindow
+from matrix.node.local.gaps import MemoryGaps
 from matrix.node.local.gpu_turns import GpuTurns
 from matrix.node.local.launchers import Launchers
 from matrix.node.local.memory_guard import MemoryGuard
@@ -60,6 +61,7 @@ class Dispatcher:
         self._health = health
         self._waiting = waiting
         self._memory = memory
+        self._gaps = MemoryGaps(memory)
         self._new_slot_group = partial(
             SlotGroup, peers, events, slots, launchers, queues, attempts, waiting, free_port
         )
@@ -102,6 +104,9 @@ class Dispatcher:
     def serve(self, queue: RunQueue, need: Amount, window: BackfillWindow) -> None:
         is_first, attempts = not window.is_contested, queue.attempts
         awaited = self._start_tasks(queue, need, window)
+        if queue.spec.demand.is_memory_auto and (first := self._awaited.get(queue)):
+            self._gaps.fill(queue, need, window, partial(self._start_tasks, queue, need, window))
+            self._awaited[queue] = first
         if is_first:
             self._fill_backlogs(queue, need)
         if queue.attempts > attempts and (need.gpu_shares or GPUS in need.counts):

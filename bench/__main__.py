@@ -14,7 +14,6 @@ from bench.arrays import (
     unasked,
 )
 from bench.auto_memory import auto_memory
-from bench.quotes import quotes
 from bench.campaigns import differing, stale
 from bench.client import client
 from bench.comparisons import balance, one, spawn, wide
@@ -34,6 +33,7 @@ from bench.losses import losses
 from bench.moldable import moldable
 from bench.ordering import by_size, paper
 from bench.parsl_apps import parsl_apps
+from bench.quotes import quotes
 from bench.ranks import many, mixed
 from bench.release import release
 from bench.reports import million

@@ -6,9 +6,10 @@ an *error*: an earlier run's time over what is predicted for that run.
 
 import math
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from random import Random
+from statistics import fmean
 from typing import NamedTuple
 
 TAIL_SHAPES = (0.0, 0.4)
@@ -23,6 +24,13 @@ class RunError(NamedTuple):
     ratio: float
     weight: float
     """In seconds, so that the errors of short runs are not taken for those of long ones."""
+
+
+def log_spread(errors: Sequence[RunError]) -> float:
+    """The weighted standard deviation of the ratios' logs."""
+    logs, weights = [math.log(one.ratio) for one in errors], [one.weight for one in errors]
+    mean = fmean(logs, weights)
+    return math.sqrt(fmean([(one - mean) ** 2 for one in logs], weights))
 
 
 class ErrorDistribution:

@@ -21,7 +21,7 @@ from matrix.quote.tasks import ListedTasks
 
 MAX_NODES = 4096
 MAX_WORKFLOW_TASKS = 50_000
-CONFIDENCE = 0.97
+CONFIDENCE = 0.96
 """The share of draws that end within the upper bound."""
 SIZES = 5
 FEWEST_DRAWS, MOST_DRAWS, DRAWN_TASKS = 100, 400, 1_000_000
@@ -75,6 +75,7 @@ class Quoter:
         self.fewest = max(fewest_nodes(spec.demand, node) or 1 for spec in ordering.specs)
         """The fewest nodes that every task fits."""
         self.max_running = ordering.specs[0].max_running
+        self.is_moldable = ordering.is_moldable
         self.draw_count = count
         self.quote = cache(self._quote)
         self._planned = cache(self._plan)
@@ -85,32 +86,6 @@ class Quoter:
         powers = (1 << power for power in range(most.bit_length() + 1))
         sizes = sorted({min(max(one, self.fewest), MAX_NODES) for one in powers if one < 2 * most})
         return sorted({*sizes[:: math.ceil((len(sizes) - 1) / (SIZES - 1)) or 1], sizes[-1]})
-
-    def fewest_for(self, deadline_s: float) -> int:
-        """A size whose bound meets the deadline while one node fewer misses it; or the largest.
-
-        Each quote takes a simulation, so the search starts where the work would fill the time.
-        """
-
-        def meets(nodes: int) -> bool:
-            return self.quote(nodes).upper_makespan_s <= deadline_s
-
-        guess = min(max(self.fewest, math.ceil(self._upper_node_s / deadline_s)), self.most)
-        misses, enough = self.fewest - 1, guess
-        while not meets(enough):
-            if enough == self.most:
-                return enough
-            wanted = math.inf
-            if deadline_s > self.floor_s:
-                wanted = enough * self.quote(enough).upper_makespan_s / deadline_s
-            step = max(wanted - enough, 2 * (enough - misses) if misses >= guess else 1)
-            misses, enough = enough, math.ceil(min(self.most, enough + step))
-        if enough == guess > self.fewest and not meets(guess - 1):
-            return guess
-        while enough - misses > 1:
-            middle = (misses + enough) // 2
-            misses, enough = (misses, middle) if meets(middle) else (middle, enough)
-        return enough
 
     @cached_property
     def most(self) -> int:
@@ -147,7 +122,8 @@ class Quoter:
         return _upper([forecast.makespan_s(forecast.seconds(one), math.inf) for one in self._draws])
 
     @cached_property
-    def _upper_node_s(self) -> float:
+    def upper_node_s(self) -> float:
+        """The upper bound on one node, if the tasks packed perfectly."""
         forecast = self._narrowest
         node_s = [forecast.node_s(forecast.seconds(draw)) for draw in self._draws]
         return self._times_over * _upper(node_s)
@@ -185,7 +161,7 @@ class Quoter:
 
     def _job_for(self, nodes: int) -> PlannedJob:
         """Only a moldable job's plan depends on the cluster's size."""
-        return self._planned(nodes if self._ordering.is_moldable else self.fewest)
+        return self._planned(nodes if self.is_moldable else self.fewest)
 
     def _plan(self, nodes: int) -> PlannedJob:
         capacities = [self._node] * math.ceil(nodes / self._times_over)

@@ -16,15 +16,18 @@ from matrix.client.submit.start_order import SAMPLED_ENTRIES, OrderingOptions
 from matrix.formats.wording import first_few, printable
 from matrix.model.errors import InputError
 from matrix.planning.prediction import Curve, Predictor, Sample
-from matrix.quote.errors import DOUBT, ErrorDistribution, RunError
+from matrix.quote.errors import DOUBT, ErrorDistribution, RunError, log_spread
 from matrix.quote.tasks import ListedTasks
 
 CHANGE, CHANGE_SIGMAS = 1.2, 3
 """An older job's runs are left out if they differ so much, and so surely, from the newest's."""
 GUESSED = 0.1
 """The share of a workflow's tasks that may have no history."""
-TILT = 0.2
-"""The standard deviation of the power by which the largest tasks outgrow their predictions."""
+TILT, TILT_PER_SPREAD = 0.2, 0.6
+"""The standard deviation of the power by which the largest tasks outgrow their predictions.
+
+It is less for a kind whose errors have little spread.
+"""
 SERIAL_DOUBT = 1.5
 """The standard deviation of the log odds of a serial share that has not been measured."""
 _SERIAL = Curve().serial
@@ -117,7 +120,7 @@ class RunTimes:
         self._predicted = [0.0] * len(tasks)
         self._groups: list[_Group] = []
         self._large: list[tuple[int, float]] = []
-        """Places whose predictions are above most runs', and by what factor."""
+        """Places whose predictions are above most runs', with the doubt in the log of each."""
         by_kind: dict[bytes, list[int]] = {}
         for place, task in enumerate(tasks):
             by_kind.setdefault(task.kind, []).append(place)
@@ -133,9 +136,9 @@ class RunTimes:
         for places, errors in self._groups:
             for place, error in zip(places, errors.draw(len(places), random), strict=True):
                 work[place] *= error
-        tilt = random.gauss(0, TILT)
-        for place, times in self._large:
-            work[place] *= math.pow(times, tilt)
+        tilt = random.gauss(0, 1)
+        for place, doubt in self._large:
+            work[place] *= math.exp(tilt * doubt)
         odds = random.lognormvariate(math.log(_SERIAL / (1 - _SERIAL)), SERIAL_DOUBT)
         return Draw(work, odds / (1 + odds))
 
@@ -167,10 +170,13 @@ class RunTimes:
             weights = (run.weight - overlap * (run.task in own_runs) for run in runs)
             errors = [_error(*one, predictor) for one in zip(runs, weights, strict=True)]
             self._groups.append(_Group(new, ErrorDistribution(errors)))
-            seen = sorted(predictor.seconds(run.features).value for run in runs)
-            high_s = max(seen[len(seen) * 3 // 4], _TINY_S)
-            times = ((place, self._predicted[place] / high_s) for place in new)
-            self._large += (one for one in times if one[1] > 1)
+            self._doubt_large(new, [predictor.seconds(run.features).value for run in runs], errors)
+
+    def _doubt_large(self, places: list[int], seen: list[float], errors: list[RunError]) -> None:
+        high_s = max(sorted(seen)[len(seen) * 3 // 4], _TINY_S)
+        tilt = min(TILT, TILT_PER_SPREAD * log_spread(errors) + 1 / len(seen))
+        times = ((place, self._predicted[place] / high_s) for place in places)
+        self._large += ((place, tilt * math.log(one)) for place, one in times if one > 1)
 
     def _guess(self, places: list[int]) -> None:
         """Tasks with no history are taken to be like the runs of the other kinds."""

@@ -16,6 +16,7 @@ from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
 from matrix.planning.prediction import Sample
 from matrix.planning.timed import SLEEP
 from matrix.quote import quoter
+from matrix.quote.deadline import fewest_for
 from matrix.quote.quoter import Quoter, quoted_part
 from matrix.quote.run_times import look_up, refuse_to_guess
 from matrix.quote.tasks import ListedTasks
@@ -105,6 +106,16 @@ def test_the_largest_task_by_its_feature_ends_a_large_cluster():
     assert quotes.quote(8).makespan_s == pytest.approx(40, rel=0.05)
 
 
+def test_a_task_that_has_run_takes_its_own_time_and_stands_for_no_other():
+    tasks, ordering = array(200), OrderingOptions([SLEEP], None, {})
+    known = look_up(ordering, tasks, Remembered(TEN_S))
+    own = [task.measured.likeness for task in known]
+    longest = [Sample(100.0, task=one) for one in own[:10]]
+    others = [Sample(1.0, task=one, weight=190 / 40) for one in own[10:50]]
+    runs = Random(0).sample(longest + others, 50)
+    assert quoter_for(tasks, runs).work_s == pytest.approx(10 * 100 + 190, rel=0.05)
+
+
 def test_a_chain_gains_nothing_from_nodes():
     chain = ListedTasks(chunk_graph([GraphTask([n - 1] * (n > 0), [b"x"]) for n in range(5)]))
     quotes = quoter_for(chain, TEN_S)
@@ -119,13 +130,14 @@ def test_moldable_tasks_widen_on_a_cluster_with_cores_to_spare():
 
 @pytest.mark.parametrize(("deadline_s", "nodes"), [(100, 1), (36, 2), (24, 3), (12, 6)])
 def test_a_deadline_gets_the_fewest_nodes_whose_bound_meets_it(deadline_s, nodes):
-    assert quoter_for(array(48), TEN_S).fewest_for(deadline_s) == nodes
+    enough, too_few = fewest_for(quoter_for(array(48), TEN_S), deadline_s)
+    assert enough.nodes == nodes
+    assert (too_few.nodes if too_few else 0) == nodes - 1
 
 
 def test_a_deadline_shorter_than_a_task_gets_the_most_nodes_that_help():
-    quotes = quoter_for(array(48), TEN_S)
-    assert quotes.fewest_for(5) == 6
-    assert quotes.quote(6).upper_makespan_s > 5
+    enough, too_few = fewest_for(quoter_for(array(48), TEN_S), 5)
+    assert (enough, too_few.nodes) == (None, 6)
 
 
 def test_the_same_inputs_give_the_same_quote():

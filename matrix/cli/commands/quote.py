@@ -23,6 +23,7 @@ from matrix.cluster.directory import Directory
 from matrix.formats.wording import listed, plural
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY
+from matrix.quote.deadline import LARGE_TASKS, DeadlineAnswer, fewest_for
 from matrix.quote.left import left_to_run
 from matrix.quote.nodes import QuotedNode, quoted_node, refuse_too_small
 from matrix.quote.quoter import MAX_NODES, Quote, Quoter, quoted_part
@@ -121,13 +122,14 @@ def quote_command(
         render.show_quotes([Quote(cluster_nodes or 1, 0.0, 0.0, 0.0)], deadline, as_json=as_json)
         return status
     quoter = _quoter(directory, description, tasks, places, node, has_sample=bool(sample))
-    quotes, nearest = _quotes(quoter, cluster_nodes, deadline)
+    answer = fewest_for(quoter, deadline) if deadline and not cluster_nodes else None
+    quotes = [quoter.quote(one) for one in _sizes(quoter, cluster_nodes, answer)]
     render.mention_basis(quoter, node, quotes, len(places), len(tasks))
     render.show_quotes(quotes, deadline, as_json=as_json)
-    if deadline is not None:
-        render.mention_deadline(
-            quoter, quoter.quote(nearest), deadline, is_given=bool(cluster_nodes)
-        )
+    if deadline and answer:
+        render.mention_fewest(quoter, answer, deadline)
+    elif deadline:
+        render.mention_deadline(quotes[0], deadline)
     return status
 
 
@@ -187,13 +189,12 @@ def _quoter(
     return Quoter(ordering, part, known, history, node.capacity, len(left))
 
 
-def _quotes(quoter: Quoter, given: int | None, deadline: float | None) -> tuple[list[Quote], int]:
-    """Returns the quotes to show, and the size that comes nearest to the deadline."""
-    if given or deadline is None:
-        sizes = [given] if given else quoter.sizes()
-        return [quoter.quote(nodes) for nodes in sizes], sizes[-1]
-    nodes = quoter.fewest_for(deadline)
-    around = {max(quoter.fewest, nodes - 1), nodes, min(quoter.most, 2 * nodes)}
-    if quoter.quote(nodes).upper_makespan_s > deadline:
-        around = {*quoter.sizes()[:-1], nodes}
-    return [quoter.quote(one) for one in sorted(around)], nodes
+def _sizes(quoter: Quoter, given: int | None, answer: DeadlineAnswer | None) -> list[int]:
+    if answer is None:
+        return [given] if given else quoter.sizes()
+    sizes = {one.nodes for one in answer if one}
+    if answer.enough is None:
+        sizes.add(quoter.sizes()[-1])
+    elif len(quoter.tasks) <= LARGE_TASKS:
+        sizes.add(min(quoter.most, 2 * answer.enough.nodes))
+    return sorted(sizes)

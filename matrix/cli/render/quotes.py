@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from matrix.cli.render.terminal import say, show
 from matrix.formats.wording import duration, first_few, listed, plural, printable, size
 from matrix.model.resources import CORES, GPUS, MEMORY
+from matrix.quote.deadline import DeadlineAnswer
 from matrix.quote.nodes import QuotedNode
 from matrix.quote.quoter import CONFIDENCE, MAX_NODES, Quote, Quoter
 from matrix.quote.run_times import KindBasis
@@ -50,21 +51,30 @@ def _hours(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.001 else f"{hours:.4f}"
 
 
-def mention_deadline(quoter: Quoter, quote: Quote, deadline_s: float, *, is_given: bool) -> None:
-    """`quote` is for the size given, or the fewest nodes that meet it, or the most that help."""
-    nodes, deadline = plural(quote.nodes, "node"), duration(deadline_s)
-    bound = f"at most {duration(quote.upper_makespan_s)}"
-    if quote.upper_makespan_s <= deadline_s:
-        say(f"a deadline of {deadline} {'is met by' if is_given else 'needs'} {nodes}: {bound}")
-    elif is_given:
-        say(
-            f"a deadline of {deadline} is missed by {nodes}: {bound}. "
-            "Leave out --cluster-nodes for the fewest nodes that meet it."
-        )
-    else:
+def mention_deadline(quote: Quote, deadline_s: float) -> None:
+    """For the one size that was given."""
+    is_met = quote.upper_makespan_s <= deadline_s
+    advice = "" if is_met else ". Leave out --cluster-nodes for the fewest nodes that meet it."
+    say(
+        f"a deadline of {duration(deadline_s)} is {'met' if is_met else 'missed'} by "
+        f"{plural(quote.nodes, 'node')}: at most {duration(quote.upper_makespan_s)}{advice}"
+    )
+
+
+def mention_fewest(quoter: Quoter, answer: DeadlineAnswer, deadline_s: float) -> None:
+    deadline, (enough, too_few) = duration(deadline_s), answer
+    if enough:
+        nodes, bound = plural(enough.nodes, "node"), duration(enough.upper_makespan_s)
+        say(f"a deadline of {deadline} needs {nodes}: at most {bound}")
+        if (low := too_few.nodes + 1 if too_few else quoter.fewest) < enough.nodes:
+            say(
+                f"a size from {low} up may do too. The job is large, so try one with --cluster-nodes."
+            )
+    elif too_few:
         say(
             f"no number of nodes meets a deadline of {deadline}: {_why(quoter)}.\n"
-            f"The bound is {duration(quote.upper_makespan_s)} even on {nodes}."
+            f"The bound is {duration(too_few.upper_makespan_s)} even on "
+            f"{plural(too_few.nodes, 'node')}."
         )
 
 
@@ -166,7 +176,7 @@ def _extrapolations(quoter: Quoter, kind: KindBasis) -> Iterator[str]:
     if not kind.curve.is_measured and quoter.may_have_other_width(kind.places, widths):
         yield (
             f"{_name(kind)}: its speedup is not measured. The quote takes "
-            f"{kind.curve.serial:.0%} to be serial, and the bound allows for much more."
+            f"{kind.curve.serial:.0%} to be serial, and its bounds on time and memory are wide."
         )
 
 

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from matrix.cli.options.job_spec import JobOptions
 from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
 from matrix.cli.render.summary import print_summary
@@ -20,6 +22,7 @@ from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
 from matrix.daemon.machine import survey
 from matrix.formats.wording import plural
+from matrix.model.resources import Demand
 from matrix.model.states import StateCode
 from matrix.quote.tasks import ListedTasks
 
@@ -36,7 +39,7 @@ def run_sample(
 ) -> tuple[set[int], int]:
     """Returns the places of the tasks that succeeded, and the exit status. `places` ascend."""
     sample = tasks.only(places)
-    description = description._replace(chunks=iter(sample.chunks))
+    description = _describe(description, sample)
     # Ancestors that have succeeded are inherited, so that their children's runs name them.
     earlier = EarlierWork(resume=options.resume and any(sample.parents))
     submit = partial(submit_described, description=description, earlier=earlier, say=say, owns=True)
@@ -63,6 +66,21 @@ def run_sample(
         codes = (code for chunk in reader.chunks() for code in reader.state(chunk).codes)
         ended = zip(places, codes, strict=False)
         return {place for place, code in ended if code == StateCode.SUCCEEDED}, status
+
+
+def _describe(whole: JobDescription, sample: ListedTasks) -> JobDescription:
+    """What only other tasks ask for must not keep the sample off this cluster."""
+    used = {one for chunk in sample.chunks for one in chunk.spec_ids or [chunk.spec_id]}
+    specs = [
+        spec if spec_id in used else replace(spec, demand=Demand(), timeout_s=None)
+        for spec_id, spec in enumerate(whole.ordering.specs)
+    ]
+    return whole._replace(
+        spec=specs[0],
+        chunks=iter(sample.chunks),
+        ordering=whole.ordering._replace(specs=specs),
+        specs=[named._replace(spec=spec) for named, spec in zip(whole.specs, specs, strict=False)],
+    )
 
 
 def _follow(source: "Session | QueueWatch", reader: JobReader, while_running: ExitStack) -> int:

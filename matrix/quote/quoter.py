@@ -23,7 +23,8 @@ MAX_NODES = 4096
 MAX_WORKFLOW_TASKS = 50_000
 CONFIDENCE = 0.96
 """The share of draws that end within the upper bound."""
-SIZES = 5
+LARGE_TASKS = 4000
+SIZES, LARGE_MOLDABLE_SIZES = 5, 3
 FEWEST_DRAWS, MOST_DRAWS, DRAWN_TASKS = 100, 400, 1_000_000
 _WAVES = 8
 """Of a job that is quoted from a part, so many tasks for each slot are forecast one by one."""
@@ -76,6 +77,7 @@ class Quoter:
         """The fewest nodes that every task fits."""
         self.max_running = ordering.specs[0].max_running
         self.is_moldable = ordering.is_moldable
+        self.is_large = len(tasks) > LARGE_TASKS
         self.draw_count = count
         self.quote = cache(self._quote)
         self._planned = cache(self._plan)
@@ -85,7 +87,8 @@ class Quoter:
         most = self._enough_nodes
         powers = (1 << power for power in range(most.bit_length() + 1))
         sizes = sorted({min(max(one, self.fewest), MAX_NODES) for one in powers if one < 2 * most})
-        return sorted({*sizes[:: math.ceil((len(sizes) - 1) / (SIZES - 1)) or 1], sizes[-1]})
+        count = LARGE_MOLDABLE_SIZES if self.is_large and self.is_moldable else SIZES
+        return sorted({*sizes[:: math.ceil((len(sizes) - 1) / (count - 1)) or 1], sizes[-1]})
 
     @cached_property
     def most(self) -> int:

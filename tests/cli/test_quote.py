@@ -87,6 +87,13 @@ def test_a_workflows_samples_add_up_and_its_last_step_is_said_to_be_a_guess(matr
     assert len(ran(matrix)) == len(set(ran(matrix))) == 25
 
 
+def test_a_step_that_only_the_quoted_nodes_fit_does_not_stop_the_sample(matrix):
+    (matrix.cwd / "rows.csv").write_text("x\n1\n2\n3\n")
+    (matrix.cwd / "flow.toml").write_text(WORKFLOW + 'mem = "9000G"\n')
+    matrix("quote", "--cores", 2, "--node-mem", "9000G", "--sample", 2, "--workflow", "flow.toml")
+    assert len(ran(matrix)) == 2
+
+
 def test_a_deadline_is_answered_from_history_for_the_directorys_nodes(matrix):
     matrix("up", "--cores", 2, "--mem", "3G")
     matrix("run", "--array", "1-4", "true", "{}")

@@ -23,7 +23,7 @@ from matrix.cluster.directory import Directory
 from matrix.formats.wording import listed, plural
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY
-from matrix.quote.deadline import LARGE_TASKS, DeadlineAnswer, fewest_for
+from matrix.quote.deadline import DeadlineAnswer, fewest_for
 from matrix.quote.left import left_to_run
 from matrix.quote.nodes import QuotedNode, quoted_node, refuse_too_small
 from matrix.quote.quoter import MAX_NODES, Quote, Quoter, quoted_part
@@ -195,6 +195,6 @@ def _sizes(quoter: Quoter, given: int | None, answer: DeadlineAnswer | None) -> 
     sizes = {one.nodes for one in answer if one}
     if answer.enough is None:
         sizes.add(quoter.sizes()[-1])
-    elif len(quoter.tasks) <= LARGE_TASKS:
+    elif not quoter.is_large:
         sizes.add(min(quoter.most, 2 * answer.enough.nodes))
     return sorted(sizes)

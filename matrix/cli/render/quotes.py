@@ -68,7 +68,7 @@ def mention_fewest(quoter: Quoter, answer: DeadlineAnswer, deadline_s: float) ->
         say(f"a deadline of {deadline} needs {nodes}: at most {bound}")
         if (low := too_few.nodes + 1 if too_few else quoter.fewest) < enough.nodes:
             say(
-                f"a size from {low} up may do too. The job is large, so try one with --cluster-nodes."
+                f"the job is large, so sizes from {low} up were not tried. Try --cluster-nodes."
             )
     elif too_few:
         say(

@@ -69,10 +69,12 @@ class Forecast:
         """The time that the tasks would take on one node, if they packed perfectly."""
         return sum(map(float.__mul__, self._shares, seconds))
 
-    def makespan_s(self, seconds: Sequence[float], nodes: float) -> float:
+    def makespan_s(self, seconds: Sequence[float], nodes: float, shift: int = 0) -> float:
+        """The first `shift` tasks start last instead, unless tasks wait for each other."""
         if self._children:
             return pooled_graph_makespan(seconds, self._shares, nodes, self._children)
-        return pooled_makespan(seconds, self._shares, nodes)
+        shares = self._shares[shift:] + self._shares[:shift]
+        return pooled_makespan([*seconds[shift:], *seconds[:shift]], shares, nodes)
 
     @property
     def mean_share(self) -> float:

@@ -175,22 +175,27 @@ class Quoter:
         forecast, correction, is_whole = schedule_of(
             job, self._kinds, self._typical, self._node, nodes, self._times_over
         )
-        ends = [correction * self._makespan_s(forecast, draw, nodes) for draw in self._draws]
+        # With no start order, chance decides which tasks a thief leaves until last.
+        is_by_chance, random = nodes > 1 and not job.tasks[0].start_order, Random(0)
+        ends = []
+        for number, draw in enumerate(self._draws):
+            shift = random.randrange(len(job.tasks)) if is_by_chance and number % 2 else 0
+            ends.append(correction * self._makespan_s(forecast, draw, nodes, shift))
         makespan_s = median(ends)
         core_hours = nodes * self._node[CORES] * makespan_s / 3600
         memory = memory_need(job, self.run_times.tasks, forecast.starts, self._node)
         is_whole = is_whole and self._times_over == 1
         return Quote(nodes, makespan_s, _upper(ends), core_hours, memory, is_whole)
 
-    def _makespan_s(self, forecast: Forecast, draw: Draw, nodes: int) -> float:
+    def _makespan_s(self, forecast: Forecast, draw: Draw, nodes: int, shift: int) -> float:
         """A part of a job is forecast as its last waves, on a part of the nodes."""
         seconds = forecast.seconds(draw)
         if self._times_over == 1:
-            return forecast.makespan_s(seconds, nodes)
+            return forecast.makespan_s(seconds, nodes, shift)
         slots = nodes / forecast.mean_share
         parts = min(self._times_over, max(1, _WAVES * slots / len(seconds)))
         earlier_s = (self._times_over - parts) * forecast.node_s(seconds) / nodes
-        return earlier_s + forecast.makespan_s(seconds, nodes / parts)
+        return earlier_s + forecast.makespan_s(seconds, nodes / parts, shift)
 
 
 def _upper(values: Sequence[float]) -> float:

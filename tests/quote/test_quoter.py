@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from matrix.client.history.samples import KindHistory
 from matrix.client.submit.start_order import OrderingOptions
-from matrix.formats.chunking import chunk_indexes
+from matrix.formats.chunking import chunk_indexes, chunk_rows
 from matrix.formats.graphs import GraphTask, chunk_graph
 from matrix.model.errors import InputError
 from matrix.model.pattern import Pattern, Placeholder
@@ -114,6 +114,13 @@ def test_a_task_that_has_run_takes_its_own_time_and_stands_for_no_other():
     others = [Sample(1.0, task=one, weight=190 / 40) for one in own[10:50]]
     runs = Random(0).sample(longest + others, 50)
     assert quoter_for(tasks, runs).work_s == pytest.approx(10 * 100 + 190, rel=0.05)
+
+
+def test_the_bound_allows_for_a_long_task_that_stealing_may_leave_until_last():
+    tasks = ListedTasks(chunk_rows([[b"50"]] + [[b"10"]] * 79))
+    runs = [Sample(float(n), {"n": n}) for n in Random(0).sample(range(1, 101), 100)]
+    quotes = quoter_for(tasks, runs, features={"n": Pattern((Placeholder(1),))})
+    assert quotes.quote(2).upper_makespan_s > 85
 
 
 def test_a_chain_gains_nothing_from_nodes():

@@ -67,9 +67,7 @@ def mention_fewest(quoter: Quoter, answer: DeadlineAnswer, deadline_s: float) ->
         nodes, bound = plural(enough.nodes, "node"), duration(enough.upper_makespan_s)
         say(f"a deadline of {deadline} needs {nodes}: at most {bound}")
         if (low := too_few.nodes + 1 if too_few else quoter.fewest) < enough.nodes:
-            say(
-                f"the job is large, so sizes from {low} up were not tried. Try --cluster-nodes."
-            )
+            say(f"the job is large, so sizes from {low} up were not tried. Try --cluster-nodes.")
     elif too_few:
         say(
             f"no number of nodes meets a deadline of {deadline}: {_why(quoter)}.\n"

@@ -179,6 +179,14 @@ def test_a_moldable_task_is_no_wider_than_its_memory_allows(simulated):
     assert [(p.slot.cores, p.slot.memory_bytes >> 20) for p in cluster.processes(job)] == [(6, 950)]
 
 
+def test_a_moldable_task_that_seems_too_large_keeps_the_cores_that_cost_no_memory(simulated):
+    cluster = simulated(node(16))
+    estimate = Estimate(8, upper_bytes=1200 << 20, core_bytes=150 << 20, narrowest=8)
+    job = cluster.submit(1, 1, demand=AUTO | {"max_cpus": 16}, estimates=[estimate])
+    cluster.finish(job)
+    assert [process.slot.cores for process in cluster.processes(job)] == [8]
+
+
 def test_a_moldable_task_that_outgrows_its_node_runs_again_narrower(simulated):
     cluster = simulated(node(16))
     job = cluster.submit(

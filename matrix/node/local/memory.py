@@ -54,11 +54,11 @@ def width_for_memory(
 ) -> int:
     """Narrows a moldable task of `--mem auto`, whose memory may grow with its width.
 
-    It must fit the node, and gives up half of its cores at most to start without waiting.
+    It must fit the node, if any width does. It gives up at most half of its cores not to wait.
     """
-    if wanted_bytes(least) < wanted_bytes(width):
-        fitting = (cores for cores in range(width, least, -1) if wanted_bytes(cores) <= most_bytes)
-        width = next(fitting, least)
+    most_bytes = max(most_bytes, wanted_bytes(least))
+    fitting = (cores for cores in range(width, least, -1) if wanted_bytes(cores) <= most_bytes)
+    width = next(fitting, least)
     narrower = range(width, max(least, math.ceil(width / 2)) - 1, -1)
     return next((cores for cores in narrower if wanted_bytes(cores) <= free_bytes), width)
 

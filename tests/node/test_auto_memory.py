@@ -3,6 +3,7 @@
 from matrix.model.estimate import Estimate
 from matrix.model.events import HandedOver, Killed
 from matrix.model.job import Limits
+from matrix.model.launcher_messages import Gauged, MemoryReading, Report
 from matrix.model.overrides import Change
 from matrix.model.requests import Override
 from matrix.simulation.fabric.launcher import Behaviour
@@ -128,6 +129,18 @@ def test_tasks_that_two_launchers_shed_at_once_are_not_taken_for_too_large(simul
     job = cluster.submit(2, using(600), demand=AUTO, estimates=predicted(100, 100))
     assert cluster.finish(job).succeeded == 2
     assert sorted(shed(cluster, job)) == [1, 2]
+
+
+def test_a_machine_that_runs_out_before_its_node_costs_one_task_however_slowly_that_dies(simulated):
+    cluster = simulated(node(4))
+    cluster.submit(1, 100, demand=AUTO)
+    cluster.world.run(1)
+    guard = cluster.fabric.up[0].node.memory
+    readings = [MemoryReading(n, n, 200 << 20, 100 << 20, True, core_s=n) for n in (11, 12, 13)]
+    for alive in (readings, readings[1:]):
+        guard.on_report(0, Report(gauged=Gauged(alive, host_bytes=10 << 20)))
+        guard.act()
+        assert guard.readings() == readings[1:]
 
 
 def test_later_tasks_with_no_memory_do_not_starve_one_that_needs_what_they_use(simulated):

@@ -127,7 +127,8 @@ class MemoryGuard:
         if gauged := report.gauged:
             self._readings[launcher], self._has_news = gauged.readings, True
             readings = self.readings()
-            if gauged.host_bytes is not None:
+            # A task that is dying is in no reading, and the machine has yet to get its memory back.
+            if gauged.host_bytes is not None and not self._shed:
                 self._host_limit = gauged.host_bytes + sum(one.used_bytes for one in readings)
             for one in (one for one in readings if one.attempt == gauged.shed):
                 # Another launcher may have made room meanwhile, by shedding a task of its own.

@@ -48,9 +48,16 @@ class SimulatedJob(FaultFreeRun):
     ) -> None:
         self._specs, self._tasks, self._work = specs, tasks, work
         self._starts: dict[int, SimulatedStart] = {}
-        # A second copy of the table changes no schedule, and takes a third of the time.
-        super().__init__(nodes, node, lambda _: 0.0, lease_s=lease_for(sum(work)), copies=1)
         used = sorted({task.spec_id for task in tasks})
+        demands = [specs[one].demand for one in used]
+        at_once = min(one.at_once([node] * nodes) for one in demands)
+        seconds = [
+            one * task.curve.time(specs[task.spec_id].demand.cpus)
+            for one, task in zip(work, tasks, strict=True)
+        ]
+        lease_s = lease_for(max(*seconds, sum(seconds) / at_once), demands, node)
+        # A second copy of the table changes no schedule, and takes a third of the time.
+        super().__init__(nodes, node, lambda _: 0.0, lease_s=lease_s, copies=1)
         ids = {old: new for new, old in enumerate(used)}
         self.submit([_as_sleep(specs[one], specs[0]) for one in used], self._chunks(ids))
         self.makespan_s = self.finish()

@@ -71,6 +71,12 @@ def test_whatever_runs_out_first_sets_the_time(spec, waves):
     assert quote.core_hours == pytest.approx(16 * quote.makespan_s / 3600)
 
 
+def test_nodes_that_memory_fills_keep_stealing():
+    runs = [Sample(Random(n).uniform(5, 15)) for n in range(100)]
+    quotes = quoter_for(array(240), runs, demand=Demand(memory_bytes=8 * GIB))
+    assert quotes.quote(6).makespan_s < 1.15 * quotes.work_s / 12
+
+
 def test_mem_auto_counts_what_history_has_measured():
     runs = [Sample(10.0, memory_bytes=6 * GIB)] * 100
     quote = quoter_for(array(16), runs, demand=Demand(is_memory_auto=True)).quote(1)

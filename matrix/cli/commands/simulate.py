@@ -135,7 +135,9 @@ def _simulate_job(
             TimedAttempt(process.attempt.index, (*ranks_by_node,), widths, process.started, ended)
         )
 
-    lease_s = lease_for(job.lower_bound_s(nodes * cores))
+    lease_s = lease_for(
+        job.lower_bound_s(nodes * cores), (one.demand for one in job.specs), capacity
+    )
     run = FaultFreeRun(nodes, cores, lambda n: job.tasks[n - 1].seconds, on_ended, lease_s=lease_s)
     bar = display("simulating", 0, quiet=as_json)
     try:

@@ -1,10 +1,10 @@
 """One job on a simulated cluster without faults: what `matrix simulate` and the benchmarks run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.records import Job
-from matrix.model.resources import CORES, GPUS, Amount
+from matrix.model.resources import CORES, GPUS, Amount, Demand
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.simulation.fabric.client import SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
@@ -23,9 +23,18 @@ MEASURED = Costs(
 """By `python -m bench costs`, on the machine of docs/performance.md."""
 
 
-def lease_for(job_s: float) -> float:
-    """Pings change no schedule, and at their usual pace would be most of a long job's events."""
-    return max(ClusterSettings().lease_s, job_s / 2)
+def lease_for(job_s: float, demands: Iterable[Demand] = (), capacity: Amount = Amount()) -> float:  # noqa: B008
+    """At their usual pace, pings would be most of a long job's events.
+
+    They change no schedule, unless a full node has cores to spare. Nothing then tells its thief
+    that the queue has run dry, and it finds work by the probes that it makes at the pings' pace.
+    """
+    needs = ((one, one.need_alone(capacity)) for one in demands)
+    has_spare_cores = any(
+        one.is_memory_auto or (need and capacity // need * need[CORES] < capacity[CORES])
+        for one, need in needs
+    )
+    return max(ClusterSettings().lease_s, job_s / (10 if has_spare_cores else 2))
 
 
 class FaultFreeRun:

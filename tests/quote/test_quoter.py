@@ -71,6 +71,7 @@ def test_whatever_runs_out_first_sets_the_time(spec, waves):
     assert quote.core_hours == pytest.approx(16 * quote.makespan_s / 3600)
 
 
+@pytest.mark.slow
 def test_nodes_that_memory_fills_keep_stealing():
     runs = [Sample(Random(n).uniform(5, 15)) for n in range(100)]
     quotes = quoter_for(array(240), runs, demand=Demand(memory_bytes=8 * GIB))

@@ -314,7 +314,10 @@ class TaskRange(Struct, frozen=True, array_like=True, gc=False):
     crashes: Crashes = Crashes.NONE
     spec_id: int = 0
     start_order: int = 0
-    """The start order of the first task, which the others follow; 0 if the job has none."""
+    """The start order of the first task, which the others follow; 0 if the job has none.
+
+    A plan of `--fill` replaces it with a negative one.
+    """
     lane: int = NoLane.ANY_SLOT
     """The tasks of one lane run one at a time, and are not stolen."""
     overflows: int = 0

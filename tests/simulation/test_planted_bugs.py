@@ -21,6 +21,9 @@ from matrix.model.records import Eligibility
 from matrix.model.resources import Amount
 from matrix.node.attempts import reruns
 from matrix.node.attempts.attempts import Attempts
+from matrix.node.fill import plans as fill_plans
+from matrix.node.fill.job import FilledJob
+from matrix.node.fill.windows import Windows
 from matrix.node.gangs.reservations import Reservations
 from matrix.node.health.stalls import StallWatch
 from matrix.node.lifecycle import Lifecycle
@@ -440,6 +443,25 @@ MEMORY_BUGS = {
 }
 
 
+def the_end_of_a_window_kills_nothing(patch):
+    def act(original, self):
+        self._open = set()
+        original(self)
+
+    wrap(patch, Windows, "act", act)
+
+
+def a_task_starts_whatever_is_left_of_its_window(patch):
+    patch.setattr(FilledJob, "needed_s", lambda *_: 0.01)
+    patch.setattr(fill_plans, "has_room_to_spare", lambda *_: True)
+
+
+FILL_BUGS = {
+    the_end_of_a_window_kills_nothing: (8, "beyond its window"),
+    a_task_starts_whatever_is_left_of_its_window: (20, "without the time that it needs"),
+}
+
+
 @pytest.mark.parametrize(
     ("plant", "start", "words", "step"),
     [
@@ -451,6 +473,7 @@ MEMORY_BUGS = {
             (DURABLE_BUGS, 12),
             (GPU_BUGS, 6),
             (MEMORY_BUGS, 6),
+            (FILL_BUGS, 12),
         ]
         for plant, (start, words) in bugs.items()
     ],

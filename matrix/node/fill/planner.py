@@ -234,14 +234,14 @@ class FillPlanner:
 
     def _follow(self, job: int, fill: FilledJob, tasks: dict[int, PlanTask], plan: Plan) -> None:
         planned = {int(name): cores for name, cores in plan}
-        start_orders = {at: start_order for start_order, at in enumerate(planned, 1)}
+        start_orders = plans.start_orders_of(planned)
         queues = self._plannable(job)
         for queue in queues:
             chosen, others = plans.rearrange(queue, tasks, start_orders)
-            self._queues.requeue(queue, chosen)
             if others:
                 known = (tasks[position(task)] for task in others)
                 self._queues.defer(queue, others, min(t.longest_s(t.widths[-1]) for t in known))
+            self._queues.requeue(queue, chosen)  # Last, or the queue would seem to be empty.
             if newly := [task for task in others if task.lane != NoLane.DEFERRED]:
                 self._events.add(LeftOut(self._events.now, job, spans_of(newly)))
         fill.set_plan(tasks, planned)

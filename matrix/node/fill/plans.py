@@ -5,7 +5,7 @@ deferred. So stealing, cancelling and recovery need not know of it.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -73,6 +73,14 @@ def take(queue: RunQueue, tasks: Sequence[TaskRange]) -> list[TaskRange]:
     positions = set(map(position, tasks))
     taken = queue.tasks.take_where(lambda one: position(one) in positions, apart=positions)
     return [replace(task, lane=NoLane.ANY_SLOT) for task in taken]
+
+
+def start_orders_of(planned: Collection[int]) -> dict[int, int]:
+    """By position. They are negative, so tasks that come later wait for the next plan.
+
+    They are even, so no two tasks join into a range, into which another plan's task could fall.
+    """
+    return {at: 2 * number for number, at in enumerate(planned, -len(planned))}
 
 
 def rearrange(

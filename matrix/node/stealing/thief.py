@@ -22,7 +22,7 @@ from matrix.node.health.checks import HealthChecks
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.local.waiting import WaitingTasks
 from matrix.node.queues.permits import Permits
-from matrix.node.queues.run_queue import QueueState
+from matrix.node.queues.run_queue import QueueState, RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.state import NodeState
 from matrix.peers import SMALL, Peers
@@ -229,22 +229,22 @@ class Thief:
     def _request(self) -> StealRequest:
         queues = self._queues.with_tasks()
         want = self._last_want = self._want()
-        # A node that has had to defer a group's tasks would only defer more of them.
-        enough = (
-            queue.group
-            for queue in queues
-            if queue.is_multi_node
-            or (
-                queue.need
-                and (
-                    queue.startable >= self._capacity // queue.need
-                    or (queue.is_deferred and not queue.fill)
-                )
-            )
-        )
+        enough = (queue.group for queue in queues if self._has_enough(queue))
         return StealRequest(
             only_before=None if want.only_before == LAST_PRECEDENCE else want.only_before,
             spare=self._spare,
             queued={queue.group: queue.stealable for queue in queues},
             unwanted=(*enough, *self._health.avoided_groups, *sorted(want.refused)),
         )
+
+    def _has_enough(self, queue: RunQueue) -> bool:
+        """A node that has had to defer a group's tasks would only defer more of them.
+
+        But under `--fill` it is given only what fits its idle cores, once its own plan has run out.
+        """
+        if queue.need is None:
+            return queue.is_multi_node
+        if queue.fill and queue.fill.tasks:
+            return queue.startable > 0
+        is_out_of_time = queue.is_deferred and not queue.fill
+        return queue.startable >= self._capacity // queue.need or is_out_of_time

@@ -13,7 +13,7 @@ from matrix.simulation.fabric.gpus import RandomGpus
 from matrix.simulation.fabric.host import DiskFault, SimulatedHost
 from matrix.simulation.fabric.memory import RandomMemory
 from matrix.simulation.fabric.network import NetworkFaults
-from matrix.simulation.fabric.workload import Workload
+from matrix.simulation.fabric.workload import OtherUsers, Workload
 from matrix.simulation.fabric.world import Costs, Violation, World
 
 DRIFT = 0.03
@@ -45,7 +45,7 @@ def run_seed(
     of four, users also hold and update their jobs. In one of three, executors pass large values.
     In one of six, tasks submit tasks and wait for them. In one of twelve, a script is run again and
     again on a durable job. In one of four, nodes have GPUs, and tasks take them whole or in shares.
-    In one of six, nodes have memory, and some jobs `--mem auto`.
+    In one of six, nodes have memory, and some jobs `--mem auto`. In one of twelve, jobs `--fill`.
     """
     world = World(seed, Costs())
     world.trace = trace
@@ -55,9 +55,9 @@ def run_seed(
         Random(f"gpus {seed}") if may_have_calls and seed % 12 in (1, 7, 10) else None
     )
     memory = RandomMemory(Random(f"memory {seed}") if may_have_calls and seed % 6 == 5 else None)
-    chaos = Chaos(
-        world, gpus, memory, steers=seed % 4 == 3, has_graphs=has_graphs, nests=nests, reruns=reruns
-    )
+    fills = Random(f"fills {seed}") if may_have_calls and seed % 12 == 8 else None
+    users = OtherUsers(seed % 4 == 3, has_graphs, nests, reruns, fills)
+    chaos = Chaos(world, gpus, memory, users)
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
     if seed % 10 == 0:
@@ -74,25 +74,15 @@ def run_seed(
 
 class Chaos:
     def __init__(
-        self,
-        world: World,
-        gpus: RandomGpus,
-        memory: RandomMemory,
-        *,
-        steers: bool,
-        has_graphs: bool,
-        nests: bool,
-        reruns: Random | None,
+        self, world: World, gpus: RandomGpus, memory: RandomMemory, users: OtherUsers
     ) -> None:
         self._gpus = gpus
         self._memory = memory
-        self._has_graphs = has_graphs
+        self._has_graphs = users.has_graphs
         self._world = world
         random = self._random = world.random
         self._cores = random.randint(1, 3)
-        self.workload = Workload(
-            world, gpus, memory, steers=steers, has_graphs=has_graphs, nests=nests, reruns=reruns
-        )
+        self.workload = Workload(world, gpus, memory, users)
         self._cluster = SimulatedCluster(
             world,
             self.workload.checker,
@@ -100,7 +90,7 @@ class Chaos:
             ClusterSettings(
                 neighbours=random.choice(("free", "random")),
                 allocation=random.choice((None, "a simulated allocation")),
-                is_shared=random.random() < (0.6 if has_graphs else 0.85),
+                is_shared=random.random() < (0.6 if users.has_graphs else 0.85),
             ),
             partitions=random.choice((2, 5)),
             copies=random.choice((2, 2, 3)),

@@ -17,7 +17,8 @@ from matrix.model.overrides import Change
 from matrix.model.records import ChunkState, Job
 from matrix.model.resources import Demand
 from matrix.model.states import StateCode
-from matrix.simulation.fabric.checker import ProcessChecker
+from matrix.simulation.fabric.checker import TaskId
+from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.launcher import Behaviour, Process
 from matrix.simulation.fabric.world import Violation, World
@@ -35,11 +36,11 @@ class _Work(NamedTuple):
 
 class FillUser:
     def __init__(
-        self, world: World, client: SimulatedClient, checker: ProcessChecker, random: Random
+        self, cluster: SimulatedCluster, client: SimulatedClient, random: Random
     ) -> None:
-        self._world = world
+        self._cluster, self._world = cluster, cluster.world
         self._client = client
-        self._checker = checker
+        self._started_late: list[TaskId] = []
         self._random = random
         self.jobs: dict[int, _Work] = {}
 
@@ -64,21 +65,24 @@ class FillUser:
 
     def behave(self, process: Process) -> Behaviour:
         work, share = self.jobs[process.job], SERIAL + (1 - SERIAL) / process.slot.cores
-        return Behaviour(work.slower * work.seconds[process.attempt.index - 1] * share)
+        seconds = work.slower * work.seconds[process.attempt.index - 1] * share
+        fill = self._cluster.hosts[process.node].node.queues.filled.get(process.job)
+        if fill and work.slower == 1 and seconds > fill.left_s:
+            self._started_late.append((process.job, process.attempt.index))
+        return Behaviour(seconds)
 
-    def check_nothing_was_cut_off(self) -> None:
-        """That holds without faults, where no task takes longer than predicted."""
-        for (job, index), starts in self._checker.starts.items():
-            if job in self.jobs and self.jobs[job].slower == 1 and starts > 1:
-                raise Violation(f"task {job, index} was started without the time that it needs")
+    def check_none_started_late(self) -> None:
+        """By its node's own clock. That holds where no fault can delay a launcher."""
+        if self._started_late:
+            raise Violation(f"task {self._started_late[0]} started without the time that it needs")
 
     def _see_through(self, job: int) -> Script[None]:
         """The job must end or be held, and once it is released, all of it must be done."""
         client, home = self._client, self._client.home_of(job)
-        while (
-            not (summary := (yield from client.insist(home, r.PollSummary(job, -1))))
-            or not summary.is_finished
-        ):
+        while True:
+            summary = yield from client.insist(home, r.PollSummary(job, -1))
+            if summary and summary.is_finished:
+                break
             stored = yield from client.insist(home, r.Get(keys.record(job)))
             if stored is None:
                 raise Violation(f"job {job} was acknowledged, and then lost")

@@ -29,6 +29,7 @@ class Invariants:
             or _in_resources(node)
             or _in_memory(node)
             or _in_queues(node)
+            or _in_windows(node)
             or self._in_holding(node)
         ):
             raise Violation(f"{node.peers.me} {flaw}")
@@ -78,6 +79,14 @@ def _in_memory(node: Node) -> str | None:
     is_full = sum(one.used_bytes for one in readings) > node_bytes - memory_headroom(node_bytes)
     if is_full and any(one.is_auto for one in readings):
         return "is running out of memory, and sheds no task"
+    return None
+
+
+def _in_windows(node: Node) -> str | None:
+    for attempt in node.attempts:
+        until = attempt.queue.spec.fill_until
+        if until is not None and until <= node.peers.unix_time and not attempt.kill_reason:
+            return f"lets a task of job {attempt.queue.job} run beyond its window"
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from random import Random
+from typing import NamedTuple
 
 from msgspec import msgpack
 
@@ -16,6 +17,7 @@ from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.durable import DurableUser
 from matrix.simulation.fabric.executor import SimulatedExecutor, draw_long_polls
+from matrix.simulation.fabric.fill import FillUser
 from matrix.simulation.fabric.gpus import RandomGpus
 from matrix.simulation.fabric.jobs import RandomJob, draw_job
 from matrix.simulation.fabric.launcher import Behaviour, Process
@@ -28,27 +30,26 @@ from matrix.simulation.fabric.world import Violation, World
 from zht.errors import Refused
 
 
+class OtherUsers(NamedTuple):
+    """Beside those of every seed. Some have a random stream of their own."""
+
+    steers: bool
+    has_graphs: bool
+    nests: bool
+    reruns: Random | None
+    fills: Random | None
+
+
 class Workload:
     def __init__(
-        self,
-        world: World,
-        gpus: RandomGpus,
-        memory: RandomMemory,
-        *,
-        steers: bool,
-        has_graphs: bool,
-        nests: bool,
-        reruns: Random | None,
+        self, world: World, gpus: RandomGpus, memory: RandomMemory, users: OtherUsers
     ) -> None:
-        """`reruns` is for the user of a durable job, if there is to be one."""
         self._gpus = gpus
         self._memory = memory
-        self._reruns = reruns
+        self._users = users
+        self._fill_user: FillUser | None = None
         self._durable_user: DurableUser | None = None
-        self._nests = nests
         self._world = world
-        self._steers = steers
-        self._has_graphs = has_graphs
         self._random = world.random
         self.checker = ProcessChecker(world, self._behave)
         self._jobs: dict[int, RandomJob] = {}
@@ -65,19 +66,24 @@ class Workload:
         self._graph_user = GraphUser(
             cluster, self._client, self.checker, lambda: self._is_winding_down
         )
-        for _ in range(1 if self._has_graphs else 2):
+        for _ in range(1 if self._users.has_graphs else 2):
             self._client.run(self._submit_jobs())
             self._client.run(self._table_user.use(lambda: self._is_winding_down))
-        for _ in range(2 if self._has_graphs else 0):
+        for _ in range(2 if self._users.has_graphs else 0):
             self._client.run(self._graph_user.use())
         self._nested_user = NestedUser(cluster, self._client, self.checker)
-        if self._nests:
+        if self._users.nests:
             self._client.run(
                 self._nested_user.use(cores, self._gpus, lambda: self._is_winding_down)
             )
-        if self._reruns:
-            self._durable_user = DurableUser(cluster, self._client, self.checker, self._reruns)
+        if self._users.reruns:
+            self._durable_user = DurableUser(
+                cluster, self._client, self.checker, self._users.reruns
+            )
             self._client.run(self._durable_user.use(lambda: self._is_winding_down))
+        if self._users.fills:
+            self._fill_user = FillUser(cluster, self._client, self._users.fills)
+            self._client.run(self._fill_user.use(lambda: self._is_winding_down))
 
     def finish(self, within_s: float, *, was_faultless: bool) -> None:
         self._is_winding_down = True
@@ -85,6 +91,8 @@ class Workload:
         world.run_until("the work finishes", lambda: not client.scripts, within_s)
         if was_faultless:
             self._graph_user.check_nothing_ran_twice()
+            if self._fill_user:
+                self._fill_user.check_none_started_late()
         for job in self._jobs.values():
             client.run(self._audit(job, was_faultless=was_faultless))
         client.run(self._table_user.audit())
@@ -99,6 +107,8 @@ class Workload:
             return self._nested_user.behave(process)
         if self._durable_user and process.job == self._durable_user.job:
             return self._durable_user.behave(process)
+        if self._fill_user and process.job in self._fill_user.jobs:
+            return self._fill_user.behave(process)
         if process.spec.python:
             return self._graph_user.workers.behave(process)
         index, random = process.attempt.index, self._random
@@ -136,7 +146,7 @@ class Workload:
             if job.is_acknowledged:
                 if is_open:
                     yield from self._append(job)
-                if self._steers:
+                if self._users.steers:
                     yield from self._steering.steer(job)
                 yield from self._follow(job)
             yield self._random.uniform(0, 3)
@@ -178,7 +188,7 @@ class Workload:
             try:
                 yield from client.insist(home, request)
             except Refused as error:
-                if not (self._steers and "is under way" in str(error)):
+                if not (self._users.steers and "is under way" in str(error)):
                     raise Violation(f"job {job.id} was acknowledged, and then lost") from error
         summary = Summary(-1, version=-1)
         while not summary.is_finished:

@@ -18,10 +18,10 @@ from matrix.model.records import ChunkState, Job
 from matrix.model.resources import Demand
 from matrix.model.states import StateCode
 from matrix.simulation.fabric.checker import TaskId
-from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.client import Script, SimulatedClient
+from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.launcher import Behaviour, Process
-from matrix.simulation.fabric.world import Violation, World
+from matrix.simulation.fabric.world import Violation
 
 SERIAL = 0.1
 POLL_S = 0.5
@@ -35,9 +35,7 @@ class _Work(NamedTuple):
 
 
 class FillUser:
-    def __init__(
-        self, cluster: SimulatedCluster, client: SimulatedClient, random: Random
-    ) -> None:
+    def __init__(self, cluster: SimulatedCluster, client: SimulatedClient, random: Random) -> None:
         self._cluster, self._world = cluster, cluster.world
         self._client = client
         self._started_late: list[TaskId] = []

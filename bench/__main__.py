@@ -13,7 +13,7 @@ from bench.arrays import (
     grid_search,
     unasked,
 )
-from bench.auto_memory import auto_memory
+from bench.auto_memory import auto_memory, auto_memory_uniform
 from bench.campaigns import differing, stale
 from bench.client import client
 from bench.comparisons import balance, one, spawn, wide
@@ -54,7 +54,7 @@ BENCHMARKS = {
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),
         *(queue, held, stale, differing, tail),
-        *(fill, fill_alike, auto_memory, quotes),
+        *(fill, fill_alike, auto_memory, auto_memory_uniform, quotes),
         *(moved, survived, durable, nested, client, parsl_apps, snakefile),
     )
 }

@@ -1,7 +1,6 @@
 """`python -m bench.auto_memory`: real tasks of 50 to 800 MB, with `--mem auto` and the worst case.
 
-A task's memory follows its feature, with noise. Sizes are log-uniform: each doubling of size is as
-common as the next. No task is ever repeated.
+A task's memory follows its feature, with noise. No task is ever repeated.
 """
 
 import contextlib
@@ -10,7 +9,8 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from bench.harness import Cluster, report, up
@@ -26,6 +26,8 @@ _PYTHON_MB = 4
 _HOLD = "import sys, time; held = b'x' * (int(sys.argv[1]) << 20); time.sleep(float(sys.argv[2]))"
 _PAGE_BYTES = os.sysconf("SC_PAGESIZE")
 
+_Sizes = Callable[[random.Random], float]
+
 
 class _Run(NamedTuple):
     seconds: float
@@ -34,15 +36,25 @@ class _Run(NamedTuple):
 
 
 def auto_memory() -> None:
-    """Tasks of 50 to 800 MB on a node of 16 cores and 3,300 MB: --mem auto against 808M."""
+    """Tasks of 50 to 800 MB, each doubling as common as the next: --mem auto against 808M."""
+    _compare(lambda draw: math.exp(draw.uniform(math.log(LEAST_MB), math.log(MOST_MB))))
+
+
+def auto_memory_uniform() -> None:
+    """The same, with all sizes equally common. No method can then gain more than 1.9 times."""
+    _compare(lambda draw: draw.uniform(LEAST_MB, MOST_MB))
+
+
+def _compare(size_mb: _Sizes) -> None:
     with up(1, CORES, "--mem", f"{NODE_MB}M") as cluster:
-        first = _run(cluster, "auto", 0)
+        run = partial(_run, cluster, size_mb)
+        first = run("auto", 0)
         pairs = [
             # Under another kind, so that `auto` never learns from the very tasks that it runs.
-            (_run(cluster, "auto", seed), _run(cluster, f"{MOST_MB + 8}M", seed, "worst"))
+            (run("auto", seed), run(f"{MOST_MB + 8}M", seed, "worst"))
             for seed in range(1, RUNS + 1)
         ]
-        worst_first = _run(cluster, f"{MOST_MB + 8}M", 0, "worst")
+        worst_first = run(f"{MOST_MB + 8}M", 0, "worst")
     for name, some in (("with history", pairs), ("with no history", [(first, worst_first)])):
         print(f" --mem auto {name}; no task failed")
         report("seconds", [auto.seconds for auto, _ in some], 1)
@@ -52,9 +64,11 @@ def auto_memory() -> None:
         report("the node's peak, % of its memory", [100 * a.peak_mb / NODE_MB for a, _ in some], 1)
 
 
-def _run(cluster: Cluster, memory: str, seed: int, kind: str = "auto") -> _Run:
+def _run(cluster: Cluster, size_mb: _Sizes, memory: str, seed: int, kind: str = "auto") -> _Run:
     """Raises if a task fails."""
-    (cluster.cwd / "tasks.csv").write_text("events,mb\n" + "".join(_rows(random.Random(seed))))
+    (cluster.cwd / "tasks.csv").write_text(
+        "events,mb\n" + "".join(_rows(size_mb, random.Random(seed)))
+    )
     options = "--csv", "tasks.csv", "--feature", "events={events}", "--kind", kind, "--mem", memory
     with _peak_of_tasks(cluster.daemons()[0].pid) as peaks:
         seconds = cluster.seconds(
@@ -64,9 +78,9 @@ def _run(cluster: Cluster, memory: str, seed: int, kind: str = "auto") -> _Run:
     return _Run(seconds, ran_again, max(peaks) / 2**20)
 
 
-def _rows(draw: random.Random) -> Iterator[str]:
+def _rows(size_mb: _Sizes, draw: random.Random) -> Iterator[str]:
     for _ in range(TASKS):
-        typical_mb = math.exp(draw.uniform(math.log(LEAST_MB), math.log(MOST_MB)))
+        typical_mb = size_mb(draw)
         mb = min(max(typical_mb * draw.lognormvariate(0, NOISE), LEAST_MB), MOST_MB)
         yield f"{round(1000 * typical_mb)},{round(mb) - _PYTHON_MB}\n"
 

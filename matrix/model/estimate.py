@@ -7,6 +7,9 @@ from msgspec.structs import replace
 
 from matrix.model.resources import Positive
 
+UNMEASURED_BYTES = 16 << 20
+"""A launcher records no peak up to about this, as it cannot tell it from its own memory."""
+
 
 def amdahl(serial: float, cpus: float) -> float:
     """The run time on `cpus` cores, as a fraction of the time on one."""
@@ -50,13 +53,16 @@ class Estimate(Struct, frozen=True, array_like=True, gc=False):
     """What turns `seconds` into a mean, so that it can be summed over tasks."""
     by_model: "dict[int, Estimate] | None" = None
     """The times by `model_key`, if history knows several CPU models."""
+    is_growth_feared: bool = False
+    """No runs have shown `core_bytes`. A width is then chosen as if memory did not grow."""
 
     @property
     def mean_s(self) -> float | None:
         return self.seconds and self.seconds * self.mean_factor
 
-    def serial_on(self, cpu_model: str) -> float:
-        return (self.by_model or {}).get(model_key(cpu_model), self).serial
+    def planned_bytes(self, cpus: int) -> int:
+        """The memory by which a width is chosen, or 0 if there is no bound."""
+        return self.on(self.narrowest if self.is_growth_feared else cpus).upper_bytes or 0
 
     def on(self, cpus: int, cpu_model: str = "") -> "Estimate":
         """The estimate for so many cores of this model. Call it only on one that was stored.

@@ -225,6 +225,8 @@ class StealRequest(Struct, frozen=True, array_like=True):
     """How many tasks of each group it has waiting."""
     unwanted: tuple[int, ...]
     """Groups of which it wants no more."""
+    out_of_time: tuple[int, ...] = ()
+    """Groups of `--fill` of which it wants only tasks that are known to fit its time."""
 
 
 class Probe(PeerMessage, frozen=True, tag="Probe"):

@@ -8,9 +8,6 @@ from matrix.planning.regression import Features
 from matrix.planning.scaling import Growth, Observation, fit_growth
 from matrix.planning.series import Prediction, Series
 
-SMALL_BYTES = 16 << 20
-"""A launcher records no peak up to about this, as it cannot tell it from its own memory."""
-
 
 class Footprint(NamedTuple):
     """One task's memory at any width."""

@@ -5,8 +5,8 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
-from matrix.model.estimate import Estimate, model_key
-from matrix.planning.memory import SMALL_BYTES, Footprint, MemoryModel
+from matrix.model.estimate import UNMEASURED_BYTES, Estimate, model_key
+from matrix.planning.memory import Footprint, MemoryModel
 from matrix.planning.processors import Processors
 from matrix.planning.regression import Features
 from matrix.planning.sample import Sample
@@ -95,6 +95,7 @@ class Predictor:
             narrowest=memory.narrowest if memory else 1,
             mean_factor=work.mean / work.value if work.value else 1,
             by_model=by_model or None,
+            is_growth_feared=bool(memory and not memory.is_measured),
         )
 
     def _timed(self, work: Prediction, cpus: int, ranks: int, model: str | None) -> Estimate:
@@ -131,5 +132,5 @@ class Predictor:
 
 def _memory_of(sample: Sample, ranks: int) -> Observation:
     cpus = max(1, sample.cpus // (sample.ranks or ranks))
-    peak = sample.memory_bytes or SMALL_BYTES
+    peak = sample.memory_bytes or UNMEASURED_BYTES
     return Observation(peak, cpus, sample.features, sample.task, weight=sample.weight)

@@ -16,6 +16,8 @@ TASK = "echo {}; [ {} != wait ] || [ -e go ] || exec sleep 1000"
         ("--fill 01:30:00 --cpus 2 ./sim", 5400, ["./sim"]),
         ("--fill ./sim 2m", float("inf"), ["./sim", "2m"]),
         ("--cpus 2 --fill sleep 2", float("inf"), ["sleep", "2"]),
+        ("-kj 4 --fill ./sim", float("inf"), ["./sim"]),
+        ("-j4 --fill ./sim", float("inf"), ["./sim"]),
         ("--fill --file f", float("inf"), []),
         ("--file f --fill", float("inf"), []),
         ("--fill -- 7z a", float("inf"), ["7z", "a"]),

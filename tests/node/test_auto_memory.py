@@ -143,6 +143,17 @@ def test_a_machine_that_runs_out_before_its_node_costs_one_task_however_slowly_t
         assert guard.readings() == readings[1:]
 
 
+def test_a_small_task_does_not_fail_because_others_have_filled_the_machine(simulated):
+    cluster = simulated(node(4))
+    cluster.submit(1, 100, demand=AUTO)
+    cluster.world.run(1)
+    guard = cluster.fabric.up[0].node.memory
+    readings = [MemoryReading(11, 11, 10 << 20, 9 << 20, True, core_s=1)]
+    guard.on_report(0, Report(gauged=Gauged(readings, host_bytes=1 << 20)))
+    guard.act()
+    assert guard.readings() == readings
+
+
 def test_later_tasks_with_no_memory_do_not_starve_one_that_needs_what_they_use(simulated):
     cluster = simulated(node(4))
     job = cluster.submit(2, using(100, 900), demand=AUTO, estimates=predicted(950, 950))

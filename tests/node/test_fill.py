@@ -170,9 +170,30 @@ def test_a_plan_orders_the_tasks_of_several_specs(simulated):
 
 
 def test_a_long_queue_is_planned_only_once_few_of_its_tasks_fit(simulated, searches):
-    job = Filled(simulated(4), [50] * 2 + [1] * (MAX_PLANNED + 100), 1.9, max_cpus=None).run()
-    assert (len(job.done), job.cut_off) == (4, 0)
-    assert not searches
+    job = Filled(simulated(4), [50] * 2 + [1] * (MAX_PLANNED + 8), 4.9, max_cpus=None).run()
+    assert (len(job.done), job.cut_off) == (16, 0)
+    assert searches[0][0] > job.ends_at - 4
+    assert len(searches[0][1].problem.tasks) <= MAX_PLANNED
+
+
+def test_a_short_task_that_is_late_says_little_of_long_ones(simulated):
+    estimates = [estimate(0.01), *[estimate(20)] * 2]
+    cluster = simulated(1)
+    job = Filled(cluster, [1, 20, 20], 200, estimates=estimates, start_orders=[1, 2, 3])
+    assert cluster.finish(job.id, within_s=45).succeeded == 3
+
+
+def test_a_timeout_bounds_a_task_in_a_plan(simulated):
+    options = {"estimates": [Estimate(1, 5, 100)], "timeout_s": 8, "max_cpus": None}
+    assert len(Filled(simulated(1), [5] * 20, 20, **options).run().done) == 3
+
+
+def test_a_node_at_its_end_does_not_keep_taking_tasks_that_it_must_leave_out(simulated):
+    cluster = simulated(2, allocation="first", walltime=Walltime(25, 25))
+    cluster.add_pilot("later", 1, left_s=100_000)
+    Filled(cluster, [30] * 40, max_cpus=None, entry="n1")
+    cluster.world.run(15)
+    assert cluster.count("steals") <= 3
 
 
 @pytest.mark.slow

@@ -65,6 +65,11 @@ def test_with_more_work_than_fits_the_search_soon_prefers_tasks_that_waste_nothi
     [
         (Demand(max_cpus=8), {}, range(1, 9)),
         (Demand(max_cpus=64), {"upper_bytes": 300, "core_bytes": 50}, range(5, 17)),
+        (
+            Demand(max_cpus=64),
+            {"upper_bytes": 120, "core_bytes": 120, "is_growth_feared": True},
+            range(2, 17),
+        ),
         (Demand(max_cpus=8, per_node=Amount({GPUS: 1})), {}, range(4, 9)),
         (Demand(max_cpus=2, memory_bytes=800), {}, range(8, 9)),
         (Demand(memory_bytes=250), {}, range(3, 4)),

@@ -88,7 +88,7 @@ def model_runs(models=MODELS, widths=(1, 2, 8)):
 def test_a_new_host_gets_its_models_speed_and_curve(model):
     speed, serial = MODELS[model]
     estimate = Predictor(model_runs(), ["x"]).estimate({"x": 5}, None, 2)
-    assert estimate.serial_on(model) == pytest.approx(serial, abs=0.011)
+    assert estimate.on(estimate.cpus, model).serial == pytest.approx(serial, abs=0.011)
     for cpus in (1, 2, 16):
         there, truth = estimate.on(cpus, model), 5 * Curve(serial).time(cpus) / speed
         assert there.seconds == pytest.approx(truth, rel=0.04)

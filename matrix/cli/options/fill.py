@@ -41,5 +41,13 @@ class JobCommand(click.Command):
         while at < len(args) and args[at].startswith("-") and args[at] != "--":
             if args[at] == "--fill" and not _NUMBER_FIRST.fullmatch("".join(args[at + 1 : at + 2])):
                 args.insert(at + 1, _TO_THE_END)
-            at += 2 if args[at] in with_value else 1
+            at += 2 if _takes_next(args[at], with_value) else 1
         return super().parse_args(ctx, args)
+
+
+def _takes_next(word: str, with_value: set[str]) -> bool:
+    """Short options may be joined, as in -kj 4, and so may a value, as in -j4."""
+    if word.startswith("--"):
+        return word in with_value
+    takers = [f"-{letter}" in with_value for letter in word[1:]]
+    return any(takers) and not any(takers[:-1])

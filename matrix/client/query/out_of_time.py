@@ -40,6 +40,8 @@ class TimeCheck:
             was_stuck, self._checked_at = self._seemed_stuck, now
             has_end = any(one.pilot.walltime for one in self._session.pilots.values())
             stuck = self._stuck() if has_end or self._is_filled else None
+            if stuck and self._is_filled and not _accounts_for(stuck, summary, self._job.id):
+                stuck = None
             self._seemed_stuck = stuck is not None
             if was_stuck and stuck is not None:
                 raise self._give_up(summary, stuck)
@@ -72,6 +74,12 @@ class TimeCheck:
         ranges = (tasks for queue in queued if queue.job == job.id for tasks in queue.ranges)
         cut_off = sum(len(one) for one in ranges if one.attempts > one.failures + one.overflows)
         return unfilled(job, summary, cut_off)
+
+
+def _accounts_for(queued: list[Queued], summary: Summary, job: int) -> bool:
+    """False if some task is about to start, or has a result that is yet to be recorded."""
+    own = sum(len(tasks) for queue in queued if queue.job == job for tasks in queue.ranges)
+    return not own or own + summary.waiting + summary.done >= summary.total
 
 
 def unfilled(job: Job, summary: Summary, cut_off: int = 0) -> OutOfTime:

@@ -22,7 +22,7 @@ MOST_RERUNS = 50
 """A reservation grows to any node's size in fewer. Only a task that goes in circles gets here."""
 
 
-class Rerun(NamedTuple):
+class NextAttempt(NamedTuple):
     task: TaskRange
     elsewhere: str | None = None
     """A larger node, if it must go there."""
@@ -43,7 +43,7 @@ class MemoryReruns:
             peak_bytes = outcome.max_rss_bytes
             self._guard.learn(attempt.queue, peak_bytes, attempt.estimate, attempt.runner.cpus)
 
-    def plan(self, attempt: LiveAttempt, outcome: Outcome) -> Rerun | None:
+    def plan(self, attempt: LiveAttempt, outcome: Outcome) -> NextAttempt | None:
         """One that had the whole node goes to a larger one, or runs narrower. None: it fails."""
         task, cpus, demand = attempt.task, attempt.runner.cpus, attempt.queue.spec.demand
         if task.shortage and task.shortage.times >= MOST_RERUNS:
@@ -52,11 +52,11 @@ class MemoryReruns:
             attempt.runner.auto_bytes, (outcome.max_rss_bytes or 0) * (demand.ranks or 1)
         )
         if not self._guard.was_too_large(attempt.id):
-            return Rerun(after_shedding(task, had_bytes, cpus))
+            return NextAttempt(after_shedding(task, had_bytes, cpus))
         if larger := self._larger_node(attempt.queue):
-            return Rerun(after_shedding(task, had_bytes, cpus), larger)
+            return NextAttempt(after_shedding(task, had_bytes, cpus), larger)
         if demand.max_cpus and cpus > demand.cpus:
-            return Rerun(after_shedding(task, had_bytes, cpus // 2))
+            return NextAttempt(after_shedding(task, had_bytes, cpus // 2))
         return None
 
     def hand_over(self, job: int, task: TaskRange, receiver: str) -> None:

@@ -2,9 +2,12 @@
 
 import math
 
+from msgspec.structs import replace
+
 from matrix.formats.plans import PlanTask
 from matrix.model.estimate import Estimate
-from matrix.model.job import JobSpec
+from matrix.model.job import CHUNK_TASKS, JobSpec
+from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import Pilot
 from matrix.node.fill.correction import SLACK_S, Correction
@@ -26,7 +29,8 @@ class FilledJob:
         self._cpu_model = cpu_model
         self.correction = Correction()
         self.tasks: dict[int, PlanTask] = {}
-        """By position: those among which the plan has chosen. Empty if there is no plan."""
+        """By position: those that were last considered for a plan."""
+        self.has_plan = False
         self.planned: dict[int, int] = {}
         """By position, in order: the cores of the chosen tasks."""
         self.awaits_plan = self.left_s < math.inf
@@ -39,8 +43,9 @@ class FilledJob:
     def left_for(self, pilot: Pilot) -> float:
         return min(self.until, pilot.stops_at) - self._peers.unix_time
 
-    def set_plan(self, tasks: dict[int, PlanTask], planned: dict[int, int]) -> None:
-        self.tasks, self.planned, self.awaits_plan = tasks, planned, False
+    def set_plan(self, tasks: dict[int, PlanTask], planned: dict[int, int] | None) -> None:
+        self.tasks, self.planned = tasks, planned or {}
+        self.has_plan, self.awaits_plan = planned is not None, False
 
     def add_to_plan(self, position: int) -> None:
         self.planned[position] = int(self.cores_in_time(position, self.left_s))
@@ -58,13 +63,17 @@ class FilledJob:
         self.correction.add(there, seconds)
 
     def sizes(self, spec: JobSpec, estimate: Estimate, least_cores: int = 1) -> TaskSizes:
+        def correct(there: Estimate) -> Estimate:
+            found = self.correction.of(there)
+            return found if spec.timeout_s is None else _until(found, spec.timeout_s)
+
         return TaskSizes(
             spec.demand,
             estimate,
             self._capacity,
             self._cpu_model,
             least_cores=least_cores,
-            correct=self.correction.of,
+            correct=correct,
         )
 
     def expected_s(self, spec: JobSpec, estimate: Estimate | None, cores: int) -> float | None:
@@ -82,18 +91,22 @@ class FilledJob:
         needed_s = (there and there.upper_s) or (self.correction.typical_s or 0.0) + SLACK_S
         return min(needed_s, spec.timeout_s or math.inf)
 
-    def widest(self, spec: JobSpec) -> int:
-        demand = spec.demand
-        return max(demand.cpus, min(demand.max_cpus or 0, self._capacity[CORES]))
+    def widest(self, spec: JobSpec, tasks: TaskRange | None = None) -> int:
+        """A task that was shed gets no more cores than its memory allows."""
+        most = tasks.shortage.most_cpus if tasks and tasks.shortage else self._capacity[CORES]
+        return max(spec.demand.cpus, min(spec.demand.max_cpus or 0, most, self._capacity[CORES]))
 
-    def widest_now(self, spec: JobSpec, position: int) -> int:
+    def widest_now(self, spec: JobSpec, tasks: TaskRange, offset: int) -> int:
         """A task that is late for its plan must not keep ever more cores idle while it waits."""
-        planned = self.planned.get(position)
-        return min(math.ceil(LEEWAY * (planned or self.widest(spec))), self.widest(spec))
+        widest = self.widest(spec, tasks)
+        planned = self.planned.get(tasks.chunk * CHUNK_TASKS + offset, widest)
+        return min(math.ceil(LEEWAY * planned), widest)
 
-    def width_in_time(self, spec: JobSpec, estimate: Estimate | None, least: int) -> int:
+    def width_in_time(
+        self, spec: JobSpec, tasks: TaskRange, estimate: Estimate | None, least: int
+    ) -> int:
         """The fewest cores, from `least` on, with which the task ends in time; or else all."""
-        widths, left_s = range(least, widest := self.widest(spec)), self.left_s
+        widths, left_s = range(least, widest := self.widest(spec, tasks)), self.left_s
         return next((n for n in widths if self.needed_s(spec, estimate, n) <= left_s), widest)
 
     def cores_in_time(self, position: int, left_s: float) -> float:
@@ -101,6 +114,11 @@ class FilledJob:
         task = self.tasks.get(position)
         widths = task.widths_within(left_s) if task else ()
         return widths[0] if widths else math.inf
+
+
+def _until(estimate: Estimate, timeout_s: float) -> Estimate:
+    seconds, upper_s = estimate.seconds or timeout_s, estimate.upper_s or timeout_s
+    return replace(estimate, seconds=min(seconds, timeout_s), upper_s=min(upper_s, timeout_s))
 
 
 def _width(spec: JobSpec, cores: int) -> int:

@@ -5,6 +5,7 @@ The search is an order to the shell, which answers with `on_planned`. One is und
 
 import itertools
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -137,7 +138,7 @@ class FillPlanner:
         self._charge(self._clock.now - search.began)
         if fill := self._queues.filled.get(search.job):
             if plan is None:
-                self._drop_plan(search.job, fill, search.tasks)
+                self._drop_plan(search.job, fill, search.tasks, search.tasks)
             else:
                 self._follow(search.job, fill, search.tasks, plan)
 
@@ -186,7 +187,7 @@ class FillPlanner:
         busy = self._busy(fill.left_s)
         usual = [(fitting[at], one.cpus) for _, t, one in known if (at := position(t)) in fitting]
         if plans.has_room_to_spare(usual, cores, busy, fill.left_s):
-            self._drop_plan(job, fill, fill.tasks | fitting)
+            self._drop_plan(job, fill, tasks, fitting if found else fill.tasks)
             return
         seconds = min(max(SEARCH_SHARE * fill.left_s, SHORTEST_SEARCH_S), LONGEST_SEARCH_S)
         queued = {position(task) for _, task in found if task.lane == NoLane.ANY_SLOT}
@@ -194,7 +195,7 @@ class FillPlanner:
         problem = Problem(cores, fill.left_s, list(fitting.values()), busy)
         self._search = _Search(next(self._ids), job, tasks, now)
         self._order = PlanOrder(self._search.id, problem, earlier, seconds, seconds + START_S)
-        if not fill.tasks:
+        if not fill.has_plan:
             fill.await_plan()
             planning.waits_until = now + 4 * self._order.answer_s
             self._wake.set_within(planning.waits_until - now)
@@ -250,11 +251,14 @@ class FillPlanner:
                 deferred=self._situation(queues).deferred
             )
 
-    def _drop_plan(self, job: int, fill: FilledJob, tasks: dict[int, PlanTask]) -> None:
+    def _drop_plan(
+        self, job: int, fill: FilledJob, tasks: dict[int, PlanTask], freed: Container[int]
+    ) -> None:
+        """The tasks in `freed` are no longer left out."""
         for queue in self._plannable(job):
-            if left_out := [task for task in plans.deferred(queue) if position(task) in tasks]:
+            if left_out := [task for task in plans.deferred(queue) if position(task) in freed]:
                 self._queues.requeue(queue, plans.take(queue, left_out))
-        fill.set_plan({}, {})
+        fill.set_plan(tasks, None)
 
     def _plannable(self, job: int) -> list[RunQueue]:
         return list(filter(plans.is_plannable, self._queues.of_job(job)))

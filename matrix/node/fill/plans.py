@@ -129,26 +129,30 @@ def for_idle_cores(queue: RunQueue, fill: FilledJob, cores: int, left_s: float) 
 
     The longest come first.
     """
+    if left_s < queue.deferred_s:
+        return []
     fitting = [
         task for task in deferred(queue) if fill.cores_in_time(position(task), left_s) <= cores
     ]
     return sorted(fitting, key=lambda task: -fill.tasks[position(task)].serial_s)
 
 
-def for_thief(queue: RunQueue, fill: FilledJob, cores: int, left_s: float) -> list[TaskRange]:
+def for_thief(
+    queue: RunQueue, fill: FilledJob, cores: int, left_s: float, *, is_wary: bool
+) -> list[TaskRange]:
     """What a node with so many idle cores may take. It could start each, so none comes back.
 
-    That is half of what the plan has left out. Failing that, it is the plan's last tasks, but only
-    as many as would start at once.
+    That is half of what the plan has left out. Failing that, it is the last tasks, but only as many
+    as would start at once. A thief that `is_wary` gets none whose time is unknown.
     """
     if left_out := for_idle_cores(queue, fill, cores, left_s):
         return left_out[::2]
     taken = []
-    for task in queue.tasks.from_last(NoLane.ANY_SLOT):
-        needed = max(
-            fill.cores_in_time(position(task), left_s), fill.planned.get(position(task), 0)
-        )
-        if needed <= cores:
+    for task in itertools.islice(queue.tasks.from_last(), MAX_PLANNED):
+        needed = fill.cores_in_time(at := position(task), left_s)
+        if at not in fill.tasks and not is_wary:
+            needed = queue.spec.demand.cpus
+        if (needed := max(needed, fill.planned.get(at, 0))) <= cores:
             taken.append(task)
             cores -= int(needed)
     return taken

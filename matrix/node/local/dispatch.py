@@ -105,7 +105,9 @@ class Dispatcher:
         is_first, attempts = not window.is_contested, queue.attempts
         awaited = self._start_tasks(queue, need, window)
         if queue.spec.demand.is_memory_auto and (first := self._awaited.get(queue)):
-            self._gaps.fill(queue, need, window, partial(self._start_tasks, queue, need, window))
+            self._gaps.fill(
+                queue, need, window, partial(self._start_tasks, queue, need, window, only_one=True)
+            )
             self._awaited[queue] = first
         if is_first:
             self._fill_backlogs(queue, need)
@@ -117,7 +119,9 @@ class Dispatcher:
         if awaited and queue.startable:
             window.protect(self._memory.to_protect(awaited))
 
-    def _start_tasks(self, queue: RunQueue, need: Amount, window: BackfillWindow) -> Amount | None:
+    def _start_tasks(
+        self, queue: RunQueue, need: Amount, window: BackfillWindow, *, only_one: bool = False
+    ) -> Amount | None:
         """Start the tasks that fit. Returns the resources to keep from later queues, if any."""
         if self._awaited:
             self._awaited.pop(queue, None)
@@ -149,6 +153,8 @@ class Dispatcher:
             ):
                 self._awaited[queue] = size
                 return size
+            if only_one:
+                break
         return None
 
     def _size(
@@ -174,7 +180,9 @@ class Dispatcher:
             usual = estimate.cpus if estimate and is_alone else demand.cpus
             cores = moulded(at(demand.cpus), demand, usual, capacity, free, queue.startable)[CORES]
         cores = self._memory.width(queue, cores, tasks, estimate)
-        return at(queue.fill.width_in_time(queue.spec, estimate, cores) if queue.fill else cores)
+        if queue.fill:
+            cores = queue.fill.width_in_time(queue.spec, tasks, estimate, cores)
+        return at(cores)
 
     def _is_anothers_turn(self, queue: RunQueue, tasks: TaskRange) -> bool:
         """A plan orders the tasks of all its job's queues, and a pass serves each queue once."""

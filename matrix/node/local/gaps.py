@@ -34,7 +34,7 @@ class MemoryGaps:
     def fill(
         self, queue: RunQueue, need: Amount, window: BackfillWindow, start: Callable[[], object]
     ) -> None:
-        """The queue's first task does not fit. `start` starts tasks from the front of the queue."""
+        """The queue's first task does not fit. `start` starts the one at the queue's front."""
         first, room = next(queue.upcoming(), None), window.available()
         if first is None or room[CORES] < need[CORES] or not _may_be_passed(queue, first):
             return

@@ -7,14 +7,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from matrix.model.estimate import Estimate
+from matrix.model.estimate import UNMEASURED_BYTES, Estimate
 from matrix.model.records import Shortage, TaskRange
 from matrix.model.resources import CORES, MEMORY, Amount, Demand
 
 GROWTH = 1.5
 """A task that was shed gets this many times what it had used or reserved."""
-UNMEASURED_BYTES = 16 << 20
-"""A task whose peak is unknown used no more than about this."""
 _PEAKS_KEPT, _ENOUGH_PEAKS = 32, 4
 _MARGIN, _DEVIATIONS = 1.1, 3
 

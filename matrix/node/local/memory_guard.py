@@ -8,13 +8,13 @@ import math
 from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
-from matrix.model.estimate import Estimate
+from matrix.model.estimate import UNMEASURED_BYTES, Estimate
 from matrix.model.launcher_messages import Gauge, MemoryReading, Report, Shed, Slot
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, MEMORY, Amount, memory_headroom
 from matrix.node.attempts.attempt import LiveAttempt
 from matrix.node.local.launchers import Launchers
-from matrix.node.local.memory import UNMEASURED_BYTES, RecentPeaks, width_for_memory, with_memory
+from matrix.node.local.memory import RecentPeaks, width_for_memory, with_memory
 from matrix.node.local.shedding import is_too_large, victims
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.local.waiting import WaitingTasks
@@ -170,7 +170,11 @@ class MemoryGuard:
 
     def _shed_victims(self) -> None:
         found = victims(self.readings(), self._limit_bytes(), self._headroom, self._waiting)
+        is_ours = sum(one.used_bytes for one in self.readings()) > self._node_bytes - self._headroom
         for victim, is_final in found:
+            # Others have filled the machine. To fail a small task for that would help nobody.
+            if is_final and not is_ours and victim.used_bytes < self._node_bytes // 4:
+                continue
             self._shed[victim.attempt] = is_final
             launcher = next(number for number, some in self._readings.items() if victim in some)
             self._launchers.ask(launcher, Shed(victim.attempt))

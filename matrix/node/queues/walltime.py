@@ -9,7 +9,7 @@ import math
 
 from matrix.model.estimate import Estimate
 from matrix.model.events import Deferred, LeftOut, spans_of
-from matrix.model.job import CHUNK_TASKS, JobSpec
+from matrix.model.job import JobSpec
 from matrix.model.records import TaskRange
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import FRESH
@@ -113,7 +113,7 @@ class WalltimeLimit:
         shortest_s = math.inf
         while len(deferred) < DEFERRED_AT_ONCE and (tasks := next(queue.upcoming(), None)):
             inputs = self._queues.inputs(queue, tasks.chunk)
-            if not (inputs and self._must_wait(queue, tasks.chunk, tasks.start, inputs)):
+            if not (inputs and self._must_wait(queue, tasks, tasks.start, inputs)):
                 break
             shortest_s = min(shortest_s, _shortest_s(queue, inputs.chunk.estimate(tasks.start)))
             are_alike = len(inputs.chunk.estimates or ()) <= 1
@@ -126,14 +126,14 @@ class WalltimeLimit:
     def count_in_time(self, queue: RunQueue, tasks: TaskRange, inputs: Inputs, count: int) -> int:
         """How many of a range's first `count` tasks come before any that would be cut off."""
         offsets = range(tasks.start, tasks.stop)[:count]
-        late = (at for at in offsets if self._must_wait(queue, tasks.chunk, at, inputs))
+        late = (at for at in offsets if self._must_wait(queue, tasks, at, inputs))
         return next(late, offsets.stop) - tasks.start
 
-    def _must_wait(self, queue: RunQueue, chunk: int, offset: int, inputs: Inputs) -> bool:
+    def _must_wait(self, queue: RunQueue, tasks: TaskRange, offset: int, inputs: Inputs) -> bool:
         """Whether a task should be left for a node with more time."""
         spec, estimate = queue.spec, inputs.chunk.estimate(offset)
         if fill := queue.fill:
-            cpus = fill.widest_now(spec, chunk * CHUNK_TASKS + offset)
+            cpus = fill.widest_now(spec, tasks, offset)
             if estimate and queue.startable > MAX_PLANNED:
                 cpus = estimate.cpus
             is_late = fill.needed_s(spec, estimate, cpus) > fill.left_s

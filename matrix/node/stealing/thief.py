@@ -235,16 +235,22 @@ class Thief:
             spare=self._spare,
             queued={queue.group: queue.stealable for queue in queues},
             unwanted=(*enough, *self._health.avoided_groups, *sorted(want.refused)),
+            out_of_time=tuple(queue.group for queue in queues if _has_stolen_in_vain(queue)),
         )
 
     def _has_enough(self, queue: RunQueue) -> bool:
         """A node that has had to defer a group's tasks would only defer more of them.
 
-        But under `--fill` it is given only what fits its idle cores, once its own plan has run out.
+        But under `--fill` it can ask for those that fit, once its own plan has run out.
         """
         if queue.need is None:
             return queue.is_multi_node
-        if queue.fill and queue.fill.tasks:
+        if queue.fill and queue.fill.has_plan:
             return queue.startable > 0
         is_out_of_time = queue.is_deferred and not queue.fill
         return queue.startable >= self._capacity // queue.need or is_out_of_time
+
+
+def _has_stolen_in_vain(queue: RunQueue) -> bool:
+    """Whether it has had to leave out all the tasks of `--fill` that last came."""
+    return bool(queue.fill) and queue.is_deferred and queue.advanced_at <= queue.arrived_at

@@ -135,10 +135,11 @@ class Victim:
                 if count := self._multi_node_for(thief, request, queue):
                     counts[queue] = _Surplus(count)
                 continue
-            if (fill := queue.fill) and fill.tasks and not queue.spec.max_running:
-                idle = request.spare[CORES] if request.spare // need else 0
-                left_s = fill.left_for(self._peers.pilot_of(thief))
-                if idle and (chosen := plans.for_thief(queue, fill, idle, left_s)):
+            if (
+                queue.fill
+                and (chosen := self._in_time_for(thief, request, queue, need)) is not None
+            ):
+                if chosen:
                     counts[queue] = _Surplus(len(chosen), chosen=chosen)
                 continue
             deferred = self._deferred_for(thief, queue)
@@ -173,6 +174,18 @@ class Victim:
             ):
                 counts[queue] = _Surplus(len(near), near)
         return counts
+
+    def _in_time_for(
+        self, thief: str, request: StealRequest, queue: RunQueue, need: Amount
+    ) -> list[TaskRange] | None:
+        """What it gets of a `--fill` job. None if time is short on neither side."""
+        fill, is_wary = queue.fill, queue.group in request.out_of_time
+        if fill is None or not (is_wary or (fill.has_plan and plans.is_plannable(queue))):
+            return None
+        if queue.spec.max_running or not request.spare // need:
+            return [] if is_wary or not queue.spec.max_running else None
+        left_s = fill.left_for(self._peers.pilot_of(thief))
+        return plans.for_thief(queue, fill, request.spare[CORES], left_s, is_wary=is_wary)
 
     def _cut(self, queue: RunQueue, wanted: int) -> int:
         if not _runs_here(queue):

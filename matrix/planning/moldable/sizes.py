@@ -1,7 +1,7 @@
 """What a job's task would take of one node at each width, and how a plan sees that."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
 from matrix.formats.plans import PlanTask
@@ -35,6 +35,8 @@ class TaskSizes:
         self._correct = correct
         self._need = demand.need(demand.ranks or 1, capacity)
         widths = range(demand.cpus, min(demand.max_cpus or demand.cpus, capacity[CORES]) + 1)
+        if capacity[MEMORY]:
+            widths = widths[: max(1, bisect_right(widths, capacity[MEMORY], key=self._memory))]
         too_narrow = bisect_left(widths[:-1], True, key=lambda cpus: self._counts_as(cpus) <= cpus)
         self.widths = widths[too_narrow:]
         """The values that `MATRIX_CPUS` may have."""
@@ -67,10 +69,11 @@ class TaskSizes:
         task = PlanTask(name, serial_s, fixed_s / serial_s, widths, bound if is_bounded else None)
         return task.within(window_s)
 
+    def _memory(self, cpus: int) -> int:
+        return self._need[MEMORY] or self._estimate.planned_bytes(cpus) * (self._demand.ranks or 1)
+
     def _counts_as(self, cpus: int) -> int:
-        need, capacity = self._need, self._capacity
-        if not need[MEMORY] and (predicted := self._estimate.on(cpus, self._cpu_model).upper_bytes):
-            need = need.with_count(MEMORY, predicted * (self._demand.ranks or 1))
+        need, capacity = self._need.with_count(MEMORY, self._memory(cpus)), self._capacity
         shares = [n / capacity[name] for name, n in need.counts.items() if capacity[name]]
         if need.gpu_shares:
             shares.append(need.gpu_parts / capacity.gpu_parts)

@@ -17,6 +17,7 @@ from matrix.client import access
 from matrix.client.query.reader import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.description import EarlierWork, JobDescription, submit_described
+from matrix.client.submit.start_order import SAMPLED_TASKS
 from matrix.client.tables import reopening_reader
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
@@ -42,7 +43,9 @@ def run_sample(
     description = _describe(description, sample)
     # Ancestors that have succeeded are inherited, so that their children's runs name them.
     earlier = EarlierWork(resume=options.resume and any(sample.parents))
-    submit = partial(submit_described, description=description, earlier=earlier, say=say, owns=True)
+    submit = partial(
+        submit_described, description=description, earlier=earlier, say=_say, owns=True
+    )
     with ExitStack() as opened, ExitStack() as while_running:
         source: Session | QueueWatch
         if access.goes_to_queue(directory):
@@ -75,12 +78,20 @@ def _describe(whole: JobDescription, sample: ListedTasks) -> JobDescription:
         spec if spec_id in used else replace(spec, demand=Demand(), timeout_s=None)
         for spec_id, spec in enumerate(whole.ordering.specs)
     ]
+    # Under `longest` every task is measured, and history reads them all.
+    order = "longest" if len(sample) > SAMPLED_TASKS else whole.ordering.order
     return whole._replace(
         spec=specs[0],
         chunks=iter(sample.chunks),
-        ordering=whole.ordering._replace(specs=specs),
+        ordering=whole.ordering._replace(specs=specs, order=order),
         specs=[named._replace(spec=spec) for named, spec in zip(whole.specs, specs, strict=False)],
     )
+
+
+def _say(message: str) -> None:
+    """The order of a sample is no concern of the user's, who may not have chosen it."""
+    if not message.startswith("--order"):
+        say(message)
 
 
 def _follow(source: "Session | QueueWatch", reader: JobReader, while_running: ExitStack) -> int:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import deque
+from collections.abc import Sequence
 from statistics import NormalDist
 
 CONFIDENCE = 0.95
@@ -11,6 +12,7 @@ TINY, HUGE = 1e-3, 1e18
 _WARM_UP = 0.25
 """The first predictions were made from too little to say how good the next will be."""
 _MAX_STRETCH = 2.0
+_ENOUGH_FOR_MEAN = 30
 _sigmas = NormalDist().inv_cdf
 
 
@@ -49,9 +51,18 @@ class Misses:
         """It is wider while there are few ratios."""
         return max(MARGIN, 1 + 1 / (self._count + 1))
 
-    @property
-    def mean_factor(self) -> float:
-        return max(self._actual, TINY) / max(self._predicted, TINY)
+    def mean_factor(self, recent: Sequence[tuple[float, float, float]]) -> float:
+        """`recent` has each of the latest values' present prediction, the value, and its weight.
+
+        Misses from a change of speed must not count again once the prediction has caught up. So
+        the latest values decide if they are enough, and otherwise bound what the misses say.
+        """
+        if len(recent) >= _ENOUGH_FOR_MEAN:
+            actual = sum(weight * value for _, value, weight in recent)
+            return max(actual, TINY) / max(sum(weight * now for now, _, weight in recent), TINY)
+        factor = max(self._actual, TINY) / max(self._predicted, TINY)
+        ratios = [max(value, TINY) / max(now, TINY) for now, value, _ in recent] or [factor]
+        return min(max(factor, min(1, *ratios)), max(1, *ratios))
 
     def _sum(self, predicted: float, value: float, weight: float) -> None:
         self._weight += weight

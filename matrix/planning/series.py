@@ -6,6 +6,7 @@ far answer, so a feature that says nothing is not used, and nothing has to be tu
 
 import math
 from bisect import insort
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from statistics import median
 from typing import NamedTuple
@@ -19,6 +20,8 @@ _NEGLIGIBLE, _CLOSE = 0.01, 0.5
 """Weights, beside the best method's 1."""
 _NO_ERROR = 1e-12
 _BEYOND_LARGEST = 2
+_RENEWALS = 8
+"""A mean is worked out anew so many times while the recent values are replaced."""
 
 
 class Tuning(NamedTuple):
@@ -55,6 +58,14 @@ class _Blend(NamedTuple):
     """Of the methods that count nearly as much."""
 
 
+class _Value(NamedTuple):
+    features: Features
+    task: Hashable
+    value: float
+    weight: float
+    rest: float
+
+
 class Series:
     """Adding a value and predicting one each take a few searches of sorted lists."""
 
@@ -87,6 +98,8 @@ class Series:
         """Those of the blend, and those of the median, which needs no feature."""
         self._own = _Repeats("this task's own runs", 1, REPEATS)
         self._alike = _Repeats("the runs with the same features", 2, recent)
+        self._latest: deque[_Value] = deque(maxlen=recent)
+        self._mean_factors: dict[Misses, float] = {}
 
     def __len__(self) -> int:
         return len(self._values)
@@ -94,18 +107,22 @@ class Series:
     def predict(self, features: Features, task: Hashable = None) -> Prediction:
         """Needs one earlier value or more. Equal `task`s are one command on the same input."""
         if self._own.lead >= 0 and (value := self._own.at(task)) is not None:
-            return self._own.around(value, self._misses)
+            factor = self._mean_factor(self._own.misses, lambda one: self._own.at(one.task))
+            return self._own.around(value, self._misses, factor)
         if self._alike.lead > 0 and (value := self._alike.at(self._key(features))) is not None:
-            return self._alike.around(value, self._misses)
-        value, method, highest = self._blend(lambda name: self._methods[name](features))
+            alike = self._alike
+            factor = self._mean_factor(alike.misses, lambda one: alike.at(self._key(one.features)))
+            return alike.around(value, self._misses, factor)
+        value, method, highest = self._blend_at(features)
         misses = self._misses
-        upper, mean = max(value * misses.high, highest) * misses.margin, value * misses.mean_factor
+        upper = max(value * misses.high, highest) * misses.margin
+        mean = value * self._mean_factor(misses, lambda one: self._blend_at(one.features).value)
         if method != self._best_first[0]:
             # Those misses are mostly of a better method, which cannot answer for this task.
             blind, usual = self._blind_misses, middle(self._sorted)
             upper = max(upper, usual * blind.high * blind.margin)
             if not any(name in features for name in self._names):
-                mean = usual * blind.mean_factor
+                mean = usual * self._mean_factor(blind, lambda _: usual)
         if method in self._medians:
             # The ratios of a few unlike values would put the bound far beyond them all.
             upper = min(upper, _BEYOND_LARGEST * max(self._sorted[-1], highest))
@@ -136,10 +153,26 @@ class Series:
         self._own.add(task, value)
         self._alike.add(key, value)
         self._values.append(value)
+        self._latest.append(_Value(features, task, value, weight, rest))
+        if len(self._values) % math.ceil(self._recent / _RENEWALS) == 0:
+            self._mean_factors.clear()
         insort(self._sorted, value)
         self._lately = median(self._values[-self._recent :])
         for fit in self._fits:
             fit.add(features, value)
+
+    def _mean_factor(self, misses: Misses, predict: Callable[[_Value], float | None]) -> float:
+        if misses not in self._mean_factors:
+            recent = [
+                (now + one.rest, one.value + one.rest, one.weight)
+                for one in self._latest
+                if (now := predict(one)) is not None
+            ]
+            self._mean_factors[misses] = misses.mean_factor(recent)
+        return self._mean_factors[misses]
+
+    def _blend_at(self, features: Features) -> _Blend:
+        return self._blend(lambda name: self._methods[name](features))
 
     def _key(self, features: Features) -> Hashable:
         key = tuple(map(features.get, self._names))
@@ -180,7 +213,7 @@ class _Repeats:
         self._values: dict[Hashable, list[float]] = {}
         self._medians: dict[Hashable, float] = {}
         self.at = self._medians.get
-        self._misses = Misses()
+        self.misses = Misses()
         self.lead = 0.0
         """How much less error they have had than the blend."""
 
@@ -192,16 +225,16 @@ class _Repeats:
 
     def score(self, key: Hashable, blend: float, value: float, weight: float, rest: float) -> None:
         if (guess := self.at(key)) is not None:
-            self._misses.add(guess + rest, value + rest, weight)
+            self.misses.add(guess + rest, value + rest, weight)
             self.lead += abs(blend - value) - abs(guess - value)
 
-    def around(self, value: float, others: Misses) -> Prediction:
+    def around(self, value: float, others: Misses, mean_factor: float) -> Prediction:
         """Few repeats need no wide margin if the blend has shown how little noise there is."""
-        own = self._misses
+        own = self.misses
         # The noise is in the earlier value as well as in the next.
         shown = max(own.high, others.high ** math.sqrt(2)) * others.margin
         upper = value * min(own.high * own.margin, shown)
-        return Prediction(value, _bounded(upper), self._method, value * own.mean_factor)
+        return Prediction(value, _bounded(upper), self._method, value * mean_factor)
 
 
 def _bounded(value: float) -> float:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from matrix.model.estimate import Estimate
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount
 from matrix.planning.forecast import pooled_graph_makespan, pooled_makespan
-from matrix.quote.planned import PlannedJob
+from matrix.quote.planned import QuotedJob
 from matrix.quote.run_times import Draw, KindBasis
 from matrix.quote.simulated import PlannedTask
 
@@ -18,7 +18,7 @@ _BETWEEN_S = 0.002
 """From one task's end to the next one's start."""
 
 
-class Start(NamedTuple):
+class QuotedStart(NamedTuple):
     place: int
     cpus: int
     """Per rank."""
@@ -29,8 +29,8 @@ class Forecast:
 
     def __init__(
         self,
-        job: PlannedJob,
-        starts: Sequence[Start],
+        job: QuotedJob,
+        starts: Sequence[QuotedStart],
         kinds: Sequence[KindBasis],
         node: Amount,
         least_shares: Sequence[float] = (),
@@ -86,7 +86,7 @@ class Forecast:
 
 
 def _shares(
-    job: PlannedJob, starts: Sequence[Start], node: Amount, least_shares: Sequence[float]
+    job: QuotedJob, starts: Sequence[QuotedStart], node: Amount, least_shares: Sequence[float]
 ) -> list[float]:
     """The nodes that each task keeps from others, by what it takes most of."""
 

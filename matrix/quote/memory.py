@@ -7,10 +7,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from matrix.formats.wording import printable, size
+from matrix.model.errors import InputError
+from matrix.model.job import JobSpec
 from matrix.model.resources import MEMORY, Amount
-from matrix.quote.forecast import Start
-from matrix.quote.planned import PlannedJob
+from matrix.quote.forecast import QuotedStart
+from matrix.quote.planned import QuotedJob
 from matrix.quote.run_times import KnownTask
+from matrix.quote.tasks import ListedTasks
 
 SIGMAS = 3
 
@@ -24,10 +28,35 @@ class MemoryNeed(NamedTuple):
     """How many tasks have an upper bound above their `--mem`."""
 
 
+def refuse_too_large(
+    specs: Sequence[JobSpec], tasks: ListedTasks, known: Sequence[KnownTask], node: Amount
+) -> None:
+    """`--mem auto` gives a task a whole node at most, so one that needs more would be killed."""
+    demands = (specs[one.spec_id_at(at)].demand for one in tasks.chunks for at in range(len(one)))
+    most, its_kind = 0.0, b""
+    for demand, (kind, (predictor, features, likeness)) in zip(demands, known, strict=True):
+        if demand.is_memory_auto and predictor:
+            found = predictor.memory(features, likeness, demand.cpus, demand.ranks or 1)
+            if found and (needed := found.value * (demand.ranks_per_node or 1)) > most:
+                most, its_kind = needed, kind
+    if most > node[MEMORY] > 0:
+        raise InputError(
+            f"by history, a task of `{printable(its_kind, 60)}` needs {size(int(most))}, and a "
+            f"node has {size(node[MEMORY])}.\nQuote for more --node-mem."
+        )
+
+
 def memory_need(
-    job: PlannedJob, known: Sequence[KnownTask], starts: Sequence[Start], node: Amount
+    job: QuotedJob,
+    known: Sequence[KnownTask],
+    starts: Sequence[QuotedStart],
+    node: Amount,
+    times_over: float,
 ) -> MemoryNeed | None:
-    """None if no run's memory was measured, as happens with the shortest."""
+    """None if no run's memory was measured, as happens with the shortest.
+
+    Each task stands for `times_over` of the whole job's.
+    """
 
     @cache
     def ranks_on_node(spec_id: int, cpus: int) -> int:
@@ -54,8 +83,10 @@ def memory_need(
     loads = []
     for (spec_id, cpus), sizes in by_sort.items():
         load = _together(sizes, ranks_on_node(spec_id, cpus))
-        loads.append(min(load, node[MEMORY]) if job.specs[spec_id].demand.is_memory_auto else load)
-    return MemoryNeed(max(uppers), max(loads), over_limit)
+        if job.specs[spec_id].demand.is_memory_auto:  # Fewer run at once, but at least one.
+            load = min(load, max(node[MEMORY], *sizes))
+        loads.append(load)
+    return MemoryNeed(max(uppers), max(loads), round(over_limit * times_over))
 
 
 def _together(sizes: Sequence[int], count: int) -> int:

@@ -16,7 +16,7 @@ from matrix.quote.simulated import PlannedTask
 from matrix.quote.tasks import ListedTasks
 
 
-class PlannedJob:
+class QuotedJob:
     def __init__(
         self,
         ordering: OrderingOptions,
@@ -24,10 +24,12 @@ class PlannedJob:
         history: History,
         capacities: Sequence[Amount],
         kinds: Sequence[KindBasis],
+        *,
+        is_part: bool,
     ) -> None:
-        """`kinds` has each task's."""
+        """`kinds` has each task's. With `is_part`, the tasks stand for a larger job."""
         planner = StartOrderPlanner(ordering, history, capacities, lambda message: None)
-        chunks = list(planner.arrange(iter(tasks.chunks)))
+        chunks = list(planner.arrange(iter(tasks.chunks), is_part=is_part))
         start_orders = [one for chunk in chunks for one in chunk.start_orders or [0] * len(chunk)]
         if planner.order == "random":  # The same inputs give the same quote.
             start_orders = start_orders_of(Random(0).sample(range(len(tasks)), len(tasks)))

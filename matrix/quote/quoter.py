@@ -11,12 +11,12 @@ from matrix.client.history.samples import History
 from matrix.client.submit.start_order import ESTIMATED_TASKS, OrderingOptions
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, Amount
-from matrix.quote.forecast import Forecast, Start
-from matrix.quote.memory import MemoryNeed, memory_need
+from matrix.quote.forecast import Forecast, QuotedStart
+from matrix.quote.memory import MemoryNeed, memory_need, refuse_too_large
 from matrix.quote.nodes import fewest_nodes
-from matrix.quote.planned import PlannedJob
+from matrix.quote.planned import QuotedJob
 from matrix.quote.run_times import Draw, KnownTask, RunTimes
-from matrix.quote.schedule import schedule_of
+from matrix.quote.schedule import MODEL_NODES, schedule_of
 from matrix.quote.tasks import ListedTasks
 
 MAX_NODES = 4096
@@ -38,7 +38,7 @@ class Quote(NamedTuple):
     """Of all the nodes' cores until the makespan, busy or not."""
     memory: MemoryNeed | None = None
     is_whole: bool = True
-    """As in `Schedule`."""
+    """As in `CorrectedForecast`."""
 
 
 def quoted_part(tasks: ListedTasks, left: Sequence[int]) -> ListedTasks:
@@ -64,6 +64,7 @@ class Quoter:
         total: int,
     ) -> None:
         """`tasks` stand for `total`, and each fits some number of such nodes."""
+        refuse_too_large(ordering.specs, tasks, known, node)
         if total > len(tasks):  # As `run` does with so many.
             ordering = ordering._replace(order=ordering.order or "given")
         self._ordering, self.tasks, self._history, self._node = ordering, tasks, history, node
@@ -75,6 +76,7 @@ class Quoter:
         self._draws = [self.run_times.draw(random) for _ in range(count)]
         self.fewest = max(fewest_nodes(spec.demand, node) or 1 for spec in ordering.specs)
         """The fewest nodes that every task fits."""
+        self.is_simulated = self.fewest <= MODEL_NODES
         self.max_running = ordering.specs[0].max_running
         self.is_moldable = ordering.is_moldable
         self.is_large = len(tasks) > LARGE_TASKS
@@ -155,20 +157,27 @@ class Quoter:
 
     def _at_widths(self, by_spec: Sequence[int]) -> Forecast:
         job = self._job_for(self.fewest)
-        starts = [Start(place, by_spec[task.spec_id]) for place, task in enumerate(job.tasks)]
+        starts = [QuotedStart(place, by_spec[task.spec_id]) for place, task in enumerate(job.tasks)]
         return Forecast(job, starts, self._kinds, self._node)
 
     def _ranks(self, place: int) -> int:
         job = self._job_for(self.fewest)
         return job.specs[job.tasks[place].spec_id].demand.ranks or 1
 
-    def _job_for(self, nodes: int) -> PlannedJob:
+    def _job_for(self, nodes: int) -> QuotedJob:
         """Only a moldable job's plan depends on the cluster's size."""
         return self._planned(nodes if self.is_moldable else self.fewest)
 
-    def _plan(self, nodes: int) -> PlannedJob:
+    def _plan(self, nodes: int) -> QuotedJob:
         capacities = [self._node] * math.ceil(nodes / self._times_over)
-        return PlannedJob(self._ordering, self.tasks, self._history, capacities, self._kinds)
+        return QuotedJob(
+            self._ordering,
+            self.tasks,
+            self._history,
+            capacities,
+            self._kinds,
+            is_part=self._times_over > 1,
+        )
 
     def _quote(self, nodes: int) -> Quote:
         job = self._job_for(nodes)
@@ -183,7 +192,9 @@ class Quoter:
             ends.append(correction * self._makespan_s(forecast, draw, nodes, shift))
         makespan_s = median(ends)
         core_hours = nodes * self._node[CORES] * makespan_s / 3600
-        memory = memory_need(job, self.run_times.tasks, forecast.starts, self._node)
+        memory = memory_need(
+            job, self.run_times.tasks, forecast.starts, self._node, self._times_over
+        )
         is_whole = is_whole and self._times_over == 1
         return Quote(nodes, makespan_s, _upper(ends), core_hours, memory, is_whole)
 

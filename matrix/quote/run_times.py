@@ -4,13 +4,13 @@ import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from random import Random
 from statistics import fmean, median_low, pvariance
 from typing import NamedTuple
 
 from matrix.client.history.features import KindNamer
-from matrix.client.history.lookup import HistoryLookup, MeasuredTask
+from matrix.client.history.lookup import HistoryLookup, MeasuredTask, predictor_of
 from matrix.client.history.samples import History, KindHistory
 from matrix.client.submit.start_order import SAMPLED_ENTRIES, OrderingOptions
 from matrix.formats.wording import first_few, printable
@@ -21,6 +21,8 @@ from matrix.quote.tasks import ListedTasks
 
 CHANGE, CHANGE_SIGMAS = 1.2, 3
 """An older job's runs are left out if they differ so much, and so surely, from the newest's."""
+FEWEST_NEWER, FEWEST_OLDER = 3, 5
+"""Fewer runs than these cannot show a change. Small jobs are compared together."""
 GUESSED = 0.1
 """The share of a workflow's tasks that may have no history."""
 TILT, TILT_PER_SPREAD = 0.2, 0.6
@@ -48,30 +50,48 @@ def look_up(
     lookup = HistoryLookup(
         ordering.specs, ordering.features, history, is_thorough=True, entries=entries
     )
+    measured = (one for chunk in tasks.chunks for one in lookup.measure(chunk, len(chunk)))
+    return [KnownTask(*one) for one in zip(_kinds(ordering, tasks), measured, strict=True)]
+
+
+def _kinds(ordering: OrderingOptions, tasks: ListedTasks) -> list[bytes]:
     namers = [KindNamer(spec) for spec in ordering.specs]
     return [
-        KnownTask(namers[chunk.spec_id_at(at)].of(*task), measured)
+        namers[chunk.spec_id_at(at)].of(*task)
         for chunk in tasks.chunks
-        for at, (task, measured) in enumerate(
-            zip(chunk.tasks(), lookup.measure(chunk, len(chunk)), strict=True)
-        )
+        for at, task in enumerate(chunk.tasks())
     ]
 
 
+def refuse_small_sample(
+    ordering: OrderingOptions, tasks: ListedTasks, sample: ListedTasks, history: History
+) -> None:
+    """Each kind that waits for no other task needs a run, in history or in the sample."""
+    kinds, sampled = _kinds(ordering, tasks), set(_kinds(ordering, sample))
+    first = dict.fromkeys(kind for at, kind in enumerate(kinds) if not tasks.parents[at])
+    if missed := [one for one in first if one not in sampled and not history.recall(one).samples]:
+        raise _no_run(missed, f"The sample has none either: try --sample {len(set(kinds))} or more")
+
+
 def refuse_to_guess(known: Sequence[KnownTask], tasks: ListedTasks, *, has_sample: bool) -> None:
-    """A workflow's last steps may be beyond any sample, so a few of those may be guessed."""
+    """A workflow's last steps may be beyond any sample, so those may be guessed."""
     unknown = [place for place, task in enumerate(known) if task.measured.predictor is None]
     are_last = len(unknown) <= GUESSED * len(known) and all(tasks.parents[one] for one in unknown)
-    if len(unknown) == len(known) or not (are_last or has_sample):
-        kinds = dict.fromkeys(f"`{printable(known[place].kind, 60)}`" for place in unknown)
-        count = min(len(known), max(3, min(100, len(known) // 10)))
-        advice = (
-            "Try a larger --sample" if has_sample else f"Add --sample {count} to run some first"
-        )
-        raise InputError(
-            f"history has no run of {first_few([*kinds])}, and a quote does not guess.\n{advice}. "
-            "If such tasks have run under another command or --dir, give their --kind or --dir."
-        )
+    if len(unknown) == len(known) or not (are_last or (has_sample and any(tasks.parents))):
+        count = max(3, min(100, len(known) // 10), len({task.kind for task in known}))
+        advice = f"Add --sample {min(len(known), count)} to run some first"
+        kinds = [*dict.fromkeys(known[place].kind for place in unknown)]
+        raise _no_run(kinds, "Try --resume with a larger --sample" if has_sample else advice)
+
+
+def _no_run(kinds: Sequence[bytes], advice: str) -> InputError:
+    names = first_few([f"`{printable(kind, 60)}`" for kind in kinds])
+    alike = "Lines that run different programs are different kinds; --kind NAME makes them one. "
+    return InputError(
+        f"history has no run of {names}, and a quote does not guess.\n{advice}. "
+        f"{alike * (len(kinds) > 1)}"
+        "If such tasks have run under another command or --dir, give their --kind or --dir."
+    )
 
 
 class KindBasis(NamedTuple):
@@ -106,7 +126,7 @@ class Draw(NamedTuple):
     """For kinds whose speedup has not been measured."""
 
 
-class _Group(NamedTuple):
+class _ErrorGroup(NamedTuple):
     places: list[int]
     errors: ErrorDistribution
 
@@ -118,7 +138,7 @@ class RunTimes:
         self.tasks = tasks
         self.kinds: list[KindBasis] = []
         self._predicted = [0.0] * len(tasks)
-        self._groups: list[_Group] = []
+        self._groups: list[_ErrorGroup] = []
         self._large: list[tuple[int, float]] = []
         """Places whose predictions are above most runs', with the doubt in the log of each."""
         by_kind: dict[bytes, list[int]] = {}
@@ -143,7 +163,11 @@ class RunTimes:
         return Draw(work, odds / (1 + odds))
 
     def _add(self, kind: bytes, places: list[int], predictor: Predictor, past: KindHistory) -> None:
-        runs, jobs = _current(past, predictor)
+        current = _current(past, predictor)
+        runs, jobs = current.samples, current.jobs
+        if len(runs) < len(past.samples):
+            names = {name for place in places for name in self.tasks[place].measured.features}
+            predictor = predictor_of(current, [*names])
         have_run, methods = {run.task for run in runs} - {None}, Counter[str]()
         repeated: list[int] = []
         new: list[int] = []
@@ -162,14 +186,14 @@ class RunTimes:
         self.kinds.append(KindBasis(kind, places, runs, jobs, method, predictor.curve, usual))
         if repeated:
             errors = list(_repeat_errors(runs, predictor.curve)) or _ALIKE
-            self._groups.append(_Group(repeated, ErrorDistribution(errors, DOUBT / len(runs))))
+            self._groups.append(_ErrorGroup(repeated, ErrorDistribution(errors, DOUBT / len(runs))))
         if new:
             # A run whose own task is in the job cannot also stand for the job's other tasks.
             own_runs = {self.tasks[place].measured.likeness for place in repeated}
             overlap = min(0.99, sum(run.weight for run in runs) / len(places))
             weights = (run.weight - overlap * (run.task in own_runs) for run in runs)
             errors = [_error(*one, predictor) for one in zip(runs, weights, strict=True)]
-            self._groups.append(_Group(new, ErrorDistribution(errors)))
+            self._groups.append(_ErrorGroup(new, ErrorDistribution(errors)))
             self._doubt_large(new, [predictor.seconds(run.features).value for run in runs], errors)
 
     def _doubt_large(self, places: list[int], seen: list[float], errors: list[RunError]) -> None:
@@ -187,7 +211,7 @@ class RunTimes:
             for kind in self.kinds
             for run in kind.runs
         ]
-        self._groups.append(_Group(places, ErrorDistribution(errors, DOUBT)))
+        self._groups.append(_ErrorGroup(places, ErrorDistribution(errors, DOUBT)))
         for place in places:
             self._predicted[place] = 1.0
 
@@ -206,20 +230,28 @@ def _repeat_errors(runs: Sequence[Sample], curve: Curve) -> Iterator[RunError]:
         last[run.task] = work
 
 
-def _current(past: KindHistory, predictor: Predictor) -> tuple[list[Sample], list[int]]:
-    """The runs since the program last changed its speed, and their jobs."""
+def _current(past: KindHistory, predictor: Predictor) -> KindHistory:
+    """The runs since the program last changed its speed."""
     logs = [math.log(_error(run, 1, predictor).ratio) for run in past.samples]
-    first, jobs = len(logs), 0
-    for start, stop in reversed(list(pairwise(accumulate(past.counts, initial=0)))):
-        if jobs and _differ(logs[start:stop], logs[stop:]):
-            break
-        first, jobs = start, jobs + 1
-    return past.samples[first:], past.jobs[-jobs:]
+    starts = list(accumulate(past.counts, initial=0))
+    kept = len(past.counts)
+    for job in reversed(range(kept)):
+        older, newer = logs[starts[job] : starts[kept]], logs[starts[kept] :]
+        if len(newer) >= FEWEST_NEWER:
+            if len(older) < FEWEST_OLDER:
+                continue
+            if _differ(older, newer):
+                samples = past.samples[starts[kept] :]
+                return past._replace(
+                    samples=samples, jobs=past.jobs[kept:], counts=past.counts[kept:]
+                )
+        kept = job
+    return past
 
 
 def _differ(older: Sequence[float], newer: Sequence[float]) -> bool:
-    if not (older and newer):
-        return False
-    variance = max(pvariance(older), pvariance(newer))
-    noise = math.sqrt(variance * (1 / len(older) + 1 / len(newer)))
-    return abs(fmean(older) - fmean(newer)) > max(math.log(CHANGE), CHANGE_SIGMAS * noise)
+    squares = sum(len(side) * pvariance(side) for side in (older, newer))
+    freedom = len(older) + len(newer) - 2
+    noise = math.sqrt(squares / freedom * (1 / len(older) + 1 / len(newer)))
+    sigmas = CHANGE_SIGMAS * (1 + 6 / freedom)  # About Student's t: few runs show little noise.
+    return abs(fmean(older) - fmean(newer)) > max(math.log(CHANGE), sigmas * noise)

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from matrix.model.job import JobSpec
 from matrix.model.resources import Amount
 from matrix.planning.prediction import Curve
-from matrix.quote.forecast import Forecast, Start
+from matrix.quote.forecast import Forecast, QuotedStart
 from matrix.quote.nodes import fewest_nodes
-from matrix.quote.planned import PlannedJob
+from matrix.quote.planned import QuotedJob
 from matrix.quote.run_times import Draw, KindBasis
 from matrix.quote.sample import spread
 from matrix.quote.simulated import PlannedTask, SimulatedJob
@@ -24,9 +24,11 @@ from matrix.quote.simulated import PlannedTask, SimulatedJob
 WHOLE_TASKS, WHOLE_NODES = 1000, 16
 """A larger job or cluster is simulated as a scale model."""
 MODEL_TASKS = 400
+MODEL_NODES = 64
+"""If a task spans more nodes, nothing is simulated, and the forecast is not corrected."""
 
 
-class Schedule(NamedTuple):
+class CorrectedForecast(NamedTuple):
     forecast: Forecast
     correction: float
     is_whole: bool
@@ -34,15 +36,20 @@ class Schedule(NamedTuple):
 
 
 def schedule_of(
-    job: PlannedJob,
+    job: QuotedJob,
     kinds: Sequence[KindBasis],
     draw: Draw,
     node: Amount,
     nodes: int,
     times_over: float,
-) -> Schedule:
+) -> CorrectedForecast:
     """`kinds` has each task's. Each task stands for `times_over` of the whole job's."""
     places, few = _model(job, node, min(nodes, max(2, round(nodes / times_over))))
+    if few > MODEL_NODES:
+        turns = sorted(range(len(job.tasks)), key=lambda place: job.tasks[place].start_order)
+        starts = [QuotedStart(place, job.widths[place]) for place in turns]
+        forecast = Forecast(job, starts, kinds, node, _least_shares(job.specs, nodes))
+        return CorrectedForecast(forecast, 1.0, is_whole=False)
     draw, tasks = draw._replace(serial=Curve().serial), job.only(places)
     work = [
         min(draw.work[place], _longest_s(job.specs[task.spec_id], task, job.widths[place]))
@@ -53,15 +60,15 @@ def schedule_of(
         for one in job.specs
     ]
     simulated = SimulatedJob(specs, tasks, work, few, node)
-    starts = [Start(places[one.place], one.cpus) for one in simulated.starts]
+    starts = [QuotedStart(places[one.place], one.cpus) for one in simulated.starts]
     if not (is_whole := (len(places), few) == (len(job.tasks), nodes)):
-        starts = [Start(place, job.widths[place]) for place, _ in starts]
+        starts = [QuotedStart(place, job.widths[place]) for place, _ in starts]
     model = Forecast(job, starts, kinds, node, _least_shares(specs, few))
     correction = simulated.makespan_s / model.makespan_s(model.seconds(draw), few)
     if is_whole:
-        return Schedule(model, correction, is_whole)
+        return CorrectedForecast(model, correction, is_whole)
     forecast = Forecast(job, _all_starts(job, starts), kinds, node, _least_shares(job.specs, nodes))
-    return Schedule(forecast, correction, is_whole)
+    return CorrectedForecast(forecast, correction, is_whole)
 
 
 def _least_shares(specs: Sequence[JobSpec], nodes: int) -> list[float]:
@@ -74,7 +81,7 @@ def _longest_s(spec: JobSpec, task: PlannedTask, cpus: int) -> float:
     return (spec.timeout_s or math.inf) / task.curve.time(cpus * (spec.demand.ranks or 1))
 
 
-def _model(job: PlannedJob, node: Amount, nodes: int) -> tuple[list[int], int]:
+def _model(job: QuotedJob, node: Amount, nodes: int) -> tuple[list[int], int]:
     """The places and the count of nodes to simulate: a like part of each, as far as may be."""
     count = len(job.tasks)
     fewest = max(fewest_nodes(spec.demand, node) or 1 for spec in job.specs)
@@ -86,7 +93,7 @@ def _model(job: PlannedJob, node: Amount, nodes: int) -> tuple[list[int], int]:
     return sorted(place for place, _ in zip(spread(count), range(kept), strict=False)), few
 
 
-def _all_starts(job: PlannedJob, modelled: Sequence[Start]) -> list[Start]:
+def _all_starts(job: QuotedJob, modelled: Sequence[QuotedStart]) -> list[QuotedStart]:
     """With no start order, a task starts when its nearest forerunner in the model did."""
     if job.tasks[0].start_order:
         keys = [task.start_order for task in job.tasks]
@@ -95,4 +102,6 @@ def _all_starts(job: PlannedJob, modelled: Sequence[Start]) -> list[Start]:
         turn = turns[min(turns)]
         for place in range(len(job.tasks)):
             keys.append(turn := turns.get(place, turn))
-    return [Start(one, job.widths[one]) for one in sorted(range(len(keys)), key=keys.__getitem__)]
+    return [
+        QuotedStart(one, job.widths[one]) for one in sorted(range(len(keys)), key=keys.__getitem__)
+    ]

@@ -42,11 +42,11 @@ class ListedTasks:
             for at, index in enumerate(chunk.all_indexes()):
                 if first + at in kept:
                     parents = [kept[one] for one in self.parents[first + at] if one in kept]
-                    found.append(_Found(index, _task(chunk, at, index, parents)))
+                    found.append(_IndexedTask(index, _task(chunk, at, index, parents)))
         return ListedTasks(_packed(found, is_array=self.chunks[0].rows is None))
 
 
-class _Found(NamedTuple):
+class _IndexedTask(NamedTuple):
     task_index: int
     task: GraphTask
 
@@ -57,7 +57,7 @@ def _task(chunk: Chunk, at: int, index: int, parents: list[int]) -> GraphTask:
     return GraphTask(parents, values, chunk.spec_id_at(at), name, chunk.limits.get(at))
 
 
-def _packed(found: Sequence[_Found], *, is_array: bool) -> Iterable[Chunk]:
+def _packed(found: Sequence[_IndexedTask], *, is_array: bool) -> Iterable[Chunk]:
     for chunk in chunk_graph([one.task for one in found]):
         indexes = (found[number - 1].task_index for number in chunk.all_indexes())
         spans = [(index, index + 1, 1) for index in indexes]

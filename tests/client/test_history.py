@@ -12,6 +12,7 @@ from matrix.client.control import cancel
 from matrix.client.history import samples
 from matrix.client.history.samples import History, KindHistory
 from matrix.client.query.follow import await_end
+from matrix.client.query.reader import ChunkInputs
 from matrix.client.query.time_left import TimeLeft
 from matrix.client.submit.start_order import (
     ESTIMATED_TASKS,
@@ -202,3 +203,26 @@ def test_the_time_left_follows_the_estimates_of_what_is_unfinished(session):
         assert TimeLeft(session, reader).left_s(3) == pytest.approx(9000, rel=0.02)
     finally:
         cancel(session, reader)
+
+
+@pytest.mark.parametrize(("measured", "last"), [(0, 99), (100, 99), (1, 0)])
+def test_results_come_from_all_over_a_job_unless_only_its_start_was_measured(measured, last):
+    def inputs(number):
+        features = msgpack.encode({}) if number < measured else None
+        return ChunkInputs(Chunk([(number, number + 1, 1)], features=features), [number])
+
+    spec = JobSpec(command=Command((b"true",)), directory=b"/")
+    results = [SimpleNamespace(offset=at) for at in range(1024)]
+    reader = SimpleNamespace(
+        id=1,
+        job=SimpleNamespace(spec=spec, chunks=100, open_in_epoch=None),
+        spec=lambda _: spec,
+        summary=lambda: SimpleNamespace(is_finished=True),
+        state=lambda _: SimpleNamespace(is_lost=False),
+        batches=lambda _: [results],
+        inputs=inputs,
+    )
+    read = [one.indexes[0] for one, some in samples._results(reader) for _ in some]
+    assert (len(read), max(read)) == (samples.TASKS_READ, last)
+    assert len(set(read)) <= samples.CHUNKS_SPREAD
+    assert sum(read) / len(read) == pytest.approx(last / 2, rel=0.1)

@@ -124,3 +124,14 @@ def test_extreme_numbers_give_finite_predictions():
                 guess = series.predict(features)
                 assert 0 <= guess.value <= guess.upper < float("inf")
             series.add(features, draw.choice([0, 1e-6, 1, 1e6]))
+
+
+@pytest.mark.parametrize("count", [10, 100])
+@pytest.mark.parametrize("speeds", [(10, 100), (100, 10)])
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_the_mean_counts_a_change_of_speed_once(count, speeds, is_repeated):
+    series, (before, now) = Series([], recent=count), speeds
+    for seconds in (before, now, now) if is_repeated else speeds:
+        for task in range(count):
+            series.add({}, seconds, task if is_repeated else None)
+    assert series.predict({}, 0).mean == pytest.approx(now, rel=0.05)

@@ -15,10 +15,10 @@ from matrix.model.pattern import Pattern, Placeholder
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand
 from matrix.planning.prediction import Sample
 from matrix.planning.timed import SLEEP
-from matrix.quote import quoter
+from matrix.quote import quoter, schedule
 from matrix.quote.deadline import fewest_for
 from matrix.quote.quoter import Quoter, quoted_part
-from matrix.quote.run_times import look_up, refuse_to_guess
+from matrix.quote.run_times import look_up, refuse_small_sample, refuse_to_guess
 from matrix.quote.tasks import ListedTasks
 
 GIB = 1 << 30
@@ -187,3 +187,60 @@ def test_only_a_few_last_steps_may_be_guessed_without_a_sample():
     check(GraphTask(range(20), [b"x"], 1))
     with pytest.raises(InputError, match="no run of `new`"):
         check(GraphTask([], [b"x"], 1))
+
+
+def test_tasks_own_runs_from_before_the_program_changed_are_left_out():
+    tasks = array(60)
+    known = look_up(OrderingOptions([SLEEP], None, {}), tasks, Remembered(TEN_S))
+    own = {task.measured.likeness: Random(n).uniform(5, 15) for n, task in enumerate(known)}
+    jobs = [[Sample(times * s, task=one) for one, s in own.items()] for times in (1, 1, 2)]
+    assert quoter_for(tasks, *jobs).work_s == pytest.approx(2 * sum(own.values()), rel=0.05)
+
+
+def test_jobs_of_one_task_are_left_out_only_if_several_show_a_change():
+    random = Random(1)
+    jobs = [[Sample(random.lognormvariate(0, 1))] for _ in range(30)]
+    assert len(quoter_for(array(4), *jobs).run_times.kinds[0].runs) == 30
+    jobs = [[Sample(100.0)]] * 20 + [[Sample(1.0)]] * 8
+    assert len(quoter_for(array(4), *jobs).run_times.kinds[0].runs) == 8
+
+
+def test_mem_auto_does_not_hide_a_task_that_is_too_large_for_a_node():
+    def quote(gib):
+        runs = [Sample(10.0, memory_bytes=int(gib * GIB))] * 100
+        return quoter_for(array(4), runs, demand=Demand(is_memory_auto=True)).quote(1)
+
+    assert quote(15.9).memory.node_bytes > NODE[MEMORY]
+    with pytest.raises(InputError, match="more --node-mem"):
+        quote(100)
+
+
+def test_tasks_over_their_limit_are_counted_for_the_whole_job(monkeypatch):
+    monkeypatch.setattr(quoter, "ESTIMATED_TASKS", 16)
+    quote = quoter_for(array(64), TEN_S, demand=Demand(memory_bytes=GIB // 2)).quote(1)
+    assert quote.memory.over_limit == 64
+
+
+def test_a_moldable_job_that_run_would_stream_is_planned_at_its_narrowest(monkeypatch):
+    monkeypatch.setattr(quoter, "ESTIMATED_TASKS", 8)
+    quotes = quoter_for(array(9), TEN_S, demand=Demand(max_cpus=8))
+    assert quotes._job_for(9).widths == [1] * 8
+
+
+def test_a_task_of_a_thousand_nodes_is_quoted_without_simulating_them(monkeypatch):
+    monkeypatch.delattr(schedule, "SimulatedJob")
+    runs = [Sample(10.0, cpus=8000)] * 100
+    quotes = quoter_for(array(4), runs, demand=Demand(ranks=8000))
+    assert not quotes.is_simulated
+    assert quotes.quote(2500).makespan_s == pytest.approx(20, rel=0.05)
+
+
+def test_a_sample_does_not_allow_independent_kinds_to_be_guessed():
+    tasks = ListedTasks(chunk_graph([GraphTask([], [b"x"]), GraphTask([], [b"x"], 1)]))
+    ordering = OrderingOptions([SLEEP, replace(SLEEP, kind="new")], None, {})
+    history = Remembered(TEN_S)
+    refuse_small_sample(ordering, tasks, tasks.only([1]), history)
+    with pytest.raises(InputError, match="try --sample 2"):
+        refuse_small_sample(ordering, tasks, tasks.only([0]), history)
+    with pytest.raises(InputError, match="no run of `new`"):
+        refuse_to_guess(look_up(ordering, tasks, history), tasks, has_sample=True)

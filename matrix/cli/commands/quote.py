@@ -27,7 +27,7 @@ from matrix.quote.deadline import DeadlineAnswer, fewest_for
 from matrix.quote.left import left_to_run
 from matrix.quote.nodes import QuotedNode, quoted_node, refuse_too_small
 from matrix.quote.quoter import MAX_NODES, Quote, Quoter, quoted_part
-from matrix.quote.run_times import look_up, refuse_to_guess
+from matrix.quote.run_times import look_up, refuse_small_sample, refuse_to_guess
 from matrix.quote.sample import sample_of
 from matrix.quote.tasks import ListedTasks
 
@@ -110,8 +110,7 @@ def quote_command(
         places = _left(table, directory, options, description, tasks, has_sample=sample is not None)
     status = 0
     if sample and places:
-        quoted_part(tasks, places)  # It refuses too large a workflow, before any of it runs.
-        chosen = sample_of(description.ordering, tasks, places, sample)
+        chosen = _sample(directory, description, tasks, places, sample)
         done, status = run_sample(directory, options, description, tasks, chosen)
         if status and not done.intersection(places):
             say("no task of the sample succeeded, so there is no quote.")
@@ -169,6 +168,21 @@ def _left(
             f"\nLeave out --sample, or first type `matrix cancel {unfinished[-1]}`."
         )
     return places
+
+
+def _sample(
+    directory: Directory,
+    description: JobDescription,
+    tasks: ListedTasks,
+    left: Sequence[int],
+    count: int,
+) -> list[int]:
+    """It refuses what could not be quoted afterwards, before any of it runs."""
+    part, ordering = quoted_part(tasks, left), description.ordering
+    chosen = sample_of(ordering, tasks, left, count)
+    with _table_of(directory) as opened, reopening_table(opened) as table:
+        refuse_small_sample(ordering, part, tasks.only(chosen), History(table, may_write=False))
+    return chosen
 
 
 def _quoter(

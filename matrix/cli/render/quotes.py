@@ -9,6 +9,7 @@ from matrix.quote.deadline import DeadlineAnswer
 from matrix.quote.nodes import QuotedNode
 from matrix.quote.quoter import CONFIDENCE, MAX_NODES, Quote, Quoter
 from matrix.quote.run_times import KindBasis
+from matrix.quote.schedule import MODEL_NODES
 
 KINDS_SHOWN = 8
 FEW_RUNS = 20
@@ -101,7 +102,12 @@ def mention_basis(
         lines.append(
             f"{part:,} tasks, taken at random, stand for all; a few huge ones may be missed"
         )
-    if scaled := [one.nodes for one in quotes if not one.is_whole]:
+    if not quoter.is_simulated:
+        lines.append(
+            f"a task spans more than {MODEL_NODES} nodes, so the scheduler did not run; "
+            "the times take the nodes as one pool"
+        )
+    elif scaled := [one.nodes for one in quotes if not one.is_whole]:
         nodes = f"{listed(scaled)} node{'s' * (scaled != [1])}"
         lines.append(f"for {nodes}, the scheduler ran a scale model of the job and the cluster")
     work = f"{_hours(quoter.work_s / 3600)} core-hours"
@@ -181,8 +187,16 @@ def _extrapolations(quoter: Quoter, kind: KindBasis) -> Iterator[str]:
 def _memory_warnings(quoter: Quoter, node: QuotedNode, quotes: Sequence[Quote]) -> Iterator[str]:
     needs = [one.memory for one in quotes if one.memory]
     if over := max((one.over_limit for one in needs), default=0):
-        yield f"{plural(over, 'task')} may use more than --mem, and would then run again."
-    if (most := max((one.node_bytes for one in needs), default=0)) > node.capacity[MEMORY]:
+        yield (
+            f"about {plural(over, 'task')} may use more than --mem, and would then be killed. "
+            "Give a larger --mem, --mem auto, or --retries to run them again with more."
+        )
+    if (one_task := max((one.task_bytes for one in needs), default=0)) > node.capacity[MEMORY]:
+        yield (
+            f"a task may use {size(one_task)}, and a node has {size(node.capacity[MEMORY])}. "
+            "The times hold only if it needs less. Quote for more --node-mem."
+        )
+    elif (most := max((one.node_bytes for one in needs), default=0)) > node.capacity[MEMORY]:
         yield (
             f"a node's tasks may use {size(most)} together, and it has "
             f"{size(node.capacity[MEMORY])}. Give --mem auto or a --mem, so that fewer run at once."

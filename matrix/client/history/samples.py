@@ -19,10 +19,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client.history.features import KindNamer, features_of, is_sized_by_history
-from matrix.client.query.reader import JobReader, Table, read_job
+from matrix.client.query.reader import ChunkInputs, JobReader, Table, read_job
 from matrix.client.session import PendingAnswer, Session
 from matrix.home import keys
 from matrix.model.errors import InputError
+from matrix.model.records import Result
 from matrix.model.requests import CATALOGUE, PutHistory
 from matrix.model.states import StateCode
 from matrix.peers import host_name, settings_of
@@ -43,6 +44,8 @@ JOBS_READ = 3
 """One `recall` takes samples from at most this many unsampled jobs."""
 TASKS_READ, TASKS_READ_IF_PLANNED = 1024, 16_384
 CHUNKS_READ, CHUNKS_READ_IF_OPEN = 256, 16
+CHUNKS_SPREAD = 8
+"""The results of a job that has ended are taken from so many chunks or more."""
 
 _KIND_BYTES = 8
 _UNSAMPLED = msgpack.encode(None)
@@ -217,20 +220,12 @@ def _with_models(samples: list[Sample]) -> list[Sample]:
 
 
 def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
-    """Each success among the job's first tasks, with its kind. Inherited ones ran in other jobs."""
-    job = reader.job
-    is_planned, read = job.spec.order == "longest", 0
+    """Each success that is read, with its kind. Inherited ones ran in other jobs."""
     namers = cache(lambda spec_id: KindNamer(reader.spec(spec_id)))
-    for number in range(CHUNKS_READ if job.open_in_epoch else min(job.chunks, CHUNKS_READ)):
-        if job.open_in_epoch and number >= CHUNKS_READ_IF_OPEN and not is_planned:
-            return
-        last = {result.offset: result for batch in reader.batches(number) for result in batch}
-        if not last or reader.state(number).is_lost:
-            continue
-        chunk, indexes = reader.inputs(number)
+    for (chunk, indexes), results in _results(reader):
         by_offset = features_of(reader.spec, chunk)
-        for offset, result in sorted(last.items()):
-            seconds = result.outcome.seconds
+        for result in results:
+            offset, seconds = result.offset, result.outcome.seconds
             if result.code == StateCode.SUCCEEDED and result.origin is None and seconds is not None:
                 namer = namers(chunk.spec_id_at(offset))
                 spec = namer.spec
@@ -250,8 +245,56 @@ def _successes(reader: JobReader) -> Iterator[tuple[bytes, Sample]]:
                     spec.demand.ranks or 1,
                 )
                 yield namer.of(*task), sample
+
+
+def _results(reader: JobReader) -> list[tuple[ChunkInputs, list[Result]]]:
+    """The last results of some chunks' tasks. Of twice as many as are wanted, a part at random."""
+    job, is_spread = reader.job, _may_spread(reader)
+    is_planned, read, wanted = job.spec.order == "longest", 0, TASKS_READ
+    count = CHUNKS_READ if job.open_in_epoch else min(job.chunks, CHUNKS_READ)
+    found: list[tuple[ChunkInputs, list[Result]]] = []
+    for number in _at_even_steps(job.chunks) if is_spread else range(count):
+        if job.open_in_epoch and number >= CHUNKS_READ_IF_OPEN and not is_planned:
+            break
+        last = {result.offset: result for batch in reader.batches(number) for result in batch}
+        if not last or reader.state(number).is_lost:
+            continue
+        inputs = reader.inputs(number)
+        found.append((inputs, [last[offset] for offset in sorted(last)]))
         # A workflow's tasks may be sized by history though the job's own spec is not.
-        specs = (namers(one).spec for one in set(chunk.spec_ids or [chunk.spec_id]))
+        specs = map(reader.spec, set(inputs.chunk.spec_ids or [inputs.chunk.spec_id]))
         is_planned = is_planned or any(map(is_sized_by_history, specs))
-        if (read := read + len(last)) >= (TASKS_READ_IF_PLANNED if is_planned else TASKS_READ):
-            return
+        read, wanted = read + len(last), TASKS_READ_IF_PLANNED if is_planned else TASKS_READ
+        if read >= wanted and (len(found) >= CHUNKS_SPREAD or not is_spread):
+            break
+    if read < 2 * wanted:
+        return found
+    draw = random.Random(reader.id)
+    kept = set(draw.sample(range(read), wanted))
+    turns = iter(range(read))
+    return [(inputs, [one for one in some if next(turns) in kept]) for inputs, some in found]
+
+
+def _may_spread(reader: JobReader) -> bool:
+    """Not while only the first tasks may have ended, nor if only they have features.
+
+    A run with no features says little of a task whose features are known.
+    """
+    job = reader.job
+    if job.open_in_epoch or job.chunks < 2 or not reader.summary().is_finished:
+        return False
+    ends = 0, job.chunks - 1
+    if any(reader.state(one).is_lost for one in ends):
+        return False
+    first, last = (reader.inputs(one).chunk.features for one in ends)
+    return first is None or last is not None
+
+
+def _at_even_steps(chunks: int) -> list[int]:
+    """A few from first to last, and then some between them. The input may be sorted by size."""
+    numbers = (
+        round(step * (chunks - 1) / (count - 1))
+        for count in (CHUNKS_SPREAD, 2 * CHUNKS_SPREAD, CHUNKS_READ)
+        for step in range(count)
+    )
+    return list(dict.fromkeys(numbers))[:CHUNKS_READ]

@@ -91,8 +91,11 @@ class StartOrderPlanner:
         self.order = options.order or "given"
         """`arrange` may change it to `longest`."""
 
-    def arrange(self, chunks: Iterator[Chunk]) -> Iterable[Chunk]:
-        """Returns the chunks in the same order, and as a list if they were given start orders."""
+    def arrange(self, chunks: Iterator[Chunk], *, is_part: bool = False) -> Iterable[Chunk]:
+        """Returns the chunks in the same order, and as a list if they were given start orders.
+
+        With `is_part`, they stand for a job of more than `ESTIMATED_TASKS`.
+        """
         if self.order != "given" or self._options.specs[0].distribution in ("block", "cyclic"):
             buffered, is_all = _buffer(chunks, MAX_ORDERED_TASKS)
             if not is_all:
@@ -102,7 +105,7 @@ class StartOrderPlanner:
                 )
         elif self._options.is_planned or self._options.may_go_by_history:
             buffered, is_all = _buffer(chunks, ESTIMATED_TASKS)
-            if not is_all:
+            if is_part or not is_all:
                 return self._stream(chain(buffered, chunks))
         else:
             return self._stream(chunks)

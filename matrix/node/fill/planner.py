@@ -17,6 +17,7 @@ from matrix.model.states import NoLane
 from matrix.node.attempts.attempts import Attempts
 from matrix.node.events import EventLog
 from matrix.node.fill import plans
+from matrix.node.fill.busy import busy_cores
 from matrix.node.fill.job import FilledJob
 from matrix.node.fill.windows import Windows
 from matrix.node.local.slots import SlotAllocator
@@ -66,7 +67,7 @@ class _Planning:
     """By position. The queues' caches may be too small for all the chunks at once."""
 
 
-class _Search(NamedTuple):
+class _PendingSearch(NamedTuple):
     id: int
     job: int
     tasks: dict[int, PlanTask]
@@ -95,7 +96,7 @@ class FillPlanner:
         self._windows = Windows(peers, queues, attempts)
         self._jobs: dict[int, _Planning] = {}
         self._ids = itertools.count(1)
-        self._search: _Search | None = None
+        self._search: _PendingSearch | None = None
         self._order: PlanOrder | None = None
         self._rested_at = 0.0
         """From then on, planning has used no more than its share."""
@@ -169,31 +170,35 @@ class FillPlanner:
         planning.not_before = now + PAUSE_S
         planning.expires_at = now + max(1.0, LIFETIME * fill.left_s)
         planning.planned_in = self._situation(queues)
-        known = [
-            (queue, task, estimate)
-            for queue, task in found
-            if (estimate := planning.estimates[position(task)]) and estimate.seconds
-            if not self._walltime.is_tried_anyway(queue, estimate)
-        ]
-        tasks = {
-            position(task): fill.sizes(queue.spec, estimate, self._least_cores(queue)).plan_task(
-                str(position(task)), math.inf
-            )
-            for queue, task, estimate in known
-        }
-        fitting = {
-            at: one for at, task in tasks.items() if (one := task.within(fill.left_s)).widths
-        }
-        busy = self._busy(fill.left_s)
-        usual = [(fitting[at], one.cpus) for _, t, one in known if (at := position(t)) in fitting]
-        if plans.has_room_to_spare(usual, cores, busy, fill.left_s):
+        left_s, tasks, fitting, usual = fill.left_s, {}, {}, []
+        for queue, task in found:
+            estimate = planning.estimates[at := position(task)]
+            if (
+                estimate
+                and estimate.seconds
+                and not self._walltime.is_tried_anyway(queue, estimate)
+            ):
+                sizes = fill.sizes(queue.spec, estimate, self._least_cores(queue))
+                tasks[at] = sizes.plan_task(str(at), math.inf)
+                if (in_time := tasks[at].within(left_s)).widths:
+                    fitting[at] = in_time
+                    usual.append((in_time, estimate.cpus))
+        in_use = cores - self._slots.free[CORES]
+        busy = busy_cores(self._attempts, self._peers.me, in_use, self._peers.unix_time, left_s)
+        if plans.has_room_to_spare(usual, cores, busy, left_s):
             self._drop_plan(job, fill, tasks, fitting if found else fill.tasks)
-            return
-        seconds = min(max(SEARCH_SHARE * fill.left_s, SHORTEST_SEARCH_S), LONGEST_SEARCH_S)
-        queued = {position(task) for _, task in found if task.lane == NoLane.ANY_SLOT}
-        earlier = [(str(at), width) for at, width in fill.planned.items() if at in queued]
-        problem = Problem(cores, fill.left_s, list(fitting.values()), busy)
-        self._search = _Search(next(self._ids), job, tasks, now)
+        else:
+            queued = {position(task) for _, task in found if task.lane == NoLane.ANY_SLOT}
+            earlier = [(str(at), width) for at, width in fill.planned.items() if at in queued]
+            problem = Problem(cores, left_s, list(fitting.values()), busy)
+            self._order_search(job, fill, tasks, problem, earlier)
+
+    def _order_search(
+        self, job: int, fill: FilledJob, tasks: dict[int, PlanTask], problem: Problem, earlier: Plan
+    ) -> None:
+        now, planning = self._clock.now, self._jobs[job]
+        seconds = min(max(SEARCH_SHARE * problem.window_s, SHORTEST_SEARCH_S), LONGEST_SEARCH_S)
+        self._search = _PendingSearch(next(self._ids), job, tasks, now)
         self._order = PlanOrder(self._search.id, problem, earlier, seconds, seconds + START_S)
         if not fill.has_plan:
             fill.await_plan()
@@ -210,28 +215,6 @@ class FillPlanner:
                 estimates[at] = inputs.chunk.estimate(task.start)
         planning.estimates = estimates
         return len(estimates) == len(found)
-
-    def _busy(self, left_s: float) -> tuple[tuple[float, int], ...]:
-        """An attempt that is overdue, or that nothing predicts, is taken to be halfway there."""
-        busy, unix_time = [], self._peers.unix_time
-        for attempt in self._attempts:
-            if (
-                attempt.runner.widths
-                or attempt.is_waiting
-                or attempt.runner.nodes != (self._peers.me,)
-            ):
-                continue
-            fill, cores = attempt.queue.fill, attempt.runner.cpus
-            expected_s = (
-                fill.expected_s(attempt.queue.spec, attempt.estimate, cores)
-                if fill
-                else attempt.queue.mean_s
-            )
-            busy.append(
-                (abs((expected_s or 0) - (unix_time - (attempt.started or unix_time))), cores)
-            )
-        in_use = self._slots.capacity[CORES] - self._slots.free[CORES]
-        return plans.within_cores(busy, in_use, left_s)
 
     def _follow(self, job: int, fill: FilledJob, tasks: dict[int, PlanTask], plan: Plan) -> None:
         planned = {int(name): cores for name, cores in plan}

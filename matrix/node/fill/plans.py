@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from matrix.formats.plans import PlanTask
 from matrix.model.records import TaskRange
 from matrix.model.states import NoLane
+from matrix.node.fill.busy import Busy
 from matrix.node.fill.job import MAX_PLANNED, FilledJob
 from matrix.node.queues.ranges import position
 from matrix.node.queues.run_queue import QueueState, RunQueue, Standing
@@ -22,10 +23,6 @@ class Candidate(NamedTuple):
     queue: RunQueue
     task: TaskRange
     """A range of one."""
-
-
-Busy = tuple[tuple[float, int], ...]
-"""As in `Problem`."""
 
 
 def is_plannable(queue: RunQueue) -> bool:
@@ -53,19 +50,6 @@ def has_room_to_spare(
     sizes = [(task, min(max(n, task.widths[0]), task.widths[-1])) for task, n in usual]
     core_s = sum(n * task.longest_s(n) for task, n in sizes) + sum(n * end for end, n in busy)
     return not sizes or 2 * core_s / cores + max(task.longest_s(n) for task, n in sizes) <= left_s
-
-
-def within_cores(ends: list[tuple[float, int]], in_use: int, left_s: float) -> Busy:
-    """The attempts that have the cores in use. Others are in a backlog, and have none yet.
-
-    Cores that no attempt explains are those of multi-node tasks, which keep them from task to task.
-    """
-    busy = []
-    for end_s, cores in sorted(ends, reverse=True):
-        if cores <= in_use:
-            in_use -= cores
-            busy.append((min(end_s, left_s), cores))
-    return (*busy, (left_s, in_use))
 
 
 def take(queue: RunQueue, tasks: Sequence[TaskRange]) -> list[TaskRange]:

@@ -41,10 +41,12 @@ def test_the_window_may_be_left_out_before_a_command(typed, window_s, words):
         (["--queue", "--fill", "1m"], "Give --fill alone"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_filled_is_refused(cluster, options, message):
     assert message in cluster("submit", *options, "true", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_job_that_fits_its_window_succeeds(cluster):
     assert cluster("run", "--fill", "1h", "-k", "echo", ":::", 1, 2, 3).stdout == "1\n2\n3\n"
 

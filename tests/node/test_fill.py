@@ -109,6 +109,7 @@ def test_a_task_that_needs_much_memory_gets_as_much_of_the_cores(simulated):
 
 @pytest.mark.parametrize("max_cpus", [None, 4])
 @pytest.mark.parametrize("entry", [None, "n0"], ids=["dealt", "stolen"])
+@pytest.mark.slow
 def test_all_nodes_fill_the_window_and_cut_nothing_off(simulated, entry, max_cpus):
     job = Filled(simulated(4, 4, 4), skewed(70), 40, entry=entry, max_cpus=max_cpus).run()
     assert job.work_s > 0.85 * 12 * 40
@@ -169,6 +170,7 @@ def test_a_plan_orders_the_tasks_of_several_specs(simulated):
     assert sorted(works[index - 1] for _, index in cluster.checker.succeeded) == [9, 9, 9, 28]
 
 
+@pytest.mark.slow
 def test_a_long_queue_is_planned_only_once_few_of_its_tasks_fit(simulated, searches):
     job = Filled(simulated(4), [50] * 2 + [1] * (MAX_PLANNED + 8), 4.9, max_cpus=None).run()
     assert (len(job.done), job.cut_off) == (16, 0)

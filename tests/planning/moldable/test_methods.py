@@ -157,6 +157,7 @@ def test_nothing_is_searched_when_no_task_or_no_room_is_left(document):
     assert first.is_optimal and list(anneal(first, 0)) == []
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_every_step_and_more_steps_are_never_worse():
     first = started(instance(0, spare=10)[0])
     one, again, other = (list(islice(anneal(first, seed), 2000)) for seed in (1, 1, 2))

@@ -87,6 +87,12 @@ def test_a_task_counts_as_its_largest_share_of_the_node(demand, more, widths):
         assert planned.longest_s(cores) == pytest.approx(there.upper_s)
 
 
+def test_the_work_of_a_task_of_one_width_is_its_time_on_one_core():
+    estimate = Estimate(4, 62.5, 70, serial=0.5, is_measured=True)
+    planned = TaskSizes(Demand(cpus=4), estimate, NODE).plan_task("a", math.inf)
+    assert (planned.serial_s, planned.run_s(4)) == pytest.approx((100, 62.5))
+
+
 def search_in_a_process(order):
     async def main():
         answer = asyncio.get_running_loop().create_future()

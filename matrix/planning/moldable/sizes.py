@@ -61,9 +61,9 @@ class TaskSizes:
             fixed_s, shared_s = _amdahl(least, most, narrow.seconds, wide.seconds)
             widths, bound = self.widths, _amdahl(least, most, *bounds)
         else:
-            # Its work is that of the cores that it really has.
-            cores, own = self._counts_as(most), max(most, self._need[CORES])
-            fixed_s, shared_s = _amdahl(1, cores, own * wide.seconds, wide.seconds)
+            # Its work too is its time on one core, so cores that it wastes do not count as work.
+            cores, work_s = self._counts_as(most), self.at(1).seconds or wide.seconds
+            fixed_s, shared_s = _amdahl(1, cores, work_s * (self._demand.ranks or 1), wide.seconds)
             widths, bound = range(cores, cores + 1), (bounds[1], 0.0)
         serial_s = max(fixed_s + shared_s, 1e-6)
         task = PlanTask(name, serial_s, fixed_s / serial_s, widths, bound if is_bounded else None)

@@ -1,7 +1,7 @@
 """Between run queues and the search: the problem that a job's tasks pose, and a plan's effect.
 
 A plan is only data on the task ranges. The chosen tasks get start orders, and the others are
-deferred. So stealing, cancelling and recovery need not know of it.
+deferred. So cancelling and recovery need not know of it.
 """
 
 import itertools

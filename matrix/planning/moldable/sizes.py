@@ -48,10 +48,10 @@ class TaskSizes:
         """The width of a task to which a plan has given so many cores."""
         return max(self.widths[0], min(cores, self.widths[-1]))
 
-    def plan_task(self, name: str, window_s: float, *, is_bounded: bool = True) -> PlanTask:
+    def plan_task(self, name: str, window_s: float) -> PlanTask:
         """Needs a predicted run time. The result has no widths if the window is too short.
 
-        If it `is_bounded`, the task must end in time even by its upper bound.
+        The task must end in time even by its upper bound.
         """
         least, most = self.widths[0], self.widths[-1]
         narrow, wide = self.at(least), self.at(most)
@@ -66,7 +66,7 @@ class TaskSizes:
             fixed_s, shared_s = _amdahl(1, cores, work_s * (self._demand.ranks or 1), wide.seconds)
             widths, bound = range(cores, cores + 1), (bounds[1], 0.0)
         serial_s = max(fixed_s + shared_s, 1e-6)
-        task = PlanTask(name, serial_s, fixed_s / serial_s, widths, bound if is_bounded else None)
+        task = PlanTask(name, serial_s, fixed_s / serial_s, widths, bound)
         return task.within(window_s)
 
     def _memory(self, cpus: int) -> int:

@@ -305,5 +305,6 @@ class Chaos:
 
     def _await_calm(self) -> None:
         self.heal()
-        self._world.run(3)  # Leases and echoes are then as fresh as ever.
+        # Leases and echoes are then as fresh as ever, and no late frame speaks for a dead node.
+        self._world.run(max(3, self._network.delayed_until - self._world.now))
         self._world.run_until("the cluster is calm", lambda: self._cluster.is_calm, RECOVERY_S)

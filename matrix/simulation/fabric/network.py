@@ -27,6 +27,8 @@ class Network:
         self.receivers: dict[str, Receiver] = {}
         self.links = NodeLinks(world)
         self.faults = NetworkFaults()
+        self.delayed_until = 0.0
+        """When the last frame that a fault has delayed arrives."""
         self.blocked: set[tuple[str, str]] = set()
         """From one address to another."""
         self.trigger: tuple[type[Message], Callable[[str], None]] | None = None
@@ -51,6 +53,7 @@ class Network:
                 delay_s = world.about(world.costs.message_s)
                 if chance() < faults.delay:
                     delay_s += faults.max_delay_s * chance() ** 3
+                    self.delayed_until = max(self.delayed_until, world.now + delay_s)
                 world.after(delay_s, partial(self._deliver, sender, address, frame))
         return len(frames)
 

@@ -67,7 +67,7 @@ class _Value(NamedTuple):
 
 
 class Series:
-    """Adding a value and predicting one each take a few searches of sorted lists."""
+    """The first bound after a new value takes a pass over the misses. Later ones reuse it."""
 
     def __init__(self, names: Sequence[str], recent: int = RECENT, tuning: Tuning = TUNING) -> None:
         """`names` are the features to try. Any of them may be missing from a task.
@@ -115,12 +115,12 @@ class Series:
             return alike.around(value, self._misses, factor)
         value, method, highest = self._blend_at(features)
         misses = self._misses
-        upper = max(value * misses.high, highest) * misses.margin
+        upper = max(value * misses.high(value), highest) * misses.margin
         mean = value * self._mean_factor(misses, lambda one: self._blend_at(one.features).value)
         if method != self._best_first[0]:
             # Those misses are mostly of a better method, which cannot answer for this task.
             blind, usual = self._blind_misses, middle(self._sorted)
-            upper = max(upper, usual * blind.high * blind.margin)
+            upper = max(upper, usual * blind.high(usual) * blind.margin)
             if not any(name in features for name in self._names):
                 mean = usual * self._mean_factor(blind, lambda _: usual)
         if method in self._medians:
@@ -230,10 +230,10 @@ class _Repeats:
 
     def around(self, value: float, others: Misses, mean_factor: float) -> Prediction:
         """Few repeats need no wide margin if the blend has shown how little noise there is."""
-        own = self.misses
+        own, high = self.misses, self.misses.high(value)
         # The noise is in the earlier value as well as in the next.
-        shown = max(own.high, others.high ** math.sqrt(2)) * others.margin
-        upper = value * min(own.high * own.margin, shown)
+        shown = max(high, others.high(value) ** math.sqrt(2)) * others.margin
+        upper = value * min(high * own.margin, shown)
         return Prediction(value, _bounded(upper), self._method, value * mean_factor)
 
 

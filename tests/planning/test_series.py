@@ -60,6 +60,15 @@ def test_twenty_exact_runs_give_a_tight_bound(law):
     assert law(60) < taught(law, count=20, noise=0).predict({"x": 60}).upper < 1.15 * law(60)
 
 
+def test_a_short_run_that_started_late_loosens_the_bound_only_of_short_tasks():
+    draw, series = random.Random(1), Series(["x"])
+    for at in range(40):
+        x = draw.uniform(1, 2) if at % 2 else draw.uniform(30, 60)
+        series.add({"x": x}, x + 3 * (at == 31))
+    assert 40 < series.predict({"x": 40}).upper < 48
+    assert series.predict({"x": 1.5}).upper > 3
+
+
 def test_the_bound_holds_for_skewed_values_after_twenty_runs():
     draw, within = random.Random(1), 0
     for _ in range(300):

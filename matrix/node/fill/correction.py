@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from matrix.model.estimate import Estimate
+from matrix.planning.misses import least_comparable
 
 RECENT = 32
 TRUST = 3
@@ -16,8 +17,6 @@ TRUST = 3
 SLACK_S = 0.2
 """What starting and ending a task may add to any run, however short."""
 MARGIN = 1.02
-COMPARABLE = 0.25
-"""A run that is shorter than this share of a task tells of a delay, and not of that task's pace."""
 
 
 class _TimedRun(NamedTuple):
@@ -41,8 +40,8 @@ class Correction:
     def __init__(self) -> None:
         self._runs: deque[_TimedRun] = deque(maxlen=RECENT)
         self._unpredicted: deque[float] = deque(maxlen=RECENT)
-        self._factors: dict[int, _Factors] = {}
-        """By the power of two below a predicted time."""
+        self._factors: dict[float, _Factors] = {}
+        """By the shortest comparable time."""
         self.typical_s: float | None = None
         """The run time of the tasks that have no history, once one of them has ended."""
 
@@ -57,9 +56,9 @@ class Correction:
     def of(self, estimate: Estimate) -> Estimate:
         if not (predicted_s := estimate.seconds):
             return estimate
-        if (power := math.floor(math.log2(predicted_s))) not in self._factors:
-            self._factors[power] = _factors(self._runs, COMPARABLE * 2.0**power)
-        usual, worst, enough, tested = self._factors[power]
+        if (comparable_s := least_comparable(predicted_s)) not in self._factors:
+            self._factors[comparable_s] = _factors(self._runs, comparable_s)
+        usual, worst, enough, tested = self._factors[comparable_s]
         bound = (estimate.upper_s or predicted_s) / predicted_s
         bound = max(min(bound * max(1, usual), enough if bound <= tested else math.inf), worst)
         seconds = predicted_s * min(usual, bound)

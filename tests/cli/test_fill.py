@@ -61,6 +61,7 @@ def test_what_a_window_leaves_over_is_reported_and_resumed(matrix):
     assert "did not fit the window" in matrix("wait", 1, status=4).stderr
     assert "the window of --fill has ended" in matrix("story", 1, 2).stdout
     matrix.until(lambda: {node["state"] for node in matrix.json("nodes")} == {"left"})
+    assert matrix("status").stderr == "matrix: held, until `matrix release JOB`: 1\n"
     (matrix.cwd / "go").touch()
     assert matrix("run", "--resume", *work).stdout == "wait\n"
 

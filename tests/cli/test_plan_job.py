@@ -27,7 +27,8 @@ def test_a_queued_job_is_refused_with_no_history_and_planned_with_some(matrix):
     assert "matrix quote --sample" in matrix(*PLAN, status=2).stderr
     matrix("work", "--idle", "1s")
     done = matrix(*PLAN, "--json")
-    assert (placed(done), "no unfinished task" in done.stderr) == ({}, True)
+    assert placed(done) == {}
+    assert done.stderr == "matrix: job 1 has no unfinished task, so there is nothing to plan\n"
 
     matrix("submit", "--queue", *work)
     done = matrix(*PLAN, "--json", "--cores", 2, "--html", "p.html")

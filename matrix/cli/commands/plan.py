@@ -124,8 +124,9 @@ def plan_command(
             save(html, plan_page(plan, f"Plan for {subject}", f"{method}: {outcome}"))
     finally:
         _print(plan, as_json=as_json)
-        placed = f"{plan.placed:,} of {plural(plan.tasks, 'task')}"
-        say(f"{method} placed {placed}: {_measures(plan)} ({outcome})")
+        if plan.tasks or job is None:
+            placed = f"{plan.placed:,} of {plural(plan.tasks, 'task')}"
+            say(f"{method} placed {placed}: {_measures(plan)} ({outcome})")
     return INTERRUPTED if ending == "interrupted" else 0
 
 

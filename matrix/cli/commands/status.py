@@ -139,15 +139,14 @@ def status_command(
         show_jobs(found, now)
     if folded:
         say(f"not shown, as later jobs carry them on with --resume: {listed(sorted(folded))}")
+    unstarted = [row for row in found if row["ready"] or row["waiting"]]
     if not as_json:
-        if held := [
-            row["job"] for row in found if row["held"] and (row["ready"] or row["waiting"])
-        ]:
+        if held := [row["job"] for row in unstarted if row["held"]]:
             say(f"held, until `matrix release JOB`: {listed(held)}")
         allocations.show()
     if not found:
         say("no job is unfinished" if active else "there are no jobs")
-    elif not is_up and any(row["ready"] or row["waiting"] for row in found):
+    elif not is_up and not all(row["held"] for row in unstarted):
         if directory.has_policy:
             say("no cluster is up; `matrix alloc list` asks the batch system what is coming")
         else:

@@ -8,7 +8,8 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from statistics import geometric_mean
+from operator import mul, sub
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from matrix.model.estimate import amdahl, worst_time
@@ -19,6 +20,8 @@ _STEPS = 1000
 _SIGMAS_TO_BELIEVE, _SIGMAS_OF_ERROR = 4, 2
 _ASSUMED_NOISE = 0.02
 """It counts as one more run, so that a perfect fit to a few runs is not taken for certainty."""
+_DELAYED, _MOST_FITS = 6, 3
+"""A run was delayed if its error is so many times the median error. Each fit may show up more."""
 _TINY = 1e-3
 
 _Weighted = tuple[float, float]
@@ -34,6 +37,9 @@ class Observation(NamedTuple):
     group: str = ""
     """Runs of different groups, such as CPU models, are not compared."""
     weight: float = 1
+
+
+_Levelling = Callable[[Observation, int], _Weighted]
 
 
 class Curve(NamedTuple):
@@ -88,9 +94,7 @@ def fit_speedup(runs: Sequence[Observation], names: Sequence[str]) -> Speedup:
     widths = [run.cpus for run in runs]
     if min(widths) < max(widths):
         shares = _SERIAL_SHARES
-        fit = _Comparison(runs, names).search(
-            len(shares), lambda run, step: (run.value / amdahl(shares[step], run.cpus), run.weight)
-        )
+        fit = _fit_serial_share(runs, names)
         if fit.is_telling:
             # A gain that could be none is not worth any cores.
             serial = 1 if shares[fit.most] == 1 else shares[fit.best]
@@ -100,6 +104,26 @@ def fit_speedup(runs: Sequence[Observation], names: Sequence[str]) -> Speedup:
     # More cores may not help at all, and fewer may cost in full.
     longest, dearest = Curve().time(min(widths)), max(widths) * Curve().time(max(widths))
     return Speedup(Curve(), 1, dearest / longest, longest)
+
+
+def _fit_serial_share(runs: Sequence[Observation], names: Sequence[str]) -> "_Fit":
+    """Leaves out short runs that took far too long, as one such run can outweigh all the rest."""
+
+    def levelled(run: Observation, step: int) -> _Weighted:
+        return run.value / amdahl(_SERIAL_SHARES[step], run.cpus), run.weight
+
+    short_s = median(run.value for run in runs)
+    for _ in range(_MOST_FITS):
+        comparison = _Comparison(runs, names)
+        fit = comparison.search(len(_SERIAL_SHARES), levelled)
+        errors = comparison.errors(fit.best, levelled)
+        usual = median(abs(error) for _, error in errors) if errors else 0
+        limit = _DELAYED * max(usual, _ASSUMED_NOISE)
+        kept = [run for run, error in errors if error <= limit or run.value >= short_s]
+        if len(kept) == len(errors):
+            break
+        runs = kept
+    return fit
 
 
 def fit_growth(runs: Sequence[Observation], names: Sequence[str]) -> tuple[Growth, Growth] | None:
@@ -159,12 +183,12 @@ class _Comparison:
             self._spare = sum(len(some) - 1 - len(self._names) for some in self._sets) - 1
         self._can_tell = are_repeats or self._spare > 0
 
-    def search(self, laws: int, levelled: Callable[[Observation, int], _Weighted]) -> _Fit:
+    def search(self, laws: int, levelled: _Levelling) -> _Fit:
         """`levelled` gives a run's value at a common width and its weight, by that number's law."""
 
         @cache
         def scatter(law: int) -> float:
-            return sum(self._scatter(some, [levelled(r, law) for r in some]) for some in self._sets)
+            return sum(self._errors(some, law, levelled)[0] for some in self._sets)
 
         last = laws - 1
         best = bisect_left(range(last), True, key=lambda law: scatter(law + 1) >= scatter(law))
@@ -177,19 +201,28 @@ class _Comparison:
         is_telling = self._can_tell and lead > _SIGMAS_TO_BELIEVE**2 * noise
         return _Fit(best, least, most if self._can_tell else last, scatter(best), is_telling)
 
-    def _scatter(self, runs: list[Observation], levelled: list[_Weighted]) -> float:
-        """The squared errors of the values' logarithms, about a power law or a linear fit."""
-        values = [max(value, _TINY) for value, _ in levelled]
-        logs, weights = list(map(math.log, values)), [weight for _, weight in levelled]
+    def errors(self, law: int, levelled: _Levelling) -> list[tuple[Observation, float]]:
+        """How far each run that is compared lies above the others."""
+        return [
+            pair
+            for some in self._sets
+            for pair in zip(some, self._errors(some, law, levelled)[1], strict=True)
+        ]
+
+    def _errors(
+        self, runs: list[Observation], law: int, levelled: _Levelling
+    ) -> tuple[float, list[float]]:
+        """The scatter and errors of the values' logarithms, about a power law or a linear fit."""
+        weighted = [levelled(run, law) for run in runs]
+        values = [max(value, _TINY) for value, _ in weighted]
+        logs, weights = list(map(math.log, values)), [weight for _, weight in weighted]
         columns = [[run.features[name] for run in runs] for name in self._names]
         fits = [fitted([list(map(math.log, column)) for column in columns], logs, weights)]
         if columns:
             relative = [weight / value**2 for weight, value in zip(weights, values, strict=True)]
             fits.append([math.log(max(one, _TINY)) for one in fitted(columns, values, relative)])
-        return min(
-            sum(w * (log - one) ** 2 for w, log, one in zip(weights, logs, fit, strict=True))
-            for fit in fits
-        )
+        errors = (list(map(sub, logs, fit)) for fit in fits)
+        return min((sum(map(mul, weights, map(mul, some, some))), some) for some in errors)
 
 
 def _sets_by(

@@ -43,6 +43,18 @@ def test_memory_is_learned_by_width_and_feature(law, width_of):
     assert predictor.memory({"x": 100}, None, 32).upper > law(100, 32) * MB
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_delay_to_a_few_short_runs_does_not_bend_the_speedup_curve(seed):
+    draw, runs = random.Random(seed), []
+    for cpus in (4, 12):
+        for x in [5, 10, *(draw.uniform(30, 300) for _ in range(18))]:
+            seconds = x * (0.1 + 0.9 / cpus) * draw.gauss(1, 0.03)
+            runs.append(Sample(max(seconds, 4.5 * (cpus == 12)), {"x": x}, cpus=cpus))
+    predictor = Predictor(runs, ["x"])
+    assert predictor.curve.serial == pytest.approx(0.1, abs=0.015)
+    assert 300 < predictor.seconds({"x": 300}).upper < 400
+
+
 def test_one_task_at_two_widths_shows_its_growth():
     runs = [Sample(9, {}, 7, cpus, "", (100 + 50 * cpus) * MB) for cpus in (1, 4)]
     assert Predictor(runs, []).memory({}, 7, 8).value == pytest.approx(500 * MB, rel=0.01)

@@ -3,16 +3,18 @@
 Each listens on every interface or looks for its address, so `measure` gives it only loopback.
 """
 
+import multiprocessing
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 COMMANDS = {"true": ["/bin/true"], "sleep": ["sleep", "0.1"], "wide": ["sleep", "0"]}
 """Besides these, the work `noop` is a Python function, and `one` is a lone /bin/true."""
@@ -131,20 +133,43 @@ def _parallel(shape: Shape) -> Iterator[Runner]:
     yield run
 
 
+def _hyperqueue_worker(server: Path, own: Path, cores: int) -> None:
+    """Its package embeds a worker only beside a server, whose link then names the real one."""
+    from hyperqueue import LocalCluster
+    from hyperqueue.cluster import WorkerConfig
+
+    cluster = LocalCluster(str(own))
+    (own / "hq-current").unlink()
+    (own / "hq-current").symlink_to((server / "hq-current").resolve())
+    cluster.start_worker(WorkerConfig(cores))
+    signal.pause()
+
+
+@contextmanager
+def _hyperqueue_cluster(shape: Shape) -> Iterator[Any]:
+    """Each worker has a process, as in real use. In the server's they start half as many tasks."""
+    from hyperqueue import LocalCluster
+
+    scratch, context = Path(shape.scratch), multiprocessing.get_context("spawn")
+    with LocalCluster(shape.scratch) as cluster, ExitStack() as workers:
+        for number in range(shape.nodes):
+            (own := scratch / f"worker{number}").mkdir()
+            worker = context.Process(target=_hyperqueue_worker, args=(scratch, own, shape.cores))
+            worker.start()
+            workers.callback(worker.kill)
+        yield cluster.client()
+
+
 def _hyperqueue(shape: Shape, work: str, tasks: int) -> float:
     """Its client polls once a second, so tasks are timed by their output instead.
 
     That leaves out the way back to the client, in HyperQueue's favour.
     """
-    from hyperqueue import Job, LocalCluster
-    from hyperqueue.cluster import WorkerConfig
+    from hyperqueue import Job
     from hyperqueue.ffi.protocol import ResourceRequest
 
     scratch = Path(shape.scratch)
-    with LocalCluster(shape.scratch) as cluster:
-        for _ in range(shape.nodes):
-            cluster.start_worker(WorkerConfig(shape.cores))
-        client = cluster.client()
+    with _hyperqueue_cluster(shape) as client:
         warm_up, job = Job(default_workdir=shape.scratch), Job(default_workdir=shape.scratch)
         warm_up.program(["true"], resources=ResourceRequest(n_nodes=shape.nodes))
         client.wait_for_jobs([client.submit(warm_up)])

@@ -29,12 +29,25 @@ class Owner(Protocol):
 class TaskFuture(LazyFuture[T]):
     """Its own state goes from pending straight to done, so `running` has to ask the nodes."""
 
+    __slots__ = (
+        "handles",
+        "has_file",
+        "is_intermediate",
+        "is_streamed",
+        "is_unrecorded",
+        "location",
+        "name",
+        "owner",
+        "parents",
+        "shell",
+        "value",
+    )
+
     def __init__(self, owner: Owner, name: bytes, shell: ShellCall | None = None) -> None:
-        # An attribute that is first set later costs each future a dictionary of its own.
         super().__init__()
         self.owner = owner
         self.name = name
-        self.handles: list[Handle] = []
+        self.handles: tuple[Handle, ...] = ()
         """They keep its function and arguments stored until it is recorded, and then its result."""
         self.location: Location | None = None
         """None until the task is in a chunk, as while it waits for another executor's future."""
@@ -115,8 +128,7 @@ class TaskFuture(LazyFuture[T]):
 
     def release_inputs(self) -> None:
         """Its task will not run again."""
-        self.parents = ()
-        self.handles.clear()
+        self.parents = self.handles = ()
 
     def cancel(self) -> bool:
         return self.cancelled() if self.done() else self.owner.cancel(self)

@@ -38,6 +38,8 @@ _TAIL_BYTES = 2000
 _standard_log = logging.getLogger("concurrent.futures")
 """Where the standard pools report an initializer's failure."""
 _PICKLE = pickle.PROTO[0]
+_CANCELLED = StateCode.CANCELLED.value
+"""A plain int, which is quicker to look up."""
 _decode_results = msgpack.Decoder(list[Result]).decode
 _WITHOUT_RESULT = re.compile(
     b"[%b]"
@@ -113,7 +115,7 @@ class Delivery:
     def on_recorded(self, future: TaskFuture[Any], result: Result) -> None:
         future.release_inputs()
         if stored := _stored_by(result.outcome):
-            future.handles += map(self._downloads.storage.hold, stored)
+            future.handles = tuple(map(self._downloads.storage.hold, stored))
         if future.is_unrecorded:
             future.is_unrecorded = result.code != StateCode.SUCCEEDED
         else:
@@ -121,13 +123,13 @@ class Delivery:
 
     def on_found(self, future: TaskFuture[Any], result: Result) -> bool:
         """Give a future the result of an earlier run, on any thread. False if that is unusable."""
-        future.handles += map(self._downloads.storage.hold, _stored_by(result.outcome))
+        future.handles += tuple(map(self._downloads.storage.hold, _stored_by(result.outcome)))
         try:
             answer = self._answer(future, result)
             if isinstance(answer, LazyResult):
                 answer.check()
         except Exception:
-            future.handles.clear()
+            future.handles = ()
             future.value, future.has_file = None, False
             return False
         future.parents = ()
@@ -149,8 +151,8 @@ class Delivery:
             replay(outcome.log, future.title, self._downloads)
         if outcome.caveats:
             self._warn(future, outcome.caveats)
-        if result.code == StateCode.CANCELLED:
-            future.handles.clear()
+        if result.code == _CANCELLED:
+            future.handles = ()
             self._callbacks.cancel(future)
             return
         try:
@@ -158,11 +160,11 @@ class Delivery:
             is_raised = outcome.reason is not None and isinstance(answer, PickledError)
             raised = cast(PickledError, answer).exception() if is_raised else None
         except BaseException as error:  # Unpickling may even raise SystemExit.
-            future.handles.clear()
+            future.handles = ()
             self._callbacks.fail(future, error.with_traceback(None))
             return
         if raised is not None:
-            future.handles.clear()
+            future.handles = ()
             self._on_raised(future, raised)
         else:
             self._callbacks.succeed(future, answer)

@@ -22,6 +22,8 @@ class Estimates:
         self._namers: dict[int, KindNamer] = {}
         self._predictors: dict[tuple[bytes, bool], Predictor | None] = {}
         """By kind, and by whether an option needs estimates even of quick tasks."""
+        self._last_unpredicted: tuple[object, ...] = ()
+        """The spec, name and flags of a function that has no predictor. A loop repeats them."""
         self._recalling = threading.Lock()
 
     def add_spec(self, spec_id: int, spec: JobSpec) -> None:
@@ -30,12 +32,17 @@ class Estimates:
 
     def of(self, spec_id: int, row: list[bytes]) -> Estimate | None:
         """Blocks for the first task of each kind, to read that kind's history."""
+        if (function := (spec_id, *row[:2])) == self._last_unpredicted:
+            return None
         namer = self._namers[spec_id]
         kind = namer.of(0, row)
         key = kind, is_sized_by_history(namer.spec)
         if key not in self._predictors and len(self._predictors) < KINDS_PER_JOB:
             self._recall(*key)
+        is_final = not self._recalling.locked()
         if (predictor := self._predictors.get(key)) is None:
+            if namer.spec.python and is_final:
+                self._last_unpredicted = function
             return None
         spec = namer.spec
         features = call_features(row) if spec.python else {}

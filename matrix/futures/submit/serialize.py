@@ -42,6 +42,7 @@ class PackedFunction(NamedTuple):
 class _CachedFunction:
     ingredients: list[object]
     """Every object that the function's pickle depends on."""
+    goes_by_name: bool
     packed: PackedFunction
     uses: int = 0
 
@@ -72,21 +73,28 @@ class Packer:
 
     def function(self, function: object, uses: int = 1) -> PackedFunction:
         """Pickles the function anew, unless it has the same immutable ingredients as last time."""
-        ingredients: list[object] = []
-        if not _gather(function, ingredients):
-            is_popular = uses >= _POPULAR_USES
-            return self._pack(function, b"", _POPULAR_BYTES if is_popular else FUNCTION_BYTES)
         known = self._cache.get(id(function))
-        if known is None or not known.is_made_of(ingredients):
-            known = _CachedFunction(ingredients, self._pack(function, FROZEN, FUNCTION_BYTES))
-            if len(self._cache) >= _MAX_CACHED:
-                self._cache.clear()
-            if sum(handle.stored.size for handle in known.packed.handles) <= _MAX_CACHED_BYTES:
-                self._cache[id(function)] = known
+        if not (known and known.goes_by_name and _goes_by_name(function)):
+            ingredients: list[object] = []
+            if not _gather(function, ingredients):
+                is_popular = uses >= _POPULAR_USES
+                return self._pack(function, b"", _POPULAR_BYTES if is_popular else FUNCTION_BYTES)
+            if known is None or not known.is_made_of(ingredients):
+                known = self._remember(function, ingredients)
         known.uses += uses
         if known.uses - uses < _POPULAR_USES <= known.uses:
             known.packed = self._pack(function, FROZEN, _POPULAR_BYTES)
         return known.packed
+
+    def _remember(self, function: object, ingredients: list[object]) -> _CachedFunction:
+        goes_by_name = type(function) is FunctionType and len(ingredients) == 1
+        packed = self._pack(function, FROZEN, FUNCTION_BYTES)
+        known = _CachedFunction(ingredients, goes_by_name, packed)
+        if len(self._cache) >= _MAX_CACHED:
+            self._cache.clear()
+        if sum(handle.stored.size for handle in packed.handles) <= _MAX_CACHED_BYTES:
+            self._cache[id(function)] = known
+        return known
 
     def _pack(self, function: object, flags: bytes, inline_bytes: int) -> PackedFunction:
         if finder.later is not self._forwarded and self.globals.shares_initializer:
@@ -197,7 +205,7 @@ def _goes_by_name(thing: Any) -> bool:
     """Whether it is pickled by name for the worker to import, whatever it contains."""
     if cloudpickle.list_registry_pickle_by_value():
         return False
-    if isinstance(thing, ModuleType):
+    if type(thing) is ModuleType:
         return thing.__name__ != "__main__" and sys.modules.get(thing.__name__) is thing
     module = thing.__module__
     return (

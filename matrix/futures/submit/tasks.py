@@ -56,8 +56,10 @@ def submit_call(
     inputs: dict[Future[Any], int] = {}
     if spec_id in job.specs.streamed:
         job.printer.stream(future)
-    future.handles += function.handles
-    arguments = job.packer.arguments(args, kwargs, inputs, future.handles)
+    handles = [*function.handles]
+    arguments = job.packer.arguments(args, kwargs, inputs, handles)
+    if handles:
+        future.handles += tuple(handles)
     row = [function.name, function.flags, function.value, arguments]
     if inputs or after or not isinstance(identity, bytes):
         submit(job, NewTask(future, spec_id, row, list(inputs), after, None, identity))
@@ -105,8 +107,10 @@ def _add_to_outbox(job: OpenJob, task: NewTask) -> None:
     if identity is None:
         return
     if task.inputs:
-        values = [_value_of(job, future, parent) for parent in task.inputs]
-        task.row.append(job.packer.value(values, future.handles))
+        handles: list[Handle] = []
+        values = [_value_of(job, parent, handles) for parent in task.inputs]
+        task.row.append(job.packer.value(values, handles))
+        future.handles += tuple(handles)
     job.outbox.add(future, task.spec_id, task.row, edges, task.limits, identity)
 
 
@@ -126,10 +130,10 @@ def _ref_in(job: OpenJob, future: Future[Any]) -> ResultRef | None:
     return None
 
 
-def _value_of(job: OpenJob, future: TaskFuture[Any], parent: Future[Any]) -> bytes:
+def _value_of(job: OpenJob, parent: Future[Any], handles: list[Handle]) -> bytes:
     if isinstance(parent, TaskFuture) and (ref := _ref_in(job, parent)):
         return parent.value or msgpack.encode(ref)
     if isinstance(parent, SharedValue):
-        future.handles += parent.handles
+        handles += parent.handles
         return parent.value
-    return job.packer.value(parent.result(), future.handles)
+    return job.packer.value(parent.result(), handles)

@@ -1,5 +1,6 @@
 """One attempt at one task, from when the task leaves its run queue."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -29,75 +30,74 @@ class Runner(Protocol):
 
 
 class LiveAttempt:
-    __slots__ = (
-        "chunk",
-        "estimate",
-        "fused",
-        "id",
-        "index",
-        "inputs",
-        "is_waiting",
-        "kill_reason",
-        "limits",
-        "overridden",
-        "parent_values",
-        "queue",
-        "runner",
-        "started",
-        "task",
-        "values",
-    )
+    """The attempt at the task `offset` of `tasks`, which all left the run queue together."""
+
+    # Most attempts never change these, so they cost nothing to begin.
+    parent_values: dict[int, bytes] | None = None
+    overridden: Limits | None = None
+    fused: Sequence[FusedCall] = ()
+    """The calls that the worker may go on to."""
+    started: float | None = None
+    """The Unix time, once a launcher has reported it."""
+    inputs: Stamps | None = None
+    kill_reason: KillReason | None = None
+    is_waiting = False
+    """It has lent its cores."""
+    latest_end = math.inf
+    """By the node's clock, once a slot group has fed it."""
 
     def __init__(
-        self,
-        id: int,
-        queue: RunQueue,
-        task: TaskRange,
-        inputs: Inputs,
-        runner: Runner,
-        parent_values: dict[int, bytes] | None,
+        self, id: int, queue: RunQueue, tasks: TaskRange, offset: int, chunk: Inputs, runner: Runner
     ) -> None:
         self.id = id
         self.queue = queue
-        self.task = task
-        """A range of one."""
-        self.chunk = inputs
-        self.parent_values = parent_values
-        self.index = inputs.indexes[task.start]
-        self.values = inputs.chunk.values(task.start, self.index)
-        self.estimate: Estimate | None = inputs.chunk.estimate(task.start)
-        self.limits = inputs.chunk.limits.get(task.start)
-        self.overridden: Limits | None = None
+        self.tasks = tasks
+        self.offset = offset
+        self.chunk = chunk
+        self.runner = runner
         if queue.definition != queue.group:
             self.overridden = queue.limits
-            self.limits = self.limits and over(queue.limits, self.limits)
-        self.fused: Sequence[FusedCall] = ()
-        """The calls that the worker may go on to."""
-        self.runner = runner
-        self.started: float | None = None
-        """The Unix time, once a launcher has reported it."""
-        self.inputs: Stamps | None = None
-        self.kill_reason: KillReason | None = None
-        self.is_waiting = False
-        """It has lent its cores."""
+
+    @property
+    def task(self) -> TaskRange:
+        """A range of one."""
+        return self.tasks.part(self.offset, self.offset + 1)
+
+    @property
+    def index(self) -> int:
+        return self.chunk.indexes[self.offset]
+
+    @property
+    def values(self) -> list[bytes]:
+        return self.chunk.chunk.values(self.offset, self.index)
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return self.chunk.chunk.estimate(self.offset)
+
+    @property
+    def limits(self) -> Limits | None:
+        own = self.chunk.chunk.limits.get(self.offset)
+        return over(self.overridden, own) if own and self.overridden else own
 
     @property
     def number(self) -> int:
         """Counts the task's attempts from 1."""
-        return self.task.attempts + 1
+        return self.tasks.attempts + 1
 
     def for_launcher(self, rank_map: RankMap | None) -> Attempt:
-        fused = tuple(map(self._fused_attempt, self.fused)) if self.fused else ()
+        tasks, offset, chunk = self.tasks, self.offset, self.chunk.chunk
+        index = self.chunk.indexes[offset]
         return Attempt(
             self.id,
-            self.index,
-            self.number,
-            self.values,
+            index,
+            tasks.attempts + 1,
+            chunk.values(offset, index),
             rank_map,
-            self.limits,
+            self.limits if chunk.limits else None,
             self.parent_values,
-            fused,
-            self.task.chunk * CHUNK_TASKS + self.task.start,
+            tuple(map(self._fused_attempt, self.fused)) if self.fused else (),
+            tasks.chunk * CHUNK_TASKS + offset,
         )
 
     def fuse(self, calls: list[FusedCall]) -> None:
@@ -105,9 +105,8 @@ class LiveAttempt:
 
     def advance(self) -> None:
         """It has gone on to the first of its fused calls."""
-        self.task, self.fused = self.fused[0].task, self.fused[1:]
-        self.index = self.chunk.indexes[self.task.start]
-        self.values = self.chunk.chunk.values(self.task.start, self.index)
+        self.tasks, self.fused = self.fused[0].task, self.fused[1:]
+        self.offset = self.tasks.start
 
     def borrowed(self) -> list[TaskRange]:
         """The tasks that it has taken from the run queue, and has yet to go on to."""

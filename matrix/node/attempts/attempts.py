@@ -128,14 +128,14 @@ class Attempts:
             count = self._walltime.count_in_time(queue, tasks, inputs, count)
         if not count:
             return []
-        begun, parents = [], self._complete.parents
-        for task in queue.begin(tasks, count, self._peers.clock.now).tasks():
-            values = parents.values_for(queue.job, task) if inputs.dependants else None
-            attempt = LiveAttempt(next(self._ids), queue, task, inputs, runner, values)
-            if may_fuse:
-                attempt.fuse(self._fusion.take(queue, task, inputs))
+        tasks, begun = queue.begin(tasks, count, self._peers.clock.now), []
+        for offset, id in zip(range(tasks.start, tasks.stop), self._ids, strict=False):
+            attempt = self._live[id] = LiveAttempt(id, queue, tasks, offset, inputs, runner)
             begun.append(attempt)
-            self._live[attempt.id] = attempt
+        for attempt in begun if inputs.dependants else ():
+            attempt.parent_values = self._complete.parents.values_for(queue.job, attempt.task)
+        if may_fuse:
+            begun[0].fuse(self._fusion.take(queue, tasks, inputs))
         if is_poison:
             self._poison.on_begun(begun[0].id)
         for upcoming in itertools.islice(queue.upcoming(), 2):
@@ -159,8 +159,7 @@ class Attempts:
             is_overridden = queue.spec is not spec
             void = [attempt for attempt in attempts if attempt.kill_reason or is_overridden]
             launch([attempt for attempt in attempts if not (attempt.kill_reason or is_overridden)])
-            for attempt in void:
-                self.give_back(attempt)
+            self.give_back(void)
 
         tasks = first.part(first.start, attempts[-1].task.stop)
         request = RecordStart(job, tasks, self._peers.started_on)
@@ -205,6 +204,28 @@ class Attempts:
             self._retry(attempt, outcome)
         else:
             self._add_result(attempt, StateCode.FAILED, outcome, more_output, moved_bytes)
+
+    def finish_plain(self, attempts: list[LiveAttempt], outcomes: list[Outcome]) -> None:
+        """As `finish`, for attempts that began together and whose ends are `is_plain`.
+
+        What the last one does to its run queue stands for all, so the others need only results.
+        """
+        *earlier, last = attempts
+        queue, tasks, inputs = last.queue, last.tasks, last.chunk
+        if earlier and not (inputs.dependants or last.runner.auto_bytes or self._state.is_stopping):
+            like = self._result(last, _SUCCEEDED, outcomes[-1], ())
+            results, seconds = [], 0.0
+            for attempt, outcome in zip(earlier, outcomes, strict=False):
+                del self._live[attempt.id]
+                results.append(replace(like, offset=attempt.offset, outcome=outcome))
+                seconds += outcome.ended - outcome.started
+            queue.add_run(seconds / len(results), None, 0, len(results))
+            queue.end(tasks, len(results))
+            self._complete.add_all(queue.job, tasks.chunk, results)
+            self.finished += len(results)
+            attempts, outcomes = [last], outcomes[-1:]
+        for attempt, outcome in zip(attempts, outcomes, strict=True):
+            self.finish(attempt, outcome)
 
     def finish_fused(self, attempt: LiveAttempt, ended: Ended) -> None:
         """An attempt that had fused calls, whether or not the worker has gone on to any."""
@@ -260,8 +281,13 @@ class Attempts:
         else:
             self._requeue(attempt, replace(task, crashes=task.crashes.and_one_more()))
 
-    def give_back(self, attempt: LiveAttempt) -> None:
-        self._requeue(attempt, attempt.task)
+    def give_back(self, attempts: list[LiveAttempt]) -> None:
+        """They are of one run queue."""
+        if attempts:
+            self._queues.requeue(attempts[0].queue, list(_as_ranges(attempts)))
+        for attempt in attempts:
+            self._poison.on_ended(attempt.id)
+            self._end(attempt)
 
     def cancel(self, job: int, cancels: Cancels) -> None:
         # With no queue there is nothing to remember: a new one fetches the cancels with its spec.
@@ -411,5 +437,23 @@ class Attempts:
             self._reruns.forget(attempt)
         if attempt.fused and (borrowed := attempt.borrowed()):
             self._queues.requeue(attempt.queue, borrowed)
-        attempt.queue.end(attempt.task)
+        attempt.queue.end(attempt.tasks)
         self._queues.retire_if_empty(attempt.queue)
+
+
+def is_plain(ended: Ended) -> bool:
+    """Whether it is a quick success that has to do with no file."""
+    outcome = ended.outcome
+    has_files = outcome.files or outcome.value_file or ended.read
+    is_quick = outcome.ended - outcome.started <= WORTH_A_COMMIT_S
+    return is_quick and not (outcome.reason or ended.interrupted or has_files)
+
+
+def _as_ranges(attempts: list[LiveAttempt]) -> Iterator[TaskRange]:
+    first = last = attempts[0]
+    for attempt in attempts[1:]:
+        if attempt.tasks is not last.tasks or attempt.offset != last.offset + 1:
+            yield first.tasks.part(first.offset, last.offset + 1)
+            first = attempt
+        last = attempt
+    yield first.tasks.part(first.offset, last.offset + 1)

@@ -79,8 +79,7 @@ class Gang:
 
     def _launch(self, attempts: list[LiveAttempt]) -> None:
         if not attempts or self._departed:
-            for attempt in attempts:
-                self._attempts.give_back(attempt)
+            self._attempts.give_back(attempts)
             self.release()
             return
         [attempt] = attempts
@@ -145,7 +144,7 @@ class Gang:
         if any(ended.ending == "lost" for ended in endings):
             self._attempts.lose(attempt)
         elif not outcomes:
-            self._attempts.give_back(attempt)
+            self._attempts.give_back([attempt])
         else:
             merged = _merge(_blamed(cause.outcome or outcomes[0], outcomes[0]), outcomes)
             more_output = tuple((outcome.stdout, outcome.stderr) for outcome in outcomes[1:])

@@ -213,8 +213,8 @@ class RemoteReservation:
     def on_relay(self, attempt: int, piece: int, data: bytes) -> None:
         self._tell_holder(Relay(self.gang, self._piece, piece, data, to_holder=True))
 
-    def on_ended(self, ended: Ended) -> None:
-        attempt, self._attempt = self._attempt, None
+    def on_ended(self, ends: list[Ended]) -> None:
+        [ended], attempt, self._attempt = ends, self._attempt, None
         assert attempt is not None
         reason = self._kill_reason
         self._events.add_if_killed(self.job, attempt.index, attempt.number, ended, reason)
@@ -222,7 +222,7 @@ class RemoteReservation:
         is_interrupted = ended.interrupted or self._state.is_stopping
         self._ending, self._outcome = "interrupted" if is_interrupted else "finished", ended.outcome
 
-    def on_returned(self, attempt: int) -> None:
+    def on_returned(self, attempts: list[int]) -> None:
         self._attempt = None
 
     def on_lost(self, attempt: int) -> None:

@@ -1,5 +1,6 @@
 """The node's side of its launchers: gathers orders for them, and routes what they report."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Container
@@ -45,9 +46,9 @@ class SlotOwner(Protocol):
 
     def on_relay(self, attempt: int, piece: int, data: bytes) -> None: ...
 
-    def on_ended(self, ended: Ended) -> None: ...
+    def on_ended(self, ends: list[Ended]) -> None: ...
 
-    def on_returned(self, attempt: int) -> None: ...
+    def on_returned(self, attempts: list[int]) -> None: ...
 
     def on_lost(self, attempt: int) -> None:
         """The launcher died. The attempt's processes are dead too."""
@@ -156,18 +157,23 @@ class Launchers:
             self._call_owner(slot).on_lent(slot, attempt)
         for slot in report.reclaimed:
             self._call_owner(slot).on_reclaimed(slot)
-        for ended in report.ended:
-            self._take_attempt(ended.attempt).on_ended(ended)
-        for attempt in report.returned:
-            self._take_attempt(attempt).on_returned(attempt)
+        for owner, some in itertools.groupby(report.ended, lambda end: self._attempts[end.attempt]):
+            ends = list(some)
+            self._take_attempts(owner, [end.attempt for end in ends])
+            owner.on_ended(ends)
+        for owner, ids in itertools.groupby(report.returned, self._attempts.__getitem__):
+            self._take_attempts(owner, returned := list(ids))
+            owner.on_returned(returned)
         for slot in report.freed:
             self._free(slot)
         if report.starved:
             self._starvation.set(STARVED_S)
 
     def on_replaced(self, launcher: int) -> None:
-        for attempt in [a for a, owner in self._attempts.items() if owner.launcher == launcher]:
-            self._take_attempt(attempt).on_lost(attempt)
+        for attempt, owner in list(self._attempts.items()):
+            if owner.launcher == launcher:
+                self._take_attempts(owner, [attempt])
+                owner.on_lost(attempt)
         for slot in [s for s, (owner, _) in self._slots.items() if owner.launcher == launcher]:
             self._free(slot)
         self._orders.pop(launcher, None)
@@ -185,20 +191,20 @@ class Launchers:
         owner, _ = self._slots[slot]
         return cast(CallOwner, owner)  # Only calls lend, and a gang runs none.
 
-    def _take_attempt(self, attempt: int) -> SlotOwner:
-        owner = self._attempts.pop(attempt)
-        self._count_down(owner)
-        return owner
+    def _take_attempts(self, owner: SlotOwner, attempts: list[int]) -> None:
+        for attempt in attempts:
+            del self._attempts[attempt]
+        self._count_down(owner, len(attempts))
 
     def _free(self, slot_id: int) -> None:
         owner, slot = self._slots.pop(slot_id)
         self._slot_counts[owner.launcher] -= 1
-        self._count_down(owner)
+        self._count_down(owner, 1)
         owner.on_freed(slot)
 
-    def _count_down(self, owner: SlotOwner) -> None:
+    def _count_down(self, owner: SlotOwner, count: int) -> None:
         key = (owner.launcher, owner.group)
-        self._defined[key] -= 1
+        self._defined[key] -= count
         if not self._defined[key]:
             self._tidier.set_within(UNUSED_S)
 

@@ -7,10 +7,10 @@ from functools import partial
 
 from matrix.model.events import Killed
 from matrix.model.launcher_messages import BACKLOG_S, Ended, RankMap, Slot
-from matrix.model.outcome import Stamps
+from matrix.model.outcome import Outcome, Stamps
 from matrix.model.resources import CORES, MEMORY, Amount
 from matrix.node.attempts.attempt import LiveAttempt
-from matrix.node.attempts.attempts import Attempts
+from matrix.node.attempts.attempts import Attempts, is_plain
 from matrix.node.events import EventLog
 from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.launchers import Launchers
@@ -63,13 +63,13 @@ class SlotGroup:
         self.auto_bytes = need[MEMORY] if queue.spec.demand.is_memory_auto else 0
         self._slots = 0
         """Without those that are lent."""
-        self._lent: dict[int, tuple[LiveAttempt, float]] = {}
-        """By slot: its attempt, as in `_fed`."""
+        self._lent: dict[int, LiveAttempt] = {}
+        """By slot."""
         self._cores = Amount({CORES: need[CORES]})
         self._unfed = 0
         """Attempts that wait for their home to record their start."""
-        self._fed: dict[int, tuple[LiveAttempt, float]] = {}
-        """By id: the attempts that are at the launcher, each with the latest time of its end."""
+        self._fed: dict[int, LiveAttempt] = {}
+        """By id: the attempts that are at the launcher."""
         self._sharing: dict[int, int] = {}
         """By slot with a share of a GPU: the id of the attempt that it was made for."""
 
@@ -80,19 +80,19 @@ class SlotGroup:
         if self._sharing:
             yield from self._usage_of_shares()
         else:
-            known = (end for attempt, end in self._fed.values() if not attempt.is_waiting)
+            known = (one.latest_end for one in self._fed.values() if not one.is_waiting)
             for end in itertools.islice(
                 itertools.chain(known, itertools.repeat(math.inf)), self._slots
             ):
                 yield Usage(end, self._need)
-        for slot, (_, end) in self._lent.items():
-            yield Usage(end, self._allocator.amount_of(slot))
+        for slot, attempt in self._lent.items():
+            yield Usage(attempt.latest_end, self._allocator.amount_of(slot))
 
     def _usage_of_shares(self) -> Iterator[Usage]:
         """Such slots differ in their GPU. Only the launcher knows where the backlog has gone."""
         for slot, attempt in self._sharing.items():
             if slot not in self._lent:
-                end = self._fed[attempt][1] if attempt in self._fed else math.inf
+                end = self._fed[attempt].latest_end if attempt in self._fed else math.inf
                 yield Usage(end, self._allocator.amount_of(slot))
 
     def start_on_new_slots(self, count: int, window: BackfillWindow) -> int:
@@ -133,8 +133,9 @@ class SlotGroup:
         ranks, usual_end = spec.demand.ranks, now + longest_s(spec, None)
         fed = []
         for attempt in attempts:
-            end = now + self._longest_s(attempt) if attempt.estimate else usual_end
-            self._fed[attempt.id] = (attempt, end)
+            has_estimate = attempt.chunk.chunk.estimates and attempt.estimate
+            attempt.latest_end = now + self._longest_s(attempt) if has_estimate else usual_end
+            self._fed[attempt.id] = attempt
             fed.append(attempt.for_launcher(self._rank_map(ranks) if ranks else None))
         self._launchers.feed(self, spec, slots, fed)
 
@@ -154,13 +155,32 @@ class SlotGroup:
     # What the launcher reports.
 
     def on_started(self, attempt: int, started: float, inputs: Stamps | None) -> None:
-        self._attempts.on_started(self._fed[attempt][0], started, inputs)
+        self._attempts.on_started(self._fed[attempt], started, inputs)
 
     def on_relay(self, attempt: int, piece: int, data: bytes) -> None:
         raise AssertionError("a task on one node has no other piece")
 
-    def on_ended(self, ended: Ended) -> None:
-        attempt, _ = self._fed.pop(ended.attempt)
+    def on_ended(self, ends: list[Ended]) -> None:
+        """Plain ends come by the thousand, so those of neighbours are passed on together."""
+        attempts: list[LiveAttempt] = []
+        outcomes: list[Outcome] = []
+        for ended in ends:
+            attempt = self._fed.pop(ended.attempt)
+            is_alike = is_plain(ended) and not (
+                attempt.fused or attempt.kill_reason or self._queue.fill
+            )
+            if attempts and not (is_alike and attempt.tasks is attempts[0].tasks):
+                self._attempts.finish_plain(attempts, outcomes)
+                attempts, outcomes = [], []
+            if is_alike:
+                attempts.append(attempt)
+                outcomes.append(ended.outcome)
+            else:
+                self._on_end(attempt, ended)
+        if attempts:
+            self._attempts.finish_plain(attempts, outcomes)
+
+    def _on_end(self, attempt: LiveAttempt, ended: Ended) -> None:
         if ended.interrupted or ended.outcome.reason or attempt.kill_reason:
             which = self.job, attempt.index, attempt.number
             self._events.add_if_killed(
@@ -176,12 +196,12 @@ class SlotGroup:
                 fill.on_success(self._spec, attempt.estimate, self.cpus, seconds)
             self._attempts.finish(attempt, ended.outcome, read=ended.read)
 
-    def on_returned(self, attempt: int) -> None:
+    def on_returned(self, attempts: list[int]) -> None:
         self._queue.forget_run_time()  # The backlog was too long, so tasks have become slower.
-        self._attempts.give_back(self._fed.pop(attempt)[0])
+        self._attempts.give_back([self._fed.pop(attempt) for attempt in attempts])
 
     def on_lost(self, attempt: int) -> None:
-        self._attempts.lose(self._fed.pop(attempt)[0])
+        self._attempts.lose(self._fed.pop(attempt))
 
     def on_freed(self, slot: Slot) -> None:
         self._allocator.release(slot)
@@ -194,7 +214,7 @@ class SlotGroup:
             self._waiting.expect_more()
 
     def on_lent(self, slot: int, attempt: int) -> None:
-        live, _ = self._lent[slot] = self._fed[attempt]
+        live = self._lent[slot] = self._fed[attempt]
         live.set_waiting(True)
         self._queues.add_lent(self._queue, 1)
         self._allocator.lend(slot)
@@ -213,7 +233,7 @@ class SlotGroup:
         self._launchers.resume(self, slot)
 
     def _end_wait(self, slot: int) -> None:
-        self._lent.pop(slot)[0].set_waiting(False)
+        self._lent.pop(slot).set_waiting(False)
         if self._waiting.remove(slot):
             self._queues.add_reclaims(self.job, -1)
         self._queues.add_lent(self._queue, -1)
@@ -223,7 +243,7 @@ class SlotGroup:
         self._queues.add_slots(self._queue, count)
 
     def on_eviction(self, attempt: int) -> None:
-        live, _ = self._fed[attempt]
+        live = self._fed[attempt]
         if live.started is not None:
             self._events.add(
                 Killed(self._events.now, self.job, live.index, live.number, "eviction")

@@ -12,7 +12,7 @@ from matrix.model.requests import RecordResults
 from matrix.model.states import StateCode
 from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.parents import UnrecordedParents
-from matrix.node.queues.result_batch import BATCH_BYTES, ResultBatch, size_of
+from matrix.node.queues.result_batch import BATCH_BYTES, ResultBatch
 from matrix.node.values import NodeValues
 from matrix.peers import Peers
 
@@ -65,14 +65,18 @@ class CompleteQueue:
         self, job: int, chunk: int, result: Result, inputs: Inputs, *, is_passed_on: bool = False
     ) -> None:
         """A value that `is_passed_on` went to a fused call, whose result is added in this turn."""
-        self._bytes += size_of(result)
         self._gathered += 1
         if result.outcome.value_file:
             self._gathered_file_bytes += result.outcome.value_file.size
         if inputs.dependants:
             self._add_to_graph((job, chunk), result, inputs, is_passed_on=is_passed_on)
         else:
-            self._batch((job, chunk)).add(result)
+            self._bytes += self._batch((job, chunk)).add(result)
+
+    def add_all(self, job: int, chunk: int, results: list[Result]) -> None:
+        """They have no value files, and their chunk has no pipelined calls."""
+        self._gathered += len(results)
+        self._bytes += self._batch((job, chunk)).add_all(results)
 
     def _add_to_graph(
         self, key: ChunkId, result: Result, inputs: Inputs, *, is_passed_on: bool
@@ -80,7 +84,7 @@ class CompleteQueue:
         is_dropped = result.offset in inputs.chunk.dropped and result.code == StateCode.SUCCEEDED
         is_costly = result.offset in inputs.dependants and _is_costly_to_repeat(result, inputs)
         batch = self._batch(key, is_awaited=is_costly or not is_dropped)
-        batch.add(result)
+        self._bytes += batch.add(result)
         if is_passed_on:
             batch.keep_whole()
         elif is_costly:
@@ -94,8 +98,7 @@ class CompleteQueue:
 
     def add_unfinished(self, job: int, chunk: int, attempt: Result) -> None:
         """Have an attempt's output recorded, while its task stays in the run queue."""
-        self._batch((job, chunk)).record.unfinished.append(attempt)
-        self._bytes += size_of(attempt)
+        self._bytes += self._batch((job, chunk)).add_unfinished(attempt)
 
     def add_without_result(self, job: int, ranges: Iterable[TaskRange], code: int) -> None:
         """End tasks that have no Result, as they were not running."""
@@ -160,7 +163,7 @@ class CompleteQueue:
             self.hurry()
 
     def _send(self, key: ChunkId) -> None:
-        batch, rest, size = self._gathering.pop(key).split()
+        batch, rest = self._gathering.pop(key).split()
         if rest is not None:
             self._gathering[key] = rest
         self._in_flight[key], self._sent_at = batch, self._peers.clock.now
@@ -178,7 +181,7 @@ class CompleteQueue:
 
         def on_recorded(_: None) -> None:
             del self._in_flight[key]
-            self._bytes -= size
+            self._bytes -= batch.size
             self.parents.on_recorded(key, batch.record.results)
             if then is not None:
                 then()

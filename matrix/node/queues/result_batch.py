@@ -21,6 +21,8 @@ class ResultBatch:
         }
         """By offset: the files that must be persisted before the request is sent."""
         self._has_deleted = False
+        self.size = sum(map(_size_of, record.unfinished + record.results))
+        """Roughly, in bytes. Each method that adds returns by how much that grew."""
 
     def held(self) -> Iterator[TaskRange]:
         for result in self.record.results:
@@ -28,10 +30,21 @@ class ResultBatch:
         for tasks, _ in self.record.closed:
             yield tasks
 
-    def add(self, result: Result) -> None:
-        self.record.results.append(result)
+    def add(self, result: Result) -> int:
         if result.outcome.value_file:
             self.files[result.offset] = result.outcome.value_file
+        return self.add_all([result])
+
+    def add_all(self, results: list[Result]) -> int:
+        """Only `add` takes note of a value file."""
+        self.record.results.extend(results)
+        self.size += (size := sum(map(_size_of, results)))
+        return size
+
+    def add_unfinished(self, attempt: Result) -> int:
+        self.record.unfinished.append(attempt)
+        self.size += (size := _size_of(attempt))
+        return size
 
     def keep_whole(self) -> None:
         """One of its values was never stored."""
@@ -43,25 +56,27 @@ class ResultBatch:
         self._has_deleted |= file is not None
         return file
 
-    def split(self) -> tuple["ResultBatch", "ResultBatch | None", int]:
-        """What to send now, what is left, and the size of the former.
+    def split(self) -> tuple["ResultBatch", "ResultBatch | None"]:
+        """What to send now, and what is left.
 
         A batch with a deleted value stays whole: if that result were recorded without its
         dependants', they could never run again.
         """
+        if self.size <= BATCH_BYTES or self._has_deleted:
+            return self, None
         record, size = self.record, 0
         unfinished, results = record.unfinished, record.results
         # In this order, so that no task's result is recorded before its earlier attempts.
         for count, result in enumerate(unfinished + results):
-            if size >= BATCH_BYTES and not self._has_deleted:
+            if size >= BATCH_BYTES:
                 cut = max(0, count - len(unfinished))
                 now = replace(record, results=results[:cut], unfinished=unfinished[:count])
                 rest = replace(
                     record, results=results[cut:], closed=[], unfinished=unfinished[count:]
                 )
-                return ResultBatch(now), ResultBatch(rest), size
-            size += size_of(result)
-        return self, None, size
+                return ResultBatch(now), ResultBatch(rest)
+            size += _size_of(result)
+        return self, None
 
     def request(self, errors: Mapping[str, str]) -> RecordResults:
         """`errors` are those of persisting its files."""
@@ -89,8 +104,10 @@ class ResultBatch:
         )
 
 
-def size_of(result: Result) -> int:
-    size = _RESULT_BYTES + len(result.outcome.value or b"") + len(result.outcome.log or b"")
-    for streams in ((result.outcome.stdout, result.outcome.stderr), *result.more_output):
-        size += sum(len(output) for output in streams if isinstance(output, bytes))
+def _size_of(result: Result) -> int:
+    outcome = result.outcome
+    size = _RESULT_BYTES + len(outcome.value or b"") + len(outcome.log or b"")
+    if outcome.stdout or outcome.stderr or result.more_output:
+        for streams in ((outcome.stdout, outcome.stderr), *result.more_output):
+            size += sum(len(output) for output in streams if isinstance(output, bytes))
     return size

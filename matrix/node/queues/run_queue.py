@@ -224,21 +224,24 @@ class RunQueue:
         self.attempts += len(tasks)
         return tasks
 
-    def end(self, task: TaskRange) -> None:
-        self.attempts -= 1
+    def end(self, tasks: TaskRange, count: int = 1) -> None:
+        """So many of these tasks are no longer running."""
+        self.attempts -= count
         if self._busy_lanes:
-            self._busy_lanes.discard(task.lane)
+            self._busy_lanes.discard(tasks.lane)
 
-    def add_run(self, seconds: float, file: ValueFile | None, moved_bytes: int) -> None:
+    def add_run(
+        self, seconds: float, file: ValueFile | None, moved_bytes: int, count: int = 1
+    ) -> None:
         if file is not None:
             self.value_bytes, self._small_streak = file.size, 0
         elif self.value_bytes != 0:
-            self._small_streak += 1
+            self._small_streak += count
             if self._small_streak >= SMALL_STREAK or self.value_bytes is None:
                 self.value_bytes = 0
-        self.mean_s = _averaged(self.mean_s, seconds)
+        self.mean_s = _averaged(self.mean_s, seconds, count)
         if self.value_bytes and not moved_bytes:
-            self.near_s = _averaged(self.near_s, seconds)
+            self.near_s = _averaged(self.near_s, seconds, count)
 
     def forget_run_time(self) -> None:
         self.mean_s = None
@@ -251,5 +254,5 @@ class RunQueue:
         return effort
 
 
-def _averaged(mean_s: float | None, seconds: float) -> float:
-    return seconds if mean_s is None else 0.9 * mean_s + 0.1 * seconds
+def _averaged(mean_s: float | None, seconds: float, count: int) -> float:
+    return seconds if mean_s is None else seconds + (mean_s - seconds) * 0.9**count

@@ -69,7 +69,7 @@ class Engine:
         self._directory = directory
         self._errands = ThreadPoolExecutor(_ERRANDS_AT_ONCE, "zht-errand")
         with ExitStack() as on_failure:
-            self.shell = Shell(key, cluster, before_event)
+            self.shell = Shell(self._loop, key, cluster, before_event)
             on_failure.callback(self.shell.close)
             self.blocking = Standby(self.shell, timing.ping_s)
             """Any call on the file system that the loop's thread makes goes inside this."""

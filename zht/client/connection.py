@@ -1,6 +1,5 @@
 """Runs a `ClientMachine` on a thread of its own, so that blocking code can call the cluster."""
 
-import asyncio
 import contextlib
 import os
 import secrets
@@ -17,6 +16,7 @@ from zht.client.machine import ClientMachine
 from zht.keys import Key
 from zht.messages import Message
 from zht.net.calls import Caller, Target
+from zht.net.loop import ClientLoop
 from zht.net.shell import Shell, now
 from zht.view import View
 
@@ -52,7 +52,7 @@ class Connection:
         """A wake-up of the thread is on its way, and later posts share it."""
         self.is_closed = False
         self._pid = os.getpid()
-        self._loop = asyncio.new_event_loop()
+        self._loop = ClientLoop()
         opened: Future[Shell] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(key, cluster, opened), name="zht-client", daemon=True
@@ -68,10 +68,11 @@ class Connection:
     def _run(self, key: Key, cluster: int, opened: Future[Shell]) -> None:
         with contextlib.closing(self._loop):
             try:
-                shell = self._loop.run_until_complete(self._open(key, cluster))
+                shell = Shell(self._loop, key, cluster)
             except Exception as error:
                 opened.set_exception(error)
                 return
+            shell.drive(self.machine, self._perform)
             opened.set_result(shell)
             try:
                 self._loop.run_until_complete(shell.failure)
@@ -82,11 +83,6 @@ class Connection:
                 self._run_posted()
                 self._before_sending(self.machine.caller)
                 self.machine.caller.abandon("the client was closed")
-
-    async def _open(self, key: Key, cluster: int) -> Shell:
-        shell = Shell(key, cluster)
-        shell.drive(self.machine, self._perform)
-        return shell
 
     def _perform(self, messages: list[tuple[str, Message]]) -> None:
         self._shell.send(messages)

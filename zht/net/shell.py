@@ -1,6 +1,5 @@
 """Drives a state machine with real sockets and a real clock. It has no rules of its own."""
 
-import asyncio
 import math
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from zht.effects import Output, Received, StateMachine
 from zht.keys import Key
 from zht.messages import CLIENT_INCARNATION, Message, Origin
 from zht.net import wire
+from zht.net.loop import Cancellable, Loop
 from zht.net.transport import Transport, is_address
 from zht.view import View
 
@@ -30,20 +30,24 @@ class Shell:
     """
 
     def __init__(
-        self, key: Key, cluster: int, before_event: Callable[[float], None] = lambda slept_s: None
+        self,
+        loop: Loop,
+        key: Key,
+        cluster: int,
+        before_event: Callable[[float], None] = lambda slept_s: None,
     ) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._cluster = cluster
         self._before_event = before_event
-        self.transport = Transport(key, self._on_frame)
+        self.transport = Transport(loop, key, self._on_frame)
         self.machine: StateMachine[Any] | None = None
-        self.failure: asyncio.Future[None] = self._loop.create_future()
+        self.failure = loop.create_future()
         """Gets the exception that stopped the machine."""
         self.turn_began = math.inf
         """When the turn in progress had its first event."""
         self._woke_at = self._pruned_at = now()
-        self._turn: asyncio.Handle | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._is_in_turn = False
+        self._timer: Cancellable | None = None
         self._timer_due = math.inf
         self._followed: View | None = None
 
@@ -70,8 +74,9 @@ class Shell:
             return
         try:
             moment = now()
-            if self._turn is None:
-                self._turn, self.turn_began = self._loop.call_soon(self._finish_turn), moment
+            if not self._is_in_turn:
+                self._is_in_turn, self.turn_began = True, moment
+                self._loop.call_soon(self._finish_turn)
             slept_s, self._woke_at = moment - self._woke_at, moment
             self._before_event(slept_s)
             # During `before_event`, another event or a blocked turn may have moved the clock on.
@@ -140,7 +145,7 @@ class Shell:
         self.event(deliver)
 
     def _finish_turn(self) -> None:
-        self._turn = None
+        self._is_in_turn = False
         try:
             if (machine := self.machine) is None:
                 return
@@ -152,7 +157,7 @@ class Shell:
         except Exception as error:
             self.fail(error)
         finally:
-            if self._turn is None:
+            if not self._is_in_turn:
                 self.turn_began = math.inf
 
     def _set_timer(self, due: float) -> None:
@@ -160,7 +165,7 @@ class Shell:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer_due = due
-            # uvloop rounds to the millisecond, and waking early would only mean waking twice.
+            # Loops round to the millisecond, and waking early would only mean waking twice.
             self._timer = self._loop.call_later(max(0.0, due - now()) + 0.001, self._on_timer)
 
     def _on_timer(self) -> None:

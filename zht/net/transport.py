@@ -1,6 +1,5 @@
-"""Encrypted frames over ZeroMQ, on an asyncio loop. Like any network, it may drop them."""
+"""Encrypted frames over ZeroMQ, on an event loop. Like any network, it may drop them."""
 
-import asyncio
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ import zmq
 
 from zht.keys import Key
 from zht.net.curve import CurveSockets, Socket, bind
+from zht.net.loop import Loop
 from zht.net.wire import MAX_FRAME_BYTES
 
 _match_address = re.compile(r"tcp://[\w.-]{1,253}:(\d{1,5})", re.ASCII).fullmatch
@@ -33,8 +33,8 @@ def is_address(text: str) -> bool:
 class Transport:
     """`on_frame` gets each frame, and an address by which its sender can be answered."""
 
-    def __init__(self, key: Key, on_frame: Callable[[bytes, str], None]) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, loop: Loop, key: Key, on_frame: Callable[[bytes, str], None]) -> None:
+        self._loop = loop
         self._on_frame = on_frame
         self._call_soon: Callable[..., object] = self._loop.call_soon
         self._must_catch_up = False

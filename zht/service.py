@@ -39,6 +39,7 @@ class Partition:
     def __init__(self, primary: Primary, service: int, wake: Callable[[int, bytes], None]) -> None:
         self.number = primary.partition
         self.after_commit = primary.after_commit
+        self.linger = primary.linger
         self._primary = primary
         self._service = service
         self._prefix = bytes([service])

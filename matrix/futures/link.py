@@ -45,6 +45,7 @@ class SessionLink:
         """The count at which each unanswered request was sent, oldest first."""
         self._is_overdue = False
         self._on_tick = on_tick
+        self.timer = session.timer
         self._ticker = session.timer(self._tick)
 
     def start(self) -> None:

@@ -31,6 +31,9 @@ from matrix.peers import Peers
 from zht.errors import Refused
 from zht.service import Partition
 
+QUICK_RESULT_S = 0.001
+"""The commit of a speculative start waits so long, to take a quick task's result along."""
+
 Held = Mapping[ChunkId, list[TaskRange]]
 _decode_release = lru_cache(maxsize=4)(msgpack.Decoder(Release).decode)
 """A Release names every task that was ever cancelled by itself, and is needed for each grant."""
@@ -99,6 +102,8 @@ class ChunkHome:
         elif (job, number) not in self._held:
             is_speculative = len(state.codes) == 1 and request.run is None
             self._granter.grant(release, ranges, inputs=inputs, is_speculative=is_speculative)
+            if is_speculative and ranges:
+                self._partition.linger(QUICK_RESULT_S)
 
     def release(self, release: Release) -> None:
         stored = keys.load(self._partition, keys.release(release.job), Release)
@@ -330,8 +335,13 @@ class ChunkHome:
                 transitions.admit_pipelined(state, offset, pipelined[offset])
             if transitions.finish(state, offset, result.generation, result.code, result.attempts):
                 kept.append(result)
-                if result.outcome.value_file:
-                    state.value_files[offset] = result.outcome.value_file
+                if file := result.outcome.value_file:
+                    state.value_files[offset] = file
+                if caveats := result.outcome.caveats:
+                    state.with_killed += bool(caveats.killed)
+                    state.with_unmet += bool(caveats.unmet)
+                if result.times_shed:
+                    state.with_shed += 1
         for tasks, code in request.closed:
             for offset in range(tasks.start, tasks.stop):
                 if offset in pipelined and tasks.generation == state.generations.get(offset, 0):
@@ -344,10 +354,6 @@ class ChunkHome:
             key = keys.results(request.job, request.chunk, state.batches)
             self._partition.put(key, deflated(msgpack.encode(kept), len(kept)))
             state.batches += 1
-            state.with_shed += sum(result.times_shed > 0 for result in kept)
-            for caveats in filter(None, (result.outcome.caveats for result in kept)):
-                state.with_killed += bool(caveats.killed)
-                state.with_unmet += bool(caveats.unmet)
         if state.codes != before:
             self._save(request.job, request.chunk, state)
 

@@ -1,6 +1,5 @@
 """Which calls a chunk names as pipelined and as dropped, and when it is sent."""
 
-import asyncio
 import weakref
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -47,8 +46,8 @@ class Job:
     def expect(self, number, futures):
         self.futures.append(futures)
 
-    def call_later(self, seconds, action, *args):
-        self.timers.append(lambda: action(*args))
+    def timer(self, action):
+        return SimpleNamespace(set=lambda seconds: self.timers.append(action))
 
     def call(self, *args, spec=0, after=(), function=abs):
         self.callbacks.admit(future := TaskFuture(self, b"abs"))
@@ -81,7 +80,6 @@ class Job:
 def job(monkeypatch):
     job = Job()
     monkeypatch.setattr(outbox, "time", SimpleNamespace(monotonic=lambda: job.now))
-    monkeypatch.setattr(asyncio, "get_running_loop", lambda: job)
     return job
 
 
@@ -182,6 +180,21 @@ def test_a_lone_call_goes_at_once_and_the_rest_of_its_loop_together(job):
     job.turn(0.002)
     assert list(map(len, job.chunks)) == [1, 30]
     assert job.chunks[1].dropped == set(range(29))
+
+
+def test_a_call_does_not_wait_for_the_commit_of_a_lone_one_that_has_its_result(job):
+    def send_without_answers():
+        job.answers.clear()
+        job.turn(1)
+        return list(map(len, job.chunks))
+
+    first = job.call()
+    assert send_without_answers() == [1]
+    job.callbacks.succeed(first, None)
+    job.call()
+    assert send_without_answers() == [1, 1]
+    job.call()
+    assert send_without_answers() == [1, 1]
 
 
 def test_independent_calls_do_not_linger_once_their_loop_has_ended(job):

@@ -151,6 +151,9 @@ class MemoryPartition:
     def after_commit(self, then):
         self._after_commit.append(then)
 
+    def linger(self, seconds):
+        pass
+
     def commit(self):
         while self.woken:
             self.woken.pop(0)()

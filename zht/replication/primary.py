@@ -56,6 +56,7 @@ class Primary:
         self._awaited: dict[str, GetPosition | Replicate | Literal["own disk"]] = {}
         """Each copy that has yet to answer, with the message to resend to it."""
         self._resender = effects.clock.timer(self._resend_overdue)
+        self._lingering = effects.clock.timer(partial(on_work, partition))
 
     def on_view(self, view: View) -> None:
         self._view = view
@@ -78,6 +79,7 @@ class Primary:
     def close(self) -> None:
         """Whatever was not committed is abandoned; its callers will ask the next primary."""
         self._resender.cancel()
+        self._lingering.cancel()
         self._awaited = {}
 
     def get(self, key: bytes) -> bytes | None:
@@ -111,6 +113,10 @@ class Primary:
         self._next_batch.after_commit.append(then)
         self._on_work(self.partition)
 
+    def linger(self, seconds: float) -> None:
+        """Hold the next batch back for so long, as more writes are about to come."""
+        self._lingering.set_within(seconds)
+
     @property
     def is_full(self) -> bool:
         batch = self._next_batch
@@ -122,6 +128,8 @@ class Primary:
             return
         if self._in_flight is not None:
             self._commit()
+            return
+        if self._lingering.is_set:
             return
         if len(self._positions) > 1:
             for key in sorted({key for position in self._positions for key in position.keys}):

@@ -1,12 +1,11 @@
 """Gathers tasks into chunks, and appends those to the job."""
 
-import asyncio
 import contextlib
 import itertools
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -62,7 +61,7 @@ class _UnsentChunk:
     identities: list[bytes] = field(default_factory=list)
     """Of all its tasks, or of none."""
 
-    def must_follow(self, chunks: set[int]) -> bool:
+    def must_follow(self, chunks: Container[int]) -> bool:
         """If its client died, a task would wait for ever for a parent that was never stored."""
         parents = itertools.chain.from_iterable(self.parents.values()) if self.identities else ()
         return any(parent.chunk in chunks for parent in parents)
@@ -136,12 +135,14 @@ class Outbox:
         self._run = run
         self._open: dict[int, _UnsentChunk] = {}
         self._full: deque[_UnsentChunk] = deque()
-        self._in_flight: set[int] = set()
+        self._in_flight: dict[int, list[TaskFuture[Any]]] = {}
+        """By chunk number."""
         self._is_woken = False
         self._added_at = 0.0
         self._holds = 0
         self._is_lingering = False
         """A timer will call `_send`."""
+        self._lingering = link.timer(self._on_lingered)
         self._is_abandoned = False
 
     def add(
@@ -189,7 +190,8 @@ class Outbox:
                     unsent.pipeline(offset)
             if offset + 1 == CHUNK_TASKS or unsent.size >= CHUNK_BYTES:
                 self._full.append(self._open.pop(key))
-            if self._is_woken or ((self._in_flight or self._is_lingering) and not self._full):
+            is_held_up = self._in_flight and not (unsent.is_first and offset == 0)
+            if self._is_woken or ((is_held_up or self._is_lingering) and not self._full):
                 return
             self._is_woken = True
         self._link.post(self._send)
@@ -204,7 +206,12 @@ class Outbox:
                 self.lock.acquire()
             if key in self._open:
                 return self._open[key]
-        return _UnsentChunk(number, not (self._in_flight or self._full), time.monotonic())
+        return _UnsentChunk(number, self._is_idle() and not self._full, time.monotonic())
+
+    def _is_idle(self) -> bool:
+        """Nothing is in flight, except lone tasks whose results have overtaken their commits."""
+        in_flight = self._in_flight.values()
+        return not any(len(futures) > 1 or self._is_wanted(futures[0]) for futures in in_flight)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -242,18 +249,17 @@ class Outbox:
     def _send(self) -> None:
         with self.lock:
             self._is_woken = False
-            if self._open and not self._in_flight:
+            if self._open and self._is_idle():
                 if not self._should_linger():
                     self._full.extend(self._open.values())
                     self._open.clear()
                 elif not self._is_lingering:
                     self._is_lingering = True
-                    loop = asyncio.get_running_loop()
-                    loop.call_later(_FOR_LOOP.quiet_s, self._link.post, self._on_lingered)
+                    self._lingering.set(_FOR_LOOP.quiet_s)
             ready, full, in_flight = [], self._full, self._in_flight
             while full and len(in_flight) < WINDOW and not full[0].must_follow(in_flight):
                 ready.append(full.popleft())
-                in_flight.add(ready[-1].number)
+                in_flight[ready[-1].number] = ready[-1].futures
             self._changed.notify_all()
         for unsent in ready:
             number = unsent.number
@@ -294,5 +300,5 @@ class Outbox:
 
     def _on_appended(self, number: int, _: None) -> None:
         with self.lock:
-            self._in_flight.remove(number)
+            del self._in_flight[number]
         self._send()

@@ -81,6 +81,21 @@ def test_one_batch_is_in_flight_and_later_writes_gather_behind_it(ab):
     copy_to(b, a, second).sends(CLIENT, reply(2), reply(3), reply(4, False))
 
 
+def test_a_batch_that_lingers_takes_later_writes_along_and_is_not_held_back_again(ab):
+    a, b = ab
+    primary = a.replica._hosts[0].primary
+    primary.linger(0.5)
+    a.inject(CLIENT, request(1, Insert(b"x", b"1"))).is_silent()
+    a.run_until(0.4)
+    primary.linger(0.5)
+    a.inject(CLIENT, request(2, Remove(b"y"))).is_silent()
+
+    both = batch(1, (X, b"1"), (Y, None))
+    a.run_until(0.5).sends(b, both).writes(*stored(both))
+    a.sync()
+    copy_to(b, a, both).sends(CLIENT, reply(1), reply(2, False))
+
+
 def test_a_read_waits_for_the_backups_to_confirm_the_primary_and_writes_nothing(ab):
     a, b = ab
     a.inject(CLIENT, request(1, Lookup(b"x"))).sends(b, confirm(1)).is_silent()

@@ -11,7 +11,7 @@ from matrix.model.job import CHUNK_TASKS, JobSpec, Parent
 from matrix.model.node_requests import GetStatus
 from matrix.model.policies import Policy
 from matrix.model.records import ChunkState, Eligibility, Job
-from matrix.model.requests import CATALOGUE, AddPolicy, Get
+from matrix.model.requests import CATALOGUE, AddPolicy, Get, GetResults
 from matrix.model.resources import CORES, GPUS, Amount, Demand
 from matrix.model.settings import ClusterSettings, NodeSettings, Pilot, Walltime
 from matrix.simulation.fabric.checker import ProcessChecker
@@ -126,6 +126,12 @@ class Simulated:
     def codes(self, job):
         stored = self.do(self.client.ask(self.client.home_of(job), Get(keys.state(job, 0))))
         return list(msgpack.decode(stored, type=ChunkState).codes)
+
+    def results(self, job):
+        """Of its first chunk, by offset."""
+        home, offsets = self.client.home_of(job), list(range(len(self.codes(job))))
+        pages = (GetResults(job, 0, offsets[at : at + 256]) for at in offsets[::256])
+        return [result for page in pages for result in self.do(self.client.ask(home, page))]
 
     def record(self, job):
         stored = self.do(self.client.ask(self.client.home_of(job), Get(keys.record(job))))

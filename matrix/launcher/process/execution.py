@@ -182,7 +182,7 @@ class Execution:
         An attempt that was cut short might have left an outside process, such as an ssh master,
         writing to them.
         """
-        is_clean = self.state is ExecutionState.RUNNING and not self.reason
+        is_clean = self.state is ExecutionState.RUNNING and self.reason in (None, "exit")
         return is_clean and self.attempt.rank_map is None and clock() - self.started < BRIEF_S
 
     def inherit_pipes(self, donor: "Execution") -> None:

@@ -1,7 +1,7 @@
 """One attempt at one task, from when the task leaves its run queue."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from matrix.model.estimate import Estimate
@@ -100,6 +100,12 @@ class LiveAttempt:
             tasks.chunk * CHUNK_TASKS + offset,
         )
 
+    def give(self, parent_values: dict[int, bytes] | None) -> None:
+        self.parent_values = parent_values
+
+    def on_fed(self, latest_end: float) -> None:
+        self.latest_end = latest_end
+
     def fuse(self, calls: list[FusedCall]) -> None:
         self.fused = calls
 
@@ -127,3 +133,14 @@ class LiveAttempt:
         if self.kill_reason is None:
             self.kill_reason = reason
             self.runner.kill(self.id)
+
+
+def as_ranges(attempts: list[LiveAttempt]) -> Iterator[TaskRange]:
+    """Their tasks. Neighbours that began together are joined again."""
+    first = last = attempts[0]
+    for attempt in attempts[1:]:
+        if attempt.tasks is not last.tasks or attempt.offset != last.offset + 1:
+            yield first.tasks.part(first.offset, last.offset + 1)
+            first = attempt
+        last = attempt
+    yield first.tasks.part(first.offset, last.offset + 1)

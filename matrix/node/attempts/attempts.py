@@ -19,34 +19,31 @@ from msgspec.structs import replace
 from matrix.model.events import Lost, Retrying, Started
 from matrix.model.launcher_messages import Ended
 from matrix.model.node_requests import Running
-from matrix.model.outcome import Outcome, Stamps, TaskOutput
-from matrix.model.records import Cancels, Result, TaskRange
+from matrix.model.outcome import Outcome, Stamps
+from matrix.model.records import Cancels, TaskRange
 from matrix.model.requests import RecordStart
 from matrix.model.states import Crashes, NoLane, StateCode
 from matrix.model.values import ValueFile
-from matrix.node.attempts.attempt import LiveAttempt, Runner
+from matrix.node.attempts.attempt import LiveAttempt, Runner, as_ranges
 from matrix.node.attempts.fusion import Fusion
 from matrix.node.attempts.reruns import MemoryReruns
+from matrix.node.attempts.results import WORTH_A_COMMIT_S, MoreOutput, result_of
 from matrix.node.events import EventLog
 from matrix.node.health.checks import QUICK_S, HealthChecks
 from matrix.node.health.poison import PoisonTasks
 from matrix.node.queues.complete import CompleteQueue
-from matrix.node.queues.run_queue import NO_EFFORT, Effort, RunQueue
+from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.state import NodeState
 from matrix.node.values import NodeValues
 from matrix.peers import Peers
 
-WORTH_A_COMMIT_S = 0.02
-"""A task that took this long is worth recording by itself, if others may be waiting for it."""
 LAST_IN_ORDER = 1 << 31
 """A start order after that of every task that has not failed yet."""
 LOOK_AHEAD = 1024
 """The most ranges that are passed over in search of one to start."""
 
-_WORTH_A_CPU_MODEL_S = 0.1
-MoreOutput = tuple[tuple[TaskOutput, TaskOutput], ...]
 _SUCCEEDED = StateCode.SUCCEEDED.value
 """A plain int, which is quicker to look up and to encode."""
 
@@ -133,7 +130,7 @@ class Attempts:
             attempt = self._live[id] = LiveAttempt(id, queue, tasks, offset, inputs, runner)
             begun.append(attempt)
         for attempt in begun if inputs.dependants else ():
-            attempt.parent_values = self._complete.parents.values_for(queue.job, attempt.task)
+            attempt.give(self._complete.parents.values_for(queue.job, attempt.task))
         if may_fuse:
             begun[0].fuse(self._fusion.take(queue, tasks, inputs))
         if is_poison:
@@ -213,7 +210,7 @@ class Attempts:
         *earlier, last = attempts
         queue, tasks, inputs = last.queue, last.tasks, last.chunk
         if earlier and not (inputs.dependants or last.runner.auto_bytes or self._state.is_stopping):
-            like = self._result(last, _SUCCEEDED, outcomes[-1], ())
+            like = result_of(self._peers, last, _SUCCEEDED, outcomes[-1], ())
             results, seconds = [], 0.0
             for attempt, outcome in zip(earlier, outcomes, strict=False):
                 del self._live[attempt.id]
@@ -240,7 +237,7 @@ class Attempts:
         for outcome in earlier:
             self._fusion.on_run(queue, attempt.values[0], outcome.ended - outcome.started)
             code = StateCode.FAILED if outcome.reason else _SUCCEEDED
-            result = self._result(attempt, code, outcome, ())
+            result = result_of(self._peers, attempt, code, outcome, ())
             self._complete.add(
                 queue.job, attempt.task.chunk, result, attempt.chunk, is_passed_on=not outcome.value
             )
@@ -284,7 +281,7 @@ class Attempts:
     def give_back(self, attempts: list[LiveAttempt]) -> None:
         """They are of one run queue."""
         if attempts:
-            self._queues.requeue(attempts[0].queue, list(_as_ranges(attempts)))
+            self._queues.requeue(attempts[0].queue, list(as_ranges(attempts)))
         for attempt in attempts:
             self._poison.on_ended(attempt.id)
             self._end(attempt)
@@ -351,42 +348,12 @@ class Attempts:
         if outcome.value_file:
             self._values.discard(attempt.queue.job, outcome.value_file)
         outcome = replace(outcome, value=None, value_file=None)
-        result = self._result(attempt, code, outcome, more_output)
+        result = result_of(self._peers, attempt, code, outcome, more_output)
         if result.has_output:
             self._complete.add_unfinished(attempt.queue.job, attempt.task.chunk, result)
             # Whoever is watching it waits for its last lines before printing the next attempt's.
             if outcome.ended - outcome.started > WORTH_A_COMMIT_S:
                 self._complete.hurry()
-
-    def _result(
-        self,
-        attempt: LiveAttempt,
-        code: int,
-        outcome: Outcome,
-        more_output: MoreOutput,
-        effort: Effort = NO_EFFORT,
-        moved_bytes: int = 0,
-    ) -> Result:
-        task, runner = attempt.task, attempt.runner
-        is_short = outcome.ended - outcome.started < _WORTH_A_CPU_MODEL_S
-        return Result(
-            offset=task.start,
-            generation=task.generation,
-            code=code,
-            attempts=task.attempts + 1,
-            nodes=runner.nodes,
-            cpus=runner.cpus,
-            outcome=outcome,
-            more_output=more_output,
-            steals=effort.steals,
-            backoffs=effort.backoffs,
-            widths=runner.widths,
-            hosts=self._peers.host_names(runner.nodes),
-            limits=attempt.overridden,
-            moved_bytes=moved_bytes,
-            cpu_model="" if is_short else self._peers.cpu_model(runner.nodes),
-            times_shed=task.shortage.times if task.shortage else 0,
-        )
 
     def _add_result(
         self,
@@ -397,13 +364,16 @@ class Attempts:
         moved_bytes: int = 0,
     ) -> None:
         queue, task = attempt.queue, attempt.task
-        result = self._result(attempt, code, outcome, more_output, queue.take_effort(), moved_bytes)
+        result = result_of(
+            self._peers, attempt, code, outcome, more_output, queue.take_effort(), moved_bytes
+        )
         self.finished += 1
         self._complete.add(queue.job, task.chunk, result, attempt.chunk)
         # A core may be idle until this frees a dependant, or a task or the longest path may wait.
         if (
             not queue.tasks
             or queue.spec.depth
+            or task.lane == NoLane.SAMPLE
             or (task.start_order and outcome.ended - outcome.started > WORTH_A_COMMIT_S)
         ):
             self._complete.hurry()
@@ -439,21 +409,3 @@ class Attempts:
             self._queues.requeue(attempt.queue, borrowed)
         attempt.queue.end(attempt.tasks)
         self._queues.retire_if_empty(attempt.queue)
-
-
-def is_plain(ended: Ended) -> bool:
-    """Whether it is a quick success that has to do with no file."""
-    outcome = ended.outcome
-    has_files = outcome.files or outcome.value_file or ended.read
-    is_quick = outcome.ended - outcome.started <= WORTH_A_COMMIT_S
-    return is_quick and not (outcome.reason or ended.interrupted or has_files)
-
-
-def _as_ranges(attempts: list[LiveAttempt]) -> Iterator[TaskRange]:
-    first = last = attempts[0]
-    for attempt in attempts[1:]:
-        if attempt.tasks is not last.tasks or attempt.offset != last.offset + 1:
-            yield first.tasks.part(first.offset, last.offset + 1)
-            first = attempt
-        last = attempt
-    yield first.tasks.part(first.offset, last.offset + 1)

@@ -35,7 +35,8 @@ PASSES = 3
 SAMPLE_TASKS, PEER_SUCCESSES = 10, 8
 """A node fails a check if all of its own sample fail, and this many of the peer's succeed. With a
 healthy node the chance of that is below 1 in 2,000, whatever the inputs."""
-POLL_S = 0.1
+FIRST_POLL_S, POLL_S = 0.005, 0.1
+"""The node's cores are idle while it waits for the peer, so it polls often at first."""
 PEER_S = 600.0
 """How long a check waits for the peer's results, once the node's own sample has failed."""
 GROUPS_KEPT = 1024
@@ -53,6 +54,7 @@ class _Failures:
 class _Check:
     peer: str
     theirs: list[TaskRange]
+    began: float
     deadline: float
     failures: int = 0
     codes: dict[TaskRange, int] = field(default_factory=dict)
@@ -139,9 +141,9 @@ class HealthChecks:
         self._outgoing.send(peer, Grant({queue.job: theirs}))
         spans = spans_of(theirs)
         self._events.add(HandedOver(self._events.now, queue.job, spans, peer, "health-check"))
-        self._checks[queue] = _Check(peer, theirs, peers.clock.now + QUICK_S)
+        self._checks[queue] = _Check(peer, theirs, peers.clock.now, peers.clock.now + QUICK_S)
         self._standings[queue.group] = Standing.CHECKING
-        self._poller.set_within(POLL_S)
+        self._poller.set_within(FIRST_POLL_S)
 
     def _poll(self) -> None:
         now = self._peers.clock.now
@@ -154,7 +156,7 @@ class HealthChecks:
                 self._pass(queue)
             else:
                 self._ask(queue.job, check)
-                self._poller.set_within(POLL_S)
+                self._poller.set_within(min(POLL_S, FIRST_POLL_S + (now - check.began) / 8))
 
     def _ask(self, job: int, check: _Check) -> None:
         unknown = {task.chunk for task in check.theirs if task not in check.codes}

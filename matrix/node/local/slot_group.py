@@ -10,7 +10,8 @@ from matrix.model.launcher_messages import BACKLOG_S, Ended, RankMap, Slot
 from matrix.model.outcome import Outcome, Stamps
 from matrix.model.resources import CORES, MEMORY, Amount
 from matrix.node.attempts.attempt import LiveAttempt
-from matrix.node.attempts.attempts import Attempts, is_plain
+from matrix.node.attempts.attempts import Attempts
+from matrix.node.attempts.results import is_plain
 from matrix.node.events import EventLog
 from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.launchers import Launchers
@@ -134,7 +135,7 @@ class SlotGroup:
         fed = []
         for attempt in attempts:
             has_estimate = attempt.chunk.chunk.estimates and attempt.estimate
-            attempt.latest_end = now + self._longest_s(attempt) if has_estimate else usual_end
+            attempt.on_fed(now + self._longest_s(attempt) if has_estimate else usual_end)
             self._fed[attempt.id] = attempt
             fed.append(attempt.for_launcher(self._rank_map(ranks) if ranks else None))
         self._launchers.feed(self, spec, slots, fed)

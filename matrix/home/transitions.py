@@ -27,23 +27,27 @@ from matrix.model.overrides import RetryScope
 from matrix.model.records import Cancels, ChunkState, StartedOn, TaskRange
 from matrix.model.states import UNFINISHED, Crashes, StateCode
 
+_PROCESSING, _SUCCEEDED = StateCode.PROCESSING.value, StateCode.SUCCEEDED.value
+"""Plain ints, which are quicker to look up."""
 _PROCESSING_RUN = re.compile(b"%c+" % StateCode.PROCESSING)
 _WAITING = re.compile(b"%c" % StateCode.WAITING)
 
 
 def finish(state: ChunkState, offset: int, generation: int, code: int, attempts: int) -> bool:
     """Keep the first final result of a task's current generation. Returns whether this was it."""
-    if offset >= len(state.codes) or state.codes[offset] != StateCode.PROCESSING:
+    codes = state.codes
+    if offset >= len(codes) or codes[offset] != _PROCESSING:
         return False
     if generation != state.generations.get(offset, 0):
         return False
-    state.codes[offset] = code
-    state.started_on.pop(offset, None)
-    state.poison.discard(offset)
-    if code == StateCode.SUCCEEDED or not attempts:
-        state.attempts.pop(offset, None)
-    else:
+    codes[offset] = code
+    if state.started_on or state.poison:
+        state.started_on.pop(offset, None)
+        state.poison.discard(offset)
+    if code != _SUCCEEDED and attempts:
         state.attempts[offset] = attempts
+    elif state.attempts:
+        state.attempts.pop(offset, None)
     return True
 
 

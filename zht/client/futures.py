@@ -59,6 +59,9 @@ class LazyFuture(Future[T]):
     def done(self) -> bool:
         return self._state != PENDING and self._state != RUNNING
 
+    def cancelled(self) -> bool:
+        return self.done() and self._state != FINISHED
+
     @property
     def has_callbacks(self) -> bool:
         return self._lock is not None and bool(self._callback_list)

@@ -119,6 +119,11 @@ class Packer:
                 return value
         return self._value((args, kwargs), handles, ARGUMENT_BYTES, futures)
 
+    def inputs(self, values: list[bytes], handles: list[Handle]) -> bytes:
+        """The value of the list of a call's futures' values."""
+        value = pickle.dumps(values, PROTOCOL)
+        return value if len(value) <= ARGUMENT_BYTES else self.value(values, handles)
+
     def value(
         self, thing: object, handles: list[Handle], inline_bytes: int = ARGUMENT_BYTES
     ) -> bytes:

@@ -109,7 +109,7 @@ def _add_to_outbox(job: OpenJob, task: NewTask) -> None:
     if task.inputs:
         handles: list[Handle] = []
         values = [_value_of(job, parent, handles) for parent in task.inputs]
-        task.row.append(job.packer.value(values, handles))
+        task.row.append(job.packer.inputs(values, handles))
         future.handles += tuple(handles)
     job.outbox.add(future, task.spec_id, task.row, edges, task.limits, identity)
 

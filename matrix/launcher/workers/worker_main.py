@@ -24,6 +24,8 @@ from matrix.model.values import ValueFile
 
 _READ_BYTES = 64 * 1024
 _libc = ctypes.CDLL(None)
+_putenv = ctypes.PyDLL(None).putenv
+"""It keeps the interpreter's lock."""
 _c_stdout = ctypes.c_void_p.in_dll(_libc, "stdout")
 
 last_log = -1
@@ -136,7 +138,7 @@ class _Variable:
             self._mirror[self._name] = value
             self._entry.value = b"%b=%b" % (self._name, value)
             # Each time, as a function that restores os.environ replaces the entry with a copy.
-            _libc.putenv(self._entry)
+            _putenv(self._entry)
 
 
 class _Caller:

@@ -7,6 +7,7 @@ from bench.allocations_simulated import held
 from bench.arrays import (
     array_chain,
     array_tree,
+    call_chain,
     dask_array,
     dask_shuffle,
     dask_tiny,
@@ -16,7 +17,7 @@ from bench.arrays import (
 from bench.auto_memory import auto_memory, auto_memory_uniform
 from bench.campaigns import differing, stale
 from bench.client import client
-from bench.comparisons import balance, one, spawn, wide
+from bench.comparisons import balance, limit, one, spawn, wide
 from bench.costs import costs, predicted
 from bench.durable import durable, nested
 from bench.engines import engines
@@ -46,9 +47,9 @@ from bench.watching import tail
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(spawn, functions, one, balance, wide, table, engines, release),
+        *(spawn, limit, functions, one, balance, wide, table, engines, release),
         *(array_chain, array_tree, dask_array, dask_shuffle, dask_tiny, grid_search),
-        *(unasked, disk, disk_tenfold),
+        *(call_chain, unasked, disk, disk_tenfold),
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),
         *(layered, chain, fan_in, eviction, losses, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),

@@ -162,6 +162,14 @@ def array_tree() -> None:
 
 
 @on_loopback
+def call_chain() -> None:
+    """300 calls that each add 1 to the result of the one before."""
+    from bench.workloads import links
+
+    _both_ways(links())
+
+
+@on_loopback
 def dask_array() -> None:
     """(x + x.T - x.mean(axis=0)).std() on 288 MB, in 36 blocks."""
     from bench.workloads import expression

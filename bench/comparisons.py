@@ -48,12 +48,30 @@ def spawn() -> None:
             "MATRIX": lambda: spawn_rate(cluster),
             f"{real_cores()} bare loops": lambda: _bare_rate(tasks, real_cores()),
             "4 bare loops": lambda: _bare_rate(tasks, 4),
-            "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 2000),
+            "HyperQueue": peer_rate("HyperQueue", "true", 2, 2, 5000),
             "Parsl": peer_rate("Parsl", "true", 2, 2, 1000),
             "Dask": peer_rate("Dask", "true", 2, 2, 1000),
             "GNU parallel": peer_rate("GNU parallel", "true", 2, 2, 500),
         }
         draw(take_turns("tasks/s", 0, contenders), tasks)
+
+
+def limit() -> None:
+    """10,000 /bin/true, and as many /bin/false, on 2 nodes of 2 cores, against 4 bare loops."""
+    array = ("run", "--array", f"1-{SPAWNS}")
+    with up(2, 2) as cluster:
+        rounds = [
+            (
+                spawn_rate(cluster),
+                _bare_rate(SPAWNS, 4),
+                SPAWNS / cluster.seconds(*array, "/bin/false", status=1),
+                _bare_rate(SPAWNS, 4, setsid=True),
+            )
+            for _ in range(RUNS)
+        ]
+    report("the loops, tasks/s", [bare for _, bare, _, _ in rounds], 0)
+    for at, name in ((0, "/bin/true"), (2, "/bin/false"), (3, "loops that give each a session")):
+        report(f"{name} over those", [rates[at] / rates[1] for rates in rounds])
 
 
 def draw(rates: dict[str, float], tasks: int) -> None:
@@ -65,18 +83,19 @@ def draw(rates: dict[str, float], tasks: int) -> None:
     save_plot("performance.svg", timeline(list(map(Band, names)), boxes, boxes[-1].end))
 
 
-def _bare_rate(tasks: int, processes: int) -> float:
+def _bare_rate(tasks: int, processes: int, *, setsid: bool = False) -> float:
     """The limit: so many processes that do nothing but start /bin/true and wait for it."""
     loops = [
-        multiprocessing.Process(target=_spawn, args=(tasks // processes,)) for _ in range(processes)
+        multiprocessing.Process(target=_spawn, args=(tasks // processes, setsid))
+        for _ in range(processes)
     ]
     return tasks / timed(lambda: ([one.start() for one in loops], [one.join() for one in loops]))
 
 
-def _spawn(count: int) -> None:
+def _spawn(count: int, setsid: bool) -> None:
     environment = dict(os.environb)
     for _ in range(count):
-        os.waitpid(os.posix_spawn("/bin/true", ["true"], environment), 0)
+        os.waitpid(os.posix_spawn("/bin/true", ["true"], environment, setsid=setsid), 0)
 
 
 def one() -> None:

@@ -2,20 +2,22 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 
 import matrix
 from bench.harness import RUNS, report, up
 from bench.peers import measure
+from matrix.model.node_requests import GetStatus
 
 CALLS = 50_000
 POOL_CALLS = 10_000
+LEAVES = 4096
 ITEMS = 1_000_000
 
 
-def nothing(_: object) -> None:
+def nothing(*_: object) -> None:
     pass
 
 
@@ -27,18 +29,22 @@ def functions() -> None:
             began = time.process_time()
             rate = submit_rate(ours, CALLS)
             cpu_us = 1e6 * (time.process_time() - began) / CALLS
-            rates = submit_rate(theirs, POOL_CALLS), rate, map_rate(ours)
-            runs.append((*rates, cpu_us, round_trip_ms(theirs), round_trip_ms(ours)))
-    pool, submit, mapped, cpu, pool_ms, our_ms = zip(*runs, strict=True)
+            rates = submit_rate(theirs, POOL_CALLS), rate, _tree_rate(ours), map_rate(ours)
+            trips = round_trip_ms(theirs), round_trip_ms(ours), _status_ms(ours)
+            runs.append((*rates, cpu_us, *trips))
+    pool, submit, tree, mapped, cpu, pool_ms, our_ms, status_ms = zip(*runs, strict=True)
     report("pool, calls/s", pool, 0)
     report("submit, calls/s", submit, 0)
     report("ratio", _ratios(submit, pool))
     report("client CPU per submit, microseconds", cpu, 0)
+    report("a tree, calls/s", tree, 0)
+    report("ratio to independent calls", _ratios(tree, submit))
     report("map, items/s", mapped, 0)
     report("ratio to the pool's calls", _ratios(mapped, pool), 0)
     report("pool, round trip, ms", pool_ms)
     report("one call, round trip, ms", our_ms)
     report("ratio", _ratios(our_ms, pool_ms))
+    report("an empty request to a daemon, over the pool's round trip", _ratios(status_ms, pool_ms))
     for peer in ("Parsl", "Dask"):
         report(f"{peer}, calls/s", [2000 / measure(peer, "noop", 2, 1, 2000) for _ in range(3)], 0)
 
@@ -76,18 +82,38 @@ def submit_rate(pool: Executor, calls: int) -> float:
     return calls / (time.perf_counter() - began)
 
 
+def _tree_rate(pool: Executor) -> float:
+    began = time.perf_counter()
+    level = [pool.submit(nothing, number) for number in range(LEAVES)]
+    while len(level) > 1:
+        level = [pool.submit(nothing, *level[at : at + 2]) for at in range(0, len(level), 2)]
+    level[0].result()
+    return (2 * LEAVES - 1) / (time.perf_counter() - began)
+
+
 def map_rate(pool: Executor) -> float:
     began = time.perf_counter()
     return len(list(pool.map(nothing, range(ITEMS)))) / (time.perf_counter() - began)
 
 
 def round_trip_ms(pool: Executor) -> float:
-    """Each call finds the pool idle."""
+    return _idle_ms(lambda: pool.submit(nothing, 0).result())
+
+
+def _status_ms(pool: matrix.Executor) -> float:
+    """The part of a call's way that leads to no task: through ZeroMQ to a daemon, and back."""
+    session = pool._job.session
+    node = session.view.members[0].name
+    return _idle_ms(lambda: session.send(node, GetStatus()).result())
+
+
+def _idle_ms(trip: Callable[[], object]) -> float:
+    """Each trip finds the pool idle."""
     trips = []
     for _ in range(100):
         time.sleep(0.005)
         began = time.perf_counter()
-        pool.submit(nothing, 0).result()
+        trip()
         trips.append(time.perf_counter() - began)
     return 1000 * statistics.median(trips)
 

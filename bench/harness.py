@@ -30,7 +30,7 @@ class Cluster:
         self.cwd = cwd
         self._under = under
 
-    def run(self, *arguments: object) -> str:
+    def run(self, *arguments: object, status: int = 0) -> str:
         done = subprocess.run(
             [*self._under, *command(*arguments)],
             cwd=self.cwd,
@@ -38,17 +38,17 @@ class Cluster:
             capture_output=True,
             text=True,
         )
-        if done.returncode:
+        if done.returncode != status:
             raise RuntimeError(f"{arguments} failed: {done.stderr}")
         return done.stdout
 
     def json(self, *arguments: object) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.run(*arguments, "--json").splitlines()]
 
-    def seconds(self, *arguments: object) -> float:
+    def seconds(self, *arguments: object, status: int = 0) -> float:
         """From starting the command's interpreter to its exit."""
         began = time.perf_counter()
-        self.run(*arguments)
+        self.run(*arguments, status=status)
         return time.perf_counter() - began
 
     def daemons(self) -> list[psutil.Process]:

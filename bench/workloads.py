@@ -12,7 +12,7 @@ STEPS, LEAVES = 20, 32
 SIDE, BLOCKS = 6000, 6
 """Of the dask.array, which is square."""
 FRAME_BYTES, PARTITIONS, KEYS = 200_000_000, 16, 10_000
-TINY_TASKS = 10_000
+TINY_TASKS, LINKS = 10_000, 300
 
 Submit = Callable[..., Any]
 """An executor's `submit`, or `lazily`."""
@@ -110,6 +110,16 @@ def shuffle(scale: int = 1) -> Work:
 
 def increment(number: int) -> int:
     return number + 1
+
+
+def links() -> Work:
+    def build(submit: Submit = lazily) -> Any:
+        last = 0
+        for _ in range(LINKS):
+            last = submit(increment, last)
+        return last
+
+    return Work(build, lambda result: result == LINKS)
 
 
 def tiny() -> Work:

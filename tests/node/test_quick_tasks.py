@@ -24,7 +24,7 @@ def test_each_has_its_own_result_among_failures_retries_and_slow_ones(simulated)
         assert result.code == (StateCode.SUCCEEDED if index % 90 else StateCode.FAILED)
         assert result.attempts == (1 if index % 90 and index % 50 else 2)
         assert result.nodes == (last[index].node,)
-        assert result.outcome.seconds == pytest.approx(seconds(index), abs=0.00005)
+        assert result.outcome.started == pytest.approx(last[index].started, abs=1e-6)
 
 
 def test_tasks_that_all_fail_lose_little_time_to_health_checks(simulated):

@@ -34,7 +34,8 @@ class CallbackThread:
     def admit(self, future: Future[Any], *, is_follow_up: bool = False) -> None:
         """A follow-up is the next slice of an unfinished `map`, so closing does not refuse it."""
         with self._admitting:
-            self.refuse_if_ended(is_follow_up=is_follow_up)
+            if self._is_closing or self._refusal:
+                self.refuse_if_ended(is_follow_up=is_follow_up)
             self.unfinished[future] = True
 
     def refuse_if_ended(self, *, is_follow_up: bool = False) -> None:

@@ -114,8 +114,9 @@ class Delivery:
 
     def on_recorded(self, future: TaskFuture[Any], result: Result) -> None:
         future.release_inputs()
-        if stored := _stored_by(result.outcome):
-            future.handles = tuple(map(self._downloads.storage.hold, stored))
+        value = result.outcome.value
+        if value and value[0] != _PICKLE:
+            future.handles = tuple(map(self._downloads.storage.hold, _stored_by(result.outcome)))
         if future.is_unrecorded:
             future.is_unrecorded = result.code != StateCode.SUCCEEDED
         else:

@@ -114,7 +114,7 @@ class Script:
         if (now := time.monotonic()) > self._burst_ends:
             self._burst, self._burst_ends = 0, now + _BURST_S
             return True
-        return burst < _BURST_CHECKS or not (burst % 16 and self._has_workers)
+        return burst < _BURST_CHECKS or not (burst % _BURST_CHECKS and self._has_workers)
 
     def _look(self) -> _State:
         logging = self._folder and client_settings()

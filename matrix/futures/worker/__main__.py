@@ -24,6 +24,8 @@ from matrix.launcher.workers.worker_main import Answer, serve
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt
 
+[_SLICE], [_FROZEN] = wire.SLICE, wire.FROZEN
+"""As ints. To look for bytes in bytes, Python first raises and catches an error."""
 _INPUTS = 4
 """Where a row has its futures' values, if it has any."""
 
@@ -102,7 +104,7 @@ class CallHandler:
 
     def _call(self, attempt: Attempt) -> tuple[bool, bytes]:
         function, args, kwargs = self._load(attempt)
-        if wire.SLICE in attempt.values[1]:
+        if _SLICE in attempt.values[1]:
             return run_slice(self._values, self._directory, function, *args)
         return True, self._values.dump(function(*args, **kwargs))
 
@@ -122,8 +124,8 @@ class CallHandler:
     def _load(self, attempt: Attempt) -> tuple[Callable[..., object], Any, Any]:
         """The function, and its positional and keyword arguments."""
         row = attempt.values
-        groups, function = (self._frozen if wire.FROZEN in row[1] else self._function)(row[2])
-        if row[_INPUTS:]:
+        groups, function = (self._frozen if _FROZEN in row[1] else self._function)(row[2])
+        if len(row) > _INPUTS:
             args, kwargs = self._arguments(attempt, groups)
         else:
             args, kwargs = load(row[3], self._values)

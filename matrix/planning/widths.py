@@ -17,7 +17,7 @@ from matrix.planning.scaling import Curve
 
 PROBES, PROBE_FACTOR = 3, 4
 """With no measured curve, the last few tasks are made wider. That costs little, and measures it."""
-_STRETCHES = (2, 1.7, 1.5, 1.35, 1.2, 1.1, 1.05, 1, 0.9, 0.8, 0.65, 0.5)
+_DEADLINE_FACTORS = (2, 1.7, 1.5, 1.35, 1.2, 1.1, 1.05, 1, 0.9, 0.8, 0.65, 0.5)
 """Tasks do not pack perfectly, so deadlines around the ideal are tried. The first wins a tie."""
 _MAX_PACKING = 20_000
 """The most tasks times nodes for which packings are tried. Among more, packing matters little."""
@@ -43,30 +43,43 @@ class Moldable(NamedTuple):
         return math.ceil((1 - serial) / (deadline_s / self.work_s - serial) - 1e-9)
 
 
-def width_range(
-    demand: Demand, predicted_bytes: Callable[[int], int] | None, capacities: Sequence[Amount]
-) -> tuple[int, int]:
+def useful_widths(
+    demand: Demand,
+    predicted_bytes: Callable[[int], int] | None,
+    node: Amount,
+    least_cores: int = 1,
+) -> range:
     """A task that takes a share of a node's memory may as well have that share of its cores.
 
     So it is at least as wide as makes its memory for each core fit the node's, and never so wide
-    that the whole does not. `predicted_bytes` gives its memory on so many cores.
+    that the whole does not. `predicted_bytes` gives its memory on so many cores. It is to have
+    `least_cores` too, if it can use them.
     """
-    if not (demand.max_cpus and capacities):
-        return demand.cpus, demand.cpus
-    largest = max(capacities, key=lambda capacity: capacity[CORES])
-    cores, room = largest[CORES], largest[MEMORY]
-    widths = range(demand.cpus, max(demand.cpus, min(demand.max_cpus, cores)) + 1)
-    if not room:
-        return widths[0], widths[-1]
+    cores, room = node[CORES], node[MEMORY]
+    widths = range(demand.cpus, max(demand.cpus, min(demand.max_cpus or 0, cores)) + 1)
+    if len(widths) == 1:
+        return widths
 
     def memory(cpus: int) -> int:
         return demand.memory_bytes or (predicted_bytes(cpus) if predicted_bytes else 0)
 
-    if memory(widths[0]) < memory(widths[-1]) > room:
+    def is_wide_enough(cpus: int) -> bool:
+        return cpus >= least_cores and (not room or memory(cpus) * cores <= room * cpus)
+
+    if room and memory(widths[0]) < memory(widths[-1]) > room:
         widths = widths[: max(1, bisect_right(widths, room, key=memory))]
-    # If no width fits, the widest idles the fewest cores.
-    least = bisect_left(widths, True, key=lambda cpus: memory(cpus) * cores <= room * cpus)
-    return widths[min(least, len(widths) - 1)], widths[-1]
+    # If none is wide enough, the widest idles the fewest cores.
+    return widths[bisect_left(widths[:-1], True, key=is_wide_enough) :]
+
+
+def width_range(
+    demand: Demand, predicted_bytes: Callable[[int], int] | None, capacities: Sequence[Amount]
+) -> tuple[int, int]:
+    """The least and the most of a task's useful widths, on the node with the most cores."""
+    if not (demand.max_cpus and capacities):
+        return demand.cpus, demand.cpus
+    widths = useful_widths(demand, predicted_bytes, max(capacities, key=lambda node: node[CORES]))
+    return widths[0], widths[-1]
 
 
 def choose_widths(
@@ -114,7 +127,7 @@ def _side_by_side(tasks: list[Moldable], cores: Sequence[int]) -> list[int]:
         early, late = (early, middle) if load_s(steps(middle)) <= middle else (middle, late)
     best = steps(late)
     if len(longest) * len(cores) <= _MAX_PACKING:
-        candidates = (steps(late * stretch) for stretch in _STRETCHES)
+        candidates = (steps(late * factor) for factor in _DEADLINE_FACTORS)
         best = min(candidates, key=lambda some: max(load_s(some), *ends_of(some, cores)))
     widths = [task.least for task in tasks]
     for place, step in zip(order, best, strict=False):

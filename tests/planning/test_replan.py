@@ -87,6 +87,11 @@ def test_a_task_counts_as_its_largest_share_of_the_node(demand, more, widths):
         assert planned.longest_s(cores) == pytest.approx(there.upper_s)
 
 
+def test_a_task_that_may_need_more_than_a_nodes_memory_gets_all_its_cores():
+    sizes = TaskSizes(Demand(max_cpus=64), Estimate(1, 100, 120, 2 * NODE[MEMORY]), NODE)
+    assert sizes.width_for(NODE[CORES]) == NODE[CORES]
+
+
 def test_the_work_of_a_task_of_one_width_is_its_time_on_one_core():
     estimate = Estimate(4, 62.5, 70, serial=0.5, is_measured=True)
     planned = TaskSizes(Demand(cpus=4), estimate, NODE).plan_task("a", math.inf)

@@ -1,12 +1,12 @@
 """What a job's task would take of one node at each width, and how a plan sees that."""
 
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
 from matrix.formats.plans import PlanTask
 from matrix.model.estimate import Estimate
 from matrix.model.resources import CORES, MEMORY, Amount, Demand
+from matrix.planning.widths import useful_widths
 
 
 class TaskSizes:
@@ -31,14 +31,14 @@ class TaskSizes:
         self._estimate = estimate
         self._capacity = capacity
         self._cpu_model = cpu_model
-        self._least_cores = least_cores
         self._correct = correct
-        self._need = demand.need(demand.ranks or 1, capacity)
-        widths = range(demand.cpus, min(demand.max_cpus or demand.cpus, capacity[CORES]) + 1)
-        if capacity[MEMORY]:
-            widths = widths[: max(1, bisect_right(widths, capacity[MEMORY], key=self._memory))]
-        too_narrow = bisect_left(widths[:-1], True, key=lambda cpus: self._counts_as(cpus) <= cpus)
-        self.widths = widths[too_narrow:]
+        need = demand.need(demand.ranks or 1, capacity)
+        shares = [n / capacity[name] for name, n in need.counts.items() if capacity[name]]
+        if need.gpu_shares:
+            shares.append(need.gpu_parts / capacity.gpu_parts)
+        self._least_cores = max(least_cores, self._cores_for(max(shares)))
+        """What it counts as for all that it asks for, whatever its width."""
+        self.widths = useful_widths(demand, estimate.planned_bytes, capacity, self._least_cores)
         """The values that `MATRIX_CPUS` may have."""
 
     def at(self, cpus: int) -> Estimate:
@@ -69,16 +69,15 @@ class TaskSizes:
         task = PlanTask(name, serial_s, fixed_s / serial_s, widths, bound)
         return task.within(window_s)
 
-    def _memory(self, cpus: int) -> int:
-        return self._need[MEMORY] or self._estimate.planned_bytes(cpus) * (self._demand.ranks or 1)
-
     def _counts_as(self, cpus: int) -> int:
-        need, capacity = self._need.with_count(MEMORY, self._memory(cpus)), self._capacity
-        shares = [n / capacity[name] for name, n in need.counts.items() if capacity[name]]
-        if need.gpu_shares:
-            shares.append(need.gpu_parts / capacity.gpu_parts)
-        cores = math.ceil(max(shares) * capacity[CORES] - 1e-9)
-        return min(max(cpus, cores, self._least_cores), capacity[CORES])
+        demand, cores = self._demand, max(cpus, self._least_cores)
+        if (room := self._capacity[MEMORY]) and not demand.memory_bytes:
+            predicted = self._estimate.planned_bytes(cpus) * (demand.ranks or 1)
+            cores = max(cores, self._cores_for(predicted / room))
+        return min(cores, self._capacity[CORES])
+
+    def _cores_for(self, share: float) -> int:
+        return math.ceil(share * self._capacity[CORES] - 1e-9)
 
 
 def _amdahl(least: int, most: int, narrow_s: float, wide_s: float) -> tuple[float, float]:

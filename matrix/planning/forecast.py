@@ -1,4 +1,4 @@
-"""When a job's tasks would end, and from that, how long the job still needs."""
+"""When a job's tasks would end: for the time that it still needs, for widths and for quotes."""
 
 import heapq
 from bisect import bisect
@@ -20,14 +20,14 @@ class ForecastTask(NamedTuple):
     """The parents' places among the earlier tasks."""
 
 
-def ends_of(steps: Iterable[ForecastTask], cores: Sequence[int]) -> list[float]:
+def ends_of(tasks: Iterable[ForecastTask], cores: Sequence[int]) -> list[float]:
     """Returns when each task ends, if they start in order, each on the node that is ready first.
 
     `cores` has each node's number of cores.
     """
     nodes = [[0.0] * count for count in cores]
     ends: list[float] = []
-    for seconds, wanted, parents in steps:
+    for seconds, wanted, parents in tasks:
         cpus = min(wanted, max(cores))
         free_at = min((one for one in nodes if len(one) >= cpus), key=lambda one: one[cpus - 1])
         start = max([free_at[cpus - 1], *(ends[parent] for parent in parents)])

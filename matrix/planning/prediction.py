@@ -56,16 +56,13 @@ class Predictor:
             else:
                 del self._memories[ranks]
 
-    def seconds(
-        self, features: Features, task: Hashable = None, cpus: int = 1, cpu_model: str | None = None
-    ) -> Prediction:
+    def seconds(self, features: Features, task: Hashable = None, cpus: int = 1) -> Prediction:
         """The run time on so many cores, of all ranks together.
 
-        With no model, the value is for the typical host, and the bound for the slowest that may run
-        the task.
+        The value is for the typical host, and the bound for the slowest that may run the task.
         """
-        time = self.processors.of(cpu_model).time(cpus)
-        return self._seconds.predict(features, task).times(time, self._worst(cpus, cpu_model))
+        time = self.processors.typical.time(cpus)
+        return self._seconds.predict(features, task).times(time, self._worst(cpus))
 
     def memory(
         self, features: Features, task: Hashable = None, cpus: int = 1, ranks: int = 1
@@ -101,7 +98,7 @@ class Predictor:
     def _timed(self, work: Prediction, cpus: int, ranks: int, model: str | None) -> Estimate:
         """The empty model is the typical one. With None, the bound is for those present."""
         processor, cores = self.processors.of(model), cpus * ranks
-        worst = self._worst(cores, None) if model is None else processor.worst(cores)
+        worst = self._worst(cores) if model is None else processor.worst(cores)
         curve, error, seen_cpus, _ = processor.speedup
         return Estimate(
             cpus,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matrix.planning.sample import Sample
 from matrix.planning.scaling import Observation, Speedup, fit_speedup
-from matrix.planning.speeds import PlacedRun, fit_model_speeds, fit_speeds
+from matrix.planning.speeds import LocatedRun, fit_model_speeds, fit_speeds
 
 _TELLING_S = 1.0
 """A shorter run says less about the speedup, as more of it is the start of its processes."""
@@ -47,13 +47,9 @@ class Processors:
     def of(self, cpu_model: str | None) -> Processor:
         return self.models.get(cpu_model or "", self.typical)
 
-    def worst(self, cpus: int, cpu_model: str | None) -> float:
-        """For a model that history knows, for any at all, or with None for those present."""
-        if cpu_model in self.models:
-            return self.of(cpu_model).worst(cpus)
-        is_unknown = cpu_model is not None and self.models
-        among = [self.typical, *self.models.values()] if is_unknown else self._present
-        return max(one.worst(cpus) for one in among)
+    def worst(self, cpus: int) -> float:
+        """As `Processor.worst`, for the slowest of the hosts that may run the tasks."""
+        return max(one.worst(cpus) for one in self._present)
 
     def work_s(self, sample: Sample) -> float:
         """Returns the time that the run would have taken on one core of the typical host."""
@@ -65,13 +61,13 @@ class Processors:
         self, samples: Sequence[Sample], where: Callable[[Sample], str | None]
     ) -> dict[str, float]:
         """Returns each host's or node's speed: its model's, times what sets it apart from that."""
-        runs = [self._placed(one, where(one)) for one in samples]
+        runs = [self._located(one, where(one)) for one in samples]
         latest = {where(one): self.of(one.cpu_model).speed for one in samples}
         return {one: speed * latest[one] for one, speed in fit_speeds(runs, self._names).items()}
 
-    def _placed(self, sample: Sample, place: str | None) -> PlacedRun:
+    def _located(self, sample: Sample, ran_on: str | None) -> LocatedRun:
         work_s = sample.seconds / self.of(sample.cpu_model).time(sample.cpus)
-        return PlacedRun(work_s, sample.features, sample.task, place)
+        return LocatedRun(work_s, sample.features, sample.task, ran_on)
 
     def _fit_speedup(self, samples: Sequence[Sample]) -> Speedup:
         runs = [
@@ -96,7 +92,7 @@ class Processors:
             own = self._fit_speedup([one for one in samples if one.cpu_model == model])
             is_better = own.curve.is_measured or not common.curve.is_measured
             self.models[model] = Processor(own if is_better else common, 1, 1)
-        runs = [self._placed(one, one.cpu_model or None) for one in samples]
+        runs = [self._located(one, one.cpu_model or None) for one in samples]
         speeds = fit_model_speeds(runs, self._names)
         hosts = {(one.host, one.cpu_model) for one in samples if one.cpu_model in speeds}
         typical = median([speeds[model] for _, model in hosts] or [1])

@@ -106,10 +106,10 @@ class Series:
 
     def predict(self, features: Features, task: Hashable = None) -> Prediction:
         """Needs one earlier value or more. Equal `task`s are one command on the same input."""
-        if self._own.lead >= 0 and (value := self._own.at(task)) is not None:
+        if (value := self._by_own_runs(task)) is not None:
             factor = self._mean_factor(self._own.misses, lambda one: self._own.at(one.task))
             return self._own.around(value, self._misses, factor)
-        if self._alike.lead > 0 and (value := self._alike.at(self._key(features))) is not None:
+        if (value := self._by_alike_runs(features)) is not None:
             alike = self._alike
             factor = self._mean_factor(alike.misses, lambda one: alike.at(self._key(one.features)))
             return alike.around(value, self._misses, factor)
@@ -127,6 +127,12 @@ class Series:
             # The ratios of a few unlike values would put the bound far beyond them all.
             upper = min(upper, _BEYOND_LARGEST * max(self._sorted[-1], highest))
         return Prediction(value, max(value, _bounded(upper)), method, mean)
+
+    def likely(self, features: Features, task: Hashable = None) -> float:
+        """The `value` that `predict` gives, without the cost of its bound and its mean."""
+        if (value := self._by_own_runs(task)) is None:
+            value = self._by_alike_runs(features)
+        return self._blend_at(features).value if value is None else value
 
     def add(
         self,
@@ -146,9 +152,8 @@ class Series:
             self._misses.add(guess + rest, value + rest, weight)
             self._blind_misses.add(middle(self._sorted) + rest, value + rest, weight)
             self._own.score(task, guess, value, weight, rest)
-            if (
-                self._own.at(task) is None
-            ):  # A repeat would show only that tasks are like themselves.
+            # A repeat would show only that tasks are like themselves.
+            if self._own.at(task) is None:
                 self._alike.score(key, guess, value, weight, rest)
         self._own.add(task, value)
         self._alike.add(key, value)
@@ -160,6 +165,12 @@ class Series:
         self._lately = median(self._values[-self._recent :])
         for fit in self._fits:
             fit.add(features, value)
+
+    def _by_own_runs(self, task: Hashable) -> float | None:
+        return self._own.at(task) if self._own.lead >= 0 else None
+
+    def _by_alike_runs(self, features: Features) -> float | None:
+        return self._alike.at(self._key(features)) if self._alike.lead > 0 else None
 
     def _mean_factor(self, misses: Misses, predict: Callable[[_Value], float | None]) -> float:
         if misses not in self._mean_factors:

@@ -14,28 +14,32 @@ RUNS_PER_SPEED = 8
 _TINY_S = 1e-3
 
 
-class PlacedRun(NamedTuple):
+class LocatedRun(NamedTuple):
     work_s: float
     """Its time on one core."""
     features: Features
     task: Hashable
-    place: str | None
+    ran_on: str | None
+    """The host, node or CPU model that it ran on, if that is known."""
 
 
 def fit_speeds(
-    runs: Sequence[PlacedRun], names: Sequence[str], rough: Mapping[str, float] = {}
+    runs: Sequence[LocatedRun], names: Sequence[str], rough: Mapping[str, float] = {}
 ) -> dict[str, float]:
-    """The speed of each place with enough runs, if there are two such. The typical one's is 1."""
-    counts = Counter(run.place for run in runs if run.place is not None)
+    """The speed of each host, node or model that has enough runs, if there are two such.
+
+    The typical one's is 1. `rough` speeds even the runs out before they are compared.
+    """
+    counts = Counter(run.ran_on for run in runs if run.ran_on is not None)
     if sum(count >= RUNS_PER_SPEED for count in counts.values()) < 2:
         return {}
     if len(speeds := _ratios(runs, names, rough, median)) < 2:
         return {}
     typical = median(speeds.values())
-    return {place: speed / typical for place, speed in sorted(speeds.items())}
+    return {ran_on: speed / typical for ran_on, speed in sorted(speeds.items())}
 
 
-def fit_model_speeds(runs: Sequence[PlacedRun], names: Sequence[str]) -> dict[str, float]:
+def fit_model_speeds(runs: Sequence[LocatedRun], names: Sequence[str]) -> dict[str, float]:
     # Jobs often have one model each, and in order the change would pass for one of the program.
     runs = random.Random(0).sample(runs, len(runs))
     # A median swings between the models, so a rough first round evens the runs out.
@@ -43,17 +47,18 @@ def fit_model_speeds(runs: Sequence[PlacedRun], names: Sequence[str]) -> dict[st
 
 
 def _ratios(
-    runs: Sequence[PlacedRun],
+    runs: Sequence[LocatedRun],
     names: Sequence[str],
     speeds: Mapping[str, float],
     middle: Callable[[list[float]], float],
 ) -> dict[str, float]:
+    """By what they ran on, the `middle` of the runs' predicted times over their real ones."""
     series = Series(names)
     ratios: dict[str, list[float]] = {}
     for run in runs:
         work_s = max(run.work_s, _TINY_S)
-        if series and run.place is not None:
-            predicted_s = max(series.predict(run.features, run.task).value, _TINY_S)
-            ratios.setdefault(run.place, []).append(predicted_s / work_s)
-        series.add(run.features, work_s * speeds.get(run.place or "", 1), run.task)
-    return {place: middle(some) for place, some in ratios.items() if len(some) >= RUNS_PER_SPEED}
+        if series and run.ran_on is not None:
+            predicted_s = max(series.likely(run.features, run.task), _TINY_S)
+            ratios.setdefault(run.ran_on, []).append(predicted_s / work_s)
+        series.add(run.features, work_s * speeds.get(run.ran_on or "", 1), run.task)
+    return {ran_on: middle(some) for ran_on, some in ratios.items() if len(some) >= RUNS_PER_SPEED}

@@ -144,3 +144,15 @@ def test_the_mean_counts_a_change_of_speed_once(count, speeds, is_repeated):
         for task in range(count):
             series.add({}, seconds, task if is_repeated else None)
     assert series.predict({}, 0).mean == pytest.approx(now, rel=0.05)
+
+
+def test_the_likely_value_is_that_of_the_whole_prediction():
+    draw, series, methods = random.Random(1), Series(["x"]), set()
+    for count in range(200):
+        x, task = draw.choice([1, 2, 3, 4, 5 + draw.random()]), draw.randrange(20)
+        if count:
+            guess = series.predict({"x": x}, (x, task))
+            assert series.likely({"x": x}, (x, task)) == guess.value
+            methods.add(guess.method)
+        series.add({"x": x}, 1 + x % 2 * 9, (x, task))
+    assert methods > {"this task's own runs", "the runs with the same features"}

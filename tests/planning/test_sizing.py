@@ -121,6 +121,15 @@ def test_an_unknown_model_has_the_typical_time_and_the_slowest_bound():
     assert estimate.on(8, "unheard of").upper_s >= estimate.on(8, "old").upper_s
 
 
+def seconds_on(predictor, features, cpus, model):
+    processors, typical = predictor.processors, predictor.seconds(features, None, cpus)
+    if model not in processors.models:
+        return typical
+    there = processors.models[model]
+    factor = there.time(cpus) / processors.typical.time(cpus)
+    return typical.times(factor, there.worst(cpus) / processors.worst(cpus))
+
+
 @pytest.mark.parametrize("models", [MODELS, ["new"]])
 @pytest.mark.parametrize("widths", [[4], [2, 8]])
 def test_a_stored_estimate_agrees_with_the_predictor_at_any_width(models, widths):
@@ -132,7 +141,7 @@ def test_a_stored_estimate_agrees_with_the_predictor_at_any_width(models, widths
         for cpus in (1, 3, 4, 32):
             for model in ("old", "new", "unheard of", ""):
                 there = estimate.on(cpus, model)
-                time = predictor.seconds(features, None, cpus, model)
+                time = seconds_on(predictor, features, cpus, model)
                 assert (there.seconds, there.upper_s) == pytest.approx((time.value, time.upper))
                 assert there.mean_s == pytest.approx(time.mean)
                 assert there.upper_bytes == predictor.memory(features, None, cpus).upper

@@ -53,7 +53,8 @@ def main(words: list[str]) -> int:
         print(f"matrix: srun: {error}", file=sys.stderr)
         return 1
     except OSError as error:
-        print(f"matrix: srun: {os.fsdecode(error.filename)}: {error.strerror}", file=sys.stderr)
+        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        print(f"matrix: srun: {where}{error.strerror}", file=sys.stderr)
         return 2
 
 

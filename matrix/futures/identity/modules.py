@@ -1,6 +1,5 @@
 """Where a module is, whether it is a library or the user's own, and whether workers import it."""
 
-import os
 import sys
 from contextlib import suppress
 from functools import cache
@@ -13,10 +12,10 @@ import cloudpickle
 
 from matrix.futures.identity.bytecode import hashed
 from matrix.futures.namespace import OUR_PACKAGES
+from matrix.futures.script.libraries import STANDARD, library_of
 
 MAIN = "__main__"
 PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
-_SITES = {"site-packages", "dist-packages"}
 
 
 def module_name(name: object) -> str:
@@ -66,14 +65,9 @@ def _path_of(name: str) -> str | None:
 
 @cache
 def _version_at(location: str) -> str | None:
-    path = Path(location)
-    for child in (path, *path.parents):
-        if child.parent.name in _SITES:
-            if child.is_symlink():  # One way to make an editable install.
-                return _version_at(str(child.resolve()))
-            return _installed_version(child)
-    is_standard = path.resolve().is_relative_to(Path(os.__file__).resolve().parent)
-    return PYTHON if is_standard or path.parent.name == "lib-dynload" else None
+    if (library := library_of(location)) is None:
+        return None
+    return PYTHON if library == STANDARD else _installed_version(Path(library))
 
 
 @cache

@@ -3,9 +3,7 @@
 import contextlib
 import marshal
 import os
-import site
 import sys
-import sysconfig
 import time
 import zlib
 from collections.abc import Iterator
@@ -17,6 +15,7 @@ from typing import Any, NamedTuple
 
 from matrix.client.notices import log
 from matrix.futures.namespace import OUR_PACKAGES
+from matrix.futures.script.libraries import library_of
 from matrix.futures.script.parsing import parse_source
 from matrix.futures.script.pycache import cached_code
 from matrix.futures.script.writes import Text
@@ -97,16 +96,13 @@ class UserModules:
         is_reloaded = False
         for name in sorted(sys.modules.keys() - self._others):
             scope = _scope_of(sys.modules.get(name))
-            if not isinstance(spec := scope.get("__spec__"), ModuleSpec) or not _is_users(
-                name, spec
-            ):
+            spec = scope.get("__spec__")
+            if not (isinstance(spec, ModuleSpec) and _is_sent(name, spec)):
                 self._others.add(name)
                 continue
-            if (
-                (known := self._loaded.get(name))
-                and not from_disk
-                and not _has_changed(known, spec)
-            ):
+            known = self._loaded.get(name)
+            is_unchanged = known is not None and not _has_changed(known, spec)
+            if is_unchanged and not from_disk:
                 continue
             is_reloaded |= known is not None
             self._bytes -= len(known.source.source) if known and known.source else 0
@@ -114,7 +110,7 @@ class UserModules:
             is_patched = known is not None and known.spec is spec
             source, is_loaded = self._read(spec, scope, verify=not (from_disk or is_patched))
             imported = source.source if source and is_loaded else None
-            if from_disk and known and not _has_changed(known, spec):
+            if known and is_unchanged:  # Only the file may differ from what was loaded.
                 imported = None if known.source and known.source.code else known.imported
             codes = [(one, one.__code__) for one in _functions_in(scope, spec.origin)]
             self._loaded[name] = _Loaded(spec, codes, source, imported)
@@ -123,7 +119,7 @@ class UserModules:
     def _read(
         self, spec: ModuleSpec, scope: dict[str, Any], *, verify: bool
     ) -> tuple[ModuleSource | None, bool]:
-        """And whether workers will run the code that this process has."""
+        """The source to send, and whether workers will then run the code that this process has."""
         if isinstance(spec.loader, SentLoader):
             return spec.loader.sent._replace(assignments=()), True
         assert spec.origin is not None
@@ -148,23 +144,16 @@ def _scope_of(module: object) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
-def _is_users(name: str, spec: ModuleSpec) -> bool:
+def _is_sent(name: str, spec: ModuleSpec) -> bool:
+    """Whether it is the user's own, and has a source file to send."""
     file = spec.origin or ""
     return (
         spec.name == name
         and name.partition(".")[0] not in _OURS
         and file.endswith(".py")
-        and not file.startswith(_library_folders())
-        and "/site-packages/" not in file
-        and "/dist-packages/" not in file
+        and library_of(file) is None
         and not hasattr(spec.loader, "archive")
     )
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__), *site.getsitepackages()]
-    return tuple(os.path.join(one, "") for one in folders)
 
 
 @cache
@@ -190,7 +179,7 @@ def _code_if_edited(
 ) -> tuple[bytes | None, bool]:
     """The module's code from Python's cache, if that is what was loaded and the file is not.
 
-    And whether either is.
+    Also returns whether one of the two is what was loaded.
     """
     assert spec.origin is not None
     live = {one.__code__ for one in _functions_in(scope, spec.origin)}

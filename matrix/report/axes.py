@@ -1,7 +1,7 @@
 """Scales with round ticks, and the frame that every chart is drawn in."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,10 +37,10 @@ class Axis:
         return (value - self.low) / (self.high - self.low)
 
 
-def number_axis(high: float, spell: Callable[[float], str] = "{:,.0f}".format) -> Axis:
+def number_axis(high: float) -> Axis:
     """Returns an axis from zero, with ticks at whole numbers."""
     high = max(high, 1)
-    return Axis(0, high, [(at, spell(at)) for at in _ticks(0, high, max(1, _round(high / 5)))])
+    return Axis(0, high, [(at, f"{at:,.0f}") for at in _ticks(0, high, max(1, _round(high / 5)))])
 
 
 def time_axis(low: float, high: float, ticks: int = 10) -> Axis:

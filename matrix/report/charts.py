@@ -22,7 +22,7 @@ from matrix.report.page import Markup, tag
 
 _BINS = 30
 _SHADES, _SHADED_ROWS = 8, 256
-_TEXT_HEIGHT = 13
+_PLOT_HEIGHT, _TEXT_HEIGHT = 130, 13
 _NAME_LETTERS = 24
 
 
@@ -45,15 +45,6 @@ class Box:
     """Written in the box, if it fits."""
     hint: str = ""
     """Shown under the pointer."""
-    tone: Tone = 0
-    opacity: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class StepSeries:
-    name: str
-    points: Sequence[tuple[float, float]]
-    """(time, value), in order of time. A value lasts until the next point."""
     tone: Tone = 0
 
 
@@ -134,9 +125,8 @@ def _banded(bands: Sequence[Band], end: float, legend: Legend) -> tuple[Frame, l
 def _box(frame: Frame, box: Box) -> Iterator[Markup]:
     x, y = frame.x(box.start), frame.y(box.row)
     width, height = frame.x(box.end) - x, frame.y(box.row + box.rows) - y
-    if box.opacity is None:
-        # Gaps tell neighbours apart. Shades adjoin, since they stand for many tasks.
-        width, height = width - min(1, width / 8), height - min(1, height / 8)
+    # Gaps tell neighbours apart.
+    width, height = width - min(1, width / 8), height - min(1, height / 8)
     yield tag(
         "rect",
         *([tag("title", box.hint)] if box.hint else []),
@@ -144,7 +134,6 @@ def _box(frame: Frame, box: Box) -> Iterator[Markup]:
         y=y,
         width=max(width, 0.5),
         height=height,
-        opacity=box.opacity,
         class_=f"box {colour(box.tone)}",
     )
     if box.label and height >= _TEXT_HEIGHT - 2 and width >= width_of(box.label) + 5:
@@ -159,32 +148,29 @@ def _mark(frame: Frame, at: float, label: str) -> Iterator[Markup]:
 
 
 def steps(
-    series: Sequence[StepSeries], end: float, y: Axis | None = None, width: int = WIDE
+    name: str,
+    points: Sequence[tuple[float, float]],
+    end: float,
+    y: Axis | None = None,
+    tone: Tone = 0,
 ) -> Markup:
-    """Values over time. A lone series is shaded, and several get a legend."""
-    y = y or number_axis(max((value for one in series for _, value in one.points), default=0))
-    legend = [(one.name, one.tone) for one in series] if len(series) > 1 else []
-    frame = Frame(time_axis(0, end, width // 100), y, width, 130, legend)
-    shapes = list(frame.grid())
-    for one in series:
-        path = "".join(f"H{frame.x(at):.1f}V{frame.y(value):.1f}" for at, value in one.points)
-        path = f"M{frame.left:.1f} {frame.bottom}{path}H{frame.right}"
-        if not legend:
-            shapes.append(
-                tag("path", d=f"{path}V{frame.bottom}", class_=f"area {colour(one.tone)}")
-            )
-        shapes.append(tag("path", d=path, class_=f"line {colour(one.tone)}"))
-    return frame.svg(", ".join(one.name for one in series), *shapes)
+    """`points` are (time, value), in order of time. A value lasts until the next point."""
+    y = y or number_axis(max((value for _, value in points), default=0))
+    frame = Frame(time_axis(0, end), y, WIDE, _PLOT_HEIGHT)
+    path = "".join(f"H{frame.x(at):.1f}V{frame.y(value):.1f}" for at, value in points)
+    path = f"M{frame.left:.1f} {frame.bottom}{path}H{frame.right}"
+    area = tag("path", d=f"{path}V{frame.bottom}", class_=f"area {colour(tone)}")
+    return frame.svg(name, *frame.grid(), area, tag("path", d=path, class_=f"line {colour(tone)}"))
 
 
-def histogram(durations: Sequence[float], noun: str, width: int = NARROW) -> Markup:
+def histogram(durations: Sequence[float], noun: str) -> Markup:
     """`noun` is what is counted, in the plural."""
-    x = time_axis(0, max(durations, default=0) * 1.001, width // 80)
+    x = time_axis(0, max(durations, default=0) * 1.001, NARROW // 80)
     size = x.high / _BINS
     counts = [0] * _BINS
     for duration in durations:
         counts[math.floor(duration / size)] += 1
-    frame = Frame(x, number_axis(max(counts)), width, 130)
+    frame = Frame(x, number_axis(max(counts)), NARROW, _PLOT_HEIGHT)
     shapes = list(frame.grid())
     for n, count in enumerate(counts):
         if count:

@@ -251,7 +251,7 @@ class JobReport:
             for column, cores in enumerate(balance.cores_in_use())
         ]
         shares = Axis(0, 1, [(share, f"{share:.0%}") for share in (0, 0.5, 1)])
-        return charts.steps([charts.StepSeries("Utilisation", points)], balance.seconds, shares)
+        return charts.steps("Utilisation", points, balance.seconds, shares)
 
 
 def _in_bytes(series: TaskFigures) -> dict[str, int] | None:

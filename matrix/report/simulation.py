@@ -11,7 +11,7 @@ from matrix.formats.elastisim.scenario import JobType
 from matrix.formats.wording import measured
 from matrix.report import charts, page
 from matrix.report.axes import Tone, number_axis
-from matrix.report.charts import Band, Box, StepSeries
+from matrix.report.charts import Band, Box
 from matrix.simulation.platform.results import SimulationResults
 
 _MAX_BOXES = 5000
@@ -57,16 +57,14 @@ def simulation_page(results: SimulationResults, origin: str) -> page.Markup:
     waits = [outcome.started - outcome.submitted for outcome in outcomes]
     changes = sorted(c for one in outcomes for c in ((one.submitted, 1), (one.started, -1)))
     queued = zip((t for t, _ in changes), itertools.accumulate(n for _, n in changes), strict=True)
-    busy = StepSeries("Nodes in use", _sampled(results.busy_nodes(), end))
+    busy = _sampled(results.busy_nodes(), end)
     run_times = [outcome.ended - outcome.started for outcome in outcomes]
     return page.page(
         "Simulation",
         page.figures(*headline(results)),
         _timeline(results),
-        page.section(busy.name, charts.steps([busy], end, number_axis(nodes))),
-        page.section(
-            "Jobs waiting", charts.steps([StepSeries("Jobs", _sampled(queued, end), 1)], end)
-        ),
+        page.section("Nodes in use", charts.steps("Nodes in use", busy, end, number_axis(nodes))),
+        page.section("Jobs waiting", charts.steps("Jobs", _sampled(queued, end), end, tone=1)),
         page.beside(
             page.section("Jobs by waiting time", charts.histogram(waits, "jobs")),
             page.section("Jobs by running time", charts.histogram(run_times, "jobs")),

@@ -1,6 +1,6 @@
 """Copies a store that its owner may be writing, with no lock, no write and no engine.
 
-Between two changes of its *generation*, a store only grows in ways that a copy tolerates:
+Between two changes of its *signature*, a store only grows in ways that a copy tolerates:
 
 - LevelDB appends to its logs, and never changes a table. It deletes a file only after it has
   added to its manifest, or replaced it.
@@ -36,7 +36,7 @@ def files_to_copy(directory: Path) -> Iterator[list[Path]]:
 
     Whoever deletes the store must rename it first: half a store may look like a whole one.
     """
-    before = _generation(directory)
+    before = _signature(directory)
     # The floor comes first, as it must be no later than the rest, and SQLite's log last.
     names = sorted(
         filter(files.has_contents, os.listdir(directory)),
@@ -48,7 +48,7 @@ def files_to_copy(directory: Path) -> Iterator[list[Path]]:
         if error.errno in _GONE:
             raise Changed from error
         raise
-    if _generation(directory) != before:
+    if _signature(directory) != before:
         raise Changed
 
 
@@ -73,7 +73,7 @@ def _mirror(source: Path, target: Path) -> Path:
     raise Changed
 
 
-def _generation(directory: Path) -> object:
+def _signature(directory: Path) -> object:
     """Each file is opened anew, as NFS shows another host's writes only then."""
     if files.is_sqlite(directory, names := os.listdir(directory)):
         if len(header := _head(directory / files.WAL, _WAL_HEADER_BYTES)) == _WAL_HEADER_BYTES:

@@ -29,10 +29,10 @@ def parse_array(text: str) -> Array:
         raise _malformed(text, "% must be followed by how many tasks may run at once, 1 or more")
     if items.startswith("[") and items.endswith("]"):
         items = items[1:-1]
-    stretches = list(_stretches([_parse_item(item.strip(), text) for item in items.split(",")]))
+    overlapping = list(_overlapping([_parse_item(item.strip(), text) for item in items.split(",")]))
     # Exact, unless ranges with different steps share indexes without one containing the other.
-    check_task_count(sum(len(span) for stretch in stretches for span in stretch))
-    spans = (span for stretch in stretches for span in _union(stretch))
+    check_task_count(sum(len(span) for parts in overlapping for span in parts))
+    spans = (span for parts in overlapping for span in _union(parts))
     return Array(spans, int(limit) if percent else None)
 
 
@@ -50,7 +50,7 @@ def _parse_item(item: str, text: str) -> range:
     return range(first, last + 1, step)
 
 
-def _stretches(spans: list[range]) -> Iterator[list[range]]:
+def _overlapping(spans: list[range]) -> Iterator[list[range]]:
     """Cuts the spans wherever one starts or stops, and groups the parts between two cuts."""
     waiting = sorted(spans, key=lambda span: span.start, reverse=True)
     active: list[range] = []

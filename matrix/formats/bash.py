@@ -168,12 +168,9 @@ class _Scanner:
             else:
                 holes += self._step("bare")
         word = self.text[start : self.at]
+        touches_syntax = self._peek() in (b"<", b">", b"(")
         for hole in holes:
-            hole.may_form_syntax = bool(re.search(rb"[~[{]", word)) or self._peek() in (
-                b"<",
-                b">",
-                b"(",
-            )
+            hole.may_form_syntax = touches_syntax or bool(re.search(rb"[~[{]", word))
         return word, holes
 
     def _quoted(self, context: Context, closer: bytes) -> list[Hole]:

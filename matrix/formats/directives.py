@@ -36,7 +36,7 @@ _VARIABLES = {
 """With these, as under sbatch, the submitter's environment overrides the script."""
 
 
-class Setting(NamedTuple):
+class DirectiveValue(NamedTuple):
     value: str
     origin: str
     """How a message names it."""
@@ -45,7 +45,7 @@ class Setting(NamedTuple):
 class Directives:
     """A script's options, by their long names. It knows which of them nobody has taken."""
 
-    def __init__(self, settings: Mapping[str, Setting]) -> None:
+    def __init__(self, settings: Mapping[str, DirectiveValue]) -> None:
         self._settings = dict(settings)
         self._unused = {name: f"--{name}" for name in settings}
 
@@ -101,7 +101,7 @@ def read_script(file: TextFile, environment: Mapping[str, str]) -> Script:
         if value := environment.get(variable):
             if name.startswith("mem"):
                 settings = {k: v for k, v in settings.items() if k not in ("mem", "mem-per-cpu")}
-            settings[name] = Setting(value, f"${variable}")
+            settings[name] = DirectiveValue(value, f"${variable}")
     directives = Directives(settings)
     if foreign := re.search(rb"^#(PBS|BSUB|\$) +-", head, re.MULTILINE):
         if not _DIRECTIVE.search(head):
@@ -136,13 +136,13 @@ def _misplaced(text: bytes, head: bytes) -> Iterator[str]:
             yield str(number)
 
 
-def _settings(file: TextFile, head: bytes) -> Iterator[tuple[str, Setting]]:
+def _settings(file: TextFile, head: bytes) -> Iterator[tuple[str, DirectiveValue]]:
     for number, line in enumerate(head.split(b"\n"), 1):
         if directive := _DIRECTIVE.match(line):
             try:
                 for name, option in map(_named, read_options(_words(directive[1]))):
                     origin = f"{file.name}, line {number}: {option.typed}"
-                    yield _ALIASES.get(name, name), Setting(option.value or "", origin)
+                    yield _ALIASES.get(name, name), DirectiveValue(option.value or "", origin)
             except InputError as error:
                 raise file.error(number, str(error)) from None
 

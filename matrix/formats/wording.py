@@ -75,4 +75,5 @@ def printable(text: str | bytes, width: int | None = None) -> str:
 
 
 def listed(jobs: Sequence[object]) -> str:
+    """Names the last ten, which are the newest."""
     return "..., " * (len(jobs) > 10) + ", ".join(map(str, jobs[-10:]))

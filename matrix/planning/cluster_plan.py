@@ -36,7 +36,7 @@ class ClusterPlan:
     left_out: Mapping[str, str] = field(default_factory=dict)
     """By name, why each task is in no node's schedule, not even as unplaced."""
     sizes: Mapping[str, tuple[TaskSizes, int]] = field(default_factory=dict)
-    """By name, those of a job's tasks, each with its ranks."""
+    """By name, each task's sizes and its ranks. Empty if the plan is of a file, not of a job."""
 
     @property
     def tasks(self) -> int:

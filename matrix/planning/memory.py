@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
 
 class MemoryModel:
     def __init__(self, runs: Sequence[Observation], names: Sequence[str], bases: Series) -> None:
-        """`runs` has at least one run, oldest first. `bases` is empty."""
+        """`runs` has at least one run, oldest first. `bases` is a new series, for it to fill."""
         self._narrowest = min(run.cpus for run in runs)
         found = fit_growth(runs, names)
         self._is_measured = found is not None

@@ -67,7 +67,7 @@ class _Value(NamedTuple):
 
 
 class Series:
-    """The first bound after a new value takes a pass over the misses. Later ones reuse it."""
+    """Learns one value at a time. A bound costs a pass over the misses, once for each value."""
 
     def __init__(self, names: Sequence[str], recent: int = RECENT, tuning: Tuning = TUNING) -> None:
         """`names` are the features to try. Any of them may be missing from a task.

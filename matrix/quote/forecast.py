@@ -1,6 +1,7 @@
 """A quick stand-in for the scheduler, by which many draws of run times are compared."""
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -63,11 +64,11 @@ class Forecast:
         return list(map(min, seconds, self._timeouts)) if has_timeouts else seconds
 
     def timed_out(self, draw: Draw) -> int:
-        return sum(map(float.__eq__, self.seconds(draw), self._timeouts))
+        return sum(map(operator.eq, self.seconds(draw), self._timeouts))
 
     def node_s(self, seconds: Sequence[float]) -> float:
         """The time that the tasks would take on one node, if they packed perfectly."""
-        return sum(map(float.__mul__, self._shares, seconds))
+        return float(sum(map(operator.mul, self._shares, seconds)))
 
     def makespan_s(self, seconds: Sequence[float], nodes: float, shift: int = 0) -> float:
         """The first `shift` tasks start last instead, unless tasks wait for each other."""
@@ -119,11 +120,11 @@ def _largest_part(need: Amount, node: Amount) -> float:
 
 
 def _children(tasks: Sequence[PlannedTask], places: Sequence[int]) -> list[list[int]]:
-    """By turn. Empty if no task waits for another."""
-    turns = {place: turn for turn, place in enumerate(places)}
+    """Each task's children, with all numbered in the order of `places`. Empty if none has any."""
+    numbers = {place: number for number, place in enumerate(places)}
     children: list[list[int]] = [[] for _ in places]
-    for turn, place in enumerate(places):
+    for number, place in enumerate(places):
         for parent in tasks[place].parents:
-            if parent in turns:
-                children[turns[parent]].append(turn)
+            if parent in numbers:
+                children[numbers[parent]].append(number)
     return children if any(children) else []

@@ -27,7 +27,7 @@ class QuotedJob:
         *,
         is_part: bool,
     ) -> None:
-        """`kinds` has each task's. With `is_part`, the tasks stand for a larger job."""
+        """`kinds` is by place. With `is_part`, the tasks stand for a larger job."""
         planner = StartOrderPlanner(ordering, history, capacities, lambda message: None)
         chunks = list(planner.arrange(iter(tasks.chunks), is_part=is_part))
         start_orders = [one for chunk in chunks for one in chunk.start_orders or [0] * len(chunk)]

@@ -1,6 +1,7 @@
 """Quotes for clusters of any size, and the sizes that are worth a quote."""
 
 import math
+import operator
 from collections.abc import Sequence, Set
 from functools import cache, cached_property
 from random import Random
@@ -35,10 +36,10 @@ class Quote(NamedTuple):
     makespan_s: float
     upper_makespan_s: float
     core_hours: float
-    """Of all the nodes' cores until the makespan, busy or not."""
+    """It counts all the nodes' cores until the makespan, busy or not."""
     memory: MemoryNeed | None = None
     is_whole: bool = True
-    """As in `CorrectedForecast`."""
+    """The scheduler ran every task on every node, and not a scale model."""
 
 
 def quoted_part(tasks: ListedTasks, left: Sequence[int]) -> ListedTasks:
@@ -106,7 +107,7 @@ class Quoter:
         forecast = self._narrowest
         cores = [cpus * self._ranks(place) for place, cpus in forecast.starts]
         seconds = forecast.seconds(self._typical)
-        return self._times_over * sum(map(float.__mul__, seconds, cores))
+        return self._times_over * sum(map(operator.mul, seconds, cores))
 
     @property
     def timed_out(self) -> int:

@@ -62,9 +62,9 @@ def spread(count: int) -> Iterator[int]:
 
 
 def _candidates(places: list[int]) -> Iterator[tuple[float, int, int]]:
-    """Each place, after the keys by which it takes its turn among other kinds."""
-    for turn, rank in enumerate(spread(len(places))):
-        yield (turn >= RUNS_OF_EACH) * turn / len(places), turn, places[rank]
+    """Each place, after the keys by which it is sorted among those of other kinds."""
+    for number, at in enumerate(spread(len(places))):
+        yield (number >= RUNS_OF_EACH) * number / len(places), number, places[at]
 
 
 def _with_ancestors(place: int, parents: Graph, chosen: set[int], room: int) -> set[int]:

@@ -43,11 +43,11 @@ def schedule_of(
     nodes: int,
     times_over: float,
 ) -> CorrectedForecast:
-    """`kinds` has each task's. Each task stands for `times_over` of the whole job's."""
+    """`kinds` is by place. Each task stands for `times_over` of the whole job's."""
     places, few = _model(job, node, min(nodes, max(2, round(nodes / times_over))))
     if few > MODEL_NODES:
-        turns = sorted(range(len(job.tasks)), key=lambda place: job.tasks[place].start_order)
-        starts = [QuotedStart(place, job.widths[place]) for place in turns]
+        in_order = sorted(range(len(job.tasks)), key=lambda place: job.tasks[place].start_order)
+        starts = [QuotedStart(place, job.widths[place]) for place in in_order]
         forecast = Forecast(job, starts, kinds, node, _least_shares(job.specs, nodes))
         return CorrectedForecast(forecast, 1.0, is_whole=False)
     draw, tasks = draw._replace(serial=Curve().serial), job.only(places)
@@ -98,10 +98,10 @@ def _all_starts(job: QuotedJob, modelled: Sequence[QuotedStart]) -> list[QuotedS
     if job.tasks[0].start_order:
         keys = [task.start_order for task in job.tasks]
     else:
-        turns, keys = {start.place: turn for turn, start in enumerate(modelled)}, []
-        turn = turns[min(turns)]
+        numbers, keys = {start.place: number for number, start in enumerate(modelled)}, []
+        number = numbers[min(numbers)]
         for place in range(len(job.tasks)):
-            keys.append(turn := turns.get(place, turn))
+            keys.append(number := numbers.get(place, number))
     return [
         QuotedStart(one, job.widths[one]) for one in sorted(range(len(keys)), key=keys.__getitem__)
     ]

@@ -30,7 +30,7 @@ def spin(seconds: float) -> None:
         sum(_TERMS)
 
 
-class Storage:
+class ScratchFiles:
     """A directory to read and write in. Its files have no names, so even a kill leaves none."""
 
     def __init__(self, directory: str, largest_read: int, file_bytes: int = MAX_FILE_BYTES) -> None:

@@ -25,7 +25,7 @@ class Stage(NamedTuple):
 _BARRIER = Stage((), 1, has_barrier=True)
 
 
-class Program(NamedTuple):
+class RankProgram(NamedTuple):
     stages: list[Stage]
     skipped: list[ModelTask]
     """The GPU tasks."""
@@ -39,7 +39,7 @@ class ReplayPlan(Struct, frozen=True):
     scale: float
     arguments: dict[str, float | str]
 
-    def program(self) -> Program:
+    def program(self) -> RankProgram:
         """What every rank does: the model as a rigid job, in which a rank stands for a node."""
         application = read_application(Path(os.fsdecode(self.model)))
         size = JobSize(self.ranks, 0, self.arguments)
@@ -49,7 +49,7 @@ class ReplayPlan(Struct, frozen=True):
             steps = size.steps(_without_gpus(phase.tasks))
             stages.append(Stage(steps, size.repeats(phase.iterations, steps), phase.has_barrier))
         skipped = [task for task in application.all_tasks() if task.kind == "gpu"]
-        return Program([*stages, _BARRIER], skipped)
+        return RankProgram([*stages, _BARRIER], skipped)
 
 
 def _without_gpus(tasks: Sequence[ModelTask]) -> tuple[ModelTask, ...]:

@@ -38,7 +38,7 @@ class Rank:
         steps = [step for stage in self._stages if stage.repeats for step in leaves(stage.steps)]
         self._flows = {step: self._own_flows(step) for step in steps}
         self._storage = {
-            name: load.Storage(directory, self._largest(steps, f"{name}_read"))
+            name: load.ScratchFiles(directory, self._largest(steps, f"{name}_read"))
             for name, directory in (("pfs", os.fsdecode(plan.pfs)), ("bb", tempfile.gettempdir()))
         }
 

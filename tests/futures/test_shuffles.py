@@ -26,7 +26,7 @@ FRAME = pd.DataFrame({"key": np.arange(300) * 7 % 23, "value": np.arange(300)}).
 
 @pytest.fixture(params=[32, 2], ids=["direct", "staged"])
 def twice_and_apart(request, monkeypatch):
-    """Sets such a scheduler, and checks that no reader takes more pieces than it should."""
+    """Sets such a scheduler, and checks that no reader takes more shards than it should."""
     monkeypatch.setattr(shuffles, "FAN", request.param)
     seen = []
 
@@ -38,7 +38,7 @@ def twice_and_apart(request, monkeypatch):
                 inputs = {one: pickle.loads(values[one]) for one in nodes[key].dependencies}
                 values[key] = cloudpickle.dumps(nodes[key](inputs))
             if "barrier" not in str(key):
-                seen.append(sum(isinstance(one, shuffles.Pieces) for one in inputs.values()))
+                seen.append(sum(isinstance(one, shuffles.Shards) for one in inputs.values()))
         return nested_get(keys, {key: pickle.loads(value) for key, value in values.items()})
 
     with dask.config.set(scheduler=get):

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from matrix.daemon.values.folder import sync_value
 from matrix.model.values import ValueFile
 
-HEADROOM_BYTES = 16 << 20
+SPARE_BYTES = 16 << 20
 """A copy leaves this much of the disk free: a node whose store finds none stops."""
 UNSYNCED_BYTES = 32 << 20
 """A durable copy is synced in steps, as its server answers nobody meanwhile."""
@@ -27,13 +27,13 @@ def open_to_extend(partial: Path) -> BinaryIO:
 
 
 def sync_open(file: BinaryIO) -> None:
-    """Before it gets its name: after a power cut, any copy that has one may be the one kept."""
+    """Call it before the copy gets its name: after a power cut, any named copy may be kept."""
     file.flush()
     os.fsync(file.fileno())
 
 
 def require_room(path: Path, size: int) -> None:
-    if shutil.disk_usage(path.parent).free < size + HEADROOM_BYTES:
+    if shutil.disk_usage(path.parent).free < size + SPARE_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
 

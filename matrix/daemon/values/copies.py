@@ -66,7 +66,7 @@ class _Order:
 class _Kept:
     job: int
     file: ValueFile
-    holders: set[str]
+    present_on: set[str]
     """The nodes that are known to have it."""
     sending: frozenset[str] = frozenset()
     refusals: dict[str, str] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class Copies:
             for kept in self._all_kept():
                 kept.refusals.clear()
                 if placement is None:  # It will miss removals, and learn of them by its offers.
-                    kept.holders = {self._me}
+                    kept.present_on = {self._me}
                 self._review(kept)
 
     def forget_orders(self) -> None:
@@ -151,7 +151,7 @@ class Copies:
 
     def on_received(self, job: int, file: ValueFile, sender: str, view: int) -> None:
         kept = self._keep(job, file)
-        kept.holders.add(sender)
+        kept.present_on.add(sender)
         if view < self.view or kept.sending:
             self._review(kept)
 
@@ -175,7 +175,7 @@ class Copies:
 
     def on_copied(self, copy: Copy) -> None:
         if kept := self._find(copy):
-            kept.holders.add(copy.to.name)
+            kept.present_on.add(copy.to.name)
             if kept.sending:
                 self._review(kept)
 
@@ -211,9 +211,9 @@ class Copies:
         custodians = self._placement.custodians(kept.file, without=kept.refusals)
         if len(kept.refusals) >= MAX_REFUSALS:
             custodians = [
-                node for node in custodians if node.name in {*kept.holders, *kept.sending}
+                node for node in custodians if node.name in {*kept.present_on, *kept.sending}
             ]
-        lacking = [node for node in custodians if node.name not in kept.holders]
+        lacking = [node for node in custodians if node.name not in kept.present_on]
         for node in lacking:
             if node.name not in kept.sending:
                 self._actions.append(Copy(kept.job, kept.file, node, kept.order is not None))

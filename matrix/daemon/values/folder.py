@@ -14,7 +14,7 @@ def partial_copy(path: Path) -> Path:
 
 
 def sync_value(path: Path) -> None:
-    """With its name, and those of the folders that may have been made for it."""
+    """Syncs the file, its name, and the names of the folders that may have been made for it."""
     for each in path, *path.parents[:3]:
         sync(each)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from matrix.formats.elastisim.elements import BANDWIDTH, PLAIN, SPEED, TIME, Element, read_elements
 from matrix.formats.elastisim.topology import (
     BurstBuffer,
-    Gpus,
+    HostGpus,
     Links,
     Platform,
     PlatformHost,
     Resource,
-    Route,
+    ZoneRoute,
 )
 from matrix.model.errors import InputError
 
@@ -120,9 +120,9 @@ class _PlatformBuilder:
             links.append(self._links[name])
         ends = route.text("src"), route.text("dst")
         source, target = (self._gateway(route, key, zones) for key in ("src", "dst"))
-        self._platform.routes[ends] = Route(source, tuple(links), target)
+        self._platform.routes[ends] = ZoneRoute(source, tuple(links), target)
         if route.flag("symmetrical", "yes"):
-            self._platform.routes.setdefault(ends[::-1], Route(target, tuple(links), source))
+            self._platform.routes.setdefault(ends[::-1], ZoneRoute(target, tuple(links), source))
 
     def _gateway(self, route: Element, end: str, zones: tuple[str, ...]) -> str:
         """Returns the point at one end of a route.
@@ -155,15 +155,15 @@ def _span(cluster: Element, text: str) -> range:
     return span
 
 
-def _gpus(properties: Element) -> Gpus:
+def _gpus(properties: Element) -> HostGpus:
     number = properties.quantity("num_gpus", PLAIN, "0")
     if not number.is_integer() or number > MAX_GPUS:
         raise properties.error("num_gpus", f"it must be a whole number up to {MAX_GPUS:,}.")
     if not number:
-        return Gpus()
+        return HostGpus()
     key = "gpu_to_gpu_bandwidth" if "gpu_to_gpu_bandwidth" in properties.values else "gpu_to_gpu_bw"
     bandwidth = properties.rate(key, BANDWIDTH) if number > 1 else 0.0
-    return Gpus(int(number), properties.rate("flops_per_gpu", SPEED), bandwidth)
+    return HostGpus(int(number), properties.rate("flops_per_gpu", SPEED), bandwidth)
 
 
 def _buffer(properties: Element) -> BurstBuffer | None:

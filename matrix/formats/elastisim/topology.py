@@ -17,7 +17,7 @@ class Resource:
 Links = tuple[Resource, ...]
 
 
-class Gpus(NamedTuple):
+class HostGpus(NamedTuple):
     number: int = 0
     flops_per_second: float = 0.0
     bytes_per_second: float = 0.0
@@ -39,13 +39,13 @@ class PlatformHost:
     up: Links
     """The host's own link to that point, if it has one."""
     down: Links
-    gpus: Gpus
+    gpus: HostGpus
     buffer: BurstBuffer | None
     pfs_targets: tuple[str, ...]
     """The hosts of the parallel file system that it uses. Empty means all of them."""
 
 
-class Route(NamedTuple):
+class ZoneRoute(NamedTuple):
     """Joins two members of one zone. If those are zones, it joins a point inside each."""
 
     source: str
@@ -61,7 +61,7 @@ class Platform:
     pfs: dict[str, PlatformHost]
     lineages: dict[str, tuple[str, ...]]
     """The zones around each point, from the outermost, and then the point."""
-    routes: dict[tuple[str, str], Route]
+    routes: dict[tuple[str, str], ZoneRoute]
     backbones: dict[str, Links]
     """Each cluster's backbone, by the name of the cluster's router."""
 

@@ -86,7 +86,7 @@ class IdentifiedCalls:
         ancestry, future.lineage = self._family, frozenset([call.source])
         if parents := [*call.inputs, *after]:
             future.parents = parents
-            awaited = sorted({self._place(parent) for parent in after})
+            awaited = sorted({self._task_of(parent) for parent in after})
             ancestry = digest(b",".join([ancestry, *map(self._input, call.inputs), b"", *awaited]))
             ours = (one.lineage for one in parents if isinstance(one, CallFuture))
             future.lineage = joined([future.lineage, *ours])
@@ -106,8 +106,8 @@ class IdentifiedCalls:
             self._counts[key] = count = self._counts.get(key, 0) + 1
         return key if count == 1 else digest(b"%b%d" % (key, count))
 
-    def _place(self, parent: Future[Any]) -> bytes:
-        """Empty for another executor's future."""
+    def _task_of(self, parent: Future[Any]) -> bytes:
+        """Names the parent's task. Empty for another executor's future."""
         if not (isinstance(parent, CallFuture) and parent.location and self._is_ours(parent)):
             return b""
         # A command that may fail has dependants even then, and a retry gives it another result.
@@ -115,7 +115,7 @@ class IdentifiedCalls:
         return b"%d.%d.%d" % (*parent.location, parent.generation if may_change else 0)
 
     def _input(self, parent: Future[Any]) -> bytes:
-        if not (place := self._place(parent)):
+        if not (task := self._task_of(parent)):
             return self._describer.value(parent.result(), b"another executor")
         assert isinstance(parent, CallFuture)
-        return place + ascii(parent.shell).encode() if parent.shell else place
+        return task + ascii(parent.shell).encode() if parent.shell else task

@@ -61,7 +61,7 @@ class EarlierChunk:
             self.state.codes, self.state.version = bytearray(new.codes), new.version
 
     def take_result(self, offset: int) -> Result | None:
-        """Of the attempt that gave the call its present state, and not of one before a retry."""
+        """None unless it is of the attempt that gave the call its state, and not an earlier one."""
         assert self.state is not None
         result = self.results.pop(offset, None)
         if result and result.code == self.state.codes[offset]:

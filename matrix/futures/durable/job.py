@@ -116,7 +116,7 @@ class DurableJob(OwnJob):
                 self.callbacks.post(self._on_quiet)
 
     def _on_quiet(self) -> None:
-        """The link finds and reports a lost cluster."""
+        """Errors are ignored here, as the link finds and reports a lost cluster."""
         with contextlib.suppress(ClusterError, InputError, ConnectionClosed):
             self._settle(is_waiting=bool(self.callbacks.unfinished), is_final=False)
             if not self._told_of:

@@ -55,7 +55,7 @@ class Leftovers:
         return len(self._stopped - self._replaced)
 
     def replace_now(self, locations: list[Location]) -> None:
-        """All queued leftovers go with them, as a cancel for each would be slow."""
+        """Cancels these calls. All queued leftovers go too, as a cancel for each would be slow."""
         self._replaced.update(locations)
         if not self._stopped.issuperset(locations):
             self.settle(is_waiting=True, is_final=False)

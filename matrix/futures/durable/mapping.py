@@ -13,7 +13,7 @@ from matrix.futures.submit.abandoned import stop_now
 def read_in_order(
     job: OpenJob, unread: deque[Future[Any]], deadline: float | None
 ) -> Iterator[Any]:
-    """A durable job's calls go on if the reader gives up."""
+    """If the reader gives up, the unread calls are stopped, unless the job is durable."""
     try:
         while unread:
             yield unread[0].result(None if deadline is None else deadline - time.monotonic())

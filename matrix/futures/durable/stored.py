@@ -71,7 +71,7 @@ def of_script(items: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[int, bytes
 
 
 def identities_of(session: Session, job: int, chunks: list[int]) -> dict[int, bytes]:
-    """Of those that exist."""
+    """By chunk, for those of the `chunks` that exist."""
     requests = [(session.home_of(job, one), Get(keys.identities(job, one))) for one in chunks]
     answers = zip(chunks, session.call_all(requests), strict=True)
     return {chunk: identities for chunk, identities in answers if identities}

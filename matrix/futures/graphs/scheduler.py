@@ -29,7 +29,7 @@ def get(job: OpenJob, spec_id: int, after: Sequence[Future[Any]], graph: Any, ke
     fuse_chains(nodes, wanted)
     # Otherwise a parent in another executor would keep every task waiting in the client.
     wait(after)
-    run = _Run(job, spec_id, after)
+    run = _GraphRun(job, spec_id, after)
     try:
         with job.outbox.held():
             outputs = run.submit(nodes, wanted)
@@ -57,7 +57,7 @@ def _culled(nodes: Graph, wanted: list[Hashable]) -> Graph:
     return needed
 
 
-class _Run:
+class _GraphRun:
     def __init__(self, job: OpenJob, spec_id: int, after: Sequence[Future[Any]]) -> None:
         self._job = job
         self._spec_id = spec_id
@@ -71,7 +71,7 @@ class _Run:
         Any other future is let go once its last dependant is submitted. So most are dropped, and
         the values of the rest are deleted as the graph advances.
         """
-        places = order(nodes)  # It refuses a cycle, also one of aliases.
+        priorities = order(nodes)  # It refuses a cycle, also one of aliases.
         sources = _sources(nodes)
         tasks = {key: node for key, node in nodes.items() if not isinstance(node, Alias | DataNode)}
         readers = Counter(sources[key] for task in tasks.values() for key in task.dependencies)
@@ -85,7 +85,7 @@ class _Run:
             readers[key] -= 1
             return held[key] if readers[key] or key in kept else held.pop(key)
 
-        for key in sorted(tasks, key=places.__getitem__):
+        for key in sorted(tasks, key=priorities.__getitem__):
             inputs = {parent: take(sources[parent]) for parent in tasks[key].dependencies}
             held[key] = self._submit(key, calls, tasks[key], inputs, is_wanted=key in kept)
         self._latest = None
@@ -121,8 +121,8 @@ class _Run:
                 interrupted.cancel()
             self._submitted.add(interrupted.location)
         unfinished = list(self._job.callbacks.unfinished)
-        places = (future.location for future in unfinished if isinstance(future, TaskFuture))
-        self._job.outbox.cancel([at for at in places if at and at in self._submitted])
+        locations = (future.location for future in unfinished if isinstance(future, TaskFuture))
+        self._job.outbox.cancel([at for at in locations if at and at in self._submitted])
 
 
 def _sources(nodes: Graph) -> dict[Hashable, Hashable]:

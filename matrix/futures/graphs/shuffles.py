@@ -1,8 +1,8 @@
-"""Turns Dask's disk shuffles into tasks that pass their pieces on as values.
+"""Turns Dask's disk shuffles into tasks that pass their shards on as values.
 
 Without a `distributed` client, dataframes and bags shuffle through a partd store: *writers* append
-pieces to files in a temporary directory, and *readers* each collect one part. A reader on another
-host would find no pieces, and a writer that ran twice would double its rows. Here the same tasks
+shards to files in a temporary directory, and *readers* each collect one part. A reader on another
+host would find no shards, and a writer that ran twice would double its rows. Here the same tasks
 get a store in memory. A writer returns what it appended, and the readers depend on the writers.
 """
 
@@ -19,14 +19,14 @@ from matrix.futures.graphs.calls import Graph
 from matrix.futures.picklers import ResultPickler
 
 FAN = 32
-"""With more writers and more readers than this, pieces are regrouped in stages."""
+"""With more writers and more readers than this, shards are regrouped in stages."""
 _FRAME_STORE = "maybe_buffered_partd"
 _FRAME_WRITER = "dask.dataframe.dask_expr._shuffle._shuffle_group"
 _WRITERS = {"dask.bag.core.partition", _FRAME_WRITER}
 _READERS = {"dask.bag.core.collect", "dask.dataframe.shuffle.collect"}
 
 
-class Pieces(NamedTuple):
+class Shards(NamedTuple):
     """Pickles, end to end in one buffer, so that a reader maps it and touches only its own."""
 
     spans: dict[int, list[tuple[int, int]]]
@@ -44,27 +44,27 @@ class _Appended:
         self._spans: dict[int, list[tuple[int, int]]] = {}
         self._file = io.BytesIO()
 
-    def append(self, pieces: Mapping[int, object], **_: object) -> None:
-        for part, piece in pieces.items():
+    def append(self, shards: Mapping[int, object], **_: object) -> None:
+        for part, shard in shards.items():
             start = self._file.tell()
-            ResultPickler(self._file).dump(piece)
+            ResultPickler(self._file).dump(shard)
             self._spans.setdefault(int(part), []).append((start, self._file.tell()))
 
     def copy(self, part: int, pickled: memoryview) -> None:
         start = self._file.tell()
         self._spans.setdefault(part, []).append((start, start + self._file.write(pickled)))
 
-    def pieces(self) -> Pieces:
-        return Pieces(self._spans, pickle.PickleBuffer(self._file.getbuffer()))
+    def shards(self) -> Shards:
+        return Shards(self._spans, pickle.PickleBuffer(self._file.getbuffer()))
 
 
 class _Collected(NamedTuple):
     """A reader's store."""
 
-    sources: Sequence[Pieces]
+    sources: Sequence[Shards]
 
     def get(self, part: int, **_: object) -> Any:
-        found = [pickle.loads(piece) for source in self.sources for piece in source.of(part)]
+        found = [pickle.loads(shard) for source in self.sources for shard in source.of(part)]
         if not found or isinstance(found[0], list):
             return list(itertools.chain.from_iterable(found))
         from dask.dataframe.dispatch import concat
@@ -72,9 +72,9 @@ class _Collected(NamedTuple):
         return concat(found, uniform=True)
 
 
-def _write(task: Any, store: Hashable, keys: list[Hashable], *values: object) -> Pieces:
+def _write(task: Any, store: Hashable, keys: list[Hashable], *values: object) -> Shards:
     task({store: (appended := _Appended()), **dict(zip(keys, values, strict=True))})
-    return appended.pieces()
+    return appended.shards()
 
 
 def _split(frame: Any, column: str, parts: Container[int], store: _Appended) -> None:
@@ -82,21 +82,21 @@ def _split(frame: Any, column: str, parts: Container[int], store: _Appended) -> 
     from dask.dataframe.dispatch import group_split_dispatch
 
     if len(frame):
-        pieces = group_split_dispatch(frame, frame[column], int(frame[column].max()) + 1)
-        store.append({part: one for part, one in pieces.items() if len(one) and part in parts})
+        shards = group_split_dispatch(frame, frame[column], int(frame[column].max()) + 1)
+        store.append({part: one for part, one in shards.items() if len(one) and part in parts})
 
 
 def _read(task: Any, store: Hashable, keys: list[Hashable], *values: Any) -> object:
-    """The values of `keys` come first, and then the pieces."""
+    """The values of `keys` come first, and then the shards."""
     return task({store: _Collected(values[len(keys) :]), **dict(zip(keys, values, strict=False))})
 
 
-def _regroup(parts: list[int], *sources: Pieces) -> Pieces:
+def _regroup(parts: list[int], *sources: Shards) -> Shards:
     appended = _Appended()
     for part, source in itertools.product(parts, sources):
         for pickled in source.of(part):
             appended.copy(part, pickled)
-    return appended.pieces()
+    return appended.shards()
 
 
 def without_partd(nodes: Graph) -> Graph:
@@ -143,17 +143,17 @@ def _replace(nodes: Graph, store: Hashable, users: list[Hashable]) -> None:
     sources = _route(nodes, ("regroup", store), writers, parts)
     for key in users:
         others = list(nodes[key].dependencies - {store})
-        pieces = dict.fromkeys(one for part in readers.get(key, ()) for one in sources[part])
+        shards = dict.fromkeys(one for part in readers.get(key, ()) for one in sources[part])
         function = _read if key in readers else _write
         whole = partial(function, nodes[key], store, others)
-        nodes[key] = Task(key, whole, *map(TaskRef, [*others, *pieces]))
+        nodes[key] = Task(key, whole, *map(TaskRef, [*others, *shards]))
     del nodes[store]
 
 
 def _route(
     nodes: Graph, name: tuple[Hashable, ...], sources: list[Hashable], parts: list[int]
 ) -> dict[int, list[Hashable]]:
-    """For each part, the keys that have its pieces. Adds the tasks of any stages between."""
+    """For each part, the keys that have its shards. Adds the tasks of any stages between."""
     if min(len(sources), len(parts)) <= FAN:
         return dict.fromkeys(parts, sources)
     routes: dict[int, list[Hashable]] = {}

@@ -24,7 +24,7 @@ def rule_for(kind: type) -> Rule | None:
 
 
 def _values(encoder: Encoder, array: Any) -> bytes:
-    """Of a plain ndarray, which is not numbered: a library may or may not share it."""
+    """Encodes a plain ndarray. It is not numbered, as a library may or may not share it."""
     dtype = array.dtype
     is_simple = dtype.kind in "biufcmMSU" and not dtype.metadata
     header = plain(array.shape) + encoder.encode(dtype.str if is_simple else dtype)

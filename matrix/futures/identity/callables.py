@@ -31,12 +31,12 @@ def named(encoder: Encoder, module: object, name: str) -> bytes:
     return encoder.tagged(b"named", plain((module, name, version)), source)
 
 
-def home_of(encoder: Encoder, thing: Any) -> str | None:
-    """What a module holds is not shipped, even if it could not be found by name."""
+def provider_of(encoder: Encoder, thing: Any) -> str | None:
+    """Its own module if workers find it there by name, and else that of whatever holds it."""
     module = module_name(thing.__module__)
     if is_imported_by_workers(module) and is_found_by_name(thing):
         return module
-    return encoder.home
+    return encoder.provider
 
 
 def function(encoder: Encoder, fn: FunctionType) -> bytes:
@@ -44,14 +44,14 @@ def function(encoder: Encoder, fn: FunctionType) -> bytes:
         return named(encoder, fn.__module__, fn.__qualname__)
     if fn.__code__ is _DISPATCHER:  # Its closure has a cache.
         return encoder.mapping(b"dispatcher", encoder.guards.copy(vars(fn)["registry"]))
-    outside, encoder.home = encoder.home, home_of(encoder, fn)
+    outside, encoder.provider = encoder.provider, provider_of(encoder, fn)
     parts = [definition(encoder, fn)]
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         try:
             parts.append(_cell(encoder, cell))
         except Unstable as error:
             raise error.at(f"the variable {name!r} of {fn.__qualname__}") from None
-    encoder.home = outside
+    encoder.provider = outside
     return encoder.tagged(b"function", *parts)
 
 
@@ -61,7 +61,7 @@ def is_library_code(fn: FunctionType) -> bool:
 
 
 def library_code(encoder: Encoder, fn: FunctionType) -> bytes:
-    """The digest counts because a library may have compiled it from the user's text."""
+    """By its name and its bytecode, which the library may have compiled from the user's text."""
     name = named(encoder, fn.__globals__["__name__"], fn.__code__.co_qualname)
     return name + summarize(fn.__code__).digest
 
@@ -73,7 +73,9 @@ def definition(encoder: Encoder, fn: FunctionType) -> bytes:
     if is_library_code(fn):
         body = library_code(encoder, fn)
     else:
-        body = encoder.link(BodyLink(code, fn.__globals__, encoder.home), summarize(code).digest)
+        body = encoder.link(
+            BodyLink(code, fn.__globals__, encoder.provider), summarize(code).digest
+        )
     labels = plain((module_name(fn.__module__), fn.__name__, str(fn.__doc__)))
     try:
         return encoder.tagged(
@@ -112,11 +114,11 @@ def partial(encoder: Encoder, fn: functools.partial[object]) -> bytes:
 def cached(encoder: Encoder, fn: Any) -> bytes:
     """A function under functools.cache, without what is in the cache."""
     attributes = [item for item in encoder.guards.copy(vars(fn)).items() if item[0] not in _COPIED]
-    outside = encoder.home
+    outside = encoder.provider
     if hasattr(fn, "__qualname__"):
-        encoder.home = home_of(encoder, fn)
+        encoder.provider = provider_of(encoder, fn)
     encoded = encoder.sequence(b"cached", [fn.__wrapped__, *attributes])
-    encoder.home = outside
+    encoder.provider = outside
     return encoded
 
 
@@ -135,19 +137,19 @@ def class_(encoder: Encoder, kind: type) -> bytes:
     module = module_name(kind.__module__)
     if kind.__flags__ & _WRITTEN_IN_C or (library_version(module) and is_found_by_name(kind)):
         return named(encoder, module, kind.__qualname__)
-    return encoder.link(ClassLink(kind, home_of(encoder, kind)), (module, kind.__name__))
+    return encoder.link(ClassLink(kind, provider_of(encoder, kind)), (module, kind.__name__))
 
 
 def module(encoder: Encoder, thing: ModuleType) -> bytes:
     name = module_name(thing.__name__)
     if library_version(name):
         return named(encoder, name, "")
-    return encoder.link(ScopeLink(vars(thing), home_in(encoder, thing)), name)
+    return encoder.link(ScopeLink(vars(thing), provider_in(encoder, thing)), name)
 
 
-def home_in(encoder: Encoder, module: ModuleType) -> str | None:
-    """The home of what is reached as an attribute of this module."""
-    return module.__name__ if is_imported_by_workers(module.__name__) else encoder.home
+def provider_in(encoder: Encoder, module: ModuleType) -> str | None:
+    """The provider of what is reached as an attribute of this module."""
+    return module.__name__ if is_imported_by_workers(module.__name__) else encoder.provider
 
 
 def singleton(encoder: Encoder, thing: Any, name: str) -> bytes:

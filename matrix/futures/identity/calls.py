@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from matrix.futures.identity.bytecode import hashed, plain
 from matrix.futures.identity.encoder import PLAIN, Encoder
 from matrix.futures.identity.environment import is_lasting_variable
-from matrix.futures.identity.graph import LARGE_BYTES, DefinitionGraph, Piece, remember
+from matrix.futures.identity.graph import LARGE_BYTES, Definition, DefinitionGraph, remember
 from matrix.futures.identity.guards import Guards
 from matrix.futures.identity.rules import rule_for
 from matrix.futures.identity.unstable import Unstable
@@ -24,9 +24,9 @@ class FunctionIdentity(NamedTuple):
     name: bytes
     """The module and qualified name of the user's function, seen through its wrappers."""
     version: bytes
-    """Of its code and defaults, and all that it uses from the user's modules and globals."""
+    """A hash of its code, its defaults, and all that it uses of the user's modules and globals."""
     digest: bytes
-    """Of those, its closure, a partial's arguments, a method's object and environment variables."""
+    """The same, with its closure, a partial's arguments, a method's object and the environment."""
 
 
 @dataclass(slots=True)
@@ -34,11 +34,11 @@ class _KnownFunction:
     function: object
     identity: FunctionIdentity
     guards: Guards
-    unguarded: list[Piece]
+    unguarded: list[Definition]
 
     def is_current(self) -> bool:
         return self.guards.hold() and (
-            not self.unguarded or all(map(Piece.is_same_again, self.unguarded))
+            not self.unguarded or all(map(Definition.is_same_again, self.unguarded))
         )
 
 

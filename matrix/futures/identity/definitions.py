@@ -6,7 +6,7 @@ from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 
 from matrix.futures import namespace
 from matrix.futures.identity.bytecode import CodeSummary, plain, summarize
-from matrix.futures.identity.callables import home_in
+from matrix.futures.identity.callables import provider_in
 from matrix.futures.identity.encoder import Encoder
 from matrix.futures.identity.guards import ABSENT
 from matrix.futures.identity.imports import code_and_imports, source
@@ -52,7 +52,7 @@ def encode_link(encoder: Encoder, link: AnyLink) -> bytes:
 def _assigned(encoder: Encoder, module: str) -> bytes:
     """What workers are given on top of the module's source."""
     assigned = encoder.inherited.assigned.get(module, {}) if encoder.inherited else {}
-    encoder.home = module
+    encoder.provider = module
     return encoder.mapping(b"assigned", dict(sorted(assigned.items()))) if assigned else b""
 
 
@@ -60,18 +60,18 @@ def _body(encoder: Encoder, body: BodyLink) -> bytes:
     summary = summarize(body.code)
     loads = [_load(encoder, body, *load) for load in summary.loads]
     if _sees_all_globals(summary, body):
-        loads.append(encoder.link(ScopeLink(body.scope, body.home)))
+        loads.append(encoder.link(ScopeLink(body.scope, body.provider)))
     if summary.finds_classes:
-        loads += _classes_in(encoder, body.scope, body.home)
+        loads += _classes_in(encoder, body.scope, body.provider)
         loads += _classes_in(encoder, namespace.script_globals(), None)
     code = code_and_imports(encoder, summary, body.code.co_qualname, body.scope.get("__package__"))
     return encoder.tagged(b"body", code, *loads)
 
 
-def _classes_in(encoder: Encoder, scope: Scope, home: str | None) -> list[bytes]:
+def _classes_in(encoder: Encoder, scope: Scope, provider: str | None) -> list[bytes]:
     entries = encoder.guards.copy(scope).items()
     names = sorted(name for name, value in entries if issubclass(type(value), type))
-    return [encoder.link(GlobalLink(name, scope, home, "its module")) for name in names]
+    return [encoder.link(GlobalLink(name, scope, provider, "its module")) for name in names]
 
 
 def _sees_all_globals(summary: CodeSummary, body: BodyLink) -> bool:
@@ -83,7 +83,7 @@ def _sees_all_globals(summary: CodeSummary, body: BodyLink) -> bool:
 
 def _load(encoder: Encoder, body: BodyLink, name: str, *attributes: str) -> bytes:
     """Follows `package.module.f` as far as it leads through the user's modules."""
-    scope, home = body.scope, body.home
+    scope, provider = body.scope, body.provider
     for attribute in attributes:
         if not _is_users_module(scope.get(name)):
             break
@@ -91,8 +91,8 @@ def _load(encoder: Encoder, body: BodyLink, name: str, *attributes: str) -> byte
         if attribute not in vars(module):
             encoder.guards.entry(vars(module), attribute)
             break
-        scope, home, name = vars(module), home_in(encoder, module), attribute
-    return encoder.link(GlobalLink(name, scope, home, body.code.co_qualname))
+        scope, provider, name = vars(module), provider_in(encoder, module), attribute
+    return encoder.link(GlobalLink(name, scope, provider, body.code.co_qualname))
 
 
 def _is_users_module(value: object) -> bool:
@@ -115,7 +115,7 @@ def _global(encoder: Encoder, link: GlobalLink) -> bytes:
     encoder.reads_environment |= value is os.getenv
     if link.name == "__name__":
         value = module_name(value)
-    if link.home and encoder.inherited and link.scope is namespace.script_globals():
+    if link.provider and encoder.inherited and link.scope is namespace.script_globals():
         value = value, encoder.inherited.script.get(link.name)  # A worker may have either.
     try:
         return encoder.encode(value)
@@ -127,7 +127,7 @@ def _scope(encoder: Encoder, link: ScopeLink) -> bytes:
     module = module_name(link.scope.get("__name__"))
     scope = encoder.in_workers(link.scope) or link.scope
     names = sorted(name for name in encoder.guards.items(scope) if _is_defined(name))
-    values = [encoder.link(GlobalLink(name, link.scope, link.home, module)) for name in names]
+    values = [encoder.link(GlobalLink(name, link.scope, link.provider, module)) for name in names]
     # What is not loaded yet, or is compiled, is not among the globals.
     source = b"" if module == MAIN else encoder.link(SourceLink(module))
     return encoder.tagged(b"scope", plain(names), *values, source)

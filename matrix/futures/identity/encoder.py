@@ -32,14 +32,14 @@ class Encoder:
     def __init__(
         self,
         rule_for: Callable[[Any], Rule],
-        home: str | None = None,
+        provider: str | None = None,
         futures: dict[Future[Any], int] | None = None,
         inherited: Inherited | None = None,
     ) -> None:
         self.inherited = inherited
         self._rule_for = rule_for
-        self.home = home
-        """The module that workers import the present value from. None if it is shipped."""
+        self.provider = provider
+        """That of the value that is being encoded, as in links.py."""
         self._futures = futures
         self.guards = Guards()
         self.links: dict[object, tuple[int, AnyLink]] = {}
@@ -78,7 +78,7 @@ class Encoder:
         return encoded
 
     def in_workers(self, owner: object) -> dict[str, Any] | None:
-        """What workers have in a module's dictionary or in a class, if it may not be what we do."""
+        """What workers have in a module's dictionary or in a class, if ours may differ from it."""
         return self.inherited.attributes_of(owner) if self.inherited else None
 
     def tagged(self, tag: bytes, *encodings: bytes) -> bytes:
@@ -132,13 +132,13 @@ class Encoder:
 
     def settled(self, items: Sequence[object]) -> bytes:
         """Encodes what is not changed once a definition is made, and so needs no guards."""
-        inner = Encoder(self._rule_for, self.home)
+        inner = Encoder(self._rule_for, self.provider)
         inner.links, inner._open = self.links, self._open
         return inner.sequence(b"settled", items)
 
     def unstable(self, thing: object) -> bytes:
         """Raises, unless a worker makes its own by running a module, whose source then counts."""
-        if self.home is None:
+        if self.provider is None:
             raise Unstable.of(thing)
-        source = b"" if is_stateless(type(thing)) else self.link(SourceLink(self.home))
+        source = b"" if is_stateless(type(thing)) else self.link(SourceLink(self.provider))
         return self.tagged(b"unshipped", plain(type(thing).__qualname__), source)

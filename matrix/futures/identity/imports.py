@@ -46,7 +46,7 @@ def _imported_modules(summary: CodeSummary, package: str | None) -> Iterator[str
 
 
 def source(encoder: Encoder, module: str) -> bytes:
-    """It is read again when the module is imported or reloaded, as only that affects workers."""
+    """Encodes a module's file. Only an import or a reload affects workers, and has it read anew."""
     loaded = getattr(encoder.guards.entry(sys.modules, module), "__dict__", {})
     encoder.guards.entry(loaded, "__spec__")
     spec = None if module == MAIN else locate(module)

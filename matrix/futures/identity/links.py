@@ -1,6 +1,7 @@
-"""The pieces of the user's program that a value can refer to. Each is encoded on its own.
+"""Links to the definitions in the user's program. Each definition is encoded on its own.
 
-`home` is the module that workers import the piece from, or None if it is shipped to them.
+A definition's `provider` is the module that workers import it from. It is None if the definition is
+shipped to them with the call.
 """
 
 from dataclasses import dataclass
@@ -16,31 +17,31 @@ class BodyLink:
 
     code: CodeType
     scope: Scope
-    home: str | None
+    provider: str | None
 
     def key(self) -> object:
-        return id(self.code), id(self.scope), self.home
+        return id(self.code), id(self.scope), self.provider
 
 
 @dataclass(slots=True)
 class GlobalLink:
     name: str
     scope: Scope
-    home: str | None
+    provider: str | None
     user: str
     """What uses it, for a message."""
 
     def key(self) -> object:
-        return self.name, id(self.scope), self.home
+        return self.name, id(self.scope), self.provider
 
 
 @dataclass(slots=True)
 class ClassLink:
     kind: type
-    home: str | None
+    provider: str | None
 
     def key(self) -> object:
-        return id(self.kind), self.home
+        return id(self.kind), self.provider
 
 
 @dataclass(slots=True)
@@ -48,10 +49,10 @@ class ScopeLink:
     """All the globals of a module."""
 
     scope: Scope
-    home: str | None
+    provider: str | None
 
     def key(self) -> object:
-        return id(self.scope), self.home
+        return id(self.scope), self.provider
 
 
 @dataclass(slots=True)
@@ -59,7 +60,7 @@ class SourceLink:
     """A module as it is on disk, with the modules that it imports."""
 
     module: str
-    home = None
+    provider = None
 
     def key(self) -> object:
         return self.module

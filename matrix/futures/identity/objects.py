@@ -24,7 +24,7 @@ _ATOMS = tuple, str, bytes, int, float
 
 
 def is_immutable(kind: Any) -> bool:
-    """A class that hashes by value should be, but the user's must also refuse assignment."""
+    """A library's class counts if it hashes by value. The user's must also refuse assignment."""
     if issubclass(kind, _ACCESSORS):
         return True
     if kind.__hash__ in (None, object.__hash__):
@@ -75,7 +75,7 @@ def _state(encoder: Encoder, state: object) -> bytes:
 
 
 def set_subclass(encoder: Encoder, thing: Any) -> bytes:
-    """It would reduce to a list in the order of the hashes."""
+    """Pickle would reduce it to a list in the order of its hashes, which differs between runs."""
     encoder.guards.are_complete = False
     state = None if isinstance(thing, weakref.WeakSet) else thing.__getstate__()
     items = encoder.unordered(b"", list(thing))

@@ -7,7 +7,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from matrix.futures.identity.bytecode import plain
-from matrix.futures.identity.callables import definition, home_of, is_library_code, library_code
+from matrix.futures.identity.callables import definition, is_library_code, library_code, provider_of
 from matrix.futures.identity.encoder import Encoder
 from matrix.futures.identity.modules import module_name
 
@@ -38,14 +38,14 @@ def qualified_name(fn: object) -> bytes:
 
 def code_of(encoder: Encoder, fn: object) -> Iterator[bytes]:
     """The encodings of its functions and classes, without the data that is bound to them."""
-    queue, seen = [(fn, encoder.home)], set()
-    for layer, encoder.home in queue:
+    queue, seen = [(fn, encoder.provider)], set()
+    for layer, encoder.provider in queue:
         if id(layer) not in seen:
             seen.add(id(layer))
             if isinstance(layer, FunctionType):
-                encoder.home = home_of(encoder, layer)
+                encoder.provider = provider_of(encoder, layer)
             yield _layer(encoder, layer)
-            queue += [(inner, encoder.home) for inner in _inner_layers(layer)]
+            queue += [(inner, encoder.provider) for inner in _inner_layers(layer)]
 
 
 def _layer(encoder: Encoder, layer: object) -> bytes:

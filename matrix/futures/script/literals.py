@@ -38,7 +38,7 @@ _REACHING_OUT = "LOAD_GLOBAL", "IMPORT_NAME", "CALL", "CALL_KW", "CALL_FUNCTION_
 def literals_of(
     parsed: ParsedSource, scope: dict[str, Any], unknown: set[Chain], *, is_loose: bool
 ) -> dict[Chain, Any]:
-    """Made anew. `unknown` are those that the module goes on to change while it is imported.
+    """Evaluates them anew, except the `unknown`, which the module changes while it is imported.
 
     If `is_loose`, they include what is read from the environment or worked out from paths.
     """

@@ -11,10 +11,10 @@ from matrix.client.notices import log
 from matrix.futures.namespace import script_globals
 from matrix.futures.pickles import Pickled
 from matrix.futures.script.call_pickler import CallPickler, referring_to
-from matrix.futures.script.changes import ABSENT, Changes, is_watched, value_at
+from matrix.futures.script.changes import ABSENT, ChangedGlobals, is_watched, value_at
 from matrix.futures.script.inherited import NOT_SENT, Inherited
 from matrix.futures.script.literals import is_same
-from matrix.futures.script.writes import Place, Text
+from matrix.futures.script.writes import GlobalPath, Text
 from matrix.futures.submit.serialize import Packer
 from matrix.futures.sweeper import Handle
 from matrix.futures.wire import ATOMS, Assignment
@@ -26,17 +26,17 @@ _CHECKING_S, _CHECKING_SHARE = 0.02, 0.002
 
 
 class ModuleGlobals:
-    """As they are for the workers of one spec."""
+    """The globals of the user's modules, as the workers of one spec have them."""
 
-    def __init__(self, packer: Packer, handles: list[Handle], warned: set[Place]) -> None:
+    def __init__(self, packer: Packer, handles: list[Handle], warned: set[GlobalPath]) -> None:
         self._packer, self._handles, self._warned = packer, handles, warned
         self.assignments: dict[str, list[Assignment]] = {}
         """By the module after whose import they are made."""
         self._texts: dict[str, Text] = {}
-        self._sent: dict[Place, object] = {}
-        self._owners: list[tuple[Place, Any, dict[str, Any]]] = []
+        self._sent: dict[GlobalPath, object] = {}
+        self._owners: list[tuple[GlobalPath, Any, dict[str, Any]]] = []
         """Each module and class, its attributes, and a copy of them."""
-        self._states: list[tuple[Place, object, bytes]] = []
+        self._states: list[tuple[GlobalPath, object, bytes]] = []
         self._allowance, self._checked = _CHECKING_S, 0.0
 
     def take(self, texts: dict[str, Text], inherited: Inherited | None) -> None:
@@ -44,66 +44,70 @@ class ModuleGlobals:
         if not (new := [name for name in texts if name not in self._texts]):
             return
         self._texts |= texts
-        changes = Changes(self._texts, new, list(self._sent))
+        changes = ChangedGlobals(self._texts, new, list(self._sent))
         with referring_to(changes.untouched()):
-            sent = {place: self._send(place, changes) for place in changes.found}
+            sent = {target: self._send(target, changes) for target in changes.found}
         seen = changes.literals | sent
         owners = self._watch(new, seen)
         if inherited:
             self._keep(owners, seen, inherited)
 
-    def _value(self, place: Place) -> Any:
-        return value_at(self._texts, place)
+    def _value(self, target: GlobalPath) -> Any:
+        return value_at(self._texts, target)
 
-    def _send(self, place: Place, changes: Changes) -> object:
+    def _send(self, target: GlobalPath, changes: ChangedGlobals) -> object:
         """Returns the value, or NOT_SENT."""
-        value = self._value(place)
+        value = self._value(target)
         try:
             _pickled(value, MAX_GLOBAL_BYTES)
             stored = self._packer.value(value, self._handles)
         except Exception as error:
-            if place not in self._warned:
-                self._warned.add(place)
+            if target not in self._warned:
+                self._warned.add(target)
                 message = "matrix: tasks get %s as its module makes it, and not as it is here: %s."
-                log.warning(f"{message} Set it in an initializer.", str(place), error)
+                log.warning(f"{message} Set it in an initializer.", str(target), error)
             return NOT_SENT
-        self._sent[place] = value
+        self._sent[target] = value
         # A module that writes to it would otherwise do so for a second time.
-        for module in {place.module, *changes.writers_of(place)}:
-            assignment = Assignment(*place, not changes.found[place], stored)
+        for module in {target.module, *changes.writers_of(target)}:
+            assignment = Assignment(*target, not changes.found[target], stored)
             self.assignments.setdefault(module, []).append(assignment)
         return value
 
-    def _watch(self, new: list[str], seen: dict[Place, Any]) -> dict[Place, Any]:
+    def _watch(self, new: list[str], seen: dict[GlobalPath, Any]) -> dict[GlobalPath, Any]:
         """Returns the attributes of the modules, and of the classes that have any of `seen`."""
-        owners = {Place(name, ()): self._texts[name].scope for name in new}
-        for place, value in seen.items():
-            if value is not NOT_SENT and type(live := self._value(place)) not in ATOMS:
+        owners = {GlobalPath(name, ()): self._texts[name].scope for name in new}
+        for target, value in seen.items():
+            if value is not NOT_SENT and type(live := self._value(target)) not in ATOMS:
                 with contextlib.suppress(Exception):
-                    self._states.append((place, live, _pickled(live, _WATCHED_BYTES)))
-            outer = Place(place.module, place.path[:-1])
+                    self._states.append((target, live, _pickled(live, _WATCHED_BYTES)))
+            outer = GlobalPath(target.module, target.path[:-1])
             if outer.path and issubclass(type(owner := self._value(outer)), type):
                 owners[outer] = vars(owner)
-        self._owners += [(place, live, dict(live)) for place, live in owners.items()]
+        self._owners += [(target, live, dict(live)) for target, live in owners.items()]
         return owners
 
-    def _keep(self, owners: dict[Place, Any], seen: dict[Place, Any], inherited: Inherited) -> None:
-        copies = {place: {} if place.path else dict(live) for place, live in owners.items()}
+    def _keep(
+        self, owners: dict[GlobalPath, Any], seen: dict[GlobalPath, Any], inherited: Inherited
+    ) -> None:
+        copies = {target: {} if target.path else dict(live) for target, live in owners.items()}
         memo: dict[int, Any] = {id(NOT_SENT): NOT_SENT}
         for (module, path), value in seen.items():
             with contextlib.suppress(Exception):
                 value = copy.deepcopy(value, memo)
-            copies.get(Place(module, path[:-1]), {})[path[-1]] = value
+            copies.get(GlobalPath(module, path[:-1]), {})[path[-1]] = value
             if (module, path) in self._sent:
                 inherited.assigned.setdefault(module, {})[path] = value
-                for name in self._packer.globals.names_used_by(self._sent[Place(module, path)]):
+                for name in self._packer.globals.names_used_by(
+                    self._sent[GlobalPath(module, path)]
+                ):
                     with contextlib.suppress(Exception):
                         inherited.script[name] = copy.deepcopy(script_globals()[name], memo)
-        for place, attributes in copies.items():
-            inherited.keep(self._value(place) if place.path else owners[place], attributes)
+        for target, attributes in copies.items():
+            inherited.keep(self._value(target) if target.path else owners[target], attributes)
 
     def warn_of_changes(self) -> None:
-        """Once. It looks less often if looking would slow the program."""
+        """Warns only once. It looks less often if looking would slow the program."""
         if not self._owners:
             return
         start = time.monotonic()
@@ -111,16 +115,16 @@ class ModuleGlobals:
         self._allowance, self._checked = min(_CHECKING_S, self._allowance + earned), start
         if self._allowance > 0:
             used = time.thread_time()
-            if place := next(self._changes(), None):
+            if target := next(self._changes(), None):
                 self._owners = []
                 log.warning(
                     "matrix: this program has changed %s, but tasks still get its old value. For "
                     "later tasks to follow, call the executor's restart_workers().",
-                    str(place),
+                    str(target),
                 )
             self._allowance -= time.thread_time() - used
 
-    def _changes(self) -> Iterator[Place]:
+    def _changes(self) -> Iterator[GlobalPath]:
         for (module, path), live, before in self._owners:
             now = dict(live)
             if len(now) != len(before) or not all(map(operator.is_, now.values(), before.values())):
@@ -128,12 +132,12 @@ class ModuleGlobals:
                     old = before.get(name, ABSENT)
                     is_kept = old is value or (type(value) in ATOMS and is_same(value, old))
                     if not is_kept and is_watched(name, value):
-                        yield Place(module, (*path, name))
-        for place, value, state in self._states:
+                        yield GlobalPath(module, (*path, name))
+        for target, value, state in self._states:
             with contextlib.suppress(Exception):
                 if _pickled(value, _WATCHED_BYTES) == state:
                     continue
-            yield place
+            yield target
 
 
 def _pickled(value: object, limit: int) -> bytes:

@@ -17,7 +17,7 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 _Definition = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     name: str
     receiver: Chain
     arguments: list[Chain]
@@ -25,18 +25,18 @@ class Call(NamedTuple):
 
 @dataclass(slots=True)
 class Body:
-    """Of all the functions that have one name, or of the top level. Locals are left out."""
+    """What the top level does to globals, or what all the functions of one name do."""
 
     assigned: set[Chain] = field(default_factory=set)
     changed: set[Chain] = field(default_factory=set)
     """In place."""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallSite] = field(default_factory=list)
     changes_self: bool = False
     changes_arguments: bool = False
 
 
-class _Names:
-    """Those of one function."""
+class _LocalNames:
+    """Tells one function's local names from globals."""
 
     def __init__(self, function: _Definition, nodes: list[ast.AST]) -> None:
         self.declared = {name for one in nodes if isinstance(one, ast.Global) for name in one.names}
@@ -105,7 +105,7 @@ class ParsedSource:
         nodes = [one for line in function.body for one in _walk(line)]
         body = self.bodies[name]
         special: dict[ast.AST, str] = {}
-        names = _Names(function, nodes)
+        names = _LocalNames(function, nodes)
         body.assigned |= {(one,) for one in names.declared}
         for node in nodes:
             if isinstance(node, ast.Attribute | ast.Subscript) and _is_written(node):
@@ -119,7 +119,7 @@ class ParsedSource:
                 if called == "setattr" and arguments:
                     names.note_change(arguments[0], body)
                 outside = [*map(names.outside, arguments)]
-                body.calls.append(Call(called, names.outside(receiver), outside))
+                body.calls.append(CallSite(called, names.outside(receiver), outside))
             elif isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
                 body.calls += [_call(decorator, []) for decorator in node.decorator_list]
                 if isinstance(node, ast.ClassDef):
@@ -202,10 +202,10 @@ def _chain(node: ast.expr) -> tuple[Chain, bool]:
     return (), False
 
 
-def _call(function: ast.expr, arguments: list[ast.expr]) -> Call:
+def _call(function: ast.expr, arguments: list[ast.expr]) -> CallSite:
     chains = [_chain(argument)[0] for argument in arguments]
     if isinstance(function, ast.Call):  # As a decorator with arguments is.
         return _call(function.func, [])
     if isinstance(function, ast.Attribute):
-        return Call(function.attr, _chain(function.value)[0], chains)
-    return Call(getattr(function, "id", "?"), (), chains)
+        return CallSite(function.attr, _chain(function.value)[0], chains)
+    return CallSite(getattr(function, "id", "?"), (), chains)

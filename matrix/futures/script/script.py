@@ -15,7 +15,7 @@ from matrix.futures.script.inherited import Inherited
 from matrix.futures.script.module_globals import ModuleGlobals
 from matrix.futures.script.modules import UserModules, imports
 from matrix.futures.script.surroundings import DriftWarnings, Surroundings, directory_now, variables
-from matrix.futures.script.writes import Place
+from matrix.futures.script.writes import GlobalPath
 from matrix.futures.submit.serialize import Packer
 from matrix.futures.sweeper import Handle
 from matrix.futures.wire import Imports, ModuleSource, ScriptSetup, WorkerSetup
@@ -55,13 +55,13 @@ class Script:
         packer.globals.shares_initializer = False
         self._lock = threading.RLock()
         self._handles: list[Handle] = []
-        """Of all specs, as a worker may yet start with any."""
+        """Those of every spec so far are kept, as a worker may yet start with any of them."""
         self._initializer = initializer and packer.value(initializer, self._handles)
         self._modules = UserModules()
         self._followed = 0
         self._has_workers = self._is_closed = False
         self.inherited = Inherited()
-        self._warned: set[Place] = set()
+        self._warned: set[GlobalPath] = set()
         self._burst, self._burst_ends = 0, 0.0
         self._seen = self._look()
         self._modules.update()

@@ -36,7 +36,7 @@ class Surroundings(NamedTuple):
 
 
 class DriftWarnings:
-    """One for the directory, and one for the environment."""
+    """Warns once that the program has left its tasks' directory, and once for the environment."""
 
     def __init__(self) -> None:
         self._of_directory = self._of_environment = False

@@ -16,7 +16,7 @@ from matrix.futures.script.parsing import (
     ANY_GLOBAL,
     TOP_LEVEL,
     Body,
-    Call,
+    CallSite,
     Chain,
     ParsedSource,
     parse_source,
@@ -37,7 +37,7 @@ class Text(NamedTuple):
     """Whether the module was loaded from another text, whose literals are not known."""
 
 
-class Place(NamedTuple):
+class GlobalPath(NamedTuple):
     """A global of a module, or an attribute of one of its classes or functions."""
 
     module: str
@@ -59,40 +59,43 @@ def script_texts() -> list[Text]:
     return [Text(parse_source(source), scope) for source in sources]
 
 
-_Callees = Callable[[Text, Call], list[tuple[Text, Body]]]
+_Callees = Callable[[Text, CallSite], list[tuple[Text, Body]]]
 
 
 class Writes:
-    """A write that is found may never have happened."""
+    """It reads source, so a write that it finds may never have happened.
+
+    Each global that it returns maps to True if it is assigned to, and to False if changed in place.
+    """
 
     def __init__(self, modules: dict[str, Text]) -> None:
         self._modules = modules
-        self.holders: dict[int, Place] = {}
+        self.made_at: dict[int, GlobalPath] = {}
         """Where each object was made, by its address."""
         for module, (parsed, scope, _) in modules.items():
             for name, thing in list(scope.items()):
                 if type(thing) not in ATOMS and name not in parsed.imports:
-                    self.holders.setdefault(id(thing), Place(module, (name,)))
+                    self.made_at.setdefault(id(thing), GlobalPath(module, (name,)))
 
-    def by_script(self) -> dict[Place, bool]:
-        """Each with whether it is assigned to. A library may have called the script's `main`."""
+    def by_script(self) -> dict[GlobalPath, bool]:
+        """What its top level writes to, and its running functions, which a library may call."""
         running = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
         return self._near(script_texts(), {TOP_LEVEL, *running})
 
-    def by_import_of(self, module: str) -> dict[Place, bool]:
-        """In other packages. In its own, only the assignments of constants at its top level."""
+    def by_import_of(self, module: str) -> dict[GlobalPath, bool]:
+        """What it writes to in other packages, and the constants that it assigns in its own."""
         text, package = self._modules[module], package_of(module)
         found = self._near([text], {TOP_LEVEL})
         chains = text.parsed.bodies[TOP_LEVEL].assigned
-        direct = {place for one in chains for place, _ in self._places(text, one, True)}
+        direct = {target for one in chains for target, _ in self._targets(text, one, True)}
         return {
-            place: how
-            for place, how in found.items()
-            if package_of(place.module) != package
-            or (place.module != module and place in direct and self._is_constant(place))
+            target: how
+            for target, how in found.items()
+            if package_of(target.module) != package
+            or (target.module != module and target in direct and self._is_constant(target))
         }
 
-    def within(self, package: str) -> set[Place]:
+    def within(self, package: str) -> set[GlobalPath]:
         """All that importing its modules may write to. Calls are followed by their names alone."""
         texts = [text for name, text in self._modules.items() if package_of(name) == package]
         bodies = _by_name(texts)
@@ -101,38 +104,38 @@ class Writes:
         first = [one for name in {TOP_LEVEL, *passed} for one in bodies[name]]
         return set(self._follow(first, lambda _, call: bodies[call.name]))
 
-    def _is_constant(self, place: Place) -> bool:
-        return type(self._modules[place.module].scope.get(place.path[0])) in ATOMS
+    def _is_constant(self, target: GlobalPath) -> bool:
+        return type(self._modules[target.module].scope.get(target.path[0])) in ATOMS
 
-    def _near(self, texts: list[Text], names: set[str]) -> dict[Place, bool]:
-        """By these texts and the modules that they call. Beyond lies a library's own business."""
+    def _near(self, texts: list[Text], names: set[str]) -> dict[GlobalPath, bool]:
+        """What these functions write to, with those of the modules that they call directly."""
         bodies = _by_name(texts)
 
-        def callees(text: Text, call: Call) -> list[tuple[Text, Body]]:
+        def callees(text: Text, call: CallSite) -> list[tuple[Text, Body]]:
             if text.scope is texts[0].scope:
                 return self._resolved(text, call) or bodies[call.name]
             return [(text, body)] if (body := text.parsed.bodies.get(call.name)) else []
 
         return self._follow([one for name in names for one in bodies[name]], callees)
 
-    def _resolved(self, text: Text, call: Call) -> list[tuple[Text, Body]]:
+    def _resolved(self, text: Text, call: CallSite) -> list[tuple[Text, Body]]:
         """The function, class or method of a user's module that it calls."""
         for scope, name, rest in _lookups(text, (*call.receiver, call.name)):
             thing: Any = scope.get(name)
             kind = thing if issubclass(type(thing), type) else type(thing)
             for one in kind.__mro__ if rest else [thing]:
                 is_definition = issubclass(type(one), DEFINITIONS)
-                home = self._modules.get(one.__module__) if is_definition else None
-                if home and (
-                    body := home.parsed.bodies.get(
+                defining = self._modules.get(one.__module__) if is_definition else None
+                if defining and (
+                    body := defining.parsed.bodies.get(
                         rest[-1] if rest else getattr(one, "__name__", "?")
                     )
                 ):
-                    return [(home, body)]
+                    return [(defining, body)]
         return []
 
-    def _follow(self, bodies: list[tuple[Text, Body]], callees: _Callees) -> dict[Place, bool]:
-        found: dict[Place, bool] = {}
+    def _follow(self, bodies: list[tuple[Text, Body]], callees: _Callees) -> dict[GlobalPath, bool]:
+        found: dict[GlobalPath, bool] = {}
         reached = {id(body) for _, body in bodies}
         for text, body in bodies:  # It grows.
             chains = [(one, True) for one in body.assigned] + [(one, False) for one in body.changed]
@@ -142,22 +145,24 @@ class Writes:
                 bodies += [one for one in called if id(one[1]) not in reached]
                 reached.update(id(one) for _, one in called)
             for chain, is_assigned in chains:
-                for place, is_whole in self._places(text, chain, is_assigned):
-                    found[place] = found.get(place, False) or (is_assigned and is_whole)
+                for target, is_whole in self._targets(text, chain, is_assigned):
+                    found[target] = found.get(target, False) or (is_assigned and is_whole)
         return found
 
-    def _places(self, text: Text, chain: Chain, is_assigned: bool) -> Iterable[tuple[Place, bool]]:
-        """Each with whether the chain ends there."""
+    def _targets(
+        self, text: Text, chain: Chain, is_assigned: bool
+    ) -> Iterable[tuple[GlobalPath, bool]]:
+        """The globals that a write to the chain changes, each with whether the chain ends there."""
         for scope, name, rest in _lookups(text, chain):
-            thing, place = scope.get(name), Place(str(scope.get("__name__")), (name,))
+            thing, target = scope.get(name), GlobalPath(str(scope.get("__name__")), (name,))
             if issubclass(type(thing), ModuleType) and not is_assigned:
-                place = Place(object.__getattribute__(thing, "__name__"), ANY_GLOBAL)
+                target = GlobalPath(object.__getattribute__(thing, "__name__"), ANY_GLOBAL)
             elif rest or not is_assigned:
-                place = self.holders.get(id(thing), place)
+                target = self.made_at.get(id(thing), target)
                 if issubclass(type(thing), type) and rest:
-                    place = Place(place.module, (*place.path, rest.pop(0)))
-            if place.module in self._modules:
-                yield place, not rest
+                    target = GlobalPath(target.module, (*target.path, rest.pop(0)))
+            if target.module in self._modules:
+                yield target, not rest
 
 
 def package_of(module: str) -> str:
@@ -172,7 +177,7 @@ def _by_name(texts: list[Text]) -> dict[str, list[tuple[Text, Body]]]:
     return bodies
 
 
-def _changed_by(call: Call, callees: list[Body]) -> Iterator[Chain]:
+def _changed_by(call: CallSite, callees: list[Body]) -> Iterator[Chain]:
     name, receiver, arguments = call
     if receiver and (name in _CHANGE_SELF or any(one.changes_self for one in callees)):
         yield receiver

@@ -194,7 +194,7 @@ def _ended(
 
 
 def _is_excused(state: PolicyState, job: BatchJob) -> bool:
-    """What befell it may be what the user has resumed the policy from."""
+    """A job from before `alloc resume` may have failed for a cause that the user has mended."""
     return job.pending_at < state.resumed_at
 
 

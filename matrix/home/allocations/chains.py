@@ -31,8 +31,8 @@ class Target(NamedTuple):
     """No work would outlive its agent, which can replace any allocation."""
 
 
-class Position(NamedTuple):
-    """The place of a new job."""
+class ChainPosition(NamedTuple):
+    """Where a new job goes: its chain, and the jobs that it waits for."""
 
     chain: int
     after: list[BatchJob]
@@ -50,15 +50,15 @@ def unwanted(policy: Policy, state: PolicyState, target: Target) -> list[BatchJo
             kept = pending[1 - FAILURES :]
         return [job for job in pending if job not in kept[-FAILURES:]]
     live = _live(state)
-    is_short = len(_open(live)) < min(target.allocations, policy.chains)
+    is_short = len(_unblocked(live)) < min(target.allocations, policy.chains)
     # Successors that are alone in their chain keep that empty while they wait for other chains.
-    in_use = {job.chain for job in _open(live)}
+    in_use = {job.chain for job in _unblocked(live)}
     alone = [job for job in _blocked(live) if job.chain not in in_use]
     in_the_way = alone if is_short and len({job.chain for job in live}) >= policy.chains else []
     strays = [job for job in live if job.is_stray and job.is_running]
     beside = [j for j in pending for s in strays if j.chain == s.chain and s.name not in j.after]
-    shed = surplus(state, target) if target.is_shrinking else []
-    going = {job.name for job in (*in_the_way, *beside, *shed)}
+    excess = surplus(state, target) if target.is_shrinking else []
+    going = {job.name for job in (*in_the_way, *beside, *excess)}
     return [job for job in pending if job.is_stray or job.name in going]
 
 
@@ -66,12 +66,12 @@ def surplus(state: PolicyState, target: Target) -> list[BatchJob]:
     """The newest jobs that are free to start, beyond twice as many as the work needs."""
     live = _live(state)
     awaited = {name for job in live for name in job.after}
-    excess = len(_open(live)) - 2 * target.allocations
-    free = [job for job in reversed(_open(live)) if job.is_pending and job.name not in awaited]
+    excess = len(_unblocked(live)) - 2 * target.allocations
+    free = [job for job in reversed(_unblocked(live)) if job.is_pending and job.name not in awaited]
     return free[: max(0, excess)] if target.allocations else []
 
 
-def next_position(policy: Policy, state: PolicyState, target: Target) -> Position | None:
+def next_position(policy: Policy, state: PolicyState, target: Target) -> ChainPosition | None:
     """None if the policy has all the jobs that it should, or must first learn a job's id."""
     live = _live(state)
     running = [job for job in live if job.has_joined]
@@ -86,7 +86,7 @@ def next_position(policy: Policy, state: PolicyState, target: Target) -> Positio
     busy = [job for job in running if job.name in target.busy]
     behind = busy or (running if target.allocations else [])
     is_shallow = untried < FAILURES - state.failures or not _blocked(live)
-    if len(_open(live)) < target.allocations and free:
+    if len(_unblocked(live)) < target.allocations and free:
         chain, behind = free[0], []
     elif target.has_agent:
         return None
@@ -102,18 +102,20 @@ def next_position(policy: Policy, state: PolicyState, target: Target) -> Positio
     else:
         return None
     after = [job for job in state.jobs if job.chain == chain or job in behind]
-    return Position(chain, after) if all(job.id for job in after) else None
+    return ChainPosition(chain, after) if all(job.id for job in after) else None
 
 
 def _live(state: PolicyState) -> list[BatchJob]:
+    """The jobs that are pending or running, and not on their way out."""
     return [job for job in state.jobs if job.left_at is None]
 
 
 def _blocked(live: list[BatchJob]) -> list[BatchJob]:
+    """Those that wait for another of them to end."""
     names = {job.name for job in live}
     return [job for job in live if job.is_pending and not names.isdisjoint(job.after)]
 
 
-def _open(live: list[BatchJob]) -> list[BatchJob]:
+def _unblocked(live: list[BatchJob]) -> list[BatchJob]:
     blocked = {job.name for job in _blocked(live)}
     return [job for job in live if job.name not in blocked]

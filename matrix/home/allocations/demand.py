@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from matrix.home.allocations.survey import Findings, Group
+from matrix.home.allocations.survey import Findings, SurveyedGroup
 from matrix.home.allocations.work import GroupWork
 from matrix.model.peer_messages import GroupLoad
 from matrix.model.policies import Policy, PolicyState, Prospect
@@ -27,7 +27,8 @@ The default `--idle` then wastes a tenth at most.
 LARGE_NODE = 128
 """The cores that a node is taken to have until that is known. It errs towards asking for less."""
 
-_ANY_WORKER = Pilot(name="")
+_NEW_PILOT = Pilot(name="")
+"""Stands for one that a policy might ask for."""
 
 
 @dataclass
@@ -55,7 +56,7 @@ def needs(
     pilots: Mapping[str, PilotNodes],
     now: float,
 ) -> dict[str, Need]:
-    """By policy."""
+    """What each policy should have, by its name."""
     suppliers = [_supplier(policy, state, pilots) for policy, state in policies]
     owned = {name for supplier in suppliers for name in supplier.pilots}
     others = [one for name, one in pilots.items() if name not in owned]
@@ -64,7 +65,7 @@ def needs(
     found = {policy.name: Need() for policy, _ in policies}
     for _, group in sorted(findings.groups.items()):
         load, job = group.load, findings.jobs.get(group.load.job)
-        if job is None or not job.eligibility.admits(_ANY_WORKER, job.job, pilots):
+        if job is None or not job.eligibility.admits(_NEW_PILOT, job.job, pilots):
             continue
         queued, work = _startable(group), GroupWork(group, may_grow=job.may_grow)
         for pilot, capacities in others:
@@ -94,7 +95,7 @@ def _supplier(policy: Policy, state: PolicyState, pilots: Mapping[str, PilotNode
     return _Supplier(policy, prospect, state.is_paused, own)
 
 
-def _startable(group: Group) -> int:
+def _startable(group: SurveyedGroup) -> int:
     if (limit := group.load.max_running) is None:
         return group.queued
     return min(group.queued, max(0, limit - group.running.total()))

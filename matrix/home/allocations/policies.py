@@ -48,7 +48,7 @@ class _Outstanding(NamedTuple):
 
 
 @dataclass
-class _Entry:
+class _PolicyEntry:
     policy: Policy
     state: PolicyState
     queued_at: float
@@ -70,11 +70,13 @@ class PolicyHome:
         self._peers = peers
         self._numbers = itertools.count(peers.view.number << 32)
         self._agent_at = -math.inf
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _PolicyEntry] = {}
         for _, stored in partition.scan(keys.POLICIES):
             policy = msgpack.decode(stored, type=Policy)
             state = keys.load(partition, keys.policy_state(policy.name), PolicyState)
-            self._entries[policy.name] = _Entry(policy, state or PolicyState(), peers.unix_time)
+            self._entries[policy.name] = _PolicyEntry(
+                policy, state or PolicyState(), peers.unix_time
+            )
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -101,7 +103,7 @@ class PolicyHome:
         if len(self._entries) >= p.MAX_POLICIES:
             raise Refused(f"a directory has at most {p.MAX_POLICIES} policies. Remove one first.")
         self._partition.put(keys.policy(policy.name), msgpack.encode(policy))
-        self._entries[policy.name] = _Entry(policy, PolicyState(), self._peers.unix_time)
+        self._entries[policy.name] = _PolicyEntry(policy, PolicyState(), self._peers.unix_time)
 
     def set(self, request: SetPolicy) -> None:
         if (entry := self._entries.get(request.name)) is None:
@@ -125,11 +127,11 @@ class PolicyHome:
     def on_findings(self, findings: Findings) -> None:
         now, pilots = self._peers.unix_time, self._peers.pilots
         present = {one.pilot.batch_job: one for one in pilots.values()}
-        workers = [one.pilot for one in pilots.values() if one.pilot.batch_job]
-        with_results = {one.batch_job for one in workers if findings.finished[one.name]}
+        requested = [one.pilot for one in pilots.values() if one.pilot.batch_job]
+        with_results = {one.batch_job for one in requested if findings.finished[one.name]}
         busy = {
             str(one.batch_job)
-            for one in workers
+            for one in requested
             if findings.has_worked(one.name)
             and findings.idle_s[one.name] < min(BUSY_S, (one.idle_s or 0) / 2)
         }
@@ -188,20 +190,23 @@ class PolicyHome:
         return None, may_act and not any(map(_is_in_doubt, self._entries.values()))
 
     def _on_inherited_answer(
-        self, entry: _Entry, request: NextCall, name: str, number: int, answer: p.BatchAnswer
+        self, entry: _PolicyEntry, request: NextCall, name: str, number: int, answer: p.BatchAnswer
     ) -> None:
-        """The catalogue often moves as an allocation joins, which is when calls are made."""
+        """Takes the answer to a submission that an earlier home of the catalogue gave out.
+
+        The catalogue often moves as an allocation joins, which is just when calls are made.
+        """
         is_ours = entry.out is not None and entry.out.call.number == number
         if not is_ours and any(job.name == name and job.id is None for job in entry.state.jobs):
             call = BatchCall(number, entry.policy, p.SubmitJob(name, ()))
             out = _Outstanding(call, "", self._peers.unix_time)
             self._on_answer(entry, out, answer, request.is_on_node)
 
-    def _unwanted(self, entry: _Entry) -> list[BatchJob]:
+    def _unwanted(self, entry: _PolicyEntry) -> list[BatchJob]:
         return chains.unwanted(entry.policy, entry.state, entry.target) if entry.target else []
 
     def _next_action(
-        self, entry: _Entry, request: NextCall
+        self, entry: _PolicyEntry, request: NextCall
     ) -> p.ListJobs | p.SubmitJob | p.CancelJobs | None:
         policy, state, now = entry.policy, entry.state, self._peers.unix_time
         if entry.target is None:
@@ -239,7 +244,7 @@ class PolicyHome:
             oldest = self._peers.unix_time - LIST_S
         return state.listed_at >= max(oldest, *(job.left_at or oldest for job in state.jobs))
 
-    def _is_listing_due(self, entry: _Entry, request: NextCall, *, is_hurried: bool) -> bool:
+    def _is_listing_due(self, entry: _PolicyEntry, request: NextCall, *, is_hurried: bool) -> bool:
         state, now = entry.state, self._peers.unix_time
         if not (state.jobs and self._may_try(entry, p.ListJobs, request)):
             return False
@@ -254,7 +259,7 @@ class PolicyHome:
             HURRIED_S if is_hurried and is_stale else LIST_S
         )
 
-    def _may_try(self, entry: _Entry, action: type, request: NextCall) -> bool:
+    def _may_try(self, entry: _PolicyEntry, action: type, request: NextCall) -> bool:
         """After a failure the waits double. A user's command need not wait for an earlier one's."""
         key = action, request.is_on_node
         if not (failures := entry.failures.get(key)):
@@ -263,7 +268,7 @@ class PolicyHome:
         return at < (request.since or -math.inf) or self._peers.unix_time >= at + wait_s
 
     def _on_answer(
-        self, entry: _Entry, out: _Outstanding, answer: p.BatchAnswer, is_on_node: bool
+        self, entry: _PolicyEntry, out: _Outstanding, answer: p.BatchAnswer, is_on_node: bool
     ) -> None:
         state, action, now = entry.state, out.call.action, self._peers.unix_time
         key = type(action), is_on_node
@@ -289,13 +294,13 @@ class PolicyHome:
                         )
         self._save(entry, state)
 
-    def _save(self, entry: _Entry, state: PolicyState) -> None:
+    def _save(self, entry: _PolicyEntry, state: PolicyState) -> None:
         if state != entry.state:
             entry.state = state
             self._partition.put(keys.policy_state(entry.policy.name), msgpack.encode(state))
 
 
-def _is_in_doubt(entry: _Entry) -> bool:
+def _is_in_doubt(entry: _PolicyEntry) -> bool:
     """A call is out, or nobody knows yet whether a submission went through."""
     is_stuck = entry.has_failed(p.ListJobs)
     has_unanswered = any(job.id is None and job.is_pending for job in entry.state.jobs)

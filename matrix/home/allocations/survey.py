@@ -14,7 +14,7 @@ from matrix.peers import Peers
 
 
 @dataclass
-class Group:
+class SurveyedGroup:
     """The tasks of one job and spec, on all nodes."""
 
     load: GroupLoad
@@ -48,12 +48,12 @@ class Findings:
     began: float
     """The cluster's time."""
     jobs: dict[int, ActiveJob] = field(default_factory=dict)
-    groups: dict[tuple[int, int], Group] = field(default_factory=dict)
+    groups: dict[tuple[int, int], SurveyedGroup] = field(default_factory=dict)
     """Empty unless there are policies."""
     idle_s: dict[str, float] = field(default_factory=dict)
     """By pilot, the least of its nodes'."""
     finished: Counter[str] = field(default_factory=Counter)
-    """By pilot."""
+    """By pilot, how many tasks it has finished."""
 
     @property
     def has_every_job(self) -> bool:
@@ -62,7 +62,7 @@ class Findings:
         return all(job.job in found for job in self.jobs.values() if job.has_ready)
 
     def has_worked(self, pilot: str) -> bool:
-        """One that has only just come is not idle either."""
+        """Whether it has run a task. Its idle time is short too if it has only just come."""
         running = (group.running[pilot] for group in self.groups.values())
         return bool(self.finished[pilot]) or any(running)
 
@@ -71,7 +71,7 @@ class Findings:
         self.idle_s[pilot] = min(answer.idle_s, self.idle_s.get(pilot, answer.idle_s))
         self.finished[pilot] += answer.finished
         for load in answer.groups:
-            self.groups.setdefault((load.job, load.spec_id), Group(load)).add(pilot, load)
+            self.groups.setdefault((load.job, load.spec_id), SurveyedGroup(load)).add(pilot, load)
 
 
 class Surveyor:
@@ -93,10 +93,8 @@ class Surveyor:
         """It replaces any survey that is under way."""
         peers = self._peers
         self.round = max(self.round + 1, peers.view.number << 32)
-        self._findings, self._awaited = (
-            Findings(self.round, peers.unix_time),
-            set(peers.view.by_name),
-        )
+        self._findings = Findings(self.round, peers.unix_time)
+        self._awaited = set(peers.view.by_name)
         peers.broadcast(Survey(self.round, prospects, gives_up))
 
     def abandon(self) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from matrix.home.allocations.survey import Group
+from matrix.home.allocations.survey import SurveyedGroup
 from matrix.model.resources import CORES, MEMORY, Amount, Demand
 from matrix.model.task_classes import TaskClass
 
 
 class GroupWork:
-    def __init__(self, group: Group, *, may_grow: bool) -> None:
+    def __init__(self, group: SurveyedGroup, *, may_grow: bool) -> None:
         """If the job `may_grow`, other tasks may wait for any of these, however short."""
         self._group = group
         self._load = group.load

@@ -26,7 +26,7 @@ from matrix.integrations.parsl.mpi import MpiCall
 # Parsl's own logger is silent unless it is configured.
 _log = logging.getLogger("matrix.parsl")
 
-_MAX_VIEWS = 1024
+_MAX_OPTION_SETS = 1024
 _NOT_FOR_APPS = {"after", "inputs", "outputs", "launch"}
 _SHAPE = {"nodes", "ranks", "ranks_per_node"}
 """An app that gives its own nodes or ranks takes none of these from its executor."""
@@ -79,7 +79,7 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
         try:
             pool.options(**self.options)  # It refuses bad ones now, and not at each app.
             shared = {name: one for name, one in self.options.items() if name not in _SHAPE}
-            self._view = lru_cache(_MAX_VIEWS)(pool.options(**shared).options)
+            self._with_options = lru_cache(_MAX_OPTION_SETS)(pool.options(**shared).options)
         except BaseException:
             pool.shutdown()
             raise
@@ -147,7 +147,7 @@ class MatrixExecutor(ParslExecutor, RepresentationMixin):
                 self._mentioned.add(key)
                 _log.warning("matrix: %r is ignored: %s.", key, resources.IGNORED[key])
         try:
-            return self._view(**options)
+            return self._with_options(**options)
         except ValueError as error:
             if not specification:
                 raise

@@ -44,7 +44,7 @@ class SubmititAttempt:
         self._ranks = [JobPaths(folder, env.job_id, rank) for rank in range(env.num_tasks)]
         self._released = self._paths.folder / f"{env.job_id}_released"
         """Exists once rank 0 needs the other ranks no more."""
-        self._stamp = files.attempt_stamp()
+        self._tag = files.attempt_tag()
         self._call: DelayedSubmission | None = None
         self._is_stopping = self._is_over = False
 
@@ -173,7 +173,7 @@ class SubmititAttempt:
         raise SystemExit(STOPPED)
 
     def _save(self, outcome: files.Outcome, value: object) -> None:
-        files.replace_pickle(self._paths.result_pickle, (outcome, value), self._stamp)
+        files.replace_pickle(self._paths.result_pickle, (outcome, value), self._tag)
 
 
 def _has_timed_out(call: DelayedSubmission) -> bool:

@@ -16,7 +16,7 @@ from submitit.core.utils import JobPaths
 from matrix.integrations.submitit.environment import PORT
 
 Outcome = Literal["success", "error"]
-_STAMP_BYTES = 16
+_TAG_BYTES = 16
 
 
 class Receipt(NamedTuple):
@@ -70,7 +70,7 @@ def claim_ids(folder: Path, count: int) -> list[str]:
             return ids
 
 
-def replace_pickle(path: Path, value: object, stamp: bytes = b"") -> None:
+def replace_pickle(path: Path, value: object, tag: bytes = b"") -> None:
     """Whenever its writer or its host dies, the file is whole: the earlier one, or the new."""
     _drafts(path).mkdir(exist_ok=True)
     # The attempt on a node that was given up for lost may still be writing its own.
@@ -78,7 +78,7 @@ def replace_pickle(path: Path, value: object, stamp: bytes = b"") -> None:
     try:
         with draft.open("wb") as file:
             cloudpickle.dump(value, file)
-            file.write(stamp)
+            file.write(tag)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -97,11 +97,11 @@ def _drafts(path: Path) -> Path:
     return path.with_name(f"{path.name}.partial")
 
 
-def attempt_stamp() -> bytes:
+def attempt_tag() -> bytes:
     """Follows the pickle in a result's file. All the ranks of one attempt have the same."""
     # An attempt's number repeats after a restart, but each attempt with ranks gets a free port.
     attempt, port = os.environ["MATRIX_ATTEMPT"], os.environ.get(PORT, "")
-    return f"{attempt}:{port}".encode().rjust(_STAMP_BYTES)
+    return f"{attempt}:{port}".encode().rjust(_TAG_BYTES)
 
 
 def outcome(paths: JobPaths) -> Outcome | None:
@@ -116,8 +116,8 @@ def final_outcome(ranks: Iterable[JobPaths]) -> Outcome | None:
         if (own := _peek(paths)) is None:
             return None
         found.add(own)
-    outcomes, stamps = map(set, zip(*found, strict=True))
-    if len(stamps) > 1:
+    outcomes, tags = map(set, zip(*found, strict=True))
+    if len(tags) > 1:
         return None
     return "error" if "error" in outcomes else "success"
 
@@ -127,7 +127,7 @@ def _peek(paths: JobPaths) -> tuple[Outcome, bytes] | None:
     try:
         with paths.result_pickle.open("rb") as file:
             first = next(word for _, word, _ in pickletools.genops(file) if isinstance(word, str))
-            file.seek(-_STAMP_BYTES, os.SEEK_END)
+            file.seek(-_TAG_BYTES, os.SEEK_END)
             return "success" if first == "success" else "error", file.read()
     except FileNotFoundError:
         return None

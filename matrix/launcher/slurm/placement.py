@@ -40,7 +40,7 @@ class StepResources(NamedTuple):
     cpus_per_rank: int = 0
     gpus_per_rank: int = 0
     gpus_per_node: int = 0
-    splits_gpus: int = False
+    splits_gpus: int = 0
 
     @classmethod
     def read(cls, setting: bytes) -> Self:

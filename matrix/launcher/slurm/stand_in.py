@@ -1,7 +1,7 @@
 """The srun of a batch script on a cluster that is not under Slurm. It runs inside the task.
 
 It starts the ranks of its own node. For the others it has the remote shell, or for an MPI program
-mpirun, call it again with the same arguments, and with `_SHARE` to say which ranks to start there.
+mpirun, call it again with the same arguments, and with a variable that says which ranks to start.
 """
 
 import os
@@ -32,7 +32,7 @@ from matrix.launcher.slurm.variables import (
 from matrix.model.errors import InputError
 
 _SRUN = os.fsdecode(os.path.join(SCRIPT_WRAPPERS, b"srun"))
-_SHARE = "MATRIX_STEP_SHARE"
+_WHICH_RANKS = "MATRIX_STEP_RANKS"
 """A node's number, or "mpi" for the rank that mpirun has started. Then the step's number, which is
 the pid of its first srun, and the ranks of each node."""
 _NEEDS_SLURM = {
@@ -47,8 +47,8 @@ def main(words: list[str]) -> int:
     _restore_environment()
     try:
         with ExitStack() as stack:
-            share, number, *counts = os.environ.pop(_SHARE, f"all {os.getpid()}").split()
-            return _Step(words, int(number), list(map(int, counts)), stack).run(share)
+            which, number, *counts = os.environ.pop(_WHICH_RANKS, f"all {os.getpid()}").split()
+            return _Step(words, int(number), list(map(int, counts)), stack).run(which)
     except InputError as error:
         print(f"matrix: srun: {error}", file=sys.stderr)
         return 1
@@ -94,10 +94,10 @@ class _Step:
         self._children: list[subprocess.Popen[bytes]] = []
 
     def _place(self, cpus: int) -> list[int]:
-        request, has_gpus = self._request, int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+        request, gpus_each = self._request, int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
         sizes = expand_counts(os.environ["SLURM_JOB_CPUS_PER_NODE"])
         pieces = [
-            StepPiece(node, cores // cpus, cores, has_gpus, False, b"", b"")
+            StepPiece(node, cores // cpus, cores, gpus_each, False, b"", b"")
             for node, cores in zip(self._nodes, sizes, strict=True)
         ]
         is_elsewhere = request.is_placed or request.job not in ("", os.environ["SLURM_JOB_ID"])
@@ -105,17 +105,18 @@ class _Step:
             raise InputError(placement.outside_element(pieces))
         return counts
 
-    def _asking_for(self, share: object) -> Changes:
-        return {_SHARE.encode(): " ".join(map(str, (share, self._number, *self._counts))).encode()}
+    def _asking_for(self, which: object) -> Changes:
+        words = map(str, (which, self._number, *self._counts))
+        return {_WHICH_RANKS.encode(): " ".join(words).encode()}
 
-    def run(self, share: str) -> int:
+    def run(self, which: str) -> int:
         """Returns the highest exit status of the ranks, as srun does."""
         for number in _PASSED_ON:
             signal.signal(number, self._pass_on)
-        if share == "mpi":
+        if which == "mpi":
             self._start_rank_of_mpirun()
-        elif share != "all":
-            self._start_ranks(int(share))
+        elif which != "all":
+            self._start_ranks(int(which))
         else:
             os.chdir(self._options.get("chdir", "."))
             self._empty_files()

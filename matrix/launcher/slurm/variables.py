@@ -67,8 +67,7 @@ def wrapper_variables(address: bytes) -> dict[bytes, bytes]:
 
 
 def process_variables(cores: int, gpus: int) -> Changes:
-    """The Slurm variables of any process: it is the only rank, unless `rank_variables` overrides
-    them.
+    """The Slurm variables of a process that is the only rank. `rank_variables` overrides them.
 
     Libraries such as Lightning take SLURM_NTASKS as a sign that srun has started them, and then
     need the rest. So a plain task has the whole set if the job has that one, and else none.

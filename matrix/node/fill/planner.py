@@ -205,7 +205,7 @@ class FillPlanner:
             planning.waits_until = now + 4 * self._order.answer_s
             self._wake.set_within(planning.waits_until - now)
 
-    def _gather(self, planning: _Planning, found: list[plans.Candidate]) -> bool:
+    def _gather(self, planning: _Planning, found: list[plans.QueuedTask]) -> bool:
         """Returns whether all the estimates are here. Those that are not have been asked for."""
         estimates = {}
         for queue, task in found:

@@ -19,7 +19,7 @@ from matrix.node.queues.ranges import position
 from matrix.node.queues.run_queue import QueueState, RunQueue, Standing
 
 
-class Candidate(NamedTuple):
+class QueuedTask(NamedTuple):
     queue: RunQueue
     task: TaskRange
     """A range of one."""
@@ -30,12 +30,12 @@ def is_plannable(queue: RunQueue) -> bool:
     return is_ready and queue.need is not None and not queue.spec.restartable
 
 
-def candidates(queues: Sequence[RunQueue]) -> list[Candidate]:
-    """The tasks that could start, and then the shortest of the deferred. None if too many could."""
+def candidates(queues: Sequence[RunQueue]) -> list[QueuedTask]:
+    """The tasks that could start, and then the shortest of the deferred. Empty if too many can."""
     if sum(queue.tasks.count(NoLane.ANY_SLOT) for queue in queues) > MAX_PLANNED:
         return []
     found = (
-        Candidate(queue, task)
+        QueuedTask(queue, task)
         for lane in (NoLane.ANY_SLOT, NoLane.DEFERRED)
         for queue in queues
         for task in queue.tasks.from_last(lane)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from matrix.daemon.values.folder import sync_value
 from matrix.model.values import ValueFile
 
-SPARE_BYTES = 16 << 20
+HEADROOM_BYTES = 16 << 20
 """A copy leaves this much of the disk free: a node whose store finds none stops."""
 UNSYNCED_BYTES = 32 << 20
 """A durable copy is synced in steps, as its server answers nobody meanwhile."""
@@ -33,7 +33,7 @@ def sync_open(file: BinaryIO) -> None:
 
 
 def require_room(path: Path, size: int) -> None:
-    if shutil.disk_usage(path.parent).free < size + SPARE_BYTES:
+    if shutil.disk_usage(path.parent).free < size + HEADROOM_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
 

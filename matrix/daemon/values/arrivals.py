@@ -27,7 +27,7 @@ def open_to_extend(partial: Path) -> BinaryIO:
 
 
 def sync_open(file: BinaryIO) -> None:
-    """Before it gets its name: after a power cut, any copy that has one may be the one kept."""
+    """Call it before the copy gets its name: after a power cut, any named copy may be kept."""
     file.flush()
     os.fsync(file.fileno())
 

@@ -1,13 +1,22 @@
-"""What a release stored opens, whole, in every later one. freeze.sh says what the archives hold."""
+"""What a release stored opens, whole, in every later one. example/ says what archives hold."""
 
+import json
 import socket
 import subprocess
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from matrix.daemon.epoch import FORMAT
+from tests.deploy.beds import Box, require
+from tests.deploy.conftest import start_slurm  # noqa: F401 - a fixture
 from tests.engines import needs_plyvel, without
+from tests.released.example_machine import PYTHON, Example, install
+from tests.released.test_messages import as_far_as_released
+
+since_format_2 = pytest.mark.parametrize("number", range(2, FORMAT + 1))
 
 
 def unpack(matrix, number):
@@ -64,6 +73,131 @@ def test_its_successes_count_under_resume(matrix, number):
     run = ("run", "--dir", matrix.dir, "--resume", "--inputs", __file__, "echo {}", ":::")
     done = matrix(*run, *range(1, 102), cwd="/")
     assert (done.stdout, "100 already done" in done.stderr) == ("101\n", True)
+
+
+@since_format_2
+@needs_plyvel
+@pytest.mark.slow
+def test_every_job_task_and_attempt_reads_as_the_release_printed_it(matrix, number):
+    unpack(matrix, number)
+    (matrix.cwd / "cluster").symlink_to(matrix.dir)
+    printed = json.loads((matrix.cwd / "printed.json").read_text())
+    assert printed
+    for command, then in printed.items():
+        now = matrix.json(*command.split())
+        assert (len(now), as_far_as_released(now, then)) == (len(then), then), command
+
+
+@since_format_2
+@needs_plyvel
+@pytest.mark.slow
+def test_events_history_and_a_policys_accounts_are_read(matrix, number):
+    unpack(matrix, number)
+    project, site = ("--dir", "project/.matrix"), ("--dir", "site/.matrix")
+    assert "no majority was left" in matrix("story", *project, "window", "2-3").stdout
+    [task] = matrix.json("explain", *project, "sized", 2)
+    assert (task["estimate"]["runs"], task["estimate"]["features"]) == (6, {"size": 4})
+    assert task["estimate"]["submitted_upper_seconds"] > 2
+    assert "ValueError: too early" in matrix("explain", *project, "sweep", 5).stdout
+    [policy] = map(json.loads, matrix("alloc", "list", "--json", *site).stdout.splitlines())
+    assert (policy["name"], policy["state"], policy["budget"]) == ("short", "paused", 5)
+    assert policy["node_hours"] > 0
+    assert matrix.json("report", *site, "done")[0]["allocations"] == 1
+
+
+@since_format_2
+@needs_plyvel
+@pytest.mark.slow
+def test_stamps_tell_what_is_stale_in_a_project_that_has_moved(matrix, number):
+    unpack(matrix, number)
+    project = matrix.cwd / "project"
+    run = ("run", "--resume", "--workflow", "pipeline.toml")
+    assert matrix.json(*run, "--dry-run", cwd=project) == []
+    (project / "bee.txt").write_text("1\n")
+    done = matrix(*run, cwd=project)
+    assert (done.stdout, "1 already done, 2 to run" in done.stderr) == ("2\n1\n", True)
+
+
+@pytest.fixture
+def example(matrix, number):
+    """The machine on which the archive was made."""
+    require()
+    unpack(matrix, number)
+    install(matrix.cwd)
+    with closing(Box(matrix, "example")) as bed:
+        yield Example(bed)
+
+
+UP = "cd project; matrix up --local-nodes 2 --cores 8 --mem 8G --gpus 1; touch go"
+
+
+@since_format_2
+@needs_plyvel
+@pytest.mark.slow
+def test_unfinished_jobs_go_on_with_all_that_was_set_for_them(matrix, example):
+    def project(script):
+        return example(f"cd project; {script}")
+
+    def tasks(job, field):
+        return [
+            json.loads(task)[field] for task in project(f"matrix tasks --json {job}").splitlines()
+        ]
+
+    example(f"{UP}; matrix wait sized,array,shared,adopter")
+    assert project("matrix logs sized; matrix logs adopter") == "2\n4\nx began\ny began"
+    assert project("matrix logs shared") == "0.25 0027 500"
+    assert project("cat array-01.out array-03.out") == "word 1 of 2, 2 100\nword 3 of 2, 2 100"
+    assert tasks("retried", "memory_limit_bytes") == [200 << 20]
+
+    assert tasks("held", "attempts") == [0] * 3
+    assert tasks("window", "state")[1:] == ["ready"] * 2
+    project("matrix release held; matrix release window; matrix wait held,window")
+    assert project("matrix logs held; matrix logs window").split() == [*"abc123"]
+    assert tasks("held", "memory_limit_bytes") == [300 << 20] * 3
+
+
+def needs_its_python(matrix):
+    if (stored := (matrix.cwd / "python-version").read_text()) != PYTHON:
+        pytest.skip(f"the calls were pickled by {stored}")
+
+
+@since_format_2
+@needs_plyvel
+@pytest.mark.slow
+def test_a_durable_job_goes_on_without_its_script_which_then_finds_every_call(matrix, example):
+    needs_its_python(matrix)
+    (calls := matrix.cwd / "project/calls").write_text("")
+    example(f"{UP}; matrix retry sweep; matrix wait sweep")
+    assert sorted(calls.read_text().split()) == ["fragile", "last", "late"]
+    assert example("cd project; python sweep.py") == "300000 Score(value=30) mended 7200001"
+    # That one uses MATRIX as a library, whose version is a part of its identity.
+    assert calls.read_text().split()[3:] in ([], ["parent"])
+
+
+@since_format_2
+@needs_plyvel
+@pytest.mark.slow
+def test_a_durable_jobs_results_are_loaded_with_the_cluster_down(matrix, number):
+    unpack(matrix, number)
+    needs_its_python(matrix)
+    program = """if True:
+        import matrix
+        large, small, command, family = matrix.load("sweep", "project/.matrix")
+        assert (large, small) == (((300_000,), {}, bytes(300_000)), ((20_000,), {}, bytes(20_000)))
+        assert (command[2].returncode, family[2].value) == (0, 30)
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=matrix.cwd, env=matrix.env, check=True)
+
+
+@since_format_2
+@pytest.mark.slow
+def test_a_policy_asks_for_the_allocation_that_its_queue_waits_for(matrix, number, start_slurm):  # noqa: F811
+    unpack(matrix, number)
+    install(matrix.cwd)
+    example = Example(start_slurm(), Path(matrix.env["SLURM_CONF"]).parent)
+    said = example("cd site; matrix alloc resume short; matrix wait queued; matrix logs queued")
+    assert said.splitlines()[-2:] == ["a ran in all", "b ran in all"]
+    assert (matrix.cwd / "site/set-up").exists()
 
 
 @pytest.mark.slow

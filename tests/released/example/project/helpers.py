@@ -1,0 +1,5 @@
+FACTOR = 1
+
+
+def scaled(number):
+    return number * FACTOR

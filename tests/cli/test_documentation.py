@@ -50,6 +50,17 @@ def test_the_readmes_session_prints_what_is_shown(matrix):
 
 
 @pytest.mark.slow
+def test_the_readmes_sample_is_quoted_and_the_rest_fills_a_window(matrix):
+    readme = (DOCS.parent / "README.md").read_text()
+    script = re.search(r"It learns from.*?```sh\n(.*?)```", readme, re.DOTALL)[1]
+    (matrix.cwd / "commands.txt").write_text("".join(f"echo {n} >> ran\n" for n in range(60)))
+    install_matrix(matrix)
+    said = subprocess.check_output(["bash", "-ec", script], cwd=matrix.cwd, env=matrix.env)
+    assert said.split()[-1] == b"met"
+    assert sorted(map(int, (matrix.cwd / "ran").read_text().split())) == list(range(60))
+
+
+@pytest.mark.slow
 def test_the_commands_for_a_killed_nodes_store_bring_its_records_back(matrix):
     section = (DOCS / "deploy.md").read_text().split("### Copying a killed node's store back")[1]
     script = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]

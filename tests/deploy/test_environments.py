@@ -32,17 +32,31 @@ def test_the_readmes_batch_script(matrix, start_slurm):
         r"In a batch script.*?```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.S
     )
     (matrix.cwd / "commands.txt").write_text("echo '=> a'\necho '=> b'\n")
-    (matrix.cwd / "samples.csv").write_text("id\ns1\n")
     (matrix.cwd / "pipeline.toml").write_text('[[task]]\nname = "c"\ncommand = "echo \'=> c\'"')
     (matrix.cwd / "job.sh").write_text("#!/bin/sh\n#SBATCH -a 1-2 -o %a.out\necho ran\n")
-    write_program(matrix.cwd / "align", 'echo "=> $1 $MATRIX_CPUS"')
     os.rename(mpis.build("mpich", matrix.cwd), matrix.cwd / "mpi_program")
     # A node has no more cores than this machine, unless it is told so.
     said = slurm.output(f"set -e; matrix up --cores 4\n{script[1]}matrix down", "-N3", "-n12")
-    assert results(said) == ["a", "b", "c", "s1 4"]
+    assert results(said) == ["a", "b", "c"]
     assert "size=10 sum=55" in said
     assert [(matrix.cwd / f"{index}.out").read_text() for index in (1, 2)] == ["ran\n"] * 2
-    assert (matrix.cwd / "report.html").exists()
+
+
+def test_the_readmes_commands_for_a_login_node(matrix, start_slurm):
+    slurm = start_slurm(cpus=(4, 4, 4))
+    slurm.run("scontrol create PartitionName=short Nodes=a,b,c")
+    script = re.search(r"On a cluster.*?```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    # A node has no more cores than this machine.
+    lines = script[1].replace("--cpus 4", "--cpus 2").splitlines(keepends=True)
+    today, tomorrow = "".join(lines[:2]), "".join(lines[2:])
+    (matrix.cwd / "samples.csv").write_text("id\ngood\nbad\n")
+    write_program(matrix.cwd / "align", "echo $1 >> ran; test $1 != bad")
+    slurm.run(f"{today}! matrix wait last")
+    (matrix.cwd / "samples.csv").write_text("id\ngood\nbad\nnew\n")
+    write_program(matrix.cwd / "align", "echo $1 >> ran")
+    slurm.run(f"{tomorrow}matrix wait last")
+    assert sorted((matrix.cwd / "ran").read_text().split()) == ["bad", "bad", "good", "new"]
+    assert "./align bad" in (matrix.cwd / "report.html").read_text()
 
 
 def test_modules(matrix, slurm):

@@ -14,8 +14,9 @@ from statistics import fmean, median
 
 from matrix.formats.wfformat import RecordedTask, read_wfformat
 from matrix.model.errors import InputError
-from matrix.planning.prediction import SIZE, Predictor, Sample
+from matrix.planning.prediction import Predictor
 from matrix.planning.regression import Linear, Proportion
+from matrix.planning.sample import SIZE, Sample
 from matrix.planning.series import RECENT, Tuning
 
 FADINGS = (0.8, 0.95, 1)

@@ -3,21 +3,23 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec import msgpack
 
 from matrix.formats.places import Place
-from matrix.model.launcher_messages import Piece
-from matrix.model.peer_messages import PeerMessage
 from matrix.model.policies import Prospect
 from matrix.model.records import StartedOn
 from matrix.model.requests import SERVICE, Request, home_of
 from matrix.model.resources import Amount
 from matrix.model.settings import ClusterSettings, NodeSettings, Pilot
 from zht.net.calls import Answer
-from zht.replica import Replica
 from zht.view import Member, View
+
+if TYPE_CHECKING:  # Every client imports this module, and has no use for a node's protocols.
+    from matrix.model.launcher_messages import Piece
+    from matrix.model.peer_messages import PeerMessage
+    from zht.replica import Replica
 
 A = TypeVar("A")
 
@@ -88,7 +90,7 @@ def _neighbours(ring: list[str], me: str) -> list[str]:
 
 class Peers:
     def __init__(
-        self, replica: Replica, cluster: ClusterSettings, pilot: Pilot, unix_time: float
+        self, replica: "Replica", cluster: ClusterSettings, pilot: Pilot, unix_time: float
     ) -> None:
         self._replica = replica
         self.cluster = cluster
@@ -158,7 +160,9 @@ class Peers:
     def capacity_of(self, name: str) -> Amount:
         return settings_of(self.view.by_name[name]).capacity
 
-    def piece_on(self, name: str, ranks: int) -> Piece:
+    def piece_on(self, name: str, ranks: int) -> "Piece":
+        from matrix.model.launcher_messages import Piece
+
         settings = settings_of(self.view.by_name[name])
         return Piece(name, settings.listen, ranks, settings.slurm_node)
 
@@ -171,7 +175,7 @@ class Peers:
         models = {self._cpu_models[name] for name in names}
         return models.pop() if len(models) == 1 else ""
 
-    def send(self, name: str, message: PeerMessage) -> None:
+    def send(self, name: str, message: "PeerMessage") -> None:
         self.messages_sent += 1
         body = msgpack.encode(message)
         if message.delivery == "hint":
@@ -179,7 +183,7 @@ class Peers:
         else:
             self._replica.links.send(name, body, lasting=message.delivery == "lasting")
 
-    def broadcast(self, message: PeerMessage) -> None:
+    def broadcast(self, message: "PeerMessage") -> None:
         for name in self.view.by_name:
             self.send(name, message)
 

@@ -1,12 +1,19 @@
 """The `matrix` command."""
 
+import atexit
+import gc
+import os
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 INTERRUPTED = 130
 
 
 def main() -> NoReturn:
+    returned: list[int] = []
+    atexit.register(_skip_teardown, returned)  # First, so that it runs after all the others.
+    gc.disable()  # Until the command's modules are loaded.
     try:
         # Loading is most of a short command's life, so Ctrl-C often lands here.
         from matrix.cli.group import run
@@ -14,7 +21,17 @@ def main() -> NoReturn:
         status = run()
     except KeyboardInterrupt:
         status = INTERRUPTED
+    returned.append(status)
     sys.exit(status)
+
+
+def _skip_teardown(returned: list[int]) -> None:
+    """Python would now free every module and object, which takes a tenth of a short command."""
+    with suppress(OSError, ValueError):  # Python then flushes again, and tells of the failure.
+        for status in returned:
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+            os._exit(status)
 
 
 def cancel() -> NoReturn:

@@ -14,8 +14,11 @@ from matrix.model.errors import ClusterError, InputError, OutOfTime
 USAGE, UNREACHABLE, OUT_OF_TIME = 2, 3, 4
 
 _COMMANDS = {
-    "run": ("run", "submit"),
-    "status": ("wait", "status", "tasks"),
+    "run": ("run",),
+    "submit": ("submit",),
+    "wait": ("wait",),
+    "status": ("status",),
+    "tasks": ("tasks",),
     "logs": ("logs",),
     "tail": ("tail",),
     "explain": ("explain",),
@@ -45,13 +48,11 @@ class _LazyGroup(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        # Modules live until the exit, so the garbage collector need never walk them.
-        gc.disable()
         # A misspelt name loads them all, for click to suggest the nearest.
         for name in [cmd_name] if cmd_name in _MODULES else _MODULES:
             module = import_module(f"matrix.cli.commands.{_MODULES[name]}")
             self.add_command(getattr(module, f"{name}_command"))
-        gc.freeze()
+        gc.freeze()  # Modules live until the exit, so the collector need never walk them.
         # A large job is millions of objects and few cycles, which need not be looked for so often.
         gc.set_threshold(50_000)
         gc.enable()

@@ -17,7 +17,7 @@ from matrix.client import access
 from matrix.client.query.reader import JobReader
 from matrix.client.session import Session
 from matrix.client.submit.description import EarlierWork, JobDescription, submit_described
-from matrix.client.submit.start_order import SAMPLED_TASKS
+from matrix.client.submit.estimates import SAMPLED_TASKS
 from matrix.client.tables import reopening_reader
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory

@@ -8,7 +8,7 @@ from matrix.cli.render.terminal import say
 from matrix.client import access
 from matrix.client.query.jobs import unfinished_jobs
 from matrix.client.session import Session
-from matrix.client.submit.fit import Supply
+from matrix.client.startup import Startup
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import listed, plural
@@ -26,7 +26,7 @@ def connect_or_start(
     """Yields a session, and the unfinished jobs that stay paused if this started the cluster."""
     started: list[list[int]] = []
     shape = Shape(local_nodes, cores, pin=not no_pin)
-    startup = access.Startup(shape, on_started=started.append, say=say)
+    startup = Startup(shape, on_started=started.append, say=say)
     with (
         out_of_time_on_sigterm(),
         access.require(directory, startup, on_outlived=_mention_stranded) as session,
@@ -60,16 +60,6 @@ def _mention_stranded(session: Session) -> None:
                 "They run until this allocation ends, and then stay queued. `matrix wait JOB` in "
                 "its script waits for one, and `matrix work` in any allocation continues them."
             )
-
-
-def mention_temporary(session: Session, job: int) -> None:
-    """The other half of `_mention_stranded`, for the submitter."""
-    pilots = [one.pilot for one in Supply(session).pilots]
-    if pilots and all(pilot.is_temporary and pilot.allocation for pilot in pilots):
-        say(
-            f"job {job} runs on the nodes of a `matrix run` in {pilots[0].allocation}, which may "
-            "end first. What is left then stays queued, until `matrix work` or `matrix up`."
-        )
 
 
 def mention_paused(jobs: list[int]) -> None:

@@ -1,13 +1,15 @@
-"""Finds, starts, joins and stops the cluster of a directory."""
+"""Finds, starts, joins and stops the cluster of a directory.
+
+Most commands find a cluster up, so the code that starts nodes is imported only where it is used.
+"""
 
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from matrix.client.session import Session
-from matrix.client.startup import Startup as Startup
-from matrix.client.startup import await_leases, join_cluster, start_cluster
 from matrix.client.stopping import (
     await_brief,
     await_departure,
@@ -17,12 +19,9 @@ from matrix.client.stopping import (
     retire,
 )
 from matrix.cluster.batch.detect import allocation_name
-from matrix.cluster.bootstrap.daemons import START_S
-from matrix.cluster.bootstrap.new_epoch import Contended
-from matrix.cluster.bootstrap.start import uses_allocation
 from matrix.cluster.diagnosis import Stopped, with_logged_errors
 from matrix.cluster.directory import Directory
-from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_silent
+from matrix.cluster.liveness import POLL_S, START_S, Heartbeats, Patience, living, stays_silent
 from matrix.cluster.space import keep_reserve
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
@@ -31,6 +30,9 @@ from matrix.model.records import Eligibility
 from matrix.model.settings import Pilot
 from matrix.peers import pilot_of
 from zht.view import View
+
+if TYPE_CHECKING:
+    from matrix.client.startup import Startup
 
 
 class NoCluster(ClusterError):
@@ -46,7 +48,7 @@ def goes_to_queue(directory: Directory) -> bool:
 @contextmanager
 def open_session(
     directory: Directory,
-    startup: Startup | None = None,
+    startup: "Startup | None" = None,
     *,
     read_only: bool = True,
     on_outlived: Callable[[Session], None] = lambda session: None,
@@ -78,7 +80,7 @@ def open_session(
 @contextmanager
 def require(
     directory: Directory,
-    startup: Startup | None = None,
+    startup: "Startup | None" = None,
     *,
     queues: bool = False,
     on_outlived: Callable[[Session], None] = lambda session: None,
@@ -119,7 +121,7 @@ def _is_in_task() -> bool:
     return "MATRIX_NODE" in os.environ
 
 
-def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> Session | None:
+def _open(directory: Directory, startup: "Startup | None", *, read_only: bool) -> Session | None:
     """Tries again for as long as it finds a cluster that is starting or stopping."""
     patience = Patience(START_S)
     ours: Epoch | None = None
@@ -146,8 +148,11 @@ def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> 
             return None
         elif epoch and epoch == ours and not _has_stopped_cleanly(epoch):
             raise ClusterError(with_logged_errors("the cluster stopped as it started.", epoch))
-        elif ours := start_cluster(directory, epoch, seen, startup):
-            patience = Patience(START_S)
+        else:
+            from matrix.client.own_nodes import start_cluster
+
+            if ours := start_cluster(directory, epoch, seen, startup):
+                patience = Patience(START_S)
     raise ClusterError(f"the cluster in {directory.path} is taking too long to start")
 
 
@@ -210,7 +215,7 @@ def _refuse_copy(session: Session) -> None:
         )
 
 
-def _enter(session: Session, startup: Startup | None, *, read_only: bool, is_ours: bool) -> bool:
+def _enter(session: Session, startup: "Startup | None", *, read_only: bool, is_ours: bool) -> bool:
     """Announce the client, and start its nodes if it lacks any. False: it must connect anew."""
     epoch, settings = session.epoch, session.settings
     if settings.is_brief and not (startup and startup.settings.is_brief):
@@ -220,9 +225,7 @@ def _enter(session: Session, startup: Startup | None, *, read_only: bool, is_our
         await_stop(epoch)
         return False
     if not (read_only or session.has_our_format):
-        _refuse_other_allocation(
-            epoch, wants_nodes=bool(startup and uses_allocation(startup.shape))
-        )
+        _refuse_other_allocation(epoch, wants_nodes=bool(startup and startup.uses_allocation))
     if read_only:
         session.only_watch()
     has_own = is_ours and startup is not None and startup.always_joins
@@ -230,10 +233,12 @@ def _enter(session: Session, startup: Startup | None, *, read_only: bool, is_our
     try:
         session.announce_presence()
         if is_ours:
+            from matrix.client.own_nodes import await_leases
+
             await_leases(session, nodes_of(session, settings.first_pilot))
         elif startup is not None and _lacks_nodes(session, startup):
             _join(session, startup)
-    except (Stopped, Contended):
+    except Stopped:
         time.sleep(POLL_S)  # The cluster is stopping, or our pilot is leaving or starting.
         return False
     return True
@@ -245,8 +250,8 @@ def _pilot_here(session: Session) -> Pilot | None:
     return next(found, None) if ours else None
 
 
-def _lacks_nodes(session: Session, startup: Startup) -> bool:
-    if startup.settings.idle_s is not None and session.pilot and uses_allocation(startup.shape):
+def _lacks_nodes(session: Session, startup: "Startup") -> bool:
+    if startup.settings.idle_s is not None and session.pilot and startup.uses_allocation:
         raise ClusterError(
             f"{session.pilot.allocation} has nodes in the cluster already. Start `matrix work` "
             "once, and without srun: it takes all the nodes of its allocation."
@@ -256,11 +261,14 @@ def _lacks_nodes(session: Session, startup: Startup) -> bool:
     if session.pilot or not (startup.has_cores and allocation_name()) or _is_in_task():
         return False
     has_allocation = any(one.pilot.allocation for one in session.pilots.values())
-    return uses_allocation(startup.shape) or (has_allocation and not startup.shape.hosts)
+    return startup.uses_allocation or (has_allocation and not startup.shape.hosts)
 
 
-def _join(session: Session, startup: Startup) -> None:
+def _join(session: Session, startup: "Startup") -> None:
+    """Raises Stopped if the caller must connect anew."""
+    from matrix.client.own_nodes import join_cluster
     from matrix.cluster.bootstrap.join import sole_starter
+    from matrix.cluster.bootstrap.new_epoch import Contended
 
     refuse_other_release(session, "no node of this one can join it")
     epoch = session.epoch
@@ -270,6 +278,8 @@ def _join(session: Session, startup: Startup) -> None:
             if not session.pilot and _pilot_here(session):
                 raise Contended
             join_cluster(session, startup)
+    except Contended as error:
+        raise Stopped from error
     except (ClusterError, OSError) as error:
         if epoch.is_superseded() or epoch.is_ordered_to_stop():
             raise Stopped from error

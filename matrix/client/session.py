@@ -20,10 +20,10 @@ from matrix.cluster.liveness import Patience
 from matrix.cluster.recovery.private_parts import fetch_private_parts
 from matrix.daemon.epoch import FORMAT, Epoch
 from matrix.daemon.files import allow_descriptors
-from matrix.home.clients import PRESENCE_S
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Eligibility, Summary
+from matrix.model.requests import PRESENCE_S
 from matrix.model.settings import Pilot
 from matrix.peers import PilotNodes, decode_answer, pilots_in
 from zht.client.connection import Connection, ConnectionClosed

@@ -10,7 +10,6 @@ from matrix.client.query.reader import JobReader, Table
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.model.errors import ClusterError
 from matrix.model.records import Summary
 from matrix.model.requests import Request
@@ -29,6 +28,8 @@ def open_table(directory: Directory) -> Iterator[Table]:
             raise ClusterError(
                 f"no cluster has run in {directory.path}. --dir names another directory."
             )
+        from matrix.cluster.recovery.snapshot import Snapshot
+
         with ExitStack() as opened:
             # A cluster that starts just now deletes these stores, and its own are not at rest.
             try:

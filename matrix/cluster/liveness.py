@@ -13,6 +13,8 @@ from matrix.daemon.heartbeat import Heartbeat
 from zht.effects import Timing
 
 POLL_S = 0.02
+START_S = 120.0
+"""How long a start may take."""
 _LONGEST_STEP_S = 2.0
 
 Heartbeats = dict[str, Heartbeat]

@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from matrix.formats.bash import HOLE, Context, Hole, find_holes
 from matrix.formats.lines import ends_in_escape
 from matrix.formats.placeholders import Columns, compile_pattern, joined, placeholders_of, spaced
 from matrix.model.command import Command
@@ -14,13 +14,16 @@ from matrix.model.errors import InputError
 from matrix.model.pattern import Pattern, Placeholder, Quoting
 from matrix.model.quoting import quote
 
+if TYPE_CHECKING:  # Only a script with values in it is parsed.
+    from matrix.formats.bash import Context, Hole
+
 _OPERATOR = re.compile(rb"\|[|&]?|&&?|;|[0-9&]?>>?|<|<<<|[0-9]?>&[0-9]")
 _FIND_ACTIONS = frozenset([b"-exec", b"-execdir", b"-ok", b"-okdir"])
 _ASSIGNMENT = re.compile(rb"[A-Za-z_]\w*=")
 
 # The "?" makes a shell that lacks the variable, such as one handed a function's text, fail
 # instead of going on with an empty value.
-_REFERENCES: dict[Context, bytes] = {
+_REFERENCES: dict["Context", bytes] = {
     "bare": b'"${%b?}"',
     "single": b"'\"${%b?}\"'",
     "ansi": b"'\"${%b?}\"$'",
@@ -101,6 +104,8 @@ def _call(arguments: list[Pattern]) -> Iterator[bytes | Placeholder]:
 
 
 def _appended(script: Pattern, placeholders: list[Placeholder]) -> Pattern:
+    from matrix.formats.bash import HOLE, find_holes
+
     text = script.fill(0, ()).rstrip(b"\n")
     find_holes(text)  # The script's own mistakes get their own message.
     refusal = InputError(
@@ -120,6 +125,8 @@ def _script(template: Pattern, pipefail: bool) -> Compiled:
     placeholders = template.placeholders()
     if not placeholders:
         return Compiled(Command(script=template, pipefail=pipefail))
+    from matrix.formats.bash import HOLE, find_holes
+
     holes = find_holes(b"".join(p if isinstance(p, bytes) else HOLE for p in template.fragments))
     integers = [
         placeholder
@@ -135,7 +142,7 @@ def _script(template: Pattern, pipefail: bool) -> Compiled:
     return Compiled(command, tuple(dict.fromkeys(integers)))
 
 
-def _with_variables(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Placeholder]:
+def _with_variables(template: Pattern, holes: list["Hole"]) -> Iterator[bytes | Placeholder]:
     """Assigns each value to a variable, and then runs the template with references to those."""
     names = {
         placeholder: b"_matrix_%d" % n
@@ -154,7 +161,7 @@ def _with_variables(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Pl
             yield _REFERENCES[context] % names[fragment]
 
 
-def _with_values(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Placeholder]:
+def _with_values(template: Pattern, holes: list["Hole"]) -> Iterator[bytes | Placeholder]:
     remaining = iter(holes)
     for fragment in template.fragments:
         if isinstance(fragment, bytes):
@@ -163,7 +170,7 @@ def _with_values(template: Pattern, holes: list[Hole]) -> Iterator[bytes | Place
             yield Placeholder(fragment.column, fragment.part, _quoting(next(remaining)))
 
 
-def _quoting(hole: Hole) -> Quoting:
+def _quoting(hole: "Hole") -> Quoting:
     if hole.context == "single" or hole.context == "double":
         return hole.context
     return "always" if hole.may_form_syntax and not hole.arithmetic else "word"

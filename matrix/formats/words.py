@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from itertools import dropwhile, islice
 
-from matrix.formats.srun import read_request
-
 MAX_WORDS = 256
 """Words after this many are not looked at."""
 
@@ -70,6 +68,8 @@ def _starts_ranks(words: list[bytes]) -> bool:
     if words[1:] == [b"--version"]:
         return False
     if program == b"srun":
+        from matrix.formats.srun import read_request
+
         # Each rank of a task may start a step of one.
         request = read_request([*map(os.fsdecode, words[1:]), "PROGRAM"])
         return request is None or request.ranks != 1

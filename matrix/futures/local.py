@@ -10,6 +10,7 @@ from typing import Self
 
 from matrix.client import access
 from matrix.client.notices import log
+from matrix.client.startup import Startup
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.futures.options import whole
@@ -46,7 +47,7 @@ class LocalCluster:
                 stack.callback(shutil.rmtree, self.dir, ignore_errors=True)
                 temporary_directories.add(self.dir)
                 stack.callback(temporary_directories.discard, self.dir)
-            startup = access.Startup(shape, settings, on_started=started.append)
+            startup = Startup(shape, settings, on_started=started.append)
             with contextlib.ExitStack() as present:
                 session = present.enter_context(access.require(directory, startup))
                 if not (started or _is_left_over(session.settings)):

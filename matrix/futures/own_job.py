@@ -9,6 +9,7 @@ import time
 
 from matrix.client import access
 from matrix.client.session import Session
+from matrix.client.startup import Startup
 from matrix.client.workers import end_workers
 from matrix.cluster.directory import Directory
 from matrix.futures import current, waiting
@@ -43,7 +44,7 @@ class OwnJob(OpenJob):
 
                 session = stack.enter_context(anchored(directory))
             else:
-                session = stack.enter_context(access.require(directory, access.Startup()))
+                session = stack.enter_context(access.require(directory, Startup()))
             super().__init__(session, self._take_id(session), stack, keeps_values=self.is_durable)
             watchdog = Watchdog(directory, self.id, self._run)
             stack.callback(lambda: watchdog.release(is_job_closed=self._is_closed))

@@ -3,14 +3,10 @@
 import math
 from typing import NamedTuple
 
-from matrix.model.requests import ClientPresent
+from matrix.model.requests import ABSENT_S, PRESENCE_S, ClientPresent
 from matrix.peers import Peers
 from zht.service import Wait
 
-PRESENCE_S = 1.0
-"""How often a client says that it is present."""
-ABSENT_S = 4.0
-"""A client that has been silent for this long counts as gone."""
 TOPIC = b"presence"
 
 

@@ -9,7 +9,7 @@ from matrix.client.history.samples import History
 from matrix.client.query.jobs import all_jobs, find_job, require_jobs
 from matrix.client.query.reader import JobReader, Table
 from matrix.client.query.rows import job_rows
-from matrix.client.resume.messages import say_resumed
+from matrix.client.resume.result import say_resumed
 from matrix.client.session import Session
 from matrix.client.submit.description import submit_described
 from matrix.cluster.directory import Directory

@@ -29,6 +29,10 @@ SERVICE = 2
 CATALOGUE = 0
 """The partition that assigns job ids, knows which clients are present, and has the policies."""
 RESULTS_PER_REQUEST = 256
+PRESENCE_S = 1.0
+"""How often a client says that it is present."""
+ABSENT_S = 4.0
+"""A client that has been silent for this long counts as gone."""
 
 A = TypeVar("A")
 Position = Annotated[int, Meta(ge=0, lt=CHUNK_TASKS << 31)]

@@ -9,14 +9,11 @@ from matrix.model.estimate import UNMEASURED_BYTES, Estimate, model_key
 from matrix.planning.memory import Footprint, MemoryModel
 from matrix.planning.processors import Processors
 from matrix.planning.regression import Features
-from matrix.planning.sample import Sample
+from matrix.planning.sample import SIZE, Sample
 from matrix.planning.scaling import Curve, Observation
 from matrix.planning.series import RECENT, TUNING, Prediction, Series, Tuning
 
 __all__ = ["SIZE", "Curve", "Predictor", "Sample"]
-
-SIZE = "input size"
-"""The feature that every task may have. No `--feature` can be called that."""
 
 
 class Predictor:

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+SIZE = "input size"
+"""The feature that every task may have. No `--feature` can be called that."""
+
 
 class Sample(Struct, frozen=True, array_like=True, gc=False):
     """A successful run. These are stored: add fields at the end, with a default."""

@@ -8,7 +8,8 @@ from statistics import median
 from typing import NamedTuple
 
 from matrix.client.history.samples import History
-from matrix.client.submit.start_order import ESTIMATED_TASKS, OrderingOptions
+from matrix.client.submit.estimates import ESTIMATED_TASKS
+from matrix.client.submit.start_order import OrderingOptions
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, Amount
 from matrix.quote.forecast import Forecast, QuotedStart

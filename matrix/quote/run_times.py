@@ -12,7 +12,8 @@ from typing import NamedTuple
 from matrix.client.history.features import KindNamer
 from matrix.client.history.lookup import HistoryLookup, MeasuredTask, predictor_of
 from matrix.client.history.samples import History, KindHistory
-from matrix.client.submit.start_order import SAMPLED_ENTRIES, OrderingOptions
+from matrix.client.submit.estimates import SAMPLED_ENTRIES
+from matrix.client.submit.start_order import OrderingOptions
 from matrix.formats.wording import first_few, printable
 from matrix.model.errors import InputError
 from matrix.planning.prediction import Curve, Predictor, Sample

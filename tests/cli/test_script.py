@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from matrix.cli.commands.run import submit_command
+from matrix.cli.commands.submit import submit_command
 from matrix.cli.options.job_spec import JobOptions
 from matrix.client.submit.identity import Identifier
 from matrix.model.errors import InputError

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from matrix.client import access
+from matrix.client.startup import Startup
 from matrix.cluster.bootstrap.new_epoch import begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.bootstrap.start import choose_hosts, start_daemons
@@ -71,7 +72,7 @@ def test_a_cluster_that_is_bootstrapped_while_a_client_looks_is_joined(matrix, m
         return access.stays_silent(epoch, seen)
 
     monkeypatch.setattr(access, "stays_silent", finish_starting)
-    with access.require(directory, access.Startup()) as session:
+    with access.require(directory, Startup()) as session:
         assert session.epoch == new_epoch.epoch
 
 
@@ -82,7 +83,7 @@ def test_a_starter_whose_cluster_another_client_has_used_up_starts_the_next(matr
             matrix("run", "true")
             until(lambda: not living(epoch(matrix)), "the first cluster to stop")
 
-    with access.require(Directory(matrix.dir), access.Startup(on_started=use_up)) as session:
+    with access.require(Directory(matrix.dir), Startup(on_started=use_up)) as session:
         assert session.epoch.number > 1
 
 
@@ -122,7 +123,7 @@ def test_a_temporary_cluster_pauses_old_jobs_takes_new_ones_and_then_stops(matri
 
 
 def test_a_temporary_cluster_stays_for_its_last_client_and_is_gone_when_that_leaves(matrix):
-    with access.require(Directory(matrix.dir), access.Startup()) as session:
+    with access.require(Directory(matrix.dir), Startup()) as session:
         matrix("run", "true")
         assert session.call(CATALOGUE, Get(b"")) is None
         processes = family(daemons(matrix).values())

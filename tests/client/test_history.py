@@ -14,12 +14,8 @@ from matrix.client.history.samples import History, KindHistory
 from matrix.client.query.follow import await_end
 from matrix.client.query.reader import ChunkInputs
 from matrix.client.query.time_left import TimeLeft
-from matrix.client.submit.start_order import (
-    ESTIMATED_TASKS,
-    SAMPLED_TASKS,
-    OrderingOptions,
-    StartOrderPlanner,
-)
+from matrix.client.submit.estimates import ESTIMATED_TASKS, SAMPLED_TASKS
+from matrix.client.submit.start_order import OrderingOptions, StartOrderPlanner
 from matrix.client.submit.submission import submit
 from matrix.cluster.directory import Directory
 from matrix.daemon import topology

@@ -8,8 +8,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.cli.commands.report import report_command
-from matrix.cli.commands.status import tasks_command
 from matrix.cli.commands.story import story_command
+from matrix.cli.commands.tasks import tasks_command
 from matrix.client import access
 from matrix.client.control import cancel
 from matrix.client.history import samples

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from matrix.client import access
+from matrix.client.startup import Startup
 from matrix.cluster.bootstrap import start
 from matrix.cluster.bootstrap.new_epoch import begin_epoch
 from matrix.cluster.bootstrap.shape import Shape
@@ -79,7 +80,7 @@ def test_a_start_that_is_interrupted_stops_the_daemons_that_had_begun(matrix, ss
     send_view = start.send_view
     monkeypatch.setattr(start, "send_view", send_view_and_interrupt)
     monkeypatch.setenv("PATH", matrix.env["PATH"])
-    startup = access.Startup(Shape(hosts=["a"], listen="lo"), ClusterSettings(lease_s=1))
+    startup = Startup(Shape(hosts=["a"], listen="lo"), ClusterSettings(lease_s=1))
     with pytest.raises(KeyboardInterrupt), access.require(Directory(matrix.dir), startup):
         pass
     assert epoch(matrix).view()

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from matrix import Executor
-from matrix.home.clients import ABSENT_S
+from matrix.model.requests import ABSENT_S
 from tests.conftest import PATIENCE_S, until
 from tests.faults.support import await_death, daemons, epoch, is_dead, view
 from tests.futures.gates import occupied

@@ -5,10 +5,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.home import keys
-from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.model.peer_messages import Halt, Survey, Surveyed
 from matrix.model.records import Outline
 from matrix.model.requests import (
+    ABSENT_S,
+    PRESENCE_S,
     ClientLeaves,
     ClientPresent,
     Erase,

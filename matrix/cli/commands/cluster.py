@@ -25,6 +25,7 @@ from matrix.client.drain import drain
 from matrix.client.notices import notices_of
 from matrix.client.query.clock import boot_time_to_join, read_clock
 from matrix.client.session import Session
+from matrix.client.startup import Startup
 from matrix.client.tables import read_table
 from matrix.cluster.batch.allocation import find_allocation
 from matrix.cluster.batch.detect import allocation_name
@@ -114,7 +115,7 @@ def up_command(
         shape = replace(shape, hosts=list(hosts), host_cores=hosts)
         if any(hosts.values()) and (triples or shape.cores):
             say(f"note: {'--triples' if triples else '--cores'} overrides the counts of --hosts.")
-    startup = access.Startup(shape, settings, accept_loss, started.append, margin, say)
+    startup = Startup(shape, settings, accept_loss, started.append, margin, say)
     with access.require(directory, startup) as session:
         if all(one.pilot.is_temporary for one in session.pilots.values()):
             raise ClusterError(

@@ -1,4 +1,4 @@
-"""`matrix run` and `submit`."""
+"""`matrix run`."""
 
 import time
 from contextlib import ExitStack
@@ -11,18 +11,15 @@ from matrix.cli.options import common as o
 from matrix.cli.options.fill import JobCommand
 from matrix.cli.options.job_flags import job_options
 from matrix.cli.options.job_spec import JobOptions
-from matrix.cli.render.dry_run import dry_run
 from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
 from matrix.cli.render.summary import print_summary
-from matrix.cli.render.terminal import line, say, show
-from matrix.cli.temporary import connect_or_start, mention_paused, mention_temporary
+from matrix.cli.render.terminal import say
+from matrix.cli.temporary import connect_or_start, mention_paused
 from matrix.client import access
 from matrix.client.query.follow import Interest
 from matrix.client.query.reader import JobReader
-from matrix.client.query.rows import job_rows
-from matrix.client.queue.submitting import mention_queued, submitting
-from matrix.client.resume.inherit import ResumeResult
-from matrix.client.resume.messages import say_resumed
+from matrix.client.queue.submitting import mention_temporary
+from matrix.client.resume.result import ResumeResult, say_resumed
 from matrix.client.session import Session
 from matrix.client.submit.description import JobDescription, submit_described
 from matrix.client.tables import reopening_reader
@@ -86,6 +83,8 @@ def run_command(
     options = JobOptions.of(given)
     description = options.describe()
     if options.dry_run:
+        from matrix.cli.render.dry_run import dry_run
+
         dry_run(directory, options, description, as_json=as_json)
         return 0
     printing = _Printing(as_json, keep_order, tag, quiet, line_buffer)
@@ -105,7 +104,7 @@ def run_command(
                 say_resumed(reader, resumed, say, quiet=quiet)
             mention_paused([job for job in paused if job not in resumed.superseded])
             if session.pilot is None:
-                mention_temporary(session, reader.id)
+                mention_temporary(session, reader.id, say)
             return _follow(session, reader, resumed, printing, while_running, began)
 
 
@@ -151,39 +150,3 @@ def _follow(
     if monitor.has_lost_output:
         say("some output is lost. To run those tasks again, use --resume.")
     return status or int(monitor.has_lost_output)
-
-
-@click.command("submit", cls=JobCommand)
-@job_options
-@o.queue_option
-@o.quiet_option
-@o.common
-def submit_command(
-    directory: Directory, as_json: bool, queue: bool, quiet: bool, **given: Any
-) -> int:
-    """Submit tasks to the cluster that is up, or to the queue, and print the job's id.
-
-    \b
-      matrix submit --name sweep --array 1-1000000 ./sim {}
-      matrix submit --after sweep ./collect
-      matrix submit --queue --file commands.txt; sbatch --array 1-20 --wrap 'matrix work'
-      matrix wait last
-    """
-    options = JobOptions.of(given)
-    description = options.describe()
-    if options.dry_run:
-        dry_run(directory, options, description, as_json=as_json)
-        return 0
-    with submitting(directory, queue) as session:
-        reader, resumed = submit_described(
-            session, description, options.earlier_work, say, owns=False
-        )
-        if options.resume:
-            say_resumed(reader, resumed, say, quiet=quiet)
-        if as_json:
-            show(job_rows(session, [reader]), (), as_json=True)
-        else:
-            line(str(reader.id))
-        mention_temporary(session, reader.id)
-        mention_queued(session, reader.id, say, quiet=quiet)
-    return 0

@@ -17,6 +17,7 @@ from matrix.cli.temporary import size_of
 from matrix.client import access
 from matrix.client.queue.agent import writing
 from matrix.client.queue.work import Shift
+from matrix.client.startup import Startup
 from matrix.cluster.directory import Directory
 from matrix.formats.wording import duration
 from matrix.model.errors import ClusterError, OutOfTime
@@ -77,9 +78,7 @@ def work_command(
     settings = structs.replace(nodes.settings_from(lease, stores), idle_s=idle, batch_job=batch_job)
     shape = replace(nodes.shape_of(**node), nodes=local_nodes)
     signals = _Signals()
-    startup = access.Startup(
-        shape, settings, margin_s=margin, say=say, on_starting=signals.on_starting
-    )
+    startup = Startup(shape, settings, margin_s=margin, say=say, on_starting=signals.on_starting)
     try:
         with access.require(directory, startup) as session:
             say(f"working: the cluster in {directory.path} has {size_of(session.view)}")

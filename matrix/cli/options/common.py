@@ -11,8 +11,6 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from matrix.client.query.jobs import job_names
-from matrix.client.tables import open_table
 from matrix.cluster.directory import Directory
 from matrix.formats.units import parse_duration, parse_gpu_amount, parse_size
 from matrix.model.errors import ClusterError, InputError
@@ -131,6 +129,9 @@ def deleted_directory() -> InputError:
 
 
 def _complete_job(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from matrix.client.query.jobs import job_names
+    from matrix.client.tables import open_table
+
     try:
         with open_table(context.params["directory"]) as table:
             names = job_names(table)

@@ -1,9 +1,8 @@
 """The options of `run` and `submit`, as they are typed. `job_spec` turns them into a job."""
 
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 import click
-from click.shell_completion import CompletionItem
 
 from matrix.cli.options import common as o
 from matrix.cli.options.by_row import ByRow
@@ -11,6 +10,9 @@ from matrix.cli.options.fill import fill_option
 from matrix.formats.units import parse_cpus
 from matrix.model.errors import InputError
 from matrix.model.job import Distribution, Order, checked_kind
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 
 def _only_one(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> str | None:
@@ -29,6 +31,12 @@ def _source(flag: str, metavar: str, text: str) -> o.Decorator:
     )
 
 
+def _complete_file(_: click.Context, __: click.Parameter, typed: str) -> list["CompletionItem"]:
+    from click.shell_completion import CompletionItem
+
+    return [CompletionItem(typed, type="file")]
+
+
 _PATH = click.Path(readable=False)
 job_options = o.options(
     click.argument(
@@ -36,7 +44,7 @@ job_options = o.options(
         nargs=-1,
         type=click.UNPROCESSED,
         metavar="[COMMAND] [::: VALUES]...",
-        shell_complete=lambda _, __, typed: [CompletionItem(typed, type="file")],
+        shell_complete=_complete_file,
     ),
     click.option(
         "--each",

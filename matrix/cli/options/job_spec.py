@@ -18,8 +18,7 @@ from matrix.cli.options import validation
 from matrix.cli.options.by_row import Settings, Unfilled, with_own_resources
 from matrix.cli.render.terminal import say, standard_input
 from matrix.client.submit import submitter
-from matrix.client.submit.description import EarlierWork, JobDescription
-from matrix.client.submit.inputs import Requirements
+from matrix.client.submit.description import EarlierWork, JobDescription, Requirements
 from matrix.client.submit.start_order import OrderingOptions
 from matrix.client.submit.submission import NamedSpec
 from matrix.formats.chunking import read_ahead

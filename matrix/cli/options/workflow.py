@@ -12,8 +12,7 @@ from matrix.cli.options.job_spec import JobOptions, glob_pattern, variable
 from matrix.cli.options.validation import check_header
 from matrix.cli.options.workflow_files import WorkflowFiles
 from matrix.cli.render.terminal import say, standard_input
-from matrix.client.submit.description import JobDescription
-from matrix.client.submit.inputs import Requirements
+from matrix.client.submit.description import JobDescription, Requirements
 from matrix.client.submit.size_classes import SpecTable
 from matrix.client.submit.start_order import OrderingOptions
 from matrix.client.submit.submission import NamedSpec

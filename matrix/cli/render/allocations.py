@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from matrix.cli.render.terminal import Row, line, say, show
+from matrix.client.query.allocations import recorded_policies
 from matrix.client.query.reader import Table
-from matrix.client.queue import policies
 from matrix.client.session import Session
 from matrix.formats.wording import duration, first_few, printable
 from matrix.model.policies import BatchJob, Policy, PolicyState
@@ -31,7 +31,7 @@ class Allocations:
     @classmethod
     def read(cls, table: Table) -> "Allocations":
         return cls(
-            policies.recorded(table), table.pilots.values() if isinstance(table, Session) else ()
+            recorded_policies(table), table.pilots.values() if isinstance(table, Session) else ()
         )
 
     def show(self) -> None:

@@ -18,11 +18,11 @@ from matrix.client.query.jobs import NoJobs, find_job
 from matrix.client.query.reader import Table
 from matrix.client.query.running import running_tasks
 from matrix.client.resume.earlier import EarlierJobs
-from matrix.client.resume.messages import mention_doubts
 from matrix.client.resume.new_tasks import NewTasks, new_tasks
 from matrix.client.resume.plan import Plan, select_redo
+from matrix.client.resume.result import mention_doubts
 from matrix.client.session import Session
-from matrix.client.submit.after import after_each
+from matrix.client.submit.after import with_parents_in_earlier
 from matrix.client.submit.description import JobDescription
 from matrix.client.submit.inputs import with_inputs_checked
 from matrix.client.submit.start_order import StartOrderPlanner
@@ -65,9 +65,8 @@ def dry_run(
             tasks = _in_start_order(specs, list(chunks)) if listed else _tasks(specs, chunks)
             _print(((task, "") for task in tasks), as_json=as_json)
             return
-        spec, chunks = _with_earlier_jobs(table, options, specs[0]), listed or chunks
-        for job in spec.after_each:
-            chunks = after_each(chunks, find_job(table, str(job)))
+        spec = _with_earlier_jobs(table, options, specs[0])
+        chunks = with_parents_in_earlier(table, spec, listed or chunks)
         lineage = lineage_of(directory, spec, description.workflow)
         with new_tasks([spec, *specs[1:]], lineage, description.resource_columns) as new:
             deque(new.register(chunks), maxlen=0)

@@ -8,7 +8,7 @@ from msgspec import msgpack
 from matrix.formats.words import programs_of
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import INDEX, Pattern, Placeholder
-from matrix.planning.prediction import SIZE
+from matrix.planning.sample import SIZE
 
 ChunkFeatures = dict[int, dict[str, float]]
 """The features of a chunk's tasks, by offset. A task with none, or not measured, is left out."""

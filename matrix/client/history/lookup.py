@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from matrix.client.history.features import KindNamer
 from matrix.client.history.samples import KINDS_PER_JOB, History, KindHistory
@@ -12,8 +12,11 @@ from matrix.model.errors import InputError
 from matrix.model.estimate import Estimate
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import Pattern
-from matrix.planning.memory import Footprint
-from matrix.planning.prediction import SIZE, Predictor, Sample
+from matrix.planning.sample import SIZE, Sample
+
+if TYPE_CHECKING:
+    from matrix.planning.memory import Footprint
+    from matrix.planning.prediction import Predictor
 
 SLOW_S = 1.0
 """If no run of a kind took this long, estimates would cost more than they could save."""
@@ -25,7 +28,7 @@ _MAX_SIZELESS = 16
 class MeasuredTask(NamedTuple):
     """One task's features, with the predictor of its kind if history has one."""
 
-    predictor: Predictor | None
+    predictor: "Predictor | None"
     features: dict[str, float]
     likeness: int | None = None
 
@@ -38,7 +41,7 @@ class MeasuredTask(NamedTuple):
         """Its run time on one core, or 0 if that is unknown."""
         return self.predictor.seconds(self.features, self.likeness).value if self.predictor else 0
 
-    def footprint(self) -> Footprint | None:
+    def footprint(self) -> "Footprint | None":
         return self.predictor.footprint(self.features, self.likeness) if self.predictor else None
 
 
@@ -98,7 +101,7 @@ class HistoryLookup:
                 features[name] = _number(text, f"task {index}: --feature {name}")
         return features
 
-    def _predictor(self, kind: bytes) -> Predictor | None:
+    def _predictor(self, kind: bytes) -> "Predictor | None":
         if kind not in self.predictors and self._history and len(self.predictors) < KINDS_PER_JOB:
             earlier = self._history.recall(kind)
             is_wanted = is_slow(earlier.samples) or (earlier.samples and self._is_thorough)
@@ -110,8 +113,10 @@ def is_slow(samples: Sequence[Sample]) -> bool:
     return any(sample.seconds >= SLOW_S for sample in samples)
 
 
-def predictor_of(earlier: KindHistory, names: Sequence[str]) -> Predictor:
+def predictor_of(earlier: KindHistory, names: Sequence[str]) -> "Predictor":
     """A predictor that tries the size and the features in `names`, where the samples have them."""
+    from matrix.planning.prediction import Predictor
+
     known = {name for sample in earlier.samples for name in sample.features}
     usable = sorted(known & {SIZE, *names})
     # A job's samples are in no order, so no fewer than all of the last job's are recent.

@@ -27,7 +27,7 @@ from matrix.model.records import Result
 from matrix.model.requests import CATALOGUE, PutHistory
 from matrix.model.states import StateCode
 from matrix.peers import host_name, settings_of
-from matrix.planning.prediction import Sample
+from matrix.planning.sample import Sample
 
 KINDS_PER_BUCKET = 4
 """The first byte of a kind's hash picks one of 256 buckets. Each keeps its latest kinds."""

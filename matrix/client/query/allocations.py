@@ -1,9 +1,12 @@
 """Reads the policies, and what allocations have held."""
 
+import time
+
 from msgspec import msgpack
 
 from matrix.client.notices import log
 from matrix.client.query.reader import Table
+from matrix.client.session import Session
 from matrix.home import keys
 from matrix.model.policies import BatchJob, Holding, Policy, PolicyState
 from matrix.model.requests import CATALOGUE
@@ -14,6 +17,17 @@ def read_policies(table: Table) -> list[tuple[Policy, PolicyState]]:
     policies = [msgpack.decode(one, type=Policy) for _, one in table.scan(CATALOGUE, keys.POLICIES)]
     states = dict(table.scan(CATALOGUE, keys.POLICY_STATES)) if policies else {}
     return [(one, _state(states.get(keys.policy_state(one.name)))) for one in policies]
+
+
+def recorded_policies(table: Table) -> list[tuple[Policy, PolicyState]]:
+    """As they were last recorded. With the cluster down, no allocation has nodes in it."""
+    found = read_policies(table)
+    if isinstance(table, Session) or not found:
+        return found
+    from matrix.home.allocations import batch_jobs
+
+    nothing, now = batch_jobs.InCluster(), time.time()
+    return [(one, batch_jobs.after_survey(one, state, nothing, now)) for one, state in found]
 
 
 def read_holdings(table: Table) -> list[Holding]:

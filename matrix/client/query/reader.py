@@ -1,9 +1,9 @@
 """Reading a job and its tasks, alike from a running cluster and from what a stopped one left."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -11,7 +11,6 @@ from msgspec import Struct, msgpack
 
 from matrix.client.query.read_ahead import RemoteTable, StoredChunk, read_window, windows
 from matrix.client.query.read_ahead import Table as Table
-from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
 from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.errors import InputError
@@ -87,14 +86,24 @@ class JobReader:
         self._table = table
         self.job = job
         self.id = job.id
-        self.inputs = lru_cache(maxsize=32)(self._inputs)
-        self.spec = cache(self._spec)
-        self.layout = cache(self._layout)
         self._appended: dict[int, ChunkCounts] = {}
         """In an open job: each chunk's counts, as of the summary's version `_stamp`."""
         self._stamp = 0
         self._has_sought_uncounted = False
         self._inputs_ahead: dict[int, bytes] = {}
+
+    # Each cache is made at its first use, as `status` has a reader for every job.
+    @cached_property
+    def inputs(self) -> Callable[[int], ChunkInputs]:
+        return lru_cache(maxsize=32)(self._inputs)
+
+    @cached_property
+    def spec(self) -> Callable[[int], JobSpec]:
+        return cache(self._spec)
+
+    @cached_property
+    def layout(self) -> Callable[[], Layout]:
+        return cache(self._layout)
 
     def related(self, job: int) -> "JobReader | None":
         """Any job of the same table, as it is now."""
@@ -107,15 +116,17 @@ class JobReader:
         for counts in self.changed_counts(self._stamp):
             self._stamp = counts.stamp
             self._appended[counts.chunk] = counts
-        if isinstance(self._table, Snapshot) and not self._has_sought_uncounted:
+        if self.job.run and not self._has_sought_uncounted:
             self._has_sought_uncounted = True
             self._appended |= {one: self.state(one).chunk_counts(one) for one in self._uncounted()}
         return sorted(self._appended)
 
     def _uncounted(self) -> set[int]:
         """The chunks of a durable job whose first counts had not reached its home at the stop."""
+        from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
+
         table, active = self._table, set[int]()
-        for partition in range(table.partitions) if self.job.run else ():
+        for partition in range(table.partitions) if isinstance(table, Snapshot) else ():
             with suppress(MissingPartition):
                 found = table.scan(partition, keys.active_chunk(self.id))
                 active.update(keys.chunk_in(key) for key, _ in found)

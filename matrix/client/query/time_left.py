@@ -8,8 +8,8 @@ from functools import cached_property
 from matrix.client.query.clock import read_clock, time_of
 from matrix.client.query.reader import JobReader
 from matrix.client.session import Session
+from matrix.client.submit.estimates import ESTIMATED_TASKS
 from matrix.client.submit.fit import Supply
-from matrix.client.submit.start_order import ESTIMATED_TASKS
 from matrix.model.node_requests import GetStatus
 from matrix.model.resources import CORES
 from matrix.model.states import UNFINISHED

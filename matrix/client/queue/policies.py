@@ -3,7 +3,7 @@
 import time
 from typing import Literal
 
-from matrix.client.query.allocations import read_policies
+from matrix.client.query.allocations import read_policies, recorded_policies
 from matrix.client.query.reader import Table
 from matrix.client.queue.agent import Agent
 from matrix.client.session import Session
@@ -39,18 +39,9 @@ def _settled(session: Session, name: str) -> PolicyState:
     return next(found, PolicyState())
 
 
-def recorded(table: Table) -> list[tuple[Policy, PolicyState]]:
-    """As they were last recorded. With the cluster down, no allocation has nodes in it."""
-    found = read_policies(table)
-    if isinstance(table, Session):
-        return found
-    nothing, now = batch_jobs.InCluster(), time.time()
-    return [(one, batch_jobs.after_survey(one, state, nothing, now)) for one, state in found]
-
-
 def current(table: Table, directory: Directory) -> list[tuple[Policy, PolicyState]]:
     """With the cluster down, it asks the batch system, and concludes what the home would."""
-    found = recorded(table)
+    found = recorded_policies(table)
     if isinstance(table, Session):
         return found
     return [(policy, _listed(directory, policy, state)) for policy, state in found]

@@ -1,12 +1,11 @@
 """Connects whoever submits or retries a job to the running cluster, or to the queue."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from matrix.client import access
 from matrix.client.query.allocations import read_policies
 from matrix.client.session import Session
-from matrix.client.startup import BRIEF
 from matrix.client.submit.fit import Supply
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
@@ -19,7 +18,7 @@ from matrix.model.errors import ClusterError
 def submitting(directory: Directory, queue: bool, flag: str = "--queue") -> Iterator[Session]:
     """End the block with `mention_queued`, which has the policies ask for allocations."""
     if queue or directory.has_policy:
-        with access.require(directory, BRIEF, queues=True) as session:
+        with _queue_of(directory) as session:
             yield session
         return
     advice = f"Start one with `matrix up`, or add {flag} to leave the job for `matrix work`."
@@ -31,13 +30,29 @@ def submitting(directory: Directory, queue: bool, flag: str = "--queue") -> Iter
         yield session
 
 
+def _queue_of(directory: Directory) -> AbstractContextManager[Session]:
+    from matrix.client.startup import BRIEF
+
+    return access.require(directory, BRIEF, queues=True)
+
+
+def mention_temporary(session: Session, job: int, say: Say) -> None:
+    """Nodes that another command has started end with that command's allocation."""
+    pilots = [one.pilot for one in Supply(session).pilots]
+    if pilots and all(pilot.is_temporary and pilot.allocation for pilot in pilots):
+        say(
+            f"job {job} runs on the nodes of a `matrix run` in {pilots[0].allocation}, which may "
+            "end first. What is left then stays queued, until `matrix work` or `matrix up`."
+        )
+
+
 def mention_queued(session: Session, job: int, say: Say, *, quiet: bool) -> None:
     if not session.eligibility.is_queued:
         return
     try:
         _mention_queued(session, job, say, quiet=quiet)
     except Stopped:  # The last allocation has ended, and the job is stored all the same.
-        with access.require(session.directory, BRIEF, queues=True) as again:
+        with _queue_of(session.directory) as again:
             _mention_queued(again, job, say, quiet=quiet)
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from matrix.client import access
-from matrix.client.query.allocations import coming_allocations, mention_waiting
+from matrix.client.query.allocations import coming_allocations, mention_waiting, recorded_policies
 from matrix.client.query.reader import Table
 from matrix.client.queue import policies
 from matrix.client.queue.agent import Agent
@@ -101,7 +101,7 @@ class QueueWatch:
         if not coming_allocations(found):
             with access.require(self.directory, BRIEF) as session:
                 Agent(session).settle()
-                found = policies.recorded(session)
+                found = recorded_policies(session)
             # Otherwise an allocation may have finished the job since we read the table.
             is_next = session.settings.is_brief and session.epoch.number == self._number + 1
             if is_next and not coming_allocations(found):

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -16,32 +15,27 @@ from matrix.client.query.selection import Selection
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.new_tasks import NewTasks
 from matrix.client.resume.plan import Plan, select_redo
-from matrix.client.resume.stranded import StrandedJob, find_stranded, has_losses
+from matrix.client.resume.result import ResumeResult
+from matrix.client.resume.stranded import find_stranded, has_losses
 from matrix.client.resume.supersede import cancel_all_but, supersede
 from matrix.client.session import Session
 from matrix.client.submit.submission import Upload
 from matrix.home import keys
-from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.model.errors import InputError
 from matrix.model.records import Eligibility, Outline, Result
-from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults, Widen
+from matrix.model.requests import (
+    ABSENT_S,
+    CATALOGUE,
+    PRESENCE_S,
+    GetFollowedJobs,
+    RecordResults,
+    Widen,
+)
 
 BUFFER_BYTES = 4 << 20
 RIVALS_SHOWN = 3
 CAMPAIGN_JOBS = 10_000
 _POLL_S = PRESENCE_S / 10
-
-
-class ResumeResult(NamedTuple):
-    tasks: int
-    """How many successes were inherited."""
-    superseded: list[int]
-    """The earlier jobs that were unfinished."""
-    stranded: list[StrandedJob]
-    without_output: int = 0
-    """How many tasks had succeeded, but run again because their output is lost."""
-    notes: Sequence[str] = ()
-    is_shared: bool = False
 
 
 class SameWork(Exception):

@@ -1,6 +1,7 @@
 """Jobs that come after other jobs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -9,8 +10,11 @@ from matrix.client.query.jobs import find_job, job_outlines
 from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.client.session import Session
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk, Parent
+from matrix.model.job import Chunk, JobSpec, Parent
 from matrix.model.records import Outline
+
+if TYPE_CHECKING:
+    from matrix.client.submit.description import EarlierWork
 
 
 def later_jobs(table: Table, job: int) -> Iterator[JobReader]:
@@ -44,7 +48,29 @@ def _if_after(
     return reader if reader and not earlier.isdisjoint(reader.job.needed_jobs) else None
 
 
-def find_earlier(session: Session, typed: Sequence[str], *, must_succeed: bool) -> tuple[int, ...]:
+def with_earlier_jobs(session: Session, spec: JobSpec, earlier: "EarlierWork") -> JobSpec:
+    return replace(
+        spec,
+        after=_find_earlier(session, earlier.after, must_succeed=True),
+        after_any=_find_earlier(session, earlier.after_any, must_succeed=False),
+        after_each=_find_earlier(session, earlier.after_each, must_succeed=True),
+    )
+
+
+def generations_of(table: Table, jobs: Iterable[int]) -> tuple[int, ...]:
+    return tuple(find_job(table, str(job)).job.generation for job in jobs)
+
+
+def with_parents_in_earlier(
+    table: Table, spec: JobSpec, chunks: Iterable[Chunk]
+) -> Iterable[Chunk]:
+    """For `--after-each`."""
+    for job in spec.after_each:
+        chunks = after_each(chunks, find_job(table, str(job)))
+    return chunks
+
+
+def _find_earlier(session: Session, typed: Sequence[str], *, must_succeed: bool) -> tuple[int, ...]:
     """The jobs that a new one is to come after. Refuses those that it would wait for in vain."""
     readers = {reader.id: reader for reader in (find_job(session, one) for one in typed)}
     for job, reader in readers.items():

@@ -1,27 +1,27 @@
 """A job of commands as its submitter describes it, and every step from there to the table."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from matrix.client.files import FileChecker
 from matrix.client.history.samples import History
-from matrix.client.query.clock import read_clock
-from matrix.client.query.jobs import find_job
 from matrix.client.query.reader import JobReader
-from matrix.client.resume.inherit import ResumeResult, SameWork, inherit, share
-from matrix.client.resume.new_tasks import new_tasks
+from matrix.client.resume.result import ResumeResult
 from matrix.client.session import Session
-from matrix.client.submit.after import after_each, find_earlier
-from matrix.client.submit.fill import refuse_unfillable
 from matrix.client.submit.fit import Supply
-from matrix.client.submit.inputs import Requirements, with_inputs_checked
 from matrix.client.submit.start_order import OrderingOptions, StartOrderPlanner
 from matrix.client.submit.submission import NamedSpec, Upload, for_process, lineage_of, submit
 from matrix.formats.lines import Say
 from matrix.model.job import Chunk, JobSpec
+
+
+class Requirements(NamedTuple):
+    name_of: Callable[[int], str] = "task {}".format
+    """A task by its index, for a message."""
+    sources_of: Callable[[int], list[bytes] | None] = lambda index: None
+    """Those of a task's inputs that no other task may make for it. None means all."""
 
 
 class JobDescription(NamedTuple):
@@ -59,35 +59,47 @@ def submit_described(
     owns: bool,
     history: History | None = None,
 ) -> tuple[JobReader, ResumeResult]:
-    """With `owns`, this process stays to watch the job, and `--resume` may not take it over."""
-    if description.spec.fill_until is not None:
+    """With `owns`, this process stays to watch the job, and `--resume` may not take it over.
+
+    The step of each option is imported only if the option is given.
+    """
+    spec, specs = description.spec, description.specs
+    if spec.fill_until is not None:
+        from matrix.client.submit.fill import refuse_unfillable
+
         refuse_unfillable(session, description.window_s)
-    spec = replace(
-        description.spec,
-        after=find_earlier(session, earlier.after, must_succeed=True),
-        after_any=find_earlier(session, earlier.after_any, must_succeed=False),
-        after_each=find_earlier(session, earlier.after_each, must_succeed=True),
-    )
+    if earlier.after or earlier.after_any or earlier.after_each:
+        from matrix.client.submit.after import with_earlier_jobs
+
+        spec = with_earlier_jobs(session, spec, earlier)
     ordering = description.ordering._replace(
         specs=[for_process(session, one) for one in description.ordering.specs]
     )
     planner = StartOrderPlanner(
         ordering, history or History(session), Supply(session).capacities(), say
     )
-    chunks, specs = planner.arrange(description.chunks), description.specs
+    chunks = planner.arrange(description.chunks)
     spec = replace(spec, order=planner.order)
     if description.window_s < math.inf:
+        from matrix.client.query.clock import read_clock
+
         until = read_clock(session).now + description.window_s
         spec = replace(spec, fill_until=until)
         specs = [NamedSpec(replace(one.spec, fill_until=until), one.task) for one in specs]
-    for job in spec.after_each:
-        chunks = after_each(chunks, find_job(session, str(job)))
-    all_specs = [spec, *description.ordering.specs[1:]]
-    files = FileChecker(session.directory, session)
-    chunks = with_inputs_checked(chunks, all_specs, description.requirements, files)
     lineage = lineage_of(session.directory, spec, description.workflow)
-    generations = (find_job(session, str(job)).job.generation for job in spec.after_any)
-    lineage, resumed = replace(lineage, generations=tuple(generations)), ResumeResult(0, [], [])
+    if spec.earlier_jobs:
+        from matrix.client.submit.after import generations_of, with_parents_in_earlier
+
+        chunks = with_parents_in_earlier(session, spec, chunks)
+        lineage = replace(lineage, generations=generations_of(session, spec.after_any))
+    all_specs = [spec, *description.ordering.specs[1:]]
+    if earlier.resume or any(one.inputs for one in all_specs):
+        from matrix.client.files import FileChecker
+        from matrix.client.submit.inputs import with_inputs_checked
+
+        files = FileChecker(session.directory, session)
+        chunks = with_inputs_checked(chunks, all_specs, description.requirements, files)
+    resumed = ResumeResult()
     if not earlier.resume:
 
         def announce_presence(upload: Upload) -> None:
@@ -95,6 +107,9 @@ def submit_described(
             session.announce_presence(upload.job if owns else None)
 
         return submit(session, spec, chunks, announce_presence, specs, lineage), resumed
+    from matrix.client.resume.inherit import SameWork, inherit, share
+    from matrix.client.resume.new_tasks import new_tasks
+
     with new_tasks(all_specs, lineage, description.resource_columns) as new:
 
         def before_commit(upload: Upload) -> None:
@@ -108,5 +123,5 @@ def submit_described(
             )
         except SameWork as same:
             share(session, reader := same.reader)
-            resumed = ResumeResult(reader.summary().succeeded, [], [], is_shared=True)
+            resumed = ResumeResult(reader.summary().succeeded, is_shared=True)
     return reader, resumed

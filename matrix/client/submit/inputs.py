@@ -1,11 +1,11 @@
 """Refuses a job, before any of it runs, if an input is missing that none of its tasks makes."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
 
 from matrix.client.files import CHUNKS_AT_ONCE, FileChecker, Queries
+from matrix.client.submit.description import Requirements
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.outcome import MISSING
@@ -13,13 +13,6 @@ from matrix.model.paths import FileQuery, input_query, literal, paths_of, shown
 
 _Readers = dict[FileQuery, tuple[int, bytes]]
 """The index of the first task that reads each input, and what it calls that."""
-
-
-class Requirements(NamedTuple):
-    name_of: Callable[[int], str] = "task {}".format
-    """A task by its index, for a message."""
-    sources_of: Callable[[int], list[bytes] | None] = lambda index: None
-    """Those of a task's inputs that no other task may make for it. None means all."""
 
 
 def with_inputs_checked(

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from matrix.client.access import refuse_other_release
-from matrix.client.control import erase, order_cancel
 from matrix.client.query.reader import JobReader
 from matrix.client.session import PendingAnswer, Session
 from matrix.client.submit.fit import Supply
@@ -76,6 +75,8 @@ class Upload:
 
     def abandon(self) -> None:
         """Erase the job, after the last request that could write to it again."""
+        from matrix.client.control import erase
+
         with contextlib.suppress(ClusterError):
             while self._pending:
                 with contextlib.suppress(InputError):
@@ -185,6 +186,8 @@ def submit(
         upload.abandon()
         raise
     except KeyboardInterrupt:
+        from matrix.client.control import order_cancel
+
         # A request cannot be taken back, and the caller will never learn of this job.
         committing.result()
         order_cancel(session, reader)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from matrix.cluster.bootstrap.process import ChildProcess, NodeHost
+from matrix.cluster.liveness import START_S
 from matrix.daemon.handshake import Channel, ChannelClosed
 from matrix.model.errors import ClusterError
 
 T = TypeVar("T")
 
-START_S = 120.0
 _CHECK_S = 5.0
 
 

@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from matrix.cluster.batch import slurm
-from matrix.cluster.bootstrap.daemons import START_S, StartingDaemon
+from matrix.cluster.bootstrap.daemons import StartingDaemon
 from matrix.cluster.bootstrap.process import ChildProcess, NodeHost
+from matrix.cluster.liveness import START_S
 from matrix.daemon import remote_commands
 from matrix.daemon.epoch import STARTER, Epoch
 from matrix.daemon.files import allow_descriptors

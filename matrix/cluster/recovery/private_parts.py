@@ -8,12 +8,15 @@ never import `ssh_fetch`.
 
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import Epoch, PrivatePart, values_of
-from matrix.daemon.handshake import Channel
 from matrix.daemon.values.folder import durable_files_in
 from matrix.model.errors import ClusterError
+
+if TYPE_CHECKING:
+    from matrix.daemon.handshake import Channel
 
 
 class HostUnreachable(ClusterError):
@@ -27,7 +30,9 @@ def deal_values(epoch: Epoch, jobs: list[int], nodes: list[str]) -> dict[str, li
     return {name: paths[at :: len(nodes)] for at, name in enumerate(nodes)}
 
 
-def send(epoch: Epoch, name: str, part: PrivatePart, channel: Channel, values: list[Path]) -> None:
+def send(
+    epoch: Epoch, name: str, part: PrivatePart, channel: "Channel", values: list[Path]
+) -> None:
     root, store = epoch.cluster_dir, epoch.store(name)
     epoch.save_private_part(name, part)
     files = [root / "format", root / "key", epoch.settings_file, *store.glob("*"), *values]

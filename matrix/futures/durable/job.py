@@ -26,11 +26,11 @@ from matrix.futures.local import temporary_directories
 from matrix.futures.own_job import OwnJob
 from matrix.futures.submit.numbering import Numbering
 from matrix.home import keys
-from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.launcher.process import tree
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import ScriptRun
+from matrix.model.requests import ABSENT_S, PRESENCE_S
 from zht.client.connection import ConnectionClosed
 
 QUIET_TICKS = 4

@@ -11,9 +11,16 @@ from typing import Literal
 from matrix.home.allocations.holdings import Holdings
 from matrix.home.allocations.policies import PolicyHome
 from matrix.home.allocations.survey import Findings, Surveyor
-from matrix.home.clients import ABSENT_S, PRESENCE_S, TOPIC, Clients
+from matrix.home.clients import TOPIC, Clients
 from matrix.model.peer_messages import Dismiss, Halt, Surveyed
-from matrix.model.requests import Assigned, ClientLeaves, ClientPresent, NextCall
+from matrix.model.requests import (
+    ABSENT_S,
+    PRESENCE_S,
+    Assigned,
+    ClientLeaves,
+    ClientPresent,
+    NextCall,
+)
 from matrix.model.settings import Pilot
 from matrix.peers import Peers
 from zht.effects import Timing

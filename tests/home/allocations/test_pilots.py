@@ -2,10 +2,9 @@
 
 import pytest
 
-from matrix.home.clients import ABSENT_S
 from matrix.model.peer_messages import Dismiss, Halt
 from matrix.model.records import Eligibility
-from matrix.model.requests import ClientLeaves, ClientPresent, NextCall
+from matrix.model.requests import ABSENT_S, ClientLeaves, ClientPresent, NextCall
 from tests.home.allocations.cluster import FIRST, Cluster
 from tests.home.harness import ANYONE, QUEUED, Answer, To
 

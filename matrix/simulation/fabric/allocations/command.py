@@ -7,9 +7,9 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.home.clients import PRESENCE_S
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError
+from matrix.model.requests import PRESENCE_S
 from matrix.model.resources import CORES, Amount
 from matrix.model.settings import NO_EARLIER_JOB, ClusterSettings, NodeSettings, Pilot, pilot_name
 from matrix.peers import decode_answer

@@ -1,11 +1,26 @@
-"""Says what `--resume` has done."""
+"""What `--resume` has done, and how the user is told."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from matrix.client.query.reader import JobReader
-from matrix.client.resume.inherit import ResumeResult
 from matrix.formats.lines import Say
 from matrix.formats.wording import listed, plural, printable
+
+if TYPE_CHECKING:
+    from matrix.client.resume.stranded import StrandedJob
+
+
+class ResumeResult(NamedTuple):
+    tasks: int = 0
+    """How many successes were inherited."""
+    superseded: Sequence[int] = ()
+    """The earlier jobs that were unfinished."""
+    stranded: Sequence["StrandedJob"] = ()
+    without_output: int = 0
+    """How many tasks had succeeded, but run again because their output is lost."""
+    notes: Sequence[str] = ()
+    is_shared: bool = False
 
 
 def mention_doubts(without_output: int, notes: Iterable[str], say: Say) -> None:

@@ -7,7 +7,6 @@ from importlib import import_module
 
 import click
 
-from matrix.cli.options.hints import explained
 from matrix.cli.render.terminal import open_closed_streams, say
 from matrix.model.errors import ClusterError, InputError, OutOfTime
 
@@ -107,6 +106,8 @@ def run() -> int:
         error.show()
         return USAGE
     except click.ClickException as error:
+        from matrix.cli.options.hints import explained
+
         say(explained(error))
         return USAGE
     except InputError as error:

@@ -4,10 +4,10 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from matrix.client import access
+from matrix.client import shutdown
 from matrix.client.query.walltime import ALLOCATION_ENDING, HOW_TO_CONTINUE, advised
 from matrix.client.session import Session
-from matrix.client.stopping import nodes_of, retire
+from matrix.client.stopping import retire
 from matrix.cluster.batch.detect import allocation_name
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.node_requests import GetStatus
@@ -69,11 +69,11 @@ def _stop_if_unused(session: Session) -> None:
     if (pilot := session.pilot) is None or not pilot.is_temporary:
         return
     with suppress(ClusterError):
-        nodes = nodes_of(session, pilot) & session.view.by_name.keys()
+        nodes = session.nodes_of(pilot) & session.view.by_name.keys()
         statuses = session.ask_nodes(GetStatus(), nodes=nodes).values()
         if {run.job for status in statuses for run in status.running} <= {session.owns}:
             if session.has_our_format:
                 retire(session, pilot)
             else:
                 session.epoch.mark_cut_off()
-                access.stop(session.directory)
+                shutdown.stop(session.directory)

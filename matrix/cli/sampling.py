@@ -1,24 +1,18 @@
 """`quote --sample`: runs some of a job's tasks, wherever `run` would run them."""
 
-import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from matrix.cli import own_job
 from matrix.cli.options.job_spec import JobOptions
-from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
-from matrix.cli.render.summary import print_summary
+from matrix.cli.render.follow import JobMonitor
 from matrix.cli.render.terminal import say
-from matrix.cli.temporary import connect_or_start, mention_paused
 from matrix.client import access
 from matrix.client.query.reader import JobReader
-from matrix.client.session import Session
 from matrix.client.submit.description import EarlierWork, JobDescription, submit_described
 from matrix.client.submit.estimates import SAMPLED_TASKS
-from matrix.client.tables import reopening_reader
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
 from matrix.daemon.machine import survey
@@ -27,8 +21,9 @@ from matrix.model.resources import Demand
 from matrix.model.states import StateCode
 from matrix.quote.tasks import ListedTasks
 
-if TYPE_CHECKING:
-    from matrix.client.queue.watch import QueueWatch
+_IF_SOME_FAILED = (
+    "the quote takes every task to succeed, and to be like those of the sample that did."
+)
 
 
 def run_sample(
@@ -46,26 +41,16 @@ def run_sample(
     submit = partial(
         submit_described, description=description, earlier=earlier, say=_say, owns=True
     )
-    with ExitStack() as opened, ExitStack() as while_running:
-        source: Session | QueueWatch
-        if access.goes_to_queue(directory):
-            from matrix.client.queue import agent, watch
-
-            with agent.writing(directory, queues=True) as session:
-                submitted, _ = submit(session)
-                connect = partial(agent.writing, directory)
-                while_running.enter_context(cancel_on_interrupt(connect, submitted))
-            source = opened.enter_context(watch.QueueWatch(directory, owns=submitted.id))
-            reader = JobReader(source, submitted.job)
-        else:
-            nodes, cores = _shape_for(directory, description)
-            source, paused = opened.enter_context(connect_or_start(directory, nodes, cores, False))
-            submitted, _ = submit(source)
-            source.only_watch()
-            reader = opened.enter_context(reopening_reader(source, submitted))
-            while_running.enter_context(cancel_on_interrupt(source, reader))
-            mention_paused(paused)
-        status = _follow(source, reader, while_running)
+    if access.goes_to_queue(directory):
+        running = own_job.in_queue(directory, submit, _announce)
+    else:
+        nodes, cores = _shape_for(directory, description)
+        running = own_job.in_cluster(directory, submit, _announce, nodes, cores, no_pin=False)
+    with running as job:
+        # Standard output is the quote's, so no task's is printed.
+        summary = JobMonitor(job.source, reader := job.reader, quiet=False).watch("nothing")
+        if (status := job.conclude(summary, quiet=False)) and summary.succeeded:
+            say(_IF_SOME_FAILED)
         codes = (code for chunk in reader.chunks() for code in reader.state(chunk).codes)
         ended = zip(places, codes, strict=False)
         return {place for place, code in ended if code == StateCode.SUCCEEDED}, status
@@ -88,23 +73,14 @@ def _describe(whole: JobDescription, sample: ListedTasks) -> JobDescription:
     )
 
 
+def _announce(reader: JobReader, _: object) -> None:
+    say(f"the sample is job {reader.id}; `matrix logs {reader.id}` prints its output")
+
+
 def _say(message: str) -> None:
     """The order of a sample is no concern of the user's, who may not have chosen it."""
     if not message.startswith("--order"):
         say(message)
-
-
-def _follow(source: "Session | QueueWatch", reader: JobReader, while_running: ExitStack) -> int:
-    """Standard output is the quote's, so no task's is printed."""
-    began = time.monotonic()
-    say(f"the sample is job {reader.id}; `matrix logs {reader.id}` prints its output")
-    summary = JobMonitor(source, reader, quiet=False).watch("nothing")
-    while_running.close()
-    output_dir, seconds = source.directory.output(reader.id), time.monotonic() - began
-    status = print_summary(reader, summary, output_dir, seconds, quiet=False)
-    if status and summary.succeeded:
-        say("the quote takes every task to succeed, and to be like those of the sample that did.")
-    return status
 
 
 def _shape_for(directory: Directory, description: JobDescription) -> tuple[int | None, int | None]:

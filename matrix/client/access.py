@@ -1,6 +1,6 @@
-"""Finds, starts, joins and stops the cluster of a directory.
+"""Finds, starts or joins the cluster of a directory.
 
-Most commands find a cluster up, so the code that starts nodes is imported only where it is used.
+Most commands find it up and leave it so. What starts or stops nodes is imported where it is used.
 """
 
 import os
@@ -10,25 +10,14 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from matrix.client.session import Session
-from matrix.client.stopping import (
-    await_brief,
-    await_departure,
-    await_silence,
-    await_stop,
-    nodes_of,
-    retire,
-)
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.diagnosis import Stopped, with_logged_errors
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import POLL_S, START_S, Heartbeats, Patience, living, stays_silent
-from matrix.cluster.space import keep_reserve
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
-from matrix.model.node_requests import Stop
 from matrix.model.records import Eligibility
 from matrix.model.settings import Pilot
-from matrix.peers import pilot_of
 from zht.view import View
 
 if TYPE_CHECKING:
@@ -65,16 +54,12 @@ def open_session(
         try:
             yield session
         finally:
-            match session.leave(), session.pilot:
-                # `matrix work` would take the order for the user's.
-                case True, _ if all(one.pilot.is_temporary for one in session.pilots.values()):
-                    session.epoch.order_stop()
-                    await_stop(session.epoch)
-                    keep_reserve(directory, session.epoch, session.view.by_name)
-                case True | "pilot", Pilot(is_temporary=True) as pilot:
-                    await_departure(session, pilot)
-                case False, Pilot(is_temporary=True):
-                    on_outlived(session)
+            if answer := session.leave():
+                from matrix.client.shutdown import see_off
+
+                see_off(session, is_last=answer is True)
+            elif session.pilot and session.pilot.is_temporary:
+                on_outlived(session)
 
 
 @contextmanager
@@ -219,23 +204,27 @@ def _enter(session: Session, startup: "Startup | None", *, read_only: bool, is_o
     """Announce the client, and start its nodes if it lacks any. False: it must connect anew."""
     epoch, settings = session.epoch, session.settings
     if settings.is_brief and not (startup and startup.settings.is_brief):
+        from matrix.client.stopping import await_brief
+
         await_brief(epoch)  # If we stayed, we would keep allocations from starting theirs.
         return False
     if epoch.is_ordered_to_stop():
+        from matrix.client.stopping import await_stop
+
         await_stop(epoch)
         return False
     if not (read_only or session.has_our_format):
-        _refuse_other_allocation(epoch, wants_nodes=bool(startup and startup.uses_allocation))
+        refuse_other_allocation(epoch, wants_nodes=bool(startup and startup.uses_allocation))
     if read_only:
         session.only_watch()
     has_own = is_ours and startup is not None and startup.always_joins
-    session.pilot = settings.first_pilot if has_own else _pilot_here(session)
+    session.pilot = settings.first_pilot if has_own else pilot_here(session)
     try:
         session.announce_presence()
         if is_ours:
             from matrix.client.own_nodes import await_leases
 
-            await_leases(session, nodes_of(session, settings.first_pilot))
+            await_leases(session, session.nodes_of(settings.first_pilot))
         elif startup is not None and _lacks_nodes(session, startup):
             _join(session, startup)
     except Stopped:
@@ -244,7 +233,7 @@ def _enter(session: Session, startup: "Startup | None", *, read_only: bool, is_o
     return True
 
 
-def _pilot_here(session: Session) -> Pilot | None:
+def pilot_here(session: Session) -> Pilot | None:
     ours = allocation_name()
     found = (one.pilot for one in session.pilots.values() if one.pilot.allocation == ours)
     return next(found, None) if ours else None
@@ -274,8 +263,8 @@ def _join(session: Session, startup: "Startup") -> None:
     epoch = session.epoch
     try:
         with sole_starter(epoch, allocation_name() if startup.has_cores else None):
-            session.get(0, b"")  # An answer brings the latest view with it.
-            if not session.pilot and _pilot_here(session):
+            session.refresh_view()
+            if not session.pilot and pilot_here(session):
                 raise Contended
             join_cluster(session, startup)
     except Contended as error:
@@ -286,17 +275,17 @@ def _join(session: Session, startup: "Startup") -> None:
         raise
 
 
-def _refuse_other_allocation(epoch: Epoch, *, wants_nodes: bool) -> None:
+def refuse_other_allocation(epoch: Epoch, *, wants_nodes: bool) -> None:
     """Refuse a cluster whose first pilot is another allocation's.
 
     `wants_nodes`: the caller would have started a cluster on its own allocation's nodes.
     """
     ours, theirs = allocation_name(), epoch.settings().allocation
     if ours and ours != theirs and (theirs or wants_nodes):
-        raise _in_use(epoch, theirs or "a cluster that was started outside any allocation")
+        raise in_use(epoch, theirs or "a cluster that was started outside any allocation")
 
 
-def _in_use(epoch: Epoch, user: str) -> ClusterError:
+def in_use(epoch: Epoch, user: str) -> ClusterError:
     return ClusterError(
         f"{epoch.cluster_dir} is in use by {user}, and this is {allocation_name()}.\n"
         "Wait for that to end, or give this allocation a directory of its own with --dir."
@@ -312,49 +301,3 @@ def _has_stopped_cleanly(epoch: Epoch) -> bool:
     settings = epoch.settings()
     is_meant = settings.is_temporary or settings.idle_s is not None or epoch.was_cut_off()
     return is_meant and has_stopped and not epoch.logged_errors()
-
-
-def stop(directory: Directory) -> bool | Pilot:
-    """Stop the cluster, also one that is only starting, and return whether there was one.
-
-    In an allocation that shares the cluster with others, only its own pilot goes, and is returned.
-    """
-    epoch = directory.newest()
-    if epoch is None or not living(epoch):
-        return False
-    if epoch.copied_from(epoch.settings()) and connect(directory, epoch) is None:
-        return False
-    if allocation_name() and (pilot := _retire_own(directory, epoch)):
-        return pilot
-    epoch.order_stop()
-    if (view := epoch.view()) is None:
-        await_stop(epoch)
-        return True
-    with Session(directory, epoch, view) as session:
-        session.ask_nodes(Stop())
-        await_stop(epoch)
-        await_silence(session)
-    keep_reserve(directory, epoch, view.by_name)
-    return True
-
-
-def _retire_own(directory: Directory, epoch: Epoch) -> Pilot | None:
-    """Returns None if the whole cluster is this allocation's to stop."""
-    if (view := epoch.view()) is None:
-        if not stays_silent(epoch, living(epoch)):
-            _refuse_other_allocation(epoch, wants_nodes=False)
-        return None
-    with Session(directory, epoch, view) as session:
-        own = _pilot_here(session)
-        others = [one.pilot for one in session.pilots.values() if one.pilot != own]
-        users = [pilot.allocation for pilot in others if pilot.allocation]
-        if not (others if own else users) or stays_silent(epoch, living(epoch)):
-            return None
-        if own is None:
-            members = (*view.members, *(gone.member for gone in view.departed))
-            pilots = (pilot_of(member, session.settings) for member in members)
-            own = next((one for one in pilots if one.allocation == allocation_name()), None)
-        if own is None:
-            raise _in_use(epoch, users[0])
-        retire(session, own)
-        return own

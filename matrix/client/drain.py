@@ -7,7 +7,6 @@ from typing import Literal
 from matrix.client.session import NODE_S, Session
 from matrix.model.errors import ClusterError
 from matrix.model.node_requests import Drain
-from matrix.model.requests import CATALOGUE, Get
 from zht.view import View
 
 POLL_S = 0.1
@@ -28,7 +27,7 @@ def drain(session: Session, node: str, on_begun: Callable[[], None]) -> DrainEnd
                     has_begun = True
                     on_begun()
         session.pause(POLL_S)
-        session.call(CATALOGUE, Get(b""))  # An answer brings the latest view with it.
+        session.refresh_view()
     if end == "lost" and not has_begun:
         heartbeat = session.epoch.heartbeat(node)
         if heartbeat is None or heartbeat.may_be_alive:

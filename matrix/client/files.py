@@ -41,7 +41,7 @@ Answers = Mapping[FileQuery, int]
 _Batch = list[FileQuery]
 
 
-class FileChecker:
+class StampCollector:
     """It looks at a file only once, unless it has had to forget the stamp."""
 
     def __init__(self, directory: Directory, session: Session | None) -> None:

@@ -23,7 +23,6 @@ from matrix.daemon.clock import ClusterClock
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.node_requests import GetStatus
-from matrix.model.requests import CATALOGUE, Get
 from matrix.model.settings import NO_EARLIER_JOB, ClusterSettings, pilot_name
 
 
@@ -124,7 +123,7 @@ def await_leases(session: Session, nodes: Collection[str]) -> None:
         gone = {one.member.name for one in view.departed} - view.by_name.keys()
         awaited = set(nodes) - gone
         if not awaited <= view.by_name.keys():
-            session.call(CATALOGUE, Get(b""))  # An answer brings the latest view with it.
+            session.refresh_view()
         else:
             statuses = session.ask_nodes(GetStatus(), nodes=awaited).values()
             if sum(status.has_lease for status in statuses) == len(awaited):

@@ -24,7 +24,6 @@ from matrix.daemon.values.placement import COPIES, Placement, ValueNode
 from matrix.daemon.values.transfers import GivenUp, Transfers
 from matrix.formats.wording import first_few
 from matrix.model.errors import ClusterError
-from matrix.model.requests import CATALOGUE
 from matrix.model.values import CLIENT, ValueFile
 from zht.client.connection import ConnectionClosed
 
@@ -134,7 +133,7 @@ class RemoteValues:
                     return ending is None
                 if isinstance(ending, m.DiskFailed):
                     failures.append(f"{node} cannot read {file.name}: {ending.reason}")
-            self._session.get(CATALOGUE, b"")  # An answer brings the latest view with it.
+            self._session.refresh_view()
             if target.tell() > reached or self._placement()[1].nodes != placement.nodes:
                 deadline, reached = Deadline(self._session), target.tell()
             elif not silent:

@@ -25,7 +25,7 @@ from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import Eligibility, Summary
 from matrix.model.requests import PRESENCE_S
 from matrix.model.settings import Pilot
-from matrix.peers import PilotNodes, decode_answer, pilots_in
+from matrix.peers import PilotNodes, decode_answer, pilot_of, pilots_in
 from zht.client.connection import Connection, ConnectionClosed
 from zht.clock import Timer
 from zht.effects import Timing
@@ -150,6 +150,11 @@ class Session:
     def owns(self) -> int | None:
         return self._presence.owns
 
+    def nodes_of(self, pilot: Pilot) -> set[str]:
+        """Those that are members, and those that have departed."""
+        members = (*self.view.members, *(gone.member for gone in self.view.departed))
+        return {one.name for one in members if pilot_of(one, self.settings).name == pilot.name}
+
     def send(
         self, target: Target, request: r.Request[A], timeout_s: float = math.inf
     ) -> PendingAnswer[A]:
@@ -201,6 +206,10 @@ class Session:
 
     def get(self, partition: int, key: bytes) -> bytes | None:
         return self.call(partition, r.Get(key))
+
+    def refresh_view(self) -> None:
+        """Any answer brings the latest view with it."""
+        self.get(r.CATALOGUE, b"")
 
     def get_many(self, wanted: Iterable[tuple[int, bytes]]) -> dict[bytes, bytes | None]:
         """By key, as many as one answer of each partition holds. Format 1 gives none."""

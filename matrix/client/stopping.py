@@ -14,7 +14,6 @@ from matrix.model.errors import ClusterError
 from matrix.model.node_requests import Leave, Stop
 from matrix.model.requests import CATALOGUE, Get
 from matrix.model.settings import Pilot
-from matrix.peers import pilot_of
 
 STOP_S = 120.0
 BRIEF_S = 3600.0
@@ -45,21 +44,15 @@ def await_brief(epoch: Epoch) -> None:
         time.sleep(POLL_S + min(patience.waited_s / 50, 1))
 
 
-def nodes_of(session: Session, pilot: Pilot) -> set[str]:
-    """Those that are members, and those that have departed."""
-    members = (*session.view.members, *(gone.member for gone in session.view.departed))
-    return {one.name for one in members if pilot_of(one, session.settings).name == pilot.name}
-
-
 def retire(session: Session, pilot: Pilot) -> None:
     """End the pilot as SIGTERM to its daemons would, and wait until they have gone."""
-    session.ask_nodes(Leave(), nodes=nodes_of(session, pilot) & session.view.by_name.keys())
+    session.ask_nodes(Leave(), nodes=session.nodes_of(pilot) & session.view.by_name.keys())
     await_departure(session, pilot)
 
 
 def await_departure(session: Session, pilot: Pilot) -> None:
     """A daemon on another host that was killed never says so. Its eviction has to do."""
-    nodes, patience = nodes_of(session, pilot), Patience(STOP_S)
+    nodes, patience = session.nodes_of(pilot), Patience(STOP_S)
     while seen := {name: one for name, one in living(session.epoch).items() if name in nodes}:
         lost = {gone.member.name for gone in session.view.departed if gone.lost}
         if all(name in lost - session.view.by_name.keys() for name in seen):

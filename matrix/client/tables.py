@@ -58,7 +58,9 @@ def current_summary(table: Table, reader: JobReader) -> Summary:
 def reopening_table(table: Table) -> Iterator[Table]:
     """One that is opened again, from the stores if need be, when the cluster stops."""
     with ExitStack() as opened:
-        yield _ReopeningTable(table, opened) if isinstance(table, Session) else table
+        yield (
+            ReopeningTable(table.directory, table, opened) if isinstance(table, Session) else table
+        )
 
 
 @contextmanager
@@ -74,17 +76,19 @@ def open_job(table: Table, job: str) -> AbstractContextManager[JobReader]:
     return reopening_reader(table, reader) if isinstance(table, Session) else nullcontext(reader)
 
 
-class _ReopeningTable:
-    def __init__(self, session: Session, opened: ExitStack) -> None:
-        self.partitions = session.partitions
-        self._table: Table = session
-        self._directory = session.directory
+class ReopeningTable:
+    """When its cluster stops, it goes on in whatever table the directory then has."""
+
+    def __init__(self, directory: Directory, table: Table, opened: ExitStack) -> None:
+        self.directory = directory
+        self.table = table
+        self.partitions = table.partitions
         self._opened = opened
 
     def get(self, partition: int, key: bytes) -> bytes | None:
         while True:
             try:
-                return self._table.get(partition, key)
+                return self.table.get(partition, key)
             except Stopped:
                 self._reopen()
 
@@ -93,7 +97,7 @@ class _ReopeningTable:
     ) -> Iterator[tuple[bytes, bytes]]:
         while True:
             try:
-                for key, value in self._table.scan(partition, prefix, start):
+                for key, value in self.table.scan(partition, prefix, start):
                     yield key, value
                     start = key + b"\0"
                 return
@@ -102,8 +106,8 @@ class _ReopeningTable:
 
     def call_all(self, requests: Sequence[tuple[int, Request[T]]]) -> list[T] | None:
         with suppress(Stopped):
-            return self._table.call_all(requests) if isinstance(self._table, Session) else None
+            return self.table.call_all(requests) if isinstance(self.table, Session) else None
         return None
 
     def _reopen(self) -> None:
-        self._table = self._opened.enter_context(open_table(self._directory))
+        self.table = self._opened.enter_context(open_table(self.directory))

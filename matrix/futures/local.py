@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
-from matrix.client import access
+from matrix.client import access, shutdown
 from matrix.client.notices import log
 from matrix.client.startup import Startup
 from matrix.cluster.bootstrap.shape import Shape
@@ -54,7 +54,7 @@ class LocalCluster:
                     raise ValueError(
                         f"a cluster is already up in {self.dir}. Join it with Executor."
                     )
-                stack.callback(access.stop, directory)
+                stack.callback(shutdown.stop, directory)
                 if not started:
                     log.warning(
                         "matrix: took over the cluster that a program left in %s.", self.dir

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Sequence
 
-from matrix.client.files import FileChecker
+from matrix.client.files import StampCollector
 from matrix.client.query.reader import Table
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.new_tasks import new_tasks
-from matrix.client.resume.plan import Plan, select_redo
+from matrix.client.resume.plan import ResumePlan, select_redo
 from matrix.client.session import Session
 from matrix.client.submit.description import JobDescription
 from matrix.client.submit.submission import lineage_of
@@ -33,9 +33,12 @@ def left_to_run(
     lineage = lineage_of(directory, specs[0], description.workflow)
     with new_tasks(specs, lineage, description.resource_columns) as new:
         deque(new.register(tasks.chunks), maxlen=0)
-        earlier, files = EarlierJobs(table, new, may_write=False), FileChecker(directory, session)
+        earlier, files = (
+            EarlierJobs(table, new, may_write=False),
+            StampCollector(directory, session),
+        )
         unsettled = earlier.unsettled(also=())
         unfinished = [one.id for one in unsettled if not current_summary(table, one).is_finished]
-        plan = Plan(table, directory, new, earlier, files, {}, select_redo(new, redo))
+        plan = ResumePlan(table, directory, new, earlier, files, {}, select_redo(new, redo))
         positions = (divmod(at, CHUNK_TASKS) for at, _ in plan.to_run(with_why=False))
         return [tasks.firsts[chunk] + offset for chunk, offset in positions], unfinished

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from matrix.client import access, files
-from matrix.client.files import FileChecker
+from matrix.client.files import StampCollector
 from matrix.cluster.directory import Directory
 from matrix.formats.stamps import Stamper
 from matrix.model.launcher_messages import Report, Stamp
@@ -27,7 +27,7 @@ def expected(tmp_path):
 
 def stamps(directory, session, queries):
     rounds = [(None, dict.fromkeys(queries, "a host that has gone"))]
-    [(_, found)] = FileChecker(directory, session).stamp_each(rounds)
+    [(_, found)] = StampCollector(directory, session).stamp_each(rounds)
     return found
 
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from matrix import Executor
-from matrix.client import access, notices, session
+from matrix.client import notices, session, shutdown
 from matrix.cluster.directory import Directory
 from matrix.daemon.shared import SharedEpoch
 from matrix.testing import Cluster
@@ -57,7 +57,7 @@ async def test_the_cluster_can_be_stopped_during_it_and_started_again(tmp_path, 
     async with Cluster.start(tmp_path / "c", nodes=3, lease_s=1) as cluster:
         job = await cluster.submit(["echo kept"])
         await strand(cluster)
-        assert await asyncio.to_thread(access.stop, Directory(cluster.dir))
+        assert await asyncio.to_thread(shutdown.stop, Directory(cluster.dir))
         assert not may_rescue.is_set()
     async with Cluster.start(tmp_path / "c", nodes=3) as cluster:
         assert [task.stdout for task in await cluster.results(job)] == [b"kept\n"]

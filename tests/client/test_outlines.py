@@ -8,7 +8,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client import access
-from matrix.client.files import FileChecker
+from matrix.client.files import StampCollector
 from matrix.client.query import jobs
 from matrix.client.query.follow import await_end
 from matrix.client.query.jobs import find_job, job_outlines
@@ -17,7 +17,7 @@ from matrix.client.resume import new_tasks as new_tasks_module
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.inherit import inherit
 from matrix.client.resume.new_tasks import new_tasks
-from matrix.client.resume.plan import Plan
+from matrix.client.resume.plan import ResumePlan
 from matrix.client.submit import outline
 from matrix.client.submit.after import dependants, later_jobs
 from matrix.client.submit.submission import submit
@@ -68,7 +68,7 @@ class Script:
 
     def resume(self, *values, **changes):
         spec, results = replace(self.spec, **changes), []
-        files = FileChecker(self.session.directory, self.session)
+        files = StampCollector(self.session.directory, self.session)
         with new_tasks([spec], Lineage()) as new:
             reader = submit(
                 self.session,
@@ -90,7 +90,9 @@ class Script:
                 for one in earlier.unsettled(also=())
                 if not (one.job.superseded or one.summary().has_succeeded)
             ]
-            plan = Plan(table, directory, new, earlier, FileChecker(directory, None), {}, {})
+            plan = ResumePlan(
+                table, directory, new, earlier, StampCollector(directory, None), {}, {}
+            )
             return cancelled, [run for _, run, _, _ in plan.successes()]
 
 

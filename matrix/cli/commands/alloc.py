@@ -11,6 +11,10 @@ from typing import Literal
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
+from matrix.cli.options.shape import (
+    idle_option,
+)
 from matrix.cli.render.allocations import show_policies
 from matrix.cli.render.terminal import line, say, write
 from matrix.client import access
@@ -35,7 +39,7 @@ def _parse_name(text: str) -> str:
     return text
 
 
-_NAME = o.Parsed("NAME", _parse_name)
+_NAME = v.Parsed("NAME", _parse_name)
 _name_argument = click.argument("name", type=_NAME)
 
 
@@ -47,18 +51,18 @@ def alloc_command() -> None:
 @alloc_command.command("add")
 @click.argument("system", type=click.Choice(["slurm", "pbs"], case_sensitive=False))
 @click.argument("arguments", nargs=-1, metavar="[-- ARGS]")
-@click.option("--time", "time_s", type=o.POSITIVE_DURATION, required=True, help="Of an allocation.")
-@click.option("--max-nodes", type=o.POSITIVE, required=True, help="The most that run at once.")
+@click.option("--time", "time_s", type=v.POSITIVE_DURATION, required=True, help="Of an allocation.")
+@click.option("--max-nodes", type=v.POSITIVE, required=True, help="The most that run at once.")
 @click.option("--name", type=_NAME, help="[default: slurm or pbs, with a number if that is taken]")
 @click.option(
-    "--nodes-each", type=o.POSITIVE, default=1, show_default=True, help="Nodes of an allocation."
+    "--nodes-each", type=v.POSITIVE, default=1, show_default=True, help="Nodes of an allocation."
 )
-@o.idle_option
-@click.option("--budget", type=o.POSITIVE_DURATION, help="Node-hours in all, as in 200h.")
+@idle_option
+@click.option("--budget", type=v.POSITIVE_DURATION, help="Node-hours in all, as in 200h.")
 @click.option("--setup", default="", metavar="TEXT", help="Shell commands that run first.")
-@click.option("--cores", type=o.whole(1, 65536), help="What a node has, until one has been seen.")
-@click.option("--mem", type=o.SIZE, help="Likewise.")
-@click.option("--gpus", type=o.whole(0, 1024), help="Likewise.")
+@click.option("--cores", type=v.CORE_COUNT, help="What a node has, until one has been seen.")
+@click.option("--mem", type=v.SIZE, help="Likewise.")
+@click.option("--gpus", type=v.GPU_COUNT, help="Likewise.")
 @click.option("--dry-run", is_flag=True, help="Print the batch script, and change nothing.")
 @o.common
 def add_command(

@@ -9,6 +9,11 @@ from typing import Any
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
+from matrix.cli.options.shape import (
+    ranks_options,
+    shape_options,
+)
 from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import line, show
@@ -35,13 +40,13 @@ def bench_command() -> None:
 def _options(most_tasks: int) -> o.Decorator:
     return o.options(
         click.option(
-            "--tasks", type=o.whole(1, most_tasks), default=1000, show_default=True, metavar="N"
+            "--tasks", type=v.whole(1, most_tasks), default=1000, show_default=True, metavar="N"
         ),
         click.option(
-            "--seconds", type=o.in_seconds(1e6), default="0", show_default=True, metavar="S"
+            "--seconds", type=v.in_seconds(1e6), default="0", show_default=True, metavar="S"
         ),
-        o.ranks,
-        o.shape,
+        ranks_options(v.POSITIVE),
+        shape_options,
         o.common,
     )
 

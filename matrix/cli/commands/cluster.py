@@ -9,6 +9,7 @@ import click
 from msgspec import structs
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.options.nodes import (
     ignored_on_joining,
     life_options,
@@ -16,11 +17,14 @@ from matrix.cli.options.nodes import (
     settings_from,
     shape_of,
 )
+from matrix.cli.options.shape import (
+    nodes_option,
+)
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.rows import node_columns, node_rows
 from matrix.cli.render.terminal import say, show
 from matrix.cli.temporary import size_of
-from matrix.client import access
+from matrix.client import access, shutdown
 from matrix.client.drain import drain
 from matrix.client.notices import notices_of
 from matrix.client.query.clock import boot_time_to_join, read_clock
@@ -58,15 +62,15 @@ def _refuse_together(**given: object) -> None:
 
 
 @click.command("up")
-@o.nodes_option
+@nodes_option
 @click.option(
     "--hosts",
-    type=o.Parsed("LIST|FILE", lambda given: read_hosts(given, say)),
+    type=v.Parsed("LIST|FILE", lambda given: read_hosts(given, say)),
     help="Start a node over ssh on each of these, such as node[01-16], or alpha:4 for 4 cores.",
 )
 @click.option(
     "--triples",
-    type=o.Parsed("NODES,PPN,THREADS", _parse_triples),
+    type=v.Parsed("NODES,PPN,THREADS", _parse_triples),
     help="Nodes, tasks at a time on each, and cores for each task. Memory is divided alike.",
 )
 @node_options
@@ -154,7 +158,7 @@ def down_command(directory: Directory, as_json: bool) -> None:
 
     In one of several allocations, only that allocation's nodes leave.
     """
-    stopped = access.stop(directory)
+    stopped = shutdown.stop(directory)
     if isinstance(stopped, Pilot):
         say(f"down: the nodes of {stopped.allocation} have left, and the other nodes go on")
     elif stopped and (last := directory.newest()):

@@ -12,18 +12,10 @@ from typing import Literal
 import click
 
 from matrix.cli import INTERRUPTED
-from matrix.cli.options.common import (
-    COUNT,
-    POSITIVE_DURATION,
-    check_writable,
-    deleted_directory,
-    html_option,
-    in_seconds,
-    whole,
-)
+from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.render.progress import StatusLine
 from matrix.cli.render.terminal import Row, line, say, show, standard_input
-from matrix.cluster.directory import Directory
 from matrix.formats.lines import TextFile
 from matrix.formats.plans import read_problem
 from matrix.formats.wording import duration, plural
@@ -42,10 +34,10 @@ _Ending = Literal["finished", "interrupted", "out of time"]
     "path", metavar="[FILE]", required=False, type=click.Path(allow_dash=True, readable=False)
 )
 @click.option("--job", metavar="JOB", help="Plan this job's unfinished tasks, from history.")
-@click.option("--window", type=POSITIVE_DURATION, metavar="T", help="The time that --job has.")
+@click.option("--window", type=v.POSITIVE_DURATION, metavar="T", help="The time that --job has.")
 @click.option(
     "--cores",
-    type=whole(1, 65536),
+    type=v.CORE_COUNT,
     metavar="C",
     help="Plan --job for one node of C cores.  [default: the job's nodes]",
 )
@@ -58,14 +50,14 @@ _Ending = Literal["finished", "interrupted", "out of time"]
 )
 @click.option(
     "--seconds",
-    type=in_seconds(),
+    type=v.in_seconds(),
     default="30",
     metavar="S",
     help="Stop searching after this long.  [default: 30]",
 )
-@click.option("--seed", type=COUNT, default=0, help="Of anneal and exact.  [default: 0]")
+@click.option("--seed", type=v.COUNT, default=0, help="Of anneal and exact.  [default: 0]")
 @click.option("--json", "as_json", is_flag=True, help="Print the schedule as one JSON object.")
-@html_option("Also draw the schedule on a web page.")
+@o.html_option("Also draw the schedule on a web page.")
 @click.option(
     "--dir",
     "directory",
@@ -103,12 +95,13 @@ def plan_command(
             )
         file = TextFile(path, standard_input())
         plan, subject = ClusterPlan({"": start(read_problem(file))}), Path(file.name).name
-        check_writable(html, Path(path))
+        o.check_writable(html, Path(path))
     elif job is not None and window is not None:
         from matrix.cli.render.job_plan import plan_job
 
-        check_writable(html)
-        plan, number = plan_job(_find_directory(directory), job, window, cores)
+        o.check_writable(html)
+        # Only now: scripts may give any --dir to every command.
+        plan, number = plan_job(o.find_directory(directory), job, window, cores)
         subject = f"job {number}"
     else:
         raise InputError("give a FILE, or a job and its time, as in --job last --window 2h.")
@@ -128,15 +121,6 @@ def plan_command(
             placed = f"{plan.placed:,} of {plural(plan.tasks, 'task')}"
             say(f"{method} placed {placed}: {_measures(plan)} ({outcome})")
     return INTERRUPTED if ending == "interrupted" else 0
-
-
-def _find_directory(given: str | None) -> Directory:
-    """Only for --job: scripts may give any --dir to every command."""
-    context = click.get_current_context()
-    try:
-        return Directory.find(given or context.find_root().params.get("directory"))
-    except FileNotFoundError:
-        raise deleted_directory() from None
 
 
 def _improve(

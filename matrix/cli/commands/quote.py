@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.options.fill import JobCommand
 from matrix.cli.options.job_flags import job_options
 from matrix.cli.options.job_spec import JobOptions
@@ -52,24 +53,22 @@ class _QuoteCommand(JobCommand):
 
 @click.command("quote", cls=_QuoteCommand)
 @click.option(
-    "--deadline", type=o.POSITIVE_DURATION, help="Name the fewest nodes that end by then, as in 4h."
+    "--deadline", type=v.POSITIVE_DURATION, help="Name the fewest nodes that end by then, as in 4h."
 )
 @click.option(
-    "--sample", type=o.POSITIVE, metavar="N", help="First run N tasks, which count for --resume."
+    "--sample", type=v.POSITIVE, metavar="N", help="First run N tasks, which count for --resume."
 )
-@click.option(
-    "--cores", type=o.whole(1, 65536), metavar="C", required=True, help="Cores of each node."
-)
+@click.option("--cores", type=v.CORE_COUNT, metavar="C", required=True, help="Cores of each node.")
 @click.option(
     "--cluster-nodes",
-    type=o.whole(1, MAX_NODES),
+    type=v.whole(1, MAX_NODES),
     metavar="N",
     help="Quote for this size only.  [default: several]",
 )
-@click.option("--node-mem", type=o.SIZE, help="Memory of each node.  [default: a known node's]")
+@click.option("--node-mem", type=v.SIZE, help="Memory of each node.  [default: a known node's]")
 @click.option(
     "--node-gpus",
-    type=o.whole(0, 1024),
+    type=v.GPU_COUNT,
     metavar="G",
     help="GPUs of each node.  [default: a known node's]",
 )

@@ -11,7 +11,11 @@ import click
 from msgspec.structs import asdict, replace
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.options import workload_files
+from matrix.cli.options.shape import (
+    shape_options,
+)
 from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import say, show
@@ -57,9 +61,9 @@ def _check(plan: ReplayPlan) -> None:
 @click.command("replay")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
-    "--ranks", type=o.whole(1, MAX_RANKS), metavar="N", help="Each stands for a node of the model."
+    "--ranks", type=v.whole(1, MAX_RANKS), metavar="N", help="Each stands for a node of the model."
 )
-@click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="So many on each node.")
+@click.option("--ranks-per-node", type=v.POSITIVE, metavar="N", help="So many on each node.")
 @click.option(
     "--scale",
     type=workload_files.SCALE,
@@ -69,7 +73,7 @@ def _check(plan: ReplayPlan) -> None:
 @click.option(
     "--argument",
     "arguments",
-    type=o.Parsed("NAME=VALUE", _parse_argument),
+    type=v.Parsed("NAME=VALUE", _parse_argument),
     multiple=True,
     help="A variable of the model's formulas.",
 )
@@ -80,7 +84,7 @@ def _check(plan: ReplayPlan) -> None:
     metavar="DIR",
     help="Where pfs_read and pfs_write go.  [default: here]",
 )
-@o.shape
+@shape_options
 @o.common
 def replay_command(
     file: Path,
@@ -175,7 +179,7 @@ def _run(
         with cancel_on_interrupt(session, reader):
             summary = JobMonitor(session, reader, quiet=quiet).watch("nothing")
         seconds = time.perf_counter() - began
-        if summary.succeeded == summary.total:
+        if summary.has_succeeded:
             on_success(reader, seconds)
         return print_summary(
             reader, summary, session.directory.output(reader.id), seconds, quiet=quiet

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.options import workload_files
 from matrix.cli.render.progress import display
 from matrix.cli.render.terminal import line, say, show
@@ -41,11 +42,11 @@ MAX_NODES = 4096
 @click.option("--job", metavar="JOB", help="A finished job, in place of FILE.")
 @click.option(
     "--cluster-nodes",
-    type=o.whole(1, MAX_NODES),
+    type=v.whole(1, MAX_NODES),
     metavar="N",
     help="Nodes, for a workflow or a job.  [default: 1]",
 )
-@click.option("--cores", type=o.whole(1, 65536), metavar="C", help="Cores of each node.")
+@click.option("--cores", type=v.CORE_COUNT, metavar="C", help="Cores of each node.")
 @click.option("--scale", type=workload_files.SCALE, help="Multiplies a workflow's run times.")
 @click.option(
     "--root",

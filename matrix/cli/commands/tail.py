@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.render.live_output import LivePrinter
 from matrix.cli.render.summary import mention_held
 from matrix.cli.render.task_output import OutputPrinter
@@ -37,7 +38,7 @@ _IF_NO_STDOUT = "Try --stderr. If the program buffers its output, try `python -u
 @o.tasks_argument()
 @o.stderr_option
 @click.option(
-    "-n", "--lines", type=o.COUNT, default=10, show_default=True, metavar="N", help="For each task."
+    "-n", "--lines", type=v.COUNT, default=10, show_default=True, metavar="N", help="For each task."
 )
 @click.option("-f", "--follow", "follows", is_flag=True, help="Go on until the tasks have ended.")
 @o.common

@@ -14,6 +14,7 @@ import click
 from msgspec.structs import asdict, replace
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.render.allocations import Allocations
 from matrix.cli.render.terminal import STDOUT, line, say, show
 from matrix.cli.render.top_samples import Sampler
@@ -34,7 +35,7 @@ _NOTICE_S = 30.0
 
 @click.command("top")
 @click.option(
-    "--interval", type=o.POSITIVE_DURATION, default="1s", show_default=True, help="Between looks."
+    "--interval", type=v.POSITIVE_DURATION, default="1s", show_default=True, help="Between looks."
 )
 @o.common
 def top_command(directory: Directory, as_json: bool, interval: float) -> None:

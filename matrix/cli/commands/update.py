@@ -5,6 +5,7 @@ from typing import cast
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.options.limits import limit_options
 from matrix.cli.render.summary import mention_held
 from matrix.cli.render.terminal import Row, say, show
@@ -23,8 +24,8 @@ from matrix.model.overrides import Change
 
 @click.command("update")
 @o.job_argument()
-@click.option("-j", "--jobs", type=o.POSITIVE, metavar="N", help="At most N tasks at once.")
-@click.option("--priority", type=o.whole(-o.MAX_COUNT), metavar="N", help="Higher runs first.")
+@click.option("-j", "--jobs", type=v.POSITIVE, metavar="N", help="At most N tasks at once.")
+@click.option("--priority", type=v.whole(-v.MAX_COUNT), metavar="N", help="Higher runs first.")
 @limit_options
 @o.common
 def update_command(

@@ -11,6 +11,10 @@ from msgspec import structs
 
 from matrix.cli.options import common as o
 from matrix.cli.options import nodes
+from matrix.cli.options.shape import (
+    idle_option,
+    nodes_option,
+)
 from matrix.cli.render.rows import node_rows
 from matrix.cli.render.terminal import say, show
 from matrix.cli.temporary import size_of
@@ -49,8 +53,8 @@ class _Signals:
 
 
 @click.command("work")
-@o.idle_option
-@o.nodes_option
+@idle_option
+@nodes_option
 @nodes.node_options
 @nodes.life_options
 @click.option("--batch-job", hidden=True)  # A policy's script gives its job's name.

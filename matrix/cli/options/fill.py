@@ -5,7 +5,7 @@ import re
 
 import click
 
-from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 
 _TO_THE_END = "\0"
 """Stands for a window that was left out. No argument can hold it."""
@@ -13,12 +13,12 @@ _NUMBER_FIRST = re.compile(r"-?\.?\d[\w.:-]*")
 
 
 def _parse(text: str) -> float:
-    return math.inf if text == _TO_THE_END else float(o.POSITIVE_DURATION(text))
+    return math.inf if text == _TO_THE_END else float(v.POSITIVE_DURATION(text))
 
 
 fill_option = click.option(
     "--fill",
-    type=o.Parsed("[WINDOW]", _parse),
+    type=v.Parsed("[WINDOW]", _parse),
     metavar="[WINDOW]",
     help="Do the most work that fits the allocation, or a window such as 2h.",
 )

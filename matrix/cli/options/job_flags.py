@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, get_args
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.options.by_row import ByRow
 from matrix.cli.options.fill import fill_option
+from matrix.cli.options.shape import (
+    ranks_options,
+)
 from matrix.formats.units import parse_cpus
 from matrix.model.errors import InputError
 from matrix.model.job import Distribution, Order, checked_kind
@@ -85,36 +89,36 @@ job_options = o.options(
     click.option(
         "-c",
         "--cpus",
-        type=ByRow(o.Parsed("N", parse_cpus)),
+        type=ByRow(v.Parsed("N", parse_cpus)),
         default="1",
         metavar="N|MIN-MAX",
         help="Cores on one node, per rank; of a range, MATRIX chooses.",
     ),
-    o.ranks_options(ByRow(o.POSITIVE)),
-    click.option("--ranks-per-node", type=o.POSITIVE, metavar="N", help="With --ranks or --nodes."),
-    click.option("--nodes", type=o.POSITIVE, metavar="N", help="Whole nodes."),
+    ranks_options(ByRow(v.POSITIVE)),
+    click.option("--ranks-per-node", type=v.POSITIVE, metavar="N", help="With --ranks or --nodes."),
+    click.option("--nodes", type=v.POSITIVE, metavar="N", help="Whole nodes."),
     click.option(
         "--mem",
-        type=ByRow(o.TASK_MEMORY),
+        type=ByRow(v.TASK_MEMORY),
         help="Memory per rank, as in 4G; enforced. Or `auto`, to reserve what history predicts.",
     ),
     click.option(
         "--gpus",
-        type=ByRow(o.GPU_AMOUNT),
+        type=ByRow(v.GPU_AMOUNT),
         default=0,
         metavar="N",
         help="GPUs per node, or a share of one, as in 0.25.",
     ),
-    click.option("--resource", type=o.RESOURCE, multiple=True, help="A named resource, per node."),
-    click.option("--timeout", type=ByRow(o.POSITIVE_DURATION), help="Per attempt, as in 90s."),
+    click.option("--resource", type=v.RESOURCE, multiple=True, help="A named resource, per node."),
+    click.option("--timeout", type=ByRow(v.POSITIVE_DURATION), help="Per attempt, as in 90s."),
     click.option(
         "--grace",
-        type=o.DURATION,
+        type=v.DURATION,
         default="10s",
         show_default=True,
         help="Between SIGTERM and SIGKILL.",
     ),
-    click.option("--retries", type=o.COUNT, default=0, metavar="N", help="Extra attempts."),
+    click.option("--retries", type=v.COUNT, default=0, metavar="N", help="Extra attempts."),
     click.option("--restartable", is_flag=True, help="Start however little time the node has."),
     fill_option,
     click.option(
@@ -130,11 +134,11 @@ job_options = o.options(
         help="How tasks reach the cores.",
     ),
     click.option(
-        "--batch", type=o.POSITIVE, metavar="N", help="Tasks per message, for --distribution self."
+        "--batch", type=v.POSITIVE, metavar="N", help="Tasks per message, for --distribution self."
     ),
     click.option(
         "--kind",
-        type=o.Parsed("NAME", checked_kind),
+        type=v.Parsed("NAME", checked_kind),
         help="The name under which history and `report` keep these tasks.",
     ),
     click.option(
@@ -146,19 +150,19 @@ job_options = o.options(
     click.option(
         "-j",
         "--jobs",
-        type=o.POSITIVE,
+        type=v.POSITIVE,
         metavar="N",
         help="At most N tasks at once, across the cluster.",
     ),
     click.option(
         "--priority",
-        type=o.whole(-o.MAX_COUNT),
+        type=v.whole(-v.MAX_COUNT),
         default=0,
         metavar="N",
         help="Higher runs first.",
     ),
     click.option(
-        "--max-fails", type=o.POSITIVE, metavar="N", help="Start no more tasks after N have failed."
+        "--max-fails", type=v.POSITIVE, metavar="N", help="Start no more tasks after N have failed."
     ),
     click.option("--name", metavar="NAME", help="Stands for the job's id."),
     click.option(

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from matrix.cli.options import common as o
 from matrix.cli.options import validation
+from matrix.cli.options import values as v
 from matrix.cli.options.by_row import Settings, Unfilled, with_own_resources
 from matrix.cli.render.terminal import say, standard_input
 from matrix.client.submit import submitter
@@ -260,7 +261,7 @@ class JobOptions(Struct, frozen=True):
             )
         if nodes:
             ranks = ranks_on(nodes, ranks, each)
-        if ranks and ranks > o.MAX_COUNT:
+        if ranks and ranks > v.MAX_COUNT:
             raise InputError(f"a task cannot have {ranks} ranks.")
         if self.launch and not ranks:
             raise InputError("--launch needs --ranks or --nodes.")

@@ -3,8 +3,9 @@
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 
 limit_options = o.options(
-    click.option("--mem", type=o.NEW_LIMIT, help="The new memory per rank, as in 8G."),
-    click.option("--timeout", type=o.POSITIVE_DURATION, help="The new time per attempt, as in 2h."),
+    click.option("--mem", type=v.NEW_LIMIT, help="The new memory per rank, as in 8G."),
+    click.option("--timeout", type=v.POSITIVE_DURATION, help="The new time per attempt, as in 2h."),
 )

@@ -5,18 +5,23 @@ from pathlib import Path
 import click
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
+from matrix.cli.options.shape import (
+    cores_option,
+    pin_option,
+)
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.model.errors import InputError
 from matrix.model.settings import ClusterSettings
 
 node_options = o.options(
-    o.cores_option,
-    click.option("--mem", type=o.SIZE, help="Memory of each node."),
-    click.option("--gpus", type=o.whole(0, 1024), metavar="G", help="GPUs of each node."),
+    cores_option,
+    click.option("--mem", type=v.SIZE, help="Memory of each node."),
+    click.option("--gpus", type=v.GPU_COUNT, metavar="G", help="GPUs of each node."),
     click.option(
-        "--resource", type=o.RESOURCE, multiple=True, help="A named resource of each node."
+        "--resource", type=v.RESOURCE, multiple=True, help="A named resource of each node."
     ),
-    o.pin_option,
+    pin_option,
     click.option(
         "--listen",
         metavar="WHERE",
@@ -42,7 +47,7 @@ def shape_of(
 life_options = o.options(
     click.option(
         "--margin",
-        type=o.DURATION,
+        type=v.DURATION,
         help="Leave this long before the allocation ends.  "
         "[default: 60s, or a quarter of it if less]",
     ),
@@ -54,7 +59,7 @@ life_options = o.options(
     ),
     click.option(
         "--lease",
-        type=o.POSITIVE_DURATION,
+        type=v.POSITIVE_DURATION,
         default="5s",
         show_default=True,
         help="How long a node may go unheard.",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matrix.cli.options import common as o
+from matrix.cli.options import values as v
 from matrix.cli.render.terminal import Row, line, show
 from matrix.formats.tables import aligned
 from matrix.formats.wording import measured, plural
@@ -18,7 +19,7 @@ def _parse_scale(text: str) -> float:
     return float(text)
 
 
-SCALE = o.Parsed("F", _parse_scale)
+SCALE = v.Parsed("F", _parse_scale)
 _WORKFLOW = re.compile(rb'"workflow"\s*:\s*\{')
 _TOML_TASK = re.compile(rb"^\W{0,3}\[\[task\]\]", re.MULTILINE)
 _HEAD_BYTES = 1 << 20

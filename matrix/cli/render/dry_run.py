@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from matrix.cli.options.job_spec import JobOptions
 from matrix.cli.render.terminal import say, show, write
-from matrix.client.files import FileChecker
+from matrix.client.files import StampCollector
 from matrix.client.history.samples import History
 from matrix.client.query.jobs import NoJobs, find_job
 from matrix.client.query.reader import Table
 from matrix.client.query.running import running_tasks
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.new_tasks import NewTasks, new_tasks
-from matrix.client.resume.plan import Plan, select_redo
+from matrix.client.resume.plan import ResumePlan, select_redo
 from matrix.client.resume.result import mention_doubts
 from matrix.client.session import Session
 from matrix.client.submit.after import with_parents_in_earlier
@@ -56,7 +56,7 @@ def dry_run(
         history = History(table, may_write=False) if ordering.may_go_by_history else None
         chunks = StartOrderPlanner(ordering, history, (), say).arrange(description.chunks)
         session = table if isinstance(table, Session) and table.has_our_format else None
-        files = FileChecker(directory, session)
+        files = StampCollector(directory, session)
         # Chunks in a list may have start orders and parents. Others are streamed.
         listed = list(chunks) if description.specs or isinstance(chunks, list) else None
         checked = partial(_checked, options, description, files)
@@ -72,7 +72,7 @@ def dry_run(
             deque(new.register(chunks), maxlen=0)
             earlier, redo = EarlierJobs(table, new, may_write=False), select_redo(new, options.redo)
             running = running_tasks(session) if session else {}
-            plan = Plan(table, directory, new, earlier, files, running, redo)
+            plan = ResumePlan(table, directory, new, earlier, files, running, redo)
             _summarise(plan, new.total)
             ordered = _in_start_order(specs, listed) if listed else None
             to_run = _to_run(new, plan.to_run(with_why=options.why), ordered)
@@ -81,14 +81,14 @@ def dry_run(
 
 
 def _checked(
-    options: JobOptions, description: JobDescription, files: FileChecker, chunks: Iterable[Chunk]
+    options: JobOptions, description: JobDescription, files: StampCollector, chunks: Iterable[Chunk]
 ) -> Iterable[Chunk]:
     if options.has_earlier_jobs:
         return chunks
     return with_inputs_checked(chunks, description.ordering.specs, description.requirements, files)
 
 
-def _summarise(plan: Plan, total: int) -> None:
+def _summarise(plan: ResumePlan, total: int) -> None:
     deque(plan.successes(), maxlen=0)
     say(f"{plan.done} already done, {total - plan.done} to run")
     if plan.adopted:

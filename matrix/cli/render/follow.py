@@ -18,7 +18,6 @@ from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.rows import task_row
 from matrix.client.query.time_left import TimeLeft
 from matrix.client.session import Session
-from matrix.client.stopping import nodes_of
 from matrix.client.waiting import session_of
 from matrix.cluster.diagnosis import Stopped
 from matrix.model.errors import ClusterError, OutOfTime
@@ -122,7 +121,7 @@ class JobMonitor:
             return False
         if session.pilot is None or session.eligibility.owner is None or session.owns is None:
             return False
-        self._own_nodes = nodes_of(session, session.pilot)
+        self._own_nodes = session.nodes_of(session.pilot)
         return node not in self._own_nodes
 
     def _print(self, task: TaskRecord) -> None:

@@ -1,10 +1,10 @@
 """What history knows a task by: its kind, its features, and its likeness to earlier runs."""
 
-import hashlib
 from collections.abc import Callable
 
 from msgspec import msgpack
 
+from matrix.client.hashes import blake2b
 from matrix.formats.words import programs_of
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.pattern import INDEX, Pattern, Placeholder
@@ -58,7 +58,7 @@ class KindNamer:
         spec = self.spec
         what = values[3:] if spec.python else (spec.command.line(index, values), values)
         described = msgpack.encode((what, features))
-        return int.from_bytes(hashlib.blake2b(described, digest_size=8).digest())
+        return int.from_bytes(blake2b(described, digest_size=8).digest())
 
 
 def call_features(row: list[bytes]) -> dict[str, float]:

@@ -6,7 +6,6 @@ reads the job's results, and if the job has ended, stores a sample of them in th
 clients would store the same sample.
 """
 
-import hashlib
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from matrix.client.hashes import blake2b
 from matrix.client.history.features import KindNamer, features_of, is_sized_by_history
 from matrix.client.query.reader import ChunkInputs, JobReader, Table, read_job
 from matrix.client.session import PendingAnswer, Session
@@ -162,7 +162,7 @@ class History:
 
 
 def _hash(kind: bytes) -> bytes:
-    return hashlib.blake2b(kind, digest_size=_KIND_BYTES).digest()
+    return blake2b(kind, digest_size=_KIND_BYTES).digest()
 
 
 def _surplus(entries: _Entries) -> Iterator[int]:

@@ -1,13 +1,13 @@
 """Listing a table's jobs, and finding the one that a user means."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import TypeVar
 
 from msgspec import msgpack
 
 from matrix.client.notices import log
-from matrix.client.query.read_ahead import ReadAhead, in_batches
+from matrix.client.query.read_ahead import ReadAhead, in_batches, scan_all
 from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.home import keys
 from matrix.model.errors import InputError
@@ -57,9 +57,11 @@ def all_jobs(table: Table) -> Iterator[JobReader]:
 
 
 def unfinished_jobs(table: Table) -> Iterator[JobReader]:
-    found = (table.scan(partition, keys.ACTIVE_JOBS) for partition in range(table.partitions))
-    jobs = sorted(keys.job_in(key) or 0 for items in found for key, _ in items)
-    return filter(None, read_jobs(table, jobs))
+    return filter(None, read_jobs(table, sorted(_unfinished_at(table, range(table.partitions)))))
+
+
+def _unfinished_at(table: Table, homes: Collection[int]) -> set[int]:
+    return {keys.job_in(key) or 0 for key, _ in scan_all(table, homes, keys.ACTIVE_JOBS)}
 
 
 def read_jobs(table: Table, jobs: Iterable[int]) -> Iterator[JobReader | None]:
@@ -127,8 +129,7 @@ def _candidates(table: Table, typed: str) -> Iterator[int]:
 def _unfinished_among(table: Table, jobs: set[int]) -> tuple[int, ...]:
     """But for those that a resumed job carries on. It asks once for each home, not for each job."""
     homes = {home_of(job, 0, table.partitions) for job in jobs}
-    active = {keys.job_in(key) for home in homes for key, _ in table.scan(home, keys.ACTIVE_JOBS)}
-    readers = (read_job(table, job) for job in sorted(jobs & active))
+    readers = (read_job(table, job) for job in sorted(jobs & _unfinished_at(table, homes)))
     return tuple(reader.id for reader in readers if reader and not reader.job.superseded)
 
 

@@ -3,7 +3,6 @@
 A stream begins in excerpts from its node, and goes on from the same byte in the attempt's record.
 """
 
-import bisect
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
@@ -14,6 +13,7 @@ from operator import attrgetter
 from matrix.client.query.follow import follow
 from matrix.client.query.live_output import OutputWatch
 from matrix.client.query.reader import JobReader, TaskRecord
+from matrix.client.query.selection import locate
 from matrix.client.session import Session
 from matrix.model.errors import InputError
 from matrix.model.live_output import ANSWER_BYTES, Descriptor, Excerpt, last_lines
@@ -184,7 +184,7 @@ class LiveLines(ABC):
         reader = self._reader
         # An executor's task may start before its job's home has heard of it.
         changes = follow(session, reader, "nothing")
-        while (place := _place_of(reader, index)) is None:
+        while (place := locate(reader, index)) is None:
             if next(changes, None) is None:
                 raise InputError(f"job {reader.id} has no task {index}")
         return reader.task(*place, self._state(place[0]), None)
@@ -229,11 +229,3 @@ class LiveLines(ABC):
         if unfinished := stream.cursor.unfinished:
             stream.cursor.unfinished = b""
             self._emit(stream.task, stream.number, stream.descriptor, unfinished)
-
-
-def _place_of(reader: JobReader, index: int) -> tuple[int, int] | None:
-    """A task's chunk and offset. It reads few chunks: an executor may have one for each task."""
-    chunks = reader.chunks()
-    after = bisect.bisect(chunks, index, key=lambda chunk: reader.inputs(chunk).indexes[0])
-    indexes = reader.inputs(chunks[after - 1]).indexes if after else []
-    return (chunks[after - 1], indexes.index(index)) if index in indexes else None

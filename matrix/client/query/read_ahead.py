@@ -4,7 +4,7 @@ A program may submit thousands of jobs, and tasks that submit tasks make a chunk
 two.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
@@ -14,7 +14,7 @@ from matrix.model.requests import Get, Request, Scan, home_of
 
 T = TypeVar("T")
 
-WINDOW_JOBS = 1024
+BATCH = 1024
 WINDOW_TASKS = 256
 """The chunks that are read together have at most so many tasks."""
 
@@ -42,9 +42,9 @@ class ReadAhead:
         return self._found[key] if key in self._found else self._table.get(partition, key)
 
 
-def in_batches(jobs: Iterable[T]) -> Iterator[list[T]]:
-    remaining = iter(jobs)
-    return iter(lambda: list(islice(remaining, WINDOW_JOBS)), [])
+def in_batches(items: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, BATCH)), [])
 
 
 @runtime_checkable
@@ -53,6 +53,22 @@ class RemoteTable(Protocol):
 
     def call_all(self, requests: Sequence[tuple[int, Request[Any]]]) -> list[Any] | None:
         """Each has its partition. None if the table is no longer that of a running cluster."""
+
+
+def ask_all(table: Table, requests: Sequence[tuple[int, Request[T]]]) -> Sequence[T | None]:
+    """The answers of a running cluster. Any other table gives None for each."""
+    return (isinstance(table, RemoteTable) and table.call_all(requests)) or [None] * len(requests)
+
+
+def scan_all(
+    table: Table, partitions: Collection[int], prefix: bytes
+) -> Iterator[tuple[bytes, bytes]]:
+    """A scan of each partition. A running cluster is asked for all the first pages at once."""
+    pages = ask_all(table, [(partition, Scan(prefix)) for partition in partitions])
+    for partition, page in zip(partitions, pages, strict=True):
+        yield from page.items if page else ()
+        if (rest := page.next if page else b"") is not None:
+            yield from table.scan(partition, prefix, rest)
 
 
 class StoredChunk(NamedTuple):

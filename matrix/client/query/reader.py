@@ -9,7 +9,14 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, msgpack
 
-from matrix.client.query.read_ahead import RemoteTable, StoredChunk, read_window, windows
+from matrix.client.query.read_ahead import (
+    RemoteTable,
+    StoredChunk,
+    ask_all,
+    in_batches,
+    read_window,
+    windows,
+)
 from matrix.client.query.read_ahead import Table as Table
 from matrix.home import keys
 from matrix.model.compression import inflated
@@ -17,7 +24,7 @@ from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS, FIRST_CHILD_CHUNK, Chunk, JobSpec, Limits, Parent
 from matrix.model.outcome import Reason
 from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Result, Summary
-from matrix.model.requests import home_of
+from matrix.model.requests import Get, home_of
 from matrix.model.states import State, StateCode
 
 T = TypeVar("T")
@@ -137,6 +144,11 @@ class JobReader:
         counts = self._appended[chunk]
         return Chunk([(counts.first, counts.first + counts.size, 1)])
 
+    def first_index(self, chunk: int) -> int:
+        """Of one of `chunks`, without reading that."""
+        is_open = self.job.open_in_epoch is not None
+        return self._appended[chunk].first if is_open else self.layout().starts[chunk]
+
     def specs(self) -> list[JobSpec]:
         """All the job's specs, starting with its own."""
         found = self._scan(0, keys.spec(self.id, 0)[:-4], b"")
@@ -191,6 +203,15 @@ class JobReader:
 
     def state(self, chunk: int) -> ChunkState:
         return self._load(chunk, keys.state(self.id, chunk), ChunkState)
+
+    def states(self, chunks: Iterable[int]) -> Iterator[ChunkState]:
+        """A running cluster is asked for many at once."""
+        table = self._table
+        for some in in_batches(chunks):
+            homes = ((home_of(self.id, chunk, table.partitions), chunk) for chunk in some)
+            requests = [(home, Get(keys.state(self.id, chunk))) for home, chunk in homes]
+            for chunk, stored in zip(some, ask_all(table, requests), strict=True):
+                yield _decoded(stored, ChunkState) if stored else self.state(chunk)
 
     def state_if_stored(self, chunk: int) -> ChunkState | None:
         return self._find(chunk, keys.state(self.id, chunk), ChunkState)

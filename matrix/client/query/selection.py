@@ -18,14 +18,18 @@ Selection = dict[int, list[int]]
 
 
 def select(
-    typed: str, chunks: Sequence[int], inputs: Callable[[int], Chunk], starts: Sequence[int] = ()
+    typed: str,
+    chunks: Sequence[int],
+    inputs: Callable[[int], Chunk],
+    first_index: Callable[[int], int] | None = None,
 ) -> Selection:
-    """A range may have gaps. `starts`, each chunk's first index, spares reading all of them.
+    """A range may have gaps. `first_index`, of a chunk, spares reading all of them.
 
     An index wins over a name that is a number, and a name over those that it matches as a glob.
     """
     spans = _spans(typed)
-    by_index = spans and _by_index(spans, _holding(spans, starts) if starts else chunks, inputs)
+    holding = _holding(spans, chunks, first_index) if first_index else chunks
+    by_index = spans and _by_index(spans, holding, inputs)
     found = by_index or _by_name(typed, chunks, inputs)
     if not (found or spans) and _INDEXES.fullmatch(typed):
         raise InputError(f"{typed} is not a list of indexes, such as 1,5-9.")
@@ -37,13 +41,8 @@ def select_in(reader: JobReader, typed: str, most: int | None = None) -> Selecti
     too_many = InputError(f"{typed!r} is more than {most or 0:,} tasks. Give fewer at a time.")
     if most is not None and sum(map(len, _spans(typed))) > most:
         raise too_many
-    chunks = reader.chunks()
-    if reader.job.open_in_epoch is None:
-        starts = reader.layout().starts
-        found = named = select(typed, chunks, lambda chunk: reader.inputs(chunk).chunk, starts)
-    else:  # Its tasks are known by their indexes alone.
-        named = select(typed, chunks, reader.appended_indexes)
-        found = _not_withdrawn(reader, named)
+    named = _named_in(reader, typed)
+    found = _not_withdrawn(reader, named) if reader.job.run else named
     if not found:
         shown = typed if typed.isdecimal() else repr(typed)
         why = " any more: a later run has replaced that call, or has not made it" if named else ""
@@ -61,10 +60,26 @@ def selected(reader: JobReader, selection: Selection) -> Iterator[TaskRecord]:
         yield from reader.tasks_at(chunk, state, results, selection[chunk])
 
 
+def locate(reader: JobReader, index: int) -> tuple[int, int] | None:
+    """A task's chunk and offset, even if it is withdrawn."""
+    found = _named_in(reader, str(index))
+    return next(((chunk, offsets[0]) for chunk, offsets in found.items()), None)
+
+
+def _named_in(reader: JobReader, typed: str) -> Selection:
+    def inputs(chunk: int) -> Chunk:
+        """The tasks of an open job are known by their indexes alone."""
+        is_open = reader.job.open_in_epoch is not None
+        return reader.appended_indexes(chunk) if is_open else reader.inputs(chunk).chunk
+
+    return select(typed, reader.chunks(), inputs, reader.first_index)
+
+
 def _not_withdrawn(reader: JobReader, selection: Selection) -> Selection:
-    found = {}
-    for chunk, state, _ in reader.read_chunks(list(selection)):
-        found[chunk] = [offset for offset in selection[chunk] if not state.is_withdrawn(offset)]
+    found = {
+        chunk: [offset for offset in offsets if not state.is_withdrawn(offset)]
+        for (chunk, offsets), state in zip(selection.items(), reader.states(selection), strict=True)
+    }
     return {chunk: offsets for chunk, offsets in found.items() if offsets}
 
 
@@ -76,12 +91,13 @@ def _spans(typed: str) -> list[range]:
     return []
 
 
-def _holding(spans: list[range], starts: Sequence[int]) -> list[int]:
+def _holding(
+    spans: list[range], chunks: Sequence[int], first_index: Callable[[int], int]
+) -> list[int]:
     found: set[int] = set()
     for span in spans:
-        found.update(
-            range(max(0, bisect.bisect(starts, span[0]) - 1), bisect.bisect(starts, span[-1]))
-        )
+        first, last = (bisect.bisect(chunks, one, key=first_index) for one in (span[0], span[-1]))
+        found.update(chunks[max(0, first - 1) : last])
     return sorted(found)
 
 

@@ -3,7 +3,6 @@
 from matrix.client.query.follow import is_paused
 from matrix.client.query.reader import read_job
 from matrix.client.session import Session
-from matrix.client.stopping import nodes_of
 from matrix.cluster.liveness import Patience
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.records import Job, ScriptRun
@@ -59,7 +58,7 @@ class PilotCheck:
         self._checked, self._patience = view, None
 
     def _on_own_gone(self, pilot: Pilot, view: View) -> None:
-        nodes = nodes_of(self._session, pilot)
+        nodes = self._session.nodes_of(pilot)
         has_left = any(gone.member.name in nodes and not gone.lost for gone in view.departed)
         # If they stopped as the last, a newcomer may have gone on and evicted them.
         is_cut_off = any(

@@ -2,18 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Self
 
 from matrix.client import access
 from matrix.client.query.allocations import coming_allocations, mention_waiting, recorded_policies
-from matrix.client.query.reader import Table
 from matrix.client.queue import policies
 from matrix.client.queue.agent import Agent
 from matrix.client.session import Session
 from matrix.client.startup import BRIEF
-from matrix.client.tables import open_table
+from matrix.client.tables import ReopeningTable, open_table
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
 from matrix.home.allocations.batch_jobs import can_afford_another
@@ -26,8 +24,8 @@ LOOK_S = 0.5
 """How often it looks for a new cluster."""
 
 
-class QueueWatch:
-    """A `Table`. With no cluster up it reads the stores, and starts no process that stays."""
+class QueueWatch(ReopeningTable):
+    """With no cluster up it reads the stores, and starts no process that stays."""
 
     def __init__(self, directory: Directory, owns: int | None = None) -> None:
         self.directory = directory
@@ -35,27 +33,8 @@ class QueueWatch:
         self._opened = ExitStack()
         self._listed_at = self._served_at = -math.inf
         self._has_told = False
-        self._open()
-        self.partitions = self.table.partitions
-
-    def get(self, partition: int, key: bytes) -> bytes | None:
-        while True:
-            try:
-                return self.table.get(partition, key)
-            except Stopped:
-                self._open()
-
-    def scan(
-        self, partition: int, prefix: bytes, start: bytes = b""
-    ) -> Iterator[tuple[bytes, bytes]]:
-        while True:
-            try:
-                for key, value in self.table.scan(partition, prefix, start):
-                    yield key, value
-                    start = key + b"\0"
-                return
-            except Stopped:
-                self._open()
+        self._reopen()
+        super().__init__(directory, self.table, self._opened)
 
     def poll_summary(self, job: int, version: int) -> Summary | None:
         """Raises Stopped if no cluster is up."""
@@ -66,7 +45,7 @@ class QueueWatch:
                     self._served_at = time.monotonic()
                 return self.table.poll_summary(job, version)
             except Stopped:
-                self._open()
+                self._reopen()
         raise Stopped(f"no cluster is up in {self.directory.path}")
 
     def await_cluster(self, until: float = math.inf) -> None:
@@ -76,7 +55,7 @@ class QueueWatch:
         """
         while not isinstance(self.table, Session) and time.monotonic() < until:
             if self.directory.newest() != self._epoch:
-                self._open()
+                self._reopen()
                 return
             if time.monotonic() - self._listed_at >= LIST_S:
                 self._check_policies()
@@ -84,17 +63,17 @@ class QueueWatch:
             else:
                 time.sleep(LOOK_S)
 
-    def _open(self) -> None:
+    def _reopen(self) -> None:
         self._opened.close()
         self._epoch = self.directory.newest()  # First, so that no later one goes unnoticed.
-        self.table: Table = self._opened.enter_context(open_table(self.directory))
+        self.table = self._opened.enter_context(open_table(self.directory))
         if isinstance(self.table, Session):
             self._agent, self._has_told = Agent(self.table), False
             if self._owns is not None:
                 try:
                     self.table.announce_presence(self._owns)
                 except Stopped:
-                    self._open()
+                    self._reopen()
 
     def _check_policies(self) -> None:
         found = policies.current(self.table, self.directory)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from matrix.client.queue.agent import Agent
 from matrix.client.session import Session
-from matrix.client.stopping import await_departure, nodes_of, retire
+from matrix.client.stopping import await_departure, retire
 from matrix.cluster.diagnosis import with_logged_errors
 from matrix.cluster.liveness import Patience
 from matrix.model.errors import ClusterError
@@ -19,7 +19,7 @@ class Shift:
         assert session.pilot is not None
         self._session = session
         self._pilot = session.pilot
-        self.nodes = nodes_of(session, self._pilot)
+        self.nodes = session.nodes_of(self._pilot)
         self.has_work = True
         """Some job is unfinished, as last heard."""
         self._heard_at = -math.inf
@@ -44,7 +44,7 @@ class Shift:
                     if lost.has_run_out():
                         raise ClusterError(with_logged_errors("its nodes are lost.", session.epoch))
                 session.pause(agent.period_s)
-                session.get(0, b"")  # An answer brings the latest view with it.
+                session.refresh_view()
             await_departure(session, self._pilot)
         except ClusterError:
             if not self._has_stopped_cleanly():

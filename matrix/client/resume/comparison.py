@@ -2,7 +2,7 @@
 
 import os
 
-from matrix.client.submit.identity import Identifier, Key
+from matrix.client.submit.identity import Identifier, TaskKey
 from matrix.model.job import JobSpec
 from matrix.model.pattern import INDEX, Pattern
 from matrix.model.records import Job, Lineage
@@ -16,7 +16,9 @@ class Comparison:
         # A value that a task never sees still tells it from the others, unless it is in a sheet.
         self._ignored = None if self.is_sheet or lineage.workflow else resource_columns - used
 
-    def key(self, identifier: Identifier, index: int, values: list[bytes], name: str | None) -> Key:
+    def key(
+        self, identifier: Identifier, index: int, values: list[bytes], name: str | None
+    ) -> TaskKey:
         """Of a task of any job."""
         return identifier.key(index, values, self._ignored, name)
 

@@ -7,14 +7,14 @@ from functools import lru_cache, partial
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.client.files import FileChecker
+from matrix.client.files import StampCollector
 from matrix.client.query.jobs import is_uncommitted
 from matrix.client.query.output import FILES_REMEMBERED, files_of, link_output
 from matrix.client.query.reader import JobReader, read_job
 from matrix.client.query.selection import Selection
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.new_tasks import NewTasks
-from matrix.client.resume.plan import Plan, select_redo
+from matrix.client.resume.plan import ResumePlan, select_redo
 from matrix.client.resume.result import ResumeResult
 from matrix.client.resume.stranded import find_stranded, has_losses
 from matrix.client.resume.supersede import cancel_all_but, supersede
@@ -55,7 +55,7 @@ def inherit(
     session: Session,
     new: NewTasks,
     upload: Upload,
-    files: FileChecker,
+    files: StampCollector,
     redo: Sequence[str] = (),
     *,
     may_share: bool = False,
@@ -88,7 +88,7 @@ def inherit(
     }
     earlier.settle(one.id for one in unsettled if not spared.get(one.id))
     running = {task: attempt for some in spared.values() for task, attempt in some.items()}
-    plan = Plan(session, session.directory, new, earlier, files, running, to_redo)
+    plan = ResumePlan(session, session.directory, new, earlier, files, running, to_redo)
     _record(session, upload, plan)
     adopted = {(one.job, one.chunk, one.offset) for one in plan.adopted.values()}
     for job, some in spared.items():
@@ -162,7 +162,7 @@ def _refuse_owned(session: Session, unfinished: set[int]) -> None:
         time.sleep(_POLL_S)
 
 
-def _record(session: Session, upload: Upload, plan: Plan) -> None:
+def _record(session: Session, upload: Upload, plan: ResumePlan) -> None:
     """Records the successes as the new job's results."""
     buffered: dict[int, list[Result]] = {}
     link = lru_cache(FILES_REMEMBERED)(partial(link_output, session.directory, upload.job))

@@ -20,7 +20,7 @@ from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.running import RunningTasks
 from matrix.client.resume.new_tasks import Files, NewTasks, Unmatched
 from matrix.client.resume.runs import Origin, Run, origin_of, origins_in, streams_of
-from matrix.client.submit.identity import SCRIPT, Identifier, Key
+from matrix.client.submit.identity import SCRIPT, Identifier, TaskKey
 from matrix.cluster.directory import Directory
 from matrix.model.job import CHUNK_TASKS, Adopted
 from matrix.model.outcome import FileStamps
@@ -43,7 +43,7 @@ class _Unfinished(Struct, frozen=True, array_like=True):
 class _Earlier(Struct, frozen=True, array_like=True):
     """A task of the job that is being read. It has either `run` or `unfinished`."""
 
-    key: Key
+    key: TaskKey
     label: bytes
     name: str | None
     """None unless it is from a version of the same workflow."""
@@ -269,7 +269,7 @@ class Matcher:
         self._database.executemany("INSERT OR IGNORE INTO versions VALUES (?, ?)", roles)
         self._has_versions |= bool(roles)
 
-    def _other_version(self, key: Key, *names: str | None) -> str | None:
+    def _other_version(self, key: TaskKey, *names: str | None) -> str | None:
         """Says so, if one of the jobs read so far has run something else in this task's role."""
         roles = [key.without_variables] * bool(key.variables) + [n.encode() for n in names if n]
         query = "SELECT why FROM versions WHERE role = ?"

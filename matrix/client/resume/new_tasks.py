@@ -15,7 +15,7 @@ from msgspec import msgpack
 
 from matrix.client.resume.comparison import Comparison
 from matrix.client.resume.runs import Run
-from matrix.client.submit.identity import Identifier, Key, identities_with, mark_of
+from matrix.client.submit.identity import Identifier, TaskKey, identities_with, mark_of
 from matrix.client.submit.outline import Outliner, template_in_common
 from matrix.formats.scratch import scratch_database
 from matrix.model.job import CHUNK_TASKS, Chunk, JobSpec
@@ -145,7 +145,7 @@ class NewTasks:
     def chunks(self) -> Iterator[Chunk]:
         return map(self.chunk, range(self.chunk_count))
 
-    def key_at(self, position: int) -> Key:
+    def key_at(self, position: int) -> TaskKey:
         chunk, offset = self.chunk(position // CHUNK_TASKS), position % CHUNK_TASKS
         index = self._indexes(position // CHUNK_TASKS)[offset]
         identifier, name = self._identifiers(chunk.spec_id_at(offset)), self.name_at(position)

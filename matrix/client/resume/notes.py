@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from functools import cache
 
-from matrix.client.files import FileChecker
+from matrix.client.files import StampCollector
 from matrix.client.query.reader import JobReader
 from matrix.client.resume.new_tasks import NewTasks
 from matrix.client.resume.runs import Run, streams_of
@@ -78,7 +78,7 @@ class Notes:
             for what, how in differences.items():
                 self._differences.setdefault(what, _Difference(how)).add(index)
 
-    def look_for_dropped(self, dropped: Set[bytes], files: FileChecker) -> None:
+    def look_for_dropped(self, dropped: Set[bytes], files: StampCollector) -> None:
         """`dropped` are outputs of earlier versions. They stay, so a glob may read them."""
         inputs: dict[bytes, int] = {}
         left = {absolute(self._new.specs[0].directory, path): path for path in dropped}

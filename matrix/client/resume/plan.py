@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from matrix.client.files import FileChecker
+from matrix.client.files import StampCollector
 from matrix.client.query.reader import Table
 from matrix.client.query.running import RunningTasks
 from matrix.client.query.selection import Selection, select
@@ -31,7 +31,7 @@ def select_redo(new: NewTasks, typed: Sequence[str]) -> Selection:
     return {chunk: sorted(found[chunk]) for chunk in sorted(found)}
 
 
-class Plan:
+class ResumePlan:
     """Its counts and notes are complete once `successes` has been read to its end."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Plan:
         directory: Directory,
         new: NewTasks,
         earlier: EarlierJobs,
-        files: FileChecker,
+        files: StampCollector,
         running: RunningTasks,
         redo: Selection,
     ) -> None:

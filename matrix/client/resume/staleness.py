@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from matrix.client.files import CHUNKS_AT_ONCE, Answers, FileChecker, Queries
+from matrix.client.files import CHUNKS_AT_ONCE, Answers, Queries, StampCollector
 from matrix.client.resume.new_tasks import NewTasks
 from matrix.client.resume.notes import Notes
 from matrix.client.resume.runs import Origin, Run
@@ -39,7 +39,7 @@ class Judge:
     def __init__(
         self,
         new: NewTasks,
-        files: FileChecker,
+        files: StampCollector,
         upstream: Upstream,
         notes: Notes,
         overwritten: Callable[[int, bytes], str | None],

@@ -94,10 +94,10 @@ def submit_described(
         lineage = replace(lineage, generations=generations_of(session, spec.after_any))
     all_specs = [spec, *description.ordering.specs[1:]]
     if earlier.resume or any(one.inputs for one in all_specs):
-        from matrix.client.files import FileChecker
+        from matrix.client.files import StampCollector
         from matrix.client.submit.inputs import with_inputs_checked
 
-        files = FileChecker(session.directory, session)
+        files = StampCollector(session.directory, session)
         chunks = with_inputs_checked(chunks, all_specs, description.requirements, files)
     resumed = ResumeResult()
     if not earlier.resume:

@@ -1,6 +1,5 @@
 """What makes a task the same as one of another job, whatever their positions and resources."""
 
-import hashlib
 import os
 import re
 import zlib
@@ -9,15 +8,17 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
+from matrix.client.hashes import blake2b
 from matrix.model.job import JobSpec
 from matrix.model.script import ARRAY_SHAPE, BatchScript
 
-_VARIABLE = re.compile(rb"\$\{?[#!]?([A-Za-z_]\w*)")
-_FROM_ARITHMETIC = re.compile(rb"\(\((.*)")
+# Most commands name no variable, so `re` compiles these only when it is first given them.
+_VARIABLE = rb"\$\{?[#!]?([A-Za-z_]\w*)"
+_FROM_ARITHMETIC = rb"\(\((.*)"
 """The rest of the line. To look here for the last `))` too would start again at every `((`."""
-_NAME = re.compile(rb"[A-Za-z_]\w*")
-_FUNCTION = re.compile(rb"BASH_FUNC_(.+)(?:%%|\(\))")
-_OF_ALLOCATION = re.compile(
+_NAME = rb"[A-Za-z_]\w*"
+_FUNCTION = rb"BASH_FUNC_(.+)(?:%%|\(\))"
+_OF_ALLOCATION = (
     rb"(?:SLURMD?|SBATCH|SRUN|PBS|SSH|XDG|PMIX?|OMPI|BASH)_.*|.*_VISIBLE_DEVICES"
     rb"|MATRIX_(?:DIR|NODE|JOB|TASK|ATTEMPT|CPUS|MARK)|(?:LD_LIBRARY_|MODULE|MAN)?PATH"
     rb"|TMPDIR|HOSTNAME|PWD|OLDPWD|SHLVL|DISPLAY|NCPUS|OMP_NUM_THREADS|_"
@@ -31,7 +32,7 @@ SCRIPT = b"#!"
 Variables = list[tuple[bytes, bytes | None]]
 
 
-class Key(NamedTuple):
+class TaskKey(NamedTuple):
     identity: bytes
     """A hash. It begins with the task's mark."""
     variables: Variables
@@ -40,12 +41,13 @@ class Key(NamedTuple):
     """What the identity would be without them."""
 
 
-class Environment:
+class SubmitterVariables:
     """The submitter's variables and exported functions, as far as a command depends on them."""
 
     def __init__(self, spec: JobSpec) -> None:
         self._variables, self._own = spec.environment, spec.env
-        found = filter(None, map(_FUNCTION.fullmatch, spec.environment))
+        exported = (name for name in spec.environment if name.startswith(b"BASH_FUNC_"))
+        found = filter(None, (re.fullmatch(_FUNCTION, name) for name in exported))
         self._functions = {one[1]: one[0] for one in found if one[1] not in _OF_SITE}
         names = b"|".join(map(re.escape, self._functions))
         self._call = re.compile(rb"(?<![\w./-])(?:%b)(?![\w./-])" % names) if names else None
@@ -62,7 +64,7 @@ class Environment:
         text = without_directives(script.text)
         shape = [script.variables.get(name) for name in ARRAY_SHAPE if name in text]
         described = msgpack.encode((text, shape, self._find(text)))
-        return hashlib.blake2b(described, digest_size=16).digest()
+        return blake2b(described, digest_size=16).digest()
 
     def _find(self, text: bytes) -> Variables:
         if not (self._call or b"$" in text or b"((" in text):
@@ -79,10 +81,12 @@ class Environment:
         return sorted(found.items())
 
     def _names(self, text: bytes) -> Iterator[bytes]:
-        names = _VARIABLE.findall(text)
-        for rest in _FROM_ARITHMETIC.findall(text):
-            names += _NAME.findall(rest.rpartition(b"))")[0])
-        return (one for one in names if one not in self._own and not _OF_ALLOCATION.fullmatch(one))
+        names = re.findall(_VARIABLE, text)
+        for rest in re.findall(_FROM_ARITHMETIC, text):
+            names += re.findall(_NAME, rest.rpartition(b"))")[0])
+        return (
+            one for one in names if one not in self._own and not re.fullmatch(_OF_ALLOCATION, one)
+        )
 
     def _value(self, name: bytes) -> bytes | None:
         """In a path, as of a scratch directory, TMPDIR and the job's id are left out."""
@@ -103,12 +107,12 @@ class Identifier:
         """`directory` is where the spec's own is now, if the project has moved."""
         self._spec = spec
         self._directory = directory or spec.directory
-        self._environment = Environment(spec)
+        self._environment = SubmitterVariables(spec)
         self._env = sorted(spec.env.items())
 
     def key(
         self, index: int, values: list[bytes], ignored: frozenset[int] | None, name: str | None
-    ) -> Key:
+    ) -> TaskKey:
         """The task's values count, other than the `ignored` columns. With None, no value does."""
         line, essence = self._essence(index, values)
         mark = zlib.crc32(essence).to_bytes(4)
@@ -118,11 +122,11 @@ class Identifier:
             )
             # A workflow's task is like a line of --file, which is its own value.
             essence += msgpack.encode([line] if name else counted)
-        base = mark + hashlib.blake2b(essence, digest_size=16).digest()
+        base = mark + blake2b(essence, digest_size=16).digest()
         if not (variables := self._environment.named_in(line)):
-            return Key(base, variables, base)
-        whole = hashlib.blake2b(essence + msgpack.encode(variables), digest_size=16)
-        return Key(mark + whole.digest(), variables, base)
+            return TaskKey(base, variables, base)
+        whole = blake2b(essence + msgpack.encode(variables), digest_size=16)
+        return TaskKey(mark + whole.digest(), variables, base)
 
     def mark(self, index: int, values: list[bytes]) -> int:
         """A short hash, of only what counts whatever job the task is compared with."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from matrix.client.files import CHUNKS_AT_ONCE, FileChecker, Queries
+from matrix.client.files import CHUNKS_AT_ONCE, Queries, StampCollector
 from matrix.client.submit.description import Requirements
 from matrix.model.errors import InputError
 from matrix.model.job import Chunk, JobSpec
@@ -19,7 +19,7 @@ def with_inputs_checked(
     chunks: Iterable[Chunk],
     specs: Sequence[JobSpec],
     requirements: Requirements,
-    files: FileChecker,
+    files: StampCollector,
 ) -> Iterator[Chunk]:
     if not any(spec.inputs for spec in specs) or specs[0].earlier_jobs:
         yield from chunks  # An earlier job may make them. Each task looks as it starts.

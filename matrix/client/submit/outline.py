@@ -1,6 +1,5 @@
 """Makes a job's outline, from which other clients can tell that they need not read the job."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -8,8 +7,9 @@ from itertools import chain, takewhile
 
 from msgspec import msgpack
 
+from matrix.client.hashes import blake2b
 from matrix.client.query.reader import JobReader
-from matrix.client.submit.identity import Environment, Identifier
+from matrix.client.submit.identity import Identifier, SubmitterVariables
 from matrix.model.command import Command, Pattern
 from matrix.model.job import Chunk, JobSpec
 from matrix.model.quoting import quote
@@ -39,8 +39,8 @@ class Outliner:
         self._tasks = 0
         self._marks: set[int] = set()
         self._identifier = cache(lambda spec_id: Identifier(specs[spec_id]))
-        self._environment = Environment(specs[0])
-        self._digest = hashlib.blake2b(digest_size=16)
+        self._environment = SubmitterVariables(specs[0])
+        self._digest = blake2b(digest_size=16)
         self._add_to_digest([(spec.directory, spec.command, spec.cwd, spec.env) for spec in specs])
         self._add_variables(text for spec in specs for text in _texts(spec.command))
 

@@ -16,6 +16,7 @@ from bench.arrays import (
 from bench.auto_memory import auto_memory, auto_memory_uniform
 from bench.campaigns import differing, stale
 from bench.client import client
+from bench.commands import commands
 from bench.comparisons import balance, one, spawn, wide
 from bench.costs import costs, predicted
 from bench.durable import durable, nested
@@ -46,7 +47,7 @@ from bench.watching import tail
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(spawn, functions, one, balance, wide, table, engines, release),
+        *(spawn, functions, one, balance, wide, table, engines, release, commands),
         *(array_chain, array_tree, dask_array, dask_shuffle, dask_tiny, grid_search),
         *(unasked, disk, disk_tenfold),
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),

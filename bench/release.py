@@ -1,46 +1,28 @@
 """This tree against the released commit, on MATRIX's part of `spawn`, `functions` and `wide`."""
 
-import compileall
 import json
-import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import matrix
 from bench.functions import CALLS, map_rate, round_trip_ms, submit_rate
-from bench.harness import report, spawn_rate, up, wide_rate
+from bench.harness import spawn_rate, up, wide_rate
+from bench.trees import THIS_TREE, environment_of, released_tree, take_turns
 
-RELEASED = "f3bd066"
 ROUNDS = 20
 """Even, as each side goes first in half of them."""
-_ROOT = Path(__file__).parents[1]
 
 
 def release() -> None:
     """MATRIX's part of `spawn`, `functions` and `wide`, taking turns with the released commit."""
-    with tempfile.TemporaryDirectory() as released:
-        archive = ["git", "archive", RELEASED, "matrix", "novht", "zht"]
-        files = subprocess.check_output(archive, cwd=_ROOT)
-        subprocess.run(["tar", "-xC", released], input=files, check=True)
-        compileall.compile_dir(released, quiet=1)
-        rounds: dict[str, list[dict[str, float]]] = {released: [], str(_ROOT): []}
-        for number in range(ROUNDS):
-            for tree in reversed(rounds) if number % 2 else rounds:
-                rounds[tree].append(_measure_in(tree))
-    theirs, ours = rounds.values()
-    for what in ours[0]:
-        report(f"{what}, released", [one[what] for one in theirs])
-        ratios = [new[what] / old[what] for old, new in zip(theirs, ours, strict=True)]
-        report("  this tree over that", ratios)
+    with released_tree() as released:
+        take_turns(released, _measure_in, ROUNDS)
 
 
-def _measure_in(tree: str) -> dict[str, float]:
-    """Daemons, launchers and workers inherit the path, so all run that tree's code."""
-    env = os.environ | {"PYTHONPATH": f"{tree}{os.pathsep}{_ROOT}"}
-    command = [sys.executable, "-P", "-m", "bench.release", tree]
-    return json.loads(subprocess.check_output(command, env=env))
+def _measure_in(tree: Path) -> dict[str, float]:
+    command = [sys.executable, "-P", "-m", "bench.release", str(tree)]
+    return json.loads(subprocess.check_output(command, env=environment_of(tree, THIS_TREE)))
 
 
 def _measure() -> dict[str, float]:

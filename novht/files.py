@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -48,6 +47,8 @@ def sync(path: Path) -> None:
 
 
 def copy(source: Path, target: Path) -> None:
+    import shutil
+
     sync(shutil.copyfile(source, target))
 
 

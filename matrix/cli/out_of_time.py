@@ -4,10 +4,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from matrix.client import shutdown
 from matrix.client.query.walltime import ALLOCATION_ENDING, HOW_TO_CONTINUE, advised
 from matrix.client.session import Session
-from matrix.client.stopping import retire
 from matrix.cluster.batch.detect import allocation_name
 from matrix.model.errors import ClusterError, OutOfTime
 from matrix.model.node_requests import GetStatus
@@ -68,12 +66,14 @@ def _stop_if_unused(session: Session) -> None:
     """
     if (pilot := session.pilot) is None or not pilot.is_temporary:
         return
+    from matrix.client import shutdown, stopping
+
     with suppress(ClusterError):
         nodes = session.nodes_of(pilot) & session.view.by_name.keys()
         statuses = session.ask_nodes(GetStatus(), nodes=nodes).values()
         if {run.job for status in statuses for run in status.running} <= {session.owns}:
             if session.has_our_format:
-                retire(session, pilot)
+                stopping.retire(session, pilot)
             else:
                 session.epoch.mark_cut_off()
                 shutdown.stop(session.directory)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from matrix.cli.render.follow import cancel_on_interrupt
+from matrix.cli.interrupt import cancel_on_interrupt
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import say
 from matrix.cli.temporary import connect_or_start, mention_paused

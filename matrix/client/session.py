@@ -17,7 +17,6 @@ from matrix.client.notices import Notices
 from matrix.cluster.diagnosis import Diagnosis, SharedDiagnosis, Stopped
 from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import Patience
-from matrix.cluster.recovery.private_parts import fetch_private_parts
 from matrix.daemon.epoch import FORMAT, Epoch
 from matrix.daemon.files import allow_descriptors
 from matrix.model import requests as r
@@ -298,6 +297,8 @@ class Session:
 
     def give_up(self) -> NoReturn:
         """Raise the error for a cluster that has not answered for `patience_s`."""
+        from matrix.cluster.recovery.private_parts import fetch_private_parts
+
         # A node with a private part writes nothing to the cluster directory when it stops.
         fetch_private_parts(self.epoch)
         self._check_directory()

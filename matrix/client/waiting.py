@@ -7,9 +7,8 @@ from matrix.client.query.follow import refuse_paused
 from matrix.client.query.reader import JobReader, Table
 from matrix.client.query.walltime import script_of
 from matrix.client.session import Session
-from matrix.client.tables import open_table
+from matrix.client.tables import ReopeningTable, open_table
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.model.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -24,9 +23,14 @@ def open_to_wait(directory: Directory) -> AbstractContextManager[Table]:
     return QueueWatch(directory)
 
 
+def can_wait_in(table: Table) -> bool:
+    """The stores of a stopped cluster never change. `table` is from `open_to_wait`."""
+    return isinstance(table, Session | ReopeningTable)
+
+
 def source_to_wait_in(table: Table, unfinished: JobReader) -> "Session | QueueWatch":
     """`table` is from `open_to_wait`. Raises if nothing would ever finish the job."""
-    if isinstance(table, Snapshot):
+    if not can_wait_in(table):
         how = "`matrix work` or a policy" if unfinished.job.eligibility.is_queued else "`matrix up`"
         also = f", as does another run of {script_of(run)}" if (run := unfinished.job.run) else ""
         raise ClusterError(

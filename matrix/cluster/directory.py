@@ -14,9 +14,7 @@ reserve           empty space, which `matrix forget` and `matrix cancel` use on 
 import contextlib
 import errno
 import os
-import shutil
 import stat
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -142,6 +140,9 @@ class Directory:
 
     def create_epoch(self, after: Epoch | None) -> Epoch | None:
         """Make the epoch that follows `after`. None if another process has made it first."""
+        import shutil
+        import tempfile
+
         epochs = self.path / "epochs"
         epoch = Epoch(epochs / str(after.number + 1 if after else 1))
         # It appears with our heartbeat in it, so nobody can take it for one that has stopped.
@@ -173,11 +174,15 @@ class Directory:
 
     def sweep_values(self, ours: Epoch, jobs: set[int]) -> None:
         """Delete the value files of jobs whose executors ended with their clusters."""
+        import shutil
+
         if jobs and not ours.is_superseded():  # Otherwise some may be a later epoch's.
             for job in jobs:
                 shutil.rmtree(self.values(job), ignore_errors=True)
 
     def sweep_events(self, ours: Epoch) -> None:
+        import shutil
+
         if ours.number <= EVENT_EPOCHS:
             return
         for number in epochs_with_events(self.path):
@@ -187,6 +192,8 @@ class Directory:
 
 def _discard(path: Path) -> None:
     """Renamed first, so that nobody takes half an epoch for a whole one."""
+    import shutil
+
     discarded = path.with_name(_DISCARDED + os.urandom(4).hex())
     with contextlib.suppress(FileNotFoundError):
         path.rename(discarded)

@@ -7,7 +7,6 @@ while it has no fresh lease, so its silence shows nothing unless the voters are 
 
 import time
 
-from matrix.cluster.recovery.private_parts import fetch_private_parts
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.heartbeat import Heartbeat
 from zht.effects import Timing
@@ -46,6 +45,8 @@ def stays_silent(epoch: Epoch, seen: Heartbeats, *, accept_loss: bool = False) -
 
     For a node with a private part it takes an ssh fetch, which also brings the node's files back.
     """
+    from matrix.cluster.recovery.private_parts import fetch_private_parts
+
     shared = _in_shared_directory(seen)
     if any(heartbeat.is_local for heartbeat in shared.values()):
         return False

@@ -1,13 +1,11 @@
 """From a command line to a job's command and tasks."""
 
-import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 from msgspec import Struct
 
-from matrix.formats.arrays import parse_array
 from matrix.formats.checks import checked
 from matrix.formats.chunking import chunk_indexes, chunk_rows, read_ahead
 from matrix.formats.commands import compile_command, values_as_commands
@@ -154,6 +152,8 @@ def _open(
     sources: Sources, lists: list[ValueList], stdin: BinaryIO | None, say: Say, *, has_command: bool
 ) -> _Tasks:
     if sources.array is not None:
+        from matrix.formats.arrays import parse_array
+
         array = parse_array(sources.array)
         chunks = chunk_indexes(array.spans)
         return _Tasks(sources.array, Columns(1), chunks, max_running=array.max_running)
@@ -179,6 +179,8 @@ def _list_files(where: str) -> list[bytes]:
 
     They are sorted by their bytes, whatever the locale.
     """
+    import glob
+
     path = os.fsencode(where)
     try:
         if os.path.isfile(path):

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from matrix.formats.units import parse_cpus, parse_duration, parse_gpu_amount, parse_size, ranks_on
 from matrix.model.errors import InputError
-from matrix.model.job import Destination, JobSpec, checked_kind
-from matrix.model.paths import MAX_PATHS
+from matrix.model.job import MAX_PATHS, Destination, JobSpec, checked_kind
 from matrix.model.pattern import INDEX, Pattern, Placeholder
 from matrix.model.resources import CORES, GPUS, MEMORY, Amount, Demand, Launch, is_auto
 

@@ -234,6 +234,8 @@ CHUNK_TASKS = 1024
 CHUNK_BYTES = 256 * 1024
 """A chunk closes once its values reach this size."""
 MAX_TASKS = 100_000_000
+MAX_PATHS = 4096
+"""Inputs of one task, and outputs. Their stamps are part of its result."""
 IDENTITY_BYTES = 38
 """What `Chunk.identities` has for each call."""
 MAX_DEPTH = 32

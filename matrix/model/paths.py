@@ -11,8 +11,6 @@ from msgspec import Struct
 from matrix.model.pattern import Pattern
 from matrix.model.quoting import WILDCARD, inside_glob
 
-MAX_PATHS = 4096
-"""Inputs of one task, and outputs. Their stamps are part of its result."""
 _UNTIDY = re.compile(rb"\./|/(?:[/.]|\Z)")
 _ESCAPED = re.compile(rb"\[([*?[])\]")
 _escaped = lru_cache(maxsize=16)(inside_glob)

@@ -10,13 +10,14 @@ from pathlib import Path
 import click
 from msgspec.structs import asdict, replace
 
+from matrix.cli.interrupt import cancel_on_interrupt
 from matrix.cli.options import common as o
 from matrix.cli.options import values as v
 from matrix.cli.options import workload_files
 from matrix.cli.options.shape import (
     shape_options,
 )
-from matrix.cli.render.follow import JobMonitor, cancel_on_interrupt
+from matrix.cli.render.follow import JobMonitor
 from matrix.cli.render.summary import print_summary
 from matrix.cli.render.terminal import say, show
 from matrix.cli.temporary import connect_or_start, mention_paused

@@ -17,10 +17,9 @@ from matrix.client.query.rows import job_row
 from matrix.client.query.walltime import ALLOCATION_ENDING, advised, how_to_continue
 from matrix.client.session import Session
 from matrix.client.tables import current_summary, open_job
-from matrix.client.waiting import open_to_wait, source_to_wait_in
+from matrix.client.waiting import can_wait_in, open_to_wait, source_to_wait_in
 from matrix.cluster.batch.detect import allocation_name
 from matrix.cluster.directory import Directory
-from matrix.cluster.recovery.snapshot import Snapshot
 from matrix.model.errors import ClusterError, InputError, OutOfTime
 
 
@@ -60,7 +59,7 @@ def _wait(
         advice = how_to_continue(reader.job)
         if reader.job.overrides.is_left_over:
             raise unfilled(reader.job, summary)
-        if isinstance(table, Snapshot) and _allocation_has_run_out(directory):
+        if not can_wait_in(table) and _allocation_has_run_out(directory):
             raise OutOfTime(advised(ALLOCATION_ENDING, advice))
         source = source_to_wait_in(table, reader)
         with out_of_time_on_stop(source, advice) if isinstance(source, Session) else nullcontext():

@@ -11,7 +11,6 @@ from matrix.cli.options.fill import fill_option
 from matrix.cli.options.shape import (
     ranks_options,
 )
-from matrix.formats.units import parse_cpus
 from matrix.model.errors import InputError
 from matrix.model.job import Distribution, Order, checked_kind
 
@@ -89,8 +88,7 @@ job_options = o.options(
     click.option(
         "-c",
         "--cpus",
-        type=ByRow(v.Parsed("N", parse_cpus)),
-        default="1",
+        type=ByRow(v.CPUS),
         metavar="N|MIN-MAX",
         help="Cores on one node, per rank; of a range, MATRIX chooses.",
     ),
@@ -105,19 +103,12 @@ job_options = o.options(
     click.option(
         "--gpus",
         type=ByRow(v.GPU_AMOUNT),
-        default=0,
         metavar="N",
         help="GPUs per node, or a share of one, as in 0.25.",
     ),
     click.option("--resource", type=v.RESOURCE, multiple=True, help="A named resource, per node."),
     click.option("--timeout", type=ByRow(v.POSITIVE_DURATION), help="Per attempt, as in 90s."),
-    click.option(
-        "--grace",
-        type=v.DURATION,
-        default="10s",
-        show_default=True,
-        help="Between SIGTERM and SIGKILL.",
-    ),
+    click.option("--grace", type=v.DURATION, help="Between SIGTERM and SIGKILL.  [default: 10s]"),
     click.option("--retries", type=v.COUNT, default=0, metavar="N", help="Extra attempts."),
     click.option("--restartable", is_flag=True, help="Start however little time the node has."),
     fill_option,

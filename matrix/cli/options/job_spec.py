@@ -3,11 +3,9 @@
 import math
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from fractions import Fraction
 from itertools import takewhile
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import click
 from msgspec import Struct
@@ -27,16 +25,27 @@ from matrix.formats.collisions import distinct_outputs
 from matrix.formats.lists import SEPARATORS
 from matrix.formats.placeholders import as_glob
 from matrix.formats.sources import Sources, read_work
-from matrix.formats.units import ranks_on
 from matrix.formats.words import starts_mpi
 from matrix.model.command import Command, Pattern
 from matrix.model.errors import InputError
-from matrix.model.job import Chunk, Destination, Distribution, JobSpec, Order, unfit_as_name
-from matrix.model.paths import MAX_PATHS
+from matrix.model.job import (
+    MAX_PATHS,
+    Chunk,
+    Destination,
+    Distribution,
+    JobSpec,
+    Order,
+    unfit_as_name,
+)
+from matrix.model.quoting import quote
 from matrix.model.resources import Amount, Demand, Launch, Memory
 
+if TYPE_CHECKING:
+    from fractions import Fraction
+
 MAX_FEATURES = 8
-_UNSET = {"cpus": (1, None), "gpus": 0}
+_UNSET = {"cpus": (1, None), "gpus": 0, "grace": 10.0}
+"""The values of options that are not given. Click would have to parse a default."""
 _FEATURE_NAME = re.compile(r"[\w.-]{1,40}")
 
 
@@ -65,7 +74,7 @@ class JobOptions(Struct, frozen=True):
     ranks_per_node: int | None
     nodes: int | None
     mem: Memory | None
-    gpus: int | Fraction
+    gpus: "int | Fraction"
     resource: tuple[tuple[str, int], ...]
     timeout: float | None
     grace: float
@@ -98,7 +107,8 @@ class JobOptions(Struct, frozen=True):
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
         by_row = {key: one.text for key, one in given.items() if isinstance(one, Unfilled)}
-        settings: dict[str, Any] = {**given, **{key: _UNSET.get(key) for key in by_row}}
+        unset = {key: _UNSET.get(key) for key in given if given[key] is None or key in by_row}
+        settings: dict[str, Any] = {**given, **unset}
         options = cls(**settings, by_row=by_row)
         if options.script is not None and options.workflow is not None:
             raise InputError("--script and --workflow both say what to run. Use one of them.")
@@ -153,7 +163,7 @@ class JobOptions(Struct, frozen=True):
             say=say,
         )
         validation.check_header(work.columns, [*self.words, *patterns])
-        is_mpi = starts_mpi(os.fsencode(_as_line(self.words)))
+        is_mpi = starts_mpi(_as_line(self.words))
 
         def make(settings: Settings) -> JobSpec:
             spec = replace(self, **settings).spec(
@@ -260,6 +270,8 @@ class JobOptions(Struct, frozen=True):
                 "--ranks-per-node needs --ranks or --nodes, to say how many there are."
             )
         if nodes:
+            from matrix.formats.units import ranks_on
+
             ranks = ranks_on(nodes, ranks, each)
         if ranks and ranks > v.MAX_COUNT:
             raise InputError(f"a task cannot have {ranks} ranks.")
@@ -281,10 +293,10 @@ class JobOptions(Struct, frozen=True):
         )
 
 
-def _as_line(words: Sequence[str]) -> str:
+def _as_line(words: Sequence[str]) -> bytes:
     """The command as it was typed, up to its lists of values."""
-    command = list(takewhile(lambda word: word not in SEPARATORS, words))
-    return command[0] if len(command) == 1 else shlex.join(command)
+    command = list(map(os.fsencode, takewhile(lambda word: word not in SEPARATORS, words)))
+    return command[0] if len(command) == 1 else b" ".join(map(quote, command))
 
 
 def variable(setting: str) -> tuple[str, str]:

@@ -3,7 +3,6 @@
 import os
 import re
 import select
-import shutil
 import stat
 from collections.abc import Collection, Sequence
 
@@ -94,7 +93,11 @@ def check_header(columns: Columns, patterns: Sequence[str]) -> None:
 def refuse_missing_program(spec: JobSpec, columns: Columns) -> None:
     """Raises one error before submission, in place of the same failure for every task."""
     program = spec.command.program() or _program_of_script(spec, columns)
-    if program is None or spec.cwd is not None or b"PATH" in spec.env or shutil.which(program):
+    if program is None or spec.cwd is not None or b"PATH" in spec.env:
+        return
+    import shutil
+
+    if shutil.which(program):
         return
     name = printable(program)
     if os.path.isfile(program):

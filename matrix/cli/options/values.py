@@ -1,4 +1,4 @@
-"""The types of options' values."""
+"""The types of options' values. The readers of units load only once such an option is given."""
 
 import math
 import re
@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from matrix.formats.units import parse_duration, parse_gpu_amount, parse_size
 from matrix.model.errors import InputError
 from matrix.model.resources import CORES, GPUS, MEMORY, Memory, is_auto
 
@@ -39,6 +38,30 @@ def whole(low: int, high: int = MAX_COUNT) -> Parsed:
     return Parsed("N", parse)
 
 
+def _seconds(text: str) -> float:
+    from matrix.formats.units import parse_duration
+
+    return parse_duration(text)
+
+
+def _bytes(text: str) -> int:
+    from matrix.formats.units import parse_size
+
+    return parse_size(text)
+
+
+def _cpus(text: str) -> object:
+    from matrix.formats.units import parse_cpus
+
+    return parse_cpus(text)
+
+
+def _gpus(text: str) -> object:
+    from matrix.formats.units import parse_gpu_amount
+
+    return parse_gpu_amount(text)
+
+
 def _positive(parse: Callable[[str], float], limit: float) -> Callable[[str], float]:
     def parse_positive(text: str) -> float:
         if not 0 < (value := parse(text)) < limit:
@@ -53,7 +76,7 @@ def in_seconds(most: float = math.inf) -> Parsed:
 
     def parse(text: str) -> float:
         is_bare = re.fullmatch(r"[0-9]*\.?[0-9]+", text) is not None
-        if (value := parse_duration(text + "s" * is_bare)) > most:
+        if (value := _seconds(text + "s" * is_bare)) > most:
             raise InputError(f"it is at most {most:,.0f} seconds.")
         return value
 
@@ -69,7 +92,7 @@ def _parse_resource(text: str) -> tuple[str, int]:
     return name, int(match[2])
 
 
-_parse_size = _positive(parse_size, 2**60)
+_parse_size = _positive(_bytes, 2**60)
 
 
 def _parse_task_memory(text: str) -> Memory:
@@ -86,12 +109,13 @@ def _parse_new_limit(text: str) -> float:
 
 
 POSITIVE, COUNT = whole(1), whole(0)
-DURATION = Parsed("duration", parse_duration)
-POSITIVE_DURATION = Parsed("duration", _positive(parse_duration, 1e9))
+DURATION = Parsed("duration", _seconds)
+POSITIVE_DURATION = Parsed("duration", _positive(_seconds, 1e9))
 SIZE = Parsed("size", _parse_size)
 TASK_MEMORY = Parsed("size", _parse_task_memory)
 NEW_LIMIT = Parsed("size", _parse_new_limit)
-GPU_AMOUNT = Parsed("N", parse_gpu_amount)
+CPUS = Parsed("N", _cpus)
+GPU_AMOUNT = Parsed("N", _gpus)
 RESOURCE = Parsed("NAME=N", _parse_resource)
 CORE_COUNT, GPU_COUNT = whole(1, 65536), whole(0, 1024)
 """Of one node."""

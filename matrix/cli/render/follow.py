@@ -1,18 +1,13 @@
 """Shows a job's output and progress until it is finished."""
 
 import json
-import signal
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from matrix.cli.render.progress import display
-from matrix.cli.render.summary import can_resume, mention_held
+from matrix.cli.render.summary import mention_held
 from matrix.cli.render.task_output import OutputPrinter
-from matrix.cli.render.terminal import OutputFailed, line, say
-from matrix.client import control
-from matrix.client.query.follow import Interest, await_end, follow
+from matrix.cli.render.terminal import line
+from matrix.client.query.follow import Interest, follow
 from matrix.client.query.out_of_time import TimeCheck
 from matrix.client.query.reader import JobReader, TaskRecord
 from matrix.client.query.rows import task_row
@@ -20,17 +15,13 @@ from matrix.client.query.time_left import TimeLeft
 from matrix.client.session import Session
 from matrix.client.waiting import session_of
 from matrix.cluster.diagnosis import Stopped
-from matrix.model.errors import ClusterError, OutOfTime
+from matrix.model.errors import OutOfTime
 from matrix.model.job import CHUNK_TASKS
 from matrix.model.records import Summary
-from matrix.model.requests import Cancel, PollSummary
 from matrix.model.states import StateCode
 
 if TYPE_CHECKING:
     from matrix.client.queue.watch import QueueWatch
-
-FULL_DISK_S = 5.0
-"""How long a `run` that cannot write its output waits for each answer of the cluster."""
 
 
 class JobMonitor:
@@ -132,54 +123,3 @@ class JobMonitor:
         else:
             self._printer.print(task, "stdout", err=False)
             self._printer.print(task, "stderr", err=True)
-
-
-@contextmanager
-def cancel_on_interrupt(
-    connection: Session | Callable[[], AbstractContextManager[Session]], reader: JobReader
-) -> Iterator[None]:
-    """Cancels the job on Ctrl-C, and when its output can no longer be written."""
-
-    def connect() -> AbstractContextManager[Session]:
-        return nullcontext(connection) if isinstance(connection, Session) else connection()
-
-    try:
-        yield
-    except OutputFailed as failure:
-        with connect() as session:
-            if failure.exit_code == 128 + signal.SIGPIPE:
-                control.cancel(session, reader)
-            else:
-                _give_up(session, reader)
-        raise
-    except KeyboardInterrupt:
-        with connect() as session:
-            control.order_cancel(session, reader)
-            say(f"cancelling job {reader.id}; Ctrl-C again leaves its tasks to stop by themselves")
-            summary = await_end(session, reader)
-        advice = "; --resume runs the rest" if can_resume() else ""
-        say(f"{summary.succeeded:,} of {summary.total:,} succeeded{advice}")
-        raise
-
-
-def _give_up(session: Session, reader: JobReader) -> None:
-    """Cancel a job whose output cannot be written. The same full disk may pause the cluster."""
-    job, home = reader.id, session.home_of(reader.id)
-    advice = "; --resume runs the others, and prints only theirs" if can_resume() else ""
-    say(
-        f"what was printed is incomplete, so job {job} is being cancelled.\n"
-        f"`matrix logs {job}` prints the whole output of the tasks that have ended{advice}."
-    )
-    deadline = time.monotonic() + reader.job.spec.grace_s + FULL_DISK_S
-    with suppress(ClusterError):
-        session.send(home, Cancel(job), FULL_DISK_S).result()
-        version = -1
-        while time.monotonic() < deadline:
-            summary = session.send(home, PollSummary(job, version), FULL_DISK_S).result()
-            if summary is None or summary.is_finished:
-                return
-            version = summary.version
-    say(
-        f"the cluster has not confirmed that job {job} has ended: its disk may be full too.\n"
-        f"When there is space, `matrix cancel {job}` makes sure of it."
-    )

@@ -1,7 +1,6 @@
 """The table of `matrix status`, which shrinks to fit a terminal."""
 
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
@@ -28,8 +27,13 @@ _Columns = dict[str, list[str]]
 
 def show_jobs(jobs: Sequence[Row], now: float) -> None:
     if jobs:
-        width = shutil.get_terminal_size().columns if os.isatty(STDOUT) else None
-        line("\n".join(job_lines(jobs, now, width)))
+        line("\n".join(job_lines(jobs, now, _terminal_width() if os.isatty(STDOUT) else None)))
+
+
+def _terminal_width() -> int:
+    import shutil
+
+    return shutil.get_terminal_size().columns
 
 
 def job_lines(jobs: Sequence[Row], now: float, width: int | None) -> list[str]:

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import select
-import signal
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -52,6 +51,8 @@ def write(data: bytes, *, err: bool = False, is_transient: bool = False) -> None
     try:
         _write_all(descriptor, memoryview(data))
     except BrokenPipeError:
+        import signal
+
         raise OutputFailed(128 + signal.SIGPIPE) from None
     except OSError as error:
         # A failure on standard error does not end the job: progress matters little, and a task's

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from matrix.client.query.reader import JobReader, TaskRecord
-from matrix.client.query.selection import Selection
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.model.errors import ClusterError, InputError, OutOfTime
@@ -14,6 +13,7 @@ from matrix.model.records import Result, Summary
 from matrix.model.states import UNFINISHED, StateCode
 
 if TYPE_CHECKING:
+    from matrix.client.query.selection import Selection
     from matrix.client.queue.watch import QueueWatch
 
 _LONG_POLL_S, _SHORT_POLL_S = 1.5, 0.05
@@ -83,7 +83,7 @@ def await_end(session: Session, reader: JobReader) -> Summary:
     return summary
 
 
-def await_tasks(session: "Session | QueueWatch", reader: JobReader, tasks: Selection) -> None:
+def await_tasks(session: "Session | QueueWatch", reader: JobReader, tasks: "Selection") -> None:
     left = list(tasks.items())
     for _ in follow(session, reader, "nothing"):
         while left:

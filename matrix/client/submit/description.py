@@ -103,7 +103,7 @@ def submit_described(
     if not earlier.resume:
 
         def announce_presence(upload: Upload) -> None:
-            planner.register(upload.job)
+            planner.register(upload)
             session.announce_presence(upload.job if owns else None)
 
         return submit(session, spec, chunks, announce_presence, specs, lineage), resumed
@@ -115,7 +115,7 @@ def submit_described(
         def before_commit(upload: Upload) -> None:
             nonlocal resumed
             resumed = inherit(session, new, upload, files, earlier.redo, may_share=owns)
-            planner.register(upload.job)
+            planner.register(upload)
 
         try:
             reader = submit(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from matrix.client.history.samples import History
 from matrix.client.submit.estimates import ESTIMATED_TASKS, Estimator
+from matrix.client.submit.submission import Upload
 from matrix.model.errors import InputError
 from matrix.model.job import MAX_ORDERED_TASKS, Chunk, JobSpec, Order
 from matrix.model.pattern import Pattern
@@ -94,11 +95,11 @@ class StartOrderPlanner:
         self.order = whole.order
         return arranged
 
-    def register(self, job: int) -> None:
+    def register(self, upload: Upload) -> None:
         """Add the job to history, for later jobs to learn from. Call it after the last chunk."""
         if self._history is not None:
-            self._history.add_job(self._estimator.lookup.predictors, job)
-            self._history.flush()
+            self._history.add_job(self._estimator.lookup.predictors, upload.job)
+            upload.beside_commit = self._history.flush
 
 
 def _buffer(chunks: Iterator[Chunk], most: int) -> tuple[list[Chunk], bool]:

@@ -54,6 +54,8 @@ class Upload:
         self.adopted: dict[int, Adopted] = {}
         """These two go into the job's record, so they may be changed until the commit."""
         self.has_parents = False
+        self.beside_commit: Callable[[], None] = lambda: None
+        """Waits for other writes, which the job does not need. So they cost it no sync."""
         self._pending: deque[PendingAnswer[None]] = deque()
 
     def send(self, chunk: int, request: Request[None]) -> None:
@@ -182,6 +184,8 @@ def submit(
     committing = session.send(session.home_of(job.id), Commit(job, layout, only_chunk))
     try:
         committing.result()
+        with contextlib.suppress(ClusterError):  # The job exists, and the caller must hear so.
+            upload.beside_commit()
     except InputError:
         upload.abandon()
         raise

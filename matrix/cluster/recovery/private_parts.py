@@ -6,13 +6,11 @@ never read, or used again, while some of it is missing. Most clusters have no pr
 never import `ssh_fetch`.
 """
 
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import Epoch, PrivatePart, values_of
-from matrix.daemon.values.folder import durable_files_in
 from matrix.model.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -25,6 +23,8 @@ class HostUnreachable(ClusterError):
 
 def deal_values(epoch: Epoch, jobs: list[int], nodes: list[str]) -> dict[str, list[Path]]:
     """By node: each value file of these jobs, once. The node sees to its other copies."""
+    from matrix.daemon.values.folder import durable_files_in
+
     folders = (values_of(epoch.cluster_dir, job) for job in jobs if nodes)
     paths = [folder / file.name for folder in folders for file in durable_files_in(folder)]
     return {name: paths[at :: len(nodes)] for at, name in enumerate(nodes)}
@@ -33,6 +33,8 @@ def deal_values(epoch: Epoch, jobs: list[int], nodes: list[str]) -> dict[str, li
 def send(
     epoch: Epoch, name: str, part: PrivatePart, channel: "Channel", values: list[Path]
 ) -> None:
+    import shutil
+
     root, store = epoch.cluster_dir, epoch.store(name)
     epoch.save_private_part(name, part)
     files = [root / "format", root / "key", epoch.settings_file, *store.glob("*"), *values]
@@ -78,6 +80,8 @@ def _size(file: Path) -> int:
 
 def discard_files(directory: Directory, job: int) -> None:
     """Its output and its values."""
+    import shutil
+
     for folder in directory.output(job), directory.values(job):
         shutil.rmtree(folder, ignore_errors=True)
     if (epoch := directory.newest()) and epoch.private_parts():

@@ -6,7 +6,7 @@ from matrix.cli.render.live_output import LivePrinter
 from matrix.cli.render.task_output import OutputPrinter
 from matrix.client.query.reader import TaskRecord
 from matrix.model.command import Command
-from matrix.model.job import JobSpec
+from matrix.model.job import Chunk, JobSpec
 from matrix.model.live_output import Excerpt, OutputQuery
 from matrix.model.outcome import Outcome
 from matrix.model.records import Result
@@ -19,15 +19,20 @@ SPEC = JobSpec(command=Command(), directory=b"/", environment={})
 class Reader:
     """Has a chunk for each task, as an executor's job may. `records` are its successive answers."""
 
+    job = SimpleNamespace(open_in_epoch=1)
+
     def __init__(self, *records):
         self.records, self.chunks_read = list(records), set()
 
     def chunks(self):
         return range(100_000)
 
-    def inputs(self, chunk):
+    def first_index(self, chunk):
         self.chunks_read.add(chunk)
-        return SimpleNamespace(indexes=[chunk + 1])
+        return chunk + 1
+
+    def appended_indexes(self, chunk):
+        return Chunk([(self.first_index(chunk), chunk + 2, 1)])
 
     def state(self, chunk):
         return None

@@ -1,13 +1,13 @@
 """Finds the command that was asked for, and turns its errors into exit statuses."""
 
 import gc
-import logging
 import os
 from importlib import import_module
 
 import click
 
 from matrix.cli.render.terminal import open_closed_streams, say
+from matrix.client.log import log
 from matrix.model.errors import ClusterError, InputError, OutOfTime
 
 USAGE, UNREACHABLE, OUT_OF_TIME = 2, 3, 4
@@ -88,17 +88,9 @@ def matrix(directory: str | None) -> None:
     """
 
 
-class _Notices(logging.Handler):
-    """Shows what a client says while it waits, as any other message."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage().removeprefix("matrix: "))
-
-
 def run() -> int:
     open_closed_streams()
-    notices = logging.getLogger("matrix.client")
-    notices.handlers, notices.propagate = [_Notices()], False
+    log.instead = lambda notice: say(notice.removeprefix("matrix: "))
     try:
         status = matrix.main(prog_name="matrix", standalone_mode=False)
         return status if isinstance(status, int) else 0

@@ -1,9 +1,9 @@
 """Tells the user which nodes the cluster has lost, and what it is waiting for."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from matrix.client.log import log
 from matrix.cluster.diagnosis import stranded_on
 from matrix.formats.places import Place, by_number, spelled
 from matrix.formats.wording import duration
@@ -13,9 +13,6 @@ from zht.view import Departure, View
 
 FIRST_NOTICE_S = 3.0
 """A wait is told once it has lasted this long, and again each time that its length has doubled."""
-
-log = logging.getLogger("matrix.client")
-"""Notices for the user. Python prints them to standard error unless a program says otherwise."""
 
 
 class Notices:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.session import Deadline, Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.recovery.private_parts import fetch_private_parts

@@ -2,9 +2,9 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, as_completed, wait
 from functools import partial
 from itertools import chain, starmap
 from typing import Generic, Literal, NoReturn, Self, TypeVar
@@ -71,29 +71,36 @@ class Deadline:
 class PendingAnswer(Generic[A]):
     """A request that has been sent. `result` blocks, and gives up if the cluster cannot answer."""
 
-    def __init__(self, session: "Session", request: r.Request[A], future: Future[bytes]) -> None:
+    def __init__(self, session: "Session", request: r.Request[A]) -> None:
         self._session = session
         self._request = request
-        self._future = future
+        self._answer: Answer | None = None
+        self._unanswered = threading.Lock()
+        """Held until the answer comes. It is far cheaper than a future, to make and to import."""
+        self._unanswered.acquire()
+
+    def on_answer(self, answer: Answer) -> None:
+        self._answer = answer
+        self._unanswered.release()
 
     @property
     def is_done(self) -> bool:
-        return self._future.done()
+        return self._answer is not None
 
     def result(self) -> A:
         deadline = Deadline(self._session)
-        while not wait([self._future], _CHECK_S).done:
-            try:
-                deadline.check()
-            except ClusterError:
-                if not self._future.done():  # A node's last act may have been to answer us.
-                    raise
-        try:
-            return decode_answer(self._request, self._future.result())
-        except Refused as error:
-            raise InputError(str(error)) from error
-        except Unreachable as error:
-            raise self._session.diagnosis.unreachable(self._session.view) from error
+        while (answer := self._answer) is None:
+            if not self._unanswered.acquire(timeout=_CHECK_S) and not self.is_done:
+                try:
+                    deadline.check()
+                except ClusterError:
+                    if not self.is_done:  # A node's last act may have been to answer us.
+                        raise
+        if isinstance(answer, Refused):
+            raise InputError(str(answer)) from answer
+        if isinstance(answer, Unreachable):
+            raise self._session.diagnosis.unreachable(self._session.view) from answer
+        return decode_answer(self._request, answer)
 
 
 class Session:
@@ -157,11 +164,10 @@ class Session:
     def send(
         self, target: Target, request: r.Request[A], timeout_s: float = math.inf
     ) -> PendingAnswer[A]:
-        body = msgpack.encode(request)
-        future = self._connection.call(
-            target, r.SERVICE, body, timeout_s=timeout_s, once=request.once
-        )
-        return PendingAnswer(self, request, future)
+        pending = PendingAnswer(self, request)
+        call = partial(self._connection.machine.caller.call, timeout_s=timeout_s, once=request.once)
+        self._connection.post(call, target, r.SERVICE, msgpack.encode(request), pending.on_answer)
+        return pending
 
     def call(self, partition: int, request: r.Request[A]) -> A:
         return self.send(partition, request).result()
@@ -267,8 +273,13 @@ class Session:
 
     def hears_from(self, nodes: Iterable[str]) -> bool:
         """Whether any of them answers, as a node does even while it waits for its file system."""
-        asked = [self._connection.call(node, HEALTH, b"", timeout_s=ANSWER_S) for node in nodes]
-        return any(not isinstance(one.exception(), Unreachable) for one in as_completed(asked))
+        from queue import SimpleQueue
+
+        asked, answers = list(nodes), SimpleQueue[Answer]()
+        call = partial(self._connection.machine.caller.call, timeout_s=ANSWER_S)
+        for node in asked:
+            self._connection.post(call, node, HEALTH, b"", answers.put)
+        return any(not isinstance(answers.get(), Unreachable) for _ in asked)
 
     @property
     def deadline_restarts(self) -> int:

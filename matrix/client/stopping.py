@@ -5,7 +5,7 @@ import signal
 import time
 from contextlib import suppress
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.session import Session
 from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_silent
 from matrix.daemon.epoch import Epoch

@@ -13,7 +13,7 @@ from concurrent.futures import BrokenExecutor, Future
 from subprocess import CompletedProcess
 from typing import Any, Self, TypeVar, Unpack
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.cluster.directory import Directory
 from matrix.formats.words import starts_mpi
 from matrix.futures import current

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from matrix.client import access, shutdown
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.startup import Startup
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory

@@ -13,7 +13,7 @@ from functools import partial
 from typing import TypeVar
 
 from matrix.client.history.samples import History
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.reader import JobReader, Table
 from matrix.client.queue.agent import writing
 from matrix.client.queue.submitting import mention_queued, submitting

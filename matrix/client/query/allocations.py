@@ -4,7 +4,7 @@ import time
 
 from msgspec import msgpack
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.reader import Table
 from matrix.client.session import Session
 from matrix.home import keys

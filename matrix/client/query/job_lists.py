@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.jobs import find_job, find_job_id, job_names
 from matrix.client.query.reader import JobReader, Table
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec import msgpack
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.read_ahead import ReadAhead, in_batches, scan_all
 from matrix.client.query.reader import JobReader, Table, read_job
 from matrix.home import keys

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from matrix.client import access
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.allocations import coming_allocations, mention_waiting, read_policies
 from matrix.client.session import Session
 from matrix.client.startup import BRIEF, Startup

@@ -14,7 +14,7 @@ from zlib import crc32
 
 from msgspec import msgpack
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.futures.identity.calls import Identities, Unstable, is_lasting_variable
 from matrix.futures.script.inherited import Inherited
 from matrix.futures.submit.serialize import name_of

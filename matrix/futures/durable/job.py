@@ -10,7 +10,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client.access import refuse_other_release
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.reader import JobReader, read_job
 from matrix.client.session import Deadline, Session
 from matrix.cluster.directory import Directory

@@ -7,7 +7,7 @@ from functools import lru_cache
 from subprocess import CompletedProcess
 from typing import Any
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.jobs import find_job, job_names
 from matrix.client.query.output import JobOutput
 from matrix.client.query.reader import JobReader, Table, read_job

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 from msgspec import msgpack
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.output import JobOutput, unwritten_output
 from matrix.formats.caveats import HOW_TO_WAIT, killed_in_words, unmet_in_words
 from matrix.formats.places import places_of, spelled

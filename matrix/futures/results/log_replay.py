@@ -6,7 +6,7 @@ import sys
 import warnings
 from typing import Any
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.futures import logs
 from matrix.futures.exception_parts import value_of
 from matrix.futures.exceptions import with_source

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.output import JobOutput, OutputLost, Stream
 from matrix.client.session import Session
 from matrix.futures.future import TaskFuture

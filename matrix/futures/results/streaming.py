@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.live_lines import EVERY_S, FollowedStream, LiveLines
 from matrix.client.query.live_output import OutputWatch
 from matrix.client.query.output import STREAMS, JobOutput, OutputLost

@@ -7,7 +7,7 @@ from typing import Any
 
 import cloudpickle
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.futures import namespace
 from matrix.futures.namespace import DEFINITIONS, script_globals
 from matrix.futures.pickles import Pickled

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.futures.namespace import script_globals
 from matrix.futures.pickles import Pickled
 from matrix.futures.script.call_pickler import CallPickler, referring_to

@@ -15,7 +15,7 @@ from importlib.util import cache_from_source
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.futures.namespace import OUR_PACKAGES
 from matrix.futures.script.parsing import parse_source
 from matrix.futures.script.pycache import cached_code

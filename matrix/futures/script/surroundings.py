@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple, Self
 
-from matrix.client.notices import log
+from matrix.client.log import log
 
 _SET_IN_PASSING = (
     *(b"MATRIX_", b"PYTEST_", b"KMP_", b"TF2_", b"TPU_", b"ENABLE_RUNTIME_UPTIME_TELEMETRY"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.futures.job import OpenJob
 from matrix.model.errors import ClusterError
 from matrix.model.node_requests import GetStatus

@@ -60,7 +60,7 @@ def _give_up(assignment: Assignment, error: Exception) -> None:
         sys.modules.pop(assignment.module, None)  # Or the next call would find it imported.
         error.add_note(f"It is in {name}, which the program has set.")
         raise error
-    from matrix.client.notices import log
+    from matrix.client.log import log
 
     message = "matrix: this worker has %s as its module makes it, as yours cannot be loaded: %r"
     log.warning(message, name, error)

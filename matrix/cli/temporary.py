@@ -29,7 +29,7 @@ def connect_or_start(
     startup = Startup(shape, on_started=started.append, say=say)
     with (
         out_of_time_on_sigterm(),
-        access.require(directory, startup, on_outlived=_mention_stranded) as session,
+        access.require(directory, startup, on_outlived=_mention_left) as session,
         out_of_time_on_stop(session),
     ):
         given = {"--local-nodes": local_nodes, "--cores": cores, "--no-pin": no_pin}
@@ -41,7 +41,7 @@ def connect_or_start(
         yield session, started[0] if started else []
 
 
-def _mention_stranded(session: Session) -> None:
+def _mention_left(session: Session) -> None:
     """The nodes stay for other jobs, but the batch system ends them with the script."""
     if (pilot := session.pilot) is None or pilot.allocation is None:
         return

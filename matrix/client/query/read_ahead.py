@@ -14,8 +14,8 @@ from matrix.model.requests import Get, Request, Scan, home_of
 
 T = TypeVar("T")
 
-BATCH = 1024
-WINDOW_TASKS = 256
+BATCH_RECORDS = 1024
+BATCH_TASKS = 256
 """The chunks that are read together have at most so many tasks."""
 
 
@@ -44,7 +44,7 @@ class ReadAhead:
 
 def in_batches(items: Iterable[T]) -> Iterator[list[T]]:
     remaining = iter(items)
-    return iter(lambda: list(islice(remaining, BATCH)), [])
+    return iter(lambda: list(islice(remaining, BATCH_RECORDS)), [])
 
 
 @runtime_checkable
@@ -77,18 +77,18 @@ class StoredChunk(NamedTuple):
     batches: list[bytes]
 
 
-def windows(chunks: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
+def chunk_batches(chunks: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
     found, room = list[list[int]](), 0
     for chunk, size in zip(chunks, sizes, strict=True):
         if size > room:
             found.append([])
-            room = WINDOW_TASKS
+            room = BATCH_TASKS
         found[-1].append(chunk)
         room -= size
     return found
 
 
-def read_window(table: RemoteTable, job: int, chunks: list[int]) -> dict[int, StoredChunk]:
+def read_batch(table: RemoteTable, job: int, chunks: list[int]) -> dict[int, StoredChunk]:
     """It leaves out those that one answer does not hold, or that have gone."""
     homes = [(home_of(job, chunk, table.partitions), chunk) for chunk in chunks]
     states = table.call_all([(home, Get(keys.state(job, chunk))) for home, chunk in homes])

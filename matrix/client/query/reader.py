@@ -13,9 +13,9 @@ from matrix.client.query.read_ahead import (
     RemoteTable,
     StoredChunk,
     ask_all,
+    chunk_batches,
     in_batches,
-    read_window,
-    windows,
+    read_batch,
 )
 from matrix.client.query.read_ahead import Table as Table
 from matrix.home import keys
@@ -271,9 +271,9 @@ class JobReader:
             yield from ((chunk, None) for chunk in chunks)
             return
         sizes = [known[chunk].size if chunk in known else CHUNK_TASKS for chunk in chunks]
-        for window in windows(chunks, sizes):
-            found = read_window(table, self.id, window) if window[1:] else {}
-            yield from ((chunk, found.get(chunk)) for chunk in window)
+        for batch in chunk_batches(chunks, sizes):
+            found = read_batch(table, self.id, batch) if batch[1:] else {}
+            yield from ((chunk, found.get(chunk)) for chunk in batch)
 
     def all_inputs(self) -> Iterator[tuple[int, Chunk]]:
         """The chunks with their numbers, but for those whose values are lost."""

@@ -28,8 +28,8 @@ def select(
     An index wins over a name that is a number, and a name over those that it matches as a glob.
     """
     spans = _spans(typed)
-    holding = _holding(spans, chunks, first_index) if first_index else chunks
-    by_index = spans and _by_index(spans, holding, inputs)
+    candidates = _chunks_with(spans, chunks, first_index) if first_index else chunks
+    by_index = spans and _by_index(spans, candidates, inputs)
     found = by_index or _by_name(typed, chunks, inputs)
     if not (found or spans) and _INDEXES.fullmatch(typed):
         raise InputError(f"{typed} is not a list of indexes, such as 1,5-9.")
@@ -91,7 +91,7 @@ def _spans(typed: str) -> list[range]:
     return []
 
 
-def _holding(
+def _chunks_with(
     spans: list[range], chunks: Sequence[int], first_index: Callable[[int], int]
 ) -> list[int]:
     found: set[int] = set()

@@ -14,9 +14,9 @@ from matrix.client.query.reader import JobReader, read_job
 from matrix.client.query.selection import Selection
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.new_tasks import NewTasks
+from matrix.client.resume.orphans import find_orphans, has_losses
 from matrix.client.resume.plan import ResumePlan, select_redo
 from matrix.client.resume.result import ResumeResult
-from matrix.client.resume.stranded import find_stranded, has_losses
 from matrix.client.resume.supersede import cancel_all_but, supersede
 from matrix.client.session import Session
 from matrix.client.submit.submission import Upload
@@ -80,7 +80,7 @@ def inherit(
             f"job {min(both)} has tasks in common with this one, so --resume would cancel the job "
             "that it is to come after. Leave out one of the two options."
         )
-    stranded = find_stranded(earlier, unsuccessful.values())
+    orphans = find_orphans(earlier, unsuccessful.values())
     # Cancelled first, so that nothing can succeed after we have looked.
     spared = {
         job: supersede(session, reader, partial(earlier.is_wanted, reader))
@@ -95,7 +95,7 @@ def inherit(
         if some.keys() - adopted:
             cancel_all_but(session, unsuccessful[job], some.keys() & adopted)
     # A job whose last tasks are all adopted may yet succeed.
-    stranded = [one for one in stranded if has_losses(unsuccessful[one.needed])]
+    orphans = [one for one in orphans if has_losses(unsuccessful[one.needed])]
     upload.adopted = plan.adopted
     if adopted:
         upload.put_outline({*awaited, *(job for job, _, _ in adopted)})
@@ -113,7 +113,7 @@ def inherit(
         for job in earlier.rivals[-RIVALS_SHOWN:]
     )
     notes = [*plan.notes.lines(), *rivals]
-    return ResumeResult(plan.done, unfinished, stranded, plan.without_output, notes)
+    return ResumeResult(plan.done, unfinished, orphans, plan.without_output, notes)
 
 
 def _await_other_resumes(session: Session, job: int) -> None:

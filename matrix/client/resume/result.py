@@ -8,7 +8,7 @@ from matrix.formats.lines import Say
 from matrix.formats.wording import listed, plural, printable
 
 if TYPE_CHECKING:
-    from matrix.client.resume.stranded import StrandedJob
+    from matrix.client.resume.orphans import OrphanedJob
 
 
 class ResumeResult(NamedTuple):
@@ -16,7 +16,7 @@ class ResumeResult(NamedTuple):
     """How many successes were inherited."""
     superseded: Sequence[int] = ()
     """The earlier jobs that were unfinished."""
-    stranded: Sequence["StrandedJob"] = ()
+    orphans: Sequence["OrphanedJob"] = ()
     without_output: int = 0
     """How many tasks had succeeded, but run again because their output is lost."""
     notes: Sequence[str] = ()
@@ -43,7 +43,7 @@ def say_resumed(reader: JobReader, resumed: ResumeResult, say: Say, *, quiet: bo
         if adopted := len(reader.job.adopted) * (not resumed.is_shared):
             say(f"{plural(adopted, 'running task')} adopted, and not started again")
     mention_doubts(resumed.without_output, resumed.notes, say)
-    for later, job in resumed.stranded:
+    for later, job in resumed.orphans:
         spec = later.job.spec
         head = f"job {later.id} comes after job {job}, which is superseded"
         if job in spec.after or job in spec.after_each:

@@ -29,7 +29,7 @@ from matrix.model.requests import (
     Request,
 )
 
-WINDOW = 64
+MAX_IN_FLIGHT = 64
 """Requests in flight."""
 ARRAY_CHUNKS = 64
 """An array's chunks are tiny, so this many share a request."""
@@ -62,7 +62,7 @@ class Upload:
         self._send_to(self._session.home_of(self.job, chunk), request)
 
     def _send_to(self, partition: int, request: Request[None]) -> None:
-        if len(self._pending) >= WINDOW:
+        if len(self._pending) >= MAX_IN_FLIGHT:
             self._await_oldest()
         self._pending.append(self._session.send(partition, request))
 

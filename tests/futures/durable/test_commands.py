@@ -155,7 +155,7 @@ def test_small_chunks_are_read_together(matrix, script, monkeypatch):
     with open_table(Directory(matrix.dir)) as table:
         reader = find_job(table, "nested")
         one_by_one = list(JobReader(table, reader.job).tasks(iter(reader.chunks())))
-        monkeypatch.setattr(read_ahead, "WINDOW_TASKS", 7)
+        monkeypatch.setattr(read_ahead, "BATCH_TASKS", 7)
         assert all(reader.spec(task.spec_id) for task in one_by_one)  # Now they are cached.
         monkeypatch.delattr(Session, "get")
         assert list(reader.tasks()) == one_by_one

@@ -7,20 +7,20 @@ from matrix.client.query.reader import JobReader
 from matrix.client.resume.earlier import EarlierJobs
 
 
-class StrandedJob(NamedTuple):
+class OrphanedJob(NamedTuple):
     """A job that still needed one that is now superseded."""
 
     reader: JobReader
     needed: int
 
 
-def find_stranded(earlier: EarlierJobs, to_supersede: Iterable[JobReader]) -> list[StrandedJob]:
+def find_orphans(earlier: EarlierJobs, to_supersede: Iterable[JobReader]) -> list[OrphanedJob]:
     return [
-        StrandedJob(later, reader.id)
+        OrphanedJob(later, reader.id)
         for reader in to_supersede
         if not reader.job.superseded
         for later in earlier.dependants(reader.id)
-        if _is_stranded(later, reader.id) and not earlier.overlaps(later)
+        if _is_orphaned(later, reader.id) and not earlier.overlaps(later)
     ]
 
 
@@ -29,7 +29,7 @@ def has_losses(reader: JobReader) -> bool:
     return summary.done > summary.succeeded
 
 
-def _is_stranded(later: JobReader, job: int) -> bool:
+def _is_orphaned(later: JobReader, job: int) -> bool:
     """Whether tasks of `later` are waiting for the job, or for a retry of it."""
     record = later.job
     if record.superseded or record.cancels.job >= record.generation:

@@ -1,6 +1,7 @@
 """A rescue that the test holds up, in daemons of this process."""
 
 import asyncio
+import logging
 import threading
 
 import pytest
@@ -38,7 +39,7 @@ async def strand(cluster):
 async def test_it_outlasts_every_deadline(tmp_path, may_rescue, monkeypatch, caplog):
     monkeypatch.setattr(session, "PATIENCE_LEASES", 1)
     monkeypatch.setattr(notices, "FIRST_NOTICE_S", 7)
-    monkeypatch.setattr(notices.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("matrix.client"), "handlers", [caplog.handler])
     async with Cluster.start(tmp_path / "c", nodes=3, lease_s=1) as cluster:
         job = await cluster.submit(["echo kept"])
         pool = await asyncio.to_thread(Executor, cluster.dir)

@@ -18,6 +18,7 @@ from bench.auto_memory import auto_memory, auto_memory_uniform
 from bench.campaigns import differing, stale
 from bench.client import client
 from bench.comparisons import balance, limit, one, spawn, wide
+from bench.commands import commands
 from bench.costs import costs, predicted
 from bench.durable import durable, nested
 from bench.engines import engines
@@ -47,7 +48,7 @@ from bench.watching import tail
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(spawn, limit, functions, one, balance, wide, table, engines, release),
+        *(spawn, limit, functions, one, balance, wide, table, engines, release, commands),
         *(array_chain, array_tree, dask_array, dask_shuffle, dask_tiny, grid_search),
         *(call_chain, unasked, disk, disk_tenfold),
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),

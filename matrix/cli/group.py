@@ -1,21 +1,23 @@
 """Finds the command that was asked for, and turns its errors into exit statuses."""
 
 import gc
-import logging
 import os
 from importlib import import_module
 
 import click
 
-from matrix.cli.options.hints import explained
 from matrix.cli.render.terminal import open_closed_streams, say
+from matrix.client.log import log
 from matrix.model.errors import ClusterError, InputError, OutOfTime
 
 USAGE, UNREACHABLE, OUT_OF_TIME = 2, 3, 4
 
 _COMMANDS = {
-    "run": ("run", "submit"),
-    "status": ("wait", "status", "tasks"),
+    "run": ("run",),
+    "submit": ("submit",),
+    "wait": ("wait",),
+    "status": ("status",),
+    "tasks": ("tasks",),
     "logs": ("logs",),
     "tail": ("tail",),
     "explain": ("explain",),
@@ -45,13 +47,11 @@ class _LazyGroup(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        # Modules live until the exit, so the garbage collector need never walk them.
-        gc.disable()
         # A misspelt name loads them all, for click to suggest the nearest.
         for name in [cmd_name] if cmd_name in _MODULES else _MODULES:
             module = import_module(f"matrix.cli.commands.{_MODULES[name]}")
             self.add_command(getattr(module, f"{name}_command"))
-        gc.freeze()
+        gc.freeze()  # Modules live until the exit, so the collector need never walk them.
         # A large job is millions of objects and few cycles, which need not be looked for so often.
         gc.set_threshold(50_000)
         gc.enable()
@@ -88,17 +88,9 @@ def matrix(directory: str | None) -> None:
     """
 
 
-class _Notices(logging.Handler):
-    """Shows what a client says while it waits, as any other message."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage().removeprefix("matrix: "))
-
-
 def run() -> int:
     open_closed_streams()
-    notices = logging.getLogger("matrix.client")
-    notices.handlers, notices.propagate = [_Notices()], False
+    log.instead = lambda notice: say(notice.removeprefix("matrix: "))
     try:
         status = matrix.main(prog_name="matrix", standalone_mode=False)
         return status if isinstance(status, int) else 0
@@ -106,6 +98,8 @@ def run() -> int:
         error.show()
         return USAGE
     except click.ClickException as error:
+        from matrix.cli.options.hints import explained
+
         say(explained(error))
         return USAGE
     except InputError as error:

@@ -1,36 +1,27 @@
-"""Finds, starts, joins and stops the cluster of a directory."""
+"""Finds, starts or joins the cluster of a directory.
+
+Most commands find it up and leave it so. What starts or stops nodes is imported where it is used.
+"""
 
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from matrix.client.session import Session
-from matrix.client.startup import Startup as Startup
-from matrix.client.startup import await_leases, join_cluster, start_cluster
-from matrix.client.stopping import (
-    await_brief,
-    await_departure,
-    await_silence,
-    await_stop,
-    nodes_of,
-    retire,
-)
 from matrix.cluster.batch.detect import allocation_name
-from matrix.cluster.bootstrap.daemons import START_S
-from matrix.cluster.bootstrap.new_epoch import Contended
-from matrix.cluster.bootstrap.start import uses_allocation
 from matrix.cluster.diagnosis import Stopped, with_logged_errors
 from matrix.cluster.directory import Directory
-from matrix.cluster.liveness import POLL_S, Heartbeats, Patience, living, stays_silent
-from matrix.cluster.space import keep_reserve
+from matrix.cluster.liveness import POLL_S, START_S, Heartbeats, Patience, living, stays_silent
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError
-from matrix.model.node_requests import Stop
 from matrix.model.records import Eligibility
 from matrix.model.settings import Pilot
-from matrix.peers import pilot_of
 from zht.view import View
+
+if TYPE_CHECKING:
+    from matrix.client.startup import Startup
 
 
 class NoCluster(ClusterError):
@@ -46,7 +37,7 @@ def goes_to_queue(directory: Directory) -> bool:
 @contextmanager
 def open_session(
     directory: Directory,
-    startup: Startup | None = None,
+    startup: "Startup | None" = None,
     *,
     read_only: bool = True,
     on_outlived: Callable[[Session], None] = lambda session: None,
@@ -63,22 +54,18 @@ def open_session(
         try:
             yield session
         finally:
-            match session.leave(), session.pilot:
-                # `matrix work` would take the order for the user's.
-                case True, _ if all(one.pilot.is_temporary for one in session.pilots.values()):
-                    session.epoch.order_stop()
-                    await_stop(session.epoch)
-                    keep_reserve(directory, session.epoch, session.view.by_name)
-                case True | "pilot", Pilot(is_temporary=True) as pilot:
-                    await_departure(session, pilot)
-                case False, Pilot(is_temporary=True):
-                    on_outlived(session)
+            if answer := session.leave():
+                from matrix.client.shutdown import see_off
+
+                see_off(session, is_last=answer is True)
+            elif session.pilot and session.pilot.is_temporary:
+                on_outlived(session)
 
 
 @contextmanager
 def require(
     directory: Directory,
-    startup: Startup | None = None,
+    startup: "Startup | None" = None,
     *,
     queues: bool = False,
     on_outlived: Callable[[Session], None] = lambda session: None,
@@ -119,7 +106,7 @@ def _is_in_task() -> bool:
     return "MATRIX_NODE" in os.environ
 
 
-def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> Session | None:
+def _open(directory: Directory, startup: "Startup | None", *, read_only: bool) -> Session | None:
     """Tries again for as long as it finds a cluster that is starting or stopping."""
     patience = Patience(START_S)
     ours: Epoch | None = None
@@ -146,8 +133,11 @@ def _open(directory: Directory, startup: Startup | None, *, read_only: bool) -> 
             return None
         elif epoch and epoch == ours and not _has_stopped_cleanly(epoch):
             raise ClusterError(with_logged_errors("the cluster stopped as it started.", epoch))
-        elif ours := start_cluster(directory, epoch, seen, startup):
-            patience = Patience(START_S)
+        else:
+            from matrix.client.own_nodes import start_cluster
+
+            if ours := start_cluster(directory, epoch, seen, startup):
+                patience = Patience(START_S)
     raise ClusterError(f"the cluster in {directory.path} is taking too long to start")
 
 
@@ -210,43 +200,47 @@ def _refuse_copy(session: Session) -> None:
         )
 
 
-def _enter(session: Session, startup: Startup | None, *, read_only: bool, is_ours: bool) -> bool:
+def _enter(session: Session, startup: "Startup | None", *, read_only: bool, is_ours: bool) -> bool:
     """Announce the client, and start its nodes if it lacks any. False: it must connect anew."""
     epoch, settings = session.epoch, session.settings
     if settings.is_brief and not (startup and startup.settings.is_brief):
+        from matrix.client.stopping import await_brief
+
         await_brief(epoch)  # If we stayed, we would keep allocations from starting theirs.
         return False
     if epoch.is_ordered_to_stop():
+        from matrix.client.stopping import await_stop
+
         await_stop(epoch)
         return False
     if not (read_only or session.has_our_format):
-        _refuse_other_allocation(
-            epoch, wants_nodes=bool(startup and uses_allocation(startup.shape))
-        )
+        refuse_other_allocation(epoch, wants_nodes=bool(startup and startup.uses_allocation))
     if read_only:
         session.only_watch()
     has_own = is_ours and startup is not None and startup.always_joins
-    session.pilot = settings.first_pilot if has_own else _pilot_here(session)
+    session.pilot = settings.first_pilot if has_own else pilot_here(session)
     try:
         session.announce_presence()
         if is_ours:
-            await_leases(session, nodes_of(session, settings.first_pilot))
+            from matrix.client.own_nodes import await_leases
+
+            await_leases(session, session.nodes_of(settings.first_pilot))
         elif startup is not None and _lacks_nodes(session, startup):
             _join(session, startup)
-    except (Stopped, Contended):
+    except Stopped:
         time.sleep(POLL_S)  # The cluster is stopping, or our pilot is leaving or starting.
         return False
     return True
 
 
-def _pilot_here(session: Session) -> Pilot | None:
+def pilot_here(session: Session) -> Pilot | None:
     ours = allocation_name()
     found = (one.pilot for one in session.pilots.values() if one.pilot.allocation == ours)
     return next(found, None) if ours else None
 
 
-def _lacks_nodes(session: Session, startup: Startup) -> bool:
-    if startup.settings.idle_s is not None and session.pilot and uses_allocation(startup.shape):
+def _lacks_nodes(session: Session, startup: "Startup") -> bool:
+    if startup.settings.idle_s is not None and session.pilot and startup.uses_allocation:
         raise ClusterError(
             f"{session.pilot.allocation} has nodes in the cluster already. Start `matrix work` "
             "once, and without srun: it takes all the nodes of its allocation."
@@ -256,37 +250,42 @@ def _lacks_nodes(session: Session, startup: Startup) -> bool:
     if session.pilot or not (startup.has_cores and allocation_name()) or _is_in_task():
         return False
     has_allocation = any(one.pilot.allocation for one in session.pilots.values())
-    return uses_allocation(startup.shape) or (has_allocation and not startup.shape.hosts)
+    return startup.uses_allocation or (has_allocation and not startup.shape.hosts)
 
 
-def _join(session: Session, startup: Startup) -> None:
+def _join(session: Session, startup: "Startup") -> None:
+    """Raises Stopped if the caller must connect anew."""
+    from matrix.client.own_nodes import join_cluster
     from matrix.cluster.bootstrap.join import sole_starter
+    from matrix.cluster.bootstrap.new_epoch import Contended
 
     refuse_other_release(session, "no node of this one can join it")
     epoch = session.epoch
     try:
         with sole_starter(epoch, allocation_name() if startup.has_cores else None):
-            session.get(0, b"")  # An answer brings the latest view with it.
-            if not session.pilot and _pilot_here(session):
+            session.refresh_view()
+            if not session.pilot and pilot_here(session):
                 raise Contended
             join_cluster(session, startup)
+    except Contended as error:
+        raise Stopped from error
     except (ClusterError, OSError) as error:
         if epoch.is_superseded() or epoch.is_ordered_to_stop():
             raise Stopped from error
         raise
 
 
-def _refuse_other_allocation(epoch: Epoch, *, wants_nodes: bool) -> None:
+def refuse_other_allocation(epoch: Epoch, *, wants_nodes: bool) -> None:
     """Refuse a cluster whose first pilot is another allocation's.
 
     `wants_nodes`: the caller would have started a cluster on its own allocation's nodes.
     """
     ours, theirs = allocation_name(), epoch.settings().allocation
     if ours and ours != theirs and (theirs or wants_nodes):
-        raise _in_use(epoch, theirs or "a cluster that was started outside any allocation")
+        raise in_use(epoch, theirs or "a cluster that was started outside any allocation")
 
 
-def _in_use(epoch: Epoch, user: str) -> ClusterError:
+def in_use(epoch: Epoch, user: str) -> ClusterError:
     return ClusterError(
         f"{epoch.cluster_dir} is in use by {user}, and this is {allocation_name()}.\n"
         "Wait for that to end, or give this allocation a directory of its own with --dir."
@@ -302,49 +301,3 @@ def _has_stopped_cleanly(epoch: Epoch) -> bool:
     settings = epoch.settings()
     is_meant = settings.is_temporary or settings.idle_s is not None or epoch.was_cut_off()
     return is_meant and has_stopped and not epoch.logged_errors()
-
-
-def stop(directory: Directory) -> bool | Pilot:
-    """Stop the cluster, also one that is only starting, and return whether there was one.
-
-    In an allocation that shares the cluster with others, only its own pilot goes, and is returned.
-    """
-    epoch = directory.newest()
-    if epoch is None or not living(epoch):
-        return False
-    if epoch.copied_from(epoch.settings()) and connect(directory, epoch) is None:
-        return False
-    if allocation_name() and (pilot := _retire_own(directory, epoch)):
-        return pilot
-    epoch.order_stop()
-    if (view := epoch.view()) is None:
-        await_stop(epoch)
-        return True
-    with Session(directory, epoch, view) as session:
-        session.ask_nodes(Stop())
-        await_stop(epoch)
-        await_silence(session)
-    keep_reserve(directory, epoch, view.by_name)
-    return True
-
-
-def _retire_own(directory: Directory, epoch: Epoch) -> Pilot | None:
-    """Returns None if the whole cluster is this allocation's to stop."""
-    if (view := epoch.view()) is None:
-        if not stays_silent(epoch, living(epoch)):
-            _refuse_other_allocation(epoch, wants_nodes=False)
-        return None
-    with Session(directory, epoch, view) as session:
-        own = _pilot_here(session)
-        others = [one.pilot for one in session.pilots.values() if one.pilot != own]
-        users = [pilot.allocation for pilot in others if pilot.allocation]
-        if not (others if own else users) or stays_silent(epoch, living(epoch)):
-            return None
-        if own is None:
-            members = (*view.members, *(gone.member for gone in view.departed))
-            pilots = (pilot_of(member, session.settings) for member in members)
-            own = next((one for one in pilots if one.allocation == allocation_name()), None)
-        if own is None:
-            raise _in_use(epoch, users[0])
-        retire(session, own)
-        return own

@@ -1,24 +1,30 @@
 """Reading a job and its tasks, alike from a running cluster and from what a stopped one left."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, msgpack
 
-from matrix.client.query.read_ahead import RemoteTable, StoredChunk, read_window, windows
+from matrix.client.query.read_ahead import (
+    RemoteTable,
+    StoredChunk,
+    ask_all,
+    chunk_batches,
+    in_batches,
+    read_batch,
+)
 from matrix.client.query.read_ahead import Table as Table
-from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
 from matrix.home import keys
 from matrix.model.compression import inflated
 from matrix.model.errors import InputError
 from matrix.model.job import CHUNK_TASKS, FIRST_CHILD_CHUNK, Chunk, JobSpec, Limits, Parent
 from matrix.model.outcome import Reason
 from matrix.model.records import ChunkCounts, ChunkState, Job, Layout, Result, Summary
-from matrix.model.requests import home_of
+from matrix.model.requests import Get, home_of
 from matrix.model.states import State, StateCode
 
 T = TypeVar("T")
@@ -87,14 +93,24 @@ class JobReader:
         self._table = table
         self.job = job
         self.id = job.id
-        self.inputs = lru_cache(maxsize=32)(self._inputs)
-        self.spec = cache(self._spec)
-        self.layout = cache(self._layout)
         self._appended: dict[int, ChunkCounts] = {}
         """In an open job: each chunk's counts, as of the summary's version `_stamp`."""
         self._stamp = 0
         self._has_sought_uncounted = False
         self._inputs_ahead: dict[int, bytes] = {}
+
+    # Each cache is made at its first use, as `status` has a reader for every job.
+    @cached_property
+    def inputs(self) -> Callable[[int], ChunkInputs]:
+        return lru_cache(maxsize=32)(self._inputs)
+
+    @cached_property
+    def spec(self) -> Callable[[int], JobSpec]:
+        return cache(self._spec)
+
+    @cached_property
+    def layout(self) -> Callable[[], Layout]:
+        return cache(self._layout)
 
     def related(self, job: int) -> "JobReader | None":
         """Any job of the same table, as it is now."""
@@ -107,15 +123,17 @@ class JobReader:
         for counts in self.changed_counts(self._stamp):
             self._stamp = counts.stamp
             self._appended[counts.chunk] = counts
-        if isinstance(self._table, Snapshot) and not self._has_sought_uncounted:
+        if self.job.run and not self._has_sought_uncounted:
             self._has_sought_uncounted = True
             self._appended |= {one: self.state(one).chunk_counts(one) for one in self._uncounted()}
         return sorted(self._appended)
 
     def _uncounted(self) -> set[int]:
         """The chunks of a durable job whose first counts had not reached its home at the stop."""
+        from matrix.cluster.recovery.snapshot import MissingPartition, Snapshot
+
         table, active = self._table, set[int]()
-        for partition in range(table.partitions) if self.job.run else ():
+        for partition in range(table.partitions) if isinstance(table, Snapshot) else ():
             with suppress(MissingPartition):
                 found = table.scan(partition, keys.active_chunk(self.id))
                 active.update(keys.chunk_in(key) for key, _ in found)
@@ -125,6 +143,11 @@ class JobReader:
         """Of one of an open job's `chunks`, with no read. It has nothing but the indexes."""
         counts = self._appended[chunk]
         return Chunk([(counts.first, counts.first + counts.size, 1)])
+
+    def first_index(self, chunk: int) -> int:
+        """Of one of `chunks`, without reading that."""
+        is_open = self.job.open_in_epoch is not None
+        return self._appended[chunk].first if is_open else self.layout().starts[chunk]
 
     def specs(self) -> list[JobSpec]:
         """All the job's specs, starting with its own."""
@@ -180,6 +203,15 @@ class JobReader:
 
     def state(self, chunk: int) -> ChunkState:
         return self._load(chunk, keys.state(self.id, chunk), ChunkState)
+
+    def states(self, chunks: Iterable[int]) -> Iterator[ChunkState]:
+        """A running cluster is asked for many at once."""
+        table = self._table
+        for some in in_batches(chunks):
+            homes = ((home_of(self.id, chunk, table.partitions), chunk) for chunk in some)
+            requests = [(home, Get(keys.state(self.id, chunk))) for home, chunk in homes]
+            for chunk, stored in zip(some, ask_all(table, requests), strict=True):
+                yield _decoded(stored, ChunkState) if stored else self.state(chunk)
 
     def state_if_stored(self, chunk: int) -> ChunkState | None:
         return self._find(chunk, keys.state(self.id, chunk), ChunkState)
@@ -239,9 +271,9 @@ class JobReader:
             yield from ((chunk, None) for chunk in chunks)
             return
         sizes = [known[chunk].size if chunk in known else CHUNK_TASKS for chunk in chunks]
-        for window in windows(chunks, sizes):
-            found = read_window(table, self.id, window) if window[1:] else {}
-            yield from ((chunk, found.get(chunk)) for chunk in window)
+        for batch in chunk_batches(chunks, sizes):
+            found = read_batch(table, self.id, batch) if batch[1:] else {}
+            yield from ((chunk, found.get(chunk)) for chunk in batch)
 
     def all_inputs(self) -> Iterator[tuple[int, Chunk]]:
         """The chunks with their numbers, but for those whose values are lost."""

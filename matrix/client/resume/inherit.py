@@ -3,45 +3,39 @@
 import time
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from matrix.client.files import FileChecker
+from matrix.client.files import StampCollector
 from matrix.client.query.jobs import is_uncommitted
 from matrix.client.query.output import FILES_REMEMBERED, files_of, link_output
 from matrix.client.query.reader import JobReader, read_job
 from matrix.client.query.selection import Selection
 from matrix.client.resume.earlier import EarlierJobs
 from matrix.client.resume.new_tasks import NewTasks
-from matrix.client.resume.plan import Plan, select_redo
-from matrix.client.resume.stranded import StrandedJob, find_stranded, has_losses
+from matrix.client.resume.orphans import find_orphans, has_losses
+from matrix.client.resume.plan import ResumePlan, select_redo
+from matrix.client.resume.result import ResumeResult
 from matrix.client.resume.supersede import cancel_all_but, supersede
 from matrix.client.session import Session
 from matrix.client.submit.submission import Upload
 from matrix.home import keys
-from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.model.errors import InputError
 from matrix.model.records import Eligibility, Outline, Result
-from matrix.model.requests import CATALOGUE, GetFollowedJobs, RecordResults, Widen
+from matrix.model.requests import (
+    ABSENT_S,
+    CATALOGUE,
+    PRESENCE_S,
+    GetFollowedJobs,
+    RecordResults,
+    Widen,
+)
 
 BUFFER_BYTES = 4 << 20
 RIVALS_SHOWN = 3
 CAMPAIGN_JOBS = 10_000
 _POLL_S = PRESENCE_S / 10
-
-
-class ResumeResult(NamedTuple):
-    tasks: int
-    """How many successes were inherited."""
-    superseded: list[int]
-    """The earlier jobs that were unfinished."""
-    stranded: list[StrandedJob]
-    without_output: int = 0
-    """How many tasks had succeeded, but run again because their output is lost."""
-    notes: Sequence[str] = ()
-    is_shared: bool = False
 
 
 class SameWork(Exception):
@@ -61,7 +55,7 @@ def inherit(
     session: Session,
     new: NewTasks,
     upload: Upload,
-    files: FileChecker,
+    files: StampCollector,
     redo: Sequence[str] = (),
     *,
     may_share: bool = False,
@@ -86,7 +80,7 @@ def inherit(
             f"job {min(both)} has tasks in common with this one, so --resume would cancel the job "
             "that it is to come after. Leave out one of the two options."
         )
-    stranded = find_stranded(earlier, unsuccessful.values())
+    orphans = find_orphans(earlier, unsuccessful.values())
     # Cancelled first, so that nothing can succeed after we have looked.
     spared = {
         job: supersede(session, reader, partial(earlier.is_wanted, reader))
@@ -94,14 +88,14 @@ def inherit(
     }
     earlier.settle(one.id for one in unsettled if not spared.get(one.id))
     running = {task: attempt for some in spared.values() for task, attempt in some.items()}
-    plan = Plan(session, session.directory, new, earlier, files, running, to_redo)
+    plan = ResumePlan(session, session.directory, new, earlier, files, running, to_redo)
     _record(session, upload, plan)
     adopted = {(one.job, one.chunk, one.offset) for one in plan.adopted.values()}
     for job, some in spared.items():
         if some.keys() - adopted:
             cancel_all_but(session, unsuccessful[job], some.keys() & adopted)
     # A job whose last tasks are all adopted may yet succeed.
-    stranded = [one for one in stranded if has_losses(unsuccessful[one.needed])]
+    orphans = [one for one in orphans if has_losses(unsuccessful[one.needed])]
     upload.adopted = plan.adopted
     if adopted:
         upload.put_outline({*awaited, *(job for job, _, _ in adopted)})
@@ -119,7 +113,7 @@ def inherit(
         for job in earlier.rivals[-RIVALS_SHOWN:]
     )
     notes = [*plan.notes.lines(), *rivals]
-    return ResumeResult(plan.done, unfinished, stranded, plan.without_output, notes)
+    return ResumeResult(plan.done, unfinished, orphans, plan.without_output, notes)
 
 
 def _await_other_resumes(session: Session, job: int) -> None:
@@ -168,7 +162,7 @@ def _refuse_owned(session: Session, unfinished: set[int]) -> None:
         time.sleep(_POLL_S)
 
 
-def _record(session: Session, upload: Upload, plan: Plan) -> None:
+def _record(session: Session, upload: Upload, plan: ResumePlan) -> None:
     """Records the successes as the new job's results."""
     buffered: dict[int, list[Result]] = {}
     link = lru_cache(FILES_REMEMBERED)(partial(link_output, session.directory, upload.job))

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from matrix.client.access import refuse_other_release
-from matrix.client.control import erase, order_cancel
 from matrix.client.query.reader import JobReader
 from matrix.client.session import PendingAnswer, Session
 from matrix.client.submit.fit import Supply
@@ -30,7 +29,7 @@ from matrix.model.requests import (
     Request,
 )
 
-WINDOW = 64
+MAX_IN_FLIGHT = 64
 """Requests in flight."""
 ARRAY_CHUNKS = 64
 """An array's chunks are tiny, so this many share a request."""
@@ -55,13 +54,15 @@ class Upload:
         self.adopted: dict[int, Adopted] = {}
         """These two go into the job's record, so they may be changed until the commit."""
         self.has_parents = False
+        self.beside_commit: Callable[[], None] = lambda: None
+        """Waits for other writes, which the job does not need. So they cost it no sync."""
         self._pending: deque[PendingAnswer[None]] = deque()
 
     def send(self, chunk: int, request: Request[None]) -> None:
         self._send_to(self._session.home_of(self.job, chunk), request)
 
     def _send_to(self, partition: int, request: Request[None]) -> None:
-        if len(self._pending) >= WINDOW:
+        if len(self._pending) >= MAX_IN_FLIGHT:
             self._await_oldest()
         self._pending.append(self._session.send(partition, request))
 
@@ -76,6 +77,8 @@ class Upload:
 
     def abandon(self) -> None:
         """Erase the job, after the last request that could write to it again."""
+        from matrix.client.control import erase
+
         with contextlib.suppress(ClusterError):
             while self._pending:
                 with contextlib.suppress(InputError):
@@ -181,10 +184,14 @@ def submit(
     committing = session.send(session.home_of(job.id), Commit(job, layout, only_chunk))
     try:
         committing.result()
+        with contextlib.suppress(ClusterError):  # The job exists, and the caller must hear so.
+            upload.beside_commit()
     except InputError:
         upload.abandon()
         raise
     except KeyboardInterrupt:
+        from matrix.client.control import order_cancel
+
         # A request cannot be taken back, and the caller will never learn of this job.
         committing.result()
         order_cancel(session, reader)

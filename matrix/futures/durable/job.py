@@ -10,7 +10,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from matrix.client.access import refuse_other_release
-from matrix.client.notices import log
+from matrix.client.log import log
 from matrix.client.query.reader import JobReader, read_job
 from matrix.client.session import Deadline, Session
 from matrix.cluster.directory import Directory
@@ -26,11 +26,11 @@ from matrix.futures.local import temporary_directories
 from matrix.futures.own_job import OwnJob
 from matrix.futures.submit.numbering import Numbering
 from matrix.home import keys
-from matrix.home.clients import ABSENT_S, PRESENCE_S
 from matrix.launcher.process import tree
 from matrix.model import requests as r
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.records import ScriptRun
+from matrix.model.requests import ABSENT_S, PRESENCE_S
 from zht.client.connection import ConnectionClosed
 
 QUIET_TICKS = 4

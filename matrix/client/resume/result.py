@@ -1,11 +1,26 @@
-"""Says what `--resume` has done."""
+"""What `--resume` has done, and how the user is told."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from matrix.client.query.reader import JobReader
-from matrix.client.resume.inherit import ResumeResult
 from matrix.formats.lines import Say
 from matrix.formats.wording import listed, plural, printable
+
+if TYPE_CHECKING:
+    from matrix.client.resume.orphans import OrphanedJob
+
+
+class ResumeResult(NamedTuple):
+    tasks: int = 0
+    """How many successes were inherited."""
+    superseded: Sequence[int] = ()
+    """The earlier jobs that were unfinished."""
+    orphans: Sequence["OrphanedJob"] = ()
+    without_output: int = 0
+    """How many tasks had succeeded, but run again because their output is lost."""
+    notes: Sequence[str] = ()
+    is_shared: bool = False
 
 
 def mention_doubts(without_output: int, notes: Iterable[str], say: Say) -> None:
@@ -28,7 +43,7 @@ def say_resumed(reader: JobReader, resumed: ResumeResult, say: Say, *, quiet: bo
         if adopted := len(reader.job.adopted) * (not resumed.is_shared):
             say(f"{plural(adopted, 'running task')} adopted, and not started again")
     mention_doubts(resumed.without_output, resumed.notes, say)
-    for later, job in resumed.stranded:
+    for later, job in resumed.orphans:
         spec = later.job.spec
         head = f"job {later.id} comes after job {job}, which is superseded"
         if job in spec.after or job in spec.after_each:

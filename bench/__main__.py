@@ -17,8 +17,8 @@ from bench.arrays import (
 from bench.auto_memory import auto_memory, auto_memory_uniform
 from bench.campaigns import differing, stale
 from bench.client import client
-from bench.comparisons import balance, limit, one, spawn, wide
 from bench.commands import commands
+from bench.comparisons import balance, limit, one, spawn, wide
 from bench.costs import costs, predicted
 from bench.durable import durable, nested
 from bench.engines import engines

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from random import Random
 from typing import Protocol, TypeVar
+
+from msgspec import Struct
 
 from zht.clock import Clock
 from zht.directory import Errand
@@ -18,8 +19,7 @@ Received = list[tuple[Origin, Message]]
 MAX_AWAITING_SYNC = 1 << 16
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(Struct, frozen=True):
     lease_s: float = 5.0
     """How long a lease lasts. A dead node is evicted after about 1.3 times this."""
     resend_s: float = 1.0

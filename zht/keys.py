@@ -2,19 +2,24 @@
 
 import os
 import struct
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import zmq
+from msgspec import Struct
 from zmq.utils import z85
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(Struct, frozen=True):
     """A CURVE key pair. Every node and client uses the same one, and nodes admit no other."""
 
-    secret: bytes = field(repr=False)
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return "Key()"
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:
+        return []
 
     def __post_init__(self) -> None:
         try:

@@ -33,7 +33,7 @@ class Server:
         if not 0 < lease < math.inf:
             raise ValueError(f"lease must be a positive number of seconds, not {lease}")
         self._path = path
-        timing = Timing(lease, resend_s=min(Timing.resend_s, lease / 5))
+        timing = Timing(lease, resend_s=min(Timing().resend_s, lease / 5))
         self._engine = Engine(path, key, host=host, port=port, timing=timing)
         self._serving: asyncio.Task[Any] | None = None
         self._is_closed = False

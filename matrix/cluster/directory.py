@@ -16,8 +16,9 @@ import errno
 import os
 import stat
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from matrix.daemon.epoch import (
     EVENT_EPOCHS,
@@ -37,10 +38,9 @@ from zht.keys import Key
 _DRAFT, _DISCARDED = "draft-", "discarded-"
 
 
-@dataclass(frozen=True)
-class Directory:
+class Directory(Struct, frozen=True):
     path: Path
-    keeps_reserve: bool = field(default=True, compare=False)
+    keeps_reserve: bool = True
     """False while this process needs the reserve's space."""
 
     @classmethod

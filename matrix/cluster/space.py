@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from matrix.cluster.directory import Directory
@@ -95,7 +94,7 @@ def reserve_released(directory: Directory) -> Iterator[Directory]:
         with suppress(OSError):
             directory.reserve.unlink()
     try:
-        yield replace(directory, keeps_reserve=False)
+        yield Directory(directory.path, keeps_reserve=False)
     except BaseException:
         # All of it, or each mistyped command would give some of it away to running tasks.
         if held:

@@ -4,7 +4,6 @@ import errno
 import re
 from collections.abc import Container
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
@@ -38,8 +37,7 @@ class PrivatePart(Struct, frozen=True):
     part: str
 
 
-@dataclass(frozen=True)
-class Epoch:
+class Epoch(Struct, frozen=True):
     path: Path
 
     @property

@@ -1,7 +1,6 @@
 """The file by which a process shows that it is alive."""
 
 import os
-import socket
 from functools import cache
 from pathlib import Path
 
@@ -43,7 +42,7 @@ class Heartbeat(Struct, frozen=True):
     @classmethod
     def of_this_process(cls, *, owns_process: bool = False) -> "Heartbeat":
         pid = os.getpid()
-        return cls(socket.gethostname(), _machine(), pid, _born(pid), owns_process)
+        return cls(os.uname().nodename, _machine(), pid, _born(pid), owns_process)
 
     @property
     def is_local(self) -> bool:
@@ -60,7 +59,7 @@ class Heartbeat(Struct, frozen=True):
 @cache
 def _machine() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return f"{os.uname().nodename} {boot} {os.readlink('/proc/self/ns/pid')}"
 
 
 def _born(pid: int) -> int | None:

@@ -7,10 +7,9 @@ is all that the first release wrote.
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Struct, json
 
 from matrix.daemon.files import forget_cached, names_in, save, save_once, sync
 from matrix.model.errors import ClusterError
@@ -23,8 +22,7 @@ VIEWS_KEPT = 8
 _NAME = re.compile(r"(?:view-)?(\d+)\.json")
 
 
-@dataclass(frozen=True)
-class ViewFiles:
+class ViewFiles(Struct, frozen=True):
     epoch_dir: Path
 
     def publish(self, view: View) -> None:

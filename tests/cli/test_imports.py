@@ -15,6 +15,7 @@ print(*sys.modules, file=sys.stderr)
 sys.exit(status)
 """
 NEVER = """
+    asyncio concurrent.futures hashlib logging ssl
     shutil sqlite3 tempfile fractions statistics plyvel psutil cloudpickle
     novht.store zht.replica zht.server zht.table matrix.futures matrix.node
     matrix.cluster.bootstrap.start matrix.cluster.recovery.snapshot matrix.home.allocations

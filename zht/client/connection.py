@@ -2,20 +2,16 @@
 
 import contextlib
 import os
-import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from functools import partial
 from random import Random
 from typing import TypeVarTuple
 
-from zht.client.futures import AnswerFuture
 from zht.client.machine import ClientMachine
 from zht.keys import Key
 from zht.messages import Message
-from zht.net.calls import Caller, Target
+from zht.net.calls import Caller
 from zht.net.loop import ClientLoop
 from zht.net.shell import Shell, now
 from zht.view import View
@@ -41,7 +37,7 @@ class Connection:
         before_sending: Callable[[Caller], None] = lambda caller: None,
     ) -> None:
         self.machine = ClientMachine(
-            secrets.token_hex(8), now(), Random(), view, seeds, before_sending=before_sending
+            os.urandom(8).hex(), now(), Random(), view, seeds, before_sending=before_sending
         )
         """Only the connection's thread may change it: use `post`."""
         self._before_sending = before_sending
@@ -53,33 +49,32 @@ class Connection:
         self.is_closed = False
         self._pid = os.getpid()
         self._loop = ClientLoop()
-        opened: Future[Shell] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(key, cluster, opened), name="zht-client", daemon=True
-        )
-        self._thread.start()
-        self._shell = opened.result()
+        self._thread = threading.Thread(target=self._run, name="zht-client", daemon=True)
+        try:
+            self._shell = Shell(self._loop, key, cluster)
+        except BaseException:
+            self._loop.close()
+            raise
+        self._shell.drive(self.machine, self._perform)
+        try:
+            self._thread.start()
+        except BaseException:  # After Ctrl-C the thread may run, and nobody else could stop it.
+            self._loop.call_soon_threadsafe(self._shell.stop)
+            raise
 
     @property
     def is_own_thread(self) -> bool:
         """True in a future's callback, where waiting for an answer would wait for ever."""
         return threading.get_ident() == self._thread.ident
 
-    def _run(self, key: Key, cluster: int, opened: Future[Shell]) -> None:
+    def _run(self) -> None:
         with contextlib.closing(self._loop):
             try:
-                shell = Shell(self._loop, key, cluster)
-            except Exception as error:
-                opened.set_exception(error)
-                return
-            shell.drive(self.machine, self._perform)
-            opened.set_result(shell)
-            try:
-                self._loop.run_until_complete(shell.failure)
+                self._loop.run_until_complete(self._shell.failure)
             finally:
                 with self._posting:
                     self.is_closed = True
-                shell.close()
+                self._shell.close()
                 self._run_posted()
                 self._before_sending(self.machine.caller)
                 self.machine.caller.abandon("the client was closed")
@@ -106,14 +101,6 @@ class Connection:
         for _ in range(len(self._posted)):
             action, arguments = self._posted.popleft()
             action(*arguments)
-
-    def call(
-        self, target: Target, service: int, body: bytes, *, timeout_s: float, once: bool = False
-    ) -> Future[bytes]:
-        future: AnswerFuture[bytes] = AnswerFuture()
-        call = partial(self.machine.caller.call, timeout_s=timeout_s, once=once)
-        self.post(call, target, service, body, future.resolve)
-        return future
 
     def close(self) -> None:
         """Calls that are still unanswered fail with Unreachable."""

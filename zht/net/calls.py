@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from zht.effects import Effects
 from zht.errors import Refused, Unreachable
@@ -14,8 +15,7 @@ Target = int | str
 """A partition, or the name of a node."""
 
 
-@dataclass(slots=True)
-class _OpenCall:
+class _OpenCall(Struct):
     target: Target
     service: int
     body: bytes

@@ -10,7 +10,6 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
 
@@ -47,6 +46,23 @@ class _Timer:
         self._pending.discard(self)
 
 
+class _Ending:
+    """As much of a future as a shell uses. `concurrent.futures` would load `logging`."""
+
+    def __init__(self) -> None:
+        self._is_done = False
+        self.error: BaseException | None = None
+
+    def done(self) -> bool:
+        return self._is_done
+
+    def set_result(self, _: None) -> None:
+        self._is_done = True
+
+    def set_exception(self, error: BaseException) -> None:
+        self._is_done, self.error = True, error
+
+
 class ClientLoop:
     def __init__(self) -> None:
         self._epoll = select.epoll()
@@ -75,10 +91,10 @@ class ClientLoop:
         self._epoll.unregister(fd)
         del self._readers[fd]
 
-    def create_future(self) -> Future[None]:
-        return Future()
+    def create_future(self) -> _Ending:
+        return _Ending()
 
-    def run_until_complete(self, future: Future[None]) -> None:
+    def run_until_complete(self, future: _Ending) -> None:
         while not future.done():
             for fd, _ in self._epoll.poll(self._timeout_s()):
                 if reader := self._readers.get(fd):
@@ -89,7 +105,8 @@ class ClientLoop:
                 timer.callback()
             for _ in range(len(self._ready)):
                 self._ready.popleft()()
-        future.result()
+        if future.error is not None:
+            raise future.error
 
     def close(self) -> None:
         self._epoll.close()

@@ -99,7 +99,7 @@ def refuse_other_release(session: Session, so: str) -> None:
 
 
 def is_in_task_of(directory: Directory) -> bool:
-    return _is_in_task() and Directory.find() == directory
+    return _is_in_task() and Directory.find().path == directory.path
 
 
 def _is_in_task() -> bool:

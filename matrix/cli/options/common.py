@@ -57,8 +57,8 @@ def _complete_job(context: click.Context, parameter: click.Parameter, start: str
     return sorted(choice for choice in choices if choice.startswith(start))
 
 
-def job_argument(*, required: bool = True) -> Decorator:
-    return click.argument("job", required=required, shell_complete=_complete_job)
+def job_argument() -> Decorator:
+    return click.argument("job", shell_complete=_complete_job)
 
 
 def jobs_argument(*, required: bool = True) -> Decorator:

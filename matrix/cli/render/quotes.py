@@ -161,7 +161,7 @@ def _warnings(quoter: Quoter, node: QuotedNode, quotes: Sequence[Quote]) -> Iter
         yield f"no known node has {first_few(node.unlimited)}, so it is taken to be plentiful."
     if count := quoter.timed_out:
         yield f"about {plural(count, 'task')} would reach --timeout, and count as ending there."
-    yield from _memory_warnings(quoter, node, quotes)
+    yield from _memory_warnings(node, quotes)
 
 
 def _extrapolations(quoter: Quoter, kind: KindBasis) -> Iterator[str]:
@@ -184,7 +184,7 @@ def _extrapolations(quoter: Quoter, kind: KindBasis) -> Iterator[str]:
         )
 
 
-def _memory_warnings(quoter: Quoter, node: QuotedNode, quotes: Sequence[Quote]) -> Iterator[str]:
+def _memory_warnings(node: QuotedNode, quotes: Sequence[Quote]) -> Iterator[str]:
     needs = [one.memory for one in quotes if one.memory]
     if over := max((one.over_limit for one in needs), default=0):
         yield (

@@ -120,11 +120,6 @@ def _room(demand: Demand, nodes: list[Amount]) -> tuple[int, int]:
     return ranks, max(each[CORES] for each in nodes)
 
 
-def refuse_misfit(demand: Demand, capacities: Sequence[Amount]) -> None:
-    if not demand.fits(capacities):
-        raise InputError("\n".join(filter(None, misfit(demand, capacities))))
-
-
 def misfit(demand: Demand, capacities: Sequence[Amount]) -> tuple[str, str | None]:
     """Returns why the demand does not fit, and advice if there is any."""
     ranks = demand.ranks or 1

@@ -14,6 +14,7 @@ import matrix
 from matrix.futures.submit import abandoned
 from tests.conftest import PATIENCE_S, until
 from tests.futures.gates import block, occupied, started
+from tests.interrupts import interrupted_everywhere
 
 pytestmark = pytest.mark.slow
 
@@ -187,3 +188,15 @@ def test_an_abandoned_call_that_is_in_nobodys_way_finishes(local, gate, caplog, 
         until(lambda: len(looks) > 2)
         (gate / "open").touch()
     assert (gate / "finished").exists() and not caplog.records
+
+
+@pytest.mark.parametrize("has_parent", [False, True])
+def test_ctrl_c_at_any_moment_of_a_submit_leaves_the_executor_working(local, has_parent):
+    with matrix.Executor(local.dir) as pool:
+        parent = pool.submit(abs, -1000)
+        argument = parent if has_parent else parent.result()
+        moments = 0
+        for moments, _ in enumerate(interrupted_everywhere(lambda: pool.submit(abs, argument))):
+            assert pool.submit(abs, -moments).result(PATIENCE_S) == moments
+        assert moments > 20
+        until(lambda: not pool._job.callbacks.unfinished)

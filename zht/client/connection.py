@@ -53,33 +53,31 @@ class Connection:
         self.is_closed = False
         self._pid = os.getpid()
         self._loop = ClientLoop()
-        opened: Future[Shell] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(key, cluster, opened), name="zht-client", daemon=True
-        )
-        self._thread.start()
-        self._shell = opened.result()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._loop.close)
+            self._shell = Shell(self._loop, key, cluster)
+            on_failure.pop_all()
+        self._shell.drive(self.machine, self._perform)
+        self._thread = threading.Thread(target=self._run, name="zht-client", daemon=True)
+        try:
+            self._thread.start()
+        except BaseException:  # Ctrl-C may come once the thread is running.
+            self._stop()
+            raise
 
     @property
     def is_own_thread(self) -> bool:
         """True in a future's callback, where waiting for an answer would wait for ever."""
         return threading.get_ident() == self._thread.ident
 
-    def _run(self, key: Key, cluster: int, opened: Future[Shell]) -> None:
+    def _run(self) -> None:
         with contextlib.closing(self._loop):
             try:
-                shell = Shell(self._loop, key, cluster)
-            except Exception as error:
-                opened.set_exception(error)
-                return
-            shell.drive(self.machine, self._perform)
-            opened.set_result(shell)
-            try:
-                self._loop.run_until_complete(shell.failure)
+                self._loop.run_until_complete(self._shell.failure)
             finally:
                 with self._posting:
                     self.is_closed = True
-                shell.close()
+                self._shell.close()
                 self._run_posted()
                 self._before_sending(self.machine.caller)
                 self.machine.caller.abandon("the client was closed")
@@ -99,7 +97,11 @@ class Connection:
             self._posted.append((action, arguments))
             if not self._is_woken:
                 self._is_woken = True
-                self._loop.call_soon_threadsafe(self._shell.event, self._run_posted)
+                try:
+                    self._loop.call_soon_threadsafe(self._shell.event, self._run_posted)
+                except BaseException:  # After Ctrl-C here, no later post would wake the thread.
+                    self._is_woken = False
+                    raise
 
     def _run_posted(self) -> None:
         self._is_woken = False
@@ -117,11 +119,13 @@ class Connection:
 
     def close(self) -> None:
         """Calls that are still unanswered fail with Unreachable."""
-        if os.getpid() != self._pid:
-            return
+        if os.getpid() == self._pid:
+            self._stop()
+            if not self.is_own_thread:
+                self._thread.join()
+
+    def _stop(self) -> None:
         with self._posting:
             if not self.is_closed:
                 self.is_closed = True
                 self._loop.call_soon_threadsafe(self._shell.stop)
-        if not self.is_own_thread:
-            self._thread.join()

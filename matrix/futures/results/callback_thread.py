@@ -33,10 +33,14 @@ class CallbackThread:
 
     def admit(self, future: Future[Any], *, is_follow_up: bool = False) -> None:
         """A follow-up is the next slice of an unfinished `map`, so closing does not refuse it."""
-        with self._admitting:
-            if self._is_closing or self._refusal:
-                self.refuse_if_ended(is_follow_up=is_follow_up)
-            self.unfinished[future] = True
+        try:
+            with self._admitting:
+                if self._is_closing or self._refusal:
+                    self.refuse_if_ended(is_follow_up=is_follow_up)
+                self.unfinished[future] = True
+        except BaseException:
+            self.cancel(future)  # After Ctrl-C here, closing would wait for it for ever.
+            raise
 
     def refuse_if_ended(self, *, is_follow_up: bool = False) -> None:
         if self._is_closing and not is_follow_up:

@@ -66,12 +66,14 @@ class _UnsentChunk:
         parents = itertools.chain.from_iterable(self.parents.values()) if self.identities else ()
         return any(parent.chunk in chunks for parent in parents)
 
-    def pipeline(self, offset: int) -> None:
-        """Note which parents of this call are calls of this chunk, with its spec."""
-        ids = self.spec_ids
-        here = (parent.offset for parent in self.parents[offset] if parent.chunk == self.number)
-        if alike := [at for at in here if ids[at] == ids[offset]]:
-            self.pipelined[offset] = alike
+    def link(self, offset: int, *, may_pipeline: bool) -> None:
+        """Note whether the task waits, and which parents are calls of this chunk, with its spec."""
+        future, ids = self.futures[offset], self.spec_ids
+        self.is_graph = self.is_graph or not all(one.done() for one in future.parents)
+        if may_pipeline and future.shell is None:
+            here = (one.offset for one in self.parents[offset] if one.chunk == self.number)
+            if alike := [at for at in here if ids[at] == ids[offset]]:
+                self.pipelined[offset] = alike
 
     def chunk(self, first: int, dropped: frozenset[int]) -> Chunk:
         count = len(self.rows)
@@ -106,7 +108,7 @@ class _UnsentChunk:
 
 
 class Outbox:
-    """A chunk is sent when it is full, or when nothing is in flight, so it grows with load.
+    """A chunk is sent when it is full, or when the outbox is idle, so it grows with load.
 
     One that a loop is still adding to lingers a moment, so that a graph's edges stay within it.
     """
@@ -162,39 +164,45 @@ class Outbox:
                 self._added_at = time.monotonic()
         else:
             estimate = self._estimates.of(spec_id, row)
-        with self.lock:
-            while len(self._full) >= MAX_FULL and not self._is_abandoned:
-                self._changed.wait()
-            unsent = self._open.get(key := 0 if self._may_mix else spec_id) or self._number(key)
-            if self._is_abandoned or not self._is_wanted(future):
-                return
-            self._added_at = time.monotonic()
-            self._open[key] = unsent
-            offset = len(unsent.rows)
-            future.location = unsent.number, offset
-            unsent.futures.append(future)
-            unsent.rows.append(row)
-            unsent.size += sum(map(len, row))
-            unsent.spec_ids.append(spec_id)
-            if identity:
-                unsent.identities.append(identity)
-            if limits:
-                unsent.limits[offset] = limits
-            if estimate:
-                unsent.estimates[offset] = estimate
-            if parents:
-                unsent.parents[offset] = parents
-                unsent.size += 8 * len(parents)
-                unsent.is_graph = unsent.is_graph or not all(one.done() for one in future.parents)
-                if self._may_mix and future.shell is None:
-                    unsent.pipeline(offset)
-            if offset + 1 == CHUNK_TASKS or unsent.size >= CHUNK_BYTES:
-                self._full.append(self._open.pop(key))
-            is_held_up = self._in_flight and not (unsent.is_first and offset == 0)
-            if self._is_woken or ((is_held_up or self._is_lingering) and not self._full):
-                return
-            self._is_woken = True
-        self._link.post(self._send)
+        size = sum(map(len, row))
+        try:
+            with self.lock:
+                while len(self._full) >= MAX_FULL and not self._is_abandoned:
+                    self._changed.wait()
+                unsent = self._open.get(key := 0 if self._may_mix else spec_id) or self._number(key)
+                if self._is_abandoned or not self._is_wanted(future):
+                    return
+                self._added_at, offset = time.monotonic(), len(unsent.rows)
+                size += 8 * len(parents)
+                # Ctrl-C can land after any call, and must leave no chunk with half of a task.
+                # So there is no call until the chunk is whole again, not even of `append`.
+                self._open[key] = unsent
+                future.location = unsent.number, offset
+                unsent.futures += (future,)
+                unsent.rows += (row,)
+                unsent.spec_ids += (spec_id,)
+                unsent.size += size
+                if identity:
+                    unsent.identities += (identity,)
+                if limits:
+                    unsent.limits[offset] = limits
+                if estimate:
+                    unsent.estimates[offset] = estimate
+                if parents:
+                    unsent.parents[offset] = parents
+                if offset + 1 == CHUNK_TASKS or unsent.size >= CHUNK_BYTES:
+                    del self._open[key]
+                    self._full += (unsent,)
+                if parents:
+                    unsent.link(offset, may_pipeline=self._may_mix)
+                is_held_up = self._in_flight and not (unsent.is_first and offset == 0)
+                if self._is_woken or ((is_held_up or self._is_lingering) and not self._full):
+                    return
+                self._is_woken = True
+            self._link.post(self._send)
+        except BaseException:
+            self._link.post(self._send)  # It may have come between `_is_woken` and the post.
+            raise
 
     def _number(self, key: int) -> _UnsentChunk:
         """A new chunk, unless another thread opens one while this waits for a number."""

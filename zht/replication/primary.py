@@ -26,6 +26,7 @@ class _WriteBatch:
         self.changes: dict[bytes, bytes | None] = {}
         self.after_commit: list[Callable[[], None]] = []
         self.size = 0
+        self.has_lingered = False
 
 
 class Primary:
@@ -114,8 +115,10 @@ class Primary:
         self._on_work(self.partition)
 
     def linger(self, seconds: float) -> None:
-        """Hold the next batch back for so long, as more writes are about to come."""
-        self._lingering.set_within(seconds)
+        """Hold the next batch back for so long, as more writes are about to come. Only once."""
+        if not self._next_batch.has_lingered:
+            self._next_batch.has_lingered = True
+            self._lingering.set_within(seconds)
 
     @property
     def is_full(self) -> bool:

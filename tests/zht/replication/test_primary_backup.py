@@ -85,6 +85,7 @@ def test_a_batch_that_lingers_takes_later_writes_along_and_is_not_held_back_agai
     a, b = ab
     primary = a.replica._hosts[0].primary
     primary.linger(0.5)
+    a.replica.effects.clock.timer(lambda: primary.linger(0.5)).set(0.5)  # In its last turn.
     a.inject(CLIENT, request(1, Insert(b"x", b"1"))).is_silent()
     a.run_until(0.4)
     primary.linger(0.5)

@@ -39,9 +39,8 @@ class Estimates:
         key = kind, is_sized_by_history(namer.spec)
         if key not in self._predictors and len(self._predictors) < KINDS_PER_JOB:
             self._recall(*key)
-        is_final = not self._recalling.locked()
         if (predictor := self._predictors.get(key)) is None:
-            if namer.spec.python and is_final:
+            if namer.spec.python:
                 self._last_unpredicted = function
             return None
         spec = namer.spec
@@ -50,11 +49,14 @@ class Estimates:
         return task.estimate(spec.demand.cpus, spec.demand.ranks or 1)
 
     def _recall(self, kind: bytes, is_needed: bool) -> None:
-        # The link finds and reports a lost cluster.
-        with self._recalling, contextlib.suppress(ClusterError):
-            self._predictors[kind, is_needed] = None
-            earlier = self._history.recall(kind)
-            self._history.add_job([kind], self._job)
-            self._history.flush()
-            if is_slow(earlier.samples) or (is_needed and earlier.samples):
-                self._predictors[kind, is_needed] = predictor_of(earlier, ())
+        with self._recalling:
+            if (kind, is_needed) in self._predictors:
+                return
+            predictor = None
+            with contextlib.suppress(ClusterError):  # The link finds and reports a lost cluster.
+                earlier = self._history.recall(kind)
+                self._history.add_job([kind], self._job)
+                self._history.flush()
+                if is_slow(earlier.samples) or (is_needed and earlier.samples):
+                    predictor = predictor_of(earlier, ())
+            self._predictors[kind, is_needed] = predictor

@@ -28,7 +28,7 @@ class Resolved(NamedTuple):
     """These still wait, but only for pipelined parents."""
 
 
-class WaitingTasks:
+class Dependants:
     """The tasks of one chunk that wait for parents, in one generation."""
 
     def __init__(
@@ -79,15 +79,15 @@ class WaitingTasks:
 
 
 class _Edge(Struct, frozen=True):
-    """Leads from a parent to the task at `offset` of `children`."""
+    """Leads from a parent to the task at `offset` of `dependants`."""
 
-    children: WaitingTasks
+    dependants: Dependants
     offset: int
     may_fail: bool
 
 
 class DependencyTracker:
-    """Both ends of a watch: for the children whose home is this node, and for the parents."""
+    """Both ends of a watch: for the dependants whose home is this node, and for the parents."""
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
@@ -101,15 +101,15 @@ class DependencyTracker:
         for chunk in self._edges:
             self._send_to_home(WatchChunk(*chunk))
 
-    # At the children's home.
+    # At the dependants' home.
 
-    def add(self, children: WaitingTasks, parents: Mapping[int, list[Parent]]) -> None:
+    def add(self, dependants: Dependants, parents: Mapping[int, list[Parent]]) -> None:
         chunks: dict[ChunkId, None] = {}
         for offset, each in parents.items():
             for parent in each:
-                chunk = (children.job if parent.job is None else parent.job, parent.chunk)
+                chunk = (dependants.job if parent.job is None else parent.job, parent.chunk)
                 edges = self._edges.setdefault(chunk, {}).setdefault(parent.offset, [])
-                edges.append(_Edge(children, offset, parent.may_fail))
+                edges.append(_Edge(dependants, offset, parent.may_fail))
                 chunks[chunk] = None
         for chunk in chunks:
             self._send_to_home(WatchChunk(*chunk))
@@ -118,7 +118,7 @@ class DependencyTracker:
         edges = self._edges.get((parents.job, parents.chunk))
         if edges is None:
             return
-        resolved: dict[WaitingTasks, Resolved] = {}
+        resolved: dict[Dependants, Resolved] = {}
         codes = parents.codes or b""
         ended = [at for at in edges if at >= len(codes) or codes[at] not in UNFINISHED]
         for at in ended:
@@ -127,9 +127,9 @@ class DependencyTracker:
         if not edges:
             del self._edges[parents.job, parents.chunk]
             self._send_to_home(WatchChunk(parents.job, parents.chunk, is_wanted=False))
-        for children, offsets in resolved.items():
+        for dependants, offsets in resolved.items():
             if any(offsets):
-                children.on_resolved(offsets)
+                dependants.on_resolved(offsets)
 
     def _send_to_home(self, watch: WatchChunk) -> None:
         if home := self._peers.view.primary(self._peers.home_of(watch.job, watch.chunk)):
@@ -157,23 +157,21 @@ class DependencyTracker:
             self._peers.send(node, codes)
 
 
-def _apply(
-    edge: _Edge, parents: ChunkCodes, at: int, resolved: dict[WaitingTasks, Resolved]
-) -> bool:
-    """Count the end of the parent `at` for the child. Returns False if the edge must be kept."""
-    children, offset = edge.children, edge.offset
-    if offset not in children:
+def _apply(edge: _Edge, parents: ChunkCodes, at: int, resolved: dict[Dependants, Resolved]) -> bool:
+    """Count the end of the parent `at` for its dependant. False: the edge must be kept."""
+    dependants, offset = edge.dependants, edge.offset
+    if offset not in dependants:
         return True
     code = parents.codes[at] if parents.codes and at < len(parents.codes) else StateCode.CANCELLED
     is_met = code == StateCode.SUCCEEDED or (edge.may_fail and code == StateCode.FAILED)
     # A chunk of the same job may not have arrived yet, or not have had the retry that revives it.
-    is_premature = parents.codes is None or parents.generation < children.generation
-    if not is_met and parents.job == children.job and is_premature:
+    is_premature = parents.codes is None or parents.generation < dependants.generation
+    if not is_met and parents.job == dependants.job and is_premature:
         return False
-    if children not in resolved:
-        resolved[children] = Resolved([], [], [])
+    if dependants not in resolved:
+        resolved[dependants] = Resolved([], [], [])
     if is_met:
-        children.on_parent_met(offset, parents, at, resolved[children])
+        dependants.on_parent_met(offset, parents, at, resolved[dependants])
     else:
-        children.on_parent_failed(offset, resolved[children])
+        dependants.on_parent_failed(offset, resolved[dependants])
     return True

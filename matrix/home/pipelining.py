@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Mapping
 from msgspec.structs import replace
 
 from matrix.home.assignment import nearest, with_input_files
-from matrix.home.dependencies import WaitingTasks
+from matrix.home.dependencies import Dependants
 from matrix.model.peer_messages import Grant, RecordParents
 from matrix.model.records import ChunkState, TaskRange
 from matrix.model.states import Crashes, StateCode
@@ -21,7 +21,7 @@ from matrix.peers import Peers
 class PipelinedTasks:
     """Those of one chunk."""
 
-    def __init__(self, peers: Peers, waiting: WaitingTasks, fused: Mapping[int, int]) -> None:
+    def __init__(self, peers: Peers, waiting: Dependants, fused: Mapping[int, int]) -> None:
         self._peers = peers
         self._waiting = waiting
         self._fused = fused

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from msgspec import DecodeError, msgpack
+from msgspec import msgpack
 
 from matrix.home import keys, reads
 from matrix.home.adoption import AdoptedCounts
@@ -26,6 +26,7 @@ from matrix.model.peer_messages import (
 from matrix.model.records import ChunkId, TaskRange
 from matrix.peers import Peers
 from zht.errors import Refused
+from zht.net.wire import MALFORMED
 from zht.service import Early, Partition, ServiceCall, Wait
 
 _decode = msgpack.Decoder(r.HomeRequest).decode
@@ -141,7 +142,7 @@ class HomeService:
     def on_call(self, partition: Partition, call: ServiceCall) -> bytes | Wait | Early:
         try:
             request: r.HomeRequest = _decode(call.body)
-        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except MALFORMED as error:
             raise Refused(f"malformed request: {error}") from error
         answer = self._route(partition, call, request)
         return answer if isinstance(answer, Wait | Early) else msgpack.encode(answer)

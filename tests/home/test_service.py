@@ -19,6 +19,7 @@ NOT_REQUESTS = {
     "wrong type": msgpack.encode(Retry("1")),
     "negative id": msgpack.encode(Retry(-1)),
     "id too large for a key": msgpack.encode(Retry(1 << 32)),
+    "a huge list that is not there": b"\x92\xa7GetMany\xdd\xff\xff\xff\xff\x00",
     "not UTF-8": msgpack.encode(NewJob("x")).replace(b"x", b"\xff"),
 }
 NOT_CHUNKS = {
@@ -30,6 +31,10 @@ NOT_CHUNKS = {
     "too few rows": chunk(2, rows=[[b"x"]]),
     "too few start orders": chunk(2, start_orders=[1]),
     "too few estimates": chunk(3, estimates=[Estimate(1)] * 2),
+    "too few spec ids": chunk(2, spec_ids=[0]),
+    "a parent after its dependant": chunk(2, pipelined={0: [1]}),
+    "pipelined on nothing": chunk(2, pipelined={1: []}),
+    "fused but not pipelined": chunk(2, fused={0: 1}),
 }
 
 

@@ -11,7 +11,7 @@ from matrix.launcher.output.capture import Capture
 from matrix.launcher.output.redirects import Redirect
 from matrix.launcher.output.writer import Printed
 from matrix.launcher.process.files import TaskFiles
-from matrix.launcher.process.leftovers import Leftovers
+from matrix.launcher.process.leftovers import LeftoverProcesses
 from matrix.launcher.process.pace import Pace
 from matrix.launcher.process.spawn import Descriptors, Start
 from matrix.launcher.process.tree import ProcessIdentity
@@ -90,7 +90,7 @@ class Execution:
     pace = Pace()
     next_sample = 0.0
     """A reading of the boot clock, before which its memory is not sampled again."""
-    leftovers: Leftovers | None = None
+    leftovers: LeftoverProcesses | None = None
     """Set once it is LINGERING."""
     killed: KilledProcesses | None = None
     interrupted = False

@@ -11,8 +11,7 @@ from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.memory import POLL_S, host_memory
-from matrix.launcher.process.peaks import walk
-from matrix.launcher.threads import Threads
+from matrix.launcher.process.sampler import Sampler, walk
 from matrix.model.launcher_messages import Gauged, MemoryReading
 
 _SHORTEST_S = 0.01
@@ -57,15 +56,13 @@ class MemoryGauge:
     def __init__(
         self,
         loop: Loop,
-        threads: Threads,
-        executions: Mapping[int, Execution],
-        roots: Callable[[list[Execution]], list[list[int]]],
+        sampler: Sampler,
         on_gauged: Callable[[Gauged], None],
         kill: Callable[[Execution, bytes], None],
     ) -> None:
-        """`roots` is as for `PeakMemory`. `kill` is given an explanation."""
+        """`kill` is given an explanation."""
         self._timer = Timer(loop, self._poll)
-        self._threads, self._executions, self._roots = threads, executions, roots
+        self._sampler, self._executions = sampler, sampler.executions
         self._on_gauged, self._kill = on_gauged, kill
         self._room_bytes: int | None = None
         self._last: dict[Execution, _Measure] = {}
@@ -97,9 +94,7 @@ class MemoryGauge:
         self._is_measuring, self.is_asleep = True, False
         alive = list(filter(self._is_alive, self._executions.values()))
         last = [self._last.get(one) or _Measure(one.created) for one in alive]
-        # On a thread, as the kernel may need seconds to count the pages of a large task.
-        measure = partial(_measure_all, self._roots(alive), last)
-        self._threads.run(measure, partial(self._on_round, alive, last))
+        self._sampler.run(alive, _measure_all, last, partial(self._on_round, alive, last))
 
     def _on_round(self, executions: list[Execution], last: list[_Measure], found: _Round) -> None:
         self._is_measuring, self._polled_at, self._cost_s = False, clock(), found.cost_s

@@ -11,7 +11,7 @@ _WORKING_S = 0.05
 """A loop that only sleeps and looks uses less of the CPU in LINGER_S."""
 
 
-class Leftovers:
+class LeftoverProcesses:
     """Tells a helper that is finishing, as in `> >(gzip >file)`, from one that only waits."""
 
     def __init__(self, pids: Collection[int], until: float) -> None:

@@ -7,7 +7,6 @@ the largest process.
 
 import os
 import time
-from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.pace import Pace
-from matrix.launcher.threads import Threads
+from matrix.launcher.process.sampler import Sampler, walk
 
 _YOUNGEST_S = 0.1
 """A task that ends sooner is never looked at."""
@@ -33,16 +32,9 @@ class _Sample(NamedTuple):
 
 
 class PeakMemory:
-    def __init__(
-        self,
-        loop: Loop,
-        threads: Threads,
-        executions: Mapping[int, Execution],
-        roots: Callable[[list[Execution]], list[list[int]]],
-    ) -> None:
-        """`roots` lists for each execution the processes from which all its others descend."""
+    def __init__(self, loop: Loop, sampler: Sampler) -> None:
         self._timer = Timer(loop, self._poll)
-        self._threads, self._executions, self._roots = threads, executions, roots
+        self._sampler, self._executions = sampler, sampler.executions
         self.is_polling = False
         self._floor_bytes = _floor_bytes()
 
@@ -71,9 +63,7 @@ class PeakMemory:
         old = (each for each in commands if each.created + _YOUNGEST_S <= now)
         if due := [each for each in old if each.next_sample <= now]:
             known = [max(each.sampled_bytes, self._floor_bytes) for each in due]
-            # On a thread, as the kernel may need seconds to count the pages of a large task.
-            sample = partial(_sample_all, self._roots(due), known)
-            self._threads.run(sample, partial(self._on_samples, due))
+            self._sampler.run(due, _sample_all, known, partial(self._on_samples, due))
         elif commands:
             self._timer.fire_by(now + _YOUNGEST_S)
         else:
@@ -108,10 +98,3 @@ def _sample(roots: list[int], known_bytes: int) -> _Sample:
     if used > known_bytes and max(size.own for size in sizes) < used * (1 - _NEGLIGIBLE):
         used = walk(pids, known_bytes) if used > known_bytes * (1 + _NEGLIGIBLE) else 0
     return _Sample(used if used > known_bytes else 0, mapped, time.thread_time() - began)
-
-
-def walk(pids: list[int], known_bytes: int) -> int:
-    """Their memory, with shared pages counted once. A figure above `known_bytes` is confirmed."""
-    used = sum(map(tree.proportional_bytes, pids))
-    # A process that forks or exits during a walk has its shared pages counted twice.
-    return min(used, sum(map(tree.proportional_bytes, pids))) if used > known_bytes else used

@@ -19,9 +19,10 @@ from matrix.launcher.loop import NEVER, Loop, Timer, clock
 from matrix.launcher.process import leftovers, linux, memory, tree
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.gauge import MemoryGauge
-from matrix.launcher.process.leftovers import LINGER_S, Leftovers
+from matrix.launcher.process.leftovers import LINGER_S, LeftoverProcesses
 from matrix.launcher.process.orphans import Orphans
 from matrix.launcher.process.peaks import PeakMemory
+from matrix.launcher.process.sampler import Sampler
 from matrix.launcher.process.spawn import Start
 from matrix.launcher.slurm.daemon_step import was_job_terminated
 from matrix.launcher.threads import Threads
@@ -56,11 +57,10 @@ class Supervisor:
         self._threads = threads
         self._on_ending = on_ending
         self._lease_end = lease_end
-        self._peaks = PeakMemory(loop, threads, self.executions, self._roots_of_each)
+        sampler = Sampler(threads, self.executions, self._roots_of_each)
+        self._peaks = PeakMemory(loop, sampler)
         self._limits = memory.MemoryLimits(loop, self._members_of_each, self._on_excess)
-        self.gauge = MemoryGauge(
-            loop, threads, self.executions, self._roots_of_each, on_gauged, self._on_excess
-        )
+        self.gauge = MemoryGauge(loop, sampler, on_gauged, self._on_excess)
         self._orphans = Orphans()
         self._timer = timer
         self._pid = os.getpid()
@@ -316,7 +316,7 @@ class Supervisor:
     def _linger(self, execution: Execution, now: float) -> None:
         execution.take_stalled_s()  # What is left behind gets no credit for earlier stalls.
         until = min(now + execution.spec.grace_s, execution.deadline)
-        execution.leftovers = Leftovers(self._trees(execution), until)
+        execution.leftovers = LeftoverProcesses(self._trees(execution), until)
         self._enter(execution, ExecutionState.LINGERING, now + LINGER_S)
 
     def _review_leftovers(self, execution: Execution, now: float) -> None:

@@ -3,12 +3,12 @@
 import asyncio
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from matrix.daemon.interpreter import python
 from matrix.launcher.framing import Frames, frame
 from matrix.launcher.process import tree
 from matrix.model.launcher_messages import LauncherOrder, Report
@@ -27,7 +27,7 @@ def _start(arguments: list[str]) -> _Started:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "matrix.launcher", str(theirs.fileno()), *arguments],
+            python("matrix.launcher", theirs.fileno(), *arguments),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

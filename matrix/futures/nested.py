@@ -8,7 +8,6 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from matrix.client.access import connect
 from matrix.client.query.reader import read_job
 from matrix.client.session import Session
 from matrix.cluster.directory import Directory
@@ -22,6 +21,7 @@ from matrix.futures.durable.stored import identities_of, record_at
 from matrix.futures.job import OpenJob
 from matrix.futures.submit.numbering import Numbering
 from matrix.futures.submit.specs import Specs
+from matrix.futures.worker.fetcher import connect_from_worker
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.job import (
     CHILD_CHUNKS,
@@ -132,12 +132,8 @@ class NestedJob(OpenJob):
     def __init__(self, parent: JobSpec) -> None:
         self.script = _ParentSpec(parent)
         directory = Directory.find(current.cluster_dir)
-        epoch = directory.newest()
-        if epoch is None or (session := connect(directory, epoch)) is None:
-            raise ClusterError(f"the cluster in {directory.path} has stopped")
-        session.notices.tell = lambda notice: None  # The job's own client tells them.
         with contextlib.ExitStack() as stack:
-            stack.enter_context(session)
+            session = stack.enter_context(connect_from_worker(directory))
             super().__init__(session, int(current.job), stack, keeps_values=True)
             if (reader := read_job(session, self.id)) is None:
                 raise ClusterError(f"job {self.id} has been forgotten")

@@ -15,6 +15,7 @@ from matrix.client.query.reader import read_job
 from matrix.client.queue.agent import Agent
 from matrix.cluster.diagnosis import RecordsLost
 from matrix.cluster.directory import Directory
+from matrix.daemon.interpreter import python
 from matrix.futures.durable.stored import count_calls, script_identities
 from matrix.futures.storage import Storage, identity_of
 from matrix.model.requests import Close
@@ -36,8 +37,7 @@ class Watchdog:
         """`run` is 0 unless the job is durable."""
         theirs, self._pipe = os.pipe()
         _pipes.add(self._pipe)
-        arguments = directory.path, identity_of(directory), job, run
-        canceller = [sys.executable, "-P", "-m", __name__, *map(str, arguments)]
+        canceller = python(__name__, directory.path, identity_of(directory), job, run)
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r word || exec "$@"', "matrix-watcher", *canceller],
             stdin=theirs,

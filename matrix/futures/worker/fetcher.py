@@ -7,6 +7,7 @@ from typing import Any
 
 from matrix.client.access import connect
 from matrix.client.query.output import JobOutput
+from matrix.client.session import Session
 from matrix.client.value_files import JobFiles
 from matrix.cluster.directory import Directory
 from matrix.futures.blobs import Blobs
@@ -22,13 +23,18 @@ CACHE_BYTES = 512 << 20
 _PER_FETCH = 256
 
 
+def connect_from_worker(directory: Directory) -> Session:
+    """It tells no notices. They would become a task's output, and the job's client tells them."""
+    epoch = directory.newest()
+    if epoch is None or (session := connect(directory, epoch)) is None:
+        raise ClusterError(f"the cluster in {directory.path} has stopped")
+    session.notices.tell = lambda notice: None
+    return session
+
+
 class Fetcher:
     def __init__(self, directory: Directory, job: int) -> None:
-        epoch = directory.newest()
-        if epoch is None or (session := connect(directory, epoch)) is None:
-            raise ClusterError(f"the cluster in {directory.path} has stopped")
-        session.notices.tell = lambda notice: None  # They would become the task's output.
-        self._session = session
+        self._session = session = connect_from_worker(directory)
         self._job = job
         self._output = JobOutput(directory.output(job))
         self.blobs = Blobs(session, job)

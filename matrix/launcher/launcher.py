@@ -32,7 +32,7 @@ from matrix.model.launcher_messages import (
     Kill,
     LauncherOrder,
     Lease,
-    Quote,
+    ReadExcerpts,
     Relayed,
     Retire,
     Shed,
@@ -154,10 +154,10 @@ class Launcher:
                     execution.mode.on_relay(piece, data)
             case Stamp():
                 self._file_checks.stamp(order)
-            case Quote():
+            case ReadExcerpts():
                 streams = [*self._commands.live_streams(), *self._functions.live_streams()]
                 read = excerpts_for(order, streams, self._output_directory, self._reporter.now())
-                self._checking.run(read, partial(self._reporter.quoted, order))
+                self._checking.run(read, partial(self._reporter.excerpts, order))
             case Retire(job):
                 self._functions.retire(job)
             case Gauge(room_bytes):

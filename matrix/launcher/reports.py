@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from matrix.launcher.framing import frame
 from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.threads import longest_wait
-from matrix.model.launcher_messages import REPORT_S, Ended, Gauged, Quote, Report, Stamp
+from matrix.model.launcher_messages import REPORT_S, Ended, Gauged, ReadExcerpts, Report, Stamp
 from matrix.model.live_output import Excerpt
 from matrix.model.outcome import Stamps
 
@@ -71,8 +71,8 @@ class Reporter:
         self._report.stamped.append((order.check, order.batch, stamps))
         self._urgent = True
 
-    def quoted(self, order: Quote, excerpts: list[Excerpt]) -> None:
-        self._report.quoted.append((order.client, order.number, excerpts))
+    def excerpts(self, order: ReadExcerpts, excerpts: list[Excerpt]) -> None:
+        self._report.excerpts.append((order.client, order.number, excerpts))
         self._urgent = True
 
     def gauged(self, gauged: Gauged) -> None:

@@ -30,6 +30,8 @@ REPORT_S = 0.1
 """The longest that a launcher delays reporting a start or an end."""
 FUSE_S = 0.25
 """No fused call begins later than this after its attempt, so that progress is soon recorded."""
+RAN_AGAIN = "ran again"
+"""How `Caveats.worker` begins if the call was repeated, and not merely given a new worker."""
 
 
 def in_memory(index: int) -> bytes:
@@ -156,7 +158,7 @@ class Stamp(Struct, frozen=True, array_like=True, tag="stamp"):
     queries: list[FileQuery]
 
 
-class Quote(Struct, frozen=True, array_like=True, tag="quote"):
+class ReadExcerpts(Struct, frozen=True, array_like=True, tag="quote"):
     """Read running attempts' output for a client. All but the last field are `ReadOutput`'s."""
 
     client: int
@@ -188,7 +190,7 @@ class Shed(Struct, frozen=True, array_like=True, tag="shed"):
 
 
 LauncherOrder = (
-    Define | Undefine | Feed | Kill | Relayed | Lease | Stamp | Quote | Retire | Gauge | Shed
+    Define | Undefine | Feed | Kill | Relayed | Lease | Stamp | ReadExcerpts | Retire | Gauge | Shed
 )
 
 
@@ -264,8 +266,8 @@ class Report(Struct, array_like=True):
     """For those in `started` that have inputs."""
     stamped: list[tuple[int, int, list[int]]] = []
     """Each is a Stamp's check and batch, and a stamp for each of its queries."""
-    quoted: list[tuple[int, int, list[Excerpt]]] = []
-    """Each is a Quote's client and number, and an excerpt of each stream that it covers."""
+    excerpts: list[tuple[int, int, list[Excerpt]]] = []
+    """Each is a ReadExcerpts' client and number, and an excerpt of each stream that it covers."""
     lent: list[tuple[int, int]] = []
     """Each is a slot and its attempt. Read before `reclaimed`, `ended` and `freed`."""
     reclaimed: list[int] = []

@@ -426,6 +426,7 @@ class Node:
         )
 
     def _cancel_queued(self, request: n.CancelQueued) -> Literal["withdrawn", "running", "unknown"]:
+        """On the wire, "withdrawn" means that the task was queued here, and is now cancelled."""
         task = (request.job, request.chunk, request.offset)
         if self.queues.cancel_unstarted(*task):
             return "withdrawn"

@@ -6,7 +6,7 @@ A node answers a request at once, so the client asks again until the launchers h
 from collections.abc import Mapping
 from typing import Generic, TypeVar
 
-from matrix.model.launcher_messages import Quote, Report, Retire, Stamp
+from matrix.model.launcher_messages import ReadExcerpts, Report, Retire, Stamp
 from matrix.model.live_output import ANSWER_BYTES, Excerpt
 from matrix.model.node_requests import (
     EndWorkers,
@@ -21,14 +21,14 @@ from matrix.node.local.launchers import Launchers
 T = TypeVar("T")
 _Key = tuple[int, int]
 
-MOST_STAMP_BATCHES, MOST_QUOTES, MOST_RETIREMENTS = 64, 16, 256
+MOST_STAMP_BATCHES, MOST_READS, MOST_RETIREMENTS = 64, 16, 256
 
 
 class Questions:
     def __init__(self, launchers: Launchers) -> None:
         self._launchers = launchers
         self._stamps = _Answers[int](launchers, MOST_STAMP_BATCHES)
-        self._quotes = _Answers[Excerpt](launchers, MOST_QUOTES)
+        self._excerpts = _Answers[Excerpt](launchers, MOST_READS)
         self._retirements = _Answers[None](launchers, MOST_RETIREMENTS)
 
     def stamp_files(self, request: StampFiles) -> Stamped:
@@ -42,9 +42,9 @@ class Questions:
         if (query := request.query) is not None:
             if not (launchers := self._launchers.running(query.tasks)):
                 return []
-            order = Quote(*key, query, ANSWER_BYTES // len(launchers))
-            self._quotes.ask(key, dict.fromkeys(launchers, order))
-        return self._quotes.take(key)
+            order = ReadExcerpts(*key, query, ANSWER_BYTES // len(launchers))
+            self._excerpts.ask(key, dict.fromkeys(launchers, order))
+        return self._excerpts.take(key)
 
     def end_workers(self, request: EndWorkers) -> list[None] | Unanswered:
         if not (count := self._launchers.count):
@@ -58,13 +58,13 @@ class Questions:
             self._retirements.add((job, 0), [])
         for check, batch, stamps in report.stamped:
             self._stamps.add((check, batch), stamps)
-        for client, number, excerpts in report.quoted:
-            self._quotes.add((client, number), excerpts)
+        for client, number, excerpts in report.excerpts:
+            self._excerpts.add((client, number), excerpts)
 
     def forget_all(self) -> None:
         """A launcher has died, perhaps with some of the questions."""
         self._stamps.forget_pending()
-        self._quotes.forget_pending()
+        self._excerpts.forget_pending()
         self._retirements.forget_pending()
 
 
@@ -79,7 +79,7 @@ class _Answers(Generic[T]):
         self._whole: dict[_Key, list[T]] = {}
         """Oldest first."""
 
-    def ask(self, key: _Key, orders: Mapping[int, Stamp | Quote | Retire]) -> None:
+    def ask(self, key: _Key, orders: Mapping[int, Stamp | ReadExcerpts | Retire]) -> None:
         if not (key in self._pending or key in self._whole or len(self._pending) >= self._most):
             self._pending[key] = len(orders), []
             for launcher, order in orders.items():

@@ -12,6 +12,11 @@ FILES_REMEMBERED = 1 << 16
 OnPersisted = Callable[[Mapping[str, str]], None]
 
 
+def not_kept_line(error: str) -> bytes:
+    """For the standard error of an attempt whose value file could not be persisted."""
+    return f"matrix: the result could not be kept: {error}\n".encode(errors="replace")
+
+
 class NodeValues:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers

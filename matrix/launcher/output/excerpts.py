@@ -13,7 +13,7 @@ from matrix.launcher.output.redirects import Redirect
 from matrix.launcher.output.spool import Spool
 from matrix.launcher.output.writer import SoFar
 from matrix.launcher.threads import waiting_to
-from matrix.model.launcher_messages import Attempt, Quote
+from matrix.model.launcher_messages import Attempt, ReadExcerpts
 from matrix.model.live_output import Descriptor, Excerpt, last_lines
 
 _Read = Callable[[int, int], bytes]
@@ -30,7 +30,7 @@ class LiveStream(NamedTuple):
 
 
 def excerpts_for(
-    order: Quote, streams: Iterable[LiveStream], directory: OutputDirectory, now: float
+    order: ReadExcerpts, streams: Iterable[LiveStream], directory: OutputDirectory, now: float
 ) -> Callable[[], list[Excerpt]]:
     """Call this on the loop, and what it returns on a thread."""
     query, sources = order.query, list[tuple[LiveStream, SoFar | bytes]]()
@@ -46,7 +46,7 @@ def excerpts_for(
 
 
 def _read_all(
-    order: Quote,
+    order: ReadExcerpts,
     sources: list[tuple[LiveStream, SoFar | bytes]],
     directory: OutputDirectory,
     now: float,

@@ -11,7 +11,7 @@ from matrix.launcher.output.space import SpaceWait, check_headroom
 from matrix.launcher.threads import waiting_to
 from matrix.model.outcome import OutputFile
 
-_MOST_PIECES = os.sysconf("SC_IOV_MAX")
+_MOST_BLOCKS = os.sysconf("SC_IOV_MAX")
 
 
 class OutputDirectory:
@@ -82,10 +82,10 @@ class JobFile:
         self._start = self._end = 0
         """The bounds of the unfinished stretch."""
 
-    def append(self, pieces: Sequence[bytes], *, is_last: bool) -> OutputFile | str:
+    def append(self, blocks: Sequence[bytes], *, is_last: bool) -> OutputFile | str:
         """Returns the stretch so far, which other hosts can now read, or else why it is lost."""
         path = b"%b/%d" % (self._directory.path, self._job)
-        write = partial(self._write, pieces, is_last)
+        write = partial(self._write, blocks, is_last)
         try:
             self._end += self._directory.space.repeat(write, "write to", path)
         except OSError as error:
@@ -113,15 +113,15 @@ class JobFile:
         # for the next stretch's. So that one goes to another file.
         self._name, self._start, self._end = self._new_name(), 0, 0
 
-    def _write(self, pieces: Sequence[bytes], is_last: bool) -> int:
+    def _write(self, blocks: Sequence[bytes], is_last: bool) -> int:
         """Returns the size. A repeat after a failure writes the same bytes to the same place."""
         if self._fd is None:
             self._fd = self._open()
-        size = sum(map(len, pieces))
+        size = sum(map(len, blocks))
         check_headroom(self._fd, size)
-        written = os.pwritev(self._fd, pieces[:_MOST_PIECES], self._end)
+        written = os.pwritev(self._fd, blocks[:_MOST_BLOCKS], self._end)
         while written < size:
-            written += os.pwrite(self._fd, b"".join(pieces)[written:], self._end + written)
+            written += os.pwrite(self._fd, b"".join(blocks)[written:], self._end + written)
         # NFS sends the data, and reports what it could not store, when any descriptor is closed.
         # That must happen while we still have the data.
         if is_last:

@@ -22,29 +22,29 @@ _JOB_BYTES, _ALL_BYTES = 8 << 20, 32 << 20
 """With more than this unwritten from attempts that have ended, the writer is congested."""
 _TAIL_BYTES = 2000
 _IDLE_JOBS = 64
-_PIECE_BYTES = 8 << 10
+_BLOCK_BYTES = 8 << 10
 
 
 class _Buffer:
-    """Bytes in the pieces in which they came, with only the small ones joined.
+    """Bytes in the blocks in which they came, with only the small ones joined.
 
-    A single block would move as it grew, and leave holes in the heap of several times its size.
+    A single buffer would move as it grew, and leave holes in the heap of several times its size.
     """
 
     def __init__(self) -> None:
-        self.pieces: list[bytes] = []
+        self.blocks: list[bytes] = []
         self.size = 0
 
     def add(self, data: bytes) -> None:
         self.size += len(data)
-        if self.pieces and len(self.pieces[-1]) < _PIECE_BYTES:
-            self.pieces[-1] += data
+        if self.blocks and len(self.blocks[-1]) < _BLOCK_BYTES:
+            self.blocks[-1] += data
         else:
-            self.pieces.append(data)
+            self.blocks.append(data)
 
     def take(self) -> list[bytes]:
-        pieces, self.pieces, self.size = self.pieces, [], 0
-        return pieces
+        blocks, self.blocks, self.size = self.blocks, [], 0
+        return blocks
 
 
 class SoFar(NamedTuple):
@@ -87,7 +87,7 @@ class Stretch:
         """Set once the stream has ended."""
 
     def so_far(self) -> SoFar:
-        return SoFar(self.written, [*self.being_written, *self.unwritten.pieces])
+        return SoFar(self.written, [*self.being_written, *self.unwritten.blocks])
 
 
 Printed = bytes | Stretch
@@ -199,15 +199,15 @@ class OutputWriter:
         job = self._job(number)
         if job.is_writing or not job.whole:
             return
-        batch, pieces, size = [], [], 0
+        batch, blocks, size = [], [], 0
         while job.whole and size < HELD_BYTES:
             stretch = job.whole.popleft()
             batch.append((stretch, stretch.unwritten.size))
             size += stretch.unwritten.size
-            pieces += stretch.unwritten.take()
+            blocks += stretch.unwritten.take()
         job.is_writing, file = True, self._borrow(number)
         self._threads.run(
-            partial(file.append, pieces, is_last=True), partial(self._on_whole, number, file, batch)
+            partial(file.append, blocks, is_last=True), partial(self._on_whole, number, file, batch)
         )
 
     def _on_whole(

@@ -12,7 +12,7 @@ from matrix.launcher.services import Services
 from matrix.launcher.workers.lending import Loans
 from matrix.launcher.workers.pool import WorkerPool
 from matrix.launcher.workers.worker import WorkerHandle
-from matrix.model.launcher_messages import REPORT_S, Attempt, Ended, Slot
+from matrix.model.launcher_messages import RAN_AGAIN, REPORT_S, Attempt, Ended, Slot
 from matrix.model.outcome import Outcome
 
 BATCH_S = 0.005
@@ -22,8 +22,8 @@ START_S = 300.0
 RESTART_S = 1.0
 """For this long after a worker failed to start, calls that need a new one fail as it did."""
 _REMARKS_KEPT = 256
-_RAN_AGAIN = (
-    "ran again in a new worker: it was killed for memory in one that had made earlier calls, "
+_RERUN_REMARK = (
+    f"{RAN_AGAIN} in a new worker: it was killed for memory in one that had made earlier calls, "
     "which may have left some"
 )
 
@@ -64,7 +64,7 @@ class FunctionRunner:
             worker = self._pool.start(
                 group.definition, slot, attempt, self._on_ready, self._on_loan
             )
-        if remark := _RAN_AGAIN if attempt is self._rerun else self._remarks.pop(number, None):
+        if remark := _RERUN_REMARK if attempt is self._rerun else self._remarks.pop(number, None):
             worker.remark_on_next_call(remark)
         self._busy[worker] = group
         self._give(group, worker, attempt)
@@ -107,7 +107,7 @@ class FunctionRunner:
     def _run_again(self, group: Group, slot: Slot, call: Attempt) -> None:
         if group.is_lent(slot) or not self._has_lease():
             # There are no cores to run it on, so the node queues it, and counts no failure.
-            now, remark = self._reporter.now(), stderr_line(f"this call {_RAN_AGAIN}")
+            now, remark = self._reporter.now(), stderr_line(f"this call {_RERUN_REMARK}")
             outcome = Outcome("memory", None, now, now, stderr=remark)
             self._reporter.ended(Ended(call.id, outcome, interrupted=True))
         else:

@@ -1,7 +1,7 @@
 """What a launcher and a worker say to each other.
 
-On a socket they alternate. The launcher sends one byte that carries the worker's Pipes, and then
-its setup. From there on, the worker sends READY and gets a batch, or sends DRAIN and gets DRAINED.
+On a socket they alternate. The launcher sends one byte that carries the `WorkerDescriptors`, and
+then the setup. After that the worker sends READY and gets a batch, or sends DRAIN and gets DRAINED.
 
 During a call, a worker that was set up with a spec may send LEND, and then RECLAIM, or FORGO if the
 call ends first, or both. Each LEND gets one ANSWER: when the cores are back, or else upon FORGO.

@@ -33,7 +33,7 @@ from matrix.launcher.workers.protocol import (
 from matrix.model.job import JobSpec
 from matrix.model.launcher_messages import Attempt, Define, Ended, Slot
 from matrix.model.live_output import DESCRIPTORS
-from matrix.model.outcome import INLINE_BYTES, Caveats, Outcome, Reason
+from matrix.model.outcome import INLINE_BYTES, Caveats, Outcome
 
 
 class WorkerHandle:
@@ -158,7 +158,7 @@ class WorkerHandle:
         stdout, stderr = self._stdout.spool.cut(), self._stderr.spool.cut()
         for result in results:
             fused = tuple(map(self._outcome, result.fused)) if result.fused else ()
-            end = Ended(calls.popleft().id, self._outcome(result), False, result.read, fused)
+            end = Ended(calls.popleft().id, self._outcome(result), read=result.read, fused=fused)
             if stdout or stderr:
                 self._report(end, stdout, stderr)
                 stdout = stderr = b""
@@ -230,12 +230,17 @@ class WorkerHandle:
         return complaint
 
     def _outcome(self, result: CallResult) -> Outcome:
-        reason: Reason | None = None if result.succeeded else "exit"
-        code, value, file = 1 if reason else 0, result.value, result.value_file
-        started, ended = result.started + self._shift_s, result.ended + self._shift_s
-        rest = value, None, self._next_caveats, file, result.log
-        self._next_caveats = self._caveats
-        return Outcome(reason, code, started, ended, None, b"", b"", *rest)
+        caveats, self._next_caveats = self._next_caveats, self._caveats
+        return Outcome(
+            None if result.succeeded else "exit",
+            0 if result.succeeded else 1,
+            result.started + self._shift_s,
+            result.ended + self._shift_s,
+            value=result.value,
+            caveats=caveats,
+            value_file=result.value_file,
+            log=result.log,
+        )
 
     def _check_times(self, results: list[CallResult]) -> None:
         """If the wall clock has stepped under the worker, put what we saw in place of its times."""

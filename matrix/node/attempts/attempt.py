@@ -39,7 +39,7 @@ class LiveAttempt:
     """The calls that the worker may go on to."""
     started: float | None = None
     """The Unix time, once a launcher has reported it."""
-    inputs: Stamps | None = None
+    input_stamps: Stamps | None = None
     kill_reason: KillReason | None = None
     is_waiting = False
     """It has lent its cores."""
@@ -47,13 +47,19 @@ class LiveAttempt:
     """By the node's clock, once a slot group has fed it."""
 
     def __init__(
-        self, id: int, queue: RunQueue, tasks: TaskRange, offset: int, chunk: Inputs, runner: Runner
+        self,
+        id: int,
+        queue: RunQueue,
+        tasks: TaskRange,
+        offset: int,
+        inputs: Inputs,
+        runner: Runner,
     ) -> None:
         self.id = id
         self.queue = queue
         self.tasks = tasks
         self.offset = offset
-        self.chunk = chunk
+        self.inputs = inputs
         self.runner = runner
         if queue.definition != queue.group:
             self.overridden = queue.limits
@@ -65,19 +71,19 @@ class LiveAttempt:
 
     @property
     def index(self) -> int:
-        return self.chunk.indexes[self.offset]
+        return self.inputs.indexes[self.offset]
 
     @property
     def values(self) -> list[bytes]:
-        return self.chunk.chunk.values(self.offset, self.index)
+        return self.inputs.chunk.values(self.offset, self.index)
 
     @property
     def estimate(self) -> Estimate | None:
-        return self.chunk.chunk.estimate(self.offset)
+        return self.inputs.chunk.estimate(self.offset)
 
     @property
     def limits(self) -> Limits | None:
-        own = self.chunk.chunk.limits.get(self.offset)
+        own = self.inputs.chunk.limits.get(self.offset)
         return over(self.overridden, own) if own and self.overridden else own
 
     @property
@@ -86,8 +92,8 @@ class LiveAttempt:
         return self.tasks.attempts + 1
 
     def for_launcher(self, rank_map: RankMap | None) -> Attempt:
-        tasks, offset, chunk = self.tasks, self.offset, self.chunk.chunk
-        index = self.chunk.indexes[offset]
+        tasks, offset, chunk = self.tasks, self.offset, self.inputs.chunk
+        index = self.inputs.indexes[offset]
         return Attempt(
             self.id,
             index,
@@ -100,7 +106,7 @@ class LiveAttempt:
             tasks.chunk * CHUNK_TASKS + offset,
         )
 
-    def give(self, parent_values: dict[int, bytes] | None) -> None:
+    def set_parent_values(self, parent_values: dict[int, bytes] | None) -> None:
         self.parent_values = parent_values
 
     def on_fed(self, latest_end: float) -> None:
@@ -119,12 +125,12 @@ class LiveAttempt:
         return [call.task for call in self.fused if call.is_borrowed]
 
     def _fused_attempt(self, call: FusedCall) -> Attempt:
-        index = self.chunk.indexes[call.task.start]
-        values = self.chunk.chunk.values(call.task.start, index)
+        index = self.inputs.indexes[call.task.start]
+        values = self.inputs.chunk.values(call.task.start, index)
         return Attempt(self.id, index, 1, values, parent_values=call.parent_values)
 
-    def on_started(self, started: float, inputs: Stamps | None) -> None:
-        self.started, self.inputs = started, inputs
+    def on_started(self, started: float, input_stamps: Stamps | None) -> None:
+        self.started, self.input_stamps = started, input_stamps
 
     def set_waiting(self, is_waiting: bool) -> None:
         self.is_waiting = is_waiting

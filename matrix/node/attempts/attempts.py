@@ -7,6 +7,8 @@ Every attempt that `begin` returns ends in exactly one of these:
     interrupt   a launcher killed it for us  the run queue, or a result if it was cancelled
     lose        a launcher or a node died    the run queue, or NODE_LOST if it is a poison task
     give_back   it never started             the run queue
+
+`finish_plain` is `finish` for many quick successes, and `finish_fused` for several calls in one.
 """
 
 import itertools
@@ -100,7 +102,7 @@ class Attempts:
                 attempt.runner.nodes,
                 0 if attempt.is_waiting else attempt.runner.cpus,
                 self._peers.host_names(attempt.runner.nodes),
-                attempt.inputs,
+                attempt.input_stamps,
             )
             for attempt in self
             if attempt.started is not None
@@ -130,7 +132,7 @@ class Attempts:
             attempt = self._live[id] = LiveAttempt(id, queue, tasks, offset, inputs, runner)
             begun.append(attempt)
         for attempt in begun if inputs.dependants else ():
-            attempt.give(self._complete.parents.values_for(queue.job, attempt.task))
+            attempt.set_parent_values(self._complete.parents.values_for(queue.job, attempt.task))
         if may_fuse:
             begun[0].fuse(self._fusion.take(queue, tasks, inputs))
         if is_poison:
@@ -183,7 +185,7 @@ class Attempts:
         seconds = outcome.ended - outcome.started
         moved_bytes = self._values.count_moved(read) if read else 0
         queue.add_run(seconds, outcome.value_file, moved_bytes)
-        if attempt.chunk.chunk.fused:
+        if attempt.inputs.chunk.fused:
             self._fusion.on_run(queue, attempt.values[0], seconds)
         if self._state.is_stopping:
             self.interrupt(attempt, outcome, more_output)
@@ -208,7 +210,7 @@ class Attempts:
         What the last one does to its run queue stands for all, so the others need only results.
         """
         *earlier, last = attempts
-        queue, tasks, inputs = last.queue, last.tasks, last.chunk
+        queue, tasks, inputs = last.queue, last.tasks, last.inputs
         if earlier and not (inputs.dependants or last.runner.auto_bytes or self._state.is_stopping):
             like = result_of(self._peers, last, _SUCCEEDED, outcomes[-1], ())
             results, seconds = [], 0.0
@@ -238,9 +240,8 @@ class Attempts:
             self._fusion.on_run(queue, attempt.values[0], outcome.ended - outcome.started)
             code = StateCode.FAILED if outcome.reason else _SUCCEEDED
             result = result_of(self._peers, attempt, code, outcome, ())
-            self._complete.add(
-                queue.job, attempt.task.chunk, result, attempt.chunk, is_passed_on=not outcome.value
-            )
+            chunk, is_passed_on = attempt.task.chunk, not outcome.value
+            self._complete.add(queue.job, chunk, result, attempt.inputs, is_passed_on=is_passed_on)
             self.finished += 1
             attempt.advance()
         self.finish(attempt, last, read=ended.read)
@@ -274,7 +275,7 @@ class Attempts:
             self._events.add(Lost(self._events.now, job, attempt.index, attempt.number, is_final))
         if is_final:
             self._complete.add_without_result(job, [task], StateCode.NODE_LOST)
-            self._conclude(attempt)
+            self._end_finished(attempt)
         else:
             self._requeue(attempt, replace(task, crashes=task.crashes.and_one_more()))
 
@@ -283,8 +284,7 @@ class Attempts:
         if attempts:
             self._queues.requeue(attempts[0].queue, list(as_ranges(attempts)))
         for attempt in attempts:
-            self._poison.on_ended(attempt.id)
-            self._end(attempt)
+            self._end_unfinished(attempt)
 
     def cancel(self, job: int, cancels: Cancels) -> None:
         # With no queue there is nothing to remember: a new one fetches the cancels with its spec.
@@ -313,22 +313,19 @@ class Attempts:
         if (rerun := self._reruns.plan(attempt, outcome)) is None:
             self._add_result(attempt, StateCode.FAILED, outcome, ())
             return
-        if attempt.started is None:
-            self.on_started(attempt, outcome.started, None)
+        self._note_start(attempt, outcome)
         self._keep_output(attempt, StateCode.CANCELLED, replace(outcome, reason=None), ())
         if rerun.elsewhere is None:
             self._requeue(attempt, rerun.task)
         else:
             self._reruns.hand_over(attempt.queue.job, rerun.task, rerun.elsewhere)
-            self._poison.on_ended(attempt.id)
-            self._end(attempt)
+            self._end_unfinished(attempt)
 
     def _retry(self, attempt: LiveAttempt, outcome: Outcome) -> None:
         assert outcome.reason is not None
         queue, task = attempt.queue, attempt.task
         which = queue.job, attempt.index, attempt.number
-        if attempt.started is None:
-            self.on_started(attempt, outcome.started, None)
+        self._note_start(attempt, outcome)
         self._events.add(Retrying(outcome.ended, *which, outcome.reason, outcome.exit_code))
         task = replace(
             task,
@@ -340,6 +337,11 @@ class Attempts:
         if self._health.is_doubted(queue) and not task.has_lane:
             task = replace(task, start_order=LAST_IN_ORDER, lane=NoLane.ANY_SLOT)
         self._requeue(attempt, task)
+
+    def _note_start(self, attempt: LiveAttempt, outcome: Outcome) -> None:
+        """No launcher reports the start of a short attempt, and this one will leave no result."""
+        if attempt.started is None:
+            self.on_started(attempt, outcome.started, None)
 
     def _keep_output(
         self, attempt: LiveAttempt, code: int, outcome: Outcome, more_output: MoreOutput
@@ -368,7 +370,7 @@ class Attempts:
             self._peers, attempt, code, outcome, more_output, queue.take_effort(), moved_bytes
         )
         self.finished += 1
-        self._complete.add(queue.job, task.chunk, result, attempt.chunk)
+        self._complete.add(queue.job, task.chunk, result, attempt.inputs)
         # A core may be idle until this frees a dependant, or a task or the longest path may wait.
         if (
             not queue.tasks
@@ -379,7 +381,7 @@ class Attempts:
             self._complete.hurry()
         if queue.spec.max_fails is not None and code == StateCode.FAILED:
             self._count_failure(queue, task, queue.spec.max_fails)
-        self._conclude(attempt)
+        self._end_finished(attempt)
 
     def _count_failure(self, queue: RunQueue, task: TaskRange, max_fails: int) -> None:
         """The job's home will cancel the rest too, but only after a round trip's more failures."""
@@ -389,7 +391,7 @@ class Attempts:
             del self._failed[queue]
             self._queues.cancel(queue, Cancels(queued=task.generation))
 
-    def _conclude(self, attempt: LiveAttempt) -> None:
+    def _end_finished(self, attempt: LiveAttempt) -> None:
         # Until its result is recorded, a poison task would be blamed for what the next one does.
         if attempt.id == self._poison.running:
             on_recorded = partial(self._poison.on_ended, attempt.id)
@@ -398,6 +400,10 @@ class Attempts:
 
     def _requeue(self, attempt: LiveAttempt, task: TaskRange) -> None:
         self._queues.requeue(attempt.queue, [task])
+        self._end_unfinished(attempt)
+
+    def _end_unfinished(self, attempt: LiveAttempt) -> None:
+        """Its task has been queued again, here or on another node."""
         self._poison.on_ended(attempt.id)
         self._end(attempt)
 

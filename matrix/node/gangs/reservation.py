@@ -40,7 +40,7 @@ from matrix.node.local.backfill import BackfillWindow
 from matrix.node.local.launchers import Launchers
 from matrix.node.local.slots import SlotAllocator
 from matrix.node.state import NodeState
-from matrix.node.values import NodeValues
+from matrix.node.values import NodeValues, not_kept_line
 from matrix.peers import Peers
 from matrix.planning.backfill import Usage
 
@@ -250,10 +250,10 @@ class RemoteReservation:
         assert outcome is not None and outcome.value_file is not None
         if error := errors.get(outcome.value_file.name):
             self._values.discard(self.job, outcome.value_file)
-            line = f"matrix: the result could not be kept: {error}\n".encode(errors="replace")
             said = outcome.stderr if isinstance(outcome.stderr, bytes) else b""
+            said += not_kept_line(error)
             self._outcome = replace(
-                outcome, reason="output", stderr=said + line, value=None, value_file=None
+                outcome, reason="output", stderr=said, value=None, value_file=None
             )
         if not self.is_orphan:
             self._report_end()

@@ -17,7 +17,7 @@ from matrix.model.launcher_messages import (
     Kill,
     LauncherOrder,
     Lease,
-    Quote,
+    ReadExcerpts,
     Relayed,
     Report,
     Retire,
@@ -125,7 +125,7 @@ class Launchers:
         """The launchers that have attempts of these jobs."""
         return {owner.launcher for owner in self._attempts.values() if owner.job in jobs}
 
-    def ask(self, launcher: int, order: Stamp | Quote | Retire | Gauge | Shed) -> None:
+    def ask(self, launcher: int, order: Stamp | ReadExcerpts | Retire | Gauge | Shed) -> None:
         self._order(launcher, order)
 
     def extend_lease(self, until: float) -> None:

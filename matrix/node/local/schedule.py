@@ -29,7 +29,7 @@ class FreeResources(Struct, frozen=True):
     """What this node's own tasks may take: nothing, while a gang has a claim."""
 
 
-class _Place(NamedTuple):
+class _SortKey(NamedTuple):
     """Lower goes first. So a gang's claim goes before every task of its priority."""
 
     negated_priority: int
@@ -84,15 +84,15 @@ def _sort(
     overdue: Mapping[RunQueue, float] = {}
     if slots.capacity[GPUS]:
         overdue = dispatcher.turns.overdue([q for q in waiting if isinstance(q, RunQueue)], now)
-    waiting.sort(key=partial(_place, overdue))
+    waiting.sort(key=partial(_sort_key, overdue))
     if dispatcher.is_kept_from(q.need if isinstance(q, RunQueue) else q.claim for q in waiting):
         # One of them waits for a parent to end. If it held up the children, none ever would.
         waiting.sort(key=lambda one: -one.spec.depth if isinstance(one, RunQueue) else 0)
 
 
-def _place(overdue: Mapping[RunQueue, float], one: RemoteReservation | RunQueue) -> _Place:
+def _sort_key(overdue: Mapping[RunQueue, float], one: RemoteReservation | RunQueue) -> _SortKey:
     if isinstance(one, RemoteReservation):
         negated_priority, job, position = one.precedence
-        return _Place(negated_priority, not one.has_claim, 0, job, position)
+        return _SortKey(negated_priority, not one.has_claim, 0, job, position)
     order, since = next(one.upcoming()).start_order, overdue.get(one, math.inf)
-    return _Place(-one.spec.priority, True, -one.spec.depth, one.job, order, since)
+    return _SortKey(-one.spec.priority, True, -one.spec.depth, one.job, order, since)

@@ -134,7 +134,7 @@ class SlotGroup:
         ranks, usual_end = spec.demand.ranks, now + longest_s(spec, None)
         fed = []
         for attempt in attempts:
-            has_estimate = attempt.chunk.chunk.estimates and attempt.estimate
+            has_estimate = attempt.inputs.chunk.estimates and attempt.estimate
             attempt.on_fed(now + self._longest_s(attempt) if has_estimate else usual_end)
             self._fed[attempt.id] = attempt
             fed.append(attempt.for_launcher(self._rank_map(ranks) if ranks else None))

@@ -8,6 +8,7 @@ from matrix.model.records import Result, TaskRange
 from matrix.model.requests import RecordResults
 from matrix.model.states import StateCode
 from matrix.model.values import ValueFile
+from matrix.node.values import not_kept_line
 
 BATCH_BYTES = 2 << 20
 _RESULT_BYTES = 256
@@ -93,14 +94,11 @@ class ResultBatch:
         outcome = replace(result.outcome, value=None, value_file=None)
         if result.offset not in self.files:
             return replace(result, outcome=outcome)
-        line = f"matrix: the result could not be kept: {errors[file.name]}\n".encode(
-            errors="replace"
-        )
         return replace(
             result,
             code=StateCode.FAILED,
             outcome=replace(outcome, reason="output"),
-            more_output=((b"", line),),
+            more_output=((b"", not_kept_line(errors[file.name])),),
         )
 
 

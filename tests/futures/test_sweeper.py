@@ -1,7 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 
 from matrix.futures import sweeper as module
+from matrix.futures.future import TaskFuture
+from matrix.futures.results.callback_thread import CallbackThread
+from matrix.futures.results.delivery import Delivery
 from matrix.futures.sweeper import Sweeper
+from matrix.model.outcome import Outcome
+from matrix.model.records import Result
+from matrix.model.states import StateCode
 from matrix.model.values import ValueFile
 from tests.conftest import until
 
@@ -45,3 +53,16 @@ def test_an_argument_lingers_only_for_a_time(sweeper, removed, monkeypatch):
     sweeper.let_linger(200)
     sweeper.hold(A, "key")
     until(lambda: removed == [A])
+
+
+def test_the_file_of_a_call_that_failed_after_writing_it_is_deleted(sweeper, removed):
+    """As when a function with ranks times out while its ranks exit."""
+    callbacks = CallbackThread(lambda: None)
+    output = SimpleNamespace(tail=lambda *_: b"")
+    delivery = Delivery(callbacks, SimpleNamespace(storage=sweeper), output, None)
+    callbacks.admit(future := TaskFuture(None, b"solve"))
+    outcome = Outcome("timeout", 143, 0.0, 1.0, value_file=A)
+    delivery.on_recorded(future, Result(0, 0, StateCode.FAILED, 1, ("node",), 1, outcome))
+    sweeper.sweep()
+    assert future.exception(0).reason == "timeout"
+    assert removed == [A]

@@ -24,7 +24,8 @@ from matrix.futures.results.downloads import Downloads, LazyResult
 from matrix.futures.results.log_replay import replay
 from matrix.futures.results.printing import Printer
 from matrix.futures.wire import SliceResult, Stored, blobs_in, reference_in
-from matrix.model.outcome import Caveats, Outcome
+from matrix.model.launcher_messages import RAN_AGAIN
+from matrix.model.outcome import Caveats, Outcome, Reason
 from matrix.model.records import Result
 from matrix.model.requests import NewResults
 from matrix.model.states import StateCode
@@ -115,7 +116,7 @@ class Delivery:
     def on_recorded(self, future: TaskFuture[Any], result: Result) -> None:
         future.release_inputs()
         value = result.outcome.value
-        if value and value[0] != _PICKLE:
+        if result.outcome.value_file or (value and value[0] != _PICKLE):
             future.handles = tuple(map(self._downloads.storage.hold, _stored_by(result.outcome)))
         if future.is_unrecorded:
             future.is_unrecorded = result.code != StateCode.SUCCEEDED
@@ -183,7 +184,7 @@ class Delivery:
             message = "killed the processes that %s left running: %s. %s"
             log.warning(message, future.title, killed_in_words(caveats.killed), HOW_TO_WAIT)
         if words := caveats.worker:
-            is_rerun = words.startswith("ran again")
+            is_rerun = words.startswith(RAN_AGAIN)
             if is_rerun or not self._has_said_leak:
                 self._has_said_leak |= not is_rerun
                 log.warning("matrix: %s %s", future.title, words)
@@ -244,13 +245,9 @@ class Delivery:
             awaited = set(parents)
             for parent in list(awaited):
                 parent.add_done_callback(partial(self._on_parent, future, awaited))
-        elif code == StateCode.NODE_LOST:
-            self._callbacks.fail(
-                future, TaskError(f"{future.title} {_ENDINGS['node-lost']}", "node-lost")
-            )
         else:
-            message = f"{future.title} {_ENDINGS['unplaceable']}"
-            self._callbacks.fail(future, TaskError(message, "unplaceable"))
+            reason: Reason = "node-lost" if code == StateCode.NODE_LOST else "unplaceable"
+            self._callbacks.fail(future, TaskError(f"{future.title} {_ENDINGS[reason]}", reason))
 
     def _on_parent(
         self, future: TaskFuture[Any], awaited: set[Future[Any]], parent: Future[Any]

@@ -157,14 +157,15 @@ class Outbox:
         identity: bytes = b"",
     ) -> None:
         """Each of `parents` is named once."""
+        size = sum(map(len, row))
         if parents:
+            size += 8 * len(parents)
             # A function's first call waits for its history, which must not cut a graph in two.
             with self.held():
                 estimate = self._estimates.of(spec_id, row)
                 self._added_at = time.monotonic()
         else:
             estimate = self._estimates.of(spec_id, row)
-        size = sum(map(len, row))
         try:
             with self.lock:
                 while len(self._full) >= MAX_FULL and not self._is_abandoned:
@@ -173,7 +174,6 @@ class Outbox:
                 if self._is_abandoned or not self._is_wanted(future):
                     return
                 self._added_at, offset = time.monotonic(), len(unsent.rows)
-                size += 8 * len(parents)
                 # Ctrl-C can land after any call, and must leave no chunk with half of a task.
                 # So there is no call until the chunk is whole again, not even of `append`.
                 self._open[key] = unsent

@@ -298,7 +298,7 @@ def a_dropped_call_is_recorded_apart_from_its_dependants(patch):
             return original(self)
         kept = self.request({"": ""}).results
         first = ResultBatch(replace(record, results=kept[:1]))
-        return first, ResultBatch(replace(record, results=kept[1:], closed=[], unfinished=[])), 0
+        return first, ResultBatch(replace(record, results=kept[1:], closed=[], unfinished=[]))
 
     wrap(patch, ResultBatch, "split", split)
 

@@ -49,17 +49,16 @@ class Connection:
         self.is_closed = False
         self._pid = os.getpid()
         self._loop = ClientLoop()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._loop.close)
+            self._shell = Shell(self._loop, key, cluster)
+            on_failure.pop_all()
+        self._shell.drive(self.machine, self._perform)
         self._thread = threading.Thread(target=self._run, name="zht-client", daemon=True)
         try:
-            self._shell = Shell(self._loop, key, cluster)
-        except BaseException:
-            self._loop.close()
-            raise
-        self._shell.drive(self.machine, self._perform)
-        try:
             self._thread.start()
-        except BaseException:  # After Ctrl-C the thread may run, and nobody else could stop it.
-            self._loop.call_soon_threadsafe(self._shell.stop)
+        except BaseException:  # Ctrl-C may come once the thread is running.
+            self._stop()
             raise
 
     @property
@@ -94,7 +93,11 @@ class Connection:
             self._posted.append((action, arguments))
             if not self._is_woken:
                 self._is_woken = True
-                self._loop.call_soon_threadsafe(self._shell.event, self._run_posted)
+                try:
+                    self._loop.call_soon_threadsafe(self._shell.event, self._run_posted)
+                except BaseException:  # After Ctrl-C here, no later post would wake the thread.
+                    self._is_woken = False
+                    raise
 
     def _run_posted(self) -> None:
         self._is_woken = False
@@ -104,11 +107,13 @@ class Connection:
 
     def close(self) -> None:
         """Calls that are still unanswered fail with Unreachable."""
-        if os.getpid() != self._pid:
-            return
+        if os.getpid() == self._pid:
+            self._stop()
+            if not self.is_own_thread:
+                self._thread.join()
+
+    def _stop(self) -> None:
         with self._posting:
             if not self.is_closed:
                 self.is_closed = True
                 self._loop.call_soon_threadsafe(self._shell.stop)
-        if not self.is_own_thread:
-            self._thread.join()

@@ -103,6 +103,21 @@ class Pong(_Message, frozen=True, tag="Pong"):
     """By the sender's own clock, if the table has a shared directory."""
 
 
+class Envelope(Struct, frozen=True, array_like=True):
+    sender: Origin
+    address: str
+    """The receiver's."""
+    message: Ping | Pong
+
+
+class Relayed(_Message, frozen=True, tag="Relayed"):
+    """Pings or their answers, on their way to a relay or from one."""
+
+    envelopes: list[Envelope]
+    is_in_touch: bool = False
+    """The sender is a relay, and a quorum of the voters has lately answered what it forwards."""
+
+
 class AskView(_Message, frozen=True, tag="AskView"):
     pass
 
@@ -215,6 +230,7 @@ Replication = GetPosition | PositionReply | Replicate | Replicated
 Message = (
     Ping
     | Pong
+    | Relayed
     | AskView
     | Decided
     | DecidedStep

@@ -1,7 +1,7 @@
 """One node of the table, as a state machine: composes the protocols and routes their messages."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from random import Random
 
@@ -30,6 +30,7 @@ from zht.messages import (
     PositionReply,
     Prepare,
     Promise,
+    Relayed,
     Replicate,
     Replicated,
     Replication,
@@ -151,7 +152,7 @@ class Replica:
             self.membership.tick_if_due()
         while True:
             for sender, message in received:
-                if isinstance(message, Ping | Pong) or _asks_health(message):
+                if isinstance(message, Ping | Pong | Relayed) or _asks_health(message):
                     self.receive(sender, message)
             sent = effects.take_messages()
             outgoing += [one for one in sent if one[0] != self._me.address]
@@ -174,6 +175,8 @@ class Replica:
                 self.membership.install(message.decided)
         elif isinstance(message, DecidedStep):
             self.membership.on_decided_step(message)
+        elif isinstance(message, Relayed):
+            self._on_answers(partial(self.membership.on_relayed, sender, message))
         elif message.view > view.number:
             self._buffered.append((sender, message))
         elif isinstance(message, Request):
@@ -193,19 +196,23 @@ class Replica:
             case Ping():
                 self.membership.on_ping(sender, message)
             case Pong():
-                could_commit = self.membership.may_commit()
-                self.membership.on_pong(sender, message)
-                if self.membership.may_commit() and not could_commit:
-                    self._to_flush.update(dict.fromkeys(self._hosts))
-                # The others may need this node's vote to learn that the view was decided.
-                if self._pending_departure is not None and self.membership.is_view_known:
-                    self.departure = self._pending_departure
+                self._on_answers(partial(self.membership.on_pong, sender, message))
             case _ if self.effects.is_backlogged:
                 pass  # Each of the rest would wait for the disk, and its sender repeats it.
             case Prepare() | Promise() | Accept() | Accepted():
                 self.membership.on_agreement(sender, message)
             case GetPosition() | PositionReply() | Replicate() | Replicated():
                 self._on_replication(sender, message)
+
+    def _on_answers(self, take_in: Callable[[], None]) -> None:
+        """The voters' answers may have brought a lease, or be all that a leaving node awaits."""
+        could_commit = self.membership.may_commit()
+        take_in()
+        if self.membership.may_commit() and not could_commit:
+            self._to_flush.update(dict.fromkeys(self._hosts))
+        # The others may need this node's vote to learn that the view was decided.
+        if self._pending_departure is not None and self.membership.is_view_known:
+            self.departure = self._pending_departure
 
     def _on_replication(self, sender: Origin, message: Replication) -> None:
         are_members = self._is_serving and self.view.has(sender.name, sender.incarnation)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 VOTERS = 7
+MEMBERS_PER_RELAY = 256
 DEPARTURES_KEPT = 1024
 
 
@@ -68,8 +69,11 @@ class View(Struct, frozen=True, dict=True):
 
     Each skips a number, which the old voters may have given to a view of their own.
     """
+    members_per_relay: int = MEMBERS_PER_RELAY
 
     def __post_init__(self) -> None:
+        if self.members_per_relay < 1:
+            raise ValueError("a relay needs members")
         if not (self.members and self.copies and all(self.copies) and self.wanted_copies > 0):
             raise ValueError("a view needs members, and a copy of every partition")
         for copies, learners in zip(self.copies, self.learners, strict=True):
@@ -87,6 +91,11 @@ class View(Struct, frozen=True, dict=True):
     def voters(self) -> dict[str, Member]:
         """The members that grant leases and agree on the next view, by name."""
         return {name: self.by_name[name] for name in self.council} or self.by_name
+
+    @cached_property
+    def relays(self) -> "Relays":
+        others = [member for member in self.members if member.name not in self.voters]
+        return Relays(others, groups=len(self.members) // self.members_per_relay)
 
     @cached_property
     def primaries(self) -> list[str]:
@@ -163,7 +172,40 @@ class View(Struct, frozen=True, dict=True):
             step.council,
             self.wanted_voters,
             self.failovers,
+            self.members_per_relay,
         )
+
+
+class Relays:
+    """Divides the members that have no vote into groups, and makes one of each its relay.
+
+    Both go by hash, so that a new view moves few members, and few relays share a rack.
+    """
+
+    def __init__(self, members: list[Member], groups: int) -> None:
+        self._members = members
+        self._relay_of: dict[str, Member] = {}
+        self._by_group: dict[int, Member] = {}
+        for member in sorted(members, key=_hash, reverse=True) if groups else ():
+            relay = self._by_group.setdefault(_hash(member) % groups, member)
+            if relay is not member:
+                self._relay_of[member.name] = relay
+
+    @property
+    def names(self) -> list[str]:
+        return [relay.name for relay in self._by_group.values()]
+
+    def of(self, name: str) -> Member | None:
+        """None for a stranger, a voter or a relay, and in a small cluster."""
+        return self._relay_of.get(name)
+
+    def served_by(self, name: str) -> list[Member]:
+        members = self._members if name in self.names else ()
+        return [m for m in members if (relay := self.of(m.name)) and relay.name == name]
+
+
+def _hash(member: Member) -> int:
+    return zlib.crc32(member.name.encode())
 
 
 def partition_of(key: bytes, partitions: int) -> int:

@@ -45,11 +45,13 @@ ADDED = {
     "zht.Member.zone",
     "zht.View.failovers",
     "zht.View.is_failover",
+    "zht.View.members_per_relay",
+    "zht.View.relays",
     "zht.View.stranded",
 }
 """Since the release. Whatever is listed here must be kept for good from the next one on."""
 ADDED_ARGUMENTS = {
-    "zht.View": "failovers=()",
+    "zht.View": "failovers=(), members_per_relay=256",
     "zht.Member": "zone=''",
     "matrix.Executor": "name=None, resume=False, max_tasks_per_child=None",
     "matrix.Executor.shell": "inputs=None, outputs=None",

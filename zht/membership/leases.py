@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from zht.effects import Effects
 from zht.view import View
 
+STARTED_AT_ONCE, START_LEASES = 32, 6
+"""More members than this get their first view one after another, within so many leases."""
+
 
 class Leases:
     def __init__(self, effects: Effects, view: View) -> None:
@@ -28,6 +31,11 @@ class Leases:
         """For each member, when it last showed that this node's messages reach it."""
         self._withheld_until: dict[str, float] = {}
         self._ticked_at = self._clock.now
+        is_gradual = view.number == 1 and len(view.members) > STARTED_AT_ONCE
+        is_waiting = is_gradual and effects.me.name in view.voters
+        self._starting = set(view.by_name if is_waiting else ())
+        """The members that have yet to ask for a lease, and may still be waiting for the view."""
+        self._started_by = self._clock.now + START_LEASES * self._timing.lease_s
 
     @property
     def has_lease(self) -> bool:
@@ -64,6 +72,9 @@ class Leases:
         if self._clock.now < self._withheld_until.get(name, -math.inf):
             return False
         self._granted_at[name] = self._clock.now
+        if name in self._starting:  # Its first ping cannot say that it hears us.
+            self._starting.remove(name)
+            self.on_reachable(name)
         return True
 
     def withhold(self, name: str) -> None:
@@ -95,11 +106,13 @@ class Leases:
         """Members that have stopped asking for leases, or that our messages no longer reach."""
         unreachable_since = self._clock.now - 2 * self._timing.silence_s
         may_evict = all(map(self.has_lapsed, self._first_to_fall_silent()))
-        return tuple(
+        silent = (
             name
             for name in self._view.by_name
             if (may_evict and self.has_lapsed(name)) or self._answered_at[name] < unreachable_since
         )
+        excused = self._starting if self._clock.now < self._started_by else ()
+        return tuple(name for name in silent if name not in excused)
 
     def _first_to_fall_silent(self) -> Iterator[str]:
         """The member with the oldest grant, and those that may have died with it.

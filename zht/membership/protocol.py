@@ -3,11 +3,12 @@
 Every node pings every voter, of which there are a few however large the cluster. Pings renew
 leases, and carry what each node wants changed, so any voter can propose the next view; the first
 voter that is answering, and is not stalled, does. Two proposers at once cost time, never safety.
+In a large cluster, pings and new views travel through `relays`.
 If the members share a directory, `failover` and `mandate` let them do without a quorum.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 
 from msgspec import msgpack
@@ -21,6 +22,7 @@ from zht.membership.leases import Leases
 from zht.membership.mandate import Mandate
 from zht.membership.paxos import Acceptor, Proposer, Vote
 from zht.membership.placement import next_view
+from zht.membership.relays import PATIENCE_PINGS, Relay
 from zht.membership.requests import ChangeRequests
 from zht.membership.stalls import Stalls
 from zht.messages import (
@@ -31,12 +33,14 @@ from zht.messages import (
     Decided,
     DecidedStep,
     DrainStage,
+    Envelope,
     Health,
     Origin,
     Ping,
     Pong,
     Prepare,
     Promise,
+    Relayed,
 )
 from zht.view import Member, View, ViewStep
 
@@ -75,6 +79,9 @@ class Membership:
         self._to_echo: dict[str, float] = {}
         """The time of each voter's latest Pong."""
         self._ticker = effects.clock.timer(self._tick)
+        self._relay = Relay(effects, view)
+        self._patience = effects.clock.timer(self._bypass_relay)
+        """Is set while this node waits to hear from its own relay."""
         self._last_step: Callable[[], ViewStep | None] = lambda: None
         self._enter(view, vote if vote.view == view.number else Vote(view.number))
 
@@ -108,8 +115,10 @@ class Membership:
 
     def tick_if_due(self) -> None:
         """For a blocked turn, in which no timer runs."""
-        if self._ticker.due <= self._effects.clock.now:
-            self._tick()
+        for timer in (self._ticker, self._relay.timer, self._patience):
+            if timer.due <= self._effects.clock.now:
+                timer.cancel()
+                timer.callback()
 
     def set_stage(self, stage: DrainStage) -> None:
         """`drained` promises that this node will not use its lease while it is draining."""
@@ -129,15 +138,19 @@ class Membership:
         if self.view.number + 1 in view.failovers:
             self._on_overruled(view)
         elif view.number > self.view.number:
-            self._last_step = cache(partial(self.view.step_to, view))
+            before = self.view
+            self._last_step = cache(partial(before.step_to, view))
             self.leases.on_view(view)
             self.stalls.on_view(view)
             self._breaks.on_view(view)
+            self._relay.on_view(view)
             self.mandate.on_view(view)
             if self.failover is not None:
                 self.failover.on_view(view)
             self._to_echo = {name: at for name, at in self._to_echo.items() if name in view.voters}
             self._enter(view, Vote(view.number))
+            if not view.is_failover:  # Of that, every member reads in the directory.
+                self._tell(view.relays.served_by(self._me.name), before, view)
             self._on_view(view)
             self._ping()
 
@@ -202,6 +215,24 @@ class Membership:
         )
 
     def _ping(self) -> None:
+        view, voters = self.view, self.view.voters.values()
+        if self.is_member and (relay := view.relays.of(self._me.name)):
+            self._effects.send(relay.address, Relayed(view.number, self._pings(voters)))
+            self._patience.set_within(PATIENCE_PINGS * self._effects.timing.ping_s)
+            self._ping_directly(one for one in voters if one.name in self._breaks.unanswered)
+        else:
+            self._patience.cancel()
+            self._ping_directly(voters)
+
+    def _bypass_relay(self) -> None:
+        is_answering = partial(self.leases.is_answering, pings=PATIENCE_PINGS)
+        self._ping_directly(one for one in self.view.voters.values() if not is_answering(one.name))
+
+    def _ping_directly(self, voters: Iterable[Member]) -> None:
+        for envelope in self._pings(voters):
+            self._effects.send(envelope.address, envelope.message)
+
+    def _pings(self, voters: Iterable[Member]) -> list[Envelope]:
         is_apart = self._breaks.is_still_apart and not self._is_needed()
         stays_out = self._stage == "drained" or is_apart
         ping = Ping(
@@ -216,42 +247,78 @@ class Membership:
         )
         hearing = ping if self._me.name in self.view.voters else replace(ping, hears=True)
         may_echo = self.failover is not None and not self.failover.has_begun
-        for name, voter in self.view.voters.items():
-            sent = hearing if self.leases.is_answering(name) else ping
+        envelopes = []
+        for voter in voters:
+            sent = hearing if self.leases.is_answering(voter.name) else ping
             if may_echo:
-                sent = replace(sent, echo=self._to_echo.get(name, -math.inf))
-            self._effects.send(voter.address, sent)
+                sent = replace(sent, echo=self._to_echo.get(voter.name, -math.inf))
+            envelopes.append(Envelope(self._effects.me, voter.address, sent))
+        return envelopes
+
+    def on_relayed(self, sender: Origin, relayed: Relayed) -> None:
+        """What is of another view is dropped. Its sender then asks directly, or pings again."""
+        view, me = self.view, self._effects.me
+        if relayed.is_in_touch:
+            self._patience.cancel()
+        if onward := [one for one in relayed.envelopes if one.address != me.address]:
+            self._relay.hold(sender, onward)
+            return
+        answers = []
+        for envelope in relayed.envelopes:
+            origin, message = envelope.sender, envelope.message
+            if message.view != view.number:
+                continue
+            if isinstance(message, Pong):
+                self._on_answer(origin, message)
+            elif me.name in view.voters and view.has(origin.name, origin.incarnation):
+                answers.append(Envelope(me, origin.address, self._answer(origin, message)))
+                self._note_requests(origin, message)
+        if answers:
+            self._effects.send(sender.address, Relayed(view.number, answers))
 
     def on_ping_of_earlier_view(self, sender: Origin, ping: Ping) -> None:
         """A member in a blocked turn drops the new view. Our mandate must not end for that."""
         if self.failover is not None and self.view.has(sender.name, sender.incarnation):
             self.mandate.on_ping(sender, ping)
-            self._effects.send(sender.address, Pong(ping.view, None, self._effects.clock.now))
+            self._effects.send(sender.address, self._pong(ping, None))
 
     def on_ping(self, sender: Origin, ping: Ping) -> None:
         if self._me.name not in self.view.voters:  # The sender is looking for a break.
             self._effects.send(sender.address, Pong(ping.view, None))
             return
-        now = None if self.failover is None else self._effects.clock.now
-        self.mandate.on_ping(sender, ping)
         if self.view.has(sender.name, sender.incarnation):
-            if ping.hears:
-                self.leases.on_reachable(sender.name)
-            self.stalls.on_ping(sender.name, ping.stall)
-            self._breaks.on_ping(sender.name, ping.unreachable)
-            is_granted = self.leases.grant(sender.name) and self._acceptor.may_grant(sender.name)
-            granted = ping.asked if is_granted and self.mandate.is_valid else None
-            self._effects.send(sender.address, Pong(ping.view, granted, now))
-        elif not self._effects.is_backlogged:
-            refusal = partial(self._effects.send, sender.address, Pong(ping.view, None, now))
-            self._effects.write([], then=refusal)
+            self._effects.send(sender.address, self._answer(sender, ping))
+        else:
+            self.mandate.on_ping(sender, ping)
+            if not self._effects.is_backlogged:
+                refusal = partial(self._effects.send, sender.address, self._pong(ping, None))
+                self._effects.write([], then=refusal)
+        self._note_requests(sender, ping)
+
+    def _answer(self, member: Origin, ping: Ping) -> Pong:
+        self.mandate.on_ping(member, ping)
+        if ping.hears:
+            self.leases.on_reachable(member.name)
+        self.stalls.on_ping(member.name, ping.stall)
+        self._breaks.on_ping(member.name, ping.unreachable)
+        is_granted = self.leases.grant(member.name) and self._acceptor.may_grant(member.name)
+        return self._pong(ping, ping.asked if is_granted and self.mandate.is_valid else None)
+
+    def _pong(self, ping: Ping, granted: float | None) -> Pong:
+        return Pong(ping.view, granted, None if self.failover is None else self._effects.clock.now)
+
+    def _note_requests(self, sender: Origin, ping: Ping) -> None:
         if self._requests.on_ping(sender.name, ping):
             self._start_round_if_due()
 
     def on_pong(self, sender: Origin, pong: Pong) -> None:
+        """It has come directly, and so shows that there is no break."""
+        self._breaks.on_pong(sender.name)
+        self._on_answer(sender, pong)
+
+    def _on_answer(self, sender: Origin, pong: Pong) -> None:
         if sender.name in self.view.by_name:
             self._answered.add(sender.name)
-            self._breaks.on_pong(sender.name)
             until = self.leases.until
             self.leases.on_answer(sender.name, pong.granted if self.is_member else None)
             if pong.sent is not None:
@@ -279,13 +346,23 @@ class Membership:
         return (view.number, view.partitions) == (self.view.number + 1, self.view.partitions)
 
     def _announce(self, decided: View) -> None:
-        whole, step = Decided(decided.number, decided), self.view.step_to(decided)
-        for member in self.view.members:
-            self._effects.send(member.address, DecidedStep(decided.number, step) if step else whole)
+        """Each relay tells its own members."""
+        view = self.view
+        stays = {m.name for m in decided.members if view.has(m.name, m.incarnation)}
+        told = (m for m in view.members if m.name not in stays or not decided.relays.of(m.name))
+        self._tell(told, view, decided)
         for member in decided.members:
-            if not self.view.has(member.name, member.incarnation):
-                self._effects.send(member.address, whole)
+            if member.name not in stays:
+                self._effects.send(member.address, Decided(decided.number, decided))
         self.install(decided)
+
+    def _tell(self, members: Iterable[Member], before: View, view: View) -> None:
+        """Of these, those that were members `before`."""
+        if addresses := [m.address for m in members if before.has(m.name, m.incarnation)]:
+            step = before.step_to(view)
+            update = DecidedStep(view.number, step) if step else Decided(view.number, view)
+            for address in addresses:
+                self._effects.send(address, update)
 
     def _start_round_if_due(self) -> None:
         now = self._effects.clock.now

@@ -3,12 +3,16 @@
 Every member starts with a lease that it asked for at time 0, and that ends at time 5.
 """
 
+from random import Random
+
 import pytest
 
 from tests.zht.scripted import member, view
+from zht.effects import Effects, Timing
+from zht.membership.leases import Leases
 from zht.membership.paxos import Vote
 from zht.membership.placement import ViewChanges, next_view
-from zht.messages import Accept, Accepted, AcceptedProposal, Ballot, Ping, Pong, Prepare
+from zht.messages import Accept, Accepted, AcceptedProposal, Ballot, Origin, Ping, Pong, Prepare
 from zht.view import Departure, View
 
 PINGS = (Ping, Pong)
@@ -246,3 +250,16 @@ def test_a_member_that_pings_but_never_answers_is_suspected_after_twice_the_wait
         cluster.run_until(time)
         assert a.inject(c, Ping(1, time)).suspects == ()
     assert a.run_until(11.1).suspects == ("c",)
+
+
+@pytest.mark.parametrize(("has_pinged", "suspected_at"), [(False, 30), (True, 5.5)])
+def test_the_members_of_a_large_first_view_get_longer_to_start(has_pinged, suspected_at):
+    first = view(1, [f"n{number}" for number in range(33)], copies=["n0"], voters=["n0"])
+    effects = Effects(Origin("n0", 1, "n0"), 0.0, Random(0), Timing())
+    leases = Leases(effects, first)
+    if has_pinged:
+        leases.grant("n1")
+    effects.clock.advance(suspected_at - 0.01)
+    assert "n1" not in leases.suspects()
+    effects.clock.advance(suspected_at)
+    assert "n1" in leases.suspects()

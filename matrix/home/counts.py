@@ -8,6 +8,8 @@ from matrix.model.requests import PutCounts
 from matrix.peers import Peers
 
 PACE_S = 0.1
+MAX_RATE = 400
+"""A job's home hears from so many nodes a second. Beyond 40 primaries, that sets the pace."""
 
 
 class CountSender:
@@ -25,11 +27,12 @@ class CountSender:
         self._is_closed = True
 
     def send(self, job: int, counts: ChunkCounts, *, is_paced: bool = False) -> None:
-        """`counts` must be of a committed state. Paced counts wait up to PACE_S for others."""
+        """`counts` must be of a committed state. Paced counts wait for others."""
         self._unsent.setdefault(job, {})[counts.chunk] = counts
         if is_paced:
-            # At a multiple of PACE_S, so that all of this node's partitions share one batch.
-            self._timer.set_within(PACE_S - self._peers.clock.now % PACE_S + 1e-6)
+            pace_s = max(PACE_S, len(self._peers.view.primaries) / MAX_RATE)
+            # At a multiple of the pace, so that all of this node's partitions share one batch.
+            self._timer.set_within(pace_s - self._peers.clock.now % pace_s + 1e-6)
         else:
             self._flush(job)
 

@@ -10,6 +10,7 @@ from matrix.model.outcome import Outcome, Stamps
 from matrix.model.overrides import Overrides
 from matrix.model.policies import Prospect
 from matrix.model.records import Cancels, Eligibility, Id, TaskRange
+from matrix.model.requests import SpecAndCancels
 from matrix.model.resources import Amount, Count, Demand
 from matrix.model.task_classes import TaskClass
 from matrix.model.values import ValueFile
@@ -57,15 +58,30 @@ class HeldTasks(PeerMessage, frozen=True, tag="Holdings"):
 
 
 class HeldTasksSent(PeerMessage, frozen=True, tag="Reported"):
-    """To the coordinator: the sender has sent HeldTasks to these nodes, and to no others."""
+    """For the coordinator: the sender has sent HeldTasks to these nodes, and to no others."""
 
     homes: tuple[str, ...]
+    others: dict[str, tuple[str, ...]] = {}
+    """From a relay: the `homes` of each of its members."""
 
 
 class ExpectHeldTasks(PeerMessage, frozen=True, tag="Expect"):
     """From the coordinator: every member has reported, and these sent the receiver HeldTasks."""
 
     reporters: list[str]
+
+
+class FetchSpec(PeerMessage, frozen=True, tag="FetchSpec"):
+    """To the sender's relay: make a GetSpec for me."""
+
+    id: int
+    job: Id
+    spec_id: int
+
+
+class SpecFetched(PeerMessage, frozen=True, tag="SpecFetched"):
+    id: int
+    answer: SpecAndCancels | None
 
 
 class Cancelled(PeerMessage, frozen=True, tag="Cancelled"):
@@ -248,13 +264,13 @@ class Steal(PeerMessage, frozen=True, tag="Steal"):
 
 
 class IdleNotice(PeerMessage, frozen=True, tag="Vacancy"):
-    """To the idle registry: the sender has this to spare, until its next notice or a StealHint."""
+    """To its idle registry: the sender has this to spare, until its next notice or a StealHint."""
 
     spare: Amount
 
 
 class WorkNotice(PeerMessage, frozen=True, tag="Advert"):
-    """To the idle registry: the sender has tasks to spare."""
+    """To an idle registry: the sender has tasks to spare."""
 
     delivery = "hint"
     demand: Demand
@@ -377,6 +393,8 @@ AnyPeerMessage = (
     | HeldTasks
     | HeldTasksSent
     | ExpectHeldTasks
+    | FetchSpec
+    | SpecFetched
     | Cancelled
     | WatchChunk
     | ChunkCodes

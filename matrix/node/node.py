@@ -44,12 +44,12 @@ from matrix.node.queues.run_queue import Standing
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.reconciliation import Reconciliation
+from matrix.node.specs import SpecSharingPeers
 from matrix.node.state import NodeState
 from matrix.node.stealing.idle_registry import IdleRegistry
 from matrix.node.stealing.thief import Thief
 from matrix.node.stealing.victim import Victim
 from matrix.node.values import NodeValues
-from matrix.peers import Peers
 from matrix.planning.moldable.replan import Plan
 from zht.effects import Received
 from zht.errors import Refused
@@ -86,7 +86,7 @@ class Node:
         self._replica = replica
         self.effects, self.receive = replica.effects, replica.receive
         pilot = settings.pilot or cluster.first_pilot
-        peers = self.peers = Peers(replica, cluster, pilot, unix_time)
+        peers = self.peers = SpecSharingPeers(replica, cluster, pilot, unix_time)
         self._homes = HomeService(peers)
         self._reconciliation = Reconciliation(peers)
         events = self._events = EventLog(lambda: peers.unix_time)
@@ -343,6 +343,10 @@ class Node:
                 self._reconciliation.on_sent(sender, message)
             case p.ExpectHeldTasks():
                 self._homes.on_expect(message)
+            case p.FetchSpec():
+                self.peers.on_fetch_spec(sender, message)
+            case p.SpecFetched():
+                self.peers.on_spec_fetched(message)
             case p.Retried():
                 self.attempts.on_retried(message.job)
             case p.Cancelled():

@@ -3,7 +3,7 @@
 A home must know that it has heard from everyone, but a report from each node to each home would be
 N * N messages. So a node reports only to the homes of tasks that it holds, and tells the
 coordinator which homes those were. When every node has, the coordinator tells each home whose
-reports to expect.
+reports to expect. In a large cluster, each relay gathers its members' word for the coordinator.
 """
 
 from collections.abc import Iterable
@@ -20,7 +20,9 @@ class Reconciliation:
         self._unsent: dict[str, dict[int, list[TaskRange]]] = {}
         """By home and job."""
         self._homes_told_by: dict[str, tuple[str, ...]] = {}
-        """On the coordinator: the homes to which each node has reported."""
+        """The homes to which each node has reported, as far as this one knows."""
+        self._awaited = 1
+        """For how many nodes this one speaks."""
 
     def on_view(self, held: Iterable[tuple[int, TaskRange]], permit_servers: set[str]) -> None:
         """`held` is taken at the instant of the view: what moves later, moves with a grant of it.
@@ -29,6 +31,9 @@ class Reconciliation:
         """
         peers = self._peers
         self._has_reported, self._homes_told_by = False, {}
+        is_coordinator = peers.me == peers.coordinator
+        served = peers.view.relays.served_by(peers.me)
+        self._awaited = len(peers.view.members) if is_coordinator else 1 + len(served)
         self._unsent = {name: {} for name in sorted(permit_servers)}
         chunks: dict[tuple[int, int], list[TaskRange]] = {}
         for job, tasks in held:
@@ -42,17 +47,25 @@ class Reconciliation:
         if not self._has_reported:
             for home, ranges in self._unsent.items():
                 self._peers.send(home, HeldTasks(ranges))
-            self._peers.send(self._peers.coordinator, HeldTasksSent(tuple(self._unsent)))
+            sent = HeldTasksSent(tuple(self._unsent))
             self._has_reported, self._unsent = True, {}
+            self.on_sent(self._peers.me, sent)
 
     def on_sent(self, node: str, sent: HeldTasksSent) -> None:
-        view = self._peers.view
-        self._homes_told_by[node] = sent.homes
-        if len(self._homes_told_by) < len(view.members):
+        peers, told_by = self._peers, self._homes_told_by
+        told_by |= {node: sent.homes, **sent.others}
+        if len(told_by) < self._awaited:
             return
+        if peers.me == peers.coordinator:
+            self._tell_homes()
+        else:
+            relay, homes = peers.view.relays.of(peers.me), told_by.pop(peers.me)
+            peers.send(relay.name if relay else peers.coordinator, HeldTasksSent(homes, told_by))
+
+    def _tell_homes(self) -> None:
         expected: dict[str, list[str]] = {}
         for name, homes in self._homes_told_by.items():
             for home in homes:
                 expected.setdefault(home, []).append(name)
-        for home in view.primaries:
+        for home in self._peers.view.primaries:
             self._peers.send(home, ExpectHeldTasks(expected.get(home, [])))

@@ -1,11 +1,13 @@
 """How work finds the idle nodes of a large cluster, when none of them is its holder's neighbour.
 
-One voter keeps the registry. A node whose neighbours all had nothing for it sends an IdleNotice
-there, and a node with tasks to spare a WorkNotice. The registry answers that with a StealHint to
-idle nodes that can run the tasks. An idle cluster sends it nothing. It starts empty in each view.
+A node whose neighbours all had nothing for it sends an IdleNotice to its own registry. A node with
+tasks to spare sends WorkNotices, first there and then to each registry in turn. A registry answers
+with a StealHint to idle nodes that can run the tasks. An idle cluster sends nothing. A registry
+starts empty in each view.
 """
 
 import itertools
+import zlib
 
 from matrix.model.gpu_shares import GpuShares
 from matrix.model.peer_messages import IdleNotice, StealHint, WorkNotice
@@ -16,11 +18,19 @@ from matrix.node.queues.run_queues import RunQueues
 from matrix.peers import Peers
 from zht.effects import Timing
 
+NODES_PER_REGISTRY = 1024
+"""In a busy cluster, a registry gets a notice from so many nodes in each ping."""
 HINTS = 8
 """For one WorkNotice. Each thief takes half, and sends a notice of what it cannot start."""
 MISFIT_S = 0.1
 
 _Spare = tuple[frozenset[tuple[str, int]], GpuShares]
+
+
+def registry_for(peers: Peers, turn: int = 0) -> str:
+    """The name of this node's own registry, or of the one that comes `turn` places after it."""
+    registries = peers.view.members[::-NODES_PER_REGISTRY]
+    return registries[(zlib.crc32(peers.me.encode()) + turn) % len(registries)].name
 
 
 class IdleRegistry:
@@ -64,6 +74,7 @@ class Advertiser:
         self._peers = peers
         self._queues = queues
         self._delay_s = self._max_delay_s = Timing(peers.cluster.lease_s).ping_s
+        self._turns = itertools.count(1)
         self._notice_timer = peers.clock.timer(self._send_notice)
         self._misfit_timer = peers.clock.timer(self._offer_misfits)
 
@@ -81,7 +92,8 @@ class Advertiser:
         if queues := self._stealable():
             queue = self._peers.random.choice(queues)
             notice = WorkNotice(queue.spec.demand, queue.spec.priority, queue.stealable)
-            self._peers.send(self._peers.idle_registry, notice)
+            turn = next(self._turns) if self._delay_s == self._max_delay_s else 0
+            self._peers.send(registry_for(self._peers, turn), notice)
             self._notice_timer.set(self._delay_s)
             self._delay_s = min(2 * self._delay_s, self._max_delay_s)
 

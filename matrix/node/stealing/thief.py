@@ -25,6 +25,7 @@ from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queue import QueueState, RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.state import NodeState
+from matrix.node.stealing.idle_registry import registry_for
 from matrix.peers import SMALL, Peers
 from zht.effects import Timing
 
@@ -188,7 +189,7 @@ class Thief:
         spare = self._spare if self._spare[CORES] else Amount()
         if spare != self._registered:
             self._registered = spare
-            self._peers.send(self._peers.idle_registry, IdleNotice(spare))
+            self._peers.send(registry_for(self._peers), IdleNotice(spare))
 
     def _steal(self) -> None:
         victim = max(self._loads, key=lambda p: (self._loads[p].priority, self._loads[p].tasks))

@@ -135,10 +135,7 @@ class Victim:
                 if count := self._multi_node_for(thief, request, queue):
                     counts[queue] = _Surplus(count)
                 continue
-            if (
-                queue.fill
-                and (chosen := self._in_time_for(thief, request, queue, need)) is not None
-            ):
+            if (chosen := self._in_time_for(thief, request, queue, need)) is not None:
                 if chosen:
                     counts[queue] = _Surplus(len(chosen), chosen=chosen)
                 continue
@@ -178,7 +175,7 @@ class Victim:
     def _in_time_for(
         self, thief: str, request: StealRequest, queue: RunQueue, need: Amount
     ) -> list[TaskRange] | None:
-        """What it gets of a `--fill` job. None if time is short on neither side."""
+        """What it gets of a `--fill` job. None for any other, or if time is short on neither side."""
         fill, is_wary = queue.fill, queue.group in request.out_of_time
         if fill is None or not (is_wary or (fill.has_plan and plans.is_plannable(queue))):
             return None

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -61,11 +62,12 @@ def _make_part(channel: Channel, epoch: Epoch, part: Path) -> Epoch:
     return epoch.within(part)
 
 
-def _get_first_view(channel: Channel, log: Path, member: Member) -> View:
+def _get_first_view(channel: Channel, epoch: Epoch, member: Member) -> View:
     channel.send(member)
-    view = channel.receive(View)
+    view_or_none: Any = View | None
+    view: View = channel.receive(view_or_none) or epoch.views.first()
     # The ssh or srun that started us may exit as soon as we have answered.
-    with log.open("ab") as file:
+    with epoch.log(member.name).open("ab") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     channel.send(None)
     with open(os.devnull, "r+b") as null:
@@ -120,8 +122,7 @@ def main(path: str, medium: str, who: str) -> None:
         setup = channel.receive(NodeSetup)
     if setup.part is not None:
         epoch = _make_part(channel, epoch, Path(setup.part))
-    get_view = partial(_get_first_view, channel, epoch.log(greeting.name))
-    serve(epoch, greeting.name, setup.settings, get_view)
+    serve(epoch, greeting.name, setup.settings, partial(_get_first_view, channel, epoch))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@
     NodeSetup   ->
     files       ->                  only if it is to keep a private part
                 <-  Member
-    View        ->
+    View        ->                  or None, if it can read the first view in the directory
                 <-  None
 
 Each message is a line of JSON behind a prefix, since login scripts print to the same stream.
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 _PREFIX = b"\x1ematrix "
 _BLOCK_BYTES = 1 << 20
-_POLL_S, _SLOWEST_POLL_S = 0.02, 1.0
+_POLL_S, SLOWEST_POLL_S = 0.02, 1.0
 
 
 class RemoteChecks(Struct, frozen=True):
@@ -117,7 +117,7 @@ class Channel:
                     position += len(line)
                     return line
                 # A large cluster takes long to start, and so its many daemons poll seldom.
-                time.sleep(min(_POLL_S + (time.monotonic() - began) / 10, _SLOWEST_POLL_S))
+                time.sleep(min(_POLL_S + (time.monotonic() - began) / 10, SLOWEST_POLL_S))
 
         def write(data: bytes) -> None:
             with outgoing.open("ab") as file:

@@ -48,6 +48,10 @@ class ViewFiles:
             return view
         return self.last_for_certain(place - 1)
 
+    def first(self) -> View:
+        """For a founder. It lists no folder, as thousands of hosts read at once."""
+        return json.decode(self._files(1)[0].read_bytes(), type=View)
+
     def last(self, after: int = 0) -> View | None:
         """From either copy."""
         return self._last_in([self._places, self.epoch_dir], after)

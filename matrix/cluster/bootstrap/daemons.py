@@ -1,7 +1,7 @@
 """The daemons that are being started, each with a channel for its handshake."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -45,6 +45,9 @@ class StartingDaemons:
 
     def __iter__(self) -> Iterator[StartingDaemon]:
         return iter(self._daemons)
+
+    def among(self, names: Container[str]) -> "StartingDaemons":
+        return StartingDaemons([one for one in self._daemons if one.name in names], self._threads)
 
     def ask(
         self, step: Callable[[StartingDaemon], T], within_s: float | None = START_S

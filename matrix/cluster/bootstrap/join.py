@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from msgspec import json, structs
+from msgspec import Raw, json, structs
 
 from matrix.cluster.bootstrap.network import address_towards
 from matrix.cluster.bootstrap.new_epoch import Contended, starter_heartbeat
@@ -96,20 +96,20 @@ def join_daemons(
             }
             daemons.ask(lambda one: one.channel.send(setups[one.name]))
             daemons.ask(lambda one: one.channel.receive(Member))
-            daemons.ask(partial(send_view, view))
+            daemons.ask(partial(send_view, Raw(json.encode(view))))
     finally:
         epoch.heartbeat_file(starter).unlink(missing_ok=True)
     return notes
 
 
 def _refuse_apart(epoch: Epoch, view: View, plan: Plan) -> None:
+    secluded = {member.host for member in view.members if is_loopback(settings_of(member).listen)}
     for name, setup in plan.setups.items():
         host = plan.hellos[name].machine.host
         if setup.part is not None:
             raise ClusterError(f"{host} does not see {epoch.cluster_dir}, so it cannot join.")
-        for member in view.members:
-            if member.host != host and is_loopback(settings_of(member).listen):
-                raise ClusterError(
-                    f"{host} cannot join the cluster in {epoch.cluster_dir}, which listens only to "
-                    f"{member.host}. Start that one with --listen, or use another --dir."
-                )
+        if others := secluded - {host}:
+            raise ClusterError(
+                f"{host} cannot join the cluster in {epoch.cluster_dir}, which listens only to "
+                f"{min(others)}. Start that one with --listen, or use another --dir."
+            )

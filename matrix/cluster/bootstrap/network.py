@@ -30,9 +30,10 @@ def choose_endpoints(
         each.sort(key=lambda one: _distance(one.address, str(near)))
     names = list(hellos)
     stride = -(-len(names) // PROBERS)
+    groups = {name: names[at % stride :: stride] for at, name in enumerate(names)}
 
     def ask(daemon: StartingDaemon) -> list[tuple[Endpoint, str]]:
-        group = names[names.index(daemon.name) % stride :: stride]
+        group = groups[daemon.name]
         daemon.channel.send([endpoint for name in group for endpoint in endpoints[name]])
         return daemon.channel.receive(list[tuple[Endpoint, str]])
 

@@ -49,6 +49,7 @@ class NewEpoch:
         self.epoch = epoch
         self.names = names
         self._settings = replace(settings, epoch=epoch.number, format=FORMAT)
+        self.lease_s = settings.lease_s
         self._accept_loss = accept_loss
         self.unfinished: list[int] = []
         self._last: tuple[Epoch, View] | None = None
@@ -101,7 +102,7 @@ class NewEpoch:
                 carryover.refuse_loss()
             fill = {
                 name: opened.enter_context(Store.filling(self.epoch.store(name)))
-                for name in self.names
+                for name in sorted({name for copies in view.copies for name in copies})
             }
             for partition in range(view.partitions):
                 items = sorted(carryover.items(partition).items())

@@ -2,14 +2,15 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec import structs
+from msgspec import Raw, json, structs
 
 from matrix.cluster.bootstrap.clocks import HostClock, boot_times
 from matrix.cluster.bootstrap.daemons import StartingDaemon, StartingDaemons, starting_daemons
@@ -26,6 +27,7 @@ from matrix.launcher.slurm.daemon_step import job_variables
 from matrix.model.errors import ClusterError, InputError
 from matrix.model.resources import Demand
 from matrix.model.settings import NodeSettings
+from zht.membership.leases import START_LEASES, STARTED_AT_ONCE
 from zht.view import Member, View
 
 if TYPE_CHECKING:
@@ -69,9 +71,11 @@ def start_daemons(
     epoch, named = new_epoch.epoch, dict(zip(new_epoch.names, hosts, strict=True))
     notes: list[str] = []
     stale = left_stores.before(epoch)
+    began = time.monotonic()
     try:
         with greeted(epoch, STARTER, named, shape, clock, notes) as (daemons, plan):
-            _bootstrap(new_epoch, shape, daemons, plan)
+            loading_s = time.monotonic() - began if hosts[0].start_method == "local" else 0.0
+            _bootstrap(new_epoch, shape, daemons, plan, loading_s)
     except BaseException:
         epoch.order_stop()  # Some daemons may have their view already.
         with suppress(ClusterError, OSError):
@@ -184,7 +188,14 @@ def _greet(checks: RemoteChecks | None, daemon: StartingDaemon) -> Hello:
     return structs.replace(hello, machine=allotment.limit(hello.machine)) if allotment else hello
 
 
-def _bootstrap(new_epoch: NewEpoch, shape: Shape, daemons: StartingDaemons, plan: Plan) -> None:
+def _bootstrap(
+    new_epoch: NewEpoch, shape: Shape, daemons: StartingDaemons, plan: Plan, loading_s: float
+) -> None:
+    """`loading_s` is how long the daemons took to load, if they share this machine, or else 0.
+
+    Their launchers and connections take about as long again. All at once, those would leave the
+    voters too small a share of the cores to grant leases, so the views are spread over that time.
+    """
     setups, hellos = plan
     nodes = [each.settings for each in setups.values()]
     process = shape.triples.process(nodes) if shape.triples else Demand()
@@ -195,7 +206,34 @@ def _bootstrap(new_epoch: NewEpoch, shape: Shape, daemons: StartingDaemons, plan
     # Copying a store takes as long as it takes, and ssh notices a host that has died.
     daemons.ask(partial(_send_setup, new_epoch.epoch, setups, values), within_s=None)
     members = daemons.ask(lambda one: one.channel.receive(Member))
-    daemons.ask(partial(send_view, new_epoch.complete(list(members.values()))))
+    view = new_epoch.complete(list(members.values()))
+    encoded = Raw(json.encode(view))
+    views = {name: None if setup.part is None else encoded for name, setup in setups.items()}
+    _send_views(daemons, view, views, min(loading_s, START_LEASES / 2 * new_epoch.lease_s))
+
+
+def _send_views(
+    daemons: StartingDaemons, view: View, views: Mapping[str, Raw | None], spread_s: float
+) -> None:
+    def send(names: Collection[str]) -> None:
+        daemons.among(names).ask(lambda one: send_view(views[one.name], one))
+
+    first, rest = start_order(view)
+    send(first)
+    if spread_s:
+        for name in sorted(rest):
+            time.sleep(spread_s / len(rest))
+            send([name])
+    else:
+        send(rest)
+
+
+def start_order(view: View) -> tuple[set[str], set[str]]:
+    """Voters and relays first. A member that came before its relay would connect to the voters."""
+    if len(view.members) <= STARTED_AT_ONCE and not view.relays.names:
+        return set(view.by_name), set()
+    first = {*view.voters, *view.relays.names}
+    return first, view.by_name.keys() - first
 
 
 def _send_setup(
@@ -210,7 +248,8 @@ def _send_setup(
         private_parts.send(epoch, daemon.name, part, daemon.channel, values[daemon.name])
 
 
-def send_view(view: View, daemon: StartingDaemon) -> None:
+def send_view(view: Raw | None, daemon: StartingDaemon) -> None:
+    """`view` is in JSON, or None for the daemon to read the first view in the directory."""
     with suppress(ChannelClosed):  # A daemon that has died since is a lost node like any other.
         daemon.channel.send(view)
         daemon.channel.receive(type(None))
